@@ -1,0 +1,3 @@
+from mlrt.cli import main
+
+main()

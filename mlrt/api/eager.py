@@ -1,0 +1,70 @@
+"""The root of a call whose inputs may be futures, and whose outputs resolve one by one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from mlrt.api.entry import Entry
+from mlrt.api.futures import Future as HostFuture
+from mlrt.errors import BrokenPromiseError, Error, printable
+from mlrt.ir.failures import kernel_error
+from mlrt.link import ownership
+from mlrt.link.invocation import Invocation
+from mlrt_ops import types
+from mlrt_scheduler.futures import PENDING, Frame, Future, Signal
+
+
+def root(
+    call: Invocation, entry: Entry, arguments: Sequence[Any], outputs: Sequence[Signal]
+) -> Frame:
+    sizes: dict[str, int] = {}
+    inputs = [Future() for _ in arguments]
+    results = [Future() for _ in outputs]
+
+    def receive(index: int, given: HostFuture) -> Frame:
+        name = entry.inputs[index]
+        if not given.done():
+            arrived = Signal(f"input {name!r}, from {given._signal.what}")
+            given._signal.subscribe(arrived.set)
+            try:
+                yield arrived
+            finally:
+                given._signal.unsubscribe(arrived.set)
+        error = given._signal.error
+        if error is not None and given._seen is not None:
+            given._seen(error)  # This call answers for it now.
+        if isinstance(error, Error):
+            call.stop(error)
+        elif error is not None:
+            raise BrokenPromiseError(
+                printable(f"the promise for input {name!r} failed: {error!r}")
+            ) from error
+        else:
+            call.fulfil(inputs[index], entry.convert(index, given._signal.value, sizes))
+
+    def publish(index: int) -> Frame:
+        if results[index].value is PENDING:
+            yield results[index]
+        value, results[index].value = results[index].value, None
+        try:
+            types.check(value, entry.signature.results[index].type, sizes)
+        except types.RuleError as error:
+            raise kernel_error("return", entry.signature.location, [value], error) from error
+        yield 0 if isinstance(value, types.TensorList) else value.nbytes // 16
+        # Always a copy: other kernels may still be reading the value when the caller writes to it.
+        outputs[index].set(ownership.exported(value))
+
+    streams = []
+    for index, given in enumerate(arguments):
+        if isinstance(given, HostFuture):
+            streams.append(call.spawn(receive(index, given)))
+        else:
+            types.check(given, entry.signature.params[index].type, sizes)
+            call.fulfil(inputs[index], given)
+    streams += [call.spawn(publish(index)) for index in range(len(outputs))]
+    yield entry.eager(call, 0, *inputs, *results)
+    for stream in streams:
+        if stream.value is PENDING:
+            yield stream
+    return [signal.value for signal in outputs]

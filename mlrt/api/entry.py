@@ -1,0 +1,114 @@
+"""An exported function, linked: how to bind its inputs, and how to hand back its outputs."""
+
+from __future__ import annotations
+
+import difflib
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from mlrt.api import values
+from mlrt.api.futures import Future
+from mlrt.errors import InputError, printable
+from mlrt.ir.effects import Summary
+from mlrt.ir.graph import Module
+from mlrt.link import ownership
+from mlrt.link.linker import Linked
+from mlrt.passes.eager_outputs import with_eager_outputs
+from mlrt_ops import dtypes, types
+from mlrt_ops.types import RuleError, TensorType
+from mlrt_scheduler.futures import Frame
+
+
+class Entry:
+    def __init__(self, module: Module, name: str, linked: Linked, effects: Summary) -> None:
+        function = module.functions[name]
+        self.name, self.effects, self.signature = name, effects, function.signature
+        self.generator = linked.generators[name]
+        self.direct = linked.direct.get(name)
+        self.inputs = tuple(port.name for port in self.signature.params)
+        self.outputs = tuple(port.name for port in self.signature.results)
+        self._module = module
+        self._fresh = ownership.fresh_results(function) and all(
+            types.is_tensor(value.type) for value in function.returns
+        )
+        # The dtypes and shapes of the last arrays that passed, so that a repeat passes quickly.
+        self._passed: list[Any] | None = None
+        self._numeric = all(
+            isinstance(port.type, TensorType) and port.type.dtype != dtypes.STRING
+            for port in self.signature.params
+        )
+
+    @functools.cached_property
+    def eager(self) -> Callable[..., Frame]:
+        """The form that takes futures, and fulfils a promise for each output."""
+        module, name = with_eager_outputs(self._module, self.name)
+        return Linked(module, [name]).generators[name]
+
+    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Sequence[Any], bool]:
+        """The inputs in order, and whether any is a future, which is left as it is."""
+        if (
+            len(args) == 1
+            and not kwargs
+            and type(args[0]) is not np.ndarray
+            and isinstance(args[0], Mapping)
+        ):
+            args, kwargs = (), args[0]
+        if kwargs or len(args) != len(self.inputs):
+            args = self._in_order(args, kwargs)
+        if [(x.dtype, x.shape) if type(x) is np.ndarray else None for x in args] == self._passed:
+            return args, False
+        sizes: dict[str, int] = {}
+        bound = [
+            x if isinstance(x, Future) else self.convert(i, x, sizes) for i, x in enumerate(args)
+        ]
+        if any(isinstance(x, Future) for x in bound):
+            return bound, True
+        if self._numeric:
+            self._passed = [(x.dtype, x.shape) for x in bound]
+        return bound, False
+
+    def convert(self, index: int, given: Any, sizes: dict[str, int]) -> Any:
+        port = self.signature.params[index]
+        try:
+            return values.convert(given, port.type, sizes)
+        except RuleError as error:
+            wanted = types.dtype_of(port.type)
+            castable = (
+                isinstance(given, np.ndarray) and wanted is not None and given.dtype != wanted
+            )
+            hint = f" (it needs dtype {wanted}, not {given.dtype})" if castable else ""
+            raise InputError(printable(f"input {port.name!r}: {error}{hint}")) from None
+
+    def named(self, results: Sequence[Any], arguments: Sequence[Any]) -> dict[str, Any]:
+        if self._fresh:
+            return dict(zip(self.outputs, map(np.asarray, results)))  # noqa: B905 - strict is slow.
+        try:
+            return dict(zip(self.outputs, ownership.detach(results, arguments), strict=True))
+        except MemoryError as error:
+            raise self.signature.location.error(
+                f"an output does not fit in memory: {error}"
+            ) from None
+
+    def _in_order(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        rest = self.inputs[len(args) :]
+        if len(args) + len(kwargs) == len(self.inputs) and all(name in kwargs for name in rest):
+            return [*args, *[kwargs[name] for name in rest]]
+        raise InputError(printable(self._mismatch(len(args), kwargs)))
+
+    def _mismatch(self, count: int, kwargs: Mapping[str, Any]) -> str:
+        takes = f"@{self.name} takes {', '.join(map(repr, self.inputs)) or 'no inputs'}"
+        if count > len(self.inputs):
+            return f"too many inputs ({count}): {takes}"
+        for name in kwargs:
+            if name in self.inputs[:count]:
+                return f"input {name!r} is given both by position and by name"
+            if name in ("timeout", "runtime") and name not in self.inputs:
+                return f"unknown input {name!r}: for the option, use with_options({name}=...)"
+            if name not in self.inputs:
+                close = difflib.get_close_matches(str(name), self.inputs, 1)
+                return f"unknown input {name!r}{f' (did you mean {close[0]!r}?)' if close else ''}: {takes}"
+        missing = (port for port in self.signature.params[count:] if port.name not in kwargs)
+        return "missing input " + ", ".join(f"{port.name!r} ({port.type})" for port in missing)

@@ -1,0 +1,81 @@
+"""Promises and futures that the host holds."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator
+from typing import Any
+
+from mlrt.errors import BrokenPromiseError, DeadlineError, Error
+from mlrt_scheduler import hosts
+from mlrt_scheduler.futures import Signal
+from mlrt_scheduler.hosts import on_thread
+
+
+class Future:
+    """A value that will arrive. Await it under trio or asyncio, any number of times.
+
+    Cancelling a wait affects neither the future nor whatever is computing it.
+    """
+
+    __slots__ = ("_signal", "_seen", "__weakref__")
+
+    def __init__(
+        self, signal: Signal, seen: Callable[[BaseException], object] | None = None
+    ) -> None:
+        self._signal = signal
+        self._seen = seen  # Tells a runtime that someone has received this error.
+
+    def done(self) -> bool:
+        """Whether it has its value, or its error."""
+        return self._signal.done
+
+    def result(self, timeout: float | None = None) -> Any:
+        """Block this thread until the value arrives. Async code should await the future instead."""
+        if not self._signal.done:
+            on_thread.wait(self._signal, timeout)
+            if not self._signal.done:
+                raise DeadlineError(f"waited {timeout} s for {self._signal.what}")
+        if (error := self._signal.error) is not None:
+            if self._seen is not None:
+                self._seen(error)
+            raise error.with_traceback(None)
+        return self._signal.value
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        yield from hosts.current().wait(self._signal).__await__()
+        return self.result()
+
+    def __repr__(self) -> str:
+        state = "pending" if not self.done() else "failed" if self._signal.error else "ready"
+        return f"<mlrt.Future for {self._signal.what}: {state}>"
+
+
+class Promise:
+    """The way to resolve a future, once, from any thread. If it is dropped unset, the future
+    fails with `BrokenPromiseError`."""
+
+    __slots__ = ("_signal", "__weakref__")
+
+    def __init__(self, signal: Signal) -> None:
+        self._signal = signal
+
+    def set(self, value: Any) -> None:
+        """The value is borrowed: leave it alone until the calls that read it have ended."""
+        if not self._signal.set(value):
+            raise Error("this promise has already been set or failed")
+
+    def fail(self, error: Exception) -> None:
+        if not isinstance(error, Exception):
+            raise TypeError(f"fail() takes an exception, not {error!r}")
+        if not self._signal.set(error=error):
+            raise Error("this promise has already been set or failed")
+
+    def __del__(self) -> None:
+        if not self._signal.done:
+            self._signal.set(error=BrokenPromiseError("a promise was dropped without being set"))
+
+
+def promise() -> tuple[Promise, Future]:
+    """A promise and its future. The future can be any input of a call."""
+    signal = Signal("a promise that the host holds")
+    return Promise(signal), Future(signal)

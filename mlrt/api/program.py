@@ -1,0 +1,122 @@
+"""Loading programs, and the object that runs, prints and saves one."""
+
+from __future__ import annotations
+
+import copy
+import numbers
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from mlrt.api import engine
+from mlrt.api.entry import Entry
+from mlrt.api.sources import compile_file, compile_text, save_module
+from mlrt.errors import InputError, printable
+from mlrt.ir.effects import EffectAnalysis
+from mlrt.ir.graph import ENTRY, Module
+from mlrt.link.linker import Linked
+from mlrt.text.printer import print_module
+
+if TYPE_CHECKING:
+    from mlrt.api.runtime import Runtime
+
+_UNCHANGED: Any = object()
+
+
+class Program:
+    """A compiled program. It never changes, and any number of threads and tasks may share it.
+
+    Get one from `mlrt.load` or `mlrt.parse`.
+    """
+
+    def __init__(self, module: Module) -> None:
+        linked, effects = Linked(module, module.exports), EffectAnalysis(module).functions
+        self._module = module
+        self._entries = {
+            name: Entry(module, name, linked, effects[name]) for name in module.exports
+        }
+        only = module.exports[0] if len(module.exports) == 1 else ENTRY
+        self._chosen = self._entries.get(only)
+        self._timeout: float | None = None
+        self._engine: engine.Engine | None = None
+
+    @property
+    def input_names(self) -> tuple[str, ...]:
+        return self._entry.inputs
+
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        return self._entry.outputs
+
+    def __getitem__(self, function: str) -> Program:
+        """The same program, entered at another exported function."""
+        if function not in self._entries:
+            raise InputError(f"there is no exported function {function!r}: {self._exports()}")
+        other = copy.copy(self)
+        other._chosen = self._entries[function]
+        return other
+
+    def with_options(
+        self, *, timeout: float | None = _UNCHANGED, runtime: Runtime | None = _UNCHANGED
+    ) -> Program:
+        """The same program, with a timeout in seconds for each call, or on another runtime.
+
+        None removes an option; one that is not given stays as it was.
+        """
+        other = copy.copy(self)
+        if timeout is not _UNCHANGED:
+            if timeout is not None and not (isinstance(timeout, numbers.Real) and timeout >= 0):
+                raise InputError(f"timeout must be zero or more seconds, not {timeout!r}")
+            other._timeout = None if timeout is None else float(timeout)
+        if runtime is not _UNCHANGED:
+            other._engine = getattr(runtime, "_engine", None)
+            if runtime is not None and other._engine is None:
+                raise InputError(
+                    f"runtime must come from `async with mlrt.open_runtime()`, not {runtime!r}"
+                )
+        return other
+
+    def run_sync(self, /, *inputs: Any, **named: Any) -> dict[str, Any]:
+        """Run it, blocking this thread. Give inputs by position, by name, or as one mapping."""
+        runner = self._engine or engine.default_engine()
+        return runner.run_sync(self._chosen or self._entry, inputs, named, self._timeout)
+
+    async def run(self, /, *inputs: Any, **named: Any) -> dict[str, Any]:
+        """Run it under trio or asyncio. If cancelled, it returns once its running kernels end."""
+        runner = self._engine or engine.substitute.get() or engine.default_engine()
+        return await runner.run(self._entry, inputs, named, self._timeout)
+
+    def text(self) -> str:
+        """The compiled program, whole, as text that `mlrt.parse` reads."""
+        return print_module(self._module)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write every function to a `.mlrt` file (or, as text, a `.mlir` file), atomically."""
+        save_module(self._module, Path(path))
+
+    @property
+    def _entry(self) -> Entry:
+        if self._chosen is None:
+            raise InputError(f"there is no @{ENTRY}, so choose a function: {self._exports()}")
+        return self._chosen
+
+    def _exports(self) -> str:
+        return printable(f"the program exports {', '.join(map(repr, self._entries))}")
+
+    def __repr__(self) -> str:
+        entry = self._chosen
+        if entry is None:
+            return f"<mlrt.Program: {self._exports()}>"
+        return printable(
+            f"<mlrt.Program @{entry.name}({', '.join(entry.inputs)}) -> {', '.join(entry.outputs)}>"
+        )
+
+
+def load(path: str | os.PathLike[str]) -> Program:
+    """Load a `.mlrt`, `.mlir` or `.onnx` file."""
+    return Program(compile_file(Path(path)))
+
+
+def parse(text: str) -> Program:
+    """Compile a program from its text."""
+    return Program(compile_text(text))

@@ -1,0 +1,101 @@
+"""The host's end of a named queue."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Generator
+from time import monotonic
+from typing import Any
+
+from mlrt.api import values
+from mlrt.errors import DeadlineError, InputError, QueueClosedError
+from mlrt.link import ownership
+from mlrt_ops.types import TENSOR, RuleError, TensorList
+from mlrt_scheduler import hosts, queues
+from mlrt_scheduler.futures import Signal
+from mlrt_scheduler.hosts import on_thread
+
+Steps = Generator[Signal, None, Any]
+
+
+class Queue:
+    """A bounded FIFO queue of tensors. Get one from `Runtime.queue`.
+
+    `async for item in queue` reads until it is closed and empty. A cancelled `put` has added
+    nothing, and a cancelled `get` has taken nothing.
+    """
+
+    def __init__(self, queue: queues.Queue) -> None:
+        self._queue = queue
+
+    @property
+    def capacity(self) -> int:
+        return self._queue.capacity
+
+    def size(self) -> int:
+        return len(self._queue.items)
+
+    async def put(self, item: Any) -> None:
+        """Add a copy of `item`, waiting while the queue is full."""
+        await _drive(self._put(item))
+
+    async def get(self) -> Any:
+        """Take the oldest item, waiting while the queue is empty."""
+        return await _drive(self._get())
+
+    def put_sync(self, item: Any, timeout: float | None = None) -> None:
+        _drive_sync(self._put(item), timeout)
+
+    def get_sync(self, timeout: float | None = None) -> Any:
+        return _drive_sync(self._get(), timeout)
+
+    def close(self) -> None:
+        """Refuse new items, those of waiting `put`s included. What is queued can still be taken."""
+        self._queue.close()
+
+    def __aiter__(self) -> Queue:
+        return self
+
+    async def __anext__(self) -> Any:
+        try:
+            return await self.get()
+        except QueueClosedError:
+            raise StopAsyncIteration from None
+
+    def _put(self, item: Any) -> Steps:
+        try:
+            value = ownership.copied(values.convert(item, TENSOR, {}))
+        except RuleError as error:
+            raise InputError(f"cannot put this in queue {self._queue.name!r}: {error}") from None
+        if not (yield from self._queue.put(value)):
+            raise QueueClosedError(f"queue {self._queue.name!r} is closed")
+
+    def _get(self) -> Steps:
+        item = yield from self._queue.get()
+        if item is queues.CLOSED:
+            raise QueueClosedError(f"queue {self._queue.name!r} is closed and empty")
+        return item.items() if isinstance(item, TensorList) else item
+
+
+async def _drive(steps: Steps) -> Any:
+    host = hosts.current()
+    with contextlib.closing(steps):
+        await host.checkpoint()  # Before, since a cancellation afterwards would lose the item.
+        try:
+            while True:
+                await host.wait(next(steps))
+        except StopIteration as returned:
+            return returned.value
+
+
+def _drive_sync(steps: Steps, timeout: float | None) -> Any:
+    deadline = None if timeout is None else monotonic() + timeout
+    with contextlib.closing(steps):
+        try:
+            while True:
+                signal = next(steps)
+                on_thread.wait(signal, None if deadline is None else deadline - monotonic())
+                if not signal.done:
+                    raise DeadlineError(f"waited {timeout} s for {signal.what}")
+        except StopIteration as returned:
+            return returned.value

@@ -1,0 +1,73 @@
+"""From files and text to compiled modules, and back."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from mlrt import files, passes
+from mlrt.bytecode import layout, reader, writer
+from mlrt.errors import ProgramError, printable
+from mlrt.ir.graph import Module
+from mlrt.text import parser, printer
+
+_SUFFIXES = (".mlrt", ".mlir", ".onnx")
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def compile_text(text: str, file: str = "<text>") -> Module:
+    if not isinstance(text, str):
+        raise ProgramError(
+            f"parse takes text, not {type(text).__name__}; for a file, use mlrt.load"
+        )
+    return passes.optimize(parser.parse(text, file))
+
+
+def compile_file(path: Path) -> Module:
+    try:
+        return _compile(path, path.suffix.lower())
+    except OSError as error:
+        raise _problem(path, f"cannot read it: {error.strerror or error}") from error
+
+
+def _compile(path: Path, suffix: str) -> Module:
+    with path.open("rb") as file:
+        start = file.read(len(_LFS_POINTER))
+    if start.startswith(layout.MAGIC):
+        return reader.read(path)
+    if suffix not in _SUFFIXES:
+        raise _problem(path, f"unknown kind of file; mlrt loads {', '.join(_SUFFIXES)}")
+    if not start:
+        raise _problem(path, "the file is empty")
+    if start == _LFS_POINTER:
+        raise _problem(path, "this is a Git LFS pointer, not the file itself; run `git lfs pull`")
+    if suffix == ".mlrt":
+        return reader.read(path)
+    if suffix == ".onnx":
+        from mlrt.frontends import onnx
+
+        return passes.optimize(onnx.load(path))
+    try:
+        text = files.decode_text(path.read_bytes())
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise _problem(path, f"line {line} is not UTF-8 text") from None
+    # Locations are saved with the program, so they hold no folder of this machine.
+    return compile_text(text, path.name)
+
+
+def save_module(module: Module, path: Path) -> None:
+    suffix = path.suffix.lower()
+    if suffix in (".onnx", ".tflite"):
+        raise _problem(path, "mlrt saves programs as .mlrt, or as .mlir text")
+    try:
+        with files.atomic_write(path) as file:
+            if suffix == ".mlir":
+                file.write(printer.print_module(module).encode())
+            else:
+                writer.write(module, file)
+    except OSError as error:
+        raise _problem(path, f"cannot write it: {error.strerror or error}") from error
+
+
+def _problem(path: Path, message: str) -> ProgramError:
+    return ProgramError(printable(f"{path}: {message}"))

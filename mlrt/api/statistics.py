@@ -1,0 +1,64 @@
+"""A snapshot of a runtime, for people and for monitoring."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from time import perf_counter
+
+import attrs
+
+from mlrt.api.engine import Engine, Request
+from mlrt.errors import printable
+from mlrt.link.invocation import Invocation
+from mlrt.link.reports import Wait, waits_of
+from mlrt_scheduler.futures import Signal
+
+
+@attrs.frozen
+class CallStatistics:
+    function: str
+    age_s: float
+    queued: bool  # It waits for a place among the calls in flight.
+    waits: tuple[Wait, ...]  # One for each of its streams.
+
+
+@attrs.frozen
+class RuntimeStatistics:
+    workers: int
+    busy_workers: int
+    calls_in_flight: int
+    calls_queued: int
+    calls: tuple[CallStatistics, ...]
+
+    def __str__(self) -> str:
+        lines = [
+            f"{self.busy_workers} of {self.workers} workers busy, "
+            f"{self.calls_in_flight} calls in flight, {self.calls_queued} queued"
+        ]
+        for call in self.calls:
+            lines.append(printable(f"call of @{call.function}, {call.age_s:.3f} s old"))
+            lines += [f"  {wait}" for wait in call.waits]
+        return "\n".join(lines)
+
+
+def statistics_of(engine: Engine) -> RuntimeStatistics:
+    calls = tuple(map(_of_call, engine.calls.copy()))
+    queued = sum(call.queued for call in calls)
+    return RuntimeStatistics(engine.pool.size, engine.pool.busy, len(calls) - queued, queued, calls)
+
+
+def _of_call(call: Request) -> CallStatistics:
+    name, place = call.entry.name, str(call.entry.signature.location)
+
+    def waits(part: Invocation) -> Iterator[Wait]:
+        for stream, (wait, _) in waits_of(part).items():
+            awaited = stream.waiting
+            if wait is not None:
+                yield wait
+            elif isinstance(awaited, Signal):  # An input, or admission: no op is waiting yet.
+                yield Wait(name, place, awaited.what)
+        for child in part.children.copy():
+            yield from waits(child)
+
+    queued = call.turn is not None and not call.turn.signal.done
+    return CallStatistics(name, perf_counter() - call.began, queued, tuple(waits(call)))

@@ -1,0 +1,1 @@
+"""Register bytecode and the `.mlrt` file. docs/format.md specifies both."""

@@ -1,0 +1,154 @@
+"""Encodes a module as a `.mlrt` file. The same module always gives the same bytes."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterable, Sequence
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from mlrt.bytecode import layout
+from mlrt.bytecode.layout import AttributeTag, FunctionFlag, TypeTag
+from mlrt.bytecode.registers import allocate
+from mlrt.ir.graph import Function, Location, Module, Port
+from mlrt_ops import dims, dtypes, types
+from mlrt_ops.attributes import FunctionRef
+from mlrt_ops.dtypes import Array
+from mlrt_ops.types import ListType, TensorType, Type, UnrankedType
+
+
+def write(module: Module, file: BinaryIO) -> None:
+    encoder = _Encoder()
+    functions = _counted([encoder.function(function) for function in module.functions.values()])
+    tables = [word for table in encoder.tables for word in _counted(list(table.rows))]
+    words = np.array(tables + functions, "<i8").tobytes()
+    start = layout.aligned(layout.HEADER.size + len(words))
+    body = [words, bytes(start - layout.HEADER.size - len(words)), *encoder.data]
+
+    def header(checksum: int) -> bytes:
+        sizes = (start + encoder.size, len(words) // 8, start)
+        return layout.HEADER.pack(layout.MAGIC, layout.VERSION, checksum, *sizes)
+
+    file.write(header(layout.checksum([header(0)[layout.CHECKED_FROM :], *body])))
+    file.writelines(body)
+
+
+def _counted(rows: Sequence[Iterable[int]]) -> list[int]:
+    return [len(rows), *(word for row in rows for word in row)]
+
+
+class _Table:
+    def __init__(self) -> None:
+        self.rows: list[Sequence[int]] = []
+        self.index: dict[Any, int] = {}
+
+    def add(self, key: Any, row: Sequence[int]) -> None:
+        self.index[key] = len(self.rows)
+        self.rows.append(row)
+
+
+class _Encoder:
+    def __init__(self) -> None:
+        self.tables = self._strings, self._types, self._constants = _Table(), _Table(), _Table()
+        self.data: list[Any] = []
+        self.size = 0
+
+    def function(self, function: Function) -> list[int]:
+        signature, bytecode = function.signature, allocate(function)
+        register = bytecode.register
+        flags = (
+            FunctionFlag.EXPORTED * signature.exported | FunctionFlag.STREAM * signature.is_stream
+        )
+        words = [self._string(signature.name), flags, signature.cost_threshold or 0]
+        words += [*self._location(signature.location), bytecode.count]
+        words += [*self._ports(signature.params), *self._ports(signature.results)]
+        words.append(len(bytecode.instructions))
+        for instruction in bytecode.instructions:
+            op = instruction.op
+            words += [self._string(op.name), op.cost, op.fixed_cost, op.group, op.origin]
+            words += self._location(op.location)
+            uses = zip(op.operands, instruction.last_uses, strict=True)
+            words += _counted([(register[value], last) for value, last in uses])
+            words += _counted([(register[value], self._type(value.type)) for value in op.results])
+            words += _counted(
+                [(self._string(k), *self._attribute(v)) for k, v in op.attributes.items()]
+            )
+        return [
+            *words,
+            *(register[v] for v in function.returns),
+            *self._location(function.return_location),
+        ]
+
+    def _store(self, data: Any, alignment: int) -> tuple[int, int]:
+        padding = -self.size % alignment
+        self.data += [bytes(padding), data]
+        self.size += padding + len(data)
+        return self.size - len(data), len(data)
+
+    def _string(self, text: str) -> int:
+        if text not in self._strings.index:
+            self._strings.add(text, self._store(text.encode(errors="replace"), 1))
+        return self._strings.index[text]
+
+    def _location(self, location: Location) -> list[int]:
+        return [
+            self._string(location.file),
+            location.line,
+            location.column,
+            self._string(location.node),
+        ]
+
+    def _ports(self, ports: Sequence[Port]) -> list[int]:
+        return _counted([(self._string(port.name), self._type(port.type)) for port in ports])
+
+    def _type(self, type: Type) -> int:
+        if type not in self._types.index and (type := types.public(type)) not in self._types.index:
+            row: list[int]
+            if isinstance(type, TensorType):
+                sizes = [(self._dimension(dim),) for dim in type.shape]
+                row = [TypeTag.TENSOR, self._string(dtypes.NAMES[type.dtype]), *_counted(sizes)]
+            elif isinstance(type, UnrankedType):
+                row = [TypeTag.UNRANKED, self._string(dtypes.NAMES[type.dtype])]
+            elif isinstance(type, ListType):
+                row = [TypeTag.LIST, self._type(type.element)]
+            else:
+                row = [TypeTag.NAMED, self._string(type.name)]
+            self._types.add(type, row)
+        return self._types.index[type]
+
+    def _dimension(self, dim: dims.Dim) -> int:
+        if isinstance(dim, int):
+            return dim
+        return layout.ANONYMOUS - (0 if dim.name is None else 1 + self._string(dim.name))
+
+    def _constant(self, array: Array) -> int:
+        if id(array) not in self._constants.index:
+            stored = dtypes.compact(array).reshape(-1)
+            if array.dtype == dtypes.STRING:
+                stored = np.array([self._string(text) for text in stored], "<i8")
+            place = self._store(np.ascontiguousarray(stored).view(np.uint8).data, layout.ALIGNMENT)
+            self._constants.add(
+                id(array), [self._type(TensorType(array.dtype, array.shape)), *place]
+            )
+        return self._constants.index[id(array)]
+
+    def _attribute(self, value: Any) -> Sequence[int]:
+        match value:
+            case bool():
+                return AttributeTag.BOOL, value
+            case int():
+                return AttributeTag.INT, value
+            case float():
+                return AttributeTag.FLOAT, *struct.unpack("<q", struct.pack("<d", value))
+            case str():
+                return AttributeTag.STRING, self._string(value)
+            case np.dtype():
+                return AttributeTag.DTYPE, self._string(dtypes.NAMES[value])
+            case np.ndarray():
+                return AttributeTag.CONSTANT, self._constant(value)
+            case FunctionRef():
+                return AttributeTag.FUNCTION, self._string(value.name)
+            case tuple():
+                return AttributeTag.LIST, *_counted([self._attribute(item) for item in value])
+        return AttributeTag.TYPE, self._type(value)

@@ -1,0 +1,19 @@
+"""The `mlrt` command."""
+
+from __future__ import annotations
+
+import io
+import sys
+
+from mlrt.cli.commands import app
+from mlrt.errors import Error, printable
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Names may not fit the locale.
+    try:
+        app(prog_name="mlrt")
+    except Error as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        raise SystemExit(1) from None

@@ -1,0 +1,131 @@
+"""Inputs from the command line, and outputs for it."""
+
+from __future__ import annotations
+
+import json
+import zipfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mlrt import files
+from mlrt.errors import InputError
+from mlrt_ops import dtypes
+from mlrt_ops.dtypes import Array
+
+_BUNDLES = (".npz", ".json", ".safetensors")
+
+
+def read_inputs(arguments: Sequence[str], names: Sequence[str]) -> dict[str, Any]:
+    result: dict[str, Any] = {}
+    for argument in arguments:
+        for name, value in _read_argument(argument, names).items():
+            if name in result:
+                raise InputError(f"input {name!r} is given twice")
+            result[name] = value
+    return result
+
+
+def _read_argument(argument: str, names: Sequence[str]) -> Mapping[str, Any]:
+    # Names and paths may hold "=" themselves, so known names come first.
+    name = max((n for n in names if argument.startswith(f"{n}=")), key=len, default=None)
+    if (
+        name is None
+        and argument.lower().endswith(_BUNDLES)
+        and ("=" not in argument or Path(argument).is_file())
+    ):
+        bundle = _read_file(Path(argument))
+        if not isinstance(bundle, dict):
+            raise InputError(
+                f"{argument}: expected an object of inputs by name; for one input, use -i NAME={argument}"
+            )
+        return bundle
+    if name is None:
+        name, equals, _ = argument.partition("=")
+        if not equals:
+            raise InputError(
+                f"-i {argument[:80]}: expected NAME=VALUE, or a file: {', '.join(_BUNDLES)}"
+            )
+    text = argument[len(name) + 1 :]
+    if text.lower().endswith((".npy", ".json")):
+        return {name: _read_file(Path(text).expanduser())}
+    try:
+        return {name: _parse_json(text)}
+    except ValueError as error:
+        raise InputError(
+            f"input {name!r}: {text[:80]!r} is neither JSON ({error}) nor a .npy or .json file"
+        ) from None
+
+
+def _parse_json(text: str) -> Any:
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(result := dict(pairs)) < len(pairs):
+            raise ValueError("an object gives the same name twice")
+        return result
+
+    try:
+        return json.loads(text, object_pairs_hook=unique)
+    except RecursionError:
+        raise ValueError("brackets nest too deeply") from None
+
+
+def _read_file(path: Path) -> Any:
+    suffix = path.suffix.lower()
+    try:
+        if suffix == ".json":
+            return _parse_json(files.decode_text(path.read_bytes()))
+        if suffix == ".safetensors":
+            from safetensors.numpy import load_file
+
+            return load_file(path)
+        with path.open("rb") as file:
+            if suffix == ".npy":
+                return np.lib.format.read_array(file, allow_pickle=False)
+            with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+                return dict(archive)
+    except OSError as error:
+        raise InputError(f"{path}: cannot read it: {error.strerror or error}") from error
+    except Exception as error:  # Each of the four readers has errors of its own.
+        raise InputError(f"{path}: not a valid {suffix} file: {error}") from error
+
+
+def _portable(array: Array) -> Array:
+    """The same values in a dtype that NumPy alone can store, without pickling."""
+    if array.dtype == dtypes.STRING:
+        return array.astype(str)
+    if array.dtype.type.__module__ == "numpy":
+        return array
+    return array.astype(np.float32 if dtypes.is_float(array.dtype) else np.int8)
+
+
+def nested(value: Array | list[Array]) -> Any:
+    """Nested lists, for JSON. A complex number is its two parts."""
+    if isinstance(value, list):
+        return [nested(item) for item in value]
+    if value.dtype.kind == "c":
+        return np.stack([value.real, value.imag], -1).tolist()
+    return (value if value.dtype == dtypes.STRING else _portable(value)).tolist()
+
+
+def flattened(outputs: Mapping[str, Array | list[Array]]) -> list[tuple[str, Array]]:
+    """Each tensor of a list gets its own name."""
+    result: list[tuple[str, Array]] = []
+    for name, value in outputs.items():
+        if isinstance(value, list):
+            result += [(f"{name}[{index}]", item) for index, item in enumerate(value)]
+        else:
+            result.append((name, value))
+    return result
+
+
+def write_outputs(outputs: Mapping[str, Array | list[Array]], path: Path) -> None:
+    try:
+        # Not `np.savez`, which takes names as keywords, and so refuses an output named "file".
+        with files.atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
+            for name, array in flattened(outputs):
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.lib.format.write_array(member, _portable(array), allow_pickle=False)
+    except OSError as error:
+        raise InputError(f"{path}: cannot write it: {error.strerror or error}") from error

@@ -1,0 +1,1 @@
+"""Importers of other formats. They only translate; the passes do the rest."""

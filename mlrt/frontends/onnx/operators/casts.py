@@ -1,0 +1,68 @@
+"""Constants, and conversions between element types."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from mlrt.frontends.onnx import tensors
+from mlrt.frontends.onnx.registry import Node, dtype, operator
+from mlrt.ir.graph import Value
+from mlrt_ops import dtypes
+from mlrt_ops.dtypes import F32, F64, I64, STRING, Array, DType
+from mlrt_ops.types import RuleError
+
+_CONSTANT_DTYPES = {
+    f"value_{kind}{plural}": element
+    for kind, element in (("float", F32), ("int", I64), ("string", STRING))
+    for plural in ("", "s")
+}
+_POWER_OF_TWO = dtypes.BY_NAME["f8E8M0FNU"]
+
+
+@operator("Constant")
+def constant(node: Node, **given: Any) -> Value:
+    if len(given) != 1 or not given.keys() <= {"value", "sparse_value", *_CONSTANT_DTYPES}:
+        raise RuleError(f"needs exactly one value attribute, got {sorted(given)}")
+    ((name, value),) = given.items()
+    array = np.array(value, _CONSTANT_DTYPES[name]) if name in _CONSTANT_DTYPES else value
+    return node.builder.constant(array.view(), node.location)
+
+
+@operator("ConstantOfShape")
+def constant_of_shape(node: Node, shape: Value, *, value: Array | None = None) -> Value:
+    fill = np.zeros((), F32) if value is None else value.reshape(())
+    return node.emit("np.full", node.constant(fill, fill.dtype), shape)
+
+
+@operator("Cast")
+def cast(node: Node, x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
+    return _convert(node, x, tensors.dtype_of(to), saturate, round_mode)
+
+
+@operator("CastLike")
+def cast_like(
+    node: Node, x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up"
+) -> Value:
+    return _convert(node, x, dtype(like), saturate, round_mode)
+
+
+def _convert(node: Node, x: Value, target: DType, saturate: int, round_mode: str) -> Value:
+    if target == dtype(x) or not dtypes.NAMES[target].startswith("f8"):
+        return node.cast(x, target)
+    x = node.cast(x, F64)
+    if target == _POWER_OF_TWO:
+        x = _to_power_of_two(node, x, round_mode)
+    if saturate:
+        x = node.emit("np.clip", x, *(node.constant(limit, F64) for limit in dtypes.limits(target)))
+    return node.cast(x, target)
+
+
+def _to_power_of_two(node: Node, x: Value, round_mode: str) -> Value:
+    if round_mode not in ("up", "down", "nearest"):
+        raise RuleError(f"unknown round_mode {round_mode!r}")
+    if round_mode == "nearest":  # Halfway between two powers is 1.5 times the lower one.
+        x = node.emit("np.divide", x, node.constant(0.75, F64))
+    exponent = node.emit("np.ceil" if round_mode == "up" else "np.floor", node.emit("np.log2", x))
+    return node.emit("np.power", node.constant(2, F64), exponent)

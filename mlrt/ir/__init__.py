@@ -1,0 +1,1 @@
+"""The SSA intermediate representation: its data, ops, builder, verifier and interpreter."""

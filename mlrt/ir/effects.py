@@ -1,0 +1,75 @@
+"""What an op may do besides computing its results, including through the functions it calls."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+import attrs
+
+from mlrt.ir.graph import Module, Op
+from mlrt_ops.kernel import Kernel
+
+
+@attrs.frozen
+class Summary:
+    impure: bool = False  # It has effects, which barriers order.
+    barrier: bool = False
+    waits: bool = False  # It can wait for something outside the call.
+    user_code: bool = False
+    orders: frozenset[str] = frozenset()  # Ops that share one of these keep their program order.
+
+    def __or__(self, other: Summary) -> Summary:
+        return Summary(
+            self.impure or other.impure,
+            self.barrier or other.barrier,
+            self.waits or other.waits,
+            self.user_code or other.user_code,
+            self.orders | other.orders,
+        )
+
+
+NOTHING = Summary()
+
+
+def droppable(op: Op) -> bool:
+    """Whether `op` may be folded, merged or removed. Control ops check, wait or loop: they stay."""
+    return isinstance(op.definition, Kernel) and op.definition.effects.pure
+
+
+def _own(op: Op) -> Summary:
+    definition = op.definition
+    if isinstance(definition, Kernel):
+        if definition.builtin:
+            return NOTHING
+        effects = definition.effects
+        held = effects.resource is not None
+        orders = frozenset([f"resource {effects.resource}"] * held)
+        return Summary(not effects.pure, False, held or bool(effects.waits_on), True, orders)
+    orders = frozenset(filter(None, [definition.order]))
+    return Summary(bool(orders), definition.barrier, definition.waits, False, orders)
+
+
+class EffectAnalysis:
+    def __init__(self, module: Module) -> None:
+        self.functions = dict.fromkeys(module.functions, NOTHING)
+        callers: defaultdict[str, set[str]] = defaultdict(set)
+        for name, function in module.functions.items():
+            for op in function.ops:
+                if (own := _own(op)) is not NOTHING:
+                    self.functions[name] |= own
+                for callee in op.callees():
+                    callers[callee].add(name)
+        changed = list(module.functions)
+        while changed:
+            callee = changed.pop()
+            for caller in callers[callee]:
+                merged = self.functions[caller] | self.functions[callee]
+                if merged != self.functions[caller]:
+                    self.functions[caller] = merged
+                    changed.append(caller)
+
+    def of(self, op: Op) -> Summary:
+        summary = _own(op)
+        for callee in op.callees():
+            summary |= self.functions[callee]
+        return summary

@@ -1,0 +1,27 @@
+"""Finds an op's definition by name, among control ops, built-in kernels and users' kernels."""
+
+from __future__ import annotations
+
+import difflib
+
+from mlrt.ir.control import CONTROLS, Control
+from mlrt_ops.kernel import Kernel
+from mlrt_ops.kernels import KERNELS
+from mlrt_ops.types import RuleError
+
+RESERVED = ("np.", "nn.", "mlrt.", "func.", "builtin.")
+USER_KERNELS: dict[str, Kernel] = {}
+
+
+def lookup(name: str) -> Kernel | Control:
+    definition = KERNELS.get(name) or CONTROLS.get(name) or USER_KERNELS.get(name)
+    if definition is not None:
+        return definition
+    close = difflib.get_close_matches(name[:80], [*KERNELS, *CONTROLS, *USER_KERNELS], 1, 0.8)
+    if close:
+        hint = f"did you mean {close[0]}?"
+    elif name.startswith(RESERVED):
+        hint = "this version of mlrt does not have it"
+    else:
+        hint = "register it with @mlrt.kernel before loading, or pass --kernels MODULE"
+    raise RuleError(f"unknown kernel {name[:200]!r}: {hint}")

@@ -1,0 +1,1 @@
+"""Links bytecode to Python generators that the scheduler runs, and explains how they fail."""

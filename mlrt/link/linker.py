@@ -1,0 +1,72 @@
+"""Links a module: every function becomes Python code in one shared namespace."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from mlrt.bytecode.registers import allocate
+from mlrt.ir.graph import Module, Signature
+from mlrt.link import units
+from mlrt.link.codegen import FunctionWriter, can_run_directly
+from mlrt.link.source import Source
+from mlrt.link.units import Unit
+from mlrt_ops import types
+from mlrt_ops.kernel import Tuned
+from mlrt_scheduler.futures import Frame
+
+# Each distinct group takes LLVM some 20 ms. Past this many, each must save more to be compiled.
+_CHEAP_GROUPS = 16
+
+
+class Linked:
+    def __init__(self, module: Module, roots: list[str]) -> None:
+        self._module = module
+        functions = module.bottom_up(roots)
+        self._numbers = {function.name: number for number, function in enumerate(functions)}
+        self._namespace: dict[str, Any] = {}
+        self._tuned: dict[Unit, tuple[Tuned | None, int]] = {}
+        bytecodes = [allocate(function) for function in functions]
+        steps = [list(units.steps(bytecode)) for bytecode in bytecodes]
+        groups = {s.shape for each in steps for s in each if isinstance(s, Unit) and s.members[1:]}
+        self._least_ns = units.TUNING_NS * max(1, len(groups) // _CHEAP_GROUPS)
+        self.generators: dict[str, Callable[..., Frame]] = {}
+        self.direct: dict[str, Callable[..., Any] | None] = {}
+        for number, (bytecode, own) in enumerate(zip(bytecodes, steps, strict=True)):
+            name = bytecode.function.name
+
+            def writer() -> FunctionWriter:
+                return FunctionWriter(Source(bytecode, self._namespace), own, self)  # noqa: B023
+
+            self.generators[name] = writer().generator(f"f{number}")
+            if name in roots and can_run_directly(own):
+                self.direct[name] = writer().direct(f"direct{number}")
+        self._tuned.clear()
+
+    def signature(self, function: str) -> Signature:
+        return self._module.functions[function].signature
+
+    def entry(self, function: str, checked: bool) -> str:
+        name = f"f{self._numbers[function]}"
+        if not checked:
+            return name
+        signature, namespace = self.signature(function), self._namespace
+
+        def check_first(call: Any, depth: int, *arguments: Any) -> Any:
+            sizes: dict[str, int] = {}
+            for argument, port in zip(arguments, signature.params, strict=True):
+                try:
+                    types.check(argument, port.type, sizes)
+                except types.RuleError as error:
+                    raise types.RuleError(
+                        f"parameter {port.name!r} of @{function}: {error}"
+                    ) from None
+            return namespace[name](call, depth, *arguments)
+
+        namespace[f"checked_{name}"] = check_first
+        return f"checked_{name}"
+
+    def tuned(self, unit: Unit) -> tuple[Tuned | None, int]:
+        if unit not in self._tuned:  # Both forms of a function share packed weights and plans.
+            self._tuned[unit] = unit.tuned(self._least_ns)
+        return self._tuned[unit]

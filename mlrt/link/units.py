@@ -1,0 +1,154 @@
+"""A fused group or a lone built-in kernel: what it costs, and how it might run faster."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from mlrt.bytecode.registers import Bytecode, Instruction
+from mlrt.ir.graph import Op, Value
+from mlrt_ops import dims, types
+from mlrt_ops.attributes import Attributes
+from mlrt_ops.dims import UNKNOWN, Dim
+from mlrt_ops.fused import FusedGroup, Member
+from mlrt_ops.kernel import Kernel, Tuned
+from mlrt_ops.kernels.shapes import CONST
+from mlrt_ops.plans import PlanCache
+from mlrt_ops.types import RuleError, TensorList, TensorType, Type
+from mlrt_ops.work import free
+from mlrt_scheduler.call import HEAVY_NS
+
+TUNING_NS = 5_000  # Less work than this is left to NumPy, and compiles nothing.
+_LONE_UFUNC_NS = 200_000  # Native code beats one NumPy loop only by using more threads.
+
+
+def builtin(op: Op) -> Kernel | None:
+    return op.definition if isinstance(op.definition, Kernel) and op.definition.builtin else None
+
+
+def _work(kernel: Kernel, operands: Sequence[Type], result: Type, given: Attributes) -> Dim:
+    """Picoseconds, not counting dispatch."""
+    if kernel.work is free:
+        return 0
+    data, attributes = kernel.resolve(operands, given)
+    ranked = [type for type in data if isinstance(type, TensorType)]
+    if len(ranked) < len(data) or not isinstance(result, TensorType):
+        return UNKNOWN
+    return kernel.work(ranked, result, attributes).picoseconds
+
+
+@attrs.define(eq=False)
+class Unit:
+    instructions: Sequence[Instruction]
+    inputs: list[Value]
+    members: list[Member]
+    work: Dim  # In picoseconds.
+
+    @property
+    def result(self) -> Value:
+        return self.instructions[-1].op.results[0]
+
+    @property
+    def shape(self) -> object:
+        """Equal for units that would compile to the same native code."""
+        scalars = [
+            v.constant.tobytes()
+            for v in self.inputs
+            if v.constant is not None and not v.constant.ndim
+        ]
+        return (*((m.kernel, m.operands) for m in self.members), *scalars)
+
+    def tuned(self, least_ns: int) -> tuple[Tuned | None, int]:
+        """A faster implementation, and the work from which it is worth trying."""
+        constants = [value.constant for value in self.inputs]
+        first, op = self.members[0], self.instructions[0].op
+        if first.kernel.tune is not None and len(self.members) == 1:
+            attributes = first.kernel.resolve(op.operand_types, op.attributes)[1]
+            return first.kernel.tune(constants, **attributes), TUNING_NS
+        if first.kernel.formula is None:
+            return None, 0
+        if len(self.members) == 1 and isinstance(first.kernel.run, np.ufunc):
+            least_ns = max(least_ns, _LONE_UFUNC_NS)
+        return FusedGroup(self.members, constants), least_ns
+
+    def measurer(self) -> Any:
+        """A function from the inputs to nanoseconds, for work that types alone do not give."""
+        cache = PlanCache(self._measure)
+
+        def measure(*inputs: Any) -> int:
+            if isinstance(inputs[0], TensorList):
+                return sum(item.nbytes // 16 + 200 for item in inputs[0].items())
+            return cache.get(inputs)
+
+        return measure
+
+    def _measure(self, *inputs: Any) -> int:
+        known = [
+            types.type_of(given) if value.constant is None else value.type
+            for value, given in zip(self.inputs, inputs, strict=True)
+        ]
+        total: Dim = 0
+        try:
+            for member in self.members:
+                operands = [known[index] for index in member.operands]
+                known += member.kernel.infer(operands, member.attributes)
+                total += _work(member.kernel, operands, known[-1], member.attributes)
+        except RuleError:
+            return 0  # The kernel will say what is wrong.
+        return total // 1000 if isinstance(total, int) else HEAVY_NS
+
+
+def _unit(instructions: Sequence[Instruction], works: dict[object, Dim]) -> Unit:
+    ops = [instruction.op for instruction in instructions]
+    inside = [op.results[0] for op in ops]
+    inputs = [value for op in ops for value in op.operands]
+    if len(ops) > 1:
+        inputs = [value for value in dict.fromkeys(inputs) if value not in inside]
+    position = {value: index for index, value in enumerate([*inputs, *inside])}
+    members = []
+    work: Dim = 0
+    for op in ops:
+        kernel = builtin(op)
+        assert kernel is not None
+        members.append(Member(kernel, op.attributes, tuple([position[v] for v in op.operands])))
+        key = (kernel, op.results[0].type, *op.operand_types, *op.attributes.items())
+        if key not in works:
+            works[key] = _work(kernel, op.operand_types, op.results[0].type, op.attributes)
+        work += works[key]
+    return Unit(instructions, inputs, members, work)
+
+
+def steps(bytecode: Bytecode) -> Iterator[Unit | Instruction]:
+    """The function as units and other instructions. Constants need no step."""
+    function = bytecode.function
+    uses = Counter(value for op in function.ops for value in op.operands)
+    uses.update(function.returns)
+    instructions = iter(bytecode.instructions)
+    works: dict[object, Dim] = {}
+    for ops in function.units():
+        group = [next(instructions) for _ in ops]
+        if len(ops) > 1 and _is_closed(ops, uses):
+            yield _unit(group, works)
+            continue
+        for instruction in group:
+            if instruction.op.definition is not CONST:
+                yield _unit([instruction], works) if builtin(instruction.op) else instruction
+
+
+def _is_closed(ops: Sequence[Op], uses: Counter[Value]) -> bool:
+    """Whether a file's marks make a real group. If not, its members run one by one."""
+    inner = Counter(value for op in ops for value in op.operands)
+    return all(getattr(builtin(op), "formula", None) for op in ops) and all(
+        0 < uses[op.results[0]] == inner[op.results[0]] for op in ops[:-1]
+    )
+
+
+def symbols(work: Dim) -> set[str] | None:
+    """The sizes that `work` depends on; None if it is not known in terms of any."""
+    if work is UNKNOWN:
+        return None
+    return work.names if isinstance(work, dims.Sym) else set()

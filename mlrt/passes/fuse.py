@@ -1,0 +1,103 @@
+"""Marks groups of kernels that native code can run as one loop.
+
+A kernel joins the group that holds all of its users, so only a group's last kernel has a result
+that anything else sees. The marks are hints: whether a group is compiled depends on the shapes
+and dtypes that it meets at run time.
+"""
+
+from __future__ import annotations
+
+import attrs
+
+from mlrt.ir.graph import Function, Module, Op, Value
+from mlrt_ops import dtypes, types
+from mlrt_ops.formula import Unsupported
+from mlrt_ops.fused import apply_formula, stand_in
+from mlrt_ops.kernel import Kernel
+from mlrt_ops.types import TensorType
+
+# LLVM's time grows faster than a function's length, and a loop reads few arrays well at once.
+MAX_MEMBERS = 64
+MAX_INPUTS = 16
+
+
+@attrs.define(eq=False)
+class _Group:
+    members: list[Op]  # Last first.
+    inputs: set[Value]
+
+
+def fuse(module: Module) -> None:
+    for function in module.functions.values():
+        _fuse(function)
+
+
+def _fuse(function: Function) -> None:
+    answers: dict[object, bool] = {}
+    group_of: dict[Op, _Group] = {}
+    # The one group that uses a value, or None if anything else does too.
+    user: dict[Value, _Group | None] = dict.fromkeys(function.returns)
+    for op in reversed(function.ops):
+        group = None
+        if _fusable(op, answers):
+            group = user.get(op.results[0])
+            if group is None or not _fits(op, group):
+                group = _Group([], set())
+            group.members.append(op)
+            group.inputs = _inputs(op, group)
+            group_of[op] = group
+        for value in op.operands:
+            user[value] = group if user.get(value, group) is group else None
+    ops: list[Op] = []
+    count = 0
+    for op in function.ops:
+        members = group_of[op].members if op in group_of else [op]
+        if members[0] is op:
+            count += len(members) > 1
+            for member in reversed(members):
+                member.group = count if len(members) > 1 else 0
+                ops.append(member)
+    function.ops = ops
+
+
+def _inputs(op: Op, group: _Group) -> set[Value]:
+    arrays = {value for value in op.operands if value.constant is None or value.constant.ndim}
+    return (group.inputs - {op.results[0]}) | arrays
+
+
+def _fits(op: Op, group: _Group) -> bool:
+    if len(group.members) >= MAX_MEMBERS or len(_inputs(op, group)) > MAX_INPUTS:
+        return False
+    own, whole = op.results[0].type, group.members[0].results[0].type
+    if not (isinstance(own, TensorType) and isinstance(whole, TensorType)):
+        return True
+    # A row that is broadcast over many rows would be computed again for each.
+    outer = ((1,) * whole.rank + own.shape)[own.rank : -1]
+    return own.shape[-1:] in ((), (1,)) or all(
+        mine != 1 or theirs == 1 for mine, theirs in zip(outer, whole.shape, strict=False)
+    )
+
+
+def _fusable(op: Op, answers: dict[object, bool]) -> bool:
+    kernel = op.definition
+    if not isinstance(kernel, Kernel) or kernel.formula is None or op.fixed_cost:
+        return False
+    scalars = [v if v.constant is not None and not v.constant.ndim else v.type for v in op.operands]
+    key = (kernel, *scalars, *op.attributes.items())
+    if key not in answers:
+        # Where a type is not known yet, hope for the usual one.
+        guesses = [
+            type
+            if isinstance(type, TensorType)
+            else TensorType(types.dtype_of(type) or dtypes.F32, (1,))
+            for type in op.operand_types
+        ]
+        try:
+            exprs = list(
+                map(stand_in, range(len(guesses)), guesses, [v.constant for v in op.operands])
+            )
+            apply_formula(kernel, op.attributes, guesses, exprs)
+            answers[key] = True
+        except (Unsupported, types.RuleError):
+            answers[key] = False
+    return answers[key]

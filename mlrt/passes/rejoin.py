@@ -1,0 +1,60 @@
+"""Undoes the split of a function into streams, so that it can be split another way."""
+
+from __future__ import annotations
+
+from mlrt.ir import control
+from mlrt.ir.builder import Builder
+from mlrt.ir.graph import Function, Module, Op, Value
+
+
+def rejoin(module: Module, name: str) -> Function:
+    function = module.functions[name]
+    if not any(op.origin for op in function.ops) and not any(
+        module.functions[callee].signature.is_stream
+        for op in function.ops
+        for callee in op.callees()
+    ):
+        return function
+    try:
+        return _rejoin(module, function)
+    except (LookupError, ValueError):  # Only a file that another tool wrote can get here.
+        raise function.signature.location.error(
+            f"the streams of @{name} do not fit together as their marks say"
+        ) from None
+
+
+def _rejoin(module: Module, function: Function) -> Function:
+    same: dict[Value, Value] = {}  # From an awaited value, via future and promise, to its source.
+    ops: list[Op] = []
+    parts = {function.name: function}
+    pending = [function]
+    while pending:
+        for op in pending.pop().ops:
+            if op.origin:
+                ops.append(op)
+            elif op.definition is control.ALLOCATE:
+                half = len(op.results) // 2
+                same.update(zip(op.results[half:], op.results[:half], strict=True))
+            elif op.definition in (control.AWAIT, control.CAST):
+                same[op.results[0]] = op.operands[0]
+            elif op.definition is control.SET_PROMISE:
+                same[_source(op.operands[0], same)] = op.operands[1]
+            elif op.definition is control.ASYNC and (callee := next(op.callees())) not in parts:
+                parts[callee] = module.functions[callee]
+                same.update(zip(parts[callee].params, op.operands, strict=True))
+                pending.append(parts[callee])
+    builder = Builder(function.signature, module.signatures)
+    new = dict(zip(function.params, builder.params, strict=True))
+    for op in sorted(ops, key=lambda op: op.origin):
+        results = builder.copy(op, [new[_source(value, same)] for value in op.operands])
+        new.update(zip(op.results, results, strict=True))
+    returns = [new[_source(value, same)] for value in function.returns]
+    return builder.finish(returns, function.return_location)
+
+
+def _source(value: Value, same: dict[Value, Value]) -> Value:
+    for _ in range(len(same) + 1):
+        if value not in same:
+            return value
+        value = same[value]
+    raise ValueError("a cycle")

@@ -1,0 +1,212 @@
+"""Stream analysis: decides, from costs, which ops of a function run in which stream.
+
+Going forwards, each op's *parent* is the producer on its costliest path. Going backwards, each
+op takes its children's streams: those that cost the threshold or more stay apart, cheaper ones
+are packed together until they do, and the op joins one of them and launches the rest. So a
+chain never splits, and cheap work stays inline. Every stream keeps program order, which is why
+splitting can add no deadlock.
+
+Ops that handle the function's own promises, futures or handles are *pinned*: they stay in the
+root stream, and what depends on them hangs from the root.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import attrs
+
+from mlrt.ir import control
+from mlrt.ir.effects import NOTHING, EffectAnalysis
+from mlrt.ir.graph import Function, Module, Op
+from mlrt.passes.outline import Placement, Plan, outline
+from mlrt_ops import dims, types
+from mlrt_ops.kernels.shapes import CONST
+from mlrt_ops.work import DISPATCH_NS
+
+THRESHOLD_NS = 200_000  # Handing a stream to a worker and joining it takes some 50 µs.
+_SCANNED = 64  # Longer streams are not searched for neighbours, so that the pass stays linear.
+
+
+@attrs.define(eq=False)
+class _Node:
+    """A fused group or one op; or, with no ops, the function's entry or its return."""
+
+    ops: Sequence[Op]
+    cost: int
+    index: int
+    pinned: bool = False
+    path: int = 0
+    children: list[_Node] = attrs.Factory(list)
+    neighbours: list[_Node] = attrs.Factory(list)
+    after: _Node | None = None  # Its parent, be that pinned or not.
+    stream: _Stream | None = None
+
+
+@attrs.define(eq=False)
+class _Stream:
+    nodes: list[_Node]
+    cost: int = 0
+    is_root: bool = False
+    after: _Node | None = None  # The node whose end launches it.
+
+    def absorb(self, other: _Stream) -> _Stream:
+        large, small = (self, other) if len(self.nodes) >= len(other.nodes) else (other, self)
+        for node in small.nodes:
+            node.stream = large
+        large.nodes += small.nodes
+        large.cost += small.cost
+        large.is_root |= small.is_root
+        large.after = min(large.after, small.after, key=lambda node: node.index if node else 0)
+        small.nodes = []
+        return large
+
+
+def split_into_streams(module: Module) -> Module:
+    effects = EffectAnalysis(module)
+    signatures = module.signatures
+    functions: dict[str, Function] = {}
+    for function in module.functions.values():
+        plan = analyse(function, effects)
+        parts = outline(function, plan, signatures) if plan.streams else [function]
+        functions.update((part.name, part) for part in parts)
+    return Module(functions)
+
+
+def analyse(function: Function, effects: EffectAnalysis) -> Plan:
+    threshold = function.signature.cost_threshold or THRESHOLD_NS
+    entry, *nodes = _forward(function, effects, threshold)
+    for node in (*reversed(nodes), entry):
+        if not node.pinned:
+            _backward(node, threshold, is_entry=node is entry)
+    root = entry.stream
+    placements: dict[_Stream | None, Placement] = {}
+    plan = Plan([], {}, list(_ordering(function, effects)))
+    for node in nodes:
+        stream = node.stream
+        if stream is None or stream is root:
+            continue
+        if stream not in placements:
+            launcher = stream.after
+            assert launcher is not None
+            after = launcher.ops[-1] if launcher.ops else None
+            placements[stream] = Placement(placements.get(launcher.stream), after)
+            plan.streams.append(placements[stream])
+        plan.placement.update(dict.fromkeys(node.ops, placements[stream]))
+    return plan
+
+
+def is_pinned(op: Op, effects: EffectAnalysis) -> bool:
+    if op.definition is control.CAST:  # It compares sizes with names that the root has bound.
+        return any(map(dims.public_name, getattr(op.results[0].type, "shape", ())))
+    return (
+        effects.of(op).barrier
+        or not all(types.is_data(value.type) for value in op.results)
+        or any(value.op is not None and not types.is_data(value.type) for value in op.operands)
+    )
+
+
+def _weight(op: Op, effects: EffectAnalysis, threshold: int) -> int:
+    """What overlapping `op` could save. Dispatch holds the GIL, so it counts for nothing."""
+    weight = op.cost if op.fixed_cost else max(0, op.cost - DISPATCH_NS)
+    return max(weight, threshold) if effects.of(op).waits else weight
+
+
+def _forward(function: Function, effects: EffectAnalysis, threshold: int) -> list[_Node]:
+    entry = _Node((), 1, 0, path=1)
+    nodes = [entry]
+    node_of: dict[Op | None, _Node] = {}
+
+    def add(node: _Node, producers: Iterator[Op | None]) -> None:
+        inputs = [node_of[op] for op in producers if op in node_of]
+        for producer in inputs:
+            producer.neighbours.append(node)
+        node.neighbours += inputs
+        node.after = max(inputs, key=lambda producer: producer.path, default=entry)
+        node.path = node.cost + node.after.path
+        if not node.pinned:
+            (entry if node.after.pinned else node.after).children.append(node)
+        node_of.update(dict.fromkeys(node.ops, node))
+        nodes.append(node)
+
+    for unit in function.units():
+        if unit[0].definition is not CONST:  # Constants are copied to wherever they are used.
+            cost = sum(_weight(op, effects, threshold) for op in unit)
+            node = _Node(unit, cost, len(nodes), is_pinned(unit[0], effects))
+            add(node, (value.op for op in unit for value in op.operands))
+    add(_Node((), 1, len(nodes)), (value.op for value in function.returns))
+    nodes[-1].stream = _Stream([], is_root=True)
+    return nodes
+
+
+def _backward(node: _Node, threshold: int, is_entry: bool) -> None:
+    if len(node.children) == 1:
+        own = node.children[0].stream
+    elif node.children:
+        own = _choose(node, threshold, is_entry)
+    else:
+        own = node.stream or _Stream([])
+    assert own is not None
+    own.nodes.append(node)
+    own.cost += node.cost
+    own.after = node.after
+    node.stream = own
+
+
+def _choose(node: _Node, threshold: int, is_entry: bool) -> _Stream:
+    """Pack the streams of `node`'s children, and return the one that it joins."""
+
+    def current() -> dict[_Stream, None]:
+        return {child.stream: None for child in node.children if child.stream is not None}
+
+    siblings = current()
+    # Cheap streams that trade values belong together.
+    for stream in list(siblings):
+        if stream.cost >= threshold or len(stream.nodes) > _SCANNED:
+            continue
+        for neighbour in [other for member in stream.nodes for other in member.neighbours]:
+            other = neighbour.stream
+            if other is not None and other is not stream and other in siblings:
+                if stream.cost >= threshold:
+                    break
+                stream = stream.absorb(other)
+    apart: list[_Stream] = []
+    leftover = None
+    for stream in current():
+        if stream.cost < threshold:
+            stream = leftover = stream if leftover is None else leftover.absorb(stream)
+            if stream.cost < threshold:
+                continue
+            leftover = None
+        apart.append(stream)
+    candidates = [*apart, *filter(None, [leftover])]
+    own = max(candidates, key=lambda stream: (stream.is_root, stream.cost))
+    if leftover is not None and own is not leftover:
+        return own.absorb(leftover)
+    if is_entry and own.cost < threshold and apart:
+        # The root would only wait, so it may as well do the costliest part itself.
+        return own.absorb(max(apart, key=lambda stream: stream.cost))
+    return own
+
+
+def _ordering(function: Function, effects: EffectAnalysis) -> Iterator[tuple[Op, Op]]:
+    """Pairs of ops whose effects must keep their order."""
+    last: dict[str, Op] = {}
+    barrier: Op | None = None
+    since: list[Op] = []
+    for op in function.ops:
+        summary = effects.of(op)
+        if summary is NOTHING:
+            continue
+        for key in sorted(summary.orders):
+            if key in last:
+                yield last[key], op
+            last[key] = op
+        # A stream that is started here sees the effects that come before it.
+        if summary.barrier or (summary.impure and op.definition is control.ASYNC):
+            yield from ((earlier, op) for earlier in since)
+            barrier, since = op, []
+        elif summary.impure:
+            since.append(op)
+            if barrier is not None:
+                yield barrier, op

@@ -1,0 +1,73 @@
+"""Runs async tests under seeded schedules, to find and replay bugs that depend on order.
+
+A test gets a runtime on which one thread runs one kernel at a time, from a stream that the seed
+picks. The seed also orders trio's tasks, and moves a mock clock a little at every step, so that
+timeouts strike at different points and sleeping takes no real time.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import random
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from typing import TypeVar
+
+import trio
+import trio.testing
+
+from mlrt.api import engine
+from mlrt.api.runtime import Runtime, own
+
+__all__ = ["explore", "replay"]
+
+Result = TypeVar("Result")
+
+_STEP_S = 1e-5  # The most that the clock moves in one step.
+
+
+def replay(test: Callable[[Runtime], Awaitable[Result]], seed: int) -> Result:
+    """Run `await test(runtime)` under trio, in the one order that `seed` stands for."""
+    chance = random.Random(seed)
+    clock = trio.testing.MockClock(autojump_threshold=0)
+
+    def choose(count: int) -> int:
+        clock.jump(chance.random() * _STEP_S)
+        return chance.randrange(count)
+
+    async def main() -> Result:
+        seeded = engine.Engine(workers=1)
+        seeded.choose = choose
+        engine.substitute.set(seeded)
+        async with own(seeded) as runtime:
+            return await test(runtime)
+
+    with _seeded_trio(seed):
+        return trio.run(main, clock=clock)
+
+
+def explore(
+    test: Callable[[Runtime], Awaitable[Result]], seeds: int | Iterable[int] = 100
+) -> list[Result]:
+    """`replay` under many seeds. The first exception comes out with a note that names its seed."""
+    results = []
+    for seed in range(seeds) if isinstance(seeds, int) else seeds:
+        try:
+            results.append(replay(test, seed))
+        except BaseException as error:
+            error.add_note(f"To see it again: mlrt.testing.replay(test, seed={seed})")
+            raise
+    return results
+
+
+@contextlib.contextmanager
+def _seeded_trio(seed: int) -> Iterator[None]:
+    """Trio shuffles its tasks on purpose. These two names are its hook for Hypothesis."""
+    internals = vars(trio._core._run)
+    allowed, state = internals["_ALLOW_DETERMINISTIC_SCHEDULING"], internals["_r"].getstate()
+    internals["_ALLOW_DETERMINISTIC_SCHEDULING"] = True
+    internals["_r"].seed(seed)
+    try:
+        yield
+    finally:
+        internals["_ALLOW_DETERMINISTIC_SCHEDULING"] = allowed
+        internals["_r"].setstate(state)

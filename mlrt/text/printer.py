@@ -1,0 +1,166 @@
+"""Prints modules, in the short form or in the strict one that other MLIR tools parse."""
+
+from __future__ import annotations
+
+import math
+import re
+import struct
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from mlrt.ir.control import Control
+from mlrt.ir.graph import ENTRY, Function, Location, Module, Op, Value, output_name
+from mlrt_ops import dtypes, types
+from mlrt_ops.attributes import FunctionRef
+from mlrt_ops.dtypes import Array
+from mlrt_ops.types import TENSOR, TensorType, quote
+
+_PLAIN_NAME = re.compile(r"[A-Za-z_][\w$.]*", re.ASCII)
+_LARGEST_LISTED = 64  # Larger constants are printed as raw bytes.
+
+
+def print_module(module: Module, generic: bool = False, elide: bool = False) -> str:
+    """With `elide`, large constants are left out, and the text no longer parses as a program."""
+    return "\n".join(
+        "".join(_Printer(function, generic, elide).lines())
+        for function in module.functions.values()
+    )
+
+
+def duration(nanoseconds: float) -> str:
+    for unit, size in (("s", 1e9), ("ms", 1e6), ("us", 1e3)):
+        if nanoseconds >= size:
+            return f"{nanoseconds / size:.{0 if nanoseconds >= 10 * size else 1}f} {unit}"
+    return f"{nanoseconds:.0f} ns"
+
+
+class _Printer:
+    def __init__(self, function: Function, generic: bool, elide: bool) -> None:
+        self._function, self._generic, self._elide = function, generic, elide
+        self._names: dict[Value, str] = {}
+        self._taken: set[str] = set()
+
+    def lines(self) -> Iterator[str]:
+        function = self._function
+        yield self._header()
+        for op in function.ops:
+            yield self._op(op)
+        returned = [self._names[value] for value in function.returns]
+        declared = [str(port.type) for port in function.signature.results]
+        for index, value in enumerate(function.returns if self._generic else ()):
+            if str(value.type) != declared[index]:  # MLIR wants exactly the declared type.
+                source, returned[index] = returned[index], self._define(Value(value.type))
+                signature = f"({value.type}) -> {declared[index]}"
+                place = _location(function.return_location)
+                yield f'  {returned[index]} = "mlrt.cast"({source}) : {signature} {place}\n'
+        words = ["func.return" if self._generic else "return", ", ".join(returned)]
+        if self._generic and returned:
+            words += [":", ", ".join(declared)]
+        yield f"  {' '.join(filter(None, words))} {_location(function.return_location)}\n}}\n"
+
+    def _define(self, value: Value, wanted: str = "") -> str:
+        name = wanted or value.name
+        if name in self._taken or not _PLAIN_NAME.fullmatch(name):
+            name = str(len(self._taken))
+        self._taken.add(name)
+        self._names[value] = f"%{name}"
+        return self._names[value]
+
+    def _header(self) -> str:
+        signature = self._function.signature
+
+        def port(type: types.Type, name: str, default: str) -> str:
+            named = signature.exported and name != default
+            return f"{type} {{mlrt.name = {quote(name)}}}" if named else str(type)
+
+        params = []
+        for value, each in zip(self._function.params, signature.params, strict=True):
+            name = self._define(value, each.name)
+            params.append(f"{name}: {port(each.type, each.name, name[1:])}")
+        text = f"func.func {_symbol(signature.name)}({', '.join(params)})"
+        if signature.results:
+            results = (
+                port(r.type, r.name, output_name(i)) for i, r in enumerate(signature.results)
+            )
+            text += f" -> ({', '.join(results)})"
+        flags = ["exported"] * (signature.exported and signature.name != ENTRY)
+        if signature.cost_threshold is not None:
+            flags.append(f"mlrt.cost_threshold = {signature.cost_threshold}")
+        return f"{text} attributes {{{', '.join(flags)}}} {{\n" if flags else f"{text} {{\n"
+
+    def _op(self, op: Op) -> str:
+        name = op.name if _PLAIN_NAME.fullmatch(op.name) and not self._generic else quote(op.name)
+        text = f"{name}({', '.join(self._names[value] for value in op.operands)})"
+        if op.results:
+            text = f"{', '.join(map(self._define, op.results))} = {text}"
+        given = {**op.attributes, **({"cost": op.cost} if op.fixed_cost else {})}
+        if given:
+            text += f" {{{', '.join(f'{k} = {self._attribute(v)}' for k, v in given.items())}}}"
+        results = ", ".join(str(value.type) for value in op.results)
+        if self._generic:
+            results = results if len(op.results) == 1 else f"({results})"
+            text += f" : ({', '.join(map(str, op.operand_types))}) -> {results}"
+        elif any(
+            types.is_data(r.type) and r.type != TENSOR and r.constant is None for r in op.results
+        ):
+            text += f" : {results}"
+        notes = [f"fused {op.group}"] * bool(op.group)
+        trivial = isinstance(op.definition, Control) and not any(op.callees())
+        if op.cost > 1 and not op.fixed_cost and not trivial:
+            notes.insert(0, duration(op.cost))
+        return f"  {text} {_location(op.location)}{'  // ' * bool(notes)}{', '.join(notes)}\n"
+
+    def _attribute(self, value: Any) -> str:
+        if isinstance(value, tuple):
+            return f"[{', '.join(map(self._attribute, value))}]"
+        if isinstance(value, FunctionRef):
+            return _symbol(value.name)
+        if isinstance(value, np.dtype):
+            return dtypes.NAMES[value]
+        if isinstance(value, np.ndarray):
+            return f"{self._dense(value)} : {TensorType(value.dtype, value.shape)}"
+        if isinstance(value, float) and not math.isfinite(value):
+            return f"0x{struct.pack('>d', value).hex().upper()} : f64"
+        return _scalar(value)
+
+    def _dense(self, array: Array) -> str:
+        if not array.size:
+            return "dense<>"
+        array = dtypes.compact(array)
+        if array.size > _LARGEST_LISTED and self._elide:
+            return "dense_resource<__elided__>"
+        numeric = array.dtype not in (dtypes.BOOL, dtypes.STRING)
+        if numeric and (array.size > _LARGEST_LISTED or not np.isfinite(array).all()):
+            return f'dense<"0x{array.tobytes().hex().upper()}">'
+        return f"dense<{_nested(array)}>"
+
+
+def _nested(array: Any) -> str:
+    if not isinstance(array, np.ndarray):
+        return _scalar(array)
+    return f"[{', '.join(map(_nested, array))}]" if array.ndim else _scalar(array[()])
+
+
+def _scalar(value: Any) -> str:
+    if isinstance(value, str):
+        return quote(value)
+    if isinstance(value, bool | np.bool_):
+        return "true" if value else "false"
+    if isinstance(value, np.complexfloating):
+        return f"({_scalar(value.real)}, {_scalar(value.imag)})"
+    if isinstance(value, float) or (isinstance(value, np.generic) and dtypes.is_float(value.dtype)):
+        # NumPy's own floats print as briefly as reads back the same; MLIR needs a point.
+        text = str(value if isinstance(value, np.floating) else float(value))
+        return text if "." in text else text.replace("e", ".0e")
+    return str(value)
+
+
+def _symbol(name: str) -> str:
+    return f"@{name if _PLAIN_NAME.fullmatch(name) else quote(name)}"
+
+
+def _location(location: Location) -> str:
+    place = f"{quote(location.file)}:{location.line}:{location.column}"
+    return f"loc({quote(location.node)}({place}))" if location.node else f"loc({place})"

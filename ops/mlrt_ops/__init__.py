@@ -1,0 +1,1 @@
+"""Types, kernels and native code for mlrt. Internal: users import only `mlrt`."""

@@ -1,0 +1,179 @@
+"""Dimensions: integers, or polynomials over named sizes such as `batch * seq`.
+
+Names that start with "?" are the compiler's own, given to sizes that the program leaves
+anonymous. They mean something inside one function only, and are never printed or saved.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import TypeAlias
+
+import attrs
+
+Monomial: TypeAlias = tuple[str, ...]
+Dim: TypeAlias = "int | Sym"
+Shape: TypeAlias = "tuple[Dim, ...]"
+
+# Larger polynomials become UNKNOWN, which keeps inference linear in the program's length.
+_MAX_TERMS = 16
+_MAX_DEGREE = 12
+_MAX_COEFFICIENT = 2**63 - 1
+
+
+@attrs.frozen(cache_hash=True, repr=False)
+class Sym:
+    """A size known only at run time. With no terms it is UNKNOWN, which absorbs arithmetic."""
+
+    terms: tuple[tuple[Monomial, int], ...]
+    clamps: Sym | None = attrs.field(default=None, eq=False)  # See `at_most`.
+
+    @property
+    def name(self) -> str | None:
+        """The name, if this is one bare symbol."""
+        match self.terms:
+            case (((name,), 1),):
+                return name
+        return None
+
+    @property
+    def names(self) -> set[str]:
+        return {name for monomial, _ in self.terms for name in monomial}
+
+    def __add__(self, other: Dim) -> Dim:
+        if not self.terms or other is UNKNOWN:
+            return UNKNOWN
+        return _collect([*self.terms, *terms_of(other)])
+
+    def __mul__(self, other: Dim) -> Dim:
+        if not self.terms or other is UNKNOWN:
+            return 0 if other == 0 else UNKNOWN
+        return _collect(
+            (tuple(sorted(m + n)), a * b) for m, a in self.terms for n, b in terms_of(other)
+        )
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Dim:
+        return self * -1
+
+    def __sub__(self, other: Dim) -> Dim:
+        return self + -other
+
+    def __rsub__(self, other: Dim) -> Dim:
+        return -self + other
+
+    def __repr__(self) -> str:
+        return spell(self, {name: name for name in self.names}) if self.terms else "?"
+
+
+UNKNOWN = Sym(())
+
+
+def symbol(name: str) -> Sym:
+    return Sym((((name,), 1),))
+
+
+def terms_of(dim: Dim) -> tuple[tuple[Monomial, int], ...]:
+    return dim.terms if isinstance(dim, Sym) else (((), int(dim)),)
+
+
+def _collect(terms: Iterable[tuple[Monomial, int]]) -> Dim:
+    total: dict[Monomial, int] = {}
+    for monomial, coefficient in terms:
+        total[monomial] = total.get(monomial, 0) + coefficient
+    kept = sorted(term for term in total.items() if term[1])
+    if len(kept) > _MAX_TERMS or any(
+        len(monomial) > _MAX_DEGREE or abs(coefficient) > _MAX_COEFFICIENT
+        for monomial, coefficient in kept
+    ):
+        return UNKNOWN
+    return Sym(tuple(kept)) if any(monomial for monomial, _ in kept) else total.get((), 0)
+
+
+def spell(dim: Dim, names: Mapping[str, str]) -> str:
+    """Write `dim` as a sum of products, with each symbol as `names` gives it."""
+    return " + ".join(
+        "*".join([str(factor)] * (factor != 1 or not monomial) + [names[n] for n in monomial])
+        for monomial, factor in terms_of(dim)
+    )
+
+
+def public_name(dim: Dim) -> str | None:
+    """The name that the program gave to `dim`, if any."""
+    name = dim.name if isinstance(dim, Sym) else None
+    return None if name is None or name.startswith("?") else name
+
+
+def product(dims: Iterable[Dim]) -> Dim:
+    result: Dim = 1
+    for dim in dims:
+        result = result * dim
+    return result
+
+
+def total(dims: Iterable[Dim]) -> Dim:
+    result: Dim = 0
+    for dim in dims:
+        result = result + dim
+    return result
+
+
+def same(a: Dim, b: Dim) -> bool:
+    """Whether the two are equal in every run."""
+    return a == b and a is not UNKNOWN
+
+
+def differ(a: Dim, b: Dim) -> bool:
+    """Whether the two are certainly unequal."""
+    return isinstance(a, int) and isinstance(b, int) and a != b
+
+
+def nonnegative(dim: Dim) -> bool:
+    return dim is not UNKNOWN and all(factor >= 0 for _, factor in terms_of(dim))
+
+
+def exact_quotient(a: Dim, b: Dim) -> Dim:
+    """`a / b` where `b` is one term that divides every term of `a`, else UNKNOWN."""
+    if a is UNKNOWN or len(terms_of(b)) != 1 or b == 0:
+        return UNKNOWN
+    ((divisor, scale),) = terms_of(b)
+    quotient = []
+    for monomial, factor in terms_of(a):
+        rest = list(monomial)
+        for name in divisor:
+            if name not in rest:
+                return UNKNOWN
+            rest.remove(name)
+        if factor % scale:
+            return UNKNOWN
+        quotient.append((tuple(rest), factor // scale))
+    return _collect(quotient)
+
+
+def at_most(dim: Sym, limit: int) -> Sym:
+    """`min(dim, limit)` for a positive limit: a new symbol, which broadcasts with `dim` to `dim`."""
+    if any(name.startswith("?min") for name in dim.names):
+        return UNKNOWN  # Names would grow with every step of a chain.
+    return attrs.evolve(symbol(f"?min({dim.terms}, {limit})"), clamps=dim)
+
+
+def substitute(dim: Dim, sizes: Mapping[str, Dim], default: Dim = UNKNOWN) -> Dim:
+    if isinstance(dim, int):
+        return dim
+    if dim is UNKNOWN:
+        return default
+    if dim.name is not None:
+        return sizes.get(dim.name, default)
+    return total(
+        product(sizes.get(name, default) for name in monomial) * factor
+        for monomial, factor in dim.terms
+    )
+
+
+def static_size(shape: Shape) -> int | None:
+    """The number of elements, if every dimension is an integer."""
+    known = [dim for dim in shape if isinstance(dim, int)]
+    return math.prod(known) if len(known) == len(shape) else None

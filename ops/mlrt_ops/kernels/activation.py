@@ -1,0 +1,136 @@
+"""Activations and normalisations. Floats narrower than float32 are computed in float32."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from mlrt_ops import dims, dtypes, rules, transcendental
+from mlrt_ops.attributes import FLOAT, INT, Attributes, one_of
+from mlrt_ops.dims import Shape
+from mlrt_ops.dtypes import Array
+from mlrt_ops.formula import Expr
+from mlrt_ops.kernel import define, example, tensor_rule
+from mlrt_ops.types import RuleError, TensorType
+from mlrt_ops.work import Work, per_result
+
+_TANH_SCALE = math.sqrt(2 / math.pi)
+
+
+def _activation(
+    name: str,
+    run: Callable[..., Any],
+    flops: int,
+    shape: Callable[..., Shape] = rules.same_shape,
+    **facts: Any,
+) -> None:
+    def in_float32(x: Array, *others: Array, **attributes: Any) -> Any:
+        rules.one_float(x.dtype, *(other.dtype for other in others))
+        wide = run(*map(dtypes.widened, (x, *others)), **attributes)
+        return wide.astype(x.dtype, copy=False)
+
+    facts.setdefault("examples", [example((2, 3))])
+    rule = tensor_rule(shape, rules.one_float)
+    facts.setdefault("work", per_result(flops))
+    define(name, run=in_float32, rule=rule, **facts)
+
+
+def _erf(x: Array) -> Array:
+    return np.fromiter(map(math.erf, x.flat), x.dtype, x.size).reshape(x.shape)
+
+
+def _erf_work(operands: Sequence[TensorType], result: TensorType, attributes: Attributes) -> Work:
+    """Only float32 has native code; NumPy has no erf, so the rest goes element by element."""
+    return per_result(12 if result.dtype == dtypes.F32 else 700)(operands, result, attributes)
+
+
+def _gelu(x: Any, approximate: str, erf: Any = _erf, tanh: Any = np.tanh) -> Any:
+    if approximate == "tanh":
+        return x * 0.5 * (tanh((x + x * x * x * 0.044715) * _TANH_SCALE) + 1)
+    return x * 0.5 * (erf(x * math.sqrt(0.5)) + 1)
+
+
+def _softmax(x: Array, axis: int) -> Any:
+    powers = np.exp(x - np.maximum.reduce(x, axis, keepdims=True, initial=-np.inf))
+    return powers / np.add.reduce(powers, axis, keepdims=True)
+
+
+def _softmax_formula(x: Expr, axis: int) -> Expr:
+    powers = transcendental.exp(x - x.along(axis).apply("row_max"))
+    return powers * (x.like(1) / powers.apply("row_sum"))
+
+
+def _softmax_shape(x: Shape, axis: int) -> Shape:
+    rules.normalize_axis(axis, len(x))
+    return x
+
+
+def _layer_norm(x: Array, scale: Array, bias: Array, axis: int, epsilon: float) -> Any:
+    _layer_norm_shape(x.shape, scale.shape, bias.shape, axis, epsilon)
+    axes = tuple(range(axis % x.ndim, x.ndim))
+    count = math.prod(x.shape[axis:])
+    centred = x - np.add.reduce(x, axes, keepdims=True) / count
+    variance = np.add.reduce(centred * centred, axes, keepdims=True) / count
+    return centred / np.sqrt(variance + epsilon) * scale + bias
+
+
+def _layer_norm_formula(x: Expr, scale: Expr, bias: Expr, axis: int, epsilon: float) -> Expr:
+    centred = x - x.along(axis).row_mean()
+    deviation = ((centred * centred).row_mean() + epsilon).apply("sqrt")
+    return centred * (x.like(1) / deviation) * scale + bias
+
+
+def _layer_norm_shape(x: Shape, scale: Shape, bias: Shape, axis: int, epsilon: float) -> Shape:
+    rules.normalize_axis(axis, len(x))
+    whole = rules.broadcast(x, scale, bias)
+    if len(whole) > len(x) or any(map(dims.differ, whole, x)):
+        raise RuleError(f"scale {list(scale)} and bias {list(bias)} do not fit shape {list(x)}")
+    return x
+
+
+_activation("nn.erf", _erf, 12, work=_erf_work, formula=transcendental.erf)
+_activation(
+    "nn.sigmoid",
+    lambda x: 1 / (np.exp(-x) + 1),
+    12,
+    formula=lambda x: x.like(1) / (transcendental.exp(-x) + 1),
+)
+_activation(
+    "nn.gelu",
+    _gelu,
+    12,
+    work=_erf_work,
+    attributes={"approximate": one_of("none", "tanh")},
+    formula=lambda x, approximate: _gelu(x, approximate, transcendental.erf, transcendental.tanh),
+    examples=[example((2, 3)), example((2, 3), approximate="tanh")],
+)
+_activation(
+    "nn.softmax",
+    _softmax,
+    12,
+    _softmax_shape,
+    attributes={"axis": INT(-1)},
+    formula=_softmax_formula,
+    examples=[example((2, 3)), example((2, 3, 4), axis=1), example((2, 0))],
+)
+_activation(
+    "nn.layer_norm",
+    _layer_norm,
+    8,
+    _layer_norm_shape,
+    arity=(3, 3),
+    attributes={"axis": INT(-1), "epsilon": FLOAT(1e-5)},
+    formula=_layer_norm_formula,
+    examples=[example((2, 3), (3,), (3,)), example((2, 3, 4), (3, 4), (4,), axis=1)],
+)
+define(
+    "nn.relu",
+    run=lambda x: np.maximum(x, x.dtype.type(0)),
+    rule=tensor_rule(rules.same_shape, lambda x: rules.numeric(x)[0]),
+    work=per_result(1),
+    formula=lambda x: x.maximum(0),
+    examples=[example((2, 3)), example(np.array([-1, 2], np.int8))],
+)

@@ -1,0 +1,207 @@
+"""Kernels that compute each element from the same element of their broadcast operands."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from mlrt_ops import dtypes, rules, transcendental
+from mlrt_ops.attributes import DTYPE
+from mlrt_ops.dtypes import BOOL, STRING, Array, DType
+from mlrt_ops.formula import Expr, Unsupported
+from mlrt_ops.kernel import define, example, tensor_rule
+from mlrt_ops.types import RuleError
+from mlrt_ops.work import per_result
+
+Formula = Callable[..., Expr]
+_INTEGERS = (np.array([[7, -7, 0], [3, 1, -128]], np.int8), np.array([2, 3, 5], np.int32))
+
+
+def ufunc(name: str, formula: Formula | None = None, flops: int = 1, **facts: Any) -> None:
+    """Define `np.<name>`, with the promotion rules of the NumPy ufunc."""
+    function: np.ufunc = getattr(np, name)
+
+    def loop(*operands: DType) -> tuple[DType, ...]:
+        if name not in ("equal", "not_equal") or set(operands) != {STRING}:
+            rules.numeric(*operands)
+        try:
+            return function.resolve_dtypes((*operands, None))
+        except TypeError:
+            raise RuleError(f"is not defined for {rules.listed(operands)}") from None
+
+    def promoting(*operands: Expr) -> Expr:
+        assert formula is not None
+        wanted = loop(*(x.dtype for x in operands))
+        return formula(*(x.cast(dtype) for x, dtype in zip(operands, wanted, strict=False)))
+
+    operands = [_INTEGERS] if "bitwise" in name or name == "invert" else [_INTEGERS, ((2, 3), (3,))]
+    define(
+        f"np.{name}",
+        run=function,
+        rule=tensor_rule(rules.broadcast, lambda *operands: loop(*operands)[-1]),
+        arity=(function.nin, function.nin),
+        work=per_result(flops),
+        formula=promoting if formula else None,
+        examples=[example(*each[: function.nin]) for each in operands],
+        **facts,
+    )
+
+
+def _primitive(op: str) -> Formula:
+    return lambda x, *others: x.apply(op, *others)
+
+
+def _logical(op: str) -> Formula:
+    return lambda a, b: a.cast(BOOL).apply(op, b.cast(BOOL))
+
+
+def _power(x: Expr, exponent: Expr) -> Expr:
+    if exponent.constant not in (1, 2, 3, 4):
+        raise Unsupported
+    result = x
+    for _ in range(int(exponent.constant) - 1):
+        result = result * x
+    return result
+
+
+def _sign(x: Expr) -> Expr:
+    return (x > 0).where(x.like(1), (x < 0).where(-x.like(1), abs(x)))
+
+
+ufunc("add", operator.add, symbolic=slice(None))
+ufunc("subtract", operator.sub, symbolic=slice(None))
+ufunc("multiply", operator.mul, symbolic=slice(None))
+ufunc("negative", operator.neg, symbolic=slice(None))
+ufunc("divide", operator.truediv, 3)
+ufunc("reciprocal", lambda x: x.like(1) / x, 3)
+ufunc("power", _power, 40)
+ufunc("square", lambda x: x * x)
+ufunc("absolute", abs)
+ufunc("abs", abs)
+ufunc("sign", _sign)
+ufunc("sqrt", _primitive("sqrt"), 4)
+ufunc("maximum", Expr.maximum)
+ufunc("minimum", Expr.minimum)
+ufunc("exp", transcendental.exp, 8)
+ufunc("log", transcendental.log, 10)
+ufunc("tanh", transcendental.tanh, 10)
+ufunc("isnan", lambda x: x.apply("!=", x))
+ufunc("isinf", lambda x: abs(x.cast(dtypes.F64)).apply("==", math.inf))
+ufunc("isfinite", lambda x: abs(x.cast(dtypes.F64)) < math.inf)
+ufunc("logical_not", lambda x: x.apply("==", 0))
+ufunc("invert", lambda x: x.apply("xor", x.like(np.invert(x.dtype.type(0)))))
+for _name in ("floor", "ceil", "rint", "trunc"):
+    ufunc(_name, _primitive(_name))
+for _name in ("and", "or", "xor"):
+    ufunc(f"logical_{_name}", _logical(_name))
+    ufunc(f"bitwise_{_name}", _primitive(_name))
+for _name, _op in {"less": "<", "greater": ">"}.items():
+    ufunc(_name, _primitive(_op))
+    ufunc(f"{_name}_equal", _primitive(f"{_op}="))
+ufunc("equal", _primitive("=="))
+ufunc("not_equal", _primitive("!="))
+for _name in ("sin", "cos", "tan", "sinh", "cosh", "arctan", "expm1", "log1p", "log2", "log10"):
+    ufunc(_name, flops=30)
+for _name in ("floor_divide", "remainder", "fmod"):
+    ufunc(_name, flops=40)
+
+
+def _where_formula(condition: Expr, yes: Expr, no: Expr) -> Expr:
+    dtype = rules.promoted(yes.dtype, no.dtype)
+    return condition.where(yes.cast(dtype), no.cast(dtype))
+
+
+define(
+    "np.where",
+    run=np.where,
+    rule=tensor_rule(rules.broadcast, lambda condition, *both: rules.promoted(*both)),
+    arity=(3, 3),
+    work=per_result(5),
+    formula=_where_formula,
+    examples=[example(np.array([True, False, True]), (2, 1), (3,))],
+)
+
+
+def _clip_formula(*operands: Expr) -> Expr:
+    dtype = rules.promoted(*(x.dtype for x in operands))
+    x, low, high = (x.cast(dtype) for x in operands)
+    return x.maximum(low).minimum(high)
+
+
+def _clip(*operands: Array) -> Any:
+    dtype = rules.promoted(*(x.dtype for x in operands))
+    return np.minimum(np.maximum(*operands[:2], dtype=dtype), operands[2], dtype=dtype)
+
+
+define(
+    "np.clip",
+    run=_clip,
+    rule=tensor_rule(rules.broadcast, lambda *each: rules.promoted(*rules.numeric(*each))),
+    arity=(3, 3),
+    work=per_result(2),
+    formula=_clip_formula,
+    examples=[example((2, 3), np.float32(-0.5), (3,))],
+)
+
+
+def _astype(x: Array, dtype: DType) -> Array:
+    x = np.asarray(x)
+    if x.dtype == dtype:
+        return x
+    if dtype == STRING:
+        return np.array([str(item) for item in x.flat], object).reshape(x.shape)
+    if x.dtype == STRING:
+        return np.array([_parse_number(item, dtype) for item in x.flat], dtype).reshape(x.shape)
+    if x.dtype.kind == "c" and dtype.kind not in "cb":
+        x = x.real
+    if not np.can_cast(x.dtype, dtype, "unsafe"):  # ml_dtypes lacks some pairs of its own types.
+        x = x.astype(dtypes.F32)
+    return x.astype(dtype)
+
+
+def _parse_number(text: str, dtype: DType) -> complex:
+    if dtype.kind == "c":
+        return complex(text)
+    whole = dtypes.is_integer(dtype) and text.strip().lstrip("+-").isdigit()
+    return int(text) if whole else float(text)  # Through a float, long integers lose digits.
+
+
+define(
+    "np.astype",
+    run=_astype,
+    rule=tensor_rule(rules.same_shape, lambda x, dtype: dtype),
+    attributes={"dtype": DTYPE},
+    work=per_result(1),
+    aliases=True,
+    formula=Expr.cast,
+    examples=[example(_INTEGERS[0], dtype=dtypes.F32), example((2, 3), dtype=STRING)],
+)
+
+
+def _truncate_divide(a: Array, b: Array) -> Any:
+    if not dtypes.is_integer(np.result_type(a, b)):
+        return np.divide(a, b)
+    if a.size and not b.all():
+        raise ZeroDivisionError("integer division by zero")
+    return np.floor_divide(np.subtract(a, np.fmod(a, b)), b)
+
+
+def _one_number(a: DType, b: DType) -> DType:
+    if a != b or a in (BOOL, STRING):
+        raise RuleError(f"needs numbers of one type, got {rules.listed([a, b])}")
+    return a
+
+
+define(
+    "nn.divide",
+    run=_truncate_divide,
+    rule=tensor_rule(rules.broadcast, _one_number),
+    arity=(2, 2),
+    work=per_result(3),
+    formula=operator.truediv,
+    examples=[example(_INTEGERS[0], np.int8(-2)), example((2, 3), (3,))],
+)

@@ -1,0 +1,166 @@
+"""Kernels on tensor lists. Lists are values: each kernel gives a new one."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mlrt_ops import dims, dtypes, rules, types
+from mlrt_ops.attributes import INT, TYPE, Attributes
+from mlrt_ops.dims import UNKNOWN
+from mlrt_ops.dtypes import Array
+from mlrt_ops.kernel import define, example
+from mlrt_ops.types import TENSOR, ListType, RuleError, TensorList, TensorType, Type
+from mlrt_ops.work import free
+
+_PAIR = TensorList([np.zeros((2, 3), np.float32), np.ones((2, 3), np.float32)])
+
+
+def _element(type: Type) -> Type:
+    if not isinstance(type, ListType):
+        raise RuleError(f"needs a tensor list, got {type}")
+    return type.element
+
+
+def _covering(a: Type, b: Type) -> Type:
+    """The most exact element type that takes in both."""
+    for type in (a, b):
+        if not types.is_tensor(type):
+            raise RuleError(f"a list holds tensors, got {type}")
+    left, right = types.dtype_of(a), types.dtype_of(b)
+    if left is not None and right is not None and left != right:
+        raise RuleError(f"a list holds one dtype, got {a} and {b}")
+    return types.anonymous(types.covering(a, b))
+
+
+def _position(type: Type) -> None:
+    dtype = types.dtype_of(type)
+    if type != TENSOR and (
+        dtype is None or not dtypes.is_integer(dtype) or getattr(type, "rank", 0)
+    ):
+        raise RuleError(f"a position must be an integer scalar, got {type}")
+
+
+def _new_rule(operands: Sequence[Type], attributes: Attributes) -> tuple[Type, ...]:
+    given = [*operands, *filter(None, [attributes["element"]])]
+    if not given:
+        raise RuleError("an empty list needs its type, such as {element = tensor<4xf32>}")
+    return (ListType(functools.reduce(_covering, given, given[0])),)
+
+
+def _get_rule(operands: Sequence[Type], attributes: Attributes) -> tuple[Type, ...]:
+    _position(operands[1])
+    return (_element(operands[0]),)
+
+
+def _store_rule(operands: Sequence[Type], attributes: Attributes) -> tuple[Type, ...]:
+    for position in operands[1:-1]:
+        _position(position)
+    return (ListType(_covering(_element(operands[0]), operands[-1])),)
+
+
+def _set(items: TensorList, index: Any, item: Array) -> TensorList:
+    items[operator.index(index)]  # Raises if it is out of range.
+    changed = items.items()
+    changed[index] = item
+    return TensorList(changed)
+
+
+def _length_rule(operands: Sequence[Type], attributes: Attributes) -> tuple[Type, ...]:
+    _element(operands[0])
+    return (TensorType(dtypes.I64, ()),)
+
+
+def _unstack_rule(operands: Sequence[Type], attributes: Attributes) -> tuple[Type, ...]:
+    element = _covering(operands[0], operands[0])
+    if isinstance(element, TensorType):
+        rules.normalize_axis(0, element.rank)
+        element = TensorType(element.dtype, element.shape[1:])
+    return (ListType(element),)
+
+
+def _join(name: str, function: Any, adds_axis: bool) -> None:
+    def rule(operands: Sequence[Type], attributes: Attributes) -> tuple[Type, ...]:
+        element = _element(operands[0])
+        if not isinstance(element, TensorType):
+            return (element,)
+        axis = rules.normalize_axis(attributes["axis"], element.rank + adds_axis)
+        rest = element.shape[axis + (not adds_axis) :]
+        return (TensorType(element.dtype, (*element.shape[:axis], UNKNOWN, *rest)),)
+
+    def run(items: TensorList, axis: int, result: Type) -> Any:
+        if len(items):
+            return function(items.items(), axis, casting="no")
+        if isinstance(result, TensorType):
+            shape: Any = [0 if i == axis % result.rank else n for i, n in enumerate(result.shape)]
+            if dims.static_size(shape) is not None:
+                return np.empty(shape, result.dtype)
+        raise RuleError("the list is empty, and the shape of its elements is not known")
+
+    define(
+        name,
+        run=run,
+        rule=rule,
+        attributes={"axis": INT(0)},
+        typed=True,
+        examples=[example(_PAIR), example(_PAIR, axis=-1)],
+    )
+
+
+define(
+    "mlrt.list",
+    run=lambda *items, element: TensorList(list(items)),
+    rule=_new_rule,
+    arity=(0, None),
+    attributes={"element": TYPE(None)},
+    work=free,
+    aliases=True,
+    examples=[example((2, 3), (4, 3)), example(element=TensorType(dtypes.F32, (2,)))],
+)
+define(
+    "mlrt.list_append",
+    run=TensorList.append,
+    rule=_store_rule,
+    arity=(2, 2),
+    work=free,
+    aliases=True,
+    examples=[example(_PAIR, (2, 3))],
+)
+define(
+    "mlrt.list_get",
+    run=lambda items, index: items[operator.index(index)],
+    rule=_get_rule,
+    arity=(2, 2),
+    work=free,
+    aliases=True,
+    examples=[example(_PAIR, np.int64(-1))],
+)
+define(
+    "mlrt.list_set",
+    run=_set,
+    rule=_store_rule,
+    arity=(3, 3),
+    work=free,
+    aliases=True,
+    examples=[example(_PAIR, np.int64(1), (5, 3))],
+)
+define(
+    "mlrt.list_length",
+    run=lambda items: np.int64(len(items)),
+    rule=_length_rule,
+    work=free,
+    examples=[example(_PAIR)],
+)
+define(
+    "mlrt.list_unstack",
+    run=lambda x: TensorList([x[index, ...] for index in range(len(x))]),
+    rule=_unstack_rule,
+    aliases=True,
+    examples=[example((3, 2))],
+)
+_join("mlrt.list_stack", np.stack, adds_axis=True)
+_join("mlrt.list_concatenate", np.concatenate, adds_axis=False)

@@ -1,0 +1,82 @@
+"""Kernels that reduce along axes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from mlrt_ops import dtypes, rules
+from mlrt_ops.attributes import BOOL, INT, SIZES
+from mlrt_ops.dims import UNKNOWN, Shape
+from mlrt_ops.dtypes import Array, DType
+from mlrt_ops.formula import Expr, Unsupported
+from mlrt_ops.kernel import define, example, tensor_rule
+from mlrt_ops.types import RuleError
+from mlrt_ops.work import per_operand
+
+Axes = tuple[int, ...] | None
+
+
+def _reduced_shape(x: Shape, axis: Shape | int | None, keepdims: bool) -> Shape:
+    given = range(len(x)) if axis is None else (axis,) if isinstance(axis, int) else axis
+    axes = rules.normalize_axes(given, len(x))
+    if axes is None:
+        return (UNKNOWN,) * (len(x) if keepdims else len(x) - len(given))
+    return tuple(1 if i in axes else dim for i, dim in enumerate(x) if keepdims or i not in axes)
+
+
+def _reduction(
+    name: str, run: Callable[..., Any], row: Callable[[Expr], Expr] | None = None, **facts: Any
+) -> None:
+    def dtype(x: DType, **attributes: Any) -> DType:
+        try:
+            result: DType = run(np.ones(1, *rules.numeric(x)), axis=None, keepdims=False).dtype
+        except TypeError:
+            raise RuleError(f"is not defined for {rules.listed([x])}") from None
+        return result
+
+    def formula(x: Expr, axis: Axes, keepdims: bool) -> Expr:
+        if row is None or not keepdims:
+            raise Unsupported
+        return row(x.along(*(range(x.rank) if axis is None else axis)))
+
+    facts.setdefault("attributes", {"axis": SIZES(None), "keepdims": BOOL(False)})
+    define(
+        f"np.{name}",
+        run=run,
+        rule=tensor_rule(_reduced_shape, dtype),
+        work=per_operand(3),
+        formula=formula if row else None,
+        examples=[
+            example((2, 3)),
+            example((2, 3, 4), axis=-1, keepdims=True),
+            example(np.arange(6, dtype=np.int16).reshape(2, 3), axis=0),
+        ],
+        **facts,
+    )
+
+
+def _sum(x: Array, axis: Axes, keepdims: bool) -> Any:
+    total = np.add.reduce(dtypes.widened(x), axis, keepdims=keepdims)
+    return total.astype(x.dtype, copy=False) if dtypes.is_float(x.dtype) else total
+
+
+def _mean(x: Array, axis: Axes, keepdims: bool) -> Any:
+    dtype = dtypes.F64 if x.dtype.kind in "iub" else x.dtype
+    total = np.add.reduce(dtypes.widened(x.astype(dtype, copy=False)), axis, keepdims=keepdims)
+    count = x.size if axis is None else math.prod(x.shape[i] for i in axis)
+    return np.divide(total, count).astype(dtype, copy=False)
+
+
+_reduction("sum", _sum, lambda x: x.apply("row_sum"))
+_reduction("mean", _mean, Expr.row_mean)
+_reduction("max", np.maximum.reduce, lambda x: x.apply("row_max"))
+_reduction("min", np.minimum.reduce, lambda x: x.apply("row_min"))
+_reduction("prod", np.multiply.reduce, symbolic=slice(None))
+_reduction("any", np.any)
+_reduction("all", np.all)
+for _name in ("argmax", "argmin"):
+    _reduction(_name, getattr(np, _name), attributes={"axis": INT(None), "keepdims": BOOL(False)})

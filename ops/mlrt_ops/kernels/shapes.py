@@ -1,0 +1,151 @@
+"""Kernels that make tensors from attributes or from the shapes of others."""
+
+from __future__ import annotations
+
+import functools
+import math
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from mlrt_ops import dims, dtypes, rules, types
+from mlrt_ops.attributes import BOOL, DENSE, SIZES, STRINGS, Attributes
+from mlrt_ops.dims import UNKNOWN, Dim, Shape
+from mlrt_ops.dtypes import I64, Array
+from mlrt_ops.kernel import define, example, tensor_rule
+from mlrt_ops.types import RuleError, TensorType, Type
+from mlrt_ops.work import free
+
+CONST = define(
+    "np.const",
+    run=lambda value: value,
+    rule=lambda _, attributes: (types.constant_type(attributes["value"]),),
+    arity=(0, 0),
+    attributes={"value": DENSE},
+    cost=1,
+    aliases=True,
+    examples=[example(value=np.arange(3))],
+)
+
+
+def _shape_rule(operands: Sequence[Type], attributes: Attributes) -> tuple[Type, ...]:
+    (x,) = operands
+    if not types.is_tensor(x):
+        raise RuleError(f"needs a tensor, got {x}")
+    if isinstance(x, TensorType):
+        return (TensorType(I64, (x.rank,), x.shape),)
+    return (TensorType(I64, (UNKNOWN,)),)
+
+
+define(
+    "np.shape",
+    run=lambda x: np.array(x.shape, I64),
+    rule=_shape_rule,
+    work=free,
+    reads_data=False,
+    examples=[example((2, 3)), example(())],
+)
+
+_FACTOR = re.compile(r"d[0-9]{1,6}|-?[0-9]{1,19}")
+
+
+@functools.lru_cache(maxsize=1024)
+def _parse_size(text: str) -> tuple[tuple[int, tuple[int, ...]], ...]:
+    """A sum of products, as (coefficient, positions of sizes) terms."""
+    terms = []
+    for term in text.split("+"):
+        factors = [factor.strip() for factor in term.split("*")]
+        if len(text) > 4096 or not all(map(_FACTOR.fullmatch, factors)):
+            raise RuleError(f'size {text[:80]!r} is not a sum of products, such as "2*d0*d1 + 1"')
+        coefficient = math.prod(int(factor) for factor in factors if factor[0] != "d")
+        terms.append((coefficient, tuple(int(f[1:]) for f in factors if f[0] == "d")))
+    return tuple(terms)
+
+
+def _evaluate(sizes: Sequence[str], given: Shape) -> list[Dim]:
+    result: list[Dim] = []
+    for size in sizes:
+        total: Dim = 0
+        for coefficient, positions in _parse_size(size):
+            term: Dim = coefficient
+            for position in positions:
+                term = term * given[position]
+            total = total + term
+        result.append(total)
+    return result
+
+
+def _dims(*operands: Array, sizes: Sequence[str], scalar: bool) -> Array:
+    values = _evaluate(sizes, sum((x.shape for x in operands), ()))
+    return np.array(values[0] if scalar else values, I64)
+
+
+def _dims_rule(operands: Sequence[Type], attributes: Attributes) -> tuple[Type, ...]:
+    sizes, scalar = attributes["sizes"], attributes["scalar"]
+    ranked = [x for x in operands if isinstance(x, TensorType)]
+    if len(ranked) < len(operands) or (scalar and len(sizes) != 1):
+        raise RuleError("needs operands of known rank, and exactly one size for a scalar")
+    try:
+        values = _evaluate(sizes, tuple(dim for x in ranked for dim in x.shape))
+    except IndexError:
+        raise RuleError("a size names a dimension that the operands do not have") from None
+    if any(isinstance(value, int) and abs(value) >= 2**63 for value in values):
+        raise RuleError("a size does not fit in 64 bits")
+    known = tuple(values) if len(values) <= types.MAX_KNOWN_VALUES else None
+    return (TensorType(I64, () if scalar else (len(sizes),), known),)
+
+
+DIMS = define(
+    "mlrt.dims",
+    run=_dims,
+    rule=_dims_rule,
+    arity=(1, None),
+    attributes={"sizes": STRINGS, "scalar": BOOL(False)},
+    work=free,
+    reads_data=False,
+    examples=[example((2, 3), (4,), sizes=["d0*d2 + -1", "7"])],
+)
+
+
+def _full_shape(fill: Shape, shape: Shape) -> Shape:
+    if fill:
+        raise RuleError(f"the fill value must be a scalar, got shape {list(fill)}")
+    return shape
+
+
+define(
+    "np.full",
+    run=lambda fill, shape: np.full(shape, fill, fill.dtype),
+    rule=tensor_rule(_full_shape),
+    attributes={"shape": SIZES},
+    examples=[example((), shape=[2, 3])],
+)
+
+
+def _arange_rule(operands: Sequence[Type], attributes: Attributes) -> tuple[Type, ...]:
+    def shape(*shapes: Shape) -> Shape:
+        if any(shapes):
+            raise RuleError("start, stop and step must be scalars")
+        match [x.values for x in operands if isinstance(x, TensorType)]:
+            case [(int(start),), (int(stop),), (int(step),)] if step:
+                return (max(0, -((start - stop) // step)),)
+            case [(0,), (stop,), (1,)] if dims.nonnegative(stop):
+                return (stop,)
+        return (UNKNOWN,)
+
+    def dtype(*each: dtypes.DType) -> dtypes.DType:
+        if len(set(each)) > 1 or each[0].kind not in "iuf":
+            raise RuleError(f"needs real numbers of one type, got {rules.listed(each)}")
+        return each[0]
+
+    return tensor_rule(shape, dtype)(operands, attributes)
+
+
+define(
+    "np.arange",
+    run=lambda *bounds: np.arange(*(x.item() for x in bounds), dtype=bounds[0].dtype),
+    rule=_arange_rule,
+    arity=(3, 3),
+    examples=[example(*np.array([7, 0, -2]))],
+)

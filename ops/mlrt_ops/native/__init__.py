@@ -1,0 +1,1 @@
+"""Kernels generated with LLVM for this machine's CPU. Importing any of them loads llvmlite."""

@@ -1,0 +1,68 @@
+"""Compiles LLVM modules for the host."""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+from typing import Any
+
+import llvmlite.binding as llvm
+
+_lock = threading.Lock()  # A target machine serves one compilation at a time.
+
+
+@functools.cache
+def host_features() -> str:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    try:
+        return str(llvm.get_host_cpu_features().flatten())
+    except RuntimeError:  # LLVM cannot tell on some systems; the baseline is always right.
+        return ""
+
+
+@functools.cache
+def _engine() -> tuple[Any, Any]:
+    features = host_features()
+    cpu = llvm.get_host_cpu_name() if features else ""
+
+    def machine() -> Any:
+        target = llvm.Target.from_triple(llvm.get_process_triple())
+        return target.create_target_machine(cpu=cpu, features=features, opt=2, jit=True)
+
+    return machine(), llvm.create_lljit_compiler(machine(), use_jit_link=False)
+
+
+class Library:
+    """Native functions, which stay loaded for as long as this object lives."""
+
+    _count = 0
+
+    def __init__(self, module: Any, *names: str) -> None:
+        with _lock:
+            machine, engine = _engine()
+            module.triple, module.data_layout = machine.triple, str(machine.target_data)
+            parsed = llvm.parse_assembly(str(module))
+            parsed.verify()
+            # The code is vectorised already, so a few clean-up passes do as well as -O2.
+            passes = llvm.create_new_module_pass_manager()
+            passes.add_sroa_pass()
+            passes.add_instruction_combine_pass()
+            passes.add_simplify_cfg_pass()
+            passes.run(parsed, llvm.create_pass_builder(machine, llvm.PipelineTuningOptions()))
+            builder = llvm.JITLibraryBuilder().add_object_img(machine.emit_object(parsed))
+            builder.add_current_process()
+            for name in names:
+                builder.export_symbol(name)
+            Library._count += 1
+            self._tracker = builder.link(engine, f"mlrt{Library._count}")
+
+    def address(self, name: str) -> int:
+        return int(self._tracker[name])
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )

@@ -1,0 +1,1 @@
+"""Streams, futures and worker threads for mlrt. Internal: users import only `mlrt`."""

@@ -1,0 +1,292 @@
+"""One call of a program: its streams, and the policy that decides where each runs.
+
+A stream's frame is a generator, which any thread may resume. It yields:
+
+| yields     | meaning                                                           |
+|------------|-------------------------------------------------------------------|
+| an integer | the next run of kernels will take this many nanoseconds           |
+| `LAP`      | a loop is about to repeat                                         |
+| a `Future` | resume when it is fulfilled (a `Stream` is one: this is a join)   |
+| a `Signal` | resume when something outside the call has resolved it            |
+| a frame    | run that frame in this stream, and send back what it returns      |
+
+Light runs execute on whichever thread finds them, since under the GIL moving them gains
+nothing. A heavy run needs a seat in the pool. A thread drains the ready queue before it starts
+a heavy run, so other streams are never stuck behind one.
+
+The thread or task that made the call is its *home*. Only the home calls `poll`, which notices
+deadlock and cleans up. `activity` holds whatever may still touch the call's buffers: jobs and
+async tasks. A call ends only when it is empty.
+"""
+
+from __future__ import annotations
+
+import enum
+import functools
+import math
+from collections import deque
+from collections.abc import Callable
+from time import perf_counter
+from types import GeneratorType
+from typing import TYPE_CHECKING, Any
+
+from mlrt_scheduler.futures import PENDING, Frame, Future, Signal, Stream
+from mlrt_scheduler.pool import Job, Pool
+
+if TYPE_CHECKING:
+    from mlrt_scheduler.tasks import Loops, Task
+
+HEAVY_NS = 100_000  # Several times the cost of handing a stream to a thread.
+SLICE_S = 0.0007  # Light work gives the event loop a turn this often: with overshoot, each ms.
+LAP: Any = object()
+_SENIORITY_S = 0.02  # A looping call outranks only calls that are this much younger.
+
+
+class Deadlock(Exception):
+    """Every stream waits for another. The argument is what `Call.describe` said of them."""
+
+
+class Expired(Exception):
+    """The call's deadline passed."""
+
+
+class Abandoned(Exception):
+    """The call's home was cancelled or interrupted."""
+
+
+class State(enum.Enum):
+    RUNNABLE = enum.auto()
+    WAITING = enum.auto()  # The bell will ring.
+    ENDED = enum.auto()
+
+
+def _silence() -> None:
+    pass
+
+
+class Call:
+    __slots__ = (
+        "pool",
+        "context",
+        "describe",
+        "ticket",
+        "heavy",
+        "ring",
+        "on_stop",
+        "loops",
+        "choose",
+        "stopped",
+        "attention",
+        "ready",
+        "streams",
+        "activity",
+        "outside",
+        "_woken",
+        "_root",
+        "_outcomes",
+    )
+
+    def __init__(self, pool: Pool, context: Any, describe: Callable[[Call], object]) -> None:
+        self.pool = pool
+        self.context = context  # Frames are resumed in copies of it.
+        self.describe = describe
+        self.ticket = perf_counter()  # Its place in the pool's queue.
+        self.heavy: float = HEAVY_NS
+        self.ring: Callable[[], object] = _silence  # Wakes the home, from any thread.
+        self.on_stop: Callable[[], object] = _silence
+        self.loops: Loops | None = None
+        self.choose: Callable[[int], int] | None = None  # See `explore`.
+        self.stopped = False
+        self.attention = False  # While set, frames yield before every kernel.
+        self.ready: deque[Stream] = deque()
+        self.streams: dict[Stream, None] = {}
+        self.activity: set[Job | Task] = set()
+        self.outside: dict[Stream, Callable[[], None]] = {}  # Those that wait for a signal.
+        self._woken: deque[Stream] = deque()  # Only the home moves these from `outside`.
+        self._root: Stream | None = None
+        self._outcomes: list[tuple[Any, BaseException | None]] = []  # The first one counts.
+
+    def explore(self, choose: Callable[[int], int]) -> None:
+        """Run everything at home, a kernel at a time, in the order that `choose(count)` picks."""
+        self.choose, self.attention, self.heavy = choose, True, math.inf
+
+    def begin(self, frame: Frame) -> None:
+        self._root = self.spawn(frame)
+
+    def spawn(self, frame: Frame) -> Stream:
+        stream = Stream(frame)
+        self.streams[stream] = None
+        self.ready.append(stream)
+        return stream
+
+    def fulfil(self, future: Future, value: Any) -> None:
+        future.value = value
+        if future.waiters:
+            self._release(future)
+
+    def stop(self, error: BaseException | None, result: Any = None) -> None:
+        """End the call with `error`, from any thread. No kernel starts afterwards."""
+        if not self.stopped:
+            self._outcomes.append((result, error))
+            self.attention = self.stopped = True
+            self.on_stop()
+            self.ring()
+
+    def outcome(self) -> tuple[Any, BaseException | None]:
+        """The result and the error. It can be taken once, so that no cycle holds either."""
+        first = self._outcomes[0]
+        self._outcomes.clear()
+        return first
+
+    def poll(self, compute: bool = False) -> State:
+        """Run light work for one slice and, with `compute`, heavy work while there is a seat."""
+        while self._woken:
+            if self.outside.pop(stream := self._woken.popleft(), None):
+                self.ready.append(stream)
+        if self.ready and not self.stopped:
+            heavy = self.context.copy().run(self._drain, None)
+            if heavy and not compute:
+                self.pool.submit(self, heavy)
+            elif heavy:
+                self._compute(heavy)
+        # A job fills `outside` and `ready`, or stops the call, before it leaves `activity`.
+        if not (self.activity or self.outside or self.ready or self.stopped):
+            self.stop(Deadlock(self.describe(self)))
+        if self.stopped:
+            return self._wind_down()
+        return State.RUNNABLE if self.ready else State.WAITING
+
+    def run_job(self, job: Job) -> list[Stream]:
+        """Run `job` on a seated thread. Returns the streams that need a seat next."""
+        heavy: list[Stream] = self.context.copy().run(self._drain, job.stream)
+        return heavy
+
+    def left(self) -> None:
+        """A job or task is over; wake the home if that leaves it something to do."""
+        if self.stopped or self.ready or not self.activity:
+            self.ring()
+
+    def _compute(self, heavy: list[Stream]) -> None:
+        job = None
+        try:
+            while job := self.pool.exchange(self, heavy, job):
+                heavy = self.run_job(job)
+        except BaseException as error:  # Ctrl-C between two frames.
+            self.stop(error)
+            self.pool.withdraw(self)
+            self.pool.exchange(self, (), job)
+
+    def _drain(self, seated: Stream | None) -> list[Stream]:
+        heavy: list[Stream] = []
+        ready, advance = self.ready, self._advance
+        try:
+            if seated is not None and not self.stopped:
+                advance(seated, heavy, perf_counter() + SLICE_S, True)
+            until = perf_counter() + SLICE_S
+            if self.choose is not None:
+                ready.rotate(-self.choose(len(ready)))
+                until = -math.inf
+            while ready and not self.stopped:
+                try:
+                    stream = ready.popleft()
+                except IndexError:  # Another thread was quicker.
+                    break
+                advance(stream, heavy, until, False)
+                if perf_counter() > until:
+                    break
+        except BaseException as error:
+            self.stop(error)
+        return heavy
+
+    def _advance(self, stream: Stream, heavy: list[Stream], until: float, seated: bool) -> None:
+        """Resume `stream` until it ends, waits, needs a seat or has had its turn."""
+        frame = stream.frame
+        stream.waiting = sent = None
+        while True:
+            try:
+                request = frame.send(sent)
+            except StopIteration as returned:
+                sent = returned.value
+                if stream.callers:
+                    frame = stream.frame = stream.callers.pop()
+                    continue
+                del self.streams[stream]
+                if stream is self._root:
+                    self.stop(None, sent)
+                stream.value = None
+                if stream.waiters:
+                    self._release(stream)
+                return
+            sent = None
+            kind = type(request)
+            if kind is Future or kind is Stream:
+                stream.waiting = request
+                request.waiters.append(stream)
+                if request.value is not PENDING:
+                    self._release(request)
+                return
+            if self.stopped:
+                return
+            if kind is int:
+                if request >= self.heavy and (self.ready or not seated):
+                    heavy.append(stream)
+                    return
+            elif kind is GeneratorType:
+                stream.callers.append(frame)
+                frame = stream.frame = request
+            elif request is LAP:
+                if (now := perf_counter()) > until:
+                    self.ticket = max(self.ticket, now - _SENIORITY_S)
+                    self.ready.append(stream)
+                    return
+                continue
+            else:
+                self._wait_outside(stream, request)
+                return
+            if not seated and perf_counter() > until:
+                self.ready.append(stream)
+                return
+
+    def _release(self, future: Future) -> None:
+        woken = []
+        try:
+            while future.waiters:
+                woken.append(future.waiters.pop())
+        except IndexError:  # Another thread took the last one.
+            pass
+        woken.reverse()
+        self.ready.extend(woken)
+
+    def _wait_outside(self, stream: Stream, signal: Signal) -> None:
+        stream.waiting = signal
+        self.outside[stream] = wake = functools.partial(self._wake, stream)
+        signal.subscribe(wake)
+
+    def _wake(self, stream: Stream) -> None:
+        self._woken.append(stream)
+        self.ring()
+
+    def _wind_down(self) -> State:
+        if self.activity:
+            self.pool.withdraw(self)
+        for task in self.activity.copy():
+            if not isinstance(task, Job):
+                task.cancel()
+        quiet = not self.activity
+        # These give up their places in queues at once, not when the running kernels end.
+        while self.outside:
+            stream, wake = self.outside.popitem()
+            assert isinstance(stream.waiting, Signal)
+            stream.waiting.unsubscribe(wake)
+            stream.close()
+        if not quiet:
+            return State.WAITING
+        for stream in self.streams:
+            if stream.waiting is not None and not isinstance(stream.waiting, Signal):
+                stream.waiting.waiters.clear()
+            stream.close()
+        self.streams.clear()
+        self.ready.clear()
+        self._woken.clear()
+        self.ring = self.on_stop = _silence
+        return State.ENDED

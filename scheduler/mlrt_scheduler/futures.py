@@ -1,0 +1,87 @@
+"""Two kinds of one-shot result: `Future` inside one call, `Signal` across any boundary.
+
+Neither takes a lock. A waiter registers and then looks again; a setter stores and then takes
+waiters with an atomic pop. One of the two sees the other, so each waiter wakes exactly once,
+and a finalizer may set a signal wherever the collector happens to run it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator
+from typing import Any, TypeAlias
+
+PENDING: Any = object()
+
+# A resumable function call. `call` says what it may yield.
+Frame: TypeAlias = Generator[Any, Any, Any]
+
+
+class Future:
+    """A value that one stream gives to others of its call. It is its own promise.
+
+    It never holds an error, because the first error stops the whole call.
+    """
+
+    __slots__ = ("value", "waiters")
+
+    def __init__(self) -> None:
+        self.value: Any = PENDING
+        self.waiters: list[Stream] = []
+
+
+class Stream(Future):
+    """A call stack that runs in order. As a future, it resolves when the stack empties."""
+
+    __slots__ = ("frame", "callers", "waiting")
+
+    def __init__(self, frame: Frame) -> None:
+        self.value = PENDING
+        self.waiters = []
+        self.frame = frame
+        self.callers: list[Frame] = []
+        self.waiting: Future | Signal | None = None
+
+    def close(self) -> None:
+        self.frame.close()
+        while self.callers:
+            self.callers.pop().close()
+        self.waiting = None
+
+
+class Signal:
+    """A value or an error that comes from outside a call, set from any thread."""
+
+    __slots__ = ("what", "done", "value", "error", "_unset", "_callbacks")
+
+    def __init__(self, what: str) -> None:
+        self.what = what  # Completes "waiting for ..." in reports.
+        self.done = False
+        self.value: Any = None
+        self.error: BaseException | None = None
+        self._unset = [True]
+        self._callbacks: dict[Callable[[], object], bool] = {}
+
+    def set(self, value: Any = None, error: BaseException | None = None) -> bool:
+        """Resolve it, unless it is resolved already. Returns whether this call did."""
+        try:
+            self._unset.pop()
+        except IndexError:
+            return False
+        self.value, self.error = value, error
+        self.done = True
+        for callback in self._callbacks.copy():
+            self._fire(callback)
+        return True
+
+    def subscribe(self, callback: Callable[[], object]) -> None:
+        """Call `callback` once, when resolved, on whichever thread resolves it."""
+        self._callbacks[callback] = True
+        if self.done:
+            self._fire(callback)
+
+    def unsubscribe(self, callback: Callable[[], object]) -> None:
+        self._callbacks.pop(callback, None)
+
+    def _fire(self, callback: Callable[[], object]) -> None:
+        if self._callbacks.pop(callback, False):
+            callback()

@@ -1,0 +1,69 @@
+"""Event loops on daemon threads, for async kernels whose caller has no loop of their kind."""
+
+from __future__ import annotations
+
+import os
+import queue
+import threading
+
+from mlrt_scheduler.tasks import Runner
+
+_runners: dict[str, Runner] = {}
+_threads: set[int | None] = set()
+_lock = threading.Lock()
+
+
+def runner(library: str) -> Runner:
+    with _lock:
+        if library not in _runners:
+            started: queue.SimpleQueue[Runner] = queue.SimpleQueue()
+            serve = _serve_trio if library == "trio" else _serve_asyncio
+            thread = threading.Thread(
+                target=serve, args=(started,), name=f"mlrt-{library}", daemon=True
+            )
+            thread.start()
+            _threads.add(thread.ident)
+            _runners[library] = started.get()
+        return _runners[library]
+
+
+def on_background_loop() -> bool:
+    return threading.get_ident() in _threads
+
+
+def _serve_trio(started: queue.SimpleQueue[Runner]) -> None:
+    import trio
+
+    from mlrt_scheduler.hosts.on_trio import TrioRunner
+
+    async def serve() -> None:
+        started.put(TrioRunner(trio.lowlevel.current_trio_token()))
+        await trio.sleep_forever()
+
+    trio.run(serve)
+
+
+def _serve_asyncio(started: queue.SimpleQueue[Runner]) -> None:
+    import asyncio
+
+    from mlrt_scheduler.hosts.on_asyncio import AsyncioRunner
+
+    loop = asyncio.new_event_loop()
+    started.put(AsyncioRunner(loop))
+    loop.run_forever()
+
+
+# The parent's loops, kept so that their finalizers never touch descriptors that it still uses.
+_inherited: list[Runner] = []
+
+
+def _after_fork() -> None:
+    global _lock
+    _lock = threading.Lock()
+    _inherited.extend(_runners.values())
+    _runners.clear()
+    _threads.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

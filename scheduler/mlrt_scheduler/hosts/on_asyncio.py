@@ -1,0 +1,140 @@
+"""A call whose home is an asyncio task, and async kernels that run on an asyncio loop."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any
+
+from mlrt_scheduler.call import Abandoned, Call, Expired, State
+from mlrt_scheduler.futures import Signal
+from mlrt_scheduler.tasks import Loops, Task
+
+
+def now() -> float:
+    return asyncio.get_running_loop().time()
+
+
+class AsyncioRunner:
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+
+    def start(self, task: Task) -> None:
+        self._loop.call_soon_threadsafe(self._spawn, task)
+
+    def _spawn(self, task: Task) -> None:
+        async def run() -> Any:
+            return None if task.call.stopped else await task.function()
+
+        def finish(done: asyncio.Task[Any]) -> None:
+            if done.cancelled():
+                task.finish(None, RuntimeError("its asyncio task was cancelled"))
+            else:
+                task.finish(None if done.exception() else done.result(), done.exception())
+
+        running = self._loop.create_task(run(), name=task.signal.what, context=task.context)
+        running.add_done_callback(finish)
+        task.interrupt = lambda: self._loop.call_soon_threadsafe(running.cancel)
+
+
+class _Bell:
+    """Wakes one task from any thread. A ring before the wait is not lost."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._sleeper: asyncio.Future[None] | None = None
+        self._rung = False
+
+    def ring(self) -> None:
+        self._rung = True
+        if self._sleeper is not None:
+            with contextlib.suppress(RuntimeError):  # The loop has closed.
+                self._loop.call_soon_threadsafe(self._wake)
+
+    def _wake(self) -> None:
+        if self._sleeper is not None and not self._sleeper.done():
+            self._sleeper.set_result(None)
+
+    async def wait(self) -> None:
+        self._sleeper = self._loop.create_future()
+        try:
+            await (asyncio.sleep(0) if self._rung else self._sleeper)
+        finally:
+            self._sleeper = None
+            self._rung = False
+
+
+async def run(call: Call, deadline: float | None) -> None:
+    loop = asyncio.get_running_loop()
+    bell = _Bell()
+    call.ring = bell.ring
+    call.loops = call.loops or Loops(asyncio=AsyncioRunner(loop))
+    timer = None if deadline is None else loop.call_at(deadline, call.stop, Expired())
+    interruption = None
+    state = State.RUNNABLE
+    while state is not State.ENDED:
+        try:
+            await (asyncio.sleep(0) if state is State.RUNNABLE else bell.wait())
+        except asyncio.CancelledError as error:
+            interruption = interruption or error
+            call.stop(Abandoned())
+        except BaseException:  # The coroutine is being closed, and can wait no more.
+            call.stop(Abandoned())
+            raise
+        if deadline is not None and loop.time() >= deadline:
+            call.stop(Expired())
+        state = call.poll()
+    if timer is not None:
+        timer.cancel()
+    if interruption is not None:
+        raise interruption
+
+
+async def wait(signal: Signal) -> None:
+    bell = _Bell()
+    signal.subscribe(bell.ring)
+    try:
+        await bell.wait()
+    finally:
+        signal.unsubscribe(bell.ring)
+
+
+async def checkpoint() -> None:
+    await asyncio.sleep(0)
+
+
+async def despite_cancellation(function: Callable[[], Awaitable[None]]) -> None:
+    """Call `function` until it returns, and only then pass on a cancellation."""
+    interruption = None
+    while True:
+        try:
+            await function()
+            break
+        except asyncio.CancelledError as error:
+            interruption = error
+    if interruption is not None:
+        raise interruption
+
+
+class _Nursery:
+    def __init__(self) -> None:
+        self._tasks: set[asyncio.Future[None]] = set()  # The loop holds tasks only weakly.
+
+    def start_soon(self, function: Callable[[], Awaitable[None]], /) -> None:
+        task = asyncio.ensure_future(function())
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def join(self) -> None:
+        while self._tasks:
+            await asyncio.wait(self._tasks)
+
+
+@contextlib.asynccontextmanager
+async def open_nursery() -> AsyncIterator[_Nursery]:
+    nursery = _Nursery()
+    try:
+        yield nursery
+    finally:
+        await despite_cancellation(nursery.join)

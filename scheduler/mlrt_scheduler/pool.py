@@ -1,0 +1,187 @@
+"""Worker threads under one budget.
+
+A pool has `size` *seats*, and a thread does heavy work only while it holds one. The pool's own
+threads take seats for queued jobs or to help with a kernel; a thread that is blocked in a call
+may take one too, which saves it two hand-offs. Jobs run oldest call first, so that a burst of
+calls finishes one by one and does not hold every call's intermediates at once.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import heapq
+import itertools
+import threading
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from mlrt_scheduler.futures import Stream
+
+if TYPE_CHECKING:
+    from mlrt_scheduler.call import Call
+
+
+class Job:
+    """A stream that is about to do heavy work. It counts as its call's activity until done."""
+
+    __slots__ = ("call", "stream", "started")
+
+    def __init__(self, call: Call, stream: Stream) -> None:
+        self.call = call
+        self.stream = stream
+        self.started = False
+
+
+class _Worker:
+    def __init__(self, pool: Pool) -> None:
+        self.work: Job | Callable[[], object] | None = None
+        self.alarm = threading.Lock()  # Released once for each piece of work, and to end.
+        self.alarm.acquire()
+        self.thread = threading.Thread(
+            target=self._serve, args=(pool,), name="mlrt-worker", daemon=True
+        )
+        self.thread.start()
+
+    def _serve(self, pool: Pool) -> None:
+        while self.alarm.acquire() and self.work is not None:
+            self._do(pool)
+
+    def _do(self, pool: Pool) -> None:
+        work, self.work = self.work, None
+        if isinstance(work, Job):
+            call = work.call
+            pool.exchange(call, call.run_job(work), work, self)
+            call.left()
+        elif work is not None:
+            work()
+            pool.exchange(None, (), None, self)
+
+
+class Pool:
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.demand = ctypes.c_int64()  # Nonzero while jobs wait. Native helpers poll it.
+        self._order = itertools.count()
+        self._closed = False
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget every thread and job, as the child of a fork must."""
+        self._lock = threading.Lock()
+        self._seats: set[int | None] = set()  # Identities of the threads that hold one.
+        self._queue: list[tuple[float, int, list[Job]]] = []
+        self._queued: dict[Job, list[Job]] = {}
+        self._idle: list[_Worker] = []
+        self._workers: list[_Worker] = []
+        self.demand.value = 0
+
+    def seated(self) -> bool:
+        return threading.get_ident() in self._seats
+
+    @property
+    def busy(self) -> int:
+        return len(self._seats)
+
+    @property
+    def queued(self) -> int:
+        return len(self._queued)
+
+    def submit(self, call: Call, streams: Sequence[Stream]) -> None:
+        with self._lock:
+            self._push(call, streams)
+            self._dispatch()
+
+    def exchange(
+        self,
+        call: Call | None,
+        streams: Sequence[Stream],
+        finished: Job | None,
+        worker: _Worker | None = None,
+    ) -> Job | None:
+        """Queue `streams`, then keep or take a seat for the next job, or else give the seat up.
+
+        A worker takes any job. A calling thread takes only a job of `call`, and gets it back.
+        """
+        me = threading.get_ident()
+        with self._lock:
+            if call is not None:
+                self._push(call, streams)
+                if finished is not None:
+                    call.activity.discard(finished)
+            job = self._front()
+            self._seats.discard(me)
+            if job is not None and len(self._seats) < self.size and (worker or job.call is call):
+                self._seats.add(me)
+                self._start(job)
+            else:
+                job = None
+            if worker is not None:
+                self._assign(worker, job)
+            self._dispatch()
+            return job
+
+    def withdraw(self, call: Call) -> None:
+        """Drop the jobs of a stopped call that have not started."""
+        with self._lock:
+            for job in call.activity.copy():
+                if isinstance(job, Job) and not job.started:
+                    self._start(job)
+                    call.activity.discard(job)
+            self._dispatch()
+
+    def lend(self, job: Callable[[], object], count: int) -> None:
+        if len(self._seats) >= self.size:
+            return
+        with self._lock:
+            # A caller with no seat is doing light work, but it computes all the same.
+            for _ in range(min(count, self.size - len(self._seats) - (not self.seated()))):
+                self._wake(job)
+
+    def close(self) -> None:
+        """End the threads. No call may be running."""
+        with self._lock:
+            self._closed = True
+            self.demand.value = 1
+            while self._idle:
+                self._idle.pop().alarm.release()
+        for worker in self._workers:
+            worker.thread.join()
+
+    def _push(self, call: Call, streams: Sequence[Stream]) -> None:
+        for stream in () if call.stopped else streams:
+            job = Job(call, stream)
+            call.activity.add(job)
+            # The box is emptied on withdrawal, so that the heap keeps no tensor alive.
+            self._queued[job] = box = [job]
+            heapq.heappush(self._queue, (call.ticket, next(self._order), box))
+
+    def _front(self) -> Job | None:
+        while self._queue and not self._queue[0][2]:
+            heapq.heappop(self._queue)
+        return self._queue[0][2][0] if self._queue else None
+
+    def _start(self, job: Job) -> None:
+        job.started = True
+        self._queued.pop(job).clear()
+
+    def _dispatch(self) -> None:
+        while (job := self._front()) is not None and len(self._seats) < self.size:
+            self._start(job)
+            self._wake(job)
+        self.demand.value = len(self._queued) + self._closed
+
+    def _assign(self, worker: _Worker, job: Job | None) -> None:
+        if job is None and not self._closed:
+            self._idle.append(worker)
+        else:
+            worker.work = job
+            worker.alarm.release()
+
+    def _wake(self, work: Job | Callable[[], object]) -> None:
+        if not self._idle:
+            self._workers.append(_Worker(self))
+            self._idle.append(self._workers[-1])
+        worker = self._idle.pop()
+        self._seats.add(worker.thread.ident)
+        worker.work = work
+        worker.alarm.release()

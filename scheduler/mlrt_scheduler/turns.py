@@ -1,0 +1,89 @@
+"""First-come, first-served access to something limited, from any thread, stream or task."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections import OrderedDict
+
+from mlrt_scheduler.futures import Signal
+
+MAX_BLOCKING_THREADS = 1024
+
+
+class Turn:
+    """A place in a line. Its signal is set when the turn comes."""
+
+    __slots__ = ("signal", "_line")
+
+    def __init__(self, line: Line) -> None:
+        self.signal = Signal(line.what)
+        self._line = line
+
+    def leave(self) -> None:
+        """End the turn, or stop waiting for it. Leaving twice does nothing."""
+        self._line.remove(self)
+
+
+class Line:
+    """Serves `width` turns at a time."""
+
+    def __init__(self, what: str, width: int = 1) -> None:
+        self.what, self.width = what, width
+        self._serving: set[Turn] = set()
+        self._waiting: OrderedDict[Turn, None] = OrderedDict()
+        self._lock = threading.RLock()  # A frame that is collected leaves from a finalizer.
+
+    @property
+    def serving(self) -> int:
+        return len(self._serving)
+
+    @property
+    def waiting(self) -> int:
+        return len(self._waiting)
+
+    def join(self) -> Turn:
+        turn = self.try_join(None)
+        assert turn is not None
+        return turn
+
+    def try_join(self, most_waiting: int | None) -> Turn | None:
+        """None if the turn would have to wait behind `most_waiting` others."""
+        turn = Turn(self)
+        with self._lock:
+            if len(self._serving) < self.width:
+                self._serving.add(turn)
+                turn.signal.set()
+            elif most_waiting is None or len(self._waiting) < most_waiting:
+                self._waiting[turn] = None
+            else:
+                return None
+        return turn
+
+    def remove(self, turn: Turn) -> None:
+        with self._lock:
+            self._waiting.pop(turn, None)
+            self._serving.discard(turn)
+            if not self._waiting or len(self._serving) >= self.width:
+                return
+            following, _ = self._waiting.popitem(last=False)
+            self._serving.add(following)
+        following.signal.set()
+
+
+_lines: dict[str | None, Line] = {}
+
+
+def resource(name: str) -> Line:
+    """Resources belong to the process, since what they guard does."""
+    return _lines.get(name) or _lines.setdefault(name, Line(f"resource {name!r}"))
+
+
+def blocking_threads() -> Line:
+    return _lines.get(None) or _lines.setdefault(
+        None, Line("a thread for a blocking kernel", MAX_BLOCKING_THREADS)
+    )
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_lines.clear)  # Their holders did not come along.
