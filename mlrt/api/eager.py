@@ -12,15 +12,15 @@ from mlrt.ir.failures import kernel_error
 from mlrt.link import ownership
 from mlrt.link.invocation import Invocation
 from mlrt_ops import types
-from mlrt_scheduler.futures import PENDING, Frame, Future, Signal
+from mlrt_scheduler.futures import PENDING, Frame, Signal, new_future
 
 
 def root(
     call: Invocation, entry: Entry, arguments: Sequence[Any], outputs: Sequence[Signal]
 ) -> Frame:
     sizes: dict[str, int] = {}
-    inputs = [Future() for _ in arguments]
-    results = [Future() for _ in outputs]
+    inputs = [new_future() for _ in arguments]
+    results = [new_future() for _ in outputs]
 
     def receive(index: int, given: HostFuture) -> Frame:
         name = entry.inputs[index]

@@ -182,7 +182,7 @@ class Engine:
         if error is None:
             if call.eager:
                 return dict(zip(call.entry.outputs, results, strict=True))
-            return call.entry.named(results, call.arguments)
+            return call.entry.named(results or (), call.arguments)
         name = printable(call.entry.name)
         if isinstance(error, Expired):
             raise DeadlineError(f"@{name} did not finish within its timeout of {call.timeout} s")

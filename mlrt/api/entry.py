@@ -55,13 +55,13 @@ class Entry:
             and type(args[0]) is not np.ndarray
             and isinstance(args[0], Mapping)
         ):
-            args, kwargs = (), args[0]
+            args, kwargs = [], args[0]
         if kwargs or len(args) != len(self.inputs):
             args = self._in_order(args, kwargs)
         if [(x.dtype, x.shape) if type(x) is np.ndarray else None for x in args] == self._passed:
             return args, False
         sizes: dict[str, int] = {}
-        bound = [
+        bound: list[Any] = [
             x if isinstance(x, Future) else self.convert(i, x, sizes) for i, x in enumerate(args)
         ]
         if any(isinstance(x, Future) for x in bound):
@@ -109,6 +109,7 @@ class Entry:
                 return f"unknown input {name!r}: for the option, use with_options({name}=...)"
             if name not in self.inputs:
                 close = difflib.get_close_matches(str(name), self.inputs, 1)
-                return f"unknown input {name!r}{f' (did you mean {close[0]!r}?)' if close else ''}: {takes}"
+                hint = f" (did you mean {close[0]!r}?)" if close else ""
+                return f"unknown input {name!r}{hint}: {takes}"
         missing = (port for port in self.signature.params[count:] if port.name not in kwargs)
         return "missing input " + ", ".join(f"{port.name!r} ({port.type})" for port in missing)

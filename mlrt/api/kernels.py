@@ -95,7 +95,7 @@ def kernel(
 
     if not isinstance(name, str) or not _NAME.fullmatch(name) or name.startswith(registry.RESERVED):
         raise refuse(
-            f'a name looks like "app.lookup", and starts with none of {", ".join(registry.RESERVED)}'
+            f'names look like "app.lookup", and cannot start with {", ".join(registry.RESERVED)}'
         )
     if not isinstance(results, list | tuple) or not all(isinstance(r, TensorSpec) for r in results):
         raise refuse("results must be a list of mlrt.TensorSpec")

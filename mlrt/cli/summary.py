@@ -25,9 +25,8 @@ def of_outputs(outputs: Mapping[str, Array | list[Array]]) -> str:
     ]
     for name, array in tensors.flattened(outputs):
         values = np.array2string(array, max_line_width=78, threshold=200, separator=", ")
-        blocks.append(
-            f"{name}: {_spell(_port(Port(name, types.type_of(array))))}\n{textwrap.indent(values, '  ')}\n"
-        )
+        type = _spell(_port(Port(name, types.type_of(array))))
+        blocks.append(f"{name}: {type}\n{textwrap.indent(values, '  ')}\n")
     return printable("".join(blocks))
 
 

@@ -39,7 +39,7 @@ def _read_argument(argument: str, names: Sequence[str]) -> Mapping[str, Any]:
         bundle = _read_file(Path(argument))
         if not isinstance(bundle, dict):
             raise InputError(
-                f"{argument}: expected an object of inputs by name; for one input, use -i NAME={argument}"
+                f"{argument}: expected inputs by name; for one input, use -i NAME={argument}"
             )
         return bundle
     if name is None:

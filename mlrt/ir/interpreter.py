@@ -43,7 +43,7 @@ class _Interpreter:
         self._queues: defaultdict[str, deque[Any]] = defaultdict(deque)
         self._closed: set[str] = set()
 
-    def run(self, name: str, arguments: Sequence[Any]) -> Any:
+    def run(self, name: str, arguments: Sequence[Any]) -> list[Any]:
         root = self._spawn(self._call(name, arguments))
         while self._streams:
             index = next((i for i, stream in enumerate(self._streams) if stream[2]()), None)
@@ -54,7 +54,7 @@ class _Interpreter:
                 self._streams.append((steps, done, next(steps)))
             except StopIteration as returned:
                 done.append(returned.value)
-        return root[0]
+        return list(root[0])
 
     def _spawn(self, steps: Steps) -> Cell:
         done: Cell = []
@@ -137,7 +137,7 @@ class _Interpreter:
                 attempt = _Interpreter(self._module)
                 attempt._queues, attempt._closed = self._queues, self._closed
                 try:
-                    return list(attempt.run(given["callee"].name, args))
+                    return attempt.run(given["callee"].name, args)
                 except Error:
                     return (yield from self._call(given["fallback"].name, args))
             case control.ENQUEUE | control.DEQUEUE | control.DEQUEUE_OR | control.CLOSE_QUEUE:

@@ -57,7 +57,7 @@ def _verify_uses(function: Function) -> None:
         if value in spent:
             verb = _LINEAR[value.type][1]
             raise location.error(
-                f"{label(value)} is {verb} twice: it was already {verb} or passed on at {spent[value]}"
+                f"{label(value)} is {verb} twice: already {verb} or passed on at {spent[value]}"
             )
         if owed.pop(value, None) is not None:
             spent[value] = location

@@ -1,7 +1,7 @@
 """Writes one bytecode function as Python, with its registers as locals.
 
 The usual form is a generator, `f(call, depth, *arguments)`, that speaks the protocol of
-`mlrt_scheduler.call` and returns a list. It announces the cost of each run of kernels, worked
+`mlrt_scheduler.call` and returns a list, if anything. It announces the cost of each run of kernels, worked
 out from the real sizes, and looks for cancellation before every kernel.
 
 A short function of built-in kernels also gets a *direct* form, `f(call, *arguments)`. It needs

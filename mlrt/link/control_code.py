@@ -18,9 +18,9 @@ from mlrt.link.units import Unit
 from mlrt_ops import attributes, dims, types
 from mlrt_ops.attributes import Attributes, FunctionRef
 from mlrt_ops.kernel import Kernel, Tuned
-from mlrt_ops.types import FUTURE, PROMISE, TENSOR, Type
+from mlrt_ops.types import FUTURE, PROMISE, TENSOR, TensorType, Type
 from mlrt_scheduler.call import LAP
-from mlrt_scheduler.futures import PENDING, Future
+from mlrt_scheduler.futures import PENDING, new_future
 
 _ARRAYS = (np.ndarray, np.generic)
 
@@ -85,7 +85,8 @@ class ControlWriter:
             source.line("for t in loops: yield t")
         for value, type in self._unproved:
             self._check(value, type)
-        source.line(f"return [{source.names(self._function.returns)}]")
+        returns = self._function.returns
+        source.line(f"return [{source.names(returns)}]" if returns else "return None")
 
     def write(self, instruction: Instruction) -> None:
         op = instruction.op
@@ -98,12 +99,18 @@ class ControlWriter:
     def _check(self, value: Value, type: Type) -> None:
         source = self._source
         name, type = source.name(value), types.public(type)
-        check = f"{source.refer(types.check)}({name}, {source.refer(type)}, {'sizes' if _names_sizes(type) else '{}'})"
-        source.line(
-            f"if not isinstance({name}, {source.refer(_ARRAYS)}): {check}"
-            if type == TENSOR
-            else check
-        )
+        sizes = "sizes" if _names_sizes(type) else "{}"
+        check = f"{source.refer(types.check)}({name}, {source.refer(type)}, {sizes})"
+        # The usual cases pass without a call.
+        suspect = "True"
+        if type == TENSOR:
+            suspect = f"not isinstance({name}, {source.refer(_ARRAYS)})"
+        elif isinstance(type, TensorType) and dims.static_size(type.shape) is not None:
+            suspect = (
+                f"not isinstance({name}, {source.refer(_ARRAYS)}) or {name}.dtype is not "
+                f"{source.refer(type.dtype)} or {name}.shape != {type.shape}"
+            )
+        source.line(f"if {suspect}: {check}")
 
     def _callee(self, callee: FunctionRef, *argument_lists: Sequence[Type]) -> str:
         signature = self._linkage.signature(callee.name)
@@ -168,14 +175,15 @@ class ControlWriter:
 
     def _async(self, instruction: Instruction, given: Attributes) -> None:
         source, op = self._source, instruction.op
-        frame = f"{self._callee(given['callee'], op.operand_types)}(call, depth + 1, {source.names(op.operands)})"
+        callee = self._callee(given["callee"], op.operand_types)
+        frame = f"{callee}(call, depth + 1, {source.names(op.operands)})"
         source.line(f"{source.name(op.results[0])} = call.spawn({frame})")
 
     def _allocate(self, instruction: Instruction, given: Attributes) -> None:
         source, results = self._source, instruction.op.results
         for promise, future in zip(results, results[given["num"] :], strict=False):
             source.line(
-                f"{source.name(promise)} = {source.name(future)} = {source.refer(Future)}()"
+                f"{source.name(promise)} = {source.name(future)} = {source.refer(new_future)}()"
             )
 
     def _promise(self, instruction: Instruction, given: Attributes) -> None:
@@ -185,10 +193,8 @@ class ControlWriter:
         )
 
     def _promise_future(self, instruction: Instruction, given: Attributes) -> None:
-        source = self._source
-        source.line(
-            f"call.spawn({source.refer(waits.forward)}(call, {source.names(instruction.op.operands)}))"
-        )
+        source, operands = self._source, instruction.op.operands
+        source.line(f"call.spawn({source.refer(waits.forward)}(call, {source.names(operands)}))")
 
     def _await(self, instruction: Instruction, given: Attributes) -> None:
         source, op = self._source, instruction.op
@@ -203,7 +209,8 @@ class ControlWriter:
     ) -> str:
         source = self._source
         bound = source.refer(functools.partial(helper, **settings))
-        return f"{bound}(call, depth + 1, [{source.names(instruction.op.operands)}], {', '.join(callees)})"
+        operands = source.names(instruction.op.operands)
+        return f"{bound}(call, depth + 1, [{operands}], {', '.join(callees)})"
 
     def _map_fn(self, instruction: Instruction, given: Attributes) -> None:
         op, carried = instruction.op, given["carried"]

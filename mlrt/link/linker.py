@@ -39,7 +39,7 @@ class Linked:
                 return FunctionWriter(Source(bytecode, self._namespace), own, self)  # noqa: B023
 
             self.generators[name] = writer().generator(f"f{number}")
-            if name in roots and can_run_directly(own):
+            if name in roots and bytecode.function.returns and can_run_directly(own):
                 self.direct[name] = writer().direct(f"direct{number}")
         self._tuned.clear()
 

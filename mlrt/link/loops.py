@@ -14,20 +14,20 @@ from mlrt.ir.failures import kernel_error
 from mlrt.ir.graph import Op
 from mlrt_ops.types import RuleError, TensorList
 from mlrt_scheduler.call import LAP, Call
-from mlrt_scheduler.futures import PENDING, Frame, Future, Stream
+from mlrt_scheduler.futures import PENDING, Frame, Future, Stream, new_future
 
 
 class _Chain:
     """The futures that the latest iteration will fulfil."""
 
     def __init__(self, call: Call, initial: list[Any]) -> None:
-        self.futures = [Future() for _ in initial]
+        self.futures = [new_future() for _ in initial]
         for future, value in zip(self.futures, initial, strict=True):
             call.fulfil(future, value)
 
     def extend(self) -> list[Future]:
         """The next iteration's (future, promise) pairs, flattened."""
-        before, self.futures = self.futures, [Future() for _ in self.futures]
+        before, self.futures = self.futures, [new_future() for _ in self.futures]
         return [end for pair in zip(before, self.futures, strict=True) for end in pair]
 
 
@@ -64,7 +64,7 @@ def map_fn(
                 frame = body(call, depth, *chain.extend(), np.int64(index), *invariants)
                 for column in columns:
                     column.append(None)
-            for column, value in zip(columns, (yield frame), strict=True):
+            for column, value in zip(columns, (yield frame) or (), strict=True):
                 column[index] = value
             yield LAP
 
@@ -84,14 +84,14 @@ def async_while(
 ) -> list[Future]:
     """A future for each carried value, and then the stream that its function must join."""
     chain, invariants = _Chain(call, operands[1 : 1 + carried]), operands[1 + carried :]
-    promises = [Future() for _ in range(carried)]
+    promises = [new_future() for _ in range(carried)]
 
     def launch(again: int) -> Frame:
         running: deque[Stream] = deque()
         while again:
             if len(running) == limit:
                 yield from _values([running.popleft()])
-            condition = Future()
+            condition = new_future()
             try:
                 running.append(
                     call.spawn(body(call, depth, condition, *chain.extend(), *invariants))

@@ -154,7 +154,7 @@ def exact_quotient(a: Dim, b: Dim) -> Dim:
 
 
 def at_most(dim: Sym, limit: int) -> Sym:
-    """`min(dim, limit)` for a positive limit: a new symbol, which broadcasts with `dim` to `dim`."""
+    """`min(dim, limit)` for a positive limit: a symbol that broadcasts with `dim` to `dim`."""
     if any(name.startswith("?min") for name in dim.names):
         return UNKNOWN  # Names would grow with every step of a chain.
     return attrs.evolve(symbol(f"?min({dim.terms}, {limit})"), clamps=dim)

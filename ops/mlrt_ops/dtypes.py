@@ -53,9 +53,9 @@ def is_integer(dtype: DType) -> bool:
 
 def limits(dtype: DType) -> tuple[Any, Any]:
     """The lowest and highest finite values of a float or integer type."""
-    if is_integer(dtype):
-        return int(ml_dtypes.iinfo(dtype).min), int(ml_dtypes.iinfo(dtype).max)
-    return float(ml_dtypes.finfo(dtype).min), float(ml_dtypes.finfo(dtype).max)
+    info: Any = ml_dtypes.iinfo if is_integer(dtype) else ml_dtypes.finfo
+    number = int if is_integer(dtype) else float
+    return number(info(dtype).min), number(info(dtype).max)
 
 
 def widened(x: Array) -> Array:

@@ -39,6 +39,7 @@ if TYPE_CHECKING:
 HEAVY_NS = 100_000  # Several times the cost of handing a stream to a thread.
 SLICE_S = 0.0007  # Light work gives the event loop a turn this often: with overshoot, each ms.
 LAP: Any = object()
+_END: Any = object()
 _SENIORITY_S = 0.02  # A looping call outranks only calls that are this much younger.
 
 
@@ -82,7 +83,6 @@ class Call:
         "activity",
         "outside",
         "_woken",
-        "_root",
         "_outcomes",
     )
 
@@ -103,7 +103,6 @@ class Call:
         self.activity: set[Job | Task] = set()
         self.outside: dict[Stream, Callable[[], None]] = {}  # Those that wait for a signal.
         self._woken: deque[Stream] = deque()  # Only the home moves these from `outside`.
-        self._root: Stream | None = None
         self._outcomes: list[tuple[Any, BaseException | None]] = []  # The first one counts.
 
     def explore(self, choose: Callable[[int], int]) -> None:
@@ -111,18 +110,26 @@ class Call:
         self.choose, self.attention, self.heavy = choose, True, math.inf
 
     def begin(self, frame: Frame) -> None:
-        self._root = self.spawn(frame)
+        self.spawn(self._root(frame))
 
     def spawn(self, frame: Frame) -> Stream:
-        stream = Stream(frame)
+        stream = Stream()
+        stream.value, stream.waiters = PENDING, []
+        stream.frame, stream.callers, stream.waiting = frame, [], None
         self.streams[stream] = None
         self.ready.append(stream)
         return stream
 
     def fulfil(self, future: Future, value: Any) -> None:
         future.value = value
-        if future.waiters:
-            self._release(future)
+        waiters = future.waiters
+        if len(waiters) > 1:
+            waiters.reverse()  # First come, first woken.
+        try:
+            while waiters:
+                self.ready.append(waiters.pop())
+        except IndexError:  # Another thread took the last one.
+            pass
 
     def stop(self, error: BaseException | None, result: Any = None) -> None:
         """End the call with `error`, from any thread. No kernel starts afterwards."""
@@ -176,86 +183,83 @@ class Call:
             self.pool.withdraw(self)
             self.pool.exchange(self, (), job)
 
+    def _root(self, frame: Frame) -> Frame:
+        self.stop(None, (yield frame))
+
     def _drain(self, seated: Stream | None) -> list[Stream]:
+        """Run `seated`, then ready streams for one slice. Returns those that need a seat."""
         heavy: list[Stream] = []
-        ready, advance = self.ready, self._advance
+        until = perf_counter() + SLICE_S
+        if self.choose is not None:
+            self.ready.rotate(-self.choose(len(self.ready)))
+            until = -math.inf
         try:
-            if seated is not None and not self.stopped:
-                advance(seated, heavy, perf_counter() + SLICE_S, True)
-            until = perf_counter() + SLICE_S
-            if self.choose is not None:
-                ready.rotate(-self.choose(len(ready)))
-                until = -math.inf
-            while ready and not self.stopped:
-                try:
-                    stream = ready.popleft()
-                except IndexError:  # Another thread was quicker.
-                    break
-                advance(stream, heavy, until, False)
-                if perf_counter() > until:
-                    break
+            if seated is not None:
+                self._advance(seated, heavy, until, True)
+                until = perf_counter() + SLICE_S
+            self._advance(None, heavy, until, False)
         except BaseException as error:
             self.stop(error)
         return heavy
 
-    def _advance(self, stream: Stream, heavy: list[Stream], until: float, seated: bool) -> None:
-        """Resume `stream` until it ends, waits, needs a seat or has had its turn."""
-        frame = stream.frame
-        stream.waiting = sent = None
-        while True:
-            try:
-                request = frame.send(sent)
-            except StopIteration as returned:
-                sent = returned.value
-                if stream.callers:
-                    frame = stream.frame = stream.callers.pop()
-                    continue
-                del self.streams[stream]
-                if stream is self._root:
-                    self.stop(None, sent)
-                stream.value = None
-                if stream.waiters:
-                    self._release(stream)
-                return
-            sent = None
-            kind = type(request)
-            if kind is Future or kind is Stream:
-                stream.waiting = request
-                request.waiters.append(stream)
-                if request.value is not PENDING:
-                    self._release(request)
-                return
-            if self.stopped:
-                return
-            if kind is int:
-                if request >= self.heavy and (self.ready or not seated):
-                    heavy.append(stream)
-                    return
-            elif kind is GeneratorType:
-                stream.callers.append(frame)
-                frame = stream.frame = request
-            elif request is LAP:
-                if (now := perf_counter()) > until:
-                    self.ticket = max(self.ticket, now - _SENIORITY_S)
-                    self.ready.append(stream)
-                    return
-                continue
-            else:
-                self._wait_outside(stream, request)
-                return
-            if not seated and perf_counter() > until:
-                self.ready.append(stream)
-                return
+    def _advance(
+        self, stream: Stream | None, heavy: list[Stream], until: float, seated: bool
+    ) -> None:
+        """Resume the seated stream, or else ready ones in turn, each as far as it can go.
 
-    def _release(self, future: Future) -> None:
-        woken = []
-        try:
-            while future.waiters:
-                woken.append(future.waiters.pop())
-        except IndexError:  # Another thread took the last one.
-            pass
-        woken.reverse()
-        self.ready.extend(woken)
+        This is the hot loop, and so it is one function.
+        """
+        ready = self.ready
+        while not self.stopped:
+            if stream is None:
+                try:
+                    stream = ready.popleft()
+                except IndexError:
+                    return
+            frame, callers = stream.frame, stream.callers
+            stream.waiting = sent = None
+            while True:
+                if sent is None and not callers:
+                    request = next(frame, _END)  # A stream returns nothing: spare the exception.
+                else:
+                    try:
+                        request, sent = frame.send(sent), None
+                    except StopIteration as returned:
+                        if callers:
+                            frame = stream.frame = callers.pop()
+                            sent = returned.value
+                            continue
+                        request = _END
+                kind = type(request)
+                if kind is Future or kind is Stream:
+                    stream.waiting = request
+                    request.waiters.append(stream)
+                    if request.value is not PENDING:
+                        self.fulfil(request, request.value)
+                elif request is _END:
+                    del self.streams[stream]
+                    stream.value = None
+                    if stream.waiters:
+                        self.fulfil(stream, None)
+                elif self.stopped:
+                    return
+                elif kind is Signal:
+                    self._wait_outside(stream, request)
+                elif kind is int and request >= self.heavy and (ready or not seated):
+                    heavy.append(stream)
+                else:
+                    if kind is GeneratorType:
+                        callers.append(frame)
+                        frame = stream.frame = request
+                    if (seated and request is not LAP) or (now := perf_counter()) < until:
+                        continue
+                    if request is LAP:
+                        self.ticket = max(self.ticket, now - _SENIORITY_S)
+                    ready.append(stream)
+                break
+            if seated or perf_counter() > until:
+                return
+            stream = request = None
 
     def _wait_outside(self, stream: Stream, signal: Signal) -> None:
         stream.waiting = signal

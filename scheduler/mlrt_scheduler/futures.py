@@ -24,22 +24,29 @@ class Future:
 
     __slots__ = ("value", "waiters")
 
-    def __init__(self) -> None:
-        self.value: Any = PENDING
-        self.waiters: list[Stream] = []
+    value: Any
+    waiters: list[Stream]
+
+
+def new_future() -> Future:
+    """Twice as quick as an `__init__`, which shows in the cost of a hand-off."""
+    future = Future()
+    future.value = PENDING
+    future.waiters = []
+    return future
 
 
 class Stream(Future):
-    """A call stack that runs in order. As a future, it resolves when the stack empties."""
+    """A call stack that runs in order. As a future, it resolves when the stack empties.
+
+    `Call.spawn` makes them.
+    """
 
     __slots__ = ("frame", "callers", "waiting")
 
-    def __init__(self, frame: Frame) -> None:
-        self.value = PENDING
-        self.waiters = []
-        self.frame = frame
-        self.callers: list[Frame] = []
-        self.waiting: Future | Signal | None = None
+    frame: Frame
+    callers: list[Frame]
+    waiting: Future | Signal | None
 
     def close(self) -> None:
         self.frame.close()

@@ -249,7 +249,7 @@ def _bounds(size: int, start: int, end: int, step: int) -> slice:
 
 
 def _slice(x: Array, starts: Shape, ends: Shape, axes: Any, steps: Any) -> Array:
-    index = [slice(None)] * x.ndim
+    index: Any = [slice(None)] * x.ndim
     for axis, *bounds in _slice_axes(x.ndim, starts, ends, axes, steps) or ():
         index[axis] = _bounds(x.shape[axis], *bounds)
     return np.asarray(x)[(*index, ...)]

@@ -39,9 +39,8 @@ def _covering(a: Type, b: Type) -> Type:
 
 def _position(type: Type) -> None:
     dtype = types.dtype_of(type)
-    if type != TENSOR and (
-        dtype is None or not dtypes.is_integer(dtype) or getattr(type, "rank", 0)
-    ):
+    scalar = not isinstance(type, TensorType) or type.rank == 0
+    if type != TENSOR and (dtype is None or not dtypes.is_integer(dtype) or not scalar):
         raise RuleError(f"a position must be an integer scalar, got {type}")
 
 

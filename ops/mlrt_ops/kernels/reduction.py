@@ -18,6 +18,7 @@ from mlrt_ops.types import RuleError
 from mlrt_ops.work import per_operand
 
 Axes = tuple[int, ...] | None
+_add_up: Callable[..., Any] = np.add.reduce
 
 
 def _reduced_shape(x: Shape, axis: Shape | int | None, keepdims: bool) -> Shape:
@@ -33,7 +34,7 @@ def _reduction(
 ) -> None:
     def dtype(x: DType, **attributes: Any) -> DType:
         try:
-            result: DType = run(np.ones(1, *rules.numeric(x)), axis=None, keepdims=False).dtype
+            result: DType = run(np.ones(1, rules.numeric(x)[0]), axis=None, keepdims=False).dtype
         except TypeError:
             raise RuleError(f"is not defined for {rules.listed([x])}") from None
         return result
@@ -60,13 +61,13 @@ def _reduction(
 
 
 def _sum(x: Array, axis: Axes, keepdims: bool) -> Any:
-    total = np.add.reduce(dtypes.widened(x), axis, keepdims=keepdims)
+    total = _add_up(dtypes.widened(x), axis, keepdims=keepdims)
     return total.astype(x.dtype, copy=False) if dtypes.is_float(x.dtype) else total
 
 
 def _mean(x: Array, axis: Axes, keepdims: bool) -> Any:
     dtype = dtypes.F64 if x.dtype.kind in "iub" else x.dtype
-    total = np.add.reduce(dtypes.widened(x.astype(dtype, copy=False)), axis, keepdims=keepdims)
+    total = _add_up(dtypes.widened(x.astype(dtype, copy=False)), axis, keepdims=keepdims)
     count = x.size if axis is None else math.prod(x.shape[i] for i in axis)
     return np.divide(total, count).astype(dtype, copy=False)
 

@@ -104,7 +104,7 @@ def _windows(x: Array, axes: Sequence[_Axis], fill: Any) -> Array:
     if any(map(any, margins)):
         whole = [size + sum(margin) for size, margin in zip(sizes, margins, strict=True)]
         padded = np.full((*x.shape[:2], *whole), fill, x.dtype)
-        inside = (slice(at, at + size) for (at, _), size in zip(margins, sizes, strict=True))
+        inside: Any = (slice(at, at + size) for (at, _), size in zip(margins, sizes, strict=True))
         padded[(..., *inside)] = x
         x = padded
     steps = list(zip(axes, x.strides[2:], strict=True))

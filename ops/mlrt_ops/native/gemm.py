@@ -7,7 +7,6 @@ its products in index order, so results depend on neither blocking nor threads.
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -88,10 +87,10 @@ def _strip(
                     code.store(address, total.get(), lanes)
 
 
-@functools.cache
+@jit.once
 def _compile(packed: bool) -> jit.Library:
     module = ir.Module()
-    code = Code(module, "gemm", 3)
+    code = Code(module, grid.KERNEL, 3)
     with grid.tiles(code, arrays=3, extra=2) as tile:
         (a, b, c), (a_row, _, c_row) = tile.origins, tile.row_strides
         across, (total_depth, down) = tile.column_strides[1], tile.extra
@@ -109,7 +108,7 @@ def _compile(packed: bool) -> jit.Library:
                         left = [a + row * a_row + k * 4 for row in rows]
                         results = [c + row * c_row + column * 4 for row in rows]
                         _strip(code, left, panel, results, size, k > 0)
-    return jit.Library(module, "gemm")
+    return jit.Library(module, grid.KERNEL)
 
 
 def _pack_weights(weights: Array) -> Array:
@@ -167,12 +166,12 @@ class Gemm:
         piece = min(_PIECE_PRODUCTS * 32, max(_PIECE_PRODUCTS, math.prod(shape) * depth // 64))
         block_columns = _even_block(columns, piece // (block_rows * depth), PANEL)
         grain = max(1, piece // (block_rows * block_columns * depth))
-        kernel = _compile(panels is not None).address("gemm")
-        words, pieces = grid.plan(kernel, axes, (block_rows, block_columns), grain, (depth, down))
+        library = _compile(panels is not None)
+        tiles = grid.plan(library, axes, (block_rows, block_columns), grain, (depth, down))
 
         def run(team: Team, a: Array, b: Array) -> Array:
             result = np.empty(shape, F32)
-            team.launch(words, pieces, (a, b if panels is None else panels, result))
+            tiles.run(team, a, b if panels is None else panels, result)
             return result
 
         return run

@@ -13,9 +13,12 @@ from collections.abc import Iterator, Sequence
 
 import attrs
 
-from mlrt_ops.native import launch
+from mlrt_ops.dtypes import Array
+from mlrt_ops.native import jit, launch
 from mlrt_ops.native.loops import Code, Counter, Int
+from mlrt_ops.team import Team
 
+KERNEL = "kernel"  # The name of the function in a library.
 _TILES, _GRAIN, _ROWS, _COLUMNS, _BLOCK_ROWS, _BLOCK_COLUMNS, _RANK, _STRIDES = range(2, 10)
 
 
@@ -47,23 +50,34 @@ def dense_strides(shape: Sequence[int], itemsize: int) -> list[int]:
     return [itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
+@attrs.frozen
+class Plan:
+    words: bytes
+    pieces: int
+    library: jit.Library  # The words hold an address in it, so it must stay loaded.
+
+    def run(self, team: Team, *arrays: Array) -> None:
+        team.launch(self.words, self.pieces, arrays)
+
+
 def plan(
-    kernel: int,
+    library: jit.Library,
     axes: Sequence[Axis],
     block: tuple[int, int],
     grain: int,
     extra: Sequence[int] = (),
-) -> tuple[bytes, int]:
-    """A plan and its number of pieces. The last two axes are the rows and the columns."""
+) -> Plan:
+    """The last two axes are the rows and the columns."""
     *outer, rows, columns = axes
     counts = (-(-rows.extent // block[0]), -(-columns.extent // block[1]))
     tiles = math.prod(counts) * math.prod(axis.extent for axis in outer)
     pieces = -(-tiles // grain)
-    words = [kernel, pieces, tiles, grain, rows.extent, columns.extent, *block, len(outer)]
+    words = [library.address(KERNEL), pieces, tiles, grain]
+    words += [rows.extent, columns.extent, *block, len(outer)]
     words += [*rows.strides, *columns.strides, *extra]
     for axis in reversed(outer):
         words += [axis.extent, *axis.strides]
-    return array.array("q", words).tobytes(), pieces
+    return Plan(array.array("q", words).tobytes(), pieces, library)
 
 
 @attrs.frozen

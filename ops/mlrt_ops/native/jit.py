@@ -5,11 +5,26 @@ from __future__ import annotations
 import functools
 import os
 import threading
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import llvmlite.binding as llvm
 
-_lock = threading.Lock()  # A target machine serves one compilation at a time.
+Result = TypeVar("Result")
+
+_KEPT = 1024
+_lock = threading.RLock()  # A target machine serves one compilation at a time.
+
+
+def once(compile: Callable[..., Result]) -> Callable[..., Result]:
+    """Remember what `compile` gave, so that threads that need the same code compile it once."""
+    cached = functools.lru_cache(_KEPT)(compile)
+
+    def locked(*key: Any) -> Result:
+        with _lock:
+            return cached(*key)
+
+    return locked
 
 
 @functools.cache
@@ -63,6 +78,7 @@ class Library:
 
 
 if hasattr(os, "register_at_fork"):
+    # The forking thread keeps its identity in the child, so it can release the lock there too.
     os.register_at_fork(
         before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
     )

@@ -13,7 +13,6 @@ words, and the arrays are alive.
 from __future__ import annotations
 
 import ctypes
-import functools
 import platform
 import sys
 from collections.abc import Callable
@@ -88,19 +87,19 @@ def _emit_run(code: Code) -> None:
     with (
         code.ir.if_then(board > 0),
         code.range(board, board + BOARD_WORDS * 8, _SLOT_BYTES) as slot,
+        code.ir.if_then(_swap(code, slot + _OWNED, 0, 1)),
     ):
-        with code.ir.if_then(_swap(code, slot + _OWNED, 0, 1)):
-            for word, value in ((_PLAN, plan), (_ARRAYS, arrays), (_DONE, 0), (_LEFT, pieces)):
-                _write(code, slot + word, value)  # type: ignore[arg-type]
-            with code.forever() as after:
-                left = _read(code, slot + _LEFT)
-                code.leave_if(left < 1, after)
-                _take_piece(code, slot, left)
-            with code.forever() as after:
-                code.leave_if(_read(code, slot + _DONE).equals(pieces), after)
-                _pause(code)
-            _write(code, slot + _OWNED, 0)
-            code.ir.ret_void()
+        for word, value in ((_PLAN, plan), (_ARRAYS, arrays), (_DONE, 0), (_LEFT, pieces)):
+            _write(code, slot + word, value)
+        with code.forever() as after:
+            left = _read(code, slot + _LEFT)
+            code.leave_if(left < 1, after)
+            _take_piece(code, slot, left)
+        with code.forever() as after:
+            code.leave_if(_read(code, slot + _DONE).equals(pieces), after)
+            _pause(code)
+        _write(code, slot + _OWNED, 0)
+        code.ir.ret_void()
     with code.range(0, pieces) as piece:
         _run_piece(code, plan, arrays, piece)
     code.ir.ret_void()
@@ -123,7 +122,7 @@ def _emit_serve(code: Code) -> None:
     code.ir.ret_void()
 
 
-@functools.cache
+@jit.once
 def entry_points() -> tuple[Callable[..., None], Callable[..., None]]:
     """`run(plan, arrays, board)` for a kernel's owner, and `serve(board, demand)` for helpers."""
     _check_object_layout()

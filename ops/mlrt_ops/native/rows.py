@@ -7,7 +7,6 @@ one value in the result's row for later passes, which recompute whatever else th
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -169,16 +168,16 @@ def _positions(nodes: Sequence[Node]) -> list[int]:
     return [detail for op, _, _, detail in nodes if op == "input"]
 
 
-@functools.lru_cache(maxsize=1024)
+@jit.once
 def _compile(nodes: tuple[Node, ...], single: frozenset[int]) -> jit.Library:
     module = ir.Module()
-    code = Code(module, "rows", 3)
+    code = Code(module, grid.KERNEL, 3)
     positions = _positions(nodes)
     with grid.tiles(code, len(positions) + 1) as tile, code.range(0, tile.rows) as row:
         *inputs, result = (o + row * s for o, s in zip(tile.origins, tile.row_strides, strict=True))
         by_position = dict(zip(positions, inputs, strict=True))
         _Row(code, nodes, _uniform(nodes, single), by_position, result, tile.columns).emit()
-    return jit.Library(module, "rows")
+    return jit.Library(module, grid.KERNEL)
 
 
 def plan(nodes: tuple[Node, ...], operands: Sequence[Array], shape: Any) -> Tuned:
@@ -194,7 +193,7 @@ def plan(nodes: tuple[Node, ...], operands: Sequence[Array], shape: Any) -> Tune
         (x.shape, x.strides if ok else grid.dense_strides(x.shape, x.itemsize))
         for x, ok in zip(inputs, direct, strict=True)
     ] + [(shape, grid.dense_strides(shape, dtype.itemsize))]
-    strides = zip(*(grid.broadcast_strides(*each, len(space)) for each in layouts), strict=True)
+    strides = zip(*(grid.broadcast_strides(a, b, len(space)) for a, b in layouts), strict=True)
     *outer, last = map(grid.Axis, space, strides)
     axes = [*grid.merged(outer), last]
     if not reduces and (fewer := grid.merged(axes)):
@@ -212,13 +211,13 @@ def plan(nodes: tuple[Node, ...], operands: Sequence[Array], shape: Any) -> Tune
     columns = axes[-1].extent if reduces else min(axes[-1].extent, elements)
     rows = min(axes[-2].extent, max(1, elements // columns))
     grain = max(1, elements // (rows * columns))
-    words, pieces = grid.plan(library.address("rows"), axes, (rows, columns), grain)
+    tiles = grid.plan(library, axes, (rows, columns), grain)
     sources = list(zip(positions, direct, strict=True))
 
-    def run(team: Team, *operands: Array, keep_loaded: jit.Library = library) -> Array:
+    def run(team: Team, *operands: Array) -> Array:
         result = np.empty(shape, dtype)
         arrays = [operands[p] if ok else np.ascontiguousarray(operands[p]) for p, ok in sources]
-        team.launch(words, pieces, (*arrays, result))
+        tiles.run(team, *arrays, result)
         return result
 
     return run

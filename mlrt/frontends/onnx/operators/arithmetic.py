@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 
-from mlrt.frontends.onnx.registry import Node, dtype, operator, same_dtype
+from mlrt.frontends.onnx.registry import Node, dtype, operator, rank, same_dtype
 from mlrt.ir.graph import Value
 from mlrt_ops import dtypes
+from mlrt_ops.types import RuleError
 
 _UNARY = {
     **{name: f"np.{name.lower()}" for name in ("Abs", "Ceil", "Cos", "Exp", "Floor", "Log")},
@@ -48,7 +49,7 @@ def _variadic(kernel: str, node: Node, first: Value, /, *rest: Value) -> Value:
 
 for _table, _translator in ((_UNARY, _unary), (_BINARY, _binary), (_VARIADIC, _variadic)):
     for _name, _kernel in _table.items():
-        operator(_name)(functools.partial(_translator, _kernel))  # type: ignore[arg-type]
+        operator(_name)(functools.partial(_translator, _kernel))
 
 
 @operator("Erf")
@@ -67,6 +68,8 @@ def where(node: Node, condition: Value, x: Value, y: Value) -> Value:
 def power(node: Node, x: Value, y: Value) -> Value:
     """The result has the base's type, whatever the exponent's."""
     base = dtype(x)
+    if y.constant is not None and y.constant.ndim == 0 and y.constant == 2:
+        return node.emit("np.square", x)
     if dtypes.is_float(base):
         # An exponent may be too precise, or too large, for a narrow base's type.
         wide = base if base.itemsize >= 4 or dtype(y) == base else dtypes.F32
@@ -100,7 +103,11 @@ def gemm(
         return node.emit("np.multiply", node.cast(x, real), node.constant(factor, real))
 
     same_dtype(a, b, c or a)
-    left = node.emit("np.transpose", a, axes=[1, 0]) if transA else a
+    count = rank(a)
+    if transA and count is None:
+        raise RuleError("transA needs an input of known rank")
+    swapped = [*range((count or 0) - 2), -1, -2]
+    left = node.emit("np.transpose", a, axes=swapped) if transA and count != 1 else a
     right = node.emit("np.transpose", b, axes=[1, 0]) if transB else b
     result = scaled(node.emit("np.matmul", left, right), alpha)
     if c is not None and beta != 0:

@@ -1,0 +1,162 @@
+"""Overlap on two workers, many streams and calls at once, and the event loop's responsiveness."""
+
+from __future__ import annotations
+
+import gc
+import sys
+import time
+from collections.abc import Callable
+
+import numpy as np
+import trio
+
+import mlrt
+from benchmarks import harness
+
+
+def two_branches(what: str, op: str) -> None:
+    type = "tensor<512x512xf32>"
+    lines = [
+        f"%{branch}{i + 1} = {op.format(f'%{branch}{i}', f'%{branch}0')}"
+        for branch in "ab"
+        for i in range(24)
+    ]
+    program = mlrt.parse(
+        f"func.func @main(%a0: {type}, %b0: {type}) -> ({type}, {type}) {{\n"
+        + "\n".join([*lines, "return %a24, %b24 }"])
+    )
+    a, b = np.random.default_rng(0).random((2, 512, 512), np.float32) / 256
+    with harness.on_workers(program, 1) as one, harness.on_workers(program, 2) as two:
+        np.testing.assert_equal(one.run_sync(a, b), two.run_sync(a, b))
+        slow, fast = harness.compare(lambda: one.run_sync(a, b), lambda: two.run_sync(a, b))
+    print(
+        f"two branches of {what}: {harness.seconds(slow)} on one worker, {harness.seconds(fast)} on two, {slow / fast:.2f} times faster"
+    )
+
+
+# A binary tree of streams. Every leaf waits at one gate, which opens only once all have arrived.
+TREE = """
+func.func @leaf(%n: tensor<i64>, %gate: !mlrt.future, %arrived: !mlrt.promise, %sum: !mlrt.promise) {
+  mlrt.promise_control(%arrived)
+  mlrt.await_control(%gate)
+  mlrt.promise(%sum, %n)
+  return
+}
+func.func @fork(%n: tensor<i64>, %gate: !mlrt.future, %arrived: !mlrt.promise, %sum: !mlrt.promise) {
+  %two = np.const() {value = dense<2> : tensor<i64>}
+  %half = np.floor_divide(%n, %two)
+  %rest = np.subtract(%n, %half)
+  %p:4, %f:4 = mlrt.allocate_futures() {num = 4}
+  %left = mlrt.async(%half, %gate, %p#0, %p#1) {callee = @node}
+  %right = mlrt.async(%rest, %gate, %p#2, %p#3) {callee = @node}
+  mlrt.await_all_control(%f#0, %f#2)
+  mlrt.promise_control(%arrived)
+  %a, %b = mlrt.await_all(%f#1, %f#3) : tensor<i64>, tensor<i64>
+  %total = np.add(%a, %b)
+  mlrt.promise(%sum, %total)
+  mlrt.await_all_handle(%left, %right)
+  return
+}
+func.func @node(%n: tensor<i64>, %gate: !mlrt.future, %arrived: !mlrt.promise, %sum: !mlrt.promise) {
+  %one = np.const() {value = dense<1> : tensor<i64>}
+  %many = np.greater(%n, %one)
+  mlrt.cond(%many, %n, %gate, %arrived, %sum) {then = @fork, else = @leaf}
+  return
+}
+func.func @main(%n: tensor<i64>) -> tensor<i64> {
+  %p:3, %f:3 = mlrt.allocate_futures() {num = 3}
+  %tree = mlrt.async(%n, %f#0, %p#1, %p#2) {callee = @node}
+  mlrt.await_control(%f#1)
+  mlrt.promise_control(%p#0)
+  %total = mlrt.await(%f#2)
+  mlrt.await_handle(%tree)
+  return %total
+}
+"""
+
+
+def growth(what: str, run: Callable[[int], None], most: int) -> None:
+    """Time for each of a tenth as many and of `most`, and memory left behind by repeats."""
+    few, many = harness.compare(lambda: run(most // 10), lambda: run(most), rounds=3)
+    harness.report(f"{most:,} {what}, each", many / most, f"{most // 10:,}:", few / (most // 10))
+    blocks = []
+    for _ in range(5):
+        run(most)
+        gc.collect()
+        blocks.append(sys.getallocatedblocks())
+    print(f"  allocated blocks after each of five repeats: {blocks}")
+
+
+def live_streams() -> None:
+    program = mlrt.parse(TREE)
+
+    def run(leaves: int) -> None:
+        assert program.run_sync(leaves)["output_0"] == leaves
+
+    growth("streams waiting at once", run, 100_000)
+
+
+def concurrent_calls() -> None:
+    arrivals: list[tuple[list[int], trio.Event]] = []
+
+    @mlrt.kernel("benchmark.meet", results=[mlrt.TensorSpec((), "int64")])
+    async def meet(x: np.ndarray) -> np.ndarray:
+        missing, everyone = arrivals[-1]
+        missing[0] -= 1
+        if not missing[0]:
+            everyone.set()
+        await everyone.wait()
+        return x
+
+    program = mlrt.parse("""func.func @main(%x: tensor<i64>) -> tensor<i64> {
+        %y = benchmark.meet(%x)
+        %z = np.add(%y, %y)
+        return %z }""")
+
+    async def call(x: int) -> None:
+        assert (await program.run(x))["output_0"] == 2 * x
+
+    async def run(count: int) -> None:
+        arrivals[:] = [([count], trio.Event())]
+        async with trio.open_nursery() as nursery:
+            for x in range(count):
+                nursery.start_soon(call, x)
+
+    growth("calls in flight at once", lambda count: trio.run(run, count), 10_000)
+
+
+async def timer_lateness() -> None:
+    program = mlrt.load(harness.minilm_path())
+
+    async def lateness() -> float:
+        late = []
+        for _ in range(1500):
+            due = time.perf_counter() + 0.002
+            await trio.sleep(0.002)
+            late.append(time.perf_counter() - due)
+        return float(np.percentile(late, 99))
+
+    async def flat_out(inputs: dict[str, np.ndarray]) -> None:
+        while True:
+            await program.run(inputs)
+
+    for batch, length in ((1, 16), (16, 128)):
+        inputs = harness.minilm_inputs(batch, length)
+        await program.run(inputs)
+        idle = await lateness()
+        async with trio.open_nursery() as nursery:
+            for _ in range(4):
+                nursery.start_soon(flat_out, inputs)
+            busy = await lateness()
+            nursery.cancel_scope.cancel()
+        harness.report(
+            f"timer lateness at p99, MiniLM {batch}x{length} flat out", busy, "idle", idle
+        )
+
+
+if __name__ == "__main__":
+    two_branches("matrix products", "np.matmul({}, {})")
+    two_branches("NumPy kernels that do not split", "np.arctan({})")
+    live_streams()
+    concurrent_calls()
+    trio.run(timer_lateness)
