@@ -15,7 +15,7 @@ from mlrt.api import values
 from mlrt.errors import ProgramError
 from mlrt.ir import registry
 from mlrt.link import ownership
-from mlrt.link.reports import KernelRaised
+from mlrt.ir.failures import KernelRaised
 from mlrt_ops import dims, dtypes, types
 from mlrt_ops.attributes import Attributes
 from mlrt_ops.kernel import Effects, Kernel

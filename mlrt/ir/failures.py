@@ -9,9 +9,15 @@ from mlrt.ir.graph import Location
 from mlrt_ops import types
 
 
+class KernelRaised(Exception):
+    """Carries, as its cause, whatever a user's kernel raised, be that an mlrt error or not."""
+
+
 def kernel_error(
     name: str, location: Location, operands: Sequence[object], cause: BaseException
 ) -> KernelError:
+    if isinstance(cause, KernelRaised):
+        cause = cause.__cause__ or cause
     known = [type for type in map(types.type_of, operands) if types.is_data(type)]
     shown = [str(type) for type in known]
     reason = str(cause).strip()

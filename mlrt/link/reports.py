@@ -18,10 +18,6 @@ from mlrt_scheduler.pool import Job
 _LISTED = 20
 
 
-class KernelRaised(Exception):
-    """Carries, as its cause, whatever a user's kernel raised, be that an mlrt error or not."""
-
-
 @attrs.frozen
 class Wait:
     """One stream that is waiting."""
@@ -46,8 +42,7 @@ def explain(error: BaseException) -> BaseException:
     if site is not None and isinstance(error, QueueClosedError):
         explained = QueueClosedError(f"{site.location}: {site.name}: {error}")
     elif site is not None and not isinstance(error, Error):
-        cause = error.__cause__ if isinstance(error, KernelRaised) else None
-        explained = kernel_error(site.name, site.location, site.operands, cause or error)
+        explained = kernel_error(site.name, site.location, site.operands, error)
     elif not isinstance(error, Error):
         explained = Error(f"the call failed: {error!r}")
         explained.__cause__ = error

@@ -166,9 +166,8 @@ def _choose(node: _Node, threshold: int, is_entry: bool) -> _Stream:
             continue
         for neighbour in [other for member in stream.nodes for other in member.neighbours]:
             other = neighbour.stream
-            if other is not None and other is not stream and other in siblings:
-                if stream.cost >= threshold:
-                    break
+            cheap = other is not None and max(stream.cost, other.cost) < threshold
+            if other is not None and cheap and other is not stream and other in siblings:
                 stream = stream.absorb(other)
     apart: list[_Stream] = []
     leftover = None

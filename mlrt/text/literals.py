@@ -102,6 +102,10 @@ def _parse_value(scanner: Scanner) -> Any:
         raise scanner.error("this constant was left out; print with `mlrt dis --constants`")
     if scanner.keyword("dense"):
         return _parse_dense(scanner)
+    if scanner.accept("#mlrt.strings<dense"):
+        strings = _parse_dense(scanner)
+        scanner.expect(">")
+        return strings
     if scanner.keyword("array"):
         scanner.expect("<")
         parse_dtype(scanner)

@@ -120,7 +120,9 @@ class _Printer:
         if isinstance(value, np.dtype):
             return dtypes.NAMES[value]
         if isinstance(value, np.ndarray):
-            return f"{self._dense(value)} : {TensorType(value.dtype, value.shape)}"
+            dense = f"{self._dense(value)} : {TensorType(value.dtype, value.shape)}"
+            opaque = self._generic and value.dtype == dtypes.STRING  # xdsl has no dense strings.
+            return f"#mlrt.strings<{dense}>" if opaque else dense
         if isinstance(value, float) and not math.isfinite(value):
             return f"0x{struct.pack('>d', value).hex().upper()} : f64"
         return _scalar(value)

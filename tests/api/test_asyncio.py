@@ -1,0 +1,116 @@
+import asyncio
+
+import pytest
+import trio
+
+import mlrt
+from tests.helpers import I64, SQUARE, forever, function_of, program
+
+ONE = function_of("%r = test.f(%a) return %r", types=["I"])
+
+
+def test_runtime_futures_and_queues():
+    async def main():
+        async with mlrt.open_runtime(workers=2) as runtime:
+            promise, future = mlrt.promise()
+            y = runtime.start(mlrt.parse(SQUARE), future)["y"]
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(y, 0.001)  # Giving up on a future harms nothing.
+            asyncio.get_running_loop().call_soon(promise.set, [2])
+            queue = runtime.queue("q", capacity=1)
+            return await asyncio.gather(y, queue.get(), queue.put(7))
+
+    y, item, _ = asyncio.run(main())
+    assert (y.tolist(), item) == ([5], 7)
+
+
+def test_asyncio_kernels_run_on_the_callers_loop_and_overlap():
+    async def main():
+        both, loop = asyncio.Barrier(2), asyncio.get_running_loop()
+
+        @mlrt.kernel("test.f", results=[I64], loop="asyncio")
+        async def meet(x):
+            assert asyncio.get_running_loop() is loop
+            return await both.wait()
+
+        loaded = program("""
+        func.func @f(%a: I) -> I { %r = test.f(%a) return %r }
+        func.func @zero(%a: I) -> I { return %a }
+        func.func @main(%a: I) -> (I, I) {
+          %x = test.f(%a)
+          %y = mlrt.try_call(%a) {callee = @f, fallback = @zero}
+          return %x, %y
+        }""")
+        return await loaded.with_options(timeout=20).run(9)
+
+    assert sorted(asyncio.run(main()).values()) == [0, 1]
+
+
+@pytest.mark.parametrize("library", [asyncio, trio])
+@pytest.mark.parametrize("how", ["cancel", "deadline", "block fails"])
+def test_cancellation_reaches_kernels_before_the_caller_is_back(library, how):
+    log = []
+
+    async def main():
+        entered, arrival = mlrt.promise()
+
+        @mlrt.kernel("test.f", results=[I64], loop=library.__name__)
+        async def wait(x):
+            try:
+                entered.set(None)
+                await library.sleep(100)
+            finally:
+                log.append("kernel cancelled")
+
+        if how == "deadline":
+            with pytest.raises(mlrt.DeadlineError):
+                await program(ONE).with_options(timeout=0.5).run(1)
+        elif how == "cancel":
+            task = asyncio.create_task(program(ONE).run(1))
+            await arrival
+            task.cancel()
+            with pytest.raises(asyncio.CancelledError):
+                await task
+        else:
+            with pytest.raises(KeyError):
+                async with mlrt.open_runtime() as runtime:
+                    runtime.start(program(ONE), 1)
+                    await arrival
+                    raise KeyError
+        log.append("caller back")
+        assert len(asyncio.all_tasks()) == 1
+
+    asyncio.run(main())
+    assert log == ["kernel cancelled", "caller back"]
+
+
+def test_a_kernel_that_is_cancelled_from_outside_fails_its_call():
+    @mlrt.kernel("test.f", results=[I64], loop="asyncio")
+    async def cancelled(x):
+        asyncio.current_task().cancel()
+        await asyncio.sleep(100)
+
+    with pytest.raises(mlrt.KernelError, match="cancelled"):
+        asyncio.run(program(ONE).run(1))
+
+
+def test_asyncio_timeout_stops_an_endless_loop():
+    async def main():
+        async with asyncio.timeout(0.02):
+            await forever(1).run(1)
+
+    with pytest.raises(TimeoutError):
+        asyncio.run(main())
+
+
+@pytest.mark.parametrize("library", [asyncio, trio])
+def test_run_sync_inside_a_running_loop_as_in_a_notebook(library):
+    @mlrt.kernel("test.f", results=[I64], loop=library.__name__)
+    async def wait(x):
+        await library.sleep(0)
+        return x + 1
+
+    async def cell():
+        return program(ONE).run_sync(1)["output_0"]
+
+    assert asyncio.run(cell()) == trio.run(cell) == 2

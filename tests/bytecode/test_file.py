@@ -1,0 +1,161 @@
+import io
+import mmap
+import struct
+import zlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import mlrt
+from mlrt.bytecode import writer
+from mlrt.bytecode.registers import allocate
+from mlrt.text import parser
+from tests.helpers import I64, SQUARE, assert_same, floats, function_of, program, reference
+
+GOLDEN = Path(__file__).with_name("golden_v1.mlrt")
+
+
+def repaired(data):
+    return bytes(data[:12]) + struct.pack("<I", zlib.crc32(data[16:])) + bytes(data[16:])
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(data):
+        path = tmp_path / "program.mlrt"
+        path.unlink(missing_ok=True)  # An earlier program may still have it mapped.
+        path.write_bytes(data)
+        return mlrt.load(path)
+
+    return load
+
+
+def encoded(module):
+    writer.write(module, file := io.BytesIO())
+    return file.getvalue()
+
+
+def test_version_1_still_opens_whole():
+    loaded, x = mlrt.load(GOLDEN), floats(3, 4)
+    want = reference(GOLDEN.with_suffix(".mlir").read_text("utf-8"), x, 2)
+    assert_same(list(loaded.run_sync(x, 2).values()), want, 1e-6)
+    assert loaded["words"].run_sync()["words"].tolist() == ["grüß", ""]
+    for kept in ('loc("golden_v1.mlir":3:3)', "{cost = 7}", "fused 1", "@main_stream_1", '"batch"'):
+        assert kept in loaded.text()
+
+
+def test_saving_a_loaded_program_changes_nothing(load):
+    data = encoded(mlrt.load(GOLDEN.with_suffix(".mlir"))._module)
+    assert encoded(load(data)._module) == data
+
+
+def test_the_documented_layout_is_enough_for_another_reader():
+    data = GOLDEN.read_bytes()
+    magic, version, checksum, size, count, start = struct.unpack_from("<8sIIQQQ", data)
+    assert (magic, version, checksum, size) == (b"\x89MLRT\r\n\x1a", 1, zlib.crc32(data[16:]), len(data))
+    words = iter(struct.unpack_from(f"<{count}q", data, 64))
+
+    def take(n):
+        return [next(words) for _ in range(n)]
+
+    def each(item):
+        return [item() for _ in range(next(words))]
+
+    def attribute():
+        return each(attribute) if next(words) == 8 else next(words)
+
+    def instruction():
+        name = strings[take(9)[0]]
+        each(lambda: take(2)), each(lambda: take(2)), each(lambda: (next(words), attribute()))
+        return name
+
+    def function():
+        name = strings[take(8)[0]]
+        each(lambda: take(2))
+        results, kernels = each(lambda: take(2)), each(instruction)
+        take(len(results) + 4)
+        return name, kernels
+
+    strings = [data[start + at :][:n].decode() for at, n in each(lambda: take(2))]
+    each(lambda: (next(words), each(lambda: next(words))) if next(words) == 0 else next(words))
+    assert all((start + offset) % 64 == 0 for _, offset, _ in each(lambda: take(3)))
+    assert dict(each(function))["double"] == ["np.add"]
+    assert next(words, None) is None
+
+
+def test_constants_are_mapped_not_copied():
+    ops = [op for f in mlrt.load(GOLDEN)._module.functions.values() for op in f.ops]
+    array = next(r.constant for op in ops for r in op.results if r.constant is not None and r.constant.dtype == "f4")
+    assert array.ctypes.data % 64 == 0 and not array.flags.writeable
+    while isinstance(array, np.ndarray):
+        array = array.base
+    assert isinstance(array.obj, mmap.mmap)
+
+
+def test_registers_are_reused_after_their_last_use():
+    body = "%x = np.add(%a, %a) %y = np.add(%x, %b) %z = np.add(%y, %b) return %z"
+    bytecode = allocate(parser.parse(function_of(body, floats(1), floats(1))).functions["main"])
+    assert [i.last_uses for i in bytecode.instructions] == [(False, True), (True, False), (True, True)]
+    assert [bytecode.register[i.op.results[0]] for i in bytecode.instructions] == [2, 0, 2]
+
+
+def test_every_truncation_and_every_changed_byte_is_caught(load):
+    data = encoded(mlrt.parse(SQUARE)._module)
+    for length in range(1, len(data), 7):
+        with pytest.raises(mlrt.ProgramError, match="truncated"):
+            load(data[:length])
+    for at in range(len(data)):
+        with pytest.raises(mlrt.ProgramError, match="damaged|truncated|newer"):
+            load(data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :])
+
+
+def test_a_newer_version_and_an_unknown_kernel_are_named(load):
+    data = GOLDEN.read_bytes()
+    with pytest.raises(mlrt.ProgramError, match="format version is 2, newer"):
+        load(data[:8] + b"\2" + data[9:])
+    with pytest.raises(mlrt.ProgramError, match="golden_v1.mlir:19:3: unknown kernel 'os.exec'"):
+        load(repaired(data.replace(b"nn.gelu", b"os.exec")))
+
+
+def test_a_users_kernel_is_looked_up_at_load(load):
+    mlrt.kernel("test.f", results=[I64])(lambda x: x + 1)
+    data = encoded(program(function_of("%r = test.f(%a) return %r", np.int64(0)))._module)
+    mlrt.kernel("test.f", results=[I64])(lambda x: x + 2)
+    assert load(data).run_sync(1)["output_0"] == 3
+    mlrt.kernel("test.f", results=[mlrt.TensorSpec((), "float32")])(lambda x: 1.0)
+    with pytest.raises(mlrt.ProgramError, match="test.f: expected tensor<i64>, got tensor<f32>"):
+        load(data)
+
+
+def test_wrong_words_under_a_right_checksum_raise_only_mlrt_errors(load):
+    data = GOLDEN.read_bytes()
+    count = struct.unpack_from("<Q", data, 24)[0]
+    chance = np.random.default_rng(0)
+    refused = 0
+    for word in range(count):
+        changed = bytearray(data)
+        old = struct.unpack_from("<q", data, 64 + 8 * word)[0]
+        struct.pack_into("<q", changed, 64 + 8 * word, chance.choice([old + 1, old - 1, 0, 1, 2**40]))
+        try:
+            load(repaired(changed)).with_options(timeout=5).run_sync(floats(3, 4), 2)
+        except mlrt.Error:
+            refused += 1
+    assert refused > count // 3
+
+
+def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
+    path = tmp_path / "p.mlrt"
+    mlrt.parse(SQUARE).save(path)
+    loaded, before = mlrt.load(path), path.read_bytes()
+
+    def fill_the_disk(module, file):
+        file.write(b"half")
+        raise OSError(28, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(mlrt.ProgramError, match="No space left"):
+        patch.setattr(writer, "write", fill_the_disk)
+        loaded.save(path)
+    assert path.read_bytes() == before and list(tmp_path.iterdir()) == [path]
+    mlrt.load(GOLDEN).save(path)  # Replacing the file does not disturb a program that maps it.
+    assert loaded.run_sync([2])["y"].tolist() == [5]

@@ -1,0 +1,86 @@
+import json
+import sys
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+from mlrt.cli import main
+from tests.helpers import FOREVER, SQUARE, expand, function_of
+
+
+@pytest.fixture
+def mlrt(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "square.mlir").write_text(SQUARE)
+
+    def run(line, status=0):
+        monkeypatch.setattr(sys, "argv", ["mlrt", *line.split()])
+        with pytest.raises(SystemExit) as exited:
+            main()
+        printed = capsys.readouterr()
+        assert exited.value.code == status, printed.err
+        return printed.err if status else printed.out
+
+    return run
+
+
+def test_compile_then_run_dis_and_info(mlrt):
+    mlrt("compile square.mlir -o square.mlrt")
+    assert mlrt("run square.mlrt -i x=[1,2] --workers 1 -o out.npz") == "y: float32[2]\n  [2., 5.]\n"
+    with np.load("out.npz") as saved:
+        assert saved["y"].tolist() == [2, 5]
+    assert mlrt("dis square.mlrt") == mlrt("dis square.mlir")
+    assert '"mlrt.await"(%f) : (!mlrt.future)' in mlrt("dis square.mlrt --generic")
+    assert "input   x  float32[?]" in mlrt("info square.mlrt")
+    assert json.loads(mlrt("info square.mlrt --json"))["kernels"]["mlrt.async"] == 1
+
+
+@pytest.mark.parametrize("given", ["x=X.NPY", "x=x.json", "all.npz", "all.json", "all.safetensors"])
+def test_input_files(mlrt, tmp_path, given):
+    x = np.array([1, 2], "f4")
+    with open("X.NPY", "wb") as file:
+        np.save(file, x)
+    np.savez("all.npz", x=x)
+    save_file({"x": x}, "all.safetensors")
+    (tmp_path / "x.json").write_text("[1,\r\n 2]\r\n", "utf-8-sig")
+    (tmp_path / "all.json").write_text('{"x": [1, 2]}', "utf-16")
+    assert json.loads(mlrt(f"run square.mlir --json -i {given}")) == {"y": [2, 5]}
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "message"),
+    [
+        ("run square.mlir", 1, "missing input 'x'"),
+        ("run absent.mlir", 1, "No such file"),
+        ("run square.mlir -i x=[1,", 1, "neither JSON"),
+        ("run square.mlir -i x=[1] -i x=[2]", 1, "given twice"),
+        ("run square.mlir -i x=absent.npy", 1, "cannot read it"),
+        ("run square.mlir -i x=bad.npy", 1, "not a valid .npy file"),
+        ("run square.mlir -i x", 1, "expected NAME=VALUE"),
+        ("run square.mlir -i x=[1] --function f", 1, "no exported function 'f'"),
+        ("run square.mlir -i x=[1] -o absent/out.npz", 1, "cannot write it"),
+        ("run square.mlir --kernels absent", 1, "No module named 'absent'"),
+        ("run forever.mlir -i x=1 --timeout 0.01", 1, "did not finish"),
+        ("compile square.mlir -o square.mlir", 1, "overwrite the source"),
+        ("compile square.mlir", 2, "--output"),
+        ("run square.mlir --workers 0", 2, "--workers"),
+    ],
+)
+def test_mistakes_get_one_message(mlrt, tmp_path, line, status, message):
+    (tmp_path / "bad.npy").write_text("junk")
+    (tmp_path / "forever.mlir").write_text(expand(FOREVER.replace("COST", "1")))
+    assert message in mlrt(line, status)
+
+
+@pytest.mark.parametrize("module", ["shouting", "shouting.py"])
+def test_kernels_from_a_module(mlrt, tmp_path, module):
+    (tmp_path / "shouting.py").write_text(
+        "import mlrt\n"
+        "@mlrt.kernel('app.shout', results=[mlrt.TensorSpec((), str)])\n"
+        "async def shout(text): return text.item().upper() + '\\x1b[2J'\n"
+    )
+    (tmp_path / "p.mlir").write_text(function_of("%r = app.shout(%a) return %r", types=["tensor<!mlrt.string>"]))
+    assert "unknown kernel 'app.shout'" in mlrt('run p.mlir -i a="hi"', 1)
+    assert r"'HI\x1b[2J'" in mlrt(f'run p.mlir -i a="hi" --kernels {module}')

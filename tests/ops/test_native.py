@@ -1,0 +1,207 @@
+"""Generated code against NumPy, on awkward sizes, layouts and values."""
+
+import math
+
+import numpy as np
+import pytest
+import threadpoolctl
+
+import mlrt
+from mlrt_ops import attributes, blas
+from mlrt_ops.fused import FusedGroup, Member
+from mlrt_ops.kernels import KERNELS
+from mlrt_ops.native.gemm import Gemm
+from mlrt_ops.team import Team
+from mlrt_scheduler.pool import Pool
+from tests.helpers import check, floats, function_of
+
+SPECIAL = [0.0, -0.0, 1.0, -1.0, np.inf, -np.inf, np.nan, 1e-40, 3e38, -3e38, 88.7, -103.0, 0.5, 2.5]
+DTYPES = ["f4", "f8", "i1", "i4", "i8", "u1", "u8", "?"]
+
+
+@pytest.fixture
+def team():
+    pool = Pool(3)
+    yield Team(pool)
+    pool.close()
+
+
+def native(team, name, *operands, **given):
+    kernel = KERNELS[name]
+    member = Member(kernel, attributes.normalize(given, kernel.attributes), tuple(range(len(operands))))
+    return FusedGroup([member], [None] * len(operands))(team, *operands)
+
+
+def awkward(dtype):
+    dtype = np.dtype(dtype)
+    if dtype.kind == "f":
+        return np.array([*SPECIAL, *floats(23) * 5], dtype)
+    if dtype.kind == "b":
+        return np.arange(19) % 3 == 0
+    info = np.iinfo(dtype)
+    return np.array([info.min, info.max, info.min + 1, *range(17)], dtype)
+
+
+@pytest.mark.parametrize("name", [n for n, k in KERNELS.items() if k.formula and not k.attributes])
+def test_formula_means_what_the_kernel_does(team, name):
+    kernel = KERNELS[name]
+    count = kernel.arity[0]
+    mixes = [[dtype] * count for dtype in DTYPES] + [["i1", "f4", "u1"][:count], ["u1", "i4", "i1"][:count]]
+    compiled = 0
+    for mix in mixes:
+        # Each operand varies along its own axis, so every combination of values occurs.
+        operands = [awkward(d).reshape(-1, *[1] * axis) for axis, d in enumerate(mix)]
+        if (got := native(team, name, *operands)) is not None:
+            compiled += 1
+            with np.errstate(all="ignore"):
+                want = kernel.bind(operands, {})(*operands)
+            if want.dtype.kind == "f":
+                info = np.finfo(want.dtype)
+                np.testing.assert_allclose(got, want, 4 * info.eps, info.smallest_normal, strict=True)
+            else:
+                np.testing.assert_array_equal(got, want, strict=True)
+    assert compiled or name == "np.power"  # It compiles only for a constant exponent.
+
+
+@pytest.mark.parametrize("target", DTYPES)
+def test_casts(team, target):
+    for source in DTYPES:
+        x = awkward(source)
+        got = native(team, "np.astype", x, dtype=np.dtype(target))
+        if x.dtype.kind == "f" and np.dtype(target).kind in "iu":
+            assert got is None
+        else:
+            np.testing.assert_array_equal(got, x.astype(target), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "exact", "dtype"),
+    [(f"np.{f.__name__}", f, d) for f in (np.exp, np.log, np.tanh) for d in ("f4", "f8")]
+    + [("nn.erf", np.vectorize(math.erf), "f4")],
+)
+def test_transcendentals_are_within_four_ulps(team, name, exact, dtype):
+    info = np.finfo(dtype)
+    sizes = np.geomspace(float(info.smallest_subnormal), float(info.max) / 2, 20_000)
+    x = np.concatenate([sizes, -sizes, np.linspace(-110, 110, 20_001), np.linspace(-5, 5, 20_001)])
+    x = x.astype(dtype)
+    with np.errstate(all="ignore"):
+        want = exact(x.astype(np.float64)).astype(dtype)
+    np.testing.assert_allclose(native(team, name, x), want, 4 * info.eps, 2 * info.smallest_subnormal)
+
+
+def layouts(x):
+    yield x
+    yield np.asfortranarray(x)
+    yield np.repeat(x, 2, -1)[..., ::2]
+    yield x[::-1].copy()[::-1]
+    yield np.frombuffer(b"\0" + x.tobytes(), x.dtype, offset=1).reshape(x.shape)  # Misaligned.
+
+
+@pytest.mark.parametrize("shape", [(1,), (15,), (16,), (3, 17), (5, 1), (2, 3, 4, 33), (70_001,), (900, 301)])
+def test_rows_of_any_length_and_layout(team, shape):
+    x = floats(*shape) * 4
+    scale, bias = floats(shape[-1], seed=1), floats(*shape[:-1], 1, seed=2)
+    for name, operands, given in [
+        ("nn.softmax", [], {}),
+        ("nn.layer_norm", [scale, bias], {}),
+        ("nn.gelu", [], {"approximate": "tanh"}),
+        ("np.subtract", [bias], {}),
+        *((f"np.{r}", [], {"axis": (-1,), "keepdims": True}) for r in ("sum", "mean", "max", "min")),
+    ]:
+        wide = [operand.astype(np.float64) for operand in (x, *operands)]
+        want = KERNELS[name].bind(wide, given)(*wide)
+        for view in layouts(x):
+            got = native(team, name, view, *operands, **given)
+            np.testing.assert_allclose(got, want, 1e-5, 1e-5)
+            assert got.shape == want.shape
+
+
+def test_nan_and_infinity_in_rows(team):
+    x = np.tile(floats(40), (4, 1))
+    x[0, 3], x[1, 39], x[2], x[3, :20] = np.nan, np.inf, -np.inf, -np.inf
+    for name, given in [("nn.softmax", {}), ("np.max", {"axis": (1,), "keepdims": True})]:
+        with np.errstate(all="ignore"):
+            want = KERNELS[name].bind([x], given)(x)
+        np.testing.assert_allclose(native(team, name, x, **given), want, 1e-6)
+
+
+def test_values_that_cross_several_reductions(launches):
+    x, y = floats(300, 77), floats(77, seed=1)
+    body = """
+      %e = np.exp(%a)
+      %t = np.tanh(%b)
+      %s = np.sum(%e) {axis = [-1], keepdims = true}
+      %u = np.add(%e, %t)
+      %v = np.divide(%u, %s)
+      %m = np.max(%v) {axis = [1], keepdims = true}
+      %w = np.multiply(%v, %e)
+      %k = np.mean(%m) {axis = [1], keepdims = true}
+      %r = np.subtract(%w, %k)
+      return %r"""
+    check(function_of(body, x, y), x, y, tolerance=1e-5)
+    assert launches
+
+
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [
+        ((1, 1), (1, 1)),
+        ((7, 5), (5, 17)),
+        ((150, 385), (385, 33)),
+        ((3, 1, 13), (13, 70)),
+        ((2, 1, 11, 800), (3, 800, 16)),
+        ((5, 9), (4, 9, 130)),
+        ((4, 1, 9), (4, 9, 3)),
+    ],
+)
+def test_matrix_products(team, left, right):
+    a, b = floats(*left), floats(*right, seed=1)
+    want = a.astype(np.float64) @ b
+    results = [Gemm(None)(team, x, y) for x, y in zip(layouts(a), layouts(b), strict=True)]
+    if b.ndim == 2:
+        results += [Gemm(y)(team, x, y) for x, y in zip(layouts(a), layouts(b), strict=True)]
+    np.testing.assert_allclose(results[0], want, 1e-4, 1e-4)
+    for got in results:
+        np.testing.assert_array_equal(got, results[0], strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8", "i4"])
+async def test_results_do_not_depend_on_the_workers(dtype):
+    a, b = floats(700, 200, dtype=dtype), floats(200, 130, seed=1, dtype=dtype)
+    body = "%m = np.matmul(%a, %b) %s = np.sum(%m) {axis = [1], keepdims = true} %r = np.add(%m, %s) return %r"
+    (want,) = check(function_of(body, a, b), a, b, tolerance=1e-3)
+    for workers in (1, 3):
+        async with mlrt.open_runtime(workers) as runtime:
+            got = await runtime.run(mlrt.parse(function_of(body, a, b)), a, b)
+        np.testing.assert_array_equal(got["output_0"], want)
+
+
+def test_large_kernels_are_split_and_small_ones_compile_nothing(launches):
+    program = mlrt.parse(function_of("%e = np.exp(%a) %r = np.add(%e, %a) return %r", types=["tensor<?xf32>"]))
+    program.run_sync(floats(100))
+    assert launches == []
+    program.run_sync(floats(1_000_000))
+    assert len(launches) == 1 and launches[0] > 2
+
+
+def test_an_error_in_a_shared_piece_reaches_the_owner(team):
+    def piece(index):
+        if index == 5:
+            raise ZeroDivisionError
+
+    with pytest.raises(ZeroDivisionError):
+        team.each(piece, 40)
+
+
+def test_blas_is_limited_only_while_in_use():
+    def threads():
+        return {entry["num_threads"] for entry in threadpoolctl.threadpool_info() if entry["user_api"] == "blas"}
+
+    if not threads():
+        pytest.skip("this NumPy's BLAS cannot be controlled")
+    with threadpoolctl.threadpool_limits(2):
+        with blas.one_thread:
+            assert threads() == {1}
+        a = floats(200, 200, dtype="f8")
+        check(function_of("%r = np.matmul(%a, %a) return %r", a), a, tolerance=1e-9)
+        assert threads() == {2}

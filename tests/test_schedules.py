@@ -1,0 +1,131 @@
+"""Random programs, with injected errors and cancellations, against the reference interpreter.
+
+For a long run: python -m tests.test_schedules 100000
+"""
+
+import gc
+import random
+import sys
+import threading
+from collections import Counter
+
+import numpy as np
+import pytest
+import trio
+
+import mlrt
+import mlrt.testing
+from mlrt.ir.interpreter import interpret
+from mlrt.text import parser
+from tests import random_programs
+from tests.random_programs import Injected
+
+X = np.array([5, -7, 11])
+SCHEDULES_PER_PROGRAM = 40
+
+
+class Case:
+    def __init__(self, seed):
+        text = random_programs.generate(seed)
+        self.program, module = mlrt.parse(text), parser.parse(text)
+        self.expected = {}
+        for fault in {0, *random.Random(seed).choices(range(1, 12), k=3)}:
+            try:
+                self.expected[fault] = interpret(module, "main", [X, np.int64(fault)])
+            except mlrt.KernelError as error:
+                assert isinstance(error.__cause__, Injected)
+                self.expected[fault] = None
+
+    async def call(self, runtime, chance, outcomes):
+        """One call, made in a random way, which may fail or be cut short."""
+        fault = chance.choice(sorted(self.expected))
+        limit = chance.choice([None, None, chance.random() * 1e-3])
+        style = chance.choice(["run", "timeout", "start", "thread"])
+        program = self.program.with_options(runtime=runtime, timeout=None if style == "run" else limit)
+        try:
+            if style == "start":
+                promise, future = mlrt.promise()
+                futures = runtime.start(program, X, future)
+                await trio.sleep(chance.random() * 1e-4)
+                promise.set(fault)
+                outputs = {name: await future for name, future in futures.items()}
+                if self.expected[fault] is None or limit is not None:
+                    outcomes["outputs came first"] += 1  # The rest of the call may still fail.
+                    return
+            elif style == "thread" and runtime._engine.choose is None:
+                outputs = await trio.to_thread.run_sync(program.run_sync, X, fault)
+            else:
+                with trio.move_on_after(limit if style == "run" and limit else np.inf) as scope:
+                    outputs = await program.run(X, fault)
+                if scope.cancelled_caught:
+                    outcomes["cancelled"] += 1
+                    return
+        except mlrt.DeadlineError:
+            assert limit is not None
+            outcomes["timed out"] += 1
+        except mlrt.KernelError as error:
+            assert self.expected[fault] is None, error
+            assert isinstance(error.__cause__, Injected) and error.__cause__.args == (fault,)
+            outcomes["injected error"] += 1
+        else:
+            np.testing.assert_equal(list(outputs.values()), self.expected[fault])
+            outcomes["right result"] += 1
+
+    async def scenario(self, runtime, seed, outcomes):
+        chance = random.Random(seed)
+
+        async def bystander():
+            outputs = await runtime.run(self.program, X, 0)
+            np.testing.assert_equal(list(outputs.values()), self.expected[0])
+
+        tasks = trio.lowlevel.current_statistics().tasks_living
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(bystander)
+            nursery.start_soon(self.call, runtime, random.Random(chance.random()), outcomes)
+        await runtime._drain()
+        assert not random_programs.running
+        await trio.testing.wait_all_tasks_blocked()
+        assert trio.lowlevel.current_statistics().tasks_living == tasks
+        for error in runtime._unseen.values():  # Those of calls whose outputs came first.
+            assert isinstance(error, mlrt.DeadlineError) or isinstance(error.__cause__, Injected)
+        runtime._unseen.clear()
+
+
+def run_schedules(first_program, programs, on_threads):
+    random_programs.register_kernels()
+    outcomes = Counter()
+    for number in range(first_program, first_program + programs):
+        case = Case(number)
+        threads = workers_alive()
+        random_programs.buffers.clear()
+        for seed in range(number * SCHEDULES_PER_PROGRAM, (number + 1) * SCHEDULES_PER_PROGRAM):
+
+            async def scenario(runtime, case=case, seed=seed):
+                await case.scenario(runtime, seed, outcomes)
+
+            async def threaded(scenario=scenario, seed=seed):
+                with trio.fail_after(60):
+                    async with mlrt.open_runtime(workers=1 + seed % 4) as runtime:
+                        await scenario(runtime)
+
+            trio.run(threaded) if on_threads else mlrt.testing.explore(scenario, [seed])
+        assert workers_alive() == threads
+        gc.collect()
+        assert [ref() for ref in random_programs.buffers if ref() is not None and ref() is not X] == []
+    return outcomes
+
+
+def workers_alive():
+    return sum(thread.name == "mlrt-worker" for thread in threading.enumerate())
+
+
+@pytest.mark.parametrize("on_threads", [False, True], ids=["seeded", "threads"])
+def test_random_programs_under_random_schedules(on_threads):
+    outcomes = run_schedules(0, 20, on_threads)
+    assert {"right result", "injected error", "cancelled", "timed out"} <= outcomes.keys()
+
+
+if __name__ == "__main__":
+    half = int(sys.argv[1]) // SCHEDULES_PER_PROGRAM // 2
+    print("seeded:", dict(run_schedules(0, half, False)))
+    print("threads:", dict(run_schedules(half, half, True)))
