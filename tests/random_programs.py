@@ -67,9 +67,15 @@ def generate(seed, size=10):
     generator = _Generator(random.Random(seed))
     body, values = generator.block(["%x"], size, depth=0)
     results = [values[-1], generator.chance.choice(values)]
-    main = f"func.func @main(%x: T, %fault: I) -> (T, T) {{\n{body}\nreturn {', '.join(results)}\n}}"
+    main = (
+        f"func.func @main(%x: T, %fault: I) -> (T, T) {{\n{body}\nreturn {', '.join(results)}\n}}"
+    )
     text = "\n".join([*generator.functions, main])
-    return expand(text.replace(" T", " tensor<3xi64>").replace("(T", "(tensor<3xi64>").replace("<T", "<tensor<3xi64>"))
+    return expand(
+        text.replace(" T", " tensor<3xi64>")
+        .replace("(T", "(tensor<3xi64>")
+        .replace("<T", "<tensor<3xi64>")
+    )
 
 
 class _Generator:
@@ -100,7 +106,15 @@ class _Generator:
         values, lines, deferred = list(values), [], []
         kinds = [self.arithmetic] * 3 + [self.probe] * 3
         if depth < 2:
-            kinds += [self.spawn, self.spawn, self.cond, self.loop, self.map, self.pipeline, self.attempt]
+            kinds += [
+                self.spawn,
+                self.spawn,
+                self.cond,
+                self.loop,
+                self.map,
+                self.pipeline,
+                self.attempt,
+            ]
         for _ in range(size):
             result = self.fresh()
             a, b = self.chance.choice(values[-3:]), self.chance.choice(values)
@@ -114,7 +128,9 @@ class _Generator:
                 later, result = deferred.pop(self.chance.randrange(len(deferred)))
                 lines.append(later)
                 values.append(result)
-        return "\n".join(lines + [later for later, _ in deferred]), values + [r for _, r in deferred]
+        return "\n".join(lines + [later for later, _ in deferred]), values + [
+            r for _, r in deferred
+        ]
 
     def arithmetic(self, r, a, b, depth):
         name = self.chance.choice(["add", "subtract", "multiply", "bitwise_xor"])
@@ -153,7 +169,9 @@ class _Generator:
     def map(self, r, a, b, depth):
         after = """%c = mlrt.await(%f) : T %d = np.subtract(RESULT, %c) mlrt.promise(%p, %d)
             return RESULT"""
-        body = self.function("%f: F, %p: P, %i: I, %x: T", "T", "%y = np.add(%x, %i)", ["%y"], after, depth)
+        body = self.function(
+            "%f: F, %p: P, %i: I, %x: T", "T", "%y = np.add(%x, %i)", ["%y"], after, depth
+        )
         return f"""{r}n = np.const() {{value = dense<3> : I}}
             {r}c, {r}l = mlrt.map_fn({r}n, {a}, {b}, %fault) {{body = {body}, carried = 1, limit = 2}}
             {r}s = mlrt.list_stack({r}l) {r}t = np.sum({r}s) {{axis = [0]}} {r} = np.add({r}t, {r}c)"""

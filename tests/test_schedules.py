@@ -41,7 +41,9 @@ class Case:
         fault = chance.choice(sorted(self.expected))
         limit = chance.choice([None, None, chance.random() * 1e-3])
         style = chance.choice(["run", "timeout", "start", "thread"])
-        program = self.program.with_options(runtime=runtime, timeout=None if style == "run" else limit)
+        program = self.program.with_options(
+            runtime=runtime, timeout=None if style == "run" else limit
+        )
         try:
             if style == "start":
                 promise, future = mlrt.promise()
@@ -111,7 +113,9 @@ def run_schedules(first_program, programs, on_threads):
             trio.run(threaded) if on_threads else mlrt.testing.explore(scenario, [seed])
         assert workers_alive() == threads
         gc.collect()
-        assert [ref() for ref in random_programs.buffers if ref() is not None and ref() is not X] == []
+        assert [
+            ref() for ref in random_programs.buffers if ref() is not None and ref() is not X
+        ] == []
     return outcomes
 
 

@@ -14,8 +14,8 @@ import numpy as np
 from mlrt.api import values
 from mlrt.errors import ProgramError
 from mlrt.ir import registry
-from mlrt.link import ownership
 from mlrt.ir.failures import KernelRaised
+from mlrt.link import ownership
 from mlrt_ops import dims, dtypes, types
 from mlrt_ops.attributes import Attributes
 from mlrt_ops.kernel import Effects, Kernel

@@ -79,7 +79,8 @@ class _Interpreter:
             except Error:
                 raise
             except Exception as error:
-                raise kernel_error(op.name, op.location, operands, error) from error
+                explained = kernel_error(op.name, op.location, operands, error)
+                raise explained from explained.__cause__
         results = [values[value] for value in function.returns]
         for item, port in zip(results, function.signature.results, strict=True):
             try:

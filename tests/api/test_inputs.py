@@ -20,7 +20,11 @@ def identity(type):
 
 def test_by_position_by_name_or_as_a_mapping():
     loaded = program(TWO)
-    for outputs in (loaded.run_sync(X, IDS), loaded.run_sync(X, ids=IDS), loaded.run_sync({"ids": IDS, "x": X})):
+    for outputs in (
+        loaded.run_sync(X, IDS),
+        loaded.run_sync(X, ids=IDS),
+        loaded.run_sync({"ids": IDS, "x": X}),
+    ):
         assert tuple(outputs) == loaded.output_names == ("y", "output_1")
         np.testing.assert_array_equal(outputs["y"], 2 * X)
     assert loaded["other"].run_sync() == {"output_0": 7}

@@ -59,13 +59,17 @@ def test_kernels_see_the_callers_context(register, call):
 
 @every_kind
 @every_caller
-@pytest.mark.parametrize("raised", [ValueError("no"), TimeoutError(), mlrt.InputError("inner"), StopIteration()])
+@pytest.mark.parametrize(
+    "raised", [ValueError("no"), TimeoutError(), mlrt.InputError("inner"), StopIteration()]
+)
 def test_any_exception_becomes_a_kernel_error(register, call, raised):
     def fail(x):
         raise raised
 
     register(fail, results=[I64])
-    with pytest.raises(mlrt.KernelError, match=r"<text>:2:\d+: test.f failed on \(tensor<i64>\)") as caught:
+    with pytest.raises(
+        mlrt.KernelError, match=r"<text>:2:\d+: test.f failed on \(tensor<i64>\)"
+    ) as caught:
         call(of(THREE), 1)
     # Python itself wraps a StopIteration that leaves a coroutine.
     assert raised in (caught.value.__cause__, caught.value.__cause__.__cause__)
@@ -105,7 +109,11 @@ def test_strings_and_no_results():
     seen = []
     mlrt.kernel("test.f", results=[mlrt.TensorSpec((None,), str)])(lambda n: ["ab"] * int(n))
     mlrt.kernel("test.log", results=[])(lambda words: seen.extend(words))
-    assert of("%r = test.f(%a) test.log(%r) return %r").run_sync(2)["output_0"].tolist() == seen == ["ab"] * 2
+    assert (
+        of("%r = test.f(%a) test.log(%r) return %r").run_sync(2)["output_0"].tolist()
+        == seen
+        == ["ab"] * 2
+    )
 
 
 def test_registering_again_affects_only_later_programs():
@@ -160,7 +168,9 @@ async def test_waiting_overlaps_with_compute_on_one_worker():
 
     mlrt.kernel("test.compute", results=[I64])(lambda x: computing.set() or int(waited.wait(20)))
     async with mlrt.open_runtime(workers=1) as runtime:
-        outputs = await runtime.run(of("%x = test.compute(%a) %y = test.wait(%a) return %x, %y", 2), 5)
+        outputs = await runtime.run(
+            of("%x = test.compute(%a) %y = test.wait(%a) return %x, %y", 2), 5
+        )
     assert list(outputs.values()) == [1, 5]
 
 
@@ -185,7 +195,9 @@ async def test_a_resource_keeps_program_order_and_excludes_other_calls(autojump_
         await trio.sleep(1)
         log.append(int(x))
 
-    loaded = of("%late = test.slow(%a) test.use(%late) %soon = np.negative(%a) test.use(%soon) return %a")
+    loaded = of(
+        "%late = test.slow(%a) test.use(%late) %soon = np.negative(%a) test.use(%soon) return %a"
+    )
     async with trio.open_nursery() as nursery:
         for x in (1, 2, 3):
             nursery.start_soon(loaded.run, x)
@@ -243,7 +255,9 @@ def test_control_futures_order_effects_even_after_splitting():
 
 
 async def test_a_kernel_may_run_another_program_on_a_full_runtime():
-    inner = of("%x = np.negative(%a) {cost = 9000000} %y = np.square(%a) {cost = 9000000} %r = np.add(%x, %y) return %r")
+    inner = of(
+        "%x = np.negative(%a) {cost = 9000000} %y = np.square(%a) {cost = 9000000} %r = np.add(%x, %y) return %r"
+    )
     async with mlrt.open_runtime(workers=1) as runtime:
         nested = inner.with_options(runtime=runtime)
         mlrt.kernel("test.f", results=[I64])(lambda x: nested.run_sync(x)["output_0"])

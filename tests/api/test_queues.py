@@ -96,4 +96,6 @@ async def test_an_item_of_the_wrong_type_is_a_kernel_error():
     async with mlrt.open_runtime() as runtime:
         await runtime.queue("q").put(1.5)
         with pytest.raises(mlrt.KernelError, match="expected tensor<i64>, got tensor<f64>"):
-            await runtime.run(program(function_of('%r = mlrt.dequeue() {queue = "q"} : I return %r')))
+            await runtime.run(
+                program(function_of('%r = mlrt.dequeue() {queue = "q"} : I return %r'))
+            )

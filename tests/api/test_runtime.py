@@ -39,7 +39,11 @@ async def test_an_early_output_is_the_callers_to_change(autojump_clock):
         await trio.sleep(1)
         return x.sum()
 
-    loaded = program(function_of("%x = np.stack(%a, %a) %y = test.slow(%x) return %x, %y", types=["I"], results=2))
+    loaded = program(
+        function_of(
+            "%x = np.stack(%a, %a) %y = test.slow(%x) return %x, %y", types=["I"], results=2
+        )
+    )
     async with mlrt.open_runtime() as runtime:
         early, late = runtime.start(loaded, 2).values()
         (await early)[...] = 0
@@ -61,8 +65,16 @@ async def test_a_failed_broken_or_wrong_input_fails_the_outputs_that_are_left():
     cause = ValueError("upstream")
     async with mlrt.open_runtime() as runtime:
         for spoil, error, message in [
-            (lambda promises: promises.clear(), mlrt.BrokenPromiseError, "dropped without being set"),
-            (lambda promises: promises[0].fail(cause), mlrt.BrokenPromiseError, "input 'b'.*upstream"),
+            (
+                lambda promises: promises.clear(),
+                mlrt.BrokenPromiseError,
+                "dropped without being set",
+            ),
+            (
+                lambda promises: promises[0].fail(cause),
+                mlrt.BrokenPromiseError,
+                "input 'b'.*upstream",
+            ),
             (lambda promises: promises[0].set(1.5), mlrt.InputError, "input 'b': 1.5"),
         ]:
             *promises, b = mlrt.promise()
@@ -128,7 +140,11 @@ async def test_overload_is_refused_at_once_and_queued_calls_keep_their_order(aut
         with pytest.raises(mlrt.OverloadedError, match="1 calls in flight and 3 queued"):
             await runtime.run(program(PAIR), 1, 2)
         statistics = runtime.statistics()
-        assert (statistics.calls_in_flight, statistics.calls_queued, trio.current_time()) == (1, 3, 0)
+        assert (statistics.calls_in_flight, statistics.calls_queued, trio.current_time()) == (
+            1,
+            3,
+            0,
+        )
         with pytest.raises(mlrt.DeadlineError):
             await impatient
         runtime.start(loaded, 4)
@@ -147,11 +163,15 @@ async def test_heavy_work_stays_within_the_budget():
         running.pop()
         return x
 
-    loaded = program(function_of("%x = test.f(%a) %y = test.f(%a) return %x, %y", types=["I"], results=2))
+    loaded = program(
+        function_of("%x = test.f(%a) %y = test.f(%a) return %x, %y", types=["I"], results=2)
+    )
     async with mlrt.open_runtime(workers=2) as runtime, trio.open_nursery() as nursery:
         for x in range(20):
             nursery.start_soon(runtime.run, loaded, x)
-            nursery.start_soon(trio.to_thread.run_sync, loaded.with_options(runtime=runtime).run_sync, x)
+            nursery.start_soon(
+                trio.to_thread.run_sync, loaded.with_options(runtime=runtime).run_sync, x
+            )
     assert len(most) == 80 and max(most) <= 2
 
 
@@ -227,7 +247,9 @@ def test_the_child_of_a_fork_works_although_the_parent_was_busy():
     assert child.exitcode == 0
 
 
-@pytest.mark.parametrize("options", [{"workers": 0}, {"workers": 1.5}, {"max_queued": 1}, {"max_in_flight": 0}])
+@pytest.mark.parametrize(
+    "options", [{"workers": 0}, {"workers": 1.5}, {"max_queued": 1}, {"max_in_flight": 0}]
+)
 def test_bad_options(options):
     with pytest.raises(mlrt.InputError, match=next(iter(options))):
         mlrt.open_runtime(**options)

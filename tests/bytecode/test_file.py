@@ -53,7 +53,12 @@ def test_saving_a_loaded_program_changes_nothing(load):
 def test_the_documented_layout_is_enough_for_another_reader():
     data = GOLDEN.read_bytes()
     magic, version, checksum, size, count, start = struct.unpack_from("<8sIIQQQ", data)
-    assert (magic, version, checksum, size) == (b"\x89MLRT\r\n\x1a", 1, zlib.crc32(data[16:]), len(data))
+    assert (magic, version, checksum, size) == (
+        b"\x89MLRT\r\n\x1a",
+        1,
+        zlib.crc32(data[16:]),
+        len(data),
+    )
     words = iter(struct.unpack_from(f"<{count}q", data, 64))
 
     def take(n):
@@ -86,7 +91,12 @@ def test_the_documented_layout_is_enough_for_another_reader():
 
 def test_constants_are_mapped_not_copied():
     ops = [op for f in mlrt.load(GOLDEN)._module.functions.values() for op in f.ops]
-    array = next(r.constant for op in ops for r in op.results if r.constant is not None and r.constant.dtype == "f4")
+    array = next(
+        r.constant
+        for op in ops
+        for r in op.results
+        if r.constant is not None and r.constant.dtype == "f4"
+    )
     assert array.ctypes.data % 64 == 0 and not array.flags.writeable
     while isinstance(array, np.ndarray):
         array = array.base
@@ -96,7 +106,11 @@ def test_constants_are_mapped_not_copied():
 def test_registers_are_reused_after_their_last_use():
     body = "%x = np.add(%a, %a) %y = np.add(%x, %b) %z = np.add(%y, %b) return %z"
     bytecode = allocate(parser.parse(function_of(body, floats(1), floats(1))).functions["main"])
-    assert [i.last_uses for i in bytecode.instructions] == [(False, True), (True, False), (True, True)]
+    assert [i.last_uses for i in bytecode.instructions] == [
+        (False, True),
+        (True, False),
+        (True, True),
+    ]
     assert [bytecode.register[i.op.results[0]] for i in bytecode.instructions] == [2, 0, 2]
 
 
@@ -136,7 +150,9 @@ def test_wrong_words_under_a_right_checksum_raise_only_mlrt_errors(load):
     for word in range(count):
         changed = bytearray(data)
         old = struct.unpack_from("<q", data, 64 + 8 * word)[0]
-        struct.pack_into("<q", changed, 64 + 8 * word, chance.choice([old + 1, old - 1, 0, 1, 2**40]))
+        struct.pack_into(
+            "<q", changed, 64 + 8 * word, chance.choice([old + 1, old - 1, 0, 1, 2**40])
+        )
         try:
             load(repaired(changed)).with_options(timeout=5).run_sync(floats(3, 4), 2)
         except mlrt.Error:

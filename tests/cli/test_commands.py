@@ -28,7 +28,9 @@ def mlrt(tmp_path, monkeypatch, capsys):
 
 def test_compile_then_run_dis_and_info(mlrt):
     mlrt("compile square.mlir -o square.mlrt")
-    assert mlrt("run square.mlrt -i x=[1,2] --workers 1 -o out.npz") == "y: float32[2]\n  [2., 5.]\n"
+    assert (
+        mlrt("run square.mlrt -i x=[1,2] --workers 1 -o out.npz") == "y: float32[2]\n  [2., 5.]\n"
+    )
     with np.load("out.npz") as saved:
         assert saved["y"].tolist() == [2, 5]
     assert mlrt("dis square.mlrt") == mlrt("dis square.mlir")
@@ -81,6 +83,8 @@ def test_kernels_from_a_module(mlrt, tmp_path, module):
         "@mlrt.kernel('app.shout', results=[mlrt.TensorSpec((), str)])\n"
         "async def shout(text): return text.item().upper() + '\\x1b[2J'\n"
     )
-    (tmp_path / "p.mlir").write_text(function_of("%r = app.shout(%a) return %r", types=["tensor<!mlrt.string>"]))
+    (tmp_path / "p.mlir").write_text(
+        function_of("%r = app.shout(%a) return %r", types=["tensor<!mlrt.string>"])
+    )
     assert "unknown kernel 'app.shout'" in mlrt('run p.mlir -i a="hi"', 1)
     assert r"'HI\x1b[2J'" in mlrt(f'run p.mlir -i a="hi" --kernels {module}')

@@ -20,7 +20,9 @@ def model_of(nodes, inputs, outputs=("y",), stored=None, opset=17, shape=lambda 
         for name, x in inputs.items()
     ]
     tensors = [numpy_helper.from_array(np.asarray(x), name) for name, x in (stored or {}).items()]
-    graph = helper.make_graph(nodes, "g", infos, [onnx.ValueInfoProto(name=n) for n in outputs], tensors)
+    graph = helper.make_graph(
+        nodes, "g", infos, [onnx.ValueInfoProto(name=n) for n in outputs], tensors
+    )
     return helper.make_model(graph, ir_version=9, opset_imports=[helper.make_opsetid("", opset)])
 
 
@@ -47,13 +49,19 @@ def test_the_standards_own_cases_for_every_supported_operator(load):
     for case in cases:
         graph, used = case.model.graph, {node.op_type for node in case.model.graph.node}
         tensors = all(value.type.HasField("tensor_type") for value in graph.input)
-        known = all(registry.OLDEST_OPSET <= entry.version <= registry.NEWEST_OPSET for entry in case.model.opset_import)
+        known = all(
+            registry.OLDEST_OPSET <= entry.version <= registry.NEWEST_OPSET
+            for entry in case.model.opset_import
+        )
         if not (tensors and known and used <= set(registry.supported())):
             continue
         covered |= used
         for data in case.data_sets:
             inputs, wanted = (
-                [numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else np.asarray(x) for x in part]
+                [
+                    numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else np.asarray(x)
+                    for x in part
+                ]
                 for part in data
             )
             for got, want in zip(load(case.model).run_sync(*inputs).values(), wanted, strict=True):
@@ -62,7 +70,9 @@ def test_the_standards_own_cases_for_every_supported_operator(load):
                     assert got.tolist() == want.tolist(), case.name
                     continue
                 rtol = 2**-6 if want.dtype.name == "bfloat16" else case.rtol
-                np.testing.assert_allclose(got.astype("f8"), want.astype("f8"), rtol, case.atol, err_msg=case.name)
+                np.testing.assert_allclose(
+                    got.astype("f8"), want.astype("f8"), rtol, case.atol, err_msg=case.name
+                )
     assert set(registry.supported()) - covered <= {"Not"}  # Its cases are at opset 1.
 
 
@@ -74,9 +84,17 @@ WINDOWS = [
     {"auto_pad": "VALID", "dilations": [2, 3]},
 ]
 CASES = [
-    *(("Conv", 11, [X, floats(6, 2, 3, 2), floats(6)], {"group": 2, **window}) for window in WINDOWS),
+    *(
+        ("Conv", 11, [X, floats(6, 2, 3, 2), floats(6)], {"group": 2, **window})
+        for window in WINDOWS
+    ),
     *(("MaxPool", 12, [X], {"kernel_shape": [3, 2], **window}) for window in WINDOWS),
-    ("MaxPool", 12, [X], {"kernel_shape": [2, 3], "strides": [2, 2], "ceil_mode": 1, "storage_order": 1}),
+    (
+        "MaxPool",
+        12,
+        [X],
+        {"kernel_shape": [2, 3], "strides": [2, 2], "ceil_mode": 1, "storage_order": 1},
+    ),
     ("Conv", 11, [floats(2, 16, 200, 200), floats(8, 16, 3, 3)], {}),
     ("Conv", 11, [floats(1, 2, 5, 6, 7), floats(3, 2, 2, 3, 1)], {}),
     *(("Softmax", opset, [X], {"axis": axis}) for opset in (11, 13) for axis in (0, 1, -2, 3)),
@@ -96,11 +114,17 @@ CASES = [
     ("Cast", 13, [np.array(["1.5", "-INF", "1e3"], object)], {"to": onnx.TensorProto.FLOAT}),
     ("Not", 13, [X > 0], {}),
 ]
-KNOWLEDGE = {"static": lambda x: x.shape, "dynamic": lambda x: [None] * x.ndim, "unranked": lambda x: None}
+KNOWLEDGE = {
+    "static": lambda x: x.shape,
+    "dynamic": lambda x: [None] * x.ndim,
+    "unranked": lambda x: None,
+}
 
 
 @pytest.mark.parametrize("knowledge", [*KNOWLEDGE, "constant"])
-@pytest.mark.parametrize(("name", "opset", "operands", "given"), CASES, ids=[case[0] for case in CASES])
+@pytest.mark.parametrize(
+    ("name", "opset", "operands", "given"), CASES, ids=[case[0] for case in CASES]
+)
 def test_operators_match_onnxruntime(load, name, opset, operands, given, knowledge):
     names = ["" if x is None else f"x{i}" for i, x in enumerate(operands)]
     inputs = {n: x for n, x in zip(names, operands, strict=True) if n}
@@ -108,7 +132,9 @@ def test_operators_match_onnxruntime(load, name, opset, operands, given, knowled
     nodes = [helper.make_node(name, names, outputs, **given)]
     want = peer(model_of(nodes, inputs, outputs, opset=opset).SerializeToString()).run(None, inputs)
     stored = {n: inputs.pop(n) for n in list(inputs)[1:]} if knowledge == "constant" else {}
-    model = model_of(nodes, inputs, outputs, stored, opset, KNOWLEDGE.get(knowledge, KNOWLEDGE["dynamic"]))
+    model = model_of(
+        nodes, inputs, outputs, stored, opset, KNOWLEDGE.get(knowledge, KNOWLEDGE["dynamic"])
+    )
     assert_same(list(load(model).run_sync(inputs).values()), want, 1e-4)
 
 
@@ -119,7 +145,9 @@ def test_all_unsupported_operators_are_listed_at_once(load):
         helper.make_node("Det", ["a"], ["b"]),
         helper.make_node("Det", ["b"], ["y"]),
     ]
-    with pytest.raises(mlrt.ProgramError, match=r"Det \(2 nodes\), Hardmax \(1 node\), my.ops.Custom"):
+    with pytest.raises(
+        mlrt.ProgramError, match=r"Det \(2 nodes\), Hardmax \(1 node\), my.ops.Custom"
+    ):
         load(model_of(nodes, {"x": X}))
 
 
@@ -161,10 +189,15 @@ def test_damaged_models_raise_only_mlrt_errors(tmp_path):
         helper.make_node("Reshape", ["p", "shape"], ["r"]),
         helper.make_node("Softmax", ["r"], ["y"], axis=1),
     ]
-    data = model_of(nodes, {"x": X}, stored={"w": floats(1, 4, 1, 1), "shape": [0, -1]}).SerializeToString()
+    data = model_of(
+        nodes, {"x": X}, stored={"w": floats(1, 4, 1, 1), "shape": [0, -1]}
+    ).SerializeToString()
     refused = 0
     for at in range(len(data)):
-        for damaged in (data[:at], *(data[:at] + bytes([data[at] ^ bit]) + data[at + 1 :] for bit in (1, 8, 128))):
+        for damaged in (
+            data[:at],
+            *(data[:at] + bytes([data[at] ^ bit]) + data[at + 1 :] for bit in (1, 8, 128)),
+        ):
             (tmp_path / "m.onnx").write_bytes(damaged)
             try:
                 mlrt.load(tmp_path / "m.onnx").run_sync(X)
@@ -208,7 +241,9 @@ def test_minilm_from_saved_bytecode_in_a_new_process(minilm, tmp_path):
     subprocess.run([sys.executable, "-c", IN_A_NEW_PROCESS, tmp_path, str(len(shapes))], check=True)
 
     assert loaded.run_sync(*np.zeros((3, 0, 5), "i8"))["last_hidden_state"].shape == (0, 5, 384)
-    with pytest.raises(mlrt.KernelError, match='word_embeddings/Gather".*index 30522 is out of bounds'):
+    with pytest.raises(
+        mlrt.KernelError, match='word_embeddings/Gather".*index 30522 is out of bounds'
+    ):
         loaded.run_sync([[30522]], [[1]], [[0]])
     with pytest.raises(mlrt.KernelError, match="embeddings/Add_1.*513"):
         loaded.run_sync(*np.zeros((3, 1, 513), "i8"))

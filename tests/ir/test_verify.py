@@ -11,10 +11,16 @@ PAIR = "%p, %f = mlrt.allocate_futures() {num = 1}\n"
     ("body", "message"),
     [
         (PAIR + "%y = mlrt.await(%f)", "promise %p in @main is never set"),
-        (PAIR + "mlrt.promise(%p, %x)\nmlrt.promise(%p, %x)", "4:1: promise %p in @main is set twice.*3:1"),
+        (
+            PAIR + "mlrt.promise(%p, %x)\nmlrt.promise(%p, %x)",
+            "4:1: promise %p in @main is set twice.*3:1",
+        ),
         (PAIR + "mlrt.call(%x, %p) {callee = @set}\nmlrt.promise(%p, %x)", "is set twice"),
         (PAIR + "%h = mlrt.async(%x, %p) {callee = @set}", "handle %h in @main is never joined"),
-        (PAIR + "%h = mlrt.async(%x, %p) {callee = @set} mlrt.await_all_handle(%h, %h)", "joined twice"),
+        (
+            PAIR + "%h = mlrt.async(%x, %p) {callee = @set} mlrt.await_all_handle(%h, %h)",
+            "joined twice",
+        ),
         (PAIR + "mlrt.promise(%f, %x)", "operand 0 must be !mlrt.promise, got !mlrt.future"),
         (PAIR + "%y = np.add(%f, %x)", "operand 0 must be a tensor"),
         (PAIR + "mlrt.map_fn(%x, %p) {body = @set}", "cannot go to every iteration"),

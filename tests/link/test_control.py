@@ -13,17 +13,22 @@ func.func @sq(%x: I) -> I { %y = np.square(%x) return %y }
 
 
 def test_call_cond_and_case():
-    text = BRANCHES + """
+    text = (
+        BRANCHES
+        + """
     func.func @main(%c: tensor<i1>, %i: I, %x: I) -> (I, I, I) {
       %a = mlrt.call(%x) {callee = @sq}
       %b = mlrt.cond(%c, %x) {else = @sq, then = @neg}
       %d = mlrt.case(%i, %x) {branches = [@sq, @neg]}
       return %a, %b, %d
     }"""
+    )
     assert check(text, True, 0, 3) == [9, -3, 9]
     assert check(text, False, 1, 3) == [9, 9, -3]
     for index in (2, -1):
-        with pytest.raises(mlrt.KernelError, match=f"mlrt.case .* index {index} is out of range for 2"):
+        with pytest.raises(
+            mlrt.KernelError, match=f"mlrt.case .* index {index} is out of range for 2"
+        ):
             program(text).run_sync(True, index, 3)
 
 
@@ -121,7 +126,10 @@ def test_the_promise_families():
 )
 def test_what_arrives_through_a_future_is_checked(send, declared, message):
     body = f"%p, %f = mlrt.allocate_futures() {{num = 1}} {send} %r = mlrt.await(%f) {declared} return %r"
-    for run in (program(function_of(body, types=["I"])).run_sync, lambda x: reference(function_of(body, types=["I"]), x)):
+    for run in (
+        program(function_of(body, types=["I"])).run_sync,
+        lambda x: reference(function_of(body, types=["I"]), x),
+    ):
         with pytest.raises(mlrt.KernelError, match=f"mlrt.await failed.*{message}"):
             run(1)
 
@@ -135,9 +143,13 @@ def test_declared_results_are_checked_with_their_names():
 
 
 def test_an_index_out_of_range_is_a_kernel_error():
-    loaded = mlrt.parse(function_of("%r = np.take(%a, %b) {axis = 0} return %r", floats(3), np.array([0], "u8")))
+    loaded = mlrt.parse(
+        function_of("%r = np.take(%a, %b) {axis = 0} return %r", floats(3), np.array([0], "u8"))
+    )
     for index in (3, 2**64 - 1):
-        with pytest.raises(mlrt.KernelError, match=f"np.take failed.*index {index} is out of bounds"):
+        with pytest.raises(
+            mlrt.KernelError, match=f"np.take failed.*index {index} is out of bounds"
+        ):
             loaded.run_sync(floats(3), [index])
 
 

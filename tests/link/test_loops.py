@@ -89,7 +89,9 @@ def test_a_failing_iteration_ends_the_loop(text):
 def test_a_pipeline_that_nobody_awaits_still_finishes_within_its_call():
     seen = []
     mlrt.kernel("test.work", results=[I64])(lambda i: seen.append(int(i)) or i)
-    program(PIPELINE.replace("%total = mlrt.await(%sum)\n  return %total", "return %n")).run_sync(5, 0)
+    program(PIPELINE.replace("%total = mlrt.await(%sum)\n  return %total", "return %n")).run_sync(
+        5, 0
+    )
     assert sorted(seen) == [0, 1, 2, 3, 4]
 
 

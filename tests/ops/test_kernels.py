@@ -16,7 +16,9 @@ CASES = [
 
 
 def operands_of(example):
-    made = [floats(*x, seed=i) if isinstance(x, tuple) else x for i, x in enumerate(example.operands)]
+    made = [
+        floats(*x, seed=i) if isinstance(x, tuple) else x for i, x in enumerate(example.operands)
+    ]
     made = [x if isinstance(x, TensorList) else np.array(x) for x in made]
     for x in made:
         if isinstance(x, np.ndarray):
@@ -60,7 +62,9 @@ def test_types_stay_true_when_less_is_known(kernel, example):
     for blur in (symbolic, lambda x: UnrankedType(x.dtype), lambda x: types.TENSOR):
         if kernel.name == "mlrt.dims" and blur is not symbolic:
             continue
-        (inferred,) = kernel.infer([blur(t) if isinstance(t, TensorType) else t for t in exact], given)
+        (inferred,) = kernel.infer(
+            [blur(t) if isinstance(t, TensorType) else t for t in exact], given
+        )
         types.check(result, types.map_dims(inferred, lambda d: dims.substitute(d, sizes)), {})
 
 

@@ -15,7 +15,22 @@ from mlrt_ops.team import Team
 from mlrt_scheduler.pool import Pool
 from tests.helpers import check, floats, function_of
 
-SPECIAL = [0.0, -0.0, 1.0, -1.0, np.inf, -np.inf, np.nan, 1e-40, 3e38, -3e38, 88.7, -103.0, 0.5, 2.5]
+SPECIAL = [
+    0.0,
+    -0.0,
+    1.0,
+    -1.0,
+    np.inf,
+    -np.inf,
+    np.nan,
+    1e-40,
+    3e38,
+    -3e38,
+    88.7,
+    -103.0,
+    0.5,
+    2.5,
+]
 DTYPES = ["f4", "f8", "i1", "i4", "i8", "u1", "u8", "?"]
 
 
@@ -28,7 +43,9 @@ def team():
 
 def native(team, name, *operands, **given):
     kernel = KERNELS[name]
-    member = Member(kernel, attributes.normalize(given, kernel.attributes), tuple(range(len(operands))))
+    member = Member(
+        kernel, attributes.normalize(given, kernel.attributes), tuple(range(len(operands)))
+    )
     return FusedGroup([member], [None] * len(operands))(team, *operands)
 
 
@@ -46,7 +63,10 @@ def awkward(dtype):
 def test_formula_means_what_the_kernel_does(team, name):
     kernel = KERNELS[name]
     count = kernel.arity[0]
-    mixes = [[dtype] * count for dtype in DTYPES] + [["i1", "f4", "u1"][:count], ["u1", "i4", "i1"][:count]]
+    mixes = [[dtype] * count for dtype in DTYPES] + [
+        ["i1", "f4", "u1"][:count],
+        ["u1", "i4", "i1"][:count],
+    ]
     compiled = 0
     for mix in mixes:
         # Each operand varies along its own axis, so every combination of values occurs.
@@ -57,7 +77,9 @@ def test_formula_means_what_the_kernel_does(team, name):
                 want = kernel.bind(operands, {})(*operands)
             if want.dtype.kind == "f":
                 info = np.finfo(want.dtype)
-                np.testing.assert_allclose(got, want, 4 * info.eps, info.smallest_normal, strict=True)
+                np.testing.assert_allclose(
+                    got, want, 4 * info.eps, info.smallest_normal, strict=True
+                )
             else:
                 np.testing.assert_array_equal(got, want, strict=True)
     assert compiled or name == "np.power"  # It compiles only for a constant exponent.
@@ -86,7 +108,9 @@ def test_transcendentals_are_within_four_ulps(team, name, exact, dtype):
     x = x.astype(dtype)
     with np.errstate(all="ignore"):
         want = exact(x.astype(np.float64)).astype(dtype)
-    np.testing.assert_allclose(native(team, name, x), want, 4 * info.eps, 2 * info.smallest_subnormal)
+    np.testing.assert_allclose(
+        native(team, name, x), want, 4 * info.eps, 2 * info.smallest_subnormal
+    )
 
 
 def layouts(x):
@@ -97,7 +121,9 @@ def layouts(x):
     yield np.frombuffer(b"\0" + x.tobytes(), x.dtype, offset=1).reshape(x.shape)  # Misaligned.
 
 
-@pytest.mark.parametrize("shape", [(1,), (15,), (16,), (3, 17), (5, 1), (2, 3, 4, 33), (70_001,), (900, 301)])
+@pytest.mark.parametrize(
+    "shape", [(1,), (15,), (16,), (3, 17), (5, 1), (2, 3, 4, 33), (70_001,), (900, 301)]
+)
 def test_rows_of_any_length_and_layout(team, shape):
     x = floats(*shape) * 4
     scale, bias = floats(shape[-1], seed=1), floats(*shape[:-1], 1, seed=2)
@@ -106,7 +132,10 @@ def test_rows_of_any_length_and_layout(team, shape):
         ("nn.layer_norm", [scale, bias], {}),
         ("nn.gelu", [], {"approximate": "tanh"}),
         ("np.subtract", [bias], {}),
-        *((f"np.{r}", [], {"axis": (-1,), "keepdims": True}) for r in ("sum", "mean", "max", "min")),
+        *(
+            (f"np.{r}", [], {"axis": (-1,), "keepdims": True})
+            for r in ("sum", "mean", "max", "min")
+        ),
     ]:
         wide = [operand.astype(np.float64) for operand in (x, *operands)]
         want = KERNELS[name].bind(wide, given)(*wide)
@@ -177,7 +206,9 @@ async def test_results_do_not_depend_on_the_workers(dtype):
 
 
 def test_large_kernels_are_split_and_small_ones_compile_nothing(launches):
-    program = mlrt.parse(function_of("%e = np.exp(%a) %r = np.add(%e, %a) return %r", types=["tensor<?xf32>"]))
+    program = mlrt.parse(
+        function_of("%e = np.exp(%a) %r = np.add(%e, %a) return %r", types=["tensor<?xf32>"])
+    )
     program.run_sync(floats(100))
     assert launches == []
     program.run_sync(floats(1_000_000))
@@ -195,7 +226,11 @@ def test_an_error_in_a_shared_piece_reaches_the_owner(team):
 
 def test_blas_is_limited_only_while_in_use():
     def threads():
-        return {entry["num_threads"] for entry in threadpoolctl.threadpool_info() if entry["user_api"] == "blas"}
+        return {
+            entry["num_threads"]
+            for entry in threadpoolctl.threadpool_info()
+            if entry["user_api"] == "blas"
+        }
 
     if not threads():
         pytest.skip("this NumPy's BLAS cannot be controlled")

@@ -40,7 +40,13 @@ def test_what_native_code_cannot_or_should_not_do_stays_apart():
       %z = np.abs(%y) {cost = 7}
       %r = np.sqrt(%z)
       return %r"""
-    assert groups(body, floats(50, 99), floats(99)) == [["exp"], ["add"], ["sum"], ["abs"], ["sqrt"]]
+    assert groups(body, floats(50, 99), floats(99)) == [
+        ["exp"],
+        ["add"],
+        ["sum"],
+        ["abs"],
+        ["sqrt"],
+    ]
 
 
 def test_an_error_inside_a_group_names_its_own_kernel():
@@ -67,11 +73,17 @@ SHAPES = [(6, 40, 35), (40, 35), (6, 1, 35), (40, 1), (35,), (1,), (6, 1, 1)]
 def test_random_groups_agree_with_the_reference(data):
     shapes = [SHAPES[0], *data.draw(st.lists(st.sampled_from(SHAPES), min_size=2, max_size=2))]
     names, lines = ["%c", "%b", "%a"], []
-    for index, step in enumerate(data.draw(st.lists(st.sampled_from(STEPS), min_size=2, max_size=10))):
+    for index, step in enumerate(
+        data.draw(st.lists(st.sampled_from(STEPS), min_size=2, max_size=10))
+    ):
         lines.append(f"%v{index} = {step.format(names[-1], data.draw(st.sampled_from(names)))}")
         names.append(f"%v{index}")
     arrays = [floats(*shape, seed=seed) for seed, shape in enumerate(shapes)]
     arrays[1] = arrays[1].astype(data.draw(st.sampled_from([np.float32, np.float64])))
     unknown = [f"tensor<{'?x' * x.ndim}f{x.itemsize * 8}>" for x in arrays]
     types = data.draw(st.sampled_from([None, unknown, ["!mlrt.tensor"] * 3]))
-    check(function_of("\n".join([*lines, f"return {names[-1]}"]), *arrays, types=types), *arrays, tolerance=1e-4)
+    check(
+        function_of("\n".join([*lines, f"return {names[-1]}"]), *arrays, types=types),
+        *arrays,
+        tolerance=1e-4,
+    )

@@ -62,7 +62,9 @@ def test_sizes_that_may_broadcast_are_not_taken_as_equal():
 
 
 def test_folding_never_blows_up_a_program(tmp_path):
-    body = "%c = np.const() {value = dense<1.0> : tensor<100000x100000xf32>} %r = np.exp(%c) return %r"
+    body = (
+        "%c = np.const() {value = dense<1.0> : tensor<100000x100000xf32>} %r = np.exp(%c) return %r"
+    )
     loaded = mlrt.parse(function_of(body))
     loaded.save(tmp_path / "small.mlrt")
     assert op_names(loaded) == ["np.exp"]

@@ -83,7 +83,10 @@ def test_random_graphs_keep_their_meaning(seed, tmp_path):
     lines = ["%v0 = np.abs(%a)"]
     for index in range(1, 60):
         left, right = chance.integers(max(0, index - chance.choice([3, 60])), index, 2)
-        name, cost = chance.choice(["add", "subtract", "multiply"]), chance.choice([0, 60_000, 300_000])
+        name, cost = (
+            chance.choice(["add", "subtract", "multiply"]),
+            chance.choice([0, 60_000, 300_000]),
+        )
         lines.append(f"%v{index} = np.{name}(%v{left}, %v{right}) {{cost = {cost}}}")
     lines.append(f"%r = np.stack({', '.join(f'%v{i}' for i in range(0, 60, 3))}) return %r, %v59")
     text = function_of("\n".join(lines), types=["tensor<?xi64>"], results=2)

@@ -50,7 +50,9 @@ async def test_the_report_shows_the_cycle(tmp_path):
     ],
 )
 def test_a_stream_that_waits_for_itself(body):
-    with pytest.raises(mlrt.DeadlockError, match=r"@main \(<text>:2:\d+\) waits for future %f, which @main"):
+    with pytest.raises(
+        mlrt.DeadlockError, match=r"@main \(<text>:2:\d+\) waits for future %f, which @main"
+    ):
         program(function_of(f"{body} return %r", types=["I"])).run_sync(1)
 
 
@@ -70,7 +72,9 @@ async def test_slow_kernels_and_held_promises_are_no_deadlock(autojump_clock):
         await trio.sleep(10**6)
         return x
 
-    loaded = program(function_of("%x = test.slow(%a) %r = np.add(%x, %b) return %r", types=["I", "I"]))
+    loaded = program(
+        function_of("%x = test.slow(%a) %r = np.add(%x, %b) return %r", types=["I", "I"])
+    )
     async with mlrt.open_runtime() as runtime:
         promise, future = mlrt.promise()
         result = runtime.start(loaded, 1, future)["output_0"]

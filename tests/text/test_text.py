@@ -44,7 +44,12 @@ def test_constants_survive_printing_and_saving(literal, want, tmp_path):
     first = constant(literal)
     first.save(tmp_path / "c.mlrt")
     strict = print_module(first._module, generic=True)
-    for each in (first, mlrt.parse(first.text()), mlrt.parse(strict), mlrt.load(tmp_path / "c.mlrt")):
+    for each in (
+        first,
+        mlrt.parse(first.text()),
+        mlrt.parse(strict),
+        mlrt.load(tmp_path / "c.mlrt"),
+    ):
         assert_same(list(each.run_sync().values()), [want])
 
 
@@ -119,7 +124,10 @@ def test_mistakes_are_named(body, message):
 def test_hostile_names_stay_text():
     name = r"\1B[2J\22); __import__('os').abort(); (\22"
     text = f'func.func @main(%x: tensor<?xf32, ["{name}"]> {{mlrt.name = "{name}"}}) -> tensor<?xf32, ["{name}"]> {{'
-    loaded = mlrt.parse(text + f'%y = np.add(%x, %x) loc("{name}":1:1) %z = mlrt.cast(%y) : tensor<2xf32> return %z }}')
+    loaded = mlrt.parse(
+        text
+        + f'%y = np.add(%x, %x) loc("{name}":1:1) %z = mlrt.cast(%y) : tensor<2xf32> return %z }}'
+    )
     assert loaded.run_sync([1, 2])["output_0"].tolist() == [2, 4]
     with pytest.raises(mlrt.InputError) as caught:
         loaded.run_sync()

@@ -1,25 +1,11 @@
 """The built-in kernels, by family. Saved programs name them, so none may change its meaning."""
 
-from mlrt_ops.kernel import KERNELS
-from mlrt_ops.kernels import (
-    activation,
-    elementwise,
-    layout,
-    linalg,
-    lists,
-    reduction,
-    shapes,
-    window,
-)
+import importlib
+import pkgutil
 
-__all__ = [
-    "KERNELS",
-    "activation",
-    "elementwise",
-    "layout",
-    "linalg",
-    "lists",
-    "reduction",
-    "shapes",
-    "window",
-]
+from mlrt_ops.kernel import KERNELS
+
+__all__ = ["KERNELS"]
+
+for _family in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_family.name}")

@@ -1,5 +1,7 @@
 """Translators for ONNX's operators, by family. Importing them fills the registry."""
 
-from mlrt.frontends.onnx.operators import arithmetic, casts, layout, network, reduction
+import importlib
+import pkgutil
 
-__all__ = ["arithmetic", "casts", "layout", "network", "reduction"]
+for _family in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_family.name}")
