@@ -30,19 +30,22 @@ def two_branches(what: str, op: str) -> None:
         np.testing.assert_equal(one.run_sync(a, b), two.run_sync(a, b))
         slow, fast = harness.compare(lambda: one.run_sync(a, b), lambda: two.run_sync(a, b))
     print(
-        f"two branches of {what}: {harness.seconds(slow)} on one worker, {harness.seconds(fast)} on two, {slow / fast:.2f} times faster"
+        f"two branches of {what}: {harness.seconds(slow)} on one worker, "
+        f"{harness.seconds(fast)} on two, {slow / fast:.2f} times faster"
     )
 
 
 # A binary tree of streams. Every leaf waits at one gate, which opens only once all have arrived.
 TREE = """
-func.func @leaf(%n: tensor<i64>, %gate: !mlrt.future, %arrived: !mlrt.promise, %sum: !mlrt.promise) {
+func.func @leaf(%n: tensor<i64>, %gate: !mlrt.future,
+                %arrived: !mlrt.promise, %sum: !mlrt.promise) {
   mlrt.promise_control(%arrived)
   mlrt.await_control(%gate)
   mlrt.promise(%sum, %n)
   return
 }
-func.func @fork(%n: tensor<i64>, %gate: !mlrt.future, %arrived: !mlrt.promise, %sum: !mlrt.promise) {
+func.func @fork(%n: tensor<i64>, %gate: !mlrt.future,
+                %arrived: !mlrt.promise, %sum: !mlrt.promise) {
   %two = np.const() {value = dense<2> : tensor<i64>}
   %half = np.floor_divide(%n, %two)
   %rest = np.subtract(%n, %half)
@@ -57,7 +60,8 @@ func.func @fork(%n: tensor<i64>, %gate: !mlrt.future, %arrived: !mlrt.promise, %
   mlrt.await_all_handle(%left, %right)
   return
 }
-func.func @node(%n: tensor<i64>, %gate: !mlrt.future, %arrived: !mlrt.promise, %sum: !mlrt.promise) {
+func.func @node(%n: tensor<i64>, %gate: !mlrt.future,
+                %arrived: !mlrt.promise, %sum: !mlrt.promise) {
   %one = np.const() {value = dense<1> : tensor<i64>}
   %many = np.greater(%n, %one)
   mlrt.cond(%many, %n, %gate, %arrived, %sum) {then = @fork, else = @leaf}

@@ -39,7 +39,8 @@ def main() -> None:
         peak = tracemalloc.get_traced_memory()[1]
         largest = 16 * 128 * 1536 * 4
         print(
-            f"MiniLM 16x128, peak of live tensors: {peak / 1e6:.1f} MB, {peak / largest:.2f} times the largest one"
+            f"MiniLM 16x128, peak of live tensors: {peak / 1e6:.1f} MB, "
+            f"{peak / largest:.2f} times the largest one"
         )
 
 

@@ -153,7 +153,8 @@ class _Generator:
 
     def cond(self, r, a, b, depth):
         return f"""{r}l = np.less({a}, {b}) {r}c = np.any({r}l)
-            {r} = mlrt.cond({r}c, {a}, %fault) {{then = {self.unary(depth)}, else = {self.unary(depth)}}}"""
+            {r} = mlrt.cond({r}c, {a}, %fault)
+                {{then = {self.unary(depth)}, else = {self.unary(depth)}}}"""
 
     def attempt(self, r, a, b, depth):
         callees = f"callee = {self.unary(depth)}, fallback = {self.unary(depth)}"
@@ -173,8 +174,10 @@ class _Generator:
             "%f: F, %p: P, %i: I, %x: T", "T", "%y = np.add(%x, %i)", ["%y"], after, depth
         )
         return f"""{r}n = np.const() {{value = dense<3> : I}}
-            {r}c, {r}l = mlrt.map_fn({r}n, {a}, {b}, %fault) {{body = {body}, carried = 1, limit = 2}}
-            {r}s = mlrt.list_stack({r}l) {r}t = np.sum({r}s) {{axis = [0]}} {r} = np.add({r}t, {r}c)"""
+            {r}c, {r}l = mlrt.map_fn({r}n, {a}, {b}, %fault)
+                {{body = {body}, carried = 1, limit = 2}}
+            {r}s = mlrt.list_stack({r}l) {r}t = np.sum({r}s) {{axis = [0]}}
+            {r} = np.add({r}t, {r}c)"""
 
     def pipeline(self, r, a, b, depth):
         before = """%n = mlrt.await(%nf) : I %one = np.const() {value = dense<1> : I}
@@ -184,5 +187,6 @@ class _Generator:
         params = "%again: P, %nf: F, %np: P, %f: F, %p: P, %x: T"
         body = self.function(params, "", before, ["%y"], after, depth)
         return f"""{r}n = np.const() {{value = dense<3> : I}} {r}c = np.astype({r}n) {{dtype = i1}}
-            {r}m, {r}f = mlrt.async_while({r}c, {r}n, {a}, {b}, %fault) {{body = {body}, invariants = 2, limit = 2}}
+            {r}m, {r}f = mlrt.async_while({r}c, {r}n, {a}, {b}, %fault)
+                {{body = {body}, invariants = 2, limit = 2}}
             LATER {r} = mlrt.await({r}f) : T"""

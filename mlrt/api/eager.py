@@ -51,7 +51,7 @@ def root(
             types.check(value, entry.signature.results[index].type, sizes)
         except types.RuleError as error:
             raise kernel_error("return", entry.signature.location, [value], error) from error
-        yield 0 if isinstance(value, types.TensorList) else value.nbytes // 16
+        yield getattr(value, "nbytes", 0) // 16
         # Always a copy: other kernels may still be reading the value when the caller writes to it.
         outputs[index].set(ownership.exported(value))
 

@@ -18,7 +18,7 @@ from mlrt.link import ownership
 from mlrt.link.linker import Linked
 from mlrt.passes.eager_outputs import with_eager_outputs
 from mlrt_ops import dtypes, types
-from mlrt_ops.types import RuleError, TensorType
+from mlrt_ops.types import OptionalType, RuleError, TensorType
 from mlrt_scheduler.futures import Frame
 
 
@@ -30,6 +30,7 @@ class Entry:
         self.direct = linked.direct.get(name)
         self.inputs = tuple(port.name for port in self.signature.params)
         self.outputs = tuple(port.name for port in self.signature.results)
+        self._optional = {p.name for p in self.signature.params if isinstance(p.type, OptionalType)}
         self._module = module
         self._fresh = ownership.fresh_results(function) and all(
             types.is_tensor(value.type) for value in function.returns
@@ -94,6 +95,8 @@ class Entry:
 
     def _in_order(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         rest = self.inputs[len(args) :]
+        if self._optional:
+            kwargs = {**dict.fromkeys(self._optional.intersection(rest)), **kwargs}
         if len(args) + len(kwargs) == len(self.inputs) and all(name in kwargs for name in rest):
             return [*args, *[kwargs[name] for name in rest]]
         raise InputError(printable(self._mismatch(len(args), kwargs)))

@@ -157,6 +157,8 @@ def _rule(declared: Sequence[Type]) -> Callable[[Sequence[Type], Attributes], tu
 
 
 def _read_only(value: Any) -> Any:
+    if value is None:
+        return None
     if isinstance(value, TensorList):
         return [_read_only(item) for item in value.items()]
     view = np.asarray(value).view()

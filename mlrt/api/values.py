@@ -12,12 +12,14 @@ import numpy as np
 
 from mlrt_ops import dtypes, types
 from mlrt_ops.dtypes import BOOL, STRING, Array, DType
-from mlrt_ops.types import ListType, RuleError, TensorList, Type
+from mlrt_ops.types import ListType, OptionalType, RuleError, TensorList, Type
 
 
 def convert(given: Any, declared: Type, sizes: dict[str, int]) -> Any:
     """Raises RuleError. Named sizes are bound in `sizes`."""
     value: Any
+    if isinstance(declared, OptionalType):
+        return None if given is None else convert(given, declared.element, {})
     if isinstance(declared, ListType):
         if not isinstance(given, list | tuple):
             raise RuleError(f"expected a list for {declared}, got {_kind(given)}")

@@ -22,6 +22,7 @@ class TypeTag(enum.IntEnum):
     UNRANKED = 1
     LIST = 2
     NAMED = 3
+    OPTIONAL = 4
 
 
 class AttributeTag(enum.IntEnum):

@@ -23,7 +23,7 @@ from mlrt_ops.attributes import FunctionRef
 from mlrt_ops.dims import UNKNOWN, Dim
 from mlrt_ops.dtypes import Array, DType
 from mlrt_ops.kernels.shapes import CONST
-from mlrt_ops.types import ListType, TensorType, Type, UnrankedType
+from mlrt_ops.types import ListType, OptionalType, TensorType, Type, UnrankedType
 
 Item = TypeVar("Item")
 
@@ -33,7 +33,7 @@ class _Instruction:
     name: str
     marks: Op  # Holds the location, cost, group and origin.
     operands: list[tuple[int, int]]  # Register and last-use flag.
-    results: list[tuple[int, Type]]
+    results: list[tuple[int, Type, str]]  # Register, type and name.
     attributes: dict[str, Any]
 
 
@@ -170,6 +170,9 @@ class _Decoder:
                 return UnrankedType(self._dtype())
             case TypeTag.LIST if types.is_tensor(element := self._type()):
                 return ListType(types.anonymous(element))
+            case TypeTag.OPTIONAL if types.is_data(element := self._type()):
+                if not isinstance(element, OptionalType):
+                    return OptionalType(types.anonymous(element))
             case TypeTag.NAMED if (name := self._string()) in types.NAMED_TYPES:
                 return types.NAMED_TYPES[name]
         raise self._malformed("unknown type")
@@ -247,7 +250,9 @@ class _Decoder:
             self._list(
                 lambda: (self._word("a register", 0, registers), self._word("a flag", 0, 2))
             ),
-            self._list(lambda: (self._word("a register", 0, registers), self._type())),
+            self._list(
+                lambda: (self._word("a register", 0, registers), self._type(), self._string())
+            ),
             dict(self._list(lambda: (self._string(), self._attribute()))),
         )
 
@@ -265,10 +270,11 @@ def _build(function: _Function, signatures: Mapping[str, Signature]) -> Function
     for instruction in function.instructions:
         marks = instruction.marks
         operands = [read(*operand, marks.location) for operand in instruction.operands]
-        declared = [type for _, type in instruction.results]
+        declared = [type for _, type, _ in instruction.results]
         results = builder.emit(
             instruction.name, operands, instruction.attributes, marks.location, declared, marks
         )
-        held.update(zip((register for register, _ in instruction.results), results, strict=True))
+        for (register, _, name), value in zip(instruction.results, results, strict=True):
+            held[register], value.name = value, name
     end = function.return_location
     return builder.finish([read(register, False, end) for register in function.returns], end)

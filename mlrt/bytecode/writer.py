@@ -15,7 +15,7 @@ from mlrt.ir.graph import Function, Location, Module, Port
 from mlrt_ops import dims, dtypes, types
 from mlrt_ops.attributes import FunctionRef
 from mlrt_ops.dtypes import Array
-from mlrt_ops.types import ListType, TensorType, Type, UnrankedType
+from mlrt_ops.types import ListType, OptionalType, TensorType, Type, UnrankedType
 
 
 def write(module: Module, file: BinaryIO) -> None:
@@ -70,7 +70,9 @@ class _Encoder:
             words += self._location(op.location)
             uses = zip(op.operands, instruction.last_uses, strict=True)
             words += _counted([(register[value], last) for value, last in uses])
-            words += _counted([(register[value], self._type(value.type)) for value in op.results])
+            words += _counted(
+                [(register[v], self._type(v.type), self._string(v.name)) for v in op.results]
+            )
             words += _counted(
                 [(self._string(k), *self._attribute(v)) for k, v in op.attributes.items()]
             )
@@ -112,6 +114,8 @@ class _Encoder:
                 row = [TypeTag.UNRANKED, self._string(dtypes.NAMES[type.dtype])]
             elif isinstance(type, ListType):
                 row = [TypeTag.LIST, self._type(type.element)]
+            elif isinstance(type, OptionalType):
+                row = [TypeTag.OPTIONAL, self._type(type.element)]
             else:
                 row = [TypeTag.NAMED, self._string(type.name)]
             self._types.add(type, row)

@@ -19,9 +19,9 @@ from mlrt_ops.types import TensorType
 
 def of_outputs(outputs: Mapping[str, Array | list[Array]]) -> str:
     blocks = [
-        f"{name}: an empty list\n"
+        f"{name}: {'None' if value is None else 'an empty list'}\n"
         for name, value in outputs.items()
-        if isinstance(value, list) and not value
+        if value is None or (isinstance(value, list) and not value)
     ]
     for name, array in tensors.flattened(outputs):
         values = np.array2string(array, max_line_width=78, threshold=200, separator=", ")

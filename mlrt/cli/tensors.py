@@ -100,8 +100,10 @@ def _portable(array: Array) -> Array:
     return array.astype(np.float32 if dtypes.is_float(array.dtype) else np.int8)
 
 
-def nested(value: Array | list[Array]) -> Any:
+def nested(value: Array | list[Array] | None) -> Any:
     """Nested lists, for JSON. A complex number is its two parts."""
+    if value is None:
+        return None
     if isinstance(value, list):
         return [nested(item) for item in value]
     if value.dtype.kind == "c":
@@ -110,12 +112,12 @@ def nested(value: Array | list[Array]) -> Any:
 
 
 def flattened(outputs: Mapping[str, Array | list[Array]]) -> list[tuple[str, Array]]:
-    """Each tensor of a list gets its own name."""
+    """Each tensor of a list gets its own name, and an empty optional is left out."""
     result: list[tuple[str, Array]] = []
     for name, value in outputs.items():
         if isinstance(value, list):
             result += [(f"{name}[{index}]", item) for index, item in enumerate(value)]
-        else:
+        elif value is not None:
             result.append((name, value))
     return result
 

@@ -103,25 +103,13 @@ def match(arguments: Types, callee: Signature) -> tuple[bool, list[Type]]:
     return proved, [types.map_dims(port.type, translate) for port in callee.results]
 
 
-def _either(a: Type, b: Type) -> Type:
-    """The type of a result that comes from one of two functions."""
-    if isinstance(a, ListType) and isinstance(b, ListType):
-        return ListType(_either(a.element, b.element))
-    if a == b:
-        return a
-    known = {types.dtype_of(type) for type in (a, b) if type != TENSOR}
-    if not (types.is_tensor(a) and types.is_tensor(b)) or len(known) > 1:
-        raise RuleError(f"one branch gives {a} where another gives {b}")
-    return types.covering(a, b)
-
-
 def _one_of(arguments: Types, callees: Sequence[Ref], signatures: Signatures) -> Types:
     if not callees:
         raise RuleError("needs at least one branch")
     branches = [match(arguments, _signature(callee, signatures))[1] for callee in callees]
     if len(set(map(len, branches))) > 1:
         raise RuleError("the branches give different numbers of results")
-    return [functools.reduce(_either, each) for each in zip(*branches, strict=True)]
+    return [functools.reduce(types.either, each) for each in zip(*branches, strict=True)]
 
 
 def _call(operands: Types, given: Attributes, signatures: Signatures) -> Types:
@@ -151,7 +139,7 @@ def _while(operands: Types, given: Attributes, signatures: Signatures) -> Types:
     match(carried, body)
     _selector([condition], f"@{body.name} to return last an i1 condition", "b")
     # A loop of no trips yields its operands, and any other yields what the body returned.
-    return list(map(_either, map(types.anonymous, operands[1:]), carried))
+    return list(map(types.either, map(types.anonymous, operands[1:]), carried))
 
 
 def _resultless(arguments: Types, callee: Signature) -> None:

@@ -1,8 +1,8 @@
 """Writes one bytecode function as Python, with its registers as locals.
 
 The usual form is a generator, `f(call, depth, *arguments)`, that speaks the protocol of
-`mlrt_scheduler.call` and returns a list, if anything. It announces the cost of each run of kernels, worked
-out from the real sizes, and looks for cancellation before every kernel.
+`mlrt_scheduler.call` and returns a list, if anything. It announces the cost of each run of
+kernels, worked out from the real sizes, and looks for cancellation before every kernel.
 
 A short function of built-in kernels also gets a *direct* form, `f(call, *arguments)`. It needs
 no scheduler, and returns None if the work turns out to be more than light.

@@ -19,7 +19,7 @@ from mlrt_ops.types import TensorList
 def copied(value: Any) -> Any:
     if isinstance(value, TensorList):
         return TensorList([copied(item) for item in value.items()])
-    return np.array(value, order="C")
+    return None if value is None else np.array(value, order="C")
 
 
 def exported(value: Any) -> Any:
@@ -45,6 +45,8 @@ def detach(results: Sequence[Any], arguments: Sequence[Any]) -> list[Any]:
             taken.add(id(_owner(array)))
 
     def own(value: Any) -> Any:
+        if value is None:
+            return None
         if isinstance(value, TensorList):
             return [own(item) for item in value.items()]
         owner = _owner(value)
@@ -64,6 +66,6 @@ def detach(results: Sequence[Any], arguments: Sequence[Any]) -> list[Any]:
 
 
 def _owner(array: Any) -> Any:
-    while isinstance(array.base, np.ndarray):
+    while isinstance(getattr(array, "base", None), np.ndarray):
         array = array.base
     return array

@@ -13,7 +13,7 @@ from mlrt_ops import dims, dtypes, types
 from mlrt_ops.attributes import FunctionRef
 from mlrt_ops.dims import UNKNOWN, Dim
 from mlrt_ops.dtypes import BOOL, STRING, Array, DType
-from mlrt_ops.types import ListType, RuleError, TensorType, Type, UnrankedType
+from mlrt_ops.types import ListType, OptionalType, RuleError, TensorType, Type, UnrankedType
 
 _DTYPE = re.compile(
     "(?:" + "|".join(sorted(map(re.escape, dtypes.BY_NAME), key=len, reverse=True)) + r")(?!\w)"
@@ -34,19 +34,19 @@ def parse_dtype(scanner: Scanner) -> DType:
     return dtypes.BY_NAME[scanner.require(_DTYPE, "an element type, such as f32 or i64")[0]]
 
 
-def parse_type(scanner: Scanner, in_list: bool = False) -> Type:
+def parse_type(scanner: Scanner, holder: str = "") -> Type:
+    """`holder` is "list" or "optional" for the type inside one."""
     start = scanner.at
     if scanner.accept("!mlrt."):
         name = scanner.require(WORD, "a type's name")[0]
-        if name == "list" and not in_list:
+        if name in ("list", "optional") and holder not in ("list", name):
             scanner.expect("<")
-            element = parse_type(scanner, in_list=True)
+            element = types.anonymous(parse_type(scanner, name))
             scanner.expect(">")
-            return ListType(types.anonymous(element))
-        if name not in types.NAMED_TYPES or (in_list and name != "tensor"):
-            raise scanner.error(
-                f"!mlrt.{name} is not a type{' that a list holds' * in_list}", start
-            )
+            return ListType(element) if name == "list" else OptionalType(element)
+        if name not in types.NAMED_TYPES or (holder and name != "tensor"):
+            held = {"list": " that a list holds", "optional": " that an optional holds", "": ""}
+            raise scanner.error(f"!mlrt.{name} is not a type{held[holder]}", start)
         return types.NAMED_TYPES[name]
     if not scanner.keyword("tensor"):
         raise scanner.expected("a type, such as tensor<?x4xf32>")

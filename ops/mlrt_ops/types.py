@@ -76,6 +76,16 @@ class ListType:
 
 
 @attrs.frozen
+class OptionalType:
+    """A tensor or a list, or else None. A call may leave out an input of this type."""
+
+    element: Type
+
+    def __str__(self) -> str:
+        return f"!mlrt.optional<{self.element}>"
+
+
+@attrs.frozen
 class NamedType:
     name: str
 
@@ -83,7 +93,7 @@ class NamedType:
         return f"!mlrt.{self.name}"
 
 
-Type: TypeAlias = TensorType | UnrankedType | ListType | NamedType
+Type: TypeAlias = TensorType | UnrankedType | ListType | OptionalType | NamedType
 
 TENSOR = NamedType("tensor")  # A tensor of any dtype and shape.
 PROMISE = NamedType("promise")
@@ -142,7 +152,7 @@ def quote(text: str) -> str:
 
 
 def is_tensor(type: Type) -> bool:
-    return not isinstance(type, ListType | NamedType) or type == TENSOR
+    return isinstance(type, TensorType | UnrankedType) or type == TENSOR
 
 
 def is_data(type: Type) -> bool:
@@ -174,8 +184,8 @@ def map_dims(type: Type, change: Callable[[Sym], Dim]) -> Type:
         return TensorType(
             type.dtype, tuple(dim if isinstance(dim, int) else change(dim) for dim in type.shape)
         )
-    if isinstance(type, ListType):
-        return ListType(map_dims(type.element, change))
+    if isinstance(type, ListType | OptionalType):
+        return attrs.evolve(type, element=map_dims(type.element, change))
     return type
 
 
@@ -193,6 +203,9 @@ def implies(actual: Type, declared: Type, sizes: dict[str, Dim] | None = None) -
 
     With `sizes`, the names in `declared` belong to another function, and are bound there.
     """
+    if isinstance(declared, OptionalType):
+        content = actual.element if isinstance(actual, OptionalType) else actual
+        return implies(content, declared.element)
     if isinstance(actual, ListType) and isinstance(declared, ListType):
         return implies(actual.element, declared.element)
     if not (is_tensor(actual) and is_tensor(declared)):
@@ -238,8 +251,25 @@ def covering(a: Type, b: Type) -> Type:
     return TENSOR if dtype is None or TENSOR in (a, b) else UnrankedType(dtype)
 
 
+def either(a: Type, b: Type) -> Type:
+    """The type of a value that comes from one of two places."""
+    if isinstance(a, OptionalType) or isinstance(b, OptionalType):
+        contents = (x.element if isinstance(x, OptionalType) else x for x in (a, b))
+        return OptionalType(anonymous(either(*contents)))
+    if isinstance(a, ListType) and isinstance(b, ListType):
+        return ListType(either(a.element, b.element))
+    if a == b:
+        return a
+    known = {dtype_of(type) for type in (a, b) if type != TENSOR}
+    if not (is_tensor(a) and is_tensor(b)) or len(known) > 1:
+        raise RuleError(f"one branch gives {a} where another gives {b}")
+    return covering(a, b)
+
+
 def check(value: object, declared: Type, sizes: dict[str, int]) -> None:
     """Raise unless `value` is a `declared`. Named sizes are bound in `sizes` on first sight."""
+    if isinstance(declared, OptionalType):
+        return None if value is None else check(value, declared.element, {})
     if isinstance(declared, ListType) and isinstance(value, TensorList):
         element, count = value.checked
         for index in range(count if element == declared.element else 0, len(value)):

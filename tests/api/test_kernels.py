@@ -256,7 +256,8 @@ def test_control_futures_order_effects_even_after_splitting():
 
 async def test_a_kernel_may_run_another_program_on_a_full_runtime():
     inner = of(
-        "%x = np.negative(%a) {cost = 9000000} %y = np.square(%a) {cost = 9000000} %r = np.add(%x, %y) return %r"
+        "%x = np.negative(%a) {cost = 9000000} %y = np.square(%a) {cost = 9000000} "
+        "%r = np.add(%x, %y) return %r"
     )
     async with mlrt.open_runtime(workers=1) as runtime:
         nested = inner.with_options(runtime=runtime)

@@ -202,7 +202,8 @@ async def test_statistics_say_what_each_call_waits_for():
 
 def test_run_sync_from_many_threads():
     x = floats(200, 200)
-    body = "%x = np.matmul(%a, %a) %t = np.tanh(%a) %y = np.matmul(%t, %a) %r = np.add(%x, %y) return %r"
+    body = """%x = np.matmul(%a, %a) %t = np.tanh(%a) %y = np.matmul(%t, %a)
+        %r = np.add(%x, %y) return %r"""
     loaded = mlrt.parse(function_of(body, x))
     with ThreadPoolExecutor(8) as threads:
         got = list(threads.map(lambda k: loaded.run_sync(x * (k % 4))["output_0"], range(200)))
@@ -228,7 +229,8 @@ def test_the_child_of_a_fork_works_although_the_parent_was_busy():
 
     mlrt.kernel("test.block", results=[I64], blocking=True)(lambda x: x)
     x = floats(300, 300)
-    body = "%w = test.wait(%a) %k = test.block(%w) %h = test.hold(%k) %m = np.matmul(%b, %b) return %h, %m"
+    body = """%w = test.wait(%a) %k = test.block(%w) %h = test.hold(%k)
+        %m = np.matmul(%b, %b) return %h, %m"""
     loaded = program(function_of(body, np.int64(0), x, results=2))
     want = loaded.run_sync(1, x)
     entered.clear()

@@ -72,7 +72,7 @@ def test_the_documented_layout_is_enough_for_another_reader():
 
     def instruction():
         name = strings[take(9)[0]]
-        each(lambda: take(2)), each(lambda: take(2)), each(lambda: (next(words), attribute()))
+        each(lambda: take(2)), each(lambda: take(3)), each(lambda: (next(words), attribute()))
         return name
 
     def function():

@@ -125,7 +125,8 @@ def test_the_promise_families():
     ],
 )
 def test_what_arrives_through_a_future_is_checked(send, declared, message):
-    body = f"%p, %f = mlrt.allocate_futures() {{num = 1}} {send} %r = mlrt.await(%f) {declared} return %r"
+    body = f"""%p, %f = mlrt.allocate_futures() {{num = 1}} {send}
+        %r = mlrt.await(%f) {declared} return %r"""
     for run in (
         program(function_of(body, types=["I"])).run_sync,
         lambda x: reference(function_of(body, types=["I"]), x),
@@ -158,7 +159,8 @@ def test_intermediates_are_freed_at_their_last_use(step):
     x = floats(1_000_000)
     lines = [f"%v{i + 1} = {step.format(f'%v{i}')}" for i in range(8)]
     loaded = mlrt.parse(f"""
-        func.func @f(%x: tensor<?xf32>) -> tensor<?xf32> {{ %y = np.cos(%x) %z = np.sin(%y) return %z }}
+        func.func @f(%x: tensor<?xf32>) -> tensor<?xf32> {{
+            %y = np.cos(%x) %z = np.sin(%y) return %z }}
         func.func @main(%v0: tensor<?xf32>) -> tensor<?xf32> {{ {" ".join(lines)} return %v8 }}""")
     tracemalloc.start()
     try:

@@ -197,7 +197,8 @@ def test_matrix_products(team, left, right):
 @pytest.mark.parametrize("dtype", ["f4", "f8", "i4"])
 async def test_results_do_not_depend_on_the_workers(dtype):
     a, b = floats(700, 200, dtype=dtype), floats(200, 130, seed=1, dtype=dtype)
-    body = "%m = np.matmul(%a, %b) %s = np.sum(%m) {axis = [1], keepdims = true} %r = np.add(%m, %s) return %r"
+    body = """%m = np.matmul(%a, %b) %s = np.sum(%m) {axis = [1], keepdims = true}
+        %r = np.add(%m, %s) return %r"""
     (want,) = check(function_of(body, a, b), a, b, tolerance=1e-3)
     for workers in (1, 3):
         async with mlrt.open_runtime(workers) as runtime:

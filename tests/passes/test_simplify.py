@@ -91,6 +91,7 @@ def test_a_declared_type_is_checked_even_if_only_its_shape_is_used():
 def test_users_kernels_stay_unless_pure(pure, calls):
     seen = []
     mlrt.kernel("test.note", results=[I64], pure=pure)(lambda x: seen.append(x) or x)
-    body = "%u = test.note(%a) %v = test.note(%a) %n = np.negative(%a) %w = test.note(%n) %r = np.add(%u, %v) return %r"
+    body = """%u = test.note(%a) %v = test.note(%a) %n = np.negative(%a) %w = test.note(%n)
+        %r = np.add(%u, %v) return %r"""
     assert program(function_of(body, np.int64(0))).run_sync(4)["output_0"] == 8
     assert len(seen) == calls

@@ -46,7 +46,8 @@ async def test_the_report_shows_the_cycle(tmp_path):
     "body",
     [
         "%p, %f = mlrt.allocate_futures() {num = 1} %r = mlrt.await(%f) mlrt.promise(%p, %a)",
-        "%p, %f = mlrt.allocate_futures() {num = 1} mlrt.promise_future(%p, %f) %r = mlrt.await(%f)",
+        "%p, %f = mlrt.allocate_futures() {num = 1} mlrt.promise_future(%p, %f) "
+        "%r = mlrt.await(%f)",
     ],
 )
 def test_a_stream_that_waits_for_itself(body):

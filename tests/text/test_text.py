@@ -123,7 +123,8 @@ def test_mistakes_are_named(body, message):
 
 def test_hostile_names_stay_text():
     name = r"\1B[2J\22); __import__('os').abort(); (\22"
-    text = f'func.func @main(%x: tensor<?xf32, ["{name}"]> {{mlrt.name = "{name}"}}) -> tensor<?xf32, ["{name}"]> {{'
+    type = f'tensor<?xf32, ["{name}"]>'
+    text = f'func.func @main(%x: {type} {{mlrt.name = "{name}"}}) -> {type} {{'
     loaded = mlrt.parse(
         text
         + f'%y = np.add(%x, %x) loc("{name}":1:1) %z = mlrt.cast(%y) : tensor<2xf32> return %z }}'

@@ -1,0 +1,68 @@
+"""Kernels on optional values. At run time an optional is its content, or None."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mlrt_ops import dtypes, types
+from mlrt_ops.attributes import TYPE, Attributes
+from mlrt_ops.kernel import define, example
+from mlrt_ops.types import OptionalType, RuleError, TensorType, Type
+from mlrt_ops.work import free
+
+
+def _content(type: Type) -> Type:
+    """A plain value counts as an optional that holds it."""
+    if not types.is_data(type):
+        raise RuleError(f"needs a tensor, a list or an optional, got {type}")
+    return type.element if isinstance(type, OptionalType) else type
+
+
+def _new_rule(operands: Sequence[Type], attributes: Attributes) -> tuple[Type, ...]:
+    given = [*operands, *filter(None, [attributes["element"]])]
+    if not given:
+        raise RuleError("an empty optional needs its type, such as {element = tensor<4xf32>}")
+    return (OptionalType(types.anonymous(types.either(_content(given[0]), _content(given[-1])))),)
+
+
+def _get(*choices: Any) -> Any:
+    for choice in choices:
+        if choice is not None:
+            return choice
+    raise RuleError("the optional is empty")
+
+
+def _has_rule(operands: Sequence[Type], attributes: Attributes) -> tuple[Type, ...]:
+    _content(operands[0])
+    return (TensorType(dtypes.BOOL, ()),)
+
+
+define(
+    "mlrt.optional",
+    run=lambda content=None, *, element: content,
+    rule=_new_rule,
+    arity=(0, 1),
+    attributes={"element": TYPE(None)},
+    work=free,
+    aliases=True,
+    examples=[example((2, 3)), example(element=TensorType(dtypes.F32, (2,)))],
+)
+define(
+    "mlrt.optional_has",
+    run=lambda content: np.bool_(content is not None),
+    rule=_has_rule,
+    work=free,
+    examples=[example((2,))],
+)
+define(
+    "mlrt.optional_get",  # A second operand is the default.
+    run=_get,
+    rule=lambda operands, _: (types.either(_content(operands[0]), _content(operands[-1])),),
+    arity=(1, 2),
+    work=free,
+    aliases=True,
+    examples=[example((2,)), example((2,), (3,))],
+)
