@@ -1,120 +1,26 @@
-"""Kernels that slide a window over (batch, channel, spatial...) tensors."""
+"""Convolution and its transpose, over (batch, channel, spatial...) tensors."""
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import attrs
 import numpy as np
 
 from mlrt_ops import dims, dtypes, rules
-from mlrt_ops.attributes import BOOL, INTS, Attributes, at_least, one_of
+from mlrt_ops.attributes import INTS, SIZES, Attributes, at_least
 from mlrt_ops.dims import UNKNOWN, Dim, Shape
-from mlrt_ops.dtypes import Array, DType
+from mlrt_ops.dtypes import Array
 from mlrt_ops.kernel import Tuned, define, example, tensor_rule
 from mlrt_ops.kernels.linalg import TunedMatmul, matmul
+from mlrt_ops.sliding import WINDOW, Axis, axes_of, windows
 from mlrt_ops.team import Team
 from mlrt_ops.types import RuleError, TensorType
-from mlrt_ops.work import Work, traffic
+from mlrt_ops.work import Work, per_operand, traffic
 
-_WINDOW = {
-    "strides": INTS(None),
-    "dilations": INTS(None),
-    "pads": INTS(None),
-    "padding": one_of("explicit", "same_upper", "same_lower"),
-}
-_POOL = {"window": INTS, **_WINDOW, "ceil_mode": BOOL(False)}
 _PATCH_ELEMENTS = 1 << 22  # A convolution unfolds about this much of its input at a time.
-
-
-@attrs.frozen
-class _Axis:
-    """How the window moves along one spatial axis."""
-
-    taps: int
-    stride: int
-    dilation: int
-    before: int
-    after: int
-    padding: str
-    ceil_mode: bool
-
-    @property
-    def span(self) -> int:
-        return (self.taps - 1) * self.dilation + 1
-
-    def count(self, size: Dim) -> Dim:
-        """The number of windows."""
-        if self.padding != "explicit":
-            slack = size - 1
-        else:
-            slack = size + (self.before + self.after - self.span)
-        if not isinstance(slack, int) or not isinstance(size, int):
-            return slack + 1 if self.stride == 1 and not self.ceil_mode else UNKNOWN
-        if self.padding != "explicit":
-            return slack // self.stride + 1
-        count = (slack + (self.stride - 1) * self.ceil_mode) // self.stride + 1
-        if count < 1:
-            raise RuleError(
-                f"a window of {self.span} does not fit a padded size of {slack + self.span}"
-            )
-        # Rounding up never adds a window that starts beyond the input.
-        return count - (self.ceil_mode and (count - 1) * self.stride >= size + self.before)
-
-    def margins(self, size: int) -> tuple[int, int]:
-        """The padding that makes every window whole."""
-        count = self.count(size)
-        assert isinstance(count, int)
-        needed = max(0, (count - 1) * self.stride + self.span - size)
-        before = {"same_upper": needed // 2, "same_lower": needed - needed // 2}.get(
-            self.padding, self.before
-        )
-        return before, max(0, needed - before)
-
-
-def _axes(
-    x: Shape,
-    window: Sequence[int],
-    strides: Sequence[int] | None,
-    dilations: Sequence[int] | None,
-    pads: Sequence[int] | None,
-    padding: str,
-    ceil_mode: bool = False,
-) -> list[_Axis]:
-    rank = len(window)
-    if rank < 1 or len(x) != rank + 2:
-        raise RuleError(f"a window of {list(window)} needs {rank + 2} dimensions, got {list(x)}")
-    strides, dilations = strides or (1,) * rank, dilations or (1,) * rank
-    pads = pads or (0,) * 2 * rank
-    if (len(strides), len(dilations), len(pads)) != (rank, rank, 2 * rank):
-        raise RuleError(f"needs {rank} strides, {rank} dilations and {2 * rank} pads")
-    if min(*window, *strides, *dilations) < 1 or min(pads) < 0:
-        raise RuleError("windows, strides and dilations must be positive, and pads not negative")
-    each = zip(window, strides, dilations, pads[:rank], pads[rank:], strict=True)
-    return [_Axis(*numbers, padding, ceil_mode) for numbers in each]
-
-
-def _windows(x: Array, axes: Sequence[_Axis], fill: Any) -> Array:
-    """A view of shape (batch, channel, taps..., windows...) over `x` padded with `fill`."""
-    sizes = x.shape[2:]
-    margins = [axis.margins(size) for axis, size in zip(axes, sizes, strict=True)]
-    if any(map(any, margins)):
-        whole = [size + sum(margin) for size, margin in zip(sizes, margins, strict=True)]
-        padded = np.full((*x.shape[:2], *whole), fill, x.dtype)
-        inside: Any = (slice(at, at + size) for (at, _), size in zip(margins, sizes, strict=True))
-        padded[(..., *inside)] = x
-        x = padded
-    steps = list(zip(axes, x.strides[2:], strict=True))
-    shape: Any = (*x.shape[:2], *(axis.taps for axis in axes), *map(_Axis.count, axes, sizes))
-    strides = (
-        *x.strides[:2],
-        *(a.dilation * s for a, s in steps),
-        *(a.stride * s for a, s in steps),
-    )
-    return np.lib.stride_tricks.as_strided(x, shape, strides, writeable=False)
 
 
 def _conv_shape(x: Shape, weights: Shape, groups: int, **window: Any) -> Shape:
@@ -129,7 +35,7 @@ def _conv_shape(x: Shape, weights: Shape, groups: int, **window: Any) -> Shape:
     taps = [dim for dim in weights[2:] if isinstance(dim, int)]
     if len(taps) < len(x) - 2:
         return (x[0], weights[0], *[UNKNOWN] * (len(x) - 2))
-    return (x[0], weights[0], *map(_Axis.count, _axes(x, taps, **window), x[2:]))
+    return (x[0], weights[0], *map(Axis.count, axes_of(x, taps, **window), x[2:]))
 
 
 def _conv(
@@ -139,7 +45,7 @@ def _conv(
     result = np.empty(shape, rules.one_float(x.dtype, weights.dtype))
     if not result.size:
         return result
-    patches = _windows(x, _axes(x.shape, weights.shape[2:], **window), 0)
+    patches = windows(x, axes_of(x.shape, weights.shape[2:], **window), 0)
     depth = math.prod(weights.shape[1:])
     filters = weights.reshape(groups, shape[1] // groups, depth)
     # Unfolding multiplies memory by the window's size, so take a few images or lines at a time.
@@ -156,17 +62,21 @@ def _conv(
     return result
 
 
-def _tune_conv(constants: Sequence[Array | None], **attributes: Any) -> Tuned:
-    tuned = TunedMatmul(None)
+def _with_tuned_matmul(run: Callable[..., Array]) -> Callable[..., Tuned]:
+    def tune(constants: Sequence[Array | None], **attributes: Any) -> Tuned:
+        tuned = TunedMatmul(None)
 
-    def conv(team: Team, x: Array, weights: Array) -> Array:
-        def multiply(a: Array, b: Array) -> Any:
-            product = tuned(team, a, b)
-            return matmul(a, b) if product is None else product
+        def convolve(team: Team, x: Array, weights: Array, *size: Array) -> Array:
+            def multiply(a: Array, b: Array) -> Any:
+                product = tuned(team, a, b)
+                return matmul(a, b) if product is None else product
 
-        return _conv(x, weights, multiply=multiply, **attributes)
+            late = {"size": tuple(given.ravel().tolist()) for given in size}
+            return run(x, weights, multiply=multiply, **attributes | late)
 
-    return conv
+        return convolve
+
+    return tune
 
 
 def _conv_work(operands: Sequence[TensorType], result: TensorType, attributes: Attributes) -> Work:
@@ -181,9 +91,9 @@ define(
     run=_conv,
     rule=tensor_rule(_conv_shape, rules.one_float),
     arity=(2, 2),
-    attributes={**_WINDOW, "groups": at_least(1)(1)},
+    attributes={**WINDOW, "groups": at_least(1)(1)},
     work=_conv_work,
-    tune=_tune_conv,
+    tune=_with_tuned_matmul(_conv),
     examples=[
         example((2, 4, 7, 6), (6, 2, 3, 2), groups=2, strides=[2, 1], pads=[1, 0, 0, 2]),
         example((1, 2, 9), (3, 2, 3), dilations=[2], padding="same_lower"),
@@ -191,61 +101,134 @@ define(
 )
 
 
-def _pool_shape(x: Shape, column_major: bool = False, **window: Any) -> Shape:
-    return (*x[:2], *map(_Axis.count, _axes(x, **window), x[2:]))
+def _overlap_add(
+    patches: Array, axes: Sequence[Axis], before: Sequence[int], size: Sequence[int]
+) -> Array:
+    """Undoes `windows`, adding up what lands in one place, and then crops to `size`."""
+    counts = patches.shape[2 + len(axes) :]
+    whole = [
+        max((count - 1) * axis.stride + axis.span, at + length)
+        for axis, count, at, length in zip(axes, counts, before, size, strict=True)
+    ]
+    total = dtypes.widened(np.zeros((*patches.shape[:2], *whole), patches.dtype))
+    for tap in np.ndindex(*(axis.taps for axis in axes)) if patches.size else ():
+        places: Any = (
+            slice(at * axis.dilation, at * axis.dilation + count * axis.stride, axis.stride)
+            for at, axis, count in zip(tap, axes, counts, strict=True)
+        )
+        target = total[(..., *places)]
+        target += patches[:, :, *tap]
+    kept: Any = (slice(at, at + length) for at, length in zip(before, size, strict=True))
+    return np.ascontiguousarray(total[(..., *kept)], patches.dtype)
 
 
-def _real(x: DType, **attributes: Any) -> DType:
-    if not (dtypes.is_float(x) or dtypes.is_integer(x)):
-        raise RuleError(f"needs real numbers, got {rules.listed([x])}")
-    return x
+def _spread(
+    x: Shape,
+    taps: Sequence[int],
+    output_padding: Sequence[int] | None,
+    size: Shape | None,
+    **window: Any,
+) -> tuple[list[Axis], list[Any], list[Any]]:
+    """A transposed convolution's axes, what it crops from the start of each, and their sizes."""
+    axes = axes_of(x, taps, **window)
+    extras = output_padding or (0,) * len(axes)
+    if len(extras) != len(axes) or min(extras) < 0 or (size and len(size) != len(axes)):
+        raise RuleError(f"needs {len(axes)} sizes, and as many output paddings, none negative")
+    before, sizes = [], []
+    for index, (axis, count, extra) in enumerate(zip(axes, x[2:], extras, strict=True)):
+        whole = (count - 1) * axis.stride + axis.span + extra
+        explicit = axis.padding == "explicit"
+        length: Dim = whole - axis.before - axis.after if explicit else count * axis.stride
+        sizes.append(length := size[index] if size else length)
+        if isinstance(length, int) and length < 0:
+            raise RuleError(f"spatial axis {index} of the result would have size {length}")
+        excess = whole - length
+        if explicit or not isinstance(excess, int):
+            before.append(axis.before)
+        else:
+            before.append(max(0, (excess + (axis.padding == "same_lower")) // 2))
+    return axes, before, sizes
 
 
-def _taps(x: Array, fill: Any, **window: Any) -> Iterator[Array]:
-    """For each position in the window, what it sees in every window."""
-    patches = _windows(x, _axes(x.shape, **window), fill)
-    return (patches[:, :, *tap] for tap in np.ndindex(window["window"]))
+def _transposed_shape(x: Shape, weights: Shape, groups: int, **window: Any) -> Shape:
+    """The weights are (input channels, output channels / groups, taps...)."""
+    if len(x) != len(weights) or len(x) < 3:
+        raise RuleError(f"cannot convolve shape {list(x)} with weights {list(weights)}")
+    if dims.differ(x[1], weights[0]) or (isinstance(x[1], int) and x[1] % groups):
+        raise RuleError(
+            f"weights {list(weights)} in {groups} group(s) do not fit {x[1]} input channels"
+        )
+    taps = [dim for dim in weights[2:] if isinstance(dim, int)]
+    sizes = _spread(x, taps, **window)[2] if len(taps) == len(x) - 2 else [UNKNOWN] * (len(x) - 2)
+    return (x[0], weights[1] * groups, *sizes)
 
 
-def _lowest(dtype: DType) -> Any:
-    return -np.inf if dtypes.is_float(_real(dtype)) else dtypes.limits(dtype)[0]
+def _conv_transpose(
+    x: Array, weights: Array, groups: int, multiply: Callable[..., Any] = matmul, **window: Any
+) -> Array:
+    shape: Any = _transposed_shape(x.shape, weights.shape, groups, **window)
+    dtype = rules.one_float(x.dtype, weights.dtype)
+    depth, taps = x.shape[1] // groups, weights.shape[2:]
+    filters = dtypes.widened(weights).reshape(groups, depth, math.prod(weights.shape[1:]))
+    columns = dtypes.widened(x).reshape(len(x), groups, depth, math.prod(x.shape[2:]))
+    patches = multiply(filters.swapaxes(1, 2), columns).reshape(*shape[:2], *taps, *x.shape[2:])
+    return _overlap_add(patches, *_spread(x.shape, taps, **window)).astype(dtype, copy=False)
 
 
-def _max_pool(x: Array, **window: Any) -> Array:
-    taps = _taps(x, _lowest(x.dtype), **window)
-    best = next(taps).copy()
-    for tap in taps:
-        np.maximum(best, tap, out=best)
-    return best
-
-
-def _max_pool_indices(x: Array, column_major: bool, **window: Any) -> Array:
-    order = (0, 1, *range(x.ndim - 1, 1, -1)) if column_major else tuple(range(x.ndim))
-    places = np.arange(x.size).reshape([x.shape[axis] for axis in order]).transpose(order)
-    best = _max_pool(x, **window)
-    result = np.full(best.shape, -1, dtypes.I64)
-    for tap, place in zip(_taps(x, 0, **window), _taps(places, -1, **window), strict=True):
-        np.copyto(result, place, where=(result < 0) & ((tap == best) | (tap != tap)))
-    return result
-
-
-def _pool_work(operands: Sequence[TensorType], result: TensorType, attributes: Attributes) -> Work:
-    return Work(result.size * math.prod(attributes["window"]) * 10, traffic(*operands, result))
+def _transposed_work(
+    operands: Sequence[TensorType], result: TensorType, attributes: Attributes
+) -> Work:
+    x, weights = operands
+    spread = dims.product(weights.shape[1:])
+    patches = spread * dims.product(x.shape[2:]) * x.shape[0] * attributes["groups"]
+    moved = traffic(*operands, result) + patches * 10 * result.dtype.itemsize
+    return Work(x.size * spread * 2, moved, "matrix")
 
 
 define(
-    "nn.max_pool",
-    run=_max_pool,
-    rule=tensor_rule(_pool_shape, _real),
-    attributes=_POOL,
-    work=_pool_work,
-    examples=[example((2, 3, 7, 6), window=[2, 3], strides=[2, 2], ceil_mode=True)],
+    "nn.conv_transpose",
+    run=_conv_transpose,
+    rule=tensor_rule(_transposed_shape, rules.one_float),
+    arity=(2, 2),
+    # `size` is the result's spatial shape. With it, explicit pads only say where that starts.
+    attributes={
+        **WINDOW,
+        "groups": at_least(1)(1),
+        "output_padding": INTS(None),
+        "size": SIZES(None),
+    },
+    work=_transposed_work,
+    tune=_with_tuned_matmul(_conv_transpose),
+    examples=[
+        example((2, 4, 3, 2), (4, 3, 3, 2), groups=2, strides=[2, 1], pads=[1, 0, 0, 1]),
+        example((1, 2, 4), (2, 3, 3), np.array([7]), strides=[2], padding="same_upper"),
+    ],
 )
+
+
+def _folded_shape(x: Shape, block: Shape, size: Shape, **window: Any) -> Shape:
+    """`x` is (batch, channels * taps, windows)."""
+    if len(x) != 3 or len(block) != len(size):
+        raise RuleError(f"cannot fold shape {list(x)} by {list(block)} into {list(size)}")
+    channels = dims.exact_quotient(x[1], dims.product(block))
+    if channels is UNKNOWN and dims.static_size((x[1], *block)) is not None:
+        raise RuleError(f"{x[1]} rows do not divide into blocks of {list(block)}")
+    return (x[0], channels, *size)
+
+
+def _fold(x: Array, block: tuple[int, ...], size: tuple[int, ...], **window: Any) -> Array:
+    shape: Any = _folded_shape(x.shape, block, size)
+    axes = axes_of(shape, block, **window)
+    counts: Any = list(map(Axis.count, axes, size))
+    before = [axis.margins(length)[0] for axis, length in zip(axes, size, strict=True)]
+    return _overlap_add(x.reshape(*shape[:2], *block, *counts), axes, before, size)
+
+
 define(
-    "nn.max_pool_indices",
-    run=_max_pool_indices,
-    rule=tensor_rule(_pool_shape, lambda x, **_: dtypes.I64),
-    attributes={**_POOL, "column_major": BOOL(False)},
-    work=_pool_work,
-    examples=[example((2, 3, 7, 6), window=[2, 3], pads=[1, 1, 0, 0], column_major=True)],
+    "nn.fold",
+    run=_fold,
+    rule=tensor_rule(_folded_shape, lambda x, **_: rules.numeric(x)[0]),
+    attributes={**WINDOW, "size": SIZES, "block": SIZES},
+    work=per_operand(10),
+    examples=[example((2, 12, 6), size=[3, 4], block=[2, 2])],
 )

@@ -1,0 +1,182 @@
+"""Resizing by interpolation, one axis at a time. Attributes mean what they do in ONNX's Resize.
+
+`nn.resize(x)` stretches `axes` to `size`. `nn.rescale(x, scales, region)` is also told each
+axis's scale, which need not be the ratio of its sizes, and for "tf_crop_and_resize" where each
+axis starts and then where each ends, as fractions.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mlrt_ops import dtypes, rules
+from mlrt_ops.attributes import BOOL, FLOAT, INTS, SIZES, Attributes, one_of
+from mlrt_ops.dims import Shape
+from mlrt_ops.dtypes import Array
+from mlrt_ops.kernel import define, example, tensor_rule
+from mlrt_ops.types import RuleError, TensorType
+from mlrt_ops.work import Work, traffic
+
+_ROUNDINGS = {
+    "round_prefer_floor": lambda at: np.ceil(at - 0.5),
+    "round_prefer_ceil": lambda at: np.floor(at + 0.5),
+    "floor": np.floor,
+    "ceil": np.ceil,
+}
+_ATTRIBUTES = {
+    "size": SIZES,
+    "axes": INTS(None),
+    "mode": one_of("nearest", "linear", "cubic"),
+    "coordinates": one_of(
+        *("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners"),
+        *("asymmetric", "tf_half_pixel_for_nn", "tf_crop_and_resize"),
+    ),
+    "rounding": one_of(*_ROUNDINGS),
+    "antialias": BOOL(False),
+    "cubic_coefficient": FLOAT(-0.75),
+    "exclude_outside": BOOL(False),
+    "fill": FLOAT(0.0),
+}
+
+
+def _axes(rank: int, size: Shape, axes: Sequence[int] | None) -> list[int]:
+    chosen = rules.normalize_axes(range(rank) if axes is None else axes, rank) or []
+    if len(chosen) != len(size) or any(isinstance(dim, int) and dim < 0 for dim in size):
+        raise RuleError(f"needs a size for each of {len(chosen)} axes, got {list(size)}")
+    return chosen
+
+
+def _shape(x: Shape, *_: Shape, size: Shape, axes: Sequence[int] | None, **others: Any) -> Shape:
+    changed = dict(zip(_axes(len(x), size, axes), size, strict=True))
+    return tuple(changed.get(axis, dim) for axis, dim in enumerate(x))
+
+
+def _sources(old: int, new: int, scale: float | None, region: Array, coordinates: str) -> Any:
+    """Where in the input each element of the result lies."""
+
+    def unscaled(at: Any) -> Any:
+        return at * old / new if scale is None else at / scale
+
+    at = np.arange(new, dtype=dtypes.F64)
+    match coordinates:
+        case "asymmetric":
+            return unscaled(at)
+        case "tf_half_pixel_for_nn":
+            return unscaled(at + 0.5)
+        case "align_corners":
+            return at * (old - 1) / max(new - 1, 1)
+        case "tf_crop_and_resize":
+            start, end = region.tolist()
+            along = at * (old - 1) / (new - 1) if new > 1 else at + (old - 1) / 2
+            return start * (old - 1) + along * (end - start)
+        case "pytorch_half_pixel" if new == 1:
+            return at
+        case "half_pixel_symmetric":
+            return (old - unscaled(new)) / 2 + unscaled(at + 0.5) - 0.5
+    return unscaled(at + 0.5) - 0.5
+
+
+def cubic_weight(distance: Array, a: float) -> Array:
+    """Keys's cubic convolution kernel."""
+    near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
+    far = (((distance - 5) * distance + 8) * distance - 4) * a
+    return np.where(distance <= 1, near, np.where(distance < 2, far, 0))
+
+
+def _interpolate(x: Array, axis: int, at: Array, squeeze: float, given: Attributes) -> Array:
+    """`squeeze` below 1 widens the filter, so that shrinking does not alias."""
+    reach = math.ceil((1 if given["mode"] == "linear" else 2) / squeeze)
+    places = np.floor(at).astype(np.intp) + np.arange(1 - reach, reach + 1)[:, None]
+    distance = np.abs(places - at) * squeeze
+    if given["mode"] == "linear":
+        weights = np.maximum(1 - distance, 0)
+    else:
+        weights = cubic_weight(distance, given["cubic_coefficient"])
+    if given["exclude_outside"]:
+        weights *= (places >= 0) & (places < x.shape[axis])
+    total = weights.sum(0)
+    weights = (weights / np.where(total, total, 1)).astype(x.dtype)
+    result = None
+    for place, weight in zip(places, weights, strict=True):
+        term = x.take(place, axis, mode="clip")
+        term *= weight.reshape(-1, *[1] * (x.ndim - axis - 1))
+        result = term if result is None else np.add(result, term, out=result)
+    assert result is not None
+    return result
+
+
+def _resize(
+    x: Array, scales: Array | None = None, region: Array | None = None, **given: Any
+) -> Array:
+    size, nearest = given["size"], given["mode"] == "nearest"
+    axes = _axes(x.ndim, size, given["axes"])
+    crops = given["coordinates"] == "tf_crop_and_resize"
+    if scales is not None and scales.size and (scales.shape != (len(axes),) or scales.min() <= 0):
+        raise RuleError(f"needs a positive scale for each of {len(axes)} axes")
+    if not crops or region is None or not region.size:
+        region = np.repeat([0.0, 1.0], len(axes))
+    regions = region.reshape(2, len(axes)).T
+    shape: Any = _shape(x.shape, **given)
+    if not math.prod(shape):
+        return np.empty(shape, x.dtype)
+    if not x.size:
+        raise RuleError(f"cannot resize an empty tensor to shape {list(shape)}")
+    result = x
+    if not nearest:
+        inexact = dtypes.is_float(rules.numeric(x.dtype)[0]) or x.dtype.kind == "c"
+        result = dtypes.widened(x) if inexact else x.astype(dtypes.F64)
+    outside = []
+    # Inner axes are the slow ones to gather along, so they go while the tensor is small.
+    order = sorted(range(len(axes)), key=axes.__getitem__, reverse=math.prod(shape) > x.size)
+    for index in order:
+        axis, new, old = axes[index], size[index], x.shape[axes[index]]
+        scale = float(scales[index]) if scales is not None and scales.size else None
+        if new == old and scale in (None, 1) and regions[index].tolist() == [0, 1]:
+            continue
+        at = _sources(old, new, scale, regions[index], given["coordinates"])
+        if nearest:
+            places = _ROUNDINGS[given["rounding"]](at).astype(np.intp)
+            result = result.take(places, axis, mode="clip")
+        else:
+            squeeze = min(1, scale or new / old) if given["antialias"] else 1
+            result = _interpolate(result, axis, at, squeeze, given)
+        if crops:
+            outside.append((*[slice(None)] * axis, (at < 0) | (at > old - 1)))
+    for where in outside:
+        result[where] = given["fill"]
+    if not nearest and dtypes.is_integer(x.dtype):
+        result = np.rint(result).clip(*dtypes.limits(x.dtype))
+    return result.astype(x.dtype, copy=result is x)
+
+
+def _work(operands: Sequence[TensorType], result: TensorType, attributes: Attributes) -> Work:
+    taps = {"nearest": 1, "linear": 3, "cubic": 6}[attributes["mode"]]
+    setup = 100_000 * taps
+    return Work(result.size * taps * 8 + setup, traffic(operands[0], result))
+
+
+define(
+    "nn.resize",
+    run=_resize,
+    rule=tensor_rule(_shape),
+    attributes=_ATTRIBUTES,
+    work=_work,
+    examples=[
+        example((1, 3, 4, 2), np.array([5, 3]), axes=[1, 2], mode="linear"),
+        example((3, 4), size=[3, 4]),
+        example((3, 8), size=[2], axes=[-1], mode="cubic", antialias=True),
+    ],
+)
+define(
+    "nn.rescale",
+    run=_resize,
+    rule=tensor_rule(_shape),
+    arity=(3, 3),
+    attributes=_ATTRIBUTES,
+    work=_work,
+    examples=[example((3, 4), np.float32([1, 0.6]), (0,), size=[3, 2], mode="linear")],
+)
