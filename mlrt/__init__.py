@@ -18,7 +18,9 @@ from mlrt.errors import (
     OverloadedError,
     ProgramError,
     QueueClosedError,
+    TraceError,
 )
+from mlrt.tracing.record import trace
 
 __all__ = [
     "BrokenPromiseError",
@@ -36,9 +38,11 @@ __all__ = [
     "QueueClosedError",
     "Runtime",
     "TensorSpec",
+    "TraceError",
     "kernel",
     "load",
     "open_runtime",
     "parse",
     "promise",
+    "trace",
 ]

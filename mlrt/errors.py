@@ -13,6 +13,10 @@ class ProgramError(Error):
     """A program could not be parsed, verified, imported, loaded or saved."""
 
 
+class TraceError(ProgramError):
+    """A Python function did something that a program cannot. It names the line."""
+
+
 class InputError(Error):
     """A call's inputs or options do not fit the program."""
 

@@ -6,14 +6,16 @@ fresh hidden symbol, whose *source* is the first value that has it.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import attrs
 import numpy as np
 
 from mlrt.ir import control, registry
 from mlrt.ir.control import Control
-from mlrt.ir.graph import Function, Location, Op, Signature, Value
+from mlrt.ir.graph import Function, Location, Op, Port, Signature, Value
 from mlrt_ops import attributes, dims, types
 from mlrt_ops.attributes import Attributes
 from mlrt_ops.dims import UNKNOWN, Sym
@@ -23,8 +25,15 @@ from mlrt_ops.types import TENSOR, RuleError, TensorType, Type
 
 
 class Builder:
-    def __init__(self, signature: Signature, signatures: Mapping[str, Signature]) -> None:
+    def __init__(
+        self,
+        signature: Signature,
+        signatures: Mapping[str, Signature],
+        numbers: Iterator[int] | None = None,
+    ) -> None:
+        """Builders that share `numbers` never give two sizes the same hidden symbol."""
         self.signature = signature
+        self._numbers = numbers or itertools.count()
         self.ops: list[Op] = []
         self.sources: dict[str, tuple[Value, int]] = {}  # A symbol's first value, and its axis.
         self._signatures = signatures
@@ -78,6 +87,14 @@ class Builder:
         array = np.asarray(value).view()
         array.flags.writeable = False
         return self.emit(CONST, (), {"value": array}, location)[0]
+
+    def parameter(self, type: Type) -> Value:
+        """A value that no op makes, for a function whose signature is not known yet."""
+        return self._value(type, None)
+
+    def declare(self, results: Sequence[Port]) -> None:
+        """Give the function its results, where they follow from its body."""
+        self.signature = attrs.evolve(self.signature, results=tuple(results))
 
     def finish(self, returns: Sequence[Value], location: Location) -> Function:
         ports = self.signature.results
@@ -136,7 +153,7 @@ class Builder:
         for axis, dim in enumerate(type.shape):
             if dim is UNKNOWN:
                 shape = shape or list(type.shape)
-                shape[axis] = dim = dims.symbol(f"?{len(self.sources)}")
+                shape[axis] = dim = dims.symbol(f"?{next(self._numbers)}")
             if isinstance(dim, Sym) and (name := dim.name) is not None:
                 self.sources.setdefault(name, (value, axis))
         if shape is not None:

@@ -32,7 +32,7 @@ class Location:
     def __str__(self) -> str:
         place = printable(self.file) or "<unknown>"
         if self.line:
-            place += f":{self.line}:{self.column}"
+            place += f":{self.line}" + f":{self.column}" * bool(self.column)
         return f"{place}, node {quote(self.node)}" if self.node else place
 
     def error(self, message: str) -> ProgramError:
