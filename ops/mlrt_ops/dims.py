@@ -160,6 +160,10 @@ def at_most(dim: Sym, limit: int) -> Sym:
     return attrs.evolve(symbol(f"?min({dim.terms}, {limit})"), clamps=dim)
 
 
+def least(a: Dim, b: Dim) -> Dim:
+    return a if nonnegative(b - a) else b if nonnegative(a - b) else UNKNOWN
+
+
 def substitute(dim: Dim, sizes: Mapping[str, Dim], default: Dim = UNKNOWN) -> Dim:
     if isinstance(dim, int):
         return dim

@@ -51,6 +51,16 @@ def is_integer(dtype: DType) -> bool:
     return dtype in _INTEGERS
 
 
+def is_extension(dtype: DType) -> bool:
+    """Whether `dtype` is one of ml_dtypes', for which NumPy has only some of its loops."""
+    return dtype.isbuiltin == 2
+
+
+def real_part(dtype: DType) -> DType:
+    """The type of the real part of a `dtype`."""
+    return np.dtype(f"f{dtype.itemsize // 2}") if dtype.kind == "c" else dtype
+
+
 def limits(dtype: DType) -> tuple[Any, Any]:
     """The lowest and highest finite values of a float or integer type."""
     info: Any = ml_dtypes.iinfo if is_integer(dtype) else ml_dtypes.finfo

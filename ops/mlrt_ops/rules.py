@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -56,6 +56,31 @@ def normalize_axes(axes: Sequence[Dim], rank: int) -> list[int] | None:
     if len(set(known)) < len(known) or len(axes) > rank:
         raise RuleError(f"axes {list(axes)} name a dimension twice")
     return known if len(known) == len(axes) else None
+
+
+def single(name: str, sizes: Sequence[Dim]) -> Any:
+    """The one integer of an attribute that is a list so that an operand may stand in for it."""
+    if len(sizes) != 1:
+        raise RuleError(f"{name} must be one integer, got {list(sizes)}")
+    return sizes[0]
+
+
+def indexed(x: DType, indices: DType, *others: DType, **attributes: Any) -> DType:
+    if not dtypes.is_integer(indices):
+        raise RuleError(f"indices must be integers, got {listed([indices])}")
+    return x
+
+
+def probed(run: Callable[..., Any], *operands: DType) -> DType:
+    """The dtype that `run` gives for operands of one element."""
+    try:
+        with np.errstate(all="ignore"):
+            result: DType = run(*(np.ones(1, dtype) for dtype in numeric(*operands))).dtype
+    except TypeError:
+        raise RuleError(f"is not defined for {listed(operands)}") from None
+    if result not in dtypes.NAMES:
+        raise RuleError(f"is not defined for {listed(operands)}")
+    return result
 
 
 def promoted(*operands: DType, **attributes: Any) -> DType:

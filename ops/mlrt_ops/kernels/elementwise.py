@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from mlrt_ops import dtypes, rules, transcendental
-from mlrt_ops.attributes import DTYPE
+from mlrt_ops.attributes import DTYPE, one_of
 from mlrt_ops.dtypes import BOOL, STRING, Array, DType
 from mlrt_ops.formula import Expr, Unsupported
 from mlrt_ops.kernel import define, example, tensor_rule
 from mlrt_ops.types import RuleError
-from mlrt_ops.work import per_result
+from mlrt_ops.work import free, per_result
 
 Formula = Callable[..., Expr]
 _INTEGERS = (np.array([[7, -7, 0], [3, 1, -128]], np.int8), np.array([2, 3, 5], np.int32))
@@ -39,6 +39,7 @@ def ufunc(name: str, formula: Formula | None = None, flops: int = 1, **facts: An
         return formula(*(x.cast(dtype) for x, dtype in zip(operands, wanted, strict=False)))
 
     operands = [_INTEGERS] if "bitwise" in name or name == "invert" else [_INTEGERS, ((2, 3), (3,))]
+    facts.setdefault("examples", [example(*each[: function.nin]) for each in operands])
     define(
         f"np.{name}",
         run=function,
@@ -46,7 +47,6 @@ def ufunc(name: str, formula: Formula | None = None, flops: int = 1, **facts: An
         arity=(function.nin, function.nin),
         work=per_result(flops),
         formula=promoting if formula else None,
-        examples=[example(*each[: function.nin]) for each in operands],
         **facts,
     )
 
@@ -106,8 +106,60 @@ ufunc("equal", _primitive("=="))
 ufunc("not_equal", _primitive("!="))
 for _name in ("sin", "cos", "tan", "sinh", "cosh", "arctan", "expm1", "log1p", "log2", "log10"):
     ufunc(_name, flops=30)
-for _name in ("floor_divide", "remainder", "fmod"):
+for _name in ("arcsin", "arccos", "arcsinh", "arccosh", "arctanh", "exp2", "cbrt", "spacing"):
+    ufunc(_name, flops=60)
+for _name in ("floor_divide", "remainder", "fmod", "heaviside", "nextafter"):
     ufunc(_name, flops=40)
+for _name in ("arctan2", "hypot", "logaddexp", "logaddexp2", "float_power"):
+    ufunc(_name, flops=150)
+for _name in ("gcd", "lcm"):
+    ufunc(_name, flops=150, examples=[example(*_INTEGERS)])
+for _name in ("left_shift", "right_shift"):
+    ufunc(_name, examples=[example(*_INTEGERS)])
+ufunc("ldexp", flops=40, examples=[example((2, 3), _INTEGERS[1])])
+ufunc("bitwise_count", flops=5)
+ufunc("positive", lambda x: x)
+ufunc("conjugate", lambda x: x)
+ufunc("fabs", abs)
+ufunc("copysign", _primitive("copysign"))
+ufunc("signbit", lambda x: x.like(1).apply("copysign", x) < 0)
+ufunc("fmax", lambda a, b: ((a > b) | b.apply("!=", b)).where(a, b))
+ufunc("fmin", lambda a, b: ((a < b) | b.apply("!=", b)).where(a, b))
+ufunc("deg2rad", lambda x: x * (x.dtype.type(math.pi) / 180), 10)
+ufunc("rad2deg", lambda x: x * (180 / x.dtype.type(math.pi)), 10)
+
+
+def _two_results(function: np.ufunc, *parts: str) -> None:
+    """A kernel has one result, so `part` says which of the ufunc's."""
+
+    def dtype(x: DType, part: str) -> DType:
+        try:
+            return function.resolve_dtypes((*rules.numeric(x), None, None))[1 + parts.index(part)]
+        except TypeError:
+            raise RuleError(f"is not defined for {rules.listed([x])}") from None
+
+    define(
+        f"np.{function.__name__}",
+        run=lambda x, part: function(x)[parts.index(part)],
+        rule=tensor_rule(rules.same_shape, dtype),
+        attributes={"part": one_of(*parts)},
+        work=per_result(40),
+        examples=[example((2, 3), part=part) for part in parts],
+    )
+
+
+_two_results(np.frexp, "mantissa", "exponent")
+_two_results(np.modf, "fraction", "whole")
+
+for _name in ("real", "imag"):
+    define(
+        f"np.{_name}",
+        run=operator.attrgetter(_name),
+        rule=tensor_rule(rules.same_shape, lambda x: dtypes.real_part(*rules.numeric(x))),
+        work=free,
+        aliases=True,
+        examples=[example(np.array([1 + 2j], np.complex64)), example((2, 3))],
+    )
 
 
 def _where_formula(condition: Expr, yes: Expr, no: Expr) -> Expr:

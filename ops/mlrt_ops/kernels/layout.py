@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from mlrt_ops import dims, dtypes, rules
-from mlrt_ops.attributes import BOOL, INT, INTS, SIZES, Attributes
+from mlrt_ops import dims, rules, types
+from mlrt_ops.attributes import BOOL, DTYPE, INT, INTS, SIZES, Attributes
 from mlrt_ops.dims import UNKNOWN, Dim, Shape, Sym
 from mlrt_ops.dtypes import Array, DType
 from mlrt_ops.kernel import define, example, tensor_rule
-from mlrt_ops.types import RuleError, TensorType
+from mlrt_ops.types import RuleError, TensorType, Type
 from mlrt_ops.work import Work, free, traffic
 
 _FIRST = slice(1)
@@ -191,7 +191,7 @@ for _join, _shape in ((np.concatenate, _concatenated), (np.stack, _stacked)):
 
 
 def _take(x: Array, indices: Array, axis: int | None) -> Array:
-    _indexed_dtype(x.dtype, indices.dtype)
+    rules.indexed(x.dtype, indices.dtype)
     shape = _taken(x.shape, indices.shape, axis)
     if indices.size and (indices.dtype == np.uint64 or not x.size):
         # NumPy would wrap the first, and checks nothing for the second.
@@ -209,12 +209,6 @@ def _taken(x: Shape, indices: Shape, axis: int | None) -> Shape:
     return (*x[:axis], *indices, *x[axis + 1 :])
 
 
-def _indexed_dtype(x: DType, indices: DType, **attributes: Any) -> DType:
-    if not dtypes.is_integer(indices):
-        raise RuleError(f"indices must be integers, got {rules.listed([indices])}")
-    return x
-
-
 def _take_work(operands: Sequence[TensorType], result: TensorType, attributes: Attributes) -> Work:
     return Work(operands[1].size * 20, traffic(result, result))
 
@@ -222,7 +216,7 @@ def _take_work(operands: Sequence[TensorType], result: TensorType, attributes: A
 define(
     "np.take",
     run=_take,
-    rule=tensor_rule(_taken, _indexed_dtype),
+    rule=tensor_rule(_taken, rules.indexed),
     arity=(2, 2),
     attributes={"axis": INT(None)},
     work=_take_work,
@@ -289,4 +283,35 @@ define(
         example((4, 5), starts=[1], ends=[99]),
         example((4, 5), np.array([-1]), np.array([0]), axes=[1], steps=[-2]),
     ],
+)
+
+
+def _viewed(operands: Sequence[Type], attributes: Attributes) -> tuple[Type, ...]:
+    source, target = types.dtype_of(operands[0]), attributes["dtype"]
+
+    def shape(x: Shape, dtype: DType) -> Shape:
+        assert source is not None
+        if source.itemsize == target.itemsize:
+            return x
+        last = dims.exact_quotient(x[-1] * source.itemsize, target.itemsize) if x else UNKNOWN
+        if last is UNKNOWN and (not x or isinstance(x[-1], int)):
+            raise RuleError(f"rows of {operands[0]} do not divide into {rules.listed([target])}")
+        return (*x[:-1], last)
+
+    return tensor_rule(shape, lambda x, dtype: rules.numeric(x, dtype)[1])(operands, attributes)
+
+
+def _view(x: Array, dtype: DType) -> Any:
+    resized = x.ndim and x.itemsize != dtype.itemsize
+    return (np.ascontiguousarray(x) if resized else x).view(dtype)
+
+
+define(
+    "np.view",
+    run=_view,
+    rule=_viewed,
+    attributes={"dtype": DTYPE},
+    work=free,
+    aliases=True,
+    examples=[example((2, 4), dtype=np.dtype(name)) for name in ("int32", "uint8", "complex64")],
 )

@@ -21,7 +21,7 @@ Axes = tuple[int, ...] | None
 _add_up: Callable[..., Any] = np.add.reduce
 
 
-def _reduced_shape(x: Shape, axis: Shape | int | None, keepdims: bool) -> Shape:
+def reduced_shape(x: Shape, axis: Shape | int | None, keepdims: bool) -> Shape:
     given = range(len(x)) if axis is None else (axis,) if isinstance(axis, int) else axis
     axes = rules.normalize_axes(given, len(x))
     if axes is None:
@@ -48,7 +48,7 @@ def _reduction(
     define(
         f"np.{name}",
         run=run,
-        rule=tensor_rule(_reduced_shape, dtype),
+        rule=tensor_rule(reduced_shape, dtype),
         work=per_operand(3),
         formula=formula if row else None,
         examples=[

@@ -1,0 +1,124 @@
+"""LAPACK's work on stacks of matrices.
+
+A kernel has one result, so a decomposition gives its factors flattened and joined along the last
+axis, in NumPy's order and in one dtype. `FACTORS` has their shapes.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from mlrt_ops import blas, dims, dtypes, rules
+from mlrt_ops.attributes import BOOL, Attributes, one_of
+from mlrt_ops.dims import Dim, Shape
+from mlrt_ops.dtypes import Array, DType
+from mlrt_ops.kernel import define, example, tensor_rule
+from mlrt_ops.types import RuleError, TensorType
+from mlrt_ops.work import Work, traffic
+
+_POSITIVE = np.array([[[4.0, 1.0], [1.0, 3.0]]] * 3)
+_THREADLESS_ELEMENTS = 1024  # LAPACK starts threads sooner than a matrix product does.
+
+# From the rows, the columns, the lesser of the two, and the attributes.
+FACTORS: dict[str, Callable[..., Sequence[tuple[Any, ...]]]] = {
+    "slogdet": lambda m, n, k: [(), ()],
+    "eigh": lambda m, n, k, UPLO: [(n,), (n, n)],
+    "eig": lambda m, n, k: [(n,), (n, n)],
+    "qr": lambda m, n, k, mode: {
+        "reduced": [(m, k), (k, n)],
+        "complete": [(m, m), (m, n)],
+        "r": [(k, n)],
+    }[mode],
+    "svd": lambda m, n, k, full_matrices: (
+        [(m, m), (k,), (n, n)] if full_matrices else [(m, k), (k,), (k, n)]
+    ),
+}
+
+
+def _inexact(*operands: DType, **attributes: Any) -> DType:
+    """Unlike NumPy, which refuses narrow floats, we work in float32 and round back."""
+    whole = [x.kind != "c" and not dtypes.is_float(x) for x in rules.numeric(*operands)]
+    return rules.promoted(*(dtypes.F64 if w else x for w, x in zip(whole, operands, strict=True)))
+
+
+def _real(x: DType, **attributes: Any) -> DType:
+    return dtypes.real_part(_inexact(x))
+
+
+def _complex(x: DType) -> DType:
+    return np.result_type(dtypes.widened(np.empty(0, _inexact(x))), np.complex64)
+
+
+def _matrices(x: Shape, square: bool) -> tuple[Dim, Dim, Dim]:
+    if len(x) < 2 or (square and dims.differ(*x[-2:])):
+        raise RuleError(f"needs {'square ' * square}matrices, got shape {list(x)}")
+    m, n = x[-2:]
+    return m, n, m if square else dims.least(m, n)
+
+
+def _lapack(
+    name: str,
+    flops: int,
+    shape: Callable[..., Shape] | None = None,
+    dtype: Callable[..., DType] = _inexact,
+    square: bool = True,
+    **facts: Any,
+) -> None:
+    """`flops` is for each element and column, at the speed of a matrix product."""
+    function = getattr(np.linalg, name)
+
+    def run(*operands: Array, **attributes: Any) -> Any:
+        first = operands[0]
+        wanted = dtype(*[x.dtype for x in operands])
+        wide = [dtypes.widened(x.astype(wanted)) if wanted.itemsize < 4 else x for x in operands]
+        if first.size < _THREADLESS_ELEMENTS and len(operands) == 1:
+            result = function(*wide, **attributes)
+        else:
+            with blas.one_thread:
+                result = function(*wide, **attributes)
+        if name not in FACTORS:
+            return result.astype(wanted, copy=False)
+        stack = first.shape[:-2]
+        factors = result if isinstance(result, tuple) else (result,)
+        flat = [x.reshape(*stack, math.prod(x.shape[len(stack) :])) for x in factors]
+        return np.concatenate(flat, -1).astype(wanted, copy=False)
+
+    def shaped(x: Shape, *others: Shape, **attributes: Any) -> Shape:
+        sizes = _matrices(x, square)
+        if shape is not None:
+            return shape(x, *others)
+        return (*x[:-2], dims.total(map(dims.product, FACTORS[name](*sizes, **attributes))))
+
+    def work(operands: Sequence[TensorType], result: TensorType, attributes: Attributes) -> Work:
+        each = dims.total(x.size for x in operands) * operands[0].shape[-1]
+        return Work(each * flops + operands[0].size * 300 * flops, traffic(*operands), "matrix")
+
+    facts.setdefault("examples", [example(_POSITIVE)] + [example((2, 4, 3))] * (not square))
+    define(f"np.linalg.{name}", run=run, rule=tensor_rule(shaped, dtype), work=work, **facts)
+
+
+def _solved(a: Shape, b: Shape) -> Shape:
+    rows = b[-2:][:1]
+    if not rows or dims.differ(a[-1], rows[0]):
+        raise RuleError(f"cannot solve matrices of shape {list(a)} for shape {list(b)}")
+    return a[:-1] if len(b) == 1 else (*rules.broadcast(a[:-2], b[:-2]), *b[-2:])
+
+
+_TRIANGLE = {"UPLO": one_of("L", "U")}
+_lapack("det", 3, lambda x: x[:-2])
+_lapack("slogdet", 3)
+_lapack("inv", 10, rules.same_shape)
+_lapack("cholesky", 2, rules.same_shape, attributes={"upper": BOOL(False)})
+_lapack("solve", 4, _solved, arity=(2, 2), examples=[example(_POSITIVE, s) for s in ((2,), (2, 4))])
+_lapack("eigh", 30, attributes=_TRIANGLE)
+_lapack("eigvalsh", 12, lambda x: x[:-1], _real, attributes=_TRIANGLE)
+# NumPy gives real eigenvalues where it can, but a type cannot depend on the data.
+_lapack("eig", 150, dtype=_complex)
+_lapack("eigvals", 90, lambda x: x[:-1], _complex)
+_lapack("qr", 15, square=False, attributes={"mode": one_of("reduced", "complete", "r")})
+_lapack("svd", 70, square=False, attributes={"full_matrices": BOOL(True)})
+_lapack("svdvals", 25, lambda x: (*x[:-2], dims.least(*x[-2:])), _real, square=False)

@@ -1,0 +1,117 @@
+"""Sums of products, written with Einstein's subscripts."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mlrt_ops import blas, dims, dtypes, rules
+from mlrt_ops.attributes import STRING, Attributes
+from mlrt_ops.dims import Dim, Shape
+from mlrt_ops.dtypes import Array, DType
+from mlrt_ops.kernel import define, example, tensor_rule
+from mlrt_ops.types import RuleError, TensorType
+from mlrt_ops.work import Work, traffic
+
+_TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
+_PLANNED_STEPS = 1 << 16  # Below this, one plain loop ends before a better order is found.
+Label = str | int  # A letter, or a place in the `...`, counted from its end.
+
+
+def labels(subscripts: str, ranks: Sequence[int]) -> tuple[list[list[Label]], list[Label]]:
+    """The label of each dimension of each operand, and of the result."""
+    left, arrow, right = subscripts.replace(" ", "").partition("->")
+    terms = left.split(",")
+    if not all(map(_TERM.fullmatch, [*terms, right])) or len(terms) != len(ranks):
+        raise RuleError(f"{subscripts[:80]!r} are not subscripts for {len(ranks)} operands")
+
+    def spread(term: str, count: int) -> list[Label]:
+        before, dots, after = term.partition("...")
+        if count < 0 or (count and not dots):
+            raise RuleError(
+                f"subscripts {term!r} do not fit {len(before + after) + count} dimensions"
+            )
+        return [*before, *range(-count, 0), *after]
+
+    counts = [rank - len(term.replace("...", "")) for term, rank in zip(terms, ranks, strict=True)]
+    inputs = list(map(spread, terms, counts))
+    if not arrow:
+        right = "..." + "".join(sorted(c for c in left if c.isalpha() and left.count(c) == 1))
+    if any(c not in left or right.count(c) > 1 for c in right if c.isalpha()):
+        raise RuleError(f"the result's subscripts {right!r} must each name one input subscript")
+    return inputs, spread(right, max(counts))
+
+
+def _sizes(shapes: Sequence[Shape], subscripts: str) -> tuple[dict[Label, Dim], list[Label]]:
+    inputs, output = labels(subscripts, list(map(len, shapes)))
+    sizes: dict[Label, Dim] = {}
+    for term, shape in zip(inputs, shapes, strict=True):
+        for label, size in zip(term, shape, strict=True):
+            if dims.differ(size, shape[term.index(label)]):
+                raise RuleError(f"subscript {label!r} has two sizes in shape {list(shape)}")
+            (sizes[label],) = rules.broadcast((sizes.get(label, 1),), (size,))
+    return sizes, output
+
+
+def _shape(*shapes: Shape, subscripts: str) -> Shape:
+    sizes, output = _sizes(shapes, subscripts)
+    return tuple(sizes[label] for label in output)
+
+
+@functools.lru_cache(maxsize=1024)
+def _path(subscripts: str, *shapes: Any) -> Any:
+    """The order in which to contract pairs with BLAS, or False for one plain loop."""
+    sizes: Any = _sizes(shapes, subscripts)[0].values()
+    steps: Any = dims.product(sizes)
+    largest = max(dims.static_size(shape) or 0 for shape in shapes)
+    if len(shapes) == 1 or steps < max(_PLANNED_STEPS, 8 * largest):
+        return False
+    return np.einsum_path(subscripts, *(np.broadcast_to(0.0, s) for s in shapes))[0]
+
+
+def _einsum(*operands: Array, subscripts: str) -> Any:
+    dtype = _dtype(*[x.dtype for x in operands])
+    if dtypes.is_extension(dtype) or dtype == np.float16:
+        wide = dtypes.F32 if dtypes.is_float(dtype) else dtypes.I64
+        return _einsum(*[x.astype(wide) for x in operands], subscripts=subscripts).astype(dtype)
+    path = dtype.kind in "fc" and _path(subscripts, *[x.shape for x in operands])
+    if not path:
+        return np.einsum(subscripts, *operands)
+    with blas.one_thread:
+        return np.einsum(
+            subscripts, *[x.astype(dtype, copy=False) for x in operands], optimize=path
+        )
+
+
+def _dtype(*operands: DType, **attributes: Any) -> DType:
+    return rules.promoted(*rules.numeric(*operands))
+
+
+def _work(operands: Sequence[TensorType], result: TensorType, attributes: Attributes) -> Work:
+    sizes, _ = _sizes([x.shape for x in operands], attributes["subscripts"])
+    steps = dims.product(sizes.values())
+    if len(operands) > 2:  # Contracted in pairs, each about as much work as a small product.
+        steps = dims.total(x.size for x in (*operands, result)) * 64
+    return Work(
+        steps * (4 if result.dtype.kind in "fc" else 40), 2 * traffic(*operands, result), "matrix"
+    )
+
+
+define(
+    "np.einsum",
+    run=_einsum,
+    rule=tensor_rule(_shape, _dtype),
+    arity=(1, 32),
+    attributes={"subscripts": STRING},
+    work=_work,
+    aliases=True,
+    examples=[
+        example((2, 3, 4), (4, 5), subscripts="...j,jk"),
+        example((3, 3), subscripts="ii->i"),
+        example((2, 3), (1, 3), (3,), subscripts="ij, ij, j -> i"),
+    ],
+)

@@ -1,0 +1,50 @@
+"""Discrete Fourier transforms along one axis."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from mlrt_ops import dtypes, rules
+from mlrt_ops.attributes import INT, SIZES, one_of
+from mlrt_ops.dims import UNKNOWN, Shape
+from mlrt_ops.dtypes import Array
+from mlrt_ops.kernel import define, example, tensor_rule
+from mlrt_ops.types import RuleError
+from mlrt_ops.work import per_result
+
+
+def _transform(name: str) -> None:
+    def run(x: Array, n: Shape | None, axis: int, norm: str) -> Any:
+        x = x.astype(dtypes.F32) if dtypes.is_extension(x.dtype) else x
+        return getattr(np.fft, name)(x, None if n is None else rules.single("n", n), axis, norm)
+
+    def shape(x: Shape, n: Shape | None, axis: int, norm: str) -> Shape:
+        axis = rules.normalize_axis(axis, len(x))
+        usual = 2 * (x[axis] - 1) if name == "irfft" else x[axis]
+        size = usual if n is None else rules.single("n", n)
+        if isinstance(size, int) and size < 1:
+            raise RuleError(f"cannot transform {size} points")
+        if name == "rfft":
+            size = size // 2 + 1 if isinstance(size, int) else UNKNOWN
+        return (*x[:axis], size, *x[axis + 1 :])
+
+    define(
+        f"np.fft.{name}",
+        run=run,
+        rule=tensor_rule(
+            shape, lambda x, **_: rules.probed(lambda x: run(x, (2,), 0, "backward"), x)
+        ),
+        attributes={
+            "n": SIZES(None),
+            "axis": INT(-1),
+            "norm": one_of("backward", "ortho", "forward"),
+        },
+        work=per_result(80),
+        examples=[example((2, 6)), example((5, 2), np.int64(7), axis=0, norm="ortho")],
+    )
+
+
+for _name in ("fft", "ifft", "rfft", "irfft"):
+    _transform(_name)

@@ -1,0 +1,200 @@
+"""Reads and writes through indices. A write gives a changed copy.
+
+`np.getitem(x, operands...) {key}` is `x[key]`, and `np.setitem(x, values, operands...) {key}` is
+`x[key] = values`; `keys` has the syntax. With `combine`, repeated indices all count.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mlrt_ops import dims, keys, rules, types
+from mlrt_ops.attributes import BOOL, INT, STRING, Attributes, one_of
+from mlrt_ops.dims import Dim, Shape
+from mlrt_ops.dtypes import Array, DType
+from mlrt_ops.kernel import define, example, tensor_rule
+from mlrt_ops.types import RuleError, TensorType, Type
+from mlrt_ops.work import Work, traffic
+
+COMBINERS: dict[str, np.ufunc] = {
+    "add": np.add,
+    "multiply": np.multiply,
+    "max": np.maximum,
+    "min": np.minimum,
+    "subtract": np.subtract,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+}
+_COMBINE = one_of("set", *COMBINERS)
+_ROWS = np.array([[2, 0, -1], [0, 0, 1]])
+
+
+def _check_count(key: str, indices: Sequence[Type]) -> None:
+    if (count := keys.holes(keys.parse(key))) != len(indices):
+        raise RuleError(f"key {key!r} needs {count} index operands, got {len(indices)}")
+
+
+def _getitem_rule(operands: Sequence[Type], attributes: Attributes) -> tuple[Type, ...]:
+    indices: Any = operands[1:]
+    _check_count(attributes["key"], indices)
+    rule = tensor_rule(lambda x, *_, key: keys.selected(x, key, indices))
+    return rule(operands, attributes)
+
+
+def _moved(x: TensorType, key: str, indices: Sequence[TensorType]) -> Dim:
+    """How many elements the key selects. For a mask, the most that it can."""
+    count = dims.product(keys.selected(x.shape, key, indices))
+    return x.size if count is dims.UNKNOWN else count
+
+
+def _getitem_work(operands: Sequence[TensorType], result: TensorType, given: Attributes) -> Work:
+    x, *indices = operands
+    if not any(index.rank for index in indices):
+        return Work()
+    lookups = dims.total(index.size for index in indices)
+    return Work(lookups * 20, _moved(x, given["key"], indices) * x.dtype.itemsize * 2)
+
+
+define(
+    "np.getitem",
+    run=lambda x, *indices, key: np.asarray(x)[keys.filler(key)(indices)],
+    rule=_getitem_rule,
+    arity=(1, None),
+    attributes={"key": STRING},
+    work=_getitem_work,
+    aliases=True,
+    symbolic=slice(1),
+    examples=[
+        example((4, 5), key="None, ::-2, 1"),
+        example((4, 5), np.int64(1), key="..., ?:"),
+        example((3, 4, 5), _ROWS, np.array([1, 2, 3]), key="?, :, ?"),
+        example((2, 3), np.array([True, False, True]), key=":, ?"),
+    ],
+)
+
+
+def _write(x: Array, key: Any, values: Array, combine: str) -> Array:
+    result = np.array(x)
+    if combine == "set":
+        result[key] = values
+    else:
+        COMBINERS[combine].at(result, key, values)
+    return result
+
+
+def _setitem(x: Array, values: Array, *indices: Array, key: str, combine: str) -> Array:
+    filled = keys.filler(key)(indices)
+    # NumPy's fast loops take no `...`, but without one an array of strings would be nested.
+    plain = filled[-1] is ... and x.dtype.kind != "O"
+    return _write(x, filled[:-1] if plain else filled, values, combine)
+
+
+def _written(x: DType, values: DType, combine: str) -> DType:
+    if x != values:
+        raise RuleError(f"the target and the values need one type, got {rules.listed([x, values])}")
+    if combine != "set":
+        rules.probed(COMBINERS[combine], x, x)
+    return x
+
+
+def _check_fit(values: Shape, place: Shape) -> None:
+    extra = max(0, len(values) - len(place))
+    pairs = zip(reversed(values), reversed((1,) * extra + place), strict=False)
+    if any(dims.differ(given, 1) and dims.differ(given, room) for given, room in pairs):
+        raise RuleError(f"cannot write values of shape {list(values)} into shape {list(place)}")
+
+
+def _setitem_rule(operands: Sequence[Type], attributes: Attributes) -> tuple[Type, ...]:
+    indices: Any = operands[2:]
+    _check_count(attributes["key"], indices)
+
+    def shape(x: Shape, values: Shape, *_: Shape, key: str, combine: str) -> Shape:
+        _check_fit(values, keys.selected(x, key, indices))
+        return x
+
+    rule = tensor_rule(shape, lambda x, values, *_, key, combine: _written(x, values, combine))
+    (result,) = rule(operands, attributes)
+    return (result if isinstance(result, TensorType) else types.map_dims(operands[0], lambda d: d),)
+
+
+def _setitem_work(operands: Sequence[TensorType], result: TensorType, given: Attributes) -> Work:
+    x, _, *indices = operands
+    each = 60 if given["combine"] != "set" else 20 if any(i.rank for i in indices) else 1
+    return Work(_moved(x, given["key"], indices) * each, traffic(x, x))
+
+
+define(
+    "np.setitem",
+    run=_setitem,
+    rule=_setitem_rule,
+    arity=(2, None),
+    attributes={"key": STRING, "combine": _COMBINE},
+    work=_setitem_work,
+    examples=[
+        example((4, 5), (5,), key="1:3"),
+        example((3, 4), (2, 3), _ROWS, np.array([1, 2, 3]), key="?, ?", combine="add"),
+    ],
+)
+
+
+def _along(x: Shape, indices: Shape, axis: int, broadcast: bool) -> Shape:
+    """The shape that is picked. Without `broadcast` it is that of the indices, as in ONNX."""
+    if len(x) != len(indices):
+        raise RuleError(f"indices of shape {list(indices)} do not have the rank of {list(x)}")
+    axis = rules.normalize_axis(axis, len(x))
+    return rules.broadcast((*x[:axis], 1, *x[axis + 1 :]), indices) if broadcast else indices
+
+
+def _key_along(x: Array, indices: Array, axis: int, broadcast: bool) -> tuple[Array, ...]:
+    rank = x.ndim
+    if indices.ndim != rank or indices.dtype.kind == "b":
+        rules.indexed(x.dtype, indices.dtype)
+        _along(x.shape, indices.shape, axis, broadcast)
+    key = [
+        np.arange(size).reshape((size,) + (1,) * (rank - 1 - at))
+        for at, size in enumerate(x.shape if broadcast else indices.shape)
+    ]
+    key[axis] = keys.positions(indices)
+    return tuple(key)
+
+
+define(
+    "np.take_along_axis",
+    run=lambda x, indices, axis, broadcast: x[_key_along(x, indices, axis, broadcast)],
+    rule=tensor_rule(_along, rules.indexed),
+    arity=(2, 2),
+    attributes={"axis": INT(-1), "broadcast": BOOL(True)},
+    work=lambda operands, result, _: Work(result.size * 40, traffic(result, result)),
+    examples=[example((2, 3), _ROWS[:1]), example((4, 5), _ROWS, axis=0, broadcast=False)],
+)
+
+
+def _put_along(x: Array, indices: Array, values: Array, combine: str, **along: Any) -> Array:
+    return _write(x, _key_along(x, indices, **along), values, combine)
+
+
+def _put_shape(x: Shape, indices: Shape, values: Shape, combine: str, **along: Any) -> Shape:
+    _check_fit(values, _along(x, indices, **along))
+    return x
+
+
+def _put_dtype(x: DType, indices: DType, values: DType, combine: str, **along: Any) -> DType:
+    return _written(rules.indexed(x, indices), values, combine)
+
+
+define(
+    "np.put_along_axis",
+    run=_put_along,
+    rule=tensor_rule(_put_shape, _put_dtype),
+    arity=(3, 3),
+    attributes={"axis": INT(-1), "broadcast": BOOL(True), "combine": _COMBINE},
+    work=lambda operands, result, _: Work(operands[1].size * 80, traffic(result, result)),
+    examples=[
+        example((2, 3), _ROWS, ()),
+        example((4, 5), _ROWS, (2, 3), axis=0, broadcast=False, combine="max"),
+    ],
+)

@@ -1,0 +1,145 @@
+"""Kernels that extend, repeat or blank out parts of a tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mlrt_ops import dims, dtypes, keys, rules
+from mlrt_ops.attributes import INT, SIZES, Attributes, one_of
+from mlrt_ops.dims import UNKNOWN, Dim, Shape
+from mlrt_ops.dtypes import Array, DType
+from mlrt_ops.kernel import define, example, tensor_rule
+from mlrt_ops.types import RuleError, TensorType, Type
+from mlrt_ops.work import Work, per_result, traffic
+
+
+def _refuse_negative(name: str, sizes: Shape) -> None:
+    if any(isinstance(size, int) and size < 0 for size in sizes):
+        raise RuleError(f"{name} cannot be negative, got {list(sizes)}")
+
+
+def _padded(x: Shape, fill: Shape, before: Shape, after: Shape, mode: str) -> Shape:
+    if fill:
+        raise RuleError(f"the fill value must be a scalar, got shape {list(fill)}")
+    if not len(x) == len(before) == len(after):
+        raise RuleError(f"needs widths before and after each of {len(x)} dimensions")
+    _refuse_negative("widths", (*before, *after))
+    return tuple(a + size + b for a, size, b in zip(before, x, after, strict=True))
+
+
+def _pad(x: Array, fill: Array, before: Any, after: Any, mode: Any) -> Array:
+    shape: Any = _padded(x.shape, fill.shape, before, after, mode)
+    if mode != "constant" and x.ndim:
+        return np.pad(x, list(zip(before, after, strict=True)), mode)
+    result = np.empty(shape, x.dtype)
+    inner: Any = ()
+    for width, size in zip(before, x.shape, strict=True):
+        if width:
+            result[(*inner, slice(width))] = fill
+        result[(*inner, slice(width + size, None))] = fill
+        inner += (slice(width, width + size),)
+    result[(*inner, ...)] = x
+    return result
+
+
+def _filled(x: DType, fill: DType, **attributes: Any) -> DType:
+    if x != fill:
+        raise RuleError(
+            f"the tensor and the fill value need one type, got {rules.listed([x, fill])}"
+        )
+    return x
+
+
+define(
+    "np.pad",
+    run=_pad,
+    rule=tensor_rule(_padded, _filled),
+    arity=(2, 2),  # Only the constant mode reads the fill value.
+    attributes={
+        "before": SIZES,
+        "after": SIZES,
+        "mode": one_of("constant", "edge", "reflect", "symmetric", "wrap"),
+    },
+    examples=[
+        example((2, 3), (), before=[1, 0], after=[0, 2]),
+        example((2, 3), (), np.array([1, 0]), np.array([4, 2]), mode="reflect"),
+    ],
+)
+
+
+def _tiled(x: Shape, reps: Shape) -> Shape:
+    _refuse_negative("repetitions", reps)
+    x, reps = (1,) * (len(reps) - len(x)) + x, (1,) * (len(x) - len(reps)) + reps
+    return tuple(size * count for size, count in zip(x, reps, strict=True))
+
+
+define(
+    "np.tile",
+    run=lambda x, reps: np.tile(x, reps) if x.size else np.empty(_tiled(x.shape, reps), x.dtype),  # type: ignore[type-var]
+    rule=tensor_rule(_tiled),
+    attributes={"reps": SIZES},
+    examples=[example((2, 3), reps=[2]), example((3,), np.array([2, 1])), example((0,), reps=[1])],
+)
+
+
+def _repeat_rule(operands: Sequence[Type], attributes: Attributes) -> tuple[Type, ...]:
+    counts = operands[1].values if isinstance(operands[1], TensorType) else None
+
+    def shape(x: Shape, repeats: Shape, axis: int) -> Shape:
+        axis = rules.normalize_axis(axis, len(x))
+        length = dims.product(repeats)
+        if len(repeats) > 1 or (dims.differ(length, 1) and dims.differ(length, x[axis])):
+            raise RuleError(f"counts of shape {list(repeats)} do not fit an axis of {x[axis]}")
+        size: Dim = UNKNOWN
+        if counts is not None:
+            _refuse_negative("counts", counts)
+            size = counts[0] * x[axis] if len(counts) == 1 else dims.total(counts)
+        return (*x[:axis], size, *x[axis + 1 :])
+
+    return tensor_rule(shape, rules.indexed)(operands, attributes)
+
+
+def _repeat_work(operands: Sequence[TensorType], result: TensorType, given: Attributes) -> Work:
+    made = operands[0] if result.size is UNKNOWN else result
+    return Work(made.size * 10, traffic(made, made))
+
+
+define(
+    "np.repeat",
+    run=lambda x, repeats, axis: x.repeat(keys.positions(repeats), axis),
+    rule=_repeat_rule,
+    arity=(2, 2),
+    attributes={"axis": INT(0)},
+    work=_repeat_work,
+    examples=[example((2, 3), np.int64(2), axis=-1), example((2, 3), np.array([0, 3]))],
+)
+
+
+def _matrices(x: Shape, k: Shape) -> Shape:
+    rules.single("k", k)
+    if len(x) < 2:
+        raise RuleError(f"needs matrices, got shape {list(x)}")
+    return x
+
+
+def _triangle(x: Array, k: Shape, lower: bool) -> Array:
+    _matrices(x.shape, k)
+    rows, columns = x.shape[-2:]
+    offset = min(max(rules.single("k", k), -rows - 1), columns + 1)
+    below = np.tri(rows, columns, offset - (not lower), np.bool_)
+    blank = np.array("", object) if x.dtype == dtypes.STRING else np.zeros((), x.dtype)
+    return np.where(below, x, blank) if lower else np.where(below, blank, x)
+
+
+for _name in ("tril", "triu"):
+    define(
+        f"np.{_name}",
+        run=lambda x, k, lower=_name == "tril": _triangle(x, k, lower),
+        rule=tensor_rule(_matrices),
+        attributes={"k": SIZES((0,))},
+        work=per_result(8),
+        examples=[example((3, 4)), example((2, 3, 3), np.int64(-1))],
+    )

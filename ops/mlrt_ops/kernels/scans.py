@@ -1,0 +1,72 @@
+"""Running totals, and reductions by any binary ufunc."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from mlrt_ops import rules
+from mlrt_ops.attributes import BOOL, SIZES, one_of
+from mlrt_ops.dims import Shape
+from mlrt_ops.dtypes import Array
+from mlrt_ops.kernel import define, example, tensor_rule
+from mlrt_ops.kernels.reduction import reduced_shape
+from mlrt_ops.work import per_operand
+
+UFUNCS = (
+    *("add", "subtract", "multiply", "divide", "floor_divide", "remainder", "fmod", "power"),
+    *("maximum", "minimum", "fmax", "fmin", "logaddexp", "logaddexp2", "hypot", "gcd", "lcm"),
+    *("logical_and", "logical_or", "logical_xor", "bitwise_and", "bitwise_or", "bitwise_xor"),
+    *("equal", "not_equal", "left_shift", "right_shift", "arctan2", "copysign", "float_power"),
+)
+_SMALL = np.arange(6, dtype=np.int16).reshape(2, 3)
+
+
+def _scanned(x: Shape, axis: Shape, **attributes: Any) -> Shape:
+    rules.normalize_axes([rules.single("axis", axis)], len(x))
+    return x
+
+
+def _scan(name: str, run: Callable[..., Any], examples: Any, **attributes: Any) -> None:
+    define(
+        name,
+        run=run,
+        rule=tensor_rule(
+            _scanned, lambda x, axis, **given: rules.probed(lambda x: run(x, (0,), **given), x)
+        ),
+        attributes={"axis": SIZES((0,)), **attributes},
+        work=per_operand(20),
+        examples=examples,
+    )
+
+
+def _accumulate(x: Array, axis: Shape, ufunc: str) -> Any:
+    return getattr(np, ufunc).accumulate(x, rules.single("axis", axis))
+
+
+for _name, _ufunc in (("np.cumsum", "add"), ("np.cumprod", "multiply")):
+    _scan(
+        _name,
+        lambda x, axis, ufunc=_ufunc: _accumulate(x, axis, ufunc),
+        [example((2, 3), axis=-1), example(_SMALL, np.int64(1))],
+    )
+_scan("np.accumulate", _accumulate, [example((2, 3), ufunc="maximum")], ufunc=one_of(*UFUNCS))
+
+
+def _reduce(x: Array, axis: Shape | None, keepdims: bool, ufunc: str) -> Any:
+    return getattr(np, ufunc).reduce(x, axis, keepdims=keepdims)
+
+
+define(
+    "np.reduce",
+    run=_reduce,
+    rule=tensor_rule(
+        lambda x, axis, keepdims, ufunc: reduced_shape(x, axis, keepdims),
+        lambda x, ufunc, **_: rules.probed(getattr(np, ufunc).reduce, x),
+    ),
+    attributes={"axis": SIZES(None), "keepdims": BOOL(False), "ufunc": one_of(*UFUNCS)},
+    work=per_operand(10),
+    examples=[example((2, 3), ufunc="fmax"), example(_SMALL, axis=0, ufunc="bitwise_xor")],
+)
