@@ -11,7 +11,7 @@ from mlrt.api.engine import Engine, Request
 from mlrt.errors import printable
 from mlrt.link.invocation import Invocation
 from mlrt.link.reports import Wait, waits_of
-from mlrt_scheduler.futures import Signal
+from mlrt_scheduler.futures import Future, Signal
 
 
 @attrs.frozen
@@ -19,7 +19,7 @@ class CallStatistics:
     function: str
     age_s: float
     queued: bool  # It waits for a place among the calls in flight.
-    waits: tuple[Wait, ...]  # One for each of its streams.
+    waits: tuple[Wait, ...]  # One for each stream, but for waits that the compiler added.
 
 
 @attrs.frozen
@@ -51,10 +51,12 @@ def _of_call(call: Request) -> CallStatistics:
     name, place = call.entry.name, str(call.entry.signature.location)
 
     def waits(part: Invocation) -> Iterator[Wait]:
-        for stream, (wait, _) in waits_of(part).items():
+        for stream, blocked in waits_of(part).items():
             awaited = stream.waiting
-            if wait is not None:
-                yield wait
+            if isinstance(awaited, Future) and not part.may_cycle:
+                continue  # The compiler made this future, so it means nothing to the user.
+            if blocked.wait is not None:
+                yield blocked.wait
             elif isinstance(awaited, Signal):  # An input, or admission: no op is waiting yet.
                 yield Wait(name, place, awaited.what)
         for child in part.children.copy():

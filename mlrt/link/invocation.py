@@ -8,7 +8,7 @@ from typing import Protocol
 
 import numpy as np
 
-from mlrt.link.reports import waits_of
+from mlrt.link.deadlock import diagnose
 from mlrt_ops.team import Team
 from mlrt_scheduler.call import Call
 from mlrt_scheduler.pool import Pool
@@ -33,7 +33,7 @@ class Invocation(Call):
     __slots__ = ("services", "team", "caller", "children")
 
     def __init__(self, services: Services) -> None:
-        super().__init__(services.pool, QUIET, waits_of)
+        super().__init__(services.pool, QUIET, diagnose)
         self.services = services
         self.team = services.team
         self.caller = QUIET  # The context that users' kernels see.

@@ -15,8 +15,6 @@ from mlrt_scheduler.call import Call, Deadlock
 from mlrt_scheduler.futures import Frame, Signal, Stream
 from mlrt_scheduler.pool import Job
 
-_LISTED = 20
-
 
 @attrs.frozen
 class Wait:
@@ -30,10 +28,16 @@ class Wait:
         return printable(f"@{self.function} ({self.location}) waits for {self.waiting_for}")
 
 
+@attrs.frozen
+class Blocked:
+    wait: Wait | None  # None for a stream that runs no op of the program.
+    provider: Stream | None  # The stream that must provide what it waits for.
+
+
 def explain(error: BaseException) -> BaseException:
     """The error that a call raises, for the exception that stopped it."""
     if isinstance(error, Deadlock):
-        return DeadlockError(_deadlock_report(*error.args))
+        return DeadlockError(*error.args)
     if not isinstance(error, Exception):
         return error
     # The first linked frame is the call's own; a later one belongs to a call that a kernel made.
@@ -89,8 +93,7 @@ def _wait(stream: Stream, site: Site, seated: bool | None) -> Wait:
     return Wait(site.function, str(site.location), what)
 
 
-def waits_of(call: Call) -> dict[Stream, tuple[Wait | None, Stream | None]]:
-    """For each stream, what it waits for, and which stream could provide that."""
+def waits_of(call: Call) -> dict[Stream, Blocked]:
     sites = {stream: _sites(stream) for stream in call.streams.copy()}
     holders: dict[Any, Stream] = {}
     for stream, own in sites.items():
@@ -103,31 +106,8 @@ def waits_of(call: Call) -> dict[Stream, tuple[Wait | None, Stream | None]]:
     holders.pop(None, None)
     jobs = {job.stream: job.started for job in call.activity.copy() if isinstance(job, Job)}
     return {
-        stream: (
-            _wait(stream, own[0], jobs.get(stream)) if own else None,
-            holders.get(stream.waiting),
+        stream: Blocked(
+            _wait(stream, own[0], jobs.get(stream)) if own else None, holders.get(stream.waiting)
         )
         for stream, own in sites.items()
     }
-
-
-def _deadlock_report(waits: dict[Stream, tuple[Wait | None, Stream | None]]) -> str:
-    path: dict[Stream, int] = {}
-    # The first stream is the root, which waits, if only indirectly, for every other.
-    stream = next((stream for stream, (wait, _) in waits.items() if wait), None)
-    while stream in waits and stream not in path:
-        path[stream] = len(path)
-        stream = waits[stream][1]
-    closed = stream in path
-    cycle = list(path)[path[stream] :] if stream in path else list(waits)
-    steps = [wait for each in cycle if (wait := waits[each][0]) is not None]
-    lines = [
-        f"deadlock: {'these streams wait in a cycle' if closed else 'every stream is waiting'}"
-    ]
-    for wait, following in list(zip(steps, steps[1:] + steps[:1], strict=True))[:_LISTED]:
-        lines.append(
-            f"  {wait}" + printable(f", which @{following.function} must provide") * closed
-        )
-    if len(steps) > _LISTED:
-        lines.append(f"  and {len(steps) - _LISTED} more")
-    return "\n".join(lines)

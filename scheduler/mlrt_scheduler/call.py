@@ -26,7 +26,7 @@ import functools
 import math
 from collections import deque
 from collections.abc import Callable
-from time import perf_counter
+from time import perf_counter, sleep
 from types import GeneratorType
 from typing import TYPE_CHECKING, Any
 
@@ -40,11 +40,13 @@ HEAVY_NS = 100_000  # Several times the cost of handing a stream to a thread.
 SLICE_S = 0.0007  # Light work gives the event loop a turn this often: with overshoot, each ms.
 LAP: Any = object()
 _END: Any = object()
+_BURSTS = (0, 0, 0, 1, 1, 2, 4, 16)  # Steps in one turn of `explore`: calls overtake each other.
+_BREATH_S = 0.004
 _SENIORITY_S = 0.02  # A looping call outranks only calls that are this much younger.
 
 
 class Deadlock(Exception):
-    """Every stream waits for another. The argument is what `Call.describe` said of them."""
+    """Streams wait for one another. The argument is what `Call.diagnose` said of them."""
 
 
 class Expired(Exception):
@@ -69,7 +71,9 @@ class Call:
     __slots__ = (
         "pool",
         "context",
-        "describe",
+        "diagnose",
+        "may_cycle",
+        "moved",
         "ticket",
         "heavy",
         "ring",
@@ -82,15 +86,20 @@ class Call:
         "streams",
         "activity",
         "outside",
+        "_breathed",
         "_woken",
         "_outcomes",
     )
 
-    def __init__(self, pool: Pool, context: Any, describe: Callable[[Call], object]) -> None:
+    def __init__(
+        self, pool: Pool, context: Any, diagnose: Callable[[Call, bool], str | None]
+    ) -> None:
         self.pool = pool
         self.context = context  # Frames are resumed in copies of it.
-        self.describe = describe
-        self.ticket = perf_counter()  # Its place in the pool's queue.
+        self.diagnose = diagnose  # Reports a deadlock. Its flag says that there is certainly one.
+        self.may_cycle = False  # A frame sets it before it makes futures that could. See `watch`.
+        self.moved = False
+        self.ticket = self._breathed = perf_counter()  # Its place in the pool's queue.
         self.heavy: float = HEAVY_NS
         self.ring: Callable[[], object] = _silence  # Wakes the home, from any thread.
         self.on_stop: Callable[[], object] = _silence
@@ -158,10 +167,17 @@ class Call:
                 self._compute(heavy)
         # A job fills `outside` and `ready`, or stops the call, before it leaves `activity`.
         if not (self.activity or self.outside or self.ready or self.stopped):
-            self.stop(Deadlock(self.describe(self)))
+            self.stop(Deadlock(self.diagnose(self, True)))
         if self.stopped:
             return self._wind_down()
-        return State.RUNNABLE if self.ready else State.WAITING
+        if not self.ready:
+            return State.WAITING
+        if (now := perf_counter()) > self._breathed + _BREATH_S:
+            # An event loop lets go of the GIL too briefly for another thread to take it, and
+            # yet often enough that Python never forces a switch.
+            self._breathed = now
+            sleep(1e-6)
+        return State.RUNNABLE
 
     def run_job(self, job: Job) -> list[Stream]:
         """Run `job` on a seated thread. Returns the streams that need a seat next."""
@@ -170,7 +186,7 @@ class Call:
 
     def left(self) -> None:
         """A job or task is over; wake the home if that leaves it something to do."""
-        if self.stopped or self.ready or not self.activity:
+        if self.stopped or self.ready or self.moved or not self.activity:
             self.ring()
 
     def _compute(self, heavy: list[Stream]) -> None:
@@ -190,16 +206,20 @@ class Call:
         """Run `seated`, then ready streams for one slice. Returns those that need a seat."""
         heavy: list[Stream] = []
         until = perf_counter() + SLICE_S
-        if self.choose is not None:
-            self.ready.rotate(-self.choose(len(self.ready)))
-            until = -math.inf
         try:
             if seated is not None:
                 self._advance(seated, heavy, until, True)
                 until = perf_counter() + SLICE_S
-            self._advance(None, heavy, until, False)
+            if self.choose is None:
+                self._advance(None, heavy, until, False)
+            else:
+                for _ in range(_BURSTS[self.choose(len(_BURSTS))]):
+                    if self.ready:
+                        self.ready.rotate(-self.choose(len(self.ready)))
+                        self._advance(None, heavy, -math.inf, False)
         except BaseException as error:
             self.stop(error)
+        self.moved = self.may_cycle
         return heavy
 
     def _advance(

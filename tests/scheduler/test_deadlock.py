@@ -1,3 +1,5 @@
+import asyncio
+
 import pytest
 import trio
 
@@ -65,6 +67,15 @@ async def test_a_cycle_is_found_beside_a_stream_that_waits_for_the_outside():
     with trio.fail_after(20), pytest.raises(mlrt.DeadlockError) as caught:
         await program(CYCLE.replace("np.square", "test.wait")).run(1)
     assert str(caught.value).splitlines() == REPORT
+
+
+def test_a_cycle_is_found_beside_a_held_promise_on_a_thread_and_under_asyncio():
+    loaded = program(CYCLE).with_options(timeout=20)
+    _promise, future = mlrt.promise()
+    for call in (lambda: loaded.run_sync(future), lambda: asyncio.run(loaded.run(future))):
+        with pytest.raises(mlrt.DeadlockError) as caught:
+            call()
+        assert str(caught.value).splitlines() == REPORT
 
 
 async def test_slow_kernels_and_held_promises_are_no_deadlock(autojump_clock):

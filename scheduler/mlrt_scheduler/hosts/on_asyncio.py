@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 from mlrt_scheduler.call import Abandoned, Call, Expired, State
 from mlrt_scheduler.futures import Signal
 from mlrt_scheduler.tasks import Loops, Task
+from mlrt_scheduler.watch import Watch
 
 
 def now() -> float:
@@ -56,13 +58,16 @@ class _Bell:
         if self._sleeper is not None and not self._sleeper.done():
             self._sleeper.set_result(None)
 
-    async def wait(self) -> None:
+    async def wait(self, until: float = math.inf) -> None:
         self._sleeper = self._loop.create_future()
+        alarm = None if until == math.inf else self._loop.call_at(until, self._wake)
         try:
             await (asyncio.sleep(0) if self._rung else self._sleeper)
         finally:
             self._sleeper = None
             self._rung = False
+            if alarm is not None:
+                alarm.cancel()
 
 
 async def run(call: Call, deadline: float | None) -> None:
@@ -72,10 +77,10 @@ async def run(call: Call, deadline: float | None) -> None:
     call.loops = call.loops or Loops(asyncio=AsyncioRunner(loop))
     timer = None if deadline is None else loop.call_at(deadline, call.stop, Expired())
     interruption = None
-    state = State.RUNNABLE
+    state, watch = State.RUNNABLE, Watch(call)
     while state is not State.ENDED:
         try:
-            await (asyncio.sleep(0) if state is State.RUNNABLE else bell.wait())
+            await (asyncio.sleep(0) if state is State.RUNNABLE else bell.wait(watch.due(now())))
         except asyncio.CancelledError as error:
             interruption = interruption or error
             call.stop(Abandoned())

@@ -10,6 +10,7 @@ from time import monotonic
 
 from mlrt_scheduler.call import Abandoned, Call, Expired, State
 from mlrt_scheduler.futures import Signal
+from mlrt_scheduler.watch import Watch
 
 _LONGEST_NAP_S = 0.2  # A signal that another thread received is handled when this one wakes.
 
@@ -23,7 +24,7 @@ def run(call: Call, timeout: float | None, waits: bool) -> None:
         call.heavy = math.inf  # A kernel is calling a program: it uses the seat that it has.
     bell: queue.SimpleQueue[None] = queue.SimpleQueue()
     call.ring = lambda: bell.put(None)
-    interruption = None
+    interruption, watch = None, Watch(call)
     while True:
         try:
             if timeout is not None and monotonic() >= deadline:
@@ -33,8 +34,9 @@ def run(call: Call, timeout: float | None, waits: bool) -> None:
             if state is State.ENDED:
                 break
             if state is State.WAITING:
+                nap = min(deadline, watch.due(now := monotonic())) - now
                 with contextlib.suppress(queue.Empty):
-                    bell.get(timeout=max(0.0, min(_LONGEST_NAP_S, deadline - monotonic())))
+                    bell.get(timeout=max(0.0, min(_LONGEST_NAP_S, nap)))
         except BaseException as error:
             if interruption is not None:
                 raise  # A second Ctrl-C gives up on the kernels that are still running.

@@ -11,6 +11,7 @@ import trio
 from mlrt_scheduler.call import Abandoned, Call, Expired, State
 from mlrt_scheduler.futures import Signal
 from mlrt_scheduler.tasks import Loops, Task
+from mlrt_scheduler.watch import Watch
 
 now = trio.current_time
 checkpoint = trio.lowlevel.checkpoint
@@ -90,11 +91,17 @@ async def run(call: Call, deadline: float | None) -> None:
     def stop() -> None:
         call.stop(Expired() if now() >= deadline else Abandoned())
 
-    state = State.RUNNABLE
+    state, watch = State.RUNNABLE, Watch(call)
     try:
         with trio.CancelScope(deadline=deadline):
             while state is not State.ENDED:
-                await (trio.lowlevel.checkpoint() if state is State.RUNNABLE else bell.wait(stop))
+                if state is State.RUNNABLE:
+                    await trio.lowlevel.checkpoint()
+                elif (due := watch.due(now())) == math.inf:
+                    await bell.wait(stop)
+                else:
+                    with trio.move_on_at(due) as nap:
+                        await bell.wait(lambda: None if nap.cancel_called else stop())
                 state = call.poll()
     finally:
         if state is not State.ENDED:
