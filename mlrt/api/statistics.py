@@ -11,7 +11,7 @@ from mlrt.api.engine import Engine, Request
 from mlrt.errors import printable
 from mlrt.link.invocation import Invocation
 from mlrt.link.reports import Wait, waits_of
-from mlrt_scheduler.futures import Future, Signal
+from mlrt_scheduler.futures import Signal
 
 
 @attrs.frozen
@@ -53,8 +53,8 @@ def _of_call(call: Request) -> CallStatistics:
     def waits(part: Invocation) -> Iterator[Wait]:
         for stream, blocked in waits_of(part).items():
             awaited = stream.waiting
-            if isinstance(awaited, Future) and not part.may_cycle:
-                continue  # The compiler made this future, so it means nothing to the user.
+            if blocked.added:
+                continue
             if blocked.wait is not None:
                 yield blocked.wait
             elif isinstance(awaited, Signal):  # An input, or admission: no op is waiting yet.

@@ -15,7 +15,7 @@ from typing import Any
 
 from mlrt.bytecode.registers import Instruction
 from mlrt.ir import control
-from mlrt.ir.graph import Function, Value
+from mlrt.ir.graph import Value
 from mlrt.link import units
 from mlrt.link.control_code import ControlWriter, Linkage
 from mlrt.link.source import Source
@@ -26,6 +26,7 @@ from mlrt_ops.types import TensorType
 from mlrt_ops.work import DISPATCH_NS
 from mlrt_scheduler.call import HEAVY_NS
 
+_MAKE_FUTURES = (control.ALLOCATE, control.ALLOCATE_CONTROL, control.MAP_FN, control.ASYNC_WHILE)
 _RUN_KERNELS = 32
 _SILENT_NS = 50_000  # A frame may do this much without telling the scheduler.
 _DIRECT_KERNELS = 64
@@ -36,15 +37,6 @@ def can_run_directly(steps: Sequence[Unit | Instruction]) -> bool:
     """Whether there are only built-in kernels, few, whose work follows from the arguments."""
     found = [step for step in steps if isinstance(step, Unit)]
     return len(found) == len(steps) and sum(len(u.members) for u in found) <= _DIRECT_KERNELS
-
-
-def _makes_own_futures(function: Function, linkage: Linkage) -> bool:
-    """Those that stream analysis adds can never wait in a cycle."""
-    makers = (control.ALLOCATE, control.ALLOCATE_CONTROL, control.MAP_FN, control.ASYNC_WHILE)
-    split = function.signature.is_stream or any(
-        linkage.signature(callee).is_stream for op in function.ops for callee in op.callees()
-    )
-    return any(op.definition in makers and (op.origin or not split) for op in function.ops)
 
 
 class FunctionWriter:
@@ -68,7 +60,8 @@ class FunctionWriter:
         source, steps = self._source, self._steps
         with source.block(f"def {name}(call, depth, {source.names(self._function.params)})"):
             source.line("if False: yield")
-            if _makes_own_futures(self._function, self._linkage):
+            makers = (op for op in self._function.ops if op.definition in _MAKE_FUTURES)
+            if not all(map(source.family.added, makers)):  # The compiler's make no cycle.
                 source.line("call.may_cycle = True")
             self._enter()
             index = 0

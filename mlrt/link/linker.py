@@ -9,6 +9,7 @@ from mlrt.bytecode.registers import allocate
 from mlrt.ir.graph import Module, Signature
 from mlrt.link import units
 from mlrt.link.codegen import FunctionWriter, can_run_directly
+from mlrt.link.families import families
 from mlrt.link.source import Source
 from mlrt.link.units import Unit
 from mlrt_ops import types
@@ -26,6 +27,7 @@ class Linked:
         self._numbers = {function.name: number for number, function in enumerate(functions)}
         self._namespace: dict[str, Any] = {}
         self._tuned: dict[Unit, tuple[Tuned | None, int]] = {}
+        family_of = families(module, functions, roots)
         bytecodes = [allocate(function) for function in functions]
         steps = [list(units.steps(bytecode)) for bytecode in bytecodes]
         groups = {s.shape for each in steps for s in each if isinstance(s, Unit) and s.members[1:]}
@@ -36,7 +38,7 @@ class Linked:
             name = bytecode.function.name
 
             def writer() -> FunctionWriter:
-                return FunctionWriter(Source(bytecode, self._namespace), own, self)  # noqa: B023
+                return FunctionWriter(Source(bytecode, family_of[name], self._namespace), own, self)  # noqa: B023
 
             self.generators[name] = writer().generator(f"f{number}")
             if name in roots and bytecode.function.returns and can_run_directly(own):

@@ -32,6 +32,7 @@ class Wait:
 class Blocked:
     wait: Wait | None  # None for a stream that runs no op of the program.
     provider: Stream | None  # The stream that must provide what it waits for.
+    added: bool  # It waits at an op that the compiler made.
 
 
 def explain(error: BaseException) -> BaseException:
@@ -82,7 +83,10 @@ def _wait(stream: Stream, site: Site, seated: bool | None) -> Wait:
         return Wait(site.function, str(site.location), awaited.what)
     values = site.op.operands if site.op else ()
     name = next((v.name for v, x in zip(values, site.operands, strict=False) if x is awaited), None)
-    if name is None:
+    if site.added:
+        made = site.op.results[0].name if site.op and site.op.results else ""
+        what = f"the value of %{made}" if made else "earlier ops of its function"
+    elif name is None:
         what = "its loop" if site.op is None else f"the iterations of {site.name}"
     else:
         what = (
@@ -107,7 +111,9 @@ def waits_of(call: Call) -> dict[Stream, Blocked]:
     jobs = {job.stream: job.started for job in call.activity.copy() if isinstance(job, Job)}
     return {
         stream: Blocked(
-            _wait(stream, own[0], jobs.get(stream)) if own else None, holders.get(stream.waiting)
+            _wait(stream, own[0], jobs.get(stream)) if own else None,
+            holders.get(stream.waiting),
+            bool(own and own[0].added and stream.waiting),
         )
         for stream, own in sites.items()
     }

@@ -15,6 +15,7 @@ import attrs
 
 from mlrt.bytecode.registers import Bytecode
 from mlrt.ir.graph import Location, Op, Value
+from mlrt.link.families import Family
 from mlrt_ops.types import PROMISE
 
 _TABLES = "__mlrt__"
@@ -30,11 +31,12 @@ class Site:
     op: Op | None
     operands: list[Any]
     promises: list[Any]  # Those that the frame still has to set.
+    added: bool = False  # The compiler made this op.
 
 
 class Source:
-    def __init__(self, bytecode: Bytecode, namespace: dict[str, Any]) -> None:
-        self.bytecode = bytecode
+    def __init__(self, bytecode: Bytecode, family: Family, namespace: dict[str, Any]) -> None:
+        self.bytecode, self.family = bytecode, family
         self.op: Op | None = None  # The op that new lines belong to; None for the return.
         self._namespace = namespace
         self._lines: list[str] = []
@@ -96,6 +98,7 @@ def site_of(frame: FrameType, line: int, running: bool = False) -> Site | None:
         for value in (function.returns if op is None else op.operands)
     ]
     promises = [item for name, item in held.items() if name[0] == "p" and item is not None]
+    family = source.family
     if op is None:
-        return Site(function.name, "return", function.return_location, None, operands, promises)
-    return Site(function.name, op.name, op.location, op, operands, promises)
+        return Site(family.name, "return", function.return_location, None, operands, promises)
+    return Site(family.name, op.name, op.location, op, operands, promises, family.added(op))

@@ -80,7 +80,9 @@ class _Outliner:
             self._launches[stream.after].append(stream)
             name = self._names[stream] = next(free_names)
             ports = (
-                Port(str(index), types.public(item.type) if isinstance(item, Value) else item[0])
+                Port(item.name or str(index), types.public(item.type))
+                if isinstance(item, Value)
+                else Port(str(index), item[0])
                 for index, item in enumerate(self._params[stream])
             )
             location = self._units[stream][0][0].location

@@ -93,7 +93,7 @@ def test_a_syntax_error_shows_its_place():
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        ("%r = np.ad(%a, %a) return %r", "unknown kernel 'np.ad': did you mean np.add"),
+        ("%r = np.addd(%a, %a) return %r", "unknown kernel 'np.addd': did you mean np.add"),
         ("%r = app.lookup(%a) return %r", "register it with @mlrt.kernel"),
         ("%r = np.exp(%z) return %r", "%z is not defined"),
         ("%a = np.exp(%a) return %a", "%a is defined twice"),

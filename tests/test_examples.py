@@ -1,0 +1,19 @@
+import subprocess
+import sys
+from pathlib import Path
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+def run(name, *arguments):
+    command = [sys.executable, EXAMPLES / name, *arguments]
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def test_promises():
+    printed = run("promises.py")
+    assert "deviation = 2.0" in printed and "the second finds deviation 1.0" in printed
+
+
+def test_semantic_search(minilm):
+    assert "Octopuses" in run("semantic_search.py", "sea creatures").splitlines()[1]
