@@ -34,7 +34,8 @@ class AttributeTag(enum.IntEnum):
     TYPE = 5
     CONSTANT = 6
     FUNCTION = 7
-    LIST = 8
+    VARIABLE = 8
+    LIST = 9
 
 
 class FunctionFlag(enum.IntFlag):

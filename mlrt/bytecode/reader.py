@@ -16,6 +16,7 @@ from mlrt.bytecode import layout
 from mlrt.bytecode.layout import AttributeTag, FunctionFlag, TypeTag
 from mlrt.errors import ProgramError, printable
 from mlrt.ir.builder import Builder
+from mlrt.ir.cells import Cell
 from mlrt.ir.graph import Function, Location, Module, Op, Port, Signature, Value
 from mlrt.ir.verify import verify
 from mlrt_ops import dims, dtypes, types
@@ -99,6 +100,7 @@ class _Decoder:
         self._types: list[Type] = []
         self._list(lambda: self._types.append(self._new_type()))
         self._constants = self._list(self._new_constant)
+        self._variables = self._list(self._new_variable)
 
     def functions(self) -> list[_Function]:
         functions = self._list(self._function)
@@ -195,6 +197,13 @@ class _Decoder:
         whole = flat.size == math.prod(shape)
         return flat.reshape(shape) if whole else np.broadcast_to(flat.reshape(()), shape)
 
+    def _new_variable(self) -> Cell:
+        name, type, value = self._string(), self._type(), self._entry(self._constants, "a constant")
+        try:
+            return Cell(name, type, value)
+        except types.RuleError as error:
+            raise self._malformed(str(error)) from None
+
     def _attribute(self, tags: int = len(AttributeTag)) -> Any:
         match self._word("an attribute's tag", 0, tags):
             case AttributeTag.INT:
@@ -213,6 +222,8 @@ class _Decoder:
                 return self._entry(self._constants, "a constant")
             case AttributeTag.FUNCTION:
                 return FunctionRef(self._string())
+            case AttributeTag.VARIABLE:
+                return self._entry(self._variables, "a variable")
         return self._list(lambda: self._attribute(tags=AttributeTag.LIST))  # Lists don't nest.
 
     def _location(self) -> Location:

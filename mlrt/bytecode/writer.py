@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -11,6 +11,8 @@ import numpy as np
 from mlrt.bytecode import layout
 from mlrt.bytecode.layout import AttributeTag, FunctionFlag, TypeTag
 from mlrt.bytecode.registers import allocate
+from mlrt.ir import cells
+from mlrt.ir.cells import Cell
 from mlrt.ir.graph import Function, Location, Module, Port
 from mlrt_ops import dims, dtypes, types
 from mlrt_ops.attributes import FunctionRef
@@ -19,7 +21,7 @@ from mlrt_ops.types import ListType, OptionalType, TensorType, Type, UnrankedTyp
 
 
 def write(module: Module, file: BinaryIO) -> None:
-    encoder = _Encoder()
+    encoder = _Encoder(module.variables)
     functions = _counted([encoder.function(function) for function in module.functions.values()])
     tables = [word for table in encoder.tables for word in _counted(list(table.rows))]
     words = np.array(tables + functions, "<i8").tobytes()
@@ -49,10 +51,15 @@ class _Table:
 
 
 class _Encoder:
-    def __init__(self) -> None:
-        self.tables = self._strings, self._types, self._constants = _Table(), _Table(), _Table()
+    def __init__(self, variables: Mapping[str, Cell]) -> None:
+        self.tables = [_Table() for _ in range(4)]
+        self._strings, self._types, self._constants, self._variables = self.tables
         self.data: list[Any] = []
         self.size = 0
+        self._values = cells.read_all(variables)  # Held, since constants are known by their ids.
+        for name, cell in variables.items():
+            row = [self._string(name), self._type(cell.type), self._constant(self._values[name])]
+            self._variables.add(cell, row)
 
     def function(self, function: Function) -> list[int]:
         signature, bytecode = function.signature, allocate(function)
@@ -153,6 +160,8 @@ class _Encoder:
                 return AttributeTag.CONSTANT, self._constant(value)
             case FunctionRef():
                 return AttributeTag.FUNCTION, self._string(value.name)
+            case Cell():
+                return AttributeTag.VARIABLE, self._variables.index[value]
             case tuple():
                 return AttributeTag.LIST, *_counted([self._attribute(item) for item in value])
         return AttributeTag.TYPE, self._type(value)

@@ -32,7 +32,8 @@ def of_outputs(outputs: Mapping[str, Array | list[Array]]) -> str:
 
 def constant_bytes(module: Module) -> int:
     arrays = (r.constant for f in module.functions.values() for op in f.ops for r in op.results)
-    return sum({id(a): dtypes.compact(a).nbytes for a in arrays if a is not None}.values())
+    held = [*arrays, *(cell.value for cell in module.variables.values())]
+    return sum({id(a): dtypes.compact(a).nbytes for a in held if a is not None}.values())
 
 
 def facts(module: Module) -> dict[str, Any]:
@@ -47,6 +48,7 @@ def facts(module: Module) -> dict[str, Any]:
             for f in functions
             if f.signature.exported
         },
+        "variables": [_port(Port(name, cell.type)) for name, cell in module.variables.items()],
         "instructions": kernels.total(),
         "streams": sum(function.signature.is_stream for function in functions),
         "fused_groups": sum(len(unit) > 1 for function in functions for unit in function.units()),
@@ -87,6 +89,8 @@ def of_program(facts: Mapping[str, Any]) -> str:
             (kind[:-1], port["name"], _spell(port)) for kind in function for port in function[kind]
         ]
         lines += [printable(f"@{name}"), *_columns(rows), ""]
+    if variables := [(port["name"], _spell(port)) for port in facts["variables"]]:
+        lines += ["variables", *_columns(variables), ""]
     lines.append(
         f"instructions: {facts['instructions']}, fused groups: {facts['fused_groups']}, "
         f"streams split off: {facts['streams']}, constants: {facts['constant_bytes']:,} bytes"

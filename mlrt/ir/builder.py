@@ -123,6 +123,9 @@ class Builder:
 
     def _add(self, op: Op, declared: Sequence[Type] | None) -> tuple[Value, ...]:
         inferred = self._infer(op)
+        if op.definition is control.READ_VARIABLE and not op.attributes["variable"].mutable:
+            op.definition, op.attributes = CONST, {"value": op.attributes["variable"].value}
+            inferred = self._infer(op)
         if declared is not None and len(declared) != len(inferred):
             raise RuleError(f"gives {len(inferred)} results, but {len(declared)} are declared")
         if declared is not None and isinstance(op.definition, Control) and op.definition.receives:

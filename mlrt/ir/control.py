@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 import attrs
 
+from mlrt.ir.cells import VARIABLE
 from mlrt.ir.graph import Signature
 from mlrt_ops import dims, dtypes, types
 from mlrt_ops.attributes import FLOAT, FUNCTION, FUNCTIONS, STRING, Attributes, Kind, at_least
@@ -207,6 +208,33 @@ def _dequeue_or(operands: Types, *_: object) -> Types:
     return [types.anonymous(operands[0]), FLAG]
 
 
+def _read(operands: Types, given: Attributes, signatures: Signatures) -> Types:
+    _expect(operands, [])
+    return [given["variable"].type]
+
+
+def _assign(operands: Types, given: Attributes, signatures: Signatures) -> Types:
+    _expect(operands, [None])
+    cell = given["variable"]
+    if not cell.mutable:
+        raise RuleError(f"{cell} is not mutable")
+    try:
+        types.implies(operands[0], cell.type)
+    except RuleError as error:
+        raise RuleError(f"{cell}: {error}") from None
+    return []
+
+
+def _update(operands: Types, given: Attributes, signatures: Signatures) -> Types:
+    _expect(operands, [None] * len(operands))
+    type = given["variable"].type
+    results = _one_of([type, *operands], [given["callee"]], signatures)
+    if len(results) != 1:
+        raise RuleError(f"@{given['callee'].name} must return one tensor, the new value")
+    _assign(results, given, signatures)
+    return [type]
+
+
 _NUM = {"num": at_least(0)}
 _LOOP = {"body": FUNCTION, "limit": at_least(1)(32)}
 _QUEUE = {"attributes": {"queue": STRING, "capacity": at_least(1)(None)}, "order": "queues"}
@@ -242,6 +270,12 @@ ENQUEUE = _define("enqueue", _fixed([None]), waits=True, **_QUEUE)
 DEQUEUE = _define("dequeue", _fixed([], [TENSOR]), receives=True, waits=True, **_QUEUE)
 DEQUEUE_OR = _define("dequeue_or", _dequeue_or, waits=True, **_QUEUE)
 CLOSE_QUEUE = _define("close_queue", _fixed([]), **_QUEUE)
+READ_VARIABLE = _define("read_variable", _read, attributes={"variable": VARIABLE})
+ASSIGN_VARIABLE = _define("assign_variable", _assign, attributes={"variable": VARIABLE})
+UPDATE_VARIABLE = _define(
+    "update_variable", _update, attributes={"variable": VARIABLE, "callee": FUNCTION}
+)
+WRITES = (ASSIGN_VARIABLE, UPDATE_VARIABLE)
 
 
 def selected(value: object, kinds: str) -> int:

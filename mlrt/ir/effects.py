@@ -6,6 +6,8 @@ from collections import defaultdict
 
 import attrs
 
+from mlrt.ir import control
+from mlrt.ir.cells import Cell
 from mlrt.ir.graph import Module, Op
 from mlrt_ops.kernel import Kernel
 
@@ -36,7 +38,7 @@ def droppable(op: Op) -> bool:
     return isinstance(op.definition, Kernel) and op.definition.effects.pure
 
 
-def _own(op: Op) -> Summary:
+def _own(op: Op, written: set[Cell]) -> Summary:
     definition = op.definition
     if isinstance(definition, Kernel):
         if definition.builtin:
@@ -45,6 +47,9 @@ def _own(op: Op) -> Summary:
         held = effects.resource is not None
         orders = frozenset([f"resource {effects.resource}"] * held)
         return Summary(not effects.pure, False, held or bool(effects.waits_on), True, orders)
+    if (cell := op.attributes.get("variable")) is not None:
+        # Reads of a variable that the program never writes need no order.
+        return Summary(True, orders=frozenset([f"variable {cell.serial:020}"] * (cell in written)))
     orders = frozenset(filter(None, [definition.order]))
     return Summary(bool(orders), definition.barrier, definition.waits, False, orders)
 
@@ -52,10 +57,16 @@ def _own(op: Op) -> Summary:
 class EffectAnalysis:
     def __init__(self, module: Module) -> None:
         self.functions = dict.fromkeys(module.functions, NOTHING)
+        self._written = {
+            op.attributes["variable"]
+            for function in module.functions.values()
+            for op in function.ops
+            if op.definition in control.WRITES
+        }
         callers: defaultdict[str, set[str]] = defaultdict(set)
         for name, function in module.functions.items():
             for op in function.ops:
-                if (own := _own(op)) is not NOTHING:
+                if (own := _own(op, self._written)) is not NOTHING:
                     self.functions[name] |= own
                 for callee in op.callees():
                     callers[callee].add(name)
@@ -69,7 +80,7 @@ class EffectAnalysis:
                     changed.append(caller)
 
     def of(self, op: Op) -> Summary:
-        summary = _own(op)
+        summary = _own(op, self._written)
         for callee in op.callees():
             summary |= self.functions[callee]
         return summary

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import attrs
 
 from mlrt.errors import ProgramError, printable
+from mlrt.ir import cells
 from mlrt_ops.attributes import Attributes, FunctionRef
 from mlrt_ops.dtypes import Array
 from mlrt_ops.kernel import Kernel
@@ -133,6 +134,11 @@ class Module:
     @property
     def exports(self) -> list[str]:
         return [name for name, function in self.functions.items() if function.signature.exported]
+
+    @property
+    def variables(self) -> dict[str, cells.Cell]:
+        ops = (op for function in self.functions.values() for op in function.ops)
+        return cells.named(op.attributes["variable"] for op in ops if "variable" in op.attributes)
 
     def bottom_up(self, roots: list[str] | None = None) -> list[Function]:
         """The functions reachable from `roots` (default: all), callees first but for cycles."""

@@ -143,6 +143,14 @@ class _Interpreter:
                     return (yield from self._call(given["fallback"].name, args))
             case control.ENQUEUE | control.DEQUEUE | control.DEQUEUE_OR | control.CLOSE_QUEUE:
                 return (yield from self._use_queue(definition, given["queue"], args))
+            case control.READ_VARIABLE:
+                return [given["variable"].value]
+            case control.ASSIGN_VARIABLE | control.UPDATE_VARIABLE:
+                cell = given["variable"]
+                if names:
+                    args = list((yield from self._call(names[0], [cell.value, *args])))
+                cell.swap(cell.admit(np.array(args[0])))
+                return [cell.value] * len(op.results)
         awaited = []  # What is left is the await family.
         for cell in args:
             awaited.append((yield from _wait(cell)))

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import Counter
 
 from mlrt.errors import ProgramError
+from mlrt.ir import control
+from mlrt.ir.effects import EffectAnalysis
 from mlrt.ir.graph import ENTRY, Function, Location, Module, Signature, Value
 from mlrt_ops import types
 from mlrt_ops.types import HANDLE, PROMISE, Type
@@ -22,6 +24,20 @@ def verify(module: Module) -> None:
         if function.signature.exported:
             _verify_export(function.signature)
         _verify_uses(function)
+    _verify_updates(module)
+
+
+def _verify_updates(module: Module) -> None:
+    """An update runs its function again if another call got there first."""
+    ops = (op for function in module.functions.values() for op in function.ops)
+    updates = [op for op in ops if op.definition is control.UPDATE_VARIABLE]
+    summaries = EffectAnalysis(module).functions if updates else {}
+    for op in updates:
+        if summaries[op.attributes["callee"].name].impure:
+            raise op.location.error(
+                "the function of an atomic update may run more than once, so it cannot use "
+                "variables, queues or kernels that are not pure: pass it their results"
+            )
 
 
 def _verify_export(signature: Signature) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from mlrt.bytecode.registers import Instruction
 from mlrt.ir import control
 from mlrt.ir.graph import Op, Signature, Value
-from mlrt.link import loops, waits
+from mlrt.link import loops, state, waits
 from mlrt.link.invocation import MAX_DEPTH
 from mlrt.link.source import Source
 from mlrt.link.units import Unit
@@ -253,6 +253,20 @@ class ControlWriter:
         if op.results:
             self._check(op.results[0], op.results[0].type)
 
+    def _read(self, instruction: Instruction, given: Attributes) -> None:
+        self._source.assign(
+            instruction.op.results, f"{self._source.refer(given['variable'])}.value,"
+        )
+
+    def _assign(self, instruction: Instruction, given: Attributes) -> None:
+        self._invoke(instruction, self._helper(instruction, state.assign, **given), "yield from")
+
+    def _update(self, instruction: Instruction, given: Attributes) -> None:
+        cell = given["variable"]
+        callee = self._callee(given["callee"], [cell.type, *instruction.op.operand_types])
+        frame = self._helper(instruction, state.update, callee, variable=cell)
+        self._invoke(instruction, frame, "yield from")
+
     def _user_kernel(self, op: Op, kernel: Kernel) -> None:
         source = self._source
         run = kernel.bind(op.operand_types, op.attributes)
@@ -286,6 +300,9 @@ _WRITERS: dict[control.Control, Callable[[ControlWriter, Instruction, Attributes
     control.MAP_FN: ControlWriter._map_fn,
     control.ASYNC_WHILE: ControlWriter._async_while,
     control.TRY: ControlWriter._try,
+    control.READ_VARIABLE: ControlWriter._read,
+    control.ASSIGN_VARIABLE: ControlWriter._assign,
+    control.UPDATE_VARIABLE: ControlWriter._update,
     control.ENQUEUE: ControlWriter._queue,
     control.DEQUEUE: ControlWriter._queue,
     control.DEQUEUE_OR: ControlWriter._queue,

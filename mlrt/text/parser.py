@@ -10,12 +10,13 @@ import attrs
 
 from mlrt.errors import ProgramError
 from mlrt.ir.builder import Builder
+from mlrt.ir.cells import Cell
 from mlrt.ir.graph import ENTRY, Function, Location, Module, Port, Signature, Value, output_name
 from mlrt.ir.verify import verify
 from mlrt.text.literals import parse_dictionary, parse_symbol, parse_type
 from mlrt.text.scanner import Scanner
 from mlrt_ops import attributes, types
-from mlrt_ops.attributes import BOOL, STRING, Kind, at_least
+from mlrt_ops.attributes import BOOL, DENSE, STRING, TYPE, Kind, at_least
 from mlrt_ops.types import RuleError, Type
 
 _USE = re.compile(r"%([\w$.-]+)(?:#([0-9]{1,9}))?", re.ASCII)
@@ -23,6 +24,7 @@ _DEFINITION = re.compile(r"%([\w$.-]+)(?::([0-9]{1,9}))?", re.ASCII)
 _LINE_AND_COLUMN = re.compile(r":([0-9]{1,9}):([0-9]{1,9})")
 _RETURN = ("return", "func.return")
 _FUNCTION_ATTRIBUTES = {"exported": BOOL, "mlrt.cost_threshold": at_least(1)}
+_VARIABLE_ATTRIBUTES = {"name": STRING, "value": DENSE, "type": TYPE(None), "mutable": BOOL(True)}
 
 
 @attrs.define
@@ -56,6 +58,7 @@ def parse(text: str, file: str = "<text>") -> Module:
 class _Parser:
     def __init__(self, scanner: Scanner) -> None:
         self._scanner = scanner
+        self._variables: dict[str, Cell] = {}
 
     def module(self) -> dict[str, _Source]:
         scanner = self._scanner
@@ -67,12 +70,29 @@ class _Parser:
         sources: dict[str, _Source] = {}
         while not sources or not (scanner.accept("}") if wrapped else scanner.ended):
             start = scanner.at
+            if scanner.sees(("mlrt.variable", '"mlrt.variable"')):
+                self._variable(self._statement())
+                continue
             source = self._function()
             if sources.setdefault(source.signature.name, source) is not source:
                 raise scanner.error(f"function @{source.signature.name} is defined twice", start)
         if not scanner.ended:
             raise scanner.expected("the end")
         return sources
+
+    def _variable(self, statement: _Statement) -> None:
+        try:
+            if statement.name != "mlrt.variable" or statement.operands:
+                raise RuleError("expected mlrt.variable(), with no operands")
+            given = attributes.normalize(statement.attributes, _VARIABLE_ATTRIBUTES)
+            name, value, type, mutable = attributes.with_defaults(
+                given, _VARIABLE_ATTRIBUTES
+            ).values()
+            if name in self._variables:
+                raise RuleError(f"variable {name!r} is defined twice")
+            self._variables[name] = Cell(name, type or types.type_of(value), value, mutable)
+        except RuleError as error:
+            raise self._scanner.error(str(error), statement.start) from None
 
     def _function(self) -> _Source:
         scanner = self._scanner
@@ -197,6 +217,10 @@ class _Parser:
             operands = [self._resolve(values, token) for token in statement.operands]
             try:
                 _check_operand_types(statement, operands)
+                if isinstance(name := statement.attributes.get("variable"), str):
+                    if name not in self._variables:
+                        raise statement.location.error(f"there is no variable {name!r}")
+                    statement.attributes["variable"] = self._variables[name]
                 if statement is source.body[-1]:
                     return builder.finish(operands, statement.location)
                 results = _emit(builder, statement, operands)

@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from mlrt.ir import cells
+from mlrt.ir.cells import Cell
 from mlrt.ir.control import Control
 from mlrt.ir.graph import ENTRY, Function, Location, Module, Op, Value, output_name
 from mlrt_ops import dtypes, types
@@ -23,10 +25,9 @@ _LARGEST_LISTED = 64  # Larger constants are printed as raw bytes.
 
 def print_module(module: Module, generic: bool = False, elide: bool = False) -> str:
     """With `elide`, large constants are left out, and the text no longer parses as a program."""
-    return "\n".join(
-        "".join(_Printer(function, generic, elide).lines())
-        for function in module.functions.values()
-    )
+    printer = _Printer(module.variables, generic, elide)
+    blocks = [printer.variables(), *map(printer.function, module.functions.values())]
+    return "\n".join(filter(None, ("".join(lines) for lines in blocks)))
 
 
 def duration(nanoseconds: float) -> str:
@@ -37,14 +38,24 @@ def duration(nanoseconds: float) -> str:
 
 
 class _Printer:
-    def __init__(self, function: Function, generic: bool, elide: bool) -> None:
-        self._function, self._generic, self._elide = function, generic, elide
+    def __init__(self, variables: Mapping[str, Cell], generic: bool, elide: bool) -> None:
+        self._variables, self._generic, self._elide = variables, generic, elide
+        self._labels = {cell: name for name, cell in variables.items()}
         self._names: dict[Value, str] = {}
         self._taken: set[str] = set()
 
-    def lines(self) -> Iterator[str]:
-        function = self._function
-        yield self._header()
+    def variables(self) -> Iterator[str]:
+        for name, value in cells.read_all(self._variables).items():
+            given = {"name": name, "value": value, "type": self._variables[name].type}
+            if given["type"] == types.type_of(value):
+                del given["type"]
+            listed = self._dictionary(given)
+            strict = f'"mlrt.variable"() {listed} : () -> ()\n'
+            yield strict if self._generic else f"mlrt.variable() {listed}\n"
+
+    def function(self, function: Function) -> Iterator[str]:
+        self._names, self._taken = {}, set()
+        yield self._header(function)
         for op in function.ops:
             yield self._op(op)
         returned = [self._names[value] for value in function.returns]
@@ -68,15 +79,15 @@ class _Printer:
         self._names[value] = f"%{name}"
         return self._names[value]
 
-    def _header(self) -> str:
-        signature = self._function.signature
+    def _header(self, function: Function) -> str:
+        signature = function.signature
 
         def port(type: types.Type, name: str, default: str) -> str:
             named = signature.exported and name != default
             return f"{type} {{mlrt.name = {quote(name)}}}" if named else str(type)
 
         params = []
-        for value, each in zip(self._function.params, signature.params, strict=True):
+        for value, each in zip(function.params, signature.params, strict=True):
             name = self._define(value, each.name)
             params.append(f"{name}: {port(each.type, each.name, name[1:])}")
         text = f"func.func {_symbol(signature.name)}({', '.join(params)})"
@@ -97,7 +108,7 @@ class _Printer:
             text = f"{', '.join(map(self._define, op.results))} = {text}"
         given = {**op.attributes, **({"cost": op.cost} if op.fixed_cost else {})}
         if given:
-            text += f" {{{', '.join(f'{k} = {self._attribute(v)}' for k, v in given.items())}}}"
+            text += f" {self._dictionary(given)}"
         results = ", ".join(str(value.type) for value in op.results)
         if self._generic:
             results = results if len(op.results) == 1 else f"({results})"
@@ -112,7 +123,12 @@ class _Printer:
             notes.insert(0, duration(op.cost))
         return f"  {text} {_location(op.location)}{'  // ' * bool(notes)}{', '.join(notes)}\n"
 
+    def _dictionary(self, given: Mapping[str, Any]) -> str:
+        return f"{{{', '.join(f'{k} = {self._attribute(v)}' for k, v in given.items())}}}"
+
     def _attribute(self, value: Any) -> str:
+        if isinstance(value, Cell):
+            return quote(self._labels[value])
         if isinstance(value, tuple):
             return f"[{', '.join(map(self._attribute, value))}]"
         if isinstance(value, FunctionRef):

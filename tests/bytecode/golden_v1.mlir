@@ -1,4 +1,26 @@
 // The source of golden_v1.mlrt. It uses every kind of type and attribute that version 1 stores.
+mlrt.variable() {name = "history", value = dense<[1, 2]> : tensor<2xi32>, type = tensor<?xi32>}
+
+func.func @extend(%old: tensor<?xi32>, %more: !mlrt.optional<tensor<?xi32>>) -> tensor<?xi32> {
+  %tail = mlrt.optional_get(%more, %old)
+  %new = np.concatenate(%old, %tail)
+  return %new
+}
+
+func.func @record(%more: !mlrt.optional<tensor<?xi32>>) -> tensor<?xi32> attributes {exported} {
+  %new = mlrt.update_variable(%more) {variable = "history", callee = @extend}
+  return %new
+}
+
+func.func @forget(%n: tensor<i64>) -> tensor<1xi64> attributes {exported} {
+  %old = mlrt.read_variable() {variable = "history"} loc("Read"("model.onnx":0:0))
+  %nine = np.const() {value = dense<[9]> : tensor<1xi32>}
+  mlrt.assign_variable(%nine) {variable = "history"}
+  %length = np.shape(%old)
+  %scaled = np.multiply(%length, %n)
+  return %scaled
+}
+
 func.func @double(%i: tensor<i64>, %x: tensor<*xf32>) -> tensor<*xf32> {
   %y = np.add(%x, %x) {cost = 7}
   return %y

@@ -41,7 +41,11 @@ def test_version_1_still_opens_whole():
     want = reference(GOLDEN.with_suffix(".mlir").read_text("utf-8"), x, 2)
     assert_same(list(loaded.run_sync(x, 2).values()), want, 1e-6)
     assert loaded["words"].run_sync()["words"].tolist() == ["grüß", ""]
-    for kept in ('loc("golden_v1.mlir":3:3)', "{cost = 7}", "fused 1", "@main_stream_1", '"batch"'):
+    assert loaded["record"].run_sync([3])["output_0"].tolist() == [1, 2, 3]
+    assert loaded["record"].run_sync()["output_0"].tolist() == [1, 2, 3, 1, 2, 3]
+    assert loaded["forget"].run_sync(1)["output_0"] == 6
+    assert loaded["record"].run_sync([4])["output_0"].tolist() == [9, 4]
+    for kept in ('loc("golden_v1.mlir":25:3)', "{cost = 7}", "fused 1", "@main_stream_1", '"batch"'):
         assert kept in loaded.text()
 
 
@@ -68,7 +72,7 @@ def test_the_documented_layout_is_enough_for_another_reader():
         return [item() for _ in range(next(words))]
 
     def attribute():
-        return each(attribute) if next(words) == 8 else next(words)
+        return each(attribute) if next(words) == 9 else next(words)
 
     def instruction():
         name = strings[take(9)[0]]
@@ -85,6 +89,7 @@ def test_the_documented_layout_is_enough_for_another_reader():
     strings = [data[start + at :][:n].decode() for at, n in each(lambda: take(2))]
     each(lambda: (next(words), each(lambda: next(words))) if next(words) == 0 else next(words))
     assert all((start + offset) % 64 == 0 for _, offset, _ in each(lambda: take(3)))
+    assert [strings[name] for name, _, _ in each(lambda: take(3))] == ["history"]
     assert dict(each(function))["double"] == ["np.add"]
     assert next(words, None) is None
 
