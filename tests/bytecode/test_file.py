@@ -133,7 +133,7 @@ def test_a_newer_version_and_an_unknown_kernel_are_named(load):
     data = GOLDEN.read_bytes()
     with pytest.raises(mlrt.ProgramError, match="format version is 2, newer"):
         load(data[:8] + b"\2" + data[9:])
-    with pytest.raises(mlrt.ProgramError, match="golden_v1.mlir:19:3: unknown kernel 'os.exec'"):
+    with pytest.raises(mlrt.ProgramError, match="golden_v1.mlir:41:3: unknown kernel 'os.exec'"):
         load(repaired(data.replace(b"nn.gelu", b"os.exec")))
 
 
