@@ -1,0 +1,305 @@
+"""Conversions between real numbers and quantized ones: real = scale * (q - zero_point).
+
+A scale or a zero point of one element serves the whole tensor. With `axis` it is a vector along
+that axis, or, with `block_size` too, has the tensor's shape but for one entry a block. With
+neither it broadcasts.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mlrt_ops import dims, dtypes, rules
+from mlrt_ops.attributes import BOOL, INT, INTS, Attributes, at_least, one_of
+from mlrt_ops.dims import Shape
+from mlrt_ops.dtypes import F32, F64, I64, Array, DType
+from mlrt_ops.formula import Expr, Unsupported
+from mlrt_ops.kernel import define, example, tensor_rule
+from mlrt_ops.types import RuleError, TensorType
+from mlrt_ops.work import Work, per_operand, per_result
+
+_I32: DType = np.dtype(np.int32)
+_LAYOUT = {"axis": INT(None), "block_size": at_least(1)(None)}
+_BYTES = np.array([[-128, -3, 0], [1, 90, 127]], np.int8)
+
+
+def fitted(
+    x: Shape, *parameters: Shape, axis: int | None = None, block_size: int | None = None, **_: Any
+) -> Shape:
+    """The shape `x`, if each of the parameters is laid out for it."""
+    for given in parameters:
+        if len(given) <= 1 and not any(dims.differ(size, 1) for size in given):
+            continue
+        if axis is None:
+            wanted = [
+                1 if mine == 1 else size for mine, size in zip(given[::-1], x[::-1], strict=False)
+            ][::-1]
+        elif block_size is None:
+            wanted = [x[rules.normalize_axis(axis, len(x))]]
+        else:
+            wanted = list(x)
+            size = x[rules.normalize_axis(axis, len(x))]
+            wanted[axis] = -(-size // block_size) if isinstance(size, int) else dims.UNKNOWN
+        if len(given) != len(wanted) or any(map(dims.differ, given, wanted)):
+            raise RuleError(
+                f"a scale or zero point of shape {list(given)} does not fit shape {list(x)}: "
+                f"it needs one element, or shape {wanted}"
+            )
+    return x
+
+
+def _spread(x: Array, parameter: Array, axis: int | None, block_size: int | None = None) -> Array:
+    """`parameter` in a shape that broadcasts to that of `x`."""
+    if parameter.ndim == 0:
+        return parameter
+    fitted(x.shape, parameter.shape, axis=axis, block_size=block_size)
+    if parameter.size == 1:
+        return parameter.reshape(())
+    if axis is None:
+        return parameter
+    if block_size is None:
+        return parameter.reshape(-1, *[1] * (x.ndim - 1 - axis % x.ndim))
+    return parameter.take(np.arange(x.shape[axis]) // block_size, axis)
+
+
+def _require_broadcast(x: Expr, *parameters: Expr, axis: int | None, block_size: Any) -> None:
+    if axis is not None and any(parameter.rank for parameter in parameters):
+        if block_size is not None:
+            raise Unsupported
+        x.along(axis)
+
+
+def _is_real(dtype: DType) -> bool:
+    return dtypes.is_integer(dtype) or dtypes.is_float(dtype)
+
+
+def _under_half(dtype: DType) -> Any:
+    """Adding a whole half would carry the largest number below a half up to 1."""
+    return np.nextafter(dtype.type(0.5), dtype.type(0))
+
+
+def round_away(x: Array) -> Any:
+    """To the nearest integer, and halves away from zero, as C's `round` does."""
+    return np.trunc(x + np.copysign(_under_half(x.dtype), x))
+
+
+def _quantized_dtype(x: DType, scale: DType, zero_point: DType, **attributes: Any) -> DType:
+    rules.one_float(x, scale)
+    if not _is_real(zero_point) or zero_point.itemsize > 4:
+        raise RuleError(f"cannot quantize to {rules.listed([zero_point])}")
+    return zero_point
+
+
+def _quantize(
+    x: Array, scale: Array, zero_point: Array, rounding: str, saturate: bool, **layout: Any
+) -> Any:
+    dtype = _quantized_dtype(x.dtype, scale.dtype, zero_point.dtype)
+    steps = dtypes.widened(x / _spread(x, scale, **layout))
+    offset = _spread(x, zero_point, **layout).astype(F64 if dtype.itemsize > 2 else F32)
+    low, high = dtypes.limits(dtype)
+    if dtypes.is_float(dtype):
+        steps = steps - (0 - offset)  # Unlike adding 0, this keeps the sign of a zero.
+        return (np.clip(steps, low, high) if saturate else steps).astype(dtype)
+    steps = (np.rint if rounding == "even" else round_away)(steps) + offset
+    return np.minimum(np.fmax(steps, low), high).astype(dtype)
+
+
+def _quantize_formula(
+    x: Expr, scale: Expr, zero_point: Expr, rounding: str, saturate: bool, **layout: Any
+) -> Expr:
+    _require_broadcast(x, scale, zero_point, **layout)
+    dtype = zero_point.dtype
+    if dtype.kind not in "iu" or dtype.itemsize > 2:
+        raise Unsupported
+    steps: Expr = x / scale
+    if rounding == "even":
+        steps = steps.apply("rint")
+    else:
+        steps = (steps + steps.like(_under_half(x.dtype)).apply("copysign", steps)).apply("trunc")
+    steps = steps + zero_point.cast(x.dtype)
+    low, high = dtypes.limits(dtype)
+    steps = (steps > low).where(steps, low)
+    steps = (steps < high).where(steps, high)
+    # Formulas cannot cast floats to integers, but this sum has the integer as its low bits.
+    bias, bits = (3 * 2.0**22, _I32) if x.dtype == F32 else (3 * 2.0**51, I64)
+    return steps.apply("add", bias).reinterpret(bits).cast(dtype)
+
+
+def _conversion_work(
+    operands: Sequence[TensorType], result: TensorType, attributes: Attributes
+) -> Work:
+    """Types that NumPy lacks are converted one element at a time."""
+    native = all(x.dtype.kind in "iu" or x.dtype in (F32, F64) for x in operands)
+    return per_result(3 if native else 40)(operands, result, attributes)
+
+
+define(
+    "nn.quantize",
+    run=_quantize,
+    rule=tensor_rule(fitted, _quantized_dtype),
+    arity=(3, 3),
+    attributes={**_LAYOUT, "rounding": one_of("even", "away"), "saturate": BOOL(True)},
+    work=_conversion_work,
+    formula=_quantize_formula,
+    examples=[
+        example((2, 3), np.float32(0.01), np.uint8(100)),
+        example((2, 3), (2,), np.array([1, -2], np.int16), axis=0, rounding="away"),
+        example((2, 5), (2, 3), np.zeros((), dtypes.BY_NAME["i4"]), axis=1, block_size=2),
+    ],
+)
+
+
+def _real_dtype(x: DType, scale: DType, zero_point: DType, **attributes: Any) -> DType:
+    if x != zero_point or not _is_real(x):
+        raise RuleError(
+            f"needs numbers and zero points of one type, got {rules.listed([x, zero_point])}"
+        )
+    return rules.one_float(scale)
+
+
+def _dequantize(x: Array, scale: Array, zero_point: Array, **layout: Any) -> Any:
+    dtype = _real_dtype(x.dtype, scale.dtype, zero_point.dtype)
+    exact = F64 if x.dtype.itemsize > 2 else F32
+    steps = x.astype(exact) - _spread(x, zero_point, **layout).astype(exact)
+    wide = _spread(x, dtypes.widened(scale), **layout)
+    return (steps.astype(wide.dtype, copy=False) * wide).astype(dtype, copy=False)
+
+
+def _dequantize_formula(x: Expr, scale: Expr, zero_point: Expr, **layout: Any) -> Expr:
+    _require_broadcast(x, scale, zero_point, **layout)
+    exact = F64 if x.dtype.itemsize > 2 else F32
+    return (x.cast(exact) - zero_point.cast(exact)).cast(scale.dtype) * scale
+
+
+define(
+    "nn.dequantize",
+    run=_dequantize,
+    rule=tensor_rule(fitted, _real_dtype),
+    arity=(3, 3),
+    attributes=_LAYOUT,
+    work=_conversion_work,
+    formula=_dequantize_formula,
+    examples=[
+        example(_BYTES, np.float32(0.5), np.int8(3)),
+        example(_BYTES, (2, 2), np.int8(0), axis=-1, block_size=2),
+    ],
+)
+
+
+def _ranged_dtype(x: DType, low: DType, high: DType, **attributes: Any) -> DType:
+    if not dtypes.is_integer(x):
+        raise RuleError(f"needs integers, got {rules.listed([x])}")
+    return rules.one_float(low, high)
+
+
+def _dequantize_range(
+    x: Array, low: Array, high: Array, mode: str, narrow_range: bool, axis: int | None
+) -> Any:
+    dtype = _ranged_dtype(x.dtype, low.dtype, high.dtype)
+    least, most = dtypes.limits(x.dtype)
+    low, high = (_spread(x, bound, axis).astype(F64) for bound in (low, high))
+    if mode == "scaled":
+        step = np.maximum(low / (least + narrow_range), high / most) if least else high / most
+        return (x.astype(F64) * step).astype(dtype)
+    step = (high - low) / (most - least)
+    if mode == "min_first":
+        # In float32, as TensorFlow does: a symmetric range puts this quotient on a tie.
+        narrow = step.astype(F32)
+        low = np.where(narrow == 0, low, round_away(low.astype(F32) / narrow) * narrow)
+    return (low + (x.astype(F64) - least) * step).astype(dtype)
+
+
+define(
+    "nn.dequantize_range",
+    run=_dequantize_range,
+    rule=tensor_rule(fitted, _ranged_dtype),
+    arity=(3, 3),
+    attributes={
+        "mode": one_of("min_combined", "min_first", "scaled"),
+        "narrow_range": BOOL(False),
+        "axis": INT(None),
+    },
+    work=per_result(20),
+    examples=[
+        example(_BYTES, np.float32(-1), np.float32(2), mode="min_first"),
+        example(_BYTES, (2,), (2,), mode="scaled", axis=0),
+    ],
+)
+
+
+def _extent_shape(x: Shape, axis: tuple[int, ...] | None) -> Shape:
+    if axis is None:
+        return (2,)
+    axes = rules.normalize_axes(axis, len(x)) or ()
+    return (2, *(1 if index in axes else size for index, size in enumerate(x)))
+
+
+def _extent(x: Array, axis: tuple[int, ...] | None) -> Array:
+    """The least and the greatest of `x` and zero: the range that dynamic quantization covers."""
+    keep: Any = axis is not None
+    ends = [end.reduce(x, axis, keepdims=keep, initial=0) for end in (np.minimum, np.maximum)]
+    return np.array(ends, rules.one_float(x.dtype))
+
+
+define(
+    "nn.extent",
+    run=_extent,
+    rule=tensor_rule(_extent_shape, rules.one_float),
+    attributes={"axis": INTS(None)},
+    work=per_operand(2),
+    examples=[example((2, 0)), example((2, 3, 4), axis=[1, -1])],
+)
+
+
+def _fixed_dtype(*operands: DType, rounding: str) -> DType:
+    if any(dtype.kind != "i" for dtype in operands):
+        raise RuleError(f"needs signed integers, got {rules.listed(operands)}")
+    return _I32
+
+
+def multiply_fixed(x: Array, multiplier: Array, shift: Array, rounding: str) -> Any:
+    """`x * multiplier / 2**shift` in integers, for shifts from 0 to 62.
+
+    Rounded "once", halves go up. Rounded "twice", as gemmlowp does, halves go up after the
+    first 31 bits of the shift, and away from zero after the rest.
+    """
+    _fixed_dtype(x.dtype, multiplier.dtype, shift.dtype, rounding=rounding)
+    shift = np.minimum(np.maximum(shift.astype(I64), 0), 62)
+    first = shift if rounding == "once" else np.minimum(shift, 31)
+    value = (x.astype(I64) * multiplier + (1 << first >> 1)) >> first
+    if rounding == "twice":
+        second = shift - first
+        value = (value + (1 << second >> 1) - ((value < 0) & (second > 0))) >> second
+    return value.astype(_I32)
+
+
+def _fixed_formula(x: Expr, multiplier: Expr, shift: Expr, rounding: str) -> Expr:
+    def half(bits: Expr) -> Expr:
+        return bits.like(1).apply("shl", bits).apply("shr", 1)
+
+    shift = shift.cast(I64).maximum(0).minimum(62)
+    first = shift if rounding == "once" else shift.minimum(31)
+    value = (x.cast(I64) * multiplier.cast(I64) + half(first)).apply("shr", first)
+    if rounding == "twice":
+        second = shift - first
+        below = (value < 0).apply("and", second > 0).cast(I64)
+        value = (value + half(second) - below).apply("shr", second)
+    return value.cast(_I32)
+
+
+define(
+    "nn.multiply_fixed",
+    run=multiply_fixed,
+    rule=tensor_rule(rules.broadcast, _fixed_dtype),
+    arity=(3, 3),
+    attributes={"rounding": one_of("once", "twice")},
+    work=per_result(10),
+    formula=_fixed_formula,
+    examples=[
+        example(_BYTES, np.int32(3), np.int32(1)),
+        example(_BYTES, np.int32(2**30), np.array([30, 31, 33]), rounding="twice"),
+    ],
+)
