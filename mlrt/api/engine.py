@@ -13,8 +13,10 @@ from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any
 
-from mlrt.api import eager
+from mlrt.api import eager, observation
 from mlrt.api.entry import Entry
+from mlrt.api.feedback import Feedback
+from mlrt.api.observation import Observed, profilers
 from mlrt.errors import DeadlineError, Error, InputError, OverloadedError, printable
 from mlrt.link import reports
 from mlrt.link.invocation import QUIET, Invocation
@@ -25,7 +27,7 @@ from mlrt_scheduler.futures import Frame, Signal
 from mlrt_scheduler.hosts import background, on_thread
 from mlrt_scheduler.pool import Pool
 from mlrt_scheduler.queues import Queue
-from mlrt_scheduler.turns import Line, Turn
+from mlrt_scheduler.turns import ADMISSION, Line, Turn
 
 MAX_WORKERS = 4096
 DEFAULT_CAPACITY = 16
@@ -60,7 +62,11 @@ class Request(Invocation):
 
 class Engine:
     def __init__(
-        self, workers: int | None = None, max_in_flight: int | None = None, max_queued: int = 0
+        self,
+        workers: int | None = None,
+        max_in_flight: int | None = None,
+        max_queued: int = 0,
+        feedback: bool = False,
     ) -> None:
         size = (
             default_workers()
@@ -77,15 +83,18 @@ class Engine:
         )
         if max_queued and max_in_flight is None:
             raise InputError("max_queued needs max_in_flight: without it, no call is ever queued")
+        self.feedback = Feedback(lambda: self.choose is not None) if feedback else None
         self._reset()
         _engines.add(self)
 
     def _reset(self) -> None:
         self.team = Team(self.pool)
+        if self.feedback:
+            self.feedback.reset()
         self.calls: dict[Request, None] = {}
         self.idle: Signal | None = None  # Set when the last call ends.
         limit = self._max_in_flight
-        self.admission = None if limit is None else Line("a place among the calls in flight", limit)
+        self.admission = None if limit is None else Line(ADMISSION, limit)
 
     def find_queue(self, name: str, capacity: int | None) -> Queue:
         queue = self.queues.get(name)
@@ -97,13 +106,30 @@ class Engine:
             )
         return queue
 
+    def observe(self, entry: Entry) -> tuple[Entry, Observed | None]:
+        """The code that a new call should run, and its log if anything is watching."""
+        watchers = [profiler() for profiler in profilers.copy()]
+        if self.feedback:
+            entry, learner = self.feedback.choose(entry)
+            watchers.append(learner)
+        if not any(watchers):
+            return entry, None
+        code = observation.traced(entry)
+        return code, Observed(entry, self.team, self.pool.size, list(filter(None, watchers)))
+
     def run_sync(
         self, entry: Entry, args: Any, kwargs: Any, timeout: float | None
     ) -> dict[str, Any]:
         arguments, deferred = entry.bind(args, kwargs)
+        log = None
+        if profilers or self.feedback:
+            entry, log = self.observe(entry)
         if entry.direct and not (deferred or self.closed or self.admission) and timeout != 0:
             try:
-                results = QUIET.copy().run(entry.direct, self, *arguments)
+                if log is None:
+                    results = QUIET.copy().run(entry.direct, self, *arguments)
+                else:
+                    results = log.run_directly(entry.direct, arguments)
             except Exception as error:
                 explained = reports.explain(error)
                 raise explained from explained.__cause__
@@ -114,7 +140,9 @@ class Engine:
             raise Error(
                 "run_sync would block the loop that this call needs: use `await program.run(...)`"
             )
-        call = self.admit(entry, arguments, timeout, deferred)
+        call = self.admit(entry, arguments, timeout, deferred, log)
+        if log is not None:
+            log.computes = timeout is None and not waits
         try:
             on_thread.run(call, timeout, waits)
         finally:
@@ -127,7 +155,8 @@ class Engine:
         host = hosts.current()
         deadline = None if timeout is None else host.now() + timeout
         arguments, deferred = entry.bind(args, kwargs)
-        call = self.admit(entry, arguments, timeout, deferred)
+        entry, log = self.observe(entry) if profilers or self.feedback else (entry, None)
+        call = self.admit(entry, arguments, timeout, deferred, log)
         try:
             await host.run(call, deadline)
         finally:
@@ -140,6 +169,7 @@ class Engine:
         arguments: Sequence[Any],
         timeout: float | None,
         deferred: bool,
+        log: Observed | None,
         outputs: Sequence[Signal] | None = None,
     ) -> Request:
         """A call that is ready for its home to run it, and then `dismiss` it."""
@@ -163,6 +193,9 @@ class Engine:
                 )
             if not call.turn.signal.done:
                 frame = _after(call.turn.signal, frame)
+        if log is not None:
+            log.begin(arguments)
+            call.log_to(log)
         call.begin(frame)
         self.calls[call] = None
         if self.closed:  # Checked last, so that a runtime that is closing sees every call.
@@ -173,6 +206,8 @@ class Engine:
     def dismiss(self, call: Request) -> None:
         if call.turn is not None:
             call.turn.leave()
+        if isinstance(call.trace, Observed):
+            call.trace.end(failed=not call.succeeded)
         self.calls.pop(call, None)
         if self.idle is not None and not self.calls:
             self.idle.set()

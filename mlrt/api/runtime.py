@@ -49,7 +49,9 @@ class Runtime:
         engine, entry, timeout = self._engine, _checked(program)._entry, program._timeout
         deadline = None if timeout is None else self._host.now() + timeout
         signals = [Signal(f"output {name!r} of a call of @{entry.name}") for name in entry.outputs]
-        call = engine.admit(entry, entry.bind(inputs, named)[0], timeout, True, signals)
+        arguments = entry.bind(inputs, named)[0]
+        code, log = engine.observe(entry)
+        call = engine.admit(code, arguments, timeout, True, log, signals)
 
         def fail(error: BaseException) -> None:
             if len(self._unseen) < _KEPT_ERRORS:
@@ -99,6 +101,8 @@ class Runtime:
 
     async def _finish(self) -> None:
         await self._drain()
+        while self._engine.feedback and (compiling := self._engine.feedback.compiling.copy()):
+            await self._host.wait(compiling.pop())
         self._engine.pool.close()
 
 
@@ -111,15 +115,22 @@ def _checked(program: Program) -> Program:
 
 
 def open_runtime(
-    workers: int | None = None, *, max_in_flight: int | None = None, max_queued: int = 0
+    workers: int | None = None,
+    *,
+    max_in_flight: int | None = None,
+    max_queued: int = 0,
+    feedback: bool = False,
 ) -> contextlib.AbstractAsyncContextManager[Runtime]:
     """Open a runtime under trio or asyncio, with `workers` as its whole compute budget.
 
     Past `max_in_flight` calls, `max_queued` more wait their turn, and any other raises
     `OverloadedError`. Like a nursery, the block waits for its calls when it ends, cancels them if
     it raises, and raises the error of a started call that nobody awaited.
+
+    With `feedback`, it measures a few calls of each program now and then, and partitions the
+    program again if its kernels' costs are wrong.
     """
-    return own(Engine(workers, max_in_flight, max_queued))
+    return own(Engine(workers, max_in_flight, max_queued, feedback))
 
 
 @contextlib.asynccontextmanager

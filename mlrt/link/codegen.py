@@ -71,7 +71,7 @@ class FunctionWriter:
                     index += self._run(index)
                     continue
                 source.op = step.op
-                self._control.write(step)
+                self._instruction(step)
                 self._bind_sizes(step.op.results)
                 source.release(step.released)
                 self._announce(0, 1)
@@ -101,6 +101,9 @@ class FunctionWriter:
         self._control.enter()
         self._bind_sizes(self._function.params)
         self._source.release(self._source.bytecode.unused_params)
+
+    def _instruction(self, instruction: Instruction) -> None:
+        self._control.write(instruction)
 
     def _bind_sizes(self, values: Sequence[Value]) -> None:
         for value in values if len(self._sizes) < len(self._wanted) else ():

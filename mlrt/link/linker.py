@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from mlrt.bytecode.registers import allocate
+from mlrt.bytecode.registers import Bytecode, Instruction, allocate
 from mlrt.ir.graph import Module, Signature
 from mlrt.link import units
 from mlrt.link.codegen import FunctionWriter, can_run_directly
 from mlrt.link.families import families
+from mlrt.link.sites import sites_of
 from mlrt.link.source import Source
+from mlrt.link.traced_code import TracedWriter
 from mlrt.link.units import Unit
 from mlrt_ops import types
 from mlrt_ops.kernel import Tuned
@@ -21,7 +23,7 @@ _CHEAP_GROUPS = 16
 
 
 class Linked:
-    def __init__(self, module: Module, roots: list[str]) -> None:
+    def __init__(self, module: Module, roots: list[str], traced: bool = False) -> None:
         self._module = module
         functions = module.bottom_up(roots)
         self._numbers = {function.name: number for number, function in enumerate(functions)}
@@ -34,15 +36,19 @@ class Linked:
         self._least_ns = units.TUNING_NS * max(1, len(groups) // _CHEAP_GROUPS)
         self.generators: dict[str, Callable[..., Frame]] = {}
         self.direct: dict[str, Callable[..., Any] | None] = {}
+        sites = sites_of(module, roots) if traced else None
+
+        def writer(bytecode: Bytecode, own: Sequence[Unit | Instruction]) -> FunctionWriter:
+            source = Source(bytecode, family_of[bytecode.function.name], self._namespace)
+            if sites is None:
+                return FunctionWriter(source, own, self)
+            return TracedWriter(source, own, self, sites)
+
         for number, (bytecode, own) in enumerate(zip(bytecodes, steps, strict=True)):
             name = bytecode.function.name
-
-            def writer() -> FunctionWriter:
-                return FunctionWriter(Source(bytecode, family_of[name], self._namespace), own, self)  # noqa: B023
-
-            self.generators[name] = writer().generator(f"f{number}")
+            self.generators[name] = writer(bytecode, own).generator(f"f{number}")
             if name in roots and bytecode.function.returns and can_run_directly(own):
-                self.direct[name] = writer().direct(f"direct{number}")
+                self.direct[name] = writer(bytecode, own).direct(f"direct{number}")
         self._tuned.clear()
 
     def signature(self, function: str) -> Signature:
@@ -70,5 +76,5 @@ class Linked:
 
     def tuned(self, unit: Unit) -> tuple[Tuned | None, int]:
         if unit not in self._tuned:  # Both forms of a function share packed weights and plans.
-            self._tuned[unit] = unit.tuned(self._least_ns)
+            self._tuned[unit] = unit.tuned(self._least_ns, self._namespace.setdefault("kept", []))
         return self._tuned[unit]

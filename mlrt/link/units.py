@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -24,6 +25,15 @@ from mlrt_scheduler.call import HEAVY_NS
 
 TUNING_NS = 5_000  # Less work than this is left to NumPy, and compiles nothing.
 _LONE_UFUNC_NS = 200_000  # Native code beats one NumPy loop only by using more threads.
+
+
+@attrs.frozen(eq=False)
+class _Shared:
+    tuned: Tuned
+    constants: object  # Held so that their identities, in its key, stay theirs.
+
+
+_shared: weakref.WeakValueDictionary[object, _Shared] = weakref.WeakValueDictionary()
 
 
 def builtin(op: Op) -> Kernel | None:
@@ -62,13 +72,21 @@ class Unit:
         ]
         return (*((m.kernel, m.operands) for m in self.members), *scalars)
 
-    def tuned(self, least_ns: int) -> tuple[Tuned | None, int]:
-        """A faster implementation, and the work from which it is worth trying."""
+    def tuned(self, least_ns: int, kept: list[object]) -> tuple[Tuned | None, int]:
+        """A faster implementation, and the work from which it is worth trying.
+
+        Other links of the program share it, and its packed weights, for as long as `kept` lives.
+        """
         constants = [value.constant for value in self.inputs]
         first, op = self.members[0], self.instructions[0].op
         if first.kernel.tune is not None and len(self.members) == 1:
             attributes = first.kernel.resolve(op.operand_types, op.attributes)[1]
-            return first.kernel.tune(constants, **attributes), TUNING_NS
+            key = (first.kernel, *map(id, constants), *attributes.items())
+            shared = _shared.get(key) or _Shared(
+                first.kernel.tune(constants, **attributes), constants
+            )
+            kept.append(_shared.setdefault(key, shared))
+            return shared.tuned, TUNING_NS
         if first.kernel.formula is None:
             return None, 0
         if len(self.members) == 1 and isinstance(first.kernel.run, np.ufunc):

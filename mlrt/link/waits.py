@@ -84,6 +84,8 @@ def try_call(
     attempt = Invocation(call.services)
     attempt.caller, attempt.loops, attempt.heavy = call.caller, call.loops, call.heavy
     attempt.ticket = call.ticket
+    if call.trace:
+        attempt.log_to(call.trace)
     attempt.begin(callee(attempt, depth, *operands))
     # The fallback starts as soon as the attempt stops, while its running kernels wind down.
     stopped = Signal("its attempt")

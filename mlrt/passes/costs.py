@@ -22,10 +22,12 @@ _RECURSIVE_NS = 1_000_000
 _MAX_NS = 2**62
 
 
-def estimate_costs(module: Module) -> None:
+def estimate_costs(module: Module, measured: Mapping[Op, int] = {}) -> None:
     totals: dict[str, int] = {}
     for function in module.bottom_up():
         _estimate(function, totals)
+        for op in function.ops:
+            op.cost = measured.get(op, op.cost)
         totals[function.name] = sum(op.cost for op in function.ops)
 
 

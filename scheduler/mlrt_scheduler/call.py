@@ -32,6 +32,7 @@ from typing import TYPE_CHECKING, Any
 
 from mlrt_scheduler.futures import PENDING, Frame, Future, Signal, Stream
 from mlrt_scheduler.pool import Job, Pool
+from mlrt_scheduler.trace import LoggedQueue, Mark, Trace
 
 if TYPE_CHECKING:
     from mlrt_scheduler.tasks import Loops, Task
@@ -80,7 +81,9 @@ class Call:
         "on_stop",
         "loops",
         "choose",
+        "trace",
         "stopped",
+        "succeeded",
         "attention",
         "ready",
         "streams",
@@ -105,7 +108,8 @@ class Call:
         self.on_stop: Callable[[], object] = _silence
         self.loops: Loops | None = None
         self.choose: Callable[[int], int] | None = None  # See `explore`.
-        self.stopped = False
+        self.trace: Trace | None = None
+        self.stopped = self.succeeded = False
         self.attention = False  # While set, frames yield before every kernel.
         self.ready: deque[Stream] = deque()
         self.streams: dict[Stream, None] = {}
@@ -117,6 +121,10 @@ class Call:
     def explore(self, choose: Callable[[int], int]) -> None:
         """Run everything at home, a kernel at a time, in the order that `choose(count)` picks."""
         self.choose, self.attention, self.heavy = choose, True, math.inf
+
+    def log_to(self, trace: Trace) -> None:
+        self.ready = LoggedQueue()
+        self.trace = self.ready.trace = trace
 
     def begin(self, frame: Frame) -> None:
         self.spawn(self._root(frame))
@@ -144,6 +152,7 @@ class Call:
         """End the call with `error`, from any thread. No kernel starts afterwards."""
         if not self.stopped:
             self._outcomes.append((result, error))
+            self.succeeded = error is None
             self.attention = self.stopped = True
             self.on_stop()
             self.ring()
@@ -208,6 +217,8 @@ class Call:
         until = perf_counter() + SLICE_S
         try:
             if seated is not None:
+                if self.trace:
+                    self.trace.mark(Mark.RUNS, seated)
                 self._advance(seated, heavy, until, True)
                 until = perf_counter() + SLICE_S
             if self.choose is None:
@@ -219,6 +230,8 @@ class Call:
                         self._advance(None, heavy, -math.inf, False)
         except BaseException as error:
             self.stop(error)
+        if self.trace:
+            self.trace.mark(Mark.PAUSED)
         self.moved = self.may_cycle
         return heavy
 
@@ -282,11 +295,15 @@ class Call:
             stream = request = None
 
     def _wait_outside(self, stream: Stream, signal: Signal) -> None:
+        if self.trace:
+            self.trace.mark(Mark.OUTSIDE, stream, signal.what)
         stream.waiting = signal
         self.outside[stream] = wake = functools.partial(self._wake, stream)
         signal.subscribe(wake)
 
     def _wake(self, stream: Stream) -> None:
+        if self.trace:
+            self.trace.mark(Mark.WOKEN, stream)
         self._woken.append(stream)
         self.ring()
 

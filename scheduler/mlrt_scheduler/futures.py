@@ -22,10 +22,11 @@ class Future:
     It never holds an error, because the first error stops the whole call.
     """
 
-    __slots__ = ("value", "waiters")
+    __slots__ = ("value", "waiters", "setter")
 
     value: Any
     waiters: list[Stream]
+    setter: object  # Only a traced call sets it, to match awaits with their promise.
 
 
 def new_future() -> Future:

@@ -16,6 +16,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from mlrt_scheduler.futures import Stream
+from mlrt_scheduler.trace import Mark
 
 if TYPE_CHECKING:
     from mlrt_scheduler.call import Call
@@ -151,6 +152,8 @@ class Pool:
         for stream in () if call.stopped else streams:
             job = Job(call, stream)
             call.activity.add(job)
+            if call.trace:
+                call.trace.mark(Mark.QUEUED, stream)
             # The box is emptied on withdrawal, so that the heap keeps no tensor alive.
             self._queued[job] = box = [job]
             heapq.heappush(self._queue, (call.ticket, next(self._order), box))
@@ -162,6 +165,8 @@ class Pool:
 
     def _start(self, job: Job) -> None:
         job.started = True
+        if job.call.trace:
+            job.call.trace.mark(Mark.SEATED, job.stream)
         self._queued.pop(job).clear()
 
     def _dispatch(self) -> None:

@@ -9,6 +9,7 @@ from collections import OrderedDict
 from mlrt_scheduler.futures import Signal
 
 MAX_BLOCKING_THREADS = 1024
+ADMISSION = "a place among the calls in flight"
 
 
 class Turn:

@@ -1,0 +1,72 @@
+"""What linked code logs when a call is profiled. Only a second, traced link of it calls these."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from threading import get_ident
+from time import perf_counter_ns
+from typing import Any
+
+import attrs
+import numpy as np
+
+from mlrt.link.sites import Site
+from mlrt_scheduler.futures import Future
+from mlrt_scheduler.trace import Trace
+
+_ARRAY = np.ndarray
+
+
+@attrs.frozen
+class Entered:
+    """The event for the start of a function."""
+
+    function: str
+
+
+class Recording(Trace):
+    """An op's detail is its new buffer, as (token, bytes), or the promises that it set or read.
+
+    A buffer's token is logged alone, with no time, when the buffer is freed. Nothing here keeps
+    a tensor alive.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._buffers: dict[int, weakref.ref[Any]] = {}
+
+    def borrow(self, arguments: Sequence[Any]) -> None:
+        """Views of these are not new memory."""
+        for array in arguments:
+            if type(array) is _ARRAY:
+                owner = array.base if type(array.base) is _ARRAY else array
+                self._buffers[id(owner)] = weakref.ref(owner)
+
+    def ran(self, site: Site, start: int, result: Any = None) -> None:
+        end, detail = perf_counter_ns(), None
+        if type(result) is _ARRAY:
+            owner = result.base
+            if owner is None:
+                owner = result
+            elif type(owner) is not _ARRAY or not result.flags.writeable:  # Of a constant.
+                owner = None
+            if owner is not None and (
+                (old := self._buffers.get(id(owner))) is None or old() is None
+            ):
+                token = self._buffers[id(owner)] = weakref.ref(owner, self.note)
+                detail = token, owner.nbytes
+        self.note((site, end, get_ident(), start, detail))
+
+    def entered(self, function: Entered) -> None:
+        self.note((function, perf_counter_ns(), get_ident(), 0, None))
+
+    def sets(self, site: Site, promise: Future) -> None:
+        """Called first, since a waiter may run on another thread at once."""
+        now = perf_counter_ns()
+        promise.setter = token = object()
+        self.note((site, now, get_ident(), now, [token]))
+
+    def got(self, site: Site, *futures: Future) -> None:
+        now = perf_counter_ns()
+        self.note((site, now, get_ident(), now, [getattr(f, "setter", None) for f in futures]))

@@ -1,0 +1,61 @@
+"""Splits a compiled module into streams again, from costs that were measured."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+
+from mlrt.ir.builder import Builder
+from mlrt.ir.graph import Function, Module, Op
+from mlrt.passes.costs import estimate_costs
+from mlrt.passes.rejoin import rejoin
+from mlrt.passes.streams import split_into_streams
+from mlrt_ops import dims
+from mlrt_ops.kernel import Kernel
+from mlrt_ops.types import TensorType
+from mlrt_ops.work import DISPATCH_NS
+
+_WRONG = 2  # An estimate is overruled for good only if it is this many times too small.
+
+
+def repartition(module: Module, measure: Callable[[Module], Mapping[Op, int]]) -> Module:
+    """`measure` gets the module unsplit, and gives the nanoseconds of ops or their groups."""
+    whole = Module(
+        {
+            name: _unmarked(rejoin(module, name), module)
+            for name, function in module.functions.items()
+            if not function.signature.is_stream
+        }
+    )
+    measured = measure(whole)
+    estimate_costs(whole)
+    costs: dict[Op, int] = {}
+    for function in whole.functions.values():
+        members = Counter(op.group for op in function.ops if op.group)
+        for op in function.ops:
+            if op in measured and isinstance(op.definition, Kernel):
+                costs[op] = max(DISPATCH_NS, measured[op] // members.get(op.group, 1))
+                op.fixed_cost = op.fixed_cost or _holds_always(op, op.definition, costs[op])
+    estimate_costs(whole, costs)
+    return split_into_streams(whole)
+
+
+def _holds_always(op: Op, kernel: Kernel, cost: int) -> bool:
+    """A built-in kernel's cost otherwise follows each call's shapes, as it should."""
+    static = all(
+        isinstance(value.type, TensorType) and dims.static_size(value.type.shape) is not None
+        for value in (*op.operands, *op.results)
+    )
+    return not kernel.builtin or (static and not op.group and cost > _WRONG * op.cost + 50_000)
+
+
+def _unmarked(function: Function, module: Module) -> Function:
+    """A copy that has no trace of a split."""
+    builder = Builder(function.signature, module.signatures)
+    new = dict(zip(function.params, builder.params, strict=True))
+    for op in function.ops:
+        results = builder.copy(op, [new[value] for value in op.operands])
+        new.update(zip(op.results, results, strict=True))
+    for op in builder.ops:
+        op.origin = 0
+    return builder.finish([new[value] for value in function.returns], function.return_location)
