@@ -105,7 +105,7 @@ def sliced(size: Dim, start: Dim | None, stop: Dim | None, step: Dim | None) -> 
     if step == 0:
         raise RuleError("a step cannot be 0")
     if not any(isinstance(number, Sym) for number in (size, start, stop, step)):
-        return len(range(size)[start:stop:step])  # type: ignore[index]
+        return len(range(size)[start:stop:step])  # type: ignore[arg-type, index]
     if step == -1 and start in (None, -1) and stop is None:
         return size
     if step in (None, 1) and start in (None, 0):
