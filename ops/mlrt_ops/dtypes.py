@@ -68,6 +68,16 @@ def limits(dtype: DType) -> tuple[Any, Any]:
     return number(info(dtype).min), number(info(dtype).max)
 
 
+def extremes(dtype: DType) -> tuple[Any, Any]:
+    """The values that sort first and last, NaN apart."""
+    if dtype == BOOL:
+        return False, True
+    if dtype.kind == "c":
+        return complex(-np.inf, -np.inf), complex(np.inf, np.inf)
+    has_infinity = is_float(dtype) and np.isinf(np.array(np.inf).astype(dtype))
+    return (-np.inf, np.inf) if has_infinity else limits(dtype)
+
+
 def widened(x: Array) -> Array:
     """`x` in float32 if it is a narrower float, whose sums would round badly."""
     return x.astype(F32) if x.dtype.itemsize < 4 and is_float(x.dtype) else x

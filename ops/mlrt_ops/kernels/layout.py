@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from mlrt_ops import dims, rules, types
-from mlrt_ops.attributes import BOOL, DTYPE, INT, INTS, SIZES, Attributes
+from mlrt_ops import dims, rules
+from mlrt_ops.attributes import BOOL, INT, INTS, SIZES, Attributes
 from mlrt_ops.dims import UNKNOWN, Dim, Shape, Sym
-from mlrt_ops.dtypes import Array, DType
+from mlrt_ops.dtypes import Array
 from mlrt_ops.kernel import define, example, tensor_rule
-from mlrt_ops.types import RuleError, TensorType, Type
+from mlrt_ops.types import RuleError, TensorType
 from mlrt_ops.work import Work, free, traffic
 
 _FIRST = slice(1)
@@ -283,35 +283,4 @@ define(
         example((4, 5), starts=[1], ends=[99]),
         example((4, 5), np.array([-1]), np.array([0]), axes=[1], steps=[-2]),
     ],
-)
-
-
-def _viewed(operands: Sequence[Type], attributes: Attributes) -> tuple[Type, ...]:
-    source, target = types.dtype_of(operands[0]), attributes["dtype"]
-
-    def shape(x: Shape, dtype: DType) -> Shape:
-        assert source is not None
-        if source.itemsize == target.itemsize:
-            return x
-        last = dims.exact_quotient(x[-1] * source.itemsize, target.itemsize) if x else UNKNOWN
-        if last is UNKNOWN and (not x or isinstance(x[-1], int)):
-            raise RuleError(f"rows of {operands[0]} do not divide into {rules.listed([target])}")
-        return (*x[:-1], last)
-
-    return tensor_rule(shape, lambda x, dtype: rules.numeric(x, dtype)[1])(operands, attributes)
-
-
-def _view(x: Array, dtype: DType) -> Any:
-    resized = x.ndim and x.itemsize != dtype.itemsize
-    return (np.ascontiguousarray(x) if resized else x).view(dtype)
-
-
-define(
-    "np.view",
-    run=_view,
-    rule=_viewed,
-    attributes={"dtype": DTYPE},
-    work=free,
-    aliases=True,
-    examples=[example((2, 4), dtype=np.dtype(name)) for name in ("int32", "uint8", "complex64")],
 )

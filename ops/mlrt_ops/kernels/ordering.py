@@ -37,9 +37,9 @@ def _indices(*operands: DType, **attributes: Any) -> DType:
     return I64
 
 
-def _sort(x: Array, axis: int) -> Array:
+def _sort(x: Array, stable: bool, axis: int) -> Array:
     result = _comparable(x).copy("K")
-    result.sort(axis)
+    result.sort(axis, "stable" if stable else None)
     return result.astype(x.dtype, copy=False)
 
 
@@ -59,7 +59,7 @@ def _reordering(name: str, run: Callable[..., Any], flops: int, **attributes: An
     )
 
 
-_reordering("sort", _sort, 40)
+_reordering("sort", _sort, 40, stable=BOOL(False))
 _reordering(
     "argsort",
     lambda x, stable, axis: _comparable(x).argsort(axis, "stable" if stable else None),

@@ -14,14 +14,14 @@ from mlrt_ops.dims import UNKNOWN, Shape
 from mlrt_ops.dtypes import Array, DType
 from mlrt_ops.formula import Expr, Unsupported
 from mlrt_ops.kernel import define, example, tensor_rule
-from mlrt_ops.types import RuleError
 from mlrt_ops.work import per_operand
 
 Axes = tuple[int, ...] | None
+_AXES = {"axis": SIZES(None), "keepdims": BOOL(False)}
 _add_up: Callable[..., Any] = np.add.reduce
 
 
-def reduced_shape(x: Shape, axis: Shape | int | None, keepdims: bool) -> Shape:
+def reduced_shape(x: Shape, axis: Shape | int | None, keepdims: bool, **others: Any) -> Shape:
     given = range(len(x)) if axis is None else (axis,) if isinstance(axis, int) else axis
     axes = rules.normalize_axes(given, len(x))
     if axes is None:
@@ -33,18 +33,14 @@ def _reduction(
     name: str, run: Callable[..., Any], row: Callable[[Expr], Expr] | None = None, **facts: Any
 ) -> None:
     def dtype(x: DType, **attributes: Any) -> DType:
-        try:
-            result: DType = run(np.ones(1, rules.numeric(x)[0]), axis=None, keepdims=False).dtype
-        except TypeError:
-            raise RuleError(f"is not defined for {rules.listed([x])}") from None
-        return result
+        return rules.probed(lambda x: run(x, **attributes | {"axis": None}), x)
 
-    def formula(x: Expr, axis: Axes, keepdims: bool) -> Expr:
+    def formula(x: Expr, axis: Axes, keepdims: bool, **others: Any) -> Expr:
         if row is None or not keepdims:
             raise Unsupported
         return row(x.along(*(range(x.rank) if axis is None else axis)))
 
-    facts.setdefault("attributes", {"axis": SIZES(None), "keepdims": BOOL(False)})
+    facts.setdefault("attributes", _AXES)
     define(
         f"np.{name}",
         run=run,
@@ -72,10 +68,23 @@ def _mean(x: Array, axis: Axes, keepdims: bool) -> Any:
     return np.divide(total, count).astype(dtype, copy=False)
 
 
+def _extreme(name: str, ufunc: Any) -> None:
+    """With `allow_empty`, no elements give the value that every other beats."""
+
+    def run(x: Array, axis: Axes, keepdims: bool, allow_empty: bool) -> Any:
+        if allow_empty and not x.size:
+            worst = dtypes.extremes(x.dtype)[name == "min"]
+            return ufunc.reduce(x, axis, None, None, keepdims, worst)
+        return ufunc.reduce(x, axis, None, None, keepdims)
+
+    attributes = {**_AXES, "allow_empty": BOOL(False)}
+    _reduction(name, run, lambda x: x.apply(f"row_{name}"), attributes=attributes)
+
+
 _reduction("sum", _sum, lambda x: x.apply("row_sum"))
 _reduction("mean", _mean, Expr.row_mean)
-_reduction("max", np.maximum.reduce, lambda x: x.apply("row_max"))
-_reduction("min", np.minimum.reduce, lambda x: x.apply("row_min"))
+_extreme("max", np.maximum)
+_extreme("min", np.minimum)
 _reduction("prod", np.multiply.reduce, symbolic=slice(None))
 _reduction("any", np.any)
 _reduction("all", np.all)

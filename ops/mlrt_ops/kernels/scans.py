@@ -63,7 +63,7 @@ define(
     "np.reduce",
     run=_reduce,
     rule=tensor_rule(
-        lambda x, axis, keepdims, ufunc: reduced_shape(x, axis, keepdims),
+        reduced_shape,
         lambda x, ufunc, **_: rules.probed(getattr(np, ufunc).reduce, x),
     ),
     attributes={"axis": SIZES(None), "keepdims": BOOL(False), "ufunc": one_of(*UFUNCS)},

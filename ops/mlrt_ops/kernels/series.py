@@ -1,0 +1,123 @@
+"""Kernels over one-dimensional series and tables."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mlrt_ops import blas, dims, dtypes, rules
+from mlrt_ops.attributes import Attributes, one_of
+from mlrt_ops.dims import UNKNOWN, Shape
+from mlrt_ops.dtypes import Array, DType
+from mlrt_ops.kernel import define, example, tensor_rule
+from mlrt_ops.types import RuleError, TensorType
+from mlrt_ops.work import Work, per_operand, per_result, traffic
+
+_EDGES = np.array([-1.0, 0.0, 0.25, 2.0])
+
+
+def _vectors(*shapes: Shape) -> None:
+    if any(len(shape) != 1 for shape in shapes):
+        raise RuleError(f"needs one dimension, got shapes {[list(shape) for shape in shapes]}")
+
+
+def _interpolated(x: Shape, points: Shape, values: Shape) -> Shape:
+    _vectors(points, values)
+    if dims.differ(points[0], values[0]):
+        raise RuleError(f"got {points[0]} points, but {values[0]} values")
+    return x
+
+
+define(
+    "np.interp",
+    run=np.interp,
+    rule=tensor_rule(_interpolated, lambda *each: rules.probed(np.interp, *each)),
+    arity=(3, 3),
+    work=per_result(150),
+    examples=[example((2, 3), _EDGES, (4,))],
+)
+
+
+def _slid(a: Shape, v: Shape, mode: str) -> Shape:
+    _vectors(a, v)
+    if 0 in (*a, *v):
+        raise RuleError("neither operand can be empty")
+    whole, shorter = a[0] + v[0], dims.least(a[0], v[0])
+    return ({"full": whole - 1, "same": whole - shorter, "valid": whole - 2 * shorter + 1}[mode],)
+
+
+def _sliding_work(operands: Sequence[TensorType], result: TensorType, given: Attributes) -> Work:
+    a, v = operands
+    return Work(a.size * v.size * 8 + (a.size + v.size) * 200, 2 * traffic(a, v), "matrix")
+
+
+def _sliding(function: Any) -> None:
+    def run(a: Array, v: Array, mode: str) -> Any:
+        if min(a.size, v.size) < blas.THREADLESS_ELEMENTS:
+            return function(a, v, mode)
+        with blas.one_thread:
+            return function(a, v, mode)
+
+    define(
+        f"np.{function.__name__}",
+        run=run,
+        rule=tensor_rule(_slid, lambda a, v, mode: rules.probed(function, a, v)),
+        arity=(2, 2),
+        attributes={"mode": one_of("full", "same", "valid")},
+        work=_sliding_work,
+        examples=[example((3,), (6,), mode=mode) for mode in ("full", "same", "valid")],
+    )
+
+
+_sliding(np.convolve)
+_sliding(np.correlate)
+
+
+def _binned(x: Shape, edges: Shape, *weights: Shape) -> Shape:
+    _vectors(x, edges, *weights)
+    return (UNKNOWN if edges[0] == 0 else edges[0] - 1,)
+
+
+def _histogram(x: Array, edges: Array, *weights: Array) -> Array:
+    if not edges.size:
+        raise RuleError("needs at least one edge")
+    return np.histogram(x, edges, weights=weights[0] if weights else None)[0]
+
+
+define(
+    "np.histogram",  # Of values, the edges of the bins, and perhaps weights.
+    run=_histogram,
+    rule=tensor_rule(_binned, lambda *each: rules.probed(_histogram, *each)),
+    arity=(2, 3),
+    work=per_operand(50),
+    examples=[example((9,), _EDGES), example((9,), _EDGES, (9,))],
+)
+
+
+def _packed(x: Shape, bitorder: str) -> Shape:
+    rules.normalize_axis(-1, len(x))
+    return (*x[:-1], -(-x[-1] // 8) if isinstance(x[-1], int) else UNKNOWN)
+
+
+def _unpacked(x: Shape, bitorder: str) -> Shape:
+    return (*x[:-1], x[rules.normalize_axis(-1, len(x))] * 8)
+
+
+def _bits(function: Any, shape: Any) -> None:
+    def dtype(x: DType, bitorder: str) -> DType:
+        return rules.probed(function, x)
+
+    define(
+        f"np.{function.__name__}",  # Along the last axis.
+        run=lambda x, bitorder: function(x, -1, bitorder=bitorder),
+        rule=tensor_rule(shape, dtype),
+        attributes={"bitorder": one_of("big", "little")},
+        work=per_operand(2),
+        examples=[example(np.eye(2, 9, dtype=dtypes.BY_NAME["ui8"]))],
+    )
+
+
+_bits(np.packbits, _packed)
+_bits(np.unpackbits, _unpacked)

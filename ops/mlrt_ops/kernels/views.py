@@ -1,0 +1,112 @@
+"""Kernels that look at the same memory in another way, and one that only checks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mlrt_ops import dims, keys, rules, types
+from mlrt_ops.attributes import DTYPE, INT, SIZES, STRING, Attributes
+from mlrt_ops.dims import UNKNOWN, Shape
+from mlrt_ops.dtypes import Array, DType
+from mlrt_ops.kernel import define, example, tensor_rule
+from mlrt_ops.types import RuleError, Type
+from mlrt_ops.work import Work, free
+
+
+def _viewed(operands: Sequence[Type], attributes: Attributes) -> tuple[Type, ...]:
+    source, target = types.dtype_of(operands[0]), attributes["dtype"]
+
+    def shape(x: Shape, dtype: DType) -> Shape:
+        assert source is not None
+        if source.itemsize == target.itemsize:
+            return x
+        last = dims.exact_quotient(x[-1] * source.itemsize, target.itemsize) if x else UNKNOWN
+        if last is UNKNOWN and (not x or isinstance(x[-1], int)):
+            raise RuleError(f"rows of {operands[0]} do not divide into {rules.listed([target])}")
+        return (*x[:-1], last)
+
+    return tensor_rule(shape, lambda x, dtype: rules.numeric(x, dtype)[1])(operands, attributes)
+
+
+def _view(x: Array, dtype: DType) -> Any:
+    resized = x.ndim and x.itemsize != dtype.itemsize
+    return (np.ascontiguousarray(x) if resized else x).view(dtype)
+
+
+define(
+    "np.view",
+    run=_view,
+    rule=_viewed,
+    attributes={"dtype": DTYPE},
+    work=free,
+    aliases=True,
+    examples=[example((2, 4), dtype=np.dtype(name)) for name in ("int32", "uint8", "complex64")],
+)
+
+
+def _diagonal(x: Shape, offset: int) -> Shape:
+    if len(x) < 2:
+        raise RuleError(f"needs matrices, got shape {list(x)}")
+    rows, columns = (
+        keys.sliced(x[-2], max(-offset, 0), None, 1),
+        keys.sliced(x[-1], max(offset, 0), None, 1),
+    )
+    return (*x[:-2], dims.least(rows, columns))
+
+
+define(
+    "np.diagonal",  # Of the last two axes.
+    run=lambda x, offset: x.diagonal(offset, -2, -1),
+    rule=tensor_rule(_diagonal),
+    attributes={"offset": INT(0)},
+    work=free,
+    aliases=True,
+    examples=[example((3, 3)), example((2, 3, 5), offset=-1)],
+)
+
+
+def _windowed(x: Shape, size: Shape, axis: int) -> Shape:
+    axis = rules.normalize_axis(axis, len(x))
+    width = rules.single("size", size)
+    count = x[axis] - width + 1
+    if (isinstance(width, int) and width < 0) or (isinstance(count, int) and count < 1):
+        raise RuleError(f"a window of {width} does not fit an axis of {x[axis]}")
+    return (*x[:axis], count, *x[axis + 1 :], width)
+
+
+def _windows(x: Array, size: Shape, axis: int) -> Array:
+    shape: Any = _windowed(x.shape, size, axis)
+    strides = (*x.strides, x.strides[axis])
+    return np.lib.stride_tricks.as_strided(x, shape, strides, writeable=False)
+
+
+define(
+    "np.sliding_window_view",
+    run=_windows,
+    rule=tensor_rule(_windowed),
+    attributes={"size": SIZES, "axis": INT(-1)},
+    work=free,
+    aliases=True,
+    examples=[example((5, 2), size=3, axis=0)],
+)
+
+
+def _ensure(x: Array, condition: Array, message: str) -> Array:
+    if not (condition.all() if condition.ndim else condition):
+        raise ValueError(message)
+    return x
+
+
+define(
+    "mlrt.ensure",  # Its first operand, if the second is true everywhere.
+    run=_ensure,
+    rule=tensor_rule(rules.same_shape),
+    arity=(2, 2),
+    attributes={"message": STRING},
+    work=lambda operands, *_: Work(operands[1].size),
+    aliases=True,
+    examples=[example((2, 3), np.True_, message="never shown")],
+)

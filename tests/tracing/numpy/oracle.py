@@ -1,0 +1,167 @@
+"""Compares traced code with eager NumPy, on seeded random operands.
+
+A case is a line of Python and a description of its operands, such as `x:ab y:b:i`. Each has a
+name, a shape and perhaps kinds. In a shape, a digit is a size, a small letter is a size from 0
+and a capital one from 2, and `*` is any shape that broadcasts with the others'.
+
+MLRT_TEST_ROUNDS sets how many sets of operands each case meets.
+"""
+
+import os
+import warnings
+import zlib
+
+import attrs
+import ml_dtypes
+import numpy as np
+import pytest
+
+import mlrt
+from mlrt.ir.interpreter import interpret
+from mlrt_ops import dtypes
+
+ROUNDS = int(os.environ.get("MLRT_TEST_ROUNDS", "4"))
+KINDS = {
+    "b": ["?"],
+    "i": ["i1", "i2", "i4", "i8"],
+    "u": ["u1", "u2", "u4", "u8"],
+    "f": ["f4", "f8"],
+    "h": ["f2"],
+    "c": ["c8", "c16"],
+    "s": [object],
+    "e": [ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.int4, ml_dtypes.uint4],
+    "n": ["i1", "i4", "i8", "u1", "u8"],  # Only 0 and 1, so that it can index or count.
+}
+NUMBERS = "biufhc"
+_SPECIAL = np.array([np.nan, np.inf, -np.inf, 0.0, -0.0, 1.0, 2.5, -0.5])
+
+
+@attrs.frozen
+class Case:
+    code: str
+    operands: str
+    kinds: str
+    tame: bool  # No NaN, infinity or overflow: for results that depend on the order of operations.
+    fixed: bool  # The code needs sizes as Python integers.
+
+    def function(self):
+        *statements, result = self.code.split("; ")
+        names = ", ".join(operand.split(":")[0] for operand in self.operands.split())
+        namespace = {"np": np, "nn": mlrt.nn, "ml_dtypes": ml_dtypes}
+        exec(f"def f({names}): " + "; ".join([*statements, f"return {result}"]), namespace)
+        return namespace["f"]
+
+
+def cases(operands, lines, kinds=NUMBERS, tame=False, fixed=False):
+    lines = lines.strip().splitlines() if isinstance(lines, str) else lines
+    return [Case(line.strip(), operands, kinds, tame, fixed) for line in lines]
+
+
+def each(table):
+    return pytest.mark.parametrize("case", table, ids=lambda case: case.code)
+
+
+def _values(rng, shape, kind, tame):
+    dtype = np.dtype(KINDS[kind][rng.integers(len(KINDS[kind]))])
+    if kind == "s":
+        return np.array(["", "a", "b", "é"], object)[rng.integers(4, size=shape), ...]
+    if kind in "bn":
+        return rng.integers(2, size=shape).astype(dtype)
+    if dtypes.is_integer(dtype):
+        low, high = dtypes.limits(dtype)
+        small = rng.integers(max(low, -4), 5, shape).astype(dtype)
+        ends = np.array([low, high, high - 1], dtype)[rng.integers(3, size=shape)]
+        return small if tame else np.where(rng.random(shape) < 0.2, ends, small)
+    parts = rng.standard_normal((2, *shape)) * 2
+    if not tame:
+        special = rng.random(parts.shape) < rng.choice([0, 0.3])
+        parts[special] = rng.choice(_SPECIAL, special.sum())
+    if kind != "c":
+        return parts[0, ...].astype(dtype)
+    return np.moveaxis(parts, 0, -1).copy().view("c16")[..., 0].astype(dtype)
+
+
+def _laid_out(rng, x):
+    """The same elements, perhaps transposed, reversed or spaced out in memory."""
+    if not x.ndim:
+        return x
+    layout = rng.integers(4)
+    if layout == 1:
+        return np.asfortranarray(x)
+    if layout == 2:
+        return np.flip(np.flip(x).copy())
+    return np.repeat(x, 2, -1)[..., ::2] if layout == 3 else x
+
+
+def draw(case, rng, plain):
+    """Operands, and the name of each of their sizes. `plain` ones are of the first kind listed."""
+    sizes, arrays, names = {}, [], []
+    whole = rng.integers(plain, 4, rng.integers(4))
+    for operand in case.operands.split():
+        _, letters, kinds = (operand + ":" + case.kinds).split(":")[:3]
+        if letters == "*":
+            own = whole[rng.integers(len(whole) + 1) * bool(arrays) :]
+            shape = [1 if arrays and rng.random() < 0.3 else int(size) for size in own]
+            names.append([None] * len(shape))
+        else:
+            for letter in letters:
+                least = 2 if letter.isupper() or plain else 0
+                sizes.setdefault(letter, int(letter) if letter.isdigit() else rng.integers(least, 6))
+            shape = [int(sizes[letter]) for letter in letters]
+            names.append([int(letter) if letter.isdigit() else letter for letter in letters])
+        kind = ("f" if "f" in kinds else kinds[0]) if plain else rng.choice(list(kinds))
+        arrays.append(_laid_out(rng, _values(rng, tuple(shape), kind, case.tame or plain)))
+        arrays[-1].flags.writeable = False
+    return arrays, names
+
+
+def leaves(result):
+    if isinstance(result, tuple | list):
+        return [leaf for item in result for leaf in leaves(item)]
+    return [result]
+
+
+def assert_close(got, want, operands=()):
+    want = np.asarray(want, object if isinstance(want, str) else None)
+    assert (got.dtype, got.shape) == (want.dtype, want.shape)
+    if want.dtype.kind != "c" and not dtypes.is_float(want.dtype):
+        return np.testing.assert_array_equal(got, want)
+    inexact = [x.dtype for x in (want, *operands) if x.dtype.kind == "c" or dtypes.is_float(x.dtype)]
+    error = max(float(ml_dtypes.finfo(dtype).eps) for dtype in inexact)
+    error *= 4 if error > 1e-4 else 100
+    got, want = got.astype("c16"), want.astype("c16")
+    scale = np.max(abs(want[np.isfinite(want)]), initial=1)
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(got, want, error, error * min(scale, 100))
+
+
+def run_traced(function, arrays, names=None):
+    specs = arrays if names is None else map(mlrt.TensorSpec, names, (x.dtype for x in arrays))
+    program = mlrt.trace(lambda *traced: leaves(function(*traced)), *specs)
+    results = list(program.run_sync(*arrays).values())
+    interpret(program._module, "main", arrays)  # Which checks every inferred type.
+    return results
+
+
+def check(case):
+    """Both give the same, or both refuse. Odd rounds leave the sizes open while tracing."""
+    function, compared = case.function(), 0
+    for round in range(ROUNDS):
+        rng = np.random.default_rng([zlib.crc32(case.code.encode()), round])
+        arrays, names = draw(case, rng, plain=round == 0)
+        names = names if round % 2 and not case.fixed else None
+        try:
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    wanted = leaves(function(*arrays))
+            except (TypeError, ValueError, IndexError, ArithmeticError, mlrt.InputError):
+                with pytest.raises(mlrt.Error):
+                    run_traced(function, arrays, names)
+                continue
+            for got, want in zip(run_traced(function, arrays, names), wanted, strict=True):
+                assert_close(got, want, arrays)
+            compared += 1
+        except BaseException as error:
+            error.add_note(f"round {round}, sizes {names}, operands {arrays!r}")
+            raise
+    assert compared, "NumPy refused every set of operands"
