@@ -26,7 +26,7 @@ def ufunc(name: str, formula: Formula | None = None, flops: int = 1, **facts: An
     function: np.ufunc = getattr(np, name)
 
     def loop(*operands: DType) -> tuple[DType, ...]:
-        if name not in ("equal", "not_equal") or set(operands) != {STRING}:
+        if not name.endswith(("equal", "less", "greater")) or set(operands) != {STRING}:
             rules.numeric(*operands)
         try:
             return function.resolve_dtypes((*operands, None))

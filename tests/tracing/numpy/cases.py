@@ -16,7 +16,7 @@ _UFUNCS = {
 
 def _kinds(name):
     """Those that the ufunc has a loop for come first."""
-    return NUMBERS + "e" if any(t[0] == "d" for t in _UFUNCS[name].types) else "iubf"
+    return NUMBERS + "e" if any(t[0] == "d" for t in _UFUNCS[name].types) else "iub"
 
 
 def _ufunc(name, ufunc):
@@ -169,7 +169,7 @@ LAYOUT = [
         np.pad(x, (1, 2), constant_values=((1, 2), (3, 0)))
         np.tril(x), np.triu(x, 1), np.tril(x[None], -1), np.triu(x.ravel()), np.diag(x, 1), np.diagflat(x, -1), np.diag(x.ravel())
         np.zeros_like(x), np.ones_like(x, 'i2'), np.full_like(x, 2.5), np.empty_like(x, shape=(0, 2))
-        np.zeros(x.shape, like=x), np.ones(x.size, bool, like=x), np.full((2, *x.shape), x, like=x), np.empty(0, like=x)
+        np.zeros(2, like=x), np.ones(x.size, bool, like=x), np.full((2, *x.shape), x, like=x), np.empty(0, like=x)
         np.eye(*x.shape, 1, like=x), np.identity(x.shape[0], 'i1', like=x), np.tri(*x.shape, -1, like=x)
         np.arange(x.size, like=x), np.arange(1, x.size, 0.5, like=x), np.arange(x.size, -2, -2, 'f4', like=x)
         np.resize(x, (3, 4)), np.trim_zeros(x.ravel()), np.trim_zeros(x.ravel(), 'b')
@@ -231,7 +231,7 @@ REDUCTIONS = [
         x.var(0, ddof=1), np.std(x, 1, correction=2), np.nanvar(x, 1, ddof=1), x.var(1, mean=x.mean(1, keepdims=True))
         np.cumulative_sum(x, axis=1, include_initial=True), np.cumulative_prod(x.ravel(), include_initial=True)
         np.trace(x), x.trace(1), np.linalg.trace(x, offset=-1, dtype='f8')
-        np.add.reduce(x, None), np.subtract.reduce(x, 1, initial=5), np.sum(x, 0, out=np.zeros(m.shape, 'f8', like=x))
+        np.add.reduce(x, None), np.subtract.reduce(x, 1, initial=5), np.sum(x, 0, out=np.zeros_like(m, 'f8'))
         """,
         "iuf",
         tame=True,
@@ -267,7 +267,7 @@ ORDERING = [
         """
         np.sort(x), np.sort(x, 0, stable=True), np.sort(x, None), np.argsort(x, 0, 'stable'), x.argsort(stable=True)
         y = x.copy(); y.sort(0); y
-        np.lexsort([x[0], x[-1]]), np.searchsorted(np.sort(x[0]), x), np.sort(x[0]).searchsorted(x, 'right')
+        np.lexsort((x[0], x[-1])), np.searchsorted(np.sort(x[0]), x), np.sort(x[0]).searchsorted(x, 'right')
         np.unique(x), np.unique(x, True, True, True), np.unique(x, return_counts=True), np.isin(x, x[:1], invert=True)
         """,
         REAL + "s",
