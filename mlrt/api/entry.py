@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mlrt.api import values
+from mlrt.api import trees, values
 from mlrt.api.futures import Future
 from mlrt.errors import InputError, printable
 from mlrt.ir.effects import Summary
@@ -50,6 +50,33 @@ class Entry:
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Sequence[Any], bool]:
         """The inputs in order, and whether any is a future, which is left as it is."""
+        try:
+            return self._bind(args, kwargs)
+        except InputError:
+            if (flat := self.unnested(args, kwargs)) is None:
+                raise
+        return self._bind(flat, {})
+
+    def unnested(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any] | None:
+        """The inputs in order, if they are given nested: "x.ids" as `x={"ids": ...}`."""
+        roots = list(dict.fromkeys(name.partition(".")[0] for name in self.inputs))
+        if len(roots) != len(args) + len(kwargs):
+            return None
+        pending = [*zip(roots, args, strict=False), *kwargs.items()]
+        found: dict[str, Any] = {}
+        for name, given in pending:
+            if name in self.inputs:
+                found[name] = given
+            elif any(other.startswith(f"{name}.") for other in self.inputs) and (
+                parts := trees.parts(given)
+            ):
+                pending += zip([f"{name}.{key}" for key in parts[1]], parts[2], strict=True)
+            elif given is not None:
+                return None
+        nested = len(pending) > len(roots) and len(found) == len(self.inputs)
+        return [found[name] for name in self.inputs] if nested else None
+
+    def in_order(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Any]:
         if (
             len(args) == 1
             and not kwargs
@@ -58,7 +85,11 @@ class Entry:
         ):
             args, kwargs = [], args[0]
         if kwargs or len(args) != len(self.inputs):
-            args = self._in_order(args, kwargs)
+            return self._by_name(args, kwargs)
+        return args
+
+    def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Sequence[Any], bool]:
+        args = self.in_order(args, kwargs)
         if [(x.dtype, x.shape) if type(x) is np.ndarray else None for x in args] == self._passed:
             return args, False
         sizes: dict[str, int] = {}
@@ -93,7 +124,7 @@ class Entry:
                 f"an output does not fit in memory: {error}"
             ) from None
 
-    def _in_order(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    def _by_name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         rest = self.inputs[len(args) :]
         if self._optional:
             kwargs = {**dict.fromkeys(self._optional.intersection(rest)), **kwargs}

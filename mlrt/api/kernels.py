@@ -2,76 +2,31 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import numbers
 import re
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
-import attrs
 import numpy as np
 
 from mlrt.api import values
+from mlrt.api.recording import RECORDER
+from mlrt.api.specs import TensorSpec, type_of_spec
 from mlrt.errors import ProgramError
 from mlrt.ir import registry
 from mlrt.ir.failures import KernelRaised
 from mlrt.link import ownership
-from mlrt_ops import dims, dtypes, types
+from mlrt_ops import types
 from mlrt_ops.attributes import Attributes
 from mlrt_ops.kernel import Effects, Kernel
-from mlrt_ops.types import RuleError, TensorList, TensorType, Type, UnrankedType
+from mlrt_ops.types import RuleError, TensorList, Type
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 DEFAULT_COST_NS = 1_000_000  # Enough to get a stream of its own, and to stay off the event loop.
 _NAME = re.compile(r"[A-Za-z_]\w*(\.\w+)+", re.ASCII)
-
-
-def _as_shape(shape: Any) -> tuple[int | str | None, ...] | None:
-    def valid(dim: Any) -> bool:
-        if isinstance(dim, str):
-            return bool(dim) and not dim.startswith("?")
-        return dim is None or (isinstance(dim, numbers.Integral) and int(dim) >= 0)
-
-    if shape is None:
-        return None
-    if not isinstance(shape, tuple | list) or not all(map(valid, shape)):
-        raise ProgramError(
-            f"a shape is a tuple of sizes, names and None, such as (None, 4), not {shape!r}"
-        )
-    return tuple(dim if dim is None or isinstance(dim, str) else int(dim) for dim in shape)
-
-
-def _as_dtype(dtype: Any) -> np.dtype[Any]:
-    try:
-        found: np.dtype[Any] = np.dtype(object if dtype == "string" else dtype)
-    except TypeError:
-        raise ProgramError(f"{dtype!r} is not a dtype") from None
-    found = dtypes.STRING if found.kind in "UT" else found
-    if dtype is None or found not in dtypes.NAMES:
-        raise ProgramError(f"dtype {dtype!r} is not supported")
-    return found
-
-
-@attrs.frozen
-class TensorSpec:
-    """A tensor's shape and dtype. A dimension is a size, a name, or None for any size.
-
-    Dimensions that share a name are equal. A shape of None allows any rank.
-    """
-
-    shape: tuple[int | str | None, ...] | None = attrs.field(converter=_as_shape)
-    dtype: np.dtype[Any] = attrs.field(converter=_as_dtype)
-
-
-def _type_of(spec: TensorSpec) -> Type:
-    if spec.shape is None:
-        return UnrankedType(spec.dtype)
-    shape = (
-        dims.UNKNOWN if d is None else dims.symbol(d) if isinstance(d, str) else d
-        for d in spec.shape
-    )
-    return TensorType(spec.dtype, tuple(shape))
 
 
 def kernel(
@@ -87,7 +42,8 @@ def kernel(
     """Register a function, plain or `async def`, as the kernel `name` for programs loaded later.
 
     It gets its operands as read-only arrays, and returns one value for each of `results`: a
-    tuple if there are several. `cost` is in nanoseconds. docs/kernels.md explains the options.
+    tuple if there are several. `cost` is in nanoseconds. Traced code calls it by calling the
+    decorated function. docs/kernels.md explains the options.
     """
 
     def refuse(problem: str) -> ProgramError:
@@ -107,6 +63,8 @@ def kernel(
         raise refuse(f'loop must be "trio" or "asyncio", not {loop!r}')
 
     def register(function: Function) -> Function:
+        if isinstance(function, _Registered):
+            function = function.__wrapped__
         if (
             not callable(function)
             or inspect.isgeneratorfunction(function)
@@ -119,10 +77,10 @@ def kernel(
         if loop == "asyncio" and not is_async:
             raise refuse('loop="asyncio" is for `async def` functions')
         try:
-            declared = [_type_of(spec) for spec in results]
+            declared = [type_of_spec(spec) for spec in results]
         except RuleError as error:
             raise refuse(str(error)) from None
-        registry.USER_KERNELS[name] = Kernel(
+        registry.USER_KERNELS[name] = definition = Kernel(
             name,
             run=_wrap(function, declared, is_async),
             rule=_rule(declared),
@@ -131,9 +89,40 @@ def kernel(
             effects=Effects(pure, resource, loop if is_async else "thread" if blocking else None),
             builtin=False,
         )
-        return function
+        return cast(Function, _Registered(function, definition))
 
     return register
+
+
+class _Registered:
+    """The user's function, except that traced code which calls it gets the kernel."""
+
+    __wrapped__: Any
+
+    def __init__(self, function: Callable[..., Any], definition: Kernel) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._definition = definition
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        recorder = RECORDER.get()
+        if recorder is None:
+            return self.__wrapped__(*args, **kwargs)
+        if kwargs:
+            try:
+                bound = inspect.signature(self.__wrapped__).bind(*args, **kwargs)
+            except (TypeError, ValueError) as error:
+                raise recorder.refuse(f"{self._definition.name}: {error}") from None
+            if bound.kwargs:
+                raise recorder.refuse(
+                    f"{self._definition.name} cannot be given {', '.join(bound.kwargs)} by name",
+                    "A kernel's operands are its first parameters, with none left out.",
+                )
+            args = bound.args
+        return recorder.call_kernel(self._definition, args)
+
+    def __getattr__(self, name: str) -> Any:
+        # With `__code__` and the rest, `inspect` still sees whether it is an `async def`.
+        return getattr(object.__getattribute__(self, "__wrapped__"), name)
 
 
 def _arity(function: Callable[..., Any]) -> tuple[int, int | None]:

@@ -5,12 +5,16 @@ from __future__ import annotations
 import copy
 import numbers
 import os
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from mlrt.api import engine
 from mlrt.api.entry import Entry
+from mlrt.api.recording import RECORDER
 from mlrt.api.sources import compile_file, compile_text, save_module
+from mlrt.api.variables import Variable
 from mlrt.errors import InputError, printable
 from mlrt.ir.effects import EffectAnalysis
 from mlrt.ir.graph import ENTRY, Module
@@ -21,45 +25,19 @@ if TYPE_CHECKING:
     from mlrt.api.runtime import Runtime
 
 _UNCHANGED: Any = object()
+_OVERLOAD = re.compile(r"#[0-9]+$")  # "f#1" is a second signature of "f".
 
 
-class Program:
-    """A compiled program. It never changes, and any number of threads and tasks may share it.
+class Options:
+    """What is run, with the options of its calls."""
 
-    Get one from `mlrt.load` or `mlrt.parse`.
-    """
-
-    def __init__(self, module: Module) -> None:
-        linked, effects = Linked(module, module.exports), EffectAnalysis(module).functions
-        self._module = module
-        self._entries = {
-            name: Entry(module, name, linked, effects[name]) for name in module.exports
-        }
-        only = module.exports[0] if len(module.exports) == 1 else ENTRY
-        self._chosen = self._entries.get(only)
-        self._timeout: float | None = None
-        self._engine: engine.Engine | None = None
-
-    @property
-    def input_names(self) -> tuple[str, ...]:
-        return self._entry.inputs
-
-    @property
-    def output_names(self) -> tuple[str, ...]:
-        return self._entry.outputs
-
-    def __getitem__(self, function: str) -> Program:
-        """The same program, entered at another exported function."""
-        if function not in self._entries:
-            raise InputError(f"there is no exported function {function!r}: {self._exports()}")
-        other = copy.copy(self)
-        other._chosen = self._entries[function]
-        return other
+    _timeout: float | None = None
+    _engine: engine.Engine | None = None
 
     def with_options(
         self, *, timeout: float | None = _UNCHANGED, runtime: Runtime | None = _UNCHANGED
-    ) -> Program:
-        """The same program, with a timeout in seconds for each call, or on another runtime.
+    ) -> Self:
+        """The same, with a timeout in seconds for each call, or on another runtime.
 
         None removes an option; one that is not given stays as it was.
         """
@@ -76,15 +54,61 @@ class Program:
                 )
         return other
 
+
+class Program(Options):
+    """A compiled program. Only its variables change, and any threads and tasks may share it.
+
+    Get one from `mlrt.load`, `mlrt.parse` or `mlrt.trace`.
+    """
+
+    def __init__(self, module: Module) -> None:
+        linked, effects = Linked(module, module.exports), EffectAnalysis(module).functions
+        self._module = module
+        self._entries = {
+            name: Entry(module, name, linked, effects[name]) for name in module.exports
+        }
+        self._overloads: dict[str, list[Entry]] = {}
+        for name, entry in self._entries.items():
+            self._overloads.setdefault(_OVERLOAD.sub("", name), []).append(entry)
+        only = next(iter(self._overloads)) if len(self._overloads) == 1 else ENTRY
+        self._chosen = self._overloads.get(only, [])
+
+    @property
+    def input_names(self) -> tuple[str, ...]:
+        return self._entry.inputs
+
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        return self._entry.outputs
+
+    @property
+    def variables(self) -> dict[str, Variable]:
+        """The mutable variables that its functions use, by name."""
+        return {name: Variable._of(cell) for name, cell in self._module.variables.items()}
+
+    def __getitem__(self, function: str) -> Program:
+        """The same program, entered at another exported function."""
+        if function not in self._entries:
+            raise InputError(f"there is no exported function {function!r}: {self._exports()}")
+        other = copy.copy(self)
+        other._chosen = self._overloads.get(function) or [self._entries[function]]
+        return other
+
     def run_sync(self, /, *inputs: Any, **named: Any) -> dict[str, Any]:
         """Run it, blocking this thread. Give inputs by position, by name, or as one mapping."""
+        if recorder := RECORDER.get():
+            return recorder.call_program(self, inputs, named)
         runner = self._engine or engine.default_engine()
-        return runner.run_sync(self._chosen or self._entry, inputs, named, self._timeout)
+        return runner.run_sync(self._entry_for(inputs, named), inputs, named, self._timeout)
+
+    __call__ = run_sync
 
     async def run(self, /, *inputs: Any, **named: Any) -> dict[str, Any]:
         """Run it under trio or asyncio. If cancelled, it returns once its running kernels end."""
+        if recorder := RECORDER.get():
+            return recorder.call_program(self, inputs, named)
         runner = self._engine or engine.substitute.get() or engine.default_engine()
-        return await runner.run(self._entry, inputs, named, self._timeout)
+        return await runner.run(self._entry_for(inputs, named), inputs, named, self._timeout)
 
     def text(self) -> str:
         """The compiled program, whole, as text that `mlrt.parse` reads."""
@@ -96,17 +120,31 @@ class Program:
 
     @property
     def _entry(self) -> Entry:
-        if self._chosen is None:
+        if not self._chosen:
             raise InputError(f"there is no @{ENTRY}, so choose a function: {self._exports()}")
-        return self._chosen
+        return self._chosen[0]
+
+    def _entry_for(self, inputs: Sequence[Any], named: Mapping[str, Any]) -> Entry:
+        """The first of the chosen function's signatures that the inputs fit."""
+        if len(self._chosen) == 1:
+            return self._chosen[0]
+        problems = []
+        for entry in self._chosen or [self._entry]:
+            try:
+                entry.bind(inputs, named)
+            except InputError as error:
+                problems.append(f"\n  {printable(entry.name)}: {error}")
+            else:
+                return entry
+        raise InputError(f"the inputs fit none of the signatures:{''.join(problems)}")
 
     def _exports(self) -> str:
         return printable(f"the program exports {', '.join(map(repr, self._entries))}")
 
     def __repr__(self) -> str:
-        entry = self._chosen
-        if entry is None:
+        if not self._chosen:
             return f"<mlrt.Program: {self._exports()}>"
+        entry = self._entry
         return printable(
             f"<mlrt.Program @{entry.name}({', '.join(entry.inputs)}) -> {', '.join(entry.outputs)}>"
         )

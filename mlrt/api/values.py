@@ -10,8 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from mlrt.api import dlpack
+from mlrt.errors import InputError
 from mlrt_ops import dtypes, types
 from mlrt_ops.dtypes import BOOL, STRING, Array, DType
+from mlrt_ops.kernels import tensor_proto
 from mlrt_ops.types import ListType, OptionalType, RuleError, TensorList, Type
 
 
@@ -30,11 +33,23 @@ def convert(given: Any, declared: Type, sizes: dict[str, int]) -> Any:
     return value
 
 
+def from_tensor_proto(data: bytes) -> Array:
+    """The read-only array that a serialized TensorFlow `TensorProto` holds."""
+    if not isinstance(data, bytes | bytearray | memoryview):
+        raise InputError(f"expected a TensorProto's SerializeToString(), got {_kind(data)}")
+    try:
+        return tensor_proto.decode(bytes(data))
+    except RuleError as error:
+        raise InputError(str(error)) from None
+
+
 def _kind(given: Any) -> str:
     return "None" if given is None else f"a {type(given).__name__}"
 
 
 def _tensor(given: Any, dtype: DType | None) -> Array:
+    if not isinstance(given, np.ndarray) and hasattr(given, "__dlpack__"):
+        given = dlpack.borrow(given)
     plain = isinstance(given, np.generic | list | tuple | range | int | float | complex | str)
     if not plain and not hasattr(given, "__array__"):
         raise RuleError(f"expected an array, a number or a list, got {_kind(given)}")

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from mlrt import files
+from mlrt.api.checkpoints import read_safetensors
 from mlrt.errors import InputError
 from mlrt_ops import dtypes
 from mlrt_ops.dtypes import Array
@@ -73,13 +74,11 @@ def _parse_json(text: str) -> Any:
 
 def _read_file(path: Path) -> Any:
     suffix = path.suffix.lower()
+    if suffix == ".safetensors":
+        return read_safetensors(path)
     try:
         if suffix == ".json":
             return _parse_json(files.decode_text(path.read_bytes()))
-        if suffix == ".safetensors":
-            from safetensors.numpy import load_file
-
-            return load_file(path)
         with path.open("rb") as file:
             if suffix == ".npy":
                 return np.lib.format.read_array(file, allow_pickle=False)
@@ -87,7 +86,7 @@ def _read_file(path: Path) -> Any:
                 return dict(archive)
     except OSError as error:
         raise InputError(f"{path}: cannot read it: {error.strerror or error}") from error
-    except Exception as error:  # Each of the four readers has errors of its own.
+    except Exception as error:  # Each of the three readers has errors of its own.
         raise InputError(f"{path}: not a valid {suffix} file: {error}") from error
 
 

@@ -10,12 +10,11 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import attrs
 import numpy as np
 
 from mlrt.ir import control, registry
 from mlrt.ir.control import Control
-from mlrt.ir.graph import Function, Location, Op, Port, Signature, Value
+from mlrt.ir.graph import Function, Location, Op, Signature, Value
 from mlrt_ops import attributes, dims, types
 from mlrt_ops.attributes import Attributes
 from mlrt_ops.dims import UNKNOWN, Sym
@@ -91,10 +90,6 @@ class Builder:
     def parameter(self, type: Type) -> Value:
         """A value that no op makes, for a function whose signature is not known yet."""
         return self._value(type, None)
-
-    def declare(self, results: Sequence[Port]) -> None:
-        """Give the function its results, where they follow from its body."""
-        self.signature = attrs.evolve(self.signature, results=tuple(results))
 
     def finish(self, returns: Sequence[Value], location: Location) -> Function:
         ports = self.signature.results

@@ -1,40 +1,291 @@
-"""From a Python function to a module."""
+"""From a Python function to an exported function of a module."""
 
 from __future__ import annotations
 
-import contextlib
 import importlib
-from collections.abc import Callable
+import inspect
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import attrs
 import numpy as np
 
-from mlrt import passes
-from mlrt.api.kernels import TensorSpec, _type_of
-from mlrt.api.program import Program
-from mlrt.ir.graph import ENTRY, Module, output_name
-from mlrt.tracing import table, tracer  # noqa: F401
+from mlrt.api import trees, values
+from mlrt.api.lists import TensorList
+from mlrt.api.recording import RECORDER, Recorder
+from mlrt.api.specs import TensorSpec, type_of_spec
+from mlrt.errors import InputError, ProgramError, TraceError, printable
+from mlrt.ir.graph import ENTRY, Function, Module, Op, output_name
+from mlrt.ir.verify import verify
+from mlrt.tracing import calls, surroundings, table  # noqa: F401 - it gives tracers their operators.
+from mlrt.tracing.bodies import NUMBERS, PLAIN, invoke, lifted
+from mlrt.tracing.holds import Unchanged
+from mlrt.tracing.lists import stand_in
+from mlrt.tracing.refusals import defined_at, refuse
 from mlrt.tracing.scope import Scope, Trace
+from mlrt.tracing.surroundings import Guard, Survey
+from mlrt.tracing.tracer import Tracer, Weak, asarray
 from mlrt_ops import types
+from mlrt_ops.types import ListType, RuleError, Type
+
+_RECORDER: Recorder = calls
+_USE_A_VARIABLE = "For state that outlives a call, use mlrt.Variable."
 
 
-def record(fn: Callable[..., Any], *examples: Any) -> Module:
-    """The module as traced, before any pass."""
-    with contextlib.suppress(ModuleNotFoundError):
-        importlib.import_module("mlrt.tracing.numpy")
-    with Scope(Trace()).recording() as scope:
-        params = [
-            scope.builder.parameter(
-                _type_of(x) if isinstance(x, TensorSpec) else types.type_of(np.asarray(x))
-            )
-            for x in examples
+@attrs.frozen
+class Input:
+    """A leaf of the arguments that becomes an input of the program."""
+
+    type: Type
+    weak: bool = False  # It is a Python number.
+    mutable: bool = True  # It is an array, so that `+=` would change the caller's.
+
+
+@attrs.frozen
+class Output:
+    """A leaf of the result that the program computes."""
+
+    weak: bool
+    is_list: bool
+
+
+def is_array(leaf: Any) -> bool:
+    arrays = (np.ndarray, np.generic, TensorList)
+    kind = type(leaf)
+    foreign = hasattr(kind, "__dlpack__") or hasattr(kind, "__array__")
+    return isinstance(leaf, arrays) or (foreign and not kind.__module__.startswith("mlrt."))
+
+
+def as_tensor(leaf: Any) -> Any:
+    try:
+        return values.convert(leaf, types.TENSOR, {})
+    except RuleError as error:
+        raise _untraceable(error) from None
+
+
+def _untraceable(error: RuleError) -> InputError:
+    return InputError(printable(f"an argument cannot be traced: {error}"))
+
+
+def described(leaf: Any) -> Any:
+    """The `Input` that an example or a spec stands for. Anything else is left as it is."""
+    try:
+        if isinstance(leaf, TensorSpec):
+            return Input(type_of_spec(leaf), mutable=leaf.shape != ())
+        if isinstance(leaf, TensorList):
+            return Input(ListType(types.anonymous(_element(leaf))))
+        if is_array(leaf) or type(leaf) in (*NUMBERS, str):
+            type_ = types.type_of(as_tensor(leaf))
+            scalar = isinstance(leaf, (np.generic, *PLAIN))
+            return Input(type_, weak=type(leaf) in NUMBERS, mutable=not scalar)
+    except RuleError as error:
+        raise _untraceable(error) from None
+    return leaf
+
+
+def _element(items: TensorList) -> Type:
+    if items.element is not None:
+        return type_of_spec(items.element)
+    if not items:
+        raise RuleError("an empty TensorList needs `element`, the spec of its items")
+    first, *rest = (types.type_of(as_tensor(x)) for x in items)
+    for other in rest:
+        first = types.either(first, other)
+    return first
+
+
+@attrs.frozen
+class Arguments:
+    """Positional and named arguments, taken apart. Leaves other than `Input`s are passed as is."""
+
+    structure: trees.Structure
+    leaves: Sequence[Any]
+
+    @classmethod
+    def like(
+        cls, function: Callable[..., Any], examples: Sequence[Any], named: Mapping[str, Any]
+    ) -> Arguments:
+        leaves, structure = trees.flatten(bound(function, examples, named))
+        return cls(structure, [described(leaf) for leaf in leaves])
+
+    def names(self, function: Callable[..., Any]) -> list[str]:
+        """A name for each leaf, such as "batch.ids"."""
+        parameters = getattr(_signature(function), "parameters", {}).values()
+        plain = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "input")
+        names = []
+        for named, first, *path in trees.paths(self.structure):
+            if not named:
+                first = plain[first] if first < len(plain) else f"{rest}_{first - len(plain)}"
+            names.append(trees.dotted((first, *path)))
+        return _distinct(names)
+
+
+def _signature(function: Callable[..., Any]) -> inspect.Signature | None:
+    if not callable(function):
+        raise InputError(f"only a function can be traced, not a {type(function).__name__}")
+    try:
+        return inspect.signature(function)
+    except (TypeError, ValueError):  # Some built-in functions have none.
+        return None
+
+
+def bound(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The arguments in the function's own order, with as many by position as can be."""
+    if (signature := _signature(function)) is None:
+        return tuple(args), dict(kwargs)
+    try:
+        found = signature.bind(*args, **kwargs)
+    except TypeError as error:
+        raise InputError(printable(f"{getattr(function, '__name__', function)}: {error}")) from None
+    return found.args, found.kwargs
+
+
+def _distinct(names: Sequence[str]) -> list[str]:
+    result: dict[str, None] = {}
+    for name in names:
+        choices = itertools.chain([name], (f"{name}_{n}" for n in itertools.count(1)))
+        result[next(choice for choice in choices if choice not in result)] = None
+    return list(result)
+
+
+@attrs.frozen
+class Recording:
+    functions: list[Function]
+    structure: trees.Structure  # Of the result.
+    leaves: list[Any]  # An `Output`, or a plain value.
+
+    def ops(self) -> Iterator[Op]:
+        return (op for function in self.functions for op in function.ops)
+
+
+def add_function(
+    trace: Trace, name: str, function: Callable[..., Any], arguments: Arguments, whole: bool = True
+) -> tuple[Recording, Callable[[], Guard]]:
+    """Also gives the way to make a guard. With `whole`, plain results are outputs too."""
+    importlib.import_module("mlrt.tracing.numpy")
+    others = [leaf for leaf in arguments.leaves if not isinstance(leaf, Input)]
+    before = Survey(function, others)
+    checksums = before.checksums()
+    recording = _run(trace, name, function, arguments, whole)
+    after = Survey(function, others)
+
+    def problem(text: str, instead: str) -> TraceError:
+        return TraceError(printable(f"{defined_at(function)}: {text}\n{instead}"))
+
+    for key, checksum in before.checksums().items():
+        if checksum != checksums.get(key, checksum):
+            text = f"the function writes to `{key[1]}`, an array from outside it"
+            raise problem(text, _USE_A_VARIABLE)
+    unsteady = before.chancy
+    for (_, label), old, new in before.changes(after):
+        if surroundings.holds_state(old, new):
+            raise problem(f"the function stores a traced value in `{label}`", _USE_A_VARIABLE)
+        unsteady |= before.is_read(label)
+    if unsteady:
+        _compare(recording, _run(Trace(), name, function, arguments, whole), function)
+        after = Survey(function, others)
+    return recording, lambda: Guard(
+        before, after, Unchanged([*after.arrays.values(), *trace.borrowed_arrays()])
+    )
+
+
+def _compare(first: Recording, second: Recording, function: Callable[..., Any]) -> None:
+    """Two runs must agree, or else the program would repeat one of them for ever."""
+
+    def meaning(op: Op | None) -> Any:
+        array = op.results[0].constant if op and op.results else None
+        if array is None:
+            return op and op.name
+        return array.shape, array.tolist() if array.dtype == object else array.tobytes()
+
+    pairs = itertools.zip_longest(first.ops(), second.ops())
+    place = next(((a or b).location for a, b in pairs if meaning(a) != meaning(b)), None)
+    if place is not None or repr(first.leaves) != repr(second.leaves):
+        raise TraceError(
+            f"{place or defined_at(function)}: this uses a value that differs from run to run, "
+            "such as a random number, the time or a count, and the program would keep one\n"
+            "Pass it as an argument, or get it from an @mlrt.kernel or an mlrt.Variable."
+        )
+
+
+def _run(
+    trace: Trace, name: str, function: Callable[..., Any], arguments: Arguments, whole: bool
+) -> Recording:
+    scope, known = Scope(trace, location=defined_at(function)), len(trace.functions)
+    params, given = [], list(arguments.leaves)
+    token = RECORDER.set(_RECORDER)
+    try:
+        with scope.recording():
+            for index, label in enumerate(arguments.names(function)):
+                if isinstance(leaf := given[index], Input):
+                    params.append(scope.builder.parameter(leaf.type))
+                    params[-1].name = label
+                    given[index] = stand_in(params[-1], "an argument" * leaf.mutable, leaf.weak)
+            args, kwargs = trees.build(arguments.structure, iter(given))
+            leaves, structure = trees.flatten(invoke(function, *args, **kwargs))
+            _check_untouched(trees.flatten((args, kwargs)), given, arguments.structure)
+            leaves = [_result(leaf, whole) for leaf in leaves]
+            returns = [leaf.value for leaf in leaves if isinstance(leaf, Tracer)]
+    except Exception as error:
+        if trace.refused is None or trace.refused is error:
+            raise
+    finally:
+        RECORDER.reset(token)
+    if trace.refused is not None:  # NumPy, or the traced code, has hidden it or reworded it.
+        raise trace.refused
+    labels = _output_names(structure)
+    outputs = [n for n, leaf in zip(labels, leaves, strict=True) if isinstance(leaf, Tracer)]
+    scope.finish(name, params, returns, outputs)
+    slots = [
+        Output(isinstance(x, Weak), isinstance(x.type, ListType)) if isinstance(x, Tracer) else x
+        for x in leaves
+    ]
+    return Recording(list(trace.functions.values())[known:], structure, slots)
+
+
+def _check_untouched(
+    now: tuple[list[Any], trees.Structure], given: list[Any], structure: trees.Structure
+) -> None:
+    if now[1] != structure or any(a is not b for a, b in zip(now[0], given, strict=True)):
+        raise refuse(
+            "the traced function changes a list, dict or dataclass that it was given, "
+            "which a program cannot do to its caller's",
+            "Make a new one and return it, as with `{**batch, key: value}`.",
+        )
+
+
+def _result(leaf: Any, whole: bool) -> Any:
+    if whole and isinstance(leaf, str):
+        return asarray(leaf)
+    return leaf if not whole and type(leaf) in NUMBERS else lifted(leaf)
+
+
+def _output_names(structure: trees.Structure) -> list[str]:
+    return _distinct(
+        [
+            trees.dotted((output_name(first) if type(first) is int else first, *rest))
+            for first, *rest in (path or (0,) for path in trees.paths(structure))
         ]
-        result = fn(*(tracer.Tracer(p, tracer.Memory(scope, "an argument")) for p in params))
-        items = result if isinstance(result, tuple | list) else [result]
-        returns = [tracer.asarray(x).value for x in items]
-    scope.finish(ENTRY, params, returns, outputs=list(map(output_name, range(len(returns)))))
-    return Module(scope.trace.functions)
+    )
 
 
-def trace(fn: Callable[..., Any], *examples: Any) -> Program:
-    return Program(passes.optimize(record(fn, *examples)))
+def module_of(trace: Trace) -> Module:
+    module = Module(dict(trace.functions))
+    live = {function.name for function in module.bottom_up(module.exports)}
+    module = Module({name: f for name, f in trace.functions.items() if name in live})
+    try:
+        verify(module)
+    except ProgramError as error:
+        raise TraceError(str(error)) from None
+    return module
+
+
+def record(function: Callable[..., Any], /, *examples: Any, **named: Any) -> Module:
+    """The module as traced, before any pass."""
+    trace = Trace()
+    add_function(trace, ENTRY, function, Arguments.like(function, examples, named))
+    return module_of(trace)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 import linecache
 import os
 import sys
 from types import FrameType
+from typing import Any
 
 from mlrt.errors import TraceError, printable
 from mlrt.ir.graph import Location
@@ -20,10 +22,25 @@ def _user_frame() -> FrameType:
     return frame
 
 
+def asked_by_user() -> bool:
+    """Whether the function that calls this was reached from code other than mlrt's."""
+    frame = sys._getframe(2)
+    while frame.f_back and frame.f_globals.get("__name__") in ("abc", "typing"):
+        frame = frame.f_back
+    return str(frame.f_globals.get("__name__")).partition(".")[0] not in ("mlrt", "mlrt_ops")
+
+
 def user_location() -> Location:
     frame = _user_frame()
     # Locations are saved with the program, so they hold no folder of this machine.
     return Location(os.path.basename(frame.f_code.co_filename), frame.f_lineno)
+
+
+def defined_at(function: Any) -> Location:
+    code = getattr(inspect.unwrap(getattr(function, "func", function)), "__code__", None)
+    if code is None:
+        return user_location()
+    return Location(os.path.basename(code.co_filename), code.co_firstlineno)
 
 
 def refuse(problem: str, instead: str = "") -> TraceError:

@@ -12,23 +12,25 @@ import contextvars
 import itertools
 import re
 import threading
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from mlrt.errors import ProgramError, TraceError
+from mlrt.ir import control
 from mlrt.ir.builder import Builder
 from mlrt.ir.control import Control
-from mlrt.ir.graph import Function, Location, Port, Signature, Value, output_name
+from mlrt.ir.graph import Function, Location, Module, Op, Port, Signature, Value, output_name
 from mlrt.tracing.refusals import refuse, user_location
 from mlrt_ops import dims, dtypes, types
-from mlrt_ops.attributes import Attributes
+from mlrt_ops.attributes import Attributes, FunctionRef
 from mlrt_ops.dims import UNKNOWN, Dim, Sym
 from mlrt_ops.dtypes import Array
 from mlrt_ops.kernel import Kernel
-from mlrt_ops.kernels.shapes import DIMS
-from mlrt_ops.types import Type
+from mlrt_ops.kernels.shapes import CONST, DIMS
+from mlrt_ops.types import TensorType, Type
 
 ACTIVE: contextvars.ContextVar[Scope | None] = contextvars.ContextVar("mlrt.scope", default=None)
 
@@ -50,17 +52,21 @@ def leaked() -> TraceError:
 class Trace:
     """What the scopes of one program share."""
 
-    def __init__(self) -> None:
+    def __init__(self, reserved: Container[str] = ()) -> None:
         self.thread = threading.get_ident()
         self.functions: dict[str, Function] = {}
         self.signatures: dict[str, Signature] = {}
         self.numbers = itertools.count()
         self.refused: TraceError | None = None  # Stands even if the traced code catches it.
-        self.borrowed: dict[int, Array] = {}  # The user's arrays that became constants.
+        self.adopted: dict[tuple[Module, str], FunctionRef] = {}
+        self._reserved = reserved
+        self._borrowed: list[list[weakref.ref[Array]]] = []
         self._snapshots: dict[object, Array] = {}
 
     def snapshot(self, array: Array) -> Array:
         """A copy, so that later writes to `array` change nothing; one for all its uses."""
+        owners = [x for x in (array, array.base) if isinstance(x, np.ndarray)]
+        self._borrowed.append([weakref.ref(x) for x in owners])
         stored = dtypes.compact(array)
         key = (array.__array_interface__["data"][0], array.shape, array.strides, array.dtype)
         known = self._snapshots.get(key)
@@ -68,10 +74,21 @@ class Trace:
             known = self._snapshots[key] = np.broadcast_to(np.array(stored, order="C"), array.shape)
         return known
 
+    def borrowed_arrays(self) -> list[Array]:
+        """Those that were copied and are still there; of a view that has gone, its base."""
+        alive = ([x for ref in refs if (x := ref()) is not None] for refs in self._borrowed)
+        return [arrays[0] for arrays in alive if arrays]
+
+    def has_order(self, callee: FunctionRef) -> bool:
+        functions = Module(self.functions).bottom_up([callee.name])
+        return any(_is_ordered(op) for function in functions for op in function.ops)
+
     def unused_name(self, stem: str) -> str:
-        stem = re.sub(r"\W", "", stem, flags=re.ASCII) or "function"
+        stem = re.sub(r"\W", "", stem, flags=re.ASCII)[:40] or "function"
         names = (f"{stem}_{next(self.numbers)}" for _ in itertools.count())
-        return next(name for name in names if name not in self.signatures)
+        return next(
+            name for name in names if name not in self.signatures and name not in self._reserved
+        )
 
     def add(self, function: Function) -> None:
         self.functions[function.name] = function
@@ -79,21 +96,26 @@ class Trace:
 
 
 class Scope:
-    def __init__(self, trace: Trace, parent: Scope | None = None) -> None:
+    def __init__(self, trace: Trace, location: Location, parent: Scope | None = None) -> None:
         self.trace, self.parent = trace, parent
-        self.is_open = True
-        self.location = user_location()
+        self.is_open = False
+        self.location = location
+        self.handles: list[Value] = []  # Of the streams that it must join before it returns.
         self.builder = Builder(Signature("", (), ()), trace.signatures, trace.numbers)
         self.captures: dict[Value, Value] = {}  # From the parent's values to parameters.
 
+    def inner(self) -> Scope:
+        return Scope(self.trace, user_location(), self)
+
     @contextlib.contextmanager
     def recording(self) -> Iterator[Scope]:
-        token = ACTIVE.set(self)
+        token, was_open = ACTIVE.set(self), self.is_open
+        self.is_open = True
         try:
             yield self
         finally:
             ACTIVE.reset(token)
-            self.is_open = False
+            self.is_open = was_open
 
     def emit(
         self,
@@ -109,7 +131,8 @@ class Scope:
             raise refuse(str(error).removeprefix(f"{location}: ")) from None
 
     def constant(self, array: Array) -> Value:
-        return self.builder.constant(array, user_location())
+        """`array` is read-only, and is kept as it is: passes know large constants by id."""
+        return self.emit(CONST, (), {"value": array})[0]
 
     def reach(self, value: Value, home: Scope) -> Value:
         """`value`, which belongs to `home`, as a value of this scope."""
@@ -146,48 +169,72 @@ class Scope:
         value, axis = self.parent._source(name)
         return self.capture(value), axis
 
+    def visible(self, type: Type) -> Type:
+        """`type`, without the sizes that were found only in scopes that have ended."""
+        return types.map_dims(type, lambda dim: dim if all(map(self._sees, dim.names)) else UNKNOWN)
+
+    def _sees(self, name: str) -> bool:
+        return name in self.builder.sources or (self.parent is not None and self.parent._sees(name))
+
+    def knowing(self, value: Value, type: Type) -> Value:
+        """Give the result of a control op the sizes that it is known to have."""
+        made = value.op is not None and isinstance(value.op.definition, Control)
+        known, old = self.visible(type), value.type
+        if made and isinstance(known, TensorType) and isinstance(old, TensorType):
+            value.type = types.refine(old, known)
+        return value
+
+    def has_order(self) -> bool:
+        """Whether it does anything so far whose order others could see."""
+        ops = self.builder.ops
+        return any(map(_is_ordered, ops)) or any(
+            self.trace.has_order(FunctionRef(name)) for op in ops for name in op.callees()
+        )
+
     def finish(
         self,
-        name: str,
+        name: object,
         params: Sequence[Value],
         returns: Sequence[Value],
-        declared: Sequence[Type] | None = None,
         outputs: Sequence[str] | None = None,
-    ) -> Function:
-        """Add the function to the trace. It is exported if `outputs` names its results."""
+    ) -> FunctionRef:
+        """Add the function to the trace: exported as `name`, if `outputs` names its results, or
+        else under a name like that of `name`, which may be a Python function."""
         names: dict[Sym, Dim] = {}
 
         def named(dim: Sym) -> Dim:
-            if dims.public_name(dim) or dim is UNKNOWN:
-                return dim
-            if outputs is not None:
-                return UNKNOWN
-            return names.setdefault(dim, dims.symbol(f"_{next(self.trace.numbers)}"))
+            hidden = UNKNOWN if outputs is not None else dims.symbol(f"#{len(names)}")
+            return names.setdefault(dim, dim if dims.public_name(dim) else hidden)
 
-        ports = [
-            Port(value.name or f"arg{index}", types.map_dims(value.type, named))
-            for index, value in enumerate(params)
-        ]
-        signature = Signature(name, tuple(ports), (), self.location, outputs is not None)
+        def ports(labels: Iterable[str], values: Sequence[Value], size: Any) -> tuple[Port, ...]:
+            found = [types.map_dims(value.type, size) for value in values]
+            return tuple(map(Port, labels, found))
+
+        if self.handles:
+            self.builder.emit(control.AWAIT_ALL_HANDLE, self.handles, {}, self.location)
+        if outputs is None:
+            name = self.trace.unused_name(str(getattr(name, "__name__", name)))
+        signature = Signature(
+            str(name),
+            ports((x.name or f"arg{i}" for i, x in enumerate(params)), params, named),
+            ports(
+                outputs or map(output_name, itertools.count()),
+                returns,
+                lambda dim: names.get(dim, UNKNOWN),
+            ),
+            self.location,
+            exported=outputs is not None,
+        )
         builder = Builder(signature, self.trace.signatures)
-        bound = set(builder.sources)
         new = dict(zip(params, builder.params, strict=True))
         for op in self.builder.ops:
             results = builder.copy(op, [new[value] for value in op.operands])
             new.update(zip(op.results, results, strict=True))
-        found = [
-            types.map_dims(new[value].type, lambda dim: dim if dim.name in bound else UNKNOWN)
-            for value in returns
-        ]
-        labels = outputs or [output_name(index) for index in range(len(returns))]
-        builder.declare(list(map(Port, labels, map(types.public, declared or found))))
-        function = builder.finish([new[value] for value in returns], self.location)
-        self.trace.add(function)
-        return function
+        self.trace.add(builder.finish([new[value] for value in returns], self.location))
+        return FunctionRef(signature.name)
 
 
-def location_of(function: object) -> Location | None:
-    code = getattr(function, "__code__", None)
-    return code and Location(
-        code.co_filename.replace("\\", "/").rpartition("/")[2], code.co_firstlineno
-    )
+def _is_ordered(op: Op) -> bool:
+    if isinstance(op.definition, Kernel):
+        return op.definition.effects.resource is not None
+    return op.definition.order is not None or op.definition in control.WRITES

@@ -10,9 +10,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from mlrt.api.variables import Variable, current_values
 from mlrt.tracing import tracer
-from mlrt.tracing.refusals import refuse
-from mlrt.tracing.tracer import Size, Source, Tracer, Weak
+from mlrt.tracing.refusals import refuse, user_location
+from mlrt.tracing.scope import current
+from mlrt.tracing.tracer import Size, Tracer, Weak
 from mlrt_ops import dims
 from mlrt_ops.dims import UNKNOWN, Dim
 
@@ -63,7 +65,10 @@ def call(label: str, implementation: Callable[..., Any], args: Any, kwargs: dict
     """Run an implementation, dealing with `out=` unless it does so, and reporting its errors."""
     signature = _signature(implementation)
     out = None if "out" in signature.parameters else kwargs.pop("out", None)
-    args, kwargs = _read(args), {name: _read(given) for name, given in kwargs.items()}
+    args, kwargs = (
+        current_values(args),
+        {name: current_values(given) for name, given in kwargs.items()},
+    )
     try:
         signature.bind(*args, **kwargs)
     except TypeError as error:
@@ -85,19 +90,13 @@ def call(label: str, implementation: Callable[..., Any], args: Any, kwargs: dict
     return result
 
 
-def _read(given: Any) -> Any:
-    if type(given) in (list, tuple):
-        return type(given)(map(_read, given))
-    return given._read() if isinstance(given, Source) else given
-
-
 def store(out: Any, result: Any, casting: Any = "same_kind") -> Any:
     """Write `result` to `out`, as `out=` does. Either may be a tuple."""
     if isinstance(out, tuple):
         pairs = zip(out, result if isinstance(result, tuple) else (result,), strict=True)
         stored = tuple(new if old is None else store(old, new, casting) for old, new in pairs)
         return stored if len(stored) > 1 else stored[0]
-    if isinstance(out, Source):
+    if isinstance(out, Variable):
         raise refuse("a variable is not written to in place", "Use its assign or assign_add.")
     if not isinstance(out, Tracer):
         raise refuse(
@@ -125,6 +124,9 @@ def array_ufunc(self: Any, func: np.ufunc, how: str, *args: Any, **kwargs: Any) 
     label = f"np.{func.__name__}" + f".{how}" * (how != "__call__")
     if (func, how) not in UFUNCS:
         raise refuse(f"{label} cannot be traced", _KERNEL_HINT)
+    trace = current().trace
+    if trace.refused is not None and str(trace.refused).startswith(f"{user_location()}: "):
+        trace.refused = None  # NumPy's operators try an operand as a number before they come here.
     return call(label, UFUNCS[func, how], args, kwargs)
 
 
@@ -133,7 +135,7 @@ def _in_place(name: str) -> Callable[..., Any]:
 
     def apply(self: Tracer, other: Any) -> Any:
         # NumPy gives scalars for results of no dimensions, and `+=` on those makes a new one.
-        if getattr(self.type, "shape", None) == ():
+        if getattr(self.type, "shape", None) == () and self._memory.owner != "an argument":
             return getattr(self, f"__{name}__")(other)
         return written(self, other)
 
@@ -171,7 +173,7 @@ def _on_numbers(name: str, reflected: bool = False) -> Callable[..., Any]:
 def _install() -> None:
     binary = "add sub mul truediv floordiv mod pow lshift rshift and or xor".split()  # noqa: SIM905
     Tracer.__array_function__ = array_function  # type: ignore[attr-defined]
-    Tracer.__array_ufunc__ = array_ufunc  # type: ignore[assignment]
+    Tracer.__array_ufunc__ = array_ufunc  # type: ignore[method-assign]
     for name in binary:
         setattr(Tracer, f"__i{name}__", _in_place(name))
     for name in (*binary, "divmod"):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import attrs
@@ -11,17 +11,19 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from mlrt.api import values
+from mlrt.api.variables import Variable
 from mlrt.ir import registry
 from mlrt.ir.graph import Value
-from mlrt.tracing.refusals import refuse, user_location
+from mlrt.tracing.refusals import asked_by_user, refuse, user_location
 from mlrt.tracing.scope import Scope, current
 from mlrt_ops import dims, dtypes, types
 from mlrt_ops.dims import UNKNOWN, Dim, Shape, Sym
 from mlrt_ops.dtypes import Array, DType
 from mlrt_ops.kernel import Kernel
-from mlrt_ops.types import RuleError, TensorType, Type
+from mlrt_ops.types import RuleError, TensorType, Type, UnrankedType
 
 _PYTHON_TYPES: dict[str, Any] = {"i": int, "f": float, "c": complex, "b": dtypes.BOOL}
+_OUTSIDE = "an array from outside the trace"
 _COPY_FIRST = "Work on a copy: `x = x.copy()`. For state that outlives a call, use mlrt.Variable."
 
 
@@ -131,9 +133,9 @@ class Tracer(NDArrayOperatorsMixin):
         return (self[index] for index in range(len(self)))
 
     def _refuse(self, problem: str, instead: str) -> NoReturn:
+        self.value  # noqa: B018 - it may have leaked, which is the better message.
         error = refuse(problem, instead)
-        if self._scope.is_open:
-            self._scope.trace.refused = error
+        current().trace.refused = error
         raise error
 
     def __bool__(self) -> NoReturn:
@@ -164,6 +166,19 @@ class Tracer(NDArrayOperatorsMixin):
     def __format__(self, spec: str) -> str:
         return self._as_number() if spec else repr(self)
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """To the user's code it is what it stands for, so that `isinstance` branches the same."""
+        return self._stands_for() if asked_by_user() else type(self)
+
+    def _stands_for(self) -> Any:
+        return np.ndarray
+
+    def __await__(self) -> Generator[Any, None, Tracer]:
+        """So that `async def` code can await an async kernel, as it does when it is not traced."""
+        yield from ()
+        return self
+
     def __copy__(self) -> Tracer:
         return copy(self)
 
@@ -180,6 +195,7 @@ class Tracer(NDArrayOperatorsMixin):
 
     if TYPE_CHECKING:  # The table adds these.
 
+        def __array_ufunc__(self, *args: Any, **kwargs: Any) -> Any: ...
         def __getitem__(self, key: Any) -> Tracer: ...
         def __setitem__(self, key: Any, new: Any) -> None: ...
 
@@ -188,6 +204,9 @@ class Weak(Tracer):
     """Stands for a Python number, which takes the dtype of the array that it meets."""
 
     __slots__ = ()
+
+    def _stands_for(self) -> Any:
+        return type(self.dtype.type().item())
 
     def write(self, new: Tracer) -> None:
         raise refuse("this writes to a number, which is not an array")
@@ -227,25 +246,16 @@ def dim_of(size: Any) -> Dim:
     return size if isinstance(size, Sym) else operator.index(size)
 
 
-class Source:
-    """Something that traced code may use as an array, by reading it."""
-
-    __slots__ = ()
-
-    def _read(self) -> Tracer:
-        raise NotImplementedError
-
-
 def holds_tracers(x: Any) -> bool:
     if isinstance(x, list | tuple):
         return any(map(holds_tracers, x))
-    return isinstance(x, Tracer | Sym | Source)
+    return isinstance(x, Tracer | Sym | Variable)
 
 
 def asarray(x: Any, dtype: Any = None) -> Tracer:
     """`x` itself, if it is a traced array of that dtype. A number that does not fit is refused."""
-    if isinstance(x, Sym | Source):
-        x = size_of(x) if isinstance(x, Sym) else x._read()
+    if isinstance(x, Sym | Variable):
+        x = size_of(x) if isinstance(x, Sym) else x.read()
     if isinstance(x, Tracer):
         if dtype is not None and x.dtype != dtype:
             return copy(emit("np.astype", copy(x), dtype=np.dtype(dtype)))
@@ -257,11 +267,32 @@ def asarray(x: Any, dtype: Any = None) -> Tracer:
         array = values.convert(x if dtype is None else np.asarray(x, dtype), types.TENSOR, {})
     except (RuleError, OverflowError) as error:
         raise refuse(f"this cannot be used as an array: {error}") from None
-    if not isinstance(x, np.ndarray):
-        return Tracer(scope.constant(np.array(array)))
-    scope.trace.borrowed[id(x)] = x
-    memory = Memory(scope, "an array from outside the trace" if array is x else "")
-    return Tracer(scope.constant(scope.trace.snapshot(array)), memory)
+    if array is not x:
+        return Tracer(scope.constant(_frozen(array)))
+    return Tracer(scope.constant(scope.trace.snapshot(array)), Memory(scope, _OUTSIDE))
+
+
+def _frozen(array: Array) -> Array:
+    result = np.array(array, order="C")
+    result.flags.writeable = False
+    return result
+
+
+def fitted(x: Any, declared: Type) -> Tracer:
+    """`x` for a place of this type. Python numbers take its dtype; an array keeps its own."""
+    dtype = types.dtype_of(declared)
+    if isinstance(x, Weak) and dtype is not None and dtype != dtypes.STRING:
+        kinds = ["b", "i", "f", "c"]
+        wanted = "f" if dtypes.is_float(dtype) else "i" if dtypes.is_integer(dtype) else dtype.kind
+        if (known := constant_of(x)) is not None:
+            return fitted(known.item(), declared)
+        return asarray(x, dtype if kinds.index(x.dtype.kind) <= kinds.index(wanted) else None)
+    if dtype is None or isinstance(x, np.ndarray) or holds_tracers(x):
+        return asarray(x)
+    try:
+        return asarray(values.convert(x, UnrankedType(dtype), {}))
+    except RuleError as error:
+        raise refuse(str(error)) from None
 
 
 def operand_type(x: Any) -> Any:
@@ -344,7 +375,7 @@ def _sizes(setting: Sequence[Any] | Tracer | Sym) -> Value:
         return asarray(setting, dtypes.I64).value
     if any(isinstance(dim, Sym) for dim in known):
         return current().sizes(known)
-    return current().constant(np.array(known, dtypes.I64))
+    return current().constant(_frozen(np.array(known, dtypes.I64)))
 
 
 def constant_of(x: Tracer) -> Array | None:

@@ -1,0 +1,60 @@
+"""Calls the user's functions while tracing, and sorts what they return."""
+
+from __future__ import annotations
+
+import enum
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from mlrt.api.lists import TensorList
+from mlrt.api.variables import Variable
+from mlrt.tracing.lists import new_list
+from mlrt.tracing.refusals import refuse
+from mlrt.tracing.tracer import Tracer, Weak, asarray
+
+NUMBERS = (bool, int, float, complex)
+# Values that cannot change, nor hide a traced value.
+PLAIN = (type(None), *NUMBERS, str, bytes, range, frozenset, enum.Enum, np.dtype, type)
+
+
+def invoke(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """An `async def` is run to its end: what it may await is there at once."""
+    if not callable(function):
+        raise refuse(f"this needs a function, not a {type(function).__name__}")
+    result = function(*args, **kwargs)
+    if not inspect.iscoroutine(result):
+        return result
+    try:
+        result.send(None)
+        # Thrown in, so that the traceback shows the line that waits.
+        result.throw(
+            refuse(
+                "traced code can await only kernels, programs and what mlrt.spawn gives",
+                "Put other waiting in a kernel. Independent steps overlap by themselves.",
+            )
+        )
+    except StopIteration as finished:
+        return finished.value
+    raise refuse("this function went on waiting, which traced code cannot do")
+
+
+def lifted(leaf: Any) -> Any:
+    """A tracer for a leaf that holds numbers. None, a string and their like stay as they are."""
+    if isinstance(leaf, Tracer):
+        return leaf
+    if type(leaf) in NUMBERS:
+        return Weak(asarray(leaf).value)
+    if isinstance(leaf, TensorList):
+        return new_list(leaf, leaf.element)
+    if isinstance(leaf, np.ndarray | np.generic | Variable) or hasattr(leaf, "__dlpack__"):
+        return asarray(leaf)
+    if isinstance(leaf, PLAIN):
+        return leaf
+    raise refuse(
+        f"a program cannot hand on a {type(leaf).__name__}",
+        "Use arrays and numbers, alone or in tuples, lists, dicts and dataclasses. "
+        "For a future, use its result().",
+    )

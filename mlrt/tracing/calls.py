@@ -1,0 +1,159 @@
+"""Programs, users' kernels and variables, as traced code uses them. This is the `Recorder`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from mlrt.api import trees
+from mlrt.api.entry import Entry
+from mlrt.api.lists import TensorList
+from mlrt.api.program import Options, Program
+from mlrt.errors import InputError
+from mlrt.ir import control
+from mlrt.ir.builder import Builder
+from mlrt.ir.cells import Cell
+from mlrt.ir.graph import Function, Module, Op, Signature, Value
+from mlrt.passes.rejoin import rejoin
+from mlrt.tracing.bodies import invoke
+from mlrt.tracing.lists import new_list, stand_in
+from mlrt.tracing.refusals import refuse
+from mlrt.tracing.scope import Trace, current
+from mlrt.tracing.tracer import Tracer, emit, fitted
+from mlrt_ops import types
+from mlrt_ops.attributes import FunctionRef
+from mlrt_ops.kernel import Kernel
+from mlrt_ops.types import TENSOR, ListType, OptionalType, RuleError, Type
+
+__all__ = ["new_list", "refuse"]  # Those of the `Recorder` that are defined elsewhere.
+
+
+def operand(given: Any, declared: Type) -> Value:
+    if isinstance(declared, OptionalType):
+        if given is None:
+            return emit("mlrt.optional", element=declared.element).value
+        declared = declared.element
+    listed = isinstance(declared, ListType) and isinstance(given, list | tuple)
+    if listed or isinstance(given, TensorList):
+        element = declared.element if isinstance(declared, ListType) else None
+        items = [fitted(item, element or TENSOR) for item in given]
+        return emit("mlrt.list", *items, element=None if items else element).value
+    return fitted(given, declared).value
+
+
+def call_kernel(kernel: Kernel, args: Sequence[Any]) -> Any:
+    inputs = [operand(x, OptionalType(TENSOR)) for x in args]
+    results = trees.Several(map(stand_in, current().emit(kernel, inputs, {})))
+    return results[0] if len(results) == 1 else results
+
+
+def refuse_options(callee: Options) -> None:
+    if callee._timeout is not None or callee._engine is not None:
+        raise refuse(
+            "this becomes part of the traced program, so its own options would not apply",
+            "Put the options on the outer function; for a timeout on one step, use mlrt.try_call.",
+        )
+
+
+def call_program(
+    program: Program, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> dict[str, Any]:
+    refuse_options(program)
+    problems = []
+    for entry in program._chosen or [program._entry]:
+        try:
+            inputs = _inputs(entry, args, kwargs)
+            proved = control.match([value.type for value in inputs], entry.signature)[0]
+        except (InputError, RuleError) as error:
+            problems.append(str(error))
+            continue
+        results = _call(program._module, entry.name, inputs, proved)
+        return dict(zip(entry.outputs, map(stand_in, results), strict=True))
+    raise refuse("; ".join(problems))
+
+
+def _inputs(entry: Entry, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Value]:
+    given = entry.unnested(args, kwargs) or entry.in_order(args, kwargs)
+    return [operand(x, port.type) for x, port in zip(given, entry.signature.params, strict=True)]
+
+
+def _call(module: Module, name: str, inputs: Sequence[Value], proved: bool) -> Sequence[Value]:
+    """Kernels alone are copied in, to be fused and scheduled with their neighbours. Anything
+    else stays a function: its checks use its own names for sizes, and its waits its own stream."""
+    scope, function = current(), rejoin(module, name)
+    pairs = zip(function.returns, function.signature.results, strict=True)
+    if (
+        proved
+        and function.signature.cost_threshold is None
+        and all(isinstance(op.definition, Kernel) for op in function.ops)
+        and all(types.implies(value.type, port.type) for value, port in pairs)
+    ):
+        return _copy(function, scope.builder, inputs, {})
+    return scope.emit(control.CALL, inputs, {"callee": adopt(scope.trace, module, name)})
+
+
+def adopt(trace: Trace, module: Module, name: str, exported_as: str = "") -> FunctionRef:
+    """Copy a compiled function into the trace, with those that it calls, all under new names."""
+    if not exported_as and (module, name) in trace.adopted:
+        return trace.adopted[module, name]
+    functions: dict[str, Function] = {}
+    pending = [name]
+    while pending:
+        if (old := pending.pop()) not in functions:
+            functions[old] = rejoin(module, old)
+            pending += [callee for op in functions[old].ops for callee in op.callees()]
+    names = {old: trace.unused_name(old) for old in functions}
+    names[name] = exported_as or names[name]
+    for old, function in functions.items():
+        was = function.signature
+        exported = bool(exported_as) and old == name
+        trace.signatures[names[old]] = Signature(
+            names[old], was.params, was.results, was.location, exported, was.cost_threshold
+        )
+    for old, function in functions.items():
+        builder = Builder(trace.signatures[names[old]], trace.signatures)
+        returns = _copy(function, builder, builder.params, names)
+        trace.add(builder.finish(returns, function.return_location))
+    return trace.adopted.setdefault((module, name), FunctionRef(names[name]))
+
+
+def _copy(
+    function: Function, builder: Builder, inputs: Sequence[Value], names: Mapping[str, str]
+) -> list[Value]:
+    def renamed(setting: Any) -> Any:
+        if isinstance(setting, tuple):
+            return tuple(map(renamed, setting))
+        return FunctionRef(names[setting.name]) if isinstance(setting, FunctionRef) else setting
+
+    new = dict(zip(function.params, inputs, strict=True))
+    for op in function.ops:
+        # Groups, streams and estimates are worked out again.
+        given = {key: renamed(setting) for key, setting in op.attributes.items()}
+        cost = op.cost * op.fixed_cost
+        plain = Op(op.definition, (), given, op.location, op.results, cost, op.fixed_cost)
+        results = builder.copy(plain, [new[value] for value in op.operands])
+        new.update(zip(op.results, results, strict=True))
+    return [new[value] for value in function.returns]
+
+
+def read_variable(cell: Cell) -> Tracer:
+    return _held(*current().emit(control.READ_VARIABLE, [], {"variable": cell}))
+
+
+def assign_variable(cell: Cell, value: Any) -> None:
+    current().emit(control.ASSIGN_VARIABLE, [operand(value, cell.type)], {"variable": cell})
+
+
+def update_variable(cell: Cell, change: Callable[[Any], Any]) -> Tracer:
+    outer = current()
+    scope = outer.inner()
+    with scope.recording():
+        old = scope.builder.parameter(cell.type)
+        new = operand(invoke(change, _held(old)), cell.type)
+    callee = scope.finish("update", [old, *scope.captures.values()], [new])
+    given = {"variable": cell, "callee": callee}
+    return _held(*outer.emit(control.UPDATE_VARIABLE, list(scope.captures), given))
+
+
+def _held(value: Value) -> Tracer:
+    return stand_in(value, "the value of a variable")

@@ -1,0 +1,78 @@
+"""The stand-in for an `mlrt.TensorList`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from mlrt.api.lists import TensorList
+from mlrt.api.specs import TensorSpec, type_of_spec
+from mlrt.ir.graph import Value
+from mlrt.tracing.refusals import refuse
+from mlrt.tracing.scope import current
+from mlrt.tracing.tracer import Memory, Tracer, Weak, asarray, emit, fitted
+from mlrt_ops import types
+from mlrt_ops.types import ListType
+
+
+class TracedList(Tracer):
+    """Its items are values: one that is taken out, or was put in, shares nothing with the list."""
+
+    __slots__ = ()
+
+    def append(self, item: Any) -> None:
+        self.write(emit("mlrt.list_append", self, self._item(item)))
+
+    def __getitem__(self, index: Any) -> Tracer:
+        item = emit("mlrt.list_get", self, _position(index))
+        return Tracer(item.value, Memory(current(), "an item of a TensorList"))
+
+    def __setitem__(self, index: Any, item: Any) -> None:
+        self.write(emit("mlrt.list_set", self, _position(index), self._item(item)))
+
+    def length(self) -> Tracer:
+        return Weak(emit("mlrt.list_length", self).value)
+
+    def stack(self, axis: int = 0) -> Tracer:
+        return emit("mlrt.list_stack", self, axis=axis)
+
+    def concatenate(self, axis: int = 0) -> Tracer:
+        return emit("mlrt.list_concatenate", self, axis=axis)
+
+    def copy(self) -> Tracer:
+        return TracedList(self.value)
+
+    def __len__(self) -> NoReturn:
+        self._refuse(
+            "the length of a TensorList is not known until the program runs",
+            "Use its length(), stack() or concatenate(), or go over it with mlrt.map.",
+        )
+
+    def _stands_for(self) -> Any:
+        return TensorList
+
+    def _item(self, item: Any) -> Tracer:
+        assert isinstance(self.type, ListType)
+        return fitted(item, self.type.element)
+
+
+def _position(index: Any) -> Tracer:
+    if isinstance(index, slice | tuple):
+        raise refuse("a traced TensorList takes one integer as its index")
+    return asarray(index)
+
+
+def new_list(items: Sequence[Any], element: TensorSpec | None) -> TracedList:
+    if not items and element is None:
+        raise refuse(
+            "an empty TensorList needs the type of its items",
+            'Give it: mlrt.TensorList(element=mlrt.TensorSpec((4,), "float32")).',
+        )
+    declared = element and types.anonymous(type_of_spec(element))
+    return TracedList(emit("mlrt.list", *items, element=declared).value)
+
+
+def stand_in(value: Value, owner: str = "", weak: bool = False) -> Tracer:
+    """The right kind of tracer for `value`. If it has an `owner`, it cannot be written to."""
+    kind = TracedList if isinstance(value.type, ListType) else Weak if weak else Tracer
+    return kind(value, Memory(current(), owner))

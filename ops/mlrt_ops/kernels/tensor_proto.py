@@ -1,0 +1,198 @@
+"""Constants that are written as TensorFlow's serialized TensorProto."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from mlrt_ops import dtypes, types
+from mlrt_ops.attributes import Kind
+from mlrt_ops.dtypes import BOOL, STRING, Array, DType
+from mlrt_ops.kernel import define, example
+from mlrt_ops.types import RuleError, TensorType
+from mlrt_ops.work import free
+
+_MAX_FILLED_BYTES = 2**31  # Of a tensor that a short list is stretched to fill.
+# The fields that list values, by number: protobuf's type, and the dtype that holds it.
+_FIELDS = {
+    5: ("FLOAT", "f4"),
+    6: ("DOUBLE", "f8"),
+    7: ("INT32", "i4"),
+    8: ("BYTES", "O"),
+    9: ("FLOAT", "f4"),
+    10: ("INT64", "i8"),
+    11: ("BOOL", "?"),
+    12: ("DOUBLE", "f8"),
+    13: ("INT32", "u2"),
+    16: ("UINT32", "u4"),
+    17: ("UINT64", "u8"),
+}
+_HALF, _FLOAT8 = 13, 18  # These hold bit patterns.
+# TensorFlow's dtypes, by number, and the field of each. Quantized types read as their integers.
+_DTYPES = {
+    1: ("f32", 5),
+    2: ("f64", 6),
+    3: ("i32", 7),
+    4: ("ui8", 7),
+    5: ("i16", 7),
+    6: ("i8", 7),
+    7: ("!mlrt.string", 8),
+    8: ("complex<f32>", 9),
+    9: ("i64", 10),
+    10: ("i1", 11),
+    11: ("i8", 7),
+    12: ("ui8", 7),
+    13: ("i32", 7),
+    14: ("bf16", _HALF),
+    15: ("i16", 7),
+    16: ("ui16", 7),
+    17: ("ui16", 7),
+    18: ("complex<f64>", 12),
+    19: ("f16", _HALF),
+    22: ("ui32", 16),
+    23: ("ui64", 17),
+    24: ("f8E5M2", _FLOAT8),
+    25: ("f8E4M3FN", _FLOAT8),
+    26: ("f8E4M3FNUZ", _FLOAT8),
+    28: ("f8E5M2FNUZ", _FLOAT8),
+    29: ("i4", 7),
+    30: ("ui4", 7),
+}
+
+
+@functools.cache
+def _message_class() -> Any:
+    """The message's schema, built here so that TensorFlow need not be installed."""
+    from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+
+    file = descriptor_pb2.FileDescriptorProto(name="tensor.proto", syntax="proto3")
+    schema: dict[str, list[tuple[str, int, str, bool]]] = {
+        "Dim": [("size", 1, "INT64", False)],
+        "Shape": [("dim", 2, "Dim", True), ("unknown_rank", 3, "BOOL", False)],
+        "Tensor": [
+            *[("dtype", 1, "INT32", False), ("shape", 2, "Shape", False)],
+            *[("content", 4, "BYTES", False), (f"values{_FLOAT8}", _FLOAT8, "BYTES", False)],
+            *[(f"values{number}", number, kind, True) for number, (kind, _) in _FIELDS.items()],
+        ],
+    }
+    for message, fields in schema.items():
+        described = file.message_type.add(name=message)
+        for name, number, kind, repeated in fields:
+            typed = {"type_name": kind} if kind in schema else {"type": f"TYPE_{kind}"}
+            label = "LABEL_REPEATED" if repeated else "LABEL_OPTIONAL"
+            described.field.add(name=name, number=number, label=label, **typed)
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(file)
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Tensor"))
+
+
+def decode(data: bytes) -> Array:
+    """The tensor, read-only. Raises RuleError."""
+    from google.protobuf.message import DecodeError
+
+    try:
+        proto = _message_class().FromString(data)
+        if proto.dtype not in _DTYPES:
+            raise ValueError(f"TensorFlow's dtype {proto.dtype} is not supported")
+        if proto.shape.unknown_rank:
+            raise ValueError("its rank is unknown")
+        name, field = _DTYPES[proto.dtype]
+        dtype, shape = dtypes.BY_NAME[name], tuple(dim.size for dim in proto.shape.dim)
+        TensorType(dtype, shape)  # Which checks the shape.
+        if content := proto.content:
+            array = _raw(content, dtype, math.prod(shape)).reshape(shape)
+        else:
+            array = _filled(_listed(getattr(proto, f"values{field}"), field, dtype), shape)
+    except (DecodeError, ValueError, OverflowError) as error:
+        raise RuleError(f"not a valid TensorProto: {error}") from None
+    array.flags.writeable = False
+    return array
+
+
+def _raw(content: bytes, dtype: DType, size: int) -> Array:
+    if dtype == STRING:
+        return _listed(_split(content, size), 8, dtype)
+    if len(content) != size * dtype.itemsize:
+        raise ValueError(f"its {len(content)} bytes do not make {size} elements of {dtype}")
+    return np.frombuffer(content, np.uint8) != 0 if dtype == BOOL else np.frombuffer(content, dtype)
+
+
+def _split(content: bytes, count: int) -> list[bytes]:
+    """Raw strings: each one's length as a varint, and then all their bytes."""
+    lengths: list[int] = []
+    at = length = shift = 0
+    while len(lengths) < count and at < len(content) and shift < 64:
+        length, shift = length | (content[at] & 127) << shift, shift + 7
+        if content[at] < 128:
+            lengths.append(length)
+            length = shift = 0
+        at += 1
+    if len(lengths) < count or at + sum(lengths) != len(content):
+        raise ValueError(f"its {len(content)} bytes do not make {count} strings")
+    return [content[at : (at := at + length)] for length in lengths]
+
+
+def _listed(values: Any, field: int, dtype: DType) -> Array:
+    if dtype == STRING:
+        return np.array([text.decode() for text in values], object)
+    if field == _FLOAT8:
+        return np.frombuffer(values, dtype)
+    flat = np.array(list(values), _FIELDS[field][1])
+    if field == _HALF or dtype.kind == "c":
+        return flat.view(dtype)
+    if not np.array_equal(flat.astype(dtype).astype(flat.dtype), flat, equal_nan=True):
+        raise ValueError(f"a value does not fit in {dtype}")
+    return flat.astype(dtype)
+
+
+def _filled(flat: Array, shape: tuple[int, ...]) -> Array:
+    """A short list repeats its last value, an empty one gives zeros, and a long one is cut."""
+    size = math.prod(shape)
+    if len(flat) >= size:
+        return flat[:size].reshape(shape)
+    if len(flat) < 2:
+        zero = np.array([""], object) if flat.dtype == STRING else np.zeros(1, flat.dtype)
+        return np.broadcast_to((flat if len(flat) else zero).reshape(()), shape)
+    if size * flat.itemsize > _MAX_FILLED_BYTES:
+        raise ValueError(f"{len(flat)} values would fill {size} elements; the limit is 2 GiB")
+    return np.concatenate([flat, np.broadcast_to(flat[-1:], size - len(flat))]).reshape(shape)
+
+
+class _Serialized(str):
+    """The attribute, which is printed and saved as it was given, and decoded only once."""
+
+    array: Array
+
+
+def _serialized(text: Any) -> _Serialized | None:
+    if isinstance(text, _Serialized):
+        return text
+    try:
+        data = bytes.fromhex(text.removeprefix("0x"))
+    except (AttributeError, ValueError):
+        return None
+    result = _Serialized(text)
+    result.array = decode(data)
+    return result
+
+
+def _array(tensor_proto: str) -> Array:
+    serialized = _serialized(tensor_proto)
+    assert serialized is not None
+    return serialized.array
+
+
+define(
+    "mlrt.const_tensor_proto",
+    run=_array,
+    rule=lambda _, attributes: (types.constant_type(_array(**attributes)),),
+    arity=(0, 0),
+    attributes={"tensor_proto": Kind('bytes in hexadecimal, "0x..."', _serialized)},
+    work=free,
+    cost=1,
+    aliases=True,
+    examples=[example(tensor_proto="0x08031204120208033A020102")],
+)
