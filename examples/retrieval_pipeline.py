@@ -30,46 +30,29 @@ async def search_archive(vector):
     return await store.search("archive", vector)
 
 
-pipeline = mlrt.parse("""
-func.func @archive(%vector: tensor<256xf32>) -> (tensor<?xi64>, tensor<?x256xf32>) {
-  %ids, %rows = app.search_archive(%vector)
-  return %ids, %rows
-}
+@mlrt.function(signatures=[(mlrt.TensorSpec((), "string"),)])
+def answer(query):
+    counts = tokenize(query)
+    vector = np.sqrt(counts / counts.sum())
 
-func.func @nothing(%vector: tensor<256xf32>) -> (tensor<?xi64>, tensor<?x256xf32>) {
-  %ids = np.const() {value = dense<> : tensor<0xi64>}
-  %rows = np.const() {value = dense<> : tensor<0x256xf32>}
-  return %ids, %rows
-}
+    # Nothing says that the lookups overlap: the compiler sees that neither needs the other.
+    new_ids, new_rows = search_recent(vector)
+    nothing = np.zeros(0, np.int64), np.zeros((0, WIDTH), np.float32)
+    old_ids, old_rows = mlrt.try_call(search_archive, nothing, vector, timeout=0.25)
 
-func.func @main(%query: tensor<!mlrt.string>)
-    -> (tensor<i64> {mlrt.name = "best"}, tensor<?xf32> {mlrt.name = "scores"}) {
-  %counts = app.tokenize(%query)
-  %weights = np.sqrt(%counts)
-  %total = np.sum(%counts)
-  %length = np.sqrt(%total)
-  %vector = np.divide(%weights, %length)
+    ids = np.concatenate([new_ids, old_ids])
+    scores = np.concatenate([new_rows, old_rows]) @ vector
+    return {"best": ids[scores.argmax()], "scores": scores}
 
-  // Nothing says that the lookups overlap: the compiler sees that neither needs the other.
-  %new_ids, %new_rows = app.search_recent(%vector)
-  %old_ids, %old_rows = mlrt.try_call(%vector)
-      {callee = @archive, fallback = @nothing, timeout = 0.25}
 
-  %ids = np.concatenate(%new_ids, %old_ids)
-  %rows = np.concatenate(%new_rows, %old_rows)
-  %scores = np.matmul(%rows, %vector)
-  %place = np.argmax(%scores)
-  %best = np.take(%ids, %place)
-  return %best, %scores
-}
-""").with_options(timeout=0.6)
+pipeline = answer.with_options(timeout=0.6)
 
 
 async def ask(situation: str, **delays: float) -> None:
     store.delays = delays
     began = time.perf_counter()
     try:
-        outputs = await pipeline.run(np.array("how to bake bread"))
+        outputs = await pipeline.run("how to bake bread")
         answer = f"best of {len(outputs['scores'])}: {DOCUMENTS[outputs['best']]}"
     except mlrt.DeadlineError as error:
         answer = f"DeadlineError: {error}"
