@@ -1,6 +1,6 @@
 """Imports ONNX models."""
 
 from mlrt.frontends.onnx import operators
-from mlrt.frontends.onnx.model import load
+from mlrt.frontends.onnx.model import convert, load
 
-__all__ = ["load", "operators"]
+__all__ = ["convert", "load", "operators"]

@@ -2,10 +2,12 @@
 
 A translator takes a `Node`, then the node's inputs by position (None for an omitted one), then
 its attributes by name. So its signature says what it supports, and anything else is refused.
+An operator with no translator is expanded from its standard function body.
 """
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
@@ -13,28 +15,50 @@ from typing import Any, TypeAlias, TypeVar
 import attrs
 import numpy as np
 
-from mlrt.ir.builder import Builder
+from mlrt.frontends.onnx.scope import Scope, known
 from mlrt.ir.graph import Location, Value
-from mlrt_ops import dtypes, types
+from mlrt_ops import dims, dtypes, types
+from mlrt_ops.dims import UNKNOWN, Shape
 from mlrt_ops.dtypes import DType
-from mlrt_ops.types import RuleError, TensorType
+from mlrt_ops.types import RuleError, TensorType, Type
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
+END = 2**63 - 1
+_MOST_TRIED = 6  # The largest rank that an operator is built for, when only the run can tell.
 
 Translator: TypeAlias = Callable[..., Value | Sequence[Value]]
 Given = TypeVar("Given", bound=Translator)
+Ints: TypeAlias = list[int] | None
+Operand: TypeAlias = Value | float | list[int]
 
 _OPERATORS: defaultdict[str, dict[int, Translator]] = defaultdict(dict)
 
 
-def operator(name: str, since: int = 1) -> Callable[[Given], Given]:
-    """Register the translator that serves from opset `since` until a later one takes over."""
+def operator(name: str, since: int = 1, wide: bool = False) -> Callable[[Given], Given]:
+    """Register the translator that serves from opset `since` until a later one takes over.
+
+    A `wide` one sees floats narrower than float32 as float32, so that only its results round.
+    """
 
     def register(translator: Given) -> Given:
-        _OPERATORS[name][since] = translator
+        _OPERATORS[name][since] = _in_float32(translator) if wide else translator
         return translator
 
     return register
+
+
+def _in_float32(translator: Translator) -> Translator:
+    @functools.wraps(translator)
+    def translate(node: Node, *inputs: Value | None, **attributes: Any) -> Sequence[Value]:
+        assert inputs[0] is not None
+        narrow = dtype(inputs[0])
+        given = translator(node, *(x and node.widened(x) for x in inputs), **attributes)
+        results = [given] if isinstance(given, Value) else given
+        if not dtypes.is_float(narrow):
+            return results
+        return [node.cast(y, narrow) if dtypes.is_float(dtype(y)) else y for y in results]
+
+    return translate
 
 
 def translator_for(name: str, opset: int) -> Translator | None:
@@ -42,34 +66,138 @@ def translator_for(name: str, opset: int) -> Translator | None:
     return _OPERATORS[name][max(versions)] if versions else None
 
 
-def supported() -> list[str]:
-    return sorted(_OPERATORS)
-
-
 @attrs.frozen
 class Node:
-    builder: Builder
+    scope: Scope
     location: Location
     outputs: Sequence[str]  # An omitted one is "".
 
-    def emit(self, kernel: str, *operands: Value | None, **attributes: Any) -> Value:
-        """Operands and attributes that are None are left out."""
+    def emit(self, kernel: str, *operands: Operand | None, **attributes: Any) -> Value:
+        """Operands and attributes that are None are left out.
+
+        A number has the dtype of the last value among the operands, and a list is of int64.
+        """
+        like = next((x for x in reversed(operands) if isinstance(x, Value)), None)
+        present = [
+            x
+            if isinstance(x, Value)
+            else self.constant(x, dtypes.I64 if isinstance(x, list) or not like else dtype(like))
+            for x in operands
+            if x is not None
+        ]
         given = {name: value for name, value in attributes.items() if value is not None}
-        present = [value for value in operands if value is not None]
-        return self.builder.emit(kernel, present, given, self.location)[0]
+        return self.scope.emit(kernel, present, given, self.location)[0]
+
+    def add(self, a: Operand, b: Operand) -> Value:
+        return self.emit("np.add", a, b)
+
+    def subtract(self, a: Operand, b: Operand) -> Value:
+        return self.emit("np.subtract", a, b)
+
+    def multiply(self, a: Operand, b: Operand) -> Value:
+        return self.emit("np.multiply", a, b)
+
+    def divide(self, a: Operand, b: Operand) -> Value:
+        """Integers are truncated."""
+        return self.emit("nn.divide", a, b)
 
     def constant(self, value: Any, dtype: DType = dtypes.I64) -> Value:
-        return self.builder.constant(np.array(value, dtype), self.location)
+        with np.errstate(over="ignore"):
+            return self.scope.constant(np.array(value, dtype), self.location)
+
+    def zero(self, dtype: DType) -> Value:
+        return self.constant("" if dtype == dtypes.STRING else 0, dtype)
 
     def cast(self, x: Value, dtype: DType) -> Value:
-        known = types.dtype_of(x.type)
-        return x if known is not None and known == dtype else self.emit("np.astype", x, dtype=dtype)
+        found = types.dtype_of(x.type)
+        return x if found is not None and found == dtype else self.emit("np.astype", x, dtype=dtype)
 
-    def sizes(self, x: Value, start: int = 0, end: int = 2**63 - 1) -> Value:
+    def widened(self, x: Value) -> Value:
+        narrow = dtypes.is_float(dtype(x)) and dtype(x).itemsize < 4
+        return self.cast(x, dtypes.F32) if narrow else x
+
+    def checked(self, x: Value, type: Type) -> Value:
+        """`x`, which the run refuses unless it is of this type."""
+        if types.implies(x.type, type):
+            return x
+        return self.scope.emit("mlrt.cast", [x], {}, self.location, [type])[0]
+
+    def with_rank(self, x: Value, count: int) -> Value:
+        return self.checked(x, TensorType(dtype(x), (UNKNOWN,) * count))
+
+    def require(self, condition: Value, message: str) -> None:
+        """Fail unless every element of `condition` is true: now if that is known, else then."""
+        if (array := known(condition)) is None:
+            self.emit("mlrt.assert", condition, message=message)
+        elif not array.all():
+            raise RuleError(message)
+
+    def equal(self, a: Value, b: Value) -> Value:
+        """Decided now where both hold sizes, which are never negative."""
+        result = self.emit("np.equal", a, b)
+        left, right = symbols(a), symbols(b)
+        if left is None or right is None or known(result) is not None:
+            return result
+        pairs = list(np.broadcast(left, right))
+        same = [dims.same(x, y) for x, y in pairs]
+        apart = [dims.nonnegative(x - y - 1) or dims.nonnegative(y - x - 1) for x, y in pairs]
+        decided = np.logical_or(same, apart).all()
+        sizes: Any = shape(result)
+        return self.constant(np.reshape(same, sizes), dtypes.BOOL) if decided else result
+
+    def sizes(self, x: Value, start: int = 0, end: int = END) -> Value:
         """Part of the shape of `x`."""
-        shape = self.emit("np.shape", x)
-        whole = (start, end) == (0, 2**63 - 1)
-        return shape if whole else self.emit("nn.slice", shape, starts=[start], ends=[end])
+        whole = self.emit("np.shape", x)
+        if (start, end) == (0, END):
+            return whole
+        return self.emit("nn.slice", whole, starts=[start], ends=[end])
+
+    def size(self, x: Value, axis: int) -> Value:
+        """One dimension of `x`, as a scalar."""
+        return self.emit("np.take", self.sizes(x), self.constant(axis))
+
+    def scalar(self, x: Value) -> Value:
+        """Exporters often give a vector of one element where the standard has a scalar."""
+        return x if rank(x) == 0 else self.emit("np.reshape", x, shape=[])
+
+    def vector(self, *parts: Value | int) -> Value:
+        """Integers and vectors of them, end to end."""
+        flat = [
+            self.emit("np.reshape", self.cast(part, dtypes.I64), shape=[-1])
+            if isinstance(part, Value)
+            else self.constant([part])
+            for part in parts
+        ]
+        return self.emit("np.concatenate", *flat) if flat else self.constant([])
+
+    def reshape(self, x: Value, *parts: Value | int) -> Value:
+        return self.emit("np.reshape", x, self.vector(*parts))
+
+    def arange(self, count: Value | int) -> Value:
+        end = count if isinstance(count, Value) else self.constant(count)
+        return self.emit("np.arange", 0, end, 1)
+
+    def index(self, x: Value, key: str, *operands: Value, axis: int = 0) -> Value:
+        """`x[key]`, with the key starting at `axis`. Each `?` in it stands for an operand."""
+        if abs(axis) > types.MAX_RANK:
+            raise RuleError(f"axis {axis} is out of range")
+        parts = [*":" * axis, key] if axis >= 0 else ["...", key, *":" * (-axis - 1)]
+        return self.emit("np.getitem", x, *operands, key=", ".join(parts))
+
+
+@attrs.define
+class Undecided(Exception):
+    """A translator needs more of an input's type than is known: it is built for each case."""
+
+    value: Value
+    axis: int | None  # The dimension that is needed, or None for the rank.
+
+    def cases(self) -> list[Type]:
+        element, tried = dtype(self.value), range(_MOST_TRIED + 1)
+        if self.axis is None:
+            return [TensorType(element, (UNKNOWN,) * count) for count in tried]
+        rest = (UNKNOWN,) * (len(shape(self.value)) - 1)
+        return [TensorType(element, (*rest[: self.axis], n, *rest[self.axis :])) for n in tried]
 
 
 def dtype(x: Value) -> DType:
@@ -83,10 +211,34 @@ def rank(x: Value) -> int | None:
     return x.type.rank if isinstance(x.type, TensorType) else None
 
 
+def shape(x: Value) -> Shape:
+    """The shape of one of the node's inputs, for a translator that cannot do without the rank."""
+    if not isinstance(x.type, TensorType):
+        dtype(x)
+        raise Undecided(x, None)
+    return x.type.shape
+
+
+def last_size(x: Value) -> int:
+    """The last dimension of one of the node's inputs, where that is a small number."""
+    if not shape(x):
+        raise RuleError("needs at least one dimension, got a scalar")
+    if not isinstance(size := shape(x)[-1], int):
+        raise Undecided(x, len(shape(x)) - 1)
+    return size
+
+
 def length(x: Value) -> int | None:
     """The length of a vector, if it is fixed."""
-    shape = x.type.shape if isinstance(x.type, TensorType) else ()
-    return shape[0] if len(shape) == 1 and isinstance(shape[0], int) else None
+    sizes = x.type.shape if isinstance(x.type, TensorType) else ()
+    return sizes[0] if len(sizes) == 1 and isinstance(sizes[0], int) else None
+
+
+def symbols(x: Value) -> Any:
+    """The elements of `x` as an array of dimensions, if inference has them."""
+    type: Any = x.type
+    values = getattr(type, "values", None)
+    return None if values is None else np.array(values, object).reshape(type.shape)
 
 
 def same_dtype(*operands: Value) -> None:
@@ -95,3 +247,10 @@ def same_dtype(*operands: Value) -> None:
         raise RuleError(
             f"its inputs must have one element type, got {', '.join(str(x.type) for x in operands)}"
         )
+
+
+def choice(name: str, given: Any, meanings: dict[Any, Any]) -> Any:
+    """What an attribute with a fixed set of values stands for."""
+    if given not in meanings:
+        raise ValueError(f"{name} is {given!r}, not one of {', '.join(map(repr, meanings))}")
+    return meanings[given]

@@ -1,4 +1,4 @@
-"""ONNX's element types and stored tensors."""
+"""ONNX's types and stored tensors."""
 
 from __future__ import annotations
 
@@ -7,18 +7,27 @@ from pathlib import Path, PureWindowsPath
 
 import numpy as np
 import onnx
-from onnx import numpy_helper
+from onnx import helper, numpy_helper
 
-from mlrt_ops import dtypes
+from mlrt_ops import dims, dtypes, types
+from mlrt_ops.dims import UNKNOWN, Dim
 from mlrt_ops.dtypes import Array, DType
-from mlrt_ops.types import RuleError, TensorType
+from mlrt_ops.types import ListType, OptionalType, RuleError, TensorType, Type, UnrankedType
 
+MAX_BYTES = 1 << 36
 _MAX_SPARSE_BYTES = 1 << 31
+_LFS_POINTER = b"version https://git-lfs"
+_PACKED_BITS = {"i2": 2, "ui2": 2, "i4": 4, "ui4": 4, "f4E2M1FN": 4, "f6E2M3FN": 6, "f6E3M2FN": 6}
+
+
+def text(name: str | bytes) -> str:
+    """Protobuf gives bytes for a string field that is not UTF-8."""
+    return name if isinstance(name, str) else name.decode(errors="replace")
 
 
 def dtype_of(code: int) -> DType:
     try:
-        dtype = np.dtype(onnx.helper.tensor_dtype_to_np_dtype(code))
+        dtype = np.dtype(helper.tensor_dtype_to_np_dtype(code))
     except KeyError:
         raise RuleError(f"element type {code} is not one that ONNX defines") from None
     if dtype not in dtypes.NAMES:
@@ -26,12 +35,74 @@ def dtype_of(code: int) -> DType:
     return dtype
 
 
-def read_tensor(tensor: onnx.TensorProto, model: Path) -> Array:
+def bits(dtype: DType) -> int:
+    """The width of an element in a file."""
+    return _PACKED_BITS.get(dtypes.NAMES[dtype], 8 * dtype.itemsize)
+
+
+def declared(proto: onnx.TypeProto) -> Type:
+    kind = proto.WhichOneof("value")
+    if kind == "sequence_type":
+        element = declared(proto.sequence_type.elem_type)
+        if not types.is_tensor(element):
+            raise RuleError(f"a sequence can hold only tensors, not {element}")
+        return ListType(types.anonymous(element))
+    if kind == "optional_type":
+        content = declared(proto.optional_type.elem_type)
+        if isinstance(content, OptionalType):
+            raise RuleError("an optional cannot hold another")
+        return OptionalType(types.anonymous(content))
+    if kind != "tensor_type":
+        raise RuleError(f"it is of kind {kind}; tensors, sequences and optionals are supported")
+    dtype = dtype_of(proto.tensor_type.elem_type)
+    if not proto.tensor_type.HasField("shape"):
+        return UnrankedType(dtype)
+    return TensorType(dtype, tuple(map(_dimension, proto.tensor_type.shape.dim)))
+
+
+def _dimension(dim: onnx.TensorShapeProto.Dimension) -> Dim:
+    if dim.HasField("dim_value") and dim.dim_value >= 0:
+        return int(dim.dim_value)
+    name = text(dim.dim_param)
+    # Exporters also use these words for "any size", on dimensions that are not equal.
+    placeholder = name.startswith("?") or name.lower() in ("", "none", "-1", "unk", "dynamic", "*")
+    return UNKNOWN if placeholder else dims.symbol(name)
+
+
+def describe(type: Type | None) -> onnx.TypeProto:
+    """The reverse of `declared`."""
+    if isinstance(type, ListType):
+        return helper.make_sequence_type_proto(describe(type.element))
+    if isinstance(type, OptionalType):
+        return helper.make_optional_type_proto(describe(type.element))
+    if not isinstance(type, TensorType | UnrankedType):
+        return onnx.TypeProto()
+    sizes = getattr(type, "shape", None)
+    sizes = None if sizes is None else [n if isinstance(n, int) else None for n in sizes]
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(type.dtype), sizes)
+
+
+def refuse_enormous(type: Type) -> None:
+    if isinstance(type, TensorType):
+        size = dims.static_size(type.shape) or 0
+        if size * type.dtype.itemsize > MAX_BYTES:
+            raise RuleError(f"a {type} is too large: the limit is {MAX_BYTES >> 30} GiB")
+
+
+def read_tensor(tensor: onnx.TensorProto, model: Path | None) -> Array:
     type = TensorType(dtype_of(tensor.data_type), tuple(tensor.dims))
-    if tensor.data_location == onnx.TensorProto.EXTERNAL:
-        data = _external_bytes(tensor, model)
+    refuse_enormous(type)
+    count, external = math.prod(tensor.dims), tensor.data_location == onnx.TensorProto.EXTERNAL
+    needed = -(-count * bits(type.dtype) // 8)
+    if external or tensor.HasField("raw_data"):
+        data = _external_bytes(tensor, model, needed) if external else tensor.raw_data
+        if len(data) < needed:
+            raise RuleError(f"a tensor is declared as {type}, but holds too little data")
+        plain = bits(type.dtype) >= 8 and type.dtype not in (dtypes.STRING, dtypes.BOOL)
+        if plain and len(data) == needed:
+            return np.frombuffer(data, type.dtype).reshape(tensor.dims)
         tensor = onnx.TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=data)
-    if math.prod(tensor.dims) > 8 * tensor.ByteSize():
+    elif count > 8 * tensor.ByteSize():
         raise RuleError(f"a tensor is declared as {type}, but holds too little data")
     try:
         array = numpy_helper.to_array(tensor)
@@ -40,7 +111,7 @@ def read_tensor(tensor: onnx.TensorProto, model: Path) -> Array:
     return array.astype(type.dtype, copy=False)
 
 
-def read_sparse(sparse: onnx.SparseTensorProto, model: Path) -> Array:
+def read_sparse(sparse: onnx.SparseTensorProto, model: Path | None) -> Array:
     values, indices = read_tensor(sparse.values, model), read_tensor(sparse.indices, model)
     type = TensorType(values.dtype, tuple(sparse.dims))
     if math.prod(sparse.dims) * values.itemsize > _MAX_SPARSE_BYTES:
@@ -59,10 +130,12 @@ def read_sparse(sparse: onnx.SparseTensorProto, model: Path) -> Array:
     return dense
 
 
-def _external_bytes(tensor: onnx.TensorProto, model: Path) -> bytes:
+def _external_bytes(tensor: onnx.TensorProto, model: Path | None, needed: int) -> bytes:
     """`onnx.load` refuses links, and a Hugging Face cache is made of them."""
     entries = {entry.key: entry.value for entry in tensor.external_data}
-    location = entries.get("location", "")
+    location = text(entries.get("location", ""))
+    if model is None:
+        raise RuleError(f"external data {location!r} is not loaded, and the model has no folder")
     pure = PureWindowsPath(location)  # It splits at both kinds of slash.
     if not location or "\0" in location or pure.anchor or ".." in pure.parts:
         raise RuleError(f"external data {location!r} must be a relative path without '..'")
@@ -74,11 +147,14 @@ def _external_bytes(tensor: onnx.TensorProto, model: Path) -> bytes:
     size = path.stat().st_size
     try:
         offset = int(entries.get("offset", 0))
-        length = int(entries.get("length", size - offset))
+        length = int(entries.get("length", needed))
     except ValueError:
         raise RuleError(f"external data {location!r} has a bad offset or length") from None
     if min(offset, length) < 0 or offset + length > size:
-        raise RuleError(f"external data {location!r} is truncated: it has only {size} bytes")
+        with path.open("rb") as file:
+            pointer = file.read(len(_LFS_POINTER)) == _LFS_POINTER
+        problem = "a Git LFS pointer; run `git lfs pull`" if pointer else f"truncated: it has only {size} bytes"
+        raise RuleError(f"external data {location!r} is {problem}")
     with path.open("rb") as file:
         file.seek(offset)
         return file.read(length)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -11,9 +12,9 @@ import numpy as np
 
 from mlrt_ops import dims, dtypes, rules, types
 from mlrt_ops.attributes import INT, TYPE, Attributes
-from mlrt_ops.dims import UNKNOWN
+from mlrt_ops.dims import UNKNOWN, Shape
 from mlrt_ops.dtypes import Array
-from mlrt_ops.kernel import define, example
+from mlrt_ops.kernel import define, example, tensor_rule
 from mlrt_ops.types import TENSOR, ListType, RuleError, TensorList, TensorType, Type
 from mlrt_ops.work import free
 
@@ -69,6 +70,44 @@ def _set(items: TensorList, index: Any, item: Array) -> TensorList:
     return TensorList(changed)
 
 
+def _insert(items: TensorList, index: Any, item: Array) -> TensorList:
+    if index == len(items):
+        return items.append(item)
+    items[operator.index(index)]
+    changed = items.items()
+    changed.insert(index, item)
+    return TensorList(changed)
+
+
+def _erase(items: TensorList, index: Any) -> TensorList:
+    items[operator.index(index)]
+    changed = items.items()
+    del changed[index]
+    return TensorList(changed)
+
+
+def _split(x: Array, sizes: Array, axis: int) -> TensorList:
+    """One size is that of every part but the last. A vector gives the size of each."""
+    axis = rules.normalize_axis(axis, x.ndim)
+    length = x.shape[axis]
+    if sizes.ndim == 0 and sizes > 0:
+        edges = [*range(0, length, int(sizes)), length]
+    elif sizes.ndim == 1 and (sizes >= 0).all() and sum(sizes.tolist()) == length:
+        edges = [0, *itertools.accumulate(sizes.tolist())]
+    else:
+        raise RuleError(f"cannot split {length} elements into parts of {sizes}")
+    outer = [slice(None)] * axis
+    return TensorList([x[(*outer, slice(*pair))] for pair in itertools.pairwise(edges)])
+
+
+def _split_rule(operands: Sequence[Type], attributes: Attributes) -> tuple[Type, ...]:
+    def part(x: Shape, sizes: Shape, axis: int) -> Shape:
+        axis = rules.normalize_axis(axis, len(x))
+        return (*x[:axis], UNKNOWN, *x[axis + 1 :])
+
+    return (ListType(types.anonymous(tensor_rule(part, rules.indexed)(operands, attributes)[0])),)
+
+
 def _length_rule(operands: Sequence[Type], attributes: Attributes) -> tuple[Type, ...]:
     _element(operands[0])
     return (TensorType(dtypes.I64, ()),)
@@ -91,9 +130,12 @@ def _join(name: str, function: Any, adds_axis: bool) -> None:
         rest = element.shape[axis + (not adds_axis) :]
         return (TensorType(element.dtype, (*element.shape[:axis], UNKNOWN, *rest)),)
 
-    def run(items: TensorList, axis: int, result: Type) -> Any:
+    def run(items: TensorList, *empty: Array, axis: int, result: Type) -> Any:
         if len(items):
             return function(items.items(), axis, casting="no")
+        if empty:
+            types.check(empty[0], result, {})
+            return empty[0].copy()
         if isinstance(result, TensorType):
             shape: Any = [0 if i == axis % result.rank else n for i, n in enumerate(result.shape)]
             if dims.static_size(shape) is not None:
@@ -104,6 +146,7 @@ def _join(name: str, function: Any, adds_axis: bool) -> None:
         name,
         run=run,
         rule=rule,
+        arity=(1, 2),  # A second operand is the result for an empty list.
         attributes={"axis": INT(0)},
         typed=True,
         examples=[example(_PAIR), example(_PAIR, axis=-1)],
@@ -146,6 +189,34 @@ define(
     work=free,
     aliases=True,
     examples=[example(_PAIR, np.int64(1), (5, 3))],
+)
+define(
+    "mlrt.list_insert",
+    run=_insert,
+    rule=_store_rule,
+    arity=(3, 3),
+    work=free,
+    aliases=True,
+    examples=[example(_PAIR, np.int64(-1), (5, 3))],
+)
+define(
+    "mlrt.list_erase",
+    run=_erase,
+    rule=lambda operands, given: (ListType(_get_rule(operands, given)[0]),),
+    arity=(2, 2),
+    work=free,
+    aliases=True,
+    examples=[example(_PAIR, np.int64(0))],
+)
+define(
+    "mlrt.list_split",
+    run=_split,
+    rule=_split_rule,
+    arity=(2, 2),
+    attributes={"axis": INT(0)},
+    work=free,
+    aliases=True,
+    examples=[example((5, 2), np.int64(2)), example((2, 3), np.array([1, 0, 2]), axis=-1)],
 )
 define(
     "mlrt.list_length",

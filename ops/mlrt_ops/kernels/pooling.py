@@ -55,6 +55,11 @@ def _max_pool(x: Array, **window: Any) -> Array:
     return _pooled(np.maximum, wide, axes_of(x.shape, **window), lowest).astype(x.dtype, copy=False)
 
 
+def _sum_pool(x: Array, **window: Any) -> Array:
+    total = _pooled(np.add, dtypes.widened(x), axes_of(x.shape, **window), 0)
+    return total.astype(x.dtype, copy=False)
+
+
 def _average_pool(x: Array, count_padding: bool, **window: Any) -> Array:
     rules.one_float(x.dtype)
     axes = axes_of(x.shape, **window)
@@ -116,6 +121,14 @@ define(
     attributes={**_POOL, "column_major": BOOL(False)},
     work=_indices_work,
     examples=[example((2, 3, 7, 6), window=[2, 3], pads=[1, 1, 0, 0], column_major=True)],
+)
+define(
+    "nn.sum_pool",
+    run=_sum_pool,
+    rule=tensor_rule(_shape, _real),
+    attributes=_POOL,
+    work=_work,
+    examples=[example((2, 3, 7), window=[2], dilations=[2])],
 )
 define(
     "nn.average_pool",

@@ -21,7 +21,7 @@ from mlrt_ops.kernel import define, example, tensor_rule
 from mlrt_ops.types import RuleError, TensorType
 from mlrt_ops.work import Work, traffic
 
-_ROUNDINGS = {
+_ROUNDINGS: dict[str, Any] = {
     "round_prefer_floor": lambda at: np.ceil(at - 0.5),
     "round_prefer_ceil": lambda at: np.floor(at + 0.5),
     "floor": np.floor,
@@ -35,7 +35,7 @@ _ATTRIBUTES = {
         *("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners"),
         *("asymmetric", "tf_half_pixel_for_nn", "tf_crop_and_resize"),
     ),
-    "rounding": one_of(*_ROUNDINGS),
+    "rounding": one_of(*_ROUNDINGS, "ceil_if_shrinking"),
     "antialias": BOOL(False),
     "cubic_coefficient": FLOAT(-0.75),
     "exclude_outside": BOOL(False),
@@ -139,7 +139,8 @@ def _resize(
             continue
         at = _sources(old, new, scale, regions[index], given["coordinates"])
         if nearest:
-            places = _ROUNDINGS[given["rounding"]](at).astype(np.intp)
+            by_direction = np.ceil if (scale or new / old) < 1 else np.floor
+            places = _ROUNDINGS.get(given["rounding"], by_direction)(at).astype(np.intp)
             result = result.take(places, axis, mode="clip")
         else:
             squeeze = min(1, scale or new / old) if given["antialias"] else 1

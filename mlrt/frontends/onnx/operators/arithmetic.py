@@ -3,15 +3,28 @@
 from __future__ import annotations
 
 import functools
+import math
+from collections.abc import Callable
+from typing import Any
 
-from mlrt.frontends.onnx.registry import Node, dtype, operator, rank, same_dtype
+import numpy as np
+
+from mlrt.frontends.onnx.registry import Node, choice, dtype, operator, rank, same_dtype, symbols
+from mlrt.frontends.onnx.scope import known
 from mlrt.ir.graph import Value
-from mlrt_ops import dtypes
-from mlrt_ops.types import RuleError
+from mlrt_ops import dims, dtypes
+from mlrt_ops.dims import Dim
 
+_LARGEST = dtypes.limits(dtypes.F32)[1]
 _UNARY = {
     **{name: f"np.{name.lower()}" for name in ("Abs", "Ceil", "Cos", "Exp", "Floor", "Log")},
     **{name: f"np.{name.lower()}" for name in ("Reciprocal", "Sign", "Sin", "Sqrt", "Tanh")},
+    **{name: f"np.{name.lower()}" for name in ("Cosh", "Expm1", "IsNaN", "Log1p", "Sinh", "Tan")},
+    **{
+        f"A{name}": f"np.arc{name}" for name in ("cos", "cosh", "sin", "sinh", "tan", "tanh")
+    },
+    "BitwiseNot": "np.invert",
+    "Round": "np.rint",
     "Neg": "np.negative",
     "Not": "np.logical_not",
     "Relu": "nn.relu",
@@ -21,11 +34,11 @@ _BINARY = {
     "Add": "np.add",
     "Sub": "np.subtract",
     "Mul": "np.multiply",
-    "Div": "nn.divide",
     "MatMul": "np.matmul",
     "And": "np.logical_and",
     "Or": "np.logical_or",
-    "Equal": "np.equal",
+    "Xor": "np.logical_xor",
+    **{f"Bitwise{name}": f"np.bitwise_{name.lower()}" for name in ("And", "Or", "Xor")},
     "Less": "np.less",
     "LessOrEqual": "np.less_equal",
     "Greater": "np.greater",
@@ -58,10 +71,81 @@ def erf(node: Node, x: Value) -> Value:
     return node.cast(node.emit("nn.erf", real), dtype(x))
 
 
+@operator("Equal")
+def equal(node: Node, a: Value, b: Value) -> Value:
+    same_dtype(a, b)
+    return node.equal(a, b)
+
+
+def _as_sizes(node: Node, result: Value, rule: Callable[..., Dim], *operands: Any) -> Value:
+    """`result`, or if `rule` can work it out from sizes, a value whose sizes inference knows."""
+    if any(x is None for x in operands) or dtype(result) != dtypes.I64 or rank(result) not in (0, 1):
+        return result
+    sizes = node.scope.sizes([rule(*each) for each in np.broadcast(*operands)], node.location)
+    return result if sizes is None else sizes if rank(result) else node.scalar(sizes)
+
+
 @operator("Where")
 def where(node: Node, condition: Value, x: Value, y: Value) -> Value:
     same_dtype(x, y)
-    return node.emit("np.where", condition, x, y)
+    result = node.emit("np.where", condition, x, y)
+    operands = known(condition), symbols(x), symbols(y)
+    return _as_sizes(node, result, lambda taken, a, b: a if taken else b, *operands)
+
+
+@operator("Div")
+def div(node: Node, a: Value, b: Value) -> Value:
+    same_dtype(a, b)
+    return _as_sizes(node, node.divide(a, b), dims.exact_quotient, symbols(a), symbols(b))
+
+
+@operator("Mod")
+def mod(node: Node, a: Value, b: Value, *, fmod: int = 0) -> Value:
+    if dtypes.is_integer(dtype(b)):
+        node.require(node.emit("np.not_equal", b, 0), "integer division by zero")
+    return _binary(choice("fmod", fmod, {0: "np.remainder", 1: "np.fmod"}), node, a, b)
+
+
+@operator("BitShift")
+def bit_shift(node: Node, a: Value, b: Value, *, direction: str) -> Value:
+    kernels = {"LEFT": "np.left_shift", "RIGHT": "np.right_shift"}
+    return _binary(choice("direction", direction, kernels), node, a, b)
+
+
+@operator("Mean", wide=True)
+def mean(node: Node, first: Value, *rest: Value) -> Value:
+    return node.divide(_variadic("np.add", node, first, *rest), 1 + len(rest))
+
+
+@operator("IsInf", wide=True)
+def is_inf(node: Node, x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Value:
+    if detect_negative and detect_positive:
+        return node.emit("np.isinf", x)
+    sought = math.inf if detect_positive else -math.inf if detect_negative else math.nan
+    return node.emit("np.equal", x, sought)
+
+
+@operator("Clip")
+def clip_6(node: Node, x: Value, *, min: float = -_LARGEST, max: float = _LARGEST) -> Value:
+    return node.emit("np.clip", x, min, max)
+
+
+@operator("Clip", since=11)
+def clip_11(node: Node, x: Value, low: Value | None = None, high: Value | None = None) -> Value:
+    for kernel, limit in (("np.maximum", low), ("np.minimum", high)):
+        x = x if limit is None else _binary(kernel, node, x, node.scalar(limit))
+    return x
+
+
+@operator("Einsum", wide=True)
+def einsum(node: Node, first: Value, *rest: Value, equation: str) -> Value:
+    same_dtype(first, *rest)
+    return node.emit("np.einsum", first, *rest, subscripts=equation.replace(" ", ""))
+
+
+@operator("Det", wide=True)
+def det(node: Node, x: Value) -> Value:
+    return node.emit("np.linalg.det", x)
 
 
 @operator("Pow")
@@ -69,7 +153,7 @@ def power(node: Node, x: Value, y: Value) -> Value:
     """The result has the base's type, whatever the exponent's."""
     base = dtype(x)
     if y.constant is not None and y.constant.ndim == 0 and y.constant == 2:
-        return node.emit("np.square", x)
+        return node.cast(node.emit("np.square", x), base)
     if dtypes.is_float(base):
         # An exponent may be too precise, or too large, for a narrow base's type.
         wide = base if base.itemsize >= 4 or dtype(y) == base else dtypes.F32
@@ -103,9 +187,8 @@ def gemm(
         return node.emit("np.multiply", node.cast(x, real), node.constant(factor, real))
 
     same_dtype(a, b, c or a)
+    a, b = (x if rank(x) is not None else node.with_rank(x, 2) for x in (a, b))
     count = rank(a)
-    if transA and count is None:
-        raise RuleError("transA needs an input of known rank")
     swapped = [*range((count or 0) - 2), -1, -2]
     left = node.emit("np.transpose", a, axes=swapped) if transA and count != 1 else a
     right = node.emit("np.transpose", b, axes=[1, 0]) if transB else b

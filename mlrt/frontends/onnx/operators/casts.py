@@ -1,4 +1,4 @@
-"""Constants, and conversions between element types."""
+"""Constants, ranges, and conversions between element types."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mlrt.frontends.onnx import tensors
-from mlrt.frontends.onnx.registry import Node, dtype, operator
+from mlrt.frontends.onnx.registry import Node, dtype, operator, same_dtype
 from mlrt.ir.graph import Value
 from mlrt_ops import dtypes
 from mlrt_ops.dtypes import F32, F64, I64, STRING, Array, DType
@@ -27,13 +27,45 @@ def constant(node: Node, **given: Any) -> Value:
         raise RuleError(f"needs exactly one value attribute, got {sorted(given)}")
     ((name, value),) = given.items()
     array = np.array(value, _CONSTANT_DTYPES[name]) if name in _CONSTANT_DTYPES else value
-    return node.builder.constant(array.view(), node.location)
+    return node.scope.constant(array.view(), node.location)
 
 
 @operator("ConstantOfShape")
 def constant_of_shape(node: Node, shape: Value, *, value: Array | None = None) -> Value:
     fill = np.zeros((), F32) if value is None else value.reshape(())
     return node.emit("np.full", node.constant(fill, fill.dtype), shape)
+
+
+@operator("Range")
+def range_(node: Node, start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
+    same_dtype(start, limit, delta)
+    bounds = [node.widened(node.scalar(x)) for x in (start, limit, delta)]
+    if dtypes.is_integer(dtype(start)):
+        return node.emit("np.arange", *bounds)
+    first, last, step = (node.cast(x, F64) for x in bounds)
+    node.require(node.emit("np.not_equal", step, 0), "the step of a range cannot be 0")
+    count = node.emit("np.ceil", node.divide(node.subtract(last, first), step))
+    steps = node.cast(node.arange(node.cast(count, I64)), F64)
+    return node.cast(node.add(node.multiply(steps, step), first), dtype(start))
+
+
+@operator("EyeLike")
+def eye_like(node: Node, x: Value, *, k: int = 0, **given: int) -> Value:
+    target = output_dtype(dtype(x), **given)
+    rows, columns = (node.arange(node.size(node.with_rank(x, 2), axis)) for axis in (0, 1))
+    return node.cast(node.equal(node.add(node.index(rows, ":, None"), k), columns), target)
+
+
+def output_dtype(default: DType, *, dtype: int | None = None) -> DType:
+    return default if dtype is None else tensors.dtype_of(dtype)
+
+
+@operator("BitCast")
+def bit_cast(node: Node, x: Value, *, to: int) -> Value:
+    target = tensors.dtype_of(to)
+    if tensors.bits(target) != tensors.bits(dtype(x)):
+        raise RuleError(f"{dtype(x)} and {target} differ in width")
+    return node.emit("np.view", x, dtype=target)
 
 
 @operator("Cast")

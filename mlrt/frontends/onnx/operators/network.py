@@ -1,26 +1,39 @@
-"""Convolution, pooling, normalisation and activations."""
+"""Convolution and pooling."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
-from mlrt.frontends.onnx import tensors
-from mlrt.frontends.onnx.operators.layout import flatten
-from mlrt.frontends.onnx.registry import Node, dtype, operator, rank
+import numpy as np
+
+from mlrt.frontends.onnx.operators.normalization import per_channel
+from mlrt.frontends.onnx.registry import Ints, Node, choice, dtype, operator, rank, shape
 from mlrt.ir.graph import Value
 from mlrt_ops import dims
 from mlrt_ops.types import RuleError
-
-Ints = list[int] | None
 
 
 def _padding(auto_pad: str, pads: Ints) -> dict[str, Any]:
     if auto_pad in ("NOTSET", ""):
         return {"pads": pads}
-    if auto_pad not in ("VALID", "SAME_UPPER", "SAME_LOWER"):
-        raise RuleError(f"unknown auto_pad {auto_pad!r}")
-    return {} if auto_pad == "VALID" else {"padding": auto_pad.lower()}
+    kinds = {"VALID": None, "SAME_UPPER": "same_upper", "SAME_LOWER": "same_lower"}
+    return {"padding": choice("auto_pad", auto_pad, kinds)}
+
+
+def _fitted(node: Node, x: Value, w: Value, kernel_shape: Ints) -> list[Value]:
+    """The input and the weights, each with the rank that the other or the kernel implies."""
+    taps = getattr(w.type, "shape", ())[2:]
+    if kernel_shape and taps:
+        if len(taps) != len(kernel_shape) or any(map(dims.differ, taps, kernel_shape)):
+            raise RuleError(f"kernel_shape {kernel_shape} does not match the weights, {w.type}")
+    count = rank(w) or rank(x)
+    return [v if count is None or rank(v) is not None else node.with_rank(v, count) for v in (x, w)]
+
+
+def _biased(node: Node, y: Value, bias: Value | None) -> Value:
+    return y if bias is None else node.add(y, per_channel(node, bias, y))
 
 
 @operator("Conv")
@@ -37,47 +50,115 @@ def conv(
     pads: Ints = None,
     strides: Ints = None,
 ) -> Value:
-    taps = getattr(w.type, "shape", ())[2:]
-    if (
-        kernel_shape
-        and taps
-        and (len(taps) != len(kernel_shape) or any(map(dims.differ, taps, kernel_shape)))
-    ):
-        raise RuleError(f"kernel_shape {kernel_shape} does not match the weights, {w.type}")
-    y = node.emit(
-        "nn.conv",
-        x,
-        w,
-        strides=strides,
-        dilations=dilations,
-        groups=group,
-        **_padding(auto_pad, pads),
-    )
-    if b is None:
-        return y
-    if count := rank(w) or rank(x):
-        ones = node.constant([1] * (count - 2))
-    else:
-        ones = node.emit("np.minimum", node.sizes(w, start=2), node.constant(1))
-    shape = node.emit("np.concatenate", node.sizes(w, end=1), ones)
-    return node.emit("np.add", y, node.emit("np.reshape", b, shape))
+    window = {"strides": strides, "dilations": dilations, **_padding(auto_pad, pads)}
+    y = node.emit("nn.conv", *_fitted(node, x, w, kernel_shape), groups=group, **window)
+    return _biased(node, y, b)
 
 
-@operator("MaxPool")
-def max_pool(
+@operator("ConvTranspose")
+def conv_transpose(
     node: Node,
     x: Value,
+    w: Value,
+    b: Value | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = None,
+    group: int = 1,
+    kernel_shape: Ints = None,
+    output_padding: Ints = None,
+    output_shape: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Value:
+    x, w = _fitted(node, x, w, kernel_shape)
+    window = _padding(auto_pad, pads)
+    if output_shape:  # The pads follow from it. Some exporters put the batch and channels first.
+        padding = "same_upper" if auto_pad == "SAME_UPPER" else "same_lower"
+        window = {"padding": padding, "size": output_shape[2 - len(shape(x)) :]}
+    window |= {"strides": strides, "dilations": dilations, "output_padding": output_padding}
+    return _biased(node, node.emit("nn.conv_transpose", x, w, groups=group, **window), b)
+
+
+@operator("DeformConv", wide=True)
+def deform_conv(
+    node: Node,
+    x: Value,
+    w: Value,
+    offset: Value,
+    b: Value | None = None,
+    mask: Value | None = None,
+    *,
+    dilations: Ints = None,
+    group: int = 1,
+    kernel_shape: Ints = None,
+    offset_group: int = 1,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Value:
+    x, w = _fitted(node, x, w, kernel_shape)
+    count = len(shape(w)) - 2
+    offset = node.with_rank(offset, count + 2)
+    batch, taps, outputs = node.size(x, 0), node.sizes(w, start=2), node.sizes(offset, start=2)
+    tap_count, pixels = (node.emit("np.prod", sizes) for sizes in (taps, outputs))
+
+    def lattice(sizes: Value, steps: Ints) -> Value:
+        """Every point's coordinates, as (axis, point)."""
+        points = node.emit("np.nonzero", node.emit("np.full", 1, sizes))
+        return node.multiply(points, node.reshape(node.constant(steps or [1] * count), count, 1))
+
+    corners = node.subtract(lattice(outputs, strides), node.constant([[n] for n in (pads or [0] * count)[:count]]))
+    within = node.index(node.emit("np.transpose", lattice(taps, dilations)), "..., None")
+    images = node.multiply(batch, offset_group)
+    shifts = node.reshape(offset, images, tap_count, count, pixels)
+    points = node.add(shifts, node.cast(node.add(within, corners), dtype(x)))
+    depth = node.divide(node.size(x, 1), offset_group)
+    columns = node.emit(
+        "nn.sample",
+        node.reshape(x, images, depth, node.sizes(x, start=2)),
+        node.emit("np.transpose", points, axes=[0, 1, 3, 2]),
+    )
+    if mask is not None:
+        columns = node.multiply(columns, node.reshape(mask, images, 1, tap_count, pixels))
+    rows = node.multiply(node.size(w, 1), tap_count)
+    filters = node.reshape(w, group, node.divide(node.size(w, 0), group), rows)
+    y = node.emit("np.matmul", filters, node.reshape(columns, batch, group, rows, pixels))
+    return _biased(node, node.reshape(y, batch, node.size(w, 0), outputs), b)
+
+
+@operator("Col2Im")
+def col2im(
+    node: Node,
+    x: Value,
+    image_shape: Value,
+    block_shape: Value,
+    *,
+    dilations: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Value:
+    window = {"strides": strides, "dilations": dilations, "pads": pads}
+    return node.emit("nn.fold", x, image_shape, block_shape, **window)
+
+
+def _pool(
     *,
     kernel_shape: list[int],
     auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
     dilations: Ints = None,
     pads: Ints = None,
-    storage_order: int = 0,
     strides: Ints = None,
-) -> Sequence[Value]:
+) -> dict[str, Any]:
+    """The attributes that the pooling operators share, as the kernels take them."""
     window = {"window": kernel_shape, "strides": strides, "dilations": dilations}
-    given = {**window, **_padding(auto_pad, pads), "ceil_mode": bool(ceil_mode)}
+    return {**window, **_padding(auto_pad, pads), "ceil_mode": bool(ceil_mode)}
+
+
+@operator("MaxPool")
+def max_pool(node: Node, x: Value, *, storage_order: int = 0, **attributes: Any) -> Sequence[Value]:
+    given = _pool(**attributes)
+    x = node.with_rank(x, len(given["window"]) + 2)
     results = [node.emit("nn.max_pool", x, **given)]
     if any(node.outputs[1:]):
         results.append(
@@ -86,54 +167,50 @@ def max_pool(
     return results
 
 
-@operator("Softmax")
-def softmax_1(node: Node, x: Value, *, axis: int = 1) -> Value:
-    """Over all the axes from `axis` on, taken together."""
-    count = rank(x)
-    if count is not None and not -count <= axis < count:
-        raise RuleError(f"axis {axis} is out of range for {count} dimensions")
-    if axis == -1 or axis + 1 == count:
-        return node.emit("nn.softmax", x)
-    return node.emit(
-        "np.reshape", node.emit("nn.softmax", flatten(node, x, axis=axis)), node.sizes(x)
-    )
+@operator("AveragePool")
+def average_pool(node: Node, x: Value, *, count_include_pad: int = 0, **attributes: Any) -> Value:
+    given = _pool(**attributes)
+    x = node.with_rank(x, len(given["window"]) + 2)
+    return node.emit("nn.average_pool", x, count_padding=bool(count_include_pad), **given)
 
 
-@operator("Softmax", since=13)
-def softmax_13(node: Node, x: Value, *, axis: int = -1) -> Value:
-    return node.emit("nn.softmax", x, axis=axis)
+@operator("LpPool", wide=True)
+def lp_pool(node: Node, x: Value, *, p: int = 2, **attributes: Any) -> Value:
+    given = _pool(**attributes)
+    powers = node.emit("np.power", node.emit("np.abs", x), p)
+    return node.emit("np.power", node.emit("nn.sum_pool", powers, **given), 1 / p)
 
 
-@operator("Gelu", since=20)
-def gelu(node: Node, x: Value, *, approximate: str = "none") -> Value:
-    return node.emit("nn.gelu", x, approximate=approximate)
+def _global_pool(kernel: str, node: Node, x: Value, /) -> Value:
+    return node.emit(kernel, x, node.index(node.arange(node.size(node.sizes(x), 0)), "2:"), keepdims=True)
 
 
-@operator("LayerNormalization", since=17)
-def layer_normalization(
+operator("GlobalAveragePool")(functools.partial(_global_pool, "np.mean"))
+operator("GlobalMaxPool")(functools.partial(_global_pool, "nn.reduce_max"))
+
+
+@operator("GlobalLpPool", wide=True)
+def global_lp_pool(node: Node, x: Value, *, p: int = 2) -> Value:
+    powers = node.emit("np.power", node.emit("np.abs", x), p)
+    return node.emit("np.power", _global_pool("np.sum", node, powers), 1 / p)
+
+
+@operator("MaxUnpool")
+def max_unpool(
     node: Node,
     x: Value,
-    scale: Value,
-    b: Value | None = None,
+    indices: Value,
+    output_shape: Value | None = None,
     *,
-    axis: int = -1,
-    epsilon: float = 1e-5,
-    stash_type: int = 1,
-) -> Sequence[Value]:
-    bias = b or node.constant(0, dtype(x))
-    results = [node.emit("nn.layer_norm", x, scale, bias, axis=axis, epsilon=epsilon)]
-    if any(node.outputs[1:]):
-        count = 0 if axis < 0 else rank(x)
-        if count is None:
-            raise RuleError("its statistics need an input of known rank, or a negative axis")
-        over = {"axis": list(range(axis, count)), "keepdims": True}
-        stashed = node.cast(x, tensors.dtype_of(stash_type))
-        mean = node.emit("np.mean", stashed, **over)
-        variance = node.emit(
-            "np.mean", node.emit("np.square", node.emit("np.subtract", stashed, mean)), **over
-        )
-        deviation = node.emit(
-            "np.sqrt", node.emit("np.add", variance, node.constant(epsilon, dtype(stashed)))
-        )
-        results += [mean, node.emit("np.reciprocal", deviation)]
-    return results
+    kernel_shape: list[int],
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Value:
+    count = len(kernel_shape)
+    if output_shape is None:
+        margins = np.reshape(pads or [0] * 2 * count, (2, count)).sum(0)
+        steps = node.multiply(node.subtract(node.sizes(x, start=2), 1), strides or [1] * count)
+        spatial = node.add(steps, (kernel_shape - margins).tolist())
+        output_shape = node.vector(node.sizes(x, end=2), spatial)
+    blank = node.emit("np.full", node.zero(dtype(x)), node.emit("np.prod", output_shape))
+    return node.reshape(node.emit("np.setitem", blank, x, indices, key="?"), output_shape)

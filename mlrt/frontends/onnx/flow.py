@@ -1,0 +1,162 @@
+"""Branches and loops, from Python functions that build their bodies.
+
+Bodies use outer values freely; those become arguments.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import attrs
+
+from mlrt.frontends.onnx.registry import Node, dtype
+from mlrt.frontends.onnx.scope import Mismatch, Scope, known
+from mlrt.ir.control import INDEX
+from mlrt.ir.graph import Value
+from mlrt_ops import dims, dtypes, types
+from mlrt_ops.dims import Dim, Sym
+from mlrt_ops.types import ListType, RuleError, TensorType, Type
+
+Branch: TypeAlias = Callable[[Node], Sequence[Value]]
+
+
+def _inside(node: Node, rename: Callable[[Type], Type] = types.public) -> Node:
+    return attrs.evolve(node, scope=Scope(node.scope.functions, node.location, rename))
+
+
+def choose(node: Node, selector: Value, branches: Sequence[Branch]) -> Sequence[Value]:
+    """The results of one branch. A boolean selects the second when it is true.
+
+    A branch that does not fit the types at hand is an error only in a run that takes it.
+    """
+    selector = node.scalar(selector)
+    if (index := known(selector)) is not None and 0 <= int(index) < len(branches):
+        return branches[int(index)](node)
+    built: dict[int, tuple[Scope, list[Value]]] = {}
+    failed: dict[int, Mismatch] = {}
+    for number, branch in enumerate(branches):
+        inner = _inside(node)
+        try:
+            built[number] = inner.scope, list(map(inner.scope.local, branch(inner)))
+        except Mismatch as error:
+            failed[number] = error
+        except RuleError as error:
+            failed[number] = Mismatch(str(node.location.error(str(error))))
+    if not built:
+        raise failed[len(branches) // 2]
+    for number, failure in failed.items():
+        node.require(node.emit("np.not_equal", selector, number), str(failure))
+    shared = list(dict.fromkeys(x for scope, _ in built.values() for x in scope.captured))
+    callees = {
+        number: scope.finish("branch", list(map(scope.local, shared)), results)
+        for number, (scope, results) in built.items()
+    }
+    first = next(iter(callees.values()))
+    if len(callees) == 1:
+        return node.scope.emit("mlrt.call", shared, {"callee": first}, node.location)
+    if dtype(selector) == dtypes.BOOL:
+        both = {"then": callees[1], "else": callees[0]}
+        return node.scope.emit("mlrt.cond", [selector, *shared], both, node.location)
+    table = {"branches": [callees.get(number, first) for number in range(len(branches))]}
+    return node.scope.emit("mlrt.case", [selector, *shared], table, node.location)
+
+
+@attrs.frozen
+class Trip:
+    """What one trip round a loop gives."""
+
+    carried: Sequence[Value]
+    rows: Sequence[Value] = ()  # Each is collected over all trips.
+    again: Value | None = None
+
+
+@attrs.frozen
+class Rows:
+    """What a loop collected."""
+
+    items: Value
+    shape: Sequence[Dim] | None  # Of one item on the first trip, in the sizes outside the loop.
+    dtype: dtypes.DType
+
+    def stacked(self, node: Node, axis: int = 0, declared: Type | None = None) -> Value:
+        """After no trips, a size that only a trip could have told is as `declared`, or else 0."""
+        stated = declared.shape if isinstance(declared, TensorType) else ()
+        sizes = list(stated if self.shape is None else self.shape)
+        for index, size in enumerate(sizes):
+            if self.shape is None or node.scope.sizes([size], node.location) is None:
+                hint = stated[index] if len(stated) == len(sizes) else 0
+                sizes[index] = hint if isinstance(hint, int) else 0
+        sizes.insert(axis % (len(sizes) + 1), 0)
+        empty = node.emit("np.full", node.zero(self.dtype), node.scope.sizes(sizes, node.location))
+        return node.emit("mlrt.list_stack", self.items, empty, axis=axis)
+
+
+def repeat(
+    node: Node,
+    body: Callable[[Node, Value, Sequence[Value]], Trip],
+    initial: Sequence[Value],
+    count: Value | None,
+    condition: Value | None = None,
+) -> tuple[Sequence[Value], list[Rows]]:
+    """Loop over `body(node, index, carried)`, at most `count` times, if `condition` holds."""
+    # A carried value may change shape, so its type widens until the body keeps within it.
+    declared = [types.anonymous(x.type) for x in initial]
+    while True:
+        inner = _inside(node, types.anonymous)
+        scope = inner.scope
+        index, *carried = map(scope.parameter, [INDEX, *declared])
+        trip = body(inner, index, carried)
+        updated, rows = (list(map(scope.local, part)) for part in (trip.carried, trip.rows))
+        wider = [
+            types.anonymous(types.either(type, x.type))
+            for type, x in zip(declared, updated, strict=True)
+        ]
+        if wider == declared:
+            break
+        declared = wider
+    elements = [types.anonymous(row.type) for row in rows]
+    lists = [scope.parameter(ListType(element)) for element in elements]
+    longer = [inner.emit("mlrt.list_append", *pair) for pair in zip(lists, rows, strict=True)]
+    following = inner.add(index, 1)
+    again = scope.local(_goes_on(inner, following, count, trip.again))
+    outer = list(scope.captured)
+    fixed = list(map(scope.local, outer))
+    callee = scope.finish(
+        "body", [index, *carried, *lists, *fixed], [following, *updated, *longer, *fixed, again]
+    )
+    zero = node.constant(0)
+    empty = [node.emit("mlrt.list", element=element) for element in elements]
+    operands = [_goes_on(node, zero, count, condition), zero, *initial, *empty, *outer]
+    results = node.scope.emit("mlrt.while", operands, {"body": callee}, node.location)[1:]
+    sizes = _sizes_outside([*carried, *fixed], map(node.scope.local, [*initial, *outer]))
+    collected = [
+        Rows(items, _renamed(row.type, sizes), dtype(row))
+        for items, row in zip(results[len(initial) :], rows, strict=False)
+    ]
+    return results[: len(initial)], collected
+
+
+def _goes_on(node: Node, index: Value, count: Value | None, condition: Value | None) -> Value:
+    if count is None:
+        return node.constant(True, dtypes.BOOL) if condition is None else node.scalar(condition)
+    within = node.emit("np.less", index, count)
+    if condition is None or (known(condition) is not None and known(condition)):
+        return within
+    return node.emit("np.logical_and", within, node.scalar(condition))
+
+
+def _sizes_outside(params: Sequence[Value], arguments: Any) -> dict[str, Dim]:
+    return {
+        inside.name: outside
+        for param, argument in zip(params, arguments, strict=True)
+        if isinstance(param.type, TensorType)
+        for inside, outside in zip(param.type.shape, argument.type.shape, strict=True)
+        if isinstance(inside, Sym) and inside.name
+    }
+
+
+def _renamed(type: Type, sizes: dict[str, Dim]) -> list[Dim] | None:
+    if not isinstance(type, TensorType):
+        return None
+    return [dims.substitute(size, sizes) for size in type.shape]

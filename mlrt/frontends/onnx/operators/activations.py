@@ -1,0 +1,70 @@
+"""Activations. The standard's own bodies serve for Elu, HardSigmoid and most others."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+from mlrt.frontends.onnx.operators.layout import flatten
+from mlrt.frontends.onnx.registry import Node, dtype, operator, rank, same_dtype
+from mlrt.ir.graph import Value
+from mlrt_ops import rules
+
+
+@operator("Gelu", since=20)
+def gelu(node: Node, x: Value, *, approximate: str = "none") -> Value:
+    return node.emit("nn.gelu", x, approximate=approximate)
+
+
+@operator("PRelu")
+def prelu(node: Node, x: Value, slope: Value) -> Value:
+    same_dtype(x, slope)
+    return node.emit("np.where", node.emit("np.less", x, 0), node.multiply(x, slope), x)
+
+
+@operator("LeakyRelu")
+def leaky_relu(node: Node, x: Value, *, alpha: float = 0.01) -> Value:
+    return prelu(node, x, node.constant(alpha, dtype(x)))
+
+
+@operator("Softplus", wide=True)
+def softplus(node: Node, x: Value) -> Value:
+    tail = node.emit("np.exp", node.emit("np.negative", node.emit("np.abs", x)))
+    return node.add(node.emit("nn.relu", x), node.emit("np.log1p", tail))
+
+
+def _softmax(node: Node, x: Value, axis: int) -> Value:
+    return node.emit("nn.softmax", x, axis=axis)
+
+
+def _log_softmax(node: Node, x: Value, axis: int) -> Value:
+    wide, over = node.widened(x), {"axis": axis, "keepdims": True}
+    shifted = node.subtract(wide, node.emit("nn.reduce_max", wide, **over))
+    total = node.emit("np.sum", node.emit("np.exp", shifted), **over)
+    return node.cast(node.subtract(shifted, node.emit("np.log", total)), dtype(x))
+
+
+def _hardmax(node: Node, x: Value, axis: int) -> Value:
+    best = node.emit("np.argmax", x, axis=axis, keepdims=True)
+    zeros = node.emit("np.full", node.zero(dtype(x)), node.sizes(x))
+    return node.emit("np.put_along_axis", zeros, best, node.constant(1, dtype(x)), axis=axis)
+
+
+Rowwise = Callable[[Node, Value, int], Value]
+
+
+def _from_axis_on(function: Rowwise, node: Node, x: Value, /, *, axis: int = 1) -> Value:
+    """Before opset 13, over all the axes from `axis` on, taken together."""
+    count = rank(x)
+    if axis == -1 or (count is not None and rules.normalize_axis(axis, count) == count - 1):
+        return function(node, x, -1)
+    return node.reshape(function(node, flatten(node, x, axis=axis), -1), node.sizes(x))
+
+
+def _along_axis(function: Rowwise, node: Node, x: Value, /, *, axis: int = -1) -> Value:
+    return function(node, x, axis)
+
+
+for _name, _function in {"Softmax": _softmax, "LogSoftmax": _log_softmax, "Hardmax": _hardmax}.items():
+    operator(_name)(functools.partial(_from_axis_on, _function))
+    operator(_name, since=13)(functools.partial(_along_axis, _function))

@@ -1,0 +1,154 @@
+"""A function being built from a graph, which may use the values of the graphs around it.
+
+What is known while importing is worked out at once, because ranks, axes and the choice of a
+branch hang on it, and those fix the types of functions before any pass runs.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from mlrt.errors import ProgramError
+from mlrt.ir.builder import Builder
+from mlrt.ir.effects import droppable
+from mlrt.ir.graph import Function, Location, Op, Port, Signature, Value, output_name
+from mlrt_ops import dims, types
+from mlrt_ops.attributes import Attributes, FunctionRef
+from mlrt_ops.dims import UNKNOWN, Dim, Sym
+from mlrt_ops.dtypes import Array
+from mlrt_ops.kernel import Kernel
+from mlrt_ops.types import TensorType, Type
+
+_FOLDED_ELEMENTS = 256  # Enough for shapes, pads and scales. The passes fold weights.
+
+
+class Mismatch(ProgramError):
+    """An operator does not fit its operands. That is no fault in a branch that is never taken."""
+
+
+def known(x: Value) -> Array | None:
+    """The elements of `x`, if they are the same in every run."""
+    if x.constant is not None:
+        return x.constant
+    type: Any = x.type
+    if getattr(type, "values", None) is None or dims.static_size(type.values) is None:
+        return None
+    return np.array(type.values, type.dtype).reshape(type.shape)
+
+
+def _is_small(type: Type) -> bool:
+    size = dims.static_size(type.shape) if isinstance(type, TensorType) else None
+    return size is not None and size <= _FOLDED_ELEMENTS
+
+
+@attrs.frozen
+class Functions:
+    """The finished functions of a model."""
+
+    made: dict[str, Function] = attrs.Factory(dict)
+    signatures: dict[str, Signature] = attrs.Factory(dict)
+
+
+class Scope:
+    def __init__(
+        self, functions: Functions, place: Location, rename: Callable[[Type], Type] = types.public
+    ) -> None:
+        """`rename` gives the type that a value from outside has in here."""
+        self.functions, self._place, self._rename = functions, place, rename
+        self._builder = Builder(Signature("", (), (), place), functions.signatures)
+        self._local: dict[Value, Value] = {}
+        self.captured: list[Value] = []  # The outside values that must be passed in.
+
+    def parameter(self, type: Type) -> Value:
+        return self._own(self._builder.parameter(type))
+
+    def constant(self, array: Any, place: Location) -> Value:
+        return self._own(self._builder.constant(array, place))
+
+    def local(self, x: Value) -> Value:
+        """What stands for `x` in this function."""
+        if x not in self._local:
+            if (array := known(x)) is not None:
+                self._local[x] = self.constant(array, x.op.location if x.op else self._place)
+            else:
+                self._local[x] = self.parameter(self._rename(x.type))
+                self.captured.append(x)
+        return self._local[x]
+
+    def emit(
+        self,
+        name: str,
+        operands: Sequence[Value],
+        given: Attributes,
+        place: Location,
+        declared: Sequence[Type] | None = None,
+    ) -> list[Value]:
+        try:
+            results = self._builder.emit(name, [*map(self.local, operands)], given, place, declared)
+        except ProgramError as error:
+            raise Mismatch(str(error)) from None
+        folded = self._folded(self._builder.ops[-1])
+        return [*map(self._own, results)] if folded is None else [self.constant(folded, place)]
+
+    def sizes(self, sizes: Sequence[Dim], place: Location) -> Value | None:
+        """A vector that holds these dimensions, unless one is unknown."""
+        if dims.static_size(tuple(sizes)) is not None:
+            return self.constant(np.array(sizes, np.int64), place)
+        names = sorted({name for size in sizes if isinstance(size, Sym) for name in size.names})
+        if UNKNOWN in sizes or not all(name in self._builder.sources for name in names):
+            return None
+        sources: Any = [self._builder.sources[name] for name in names]
+        starts = itertools.accumulate((x.type.rank for x, _ in sources), initial=0)
+        spelled = {n: f"d{at + s[1]}" for n, s, at in zip(names, sources, starts, strict=False)}
+        given = {"sizes": [dims.spell(size, spelled) for size in sizes]}
+        return self.emit("mlrt.dims", [x for x, _ in sources], given, place)[0]
+
+    def finish(self, stem: str, params: Sequence[Value], returns: Sequence[Value]) -> FunctionRef:
+        """Make it a private function, whose name starts with `stem`."""
+        name = f"{stem}_{len(self.functions.made)}"
+        inputs = {f"input_{index}": value for index, value in enumerate(params)}
+        outputs = {output_name(index): value for index, value in enumerate(returns)}
+        self.define(name, inputs, outputs, exported=False)
+        return FunctionRef(name)
+
+    def define(
+        self, name: str, inputs: dict[str, Value], outputs: dict[str, Value], exported: bool
+    ) -> None:
+        params, results = (
+            tuple(Port(port, types.public(value.type)) for port, value in side.items())
+            for side in (inputs, outputs)
+        )
+        builder = self._builder
+        builder.signature = Signature(name, params, results, self._place, exported)
+        builder.params = list(inputs.values())
+        self.functions.made[name] = builder.finish(list(outputs.values()), self._place)
+        self.functions.signatures[name] = builder.signature
+
+    def _own(self, x: Value) -> Value:
+        self._local[x] = x
+        return x
+
+    @staticmethod
+    def _folded(op: Op) -> Array | None:
+        if not (droppable(op) and _is_small(op.results[0].type)):
+            return None
+        assert isinstance(op.definition, Kernel)
+        if (array := known(op.results[0])) is not None:
+            return array
+        arrays = [known(x) if _is_small(x.type) else None for x in op.operands]
+        if any(array is None for array in arrays):
+            return None
+        data, attributes = op.definition.resolve(op.operand_types, op.attributes)
+        work = op.definition.work(data, op.results[0].type, attributes)  # type: ignore[arg-type]
+        if not isinstance(work.picoseconds, int) or work.picoseconds > 10**8:
+            return None
+        try:
+            with np.errstate(all="ignore"):
+                return np.asarray(op.definition.bind(op.operand_types, op.attributes)(*arrays))
+        except Exception:
+            return None  # If the op ever runs, it reports this itself.

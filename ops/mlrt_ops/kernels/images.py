@@ -1,0 +1,45 @@
+"""Decodes image files, with Pillow."""
+
+from __future__ import annotations
+
+import importlib
+import io
+
+import numpy as np
+
+from mlrt_ops.attributes import BOOL
+from mlrt_ops.dims import UNKNOWN
+from mlrt_ops.dtypes import Array, DType
+from mlrt_ops.kernel import define, example, tensor_rule
+from mlrt_ops.types import RuleError
+from mlrt_ops.work import per_operand
+
+_FORMATS = ("BMP", "JPEG", "JPEG2000", "PNG", "PPM", "TIFF", "WEBP")
+
+
+def _decode(data: Array, gray: bool) -> Array:
+    nothing = np.empty((0, 0, 1 if gray else 3), np.uint8)
+    if not data.size:
+        return nothing
+    pillow = importlib.import_module("PIL.Image")
+    try:
+        with pillow.open(io.BytesIO(data.tobytes()), formats=_FORMATS) as image:
+            return np.atleast_3d(np.array(image.convert("L" if gray else "RGB")))
+    except (OSError, SyntaxError, ValueError):
+        return nothing
+
+
+def _bytes(data: DType, gray: bool) -> DType:
+    if data != np.uint8:
+        raise RuleError("needs the bytes of a file, as ui8")
+    return data
+
+
+define(
+    "nn.decode_image",  # To (height, width, channel). What is no image gives no pixels.
+    run=_decode,
+    rule=tensor_rule(lambda data, gray: (UNKNOWN, UNKNOWN, 1 if gray else 3), _bytes),
+    attributes={"gray": BOOL(False)},
+    work=per_operand(500),
+    examples=[example(np.zeros(0, np.uint8))],
+)

@@ -1,0 +1,32 @@
+"""Random numbers: uniform in [0, 1), or standard normal."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from mlrt_ops import dtypes
+from mlrt_ops.attributes import INT, SIZES, one_of
+from mlrt_ops.kernel import Effects, define, example, tensor_rule
+from mlrt_ops.work import Work
+
+
+def _random(shape: tuple[int, ...], distribution: str, seed: int | None) -> Any:
+    # Only the old generator promises the same numbers from a seed in every NumPy.
+    source: Any = np.random.default_rng() if seed is None else np.random.RandomState(seed % 2**32)
+    return source.random(shape) if distribution == "uniform" else source.standard_normal(shape)
+
+
+define(
+    "nn.random",  # Without a seed it differs each time that it runs, and with one it never does.
+    run=_random,
+    rule=tensor_rule(lambda shape, **_: shape, lambda **_: dtypes.F64),
+    arity=(0, 0),
+    attributes={"shape": SIZES, "distribution": one_of("uniform", "normal"), "seed": INT(None)},
+    effects=Effects(pure=False),
+    work=lambda _, result, given: Work(
+        result.size * (40 if given["distribution"] == "uniform" else 120) + 200_000
+    ),
+    examples=[example(shape=[2, 3]), example(np.array([4]), distribution="normal", seed=1)],
+)

@@ -1,0 +1,138 @@
+"""Kernels on strings, and on sequences of tokens."""
+
+from __future__ import annotations
+
+import functools
+import math
+import re
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from mlrt_ops import dtypes, rules
+from mlrt_ops.attributes import INT, STRING, at_least, one_of
+from mlrt_ops.dims import UNKNOWN, Shape
+from mlrt_ops.dtypes import Array, DType
+from mlrt_ops.kernel import define, example, tensor_rule
+from mlrt_ops.types import RuleError
+from mlrt_ops.work import per_operand, per_result
+
+_WORDS = np.array([["a b", "Cd"], ["", "e  f g"]], object)
+
+
+def _from_strings(result: DType) -> Callable[..., DType]:
+    def dtype(*operands: DType, **attributes: Any) -> DType:
+        if set(operands) != {dtypes.STRING}:
+            raise RuleError(f"needs strings, got {rules.listed(operands)}")
+        return result
+
+    return dtype
+
+
+def _each(function: Callable[[str], Any], x: Array, dtype: DType) -> Array:
+    return np.fromiter(map(function, x.flat), dtype, x.size).reshape(x.shape)
+
+
+define(
+    "nn.string_concat",
+    run=lambda a, b: np.asarray(np.add(a, b), object),
+    rule=tensor_rule(rules.broadcast, _from_strings(dtypes.STRING)),
+    arity=(2, 2),
+    work=per_result(400),
+    examples=[example(_WORDS, _WORDS[0])],
+)
+define(
+    "nn.string_case",
+    run=lambda x, case: _each(getattr(str, case), x, dtypes.STRING),
+    rule=tensor_rule(rules.same_shape, _from_strings(dtypes.STRING)),
+    attributes={"case": one_of("lower", "upper")},
+    work=per_result(700),
+    examples=[example(_WORDS, case="upper")],
+)
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled(pattern: str) -> re.Pattern[str]:
+    """Classes such as `\\w` hold ASCII alone, as in RE2."""
+    if re.search(r"\[:\^?[a-z]+:\]", pattern):  # Python would read these as plain characters.
+        raise RuleError("named classes such as [:alpha:] are not supported")
+    try:
+        return re.compile(pattern, re.ASCII)
+    except (re.error, RecursionError, OverflowError) as error:
+        raise RuleError(f"pattern {pattern[:80]!r} is not supported: {error}") from None
+
+
+def _matched(x: DType, pattern: str) -> DType:
+    _compiled(pattern)
+    return _from_strings(dtypes.BOOL)(x)
+
+
+define(
+    "nn.string_match",  # Whether the whole string matches.
+    run=lambda x, pattern: _each(_compiled(pattern).fullmatch, x, dtypes.BOOL),
+    rule=tensor_rule(rules.same_shape, _matched),
+    attributes={"pattern": STRING},
+    work=per_result(3000),
+    examples=[example(_WORDS, pattern=r"\w+")],
+)
+
+
+def _split(x: Array, delimiter: str, most: int, part: str) -> Array:
+    rows = [item.split(delimiter or None, most) for item in x.flat]
+    counts = np.array(list(map(len, rows)), dtypes.I64)
+    if part == "counts":
+        return counts.reshape(x.shape)
+    pieces = np.full((x.size, counts.max(initial=0)), "", object)
+    for target, row in zip(pieces, rows, strict=True):
+        target[: len(row)] = row
+    return pieces.reshape(*x.shape, pieces.shape[1])
+
+
+define(
+    "nn.string_split",  # With no delimiter, at runs of white space. Short rows end in "".
+    run=_split,
+    rule=tensor_rule(
+        lambda x, part, **_: x if part == "counts" else (*x, UNKNOWN),
+        lambda x, part, **_: _from_strings(dtypes.I64 if part == "counts" else x)(x),
+    ),
+    attributes={"delimiter": STRING(""), "most": INT(-1), "part": one_of("pieces", "counts")},
+    work=per_operand(8000),
+    examples=[example(_WORDS), example(_WORDS, delimiter=" ", part="counts")],
+)
+
+
+def _counted_shape(x: Shape, grams: Shape, skip: int) -> Shape:
+    if not x or len(grams) != 2:
+        raise RuleError(f"needs rows of tokens and a matrix, got {list(x)} and {list(grams)}")
+    return (*x[:-1], grams[0])
+
+
+def _count_ngrams(x: Array, grams: Array, skip: int) -> Array:
+    shape: Any = _counted_shape(x.shape, grams.shape, skip)
+    size = grams.shape[1]
+    places: dict[tuple[Any, ...], list[int]] = {}
+    for index, gram in enumerate(grams.tolist()):
+        places.setdefault(tuple(gram), []).append(index)
+    counts = np.zeros((math.prod(shape[:-1]), len(grams)), dtypes.I64)
+    for target, row in zip(counts, x.reshape(len(counts), x.shape[-1]).tolist(), strict=True):
+        seen: Counter[tuple[Any, ...]] = Counter()
+        for step in range(1, min(skip, len(row)) + 2 if size > 1 else 2):
+            seen.update(zip(*(row[at * step :] for at in range(size)), strict=False))
+        for gram in seen.keys() & places.keys():
+            target[places[gram]] = seen[gram]
+    return counts.reshape(shape)
+
+
+define(
+    # How often each row of the second operand occurs in each row of the first, with its tokens
+    # evenly spaced and up to `skip` others between them.
+    "nn.count_ngrams",
+    run=_count_ngrams,
+    rule=tensor_rule(_counted_shape, lambda *both, skip: dtypes.I64),
+    arity=(2, 2),
+    attributes={"skip": at_least(0)(0)},
+    work=per_operand(4000),
+    examples=[example(np.array([[1, 2, 1, 2]]), np.array([[1, 2], [1, 1]]), skip=1)],
+)
