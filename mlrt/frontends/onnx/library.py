@@ -36,10 +36,10 @@ def standard(name: str, domain: str, opset: int) -> Translator | defs.OpSchema |
     """An operator's translator, or else its schema if that has a function body."""
     if not 0 < opset <= NEWEST_OPSET:
         return None
-    has_schema = defs.has_schema(name, max(opset, 1 if domain else OLDEST_OPSET), domain)
-    if not domain and opset < OLDEST_OPSET:  # An older operator is fine if it has not changed.
-        if not has_schema or defs.get_schema(name, OLDEST_OPSET).since_version > opset:
-            return None
+    has_schema = defs.has(name, opset, domain)
+    old = not domain and opset < OLDEST_OPSET  # That is fine if the operator has not changed since.
+    if old and (not has_schema or defs.get_schema(name, OLDEST_OPSET).since_version > opset):
+        return None
     translator = None if domain else registry.translator_for(name, opset)
     if translator is not None or not has_schema:
         return translator
@@ -77,7 +77,7 @@ def standard_body(
             )
         except Exception as error:  # The C++ behind it raises several kinds.
             raise RuleError(str(error)) from None
-    body = onnx.FunctionProto.FromString(data)
+    body: onnx.FunctionProto = onnx.FunctionProto.FromString(data)
     if not body.node:
         raise RuleError("the standard does not define it for these attributes and inputs")
     return body

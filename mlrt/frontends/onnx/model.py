@@ -46,9 +46,10 @@ def _parse(path: Path) -> onnx.ModelProto:
     if kind := _IDENTIFIERS.get(data[4:8], "".join(other)):
         raise place.error(f"not an ONNX model: it is {kind}")
     try:
-        return onnx.ModelProto.FromString(data)
+        model: onnx.ModelProto = onnx.ModelProto.FromString(data)
     except DecodeError:
         raise place.error("not an ONNX model, or a truncated one: it does not parse") from None
+    return model
 
 
 def convert(model: onnx.ModelProto, name: str, path: Path | None = None) -> Module:

@@ -37,7 +37,7 @@ _OPERATORS: defaultdict[str, dict[int, Translator]] = defaultdict(dict)
 def operator(name: str, since: int = 1, wide: bool = False) -> Callable[[Given], Given]:
     """Register the translator that serves from opset `since` until a later one takes over.
 
-    A `wide` one sees floats narrower than float32 as float32, so that only its results round.
+    A `wide` one sees floats narrower than float32 as float32, which is both faster and more exact.
     """
 
     def register(translator: Given) -> Given:
@@ -56,7 +56,7 @@ def _in_float32(translator: Translator) -> Translator:
         results = [given] if isinstance(given, Value) else given
         if not dtypes.is_float(narrow):
             return results
-        return [node.cast(y, narrow) if dtypes.is_float(dtype(y)) else y for y in results]
+        return [node.narrowed(y, narrow) if dtypes.is_float(dtype(y)) else y for y in results]
 
     return translate
 
@@ -113,8 +113,18 @@ class Node:
         return x if found is not None and found == dtype else self.emit("np.astype", x, dtype=dtype)
 
     def widened(self, x: Value) -> Value:
-        narrow = dtypes.is_float(dtype(x)) and dtype(x).itemsize < 4
-        return self.cast(x, dtypes.F32) if narrow else x
+        """A narrow float in float32. If it was just `narrowed`, it is never rounded at all."""
+        if not (dtypes.is_float(dtype(x)) and dtype(x).itemsize < 4):
+            return x
+        if x not in self.scope.wide:
+            self.scope.wide[x] = self.cast(x, dtypes.F32)
+        return self.scope.wide[x]
+
+    def narrowed(self, x: Value, target: DType) -> Value:
+        y = self.cast(x, target)
+        if y is not x and dtype(x) == dtypes.F32:
+            self.scope.wide[y] = x
+        return y
 
     def checked(self, x: Value, type: Type) -> Value:
         """`x`, which the run refuses unless it is of this type."""

@@ -63,6 +63,7 @@ class Scope:
         self._builder = Builder(Signature("", (), (), place), functions.signatures)
         self._local: dict[Value, Value] = {}
         self.captured: list[Value] = []  # The outside values that must be passed in.
+        self.wide: dict[Value, Value] = {}  # The float32 forms of narrower floats.
 
     def parameter(self, type: Type) -> Value:
         return self._own(self._builder.parameter(type))

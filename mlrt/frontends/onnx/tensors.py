@@ -153,7 +153,11 @@ def _external_bytes(tensor: onnx.TensorProto, model: Path | None, needed: int) -
     if min(offset, length) < 0 or offset + length > size:
         with path.open("rb") as file:
             pointer = file.read(len(_LFS_POINTER)) == _LFS_POINTER
-        problem = "a Git LFS pointer; run `git lfs pull`" if pointer else f"truncated: it has only {size} bytes"
+        problem = (
+            "a Git LFS pointer; run `git lfs pull`"
+            if pointer
+            else f"truncated: it has only {size} bytes"
+        )
         raise RuleError(f"external data {location!r} is {problem}")
     with path.open("rb") as file:
         file.seek(offset)

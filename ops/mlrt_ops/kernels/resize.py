@@ -87,7 +87,7 @@ def cubic_weight(distance: Array, a: float) -> Array:
     return np.where(distance <= 1, near, np.where(distance < 2, far, 0))
 
 
-def _interpolate(x: Array, axis: int, at: Array, squeeze: float, given: Attributes) -> Array:
+def _interpolate(x: Array, axis: int, at: Array, squeeze: float, given: Attributes) -> Any:
     """`squeeze` below 1 widens the filter, so that shrinking does not alias."""
     reach = math.ceil((1 if given["mode"] == "linear" else 2) / squeeze)
     places = np.floor(at).astype(np.intp) + np.arange(1 - reach, reach + 1)[:, None]
@@ -105,7 +105,6 @@ def _interpolate(x: Array, axis: int, at: Array, squeeze: float, given: Attribut
         term = x.take(place, axis, mode="clip")
         term *= weight.reshape(-1, *[1] * (x.ndim - axis - 1))
         result = term if result is None else np.add(result, term, out=result)
-    assert result is not None
     return result
 
 
@@ -179,5 +178,5 @@ define(
     arity=(3, 3),
     attributes=_ATTRIBUTES,
     work=_work,
-    examples=[example((3, 4), np.float32([1, 0.6]), (0,), size=[3, 2], mode="linear")],
+    examples=[example((3, 4), np.array([1, 0.6]), (0,), size=[3, 2], mode="linear")],
 )

@@ -71,7 +71,7 @@ def _with_tuned_matmul(run: Callable[..., Array]) -> Callable[..., Tuned]:
                 product = tuned(team, a, b)
                 return matmul(a, b) if product is None else product
 
-            late = {"size": tuple(given.ravel().tolist()) for given in size}
+            late = {"size": tuple(size[0].ravel().tolist())} if size else {}
             return run(x, weights, multiply=multiply, **attributes | late)
 
         return convolve

@@ -11,18 +11,18 @@ from mlrt.ir.graph import Value
 from mlrt_ops import rules
 
 
-@operator("Gelu", since=20)
+@operator("Gelu", since=20, wide=True)
 def gelu(node: Node, x: Value, *, approximate: str = "none") -> Value:
     return node.emit("nn.gelu", x, approximate=approximate)
 
 
-@operator("PRelu")
+@operator("PRelu", wide=True)
 def prelu(node: Node, x: Value, slope: Value) -> Value:
     same_dtype(x, slope)
     return node.emit("np.where", node.emit("np.less", x, 0), node.multiply(x, slope), x)
 
 
-@operator("LeakyRelu")
+@operator("LeakyRelu", wide=True)
 def leaky_relu(node: Node, x: Value, *, alpha: float = 0.01) -> Value:
     return prelu(node, x, node.constant(alpha, dtype(x)))
 
@@ -34,14 +34,17 @@ def softplus(node: Node, x: Value) -> Value:
 
 
 def _softmax(node: Node, x: Value, axis: int) -> Value:
-    return node.emit("nn.softmax", x, axis=axis)
+    return node.narrowed(node.emit("nn.softmax", node.widened(x), axis=axis), dtype(x))
 
 
 def _log_softmax(node: Node, x: Value, axis: int) -> Value:
     wide, over = node.widened(x), {"axis": axis, "keepdims": True}
     shifted = node.subtract(wide, node.emit("nn.reduce_max", wide, **over))
-    total = node.emit("np.sum", node.emit("np.exp", shifted), **over)
-    return node.cast(node.subtract(shifted, node.emit("np.log", total)), dtype(x))
+    # The largest element adds 1 to the sum, which would swamp the others if they are tiny.
+    top = node.cast(node.emit("np.equal", shifted, 0), dtype(wide))
+    rest = node.emit("np.sum", node.subtract(node.emit("np.exp", shifted), top), **over)
+    rest = node.add(rest, node.subtract(node.emit("np.sum", top, **over), 1))
+    return node.narrowed(node.subtract(shifted, node.emit("np.log1p", rest)), dtype(x))
 
 
 def _hardmax(node: Node, x: Value, axis: int) -> Value:
@@ -65,6 +68,10 @@ def _along_axis(function: Rowwise, node: Node, x: Value, /, *, axis: int = -1) -
     return function(node, x, axis)
 
 
-for _name, _function in {"Softmax": _softmax, "LogSoftmax": _log_softmax, "Hardmax": _hardmax}.items():
+for _name, _function in {
+    "Softmax": _softmax,
+    "LogSoftmax": _log_softmax,
+    "Hardmax": _hardmax,
+}.items():
     operator(_name)(functools.partial(_from_axis_on, _function))
     operator(_name, since=13)(functools.partial(_along_axis, _function))

@@ -20,9 +20,7 @@ _UNARY = {
     **{name: f"np.{name.lower()}" for name in ("Abs", "Ceil", "Cos", "Exp", "Floor", "Log")},
     **{name: f"np.{name.lower()}" for name in ("Reciprocal", "Sign", "Sin", "Sqrt", "Tanh")},
     **{name: f"np.{name.lower()}" for name in ("Cosh", "Expm1", "IsNaN", "Log1p", "Sinh", "Tan")},
-    **{
-        f"A{name}": f"np.arc{name}" for name in ("cos", "cosh", "sin", "sinh", "tan", "tanh")
-    },
+    **{f"A{name}": f"np.arc{name}" for name in ("cos", "cosh", "sin", "sinh", "tan", "tanh")},
     "BitwiseNot": "np.invert",
     "Round": "np.rint",
     "Neg": "np.negative",
@@ -45,6 +43,8 @@ _BINARY = {
     "GreaterOrEqual": "np.greater_equal",
 }
 _VARIADIC = {"Max": "np.maximum", "Min": "np.minimum", "Sum": "np.add"}
+# These jump, so they must see a float16 as it is stored, and not as it was before rounding.
+_STEPS = {"Ceil", "Floor", "Round", "Sign", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
 
 
 def _unary(kernel: str, node: Node, x: Value, /) -> Value:
@@ -62,10 +62,10 @@ def _variadic(kernel: str, node: Node, first: Value, /, *rest: Value) -> Value:
 
 for _table, _translator in ((_UNARY, _unary), (_BINARY, _binary), (_VARIADIC, _variadic)):
     for _name, _kernel in _table.items():
-        operator(_name)(functools.partial(_translator, _kernel))
+        operator(_name, wide=_name not in _STEPS)(functools.partial(_translator, _kernel))
 
 
-@operator("Erf")
+@operator("Erf", wide=True)
 def erf(node: Node, x: Value) -> Value:
     real = x if dtypes.is_float(dtype(x)) else node.cast(x, dtypes.F64)  # Opset 9 allows integers.
     return node.cast(node.emit("nn.erf", real), dtype(x))
@@ -79,7 +79,11 @@ def equal(node: Node, a: Value, b: Value) -> Value:
 
 def _as_sizes(node: Node, result: Value, rule: Callable[..., Dim], *operands: Any) -> Value:
     """`result`, or if `rule` can work it out from sizes, a value whose sizes inference knows."""
-    if any(x is None for x in operands) or dtype(result) != dtypes.I64 or rank(result) not in (0, 1):
+    if (
+        any(x is None for x in operands)
+        or dtype(result) != dtypes.I64
+        or rank(result) not in (0, 1)
+    ):
         return result
     sizes = node.scope.sizes([rule(*each) for each in np.broadcast(*operands)], node.location)
     return result if sizes is None else sizes if rank(result) else node.scalar(sizes)
@@ -88,12 +92,13 @@ def _as_sizes(node: Node, result: Value, rule: Callable[..., Dim], *operands: An
 @operator("Where")
 def where(node: Node, condition: Value, x: Value, y: Value) -> Value:
     same_dtype(x, y)
-    result = node.emit("np.where", condition, x, y)
+    result = node.emit("np.where", condition, node.widened(x), node.widened(y))
+    result = node.narrowed(result, dtype(x))
     operands = known(condition), symbols(x), symbols(y)
     return _as_sizes(node, result, lambda taken, a, b: a if taken else b, *operands)
 
 
-@operator("Div")
+@operator("Div", wide=True)
 def div(node: Node, a: Value, b: Value) -> Value:
     same_dtype(a, b)
     return _as_sizes(node, node.divide(a, b), dims.exact_quotient, symbols(a), symbols(b))
@@ -117,8 +122,9 @@ def mean(node: Node, first: Value, *rest: Value) -> Value:
     return node.divide(_variadic("np.add", node, first, *rest), 1 + len(rest))
 
 
-@operator("IsInf", wide=True)
+@operator("IsInf")
 def is_inf(node: Node, x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Value:
+    x = node.cast(x, dtypes.F32) if dtypes.is_extension(dtype(x)) else x
     if detect_negative and detect_positive:
         return node.emit("np.isinf", x)
     sought = math.inf if detect_positive else -math.inf if detect_negative else math.nan
@@ -148,16 +154,14 @@ def det(node: Node, x: Value) -> Value:
     return node.emit("np.linalg.det", x)
 
 
-@operator("Pow")
+@operator("Pow", wide=True)
 def power(node: Node, x: Value, y: Value) -> Value:
     """The result has the base's type, whatever the exponent's."""
     base = dtype(x)
     if y.constant is not None and y.constant.ndim == 0 and y.constant == 2:
         return node.cast(node.emit("np.square", x), base)
     if dtypes.is_float(base):
-        # An exponent may be too precise, or too large, for a narrow base's type.
-        wide = base if base.itemsize >= 4 or dtype(y) == base else dtypes.F32
-        return node.cast(node.emit("np.power", node.cast(x, wide), node.cast(y, wide)), base)
+        return node.emit("np.power", x, node.cast(y, base))
     if dtypes.is_float(dtype(y)):
         return node.cast(node.emit("np.power", *(node.cast(v, dtypes.F64) for v in (x, y))), base)
     # NumPy refuses negative integer powers. Truncated, they are 0 unless the base is 1 or -1.
@@ -168,7 +172,7 @@ def power(node: Node, x: Value, y: Value) -> Value:
     return node.cast(node.emit("np.where", vanishes, zero, result), base)
 
 
-@operator("Gemm")
+@operator("Gemm", wide=True)
 def gemm(
     node: Node,
     a: Value,

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from mlrt.frontends.onnx import tensors
-from mlrt.frontends.onnx.registry import Node, dtype, operator, same_dtype
+from mlrt.frontends.onnx.registry import Node, choice, dtype, operator, same_dtype
 from mlrt.ir.graph import Value
 from mlrt_ops import dtypes
 from mlrt_ops.dtypes import F32, F64, I64, STRING, Array, DType
+from mlrt_ops.kernels import gguf
 from mlrt_ops.types import RuleError
 
 _CONSTANT_DTYPES = {
@@ -66,6 +67,17 @@ def bit_cast(node: Node, x: Value, *, to: int) -> Value:
     if tensors.bits(target) != tensors.bits(dtype(x)):
         raise RuleError(f"{dtype(x)} and {target} differ in width")
     return node.emit("np.view", x, dtype=target)
+
+
+@operator("DequantizePacked")
+def dequantize_packed(
+    node: Node, x: Value, *, format: str, shape: list[int], output_dtype: int = 1
+) -> Value:
+    name = choice("format", format, {f"gguf:{name}": name for name in gguf.FORMATS})
+    if not shape or min(shape) < 0 or shape[-1] % gguf.FORMATS[name][0]:
+        raise RuleError(f"rows of shape {shape} are not whole blocks of {format}")
+    y = node.emit("np.reshape", node.emit("nn.decode_gguf", x, format=name), shape=shape)
+    return node.cast(y, tensors.dtype_of(output_dtype))
 
 
 @operator("Cast")

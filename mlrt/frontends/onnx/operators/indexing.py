@@ -54,7 +54,9 @@ def _scatter(
     x_wide, updates = node.cast(x, wide), node.cast(updates, wide)
     ones = [node.emit("nn.expand", node.constant(1, wide), node.sizes(v)) for v in (x, updates)]
     total, counts = write(x_wide, updates, "add"), write(*ones, "add")
-    return node.cast(node.emit("np.floor_divide" if whole else "np.divide", total, counts), dtype(x))
+    return node.cast(
+        node.emit("np.floor_divide" if whole else "np.divide", total, counts), dtype(x)
+    )
 
 
 @operator("Scatter")
@@ -76,7 +78,9 @@ def scatter_nd(
     key = _columns(node, indices)
     if not key:  # Each empty tuple names the whole tensor.
         zeros = node.emit("np.full", 0, node.vector(node.sizes(indices, end=-1), 1))
-        return node.index(scatter_nd(node, node.index(x, "None"), zeros, updates, reduction=reduction), "0")
+        return node.index(
+            scatter_nd(node, node.index(x, "None"), zeros, updates, reduction=reduction), "0"
+        )
 
     def write(target: Value, values: Value, combine: str) -> Value:
         holes = ", ".join("?" * len(key))
@@ -114,7 +118,10 @@ def reverse_sequence(
     lengths, total = node.cast(lengths, dtypes.I64), node.size(x, time_axis)
     clipped = node.emit("np.clip", lengths, 0, total)
     node.require(node.emit("np.equal", lengths, clipped), "a sequence length is out of range")
-    ends, time = _along(node, lengths, batch_axis, 2), _along(node, node.arange(total), time_axis, 2)
+    ends, time = (
+        _along(node, lengths, batch_axis, 2),
+        _along(node, node.arange(total), time_axis, 2),
+    )
     mirrored = node.subtract(node.subtract(ends, 1), time)
     time = node.emit("np.where", node.emit("np.less", time, ends), mirrored, time)
     batch = _along(node, node.arange(node.size(x, batch_axis)), batch_axis, 2)

@@ -5,7 +5,17 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
-from mlrt.frontends.onnx.registry import END, Ints, Node, choice, dtype, length, operator, same_dtype, symbols
+from mlrt.frontends.onnx.registry import (
+    END,
+    Ints,
+    Node,
+    choice,
+    dtype,
+    length,
+    operator,
+    same_dtype,
+    symbols,
+)
 from mlrt.ir.graph import Value
 from mlrt_ops import dims, dtypes
 from mlrt_ops.types import RuleError, TensorType
@@ -111,7 +121,12 @@ def split_2(node: Node, x: Value, *, axis: int = 0, split: Ints = None) -> Seque
 
 @operator("Split", since=13)
 def split_13(
-    node: Node, x: Value, split: Value | None = None, *, axis: int = 0, num_outputs: int | None = None
+    node: Node,
+    x: Value,
+    split: Value | None = None,
+    *,
+    axis: int = 0,
+    num_outputs: int | None = None,
 ) -> Sequence[Value]:
     count, whole = len(node.outputs), node.size(x, axis)
     if num_outputs not in (None, count):
@@ -154,14 +169,22 @@ def pad_11(
         zeros = node.emit("np.full", 0, node.vector(2, dimensions))
         sides = node.emit("np.setitem", zeros, sides, axes, key=":, ?")
     before, after = node.index(sides, "0"), node.index(sides, "1")
+    fill = node.zero(dtype(x)) if fill is None or length(fill) == 0 else node.scalar(fill)
     widths = symbols(sides)
-    if widths is None or not all(map(dims.nonnegative, widths.flat)):  # A negative pad crops.
+    if widths is not None and all(map(dims.nonnegative, widths.flat)):
+        return node.emit("np.pad", x, fill, before, after, mode=mode)
+
+    def padded(y: Value) -> Value:
+        outward = (node.emit("np.maximum", side, 0) for side in (before, after))
+        return node.emit("np.pad", y, fill, *outward, mode=mode)
+
+    def cropped(y: Value) -> Value:
         starts = node.emit("np.maximum", node.emit("np.negative", before), 0)
         ends = node.emit("np.where", node.emit("np.less", after, 0), after, END)
-        x = node.emit("nn.slice", x, starts, ends)
-        before, after = (node.emit("np.maximum", side, 0) for side in (before, after))
-    fill = node.zero(dtype(x)) if fill is None or length(fill) == 0 else node.scalar(fill)
-    return node.emit("np.pad", x, fill, before, after, mode=mode)
+        return node.emit("nn.slice", y, starts, ends)
+
+    # A negative pad crops. It may reach into constant padding, but what it removes is not copied.
+    return cropped(padded(x)) if mode == "constant" else padded(cropped(x))
 
 
 @operator("Trilu")

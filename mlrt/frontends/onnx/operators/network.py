@@ -25,9 +25,9 @@ def _padding(auto_pad: str, pads: Ints) -> dict[str, Any]:
 def _fitted(node: Node, x: Value, w: Value, kernel_shape: Ints) -> list[Value]:
     """The input and the weights, each with the rank that the other or the kernel implies."""
     taps = getattr(w.type, "shape", ())[2:]
-    if kernel_shape and taps:
-        if len(taps) != len(kernel_shape) or any(map(dims.differ, taps, kernel_shape)):
-            raise RuleError(f"kernel_shape {kernel_shape} does not match the weights, {w.type}")
+    stated = kernel_shape or taps
+    if taps and (len(taps) != len(stated) or any(map(dims.differ, taps, stated))):
+        raise RuleError(f"kernel_shape {kernel_shape} does not match the weights, {w.type}")
     count = rank(w) or rank(x)
     return [v if count is None or rank(v) is not None else node.with_rank(v, count) for v in (x, w)]
 
@@ -36,7 +36,7 @@ def _biased(node: Node, y: Value, bias: Value | None) -> Value:
     return y if bias is None else node.add(y, per_channel(node, bias, y))
 
 
-@operator("Conv")
+@operator("Conv", wide=True)
 def conv(
     node: Node,
     x: Value,
@@ -55,7 +55,7 @@ def conv(
     return _biased(node, y, b)
 
 
-@operator("ConvTranspose")
+@operator("ConvTranspose", wide=True)
 def conv_transpose(
     node: Node,
     x: Value,
@@ -107,7 +107,9 @@ def deform_conv(
         points = node.emit("np.nonzero", node.emit("np.full", 1, sizes))
         return node.multiply(points, node.reshape(node.constant(steps or [1] * count), count, 1))
 
-    corners = node.subtract(lattice(outputs, strides), node.constant([[n] for n in (pads or [0] * count)[:count]]))
+    corners = node.subtract(
+        lattice(outputs, strides), node.constant([[n] for n in (pads or [0] * count)[:count]])
+    )
     within = node.index(node.emit("np.transpose", lattice(taps, dilations)), "..., None")
     images = node.multiply(batch, offset_group)
     shifts = node.reshape(offset, images, tap_count, count, pixels)
@@ -182,7 +184,9 @@ def lp_pool(node: Node, x: Value, *, p: int = 2, **attributes: Any) -> Value:
 
 
 def _global_pool(kernel: str, node: Node, x: Value, /) -> Value:
-    return node.emit(kernel, x, node.index(node.arange(node.size(node.sizes(x), 0)), "2:"), keepdims=True)
+    return node.emit(
+        kernel, x, node.index(node.arange(node.size(node.sizes(x), 0)), "2:"), keepdims=True
+    )
 
 
 operator("GlobalAveragePool")(functools.partial(_global_pool, "np.mean"))

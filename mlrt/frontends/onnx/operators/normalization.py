@@ -27,8 +27,9 @@ def layer_normalization(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> Sequence[Value]:
-    bias = b or node.constant(0, dtype(x))
-    results = [node.emit("nn.layer_norm", x, scale, bias, axis=axis, epsilon=epsilon)]
+    operands = map(node.widened, (x, scale, b or node.zero(dtype(x))))
+    y = node.emit("nn.layer_norm", *operands, axis=axis, epsilon=epsilon)
+    results = [node.narrowed(y, dtype(x))]
     if any(node.outputs[1:]):
         count = 0 if axis < 0 else len(shape(x))
         over = {"axis": list(range(axis, count)), "keepdims": True}
@@ -75,29 +76,29 @@ def batch_normalization(
             running.append(node.cast(blend, dtype(like)))
     factor = node.divide(scale, node.emit("np.sqrt", node.add(variance, epsilon)))
     y = node.add(node.multiply(node.subtract(wide, spread(mean)), spread(factor)), spread(bias))
-    return [node.cast(y, dtype(x)), *running]
+    return [node.narrowed(y, dtype(x)), *running]
 
 
-def _normalize_groups(
-    node: Node, x: Value, groups: Value, epsilon: float, *affine: Value
-) -> Value:
+def _normalize_groups(node: Node, x: Value, groups: Value, epsilon: float, *affine: Value) -> Value:
     """`affine` is a scale and a bias for each group, or nothing."""
     each = node.divide(node.size(x, 1), groups)
     width = node.multiply(each, node.emit("np.prod", node.sizes(x, start=2)))
     rows = node.reshape(x, node.size(x, 0), groups, width)
     plain = node.constant(1, dtype(x)), node.zero(dtype(x))
     scale, bias = [node.reshape(v, groups, 1) for v in affine] or plain
-    return node.reshape(node.emit("nn.layer_norm", rows, scale, bias, epsilon=epsilon), node.sizes(x))
+    return node.reshape(
+        node.emit("nn.layer_norm", rows, scale, bias, epsilon=epsilon), node.sizes(x)
+    )
 
 
-@operator("InstanceNormalization")
+@operator("InstanceNormalization", wide=True)
 def instance_normalization(
     node: Node, x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5
 ) -> Value:
     return _normalize_groups(node, x, node.size(x, 1), epsilon, scale, bias)
 
 
-@operator("GroupNormalization", since=18)
+@operator("GroupNormalization", since=18, wide=True)
 def group_normalization_18(
     node: Node, x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float = 1e-5
 ) -> Value:

@@ -40,8 +40,14 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[float, ...]]] = {
     "affine": (_affine, (1.0, 0.0)),
     "leakyrelu": (lambda node, x, a: activations.leaky_relu(node, x, alpha=a), (0.01,)),
     "thresholdedrelu": (lambda node, x, a: _above(node, x, a, 0), (1.0,)),
-    "elu": (lambda node, x, a: _above(node, x, 0, node.multiply(node.emit("np.expm1", x), a)), (1.0,)),
-    "hardsigmoid": (lambda node, *given: node.emit("np.clip", _affine(node, *given), 0, 1), (0.2, 0.5)),
+    "elu": (
+        lambda node, x, a: _above(node, x, 0, node.multiply(node.emit("np.expm1", x), a)),
+        (1.0,),
+    ),
+    "hardsigmoid": (
+        lambda node, *given: node.emit("np.clip", _affine(node, *given), 0, 1),
+        (0.2, 0.5),
+    ),
     "scaledtanh": (
         lambda node, x, a, b: node.multiply(node.emit("np.tanh", node.multiply(x, b)), a),
         (1.0, 1.0),
@@ -121,7 +127,9 @@ def _recur(
     hidden = hidden_size or UNKNOWN
     x = time_major(node.with_rank(x, 3))
     w, r = (shaped(v, count, gate_count * hidden, n) for v, n in ((w, UNKNOWN), (r, hidden)))
-    b = b or node.emit("np.full", node.zero(dtype(x)), node.vector(count, node.multiply(node.size(r, 1), 2)))
+    b = b or node.emit(
+        "np.full", node.zero(dtype(x)), node.vector(count, node.multiply(node.size(r, 1), 2))
+    )
     b = node.reshape(b, count, 2, node.size(r, 1))
     blank = node.vector(count, node.size(x, 1), node.size(r, 2))
     starts = []

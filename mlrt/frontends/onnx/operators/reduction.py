@@ -15,7 +15,7 @@ Reducer = Callable[[Node, Value, Value | None, bool], Value]
 def _define(name: str, reducer: Reducer, since: int = 18) -> None:
     def reduce(node: Node, x: Value, axes: Value | None, keepdims: int) -> Value:
         # NumPy widens integers, where ONNX keeps the type.
-        return node.cast(reducer(node, node.widened(x), axes, bool(keepdims)), dtype(x))
+        return node.narrowed(reducer(node, node.widened(x), axes, bool(keepdims)), dtype(x))
 
     @operator(name)
     def by_attribute(node: Node, x: Value, *, axes: Ints = None, keepdims: int = 1) -> Value:
@@ -40,7 +40,9 @@ def _define(name: str, reducer: Reducer, since: int = 18) -> None:
 def _or_all_axes(node: Node, x: Value, axes: Value) -> Value:
     """`axes`, or every axis of `x` if `axes` turns out to be empty."""
     empty = node.emit("np.equal", node.size(axes, 0), 0)
-    return node.vector(axes, node.arange(node.emit("np.where", empty, node.size(node.sizes(x), 0), 0)))
+    return node.vector(
+        axes, node.arange(node.emit("np.where", empty, node.size(node.sizes(x), 0), 0))
+    )
 
 
 def _real(node: Node, x: Value) -> Value:
@@ -89,7 +91,9 @@ def _position(
 ) -> Value:
     searched = node.index(x, "::-1", axis=axis) if select_last_index else x
     found = node.emit(kernel, searched, axis=axis, keepdims=bool(keepdims))
-    return node.subtract(node.subtract(node.size(x, axis), 1), found) if select_last_index else found
+    return (
+        node.subtract(node.subtract(node.size(x, axis), 1), found) if select_last_index else found
+    )
 
 
 operator("ArgMax")(functools.partial(_position, "np.argmax"))

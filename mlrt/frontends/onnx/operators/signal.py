@@ -115,7 +115,9 @@ def mel_weight_matrix(
     left, peak, right = (node.index(corners, key) for key in (":-2", "1:-1", "2:"))
     bins = node.index(node.cast(node.arange(node.add(node.divide(length, 2), 1)), F64), ":, None")
     foot = node.emit("np.where", node.emit("np.less", bins, peak), left, right)
-    slope = node.emit("np.fmax", node.divide(node.subtract(bins, foot), node.subtract(peak, foot)), 0)
-    inside = node.emit("np.less", slope, 1)
-    weights = node.emit("np.where", inside, slope, node.cast(node.emit("np.equal", bins, peak), F64))
+    slope = node.emit(
+        "np.fmax", node.divide(node.subtract(bins, foot), node.subtract(peak, foot)), 0
+    )
+    slope = node.emit("np.where", node.emit("np.less", slope, 1), slope, 0)
+    weights = node.emit("np.where", node.emit("np.equal", bins, peak), 1, slope)
     return node.cast(weights, tensors.dtype_of(output_datatype))

@@ -49,7 +49,9 @@ def string_normalizer(
         kept = node.index(words, "?", node.emit("np.logical_not", node.emit("np.isin", *compared)))
         # If nothing is left, the result is one empty string.
         count = node.emit("np.maximum", node.size(kept, 0), 1)
-        kept = node.index(node.emit("np.concatenate", kept, node.constant([""], STRING)), ":?", count)
+        kept = node.index(
+            node.emit("np.concatenate", kept, node.constant([""], STRING)), ":?", count
+        )
         x = node.reshape(kept, node.sizes(x, end=-1), count)
     case = choice("case_change_action", case_change_action, cases)
     return node.emit("nn.string_case", x, case=case) if case else x
@@ -85,4 +87,6 @@ def tf_idf_vectorizer(
             result = node.emit("np.setitem", result, counts, places, key="..., ?", combine="add")
     if choice("mode", mode, {"TF": False, "IDF": True, "TFIDF": False}):
         result = node.emit("np.minimum", result, 1)
-    return node.multiply(result, node.constant(weights, F32)) if weights and mode != "TF" else result
+    return (
+        node.multiply(result, node.constant(weights, F32)) if weights and mode != "TF" else result
+    )

@@ -7,9 +7,7 @@ import importlib.util
 import math
 from typing import Any
 
-import numpy as np
-
-from mlrt.frontends.onnx.registry import Ints, Node, choice, dtype, length, operator, rank, shape
+from mlrt.frontends.onnx.registry import Ints, Node, choice, dtype, length, operator
 from mlrt.frontends.onnx.scope import known
 from mlrt.ir.graph import Value
 from mlrt_ops import dtypes
@@ -17,7 +15,9 @@ from mlrt_ops.dtypes import F32, F64, I64
 from mlrt_ops.types import RuleError
 
 
-def _rescale(node: Node, x: Value, scales: Value, region: Value | None, axes: Ints, **given: Any) -> Value:
+def _rescale(
+    node: Node, x: Value, scales: Value, region: Value | None, axes: Ints, **given: Any
+) -> Value:
     factors = known(scales)
     if factors is not None and region is None:
         x = x if axes else node.with_rank(x, factors.size)
@@ -136,7 +136,9 @@ def _roi_align(
     spatial_scale: float = 1.0,
 ) -> Value:
     shifts = {"half_pixel": 0.5, "output_half_pixel": 0.0}
-    shift = choice("coordinate_transformation_mode", coordinate_transformation_mode or usual, shifts)
+    shift = choice(
+        "coordinate_transformation_mode", coordinate_transformation_mode or usual, shifts
+    )
     return node.emit(
         "nn.roi_align",
         x,
