@@ -224,7 +224,9 @@ class Importer:
         library.check_node(schema, whole)
         opset = frame.opsets[schema.domain]
         try:
-            body = library.standard_body(schema, whole, opset, [getattr(x, "type", None) for x in inputs])
+            body = library.standard_body(
+                schema, whole, opset, [getattr(x, "type", None) for x in inputs]
+            )
         except RuleError:
             for x in inputs:
                 if x is not None and isinstance(x.type, UnrankedType):
