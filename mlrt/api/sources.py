@@ -10,7 +10,7 @@ from mlrt.errors import ProgramError, printable
 from mlrt.ir.graph import Module
 from mlrt.text import parser, printer
 
-_SUFFIXES = (".mlrt", ".mlir", ".onnx")
+_SUFFIXES = (".mlrt", ".mlir", ".onnx", ".tflite")
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -46,6 +46,8 @@ def _compile(path: Path, suffix: str) -> Module:
         from mlrt.frontends import onnx
 
         return passes.optimize(onnx.load(path))
+    if suffix == ".tflite":
+        return passes.optimize(_import_tflite(path))
     try:
         text = files.decode_text(path.read_bytes())
     except UnicodeDecodeError as error:
@@ -53,6 +55,16 @@ def _compile(path: Path, suffix: str) -> Module:
         raise _problem(path, f"line {line} is not UTF-8 text") from None
     # Locations are saved with the program, so they hold no folder of this machine.
     return compile_text(text, path.name)
+
+
+def _import_tflite(path: Path) -> Module:
+    try:
+        from mlrt.frontends import tflite
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] not in ("tflite", "flatbuffers"):
+            raise
+        raise _problem(path, "reading TFLite needs an extra: pip install 'mlrt[tflite]'") from None
+    return tflite.load(path)
 
 
 def save_module(module: Module, path: Path) -> None:

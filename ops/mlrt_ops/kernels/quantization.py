@@ -81,7 +81,7 @@ def _under_half(dtype: DType) -> Any:
     return np.nextafter(dtype.type(0.5), dtype.type(0))
 
 
-def round_away(x: Array) -> Any:
+def round_away(x: Array | np.floating[Any]) -> Any:
     """To the nearest integer, and halves away from zero, as C's `round` does."""
     return np.trunc(x + np.copysign(_under_half(x.dtype), x))
 
@@ -125,7 +125,8 @@ def _quantize_formula(
     steps = (steps < high).where(steps, high)
     # Formulas cannot cast floats to integers, but this sum has the integer as its low bits.
     bias, bits = (3 * 2.0**22, _I32) if x.dtype == F32 else (3 * 2.0**51, I64)
-    return steps.apply("add", bias).reinterpret(bits).cast(dtype)
+    steps = steps + bias
+    return steps.reinterpret(bits).cast(dtype)
 
 
 def _conversion_work(

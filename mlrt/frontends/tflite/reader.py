@@ -1,0 +1,253 @@
+"""Reads a flatbuffer into records, and checks every index in it.
+
+The schema's accessors trust the file. So all reading is done here, at once, where whatever they
+raise can be reported as damage.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+import struct
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import tflite
+from flatbuffers.number_types import Uint32Flags
+
+from mlrt.frontends.tflite.records import (
+    Level,
+    Model,
+    Operator,
+    Scheme,
+    SignatureDef,
+    Sparsity,
+    Subgraph,
+    Tensor,
+)
+from mlrt_ops import dtypes
+from mlrt_ops.dtypes import F32, I64, Array
+from mlrt_ops.types import RuleError
+
+_VERSION = 3
+# By TFLite's code, from 0. "-" is a resource or a variant. The last four are newer than the schema.
+_DTYPES = [
+    dtypes.BY_NAME.get(name)
+    for name in (
+        *("f32", "f16", "i32", "ui8", "i64", "!mlrt.string", "i1", "i16", "complex<f32>", "i8"),
+        *("f64", "complex<f64>", "ui64", "-", "-", "ui32", "ui16", "i4", "bf16"),
+        *("i2", "ui4", "f8E4M3FN", "f8E5M2"),
+    )
+]
+# Fields that are newer than the schema and change what a table means, by their slots.
+_NEWER_FIELDS = {
+    "Tensor": (10, "its data is in another file"),
+    "FullyConnectedOptions": (5, "it has a quantization spec"),
+}
+_NO_BYTES = np.empty(0, np.uint8)
+_UNQUANTIZED = Scheme()
+
+
+def _names(enumeration: type) -> dict[int, str]:
+    return {code: name for name, code in vars(enumeration).items() if not name.startswith("_")}
+
+
+OPERATORS = _names(tflite.BuiltinOperator)
+_OPTIONS, _MORE_OPTIONS = _names(tflite.BuiltinOptions), _names(tflite.BuiltinOptions2)
+_INDEX_VECTORS = _names(tflite.SparseIndexVector)
+
+
+def read(data: bytes) -> Model:
+    if data[4:8] != b"TFL3":
+        archive = ": it is a zip archive, which may hold one" if b"PK\3\4" in data[:8] else ""
+        raise RuleError(
+            f"not a TFLite model, or a truncated one{archive or ': it has no TFL3 mark'}"
+        )
+    try:
+        return _Reader(data).model()
+    except RuleError:
+        raise
+    except (struct.error, ValueError, TypeError, IndexError, OverflowError, AssertionError):
+        raise RuleError(
+            "the file is truncated or damaged: it refers to data beyond its end"
+        ) from None
+
+
+@functools.cache
+def _fields(table: type) -> dict[str, str]:
+    """A table's accessors, by the names that the schema gives their fields."""
+    helpers = ("Length", "IsNone", "AsNumpy", "Identifier", "Init")
+    return {
+        re.sub(r"(?<!^)(?=[A-Z])", "_", name).lower(): name
+        for name in vars(table)
+        if not name.startswith(("_", "GetRootAs")) and not name.endswith(helpers)
+    }
+
+
+def _union(kinds: dict[int, str], kind: int, raw: Any) -> Any:
+    if raw is None or not kind or kind not in kinds:
+        return None
+    table = getattr(tflite, kinds[kind])()
+    table.Init(raw.Bytes, raw.Pos)
+    return table
+
+
+def _refuse_newer(table: Any, what: str) -> None:
+    slot, problem = _NEWER_FIELDS.get(type(table).__name__, (0, ""))
+    if problem and table._tab.GetSlot(4 + 2 * slot, 0, Uint32Flags):
+        raise RuleError(f"{what} is not supported: {problem}")
+
+
+def _check(indices: Sequence[int], count: int, what: str, lowest: int = 0) -> Sequence[int]:
+    for index in indices:
+        if not lowest <= index < count:
+            raise RuleError(f"the file is damaged: it refers to {what} {index} of {count}")
+    return indices
+
+
+class _Reader:
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+        # Tables may share their parts, so a small file could describe an endless model.
+        self._allowance = 4 * len(data)
+
+    def _spend(self, size: int) -> None:
+        self._allowance -= size
+        if self._allowance < 0:
+            raise RuleError("the file is damaged: it describes more than it has room for")
+
+    def _tables(self, table: Any, field: str) -> Iterator[Any]:
+        count = getattr(table, f"{field}Length")()
+        self._spend(32 * count)
+        return map(getattr(table, field), range(count))
+
+    def _vector(self, table: Any, field: str) -> Array:
+        vector = getattr(table, f"{field}AsNumpy")()
+        if not isinstance(vector, np.ndarray):  # The accessor gives 0 for an absent one.
+            return _NO_BYTES
+        self._spend(vector.size)
+        return vector
+
+    def _list(self, table: Any, field: str) -> list[int]:
+        return list(self._vector(table, field).tolist())
+
+    def _text(self, text: bytes | None) -> str:
+        self._spend(len(text or b""))
+        return (text or b"").decode(errors="replace")
+
+    def model(self) -> Model:
+        model = tflite.Model.GetRootAs(self._data)
+        if model.Version() != _VERSION:
+            raise RuleError(f"its schema version is {model.Version()}; mlrt reads {_VERSION}")
+        self._buffers = list(map(self._buffer, self._tables(model, "Buffers"))) or [_NO_BYTES]
+        self._codes = list(map(self._code, self._tables(model, "OperatorCodes")))
+        subgraphs = list(map(self._subgraph, self._tables(model, "Subgraphs")))
+        if not subgraphs:
+            raise RuleError("the model has no subgraph")
+        signatures = [self._signature(s, subgraphs) for s in self._tables(model, "SignatureDefs")]
+        return Model(subgraphs, signatures)
+
+    def _buffer(self, buffer: Any) -> Array:
+        if buffer.Offset() > 1:  # A large model keeps its weights after the flatbuffer.
+            return np.frombuffer(self._data, np.uint8, buffer.Size(), buffer.Offset())
+        return buffer.DataAsNumpy() if buffer.DataLength() else _NO_BYTES
+
+    def _code(self, code: Any) -> str:
+        # The schema's `BuiltinCode` hides the newer field whenever it fits in the older one.
+        number = max(code.DeprecatedBuiltinCode(), code._tab.GetSlot(10, 0, Uint32Flags))
+        if number == tflite.BuiltinOperator.CUSTOM:
+            return f"custom {self._text(code.CustomCode())}"
+        return OPERATORS.get(number, f"builtin {number}")
+
+    def _subgraph(self, graph: Any) -> Subgraph:
+        tensors = list(map(self._tensor, self._tables(graph, "Tensors")))
+        inputs, outputs = (
+            _check(self._list(graph, field), len(tensors), "tensor")
+            for field in ("Inputs", "Outputs")
+        )
+        operators = [self._operator(op, len(tensors)) for op in self._tables(graph, "Operators")]
+        return Subgraph(self._text(graph.Name()), tensors, inputs, outputs, operators)
+
+    def _operator(self, op: Any, tensors: int) -> Operator:
+        (code,) = _check([op.OpcodeIndex()], len(self._codes), "operator code")
+        table = _union(_OPTIONS, op.BuiltinOptionsType(), op.BuiltinOptions()) or _union(
+            _MORE_OPTIONS, op.BuiltinOptions2Type(), op.BuiltinOptions2()
+        )
+        return Operator(
+            self._codes[code],
+            _check(self._list(op, "Inputs"), tensors, "tensor", lowest=-1),
+            _check(self._list(op, "Outputs"), tensors, "tensor"),
+            _check(self._list(op, "Intermediates"), tensors, "tensor"),
+            {} if table is None else self._options(table, self._codes[code]),
+        )
+
+    def _options(self, table: Any, operator: str) -> dict[str, Any]:
+        _refuse_newer(table, f"a {operator} operator")
+        options = {}
+        for name, field in _fields(table.__class__).items():
+            is_vector = hasattr(table, f"{field}AsNumpy")
+            value = self._list(table, field) if is_vector else getattr(table, field)()
+            options[name] = self._text(value) if isinstance(value, bytes | None) else value
+        return options
+
+    def _tensor(self, tensor: Any) -> Tensor:
+        name, code = self._text(tensor.Name()), tensor.Type()
+        what = f"tensor {name!r}"
+        _refuse_newer(tensor, what)
+        if not 0 <= code < len(_DTYPES):
+            raise RuleError(f"{what} has element type {code}, which mlrt does not know")
+        (buffer,) = _check([tensor.Buffer()], len(self._buffers), "buffer")
+        shape, dtype, sparsity = self._list(tensor, "Shape"), _DTYPES[code], tensor.Sparsity()
+        quantization = tensor.Quantization()
+        quantizable = quantization is not None and dtype is not None and dtypes.is_integer(dtype)
+        return Tensor(
+            name,
+            dtype,
+            tuple(shape),
+            tuple(self._list(tensor, "ShapeSignature") or shape),
+            self._buffers[buffer],
+            self._scheme(quantization, what, dtype) if quantizable else _UNQUANTIZED,
+            None if sparsity is None else self._sparsity(sparsity),
+            tensor.IsVariable(),
+        )
+
+    def _scheme(self, table: Any, what: str, dtype: Any) -> Scheme:
+        if table.DetailsType():
+            raise RuleError(f"{what} is not supported: it has custom or blockwise quantization")
+        scales = self._vector(table, "Scale").astype(F32)
+        zero_points = self._vector(table, "ZeroPoint").astype(I64)
+        if not scales.any():  # Old converters write a scale of 0 for plain integers.
+            return _UNQUANTIZED
+        low, high = dtypes.limits(dtype)
+        if zero_points.size not in (1, scales.size):
+            raise RuleError(f"{what} has {scales.size} scales but {zero_points.size} zero points")
+        if not np.isfinite(scales).all() or scales.min() < 0:
+            raise RuleError(f"{what} has a scale that is negative or not finite")
+        if zero_points.min() < low or zero_points.max() > high:
+            raise RuleError(f"{what} has a zero point outside {low} to {high}")
+        scales = np.maximum(scales, np.finfo(F32).tiny)
+        return Scheme(scales, zero_points, table.QuantizedDimension())
+
+    def _sparsity(self, table: Any) -> Sparsity:
+        levels = []
+        for level in self._tables(table, "DimMetadata"):
+            vectors = []
+            if level.Format() != tflite.DimensionType.DENSE:
+                vectors = [
+                    _union(_INDEX_VECTORS, level.ArraySegmentsType(), level.ArraySegments()),
+                    _union(_INDEX_VECTORS, level.ArrayIndicesType(), level.ArrayIndices()),
+                ]
+            if None in vectors:
+                raise RuleError("the file is damaged: a sparse tensor has no indices")
+            arrays = (self._vector(vector, "Values").astype(I64) for vector in vectors)
+            levels.append(Level(level.DenseSize(), *arrays))
+        return Sparsity(self._list(table, "TraversalOrder"), self._list(table, "BlockMap"), levels)
+
+    def _signature(self, table: Any, subgraphs: Sequence[Subgraph]) -> SignatureDef:
+        (index,) = _check([table.SubgraphIndex()], len(subgraphs), "subgraph")
+        inputs, outputs = (
+            [(self._text(port.Name()), port.TensorIndex()) for port in self._tables(table, field)]
+            for field in ("Inputs", "Outputs")
+        )
+        return SignatureDef(self._text(table.SignatureKey()), index, inputs, outputs)
