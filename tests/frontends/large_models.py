@@ -1,0 +1,180 @@
+"""Checks large, real models against onnxruntime, each after a round trip through a .mlrt file.
+
+    python -m tests.frontends.large_models [--exports FOLDER] [NAME ...]
+
+It downloads about 2 GB. The PyTorch exports need `pip install torch transformers onnxscript`.
+"""
+
+import argparse
+import functools
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+from huggingface_hub import hf_hub_download
+
+import mlrt
+from benchmarks import harness
+
+CHANCE = np.random.default_rng(0)
+
+
+def tokens(batch, length):
+    """Every row but the first is padded."""
+    mask = np.ones((batch, length), "i8")
+    mask[1:, length * 2 // 3 :] = 0
+    return {"input_ids": CHANCE.integers(1000, 30000, mask.shape), "attention_mask": mask}
+
+
+def noise(*shape):
+    return CHANCE.standard_normal(shape, "f4")
+
+
+def within_range(got, want):
+    error = np.abs(got - want).max() / np.ptp(want)
+    return error <= 1e-3, f"error {error:.1e} of the range"
+
+
+def same_direction(got, want):
+    """A rounding that goes the other way grows through the layers of a quantized network."""
+    cosines = np.vecdot(got, want) / np.linalg.norm(got, axis=-1) / np.linalg.norm(want, axis=-1)
+    least, mean = cosines.min(), cosines.mean()
+    return least >= 0.97 and mean >= 0.995, f"cosine {least:.4f} at least, {mean:.4f} on average"
+
+
+def piper(folder):
+    voice = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+    feeds = [
+        {
+            "input": CHANCE.integers(3, 100, (1, length)),
+            "input_lengths": np.array([length]),
+            "scales": np.array([0, 1, 0], "f4"),  # No noise.
+        }
+        for length in (7, 60)
+    ]
+    return hf_hub_download("rhasspy/piper-voices", voice), feeds, within_range
+
+
+def minilm_quantized(folder):
+    path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx")
+    return path, [harness.minilm_inputs(2, 9), harness.minilm_inputs(1, 128)], same_direction
+
+
+def _images(batch):
+    return {"pixel_values": noise(batch, 3, 224, 224)}
+
+
+def _translation(batch, length):
+    return tokens(batch, length) | {"decoder_input_ids": tokens(batch, length - 2)["input_ids"]}
+
+
+def _speech(batch, length):
+    ids = tokens(batch, length)["input_ids"]
+    return {"input_features": noise(batch, 80, 3000), "decoder_input_ids": ids}
+
+
+# The repository, its class in transformers, its inputs, and their sizes: first for the export.
+PYTORCH = {
+    "resnet": ("microsoft/resnet-50", "ImageClassification", _images, [[2], [3], [1]]),
+    "vit": ("google/vit-base-patch16-224", "ImageClassification", _images, [[2], [3], [1]]),
+    "gpt2": ("openai-community/gpt2", "CausalLM", tokens, [[2, 8], [3, 13], [1, 64]]),
+    "distilbert": (
+        "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+        "SequenceClassification",
+        tokens,
+        [[2, 8], [3, 13], [1, 64]],
+    ),
+    "t5": ("google-t5/t5-small", "Seq2SeqLM", _translation, [[2, 8], [3, 13], [1, 64]]),
+    "whisper": ("openai/whisper-tiny", "SpeechSeq2Seq", _speech, [[2, 4], [1, 9]]),
+}
+
+
+def _export(path, repository, task, example, dynamo):
+    import torch
+    import transformers
+
+    class Logits(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = getattr(transformers, f"AutoModelFor{task}").from_pretrained(repository)
+            self.inner.config.use_cache = False
+
+        def forward(self, *inputs):
+            return self.inner(**dict(zip(example, inputs, strict=True))).logits
+
+    free = {
+        name: {0: "batch"} | ({1: f"{name}_length"} if x.ndim == 2 else {})
+        for name, x in example.items()
+    }
+    shapes = (tuple(dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for axes in free.values()),)
+    torch.onnx.export(
+        Logits().eval(),
+        tuple(map(torch.from_numpy, example.values())),
+        path,
+        input_names=list(example),
+        output_names=["logits"],
+        dynamo=dynamo,
+        **({"dynamic_shapes": shapes, "verbose": False} if dynamo else {"dynamic_axes": free}),
+    )
+
+
+def exported(name, dynamo, folder):
+    repository, task, inputs, sizes = PYTORCH[name]
+    example, *feeds = (inputs(*each) for each in sizes)
+    path = folder / f"{name}{'' if dynamo else '-torchscript'}.onnx"
+    if not path.exists():
+        _export(path, repository, task, example, dynamo)
+    return path, feeds, within_range
+
+
+MODELS = {
+    "piper": piper,
+    "minilm-quantized": minilm_quantized,
+    **{name: functools.partial(exported, name, True) for name in PYTORCH},
+    **{
+        f"{name}-torchscript": functools.partial(exported, name, False)
+        for name in ("resnet", "vit", "gpt2")
+    },
+}
+
+
+def check(name, path, feeds, judge):
+    with tempfile.TemporaryDirectory() as scratch:
+        start = time.perf_counter()
+        program = mlrt.load(path)
+        loading = time.perf_counter() - start
+        program.save(Path(scratch, "saved.mlrt"))
+        program, peer = mlrt.load(Path(scratch, "saved.mlrt")), harness.session(str(path), 1)
+        verdicts = []
+        for feed in feeds:
+            for got, want in zip(
+                program.run_sync(feed).values(), peer.run(None, feed), strict=True
+            ):
+                alike = (got.dtype, got.shape) == (want.dtype, want.shape)
+                verdicts.append(judge(got, want) if alike else (False, f"shape {got.shape}"))
+    passed = all(good for good, _ in verdicts)
+    details = "; ".join(detail for _, detail in verdicts)
+    print(
+        f"{name:20} {'ok' if passed else 'WRONG'}  loads in {harness.seconds(loading)}; {details}"
+    )
+    return passed
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(MODELS))
+    parser.add_argument("--exports", type=Path, help="keep the exports here, and reuse them")
+    given = parser.parse_args()
+    if unknown := set(given.names) - MODELS.keys():
+        parser.error(f"{min(unknown)} is not one of {', '.join(MODELS)}")
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = given.exports or Path(scratch)
+        folder.mkdir(parents=True, exist_ok=True)
+        results = [check(name, *MODELS[name](folder)) for name in given.names or MODELS]
+    sys.exit(not all(results))
+
+
+if __name__ == "__main__":
+    main()
