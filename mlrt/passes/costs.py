@@ -14,7 +14,7 @@ from mlrt_ops import dims, dtypes, types
 from mlrt_ops.dims import Sym
 from mlrt_ops.kernel import Kernel
 from mlrt_ops.types import TensorType
-from mlrt_ops.work import DISPATCH_NS
+from mlrt_ops.work import DISPATCH_NS, per_result
 
 NOMINAL_ELEMENTS = 1 << 14  # Unknown sizes are chosen to give an input about this many.
 NOMINAL_TRIPS = 64
@@ -54,7 +54,10 @@ def _estimate(function: Function, totals: Mapping[str, int]) -> None:
         else:
             data = len(operands) - len(kernel.dynamic_names(len(operands), op.attributes))
             attributes = kernel.resolve(op.operand_types, op.attributes)[1]
-            work = kernel.work(operands[:data], nominal[op.results[0]], attributes).picoseconds
+            try:
+                work = kernel.work(operands[:data], nominal[op.results[0]], attributes).picoseconds
+            except (ValueError, IndexError):  # Sizes that were guessed apart may not fit together.
+                work = per_result(1)(operands, nominal[op.results[0]], attributes).picoseconds
             assert isinstance(work, int)
             op.cost = min(_MAX_NS, DISPATCH_NS + work // 1000)
 

@@ -9,7 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from mlrt.frontends.onnx.registry import Node, choice, dtype, operator, rank, same_dtype, symbols
+from mlrt.frontends.onnx.registry import (
+    Node,
+    choice,
+    dtype,
+    operator,
+    rank,
+    same_dtype,
+    shape,
+    symbols,
+)
 from mlrt.frontends.onnx.scope import known
 from mlrt.ir.graph import Value
 from mlrt_ops import dims, dtypes
@@ -191,10 +200,9 @@ def gemm(
         return node.emit("np.multiply", node.cast(x, real), node.constant(factor, real))
 
     same_dtype(a, b, c or a)
-    a, b = (x if rank(x) is not None else node.with_rank(x, 2) for x in (a, b))
-    count = rank(a)
-    swapped = [*range((count or 0) - 2), -1, -2]
-    left = node.emit("np.transpose", a, axes=swapped) if transA and count != 1 else a
+    left, b = a, node.with_rank(b, 2)
+    if transA and (count := len(shape(a))) > 1:
+        left = node.emit("np.transpose", a, axes=[*range(count - 2), -1, -2])
     right = node.emit("np.transpose", b, axes=[1, 0]) if transB else b
     result = scaled(node.emit("np.matmul", left, right), alpha)
     if c is not None and beta != 0:

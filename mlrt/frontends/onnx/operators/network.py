@@ -80,6 +80,33 @@ def conv_transpose(
     return _biased(node, node.emit("nn.conv_transpose", x, w, groups=group, **window), b)
 
 
+@operator("CausalConvWithState", since=27, wide=True)
+def causal_conv_with_state(
+    node: Node,
+    x: Value,
+    w: Value,
+    b: Value | None = None,
+    past: Value | None = None,
+    *,
+    activation: str = "none",
+    dilation: int = 1,
+) -> Sequence[Value]:
+    """A filter for each channel. The standard's body needs to be told how many there are."""
+    x, w = node.with_rank(x, 3), node.with_rank(w, 3)
+    steps, history = node.size(x, 2), node.multiply(node.subtract(node.size(w, 2), 1), dilation)
+    sizes = node.vector(node.sizes(x, end=2), history)
+    if past is not None:
+        node.require(node.equal(node.sizes(past), sizes), "past_state has the wrong shape")
+    past = past or node.emit("np.full", node.zero(dtype(x)), sizes)
+    whole = node.emit("np.concatenate", past, x, axis=2)
+    taps = node.index(node.multiply(node.arange(node.size(w, 2)), dilation), ":, None")
+    seen = node.emit("np.take", whole, node.add(taps, node.arange(steps)), axis=2)
+    y = _biased(node, node.index(node.emit("np.matmul", w, seen), ":, :, 0"), b)
+    if choice("activation", activation, {"none": False, "silu": True, "swish": True}):
+        y = node.multiply(y, node.emit("nn.sigmoid", y))
+    return [y, node.index(whole, "..., ?:", steps)]
+
+
 @operator("DeformConv", wide=True)
 def deform_conv(
     node: Node,

@@ -61,6 +61,8 @@ def dft_20(
         return [_transform(inner, numbers, length, at, inverse, onesided)]
 
     count, numbers = len(shape(x)), _numbers(node, x)
+    if count < 2:
+        raise RuleError(f"needs at least two dimensions, got {x.type}")
     axis = node.scalar(axis or node.constant(-2))
     axis = node.emit("np.where", node.emit("np.less", axis, 0), node.add(axis, count), axis)
     return flow.choose(node, axis, [functools.partial(along, at) for at in range(count - 1)])
