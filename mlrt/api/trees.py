@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
+
+import numpy as np
 
 from mlrt.errors import InputError, printable
 
 MAX_DEPTH = 64
+NUMBERS = (bool, int, float, complex)
+# Leaves that cannot change, nor hide a traced value.
+PLAIN = (type(None), *NUMBERS, str, bytes, range, frozenset, enum.Enum, np.dtype, type)
 # None for a leaf; else the container's class, its keys, and its items' structures. It is hashable.
 Structure: TypeAlias = "tuple[type, tuple[Any, ...], tuple[Structure, ...]] | None"
 Path: TypeAlias = tuple[Any, ...]
@@ -74,11 +80,11 @@ def build(structure: Structure, leaves: Iterator[Any]) -> Any:
 def leaves_like(structure: Structure, tree: Any, path: Path = ()) -> list[Any]:
     """What `tree` has where `structure` has leaves. Raises ValueError if they nest differently.
 
-    A list may stand for a tuple, and a dict's keys may come in any order.
+    A list may stand for a tuple, and any mapping for a dict, with its keys in any order.
     """
     if structure is None:
         return [tree]
-    (_, keys, children), found = structure, parts(tree)
+    (_, keys, children), found = structure, parts(dict(tree) if isinstance(tree, Mapping) else tree)
     items = dict(zip(found[1], found[2], strict=True)) if found else None
     if items is None or items.keys() != set(keys):
         got = _sketch(*found[:2]) if found else "one value"

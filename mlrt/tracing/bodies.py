@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import enum
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -10,14 +9,12 @@ from typing import Any
 import numpy as np
 
 from mlrt.api.lists import TensorList
+from mlrt.api.trees import NUMBERS, PLAIN
 from mlrt.api.variables import Variable
 from mlrt.tracing.lists import new_list
 from mlrt.tracing.refusals import refuse
+from mlrt.tracing.side_effects import contained
 from mlrt.tracing.tracer import Tracer, Weak, asarray
-
-NUMBERS = (bool, int, float, complex)
-# Values that cannot change, nor hide a traced value.
-PLAIN = (type(None), *NUMBERS, str, bytes, range, frozenset, enum.Enum, np.dtype, type)
 
 
 def invoke(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -41,6 +38,12 @@ def invoke(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     raise refuse("this function went on waiting, which traced code cannot do")
 
 
+def invoke_inner(body: Callable[..., Any], /, *operands: Any) -> Any:
+    """For a function that the program may run any number of times, or none."""
+    with contained(body, operands):
+        return invoke(body, *operands)
+
+
 def lifted(leaf: Any) -> Any:
     """A tracer for a leaf that holds numbers. None, a string and their like stay as they are."""
     if isinstance(leaf, Tracer):
@@ -51,6 +54,11 @@ def lifted(leaf: Any) -> Any:
         return new_list(leaf, leaf.element)
     if isinstance(leaf, np.ndarray | np.generic | Variable) or hasattr(leaf, "__dlpack__"):
         return asarray(leaf)
+    if isinstance(leaf, str) and "<traced " in leaf:
+        raise refuse(
+            "this string was formatted from a traced value, which is not known yet",
+            "Format it after the call, or in an @mlrt.kernel.",
+        )
     if isinstance(leaf, PLAIN):
         return leaf
     raise refuse(

@@ -15,10 +15,10 @@ from mlrt.ir.builder import Builder
 from mlrt.ir.cells import Cell
 from mlrt.ir.graph import Function, Module, Op, Signature, Value
 from mlrt.passes.rejoin import rejoin
-from mlrt.tracing.bodies import invoke
+from mlrt.tracing.bodies import invoke_inner
 from mlrt.tracing.lists import new_list, stand_in
-from mlrt.tracing.refusals import refuse
 from mlrt.tracing.scope import Trace, current
+from mlrt.tracing.scope import final_refusal as refuse
 from mlrt.tracing.tracer import Tracer, emit, fitted
 from mlrt_ops import types
 from mlrt_ops.attributes import FunctionRef
@@ -149,7 +149,7 @@ def update_variable(cell: Cell, change: Callable[[Any], Any]) -> Tracer:
     scope = outer.inner()
     with scope.recording():
         old = scope.builder.parameter(cell.type)
-        new = operand(invoke(change, _held(old)), cell.type)
+        new = operand(invoke_inner(change, _held(old)), cell.type)
     callee = scope.finish("update", [old, *scope.captures.values()], [new])
     given = {"variable": cell, "callee": callee}
     return _held(*outer.emit(control.UPDATE_VARIABLE, list(scope.captures), given))

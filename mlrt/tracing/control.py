@@ -14,10 +14,11 @@ from mlrt.api.variables import Variable
 from mlrt.errors import InputError
 from mlrt.ir import control
 from mlrt.ir.graph import Value
-from mlrt.tracing.bodies import invoke, lifted
+from mlrt.tracing.bodies import invoke, invoke_inner, lifted
 from mlrt.tracing.lists import TracedList, stand_in
 from mlrt.tracing.refusals import refuse
 from mlrt.tracing.scope import ACTIVE, current
+from mlrt.tracing.side_effects import contained
 from mlrt.tracing.tracer import Tracer, Weak, asarray, emit, fitted, result_type
 from mlrt_ops import dims, dtypes, types
 from mlrt_ops.attributes import FunctionRef
@@ -139,7 +140,7 @@ def _alternatives(
     returned: list[list[Any]] = []
     for scope, branch in zip(scopes, branches, strict=True):
         with scope.recording():
-            tree = invoke(branch, *operands)
+            tree = invoke_inner(branch, *operands)
             if not returned:
                 structure = trees.flatten(tree)[1]
             returned.append([_pinned(leaf) for leaf in _like(structure, tree, who)])
@@ -180,7 +181,7 @@ def while_loop(condition: Function, body: Function, state: Any, /) -> Any:
             params = [scope.builder.parameter(kind[0]) for kind in kinds if kind]
             before = _assemble(structure, leaves, kinds, params, "the state of a loop")
             taken = [_pinned(leaf) for leaf in trees.flatten(before)[0]]
-            after = _like(structure, invoke(body, before), who)
+            after = _like(structure, _trip(body, before), who)
             found = [_common(pair, who) for pair in zip(taken, after, strict=True)]
             found = [kind and (outer.visible(kind[0]), kind[1]) for kind in found]
             if found == kinds:
@@ -196,6 +197,12 @@ def while_loop(condition: Function, body: Function, state: Any, /) -> Any:
     return _assemble(structure, leaves, kinds, results)
 
 
+def _trip(function: Function, state: Any) -> Any:
+    """The containers of `state` were made for this trip, so the function may change them."""
+    with contained(function):
+        return invoke(function, state)
+
+
 def _test(
     condition: Function,
     structure: trees.Structure,
@@ -204,7 +211,7 @@ def _test(
     values: Sequence[Value],
 ) -> Value:
     state = _assemble(structure, leaves, kinds, values, "the state of a loop")
-    return asarray(invoke(condition, state), dtypes.BOOL).value
+    return asarray(_trip(condition, state), dtypes.BOOL).value
 
 
 def map(function: Function, items: Any, /, *, limit: int = 32) -> Any:
@@ -224,7 +231,7 @@ def map(function: Function, items: Any, /, *, limit: int = 32) -> Any:
     with scope.recording():
         index = Tracer(scope.builder.parameter(control.INDEX))
         rows = [_row(column, index) for column in columns]
-        leaves, shape = trees.flatten(invoke(function, trees.build(structure, iter(rows))))
+        leaves, shape = trees.flatten(_trip(function, trees.build(structure, iter(rows))))
         leaves = [_pinned(lifted(leaf)) for leaf in leaves]
         params, returns = [index.value], [x.value for x in leaves if isinstance(x, Tracer)]
     callee = scope.finish(function, [*params, *scope.captures.values()], returns)

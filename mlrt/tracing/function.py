@@ -25,15 +25,17 @@ from mlrt.api.lists import TensorList
 from mlrt.api.program import Options, Program
 from mlrt.api.recording import RECORDER
 from mlrt.api.specs import TensorSpec
+from mlrt.api.trees import PLAIN
 from mlrt.errors import InputError, printable
 from mlrt.ir.graph import ENTRY
 from mlrt.tracing import calls, record
-from mlrt.tracing.bodies import PLAIN, invoke
+from mlrt.tracing.bodies import invoke
+from mlrt.tracing.guards import Guard
 from mlrt.tracing.lists import stand_in
 from mlrt.tracing.record import Arguments, Input, Output
 from mlrt.tracing.refusals import refuse
 from mlrt.tracing.scope import Trace, leaked
-from mlrt.tracing.surroundings import Guard
+from mlrt.tracing.surroundings import MAX_PLACES, Survey
 from mlrt.tracing.tracer import Tracer
 from mlrt_ops import types
 from mlrt_ops.dims import Dim
@@ -197,14 +199,27 @@ class Function(Options):
                 return compiled
             self._cache.pop(key, None)
             state = Trace()
-            recording, guard = record.add_function(state, ENTRY, self._traced, arguments, False)
+            recording = record.add_function(state, ENTRY, self._traced, arguments, False)
+            guard = self._guard(state, arguments)
             entry = Program(passes.optimize(record.module_of(state)))._entry
             kept = (self._traced, arguments)
             compiled = _Compiled(
-                entry, recording.structure, recording.leaves, guard(), kept, next(_ticks)
+                entry, recording.structure, recording.leaves, guard, kept, next(_ticks)
             )
             self._store(key, compiled)
             return compiled
+
+    def _guard(self, state: Trace, arguments: Arguments) -> Guard:
+        before, after = state.surroundings, Survey(self._traced, arguments.others())
+        assert before is not None
+        if not after.is_whole:
+            _log.warning(
+                "%s can reach more than %d Python values, and a change to the rest will go "
+                "unnoticed. Pass what it needs as arguments, or use mlrt.trace.",
+                *(self._name, MAX_PLACES),
+            )
+        tallies = {key for key in before.changes() if not before.is_read(key[1])}
+        return Guard(after, state.borrowed_arrays(), tallies)
 
     def _store(self, key: Any, compiled: _Compiled | None) -> None:
         """Traces and notes about floats each have the whole limit; the longest unused goes."""

@@ -6,7 +6,7 @@ import importlib
 import inspect
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import attrs
 import numpy as np
@@ -15,22 +15,19 @@ from mlrt.api import trees, values
 from mlrt.api.lists import TensorList
 from mlrt.api.recording import RECORDER, Recorder
 from mlrt.api.specs import TensorSpec, type_of_spec
+from mlrt.api.trees import NUMBERS, PLAIN
 from mlrt.errors import InputError, ProgramError, TraceError, printable
 from mlrt.ir.graph import ENTRY, Function, Module, Op, output_name
 from mlrt.ir.verify import verify
-from mlrt.tracing import calls, surroundings, table  # noqa: F401 - it gives tracers their operators.
-from mlrt.tracing.bodies import NUMBERS, PLAIN, invoke, lifted
-from mlrt.tracing.holds import Unchanged
+from mlrt.tracing import calls, table  # noqa: F401 - it gives tracers their operators.
+from mlrt.tracing.bodies import invoke, lifted
 from mlrt.tracing.lists import stand_in
 from mlrt.tracing.refusals import defined_at, refuse
 from mlrt.tracing.scope import Scope, Trace
-from mlrt.tracing.surroundings import Guard, Survey
+from mlrt.tracing.side_effects import Watch
 from mlrt.tracing.tracer import Tracer, Weak, asarray
 from mlrt_ops import types
 from mlrt_ops.types import ListType, RuleError, Type
-
-_RECORDER: Recorder = calls
-_USE_A_VARIABLE = "For state that outlives a call, use mlrt.Variable."
 
 
 @attrs.frozen
@@ -109,6 +106,9 @@ class Arguments:
         leaves, structure = trees.flatten(bound(function, examples, named))
         return cls(structure, [described(leaf) for leaf in leaves])
 
+    def others(self) -> list[Any]:
+        return [leaf for leaf in self.leaves if not isinstance(leaf, Input)]
+
     def names(self, function: Callable[..., Any]) -> list[str]:
         """A name for each leaf, such as "batch.ids"."""
         parameters = getattr(_signature(function), "parameters", {}).values()
@@ -164,33 +164,23 @@ class Recording:
 
 def add_function(
     trace: Trace, name: str, function: Callable[..., Any], arguments: Arguments, whole: bool = True
-) -> tuple[Recording, Callable[[], Guard]]:
-    """Also gives the way to make a guard. With `whole`, plain results are outputs too."""
+) -> Recording:
+    """With `whole`, the numbers and strings in its result are outputs too."""
     importlib.import_module("mlrt.tracing.numpy")
-    others = [leaf for leaf in arguments.leaves if not isinstance(leaf, Input)]
-    before = Survey(function, others)
-    checksums = before.checksums()
-    recording = _run(trace, name, function, arguments, whole)
-    after = Survey(function, others)
 
-    def problem(text: str, instead: str) -> TraceError:
-        return TraceError(printable(f"{defined_at(function)}: {text}\n{instead}"))
+    def watched_run(trace: Trace) -> tuple[Recording, Watch]:
+        watch = Watch(function, arguments.others())
+        trace.surroundings = watch.survey
+        return _run(trace, name, function, arguments, whole), watch
 
-    for key, checksum in before.checksums().items():
-        if checksum != checksums.get(key, checksum):
-            text = f"the function writes to `{key[1]}`, an array from outside it"
-            raise problem(text, _USE_A_VARIABLE)
-    unsteady = before.chancy
-    for (_, label), old, new in before.changes(after):
-        if surroundings.holds_state(old, new):
-            raise problem(f"the function stores a traced value in `{label}`", _USE_A_VARIABLE)
-        unsteady |= before.is_read(label)
-    if unsteady:
-        _compare(recording, _run(Trace(), name, function, arguments, whole), function)
-        after = Survey(function, others)
-    return recording, lambda: Guard(
-        before, after, Unchanged([*after.arrays.values(), *trace.borrowed_arrays()])
-    )
+    recording, watch = watched_run(trace)
+    # What is only set up on first use will not change again.
+    if watch.changes_that_matter() or watch.survey.is_chancy:
+        again, watch = watched_run(Trace())
+        _compare(recording, again, function)
+        for changed in watch.changes_that_matter():
+            raise watch.refuse(f"the function reads `{changed}`, and changes it each time it runs")
+    return recording
 
 
 def _compare(first: Recording, second: Recording, function: Callable[..., Any]) -> None:
@@ -199,7 +189,7 @@ def _compare(first: Recording, second: Recording, function: Callable[..., Any]) 
     def meaning(op: Op | None) -> Any:
         array = op.results[0].constant if op and op.results else None
         if array is None:
-            return op and op.name
+            return op and (op.name, any(op.callees()) or repr(op.attributes))
         return array.shape, array.tolist() if array.dtype == object else array.tobytes()
 
     pairs = itertools.zip_longest(first.ops(), second.ops())
@@ -217,7 +207,7 @@ def _run(
 ) -> Recording:
     scope, known = Scope(trace, location=defined_at(function)), len(trace.functions)
     params, given = [], list(arguments.leaves)
-    token = RECORDER.set(_RECORDER)
+    token = RECORDER.set(cast(Recorder, calls))
     try:
         with scope.recording():
             for index, label in enumerate(arguments.names(function)):
@@ -260,7 +250,7 @@ def _check_untouched(
 
 def _result(leaf: Any, whole: bool) -> Any:
     if whole and isinstance(leaf, str):
-        return asarray(leaf)
+        return asarray(lifted(leaf))
     return leaf if not whole and type(leaf) in NUMBERS else lifted(leaf)
 
 

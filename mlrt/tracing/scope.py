@@ -24,6 +24,7 @@ from mlrt.ir.builder import Builder
 from mlrt.ir.control import Control
 from mlrt.ir.graph import Function, Location, Module, Op, Port, Signature, Value, output_name
 from mlrt.tracing.refusals import refuse, user_location
+from mlrt.tracing.surroundings import Survey
 from mlrt_ops import dims, dtypes, types
 from mlrt_ops.attributes import Attributes, FunctionRef
 from mlrt_ops.dims import UNKNOWN, Dim, Sym
@@ -49,6 +50,12 @@ def leaked() -> TraceError:
     )
 
 
+def final_refusal(problem: str, instead: str = "") -> TraceError:
+    """For what NumPy would have done: a handler in the traced code must not take another path."""
+    error = current().trace.refused = refuse(problem, instead)
+    return error
+
+
 class Trace:
     """What the scopes of one program share."""
 
@@ -59,6 +66,8 @@ class Trace:
         self.numbers = itertools.count()
         self.refused: TraceError | None = None  # Stands even if the traced code catches it.
         self.adopted: dict[tuple[Module, str], FunctionRef] = {}
+        self.surroundings: Survey | None = None  # Of the exported function that is being recorded.
+        self._errors = np.geterr()
         self._reserved = reserved
         self._borrowed: list[list[weakref.ref[Array]]] = []
         self._snapshots: dict[object, Array] = {}
@@ -78,6 +87,15 @@ class Trace:
         """Those that were copied and are still there; of a view that has gone, its base."""
         alive = ([x for ref in refs if (x := ref()) is not None] for refs in self._borrowed)
         return [arrays[0] for arrays in alive if arrays]
+
+    def check_error_state(self) -> None:
+        if (modes := np.geterr()) != self._errors and not {"raise", "call"}.isdisjoint(
+            modes.values()
+        ):
+            raise refuse(
+                "a program gives infinity or NaN, so it cannot raise as np.errstate asks",
+                "Test the result with np.isfinite.",
+            )
 
     def has_order(self, callee: FunctionRef) -> bool:
         functions = Module(self.functions).bottom_up([callee.name])
@@ -125,6 +143,7 @@ class Scope:
         declared: Sequence[Type] | None = None,
     ) -> tuple[Value, ...]:
         location = user_location()
+        self.trace.check_error_state()
         try:
             return self.builder.emit(definition, operands, given, location, declared)
         except ProgramError as error:

@@ -13,7 +13,7 @@ import numpy as np
 from mlrt.api.variables import Variable, current_values
 from mlrt.tracing import tracer
 from mlrt.tracing.refusals import refuse, user_location
-from mlrt.tracing.scope import current
+from mlrt.tracing.scope import current, final_refusal
 from mlrt.tracing.tracer import Size, Tracer, Weak
 from mlrt_ops import dims
 from mlrt_ops.dims import UNKNOWN, Dim
@@ -72,7 +72,7 @@ def call(label: str, implementation: Callable[..., Any], args: Any, kwargs: dict
     try:
         signature.bind(*args, **kwargs)
     except TypeError as error:
-        raise refuse(
+        raise final_refusal(
             f"{label} cannot be traced with these arguments: {error}", _KERNEL_HINT
         ) from None
     try:
@@ -99,7 +99,7 @@ def store(out: Any, result: Any, casting: Any = "same_kind") -> Any:
     if isinstance(out, Variable):
         raise refuse("a variable is not written to in place", "Use its assign or assign_add.")
     if not isinstance(out, Tracer):
-        raise refuse(
+        raise final_refusal(
             "this writes a traced value into a NumPy array",
             "Write `a = a + x` for `a += x`, or make the array with `like=`: np.zeros(n, like=x).",
         )
@@ -116,14 +116,14 @@ def store(out: Any, result: Any, casting: Any = "same_kind") -> Any:
 def array_function(self: Any, func: Any, kinds: Any, args: Any, kwargs: Any) -> Any:
     label = f"{getattr(func, '__module__', 'numpy')}.{func.__name__}".replace("numpy", "np", 1)
     if func not in FUNCTIONS:
-        raise refuse(f"{label} cannot be traced", _KERNEL_HINT)
+        raise final_refusal(f"{label} cannot be traced", _KERNEL_HINT)
     return call(label, FUNCTIONS[func], args, {k: v for k, v in kwargs.items() if k != "like"})
 
 
 def array_ufunc(self: Any, func: np.ufunc, how: str, *args: Any, **kwargs: Any) -> Any:
     label = f"np.{func.__name__}" + f".{how}" * (how != "__call__")
     if (func, how) not in UFUNCS:
-        raise refuse(f"{label} cannot be traced", _KERNEL_HINT)
+        raise final_refusal(f"{label} cannot be traced", _KERNEL_HINT)
     trace = current().trace
     if trace.refused is not None and str(trace.refused).startswith(f"{user_location()}: "):
         trace.refused = None  # NumPy's operators try an operand as a number before they come here.

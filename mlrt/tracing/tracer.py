@@ -15,7 +15,7 @@ from mlrt.api.variables import Variable
 from mlrt.ir import registry
 from mlrt.ir.graph import Value
 from mlrt.tracing.refusals import asked_by_user, refuse, user_location
-from mlrt.tracing.scope import Scope, current
+from mlrt.tracing.scope import Scope, current, final_refusal
 from mlrt_ops import dims, dtypes, types
 from mlrt_ops.dims import UNKNOWN, Dim, Shape, Sym
 from mlrt_ops.dtypes import Array, DType
@@ -71,12 +71,14 @@ class Tracer(NDArrayOperatorsMixin):
         """Replace every element. `new` has the same dtype and shape."""
         memory = self._memory
         if memory.owner:
-            raise refuse(
+            raise final_refusal(
                 f"this writes to {memory.owner}, which a program cannot change", _COPY_FIRST
             )
         if memory.scope is not current():
             self.value  # noqa: B018 - it may have leaked, which is the better message.
-            raise refuse("this writes to an array from outside the branch or loop", _COPY_FIRST)
+            raise final_refusal(
+                "this writes to an array from outside the branch or loop", _COPY_FIRST
+            )
         if self._view is None:
             self.value  # noqa: B018 - it must not be stale.
             self._value = new.value
@@ -134,9 +136,7 @@ class Tracer(NDArrayOperatorsMixin):
 
     def _refuse(self, problem: str, instead: str) -> NoReturn:
         self.value  # noqa: B018 - it may have leaked, which is the better message.
-        error = refuse(problem, instead)
-        current().trace.refused = error
-        raise error
+        raise final_refusal(problem, instead)
 
     def __bool__(self) -> NoReturn:
         self._refuse(
@@ -191,7 +191,9 @@ class Tracer(NDArrayOperatorsMixin):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(f"a traced array has no attribute {name!r}")
-        raise refuse(f"`.{name}` cannot be traced", "Wrap code that needs it in @mlrt.kernel.")
+        raise final_refusal(
+            f"`.{name}` cannot be traced", "Wrap code that needs it in @mlrt.kernel."
+        )
 
     if TYPE_CHECKING:  # The table adds these.
 

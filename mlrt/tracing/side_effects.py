@@ -1,0 +1,63 @@
+"""Refuses what Python code does once, while it is traced, but means to do at every run."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from mlrt.api.variables import Variable
+from mlrt.errors import TraceError, printable
+from mlrt.tracing.refusals import defined_at, refuse
+from mlrt.tracing.scope import current
+from mlrt.tracing.surroundings import Key, Survey
+from mlrt.tracing.tracer import Tracer
+
+_USE_A_VARIABLE = "For state that outlives a call, use an mlrt.Variable, with its assign or `+=`."
+_STATE = (np.ndarray, np.generic, int, float, Variable)
+
+
+class Watch:
+    """Notes the surroundings of a whole function before it runs."""
+
+    def __init__(self, function: Callable[..., Any], arguments: Iterable[Any]) -> None:
+        self.survey = Survey(function, arguments)
+        self._function = function
+        self._checksums = self.survey.checksums()
+
+    def changes_that_matter(self) -> list[str]:
+        """The names of what the function has changed and also reads. A mere tally is harmless."""
+        for _, name in _differing(self._checksums, self.survey.checksums()):
+            raise self.refuse(f"the function writes to `{name}`, an array from outside it")
+        changes = self.survey.changes()
+        for (_, name), (old, new) in changes.items():
+            pairs = zip(old, new, strict=True) if len(old) == len(new) else ()
+            if any(isinstance(a, _STATE) and isinstance(b, Tracer) for a, b in pairs):
+                raise self.refuse(f"the function stores a traced value in `{name}`")
+        return [name for _, name in changes if self.survey.is_read(name)]
+
+    def refuse(self, problem: str) -> TraceError:
+        return TraceError(printable(f"{defined_at(self._function)}: {problem}\n{_USE_A_VARIABLE}"))
+
+
+@contextlib.contextmanager
+def contained(body: Callable[..., Any], operands: Iterable[Any] = ()) -> Iterator[None]:
+    """A branch or a loop's body must leave the Python values of the code around it alone."""
+    outside = current().trace.surroundings  # The whole function's `Watch` answers for these.
+    survey = Survey(body, operands, outside.data if outside else ())
+    before = survey.checksums() | survey.generator_states()
+    yield
+    after = survey.checksums() | survey.generator_states()
+    for key in [*survey.changes(), *_differing(before, after)]:
+        if outside is None or key not in outside.places:
+            raise refuse(
+                f"the function at {defined_at(body)} changes `{key[1]}`, which would happen once, "
+                "whether it runs never or many times",
+                "Return the new value instead; in a loop, carry it in the state.",
+            )
+
+
+def _differing(before: dict[Key, Any], after: dict[Key, Any]) -> list[Key]:
+    return [key for key in before if before[key] != after.get(key, before[key])]
