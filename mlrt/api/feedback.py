@@ -8,12 +8,14 @@ import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from functools import partial
 from time import monotonic
 
 from mlrt.api import observation
 from mlrt.api.entry import Entry
 from mlrt.api.observation import Observed, Relinked, Watcher
 from mlrt.ir.graph import Module, Op
+from mlrt.link.history import History
 from mlrt.link.sites import Key, sites_of
 from mlrt.passes.repartition import repartition
 from mlrt_scheduler.futures import Signal
@@ -48,7 +50,7 @@ class _Tuning:
         self.code: Entry | None = None  # None while the entry's own is the best.
         self.due = 0.0  # When to sample next.
         self.wanted = 0
-        self.samples: list[Observed] = []
+        self.samples: list[Callable[[], History]] = []
 
 
 class Feedback:
@@ -83,7 +85,7 @@ class Feedback:
     def _collect(self, tuning: _Tuning, entry: Entry, call: Observed) -> None:
         with self._lock:
             if tuning.wanted:
-                tuning.samples.append(call)
+                tuning.samples.append(partial(History, call.events.copy(), call.began, call.ended))
                 tuning.wanted -= 1
                 if not tuning.wanted:
                     self._start(lambda: self._learn(tuning, entry))
@@ -91,8 +93,8 @@ class Feedback:
     def _learn(self, tuning: _Tuning, entry: Entry) -> None:
         samples, tuning.samples = tuning.samples, []
         times: defaultdict[Key, list[int]] = defaultdict(list)
-        for call in samples:
-            for site, taken in call.history().times.items():
+        for history in samples:
+            for site, taken in history().times.items():
                 times[site.key] += taken if site.kind != "calls" else []
         costs = {key: int(statistics.median(taken)) for key, taken in times.items() if taken}
         current = tuning.code or entry

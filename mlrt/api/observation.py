@@ -9,6 +9,7 @@ from time import perf_counter_ns
 from typing import Any
 
 from mlrt.api.entry import Entry
+from mlrt.api.futures import Future
 from mlrt.ir.graph import Module
 from mlrt.link.history import History
 from mlrt.link.invocation import QUIET
@@ -55,10 +56,15 @@ class Observed(Recording):
         self.inputs: list[Any] = []  # The type of each, or its value if that may steer a loop.
         self.computes = False  # Whether the caller's own thread does heavy work.
         self.failed = True
+        self.deferred = False  # Whether some input was a future.
 
     @property
     def trace(self) -> Observed:
         return self
+
+    @property
+    def wall(self) -> int:
+        return self.ended - self.began
 
     def begin(self, arguments: Sequence[Any]) -> None:
         self.events.clear()
@@ -67,6 +73,7 @@ class Observed(Recording):
             x.copy() if getattr(x, "size", 2) == 1 and x.dtype.kind in "iub" else types.type_of(x)
             for x in arguments
         ]
+        self.deferred = any(isinstance(x, Future) for x in arguments)
         self.began = perf_counter_ns()
 
     def run_directly(self, direct: Callable[..., Any], arguments: Sequence[Any]) -> Any:

@@ -27,7 +27,6 @@ from mlrt_ops.work import DISPATCH_NS
 from mlrt_scheduler.call import HEAVY_NS
 
 _MAKE_FUTURES = (control.ALLOCATE, control.ALLOCATE_CONTROL, control.MAP_FN, control.ASYNC_WHILE)
-_RUN_KERNELS = 32
 _SILENT_NS = 50_000  # A frame may do this much without telling the scheduler.
 _DIRECT_KERNELS = 64
 _FEW_ELEMENTS = 32  # However they broadcast, operands this small make light work.
@@ -85,7 +84,7 @@ class FunctionWriter:
         self._direct = True
         with source.block(f"def {name}(call, {source.names(self._function.params)})"):
             self._enter()
-            total = dims.total(self._announced(unit) for unit in found)
+            total = dims.total(unit.announced for unit in found)
             if not all(map(self._known, [total, *(unit.work for unit in found)])):
                 return None
             if not isinstance(total, int):
@@ -126,11 +125,6 @@ class FunctionWriter:
             else f"({dims.spell(work, self._sizes)}) // 1000"
         )
 
-    @staticmethod
-    def _announced(unit: Unit) -> Dim:
-        op = unit.instructions[0].op
-        return op.cost * 1000 if op.fixed_cost else unit.work
-
     def _announce(self, work: Dim, kernels: int) -> None:
         if isinstance(work, int):
             self._silent += work // 1000 + kernels * DISPATCH_NS
@@ -141,23 +135,14 @@ class FunctionWriter:
 
     def _run(self, start: int) -> int:
         """Write the units from `start` whose work is known by now. Returns how many."""
-        run: list[Unit] = []
-        work: Dim = 0
-        kernels = 0
-        for step in self._steps[start : start + _RUN_KERNELS]:
-            if not isinstance(step, Unit) or kernels >= _RUN_KERNELS or not self._known(step.work):
-                break
-            if (more := work + self._announced(step)) is dims.UNKNOWN:
-                break
-            run.append(step)
-            work, kernels = more, kernels + len(step.members)
+        run, work = units.run_from(self._steps, start, self._known)
         first = self._steps[start]
         assert isinstance(first, Unit)
         self._source.op = first.instructions[0].op
         if not run:
             self._measured(first)
             return 1
-        self._announce(work, kernels)
+        self._announce(work, sum(len(unit.members) for unit in run))
         for unit in run:
             self._unit(unit, unit.work)
         return len(run)

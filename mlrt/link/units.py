@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import attrs
@@ -24,6 +24,7 @@ from mlrt_ops.work import free
 from mlrt_scheduler.call import HEAVY_NS
 
 TUNING_NS = 5_000  # Less work than this is left to NumPy, and compiles nothing.
+_RUN_KERNELS = 32
 _LONE_UFUNC_NS = 200_000  # Native code beats one NumPy loop only by using more threads.
 
 
@@ -63,6 +64,12 @@ class Unit:
         return self.instructions[-1].op.results[0]
 
     @property
+    def announced(self) -> Dim:
+        """The picoseconds that the scheduler is told to expect."""
+        op = self.instructions[0].op
+        return op.cost * 1000 if op.fixed_cost else self.work
+
+    @property
     def shape(self) -> object:
         """Equal for units that would compile to the same native code."""
         scalars = [
@@ -87,11 +94,16 @@ class Unit:
             )
             kept.append(_shared.setdefault(key, shared))
             return shared.tuned, TUNING_NS
-        if first.kernel.formula is None:
-            return None, 0
-        if len(self.members) == 1 and isinstance(first.kernel.run, np.ufunc):
-            least_ns = max(least_ns, _LONE_UFUNC_NS)
-        return FusedGroup(self.members, constants), least_ns
+        least = self.least_fused_ns(least_ns)
+        return (None, 0) if least is None else (FusedGroup(self.members, constants), least)
+
+    def least_fused_ns(self, least_ns: int) -> int | None:
+        """The work from which it runs as one native loop, if it ever does."""
+        kernel, alone = self.members[0].kernel, len(self.members) == 1
+        if kernel.formula is None or (alone and kernel.tune is not None):
+            return None
+        is_ufunc = alone and isinstance(kernel.run, np.ufunc)
+        return max(least_ns, _LONE_UFUNC_NS) if is_ufunc else least_ns
 
     def measurer(self) -> Any:
         """A function from the inputs to nanoseconds, for work that types alone do not give."""
@@ -155,6 +167,23 @@ def steps(bytecode: Bytecode) -> Iterator[Unit | Instruction]:
         for instruction in group:
             if instruction.op.definition is not CONST:
                 yield _unit([instruction], works) if builtin(instruction.op) else instruction
+
+
+def run_from(
+    steps: Sequence[Unit | Instruction], start: int, known: Callable[[Dim], bool]
+) -> tuple[list[Unit], Dim]:
+    """The next units that the scheduler can be told of at once, and what it is told."""
+    run: list[Unit] = []
+    work: Dim = 0
+    kernels = 0
+    for step in steps[start : start + _RUN_KERNELS]:
+        if not isinstance(step, Unit) or kernels >= _RUN_KERNELS or not known(step.work):
+            break
+        if (more := work + step.announced) is UNKNOWN:
+            break
+        run.append(step)
+        work, kernels = more, kernels + len(step.members)
+    return run, work
 
 
 def _is_closed(ops: Sequence[Op], uses: Counter[Value]) -> bool:

@@ -1,0 +1,1 @@
+"""The cost model and the profiler. docs/profiling.md explains both."""

@@ -1,0 +1,168 @@
+"""Measures this machine. Probes run as any program does, and the profiler's log times them."""
+
+from __future__ import annotations
+
+import contextlib
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from time import monotonic, perf_counter_ns
+from typing import Any
+
+import attrs
+import numpy as np
+
+from mlrt import passes
+from mlrt.api.engine import Engine
+from mlrt.api.program import Program
+from mlrt.errors import Error
+from mlrt.link.sites import Site
+from mlrt.profiling import probes
+from mlrt.profiling.ghosts import Ghost
+from mlrt.profiling.loads import Load
+from mlrt.profiling.machine import Calibration, Machine, Overheads, Sample, cpu_name
+from mlrt.profiling.overheads import SchedulerTimer
+from mlrt.profiling.prediction import Stage
+from mlrt.profiling.probes import Probe, Sketch
+from mlrt.profiling.profiles import profile
+from mlrt.profiling.scenario import Scenario
+from mlrt.profiling.script import Script
+from mlrt_ops import attributes, types
+from mlrt_ops.kernel import Kernel
+from mlrt_ops.kernels import KERNELS
+from mlrt_ops.work import free
+from mlrt_scheduler import budget
+
+BUDGET_S = 22.0  # A slow machine makes fewer rounds, and grows the examples less.
+_ROUNDS = 5
+_LONG_ENOUGH_NS = 600_000  # An example stops growing once it takes this long,
+_TOO_LONG_NS = 10_000_000  # and is not run if it is expected to take this long.
+_BLANK = Machine(Calibration("", Overheads(*[1.0] * len(attrs.fields(Overheads))), {}, []))
+
+Progress = Callable[[str, float], object]  # Takes what is being measured, and the share done.
+
+
+class _Trial:
+    def __init__(self, probe: Probe) -> None:
+        sketch = Sketch()
+        module = passes.optimize(sketch.module(probe(sketch)))
+        self._entry, self._inputs = Program(module)._entry, sketch.inputs
+        stage = Stage(self._entry, Script(module, self._entry.name), _BLANK, Scenario(), 1, True)
+        tallies = stage.play([Ghost(types.type_of(x)) for x in self._inputs], 0, 0).rehearsal.tallies
+        working = {site: [x for x in t.loads if x.reference_ns] for site, t in tallies.items()}
+        # A group that runs kernel by kernel says nothing of any one of them.
+        self.loads: dict[Site, Load] = {s: x[0] for s, x in working.items() if len(x) == 1}
+        self.times: defaultdict[tuple[Load, int], list[float]] = defaultdict(list)
+
+    def measure(self, engine: Engine, runs: int) -> None:
+        if not self.loads:
+            return
+        with profile() as taken:
+            for _ in range(runs + 1):
+                engine.run_sync(self._entry, self._inputs, {}, None)
+        for call in taken._calls[1:]:  # The first warms up.
+            times = call.history().times
+            for site, load in self.loads.items():
+                self.times[load, engine.pool.size] += times[site]
+
+    def samples(self) -> Iterator[Sample]:
+        for load in dict.fromkeys(self.loads.values()):
+            alone = statistics.median(self.times[load, 1])
+            shared = statistics.median(self.times[load, 2] or [alone])
+            yield Sample(load, alone, round(min(1.5, max(0, 2 * shared / alone - 1)), 3))
+
+
+def _ladder(rungs: list[list[Probe]], engines: list[Engine]) -> Iterator[Sample]:
+    for ways in rungs:
+        samples: list[Sample] = []
+        for probe in ways:
+            with contextlib.suppress(Error, ValueError, LookupError, AttributeError, ArithmeticError):
+                trial = _Trial(probe)
+                if any(load.reference_ns > _TOO_LONG_NS for load in trial.loads.values()):
+                    return
+                for engine in engines:
+                    trial.measure(engine, 3)
+                samples = list(trial.samples())
+                break
+        yield from samples
+        if not samples or samples[0].ns > _LONG_ENOUGH_NS:
+            return
+
+
+def _bound_example(kernel: Kernel) -> tuple[Callable[..., Any], list[Any]]:
+    operands = probes.operands_of(kernel.examples[0])
+    given = attributes.normalize(kernel.examples[0].attributes, kernel.attributes)
+    return kernel.bind(list(map(types.type_of, operands)), given), operands
+
+
+def _dispatch() -> dict[str, tuple[float, float]]:
+    """Each kernel on its tiny example: called again at once, and after other work."""
+    bound = {name: _bound_example(kernel) for name, kernel in KERNELS.items() if kernel.examples}
+    warm: defaultdict[str, list[float]] = defaultdict(list)
+    cold: defaultdict[str, list[float]] = defaultdict(list)
+    other = probes.noise(1 << 18)
+    with np.errstate(all="ignore"):
+        for _ in range(_ROUNDS):
+            for name, (run, operands) in bound.items():
+                run(*operands)
+                other.copy()
+                start = perf_counter_ns()
+                run(*operands)
+                middle = perf_counter_ns()
+                for _ in range(16):
+                    run(*operands)
+                cold[name].append(middle - start)
+                warm[name].append((perf_counter_ns() - middle) / 16)
+    return {name: (statistics.median(warm[name]), statistics.median(cold[name])) for name in bound}
+
+
+def _two_products(sketch: Sketch) -> Any:
+    halves = [sketch.op("np.matmul", sketch.noise(400, 400), sketch.noise(400, 400)) for _ in "ab"]
+    return sketch.op("np.concatenate", *halves)
+
+
+def _crowding(pair: _Trial) -> float:
+    load = max(pair.loads.values(), key=lambda load: load.flops)
+    alone, together = pair.times[load, 1], pair.times[load, 2]
+    return max(1, statistics.median(together or alone) / statistics.median(alone))
+
+
+def measure(progress: Progress, budget_s: float = BUDGET_S) -> Calibration:
+    began = monotonic()
+    engines = [Engine(workers) for workers in range(1, min(2, budget.usable_cpus()) + 1)]
+
+    def spent() -> float:
+        return (monotonic() - began) / budget_s
+
+    try:
+        progress("dispatch", 0)
+        dispatch, scheduler = _dispatch(), SchedulerTimer(engines[0])
+        trials = [(name, _Trial(p)) for name, each in probes.sweeps().items() for p in each]
+        pair = _Trial(_two_products)
+        waiting = [kernel for kernel in KERNELS.values() if kernel.work is not free][::-1]
+        samples: list[Sample] = []
+        # Rounds take turns with the examples, so that a noisy second spoils no sweep.
+        for number in range(_ROUNDS):
+            start = spent()
+            progress("hand-offs", start)
+            scheduler.measure()
+            for family, trial in [("hand-offs", pair), *trials]:
+                progress(family, spent())
+                for engine in engines:
+                    trial.measure(engine, 1 if number else 2)
+            one_round = spent() - start
+            last = number == _ROUNDS - 1 or spent() + one_round * (3 if number else 1.5) > 1
+            for _ in range(len(waiting) if last else len(waiting) // (_ROUNDS - number)):
+                kernel = waiting.pop()
+                progress(kernel.name, spent())
+                for rungs in probes.grown(kernel) if spent() < 1.2 else ():
+                    shares = kernel.tune is not None or kernel.formula is not None
+                    samples += _ladder(rungs[: 1 if spent() > 1 else None], engines[: 1 + shares])
+            if last:
+                break
+    finally:
+        for engine in engines:
+            engine.pool.close()
+        probes.forget_noise()
+    samples += [sample for _, trial in trials for sample in trial.samples()]
+    return Calibration(cpu_name(), scheduler.overheads(_crowding(pair)), dispatch, samples)

@@ -1,0 +1,152 @@
+"""A calibration: what this machine was measured to do, and from that, how long a load will take.
+
+A kernel takes a fixed time, plus its work rule's time scaled by how the nearest samples of that
+kernel compared with theirs. So the model needs to know nothing of which code a kernel chooses.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import platform
+import sys
+from collections import defaultdict
+from pathlib import Path
+
+import attrs
+import numpy as np
+
+from mlrt.errors import InputError
+from mlrt.profiling import documents
+from mlrt.profiling.loads import Load
+from mlrt_ops.work import DISPATCH_NS
+
+VERSION = 1
+BUILT_IN = Path(__file__).with_name("reference.json")
+_COLD_NS = 400_000  # After this much other work, a kernel's code has left the caches.
+
+
+@attrs.frozen
+class Overheads:
+    """Nanoseconds, but for the last."""
+
+    direct_call: float  # A whole call that needs no scheduler,
+    call: float  # and one that does.
+    function: float
+    stream: float  # Starting one and joining it.
+    promise: float  # Setting one and awaiting it.
+    lap: float  # One trip round a loop.
+    wake: float  # A sleeping thread.
+    plain_kernel: float  # Round a user's own.
+    async_kernel: float
+    logging: float  # One event of a profile.
+    crowding: float  # How many times longer a kernel takes while another worker is busy too.
+
+
+@attrs.frozen
+class Sample:
+    load: Load
+    ns: float
+    serial: float  # The share of `ns` that more workers do not shorten.
+
+
+@attrs.frozen
+class Calibration:
+    cpu: str
+    overheads: Overheads
+    dispatch: dict[str, tuple[float, float]]  # Each kernel on tiny operands: run often, and rarely.
+    samples: list[Sample]
+
+    def save(self, path: Path) -> None:
+        documents.write(path, "calibration", VERSION, self)
+
+    @staticmethod
+    def load(path: Path) -> Calibration:
+        return documents.read(path, "calibration", VERSION, Calibration)
+
+
+@attrs.frozen
+class Price:
+    warm_ns: float  # Spent in Python, under the GIL.
+    cold_ns: float
+    compute_ns: float
+    serial: float
+
+    def fixed_ns(self, idle_ns: float) -> float:
+        """`idle_ns` is how long ago this kernel last ran."""
+        return self.warm_ns + (self.cold_ns - self.warm_ns) * min(1, idle_ns / _COLD_NS) ** 0.5
+
+
+def cpu_name() -> str:
+    try:
+        with open("/proc/cpuinfo") as facts:
+            return next(x for x in facts if x.startswith("model name")).partition(":")[2].strip()
+    except (OSError, StopIteration):
+        return platform.processor() or platform.machine()
+
+
+def calibration_path() -> Path:
+    if folder := os.environ.get("MLRT_CACHE_DIR"):
+        return Path(folder, "calibration.json")
+    usual = {"win32": "~/AppData/Local", "darwin": "~/Library/Caches"}.get(sys.platform, "~/.cache")
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser(usual)
+    return Path(cache, "mlrt", "calibration.json")
+
+
+def _features(load: Load) -> list[float]:
+    """Scaled so that one unit of each changes a kernel's rate about as much."""
+    intensity = (load.flops + 1) / (load.bytes + 1) if load.flops else 1
+    return [
+        math.log2(load.reference_ns + 1000) * 0.7,
+        math.log2(intensity) * 1.5,
+        math.log2(min(max(load.row, 1), 1024)) * 0.6,
+        math.log2(min(max(load.depth, 1), 1024)) * 0.4,
+        math.log2(max(load.growth, 1e-3)) * 0.4,
+        math.log2(max(load.weights, 2**18)) * 0.6,
+        4 * bool(load.weights),
+    ]
+
+
+class Machine:
+    def __init__(self, calibration: Calibration, calibrated: bool = True, note: str = "") -> None:
+        self.overheads, self.calibrated, self.note = calibration.overheads, calibrated, note
+        self._dispatch = calibration.dispatch
+        self._samples: defaultdict[str, list[Sample]] = defaultdict(list)
+        for sample in calibration.samples:
+            self._samples[sample.load.kernel].append(sample)
+        self._prices: dict[Load, Price] = {}
+
+    @staticmethod
+    def current() -> Machine:
+        """This machine's calibration or else, with a note that says why, the built-in one."""
+        path, reason = calibration_path(), "this machine is not calibrated"
+        try:
+            if os.path.exists(path):
+                calibration = Calibration.load(path)
+                if calibration.cpu == cpu_name():
+                    return Machine(calibration, note="Costs are calibrated for this machine.")
+                reason = f"the calibration is of another CPU ({calibration.cpu})"
+        except InputError as error:
+            reason = str(error)
+        note = f"Costs are built-in ones: {reason}. Run `mlrt calibrate`."
+        return Machine(Calibration.load(BUILT_IN), False, note)
+
+    def price(self, load: Load) -> Price:
+        if load not in self._prices:
+            warm, cold = self._dispatch.get(load.kernel, (DISPATCH_NS * 4, DISPATCH_NS * 8))
+            scale, serial = self._interpolate(load, warm) if load.reference_ns else (0, 1)
+            self._prices[load] = Price(warm, max(warm, cold), load.reference_ns * scale, serial)
+        return self._prices[load]
+
+    def _interpolate(self, load: Load, fixed_ns: float) -> tuple[float, float]:
+        samples = [s for s in self._samples[load.kernel] if s.load.reference_ns]
+        samples = [s for s in samples if s.load.dtype == load.dtype] or samples
+        if not samples:
+            return 1, 1
+        offsets = np.array([_features(s.load) for s in samples]) - _features(load)
+        weights = (np.square(offsets).sum(axis=1) + 0.1) ** -2.5
+        rates = [max(s.ns - fixed_ns, s.ns / 20, 1) / s.load.reference_ns for s in samples]
+        return (
+            math.exp(np.average(np.log(rates), weights=weights)),
+            float(np.average([s.serial for s in samples], weights=weights)),
+        )

@@ -1,0 +1,66 @@
+"""Plays one call in a simulation, and keeps what came of it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import attrs
+
+from mlrt.api.entry import Entry
+from mlrt.errors import DeadlockError, printable
+from mlrt.link.history import History
+from mlrt.profiling.ghosts import Ghost
+from mlrt.profiling.machine import Machine
+from mlrt.profiling.rehearsal import Rehearsal
+from mlrt.profiling.rehearsed_control import RehearsedControl
+from mlrt.profiling.scenario import Scenario
+from mlrt.profiling.script import Script
+from mlrt.profiling.simulation import Busy, Chain, Frame, Simulation
+from mlrt_scheduler.call import HEAVY_NS
+
+
+@attrs.frozen
+class Prediction:
+    rehearsal: Rehearsal
+    history: History
+    chain: Chain
+    ns: float
+
+
+@attrs.frozen
+class Stage:
+    """Everything about a call but its inputs."""
+
+    entry: Entry
+    script: Script
+    machine: Machine
+    scenario: Scenario
+    workers: int
+    computes: bool  # Whether the caller's own thread does heavy work.
+
+    def predict(self, inputs: Sequence[Ghost]) -> Prediction:
+        """For a call among others like it. The first play finds how cold they leave the caches."""
+        overheads = self.machine.overheads
+        first = self.play(inputs, 0, overheads.call)
+        light = first.rehearsal.announced_ns < HEAVY_NS
+        direct = self.entry.direct is not None and self.computes and light
+        return self.play(inputs, first.ns, overheads.direct_call if direct else overheads.call)
+
+    def play(self, inputs: Sequence[Ghost], period_ns: float, call_ns: float) -> Prediction:
+        simulation = Simulation(self.machine.overheads, self.workers, self.computes)
+        rehearsal = RehearsedControl(
+            self.script, self.machine, self.scenario, simulation, period_ns
+        )
+        outputs = []  # They outlive the call.
+
+        def root() -> Frame:
+            yield Busy(call_ns)
+            outputs.append((yield rehearsal.function(self.script.name, list(inputs))))
+
+        stream = simulation.run(root())
+        if not stream.done:
+            raise DeadlockError(
+                printable(f"@{self.script.name} would deadlock; run it for a report of the cycle")
+            )
+        history = History(simulation.events.copy(), 0, round(simulation.now))
+        return Prediction(rehearsal, history, stream.chain, simulation.now)

@@ -1,0 +1,236 @@
+"""The small programs that calibration times: every kernel's examples grown, and sweeps of a few.
+
+None is taken from any model. The sweeps are grids over what changes a kernel's rate.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from mlrt.ir.builder import Builder
+from mlrt.ir.graph import ENTRY, Location, Module, Port, Signature, Value
+from mlrt_ops import types
+from mlrt_ops.dtypes import F32, Array, DType
+from mlrt_ops.kernel import Example, Kernel
+from mlrt_ops.kernels import KERNELS
+from mlrt_ops.types import TensorList
+
+_HERE = Location("calibration")
+_GROWN = (1 << 12, 1 << 16, 1 << 19)  # Elements.
+_NOISE = 1 << 23
+
+
+@functools.cache
+def _noise(dtype: DType) -> Array:
+    values = np.random.default_rng(0).random(1 << 16) * (100 if dtype.kind in "iu" else 1) + 0.05
+    return np.resize(values.astype(dtype), _NOISE)
+
+
+def forget_noise() -> None:
+    _noise.cache_clear()
+
+
+def noise(*shape: int, dtype: Any = F32, skip: int = 0) -> Array:
+    """Probes share this memory, so that all of them together need little."""
+    start = skip % (_NOISE - math.prod(shape) + 1)
+    return _noise(np.dtype(dtype))[start : start + math.prod(shape)].reshape(shape)
+
+
+class Sketch:
+    """Builds a function, and collects the inputs to call it with."""
+
+    def __init__(self) -> None:
+        self._builder = Builder(Signature(ENTRY, (), (), _HERE, exported=True), {})
+        self.inputs: list[Array] = []
+
+    def input(self, array: Array) -> Value:
+        self.inputs.append(array)
+        self._builder.params.append(self._builder.parameter(types.type_of(array)))
+        return self._builder.params[-1]
+
+    def noise(self, *shape: int, dtype: Any = F32) -> Value:
+        return self.input(noise(*shape, dtype=dtype, skip=sum(x.size for x in self.inputs)))
+
+    def constant(self, array: Any) -> Value:
+        return self._builder.constant(array, _HERE)
+
+    def op(self, name: str, *operands: Value, **attributes: Any) -> Value:
+        return self._builder.emit(name, operands, attributes, _HERE)[0]
+
+    def module(self, *results: Value) -> Module:
+        def ports(values: Sequence[Value], prefix: str) -> tuple[Port, ...]:
+            return tuple(Port(f"{prefix}{i}", types.public(v.type)) for i, v in enumerate(values))
+
+        builder = self._builder
+        builder.signature = attrs.evolve(
+            builder.signature, params=ports(builder.params, "x"), results=ports(results, "y")
+        )
+        return Module({ENTRY: builder.finish(results, _HERE)})
+
+
+Probe = Callable[[Sketch], Value]
+
+
+def operands_of(example: Example, dtype: Any = F32) -> list[Any]:
+    given = (noise(*x, dtype=dtype) if isinstance(x, tuple) else x for x in example.operands)
+    return [x if isinstance(x, TensorList) or x is None else np.asarray(x) for x in given]
+
+
+def _grow(
+    kernel: Kernel, example: Example, dtype: Any, ends: Sequence[int], size: int, sketch: Sketch
+) -> Value:
+    """Every axis as long as one of the first operand's `ends` grows with it."""
+    operands = operands_of(example, dtype)
+    data = len(operands) - len(kernel.dynamic_names(len(operands), example.attributes))
+    lengths = {operands[0].shape[end] for end in ends}
+    growing = sum(length in lengths for length in operands[0].shape)
+    factor = max(1, round((size / operands[0].size) ** (1 / growing)))
+    values = []
+    for index, (x, given) in enumerate(zip(operands, example.operands, strict=True)):
+        repeats = [factor if length in lengths and index < data else 1 for length in x.shape]
+        if isinstance(given, tuple):
+            values.append(sketch.noise(*np.multiply(x.shape, repeats).astype(int), dtype=dtype))
+        elif max(repeats, default=1) == 1:
+            values.append(sketch.constant(x))
+        elif x.size * math.prod(repeats) > _NOISE:
+            raise ValueError("too large")
+        else:
+            values.append(sketch.input(np.tile(x, repeats)))
+    return sketch.op(kernel.name, *values, **example.attributes)
+
+
+def grown(kernel: Kernel) -> Iterator[list[list[Probe]]]:
+    """Ladders of ever larger probes. Each rung has several ways to grow, which may not be valid."""
+    for index, example in enumerate(kernel.examples[:2]):
+        floats = any(isinstance(x, tuple) for x in example.operands)
+        for dtype in (F32, np.float64) if floats and not index else (F32,):
+            ways = ((0, -1), (0,), (-1,))
+            yield [
+                [functools.partial(_grow, kernel, example, dtype, ends, size) for ends in ways]
+                for size in _GROWN
+            ]
+
+
+def _layers(rows: int, depth: int, width: int, weights: int, sketch: Sketch) -> Value:
+    """Products with enough constant matrices that they come from as far away as a model's do."""
+    x = sketch.noise(rows, depth)
+    for layer in range(max(1, weights // (8 * depth * width))):
+        for shape in ((depth, width), (width, depth)):
+            matrix = noise(*shape, skip=layer * 2 * depth * width + (shape[0] != depth) * 64)
+            x = sketch.op("np.matmul", x, sketch.constant(matrix * np.float32(2 / shape[0])))
+    return x
+
+
+def _product(batch: int, rows: int, depth: int, width: int, dtype: Any, sketch: Sketch) -> Value:
+    a, b = (sketch.noise(batch, *shape, dtype=dtype) for shape in ((rows, depth), (depth, width)))
+    return sketch.op("np.matmul", a, b)
+
+
+def _conv(
+    name: str, channels: tuple[int, int], side: int, taps: int, groups: int, sketch: Sketch
+) -> Value:
+    whole = name.endswith("integer")
+    dtype = np.int8 if whole else F32
+    x = sketch.noise(1, channels[0], side, side, dtype=dtype)
+    filters = sketch.constant(noise(channels[1], channels[0] // groups, taps, taps, dtype=dtype))
+    zeros = [sketch.constant(np.int8(point)) for point in (3, 0)] if whole else []
+    return sketch.op(name, x, filters, *zeros, groups=groups, pads=[taps // 2] * 4)
+
+
+def _integer_product(rows: int, depth: int, width: int, sketch: Sketch) -> Value:
+    x, weights = sketch.noise(rows, depth, dtype="u1"), noise(depth, width, dtype="i1")
+    rest = map(sketch.constant, (weights, np.uint8(3), np.int8(0)))
+    return sketch.op("nn.matmul_integer", x, *rest)
+
+
+def _chain(names: Sequence[str], rows: int, row: int, spread: bool, sketch: Sketch) -> Value:
+    x, other = sketch.noise(rows, row), sketch.noise(*((rows, 1) if spread else (rows, row)))
+    for name in names:
+        x = sketch.op(name, x, *[other] * (KERNELS[name].arity[0] - 1))
+    return x
+
+
+def _relayout(run: int, side: int, sketch: Sketch) -> Value:
+    moved = sketch.op("np.transpose", sketch.noise(side, side, run), axes=[1, 0, 2])
+    return sketch.op("np.reshape", moved, shape=[-1])
+
+
+def _gather(rows: int, row: int, sketch: Sketch) -> Value:
+    indices = sketch.input(np.arange(rows) * 7 % 1024)
+    return sketch.op("np.take", sketch.constant(noise(1024, row)), indices, axis=0)
+
+
+def _reduce(name: str, rows: int, row: int, axis: int, sketch: Sketch) -> Value:
+    return sketch.op(name, sketch.noise(rows, row), axis=[axis])
+
+
+def _pool(name: str, channels: int, side: int, sketch: Sketch) -> Value:
+    return sketch.op(name, sketch.noise(1, channels, side, side), window=[2, 2], strides=[2, 2])
+
+
+_CHAINS = (
+    ("np.add",),
+    ("np.multiply", "np.add", "np.maximum"),
+    ("np.multiply", "np.add", "np.subtract") * 4,
+    ("np.add", "nn.gelu"),
+    ("np.multiply", "np.tanh", "np.add", "nn.sigmoid"),
+    ("np.add", "nn.softmax"),
+)
+
+
+def sweeps() -> dict[str, list[Probe]]:
+    """By family."""
+    grid, bind = itertools.product, functools.partial
+    layers = [
+        bind(_layers, rows, depth, width, weights)
+        for rows, (depth, width), weights in grid(
+            (1, 8, 48, 320), ((48, 96), (192, 320), (512, 1024)), (1 << 19, 24 << 20)
+        )
+        if weights < 1 << 20 or (depth == 512 and rows < 320)
+    ]
+    products = [
+        bind(_product, batch, rows, depth, width, dtype)
+        for (batch, rows, depth, width), dtype in grid(
+            [(1, n, n, n) for n in (24, 96, 200, 400)]
+            + [(10, 20, 40, 20), (10, 100, 40, 100), (10, 100, 100, 40), (1, 1, 600, 600)],
+            (F32, np.float64),
+        )
+    ]
+    convs = [
+        bind(_conv, name, channels, side, taps, groups)
+        for name, (channels, side), (taps, separate) in grid(
+            ("nn.conv", "nn.conv_integer"),
+            (((2, 10), 24), ((4, 20), 80), ((12, 12), 12), ((24, 24), 44), ((96, 96), 6))
+            + (((80, 80), 24), ((280, 280), 10)),
+            ((1, False), (3, False), (3, True)),
+        )
+        if not (separate and channels[0] != channels[1])
+        for groups in [channels[0] if separate else 1]
+    ]
+    sizes = ((24, 200), (100, 500), (1500, 24), (500, 700), (2000, 1100))
+    loops = [
+        bind(_chain, names, rows, row, spread)
+        for names, (rows, row), spread in grid(_CHAINS, sizes, (False, True))
+        if not (spread and len(names) == 2)
+    ]
+    return {
+        "matrix products": [*layers, *products],
+        "integer products": [bind(_integer_product, n, 320, 640) for n in (1, 10, 100)],
+        "convolutions": convs,
+        "fused loops": loops,
+        "copies": [
+            *(bind(_relayout, r, round((n / r) ** 0.5)) for r, n in grid((1, 4, 48), _GROWN)),
+            *(bind(_gather, rows, row) for rows, row in grid((20, 900), (16, 500))),
+        ],
+        "reductions": [
+            *(bind(_reduce, *each) for each in grid(("np.sum", "np.max"), (30, 900), (12, 300), (0, 1))),
+            *(bind(_pool, *each) for each in grid(("nn.max_pool", "nn.average_pool"), (12,), (16, 90))),
+        ],
+    }

@@ -1,0 +1,101 @@
+"""A program as a rehearsal reads it: its steps, and what each unit would do with given ghosts."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+
+import attrs
+
+from mlrt.bytecode.registers import Bytecode, Instruction, allocate
+from mlrt.ir.graph import Function, Module, Op
+from mlrt.link import units
+from mlrt.link.sites import sites_of
+from mlrt.link.units import Unit
+from mlrt.passes.rejoin import rejoin
+from mlrt.profiling import ghosts, loads
+from mlrt.profiling.ghosts import UNKNOWN, Ghost
+from mlrt.profiling.loads import Load
+from mlrt_ops import dtypes, types
+from mlrt_ops.fused import Member
+from mlrt_ops.kernel import Kernel
+from mlrt_ops.types import RuleError, TensorType, Type
+from mlrt_ops.work import free
+
+# Gives a ghost for an op's result, from what its type rule said, or the error that it raised.
+Guess = Callable[[Op, Type | RuleError, Sequence[Ghost]], Ghost]
+
+
+@attrs.frozen
+class Plan:
+    loads: list[Load]
+    announced_ns: float
+    is_view: bool
+
+
+class Script:
+    def __init__(self, module: Module, name: str) -> None:
+        self.module, self.name = module, name
+        self.sites = sites_of(module, [name])
+        self.code: dict[str, tuple[Bytecode, list[Unit | Instruction]]] = {}
+        constants = {}
+        for function in module.bottom_up([name]):
+            bytecode = allocate(function)
+            self.code[function.name] = bytecode, list(units.steps(bytecode))
+            arrays = (value.constant for op in function.ops for value in op.results)
+            constants.update({id(a): dtypes.compact(a).nbytes for a in arrays if a is not None})
+        self.constant_bytes = sum(constants.values())
+        self.unsplit: Callable[[str], Function] = functools.cache(lambda n: rejoin(module, n))
+        self.reach: Callable[[str], list[Function]] = functools.cache(
+            lambda name: module.bottom_up([name])
+        )
+        self._plans: dict[object, Plan] = {}
+        self._inferred: dict[object, Type | RuleError] = {}
+
+    def plan(self, unit: Unit, inputs: list[Ghost], guess: Guess) -> tuple[Ghost, Plan]:
+        known = list(inputs)
+        for member, instruction in zip(unit.members, unit.instructions, strict=True):
+            operands = [known[index] for index in member.operands]
+            inferred = self._infer(member, operands)
+            failed = isinstance(inferred, RuleError)
+            data = UNKNOWN if failed else ghosts.evaluate(member, operands, inferred)  # type: ignore[arg-type]
+            if data is UNKNOWN:
+                known.append(guess(instruction.op, inferred, operands))
+            elif all(types.is_tensor(ghost.type) for ghost in operands):
+                known.append(Ghost.of(data))
+            else:  # It may have come from blanks.
+                known.append(Ghost.of(data).forgotten() if member.kernel.aliases else Ghost.of(data))
+        shapes = [types.anonymous(ghost.type) for ghost in known]
+        run = inputs[0].run if inputs else None
+        members = [(m.kernel, m.operands, *m.attributes.items()) for m in unit.members]
+        key = (run, *members, *shapes, *(value.constant is None for value in unit.inputs))
+        if key not in self._plans:
+            self._plans[key] = self._plan(unit, [ghost.type for ghost in known], run)
+        result, plan = known[-1], self._plans[key]
+        if plan.is_view and inputs:
+            op = unit.instructions[-1].op
+            result = attrs.evolve(result, run=ghosts.view_run(op, inputs[0], result.type))
+        return result, plan
+
+    def _infer(self, member: Member, operands: Sequence[Ghost]) -> Type | RuleError:
+        given = [ghost.type for ghost in operands]
+        key = (member.kernel, *member.attributes.items(), *given)
+        if key not in self._inferred:
+            try:
+                (self._inferred[key],) = member.kernel.infer(given, member.attributes)
+            except RuleError as error:
+                self._inferred[key] = error
+        return self._inferred[key]
+
+    def _plan(self, unit: Unit, known: list[Type], run: int | None) -> Plan:
+        members = loads.of_members(unit, known, self.constant_bytes)
+        found, kernel = loads.as_run(unit, known, members), unit.members[-1].kernel
+        announced = sum(load.reference_ns for load in members)
+        # A reshape is free, unless its operand is strided.
+        if run is not None and kernel.name == "np.reshape" and isinstance(known[-1], TensorType):
+            return Plan([*found, loads.relayout(known[-1], run)], announced, False)
+        return Plan(found, announced, _is_view(kernel, known))
+
+
+def _is_view(kernel: Kernel, known: Sequence[Type]) -> bool:
+    return kernel.aliases and (kernel.work is free or known[0] == known[-1])
