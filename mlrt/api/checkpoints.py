@@ -13,7 +13,7 @@ import numpy as np
 from mlrt import files
 from mlrt.api import trees
 from mlrt.api.program import Program
-from mlrt.api.recording import RECORDER
+from mlrt.api.recording import refuse_in_trace
 from mlrt.api.variables import Variable
 from mlrt.errors import InputError, printable
 from mlrt.ir import cells
@@ -128,11 +128,7 @@ def _identical(a: Array, b: Array) -> bool:
 
 
 def _cells(variables: Any) -> dict[str, Cell]:
-    if recorder := RECORDER.get():
-        raise recorder.refuse(
-            "a checkpoint here would be used once, and not at each call",
-            "Save and load it outside the traced function.",
-        )
+    refuse_in_trace("using a checkpoint", "Save and load it outside the traced function.")
     leaves, structure = trees.flatten(variables)
     result: dict[str, Cell] = {}
     for leaf, path in zip(leaves, trees.paths(structure), strict=True):

@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from mlrt.api.entry import Entry
 from mlrt.api.futures import Future as HostFuture
 from mlrt.errors import BrokenPromiseError, Error, printable
 from mlrt.ir.failures import kernel_error
 from mlrt.link import ownership
 from mlrt.link.invocation import Invocation
+from mlrt.passes.eager_outputs import shared_sizes
 from mlrt_ops import types
 from mlrt_scheduler.futures import PENDING, Frame, Signal, new_future
 
@@ -21,6 +24,13 @@ def root(
     sizes: dict[str, int] = {}
     inputs = [new_future() for _ in arguments]
     results = [new_future() for _ in outputs]
+    rulers = {name: new_future() for name in shared_sizes(entry.signature)}
+
+    def deliver(index: int, value: Any) -> None:
+        call.fulfil(inputs[index], value)
+        for name, ruler in rulers.items():
+            if name in sizes and ruler.value is PENDING:
+                call.fulfil(ruler, np.broadcast_to(False, sizes[name]))
 
     def receive(index: int, given: HostFuture) -> Frame:
         name = entry.inputs[index]
@@ -41,7 +51,7 @@ def root(
                 printable(f"the promise for input {name!r} failed: {error!r}")
             ) from error
         else:
-            call.fulfil(inputs[index], entry.convert(index, given._signal.value, sizes))
+            deliver(index, entry.convert(index, given._signal.value, sizes))
 
     def publish(index: int) -> Frame:
         if results[index].value is PENDING:
@@ -61,9 +71,9 @@ def root(
             streams.append(call.spawn(receive(index, given)))
         else:
             types.check(given, entry.signature.params[index].type, sizes)
-            call.fulfil(inputs[index], given)
+            deliver(index, given)
     streams += [call.spawn(publish(index)) for index in range(len(outputs))]
-    yield entry.eager(call, 0, *inputs, *results)
+    yield entry.eager(call, 0, *inputs, *rulers.values(), *results)
     for stream in streams:
         if stream.value is PENDING:
             yield stream

@@ -22,6 +22,12 @@ from mlrt_ops.types import OptionalType, RuleError, TensorType
 from mlrt_scheduler.futures import Frame
 
 
+class Checked(list[Any]):
+    """Inputs, in order, that are already known to be values of the declared types."""
+
+    __slots__ = ()
+
+
 class Entry:
     def __init__(self, module: Module, name: str, linked: Linked, effects: Summary) -> None:
         function = module.functions[name]
@@ -50,6 +56,12 @@ class Entry:
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Sequence[Any], bool]:
         """The inputs in order, and whether any is a future, which is left as it is."""
+        if type(args) is Checked:
+            return args, False
+        if not kwargs and self._passed == [
+            (x.dtype, x.shape) if type(x) is np.ndarray else None for x in args
+        ]:
+            return args, False
         try:
             return self._bind(args, kwargs)
         except InputError:
@@ -116,6 +128,8 @@ class Entry:
 
     def named(self, results: Sequence[Any], arguments: Sequence[Any]) -> dict[str, Any]:
         if self._fresh:
+            if len(results) == 1:
+                return {self.outputs[0]: np.asarray(results[0])}
             return dict(zip(self.outputs, map(np.asarray, results)))  # noqa: B905 - strict is slow.
         try:
             return dict(zip(self.outputs, ownership.detach(results, arguments), strict=True))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Generator
 from typing import Any
 
+from mlrt.api.recording import refuse_in_trace
 from mlrt.errors import BrokenPromiseError, DeadlineError, Error
 from mlrt_scheduler import hosts
 from mlrt_scheduler.futures import Signal
@@ -61,6 +62,7 @@ class Promise:
 
     def set(self, value: Any) -> None:
         """The value is borrowed: leave it alone until the calls that read it have ended."""
+        refuse_in_trace("setting the host's promise", "Return the value, or set it in a kernel.")
         if not self._signal.set(value):
             raise Error("this promise has already been set or failed")
 

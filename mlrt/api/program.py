@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import copy
 import numbers
 import os
@@ -28,7 +29,7 @@ _UNCHANGED: Any = object()
 _OVERLOAD = re.compile(r"#[0-9]+$")  # "f#1" is a second signature of "f".
 
 
-class Options:
+class Options(abc.ABC):
     """What is run, with the options of its calls."""
 
     _timeout: float | None = None
@@ -53,6 +54,9 @@ class Options:
                     f"runtime must come from `async with mlrt.open_runtime()`, not {runtime!r}"
                 )
         return other
+
+    @abc.abstractmethod
+    async def run(self, /, *inputs: Any, **named: Any) -> Any: ...
 
 
 class Program(Options):
@@ -99,7 +103,8 @@ class Program(Options):
         if recorder := RECORDER.get():
             return recorder.call_program(self, inputs, named)
         runner = self._engine or engine.default_engine()
-        return runner.run_sync(self._entry_for(inputs, named), inputs, named, self._timeout)
+        entry = self._chosen[0] if len(self._chosen) == 1 else self._entry_for(inputs, named)
+        return runner.run_sync(entry, inputs, named, self._timeout)
 
     __call__ = run_sync
 

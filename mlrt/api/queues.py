@@ -8,6 +8,7 @@ from time import monotonic
 from typing import Any
 
 from mlrt.api import values
+from mlrt.api.recording import refuse_in_trace
 from mlrt.errors import DeadlineError, InputError, QueueClosedError
 from mlrt.link import ownership
 from mlrt_ops.types import TENSOR, RuleError, TensorList
@@ -26,7 +27,12 @@ class Queue:
     """
 
     def __init__(self, queue: queues.Queue) -> None:
-        self._queue = queue
+        self._shared = queue
+
+    @property
+    def _queue(self) -> queues.Queue:
+        refuse_in_trace("using a queue", "Use it in an @mlrt.kernel, or call a program that does.")
+        return self._shared
 
     @property
     def capacity(self) -> int:

@@ -35,3 +35,9 @@ class Recorder(Protocol):
 RECORDER: contextvars.ContextVar[Recorder | None] = contextvars.ContextVar(
     "mlrt.recorder", default=None
 )
+
+
+def refuse_in_trace(what: str, instead: str) -> None:
+    """For a step that a program cannot take, and so would be taken only while it is traced."""
+    if recorder := RECORDER.get():
+        raise recorder.refuse(f"{what} would happen once, here, and not at each call", instead)

@@ -9,8 +9,9 @@ from typing import Any
 
 from mlrt.api.engine import Engine, check_count
 from mlrt.api.futures import Future
-from mlrt.api.program import Program
+from mlrt.api.program import Options, Program
 from mlrt.api.queues import Queue
+from mlrt.api.recording import RECORDER, refuse_in_trace
 from mlrt.api.statistics import RuntimeStatistics, statistics_of
 from mlrt.errors import Error, InputError
 from mlrt_scheduler import hosts
@@ -32,21 +33,26 @@ class Runtime:
     def workers(self) -> int:
         return self._engine.pool.size
 
-    async def run(self, program: Program, /, *inputs: Any, **named: Any) -> dict[str, Any]:
-        """As `program.run`, on this runtime."""
-        return await self._engine.run(_checked(program)._entry, inputs, named, program._timeout)
+    async def run(self, program: Options, /, *inputs: Any, **named: Any) -> Any:
+        """As `program.run`, on this runtime. It may be an `mlrt.Function` too."""
+        if (type(program) is not Program or RECORDER.get()) and isinstance(program, Options):
+            return await program.with_options(runtime=self).run(*inputs, **named)
+        entry = _checked(program)._entry_for(inputs, named)
+        return await self._engine.run(entry, inputs, named, program._timeout)
 
     def start(self, program: Program, /, *inputs: Any, **named: Any) -> dict[str, Future]:
         """Start a call, and return a future for each output. Any input may be a future.
 
         An output resolves as soon as it is computed. An error fails those that are left.
         """
+        refuse_in_trace("starting a call", "Call the program, or use mlrt.spawn.")
         if threading.get_ident() != self._thread:
             raise Error(
                 "start() belongs to the thread that opened the runtime; "
                 "from another, use program.with_options(runtime=runtime).run_sync(...)"
             )
-        engine, entry, timeout = self._engine, _checked(program)._entry, program._timeout
+        entry = _checked(program)._entry_for(inputs, named)
+        engine, timeout = self._engine, program._timeout
         deadline = None if timeout is None else self._host.now() + timeout
         signals = [Signal(f"output {name!r} of a call of @{entry.name}") for name in entry.outputs]
         arguments = entry.bind(inputs, named)[0]
@@ -106,10 +112,11 @@ class Runtime:
         self._engine.pool.close()
 
 
-def _checked(program: Program) -> Program:
+def _checked(program: object) -> Program:
     if not isinstance(program, Program):
+        hint = ": use its program()" * isinstance(program, Options)
         raise InputError(
-            f"the first argument must be an mlrt.Program, not {type(program).__name__}"
+            f"the first argument must be an mlrt.Program, not {type(program).__name__}{hint}"
         )
     return program
 

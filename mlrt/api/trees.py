@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import itertools
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -50,12 +51,16 @@ def flatten(tree: Any) -> tuple[list[Any], Structure]:
     return leaves, _flatten(tree, leaves, 0)
 
 
+def check_depth(depth: int) -> None:
+    if depth > MAX_DEPTH:
+        raise InputError(f"tuples, lists and dicts nest more than {MAX_DEPTH} deep")
+
+
 def _flatten(tree: Any, leaves: list[Any], depth: int) -> Structure:
     if (found := parts(tree)) is None:
         leaves.append(tree)
         return None
-    if depth > MAX_DEPTH:
-        raise InputError(f"tuples, lists and dicts nest more than {MAX_DEPTH} deep")
+    check_depth(depth)
     kind, keys, items = found
     return kind, keys, tuple([_flatten(item, leaves, depth + 1) for item in items])
 
@@ -64,10 +69,14 @@ def build(structure: Structure, leaves: Iterator[Any]) -> Any:
     if structure is None:
         return next(leaves)
     kind, keys, children = structure
-    items = [next(leaves) if child is None else build(child, leaves) for child in children]
+    items: Iterable[Any]
+    if any(children):
+        items = [build(child, leaves) for child in children]
+    else:
+        items = itertools.islice(leaves, len(children))
     if kind is tuple or kind is list:
         return kind(items)
-    if issubclass(kind, dict):
+    if kind is dict or kind is OrderedDict:
         return kind(zip(keys, items))  # noqa: B905 - strict is slow.
     if issubclass(kind, tuple):
         return tuple.__new__(kind, items)

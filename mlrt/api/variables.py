@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from mlrt.api import values
-from mlrt.api.recording import RECORDER
+from mlrt.api.recording import RECORDER, refuse_in_trace
 from mlrt.api.specs import TensorSpec, type_of_spec
 from mlrt.errors import InputError, printable
 from mlrt.ir.cells import Cell
@@ -58,11 +58,7 @@ class Variable(NDArrayOperatorsMixin):
         shape: tuple[int | None, ...] | None = _AS_GIVEN,
         mutable: bool = True,
     ) -> None:
-        if recorder := RECORDER.get():
-            raise recorder.refuse(
-                "a variable made here would be made once, and not at each call",
-                "Make it outside the traced function.",
-            )
+        refuse_in_trace("making a variable", "Make it outside the traced function.")
         if not isinstance(name, str):
             raise InputError(f"a variable's name must be a string, not {name!r}")
         try:

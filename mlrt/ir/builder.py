@@ -7,7 +7,7 @@ fresh hidden symbol, whose *source* is the first value that has it.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,10 +17,23 @@ from mlrt.ir.control import Control
 from mlrt.ir.graph import Function, Location, Op, Signature, Value
 from mlrt_ops import attributes, dims, types
 from mlrt_ops.attributes import Attributes
-from mlrt_ops.dims import UNKNOWN, Sym
+from mlrt_ops.dims import UNKNOWN, Dim, Sym
 from mlrt_ops.kernel import Kernel
 from mlrt_ops.kernels.shapes import CONST
 from mlrt_ops.types import TENSOR, RuleError, TensorType, Type
+
+
+def dims_operands(
+    wanted: Sequence[Dim], source: Callable[[str], tuple[Value, int]]
+) -> tuple[list[Value], list[str]]:
+    """The operands and `sizes` of an `mlrt.dims` that gives `wanted`."""
+    offsets: dict[Value, int] = {}
+    spelled: dict[str, str] = {}
+    for name in sorted({n for dim in wanted if isinstance(dim, Sym) for n in dim.names}):
+        value, axis = source(name)
+        offset = offsets.setdefault(value, sum(getattr(v.type, "rank", 0) for v in offsets))
+        spelled[name] = f"d{offset + axis}"
+    return list(offsets), [dims.spell(dim, spelled) for dim in wanted]
 
 
 class Builder:

@@ -12,11 +12,11 @@ import attrs
 import numpy as np
 
 from mlrt.ir import control
-from mlrt.ir.builder import Builder
+from mlrt.ir.builder import Builder, dims_operands
 from mlrt.ir.effects import droppable
 from mlrt.ir.graph import Function, Module, Op, Signature, Value
 from mlrt_ops import dims, dtypes, types
-from mlrt_ops.dims import UNKNOWN, Sym
+from mlrt_ops.dims import UNKNOWN
 from mlrt_ops.dtypes import Array
 from mlrt_ops.kernel import Kernel
 from mlrt_ops.kernels.shapes import CONST, DIMS
@@ -101,17 +101,11 @@ class _Simplifier:
             return [self._constant(_frozen(np.array(type.values, type.dtype).reshape(shape)), op)]
         if type.rank > 1 or any(value is UNKNOWN for value in type.values):
             return None
-        names = sorted({n for value in type.values if isinstance(value, Sym) for n in value.names})
-        offsets: dict[Value, int] = {}
-        spelled: dict[str, str] = {}
-        for name in names:
-            source, axis = self._builder.sources[name]
-            offset = offsets.setdefault(source, sum(getattr(v.type, "rank", 0) for v in offsets))
-            spelled[name] = f"d{offset + axis}"
-        given: dict[str, Any] = {"sizes": tuple(dims.spell(v, spelled) for v in type.values)}
+        operands, sizes = dims_operands(type.values, self._builder.sources.__getitem__)
+        given: dict[str, Any] = {"sizes": tuple(sizes)}
         if type.rank == 0:
             given["scalar"] = True
-        return self._pure(Op(DIMS, (), given, op.location, op.results), list(offsets))
+        return self._pure(Op(DIMS, (), given, op.location, op.results), operands)
 
     def _folded(self, op: Op) -> Sequence[Value] | None:
         kernel = op.definition

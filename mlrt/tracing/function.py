@@ -6,48 +6,40 @@ import contextlib
 import functools
 import inspect
 import itertools
-import logging
+import operator
 import os
-import threading
-import types as python_types
+import pkgutil
 from collections.abc import Callable, Mapping, Sequence
+from types import MethodType
 from typing import Any, TypeAlias, overload
 
-import attrs
 import numpy as np
 
 from mlrt import passes
 from mlrt.api import engine, trees, values
 from mlrt.api.engine import check_count
-from mlrt.api.entry import Entry
+from mlrt.api.entry import Checked
 from mlrt.api.futures import Future
-from mlrt.api.lists import TensorList
 from mlrt.api.program import Options, Program
 from mlrt.api.recording import RECORDER
-from mlrt.api.specs import TensorSpec
-from mlrt.api.trees import PLAIN
 from mlrt.errors import InputError, printable
 from mlrt.ir.graph import ENTRY
 from mlrt.tracing import calls, record
 from mlrt.tracing.bodies import invoke
-from mlrt.tracing.guards import Guard
+from mlrt.tracing.cache import FLOATS, Cache, Compiled, Key, describe, name_of
 from mlrt.tracing.lists import stand_in
-from mlrt.tracing.record import Arguments, Input, Output
+from mlrt.tracing.record import Arguments, Input
 from mlrt.tracing.refusals import refuse
-from mlrt.tracing.scope import Trace, leaked
-from mlrt.tracing.surroundings import MAX_PLACES, Survey
+from mlrt.tracing.scope import Trace
 from mlrt.tracing.tracer import Tracer
-from mlrt_ops import types
+from mlrt_ops import dtypes, types
 from mlrt_ops.dims import Dim
-from mlrt_ops.dtypes import NAMES
 from mlrt_ops.types import RuleError
 
 Python: TypeAlias = Callable[..., Any]
 
 MAX_TRACES = 64
-_FLOATS = (float, complex)
-_log = logging.getLogger("mlrt")
-_ticks = itertools.count()
+_REMEMBERED = 256  # Notes on kinds of arguments.
 
 
 def trace(function: Python, /, *examples: Any, **named: Any) -> Program:
@@ -64,30 +56,14 @@ def _python(function: Python) -> Python:
     return function
 
 
-@attrs.define
-class _Compiled:
-    entry: Entry
-    structure: trees.Structure
-    leaves: list[Any]
-    guard: Guard
-    kept: object  # What the key holds the ids of.
-    used: int = 0
-
-    def result(self, outputs: dict[str, Any]) -> Any:
-        arrays = iter(outputs.values())
-        leaves = [_returned(next(arrays), x) if type(x) is Output else x for x in self.leaves]
-        return leaves[0] if self.structure is None else trees.build(self.structure, iter(leaves))
-
-
-def _returned(value: Any, output: Output) -> Any:
-    return value.item() if output.weak else TensorList(value) if output.is_list else value
-
-
 class Function(Options):
     """A Python function that is traced and compiled for each kind of arguments that it gets.
 
     Get one from `@mlrt.function`.
     """
+
+    __name__: str
+    __wrapped__: Python
 
     def __init__(self, function: Python, signatures: Sequence[Any], max_traces: int) -> None:
         if not callable(function):
@@ -95,28 +71,48 @@ class Function(Options):
         functools.update_wrapper(self, function, updated=())
         self._traced, self._signatures = function, signatures
         self._is_async = inspect.iscoroutinefunction(function)
-        self._max_traces = max_traces
         self._owner: int | None = None  # The id of `self`, for a method.
         # Copies with other options, and the methods of all instances, share these.
-        self._cache: dict[Any, _Compiled | None] = {}  # None: the floats must be constants.
+        self._cache = Cache(max_traces)
         self._declared: list[Arguments] = []
-        self._has_evicted = threading.Event()
-        self._tracing = threading.RLock()
+        self._needs_floats: dict[Key, bool] = {}  # Python looks at them, so they are no inputs.
+        self._matched: dict[Key, int] = {}  # The signature that such arrays fit as they are.
 
     def __get__(self, instance: Any, owner: type | None = None) -> Function:
         if instance is None:
             return self
-        method = object.__new__(Function)
-        bound = python_types.MethodType(self._traced, instance)
-        vars(method).update(vars(self), _traced=bound, __wrapped__=bound, _owner=id(instance))
+        method = self.__copy__()
+        method._traced = method.__wrapped__ = MethodType(self._traced, instance)
+        method._owner = id(instance)
         return method
+
+    def __copy__(self) -> Function:
+        other = object.__new__(Function)
+        other.__dict__ = self.__dict__.copy()
+        return other
+
+    def __reduce__(self) -> Any:
+        """By name if it has one, as for any function. Its traces and its runtime stay behind."""
+        if isinstance(self._traced, MethodType) and self._owner is not None:
+            return _with_timeout, (getattr, (self._traced.__self__, self.__name__), self._timeout)
+        name = f"{self.__module__}:{name_of(self._traced)}"
+        with contextlib.suppress(ValueError, AttributeError, ImportError):
+            if getattr(pkgutil.resolve_name(name), "_cache", None) is self._cache:
+                return _with_timeout, (pkgutil.resolve_name, (name,), self._timeout)
+        arguments = (self._traced, self._signatures, self._cache.limit)
+        return _with_timeout, (Function, arguments, self._timeout)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """As `run` for an `async def`, and as `run_sync` for any other."""
-        return (self.run if self._is_async else self.run_sync)(*args, **kwargs)
+        if self._is_async:
+            return self.run(*args, **kwargs)
+        return self._run_sync(args, kwargs)
 
     def run_sync(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run it, blocking this thread. The result nests as the Python function's does."""
+        return self._run_sync(args, kwargs)
+
+    def _run_sync(self, args: Any, kwargs: Any) -> Any:
         if RECORDER.get():
             return self._inline(args, kwargs)
         compiled, inputs = self._find(args, kwargs)
@@ -144,97 +140,56 @@ class Function(Options):
 
     @property
     def cached_traces(self) -> int:
-        return sum(compiled is not None for compiled in self._cache.copy().values())
+        return len(self._cache.traces)
 
     def clear_cache(self) -> None:
         """Forget every trace, which also lets go of the arrays that they kept read-only."""
-        self._cache.clear()
+        self._cache.traces.clear()
 
-    def _find(self, args: Any, kwargs: Any) -> tuple[_Compiled, Sequence[Any]]:
-        key: tuple[Any, ...]
+    def _find(
+        self, args: Any, kwargs: Any, floats: tuple[type, ...] = FLOATS
+    ) -> tuple[Compiled, Sequence[Any]]:
+        """Floats are inputs, so that a new one costs no trace, unless Python needs their values."""
         if self._signatures:
-            index, inputs = self._match(args, kwargs, _converted)
-            key = (self._owner, index)
-            return self._cached(key) or self._compile(key, self._declared[index]), inputs
-        kinds = [(x.dtype, x.shape) for x in args if type(x) is np.ndarray and x.dtype in NAMES]
-        if kwargs or len(kinds) < len(args):
-            return self._find_nested(*trees.flatten((args, kwargs)))
-        key = (self._owner, *kinds)
-        compiled = self._cached(key) or self._compile(key, Arguments.like(self._traced, args, {}))
-        return compiled, args
-
-    def _find_nested(
-        self, leaves: list[Any], structure: trees.Structure
-    ) -> tuple[_Compiled, Sequence[Any]]:
-        """Floats are inputs, so that a new one costs no trace, unless Python needs them."""
-        for floats in (_FLOATS, ()):
-            inputs: list[Any] = []
-            kinds = [_kind(leaf, floats, inputs) for leaf in leaves]
-            key = (self._owner, structure, *kinds)
-            if compiled := self._cached(key):
-                return compiled, inputs
-            optimistic = any(type(leaf) in floats for leaf in leaves)
-            if optimistic and self._cache.get(key, True) is None:
-                continue
-            record.bound(self._traced, *trees.build(structure, iter(leaves)))
+            return self._find_declared(args, kwargs)
+        parts: list[Any] = [self._owner]
+        inputs = Checked()
+        describe(args, parts, inputs, floats)
+        if kwargs:
+            parts.append(...)
+            describe([kwargs], parts, inputs, floats)
+        if compiled := self._cache.find(key := tuple(parts)):
+            return compiled, inputs
+        if key not in self._needs_floats:
+            record.bound(self._traced, args, kwargs)
+            leaves, structure = trees.flatten((args, kwargs))
             given = [
                 record.described(x) if type(x) in floats or record.is_array(x) else x
                 for x in leaves
             ]
-            with contextlib.suppress(*[Exception] * optimistic):
-                return self._compile(key, Arguments(structure, given)), inputs
-            self._store(key, None)
-        raise AssertionError("the second round returns or raises")
+            try:
+                return self._cache.compile(key, self._traced, Arguments(structure, given)), inputs
+            except Exception:
+                if not any(type(leaf) in floats for leaf in leaves):
+                    raise
+            _remember(self._needs_floats, key, True)
+        return self._find(args, kwargs, ())
 
-    def _cached(self, key: Any) -> _Compiled | None:
-        compiled = self._cache.get(key)
-        if compiled is None or not compiled.guard.holds():
-            return None
-        compiled.used = next(_ticks)
-        return compiled
-
-    def _compile(self, key: Any, arguments: Arguments) -> _Compiled:
-        with self._tracing:
-            if compiled := self._cached(key):  # Another thread got there first.
-                return compiled
-            self._cache.pop(key, None)
-            state = Trace()
-            recording = record.add_function(state, ENTRY, self._traced, arguments, False)
-            guard = self._guard(state, arguments)
-            entry = Program(passes.optimize(record.module_of(state)))._entry
-            kept = (self._traced, arguments)
-            compiled = _Compiled(
-                entry, recording.structure, recording.leaves, guard, kept, next(_ticks)
-            )
-            self._store(key, compiled)
-            return compiled
-
-    def _guard(self, state: Trace, arguments: Arguments) -> Guard:
-        before, after = state.surroundings, Survey(self._traced, arguments.others())
-        assert before is not None
-        if not after.is_whole:
-            _log.warning(
-                "%s can reach more than %d Python values, and a change to the rest will go "
-                "unnoticed. Pass what it needs as arguments, or use mlrt.trace.",
-                *(self._name, MAX_PLACES),
-            )
-        tallies = {key for key in before.changes() if not before.is_read(key[1])}
-        return Guard(after, state.borrowed_arrays(), tallies)
-
-    def _store(self, key: Any, compiled: _Compiled | None) -> None:
-        """Traces and notes about floats each have the whole limit; the longest unused goes."""
-        with self._tracing:
-            self._cache[key] = compiled
-            alike = {k: c for k, c in self._cache.items() if (c is None) == (compiled is None)}
-            if len(alike) > self._max_traces:
-                del self._cache[min(alike, key=lambda k: getattr(alike[k], "used", 0))]
-                if not self._has_evicted.is_set():
-                    self._has_evicted.set()
-                    _log.warning(
-                        "%s has been traced more than %d times. Give it signatures with named "
-                        "sizes, or pass ints and strings that keep changing as arrays.",
-                        *(self._name, self._max_traces),
-                    )
+    def _find_declared(self, args: Any, kwargs: Any) -> tuple[Compiled, Sequence[Any]]:
+        kinds = tuple([(x.dtype, x.shape) if type(x) is np.ndarray else None for x in args])
+        if kwargs or (index := self._matched.get(kinds)) is None:
+            index, inputs = self._match(args, kwargs, _converted)
+            plain = all(kind and kind[0] != dtypes.STRING for kind in kinds)
+            if plain and not kwargs and all(map(operator.is_, inputs, args)):
+                _remember(self._matched, kinds, index)
+            if not any(isinstance(x, Future) for x in inputs):
+                inputs = Checked(inputs)
+            else:
+                inputs = [x.items() if type(x) is types.TensorList else x for x in inputs]
+        else:
+            inputs = Checked(args)
+        key, cache = (self._owner, index), self._cache
+        return cache.find(key) or cache.compile(key, self._traced, self._declared[index]), inputs
 
     def _arguments(self) -> list[Arguments]:
         if not self._declared:  # Not before now, when a method has its instance.
@@ -267,7 +222,7 @@ class Function(Options):
                 problems.append(f"\n  {index}: {what}: {error}")
             else:
                 return index, inputs
-        message = f"the arguments fit no signature of {self._name}:{''.join(problems)}"
+        message = f"the arguments fit no signature of {name_of(self._traced)}:{''.join(problems)}"
         raise refuse(message) if RECORDER.get() else InputError(printable(message))
 
     def _inline(self, args: Any, kwargs: Any) -> Any:
@@ -279,12 +234,8 @@ class Function(Options):
             args, kwargs = trees.build(declared.structure, leaves)
         return invoke(self._traced, *args, **kwargs)
 
-    @property
-    def _name(self) -> str:
-        return str(getattr(self._traced, "__qualname__", self._traced))
-
     def __repr__(self) -> str:
-        return printable(f"<mlrt.Function {self._name}>")
+        return printable(f"<mlrt.Function {name_of(self._traced)}>")
 
 
 def _converted(leaf: Any, wanted: Input, sizes: dict[str, int]) -> Any:
@@ -297,32 +248,14 @@ def _checked(leaf: Any, wanted: Input, sizes: dict[str, Dim]) -> Tracer:
     return stand_in(value, "an argument" * wanted.mutable, wanted.weak)
 
 
-def _kind(leaf: Any, floats: tuple[type, ...], inputs: list[Any]) -> Any:
-    """What a trace depends on of one leaf. If the leaf is an input, it is added to `inputs`."""
-    kind = type(leaf)
-    if kind is np.ndarray and leaf.dtype in NAMES:
-        inputs.append(leaf)
-        return leaf.dtype, leaf.shape
-    if kind in floats or isinstance(leaf, np.generic):
-        inputs.append(leaf if kind not in floats else np.array(leaf))
-        return kind
-    if isinstance(leaf, PLAIN) or kind is python_types.MethodType:
-        return kind, repr(leaf) if kind in _FLOATS else leaf  # So that -0.0 is not 0.0.
-    if kind is slice:
-        return kind, repr(leaf)
-    if kind is TensorList:
-        inputs.append(leaf)
-        return record.described(leaf)
-    if record.is_array(leaf):
-        return _kind(record.as_tensor(leaf), floats, inputs)
-    if isinstance(leaf, Tracer):
-        raise leaked()
-    if isinstance(leaf, Future | TensorSpec):
-        raise InputError(
-            f"a {kind.__name__} has no elements to run on: a spec belongs in `signatures` or in "
-            "mlrt.trace, and a future needs a function with `signatures`"
-        )
-    return kind, id(leaf)
+def _remember(notes: dict[Key, Any], key: Key, note: Any) -> None:
+    if len(notes) >= _REMEMBERED:
+        notes.clear()
+    notes[key] = note
+
+
+def _with_timeout(make: Python, arguments: Sequence[Any], timeout: float | None) -> Any:
+    return make(*arguments).with_options(timeout=timeout)
 
 
 @overload

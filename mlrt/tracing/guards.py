@@ -123,4 +123,4 @@ class Guard:
 def _sample(array: Array) -> Array:
     each = round(_SAMPLED ** (1 / max(1, sum(size > 1 for size in array.shape))))
     steps: Any = (*(slice(None, None, size // each + 1) for size in array.shape), ...)
-    return array[steps]
+    return np.asarray(array[steps])

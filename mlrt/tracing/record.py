@@ -43,8 +43,8 @@ class Input:
 class Output:
     """A leaf of the result that the program computes."""
 
-    weak: bool
-    is_list: bool
+    weak: bool = False
+    is_list: bool = False
 
 
 def is_array(leaf: Any) -> bool:
@@ -54,9 +54,11 @@ def is_array(leaf: Any) -> bool:
     return isinstance(leaf, arrays) or (foreign and not kind.__module__.startswith("mlrt."))
 
 
-def as_tensor(leaf: Any) -> Any:
+def as_tensor(leaf: Any, declared: Type = types.TENSOR) -> Any:
     try:
-        return values.convert(leaf, types.TENSOR, {})
+        if isinstance(leaf, np.matrix):
+            raise RuleError("the operators of np.matrix have other meanings; pass np.asarray of it")
+        return values.convert(leaf, declared, {})
     except RuleError as error:
         raise _untraceable(error) from None
 

@@ -20,7 +20,7 @@ import numpy as np
 
 from mlrt.errors import ProgramError, TraceError
 from mlrt.ir import control
-from mlrt.ir.builder import Builder
+from mlrt.ir.builder import Builder, dims_operands
 from mlrt.ir.control import Control
 from mlrt.ir.graph import Function, Location, Module, Op, Port, Signature, Value, output_name
 from mlrt.tracing.refusals import refuse, user_location
@@ -171,14 +171,9 @@ class Scope:
 
     def sizes(self, wanted: Sequence[Dim], scalar: bool = False) -> Value:
         """These sizes as a tensor, read from the shapes that have them."""
-        offsets: dict[Value, int] = {}
-        spelled: dict[str, str] = {}
-        for name in sorted({n for dim in wanted if isinstance(dim, Sym) for n in dim.names}):
-            source, axis = self._source(name)
-            offset = offsets.setdefault(source, sum(getattr(v.type, "rank", 0) for v in offsets))
-            spelled[name] = f"d{offset + axis}"
-        given: dict[str, Any] = {"sizes": [dims.spell(dim, spelled) for dim in wanted]}
-        return self.emit(DIMS, list(offsets), given | {"scalar": True} if scalar else given)[0]
+        operands, sizes = dims_operands(wanted, self._source)
+        given: dict[str, Any] = {"sizes": sizes}
+        return self.emit(DIMS, operands, given | {"scalar": True} if scalar else given)[0]
 
     def _source(self, name: str) -> tuple[Value, int]:
         if name in self.builder.sources:

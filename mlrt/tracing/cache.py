@@ -1,0 +1,162 @@
+"""The traces that an `mlrt.Function` keeps, and the keys that find them."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import threading
+from collections.abc import Callable, Iterable
+from types import MethodType
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from mlrt import passes
+from mlrt.api import trees
+from mlrt.api.entry import Checked
+from mlrt.api.futures import Future
+from mlrt.api.lists import TensorList
+from mlrt.api.program import Program
+from mlrt.api.specs import TensorSpec
+from mlrt.errors import InputError
+from mlrt.ir.graph import ENTRY
+from mlrt.tracing import record
+from mlrt.tracing.guards import Guard
+from mlrt.tracing.record import Arguments, Output
+from mlrt.tracing.scope import Trace, leaked
+from mlrt.tracing.surroundings import MAX_PLACES, Survey
+from mlrt.tracing.tracer import Tracer
+from mlrt_ops import dtypes
+
+Key: TypeAlias = tuple[Any, ...]
+
+FLOATS = (float, complex)
+_NUMERIC = frozenset(dtypes.NAMES) - {dtypes.STRING}
+_log = logging.getLogger("mlrt")
+_ticks = itertools.count()
+
+
+def describe(
+    items: Iterable[Any], key: list[Any], inputs: Checked, floats: tuple[type, ...], depth: int = 0
+) -> None:
+    """Add what a trace depends on to `key`, and the leaves that it takes as inputs to `inputs`.
+
+    Every call pays for this, so the usual kinds come first.
+    """
+    for item in items:
+        kind = type(item)
+        if kind is np.ndarray and item.dtype in _NUMERIC:
+            key += (item.dtype, item.shape)
+            inputs.append(item)
+        elif kind in floats:
+            key.append(kind)
+            inputs.append(np.array(item))
+        elif kind is int or kind is str or kind is bool or item is None:
+            key += (kind, item)
+        elif kind is dict and depth < trees.MAX_DEPTH:
+            key += (kind, tuple(item))
+            describe(item.values(), key, inputs, floats, depth + 1)
+        elif parts := trees.parts(item):
+            trees.check_depth(depth)
+            key += parts[:2]
+            describe(parts[2], key, inputs, floats, depth + 1)
+        else:
+            key.append(_rare(item, inputs))
+
+
+def _rare(leaf: Any, inputs: Checked) -> Any:
+    kind = type(leaf)
+    if kind is TensorList:
+        described = record.described(leaf)
+        inputs.append(record.as_tensor(leaf, described.type))
+        return described
+    if record.is_array(leaf):
+        inputs.append(array := record.as_tensor(leaf))
+        return array.dtype, array.shape, isinstance(leaf, np.generic)
+    if kind in (*FLOATS, slice):
+        return kind, repr(leaf)  # So that -0.0 is not 0.0.
+    if isinstance(leaf, trees.PLAIN) or kind is MethodType:
+        return kind, leaf
+    if isinstance(leaf, Tracer):
+        raise leaked()
+    if isinstance(leaf, Future | TensorSpec):
+        raise InputError(
+            f"a {kind.__name__} has no elements to run on: a spec belongs in `signatures` or in "
+            "mlrt.trace, and a future needs a function with `signatures`"
+        )
+    return kind, id(leaf)
+
+
+class Compiled:
+    def __init__(self, function: Callable[..., Any], arguments: Arguments) -> None:
+        trace = Trace()
+        recording = record.add_function(trace, ENTRY, function, arguments, whole=False)
+        self.guard = _guard(trace, function, arguments)
+        self.entry = Program(passes.optimize(record.module_of(trace)))._entry
+        self.used = next(_ticks)
+        self._structure, self._leaves = recording.structure, recording.leaves
+        self._only_arrays = all(type(x) is Output and x == Output() for x in self._leaves)
+        self._kept = (function, arguments)  # What the key holds the ids of.
+
+    def result(self, outputs: dict[str, Any]) -> Any:
+        found = iter(outputs.values())
+        if not self._only_arrays:
+            found = iter(
+                [_returned(next(found), x) if type(x) is Output else x for x in self._leaves]
+            )
+        return next(found) if self._structure is None else trees.build(self._structure, found)
+
+
+def _returned(value: Any, output: Output) -> Any:
+    return value.item() if output.weak else TensorList(value) if output.is_list else value
+
+
+def _guard(trace: Trace, function: Callable[..., Any], arguments: Arguments) -> Guard:
+    before, after = trace.surroundings, Survey(function, arguments.others())
+    assert before is not None
+    if not after.is_whole:
+        _log.warning(
+            "%s can reach more than %d Python values, and a change to the rest will go unnoticed. "
+            "Pass what it needs as arguments, or use mlrt.trace.",
+            *(name_of(function), MAX_PLACES),
+        )
+    tallies = {key for key in before.changes() if not before.is_read(key[1])}
+    return Guard(after, trace.borrowed_arrays(), tallies)
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    return str(getattr(function, "__qualname__", function))
+
+
+class Cache:
+    """At most `limit` traces; the one that has been unused for longest goes first."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.traces: dict[Key, Compiled] = {}
+        self._has_evicted = False
+        self._tracing = threading.RLock()
+
+    def find(self, key: Key) -> Compiled | None:
+        compiled = self.traces.get(key)
+        if compiled is None or not compiled.guard.holds():
+            return None
+        compiled.used = next(_ticks)
+        return compiled
+
+    def compile(self, key: Key, function: Callable[..., Any], arguments: Arguments) -> Compiled:
+        with self._tracing:
+            if compiled := self.find(key):  # Another thread got there first.
+                return compiled
+            self.traces.pop(key, None)
+            compiled = self.traces[key] = Compiled(function, arguments)
+            if len(traces := self.traces.copy()) > self.limit:
+                self.traces.pop(min(traces, key=lambda each: traces[each].used), None)
+                if not self._has_evicted:
+                    self._has_evicted = True
+                    _log.warning(
+                        "%s has been traced more than %d times. Give it signatures with named "
+                        "sizes, or pass ints and strings that keep changing as arrays.",
+                        *(name_of(function), self.limit),
+                    )
+            return compiled
