@@ -48,7 +48,7 @@ class Axis:
         if self.padding != "explicit":
             return slack // self.stride + 1
         count = (slack + (self.stride - 1) * self.ceil_mode) // self.stride + 1
-        if count < 1:
+        if count < min(size, 1):
             raise RuleError(
                 f"a window of {self.span} does not fit a padded size of {slack + self.span}"
             )

@@ -130,20 +130,26 @@ def read_sparse(sparse: onnx.SparseTensorProto, model: Path | None) -> Array:
     return dense
 
 
-def _external_bytes(tensor: onnx.TensorProto, model: Path | None, needed: int) -> bytes:
+def _external_file(location: str, model: Path | None) -> Path:
     """`onnx.load` refuses links, and a Hugging Face cache is made of them."""
-    entries = {entry.key: entry.value for entry in tensor.external_data}
-    location = text(entries.get("location", ""))
     if model is None:
         raise RuleError(f"external data {location!r} is not loaded, and the model has no folder")
     pure = PureWindowsPath(location)  # It splits at both kinds of slash.
     if not location or "\0" in location or pure.anchor or ".." in pure.parts:
         raise RuleError(f"external data {location!r} must be a relative path without '..'")
-    path = model.parent.joinpath(*pure.parts).resolve()
-    if not any(map(path.is_relative_to, (model.parent.resolve(), model.resolve().parent))):
-        raise RuleError(f"external data {location!r} leads outside the model's folder")
-    if not path.is_file():
-        raise RuleError(f"external data {location!r} is missing from the model's folder")
+    folders = model.parent.resolve(), model.resolve().parent
+    for folder in folders:
+        if (path := folder.joinpath(*pure.parts)).is_file():
+            if not any(map(path.resolve().is_relative_to, folders)):
+                raise RuleError(f"external data {location!r} leads outside the model's folder")
+            return path
+    raise RuleError(f"external data {location!r} is missing from the model's folder")
+
+
+def _external_bytes(tensor: onnx.TensorProto, model: Path | None, needed: int) -> bytes:
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    location = text(entries.get("location", ""))
+    path = _external_file(location, model)
     size = path.stat().st_size
     try:
         offset = int(entries.get("offset", 0))

@@ -48,9 +48,10 @@ def _log_softmax(node: Node, x: Value, axis: int) -> Value:
 
 
 def _hardmax(node: Node, x: Value, axis: int) -> Value:
-    best = node.emit("np.argmax", x, axis=axis, keepdims=True)
-    zeros = node.emit("np.full", node.zero(dtype(x)), node.sizes(x))
-    return node.emit("np.put_along_axis", zeros, best, node.constant(1, dtype(x)), axis=axis)
+    best = node.emit("np.equal", x, node.emit("nn.reduce_max", x, axis=axis, keepdims=True))
+    best = node.emit("np.logical_or", best, node.emit("np.isnan", x))
+    first = node.emit("np.equal", node.emit("np.cumsum", best, axis=axis), 1)
+    return node.cast(node.emit("np.logical_and", best, first), dtype(x))
 
 
 Rowwise = Callable[[Node, Value, int], Value]

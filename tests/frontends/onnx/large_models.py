@@ -1,6 +1,6 @@
 """Checks large, real models against onnxruntime, each after a round trip through a .mlrt file.
 
-    python -m tests.frontends.large_models [--exports FOLDER] [NAME ...]
+    python -m tests.frontends.onnx.large_models [--exports FOLDER] [NAME ...]
 
 It downloads about 2 GB. The PyTorch exports need `pip install torch transformers onnxscript`.
 """
