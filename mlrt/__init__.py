@@ -3,6 +3,9 @@
 The names here, and `mlrt.testing`, are the public API. Every other module is internal.
 """
 
+import importlib
+import typing
+
 from mlrt.api.checkpoints import load_checkpoint, save_checkpoint
 from mlrt.api.dlpack import to_dlpack
 from mlrt.api.futures import Future, Promise
@@ -30,16 +33,21 @@ from mlrt.tracing.control import case, cond, map, try_call, while_loop
 from mlrt.tracing.function import Function, export, function, trace
 from mlrt.tracing.streams import promise, spawn
 
+if typing.TYPE_CHECKING:
+    from mlrt.profiling import Estimate, Profile, cost, profile
+
 __all__ = [
     "BrokenPromiseError",
     "DeadlineError",
     "DeadlockError",
     "Error",
+    "Estimate",
     "Function",
     "Future",
     "InputError",
     "KernelError",
     "OverloadedError",
+    "Profile",
     "Program",
     "ProgramError",
     "Promise",
@@ -52,6 +60,7 @@ __all__ = [
     "Variable",
     "case",
     "cond",
+    "cost",
     "export",
     "from_tensor_proto",
     "function",
@@ -61,6 +70,7 @@ __all__ = [
     "map",
     "open_runtime",
     "parse",
+    "profile",
     "promise",
     "save_checkpoint",
     "spawn",
@@ -69,3 +79,11 @@ __all__ = [
     "try_call",
     "while_loop",
 ]
+
+if not typing.TYPE_CHECKING:  # A type checker would otherwise accept any name.
+
+    def __getattr__(name: str) -> object:
+        """The profiler loads on first use, so that programs which only run start sooner."""
+        if name not in __all__:
+            raise AttributeError(f"module 'mlrt' has no attribute {name!r}")
+        return getattr(importlib.import_module("mlrt.profiling"), name)

@@ -48,7 +48,9 @@ class _Trial:
         module = passes.optimize(sketch.module(probe(sketch)))
         self._entry, self._inputs = Program(module)._entry, sketch.inputs
         stage = Stage(self._entry, Script(module, self._entry.name), _BLANK, Scenario(), 1, True)
-        tallies = stage.play([Ghost(types.type_of(x)) for x in self._inputs], 0, 0).rehearsal.tallies
+        tallies = stage.play(
+            [Ghost(types.type_of(x)) for x in self._inputs], 0, 0
+        ).rehearsal.tallies
         working = {site: [x for x in t.loads if x.reference_ns] for site, t in tallies.items()}
         # A group that runs kernel by kernel says nothing of any one of them.
         self.loads: dict[Site, Load] = {s: x[0] for s, x in working.items() if len(x) == 1}
@@ -76,7 +78,9 @@ def _ladder(rungs: list[list[Probe]], engines: list[Engine]) -> Iterator[Sample]
     for ways in rungs:
         samples: list[Sample] = []
         for probe in ways:
-            with contextlib.suppress(Error, ValueError, LookupError, AttributeError, ArithmeticError):
+            with contextlib.suppress(
+                Error, ValueError, LookupError, AttributeError, ArithmeticError
+            ):
                 trial = _Trial(probe)
                 if any(load.reference_ns > _TOO_LONG_NS for load in trial.loads.values()):
                     return
@@ -154,7 +158,7 @@ def measure(progress: Progress, budget_s: float = BUDGET_S) -> Calibration:
             last = number == _ROUNDS - 1 or spent() + one_round * (3 if number else 1.5) > 1
             for _ in range(len(waiting) if last else len(waiting) // (_ROUNDS - number)):
                 kernel = waiting.pop()
-                progress(kernel.name, spent())
+                progress("other kernels", spent())
                 for rungs in probes.grown(kernel) if spent() < 1.2 else ():
                     shares = kernel.tune is not None or kernel.formula is not None
                     samples += _ladder(rungs[: 1 if spent() > 1 else None], engines[: 1 + shares])

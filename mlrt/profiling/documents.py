@@ -8,7 +8,7 @@ import math
 import types
 import typing
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -27,7 +27,9 @@ def problem(path: Path, message: str) -> InputError:
 
 def _checksum(content: object) -> int:
     """Of the values, not of the bytes, so that an editor may reformat the file."""
-    return zlib.crc32(json.dumps(content, sort_keys=True).encode())
+    # Some tools write 2.0 as 2.
+    plain = json.loads(json.dumps(content), parse_int=float)
+    return zlib.crc32(json.dumps(plain, sort_keys=True).encode())
 
 
 def write_text(path: Path, text: str) -> None:
@@ -38,10 +40,11 @@ def write_text(path: Path, text: str) -> None:
         raise problem(path, f"cannot write it: {error.strerror or error}") from error
 
 
-def write(path: Path, kind: str, version: int, record: Any) -> None:
-    content = json.loads(json.dumps(attrs.asdict(record)))
+def encode(kind: str, version: int, record: Any, findings: Mapping[str, Any] = {}) -> str:
+    """`findings` are for other readers. They follow from `record`, and are never read back."""
+    content = json.loads(json.dumps({**findings, "record": attrs.asdict(record)}))
     whole = {"format": f"mlrt {kind}", "version": version, "checksum": _checksum(content)}
-    write_text(path, json.dumps(whole | content, separators=(",", ":")) + "\n")
+    return json.dumps(whole | content, separators=(",", ":"))
 
 
 def read(path: Path, kind: str, version: int, cls: type[Record]) -> Record:
@@ -59,7 +62,7 @@ def read(path: Path, kind: str, version: int, cls: type[Record]) -> Record:
     try:
         if found != version or content.pop("checksum", None) != _checksum(content):
             raise ValueError("its checksum does not match")
-        record: Record = _converter(cls)(content)
+        record: Record = _converter(typing.cast(Any, cls))(content.get("record"))
     except (ValueError, RecursionError) as error:
         raise problem(path, f"the {kind} is damaged: {error}") from None
     return record

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import copy
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mlrt.api.engine import MAX_WORKERS, check_count, default_workers
 from mlrt.api.program import Program
 from mlrt.errors import InputError
 from mlrt.link.sites import Site
-from mlrt.profiling import reports, shapes as shaping
+from mlrt.profiling import reports
+from mlrt.profiling import shapes as shaping
 from mlrt.profiling.machine import Machine
 from mlrt.profiling.prediction import Prediction, Stage
 from mlrt.profiling.records import split_of
 from mlrt.profiling.scenario import what_if
 from mlrt.profiling.script import Script
-from mlrt.profiling.shapes import Shapes
 from mlrt.profiling.simulation import Chain
 
 
@@ -44,7 +44,7 @@ class Estimate:
 def cost(
     program: Program,
     *,
-    shapes: Shapes = {},
+    shapes: Mapping[str, Sequence[int] | int] = {},
     inputs: Mapping[str, Any] = {},
     workers: int | None = None,
     times: Mapping[str, str | float] = {},

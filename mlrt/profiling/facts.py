@@ -73,6 +73,7 @@ def of_subject(subject: Subject) -> dict[str, Any]:
         "failed": subject.failed,
         "measured_s": subject.typical.wall / 1e9,
         "predicted_s": _seconds(subject.predicted),
+        "unprofiled_s": _seconds(subject.unprofiled),
         **_spread(subject.wall),
         **_call(subject.typical),
         "slowest": subject.slowest and _call(subject.slowest),

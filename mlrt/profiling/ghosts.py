@@ -34,7 +34,9 @@ class Ghost:
     def of(value: Any, memory: object = None) -> Ghost:
         if isinstance(value, np.ndarray | np.generic):
             return Ghost(types.constant_type(np.asarray(value)), np.asarray(value), memory)
-        return Ghost(OptionalType(types.TENSOR) if value is None else types.type_of(value), value, memory)
+        return Ghost(
+            OptionalType(types.TENSOR) if value is None else types.type_of(value), value, memory
+        )
 
     @property
     def nbytes(self) -> int:

@@ -100,9 +100,7 @@ def _native(unit: Unit, known: Sequence[Type], constants: Sequence[Array | None]
     nodes = flatten(exprs[-1])
     inputs = [tensors[node[3]] for node in nodes if node[0] == "input"]
     space = max(tensors, key=lambda type: dims.static_size(type.shape) or 0)
-    steps = sum(
-        _STEP_WEIGHTS.get(op, 1) * max(1, dtype.itemsize // 4) for op, _, dtype, _ in nodes
-    )
+    steps = sum(_STEP_WEIGHTS.get(op, 1) * max(1, dtype.itemsize // 4) for op, _, dtype, _ in nodes)
     work = Work(space.size * math.ceil(steps / 4), traffic(*inputs, tensors[-1]))
     load = _load(NATIVE, work, [space], space)
     reduces = any(node[0].startswith("row_") for node in nodes)

@@ -10,15 +10,18 @@ import math
 import os
 import platform
 import sys
+import tempfile
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import attrs
 import numpy as np
 
 from mlrt.errors import InputError
 from mlrt.profiling import documents
-from mlrt.profiling.loads import Load
+from mlrt.profiling.loads import NATIVE, Load
 from mlrt_ops.work import DISPATCH_NS
 
 VERSION = 1
@@ -58,11 +61,38 @@ class Calibration:
     samples: list[Sample]
 
     def save(self, path: Path) -> None:
-        documents.write(path, "calibration", VERSION, self)
+        documents.write_text(path, documents.encode("calibration", VERSION, self) + "\n")
 
     @staticmethod
     def load(path: Path) -> Calibration:
         return documents.read(path, "calibration", VERSION, Calibration)
+
+    def headlines(self) -> dict[str, Any]:
+        def best(kernel: str, amount: Callable[[Load], int]) -> float:
+            own = (s for s in self.samples if s.load.kernel == kernel)
+            return max(
+                (amount(s.load) / s.ns * 1e9 for s in own if s.load.dtype == "f32"), default=0
+            )
+
+        fixed = self.overheads
+        times = {
+            "kernel_dispatch": self.dispatch["np.add"][0],
+            "call": fixed.call,
+            "stream": fixed.stream,
+            "thread_hand-off": fixed.wake,
+            "async_kernel": fixed.async_kernel,
+        }
+        largest = max(self.samples, key=lambda s: (s.load.kernel == NATIVE, s.load.bytes, -s.ns))
+        return {
+            "cpu": self.cpu,
+            "kernels": len(self.dispatch),
+            "samples": len(self.samples),
+            "times_s": {name: ns / 1e9 for name, ns in times.items()},
+            "bytes_per_s": largest.load.bytes / largest.ns * 1e9,
+            "flops_per_s": {
+                name: best(name, lambda x: x.flops) for name in ("np.matmul", "nn.conv")
+            },
+        }
 
 
 @attrs.frozen
@@ -74,7 +104,7 @@ class Price:
 
     def fixed_ns(self, idle_ns: float) -> float:
         """`idle_ns` is how long ago this kernel last ran."""
-        return self.warm_ns + (self.cold_ns - self.warm_ns) * min(1, idle_ns / _COLD_NS) ** 0.5
+        return self.warm_ns + (self.cold_ns - self.warm_ns) * math.sqrt(min(1, idle_ns / _COLD_NS))
 
 
 def cpu_name() -> str:
@@ -91,6 +121,17 @@ def calibration_path() -> Path:
     usual = {"win32": "~/AppData/Local", "darwin": "~/Library/Caches"}.get(sys.platform, "~/.cache")
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser(usual)
     return Path(cache, "mlrt", "calibration.json")
+
+
+def prepare_calibration_path() -> Path:
+    path = calibration_path()
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path.parent).close()
+    except OSError as error:
+        advice = "set MLRT_CACHE_DIR to another folder"
+        raise documents.problem(path, f"cannot write it: {error.strerror}; {advice}") from error
+    return path
 
 
 def _features(load: Load) -> list[float]:

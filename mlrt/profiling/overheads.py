@@ -40,14 +40,16 @@ _BODIES = {
     "async_kernel": "%v# = calibration.waits(%x)",
     "kernels": "%v# = np.subtract(%x, %x) %w# = np.greater(%v#, %x)",
 }
-_LOOP = "%go = np.const() {value = dense<true> : tensor<i1>} %v = mlrt.while(%go, %x) {body = @step}"
+_LOOP = (
+    "%go = np.const() {value = dense<true> : tensor<i1>} %v = mlrt.while(%go, %x) {body = @step}"
+)
 
 
 def _program(body: str, repeats: int = 1) -> Program:
     """As written: the optimiser would remove most of it."""
     lines = "\n".join(body.replace("#", str(number)) for number in range(repeats))
     text = f"{_HELPERS} func.func @main(%x: T) -> T {{ {lines} %y = np.negative(%x) return %y }}"
-    return Program(parser.parse(text.replace(": T", ": tensor<i64>").replace("T", "tensor<i64>"), ""))
+    return Program(parser.parse(text.replace("T", "tensor<i64>"), ""))
 
 
 def _programs() -> dict[str, Program]:

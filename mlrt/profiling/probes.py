@@ -185,7 +185,7 @@ _CHAINS = (
 )
 
 
-def sweeps() -> dict[str, list[Probe]]:
+def sweeps() -> dict[str, Sequence[Probe]]:
     """By family."""
     grid, bind = itertools.product, functools.partial
     layers = [
@@ -207,8 +207,15 @@ def sweeps() -> dict[str, list[Probe]]:
         bind(_conv, name, channels, side, taps, groups)
         for name, (channels, side), (taps, separate) in grid(
             ("nn.conv", "nn.conv_integer"),
-            (((2, 10), 24), ((4, 20), 80), ((12, 12), 12), ((24, 24), 44), ((96, 96), 6))
-            + (((80, 80), 24), ((280, 280), 10)),
+            (
+                ((2, 10), 24),
+                ((4, 20), 80),
+                ((12, 12), 12),
+                ((24, 24), 44),
+                ((96, 96), 6),
+                ((80, 80), 24),
+                ((280, 280), 10),
+            ),
             ((1, False), (3, False), (3, True)),
         )
         if not (separate and channels[0] != channels[1])
@@ -230,7 +237,13 @@ def sweeps() -> dict[str, list[Probe]]:
             *(bind(_gather, rows, row) for rows, row in grid((20, 900), (16, 500))),
         ],
         "reductions": [
-            *(bind(_reduce, *each) for each in grid(("np.sum", "np.max"), (30, 900), (12, 300), (0, 1))),
-            *(bind(_pool, *each) for each in grid(("nn.max_pool", "nn.average_pool"), (12,), (16, 90))),
+            *(
+                bind(_reduce, *each)
+                for each in grid(("np.sum", "np.max"), (30, 900), (12, 300), (0, 1))
+            ),
+            *(
+                bind(_pool, *each)
+                for each in grid(("nn.max_pool", "nn.average_pool"), (12,), (16, 90))
+            ),
         ],
     }

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import attrs
+
 from mlrt.api import observation
 from mlrt.api.feedback import with_costs
 from mlrt.api.observation import Observed, Watcher
@@ -38,7 +40,7 @@ class Profile:
         return loaded
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        documents.write(Path(path), "profile", records.VERSION, self._record)
+        documents.write_text(Path(path), self._document() + "\n")
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Write a trace in Chrome's JSON format, which Perfetto opens."""
@@ -64,7 +66,7 @@ class Profile:
         return None if predicted is None else predicted / 1e9
 
     def to_dict(self) -> dict[str, Any]:
-        """What `mlrt profile --json` prints."""
+        """The findings that `mlrt profile --json` prints."""
         return facts.of_record(self._record)
 
     def compare(self, later: Profile, *, by_name: bool = False) -> str:
@@ -97,6 +99,14 @@ class Profile:
         if not record.subjects:
             raise InputError("the profile is empty: no call both began and ended inside its block")
         return record
+
+    def _document(self) -> str:
+        return documents.encode("profile", records.VERSION, self._record, self.to_dict())
+
+    def _annotate(self, notes: list[str], unprofiled_ns: float) -> None:
+        subjects = self._record.subjects
+        first = subjects[0]
+        subjects[0] = attrs.evolve(first, notes=first.notes + notes, unprofiled=unprofiled_ns)
 
     def _watch(self) -> Watcher | None:
         if self._events < MAX_EVENTS:

@@ -104,6 +104,7 @@ class Subject:
     kernels: list[Kernel]
     typical: Call  # The median call.
     slowest: Call | None  # None if that is the typical one.
+    unprofiled: float | None = None  # The median of as many calls again, with no profiling.
 
     def __attrs_post_init__(self) -> None:
         spans = [span for call in self.shown.values() for span in (*call.spans, *call.path)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import functools
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -94,7 +95,9 @@ class Rehearsal(abc.ABC):
 
     def assume(self, op: Op, what: str, option: str = "", guess: bool = True) -> None:
         self._guessed |= guess
-        self.assumptions.setdefault((op, option), Assumption(str(op.location), op.name, what, option))
+        self.assumptions.setdefault(
+            (op, option), Assumption(str(op.location), op.name, what, option)
+        )
 
     def function(self, name: str, arguments: list[Any]) -> Frame:
         bytecode, steps = self.script.code[name]
@@ -162,7 +165,7 @@ class Rehearsal(abc.ABC):
 
     def _plan(self, unit: Unit, scope: Scope) -> Plan:
         inputs = [scope.read(value) for value in unit.inputs]
-        result, plan = self.script.plan(unit, inputs, lambda *a: self.guess(*a, scope))
+        result, plan = self.script.plan(unit, inputs, functools.partial(self.guess, scope=scope))
         scope.write([unit.result], [result])
         return plan
 

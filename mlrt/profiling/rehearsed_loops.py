@@ -77,7 +77,8 @@ def while_(play: Rehearsal, op: Op, given: Attributes, operands: list[Any], scop
     trips = None
     if counted is not None or play.script.sites[op] in play.scenario.trips:
         trips = _trips(play, op, counted)
-    lengths, shapes = list(map(_length, carried)), []
+    lengths = list(map(_length, carried))
+    shapes: list[types.Type] = []
     played, done, weight = 0, 0.0, 1.0
     while True:
         if trips is None and again.number() == 0:
@@ -98,7 +99,9 @@ def while_(play: Rehearsal, op: Op, given: Attributes, operands: list[Any], scop
     if weight == 1:
         return carried
     return [
-        _lengthened(play, ghost.forgotten(), round(start + (_length(ghost) - start) * done / played))
+        _lengthened(
+            play, ghost.forgotten(), round(start + (_length(ghost) - start) * done / played)
+        )
         for ghost, start in zip(carried, lengths, strict=True)
     ]
 

@@ -1,4 +1,4 @@
-"""The tables of `mlrt cost`, `profile` and `compare`, each from that command's JSON."""
+"""The tables that the commands print, each made from that command's JSON."""
 
 from __future__ import annotations
 
@@ -60,6 +60,15 @@ def _split(title: str, calls: Mapping[str, Facts]) -> list[str]:
     return section(title, table(header, rows, "l" + "rr" * len(calls)))
 
 
+def of_calibration(facts: Facts) -> str:
+    rows = [(name.replace("_", " "), _time(seconds)) for name, seconds in facts["times_s"].items()]
+    rows.append(("memory bandwidth", f"{size(facts['bytes_per_s'])}/s"))
+    rows += [(name, f"{amount(rate)}flop/s") for name, rate in facts["flops_per_s"].items()]
+    measured = f"{facts['samples']:,} samples of {facts['kernels']} kernels, on {facts['cpu']}"
+    saved = f"Saved to {tables.one_line(facts['path'])}"
+    return "\n".join([*paragraph(measured), "", *table([], rows, "lr"), "", saved])
+
+
 def of_estimate(facts: Facts) -> str:
     workers, kernels = plural(facts["workers"], "worker"), facts["kernels"]
     lines = paragraph(f"@{facts['function']} on {workers}: {_time(facts['predicted_s'])} predicted")
@@ -77,8 +86,15 @@ def of_estimate(facts: Facts) -> str:
     whole = facts["work_s"] + facts["waiting_s"]
     named = _by_name(kernels, "cost_s", "runs", "flops", "bytes", "critical_s")
     rows = [
-        (name, _runs(k["runs"]), _time(k["cost_s"]), share(k["cost_s"], whole))
-        + (_time(k["critical_s"]), amount(k["flops"]), size(k["bytes"]))
+        (
+            name,
+            _runs(k["runs"]),
+            _time(k["cost_s"]),
+            share(k["cost_s"], whole),
+            _time(k["critical_s"]),
+            amount(k["flops"]),
+            size(k["bytes"]),
+        )
         for name, k in named[:_ROWS]
     ]
     header = ("kernel", "runs", "cost", "share", "critical", "flops", "traffic")
@@ -128,7 +144,7 @@ def _subject(facts: Facts) -> list[str]:
     lines = paragraph(_heading(facts)) + _inputs(facts["inputs"])
     lines += [line for note in facts["notes"] for line in paragraph(note)] + [""]
     columns = {"predicted": "predicted_s", "median": "measured_s", "p90": "p90_s", "p99": "p99_s"}
-    columns |= {"max": "max_s"} | ({"unprofiled": "unprofiled_s"} if "unprofiled_s" in facts else {})
+    columns |= {"max": "max_s"} | ({"unprofiled": "unprofiled_s"} if facts["unprofiled_s"] else {})
     cells = [*(_time(facts[key]) for key in columns.values()), size(facts["peak_bytes"])]
     lines += table([*columns, "peak memory"], [cells], "r" * len(cells))
     slowest = {"slowest": facts["slowest"]["split"]} if facts["slowest"] else {}
@@ -140,8 +156,13 @@ def _subject(facts: Facts) -> list[str]:
     ]
     named = _by_name(typical, "measured_s", "runs", "predicted_s", "critical_s")
     rows = [
-        (name, _runs(k["runs"]), _time(k["predicted_s"] or None), _time(k["measured_s"]))
-        + (share(k["critical_s"], facts["measured_s"]),)
+        (
+            name,
+            _runs(k["runs"]),
+            _time(k["predicted_s"] or None),
+            _time(k["measured_s"]),
+            share(k["critical_s"], facts["measured_s"]),
+        )
         for name, k in named[:_ROWS]
     ]
     by_kernel = table(("kernel", "runs", "predicted", "measured", "critical"), rows, "lrrrr")

@@ -48,7 +48,11 @@ def what_if(
     timed = {op: site for op, site in sites.items() if site.kind in ("computes", "waits")}
     loops = {op: site for op, site in sites.items() if op.definition in LOOPS}
     return Scenario(
-        {site: _change(n, time) for n, time in times.items() for site in _named(n, timed, "kernel")},
+        {
+            site: _change(n, time)
+            for n, time in times.items()
+            for site in _named(n, timed, "kernel")
+        },
         {site: _count(n, count) for n, count in trips.items() for site in _named(n, loops, "loop")},
     )
 

@@ -64,7 +64,9 @@ class Script:
             elif all(types.is_tensor(ghost.type) for ghost in operands):
                 known.append(Ghost.of(data))
             else:  # It may have come from blanks.
-                known.append(Ghost.of(data).forgotten() if member.kernel.aliases else Ghost.of(data))
+                known.append(
+                    Ghost.of(data).forgotten() if member.kernel.aliases else Ghost.of(data)
+                )
         shapes = [types.anonymous(ghost.type) for ghost in known]
         run = inputs[0].run if inputs else None
         members = [(m.kernel, m.operands, *m.attributes.items()) for m in unit.members]

@@ -178,7 +178,10 @@ class Simulation:
     def _dispatch(self, thread: int) -> None:
         while self._queue and self._seats < self._workers:
             self._seats += 1
-            worker, job = self._idle.pop() if self._idle else next(self._threads), self._take(thread)
+            worker, job = (
+                self._idle.pop() if self._idle else next(self._threads),
+                self._take(thread),
+            )
             self._later(0, self._serve(worker, job, self._overheads.wake * job.scale))
 
     def _serve(self, thread: int, job: Stream, wake_ns: float) -> Thread:

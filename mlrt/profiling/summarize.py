@@ -76,7 +76,8 @@ def _subject(calls: list[Observed], machine: Machine) -> records.Subject:
         prediction = predict(typical, history, machine)
         predicted = prediction.ns + machine.overheads.logging * len(typical.events)
         foreseen = {
-            site: tally.taken_ns / tally.count for site, tally in prediction.rehearsal.tallies.items()
+            site: tally.taken_ns / tally.count
+            for site, tally in prediction.rehearsal.tallies.items()
         }
     except Error as error:
         notes.append(f"There is no prediction: {error}.")

@@ -1,0 +1,182 @@
+"""The commands that predict and explain latency. Each imports what it needs, to start quickly."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, TypeVar
+
+import typer
+
+from mlrt.api.engine import Engine
+from mlrt.cli import options, tensors
+from mlrt.cli.options import File, Function, Inputs, Json, Kernels, Timeout, Workers, app
+from mlrt.errors import InputError
+
+Setting = TypeVar("Setting")
+
+Shapes = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--shape", metavar="NAME=1x128", help="An input's shape, or a named dimension's size."
+    ),
+]
+
+
+def _settings(
+    option: str, given: list[str] | None, parse: Callable[[str], Setting], example: str
+) -> dict[str, Setting]:
+    found: dict[str, Setting] = {}
+    for argument in given or ():
+        name, _, text = argument.rpartition("=")
+        if name in found:
+            raise InputError(f"--{option} is given twice for {name!r}")
+        try:
+            found[name] = parse(text.strip())
+        except ValueError:
+            name = ""
+        if not name:
+            raise InputError(f"--{option} {argument[:80]}: expected something like {example}")
+    return found
+
+
+def _shapes(given: list[str] | None) -> dict[str, tuple[int, ...]]:
+    def parse(text: str) -> tuple[int, ...]:
+        sizes = text.strip("[](),")
+        return tuple(map(int, re.split("[xX,\N{MULTIPLICATION SIGN}]", sizes))) if sizes else ()
+
+    return _settings("shape", given, parse, "input_ids=1x128")
+
+
+@app.command()
+def calibrate(as_json: Json = False) -> None:
+    """Measure this machine, for predictions. Run it while nothing else runs."""
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
+    from mlrt.profiling import calibrate as calibrating
+    from mlrt.profiling import machine, reports
+
+    path = machine.prepare_calibration_path()
+    columns = ("Calibrating", BarColumn(), TaskProgressColumn(), TextColumn("{task.description}"))
+    # No thread draws it, since that would disturb the timings.
+    with Progress(*columns, console=Console(stderr=True), auto_refresh=False) as bar:
+        task = bar.add_task("", total=1)
+        calibration = calibrating.measure(
+            lambda what, done: bar.update(task, description=what, completed=done, refresh=True)
+        )
+        bar.update(task, description="", completed=1)
+    calibration.save(path)
+    facts = calibration.headlines() | {"path": str(path)}
+    print(json.dumps(facts) if as_json else reports.of_calibration(facts))
+
+
+@app.command()
+def cost(
+    file: File,
+    shapes: Shapes = None,
+    inputs: Inputs = None,
+    workers: Workers = None,
+    times: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--time",
+            metavar="KERNEL=TIME",
+            help="What if it took this long: 5ms, or 0.5x as long as it does. "
+            "KERNEL is a kernel's name, a node's, or FILE:LINE; * is a wildcard.",
+        ),
+    ] = None,
+    trips: Annotated[
+        list[str] | None,
+        typer.Option(metavar="[BODY=]N", help="The trips of every loop, or of one with this body."),
+    ] = None,
+    function: Function = None,
+    kernels: Kernels = None,
+    as_json: Json = False,
+) -> None:
+    """Predict a call's latency and memory, without running it."""
+    from mlrt.profiling import estimate
+
+    sizes, changes = _shapes(shapes), _settings("time", times, str, "np.matmul=0.5x")
+    counts = _settings("trips", [t if "=" in t else f"*={t}" for t in trips or ()], int, "step=100")
+    program = options.entered(file, kernels, function)
+    given = tensors.read_inputs(inputs or [], program.input_names)
+    found = estimate.cost(
+        program, shapes=sizes, inputs=given, workers=workers, times=changes, trips=counts
+    )
+    print(json.dumps(found.to_dict()) if as_json else found)
+
+
+@app.command()
+def profile(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A program, or a saved profile.")],
+    inputs: Inputs = None,
+    shapes: Shapes = None,
+    runs: Annotated[
+        int | None,
+        typer.Option(min=1, help="How many calls to profile. Default: a second's worth."),
+    ] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="PROFILE.json", help="Save the profile."),
+    ] = None,
+    trace: Annotated[
+        Path | None, typer.Option(metavar="T.json", help="Write a trace, for Perfetto.")
+    ] = None,
+    html: Annotated[Path | None, typer.Option(metavar="R.html", help="Write a page.")] = None,
+    workers: Workers = None,
+    timeout: Timeout = None,
+    function: Function = None,
+    kernels: Kernels = None,
+    as_json: Json = False,
+) -> None:
+    """Run a program, and explain where its time goes. Inputs not given are generated."""
+    from mlrt.profiling.profiles import Profile
+    from mlrt.profiling.runs import profile_runs
+
+    writers = (Profile.save, output), (Profile.save_trace, trace), (Profile.save_html, html)
+    _check_targets(file, [path for _, path in writers if path is not None])
+    if file.suffix.lower() != ".json":
+        sizes = _shapes(shapes)
+        program = options.entered(file, kernels, function).with_options(timeout=timeout)
+        given = tensors.read_inputs(inputs or [], program.input_names)
+        taken = profile_runs(program, Engine(workers), given, sizes, runs)
+    elif inputs or shapes or runs or workers or function or timeout is not None:
+        raise InputError(f"{file}: a saved profile is not run again, so it takes no such options")
+    else:
+        taken = Profile.load(file)
+    for write, path in writers:
+        if path is not None:
+            write(taken, path)
+    print(taken._document() if as_json else taken)
+
+
+def _check_targets(source: Path, targets: list[Path]) -> None:
+    """Before the runs, so that a slip costs neither them nor a file."""
+    taken = {source.resolve()}
+    for path in targets:
+        if path.resolve() in taken:
+            raise InputError(f"{path}: it is named twice, and would be overwritten")
+        if path.is_dir() or not path.parent.is_dir():
+            reason = "it is a folder" if path.is_dir() else "its folder does not exist"
+            raise InputError(f"{path}: cannot write it: {reason}")
+        taken.add(path.resolve())
+
+
+@app.command()
+def compare(
+    before: Annotated[Path, typer.Argument(metavar="BEFORE.json")],
+    after: Annotated[Path, typer.Argument(metavar="AFTER.json")],
+    by_name: Annotated[
+        bool, typer.Option("--by-name", help="Match kernels by name, so that programs may differ.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Show what changed between two saved profiles."""
+    from mlrt.profiling import reports
+    from mlrt.profiling.profiles import Profile
+
+    facts = Profile.load(before)._comparison(Profile.load(after), by_name)
+    print(json.dumps(facts) if as_json else reports.of_comparison(facts))

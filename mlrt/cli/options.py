@@ -1,0 +1,67 @@
+"""The application, and the options that several of its commands share."""
+
+from __future__ import annotations
+
+import importlib
+import runpy
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from mlrt.api.program import Program
+from mlrt.api.sources import compile_file
+from mlrt.errors import Error, ProgramError
+from mlrt.ir.graph import Module
+
+app = typer.Typer(
+    help="Run, compile, inspect and profile tensor programs.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+File = Annotated[
+    Path, typer.Argument(metavar="FILE", help="A .mlrt, .mlir, .onnx or .tflite file.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+Kernels = Annotated[
+    list[str] | None,
+    typer.Option(metavar="MODULE", help="A module, or .py file, that registers kernels."),
+]
+Inputs = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--input",
+        "-i",
+        metavar="NAME=VALUE",
+        help="VALUE is JSON, or a .npy or .json file. "
+        "A .npz, .json or .safetensors file alone gives several inputs.",
+    ),
+]
+Function = Annotated[str | None, typer.Option(help="The exported function to enter.")]
+Workers = Annotated[int | None, typer.Option(min=1, help="The compute budget.")]
+Timeout = Annotated[float | None, typer.Option(min=0, help="Seconds until a call fails.")]
+
+
+def compiled(file: Path, kernels: list[str] | None) -> Module:
+    for module in kernels or ():
+        is_file = module.lower().endswith(".py")
+        sys.path.insert(0, str(Path(module).parent.resolve() if is_file else Path.cwd()))
+        try:
+            if is_file:
+                runpy.run_path(module, run_name=Path(module).stem)
+            else:
+                importlib.import_module(module)
+        except Error:
+            raise
+        except Exception as error:
+            raise ProgramError(f"--kernels {module}: {type(error).__name__}: {error}") from error
+    return compile_file(file)
+
+
+def entered(file: Path, kernels: list[str] | None, function: str | None) -> Program:
+    program = Program(compiled(file, kernels))
+    return program if function is None else program[function]
