@@ -93,8 +93,8 @@ def borrow(given: Any) -> Array:
                 f"it is on {place} device {number}, and mlrt computes on the CPU: "
                 "move it there first, as with `.cpu()` or `jax.device_get`"
             )
-        if getattr(given, "is_neg", bool)():  # PyTorch would export it without its pending sign.
-            given = given.resolve_neg()
+        if hasattr(given, "resolve_neg") and (given.is_neg() or given.is_conj()):
+            given = given.resolve_conj().resolve_neg()  # PyTorch's pending signs would be lost.
         return _imported(given)
     except RuleError:
         raise

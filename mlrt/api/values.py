@@ -62,8 +62,7 @@ def _tensor(given: Any, dtype: DType | None) -> Array:
         raise RuleError("its rows differ in length" if ragged else str(error)) from None
     if array.ndim > types.MAX_RANK:
         raise RuleError(f"it has {array.ndim} dimensions; the limit is {types.MAX_RANK}")
-    if plain and dtype not in (None, STRING):
-        assert dtype is not None
+    if plain and dtype is not None and dtype != STRING:  # To NumPy, float64 equals None.
         return _numbers(given, array, dtype)
     if array.dtype.kind in "UTO" or (plain and dtype == STRING):
         # NumPy would turn the number in ["a", 1] into text, so look at what was given.

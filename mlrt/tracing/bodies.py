@@ -31,6 +31,7 @@ def invoke(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             refuse(
                 "traced code can await only kernels, programs and what mlrt.spawn gives",
                 "Put other waiting in a kernel. Independent steps overlap by themselves.",
+                result.cr_frame,
             )
         )
     except StopIteration as finished:

@@ -84,6 +84,7 @@ def call(label: str, implementation: Callable[..., Any], args: Any, kwargs: dict
     if (
         isinstance(result, Tracer)
         and not isinstance(result, Weak)
+        and kwargs.get("out") is None
         and any(result is x for x in args)
     ):
         return tracer.perhaps_view(result.value, result)  # NumPy may have made a copy.

@@ -1,0 +1,252 @@
+"""What a program cannot do is an error that names the line, and never a frozen value."""
+
+import contextlib
+import math
+import threading
+
+import numpy as np
+import pytest
+import trio
+
+import mlrt
+from tests.tracing.common import ROWS, X, agree, refused
+
+OUTSIDE = np.zeros((2, 3), np.float32)
+CASES = []
+
+
+def case(advice):
+    return lambda function: CASES.append(pytest.param(function, advice, id=function.__name__))
+
+
+@case("np.where.*mlrt.cond")
+def branch(x):
+    return x if x.sum() > 0 else -x  # here
+
+
+@case("mlrt.while_loop")
+def loop(x):
+    while x.max() < 9:  # here
+        x = x + 1
+
+
+@case("np.where")
+def builtin_max(x):
+    return max(x[0, 0], 0)  # here
+
+
+@case("np.where")
+def swallowed(x):
+    with contextlib.suppress(Exception):
+        assert (x > 0).all()  # here
+    return x
+
+
+@case("cannot be traced.*mlrt.kernel")
+def unsupported_and_swallowed(x):
+    with contextlib.suppress(Exception):
+        return np.array2string(x)  # here
+    return x
+
+
+@case("mlrt.kernel")
+def unsupported_method(x):
+    return x.tobytes()  # here
+
+
+@case("Keep it an array")
+def number(x):
+    return math.sqrt(x[0, 0])  # here
+
+
+@case("Keep it an array")
+def counted(x):
+    return [x for _ in range(x.shape[0])]  # here
+
+
+@case("x.shape.0.")
+def length(x):
+    return x / len(x)  # here
+
+
+@case("like=")
+def converted(x):
+    return np.asarray(x) + 1  # here
+
+
+@case("like=")
+def lookup(x):
+    return OUTSIDE[x.argmax()]  # here
+
+
+@case("like=")
+def fills_a_real_array(x):
+    out = np.zeros(3, np.float32)
+    out[0] = x[0, 0]  # here
+
+
+@case("a = a . x")
+def accumulates_in_a_real_array(x):
+    out = np.zeros(3, np.float32)
+    out += x[0]  # here
+
+
+@case("an argument.*x.copy")
+def writes_to_an_argument(x):
+    x[0] = 1  # here
+
+
+@case("an argument.*x.copy")
+def adds_to_a_view_of_an_argument(x):
+    row = x[0]
+    row += 1  # here
+
+
+@case("outside the branch")
+def writes_across_a_branch(x):
+    y = x + 1
+    mlrt.cond(x[0, 0] > 0, lambda: y.fill(0), lambda: None)  # here
+
+
+@case("outside the function, branch")
+def leaks_from_a_branch(x):
+    mlrt.cond(x[0, 0] > 0, lambda: setattr(threading, "leaked", x + 1), lambda: None)
+    return vars(threading).pop("leaked") * 2  # here
+
+
+@case("changes `scale`.*Return the new value")
+def a_branch_sets_a_local(x):
+    scale = 1
+
+    def larger():
+        nonlocal scale
+        scale = 2
+
+    mlrt.cond(x[0, 0] > 0, larger, lambda: None)  # here
+    return x * scale
+
+
+@case("changes `seen`.*carry it in the state")
+def a_loop_appends(x):
+    seen = []
+    mlrt.while_loop(lambda n: n < 3, lambda n: seen.append(1) or n + 1, 0)  # here
+    return x * len(seen)
+
+
+@case("changes `rng`")
+def a_loop_draws(x):
+    rng = np.random.default_rng(0)
+    return mlrt.map(lambda row: row + rng.random(), x)  # here
+
+
+@case("changes `flags`")
+def a_branch_writes_to_a_real_array(x):
+    flags = np.zeros(1)
+    mlrt.cond(x[0, 0] > 0, lambda: flags.fill(1), lambda: None)  # here
+    return x * flags
+
+
+@case("differs from run to run.*argument")
+def noise(x):
+    return x + np.random.default_rng().random(3)  # here
+
+
+@case("np.errstate.*np.isfinite")
+def traps(x):
+    with np.errstate(divide="raise"):
+        return 1 / x  # here
+
+
+@case("outside the traced function")
+def makes_a_variable(x):
+    return x + mlrt.Variable(1.0)  # here
+
+
+@case("alike.*astype")
+def branches_differ(x):
+    return mlrt.cond(x[0, 0] > 0, lambda: x, lambda: x > 0)  # here
+
+
+@case("dict of 'a'")
+def state_changes_its_nesting(x):
+    return mlrt.while_loop(lambda s: s["a"].sum() < 0, lambda s: (s["a"],), {"a": x})  # here
+
+
+@case("3.*2")
+def shapes_differ(x):
+    return x @ OUTSIDE  # here
+
+
+@case("in a kernel")
+async def sleeps(x):
+    await Pause()  # here
+
+
+class Pause:
+    def __await__(self):
+        return iter([None])
+
+
+@pytest.mark.parametrize(("function", "advice"), CASES)
+def test_refused(function, advice):
+    for attempt in (mlrt.trace, lambda f, spec: mlrt.function(f, signatures=[(spec,)]).run_sync(X)):
+        with refused(function, advice):
+            attempt(function, ROWS)
+    assert not OUTSIDE.any()
+
+
+def test_a_leaked_value_is_refused_outside_and_in_another_trace():
+    kept = []
+    mlrt.trace(lambda x: kept.append(x) or x, X)
+    for use in (
+        lambda: kept[0] + 1,
+        lambda: np.asarray(kept[0]),
+        lambda: mlrt.trace(lambda x: x + kept[0], X),
+        lambda: mlrt.trace(lambda x: kept[0], X),
+        lambda: mlrt.function(np.negative)(kept[0]),
+    ):
+        with pytest.raises(mlrt.TraceError, match="outside the function"):
+            use()
+
+
+def test_what_a_program_cannot_return_or_change():
+    def extends(batch):
+        batch["y"] = batch["x"] + 1
+
+    for function, argument, message in [
+        (lambda x: f"total: {x.sum()}", X, "formatted from a traced value"),
+        (lambda x: {x.shape[0]}, X, "cannot hand on a set"),
+        (extends, {"x": X}, "changes a list, dict or dataclass"),
+    ]:
+        with pytest.raises(mlrt.TraceError, match=message):
+            mlrt.function(function)(argument)
+
+
+async def test_the_hosts_queues_promises_and_calls_are_refused():
+    program = mlrt.trace(np.negative, X)
+    promise, future = mlrt.promise()
+
+    async def naps(x):
+        await trio.sleep(1)
+
+    async with mlrt.open_runtime(1) as runtime:
+        (queue := runtime.queue("jobs")).put_sync(X)
+        for step in (queue.get_sync, lambda: promise.set(1), lambda: runtime.start(program, X)):
+            with pytest.raises(mlrt.TraceError, match="would happen once"):
+                mlrt.trace(step)
+        with pytest.raises(mlrt.TraceError, match="can await only"):
+            mlrt.trace(naps, X)
+        await trio.sleep(0.001)
+        assert queue.size() == 1 and not future.done()
+
+
+def test_writes_that_a_program_can_make_mean_what_they_do_in_numpy():
+    def f(x):
+        y = x * 2
+        row, alias = y[0], y
+        y += 1
+        row[1:] = 0
+        with np.errstate(divide="ignore"):
+            return alias, row, 1 / y, isinstance(x, np.ndarray)
+
+    agree(f, (X,))

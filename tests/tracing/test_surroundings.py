@@ -1,0 +1,170 @@
+"""A decorated function follows what it reads from outside, or refuses: it is never stale."""
+
+import functools
+import itertools
+import sys
+import types
+
+import numpy as np
+import pytest
+
+import mlrt
+from tests.tracing.common import X, assert_alike
+
+SCALE = 2
+
+
+def helper(x):
+    return x * SCALE
+
+
+def follows(function, *changes):
+    compiled = mlrt.function(function)
+    assert_alike(compiled(X), function(X))
+    for change in changes:
+        before = function(X)
+        change()
+        assert not np.array_equal(before, function(X))
+        assert_alike(compiled(X), function(X))
+
+
+def test_a_global_of_a_helper(monkeypatch):
+    follows(lambda x: helper(x) + 1, lambda: monkeypatch.setitem(globals(), "SCALE", 3))
+
+
+def test_a_closure():
+    bias = np.ones(3, np.float32)
+
+    def rebind():
+        nonlocal bias
+        bias = bias + 1
+
+    follows(lambda x: x + bias * 2, rebind, lambda: bias.fill(7))
+
+
+def test_attributes_and_containers():
+    class Config:
+        power = 1
+
+        def __init__(self):
+            self.layers, self.hidden = [{"w": np.ones(3)}], 0
+
+        def __rsub__(self, x):
+            return x - self.hidden
+
+        __array_ufunc__ = None
+
+    config = Config()
+    follows(
+        lambda x: sum(x * layer["w"] for layer in config.layers) ** config.power - config,
+        lambda: config.layers.append({"w": np.ones(3)}),
+        lambda: config.layers[0].update(w=np.full(3, 5.0)),
+        lambda: config.layers[1]["w"].fill(3),
+        lambda: setattr(Config, "power", 2),
+        lambda: setattr(config, "power", 3),
+        lambda: setattr(config, "hidden", 3),
+    )
+
+
+def test_attributes_that_the_code_does_not_name():
+    space = types.SimpleNamespace(w0=1, w1=2)
+    follows(
+        lambda x: x * sum(getattr(space, f"w{i}") for i in range(2)),
+        lambda: setattr(space, "w1", 5),
+    )
+
+
+def test_a_long_dict_a_partial_and_a_module(monkeypatch):
+    vocabulary = {f"word {i}": i for i in range(5000)}
+    follows(lambda x: x + vocabulary["word 4000"], lambda: vocabulary.update({"word 4000": 1}))
+    bias = np.ones(3)
+    follows(functools.partial(np.add, bias), lambda: bias.fill(2))
+    monkeypatch.setitem(sys.modules, "my_settings", settings := types.ModuleType("my_settings"))
+    settings.level = 1
+
+    def imports(x):
+        import my_settings
+
+        return x + my_settings.level
+
+    follows(imports, lambda: setattr(settings, "level", 2))
+
+
+def test_a_large_array_is_read_only_while_a_trace_depends_on_it():
+    weights = np.ones((3, 10_000), np.float32)
+    alias = weights[:]
+    f = mlrt.function(lambda x: x @ weights)
+    f(X)
+    with pytest.raises(ValueError, match="read-only"):
+        weights[0, 5] = 2
+    alias *= 2
+    assert_alike(f(X), X @ weights)
+    weights.flags.writeable = True
+    weights[1, 7] = 5
+    assert_alike(f(X), X @ weights)
+    f.clear_cache()
+    assert weights.flags.writeable
+
+
+def test_a_program_keeps_copies():
+    bias = np.ones(3, np.float32)
+    program = mlrt.trace(lambda x: x + bias, X)
+    bias[:] = 5
+    assert_alike(program.run_sync(X)["output_0"], X + 1)
+
+
+def test_an_array_that_is_reused_while_tracing_counts_as_it_was_then():
+    def f(x):
+        step = np.zeros(3, np.float32)
+        for i in range(3):
+            step[i] = i + 1
+            x = x * 2 + step
+        return x
+
+    follows(f)
+
+
+def test_setting_up_on_first_use_and_tallies_are_harmless():
+    tables, runs = {}, [0]
+
+    @mlrt.function
+    def f(x):
+        if "ramp" not in tables:
+            tables["ramp"] = np.arange(3, dtype=np.float32)
+        return x + tables["ramp"]
+
+    @mlrt.function
+    def g(x):
+        runs[0] += 1
+        return x
+
+    for _ in range(3):
+        assert_alike(f(g(X)), X + X[0] + 2)
+    assert runs == [1]
+
+
+def test_python_state_is_refused():
+    state = types.SimpleNamespace(step=0, total=np.zeros(3), v=mlrt.Variable(1.0))
+    stack, numbers, buffer = [1, 2, 3], itertools.count(), np.zeros(1)
+
+    def counts(x):
+        step = state.step
+        state.step = step + 1
+        return x * (step // 100)
+
+    def sums(x):
+        state.total = state.total + x[0]
+
+    def rebinds(x):
+        state.v = state.v + 1
+
+    for function, message in [
+        (counts, "reads `step`, and changes it"),
+        (sums, "stores a traced value in `total`"),
+        (rebinds, "stores a traced value in `v`"),
+        (lambda x: x + stack.pop(), "differs from run to run"),
+        (lambda x: np.roll(x, next(numbers)), "differs from run to run"),
+        (lambda x: buffer.fill(1), "writes to `buffer`"),
+    ]:
+        with pytest.raises(mlrt.TraceError, match=f"(?s)surroundings.py:.*{message}.*Variable"):
+            mlrt.function(function)(X)
