@@ -20,12 +20,14 @@ ROUNDS = 15
 _SETTLE_S = 0.1  # onnxruntime's threads spin after a call; let them stop before the other side.
 
 
-def compare(*sides: Callable[[], object], repeat: int = 1, rounds: int = ROUNDS) -> list[float]:
+def compare(
+    *sides: Callable[[], object], repeat: int = 1, rounds: int = ROUNDS, settle_s: float = _SETTLE_S
+) -> list[float]:
     """Each side's median seconds a call. Sides take turns, and each turn starts with a warm-up."""
     times: list[list[float]] = [[] for _ in sides]
     for _ in range(rounds):
         for side, taken in zip(sides, times, strict=True):
-            time.sleep(_SETTLE_S)
+            time.sleep(settle_s)
             side()
             start = time.perf_counter()
             for _ in range(repeat):

@@ -16,6 +16,7 @@ from mlrt_scheduler.futures import Future
 from mlrt_scheduler.trace import Trace
 
 _ARRAY = np.ndarray
+_SMALL_BYTES = 1024  # Following a smaller buffer would take longer than making it.
 
 
 @attrs.frozen
@@ -45,7 +46,7 @@ class Recording(Trace):
 
     def ran(self, site: Site, start: int, result: Any = None) -> None:
         end, detail = perf_counter_ns(), None
-        if type(result) is _ARRAY:
+        if type(result) is _ARRAY and result.nbytes >= _SMALL_BYTES:
             owner = result.base
             if owner is None:
                 owner = result

@@ -17,7 +17,7 @@ from mlrt.api.engine import Engine
 from mlrt.api.program import Program
 from mlrt.errors import Error
 from mlrt.link.sites import Site
-from mlrt.profiling import probes
+from mlrt.profiling import loads, probes
 from mlrt.profiling.ghosts import Ghost
 from mlrt.profiling.loads import Load
 from mlrt.profiling.machine import Calibration, Machine, Overheads, Sample, cpu_name
@@ -95,6 +95,10 @@ def _ladder(rungs: list[list[Probe]], engines: list[Engine]) -> Iterator[Sample]
 
 def _bound_example(kernel: Kernel) -> tuple[Callable[..., Any], list[Any]]:
     operands = probes.operands_of(kernel.examples[0])
+    if loads.is_elementwise(kernel) and not kernel.attributes:
+        ranked = np.broadcast_arrays(*(x for x in operands if x.ndim))
+        shaped = iter(map(np.array, ranked))
+        operands = [next(shaped) if x.ndim else x for x in operands]
     given = attributes.normalize(kernel.examples[0].attributes, kernel.attributes)
     return kernel.bind(list(map(types.type_of, operands)), given), operands
 
@@ -102,6 +106,7 @@ def _bound_example(kernel: Kernel) -> tuple[Callable[..., Any], list[Any]]:
 def _dispatch() -> dict[str, tuple[float, float]]:
     """Each kernel on its tiny example: called again at once, and after other work."""
     bound = {name: _bound_example(kernel) for name, kernel in KERNELS.items() if kernel.examples}
+    bound[loads.BROADCAST] = np.add, [probes.noise(2, 3), probes.noise(3)]
     warm: defaultdict[str, list[float]] = defaultdict(list)
     cold: defaultdict[str, list[float]] = defaultdict(list)
     other = probes.noise(1 << 18)
@@ -117,7 +122,9 @@ def _dispatch() -> dict[str, tuple[float, float]]:
                     run(*operands)
                 cold[name].append(middle - start)
                 warm[name].append((perf_counter_ns() - middle) / 16)
-    return {name: (statistics.median(warm[name]), statistics.median(cold[name])) for name in bound}
+    found = {name: (statistics.median(warm[name]), statistics.median(cold[name])) for name in bound}
+    warm_extra, cold_extra = np.subtract(found[loads.BROADCAST], found["np.add"]).clip(0).tolist()
+    return found | {loads.BROADCAST: (warm_extra, cold_extra)}
 
 
 def _two_products(sketch: Sketch) -> Any:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 
 import attrs
+import numpy as np
 
 from mlrt.link import units
 from mlrt.link.units import Unit
@@ -13,10 +14,12 @@ from mlrt_ops import dims, dtypes
 from mlrt_ops.dtypes import Array
 from mlrt_ops.formula import Unsupported, flatten
 from mlrt_ops.fused import Member, apply_formula, stand_in
+from mlrt_ops.kernel import Kernel
 from mlrt_ops.types import RuleError, TensorType, Type
 from mlrt_ops.work import Work, free, traffic
 
 NATIVE = "native"  # Stands for every fused loop, whatever its kernels.
+BROADCAST = "broadcast"  # What NumPy spends to line up operands of different shapes.
 RELAYOUT = "relayout"  # A copy of a strided view.
 
 
@@ -32,6 +35,7 @@ class Load:
     row: int = 1  # The length of the result's rows,
     depth: int = 1  # and of the first operand's,
     growth: float = 1  # and how much larger the result is than that operand.
+    broadcasts: bool = False
     weights: int = 0  # If it reads a large constant: the bytes of all the program's constants.
 
 
@@ -48,7 +52,7 @@ def _load(
     typical = next((x for x in operands if x.dtype != dtypes.BOOL), first)  # Not a mask.
     dtype = dtypes.NAMES[typical.dtype]
     return Load(
-        name, dtype, flops, moved, picoseconds / 1000, row, depth, sizes[0] / sizes[1], weights
+        name, dtype, flops, moved, picoseconds / 1000, row, depth, sizes[0] / sizes[1], False, weights
     )
 
 
@@ -56,6 +60,11 @@ def relayout(view: TensorType, run: int) -> Load:
     """`run` elements at a time lie side by side."""
     load = _load(RELAYOUT, Work(0, traffic(view, view)), [view], view)
     return attrs.evolve(load, row=run, depth=run)
+
+
+def is_elementwise(kernel: Kernel) -> bool:
+    fusable = kernel.formula is not None and "axis" not in kernel.attributes
+    return fusable or isinstance(kernel.run, np.ufunc)
 
 
 def _member(member: Member, known: Sequence[Type], result: Type, weights: int) -> Load:
@@ -67,9 +76,9 @@ def _member(member: Member, known: Sequence[Type], result: Type, weights: int) -
     if len(tensors) < len(data):  # It takes a list.
         return _load(kernel.name, Work(0, traffic(result, result)), [], result)
     load = _load(kernel.name, kernel.work(tensors, result, attributes), tensors, result, weights)
-    if kernel.formula is not None and "axis" not in attributes:
-        run = _run_length(tensors, result)
-        return attrs.evolve(load, row=run, depth=run, growth=1)
+    if is_elementwise(kernel):
+        run, shapes = _run_length(tensors, result), {x.shape for x in tensors if x.rank}
+        return attrs.evolve(load, row=run, depth=run, growth=1, broadcasts=len(shapes) > 1)
     return load
 
 

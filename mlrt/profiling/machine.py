@@ -21,7 +21,7 @@ import numpy as np
 
 from mlrt.errors import InputError
 from mlrt.profiling import documents
-from mlrt.profiling.loads import NATIVE, Load
+from mlrt.profiling.loads import BROADCAST, NATIVE, Load
 from mlrt_ops.work import DISPATCH_NS
 
 VERSION = 1
@@ -104,7 +104,7 @@ class Price:
 
     def fixed_ns(self, idle_ns: float) -> float:
         """`idle_ns` is how long ago this kernel last ran."""
-        return self.warm_ns + (self.cold_ns - self.warm_ns) * math.sqrt(min(1, idle_ns / _COLD_NS))
+        return self.warm_ns + (self.cold_ns - self.warm_ns) * min(1, idle_ns / _COLD_NS)
 
 
 def cpu_name() -> str:
@@ -174,19 +174,26 @@ class Machine:
 
     def price(self, load: Load) -> Price:
         if load not in self._prices:
-            warm, cold = self._dispatch.get(load.kernel, (DISPATCH_NS * 4, DISPATCH_NS * 8))
-            scale, serial = self._interpolate(load, warm) if load.reference_ns else (0, 1)
+            warm, cold = self._fixed(load)
+            scale, serial = self._interpolate(load) if load.reference_ns else (0, 1)
             self._prices[load] = Price(warm, max(warm, cold), load.reference_ns * scale, serial)
         return self._prices[load]
 
-    def _interpolate(self, load: Load, fixed_ns: float) -> tuple[float, float]:
+    def _fixed(self, load: Load) -> tuple[float, float]:
+        warm, cold = self._dispatch.get(load.kernel, (DISPATCH_NS * 4, DISPATCH_NS * 8))
+        more = self._dispatch.get(BROADCAST, (0, 0)) if load.broadcasts else (0, 0)
+        return warm + more[0], cold + more[1]
+
+    def _interpolate(self, load: Load) -> tuple[float, float]:
         samples = [s for s in self._samples[load.kernel] if s.load.reference_ns]
         samples = [s for s in samples if s.load.dtype == load.dtype] or samples
         if not samples:
             return 1, 1
         offsets = np.array([_features(s.load) for s in samples]) - _features(load)
         weights = (np.square(offsets).sum(axis=1) + 0.1) ** -2.5
-        rates = [max(s.ns - fixed_ns, s.ns / 20, 1) / s.load.reference_ns for s in samples]
+        rates = [
+            max(s.ns - self._fixed(s.load)[0], s.ns / 20, 1) / s.load.reference_ns for s in samples
+        ]
         return (
             math.exp(np.average(np.log(rates), weights=weights)),
             float(np.average([s.serial for s in samples], weights=weights)),

@@ -1,0 +1,108 @@
+"""Predicted latency beside measured, after a fresh calibration, on one worker and on two."""
+
+from __future__ import annotations
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import trio
+
+import mlrt
+from benchmarks import harness
+from mlrt.profiling import shapes
+
+RANDOM = np.random.default_rng(0)
+Case = tuple[str, mlrt.Program, dict[str, Any]]
+
+
+def floats(*shape: int) -> np.ndarray:
+    return (RANDOM.standard_normal(shape) / shape[0] ** 0.5).astype(np.float32)
+
+
+def traced(name: str, function: Any, x: np.ndarray) -> Case:
+    return name, mlrt.trace(function, x), {"x": x}
+
+
+def layers(x: Any, weights: list[np.ndarray]) -> Any:
+    for matrix in weights:
+        x = np.tanh(x @ matrix)
+    return x
+
+
+def written() -> Iterator[Case]:
+    towers = [[floats(256, 256) for _ in range(4)] for _ in range(8)]
+    yield traced("wide: 8 towers", lambda x: [layers(x, t) for t in towers], floats(64, 256))
+    yield traced("wide: 4 sorts", lambda x: [np.sort(x + n) for n in range(4)], floats(400, 900))
+    deep = [floats(32, 32) for _ in range(300)]
+    yield traced("deep: 300 tiny layers", lambda x: layers(x, deep), floats(4, 32))
+    large = [floats(160, 160) for _ in range(100)]
+    yield traced("deep: 100 layers", lambda x: layers(x, large), floats(80, 160))
+
+    def loop(x: Any) -> Any:
+        return mlrt.while_loop(
+            lambda s: s[0] < 500, lambda s: (s[0] + 1, layers(s[1], deep[:2])), (np.int64(0), x)
+        )
+
+    yield traced("a loop of 500 trips", loop, floats(4, 32))
+
+    @mlrt.kernel("bench.lookup", results=[mlrt.TensorSpec((64, 256), "float32")], cost=20e6)
+    async def lookup(x: np.ndarray) -> np.ndarray:
+        await trio.sleep(0.02)
+        return x
+
+    def pipeline(x: Any) -> Any:
+        query = layers(x, towers[0])
+        return layers(lookup(query) + lookup(-query) + layers(query, towers[1]), towers[2])
+
+    yield traced("I/O: two lookups at once", pipeline, floats(64, 256))
+    yield traced("I/O: two lookups in turn", lambda x: lookup(lookup(x) * 2), floats(64, 256))
+
+
+def models() -> Iterator[Case]:
+    minilm = mlrt.load(harness.minilm_path())
+    for batch, length in ((1, 16), (1, 128), (8, 128)):
+        yield f"MiniLM {batch}x{length}", minilm, harness.minilm_inputs(batch, length)
+    folder = os.environ.get("MLRT_TEST_MODELS")
+    for path in sorted(Path(folder).glob("*.*")) if folder else ():
+        if path.suffix in (".onnx", ".tflite") and path.stat().st_size > 10_000:  # No toys.
+            program = mlrt.load(path)
+            given = {"sr": np.array(16000), "input": floats(1, 576)} if "vad" in path.name else {}
+            ghosts = shapes.fit(program, given, {})[1][0]
+            pairs = zip(program.input_names, ghosts, strict=True)
+            yield path.stem, program, {name: shapes.generate(x, 1) for name, x in pairs} | given
+
+
+def main() -> None:
+    cases = [*models(), *written()]
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["MLRT_CACHE_DIR"] = cache
+        start = time.perf_counter()
+        subprocess.run([sys.executable, "-m", "mlrt", "calibrate"], check=True)
+        print(f"Calibration took {time.perf_counter() - start:.1f} s\n")
+        errors = []
+        for name, program, inputs in cases:
+            with harness.on_workers(program, 1) as one, harness.on_workers(program, 2) as two:
+                runs = [partial(each.run_sync, inputs) for each in (one, two)]
+                predicted = [mlrt.cost(each, inputs=inputs).predicted_s for each in (one, two)]
+                repeat = max(1, int(0.02 / predicted[0]))
+                measured = harness.compare(*runs, repeat=repeat, rounds=9, settle_s=0)
+            row = [name]
+            for foreseen, found in zip(predicted, measured, strict=True):
+                errors.append(foreseen / found - 1)
+                row += [harness.seconds(foreseen), harness.seconds(found), f"{errors[-1]:+.0%}"]
+            print(f"| {' | '.join(row)} |")
+    median, worst = statistics.median(map(abs, errors)), max(errors, key=abs)
+    print(f"Error: median {median:.0%}, worst {worst:+.0%}")
+
+
+if __name__ == "__main__":
+    main()
