@@ -191,8 +191,17 @@ class Node:
         """`x[key]`, with the key starting at `axis`. Each `?` in it stands for an operand."""
         if abs(axis) > types.MAX_RANK:
             raise RuleError(f"axis {axis} is out of range")
+        key, *pieces = key.split("?")
+        variables = []
+        for operand, piece in zip(operands, pieces, strict=True):
+            fixed = known(operand)  # In the key itself, it costs nothing in each run.
+            if fixed is not None and fixed.ndim == 0 and fixed.dtype.kind == "i":
+                key += f"{fixed}{piece}"
+            else:
+                key += f"?{piece}"
+                variables.append(operand)
         parts = [*":" * axis, key] if axis >= 0 else ["...", key, *":" * (-axis - 1)]
-        return self.emit("np.getitem", x, *operands, key=", ".join(parts))
+        return self.emit("np.getitem", x, *variables, key=", ".join(parts))
 
 
 @attrs.define

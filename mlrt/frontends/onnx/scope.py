@@ -25,6 +25,8 @@ from mlrt_ops.kernel import Kernel
 from mlrt_ops.types import TensorType, Type
 
 _FOLDED_ELEMENTS = 256  # Enough for shapes, pads and scales. The passes fold weights.
+_FOLDED_PS = 10**8
+_PREPARING_STEPS, _PS_PER_ELEMENT = 8, 2000
 
 
 class Mismatch(ProgramError):
@@ -41,9 +43,29 @@ def known(x: Value) -> Array | None:
     return np.array(type.values, type.dtype).reshape(type.shape)
 
 
-def _is_small(type: Type) -> bool:
+def _is_within(type: Type, elements: int) -> bool:
     size = dims.static_size(type.shape) if isinstance(type, TensorType) else None
-    return size is not None and size <= _FOLDED_ELEMENTS
+    return size is not None and size <= elements
+
+
+def _evaluated(
+    op: Op, arrays: Sequence[Array | None], elements: int, picoseconds: int
+) -> Array | None:
+    """The result of `op`, if its operands are known and it keeps within both limits."""
+    kernel, result = op.definition, op.results[0].type
+    if not (isinstance(kernel, Kernel) and droppable(op) and _is_within(result, elements)):
+        return None
+    if any(array is None for array in arrays):
+        return None
+    data, attributes = kernel.resolve(op.operand_types, op.attributes)
+    work = kernel.work(data, result, attributes).picoseconds  # type: ignore[arg-type]
+    if not isinstance(work, int) or work > picoseconds:
+        return None
+    try:
+        with np.errstate(all="ignore"):
+            return np.asarray(kernel.bind(op.operand_types, op.attributes)(*arrays), order="C")
+    except Exception:
+        return None  # If the op ever runs, it reports this itself.
 
 
 @attrs.frozen
@@ -52,6 +74,21 @@ class Functions:
 
     made: dict[str, Function] = attrs.Factory(dict)
     signatures: dict[str, Signature] = attrs.Factory(dict)
+    _prepared: dict[Value, Array | None] = attrs.Factory(dict)
+
+    def prepared(self, x: Value, steps: int = _PREPARING_STEPS) -> Array | None:
+        """The elements of `x`, if it is a constant or a few cheap steps from constants.
+
+        The passes fold within a function, so a transposed weight would reach a loop's body as an
+        argument, and be neither packed nor known there.
+        """
+        if (array := known(x)) is not None or x.op is None or not steps:
+            return array
+        if x not in self._prepared:
+            arrays = [self.prepared(each, steps - 1) for each in x.op.operands]
+            largest = max((each.size for each in arrays if each is not None), default=0)
+            self._prepared[x] = _evaluated(x.op, arrays, largest, largest * _PS_PER_ELEMENT)
+        return self._prepared[x]
 
 
 class Scope:
@@ -74,7 +111,7 @@ class Scope:
     def local(self, x: Value) -> Value:
         """What stands for `x` in this function."""
         if x not in self._local:
-            if (array := known(x)) is not None:
+            if (array := self.functions.prepared(x)) is not None:
                 self._local[x] = self.constant(array, x.op.location if x.op else self._place)
             else:
                 self._local[x] = self.parameter(self._rename(x.type))
@@ -136,20 +173,9 @@ class Scope:
 
     @staticmethod
     def _folded(op: Op) -> Array | None:
-        if not (droppable(op) and _is_small(op.results[0].type)):
+        if not droppable(op):
             return None
-        assert isinstance(op.definition, Kernel)
         if (array := known(op.results[0])) is not None:
             return array
-        arrays = [known(x) if _is_small(x.type) else None for x in op.operands]
-        if any(array is None for array in arrays):
-            return None
-        data, attributes = op.definition.resolve(op.operand_types, op.attributes)
-        work = op.definition.work(data, op.results[0].type, attributes)  # type: ignore[arg-type]
-        if not isinstance(work.picoseconds, int) or work.picoseconds > 10**8:
-            return None
-        try:
-            with np.errstate(all="ignore"):
-                return np.asarray(op.definition.bind(op.operand_types, op.attributes)(*arrays))
-        except Exception:
-            return None  # If the op ever runs, it reports this itself.
+        arrays = [known(x) if _is_within(x.type, _FOLDED_ELEMENTS) else None for x in op.operands]
+        return _evaluated(op, arrays, _FOLDED_ELEMENTS, _FOLDED_PS)

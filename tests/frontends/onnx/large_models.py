@@ -7,6 +7,7 @@ It downloads about 2 GB. The PyTorch exports need `pip install torch transformer
 
 import argparse
 import functools
+import itertools
 import sys
 import tempfile
 import time
@@ -33,15 +34,17 @@ def noise(*shape):
 
 
 def within_range(got, want):
-    error = np.abs(got - want).max() / np.ptp(want)
-    return error <= 1e-3, f"error {error:.1e} of the range"
+    """Whether it passes, what to say of it, and how bad it is."""
+    error = np.abs(got - want).max() / np.ptp(want) if want.size else 0
+    return error <= 1e-3, f"error {error:.1e} of the range", error
 
 
 def same_direction(got, want):
     """A rounding that goes the other way grows through the layers of a quantized network."""
     cosines = np.vecdot(got, want) / np.linalg.norm(got, axis=-1) / np.linalg.norm(want, axis=-1)
     least, mean = cosines.min(), cosines.mean()
-    return least >= 0.97 and mean >= 0.995, f"cosine {least:.4f} at least, {mean:.4f} on average"
+    detail = f"cosine {least:.4f} at least, {mean:.4f} on average"
+    return least >= 0.97 and mean >= 0.995, detail, -least
 
 
 def piper(folder):
@@ -60,6 +63,32 @@ def piper(folder):
 def minilm_quantized(folder):
     path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx")
     return path, [harness.minilm_inputs(2, 9), harness.minilm_inputs(1, 128)], same_direction
+
+
+def kokoro(folder):
+    path = hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx")
+    feed = {"input_ids": CHANCE.integers(1, 150, (1, 12)), "style": noise(1, 256) / 8}
+    return path, [feed | {"speed": np.ones(1, "f4")}], within_range
+
+
+def whisper_decoder(folder):
+    """Its two graphs, with a cache and without, are the branches of one If."""
+    path = hf_hub_download("Xenova/whisper-tiny", "onnx/decoder_model_merged.onnx")
+
+    def feed(length, past):
+        sizes = {"decoder": past, "encoder": 1500 * bool(past)}
+        cache = {
+            f"past_key_values.{layer}.{side}.{part}": noise(1, 6, size, 64)
+            for layer, (side, size) in itertools.product(range(4), sizes.items())
+            for part in ("key", "value")
+        }
+        return cache | {
+            "input_ids": tokens(1, length)["input_ids"],
+            "encoder_hidden_states": noise(1, 1500, 384),
+            "use_cache_branch": np.array([past > 0]),
+        }
+
+    return path, [feed(4, 0), feed(1, 4)], within_range
 
 
 def _images(batch):
@@ -131,11 +160,14 @@ def exported(name, dynamo, folder):
 
 MODELS = {
     "piper": piper,
+    "kokoro": kokoro,
+    "whisper-decoder": whisper_decoder,
     "minilm-quantized": minilm_quantized,
-    **{name: functools.partial(exported, name, True) for name in PYTORCH},
+    # PyTorch's default exporter fails on T5.
+    **{name: functools.partial(exported, name, True) for name in PYTORCH if name != "t5"},
     **{
         f"{name}-torchscript": functools.partial(exported, name, False)
-        for name in ("resnet", "vit", "gpt2")
+        for name in ("resnet", "vit", "gpt2", "t5")
     },
 }
 
@@ -153,9 +185,9 @@ def check(name, path, feeds, judge):
                 program.run_sync(feed).values(), peer.run(None, feed), strict=True
             ):
                 alike = (got.dtype, got.shape) == (want.dtype, want.shape)
-                verdicts.append(judge(got, want) if alike else (False, f"shape {got.shape}"))
-    passed = all(good for good, _ in verdicts)
-    details = "; ".join(detail for _, detail in verdicts)
+                verdicts.append(judge(got, want) if alike else (False, f"shape {got.shape}", 0))
+    passed = all(good for good, *_ in verdicts)
+    details = max(verdicts, key=lambda verdict: (not verdict[0], verdict[2]))[1]
     print(
         f"{name:20} {'ok' if passed else 'WRONG'}  loads in {harness.seconds(loading)}; {details}"
     )

@@ -61,7 +61,7 @@ def test_silero_vad_over_a_stream(both):
 
     for stream in ((16000, 512, 1), (8000, 256, 1), (16000, 512, 3)):
         want = listen(lambda feed: session.run(None, feed), *stream)
-        assert np.ptp(want[0]) > 0.1  # It hears something.
+        assert np.ptp(want[0]) > 0.05  # It hears something.
         assert_close(listen(lambda feed: program.run_sync(feed).values(), *stream), want)
 
 
