@@ -18,6 +18,7 @@ from mlrt.ir import control
 from mlrt.ir.graph import Value
 from mlrt.link import units
 from mlrt.link.control_code import ControlWriter, Linkage
+from mlrt.link.reuse import spare_operands
 from mlrt.link.source import Source
 from mlrt.link.units import Unit
 from mlrt_ops import dims
@@ -52,6 +53,7 @@ class FunctionWriter:
             for name in units.symbols(step.work) or ()
         }
         self._sizes: dict[str, str] = {}  # The local that holds each symbol's size.
+        self._spare = spare_operands(self._function)
         self._silent = 0
         self._direct = False
 
@@ -193,7 +195,8 @@ class FunctionWriter:
         source = self._source
         for instruction, member in zip(unit.instructions, unit.members, strict=True):
             op = source.op = instruction.op
-            run = source.refer(member.kernel.bind(op.operand_types, op.attributes))
+            spare = self._spare.get(op, ())
+            run = source.refer(member.kernel.link(op.operand_types, op.attributes, spare))
             self._checkpoint()
             source.line(f"{source.name(op.results[0])} = {run}({source.names(op.operands)})")
             source.release(instruction.released)

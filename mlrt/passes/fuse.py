@@ -7,6 +7,8 @@ and dtypes that it meets at run time.
 
 from __future__ import annotations
 
+from typing import Literal, TypeAlias
+
 import attrs
 
 from mlrt.ir.graph import Function, Module, Op, Value
@@ -14,17 +16,21 @@ from mlrt_ops import dtypes, types
 from mlrt_ops.formula import Unsupported
 from mlrt_ops.fused import apply_formula, stand_in
 from mlrt_ops.kernel import Kernel
-from mlrt_ops.types import TensorType
+from mlrt_ops.types import TensorType, Type
 
 # LLVM's time grows faster than a function's length, and a loop reads few arrays well at once.
 MAX_MEMBERS = 64
 MAX_INPUTS = 16
+
+# Where in a group a kernel may stand. A reduction that drops its axis must be the last.
+_Role: TypeAlias = Literal["any", "last", None]
 
 
 @attrs.define(eq=False)
 class _Group:
     members: list[Op]  # Last first.
     inputs: set[Value]
+    space: Type  # What its loop goes over.
 
 
 def fuse(module: Module) -> None:
@@ -33,16 +39,16 @@ def fuse(module: Module) -> None:
 
 
 def _fuse(function: Function) -> None:
-    answers: dict[object, bool] = {}
+    answers: dict[object, _Role] = {}
     group_of: dict[Op, _Group] = {}
     # The one group that uses a value, or None if anything else does too.
     user: dict[Value, _Group | None] = dict.fromkeys(function.returns)
     for op in reversed(function.ops):
         group = None
-        if _fusable(op, answers):
+        if role := _role(op, answers):
             group = user.get(op.results[0])
-            if group is None or not _fits(op, group):
-                group = _Group([], set())
+            if group is None or role == "last" or not _fits(op, group):
+                group = _Group([], set(), (op.operands if role == "last" else op.results)[0].type)
             group.members.append(op)
             group.inputs = _inputs(op, group)
             group_of[op] = group
@@ -68,7 +74,7 @@ def _inputs(op: Op, group: _Group) -> set[Value]:
 def _fits(op: Op, group: _Group) -> bool:
     if len(group.members) >= MAX_MEMBERS or len(_inputs(op, group)) > MAX_INPUTS:
         return False
-    own, whole = op.results[0].type, group.members[0].results[0].type
+    own, whole = op.results[0].type, group.space
     if not (isinstance(own, TensorType) and isinstance(whole, TensorType)):
         return True
     # A row that is broadcast over many rows would be computed again for each.
@@ -78,10 +84,10 @@ def _fits(op: Op, group: _Group) -> bool:
     )
 
 
-def _fusable(op: Op, answers: dict[object, bool]) -> bool:
+def _role(op: Op, answers: dict[object, _Role]) -> _Role:
     kernel = op.definition
     if not isinstance(kernel, Kernel) or kernel.formula is None or op.fixed_cost:
-        return False
+        return None
     scalars = [v if v.constant is not None and not v.constant.ndim else v.type for v in op.operands]
     key = (kernel, *scalars, *op.attributes.items())
     if key not in answers:
@@ -96,8 +102,10 @@ def _fusable(op: Op, answers: dict[object, bool]) -> bool:
             exprs = list(
                 map(stand_in, range(len(guesses)), guesses, [v.constant for v in op.operands])
             )
-            apply_formula(kernel, op.attributes, guesses, exprs)
-            answers[key] = True
+            rank = apply_formula(kernel, op.attributes, guesses, exprs).rank
+            drops = rank > getattr(kernel.infer(guesses, op.attributes)[0], "rank", 0)
+            certain = guesses == list(op.operand_types)
+            answers[key] = "any" if not drops else "last" if certain else None
         except (Unsupported, types.RuleError):
-            answers[key] = False
+            answers[key] = None
     return answers[key]

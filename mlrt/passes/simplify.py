@@ -88,7 +88,7 @@ class _Simplifier:
         if key not in self._seen:
             results = self._builder.copy(op, operands)
             made = self._builder.ops[-1]
-            self._seen[key] = self._known(made) or self._folded(made) or results
+            self._seen[key] = self._known(made) or self._folded(made) or _forwarded(made) or results
         return self._seen[key]
 
     def _known(self, op: Op) -> Sequence[Value] | None:
@@ -128,6 +128,16 @@ class _Simplifier:
             return None  # If the op ever runs, it reports this itself.
         self._budget -= size
         return [self._constant(_frozen(np.asarray(value, order="C")), op)]
+
+
+def _forwarded(op: Op) -> Sequence[Value] | None:
+    """The operand, if the op does nothing to it."""
+    if not isinstance(op.definition, Kernel) or op.definition.forwards is None or op.fixed_cost:
+        return None
+    position = op.definition.forwards(*(value.constant for value in op.operands))
+    if position is None or not isinstance(type := op.results[0].type, TensorType):
+        return None
+    return [op.operands[position]] if op.operands[position].type == type else None
 
 
 def _frozen(array: Array) -> Array:

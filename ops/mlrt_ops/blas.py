@@ -9,6 +9,14 @@ from typing import Any
 THREADLESS_ELEMENTS = 8192  # No BLAS starts threads for operands this small.
 
 
+def _controls(library: Any) -> tuple[Any, Any]:
+    """The functions that read and set a library's number of threads."""
+    # threadpoolctl 3.8 lets only one thread set OpenBLAS's, and ignores the others. Any of our
+    # workers may be the first or the last user, and our lock keeps them from fighting.
+    limit = getattr(library, "_real_set_num_threads", library.set_num_threads)
+    return library.get_num_threads, limit
+
+
 class _OneThread:
     def __init__(self) -> None:
         self._libraries: list[Any] | None = None
@@ -22,13 +30,13 @@ class _OneThread:
                 import threadpoolctl
 
                 found = threadpoolctl.ThreadpoolController().select(user_api="blas")
-                self._libraries = found.lib_controllers
+                self._libraries = list(map(_controls, found.lib_controllers))
             if not self._saved:
-                self._saved = [(library, library.num_threads) for library in self._libraries]
+                self._saved = [(limit, count()) for count, limit in self._libraries]
             # Every user sets it, since OpenMP builds keep the limit per thread.
-            for library, threads in self._saved:
+            for limit, threads in self._saved:
                 if threads != 1:
-                    library.set_num_threads(1)
+                    limit(1)
             self._users.add(threading.get_ident())
 
     def __exit__(self, *exception: object) -> None:
@@ -38,9 +46,9 @@ class _OneThread:
                 self._restore()
 
     def _restore(self) -> None:
-        for library, threads in self._saved:
+        for limit, threads in self._saved:
             if threads != 1:
-                library.set_num_threads(threads)
+                limit(threads)
         self._saved = []
 
     def after_fork(self) -> None:

@@ -10,7 +10,6 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from mlrt_ops import dtypes
 from mlrt_ops.dtypes import BOOL, F32, F64, DType
 
 Operand: TypeAlias = "Expr | float"
@@ -23,7 +22,7 @@ _KINDS = {
     **dict.fromkeys(["div", "fma", "sqrt", "floor", "ceil", "rint", "trunc", "copysign"], "f"),
     **dict.fromkeys(["<", "<=", ">", ">=", "==", "!="], "fiub"),
     **dict.fromkeys(["and", "or", "xor"], "iub"),
-    **dict.fromkeys(["shl", "shr"], "i"),
+    **dict.fromkeys(["shl", "shr", "quotient"], "iu"),
     **dict.fromkeys([*REDUCTIONS, "row_length"], "f"),
 }
 
@@ -33,7 +32,7 @@ class Unsupported(Exception):
 
 
 class Expr:
-    """One node. `detail` is an input's position or a literal's bytes."""
+    """One node. `detail` is an input's position, a literal's bytes or a function's name."""
 
     __slots__ = ("op", "args", "dtype", "detail", "rank")
 
@@ -70,8 +69,8 @@ class Expr:
     def cast(self, dtype: DType) -> Expr:
         if dtype == self.dtype:
             return self
-        if self.dtype.kind == "f" and dtypes.is_integer(dtype):
-            raise Unsupported  # Out of range, LLVM's result is undefined and NumPy's is the CPU's.
+        if self.dtype.kind == "f" and dtype.kind == "u" and dtype.itemsize >= 4:
+            raise Unsupported  # With no one instruction for it, compilers differ out of range.
         if self.op == "literal":
             return Expr.literal(self.constant.astype(dtype), dtype)
         return self.apply("!=", 0) if dtype == BOOL else Expr("cast", (self,), dtype)
@@ -81,6 +80,10 @@ class Expr:
 
     def where(self, yes: Expr, no: Operand) -> Expr:
         return Expr("select", (self.cast(BOOL), yes, yes.like(no)), yes.dtype)
+
+    def by_library(self, name: str, x: Expr, otherwise: Expr) -> Expr:
+        """Where this is true, which should be rare, the C library's function of `x`."""
+        return Expr("library", (self, x, otherwise), x.dtype, name)
 
     def maximum(self, other: Operand) -> Expr:
         """The larger; NaN if either is."""

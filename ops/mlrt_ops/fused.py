@@ -7,13 +7,14 @@ from typing import Any
 
 import attrs
 
+from mlrt_ops import halves
 from mlrt_ops.attributes import Attributes
-from mlrt_ops.dtypes import Array
+from mlrt_ops.dtypes import F32, Array
 from mlrt_ops.formula import Expr, Unsupported, flatten
-from mlrt_ops.kernel import Kernel, Tuned
+from mlrt_ops.kernel import Kernel
 from mlrt_ops.plans import PlanCache
 from mlrt_ops.team import Team
-from mlrt_ops.types import RuleError, TensorType, Type
+from mlrt_ops.types import RuleError, TensorType, Type, dtype_of
 
 
 @attrs.frozen
@@ -27,18 +28,29 @@ class Member:
 
 def stand_in(position: int, type: TensorType, constant: Array | None) -> Expr:
     """An operand as formulas see it: scalar constants become literals."""
+    is_half = type.dtype in halves.HALVES
     if constant is not None and constant.ndim == 0:
-        return Expr.literal(constant, constant.dtype)
+        return Expr.literal(constant, F32 if is_half else constant.dtype)
+    if is_half:
+        return halves.loaded(Expr.input(position, halves.STORED, type.rank), type.dtype)
     return Expr.input(position, type.dtype, type.rank)
 
 
 def apply_formula(
     kernel: Kernel, given: Attributes, operands: Sequence[Type], exprs: Sequence[Expr]
 ) -> Expr:
+    """If this has a higher rank than the kernel's result, its last axis, of 1, is dropped."""
     data, attributes = kernel.resolve(operands, given)
     if kernel.formula is None or len(data) < len(operands):
         raise Unsupported
-    return kernel.formula(*exprs, **attributes)
+    (result,) = kernel.infer(operands, given)
+    assert isinstance(result, TensorType)
+    if not kernel.widens and any(dtype_of(x) in halves.HALVES for x in (*operands, result)):
+        raise Unsupported
+    expr, is_half = kernel.formula(*exprs, **attributes), result.dtype in halves.HALVES
+    if expr.dtype != (F32 if is_half else result.dtype):
+        raise Unsupported
+    return halves.rounded(expr, result.dtype) if is_half else expr
 
 
 def _decline(team: Team, *operands: Array) -> None:
@@ -66,16 +78,18 @@ class FusedGroup:
             exprs = list(map(stand_in, range(len(known)), known, self._constants))
             for member in self._members:
                 given = [known[index] for index in member.operands]
-                (result,) = member.kernel.infer(given, member.attributes)
-                assert isinstance(result, TensorType)
-                known.append(result)
                 args = [exprs[index] for index in member.operands]
+                if any(x.rank > type.rank for x, type in zip(args, given, strict=True)):
+                    return _decline  # Only the last member may drop an axis.
                 exprs.append(apply_formula(member.kernel, member.attributes, given, args))
+                known += member.kernel.infer(given, member.attributes)  # type: ignore[arg-type]
         except (RuleError, Unsupported):
             return _decline
         if any(type.size == 0 for type in known):
             return _decline
-        from mlrt_ops.native import rows
+        from mlrt_ops.native import walks
 
-        plan: Tuned = rows.plan(flatten(exprs[-1]), operands, known[-1].shape)
-        return plan
+        root, result = exprs[-1], known[-1]
+        if result.dtype in halves.HALVES:
+            root = halves.stored(root, result.dtype)
+        return walks.plan(flatten(root), operands, result) or _decline

@@ -62,8 +62,17 @@ class Kernel:
     # The operands that `run` also takes as object arrays of dimensions, to fold shape arithmetic.
     symbolic: slice | None = None
     formula: Callable[..., Expr] | None = None  # Its meaning in fused native code.
+    widens: bool = False  # Whether it computes on 16-bit floats in float32, and rounds once.
     # tune(constants, **attributes) makes a faster implementation; None marks a variable operand.
     tune: Callable[..., Tuned] | None = None
+    # prepare(*types, **attributes) gives `run` without the work that these types settle, or None.
+    prepare: Callable[..., Callable[..., Any] | None] | None = None
+    # overwrite(position, *types, **attributes) likewise gives a form that leaves the result in
+    # that operand, which has the result's type. The other operands may overlap it.
+    overwrite: Callable[..., Callable[..., Any] | None] | None = None
+    # forwards(*constants) gives the position of an operand that is the result, if their types
+    # are the same; or None. None marks a variable operand.
+    forwards: Callable[..., int | None] | None = None
     examples: Sequence[Example] = ()
 
     def dynamic_names(self, count: int, given: Attributes) -> list[str]:
@@ -108,6 +117,18 @@ class Kernel:
             return run(*operands[:split], **(fixed | sizes))
 
         return with_sizes
+
+    def link(
+        self, operands: Sequence[Type], given: Attributes, spare: Sequence[int] = ()
+    ) -> Callable[..., Any]:
+        """As `bind`, but only for operands of these types. It may write to those in `spare`."""
+        makers = [functools.partial(self.overwrite, at) for at in spare] if self.overwrite else []
+        if (makers or self.prepare) and all(isinstance(x, TensorType) for x in operands):
+            data, attributes = self.resolve(operands, given)
+            for make in filter(None, [*makers, self.prepare] if len(data) == len(operands) else []):
+                if (run := make(*operands, **attributes)) is not None:
+                    return run
+        return self.bind(operands, given)
 
     def _with_values(
         self, result: TensorType, operands: Sequence[Type], attributes: Attributes

@@ -48,6 +48,22 @@ def test_inferred_type_and_aliasing_are_true(kernel, example):
 
 
 @pytest.mark.parametrize(("kernel", "example"), CASES)
+def test_linked_forms_agree_and_new_results_can_be_reused(kernel, example):
+    operands = operands_of(example)
+    given = attributes.normalize(example.attributes, kernel.attributes)
+    kinds = list(map(types.type_of, operands))
+    with np.errstate(all="ignore"):
+        want = kernel.bind(kinds, given)(*operands)
+        if not isinstance(want, np.ndarray) or not kernel.effects.pure:
+            return
+        assert kernel.aliases or want.flags.writeable
+        np.testing.assert_array_equal(kernel.link(kinds, given)(*operands), want, strict=True)
+        if kernel.overwrite and kinds[0] == types.type_of(want):
+            got = kernel.link(kinds, given, [0])(operands[0].copy(), *operands[1:])
+            np.testing.assert_array_equal(got, want, strict=True)
+
+
+@pytest.mark.parametrize(("kernel", "example"), CASES)
 def test_types_stay_true_when_less_is_known(kernel, example):
     operands = operands_of(example)
     given = attributes.normalize(example.attributes, kernel.attributes)

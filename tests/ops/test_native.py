@@ -1,7 +1,9 @@
 """Generated code against NumPy, on awkward sizes, layouts and values."""
 
 import math
+import threading
 
+import ml_dtypes
 import numpy as np
 import pytest
 import threadpoolctl
@@ -10,27 +12,18 @@ import mlrt
 from mlrt_ops import attributes, blas
 from mlrt_ops.fused import FusedGroup, Member
 from mlrt_ops.kernels import KERNELS
+from mlrt_ops.kernels.linalg import TunedMatmul
 from mlrt_ops.native.gemm import Gemm
 from mlrt_ops.team import Team
 from mlrt_scheduler.pool import Pool
 from tests.helpers import check, floats, function_of
 
 SPECIAL = [
-    0.0,
-    -0.0,
-    1.0,
-    -1.0,
-    np.inf,
-    -np.inf,
-    np.nan,
-    1e-40,
-    3e38,
-    -3e38,
-    88.7,
-    -103.0,
-    0.5,
-    2.5,
+    *(0.0, -0.0, 1.0, -1.0, np.inf, -np.inf, np.nan),
+    *(1e-40, 3e38, -3e38, 88.7, -103.0, 0.5, 2.5),
 ]
+NEED_A_CONSTANT = ["power", "floor_divide", "remainder", "left_shift", "right_shift"]
+TRANSCENDENTAL = [np.exp, np.expm1, np.log, np.log2, np.log1p, np.tanh, np.sin, np.cos, np.tan]
 DTYPES = ["f4", "f8", "i1", "i4", "i8", "u1", "u8", "?"]
 
 
@@ -46,7 +39,7 @@ def native(team, name, *operands, **given):
     member = Member(
         kernel, attributes.normalize(given, kernel.attributes), tuple(range(len(operands)))
     )
-    return FusedGroup([member], [None] * len(operands))(team, *operands)
+    return FusedGroup([member], [None if x.ndim else x for x in operands])(team, *operands)
 
 
 def awkward(dtype):
@@ -82,7 +75,37 @@ def test_formula_means_what_the_kernel_does(team, name):
                 )
             else:
                 np.testing.assert_array_equal(got, want, strict=True)
-    assert compiled or name == "np.power"  # It compiles only for a constant exponent.
+    assert compiled or name[3:] in NEED_A_CONSTANT
+
+
+@pytest.mark.parametrize("name", NEED_A_CONSTANT)
+@pytest.mark.parametrize("dtype", ["i1", "i4", "u1", "u8"])
+def test_formulas_that_need_a_constant(team, name, dtype):
+    x = np.concatenate([awkward(dtype), -awkward(dtype)])
+    got = native(team, f"np.{name}", x, np.array(3, dtype))
+    np.testing.assert_array_equal(got, getattr(np, name)(x, 3), strict=True)
+    assert native(team, f"np.{name}", x, np.array(0 if "shift" not in name else 64, dtype)) is None
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_every_16_bit_float_is_read_rounded_and_written_exactly(team, dtype):
+    every = np.arange(1 << 16, dtype=np.uint16).view(dtype)
+    shuffled = np.random.default_rng(0).permutation(every)
+    with np.errstate(all="ignore"):
+        wide = every.astype("f4")
+        between = wide[1:] / 2 + wide[:-1] / 2
+        ties = np.concatenate([between, np.nextafter(between, np.inf), np.float32([65520, 3e38])])
+        pairs = [
+            (native(team, "np.astype", every, dtype=wide.dtype), wide),
+            (native(team, "np.astype", ties, dtype=every.dtype), ties.astype(dtype)),
+            (native(team, "np.multiply", every, shuffled), every * shuffled),
+            (native(team, "np.less", every, shuffled), every < shuffled),
+        ]
+        for got, want in pairs:
+            numbers = want == want
+            assert got.dtype == want.dtype and np.array_equal(got == got, numbers)
+            assert got[numbers].tobytes() == want[numbers].tobytes()
+    assert native(team, "np.astype", np.ones(20), dtype=every.dtype) is None  # It would round twice.
 
 
 @pytest.mark.parametrize("target", DTYPES)
@@ -90,22 +113,25 @@ def test_casts(team, target):
     for source in DTYPES:
         x = awkward(source)
         got = native(team, "np.astype", x, dtype=np.dtype(target))
-        if x.dtype.kind == "f" and np.dtype(target).kind in "iu":
+        if x.dtype.kind == "f" and target == "u8":
             assert got is None
-        else:
+            continue
+        with np.errstate(invalid="ignore"):
             np.testing.assert_array_equal(got, x.astype(target), strict=True)
 
 
 @pytest.mark.parametrize(
     ("name", "exact", "dtype"),
-    [(f"np.{f.__name__}", f, d) for f in (np.exp, np.log, np.tanh) for d in ("f4", "f8")]
-    + [("nn.erf", np.vectorize(math.erf), "f4")],
+    [(f"np.{f.__name__}", f, d) for f in TRANSCENDENTAL for d in ("f4", "f8")]
+    + [("nn.erf", np.vectorize(math.erf), d) for d in ("f4", "f8")]
+    + [("np.log10", np.log10, "f4")],
 )
 def test_transcendentals_are_within_four_ulps(team, name, exact, dtype):
     info = np.finfo(dtype)
     sizes = np.geomspace(float(info.smallest_subnormal), float(info.max) / 2, 20_000)
     x = np.concatenate([sizes, -sizes, np.linspace(-110, 110, 20_001), np.linspace(-5, 5, 20_001)])
-    x = x.astype(dtype)
+    turns = np.geomspace(1, 1e6, 5000).round() * (np.pi / 2)  # Where reducing an angle cancels.
+    x = np.concatenate([x, turns, np.linspace(-750, 750, 5000), [88.72, 709.78]]).astype(dtype)
     with np.errstate(all="ignore"):
         want = exact(x.astype(np.float64)).astype(dtype)
     np.testing.assert_allclose(
@@ -113,16 +139,32 @@ def test_transcendentals_are_within_four_ulps(team, name, exact, dtype):
     )
 
 
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_values_that_people_count_on_are_exact(team, dtype):
+    zeros = np.array([0.0, -0.0], dtype)
+    for name in ("sin", "cos", "tan", "exp", "expm1", "log1p", "tanh"):
+        assert native(team, f"np.{name}", zeros).tobytes() == getattr(np, name)(zeros).tobytes()
+    whole = np.arange(-120, 120).astype(dtype)
+    assert np.array_equal(native(team, "np.log2", 2**whole), whole)
+    assert native(team, "np.log10", np.float32(10) ** np.float32(range(11))).tolist() == [*range(11)]
+
+
+def test_a_long_sum_is_as_accurate_as_numpys(team):
+    x = np.full(4_000_000, 0.1)
+    assert native(team, "np.sum", x) == pytest.approx(math.fsum(x), rel=5e-14)
+
+
 def layouts(x):
     yield x
     yield np.asfortranarray(x)
     yield np.repeat(x, 2, -1)[..., ::2]
+    yield np.flip(np.flip(x).copy())
     yield x[::-1].copy()[::-1]
     yield np.frombuffer(b"\0" + x.tobytes(), x.dtype, offset=1).reshape(x.shape)  # Misaligned.
 
 
 @pytest.mark.parametrize(
-    "shape", [(1,), (15,), (16,), (3, 17), (5, 1), (2, 3, 4, 33), (70_001,), (900, 301)]
+    "shape", [(1,), (15,), (3, 16), (5, 1), (9001, 3), (2, 3, 4, 33), (70_001,), (500, 301)]
 )
 def test_rows_of_any_length_and_layout(team, shape):
     x = floats(*shape) * 4
@@ -133,7 +175,7 @@ def test_rows_of_any_length_and_layout(team, shape):
         ("nn.gelu", [], {"approximate": "tanh"}),
         ("np.subtract", [bias], {}),
         *(
-            (f"np.{r}", [], {"axis": (-1,), "keepdims": True})
+            (f"np.{r}", [], {"axis": (-1,), "keepdims": r in ("sum", "max")})
             for r in ("sum", "mean", "max", "min")
         ),
     ]:
@@ -141,6 +183,8 @@ def test_rows_of_any_length_and_layout(team, shape):
         want = KERNELS[name].bind(wide, given)(*wide)
         for view in layouts(x):
             got = native(team, name, view, *operands, **given)
+            if got is None and "axis" in given and view.strides[-1] != 4:
+                continue  # NumPy is quicker at a lone reduction across memory.
             np.testing.assert_allclose(got, want, 1e-5, 1e-5)
             assert got.shape == want.shape
 
@@ -194,6 +238,22 @@ def test_matrix_products(team, left, right):
         np.testing.assert_array_equal(got, results[0], strict=True)
 
 
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [((1030, 40), (40, 530)), ((5, 90, 200), (200, 99)), ((3, 9000), (9000, 350)), ((1100, 999), (999,))],
+)
+def test_blas_products_in_tiles(team, left, right):
+    a, b = floats(*left, dtype="f8"), floats(*right, seed=1, dtype="f8")
+    np.testing.assert_allclose(TunedMatmul(None)(team, a, b), a @ b, 1e-9, 1e-9, strict=True)
+
+
+def test_a_matrix_times_its_transpose_is_exactly_symmetric(team):
+    a = floats(1100, 20)
+    got = TunedMatmul(None)(team, a, a.T)
+    np.testing.assert_allclose(got, a @ a.T, 1e-4, 1e-4)
+    assert np.array_equal(got, got.T)
+
+
 @pytest.mark.parametrize("dtype", ["f4", "f8", "i4"])
 async def test_results_do_not_depend_on_the_workers(dtype):
     a, b = floats(700, 200, dtype=dtype), floats(200, 130, seed=1, dtype=dtype)
@@ -238,6 +298,16 @@ def test_blas_is_limited_only_while_in_use():
     with threadpoolctl.threadpool_limits(2):
         with blas.one_thread:
             assert threads() == {1}
+        seen = []
+
+        def use():
+            with blas.one_thread:
+                seen.append(threads())
+
+        worker = threading.Thread(target=use)  # threadpoolctl itself ignores a second thread.
+        worker.start()
+        worker.join()
+        assert seen == [{1}]
         a = floats(200, 200, dtype="f8")
         check(function_of("%r = np.matmul(%a, %a) return %r", a), a, tolerance=1e-9)
         assert threads() == {2}

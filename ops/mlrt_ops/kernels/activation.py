@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -32,10 +33,13 @@ def _activation(
         wide = run(*map(dtypes.widened, (x, *others)), **attributes)
         return wide.astype(x.dtype, copy=False)
 
+    def prepare(x: TensorType, *others: TensorType, **attributes: Any) -> Any:
+        return functools.partial(run, **attributes) if x.rank and x.dtype.itemsize >= 4 else None
+
     facts.setdefault("examples", [example((2, 3))])
     rule = tensor_rule(shape, rules.one_float)
     facts.setdefault("work", per_result(flops))
-    define(name, run=in_float32, rule=rule, **facts)
+    define(name, run=in_float32, rule=rule, prepare=prepare, widens=True, **facts)
 
 
 def _erf(x: Array) -> Array:
@@ -43,8 +47,9 @@ def _erf(x: Array) -> Array:
 
 
 def _erf_work(operands: Sequence[TensorType], result: TensorType, attributes: Attributes) -> Work:
-    """Only float32 has native code; NumPy has no erf, so the rest goes element by element."""
-    return per_result(12 if result.dtype == dtypes.F32 else 700)(operands, result, attributes)
+    """NumPy has no erf, so floats that have no native code go element by element."""
+    flops = {1: 700, 8: 40}.get(result.dtype.itemsize, 12)
+    return per_result(flops)(operands, result, attributes)
 
 
 def _gelu(x: Any, approximate: str, erf: Any = _erf, tanh: Any = np.tanh) -> Any:
@@ -132,5 +137,6 @@ define(
     rule=tensor_rule(rules.same_shape, lambda x: rules.numeric(x)[0]),
     work=per_result(1),
     formula=lambda x: x.maximum(0),
+    widens=True,
     examples=[example((2, 3)), example(np.array([-1, 2], np.int8))],
 )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -87,6 +87,15 @@ def _einsum(*operands: Array, subscripts: str) -> Any:
         )
 
 
+def _prepare(*operands: TensorType, subscripts: str) -> Callable[..., Any] | None:
+    shapes = [x.shape for x in operands]
+    if {x.dtype for x in operands} - {dtypes.F32, dtypes.F64} or None in map(
+        dims.static_size, shapes
+    ):
+        return None
+    return None if _path(subscripts, *shapes) else functools.partial(np.einsum, subscripts)
+
+
 def _dtype(*operands: DType, **attributes: Any) -> DType:
     return rules.promoted(*rules.numeric(*operands))
 
@@ -104,6 +113,7 @@ def _work(operands: Sequence[TensorType], result: TensorType, attributes: Attrib
 define(
     "np.einsum",
     run=_einsum,
+    prepare=_prepare,
     rule=tensor_rule(_shape, _dtype),
     arity=(1, 32),
     attributes={"subscripts": STRING},

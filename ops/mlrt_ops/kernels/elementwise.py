@@ -13,11 +13,13 @@ from mlrt_ops import dtypes, rules, transcendental
 from mlrt_ops.attributes import DTYPE, one_of
 from mlrt_ops.dtypes import BOOL, STRING, Array, DType
 from mlrt_ops.formula import Expr, Unsupported
+from mlrt_ops.halves import HALVES
 from mlrt_ops.kernel import define, example, tensor_rule
-from mlrt_ops.types import RuleError
+from mlrt_ops.types import RuleError, TensorType
 from mlrt_ops.work import free, per_result
 
 Formula = Callable[..., Expr]
+_WORTH_REUSING = 4096  # NumPy makes an array of fewer elements sooner than it checks for overlap.
 _INTEGERS = (np.array([[7, -7, 0], [3, 1, -128]], np.int8), np.array([2, 3, 5], np.int32))
 
 
@@ -38,6 +40,11 @@ def ufunc(name: str, formula: Formula | None = None, flops: int = 1, **facts: An
         wanted = loop(*(x.dtype for x in operands))
         return formula(*(x.cast(dtype) for x, dtype in zip(operands, wanted, strict=False)))
 
+    def into(position: int, *operands: TensorType) -> Callable[..., Any] | None:
+        if isinstance(size := operands[position].size, int) and size < _WORTH_REUSING:
+            return None
+        return lambda *arrays: function(*arrays, out=arrays[position])
+
     operands = [_INTEGERS] if "bitwise" in name or name == "invert" else [_INTEGERS, ((2, 3), (3,))]
     facts.setdefault("examples", [example(*each[: function.nin]) for each in operands])
     define(
@@ -47,6 +54,8 @@ def ufunc(name: str, formula: Formula | None = None, flops: int = 1, **facts: An
         arity=(function.nin, function.nin),
         work=per_result(flops),
         formula=promoting if formula else None,
+        widens=True,
+        overwrite=into,
         **facts,
     )
 
@@ -66,6 +75,23 @@ def _power(x: Expr, exponent: Expr) -> Expr:
     for _ in range(int(exponent.constant) - 1):
         result = result * x
     return result
+
+
+def _floor_divide(x: Expr, divisor: Expr) -> Expr:
+    """Only a positive constant becomes a multiplication, and can never trap."""
+    if divisor.constant is None or not divisor.constant > 0:
+        raise Unsupported
+    quotient = x.apply("quotient", divisor)
+    return quotient - (x < quotient * divisor).cast(x.dtype)
+
+
+def _shift(op: str) -> Formula:
+    def shifted(x: Expr, count: Expr) -> Expr:
+        if count.constant not in range(8 * x.dtype.itemsize):
+            raise Unsupported
+        return x.apply(op, count)
+
+    return shifted
 
 
 def _sign(x: Expr) -> Expr:
@@ -104,18 +130,22 @@ for _name, _op in {"less": "<", "greater": ">"}.items():
     ufunc(f"{_name}_equal", _primitive(f"{_op}="))
 ufunc("equal", _primitive("=="))
 ufunc("not_equal", _primitive("!="))
-for _name in ("sin", "cos", "tan", "sinh", "cosh", "arctan", "expm1", "log1p", "log2", "log10"):
-    ufunc(_name, flops=30)
+for _name in ("sin", "cos", "tan", "expm1", "log1p", "log2", "log10"):
+    ufunc(_name, getattr(transcendental, _name), 12)
+for _name in ("sinh", "cosh", "arctan"):
+    ufunc(_name, flops=80)
 for _name in ("arcsin", "arccos", "arcsinh", "arccosh", "arctanh", "exp2", "cbrt", "spacing"):
     ufunc(_name, flops=60)
-for _name in ("floor_divide", "remainder", "fmod", "heaviside", "nextafter"):
+ufunc("floor_divide", _floor_divide, 40)
+ufunc("remainder", lambda x, divisor: x - _floor_divide(x, divisor) * divisor, 40)
+for _name in ("fmod", "heaviside", "nextafter"):
     ufunc(_name, flops=40)
 for _name in ("arctan2", "hypot", "logaddexp", "logaddexp2", "float_power"):
     ufunc(_name, flops=150)
 for _name in ("gcd", "lcm"):
     ufunc(_name, flops=150, examples=[example(*_INTEGERS)])
-for _name in ("left_shift", "right_shift"):
-    ufunc(_name, examples=[example(*_INTEGERS)])
+for _name, _op in {"left_shift": "shl", "right_shift": "shr"}.items():
+    ufunc(_name, _shift(_op), examples=[example(*_INTEGERS)])
 ufunc("ldexp", flops=40, examples=[example((2, 3), _INTEGERS[1])])
 ufunc("bitwise_count", flops=5)
 ufunc("positive", lambda x: x)
@@ -174,6 +204,8 @@ define(
     arity=(3, 3),
     work=per_result(5),
     formula=_where_formula,
+    widens=True,
+    forwards=lambda choice, *_: None if choice is None or choice.ndim else 1 if choice else 2,
     examples=[example(np.array([True, False, True]), (2, 1), (3,))],
 )
 
@@ -189,6 +221,12 @@ def _clip(*operands: Array) -> Any:
     return np.minimum(np.maximum(*operands[:2], dtype=dtype), operands[2], dtype=dtype)
 
 
+def _prepare_clip(*operands: TensorType) -> Callable[..., Any] | None:
+    x, low, high = operands
+    plain = x.rank and x.dtype == low.dtype == high.dtype and x.dtype.kind in "iuf"
+    return np.ndarray.clip if plain and not dtypes.is_extension(x.dtype) else None
+
+
 define(
     "np.clip",
     run=_clip,
@@ -196,6 +234,8 @@ define(
     arity=(3, 3),
     work=per_result(2),
     formula=_clip_formula,
+    widens=True,
+    prepare=_prepare_clip,
     examples=[example((2, 3), np.float32(-0.5), (3,))],
 )
 
@@ -215,6 +255,16 @@ def _astype(x: Array, dtype: DType) -> Array:
     return x.astype(dtype)
 
 
+def _cast_formula(x: Expr, dtype: DType) -> Expr:
+    # From float64, going through float32 would round twice.
+    return x.cast(dtypes.F32 if dtype in HALVES and x.dtype != dtypes.F64 else dtype)
+
+
+def _prepare_cast(x: TensorType, dtype: DType) -> Callable[..., Any] | None:
+    plain = all(d.kind in "biuf" and not dtypes.is_extension(d) for d in (x.dtype, dtype))
+    return operator.methodcaller("astype", dtype) if plain and x.dtype != dtype else None
+
+
 def _parse_number(text: str, dtype: DType) -> complex:
     if dtype.kind == "c":
         return complex(text)
@@ -229,7 +279,10 @@ define(
     attributes={"dtype": DTYPE},
     work=per_result(1),
     aliases=True,
-    formula=Expr.cast,
+    formula=_cast_formula,
+    widens=True,
+    prepare=_prepare_cast,
+    forwards=lambda x: 0,
     examples=[example(_INTEGERS[0], dtype=dtypes.F32), example((2, 3), dtype=STRING)],
 )
 
@@ -255,5 +308,6 @@ define(
     arity=(2, 2),
     work=per_result(3),
     formula=operator.truediv,
+    widens=True,
     examples=[example(_INTEGERS[0], np.int8(-2)), example((2, 3), (3,))],
 )

@@ -6,12 +6,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from mlrt_ops import dims, keys, rules, types
+from mlrt_ops import dims, dtypes, keys, rules, types
 from mlrt_ops.attributes import BOOL, INT, STRING, Attributes, one_of
 from mlrt_ops.dims import Dim, Shape
 from mlrt_ops.dtypes import Array, DType
@@ -30,6 +31,7 @@ COMBINERS: dict[str, np.ufunc] = {
     "xor": np.bitwise_xor,
 }
 _COMBINE = one_of("set", *COMBINERS)
+_overlap = np.may_share_memory
 _ROWS = np.array([[2, 0, -1], [0, 0, 1]])
 
 
@@ -59,9 +61,29 @@ def _getitem_work(operands: Sequence[TensorType], result: TensorType, given: Att
     return Work(lookups * 20, _moved(x, given["key"], indices) * x.dtype.itemsize * 2)
 
 
+def _filler(x: TensorType, key: str, indices: Sequence[TensorType]) -> Callable[..., Any]:
+    """As `keys.filler`, but where it is safe without the `...` that NumPy's fast loops refuse."""
+    parts = keys.parse(key)
+    if x.dtype == dtypes.STRING or not all(i.rank and i.dtype.kind in "ib" for i in indices):
+        return keys.filler(key)
+    if not indices:
+        return lambda indices: parts
+    return tuple if parts == (keys.HOLE,) * len(indices) else keys.filler(key)
+
+
+def _prepare_getitem(x: TensorType, *indices: TensorType, key: str) -> Callable[..., Any] | None:
+    if not x.rank:
+        return None
+    if not indices:
+        return operator.itemgetter(keys.filler(key)(()))
+    fill = _filler(x, key, indices)
+    return lambda x, *indices: x[fill(indices)]
+
+
 define(
     "np.getitem",
     run=lambda x, *indices, key: np.asarray(x)[keys.filler(key)(indices)],
+    prepare=_prepare_getitem,
     rule=_getitem_rule,
     arity=(1, None),
     attributes={"key": STRING},
@@ -78,19 +100,37 @@ define(
 
 
 def _write(x: Array, key: Any, values: Array, combine: str) -> Array:
-    result = np.array(x)
     if combine == "set":
-        result[key] = values
+        x[key] = values
     else:
-        COMBINERS[combine].at(result, key, values)
-    return result
+        COMBINERS[combine].at(x, key, values)
+    return x
+
+
+def _apart(x: Array, other: Array) -> Array:
+    """`other`, safe from writes to `x`. NumPy sees to that for only some kinds of key."""
+    return other.copy() if other is x or (other.base is not None and _overlap(x, other)) else other
 
 
 def _setitem(x: Array, values: Array, *indices: Array, key: str, combine: str) -> Array:
     filled = keys.filler(key)(indices)
     # NumPy's fast loops take no `...`, but without one an array of strings would be nested.
     plain = filled[-1] is ... and x.dtype.kind != "O"
-    return _write(x, filled[:-1] if plain else filled, values, combine)
+    return _write(np.array(x), filled[:-1] if plain else filled, values, combine)
+
+
+def _setitem_into(
+    position: int, x: TensorType, values: TensorType, *indices: TensorType, key: str, combine: str
+) -> Callable[..., Any] | None:
+    if position:
+        return None
+    fill = _filler(x, key, indices)
+
+    def run(x: Array, values: Array, *indices: Array) -> Array:
+        key = fill([_apart(x, index) for index in indices] if indices else ())
+        return _write(x, key, _apart(x, values), combine)
+
+    return run
 
 
 def _written(x: DType, values: DType, combine: str) -> DType:
@@ -130,6 +170,7 @@ def _setitem_work(operands: Sequence[TensorType], result: TensorType, given: Att
 define(
     "np.setitem",
     run=_setitem,
+    overwrite=_setitem_into,
     rule=_setitem_rule,
     arity=(2, None),
     attributes={"key": STRING, "combine": _COMBINE},
@@ -174,7 +215,14 @@ define(
 
 
 def _put_along(x: Array, indices: Array, values: Array, combine: str, **along: Any) -> Array:
-    return _write(x, _key_along(x, indices, **along), values, combine)
+    return _write(np.array(x), _key_along(x, indices, **along), values, combine)
+
+
+def _put_along_into(position: int, *types: TensorType, combine: str, **along: Any) -> Any:
+    def run(x: Array, indices: Array, values: Array) -> Array:
+        return _write(x, _key_along(x, _apart(x, indices), **along), _apart(x, values), combine)
+
+    return None if position else run
 
 
 def _put_shape(x: Shape, indices: Shape, values: Shape, combine: str, **along: Any) -> Shape:
@@ -189,6 +237,7 @@ def _put_dtype(x: DType, indices: DType, values: DType, combine: str, **along: A
 define(
     "np.put_along_axis",
     run=_put_along,
+    overwrite=_put_along_into,
     rule=tensor_rule(_put_shape, _put_dtype),
     arity=(3, 3),
     attributes={"axis": INT(-1), "broadcast": BOOL(True), "combine": _COMBINE},

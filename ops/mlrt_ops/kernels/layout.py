@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -54,9 +55,21 @@ def _reshaped(x: Shape, shape: Shape, copy_zeros: bool) -> Shape:
     return tuple(result)
 
 
+def _prepare_reshape(x: TensorType, shape: Shape, copy_zeros: bool) -> Callable[..., Any] | None:
+    return None if 0 in shape else operator.methodcaller("reshape", shape)
+
+
+def _prepare_expand(x: TensorType, axis: Shape) -> Callable[..., Any]:
+    rank = x.rank + len(axis)
+    new = rules.normalize_axes(axis, rank) or ()
+    return operator.itemgetter((*(None if at in new else slice(None) for at in range(rank)), ...))
+
+
 define(
     "np.reshape",
     run=_reshape,
+    prepare=_prepare_reshape,
+    forwards=lambda x, *shape: None if shape else 0,
     rule=tensor_rule(_reshaped),
     attributes={"shape": SIZES, "copy_zeros": BOOL(False)},
     work=free,
@@ -80,6 +93,7 @@ def _transposed(x: Shape, axes: tuple[int, ...] | None) -> Shape:
 define(
     "np.transpose",
     run=lambda x, axes: x.transpose(axes),
+    prepare=lambda x, axes: operator.methodcaller("transpose", axes),
     rule=tensor_rule(_transposed),
     attributes={"axes": INTS(None)},
     work=free,
@@ -101,6 +115,7 @@ def _expanded(x: Shape, axis: Shape) -> Shape:
 define(
     "np.expand_dims",
     run=lambda x, axis: x.reshape(_expanded(x.shape, axis)),
+    prepare=_prepare_expand,
     rule=tensor_rule(_expanded),
     attributes={"axis": SIZES},
     work=free,
@@ -143,6 +158,7 @@ def _broadcast_to(x: Shape, shape: Shape) -> Shape:
 define(
     "np.broadcast_to",
     run=np.broadcast_to,
+    forwards=lambda x, *shape: None if shape else 0,
     rule=tensor_rule(_broadcast_to),
     attributes={"shape": SIZES},
     work=free,
@@ -202,6 +218,13 @@ def _take(x: Array, indices: Array, axis: int | None) -> Array:
     return x.take(indices.reshape(-1).astype(np.intp, copy=False), axis).reshape(shape)  # type: ignore[arg-type]
 
 
+def _prepare_take(x: TensorType, indices: TensorType, axis: int | None) -> Any:
+    """Where nothing is left for `_take` to guard against."""
+    if not (indices.rank and indices.dtype.kind == "i" and dims.static_size(x.shape)):
+        return None
+    return lambda x, indices: x.take(indices, axis)
+
+
 def _taken(x: Shape, indices: Shape, axis: int | None) -> Shape:
     if axis is None:
         return indices
@@ -216,6 +239,7 @@ def _take_work(operands: Sequence[TensorType], result: TensorType, attributes: A
 define(
     "np.take",
     run=_take,
+    prepare=_prepare_take,
     rule=tensor_rule(_taken, rules.indexed),
     arity=(2, 2),
     attributes={"axis": INT(None)},

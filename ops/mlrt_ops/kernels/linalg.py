@@ -20,8 +20,9 @@ from mlrt_ops.work import Work, traffic
 # Below this many multiply-adds, compiling a kernel would take longer than it could ever save.
 _NATIVE_PRODUCTS = 1 << 21
 _NATIVE_WEIGHTS = 1 << 16
-_SPLIT_PRODUCTS = 1 << 24
-_SPLIT_ROWS = 256
+_SPLIT_PRODUCTS = 1 << 23
+_SPLIT_ELEMENTS = 1 << 20  # Of a matrix that multiplies a vector.
+_TILE = 512
 
 
 def matmul(a: Array, b: Array) -> Any:
@@ -58,7 +59,7 @@ def _work(operands: Sequence[TensorType], result: TensorType, attributes: Attrib
 
 
 class TunedMatmul:
-    """Chooses by shape and dtype: native code, NumPy split by rows, or (None) plain NumPy."""
+    """Chooses by shape and dtype: native code, NumPy in tiles, or (None) plain NumPy."""
 
     def __init__(self, weights: Array | None) -> None:
         self._weights = weights if weights is not None and weights.ndim == 2 else None
@@ -70,35 +71,76 @@ class TunedMatmul:
         return Gemm(self._weights)
 
     def __call__(self, team: Team, a: Array, b: Array) -> Any:
-        if a.ndim < 2 or b.ndim < 2 or a.shape[-1] != b.shape[-2]:
+        if a.ndim < 2 or b.ndim < 1 or a.shape[-1] != b.shape[-2:][0]:
             return None
+        if b.ndim == 1:
+            large = a.size >= _SPLIT_ELEMENTS and a.ndim == 2
+            return _in_tiles(team, a, b[:, None]).reshape(-1) if large else None
         products = max(a.size * b.shape[-1], b.size * a.shape[-2])
         if a.dtype == F32 and b.dtype == F32 and a.size and b.size:
             packed = self._weights is not None
             worth_it = products >= _NATIVE_PRODUCTS or (packed and b.size >= _NATIVE_WEIGHTS)
+            # BLAS packs one pair of matrices better than we do, but is slow to go through a stack.
             # With few rows or columns, most of a native tile would be padding.
-            if worth_it and b.shape[-1] >= 8 and (packed or a.shape[-2] >= 4):
+            suits = packed or (a.shape[-2] >= 4 and a.ndim + b.ndim > 4)
+            if worth_it and suits and b.shape[-1] >= 8:
                 return self._native(team, a, b)
-        if products >= _SPLIT_PRODUCTS and a.shape[-2] >= 2 * _SPLIT_ROWS:
-            return _split_by_rows(team, a, b)
-        return None
+        return _in_tiles(team, a, b) if products >= _SPLIT_PRODUCTS else None
 
 
-def _split_by_rows(team: Team, a: Array, b: Array) -> Array:
+def _cuts(size: int, parts: int) -> list[slice]:
+    step = -(-size // (parts * 16)) * 16 if size >= parts * 16 else -(-size // parts)
+    return [slice(start, start + step) for start in range(0, size, step)]
+
+
+def _in_tiles(team: Team, a: Array, b: Array) -> Array:
+    """BLAS on each tile of the result. The tiles follow from the shapes alone."""
     shape: Any = _shape(a.shape, b.shape)
     result = np.empty(shape, _dtype(a.dtype, b.dtype))
+    *stack, height, width = shape
+    direct = result.dtype.itemsize >= 4 and not dtypes.is_extension(result.dtype)
+    # BLAS halves the work of a matrix times its own transpose, and so do we.
+    mirrored = not stack and a.T.__array_interface__ == b.__array_interface__
+    if stack and stack[0] > 1:
+        a, b = (np.broadcast_to(x, (*stack, *x.shape[-2:])) for x in (a, b))
+        parts = min(stack[0], 2 + result.size * a.shape[-1] // _SPLIT_PRODUCTS)
+        tiles: list[Any] = [(part, part, part) for part in _cuts(stack[0], parts)]
+    else:
+        # Each tile packs its operands anew, so they are large; but two workers get one each.
+        down, across = -(-height // _TILE), -(-width // _TILE)
+        if down == across == 1 and not mirrored:
+            down, across = (2, 1) if height >= width else (1, 2)
+        tiles = [
+            ((..., rows, slice(None)), (..., columns), (..., rows, columns))
+            for rows in _cuts(height, down)
+            for columns in _cuts(width, across)
+            if not mirrored or rows.start <= columns.start
+        ]
 
-    def block(index: int) -> None:
-        rows = (..., slice(index * _SPLIT_ROWS, (index + 1) * _SPLIT_ROWS), slice(None))
-        result[rows] = matmul(a[rows], b)
+    def multiply(index: int) -> None:
+        left, right, tile = tiles[index]
+        if direct:
+            with blas.one_thread:
+                np.matmul(a[left], b[right], out=result[tile])
+        else:
+            result[tile] = matmul(a[left], b[right])
+        if mirrored and tile[1] != tile[2]:
+            result.T[tile] = result[tile]
 
-    team.each(block, -(-a.shape[-2] // _SPLIT_ROWS))
+    team.each(multiply, len(tiles))
     return result
+
+
+def _prepare(a: TensorType, b: TensorType) -> Any:
+    size = a.size + b.size
+    small = isinstance(size, int) and size < blas.THREADLESS_ELEMENTS
+    return np.matmul if small and a.dtype.itemsize >= 4 else None
 
 
 define(
     "np.matmul",
     run=matmul,
+    prepare=_prepare,
     rule=tensor_rule(_shape, _dtype),
     arity=(2, 2),
     work=_work,

@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from mlrt_ops import dtypes, rules
+from mlrt_ops import dims, dtypes, rules
 from mlrt_ops.attributes import BOOL, INT, SIZES
 from mlrt_ops.dims import UNKNOWN, Shape
 from mlrt_ops.dtypes import Array, DType
-from mlrt_ops.formula import Expr, Unsupported
+from mlrt_ops.formula import Expr
 from mlrt_ops.kernel import define, example, tensor_rule
+from mlrt_ops.types import TensorType
 from mlrt_ops.work import per_operand
 
 Axes = tuple[int, ...] | None
@@ -36,8 +37,7 @@ def _reduction(
         return rules.probed(lambda x: run(x, **attributes | {"axis": None}), x)
 
     def formula(x: Expr, axis: Axes, keepdims: bool, **others: Any) -> Expr:
-        if row is None or not keepdims:
-            raise Unsupported
+        assert row is not None
         return row(x.along(*(range(x.rank) if axis is None else axis)))
 
     facts.setdefault("attributes", _AXES)
@@ -47,6 +47,7 @@ def _reduction(
         rule=tensor_rule(reduced_shape, dtype),
         work=per_operand(3),
         formula=formula if row else None,
+        widens=True,
         examples=[
             example((2, 3)),
             example((2, 3, 4), axis=-1, keepdims=True),
@@ -68,6 +69,27 @@ def _mean(x: Array, axis: Axes, keepdims: bool) -> Any:
     return np.divide(total, count).astype(dtype, copy=False)
 
 
+def _prepare_sum(x: TensorType, axis: Axes, keepdims: bool) -> Callable[..., Any] | None:
+    if x.dtype == dtypes.BOOL and not keepdims and (axis is None or len(axis) == x.rank):
+        return lambda x: np.int64(np.count_nonzero(x))
+    if dtypes.is_float(x.dtype) and x.dtype.itemsize < 4:
+        return None
+    return lambda x: _add_up(x, axis, None, None, keepdims)
+
+
+def _prepare_mean(x: TensorType, axis: Axes, keepdims: bool) -> Callable[..., Any] | None:
+    count = dims.static_size(x.shape if axis is None else tuple(x.shape[i] for i in axis))
+    if count is None or x.dtype not in (dtypes.F32, dtypes.F64):
+        return None
+    divisor = x.dtype.type(count)
+    return lambda x: _add_up(x, axis, None, None, keepdims) / divisor
+
+
+def _method(name: str) -> Callable[..., Any]:
+    """NumPy's function of this name would only call the method, and slowly."""
+    return lambda x, axis, keepdims: getattr(x, name)(axis, keepdims=keepdims)
+
+
 def _extreme(name: str, ufunc: Any) -> None:
     """With `allow_empty`, no elements give the value that every other beats."""
 
@@ -81,12 +103,12 @@ def _extreme(name: str, ufunc: Any) -> None:
     _reduction(name, run, lambda x: x.apply(f"row_{name}"), attributes=attributes)
 
 
-_reduction("sum", _sum, lambda x: x.apply("row_sum"))
-_reduction("mean", _mean, Expr.row_mean)
+_reduction("sum", _sum, lambda x: x.apply("row_sum"), prepare=_prepare_sum)
+_reduction("mean", _mean, Expr.row_mean, prepare=_prepare_mean)
 _extreme("max", np.maximum)
 _extreme("min", np.minimum)
 _reduction("prod", np.multiply.reduce, symbolic=slice(None))
-_reduction("any", np.any)
-_reduction("all", np.all)
+_reduction("any", _method("any"))
+_reduction("all", _method("all"))
 for _name in ("argmax", "argmin"):
-    _reduction(_name, getattr(np, _name), attributes={"axis": INT(None), "keepdims": BOOL(False)})
+    _reduction(_name, _method(_name), attributes={"axis": INT(None), "keepdims": BOOL(False)})

@@ -6,6 +6,7 @@ import functools
 import math
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -81,6 +82,15 @@ def _dims(*operands: Array, sizes: Sequence[str], scalar: bool) -> Array:
     return np.array(values[0] if scalar else values, I64)
 
 
+def _prepare_dims(*operands: TensorType, sizes: Sequence[str], scalar: bool) -> Any:
+    """The usual case: each size is a number, or one of the only operand's."""
+    terms = [_parse_size(size) for size in sizes]
+    picks = [term for term, *rest in terms if not rest and len(term[1]) <= 1]
+    if len(operands) > 1 or scalar or len(picks) < len(terms):
+        return None
+    return lambda x: np.array([n * x.shape[at[0]] if at else n for n, at in picks], I64)
+
+
 def _dims_rule(operands: Sequence[Type], attributes: Attributes) -> tuple[Type, ...]:
     sizes, scalar = attributes["sizes"], attributes["scalar"]
     ranked = [x for x in operands if isinstance(x, TensorType)]
@@ -99,6 +109,7 @@ def _dims_rule(operands: Sequence[Type], attributes: Attributes) -> tuple[Type, 
 DIMS = define(
     "mlrt.dims",
     run=_dims,
+    prepare=_prepare_dims,
     rule=_dims_rule,
     arity=(1, None),
     attributes={"sizes": STRINGS, "scalar": BOOL(False)},

@@ -107,6 +107,7 @@ define(
     arity=(2, 2),
     attributes={"message": STRING},
     work=lambda operands, *_: Work(operands[1].size),
+    forwards=lambda x, condition: 0 if condition is not None and condition.all() else None,
     aliases=True,
     examples=[example((2, 3), np.True_, message="never shown")],
 )

@@ -7,13 +7,14 @@ from collections.abc import Sequence
 import numpy as np
 from llvmlite import ir
 
-from mlrt_ops.dtypes import BOOL, DType
+from mlrt_ops.dtypes import BOOL, F64, DType
 from mlrt_ops.formula import Node
-from mlrt_ops.native.loops import BIT, Code, Int, Value
+from mlrt_ops.native.loops import BIT, I32, Code, Int, Value, Variable
 
 _BYTE = ir.IntType(8)
 _INTRINSICS = {"fma": "fmuladd", "abs": "fabs"}
-_INTEGER_OPS = {"and": "and_", "or": "or_", "shr": "ashr"}
+_SIGNED_OPS = {"and": "and_", "or": "or_", "shr": "ashr", "quotient": "sdiv"}
+_UNSIGNED_OPS = _SIGNED_OPS | {"shr": "lshr", "quotient": "udiv"}
 
 
 def element(dtype: DType) -> Value:
@@ -43,8 +44,50 @@ def store(code: Code, address: Int, dtype: DType, value: Value, mask: Value = No
     code.store(address, value, mask)
 
 
+def _lane_addresses(address: Int, stride: Int, lanes: int, count: Int | None) -> list[Int]:
+    """Lanes from `count` on repeat the last address."""
+    return [
+        address + stride * (at if count is None else (count - 1).min(at)) for at in range(lanes)
+    ]
+
+
+def gather(
+    code: Code, address: Int, stride: Int, dtype: DType, lanes: int, count: Int | None
+) -> Value:
+    vector = _wide(element(dtype), lanes)(None)
+    for lane, each in enumerate(_lane_addresses(address, stride, lanes, count)):
+        vector = code.ir.insert_element(vector, load(code, each, dtype, None), I32(lane))
+    return vector
+
+
+def scatter(
+    code: Code, address: Int, stride: Int, dtype: DType, value: Value, count: Int | None
+) -> None:
+    # Backwards, so that the last real lane overwrites those past it.
+    for lane, each in [*enumerate(_lane_addresses(address, stride, value.type.count, count))][::-1]:
+        store(code, each, dtype, code.ir.extract_element(value, I32(lane)))
+
+
+def _by_library(code: Code, name: str, dtype: DType, rare: Value, x: Value, usual: Value) -> Value:
+    lanes, result = lanes_of(x), Variable(code, usual)
+    mask = rare if lanes is None else code.ir.bitcast(rare, ir.IntType(lanes))
+    with code.ir.if_then(code.ir.icmp_unsigned("!=", mask, mask.type(0)), likely=False):
+        wide = convert(code, x, dtype, F64)
+        buffer = code.address_of(code.stack(wide.type))
+        code.store(buffer, wide)
+        with code.range(buffer, buffer + 8 * (lanes or 1), 8) as lane:
+            code.store(lane, code.call(name, element(F64), code.load(lane, element(F64))))
+        exact = convert(code, code.load(buffer, wide.type), F64, dtype)
+        result.set(code.ir.select(rare, exact, usual))
+    return result.get()
+
+
 def convert(code: Code, x: Value, source: DType, target: DType) -> Value:
     type = _wide(element(target), lanes_of(x))
+    if source.kind == "f" and target.kind != "f":
+        # As a C compiler does it for NumPy, so that what is out of range comes out the same.
+        whole = code.ir.fptosi(x, _wide(ir.IntType(max(32, 8 * target.itemsize)), lanes_of(x)))
+        return code.ir.trunc(whole, type)
     if source.kind == "f":
         return (code.ir.fpext if target.itemsize > source.itemsize else code.ir.fptrunc)(x, type)
     if target.kind == "f":
@@ -62,6 +105,8 @@ def emit(code: Code, node: Node, args: Sequence[Value], operand: DType) -> Value
         return element(dtype)(np.frombuffer(detail, dtype)[0].item())
     if op == "select":
         return builder.select(*args)
+    if op == "library":
+        return _by_library(code, detail, dtype, *args)
     if op == "cast":
         return convert(code, args[0], operand, dtype)
     if op == "bits":
@@ -78,4 +123,5 @@ def emit(code: Code, node: Node, args: Sequence[Value], operand: DType) -> Value
         return code.intrinsic("abs", args[0], BIT(0)) if dtype.kind == "i" else args[0]
     if op == "neg":
         return builder.sub(args[0].type(None), args[0])
-    return getattr(builder, _INTEGER_OPS.get(op, op))(*args)
+    names = _SIGNED_OPS if dtype.kind == "i" else _UNSIGNED_OPS
+    return getattr(builder, names.get(op, op))(*args)

@@ -9,23 +9,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
-import numpy as np
 from llvmlite import ir
 
-from mlrt_ops.dtypes import F64, Array
+from mlrt_ops.dtypes import F64, DType
 from mlrt_ops.formula import REDUCTIONS, Node
-from mlrt_ops.kernel import Tuned
 from mlrt_ops.native import grid, jit, primitives
 from mlrt_ops.native.loops import Code, Int, Value, Variable
-from mlrt_ops.team import Team
 
 LANES = 16  # The same on every CPU, so that sums are taken in the same order.
-_PIECE_STEPS = 1 << 18  # Elements times nodes in one piece: some 10 µs.
+_BLOCK = 4096
+_RESULT = -1
 
 
-def _uniform(nodes: Sequence[Node], single: frozenset[int]) -> list[bool]:
+def uniform_nodes(nodes: Sequence[Node], single: frozenset[int]) -> list[bool]:
     """Which nodes are uniform, given the inputs whose last dimension is 1."""
     result: list[bool] = []
     for op, args, _, detail in nodes:
@@ -44,12 +41,13 @@ class _Row:
         code: Code,
         nodes: Sequence[Node],
         uniform: Sequence[bool],
-        inputs: dict[int, Int],
-        result: Int,
+        starts: dict[int, Int],
+        strides: dict[int, Int],
         length: Int,
     ) -> None:
+        """Arrays go by their positions, or _RESULT. Only those with gaps have `strides`."""
         self._code, self._nodes, self._uniform = code, nodes, uniform
-        self._inputs, self._result, self._length = inputs, result, length
+        self._starts, self._strides, self._length = starts, strides, length
         self._scalars: dict[int, Value] = {}
         self._parked: int | None = None
 
@@ -60,7 +58,7 @@ class _Row:
                 self._scalars[index] = self._scalar(index)
         dtype = self._nodes[root][2]
         if self._uniform[root]:
-            primitives.store(code, self._result, dtype, self._scalars[root])
+            primitives.store(code, self._starts[_RESULT], dtype, self._scalars[root])
         else:
             self._sweep(root, root, lambda value, mask: None)
 
@@ -68,7 +66,7 @@ class _Row:
         op, args, dtype, detail = node = self._nodes[index]
         code = self._code
         if op == "input":
-            return primitives.load(code, self._inputs[detail], dtype, None)
+            return primitives.load(code, self._starts[detail], dtype, None)
         if op == "row_length":
             type = primitives.element(dtype)
             return type(1) if self._uniform[args[0]] else code.ir.sitofp(self._length.value, type)
@@ -87,7 +85,8 @@ class _Row:
         kept = F64 if op == "row_sum" else dtype
         start = {"row_sum": 0.0, "row_max": -math.inf, "row_min": math.inf}[op]
         neutral = code.splat(primitives.element(kept)(start), LANES)
-        total = Variable(code, neutral)
+        # Beside a sum, that of whole blocks, to keep rounding small; beside an extreme, any NaN.
+        total, other = Variable(code, neutral), Variable(code, neutral)
 
         def combine(a: Value, b: Value) -> Value:
             if op == "row_sum":
@@ -98,10 +97,26 @@ class _Row:
         def accumulate(value: Value, mask: Value) -> None:
             value = primitives.convert(code, value, dtype, kept)
             value = value if mask is None else builder.select(mask, value, neutral)
-            total.set(combine(total.get(), value))
+            if op == "row_sum":
+                total.set(combine(total.get(), value))
+                return
+            wins = builder.fcmp_ordered(">" if op == "row_max" else "<", value, total.get())
+            total.set(builder.select(wins, value, total.get()))
+            other.set(
+                builder.select(builder.fcmp_unordered("!=", value, value), value, other.get())
+            )
 
-        self._sweep(operand, self._worth_parking(index), accumulate)
-        lanes = total.get()
+        def end_block() -> None:
+            other.set(combine(other.get(), total.get()))
+            total.set(neutral)
+
+        in_blocks = op == "row_sum" and dtype == F64
+        self._sweep(
+            operand, self._worth_parking(index), accumulate, end_block if in_blocks else None
+        )
+        lanes = (
+            total.get() if op == "row_sum" and not in_blocks else combine(total.get(), other.get())
+        )
         while (half := lanes.type.count // 2) > 0:
             lanes = combine(*(code.shuffle(lanes, range(at, at + half)) for at in (0, half)))
         return primitives.convert(
@@ -130,94 +145,76 @@ class _Row:
                 return None if index == self._parked else index
         return None
 
-    def _sweep(self, target: int, write: int | None, use: Callable[[Value, Value], None]) -> None:
+    def _place(self, array: int, column: Int, dtype: DType) -> tuple[Int, Int | None]:
+        """The address of a column, and the stride if there are gaps."""
+        stride = self._strides.get(array)
+        return self._starts[array] + column * (stride or dtype.itemsize), stride
+
+    def _sweep(
+        self,
+        target: int,
+        write: int | None,
+        use: Callable[[Value, Value], None],
+        end_block: Callable[[], None] | None = None,
+    ) -> None:
         """One pass that hands `target` to `use`, and stores `write` in the result's row."""
         code = self._code
         needed = self._needed(target)
         outside = sorted({a for i in needed for a in self._nodes[i][1] if self._uniform[a]})
         splats = {index: code.splat(self._scalars[index], LANES) for index in outside}
 
-        def step(column: Int, mask: Value) -> None:
+        def step(column: Int, count: Int | None) -> None:
             values = dict(splats)
+            mask = None if count is None else code.first_lanes(count, LANES)
             for index in needed:
                 op, args, dtype, detail = node = self._nodes[index]
                 if op == "input" or index == self._parked:
-                    row = self._inputs[detail] if op == "input" else self._result
-                    values[index] = primitives.load(
-                        code, row + column * dtype.itemsize, dtype, LANES, mask
+                    at, stride = self._place(detail if op == "input" else _RESULT, column, dtype)
+                    values[index] = (
+                        primitives.load(code, at, dtype, LANES, mask)
+                        if stride is None
+                        else primitives.gather(code, at, stride, dtype, LANES, count)
                     )
                 else:
                     values[index] = self._primitive(node, [values[arg] for arg in args])
             if write is not None:
                 dtype = self._nodes[write][2]
-                primitives.store(
-                    code, self._result + column * dtype.itemsize, dtype, values[write], mask
-                )
+                at, stride = self._place(_RESULT, column, dtype)
+                if stride is None:
+                    primitives.store(code, at, dtype, values[write], mask)
+                else:
+                    primitives.scatter(code, at, stride, dtype, values[write], count)
             use(values[target], mask)
 
         whole = self._length - self._length % LANES
-        with code.range(0, whole, LANES) as column:
-            step(column, None)
+        if end_block is None:
+            with code.range(0, whole, LANES) as column:
+                step(column, None)
+        else:
+            with code.range(0, whole, _BLOCK) as first:
+                with code.range(first, whole.min(first + _BLOCK), LANES) as column:
+                    step(column, None)
+                end_block()
         with code.ir.if_then(whole < self._length):
-            step(whole, code.first_lanes(self._length - whole, LANES))
+            step(whole, self._length - whole)
         if write is not None:
             self._parked = write
 
 
-def _positions(nodes: Sequence[Node]) -> list[int]:
+def input_positions(nodes: Sequence[Node]) -> list[int]:
     return [detail for op, _, _, detail in nodes if op == "input"]
 
 
 @jit.once
-def _compile(nodes: tuple[Node, ...], single: frozenset[int]) -> jit.Library:
+def compiled(
+    nodes: tuple[Node, ...], single: frozenset[int], gaps: tuple[bool, ...]
+) -> jit.Library:
+    """`gaps` says, for each input and then the result, whether its rows are not contiguous."""
     module = ir.Module()
     code = Code(module, grid.KERNEL, 3)
-    positions = _positions(nodes)
-    with grid.tiles(code, len(positions) + 1) as tile, code.range(0, tile.rows) as row:
-        *inputs, result = (o + row * s for o, s in zip(tile.origins, tile.row_strides, strict=True))
-        by_position = dict(zip(positions, inputs, strict=True))
-        _Row(code, nodes, _uniform(nodes, single), by_position, result, tile.columns).emit()
+    arrays = [*input_positions(nodes), _RESULT]
+    with grid.tiles(code, len(arrays)) as tile, code.range(0, tile.rows) as row:
+        starts = {a: tile.origins[i] + row * tile.row_strides[i] for i, a in enumerate(arrays)}
+        strides = {a: tile.column_strides[i] for i, a in enumerate(arrays) if gaps[i]}
+        _Row(code, nodes, uniform_nodes(nodes, single), starts, strides, tile.columns).emit()
     return jit.Library(module, grid.KERNEL)
-
-
-def plan(nodes: tuple[Node, ...], operands: Sequence[Array], shape: Any) -> Tuned:
-    """The formula's implementation for non-empty operands laid out like these."""
-    positions = _positions(nodes)
-    dtype = nodes[-1][2]
-    inputs = [operands[position] for position in positions]
-    space = np.broadcast_shapes(shape, *(x.shape for x in inputs)) or (1,)
-    reduces = any(node[0] in REDUCTIONS for node in nodes)
-    # Rows must be contiguous, and NumPy's scalars are not arrays: those operands get copied.
-    direct = [x.ndim > 0 and (x.shape[-1] == 1 or x.strides[-1] == x.itemsize) for x in inputs]
-    layouts = [
-        (x.shape, x.strides if ok else grid.dense_strides(x.shape, x.itemsize))
-        for x, ok in zip(inputs, direct, strict=True)
-    ] + [(shape, grid.dense_strides(shape, dtype.itemsize))]
-    strides = zip(*(grid.broadcast_strides(a, b, len(space)) for a, b in layouts), strict=True)
-    *outer, last = map(grid.Axis, space, strides)
-    axes = [*grid.merged(outer), last]
-    if not reduces and (fewer := grid.merged(axes)):
-        sizes = [*(x.itemsize for x in inputs), dtype.itemsize]
-        if all(stride in (0, size) for stride, size in zip(fewer[-1].strides, sizes, strict=True)):
-            axes = fewer
-    if len(axes) == 1:
-        axes.insert(0, grid.Axis(1, last.strides))
-    single = frozenset(p for p, s in zip(positions, axes[-1].strides, strict=False) if s == 0)
-    if _uniform(nodes, single)[-1] and axes[-1].strides[-1]:
-        return lambda team, *operands: None  # The formula ignores the operand that gave the shape.
-    library = _compile(nodes, single)
-
-    elements = max(LANES, _PIECE_STEPS // len(nodes) // LANES * LANES)
-    columns = axes[-1].extent if reduces else min(axes[-1].extent, elements)
-    rows = min(axes[-2].extent, max(1, elements // columns))
-    grain = max(1, elements // (rows * columns))
-    tiles = grid.plan(library, axes, (rows, columns), grain)
-    sources = list(zip(positions, direct, strict=True))
-
-    def run(team: Team, *operands: Array) -> Array:
-        result = np.empty(shape, dtype)
-        arrays = [operands[p] if ok else np.ascontiguousarray(operands[p]) for p, ok in sources]
-        tiles.run(team, *arrays, result)
-        return result
-
-    return run

@@ -1,0 +1,90 @@
+"""A buffer is written to in place only where nothing can tell."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import mlrt
+from tests.helpers import floats
+
+SIZE = 5000  # Enough that ufuncs reuse their operands too.
+
+
+def peak_bytes(program, x):
+    program.run_sync(x)
+    tracemalloc.start()
+    try:
+        program.run_sync(x)
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def fill_rows(x):
+    z = x + 1
+    for row in range(1, 9):
+        z[row] = z[row - 1] * 2
+        z[row] += z[0]
+        np.add.at(z, [row, row], x[0])
+    return z
+
+
+@pytest.mark.parametrize("function", [fill_rows, lambda x: np.cbrt(np.arctan(np.sinh(x)))])
+def test_a_chain_of_changes_needs_one_buffer(function):
+    x = floats(500, 500)
+    program = mlrt.trace(function, x)
+    np.testing.assert_allclose(program.run_sync(x)["output_0"], function(x), 1e-5, 1e-3)
+    assert peak_bytes(program, x) < 1.5 * x.nbytes
+
+
+def changed(z, key=0, values=7):
+    z = z.copy()  # Which costs nothing in a program, so the kernel sees the same buffer.
+    z[key] = values
+    return z
+
+
+def seen_by_a_kernel(x):
+    held = []
+
+    @mlrt.kernel("test.hold", results=[mlrt.TensorSpec((), "float32")])
+    def hold(z):
+        held.append(z)
+        return np.float32(1)
+
+    @mlrt.kernel("test.held", results=[mlrt.TensorSpec((SIZE,), "float32")])
+    def give_back(_):
+        return held.pop().copy()
+
+    z = np.arctan(x)
+    return give_back(changed(z, 0, hold(z)))
+
+
+def permuted_by_itself(x):
+    z = np.argsort(x)
+    return changed(z, z.copy(), np.arange(SIZE))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: (changed(x), np.cbrt(x[::-1])),
+        lambda x: (z := np.arctan(x), changed(z), np.cbrt(z)),
+        lambda x: (view := np.arctan(x)[::-1].reshape(-1, 2).T, changed(view.T.ravel()[::-1])),
+        lambda x: (lambda z: (z[:9], np.cbrt(z)))(np.arctan(x)),
+        lambda x: (lambda z: (lambda head: head + changed(z)[:9])(z[:9]))(np.arctan(x)),
+        lambda x: (lambda z: changed(z, slice(None, None, 2), z[: SIZE // 2]))(np.arctan(x)),
+        lambda x: (lambda z: np.hypot(z, z[::-1]))(np.arctan(x)),
+        lambda x: changed(np.arange(SIZE, dtype="f4", like=x), 0, x[0]),
+        permuted_by_itself,
+        seen_by_a_kernel,
+    ],
+)
+def test_what_is_still_needed_is_left_alone(function):
+    x = floats(SIZE)
+    x.flags.writeable = False
+    program, wanted = mlrt.trace(function, x), function(x)
+    for _ in range(2):
+        got = program.run_sync(x).values()
+        for left, right in zip(got, wanted if isinstance(wanted, tuple) else [wanted], strict=True):
+            np.testing.assert_array_equal(left, right, strict=True)
