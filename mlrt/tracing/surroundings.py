@@ -15,6 +15,7 @@ import sys
 import types
 import zlib
 from collections.abc import Callable, Container, Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,7 @@ from mlrt.api.trees import PLAIN
 from mlrt_ops.dtypes import Array
 from mlrt_ops.types import RuleError
 
-MAX_PLACES = 100_000
+MAX_PLACES = 20_000
 ABSENT: Any = object()
 _OURS = {"mlrt", "mlrt_ops", "mlrt_scheduler"}
 _STANDARD = random.__file__.removesuffix("random.py")
@@ -159,7 +160,7 @@ class Survey:
             for name in code.co_names:
                 if name in scope:
                     self._place(scope, name, functools.partial(scope.get, name, ABSENT))
-                elif name in sys.modules:  # It may be imported inside the function.
+                elif name in sys.modules and _imports(code, name):
                     self._pending.append((sys.modules[name], name))
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
         for name, cell in cells:
@@ -218,7 +219,9 @@ class Survey:
 def _is_installed(package: str) -> bool:
     file = getattr(sys.modules.get(package), "__file__", None) or ""
     standard = package in sys.stdlib_module_names and (not file or file.startswith(_STANDARD))
-    return standard or "site-packages" in file or "dist-packages" in file
+    if standard or "site-packages" in file or "dist-packages" in file:
+        return True
+    return bool(file) and any(Path(file).parent.parent.glob(f"{package}-*.dist-info"))
 
 
 def _is_instance(holder: Any) -> bool:
@@ -244,6 +247,10 @@ def _state_of(generator: Any) -> Any:
     if type(generator) is random.Random:
         return generator.getstate()
     return repr(generator), getattr(generator, "__length_hint__", int)()
+
+
+def _imports(code: types.CodeType, name: str) -> bool:
+    return any(x.opname == "IMPORT_NAME" and x.argval == name for x in dis.get_instructions(code))
 
 
 def _reads(code: types.CodeType, name: str) -> bool:

@@ -1,5 +1,4 @@
 import json
-import subprocess
 import sys
 from collections import UserDict
 
@@ -9,6 +8,7 @@ import trio.testing
 
 import mlrt
 from mlrt import TensorSpec
+from mlrt.cli import main
 from tests.tracing.common import ROWS, VECTOR, X, agree, assert_alike, reloaded
 
 IDS = TensorSpec((None,), "int64")
@@ -76,7 +76,7 @@ def test_a_signature_holds_inside_another_trace():
         mlrt.trace(lambda x: inner(x), X.T)
 
 
-def test_exported_names_share_a_file_and_info_shows_them(tmp_path):
+def test_exported_names_share_a_file_and_info_shows_them(tmp_path, monkeypatch, capsys):
     table = np.random.default_rng(0).random((5000, 3), np.float32)
     score = mlrt.function(lambda x: x @ table.T, signatures=[(ROWS,), (TensorSpec((3,), "f4"),)])
     look = mlrt.trace(lambda ids: np.asarray(table, like=ids)[ids], IDS)
@@ -85,11 +85,17 @@ def test_exported_names_share_a_file_and_info_shows_them(tmp_path):
     assert_alike(program["score"].run_sync(X[0])["output_0"], table @ X[0])
     with pytest.raises(mlrt.InputError, match="choose a function"):
         program.run_sync(X)
-    command = [sys.executable, "-m", "mlrt", "info", tmp_path / "program.mlrt"]
-    shown = subprocess.check_output(command, text=True)
+
+    def info(*options):
+        monkeypatch.setattr(sys, "argv", ["mlrt", "info", str(tmp_path / "program.mlrt"), *options])
+        with pytest.raises(SystemExit):
+            main()
+        return capsys.readouterr().out
+
+    shown = info()
     for part in ("@model.look", "@score#1", "float32[rows, 3]", "int64[?]"):
         assert part in shown
-    facts = json.loads(subprocess.check_output([*command, "--json"]))
+    facts = json.loads(info("--json"))
     assert facts["functions"]["score"]["outputs"][0]["shape"] == ["rows", 5000]
 
 
