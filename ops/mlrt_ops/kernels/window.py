@@ -15,12 +15,14 @@ from mlrt_ops.dims import UNKNOWN, Dim, Shape
 from mlrt_ops.dtypes import Array
 from mlrt_ops.kernel import Tuned, define, example, tensor_rule
 from mlrt_ops.kernels.linalg import TunedMatmul, matmul
+from mlrt_ops.plans import PlanCache
 from mlrt_ops.sliding import WINDOW, Axis, axes_of, windows
 from mlrt_ops.team import Team
 from mlrt_ops.types import RuleError, TensorType
 from mlrt_ops.work import Work, per_operand, traffic
 
 _PATCH_ELEMENTS = 1 << 22  # A convolution unfolds about this much of its input at a time.
+_NATIVE_PRODUCTS = 1 << 21  # Less is not worth compiling for.
 
 
 def _conv_shape(x: Shape, weights: Shape, groups: int, **window: Any) -> Shape:
@@ -79,6 +81,25 @@ def _with_tuned_matmul(run: Callable[..., Array]) -> Callable[..., Tuned]:
     return tune
 
 
+def _tune_conv(constants: Sequence[Array | None], groups: int, **window: Any) -> Tuned:
+    unfolding = _with_tuned_matmul(_conv)(constants, groups=groups, **window)
+
+    def plan(x: Array, weights: Array) -> Tuned:
+        shape: Any = _conv_shape(x.shape, weights.shape, groups, **window)
+        products = math.prod(shape) * math.prod(weights.shape[1:])
+        # With few filters, it is the unfolding that takes the time.
+        large = products and products * max(1, 16 * groups // shape[1]) >= _NATIVE_PRODUCTS
+        if not (large and x.size and x.dtype == weights.dtype == dtypes.F32):
+            return unfolding
+        from mlrt_ops.native import conv
+
+        axes = axes_of(x.shape, weights.shape[2:], **window)
+        return conv.plan(x.shape, shape, axes, groups) or unfolding
+
+    plans = PlanCache(plan)
+    return lambda team, x, weights: plans.get((x, weights))(team, x, weights)
+
+
 def _conv_work(operands: Sequence[TensorType], result: TensorType, attributes: Attributes) -> Work:
     depth = dims.product(operands[1].shape[1:])
     unfolded = depth * dims.product(result.shape[2:]) * result.shape[0] * attributes["groups"]
@@ -93,7 +114,7 @@ define(
     arity=(2, 2),
     attributes={**WINDOW, "groups": at_least(1)(1)},
     work=_conv_work,
-    tune=_with_tuned_matmul(_conv),
+    tune=_tune_conv,
     examples=[
         example((2, 4, 7, 6), (6, 2, 3, 2), groups=2, strides=[2, 1], pads=[1, 0, 0, 2]),
         example((1, 2, 9), (3, 2, 3), dilations=[2], padding="same_lower"),

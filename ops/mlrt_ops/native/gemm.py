@@ -25,7 +25,7 @@ _FLOAT = ir.FloatType()
 # Six rows of a panel's width fill the vector registers without spilling.
 _ROWS = 6
 PANEL = 64 if "+avx512f" in jit.host_features().split(",") else 16
-_DEPTH = 384  # This much of a panel stays in the first-level cache.
+DEPTH = 384  # This much of a panel stays in the first-level cache.
 _BLOCK_ROWS = 144  # And this much of the left operand in the second.
 _UNROLL = 4
 _PIECE_PRODUCTS = 1 << 20
@@ -35,7 +35,7 @@ def _pack(code: Code, source: Int, strides: tuple[Int, Int], size: tuple[Int, In
     """Copy `size` rows and columns of the right operand into a panel on the stack."""
     (down, across), (depth, width) = strides, size
     vector = ir.VectorType(_FLOAT, PANEL)
-    panel = code.address_of(code.stack(ir.ArrayType(vector, _DEPTH)))
+    panel = code.address_of(code.stack(ir.ArrayType(vector, DEPTH)))
     mask = code.first_lanes(width, PANEL)
     with code.ir.if_else(across.equals(4)) as (contiguous, strided):
         with contiguous, code.range(0, depth) as k:
@@ -87,27 +87,34 @@ def _strip(
                     code.store(address, total.get(), lanes)
 
 
+def multiply_panel(
+    code: Code, tile: grid.Tile, panel: Int, corner: tuple[Int, Int], size: tuple[Int, Int]
+) -> None:
+    """Multiply the tile's rows of array 0 by the panel that starts at `corner`, into array 2."""
+    (a, _, c, *_), (a_row, _, c_row, *_), (k, column) = tile.origins, tile.row_strides, corner
+    with code.range(0, tile.rows, _ROWS) as top:
+        remaining = (tile.rows - top).min(_ROWS)
+        for height in range(2, _ROWS + 1, 2):
+            with code.ir.if_then(((remaining + 1) // 2).equals(height // 2)):
+                # An odd last row is computed twice, which halves the variants.
+                rows = [top + (remaining - 1).min(row) for row in range(height)]
+                left = [a + row * a_row + k * 4 for row in rows]
+                results = [c + row * c_row + column * 4 for row in rows]
+                _strip(code, left, panel, results, size, k > 0)
+
+
 @jit.once
 def _compile(packed: bool) -> jit.Library:
     module = ir.Module()
     code = Code(module, grid.KERNEL, 3)
     with grid.tiles(code, arrays=3, extra=2) as tile:
-        (a, b, c), (a_row, _, c_row) = tile.origins, tile.row_strides
-        across, (total_depth, down) = tile.column_strides[1], tile.extra
-        with code.range(0, total_depth, _DEPTH) as k, code.range(0, tile.columns, PANEL) as column:
-            size = (total_depth - k).min(_DEPTH), (tile.columns - column).min(PANEL)
+        b, across, (total_depth, down) = tile.origins[1], tile.column_strides[1], tile.extra
+        with code.range(0, total_depth, DEPTH) as k, code.range(0, tile.columns, PANEL) as column:
+            size = (total_depth - k).min(DEPTH), (tile.columns - column).min(PANEL)
             panel = b + column * across + k * down
             if not packed:
                 panel = _pack(code, panel, (down, across), size)
-            with code.range(0, tile.rows, _ROWS) as top:
-                remaining = (tile.rows - top).min(_ROWS)
-                for height in range(2, _ROWS + 1, 2):
-                    with code.ir.if_then(((remaining + 1) // 2).equals(height // 2)):
-                        # An odd last row is computed twice, which halves the variants.
-                        rows = [top + (remaining - 1).min(row) for row in range(height)]
-                        left = [a + row * a_row + k * 4 for row in rows]
-                        results = [c + row * c_row + column * 4 for row in rows]
-                        _strip(code, left, panel, results, size, k > 0)
+            multiply_panel(code, tile, panel, (k, column), size)
     return jit.Library(module, grid.KERNEL)
 
 
@@ -127,6 +134,16 @@ def _even_block(extent: int, most: int, multiple: int) -> int:
     """A block size near `most` that cuts `extent` into nearly equal parts."""
     parts = -(-extent // max(most, multiple))
     return -(-extent // (parts * multiple)) * multiple
+
+
+def blocks(axes: Sequence[grid.Axis], depth: int) -> tuple[tuple[int, int], int]:
+    """The size of a product's tiles, and how many make a piece."""
+    rows = _even_block(axes[-2].extent, _BLOCK_ROWS, _ROWS)
+    # Wide tiles reuse the left operand; a small product needs narrow ones to be shared out.
+    products = math.prod(axis.extent for axis in axes) * depth
+    piece = min(_PIECE_PRODUCTS * 32, max(_PIECE_PRODUCTS, products // 64))
+    columns = _even_block(axes[-1].extent, piece // (rows * depth), PANEL)
+    return (rows, columns), max(1, piece // (rows * columns * depth))
 
 
 class Gemm:
@@ -161,13 +178,7 @@ class Gemm:
             axes.append(grid.Axis(1, rows.strides))
         axes.append(grid.Axis(columns, (0, across, 4)))
 
-        block_rows = _even_block(axes[-2].extent, _BLOCK_ROWS, _ROWS)
-        # Wide tiles reuse the left operand; a small product needs narrow ones to be shared out.
-        piece = min(_PIECE_PRODUCTS * 32, max(_PIECE_PRODUCTS, math.prod(shape) * depth // 64))
-        block_columns = _even_block(columns, piece // (block_rows * depth), PANEL)
-        grain = max(1, piece // (block_rows * block_columns * depth))
-        library = _compile(panels is not None)
-        tiles = grid.plan(library, axes, (block_rows, block_columns), grain, (depth, down))
+        tiles = grid.plan(_compile(panels is not None), axes, *blocks(axes, depth), (depth, down))
 
         def run(team: Team, a: Array, b: Array) -> Array:
             result = np.empty(shape, F32)
