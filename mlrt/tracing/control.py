@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from mlrt.api import trees
+from mlrt.api.lists import TensorList
 from mlrt.api.variables import Variable
 from mlrt.errors import InputError
 from mlrt.ir import control
@@ -19,7 +20,7 @@ from mlrt.tracing.lists import TracedList, stand_in
 from mlrt.tracing.refusals import refuse
 from mlrt.tracing.scope import ACTIVE, current
 from mlrt.tracing.side_effects import contained
-from mlrt.tracing.tracer import Tracer, Weak, asarray, emit, fitted, result_type
+from mlrt.tracing.tracer import Tracer, Weak, asarray, emit, fitted, may_be, result_type
 from mlrt_ops import dims, dtypes, types
 from mlrt_ops.attributes import FunctionRef
 from mlrt_ops.types import RuleError, TensorType, Type
@@ -137,13 +138,15 @@ def _alternatives(
     if not branches:
         raise refuse("this needs at least one branch")
     scopes = [outer.inner() for _ in branches]
+    originals: list[list[Any]] = []
     returned: list[list[Any]] = []
     for scope, branch in zip(scopes, branches, strict=True):
         with scope.recording():
             tree = invoke_inner(branch, *operands)
             if not returned:
                 structure = trees.flatten(tree)[1]
-            returned.append([_pinned(leaf) for leaf in _like(structure, tree, who)])
+            originals.append(_like(structure, tree, who))
+            returned.append([_pinned(leaf) for leaf in originals[-1]])
     kinds = [_common(leaves, who) for leaves in zip(*returned, strict=True)]
     returns = []
     for scope, leaves in zip(scopes, returned, strict=True):
@@ -154,7 +157,19 @@ def _alternatives(
         scope.finish(branch, [scope.capture(value) for value in inputs], values)
         for scope, branch, values in zip(scopes, branches, returns, strict=True)
     ]
-    return callees, inputs, lambda results: _assemble(structure, returned[0], kinds, results)
+
+    def nested(results: Sequence[Value]) -> Any:
+        return _one_of(originals, _assemble(structure, returned[0], kinds, results))
+
+    return callees, inputs, nested
+
+
+def _one_of(originals: Sequence[Sequence[Any]], result: Any) -> Any:
+    """`result`, whose leaves may be any of these lists'."""
+    leaves = trees.flatten(result)[0]
+    for candidates in originals:
+        may_be(leaves, candidates)
+    return result
 
 
 def _pinned(leaf: Any) -> Any:
@@ -168,12 +183,14 @@ def while_loop(condition: Function, body: Function, state: Any, /) -> Any:
     The state may nest. Its sizes may change from one trip to the next; its dtypes may not.
     """
     if ACTIVE.get() is None:
+        leaves, structure = trees.flatten(state)  # As in a program, the containers are the loop's.
+        state = trees.build(structure, (x.copy() if type(x) is TensorList else x for x in leaves))
         while condition(state):
             state = body(state)
         return state
     outer, who = current(), "the body must return a state like the one that it takes"
-    leaves, structure = trees.flatten(state)
-    leaves = [_pinned(lifted(leaf)) for leaf in leaves]
+    given, structure = trees.flatten(state)
+    leaves = [_pinned(lifted(leaf)) for leaf in given]
     kinds = [_common([leaf], who) for leaf in leaves]
     while True:  # Each round can only loosen a size or widen a Python number, so this ends.
         scope = outer.inner()
@@ -194,7 +211,8 @@ def while_loop(condition: Function, body: Function, state: Any, /) -> Any:
     kept = list(scope.captures.values())
     callee = scope.finish(body, [*params, *kept], [*returns, *kept, again])
     results = outer.emit(control.WHILE, [first, *initial, *scope.captures], {"body": callee})
-    return _assemble(structure, leaves, kinds, results)
+    given = [None if isinstance(leaf, TracedList) else leaf for leaf in given]
+    return _one_of([given, after], _assemble(structure, leaves, kinds, results))
 
 
 def _trip(function: Function, state: Any) -> Any:

@@ -222,6 +222,11 @@ def _run(
             _check_untouched(trees.flatten((args, kwargs)), given, arguments.structure)
             leaves = [_result(leaf, whole) for leaf in leaves]
             returns = [leaf.value for leaf in leaves if isinstance(leaf, Tracer)]
+    except RecursionError as error:
+        raise TraceError(
+            f"{defined_at(function)}: the function calls itself without end, or too deeply\n"
+            "Tracing takes both sides of an mlrt.cond, so write recursion as an mlrt.while_loop."
+        ) from error
     except Exception as error:
         if trace.refused is None or trace.refused is error:
             raise

@@ -26,6 +26,7 @@ class Watch:
         self.survey = Survey(function, arguments)
         self._function = function
         self._checksums = self.survey.checksums()
+        self._generators = self.survey.generator_states()
 
     def changes_that_matter(self) -> list[str]:
         """The names of what the function has changed and also reads. A mere tally is harmless."""
@@ -36,7 +37,8 @@ class Watch:
             pairs = zip(old, new, strict=True) if len(old) == len(new) else ()
             if any(isinstance(a, _STATE) and isinstance(b, Tracer) for a, b in pairs):
                 raise self.refuse(f"the function stores a traced value in `{name}`")
-        return [name for _, name in changes if self.survey.is_read(name)]
+        drawn = _differing(self._generators, self.survey.generator_states())
+        return [key[1] for key in (*changes, *drawn) if key in drawn or self.survey.is_read(key[1])]
 
     def refuse(self, problem: str) -> TraceError:
         return TraceError(printable(f"{defined_at(self._function)}: {problem}\n{_USE_A_VARIABLE}"))

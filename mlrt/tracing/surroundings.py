@@ -93,6 +93,9 @@ class Survey:
                 for holder, done in self._holders:
                     self._attributes(holder, done)
         self.is_whole = not self._pending
+        if "random" in self._names:
+            for draw in (random.random, np.random.normal):
+                self._visit(getattr(draw, "__self__", None), "random")
 
     @property
     def is_chancy(self) -> bool:

@@ -135,8 +135,7 @@ def _in_place(name: str) -> Callable[..., Any]:
     written = getattr(Tracer, f"__i{name}__")
 
     def apply(self: Tracer, other: Any) -> Any:
-        # NumPy gives scalars for results of no dimensions, and `+=` on those makes a new one.
-        if getattr(self.type, "shape", None) == () and self._memory.owner != "an argument":
+        if self._is_scalar:
             return getattr(self, f"__{name}__")(other)
         return written(self, other)
 
@@ -163,9 +162,14 @@ def _on_numbers(name: str, reflected: bool = False) -> Callable[..., Any]:
             known = _ON_SIZES[name](*map(tracer.dim_of, operands[:: -1 if reflected else 1]))
             if known is not UNKNOWN:
                 return tracer.size_of(known)
-        result = on_arrays(*operands)
         if not all(isinstance(x, Weak) or type(x) in (bool, int, float, complex) for x in operands):
-            return result
+            return on_arrays(*operands)
+        first, *rest = operands
+        if name == "pow" and not reflected and type(rest[0]) is int and rest[0] < 0:
+            rest = [float(rest[0])]
+        if first.dtype == bool and name not in ("and", "or", "xor"):  # In Python, True + True is 2.
+            first = Weak(tracer.asarray(first, np.int64).value)
+        result = on_arrays(first, *rest)
         return tuple(Weak(x.value) for x in result) if name == "divmod" else Weak(result.value)
 
     return apply

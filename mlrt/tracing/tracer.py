@@ -35,6 +35,13 @@ class Memory:
     owner: str = ""  # Whose it is, unless it is the traced code's own to write to.
     writes: int = 0
     last_write: str = ""
+    maybe_same: list[Memory] = attrs.Factory(list)  # It depends on the branch that is taken.
+
+    def note_write(self) -> None:
+        place, reached = str(user_location()), [self]
+        for memory in reached:
+            memory.writes, memory.last_write = memory.writes + 1, place
+            reached += [other for other in dict.fromkeys(memory.maybe_same) if other not in reached]
 
 
 @attrs.define(eq=False)
@@ -82,8 +89,7 @@ class Tracer(NDArrayOperatorsMixin):
         if self._view is None:
             self.value  # noqa: B018 - it must not be stale.
             self._value = new.value
-            memory.writes += 1
-            memory.last_write = str(user_location())
+            memory.note_write()
             self._seen = memory.writes
         elif self._view.put is None:
             raise refuse("this writes to a view that cannot be written to", _COPY_FIRST)
@@ -172,7 +178,12 @@ class Tracer(NDArrayOperatorsMixin):
         return self._stands_for() if asked_by_user() else type(self)
 
     def _stands_for(self) -> Any:
-        return np.ndarray
+        return self.dtype.type if self._is_scalar and self.dtype != dtypes.STRING else np.ndarray
+
+    @property
+    def _is_scalar(self) -> bool:
+        """NumPy gives scalars, which never change, for results of no dimensions."""
+        return getattr(self.type, "shape", None) == () and self._memory.owner != "an argument"
 
     def __await__(self) -> Generator[Any, None, Tracer]:
         """So that `async def` code can await an async kernel, as it does when it is not traced."""
@@ -212,6 +223,17 @@ class Weak(Tracer):
 
     def write(self, new: Tracer) -> None:
         raise refuse("this writes to a number, which is not an array")
+
+    def _refuse(self, problem: str, instead: str) -> NoReturn:
+        fix = " If it is an argument that never changes, bind it with functools.partial."
+        super()._refuse(problem, instead + fix * (not isinstance(self, Size)))
+
+    def __str__(self) -> str:
+        return repr(self) if isinstance(self, Size) or not asked_by_user() else self._as_number()
+
+    def __format__(self, spec: str) -> str:
+        plain = isinstance(self, Size) or not asked_by_user()
+        return super().__format__(spec) if plain else self._as_number()
 
 
 class Size(Weak):
@@ -339,6 +361,15 @@ def view(
 
 def perhaps_view(value: Value, base: Tracer) -> Tracer:
     return Tracer(value, None if isinstance(base, Weak) else base._memory)
+
+
+def may_be(results: Sequence[Any], candidates: Sequence[Any]) -> None:
+    """In NumPy each result could be its candidate, so a write to one makes the other stale."""
+    for pair in zip(results, candidates, strict=True):
+        if all(isinstance(x, Tracer) and not x._is_scalar for x in pair):
+            first, second = (x._memory for x in pair)
+            first.maybe_same.append(second)
+            second.maybe_same.append(first)
 
 
 def emit(kernel: str | Kernel, /, *operands: Any, **given: Any) -> Tracer:

@@ -97,9 +97,9 @@ def test_tensor_lists(tmp_path):
             found.append(x[i][x[i] > 0])
             return i + 1, found
 
-        found = mlrt.TensorList(element=TensorSpec((None,), "float32"))
-        found = mlrt.while_loop(lambda s: s[0] < x.shape[0], step, (0, found))[1]
-        return found.concatenate(), found.length(), mlrt.map(np.sum, found)
+        empty = mlrt.TensorList(element=TensorSpec((None,), "float32"))
+        found = mlrt.while_loop(lambda s: s[0] < x.shape[0], step, (0, empty))[1]
+        return found.concatenate(), found.length(), empty.length(), mlrt.map(np.sum, found)
 
     everywhere(f, tmp_path)
 

@@ -58,6 +58,12 @@ def test_a_new_float_costs_no_trace_unless_python_needs_it():
     assert branchy.cached_traces == 2
 
 
+def test_traced_numbers_do_pythons_arithmetic():
+    agree(lambda x, s: (x * (1 - s), s // 2, (s > 1) + (s > 0), np.sqrt(s) * x), (X, 2.5), (X, 0.5))
+    agree(lambda x, s: x * len(f"{s}") + len(str(s)), (X, 2.5), (X, 0.125))
+    agree(lambda x: (x / x.shape[0], x.shape[0] ** -1), (X,), signatures=[(ROWS,)])
+
+
 def test_equal_values_of_different_types_are_told_apart():
     x = np.arange(3, dtype=np.int8)
     agree(lambda x, n: (x > 0) * n, (x, 1), (x, True), (x, 1.0), (x, np.int16(1)), (x, np.array(1)))

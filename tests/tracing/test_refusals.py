@@ -108,6 +108,14 @@ def writes_across_a_branch(x):
     mlrt.cond(x[0, 0] > 0, lambda: y.fill(0), lambda: None)  # here
 
 
+@case("may share memory.*copy")
+def writes_to_what_a_branch_passed_on(x):
+    y = x + 1
+    z = mlrt.cond(x[0, 0] > 0, lambda: y, lambda: -y)
+    z += 1
+    return y * 2  # here
+
+
 @case("outside the function, branch")
 def leaks_from_a_branch(x):
     mlrt.cond(x[0, 0] > 0, lambda: setattr(threading, "leaked", x + 1), lambda: None)
@@ -210,12 +218,16 @@ def test_a_leaked_value_is_refused_outside_and_in_another_trace():
 
 
 def test_what_a_program_cannot_return_or_change():
+    def forever(x):
+        return mlrt.cond(x.sum() > 9, lambda: x, lambda: forever(x + 1))
+
     def extends(batch):
         batch["y"] = batch["x"] + 1
 
     for function, argument, message in [
         (lambda x: f"total: {x.sum()}", X, "formatted from a traced value"),
         (lambda x: {x.shape[0]}, X, "cannot hand on a set"),
+        (forever, X, "calls itself.*\n.*mlrt.while_loop"),
         (extends, {"x": X}, "changes a list, dict or dataclass"),
     ]:
         with pytest.raises(mlrt.TraceError, match=message):
@@ -247,6 +259,6 @@ def test_writes_that_a_program_can_make_mean_what_they_do_in_numpy():
         y += 1
         row[1:] = 0
         with np.errstate(divide="ignore"):
-            return alias, row, 1 / y, isinstance(x, np.ndarray)
+            return alias, row, 1 / y, isinstance(x, np.ndarray), np.isscalar(x.sum())
 
     agree(f, (X,))

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import random
 import sys
 import types
 
@@ -147,6 +148,8 @@ def test_python_state_is_refused():
     state = types.SimpleNamespace(step=0, total=np.zeros(3), v=mlrt.Variable(1.0))
     stack, numbers, buffer = [1, 2, 3], itertools.count(), np.zeros(1)
 
+    rng = np.random.default_rng(0)
+
     def counts(x):
         step = state.step
         state.step = step + 1
@@ -164,6 +167,9 @@ def test_python_state_is_refused():
         (rebinds, "stores a traced value in `v`"),
         (lambda x: x + stack.pop(), "differs from run to run"),
         (lambda x: np.roll(x, next(numbers)), "differs from run to run"),
+        (lambda x: x if random.random() < 2 else -x, "reads `random`"),
+        (lambda x: x if np.random.rand() < 2 else -x, "reads `random`"),  # noqa: NPY002
+        (lambda x: x if rng.random() < 2 else -x, "reads `rng`"),
         (lambda x: buffer.fill(1), "writes to `buffer`"),
     ]:
         with pytest.raises(mlrt.TraceError, match=f"(?s)surroundings.py:.*{message}.*Variable"):
