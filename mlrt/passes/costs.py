@@ -58,8 +58,7 @@ def _estimate(function: Function, totals: Mapping[str, int]) -> None:
                 work = kernel.work(operands[:data], nominal[op.results[0]], attributes).picoseconds
             except (ValueError, IndexError):  # Sizes that were guessed apart may not fit together.
                 work = per_result(1)(operands, nominal[op.results[0]], attributes).picoseconds
-            assert isinstance(work, int)
-            op.cost = min(_MAX_NS, DISPATCH_NS + work // 1000)
+            op.cost = min(_MAX_NS, DISPATCH_NS + _size(work, sizes) // 1000)
 
 
 def _control_cost(op: Op, totals: Mapping[str, int]) -> int:

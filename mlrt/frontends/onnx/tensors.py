@@ -9,12 +9,12 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from mlrt.frontends.limits import refuse_enormous as refuse_enormous
 from mlrt_ops import dims, dtypes, types
 from mlrt_ops.dims import UNKNOWN, Dim
 from mlrt_ops.dtypes import Array, DType
 from mlrt_ops.types import ListType, OptionalType, RuleError, TensorType, Type, UnrankedType
 
-MAX_BYTES = 1 << 36
 _MAX_SPARSE_BYTES = 1 << 31
 _LFS_POINTER = b"version https://git-lfs"
 _PACKED_BITS = {"i2": 2, "ui2": 2, "i4": 4, "ui4": 4, "f4E2M1FN": 4, "f6E2M3FN": 6, "f6E3M2FN": 6}
@@ -80,13 +80,6 @@ def describe(type: Type | None) -> onnx.TypeProto:
     sizes = getattr(type, "shape", None)
     sizes = None if sizes is None else [n if isinstance(n, int) else None for n in sizes]
     return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(type.dtype), sizes)
-
-
-def refuse_enormous(type: Type) -> None:
-    if isinstance(type, TensorType):
-        size = dims.static_size(type.shape) or 0
-        if size * type.dtype.itemsize > MAX_BYTES:
-            raise RuleError(f"a {type} is too large: the limit is {MAX_BYTES >> 30} GiB")
 
 
 def read_tensor(tensor: onnx.TensorProto, model: Path | None) -> Array:

@@ -10,18 +10,19 @@ from typing import Protocol
 import attrs
 import numpy as np
 
-from mlrt.frontends.tflite import integers, weights
+from mlrt.frontends.tflite import gates, integers, weights
 from mlrt.frontends.tflite.emitter import I32, rank, shape
 from mlrt.frontends.tflite.integers import I8, I16
 from mlrt.frontends.tflite.records import Scheme
 from mlrt.frontends.tflite.registry import Node, Operand
 from mlrt.ir.graph import Value
-from mlrt_ops.dtypes import F32
+from mlrt_ops.dtypes import Array
 from mlrt_ops.types import RuleError
 
 _TANH = 4  # As a fused activation.
-_GATE_STEP = 2.0**-12  # In an integer LSTM, what one step stands for before an activation,
-_UNIT = 1 << 15  # and what stands for 1 after it.
+_GATE_BITS = 12  # In an integer LSTM, those after the point before an activation.
+_GATE_STEP = 2.0**-_GATE_BITS
+_UNIT = 1 << 15  # What stands for 1 after it.
 
 
 class Cell(Protocol):
@@ -81,11 +82,11 @@ class Rnn:
         return [activation(node, total, node.operator.options.get("fused_activation_function", 0))]
 
 
-def _joined(node: Node, gates: Sequence[Operand | None]) -> Operand:
+def _joined(node: Node, parts: Sequence[Operand | None]) -> Operand:
     """The rows of all the gates together, each with its gate's scale."""
-    if None in gates[1:]:
+    if None in parts[1:]:
         raise RuleError("only the input gate's weights may be left out")
-    present = [integers.signed_weights(node, gate) for gate in gates if gate]
+    present = [integers.signed_weights(node, gate) for gate in parts if gate]
     value = node.emit("np.concatenate", *(gate.value for gate in present))
     if not present[0].scheme or rank(value) == 1:
         return Operand(value, Scheme())
@@ -105,7 +106,7 @@ class Lstm:
         norms: Sequence[Operand | None] = (None,) * 4,
     ) -> None:
         self.node, self.norms, self.biases = node, norms, given[11:15]
-        self.inputs = [_joined(node, gates) for gates in (given[:4], second) if any(gates)]
+        self.inputs = [_joined(node, parts) for parts in (given[:4], second) if any(parts)]
         self.recurrent = _joined(node, given[4:8])
         self.peepholes = [given[8], given[9], None, given[10]]
         self.projection, self.projection_bias = given[15:17]
@@ -159,12 +160,15 @@ class IntegerLstm:
     """Inputs, outputs and weights of 8 bits, with gates and a cell of 16."""
 
     def __init__(self, lstm: Lstm, output: Scheme, cell: Scheme) -> None:
-        self._lstm, self._node, self._output, self._cell = lstm, lstm.node, output, cell
+        self._lstm, self._node, self._output = lstm, lstm.node, output
         self.widths = lstm.widths
         tensors, inner = lstm.node.frame.subgraph.tensors, lstm.node.operator.intermediates
         if len(inner) != 5 or any(lstm.norms) or lstm.node.dtype != I8:
             raise RuleError("of integer LSTMs, only int8 with no layer normalisation is supported")
         self._hidden = tensors[inner[4]].scheme
+        self._cell_bits = -round(math.log2(cell.scale))
+        if not 9 <= self._cell_bits <= 15:
+            raise RuleError(f"its cell's scale must be from 2**-15 to 2**-9, got {cell.scale}")
 
     def _gates(self, x: Operand, w: Operand, bias: Operand | None) -> Value:
         ratios = w.scheme.scales * x.scheme.scale / np.float32(_GATE_STEP)
@@ -174,10 +178,8 @@ class IntegerLstm:
         total = functools.reduce(functools.partial(self._node.emit, "np.add"), terms)
         return self._node.emit("np.clip", total, -_UNIT, _UNIT - 1)
 
-    def _squashed(self, kernel: str, x: Value, step: float) -> Value:
-        node = self._node
-        real = node.emit(kernel, node.emit("np.multiply", node.cast(x, F32), step))
-        return node.cast(integers.rounded(node, node.emit("np.multiply", real, _UNIT), I16), I32)
+    def _squashed(self, table: Array, x: Value) -> Value:
+        return self._node.cast(self._node.emit("np.take", np.roll(table, _UNIT), x), I32)
 
     def _product(self, a: Value, b: Value, ratio: float) -> Value:
         return integers.scaled(self._node, self._node.emit("np.multiply", a, b), ratio)
@@ -186,7 +188,7 @@ class IntegerLstm:
         return self._short(self._gates(inputs[0], self._lstm.inputs[0], self._lstm.bias))
 
     def step(self, drive: Value, states: Sequence[Value]) -> list[Value]:
-        node, lstm, step = self._node, self._lstm, float(self._cell.scale)
+        node, lstm, step = self._node, self._lstm, 2.0**-self._cell_bits
         cell = node.cast(states[1], I32)
         total = self._short(
             drive, self._gates(Operand(states[0], self._output), lstm.recurrent, None)
@@ -197,14 +199,14 @@ class IntegerLstm:
             if peephole := lstm.peepholes[index]:
                 ratio = step * peephole.scale / _GATE_STEP
                 x = self._short(x, self._product(cell, node.cast(peephole.value, I32), ratio))
-            return self._squashed("np.tanh" if index == 2 else "nn.sigmoid", x, _GATE_STEP)
+            return self._squashed((gates.tanh if index == 2 else gates.sigmoid)(_GATE_BITS), x)
 
         forget = opened(1)
         admit = node.emit("np.subtract", _UNIT - 1, forget) if lstm.coupled else opened(0)
         kept = self._product(forget, cell, 1 / _UNIT)
         cell = self._short(kept, self._product(admit, opened(2), 1 / _UNIT**2 / step))
         cell = self._clipped(cell, lstm.option("cell_clip") / step, _UNIT - 1)
-        squashed = self._squashed("np.tanh", cell, step)
+        squashed = self._squashed(gates.tanh(self._cell_bits), cell)
         steps = self._product(opened(3), squashed, 1 / _UNIT**2 / float(self._hidden.scale))
         output = integers.saturated(node, steps, I8, self._hidden.zero_point)
         if lstm.projection:

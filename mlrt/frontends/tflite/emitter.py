@@ -16,6 +16,7 @@ from typing import Any, TypeAlias
 import attrs
 import numpy as np
 
+from mlrt.frontends.limits import refuse_enormous
 from mlrt.ir.builder import Builder
 from mlrt.ir.graph import Location, Value
 from mlrt_ops import dims, dtypes, keys, rules, types
@@ -114,6 +115,7 @@ class Emitter:
         if any(map(_sizes_beneath, loose)) and all(dtype(x) == I32 for x in loose):
             return self.cast(self.emit(name, *map(self.wide, values), **given), I32)
         (result,) = self.builder.emit(kernel, values, given, self.location)
+        refuse_enormous(result.type)
         return self._settled(result)
 
     def _settled(self, x: Value) -> Value:
@@ -138,6 +140,14 @@ class Emitter:
             return self.emit(name, *values, **attributes)
         inner = [self.beneath(x, order) if rank(x) else x for x in values]
         return self.transpose(self.emit(name, *inner, **attributes), order)
+
+    def ensure(self, x: Value, condition: Value, message: str) -> Value:
+        """`x`, unless part of `condition` is false: that fails now if it is known, else then."""
+        if condition.constant is None:
+            return self.emit("mlrt.ensure", x, condition, message=message)
+        if not condition.constant.all():
+            raise RuleError(message)
+        return x
 
     def beneath(self, x: Value, order: Sequence[int]) -> Value:
         """What `order` transposes into `x`, once that has as many axes."""

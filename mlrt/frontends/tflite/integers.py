@@ -52,6 +52,9 @@ def single(array: Array) -> Array:
 def _convert(
     node: Emitter, kernel: str, x: Value, scheme: Scheme, to: DType, **given: Any
 ) -> Value:
+    if scheme.block_size:
+        zeros = single(scheme.zero_points).astype(to)
+        return node.emit(kernel, x, scheme.scales, zeros, axis=-1, block_size=scheme.block_size)
     scales, zeros = single(scheme.scales), single(scheme.zero_points).astype(to)
     if not scales.ndim and not zeros.ndim:
         return node.map(kernel, x, scales, zeros, **given)
@@ -82,10 +85,8 @@ def centred(node: Emitter, x: Operand, element: DType = I32) -> Value:
 
 def fixed_point(ratio: Array | float) -> tuple[Array, Array]:
     """A multiplier of 31 bits and a shift, whose `multiplier / 2**shift` is nearest to `ratio`."""
-    ratio = np.asarray(ratio, F64)
-    if not (np.abs(ratio) < 2.0**30).all():
-        raise RuleError("the scales of its tensors are too far apart")
-    fraction, exponent = np.frexp(ratio)
+    # Only a result that was always zero when the model was calibrated has so small a scale.
+    fraction, exponent = np.frexp(np.clip(np.asarray(ratio, F64), -(2**30), 2**30))
     multiplier = round_away(fraction * 2.0**31).astype(I64)
     carried = multiplier == 2**31
     multiplier, shift = multiplier >> carried, 31 - exponent - carried
@@ -99,6 +100,10 @@ def scaled(node: Emitter, x: Value, ratio: Array | float) -> Value:
         return node.map("nn.multiply_fixed", x, single(multiplier), single(shift), rounding="twice")
     short = np.minimum((multiplier.astype(I64) + (1 << 15)) >> 16, 0x7FFF).astype(I32)
     return node.map("nn.multiply_fixed", x, single(short), single(shift - 16))
+
+
+def bit_length(node: Emitter, x: Value) -> Value:
+    return node.emit("np.searchsorted", 1 << np.arange(63), x, side="right")
 
 
 def step_bounds(node: Node, low: float, high: float) -> tuple[int, int]:
@@ -153,10 +158,13 @@ def quantize_rows(
         reach = node.emit("np.where", node.emit("np.equal", reach, 0), 127, reach)
         steps = node.emit("np.multiply", x, node.emit("np.divide", 127, reach))
         return rounded(node, steps, I8), node.emit("np.divide", reach, 127), node.constant(0, I8)
-    low, high = node.cast(low, F64), node.cast(high, F64)
-    step = node.emit("np.divide", node.emit("np.subtract", high, low), 255)
+    step = node.emit("np.divide", node.cast(node.emit("np.subtract", high, low), F64), 255)
     step = node.emit("np.where", node.emit("np.equal", step, 0), 1, step)
-    zero = rounded(node, node.emit("np.subtract", -128, node.emit("np.divide", low, step)), I8)
+    below, above = (node.emit("np.divide", node.cast(end, F64), step) for end in (low, high))
+    # The zero point is found from the end that is nearer to zero.
+    nearer = node.emit("np.less", node.emit("np.subtract", 1, below), above)
+    from_ends = node.emit("np.subtract", -128, below), node.emit("np.subtract", 127, above)
+    zero = rounded(node, node.emit("np.where", nearer, *from_ends), I8)
     step = node.cast(step, F32)
     steps = node.emit("np.multiply", x, node.emit("np.reciprocal", step))
-    return rounded(node, node.emit("np.add", steps, node.cast(zero, F32)), I8), step, zero
+    return node.emit("nn.quantize", steps, 1, zero, rounding="away"), step, zero

@@ -18,6 +18,10 @@ from mlrt_ops.dims import UNKNOWN
 from mlrt_ops.types import OptionalType, RuleError, TensorType
 
 WITH_STATE = "_with_state"
+_HINTS = {
+    "custom Flex": "Flex operators are TensorFlow's own: convert with TFLITE_BUILTINS alone",
+    "custom edgetpu": "load the model from before it was compiled for the Edge TPU",
+}
 
 
 def load(path: Path) -> Module:
@@ -42,7 +46,10 @@ def _refuse_unsupported(model: Model) -> None:
     used = Counter(op.name for subgraph in model.subgraphs for op in subgraph.operators)
     if missing := sorted(used.keys() - registry.OPERATORS.keys()):
         listed = (f"{name} ({used[name]} node{'s' * (used[name] > 1)})" for name in missing)
-        raise RuleError(f"unsupported operators: {', '.join(listed)}")
+        hints = [
+            hint for start, hint in _HINTS.items() if any(n.startswith(start) for n in missing)
+        ]
+        raise RuleError("; ".join([f"unsupported operators: {', '.join(listed)}", *hints]))
 
 
 def _distinct(names: Iterable[str], unnamed: str) -> list[str]:
@@ -133,8 +140,11 @@ class _Body:
         functions.finish(builder, [(name, _data(values[index])) for name, index in entry.outputs])
 
     def _translate(self, builder: Builder, values: dict[int, Held], place: Location) -> None:
+        declared, inputs = self._subgraph.tensors, self._subgraph.inputs
         for index in self._states:
-            initial = self._importer.constants.get(self._subgraph.tensors[index])
+            initial = self._importer.constants.get(declared[index])
+            if initial.ndim == 2 and any(-1 in declared[i].shape_signature for i in inputs):
+                initial = initial[:1]  # One row serves any size of batch.
             start = builder.constant(initial, place)
             if index in values:
                 (start,) = builder.emit(

@@ -7,6 +7,7 @@ raise can be reported as damage.
 from __future__ import annotations
 
 import functools
+import math
 import re
 import struct
 from collections.abc import Iterator, Sequence
@@ -14,7 +15,7 @@ from typing import Any
 
 import numpy as np
 import tflite
-from flatbuffers.number_types import Uint32Flags
+from flatbuffers.number_types import Int32Flags, Uint32Flags
 
 from mlrt.frontends.tflite.records import (
     Level,
@@ -31,6 +32,7 @@ from mlrt_ops.dtypes import F32, I64, Array
 from mlrt_ops.types import RuleError
 
 _VERSION = 3
+_BLOCKWISE = 2
 # By TFLite's code, from 0. "-" is a resource or a variant. The last four are newer than the schema.
 _DTYPES = [
     dtypes.BY_NAME.get(name)
@@ -161,6 +163,7 @@ class _Reader:
         return OPERATORS.get(number, f"builtin {number}")
 
     def _subgraph(self, graph: Any) -> Subgraph:
+        self._graph = graph
         tensors = list(map(self._tensor, self._tables(graph, "Tensors")))
         inputs, outputs = (
             _check(self._list(graph, field), len(tensors), "tensor")
@@ -207,17 +210,19 @@ class _Reader:
             tuple(shape),
             tuple(self._list(tensor, "ShapeSignature") or shape),
             self._buffers[buffer],
-            self._scheme(quantization, what, dtype) if quantizable else _UNQUANTIZED,
+            self._scheme(quantization, what, dtype, shape) if quantizable else _UNQUANTIZED,
             None if sparsity is None else self._sparsity(sparsity),
             tensor.IsVariable(),
         )
 
-    def _scheme(self, table: Any, what: str, dtype: Any) -> Scheme:
+    def _scheme(self, table: Any, what: str, dtype: Any, shape: list[int]) -> Scheme:
+        scales, zero_points = self._vector(table, "Scale"), self._vector(table, "ZeroPoint")
+        block_size = 0
         if table.DetailsType():
-            raise RuleError(f"{what} is not supported: it has custom or blockwise quantization")
-        scales = self._vector(table, "Scale").astype(F32)
-        zero_points = self._vector(table, "ZeroPoint").astype(I64)
-        if not scales.any():  # Old converters write a scale of 0 for plain integers.
+            scales, zero_points, block_size = self._blocks(table, what, shape)
+        scales, zero_points = scales.astype(F32), zero_points.astype(I64)
+        # A scale of 0 is on a tensor that is always zero, or from an old converter on indices.
+        if not scales.size or (dtype.itemsize > 2 and not scales.any()):
             return _UNQUANTIZED
         low, high = dtypes.limits(dtype)
         if zero_points.size not in (1, scales.size):
@@ -226,8 +231,29 @@ class _Reader:
             raise RuleError(f"{what} has a scale that is negative or not finite")
         if zero_points.min() < low or zero_points.max() > high:
             raise RuleError(f"{what} has a zero point outside {low} to {high}")
-        scales = np.maximum(scales, np.finfo(F32).tiny)
-        return Scheme(scales, zero_points, table.QuantizedDimension())
+        scales[scales == 0] = np.finfo(F32).tiny
+        return Scheme(scales, zero_points, table.QuantizedDimension(), block_size)
+
+    def _blocks(self, table: Any, what: str, shape: list[int]) -> tuple[Array, Array, int]:
+        """This table is newer than the schema. It names two tensors, and then the block's size."""
+        details = table.Details()
+        if table.DetailsType() != _BLOCKWISE or details is None or details.Offset(10):
+            raise RuleError(f"{what} has a kind of quantization that is not supported")
+        scales, zero_points, size = (details.GetSlot(at, 0, Int32Flags) for at in (4, 6, 8))
+        if size < 1 or not shape:
+            raise RuleError(f"{what} has blocks of size {size}")
+        grid = (*shape[:-1], -(-shape[-1] // size))
+
+        def parameters(index: int) -> Array:
+            _check([index], self._graph.TensorsLength(), "tensor")
+            tensor = self._graph.Tensors(index)
+            data, dtype = self._buffers[tensor.Buffer()], _DTYPES[tensor.Type()]
+            if dtype is None or data.size != math.prod(grid) * dtype.itemsize:
+                raise RuleError(f"{what} needs a scale and a zero point for each of {grid} blocks")
+            self._spend(math.prod(grid))
+            return np.frombuffer(data.tobytes(), dtype).reshape(grid)
+
+        return parameters(scales), np.zeros(1) if zero_points < 0 else parameters(zero_points), size
 
     def _sparsity(self, table: Any) -> Sparsity:
         levels = []

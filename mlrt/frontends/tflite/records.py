@@ -19,6 +19,7 @@ class Scheme:
     scales: Array = attrs.Factory(lambda: np.empty(0, F32))
     zero_points: Array = attrs.Factory(lambda: np.empty(0, I64))
     axis: int = 0
+    block_size: int = 0  # If set, each run of this many along the last axis has its own scale.
 
     def __bool__(self) -> bool:
         return bool(self.scales.size)
@@ -27,13 +28,13 @@ class Scheme:
     def scale(self) -> np.float32:
         if self.scales.size != 1:
             raise RuleError(f"needs a tensor quantized with one scale, not {self.scales.size}")
-        return np.float32(self.scales[0])
+        return np.float32(self.scales.flat[0])
 
     @property
     def zero_point(self) -> int:
         if np.unique(self.zero_points).size > 1:
             raise RuleError("needs a tensor quantized with one zero point")
-        return int(self.zero_points[0]) if self else 0
+        return int(self.zero_points.flat[0]) if self else 0
 
     def equals(self, other: Scheme) -> bool:
         return np.array_equal(self.scales, other.scales) and np.array_equal(

@@ -13,13 +13,15 @@ from mlrt.errors import ProgramError
 from mlrt.frontends.tflite import integers, registry, tensors
 from mlrt.frontends.tflite.emitter import dtype
 from mlrt.frontends.tflite.functions import Functions
-from mlrt.frontends.tflite.records import Model, Operator, Subgraph
+from mlrt.frontends.tflite.records import Model, Subgraph, Tensor
 from mlrt.frontends.tflite.registry import Node, Operand, Resource, Translator
+from mlrt.ir import control
 from mlrt.ir.builder import Builder
 from mlrt.ir.cells import Cell
 from mlrt.ir.graph import Location, Value
+from mlrt_ops.dims import UNKNOWN
 from mlrt_ops.dtypes import Array
-from mlrt_ops.types import RuleError
+from mlrt_ops.types import RuleError, TensorType, UnrankedType
 
 Held: TypeAlias = Value | Resource
 
@@ -93,7 +95,7 @@ class Frame:
             try:
                 inputs = [None if i < 0 else self.read(i, place) for i in operator.inputs]
                 node = Node(self.builder, place, operator, self)
-                self._keep(operator, _translate(node, inputs) or [])
+                self._keep(node, _translate(node, inputs) or [])
             except ProgramError:
                 raise
             except (ValueError, TypeError, LookupError, ArithmeticError) as error:
@@ -118,7 +120,8 @@ class Frame:
             )
         raise RuleError(f"nothing computes tensor {tensor.name!r}, and it has no data")
 
-    def _keep(self, operator: Operator, results: Sequence[Held]) -> None:
+    def _keep(self, node: Node, results: Sequence[Held]) -> None:
+        operator = node.operator
         if len(results) != len(operator.outputs):
             raise RuleError(f"it gives {len(results)} outputs, not {len(operator.outputs)}")
         for index, result in zip(operator.outputs, results, strict=True):
@@ -127,7 +130,14 @@ class Frame:
                 raise RuleError(
                     f"it gives {result.type}, but {tensor.name!r} is declared as {tensor.dtype}"
                 )
-            self.values[index] = result
+            self.values[index] = self._ranked(result, tensor, node.location)
+
+    def _ranked(self, x: Held, declared: Tensor, place: Location) -> Held:
+        """Where inference loses the rank, the declared one stands in, and the run checks it."""
+        if not isinstance(x, Value) or not isinstance(x.type, UnrankedType):
+            return x
+        type = TensorType(x.type.dtype, (UNKNOWN,) * len(declared.shape))
+        return self.builder.emit(control.CAST, [x], {}, place, [type])[0] if type.rank else x
 
 
 def _translate(node: Node, inputs: Sequence[Held | None]) -> Sequence[Held] | None:

@@ -7,6 +7,7 @@ import math
 
 import numpy as np
 
+from mlrt.frontends.limits import refuse_enormous
 from mlrt.frontends.tflite.records import Sparsity, Tensor
 from mlrt_ops import dtypes
 from mlrt_ops.dims import UNKNOWN
@@ -26,7 +27,9 @@ def dtype_of(tensor: Tensor) -> DType:
 
 def declared_type(tensor: Tensor) -> TensorType:
     shape = tuple(UNKNOWN if size == -1 else size for size in tensor.shape_signature)
-    return TensorType(dtype_of(tensor), shape)
+    type = TensorType(dtype_of(tensor), shape)
+    refuse_enormous(type)
+    return type
 
 
 def is_constant(tensor: Tensor) -> bool:

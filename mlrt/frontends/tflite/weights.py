@@ -9,6 +9,7 @@ import attrs
 
 from mlrt.frontends.tflite import integers
 from mlrt.frontends.tflite.emitter import I32, dtype, rank
+from mlrt.frontends.tflite.records import Scheme
 from mlrt.frontends.tflite.registry import Node, Operand
 from mlrt.ir.graph import Value
 from mlrt_ops import dtypes
@@ -31,6 +32,8 @@ class Product:
 
 def sums(node: Node, product: Product, x: Operand, w: Operand, bias: Operand | None) -> Value:
     """Integers if both operands are, in steps of the product of their scales; else floats."""
+    if w.scheme.block_size:
+        return _blockwise(node, product, x, w, bias)
     if w.scheme.scales.size > 1 and w.scheme.axis != product.channel_axis % rank(w.value):
         raise RuleError(f"its weights have scales along axis {w.scheme.axis}, not their channels")
     if not w.scheme:
@@ -56,6 +59,13 @@ def sums(node: Node, product: Product, x: Operand, w: Operand, bias: Operand | N
         return total
     offsets = bias.value if x.scheme else node.cast(integers.real(node, bias), dtype(total))
     return node.map("np.add", total, node.reshape(offsets, [-1]))
+
+
+def _blockwise(node: Node, product: Product, x: Operand, w: Operand, bias: Operand | None) -> Value:
+    """The input is still rounded to 8 bits, but the sums are of floats."""
+    steps, scales, zero = integers.quantize_rows(node, x.value, product.rows, True)
+    rounded = Operand(node.emit("nn.dequantize", steps, scales, zero), x.scheme)
+    return sums(node, product, rounded, Operand(integers.real(node, w), Scheme()), bias)
 
 
 def matmul(node: Node, *operands: Value, **given: Any) -> Value:

@@ -125,8 +125,8 @@ def _quantize_formula(
     steps = (steps < high).where(steps, high)
     # Formulas cannot cast floats to integers, but this sum has the integer as its low bits.
     bias, bits = (3 * 2.0**22, _I32) if x.dtype == F32 else (3 * 2.0**51, I64)
-    steps = steps + bias
-    return steps.reinterpret(bits).cast(dtype)
+    biased: Expr = steps + bias
+    return biased.reinterpret(bits).cast(dtype)
 
 
 def _conversion_work(

@@ -4,14 +4,9 @@ from __future__ import annotations
 
 import math
 
-import numpy as np
-
 from mlrt.frontends.tflite import integers
 from mlrt.frontends.tflite.registry import Node, Operand, operator, quantized
 from mlrt.ir.graph import Value
-from mlrt_ops import dtypes
-from mlrt_ops.dtypes import I64, Array
-from mlrt_ops.kernels.quantization import multiply_fixed
 from mlrt_ops.types import RuleError
 
 _RELUS = {"RELU": (0, math.inf), "RELU6": (0, 6), "RELU_N1_TO_1": (-1, 1), "RELU_0_TO_1": (0, 1)}
@@ -76,37 +71,6 @@ def gelu(node: Node, x: Value, *, approximate: bool = False) -> Value:
 def hard_swish(node: Node, x: Value) -> Value:
     gate = node.map("np.clip", node.map("np.add", x, 3), 0, 6)
     return node.map("np.divide", node.map("np.multiply", x, gate), 6)
-
-
-def _scaled_short(x: Array, ratio: float) -> tuple[Array, int]:
-    """`x` times the leading 16 bits of `ratio`, and the shift to the right that is still due."""
-    multiplier, shift = integers.fixed_point(ratio)
-    short = np.asarray(min((int(multiplier) + (1 << 15)) >> 16, 0x7FFF))
-    return multiply_fixed(x, short, np.asarray(15), "once").astype(I64), int(shift) - 31
-
-
-def _shifted(x: Array, bits: int) -> Array:
-    return multiply_fixed(x, np.asarray(1 << 31), np.asarray(31 + bits), "twice").astype(I64)  # type: ignore[no-any-return]
-
-
-@quantized("HARD_SWISH")
-def hard_swish_of_integers(node: Node, x: Operand) -> Value | None:
-    """A table of what LiteRT computes in 16 bits, where the gate runs from -1 to 1."""
-    if x.dtype.itemsize > 1:
-        return None
-    low, high = dtypes.limits(x.dtype)
-    fine, step = (np.arange(low, high + 1) - x.scheme.zero_point) << 7, x.scheme.scale / 128
-    line, line_shift = _scaled_short(fine, float(step / node.scheme.scale))
-    if line_shift < 0:
-        return None
-    gate_ratio = float(step / np.float32(3 / 32768))
-    shift = _scaled_short(fine, gate_ratio)[1]
-    # All but one bit of a shift to the left comes first, to keep precision.
-    gate = _scaled_short((fine << max(0, -shift - 1)).clip(-(2**15), 2**15 - 1), gate_ratio)[0]
-    gate = (gate * 2).clip(-(2**15), 2**15 - 1) if shift < 0 else _shifted(gate, shift)
-    product = np.trunc(((gate + 2**15) >> 1) * line / 2**15).astype(I64)
-    table = (_shifted(product, line_shift) + node.scheme.zero_point).clip(low, high)
-    return integers.look_up(node, table.astype(x.dtype), x.value)
 
 
 @operator("SOFTMAX")

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
-
-import numpy as np
 
 from mlrt.frontends.tflite import integers
 from mlrt.frontends.tflite.emitter import I32, Size, dtype, rank
@@ -27,9 +26,10 @@ def slice_(node: Node, x: Value, begin: Value, size: Value) -> Value:
         end = whole if length == -1 else node.compute("np.add", start, length)
         if isinstance(length, Value):
             end = node.compute("np.where", node.emit("np.less", length, 0), whole, end)
-        numbers = [number for number in (0, start, end, whole) if isinstance(number, int)]
-        if numbers != sorted(numbers):
-            raise RuleError(f"a slice from {start} of size {length} leaves axis {axis} of {x.type}")
+        for low, high in itertools.pairwise([0, start, end, whole]):
+            if low != 0 or high is not whole:
+                fits = node.emit("np.less_equal", low, high)
+                x = node.ensure(x, fits, f"the slice does not fit in axis {axis}")
         key.append(slice(start, None if length == -1 else end))
     return node.index(x, key)
 
@@ -69,6 +69,11 @@ def strided_slice(
     return node.index(x, key)
 
 
+def _forwards(node: Node, indices: Value) -> Value:
+    """A negative index is an error, where NumPy would count from the end."""
+    return node.ensure(indices, node.emit("np.greater_equal", indices, 0), "an index is negative")
+
+
 def _positions(node: Node, size: Size, trailing: int) -> Value:
     """0 to `size`, along an axis that has `trailing` more after it."""
     return node.reshape(node.emit("np.arange", 0, size, 1), [size, *[1] * trailing])
@@ -76,6 +81,7 @@ def _positions(node: Node, size: Size, trailing: int) -> Value:
 
 @operator("GATHER", takes="integers")
 def gather(node: Node, x: Value, indices: Value, *, axis: int = 0, batch_dims: int = 0) -> Value:
+    indices = _forwards(node, indices)
     if not batch_dims:
         return node.emit("np.take", x, indices, axis=axis)
     axis = rules.normalize_axis(axis, rank(x))
@@ -92,6 +98,7 @@ def gather(node: Node, x: Value, indices: Value, *, axis: int = 0, batch_dims: i
 def _columns(node: Node, indices: Value) -> list[Value]:
     if not isinstance(count := node.size(indices, -1), int) or count > 32:
         raise RuleError(f"its indices need a last axis of a small fixed size, got {indices.type}")
+    indices = _forwards(node, indices)
     return [node.along(indices, -1, column) for column in range(count)]
 
 
@@ -104,15 +111,22 @@ def gather_nd(node: Node, x: Value, indices: Value) -> Value:
 
 @operator("EMBEDDING_LOOKUP", takes="operands")
 def embedding_lookup(node: Node, ids: Operand, table: Operand) -> Value:
+    """Only the rows that are looked up are dequantized."""
+    places = _forwards(node, ids.value)
     if node.dtype == table.dtype:
-        return node.emit("np.take", table.value, ids.value, axis=0)
+        return node.emit("np.take", table.value, places, axis=0)
     table = integers.signed_weights(node, table)
-    rows, scales = node.emit("np.take", table.value, ids.value, axis=0), table.scheme.scales
-    if scales.size <= 1 or table.scheme.axis:
-        return node.cast(integers.real(node, Operand(rows, table.scheme)), node.dtype)
-    zeros = np.broadcast_to(table.scheme.zero_points, scales.shape).astype(table.dtype)
-    picked = (node.emit("np.take", each, ids.value) for each in (scales, zeros))
-    return node.emit("nn.dequantize", rows, *picked, axis=0)
+    rows, scheme = node.emit("np.take", table.value, places, axis=0), table.scheme
+    if dtypes.is_integer(node.dtype):
+        return node.cast(rows, node.dtype)
+    if scheme.scales.size <= 1 or (scheme.axis and not scheme.block_size):
+        return node.cast(integers.real(node, Operand(rows, scheme)), node.dtype)
+    scales, zeros = (
+        node.emit("np.take", each, places, axis=0) if each.ndim else each
+        for each in (scheme.scales, integers.single(scheme.zero_points).astype(table.dtype))
+    )
+    layout = {"axis": -1, "block_size": scheme.block_size} if scheme.block_size else {"axis": 0}
+    return node.cast(node.emit("nn.dequantize", rows, scales, zeros, **layout), node.dtype)
 
 
 @operator("SCATTER_ND", takes="integers")
@@ -125,7 +139,7 @@ def scatter_nd(node: Node, indices: Value, updates: Value, sizes: Value) -> Valu
 def sparse_to_dense(
     node: Node, indices: Value, sizes: Value, values: Value, default: Value
 ) -> Value:
-    key = _columns(node, indices) if rank(indices) == 2 else [indices]
+    key = _columns(node, indices) if rank(indices) == 2 else [_forwards(node, indices)]
     return node.write(node.emit("np.full", node.reshape(default, []), sizes), key, values)
 
 
@@ -186,12 +200,7 @@ def matrix_set_diag(node: Node, x: Value, diagonal: Value) -> Value:
 
 @operator("TOPK_V2", takes="integers")
 def top_k(node: Node, x: Value, k: Value) -> Sequence[Value]:
-    (count,), size = node.items(k), node.size(x, -1)
-    if isinstance(count, int) and (count < 0 or (isinstance(size, int) and count > size)):
-        raise RuleError(f"cannot take the top {count} of {x.type}")
-    # Negating the lowest integer would overflow.
-    opposite = node.emit("np.invert" if dtypes.is_integer(dtype(x)) else "np.negative", x)
-    order = node.along(node.emit("np.argsort", opposite), -1, slice(count))
+    order = node.emit("nn.top_k", x, node.vector(node.items(k)))
     return [
         node.emit("np.take_along_axis", x, order),
         node.cast(order, node.outputs[1].dtype or I32),

@@ -106,9 +106,16 @@ def _convolve(
     return _result(node, Product(multiply, order[0], [1, 2, 3], asymmetric), x, w, bias)
 
 
+def _channels(node: Node, x: Operand) -> int | None:
+    """As inferred, or else as declared. The kernel fails if that is wrong."""
+    declared = node.frame.subgraph.tensors[node.operator.inputs[0]].shape_signature
+    sizes = (*shape(x.value)[-1:], *declared[-1:])
+    return next((size for size in sizes if isinstance(size, int) and size >= 0), None)
+
+
 @operator("CONV_2D", takes="operands")
 def conv_2d(node: Node, x: Operand, w: Operand, bias: Operand | None = None) -> Value:
-    have, each = shape(x.value)[-1], shape(w.value)[-1]
+    have, each = _channels(node, x), shape(w.value)[-1]
     groups = have // each if isinstance(have, int) and isinstance(each, int) and each else 1
     return _convolve(node, x, w, bias, [0, 3, 1, 2], groups or 1)
 
@@ -117,7 +124,7 @@ def conv_2d(node: Node, x: Operand, w: Operand, bias: Operand | None = None) -> 
 def depthwise_conv_2d(
     node: Node, x: Operand, w: Operand, bias: Operand | None = None, *, depth_multiplier: int = 1
 ) -> Value:
-    groups, filters = shape(x.value)[-1], shape(w.value)[-1]
+    groups, filters = _channels(node, x), shape(w.value)[-1]
     if not isinstance(groups, int):  # The option is often left out, so it is the last resort.
         groups = filters // max(1, depth_multiplier) if isinstance(filters, int) else 0
     return _convolve(node, x, w, bias, [3, 0, 1, 2], groups)

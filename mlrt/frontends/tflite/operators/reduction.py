@@ -4,22 +4,18 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
-
 from mlrt.frontends.tflite import integers
 from mlrt.frontends.tflite.emitter import (
-    I32,
     Size,
     axis_of,
     dtype,
     known,
     pending_order,
     rank,
-    shape,
 )
 from mlrt.frontends.tflite.registry import Node, Operand, operator, quantized
 from mlrt.ir.graph import Value
-from mlrt_ops import dims, dtypes, rules
+from mlrt_ops import dtypes, rules
 from mlrt_ops.dtypes import DType
 
 _KERNELS = {
@@ -27,8 +23,8 @@ _KERNELS = {
     "REDUCE_PROD": "np.prod",
     "REDUCE_ANY": "np.any",
     "REDUCE_ALL": "np.all",
-    "REDUCE_MAX": "np.max",
-    "REDUCE_MIN": "np.min",
+    "REDUCE_MAX": "nn.reduce_max",
+    "REDUCE_MIN": "nn.reduce_min",
 }
 _COMBINE = {"SUM": "add", "PROD": "multiply", "MAX": "max", "MIN": "min"}
 
@@ -64,13 +60,12 @@ def reduce(node: Node, x: Value, axes: Value, *, keep_dims: bool = False) -> Val
 
 @operator("REDUCE_MAX", "REDUCE_MIN", takes="integers")
 def extreme(node: Node, x: Value, axes: Value, *, keep_dims: bool = False) -> Value:
-    chosen = _axes(x, axes) if rank(x) else []
-    if empty := [i for i in chosen or () if shape(x)[i] == 0 or not isinstance(shape(x)[i], int)]:
-        # NumPy's extremes have no value for nothing, so an axis that may be empty gets one more.
-        fill = node.constant(_neutral(node.name[-3:], dtype(x)), dtype(x))
-        after = [int(axis in empty) for axis in range(rank(x))]
-        x = node.emit("np.pad", x, fill, before=[0] * rank(x), after=after)
-    return _reduce(node, _KERNELS[node.name], x, axes, keep_dims)
+    found = _reduce(node, _KERNELS[node.name], x, axes, keep_dims)
+    if not dtypes.is_float(dtype(x)):
+        return found
+    # LiteRT starts from the far end of the finite numbers, not from an infinity.
+    kind = node.name[-3:]
+    return node.map(f"np.{kind.lower()}imum", found, _neutral(kind, dtype(x)))
 
 
 @operator("MEAN")
@@ -79,23 +74,18 @@ def mean(node: Node, x: Value, axes: Value, *, keep_dims: bool = False) -> Value
 
 
 @quantized("MEAN", "SUM")
-def mean_of_integers(
-    node: Node, x: Operand, axes: Operand, *, keep_dims: bool = False
-) -> Value | None:
-    count: int | None = 1
-    if node.name == "MEAN":
-        chosen = _axes(x.value, axes.value)
-        count = (
-            None if chosen is None else dims.static_size(tuple(shape(x.value)[i] for i in chosen))
-        )
-    if not count:
-        return None
-    total = node.cast(
-        _reduce(node, "np.sum", integers.centred(node, x), axes.value, keep_dims), I32
-    )
+def mean_of_integers(node: Node, x: Operand, axes: Operand, *, keep_dims: bool = False) -> Value:
+    total = _reduce(node, "np.sum", integers.centred(node, x), axes.value, keep_dims)
     multiplier, shift = map(int, integers.fixed_point(x.scale / node.scale))
-    more = min(count.bit_length() - 1, 32, 62 - shift)
-    factors = map(np.int32, ((multiplier << more) // count, shift + more))
+    count: Size = 1
+    if node.name == "MEAN":
+        counts = (node.emit("np.prod", node.emit("np.shape", each)) for each in (x.value, total))
+        count = node.compute("np.floor_divide", *(node.compute("np.maximum", n, 1) for n in counts))
+    # The division is folded into the multiplier, which is first widened by as many bits.
+    length = integers.bit_length(node, node.emit("np.maximum", count, 1))
+    more = node.compute("np.minimum", node.compute("np.subtract", length, 1), min(32, 62 - shift))
+    wider = node.compute("np.left_shift", multiplier, more)
+    factors = node.compute("np.floor_divide", wider, count), node.compute("np.add", shift, more)
     return integers.stored(node, node.map("nn.multiply_fixed", total, *factors, rounding="twice"))
 
 

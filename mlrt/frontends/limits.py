@@ -1,0 +1,15 @@
+"""What no importer accepts."""
+
+from __future__ import annotations
+
+from mlrt_ops import dims
+from mlrt_ops.types import RuleError, TensorType, Type
+
+MAX_BYTES = 1 << 36
+
+
+def refuse_enormous(type: Type) -> None:
+    if isinstance(type, TensorType):
+        size = dims.static_size(type.shape) or 0
+        if size * type.dtype.itemsize > MAX_BYTES:
+            raise RuleError(f"a {type} is too large: the limit is {MAX_BYTES >> 30} GiB")
