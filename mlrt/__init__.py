@@ -34,6 +34,7 @@ from mlrt.tracing.function import Function, export, function, trace
 from mlrt.tracing.streams import promise, spawn
 
 if typing.TYPE_CHECKING:
+    from mlrt import nn
     from mlrt.profiling import Estimate, Profile, cost, profile
 
 __all__ = [
@@ -68,6 +69,7 @@ __all__ = [
     "load",
     "load_checkpoint",
     "map",
+    "nn",
     "open_runtime",
     "parse",
     "profile",
@@ -83,7 +85,9 @@ __all__ = [
 if not typing.TYPE_CHECKING:  # A type checker would otherwise accept any name.
 
     def __getattr__(name: str) -> object:
-        """The profiler loads on first use, so that programs which only run start sooner."""
+        """These load on first use, so that programs which only run start sooner."""
         if name not in __all__:
             raise AttributeError(f"module 'mlrt' has no attribute {name!r}")
+        if name == "nn":
+            return importlib.import_module("mlrt.nn")
         return getattr(importlib.import_module("mlrt.profiling"), name)

@@ -273,12 +273,13 @@ def one_hot(ids: Any, classes: int, dtype: Any = np.float32) -> Any:
 
 @_public
 def top_k(x: Any, k: int, axis: int = -1) -> tuple[Any, Any]:
-    """The `k` largest elements in descending order, and their indices. Ties go to the first."""
-    x = np.moveaxis(_array(x), axis, -1)
-    if isinstance(k, int) and k < 0:
-        raise ValueError(f"k cannot be negative, got {k}")
-    indices = x.shape[-1] - 1 - np.argsort(x[..., ::-1], stable=True)[..., ::-1][..., :k]
-    return np.moveaxis(np.take_along_axis(x, indices, -1), -1, axis), np.moveaxis(indices, -1, axis)
+    """The `k` largest elements in descending order, and their indices.
+
+    Of equal elements the earlier wins, and NaN comes last.
+    """
+    x, axis = _array(x), operator.index(axis)
+    indices = _kernel("nn.top_k", x, k=[k if _is_traced(k) else operator.index(k)], axis=axis)
+    return np.take_along_axis(x, indices, axis), indices
 
 
 @_on_floats
@@ -297,7 +298,9 @@ def attention(
     elif mask is not None:
         scores = scores + _cast(mask, scores.dtype)
     if causal:
-        scores = np.where(np.tri(*scores.shape[-2:], dtype=dtypes.BOOL, like=scores), scores, -math.inf)
+        scores = np.where(
+            np.tri(*scores.shape[-2:], dtype=dtypes.BOOL, like=scores), scores, -math.inf
+        )
     return softmax(scores) @ _cast(value, query.dtype)
 
 

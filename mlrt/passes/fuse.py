@@ -31,6 +31,7 @@ class _Group:
     members: list[Op]  # Last first.
     inputs: set[Value]
     space: Type  # What its loop goes over.
+    widths: set[int] = attrs.Factory(set)  # Of its rows. One loop can serve only one.
 
 
 def fuse(module: Module) -> None:
@@ -51,6 +52,7 @@ def _fuse(function: Function) -> None:
                 group = _Group([], set(), (op.operands if role == "last" else op.results)[0].type)
             group.members.append(op)
             group.inputs = _inputs(op, group)
+            group.widths |= _widths(op)
             group_of[op] = group
         for value in op.operands:
             user[value] = group if user.get(value, group) is group else None
@@ -71,8 +73,15 @@ def _inputs(op: Op, group: _Group) -> set[Value]:
     return (group.inputs - {op.results[0]}) | arrays
 
 
+def _widths(op: Op) -> set[int]:
+    ends = [getattr(value.type, "shape", ())[-1:] for value in op.operands]
+    return {size for end in ends for size in end if isinstance(size, int) and size != 1}
+
+
 def _fits(op: Op, group: _Group) -> bool:
     if len(group.members) >= MAX_MEMBERS or len(_inputs(op, group)) > MAX_INPUTS:
+        return False
+    if len(group.widths | _widths(op)) > 1:
         return False
     own, whole = op.results[0].type, group.space
     if not (isinstance(own, TensorType) and isinstance(whole, TensorType)):

@@ -105,7 +105,9 @@ def test_every_16_bit_float_is_read_rounded_and_written_exactly(team, dtype):
             numbers = want == want
             assert got.dtype == want.dtype and np.array_equal(got == got, numbers)
             assert got[numbers].tobytes() == want[numbers].tobytes()
-    assert native(team, "np.astype", np.ones(20), dtype=every.dtype) is None  # It would round twice.
+    assert (
+        native(team, "np.astype", np.ones(20), dtype=every.dtype) is None
+    )  # It would round twice.
 
 
 @pytest.mark.parametrize("target", DTYPES)
@@ -146,7 +148,9 @@ def test_values_that_people_count_on_are_exact(team, dtype):
         assert native(team, f"np.{name}", zeros).tobytes() == getattr(np, name)(zeros).tobytes()
     whole = np.arange(-120, 120).astype(dtype)
     assert np.array_equal(native(team, "np.log2", 2**whole), whole)
-    assert native(team, "np.log10", np.float32(10) ** np.float32(range(11))).tolist() == [*range(11)]
+    assert native(team, "np.log10", np.float32(10) ** np.float32(range(11))).tolist() == [
+        *range(11)
+    ]
 
 
 def test_a_long_sum_is_as_accurate_as_numpys(team):
@@ -240,7 +244,12 @@ def test_matrix_products(team, left, right):
 
 @pytest.mark.parametrize(
     ("left", "right"),
-    [((1030, 40), (40, 530)), ((5, 90, 200), (200, 99)), ((3, 9000), (9000, 350)), ((1100, 999), (999,))],
+    [
+        ((1030, 40), (40, 530)),
+        ((5, 90, 200), (200, 99)),
+        ((3, 9000), (9000, 350)),
+        ((1100, 999), (999,)),
+    ],
 )
 def test_blas_products_in_tiles(team, left, right):
     a, b = floats(*left, dtype="f8"), floats(*right, seed=1, dtype="f8")

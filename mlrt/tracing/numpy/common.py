@@ -47,7 +47,8 @@ def implements(
 def _apart(result: Any) -> Any:
     if isinstance(result, tuple | list):
         return getattr(result, "_make", type(result))(map(_apart, result))
-    return tracer.copy(result) if type(result) is Tracer else result
+    is_array = isinstance(result, Tracer) and not isinstance(result, Weak)
+    return tracer.copy(result) if is_array else result
 
 
 def dtype_of(dtype: Any) -> DType:

@@ -74,9 +74,38 @@ class _Key:
     def read(self, x: Tracer) -> Any:
         return emit("np.getitem", x, *self.operands, key=keys.spell(self.parts))
 
+    def has_read(self, x: Tracer, values: Tracer) -> bool:
+        """Whether `values` are what this key selects from `x` now."""
+        op = values.value.op
+        return (
+            op is not None
+            and (op.name, op.attributes) == ("np.getitem", {"key": keys.spell(self.parts)})
+            and op.operands == tuple(each.value for each in (x, *self.operands))
+        )
+
     def written(self, x: Tracer, values: Any, combine: str | None = None) -> Any:
         key = keys.spell(self.parts)
         return emit("np.setitem", x, values, *self.operands, key=key, combine=combine)
+
+
+class _Picked(Tracer):
+    """`x[i]` for a traced integer, which NumPy may or may not make a view."""
+
+    __slots__ = ("_base", "_key", "_start")
+
+    def __init__(self, result: Tracer, base: Tracer, key: _Key) -> None:
+        super().__init__(result.value, base._memory)
+        self._base, self._key, self._start = base, key, self._seen
+
+    def rejoin(self, x: Tracer, key: _Key) -> None:
+        """In the last step of `x[i] += y`, it no longer matters whether `x` saw the write."""
+        same_operands = [i.value for i in key.operands] == [i.value for i in self._key.operands]
+        if x is not self._base or key.parts != self._key.parts or not same_operands:
+            return
+        while x._view is not None:
+            x = x._view.base
+        if x._seen == self._start and self._seen == self._memory.writes:
+            x._seen = self._seen
 
 
 def _key(given: Any) -> _Key:
@@ -101,17 +130,28 @@ def getitem(x: Any, given: Any) -> Any:
         result = _key(sum(spread, ())).read(x)
     if key.copies or not (result.ndim or ... in key.parts):
         return tracer.copy(result)
-    return result if key.ambiguous else tracer.view(x, key.read, key.written)
+    return _Picked(result, x, key) if key.ambiguous else tracer.view(x, key.read, key.written)
 
 
 @table.method("__setitem__")
 def setitem(x: Any, given: Any, values: Any) -> None:
-    key, values = _key(given), cast(values, x.dtype)
+    key = _key(given)
+    if isinstance(values, _Picked):
+        values.rejoin(x, key)
+    values = cast(values, x.dtype)
     masks = key.parts == [keys.HOLE] and key.operands[0].dtype == dtypes.BOOL
-    if masks and key.operands[0].dims == x.dims and not values.ndim:
+    if key.has_read(x, values):
+        x.write(tracer.copy(x))  # The last step of `x[key] += y`, whose view has done the work.
+    elif masks and key.operands[0].dims == x.dims and not values.ndim:
         x.write(np.where(key.operands[0], values, x))  # Which fuses.
     else:
         x.write(key.written(x, values))
+
+
+@table.attribute("flat")
+def _flat(x: Any) -> Any:
+    """Stands for NumPy's iterator, as far as reading goes."""
+    return tracer.view(x, flat)
 
 
 def _at(combine: str, a: Any, indices: Any, b: Any) -> None:

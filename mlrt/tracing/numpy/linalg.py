@@ -108,10 +108,6 @@ def _rounding(a: Any, s: Any) -> Any:
     return larger(*a.shape[-2:]) * float(np.finfo(widened(s).dtype).eps)
 
 
-def _inverse(u: Any, s: Any, vh: Any, kept: Any) -> tuple[Any, Any]:
-    return vh.mT.conj(), np.where(kept, 1 / s, 0)[..., None] * u.mT.conj()
-
-
 @implements(np.linalg.pinv)
 def pinv(a: Any, rcond: Any = None, hermitian: bool = False, *, rtol: Any = MISSING) -> Any:
     if rcond is not None and rtol is not MISSING:
@@ -119,7 +115,7 @@ def pinv(a: Any, rcond: Any = None, hermitian: bool = False, *, rtol: Any = MISS
     u, s, vh = svd(a, False, hermitian=hermitian)
     if rcond is None:
         rcond = 1e-15 if rtol is MISSING else _rounding(a, s) if rtol is None else rtol
-    return operator.matmul(*_inverse(u, s, vh, _above(s, rcond)))
+    return vh.mT.conj() @ (np.where(_above(s, rcond), 1 / s, 0)[..., None] * u.mT.conj())
 
 
 @implements(np.linalg.lstsq)
@@ -127,18 +123,14 @@ def lstsq(a: Any, b: Any, rcond: Any = None) -> tuple[Any, ...]:
     a, b = inexact(a), inexact(b)
     if a.ndim != 2 or b.ndim not in (1, 2):
         raise ValueError("needs a matrix, and a vector or a matrix")
-    dtype = tracer.result_type(a, b)
-    a, b = (cast(x, np.result_type(dtype, dtypes.F64)) for x in (a, b))  # As NumPy does.
-    u, s, vh = svd(a, False)
-    rcond = _rounding(a, s) if rcond is None else rcond
-    kept = _above(s, np.where(rcond < 0, np.finfo(s.dtype).eps / 2, rcond))
-    left, right = _inverse(u, s, vh, kept)
-    x, rank = left @ (right @ b), np.sum(kept, dtype=np.int32)
-    residuals = flat(np.sum(squared(b - a @ x), 0))
-    determined = (rank == a.shape[1]) & (a.shape[0] > a.shape[1])
-    residuals = residuals[: determined * cast(residuals.size, None)]
-    real = dtypes.real_part(dtype)
-    return cast(x, dtype), cast(residuals, real), rank, cast(s, real)
+    tolerance = larger(*a.shape) * np.finfo(float).eps if rcond is None else rcond
+    joined = emit("np.linalg.lstsq", a, b if b.ndim == 2 else b[:, None], cast(tolerance, float))
+    (rows, columns), count = a.shape, product(b.shape[1:])
+    rest = joined[columns * count :].real
+    rank = cast(rest[count], np.int32)
+    residuals = rest[: ((rank == columns) & (rows > columns)) * cast(count, None)]
+    singular = reshaped(rest[count + 1 :], [smaller(rows, columns)])
+    return reshaped(joined[: columns * count], [columns, *b.shape[1:]]), residuals, rank, singular
 
 
 @implements(np.linalg.matrix_rank)
@@ -242,14 +234,3 @@ def tensorsolve(a: Any, b: Any, axes: Any = None) -> Any:
         a = np.moveaxis(a, axes, range(-len(axes), 0))
     shape = a.shape[b.ndim :]
     return reshaped(np.linalg.solve(reshaped(a, [product(shape)] * 2), flat(b)), shape)
-
-
-@implements(np.polyfit)
-def polyfit(x: Any, y: Any, deg: int, rcond: Any = None, *, w: Any = None) -> Any:
-    x, y = array(x) + 0.0, array(y) + 0.0
-    powers: Any = np.vander(x, operator.index(deg) + 1)
-    if w is not None:
-        powers, y = powers * array(w)[:, None], (y.T * w).T
-    scale = np.sqrt(np.sum(powers * powers, 0))
-    rcond = x.size * float(np.finfo(x.dtype).eps) if rcond is None else rcond
-    return (lstsq(powers / scale, y, rcond)[0].T / scale).T

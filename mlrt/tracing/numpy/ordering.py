@@ -10,7 +10,9 @@ import numpy as np
 from mlrt.tracing.numpy.common import (
     array,
     axis_of,
+    cast,
     count_up,
+    dtype_from,
     emit,
     flat,
     flat_or_along,
@@ -84,6 +86,9 @@ _in_place(np.sort)
 _in_place(np.partition)
 
 
+implements(np.sort_complex)(lambda a: cast(sort(a), dtype_from(np.sort_complex, a)))
+
+
 @implements(np.lexsort)
 def lexsort(keys: Any, axis: int = -1) -> Any:
     first, *others = map(array, keys)
@@ -106,12 +111,13 @@ def _unique_parts(x: Any, wanted: list[str], equal_nan: bool) -> dict[str, Any]:
     differs = ranked[1:] != ranked[:-1]
     if equal_nan and is_inexact(x):
         differs &= ~np.isnan(ranked[:-1])
-    is_first = np.ones_like(x, bool)
-    is_first[1:] = differs
-    starts = np.flatnonzero(is_first)
+    is_edge = np.ones(x.size + 1, bool, like=x)  # Of a run of equal elements.
+    is_edge[1:-1] = differs
+    edges = np.flatnonzero(is_edge)
+    starts = edges[:-1]
     inverse = np.empty_like(order)
-    inverse[order] = np.cumsum(is_first) - 1
-    counts = reshaped(np.diff(starts, append=x.size), starts.shape)
+    inverse[order] = np.cumsum(is_edge[:-1]) - 1
+    counts = reshaped(edges[1:] - starts, starts.shape)
     return {"values": ranked[starts], "index": order[starts], "inverse": inverse, "counts": counts}
 
 

@@ -97,7 +97,8 @@ def inner(a: Any, b: Any, /) -> Any:
 
 
 implements(np.vdot)(lambda a, b, /: dot(flat(a).conj(), flat(b)))
-implements(np.outer)(lambda a, b: flat(a)[:, None] * flat(b))
+# The row is read once for each of the others, so it pays to copy it if it has gaps.
+implements(np.outer)(lambda a, b: flat(a)[:, None] * np.concatenate([flat(b)]))
 
 
 @implements(np.linalg.outer)

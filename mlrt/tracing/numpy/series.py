@@ -59,20 +59,28 @@ def ediff1d(ary: Any, to_end: Any = None, to_begin: Any = None) -> Any:
     return np.concatenate(parts, dtype=x.dtype) if len(parts) > 1 else parts[0]
 
 
-def _slope(f: Any, spacing: Any, edge_order: int) -> Any:
-    """Along the last axis: the slopes of the parabolas through each three neighbours."""
-    f = ensure(f, f.shape[-1] > edge_order, f"an axis needs {edge_order + 1} elements or more")
+def _slope(f: Any, axis: int, spacing: Any, edge_order: int) -> Any:
+    """The slopes of the parabolas through each three neighbours."""
+
+    def cut(x: Any, start: int | None, stop: int | None) -> Any:
+        return along(x, axis, slice(start, stop))
+
+    f = ensure(f, f.shape[axis] > edge_order, f"an axis needs {edge_order + 1} elements or more")
     if not np.ndim(spacing):
-        inner = (f[..., 2:] - f[..., :-2]) / (2.0 * spacing)
-        ends = [(f[..., 1:2] - f[..., :1]) / spacing, (f[..., -1:] - f[..., -2:-1]) / spacing]
+        inner = (cut(f, 2, None) - cut(f, 0, -2)) / (2.0 * spacing)
+        ends = [
+            diff(cut(f, 0, 2), axis=axis) / spacing,
+            diff(cut(f, -2, None), axis=axis) / spacing,
+        ]
     else:
-        gaps = diff(inexact(reshaped(array(spacing), f.shape[-1:])))
-        slopes, spans = diff(f) / gaps, gaps[1:] + gaps[:-1]
-        inner = (slopes[..., :-1] * gaps[1:] + slopes[..., 1:] * gaps[:-1]) / spans
-        ends = [slopes[..., :1], slopes[..., -1:]]
+        shape = [size if each == axis else 1 for each, size in enumerate(f.shape)]
+        gaps = diff(inexact(reshaped(array(spacing), shape)), axis=axis)
+        slopes, before, after = diff(f, axis=axis) / gaps, cut(gaps, 0, -1), cut(gaps, 1, None)
+        inner = (cut(slopes, 0, -1) * after + cut(slopes, 1, None) * before) / (before + after)
+        ends = [cut(slopes, 0, 1), cut(slopes, -1, None)]
     if edge_order == 2:
-        ends = [2 * ends[0] - inner[..., :1], 2 * ends[1] - inner[..., -1:]]
-    return cast(reshaped(np.concatenate([ends[0], inner, ends[1]], -1), f.shape), f.dtype)
+        ends = [2 * ends[0] - cut(inner, 0, 1), 2 * ends[1] - cut(inner, -1, None)]
+    return cast(reshaped(np.concatenate([ends[0], inner, ends[1]], axis), f.shape), f.dtype)
 
 
 @implements(np.gradient)
@@ -84,8 +92,7 @@ def gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: int = 1) -> An
     if len(spacings) == 1 and not np.ndim(spacings[0]):
         spacings *= len(axes)
     slopes = tuple(
-        np.moveaxis(_slope(np.moveaxis(f, each, -1), spacing, edge_order), -1, each)
-        for each, spacing in zip(axes, spacings, strict=True)
+        _slope(f, each, spacing, edge_order) for each, spacing in zip(axes, spacings, strict=True)
     )
     return slopes[0] if len(slopes) == 1 else slopes
 
@@ -140,15 +147,6 @@ def convolve(a: Any, v: Any, mode: str = "full") -> Any:
 
 
 implements(np.correlate)(lambda a, v, mode="valid": emit("np.correlate", a, v, mode=mode))
-
-
-@implements(np.polyval)
-def polyval(p: Any, x: Any) -> Any:
-    x = array(x)
-    result = np.zeros_like(x)
-    for number, coefficient in enumerate(array(p)):
-        result = (result if number else result.dtype.type(0)) * x + coefficient
-    return result
 
 
 @implements(np.packbits)

@@ -31,7 +31,7 @@ from mlrt.tracing.numpy.common import (
     stretched,
     widened,
 )
-from mlrt_ops import dtypes
+from mlrt_ops import dims, dtypes
 
 # Hyndman and Fan's continuous estimates, by their alpha and beta.
 _PLOTTING = {
@@ -68,8 +68,14 @@ class _Ranked:
         elif is_inexact(a):
             self._defined = self._defined & ~np.isnan(self.at(size - 1))
 
+    def _within(self, places: Any) -> Any:
+        return cast(np.maximum(np.minimum(places, self.count - 1), 0), dtypes.I64)
+
+    def neighbours(self, places: Any) -> list[Any]:
+        return [self.at(places), self.at(places + 1)]
+
     def at(self, places: Any) -> Any:
-        places = cast(np.maximum(np.minimum(places, self.count - 1), 0), dtypes.I64)
+        places = self._within(places)
         if places.ndim < 2:
             return np.take(self._rows, flat(places), -1)
         return np.take_along_axis(self._rows, places, -1)
@@ -80,6 +86,22 @@ class _Ranked:
         if is_inexact(result):
             return np.where(self._defined, result, cast(math.nan, result.dtype))
         return ensure(result, self._defined, "there are no elements to pick from")
+
+
+class _Selected(_Ranked):
+    """Where one place and the next are all that is wanted, selection beats a sort."""
+
+    def __init__(self, a: Any, axis: Any) -> None:
+        self.axes = axes_of(axis, a.ndim)
+        self._rows = last(a, self.axes)
+        self.count = self._rows.shape[-1]
+        self._defined = ~np.isnan(np.max(self._rows, -1, keepdims=True)) if is_inexact(a) else True
+
+    def neighbours(self, places: Any) -> list[Any]:
+        low, high = (self._within(places + step) for step in (0, 1))
+        parted = np.partition(self._rows, integer(low[0]))
+        rest = parted[..., integer(high[0]) :]
+        return [np.take(parted, low, -1), np.min(rest, -1, keepdims=True)]
 
 
 def _median(
@@ -116,7 +138,7 @@ def _interpolated(ranked: _Ranked, q: Any, method: str, dtype: Any) -> Any:
         below = np.floor((below + np.ceil(place)) / 2)
     elif method == "averaged_inverted_cdf":
         weight = np.where(weight == 0, 0.5, 1.0)
-    low, high = (widened(cast(ranked.at(below + i), dtype)) for i in (0, 1))
+    low, high = (widened(cast(x, dtype)) for x in ranked.neighbours(below))
     gap, weight = high - low, cast(weight, low.dtype)
     return np.where(weight < 0.5, low + gap * weight, high - gap * (1 - weight))
 
@@ -142,7 +164,8 @@ def _quantiles(function: Any, whole: int, skips_nan: bool) -> None:
         fractions = given.reshape(-1).astype(dtypes.F64) / whole
         inside = (fractions >= 0) & (fractions <= 1)
         fractions = ensure(array(fractions), inside, f"q must be between 0 and {whole}")
-        ranked = _Ranked(a, axis, skips_nan)
+        lone = fractions.dims == (1,) and dims.static_size(a.dims) and method not in _PICKS
+        ranked = _Selected(a, axis) if lone and not skips_nan else _Ranked(a, axis, skips_nan)
         if method in _PICKS:
             found = ranked.at(_PICKS[method](ranked.count, fractions))
         else:
@@ -270,6 +293,28 @@ def histogram(
     edges = histogram_bin_edges(a, bins, range)
     counts = emit("np.histogram", flat(a), edges, *([] if weights is None else [flat(weights)]))
     return counts / cast(np.diff(edges), dtypes.F64) / counts.sum() if density else counts, edges
+
+
+@implements(np.histogram2d)
+def histogram2d(
+    x: Any, y: Any, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None
+) -> tuple[Any, ...]:
+    pair = isinstance(bins, list | tuple) or bool(np.ndim(bins))
+    bins = bins if pair and len(bins) == 2 else (bins, bins)
+    samples = np.stack([flat(x), flat(y)])
+    samples = samples if range is None else cast(samples, dtypes.F64)
+    edges = list(map(histogram_bin_edges, samples, bins, (None, None) if range is None else range))
+    # Places 0 and the last are for what falls outside. The last bin includes its upper edge.
+    row, column = (
+        np.searchsorted(own, sample, "right") - (sample == own[-1])
+        for own, sample in zip(edges, samples, strict=True)
+    )
+    shape = [own.size + 1 for own in edges]
+    counts = bincount(row * shape[1] + column, weights, shape[0] * shape[1])
+    counts = cast(reshaped(counts, shape)[1:-1, 1:-1], dtypes.F64)
+    if density:
+        counts = counts / np.diff(edges[0])[:, None] / np.diff(edges[1]) / counts.sum()
+    return counts, *edges
 
 
 @implements(np.digitize)

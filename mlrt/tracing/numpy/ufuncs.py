@@ -33,6 +33,7 @@ _KERNEL_OF: dict[np.ufunc, str] = {
     np.radians: "np.deg2rad",
     np.degrees: "np.rad2deg",
 }
+_BORROWERS = (np.radians, np.degrees, np.divmod)  # Their kernels have loops for other dtypes.
 ELEMENTWISE = (*_KERNEL_OF, np.divmod)
 
 
@@ -76,7 +77,7 @@ def resolved(
     logical = ufunc.__name__.startswith("logical")
     if logical:
         own = [tracer.result_type(x) for x in inputs]
-    elif len(options) > 1 or ufunc.resolve_dtypes((*own, *outputs)) != loop:
+    elif len(options) > 1 or ufunc in _BORROWERS or ufunc.resolve_dtypes((*own, *outputs)) != loop:
         own = list(loop)
     return list(map(cast, inputs, own))
 

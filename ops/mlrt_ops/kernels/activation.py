@@ -68,6 +68,11 @@ def _softmax_formula(x: Expr, axis: int) -> Expr:
     return powers * (x.like(1) / powers.apply("row_sum"))
 
 
+def _softmax_work(operands: Sequence[TensorType], result: TensorType, given: Attributes) -> Work:
+    native = given["axis"] in (-1, result.rank - 1)
+    return per_result(12 if native else 5 * result.dtype.itemsize)(operands, result, given)
+
+
 def _softmax_shape(x: Shape, axis: int) -> Shape:
     rules.normalize_axis(axis, len(x))
     return x
@@ -117,6 +122,7 @@ _activation(
     _softmax,
     12,
     _softmax_shape,
+    work=_softmax_work,
     attributes={"axis": INT(-1)},
     formula=_softmax_formula,
     examples=[example((2, 3)), example((2, 3, 4), axis=1), example((2, 0))],

@@ -6,6 +6,7 @@ axis, in NumPy's order and in one dtype. `FACTORS` has their shapes.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -41,6 +42,8 @@ FACTORS: dict[str, Callable[..., Sequence[tuple[Any, ...]]]] = {
 
 def _inexact(*operands: DType, **attributes: Any) -> DType:
     """Unlike NumPy, which refuses narrow floats, we work in float32 and round back."""
+    if len(set(operands)) == 1 and operands[0].char in "fdFD":
+        return operands[0]
     whole = [x.kind != "c" and not dtypes.is_float(x) for x in rules.numeric(*operands)]
     return rules.promoted(*(dtypes.F64 if w else x for w, x in zip(whole, operands, strict=True)))
 
@@ -87,6 +90,17 @@ def _lapack(
         flat = [x.reshape(*stack, math.prod(x.shape[len(stack) :])) for x in factors]
         return np.concatenate(flat, -1).astype(wanted, copy=False)
 
+    def prepare(*operands: TensorType, **attributes: Any) -> Any:
+        sizes = dims.static_size((dims.total(x.size for x in operands),))
+        plain = (
+            name not in FACTORS
+            and dtype is not _complex
+            and all(x.dtype.char in "fdFD" for x in operands)
+        )
+        if not plain or sizes is None or sizes >= _THREADLESS_ELEMENTS:
+            return None
+        return functools.partial(function, **attributes)
+
     def shaped(x: Shape, *others: Shape, **attributes: Any) -> Shape:
         sizes = _matrices(x, square)
         if shape is not None:
@@ -98,7 +112,8 @@ def _lapack(
         return Work(each * flops + operands[0].size * 300 * flops, traffic(*operands), "matrix")
 
     facts.setdefault("examples", [example(_POSITIVE)] + [example((2, 4, 3))] * (not square))
-    define(f"np.linalg.{name}", run=run, rule=tensor_rule(shaped, dtype), work=work, **facts)
+    rule = tensor_rule(shaped, dtype)
+    define(f"np.linalg.{name}", run=run, rule=rule, prepare=prepare, work=work, **facts)
 
 
 def _solved(a: Shape, b: Shape) -> Shape:
@@ -107,6 +122,37 @@ def _solved(a: Shape, b: Shape) -> Shape:
         raise RuleError(f"cannot solve matrices of shape {list(a)} for shape {list(b)}")
     return a[:-1] if len(b) == 1 else (*rules.broadcast(a[:-2], b[:-2]), *b[-2:])
 
+
+def _least_squares(a: Array, b: Array, rcond: Array) -> Array:
+    """The solution, a residual for each column (0 if NumPy gives none), the rank, and `a`'s
+    singular values."""
+    wanted = _inexact(a.dtype, b.dtype)
+    wide = [dtypes.widened(x.astype(wanted)) if wanted.itemsize < 4 else x for x in (a, b)]
+    with blas.one_thread:
+        x, residuals, rank, singular = np.linalg.lstsq(*wide, float(rcond))  # type: ignore[call-overload]
+    parts = x.ravel(), residuals if residuals.size else np.zeros(b.shape[1]), [rank], singular
+    return np.concatenate(parts).astype(wanted)
+
+
+def _fitted(a: Shape, b: Shape, rcond: Shape) -> Shape:
+    if (len(a), len(b), rcond) != (2, 2, ()) or dims.differ(a[0], b[0]):
+        raise RuleError(f"needs two matrices of one height, got shapes {list(a)} and {list(b)}")
+    return ((a[1] + 1) * b[1] + 1 + dims.least(*a),)
+
+
+def _fitting_work(operands: Sequence[TensorType], result: TensorType, given: Attributes) -> Work:
+    a, b, _ = operands
+    return Work((a.size + b.size) * (a.shape[1] * 25 + 500), traffic(a, b), "matrix")
+
+
+define(
+    "np.linalg.lstsq",
+    run=_least_squares,
+    rule=tensor_rule(_fitted, lambda a, b, rcond: _inexact(a, b)),
+    arity=(3, 3),
+    work=_fitting_work,
+    examples=[example((5, 3), (5, 2), np.float64(1e-6)), example((2, 3), (2, 1), np.float64(-1))],
+)
 
 _TRIANGLE = {"UPLO": one_of("L", "U")}
 _lapack("det", 3, lambda x: x[:-2])

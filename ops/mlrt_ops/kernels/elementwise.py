@@ -4,23 +4,42 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from mlrt_ops import dtypes, rules, transcendental
-from mlrt_ops.attributes import DTYPE, one_of
+from mlrt_ops.attributes import DTYPE, Attributes, one_of
 from mlrt_ops.dtypes import BOOL, STRING, Array, DType
 from mlrt_ops.formula import Expr, Unsupported
 from mlrt_ops.halves import HALVES
 from mlrt_ops.kernel import define, example, tensor_rule
 from mlrt_ops.types import RuleError, TensorType
-from mlrt_ops.work import free, per_result
+from mlrt_ops.work import Work, WorkRule, free, per_result, traffic
 
 Formula = Callable[..., Expr]
 _WORTH_REUSING = 4096  # NumPy makes an array of fewer elements sooner than it checks for overlap.
 _INTEGERS = (np.array([[7, -7, 0], [3, 1, -128]], np.int8), np.array([2, 3, 5], np.int32))
+
+
+def _work(flops: int) -> WorkRule:
+    """`flops` is for NumPy's loop on float32 or integers. Other dtypes have slower loops."""
+
+    def work(operands: Sequence[TensorType], result: TensorType, attributes: Attributes) -> Work:
+        given = {x.dtype for x in operands}
+        each = flops
+        if STRING in given:
+            each = 200
+        elif any(dtype.kind == "c" for dtype in given):
+            each = min(flops * 10, 300) + 10 * (flops > 1)
+        elif any(dtype == np.float16 or dtypes.is_extension(dtype) for dtype in given):
+            each = flops + (15 if result.dtype == BOOL else 60)  # Each element is converted.
+        elif result.dtype == dtypes.F64 and 1 < flops < 50:
+            each = flops * 2
+        return Work(result.size * each, traffic(*operands, result))
+
+    return work
 
 
 def ufunc(name: str, formula: Formula | None = None, flops: int = 1, **facts: Any) -> None:
@@ -52,7 +71,7 @@ def ufunc(name: str, formula: Formula | None = None, flops: int = 1, **facts: An
         run=function,
         rule=tensor_rule(rules.broadcast, lambda *operands: loop(*operands)[-1]),
         arity=(function.nin, function.nin),
-        work=per_result(flops),
+        work=_work(flops),
         formula=promoting if formula else None,
         widens=True,
         overwrite=into,
@@ -104,7 +123,7 @@ ufunc("multiply", operator.mul, symbolic=slice(None))
 ufunc("negative", operator.neg, symbolic=slice(None))
 ufunc("divide", operator.truediv, 3)
 ufunc("reciprocal", lambda x: x.like(1) / x, 3)
-ufunc("power", _power, 40)
+ufunc("power", _power, 60)
 ufunc("square", lambda x: x * x)
 ufunc("absolute", abs)
 ufunc("abs", abs)
@@ -112,9 +131,9 @@ ufunc("sign", _sign)
 ufunc("sqrt", _primitive("sqrt"), 4)
 ufunc("maximum", Expr.maximum)
 ufunc("minimum", Expr.minimum)
-ufunc("exp", transcendental.exp, 8)
-ufunc("log", transcendental.log, 10)
-ufunc("tanh", transcendental.tanh, 10)
+ufunc("exp", transcendental.exp, 18)
+ufunc("log", transcendental.log, 20)
+ufunc("tanh", transcendental.tanh, 30)
 ufunc("isnan", lambda x: x.apply("!=", x))
 ufunc("isinf", lambda x: abs(x.cast(dtypes.F64)).apply("==", math.inf))
 ufunc("isfinite", lambda x: abs(x.cast(dtypes.F64)) < math.inf)
@@ -131,15 +150,15 @@ for _name, _op in {"less": "<", "greater": ">"}.items():
 ufunc("equal", _primitive("=="))
 ufunc("not_equal", _primitive("!="))
 for _name in ("sin", "cos", "tan", "expm1", "log1p", "log2", "log10"):
-    ufunc(_name, getattr(transcendental, _name), 12)
-for _name in ("sinh", "cosh", "arctan"):
-    ufunc(_name, flops=80)
-for _name in ("arcsin", "arccos", "arcsinh", "arccosh", "arctanh", "exp2", "cbrt", "spacing"):
-    ufunc(_name, flops=60)
-ufunc("floor_divide", _floor_divide, 40)
-ufunc("remainder", lambda x, divisor: x - _floor_divide(x, divisor) * divisor, 40)
+    ufunc(_name, getattr(transcendental, _name), 25 if _name in ("sin", "cos") else 45)
+for _name in ("sinh", "cosh", "arctan", "arcsinh", "arctanh", "cbrt"):
+    ufunc(_name, flops=130)
+for _name in ("arcsin", "arccos", "arccosh", "exp2", "spacing"):
+    ufunc(_name, flops=70)
+ufunc("floor_divide", _floor_divide, 60)
+ufunc("remainder", lambda x, divisor: x - _floor_divide(x, divisor) * divisor, 60)
 for _name in ("fmod", "heaviside", "nextafter"):
-    ufunc(_name, flops=40)
+    ufunc(_name, flops=60)
 for _name in ("arctan2", "hypot", "logaddexp", "logaddexp2", "float_power"):
     ufunc(_name, flops=150)
 for _name in ("gcd", "lcm"):
@@ -150,8 +169,8 @@ ufunc("ldexp", flops=40, examples=[example((2, 3), _INTEGERS[1])])
 ufunc("bitwise_count", flops=5)
 ufunc("positive", lambda x: x)
 ufunc("conjugate", lambda x: x)
-ufunc("fabs", abs)
-ufunc("copysign", _primitive("copysign"))
+ufunc("fabs", abs, 8)
+ufunc("copysign", _primitive("copysign"), 5)
 ufunc("signbit", lambda x: x.like(1).apply("copysign", x) < 0)
 ufunc("fmax", lambda a, b: ((a > b) | b.apply("!=", b)).where(a, b))
 ufunc("fmin", lambda a, b: ((a < b) | b.apply("!=", b)).where(a, b))

@@ -77,6 +77,8 @@ def _prepare_getitem(x: TensorType, *indices: TensorType, key: str) -> Callable[
     if not indices:
         return operator.itemgetter(keys.filler(key)(()))
     fill = _filler(x, key, indices)
+    if fill is tuple and len(indices) == 1:
+        return operator.getitem
     return lambda x, *indices: x[fill(indices)]
 
 
@@ -125,12 +127,16 @@ def _setitem_into(
     if position:
         return None
     fill = _filler(x, key, indices)
+    fixed = None if indices else fill(())
+
+    def assign(x: Array, values: Array) -> Array:
+        x[fixed] = values if values.base is None and values is not x else _apart(x, values)
+        return x
 
     def run(x: Array, values: Array, *indices: Array) -> Array:
-        key = fill([_apart(x, index) for index in indices] if indices else ())
-        return _write(x, key, _apart(x, values), combine)
+        return _write(x, fill([_apart(x, i) for i in indices]), _apart(x, values), combine)
 
-    return run
+    return run if indices or combine != "set" else assign
 
 
 def _written(x: DType, values: DType, combine: str) -> DType:

@@ -15,6 +15,7 @@ from mlrt_ops.kernel import define, example, tensor_rule
 from mlrt_ops.types import RuleError
 from mlrt_ops.work import Work, WorkRule, per_result, traffic
 
+_STABLE_FLOPS = 400  # No stable sort is vectorised.
 _REPEATS = np.array([[3, 1, 3], [0, 1, 1], [3, 1, 3]], np.int32)
 
 
@@ -54,16 +55,18 @@ def _reordering(name: str, run: Callable[..., Any], flops: int, **attributes: An
         run=run,
         rule=tensor_rule(_along, _indices) if name.startswith("arg") else tensor_rule(_along),
         attributes={**attributes, "axis": INT(-1)},
-        work=per_result(flops),
+        work=lambda operands, result, given: per_result(
+            _STABLE_FLOPS if given.get("stable") else flops
+        )(operands, result, given),
         examples=[example((2, 5), **given), example(_REPEATS, axis=0, **given)],
     )
 
 
-_reordering("sort", _sort, 40, stable=BOOL(False))
+_reordering("sort", _sort, 50, stable=BOOL(False))
 _reordering(
     "argsort",
     lambda x, stable, axis: _comparable(x).argsort(axis, "stable" if stable else None),
-    400,
+    250,
     stable=BOOL(True),
 )
 _reordering("partition", _partition, 25, kth=SIZES)
@@ -98,7 +101,7 @@ define(
     run=lambda x, among: np.isin(_comparable(x), _comparable(among)),
     rule=tensor_rule(rules.same_shape, lambda *both: _compared(dtypes.BOOL, *both)),
     arity=(2, 2),
-    work=lambda operands, *_: Work(dims.total(x.size for x in operands) * 200),
+    work=lambda operands, *_: Work(dims.total(x.size for x in operands) * 700),
     examples=[example(_REPEATS, np.array([1, 7]))],
 )
 
@@ -106,8 +109,17 @@ define(
 def _nonzero(x: Array) -> Array:
     if x.ndim == 0:
         return np.empty((0, int(bool(x))), I64)
-    found = x.nonzero()
-    return found[0][None] if x.ndim == 1 else np.array(found)
+    if x.ndim == 1:
+        return x.nonzero()[0][None]
+    # NumPy is many times quicker on one row of booleans.
+    rest = x.astype(np.bool_, copy=False).ravel().nonzero()[0]
+    result = np.empty((x.ndim, rest.size), I64)
+    for axis in range(x.ndim - 1, 0, -1) if rest.size else ():
+        whole = rest // x.shape[axis]
+        np.subtract(rest, whole * x.shape[axis], out=result[axis])
+        rest = whole
+    result[0] = rest
+    return result
 
 
 define(

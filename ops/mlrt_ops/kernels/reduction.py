@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from mlrt_ops import dims, dtypes, rules
-from mlrt_ops.attributes import BOOL, INT, SIZES
+from mlrt_ops.attributes import BOOL, INT, SIZES, Attributes
 from mlrt_ops.dims import UNKNOWN, Shape
 from mlrt_ops.dtypes import Array, DType
 from mlrt_ops.formula import Expr
 from mlrt_ops.kernel import define, example, tensor_rule
 from mlrt_ops.types import TensorType
-from mlrt_ops.work import per_operand
+from mlrt_ops.work import Work, per_operand
 
 Axes = tuple[int, ...] | None
 _AXES = {"axis": SIZES(None), "keepdims": BOOL(False)}
@@ -41,11 +41,11 @@ def _reduction(
         return row(x.along(*(range(x.rank) if axis is None else axis)))
 
     facts.setdefault("attributes", _AXES)
+    facts.setdefault("work", per_operand(3))
     define(
         f"np.{name}",
         run=run,
         rule=tensor_rule(reduced_shape, dtype),
-        work=per_operand(3),
         formula=formula if row else None,
         widens=True,
         examples=[
@@ -85,6 +85,12 @@ def _prepare_mean(x: TensorType, axis: Axes, keepdims: bool) -> Callable[..., An
     return lambda x: _add_up(x, axis, None, None, keepdims) / divisor
 
 
+def _position_work(operands: Sequence[TensorType], result: TensorType, given: Attributes) -> Work:
+    """Along any axis but the last, NumPy first makes a transposed copy."""
+    along_rows = given["axis"] in (None, -1, operands[0].rank - 1)
+    return per_operand(1 if along_rows else 25)(operands, result, given)
+
+
 def _method(name: str) -> Callable[..., Any]:
     """NumPy's function of this name would only call the method, and slowly."""
     return lambda x, axis, keepdims: getattr(x, name)(axis, keepdims=keepdims)
@@ -111,4 +117,9 @@ _reduction("prod", np.multiply.reduce, symbolic=slice(None))
 _reduction("any", _method("any"))
 _reduction("all", _method("all"))
 for _name in ("argmax", "argmin"):
-    _reduction(_name, _method(_name), attributes={"axis": INT(None), "keepdims": BOOL(False)})
+    _reduction(
+        _name,
+        _method(_name),
+        attributes={"axis": INT(None), "keepdims": BOOL(False)},
+        work=_position_work,
+    )

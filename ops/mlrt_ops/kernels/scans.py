@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from mlrt_ops import rules
-from mlrt_ops.attributes import BOOL, SIZES, one_of
+from mlrt_ops.attributes import BOOL, SIZES, Attributes, one_of
 from mlrt_ops.dims import Shape
 from mlrt_ops.dtypes import Array
-from mlrt_ops.kernel import define, example, tensor_rule
+from mlrt_ops.kernel import KERNELS, define, example, tensor_rule
 from mlrt_ops.kernels.reduction import reduced_shape
-from mlrt_ops.work import per_operand
+from mlrt_ops.types import TensorType
+from mlrt_ops.work import Work
 
 UFUNCS = (
     *("add", "subtract", "multiply", "divide", "floor_divide", "remainder", "fmod", "power"),
@@ -29,6 +30,17 @@ def _scanned(x: Shape, axis: Shape, **attributes: Any) -> Shape:
     return x
 
 
+def _steps(x: TensorType, given: Attributes, least: int) -> Work:
+    """One step of the ufunc for each element, which takes at least so many flops."""
+    own = KERNELS[f"np.{given.get('ufunc', 'add')}"].work([x], x, {})
+    return Work(own.flops + x.size * least, own.bytes)
+
+
+def _scan_work(operands: Sequence[TensorType], result: TensorType, given: Attributes) -> Work:
+    along_rows = given["axis"] in ((-1,), (result.rank - 1,))
+    return _steps(operands[0], given, 25 if along_rows else 70)
+
+
 def _scan(name: str, run: Callable[..., Any], examples: Any, **attributes: Any) -> None:
     define(
         name,
@@ -37,7 +49,7 @@ def _scan(name: str, run: Callable[..., Any], examples: Any, **attributes: Any) 
             _scanned, lambda x, axis, **given: rules.probed(lambda x: run(x, (0,), **given), x)
         ),
         attributes={"axis": SIZES((0,)), **attributes},
-        work=per_operand(20),
+        work=_scan_work,
         examples=examples,
     )
 
@@ -67,6 +79,6 @@ define(
         lambda x, ufunc, **_: rules.probed(getattr(np, ufunc).reduce, x),
     ),
     attributes={"axis": SIZES(None), "keepdims": BOOL(False), "ufunc": one_of(*UFUNCS)},
-    work=per_operand(10),
+    work=lambda operands, result, given: _steps(operands[0], given, 3),
     examples=[example((2, 3), ufunc="fmax"), example(_SMALL, axis=0, ufunc="bitwise_xor")],
 )

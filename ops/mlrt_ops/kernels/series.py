@@ -35,7 +35,7 @@ define(
     run=np.interp,
     rule=tensor_rule(_interpolated, lambda *each: rules.probed(np.interp, *each)),
     arity=(3, 3),
-    work=per_result(150),
+    work=per_result(300),
     examples=[example((2, 3), _EDGES, (4,))],
 )
 
@@ -50,7 +50,7 @@ def _slid(a: Shape, v: Shape, mode: str) -> Shape:
 
 def _sliding_work(operands: Sequence[TensorType], result: TensorType, given: Attributes) -> Work:
     a, v = operands
-    return Work(a.size * v.size * 8 + (a.size + v.size) * 200, 2 * traffic(a, v), "matrix")
+    return Work(a.size * v.size * 10 + (a.size + v.size) * 40, 2 * traffic(a, v), "matrix")
 
 
 def _sliding(function: Any) -> None:

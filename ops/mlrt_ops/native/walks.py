@@ -49,6 +49,8 @@ def plan(nodes: tuple[Node, ...], operands: Sequence[Array], result: TensorType)
     dtype = result.dtype
     shape: Any = result.shape
     kept = (*shape, 1) if any(x.ndim > len(shape) for x in inputs) else shape
+    if len({x[-1] for x in (kept, *(x.shape for x in inputs)) if x} - {1}) > 1:
+        return None  # A reduction's rows have another length than the rest.
     space = np.broadcast_shapes(kept, *(x.shape for x in inputs)) or (1,)
     reduces = any(node[0] in REDUCTIONS for node in nodes)
     if reduces and len(nodes) < _WORTH_A_COPY and any(x.ndim and _has_gaps(x) for x in inputs):

@@ -1,4 +1,5 @@
 """What is compared with eager NumPy. `oracle` explains the notation."""
+# ruff: noqa: E501 - a case is one line.
 
 import numpy as np
 
@@ -32,8 +33,9 @@ def _ufunc(name, ufunc):
     return found
 
 
+EACH_UFUNC = [case for name, ufunc in _UFUNCS.items() for case in _ufunc(name, ufunc)]
+
 ELEMENTWISE = [
-    *(case for name, ufunc in _UFUNCS.items() for case in _ufunc(name, ufunc)),
     *cases(
         "x:* y:*",
         """
@@ -41,7 +43,7 @@ ELEMENTWISE = [
         x // y, x % y, divmod(x, y)
         x < y, x <= y, x == y, x != y
         x + 1, 2.5 * x, x - 1j, True * y, x / 300
-        x ** 2, x ** 0.5, x ** 3, 2.0 ** y
+        x[None] ** 2, x ** 0.5, x ** 3, 2.0 ** y, (x + 1) ** 2
         x < 300, -1 == x, x >= 2 ** 70
         x + np.float32(2), x * np.int8(3), np.ones(1, 'u2') + x
         x * x.size, x / y.size, (x.size + 0.5) * y, x > y.size
@@ -51,14 +53,15 @@ ELEMENTWISE = [
         z = x * y; z += 1; z *= z; z
         z = np.zeros_like(x); np.copyto(z, 1); np.copyto(z, x, where=x != 1); z
         np.where(x, x, y), np.where(y, 1, x), np.where(x, 0.5, 2)
-        np.select([x > 1, y < 0], [x, 2], 1), np.select([x > 1], [y])
+        np.select([x > 1, y < 0], [x, 2.5], 1), np.select([x > 1], [y])
         np.isclose(x, y), np.isclose(x, x * 1.001, 0.01, equal_nan=True), np.allclose(x, 1)
         np.array_equal(x, y), np.array_equal(x, x), np.array_equal(x, x, equal_nan=True)
         np.real(x), np.imag(x), x.real, x.imag, x.conj(), x.conjugate(), np.angle(x, True)
         np.iscomplex(x), np.isreal(x), np.iscomplexobj(x), np.isrealobj(x)
         np.nan_to_num(x), np.nan_to_num(y, nan=1, posinf=2, neginf=-2)
         np.round(x), np.around(x, 1), x.round(-1)
-        x.astype(bool), np.astype(x, 'c16'), x.astype(y.dtype, casting='safe'), x.itemsize, x.nbytes
+        x.astype(bool), np.astype(x, 'c16'), x.itemsize, x.nbytes
+        x.astype(y.dtype, casting='safe')
         np.ones(1, np.result_type(x, y, 1.0)), np.can_cast(x, 'f4'), np.common_type(x + 1)(0)
         """,
     ),
@@ -87,6 +90,7 @@ INDEXING = [
         x[1:], x[:-1, ::2], x[..., ::-1], x[None, :, None, 1:3], x[-9::-1], x[:2 ** 70], x[...], x[()]
         x[: x.shape[0] // 2], x[:, x.shape[1] - 1 :], x[:: x.shape[2] + 1]
         x[[0, 1, 0]], x[:, [[1], [0]], [0, 1]], x[[1], :, [0, 1]], x[0, :, [1]], x[[1], ..., 0, [0]]
+        x.flat[1], x.flat[::2], x.flat[[0, -1]]
         x[[]], x[True], x[:, False], x[np.array(0)], x[np.int8(0)]
         x[x != x[::-1]], x[(x == x[:1]).any(2)], x[..., (x == x[:1]).all((0, 1))]
         y = x.copy(); y[0] = x[-1]; y[:, 1:] = y[:, :-1]; y[..., [0, 0]] = x[..., :1]; y
@@ -104,8 +108,9 @@ INDEXING = [
         """
         x[i], x[i, i:], x[j], x[:, j], x[j, j], x[j[:, None], j], x[m], x[m, i], x[:i]
         y = x.copy(); y[i] = 1; y[j, i] = 0; y[m] = x[0]; y
-        y = x.copy(); y[y > 0] = 0; y[y < 0] *= y[y < 0]; y[j] += y[j]; y[1:] *= y[:1]; y
-        y = x.copy(); y.fill(1); y.put(j, x[0]); np.put(y, [-9, 99], 0, mode='clip'); y
+        y = x.copy(); y[y > 0] = 0; y[y < 0] *= y[y < 0]; y[j] += y[j]; y[1:] *= y[:1]; y[i] += y[0]; y
+        y = x.copy(); row = y[0]; t = y.T; t[i] *= t[0]; y[i, 1:] += y[1, :-1]; y, row
+        y = x.copy(); y.fill(1); y.put(j.astype(int), x[0]); np.put(y, [-9, 99], 0, mode='clip'); y
         y = x.copy(); np.putmask(y, x > 0, x[0]); np.place(y, x < 0, x[1]); np.fill_diagonal(y, [1, 0]); y
         np.nonzero(x), np.where(x), x.nonzero(), np.flatnonzero(x), np.argwhere(x), np.argwhere(i)
         np.unravel_index(j, x.shape), np.unravel_index(j + 2, x.shape, 'F')
@@ -126,7 +131,9 @@ INDEXING = [
         case
         for ufunc in COMBINERS.values()
         for case in cases(
-            "x:Ab j:c:n", f"y = x.copy(); np.{ufunc.__name__}.at(y, j, x[1]); y", _kinds(ufunc.__name__)
+            "x:Ab j:c:n",
+            f"y = x.copy(); np.{ufunc.__name__}.at(y, j, x[1]); y",
+            _kinds(ufunc.__name__),
         )
     ),
 ]
@@ -176,8 +183,17 @@ LAYOUT = [
         np.concatenate([x, x], dtype='f8'), np.stack([x, x > 0], casting='safe')
         """,
     ),
-    *cases("x:AB", [f"np.pad(x, (1, 2), {m!r})" for m in ("maximum", "minimum", "mean", "median")], "fi", True),
-    *cases("x:31b", "np.unstack(x), list(x), len(x), np.squeeze(x), np.repeat(x, [2, 0, 1], 0)", fixed=True),
+    *cases(
+        "x:AB",
+        [f"np.pad(x, (1, 2), {m!r})" for m in ("maximum", "minimum", "mean", "median")],
+        "fi",
+        True,
+    ),
+    *cases(
+        "x:31b",
+        "np.unstack(x), list(x), len(x), np.squeeze(x), np.repeat(x, [2, 0, 1], 0)",
+        fixed=True,
+    ),
     *cases("x:a n:a:n", "np.repeat(x, n.astype(int) + 1)"),
     *cases("x:* y:*", "np.broadcast_arrays(x, y)"),
     *cases("x:a y:b", "np.meshgrid(x, y, x), np.meshgrid(x, y, indexing='ij', sparse=True)"),
@@ -209,8 +225,9 @@ REDUCTIONS = [
     *cases("x:abc", _each(_AXES, "sum max min amax amin any all nansum ptp count_nonzero")),
     *cases("x:abc", _each(_AXES, "prod nanprod mean nanmean var std nanvar nanstd"), REAL),
     *cases("x:ABC", _each(_AXES, "nanmax nanmin median nanmedian"), REAL),
-    *cases("x:abc", _each(_AXES, "prod mean var nanmean nanstd average"), "cf", tame=True),
-    *cases("x:abc", _each(_AXES, "sum prod max mean any"), "e", tame=True)[2:3],
+    *cases("x:abc", _each(_AXES, "prod mean var nanmean nanstd"), "cf", tame=True),
+    *cases("x:ABC", _each(_AXES, "average"), "cfi", tame=True),
+    *cases("x:abc", _each(_AXES, "max min any"), "e", tame=True),
     *cases("x:abc", _each(_ONE_AXIS, "cumsum cumprod nancumsum nancumprod argmax argmin")),
     *cases("x:ABC", _each(_ONE_AXIS, "nanargmax nanargmin"), REAL),
     *cases(
@@ -236,7 +253,15 @@ REDUCTIONS = [
         "iuf",
         tame=True,
     ),
-    *cases("x:AB", [f"np.quantile(x, [0, 0.3, 0.5, 1], 1, method={m!r})" for m in _METHODS.split()], "fi", True),
+    *cases(
+        "x:AB",
+        [
+            f"[np.quantile(x, q, 1, method={m!r}) for q in ([0, 0.3, 0.5, 1], 0.0, 0.6, 1.0)]"
+            for m in _METHODS.split()
+        ],
+        "fi",
+        True,
+    ),
     *cases(
         "x:ABC q:2:b",
         """
@@ -244,6 +269,8 @@ REDUCTIONS = [
         y = np.where(x > 1, np.nan, x); np.nanpercentile(y, [30, 80], 1), np.nanquantile(y, 0.4), np.quantile(y, 0.2, 0)
         np.average(x, weights=x * x + 1), np.average(x, 1, abs(x[0, :, 0]) + 1, True), np.average(x, 0, None, True)
         np.histogram(x, 4), np.histogram(x, 3, (-1, 2), density=True), np.histogram(x, [-1, 0, 3], weights=x)
+        np.histogram2d(x[0, 0], x[1, 0], 3), np.histogram2d(x[0, 0], x[1, 0], (2, [0, 1, 9]), weights=x[0, 1])
+        np.histogram2d(x[0, 0], x[1, 0], (2, 3), [(-9, 9), (-8, 8)], True)
         np.histogram_bin_edges(x[:0]), np.digitize(x, [-1, 0, 2]), np.digitize(x, [2, 0], True)
         """,
         "fi",
@@ -258,7 +285,9 @@ REDUCTIONS = [
         "fc",
         tame=True,
     ),
-    *cases("n:A:n w:A:f", "np.bincount(n.astype(int)), np.bincount(n * np.int8(3) > 0, w, minlength=3)"),
+    *cases(
+        "n:A:n w:A:f", "np.bincount(n.astype(int)), np.bincount(n * np.int8(3) > 0, w, minlength=3)"
+    ),
 ]
 
 ORDERING = [
@@ -277,7 +306,7 @@ ORDERING = [
         """
         np.partition(x, 1)[:, 1], np.take_along_axis(x, np.argpartition(x, [0, 1], 0), 0)[:2]
         z = x.copy(); z.partition(0); z[:, 0], x.ravel()[x.argpartition(1, None)[1]]
-        np.searchsorted(y, x, sorter=np.argsort(y))
+        np.searchsorted(y, x, sorter=np.argsort(y)), np.sort_complex(x)
         np.sort(np.unique_values(x)), np.unique_all(y), np.unique_counts(y), np.unique_inverse(x)
         np.intersect1d(x, y), np.intersect1d(x, y, return_indices=True), np.union1d(x, y), np.setdiff1d(x, y), np.setxor1d(x, y)
         """,
@@ -301,6 +330,9 @@ SERIES = [
         np.gradient(x, 2, 3, edge_order=2), np.gradient(y, np.cumsum(abs(y) + 1), edge_order=2)
         np.trapezoid(x), np.trapezoid(x, y), np.trapezoid(x, dx=0.5, axis=0), np.trapezoid(x, x, axis=0)
         np.unwrap(x * 2), np.unwrap(x, 1, 0, period=1.5), np.polyval([1, -2, 0.5], x)
+        np.polyadd(y, x[:, 0]), np.polysub(y, [1, 2, 3]), np.polyder(y), np.polyder(y, 2)
+        np.apply_along_axis(np.sort, 0, x), np.apply_along_axis(np.outer, 1, x, y), np.apply_along_axis(np.ptp, 0, x)
+        np.apply_over_axes(np.sum, x, (0, 1)), np.fromfunction(np.subtract, x.shape, dtype='f4', like=x)
         t = np.cumsum(abs(y) + 0.5); np.interp(x, t, y), np.interp(x * 3, t, y, -1, 7), np.interp(x, t, y, period=97.0)
         """,
         "fi",
@@ -314,7 +346,12 @@ SERIES = [
         """,
         tame=True,
     ),
-    *cases("x:aBC", _each("{0}(x), {0}(x, 5, 1, 'ortho')", "fft.fft fft.ifft fft.irfft fft.hfft"), "fci", True),
+    *cases(
+        "x:aBC",
+        _each("{0}(x), {0}(x, 5, 1, 'ortho')", "fft.fft fft.ifft fft.irfft fft.hfft"),
+        "fci",
+        True,
+    ),
     *cases("x:aBC", _each("{0}(x), {0}(x, 5, 1, 'forward')", "fft.rfft fft.ihfft"), "fi", True),
     *cases(
         "x:ABC",
@@ -380,7 +417,8 @@ ALGEBRA = [
     *cases(
         "x:BB y:B z:5",
         [
-            _POSITIVE + "np.linalg.solve(p, y), np.linalg.tensorsolve(p, y), np.linalg.tensorinv(p, 1)",
+            _POSITIVE
+            + "np.linalg.solve(p, y), np.linalg.tensorsolve(p, y), np.linalg.tensorinv(p, 1)",
             "np.linalg.lstsq(x[:, :1], y), np.linalg.lstsq(x[1:], x[1:]), np.polyfit(z, z**3, 2)",
         ],
         "f",
@@ -403,4 +441,23 @@ STANDARD = cases(
     tame=True,
 )
 
-ALL = [*ELEMENTWISE, *INDEXING, *LAYOUT, *REDUCTIONS, *ORDERING, *SERIES, *ALGEBRA, *STANDARD]
+MIXED = cases(
+    "x:ab y:b",
+    """
+    np.sin(x) * np.cos(y) + np.tan(x / 9), np.log1p(abs(x)) - np.expm1(np.minimum(y, 2))
+    x.T * 2 + 1, x[::-1, ::-2] - y[::2], x[:, :3] * y[:3] + 1, x.T[:, :, None] * x.T[:, None, :1]
+    (x * y).sum(1), abs(x - y).max(-1), (x * x).mean(1), (x.T + 1).min(1), abs(x).ravel().mean()
+    (np.clip(x * 9, -99, 99).astype('i2') // 7 << 1) % 5, (x * y).astype('f2') * 3 + 1
+    z = x * y; z[1:] += z[:-1]; z[:, 0] = z[:, 1]; z[z < 0] = 0; z, np.cbrt(z)
+    b = x.astype(ml_dtypes.bfloat16); b * b + b, np.maximum(b, 0).max(1), nn.gelu(b), nn.softmax(b)
+    """,
+    "fh",
+    tame=True,
+)
+
+ALL = [
+    *(*EACH_UFUNC, *ELEMENTWISE, *INDEXING, *LAYOUT, *REDUCTIONS),
+    *(*ORDERING, *SERIES, *ALGEBRA, *STANDARD, *MIXED),
+]
+# The formula of each ufunc alone is checked in ops/test_native.py.
+FUSING = [*ELEMENTWISE, *REDUCTIONS, *MIXED]

@@ -4,9 +4,11 @@ A case is a line of Python and a description of its operands, such as `x:ab y:b:
 name, a shape and perhaps kinds. In a shape, a digit is a size, a small letter is a size from 0
 and a capital one from 2, and `*` is any shape that broadcasts with the others'.
 
-MLRT_TEST_ROUNDS sets how many sets of operands each case meets.
+MLRT_TEST_ROUNDS sets how many sets of small operands each case meets. With every four comes one
+that is large enough for native code, for the cases that fuse.
 """
 
+import contextlib
 import os
 import warnings
 import zlib
@@ -18,6 +20,7 @@ import pytest
 
 import mlrt
 from mlrt.ir.interpreter import interpret
+from mlrt.tracing.record import record
 from mlrt_ops import dtypes
 
 ROUNDS = int(os.environ.get("MLRT_TEST_ROUNDS", "4"))
@@ -81,7 +84,7 @@ def _values(rng, shape, kind, tame):
     return np.moveaxis(parts, 0, -1).copy().view("c16")[..., 0].astype(dtype)
 
 
-def _laid_out(rng, x):
+def laid_out(rng, x):
     """The same elements, perhaps transposed, reversed or spaced out in memory."""
     if not x.ndim:
         return x
@@ -93,10 +96,13 @@ def _laid_out(rng, x):
     return np.repeat(x, 2, -1)[..., ::2] if layout == 3 else x
 
 
-def draw(case, rng, plain):
+def draw(case, rng, plain=False, large=False):
     """Operands, and the name of each of their sizes. `plain` ones are of the first kind listed."""
-    sizes, arrays, names = {}, [], []
-    whole = rng.integers(plain, 4, rng.integers(4))
+    arrays, names = [], []
+    whole = rng.permutation([3, 90, 131]) if large else rng.integers(plain, 4, rng.integers(4))
+    sizes = dict(zip("abcABC", [*whole, *whole], strict=True)) if large else {}
+    if large and "c" not in case.operands.lower().split()[0].split(":")[1]:
+        sizes |= {"a": 150, "A": 150, "b": 259, "B": 259}
     for operand in case.operands.split():
         _, letters, kinds = (operand + ":" + case.kinds).split(":")[:3]
         if letters == "*":
@@ -106,11 +112,13 @@ def draw(case, rng, plain):
         else:
             for letter in letters:
                 least = 2 if letter.isupper() or plain else 0
-                sizes.setdefault(letter, int(letter) if letter.isdigit() else rng.integers(least, 6))
+                sizes.setdefault(
+                    letter, int(letter) if letter.isdigit() else rng.integers(least, 6)
+                )
             shape = [int(sizes[letter]) for letter in letters]
             names.append([int(letter) if letter.isdigit() else letter for letter in letters])
         kind = ("f" if "f" in kinds else kinds[0]) if plain else rng.choice(list(kinds))
-        arrays.append(_laid_out(rng, _values(rng, tuple(shape), kind, case.tame or plain)))
+        arrays.append(laid_out(rng, _values(rng, tuple(shape), kind, case.tame or plain)))
         arrays[-1].flags.writeable = False
     return arrays, names
 
@@ -126,7 +134,9 @@ def assert_close(got, want, operands=()):
     assert (got.dtype, got.shape) == (want.dtype, want.shape)
     if want.dtype.kind != "c" and not dtypes.is_float(want.dtype):
         return np.testing.assert_array_equal(got, want)
-    inexact = [x.dtype for x in (want, *operands) if x.dtype.kind == "c" or dtypes.is_float(x.dtype)]
+    inexact = [
+        x.dtype for x in (want, *operands) if x.dtype.kind == "c" or dtypes.is_float(x.dtype)
+    ]
     error = max(float(ml_dtypes.finfo(dtype).eps) for dtype in inexact)
     error *= 4 if error > 1e-4 else 100
     got, want = got.astype("c16"), want.astype("c16")
@@ -135,12 +145,45 @@ def assert_close(got, want, operands=()):
         np.testing.assert_allclose(got, want, error, error * min(scale, 100))
 
 
-def run_traced(function, arrays, names=None):
+def _tracing(how, function, arrays, names):
     specs = arrays if names is None else map(mlrt.TensorSpec, names, (x.dtype for x in arrays))
-    program = mlrt.trace(lambda *traced: leaves(function(*traced)), *specs)
+    with np.errstate(over="ignore"):  # As in NumPy, a Python float may not fit a float16.
+        return how(lambda *traced: leaves(function(*traced)), *specs)
+
+
+def run_traced(function, arrays, names=None):
+    program = _tracing(mlrt.trace, function, arrays, names)
     results = list(program.run_sync(*arrays).values())
     interpret(program._module, "main", arrays)  # Which checks every inferred type.
     return results
+
+
+def check_large(case):
+    """Compiled, fused and reusing memory, it gives what the kernels as traced give one by one."""
+    function = case.function()
+    for round in range(-(-ROUNDS // 4)):
+        rng = np.random.default_rng([zlib.crc32(case.code.encode()), round, 1])
+        for attempt in range(9):
+            arrays, names = draw(case, rng, plain=attempt == 8, large=True)
+            names = names if rng.integers(2) and not case.fixed else None
+            with contextlib.suppress(mlrt.Error):
+                wanted = interpret(_tracing(record, function, arrays, names), "main", arrays)
+                break
+        else:
+            pytest.fail("no set of operands was accepted")
+        got = _tracing(mlrt.trace, function, arrays, names).run_sync(*arrays)
+        with _noted(round, names, [(x.dtype, x.shape, x.strides) for x in arrays]):
+            for left, right in zip(got.values(), wanted, strict=True):
+                assert_close(left, right, arrays)
+
+
+@contextlib.contextmanager
+def _noted(round, names, operands):
+    try:
+        yield
+    except BaseException as error:
+        error.add_note(f"round {round}, sizes {names}, operands {operands!r}")
+        raise
 
 
 def check(case):
@@ -150,7 +193,7 @@ def check(case):
         rng = np.random.default_rng([zlib.crc32(case.code.encode()), round])
         arrays, names = draw(case, rng, plain=round == 0)
         names = names if round % 2 and not case.fixed else None
-        try:
+        with _noted(round, names, arrays):
             try:
                 with warnings.catch_warnings(action="ignore"):
                     wanted = leaves(function(*arrays))
@@ -161,7 +204,4 @@ def check(case):
             for got, want in zip(run_traced(function, arrays, names), wanted, strict=True):
                 assert_close(got, want, arrays)
             compared += 1
-        except BaseException as error:
-            error.add_note(f"round {round}, sizes {names}, operands {arrays!r}")
-            raise
     assert compared, "NumPy refused every set of operands"
