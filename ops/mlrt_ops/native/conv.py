@@ -21,7 +21,7 @@ from mlrt_ops.dtypes import F32, I64, Array
 from mlrt_ops.kernel import Tuned
 from mlrt_ops.native import gemm, grid, jit
 from mlrt_ops.native.gemm import DEPTH, PANEL
-from mlrt_ops.native.loops import Code, Variable
+from mlrt_ops.native.loops import I32, VOID, Code, Variable
 from mlrt_ops.sliding import Axis
 from mlrt_ops.team import Team
 
@@ -41,6 +41,8 @@ def _by_panels(code: Code, tile: grid.Tile) -> None:
         with code.range(0, depth) as row:
             seen = code.load(start + offsets.word(k + row), vector, mask)
             code.store(panel + row * PANEL * 4, seen)
+            ahead = code.pointer(start + offsets.word(k + row) + 2 * PANEL * 4, _FLOAT)
+            code.call("llvm.prefetch.p0", VOID, ahead, I32(0), I32(2), I32(1))
         gemm.multiply_panel(code, tile, panel, (k, column), (depth, width))
 
 
