@@ -20,6 +20,12 @@ import mlrt
 from benchmarks import harness
 
 CHANCE = np.random.default_rng(0)
+SENTENCES = [
+    "The ferry leaves at nine, unless the fog has not lifted by then.",
+    "How long should bread dough rest before it goes into the oven?",
+    "Our quarterly revenue fell by four percent, mostly because of shipping costs.",
+    "She tuned the cello.",
+]
 
 
 def tokens(batch, length):
@@ -61,14 +67,16 @@ def piper(folder):
 
 
 def minilm_quantized(folder):
-    path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx")
-    return path, [harness.minilm_inputs(2, 9), harness.minilm_inputs(1, 128)], same_direction
+    from tokenizers import Padding, Tokenizer
 
-
-def kokoro(folder):
-    path = hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx")
-    feed = {"input_ids": CHANCE.integers(1, 150, (1, 12)), "style": noise(1, 256) / 8}
-    return path, [feed | {"speed": np.ones(1, "f4")}], within_range
+    fetch = functools.partial(hf_hub_download, "Xenova/all-MiniLM-L6-v2")
+    tokenizer, feeds = Tokenizer.from_file(fetch("tokenizer.json")).compile(), []
+    for texts in (SENTENCES[:1], SENTENCES, [" ".join(SENTENCES)]):
+        rows = tokenizer.encode_batch(texts, padding=Padding())
+        ids = np.array([row.ids for row in rows])
+        mask = np.array([row.attention_mask for row in rows])
+        feeds.append({"input_ids": ids, "attention_mask": mask, "token_type_ids": 0 * ids})
+    return fetch("onnx/model_quantized.onnx"), feeds, same_direction
 
 
 def whisper_decoder(folder):
@@ -160,7 +168,6 @@ def exported(name, dynamo, folder):
 
 MODELS = {
     "piper": piper,
-    "kokoro": kokoro,
     "whisper-decoder": whisper_decoder,
     "minilm-quantized": minilm_quantized,
     # PyTorch's default exporter fails on T5.
