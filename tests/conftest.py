@@ -8,6 +8,7 @@ from mlrt.ir import registry
 from mlrt_ops.team import Team
 
 os.environ["MLRT_WORKERS"] = "2"
+os.environ["MLRT_CACHE_DIR"] = str(Path(__file__).with_name("no_cache"))  # Not the user's own.
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("quick")
 

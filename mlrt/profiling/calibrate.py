@@ -33,7 +33,7 @@ from mlrt_ops.kernels import KERNELS
 from mlrt_ops.work import free
 from mlrt_scheduler import budget
 
-BUDGET_S = 22.0  # A slow machine makes fewer rounds, and grows the examples less.
+BUDGET_S = 20.0  # A slow machine makes fewer rounds, and grows the examples less.
 _ROUNDS = 5
 _LONG_ENOUGH_NS = 600_000  # An example stops growing once it takes this long,
 _TOO_LONG_NS = 10_000_000  # and is not run if it is expected to take this long.

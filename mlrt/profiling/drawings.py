@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import attrs
 
-from mlrt.profiling.records import PARTS, Call, Span, Subject
+from mlrt.profiling.records import STATES, Call, Span, Subject
 from mlrt.profiling.tables import duration, one_line, size
 
 MOST_STREAMS = 60  # Drawn. The trace has them all.
@@ -81,7 +81,11 @@ def timeline(subject: Subject, call: Call) -> Markup:
     lanes: defaultdict[int, list[Span]] = defaultdict(list)
     for span in call.spans:
         lanes[span.stream].append(span)
-    ticks = (element("span", duration(wall * n / 10), style=f"left:{n * 10}%") for n in range(10))
+    step = next(n * 10**p for p in itertools.count() for n in (1, 2, 5) if n * 10**p * 12 >= wall)
+    ticks = (
+        element("span", duration(time), style=f"left:{_percent(time, wall)}")
+        for time in range(0, wall - step // 2, step)
+    )
     rows = [_row("", ticks, kind="axis")]
     rows.append(_row("critical path", map(bar, _coarse(call.path, wall)), kind="path"))
     for number in chosen_streams(call):
@@ -110,8 +114,7 @@ def _memory(call: Call, wall: int, peak: int) -> Markup:
 
 
 def legend() -> Markup:
-    states = PARTS | {"ready": "ready to run", "blocked": "awaiting another stream"}
-    keys = (element("span", element("b", class_=state), words) for state, words in states.items())
+    keys = (element("span", element("b", class_=state), words) for state, words in STATES.items())
     return element("p", keys, class_="legend")
 
 

@@ -16,6 +16,7 @@ PARTS = {
     "worker": "waiting for a worker",
     "scheduling": "scheduling",
 }
+STATES = PARTS | {"ready": "ready to run", "blocked": "awaiting another stream"}
 
 
 @attrs.frozen
@@ -122,7 +123,7 @@ class Subject:
     def label(self, span: Span) -> str:
         if span.kernel is not None:
             return self.kernels[span.kernel].name
-        return span.what or PARTS.get(span.state, span.state)
+        return span.what or STATES[span.state]
 
 
 @attrs.frozen
