@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-ALL = ["minilm", "scaling", "overhead", "concurrency"]
+ALL = ["minilm", "scaling", "overhead", "concurrency", "tracing"]
 
 for name in sys.argv[1:] or ALL:
     subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True)

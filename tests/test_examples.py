@@ -17,3 +17,13 @@ def test_promises():
 
 def test_semantic_search(minilm):
     assert "Octopuses" in run("semantic_search.py", "sea creatures").splitlines()[1]
+
+
+def test_branches_overlap():
+    assert int(run("branches.py").split()[0]) >= 2
+
+
+def test_streaming_resumes_to_the_same_state(tmp_path):
+    whole = run("streaming.py", tmp_path / "whole", "30")
+    run("streaming.py", tmp_path / "parts", "25")
+    assert run("streaming.py", tmp_path / "parts", "30") == f"resuming at chunk 20\n{whole}"

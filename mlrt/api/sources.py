@@ -79,6 +79,8 @@ def save_module(module: Module, path: Path) -> None:
                 writer.write(module, file)
     except OSError as error:
         raise _problem(path, f"cannot write it: {error.strerror or error}") from error
+    except UnicodeEncodeError as error:
+        raise _problem(path, f"a string cannot be written as UTF-8: {error.reason}") from None
 
 
 def _problem(path: Path, message: str) -> ProgramError:

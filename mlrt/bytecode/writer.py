@@ -137,6 +137,7 @@ class _Encoder:
         if id(array) not in self._constants.index:
             stored = dtypes.compact(array).reshape(-1)
             if array.dtype == dtypes.STRING:
+                "".join(stored).encode()  # A name may lose a lone surrogate; data may not.
                 stored = np.array([self._string(text) for text in stored], "<i8")
             place = self._store(np.ascontiguousarray(stored).view(np.uint8).data, layout.ALIGNMENT)
             self._constants.add(

@@ -163,7 +163,7 @@ def _nested(array: Any) -> str:
 
 def _scalar(value: Any) -> str:
     if isinstance(value, str):
-        return quote(value)
+        return quote(value.encode().decode())  # A name may lose a lone surrogate; data may not.
     if isinstance(value, bool | np.bool_):
         return "true" if value else "false"
     if isinstance(value, np.complexfloating):

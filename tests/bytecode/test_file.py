@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import mlrt
-from mlrt.bytecode import writer
+from mlrt.bytecode import layout, writer
 from mlrt.bytecode.registers import allocate
 from mlrt.text import parser
 from tests.helpers import I64, SQUARE, assert_same, floats, function_of, program, reference
@@ -45,8 +45,30 @@ def test_version_1_still_opens_whole():
     assert loaded["record"].run_sync()["output_0"].tolist() == [1, 2, 3, 1, 2, 3]
     assert loaded["forget"].run_sync(1)["output_0"] == 6
     assert loaded["record"].run_sync([4])["output_0"].tolist() == [9, 4]
-    for kept in ('loc("golden_v1.mlir":25:3)', "{cost = 7}", "fused 1", "@main_stream_1", '"batch"'):
+    for kept in (
+        'loc("golden_v1.mlir":25:3)',
+        "{cost = 7}",
+        "fused 1",
+        "@main_stream_1",
+        '"batch"',
+    ):
         assert kept in loaded.text()
+
+
+async def test_version_1_still_opens_with_every_control_op():
+    loaded = mlrt.load(GOLDEN.with_name("golden_v1_control.mlrt"))
+    async with mlrt.open_runtime(1) as runtime:
+        assert list((await runtime.run(loaded, 3)).values()) == [144, 192, 36, False]
+    constants = [array.tolist() for array in (await loaded.run(0.5)).values()]
+    assert constants == [[-8, 7], [1.5, -2], [1 + 2j, 3 + 4j]]
+
+
+def test_a_string_that_utf_8_cannot_hold_is_not_saved_as_another(tmp_path):
+    broken = mlrt.trace(lambda: np.array(["\udcff"], object))
+    for name in ("p.mlrt", "p.mlir"):
+        with pytest.raises(mlrt.ProgramError, match="UTF-8"):
+            broken.save(tmp_path / name)
+    assert not any(tmp_path.iterdir())
 
 
 def test_saving_a_loaded_program_changes_nothing(load):
@@ -65,6 +87,8 @@ def test_the_documented_layout_is_enough_for_another_reader():
     )
     words = iter(struct.unpack_from(f"<{count}q", data, 64))
 
+    attribute_tags = set()
+
     def take(n):
         return [next(words) for _ in range(n)]
 
@@ -72,7 +96,14 @@ def test_the_documented_layout_is_enough_for_another_reader():
         return [item() for _ in range(next(words))]
 
     def attribute():
-        return each(attribute) if next(words) == 9 else next(words)
+        attribute_tags.add(tag := next(words))
+        return each(attribute) if tag == 9 else next(words)
+
+    def type_():
+        tag = take(2)[0]
+        if tag == 0:
+            each(lambda: next(words))
+        return tag
 
     def instruction():
         name = strings[take(9)[0]]
@@ -87,11 +118,11 @@ def test_the_documented_layout_is_enough_for_another_reader():
         return name, kernels
 
     strings = [data[start + at :][:n].decode() for at, n in each(lambda: take(2))]
-    each(lambda: (next(words), each(lambda: next(words))) if next(words) == 0 else next(words))
+    assert set(each(type_)) == set(layout.TypeTag)
     assert all((start + offset) % 64 == 0 for _, offset, _ in each(lambda: take(3)))
     assert [strings[name] for name, _, _ in each(lambda: take(3))] == ["history"]
     assert dict(each(function))["double"] == ["np.add"]
-    assert next(words, None) is None
+    assert next(words, None) is None and attribute_tags == set(layout.AttributeTag)
 
 
 def test_constants_are_mapped_not_copied():
