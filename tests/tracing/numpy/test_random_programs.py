@@ -50,6 +50,8 @@ def draw(rng):
         line = line if writes else f"v{len(names)} = {line}"
         if not live[first].ndim or np.prod(largest(*(live[n].shape for n in operands))) > 10**5:
             continue
+        if ".at(" in line and not live[first].flags.writeable:
+            continue  # NumPy would write to it all the same.
         try:
             exec(line, live)
         except (ValueError, IndexError, TypeError):
