@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
@@ -11,7 +13,8 @@ import numpy as np
 from mlrt_ops.attributes import INTS, one_of
 from mlrt_ops.dims import UNKNOWN, Dim, Shape
 from mlrt_ops.dtypes import Array
-from mlrt_ops.types import RuleError
+from mlrt_ops.plans import PlanCache
+from mlrt_ops.types import RuleError, Type
 
 WINDOW = {
     "strides": INTS(None),
@@ -88,21 +91,43 @@ def axes_of(
     return [Axis(*numbers, padding, ceil_mode) for numbers in each]
 
 
-def windows(x: Array, axes: Sequence[Axis], fill: Any) -> Array:
-    """A view of shape (batch, channel, taps..., windows...) over `x` padded with `fill`."""
-    sizes = x.shape[2:]
+def windows(x: Array, axes: Sequence[Axis], fill: Any) -> Callable[[Array], Array]:
+    """Views an array like `x`, padded with `fill`, as (batch, channel, taps..., windows...)."""
+    sizes, dtype = x.shape[2:], x.dtype
     margins = [axis.margins(size) for axis, size in zip(axes, sizes, strict=True)]
-    if any(map(any, margins)):
-        whole = [size + sum(margin) for size, margin in zip(sizes, margins, strict=True)]
-        padded = np.full((*x.shape[:2], *whole), fill, x.dtype)
-        inside: Any = (slice(at, at + size) for (at, _), size in zip(margins, sizes, strict=True))
-        padded[(..., *inside)] = x
-        x = padded
-    steps = list(zip(axes, x.strides[2:], strict=True))
+    whole = (*x.shape[:2], *(size + sum(each) for size, each in zip(sizes, margins, strict=True)))
+    inside: Any = (..., *(slice(at, at + n) for (at, _), n in zip(margins, sizes, strict=True)))
+    dense = [dtype.itemsize * math.prod(whole[at + 1 :]) for at in range(x.ndim)]
+    steps = list(zip(axes, dense[2:], strict=True))
     shape: Any = (*x.shape[:2], *(axis.taps for axis in axes), *map(Axis.count, axes, sizes))
-    strides = (
-        *x.strides[:2],
-        *(a.dilation * s for a, s in steps),
-        *(a.stride * s for a, s in steps),
-    )
-    return np.lib.stride_tricks.as_strided(x, shape, strides, writeable=False)
+    # A step that is never taken may be too large for NumPy.
+    taps = (axis.dilation * step * (axis.taps > 1) for axis, step in steps)
+    strides = (*dense[:2], *taps, *(min(axis.stride, max(whole)) * step for axis, step in steps))
+
+    def view(x: Array) -> Array:
+        if whole == x.shape:
+            padded = np.ascontiguousarray(x)
+        else:
+            padded = np.full(whole, fill, dtype) if fill else np.zeros(whole, dtype)
+            padded[inside] = x
+        return (
+            np.ndarray(shape, dtype, padded, 0, strides) if padded.size else np.empty(shape, dtype)
+        )
+
+    return view
+
+
+def planned(plan: Callable[..., Callable[..., Array]]) -> dict[str, Any]:
+    """The `run` and `prepare` of a kernel whose geometry takes longer than a small input does.
+
+    `plan(*operands, **attributes)` gives a function for any operands of that layout.
+    """
+
+    def prepare(*types: Type, **given: Any) -> Callable[..., Array]:
+        plans = PlanCache(functools.partial(plan, **given))
+        return lambda *operands: plans.get(operands)(*operands)
+
+    return {
+        "run": lambda *operands, **given: plan(*operands, **given)(*operands),
+        "prepare": prepare,
+    }

@@ -86,8 +86,8 @@ class Functions:
             return array
         if x not in self._prepared:
             arrays = [self.prepared(each, steps - 1) for each in x.op.operands]
-            largest = max((each.size for each in arrays if each is not None), default=0)
-            self._prepared[x] = _evaluated(x.op, arrays, largest, largest * _PS_PER_ELEMENT)
+            size = sum({id(each): each.size for each in arrays if each is not None}.values())
+            self._prepared[x] = _evaluated(x.op, arrays, size, size * _PS_PER_ELEMENT)
         return self._prepared[x]
 
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,12 +15,11 @@ from mlrt_ops.attributes import BOOL, INTS, Attributes
 from mlrt_ops.dims import Shape
 from mlrt_ops.dtypes import Array, DType
 from mlrt_ops.kernel import define, example, tensor_rule
-from mlrt_ops.sliding import WINDOW, Axis, axes_of, windows
+from mlrt_ops.sliding import WINDOW, Axis, axes_of, planned, windows
 from mlrt_ops.types import RuleError, TensorType
 from mlrt_ops.work import Work, traffic
 
 _POOL = {"window": INTS, **WINDOW, "ceil_mode": BOOL(False)}
-_STILL = Axis(1, 1, 1, 0, 0, "explicit", False)
 _FEW_TAPS = 16  # Up to this, a pass for each tap beats NumPy's reduction of short rows.
 
 
@@ -34,61 +35,97 @@ def _real(x: DType, **attributes: Any) -> DType:
     return x
 
 
-def _pooled(combine: np.ufunc, x: Array, axes: Sequence[Axis], fill: Any) -> Array:
-    """One axis at a time, so that the passes are the sum of the window's sides, not the product."""
-    for index, axis in enumerate(axes):
-        alone = [axis if other == index else _STILL for other in range(len(axes))]
-        taps = windows(x, alone, fill)
-        taps = taps.squeeze(tuple(2 + other for other in range(len(axes)) if other != index))
-        if not 1 < axis.taps <= _FEW_TAPS:
-            x = combine.reduce(taps, 2, x.dtype)
-            continue
-        x = combine(taps[:, :, 0], taps[:, :, 1])
-        for tap in range(2, axis.taps):
-            combine(x, taps[:, :, tap], out=x)
-    return x
+def _along(
+    combine: np.ufunc, fill: Any, place: int, axis: Axis, size: int
+) -> Callable[[Array], Array]:
+    """Pools one axis, in whichever takes fewer steps: tap by tap, or window by window."""
+    count: Any = axis.count(size)
+    before, outer = axis.margins(size)[0], (slice(None),) * place
+    by_tap = axis.taps <= max(count, _FEW_TAPS)
+    turns, (steps, step), gap = axis.taps, (count, axis.stride), axis.dilation
+    if not by_tap:
+        turns, (steps, step), gap = count, (axis.taps, axis.dilation), axis.stride
+    passes = []
+    for turn in range(turns):
+        start = turn * gap - before
+        first, last = max(0, -(start // step)), min(steps, -((start - size) // step))
+        if first < last:  # The rest is padding.
+            source = slice(start + first * step, start + (last - 1) * step + 1, step)
+            target = slice(first, last) if by_tap else slice(turn, turn + 1)
+            passes.append(((*outer, target), (*outer, source)))
+    # A tap that no window misses can start the result.
+    passes.sort(key=lambda each: each[0][-1] != slice(0, count))
+    starts = by_tap and bool(passes) and passes[0][0][-1] == slice(0, count)
+
+    def run(x: Array) -> Array:
+        if starts:
+            result = x[passes[0][1]].copy()
+        else:
+            result = np.full((*x.shape[:place], count, *x.shape[place + 1 :]), fill, x.dtype)
+        for target, source in passes[starts:]:
+            if by_tap:
+                combine(part := result[target], x[source], out=part)
+            else:
+                combine.reduce(x[source], place, x.dtype, result[target], keepdims=True)
+        return result
+
+    return run
 
 
-def _max_pool(x: Array, **window: Any) -> Array:
-    wide = dtypes.widened(x)
+def _pooling(combine: np.ufunc, fill: Any, x: Array, **window: Any) -> Callable[[Array], Array]:
+    """One axis at a time, so that the passes are the sum of the window's sides, not the product.
+
+    Narrow floats come out widened.
+    """
+    sides = zip(itertools.count(2), axes_of(x.shape, **window), x.shape[2:])
+    steps = [dtypes.widened, *(_along(combine, fill, *side) for side in sides)]
+    return lambda x: functools.reduce(lambda y, step: step(y), steps, x)
+
+
+def _max_pool(x: Array, **window: Any) -> Callable[[Array], Array]:
     lowest = -np.inf if dtypes.is_float(_real(x.dtype)) else dtypes.limits(x.dtype)[0]
-    return _pooled(np.maximum, wide, axes_of(x.shape, **window), lowest).astype(x.dtype, copy=False)
+    pooled = _pooling(np.maximum, lowest, x, **window)
+    return lambda x: pooled(x).astype(x.dtype, copy=False)
 
 
-def _sum_pool(x: Array, **window: Any) -> Array:
-    total = _pooled(np.add, dtypes.widened(x), axes_of(x.shape, **window), 0)
-    return total.astype(x.dtype, copy=False)
+def _sum_pool(x: Array, **window: Any) -> Callable[[Array], Array]:
+    pooled = _pooling(np.add, 0, x, **window)
+    return lambda x: pooled(x).astype(x.dtype, copy=False)
 
 
-def _average_pool(x: Array, count_padding: bool, **window: Any) -> Array:
-    rules.one_float(x.dtype)
-    axes = axes_of(x.shape, **window)
-    total = _pooled(np.add, dtypes.widened(x), axes, 0)
-    divisor = np.ones((), total.dtype)
-    for axis, size, count in zip(axes, x.shape[2:], total.shape[2:], strict=True):
+def _average_pool(x: Array, count_padding: bool, **window: Any) -> Callable[[Array], Array]:
+    wide = rules.one_float(x.dtype) if x.itemsize >= 4 else dtypes.F32
+    pooled, counts = _pooling(np.add, 0, x, **window), []
+    for axis, size in zip(axes_of(x.shape, **window), x.shape[2:], strict=True):
         before, after = axis.margins(size)
         # What rounding up adds beyond the padding never counts.
         after = axis.after if axis.padding == "explicit" else after
         low, high = (-before, size + after) if count_padding else (0, size)
+        count: Any = axis.count(size)
         starts = np.arange(count) * axis.stride - before
         first, last = (
             np.clip(-((starts - edge) // axis.dilation), 0, axis.taps) for edge in (low, high)
         )
-        divisor = divisor[..., None] * (last - first).astype(total.dtype)
-    total /= divisor
-    return total.astype(x.dtype, copy=False)
+        counts.append((last - first).astype(wide))
+
+    def run(x: Array) -> Array:
+        total = pooled(x)
+        total /= functools.reduce(np.multiply.outer, counts)
+        return total.astype(x.dtype, copy=False)
+
+    return run
 
 
 def _taps(x: Array, fill: Any, **window: Any) -> Iterator[Array]:
     """For each position in the window, what it sees in every window."""
-    patches = windows(x, axes_of(x.shape, **window), fill)
+    patches = windows(x, axes_of(x.shape, **window), fill)(x)
     return (patches[:, :, *tap] for tap in np.ndindex(window["window"]))
 
 
 def _max_pool_indices(x: Array, column_major: bool, **window: Any) -> Array:
     order = (0, 1, *range(x.ndim - 1, 1, -1)) if column_major else tuple(range(x.ndim))
     places = np.arange(x.size).reshape([x.shape[axis] for axis in order]).transpose(order)
-    best = _max_pool(x, **window)
+    best = _max_pool(x, **window)(x)
     result = np.full(best.shape, -1, dtypes.I64)
     for tap, place in zip(_taps(x, 0, **window), _taps(places, -1, **window), strict=True):
         np.copyto(result, place, where=(result < 0) & ((tap == best) | (tap != tap)))
@@ -108,7 +145,7 @@ def _indices_work(
 
 define(
     "nn.max_pool",
-    run=_max_pool,
+    **planned(_max_pool),
     rule=tensor_rule(_shape, _real),
     attributes=_POOL,
     work=_work,
@@ -124,7 +161,7 @@ define(
 )
 define(
     "nn.sum_pool",
-    run=_sum_pool,
+    **planned(_sum_pool),
     rule=tensor_rule(_shape, _real),
     attributes=_POOL,
     work=_work,
@@ -132,7 +169,7 @@ define(
 )
 define(
     "nn.average_pool",
-    run=_average_pool,
+    **planned(_average_pool),
     rule=tensor_rule(_shape, rules.one_float),
     attributes={**_POOL, "count_padding": BOOL(False)},
     work=_work,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -16,7 +17,7 @@ from mlrt_ops.dtypes import Array
 from mlrt_ops.kernel import Tuned, define, example, tensor_rule
 from mlrt_ops.kernels.linalg import TunedMatmul, matmul
 from mlrt_ops.plans import PlanCache
-from mlrt_ops.sliding import WINDOW, Axis, axes_of, windows
+from mlrt_ops.sliding import WINDOW, Axis, axes_of, planned, windows
 from mlrt_ops.team import Team
 from mlrt_ops.types import RuleError, TensorType
 from mlrt_ops.work import Work, per_operand, traffic
@@ -40,61 +41,56 @@ def _conv_shape(x: Shape, weights: Shape, groups: int, **window: Any) -> Shape:
     return (x[0], weights[0], *map(Axis.count, axes_of(x, taps, **window), x[2:]))
 
 
-def _conv(
-    x: Array, weights: Array, groups: int, multiply: Callable[..., Any] = matmul, **window: Any
-) -> Array:
+def _unfolding(x: Array, weights: Array, groups: int, **window: Any) -> Callable[..., Array]:
+    """Convolves by copying each window into a column, and multiplying."""
     shape: Any = _conv_shape(x.shape, weights.shape, groups, **window)
-    result = np.empty(shape, rules.one_float(x.dtype, weights.dtype))
-    if not result.size:
-        return result
-    patches = windows(x, axes_of(x.shape, weights.shape[2:], **window), 0)
-    depth = math.prod(weights.shape[1:])
-    filters = weights.reshape(groups, shape[1] // groups, depth)
+    dtype, depth = rules.one_float(x.dtype, weights.dtype), math.prod(weights.shape[1:])
+    if not math.prod(shape):
+        return lambda *_: np.empty(shape, dtype)
+    view = windows(x, axes_of(x.shape, weights.shape[2:], **window), 0)
     # Unfolding multiplies memory by the window's size, so take a few images or lines at a time.
     lines = max(1, _PATCH_ELEMENTS // max(1, groups * depth * math.prod(shape[3:])))
-    images = max(1, lines // shape[2])
-    whole = [slice(None)] * (x.ndim - 1)
-    for image, line in itertools.product(range(0, shape[0], images), range(0, shape[2], lines)):
-        batch, band = slice(image, image + images), slice(line, line + lines)
-        target = result[batch, :, band]
-        columns = patches[(batch, *whole, band)].reshape(
-            len(target), groups, depth, math.prod(target.shape[2:])
-        )
-        target[...] = multiply(filters, columns).reshape(target.shape)
-    return result
+    images, whole = max(1, lines // shape[2]), [slice(None)] * (x.ndim - 1)
+
+    def run(x: Array, weights: Array, multiply: Callable[..., Any] = matmul) -> Any:
+        patches, filters = view(x), weights.reshape(groups, shape[1] // groups, depth)
+        if lines >= shape[0] * shape[2]:
+            columns = patches.reshape(shape[0], groups, depth, math.prod(shape[2:]))
+            return multiply(filters, columns).reshape(shape)
+        result = np.empty(shape, dtype)
+        for image, line in itertools.product(range(0, shape[0], images), range(0, shape[2], lines)):
+            batch, band = slice(image, image + images), slice(line, line + lines)
+            target = result[batch, :, band]
+            columns = patches[(batch, *whole, band)].reshape(
+                len(target), groups, depth, math.prod(target.shape[2:])
+            )
+            target[...] = multiply(filters, columns).reshape(target.shape)
+        return result
+
+    return run
 
 
-def _with_tuned_matmul(run: Callable[..., Array]) -> Callable[..., Tuned]:
-    def tune(constants: Sequence[Array | None], **attributes: Any) -> Tuned:
-        tuned = TunedMatmul(None)
-
-        def convolve(team: Team, x: Array, weights: Array, *size: Array) -> Array:
-            def multiply(a: Array, b: Array) -> Any:
-                product = tuned(team, a, b)
-                return matmul(a, b) if product is None else product
-
-            late = {"size": tuple(size[0].ravel().tolist())} if size else {}
-            return run(x, weights, multiply=multiply, **attributes | late)
-
-        return convolve
-
-    return tune
+def _multiply(tuned: TunedMatmul, team: Team, a: Array, b: Array) -> Any:
+    product = tuned(team, a, b)
+    return matmul(a, b) if product is None else product
 
 
 def _tune_conv(constants: Sequence[Array | None], groups: int, **window: Any) -> Tuned:
-    unfolding = _with_tuned_matmul(_conv)(constants, groups=groups, **window)
+    tuned = TunedMatmul(None)
 
     def plan(x: Array, weights: Array) -> Tuned:
         shape: Any = _conv_shape(x.shape, weights.shape, groups, **window)
         products = math.prod(shape) * math.prod(weights.shape[1:])
         # With few filters, it is the unfolding that takes the time.
         large = products and products * max(1, 16 * groups // shape[1]) >= _NATIVE_PRODUCTS
-        if not (large and x.size and x.dtype == weights.dtype == dtypes.F32):
-            return unfolding
-        from mlrt_ops.native import conv
+        if large and x.size and x.dtype == weights.dtype == dtypes.F32:
+            from mlrt_ops.native import conv
 
-        axes = axes_of(x.shape, weights.shape[2:], **window)
-        return conv.plan(x.shape, shape, axes, groups) or unfolding
+            axes = axes_of(x.shape, weights.shape[2:], **window)
+            if native := conv.plan(x.shape, shape, axes, groups):
+                return native
+        run = _unfolding(x, weights, groups, **window)
+        return lambda team, *operands: run(*operands, functools.partial(_multiply, tuned, team))
 
     plans = PlanCache(plan)
     return lambda team, x, weights: plans.get((x, weights))(team, x, weights)
@@ -109,7 +105,7 @@ def _conv_work(operands: Sequence[TensorType], result: TensorType, attributes: A
 
 define(
     "nn.conv",
-    run=_conv,
+    **planned(_unfolding),
     rule=tensor_rule(_conv_shape, rules.one_float),
     arity=(2, 2),
     attributes={**WINDOW, "groups": at_least(1)(1)},
@@ -196,6 +192,17 @@ def _conv_transpose(
     return _overlap_add(patches, *_spread(x.shape, taps, **window)).astype(dtype, copy=False)
 
 
+def _tune_transposed(constants: Sequence[Array | None], **attributes: Any) -> Tuned:
+    tuned = TunedMatmul(None)
+
+    def run(team: Team, x: Array, weights: Array, *size: Array) -> Array:
+        late = {"size": tuple(size[0].ravel().tolist())} if size else {}
+        multiply = functools.partial(_multiply, tuned, team)
+        return _conv_transpose(x, weights, multiply=multiply, **attributes | late)
+
+    return run
+
+
 def _transposed_work(
     operands: Sequence[TensorType], result: TensorType, attributes: Attributes
 ) -> Work:
@@ -219,7 +226,7 @@ define(
         "size": SIZES(None),
     },
     work=_transposed_work,
-    tune=_with_tuned_matmul(_conv_transpose),
+    tune=_tune_transposed,
     examples=[
         example((2, 4, 3, 2), (4, 3, 3, 2), groups=2, strides=[2, 1], pads=[1, 0, 0, 1]),
         example((1, 2, 4), (2, 3, 3), np.array([7]), strides=[2], padding="same_upper"),

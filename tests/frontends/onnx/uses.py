@@ -93,7 +93,11 @@ def pool(d):
         "AveragePool": {"count_include_pad": d.flag()},
         "LpPool": {"p": d.randint(1, 3)},
     }[name]
-    return name, opset, [d.floats(2, 3, *d.ints(rank, 5, 9))], given, 1 + indexed
+    sizes = d.ints(rank, 5, 9)
+    if d.flag():  # More taps than windows.
+        given["kernel_shape"][0] += 17
+        sizes[0] += 17 * given.get("dilations", [1])[0]
+    return name, opset, [d.floats(2, 3, *sizes)], given, 1 + indexed
 
 
 @use
