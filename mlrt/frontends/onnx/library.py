@@ -40,7 +40,7 @@ def standard(name: str, domain: str, opset: int) -> Translator | defs.OpSchema |
     old = not domain and opset < OLDEST_OPSET  # That is fine if the operator has not changed since.
     if old and (not has_schema or defs.get_schema(name, OLDEST_OPSET).since_version > opset):
         return None
-    translator = None if domain else registry.translator_for(name, opset)
+    translator = registry.translator_for(f"{domain}.{name}" if domain else name, opset)
     if translator is not None or not has_schema:
         return translator
     schema: Any = defs.get_schema(name, opset, domain)

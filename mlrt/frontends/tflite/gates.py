@@ -53,7 +53,7 @@ def _twice_inverse(x: Array) -> Any:
 @functools.cache
 def sigmoid(bits: int) -> Array:
     y = np.minimum(2 * _twice_inverse(_decay(bits)), _ONE)
-    return np.select([_EVERY > 0, _EVERY < 0], [y, _ONE - y], 2**14).astype(np.int16)
+    return np.asarray(np.select([_EVERY > 0, _EVERY < 0], [y, _ONE - y], 2**14), np.int16)
 
 
 @functools.cache

@@ -90,6 +90,12 @@ def sigmoid(scale: float, as_tanh: bool) -> Array:
     return np.asarray(np.where(x < 0, 2**25 - y + 511, y + 512) >> 10, I16)
 
 
+def root(dtype: DType, source: Scheme, target: Scheme) -> Array:
+    """It is rounded down."""
+    reals = (every(dtype) - source.zero_point).astype(F32) * source.scale
+    return _held(np.trunc(np.sqrt(reals.clip(0)) / target.scale) + target.zero_point, dtype)
+
+
 def inverse_root(dtype: DType, source: Scheme, target: Scheme) -> Array:
     """For integers of 8 bits. Zero, or less, gives the largest."""
     steps = every(dtype) - source.zero_point

@@ -23,7 +23,7 @@ case("ROUND", np.arange(-6, 6, dtype=F32) / 2)
 case("ABS", X, forms=SIGNED)
 case("EXP", X / 4, forms=SIGNED)
 case("LOG", POSITIVE, forms=SIGNED)
-case("SQRT", POSITIVE)
+case("SQRT", POSITIVE, forms=SIGNED)
 case("RSQRT", POSITIVE, forms=SIGNED)
 case("LOGICAL_NOT", MASK, out=bool)
 for name in ("REAL", "IMAG", "COMPLEX_ABS"):
@@ -75,6 +75,7 @@ case("LEAKY_RELU", X, alpha=0.2, forms=ALL)
 case("LEAKY_RELU", X, alpha=1.7)
 case("PRELU", X, Fixed(real(1, 1, 30, spread=0.3)), forms=BYTES)
 case("ELU", X, forms="int8")
+case("PRELU", X, Weights(real(30, spread=0.3)), forms="int16-per-tensor")
 for spread in (0.05, 1, 20):
     case("HARD_SWISH", X * spread, forms=BYTES)
 for approximate in (False, True):

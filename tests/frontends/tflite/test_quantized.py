@@ -20,15 +20,18 @@ I8, I16, F32 = np.int8, np.int16, np.float32
 
 @pytest.mark.parametrize("reach", [0.7, 8, 16, 45.3])
 @pytest.mark.parametrize("dtype", [I8, I16])
-@pytest.mark.parametrize("name", ["LOGISTIC", "TANH", "EXP", "LOG", "RSQRT", "GELU"])
+@pytest.mark.parametrize(
+    "name", ["LOGISTIC", "TANH", "EXP", "LOG", "SQRT", "RSQRT", "GELU", "LEAKY_RELU"]
+)
 def test_a_curve_is_exact_at_every_integer(name, dtype, reach, tmp_path):
     half = -np.iinfo(dtype).min
-    zero = 0 if dtype == I16 else -128 if name == "RSQRT" else 11
-    x = np.arange(zero if name == "RSQRT" else -half, half).astype(dtype)
+    zero = 0 if dtype == I16 else -128 if "SQRT" in name else 11
+    x = np.arange(zero if "SQRT" in name else -half, half).astype(dtype)
+    options = {"alpha": 0.2} if name == "LEAKY_RELU" else {}
     fixed = {"TANH": (1 / half, 0), "LOGISTIC": (1 / 256, -128) if dtype == I8 else (1 / half, 0)}
     graph = Model().graph()
     given = graph.input(dtype, x.shape, (reach / half, zero))
-    y = graph.op(name, given, dtype=dtype, scheme=fixed.get(name, (9.1 / half, zero)))
+    y = graph.op(name, given, dtype=dtype, scheme=fixed.get(name, (9.1 / half, zero)), **options)
     compare(graph.returns(y), tmp_path, x)
 
 

@@ -266,6 +266,7 @@ def lstm(
     peepholes: Value | None = None,
     *,
     input_forget: int = 0,
+    recalled: Activation = lambda node, state: state,  # No attribute: it is for quantized LSTMs.
     **common: Any,
 ) -> Sequence[Value]:
     def cell(node: Node, layer: _Layer) -> tuple[Value, Step]:
@@ -273,7 +274,7 @@ def lstm(
         peeks = own and [layer.gates(node, own, at) for at in range(3)]
 
         def step(node: Node, given: Value, states: Sequence[Value]) -> Sequence[Value]:
-            state, memory = states
+            state, memory = recalled(node, states[0]), states[1]
             total = node.add(given, node.emit("np.matmul", state, layer.recurrence))
             together = layer.apply(node, 0, layer.gates(node, total, 0, 3))
 

@@ -40,10 +40,14 @@ def leaky_relu_of_integers(
     node: Node, x: Operand, slopes: Operand | None = None, *, alpha: float = 0
 ) -> Value:
     steps = below = integers.centred(node, x)
+    ratios = x.scale * alpha / node.scale, x.scale / node.scale
     if slopes is not None:
-        below, alpha = node.map("np.multiply", steps, integers.centred(node, slopes)), slopes.scale
-    below = integers.scaled(node, below, float(x.scheme.scale * alpha / node.scheme.scale))
-    above = integers.scaled(node, steps, float(x.scheme.scale / node.scheme.scale))
+        below, scale = (
+            node.map("np.multiply", steps, integers.centred(node, slopes)),
+            x.scheme.scale,
+        )
+        ratios = float(scale * slopes.scale / node.scale), float(scale / node.scale)  # In float32.
+    below, above = integers.scaled(node, below, ratios[0]), integers.scaled(node, steps, ratios[1])
     return integers.stored(node, node.map("np.where", node.map("np.less", steps, 0), below, above))
 
 

@@ -36,6 +36,8 @@ def _curve(node: Node, approximate: bool) -> tables.Curve:
 
 def _table(node: Node, x: Operand, approximate: bool) -> Array | None:
     schemes = x.scheme, node.scheme
+    if node.name == "SQRT":
+        return tables.root(x.dtype, *schemes)
     if x.dtype.itemsize == 1:
         if special := {"RSQRT": tables.inverse_root, "HARD_SWISH": tables.hard_swish}.get(
             node.name
@@ -50,7 +52,7 @@ def _table(node: Node, x: Operand, approximate: bool) -> Array | None:
     return tables.interpolated(_curve(node, approximate), *((each.scale, 0) for each in schemes))
 
 
-@quantized("EXP", "LOG", "RSQRT", "ELU", "TANH", "LOGISTIC", "GELU", "HARD_SWISH")
+@quantized("EXP", "LOG", "SQRT", "RSQRT", "ELU", "TANH", "LOGISTIC", "GELU", "HARD_SWISH")
 def look_up(node: Node, x: Operand, *, approximate: bool = False) -> Value | None:
     with np.errstate(all="ignore"):
         table = _table(node, x, approximate) if x.dtype == node.dtype else None

@@ -118,6 +118,8 @@ def embedding_lookup(node: Node, ids: Operand, table: Operand) -> Value:
     table = integers.signed_weights(node, table)
     rows, scheme = node.emit("np.take", table.value, places, axis=0), table.scheme
     if dtypes.is_integer(node.dtype):
+        if not scheme.equals(node.scheme):
+            raise RuleError("its table and its result are quantized differently")
         return node.cast(rows, node.dtype)
     if scheme.scales.size <= 1 or (scheme.axis and not scheme.block_size):
         return node.cast(integers.real(node, Operand(rows, scheme)), node.dtype)
