@@ -53,7 +53,7 @@ class FunctionWriter:
             for name in units.symbols(step.work) or ()
         }
         self._sizes: dict[str, str] = {}  # The local that holds each symbol's size.
-        self._spare = spare_operands(self._function)
+        self._spare = spare_operands(self._function, linkage.owned.get(self._function.name, ()))
         self._silent = 0
         self._direct = False
 

@@ -28,6 +28,8 @@ _ARRAYS = (np.ndarray, np.generic)
 class Linkage(Protocol):
     """What the code of one function needs to know of the whole module."""
 
+    owned: dict[str, list[int]]  # The parameters that each loop's body may write to.
+
     def signature(self, function: str) -> Signature: ...
 
     def entry(self, function: str, checked: bool) -> str:
@@ -160,6 +162,9 @@ class ControlWriter:
         carried = source.names(op.results)
         source.line(f"{carried}c, = {source.names([*initial, condition])}")
         source.release([value for value in instruction.released if value.op is not op])
+        for position in self._linkage.owned.get(given["body"].name, ()):
+            name = source.name(op.results[position])
+            source.line(f"{name} = {source.refer(np.array)}({name})")
         scalar, selected = source.refer(np.True_), source.refer(control.selected)
         with source.block(f"while c is {scalar} or {selected}(c, 'b')"):
             source.line(f"t = {body}(call, depth + 1, {carried})")

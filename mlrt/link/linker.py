@@ -10,6 +10,7 @@ from mlrt.ir.graph import Module, Signature
 from mlrt.link import units
 from mlrt.link.codegen import FunctionWriter, can_run_directly
 from mlrt.link.families import families
+from mlrt.link.reuse import owned_parameters
 from mlrt.link.sites import sites_of
 from mlrt.link.source import Source
 from mlrt.link.traced_code import TracedWriter
@@ -30,6 +31,7 @@ class Linked:
         self._namespace: dict[str, Any] = {}
         self._tuned: dict[Unit, tuple[Tuned | None, int]] = {}
         family_of = families(module, functions, roots)
+        self.owned = owned_parameters(functions, roots)
         bytecodes = [allocate(function) for function in functions]
         steps = [list(units.steps(bytecode)) for bytecode in bytecodes]
         groups = {s.shape for each in steps for s in each if isinstance(s, Unit) and s.members[1:]}

@@ -30,9 +30,32 @@ def fill_rows(x):
     return z
 
 
-@pytest.mark.parametrize("function", [fill_rows, lambda x: np.cbrt(np.arctan(np.sinh(x)))])
+def fill_in_a_loop(x):
+    def step(state):
+        row, z = state
+        return row + 1, changed(z, row, z[row - 1] * 2)
+
+    return mlrt.while_loop(lambda state: state[0] < 9, step, (1, x))[1]
+
+
+def loop_that_keeps(x, kept):
+    """Carries, beside the buffer that it writes to, `kept(before, after, kept so far)`."""
+
+    def step(state):
+        at, z, other = state
+        new = changed(z, at, other[-1 - at] + other[at - 1])
+        return at + 1, new, kept(z, new, other)
+
+    start = np.arctan(x)
+    return start, *mlrt.while_loop(lambda state: state[0] < 4, step, (1, start, start))[1:]
+
+
+@pytest.mark.parametrize(
+    "function", [fill_rows, fill_in_a_loop, lambda x: np.cbrt(np.arctan(np.sinh(x)))]
+)
 def test_a_chain_of_changes_needs_one_buffer(function):
     x = floats(500, 500)
+    x.flags.writeable = False
     program = mlrt.trace(function, x)
     np.testing.assert_allclose(program.run_sync(x)["output_0"], function(x), 1e-5, 1e-3)
     assert peak_bytes(program, x) < 1.5 * x.nbytes
@@ -76,6 +99,10 @@ def permuted_by_itself(x):
         lambda x: (lambda z: changed(z, slice(None, None, 2), z[: SIZE // 2]))(np.arctan(x)),
         lambda x: (lambda z: np.hypot(z, z[::-1]))(np.arctan(x)),
         lambda x: changed(np.arange(SIZE, dtype="f4", like=x), 0, x[0]),
+        lambda x: loop_that_keeps(x, lambda before, after, other: other),
+        lambda x: loop_that_keeps(x, lambda before, after, other: before),
+        lambda x: loop_that_keeps(x, lambda before, after, other: after),
+        lambda x: loop_that_keeps(x, lambda before, after, other: after[::-1]),
         permuted_by_itself,
         seen_by_a_kernel,
     ],

@@ -96,8 +96,16 @@ def accumulate(ufunc: np.ufunc, a: Any, axis: int = 0, dtype: Any = None) -> Any
     return cast(emit("np.accumulate", x, axis=[axis], ufunc=ufunc.__name__), wanted)
 
 
+def _reduce_at(ufunc: np.ufunc, a: Any, indices: Any, axis: int = 0, dtype: Any = None) -> Any:
+    x = array(a)
+    wanted = dtype_from(ufunc.reduce, x, dtype=dtype)
+    given = {"axis": axis_of(axis, x.ndim), "ufunc": ufunc.__name__}
+    return cast(emit("np.reduceat", cast(x, wanted), indices, **given), wanted)
+
+
 for _ufunc in (getattr(np, name) for name in UFUNCS):
     table.ufunc(_ufunc, method="reduce")(functools.partial(reduce, _ufunc))
+    table.ufunc(_ufunc, method="reduceat")(functools.partial(_reduce_at, _ufunc))
     table.ufunc(_ufunc, method="accumulate")(functools.partial(accumulate, _ufunc))
 
 

@@ -85,6 +85,8 @@ def resolved(
 def _compute(ufunc: np.ufunc, inputs: list[Any]) -> Any:
     if ufunc is np.divmod:
         return emit("np.floor_divide", *inputs), emit("np.remainder", *inputs)
+    if ufunc is np.add and inputs[0].dtype == dtypes.STRING:
+        return emit("np.strings.add", *inputs)
     if ufunc.nout == 1:
         return emit(_KERNEL_OF[ufunc], *inputs)
     parts = ("mantissa", "exponent") if ufunc is np.frexp else ("fraction", "whole")

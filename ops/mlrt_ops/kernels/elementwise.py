@@ -211,6 +211,22 @@ for _name in ("real", "imag"):
     )
 
 
+def _strings(*operands: DType) -> DType:
+    if set(operands) != {STRING}:
+        raise RuleError(f"needs strings, got {rules.listed(operands)}")
+    return STRING
+
+
+define(
+    "np.strings.add",
+    run=lambda a, b: np.asarray(np.add(a, b), object),
+    rule=tensor_rule(rules.broadcast, _strings),
+    arity=(2, 2),
+    work=per_result(400),
+    examples=[example(np.array(["a", ""], object), np.array("é", object))],
+)
+
+
 def _where_formula(condition: Expr, yes: Expr, no: Expr) -> Expr:
     dtype = rules.promoted(yes.dtype, no.dtype)
     return condition.where(yes.cast(dtype), no.cast(dtype))

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from mlrt_ops import rules
-from mlrt_ops.attributes import BOOL, SIZES, Attributes, one_of
+from mlrt_ops import keys, rules
+from mlrt_ops.attributes import BOOL, INT, SIZES, Attributes, one_of
 from mlrt_ops.dims import Shape
 from mlrt_ops.dtypes import Array
 from mlrt_ops.kernel import KERNELS, define, example, tensor_rule
 from mlrt_ops.kernels.reduction import reduced_shape
-from mlrt_ops.types import TensorType
+from mlrt_ops.types import RuleError, TensorType
 from mlrt_ops.work import Work
 
 UFUNCS = (
@@ -65,6 +65,33 @@ for _name, _ufunc in (("np.cumsum", "add"), ("np.cumprod", "multiply")):
         [example((2, 3), axis=-1), example(_SMALL, np.int64(1))],
     )
 _scan("np.accumulate", _accumulate, [example((2, 3), ufunc="maximum")], ufunc=one_of(*UFUNCS))
+
+
+def _reduce_at(x: Array, starts: Array, axis: int, ufunc: str) -> Any:
+    return getattr(np, ufunc).reduceat(x, keys.positions(starts), axis)
+
+
+def _segments(x: Shape, starts: Shape, axis: int, ufunc: str) -> Shape:
+    axis = rules.normalize_axis(axis, len(x))
+    if len(starts) != 1:
+        raise RuleError(f"the indices must have one dimension, got shape {list(starts)}")
+    return (*x[:axis], *starts, *x[axis + 1 :])
+
+
+define(
+    "np.reduceat",
+    run=_reduce_at,
+    rule=tensor_rule(
+        _segments,
+        lambda x, starts, axis, ufunc: rules.probed(
+            getattr(np, ufunc).reduce, rules.indexed(x, starts)
+        ),
+    ),
+    arity=(2, 2),
+    attributes={"axis": INT(0), "ufunc": one_of(*UFUNCS)},
+    work=lambda operands, result, given: _steps(operands[0], given, 15),
+    examples=[example((5, 3), np.array([0, 3, 1])), example(_SMALL, np.array([1]), axis=1)],
+)
 
 
 def _reduce(x: Array, axis: Shape | None, keepdims: bool, ufunc: str) -> Any:

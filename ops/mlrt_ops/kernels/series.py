@@ -83,6 +83,7 @@ def _binned(x: Shape, edges: Shape, *weights: Shape) -> Shape:
 def _histogram(x: Array, edges: Array, *weights: Array) -> Array:
     if not edges.size:
         raise RuleError("needs at least one edge")
+    x = x.astype(np.uint8) if x.dtype == dtypes.BOOL else x  # NumPy would, with a warning.
     return np.histogram(x, edges, weights=weights[0] if weights else None)[0]
 
 

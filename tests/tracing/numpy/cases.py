@@ -27,7 +27,7 @@ def _ufunc(name, ufunc):
     found = cases(operands, f"np.{name}(x, y)", _kinds(name))
     found += cases(operands, f"np.{name}.outer(x, y), np.{name}(x, 3)", _kinds(name))
     if name in UFUNCS:
-        code = f"np.{name}.reduce(x, 1), np.{name}.accumulate(x)"
+        code = f"np.{name}.reduce(x, 1), np.{name}.accumulate(x), np.{name}.reduceat(x, [0, 0])"
         kinds = "b" if "equal" in name else _kinds(name).strip("e").replace("h", "")
         found += cases("x:ab", code, kinds, tame=True)
     return found
@@ -67,7 +67,7 @@ ELEMENTWISE = [
     ),
     *cases("x:* y:*", "x & y, x | 1, x ^ y, ~x, x << 2, 9 >> y", "iub"),
     *cases("x:* y:*", "x + 1, x * 2.5, x * y, np.where(x > 1, x, 0), x.astype('f4')", "e"),
-    *cases("x:* y:*", "x == y, x != 'a', x < y, np.where(x == y, x, y)", "s"),
+    *cases("x:* y:*", "x + y + '!', x == y, x != 'a', x < y, np.where(x == y, x, y)", "s"),
     *cases(
         "x:* y:*",
         """

@@ -25,7 +25,7 @@ def through_a_reshape(x):
     ("function", "message"),
     [
         (lambda x: np.roots(x[0]), "np.roots cannot be traced(?s:.*)@mlrt.kernel"),
-        (lambda x: np.add.reduceat(x, [0]), "np.add.reduceat cannot be traced"),
+        (lambda x: np.less.reduce(x), "np.less.reduce cannot be traced"),
         (lambda x: x.tobytes(), r"`\.tobytes` cannot be traced"),
         (lambda x: np.pad(x, 1, "linear_ramp"), "mode='linear_ramp' .* must be 'constant'"),
         (lambda x: np.pad(x, 1, "mean", stat_length=1), "stat_length"),
