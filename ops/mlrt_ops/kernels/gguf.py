@@ -152,6 +152,6 @@ define(
     run=_decode,
     rule=tensor_rule(_shape, _dtype),
     attributes={"format": STRING},
-    work=per_result(25),
+    work=per_result(50),
     examples=[example(np.arange(18, dtype=np.uint8), format="q4_0")],
 )

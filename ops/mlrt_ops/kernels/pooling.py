@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from mlrt_ops import dtypes, rules
+from mlrt_ops import dims, dtypes, rules
 from mlrt_ops.attributes import BOOL, INTS, Attributes
 from mlrt_ops.dims import Shape
 from mlrt_ops.dtypes import Array, DType
@@ -134,13 +134,14 @@ def _max_pool_indices(x: Array, column_major: bool, **window: Any) -> Array:
 
 def _work(operands: Sequence[TensorType], result: TensorType, attributes: Attributes) -> Work:
     passes = result.size * sum(attributes["window"])
-    return Work((operands[0].size + passes) * 5, traffic(*operands, result))
+    rows = dims.product(result.shape[:-1]) * sum(attributes["window"])  # NumPy pays for each.
+    return Work((operands[0].size + passes) * 4 + rows * 100, traffic(*operands, result))
 
 
 def _indices_work(
     operands: Sequence[TensorType], result: TensorType, attributes: Attributes
 ) -> Work:
-    return Work(result.size * math.prod(attributes["window"]) * 60, traffic(*operands, result))
+    return Work(result.size * math.prod(attributes["window"]) * 130, traffic(*operands, result))
 
 
 define(

@@ -155,6 +155,12 @@ def _suppress(boxes: Array, scores: Array, most: Array, overlap: Array, least: A
     return np.array(kept, dtypes.I64).reshape(-1, 3)
 
 
+def _suppress_work(operands: Sequence[TensorType], result: TensorType, given: Attributes) -> Work:
+    """It depends on the scores. This is for a few kept boxes, each compared with all the rest."""
+    boxes, scores = operands[:2]
+    return Work(scores.size * 500 + boxes.size * 2500 + 1_000_000)
+
+
 define(
     # Takes (batch, box, two corners), (batch, class, box) scores, the most boxes to keep in a
     # class, the overlap that is allowed and the score to beat. Gives (batch, class, box) rows.
@@ -162,6 +168,6 @@ define(
     run=_suppress,
     rule=tensor_rule(_suppressed_shape, lambda *_: dtypes.I64),
     arity=(5, 5),
-    work=lambda operands, *_: Work(operands[1].size * 500 + 1_000_000),
+    work=_suppress_work,
     examples=[example(_BOXES[None], (1, 3, 2), np.int64(2), np.float32(0.1), np.float32(-1))],
 )

@@ -154,9 +154,10 @@ def _resize(
 
 
 def _work(operands: Sequence[TensorType], result: TensorType, attributes: Attributes) -> Work:
-    taps = {"nearest": 1, "linear": 3, "cubic": 6}[attributes["mode"]]
-    setup = 100_000 * taps
-    return Work(result.size * taps * 8 + setup, traffic(operands[0], result))
+    taps = {"nearest": 1, "linear": 5, "cubic": 10}[attributes["mode"]]
+    # A widened filter reads every element of the input.
+    elements = result.size + operands[0].size * attributes["antialias"]
+    return Work(elements * taps * 8 + 100_000 * taps, traffic(operands[0], result))
 
 
 define(

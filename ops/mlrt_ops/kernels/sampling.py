@@ -81,7 +81,7 @@ def _sample(x: Array, points: Array, **given: Any) -> Array:
 
 def _work(operands: Sequence[TensorType], result: TensorType, given: Attributes) -> Work:
     corners = _TAPS[given["mode"]] ** (operands[0].rank - 2)
-    return Work((result.size * 15 + operands[1].size * 60) * corners, traffic(*operands, result))
+    return Work((result.size * 25 + operands[1].size * 120) * corners, traffic(*operands, result))
 
 
 define(

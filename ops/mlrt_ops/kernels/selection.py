@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from mlrt_ops import dtypes, rules
-from mlrt_ops.attributes import BOOL, INT, SIZES
+from mlrt_ops.attributes import BOOL, INT, SIZES, Attributes
 from mlrt_ops.dims import Shape
 from mlrt_ops.dtypes import Array, DType
 from mlrt_ops.formula import Expr, Unsupported
 from mlrt_ops.kernel import define, example, tensor_rule
 from mlrt_ops.kernels.reduction import reduced_shape
-from mlrt_ops.types import RuleError
+from mlrt_ops.types import RuleError, TensorType
 from mlrt_ops.work import Work, free, per_operand, traffic
 
 _PARTITIONED = 256  # From this length, finding the cut-off first beats sorting everything.
@@ -106,13 +107,18 @@ def _top_k(x: Array, k: tuple[int], axis: int, largest: bool) -> Array:
     return np.moveaxis(keys.argsort(kind="stable")[..., :count], -1, axis).copy()
 
 
+def _top_work(operands: Sequence[TensorType], result: TensorType, given: Attributes) -> Work:
+    (x,) = operands
+    length = x.shape[given["axis"]]
+    each = 250 if isinstance(length, int) and length < _PARTITIONED else 40
+    return Work(x.size * each + result.size * 400 + 100_000, traffic(x))
+
+
 define(
     "nn.top_k",  # The indices, best first. Of equal elements the earlier wins, and NaN comes last.
     run=_top_k,
     rule=tensor_rule(_top_shape, lambda x, **_: dtypes.I64),
     attributes={"k": SIZES, "axis": INT(-1), "largest": BOOL(True)},
-    work=lambda operands, result, _: Work(
-        operands[0].size * 40 + result.size * 400 + 100_000, traffic(*operands)
-    ),
+    work=_top_work,
     examples=[example((2, 5), k=2), example((5, 2), np.int64(3), axis=0, largest=False)],
 )

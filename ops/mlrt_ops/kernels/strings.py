@@ -98,7 +98,7 @@ define(
         lambda x, part, **_: _from_strings(dtypes.I64 if part == "counts" else x)(x),
     ),
     attributes={"delimiter": STRING(""), "most": INT(-1), "part": one_of("pieces", "counts")},
-    work=per_operand(8000),
+    work=per_operand(16000),
     examples=[example(_WORDS), example(_WORDS, delimiter=" ", part="counts")],
 )
 

@@ -99,8 +99,9 @@ def _tune_conv(constants: Sequence[Array | None], groups: int, **window: Any) ->
 def _conv_work(operands: Sequence[TensorType], result: TensorType, attributes: Attributes) -> Work:
     depth = dims.product(operands[1].shape[1:])
     unfolded = depth * dims.product(result.shape[2:]) * result.shape[0] * attributes["groups"]
-    moved = traffic(*operands, result) + unfolded * 4 * result.dtype.itemsize
-    return Work(result.size * depth * 2, moved, "matrix")
+    native = result.dtype == dtypes.F32  # Then the windows are only read, and never copied.
+    moved = traffic(*operands, result) + unfolded * (1 if native else 8) * result.dtype.itemsize
+    return Work(result.size * depth * (2 if native else 4), moved, "matrix")
 
 
 define(
@@ -196,7 +197,7 @@ def _tune_transposed(constants: Sequence[Array | None], **attributes: Any) -> Tu
     tuned = TunedMatmul(None)
 
     def run(team: Team, x: Array, weights: Array, *size: Array) -> Array:
-        late = {"size": tuple(size[0].ravel().tolist())} if size else {}
+        late: dict[str, Any] = {"size": tuple(size[0].ravel().tolist())} if size else {}
         multiply = functools.partial(_multiply, tuned, team)
         return _conv_transpose(x, weights, multiply=multiply, **attributes | late)
 
@@ -209,7 +210,7 @@ def _transposed_work(
     x, weights = operands
     spread = dims.product(weights.shape[1:])
     patches = spread * dims.product(x.shape[2:]) * x.shape[0] * attributes["groups"]
-    moved = traffic(*operands, result) + patches * 10 * result.dtype.itemsize
+    moved = traffic(*operands, result) + patches * 22 * result.dtype.itemsize
     return Work(x.size * spread * 2, moved, "matrix")
 
 

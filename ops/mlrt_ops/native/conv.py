@@ -133,7 +133,7 @@ def plan(
     )
     kept: Any = (..., *map(slice, shape[2:]))
 
-    def run(team: Team, x: Array, weights: Array) -> Array:
+    def run(team: Team, x: Array, weights: Array) -> Any:
         source = np.ascontiguousarray(x) if as_given else np.zeros((*image[:2], *laid_out[1:]), F32)
         for to, part in () if as_given else copies:
             source[to] = x[part]

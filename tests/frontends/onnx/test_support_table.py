@@ -1,0 +1,52 @@
+"""The table in docs/onnx.md. `python -m tests.frontends.onnx.test_support_table` rewrites it."""
+
+import inspect
+import re
+from collections import defaultdict
+from pathlib import Path
+
+from onnx import defs
+
+from mlrt.frontends.onnx.library import standard
+from mlrt.frontends.onnx.registry import NEWEST_OPSET, OLDEST_OPSET
+
+PAGE = Path(__file__).parents[3] / "docs/onnx.md"
+TABLE = re.compile(r"^\| family \| operators \|\n(\|.*\n)*", re.MULTILINE)
+OPSETS = range(OLDEST_OPSET, NEWEST_OPSET + 1)
+
+
+def family(definition):
+    if isinstance(definition, defs.OpSchema):
+        return "expanded from the standard's function body"
+    function = inspect.unwrap(definition)
+    return getattr(function, "func", function).__module__.rpartition(".")[2]
+
+
+def operators():
+    """Each operator of the standard, with its definition at each opset that has it."""
+    for name in sorted({each.name for each in defs.get_all_schemas() if not each.domain}):
+        if found := {at: standard(name, "", at) for at in OPSETS if defs.has(name, at)}:
+            yield name, found
+
+
+def table():
+    rows = defaultdict(list)
+    for name, found in operators():
+        since = f" ({min(found)})" if min(found) > OLDEST_OPSET else ""
+        rows[family(found[NEWEST_OPSET])].append(name + since)
+    ordered = sorted(rows, key=lambda name: (" " in name, name))
+    lines = [f"| {name} | {', '.join(rows[name])} |\n" for name in ordered]
+    return "".join(["| family | operators |\n|---|---|\n", *lines])
+
+
+def test_every_operator_is_supported_at_every_opset():
+    assert [name for name, found in operators() if None in found.values()] == []
+
+
+def test_the_table_is_current():
+    command = "python -m tests.frontends.onnx.test_support_table"
+    assert TABLE.search(PAGE.read_text("utf-8"))[0] == table(), f"run `{command}`"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(TABLE.sub(table(), PAGE.read_text("utf-8")), "utf-8")
