@@ -14,6 +14,7 @@ from time import perf_counter
 from typing import Any
 
 from mlrt.api import eager, observation
+from mlrt.api.brief import Brief
 from mlrt.api.entry import Entry
 from mlrt.api.feedback import Feedback
 from mlrt.api.observation import Observed, profilers
@@ -89,6 +90,7 @@ class Engine:
 
     def _reset(self) -> None:
         self.team = Team(self.pool)
+        self._brief = Brief(self.pool, self.team)
         if self.feedback:
             self.feedback.reset()
         self.calls: dict[Request, None] = {}
@@ -124,12 +126,15 @@ class Engine:
         log = None
         if profilers or self.feedback:
             entry, log = self.observe(entry)
-        if entry.direct and not (deferred or self.closed or self.admission) and timeout != 0:
+        if not (deferred or self.closed or self.admission) and timeout != 0:
+            results = None
             try:
-                if log is None:
+                if entry.direct and log is None:
                     results = QUIET.copy().run(entry.direct, self, *arguments)
-                else:
+                elif entry.direct and log is not None:
                     results = log.run_directly(entry.direct, arguments)
+                if results is None and entry.is_brief and not (timeout or log or self.feedback):
+                    results = QUIET.copy().run(self._brief.run, entry, arguments)
             except Exception as error:
                 explained = reports.explain(error)
                 raise explained from explained.__cause__

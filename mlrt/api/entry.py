@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mlrt.api import trees, values
+from mlrt.api import brief, trees, values
 from mlrt.api.futures import Future
 from mlrt.errors import InputError, printable
 from mlrt.ir.effects import Summary
@@ -34,6 +34,7 @@ class Entry:
         self.name, self.effects, self.signature = name, effects, function.signature
         self.generator = linked.generators[name]
         self.direct = linked.direct.get(name)
+        self.is_brief = brief.can_restart(module, name)  # Until a call proves long.
         self.inputs = tuple(port.name for port in self.signature.params)
         self.outputs = tuple(port.name for port in self.signature.results)
         self._optional = {p.name for p in self.signature.params if isinstance(p.type, OptionalType)}

@@ -85,9 +85,12 @@ def _median_ns(run: Callable[[], object], count: int) -> float:
 class SchedulerTimer:
     def __init__(self, engine: Engine) -> None:
         x = np.array(_REPEATS + 1)
+        programs = _programs()
+        for program in programs.values():
+            program._entry.is_brief = False  # It is the scheduler that is measured.
         self._runs = {
             name: functools.partial(engine.run_sync, program._entry, (x,), {}, program._timeout)
-            for name, program in _programs().items()
+            for name, program in programs.items()
         }
         self._times: dict[str, list[float]] = {name: [] for name in (*self._runs, "logged")}
 

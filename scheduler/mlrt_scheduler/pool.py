@@ -87,6 +87,13 @@ class Pool:
     def queued(self) -> int:
         return len(self._queued)
 
+    def take_seat(self) -> bool:
+        """Seat this thread, if one is free. `exchange` gives it up."""
+        with self._lock:
+            if free := len(self._seats) < self.size:
+                self._seats.add(threading.get_ident())
+            return free
+
     def submit(self, call: Call, streams: Sequence[Stream]) -> None:
         with self._lock:
             self._push(call, streams)

@@ -20,6 +20,12 @@ from mlrt_ops.work import Work, WorkRule, free, per_result, traffic
 
 Formula = Callable[..., Expr]
 _WORTH_REUSING = 4096  # NumPy makes an array of fewer elements sooner than it checks for overlap.
+_OPERATORS = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "less": operator.lt,
+    "greater": operator.gt,
+}
 _INTEGERS = (np.array([[7, -7, 0], [3, 1, -128]], np.int8), np.array([2, 3, 5], np.int32))
 
 
@@ -64,6 +70,13 @@ def ufunc(name: str, formula: Formula | None = None, flops: int = 1, **facts: An
             return None
         return lambda *arrays: function(*arrays, out=arrays[position])
 
+    def on_scalars(*operands: TensorType) -> Callable[..., Any] | None:
+        """A loop's counter: NumPy's scalars have operators of their own, which are much faster."""
+        apply = _OPERATORS.get(name)
+        if apply is None or any(x.rank or x.dtype != dtypes.I64 for x in operands):
+            return None
+        return lambda a, b: apply(a if type(a) is np.int64 else a[()], b[()])
+
     operands = [_INTEGERS] if "bitwise" in name or name == "invert" else [_INTEGERS, ((2, 3), (3,))]
     facts.setdefault("examples", [example(*each[: function.nin]) for each in operands])
     define(
@@ -75,6 +88,7 @@ def ufunc(name: str, formula: Formula | None = None, flops: int = 1, **facts: An
         formula=promoting if formula else None,
         widens=True,
         overwrite=into,
+        prepare=on_scalars,
         **facts,
     )
 

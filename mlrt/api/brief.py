@@ -1,0 +1,78 @@
+"""Runs a blocking call that is over within milliseconds on its caller's thread, with no scheduler.
+
+Setting up a call takes some 75 µs once kernels have emptied the caches. A function that has one
+stream and no effects can do without, and start again as a real call if it turns out to be long.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from time import perf_counter
+from types import GeneratorType
+from typing import TYPE_CHECKING, Any
+
+from mlrt.ir import control
+from mlrt.ir.graph import Module
+from mlrt_ops.kernel import Kernel
+from mlrt_ops.team import Team
+from mlrt_scheduler.call import HEAVY_NS, LAP
+from mlrt_scheduler.futures import Frame
+from mlrt_scheduler.pool import Pool
+
+if TYPE_CHECKING:
+    from mlrt.api.entry import Entry
+
+BRIEF_NS = 3_000_000
+_INLINE = (control.CALL, control.COND, control.CASE, control.WHILE, control.CAST)
+
+
+def can_restart(module: Module, name: str) -> bool:
+    return all(
+        op.definition.builtin and op.definition.effects.pure
+        if isinstance(op.definition, Kernel)
+        else op.definition in _INLINE or op.definition is control.READ_VARIABLE
+        for function in module.bottom_up([name])
+        for op in function.ops
+    )
+
+
+class Brief:
+    """To linked code, it stands in for the call."""
+
+    attention = False
+
+    def __init__(self, pool: Pool, team: Team) -> None:
+        self._pool, self.team = pool, team
+
+    def run(self, entry: Entry, arguments: Sequence[Any]) -> list[Any] | None:
+        """The results, or None if the call needs the scheduler after all."""
+        frame = entry.generator(self, 0, *arguments)
+        callers: list[Frame] = []
+        began, announced, sent, seated = perf_counter(), 0, None, False
+        try:
+            while True:
+                try:
+                    request, sent = frame.send(sent), None
+                except StopIteration as returned:
+                    if not callers:
+                        return returned.value or []
+                    frame, sent = callers.pop(), returned.value
+                    continue
+                if type(request) is GeneratorType:
+                    callers.append(frame)
+                    frame = request
+                    if (perf_counter() - began) * 1e9 > BRIEF_NS:  # Every loop makes calls.
+                        entry.is_brief = False
+                        return None
+                elif request is not LAP:
+                    if announced + request > BRIEF_NS:
+                        entry.is_brief &= announced < HEAVY_NS  # Never waste much work twice.
+                        return None
+                    announced += request
+                    if request >= HEAVY_NS and not self._pool.seated():
+                        seated = True
+                        if not self._pool.take_seat():
+                            return None
+        finally:
+            if seated:
+                self._pool.exchange(None, (), None)
