@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-ALL = ["minilm", "scaling", "overhead", "concurrency", "tracing"]
+ALL = ["minilm", "scaling", "overhead", "concurrency", "tracing", "prediction", "profiling"]
 
 for name in sys.argv[1:] or ALL:
     subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True)

@@ -29,14 +29,7 @@ from mlrt_scheduler.call import HEAVY_NS
 
 _MAKE_FUTURES = (control.ALLOCATE, control.ALLOCATE_CONTROL, control.MAP_FN, control.ASYNC_WHILE)
 _SILENT_NS = 50_000  # A frame may do this much without telling the scheduler.
-_DIRECT_KERNELS = 64
 _FEW_ELEMENTS = 32  # However they broadcast, operands this small make light work.
-
-
-def can_run_directly(steps: Sequence[Unit | Instruction]) -> bool:
-    """Whether there are only built-in kernels, few, whose work follows from the arguments."""
-    found = [step for step in steps if isinstance(step, Unit)]
-    return len(found) == len(steps) and sum(len(u.members) for u in found) <= _DIRECT_KERNELS
 
 
 class FunctionWriter:
@@ -57,10 +50,17 @@ class FunctionWriter:
         self._silent = 0
         self._direct = False
 
-    def generator(self, name: str) -> Callable[..., Any]:
+    def generator(self, name: str, shortcut: Callable[..., Any] | None) -> Callable[..., Any]:
+        """`shortcut` is a direct form to try first."""
         source, steps = self._source, self._steps
         with source.block(f"def {name}(call, depth, {source.names(self._function.params)})"):
             source.line("if False: yield")
+            if shortcut is not None:
+                attempt = f"{source.refer(shortcut)}(call, {source.names(self._function.params)})"
+                with source.block(f"if not call.attention and (t := {attempt})"):
+                    source.release(self._function.params)
+                    source.line(f"yield {_SILENT_NS}")
+                    source.line("return t")
             makers = (op for op in self._function.ops if op.definition in _MAKE_FUTURES)
             if not all(map(source.family.added, makers)):  # The compiler's make no cycle.
                 source.line("call.may_cycle = True")

@@ -7,8 +7,8 @@ from typing import Any
 
 from mlrt.bytecode.registers import Bytecode, Instruction, allocate
 from mlrt.ir.graph import Module, Signature
-from mlrt.link import units
-from mlrt.link.codegen import FunctionWriter, can_run_directly
+from mlrt.link import direct, units
+from mlrt.link.codegen import FunctionWriter
 from mlrt.link.families import families
 from mlrt.link.reuse import owned_parameters
 from mlrt.link.sites import sites_of
@@ -38,19 +38,22 @@ class Linked:
         self._least_ns = units.TUNING_NS * max(1, len(groups) // _CHEAP_GROUPS)
         self.generators: dict[str, Callable[..., Frame]] = {}
         self.direct: dict[str, Callable[..., Any] | None] = {}
-        sites = sites_of(module, roots) if traced else None
+        sites = sites_of(module, roots) if traced else {}
 
         def writer(bytecode: Bytecode, own: Sequence[Unit | Instruction]) -> FunctionWriter:
             source = Source(bytecode, family_of[bytecode.function.name], self._namespace)
-            if sites is None:
-                return FunctionWriter(source, own, self)
-            return TracedWriter(source, own, self, sites)
+            if traced:
+                return TracedWriter(source, own, self, sites)
+            return FunctionWriter(source, own, self)
 
         for number, (bytecode, own) in enumerate(zip(bytecodes, steps, strict=True)):
-            name = bytecode.function.name
-            self.generators[name] = writer(bytecode, own).generator(f"f{number}")
-            if name in roots and bytecode.function.returns and can_run_directly(own):
+            name, shortcut = bytecode.function.name, None
+            if whole := direct.unsplit(module, bytecode.function):
+                sites |= sites_of(Module({name: whole[0].function}), [name]) if traced else {}
+                shortcut = self.direct[name] = writer(*whole).direct(f"direct{number}")
+            elif name in roots and bytecode.function.returns and direct.only_few_kernels(own):
                 self.direct[name] = writer(bytecode, own).direct(f"direct{number}")
+            self.generators[name] = writer(bytecode, own).generator(f"f{number}", shortcut)
         self._tuned.clear()
 
     def signature(self, function: str) -> Signature:

@@ -16,7 +16,7 @@ from mlrt_ops.kernel import Kernel
 from mlrt_ops.types import TensorType
 from mlrt_ops.work import DISPATCH_NS, per_result
 
-NOMINAL_ELEMENTS = 1 << 14  # Unknown sizes are chosen to give an input about this many.
+NOMINAL_ELEMENTS = 1 << 18  # Unknown sizes are chosen to give an input about this many.
 NOMINAL_TRIPS = 64
 _RECURSIVE_NS = 1_000_000
 _MAX_NS = 2**62

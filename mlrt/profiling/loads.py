@@ -52,7 +52,16 @@ def _load(
     typical = next((x for x in operands if x.dtype != dtypes.BOOL), first)  # Not a mask.
     dtype = dtypes.NAMES[typical.dtype]
     return Load(
-        name, dtype, flops, moved, picoseconds / 1000, row, depth, sizes[0] / sizes[1], False, weights
+        name,
+        dtype,
+        flops,
+        moved,
+        picoseconds / 1000,
+        row,
+        depth,
+        sizes[0] / sizes[1],
+        False,
+        weights,
     )
 
 

@@ -82,13 +82,15 @@ class Calibration:
             "thread_hand-off": fixed.wake,
             "async_kernel": fixed.async_kernel,
         }
-        largest = max(self.samples, key=lambda s: (s.load.kernel == NATIVE, s.load.bytes, -s.ns))
+        loops = [s for s in self.samples if s.load.kernel == NATIVE]
+        most = max((s.load.bytes for s in loops), default=0)  # Too much for the caches.
+        rates = (s.load.bytes / s.ns * 1e9 for s in loops if s.load.bytes == most)
         return {
             "cpu": self.cpu,
             "kernels": len(self.dispatch),
             "samples": len(self.samples),
             "times_s": {name: ns / 1e9 for name, ns in times.items()},
-            "bytes_per_s": largest.load.bytes / largest.ns * 1e9,
+            "bytes_per_s": max(rates, default=0),
             "flops_per_s": {
                 name: best(name, lambda x: x.flops) for name in ("np.matmul", "nn.conv")
             },

@@ -43,7 +43,7 @@ class Stage:
         overheads = self.machine.overheads
         first = self.play(inputs, 0, overheads.call)
         light = first.rehearsal.announced_ns < HEAVY_NS
-        direct = self.entry.direct is not None and self.computes and light
+        direct = light and self.computes and self.entry.direct
         return self.play(inputs, first.ns, overheads.direct_call if direct else overheads.call)
 
     def play(self, inputs: Sequence[Ghost], period_ns: float, call_ns: float) -> Prediction:

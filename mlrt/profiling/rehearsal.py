@@ -11,6 +11,7 @@ from typing import Any
 
 import attrs
 
+from mlrt.bytecode.registers import Bytecode
 from mlrt.errors import InputError
 from mlrt.ir.graph import Op, Value
 from mlrt.link import units
@@ -25,11 +26,13 @@ from mlrt.profiling.scenario import Assumption, Scenario
 from mlrt.profiling.script import Plan, Script
 from mlrt.profiling.simulation import Busy, Chain, Frame, Future, Outside, Simulation
 from mlrt.profiling.tables import duration
+from mlrt_ops import dims
 from mlrt_ops.attributes import FunctionRef
 from mlrt_ops.kernel import Kernel
 from mlrt_ops.types import RuleError, TensorType, Type
+from mlrt_scheduler.call import HEAVY_NS
 
-SPARE_STEPS = 50_000  # Beyond one for each op. Then loops are sampled, and recursion ends.
+SPARE_STEPS = 20_000  # Beyond one for each op. Then loops are sampled, and recursion ends.
 
 
 @attrs.define
@@ -100,7 +103,7 @@ class Rehearsal(abc.ABC):
         )
 
     def function(self, name: str, arguments: list[Any]) -> Frame:
-        bytecode, steps = self.script.code[name]
+        bytecode, steps = self._form(name, arguments)
         self.simulation.log(Entered(name))
         self.by_function[name]["runs"] += round(self.simulation.stream.scale)
         scope = Scope(name)
@@ -129,6 +132,15 @@ class Rehearsal(abc.ABC):
         for loop in scope.loops:
             yield from self.wait(loop)
         return [scope.read(value) for value in bytecode.function.returns]
+
+    def _form(self, name: str, arguments: list[Any]) -> tuple[Bytecode, Sequence[Any]]:
+        if whole := self.script.shortcuts.get(name):
+            scope = Scope(name)
+            scope.write(whole[0].function.params, arguments)
+            work = dims.substitute(dims.total(unit.announced for unit in whole[1]), scope.sizes)
+            if isinstance(work, int) and work < HEAVY_NS * 1000:
+                return whole
+        return self.script.code[name]
 
     def call(self, callee: FunctionRef, arguments: list[Any]) -> Frame:
         yield Busy(self.overheads.function)
@@ -180,13 +192,13 @@ class Rehearsal(abc.ABC):
         busy = Busy(fixed, compute, serial / compute if compute else 1)
         if op.fixed_cost:
             self.assume_time(op, "computes for", op.cost)
-        return busy.lasting(op.cost) if op.fixed_cost else busy
+        return busy.lasting(op.cost, stated=True) if op.fixed_cost else busy
 
     def _compute(self, op: Op, busy: Busy, scope: Scope, loads: Sequence[Load] = ()) -> Frame:
         site, simulation = self.script.sites[op], self.simulation
         scale, start = simulation.stream.scale, simulation.now
         if site in self.scenario.times:
-            busy = busy.lasting(self.scenario.time(site, busy.ns))
+            busy = busy.lasting(self.scenario.time(site, busy.ns), not self.scenario.times[site][0])
         yield busy
         tally = self._count(site, busy.ns, start, scope, "compute_ns")
         tally.flops += sum(load.flops for load in loads) * scale

@@ -13,7 +13,7 @@ from mlrt.ir.graph import Op
 from mlrt.profiling.ghosts import Buffer, Ghost
 from mlrt.profiling.rehearsal import Rehearsal, Scope
 from mlrt.profiling.simulation import Busy, Frame, Future, Stream
-from mlrt.profiling.trips import count_trips
+from mlrt.profiling.trips import MOST_STEPS, count_trips
 from mlrt_ops import types
 from mlrt_ops.attributes import Attributes
 from mlrt_ops.types import TensorList
@@ -35,7 +35,8 @@ def _trips(play: Rehearsal, op: Op, known: int | None, least: int = 0) -> int:
         trips = round(scenario.seen.get(next(op.callees()), 0) / scenario.seen[site])
         source = "as measured"
     else:
-        trips, source = max(least, ASSUMED_TRIPS), "a guess: they depend on its data"
+        trips = max(least, ASSUMED_TRIPS)
+        source = "at the least" if least > ASSUMED_TRIPS else "a guess: they depend on its data"
     play.assume(op, f"makes {trips:,} trip{'s' * (trips != 1)}, {source}", "trips", trips != known)
     return trips
 
@@ -73,7 +74,9 @@ def while_(play: Rehearsal, op: Op, given: Attributes, operands: list[Any], scop
     again, *carried = operands
     operands.clear()
     body = given["body"].name
-    counted = count_trips(play.script.unsplit(body), carried) if again.number() else None
+    countable = again.number() and play.steps_left > 0
+    counted = count_trips(play.script.unsplit(body), carried) if countable else None
+    play.steps_left -= min(counted or 0, MOST_STEPS) // 10
     trips = None
     if counted is not None or play.script.sites[op] in play.scenario.trips:
         trips = _trips(play, op, counted)

@@ -9,7 +9,7 @@ import attrs
 
 from mlrt.bytecode.registers import Bytecode, Instruction, allocate
 from mlrt.ir.graph import Function, Module, Op
-from mlrt.link import units
+from mlrt.link import direct, units
 from mlrt.link.sites import sites_of
 from mlrt.link.units import Unit
 from mlrt.passes.rejoin import rejoin
@@ -37,11 +37,15 @@ class Script:
     def __init__(self, module: Module, name: str) -> None:
         self.module, self.name = module, name
         self.sites = sites_of(module, [name])
-        self.code: dict[str, tuple[Bytecode, list[Unit | Instruction]]] = {}
+        self.code: dict[str, tuple[Bytecode, Sequence[Unit | Instruction]]] = {}
+        self.shortcuts: dict[str, tuple[Bytecode, list[Unit]]] = {}
         constants = {}
         for function in module.bottom_up([name]):
             bytecode = allocate(function)
             self.code[function.name] = bytecode, list(units.steps(bytecode))
+            if whole := direct.unsplit(module, function):
+                self.shortcuts[function.name] = whole
+                self.sites |= sites_of(Module({function.name: whole[0].function}), [function.name])
             arrays = (value.constant for op in function.ops for value in op.results)
             constants.update({id(a): dtypes.compact(a).nbytes for a in arrays if a is not None})
         self.constant_bytes = sum(constants.values())

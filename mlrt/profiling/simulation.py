@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import heapq
 import itertools
+import math
 from collections import deque
 from collections.abc import Generator, Iterator
 from types import GeneratorType
@@ -24,21 +25,22 @@ Frame: TypeAlias = Generator[Any, Any, Any]
 Thread: TypeAlias = Iterator[float | None]  # None waits for the bell.
 _SLICE_NS = SLICE_S * 1e9
 _HOME = 0
+_STRETCHES = 16
 
 
 @attrs.frozen
 class Busy:
     fixed_ns: float  # Under the GIL.
     compute_ns: float = 0
-    serial: float = 1
+    serial: float | None = None  # What workers cannot share. None for a time that is just stated.
 
     @property
     def ns(self) -> float:
         return self.fixed_ns + self.compute_ns
 
-    def lasting(self, ns: float) -> Busy:
+    def lasting(self, ns: float, stated: bool) -> Busy:
         fixed = self.fixed_ns * min(1, ns / self.ns) if self.ns else 0
-        return Busy(fixed, ns - fixed, self.serial)
+        return Busy(fixed, ns - fixed, None if stated else self.serial)
 
 
 @attrs.frozen
@@ -255,8 +257,17 @@ class Simulation:
                 yield self._gil_until - self.now + self._overheads.wake
             self._gil_until = self.now + busy.fixed_ns
         yield busy.fixed_ns * scale
-        if busy.compute_ns:
-            working = self._seats + (not seated)
-            share = max(1, self._workers / max(1, working)) if not self._queue else 1
-            crowding = self._overheads.crowding if working > 1 else 1
-            yield busy.compute_ns * scale * crowding * (busy.serial + (1 - busy.serial) / share)
+        left = whole = busy.compute_ns * scale
+        while left > 0:  # Its pace changes as other workers come and go.
+            pace = self._pace(busy, self._seats + (not seated))
+            calm = self._agenda[0][0] - self.now + 1 if self._agenda else math.inf
+            done = min(left, max(calm / pace, whole / _STRETCHES)) if self._workers > 1 else left
+            left -= done
+            yield done * pace
+
+    def _pace(self, busy: Busy, working: int) -> float:
+        if busy.serial is None:
+            return 1
+        share = 1 if self._queue else max(1, self._workers / working)
+        crowding = self._overheads.crowding if working > 1 else 1
+        return crowding * (busy.serial + (1 - busy.serial) / share)

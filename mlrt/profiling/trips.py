@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+import bisect
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -13,7 +14,8 @@ from mlrt.link.units import builtin
 from mlrt.profiling.ghosts import UNKNOWN, Ghost
 from mlrt_ops import types
 
-MOST_STEPS = 2_000_000  # A second or two.
+State: TypeAlias = list[Any]
+MOST_STEPS = 100_000  # That are really run.
 
 
 def count_trips(body: Function, carried: Sequence[Ghost]) -> int | None:
@@ -31,19 +33,42 @@ def count_trips(body: Function, carried: Sequence[Ghost]) -> int | None:
     ):
         return None
     moves = [pair for pair in zip(body.params, body.returns, strict=False) if pair[0] in needed]
+    params, returns = [param for param, _ in moves], [returned for _, returned in moves]
+
+    def trip(state: State) -> tuple[State, bool]:
+        values.update(zip(params, state, strict=True))
+        for run, operands, result in steps:
+            values[result] = run(*[values[value] for value in operands])
+        return [values[value] for value in returns], bool(values[body.returns[-1]])
+
     try:
-        values: dict[Value, Any] = {v: given[v].blank() for v in (*shapes_only, *dict(moves))}
+        values: dict[Value, Any] = {value: given[value].blank() for value in shapes_only}
         steps = [(_bound(op), op.operands, op.results[0]) for op in ops]
+        state = [given[param].data for param in params]
         with np.errstate(all="ignore"):
-            for trip in range(1, MOST_STEPS // (len(steps) + 2)):
-                for run, operands, result in steps:
-                    values[result] = run(*[values[value] for value in operands])
-                if not values[body.returns[-1]]:
-                    return trip
-                values.update([(param, values[returned]) for param, returned in moves])
+            for count in range(1, MOST_STEPS // (len(steps) + 2)):
+                state, again = trip(state)
+                if not again:
+                    return count
+            rest = _gallop(trip, state)
     except Exception:  # The real run will fail too, and say why.
         return None
-    return None
+    return None if rest is None else count + rest
+
+
+def _gallop(trip: Callable[[State], tuple[State, bool]], start: State) -> int | None:
+    """The trips left, by bisection, if each adds the same to every value, as counters do."""
+    stride = [after - before for before, after in zip(start, trip(start)[0], strict=True)]
+
+    def stops(trips: int) -> bool:
+        state = [x + step * (trips - 1) for x, step in zip(start, stride, strict=True)]
+        following, again = trip(state)
+        if not all(map(np.array_equal, following, map(np.add, state, stride))):
+            raise ValueError("the stride changes")
+        return not again
+
+    most = next((2**power for power in range(40) if stops(2**power)), None)
+    return most and bisect.bisect_left(range(most), True, most // 2 + 1, key=stops)
 
 
 def _bound(op: Op) -> Any:

@@ -1,29 +1,10 @@
 import json
-import sys
 
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from mlrt.cli import main
-from tests.helpers import FOREVER, SQUARE, expand, function_of
-
-
-@pytest.fixture
-def mlrt(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    (tmp_path / "square.mlir").write_text(SQUARE)
-
-    def run(line, status=0):
-        monkeypatch.setattr(sys, "argv", ["mlrt", *line.split()])
-        with pytest.raises(SystemExit) as exited:
-            main()
-        printed = capsys.readouterr()
-        assert exited.value.code == status, printed.err
-        return printed.err if status else printed.out
-
-    return run
+from tests.helpers import FOREVER, expand, function_of
 
 
 def test_compile_then_run_dis_and_info(mlrt):

@@ -121,7 +121,7 @@ def step():
     return mlrt.kernel("app.step", results=spec, cost=MS)(lambda x: x + 1)
 
 
-@pytest.mark.parametrize("trips", [0, 1, 7, 13, 1000, 50_000])
+@pytest.mark.parametrize("trips", [0, 1, 7, 13, 1000, 50_000, 1_234_567_890])
 def test_trips_are_counted_from_inputs(trips):
     slow = step()
 

@@ -36,7 +36,7 @@ def test_kernels_have_locations_predictions_and_percentiles():
     found = taken().to_dict()
     slow = next(k for k in found["kernels"] if k["name"] == "app.slow")
     assert (slow["location"], slow["runs"]) == ("fork.py:3", 1)
-    assert slow["predicted_s"] == approx(0.030, rel=0.5)
+    assert slow["predicted_s"] == approx(0.030, rel=0.01)
     assert 0 < slow["p50_s"] <= slow["p90_s"] <= slow["p99_s"] <= slow["max_s"]
 
 
@@ -197,3 +197,18 @@ def test_another_programs_profile_is_refused():
         fork.compare(promises)
     changes = fork._comparison(promises, by_name=True)["kernels"]
     assert next(k for k in changes if k["name"] == "app.slow")["after_s"] == 0
+
+
+def test_small_inputs_skip_the_streams_that_large_ones_need():
+    square = mlrt.TensorSpec(("n", "n"), "float32")
+    compiled = mlrt.trace(lambda x: np.sort(x @ x) + np.sort(x.T @ x), square)
+    seen = {}
+    for side in (2, 300):
+        x = floats(side, side)
+        with mlrt.profile() as profile:
+            got = compiled.run_sync(x)["output_0"]
+        np.testing.assert_allclose(got, np.sort(x @ x) + np.sort(x.T @ x), atol=1e-3)
+        keys = {(k.function, k.index, k.name) for k in profile._record.subjects[0].kernels}
+        seen[profile.to_dict()["streams"]] = keys
+    assert seen.keys() == {1, 2}
+    assert seen[1] == seen[2]

@@ -1,4 +1,4 @@
-"""The page in Chromium, and the trace in Perfetto. Every request is served from disk, or refused."""
+"""The page in Chromium, and the trace in Perfetto. Requests are served from disk, or refused."""
 
 import importlib.util
 import shutil

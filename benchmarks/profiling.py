@@ -1,0 +1,108 @@
+"""What profiling costs, what feedback recovers, and how good the automatic partition is."""
+
+from __future__ import annotations
+
+import contextlib
+import statistics
+import time
+from functools import partial
+from typing import Any
+
+import numpy as np
+import trio
+
+import mlrt
+from benchmarks import harness
+
+
+def overhead() -> None:
+    loaded = mlrt.load(harness.minilm_path())
+    for workers, (batch, length, pairs) in (
+        (w, size) for w in (1, 2) for size in ((1, 16, 300), (1, 128, 100), (16, 128, 10))
+    ):
+        inputs = harness.minilm_inputs(batch, length)
+        times: dict[bool, list[float]] = {True: [], False: []}
+        with harness.on_workers(loaded, workers) as program:
+            results = {}
+            # Call by call, since the difference is smaller than the machine's drift.
+            for profiled in (True, False, False, True) * (pairs // 2 + 1):
+                with mlrt.profile() if profiled else contextlib.nullcontext():
+                    start = time.perf_counter()
+                    results[profiled] = program.run_sync(inputs)
+                    times[profiled].append(time.perf_counter() - start)
+        np.testing.assert_equal(results[True], results[False])
+        on, off = (statistics.median(times[side][2:]) for side in (True, False))
+        harness.report(f"MiniLM {batch}x{length} profiled, {workers} worker(s)", on, "not", off)
+
+
+def declaring(heavy_ns: float, light_ns: float, x: np.ndarray) -> mlrt.Program:
+    """Four sorts, beside sixteen kernels that do nearly nothing."""
+    spec = mlrt.TensorSpec
+    heavy = mlrt.kernel("bench.heavy", results=[spec(x.shape, x.dtype)], cost=heavy_ns)(
+        lambda x: np.sort(x)
+    )
+    light = mlrt.kernel("bench.light", results=[spec((), x.dtype)], cost=light_ns)(lambda x: x[0])
+    return mlrt.trace(lambda x: [heavy(x) for _ in range(4)] + [light(x) for _ in range(16)], x)
+
+
+def feedback() -> None:
+    x = np.random.default_rng(0).random(200_000, np.float32)
+    (sort_s,) = harness.compare(partial(np.sort, x), settle_s=0)
+    true, wrong = declaring(sort_s * 1e9, 1000, x), declaring(1000, 5e6, x)
+    with mlrt.profile() as profile:
+        for _ in range(10):
+            wrong.run_sync(x)
+
+    async def measure() -> None:
+        async with mlrt.open_runtime(2) as plain, mlrt.open_runtime(2, feedback=True) as learning:
+            sides = {
+                "true costs": true.with_options(runtime=plain),
+                "wrong costs": wrong.with_options(runtime=plain),
+                "wrong costs, compiled with a profile": profile.repartition(wrong).with_options(
+                    runtime=plain
+                ),
+                "wrong costs, with online feedback": wrong.with_options(runtime=learning),
+            }
+            runs = [partial(program.run_sync, x) for program in sides.values()]
+            times = await trio.to_thread.run_sync(
+                partial(harness.compare, *runs, repeat=10, rounds=41, settle_s=0)
+            )
+            for name, run, taken in list(zip(sides, runs, times, strict=True))[1:]:
+                np.testing.assert_equal(run(), runs[0]())
+                harness.report(name, taken, "true costs", times[0])
+
+    trio.run(measure)
+
+
+def branches(kernel: str, side: Any, threshold: int | None) -> mlrt.Program:
+    type = f"tensor<{side}x{side}xf32>"
+    operands = "%x#, %x#" if kernel == "np.matmul" else "%x#"
+    lines = [f"%y# = {kernel}({operands})".replace("#", str(n)) for n in range(4)]
+    params = ", ".join(f"%x{n}: {type}" for n in range(4))
+    setting = "" if threshold is None else f"attributes {{mlrt.cost_threshold = {threshold}}}"
+    header = f"func.func @main({params}) -> ({', '.join([type] * 4)}) {setting} {{"
+    return mlrt.parse("\n".join([header, *lines, "return %y0, %y1, %y2, %y3 }"]))
+
+
+def partition() -> None:
+    for kernel, sized in ((k, s) for k in ("np.matmul", "np.sort") for s in ("fixed", "unknown")):
+        ratios = {}
+        for side in (4, 16, 48, 96, 128, 160, 200, 256, 384, 768):
+            inputs = np.random.default_rng(0).random((4, side, side), np.float32)
+            declared = side if sized == "fixed" else "?"
+            programs = [branches(kernel, declared, limit) for limit in (None, 2**60, 1)]
+            with contextlib.ExitStack() as stack:
+                placed = [stack.enter_context(harness.on_workers(p, 2)) for p in programs]
+                runs = [partial(program.run_sync, *inputs) for program in placed]
+                np.testing.assert_equal([runs[1](), runs[2]()], [runs[0]()] * 2)
+                repeat = max(1, min(300, 300_000 // side**2))
+                auto, *others = harness.compare(*runs, repeat=repeat, rounds=25, settle_s=0)
+            ratios[side] = auto / min(others)
+        row = "  ".join(f"{side}: {ratio:.2f}" for side, ratio in ratios.items())
+        print(f"four {kernel}, {sized} sizes, automatic over the better of the two:\n  {row}")
+
+
+if __name__ == "__main__":
+    overhead()
+    feedback()
+    partition()
