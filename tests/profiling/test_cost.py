@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 from pytest import approx
@@ -5,6 +7,7 @@ from pytest import approx
 import mlrt
 from mlrt.ir import control
 from mlrt.profiling.rehearsed_control import ACTS
+from tests import random_programs
 from tests.helpers import floats, program
 from tests.profiling.programs import FORK, MS, PROMISES, register
 
@@ -217,3 +220,19 @@ def test_every_sample_model_has_a_cost(models):
         assert estimate.to_dict()["kernels"], path
         assert max(map(len, str(estimate).splitlines())) <= 80
     assert paths
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_rehearsal_runs_the_kernels_that_a_real_call_does(seed):
+    random_programs.register_kernels()
+    compiled = mlrt.parse(random_programs.generate(seed))
+    inputs = dict(zip(compiled.input_names, ([5, -7, 11], 0), strict=True))
+    with mlrt.profile() as profile:
+        compiled.run_sync(inputs)
+    measured = profile.to_dict()
+    assert sum(measured["split"].values()) == approx(measured["measured_s"], abs=1e-9)
+    foreseen = facts(compiled, inputs=inputs)
+    assert sum(foreseen["split"].values()) == approx(foreseen["predicted_s"], abs=1e-8)
+    if not any(re.match("takes|.*guess|times out", a["what"]) for a in foreseen["assumptions"]):
+        ran = [sorted((k["location"], k["runs"]) for k in f["kernels"]) for f in (measured, foreseen)]
+        assert ran[0] == ran[1]
