@@ -71,6 +71,12 @@ def relayout(view: TensorType, run: int) -> Load:
     return attrs.evolve(load, row=run, depth=run)
 
 
+def without_copy(load: Load) -> Load:
+    work = Work(load.flops, min(load.bytes, load.flops * 16))
+    assert isinstance(work.picoseconds, int) and isinstance(work.bytes, int)
+    return attrs.evolve(load, bytes=work.bytes, reference_ns=work.picoseconds / 1000)
+
+
 def is_elementwise(kernel: Kernel) -> bool:
     fusable = kernel.formula is not None and "axis" not in kernel.attributes
     return fusable or isinstance(kernel.run, np.ufunc)

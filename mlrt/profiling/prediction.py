@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import attrs
 
+from mlrt.api.brief import BRIEF_NS
 from mlrt.api.entry import Entry
 from mlrt.errors import DeadlockError, printable
 from mlrt.link.history import History
@@ -42,8 +43,8 @@ class Stage:
         """For a call among others like it. The first play finds how cold they leave the caches."""
         overheads = self.machine.overheads
         first = self.play(inputs, 0, overheads.call)
-        light = first.rehearsal.announced_ns < HEAVY_NS
-        direct = light and self.computes and self.entry.direct
+        most = BRIEF_NS if self.entry.is_brief else HEAVY_NS if self.entry.direct else 0
+        direct = self.computes and first.rehearsal.announced_ns < most
         return self.play(inputs, first.ns, overheads.direct_call if direct else overheads.call)
 
     def play(self, inputs: Sequence[Ghost], period_ns: float, call_ns: float) -> Prediction:

@@ -169,7 +169,9 @@ class Rehearsal(abc.ABC):
         for unit, op, plan in zip(run, ops, plans, strict=True):
             start = yield from self._compute(op, self._price(op, plan), scope, plan.loads)
             self._last_run.update((load.kernel, self.simulation.now) for load in plan.loads)
-            memory = [scope.read(v).memory for v in unit.inputs] if plan.is_view else Buffer()
+            shared = unit.inputs if plan.is_view else []
+            shared = shared if plan.overwrites is None else [unit.inputs[plan.overwrites]]
+            memory = [scope.read(value).memory for value in shared] or Buffer()
             scope.values[unit.result] = attrs.evolve(scope.values[unit.result], memory=memory)
             del memory
             self.log(op, start, scope.values[unit.result])

@@ -6,10 +6,12 @@ import functools
 from collections.abc import Callable, Sequence
 
 import attrs
+import numpy as np
 
 from mlrt.bytecode.registers import Bytecode, Instruction, allocate
 from mlrt.ir.graph import Function, Module, Op
 from mlrt.link import direct, units
+from mlrt.link.reuse import owned_parameters, spare_operands
 from mlrt.link.sites import sites_of
 from mlrt.link.units import Unit
 from mlrt.passes.rejoin import rejoin
@@ -30,7 +32,8 @@ Guess = Callable[[Op, Type | RuleError, Sequence[Ghost]], Ghost]
 class Plan:
     loads: list[Load]
     announced_ns: float
-    is_view: bool
+    is_view: bool = False
+    overwrites: int | None = None  # The input whose memory the result takes.
 
 
 class Script:
@@ -40,11 +43,16 @@ class Script:
         self.code: dict[str, tuple[Bytecode, Sequence[Unit | Instruction]]] = {}
         self.shortcuts: dict[str, tuple[Bytecode, list[Unit]]] = {}
         constants = {}
-        for function in module.bottom_up([name]):
+        functions = module.bottom_up([name])
+        owned = owned_parameters(functions, [name])
+        self._spare: dict[Op, list[int]] = {}
+        for function in functions:
             bytecode = allocate(function)
+            self._spare |= spare_operands(function, owned.get(function.name, ()))
             self.code[function.name] = bytecode, list(units.steps(bytecode))
             if whole := direct.unsplit(module, function):
                 self.shortcuts[function.name] = whole
+                self._spare |= spare_operands(whole[0].function, owned.get(function.name, ()))
                 self.sites |= sites_of(Module({function.name: whole[0].function}), [function.name])
             arrays = (value.constant for op in function.ops for value in op.results)
             constants.update({id(a): dtypes.compact(a).nbytes for a in arrays if a is not None})
@@ -67,16 +75,16 @@ class Script:
                 known.append(guess(instruction.op, inferred, operands))
             elif all(types.is_tensor(ghost.type) for ghost in operands):
                 known.append(Ghost.of(data))
-            else:  # It may have come from blanks.
-                known.append(
-                    Ghost.of(data).forgotten() if member.kernel.aliases else Ghost.of(data)
-                )
+            else:  # Of a list of blanks, only the length is true.
+                is_length = not member.kernel.aliases and np.ndim(data) == 0
+                known.append(Ghost.of(data) if is_length else Ghost.of(data).forgotten())
         shapes = [types.anonymous(ghost.type) for ghost in known]
         run = inputs[0].run if inputs else None
         members = [(m.kernel, m.operands, *m.attributes.items()) for m in unit.members]
-        key = (run, *members, *shapes, *(value.constant is None for value in unit.inputs))
+        spare = next(iter(self._spare.get(unit.instructions[0].op, ())), None)
+        key = (run, spare, *members, *shapes, *(value.constant is None for value in unit.inputs))
         if key not in self._plans:
-            self._plans[key] = self._plan(unit, [ghost.type for ghost in known], run)
+            self._plans[key] = self._plan(unit, [ghost.type for ghost in known], run, spare)
         result, plan = known[-1], self._plans[key]
         if plan.is_view and inputs:
             op = unit.instructions[-1].op
@@ -93,13 +101,19 @@ class Script:
                 self._inferred[key] = error
         return self._inferred[key]
 
-    def _plan(self, unit: Unit, known: list[Type], run: int | None) -> Plan:
+    def _plan(self, unit: Unit, known: list[Type], run: int | None, spare: int | None) -> Plan:
         members = loads.of_members(unit, known, self.constant_bytes)
         found, kernel = loads.as_run(unit, known, members), unit.members[-1].kernel
         announced = sum(load.reference_ns for load in members)
         # A reshape is free, unless its operand is strided.
         if run is not None and kernel.name == "np.reshape" and isinstance(known[-1], TensorType):
-            return Plan([*found, loads.relayout(known[-1], run)], announced, False)
+            return Plan([*found, loads.relayout(known[-1], run)], announced)
+        if spare is not None and found is members:
+            if len(members) == 1 and not loads.is_elementwise(
+                kernel
+            ):  # It changes a part of that operand, and copies none.
+                found = [loads.without_copy(members[0])]
+            return Plan(found, announced, overwrites=unit.members[0].operands[spare])
         return Plan(found, announced, _is_view(kernel, known))
 
 

@@ -1,5 +1,3 @@
-import re
-
 import numpy as np
 import pytest
 from pytest import approx
@@ -222,7 +220,7 @@ def test_every_sample_model_has_a_cost(models):
     assert paths
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", [5, 10, 14, 17, 19, 20])  # No branch of these is a guess.
 def test_a_rehearsal_runs_the_kernels_that_a_real_call_does(seed):
     random_programs.register_kernels()
     compiled = mlrt.parse(random_programs.generate(seed))
@@ -233,6 +231,19 @@ def test_a_rehearsal_runs_the_kernels_that_a_real_call_does(seed):
     assert sum(measured["split"].values()) == approx(measured["measured_s"], abs=1e-9)
     foreseen = facts(compiled, inputs=inputs)
     assert sum(foreseen["split"].values()) == approx(foreseen["predicted_s"], abs=1e-8)
-    if not any(re.match("takes|.*guess|times out", a["what"]) for a in foreseen["assumptions"]):
-        ran = [sorted((k["location"], k["runs"]) for k in f["kernels"]) for f in (measured, foreseen)]
-        assert ran[0] == ran[1]
+    ran = [sorted((k["location"], k["runs"]) for k in f["kernels"]) for f in (measured, foreseen)]
+    assert ran[0] == ran[1]
+
+
+def test_a_loop_that_writes_in_place_is_not_charged_for_copies():
+    def fill(x):
+        def write(state):
+            row, table = state[0], state[1].copy()
+            table[row] = 1
+            return row + 1, table
+
+        return mlrt.while_loop(lambda state: state[0] < 1000, write, (np.int64(0), x))[1]
+
+    x = floats(1000, 1000)
+    found = facts(mlrt.trace(fill, x))
+    assert sum(k["bytes"] for k in found["kernels"]) < 10 * x.nbytes
