@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import inspect
+import itertools
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +18,13 @@ from mlrt.tracing.refusals import refuse
 from mlrt.tracing.side_effects import contained
 from mlrt.tracing.tracer import Tracer, Weak, asarray
 
+_EVENT_LOOPS = ("asyncio", "trio", "anyio")
+_WAITS = (
+    "traced code has no event loop, and can await only kernels, programs and what mlrt.spawn gives",
+    "Independent steps overlap by themselves. For a timeout, use mlrt.try_call; put other waiting "
+    "in a kernel.",
+)
+
 
 def invoke(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """An `async def` is run to its end: what it may await is there at once."""
@@ -27,15 +36,16 @@ def invoke(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     try:
         result.send(None)
         # Thrown in, so that the traceback shows the line that waits.
-        result.throw(
-            refuse(
-                "traced code can await only kernels, programs and what mlrt.spawn gives",
-                "Put other waiting in a kernel. Independent steps overlap by themselves.",
-                result.cr_frame,
-            )
-        )
+        result.throw(refuse(*_WAITS, result.cr_frame))
     except StopIteration as finished:
         return finished.value
+    except (RuntimeError, TypeError) as error:
+        for (frame, line), (called, _) in itertools.pairwise(
+            traceback.walk_tb(error.__traceback__)
+        ):
+            if str(called.f_globals.get("__name__")).partition(".")[0] in _EVENT_LOOPS:
+                raise refuse(*_WAITS, frame, line) from error
+        raise
     raise refuse("this function went on waiting, which traced code cannot do")
 
 

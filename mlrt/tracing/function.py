@@ -203,7 +203,8 @@ class Function(Options):
         self, args: Any, kwargs: Any, fit: Callable[[Any, Input, dict[str, Any]], Any]
     ) -> tuple[int, list[Any]]:
         """The first signature that the arguments fit, and what `fit` makes of its inputs."""
-        given = record.bound(self._traced, args, kwargs) if kwargs else (args, kwargs)
+        irregular = kwargs or any(x is None for x in args)
+        given = record.bound(self._traced, args, kwargs) if irregular else (args, kwargs)
         problems = []
         for index, declared in enumerate(self._arguments()):
             inputs: list[Any] = []

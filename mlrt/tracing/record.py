@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextvars
+import functools
 import importlib
 import inspect
 import itertools
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
@@ -136,13 +139,16 @@ def _signature(function: Callable[..., Any]) -> inspect.Signature | None:
 def bound(
     function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The arguments in the function's own order, with as many by position as can be."""
+    """The arguments in the function's own order, by position if they can be, less default Nones."""
     if (signature := _signature(function)) is None:
         return tuple(args), dict(kwargs)
     try:
         found = signature.bind(*args, **kwargs)
     except TypeError as error:
         raise InputError(printable(f"{getattr(function, '__name__', function)}: {error}")) from None
+    for name, given in list(found.arguments.items()):
+        if given is None and signature.parameters[name].default is None:
+            del found.arguments[name]
     return found.args, found.kwargs
 
 
@@ -173,7 +179,8 @@ def add_function(
     def watched_run(trace: Trace) -> tuple[Recording, Watch]:
         watch = Watch(function, arguments.others())
         trace.surroundings = watch.survey
-        return _run(trace, name, function, arguments, whole), watch
+        run = functools.partial(_run, trace, name, function, arguments, whole)
+        return _away_from_the_loop(run) if inspect.iscoroutinefunction(function) else run(), watch
 
     recording, watch = watched_run(trace)
     # What is only set up on first use will not change again.
@@ -183,6 +190,14 @@ def add_function(
         for changed in watch.changes_that_matter():
             raise watch.refuse(f"the function reads `{changed}`, and changes it each time it runs")
     return recording
+
+
+def _away_from_the_loop(run: Callable[[], Recording]) -> Recording:
+    """On a thread with no event loop, so that a timeout or a task fails instead of being lost."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(1, "mlrt-tracing") as pool:
+        return pool.submit(contextvars.copy_context().run, run).result()
 
 
 def _compare(first: Recording, second: Recording, function: Callable[..., Any]) -> None:
@@ -208,6 +223,7 @@ def _run(
     trace: Trace, name: str, function: Callable[..., Any], arguments: Arguments, whole: bool
 ) -> Recording:
     scope, known = Scope(trace, location=defined_at(function)), len(trace.functions)
+    trace.thread = threading.get_ident()
     params, given = [], list(arguments.leaves)
     token = RECORDER.set(cast(Recorder, calls))
     try:

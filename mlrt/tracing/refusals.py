@@ -30,8 +30,8 @@ def asked_by_user() -> bool:
     return str(frame.f_globals.get("__name__")).partition(".")[0] not in ("mlrt", "mlrt_ops")
 
 
-def user_location(frame: FrameType | None = None) -> Location:
-    frame = frame or _user_frame()
+def user_location() -> Location:
+    frame = _user_frame()
     # Locations are saved with the program, so they hold no folder of this machine.
     return Location(os.path.basename(frame.f_code.co_filename), frame.f_lineno)
 
@@ -43,8 +43,11 @@ def defined_at(function: Any) -> Location:
     return Location(os.path.basename(code.co_filename), code.co_firstlineno)
 
 
-def refuse(problem: str, instead: str = "", frame: FrameType | None = None) -> TraceError:
+def refuse(
+    problem: str, instead: str = "", frame: FrameType | None = None, line: int = 0
+) -> TraceError:
     frame = frame or _user_frame()
-    source = linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()
-    lines = [f"{user_location(frame)}: {problem}", source and f"    {source[:200]}", instead]
+    file, line = frame.f_code.co_filename, line or frame.f_lineno
+    source, place = linecache.getline(file, line).strip(), Location(os.path.basename(file), line)
+    lines = [f"{place}: {problem}", source and f"    {source[:200]}", instead]
     return TraceError(printable("\n".join(filter(None, lines))))

@@ -1,5 +1,6 @@
 """What a program cannot do is an error that names the line, and never a frozen value."""
 
+import asyncio
 import contextlib
 import math
 import threading
@@ -238,18 +239,33 @@ async def test_the_hosts_queues_promises_and_calls_are_refused():
     program = mlrt.trace(np.negative, X)
     promise, future = mlrt.promise()
 
-    async def naps(x):
-        await trio.sleep(1)
-
     async with mlrt.open_runtime(1) as runtime:
         (queue := runtime.queue("jobs")).put_sync(X)
         for step in (queue.get_sync, lambda: promise.set(1), lambda: runtime.start(program, X)):
             with pytest.raises(mlrt.TraceError, match="would happen once"):
                 mlrt.trace(step)
-        with pytest.raises(mlrt.TraceError, match="can await only"):
-            mlrt.trace(naps, X)
-        await trio.sleep(0.001)
         assert queue.size() == 1 and not future.done()
+
+
+async def hurried_in_trio(x):
+    with trio.move_on_after(1):  # here
+        return x
+
+
+async def hurried_in_asyncio(x):
+    async with asyncio.timeout(1):  # here
+        return x
+
+
+async def gathers(x):
+    return await asyncio.gather(x, x)  # here
+
+
+@pytest.mark.parametrize("function", [hurried_in_trio, hurried_in_asyncio, gathers])
+def test_an_event_loops_timeouts_and_tasks_are_not_lost(function):
+    for run in (lambda f: trio.run(f, X), lambda f: asyncio.run(f(X))):
+        with refused(function, "no event loop.*mlrt.try_call"):
+            run(mlrt.function(function))
 
 
 def test_writes_that_a_program_can_make_mean_what_they_do_in_numpy():

@@ -62,6 +62,13 @@ def test_signatures_nest_and_may_go_by_name():
         pick({"x": X})
 
 
+def test_an_optional_argument_takes_two_signatures():
+    def f(x, mask=None):
+        return x if mask is None else x * mask
+
+    agree(f, (X,), (X, None), (X, X), signatures=[(ROWS,), (ROWS, ROWS)])
+
+
 def test_any_rank():
     spec = TensorSpec(None, "float32")
     agree(lambda x: np.exp(x) + 1, (X,), (X[0],), (X[0, 0],), signatures=[(spec,)])
