@@ -52,7 +52,12 @@ def _in_float32(translator: Translator) -> Translator:
     def translate(node: Node, *inputs: Value | None, **attributes: Any) -> Sequence[Value]:
         assert inputs[0] is not None
         narrow = dtype(inputs[0])
-        given = translator(node, *(x and node.widened(x) for x in inputs), **attributes)
+        wide = [x and node.widened(x) for x in inputs]
+        try:
+            given = translator(node, *wide, **attributes)
+        except Undecided as undecided:
+            own = dict(zip(wide, inputs, strict=True)).get(undecided.value)
+            raise Undecided(own or undecided.value, undecided.axis) from None
         results = [given] if isinstance(given, Value) else given
         if not dtypes.is_float(narrow):
             return results

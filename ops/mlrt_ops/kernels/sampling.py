@@ -45,7 +45,7 @@ def _reflected(at: Any, size: int, align_corners: bool) -> Any:
 def _neighbours(
     at: Array, size: int, mode: str, padding: str, align_corners: bool
 ) -> list[tuple[Array, Array]]:
-    """The index and the weight of each tap along one axis."""
+    """The index and the weight of each tap along one axis. Zeros lie at index `size`."""
     at = np.where(at == at, at.clip(-_FAR, _FAR), -_FAR)
     if padding == "reflection" and mode != "cubic":
         at = _reflected(at, size, align_corners)
@@ -54,11 +54,13 @@ def _neighbours(
     for place in [np.floor(at) + n for n in range(1 - reach, reach + 1)] or [np.rint(at)]:
         distance = np.abs(place - at)
         weight = cubic_weight(distance, -0.75) if reach == 2 else 1 - distance * reach
-        if padding == "zeros":
-            weight = weight * ((place >= 0) & (place < size))
-        elif padding == "reflection" and mode == "cubic":
+        if padding == "reflection" and mode == "cubic":
             place = _reflected(place, size, align_corners)
-        taps.append((place.astype(np.intp).clip(0, size - 1), weight))
+        index = place.astype(np.intp)
+        inside = index.clip(0, size - 1)
+        taps.append(
+            (np.where(index == inside, index, size) if padding == "zeros" else inside, weight)
+        )
     return taps
 
 
@@ -69,11 +71,13 @@ def _sample(x: Array, points: Array, **given: Any) -> Array:
     for image, spots, total in zip(wide, dtypes.widened(points), result, strict=True):
         if not image.size:
             break
+        if given["padding"] == "zeros":  # A weight of 0 would not hide an infinity at the edge.
+            image = np.pad(image, [(0, 0), *[(0, 1)] * len(sizes)])
         flat, spots = image.reshape(len(image), -1), spots.reshape(-1, len(sizes))
         axes = [_neighbours(at, size, **given) for at, size in zip(spots.T, sizes, strict=True)]
         for corner in itertools.product(*axes):
             places, weights = zip(*corner, strict=True)
-            term = flat.take(np.ravel_multi_index(places, sizes), 1)
+            term = flat.take(np.ravel_multi_index(places, image.shape[1:]), 1)
             term *= math.prod(weights)
             total += term
     return result.reshape(shape).astype(x.dtype, copy=False)

@@ -64,6 +64,22 @@ def test_a_loop_of_no_trips_gives_empty_rows_of_the_right_shape(count, condition
     assert_same(list(outputs.values()), [X, np.empty((0, 2, 3), "f4")])
 
 
+def test_a_deadline_stops_an_endless_loop():
+    program = load(doubling("_ c x", "static")).with_options(timeout=0.01)
+    with pytest.raises(mlrt.DeadlineError):
+        program.run_sync(0, True, 0 * X, 1)
+
+
+def test_weights_that_are_prepared_outside_a_loop_are_constants_inside():
+    steps = [node("MatMul", "v turned", "next"), node("Identity", "go", "again")]
+    body = graph_of(steps, COUNTERS | {"v": floats(2, 20)}, "again next")
+    nodes = [node("Transpose", "w", "turned"), node("Loop", "n _ x", body=body)]
+    model = model_of(nodes, feed := {"n": 3, "x": floats(2, 20)}, stored={"w": floats(20, 20) / 4})
+    matches_peer(model, feed)
+    ops = [op for function in load(model)._module.functions.values() for op in function.ops]
+    assert [op.operands[1].constant is not None for op in ops if op.name == "np.matmul"] == [True]
+
+
 def test_a_carried_value_may_grow():
     steps = [node("Concat", "v x", "next", axis=0), node("Identity", "go", "again")]
     body = graph_of(steps, COUNTERS | {"v": X}, "again next", knowledge="dynamic")

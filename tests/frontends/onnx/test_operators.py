@@ -79,6 +79,15 @@ def test_what_ceil_mode_adds_is_not_padding():
     assert run("AveragePool", np.float32([[[1, 3, 8]]]), **given).tolist() == [[[2, 8]]]
 
 
+def test_zero_padding_is_zero_beside_an_infinity():
+    image, outside = np.full((1, 1, 2, 2), np.inf, "f4"), np.full((1, 1, 1, 2), 5, "f4")
+    assert run("GridSample", image, outside).item() == 0
+
+
+def test_an_operator_that_needs_a_size_gets_it_in_float16_too():
+    assert run("DFT", np.ones((1, 2, 1), "f2")).tolist() == [[[2, 0], [0, 0]]]
+
+
 def test_random_operators_follow_their_distributions():
     chances = np.float32([0, 0.2, 1]) * np.ones((4000, 1), "f4")
     np.testing.assert_allclose(run("Bernoulli", chances, seed=1.0).mean(0), chances[0], atol=0.03)

@@ -332,6 +332,7 @@ def arithmetic(d):
         ("Pow", 15, [np.array([2, 9], kind), np.float32([0.5, 0.5])], {}, 1),
         ("Gemm", opset, [d.floats(3, 3), d.floats(3, 3), addend], flips, 1),
         ("MatMul", opset, [d.floats(*d.pick((4,), (2, 1, 3, 4))), d.floats(3, 4, 2)], {}, 1),
+        ("Shrink", 9, [a], {"lambd": 1.5, "bias": 1.5}, 1),
         ("Clip", 7, [d.tensor()], d.pick({"min": -0.5}, {"max": 0.5}), 1),
         ("Cast", 9, [np.array(["1.5", "-INF", "1e3"], object)], {"to": 1}, 1),
         ("Cast", opset, [d.tensor() * 5], {"to": d.pick(3, 6, 7, 9, 10, 11)}, 1),

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from mlrt.frontends.onnx.operators.layout import flatten
 from mlrt.frontends.onnx.registry import Node, dtype, operator, rank, same_dtype
 from mlrt.ir.graph import Value
-from mlrt_ops import rules
+from mlrt_ops import dtypes, rules
 
 
 @operator("Gelu", since=20, wide=True)
@@ -31,6 +31,15 @@ def leaky_relu(node: Node, x: Value, *, alpha: float = 0.01) -> Value:
 def softplus(node: Node, x: Value) -> Value:
     tail = node.emit("np.exp", node.emit("np.negative", node.emit("np.abs", x)))
     return node.add(node.emit("nn.relu", x), node.emit("np.log1p", tail))
+
+
+@operator("Shrink", wide=True)
+def shrink(node: Node, x: Value, *, bias: float = 0.0, lambd: float = 0.5) -> Value:
+    """The standard's body would round the attributes for an input of integers."""
+    real = x if dtypes.is_float(dtype(x)) else node.cast(x, dtypes.F64)
+    y = node.emit("np.where", node.emit("np.greater", real, lambd), node.subtract(real, bias), 0)
+    y = node.emit("np.where", node.emit("np.less", real, -lambd), node.add(real, bias), y)
+    return node.cast(y, dtype(x))
 
 
 def _softmax(node: Node, x: Value, axis: int) -> Value:
