@@ -34,7 +34,7 @@ from mlrt_ops.work import free
 from mlrt_scheduler import budget
 
 BUDGET_S = 20.0  # A slow machine makes fewer rounds, and grows the examples less.
-_ROUNDS = 5
+_ROUNDS = 7
 _LONG_ENOUGH_NS = 600_000  # An example stops growing once it takes this long,
 _TOO_LONG_NS = 10_000_000  # and is not run if it is expected to take this long.
 _BLANK = Machine(Calibration("", Overheads(*[1.0] * len(attrs.fields(Overheads))), {}, []))
@@ -100,7 +100,7 @@ def _bound_example(kernel: Kernel) -> tuple[Callable[..., Any], list[Any]]:
         shaped = iter(map(np.array, ranked))
         operands = [next(shaped) if x.ndim else x for x in operands]
     given = attributes.normalize(kernel.examples[0].attributes, kernel.attributes)
-    return kernel.bind(list(map(types.type_of, operands)), given), operands
+    return kernel.link(list(map(types.type_of, operands)), given), operands
 
 
 def _dispatch() -> dict[str, tuple[float, float]]:

@@ -35,6 +35,7 @@ class Load:
     row: int = 1  # The length of the result's rows,
     depth: int = 1  # and of the first operand's,
     growth: float = 1  # and how much larger the result is than that operand.
+    terms: float = 1  # Flops for each element of the result.
     broadcasts: bool = False
     weights: int = 0  # If it reads a large constant: the bytes of all the program's constants.
 

@@ -145,6 +145,7 @@ def _features(load: Load) -> list[float]:
         math.log2(min(max(load.row, 1), 1024)) * 0.6,
         math.log2(min(max(load.depth, 1), 1024)) * 0.4,
         math.log2(max(load.growth, 1e-3)) * 0.4,
+        math.log2(max(load.terms, 1)) * 0.7,
         math.log2(max(load.weights, 2**18)) * 0.6,
         4 * bool(load.weights),
     ]

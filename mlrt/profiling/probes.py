@@ -25,6 +25,7 @@ from mlrt_ops.types import TensorList
 _HERE = Location("calibration")
 _GROWN = (1 << 12, 1 << 16, 1 << 19)  # Elements.
 _NOISE = 1 << 23
+_MOST_LAYERS = 8
 
 
 @functools.cache
@@ -121,7 +122,7 @@ def grown(kernel: Kernel) -> Iterator[list[list[Probe]]]:
 def _layers(rows: int, depth: int, width: int, weights: int, sketch: Sketch) -> Value:
     """Products with enough constant matrices that they come from as far away as a model's do."""
     x = sketch.noise(rows, depth)
-    for layer in range(max(1, weights // (8 * depth * width))):
+    for layer in range(min(_MOST_LAYERS, max(1, weights // (8 * depth * width)))):
         for shape in ((depth, width), (width, depth)):
             matrix = noise(*shape, skip=layer * 2 * depth * width + (shape[0] != depth) * 64)
             x = sketch.op("np.matmul", x, sketch.constant(matrix * np.float32(2 / shape[0])))
@@ -134,14 +135,37 @@ def _product(batch: int, rows: int, depth: int, width: int, dtype: Any, sketch: 
 
 
 def _conv(
-    name: str, channels: tuple[int, int], side: int, taps: int, groups: int, sketch: Sketch
+    name: str,
+    channels: tuple[int, int],
+    size: Sequence[int],
+    window: tuple[int, int],
+    groups: int,
+    sketch: Sketch,
 ) -> Value:
-    whole = name.endswith("integer")
-    dtype = np.int8 if whole else F32
-    x = sketch.noise(1, channels[0], side, side, dtype=dtype)
-    filters = sketch.constant(noise(channels[1], channels[0] // groups, taps, taps, dtype=dtype))
-    zeros = [sketch.constant(np.int8(point)) for point in (3, 0)] if whole else []
-    return sketch.op(name, x, filters, *zeros, groups=groups, pads=[taps // 2] * 4)
+    """`window` is the taps and the stride, along every axis."""
+    whole, rank = name.endswith("integer"), len(size)
+    dtype, (taps, stride) = np.int8 if whole else F32, window
+    x = sketch.noise(1, channels[0], *size, dtype=dtype)
+    filters = noise(channels[1], channels[0] // groups, *[taps] * rank, dtype=dtype)
+    rest = map(sketch.constant, [filters, np.int8(3), np.int8(0)] if whole else [filters])
+    steps = {"pads": [taps // 2] * 2 * rank, "strides": [stride] * rank}
+    return sketch.op(name, x, *rest, groups=groups, **steps)
+
+
+def _convs() -> Iterator[Probe]:
+    images = [(2, 10, 24), (4, 20, 80), (12, 12, 12), (24, 24, 44), (96, 96, 6), (80, 80, 24)]
+    for name in ("nn.conv", "nn.conv_integer"):
+        for given, made, side in (*images, (280, 280, 10), (10, 10, 150), (20, 2, 100)):
+            conv = functools.partial(_conv, name, (given, made), (side, side))
+            yield from (functools.partial(conv, window, 1) for window in ((1, 1), (3, 1)))
+            if given == made:
+                yield from (functools.partial(conv, (3, stride), given) for stride in (1, 2))
+            if given * made < 200:
+                yield from (functools.partial(conv, window, 1) for window in ((5, 2), (7, 1)))
+    signals = [(1, 1, 9000, 100, 2), (1, 40, 9000, 200, 50), (1, 200, 500, 200, 100)]
+    signals += [(100, 100, 6, 3, 1), (100, 100, 300, 5, 1), (20, 20, 5000, 7, 1)]
+    for given, made, length, taps, stride in signals:
+        yield functools.partial(_conv, "nn.conv", (given, made), (length,), (taps, stride), 1)
 
 
 def _integer_product(rows: int, depth: int, width: int, sketch: Sketch) -> Value:
@@ -177,6 +201,8 @@ def _pool(name: str, channels: int, side: int, sketch: Sketch) -> Value:
 
 _CHAINS = (
     ("np.add",),
+    ("np.tanh",),
+    ("nn.relu",),
     ("np.multiply", "np.add", "np.maximum"),
     ("np.multiply", "np.add", "np.subtract") * 4,
     ("np.add", "nn.gelu"),
@@ -191,7 +217,7 @@ def sweeps() -> dict[str, Sequence[Probe]]:
     layers = [
         bind(_layers, rows, depth, width, weights)
         for rows, (depth, width), weights in grid(
-            (1, 8, 48, 320), ((48, 96), (192, 320), (512, 1024)), (1 << 19, 24 << 20)
+            (1, 8, 48, 320), ((20, 28), (48, 96), (192, 320), (512, 1024)), (1 << 19, 24 << 20)
         )
         if weights < 1 << 20 or (depth == 512 and rows < 320)
     ]
@@ -199,38 +225,21 @@ def sweeps() -> dict[str, Sequence[Probe]]:
         bind(_product, batch, rows, depth, width, dtype)
         for (batch, rows, depth, width), dtype in grid(
             [(1, n, n, n) for n in (24, 96, 200, 400)]
-            + [(10, 20, 40, 20), (10, 100, 40, 100), (10, 100, 100, 40), (1, 1, 600, 600)],
+            + [(10, 20, 40, 20), (10, 100, 40, 100), (10, 100, 100, 40), (1, 1, 600, 600)]
+            + [(3, 700, 12, 700), (3, 700, 700, 12), (200, 6, 6, 6), (1, 3000, 20, 20)],
             (F32, np.float64),
         )
-    ]
-    convs = [
-        bind(_conv, name, channels, side, taps, groups)
-        for name, (channels, side), (taps, separate) in grid(
-            ("nn.conv", "nn.conv_integer"),
-            (
-                ((2, 10), 24),
-                ((4, 20), 80),
-                ((12, 12), 12),
-                ((24, 24), 44),
-                ((96, 96), 6),
-                ((80, 80), 24),
-                ((280, 280), 10),
-            ),
-            ((1, False), (3, False), (3, True)),
-        )
-        if not (separate and channels[0] != channels[1])
-        for groups in [channels[0] if separate else 1]
     ]
     sizes = ((24, 200), (100, 500), (1500, 24), (500, 700), (2000, 1100))
     loops = [
         bind(_chain, names, rows, row, spread)
         for names, (rows, row), spread in grid(_CHAINS, sizes, (False, True))
-        if not (spread and len(names) == 2)
+        if not (spread and len(names) < 3)
     ]
     return {
         "matrix products": [*layers, *products],
         "integer products": [bind(_integer_product, n, 320, 640) for n in (1, 10, 100)],
-        "convolutions": convs,
+        "convolutions": list(_convs()),
         "fused loops": loops,
         "copies": [
             *(bind(_relayout, r, round((n / r) ** 0.5)) for r, n in grid((1, 4, 48), _GROWN)),
