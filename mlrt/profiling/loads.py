@@ -52,18 +52,8 @@ def _load(
     row, depth = (dims.static_size(x.shape[-1:]) or 1 for x in (result, first))
     typical = next((x for x in operands if x.dtype != dtypes.BOOL), first)  # Not a mask.
     dtype = dtypes.NAMES[typical.dtype]
-    return Load(
-        name,
-        dtype,
-        flops,
-        moved,
-        picoseconds / 1000,
-        row,
-        depth,
-        sizes[0] / sizes[1],
-        False,
-        weights,
-    )
+    shape = row, depth, sizes[0] / sizes[1], flops / sizes[0]
+    return Load(name, dtype, flops, moved, picoseconds / 1000, *shape, weights=weights)
 
 
 def relayout(view: TensorType, run: int) -> Load:
