@@ -104,9 +104,7 @@ class Function(Options):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """As `run` for an `async def`, and as `run_sync` for any other."""
-        if self._is_async:
-            return self.run(*args, **kwargs)
-        return self._run_sync(args, kwargs)
+        return self.run(*args, **kwargs) if self._is_async else self._run_sync(args, kwargs)
 
     def run_sync(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run it, blocking this thread. The result nests as the Python function's does."""

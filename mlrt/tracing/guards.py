@@ -24,6 +24,7 @@ _LONG = 256  # Items in a container.
 
 _holds: weakref.WeakValueDictionary[int, _Hold] = weakref.WeakValueDictionary()
 _changing = threading.RLock()
+_shape_of = operator.attrgetter("shape")
 
 
 class _Hold:
@@ -75,7 +76,11 @@ class Guard:
     """
 
     def __init__(self, survey: Survey, borrowed: Iterable[Array], tallies: Container[Key]) -> None:
-        places = [place for key, place in survey.places.items() if key not in tallies]
+        places = [
+            place
+            for key, place in survey.places.items()
+            if key not in tallies and place[1] is not np
+        ]
         self._reads, self._values = [read for read, _ in places], [value for _, value in places]
         self._short: list[tuple[Any, list[Any]]] = []
         self._long: list[tuple[Any, Any]] = []
@@ -84,7 +89,7 @@ class Guard:
                 self._long.append((container, container.copy()))
             elif key not in tallies:
                 self._short.append((container, items))
-        self._copies: list[tuple[Array, tuple[int, ...], bytes]] = []
+        self._arrays: list[Array] = []
         self._holds: list[_Hold] = []
         room = COMPARED_BYTES
         arrays = {id(x): x for x in (*survey.arrays.values(), *borrowed)}
@@ -93,7 +98,9 @@ class Guard:
                 with _changing:
                     self._holds.append(_hold(array))
                 array = _sample(np.asarray(array))
-            self._copies.append((array, array.shape, array.tobytes()))
+            self._arrays.append(array)
+        self._bytes = [*map(np.ndarray.tobytes, self._arrays)]
+        self._shapes = [*map(_shape_of, self._arrays)]
 
     def holds(self) -> bool:
         if self._reads and not all(
@@ -114,9 +121,11 @@ class Guard:
                     return False
             except (ValueError, RuntimeError):  # It got as far as comparing two arrays.
                 return False
-        for array, shape, data in self._copies:
-            if array.tobytes() != data or array.shape != shape:
-                return False
+        if self._arrays and (
+            [*map(np.ndarray.tobytes, self._arrays)] != self._bytes
+            or [*map(_shape_of, self._arrays)] != self._shapes
+        ):
+            return False
         return not self._holds or all(map(_Hold.intact, self._holds))
 
 
