@@ -22,6 +22,7 @@ from mlrt_ops.attributes import Attributes, FunctionRef
 from mlrt_ops.dims import UNKNOWN, Dim, Sym
 from mlrt_ops.dtypes import Array
 from mlrt_ops.kernel import Kernel
+from mlrt_ops.kernels.shapes import CONST
 from mlrt_ops.types import TensorType, Type
 
 _FOLDED_ELEMENTS = 256  # Enough for shapes, pads and scales. The passes fold weights.
@@ -105,8 +106,10 @@ class Scope:
     def parameter(self, type: Type) -> Value:
         return self._own(self._builder.parameter(type))
 
-    def constant(self, array: Any, place: Location) -> Value:
-        return self._own(self._builder.constant(array, place))
+    def constant(self, array: Array, place: Location) -> Value:
+        """It keeps `array` itself, so that functions that share weights save and pack them once."""
+        array.flags.writeable = False
+        return self._own(self._builder.emit(CONST, (), {"value": array}, place)[0])
 
     def local(self, x: Value) -> Value:
         """What stands for `x` in this function."""

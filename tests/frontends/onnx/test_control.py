@@ -173,6 +173,14 @@ def test_an_initializer_that_is_an_input_is_a_default(tmp_path):
         load(model_of(*graph, ir_version=3, opset=8)).run_sync(x=X, w=X)
 
 
+def test_weights_that_branches_share_are_saved_once(tmp_path):
+    weights = floats(3, 10_000)
+    choice = branches([node("MatMul", "x w", "a")], [node("Gemm", "x w", "b", alpha=2.0)])
+    model = model_of([node("If", "c", **choice)], {"c": True, "x": X}, stored={"w": weights})
+    load(model).save(tmp_path / "saved.mlrt")
+    assert (tmp_path / "saved.mlrt").stat().st_size < 1.1 * weights.nbytes
+
+
 def test_sequences_in_and_out():
     nodes = [
         node("SequenceInsert", "items x at", "more"),

@@ -28,7 +28,7 @@ def constant(node: Node, **given: Any) -> Value:
         raise RuleError(f"needs exactly one value attribute, got {sorted(given)}")
     ((name, value),) = given.items()
     array = np.array(value, _CONSTANT_DTYPES[name]) if name in _CONSTANT_DTYPES else value
-    return node.scope.constant(array.view(), node.location)
+    return node.scope.constant(array, node.location)
 
 
 @operator("ConstantOfShape")
