@@ -3,7 +3,16 @@
 import subprocess
 import sys
 
-ALL = ["minilm", "scaling", "overhead", "concurrency", "tracing", "prediction", "profiling"]
+ALL = [
+    "minilm",
+    "scaling",
+    "overhead",
+    "concurrency",
+    "tracing",
+    "onnx_layers",
+    "prediction",
+    "profiling",
+]
 
 for name in sys.argv[1:] or ALL:
     subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True)
