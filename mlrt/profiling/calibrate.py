@@ -20,7 +20,7 @@ from mlrt.link.sites import Site
 from mlrt.profiling import loads, probes
 from mlrt.profiling.ghosts import Ghost
 from mlrt.profiling.loads import Load
-from mlrt.profiling.machine import Calibration, Machine, Overheads, Sample, cpu_name
+from mlrt.profiling.machine import COLD_BYTES, Calibration, Machine, Overheads, Sample, cpu_name
 from mlrt.profiling.overheads import SchedulerTimer
 from mlrt.profiling.prediction import Stage
 from mlrt.profiling.probes import Probe, Sketch
@@ -94,12 +94,13 @@ def _ladder(rungs: list[list[Probe]], engines: list[Engine]) -> Iterator[Sample]
 
 
 def _bound_example(kernel: Kernel) -> tuple[Callable[..., Any], list[Any]]:
-    operands = probes.operands_of(kernel.examples[0])
+    example = probes.examples_of(kernel)[0]
+    operands = probes.operands_of(example)
     if loads.is_elementwise(kernel) and not kernel.attributes:
         ranked = np.broadcast_arrays(*(x for x in operands if x.ndim))
-        shaped = iter(map(np.array, ranked))
+        shaped = iter(map(np.ascontiguousarray, ranked))
         operands = [next(shaped) if x.ndim else x for x in operands]
-    given = attributes.normalize(kernel.examples[0].attributes, kernel.attributes)
+    given = attributes.normalize(example.attributes, kernel.attributes)
     return kernel.link(list(map(types.type_of, operands)), given), operands
 
 
@@ -109,7 +110,7 @@ def _dispatch() -> dict[str, tuple[float, float]]:
     bound[loads.BROADCAST] = np.add, [probes.noise(2, 3), probes.noise(3)]
     warm: defaultdict[str, list[float]] = defaultdict(list)
     cold: defaultdict[str, list[float]] = defaultdict(list)
-    other = probes.noise(1 << 18)
+    other = probes.noise(COLD_BYTES // 8)
     with np.errstate(all="ignore"):
         for _ in range(_ROUNDS):
             for name, (run, operands) in bound.items():

@@ -26,7 +26,7 @@ from mlrt_ops.work import DISPATCH_NS
 
 VERSION = 1
 BUILT_IN = Path(__file__).with_name("reference.json")
-_COLD_NS = 400_000  # After this much other work, a kernel's code has left the caches.
+COLD_BYTES = 1 << 22  # After this much other traffic, a kernel's code has left the caches.
 
 
 @attrs.frozen
@@ -104,9 +104,9 @@ class Price:
     compute_ns: float
     serial: float
 
-    def fixed_ns(self, idle_ns: float) -> float:
-        """`idle_ns` is how long ago this kernel last ran."""
-        return self.warm_ns + (self.cold_ns - self.warm_ns) * min(1, idle_ns / _COLD_NS)
+    def fixed_ns(self, traffic: float) -> float:
+        """`traffic` is the bytes that have moved since this kernel last ran."""
+        return self.warm_ns + (self.cold_ns - self.warm_ns) * min(1, traffic / COLD_BYTES)
 
 
 def cpu_name() -> str:

@@ -45,13 +45,13 @@ class Stage:
         first = self.play(inputs, 0, overheads.call)
         most = BRIEF_NS if self.entry.is_brief else HEAVY_NS if self.entry.direct else 0
         direct = self.computes and first.rehearsal.announced_ns < most
-        return self.play(inputs, first.ns, overheads.direct_call if direct else overheads.call)
-
-    def play(self, inputs: Sequence[Ghost], period_ns: float, call_ns: float) -> Prediction:
-        simulation = Simulation(self.machine.overheads, self.workers, self.computes)
-        rehearsal = RehearsedControl(
-            self.script, self.machine, self.scenario, simulation, period_ns
+        return self.play(
+            inputs, first.rehearsal.traffic, overheads.direct_call if direct else overheads.call
         )
+
+    def play(self, inputs: Sequence[Ghost], period: int, call_ns: float) -> Prediction:
+        simulation = Simulation(self.machine.overheads, self.workers, self.computes)
+        rehearsal = RehearsedControl(self.script, self.machine, self.scenario, simulation, period)
         outputs = []  # They outlive the call.
 
         def root() -> Frame:

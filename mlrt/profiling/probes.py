@@ -79,6 +79,15 @@ class Sketch:
 Probe = Callable[[Sketch], Value]
 
 
+def _on_floats(example: Example) -> bool:
+    return any(isinstance(x, tuple) for x in example.operands)
+
+
+def examples_of(kernel: Kernel) -> list[Example]:
+    """The most ordinary first."""
+    return sorted(kernel.examples, key=_on_floats, reverse=True)
+
+
 def operands_of(example: Example, dtype: Any = F32) -> list[Any]:
     given = (noise(*x, dtype=dtype) if isinstance(x, tuple) else x for x in example.operands)
     return [x if isinstance(x, TensorList) or x is None else np.asarray(x) for x in given]
@@ -109,9 +118,8 @@ def _grow(
 
 def grown(kernel: Kernel) -> Iterator[list[list[Probe]]]:
     """Ladders of ever larger probes. Each rung has several ways to grow, which may not be valid."""
-    for index, example in enumerate(kernel.examples[:2]):
-        floats = any(isinstance(x, tuple) for x in example.operands)
-        for dtype in (F32, np.float64) if floats and not index else (F32,):
+    for index, example in enumerate(examples_of(kernel)[:2]):
+        for dtype in (F32, np.float64) if _on_floats(example) and not index else (F32,):
             ways = ((0, -1), (0,), (-1,))
             yield [
                 [functools.partial(_grow, kernel, example, dtype, ends, size) for ends in ways]
@@ -217,9 +225,11 @@ def sweeps() -> dict[str, Sequence[Probe]]:
     layers = [
         bind(_layers, rows, depth, width, weights)
         for rows, (depth, width), weights in grid(
-            (1, 8, 48, 320), ((20, 28), (48, 96), (192, 320), (512, 1024)), (1 << 19, 24 << 20)
+            (1, 4, 12, 36, 108, 324),
+            ((20, 28), (48, 96), (192, 320), (512, 1024)),
+            (1 << 19, 24 << 20),
         )
-        if weights < 1 << 20 or (depth == 512 and rows < 320)
+        if weights < 1 << 20 or (depth == 512 and rows < 200)
     ]
     products = [
         bind(_product, batch, rows, depth, width, dtype)

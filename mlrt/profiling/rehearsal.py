@@ -33,6 +33,7 @@ from mlrt_ops.types import RuleError, TensorType, Type
 from mlrt_scheduler.call import HEAVY_NS
 
 SPARE_STEPS = 20_000  # Beyond one for each op. Then loops are sampled, and recursion ends.
+_BYTES_PER_NS = 20  # Python's own work fills the caches too.
 
 
 @attrs.define
@@ -79,18 +80,19 @@ class Rehearsal(abc.ABC):
         machine: Machine,
         scenario: Scenario,
         simulation: Simulation,
-        period_ns: float,
+        period: int,
     ) -> None:
-        """`period_ns` is how often the whole call repeats."""
+        """`period` is the `traffic` of the call before this one."""
         self.script, self.scenario, self.simulation = script, scenario, simulation
         self.overheads, self._machine = machine.overheads, machine
         self.tallies: defaultdict[Site, Tally] = defaultdict(Tally)
         self.by_function: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self.assumptions: dict[tuple[Op, str], Assumption] = {}
         self.announced_ns = 0.0
+        self.traffic = 0  # The bytes that kernels have moved so far.
         self.steps_left = SPARE_STEPS + len(script.sites)
         self._guessed = False
-        self._last_run: defaultdict[str, float] = defaultdict(lambda: -period_ns)
+        self._last_run: defaultdict[str, int] = defaultdict(lambda: -period)
         self._resources: dict[str, Future] = {}
 
     @abc.abstractmethod
@@ -168,7 +170,6 @@ class Rehearsal(abc.ABC):
         yield announced
         for unit, op, plan in zip(run, ops, plans, strict=True):
             start = yield from self._compute(op, self._price(op, plan), scope, plan.loads)
-            self._last_run.update((load.kernel, self.simulation.now) for load in plan.loads)
             shared = unit.inputs if plan.is_view else []
             shared = shared if plan.overwrites is None else [unit.inputs[plan.overwrites]]
             memory = [scope.read(value).memory for value in shared] or Buffer()
@@ -184,11 +185,12 @@ class Rehearsal(abc.ABC):
         return plan
 
     def _price(self, op: Op, plan: Plan) -> Busy:
-        now, scale = self.simulation.now, self.simulation.stream.scale
         fixed = compute = serial = 0.0
         for load in plan.loads:
             price = self._machine.price(load)
-            fixed += price.fixed_ns((now - self._last_run[load.kernel]) / scale)
+            fixed += price.fixed_ns(self.traffic - self._last_run[load.kernel])
+            self.traffic += load.bytes + round(price.warm_ns * _BYTES_PER_NS)
+            self._last_run[load.kernel] = self.traffic
             compute += price.compute_ns
             serial += price.compute_ns * price.serial
         busy = Busy(fixed, compute, serial / compute if compute else 1)
