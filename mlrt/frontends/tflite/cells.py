@@ -134,7 +134,11 @@ class Lstm:
         def real(x: Operand) -> Value:
             return integers.real(node, integers.signed_weights(node, x))
 
+        together = node.emit("nn.sigmoid", total)  # For a small layer, one call beats three.
+
         def opened(index: int) -> Value:
+            if index != 2 and not (self.peepholes[index] or self.norms[index]):
+                return self.gate(together, index)
             x = self.gate(total, index)
             if peephole := self.peepholes[index]:
                 x = node.emit("np.add", x, node.emit("np.multiply", cell, real(peephole)))

@@ -20,21 +20,25 @@ from mlrt_ops.attributes import DTYPE, Attributes
 from mlrt_ops.dtypes import F32, F64, I64, Array, DType
 from mlrt_ops.kernel import KERNELS, Kernel, Tuned, define, example
 from mlrt_ops.kernels import linalg, window  # noqa: F401 - they define the float kernels.
-from mlrt_ops.kernels.quantization import fitted
+from mlrt_ops.kernels.quantization import check_fit, fitted
 from mlrt_ops.team import Team
 from mlrt_ops.types import TENSOR, RuleError, TensorType, Type, UnrankedType, dtype_of, is_tensor
 from mlrt_ops.work import Work, traffic
 
 _I32: DType = np.dtype(np.int32)
+_I16: DType = np.dtype(np.int16)
+_NATIVE_WEIGHTS, _NATIVE_PRODUCTS = 1 << 16, 1 << 21  # Less is not worth compiling for.
 _WHOLE = {F32: 2**24, F64: 2**53}  # Every integer up to this is exact.
 _SHORTEST_CUT = 128  # With fewer terms in each part, float64 is the faster way.
 
 
+@functools.cache
 def _span(dtype: DType) -> int:
     low, high = dtypes.limits(dtype)
     return int(high - low)
 
 
+@functools.cache
 def _check_dtypes(x: DType, w: DType, x_zero: DType, w_zero: DType, dtype: DType) -> None:
     narrow = all(dtypes.is_integer(each) and each.itemsize <= 2 for each in (x, w))
     if not narrow or x != x_zero or w != w_zero:
@@ -49,7 +53,7 @@ def _check_dtypes(x: DType, w: DType, x_zero: DType, w_zero: DType, dtype: DType
 def _centred(x: Array, zero_point: Array, dtype: DType) -> Array:
     result = np.asarray(x).astype(dtype)
     if zero_point.ndim:
-        fitted(x.shape, zero_point.shape)
+        check_fit(x.shape, zero_point.shape)
         result -= zero_point.astype(dtype).reshape(zero_point.shape if x.ndim else ())
     elif offset := int(zero_point):
         result -= offset
@@ -75,13 +79,16 @@ class _Product:
         if len(known) < len(operands):
             return (TENSOR,)
         dtype, given = attributes["dtype"], _without_dtype(attributes)
-        _check_dtypes(*known, dtype=dtype)  # type: ignore[misc]
+        _check_dtypes(*known, dtype=dtype)
         for x, zero_point in zip(operands[:2], operands[2:], strict=True):
             if isinstance(x, TensorType) and isinstance(zero_point, TensorType):
                 fitted(x.shape, zero_point.shape)
         (result,) = self.floats.rule(list(map(_as_float, operands[:2])), given)
-        ranked = isinstance(result, TensorType)
-        return (TensorType(dtype, result.shape) if ranked else UnrankedType(dtype),)  # type: ignore[union-attr]
+        return (
+            TensorType(dtype, result.shape)
+            if isinstance(result, TensorType)
+            else UnrankedType(dtype),
+        )
 
     def work(self, operands: Sequence[TensorType], result: TensorType, given: Attributes) -> Work:
         x, w, y = (TensorType(F32, each.shape) for each in (*operands[:2], result))
@@ -204,7 +211,7 @@ def _define(name: str, product: _Product, **facts: Any) -> None:
         arity=(4, 4),
         attributes={**product.floats.attributes, "dtype": DTYPE(_I32)},
         work=product.work,
-        tune=product.tune,
+        tune=facts.pop("tune", product.tune),
         **facts,
     )
 
@@ -213,9 +220,34 @@ def _bytes(*shape: int) -> Array:
     return (np.arange(math.prod(shape)) * 37).astype(np.uint8).reshape(shape)
 
 
+def _tune_matmul(constants: Sequence[Array | None], dtype: DType) -> Tuned:
+    """Large constant weights of a byte or less get native code that multiplies integers."""
+    general, (_, w, _, w_zero) = _MATMUL.tune(constants, dtype), constants
+    if w is None or w_zero is None or w.ndim != 2 or w.itemsize > 1 or dtype != _I32:
+        return general
+
+    @functools.cache
+    def native() -> Tuned:
+        from mlrt_ops.native.gemm import PairedGemm
+
+        return PairedGemm(_centred(w, w_zero, _I16))
+
+    def run(team: Team, x: Array, *others: Array) -> Any:
+        large = w.size >= _NATIVE_WEIGHTS or x.size * w.shape[1] >= _NATIVE_PRODUCTS
+        fits = x.ndim > 1 and x.size and x.shape[-1] == len(w) and x.itemsize == 1
+        if not (large and fits and w.shape[1] >= 8):
+            return general(team, x, *others)
+        _check_dtypes(x.dtype, w.dtype, others[1].dtype, w_zero.dtype, dtype)
+        return native()(team, _centred(x, others[1], _I16))
+
+    return run
+
+
+_MATMUL = _Product(KERNELS["np.matmul"], -1, lambda rank: (max(0, rank - 2),))
 _define(
     "nn.matmul_integer",
-    _Product(KERNELS["np.matmul"], -1, lambda rank: (max(0, rank - 2),)),
+    _MATMUL,
+    tune=_tune_matmul,
     examples=[
         example(_bytes(2, 3), _bytes(3, 4), _bytes(2, 1), _bytes(4)),
         example(_bytes(5, 2, 3), _bytes(3), np.uint8(7), np.uint8(0), dtype=I64),

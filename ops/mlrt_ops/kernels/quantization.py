@@ -7,6 +7,7 @@ neither it broadcasts.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -51,11 +52,16 @@ def fitted(
     return x
 
 
+# On small tensors, checking again at every call would take longer than the arithmetic.
+_remembered = functools.lru_cache(256)
+check_fit = _remembered(fitted)
+
+
 def _spread(x: Array, parameter: Array, axis: int | None, block_size: int | None = None) -> Array:
     """`parameter` in a shape that broadcasts to that of `x`."""
     if parameter.ndim == 0:
         return parameter
-    fitted(x.shape, parameter.shape, axis=axis, block_size=block_size)
+    check_fit(x.shape, parameter.shape, axis=axis, block_size=block_size)
     if parameter.size == 1:
         return parameter.reshape(())
     if axis is None:
@@ -76,6 +82,7 @@ def _is_real(dtype: DType) -> bool:
     return dtypes.is_integer(dtype) or dtypes.is_float(dtype)
 
 
+@functools.cache
 def _under_half(dtype: DType) -> Any:
     """Adding a whole half would carry the largest number below a half up to 1."""
     return np.nextafter(dtype.type(0.5), dtype.type(0))
@@ -93,14 +100,22 @@ def _quantized_dtype(x: DType, scale: DType, zero_point: DType, **attributes: An
     return zero_point
 
 
+@_remembered
+def _grid(x: DType, scale: DType, zero_point: DType) -> tuple[DType, Any, Any, bool]:
+    """A float type that holds the result's numbers, their limits, and whether they are whole."""
+    dtype = _quantized_dtype(x, scale, zero_point)
+    exact = F64 if dtype.itemsize > 2 or x == F64 else F32
+    low, high = (np.array(limit, exact) for limit in dtypes.limits(dtype))
+    return exact, low, high, dtypes.is_integer(dtype)
+
+
 def _quantize(
     x: Array, scale: Array, zero_point: Array, rounding: str, saturate: bool, **layout: Any
 ) -> Any:
-    dtype = _quantized_dtype(x.dtype, scale.dtype, zero_point.dtype)
+    exact, low, high, whole = _grid(x.dtype, scale.dtype, dtype := zero_point.dtype)
     steps = dtypes.widened(x / _spread(x, scale, **layout))
-    offset = _spread(x, zero_point, **layout).astype(F64 if dtype.itemsize > 2 else F32)
-    low, high = dtypes.limits(dtype)
-    if dtypes.is_float(dtype):
+    offset = _spread(x, zero_point, **layout).astype(exact)
+    if not whole:
         steps = steps - (0 - offset)  # Unlike adding 0, this keeps the sign of a zero.
         return (np.clip(steps, low, high) if saturate else steps).astype(dtype)
     steps = (np.rint if rounding == "even" else round_away)(steps) + offset
@@ -153,6 +168,7 @@ define(
 )
 
 
+@_remembered
 def _real_dtype(x: DType, scale: DType, zero_point: DType, **attributes: Any) -> DType:
     if x != zero_point or not _is_real(x):
         raise RuleError(
@@ -255,6 +271,7 @@ define(
 )
 
 
+@_remembered
 def _fixed_dtype(*operands: DType, rounding: str) -> DType:
     if any(dtype.kind != "i" for dtype in operands):
         raise RuleError(f"needs signed integers, got {rules.listed(operands)}")
@@ -268,12 +285,14 @@ def multiply_fixed(x: Array, multiplier: Array, shift: Array, rounding: str) -> 
     first 31 bits of the shift, and away from zero after the rest.
     """
     _fixed_dtype(x.dtype, multiplier.dtype, shift.dtype, rounding=rounding)
-    shift = np.minimum(np.maximum(shift.astype(I64), 0), 62)
-    first = shift if rounding == "once" else np.minimum(shift, 31)
-    value = (x.astype(I64) * multiplier + (1 << first >> 1)) >> first
+    # One shift for all is worked on as a Python number, which is many times quicker.
+    least: Any = np.minimum if shift.ndim else min
+    bits = least(np.maximum(shift, 0, dtype=I64) if shift.ndim else max(int(shift), 0), 62)
+    first = bits if rounding == "once" else least(bits, 31)
+    value = (np.multiply(x, multiplier, dtype=I64) + (1 << first >> 1)) >> first
     if rounding == "twice":
-        second = shift - first
-        value = (value + (1 << second >> 1) - ((value < 0) & (second > 0))) >> second
+        second = bits - first
+        value = (value + (1 << second >> 1) + (value >> 63) * (second > 0)) >> second
     return value.astype(_I32)
 
 

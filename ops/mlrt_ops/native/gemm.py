@@ -51,6 +51,14 @@ def _pack(code: Code, source: Int, strides: tuple[Int, Int], size: tuple[Int, In
     return panel
 
 
+def _add_pairs(code: Code, x: Value, weights: Value, total: Value) -> Value:
+    """As `fmuladd`, where each lane holds two int16, and the total's one int32."""
+    short, wide = (ir.VectorType(ir.IntType(bits), 2 * PANEL) for bits in (16, 32))
+    products = code.ir.mul(*(code.ir.sext(code.ir.bitcast(v, short), wide) for v in (x, weights)))
+    sums = code.ir.add(*(code.shuffle(products, range(at, 2 * PANEL, 2)) for at in (0, 1)))
+    return code.ir.bitcast(code.ir.add(code.ir.bitcast(total, sums.type), sums), total.type)
+
+
 def _strip(
     code: Code,
     left: Sequence[Int],
@@ -58,6 +66,7 @@ def _strip(
     results: Sequence[Int],
     size: tuple[Int, Int],
     resumes: Value,
+    paired: bool,
 ) -> None:
     """Multiply a few rows by one panel, adding to `results` if `resumes`."""
     depth, width = size
@@ -72,7 +81,10 @@ def _strip(
         weights = code.load(panel + k * PANEL * 4, vector)
         for total, row in zip(sums, left, strict=True):
             x = code.splat(code.load(row + k * 4, _FLOAT), PANEL)
-            total.set(code.intrinsic("fmuladd", x, weights, total.get()))
+            operands = x, weights, total.get()
+            total.set(
+                _add_pairs(code, *operands) if paired else code.intrinsic("fmuladd", *operands)
+            )
 
     unrolled = depth - depth % _UNROLL
     with code.range(0, unrolled, _UNROLL) as k:
@@ -88,7 +100,12 @@ def _strip(
 
 
 def multiply_panel(
-    code: Code, tile: grid.Tile, panel: Int, corner: tuple[Int, Int], size: tuple[Int, Int]
+    code: Code,
+    tile: grid.Tile,
+    panel: Int,
+    corner: tuple[Int, Int],
+    size: tuple[Int, Int],
+    paired: bool = False,
 ) -> None:
     """Multiply the tile's rows of array 0 by the panel that starts at `corner`, into array 2."""
     (a, _, c, *_), (a_row, _, c_row, *_), (k, column) = tile.origins, tile.row_strides, corner
@@ -100,11 +117,11 @@ def multiply_panel(
                 rows = [top + (remaining - 1).min(row) for row in range(height)]
                 left = [a + row * a_row + k * 4 for row in rows]
                 results = [c + row * c_row + column * 4 for row in rows]
-                _strip(code, left, panel, results, size, k > 0)
+                _strip(code, left, panel, results, size, k > 0, paired)
 
 
 @jit.once
-def _compile(packed: bool) -> jit.Library:
+def _compile(packed: bool, paired: bool) -> jit.Library:
     module = ir.Module()
     code = Code(module, grid.KERNEL, 3)
     with grid.tiles(code, arrays=3, extra=2) as tile:
@@ -114,7 +131,7 @@ def _compile(packed: bool) -> jit.Library:
             panel = b + column * across + k * down
             if not packed:
                 panel = _pack(code, panel, (down, across), size)
-            multiply_panel(code, tile, panel, (k, column), size)
+            multiply_panel(code, tile, panel, (k, column), size, paired)
     return jit.Library(module, grid.KERNEL)
 
 
@@ -149,6 +166,8 @@ def blocks(axes: Sequence[grid.Axis], depth: int) -> tuple[tuple[int, int], int]
 class Gemm:
     """Multiplies non-empty float32 operands. `weights` is the right one, if a constant matrix."""
 
+    _paired = False
+
     def __init__(self, weights: Array | None) -> None:
         self._panels = None if weights is None else _pack_weights(weights)
         self._plans = PlanCache(self._plan)
@@ -178,7 +197,9 @@ class Gemm:
             axes.append(grid.Axis(1, rows.strides))
         axes.append(grid.Axis(columns, (0, across, 4)))
 
-        tiles = grid.plan(_compile(panels is not None), axes, *blocks(axes, depth), (depth, down))
+        tiles = grid.plan(
+            _compile(panels is not None, self._paired), axes, *blocks(axes, depth), (depth, down)
+        )
 
         def run(team: Team, a: Array, b: Array) -> Array:
             result = np.empty(shape, F32)
@@ -186,3 +207,23 @@ class Gemm:
             return result
 
         return run
+
+
+class PairedGemm(Gemm):
+    """Multiplies int16 by constant int16 into int32, moving each pair of them as one float."""
+
+    _paired = True
+
+    def __init__(self, weights: Array) -> None:
+        pairs = _in_pairs(weights.T).T
+        super().__init__(pairs)
+        self._like = np.broadcast_to(F32.type(0), pairs.shape)
+
+    def __call__(self, team: Team, a: Array, b: Array | None = None) -> Any:
+        return super().__call__(team, _in_pairs(a), self._like).view(np.int32)
+
+
+def _in_pairs(x: Array) -> Array:
+    if x.shape[-1] % 2:
+        x = np.concatenate([x, np.zeros_like(x[..., :1])], -1)
+    return np.ascontiguousarray(x).view(F32)
