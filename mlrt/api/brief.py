@@ -61,10 +61,11 @@ class Brief:
                 if type(request) is GeneratorType:
                     callers.append(frame)
                     frame = request
-                    if (perf_counter() - began) * 1e9 > BRIEF_NS:  # Every loop makes calls.
+                if type(request) is GeneratorType or request is LAP:
+                    if (perf_counter() - began) * 1e9 > BRIEF_NS:
                         entry.is_brief = False
                         return None
-                elif request is not LAP:
+                else:
                     if announced + request > BRIEF_NS:
                         entry.is_brief &= announced < HEAVY_NS  # Never waste much work twice.
                         return None

@@ -23,12 +23,14 @@ from mlrt_scheduler.call import LAP
 from mlrt_scheduler.futures import PENDING, new_future
 
 _ARRAYS = (np.ndarray, np.generic)
+_LIGHT_TRIPS = 4  # So many trips of a direct form fit in one of the scheduler's slices.
 
 
 class Linkage(Protocol):
     """What the code of one function needs to know of the whole module."""
 
     owned: dict[str, list[int]]  # The parameters that each loop's body may write to.
+    direct: dict[str, Callable[..., Any] | None]  # The direct forms that there are so far.
 
     def signature(self, function: str) -> Signature: ...
 
@@ -153,20 +155,27 @@ class ControlWriter:
     def _while(self, instruction: Instruction, given: Attributes) -> None:
         source, op = self._source, instruction.op
         condition, *initial = op.operands
-        returned = control.match(op.operand_types[1:], self._linkage.signature(given["body"].name))[
-            1
-        ]
-        body = self._callee(
-            given["body"], op.operand_types[1:], list(map(types.anonymous, returned[:-1]))
-        )
+        function = given["body"].name
+        _, returned = control.match(op.operand_types[1:], self._linkage.signature(function))
+        later = list(map(types.anonymous, returned[:-1]))
+        body = self._callee(given["body"], op.operand_types[1:], later)
+        unchecked = body == self._linkage.entry(function, checked=False)
+        direct = self._linkage.direct.get(function) if unchecked else None
         carried = source.names(op.results)
         source.line(f"{carried}c, = {source.names([*initial, condition])}")
         source.release([value for value in instruction.released if value.op is not op])
-        for position in self._linkage.owned.get(given["body"].name, ()):
+        for position in self._linkage.owned.get(function, ()):
             name = source.name(op.results[position])
             source.line(f"{name} = {source.refer(np.array)}({name})")
         scalar, selected = source.refer(np.True_), source.refer(control.selected)
+        source.line("n = 0")
         with source.block(f"while c is {scalar} or {selected}(c, 'b')"):
+            if direct is not None:
+                attempt = f"{source.refer(direct)}(call, {carried})"
+                with source.block(f"if not call.attention and (t := {attempt})"):
+                    source.line(f"{carried}c, = t; t = None; n += 1")
+                    source.line(f"if not n % {_LIGHT_TRIPS}: yield {source.refer(LAP)}")
+                    source.line("continue")
             source.line(f"t = {body}(call, depth + 1, {carried})")
             source.release(op.results)
             source.line("t = yield t")

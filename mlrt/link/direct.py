@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from mlrt.bytecode.registers import Bytecode, Instruction, allocate
+from mlrt.ir import control
 from mlrt.ir.graph import Function, Module
 from mlrt.link import units
 from mlrt.link.units import Unit
@@ -19,9 +20,13 @@ def only_few_kernels(steps: Sequence[Unit | Instruction]) -> bool:
     return len(found) == len(steps) and sum(len(unit.members) for unit in found) <= _KERNELS
 
 
+def loop_bodies(functions: Sequence[Function]) -> set[str]:
+    loops = (op for function in functions for op in function.ops if op.definition is control.WHILE)
+    return {name for op in loops for name in op.callees()}
+
+
 def unsplit(module: Module, function: Function) -> tuple[Bytecode, list[Unit]] | None:
-    """For a short function that was split: its streams are for large inputs, and small ones
-    should not pay for them."""
+    """A short function without its streams, which small inputs should not pay for."""
     if function.signature.is_stream:
         return None
     parts, size = [function], 0

@@ -46,12 +46,13 @@ class Linked:
                 return TracedWriter(source, own, self, sites)
             return FunctionWriter(source, own, self)
 
+        wanted = {*roots, *direct.loop_bodies(functions)}
         for number, (bytecode, own) in enumerate(zip(bytecodes, steps, strict=True)):
             name, shortcut = bytecode.function.name, None
             if whole := direct.unsplit(module, bytecode.function):
                 sites |= sites_of(Module({name: whole[0].function}), [name]) if traced else {}
                 shortcut = self.direct[name] = writer(*whole).direct(f"direct{number}")
-            elif name in roots and bytecode.function.returns and direct.only_few_kernels(own):
+            elif name in wanted and bytecode.function.returns and direct.only_few_kernels(own):
                 self.direct[name] = writer(bytecode, own).direct(f"direct{number}")
             self.generators[name] = writer(bytecode, own).generator(f"f{number}", shortcut)
         self._tuned.clear()

@@ -110,7 +110,7 @@ class SchedulerTimer:
             function=each["function"],
             stream=each["stream"],
             promise=each["promise"],
-            lap=max(each["function"], each["loop"] - each["kernels"]),
+            lap=max(0, each["loop"] - each["kernels"]),
             wake=max(0, ns["on a worker"] - ns["at home"]) / 2,
             plain_kernel=each["plain_kernel"],
             async_kernel=each["async_kernel"],

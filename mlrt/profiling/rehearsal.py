@@ -118,6 +118,8 @@ class Rehearsal(abc.ABC):
             if isinstance(step, Unit):
                 run, _ = units.run_from(steps, index, lambda w: units.symbols(w) is not None)
                 length = len(run) or 1
+                if not run:  # Its work is looked up from its operands' shapes.
+                    yield Busy(self.overheads.function * 2)
                 yield from self._run(run or [step], scope)
             else:
                 op = step.op
