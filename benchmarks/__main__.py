@@ -9,6 +9,7 @@ ALL = [
     "overhead",
     "concurrency",
     "tracing",
+    "numpy_functions",
     "onnx_layers",
     "prediction",
     "profiling",

@@ -6,6 +6,7 @@ axis, in NumPy's order and in one dtype. `FACTORS` has their shapes.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -23,6 +24,8 @@ from mlrt_ops.work import Work, traffic
 
 _POSITIVE = np.array([[[4.0, 1.0], [1.0, 3.0]]] * 3)
 _THREADLESS_ELEMENTS = 1024  # LAPACK starts threads sooner than a matrix product does.
+_AS_THEY_ARE = contextlib.nullcontext()
+_CALL_FLOPS = 600_000  # NumPy's checks take as long as this many, whatever the size.
 
 # From the rows, the columns, the lesser of the two, and the attributes.
 FACTORS: dict[str, Callable[..., Sequence[tuple[Any, ...]]]] = {
@@ -63,6 +66,11 @@ def _matrices(x: Shape, square: bool) -> tuple[Dim, Dim, Dim]:
     return m, n, m if square else dims.least(m, n)
 
 
+def _threads_for(*operands: Array) -> Any:
+    few = sum([x.size for x in operands]) < _THREADLESS_ELEMENTS
+    return _AS_THEY_ARE if few else blas.one_thread
+
+
 def _lapack(
     name: str,
     flops: int,
@@ -78,11 +86,8 @@ def _lapack(
         first = operands[0]
         wanted = dtype(*[x.dtype for x in operands])
         wide = [dtypes.widened(x.astype(wanted)) if wanted.itemsize < 4 else x for x in operands]
-        if first.size < _THREADLESS_ELEMENTS and len(operands) == 1:
+        with _threads_for(*operands):
             result = function(*wide, **attributes)
-        else:
-            with blas.one_thread:
-                result = function(*wide, **attributes)
         if name not in FACTORS:
             return result.astype(wanted, copy=False)
         stack = first.shape[:-2]
@@ -109,7 +114,9 @@ def _lapack(
 
     def work(operands: Sequence[TensorType], result: TensorType, attributes: Attributes) -> Work:
         each = dims.total(x.size for x in operands) * operands[0].shape[-1]
-        return Work(each * flops + operands[0].size * 300 * flops, traffic(*operands), "matrix")
+        return Work(
+            (each + operands[0].size * 300) * flops + _CALL_FLOPS, traffic(*operands), "matrix"
+        )
 
     facts.setdefault("examples", [example(_POSITIVE)] + [example((2, 4, 3))] * (not square))
     rule = tensor_rule(shaped, dtype)
@@ -128,10 +135,10 @@ def _least_squares(a: Array, b: Array, rcond: Array) -> Array:
     singular values."""
     wanted = _inexact(a.dtype, b.dtype)
     wide = [dtypes.widened(x.astype(wanted)) if wanted.itemsize < 4 else x for x in (a, b)]
-    with blas.one_thread:
+    with _threads_for(a, b):
         x, residuals, rank, singular = np.linalg.lstsq(*wide, float(rcond))  # type: ignore[call-overload]
-    parts = x.ravel(), residuals if residuals.size else np.zeros(b.shape[1]), [rank], singular
-    return np.concatenate(parts).astype(wanted)
+    residuals = residuals if residuals.size else np.zeros(b.shape[1])
+    return np.concatenate((x, residuals, rank, singular), None).astype(wanted, copy=False)
 
 
 def _fitted(a: Shape, b: Shape, rcond: Shape) -> Shape:
@@ -142,7 +149,9 @@ def _fitted(a: Shape, b: Shape, rcond: Shape) -> Shape:
 
 def _fitting_work(operands: Sequence[TensorType], result: TensorType, given: Attributes) -> Work:
     a, b, _ = operands
-    return Work((a.size + b.size) * (a.shape[1] * 25 + 500), traffic(a, b), "matrix")
+    return Work(
+        (a.size + b.size) * (a.shape[1] * 25 + 500) + 3 * _CALL_FLOPS, traffic(a, b), "matrix"
+    )
 
 
 define(

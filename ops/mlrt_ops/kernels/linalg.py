@@ -20,8 +20,8 @@ from mlrt_ops.work import Work, traffic
 # Below this many multiply-adds, compiling a kernel would take longer than it could ever save.
 _NATIVE_PRODUCTS = 1 << 21
 _NATIVE_WEIGHTS = 1 << 16
-_SPLIT_PRODUCTS = 1 << 23
-_SPLIT_ELEMENTS = 1 << 20  # Of a matrix that multiplies a vector.
+_SPLIT_PRODUCTS = 1 << 24
+_SPLIT_ELEMENTS = 1 << 21  # Of a matrix that multiplies a vector.
 _TILE = 512
 
 
