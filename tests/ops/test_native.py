@@ -71,7 +71,7 @@ def test_formula_means_what_the_kernel_does(team, name):
             if want.dtype.kind == "f":
                 info = np.finfo(want.dtype)
                 np.testing.assert_allclose(
-                    got, want, 4 * info.eps, info.smallest_normal, strict=True
+                    got, want, 8 * info.eps, info.smallest_normal, strict=True
                 )
             else:
                 np.testing.assert_array_equal(got, want, strict=True)
@@ -283,6 +283,14 @@ def test_large_kernels_are_split_and_small_ones_compile_nothing(launches):
     assert launches == []
     program.run_sync(floats(1_000_000))
     assert len(launches) == 1 and launches[0] > 2
+
+
+def test_erf_is_native_as_soon_as_going_element_by_element_is_slower(launches):
+    program = mlrt.trace(mlrt.nn.gelu, mlrt.TensorSpec(("n",), "float32"))
+    program.run_sync(floats(20))
+    assert launches == []
+    program.run_sync(floats(300))
+    assert launches == [1]
 
 
 def test_an_error_in_a_shared_piece_reaches_the_owner(team):

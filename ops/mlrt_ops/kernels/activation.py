@@ -16,8 +16,9 @@ from mlrt_ops.dtypes import Array
 from mlrt_ops.formula import Expr
 from mlrt_ops.kernel import define, example, tensor_rule
 from mlrt_ops.types import RuleError, TensorType
-from mlrt_ops.work import Work, per_result
+from mlrt_ops.work import Work, per_result, traffic
 
+_NATIVE_CALL_FLOPS = 48_500
 _TANH_SCALE = math.sqrt(2 / math.pi)
 
 
@@ -47,9 +48,10 @@ def _erf(x: Array) -> Array:
 
 
 def _erf_work(operands: Sequence[TensorType], result: TensorType, attributes: Attributes) -> Work:
-    """NumPy has no erf, so floats that have no native code go element by element."""
+    """NumPy has no erf. Going element by element, a hundred take as long as a call of native code,
+    so that call is counted in, and native code is chosen from about there."""
     flops = {1: 700, 8: 40}.get(result.dtype.itemsize, 12)
-    return per_result(flops)(operands, result, attributes)
+    return Work(result.size * flops + _NATIVE_CALL_FLOPS, traffic(*operands, result))
 
 
 def _gelu(x: Any, approximate: str, erf: Any = _erf, tanh: Any = np.tanh) -> Any:
