@@ -32,10 +32,10 @@ LEGEND = """\
 
 These are the ops of [text](text.md) and of `.mlrt` files. An attribute marked `*` may instead be
 given as a trailing integer operand, and the first of several choices is the default.
-*Takes* lists the dtypes that the first operand, and any others
-of its dtype, may have: **b**ool, **i**nt32, **f**loat32, **c**omplex64 or **s**tring. A kernel that
-*fuses* joins its neighbours in one native loop, where its dtypes and attributes allow; a *tuned* one
-has native code of its own, or is shared among the workers.
+*Takes* lists the dtypes that the first operand, and any others of its dtype, may have: **b**ool,
+**i**nt32, **f**loat32, **c**omplex64 or **s**tring. A kernel that *fuses* joins its neighbours in
+one native loop, where its dtypes and attributes allow; a *tuned* one has native code of its own,
+or is shared among the workers.
 
 | kernel | operands | attributes | takes | notes |
 |---|---|---|---|---|"""

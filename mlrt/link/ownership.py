@@ -1,7 +1,7 @@
 """Keeps results apart from inputs, constants and each other.
 
-Kernels never write to their operands, so inside a call values may share memory freely. Copies
-are made only where a value crosses to or from user code.
+Kernels write only to spare operands (see `reuse`), so inside a call values may share memory freely.
+Copies are made only where a value crosses to or from user code.
 """
 
 from __future__ import annotations

@@ -15,6 +15,7 @@ from mlrt_ops.kernel import define, example, tensor_rule
 from mlrt_ops.types import RuleError, TensorType
 from mlrt_ops.work import Work, per_operand, per_result, traffic
 
+_COUNTED = 1 << 17  # From this many float64s, working out each one's bin beats sorting them.
 _EDGES = np.array([-1.0, 0.0, 0.25, 2.0])
 
 
@@ -80,11 +81,19 @@ def _binned(x: Shape, edges: Shape, *weights: Shape) -> Shape:
     return (UNKNOWN if edges[0] == 0 else edges[0] - 1,)
 
 
+def _are_even(edges: Array) -> bool:
+    even = np.linspace(edges[0], edges[-1], edges.size)
+    return bool(edges.size > 1 and (even[1:] > even[:-1]).all() and (even == edges).all())
+
+
 def _histogram(x: Array, edges: Array, *weights: Array) -> Array:
     if not edges.size:
         raise RuleError("needs at least one edge")
     x = x.astype(np.uint8) if x.dtype == dtypes.BOOL else x  # NumPy would, with a warning.
-    return np.histogram(x, edges, weights=weights[0] if weights else None)[0]
+    weight = weights[0] if weights else None
+    if x.size >= _COUNTED and x.dtype == edges.dtype == dtypes.F64 and _are_even(edges):
+        return np.histogram(x, edges.size - 1, (edges[0], edges[-1]), weights=weight)[0]
+    return np.histogram(x, edges, weights=weight)[0]
 
 
 define(

@@ -55,6 +55,13 @@ def test_the_large_operands_reach_native_code(launches):
         assert launches, case.code
 
 
+def test_a_large_histogram_puts_values_on_edges_where_numpy_does():
+    x = np.round(np.random.default_rng(0).standard_normal(140_000), 1)
+    for bins in (np.linspace(-2, 2, 41), np.array([-1, 0, 0.3, 2]), np.zeros(3)):
+        (got,) = oracle.run_traced(lambda x, bins=bins: np.histogram(x, bins)[0], [x])
+        np.testing.assert_array_equal(got, np.histogram(x, bins)[0], strict=True)
+
+
 def test_everything_that_can_be_traced_has_a_case(monkeypatch):
     used, call, inside = set(), table.call, []
 
