@@ -11,6 +11,7 @@ ALL = [
     "tracing",
     "numpy_functions",
     "onnx_layers",
+    "quantized",
     "prediction",
     "profiling",
 ]

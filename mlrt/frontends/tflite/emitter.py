@@ -203,7 +203,8 @@ class Emitter:
         `count` says how many there are, in case its type does not.
         """
         op = vector.op
-        if op is not None and op.name in ("np.stack", "np.concatenate") and rank(vector) == 1:
+        joined = op is not None and op.name in ("np.stack", "np.concatenate")
+        if op and joined and is_small(vector) and rank(vector) == 1:
             return [item for part in op.operands for item in self.items(part)]
         if count is not None and not is_small(vector):
             vector = self.reshape(vector, [count])

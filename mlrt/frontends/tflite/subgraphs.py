@@ -98,7 +98,7 @@ class Frame:
                 self._keep(node, _translate(node, inputs) or [])
             except ProgramError:
                 raise
-            except (ValueError, TypeError, LookupError, ArithmeticError) as error:
+            except (ValueError, TypeError, LookupError, ArithmeticError, RecursionError) as error:
                 # Operands and options of the wrong form show up as any of these.
                 raise place.error(str(error)) from error
         return [self.read(index, Location(file)) for index in subgraph.outputs]
