@@ -91,3 +91,6 @@ if not typing.TYPE_CHECKING:  # A type checker would otherwise accept any name.
         if name == "nn":
             return importlib.import_module("mlrt.nn")
         return getattr(importlib.import_module("mlrt.profiling"), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -27,3 +27,11 @@ def test_streaming_resumes_to_the_same_state(tmp_path):
     whole = run("streaming.py", tmp_path / "whole", "30")
     run("streaming.py", tmp_path / "parts", "25")
     assert run("streaming.py", tmp_path / "parts", "30") == f"resuming at chunk 20\n{whole}"
+
+
+def test_explain_latency(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    lines = run("explain_latency.py").splitlines()
+    as_it_is, with_both = (float(line.split()[-3]) for line in (lines[0], lines[3]))
+    assert with_both < as_it_is and "Critical path" in lines
+    assert "app.popularity" in (tmp_path / "latency.html").read_text()

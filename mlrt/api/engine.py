@@ -139,7 +139,8 @@ class Engine:
                 explained = reports.explain(error)
                 raise explained from explained.__cause__
             if results is not None:
-                return entry.named(results, arguments)
+                named = entry.named(results, arguments)
+                return named if log is None else log.returning(named)
         waits = deferred or entry.effects.waits
         if waits and background.on_background_loop():
             raise Error(
@@ -222,7 +223,8 @@ class Engine:
         if error is None:
             if call.eager:
                 return dict(zip(call.entry.outputs, results, strict=True))
-            return call.entry.named(results or (), call.arguments)
+            named = call.entry.named(results or (), call.arguments)
+            return call.trace.returning(named) if isinstance(call.trace, Observed) else named
         name = printable(call.entry.name)
         if isinstance(error, Expired):
             raise DeadlineError(f"@{name} did not finish within its timeout of {call.timeout} s")

@@ -96,6 +96,11 @@ class Observed(Recording):
         for watcher in watchers:
             watcher(self)
 
+    def returning(self, outputs: dict[str, Any]) -> dict[str, Any]:
+        """Outputs may have been copied since the end, and the caller waited for that too."""
+        self.ended = perf_counter_ns()
+        return outputs
+
     def history(self) -> History:
         return History(self.events.copy(), self.began, self.ended)
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import json
 import re
+import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, TypeVar
@@ -16,6 +18,7 @@ from mlrt.cli.options import File, Function, Inputs, Json, Kernels, Timeout, Wor
 from mlrt.errors import InputError
 
 Setting = TypeVar("Setting")
+_UNDISTURBED = 0.85  # Processor time over wall time. On an idle machine, calibrating exceeds 1.
 
 Shapes = Annotated[
     list[str] | None,
@@ -61,6 +64,7 @@ def calibrate(as_json: Json = False) -> None:
 
     path = machine.prepare_calibration_path()
     columns = ("Calibrating", BarColumn(), TaskProgressColumn(), TextColumn("{task.description}"))
+    began, used = time.monotonic(), time.process_time()
     # No thread draws it, since that would disturb the timings.
     with Progress(*columns, console=Console(stderr=True), auto_refresh=False) as bar:
         task = bar.add_task("", total=1)
@@ -68,6 +72,12 @@ def calibrate(as_json: Json = False) -> None:
             lambda what, done: bar.update(task, description=what, completed=done, refresh=True)
         )
         bar.update(task, description="", completed=1)
+    if (share := (time.process_time() - used) / (time.monotonic() - began)) < _UNDISTURBED:
+        print(
+            f"warning: other work left only {share:.0%} of a processor, so predictions will be "
+            "too slow. Calibrate again when the machine is idle.",
+            file=sys.stderr,
+        )
     calibration.save(path)
     facts = calibration.headlines() | {"path": str(path)}
     print(json.dumps(facts) if as_json else reports.of_calibration(facts))

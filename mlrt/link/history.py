@@ -9,9 +9,9 @@ from typing import Any
 
 import attrs
 
-from mlrt.link.recording import Entered
+from mlrt.link.recording import Begun, Entered
 from mlrt.link.sites import Site
-from mlrt_scheduler.timeline import Timeline
+from mlrt_scheduler.timeline import Lane, Timeline
 from mlrt_scheduler.trace import Mark
 
 
@@ -31,6 +31,7 @@ class History:
         self.handoffs: list[tuple[Moment, Moment]] = []  # From a promise to an await.
         self.unrecorded = 0  # Nanoseconds at the end, once the log was full.
         self._promises: dict[object, Moment] = {}
+        self._begun: dict[int, tuple[Site, int]] = {}  # By lane.
         changes: list[tuple[int, int]] = []
         sizes: dict[int, int] = {}
         freed = 0
@@ -47,6 +48,8 @@ class History:
                 break
             if type(what) is Mark:
                 timeline.add(*event)
+                if what is Mark.CUT and (lane := timeline.lane(subject)):
+                    self._cut_short(lane, time, thread)
                 continue
             if type(detail) is tuple:
                 sizes[id(detail[0])] = detail[1]
@@ -59,9 +62,11 @@ class History:
         self.memory = [(time, level) for (time, _), level in zip(changes, levels, strict=True)]
 
     def _add(
-        self, lane: Any, what: Site | Entered, time: int, thread: int, start: int, detail: Any
+        self, lane: Lane, what: Site | Entered | Begun, time: int, _: int, start: int, detail: Any
     ) -> None:
-        if isinstance(what, Entered):
+        if isinstance(what, Begun):
+            self._begun[lane.number] = what.site, time
+        elif isinstance(what, Entered):
             self.entries[what.function] += 1
             self.stream_names.setdefault(lane.number, what.function)
         elif what.kind == "promises":
@@ -72,8 +77,20 @@ class History:
         elif what.kind == "calls":
             self.times[what].append(time - start)
         else:
+            self._begun.pop(lane.number, None)
             computes = what.kind == "computes"
             self.times[what].append(self.timeline.claim(lane, what, start, time, computes))
+
+    def _cut_short(self, lane: Lane, time: int, thread: int) -> None:
+        """An op that failed or was cancelled counts for as long as it lasted."""
+        if lane.number in self._begun:
+            site, start = self._begun[lane.number]
+            computes = site.kind == "computes"
+            # Another thread's kernel runs on, and logs its own end.
+            if not computes or lane is self.timeline.running(thread):
+                del self._begun[lane.number]
+                if taken := self.timeline.claim(lane, site, start, time, computes):
+                    self.times[site].append(taken)
 
     @property
     def peak_bytes(self) -> int:

@@ -26,6 +26,13 @@ class Entered:
     function: str
 
 
+@attrs.frozen
+class Begun:
+    """The event for the start of an op that may fail or be cancelled, and so never log its end."""
+
+    site: Site
+
+
 class Recording(Trace):
     """An op's detail is its new buffer, as (token, bytes), or the promises that it set or read.
 
@@ -59,8 +66,9 @@ class Recording(Trace):
                 detail = token, owner.nbytes
         self.note((site, end, get_ident(), start, detail))
 
-    def entered(self, function: Entered) -> None:
-        self.note((function, perf_counter_ns(), get_ident(), 0, None))
+    def entered(self, what: Entered | Begun) -> int:
+        self.note((what, now := perf_counter_ns(), get_ident(), 0, None))
+        return now
 
     def sets(self, site: Site, promise: Future) -> None:
         """Called first, since a waiter may run on another thread at once."""

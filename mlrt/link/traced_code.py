@@ -9,7 +9,7 @@ from mlrt.bytecode.registers import Instruction
 from mlrt.ir.graph import Op
 from mlrt.link.codegen import FunctionWriter
 from mlrt.link.control_code import Linkage
-from mlrt.link.recording import Entered
+from mlrt.link.recording import Begun, Entered
 from mlrt.link.sites import Site
 from mlrt.link.source import Source
 from mlrt.link.units import Unit
@@ -45,7 +45,9 @@ class TracedWriter(FunctionWriter):
         kind, site = self._sites[op].kind, source.refer(self._sites[op])
         if kind == "promises":
             source.line(f"log.sets({site}, {source.name(op.operands[0])})")
-        elif kind in ("computes", "waits", "calls"):
+        elif kind in ("computes", "waits"):
+            source.line(f"s = log.entered({source.refer(Begun(self._sites[op]))})")
+        elif kind == "calls":
             source.line(f"s = {source.refer(perf_counter_ns)}()")
         super()._instruction(instruction)
         if kind == "awaits":

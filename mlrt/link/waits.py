@@ -88,7 +88,7 @@ def try_call(
         attempt.log_to(call.trace)
     attempt.begin(callee(attempt, depth, *operands))
     # The fallback starts as soon as the attempt stops, while its running kernels wind down.
-    stopped = Signal("its attempt")
+    stopped = Signal("the function that try_call tries")
     attempt.on_stop = stopped.set
 
     async def home() -> None:

@@ -163,10 +163,12 @@ def measure(progress: Progress, budget_s: float = BUDGET_S) -> Calibration:
                 for engine in engines:
                     trial.measure(engine, 1 if number else 2)
             one_round = spent() - start
+            # The examples still to come need about two rounds' time. The first round is slow.
             last = number == _ROUNDS - 1 or spent() + one_round * (3 if number else 1.5) > 1
             for _ in range(len(waiting) if last else len(waiting) // (_ROUNDS - number)):
                 kernel = waiting.pop()
                 progress("other kernels", spent())
+                # Past the budget only the first size is timed, and a fifth past it, none.
                 for rungs in probes.grown(kernel) if spent() < 1.2 else ():
                     shares = kernel.tune is not None or kernel.formula is not None
                     samples += _ladder(rungs[: 1 if spent() > 1 else None], engines[: 1 + shares])

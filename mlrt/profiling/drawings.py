@@ -166,7 +166,9 @@ def stream_graph(call: Call) -> Markup:
                 "g",
                 element("title", f"{name}: {duration(critical[number])} on the critical path"),
                 element("rect", width=_BOX[0], height=_BOX[1], rx=5),
-                element("text", name if len(name) < 28 else f"{name[:26]}..", x=8, y=16),
+                element(
+                    "text", name if len(name) < 26 else f"{name[:11]}..{name[-12:]}", x=8, y=16
+                ),
                 element("text", times, x=8, y=31, class_="small"),
                 class_="node critical" if critical[number] else "node",
                 transform=f"translate({x},{y})",

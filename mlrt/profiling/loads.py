@@ -104,8 +104,8 @@ def _native(unit: Unit, known: Sequence[Type], constants: Sequence[Array | None]
     tensors = [type for type in known if isinstance(type, TensorType)]
     if len(tensors) < len(known):
         return None
-    exprs = list(map(stand_in, range(len(constants)), tensors, constants))
     try:
+        exprs = list(map(stand_in, range(len(constants)), tensors, constants))
         for member in unit.members:
             given = [known[index] for index in member.operands]
             operands = [exprs[index] for index in member.operands]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import attrs
 
@@ -10,13 +10,15 @@ from mlrt.api.brief import BRIEF_NS
 from mlrt.api.entry import Entry
 from mlrt.errors import DeadlockError, printable
 from mlrt.link.history import History
-from mlrt.profiling.ghosts import Ghost
+from mlrt.profiling import loads
+from mlrt.profiling.ghosts import Buffer, Ghost
 from mlrt.profiling.machine import Machine
 from mlrt.profiling.rehearsal import Rehearsal
 from mlrt.profiling.rehearsed_control import RehearsedControl
 from mlrt.profiling.scenario import Scenario
 from mlrt.profiling.script import Script
 from mlrt.profiling.simulation import Busy, Chain, Frame, Simulation
+from mlrt_ops.types import TensorType
 from mlrt_scheduler.call import HEAVY_NS
 
 
@@ -57,6 +59,7 @@ class Stage:
         def root() -> Frame:
             yield Busy(call_ns)
             outputs.append((yield rehearsal.function(self.script.name, list(inputs))))
+            yield Busy(0, sum(map(self._copy_ns, outputs[0])))
 
         stream = simulation.run(root())
         if not stream.done:
@@ -65,3 +68,21 @@ class Stage:
             )
         history = History(simulation.events.copy(), 0, round(simulation.now))
         return Prediction(rehearsal, history, stream.chain, simulation.now)
+
+    def _copy_ns(self, output: Ghost) -> float:
+        """The caller gets a copy of an output that is strided, or part of an input or constant."""
+        if not isinstance(output.type, TensorType) or not output.nbytes:
+            return 0
+        if output.run is None and any(_buffers(output.memory)):
+            return 0
+        run = output.run or output.nbytes // output.type.dtype.itemsize
+        return self.machine.price(loads.relayout(output.type, run)).compute_ns
+
+
+def _buffers(memory: object) -> Iterator[Buffer]:
+    pending = [memory]
+    while pending:
+        if isinstance(held := pending.pop(), Buffer):
+            yield held
+        elif isinstance(held, list):
+            pending += held

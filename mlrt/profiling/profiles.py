@@ -135,7 +135,7 @@ class Profile:
     def _comparison(self, later: Profile, by_name: bool) -> dict[str, Any]:
         before, after = self._record.subjects[0], later._record.subjects[0]
         if not by_name:
-            hint = f" than {self._source} ({before.title}); compare them by name instead"
+            hint = f" than {self._source} ({before.title}); compare them by name (--by-name)"
             found = later._of(before.fingerprint, hint)
             after = max(found, key=lambda subject: subject.function == before.function)
         return facts.of_comparison(before, after, by_name)

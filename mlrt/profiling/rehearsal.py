@@ -33,6 +33,7 @@ from mlrt_ops.types import RuleError, TensorType, Type
 from mlrt_scheduler.call import HEAVY_NS
 
 SPARE_STEPS = 20_000  # Beyond one for each op. Then loops are sampled, and recursion ends.
+_VARIES = " (the first time; later ones differ)"
 _BYTES_PER_NS = 20  # Python's own work fills the caches too.
 
 
@@ -91,6 +92,7 @@ class Rehearsal(abc.ABC):
         self.announced_ns = 0.0
         self.traffic = 0  # The bytes that kernels have moved so far.
         self.steps_left = SPARE_STEPS + len(script.sites)
+        self.branched: Counter[str] = Counter()  # How often each branch was assumed.
         self._guessed = False
         self._last_run: defaultdict[str, int] = defaultdict(lambda: -period)
         self._resources: dict[str, Future] = {}
@@ -100,9 +102,10 @@ class Rehearsal(abc.ABC):
 
     def assume(self, op: Op, what: str, option: str = "", guess: bool = True) -> None:
         self._guessed |= guess
-        self.assumptions.setdefault(
-            (op, option), Assumption(str(op.location), op.name, what, option)
-        )
+        made = Assumption(str(op.location), op.name, what, option)
+        first = self.assumptions.setdefault((op, option), made)
+        if first != made and not first.what.endswith(_VARIES):
+            self.assumptions[op, option] = attrs.evolve(first, what=first.what + _VARIES)
 
     def function(self, name: str, arguments: list[Any]) -> Frame:
         bytecode, steps = self._form(name, arguments)
@@ -154,6 +157,7 @@ class Rehearsal(abc.ABC):
         if isinstance(type, RuleError):
             if not self._guessed:  # Otherwise the fault may be ours.
                 raise InputError(f"{op.location}: with these shapes, {op.name} fails: {type}")
+            self.assume(op, f"would fail with the sizes assumed: {type}", "shape")
             type = op.results[0].type
         fixed = ghosts.guess(type, [x for x in like if isinstance(x, Ghost)], scope.sizes)
         if isinstance(fixed, TensorType) and not ghosts.follows(type, scope.sizes):
@@ -232,6 +236,7 @@ class Rehearsal(abc.ABC):
         effects, turn = op.definition.effects, Future()
         if effects.resource is not None:
             earlier, self._resources[effects.resource] = self._resources.get(effects.resource), turn
+            self.simulation.stream.turn = turn
             if earlier is not None:
                 yield from self.wait(earlier)
         if effects.waits_on is None:
@@ -239,7 +244,8 @@ class Rehearsal(abc.ABC):
             yield op.cost
             start = yield from self._compute(op, Busy(self.overheads.plain_kernel, op.cost), scope)
         else:
-            start = yield from self.outside(op, self.overheads.async_kernel, scope)
+            cancellable = effects.waits_on != "thread"
+            start = yield from self.outside(op, self.overheads.async_kernel, scope, cancellable)
         self.simulation.fulfil(turn, None)
         results = [
             attrs.evolve(self.guess(op, value.type, operands, scope), memory=Buffer())
@@ -254,13 +260,13 @@ class Rehearsal(abc.ABC):
         source = "as given" if site in self.scenario.times else "its stated cost"
         self.assume(op, f"{verb} {duration(self.scenario.time(site, ns))}, {source}", "time", False)
 
-    def outside(self, op: Op, overhead_ns: float, scope: Scope) -> Frame:
+    def outside(self, op: Op, overhead_ns: float, scope: Scope, cancellable: bool = True) -> Frame:
         site, simulation = self.script.sites[op], self.simulation
         self.assume_time(op, "waits", op.cost)
         ns = self.scenario.time(site, op.cost)
         yield Busy(overhead_ns / 4)  # The rest passes on other threads.
         start = simulation.now
-        yield Outside((ns + overhead_ns * 3 / 4) * simulation.stream.scale, op.name)
+        yield Outside((ns + overhead_ns * 3 / 4) * simulation.stream.scale, op.name, cancellable)
         self._count(site, ns, start, scope, "wait_ns")
         return start
 

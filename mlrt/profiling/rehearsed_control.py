@@ -10,7 +10,7 @@ from mlrt.ir.graph import Op
 from mlrt.profiling import rehearsed_loops
 from mlrt.profiling.ghosts import Ghost
 from mlrt.profiling.rehearsal import Rehearsal, Scope
-from mlrt.profiling.simulation import Busy, Frame, Future
+from mlrt.profiling.simulation import Attempt, Busy, Frame, Future
 from mlrt_ops import attributes
 from mlrt_ops.attributes import Attributes, FunctionRef
 
@@ -31,7 +31,9 @@ def _branch(play: Rehearsal, op: Op, given: Attributes, operands: list[Any], sco
     endless = play.steps_left < 0 and any(_recurses(play, branch, scope) for branch in branches)
     if index is None or endless or not 0 <= index < len(branches):
         chosen = _likeliest(play, branches, scope)
-        play.assume(op, f"takes @{chosen.name}")
+        play.branched[chosen.name] += max(1, round(play.simulation.stream.scale))
+        reason = ", to end a recursion too long to follow" if endless else ""
+        play.assume(op, f"takes @{chosen.name}{reason}", "" if endless else "input")
     else:
         chosen = branches[index]
     return (yield from play.call(chosen, operands))
@@ -42,12 +44,12 @@ def _recurses(play: Rehearsal, branch: FunctionRef, scope: Scope) -> bool:
 
 
 def _likeliest(play: Rehearsal, branches: Sequence[FunctionRef], scope: Scope) -> FunctionRef:
-    """One that ends any recursion; then the one most seen, or else the costliest."""
+    """One that ends any recursion; then each as often as it was seen, or else the costliest."""
 
-    def rank(branch: FunctionRef) -> tuple[bool, int, int]:
+    def rank(branch: FunctionRef) -> tuple[bool, float, int]:
         return (
             not _recurses(play, branch, scope),
-            play.scenario.seen.get(branch.name, 0),
+            play.scenario.seen.get(branch.name, 0) / (play.branched[branch.name] + 0.5),
             sum(op.cost for op in play.script.unsplit(branch.name).ops),
         )
 
@@ -89,13 +91,13 @@ def _await(play: Rehearsal, op: Op, given: Attributes, operands: list[Any], *_: 
 
 
 def _try(play: Rehearsal, op: Op, given: Attributes, operands: list[Any], scope: Scope) -> Frame:
-    simulation, outcome = play.simulation, Future()
+    simulation, outcome = play.simulation, Attempt()
 
     def attempt() -> Frame:
         simulation.fulfil(outcome, (yield from play.call(given["callee"], list(operands))))
 
     yield Busy(play.overheads.async_kernel)
-    simulation.spawn(attempt()).attempt = outcome
+    simulation.spawn(attempt(), outcome)
     if given["timeout"] is not None:
         simulation.expire(outcome, given["timeout"] * 1e9 * simulation.stream.scale)
     if (results := (yield from play.wait(outcome))) is not None:

@@ -9,9 +9,11 @@ from typing import Any
 import attrs
 import numpy as np
 
+from mlrt.ir import control
 from mlrt.ir.graph import Op
-from mlrt.profiling.ghosts import Buffer, Ghost
+from mlrt.profiling.ghosts import Buffer, Ghost, size_of
 from mlrt.profiling.rehearsal import Rehearsal, Scope
+from mlrt.profiling.scenario import LOOPS
 from mlrt.profiling.simulation import Busy, Frame, Future, Stream
 from mlrt.profiling.trips import MOST_STEPS, count_trips
 from mlrt_ops import types
@@ -22,6 +24,8 @@ from mlrt_scheduler.call import LAP
 ASSUMED_TRIPS = 10
 _PLAYED = 12  # Trips of a `while` before it is sampled, and then samples.
 _PLAYED_AT_ONCE = 128  # Trips of a concurrent loop.
+_SAMPLES = 512  # Of a loop whose trips may differ in cost.
+_GOLDEN = (5**0.5 - 1) / 2  # Its multiples spread evenly, and fall in step with no period.
 _LONGEST_LIST = 1 << 20
 
 
@@ -70,6 +74,38 @@ def _settled(before: Sequence[Any], carried: Sequence[Ghost]) -> bool:
     return list(before) == [types.anonymous(ghost.type) for ghost in carried]
 
 
+def _varies(play: Rehearsal, body: str) -> bool:
+    steering = (control.COND, control.CASE, *LOOPS)
+    return any(op.definition in steering for f in play.script.reach(body) for op in f.ops)
+
+
+def _within(sample: int, weight: float) -> int:
+    """The trip that is played for the `sample`th stretch of `weight` trips."""
+    return int((sample + sample * _GOLDEN % 1) * weight)
+
+
+def _ahead(recent: Sequence[Sequence[Any]], carried: Sequence[Ghost], trips: int) -> list[Ghost]:
+    """What is carried `trips` after the last of three trips, whose small values were `recent`."""
+
+    def moved(ghost: Ghost, first: Any, second: Any, third: Any) -> Ghost:
+        if not all(isinstance(x, np.ndarray) for x in (first, second, third)):
+            return ghost
+        if np.array_equal(first, second) and np.array_equal(second, third):
+            return ghost
+        is_counter = third.dtype.kind in "iuf" and first.size == second.size == third.size == 1
+        with np.errstate(all="ignore"):
+            if is_counter and np.isclose(third - second, second - first):
+                value = np.asarray(third + (third - second) * float(trips)).astype(third.dtype)
+                return Ghost.of(value, ghost.memory)
+        return ghost.forgotten()
+
+    return list(map(moved, carried, *recent))
+
+
+def _small(carried: Sequence[Ghost]) -> list[Any]:
+    return [x.data if size_of(x.type) <= types.MAX_KNOWN_VALUES else None for x in carried]
+
+
 def while_(play: Rehearsal, op: Op, given: Attributes, operands: list[Any], scope: Scope) -> Frame:
     again, *carried = operands
     operands.clear()
@@ -82,7 +118,8 @@ def while_(play: Rehearsal, op: Op, given: Attributes, operands: list[Any], scop
         trips = _trips(play, op, counted)
     lengths = list(map(_length, carried))
     shapes: list[types.Type] = []
-    played, done, weight = 0, 0.0, 1.0
+    recent = deque([_small(carried)], 3)
+    played, done, weight, sample, budget = 0, 0.0, 1.0, 0, play.steps_left
     while True:
         if trips is None and again.number() == 0:
             trips = _trips(play, op, played)
@@ -95,10 +132,18 @@ def while_(play: Rehearsal, op: Op, given: Attributes, operands: list[Any], scop
             if play.steps_left < 0:
                 weight = trips - done
             elif played >= _PLAYED and _settled(shapes, carried):
-                weight = max(1, (trips - done) / _PLAYED)
+                affordable = play.steps_left // 2 * played // max(1, budget - play.steps_left)
+                samples = min(_SAMPLES, affordable) if _varies(play, body) else 0
+                weight = max(1, (trips - done) / max(_PLAYED, samples))
+        if weight > 1 and len(recent) == recent.maxlen:
+            carried, sample = _ahead(recent, carried, _within(sample, weight)), sample + 1
+            if _varies(play, body):
+                play.assume(op, "is sampled, so its rare trips may be missed", guess=False)
         shapes = [types.anonymous(ghost.type) for ghost in carried]
         *carried, again = yield from _standing_for(play, weight, play.function(body, carried))
         played, done = played + 1, done + weight
+        if weight == 1:
+            recent.append(_small(carried))
     if weight == 1:
         return carried
     return [
@@ -138,7 +183,7 @@ def map_fn(play: Rehearsal, op: Op, given: Attributes, operands: list[Any], scop
 
     def lane() -> Frame:
         for index in indices:
-            arguments = [*_extend(futures), Ghost.of(np.int64(index * trips // played))]
+            arguments = [*_extend(futures), Ghost.of(np.int64(_within(index, trips / played)))]
             frame = play.function(given["body"].name, arguments + invariants)
             rows.append((yield from _standing_for(play, trips / played, frame)))
 

@@ -27,7 +27,7 @@ def _runs(count: float) -> str:
 def _change(before: float | None, after: float | None) -> str:
     if not before or after is None:
         return "-"
-    return f"{after / before - 1:+.0%}" if after < 10 * before else f"{amount(after / before)}x"
+    return f"{after / before - 1:+.0%}" if after < 10 * before else f"{after / before:,.0f}x"
 
 
 def _inputs(inputs: Mapping[str, str]) -> list[str]:
@@ -200,5 +200,8 @@ def of_comparison(facts: Facts) -> str:
         (k["name"], place(k["location"]), *cells(k["before_s"], k["after_s"]))
         for k in facts["kernels"][:_ROWS]
     ]
-    changed = table(("kernel", "where", *header), rows, "lprrr")
+    if any(row[1] for row in rows):
+        changed = table(("kernel", "where", *header), rows, "lprrr")
+    else:
+        changed = table(("kernel", *header), [(row[0], *row[2:]) for row in rows], "lrrr")
     return "\n".join(lines + section("Largest changes", changed, len(facts["kernels"]) - _ROWS))

@@ -109,13 +109,14 @@ class Script:
         if run is not None and kernel.name == "np.reshape" and isinstance(known[-1], TensorType):
             return Plan([*found, loads.relayout(known[-1], run)], announced)
         if spare is not None and found is members:
-            if len(members) == 1 and not loads.is_elementwise(
-                kernel
-            ):  # It changes a part of that operand, and copies none.
+            if len(members) == 1 and not loads.is_elementwise(kernel):
+                # It changes a part of that operand, and copies none.
                 found = [loads.without_copy(members[0])]
             return Plan(found, announced, overwrites=unit.members[0].operands[spare])
         return Plan(found, announced, _is_view(kernel, known))
 
 
 def _is_view(kernel: Kernel, known: Sequence[Type]) -> bool:
-    return kernel.aliases and (kernel.work is free or known[0] == known[-1])
+    """A cast to the same type is one, but not a product or a gather that happens to keep it."""
+    settings = all(ghosts.size_of(type) <= types.MAX_KNOWN_VALUES for type in known[1:-1])
+    return kernel.aliases and (kernel.work is free or (known[0] == known[-1] and settings))

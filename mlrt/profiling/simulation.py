@@ -24,7 +24,7 @@ from mlrt_scheduler.trace import Mark
 Frame: TypeAlias = Generator[Any, Any, Any]
 Thread: TypeAlias = Iterator[float | None]  # None waits for the bell.
 _SLICE_NS = SLICE_S * 1e9
-_HOME = 0
+_HOME, _TIMER = 0, -1
 _STRETCHES = 16
 
 
@@ -47,6 +47,7 @@ class Busy:
 class Outside:
     ns: float
     what: str
+    cancellable: bool = True
 
 
 @attrs.frozen
@@ -71,7 +72,16 @@ class Stream(Future):
     frames: list[Frame] = attrs.Factory(list)
     scale: float = 1  # How many real trips of its loops each simulated one stands for.
     thread: int = _HOME
-    attempt: Future | None = None  # It stops once this is done.
+    attempt: Attempt | None = None
+    outside: Outside | None = None  # What it is waiting for.
+    turn: Future | None = None  # At a resource: the next in line waits for this.
+
+
+@attrs.define(eq=False)
+class Attempt(Future):
+    """Its streams stop once it is done."""
+
+    streams: list[Stream] = attrs.Factory(list)
 
 
 class Simulation:
@@ -109,23 +119,27 @@ class Simulation:
                 self.now += delay
         return root
 
-    def spawn(self, frame: Frame) -> Stream:
+    def spawn(self, frame: Frame, attempt: Attempt | None = None) -> Stream:
         parent = self.stream
-        stream = Stream(
-            chain=parent.chain, frames=[frame], scale=parent.scale, attempt=parent.attempt
-        )
+        attempt = attempt or parent.attempt
+        stream = Stream(chain=parent.chain, frames=[frame], scale=parent.scale, attempt=attempt)
+        if attempt is not None:
+            attempt.streams.append(stream)
         self._make_ready(stream, parent.thread)
         return stream
 
-    def expire(self, future: Future, ns: float) -> None:
-        """Fulfil `future` with None after `ns`, unless it is done by then."""
+    def expire(self, attempt: Attempt, ns: float) -> None:
+        """Fulfil `attempt` with None after `ns`, unless it is done by then."""
         chain = self.stream.chain
 
         def timer() -> Thread:
-            if not future.done:
-                future.done, future.chain = True, attrs.evolve(chain, ns=chain.ns + ns)
-                for waiter in future.waiters:
-                    yield from self._wake(waiter)
+            if not attempt.done:
+                attempt.done, attempt.chain = True, attrs.evolve(chain, ns=chain.ns + ns)
+                for stream in attempt.streams:
+                    self._mark(Mark.CUT, _TIMER, stream)
+                cancelled = [s for s in attempt.streams if s.outside and s.outside.cancellable]
+                for stream in attempt.waiters + cancelled:
+                    yield from self._wake(stream)
 
         self._later(ns, timer())
 
@@ -155,7 +169,7 @@ class Simulation:
             self._sleeping = None
 
     def _home(self, root: Stream) -> Thread:
-        while not root.done:
+        while not root.done or self._seats:  # An abandoned kernel still has to end.
             while self._woken:
                 self._make_ready(self._woken.pop(0), _HOME)
             if self._ready:
@@ -220,7 +234,7 @@ class Simulation:
         self, thread: int, stream: Stream, heavy: list[Stream], began: float, seated: bool
     ) -> Iterator[float]:
         self._mark(Mark.RUNS, thread, stream)
-        stream.thread, sent = thread, None
+        stream.thread, stream.outside, sent = thread, None, None
         while stream.attempt is None or not stream.attempt.done:
             self.stream = stream
             try:
@@ -239,14 +253,18 @@ class Simulation:
                 return request.waiters.append(stream)
             elif isinstance(request, Outside):
                 self._mark(Mark.OUTSIDE, thread, stream, request.what)
+                stream.outside = request
                 return self._later(request.ns, self._wake(stream))
             elif request is not LAP and request >= HEAVY_NS and (self._ready or not seated):
                 return heavy.append(stream)
             elif (request is LAP or not seated) and self.now > began + _SLICE_NS * stream.scale:
                 return self._make_ready(stream, thread)
+        if stream.turn is not None:
+            self.stream = stream
+            self.fulfil(stream.turn, None)
 
     def _wake(self, stream: Stream) -> Thread:
-        self._mark(Mark.WOKEN, -1, stream)
+        self._mark(Mark.WOKEN, _TIMER, stream)
         self._woken.append(stream)
         self._ring(0)  # The cost of an async kernel includes this wake.
         yield from ()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ from mlrt.api.observation import Observed
 from mlrt.errors import Error
 from mlrt.link.history import History
 from mlrt.link.sites import Site, fingerprint
-from mlrt.profiling import records, shapes
+from mlrt.profiling import records, shapes, thinning
 from mlrt.profiling.ghosts import Ghost
 from mlrt.profiling.machine import Machine
 from mlrt.profiling.prediction import Prediction, Stage
@@ -32,7 +33,8 @@ def subjects(calls: Sequence[Observed]) -> list[records.Subject]:
 
 
 def _percentiles(times: Sequence[int]) -> records.Percentiles:
-    return records.Percentiles(*map(int, np.percentile(times, [50, 90, 99, 100], method="lower")))
+    found = np.percentile(times, [50, 90, 99, 100], method="inverted_cdf")
+    return records.Percentiles(*map(int, found))
 
 
 def _ghost(given: object) -> Ghost:
@@ -55,19 +57,28 @@ def predict(call: Observed, history: History, machine: Machine) -> Prediction:
     return stage.predict([_ghost(given) for given in call.inputs])
 
 
+def _overlap(calls: Sequence[Observed]) -> bool:
+    in_order = sorted(calls, key=lambda call: call.began)
+    return any(after.began < before.ended for before, after in itertools.pairwise(in_order))
+
+
 def _subject(calls: list[Observed], machine: Machine) -> records.Subject:
     # A call that failed has skipped work, so it is typical only if all did.
     finished = sorted([c for c in calls if not c.failed] or calls, key=lambda call: call.wall)
     typical, slowest = finished[(len(finished) - 1) // 2], max(calls, key=lambda call: call.wall)
     times: defaultdict[Site, list[int]] = defaultdict(list)
     alike: defaultdict[Site, list[float]] = defaultdict(list)
+    shown = {call: call.history() for call in {typical, slowest}}
     for call in calls:
         same = _shapes(call) == _shapes(typical)
-        for site, taken in call.history().times.items():
+        for site, taken in (shown.get(call) or call.history()).times.items():
             if site.kind != "calls":
                 times[site] += taken
-                alike[site] += [statistics.fmean(taken)] * same
-    history, notes = typical.history(), [machine.note]
+                if same:
+                    alike[site].append(statistics.fmean(taken))
+    history, notes = shown[typical], [machine.note]
+    if _overlap(calls):
+        notes.append("Calls overlapped, and the prediction is for one that has the runtime alone.")
     foreseen: dict[Site, float] = {}
     predicted = None
     try:
@@ -79,7 +90,7 @@ def _subject(calls: list[Observed], machine: Machine) -> records.Subject:
             site: tally.taken_ns / tally.count
             for site, tally in prediction.rehearsal.tallies.items()
         }
-    except Error as error:
+    except Exception as error:  # What was measured is worth having, whatever the model lacks.
         notes.append(f"There is no prediction: {error}.")
     totals = Counter({site: sum(taken) for site, taken in times.items()})
     positions = {site: position for position, (site, _) in enumerate(totals.most_common())}
@@ -94,9 +105,9 @@ def _subject(calls: list[Observed], machine: Machine) -> records.Subject:
         )
         for site in positions
     ]
-    entry = typical.entry
+    entry, place = typical.entry, typical.entry.signature.location
     return records.Subject(
-        file=entry.signature.location.file,
+        file=f"{place.file}:{place.line}" if place.line else place.file,
         function=entry.name,
         fingerprint=fingerprint(entry._module),
         workers=typical.workers,
@@ -108,7 +119,7 @@ def _subject(calls: list[Observed], machine: Machine) -> records.Subject:
         notes=notes,
         kernels=kernels,
         typical=_call(typical, history, positions),
-        slowest=None if slowest is typical else _call(slowest, slowest.history(), positions),
+        slowest=None if slowest is typical else _call(slowest, shown[slowest], positions),
     )
 
 
@@ -126,12 +137,12 @@ def _call(call: Observed, history: History, positions: dict[Site, int]) -> recor
         inputs=_shapes(call),
         streams=[records.Stream(names.get(lane.number, ""), lane.parent) for lane in lanes]
         or [records.Stream(call.entry.name, None)],
-        spans=[span(each) for lane in lanes for each in lane.spans],
-        path=[span(each) for each in history.timeline.critical_path()],
+        spans=list(map(span, thinning.spans([s for lane in lanes for s in lane.spans], call.wall))),
+        path=list(map(span, thinning.spans(history.timeline.critical_path(), call.wall))),
         handoffs=[
             records.Handoff(a.stream, since(a.time), b.stream, since(b.time), a.site.location)
             for a, b in history.handoffs
         ],
-        memory=[(since(time), level) for time, level in history.memory],
+        memory=[(since(time), level) for time, level in thinning.levels(history.memory)],
         unrecorded=history.unrecorded,
     )

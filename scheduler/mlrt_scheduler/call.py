@@ -154,6 +154,9 @@ class Call:
             self._outcomes.append((result, error))
             self.succeeded = error is None
             self.attention = self.stopped = True
+            if self.trace and error is not None:
+                for stream in self.streams.copy():
+                    self.trace.mark(Mark.CUT, stream)
             self.on_stop()
             self.ring()
 

@@ -46,12 +46,17 @@ class Timeline:
         self.lanes: list[Lane] = []
         self._lanes: dict[object, Lane] = {}
         self._running: dict[int, Lane] = {}
+        self._cut: set[int] = set()
+        self._last_cut: dict[int, Lane] = {}  # By thread: what held up the call that it stopped.
 
     def running(self, thread: int) -> Lane | None:
         return self._running.get(thread)
 
+    def lane(self, stream: object) -> Lane | None:
+        return self._lanes.get(stream)
+
     def add(self, mark: Mark, time: int, thread: int, stream: object, detail: Any) -> None:
-        actor = self._running.get(thread)
+        actor, cut = self._running.get(thread), self._last_cut.pop(thread, None)
         if mark in (Mark.RUNS, Mark.PAUSED):
             self._running.pop(thread, None)
             if actor is not None and actor.spans[-1].thread == thread:  # Else it has moved on.
@@ -69,6 +74,14 @@ class Timeline:
         if mark is Mark.RUNS:
             self._running[thread] = lane
             self._enter(lane, _RUNNING, time).thread = thread
+        elif mark is Mark.CUT:
+            self._cut.add(lane.number)
+            if cut := cut if last.state == "blocked" else lane:
+                self._last_cut[thread] = cut
+            if last.state not in ("blocked", _RUNNING):  # A running kernel goes on to its end.
+                self._enter(lane, "blocked", time)
+        elif lane.number in self._cut:
+            pass
         elif mark is Mark.OUTSIDE:
             self._enter(lane, "worker" if detail == ADMISSION else "io", time).what = detail
         elif mark in (Mark.QUEUED, Mark.SEATED):
@@ -76,6 +89,7 @@ class Timeline:
                 last.state = "ready"
             self._enter(lane, "worker" if mark is Mark.QUEUED else "scheduling", time)
         else:
+            actor = actor or (cut if mark is Mark.WOKEN else None)
             if last.state in ("blocked", "io") and actor is not None and actor is not lane:
                 last.state, last.cause = "blocked", actor.number
             self._enter(lane, "ready", time)
@@ -101,11 +115,13 @@ class Timeline:
             self._enter(lane, "compute", start).site = site
             self._enter(lane, _RUNNING, end)
             spans[-2].thread = spans[-1].thread = running.thread
-        waits = [span for span in spans[first:] if span.what]
-        for span in waits:
-            span.site = site
-        chosen = [spans[-2]] if computes else waits[-1:]
-        return sum(span.end - span.start for span in chosen)
+            return spans[-2].end - spans[-2].start
+        # Its earlier waits were for a resource or a thread, and keep those names.
+        wait = next((span for span in reversed(spans[first:]) if span.what), None)
+        if wait is None:
+            return 0
+        wait.site = site
+        return wait.end - wait.start
 
     def close(self, ended: int) -> None:
         self.ended = ended

@@ -29,6 +29,7 @@ class Mark(enum.Enum):
     SEATED = enum.auto()
     OUTSIDE = enum.auto()  # The detail says what it waits for.
     WOKEN = enum.auto()
+    CUT = enum.auto()  # Its call has failed or timed out, so it starts nothing more.
     FULL = enum.auto()  # Nothing later is logged.
 
 

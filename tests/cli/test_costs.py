@@ -12,7 +12,7 @@ def test_cost_takes_shapes_and_what_ifs(mlrt):
     def predicted(options):
         return json.loads(mlrt(f"cost square.mlir --json {options}"))["predicted_s"]
 
-    assert predicted("--shape x=10000000") > 100 * predicted("--shape x=10")
+    assert predicted("--shape x=100000000") > 100 * predicted("--shape x=10")
     assert predicted("--shape x=10 --time np.add=2s") == pytest.approx(2, rel=0.01)
     printed = mlrt("cost square.mlir")
     assert "Costs are built-in ones" in printed

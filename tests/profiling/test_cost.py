@@ -247,3 +247,56 @@ def test_a_loop_that_writes_in_place_is_not_charged_for_copies():
     x = floats(1000, 1000)
     found = facts(mlrt.trace(fill, x))
     assert sum(k["bytes"] for k in found["kernels"]) < 10 * x.nbytes
+
+
+def test_an_attempt_that_times_out_gives_up_its_resource():
+    options = {"results": [mlrt.TensorSpec((), "int64")], "resource": "db"}
+
+    @mlrt.kernel("app.far", cost=500 * MS, **options)
+    async def far(x):
+        return x
+
+    near = mlrt.kernel("app.near", cost=10 * MS, **options)(lambda x: x)
+    found = facts(mlrt.trace(lambda x: mlrt.try_call(far, near, x, timeout=0.05), np.int64(0)))
+    assert list(found["split"].values()) == approx([0.010, 0.050, 0, 0], abs=1e-5)
+
+
+def test_a_call_outlasts_the_plain_kernel_that_it_abandons():
+    slow = mlrt.kernel("app.long", results=[mlrt.TensorSpec((), "int64")], cost=200 * MS)(abs)
+    compiled = mlrt.trace(lambda x: mlrt.try_call(slow, lambda y: y, x, timeout=0.05), np.int64(0))
+    assert ms(compiled) == 200
+
+
+@pytest.mark.parametrize(
+    ("is_slow", "share"),
+    [(lambda i: i % 10 == 0, 0.1), (lambda i: i >= 15_000, 0.25), (lambda i: i % 2 == 1, 0.5)],
+)
+def test_a_sampled_loop_follows_its_counter(is_slow, share):
+    slow = step()
+
+    def body(state):
+        return state[0] + 1, mlrt.cond(is_slow(state[0]), slow, lambda y: y, state[1])
+
+    compiled = mlrt.trace(
+        lambda x: mlrt.while_loop(lambda s: s[0] < 20_000, body, (np.int64(0), x)), np.int64(0)
+    )
+    assert mlrt.cost(compiled, workers=1).predicted_s == approx(20 * share, rel=0.25)
+    assert any("sampled" in what for what in assumed(compiled))
+
+
+def test_a_gather_is_not_taken_for_a_view():
+    compiled = mlrt.trace(lambda x, i: x[i].sum(), floats(5000), np.arange(5000))
+    assert facts(compiled)["peak_bytes"] >= 5000 * 4
+
+
+def test_a_chain_of_products_costs_its_pairs():
+    x = floats(300, 300)
+    flops = [
+        facts(mlrt.trace(fn, x))["kernels"][0]["flops"]
+        for fn in (lambda x: np.einsum("ij,jk,kl", x, x, x), lambda x: np.einsum("ij,jk", x, x))
+    ]
+    assert 300**3 * 4 <= flops[0] <= flops[1] * 4
+
+
+def test_returning_an_input_costs_a_copy():
+    assert mlrt.cost(mlrt.trace(lambda x: x, MATRIX), shapes={"rows": 10**6}).predicted_s > 0.01

@@ -9,7 +9,7 @@ from pytest import approx
 
 import mlrt
 from mlrt.api import observation
-from mlrt.profiling import documents, profiles, records
+from mlrt.profiling import documents, facts, profiles, records, thinning
 from mlrt_scheduler import trace
 from tests.helpers import SQUARE, floats, forever, program
 from tests.profiling.programs import FORK, PROMISES, register, taken
@@ -212,3 +212,64 @@ def test_small_inputs_skip_the_streams_that_large_ones_need():
         seen[profile.to_dict()["streams"]] = keys
     assert seen.keys() == {1, 2}
     assert seen[1] == seen[2]
+
+
+def path_of(profile):
+    subject = profile._record.subjects[0]
+    return [(subject.label(s), s.state) for s in subject.typical.path if s.kernel is not None]
+
+
+def test_the_path_goes_through_an_attempt_that_timed_out_and_then_its_fallback():
+    @mlrt.kernel("app.hangs", results=[mlrt.TensorSpec((), "int64")])
+    async def hangs(x):
+        await trio.sleep_forever()
+
+    spare = mlrt.kernel("app.spare", results=[mlrt.TensorSpec((), "int64")])(lambda x: x + 1)
+    compiled = mlrt.trace(lambda x: mlrt.try_call(hangs, spare, x, timeout=0.2), np.int64(0))
+    with mlrt.profile() as profile:
+        compiled.run_sync(1)
+    assert path_of(profile) == [("app.hangs", "io"), ("app.spare", "compute")]
+    found = profile.to_dict()
+    assert found["kernels"][0]["name"] == "app.hangs"
+    assert found["kernels"][0]["total_s"] == approx(found["split"]["io_s"])
+
+
+def test_a_kernel_that_fails_or_meets_the_deadline_is_listed():
+    @mlrt.kernel("app.hangs", results=[mlrt.TensorSpec((), "int64")])
+    async def hangs(x):
+        await trio.sleep_forever()
+
+    fails = mlrt.kernel("app.fails", results=[mlrt.TensorSpec((), "int64")])(lambda x: 1 / 0)
+    for kernel, expected in ((hangs, ("app.hangs", "io")), (fails, ("app.fails", "compute"))):
+        with mlrt.profile() as profile, pytest.raises(mlrt.Error):
+            mlrt.trace(kernel, np.int64(0)).with_options(timeout=0.2).run_sync(1)
+        assert path_of(profile) == [expected]
+
+
+def test_the_prediction_mixes_branches_as_they_were_measured(ideal):
+    slow = mlrt.kernel("app.rare", results=[mlrt.TensorSpec((), "int64")], cost=10**9)(abs)
+    x = np.arange(40)
+    compiled = mlrt.trace(lambda x: mlrt.map(lambda i: mlrt.cond(i < 10, slow, abs, i), x), x)
+    with mlrt.profile() as profile:
+        compiled.run_sync(x)
+    assert 10 / profile.to_dict()["workers"] <= profile.predicted_s <= 10.1
+
+
+def test_high_percentiles_of_few_calls_are_their_slowest():
+    found = taken(calls=5).to_dict()
+    assert found["p90_s"] == found["p99_s"] == found["max_s"]
+
+
+def test_a_long_call_is_thinned_with_its_totals_kept(monkeypatch):
+    compiled = mlrt.trace(
+        lambda x: mlrt.while_loop(lambda y: y[0] < 4000, lambda y: np.sort(y) + 1, x), np.zeros(200)
+    )
+    with mlrt.profile() as profile:
+        compiled.run_sync(np.zeros(200))
+        whole = profile._record.subjects[0]
+        monkeypatch.setattr(thinning, "MOST", 100)
+        monkeypatch.setattr(thinning, "_SLOTS", 20)
+    thin = profile._record.subjects[0]
+    assert len(thin.typical.path) < 500 < len(whole.typical.path)
+    assert len(thin.typical.spans) < 500 and len(thin.typical.memory) < 100
+    assert facts.of_subject(thin) == facts.of_subject(whole)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import math
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,6 +21,7 @@ from mlrt_ops.work import Work, traffic
 
 _TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
 _PLANNED_STEPS = 1 << 16  # Below this, one plain loop ends before a better order is found.
+_NOMINAL_SIZE = 64  # Stands for an unknown one, in choosing an order.
 Label = str | int  # A letter, or a place in the `...`, counted from its end.
 
 
@@ -100,11 +103,27 @@ def _dtype(*operands: DType, **attributes: Any) -> DType:
     return rules.promoted(*rules.numeric(*operands))
 
 
+def _steps(shapes: Sequence[Shape], subscripts: str) -> Dim:
+    """Multiplications, if the cheapest pair of operands is always contracted first."""
+    sizes, output = _sizes(shapes, subscripts)
+    terms = list(map(set, labels(subscripts, list(map(len, shapes)))[0]))
+
+    def nominal(pair: tuple[int, int]) -> int:
+        joined = terms[pair[0]] | terms[pair[1]]
+        return math.prod(dims.static_size((sizes[label],)) or _NOMINAL_SIZE for label in joined)
+
+    steps = []
+    while len(terms) > 2:
+        first, second = min(itertools.combinations(range(len(terms)), 2), key=nominal)
+        joined = terms.pop(second) | terms.pop(first)
+        steps.append(joined)
+        terms.append(joined & set(output).union(*terms))
+    steps.append(set().union(*terms))
+    return dims.total(dims.product(sizes[x] for x in sizes if x in step) for step in steps)
+
+
 def _work(operands: Sequence[TensorType], result: TensorType, attributes: Attributes) -> Work:
-    sizes, _ = _sizes([x.shape for x in operands], attributes["subscripts"])
-    steps = dims.product(sizes.values())
-    if len(operands) > 2:  # Contracted in pairs, each about as much work as a small product.
-        steps = dims.total(x.size for x in (*operands, result)) * 64
+    steps = _steps([x.shape for x in operands], attributes["subscripts"])
     return Work(
         steps * (4 if result.dtype.kind in "fc" else 40), 2 * traffic(*operands, result), "matrix"
     )
