@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -82,19 +83,20 @@ def models() -> Iterator[Case]:
 
 
 def main() -> None:
-    cases = [*models(), *written()]
+    cases, tiny = [*models(), *written()], floats(32)
     with tempfile.TemporaryDirectory() as cache:
         os.environ["MLRT_CACHE_DIR"] = cache
         start = time.perf_counter()
         subprocess.run([sys.executable, "-m", "mlrt", "calibrate"], check=True)
         print(f"Calibration took {time.perf_counter() - start:.1f} s\n")
-        errors = []
+        errors, paces = [], []
         for name, program, inputs in cases:
             with harness.on_workers(program, 1) as one, harness.on_workers(program, 2) as two:
                 runs = [partial(each.run_sync, inputs) for each in (one, two)]
                 predicted = [mlrt.cost(each, inputs=inputs).predicted_s for each in (one, two)]
                 repeat = max(1, int(0.02 / predicted[0]))
                 measured = harness.compare(*runs, repeat=repeat, rounds=9, settle_s=0)
+            paces.append(timeit.timeit(partial(np.add, tiny, tiny), number=20_000) / 20_000)
             row = [name]
             for foreseen, found in zip(predicted, measured, strict=True):
                 errors.append(foreseen / found - 1)
@@ -102,6 +104,9 @@ def main() -> None:
             print(f"| {' | '.join(row)} |")
     median, worst = statistics.median(map(abs, errors)), max(errors, key=abs)
     print(f"Error: median {median:.0%}, worst {worst:+.0%}")
+    # On a shared host this swings, and no calibration can follow it.
+    fastest, slowest = map(harness.seconds, (min(paces), max(paces)))
+    print(f"Between programs, one tiny np.add took from {fastest} to {slowest}")
 
 
 if __name__ == "__main__":

@@ -75,7 +75,7 @@ def feedback() -> None:
 
 
 def branches(kernel: str, side: Any, threshold: int | None) -> mlrt.Program:
-    type = f"tensor<{side}x{side}xf32>"
+    type = 'tensor<?x?xf32, ["n", "n"]>' if side == "n" else f"tensor<{side}x{side}xf32>"
     operands = "%x#, %x#" if kernel == "np.matmul" else "%x#"
     lines = [f"%y# = {kernel}({operands})".replace("#", str(n)) for n in range(4)]
     params = ", ".join(f"%x{n}: {type}" for n in range(4))
@@ -85,11 +85,13 @@ def branches(kernel: str, side: Any, threshold: int | None) -> mlrt.Program:
 
 
 def partition() -> None:
-    for kernel, sized in ((k, s) for k in ("np.matmul", "np.sort") for s in ("fixed", "unknown")):
+    for kernel, sized in (
+        (k, s) for k in ("np.matmul", "np.sort") for s in ("fixed", "named", "unknown")
+    ):
         ratios = {}
         for side in (4, 16, 48, 96, 128, 160, 200, 256, 384, 768):
             inputs = np.random.default_rng(0).random((4, side, side), np.float32)
-            declared = side if sized == "fixed" else "?"
+            declared = {"fixed": side, "named": "n", "unknown": "?"}[sized]
             programs = [branches(kernel, declared, limit) for limit in (None, 2**60, 1)]
             with contextlib.ExitStack() as stack:
                 placed = [stack.enter_context(harness.on_workers(p, 2)) for p in programs]

@@ -80,7 +80,7 @@ class FunctionWriter:
             self._control.leave()
         return source.define(name)  # type: ignore[no-any-return]
 
-    def direct(self, name: str) -> Callable[..., Any] | None:
+    def direct(self, name: str, most_ns: int = HEAVY_NS) -> Callable[..., Any] | None:
         source = self._source
         found = [step for step in self._steps if isinstance(step, Unit)]
         self._direct = True
@@ -88,13 +88,20 @@ class FunctionWriter:
             self._enter()
             total = dims.total(unit.announced for unit in found)
             if not all(map(self._known, [total, *(unit.work for unit in found)])):
-                return None
-            if not isinstance(total, int):
-                source.line(f"if {self._nanoseconds(total)} >= {HEAVY_NS}: return None")
-            elif total >= HEAVY_NS * 1000:
+                whole = units.together(found)
+                if not whole.is_measurable:
+                    return None
+                measure = f"{source.refer(whole.measurer(most_ns))}({source.names(whole.inputs)})"
+                source.line(f"if {measure} >= {most_ns}: return None")
+            elif not isinstance(total, int):
+                source.line(f"if {self._nanoseconds(total)} >= {most_ns}: return None")
+            elif total >= most_ns * 1000:
                 return None
             for unit in found:
-                self._unit(unit, unit.work)
+                if self._known(unit.work):
+                    self._unit(unit, unit.work)
+                else:
+                    self._measured(unit)
             self._control.leave()
         return source.define(name)  # type: ignore[no-any-return]
 
@@ -156,7 +163,9 @@ class FunctionWriter:
             elements = " + ".join(f"{source.name(value)}.size" for value in unit.inputs)
             measure = f"0 if {elements} < {_FEW_ELEMENTS} else {measure}"
         source.line(f"w = {measure}")
-        if op.fixed_cost:
+        if self._direct:
+            pass
+        elif op.fixed_cost:
             self._announce(op.cost * 1000, 1)
         else:
             source.line("if w: yield w")

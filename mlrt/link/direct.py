@@ -11,6 +11,8 @@ from mlrt.link import units
 from mlrt.link.units import Unit
 from mlrt.passes.rejoin import rejoin
 
+# Streams cost some 75 µs to start and join, which less work than this cannot win back.
+UNSPLIT_NS = 300_000
 _KERNELS = 64
 _OPS = 8 * _KERNELS  # With constants, and the ops that join its streams.
 

@@ -51,7 +51,9 @@ class Linked:
             name, shortcut = bytecode.function.name, None
             if whole := direct.unsplit(module, bytecode.function):
                 sites |= sites_of(Module({name: whole[0].function}), [name]) if traced else {}
-                shortcut = self.direct[name] = writer(*whole).direct(f"direct{number}")
+                shortcut = self.direct[name] = writer(*whole).direct(
+                    f"direct{number}", direct.UNSPLIT_NS
+                )
             elif name in wanted and bytecode.function.returns and direct.only_few_kernels(own):
                 self.direct[name] = writer(bytecode, own).direct(f"direct{number}")
             self.generators[name] = writer(bytecode, own).generator(f"f{number}", shortcut)

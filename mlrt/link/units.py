@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -105,9 +106,19 @@ class Unit:
         is_ufunc = alone and isinstance(kernel.run, np.ufunc)
         return max(least_ns, _LONE_UFUNC_NS) if is_ufunc else least_ns
 
-    def measurer(self) -> Any:
+    @property
+    def is_measurable(self) -> bool:
+        """Whether `measurer` gives all that the scheduler would be told."""
+        stated = any(instruction.op.fixed_cost for instruction in self.instructions)
+        return (
+            bool(self.inputs)
+            and not stated
+            and all(types.is_tensor(value.type) for value in self.inputs)
+        )
+
+    def measurer(self, unknown_ns: int = HEAVY_NS) -> Any:
         """A function from the inputs to nanoseconds, for work that types alone do not give."""
-        cache = PlanCache(self._measure)
+        cache = PlanCache(functools.partial(self._measure, unknown_ns))
 
         def measure(*inputs: Any) -> int:
             if isinstance(inputs[0], TensorList):
@@ -116,11 +127,16 @@ class Unit:
 
         return measure
 
-    def _measure(self, *inputs: Any) -> int:
+    def _measure(self, unknown_ns: int, *inputs: Any) -> int:
         known = [
             types.type_of(given) if value.constant is None else value.type
             for value, given in zip(self.inputs, inputs, strict=True)
         ]
+        total = self.work_with(known)
+        return total // 1000 if isinstance(total, int) else unknown_ns
+
+    def work_with(self, inputs: Sequence[Type]) -> Dim:
+        known = list(inputs)
         total: Dim = 0
         try:
             for member in self.members:
@@ -129,7 +145,7 @@ class Unit:
                 total += _work(member.kernel, operands, known[-1], member.attributes)
         except RuleError:
             return 0  # The kernel will say what is wrong.
-        return total // 1000 if isinstance(total, int) else HEAVY_NS
+        return total
 
 
 def _unit(instructions: Sequence[Instruction], works: dict[object, Dim]) -> Unit:
@@ -150,6 +166,11 @@ def _unit(instructions: Sequence[Instruction], works: dict[object, Dim]) -> Unit
             works[key] = _work(kernel, op.operand_types, op.results[0].type, op.attributes)
         work += works[key]
     return Unit(instructions, inputs, members, work)
+
+
+def together(found: Sequence[Unit]) -> Unit:
+    """One unit, so that all their work can be measured before any of it starts."""
+    return _unit([instruction for unit in found for instruction in unit.instructions], {})
 
 
 def steps(bytecode: Bytecode) -> Iterator[Unit | Instruction]:

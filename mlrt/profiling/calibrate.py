@@ -6,29 +6,28 @@ import contextlib
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from time import monotonic, perf_counter_ns
+from time import monotonic
 from typing import Any
 
 import attrs
-import numpy as np
 
 from mlrt import passes
 from mlrt.api.engine import Engine
 from mlrt.api.program import Program
 from mlrt.errors import Error
 from mlrt.link.sites import Site
-from mlrt.profiling import loads, probes
+from mlrt.profiling import probes
+from mlrt.profiling.dispatch import DispatchTimer
 from mlrt.profiling.ghosts import Ghost
 from mlrt.profiling.loads import Load
-from mlrt.profiling.machine import COLD_BYTES, Calibration, Machine, Overheads, Sample, cpu_name
+from mlrt.profiling.machine import Calibration, Machine, Overheads, Sample, cpu_name
 from mlrt.profiling.overheads import SchedulerTimer
 from mlrt.profiling.prediction import Stage
 from mlrt.profiling.probes import Probe, Sketch
 from mlrt.profiling.profiles import profile
 from mlrt.profiling.scenario import Scenario
 from mlrt.profiling.script import Script
-from mlrt_ops import attributes, types
-from mlrt_ops.kernel import Kernel
+from mlrt_ops import types
 from mlrt_ops.kernels import KERNELS
 from mlrt_ops.work import free
 from mlrt_scheduler import budget
@@ -93,41 +92,6 @@ def _ladder(rungs: list[list[Probe]], engines: list[Engine]) -> Iterator[Sample]
             return
 
 
-def _bound_example(kernel: Kernel) -> tuple[Callable[..., Any], list[Any]]:
-    example = probes.examples_of(kernel)[0]
-    operands = probes.operands_of(example)
-    if loads.is_elementwise(kernel) and not kernel.attributes:
-        ranked = np.broadcast_arrays(*(x for x in operands if x.ndim))
-        shaped = iter(map(np.ascontiguousarray, ranked))
-        operands = [next(shaped) if x.ndim else x for x in operands]
-    given = attributes.normalize(example.attributes, kernel.attributes)
-    return kernel.link(list(map(types.type_of, operands)), given), operands
-
-
-def _dispatch() -> dict[str, tuple[float, float]]:
-    """Each kernel on its tiny example: called again at once, and after other work."""
-    bound = {name: _bound_example(kernel) for name, kernel in KERNELS.items() if kernel.examples}
-    bound[loads.BROADCAST] = np.add, [probes.noise(2, 3), probes.noise(3)]
-    warm: defaultdict[str, list[float]] = defaultdict(list)
-    cold: defaultdict[str, list[float]] = defaultdict(list)
-    other = probes.noise(COLD_BYTES // 8)
-    with np.errstate(all="ignore"):
-        for _ in range(_ROUNDS):
-            for name, (run, operands) in bound.items():
-                run(*operands)
-                other.copy()
-                start = perf_counter_ns()
-                run(*operands)
-                middle = perf_counter_ns()
-                for _ in range(16):
-                    run(*operands)
-                cold[name].append(middle - start)
-                warm[name].append((perf_counter_ns() - middle) / 16)
-    found = {name: (statistics.median(warm[name]), statistics.median(cold[name])) for name in bound}
-    warm_extra, cold_extra = np.subtract(found[loads.BROADCAST], found["np.add"]).clip(0).tolist()
-    return found | {loads.BROADCAST: (warm_extra, cold_extra)}
-
-
 def _two_products(sketch: Sketch) -> Any:
     halves = [sketch.op("np.matmul", sketch.noise(400, 400), sketch.noise(400, 400)) for _ in "ab"]
     return sketch.op("np.concatenate", *halves)
@@ -148,7 +112,7 @@ def measure(progress: Progress, budget_s: float = BUDGET_S) -> Calibration:
 
     try:
         progress("dispatch", 0)
-        dispatch, scheduler = _dispatch(), SchedulerTimer(engines[0])
+        dispatch, scheduler = DispatchTimer(), SchedulerTimer(engines[0])
         trials = [(name, _Trial(p)) for name, each in probes.sweeps().items() for p in each]
         pair = _Trial(_two_products)
         waiting = [kernel for kernel in KERNELS.values() if kernel.work is not free][::-1]
@@ -156,7 +120,9 @@ def measure(progress: Progress, budget_s: float = BUDGET_S) -> Calibration:
         # Rounds take turns with the examples, so that a noisy second spoils no sweep.
         for number in range(_ROUNDS):
             start = spent()
-            progress("hand-offs", start)
+            progress("dispatch", start)
+            dispatch.measure()
+            progress("hand-offs", spent())
             scheduler.measure()
             for family, trial in [("hand-offs", pair), *trials]:
                 progress(family, spent())
@@ -179,4 +145,6 @@ def measure(progress: Progress, budget_s: float = BUDGET_S) -> Calibration:
             engine.pool.close()
         probes.forget_noise()
     samples += [sample for _, trial in trials for sample in trial.samples()]
-    return Calibration(cpu_name(), scheduler.overheads(_crowding(pair)), dispatch, samples)
+    return Calibration(
+        cpu_name(), scheduler.overheads(_crowding(pair)), dispatch.dispatch(), samples
+    )

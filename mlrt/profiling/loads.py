@@ -11,6 +11,7 @@ import numpy as np
 from mlrt.link import units
 from mlrt.link.units import Unit
 from mlrt_ops import dims, dtypes
+from mlrt_ops.attributes import Attributes
 from mlrt_ops.dtypes import Array
 from mlrt_ops.formula import Unsupported, flatten
 from mlrt_ops.fused import Member, apply_formula, stand_in
@@ -38,6 +39,13 @@ class Load:
     terms: float = 1  # Flops for each element of the result.
     broadcasts: bool = False
     weights: int = 0  # If it reads a large constant: the bytes of all the program's constants.
+    form: str = ""  # See `form_of`.
+
+
+def form_of(kernel: Kernel, operands: Sequence[Type], given: Attributes) -> str:
+    """What decides a kernel's fixed time: how many operands, and whether their types are known."""
+    general = kernel.prepare is not None and kernel.specialize(operands, given) is None
+    return "general" if general else str(len(operands))
 
 
 def _load(
@@ -127,13 +135,23 @@ def _native(unit: Unit, known: Sequence[Type], constants: Sequence[Array | None]
 _STEP_WEIGHTS = {"literal": 0, "input": 0, "div": 4, "sqrt": 4, "row_sum": 6, "row_max": 6}
 
 
-def of_members(unit: Unit, known: Sequence[Type], program_weights: int) -> list[Load]:
+def forms_of(unit: Unit) -> tuple[str, ...]:
+    pairs = zip(unit.members, unit.instructions, strict=True)
+    return tuple(form_of(m.kernel, i.op.operand_types, m.attributes) for m, i in pairs)
+
+
+def of_members(
+    unit: Unit, known: Sequence[Type], forms: Sequence[str], program_weights: int
+) -> list[Load]:
     """`known` has the types of the unit's inputs, and then of each member's result."""
     constants = [value.constant for value in unit.inputs]
     heavy = any(c is not None and c.ndim > 1 and c.size > 64 for c in constants)
     weights = program_weights if heavy and unit.members[0].kernel.tune else 0
     results = known[len(unit.inputs) :]
-    return [_member(m, known, r, weights) for m, r in zip(unit.members, results, strict=True)]
+    return [
+        attrs.evolve(_member(member, known, result, weights), form=form)
+        for member, result, form in zip(unit.members, results, forms, strict=True)
+    ]
 
 
 def as_run(unit: Unit, known: Sequence[Type], members: list[Load]) -> list[Load]:

@@ -57,7 +57,8 @@ class Sample:
 class Calibration:
     cpu: str
     overheads: Overheads
-    dispatch: dict[str, tuple[float, float]]  # Each kernel on tiny operands: run often, and rarely.
+    # On tiny operands, run often and run rarely. A key is a kernel, perhaps with a `Load.form`.
+    dispatch: dict[str, tuple[float, float]]
     samples: list[Sample]
 
     def save(self, path: Path) -> None:
@@ -87,7 +88,7 @@ class Calibration:
         rates = (s.load.bytes / s.ns * 1e9 for s in loops if s.load.bytes == most)
         return {
             "cpu": self.cpu,
-            "kernels": len(self.dispatch),
+            "kernels": sum(" " not in name for name in self.dispatch),
             "samples": len(self.samples),
             "times_s": {name: ns / 1e9 for name, ns in times.items()},
             "bytes_per_s": max(rates, default=0),
@@ -183,7 +184,8 @@ class Machine:
         return self._prices[load]
 
     def _fixed(self, load: Load) -> tuple[float, float]:
-        warm, cold = self._dispatch.get(load.kernel, (DISPATCH_NS * 4, DISPATCH_NS * 8))
+        usual = self._dispatch.get(load.kernel, (DISPATCH_NS * 4, DISPATCH_NS * 8))
+        warm, cold = self._dispatch.get(f"{load.kernel} {load.form}", usual)
         more = self._dispatch.get(BROADCAST, (0, 0)) if load.broadcasts else (0, 0)
         return warm + more[0], cold + more[1]
 

@@ -9,6 +9,7 @@ import attrs
 from mlrt.api.brief import BRIEF_NS
 from mlrt.api.entry import Entry
 from mlrt.errors import DeadlockError, printable
+from mlrt.link.direct import UNSPLIT_NS
 from mlrt.link.history import History
 from mlrt.profiling import loads
 from mlrt.profiling.ghosts import Buffer, Ghost
@@ -45,7 +46,8 @@ class Stage:
         """For a call among others like it. The first play finds how cold they leave the caches."""
         overheads = self.machine.overheads
         first = self.play(inputs, 0, overheads.call)
-        most = BRIEF_NS if self.entry.is_brief else HEAVY_NS if self.entry.direct else 0
+        most = UNSPLIT_NS if self.script.name in self.script.shortcuts else HEAVY_NS
+        most = BRIEF_NS if self.entry.is_brief else most if self.entry.direct else 0
         direct = self.computes and first.rehearsal.announced_ns < most
         return self.play(
             inputs, first.rehearsal.traffic, overheads.direct_call if direct else overheads.call

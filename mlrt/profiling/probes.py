@@ -189,6 +189,13 @@ def _chain(names: Sequence[str], rows: int, row: int, spread: bool, sketch: Sket
     return x
 
 
+def _outer(side: int, sketch: Sketch) -> Value:
+    """Results of over 32 MB, which come fresh from the system and fit no cache."""
+    x = sketch.op("np.add", sketch.noise(side, 1), sketch.noise(1, side))
+    flipped = sketch.op("np.reshape", x, shape=[-1])
+    return sketch.op("np.multiply", flipped, flipped)
+
+
 def _relayout(run: int, side: int, sketch: Sketch) -> Value:
     moved = sketch.op("np.transpose", sketch.noise(side, side, run), axes=[1, 0, 2])
     return sketch.op("np.reshape", moved, shape=[-1])
@@ -247,6 +254,7 @@ def sweeps() -> dict[str, Sequence[Probe]]:
         if not (spread and len(names) < 3)
     ]
     return {
+        "memory": [bind(_outer, 2900)],
         "matrix products": [*layers, *products],
         "integer products": [bind(_integer_product, n, 320, 640) for n in (1, 10, 100)],
         "convolutions": list(_convs()),

@@ -15,6 +15,7 @@ from mlrt.bytecode.registers import Bytecode
 from mlrt.errors import InputError
 from mlrt.ir.graph import Op, Value
 from mlrt.link import units
+from mlrt.link.direct import UNSPLIT_NS
 from mlrt.link.recording import Entered
 from mlrt.link.sites import Site
 from mlrt.link.units import Unit
@@ -30,7 +31,6 @@ from mlrt_ops import dims
 from mlrt_ops.attributes import FunctionRef
 from mlrt_ops.kernel import Kernel
 from mlrt_ops.types import RuleError, TensorType, Type
-from mlrt_scheduler.call import HEAVY_NS
 
 SPARE_STEPS = 20_000  # Beyond one for each op. Then loops are sampled, and recursion ends.
 _VARIES = " (the first time; later ones differ)"
@@ -142,10 +142,12 @@ class Rehearsal(abc.ABC):
 
     def _form(self, name: str, arguments: list[Any]) -> tuple[Bytecode, Sequence[Any]]:
         if whole := self.script.shortcuts.get(name):
-            scope = Scope(name)
+            scope, together = Scope(name), units.together(whole[1])
             scope.write(whole[0].function.params, arguments)
             work = dims.substitute(dims.total(unit.announced for unit in whole[1]), scope.sizes)
-            if isinstance(work, int) and work < HEAVY_NS * 1000:
+            if not isinstance(work, int) and together.is_measurable:
+                work = together.work_with([scope.read(value).type for value in together.inputs])
+            if isinstance(work, int) and work < UNSPLIT_NS * 1000:
                 return whole
         return self.script.code[name]
 

@@ -61,6 +61,7 @@ class Script:
         self.reach: Callable[[str], list[Function]] = functools.cache(
             lambda name: module.bottom_up([name])
         )
+        self._forms = functools.cache(loads.forms_of)
         self._plans: dict[object, Plan] = {}
         self._inferred: dict[object, Type | RuleError] = {}
 
@@ -82,7 +83,8 @@ class Script:
         run = inputs[0].run if inputs else None
         members = [(m.kernel, m.operands, *m.attributes.items()) for m in unit.members]
         spare = next(iter(self._spare.get(unit.instructions[0].op, ())), None)
-        key = (run, spare, *members, *shapes, *(value.constant is None for value in unit.inputs))
+        varying = [value.constant is None for value in unit.inputs]
+        key = (run, spare, self._forms(unit), *members, *shapes, *varying)
         if key not in self._plans:
             self._plans[key] = self._plan(unit, [ghost.type for ghost in known], run, spare)
         result, plan = known[-1], self._plans[key]
@@ -102,7 +104,7 @@ class Script:
         return self._inferred[key]
 
     def _plan(self, unit: Unit, known: list[Type], run: int | None, spare: int | None) -> Plan:
-        members = loads.of_members(unit, known, self.constant_bytes)
+        members = loads.of_members(unit, known, self._forms(unit), self.constant_bytes)
         found, kernel = loads.as_run(unit, known, members), unit.members[-1].kernel
         announced = sum(load.reference_ns for load in members)
         # A reshape is free, unless its operand is strided.

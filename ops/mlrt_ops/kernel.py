@@ -122,13 +122,18 @@ class Kernel:
         self, operands: Sequence[Type], given: Attributes, spare: Sequence[int] = ()
     ) -> Callable[..., Any]:
         """As `bind`, but only for operands of these types. It may write to those in `spare`."""
+        return self.specialize(operands, given, spare) or self.bind(operands, given)
+
+    def specialize(
+        self, operands: Sequence[Type], given: Attributes, spare: Sequence[int] = ()
+    ) -> Callable[..., Any] | None:
         makers = [functools.partial(self.overwrite, at) for at in spare] if self.overwrite else []
         if (makers or self.prepare) and all(isinstance(x, TensorType) for x in operands):
             data, attributes = self.resolve(operands, given)
             for make in filter(None, [*makers, self.prepare] if len(data) == len(operands) else []):
                 if (run := make(*operands, **attributes)) is not None:
                     return run
-        return self.bind(operands, given)
+        return None
 
     def _with_values(
         self, result: TensorType, operands: Sequence[Type], attributes: Attributes

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +16,8 @@ from mlrt_ops.dtypes import Array, DType
 from mlrt_ops.kernel import define, example, tensor_rule
 from mlrt_ops.types import RuleError, TensorType, Type
 from mlrt_ops.work import Work, per_result, traffic
+
+_GATHERED = 8192  # Up to this many elements, a gather ends before `np.pad` has set up.
 
 
 def _refuse_negative(name: str, sizes: Shape) -> None:
@@ -30,10 +34,20 @@ def _padded(x: Shape, fill: Shape, before: Shape, after: Shape, mode: str) -> Sh
     return tuple(a + size + b for a, size, b in zip(before, x, after, strict=True))
 
 
+@functools.lru_cache(maxsize=64)
+def _sources(size: int, widths: tuple[int, int], mode: Any) -> Array:
+    return np.pad(np.arange(size), widths, mode)
+
+
 def _pad(x: Array, fill: Array, before: Any, after: Any, mode: Any) -> Array:
     shape: Any = _padded(x.shape, fill.shape, before, after, mode)
     if mode != "constant" and x.ndim:
-        return np.pad(x, list(zip(before, after, strict=True)), mode)
+        if not 0 < x.size <= math.prod(shape) <= _GATHERED or x.shape == shape:
+            return np.pad(x, list(zip(before, after, strict=True)), mode)
+        for axis, widths in enumerate(zip(before, after, strict=True)):
+            if any(widths):
+                x = x.take(_sources(x.shape[axis], widths, mode), axis)
+        return x
     result = np.empty(shape, x.dtype)
     inner: Any = ()
     for width, size in zip(before, x.shape, strict=True):
