@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import trio
+from threadpoolctl import threadpool_limits
 
 import mlrt
 from benchmarks import harness
 
 
-def two_branches(what: str, op: str) -> None:
+def two_branches(what: str, op: str, plain: Callable[..., np.ndarray]) -> None:
     type = "tensor<512x512xf32>"
     lines = [
         f"%{branch}{i + 1} = {op.format(f'%{branch}{i}', f'%{branch}0')}"
@@ -26,12 +29,28 @@ def two_branches(what: str, op: str) -> None:
         + "\n".join([*lines, "return %a24, %b24 }"])
     )
     a, b = np.random.default_rng(0).random((2, 512, 512), np.float32) / 256
-    with harness.on_workers(program, 1) as one, harness.on_workers(program, 2) as two:
+
+    def branch(first: np.ndarray) -> np.ndarray:
+        return functools.reduce(lambda x, _: plain(x, first), range(24), first)
+
+    with (
+        harness.on_workers(program, 1) as one,
+        harness.on_workers(program, 2) as two,
+        ThreadPoolExecutor(2) as threads,
+        threadpool_limits(1),
+    ):
         np.testing.assert_equal(one.run_sync(a, b), two.run_sync(a, b))
-        slow, fast = harness.compare(lambda: one.run_sync(a, b), lambda: two.run_sync(a, b))
+        np.testing.assert_allclose(one.run_sync(a, b)["output_0"], branch(a), rtol=1e-3)
+        slow, fast, in_turn, threaded = harness.compare(
+            lambda: one.run_sync(a, b),
+            lambda: two.run_sync(a, b),
+            lambda: [branch(a), branch(b)],
+            lambda: list(threads.map(branch, (a, b))),
+        )
     print(
         f"two branches of {what}: {harness.seconds(slow)} on one worker, "
-        f"{harness.seconds(fast)} on two, {slow / fast:.2f} times faster"
+        f"{harness.seconds(fast)} on two, {slow / fast:.2f} times faster; "
+        f"NumPy on two threads {in_turn / threaded:.2f}"
     )
 
 
@@ -159,8 +178,8 @@ async def timer_lateness() -> None:
 
 
 if __name__ == "__main__":
-    two_branches("matrix products", "np.matmul({}, {})")
-    two_branches("NumPy kernels that do not split", "np.arctan({})")
+    two_branches("matrix products", "np.matmul({}, {})", np.matmul)
+    two_branches("NumPy kernels that do not split", "np.arctan({})", lambda x, _: np.arctan(x))
     live_streams()
     concurrent_calls()
     trio.run(timer_lateness)

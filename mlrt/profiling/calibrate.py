@@ -32,8 +32,9 @@ from mlrt_ops.kernels import KERNELS
 from mlrt_ops.work import free
 from mlrt_scheduler import budget
 
-BUDGET_S = 20.0  # A slow machine makes fewer rounds, and grows the examples less.
-_ROUNDS = 7
+BUDGET_S = 20.0  # A slow machine makes fewer rounds,
+_OVERRUN = 1.25  # and by this share of the budget leaves the remaining kernels to their work rules.
+_LEAST_ROUNDS, _ROUNDS = 2, 7
 _LONG_ENOUGH_NS = 600_000  # An example stops growing once it takes this long,
 _TOO_LONG_NS = 10_000_000  # and is not run if it is expected to take this long.
 _BLANK = Machine(Calibration("", Overheads(*[1.0] * len(attrs.fields(Overheads))), {}, []))
@@ -129,16 +130,13 @@ def measure(progress: Progress, budget_s: float = BUDGET_S) -> Calibration:
                 for engine in engines:
                     trial.measure(engine, 1 if number else 2)
             one_round = spent() - start
-            # The examples still to come need about two rounds' time. The first round is slow.
-            last = number == _ROUNDS - 1 or spent() + one_round * (3 if number else 1.5) > 1
-            for _ in range(len(waiting) if last else len(waiting) // (_ROUNDS - number)):
+            for _ in range(len(waiting) // max(1, _LEAST_ROUNDS - number)):
                 kernel = waiting.pop()
                 progress("other kernels", spent())
-                # Past the budget only the first size is timed, and a fifth past it, none.
-                for rungs in probes.grown(kernel) if spent() < 1.2 else ():
-                    shares = kernel.tune is not None or kernel.formula is not None
-                    samples += _ladder(rungs[: 1 if spent() > 1 else None], engines[: 1 + shares])
-            if last:
+                shares = kernel.tune is not None or kernel.formula is not None
+                for rungs in probes.grown(kernel) if spent() < _OVERRUN else ():
+                    samples += _ladder(rungs, engines[: 1 + shares])
+            if not waiting and spent() + one_round > 1:
                 break
     finally:
         for engine in engines:
