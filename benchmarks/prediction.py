@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import statistics
 import subprocess
@@ -82,31 +83,45 @@ def models() -> Iterator[Case]:
             yield path.stem, program, {name: shapes.generate(x, 1) for name, x in pairs} | given
 
 
+def repeated(program: mlrt.Program, inputs: dict[str, Any], count: int) -> None:
+    for _ in range(count):
+        program.run_sync(inputs)
+
+
 def main() -> None:
     cases, tiny = [*models(), *written()], floats(32)
-    with tempfile.TemporaryDirectory() as cache:
+    paces: list[float] = []
+    with tempfile.TemporaryDirectory() as cache, contextlib.ExitStack() as stack:
         os.environ["MLRT_CACHE_DIR"] = cache
         start = time.perf_counter()
         subprocess.run([sys.executable, "-m", "mlrt", "calibrate"], check=True)
         print(f"Calibration took {time.perf_counter() - start:.1f} s\n")
-        errors, paces = [], []
-        for name, program, inputs in cases:
-            with harness.on_workers(program, 1) as one, harness.on_workers(program, 2) as two:
-                runs = [partial(each.run_sync, inputs) for each in (one, two)]
-                predicted = [mlrt.cost(each, inputs=inputs).predicted_s for each in (one, two)]
-                repeat = max(1, int(0.02 / predicted[0]))
-                measured = harness.compare(*runs, repeat=repeat, rounds=9, settle_s=0)
-            paces.append(timeit.timeit(partial(np.add, tiny, tiny), number=20_000) / 20_000)
-            row = [name]
-            for foreseen, found in zip(predicted, measured, strict=True):
-                errors.append(foreseen / found - 1)
-                row += [harness.seconds(foreseen), harness.seconds(found), f"{errors[-1]:+.0%}"]
-            print(f"| {' | '.join(row)} |")
+        sides = [
+            (stack.enter_context(harness.on_workers(program, workers)), inputs)
+            for _, program, inputs in cases
+            for workers in (1, 2)
+        ]
+        predicted = [mlrt.cost(program, inputs=inputs).predicted_s for program, inputs in sides]
+        counts = [max(1, int(0.01 / seconds)) for seconds in predicted]
+        # All take turns, so that each meets the machine at its good times and its bad.
+        *totals, _ = harness.compare(
+            *(partial(repeated, *side, count) for side, count in zip(sides, counts, strict=True)),
+            lambda: paces.append(timeit.timeit(partial(np.add, tiny, tiny), number=9999) / 9999),
+            settle_s=0,
+        )
+    measured = [total / count for total, count in zip(totals, counts, strict=True)]
+    errors = [foreseen / found - 1 for foreseen, found in zip(predicted, measured, strict=True)]
+    cells = [
+        f"{harness.seconds(foreseen)} | {harness.seconds(found)} | {error:+.0%}"
+        for foreseen, found, error in zip(predicted, measured, errors, strict=True)
+    ]
+    for (name, *_), one, two in zip(cases, cells[::2], cells[1::2], strict=True):
+        print(f"| {name} | {one} | {two} |")
     median, worst = statistics.median(map(abs, errors)), max(errors, key=abs)
     print(f"Error: median {median:.0%}, worst {worst:+.0%}")
     # On a shared host this swings, and no calibration can follow it.
     fastest, slowest = map(harness.seconds, (min(paces), max(paces)))
-    print(f"Between programs, one tiny np.add took from {fastest} to {slowest}")
+    print(f"Between rounds, one tiny np.add took from {fastest} to {slowest}")
 
 
 if __name__ == "__main__":
