@@ -108,7 +108,8 @@ def waits_of(call: Call) -> dict[Stream, Blocked]:
             held = frame.f_locals  # One of our own frames, which names its promises so.
             holders.update(dict.fromkeys(held.get("promises", [held.get("promise")]), stream))
     holders.pop(None, None)
-    jobs = {job.stream: job.started for job in call.activity.copy() if isinstance(job, Job)}
+    found = (job for job in call.activity.copy() if isinstance(job, Job))
+    jobs = {job.stream: call.pool.has_started(job) for job in found}
     return {
         stream: Blocked(
             _wait(stream, own[0], jobs.get(stream)) if own else None,

@@ -4,6 +4,9 @@ A pool has `size` *seats*, and a thread does heavy work only while it holds one.
 threads take seats for queued jobs or to help with a kernel; a thread that is blocked in a call
 may take one too, which saves it two hand-offs. Jobs run oldest call first, so that a burst of
 calls finishes one by one and does not hold every call's intermediates at once.
+
+Ctrl-C can strike a calling thread in here, at any call or loop. So work changes hands in lines
+that have neither, and `withdraw` copes with whatever else was left half done.
 """
 
 from __future__ import annotations
@@ -25,12 +28,12 @@ if TYPE_CHECKING:
 class Job:
     """A stream that is about to do heavy work. It counts as its call's activity until done."""
 
-    __slots__ = ("call", "stream", "started")
+    __slots__ = ("call", "stream", "worker")
 
     def __init__(self, call: Call, stream: Stream) -> None:
         self.call = call
         self.stream = stream
-        self.started = False
+        self.worker: _Worker | None = None  # None while it is queued, or run by its call's home.
 
 
 class _Worker:
@@ -87,6 +90,9 @@ class Pool:
     def queued(self) -> int:
         return len(self._queued)
 
+    def has_started(self, job: Job) -> bool:
+        return job not in self._queued
+
     def take_seat(self) -> bool:
         """Seat this thread, if one is free. `exchange` gives it up."""
         with self._lock:
@@ -120,7 +126,9 @@ class Pool:
             self._seats.discard(me)
             if job is not None and len(self._seats) < self.size and (worker or job.call is call):
                 self._seats.add(me)
-                self._start(job)
+                self._seat(job)
+                self._unqueue(job)
+                job.worker = worker
             else:
                 job = None
             if worker is not None:
@@ -129,11 +137,11 @@ class Pool:
             return job
 
     def withdraw(self, call: Call) -> None:
-        """Drop the jobs of a stopped call that have not started."""
+        """For a stopped call's home: drop the jobs that no worker has."""
         with self._lock:
             for job in call.activity.copy():
-                if isinstance(job, Job) and not job.started:
-                    self._start(job)
+                if isinstance(job, Job) and job.worker is None:
+                    self._unqueue(job)
                     call.activity.discard(job)
             self._dispatch()
 
@@ -166,19 +174,27 @@ class Pool:
             heapq.heappush(self._queue, (call.ticket, next(self._order), box))
 
     def _front(self) -> Job | None:
-        while self._queue and not self._queue[0][2]:
-            heapq.heappop(self._queue)
-        return self._queue[0][2][0] if self._queue else None
+        while self._queue:
+            if not (box := self._queue[0][2]):
+                heapq.heappop(self._queue)
+            elif box[0].worker is None:
+                return box[0]
+            else:
+                self._unqueue(box[0])
+        return None
 
-    def _start(self, job: Job) -> None:
-        job.started = True
+    def _seat(self, job: Job) -> None:
         if job.call.trace:
             job.call.trace.mark(Mark.SEATED, job.stream)
-        self._queued.pop(job).clear()
+
+    def _unqueue(self, job: Job) -> None:
+        if job in self._queued:
+            self._queued[job][:] = ()
+            del self._queued[job]
 
     def _dispatch(self) -> None:
         while (job := self._front()) is not None and len(self._seats) < self.size:
-            self._start(job)
+            self._seat(job)
             self._wake(job)
         self.demand.value = len(self._queued) + self._closed
 
@@ -191,9 +207,13 @@ class Pool:
 
     def _wake(self, work: Job | Callable[[], object]) -> None:
         if not self._idle:
-            self._workers.append(_Worker(self))
-            self._idle.append(self._workers[-1])
-        worker = self._idle.pop()
-        self._seats.add(worker.thread.ident)
+            self._idle += [_Worker(self)]
+            self._workers += self._idle
+        worker = self._idle[-1]
+        seat, job = {worker.thread.ident}, work if isinstance(work, Job) else None
+        del self._idle[-1]
+        self._seats |= seat
         worker.work = work
+        if job is not None:
+            job.worker = worker
         worker.alarm.release()
