@@ -14,7 +14,7 @@ from mlrt.api.futures import Future
 from mlrt.errors import InputError, printable
 from mlrt.ir.effects import Summary
 from mlrt.ir.graph import Module
-from mlrt.link import direct, ownership
+from mlrt.link import ownership
 from mlrt.link.linker import Linked
 from mlrt.passes.eager_outputs import with_eager_outputs
 from mlrt_ops import dtypes, types
@@ -39,8 +39,8 @@ class Entry:
         self.outputs = tuple(port.name for port in self.signature.results)
         self._optional = {p.name for p in self.signature.params if isinstance(p.type, OptionalType)}
         self._module = module
-        whole = direct.unsplit(module, function)  # An await hides where its value came from.
-        self._fresh = ownership.fresh_results(whole[0].function if whole else function) and all(
+        whole = linked.unsplit.get(name, function)  # An await hides where its value came from.
+        self._fresh = ownership.fresh_results(whole) and all(
             types.is_tensor(value.type) for value in function.returns
         )
         # The dtypes and shapes of the last arrays that passed, so that a repeat passes quickly.

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from mlrt.bytecode.registers import Bytecode, Instruction, allocate
-from mlrt.ir.graph import Module, Signature
+from mlrt.ir.graph import Function, Module, Signature
 from mlrt.link import direct, units
 from mlrt.link.codegen import FunctionWriter
 from mlrt.link.families import families
@@ -38,6 +38,7 @@ class Linked:
         self._least_ns = units.TUNING_NS * max(1, len(groups) // _CHEAP_GROUPS)
         self.generators: dict[str, Callable[..., Frame]] = {}
         self.direct: dict[str, Callable[..., Any] | None] = {}
+        self.unsplit: dict[str, Function] = {}  # Short functions, without their streams.
         sites = sites_of(module, roots) if traced else {}
 
         def writer(bytecode: Bytecode, own: Sequence[Unit | Instruction]) -> FunctionWriter:
@@ -50,6 +51,7 @@ class Linked:
         for number, (bytecode, own) in enumerate(zip(bytecodes, steps, strict=True)):
             name, shortcut = bytecode.function.name, None
             if whole := direct.unsplit(module, bytecode.function):
+                self.unsplit[name] = whole[0].function
                 sites |= sites_of(Module({name: whole[0].function}), [name]) if traced else {}
                 shortcut = self.direct[name] = writer(*whole).direct(
                     f"direct{number}", direct.UNSPLIT_NS

@@ -46,12 +46,18 @@ class Stage:
         """For a call among others like it. The first play finds how cold they leave the caches."""
         overheads = self.machine.overheads
         first = self.play(inputs, 0, overheads.call)
-        most = UNSPLIT_NS if self.script.name in self.script.shortcuts else HEAVY_NS
-        most = BRIEF_NS if self.entry.is_brief else most if self.entry.direct else 0
-        direct = self.computes and first.rehearsal.announced_ns < most
+        direct = self.computes and first.rehearsal.announced_ns < self._unscheduled_ns()
         return self.play(
             inputs, first.rehearsal.traffic, overheads.direct_call if direct else overheads.call
         )
+
+    def _unscheduled_ns(self) -> int:
+        """A call with less work than this runs without the scheduler."""
+        if self.entry.is_brief:
+            return BRIEF_NS
+        if not self.entry.direct:
+            return 0
+        return UNSPLIT_NS if self.script.name in self.script.shortcuts else HEAVY_NS
 
     def play(self, inputs: Sequence[Ghost], period: int, call_ns: float) -> Prediction:
         simulation = Simulation(self.machine.overheads, self.workers, self.computes)

@@ -192,8 +192,8 @@ def _chain(names: Sequence[str], rows: int, row: int, spread: bool, sketch: Sket
 def _outer(side: int, sketch: Sketch) -> Value:
     """Results of over 32 MB, which come fresh from the system and fit no cache."""
     x = sketch.op("np.add", sketch.noise(side, 1), sketch.noise(1, side))
-    flipped = sketch.op("np.reshape", x, shape=[-1])
-    return sketch.op("np.multiply", flipped, flipped)
+    flat = sketch.op("np.reshape", x, shape=[-1])
+    return sketch.op("np.multiply", flat, flat)
 
 
 def _relayout(run: int, side: int, sketch: Sketch) -> Value:

@@ -142,7 +142,7 @@ class Rehearsal(abc.ABC):
 
     def _form(self, name: str, arguments: list[Any]) -> tuple[Bytecode, Sequence[Any]]:
         if whole := self.script.shortcuts.get(name):
-            scope, together = Scope(name), units.together(whole[1])
+            scope, together = Scope(name), self.script.together(name)
             scope.write(whole[0].function.params, arguments)
             work = dims.substitute(dims.total(unit.announced for unit in whole[1]), scope.sizes)
             if not isinstance(work, int) and together.is_measurable:

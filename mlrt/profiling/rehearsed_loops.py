@@ -110,6 +110,7 @@ def while_(play: Rehearsal, op: Op, given: Attributes, operands: list[Any], scop
     again, *carried = operands
     operands.clear()
     body = given["body"].name
+    varies = _varies(play, body)
     countable = again.number() and play.steps_left > 0
     counted = count_trips(play.script.unsplit(body), carried) if countable else None
     play.steps_left -= min(counted or 0, MOST_STEPS) // 10
@@ -133,11 +134,11 @@ def while_(play: Rehearsal, op: Op, given: Attributes, operands: list[Any], scop
                 weight = trips - done
             elif played >= _PLAYED and _settled(shapes, carried):
                 affordable = play.steps_left // 2 * played // max(1, budget - play.steps_left)
-                samples = min(_SAMPLES, affordable) if _varies(play, body) else 0
+                samples = min(_SAMPLES, affordable) if varies else 0
                 weight = max(1, (trips - done) / max(_PLAYED, samples))
         if weight > 1 and len(recent) == recent.maxlen:
             carried, sample = _ahead(recent, carried, _within(sample, weight)), sample + 1
-            if _varies(play, body):
+            if varies:
                 play.assume(op, "is sampled, so its rare trips may be missed", guess=False)
         shapes = [types.anonymous(ghost.type) for ghost in carried]
         *carried, again = yield from _standing_for(play, weight, play.function(body, carried))

@@ -61,6 +61,9 @@ class Script:
         self.reach: Callable[[str], list[Function]] = functools.cache(
             lambda name: module.bottom_up([name])
         )
+        self.together: Callable[[str], Unit] = functools.cache(
+            lambda name: units.together(self.shortcuts[name][1])
+        )
         self._forms = functools.cache(loads.forms_of)
         self._plans: dict[object, Plan] = {}
         self._inferred: dict[object, Type | RuleError] = {}

@@ -69,8 +69,9 @@ def _subject(calls: list[Observed], machine: Machine) -> records.Subject:
     times: defaultdict[Site, list[int]] = defaultdict(list)
     alike: defaultdict[Site, list[float]] = defaultdict(list)
     shown = {call: call.history() for call in {typical, slowest}}
+    usual = _shapes(typical)
     for call in calls:
-        same = _shapes(call) == _shapes(typical)
+        same = _shapes(call) == usual
         for site, taken in (shown.get(call) or call.history()).times.items():
             if site.kind != "calls":
                 times[site] += taken

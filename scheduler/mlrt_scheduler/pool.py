@@ -126,7 +126,7 @@ class Pool:
             self._seats.discard(me)
             if job is not None and len(self._seats) < self.size and (worker or job.call is call):
                 self._seats.add(me)
-                self._seat(job)
+                self._log_seated(job)
                 self._unqueue(job)
                 job.worker = worker
             else:
@@ -183,7 +183,7 @@ class Pool:
                 self._unqueue(box[0])
         return None
 
-    def _seat(self, job: Job) -> None:
+    def _log_seated(self, job: Job) -> None:
         if job.call.trace:
             job.call.trace.mark(Mark.SEATED, job.stream)
 
@@ -194,7 +194,7 @@ class Pool:
 
     def _dispatch(self) -> None:
         while (job := self._front()) is not None and len(self._seats) < self.size:
-            self._seat(job)
+            self._log_seated(job)
             self._wake(job)
         self.demand.value = len(self._queued) + self._closed
 

@@ -42,7 +42,7 @@ def _sources(size: int, widths: tuple[int, int], mode: Any) -> Array:
 def _pad(x: Array, fill: Array, before: Any, after: Any, mode: Any) -> Array:
     shape: Any = _padded(x.shape, fill.shape, before, after, mode)
     if mode != "constant" and x.ndim:
-        if not 0 < x.size <= math.prod(shape) <= _GATHERED or x.shape == shape:
+        if not x.size or x.shape == shape or math.prod(shape) > _GATHERED:
             return np.pad(x, list(zip(before, after, strict=True)), mode)
         for axis, widths in enumerate(zip(before, after, strict=True)):
             if any(widths):
