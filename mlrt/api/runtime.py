@@ -37,7 +37,7 @@ class Runtime:
         """As `program.run`, on this runtime. It may be an `mlrt.Function` too."""
         if (type(program) is not Program or RECORDER.get()) and isinstance(program, Options):
             return await program.with_options(runtime=self).run(*inputs, **named)
-        entry = _checked(program)._entry_for(inputs, named)
+        entry = checked_program(program)._entry_for(inputs, named)
         return await self._engine.run(entry, inputs, named, program._timeout)
 
     def start(self, program: Program, /, *inputs: Any, **named: Any) -> dict[str, Future]:
@@ -51,7 +51,7 @@ class Runtime:
                 "start() belongs to the thread that opened the runtime; "
                 "from another, use program.with_options(runtime=runtime).run_sync(...)"
             )
-        entry = _checked(program)._entry_for(inputs, named)
+        entry = checked_program(program)._entry_for(inputs, named)
         engine, timeout = self._engine, program._timeout
         deadline = None if timeout is None else self._host.now() + timeout
         signals = [Signal(f"output {name!r} of a call of @{entry.name}") for name in entry.outputs]
@@ -112,7 +112,7 @@ class Runtime:
         self._engine.pool.close()
 
 
-def _checked(program: object) -> Program:
+def checked_program(program: object) -> Program:
     if not isinstance(program, Program):
         hint = ": use its program()" * isinstance(program, Options)
         raise InputError(

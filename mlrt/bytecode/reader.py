@@ -23,6 +23,7 @@ from mlrt_ops import dims, dtypes, types
 from mlrt_ops.attributes import FunctionRef
 from mlrt_ops.dims import UNKNOWN, Dim
 from mlrt_ops.dtypes import Array, DType
+from mlrt_ops.kernel import Kernel
 from mlrt_ops.kernels.shapes import CONST
 from mlrt_ops.types import ListType, OptionalType, TensorType, Type, UnrankedType
 
@@ -47,30 +48,35 @@ class _Function:
 
 
 def read(path: Path) -> Module:
+    with path.open("rb") as file:
+        empty = not file.read(1)  # Which cannot be mapped.
+        whole = b"" if empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     try:
-        words, data = _open(path)
-        decoded = _Decoder(words, data).functions()
-    except ValueError as error:
-        raise ProgramError(printable(f"{path}: {error}")) from None
-    try:
-        signatures = {function.signature.name: function.signature for function in decoded}
-        if len(signatures) < len(decoded):
-            raise ProgramError("two functions have the same name")
-        module = Module({f.signature.name: _build(f, signatures) for f in decoded})
-        verify(module)
+        return decode(memoryview(whole), {})
     except ProgramError as error:
         raise ProgramError(f"{printable(str(path))}: {error}") from None
+
+
+def decode(whole: memoryview, kernels: Mapping[str, Kernel]) -> Module:
+    """`kernels` come before the registered ones. Constants are views of `whole`."""
+    try:
+        decoded = _Decoder(*_sections(whole)).functions()
+    except ValueError as error:
+        raise ProgramError(printable(str(error))) from None
+    signatures = {function.signature.name: function.signature for function in decoded}
+    if len(signatures) < len(decoded):
+        raise ProgramError("two functions have the same name")
+    module = Module({f.signature.name: _build(f, signatures, kernels) for f in decoded})
+    verify(module)
     return module
 
 
-def _open(path: Path) -> tuple[list[int], memoryview]:
-    with path.open("rb") as file:
-        header = file.read(layout.HEADER.size)
-        if not layout.MAGIC.startswith(header[: len(layout.MAGIC)]):
-            raise ValueError("not a .mlrt file, or a damaged one: its magic number is wrong")
-        if len(header) < layout.HEADER.size:
-            raise ValueError(f"the file is truncated: it has only {len(header)} bytes")
-        whole = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+def _sections(whole: memoryview) -> tuple[list[int], memoryview]:
+    header = bytes(whole[: layout.HEADER.size])
+    if not layout.MAGIC.startswith(header[: len(layout.MAGIC)]):
+        raise ValueError("not a .mlrt file, or a damaged one: its magic number is wrong")
+    if len(header) < layout.HEADER.size:
+        raise ValueError(f"the file is truncated: it has only {len(header)} bytes")
     _, version, checksum, size, count, start = layout.HEADER.unpack(header)
     if version > layout.VERSION:
         raise ValueError(
@@ -268,7 +274,9 @@ class _Decoder:
         )
 
 
-def _build(function: _Function, signatures: Mapping[str, Signature]) -> Function:
+def _build(
+    function: _Function, signatures: Mapping[str, Signature], kernels: Mapping[str, Kernel]
+) -> Function:
     """Back from registers to values, which checks every instruction's types again."""
     builder = Builder(function.signature, signatures)
     held = dict(enumerate(builder.params))
@@ -282,8 +290,9 @@ def _build(function: _Function, signatures: Mapping[str, Signature]) -> Function
         marks = instruction.marks
         operands = [read(*operand, marks.location) for operand in instruction.operands]
         declared = [type for _, type, _ in instruction.results]
+        definition = kernels.get(instruction.name, instruction.name)
         results = builder.emit(
-            instruction.name, operands, instruction.attributes, marks.location, declared, marks
+            definition, operands, instruction.attributes, marks.location, declared, marks
         )
         for (register, _, name), value in zip(instruction.results, results, strict=True):
             held[register], value.name = value, name
