@@ -24,6 +24,7 @@ from mlrt.errors import (
     Error,
     InputError,
     KernelError,
+    MemoryBudgetError,
     OverloadedError,
     ProgramError,
     QueueClosedError,
@@ -35,7 +36,7 @@ from mlrt.tracing.streams import promise, spawn
 
 if typing.TYPE_CHECKING:
     from mlrt import nn
-    from mlrt.profiling import Estimate, Profile, cost, profile
+    from mlrt.profiling import Estimate, MemoryReport, Profile, cost, fit_memory, profile
 
 __all__ = [
     "BrokenPromiseError",
@@ -47,6 +48,8 @@ __all__ = [
     "Future",
     "InputError",
     "KernelError",
+    "MemoryBudgetError",
+    "MemoryReport",
     "OverloadedError",
     "Profile",
     "Program",
@@ -63,6 +66,7 @@ __all__ = [
     "cond",
     "cost",
     "export",
+    "fit_memory",
     "from_tensor_proto",
     "function",
     "kernel",

@@ -17,6 +17,14 @@ class TraceError(ProgramError):
     """A Python function did something that a program cannot. It names the line."""
 
 
+class MemoryBudgetError(ProgramError):
+    """A program cannot be made to fit a memory budget. It can be for `lowest_peak_bytes`."""
+
+    def __init__(self, message: str, lowest_peak_bytes: int = 0) -> None:
+        super().__init__(message)
+        self.lowest_peak_bytes = lowest_peak_bytes
+
+
 class InputError(Error):
     """A call's inputs or options do not fit the program."""
 

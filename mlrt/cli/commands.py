@@ -10,9 +10,10 @@ from typing import Annotated
 import typer
 
 from mlrt.api.engine import Engine
+from mlrt.api.program import Program
 from mlrt.api.sources import save_module
 from mlrt.cli import options, summary, tensors
-from mlrt.cli.options import File, Function, Inputs, Json, Kernels, Timeout, Workers, app
+from mlrt.cli.options import File, Function, Inputs, Json, Kernels, Shapes, Timeout, Workers, app
 from mlrt.errors import InputError
 from mlrt.text.printer import print_module
 
@@ -56,16 +57,38 @@ def compile_(
         Path | None,
         typer.Option(metavar="PROFILE.json", help="Split into streams by these measured costs."),
     ] = None,
+    memory_budget: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SIZE",
+            help="Recompute values and limit overlap, to keep a call within this: 500MB, 2GiB.",
+        ),
+    ] = None,
+    shapes: Shapes = None,
+    inputs: Inputs = None,
+    function: Function = None,
     kernels: Kernels = None,
+    as_json: Json = False,
 ) -> None:
     """Compile a program, and save its bytecode."""
     if output.suffix.lower() == ".mlir" and output.resolve() == file.resolve():
         raise InputError(f"{output}: this would overwrite the source")
-    if profile is None:
-        return save_module(options.compiled(file, kernels), output)
-    from mlrt.profiling.profiles import Profile
+    if memory_budget is None and (shapes or inputs or function or as_json):
+        raise InputError("--shape, --input, --function and --json go with --memory-budget")
+    sizes, module = options.shapes(shapes), options.compiled(file, kernels)
+    if profile is not None:
+        from mlrt.profiling.profiles import Profile
 
-    save_module(Profile.load(profile)._repartition(options.compiled(file, kernels)), output)
+        module = Profile.load(profile)._repartition(module)
+    if memory_budget is None:
+        return save_module(module, output)
+    from mlrt.profiling.budget import fit_memory
+
+    program = Program(module) if function is None else Program(module)[function]
+    given = tensors.read_inputs(inputs or [], program.input_names)
+    fitted, report = fit_memory(program, memory_budget, shapes=sizes, inputs=given)
+    fitted.save(output)
+    print(json.dumps(report.to_dict()) if as_json else report)
 
 
 @app.command()

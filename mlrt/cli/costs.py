@@ -3,54 +3,19 @@
 from __future__ import annotations
 
 import json
-import re
 import sys
 import time
-from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 import typer
 
 from mlrt.api.engine import Engine
 from mlrt.cli import options, tensors
-from mlrt.cli.options import File, Function, Inputs, Json, Kernels, Timeout, Workers, app
+from mlrt.cli.options import File, Function, Inputs, Json, Kernels, Shapes, Timeout, Workers, app
 from mlrt.errors import InputError
 
-Setting = TypeVar("Setting")
 _UNDISTURBED = 0.85  # Processor time over wall time. On an idle machine, calibrating exceeds 1.
-
-Shapes = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--shape", metavar="NAME=1x128", help="An input's shape, or a named dimension's size."
-    ),
-]
-
-
-def _settings(
-    option: str, given: list[str] | None, parse: Callable[[str], Setting], example: str
-) -> dict[str, Setting]:
-    found: dict[str, Setting] = {}
-    for argument in given or ():
-        name, _, text = argument.rpartition("=")
-        if name in found:
-            raise InputError(f"--{option} is given twice for {name!r}")
-        try:
-            found[name] = parse(text.strip())
-        except ValueError:
-            name = ""
-        if not name:
-            raise InputError(f"--{option} {argument[:80]}: expected something like {example}")
-    return found
-
-
-def _shapes(given: list[str] | None) -> dict[str, tuple[int, ...]]:
-    def parse(text: str) -> tuple[int, ...]:
-        sizes = text.strip("[](),")
-        return tuple(map(int, re.split("[xX,\N{MULTIPLICATION SIGN}]", sizes))) if sizes else ()
-
-    return _settings("shape", given, parse, "input_ids=1x128")
 
 
 @app.command()
@@ -109,8 +74,10 @@ def cost(
     """Predict a call's latency and memory, without running it."""
     from mlrt.profiling import estimate
 
-    sizes, changes = _shapes(shapes), _settings("time", times, str, "np.matmul=0.5x")
-    counts = _settings("trips", [t if "=" in t else f"*={t}" for t in trips or ()], int, "step=100")
+    sizes, changes = options.shapes(shapes), options.settings("time", times, str, "np.matmul=0.5x")
+    counts = options.settings(
+        "trips", [t if "=" in t else f"*={t}" for t in trips or ()], int, "step=100"
+    )
     program = options.entered(file, kernels, function)
     given = tensors.read_inputs(inputs or [], program.input_names)
     found = estimate.cost(
@@ -149,7 +116,7 @@ def profile(
     writers = (Profile.save, output), (Profile.save_trace, trace), (Profile.save_html, html)
     _check_targets(file, [path for _, path in writers if path is not None])
     if file.suffix.lower() != ".json":
-        sizes = _shapes(shapes)
+        sizes = options.shapes(shapes)
         program = options.entered(file, kernels, function).with_options(timeout=timeout)
         given = tensors.read_inputs(inputs or [], program.input_names)
         taken = profile_runs(program, Engine(workers), given, sizes, runs)

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import importlib
+import re
 import runpy
 import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 import typer
 
 from mlrt.api.program import Program
 from mlrt.api.sources import compile_file
-from mlrt.errors import Error, ProgramError
+from mlrt.errors import Error, InputError, ProgramError
 from mlrt.ir.graph import Module
+
+Setting = TypeVar("Setting")
 
 app = typer.Typer(
     help="Run, compile, inspect and profile tensor programs.",
@@ -44,6 +48,37 @@ Inputs = Annotated[
 Function = Annotated[str | None, typer.Option(help="The exported function to enter.")]
 Workers = Annotated[int | None, typer.Option(min=1, help="The compute budget.")]
 Timeout = Annotated[float | None, typer.Option(min=0, help="Seconds until a call fails.")]
+Shapes = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--shape", metavar="NAME=1x128", help="An input's shape, or a named dimension's size."
+    ),
+]
+
+
+def settings(
+    option: str, given: list[str] | None, parse: Callable[[str], Setting], example: str
+) -> dict[str, Setting]:
+    found: dict[str, Setting] = {}
+    for argument in given or ():
+        name, _, text = argument.rpartition("=")
+        if name in found:
+            raise InputError(f"--{option} is given twice for {name!r}")
+        try:
+            found[name] = parse(text.strip())
+        except ValueError:
+            name = ""
+        if not name:
+            raise InputError(f"--{option} {argument[:80]}: expected something like {example}")
+    return found
+
+
+def shapes(given: list[str] | None) -> dict[str, tuple[int, ...]]:
+    def parse(text: str) -> tuple[int, ...]:
+        sizes = text.strip("[](),")
+        return tuple(map(int, re.split("[xX,\N{MULTIPLICATION SIGN}]", sizes))) if sizes else ()
+
+    return settings("shape", given, parse, "input_ids=1x128")
 
 
 def compiled(file: Path, kernels: list[str] | None) -> Module:

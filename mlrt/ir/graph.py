@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from mlrt.ir.control import Control
 
 ENTRY = "main"
+SCHEDULED = 2**62  # The cost threshold of a function that no pass may change.
 
 
 @attrs.frozen
@@ -98,6 +99,11 @@ class Signature:
     exported: bool = False
     cost_threshold: int | None = None  # Overrides the cost that earns a stream of its own.
     is_stream: bool = False  # The compiler split it from its one caller.
+
+    @property
+    def scheduled(self) -> bool:
+        """Its order, repeated ops, fused groups and streams were planned, as for a budget."""
+        return self.cost_threshold == SCHEDULED
 
 
 @attrs.define(eq=False, repr=False)

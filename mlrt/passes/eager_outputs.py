@@ -32,6 +32,8 @@ def with_eager_outputs(module: Module, name: str) -> tuple[Module, str]:
     function = _wrap(
         rejoin(module, name), next(n for n in names if n not in signatures), signatures
     )
+    if function.signature.scheduled:  # More streams would hold more memory than was planned.
+        return Module(module.functions | {function.name: function}), function.name
     effects = EffectAnalysis(module)
     plan = _refine(function, streams.analyse(function, effects), effects)
     parts = {part.name: part for part in outline(function, plan, signatures)}

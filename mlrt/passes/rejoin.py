@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from mlrt.ir import control
 from mlrt.ir.builder import Builder
-from mlrt.ir.graph import Function, Module, Op, Value
+from mlrt.ir.graph import Function, Module, Op, Signature, Value
 
 
 def rejoin(module: Module, name: str) -> Function:
@@ -21,6 +23,30 @@ def rejoin(module: Module, name: str) -> Function:
         raise function.signature.location.error(
             f"the streams of @{name} do not fit together as their marks say"
         ) from None
+
+
+def unsplit(module: Module) -> Module:
+    """A copy in which every function is whole."""
+    signatures = module.signatures
+    return Module(
+        {
+            name: unmarked(rejoin(module, name), signatures)
+            for name, signature in signatures.items()
+            if not signature.is_stream
+        }
+    )
+
+
+def unmarked(function: Function, signatures: Mapping[str, Signature]) -> Function:
+    """A copy that has no trace of a split."""
+    builder = Builder(function.signature, signatures)
+    new = dict(zip(function.params, builder.params, strict=True))
+    for op in function.ops:
+        results = builder.copy(op, [new[value] for value in op.operands])
+        new.update(zip(op.results, results, strict=True))
+    for op in builder.ops:
+        op.origin = 0
+    return builder.finish([new[value] for value in function.returns], function.return_location)
 
 
 def _rejoin(module: Module, function: Function) -> Function:

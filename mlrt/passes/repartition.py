@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Mapping
 
-from mlrt.ir.builder import Builder
-from mlrt.ir.graph import Function, Module, Op
+from mlrt.ir.graph import Module, Op
 from mlrt.passes.costs import estimate_costs
-from mlrt.passes.rejoin import rejoin
+from mlrt.passes.rejoin import unsplit
 from mlrt.passes.streams import split_into_streams
 from mlrt_ops import dims
 from mlrt_ops.kernel import Kernel
@@ -20,13 +19,7 @@ _WRONG = 2  # An estimate is overruled for good only if it is this many times to
 
 def repartition(module: Module, measure: Callable[[Module], Mapping[Op, int]]) -> Module:
     """`measure` gets the module unsplit, and gives the nanoseconds of ops or their groups."""
-    whole = Module(
-        {
-            name: _unmarked(rejoin(module, name), module)
-            for name, function in module.functions.items()
-            if not function.signature.is_stream
-        }
-    )
+    whole = unsplit(module)
     measured = measure(whole)
     estimate_costs(whole)
     costs: dict[Op, int] = {}
@@ -47,15 +40,3 @@ def _holds_always(op: Op, kernel: Kernel, cost: int) -> bool:
         for value in (*op.operands, *op.results)
     )
     return not kernel.builtin or (static and not op.group and cost > _WRONG * op.cost + 50_000)
-
-
-def _unmarked(function: Function, module: Module) -> Function:
-    """A copy that has no trace of a split."""
-    builder = Builder(function.signature, module.signatures)
-    new = dict(zip(function.params, builder.params, strict=True))
-    for op in function.ops:
-        results = builder.copy(op, [new[value] for value in op.operands])
-        new.update(zip(op.results, results, strict=True))
-    for op in builder.ops:
-        op.origin = 0
-    return builder.finish([new[value] for value in function.returns], function.return_location)

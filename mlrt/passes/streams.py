@@ -74,6 +74,8 @@ def split_into_streams(module: Module) -> Module:
 
 
 def analyse(function: Function, effects: EffectAnalysis) -> Plan:
+    if function.signature.scheduled:
+        return Plan([], {}, [])
     threshold = function.signature.cost_threshold or THRESHOLD_NS
     entry, *nodes = _forward(function, effects, threshold)
     for node in (*reversed(nodes), entry):

@@ -78,13 +78,19 @@ class Stage:
         return Prediction(rehearsal, history, stream.chain, simulation.now)
 
     def _copy_ns(self, output: Ghost) -> float:
-        """The caller gets a copy of an output that is strided, or part of an input or constant."""
-        if not isinstance(output.type, TensorType) or not output.nbytes:
-            return 0
-        if output.run is None and any(_buffers(output.memory)):
+        if not isinstance(output.type, TensorType) or not output.nbytes or not is_copied(output):
             return 0
         run = output.run or output.nbytes // output.type.dtype.itemsize
         return self.machine.price(loads.relayout(output.type, run)).compute_ns
+
+
+def is_copied(output: Ghost) -> bool:
+    """The caller gets a copy of an output that is strided, or part of an input or constant."""
+    return output.run is not None or not owns_memory(output)
+
+
+def owns_memory(ghost: Ghost) -> bool:
+    return any(_buffers(ghost.memory))
 
 
 def _buffers(memory: object) -> Iterator[Buffer]:

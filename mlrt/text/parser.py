@@ -11,7 +11,17 @@ import attrs
 from mlrt.errors import ProgramError
 from mlrt.ir.builder import Builder
 from mlrt.ir.cells import Cell
-from mlrt.ir.graph import ENTRY, Function, Location, Module, Port, Signature, Value, output_name
+from mlrt.ir.graph import (
+    ENTRY,
+    SCHEDULED,
+    Function,
+    Location,
+    Module,
+    Port,
+    Signature,
+    Value,
+    output_name,
+)
 from mlrt.ir.verify import verify
 from mlrt.text.literals import parse_dictionary, parse_symbol, parse_type
 from mlrt.text.scanner import Scanner
@@ -23,7 +33,11 @@ _USE = re.compile(r"%([\w$.-]+)(?:#([0-9]{1,9}))?", re.ASCII)
 _DEFINITION = re.compile(r"%([\w$.-]+)(?::([0-9]{1,9}))?", re.ASCII)
 _LINE_AND_COLUMN = re.compile(r":([0-9]{1,9}):([0-9]{1,9})")
 _RETURN = ("return", "func.return")
-_FUNCTION_ATTRIBUTES = {"exported": BOOL, "mlrt.cost_threshold": at_least(1)}
+_FUNCTION_ATTRIBUTES = {
+    "exported": BOOL,
+    "mlrt.cost_threshold": at_least(1),
+    "mlrt.scheduled": BOOL,
+}
 _VARIABLE_ATTRIBUTES = {"name": STRING, "value": DENSE, "type": TYPE(None), "mutable": BOOL(True)}
 
 
@@ -118,7 +132,9 @@ class _Parser:
             tuple(Port(output_name(i) if n is None else n, t) for i, (n, t) in enumerate(results)),
             self._location(start),
             exported=name == ENTRY or given.get("exported", False),
-            cost_threshold=given.get("mlrt.cost_threshold"),
+            cost_threshold=SCHEDULED
+            if given.get("mlrt.scheduled")
+            else given.get("mlrt.cost_threshold"),
         )
         return _Source(signature, [value for value, _ in params], body)
 
@@ -265,8 +281,12 @@ def _emit(builder: Builder, statement: _Statement, operands: list[Value]) -> tup
     cost = statement.attributes.pop("cost", None)
     if cost is not None and at_least(0).convert(cost) is None:
         raise location.error(f"{name}: its cost must be a whole number of nanoseconds")
+    group = statement.attributes.pop("mlrt.fused", 0)
+    if at_least(0).convert(group) is None or (group and not builder.signature.scheduled):
+        raise location.error(f"{name}: mlrt.fused is a group's number, in a scheduled function")
     position = len(builder.ops)
     results = builder.emit(name, operands, statement.attributes, location, statement.result_types)
+    builder.ops[position].group = group
     if cost is not None:
         builder.ops[position].cost, builder.ops[position].fixed_cost = cost, True
     named = sum(int(token[2] or 1) for token in statement.results)

@@ -57,7 +57,7 @@ class _Printer:
         self._names, self._taken = {}, set()
         yield self._header(function)
         for op in function.ops:
-            yield self._op(op)
+            yield self._op(op, function.signature.scheduled)
         returned = [self._names[value] for value in function.returns]
         declared = [str(port.type) for port in function.signature.results]
         for index, value in enumerate(function.returns if self._generic else ()):
@@ -97,16 +97,20 @@ class _Printer:
             )
             text += f" -> ({', '.join(results)})"
         flags = ["exported"] * (signature.exported and signature.name != ENTRY)
-        if signature.cost_threshold is not None:
+        if signature.scheduled:
+            flags.append("mlrt.scheduled")
+        elif signature.cost_threshold is not None:
             flags.append(f"mlrt.cost_threshold = {signature.cost_threshold}")
         return f"{text} attributes {{{', '.join(flags)}}} {{\n" if flags else f"{text} {{\n"
 
-    def _op(self, op: Op) -> str:
+    def _op(self, op: Op, scheduled: bool) -> str:
         name = op.name if _PLAIN_NAME.fullmatch(op.name) and not self._generic else quote(op.name)
         text = f"{name}({', '.join(self._names[value] for value in op.operands)})"
         if op.results:
             text = f"{', '.join(map(self._define, op.results))} = {text}"
         given = {**op.attributes, **({"cost": op.cost} if op.fixed_cost else {})}
+        if op.group and scheduled:  # Elsewhere, groups are worked out again.
+            given["mlrt.fused"] = op.group
         if given:
             text += f" {self._dictionary(given)}"
         results = ", ".join(str(value.type) for value in op.results)

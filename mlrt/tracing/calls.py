@@ -131,6 +131,7 @@ def _copy(
         given = {key: renamed(setting) for key, setting in op.attributes.items()}
         cost = op.cost * op.fixed_cost
         plain = Op(op.definition, (), given, op.location, op.results, cost, op.fixed_cost)
+        plain.group = op.group * function.signature.scheduled
         results = builder.copy(plain, [new[value] for value in op.operands])
         new.update(zip(op.results, results, strict=True))
     return [new[value] for value in function.returns]
