@@ -32,6 +32,8 @@ from mlrt.errors import (
 )
 from mlrt.tracing.control import case, cond, map, try_call, while_loop
 from mlrt.tracing.function import Function, export, function, trace
+from mlrt.tracing.replicas.group import Replicas
+from mlrt.tracing.replicas.parallel import ParallelTensor
 from mlrt.tracing.streams import promise, spawn
 
 if typing.TYPE_CHECKING:
@@ -51,12 +53,14 @@ __all__ = [
     "MemoryBudgetError",
     "MemoryReport",
     "OverloadedError",
+    "ParallelTensor",
     "Profile",
     "Program",
     "ProgramError",
     "Promise",
     "Queue",
     "QueueClosedError",
+    "Replicas",
     "Runtime",
     "TensorList",
     "TensorSpec",

@@ -1,0 +1,1 @@
+"""Data parallelism. `group` is the API; `lowering` turns its traces into ordinary streams."""
