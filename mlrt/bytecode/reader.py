@@ -14,7 +14,7 @@ import numpy as np
 
 from mlrt.bytecode import layout
 from mlrt.bytecode.layout import AttributeTag, FunctionFlag, TypeTag
-from mlrt.errors import ProgramError, printable
+from mlrt.errors import ProgramError, abridged, printable
 from mlrt.ir.builder import Builder
 from mlrt.ir.cells import Cell
 from mlrt.ir.graph import Function, Location, Module, Op, Port, Signature, Value
@@ -62,7 +62,7 @@ def decode(whole: memoryview, kernels: Mapping[str, Kernel]) -> Module:
     try:
         decoded = _Decoder(*_sections(whole)).functions()
     except ValueError as error:
-        raise ProgramError(printable(str(error))) from None
+        raise ProgramError(abridged(printable(str(error)))) from None
     signatures = {function.signature.name: function.signature for function in decoded}
     if len(signatures) < len(decoded):
         raise ProgramError("two functions have the same name")

@@ -31,9 +31,11 @@ _MERGED_BYTES = 1024  # Larger constants are rarely equal, and slow to compare.
 
 def simplify(module: Module) -> Module:
     signatures = module.signatures
-    functions = {
-        name: _Simplifier(function, signatures).run() for name, function in module.functions.items()
-    }
+    functions, spare = {}, _SPARE_BYTES  # All the functions share it.
+    for name, function in module.functions.items():
+        simplifier = _Simplifier(function, signatures, spare)
+        functions[name] = simplifier.run()
+        spare = min(spare, simplifier.budget)
     live = {function.name for function in Module(functions).bottom_up(module.exports)}
     return Module({name: function for name, function in functions.items() if name in live})
 
@@ -43,12 +45,12 @@ def _stored_bytes(array: Array | None) -> int:
 
 
 class _Simplifier:
-    def __init__(self, function: Function, signatures: Mapping[str, Signature]) -> None:
+    def __init__(self, function: Function, signatures: Mapping[str, Signature], spare: int) -> None:
         self._function = function
         self._builder = Builder(function.signature, signatures)
         self._seen: dict[object, Sequence[Value]] = {}
         held = sum(_stored_bytes(r.constant) for op in function.ops for r in op.results)
-        self._budget = 4 * held + _SPARE_BYTES
+        self.budget = 4 * held + spare
 
     def run(self) -> Function:
         old = self._function
@@ -118,7 +120,7 @@ class _Simplifier:
         data, attributes = kernel.resolve(op.operand_types, op.attributes)
         work = kernel.work(data, result, attributes).picoseconds  # type: ignore[arg-type]
         size *= result.dtype.itemsize
-        allowed = min(self._budget, _FREE_BYTES + 4 * sum(map(_stored_bytes, arrays)))
+        allowed = min(self.budget, _FREE_BYTES + 4 * sum(map(_stored_bytes, arrays)))
         if size > allowed or not isinstance(work, int) or work > _MAX_FOLD_PS:
             return None
         try:
@@ -126,7 +128,7 @@ class _Simplifier:
                 value = kernel.bind(op.operand_types, op.attributes)(*arrays)
         except Exception:
             return None  # If the op ever runs, it reports this itself.
-        self._budget -= size
+        self.budget -= size
         return [self._constant(_frozen(np.asarray(value, order="C")), op)]
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import attrs
 
 from mlrt.errors import ProgramError
+from mlrt.ir import control
 from mlrt.ir.builder import Builder
 from mlrt.ir.cells import Cell
 from mlrt.ir.graph import (
@@ -32,6 +33,9 @@ from mlrt_ops.types import RuleError, Type
 _USE = re.compile(r"%([\w$.-]+)(?:#([0-9]{1,9}))?", re.ASCII)
 _DEFINITION = re.compile(r"%([\w$.-]+)(?::([0-9]{1,9}))?", re.ASCII)
 _LINE_AND_COLUMN = re.compile(r":([0-9]{1,9}):([0-9]{1,9})")
+# Beyond one for each character. A few characters, such as `%r:9999`, can define many values.
+_SPARE_VALUES = 50_000
+_ALLOCATING = (control.ALLOCATE.name, control.ALLOCATE_CONTROL.name)
 _RETURN = ("return", "func.return")
 _FUNCTION_ATTRIBUTES = {
     "exported": BOOL,
@@ -61,7 +65,7 @@ class _Source:
 
 
 def parse(text: str, file: str = "<text>") -> Module:
-    parser = _Parser(Scanner(text, file))
+    parser = _Parser(Scanner(text, file), _SPARE_VALUES + len(text))
     sources = parser.module()
     signatures = {name: source.signature for name, source in sources.items()}
     module = Module({name: parser.build(source, signatures) for name, source in sources.items()})
@@ -70,8 +74,8 @@ def parse(text: str, file: str = "<text>") -> Module:
 
 
 class _Parser:
-    def __init__(self, scanner: Scanner) -> None:
-        self._scanner = scanner
+    def __init__(self, scanner: Scanner, max_values: int) -> None:
+        self._scanner, self._values_left = scanner, max_values
         self._variables: dict[str, Cell] = {}
 
     def module(self) -> dict[str, _Source]:
@@ -239,7 +243,10 @@ class _Parser:
                     statement.attributes["variable"] = self._variables[name]
                 if statement is source.body[-1]:
                     return builder.finish(operands, statement.location)
+                self._afford(statement, _promised(statement))
                 results = _emit(builder, statement, operands)
+                self._afford(statement, len(results))
+                self._values_left -= len(results)
             except ProgramError as error:
                 raise self._scanner.with_excerpt(error, statement.start) from None
             position = 0
@@ -248,6 +255,13 @@ class _Parser:
                 self._define(values, token, results[position : position + count])
                 position += count
         raise AssertionError("a body ends with its return")
+
+    def _afford(self, statement: _Statement, values: int) -> None:
+        if values > self._values_left:
+            raise statement.location.error(
+                f"{statement.name} makes too many values: the limit for a text is "
+                f"{_SPARE_VALUES:,}, and one more for each of its characters"
+            )
 
     def _define(
         self, values: dict[str, tuple[Value, ...]], token: re.Match[str], group: tuple[Value, ...]
@@ -263,6 +277,12 @@ class _Parser:
             return values[token[1]][int(token[2] or 0)]
         except LookupError:
             raise self._scanner.error(f"{token[0]} is not defined here", token.start()) from None
+
+
+def _promised(statement: _Statement) -> int:
+    """How many promises and futures it asks for, which is known before they are made."""
+    count = statement.attributes.get("num")
+    return 2 * count if statement.name in _ALLOCATING and isinstance(count, int) else 0
 
 
 def _check_operand_types(statement: _Statement, operands: list[Value]) -> None:

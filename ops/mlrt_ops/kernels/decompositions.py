@@ -71,6 +71,12 @@ def _threads_for(*operands: Array) -> Any:
     return _AS_THEY_ARE if few else blas.one_thread
 
 
+def _require_finite(matrices: Array) -> None:
+    """LAPACK's singular value decomposition can loop for ever on an infinity."""
+    if not np.isfinite(matrices).all():
+        raise np.linalg.LinAlgError("SVD cannot converge: the matrix holds an infinity or a NaN")
+
+
 def _lapack(
     name: str,
     flops: int,
@@ -86,6 +92,8 @@ def _lapack(
         first = operands[0]
         wanted = dtype(*[x.dtype for x in operands])
         wide = [dtypes.widened(x.astype(wanted)) if wanted.itemsize < 4 else x for x in operands]
+        if name == "svd":
+            _require_finite(wide[0])
         with _threads_for(*operands):
             result = function(*wide, **attributes)
         if name not in FACTORS:
@@ -135,6 +143,7 @@ def _least_squares(a: Array, b: Array, rcond: Array) -> Array:
     singular values."""
     wanted = _inexact(a.dtype, b.dtype)
     wide = [dtypes.widened(x.astype(wanted)) if wanted.itemsize < 4 else x for x in (a, b)]
+    _require_finite(wide[0])
     with _threads_for(a, b):
         x, residuals, rank, singular = np.linalg.lstsq(*wide, float(rcond))  # type: ignore[call-overload]
     residuals = residuals if residuals.size else np.zeros(b.shape[1])

@@ -1,0 +1,124 @@
+"""Texts that are large in one direction, which mutation would never reach."""
+
+T = "tensor<?xf32>"
+
+
+def listed(pattern, count, separator=", "):
+    return separator.join(
+        pattern.replace("N", str(n)).replace("M", str(n + 1)) for n in range(count)
+    )
+
+
+def lines(pattern, count):
+    return listed(pattern, count, "\n") + "\n"
+
+
+def function(name, body, params=f"%x0: {T}", results=T):
+    return f"func.func @{name}({params}) -> ({results}) {{\n{body}\n}}\n"
+
+
+def chain(count, body):
+    last = function(f"f{count}", "return %x0")
+    main = function("main", "%y = mlrt.call(%x0) {callee = @f0} return %y")
+    return lines(function("fN", body), count) + last + main
+
+
+def call_chain(n):
+    return chain(n, "%y = mlrt.call(%x0) {callee = @fM} return %y")
+
+
+def doubling_calls(n):
+    body = "%y = mlrt.call(%x0) {callee = @fM} %z = mlrt.call(%y) {callee = @fM} return %z"
+    return chain(n, body)
+
+
+def chain_of_variables(n):
+    declared = lines('mlrt.variable() {name = "vN", value = dense<1.0> : tensor<1xf32>}', n)
+    body = (
+        'mlrt.assign_variable(%x0) {variable = "vN"} %y = mlrt.call(%x0) {callee = @fM} return %y'
+    )
+    return declared + chain(n, body)
+
+
+def long_fused_chain(n):
+    return function("main", lines("%xM = np.tanh(%xN)", n) + f"return %x{n}")
+
+
+def many_parameters(n):
+    body = f"%y = np.concatenate({listed('%xN', n)}) return %y"
+    return function("main", body, listed(f"%xN: {T}", n))
+
+
+def many_branches(n):
+    body = lines(
+        "%cN = np.const() {value = dense<N.5> : tensor<f32>}"
+        "%yN = np.add(%x0, %cN) {cost = 1000000}",
+        n,
+    )
+    return function("main", f"{body} return {listed('%yN', n)}", results=listed(T, n))
+
+
+def many_cases(n):
+    body = f"%y = mlrt.case(%i, %x0) {{branches = [{listed('@fN', n)}]}} return %y"
+    return lines(function("fN", "return %x0"), n) + function(
+        "main", body, f"%i: tensor<i64>, %x0: {T}"
+    )
+
+
+def many_futures(n):
+    body = f"%p:{n}, %f:{n} = mlrt.allocate_futures() {{num = {n}}}\n"
+    body += lines("mlrt.promise(%p#N, %x0)", n)
+    return function("main", f"{body} %y:{n} = mlrt.await_all({listed('%f#N', n)}) return %y#0")
+
+
+def many_exports(n):
+    return lines(function("fN", "return %x0").replace(") {", ") attributes {exported} {"), n)
+
+
+def many_results_of_many_calls(n):
+    wide = function("f", f"return {listed('%x0', n)}", results=listed(T, n))
+    return wide + function("main", lines("mlrt.call(%x0) {callee = @f}", 2 * n) + "return %x0")
+
+
+def millions_of_futures(n):
+    return function("main", lines("mlrt.allocate_futures() {num = 1000000}", n) + "return %x0")
+
+
+def growing_sizes(n):
+    body = lines("%xM = np.concatenate(%xN, %xN)", n)
+    return function("main", f"{body} return %x{n}")
+
+
+def many_splats(n):
+    body = "%cN = np.const() {value = dense<N.0> : tensor<128x128xf32>} %dN = np.exp(%cN)"
+    results = listed("tensor<128x128xf32>", n)
+    return function("main", f"{lines(body, n)} return {listed('%dN', n)}", results=results)
+
+
+def folds_in_many_functions(n):
+    body = "%c = np.const() {value = dense<1.0> : tensor<16384xf32>} %e0 = np.exp(%c)\n"
+    body += lines("%eM = np.concatenate(%eN, %eN)", 9)
+    return many_exports(n // 5).replace("return %x0", f"{body} return %e9")
+
+
+def long_name(n):
+    return function("main", f"return %{'x' * 100 * n}")
+
+
+TEXTS = [
+    call_chain,
+    doubling_calls,
+    chain_of_variables,
+    long_fused_chain,
+    many_parameters,
+    many_branches,
+    many_cases,
+    many_futures,
+    many_exports,
+    many_results_of_many_calls,
+    millions_of_futures,
+    growing_sizes,
+    many_splats,
+    folds_in_many_functions,
+    long_name,
+]
