@@ -18,6 +18,7 @@ from mlrt_ops.work import WorkRule, copies
 
 if TYPE_CHECKING:
     from mlrt_ops.formula import Expr
+    from mlrt_ops.gradients.terms import Custom, Flat, Refused, Rule
 
 TypeRule: TypeAlias = Callable[[Sequence[Type], Attributes], tuple[Type, ...]]
 # Takes a team and the operands. Gives None where the plain implementation is the better one.
@@ -73,6 +74,8 @@ class Kernel:
     # forwards(*constants) gives the position of an operand that is the result, if their types
     # are the same; or None. None marks a variable operand.
     forwards: Callable[..., int | None] | None = None
+    # See `mlrt_ops.gradients`. A kernel that gives no floats needs none.
+    gradient: Rule | Flat | Refused | Custom | None = None
     examples: Sequence[Example] = ()
 
     def dynamic_names(self, count: int, given: Attributes) -> list[str]:

@@ -126,6 +126,12 @@ class TensorList:
         longer.checked = self.checked
         return longer
 
+    def without_last(self) -> TensorList:
+        shorter = TensorList(self._items)
+        shorter._length, shorter._tip = self._length - 1, []
+        shorter.checked = (self.checked[0], min(self.checked[1], shorter._length))
+        return shorter
+
     def items(self) -> list[Array]:
         return self._items[: self._length]
 
@@ -162,6 +168,11 @@ def is_data(type: Type) -> bool:
 
 def dtype_of(type: Type) -> DType | None:
     return type.dtype if isinstance(type, TensorType | UnrankedType) else None
+
+
+def innermost(type: Type) -> Type:
+    """What lists and optionals hold in the end."""
+    return innermost(type.element) if isinstance(type, ListType | OptionalType) else type
 
 
 def type_of(value: object) -> Type:

@@ -14,6 +14,7 @@ from mlrt_ops.attributes import FLOAT, INT, Attributes, one_of
 from mlrt_ops.dims import Shape
 from mlrt_ops.dtypes import Array
 from mlrt_ops.formula import Expr
+from mlrt_ops.gradients import elementwise as gradients
 from mlrt_ops.kernel import define, example, tensor_rule
 from mlrt_ops.types import RuleError, TensorType
 from mlrt_ops.work import Work, per_result, traffic
@@ -103,12 +104,13 @@ def _layer_norm_shape(x: Shape, scale: Shape, bias: Shape, axis: int, epsilon: f
     return x
 
 
-_activation("nn.erf", _erf, 12, work=_erf_work, formula=transcendental.erf)
+_activation("nn.erf", _erf, 12, work=_erf_work, formula=transcendental.erf, gradient=gradients.ERF)
 _activation(
     "nn.sigmoid",
     lambda x: 1 / (np.exp(-x) + 1),
     12,
     formula=lambda x: x.like(1) / (transcendental.exp(-x) + 1),
+    gradient=gradients.SIGMOID,
 )
 _activation(
     "nn.gelu",
@@ -117,6 +119,7 @@ _activation(
     work=_erf_work,
     attributes={"approximate": one_of("none", "tanh")},
     formula=lambda x, approximate: _gelu(x, approximate, transcendental.erf, transcendental.tanh),
+    gradient=gradients.GELU,
     examples=[example((2, 3)), example((2, 3), approximate="tanh")],
 )
 _activation(
@@ -127,6 +130,7 @@ _activation(
     work=_softmax_work,
     attributes={"axis": INT(-1)},
     formula=_softmax_formula,
+    gradient=gradients.SOFTMAX,
     examples=[example((2, 3)), example((2, 3, 4), axis=1), example((2, 0))],
 )
 _activation(
@@ -137,6 +141,7 @@ _activation(
     arity=(3, 3),
     attributes={"axis": INT(-1), "epsilon": FLOAT(1e-5)},
     formula=_layer_norm_formula,
+    gradient=gradients.layer_norm,
     examples=[example((2, 3), (3,), (3,)), example((2, 3, 4), (3, 4), (4,), axis=1)],
 )
 define(
@@ -146,5 +151,6 @@ define(
     work=per_result(1),
     formula=lambda x: x.maximum(0),
     widens=True,
+    gradient=gradients.RELU,
     examples=[example((2, 3)), example(np.array([-1, 2], np.int8))],
 )

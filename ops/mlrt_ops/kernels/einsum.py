@@ -15,6 +15,7 @@ from mlrt_ops import blas, dims, dtypes, rules
 from mlrt_ops.attributes import STRING, Attributes
 from mlrt_ops.dims import Dim, Shape
 from mlrt_ops.dtypes import Array, DType
+from mlrt_ops.gradients import products as gradients
 from mlrt_ops.kernel import define, example, tensor_rule
 from mlrt_ops.types import RuleError, TensorType
 from mlrt_ops.work import Work, traffic
@@ -138,6 +139,7 @@ define(
     attributes={"subscripts": STRING},
     work=_work,
     aliases=True,
+    gradient=gradients.einsum(labels),
     examples=[
         example((2, 3, 4), (4, 5), subscripts="...j,jk"),
         example((3, 3), subscripts="ii->i"),

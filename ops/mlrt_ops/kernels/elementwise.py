@@ -14,6 +14,8 @@ from mlrt_ops.attributes import DTYPE, Attributes, one_of
 from mlrt_ops.dtypes import BOOL, STRING, Array, DType
 from mlrt_ops.formula import Expr, Unsupported
 from mlrt_ops.halves import HALVES
+from mlrt_ops.gradients import elementwise as gradients
+from mlrt_ops.gradients.common import passed
 from mlrt_ops.kernel import define, example, tensor_rule
 from mlrt_ops.types import RuleError, TensorType
 from mlrt_ops.work import Work, WorkRule, free, per_result, traffic
@@ -89,6 +91,7 @@ def ufunc(name: str, formula: Formula | None = None, flops: int = 1, **facts: An
         widens=True,
         overwrite=into,
         prepare=on_scalars,
+        gradient=gradients.UFUNCS.get(name),
         **facts,
     )
 
@@ -207,6 +210,7 @@ def _two_results(function: np.ufunc, *parts: str) -> None:
         rule=tensor_rule(rules.same_shape, dtype),
         attributes={"part": one_of(*parts)},
         work=per_result(40),
+        gradient=gradients.UFUNCS[function.__name__],
         examples=[example((2, 3), part=part) for part in parts],
     )
 
@@ -221,6 +225,7 @@ for _name in ("real", "imag"):
         rule=tensor_rule(rules.same_shape, lambda x: dtypes.real_part(*rules.numeric(x))),
         work=free,
         aliases=True,
+        gradient=gradients.UFUNCS[_name],
         examples=[example(np.array([1 + 2j], np.complex64)), example((2, 3))],
     )
 
@@ -255,6 +260,7 @@ define(
     formula=_where_formula,
     widens=True,
     forwards=lambda choice, *_: None if choice is None or choice.ndim else 1 if choice else 2,
+    gradient=gradients.WHERE,
     examples=[example(np.array([True, False, True]), (2, 1), (3,))],
 )
 
@@ -285,6 +291,7 @@ define(
     formula=_clip_formula,
     widens=True,
     prepare=_prepare_clip,
+    gradient=gradients.CLIP,
     examples=[example((2, 3), np.float32(-0.5), (3,))],
 )
 
@@ -332,6 +339,7 @@ define(
     widens=True,
     prepare=_prepare_cast,
     forwards=lambda x: 0,
+    gradient=passed,
     examples=[example(_INTEGERS[0], dtype=dtypes.F32), example((2, 3), dtype=STRING)],
 )
 
@@ -358,5 +366,6 @@ define(
     work=per_result(3),
     formula=operator.truediv,
     widens=True,
+    gradient=gradients.DIVIDE,
     examples=[example(_INTEGERS[0], np.int8(-2)), example((2, 3), (3,))],
 )

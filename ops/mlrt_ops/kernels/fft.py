@@ -10,6 +10,7 @@ from mlrt_ops import dtypes, rules
 from mlrt_ops.attributes import INT, SIZES, one_of
 from mlrt_ops.dims import UNKNOWN, Shape
 from mlrt_ops.dtypes import Array
+from mlrt_ops.gradients import products as gradients
 from mlrt_ops.kernel import define, example, tensor_rule
 from mlrt_ops.types import RuleError
 from mlrt_ops.work import per_result
@@ -42,6 +43,7 @@ def _transform(name: str) -> None:
             "norm": one_of("backward", "ortho", "forward"),
         },
         work=per_result(80),
+        gradient=gradients.fourier(name),
         examples=[example((2, 6)), example((5, 2), np.int64(7), axis=0, norm="ortho")],
     )
 

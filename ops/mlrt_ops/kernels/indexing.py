@@ -16,6 +16,7 @@ from mlrt_ops import dims, dtypes, keys, rules, types
 from mlrt_ops.attributes import BOOL, INT, STRING, Attributes, one_of
 from mlrt_ops.dims import Dim, Shape
 from mlrt_ops.dtypes import Array, DType
+from mlrt_ops.gradients import layout as gradients
 from mlrt_ops.kernel import define, example, tensor_rule
 from mlrt_ops.types import RuleError, TensorType, Type
 from mlrt_ops.work import Work, traffic
@@ -92,6 +93,7 @@ define(
     work=_getitem_work,
     aliases=True,
     symbolic=slice(1),
+    gradient=gradients.GETITEM,
     examples=[
         example((4, 5), key="None, ::-2, 1"),
         example((4, 5), np.int64(1), key="..., ?:"),
@@ -101,9 +103,15 @@ define(
 )
 
 
+def _is_basic(key: Any) -> bool:
+    return not any(isinstance(part, np.ndarray | np.generic) for part in key)
+
+
 def _write(x: Array, key: Any, values: Array, combine: str) -> Array:
     if combine == "set":
         x[key] = values
+    elif _is_basic(key) and np.ndim(part := x[key]) >= max(1, values.ndim):
+        COMBINERS[combine](part, values, out=part)  # No place repeats, and `at` is slow.
     else:
         COMBINERS[combine].at(x, key, values)
     return x
@@ -181,6 +189,7 @@ define(
     arity=(2, None),
     attributes={"key": STRING, "combine": _COMBINE},
     work=_setitem_work,
+    gradient=gradients.setitem,
     examples=[
         example((4, 5), (5,), key="1:3"),
         example((3, 4), (2, 3), _ROWS, np.array([1, 2, 3]), key="?, ?", combine="add"),
@@ -216,6 +225,7 @@ define(
     arity=(2, 2),
     attributes={"axis": INT(-1), "broadcast": BOOL(True)},
     work=lambda operands, result, _: Work(result.size * 40, traffic(result, result)),
+    gradient=gradients.TAKE_ALONG,
     examples=[example((2, 3), _ROWS[:1]), example((4, 5), _ROWS, axis=0, broadcast=False)],
 )
 
@@ -248,6 +258,7 @@ define(
     arity=(3, 3),
     attributes={"axis": INT(-1), "broadcast": BOOL(True), "combine": _COMBINE},
     work=lambda operands, result, _: Work(operands[1].size * 80, traffic(result, result)),
+    gradient=gradients.put_along,
     examples=[
         example((2, 3), _ROWS, ()),
         example((4, 5), _ROWS, (2, 3), axis=0, broadcast=False, combine="max"),

@@ -12,6 +12,7 @@ from mlrt_ops import dims, rules
 from mlrt_ops.attributes import BOOL, INT, INTS, SIZES, Attributes
 from mlrt_ops.dims import UNKNOWN, Dim, Shape, Sym
 from mlrt_ops.dtypes import Array
+from mlrt_ops.gradients import layout as gradients
 from mlrt_ops.kernel import define, example, tensor_rule
 from mlrt_ops.types import RuleError, TensorType
 from mlrt_ops.work import Work, free, traffic
@@ -75,6 +76,7 @@ define(
     work=free,
     aliases=True,
     symbolic=_FIRST,
+    gradient=gradients.RESHAPE,
     examples=[
         example((2, 6), shape=[3, -1]),
         example((2, 6), np.array([0, 2, 3]), copy_zeros=True),
@@ -99,6 +101,7 @@ define(
     work=free,
     aliases=True,
     symbolic=_FIRST,
+    gradient=gradients.TRANSPOSE,
     examples=[example((2, 3)), example((2, 3, 4), axes=[1, -1, 0])],
 )
 
@@ -121,6 +124,7 @@ define(
     work=free,
     aliases=True,
     symbolic=_FIRST,
+    gradient=gradients.RESHAPE,
     examples=[example((2, 3), axis=[-1, 0])],
 )
 
@@ -144,6 +148,7 @@ define(
     work=free,
     aliases=True,
     symbolic=_FIRST,
+    gradient=gradients.RESHAPE,
     examples=[example((1, 3, 1)), example((1, 3, 1), axis=-1)],
 )
 
@@ -163,6 +168,7 @@ define(
     attributes={"shape": SIZES},
     work=free,
     aliases=True,
+    gradient=gradients.BROADCAST,
     examples=[example((3, 1), shape=[2, 3, 4])],
 )
 
@@ -202,6 +208,7 @@ for _join, _shape in ((np.concatenate, _concatenated), (np.stack, _stacked)):
         arity=(1, None),
         attributes={"axis": INT(0)},
         symbolic=slice(None),
+        gradient=getattr(gradients, _join.__name__),
         examples=[example((2, 3), (2, 3), (2, 3), axis=-1)],
     )
 
@@ -245,6 +252,7 @@ define(
     attributes={"axis": INT(None)},
     work=_take_work,
     symbolic=_FIRST,
+    gradient=gradients.TAKE,
     examples=[example((4, 3), np.array([[0, -1]]), axis=0), example((4, 3), np.int32(7))],
 )
 
@@ -303,6 +311,7 @@ define(
     work=free,
     aliases=True,
     symbolic=_FIRST,
+    gradient=gradients.SLICE,
     examples=[
         example((4, 5), starts=[1], ends=[99]),
         example((4, 5), np.array([-1]), np.array([0]), axes=[1], steps=[-2]),

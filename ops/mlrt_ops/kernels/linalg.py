@@ -12,6 +12,7 @@ from mlrt_ops import blas, dims, dtypes, rules
 from mlrt_ops.attributes import Attributes
 from mlrt_ops.dims import Shape
 from mlrt_ops.dtypes import F32, Array
+from mlrt_ops.gradients.products import MATMUL
 from mlrt_ops.kernel import Tuned, define, example, tensor_rule
 from mlrt_ops.team import Team
 from mlrt_ops.types import RuleError, TensorType
@@ -145,5 +146,6 @@ define(
     arity=(2, 2),
     work=_work,
     tune=lambda constants: TunedMatmul(constants[1]),
+    gradient=MATMUL,
     examples=[example((2, 3), (3, 4)), example((5, 1, 2, 3), (4, 3, 2)), example((3,), (2, 3, 4))],
 )

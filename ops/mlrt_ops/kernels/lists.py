@@ -14,6 +14,7 @@ from mlrt_ops import dims, dtypes, rules, types
 from mlrt_ops.attributes import INT, TYPE, Attributes
 from mlrt_ops.dims import UNKNOWN, Shape
 from mlrt_ops.dtypes import Array
+from mlrt_ops.gradients import containers as gradients
 from mlrt_ops.kernel import define, example, tensor_rule
 from mlrt_ops.types import TENSOR, ListType, RuleError, TensorList, TensorType, Type
 from mlrt_ops.work import free
@@ -27,8 +28,17 @@ def _element(type: Type) -> Type:
     return type.element
 
 
+def _tensors(type: Type) -> Type:
+    if not types.is_tensor(element := _element(type)):
+        raise RuleError(f"needs a list of tensors, got {type}")
+    return element
+
+
 def _covering(a: Type, b: Type) -> Type:
-    """The most exact element type that takes in both."""
+    """The most exact element type that takes in both. Lists nest where a gradient keeps the
+    values of a loop inside a loop."""
+    if isinstance(a, ListType) and isinstance(b, ListType):
+        return ListType(_covering(a.element, b.element))
     for type in (a, b):
         if not types.is_tensor(type):
             raise RuleError(f"a list holds tensors, got {type}")
@@ -81,6 +91,8 @@ def _insert(items: TensorList, index: Any, item: Array) -> TensorList:
 
 def _erase(items: TensorList, index: Any) -> TensorList:
     items[operator.index(index)]
+    if index in (-1, len(items) - 1):
+        return items.without_last()
     changed = items.items()
     del changed[index]
     return TensorList(changed)
@@ -113,8 +125,13 @@ def _length_rule(operands: Sequence[Type], attributes: Attributes) -> tuple[Type
     return (TensorType(dtypes.I64, ()),)
 
 
+def _sizes_rule(operands: Sequence[Type], attributes: Attributes) -> tuple[Type, ...]:
+    _tensors(operands[0])
+    return (TensorType(dtypes.I64, (UNKNOWN,)),)
+
+
 def _unstack_rule(operands: Sequence[Type], attributes: Attributes) -> tuple[Type, ...]:
-    element = _covering(operands[0], operands[0])
+    element = _tensors(ListType(_covering(operands[0], operands[0])))
     if isinstance(element, TensorType):
         rules.normalize_axis(0, element.rank)
         element = TensorType(element.dtype, element.shape[1:])
@@ -123,7 +140,7 @@ def _unstack_rule(operands: Sequence[Type], attributes: Attributes) -> tuple[Typ
 
 def _join(name: str, function: Any, adds_axis: bool) -> None:
     def rule(operands: Sequence[Type], attributes: Attributes) -> tuple[Type, ...]:
-        element = _element(operands[0])
+        element = _tensors(operands[0])
         if not isinstance(element, TensorType):
             return (element,)
         axis = rules.normalize_axis(attributes["axis"], element.rank + adds_axis)
@@ -149,6 +166,7 @@ def _join(name: str, function: Any, adds_axis: bool) -> None:
         arity=(1, 2),  # A second operand is the result for an empty list.
         attributes={"axis": INT(0)},
         typed=True,
+        gradient=gradients.STACK if adds_axis else gradients.CONCATENATE,
         examples=[example(_PAIR), example(_PAIR, axis=-1)],
     )
 
@@ -161,6 +179,7 @@ define(
     attributes={"element": TYPE(None)},
     work=free,
     aliases=True,
+    gradient=gradients.new,
     examples=[example((2, 3), (4, 3)), example(element=TensorType(dtypes.F32, (2,)))],
 )
 define(
@@ -170,6 +189,7 @@ define(
     arity=(2, 2),
     work=free,
     aliases=True,
+    gradient=gradients.APPEND,
     examples=[example(_PAIR, (2, 3))],
 )
 define(
@@ -179,6 +199,7 @@ define(
     arity=(2, 2),
     work=free,
     aliases=True,
+    gradient=gradients.GET,
     examples=[example(_PAIR, np.int64(-1))],
 )
 define(
@@ -188,6 +209,7 @@ define(
     arity=(3, 3),
     work=free,
     aliases=True,
+    gradient=gradients.SET,
     examples=[example(_PAIR, np.int64(1), (5, 3))],
 )
 define(
@@ -197,6 +219,7 @@ define(
     arity=(3, 3),
     work=free,
     aliases=True,
+    gradient=gradients.INSERT,
     examples=[example(_PAIR, np.int64(-1), (5, 3))],
 )
 define(
@@ -206,6 +229,7 @@ define(
     arity=(2, 2),
     work=free,
     aliases=True,
+    gradient=gradients.ERASE,
     examples=[example(_PAIR, np.int64(0))],
 )
 define(
@@ -216,6 +240,7 @@ define(
     attributes={"axis": INT(0)},
     work=free,
     aliases=True,
+    gradient=gradients.SPLIT,
     examples=[example((5, 2), np.int64(2)), example((2, 3), np.array([1, 0, 2]), axis=-1)],
 )
 define(
@@ -226,10 +251,19 @@ define(
     examples=[example(_PAIR)],
 )
 define(
+    "mlrt.list_sizes",  # Of each item, along one axis.
+    run=lambda items, axis: np.array([item.shape[axis] for item in items.items()], dtypes.I64),
+    rule=_sizes_rule,
+    attributes={"axis": INT(0)},
+    work=free,
+    examples=[example(_PAIR, axis=-1)],
+)
+define(
     "mlrt.list_unstack",
     run=lambda x: TensorList([x[index, ...] for index in range(len(x))]),
     rule=_unstack_rule,
     aliases=True,
+    gradient=gradients.UNSTACK,
     examples=[example((3, 2))],
 )
 _join("mlrt.list_stack", np.stack, adds_axis=True)

@@ -9,6 +9,7 @@ import numpy as np
 
 from mlrt_ops import dtypes, types
 from mlrt_ops.attributes import TYPE, Attributes
+from mlrt_ops.gradients import containers as gradients
 from mlrt_ops.kernel import define, example
 from mlrt_ops.types import OptionalType, RuleError, TensorType, Type
 from mlrt_ops.work import free
@@ -48,6 +49,7 @@ define(
     attributes={"element": TYPE(None)},
     work=free,
     aliases=True,
+    gradient=gradients.OPTIONAL,
     examples=[example((2, 3)), example(element=TensorType(dtypes.F32, (2,)))],
 )
 define(
@@ -64,5 +66,6 @@ define(
     arity=(1, 2),
     work=free,
     aliases=True,
+    gradient=gradients.OPTIONAL_GET,
     examples=[example((2,)), example((2,), (3,))],
 )

@@ -11,6 +11,7 @@ from mlrt_ops import dims, dtypes, keys, rules
 from mlrt_ops.attributes import BOOL, INT, SIZES, one_of
 from mlrt_ops.dims import UNKNOWN, Shape
 from mlrt_ops.dtypes import F64, I64, Array, DType
+from mlrt_ops.gradients import layout as gradients
 from mlrt_ops.kernel import define, example, tensor_rule
 from mlrt_ops.types import RuleError
 from mlrt_ops.work import Work, WorkRule, per_result, traffic
@@ -58,6 +59,7 @@ def _reordering(name: str, run: Callable[..., Any], flops: int, **attributes: An
         work=lambda operands, result, given: per_result(
             _STABLE_FLOPS if given.get("stable") else flops
         )(operands, result, given),
+        gradient=None if name.startswith("arg") else gradients.REORDERED,
         examples=[example((2, 5), **given), example(_REPEATS, axis=0, **given)],
     )
 
@@ -157,6 +159,7 @@ define(
     rule=tensor_rule(_unique_shape, lambda x, part, **_: x if part == "values" else I64),
     attributes={"part": one_of(*_PARTS), "axis": INT(None), "equal_nan": BOOL(True)},
     work=_scans(300),
+    gradient=gradients.UNIQUE,
     examples=[
         example(_REPEATS, part=part, **axis) for part in _PARTS for axis in ({}, {"axis": 0})
     ],
@@ -186,5 +189,6 @@ define(
     rule=tensor_rule(_bincount_shape, _bincount_dtype),
     arity=(1, 2),
     work=_scans(20),
+    gradient=gradients.BINCOUNT,
     examples=[example(_REPEATS[0]), example(_REPEATS[0], (3,))],
 )

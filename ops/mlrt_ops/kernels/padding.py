@@ -13,6 +13,7 @@ from mlrt_ops import dims, dtypes, keys, rules
 from mlrt_ops.attributes import INT, SIZES, Attributes, one_of
 from mlrt_ops.dims import UNKNOWN, Dim, Shape
 from mlrt_ops.dtypes import Array, DType
+from mlrt_ops.gradients import layout as gradients
 from mlrt_ops.kernel import define, example, tensor_rule
 from mlrt_ops.types import RuleError, TensorType, Type
 from mlrt_ops.work import Work, per_result, traffic
@@ -77,6 +78,7 @@ define(
         "after": SIZES,
         "mode": one_of("constant", "edge", "reflect", "symmetric", "wrap"),
     },
+    gradient=gradients.pad,
     examples=[
         example((2, 3), (), before=[1, 0], after=[0, 2]),
         example((2, 3), (), np.array([1, 0]), np.array([4, 2]), mode="reflect"),
@@ -95,6 +97,7 @@ define(
     run=lambda x, reps: np.tile(x, reps) if x.size else np.empty(_tiled(x.shape, reps), x.dtype),  # type: ignore[type-var]
     rule=tensor_rule(_tiled),
     attributes={"reps": SIZES},
+    gradient=gradients.TILE,
     examples=[example((2, 3), reps=[2]), example((3,), np.array([2, 1])), example((0,), reps=[1])],
 )
 
@@ -128,6 +131,7 @@ define(
     arity=(2, 2),
     attributes={"axis": INT(0)},
     work=_repeat_work,
+    gradient=gradients.REPEAT,
     examples=[example((2, 3), np.int64(2), axis=-1), example((2, 3), np.array([0, 3]))],
 )
 
@@ -155,5 +159,6 @@ for _name in ("tril", "triu"):
         rule=tensor_rule(_matrices),
         attributes={"k": SIZES((0,))},
         work=per_result(8),
+        gradient=gradients.triangle(f"np.{_name}"),
         examples=[example((3, 4)), example((2, 3, 3), np.int64(-1))],
     )

@@ -13,6 +13,7 @@ from mlrt_ops.attributes import BOOL, INT, SIZES, Attributes
 from mlrt_ops.dims import UNKNOWN, Shape
 from mlrt_ops.dtypes import Array, DType
 from mlrt_ops.formula import Expr
+from mlrt_ops.gradients import reduction as gradients
 from mlrt_ops.kernel import define, example, tensor_rule
 from mlrt_ops.types import TensorType
 from mlrt_ops.work import Work, per_operand
@@ -106,14 +107,14 @@ def _extreme(name: str, ufunc: Any) -> None:
         return ufunc.reduce(x, axis, None, None, keepdims)
 
     attributes = {**_AXES, "allow_empty": BOOL(False)}
-    _reduction(name, run, lambda x: x.apply(f"row_{name}"), attributes=attributes)
+    _reduction(name, run, lambda x: x.apply(f"row_{name}"), attributes=attributes, gradient=gradients.EXTREME)
 
 
-_reduction("sum", _sum, lambda x: x.apply("row_sum"), prepare=_prepare_sum)
-_reduction("mean", _mean, Expr.row_mean, prepare=_prepare_mean)
+_reduction("sum", _sum, lambda x: x.apply("row_sum"), prepare=_prepare_sum, gradient=gradients.SUM)
+_reduction("mean", _mean, Expr.row_mean, prepare=_prepare_mean, gradient=gradients.MEAN)
 _extreme("max", np.maximum)
 _extreme("min", np.minimum)
-_reduction("prod", np.multiply.reduce, symbolic=slice(None))
+_reduction("prod", np.multiply.reduce, symbolic=slice(None), gradient=gradients.PROD)
 _reduction("any", _method("any"))
 _reduction("all", _method("all"))
 for _name in ("argmax", "argmin"):

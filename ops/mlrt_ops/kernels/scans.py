@@ -11,6 +11,8 @@ from mlrt_ops import keys, rules
 from mlrt_ops.attributes import BOOL, INT, SIZES, Attributes, one_of
 from mlrt_ops.dims import Shape
 from mlrt_ops.dtypes import Array
+from mlrt_ops.gradients import reduction as gradients
+from mlrt_ops.gradients.terms import Rule
 from mlrt_ops.kernel import KERNELS, define, example, tensor_rule
 from mlrt_ops.kernels.reduction import reduced_shape
 from mlrt_ops.types import RuleError, TensorType
@@ -41,7 +43,7 @@ def _scan_work(operands: Sequence[TensorType], result: TensorType, given: Attrib
     return _steps(operands[0], given, 25 if along_rows else 70)
 
 
-def _scan(name: str, run: Callable[..., Any], examples: Any, **attributes: Any) -> None:
+def _scan(name: str, run: Callable[..., Any], gradient: Rule, examples: Any, **attributes: Any) -> None:
     define(
         name,
         run=run,
@@ -50,6 +52,7 @@ def _scan(name: str, run: Callable[..., Any], examples: Any, **attributes: Any) 
         ),
         attributes={"axis": SIZES((0,)), **attributes},
         work=_scan_work,
+        gradient=gradient,
         examples=examples,
     )
 
@@ -62,9 +65,10 @@ for _name, _ufunc in (("np.cumsum", "add"), ("np.cumprod", "multiply")):
     _scan(
         _name,
         lambda x, axis, ufunc=_ufunc: _accumulate(x, axis, ufunc),
+        gradients.scan(_ufunc),
         [example((2, 3), axis=-1), example(_SMALL, np.int64(1))],
     )
-_scan("np.accumulate", _accumulate, [example((2, 3), ufunc="maximum")], ufunc=one_of(*UFUNCS))
+_scan("np.accumulate", _accumulate, gradients.ACCUMULATE, [example((2, 3), ufunc="maximum")], ufunc=one_of(*UFUNCS))
 
 
 def _reduce_at(x: Array, starts: Array, axis: int, ufunc: str) -> Any:
@@ -90,6 +94,7 @@ define(
     arity=(2, 2),
     attributes={"axis": INT(0), "ufunc": one_of(*UFUNCS)},
     work=lambda operands, result, given: _steps(operands[0], given, 15),
+    gradient=gradients.REDUCE_AT,
     examples=[example((5, 3), np.array([0, 3, 1])), example(_SMALL, np.array([1]), axis=1)],
 )
 
@@ -107,5 +112,6 @@ define(
     ),
     attributes={"axis": SIZES(None), "keepdims": BOOL(False), "ufunc": one_of(*UFUNCS)},
     work=lambda operands, result, given: _steps(operands[0], given, 3),
+    gradient=gradients.REDUCE,
     examples=[example((2, 3), ufunc="fmax"), example(_SMALL, axis=0, ufunc="bitwise_xor")],
 )

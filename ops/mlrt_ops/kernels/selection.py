@@ -13,6 +13,8 @@ from mlrt_ops.attributes import BOOL, INT, SIZES, Attributes
 from mlrt_ops.dims import Shape
 from mlrt_ops.dtypes import Array, DType
 from mlrt_ops.formula import Expr, Unsupported
+from mlrt_ops.gradients.layout import BROADCAST
+from mlrt_ops.gradients.reduction import EXTREME
 from mlrt_ops.kernel import define, example, tensor_rule
 from mlrt_ops.kernels.reduction import reduced_shape
 from mlrt_ops.types import RuleError, TensorType
@@ -33,6 +35,7 @@ define(
     attributes={"shape": SIZES},
     work=free,
     aliases=True,
+    gradient=BROADCAST,
     examples=[example((3, 1), shape=[2, 1, 4])],
 )
 
@@ -70,6 +73,7 @@ def _extreme(name: str, combine: np.ufunc, start: int) -> None:
         attributes={"axis": SIZES(None), "keepdims": BOOL(False)},
         work=per_operand(3),
         formula=formula,
+        gradient=EXTREME,
         examples=[example((2, 3), axis=-1, keepdims=True), example(np.zeros((2, 0), np.int8))],
     )
 

@@ -11,6 +11,7 @@ from mlrt_ops import blas, dims, dtypes, rules
 from mlrt_ops.attributes import Attributes, one_of
 from mlrt_ops.dims import UNKNOWN, Shape
 from mlrt_ops.dtypes import Array, DType
+from mlrt_ops.gradients import products as gradients
 from mlrt_ops.kernel import define, example, tensor_rule
 from mlrt_ops.types import RuleError, TensorType
 from mlrt_ops.work import Work, per_operand, per_result, traffic
@@ -37,6 +38,7 @@ define(
     rule=tensor_rule(_interpolated, lambda *each: rules.probed(np.interp, *each)),
     arity=(3, 3),
     work=per_result(300),
+    gradient=gradients.interp,
     examples=[example((2, 3), _EDGES, (4,))],
 )
 
@@ -68,6 +70,7 @@ def _sliding(function: Any) -> None:
         arity=(2, 2),
         attributes={"mode": one_of("full", "same", "valid")},
         work=_sliding_work,
+        gradient=gradients.sliding(function is np.correlate),
         examples=[example((3,), (6,), mode=mode) for mode in ("full", "same", "valid")],
     )
 
@@ -102,6 +105,7 @@ define(
     rule=tensor_rule(_binned, lambda *each: rules.probed(_histogram, *each)),
     arity=(2, 3),
     work=per_operand(50),
+    gradient=gradients.HISTOGRAM,
     examples=[example((9,), _EDGES), example((9,), _EDGES, (9,))],
 )
 

@@ -14,6 +14,7 @@ from mlrt_ops import dims, dtypes, rules, types
 from mlrt_ops.attributes import BOOL, DENSE, SIZES, STRINGS, Attributes
 from mlrt_ops.dims import UNKNOWN, Dim, Shape
 from mlrt_ops.dtypes import I64, Array
+from mlrt_ops.gradients import layout as gradients
 from mlrt_ops.kernel import define, example, tensor_rule
 from mlrt_ops.types import RuleError, TensorType, Type
 from mlrt_ops.work import free
@@ -130,6 +131,7 @@ define(
     run=lambda fill, shape: np.full(shape, fill, fill.dtype),
     rule=tensor_rule(_full_shape),
     attributes={"shape": SIZES},
+    gradient=gradients.FULL,
     examples=[example((), shape=[2, 3])],
 )
 
@@ -158,5 +160,6 @@ define(
     run=lambda *bounds: np.arange(*(x.item() for x in bounds), dtype=bounds[0].dtype),
     rule=_arange_rule,
     arity=(3, 3),
+    gradient=gradients.ARANGE,
     examples=[example(*np.array([7, 0, -2]))],
 )

@@ -11,6 +11,7 @@ from mlrt_ops import dims, keys, rules, types
 from mlrt_ops.attributes import DTYPE, INT, SIZES, STRING, Attributes
 from mlrt_ops.dims import UNKNOWN, Shape
 from mlrt_ops.dtypes import Array, DType
+from mlrt_ops.gradients import layout as gradients
 from mlrt_ops.kernel import define, example, tensor_rule
 from mlrt_ops.types import RuleError, Type
 from mlrt_ops.work import Work, free
@@ -43,6 +44,7 @@ define(
     attributes={"dtype": DTYPE},
     work=free,
     aliases=True,
+    gradient=gradients.VIEW,
     examples=[example((2, 4), dtype=np.dtype(name)) for name in ("int32", "uint8", "complex64")],
 )
 
@@ -64,6 +66,7 @@ define(
     attributes={"offset": INT(0)},
     work=free,
     aliases=True,
+    gradient=gradients.DIAGONAL,
     examples=[example((3, 3)), example((2, 3, 5), offset=-1)],
 )
 
@@ -90,6 +93,7 @@ define(
     attributes={"size": SIZES, "axis": INT(-1)},
     work=free,
     aliases=True,
+    gradient=gradients.WINDOWS,
     examples=[example((5, 2), size=3, axis=0)],
 )
 
@@ -109,5 +113,6 @@ define(
     work=lambda operands, *_: Work(operands[1].size),
     forwards=lambda x, condition: 0 if condition is not None and condition.all() else None,
     aliases=True,
+    gradient=lambda at, g, *_, message: None if at else g,
     examples=[example((2, 3), np.True_, message="never shown")],
 )

@@ -1,0 +1,249 @@
+"""Which values a derivative can flow between, through kernels, functions, futures and state."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeAlias
+
+import attrs
+
+from mlrt.errors import TraceError, printable
+from mlrt.gradients.lowering import lowered
+from mlrt.ir import control
+from mlrt.ir.cells import Cell
+from mlrt.ir.graph import Function, Op, Value
+from mlrt.tracing.scope import Trace
+from mlrt_ops import dtypes, types
+from mlrt_ops.gradients.terms import Flat, Refused
+from mlrt_ops.kernel import Kernel
+from mlrt_ops.types import FUTURE, PROMISE, TENSOR, Type
+
+
+@attrs.frozen
+class Written:
+    """What has been put in a variable or a queue. It is followed only in order to refuse."""
+
+    place: Cell | str
+
+
+# A variable stands for all its reads. A future stands for its promise too.
+Key: TypeAlias = Value | Cell | Written
+Link: TypeAlias = tuple[Key, Sequence[Key]]  # An output, and the inputs that it depends on.
+# An int is the position of a parameter, or of one of `outlets`.
+End: TypeAlias = int | Cell | Written
+Summary: TypeAlias = dict[End, set[End]]
+
+LOOPS = (control.WHILE, control.MAP_FN)
+CALLS = (control.CALL, control.COND, control.CASE, control.TRY, control.ASYNC)
+_CHOOSERS = (control.COND, control.CASE, *LOOPS)
+
+
+def is_inexact(type: Type) -> bool:
+    dtype = types.dtype_of(types.innermost(type))
+    return dtype is not None and (dtypes.is_float(dtype) or dtype.kind == "c")
+
+
+def carries(value: Value) -> bool:
+    return is_inexact(value.type) or types.innermost(value.type) in (TENSOR, FUTURE)
+
+
+def no_gradient(op: Op, reason: str) -> TraceError:
+    return TraceError(
+        printable(
+            f"{op.location}: {op.name} has no gradient: {reason}\n"
+            "To treat its result as a constant, pass that through mlrt.stop_gradient."
+        )
+    )
+
+
+def channel(promise: Value) -> Value:
+    """Its future, if this function made the two; else the promise itself."""
+    if promise.op is None:
+        return promise
+    made = promise.op.results
+    return made[made.index(promise) + len(made) // 2]
+
+
+def arguments(op: Op) -> Sequence[Value]:
+    """What the op's functions take. The count of a map stands in for the index."""
+    return op.operands[op.definition in _CHOOSERS and op.definition is not control.MAP_FN :]
+
+
+def outlets(results: Sequence[Value], taken: Sequence[Value]) -> list[Value]:
+    """Where values come out of a function or a call: its results, and then its promises."""
+    return [*results, *(channel(value) for value in taken if value.type == PROMISE)]
+
+
+def outlets_of(op: Op) -> list[Value]:
+    return outlets(() if op.definition is control.ASYNC else op.results, arguments(op))
+
+
+class Flows:
+    """What is known of the functions of one trace."""
+
+    def __init__(self, trace: Trace) -> None:
+        self.trace = trace
+        self._functions: dict[str, Function] = {}
+        self._summaries: dict[str, Summary | None] = {}
+
+    def function(self, name: str) -> Function:
+        if name not in self._functions:
+            self._functions[name] = lowered(self.trace, self.trace.functions[name])
+        return self._functions[name]
+
+    def of_callees(self, op: Op) -> Summary:
+        merged: Summary = {}
+        for name in op.callees():
+            for end, inputs in self._summary(name, op).items():
+                merged.setdefault(end, set()).update(inputs)
+        if op.definition is control.WHILE:  # It may make no trip, and its condition is no output.
+            for index in range(len(op.results)):
+                merged.setdefault(index, set()).add(index)
+            merged.pop(len(op.results), None)
+        if op.definition in LOOPS:
+            _close(merged, carried=op.definition is control.WHILE)
+        return merged
+
+    def _summary(self, name: str, caller: Op) -> Summary:
+        if name in self._summaries:
+            return self._summaries[name] or self._pessimistic(name, caller)
+        self._summaries[name] = None
+        function = self.function(name)
+        region = Region(self, function.ops)
+        ends: list[End] = [*range(len(function.params)), *region.state()]
+        keys = [function.params[end] if isinstance(end, int) else end for end in ends]
+        marks = {key: 1 << bit for bit, key in enumerate(keys)}
+        region.spread(marks)
+        outputs: dict[End, Key] = {key: key for key in keys if isinstance(key, Written)}
+        outputs.update(enumerate(outlets(function.returns, function.params)))
+        summary = {
+            end: {ends[bit] for bit in _bits(marks.get(key, 0))} for end, key in outputs.items()
+        }
+        self._summaries[name] = summary or {-1: set()}
+        return summary
+
+    def _pessimistic(self, name: str, caller: Op) -> Summary:
+        """Of a function that calls itself: everything depends on everything."""
+        function = self.trace.functions[name]
+        count = len(outlets(function.returns, function.params))
+        return {end: set(range(len(function.params))) for end in range(count)}
+
+
+def _bits(mask: int) -> Iterator[int]:
+    while mask:
+        yield (mask & -mask).bit_length() - 1
+        mask &= mask - 1
+
+
+def _close(summary: Summary, carried: bool) -> None:
+    """What one trip gives, the next takes."""
+    for inputs in summary.values():
+        pending = list(inputs)
+        while pending:
+            if carried or not isinstance(pending[-1], int):
+                found = summary.get(pending.pop(), set()) - inputs
+                inputs |= found
+                pending += found
+            else:
+                pending.pop()
+
+
+class Region:
+    """A run of ops, with the links of each."""
+
+    def __init__(self, flows: Flows, ops: Sequence[Op]) -> None:
+        self._flows = flows
+        # Integers that hold floats in disguise, such as quantized ones, and the op that made them.
+        self.disguised: dict[Value, Op] = {}
+        self.links = {op: self._links(op) for op in ops}
+        self.is_concurrent = any(op.definition in (control.ASYNC, control.ALLOCATE) for op in ops)
+
+    def state(self) -> list[Cell | Written]:
+        keys = (key for links in self.links.values() for out, ins in links for key in (out, *ins))
+        return list({key: None for key in keys if not isinstance(key, Value)})
+
+    def spread(self, marks: dict[Key, int]) -> dict[Op, set[Key]]:
+        """Pass marks on from inputs to outputs. Gives each op's inputs that have some by then."""
+        marked: dict[Op, set[Key]] = {}
+        changed = True
+        while changed:
+            changed = False
+            for op, links in self.links.items():
+                if found := {key for _, inputs in links for key in inputs if marks.get(key)}:
+                    marked[op] = found
+                    for output, inputs in links:
+                        old = marks.get(output, 0)
+                        masks = (marks.get(key, 0) for key in inputs)
+                        marks[output] = functools.reduce(operator.or_, masks, old)
+                        # Streams do not run in the order in which they are written.
+                        changed |= self.is_concurrent and marks[output] != old
+        return marked
+
+    def _links(self, op: Op) -> list[Link]:
+        definition = op.definition
+        if isinstance(definition, Kernel):
+            return self._kernel_links(op, definition)
+        given = [value for value in op.operands if carries(value) or value in self.disguised]
+        results = list(filter(carries, op.results))
+        if definition in (control.SET_PROMISE, control.PROMISE_FUTURE):
+            return [(channel(op.operands[0]), given)]
+        if definition in (control.AWAIT, control.AWAIT_ALL, control.CAST):
+            pairs = zip(op.results, op.operands, strict=True)
+            return [(result, [operand]) for result, operand in pairs if carries(result)]
+        if (place := op.attributes.get("variable", op.attributes.get("queue"))) is not None:
+            inputs = [*given, Written(place), *([place] if isinstance(place, Cell) else [])]
+            writes = definition in (*control.WRITES, control.ENQUEUE)
+            return [(key, inputs) for key in (*results, *[Written(place)] * writes)]
+        if definition in (*CALLS, *LOOPS):
+            return self._call_links(op)
+        return []
+
+    def _kernel_links(self, op: Op, kernel: Kernel) -> list[Link]:
+        if isinstance(kernel.gradient, Flat) or not kernel.reads_data:
+            return []
+        given = [value for value in op.operands if carries(value) or value in self.disguised]
+        origin = next((self.disguised[value] for value in given if value in self.disguised), None)
+        origin = origin or (op if given and isinstance(kernel.gradient, Refused) else None)
+        for value in op.results if origin else ():
+            if origin and not carries(value) and types.dtype_of(value.type) != dtypes.BOOL:
+                self.disguised[value] = origin
+        return [(x, given) for x in op.results if given and (carries(x) or x in self.disguised)]
+
+    def _call_links(self, op: Op) -> list[Link]:
+        if any(value.type == PROMISE for value in op.results):
+            raise no_gradient(op, "its function returns a promise")
+        taken, outputs = arguments(op), outlets_of(op)
+        links: list[Link] = []
+        for end, ends in self._flows.of_callees(op).items():
+            inputs = [taken[each] if isinstance(each, int) else each for each in ends]
+            inputs = [
+                key
+                for key in inputs
+                if not isinstance(key, Value) or carries(key) or key in self.disguised
+            ]
+            output = outputs[end] if isinstance(end, int) and inputs else end
+            if not isinstance(output, int) and (
+                not isinstance(output, Value) or output.type == PROMISE or carries(output)
+            ):
+                links.append((output, inputs))
+        return links
+
+    def in_order(self) -> Iterable[Op]:
+        """The ops as written, except that whatever sets a promise precedes what awaits it."""
+        if not self.is_concurrent:
+            return self.links
+        makers = {out: op for op, links in self.links.items() for out, _ in links}
+        makers = {key: op for key, op in makers.items() if isinstance(key, Value)}
+        order: list[Op] = []
+        seen: set[Op] = set()
+        stack: list[tuple[Op | None, Iterator[Op]]] = [(None, iter(self.links))]
+        while stack:
+            if (op := next((op for op in stack[-1][1] if op not in seen), None)) is not None:
+                seen.add(op)
+                needs = [makers[k] for _, inputs in self.links[op] for k in inputs if k in makers]
+                stack.append((op, iter(needs)))
+            elif (finished := stack.pop()[0]) is not None:
+                order.append(finished)
+        return order

@@ -1,0 +1,140 @@
+"""`mlrt.grad`, `value_and_grad` and `stop_gradient`."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+from mlrt.api import trees
+from mlrt.api.program import Program
+from mlrt.api.variables import Variable, current_values
+from mlrt.errors import InputError, printable
+from mlrt.gradients import recorded
+from mlrt.tracing.bodies import invoke, lifted
+from mlrt.tracing.function import MAX_TRACES, Function
+from mlrt.tracing.lists import stand_in
+from mlrt.tracing.refusals import refuse
+from mlrt.tracing.scope import ACTIVE, current
+from mlrt.tracing.tracer import Tracer, Weak
+from mlrt_ops import types
+from mlrt_ops.kernels.backward import STOP_GRADIENT
+
+Python: TypeAlias = Callable[..., Any]
+Argnums: TypeAlias = int | str | Sequence[int | str]
+
+
+def grad(function: Python, /, argnums: Argnums = 0, *, has_aux: bool = False) -> Function:
+    """The gradient of a function that gives one number, as a function of the same arguments.
+
+    `argnums` has the position or name of the argument to differentiate by, or is a tuple of them.
+    With `has_aux`, the function gives `(number, anything)`, and this `(gradient, anything)`.
+    """
+
+    def keep(value: Any, gradient: Any) -> Any:
+        return (gradient, value[1]) if has_aux else gradient
+
+    return _differentiated(function, argnums, has_aux, keep)
+
+
+def value_and_grad(function: Python, /, argnums: Argnums = 0, *, has_aux: bool = False) -> Function:
+    """As `grad`, but it gives `(result, gradient)`."""
+    return _differentiated(function, argnums, has_aux, lambda *both: both)
+
+
+def _differentiated(function: Python, argnums: Argnums, has_aux: bool, keep: Python) -> Function:
+    chosen = list(argnums) if isinstance(argnums, list | tuple) else [argnums]
+    if not chosen or not all(type(each) in (int, str) for each in chosen):
+        raise InputError(f"argnums is a position, a name, or a tuple of them, not {argnums!r}")
+    if not callable(function):
+        raise InputError(f"only a function has a gradient, not a {type(function).__name__}")
+    python = _as_python(function) if isinstance(function, Program) else function
+
+    def differentiated(*args: Any, **kwargs: Any) -> Any:
+        given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
+        places = [_place(python, each, given, len(args)) for each in chosen]
+        keys = {}
+        for place in dict.fromkeys(places):
+            given[place], keys[place] = recorded.sources(given[place], f"argument {place}")
+        stretch = recorded.Stretch()
+        taken = [trees.build(*_parts(given[place])) for place in places]
+        positional = [given.pop(index) for index in range(len(args))]
+        result = invoke(python, *positional, **given)
+        target = _target(result, has_aux)
+        wanted = [key for place in places for key in keys[place]]
+        found = recorded.gradients(stretch.scope, stretch.ops(), wanted, [target], [None])
+        nested = recorded.traced(found, tuple(taken))
+        return keep(result, nested if isinstance(argnums, list | tuple) else nested[0])
+
+    functools.update_wrapper(differentiated, python, updated=())
+    made = Function(differentiated, getattr(function, "_signatures", []), MAX_TRACES)
+    return made
+
+
+def _parts(tree: Any) -> tuple[trees.Structure, Any]:
+    leaves, structure = trees.flatten(tree)
+    return structure, iter(leaves)
+
+
+def _as_python(program: Program) -> Python:
+    """It takes the program's inputs, and gives its output, or else a tuple of them."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        first, *rest = program(*args, **kwargs).values()
+        return (first, *rest) if rest else first
+
+    return call
+
+
+def _place(function: Python, wanted: int | str, given: dict[Any, Any], count: int) -> int | str:
+    """Where a call has this argument, which it may give by position or by name."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        parameters = []  # type: ignore[assignment]
+    names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    choices: list[int | str] = [wanted]
+    if isinstance(wanted, str):
+        choices += [names.index(wanted)] if wanted in names else []
+    elif -count <= wanted < 0:
+        choices.append(wanted + count)
+    elif 0 <= wanted < len(names):
+        choices.append(names[wanted])
+    for choice in choices:
+        if choice in given:
+            return choice
+    raise refuse(printable(f"argnums has {wanted!r}, but the call gives no such argument"))
+
+
+def _target(result: Any, has_aux: bool) -> Any:
+    if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+        raise refuse("with has_aux, the function must return a pair: one number, and anything")
+    target = result[0] if has_aux else result
+    if trees.parts(target):
+        raise refuse(
+            f"a gradient is of one number, but the function returns a {type(target).__name__}",
+            "Pick the number out, or return `(number, rest)` and pass has_aux=True.",
+        )
+    (value,) = recorded.outputs(target)
+    if value is None or not recorded.is_one_number(value) or types.dtype_of(value.type).kind == "c":  # type: ignore[union-attr]
+        shown = getattr(lifted(target), "type", type(target).__name__)
+        raise refuse(
+            f"a gradient is of one real float, but the function returns a {shown}",
+            "Sum it, or use mlrt.vjp.",
+        )
+    return value
+
+
+def stop_gradient(x: Any, /) -> Any:
+    """`x`, which may nest, as a constant: no derivative flows through it."""
+
+    def stopped(leaf: Any) -> Any:
+        leaf = current_values(leaf) if isinstance(leaf, Variable) else leaf
+        if ACTIVE.get() is None or not isinstance(leaf, Tracer):
+            return leaf
+        (value,) = current().emit(STOP_GRADIENT, [leaf.value], {})
+        return stand_in(value, weak=isinstance(leaf, Weak))
+
+    leaves, structure = trees.flatten(x)
+    return trees.build(structure, map(stopped, leaves))

@@ -1,0 +1,151 @@
+"""Between traced code's arrays and the sweeps' values: what is differentiated, and by what."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from mlrt.api import trees
+from mlrt.api.variables import Variable
+from mlrt.gradients.emitter import ScopeEmitter
+from mlrt.gradients.flows import Flows, Key, is_inexact
+from mlrt.gradients.reverse import Reverse
+from mlrt.ir import control
+from mlrt.ir.cells import Cell
+from mlrt.ir.graph import Op, Value
+from mlrt.tracing.bodies import lifted
+from mlrt.tracing.lists import stand_in
+from mlrt.tracing.refusals import refuse, user_location
+from mlrt.tracing.scope import Scope, current
+from mlrt.tracing.tracer import Tracer, Weak, asarray, fitted
+from mlrt_ops import dims, types
+from mlrt_ops.gradients.terms import Term, rt
+from mlrt_ops.types import RuleError, TensorType
+
+
+class Stretch:
+    """The ops that a scope records from now on."""
+
+    def __init__(self) -> None:
+        self.scope = current()
+        # Not a position: a gradient may put ops in front of earlier ones.
+        self._before = (self.scope.builder.ops or [None])[-1]
+
+    def ops(self) -> list[Op]:
+        ops = self.scope.builder.ops
+        start = len(ops)
+        while start and ops[start - 1] is not self._before:
+            start -= 1
+        return ops[start:]
+
+
+def checked_source(leaf: Any, what: str) -> Tracer | Variable:
+    source = leaf if isinstance(leaf, Variable) else lifted(leaf)
+    if isinstance(source, Variable) and not source.mutable:
+        raise refuse(f"{what} is a variable that is not mutable, which is a constant")
+    kind = source._cell.type if isinstance(source, Variable) else getattr(source, "type", None)
+    if kind is None or not is_inexact(kind):
+        shown = kind or type(leaf).__name__
+        raise refuse(f"only floats have gradients, but {what} is a {shown}", "Convert it to a float.")
+    return source  # type: ignore[no-any-return]
+
+
+def distinct(x: Tracer) -> Value:
+    """A value of its own for the elements of `x`, which other arrays may hold too."""
+    return current().emit(control.CAST, [x.value], {})[0]
+
+
+def sources(tree: Any, what: str) -> tuple[Any, list[Key | None]]:
+    """`tree` with arrays to hand to the function, and for each leaf what its gradient is of."""
+    leaves, structure = trees.flatten(tree)
+    keys: list[Key | None] = []
+    for index, path in enumerate(trees.paths(structure)):
+        if leaves[index] is None:
+            keys.append(None)
+            continue
+        source = checked_source(leaves[index], trees.dotted((what, *path)))
+        if isinstance(source, Variable):
+            keys.append(source._cell)
+        else:
+            keys.append(value := distinct(source))
+            owner = "an argument" * (not source._is_scalar)
+            leaves[index] = stand_in(value, owner, isinstance(source, Weak))
+    return trees.build(structure, iter(leaves)), keys
+
+
+def alike(tree: Any, structure: trees.Structure, what: str) -> list[Any]:
+    try:
+        return trees.leaves_like(structure, tree)
+    except ValueError as error:
+        raise refuse(f"{what} must nest like the values that they are for: {error}") from None
+
+
+def derivative(emitter: ScopeEmitter, given: Any, like: Term, what: str) -> Term:
+    """What the user gives as the derivative of `like`, checked and in its dtype."""
+    term = emitter.term(fitted(lifted(given), like.type).value)
+    try:
+        if term.is_ranked and like.is_ranked:
+            if term.rank != like.rank or any(map(dims.differ, term.shape, like.shape)):
+                raise RuleError
+            if term.is_complex and not like.is_complex:
+                raise RuleError
+            term = term.astype(like.dtype)
+            if term.shape == like.shape:
+                return term
+        else:
+            types.implies(term.type, types.anonymous(like.type))
+    except RuleError:
+        raise refuse(f"{what} for a {like.type} must be like it, not a {term.type}") from None
+    return rt.accumulate(rt.zeros_like(like), term)  # Which checks the sizes in the run.
+
+
+def is_one_number(value: Value) -> bool:
+    type = value.type
+    return isinstance(type, TensorType) and all(size == 1 for size in type.shape)
+
+
+def gradients(
+    home: Scope,
+    ops: Sequence[Op],
+    keys: Sequence[Key | None],
+    targets: Sequence[Value],
+    given: Sequence[Any],
+    fill: bool = True,
+) -> list[Value | None]:
+    """The gradients of `keys`, in the current scope. A target's own is ones if `given` has None.
+
+    Without `fill`, it is None where no target depends on the key.
+    """
+    sweep = Reverse(Flows(home.trace), home, current())
+    back = sweep.back
+    back.location = location = user_location()
+    for target, g in zip(targets, given, strict=True):
+        like = sweep.primal(target)
+        if g is not None:
+            sweep.add(target, derivative(back, g, like, "the gradient"))
+        elif types.is_tensor(target.type):
+            sweep.add(target, like.like(1).broadcast_like(like))
+        else:
+            raise refuse("a TensorList has no gradient of ones: stack it, or give its gradient")
+    sweep.run(ops, filter(None, keys))
+    back.location = location
+    return [
+        back.value(sweep.total(key)) if key and (fill or sweep.has(key)) else None for key in keys
+    ]
+
+
+def traced(values: Sequence[Value | None], like: Any) -> Any:
+    """These values, nested as `like` is."""
+    leaves, structure = trees.flatten(like)
+    pairs = zip(values, leaves, strict=True)
+    return trees.build(structure, (x and stand_in(x, weak=isinstance(y, Weak)) for x, y in pairs))
+
+
+def outputs(tree: Any) -> list[Value | None]:
+    """For each leaf that can have a derivative, its value."""
+    leaves = [lifted(leaf) for leaf in trees.flatten(tree)[0]]
+    return [x.value if isinstance(x, Tracer) and is_inexact(x.type) else None for x in leaves]
+
+
+def read(key: Value | Cell) -> Value:
+    return asarray(Variable._of(key)).value if isinstance(key, Cell) else key

@@ -1,0 +1,73 @@
+"""Rules of the kernels on lists and optionals. The gradient of either is built like it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from mlrt_ops import dtypes
+from mlrt_ops.gradients.common import each
+from mlrt_ops.gradients.terms import Term, Update, rt, xp
+
+
+def _position(x: Term, index: int) -> Term:
+    return x.like(index, dtypes.I64)
+
+
+def _from_start(items: Term, index: Term) -> Term:
+    index = index.astype(dtypes.I64)
+    return xp.where(index < 0, index + rt.list_length(items), index)
+
+
+def _blank(items: Term, index: Term) -> Term:
+    return rt.zeros_like(rt.list_get(items, index))
+
+
+def new(at: int, g: Term, *_: Term, **given: Any) -> Term:
+    return rt.list_get(g, _position(g, at))
+
+
+def _get(g: Term, y: Term, items: Term, index: Term) -> Update:
+    return Update(
+        lambda total: rt.list_set(total, index, rt.accumulate(rt.list_get(total, index), g))
+    )
+
+
+APPEND = each(
+    lambda g, *_: rt.list_erase(g, _position(g, -1)), lambda g, *_: rt.list_get(g, _position(g, -1))
+)
+GET = each(_get)
+SET = each(
+    lambda g, y, items, index, item: rt.list_set(g, index, _blank(items, index)),
+    None,
+    lambda g, y, items, index, item: rt.list_get(g, index),
+)
+INSERT = each(
+    lambda g, y, items, index, item: rt.list_erase(g, _from_start(items, index)),
+    None,
+    lambda g, y, items, index, item: rt.list_get(g, _from_start(items, index)),
+)
+ERASE = each(
+    lambda g, y, items, index: rt.list_insert(g, _from_start(items, index), _blank(items, index))
+)
+SPLIT = each(lambda g, y, x, sizes, axis: rt.list_concatenate(g, x, axis=axis))
+UNSTACK = each(lambda g, y, x: rt.list_stack(g, x))
+STACK = each(lambda g, y, *_, axis: rt.list_unstack(g.moveaxis(axis, 0) if axis else g))
+CONCATENATE = each(
+    lambda g, y, items, *_, axis: rt.list_split(g, rt.list_sizes(items, axis=axis), axis=axis)
+)
+
+
+def _if(condition: Term, g: Term, x: Term) -> Term:
+    return rt.select(condition, g, rt.zeros_like(x))
+
+
+OPTIONAL = each(lambda g, *_, element: rt.optional_get(g))
+OPTIONAL_GET = each(
+    lambda g, y, x, *_: _if(rt.optional_has(x), g, x),
+    lambda g, y, x, default: _if(~rt.optional_has(x), g, default),
+)
+SELECT = each(
+    None,
+    lambda g, y, condition, yes, no: _if(condition, g, yes),
+    lambda g, y, condition, yes, no: _if(~condition, g, no),
+)
