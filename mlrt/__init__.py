@@ -30,6 +30,7 @@ from mlrt.errors import (
     QueueClosedError,
     TraceError,
 )
+from mlrt.gradients.functions import grad, stop_gradient, value_and_grad
 from mlrt.tracing.control import case, cond, map, try_call, while_loop
 from mlrt.tracing.function import Function, export, function, trace
 from mlrt.tracing.replicas.group import Replicas
@@ -73,6 +74,7 @@ __all__ = [
     "fit_memory",
     "from_tensor_proto",
     "function",
+    "grad",
     "kernel",
     "load",
     "load_checkpoint",
@@ -84,9 +86,11 @@ __all__ = [
     "promise",
     "save_checkpoint",
     "spawn",
+    "stop_gradient",
     "to_dlpack",
     "trace",
     "try_call",
+    "value_and_grad",
     "while_loop",
 ]
 

@@ -54,11 +54,11 @@ class ScopeEmitter:
         self,
         definition: Kernel | Control,
         operands: Iterable[Term],
-        given: Attributes = {},
+        given: Attributes | None = None,
         declared: Sequence[Type] | None = None,
     ) -> list[Term]:
         inputs = self.values(operands)
-        made = self.scope.builder.emit(definition, inputs, given, self.location, declared)
+        made = self.scope.builder.emit(definition, inputs, given or {}, self.location, declared)
         return list(map(self.term, made))
 
     def emit(self, name: str, operands: Sequence[Term], given: Mapping[str, Any]) -> Term:
@@ -92,7 +92,9 @@ class ScopeEmitter:
             return self.constant(np.array(wanted[0] if scalar else wanted, dtypes.I64))
         operands, sizes = dims_operands(wanted, self.scope.source)
         given: dict[str, Any] = {"sizes": sizes}
-        return self.add(DIMS, map(self.term, operands), given | {"scalar": True} if scalar else given)[0]
+        return self.add(
+            DIMS, map(self.term, operands), given | {"scalar": True} if scalar else given
+        )[0]
 
     def pull(self, function: Callable[[Term], Term], x: Term, g: Term) -> Term | None:
         from mlrt.gradients.reverse import pull

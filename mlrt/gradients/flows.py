@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
 from collections.abc import Iterable, Iterator, Sequence
@@ -87,16 +88,28 @@ class Flows:
         self.trace = trace
         self._functions: dict[str, Function] = {}
         self._summaries: dict[str, Summary | None] = {}
+        self._open: set[str] = set()
 
     def function(self, name: str) -> Function:
         if name not in self._functions:
             self._functions[name] = lowered(self.trace, self.trace.functions[name])
         return self._functions[name]
 
+    @contextlib.contextmanager
+    def inside(self, name: str, caller: Op) -> Iterator[None]:
+        """While the derivative of this function is made."""
+        if name in self._open:
+            raise no_gradient(caller, f"@{name} calls itself; write it as a loop")
+        self._open.add(name)
+        try:
+            yield
+        finally:
+            self._open.remove(name)
+
     def of_callees(self, op: Op) -> Summary:
         merged: Summary = {}
         for name in op.callees():
-            for end, inputs in self._summary(name, op).items():
+            for end, inputs in self._summary(name).items():
                 merged.setdefault(end, set()).update(inputs)
         if op.definition is control.WHILE:  # It may make no trip, and its condition is no output.
             for index in range(len(op.results)):
@@ -106,9 +119,10 @@ class Flows:
             _close(merged, carried=op.definition is control.WHILE)
         return merged
 
-    def _summary(self, name: str, caller: Op) -> Summary:
+    def _summary(self, name: str) -> Summary:
         if name in self._summaries:
-            return self._summaries[name] or self._pessimistic(name, caller)
+            known = self._summaries[name]
+            return self._pessimistic(name) if known is None else known
         self._summaries[name] = None
         function = self.function(name)
         region = Region(self, function.ops)
@@ -121,10 +135,10 @@ class Flows:
         summary = {
             end: {ends[bit] for bit in _bits(marks.get(key, 0))} for end, key in outputs.items()
         }
-        self._summaries[name] = summary or {-1: set()}
+        self._summaries[name] = summary
         return summary
 
-    def _pessimistic(self, name: str, caller: Op) -> Summary:
+    def _pessimistic(self, name: str) -> Summary:
         """Of a function that calls itself: everything depends on everything."""
         function = self.trace.functions[name]
         count = len(outlets(function.returns, function.params))
@@ -193,9 +207,10 @@ class Region:
             pairs = zip(op.results, op.operands, strict=True)
             return [(result, [operand]) for result, operand in pairs if carries(result)]
         if (place := op.attributes.get("variable", op.attributes.get("queue"))) is not None:
-            inputs = [*given, Written(place), *([place] if isinstance(place, Cell) else [])]
+            inputs: list[Key] = [*given, Written(place), *([place] if isinstance(place, Cell) else [])]
             writes = definition in (*control.WRITES, control.ENQUEUE)
-            return [(key, inputs) for key in (*results, *[Written(place)] * writes)]
+            outputs: list[Key] = [*results, *[Written(place)] * writes]
+            return [(key, inputs) for key in outputs]
         if definition in (*CALLS, *LOOPS):
             return self._call_links(op)
         return []

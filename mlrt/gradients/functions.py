@@ -44,7 +44,7 @@ def value_and_grad(function: Python, /, argnums: Argnums = 0, *, has_aux: bool =
 
 
 def _differentiated(function: Python, argnums: Argnums, has_aux: bool, keep: Python) -> Function:
-    chosen = list(argnums) if isinstance(argnums, list | tuple) else [argnums]
+    chosen: list[Any] = list(argnums) if isinstance(argnums, list | tuple) else [argnums]
     if not chosen or not all(type(each) in (int, str) for each in chosen):
         raise InputError(f"argnums is a position, a name, or a tuple of them, not {argnums!r}")
     if not callable(function):

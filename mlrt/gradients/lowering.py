@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from mlrt.gradients.emitter import ScopeEmitter
 from mlrt.ir import control
@@ -92,7 +93,8 @@ def loop(
 
 def _map(emitter: ScopeEmitter, op: Op, operands: Sequence[Term]) -> list[Term]:
     carried, count = op.attributes["carried"], operands[0].reshape([]).astype(dtypes.I64)
-    lists = [emitter.emit("mlrt.list", [], {"element": x.type.element}) for x in op.results[carried:]]  # type: ignore[union-attr]
+    kinds: list[Any] = [value.type for value in op.results[carried:]]
+    lists = [emitter.emit("mlrt.list", [], {"element": kind.element}) for kind in kinds]
     start = [emitter.integer(0), *operands[1 : carried + 1], *lists]
     body = emitter.inner()
     index, *state = params = [body.parameter(types.anonymous(x.type)) for x in start]
@@ -112,4 +114,6 @@ def _pipeline(emitter: ScopeEmitter, op: Op, operands: Sequence[Term]) -> list[T
     promise, again = futures(body, 1)
     after, _ = _trip(body, op, promise, params, operands[len(op.results) + 1 :])
     returns = [*after, *body.add(control.AWAIT, again)]
-    return _fulfilled(emitter, loop(emitter, body, "pipeline", [*start, condition], params, returns))
+    return _fulfilled(
+        emitter, loop(emitter, body, "pipeline", [*start, condition], params, returns)
+    )

@@ -29,7 +29,7 @@ class Stretch:
     def __init__(self) -> None:
         self.scope = current()
         # Not a position: a gradient may put ops in front of earlier ones.
-        self._before = (self.scope.builder.ops or [None])[-1]
+        self._before = next(reversed(self.scope.builder.ops), None)
 
     def ops(self) -> list[Op]:
         ops = self.scope.builder.ops
@@ -46,8 +46,10 @@ def checked_source(leaf: Any, what: str) -> Tracer | Variable:
     kind = source._cell.type if isinstance(source, Variable) else getattr(source, "type", None)
     if kind is None or not is_inexact(kind):
         shown = kind or type(leaf).__name__
-        raise refuse(f"only floats have gradients, but {what} is a {shown}", "Convert it to a float.")
-    return source  # type: ignore[no-any-return]
+        raise refuse(
+            f"only floats have gradients, but {what} is a {shown}", "Convert it to a float."
+        )
+    return source
 
 
 def distinct(x: Tracer) -> Value:

@@ -64,10 +64,16 @@ class Reverse:
     def total(self, key: Key) -> Term:
         """All of its gradient so far, which may be zeros."""
         total, location = self._totals.get(key) or self._zeros(key), self.back.location
-        for update, self.back.location in self._updates.pop(key, ()):
+        for update, origin in self._updates.pop(key, ()):
+            self.back.location = origin
             total = update.add_to(total)
         self._totals[key], self.back.location = total, location
         return total
+
+    def take(self, key: Key) -> Term:
+        """Its total, for a loop that goes on adding to it, and then gives it back."""
+        self.total(key)
+        return self._totals.pop(key)
 
     def _zeros(self, key: Key) -> Term:
         assert not isinstance(key, Written)
@@ -114,7 +120,9 @@ class Reverse:
         for at, partial in zip(positions, found, strict=True):
             self.add(op.operands[at], partial)
 
-    def _control(self, op: Op, links: Sequence[tuple[Key, Sequence[Key]]], wanted: set[Key]) -> None:
+    def _control(
+        self, op: Op, links: Sequence[tuple[Key, Sequence[Key]]], wanted: set[Key]
+    ) -> None:
         for key in wanted:
             if isinstance(key, Written):
                 raise state_error(op, key)

@@ -117,8 +117,8 @@ def through_call(sweep: Reverse, op: Op, active: set[Key], wanted: set[Key]) -> 
         keys = [split.outlets[at] for at in seeded]
         split.differentiate(ends_of(op, active), keys, ends, fill=not is_plain)
     saved = [value for split in splits for value in split.saved(split.params)]
-    keep = {control.CALL: _keep_in_results, control.ASYNC: _keep_in_futures}
-    kept = keep.get(op.definition, _keep_in_lists)(sweep.ahead, op, splits, saved)  # type: ignore[call-overload]
+    keep: dict[Any, Any] = {control.CALL: _keep_in_results, control.ASYNC: _keep_in_futures}
+    kept = keep.get(op.definition, _keep_in_lists)(sweep.ahead, op, splits, saved)
     known = dict(zip(saved, kept, strict=False))
 
     def second_half(split: Split, emitter: ScopeEmitter) -> list[Any]:

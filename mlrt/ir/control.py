@@ -180,8 +180,8 @@ def _map_fn(operands: Types, given: Attributes, signatures: Signatures) -> Types
     carried, invariants = _split(operands, given["carried"])
     body = _signature(given["body"], signatures)
     results = match([*[FUTURE, PROMISE] * len(carried), INDEX, *invariants], body)[1]
-    if not all(map(types.is_tensor, results)):
-        raise RuleError(f"@{body.name} may return only tensors")
+    if not all(types.is_tensor(result) or isinstance(result, ListType) for result in results):
+        raise RuleError(f"@{body.name} may return only tensors and lists")
     return [*map(types.anonymous, carried), *(ListType(types.anonymous(r)) for r in results)]
 
 

@@ -5,7 +5,7 @@ An error that only a removed op would have raised is not raised.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -59,7 +59,7 @@ class _Simplifier:
             results = self._rewrite(op, [new[value] for value in op.operands])
             new.update(zip(op.results, results, strict=True))
         function = self._builder.finish([new[v] for v in old.returns], old.return_location)
-        function.ops = _shape_reads_first(_live_ops(function))
+        function.ops = _shape_reads_first(live_ops(function.ops, function.returns))
         return function
 
     def _rewrite(self, op: Op, operands: list[Value]) -> Sequence[Value]:
@@ -164,10 +164,10 @@ def _sizes_as_attributes(op: Op, operands: list[Value]) -> tuple[Op, list[Value]
     return attrs.evolve(op, attributes=given), kept
 
 
-def _live_ops(function: Function) -> list[Op]:
-    needed = set(function.returns)
+def live_ops(ops: Sequence[Op], returns: Iterable[Value]) -> list[Op]:
+    needed = set(returns)
     kept = []
-    for op in reversed(function.ops):
+    for op in reversed(ops):
         if not droppable(op) or not needed.isdisjoint(op.results):
             kept.append(op)
             needed.update(op.operands)

@@ -18,6 +18,7 @@ from mlrt.api.futures import Future
 from mlrt.api.lists import TensorList
 from mlrt.api.program import Program
 from mlrt.api.specs import TensorSpec
+from mlrt.api.variables import Variable
 from mlrt.errors import InputError
 from mlrt.ir.graph import ENTRY
 from mlrt.tracing import record
@@ -77,6 +78,8 @@ def _rare(leaf: Any, inputs: Checked) -> Any:
         return kind, repr(leaf)  # So that -0.0 is not 0.0.
     if isinstance(leaf, trees.PLAIN) or kind is MethodType:
         return kind, leaf
+    if kind is Variable:
+        return leaf._cell
     if isinstance(leaf, Tracer):
         raise leaked()
     if isinstance(leaf, Future | TensorSpec):

@@ -171,16 +171,16 @@ class Scope:
 
     def sizes(self, wanted: Sequence[Dim], scalar: bool = False) -> Value:
         """These sizes as a tensor, read from the shapes that have them."""
-        operands, sizes = dims_operands(wanted, self._source)
+        operands, sizes = dims_operands(wanted, self.source)
         given: dict[str, Any] = {"sizes": sizes}
         return self.emit(DIMS, operands, given | {"scalar": True} if scalar else given)[0]
 
-    def _source(self, name: str) -> tuple[Value, int]:
+    def source(self, name: str) -> tuple[Value, int]:
         if name in self.builder.sources:
             return self.builder.sources[name]
         if self.parent is None:
             raise leaked()
-        value, axis = self.parent._source(name)
+        value, axis = self.parent.source(name)
         return self.capture(value), axis
 
     def visible(self, type: Type) -> Type:
@@ -215,10 +215,14 @@ class Scope:
         """Add the function to the trace: exported as `name`, if `outputs` names its results, or
         else under a name like that of `name`, which may be a Python function."""
         names: dict[Sym, Dim] = {}
+        unused = (f"#{n}" for n in itertools.count() if f"#{n}" not in self.builder.sources)
 
         def named(dim: Sym) -> Dim:
-            hidden = UNKNOWN if outputs is not None else dims.symbol(f"#{len(names)}")
-            return names.setdefault(dim, dim if dims.public_name(dim) else hidden)
+            if dims.public_name(dim):
+                names[dim] = dim
+            elif dim not in names:
+                names[dim] = UNKNOWN if outputs is not None else dims.symbol(next(unused))
+            return names[dim]
 
         def ports(labels: Iterable[str], values: Sequence[Value], size: Any) -> tuple[Port, ...]:
             found = [types.map_dims(value.type, size) for value in values]

@@ -140,7 +140,7 @@ UFUNCS: dict[str, Rule | Flat] = {
     "fmin": _choosing(lambda a, b: (a < b) | (xp.isnan(b) & ~xp.isnan(a))),
     "copysign": smooth(lambda g, y, a, b: g * xp.sign(a) * _signs(b), None),
     "heaviside": smooth(None, lambda g, y, x, at_zero: xp.where(xp.equal(x, 0), g, 0)),
-    "nextafter": smooth(lambda g, y, a, b: g.broadcast_like(y), None),
+    "nextafter": smooth(_same, None),
     "ldexp": broadcasting(lambda g, y, x, exponent: xp.ldexp(g, exponent), None),
     "frexp": broadcasting(lambda g, y, x, part: xp.ldexp(g, -xp.frexp(x, part="exponent"))),
     "modf": broadcasting(lambda g, y, x, part: g if part == "fraction" else None),

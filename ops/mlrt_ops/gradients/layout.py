@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mlrt_ops import dims, dtypes, keys, rules
+from mlrt_ops import dims, dtypes, keys
 from mlrt_ops.gradients.common import (
     each,
     indices,
@@ -17,10 +17,11 @@ from mlrt_ops.gradients.common import (
     sum_to,
     zeros,
 )
-from mlrt_ops.gradients.terms import Rule, Term, Update, call, nn, xp
+from mlrt_ops.gradients.terms import Refused, Rule, Term, Update, call, nn, xp
 from mlrt_ops.types import RuleError
 
 _UFUNCS = {"max": "maximum", "min": "minimum"}
+_BITS = "it reads the bits of floats as another kind of number"
 
 
 def _reshaped(g: Term, y: Term, x: Term, **given: Any) -> Term:
@@ -76,8 +77,8 @@ def _slice(g: Term, y: Term, x: Term, **given: Any) -> Term | Update:
     for axis, at in sorted((a % x.rank, at) for at, a in enumerate(axes or range(bounds))):
         pair = [side.flat()[at] if isinstance(side, Term) else side[at] for side in (starts, ends)]
         places += [bound for bound in pair if isinstance(bound, Term)]
-        spelled = [keys.HOLE if isinstance(bound, Term) else bound for bound in pair]
-        key[axis] = slice(*spelled, steps and steps[at])
+        start, end = (keys.HOLE if isinstance(bound, Term) else bound for bound in pair)
+        key[axis] = slice(start, end, steps and steps[at])
     return _added(g, keys.spell(key), *places)
 
 
@@ -188,7 +189,7 @@ def _diagonal(g: Term, y: Term, x: Term, offset: int) -> Update:
 
 def _view(g: Term, y: Term, x: Term, dtype: dtypes.DType) -> Term:
     if dtypes.real_part(x.dtype) != dtypes.real_part(dtype):
-        raise RuleError(f"it reads the bits of {rules.listed([x.dtype])} as another kind of number")
+        raise RuleError(_BITS)
     return xp.view(g, dtype=x.dtype)
 
 
@@ -206,7 +207,7 @@ TILE = each(_tile)
 REPEAT = each(_repeat)
 DIAGONAL = each(_diagonal)
 WINDOWS = moves("np.sliding_window_view")
-VIEW = each(_view)
+VIEW = Refused(_BITS, unless=each(_view))
 REORDERED = each(_reordered)
 UNIQUE = each(_unique)
 BINCOUNT = each(None, lambda g, y, bins, weights: xp.take(g, bins))

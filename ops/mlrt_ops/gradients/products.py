@@ -97,7 +97,9 @@ def fourier(name: str) -> Rule:
         norm = {"backward": "forward", "forward": "backward"}.get(norm, norm)
         if name != "irfft":
             points = [x.shape[axis]] if n is None else n
-            back = call(f"np.fft.{'fft' if name == 'ifft' else 'ifft'}", g, n=points, axis=axis, norm=norm)
+            back = call(
+                f"np.fft.{'fft' if name == 'ifft' else 'ifft'}", g, n=points, axis=axis, norm=norm
+            )
             return fitted(back, axis, x.shape[axis])
         back = xp.fft.rfft(g, axis=axis, norm=norm)
         # All but the first and the middle frequency stand for two.
@@ -112,7 +114,7 @@ def fourier(name: str) -> Rule:
 
 def interp(at: int, g: Term, y: Term, *operands: Term) -> Any:
     def interpolated(own: Term) -> Term:
-        x, points, values = (*operands[:at], own, *operands[at + 1 :])
+        x, points, values = (own if n == at else other for n, other in enumerate(operands))
         x, points = x.astype(dtypes.F64), points.astype(dtypes.F64)
         found = xp.searchsorted(points, x, side="right")
         low, high = xp.maximum(found - 1, 0), xp.minimum(found, points.length(0) - 1)

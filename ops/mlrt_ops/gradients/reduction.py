@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -82,7 +83,7 @@ def _accumulate(g: Term, y: Term, x: Term, axis: Axes, ufunc: str) -> Term | Non
 
 
 def scan(ufunc: str) -> Rule:
-    return each(lambda *terms, axis: _accumulate(*terms, axis=axis, ufunc=ufunc))
+    return each(functools.partial(_accumulate, ufunc=ufunc))
 
 
 def _reduce(g: Term, y: Term, x: Term, axis: Axes, keepdims: bool, ufunc: str) -> Any:
@@ -128,7 +129,7 @@ def _reduce_at(g: Term, y: Term, x: Term, starts: Term, axis: int, ufunc: str) -
 SUM = each(_sum)
 MEAN = each(_mean)
 EXTREME = each(_extreme)
-PROD = each(lambda *terms, **given: _reduce(*terms, **given, ufunc="multiply"))
+PROD = each(functools.partial(_reduce, ufunc="multiply"))
 REDUCE = each(_reduce)
 ACCUMULATE = each(_accumulate)
 REDUCE_AT = each(_reduce_at)

@@ -38,6 +38,16 @@ Rule: TypeAlias = Callable[..., "Term | Update | None"]
 
 
 @attrs.frozen
+class Linear:
+    """The rule of a kernel that is linear in its floats, so that it is its own forward mode."""
+
+    rule: Rule
+
+    def __call__(self, at: int, /, *terms: Term, **given: Any) -> Term | Update | None:
+        return self.rule(at, *terms, **given)
+
+
+@attrs.frozen
 class Flat:
     """In place of a rule: the gradient is truly zero, wherever there is one."""
 
@@ -49,6 +59,7 @@ class Refused:
     """In place of a rule: asking for the gradient is an error, whatever the result's dtype."""
 
     reason: str
+    unless: Rule | None = None  # A rule for some cases, which raises for the others.
 
 
 @attrs.frozen
@@ -200,7 +211,7 @@ class Term:
 
 
 def call(name: str, /, *operands: Any, **given: Any) -> Term:
-    """Python's numbers take the dtype of the first term that is not boolean; NumPy's keep theirs."""
+    """Python's numbers take the dtype of the first term that is not boolean."""
     terms = [x for x in operands if isinstance(x, Term)]
     model = next((x for x in terms if types.dtype_of(x.type) != dtypes.BOOL), terms[0])
 

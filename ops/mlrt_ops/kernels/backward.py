@@ -29,7 +29,7 @@ def _like_first(operands: Sequence[Type], attributes: Attributes) -> tuple[Type,
     return (types.map_dims(operands[0], lambda dim: dim),)
 
 
-define(
+STOP_GRADIENT = define(
     "mlrt.stop_gradient",  # It stays in a compiled program, which may yet be differentiated.
     run=lambda x: x,
     rule=_like_first,

@@ -13,9 +13,9 @@ from mlrt_ops import dtypes, rules, transcendental
 from mlrt_ops.attributes import DTYPE, Attributes, one_of
 from mlrt_ops.dtypes import BOOL, STRING, Array, DType
 from mlrt_ops.formula import Expr, Unsupported
-from mlrt_ops.halves import HALVES
 from mlrt_ops.gradients import elementwise as gradients
 from mlrt_ops.gradients.common import passed
+from mlrt_ops.halves import HALVES
 from mlrt_ops.kernel import define, example, tensor_rule
 from mlrt_ops.types import RuleError, TensorType
 from mlrt_ops.work import Work, WorkRule, free, per_result, traffic

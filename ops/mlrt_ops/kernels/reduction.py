@@ -107,7 +107,13 @@ def _extreme(name: str, ufunc: Any) -> None:
         return ufunc.reduce(x, axis, None, None, keepdims)
 
     attributes = {**_AXES, "allow_empty": BOOL(False)}
-    _reduction(name, run, lambda x: x.apply(f"row_{name}"), attributes=attributes, gradient=gradients.EXTREME)
+    _reduction(
+        name,
+        run,
+        lambda x: x.apply(f"row_{name}"),
+        attributes=attributes,
+        gradient=gradients.EXTREME,
+    )
 
 
 _reduction("sum", _sum, lambda x: x.apply("row_sum"), prepare=_prepare_sum, gradient=gradients.SUM)

@@ -43,7 +43,9 @@ def _scan_work(operands: Sequence[TensorType], result: TensorType, given: Attrib
     return _steps(operands[0], given, 25 if along_rows else 70)
 
 
-def _scan(name: str, run: Callable[..., Any], gradient: Rule, examples: Any, **attributes: Any) -> None:
+def _scan(
+    name: str, run: Callable[..., Any], gradient: Rule, examples: Any, **attributes: Any
+) -> None:
     define(
         name,
         run=run,
@@ -68,7 +70,13 @@ for _name, _ufunc in (("np.cumsum", "add"), ("np.cumprod", "multiply")):
         gradients.scan(_ufunc),
         [example((2, 3), axis=-1), example(_SMALL, np.int64(1))],
     )
-_scan("np.accumulate", _accumulate, gradients.ACCUMULATE, [example((2, 3), ufunc="maximum")], ufunc=one_of(*UFUNCS))
+_scan(
+    "np.accumulate",
+    _accumulate,
+    gradients.ACCUMULATE,
+    [example((2, 3), ufunc="maximum")],
+    ufunc=one_of(*UFUNCS),
+)
 
 
 def _reduce_at(x: Array, starts: Array, axis: int, ufunc: str) -> Any:
