@@ -176,8 +176,9 @@ class _Decoder:
                 return TensorType(self._dtype(), tuple(self._list(self._dimension)))
             case TypeTag.UNRANKED:
                 return UnrankedType(self._dtype())
-            case TypeTag.LIST if types.is_tensor(element := self._type()):
-                return ListType(types.anonymous(element))
+            case TypeTag.LIST if types.is_data(element := self._type()):
+                if not isinstance(element, OptionalType):
+                    return ListType(types.anonymous(element))
             case TypeTag.OPTIONAL if types.is_data(element := self._type()):
                 if not isinstance(element, OptionalType):
                     return OptionalType(types.anonymous(element))

@@ -207,7 +207,11 @@ class Region:
             pairs = zip(op.results, op.operands, strict=True)
             return [(result, [operand]) for result, operand in pairs if carries(result)]
         if (place := op.attributes.get("variable", op.attributes.get("queue"))) is not None:
-            inputs: list[Key] = [*given, Written(place), *([place] if isinstance(place, Cell) else [])]
+            inputs: list[Key] = [
+                *given,
+                Written(place),
+                *([place] if isinstance(place, Cell) else []),
+            ]
             writes = definition in (*control.WRITES, control.ENQUEUE)
             outputs: list[Key] = [*results, *[Written(place)] * writes]
             return [(key, inputs) for key in outputs]

@@ -24,7 +24,7 @@ def copied(value: Any) -> Any:
 
 def exported(value: Any) -> Any:
     """A copy, in the form that users get."""
-    return copied(value).items() if isinstance(value, TensorList) else copied(value)
+    return list(map(exported, value.items())) if isinstance(value, TensorList) else copied(value)
 
 
 def fresh_results(function: Function) -> bool:

@@ -34,14 +34,16 @@ def parse_dtype(scanner: Scanner) -> DType:
     return dtypes.BY_NAME[scanner.require(_DTYPE, "an element type, such as f32 or i64")[0]]
 
 
-def parse_type(scanner: Scanner, holder: str = "") -> Type:
-    """`holder` is "list" or "optional" for the type inside one."""
+def parse_type(scanner: Scanner, holder: str = "", lists: int = 0) -> Type:
+    """`holder` is "list" or "optional" for the type inside one, and inside so many `lists`."""
     start = scanner.at
     if scanner.accept("!mlrt."):
         name = scanner.require(WORD, "a type's name")[0]
-        if name in ("list", "optional") and holder not in ("list", name):
+        if name == "list" and lists == types.MAX_LIST_DEPTH:
+            raise scanner.error(f"lists nest more than {lists} deep", start)
+        if name == "list" or (name == "optional" and not holder):
             scanner.expect("<")
-            element = types.anonymous(parse_type(scanner, name))
+            element = types.anonymous(parse_type(scanner, name, lists + (name == "list")))
             scanner.expect(">")
             return ListType(element) if name == "list" else OptionalType(element)
         if name not in types.NAMED_TYPES or (holder and name != "tensor"):

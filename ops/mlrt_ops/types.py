@@ -16,6 +16,7 @@ from mlrt_ops.dtypes import Array, DType
 MAX_RANK = 32
 MAX_ELEMENTS = 2**48
 MAX_KNOWN_VALUES = 64
+MAX_LIST_DEPTH = 64
 
 
 class RuleError(ValueError):
@@ -67,9 +68,16 @@ class UnrankedType:
 
 @attrs.frozen
 class ListType:
-    """A list of tensors. At run time it is a `TensorList`."""
+    """A list of tensors, or of lists. At run time it is a `TensorList`."""
 
     element: Type
+
+    def __attrs_post_init__(self) -> None:
+        depth, inner = 1, self.element
+        while isinstance(inner, ListType):
+            depth, inner = depth + 1, inner.element
+        if depth > MAX_LIST_DEPTH:
+            raise RuleError(f"lists nest more than {MAX_LIST_DEPTH} deep")
 
     def __str__(self) -> str:
         return f"!mlrt.list<{self.element}>"

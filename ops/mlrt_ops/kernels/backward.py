@@ -18,7 +18,7 @@ from mlrt_ops.kernel import define, example, tensor_rule
 from mlrt_ops.types import RuleError, TensorList, TensorType, Type
 from mlrt_ops.work import free, per_operand, per_result
 
-_ITEMS = TensorList([np.ones((2, 3), np.float32), np.ones((1, 3), np.float32)])
+_ITEMS = TensorList([np.ones((2, 3), np.float32), np.zeros((2, 3), np.float32)])
 
 
 def _like_first(operands: Sequence[Type], attributes: Attributes) -> tuple[Type, ...]:
