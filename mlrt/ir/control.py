@@ -11,7 +11,7 @@ import attrs
 from mlrt.ir.cells import VARIABLE
 from mlrt.ir.graph import Signature
 from mlrt_ops import dims, dtypes, types
-from mlrt_ops.attributes import FLOAT, FUNCTION, FUNCTIONS, STRING, Attributes, Kind, at_least
+from mlrt_ops.attributes import FLOAT, FUNCTION, FUNCTIONS, INTS, STRING, STRINGS, Attributes, Kind, at_least
 from mlrt_ops.attributes import FunctionRef as Ref
 from mlrt_ops.dims import Dim
 from mlrt_ops.types import FUTURE, HANDLE, PROMISE, TENSOR, ListType, RuleError, TensorType, Type
@@ -22,6 +22,7 @@ Signatures: TypeAlias = Mapping[str, Signature]
 INDEX = TensorType(dtypes.I64, ())
 FLAG = TensorType(dtypes.BOOL, ())
 _MAX_FUTURES = 1_000_000
+MAX_DELAY_S = 86_400
 
 
 @attrs.frozen(eq=False)
@@ -203,6 +204,50 @@ def _try(operands: Types, given: Attributes, signatures: Signatures) -> Types:
     return results
 
 
+def batch_axes(body: Signature, given: Attributes) -> tuple[int, ...]:
+    """The batch axis of each parameter; -1 for one that the requests of a batch must share."""
+    axes: tuple[int, ...] | None = given["axes"]
+    return (0,) * len(body.params) if axes is None else axes
+
+
+def padded_axes(body: Signature, given: Attributes) -> dict[int, dict[int, str]]:
+    """For each parameter that takes a fill, its padded axes and their names."""
+    found = {}
+    for index, (port, rows) in enumerate(zip(body.params, batch_axes(body, given), strict=True)):
+        sizes = enumerate(map(dims.public_name, getattr(port.type, "shape", ())))
+        if padded := {axis: name for axis, name in sizes if name and name in given["pad"]}:
+            if rows < 0 or rows in padded:
+                why = "has no batch axis" if rows < 0 else "has its batch there"
+                raise RuleError(f"{min(padded.values())!r} cannot be padded: {port.name!r} {why}")
+            found[index] = padded
+    return found
+
+
+def _batch(operands: Types, given: Attributes, signatures: Signatures) -> Types:
+    body = _signature(given["callee"], signatures)
+    axes = batch_axes(body, given)
+    if len(axes) != len(body.params) or max(axes, default=-1) < 0:
+        raise RuleError(f"needs an axis for each parameter of @{body.name}, and not -1 for all")
+    for port, axis in zip(body.params, axes, strict=True):
+        shape = getattr(port.type, "shape", ())
+        if axis != -1 and not (0 <= axis < len(shape) and isinstance(shape[axis], dims.Sym)):
+            raise RuleError(f"axis {axis} of {port.name!r}, a {port.type}, cannot hold a batch")
+    if not 0 <= given["max_delay"] <= MAX_DELAY_S:
+        raise RuleError(f"max_delay must be from 0 to {MAX_DELAY_S} seconds")
+    padded = padded_axes(body, given)
+    if unused := set(given["pad"]).difference(*(each.values() for each in padded.values())):
+        raise RuleError(f"no parameter of @{body.name} has a dimension named {min(unused)!r}")
+    fills = [TensorType(types.dtype_of(body.params[index].type), ()) for index in padded]  # type: ignore[arg-type]
+    _expect(operands, [None] * (len(axes) + len(fills)))
+    for got, wanted in zip(operands[len(axes) :], fills, strict=True):
+        if not types.implies(got, wanted):
+            raise RuleError(f"a fill must be a {wanted}, got {got}")
+    results = match(operands[: len(axes)], body)[1]
+    if not all(map(types.is_tensor, results)):
+        raise RuleError(f"@{body.name} may return only tensors")
+    return results
+
+
 def _dequeue_or(operands: Types, *_: object) -> Types:
     _expect(operands, [None])
     return [types.anonymous(operands[0]), FLAG]
@@ -264,6 +309,19 @@ TRY = _define(
     "try_call",
     _try,
     attributes={"callee": FUNCTION, "fallback": FUNCTION, "timeout": FLOAT(None)},
+    waits=True,
+)
+BATCH = _define(
+    "batch_function",
+    _batch,
+    attributes={
+        "callee": FUNCTION,
+        "max_batch_size": at_least(1)(32),
+        "max_delay": FLOAT(0.002),
+        "axes": INTS(None),
+        "pad": STRINGS(()),
+        "assume_independent": STRINGS(()),
+    },
     waits=True,
 )
 ENQUEUE = _define("enqueue", _fixed([None]), waits=True, **_QUEUE)

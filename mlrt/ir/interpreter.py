@@ -102,6 +102,9 @@ class _Interpreter:
         match definition:
             case control.CALL:
                 return (yield from self._call(names[0], args))
+            case control.BATCH:  # Each call is a batch of its own, which needs no fills.
+                count = len(self._module.functions[names[0]].params)
+                return (yield from self._call(names[0], args[:count]))
             case control.COND:
                 branch = given["then" if control.selected(args[0], "b") else "else"]
                 return (yield from self._call(branch.name, args[1:]))
