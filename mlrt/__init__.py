@@ -31,6 +31,7 @@ from mlrt.errors import (
     TraceError,
 )
 from mlrt.gradients.functions import grad, stop_gradient, value_and_grad
+from mlrt.tracing.batching import batch_function
 from mlrt.tracing.control import case, cond, map, try_call, while_loop
 from mlrt.tracing.function import Function, export, function, trace
 from mlrt.tracing.replicas.group import Replicas
@@ -67,6 +68,7 @@ __all__ = [
     "TensorSpec",
     "TraceError",
     "Variable",
+    "batch_function",
     "case",
     "cond",
     "cost",

@@ -1,6 +1,7 @@
 import re
 
 import numpy as np
+import trio
 
 import mlrt
 from mlrt.ir.interpreter import interpret
@@ -92,3 +93,19 @@ def op_names(compiled, function="main"):
 
 def floats(*shape, seed=0, dtype=np.float32):
     return np.random.default_rng(seed).standard_normal(shape).astype(dtype)
+
+
+async def gather(compiled, requests):
+    """Each one's outputs or error, from concurrent calls. A tuple is several inputs."""
+    answers = [None] * len(requests)
+
+    async def ask(index, given):
+        try:
+            answers[index] = await compiled.run(*given if isinstance(given, tuple) else [given])
+        except mlrt.Error as error:
+            answers[index] = error
+
+    async with trio.open_nursery() as nursery:
+        for index, given in enumerate(requests):
+            nursery.start_soon(ask, index, given)
+    return answers

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from mlrt.api import engine
+from mlrt.api import batching, engine
 from mlrt.api.entry import Entry
 from mlrt.api.recording import RECORDER
 from mlrt.api.sources import compile_file, compile_text, save_module
@@ -114,6 +114,34 @@ class Program(Options):
             return recorder.call_program(self, inputs, named)
         runner = self._engine or engine.substitute.get() or engine.default_engine()
         return await runner.run(self._entry_for(inputs, named), inputs, named, self._timeout)
+
+    def batched(
+        self,
+        max_batch_size: int = 32,
+        max_delay: float = 0.002,
+        pad: batching.Pad = None,
+        *,
+        assume_independent: batching.Assumed = False,
+    ) -> Program:
+        """The same program, whose concurrent calls merge into batches of rows.
+
+        A call waits up to `max_delay` seconds for others, and only while a batch is running.
+        `pad` maps a named dimension to its fill, or to a fill for each input, so that calls of
+        different lengths merge. A program whose rows may affect one another is refused, unless
+        `assume_independent` is True, or lists the kernels of yours that it is unsure of.
+        """
+        given = batching.settings(max_batch_size, max_delay, pad, assume_independent)
+        module, chosen = self._module, self._chosen or [self._entry]
+        for entry in chosen:
+            module = batching.wrap(module, entry.name, given, pad)
+        other = Program(module)
+        other._chosen = [other._entries[entry.name] for entry in chosen]
+        other._timeout, other._engine = self._timeout, self._engine
+        return other
+
+    def batch_statistics(self) -> batching.BatchStatistics:
+        """How many requests have been batched so far, and in how many batches."""
+        return batching.statistics(self._module, [entry.name for entry in self._chosen])
 
     def text(self) -> str:
         """The compiled program, whole, as text that `mlrt.parse` reads."""

@@ -11,7 +11,17 @@ import attrs
 from mlrt.ir.cells import VARIABLE
 from mlrt.ir.graph import Signature
 from mlrt_ops import dims, dtypes, types
-from mlrt_ops.attributes import FLOAT, FUNCTION, FUNCTIONS, INTS, STRING, STRINGS, Attributes, Kind, at_least
+from mlrt_ops.attributes import (
+    FLOAT,
+    FUNCTION,
+    FUNCTIONS,
+    INTS,
+    STRING,
+    STRINGS,
+    Attributes,
+    Kind,
+    at_least,
+)
 from mlrt_ops.attributes import FunctionRef as Ref
 from mlrt_ops.dims import Dim
 from mlrt_ops.types import FUTURE, HANDLE, PROMISE, TENSOR, ListType, RuleError, TensorType, Type
@@ -232,6 +242,14 @@ def _batch(operands: Types, given: Attributes, signatures: Signatures) -> Types:
         shape = getattr(port.type, "shape", ())
         if axis != -1 and not (0 <= axis < len(shape) and isinstance(shape[axis], dims.Sym)):
             raise RuleError(f"axis {axis} of {port.name!r}, a {port.type}, cannot hold a batch")
+    sizes = [
+        (dims.public_name(size), at == axis)
+        for port, axis in zip(body.params, axes, strict=True)
+        for at, size in enumerate(getattr(port.type, "shape", ()))
+    ]
+    for name, is_batch in sizes:
+        if name and is_batch and (name, False) in sizes:
+            raise RuleError(f"the batch's size, {name!r}, is also that of another axis")
     if not 0 <= given["max_delay"] <= MAX_DELAY_S:
         raise RuleError(f"max_delay must be from 0 to {MAX_DELAY_S} seconds")
     padded = padded_axes(body, given)

@@ -10,8 +10,10 @@ import numpy as np
 
 from mlrt.bytecode.registers import Instruction
 from mlrt.ir import control
-from mlrt.ir.graph import Op, Signature, Value
+from mlrt.ir.graph import Module, Op, Signature, Value
 from mlrt.link import loops, state, waits
+from mlrt.link.batching import lanes
+from mlrt.link.batching.batcher import batcher_of
 from mlrt.link.invocation import MAX_DEPTH
 from mlrt.link.source import Source
 from mlrt.link.units import Unit
@@ -29,6 +31,7 @@ _LIGHT_TRIPS = 4  # So many trips of a direct form fit in one of the scheduler's
 class Linkage(Protocol):
     """What the code of one function needs to know of the whole module."""
 
+    module: Module
     owned: dict[str, list[int]]  # The parameters that each loop's body may write to.
     direct: dict[str, Callable[..., Any] | None]  # The direct forms that there are so far.
 
@@ -63,7 +66,8 @@ class ControlWriter:
         checked = [type for _, type in self._unproved] + [
             result.type
             for op in function.ops
-            if isinstance(op.definition, control.Control) and op.definition.receives
+            if isinstance(op.definition, control.Control)
+            and (op.definition.receives or op.definition is control.BATCH)
             for result in op.results
         ]
         if any(map(_names_sizes, checked)):
@@ -260,6 +264,15 @@ class ControlWriter:
         )
         self._invoke(instruction, frame, "yield from")
 
+    def _batch(self, instruction: Instruction, given: Attributes) -> None:
+        op, batcher = instruction.op, batcher_of(self._linkage.module, instruction.op)
+        count = len(batcher.layout.signature.params)
+        callee = self._callee(given["callee"], op.operand_types[:count])
+        frame = self._helper(instruction, lanes.batch_function, callee, batcher=batcher)
+        self._invoke(instruction, frame, "yield from")
+        for result in op.results:
+            self._check(result, result.type)
+
     def _queue(self, instruction: Instruction, given: Attributes) -> None:
         op = instruction.op
         helper = waits.QUEUE_OPS[op.name]
@@ -314,6 +327,7 @@ _WRITERS: dict[control.Control, Callable[[ControlWriter, Instruction, Attributes
     control.MAP_FN: ControlWriter._map_fn,
     control.ASYNC_WHILE: ControlWriter._async_while,
     control.TRY: ControlWriter._try,
+    control.BATCH: ControlWriter._batch,
     control.READ_VARIABLE: ControlWriter._read,
     control.ASSIGN_VARIABLE: ControlWriter._assign,
     control.UPDATE_VARIABLE: ControlWriter._update,

@@ -25,7 +25,7 @@ _CHEAP_GROUPS = 16
 
 class Linked:
     def __init__(self, module: Module, roots: list[str], traced: bool = False) -> None:
-        self._module = module
+        self.module = module
         functions = module.bottom_up(roots)
         self._numbers = {function.name: number for number, function in enumerate(functions)}
         self._namespace: dict[str, Any] = {}
@@ -62,7 +62,7 @@ class Linked:
         self._tuned.clear()
 
     def signature(self, function: str) -> Signature:
-        return self._module.functions[function].signature
+        return self.module.functions[function].signature
 
     def entry(self, function: str, checked: bool) -> str:
         name = f"f{self._numbers[function]}"

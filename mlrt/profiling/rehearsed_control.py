@@ -106,6 +106,13 @@ def _try(play: Rehearsal, op: Op, given: Attributes, operands: list[Any], scope:
     return (yield from play.call(given["fallback"], operands))
 
 
+def _batch(play: Rehearsal, op: Op, given: Attributes, operands: list[Any], scope: Scope) -> Frame:
+    """A lone request, which runs in its own call."""
+    yield Busy(play.overheads.plain_kernel)
+    del operands[len(play.script.unsplit(given["callee"].name).params) :]
+    return (yield from play.call(given["callee"], operands))
+
+
 def _queue(play: Rehearsal, op: Op, given: Attributes, operands: list[Any], scope: Scope) -> Frame:
     if isinstance(op.definition, control.Control) and op.definition.waits:
         play.log(op, (yield from play.outside(op, play.overheads.promise, scope)), None)
@@ -148,6 +155,7 @@ ACTS: dict[object, Callable[[Rehearsal, Op, Attributes, list[Any], Scope], Frame
     control.AWAIT_HANDLE: _await,
     control.AWAIT_ALL_HANDLE: _await,
     control.TRY: _try,
+    control.BATCH: _batch,
     control.READ_VARIABLE: _read,
     control.ASSIGN_VARIABLE: _assign,
     control.UPDATE_VARIABLE: _update,

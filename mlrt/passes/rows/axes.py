@@ -151,7 +151,8 @@ def _quantization(use: Use) -> list[Route]:
         return routes
     if use.given["block_size"] is not None:
         return [_aligned(x.rank, use.rank, use.axes()) for x in use.operands]
-    return [routes[0], *([*use.axes()] * x.rank for x in use.operands[1:])]
+    along: Route = [*use.axes()]
+    return [routes[0], *(along * x.rank for x in use.operands[1:])]
 
 
 @_rule("np.matmul nn.matmul_integer")
@@ -244,15 +245,15 @@ def _take(use: Use) -> list[Route]:
 
 @_rule("np.take_along_axis")
 def _take_along(use: Use) -> list[Route]:
-    # Without broadcasting, indices that are shorter than the tensor read its first slices.
-    shapes = zip(*(x.shape for x in use.operands), strict=True)
-    short = [at for at, (a, b) in enumerate(shapes) if a != b and not use.given["broadcast"]]
-    return [_aligned(use.rank, use.rank, use.axes() + short), list(range(use.rank))]
+    return [_aligned(use.rank, use.rank, use.axes()), list(range(use.rank))]
 
 
 @_rule("np.put_along_axis")
 def _put_along(use: Use) -> list[Route]:
-    x = _take_along(attrs.evolve(use, operands=use.operands[:2]))[0]
+    # Without broadcasting, indices that are shorter than the tensor write to its first slices.
+    shapes = zip(*(x.shape for x in use.operands[:2]), strict=True)
+    short = [at for at, (a, b) in enumerate(shapes) if a != b and not use.given["broadcast"]]
+    x = _aligned(use.rank, use.rank, use.axes() + short)
     return [x, x, ([None] * use.operands[2].rank + x)[use.rank :]]
 
 

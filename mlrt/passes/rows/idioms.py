@@ -10,7 +10,7 @@ from mlrt.ir.builder import Builder
 from mlrt.ir.graph import Op, Value
 from mlrt.passes.rows.states import counts_rows
 from mlrt_ops import dims, dtypes, keys
-from mlrt_ops.dims import UNKNOWN
+from mlrt_ops.dims import UNKNOWN, Shape
 from mlrt_ops.kernel import Kernel
 from mlrt_ops.types import TensorType
 
@@ -30,7 +30,7 @@ def column(op: Op, parts: Sequence[Value], join: Op) -> Value | None:
 
 def rebuilt(builder: Builder, op: Op, kernel: Kernel, operands: Sequence[Value]) -> Op:
     given = dict(op.attributes)
-    known = [getattr(value.type, "values", None) or () for value in operands]
+    known: list[Shape] = [getattr(value.type, "values", None) or () for value in operands]
     counts = any(counts_rows(size) for sizes in known for size in sizes)
     if given.get("copy_zeros"):  # An empty request is never batched, so a symbol is not 0.
         sizes = kernel.resolve([value.type for value in operands], given)[1]["shape"]
@@ -43,7 +43,11 @@ def rebuilt(builder: Builder, op: Op, kernel: Kernel, operands: Sequence[Value])
         builder.emit(kernel_name, operands, given, op.location)
         return builder.ops.pop()
     (result,) = builder.emit(kernel, operands, given, op.location)
-    if counts and kernel.name in ("nn.divide", "np.floor_divide") and list(map(len, known)) == [1, 1]:
+    if (
+        counts
+        and kernel.name in ("nn.divide", "np.floor_divide")
+        and list(map(len, known)) == [1, 1]
+    ):
         quotient = dims.exact_quotient(known[0][0], known[1][0])
         if isinstance(result.type, TensorType) and quotient is not UNKNOWN:
             result.type = attrs.evolve(result.type, values=(quotient,))

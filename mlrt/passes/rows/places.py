@@ -53,7 +53,7 @@ def derived(op: Op, states: Sequence[State]) -> Numbers | None:
         return None
     if op.name == "np.add":
         return attrs.evolve(numbers, span=_limit(other))
-    factors = getattr(other.type, "values", None) or ()
+    factors: Sequence[Dim] = getattr(other.type, "values", None) or ()
     return attrs.evolve(numbers, stride=numbers.stride * factors[0]) if len(factors) == 1 else None
 
 

@@ -135,7 +135,9 @@ class _Walk:
 
     def parameter(self, type: Type, state: State) -> Value:
         """A value that has one slice for each row, if it has rows."""
-        return self._unnamed(_with_rows(type, state.axis) if isinstance(state, Rows) else type, state)
+        return self._unnamed(
+            _with_rows(type, state.axis) if isinstance(state, Rows) else type, state
+        )
 
     def function(self, name: str, arguments: Sequence[Value], depth: int) -> list[Value]:
         if name not in self._functions:
@@ -168,7 +170,9 @@ class _Walk:
             count = dims.static_size(type.shape)
             if count is not None and count <= types.MAX_RANK:
                 known = type.values or (UNKNOWN,) * count
-                named = (dims.symbol(f"?{next(self._numbers)}") if x is UNKNOWN else x for x in known)
+                named = (
+                    dims.symbol(f"?{next(self._numbers)}") if x is UNKNOWN else x for x in known
+                )
                 value.type = attrs.evolve(type, values=tuple(named))
         return value
 
@@ -300,7 +304,9 @@ class _Walk:
 
 def _joined(op: Op, a: tuple[Type, State], b: tuple[Type, State]) -> tuple[Type, State]:
     type = types.either(a[0], b[0])
-    first, second = (other if mine is EMPTY else mine for mine, other in ((a[1], b[1]), (b[1], a[1])))
+    first, second = (
+        other if mine is EMPTY else mine for mine, other in ((a[1], b[1]), (b[1], a[1]))
+    )
     for state in (first, second):
         if isinstance(state, Mixed):
             return type, state

@@ -8,6 +8,8 @@ import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
+import attrs
+
 from mlrt_scheduler.call import Abandoned, Call, Expired, State
 from mlrt_scheduler.futures import Signal
 from mlrt_scheduler.tasks import Loops, Task
@@ -18,9 +20,9 @@ def now() -> float:
     return asyncio.get_running_loop().time()
 
 
+@attrs.define(unsafe_hash=True)
 class AsyncioRunner:
-    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self._loop = loop
+    _loop: asyncio.AbstractEventLoop  # Runners for one loop are equal.
 
     def start(self, task: Task) -> None:
         self._loop.call_soon_threadsafe(self._spawn, task)
@@ -96,11 +98,11 @@ async def run(call: Call, deadline: float | None) -> None:
         raise interruption
 
 
-async def wait(signal: Signal) -> None:
+async def wait(signal: Signal, until: float = math.inf) -> None:
     bell = _Bell()
     signal.subscribe(bell.ring)
     try:
-        await bell.wait()
+        await bell.wait(until)
     finally:
         signal.unsubscribe(bell.ring)
 

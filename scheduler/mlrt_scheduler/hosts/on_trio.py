@@ -6,6 +6,7 @@ import contextlib
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 
+import attrs
 import trio
 
 from mlrt_scheduler.call import Abandoned, Call, Expired, State
@@ -17,11 +18,11 @@ now = trio.current_time
 checkpoint = trio.lowlevel.checkpoint
 
 
+@attrs.define(unsafe_hash=True)
 class TrioRunner:
     """Starts system tasks: the call's home, not a nursery, is what waits for them."""
 
-    def __init__(self, token: trio.lowlevel.TrioToken) -> None:
-        self._token = token
+    _token: trio.lowlevel.TrioToken  # Runners for one loop are equal.
 
     def start(self, task: Task) -> None:
         self._token.run_sync_soon(self._spawn, task)
@@ -111,11 +112,12 @@ async def run(call: Call, deadline: float | None) -> None:
                     await bell.wait()
 
 
-async def wait(signal: Signal) -> None:
+async def wait(signal: Signal, until: float = math.inf) -> None:
     bell = _Bell()
     signal.subscribe(bell.ring)
     try:
-        await bell.wait()
+        with trio.move_on_at(until):
+            await bell.wait()
     finally:
         signal.unsubscribe(bell.ring)
 

@@ -1,0 +1,80 @@
+"""A step of traced code that concurrent calls take together."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from mlrt.api import batching, trees
+from mlrt.api.batching import Assumed, Pad
+from mlrt.errors import InputError
+from mlrt.ir import control
+from mlrt.ir.graph import Port
+from mlrt.passes.rows import SHARED
+from mlrt.tracing.bodies import invoke_inner, lifted
+from mlrt.tracing.lists import stand_in
+from mlrt.tracing.refusals import refuse
+from mlrt.tracing.scope import ACTIVE, current
+from mlrt.tracing.tracer import Tracer
+from mlrt_ops import dims
+from mlrt_ops.types import TensorType
+
+
+def batch_function(
+    function: Callable[..., Any],
+    /,
+    *operands: Any,
+    max_batch_size: int = 32,
+    max_delay: float = 0.002,
+    pad: Pad = None,
+    assume_independent: Assumed = False,
+) -> Any:
+    """`function(*operands)`, computed once for the rows of concurrent calls.
+
+    The operands' first axes are the batch. The options are those of `Program.batched`.
+    Outside a trace it is a plain call.
+    """
+    given = batching.settings(max_batch_size, max_delay, pad, assume_independent)
+    if ACTIVE.get() is None:
+        return function(*operands)
+    outer = current()
+    scope, rows = outer.inner(), dims.symbol(f"?{next(outer.trace.numbers)}")
+    values, params, ports, arguments = [], [], [], []
+    for name, operand in zip(_names(function, len(operands)), operands, strict=True):
+        leaves, structure = trees.flatten(operand)
+        leaves = list(map(lifted, leaves))
+        for at, leaf in enumerate(leaves):
+            if isinstance(leaf, Tracer) and isinstance(leaf.type, TensorType) and leaf.type.rank:
+                values.append(leaf.value)
+                ports.append(Port(name, TensorType(leaf.type.dtype, (rows, *leaf.type.shape[1:]))))
+                with scope.recording():
+                    params.append(scope.builder.parameter(ports[-1].type))
+                    leaves[at] = stand_in(params[-1], "an operand of mlrt.batch_function")
+        arguments.append(trees.build(structure, iter(leaves)))
+    if not params:
+        raise refuse("mlrt.batch_function needs an operand with rows, after its function")
+    with scope.recording():
+        leaves, structure = trees.flatten(invoke_inner(function, *arguments))
+        leaves = list(map(lifted, leaves))
+        returns = [leaf.value for leaf in leaves if isinstance(leaf, Tracer)]
+    given["callee"] = scope.finish(function, [*params, *scope.captures.values()], returns)
+    if scope.captures:
+        given["axes"] = (0,) * len(params) + (SHARED,) * len(scope.captures)
+    try:
+        fills = [lifted(fill).value for fill in batching.fills(ports, pad)]
+    except InputError as error:
+        raise refuse(str(error)) from None
+    results = iter(outer.emit(control.BATCH, [*values, *scope.captures, *fills], given))
+    return trees.build(
+        structure, (stand_in(next(results)) if isinstance(x, Tracer) else x for x in leaves)
+    )
+
+
+def _names(function: Callable[..., Any], count: int) -> list[str]:
+    """What `pad` calls each operand."""
+    try:
+        names = getattr(function, "input_names", None) or inspect.signature(function).parameters
+    except (TypeError, ValueError):
+        names = ()
+    return [*names, *map(str, range(len(names), count))][:count]
