@@ -1,0 +1,1 @@
+"""`mlrt serve`: the Open Inference Protocol over HTTP, with Starlette on Hypercorn."""

@@ -1,0 +1,108 @@
+"""Tensors as the protocol writes them: lists in JSON, or bytes after it."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import reprlib
+import struct
+from typing import Any
+
+import numpy as np
+
+from mlrt.api import values
+from mlrt_ops import dtypes, types
+from mlrt_ops.dtypes import Array, DType
+from mlrt_ops.types import RuleError, TensorType
+
+DTYPES: dict[str, DType] = {
+    "BOOL": dtypes.BOOL,
+    **{f"INT{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"UINT{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
+    **{f"FP{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
+    "BF16": dtypes.BY_NAME["bf16"],
+    "BYTES": dtypes.STRING,
+}
+DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
+_LENGTH = struct.Struct("<I")  # Before each string.
+_MAX_EMPTY = 2**24  # An empty tensor's other sizes cost no bytes to send, but may to compute on.
+
+
+def checked_type(datatype: Any, shape: Any) -> tuple[DType, tuple[int, ...]]:
+    """Like the rest of this module, it raises `RuleError`."""
+    if not isinstance(datatype, str) or datatype not in DTYPES:
+        raise RuleError(f"datatype {reprlib.repr(datatype)} is not one of {', '.join(DTYPES)}")
+    if not isinstance(shape, list) or not all(type(n) is int and n >= 0 for n in shape):
+        raise RuleError(f"shape {reprlib.repr(shape)} is not a list of sizes")
+    if len(shape) > types.MAX_RANK:
+        raise RuleError(f"it has {len(shape)} dimensions; the limit is {types.MAX_RANK}")
+    if math.prod(filter(None, shape)) > (_MAX_EMPTY if 0 in shape else types.MAX_ELEMENTS):
+        raise RuleError(f"shape {reprlib.repr(shape)} is too large")
+    return DTYPES[datatype], tuple(shape)
+
+
+def from_json(data: Any, dtype: DType, shape: tuple[int, ...]) -> Array:
+    """`data` is flat, or nested as the shape says."""
+    if not isinstance(data, list):
+        raise RuleError("its data must be a list")
+    count = math.prod(shape)
+    if data and type(data[0]) is list:
+        data = [data]
+        for size in shape:
+            if not all(type(row) is list and len(row) == size for row in data):
+                raise RuleError(f"its data is not nested as shape {list(shape)} says")
+            data = list(itertools.chain.from_iterable(data))
+    if len(data) != count:
+        raise RuleError(f"shape {list(shape)} has {count} elements, but its data has {len(data)}")
+    allowed = {"O": {str}, "b": {bool, int}}.get(dtype.kind, {int, float})
+    if not set(map(type, data)) <= allowed:
+        wrong = next(item for item in data if type(item) not in allowed)
+        raise RuleError(f"{reprlib.repr(wrong)} is not of datatype {DATATYPES[dtype]}")
+    if dtype == dtypes.STRING:
+        return np.array(data, object).reshape(shape)
+    array: Array = values.convert(data, TensorType(dtype, (count,)), {})
+    return array.reshape(shape)
+
+
+def from_bytes(data: memoryview, dtype: DType, shape: tuple[int, ...]) -> Array:
+    count = math.prod(shape)
+    if dtype == dtypes.STRING:
+        strings = _strings(data)
+        if len(strings) != count:
+            raise RuleError(f"shape {list(shape)} has {count} strings, but got {len(strings)}")
+        return np.array(strings, object).reshape(shape)
+    if len(data) != count * dtype.itemsize:
+        raise RuleError(
+            f"shape {list(shape)} takes {count * dtype.itemsize} bytes, but got {len(data)}"
+        )
+    # A copy, since the bytes lie wherever the JSON ended, and kernels want them aligned.
+    raw = np.frombuffer(data, f"<u{dtype.itemsize}").astype(f"u{dtype.itemsize}")
+    if dtype == dtypes.BOOL and raw.max(initial=0) > 1:
+        raise RuleError(f"a BOOL is a byte of 0 or 1, not {raw.max()}")
+    return raw.view(dtype).reshape(shape)
+
+
+def _strings(data: memoryview) -> list[str]:
+    strings: list[str] = []
+    at = 0
+    while at < len(data):
+        start = at + _LENGTH.size
+        if start > len(data) or (at := start + _LENGTH.unpack_from(data, at)[0]) > len(data):
+            raise RuleError(f"string {len(strings)} runs past the end of its data")
+        try:
+            strings.append(str(data[start:at], "utf-8"))
+        except UnicodeDecodeError:
+            raise RuleError(f"string {len(strings)} is not UTF-8") from None
+    return strings
+
+
+def to_json(array: Array) -> Any:
+    return dtypes.widened(array).ravel().tolist()
+
+
+def to_bytes(array: Array) -> bytes:
+    if array.dtype == dtypes.STRING:
+        encoded = (item.encode("utf-8", "surrogatepass") for item in array.flat)
+        return b"".join(_LENGTH.pack(len(item)) + item for item in encoded)
+    width = array.dtype.itemsize
+    return array.view(f"u{width}").astype(f"<u{width}", copy=False).tobytes()

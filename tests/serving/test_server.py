@@ -1,0 +1,269 @@
+import contextlib
+import gzip
+import json
+import math
+import struct
+import types
+
+import ml_dtypes
+import numpy as np
+import pytest
+import trio
+import tritonclient.http as triton
+from prometheus_client.parser import text_string_to_metric_families
+from tritonclient.utils import InferenceServerException, np_to_triton_dtype
+
+import mlrt
+from mlrt.serving import server, tensors
+from tests import helpers
+from tests.serving import wire
+from tests.serving.wire import ask, tensor
+
+INFER, SLOW = "/v2/models/tens/infer", "/v2/models/slow/infer"
+GOOD = {"inputs": [tensor("x", [1, 2])]}
+ROWS = mlrt.TensorSpec(("batch",), "int64")
+SETTINGS = {"timeout": None, "max_requests": 8, "max_request_bytes": 1 << 20, "drain_timeout": 30}
+
+
+@contextlib.asynccontextmanager
+async def serving(models=None, **settings):
+    """Besides `models`, "tens" looks numbers up, and "slow" waits to be let go."""
+    started, left = trio.Semaphore(0), trio.Semaphore(0)
+    own = types.SimpleNamespace(started=started, left=left, go=trio.Event(), stop=trio.Event())
+
+    @mlrt.kernel("app.slow", results=[mlrt.TensorSpec((None,), "int64")])
+    async def slow(x):
+        started.release()
+        try:
+            await own.go.wait()
+        finally:
+            left.release()
+        return x[:: int(x[0])]
+
+    models = (models or {}) | {
+        "tens": mlrt.trace(lambda x: {"y": mlrt.nn.embedding(x, np.arange(9) * 10), "x": x}, ROWS),
+        "slow": mlrt.trace(lambda x: slow(x), ROWS),
+    }
+    settings = server.Settings(host="127.0.0.1", port=0, workers=2, **SETTINGS | settings)
+    urls, addresses = trio.open_memory_channel(1)
+    with trio.fail_after(120):
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(server.serve, models, settings, urls.send_nowait, own.stop.wait)
+            own.port = int((await addresses.receive()).rpartition(":")[2])
+            yield own
+            own.stop.set()
+
+
+async def with_triton(port, use):
+    def run():
+        with triton.InferenceServerClient(f"127.0.0.1:{port}") as client:
+            return use(client)
+
+    return await trio.to_thread.run_sync(run)
+
+
+def inputs_of(arrays, binary):
+    return [
+        triton.InferInput(name, x.shape, np_to_triton_dtype(x.dtype)).set_data_from_numpy(x, binary)
+        for name, x in arrays.items()
+    ]
+
+
+async def metrics(port):
+    families = text_string_to_metric_families((await ask(port, "/metrics"))[1].decode())
+    return {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
+
+
+async def test_tritonclient_gets_metadata_and_minilms_results(minilm):
+    import onnxruntime
+
+    session, name = onnxruntime.InferenceSession(minilm), "last_hidden_state"
+    batched = mlrt.load(minilm).batched(pad={"sequence_length": 0})
+    ids = np.array([[101, 7592, 2088, 999, 102, 0], [101, 2129, 2024, 2017, 1029, 102]])
+    feed = {"input_ids": ids, "attention_mask": 1 * (ids > 0), "token_type_ids": 0 * ids}
+
+    def use(client):
+        assert client.is_server_live() and client.is_server_ready()
+        assert client.is_model_ready("minilm") and not client.is_model_ready("other")
+        assert client.get_server_metadata()["extensions"] == ["binary_tensor_data"]
+        found = client.get_model_metadata("minilm", "1")
+        assert found["inputs"] == [
+            {"name": n, "datatype": "INT64", "shape": [-1, -1]} for n in feed
+        ]
+        assert found["outputs"] == [{"name": name, "datatype": "FP32", "shape": [-1, -1, 384]}]
+        for binary in (False, True):
+            wanted = [triton.InferRequestedOutput(name, binary)]
+            result = client.infer("minilm", inputs_of(feed, binary), outputs=wanted, request_id="7")
+            assert result.get_response()["id"] == "7"
+            assert ("data" in result.get_output(name)) != binary
+            np.testing.assert_allclose(result.as_numpy(name), session.run(None, feed)[0], atol=1e-4)
+
+    async with serving({"minilm": batched}) as own:
+        await with_triton(own.port, use)
+
+
+async def test_every_datatype_comes_back_as_it_went():
+    def extremes(dtype):
+        if dtype.kind in "Ob":
+            return np.array([["", "é\0☃"]] if dtype.kind == "O" else [[True, False]], dtype)
+        if dtype.kind in "iu":
+            return np.array([[np.iinfo(dtype).min, np.iinfo(dtype).max]], dtype)
+        return np.array([[0.1, ml_dtypes.finfo(dtype).max, -math.inf, math.nan]], dtype)
+
+    arrays = {name: extremes(dtype) for name, dtype in tensors.DTYPES.items()}
+    arrays |= {"scalar": np.array(3), "empty": np.zeros((0, 2))}
+    echo = mlrt.trace(lambda **given: {name: x.T for name, x in given.items()}, **arrays)
+
+    def use(client):
+        for binary, compression in ((True, "gzip"), (False, "deflate")):
+            # The client itself can do bfloat16 only in binary.
+            given = [x for n in arrays for x in inputs_of({n: arrays[n]}, binary or n == "BF16")]
+            wanted = [triton.InferRequestedOutput(n, binary or n == "BF16") for n in arrays]
+            result = client.infer(
+                "echo", given, outputs=wanted, request_compression_algorithm=compression
+            )
+            for name, x in arrays.items():
+                got = result.as_numpy(name)
+                if name == "BYTES":
+                    assert [s.decode() if binary else s for s in got.flat] == list(x.flat)
+                else:
+                    assert (got.dtype, got.shape, got.tobytes()) == (
+                        x.dtype,
+                        x.T.shape,
+                        x.tobytes(),
+                    )
+
+    async with serving({"echo": echo}) as own:
+        await with_triton(own.port, use)
+
+
+def binary(size, data, datatype="INT64", shape=(1,)):
+    head = {"name": "x", "shape": shape, "datatype": datatype}
+    text = json.dumps({"inputs": [head | {"parameters": {"binary_data_size": size}}]}).encode()
+    return text + data, {"inference-header-content-length": len(text)}
+
+
+def one(**changes):
+    return ({"inputs": [tensor("x", [1, 2]) | changes]},)
+
+
+BAD = [
+    ((b"",), "not valid JSON"),
+    ((b"\xff\xfe{",), "not valid JSON"),
+    ((b"[" * 100_000,), "not valid JSON"),
+    ((b"9" * 10_000,), "not valid JSON"),
+    (([],), "must be an object"),
+    (({},), "needs a list as its 'inputs'"),
+    (({"inputs": []},), "missing input 'x'"),
+    (({"inputs": [3]},), "an input must be an object"),
+    (({"inputs": GOOD["inputs"] * 2},), "given twice"),
+    ((GOOD | {"id": 3},), "a string as its 'id'"),
+    ((GOOD | {"outputs": [{"name": "z"}]},), "no output 'z'"),
+    ((GOOD | {"outputs": [{"name": "y", "parameters": {"classification": 3}}]},), "lacks"),
+    ((GOOD | {"parameters": {"timeout": -1}},), "'timeout'"),
+    (one(name="\ud800"), "unknown input"),
+    (one(datatype="FP32"), "needs dtype int64"),
+    (one(datatype=["INT64"]), "is not one of"),
+    (one(shape=[3]), "has 3 elements, but its data has 2"),
+    (one(shape=[-1]), "not a list of sizes"),
+    (one(shape=[1, 2]), "expected tensor<?xi64"),
+    (one(shape=[0, 2**40], data=[]), "too large"),
+    (one(shape=[2, 2], data=[[1, 2, 3], [4]]), "not nested as"),
+    (one(data=[1, 2.5]), "2.5 cannot be converted"),
+    (one(data=[1, 2**63]), "cannot be converted"),
+    (one(data=[1, "2"]), "'2' is not of datatype INT64"),
+    (one(data=[1, None]), "None is not"),
+    (one(data=[1, 99]), "index 99 is out of bounds"),
+    (binary(8, bytes(7)), "7 bytes are left"),
+    (binary(7, bytes(7)), "takes 8 bytes"),
+    (binary(8, bytes(9)), "belong to no input"),
+    (binary(1, b"\2", "BOOL"), "0 or 1"),
+    (binary(5, struct.pack("<I", 2) + b"a", "BYTES"), "runs past the end"),
+    (binary(5, struct.pack("<I", 1) + b"\xff", "BYTES"), "not UTF-8"),
+    ((GOOD, {"inference-header-content-length": 999}), "but the body has"),
+    ((GOOD, {"content-encoding": "gzip"}), "not valid gzip"),
+    ((gzip.compress(b"{}")[:-9], {"content-encoding": "gzip"}), "cut short"),
+]
+
+
+async def test_bad_requests_get_400_and_leave_the_connection_usable():
+    async with serving() as own, await wire.connect(own.port) as stream:
+        for request, reason in BAD:
+            await stream.send_all(wire.message(INFER, *request))
+            status, body = await wire.response(stream)
+            assert (status, list(body)) == (400, ["error"]) and reason in body["error"]
+        await stream.send_all(wire.message(INFER, GOOD | {"outputs": [{"name": "y"}]}))
+        wanted = {"model_name": "tens", "model_version": "1", "outputs": [tensor("y", [10, 20])]}
+        assert await wire.response(stream) == (200, wanted)
+        assert (await metrics(own.port))["mlrt_requests_total", "400", "tens"] == len(BAD)
+
+
+async def test_other_errors_have_the_protocols_form(caplog):
+    large = bytes(8 << 20)
+    async with serving() as own:
+        own.go.set()
+        for wanted, *request in [
+            (404, "/v2/models/other/infer", GOOD),
+            (404, "/v2/models/tens/versions/2"),
+            (404, "/nowhere", bytes(1 << 20)),
+            (405, INFER),
+            (413, INFER, large),
+            (413, INFER, gzip.compress(large), {"content-encoding": "gzip"}),
+            (415, INFER, GOOD, {"content-encoding": "br"}),
+            (500, SLOW, *one(data=[0, 0])),
+        ]:
+            status, body = await ask(own.port, *request)
+            assert (status, list(body)) == (wanted, ["error"])
+        assert (await metrics(own.port))["mlrt_requests_total", "404", ""] == 2
+    assert "app.slow failed" in caplog.text
+
+
+async def test_overload_gets_503_until_a_client_leaves_which_cancels_its_work():
+    async with serving(max_requests=1) as own:
+        async with await wire.connect(own.port) as stream:
+            await stream.send_all(wire.message(SLOW, GOOD))
+            await own.started.acquire()
+            status, body = await ask(own.port, INFER, bytes(1 << 20))
+            assert status == 503 and "overloaded" in body["error"]
+            assert (await ask(own.port, "/v2/health/live"))[0] == 200
+        await own.left.acquire()
+        async with await wire.connect(own.port) as stream:
+            await stream.send_all(wire.message(INFER, GOOD)[:-5])
+        while sum(n for key, n in (await metrics(own.port)).items() if "tens" in key[2:]) < 2:
+            pass
+        assert (await ask(own.port, INFER, GOOD))[0] == 200
+        found = await metrics(own.port)
+        assert found["mlrt_requests_total", "499", "slow"] == 1
+        assert found[("mlrt_requests_in_flight",)] == 0
+
+
+async def test_a_deadline_cancels_the_work():
+    def use(client):
+        with pytest.raises(InferenceServerException, match=r"\[504\].*timeout of 0.05 s"):
+            client.infer("slow", inputs_of({"x": np.array([1])}, True), timeout=50_000)
+
+    async with serving(timeout=0.1) as own:
+        await with_triton(own.port, use)
+        status, body = await ask(own.port, SLOW, GOOD | {"parameters": {"timeout": 10**9}})
+        assert status == 504 and "0.1 s" in body["error"]
+        assert own.left.value == own.started.value > 0
+
+
+@pytest.mark.parametrize(("seconds", "wanted"), [(30, 200), (0, 503)])
+async def test_draining_closes_the_port_and_answers_what_is_in_flight(seconds, wanted):
+    async with serving(drain_timeout=seconds) as own, await wire.connect(own.port) as stream:
+        await stream.send_all(wire.message(SLOW, GOOD))
+        await own.started.acquire()
+        own.stop.set()
+        with contextlib.suppress(OSError):
+            while True:
+                await (await wire.connect(own.port)).aclose()
+        own.go.set()
+        assert (await wire.response(stream))[0] == wanted
+
+
+async def test_a_program_that_the_protocol_cannot_carry_is_refused():
+    listed = "func.func @main(%x: !mlrt.list<I>) -> !mlrt.list<I> {\n return %x\n}"
+    with pytest.RaisesGroup(pytest.RaisesExc(mlrt.ProgramError, match="no type for 'x'")):
+        async with serving({"listed": helpers.program(listed)}):
+            pass
