@@ -24,6 +24,7 @@ DTYPES: dict[str, DType] = {
     "BYTES": dtypes.STRING,
 }
 DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
+_JSON_TYPES: dict[str, set[type]] = {"O": {str}, "b": {bool, int}}
 _LENGTH = struct.Struct("<I")  # Before each string.
 _MAX_EMPTY = 2**24  # An empty tensor's other sizes cost no bytes to send, but may to compute on.
 
@@ -54,7 +55,7 @@ def from_json(data: Any, dtype: DType, shape: tuple[int, ...]) -> Array:
             data = list(itertools.chain.from_iterable(data))
     if len(data) != count:
         raise RuleError(f"shape {list(shape)} has {count} elements, but its data has {len(data)}")
-    allowed = {"O": {str}, "b": {bool, int}}.get(dtype.kind, {int, float})
+    allowed = _JSON_TYPES.get(dtype.kind, {int, float})
     if not set(map(type, data)) <= allowed:
         wrong = next(item for item in data if type(item) not in allowed)
         raise RuleError(f"{reprlib.repr(wrong)} is not of datatype {DATATYPES[dtype]}")
