@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Generator
 from typing import Any
 
 from mlrt.api.recording import refuse_in_trace
 from mlrt.errors import BrokenPromiseError, DeadlineError, Error
+from mlrt.link.invocation import FREE_THREADED
 from mlrt_scheduler import hosts
 from mlrt_scheduler.futures import Signal
 from mlrt_scheduler.hosts import on_thread
@@ -80,4 +82,30 @@ class Promise:
 def promise() -> tuple[Promise, Future]:
     """A promise and its future. The future can be any input of a call."""
     signal = Signal("a promise that the host holds")
-    return Promise(signal), Future(signal)
+    made = _ownerless() if FREE_THREADED else Promise(signal)
+    made._signal = signal
+    return made, Future(signal)
+
+
+_blanks: list[Promise] = []
+
+
+def _ownerless() -> Promise:
+    """A promise that whichever thread drops it last will finalize at once.
+
+    Without the GIL, that is left to the thread that made an object, which may be asleep, waiting
+    for this very promise. But an object has no owner once its maker has let go of it first.
+    """
+    from concurrent.futures import ThreadPoolExecutor
+
+    while True:
+        with contextlib.suppress(IndexError):
+            return _blanks.pop()
+        unused = Signal("nothing")
+        try:
+            with ThreadPoolExecutor(1, "mlrt-promises") as maker:
+                made = maker.submit(list, map(Promise, [unused] * 256)).result()
+                _blanks.extend(made)
+                maker.submit(made.clear)
+        except RuntimeError:  # The interpreter is exiting, and starts no more threads.
+            return Promise(unused)

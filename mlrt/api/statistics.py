@@ -51,7 +51,11 @@ def _of_call(call: Request) -> CallStatistics:
     name, place = call.entry.name, str(call.entry.signature.location)
 
     def waits(part: Invocation) -> Iterator[Wait]:
-        for stream, blocked in waits_of(part).items():
+        with part.held_still() as still:
+            found = waits_of(part) if still else {}
+        if not still:
+            yield Wait(name, place, "its kernels to finish")
+        for stream, blocked in found.items():
             awaited = stream.waiting
             if blocked.added:
                 continue

@@ -11,18 +11,23 @@ that have neither, and `withdraw` copes with whatever else was left half done.
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import ctypes
+import functools
 import heapq
 import itertools
 import threading
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from mlrt_scheduler.futures import Stream
 from mlrt_scheduler.trace import Mark
 
 if TYPE_CHECKING:
     from mlrt_scheduler.call import Call
+
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 class Job:
@@ -36,6 +41,11 @@ class Job:
         self.worker: _Worker | None = None  # None while it is queued, or run by its call's home.
 
 
+def start_detached(thread: threading.Thread) -> None:
+    """On free-threaded Python, it would otherwise keep its starter's context variables for life."""
+    contextvars.Context().run(thread.start)
+
+
 class _Worker:
     def __init__(self, pool: Pool) -> None:
         self.work: Job | Callable[[], object] | None = None
@@ -44,7 +54,7 @@ class _Worker:
         self.thread = threading.Thread(
             target=self._serve, args=(pool,), name="mlrt-worker", daemon=True
         )
-        self.thread.start()
+        start_detached(self.thread)
 
     def _serve(self, pool: Pool) -> None:
         while self.alarm.acquire() and self.work is not None:
@@ -61,6 +71,22 @@ class _Worker:
             pool.exchange(None, (), None, self)
 
 
+def _locked(method: Method) -> Method:
+    """In Python 3.14, Ctrl-C can strike after `with` takes a lock and before it guards it."""
+
+    @functools.wraps(method)
+    def locked(pool: Pool, *arguments: Any) -> Any:
+        try:
+            with pool._lock:
+                return method(pool, *arguments)
+        except BaseException:
+            with contextlib.suppress(RuntimeError):  # As usual, this thread no longer holds it.
+                pool._lock.release()
+            raise
+
+    return cast(Method, locked)
+
+
 class Pool:
     def __init__(self, size: int) -> None:
         self.size = size
@@ -71,7 +97,7 @@ class Pool:
 
     def reset(self) -> None:
         """Forget every thread and job, as the child of a fork must."""
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # Not for re-entry: it knows its owner.
         self._seats: set[int | None] = set()  # Identities of the threads that hold one.
         self._queue: list[tuple[float, int, list[Job]]] = []
         self._queued: dict[Job, list[Job]] = {}
@@ -93,18 +119,19 @@ class Pool:
     def has_started(self, job: Job) -> bool:
         return job not in self._queued
 
+    @_locked
     def take_seat(self) -> bool:
         """Seat this thread, if one is free. `exchange` gives it up."""
-        with self._lock:
-            if free := len(self._seats) < self.size:
-                self._seats.add(threading.get_ident())
-            return free
+        if free := len(self._seats) < self.size:
+            self._seats.add(threading.get_ident())
+        return free
 
+    @_locked
     def submit(self, call: Call, streams: Sequence[Stream]) -> None:
-        with self._lock:
-            self._push(call, streams)
-            self._dispatch()
+        self._push(call, streams)
+        self._dispatch()
 
+    @_locked
     def exchange(
         self,
         call: Call | None,
@@ -117,41 +144,42 @@ class Pool:
         A worker takes any job. A calling thread takes only a job of `call`, and gets it back.
         """
         me = threading.get_ident()
-        with self._lock:
-            if call is not None:
-                self._push(call, streams)
-                if finished is not None:
-                    call.activity.discard(finished)
-            job = self._front()
-            self._seats.discard(me)
-            if job is not None and len(self._seats) < self.size and (worker or job.call is call):
-                self._seats.add(me)
-                self._log_seated(job)
-                self._unqueue(job)
-                job.worker = worker
-            else:
-                job = None
-            if worker is not None:
-                self._assign(worker, job)
-            self._dispatch()
-            return job
+        if call is not None:
+            self._push(call, streams)
+            if finished is not None:
+                call.activity.discard(finished)
+        job = self._front()
+        self._seats.discard(me)
+        if job is not None and len(self._seats) < self.size and (worker or job.call is call):
+            self._seats.add(me)
+            self._log_seated(job)
+            self._unqueue(job)
+            job.worker = worker
+        else:
+            job = None
+        if worker is not None:
+            self._assign(worker, job)
+        self._dispatch()
+        return job
 
+    @_locked
     def withdraw(self, call: Call) -> None:
         """For a stopped call's home: drop the jobs that no worker has."""
-        with self._lock:
-            for job in call.activity.copy():
-                if isinstance(job, Job) and job.worker is None:
-                    self._unqueue(job)
-                    call.activity.discard(job)
-            self._dispatch()
+        for job in call.activity.copy():
+            if isinstance(job, Job) and job.worker is None:
+                self._unqueue(job)
+                call.activity.discard(job)
+        self._dispatch()
 
     def lend(self, job: Callable[[], object], count: int) -> None:
-        if len(self._seats) >= self.size:
-            return
-        with self._lock:
-            # A caller with no seat is doing light work, but it computes all the same.
-            for _ in range(min(count, self.size - len(self._seats) - (not self.seated()))):
-                self._wake(job)
+        if len(self._seats) < self.size:
+            self._lend(job, count)
+
+    @_locked
+    def _lend(self, job: Callable[[], object], count: int) -> None:
+        # A caller with no seat is doing light work, but it computes all the same.
+        for _ in range(min(count, self.size - len(self._seats) - (not self.seated()))):
+            self._wake(job)
 
     def close(self) -> None:
         """End the threads. No call may be running."""

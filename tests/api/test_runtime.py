@@ -8,6 +8,7 @@ import trio
 
 import mlrt
 import mlrt.testing
+from mlrt.link.invocation import FREE_THREADED
 from tests.helpers import I64, SQUARE, floats, function_of, program
 
 # y needs only a; z needs both. The shared step makes them easy to tangle.
@@ -191,7 +192,9 @@ async def test_statistics_say_what_each_call_waits_for():
         release.set(), promise.set(1), runtime.queue("q").put_sync(1)
     assert statistics.busy_workers == 1
     wanted = [
-        ("<text>:2:1", "test.hold to finish"),
+        ("<text>:1:1", "its kernels to finish")
+        if FREE_THREADED
+        else ("<text>:2:1", "test.hold to finish"),
         ("<text>:2:1", "a worker"),
         ("<text>:1:1", "input 'b', from a promise that the host holds"),
         ("<text>:2:1", "an item from queue 'q'"),

@@ -226,6 +226,13 @@ def test_kernels_that_cannot_travel_are_named(client):
         assert "mlrt" not in "".join(client.cluster.scheduler.worker_plugins)
 
 
+def test_a_batched_program_ships(client):
+    batched = mlrt.trace(lambda x: x @ WEIGHTS, ROWS).batched(8)
+    with mlrt.dask.ship(batched, client) as remote:
+        got = remote.submit(x := floats(2, 4)).result()["output_0"]
+    np.testing.assert_allclose(got, x @ WEIGHTS, atol=1e-6)
+
+
 def test_mutable_state_is_refused_only_where_it_is_reached(client):
     count, fixed = mlrt.Variable(np.int64(1), name="count"), mlrt.Variable(2, mutable=False)
     both = mlrt.export(

@@ -1,6 +1,7 @@
 """Texts that are large in one direction, which mutation would never reach."""
 
 T = "tensor<?xf32>"
+BATCHED = "mlrt.batch_function(%x0) {callee = @f0}"
 
 
 def listed(pattern, count, separator=", "):
@@ -101,6 +102,18 @@ def folds_in_many_functions(n):
     return many_exports(n // 5).replace("return %x0", f"{body} return %e9")
 
 
+def batched_call_chain(n):
+    return call_chain(n).replace("mlrt.call(%x0) {callee = @f0}", BATCHED)
+
+
+def batched_doubling_calls(n):
+    return doubling_calls(min(n, 50)).replace("mlrt.call(%x0) {callee = @f0}", BATCHED)
+
+
+def nested_list_type(n):
+    return function("main", "return", f"%x: {'!mlrt.list<' * 9 * n}{T}{'>' * 9 * n}", "")
+
+
 def long_name(n):
     return function("main", f"return %{'x' * 100 * n}")
 
@@ -120,5 +133,8 @@ TEXTS = [
     growing_sizes,
     many_splats,
     folds_in_many_functions,
+    batched_call_chain,
+    batched_doubling_calls,
+    nested_list_type,
     long_name,
 ]

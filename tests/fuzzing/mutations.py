@@ -52,6 +52,9 @@ def whole_programs():
     paths = [*sorted(TESTS.glob("**/*.mlir")), *sorted(TESTS.parent.glob("examples/*.mlir"))]
     page = (TESTS.parent / "docs/text.md").read_text("utf-8")
     texts = [path.read_text("utf-8") for path in paths]
+    rows = mlrt.TensorSpec(("batch", "length", 4), "float32")
+    batched = mlrt.trace(lambda x: np.tanh(x @ np.eye(4, dtype="f4")).sum(2), rows)
+    texts.append(bare(batched.batched(pad={"length": 0}).text()))
     return texts + re.findall(r"^```mlir\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
 
 

@@ -6,6 +6,7 @@ import os
 import queue
 import threading
 
+from mlrt_scheduler.pool import start_detached
 from mlrt_scheduler.tasks import Runner
 
 _runners: dict[str, Runner] = {}
@@ -21,7 +22,7 @@ def runner(library: str) -> Runner:
             thread = threading.Thread(
                 target=serve, args=(started,), name=f"mlrt-{library}", daemon=True
             )
-            thread.start()
+            start_detached(thread)
             _threads.add(thread.ident)
             _runners[library] = started.get()
         return _runners[library]
