@@ -5,6 +5,7 @@ import sys
 
 ALL = [
     "minilm",
+    "batching",
     "scaling",
     "overhead",
     "concurrency",

@@ -35,3 +35,8 @@ def test_explain_latency(tmp_path, monkeypatch):
     as_it_is, with_both = (float(line.split()[-3]) for line in (lines[0], lines[3]))
     assert with_both < as_it_is and "Critical path" in lines
     assert "app.popularity" in (tmp_path / "latency.html").read_text()
+
+
+def test_embedding_server(minilm):
+    printed = run("embedding_server.py")
+    assert "Octopuses" in printed and 'mlrt_batched_requests_total{model="minilm"} 7.0' in printed
