@@ -13,6 +13,7 @@ from mlrt.link.batching.layout import Request
 from mlrt_ops import dtypes
 
 _OVERHEAD_ROWS = 2  # A batch is taken to cost this many more rows than it has.
+_CHOICE = 16  # Of requests of different lengths, at least so many are chosen from.
 _PROBATION = 16  # So many padded requests are all compared with their unpadded selves,
 _SAMPLED = 256  # and afterwards one in so many.
 # Sums of other lengths round otherwise: this much of an element, and of the largest one.
@@ -22,6 +23,9 @@ _OWN_ERROR, _COMMON_ERROR = 1e-4, 1e-5
 def group(waiting: Sequence[Request], limit: int) -> list[Request]:
     """The first request, with those around its length that give the most work for the cost."""
     first = waiting[0]
+    if any(request.lengths != first.lengths for request in waiting):
+        # A newcomer of the right length would overtake others, whose waits make the worst case.
+        waiting = waiting[: max(_CHOICE, len(waiting) // 2)]
     by_lengths: dict[tuple[int, ...], list[Request]] = {}
     for request in waiting[1:]:
         by_lengths.setdefault(request.lengths, []).append(request)

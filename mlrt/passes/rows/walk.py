@@ -32,12 +32,13 @@ from mlrt.passes.rows.states import (
 from mlrt_ops import dims, dtypes, types
 from mlrt_ops.dims import UNKNOWN, Dim, Sym
 from mlrt_ops.kernel import Kernel
-from mlrt_ops.types import ListType, TensorType, Type
+from mlrt_ops.types import ListType, RuleError, TensorType, Type
 
 SHARED = -1  # In place of a batch axis: every request has the whole value.
 EVERYTHING = "*"  # In place of a kernel's name.
+_OWN = "is your own kernel"
 _MAX_DEPTH = 64
-_MAX_OPS = 2_000_000
+_MAX_VISITS = 64  # Of an op, on average, so that nested calls and loops take bounded time.
 _ALLOCATES = (control.ALLOCATE, control.ALLOCATE_CONTROL)
 _ONLY_ORDER = (
     control.AWAIT_HANDLE,
@@ -83,7 +84,7 @@ def analyse(
     for port, value in zip(signature.results, walk.function(name, params, 0), strict=True):
         state, shape = walk.states[value], getattr(value.type, "shape", None)
         if isinstance(state, Mixed):
-            raise _refusal(signature, state)
+            raise _refusal(state)
         if state is SAME and types.is_tensor(value.type):
             found.append(Found(SHARED, value.type))
         elif isinstance(state, Rows) and (
@@ -106,9 +107,9 @@ def _declared_axis(signature: Signature, axes: Sequence[int], result: Type) -> i
     return next((at for at, size in enumerate(shape) if size in sizes - {UNKNOWN}), 0)
 
 
-def _refusal(signature: Signature, mixed: Mixed) -> ProgramError:
+def _refusal(mixed: Mixed) -> ProgramError:
     kernel = mixed.op.definition
-    own = isinstance(kernel, Kernel) and not kernel.builtin
+    own = mixed.reason.startswith(_OWN)
     way = f"[{kernel.name!r}] if it keeps rows apart" if own else "True to batch it all the same"
     return mixed.op.location.error(
         f"an answer could depend on its batch-mates, because {kernel.name} {mixed.reason}. "
@@ -130,7 +131,7 @@ class _Walk:
         self._functions: dict[str, Function] = {}
         self._futures: dict[Value, Value] = {}  # From a future to its promise, and on to a value.
         self._joined: dict[Op, list[Value]] = {}  # The operands that each concatenation last had.
-        self._budget = _MAX_OPS
+        self._budget = _MAX_VISITS * sum(len(each.ops) for each in module.functions.values())
         self.states: dict[Value, State] = {}
 
     def parameter(self, type: Type, state: State) -> Value:
@@ -154,11 +155,11 @@ class _Walk:
             operands = [new[value] for value in op.operands]
             try:
                 results = self._op(op, operands, depth + 1)
-            except Mixes as mixes:
-                mixed = mixes.args[0]
+            except (Mixes, RuleError) as error:
+                mixed = error.args[0] if isinstance(error, Mixes) else f"fails on a batch: {error}"
                 mixed = mixed if isinstance(mixed, Mixed) else Mixed(op, mixed)
                 if not (isinstance(op.definition, Kernel) and op.definition.effects.pure):
-                    raise _refusal(function.signature, mixed) from None
+                    raise _refusal(mixed) from None
                 results = [self.parameter(types.anonymous(x.type), mixed) for x in op.results]
             new.update(zip(op.results, results, strict=True))
         return [new[value] for value in function.returns]
@@ -257,13 +258,15 @@ class _Walk:
         if all(state is SAME for state in states):
             if kernel.effects.pure or kernel.name in self._assumed:
                 return [self.parameter(type, SAME) for type in results]
-            raise Mixes("is your own kernel, and would run once for a whole batch")
+            raise Mixes(f"{_OWN}, and would run once for a whole batch")
         if kernel.name not in self._assumed:
-            raise Mixes("is your own kernel, which mlrt cannot see into")
+            raise Mixes(f"{_OWN}, which mlrt cannot see into")
         for value, state in zip(operands, states, strict=True):
             leads = state == Rows(0) and getattr(value.type, "shape", (BATCH,))[:1] == (BATCH,)
             if not (leads or state is SAME):
                 raise Mixes("takes a tensor whose first axis is not the batch")
+        if not all(types.is_tensor(type) and getattr(type, "rank", 1) for type in results):
+            raise Mixes("gives a result that has no axis for the batch")
         return [self.parameter(type, Rows(0)) for type in results]
 
     def _require_same(self, selector: Value) -> None:
