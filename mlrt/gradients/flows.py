@@ -11,7 +11,7 @@ from typing import TypeAlias
 import attrs
 
 from mlrt.errors import TraceError, printable
-from mlrt.gradients.lowering import lowered
+from mlrt.gradients.lowering import lowered, unbatch
 from mlrt.ir import control
 from mlrt.ir.cells import Cell
 from mlrt.ir.graph import Function, Op, Value
@@ -169,6 +169,7 @@ class Region:
 
     def __init__(self, flows: Flows, ops: Sequence[Op]) -> None:
         self._flows = flows
+        unbatch(flows.trace, ops)
         # Integers that hold floats in disguise, such as quantized ones, and the op that made them.
         self.disguised: dict[Value, Op] = {}
         self.links = {op: self._links(op) for op in ops}

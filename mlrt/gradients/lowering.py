@@ -20,6 +20,15 @@ def _is_pipelined(op: Op) -> bool:
     return bool(carries) or op.definition is control.ASYNC_WHILE
 
 
+def unbatch(trace: Trace, ops: Sequence[Op]) -> None:
+    """Make plain calls of batched ones: what the backward half keeps has no rows to cut apart."""
+    for op in ops:
+        if op.definition is control.BATCH:
+            callee = op.attributes["callee"]
+            op.definition, op.attributes = control.CALL, {"callee": callee}
+            op.operands = op.operands[: len(trace.signatures[callee.name].params)]
+
+
 def lowered(trace: Trace, function: Function) -> Function:
     if not any(map(_is_pipelined, function.ops)):
         return function
@@ -30,6 +39,7 @@ def lowered(trace: Trace, function: Function) -> Function:
 
 def copied(trace: Trace, function: Function) -> tuple[ScopeEmitter, list[Value], list[Value]]:
     """A scope of its own with the function's ops, and its parameters and results there."""
+    unbatch(trace, function.ops)
     location = function.signature.location
     emitter = ScopeEmitter(Scope(trace, location), location)
     builder = emitter.scope.builder

@@ -294,6 +294,13 @@ async def test_one_step_of_a_traced_function(tmp_path):
     assert program.batch_statistics().batches == 1
 
 
+def test_gradients_pass_through():
+    spec, x = mlrt.TensorSpec(("batch", "n"), "float32"), floats(2, 3)
+    program = mlrt.trace(lambda x: x * x, spec).batched(pad={"n": 0})
+    for square in (lambda x: program(x)["output_0"], lambda x: mlrt.batch_function(np.square, x)):
+        np.testing.assert_allclose(mlrt.grad(lambda x, f=square: f(x).sum())(x), 2 * x)
+
+
 async def test_started_profiled_and_predicted_calls():
     program = mlrt.trace(lambda x: x + 1, ROWS).batched()
     async with mlrt.open_runtime(workers=1) as runtime:
