@@ -20,6 +20,7 @@ from mlrt.ir.failures import KernelRaised
 from mlrt.link import ownership
 from mlrt_ops import types
 from mlrt_ops.attributes import Attributes
+from mlrt_ops.gradients.terms import Custom
 from mlrt_ops.kernel import Effects, Kernel
 from mlrt_ops.types import RuleError, TensorList, Type
 
@@ -38,12 +39,16 @@ def kernel(
     resource: str | None = None,
     blocking: bool = False,
     loop: Literal["trio", "asyncio"] = "trio",
+    gradient: Callable[..., Any] | None = None,
 ) -> Callable[[Function], Function]:
     """Register a function, plain or `async def`, as the kernel `name` for programs loaded later.
 
     It gets its operands as read-only arrays, and returns one value for each of `results`: a
     tuple if there are several. `cost` is in nanoseconds. Traced code calls it by calling the
     decorated function. docs/kernels.md explains the options.
+
+    `gradient(g, result, *operands)` is NumPy code, which is traced. From `g`, the gradient of the
+    result, it gives that of each operand, or None. For several results, both are tuples.
     """
 
     def refuse(problem: str) -> ProgramError:
@@ -61,6 +66,8 @@ def kernel(
         raise refuse(f"resource must be a name, not {resource!r}")
     if loop not in ("trio", "asyncio"):
         raise refuse(f'loop must be "trio" or "asyncio", not {loop!r}')
+    if gradient is not None and not callable(gradient):
+        raise refuse(f"gradient must be a function, not {gradient!r}")
 
     def register(function: Function) -> Function:
         if isinstance(function, _Registered):
@@ -88,6 +95,7 @@ def kernel(
             cost=DEFAULT_COST_NS if cost is None else int(cost),
             effects=Effects(pure, resource, loop if is_async else "thread" if blocking else None),
             builtin=False,
+            gradient=None if gradient is None else Custom(gradient),
         )
         return cast(Function, _Registered(function, definition))
 

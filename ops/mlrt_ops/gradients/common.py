@@ -7,7 +7,7 @@ from typing import Any
 
 from mlrt_ops import dims, dtypes, rules
 from mlrt_ops.dims import Dim, Shape
-from mlrt_ops.gradients.terms import Rule, Term, Update, rt, xp
+from mlrt_ops.gradients.terms import Linear, Rule, Term, Update, rt, xp
 from mlrt_ops.types import RuleError
 
 
@@ -19,6 +19,10 @@ def each(*partials: Rule | None) -> Rule:
         return None if partial is None else partial(*terms, **given)
 
     return rule
+
+
+def linear(*partials: Rule | None) -> Rule:
+    return Linear(each(*partials))
 
 
 def holomorphic(rule: Rule) -> Rule:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from mlrt_ops import dtypes
-from mlrt_ops.gradients.common import each
-from mlrt_ops.gradients.terms import Term, Update, rt, xp
+from mlrt_ops.gradients.common import each, linear
+from mlrt_ops.gradients.terms import Linear, Term, Update, rt, xp
 
 
 def _position(x: Term, index: int) -> Term:
@@ -22,7 +22,7 @@ def _blank(items: Term, index: Term) -> Term:
     return rt.zeros_like(rt.list_get(items, index))
 
 
-def new(at: int, g: Term, *_: Term, **given: Any) -> Term:
+def _new(at: int, g: Term, *_: Term, **given: Any) -> Term:
     return rt.list_get(g, _position(g, at))
 
 
@@ -32,27 +32,28 @@ def _get(g: Term, y: Term, items: Term, index: Term) -> Update:
     )
 
 
-APPEND = each(
+NEW = Linear(_new)
+APPEND = linear(
     lambda g, *_: rt.list_erase(g, _position(g, -1)), lambda g, *_: rt.list_get(g, _position(g, -1))
 )
-GET = each(_get)
-SET = each(
+GET = linear(_get)
+SET = linear(
     lambda g, y, items, index, item: rt.list_set(g, index, _blank(items, index)),
     None,
     lambda g, y, items, index, item: rt.list_get(g, index),
 )
-INSERT = each(
+INSERT = linear(
     lambda g, y, items, index, item: rt.list_erase(g, _from_start(items, index)),
     None,
     lambda g, y, items, index, item: rt.list_get(g, _from_start(items, index)),
 )
-ERASE = each(
+ERASE = linear(
     lambda g, y, items, index: rt.list_insert(g, _from_start(items, index), _blank(items, index))
 )
-SPLIT = each(lambda g, y, x, sizes, axis: rt.list_concatenate(g, x, axis=axis))
-UNSTACK = each(lambda g, y, x: rt.list_stack(g, x))
-STACK = each(lambda g, y, *_, axis: rt.list_unstack(g.moveaxis(axis, 0) if axis else g))
-CONCATENATE = each(
+SPLIT = linear(lambda g, y, x, sizes, axis: rt.list_concatenate(g, x, axis=axis))
+UNSTACK = linear(lambda g, y, x: rt.list_stack(g, x))
+STACK = linear(lambda g, y, *_, axis: rt.list_unstack(g.moveaxis(axis, 0) if axis else g))
+CONCATENATE = linear(
     lambda g, y, items, *_, axis: rt.list_split(g, rt.list_sizes(items, axis=axis), axis=axis)
 )
 

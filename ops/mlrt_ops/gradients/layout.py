@@ -11,6 +11,7 @@ from mlrt_ops import dims, dtypes, keys
 from mlrt_ops.gradients.common import (
     each,
     indices,
+    linear,
     moved,
     moves,
     share,
@@ -34,9 +35,9 @@ def _transposed(g: Term, y: Term, x: Term, axes: Sequence[int] | None) -> Term:
     return xp.transpose(g, axes=order)
 
 
-RESHAPE = each(_reshaped)
-TRANSPOSE = each(_transposed)
-BROADCAST = each(lambda g, y, x, shape: sum_to(g, x, y.shape if y.is_ranked else None))
+RESHAPE = linear(_reshaped)
+TRANSPOSE = linear(_transposed)
+BROADCAST = linear(lambda g, y, x, shape: sum_to(g, x, y.shape if y.is_ranked else None))
 FULL = each(lambda g, y, fill, shape: xp.sum(g))
 ARANGE = each(
     lambda g, *_: xp.sum(g), None, lambda g, y, *_: xp.sum(g * g.like(indices(g, y.shape[0])))
@@ -86,10 +87,10 @@ def _take_along(g: Term, y: Term, x: Term, places: Term, **along: Any) -> Update
     return Update(lambda total: xp.put_along_axis(total, places, g, combine="add", **along))
 
 
-TAKE = each(_take)
-SLICE = each(_slice)
-GETITEM = each(lambda g, y, x, *places, key: _added(g, key, *places))
-TAKE_ALONG = each(_take_along)
+TAKE = linear(_take)
+SLICE = linear(_slice)
+GETITEM = linear(lambda g, y, x, *places, key: _added(g, key, *places))
+TAKE_ALONG = linear(_take_along)
 
 
 def _written(
@@ -203,9 +204,9 @@ def _unique(g: Term, y: Term, x: Term, part: str, **given: Any) -> Term | Update
     return _take(g, y, x, xp.unique(x, part="index", **given), given["axis"])
 
 
-TILE = each(_tile)
-REPEAT = each(_repeat)
-DIAGONAL = each(_diagonal)
+TILE = linear(_tile)
+REPEAT = linear(_repeat)
+DIAGONAL = linear(_diagonal)
 WINDOWS = moves("np.sliding_window_view")
 VIEW = Refused(_BITS, unless=each(_view))
 REORDERED = each(_reordered)

@@ -13,7 +13,7 @@ from mlrt_ops.dims import Shape
 from mlrt_ops.dtypes import Array
 from mlrt_ops.gradients import containers, reduction
 from mlrt_ops.gradients.common import each, passed
-from mlrt_ops.gradients.terms import SHAPES, Flat
+from mlrt_ops.gradients.terms import SHAPES, Flat, Linear
 from mlrt_ops.kernel import define, example, tensor_rule
 from mlrt_ops.types import RuleError, TensorList, TensorType, Type
 from mlrt_ops.work import free, per_operand, per_result
@@ -83,7 +83,7 @@ define(
     rule=_numbers_like_first,
     arity=(2, 2),
     work=per_result(1),
-    gradient=passed,
+    gradient=Linear(passed),
     examples=[example((2, 3), (2, 3)), example(_ITEMS, _ITEMS)],
 )
 

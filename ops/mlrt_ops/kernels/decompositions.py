@@ -18,6 +18,7 @@ from mlrt_ops import blas, dims, dtypes, rules
 from mlrt_ops.attributes import BOOL, Attributes, one_of
 from mlrt_ops.dims import Dim, Shape
 from mlrt_ops.dtypes import Array, DType
+from mlrt_ops.gradients import decompositions as gradients
 from mlrt_ops.kernel import define, example, tensor_rule
 from mlrt_ops.types import RuleError, TensorType
 from mlrt_ops.work import Work, traffic
@@ -127,6 +128,7 @@ def _lapack(
         )
 
     facts.setdefault("examples", [example(_POSITIVE)] + [example((2, 4, 3))] * (not square))
+    facts["gradient"] = gradients.RULES[name]
     rule = tensor_rule(shaped, dtype)
     define(f"np.linalg.{name}", run=run, rule=rule, prepare=prepare, work=work, **facts)
 
@@ -169,6 +171,7 @@ define(
     rule=tensor_rule(_fitted, lambda a, b, rcond: _inexact(a, b)),
     arity=(3, 3),
     work=_fitting_work,
+    gradient=gradients.least_squares,
     examples=[example((5, 3), (5, 2), np.float64(1e-6)), example((2, 3), (2, 1), np.float64(-1))],
 )
 

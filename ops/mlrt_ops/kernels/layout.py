@@ -13,6 +13,7 @@ from mlrt_ops.attributes import BOOL, INT, INTS, SIZES, Attributes
 from mlrt_ops.dims import UNKNOWN, Dim, Shape, Sym
 from mlrt_ops.dtypes import Array
 from mlrt_ops.gradients import layout as gradients
+from mlrt_ops.gradients.terms import Linear
 from mlrt_ops.kernel import define, example, tensor_rule
 from mlrt_ops.types import RuleError, TensorType
 from mlrt_ops.work import Work, free, traffic
@@ -208,7 +209,7 @@ for _join, _shape in ((np.concatenate, _concatenated), (np.stack, _stacked)):
         arity=(1, None),
         attributes={"axis": INT(0)},
         symbolic=slice(None),
-        gradient=getattr(gradients, _join.__name__),
+        gradient=Linear(getattr(gradients, _join.__name__)),
         examples=[example((2, 3), (2, 3), (2, 3), axis=-1)],
     )
 

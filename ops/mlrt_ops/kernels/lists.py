@@ -179,7 +179,7 @@ define(
     attributes={"element": TYPE(None)},
     work=free,
     aliases=True,
-    gradient=gradients.new,
+    gradient=gradients.NEW,
     examples=[example((2, 3), (4, 3)), example(element=TensorType(dtypes.F32, (2,)))],
 )
 define(

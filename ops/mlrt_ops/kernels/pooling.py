@@ -14,6 +14,7 @@ from mlrt_ops import dims, dtypes, rules
 from mlrt_ops.attributes import BOOL, INTS, Attributes
 from mlrt_ops.dims import Shape
 from mlrt_ops.dtypes import Array, DType
+from mlrt_ops.gradients import images as gradients
 from mlrt_ops.kernel import define, example, tensor_rule
 from mlrt_ops.sliding import WINDOW, Axis, axes_of, planned, windows
 from mlrt_ops.types import RuleError, TensorType
@@ -150,6 +151,7 @@ define(
     rule=tensor_rule(_shape, _real),
     attributes=_POOL,
     work=_work,
+    gradient=gradients.MAX_POOL,
     examples=[example((2, 3, 7, 6), window=[2, 3], strides=[2, 2], ceil_mode=True)],
 )
 define(
@@ -166,6 +168,7 @@ define(
     rule=tensor_rule(_shape, _real),
     attributes=_POOL,
     work=_work,
+    gradient=gradients.SUM_POOL,
     examples=[example((2, 3, 7), window=[2], dilations=[2])],
 )
 define(
@@ -174,6 +177,7 @@ define(
     rule=tensor_rule(_shape, rules.one_float),
     attributes={**_POOL, "count_padding": BOOL(False)},
     work=_work,
+    gradient=gradients.AVERAGE_POOL,
     examples=[
         example((2, 3, 7, 6), window=[2, 3], strides=[2, 2], padding="same_upper"),
         example((2, 3, 19), window=[17], pads=[1, 2], count_padding=True),

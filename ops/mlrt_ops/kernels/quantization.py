@@ -18,6 +18,7 @@ from mlrt_ops.attributes import BOOL, INT, INTS, Attributes, at_least, one_of
 from mlrt_ops.dims import Shape
 from mlrt_ops.dtypes import F32, F64, I64, Array, DType
 from mlrt_ops.formula import Expr, Unsupported
+from mlrt_ops.gradients.terms import Refused
 from mlrt_ops.kernel import define, example, tensor_rule
 from mlrt_ops.types import RuleError, TensorType
 from mlrt_ops.work import Work, per_operand, per_result
@@ -152,6 +153,8 @@ def _conversion_work(
     return per_result(3 if native else 40)(operands, result, attributes)
 
 
+_QUANTIZED = Refused("quantized numbers move in steps; differentiate the float model")
+
 define(
     "nn.quantize",
     run=_quantize,
@@ -160,6 +163,7 @@ define(
     attributes={**_LAYOUT, "rounding": one_of("even", "away"), "saturate": BOOL(True)},
     work=_conversion_work,
     formula=_quantize_formula,
+    gradient=_QUANTIZED,
     examples=[
         example((2, 3), np.float32(0.01), np.uint8(100)),
         example((2, 3), (2,), np.array([1, -2], np.int16), axis=0, rounding="away"),
@@ -199,6 +203,7 @@ define(
     attributes=_LAYOUT,
     work=_conversion_work,
     formula=_dequantize_formula,
+    gradient=_QUANTIZED,
     examples=[
         example(_BYTES, np.float32(0.5), np.int8(3)),
         example(_BYTES, (2, 2), np.int8(0), axis=-1, block_size=2),
@@ -240,6 +245,7 @@ define(
         "axis": INT(None),
     },
     work=per_result(20),
+    gradient=_QUANTIZED,
     examples=[
         example(_BYTES, np.float32(-1), np.float32(2), mode="min_first"),
         example(_BYTES, (2,), (2,), mode="scaled", axis=0),
@@ -267,6 +273,7 @@ define(
     rule=tensor_rule(_extent_shape, rules.one_float),
     attributes={"axis": INTS(None)},
     work=per_operand(2),
+    gradient=_QUANTIZED,
     examples=[example((2, 0)), example((2, 3, 4), axis=[1, -1])],
 )
 

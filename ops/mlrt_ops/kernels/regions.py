@@ -12,6 +12,7 @@ from mlrt_ops import dims, dtypes, rules
 from mlrt_ops.attributes import FLOAT, INTS, Attributes, at_least, one_of
 from mlrt_ops.dims import UNKNOWN, Shape
 from mlrt_ops.dtypes import Array, DType
+from mlrt_ops.gradients import images as gradients
 from mlrt_ops.kernel import define, example, tensor_rule
 from mlrt_ops.types import RuleError, TensorType
 from mlrt_ops.work import Work
@@ -115,6 +116,7 @@ define(
         "least": FLOAT(-math.inf),  # Shorter sides are stretched to this.
     },
     work=_pool_work,
+    gradient=gradients.roi_align,
     examples=[example((2, 3, 5, 4), _BOXES, np.array([1, 0]), size=[2, 3])],
 )
 define(
@@ -124,6 +126,7 @@ define(
     arity=(3, 3),
     attributes={"size": INTS},
     work=_pool_work,
+    gradient=gradients.ROI_MAX_POOL,
     examples=[example((2, 3, 5, 4), _BOXES, np.array([1, 0]), size=[2, 3])],
 )
 

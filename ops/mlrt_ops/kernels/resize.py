@@ -11,12 +11,14 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import attrs
 import numpy as np
 
 from mlrt_ops import dtypes, rules
 from mlrt_ops.attributes import BOOL, FLOAT, INTS, SIZES, Attributes, one_of
 from mlrt_ops.dims import Shape
 from mlrt_ops.dtypes import Array
+from mlrt_ops.gradients import images as gradients
 from mlrt_ops.kernel import define, example, tensor_rule
 from mlrt_ops.types import RuleError, TensorType
 from mlrt_ops.work import Work, traffic
@@ -87,8 +89,8 @@ def cubic_weight(distance: Array, a: float) -> Array:
     return np.where(distance <= 1, near, np.where(distance < 2, far, 0))
 
 
-def _interpolate(x: Array, axis: int, at: Array, squeeze: float, given: Attributes) -> Any:
-    """`squeeze` below 1 widens the filter, so that shrinking does not alias."""
+def _filter(old: int, at: Array, squeeze: float, given: Attributes) -> tuple[Array, Array]:
+    """The places and weights of each tap. `squeeze` below 1 widens it, against aliasing."""
     reach = math.ceil((1 if given["mode"] == "linear" else 2) / squeeze)
     places = np.floor(at).astype(np.intp) + np.arange(1 - reach, reach + 1)[:, None]
     distance = np.abs(places - at) * squeeze
@@ -97,60 +99,111 @@ def _interpolate(x: Array, axis: int, at: Array, squeeze: float, given: Attribut
     else:
         weights = cubic_weight(distance, given["cubic_coefficient"])
     if given["exclude_outside"]:
-        weights *= (places >= 0) & (places < x.shape[axis])
+        weights *= (places >= 0) & (places < old)
     total = weights.sum(0)
-    weights = (weights / np.where(total, total, 1)).astype(x.dtype)
-    result = None
-    for place, weight in zip(places, weights, strict=True):
-        term = x.take(place, axis, mode="clip")
-        term *= weight.reshape(-1, *[1] * (x.ndim - axis - 1))
-        result = term if result is None else np.add(result, term, out=result)
-    return result
+    return places, weights / np.where(total, total, 1)
 
 
-def _resize(
-    x: Array, scales: Array | None = None, region: Array | None = None, **given: Any
-) -> Array:
-    size, nearest = given["size"], given["mode"] == "nearest"
-    axes = _axes(x.ndim, size, given["axes"])
+@attrs.frozen
+class _Step:
+    """How one axis is resized."""
+
+    axis: int
+    places: Array  # A row for each tap.
+    weights: Array | None  # None where the nearest element is taken.
+    outside: Any  # The key of what a crop fills in, if it may.
+
+    def apply(self, x: Array) -> Any:
+        if self.weights is None:
+            return x.take(self.places[0], self.axis, mode="clip")
+        result = None
+        for place, weight in zip(self.places, self.weights.astype(x.dtype), strict=True):
+            term = x.take(place, self.axis, mode="clip")
+            term *= weight.reshape(-1, *[1] * (x.ndim - self.axis - 1))
+            result = term if result is None else np.add(result, term, out=result)
+        return result
+
+    def transposed(self, g: Array, size: int) -> Array:
+        lines = np.array(np.moveaxis(g, self.axis, 0), order="C")
+        if self.outside is not None:
+            lines[self.outside[-1]] = 0
+        total = np.zeros((size, *lines.shape[1:]), g.dtype)
+        for tap, places in enumerate(self.places.clip(0, size - 1)):
+            weight = 1 if self.weights is None else self.weights[tap].astype(g.dtype)
+            weighted = (lines.T * weight).T
+            # Neighbours that read one place are summed first. No place comes up again later.
+            starts = np.flatnonzero(np.diff(places, prepend=-1))
+            total[places[starts]] += np.add.reduceat(weighted, starts)
+        return np.moveaxis(total, 0, self.axis)
+
+
+def _steps(
+    before: Sequence[int],
+    after: Sequence[int],
+    scales: Array | None,
+    region: Array | None,
+    given: Attributes,
+) -> list[_Step]:
+    axes = _axes(len(before), given["size"], given["axes"])
     crops = given["coordinates"] == "tf_crop_and_resize"
     if scales is not None and scales.size and (scales.shape != (len(axes),) or scales.min() <= 0):
         raise RuleError(f"needs a positive scale for each of {len(axes)} axes")
     if not crops or region is None or not region.size:
         region = np.repeat([0.0, 1.0], len(axes))
-    regions = region.reshape(2, len(axes)).T
-    shape: Any = _shape(x.shape, **given)
-    if not math.prod(shape):
-        return np.empty(shape, x.dtype)
-    if not x.size:
-        raise RuleError(f"cannot resize an empty tensor to shape {list(shape)}")
-    result = x
-    if not nearest:
-        inexact = dtypes.is_float(rules.numeric(x.dtype)[0]) or x.dtype.kind == "c"
-        result = dtypes.widened(x) if inexact else x.astype(dtypes.F64)
-    outside = []
+    regions, steps = region.reshape(2, len(axes)).T, []
+    if not math.prod(after):
+        return []
+    if not math.prod(before):
+        raise RuleError(f"cannot resize an empty tensor to shape {list(after)}")
     # Inner axes are the slow ones to gather along, so they go while the tensor is small.
-    order = sorted(range(len(axes)), key=axes.__getitem__, reverse=math.prod(shape) > x.size)
-    for index in order:
-        axis, new, old = axes[index], size[index], x.shape[axes[index]]
+    grows = math.prod(after) > math.prod(before)
+    for index in sorted(range(len(axes)), key=axes.__getitem__, reverse=grows):
+        axis, new, old = axes[index], after[axes[index]], before[axes[index]]
         scale = float(scales[index]) if scales is not None and scales.size else None
         if new == old and scale in (None, 1) and regions[index].tolist() == [0, 1]:
             continue
         at = _sources(old, new, scale, regions[index], given["coordinates"])
-        if nearest:
+        outside = (*[slice(None)] * axis, (at < 0) | (at > old - 1)) if crops else None
+        if given["mode"] == "nearest":
             by_direction = np.ceil if (scale or new / old) < 1 else np.floor
             places = _ROUNDINGS.get(given["rounding"], by_direction)(at).astype(np.intp)
-            result = result.take(places, axis, mode="clip")
+            steps.append(_Step(axis, places[None], None, outside))
         else:
             squeeze = min(1, scale or new / old) if given["antialias"] else 1
-            result = _interpolate(result, axis, at, squeeze, given)
-        if crops:
-            outside.append((*[slice(None)] * axis, (at < 0) | (at > old - 1)))
-    for where in outside:
+            steps.append(_Step(axis, *_filter(old, at, squeeze, given), outside))
+    return steps
+
+
+def _resize(
+    x: Array, scales: Array | None = None, region: Array | None = None, **given: Any
+) -> Array:
+    shape: Any = _shape(x.shape, **given)
+    steps, nearest = _steps(x.shape, shape, scales, region, given), given["mode"] == "nearest"
+    if not math.prod(shape):
+        return np.empty(shape, x.dtype)
+    result = x
+    if not nearest:
+        inexact = dtypes.is_float(rules.numeric(x.dtype)[0]) or x.dtype.kind == "c"
+        result = dtypes.widened(x) if inexact else x.astype(dtypes.F64)
+    for step in steps:
+        result = step.apply(result)
+    for where in filter(None, (step.outside for step in steps)):
         result[where] = given["fill"]
     if not nearest and dtypes.is_integer(x.dtype):
         result = np.rint(result).clip(*dtypes.limits(x.dtype))
     return result.astype(x.dtype, copy=result is x)
+
+
+def _resize_transpose(g: Array, scales: Array, region: Array, **given: Any) -> Array:
+    shape: Any = _shape(g.shape, **given)
+    result = dtypes.widened(g) if g.size else np.zeros(shape, g.dtype)
+    for step in reversed(_steps(shape, g.shape, scales, region, given)):
+        result = step.transposed(result, shape[step.axis])
+    return np.array(result, g.dtype, order="C")
+
+
+def _inexact(x: dtypes.DType, *others: dtypes.DType, **given: Any) -> dtypes.DType:
+    return x if x.kind == "c" else rules.one_float(x)
 
 
 def _work(operands: Sequence[TensorType], result: TensorType, attributes: Attributes) -> Work:
@@ -166,6 +219,7 @@ define(
     rule=tensor_rule(_shape),
     attributes=_ATTRIBUTES,
     work=_work,
+    gradient=gradients.resize,
     examples=[
         example((1, 3, 4, 2), np.array([5, 3]), axes=[1, 2], mode="linear"),
         example((3, 4), size=[3, 4]),
@@ -179,5 +233,16 @@ define(
     arity=(3, 3),
     attributes=_ATTRIBUTES,
     work=_work,
+    gradient=gradients.resize,
     examples=[example((3, 4), np.array([1, 0.6]), (0,), size=[3, 2], mode="linear")],
+)
+define(
+    "nn.rescale_transpose",  # Of the linear map by which `nn.rescale` gets from `size` to here.
+    run=_resize_transpose,
+    rule=tensor_rule(_shape, _inexact),
+    arity=(3, 3),
+    attributes=_ATTRIBUTES,
+    work=lambda operands, result, given: _work([result], operands[0], given),
+    gradient=gradients.resize_transpose,
+    examples=[example((3, 2), np.array([1, 0.6]), (0,), size=[3, 4], mode="linear")],
 )

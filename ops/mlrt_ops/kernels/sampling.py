@@ -13,6 +13,7 @@ from mlrt_ops import dims, dtypes, rules
 from mlrt_ops.attributes import BOOL, Attributes, one_of
 from mlrt_ops.dims import Shape
 from mlrt_ops.dtypes import Array, DType
+from mlrt_ops.gradients import images as gradients
 from mlrt_ops.kernel import define, example, tensor_rule
 from mlrt_ops.kernels.resize import cubic_weight
 from mlrt_ops.types import RuleError, TensorType
@@ -99,6 +100,7 @@ define(
         "align_corners": BOOL(False),  # Reflect about the outer pixels' centres, not their edges.
     },
     work=_work,
+    gradient=gradients.sample,
     examples=[
         example((2, 3, 4, 5), (2, 6, 2)),
         example((1, 2, 4), (1, 2, 3, 1), mode="cubic", padding="reflection"),

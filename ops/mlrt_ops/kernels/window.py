@@ -14,13 +14,14 @@ from mlrt_ops import dims, dtypes, rules
 from mlrt_ops.attributes import INTS, SIZES, Attributes, at_least
 from mlrt_ops.dims import UNKNOWN, Dim, Shape
 from mlrt_ops.dtypes import Array
+from mlrt_ops.gradients import images as gradients
 from mlrt_ops.kernel import Tuned, define, example, tensor_rule
 from mlrt_ops.kernels.linalg import TunedMatmul, matmul
 from mlrt_ops.plans import PlanCache
 from mlrt_ops.sliding import WINDOW, Axis, axes_of, planned, windows
 from mlrt_ops.team import Team
 from mlrt_ops.types import RuleError, TensorType
-from mlrt_ops.work import Work, per_operand, traffic
+from mlrt_ops.work import Work, per_operand, per_result, traffic
 
 _PATCH_ELEMENTS = 1 << 22  # A convolution unfolds about this much of its input at a time.
 _NATIVE_PRODUCTS = 1 << 21  # Less is not worth compiling for.
@@ -112,6 +113,7 @@ define(
     attributes={**WINDOW, "groups": at_least(1)(1)},
     work=_conv_work,
     tune=_tune_conv,
+    gradient=gradients.conv,
     examples=[
         example((2, 4, 7, 6), (6, 2, 3, 2), groups=2, strides=[2, 1], pads=[1, 0, 0, 2]),
         example((1, 2, 9), (3, 2, 3), dilations=[2], padding="same_lower"),
@@ -228,6 +230,7 @@ define(
     },
     work=_transposed_work,
     tune=_tune_transposed,
+    gradient=gradients.conv_transpose,
     examples=[
         example((2, 4, 3, 2), (4, 3, 3, 2), groups=2, strides=[2, 1], pads=[1, 0, 0, 1]),
         example((1, 2, 4), (2, 3, 3), np.array([7]), strides=[2], padding="same_upper"),
@@ -259,5 +262,31 @@ define(
     rule=tensor_rule(_folded_shape, lambda x, **_: rules.numeric(x)[0]),
     attributes={**WINDOW, "size": SIZES, "block": SIZES},
     work=per_operand(10),
+    gradient=gradients.FOLD,
     examples=[example((2, 12, 6), size=[3, 4], block=[2, 2])],
+)
+
+
+def _unfolded_shape(x: Shape, block: Shape, **window: Any) -> Shape:
+    taps = [dim for dim in block if isinstance(dim, int)]
+    if len(x) < 3 or len(taps) < len(block):
+        return (*x[:1], UNKNOWN, UNKNOWN)
+    counts = map(Axis.count, axes_of(x, taps, **window), x[2:])
+    return (x[0], x[1] * math.prod(taps), dims.product(counts))
+
+
+def _unfold(x: Array, block: tuple[int, ...], **window: Any) -> Array:
+    shape: Any = _unfolded_shape(x.shape, block, **window)
+    return windows(x, axes_of(x.shape, block, **window), 0)(x).reshape(shape)
+
+
+define(
+    "nn.unfold",  # Each window as a column: what `nn.fold` takes.
+    run=_unfold,
+    rule=tensor_rule(_unfolded_shape, lambda x, **_: rules.numeric(x)[0]),
+    attributes={**WINDOW, "block": SIZES},
+    work=per_result(5),
+    aliases=True,
+    gradient=gradients.UNFOLD,
+    examples=[example((2, 3, 4, 5), block=[2, 3], strides=[2, 1], pads=[1, 0, 0, 1])],
 )
