@@ -31,6 +31,8 @@ from mlrt.errors import (
     TraceError,
 )
 from mlrt.gradients.functions import grad, stop_gradient, value_and_grad
+from mlrt.gradients.products import jvp, vjp
+from mlrt.gradients.tape import GradientTape
 from mlrt.tracing.batching import batch_function
 from mlrt.tracing.control import case, cond, map, try_call, while_loop
 from mlrt.tracing.function import Function, export, function, trace
@@ -50,6 +52,7 @@ __all__ = [
     "Estimate",
     "Function",
     "Future",
+    "GradientTape",
     "InputError",
     "KernelError",
     "MemoryBudgetError",
@@ -77,6 +80,7 @@ __all__ = [
     "from_tensor_proto",
     "function",
     "grad",
+    "jvp",
     "kernel",
     "load",
     "load_checkpoint",
@@ -93,6 +97,7 @@ __all__ = [
     "trace",
     "try_call",
     "value_and_grad",
+    "vjp",
     "while_loop",
 ]
 

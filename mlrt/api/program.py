@@ -7,7 +7,7 @@ import copy
 import numbers
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -183,9 +183,12 @@ class Program(Options):
         )
 
 
-def load(path: str | os.PathLike[str]) -> Program:
-    """Load a `.mlrt`, `.mlir` or `.onnx` file."""
-    return Program(compile_file(Path(path)))
+def load(path: str | os.PathLike[str], *, trainable: bool | str | Iterable[str] = False) -> Program:
+    """Load a `.mlrt`, `.mlir`, `.onnx` or `.tflite` file.
+
+    With `trainable`, a model's weights become its `variables`: all, or those whose names match.
+    """
+    return Program(compile_file(Path(path), trainable))
 
 
 def parse(text: str) -> Program:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from pathlib import Path
 
 from mlrt import files, passes
 from mlrt.bytecode import layout, reader, writer
 from mlrt.errors import ProgramError, printable
+from mlrt.frontends.weights import Weights
 from mlrt.ir.graph import Module
 from mlrt.text import parser, printer
 
@@ -22,16 +24,25 @@ def compile_text(text: str, file: str = "<text>") -> Module:
     return passes.optimize(parser.parse(text, file))
 
 
-def compile_file(path: Path) -> Module:
+def compile_file(path: Path, trainable: bool | str | Iterable[str] = False) -> Module:
+    weights = Weights(trainable)
     try:
-        return _compile(path, path.suffix.lower())
+        module = _compile(path, path.suffix.lower(), weights)
     except OSError as error:
         raise _problem(path, f"cannot read it: {error.strerror or error}") from error
+    weights.check()
+    return module
 
 
-def _compile(path: Path, suffix: str) -> Module:
+def _compile(path: Path, suffix: str, weights: Weights) -> Module:
     with path.open("rb") as file:
         start = file.read(len(_LFS_POINTER))
+    if weights and (start.startswith(layout.MAGIC) or suffix in (".mlrt", ".mlir")):
+        raise _problem(
+            path,
+            "compiling has folded its weights, so they cannot become variables; "
+            "load the .onnx or .tflite file with `trainable`, and save that",
+        )
     if start.startswith(layout.MAGIC):
         return reader.read(path)
     if suffix not in _SUFFIXES:
@@ -45,9 +56,9 @@ def _compile(path: Path, suffix: str) -> Module:
     if suffix == ".onnx":
         from mlrt.frontends import onnx
 
-        return passes.optimize(onnx.load(path))
+        return passes.optimize(onnx.load(path, weights))
     if suffix == ".tflite":
-        return passes.optimize(_import_tflite(path))
+        return passes.optimize(_import_tflite(path, weights))
     try:
         text = files.decode_text(path.read_bytes())
     except UnicodeDecodeError as error:
@@ -57,14 +68,14 @@ def _compile(path: Path, suffix: str) -> Module:
     return compile_text(text, path.name)
 
 
-def _import_tflite(path: Path) -> Module:
+def _import_tflite(path: Path, weights: Weights) -> Module:
     try:
         from mlrt.frontends import tflite
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] not in ("tflite", "flatbuffers"):
             raise
         raise _problem(path, "reading TFLite needs an extra: pip install 'mlrt[tflite]'") from None
-    return tflite.load(path)
+    return tflite.load(path, weights)
 
 
 def save_module(module: Module, path: Path) -> None:

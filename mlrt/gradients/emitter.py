@@ -16,10 +16,10 @@ from mlrt_ops import dims, dtypes, types
 from mlrt_ops.attributes import Attributes
 from mlrt_ops.dims import Dim, Sym
 from mlrt_ops.dtypes import Array
-from mlrt_ops.gradients.terms import Term, xp
+from mlrt_ops.gradients.terms import Term, rt, xp
 from mlrt_ops.kernel import Kernel
 from mlrt_ops.kernels.shapes import CONST, DIMS
-from mlrt_ops.types import TensorType, Type
+from mlrt_ops.types import OptionalType, TensorType, Type
 
 
 class ScopeEmitter:
@@ -115,8 +115,10 @@ class ScopeEmitter:
 
     def conformed(self, term: Term, type: Type) -> Term:
         """`term`, as the derivative of a value of this type."""
-        dtype = types.dtype_of(type)
-        if dtype is not None and types.dtype_of(term.type) not in (None, dtype):
+        if isinstance(term.type, OptionalType) and not isinstance(type, OptionalType):
+            term = rt.optional_get(term)
+        dtype, own = types.dtype_of(type), types.dtype_of(term.type)
+        if dtype is not None and own is not None and own != dtype:
             narrow = term.core.astype(dtype)
             term = narrow if term.core is term else narrow.broadcast_like(term)
         is_known = isinstance(type, TensorType) and isinstance(term.type, TensorType)

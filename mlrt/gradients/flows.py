@@ -196,6 +196,19 @@ class Region:
                         changed |= self.is_concurrent and marks[output] != old
         return marked
 
+    def needed_for(self, targets: Iterable[Key]) -> set[Key]:
+        needed, count = set(targets), -1
+        while len(needed) != count:
+            count = len(needed)
+            for links in reversed(self.links.values()):
+                needed.update(*(inputs for output, inputs in links if output in needed))
+        return needed
+
+    def refuse_disguised(self, keys: Iterable[Key]) -> None:
+        for key in keys:
+            if isinstance(key, Value) and (origin := self.disguised.get(key)):
+                raise no_gradient(origin, origin.definition.gradient.reason)  # type: ignore[union-attr]
+
     def _links(self, op: Op) -> list[Link]:
         definition = op.definition
         if isinstance(definition, Kernel):

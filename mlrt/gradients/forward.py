@@ -34,7 +34,7 @@ from mlrt_ops import types
 from mlrt_ops.attributes import FunctionRef
 from mlrt_ops.gradients.terms import Linear, Term, rt
 from mlrt_ops.kernel import Kernel
-from mlrt_ops.types import FUTURE, PROMISE
+from mlrt_ops.types import FUTURE, PROMISE, Type
 
 
 class Forward:
@@ -97,9 +97,11 @@ class Forward:
             return
         results, operands = (list(map(emitter.term, each)) for each in (op.results, op.operands))
         if isinstance(kernel.gradient, Linear):
-            dtype = types.dtype_of(types.innermost(op.results[0].type))
-            pairs = zip(op.operands, operands, strict=True)
-            given = [self.tangent(x) if _is_summand(op, x, dtype) else term for x, term in pairs]
+            summands = kernel.gradient.summands or range(len(operands))
+            given = [
+                self.tangent(value) if at in summands else operands[at]
+                for at, value in enumerate(op.operands)
+            ]
             self._set(op.results[0], *emitter.add(kernel, given, op.attributes))
             return
         # The rule is linear in the result's gradient, so its own gradient is its transpose.
@@ -135,7 +137,9 @@ class Forward:
                 assert isinstance(output, Value)
                 found = self.tangents[key]
                 if op.definition in (control.AWAIT, control.AWAIT_ALL):
-                    (found,) = emitter.add(control.AWAIT, [found], {}, [types.anonymous(output.type)])
+                    (found,) = emitter.add(
+                        control.AWAIT, [found], {}, [types.anonymous(output.type)]
+                    )
                 elif op.definition is control.DEQUEUE_OR:
                     blank = rt.zeros_like(emitter.term(output))
                     found = rt.select(emitter.term(op.results[1]), blank, found)
@@ -157,22 +161,31 @@ class Forward:
             ends = [end for end in ends if end in used and not isinstance(end, Written)]
         else:
             keys = {key for key in moving if key in self.tangents}
-            ends = ends_of(op, keys | {x for x in taken if x.type == PROMISE and x in self.tangents})
+            ends = ends_of(
+                op, keys | {x for x in taken if x.type == PROMISE and x in self.tangents}
+            )
         given = [self.tangent(taken[e]) if isinstance(e, int) else self.tangents[e] for e in ends]
         functions = [self._function(op, name, ends, state, wanted) for name in callees(op)]
         operands = [*op.operands, *emitter.values(given)]
         gained = emitter.reissue(op, operands, naming(op.definition, functions))
         emitter.scope.builder.ops.append(op)
-        for at, tangent in zip(ends if op.definition is control.WHILE else wanted, gained, strict=True):
+        for at, tangent in zip(
+            ends if op.definition is control.WHILE else wanted, gained, strict=True
+        ):
             if isinstance(at, int):
                 self._set(outputs[at], tangent)
 
     def _function(
-        self, op: Op, name: str, ends: Sequence[End], state: Sequence[Written], wanted: Sequence[int]
+        self,
+        op: Op,
+        name: str,
+        ends: Sequence[End],
+        state: Sequence[Written],
+        wanted: Sequence[int],
     ) -> FunctionRef:
         inner, params, returns = lowering.copied(self._flows.trace, self._flows.function(name))
         keys: list[Key] = [params[end] if isinstance(end, int) else end for end in ends]
-        kinds = [key.type if key.type in (PROMISE, FUTURE) else gradient_type(key) for key in keys]  # type: ignore[union-attr]
+        kinds = list(map(_tangent_type, keys))
         twins = list(map(inner.parameter, kinds))
         sweep = Forward(self._flows, inner, dict(zip(keys, twins, strict=True)))
         is_loop = op.definition is control.WHILE
@@ -191,8 +204,7 @@ class Forward:
         return inner.scope.finish(name, [*params, *inner.values(twins)], every)
 
 
-def _is_summand(op: Op, operand: Value, dtype: object) -> bool:
-    """Whether a linear kernel's result holds this operand's elements, and it is no index."""
-    from mlrt.gradients.flows import carries
-
-    return carries(operand) or op.definition.arity[1] is None and not op.attributes.get("key")  # type: ignore[union-attr]
+def _tangent_type(key: Key) -> Type:
+    return (
+        key.type if isinstance(key, Value) and not types.is_data(key.type) else gradient_type(key)
+    )

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 import inspect
+import keyword
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from mlrt.api import trees
 from mlrt.api.program import Program
+from mlrt.api.specs import TensorSpec
 from mlrt.api.variables import Variable, current_values
 from mlrt.errors import InputError, printable
 from mlrt.gradients import recorded
@@ -18,8 +20,9 @@ from mlrt.tracing.lists import stand_in
 from mlrt.tracing.refusals import refuse
 from mlrt.tracing.scope import ACTIVE, current
 from mlrt.tracing.tracer import Tracer, Weak
-from mlrt_ops import types
+from mlrt_ops import dims, types
 from mlrt_ops.kernels.backward import STOP_GRADIENT
+from mlrt_ops.types import TensorType
 
 Python: TypeAlias = Callable[..., Any]
 Argnums: TypeAlias = int | str | Sequence[int | str]
@@ -47,18 +50,16 @@ def _differentiated(function: Python, argnums: Argnums, has_aux: bool, keep: Pyt
     chosen: list[Any] = list(argnums) if isinstance(argnums, list | tuple) else [argnums]
     if not chosen or not all(type(each) in (int, str) for each in chosen):
         raise InputError(f"argnums is a position, a name, or a tuple of them, not {argnums!r}")
-    if not callable(function):
-        raise InputError(f"only a function has a gradient, not a {type(function).__name__}")
-    python = _as_python(function) if isinstance(function, Program) else function
+    python, names = as_python(function), _names(function)
 
     def differentiated(*args: Any, **kwargs: Any) -> Any:
         given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
-        places = [_place(python, each, given, len(args)) for each in chosen]
+        places = [_place(names, each, given, len(args)) for each in chosen]
         keys = {}
         for place in dict.fromkeys(places):
             given[place], keys[place] = recorded.sources(given[place], f"argument {place}")
         stretch = recorded.Stretch()
-        taken = [trees.build(*_parts(given[place])) for place in places]
+        taken = [recorded.snapshot(given[place]) for place in places]
         positional = [given.pop(index) for index in range(len(args))]
         result = invoke(python, *positional, **given)
         target = _target(result, has_aux)
@@ -68,32 +69,53 @@ def _differentiated(function: Python, argnums: Argnums, has_aux: bool, keep: Pyt
         return keep(result, nested if isinstance(argnums, list | tuple) else nested[0])
 
     functools.update_wrapper(differentiated, python, updated=())
-    made = Function(differentiated, getattr(function, "_signatures", []), MAX_TRACES)
-    return made
+    signatures = getattr(function, "_signatures", [])
+    if isinstance(function, Program) and (specs := _specs(function)):
+        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        parameters = [inspect.Parameter(name, kind) for name in names]
+        vars(differentiated)["__signature__"], signatures = inspect.Signature(parameters), [specs]
+    return Function(differentiated, signatures, MAX_TRACES)
 
 
-def _parts(tree: Any) -> tuple[trees.Structure, Any]:
-    leaves, structure = trees.flatten(tree)
-    return structure, iter(leaves)
+def _specs(program: Program) -> tuple[TensorSpec, ...]:
+    """Of its inputs, if Python can name them. With these, one trace serves every size."""
+    specs = []
+    for port in program._entry.signature.params if len(program._chosen) == 1 else ():
+        is_name = port.name.isidentifier() and not keyword.iskeyword(port.name)
+        if not is_name or not isinstance(port.type, TensorType):
+            return ()
+        shape = [n if isinstance(n, int) else dims.public_name(n) for n in port.type.shape]
+        specs.append(TensorSpec(shape, port.type.dtype))
+    return tuple(specs)
 
 
-def _as_python(program: Program) -> Python:
-    """It takes the program's inputs, and gives its output, or else a tuple of them."""
+def as_python(function: Python) -> Python:
+    """For a program, a function of its inputs that gives its output, or else a tuple of them."""
+    if not callable(function):
+        raise InputError(f"only a function has a derivative, not a {type(function).__name__}")
+    if not isinstance(function, Program):
+        return function
 
-    def call(*args: Any, **kwargs: Any) -> Any:
-        first, *rest = program(*args, **kwargs).values()
-        return (first, *rest) if rest else first
+    def program(*args: Any, **kwargs: Any) -> Any:
+        outputs = tuple(function(*args, **kwargs).values())
+        return outputs[0] if len(outputs) == 1 else outputs
 
-    return call
+    return program
 
 
-def _place(function: Python, wanted: int | str, given: dict[Any, Any], count: int) -> int | str:
-    """Where a call has this argument, which it may give by position or by name."""
+def _names(function: Python) -> list[str]:
+    """Of the arguments that a call may give by position."""
+    if isinstance(function, Program):
+        return list(function.input_names)
     try:
         parameters = inspect.signature(function).parameters.values()
-    except (TypeError, ValueError):
-        parameters = []  # type: ignore[assignment]
-    names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    except (TypeError, ValueError):  # Some built-in functions have none.
+        return []
+    return [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+
+
+def _place(names: list[str], wanted: int | str, given: dict[Any, Any], count: int) -> int | str:
+    """Where a call has this argument, which it may give by position or by name."""
     choices: list[int | str] = [wanted]
     if isinstance(wanted, str):
         choices += [names.index(wanted)] if wanted in names else []

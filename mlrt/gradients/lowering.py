@@ -68,7 +68,7 @@ def futures(emitter: ScopeEmitter, count: int) -> tuple[list[Term], list[Term]]:
     return made[:count], made[count:]
 
 
-def _fulfilled(emitter: ScopeEmitter, values: Sequence[Term]) -> list[Term]:
+def fulfilled(emitter: ScopeEmitter, values: Sequence[Term]) -> list[Term]:
     promises, results = futures(emitter, len(values))
     for pair in zip(promises, values, strict=True):
         emitter.add(control.SET_PROMISE, pair)
@@ -80,7 +80,7 @@ def _trip(
 ) -> tuple[list[Term], list[Term]]:
     """Calls the op's body. Gives the next state, and what the body returned."""
     promises, coming = futures(body, len(state))
-    pairs = [x for pair in zip(_fulfilled(body, state), promises, strict=True) for x in pair]
+    pairs = [x for pair in zip(fulfilled(body, state), promises, strict=True) for x in pair]
     rows = body.add(control.CALL, [*first, *pairs, *last], {"callee": op.attributes["body"]})
     return body.add(control.AWAIT_ALL, coming, {}, [types.anonymous(x.type) for x in state]), rows
 
@@ -124,6 +124,4 @@ def _pipeline(emitter: ScopeEmitter, op: Op, operands: Sequence[Term]) -> list[T
     promise, again = futures(body, 1)
     after, _ = _trip(body, op, promise, params, operands[len(op.results) + 1 :])
     returns = [*after, *body.add(control.AWAIT, again)]
-    return _fulfilled(
-        emitter, loop(emitter, body, "pipeline", [*start, condition], params, returns)
-    )
+    return fulfilled(emitter, loop(emitter, body, "pipeline", [*start, condition], params, returns))

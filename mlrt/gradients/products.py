@@ -3,24 +3,30 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from mlrt.api import trees
-from mlrt.api.variables import Variable
+from mlrt.api.program import Program
 from mlrt.errors import InputError
 from mlrt.gradients import recorded
 from mlrt.gradients.emitter import ScopeEmitter
 from mlrt.gradients.flows import Flows, Key
 from mlrt.gradients.forward import Forward
 from mlrt.gradients.functions import Python, as_python
-from mlrt.ir.cells import Cell
-from mlrt.ir.graph import Value
+from mlrt.gradients.splitting import gradient_type
+from mlrt.ir.graph import output_name
 from mlrt.tracing.bodies import invoke
 from mlrt.tracing.function import function as compiled
+from mlrt.tracing.lists import stand_in
 from mlrt.tracing.refusals import refuse, user_location
 from mlrt.tracing.scope import ACTIVE, current
 from mlrt_ops.gradients.terms import Term
+
+_PULLBACK = "pullback"
 
 
 def jvp(function: Python, primals: Sequence[Any], tangents: Sequence[Any], /) -> tuple[Any, Any]:
@@ -32,7 +38,7 @@ def jvp(function: Python, primals: Sequence[Any], tangents: Sequence[Any], /) ->
         raise InputError("jvp takes a tuple of the function's arguments, and one of their tangents")
     python = as_python(function)
     if ACTIVE.get() is None:
-        outside = compiled(recorded.standing_for(python, functools.partial(jvp, python)))
+        outside = compiled(functools.partial(jvp, python))
         return outside(tuple(primals), tuple(tangents))  # type: ignore[no-any-return]
     scope = current()
     emitter = ScopeEmitter(scope, user_location())
@@ -41,9 +47,8 @@ def jvp(function: Python, primals: Sequence[Any], tangents: Sequence[Any], /) ->
     seeds: dict[Key, Term] = {}
     for key, leaf in zip(keys, leaves, strict=True):
         if key is not None and leaf is not None:
-            like = Variable._of(key).read().value if isinstance(key, Cell) else key
-            assert isinstance(like, Value)
-            seeds[key] = recorded.derivative(emitter, leaf, emitter.term(like), "the tangent")
+            like = emitter.term(recorded.read(key))
+            seeds[key] = recorded.derivative(emitter, leaf, like, "the tangent")
     stretch = recorded.Stretch()
     result = invoke(python, *given)
     outputs = recorded.outputs(result)
@@ -59,11 +64,9 @@ def vjp(function: Python, /, *primals: Any, has_aux: bool = False) -> tuple[Any,
     """
     python = as_python(function)
     if ACTIVE.get() is None:
-        from mlrt.gradients.halves import vjp_now
-
-        return vjp_now(python, primals, has_aux)
+        return _vjp_now(python, primals, has_aux)
     given, keys = recorded.sources(primals, "primals")
-    like = trees.build(*recorded.parts(given))
+    like = recorded.snapshot(given)
     stretch = recorded.Stretch()
     result = invoke(python, *given)
     if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
@@ -80,4 +83,35 @@ def vjp(function: Python, /, *primals: Any, has_aux: bool = False) -> tuple[Any,
     return (result, pullback, *aux)
 
 
-__all__ = ["Callable"]
+def _halves(python: Python, has_aux: bool, *primals: Any) -> Any:
+    """Exports the pullback beside the function that is being traced, which gives what it needs."""
+    result, pullback, *aux = vjp(python, *primals, has_aux=has_aux)
+    outputs, back = recorded.outputs(result), current().inner()
+    with back.recording():
+        seeds = [value and back.builder.parameter(gradient_type(value)) for value in outputs]
+        for value, path in zip(seeds, trees.paths(trees.flatten(result)[1]), strict=True):
+            if value:
+                value.name = trees.dotted(("gradient", *path))
+        found = list(filter(None, recorded.outputs(pullback(recorded.traced(seeds, result)))))
+    params = [*filter(None, seeds), *back.captures.values()]
+    back.finish(_PULLBACK, params, found, [output_name(index) for index in range(len(found))])
+    return result, aux, [bool(value) for value in outputs], list(map(stand_in, back.captures))
+
+
+def _vjp_now(python: Python, primals: Sequence[Any], has_aux: bool) -> tuple[Any, ...]:
+    forward = compiled(functools.partial(_halves, python, has_aux))
+    result, aux, floats, kept = forward(*primals)
+    backward = Program(forward._find(primals, {})[0].entry._module)[_PULLBACK]
+    (results, structure), (sources, nesting) = trees.flatten(result), trees.flatten(tuple(primals))
+
+    def pullback(gradient: Any, /) -> Any:
+        try:
+            leaves = trees.leaves_like(structure, gradient)
+        except ValueError as error:
+            raise InputError(f"the gradient must nest like the result: {error}") from None
+        pairs = itertools.compress(zip(leaves, results, strict=True), floats)
+        seeds = [np.zeros_like(like) if g is None else g for g, like in pairs]
+        found = iter(backward(*seeds, *kept).values())
+        return trees.build(nesting, (None if leaf is None else next(found) for leaf in sources))
+
+    return (result, pullback, *aux)

@@ -17,7 +17,7 @@ from mlrt.tracing.bodies import lifted
 from mlrt.tracing.lists import stand_in
 from mlrt.tracing.refusals import refuse, user_location
 from mlrt.tracing.scope import Scope, current
-from mlrt.tracing.tracer import Tracer, Weak, asarray, fitted
+from mlrt.tracing.tracer import Tracer, Weak, fitted
 from mlrt_ops import dims, types
 from mlrt_ops.gradients.terms import Term, rt
 from mlrt_ops.types import RuleError, TensorType
@@ -57,10 +57,10 @@ def distinct(x: Tracer) -> Value:
     return current().emit(control.CAST, [x.value], {})[0]
 
 
-def sources(tree: Any, what: str) -> tuple[Any, list[Key | None]]:
+def sources(tree: Any, what: str) -> tuple[Any, list[Value | Cell | None]]:
     """`tree` with arrays to hand to the function, and for each leaf what its gradient is of."""
     leaves, structure = trees.flatten(tree)
-    keys: list[Key | None] = []
+    keys: list[Value | Cell | None] = []
     for index, path in enumerate(trees.paths(structure)):
         if leaves[index] is None:
             keys.append(None)
@@ -110,7 +110,7 @@ def gradients(
     home: Scope,
     ops: Sequence[Op],
     keys: Sequence[Key | None],
-    targets: Sequence[Value],
+    targets: Sequence[Any],
     given: Sequence[Any],
     fill: bool = True,
 ) -> list[Value | None]:
@@ -150,4 +150,14 @@ def outputs(tree: Any) -> list[Value | None]:
 
 
 def read(key: Value | Cell) -> Value:
-    return asarray(Variable._of(key)).value if isinstance(key, Cell) else key
+    return Variable._of(key).read().value if isinstance(key, Cell) else key
+
+
+def zeros(key: Value | Cell) -> Value:
+    return current().emit("mlrt.zeros_like", [read(key)], {})[0]
+
+
+def snapshot(tree: Any) -> Any:
+    """The same leaves in containers of their own, since a function may change those it gets."""
+    leaves, structure = trees.flatten(tree)
+    return trees.build(structure, iter(leaves))

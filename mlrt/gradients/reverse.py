@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from mlrt.gradients import splitting
 from mlrt.gradients.emitter import ScopeEmitter
-from mlrt.gradients.flows import CALLS, LOOPS, Flows, Key, Region, Written, no_gradient
+from mlrt.gradients.flows import CALLS, LOOPS, Flows, Key, Link, Region, Written, no_gradient
 from mlrt.gradients.rules import partials
 from mlrt.ir import control
 from mlrt.ir.cells import Cell
@@ -16,7 +16,7 @@ from mlrt_ops import dims, types
 from mlrt_ops.gradients.common import zeros
 from mlrt_ops.gradients.terms import Term, Update, rt, xp
 from mlrt_ops.kernel import Kernel
-from mlrt_ops.types import FUTURE, TensorType
+from mlrt_ops.types import FUTURE, PROMISE, TensorType
 
 
 def state_error(op: Op, written: Written) -> Exception:
@@ -34,7 +34,7 @@ class Reverse:
         self.back = ScopeEmitter(scope, home.location)
         self._totals: dict[Key, Term] = {}
         self._updates: dict[Key, list[tuple[Update, Location]]] = {}
-        self._settled: dict[Key, Op] = {}  # The sweep has passed the ops that make these.
+        self._given: dict[Key, Term] = {}
 
     def primal(self, value: Value) -> Term:
         return self.back.term(value, self.ahead.scope)
@@ -45,8 +45,6 @@ class Reverse:
     def add(self, key: Key, found: Term | Update | None) -> None:
         if found is None:
             return
-        if key in self._settled:
-            raise no_gradient(self._settled[key], "its streams wait for each other in turn")
         assert not isinstance(key, Written)
         if isinstance(found, Update):
             self._updates.setdefault(key, []).append((found, self.back.location))
@@ -71,7 +69,7 @@ class Reverse:
         return total
 
     def take(self, key: Key) -> Term:
-        """Its total, for a loop that goes on adding to it, and then gives it back."""
+        """Its total, which starts again from nothing."""
         self.total(key)
         return self._totals.pop(key)
 
@@ -90,51 +88,72 @@ class Reverse:
         return zeros(self.back.adopt(value))
 
     def run(self, ops: Sequence[Op], sources: Iterable[Key]) -> None:
-        region = Region(self.flows, ops)
-        marks = dict.fromkeys(sources, 1)
+        """Where streams wait for each other in turn, a future gets some of its gradient after its
+        stream has been passed. All is linear, so another round takes that part further."""
+        region, marks = Region(self.flows, ops), dict.fromkeys(sources, 1)
+        kept: dict[Key, list[Term]] = {key: [] for key in marks}
         active = region.spread(marks)
-        for op in reversed(list(region.in_order())):
-            links = [link for link in region.links[op] if op in active and self.has(link[0])]
-            self._settled.update((key, op) for key, _ in region.links[op] if type(key) is Value)
-            wanted = {key for _, inputs in links for key in inputs if key in active[op]}
-            if not wanted:
-                continue
-            self.ahead.location = self.back.location = op.location
-            for key in wanted:
-                if isinstance(key, Value) and (origin := region.disguised.get(key)):
-                    raise no_gradient(origin, origin.definition.gradient.reason)  # type: ignore[union-attr]
-            if isinstance(op.definition, Kernel):
-                self._kernel(op, wanted)
-            elif op.definition in LOOPS:
-                splitting.through_loop(self, op, active[op])
-            elif op.definition in CALLS:
-                splitting.through_call(self, op, active[op], wanted)
-            else:
-                self._control(op, links, wanted)
+        order = [op for op in reversed(list(region.in_order())) if op in active]
+        outputs = {op: [key for key, _ in region.links[op] if type(key) is Value] for op in order}
+        rounds = 1 + sum(key.type in (FUTURE, PROMISE) for op in order for key in outputs[op])
+        for _ in range(rounds):
+            for op in order:
+                if links := [link for link in region.links[op] if self.has(link[0])]:
+                    self.ahead.location = self.back.location = op.location
+                    self._given = {key: self.take(key) for key, _ in links}
+                    for key in self._given.keys() & kept.keys():
+                        kept[key].append(self._given[key])
+                    self._through(region, op, links, active[op])
+            if not (late := [op for op in order if any(map(self.has, outputs[op]))]):
+                break
+        else:
+            raise no_gradient(late[0], "its streams may wait for each other in a circle")
+        for key, parts in kept.items():
+            for part in parts:
+                self.add(key, part)
+
+    def is_given(self, output: Key) -> bool:
+        return output in self._given
+
+    def given(self, output: Key) -> Term:
+        """The gradient of an output of the op that the sweep is at."""
+        return self._given.get(output) or self._zeros(output)
+
+    def _through(self, region: Region, op: Op, links: Sequence[Link], active: set[Key]) -> None:
+        wanted = {key for _, inputs in links for key in inputs if key in active}
+        region.refuse_disguised(wanted)
+        if not wanted:
+            return
+        if isinstance(op.definition, Kernel):
+            self._kernel(op, wanted)
+        elif op.definition in LOOPS:
+            splitting.through_loop(self, op, active)
+        elif op.definition in CALLS:
+            splitting.through_call(self, op, active, wanted)
+        else:
+            self._control(op, links, wanted)
 
     def _kernel(self, op: Op, wanted: set[Key]) -> None:
         positions = [at for at, value in enumerate(op.operands) if value in wanted]
-        given = list(map(self.total, op.results))
+        given = list(map(self.given, op.results))
         results, operands = (list(map(self.primal, each)) for each in (op.results, op.operands))
         found = partials(self.back, op, positions, given, results, operands)
         for at, partial in zip(positions, found, strict=True):
             self.add(op.operands[at], partial)
 
-    def _control(
-        self, op: Op, links: Sequence[tuple[Key, Sequence[Key]]], wanted: set[Key]
-    ) -> None:
+    def _control(self, op: Op, links: Sequence[Link], wanted: set[Key]) -> None:
         for key in wanted:
             if isinstance(key, Written):
                 raise state_error(op, key)
         if op.definition is control.UPDATE_VARIABLE:
             raise state_error(op, Written(op.attributes["variable"]))
         if op.definition is control.DEQUEUE_OR:  # Of its default.
-            g, blank = self.total(op.results[0]), zeros(self.primal(op.operands[0]))
+            g, blank = self.given(op.results[0]), zeros(self.primal(op.operands[0]))
             self.add(op.operands[0], rt.select(self.primal(op.results[1]), blank, g))
             return
         for output, inputs in links:
             for key in wanted.intersection(inputs):
-                self.add(key, self.total(output))
+                self.add(key, self.given(output))
 
 
 def pull(

@@ -44,7 +44,7 @@ class Split:
         with `fill`, and else None for zeros."""
         flows, back = self._caller.flows, self.ahead.inner()
         sweep = type(self._caller)(flows, self.ahead.scope, back.scope)
-        seeds = [sweep.back.parameter(_gradient_type(key)) for key in seeded]
+        seeds = [sweep.back.parameter(gradient_type(key)) for key in seeded]
         for key, seed in zip(seeded, seeds, strict=True):
             sweep.add(key, seed)
         with flows.inside(self._name, self._op):
@@ -74,7 +74,7 @@ class Split:
         return [value and emitter.term(new[value]) for value in self._found]
 
 
-def _gradient_type(key: Key) -> Type:
+def gradient_type(key: Key) -> Type:
     assert not isinstance(key, Written)
     return types.map_dims(key.type, lambda dim: dim) if types.is_data(key.type) else TENSOR
 
@@ -108,8 +108,8 @@ def _give(sweep: Reverse, op: Op, ends: Sequence[End], found: Sequence[Term | No
 
 def through_call(sweep: Reverse, op: Op, active: set[Key], wanted: set[Key]) -> None:
     outputs, taken = outlets_of(op), arguments(op)
-    seeded = [at for at, key in enumerate(outputs) if sweep.has(key)]
-    seeds = [sweep.total(outputs[at]) for at in seeded]
+    seeded = [at for at, key in enumerate(outputs) if sweep.is_given(key)]
+    seeds = [sweep.given(outputs[at]) for at in seeded]
     ends = [end for end in ends_of(op, wanted) if not isinstance(end, Written)]
     splits = [Split(sweep, op, name) for name in callees(op)]
     is_plain = op.definition in (control.CALL, control.ASYNC)
@@ -209,18 +209,18 @@ def through_loop(sweep: Reverse, op: Op, active: set[Key]) -> None:
     if any(value.type == types.PROMISE for value in taken):
         raise no_gradient(op, "it carries a promise")
     ends = trip_ends(summary, op, active)
-    seeded = [at for at, result in enumerate(op.results) if sweep.has(result)]
+    seeded = [at for at, result in enumerate(op.results) if sweep.is_given(result)]
     needed = {end for at in seeded for end in summary[at]}
     state = [end for end in ends if end in needed and not isinstance(end, Written)]
     split, is_map = Split(sweep, op, op.attributes["body"].name), op.definition is control.MAP_FN
     if is_map:
-        rows = [sweep.total(op.results[at]) for at in seeded]
+        rows = [sweep.given(op.results[at]) for at in seeded]
         start = [sweep.take(taken[end] if isinstance(end, int) else end) for end in state]
         keys = [*map(split.key, state), *(split.returns[at] for at in seeded)]
         fixed = split.params
     else:
         rows = []
-        start = [sweep.total(op.results[e]) if isinstance(e, int) else sweep.take(e) for e in state]
+        start = [sweep.given(op.results[e]) if isinstance(e, int) else sweep.take(e) for e in state]
         keys = [split.returns[end] if isinstance(end, int) else end for end in state]
         fixed = [old for old, new in zip(split.params, split.returns, strict=False) if old is new]
     split.differentiate(ends, keys, state)

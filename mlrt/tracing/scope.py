@@ -218,7 +218,7 @@ class Scope:
         unused = (f"#{n}" for n in itertools.count() if f"#{n}" not in self.builder.sources)
 
         def named(dim: Sym) -> Dim:
-            if dims.public_name(dim):
+            if dim is UNKNOWN or dims.public_name(dim):  # A list's items may differ.
                 names[dim] = dim
             elif dim not in names:
                 names[dim] = UNKNOWN if outputs is not None else dims.symbol(next(unused))

@@ -96,6 +96,12 @@ class Tracer(NDArrayOperatorsMixin):
         else:
             self._view.base.write(self._view.put(self._view.base, new))
 
+    def rebind(self, value: Value, scope: Scope) -> tuple[Value, Scope]:
+        """Stand for an equal value from now on. Gives what it stood for."""
+        before = self._value, self._scope
+        self._value, self._scope, self._seen = value, scope, self._memory.writes
+        return before
+
     @property
     def type(self) -> Type:
         return self._value.type

@@ -17,6 +17,7 @@ from mlrt.frontends.onnx.library import opsets_of
 from mlrt.frontends.onnx.registry import NEWEST_OPSET, OLDEST_OPSET, Node
 from mlrt.frontends.onnx.scope import Functions, Mismatch, Scope
 from mlrt.frontends.onnx.tensors import text
+from mlrt.frontends.weights import Weights
 from mlrt.ir.graph import ENTRY, Location, Module, Value
 from mlrt.ir.verify import verify
 from mlrt_ops import types
@@ -34,10 +35,16 @@ _SIGNATURES = {
     b"<html": "a web page",
 }
 _IDENTIFIERS = {b"TFL3": "a TFLite model", b"ORTM": "in onnxruntime's own .ort format"}
+# From this input on, an operator's floats are sizes, bounds or statistics, and not weights.
+_FIRST_SETTING = {
+    **dict.fromkeys(["Resize", "Upsample", "Clip", "Pow", "Pad", "OneHot", "Dropout"], 1),
+    **dict.fromkeys(["QuantizeLinear", "DequantizeLinear", "NonMaxSuppression"], 1),
+    "BatchNormalization": 3,
+}
 
 
-def load(path: Path) -> Module:
-    return convert(_parse(path), path.name, path)
+def load(path: Path, weights: Weights | None = None) -> Module:
+    return convert(_parse(path), path.name, path, weights)
 
 
 def _parse(path: Path) -> onnx.ModelProto:
@@ -52,7 +59,9 @@ def _parse(path: Path) -> onnx.ModelProto:
     return model
 
 
-def convert(model: onnx.ModelProto, name: str, path: Path | None = None) -> Module:
+def convert(
+    model: onnx.ModelProto, name: str, path: Path | None = None, weights: Weights | None = None
+) -> Module:
     """`name` is for locations. External data is looked for beside `path`."""
     place = Location(name)
     if not model.HasField("graph") or not model.graph.output:
@@ -63,7 +72,12 @@ def convert(model: onnx.ModelProto, name: str, path: Path | None = None) -> Modu
         raise place.error(f"its opset is {opset}; mlrt reads {OLDEST_OPSET} to {NEWEST_OPSET}")
     functions = Functions()
     try:
-        _main(Node(Scope(functions, place), place, ()), Importer(model, name, path), model)
+        _main(
+            Node(Scope(functions, place), place, ()),
+            Importer(model, name, path),
+            model,
+            weights or Weights(),
+        )
     except RuleError as error:
         raise place.error(str(error)) from None
     except Mismatch as error:
@@ -74,7 +88,7 @@ def convert(model: onnx.ModelProto, name: str, path: Path | None = None) -> Modu
     return module
 
 
-def _main(node: Node, importer: Importer, model: onnx.ModelProto) -> None:
+def _main(node: Node, importer: Importer, model: onnx.ModelProto, weights: Weights) -> None:
     graph = model.graph
     stored = importer.stored(graph)
     inputs: dict[str, Value] = {}
@@ -94,10 +108,22 @@ def _main(node: Node, importer: Importer, model: onnx.ModelProto) -> None:
         inputs[info.name].name = text(info.name)
     outputs = list(dict.fromkeys(info.name for info in graph.output))
 
+    settings = {
+        name
+        for each in (graph.node if weights else ())
+        for name in each.input[_FIRST_SETTING.get(each.op_type, len(each.input)) :]
+    }
+
     def build(overridden: bool, inner: Node) -> Sequence[Value]:
         values: dict[str, Value | None] = dict(inputs)
         for name, array in stored.items():
-            values[name] = inner.scope.constant(array, importer.place(name))
+            place = importer.place(name)
+            if cell := weights.cell(name, text(name), array, name in settings):
+                (values[name],) = inner.scope.emit(
+                    "mlrt.read_variable", [], {"variable": cell}, place
+                )
+            else:
+                values[name] = inner.scope.constant(array, place)
             if overridden and name in inputs:
                 values[name] = inner.emit("mlrt.optional_get", inputs[name], values[name])
         frame = attrs.evolve(importer.frame, values=importer.frame.values.new_child(values))

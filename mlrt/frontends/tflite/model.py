@@ -9,6 +9,7 @@ from pathlib import Path
 from mlrt.frontends.tflite import reader, registry, tensors
 from mlrt.frontends.tflite.records import Model, SignatureDef
 from mlrt.frontends.tflite.subgraphs import Frame, Held, Importer
+from mlrt.frontends.weights import Weights
 from mlrt.ir import control
 from mlrt.ir.builder import Builder
 from mlrt.ir.graph import ENTRY, Location, Module, Port, Value
@@ -24,12 +25,12 @@ _HINTS = {
 }
 
 
-def load(path: Path) -> Module:
+def load(path: Path, weights: Weights | None = None) -> Module:
     place, data = Location(path.name), path.read_bytes()
     try:
         model = reader.read(data)
         _refuse_unsupported(model)
-        importer = Importer(model, path.name, len(data))
+        importer = Importer(model, path.name, len(data), weights or Weights())
         bodies: dict[int, _Body] = {}
         for entry in _entries(model):
             if entry.subgraph not in bodies:

@@ -15,6 +15,7 @@ from mlrt.frontends.tflite.emitter import dtype
 from mlrt.frontends.tflite.functions import Functions
 from mlrt.frontends.tflite.records import Model, Subgraph, Tensor
 from mlrt.frontends.tflite.registry import Node, Operand, Resource, Translator
+from mlrt.frontends.weights import Weights
 from mlrt.ir import control
 from mlrt.ir.builder import Builder
 from mlrt.ir.cells import Cell
@@ -36,8 +37,8 @@ _signature_of = functools.cache(inspect.signature)
 class Importer:
     """What all of a model's subgraphs share."""
 
-    def __init__(self, model: Model, file: str, file_size: int) -> None:
-        self.model, self.file = model, file
+    def __init__(self, model: Model, file: str, file_size: int, weights: Weights) -> None:
+        self.model, self.file, self.weights = model, file, weights
         self.functions = Functions()
         self.constants = tensors.Constants(file_size)
         self.cells: dict[Resource, Cell] = {}
@@ -111,7 +112,12 @@ class Frame:
             raise RuleError(f"tensor {tensor.name!r} is a variable inside a branch or a loop")
         if tensors.is_constant(tensor):
             array = self.importer.constants.get(tensor)
-            self.values[index] = self.builder.constant(array, attrs.evolve(place, node=tensor.name))
+            place = attrs.evolve(place, node=tensor.name)
+            if cell := self.importer.weights.cell((self.path[-1], index), tensor.name, array):
+                given = {"variable": cell}
+                (self.values[index],) = self.builder.emit("mlrt.read_variable", [], given, place)
+            else:
+                self.values[index] = self.builder.constant(array, place)
             return self.values[index]
         if any(index in operator.outputs for operator in self.subgraph.operators):
             raise RuleError(

@@ -22,7 +22,7 @@ def each(*partials: Rule | None) -> Rule:
 
 
 def linear(*partials: Rule | None) -> Rule:
-    return Linear(each(*partials))
+    return Linear(each(*partials), [at for at, partial in enumerate(partials) if partial])
 
 
 def holomorphic(rule: Rule) -> Rule:

@@ -22,6 +22,10 @@ def _blank(items: Term, index: Term) -> Term:
     return rt.zeros_like(rt.list_get(items, index))
 
 
+def _unused(*_: Term, axis: int) -> None:
+    """For the operand that stands in for an empty list's result, and has no elements."""
+
+
 def _new(at: int, g: Term, *_: Term, **given: Any) -> Term:
     return rt.list_get(g, _position(g, at))
 
@@ -52,9 +56,10 @@ ERASE = linear(
 )
 SPLIT = linear(lambda g, y, x, sizes, axis: rt.list_concatenate(g, x, axis=axis))
 UNSTACK = linear(lambda g, y, x: rt.list_stack(g, x))
-STACK = linear(lambda g, y, *_, axis: rt.list_unstack(g.moveaxis(axis, 0) if axis else g))
+STACK = linear(lambda g, y, *_, axis: rt.list_unstack(g.moveaxis(axis, 0) if axis else g), _unused)
 CONCATENATE = linear(
-    lambda g, y, items, *_, axis: rt.list_split(g, rt.list_sizes(items, axis=axis), axis=axis)
+    lambda g, y, items, *_, axis: rt.list_split(g, rt.list_sizes(items, axis=axis), axis=axis),
+    _unused,
 )
 
 

@@ -11,9 +11,8 @@ from typing import Any
 
 from mlrt_ops import dims, dtypes
 from mlrt_ops.dims import Dim, Shape
-from mlrt_ops.gradients.common import each, eye, indices, inverse, sum_to, zeros
+from mlrt_ops.gradients.common import each, eye, indices, inverse, least, sum_to, zeros
 from mlrt_ops.gradients.terms import Rule, Term, xp
-from mlrt_ops.types import RuleError
 
 
 def _factors(packed: Term, shapes: Sequence[Shape]) -> list[Term]:
@@ -21,7 +20,7 @@ def _factors(packed: Term, shapes: Sequence[Shape]) -> list[Term]:
     result = []
     for shape in shapes:
         end = start + dims.product(shape)
-        result.append(packed[..., start:end].reshape([*packed.shape[:-1], *shape]))  # type: ignore[misc]
+        result.append(packed[..., start:end].reshape([*packed.shape[:-1], *shape]))
         start = end
     return result
 
@@ -29,7 +28,7 @@ def _factors(packed: Term, shapes: Sequence[Shape]) -> list[Term]:
 def _sides(a: Term) -> tuple[Dim, Dim, Dim]:
     m, n = a.shape[-2:]
     if (k := dims.least(m, n)) is dims.UNKNOWN:
-        raise RuleError("its gradient needs to know whether the matrices are tall or wide")
+        (k,) = indices(a, least(a.length(-2), a.length(-1))).shape  # Which gives it a symbol.
     return m, n, k
 
 

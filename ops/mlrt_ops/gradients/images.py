@@ -7,7 +7,7 @@ import itertools
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -102,13 +102,15 @@ def resize_transpose(at: int, g: Term, y: Term, x: Term, *rest: Term, **given: A
     return _settings(at) if at else _resize("nn.rescale", g, y, x, *rest, **given)
 
 
-def _settings(at: int) -> None:
+def _settings(at: int) -> NoReturn:
     raise RuleError(f"it has no gradient by its {'scales' if at == 1 else 'region'}")
 
 
 def _reflected(at: Term, size: Term, align_corners: bool) -> Term:
     low, span = (0.0, size - 1) if align_corners else (-0.5, size)
-    return xp.where(span > 0, low + span - xp.absolute((at - low) % xp.maximum(2 * span, 1) - span), 0)
+    return xp.where(
+        span > 0, low + span - xp.absolute((at - low) % xp.maximum(2 * span, 1) - span), 0
+    )
 
 
 def _neighbours(

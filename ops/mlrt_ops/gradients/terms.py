@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias
 
 import attrs
@@ -42,6 +42,7 @@ class Linear:
     """The rule of a kernel that is linear in its floats, so that it is its own forward mode."""
 
     rule: Rule
+    summands: Container[int] | None = None  # The operands that are no indices, if some are.
 
     def __call__(self, at: int, /, *terms: Term, **given: Any) -> Term | Update | None:
         return self.rule(at, *terms, **given)
@@ -135,7 +136,8 @@ class Term:
         return self.emitter.constant(np.array(value, dtype))
 
     def astype(self, dtype: DType) -> Term:
-        return self if types.dtype_of(self.type) == dtype else xp.astype(self, dtype=dtype)
+        own = types.dtype_of(self.type)  # To NumPy, None equals float64.
+        return self if own is not None and own == dtype else xp.astype(self, dtype=dtype)
 
     def reshape(self, shape: Sequence[Dim | Term] | Term) -> Term:
         same = self.is_ranked and not isinstance(shape, Term) and tuple(shape) == self.shape
