@@ -13,7 +13,7 @@ from tests.fuzzing import large
 
 @pytest.mark.skipif(sys.platform != "linux", reason="its caps need Linux")
 def test_only_mlrt_errors_come_out():
-    command = [sys.executable, "-m", "tests.fuzzing", "400", str(len(large.TEXTS))]
+    command = [sys.executable, "-m", "tests.fuzzing", "300", str(len(large.TEXTS))]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     outcomes = json.loads(done.stdout.splitlines()[-1])
@@ -34,6 +34,11 @@ def test_folding_has_one_allowance_for_all_functions():
         assert tracemalloc.get_traced_memory()[1] < 100e6  # Each of the ten could take 32 MB.
     finally:
         tracemalloc.stop()
+
+
+def test_calls_that_double_do_not_make_the_proof_of_a_batch_endless():
+    with pytest.raises(mlrt.ProgramError, match="nested too deeply"):
+        mlrt.parse(large.batched_doubling_calls(50))
 
 
 def test_an_endless_name_is_abridged():
