@@ -108,8 +108,8 @@ def fit_memory(
     fitter = Fitter(whole, entry.name, sizes)
     before, serial = fitter.peak, fitter.serial_peak
     fitter.fit(limit)
-    if fitter.peak > limit:
-        # This search does not depend on the budget, so the figure that it gives can be asked for.
+    if fitter.peak > limit > 0 and len(sizes.runs) > 1:
+        # How functions share a budget depends on it. The lowest peak must not, to be asked for.
         fitter = Fitter(whole, entry.name, sizes)
         fitter.fit(0)
     if fitter.peak > limit:

@@ -22,7 +22,6 @@ from mlrt.profiling.scenario import Assumption, Scenario
 from mlrt.profiling.script import Plan, Script
 from mlrt.profiling.simulation import Frame, Simulation
 from mlrt_ops.types import ListType, TensorList
-from mlrt_ops.work import DISPATCH_NS
 
 _UNFUSED_TEMPORARIES = 2
 
@@ -79,9 +78,10 @@ class _Survey(RehearsedControl):
         plan = super()._plan(unit, scope)
         op, result = unit.instructions[-1].op, scope.values[unit.result]
         shares = isinstance(unit.result.type, ListType) and unit.members[-1].kernel.aliases
+        prices = map(self._machine.price, plan.loads)
         found = Footprint(
             (_bytes(result),),
-            op.cost if op.fixed_cost else DISPATCH_NS + round(plan.announced_ns),
+            op.cost if op.fixed_cost else round(sum(p.warm_ns + p.compute_ns for p in prices)),
             plan.is_view or shares,
         )
         if unit.members[1:] and plan.loads[1:]:  # The group runs as its kernels, one by one.

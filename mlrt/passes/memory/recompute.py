@@ -19,7 +19,7 @@ _POLICIES = (
     Policy(0.1, 0.5, True),
     Policy(0.02, 0.2, False),
 )
-_PRECISION = 64  # The search for the lowest peak ends within one part in this many.
+_PRECISION = 32  # The search for the lowest peak ends within one part in this many.
 _ROUNDS = 4
 
 
