@@ -13,6 +13,7 @@ ALL = [
     "numpy_functions",
     "onnx_layers",
     "quantized",
+    "rematerialisation",
     "prediction",
     "profiling",
 ]

@@ -69,3 +69,28 @@ def test_kernels_from_a_module(mlrt, tmp_path, module):
     )
     assert "unknown kernel 'app.shout'" in mlrt('run p.mlir -i a="hi"', 1)
     assert r"'HI\x1b[2J'" in mlrt(f'run p.mlir -i a="hi" --kernels {module}')
+
+
+SKIP = """
+func.func @main(%x: tensor<?x8xf32, ["rows", ""]>) -> tensor<8x8xf32> {
+  %a = np.exp(%x)
+  %b = np.cumsum(%a) {axis = 0}
+  %c = np.cumsum(%b) {axis = 1}
+  %t = np.transpose(%c)
+  %y = np.matmul(%t, %a)
+  return %y
+}"""
+
+
+def test_compile_within_a_memory_budget(mlrt, tmp_path):
+    (tmp_path / "skip.mlir").write_text(SKIP)
+    line = "compile skip.mlir -o small.mlrt --shape rows=100000 --memory-budget"
+    assert "the lowest peak that was reached is 6.40 MB (6400256 bytes)" in mlrt(f"{line} 6MB", 1)
+    assert not (tmp_path / "small.mlrt").exists()
+    assert "peak before  9.60 MB\n  peak after   6.40 MB" in mlrt(f"{line} 7MB")
+    assert json.loads(mlrt(f"{line} 7MB --json"))["recomputed_kernels"] == 1
+    assert mlrt("dis small.mlrt").count("np.exp") == 2
+    row = "--json -i x=[[1,2,3,4,5,6,7,8]]"
+    assert mlrt(f"run small.mlrt {row}") == mlrt(f"run skip.mlir {row}")
+    assert "--shape" in mlrt("compile skip.mlir -o small.mlrt --memory-budget 7MB", 1)
+    assert "go with --memory-budget" in mlrt("compile skip.mlir -o small.mlrt --shape rows=1", 1)

@@ -19,7 +19,7 @@ from mlrt.tracing import record
 from mlrt.tracing.bodies import invoke, lifted
 from mlrt.tracing.function import function
 from mlrt.tracing.lists import stand_in
-from mlrt.tracing.replicas import lowering
+from mlrt.tracing.replicas import collectives, lowering
 from mlrt.tracing.replicas.parallel import ParallelTensor, mapped, mistake
 from mlrt.tracing.scope import ACTIVE, Scope, Trace, current
 from mlrt.tracing.tracer import Tracer, Weak, asarray, emit
@@ -154,7 +154,7 @@ class Replicas:
                 return _REDUCTIONS[reduction](every, axis=0).astype(part.dtype)
             if part.dtype.kind in "bO":
                 raise mistake(f"all_reduce adds numbers, not {part.type}")
-            total = emit(lowering.SUM, part, tag=tag)
+            total = emit(collectives.SUM, part, tag=tag)
             return total / self._count if reduction == "mean" else total
 
         return _collective(reduce, x)
@@ -177,7 +177,7 @@ class Replicas:
 
     def _gather(self, inside: _Inside, part: Tracer, tag: str, axis: int, even: bool) -> Tracer:
         where = {"index": inside.index, "count": self._count}
-        return emit(lowering.GATHER, part, tag=tag, axis=axis, even=even, **where)
+        return emit(collectives.GATHER, part, tag=tag, axis=axis, even=even, **where)
 
     def _inside(self) -> _Inside | None:
         inside, scope = _INSIDE.get(), ACTIVE.get()

@@ -1,16 +1,14 @@
 """Turns a function for each replica into streams that are joined by promises and futures.
 
-While a replica is traced, a collective is a kernel with a gradient rule, so that it can be
-differentiated like any other. Here it becomes a promise of the replica's part and a wait for the
-whole. The caller's stream combines the parts, in the order of the replicas, so each gets the
-same bits in every run. These kernels never run, and are never saved.
+A collective becomes a promise of the replica's part and a wait for the whole. The caller's stream
+combines the parts, in the order of the replicas, so each gets the same bits in every run.
 """
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import attrs
 
@@ -18,37 +16,12 @@ from mlrt.errors import TraceError, printable
 from mlrt.ir import control
 from mlrt.ir.builder import Builder
 from mlrt.ir.graph import Function, Location, Module, Op, Port, Value
+from mlrt.tracing.replicas.collectives import GATHER, SUM
 from mlrt.tracing.scope import Scope, Trace
 from mlrt_ops import dims, types
-from mlrt_ops.attributes import BOOL, INT, STRING, FunctionRef
-from mlrt_ops.dims import UNKNOWN, Shape
-from mlrt_ops.kernel import Effects, Kernel, tensor_rule
+from mlrt_ops.attributes import FunctionRef
+from mlrt_ops.dims import UNKNOWN
 from mlrt_ops.types import FUTURE, PROMISE, TensorType, Type
-
-
-def _never(*_: object, **__: object) -> NoReturn:
-    raise TraceError("a collective can run only in the Replicas.run that it was traced in")
-
-
-def _gathered(x: Shape, axis: int, count: int, even: bool, **_: object) -> Shape:
-    return (*x[:axis], x[axis] * count if even else UNKNOWN, *x[axis + 1 :])
-
-
-# Replicas' collectives are paired in order, and their tags must agree. A gradient's has a prime.
-SUM = Kernel(
-    "mlrt.all_reduce",
-    run=_never,
-    rule=lambda operands, _: (types.map_dims(operands[0], lambda dim: dim),),
-    attributes={"tag": STRING},
-    effects=Effects(pure=False),
-)
-GATHER = Kernel(
-    "mlrt.all_gather",
-    run=_never,
-    rule=tensor_rule(_gathered),
-    attributes={"tag": STRING, "axis": INT, "index": INT, "count": INT, "even": BOOL},
-    effects=Effects(pure=False),
-)
 
 
 @attrs.frozen
