@@ -1,4 +1,4 @@
-"""The gradient of a deep network, as compiled and within a budget of under a third of its memory."""
+"""The gradient of a deep network, as compiled and within a budget of a third of its memory."""
 
 import tracemalloc
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,7 +29,7 @@ _UNFUSED_TEMPORARIES = 2
 
 def measure(module: Module, name: str, inputs: Sequence[Ghost]) -> tuple[Sizes, list[Assumption]]:
     """`module` has no streams of the compiler's. An op that runs often counts at its largest."""
-    machine = Machine(Calibration.load(BUILT_IN))  # A program compiles the same everywhere.
+    machine = Machine(_built_in())
     simulation = Simulation(machine.overheads, 1, True)
     survey = _Survey(Script(module, name), machine, Scenario(), simulation, 0)
     outputs: list[Ghost] = []
@@ -41,6 +42,12 @@ def measure(module: Module, name: str, inputs: Sequence[Ghost]) -> tuple[Sizes, 
     runs = {function: max(1, totals["runs"]) for function, totals in survey.by_function.items()}
     copied = sum(ghost.nbytes for ghost in outputs if is_copied(ghost))
     return Sizes(survey.footprints, survey.trips, runs, copied), survey.guesses
+
+
+@functools.cache
+def _built_in() -> Calibration:
+    """Not this machine's own, so that a program compiles the same everywhere."""
+    return Calibration.load(BUILT_IN)
 
 
 def _bytes(result: Any) -> int:
