@@ -72,13 +72,15 @@ def vjp(function: Python, /, *primals: Any, has_aux: bool = False) -> tuple[Any,
     if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
         raise refuse("with has_aux, the function must return a pair: its result, and anything")
     result, *aux = result if has_aux else (result,)
-    outputs, structure, ops = recorded.outputs(result), trees.flatten(result)[1], stretch.ops()
+    outputs, structure = recorded.outputs(result), trees.flatten(result)[1]
+    stretch.close()
 
     def pullback(gradient: Any, /) -> Any:
         leaves = recorded.alike(gradient, structure, "gradients")
         pairs = [(x, g) for x, g in zip(outputs, leaves, strict=True) if x and g is not None]
         targets, seeds = [x for x, _ in pairs], [g for _, g in pairs]
-        return recorded.traced(recorded.gradients(stretch.scope, ops, keys, targets, seeds), like)
+        found = recorded.gradients(stretch.scope, stretch.ops(), keys, targets, seeds)
+        return recorded.traced(found, like)
 
     return (result, pullback, *aux)
 

@@ -24,19 +24,27 @@ from mlrt_ops.types import RuleError, TensorType
 
 
 class Stretch:
-    """The ops that a scope records from now on."""
+    """The ops that a scope records from now on, until it is closed."""
 
     def __init__(self) -> None:
         self.scope = current()
         # Not a position: a gradient may put ops in front of earlier ones.
         self._before = next(reversed(self.scope.builder.ops), None)
+        self._after: Stretch | None = None
+
+    def close(self) -> None:
+        self._after = Stretch()
 
     def ops(self) -> list[Op]:
+        ops = self.scope.builder.ops
+        return ops[self._start() : self._after._start() if self._after else None]
+
+    def _start(self) -> int:
         ops = self.scope.builder.ops
         start = len(ops)
         while start and ops[start - 1] is not self._before:
             start -= 1
-        return ops[start:]
+        return start
 
 
 def checked_source(leaf: Any, what: str) -> Tracer | Variable:

@@ -8,6 +8,7 @@ from mlrt.gradients import splitting
 from mlrt.gradients.emitter import ScopeEmitter
 from mlrt.gradients.flows import CALLS, LOOPS, Flows, Key, Link, Region, Written, no_gradient
 from mlrt.gradients.rules import partials
+from mlrt.gradients.staging import staged
 from mlrt.ir import control
 from mlrt.ir.cells import Cell
 from mlrt.ir.graph import Location, Op, Value
@@ -90,7 +91,7 @@ class Reverse:
     def run(self, ops: Sequence[Op], sources: Iterable[Key]) -> None:
         """Where streams wait for each other in turn, a future gets some of its gradient after its
         stream has been passed. All is linear, so another round takes that part further."""
-        region, marks = Region(self.flows, ops), dict.fromkeys(sources, 1)
+        region, marks = staged(self.flows, self.ahead, ops), dict.fromkeys(sources, 1)
         kept: dict[Key, list[Term]] = {key: [] for key in marks}
         active = region.spread(marks)
         order = [op for op in reversed(list(region.in_order())) if op in active]

@@ -80,7 +80,7 @@ def gradient_type(key: Key) -> Type:
 
 
 @contextlib.contextmanager
-def _before(emitter: ScopeEmitter, op: Op) -> Iterator[None]:
+def before(emitter: ScopeEmitter, op: Op) -> Iterator[None]:
     """What is emitted meanwhile goes in front of `op`."""
     ops = emitter.scope.builder.ops
     start = len(ops)
@@ -174,7 +174,7 @@ def _keep_in_futures(
     params = [split.ahead.parameter(types.PROMISE) for _ in saved]
     for promise, value in zip(params, saved, strict=True):
         split.ahead.add(control.SET_PROMISE, [promise, split.ahead.term(value)])
-    with _before(caller, op):
+    with before(caller, op):
         promises, futures = lowering.futures(caller, len(saved))
     callee = split.finish(split.ahead.values(params), [])
     caller.reissue(op, [*op.operands, *caller.values(promises)], {"callee": callee})
@@ -256,7 +256,7 @@ def _keep_in_results_of_map(
 def _keep_in_state(
     caller: ScopeEmitter, op: Op, split: Split, saved: Sequence[Value]
 ) -> list[Term]:
-    with _before(caller, op):
+    with before(caller, op):
         empty = [_empty(caller, value) for value in saved]
     ahead, (*state, again) = split.ahead, split.returns
     params = [ahead.parameter(items.type) for items in empty]

@@ -30,7 +30,7 @@ class GradientTape:
             )
         self._scope: Scope = current()
         self._persistent, self._sees_variables = persistent, watch_accessed_variables
-        self._ops: list[Op] = []
+        self._closed: list[recorded.Stretch] = []
         self._open: recorded.Stretch | None = None
         self._arrays: dict[int, tuple[Tracer, Value]] = {}
         self._cells: dict[Cell, None] = {}
@@ -45,7 +45,10 @@ class GradientTape:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._ops, self._open = self._recorded(), None
+        if self._open is not None:
+            self._open.close()
+            self._closed.append(self._open)
+        self._open = None
         while self._borrowed:
             array, state = self._borrowed.pop()
             array.rebind(*state)
@@ -113,7 +116,7 @@ class GradientTape:
         return recorded.traced(found, sources)
 
     def _recorded(self) -> list[Op]:
-        return self._ops + (self._open.ops() if self._open else [])
+        return [op for each in (*self._closed, self._open) if each for op in each.ops()]
 
     def _variables(self, region: Region) -> set[Cell]:
         read = [key for key in region.state() if isinstance(key, Cell) and is_inexact(key.type)]

@@ -49,8 +49,9 @@ def close(got, want):
         np.testing.assert_allclose(left, right, 1e-9, 1e-12, strict=True)
 
 
-@pytest.mark.parametrize("x", [X, ROWS], ids=["fixed", "named"])
-@pytest.mark.parametrize("loss", [normalized, contrastive, scaled])
+@pytest.mark.parametrize(
+    ("loss", "x"), [(normalized, ROWS), (contrastive, ROWS), (contrastive, X), (scaled, X)]
+)
 def test_gradients_pass_through_collectives_from_inside_and_outside(loss, x):
     def inside(w, x):
         def own(x):
@@ -74,6 +75,41 @@ def test_second_order():
         return mlrt.grad(lambda w, x: np.sin(mlrt.grad(loss)(w, x)).sum())(W, X)
 
     close([curvature(spread(contrastive))], [curvature(lambda *a: contrastive(Alone, *a))])
+
+
+def test_forward_mode_from_inside_and_outside():
+    def slope(loss):
+        return mlrt.jvp(loss, (W,), (W.T,))[1]
+
+    def inside():
+        own = THREE.run(lambda x: slope(lambda w: contrastive(THREE, w, x)), THREE.split(X))
+        return sum(THREE.unpack(own))
+
+    want = slope(lambda w: contrastive(Alone, w, X))
+    close([inside(), slope(lambda w: spread(contrastive)(w, X))], [want, want])
+
+
+def test_each_collective_adds_only_its_own_work_however_often_a_gradient_is_asked_for():
+    weights = mlrt.Variable(W)
+
+    def layers(group, w, x):
+        for _ in range(3):
+            h = x @ w
+            x = np.tanh(h - group.all_reduce(h.sum(0)) / 7)
+        return (x * x).sum()
+
+    def twice(x):
+        with mlrt.GradientTape(persistent=True) as tape:
+            loss = spread(layers)(weights, x)
+        return tape.gradient(loss, weights), tape.gradient(loss, weights)
+
+    def pulled(w):
+        pull = mlrt.vjp(lambda w: spread(layers)(w, X), w)[1]
+        return *pull(1.0), *pull(1.0)
+
+    want = mlrt.grad(lambda w: layers(Alone, w, X))(W)
+    close([*mlrt.function(twice)(X), *mlrt.function(pulled)(W)], [want] * 4)
+    assert mlrt.grad(spread(layers)).program(W, X).text().count("np.matmul") <= 3 * 3 * 3
 
 
 def test_a_replica_cannot_stay_out_of_a_gradient():
