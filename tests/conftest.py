@@ -8,7 +8,8 @@ from mlrt.ir import registry
 from mlrt_ops.team import Team
 
 os.environ["MLRT_WORKERS"] = "2"
-os.environ["MLRT_CACHE_DIR"] = str(Path(__file__).with_name("no_cache"))  # Not the user's own.
+# Not the user's own. It holds compiled code, and no calibration.
+os.environ["MLRT_CACHE_DIR"] = str(Path(__file__).parents[1] / ".pytest_cache" / "mlrt")
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("quick")
 
@@ -23,13 +24,13 @@ def forget_kernels():
 
 @pytest.fixture
 def launches(monkeypatch):
-    """The number of pieces of each native kernel that has run."""
+    """How many helpers each native segment that has run asked for."""
     seen = []
     launch = Team.launch
 
-    def spy(self, plan, pieces, arrays):
-        seen.append(pieces)
-        launch(self, plan, pieces, arrays)
+    def spy(self, words, arrays, segment, helpers, *rest):
+        seen.append(helpers)
+        return launch(self, words, arrays, segment, helpers, *rest)
 
     monkeypatch.setattr(Team, "launch", spy)
     return seen

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from mlrt.ir import control
 from mlrt.ir.graph import Module
 from mlrt_ops.kernel import Kernel
-from mlrt_ops.team import Team
+from mlrt_ops.team import NEVER, Team
 from mlrt_scheduler.call import HEAVY_NS, LAP
 from mlrt_scheduler.futures import Frame
 from mlrt_scheduler.pool import Pool
@@ -26,8 +26,13 @@ BRIEF_NS = 3_000_000
 _INLINE = (control.CALL, control.COND, control.CASE, control.WHILE, control.CAST)
 
 
-def can_restart(module: Module, name: str) -> bool:
-    return all(
+class _HasStreams(Exception):
+    pass
+
+
+def can_restart(module: Module, name: str, taped: bool) -> bool:
+    """A function with tapes can, though it has streams for when no tape suits."""
+    return taped or all(
         op.definition.builtin and op.definition.effects.pure
         if isinstance(op.definition, Kernel)
         else op.definition in _INLINE or op.definition is control.READ_VARIABLE
@@ -39,10 +44,13 @@ def can_restart(module: Module, name: str) -> bool:
 class Brief:
     """To linked code, it stands in for the call."""
 
-    attention = False
+    attention, halt = False, NEVER
 
     def __init__(self, pool: Pool, team: Team) -> None:
         self._pool, self.team = pool, team
+
+    def spawn(self, frame: Frame) -> None:
+        raise _HasStreams
 
     def run(self, entry: Entry, arguments: Sequence[Any]) -> list[Any] | None:
         """The results, or None if the call needs the scheduler after all."""
@@ -74,6 +82,9 @@ class Brief:
                         seated = True
                         if not self._pool.take_seat():
                             return None
+        except _HasStreams:
+            entry.is_brief &= announced < HEAVY_NS
+            return None
         finally:
             if seated:
                 self._pool.exchange(None, (), None)

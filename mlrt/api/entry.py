@@ -34,7 +34,7 @@ class Entry:
         self.name, self.effects, self.signature = name, effects, function.signature
         self.generator = linked.generators[name]
         self.direct = linked.direct.get(name)
-        self.is_brief = brief.can_restart(module, name)  # Until a call proves long.
+        self.is_brief = brief.can_restart(module, name, name in linked.taped)  # Until proved long.
         self.inputs = tuple(port.name for port in self.signature.params)
         self.outputs = tuple(port.name for port in self.signature.results)
         self._optional = {p.name for p in self.signature.params if isinstance(p.type, OptionalType)}

@@ -17,7 +17,7 @@ from mlrt.link.linker import Linked
 from mlrt.link.recording import Recording
 from mlrt.passes.eager_outputs import with_eager_outputs
 from mlrt_ops import types
-from mlrt_ops.team import Team
+from mlrt_ops.team import NEVER, Team
 from mlrt_scheduler.futures import Frame
 from mlrt_scheduler.trace import Mark
 
@@ -49,6 +49,8 @@ def traced(entry: Entry) -> Entry:
 
 class Observed(Recording):
     """One call. To a function's direct form, which has no scheduler, it stands in for the call."""
+
+    halt = NEVER
 
     def __init__(self, entry: Entry, team: Team, workers: int, watchers: Sequence[Watcher]) -> None:
         super().__init__()

@@ -47,6 +47,7 @@ class FunctionWriter:
         }
         self._sizes: dict[str, str] = {}  # The local that holds each symbol's size.
         self._spare = spare_operands(self._function, linkage.owned.get(self._function.name, ()))
+        self._taped = linkage.taped.get(self._function.name)
         self._silent = 0
         self._direct = False
 
@@ -55,6 +56,11 @@ class FunctionWriter:
         source, steps = self._source, self._steps
         with source.block(f"def {name}(call, depth, {source.names(self._function.params)})"):
             source.line("if False: yield")
+            if self._taped is not None:
+                attempt = (
+                    f"{source.refer(self._taped.run)}(call, {source.names(self._function.params)})"
+                )
+                source.line(f"if t := (yield from {attempt}): return t")
             if shortcut is not None:
                 attempt = f"{source.refer(shortcut)}(call, {source.names(self._function.params)})"
                 with source.block(f"if not call.attention and (t := {attempt})"):
@@ -85,6 +91,7 @@ class FunctionWriter:
         found = [step for step in self._steps if isinstance(step, Unit)]
         self._direct = True
         with source.block(f"def {name}(call, {source.names(self._function.params)})"):
+            self._try_tape()
             self._enter()
             total = dims.total(unit.announced for unit in found)
             if not all(map(self._known, [total, *(unit.work for unit in found)])):
@@ -104,6 +111,20 @@ class FunctionWriter:
                     self._measured(unit)
             self._control.leave()
         return source.define(name)  # type: ignore[no-any-return]
+
+    def only_taped(self, name: str) -> Callable[..., Any]:
+        """A direct form for a function that has none but its tapes."""
+        with self._source.block(f"def {name}(call, {self._source.names(self._function.params)})"):
+            self._try_tape()
+        return self._source.define(name)  # type: ignore[no-any-return]
+
+    def _try_tape(self) -> None:
+        if self._taped is not None:
+            source = self._source
+            attempt = (
+                f"{source.refer(self._taped.at_once)}(call, {source.names(self._function.params)})"
+            )
+            source.line(f"if t := {attempt}: return None if t is True else t")
 
     def _enter(self) -> None:
         self._control.enter()

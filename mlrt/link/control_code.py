@@ -16,6 +16,7 @@ from mlrt.link.batching import lanes
 from mlrt.link.batching.batcher import batcher_of
 from mlrt.link.invocation import MAX_DEPTH
 from mlrt.link.source import Source
+from mlrt.link.taping import Taped
 from mlrt.link.units import Unit
 from mlrt_ops import attributes, dims, types
 from mlrt_ops.attributes import Attributes, FunctionRef
@@ -34,6 +35,8 @@ class Linkage(Protocol):
     module: Module
     owned: dict[str, list[int]]  # The parameters that each loop's body may write to.
     direct: dict[str, Callable[..., Any] | None]  # The direct forms that there are so far.
+
+    taped: dict[str, Taped]
 
     def signature(self, function: str) -> Signature: ...
 

@@ -11,6 +11,7 @@ import attrs
 
 from mlrt.link.recording import Begun, Entered
 from mlrt.link.sites import Site
+from mlrt.link.tape_logs import Ledger, Played
 from mlrt_scheduler.timeline import Lane, Timeline
 from mlrt_scheduler.trace import Mark
 
@@ -32,6 +33,7 @@ class History:
         self.unrecorded = 0  # Nanoseconds at the end, once the log was full.
         self._promises: dict[object, Moment] = {}
         self._begun: dict[int, tuple[Site, int]] = {}  # By lane.
+        self._tapes: dict[object, tuple[Ledger, Counter[int]]] = {}  # Each run's time by origin.
         changes: list[tuple[int, int]] = []
         sizes: dict[int, int] = {}
         freed = 0
@@ -56,16 +58,33 @@ class History:
                 changes.append((subject, detail[1]))
             if what is not None and (lane := timeline.running(thread)) is not None:
                 self._add(lane, *event)
+        for ledger, taken in self._tapes.values():
+            self.entries.update(ledger.entries)
+            for origin, (site, runs) in enumerate(ledger.sites):
+                if site.kind != "other":
+                    self.times[site] += [taken[origin] // runs] * runs
         timeline.close(ended)
         changes.sort()
         levels = itertools.accumulate(change for _, change in changes)
         self.memory = [(time, level) for (time, _), level in zip(changes, levels, strict=True)]
 
     def _add(
-        self, lane: Lane, what: Site | Entered | Begun, time: int, _: int, start: int, detail: Any
+        self,
+        lane: Lane,
+        what: Site | Entered | Begun | Played,
+        time: int,
+        _: int,
+        start: int,
+        detail: Any,
     ) -> None:
         if isinstance(what, Begun):
             self._begun[lane.number] = what.site, time
+        elif isinstance(what, Played):
+            ledger, taken = self._tapes.setdefault(what.run, (what.ledger, Counter()))
+            self.stream_names.setdefault(lane.number, next(iter(ledger.entries)))
+            for origin, began, ended in what.stretches(start, time, detail):
+                site = ledger.sites[origin][0]
+                taken[origin] += self.timeline.claim(lane, site, began, ended, True)
         elif isinstance(what, Entered):
             self.entries[what.function] += 1
             self.stream_names.setdefault(lane.number, what.function)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 
 from mlrt.link.deadlock import diagnose
-from mlrt_ops.team import Team
+from mlrt_ops.team import Halt, Team
 from mlrt_scheduler.call import Call
 from mlrt_scheduler.pool import Pool
 from mlrt_scheduler.queues import Queue
@@ -34,12 +34,13 @@ class Services(Protocol):
 
 
 class Invocation(Call):
-    __slots__ = ("services", "team", "caller", "children", "_movers", "_gate")
+    __slots__ = ("services", "team", "halt", "caller", "children", "_movers", "_gate")
 
     def __init__(self, services: Services) -> None:
         super().__init__(services.pool, QUIET, diagnose)
         self.services = services
         self.team = services.team
+        self.halt = Halt()
         self.caller = QUIET  # The context that users' kernels see.
         self.children: set[Invocation] = set()  # The attempts of its `try_call`s.
         if FREE_THREADED:
@@ -48,6 +49,10 @@ class Invocation(Call):
             self.diagnose = _diagnose_alone
         if services.choose is not None:
             self.explore(services.choose)
+
+    def stop(self, error: BaseException | None, result: Any = None) -> None:
+        super().stop(error, result)
+        self.halt[0] = 1
 
     @contextlib.contextmanager
     def held_still(self) -> Iterator[bool]:

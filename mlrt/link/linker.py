@@ -7,7 +7,7 @@ from typing import Any
 
 from mlrt.bytecode.registers import Bytecode, Instruction, allocate
 from mlrt.ir.graph import Function, Module, Signature
-from mlrt.link import direct, units
+from mlrt.link import direct, taping, units
 from mlrt.link.codegen import FunctionWriter
 from mlrt.link.families import families
 from mlrt.link.reuse import owned_parameters
@@ -48,9 +48,18 @@ class Linked:
             return FunctionWriter(source, own, self)
 
         wanted = {*roots, *direct.loop_bodies(functions)}
+        sizes, drafts = taping.candidates(functions, family_of), taping.Drafts(module)
+        self.taped: dict[str, taping.Taped] = {}
         for number, (bytecode, own) in enumerate(zip(bytecodes, steps, strict=True)):
             name, shortcut = bytecode.function.name, None
-            if whole := direct.unsplit(module, bytecode.function):
+            whole = direct.unsplit(module, bytecode.function)
+            if name in sizes and not self.owned.get(name):
+                work = units.total_work(whole[1] if whole else own)
+                if not taping.is_slight(sizes[name], work):
+                    self.taped[name] = taping.Taped(
+                        drafts, bytecode.function, sizes[name], work, sites
+                    )
+            if whole:
                 self.unsplit[name] = whole[0].function
                 sites |= sites_of(Module({name: whole[0].function}), [name]) if traced else {}
                 shortcut = self.direct[name] = writer(*whole).direct(
@@ -58,6 +67,8 @@ class Linked:
                 )
             elif name in wanted and bytecode.function.returns and direct.only_few_kernels(own):
                 self.direct[name] = writer(bytecode, own).direct(f"direct{number}")
+            if name in self.taped and name in wanted and self.direct.get(name) is None:
+                self.direct[name] = writer(bytecode, own).only_taped(f"direct{number}")
             self.generators[name] = writer(bytecode, own).generator(f"f{number}", shortcut)
         self._tuned.clear()
 
@@ -86,5 +97,5 @@ class Linked:
 
     def tuned(self, unit: Unit) -> tuple[Tuned | None, int]:
         if unit not in self._tuned:  # Both forms of a function share packed weights and plans.
-            self._tuned[unit] = unit.tuned(self._least_ns, self._namespace.setdefault("kept", []))
+            self._tuned[unit] = unit.tuned(self._least_ns)
         return self._tuned[unit]

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import ctypes
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from threading import get_ident
 from time import perf_counter_ns
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
 import numpy as np
 
 from mlrt.link.sites import Site
+from mlrt.link.tape_logs import Ledger, Played
+from mlrt_ops.team import Team
 from mlrt_scheduler.futures import Future
 from mlrt_scheduler.trace import Trace
+
+if TYPE_CHECKING:
+    from mlrt_ops.tapes.tape import Tape
 
 _ARRAY = np.ndarray
 _SMALL_BYTES = 1024  # Following a smaller buffer would take longer than making it.
@@ -51,7 +57,25 @@ class Recording(Trace):
                 owner = array.base if type(array.base) is _ARRAY else array
                 self._buffers[id(owner)] = weakref.ref(owner)
 
-    def ran(self, site: Site, start: int, result: Any = None) -> None:
+    def playing(self, tape: Tape, ledger: Ledger, made: Sequence[Any]) -> Callable[..., bool]:
+        """As `tape.advance`, but logging. `made` is the run's new buffers."""
+        run, clock = object(), ctypes.c_int64 * len(ledger.origins)
+        for array in made:
+            self.ran(None, perf_counter_ns(), array)
+
+        def advance(team: Team, part: Any, arrays: Any, halt: Any, no_times: None) -> bool:
+            times, start = clock(), perf_counter_ns()
+            succeeded = tape.advance(team, part, arrays, halt, times)
+            if part.counters:
+                played = Played(ledger, run, part.counters)
+                self.note((played, perf_counter_ns(), get_ident(), start, times))
+            for position, *_ in getattr(part, "made", ()):
+                self.ran(None, start, arrays[position])
+            return succeeded
+
+        return advance
+
+    def ran(self, site: Site | None, start: int, result: Any = None) -> None:
         end, detail = perf_counter_ns(), None
         if type(result) is _ARRAY and result.nbytes >= _SMALL_BYTES:
             owner = result.base

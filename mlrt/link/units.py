@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -16,26 +15,19 @@ from mlrt.ir.graph import Op, Value
 from mlrt_ops import dims, types
 from mlrt_ops.attributes import Attributes
 from mlrt_ops.dims import UNKNOWN, Dim
-from mlrt_ops.fused import FusedGroup, Member
+from mlrt_ops.fused import Member
 from mlrt_ops.kernel import Kernel, Tuned
 from mlrt_ops.kernels.shapes import CONST
 from mlrt_ops.plans import PlanCache
+from mlrt_ops.tapes.lone import HEAVY, Lone
 from mlrt_ops.types import RuleError, TensorList, TensorType, Type
 from mlrt_ops.work import free
 from mlrt_scheduler.call import HEAVY_NS
 
 TUNING_NS = 5_000  # Less work than this is left to NumPy, and compiles nothing.
+_LONE_KERNEL_NS = 30_000  # The same for products and windows, whose routines are larger.
 _RUN_KERNELS = 32
 _LONE_UFUNC_NS = 200_000  # Native code beats one NumPy loop only by using more threads.
-
-
-@attrs.frozen(eq=False)
-class _Shared:
-    tuned: Tuned
-    constants: object  # Held so that their identities, in its key, stay theirs.
-
-
-_shared: weakref.WeakValueDictionary[object, _Shared] = weakref.WeakValueDictionary()
 
 
 def builtin(op: Op) -> Kernel | None:
@@ -80,30 +72,23 @@ class Unit:
         ]
         return (*((m.kernel, m.operands) for m in self.members), *scalars)
 
-    def tuned(self, least_ns: int, kept: list[object]) -> tuple[Tuned | None, int]:
-        """A faster implementation, and the work from which it is worth trying.
-
-        Other links of the program share it, and its packed weights, for as long as `kept` lives.
-        """
+    def tuned(self, least_ns: int) -> tuple[Tuned | None, int]:
+        """A faster implementation, and the work from which it is worth trying."""
         constants = [value.constant for value in self.inputs]
-        first, op = self.members[0], self.instructions[0].op
-        if first.kernel.tune is not None and len(self.members) == 1:
-            attributes = first.kernel.resolve(op.operand_types, op.attributes)[1]
-            key = (first.kernel, *map(id, constants), *attributes.items())
-            shared = _shared.get(key) or _Shared(
-                first.kernel.tune(constants, **attributes), constants
-            )
-            kept.append(_shared.setdefault(key, shared))
-            return shared.tuned, TUNING_NS
-        least = self.least_fused_ns(least_ns)
-        return (None, 0) if least is None else (FusedGroup(self.members, constants), least)
+        kernel, op, tuned = self.members[0].kernel, self.instructions[0].op, None
+        if kernel.tune is not None and len(self.members) == 1:
+            tuned = kernel.tune(constants, **kernel.resolve(op.operand_types, op.attributes)[1])
+        least = self.least_native_ns(least_ns)
+        return (
+            (tuned, TUNING_NS) if least is None else (Lone(self.members, constants, tuned), least)
+        )
 
-    def least_fused_ns(self, least_ns: int) -> int | None:
-        """The work from which it runs as one native loop, if it ever does."""
-        kernel, alone = self.members[0].kernel, len(self.members) == 1
-        if kernel.formula is None or (alone and kernel.tune is not None):
-            return None
-        is_ufunc = alone and isinstance(kernel.run, np.ufunc)
+    def least_native_ns(self, least_ns: int) -> int | None:
+        """The work from which it runs as a tape of its own, if it ever does."""
+        kernel = self.members[0].kernel
+        if kernel.formula is None:
+            return _LONE_KERNEL_NS if kernel.name in HEAVY else None
+        is_ufunc = len(self.members) == 1 and isinstance(kernel.run, np.ufunc)
         return max(least_ns, _LONE_UFUNC_NS) if is_ufunc else least_ns
 
     @property
@@ -148,24 +133,36 @@ class Unit:
         return total
 
 
-def _unit(instructions: Sequence[Instruction], works: dict[object, Dim]) -> Unit:
-    ops = [instruction.op for instruction in instructions]
+def wired(ops: Sequence[Op]) -> tuple[list[Value], list[Member]]:
+    """The inputs of these built-in kernels, and each as a member of one group."""
     inside = [op.results[0] for op in ops]
     inputs = [value for op in ops for value in op.operands]
     if len(ops) > 1:
-        inputs = [value for value in dict.fromkeys(inputs) if value not in inside]
+        made = set(inside)
+        inputs = [value for value in dict.fromkeys(inputs) if value not in made]
     position = {value: index for index, value in enumerate([*inputs, *inside])}
     members = []
-    work: Dim = 0
     for op in ops:
         kernel = builtin(op)
         assert kernel is not None
         members.append(Member(kernel, op.attributes, tuple([position[v] for v in op.operands])))
-        key = (kernel, op.results[0].type, *op.operand_types, *op.attributes.items())
+    return inputs, members
+
+
+def _unit(instructions: Sequence[Instruction], works: dict[object, Dim]) -> Unit:
+    ops = [instruction.op for instruction in instructions]
+    inputs, members = wired(ops)
+    work: Dim = 0
+    for op, member in zip(ops, members, strict=True):
+        key = (member.kernel, op.results[0].type, *op.operand_types, *op.attributes.items())
         if key not in works:
-            works[key] = _work(kernel, op.operand_types, op.results[0].type, op.attributes)
+            works[key] = _work(member.kernel, op.operand_types, op.results[0].type, op.attributes)
         work += works[key]
     return Unit(instructions, inputs, members, work)
+
+
+def total_work(steps: Sequence[Unit | Instruction]) -> Dim:
+    return dims.total(step.work if isinstance(step, Unit) else UNKNOWN for step in steps)
 
 
 def together(found: Sequence[Unit]) -> Unit:
@@ -182,7 +179,7 @@ def steps(bytecode: Bytecode) -> Iterator[Unit | Instruction]:
     works: dict[object, Dim] = {}
     for ops in function.units():
         group = [next(instructions) for _ in ops]
-        if len(ops) > 1 and _is_closed(ops, uses):
+        if len(ops) > 1 and is_closed(ops, uses):
             yield _unit(group, works)
             continue
         for instruction in group:
@@ -207,7 +204,7 @@ def run_from(
     return run, work
 
 
-def _is_closed(ops: Sequence[Op], uses: Counter[Value]) -> bool:
+def is_closed(ops: Sequence[Op], uses: Counter[Value]) -> bool:
     """Whether a file's marks make a real group. If not, its members run one by one."""
     inner = Counter(value for op in ops for value in op.operands)
     return all(getattr(builtin(op), "formula", None) for op in ops) and all(

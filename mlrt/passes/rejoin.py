@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from mlrt.ir import control
 from mlrt.ir.builder import Builder
@@ -11,11 +11,7 @@ from mlrt.ir.graph import Function, Module, Op, Signature, Value
 
 def rejoin(module: Module, name: str) -> Function:
     function = module.functions[name]
-    if not any(op.origin for op in function.ops) and not any(
-        module.functions[callee].signature.is_stream
-        for op in function.ops
-        for callee in op.callees()
-    ):
+    if not _is_split(module, function):
         return function
     try:
         return _rejoin(module, function)
@@ -49,7 +45,18 @@ def unmarked(function: Function, signatures: Mapping[str, Signature]) -> Functio
     return builder.finish([new[value] for value in function.returns], function.return_location)
 
 
-def _rejoin(module: Module, function: Function) -> Function:
+def _is_split(module: Module, function: Function) -> bool:
+    return any(op.origin for op in function.ops) or any(
+        module.functions[callee].signature.is_stream
+        for op in function.ops
+        for callee in op.callees()
+    )
+
+
+def in_order(module: Module, function: Function) -> tuple[list[Op], Callable[[Value], Value]]:
+    """The ops of a function and its streams as they were, and where each operand comes from."""
+    if not _is_split(module, function):
+        return function.ops, lambda value: value
     same: dict[Value, Value] = {}  # From an awaited value, via future and promise, to its source.
     ops: list[Op] = []
     parts = {function.name: function}
@@ -69,12 +76,17 @@ def _rejoin(module: Module, function: Function) -> Function:
                 parts[callee] = module.functions[callee]
                 same.update(zip(parts[callee].params, op.operands, strict=True))
                 pending.append(parts[callee])
+    return sorted(ops, key=lambda op: op.origin), lambda value: _source(value, same)
+
+
+def _rejoin(module: Module, function: Function) -> Function:
+    ops, source = in_order(module, function)
     builder = Builder(function.signature, module.signatures)
     new = dict(zip(function.params, builder.params, strict=True))
-    for op in sorted(ops, key=lambda op: op.origin):
-        results = builder.copy(op, [new[_source(value, same)] for value in op.operands])
+    for op in ops:
+        results = builder.copy(op, [new[source(value)] for value in op.operands])
         new.update(zip(op.results, results, strict=True))
-    returns = [new[_source(value, same)] for value in function.returns]
+    returns = [new[source(value)] for value in function.returns]
     return builder.finish(returns, function.return_location)
 
 

@@ -31,7 +31,7 @@ def measure(module: Module, name: str, inputs: Sequence[Ghost]) -> tuple[Sizes, 
     """`module` has no streams of the compiler's. An op that runs often counts at its largest."""
     machine = Machine(_built_in())
     simulation = Simulation(machine.overheads, 1, True)
-    survey = _Survey(Script(module, name), machine, Scenario(), simulation, 0)
+    survey = _Survey(Script(module, name, tapes=False), machine, Scenario(), simulation, 0)
     outputs: list[Ghost] = []
 
     def root() -> Frame:
@@ -95,7 +95,8 @@ class _Survey(RehearsedControl):
             largest = max(_bytes(result), *(_bytes(scope.read(value)) for value in unit.inputs))
             temporaries = min(_UNFUSED_TEMPORARIES, len(unit.members) - 1)
             found = attrs.evolve(found, scratch=temporaries * largest)
-        self._note(op, found)
+        needed = self.script.scratch(unit, [scope.read(value) for value in unit.inputs])
+        self._note(op, attrs.evolve(found, scratch=max(found.scratch, needed)))
         return plan
 
     def _user_kernel(self, op: Op, operands: list[Any], scope: Scope) -> Frame:

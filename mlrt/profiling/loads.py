@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 import attrs
 import numpy as np
 
-from mlrt.link import units
 from mlrt.link.units import Unit
 from mlrt_ops import dims, dtypes
 from mlrt_ops.attributes import Attributes
-from mlrt_ops.dtypes import Array
-from mlrt_ops.formula import Unsupported, flatten
-from mlrt_ops.fused import Member, apply_formula, stand_in
+from mlrt_ops.fused import Member
 from mlrt_ops.kernel import Kernel
-from mlrt_ops.types import RuleError, TensorType, Type
+from mlrt_ops.types import TensorType, Type
 from mlrt_ops.work import Work, free, traffic
 
-NATIVE = "native"  # Stands for every fused loop, whatever its kernels.
+NATIVE = "native"  # Stands for every routine but those of products, whatever its kernels.
+LONE, TAPED = "lone", "taped"  # The forms of a kernel that is a whole tape, or a part of one.
 BROADCAST = "broadcast"  # What NumPy spends to line up operands of different shapes.
 RELAYOUT = "relayout"  # A copy of a strided view.
 
@@ -108,33 +105,6 @@ def _run_length(operands: Sequence[TensorType], result: TensorType) -> int:
     return run
 
 
-def _native(unit: Unit, known: Sequence[Type], constants: Sequence[Array | None]) -> Load | None:
-    tensors = [type for type in known if isinstance(type, TensorType)]
-    if len(tensors) < len(known):
-        return None
-    try:
-        exprs = list(map(stand_in, range(len(constants)), tensors, constants))
-        for member in unit.members:
-            given = [known[index] for index in member.operands]
-            operands = [exprs[index] for index in member.operands]
-            exprs.append(apply_formula(member.kernel, member.attributes, given, operands))
-    except (Unsupported, RuleError):
-        return None
-    nodes = flatten(exprs[-1])
-    inputs = [tensors[node[3]] for node in nodes if node[0] == "input"]
-    space = max(tensors, key=lambda type: dims.static_size(type.shape) or 0)
-    steps = sum(_STEP_WEIGHTS.get(op, 1) * max(1, dtype.itemsize // 4) for op, _, dtype, _ in nodes)
-    work = Work(space.size * math.ceil(steps / 4), traffic(*inputs, tensors[-1]))
-    load = _load(NATIVE, work, [space], space)
-    reduces = any(node[0].startswith("row_") for node in nodes)
-    run = load.row if reduces else _run_length(inputs, space)
-    return attrs.evolve(load, dtype="", row=run, depth=1 + reduces)
-
-
-# Relative to one vector addition. Four of those take as long as one of NumPy's flops.
-_STEP_WEIGHTS = {"literal": 0, "input": 0, "div": 4, "sqrt": 4, "row_sum": 6, "row_max": 6}
-
-
 def forms_of(unit: Unit) -> tuple[str, ...]:
     pairs = zip(unit.members, unit.instructions, strict=True)
     return tuple(form_of(m.kernel, i.op.operand_types, m.attributes) for m, i in pairs)
@@ -152,12 +122,3 @@ def of_members(
         attrs.evolve(_member(member, known, result, weights), form=form)
         for member, result, form in zip(unit.members, results, forms, strict=True)
     ]
-
-
-def as_run(unit: Unit, known: Sequence[Type], members: list[Load]) -> list[Load]:
-    """One native loop in place of `members`, where the linked code would choose that."""
-    least = unit.least_fused_ns(units.TUNING_NS)
-    if least is None or sum(load.reference_ns for load in members) < least:
-        return members
-    native = _native(unit, known, [value.constant for value in unit.inputs])
-    return [native] if native else members

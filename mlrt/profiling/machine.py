@@ -9,7 +9,6 @@ from __future__ import annotations
 import math
 import os
 import platform
-import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable
@@ -21,7 +20,8 @@ import numpy as np
 
 from mlrt.errors import InputError
 from mlrt.profiling import documents
-from mlrt.profiling.loads import BROADCAST, NATIVE, Load
+from mlrt.profiling.loads import BROADCAST, NATIVE, TAPED, Load
+from mlrt_ops import caches
 from mlrt_ops.work import DISPATCH_NS
 
 VERSION = 1
@@ -72,7 +72,8 @@ class Calibration:
         def best(kernel: str, amount: Callable[[Load], int]) -> float:
             own = (s for s in self.samples if s.load.kernel == kernel)
             return max(
-                (amount(s.load) / s.ns * 1e9 for s in own if s.load.dtype == "f32"), default=0
+                (amount(s.load) / s.ns * 1e9 for s in own if s.load.dtype in ("f32", "matrix")),
+                default=0,
             )
 
         fixed = self.overheads
@@ -119,11 +120,7 @@ def cpu_name() -> str:
 
 
 def calibration_path() -> Path:
-    if folder := os.environ.get("MLRT_CACHE_DIR"):
-        return Path(folder, "calibration.json")
-    usual = {"win32": "~/AppData/Local", "darwin": "~/Library/Caches"}.get(sys.platform, "~/.cache")
-    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser(usual)
-    return Path(cache, "mlrt", "calibration.json")
+    return caches.folder() / "calibration.json"
 
 
 def prepare_calibration_path() -> Path:
@@ -184,6 +181,8 @@ class Machine:
         return self._prices[load]
 
     def _fixed(self, load: Load) -> tuple[float, float]:
+        if load.form == TAPED:
+            return 0, 0
         usual = self._dispatch.get(load.kernel, (DISPATCH_NS * 4, DISPATCH_NS * 8))
         warm, cold = self._dispatch.get(f"{load.kernel} {load.form}", usual)
         more = self._dispatch.get(BROADCAST, (0, 0)) if load.broadcasts else (0, 0)

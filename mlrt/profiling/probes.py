@@ -157,7 +157,11 @@ def _conv(
     filters = noise(channels[1], channels[0] // groups, *[taps] * rank, dtype=dtype)
     rest = map(sketch.constant, [filters, np.int8(3), np.int8(0)] if whole else [filters])
     steps = {"pads": [taps // 2] * 2 * rank, "strides": [stride] * rank}
-    return sketch.op(name, x, *rest, groups=groups, **steps)
+    y = sketch.op(name, x, *rest, groups=groups, **steps)
+    # In a model it shares a stage with what follows it.
+    return sketch.op(
+        "nn.relu", sketch.op("np.add", y, sketch.constant(noise(1, dtype=y.type.dtype)))
+    )  # type: ignore[union-attr]
 
 
 def _convs() -> Iterator[Probe]:

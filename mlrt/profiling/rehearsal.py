@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import attrs
+import numpy as np
 
 from mlrt.bytecode.registers import Bytecode
 from mlrt.errors import InputError
@@ -21,10 +22,10 @@ from mlrt.link.sites import Site
 from mlrt.link.units import Unit
 from mlrt.profiling import ghosts
 from mlrt.profiling.ghosts import Buffer, Ghost
-from mlrt.profiling.loads import Load
+from mlrt.profiling.loads import NATIVE, Load
 from mlrt.profiling.machine import Machine
 from mlrt.profiling.scenario import Assumption, Scenario
-from mlrt.profiling.script import Plan, Script
+from mlrt.profiling.script import Plan, Script, Taped
 from mlrt.profiling.simulation import Busy, Chain, Frame, Future, Outside, Simulation
 from mlrt.profiling.tables import duration
 from mlrt_ops import dims
@@ -108,6 +109,8 @@ class Rehearsal(abc.ABC):
             self.assumptions[op, option] = attrs.evolve(first, what=first.what + _VARIES)
 
     def function(self, name: str, arguments: list[Any]) -> Frame:
+        if taped := self.script.tape(name, arguments, self.simulation.workers):
+            return (yield from self._play(taped, name, arguments))
         bytecode, steps = self._form(name, arguments)
         self.simulation.log(Entered(name))
         self.by_function[name]["runs"] += round(self.simulation.stream.scale)
@@ -139,6 +142,37 @@ class Rehearsal(abc.ABC):
         for loop in scope.loops:
             yield from self.wait(loop)
         return [scope.read(value) for value in bytecode.function.returns]
+
+    def _play(self, taped: Taped, name: str, arguments: list[Any]) -> Frame:
+        drafter, priced, stream = taped.drafter, taped.priced, self.simulation.stream
+        for function, runs in drafter.entries.items():
+            self.simulation.log(Entered(function))
+            self.by_function[function]["runs"] += round(runs * stream.scale)
+        self.announced_ns += priced.ns
+        yield priced.ns
+        yield Busy(self._machine.price(Load(NATIVE)).warm_ns)
+        arena = Ghost(TensorType(np.dtype(np.uint8), (priced.arena_bytes,)), memory=Buffer())
+        results = [
+            arguments[x]
+            if isinstance(x, int)
+            else Ghost(TensorType(x.dtype, x.shape), memory=Buffer())
+            for x in taped.results
+        ]
+        for ghost in (arena, *(x for x in results if x not in arguments)):
+            self.log(None, self.simulation.now, ghost)
+        scope, scale = Scope(name), stream.scale
+        for origin, (op, runs) in enumerate(drafter.origins):
+            if self.script.sites[op].kind == "computes":
+                load = priced.loads.get(origin)
+                busy = self._price(op, Plan([load] if load else [], 0))
+                busy = attrs.evolve(busy, serial=1) if origin in priced.serial else busy
+                stream.scale = scale * runs
+                start = yield from self._compute(op, busy, scope, [load] if load else [])
+                stream.scale = scale
+                self.log(op, start, None)
+        self.steps_left -= len(drafter.origins)
+        arguments.clear()
+        return results
 
     def _form(self, name: str, arguments: list[Any]) -> tuple[Bytecode, Sequence[Any]]:
         if whole := self.script.shortcuts.get(name):

@@ -4,23 +4,31 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import attrs
 import numpy as np
 
 from mlrt.bytecode.registers import Bytecode, Instruction, allocate
 from mlrt.ir.graph import Function, Module, Op
-from mlrt.link import direct, units
+from mlrt.link import direct, taping, units
+from mlrt.link.drafting import Drafter
+from mlrt.link.families import families
 from mlrt.link.reuse import owned_parameters, spare_operands
 from mlrt.link.sites import sites_of
 from mlrt.link.units import Unit
 from mlrt.passes.rejoin import rejoin
-from mlrt.profiling import ghosts, loads
+from mlrt.profiling import ghosts, loads, tape_loads
 from mlrt.profiling.ghosts import UNKNOWN, Ghost
 from mlrt.profiling.loads import Load
 from mlrt_ops import dtypes, types
 from mlrt_ops.fused import Member
 from mlrt_ops.kernel import Kernel
+from mlrt_ops.tapes import lone
+from mlrt_ops.tapes.lowering import Effort
+from mlrt_ops.tapes.assembly import lay_out
+from mlrt_ops.tapes.stages import schedule
+from mlrt_ops.tapes.views import View, dense_strides
 from mlrt_ops.types import RuleError, TensorType, Type
 from mlrt_ops.work import free
 
@@ -36,8 +44,20 @@ class Plan:
     overwrites: int | None = None  # The input whose memory the result takes.
 
 
+@attrs.frozen
+class Taped:
+    drafter: Drafter
+    results: Sequence[View | int]
+    priced: tape_loads.Priced
+
+
+def _layout(type: Any, strided: bool = False) -> tuple[Any, ...]:
+    order = slice(None, None, -1 if strided else 1)
+    return type.dtype, type.shape, dense_strides(type.shape[order], type.dtype.itemsize)[order]
+
+
 class Script:
-    def __init__(self, module: Module, name: str) -> None:
+    def __init__(self, module: Module, name: str, tapes: bool = True) -> None:
         self.module, self.name = module, name
         self.sites = sites_of(module, [name])
         self.code: dict[str, tuple[Bytecode, Sequence[Unit | Instruction]]] = {}
@@ -56,6 +76,11 @@ class Script:
                 self.sites |= sites_of(Module({function.name: whole[0].function}), [function.name])
             arrays = (value.constant for op in function.ops for value in op.results)
             constants.update({id(a): dtypes.compact(a).nbytes for a in arrays if a is not None})
+        taped = taping.candidates(functions, families(module, functions, [name])) if tapes else {}
+        self._drafts = taping.Drafts(module)
+        # A frugal tape holds what its kernels would, one by one, and is rehearsed so.
+        self._taped = set() if self._drafts.frugal else {f for f in taped if not owned.get(f)}
+        self._tape = functools.cache(self._draft)
         self.constant_bytes = sum(constants.values())
         self.unsplit: Callable[[str], Function] = functools.cache(lambda n: rejoin(module, n))
         self.reach: Callable[[str], list[Function]] = functools.cache(
@@ -67,6 +92,48 @@ class Script:
         self._forms = functools.cache(loads.forms_of)
         self._plans: dict[object, Plan] = {}
         self._inferred: dict[object, Type | RuleError] = {}
+
+    def tape(self, name: str, arguments: Sequence[Any], workers: int) -> Taped | None:
+        """How the function would run as a tape, if it would."""
+        if name not in self._taped or not all(ghosts.is_fixed(x.type) for x in arguments):
+            return None
+        return self._tape(name, workers, *(_layout(x.type) for x in arguments))
+
+    def _draft(self, name: str, workers: int, *layouts: Any) -> Taped | None:
+        cells = self._drafts.cells(name)
+        held = [_layout(types.type_of(cell.value)) for cell in cells]
+        if (found := self._drafts.draft(name, [*layouts, *held], cells)) is None:
+            return None
+        drafter, results = found
+
+        def describe(origin: int) -> tuple[str, Effort]:
+            return drafter.origins[origin][0].name, drafter.efforts.get(origin, Effort())
+
+        priced = tape_loads.price(drafter.draft.steps, workers, describe, self.constant_bytes)
+        return Taped(drafter, results, priced)
+
+    def scratch(self, unit: Unit, inputs: Sequence[Ghost]) -> int:
+        """The most bytes that the unit needs besides its result, as a tape or a part of one."""
+        if not all(ghosts.is_fixed(ghost.type) for ghost in inputs):
+            return 0
+        layouts = [_layout(x.type, strided=x.run == 1) for x in inputs]
+        found = lone.draft_of(unit.members, [value.constant for value in unit.inputs], layouts)
+        return 0 if found is None else lay_out(schedule(found[0], 1, frugal=True))[1]
+
+    def _as_run(self, unit: Unit, known: Sequence[Type], members: list[Load]) -> list[Load]:
+        """A tape in place of `members`, where the linked code would choose that."""
+        least, inputs = unit.least_native_ns(units.TUNING_NS), known[: len(unit.inputs)]
+        if least is None or sum(load.reference_ns for load in members) < least:
+            return members
+        constants = [value.constant for value in unit.inputs]
+        fixed = all(map(ghosts.is_fixed, inputs))
+        found = (
+            lone.draft_of(unit.members, constants, list(map(_layout, inputs))) if fixed else None
+        )
+        if found is None:
+            return members
+        described = unit.members[0].kernel.name, found[2]
+        return [tape_loads.price(found[0], 1, lambda _: described, self.constant_bytes).loads[0]]
 
     def plan(self, unit: Unit, inputs: list[Ghost], guess: Guess) -> tuple[Ghost, Plan]:
         known = list(inputs)
@@ -108,7 +175,7 @@ class Script:
 
     def _plan(self, unit: Unit, known: list[Type], run: int | None, spare: int | None) -> Plan:
         members = loads.of_members(unit, known, self._forms(unit), self.constant_bytes)
-        found, kernel = loads.as_run(unit, known, members), unit.members[-1].kernel
+        found, kernel = self._as_run(unit, known, members), unit.members[-1].kernel
         announced = sum(load.reference_ns for load in members)
         # A reshape is free, unless its operand is strided.
         if run is not None and kernel.name == "np.reshape" and isinstance(known[-1], TensorType):

@@ -90,7 +90,7 @@ class Simulation:
         self.now = 0.0
         self.events: list[Any] = []
         self.stream = Stream()  # The one whose frame is running.
-        self._overheads, self._workers, self._computes = overheads, workers, computes
+        self._overheads, self.workers, self._computes = overheads, workers, computes
         self._agenda: list[tuple[float, int, Thread]] = []
         self._order = itertools.count()
         self._ready: deque[Stream] = deque()
@@ -174,7 +174,7 @@ class Simulation:
                 self._make_ready(self._woken.pop(0), _HOME)
             if self._ready:
                 self._push((yield from self._drain(_HOME, None)), _HOME)
-                if self._computes and self._queue and self._seats < self._workers:
+                if self._computes and self._queue and self._seats < self.workers:
                     self._seats += 1
                     yield from self._serve(_HOME, self._take(_HOME), 0)
                 self._dispatch(_HOME)
@@ -192,7 +192,7 @@ class Simulation:
         return self._queue.popleft()
 
     def _dispatch(self, thread: int) -> None:
-        while self._queue and self._seats < self._workers:
+        while self._queue and self._seats < self.workers:
             self._seats += 1
             worker, job = (
                 self._idle.pop() if self._idle else next(self._threads),
@@ -279,13 +279,13 @@ class Simulation:
         while left > 0:  # Its pace changes as other workers come and go.
             pace = self._pace(busy, self._seats + (not seated))
             calm = self._agenda[0][0] - self.now + 1 if self._agenda else math.inf
-            done = min(left, max(calm / pace, whole / _STRETCHES)) if self._workers > 1 else left
+            done = min(left, max(calm / pace, whole / _STRETCHES)) if self.workers > 1 else left
             left -= done
             yield done * pace
 
     def _pace(self, busy: Busy, working: int) -> float:
         if busy.serial is None:
             return 1
-        share = 1 if self._queue else max(1, self._workers / working)
+        share = 1 if self._queue else max(1, self.workers / working)
         crowding = self._overheads.crowding if working > 1 else 1
         return crowding * (busy.serial + (1 - busy.serial) / share)

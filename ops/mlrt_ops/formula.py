@@ -34,7 +34,7 @@ class Unsupported(Exception):
 class Expr:
     """One node. `detail` is an input's position, a literal's bytes or a function's name."""
 
-    __slots__ = ("op", "args", "dtype", "detail", "rank")
+    __slots__ = ("op", "args", "dtype", "detail", "rank", "bounds")
 
     def __init__(
         self, op: str, args: tuple[Expr, ...], dtype: DType, detail: Any = None, rank: int = 0
@@ -43,6 +43,7 @@ class Expr:
             raise Unsupported
         self.op, self.args, self.dtype, self.detail = op, args, dtype, detail
         self.rank: int = max((arg.rank for arg in args), default=rank)
+        self.bounds: tuple[int, int] | None = None  # Of an integer input, if they are known.
 
     @staticmethod
     def input(position: int, dtype: DType, rank: int) -> Expr:

@@ -1,20 +1,17 @@
-"""Runs a group of fusable kernels as one native loop."""
+"""The members of a fused group, and their formulas."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import attrs
 
 from mlrt_ops import halves
 from mlrt_ops.attributes import Attributes
 from mlrt_ops.dtypes import F32, Array
-from mlrt_ops.formula import Expr, Unsupported, flatten
+from mlrt_ops.formula import Expr, Unsupported
 from mlrt_ops.kernel import Kernel
-from mlrt_ops.plans import PlanCache
-from mlrt_ops.team import Team
-from mlrt_ops.types import RuleError, TensorType, Type, dtype_of
+from mlrt_ops.types import TensorType, Type, dtype_of
 
 
 @attrs.frozen
@@ -51,45 +48,3 @@ def apply_formula(
     if expr.dtype != (F32 if is_half else result.dtype):
         raise Unsupported
     return halves.rounded(expr, result.dtype) if is_half else expr
-
-
-def _decline(team: Team, *operands: Array) -> None:
-    return None
-
-
-class FusedGroup:
-    """A tuned implementation of `members`, of which only the last is used outside.
-
-    It declines (gives None) whatever it cannot run, bad operands included: the members then run
-    one by one, and the right one reports the error.
-    """
-
-    def __init__(self, members: Sequence[Member], constants: Sequence[Array | None]) -> None:
-        self._members = members
-        self._constants = constants
-        self._plans = PlanCache(self._plan)
-
-    def __call__(self, team: Team, *operands: Array) -> Any:
-        return self._plans.get(operands)(team, *operands)
-
-    def _plan(self, *operands: Array) -> Callable[..., Any]:
-        known = [TensorType(x.dtype, x.shape) for x in operands]
-        try:
-            exprs = list(map(stand_in, range(len(known)), known, self._constants))
-            for member in self._members:
-                given = [known[index] for index in member.operands]
-                args = [exprs[index] for index in member.operands]
-                if any(x.rank > type.rank for x, type in zip(args, given, strict=True)):
-                    return _decline  # Only the last member may drop an axis.
-                exprs.append(apply_formula(member.kernel, member.attributes, given, args))
-                known += member.kernel.infer(given, member.attributes)  # type: ignore[arg-type]
-        except (RuleError, Unsupported):
-            return _decline
-        if any(type.size == 0 for type in known):
-            return _decline
-        from mlrt_ops.native import walks
-
-        root, result = exprs[-1], known[-1]
-        if result.dtype in halves.HALVES:
-            root = halves.stored(root, result.dtype)
-        return walks.plan(flatten(root), operands, result) or _decline

@@ -11,6 +11,15 @@ Plan = TypeVar("Plan")
 MAX_PLANS = 256
 
 
+def remember(plans: dict[object, Plan], key: object, plan: Plan) -> Plan:
+    """Makes room by forgetting the oldest. It is safe without a lock."""
+    plans[key] = plan
+    if len(plans) > MAX_PLANS:
+        for old in list(plans.copy())[: MAX_PLANS // 8]:
+            plans.pop(old, None)
+    return plan
+
+
 class PlanCache(Generic[Plan]):
     """Keyed by all that native code relies on: dtypes, shapes and strides."""
 
@@ -21,8 +30,4 @@ class PlanCache(Generic[Plan]):
     def get(self, operands: Sequence[Array]) -> Plan:
         key = tuple([(x.dtype, x.shape, x.strides) for x in operands])
         plan = self._plans.get(key)
-        if plan is None:
-            if len(self._plans) >= MAX_PLANS:
-                self._plans = {}  # Simpler than eviction, and safe without a lock.
-            plan = self._plans[key] = self._make(*operands)
-        return plan
+        return remember(self._plans, key, self._make(*operands)) if plan is None else plan

@@ -11,11 +11,13 @@ import ctypes
 import functools
 import threading
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 from mlrt_ops.dtypes import Array
+from mlrt_ops.tapes.words import BOARD_WORDS
 
-BOARD_WORDS = 256
+Halt = ctypes.c_int64 * 1  # Once its word is set, a tape stops at its next piece.
+NEVER = Halt()
 
 
 class Workers(Protocol):
@@ -28,18 +30,25 @@ class Workers(Protocol):
 
 class Team:
     def __init__(self, workers: Workers) -> None:
-        self._workers = workers
-        self._board = (ctypes.c_int64 * BOARD_WORDS)()  # See native.launch.
+        self._workers, self.size = workers, workers.size
+        self._board = (ctypes.c_int64 * BOARD_WORDS)()  # See native.driver.
 
-    def launch(self, plan: bytes, pieces: int, arrays: tuple[Array, ...]) -> None:
-        """Run a native kernel, with the GIL released."""
+    def launch(
+        self,
+        words: bytes,
+        arrays: tuple[Array, ...],
+        segment: bytes,
+        helpers: int,
+        halt: Any,
+        times: Any,
+    ) -> int:
+        """Runs a segment of a tape, with the GIL released. Nonzero if it failed or was halted."""
         run, serve = _entry_points()
+        if not helpers:
+            return run(words, id(arrays), segment, None, halt, times)
         workers = self._workers
-        if pieces > 1 and workers.size > 1:
-            workers.lend(lambda: serve(self._board, ctypes.byref(workers.demand)), pieces - 1)
-            run(plan, id(arrays), self._board)
-        else:
-            run(plan, id(arrays), None)
+        workers.lend(lambda: serve(self._board, ctypes.byref(workers.demand)), helpers)
+        return run(words, id(arrays), segment, self._board, halt, times)
 
     def each(self, piece: Callable[[int], None], count: int) -> None:
         """Call `piece(0)` to `piece(count - 1)`, which should release the GIL."""
@@ -79,7 +88,7 @@ class Team:
 
 
 @functools.cache
-def _entry_points() -> tuple[Callable[..., None], Callable[..., None]]:
-    from mlrt_ops.native import launch
+def _entry_points() -> tuple[Callable[..., int], Callable[..., None]]:
+    from mlrt_ops.native import library
 
-    return launch.entry_points()
+    return library.entry_points()

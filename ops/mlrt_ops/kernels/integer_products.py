@@ -26,8 +26,6 @@ from mlrt_ops.types import TENSOR, RuleError, TensorType, Type, UnrankedType, dt
 from mlrt_ops.work import Work, traffic
 
 _I32: DType = np.dtype(np.int32)
-_I16: DType = np.dtype(np.int16)
-_NATIVE_WEIGHTS, _NATIVE_PRODUCTS = 1 << 16, 1 << 21  # Less is not worth compiling for.
 _WHOLE = {F32: 2**24, F64: 2**53}  # Every integer up to this is exact.
 _SHORTEST_CUT = 128  # With fewer terms in each part, float64 is the faster way.
 
@@ -116,7 +114,7 @@ class _Product:
         x: Array,
         w: Array,
         parts: Sequence[slice],
-        multipliers: Sequence[Callable[[Array, Array], Any]],
+        multiply: Callable[[Array, Array], Any],
         dtype: DType,
     ) -> Any:
         total = None
@@ -124,7 +122,7 @@ class _Product:
             parts = [slice(None)]
         elif not x.ndim or x.shape[self.x_axis] != w.shape[self.summed(w.ndim)[0]]:
             raise RuleError(f"cannot multiply shape {list(x.shape)} by {list(w.shape)}")
-        for part, multiply in zip(parts, multipliers, strict=True):
+        for part in parts:
             sums = multiply(_along(x, self.x_axis, part), _along(w, self.summed(w.ndim)[0], part))
             # Through int64, so that a sum too large for int32 wraps as integers do.
             sums = (sums if sums.dtype == F32 else sums.astype(I64)).astype(dtype, copy=False)
@@ -137,7 +135,7 @@ class _Product:
         exact, parts = self.cuts(w, _span(x.dtype) * _span(w.dtype), attributes)
         multiply = functools.partial(self.floats.run, **attributes)
         x, w = _centred(x, x_zero, exact), _centred(w, w_zero, exact)
-        return self.add_up(x, w, parts, [multiply] * len(parts), dtype)
+        return self.add_up(x, w, parts, multiply, dtype)
 
     def tune(self, constants: Sequence[Array | None], dtype: DType, **attributes: Any) -> Tuned:
         return _Tuned(
@@ -153,8 +151,9 @@ class _Tuned:
     ) -> None:
         self._product, self._constant = product, constant
         self._dtype, self._attributes = dtype, attributes
-        self._prepared: dict[DType, tuple[Array, list[slice], list[Tuned]]] = {}
-        self._for_variables = self._tuned(None)
+        self._prepared: dict[DType, tuple[Array, list[slice]]] = {}
+        assert product.floats.tune is not None
+        self._tuned = product.floats.tune([None, None], **attributes)
 
     def __call__(self, team: Team, x: Array, w: Array, x_zero: Array, w_zero: Array) -> Any:
         _check_dtypes(x.dtype, w.dtype, x_zero.dtype, w_zero.dtype, self._dtype)
@@ -162,16 +161,17 @@ class _Tuned:
             return None
         if not self._constant:
             exact, parts = self._product.cuts(w, _span(x.dtype) * _span(w.dtype), self._attributes)
-            w, tuned = _centred(w, w_zero, exact), [self._for_variables] * len(parts)
+            w = _centred(w, w_zero, exact)
         else:
             if x.dtype not in self._prepared:
                 self._prepared[x.dtype] = self._prepare(_span(x.dtype), w, w_zero)
-            w, parts, tuned = self._prepared[x.dtype]
-        multipliers = [functools.partial(each, team) for each in tuned]
+            w, parts = self._prepared[x.dtype]
         x = _centred(x, x_zero, w.dtype)
-        return self._product.add_up(x, w, parts, multipliers, self._dtype)
+        return self._product.add_up(
+            x, w, parts, functools.partial(self._multiply, team), self._dtype
+        )
 
-    def _prepare(self, span: int, w: Array, zero: Array) -> tuple[Array, list[slice], list[Tuned]]:
+    def _prepare(self, span: int, w: Array, zero: Array) -> tuple[Array, list[slice]]:
         w = _centred(w, zero, F32)
         axes = self._product.summed(w.ndim)
         # The other operand lies in a range of `span` that holds zero, so a partial sum is
@@ -180,19 +180,11 @@ class _Tuned:
         exact, parts = F32, [slice(None)]
         if span * heaviest > _WHOLE[F32]:
             exact, parts = self._product.cuts(w, span * int(np.abs(w).max()), self._attributes)
-        w = w.astype(exact, copy=False)
-        return w, parts, [self._tuned(_along(w, axes[0], part)) for part in parts]
+        return w.astype(exact, copy=False), parts
 
-    def _tuned(self, weights: Array | None) -> Tuned:
-        floats, attributes = self._product.floats, self._attributes
-        assert floats.tune is not None
-        tuned = floats.tune([None, weights], **attributes)
-
-        def multiply(team: Team, x: Array, w: Array) -> Any:
-            result = tuned(team, x, w)
-            return floats.run(x, w, **attributes) if result is None else result
-
-        return multiply
+    def _multiply(self, team: Team, x: Array, w: Array) -> Any:
+        result = self._tuned(team, x, w)
+        return self._product.floats.run(x, w, **self._attributes) if result is None else result
 
 
 def _without_dtype(attributes: Attributes) -> Attributes:
@@ -211,7 +203,7 @@ def _define(name: str, product: _Product, **facts: Any) -> None:
         arity=(4, 4),
         attributes={**product.floats.attributes, "dtype": DTYPE(_I32)},
         work=product.work,
-        tune=facts.pop("tune", product.tune),
+        tune=product.tune,
         **facts,
     )
 
@@ -220,34 +212,9 @@ def _bytes(*shape: int) -> Array:
     return (np.arange(math.prod(shape)) * 37).astype(np.uint8).reshape(shape)
 
 
-def _tune_matmul(constants: Sequence[Array | None], dtype: DType) -> Tuned:
-    """Large constant weights of a byte or less get native code that multiplies integers."""
-    general, (_, w, _, w_zero) = _MATMUL.tune(constants, dtype), constants
-    if w is None or w_zero is None or w.ndim != 2 or w.itemsize > 1 or dtype != _I32:
-        return general
-
-    @functools.cache
-    def native() -> Tuned:
-        from mlrt_ops.native.gemm import PairedGemm
-
-        return PairedGemm(_centred(w, w_zero, _I16))
-
-    def run(team: Team, x: Array, *others: Array) -> Any:
-        large = w.size >= _NATIVE_WEIGHTS or x.size * w.shape[1] >= _NATIVE_PRODUCTS
-        fits = x.ndim > 1 and x.size and x.shape[-1] == len(w) and x.itemsize == 1
-        if not (large and fits and w.shape[1] >= 8):
-            return general(team, x, *others)
-        _check_dtypes(x.dtype, w.dtype, others[1].dtype, w_zero.dtype, dtype)
-        return native()(team, _centred(x, others[1], _I16))
-
-    return run
-
-
-_MATMUL = _Product(KERNELS["np.matmul"], -1, lambda rank: (max(0, rank - 2),))
 _define(
     "nn.matmul_integer",
-    _MATMUL,
-    tune=_tune_matmul,
+    _Product(KERNELS["np.matmul"], -1, lambda rank: (max(0, rank - 2),)),
     examples=[
         example(_bytes(2, 3), _bytes(3, 4), _bytes(2, 1), _bytes(4)),
         example(_bytes(5, 2, 3), _bytes(3), np.uint8(7), np.uint8(0), dtype=I64),

@@ -275,11 +275,16 @@ def _bounds(size: int, start: int, end: int, step: int) -> slice:
     return slice(max(start, -size) if step < 0 else start, end, step)
 
 
-def _slice(x: Array, starts: Shape, ends: Shape, axes: Any, steps: Any) -> Array:
-    index: Any = [slice(None)] * x.ndim
-    for axis, *bounds in _slice_axes(x.ndim, starts, ends, axes, steps) or ():
-        index[axis] = _bounds(x.shape[axis], *bounds)
-    return np.asarray(x)[(*index, ...)]
+def slices(x: Sequence[int], starts: Shape, ends: Shape, axes: Any, steps: Any) -> list[slice]:
+    index = [slice(None)] * len(x)
+    for axis, *bounds in _slice_axes(len(x), starts, ends, axes, steps) or ():
+        index[axis] = _bounds(x[axis], *bounds)
+    return index
+
+
+def _slice(x: Array, **bounds: Any) -> Array:
+    index: Any = (*slices(x.shape, **bounds), ...)
+    return np.asarray(x)[index]
 
 
 def _sliced_dim(size: Dim, start: Dim, end: Dim, step: Dim) -> Dim:

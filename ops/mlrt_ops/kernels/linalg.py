@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,14 +12,11 @@ from mlrt_ops.attributes import Attributes
 from mlrt_ops.dims import Shape
 from mlrt_ops.dtypes import F32, Array
 from mlrt_ops.gradients.products import MATMUL
-from mlrt_ops.kernel import Tuned, define, example, tensor_rule
+from mlrt_ops.kernel import define, example, tensor_rule
 from mlrt_ops.team import Team
 from mlrt_ops.types import RuleError, TensorType
 from mlrt_ops.work import Work, traffic
 
-# Below this many multiply-adds, compiling a kernel would take longer than it could ever save.
-_NATIVE_PRODUCTS = 1 << 21
-_NATIVE_WEIGHTS = 1 << 16
 _SPLIT_PRODUCTS = 1 << 24
 _SPLIT_ELEMENTS = 1 << 21  # Of a matrix that multiplies a vector.
 _TILE = 512
@@ -59,34 +55,15 @@ def _work(operands: Sequence[TensorType], result: TensorType, attributes: Attrib
     return Work(flops, traffic(*operands, result), "matrix")
 
 
-class TunedMatmul:
-    """Chooses by shape and dtype: native code, NumPy in tiles, or (None) plain NumPy."""
-
-    def __init__(self, weights: Array | None) -> None:
-        self._weights = weights if weights is not None and weights.ndim == 2 else None
-
-    @functools.cached_property
-    def _native(self) -> Tuned:
-        from mlrt_ops.native.gemm import Gemm
-
-        return Gemm(self._weights)
-
-    def __call__(self, team: Team, a: Array, b: Array) -> Any:
-        if a.ndim < 2 or b.ndim < 1 or a.shape[-1] != b.shape[-2:][0]:
-            return None
-        if b.ndim == 1:
-            large = a.size >= _SPLIT_ELEMENTS and a.ndim == 2
-            return _in_tiles(team, a, b[:, None]).reshape(-1) if large else None
-        products = max(a.size * b.shape[-1], b.size * a.shape[-2])
-        if a.dtype == F32 and b.dtype == F32 and a.size and b.size:
-            packed = self._weights is not None
-            worth_it = products >= _NATIVE_PRODUCTS or (packed and b.size >= _NATIVE_WEIGHTS)
-            # BLAS packs one pair of matrices better than we do, but is slow to go through a stack.
-            # With few rows or columns, most of a native tile would be padding.
-            suits = packed or (a.shape[-2] >= 4 and a.ndim + b.ndim > 4)
-            if worth_it and suits and b.shape[-1] >= 8:
-                return self._native(team, a, b)
-        return _in_tiles(team, a, b) if products >= _SPLIT_PRODUCTS else None
+def shared_matmul(team: Team, a: Array, b: Array) -> Any:
+    """BLAS in tiles that idle workers can take, or None if the product is too small for that."""
+    if a.ndim < 2 or b.ndim < 1 or a.shape[-1] != b.shape[-2:][0]:
+        return None
+    if b.ndim == 1:
+        large = a.size >= _SPLIT_ELEMENTS and a.ndim == 2
+        return _in_tiles(team, a, b[:, None]).reshape(-1) if large else None
+    products = max(a.size * b.shape[-1], b.size * a.shape[-2])
+    return _in_tiles(team, a, b) if products >= _SPLIT_PRODUCTS else None
 
 
 def _cuts(size: int, parts: int) -> list[slice]:
@@ -145,7 +122,7 @@ define(
     rule=tensor_rule(_shape, _dtype),
     arity=(2, 2),
     work=_work,
-    tune=lambda constants: TunedMatmul(constants[1]),
+    tune=lambda constants: shared_matmul,
     gradient=MATMUL,
     examples=[example((2, 3), (3, 4)), example((5, 1, 2, 3), (4, 3, 2)), example((3,), (2, 3, 4))],
 )

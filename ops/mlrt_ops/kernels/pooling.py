@@ -94,10 +94,9 @@ def _sum_pool(x: Array, **window: Any) -> Callable[[Array], Array]:
     return lambda x: pooled(x).astype(x.dtype, copy=False)
 
 
-def _average_pool(x: Array, count_padding: bool, **window: Any) -> Callable[[Array], Array]:
-    wide = rules.one_float(x.dtype) if x.itemsize >= 4 else dtypes.F32
-    pooled, counts = _pooling(np.add, 0, x, **window), []
-    for axis, size in zip(axes_of(x.shape, **window), x.shape[2:], strict=True):
+def window_sizes(x: Sequence[int], axes: Sequence[Axis], count_padding: bool) -> Iterator[Array]:
+    """Along each axis, how many taps of each window count."""
+    for axis, size in zip(axes, x[2:], strict=True):
         before, after = axis.margins(size)
         # What rounding up adds beyond the padding never counts.
         after = axis.after if axis.padding == "explicit" else after
@@ -107,7 +106,13 @@ def _average_pool(x: Array, count_padding: bool, **window: Any) -> Callable[[Arr
         first, last = (
             np.clip(-((starts - edge) // axis.dilation), 0, axis.taps) for edge in (low, high)
         )
-        counts.append((last - first).astype(wide))
+        yield last - first
+
+
+def _average_pool(x: Array, count_padding: bool, **window: Any) -> Callable[[Array], Array]:
+    wide = rules.one_float(x.dtype) if x.itemsize >= 4 else dtypes.F32
+    pooled, axes = _pooling(np.add, 0, x, **window), axes_of(x.shape, **window)
+    counts = [sizes.astype(wide) for sizes in window_sizes(x.shape, axes, count_padding)]
 
     def run(x: Array) -> Array:
         total = pooled(x)

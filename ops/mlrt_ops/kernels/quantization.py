@@ -307,6 +307,14 @@ def _fixed_formula(x: Expr, multiplier: Expr, shift: Expr, rounding: str) -> Exp
     def half(bits: Expr) -> Expr:
         return bits.like(1).apply("shl", bits).apply("shr", 1)
 
+    narrow = max(x.dtype.itemsize, multiplier.dtype.itemsize) <= 4
+    if rounding == "twice" and narrow and multiplier.bounds and shift.bounds == (31, 62):
+        # The usual case. After the first rounding it fits in 32 bits, which are far quicker.
+        high = (x.cast(I64) * multiplier.cast(I64) + 2**30).apply("shr", 31).cast(_I32)
+        bits = shift.cast(_I32) - 31
+        mask = bits.like(1).apply("shl", bits) - 1
+        most = mask.apply("shr", 1) - high.apply("shr", 31)
+        return high.apply("shr", bits) + (high.apply("and", mask) > most).cast(_I32)
     shift = shift.cast(I64).maximum(0).minimum(62)
     first = shift if rounding == "once" else shift.minimum(31)
     value = (x.cast(I64) * multiplier.cast(I64) + half(first)).apply("shr", first)

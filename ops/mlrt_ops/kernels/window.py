@@ -16,7 +16,7 @@ from mlrt_ops.dims import UNKNOWN, Dim, Shape
 from mlrt_ops.dtypes import Array
 from mlrt_ops.gradients import images as gradients
 from mlrt_ops.kernel import Tuned, define, example, tensor_rule
-from mlrt_ops.kernels.linalg import TunedMatmul, matmul
+from mlrt_ops.kernels.linalg import matmul, shared_matmul
 from mlrt_ops.plans import PlanCache
 from mlrt_ops.sliding import WINDOW, Axis, axes_of, planned, windows
 from mlrt_ops.team import Team
@@ -24,7 +24,6 @@ from mlrt_ops.types import RuleError, TensorType
 from mlrt_ops.work import Work, per_operand, per_result, traffic
 
 _PATCH_ELEMENTS = 1 << 22  # A convolution unfolds about this much of its input at a time.
-_NATIVE_PRODUCTS = 1 << 21  # Less is not worth compiling for.
 
 
 def _conv_shape(x: Shape, weights: Shape, groups: int, **window: Any) -> Shape:
@@ -71,30 +70,16 @@ def _unfolding(x: Array, weights: Array, groups: int, **window: Any) -> Callable
     return run
 
 
-def _multiply(tuned: TunedMatmul, team: Team, a: Array, b: Array) -> Any:
-    product = tuned(team, a, b)
+def _multiply(team: Team, a: Array, b: Array) -> Any:
+    product = shared_matmul(team, a, b)
     return matmul(a, b) if product is None else product
 
 
-def _tune_conv(constants: Sequence[Array | None], groups: int, **window: Any) -> Tuned:
-    tuned = TunedMatmul(None)
-
-    def plan(x: Array, weights: Array) -> Tuned:
-        shape: Any = _conv_shape(x.shape, weights.shape, groups, **window)
-        products = math.prod(shape) * math.prod(weights.shape[1:])
-        # With few filters, it is the unfolding that takes the time.
-        large = products and products * max(1, 16 * groups // shape[1]) >= _NATIVE_PRODUCTS
-        if large and x.size and x.dtype == weights.dtype == dtypes.F32:
-            from mlrt_ops.native import conv
-
-            axes = axes_of(x.shape, weights.shape[2:], **window)
-            if native := conv.plan(x.shape, shape, axes, groups):
-                return native
-        run = _unfolding(x, weights, groups, **window)
-        return lambda team, *operands: run(*operands, functools.partial(_multiply, tuned, team))
-
-    plans = PlanCache(plan)
-    return lambda team, x, weights: plans.get((x, weights))(team, x, weights)
+def _tune_conv(constants: Sequence[Array | None], **attributes: Any) -> Tuned:
+    plans = PlanCache(functools.partial(_unfolding, **attributes))
+    return lambda team, *operands: plans.get(operands)(
+        *operands, functools.partial(_multiply, team)
+    )
 
 
 def _conv_work(operands: Sequence[TensorType], result: TensorType, attributes: Attributes) -> Work:
@@ -142,7 +127,7 @@ def _overlap_add(
     return np.ascontiguousarray(total[(..., *kept)], patches.dtype)
 
 
-def _spread(
+def spread(
     x: Shape,
     taps: Sequence[int],
     output_padding: Sequence[int] | None,
@@ -179,7 +164,7 @@ def _transposed_shape(x: Shape, weights: Shape, groups: int, **window: Any) -> S
             f"weights {list(weights)} in {groups} group(s) do not fit {x[1]} input channels"
         )
     taps = [dim for dim in weights[2:] if isinstance(dim, int)]
-    sizes = _spread(x, taps, **window)[2] if len(taps) == len(x) - 2 else [UNKNOWN] * (len(x) - 2)
+    sizes = spread(x, taps, **window)[2] if len(taps) == len(x) - 2 else [UNKNOWN] * (len(x) - 2)
     return (x[0], weights[1] * groups, *sizes)
 
 
@@ -192,15 +177,13 @@ def _conv_transpose(
     filters = dtypes.widened(weights).reshape(groups, depth, math.prod(weights.shape[1:]))
     columns = dtypes.widened(x).reshape(len(x), groups, depth, math.prod(x.shape[2:]))
     patches = multiply(filters.swapaxes(1, 2), columns).reshape(*shape[:2], *taps, *x.shape[2:])
-    return _overlap_add(patches, *_spread(x.shape, taps, **window)).astype(dtype, copy=False)
+    return _overlap_add(patches, *spread(x.shape, taps, **window)).astype(dtype, copy=False)
 
 
 def _tune_transposed(constants: Sequence[Array | None], **attributes: Any) -> Tuned:
-    tuned = TunedMatmul(None)
-
     def run(team: Team, x: Array, weights: Array, *size: Array) -> Array:
         late: dict[str, Any] = {"size": tuple(size[0].ravel().tolist())} if size else {}
-        multiply = functools.partial(_multiply, tuned, team)
+        multiply = functools.partial(_multiply, team)
         return _conv_transpose(x, weights, multiply=multiply, **attributes | late)
 
     return run
@@ -210,10 +193,10 @@ def _transposed_work(
     operands: Sequence[TensorType], result: TensorType, attributes: Attributes
 ) -> Work:
     x, weights = operands
-    spread = dims.product(weights.shape[1:])
-    patches = spread * dims.product(x.shape[2:]) * x.shape[0] * attributes["groups"]
+    reach = dims.product(weights.shape[1:])
+    patches = reach * dims.product(x.shape[2:]) * x.shape[0] * attributes["groups"]
     moved = traffic(*operands, result) + patches * 22 * result.dtype.itemsize
-    return Work(x.size * spread * 2, moved, "matrix")
+    return Work(x.size * reach * 2, moved, "matrix")
 
 
 define(

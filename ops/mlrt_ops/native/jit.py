@@ -49,29 +49,43 @@ def _engine() -> tuple[Any, Any]:
     return machine(), llvm.create_lljit_compiler(machine(), use_jit_link=False)
 
 
+def target() -> str:
+    """All that compiled code depends on, but for its source."""
+    features = host_features()
+    cpu = llvm.get_host_cpu_name() if features else ""
+    return f"{llvm.get_process_triple()} {cpu} {features} {llvm.llvm_version_info}"
+
+
+def compile(module: Any, machine: Any = None) -> bytes:
+    """Object code, for the host unless another machine is given."""
+    with _lock:
+        machine = machine or _engine()[0]
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        parsed = llvm.parse_assembly(str(module))
+        parsed.verify()
+        # The code is vectorised already, so a few clean-up passes do as well as -O2.
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.add_instruction_combine_pass()
+        passes.add_simplify_cfg_pass()
+        passes.run(parsed, llvm.create_pass_builder(machine, llvm.PipelineTuningOptions()))
+        return bytes(machine.emit_object(parsed))
+
+
 class Library:
     """Native functions, which stay loaded for as long as this object lives."""
 
     _count = 0
 
-    def __init__(self, module: Any, *names: str) -> None:
+    def __init__(self, code: bytes, *names: str) -> None:
         with _lock:
-            machine, engine = _engine()
-            module.triple, module.data_layout = machine.triple, str(machine.target_data)
-            parsed = llvm.parse_assembly(str(module))
-            parsed.verify()
-            # The code is vectorised already, so a few clean-up passes do as well as -O2.
-            passes = llvm.create_new_module_pass_manager()
-            passes.add_sroa_pass()
-            passes.add_instruction_combine_pass()
-            passes.add_simplify_cfg_pass()
-            passes.run(parsed, llvm.create_pass_builder(machine, llvm.PipelineTuningOptions()))
-            builder = llvm.JITLibraryBuilder().add_object_img(machine.emit_object(parsed))
+            builder = llvm.JITLibraryBuilder().add_object_img(code)
             builder.add_current_process()
             for name in names:
                 builder.export_symbol(name)
             Library._count += 1
-            self._tracker = builder.link(engine, f"mlrt{Library._count}")
+            self._tracker = builder.link(_engine()[1], f"mlrt{Library._count}")
+        self.entry = self.address(names[0])
 
     def address(self, name: str) -> int:
         return int(self._tracker[name])

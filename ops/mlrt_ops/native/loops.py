@@ -6,7 +6,7 @@ Addresses are 64-bit integers, and strides are in bytes.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 from llvmlite import ir
@@ -42,6 +42,9 @@ class Int:
     def __mod__(self, other: Index) -> Int:
         return self._binary("urem", other)
 
+    def __and__(self, other: Index) -> Int:
+        return self._binary("and_", other)
+
     def __lt__(self, other: Index) -> Value:
         return self.code.ir.icmp_signed("<", self.value, raw(other))
 
@@ -52,7 +55,7 @@ class Int:
         return self.code.ir.icmp_signed("==", self.value, raw(other))
 
     def min(self, other: Index) -> Int:
-        return Int(self.code, self.code.ir.select(self < other, self.value, raw(other)))
+        return self.code.choose(self < other, self, other)
 
     def word(self, index: Index) -> Int:
         """The 64-bit word at `index` from this address."""
@@ -60,7 +63,7 @@ class Int:
 
 
 def raw(index: Index) -> Value:
-    return index.value if isinstance(index, Int) else I64(index)
+    return index.value if isinstance(index, Int) else I64(int(index))
 
 
 class Variable:
@@ -91,10 +94,10 @@ class Counter(Variable):
 
 
 class Code:
-    """One function of 64-bit integer parameters that returns nothing."""
+    """One function of 64-bit integer parameters."""
 
-    def __init__(self, module: Value, name: str, parameters: int) -> None:
-        self.function = ir.Function(module, ir.FunctionType(VOID, [I64] * parameters), name)
+    def __init__(self, module: Value, name: str, parameters: int, result: Value = VOID) -> None:
+        self.function = ir.Function(module, ir.FunctionType(result, [I64] * parameters), name)
         self.function.attributes.add("nounwind")
         self._entry = ir.IRBuilder(self.function.append_basic_block())
         self.ir = ir.IRBuilder(self.function.append_basic_block())
@@ -128,13 +131,24 @@ class Code:
         self.ir.position_at_end(stay)
 
     @contextlib.contextmanager
+    def repeat(self, condition: Callable[[], Value]) -> Iterator[None]:
+        """While `condition()` holds. It is tested at the bottom, so a trip takes one branch."""
+        top, after = self.ir.append_basic_block(), self.ir.append_basic_block()
+        self.ir.cbranch(condition(), top, after)
+        self.ir.position_at_end(top)
+        yield
+        self.ir.cbranch(condition(), top, after)
+        self.ir.position_at_end(after)
+
+    @contextlib.contextmanager
     def range(self, start: Index, stop: Index, step: Index = 1) -> Iterator[Int]:
         counter = Counter(self, start)
-        with self.forever() as after:
-            index = counter.now
-            self.leave_if(self.ir.not_(index < stop), after)
-            yield index
+        with self.repeat(lambda: counter.now < stop):
+            yield (index := counter.now)
             counter.assign(index + step)
+
+    def choose(self, condition: Value, yes: Index, no: Index) -> Int:
+        return Int(self, self.ir.select(condition, raw(yes), raw(no)))
 
     def call(self, name: str, result: Value, *args: Value) -> Value:
         """Call an intrinsic or a C function."""
@@ -154,6 +168,11 @@ class Code:
     def shuffle(self, vector: Value, lanes: Sequence[int]) -> Value:
         return self.ir.shuffle_vector(vector, vector, ir.VectorType(I32, len(lanes))(list(lanes)))
 
+    def across_lanes(self, vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
+        while (half := vector.type.count // 2) > 0:
+            vector = combine(*(self.shuffle(vector, range(at, at + half)) for at in (0, half)))
+        return self.ir.extract_element(vector, I32(0))
+
     def first_lanes(self, count: Int, lanes: int) -> Value:
         """A mask of the lanes below `count`."""
         limit = self.splat(self.ir.trunc(count.value, I32), lanes)
@@ -166,6 +185,12 @@ class Code:
             return self.ir.load(pointer, align=1)
         name = f"llvm.masked.load.{suffix(type)}.p0"
         return self.call(name, type, pointer, I32(1), mask, type(None))
+
+    def load_at(self, base: Int, index: Int, skip: int, type: Value) -> Value:
+        """From the sum of the three, kept apart so that one instruction can add them."""
+        pointer = self.ir.gep(self.pointer(base, ir.IntType(8)), [index.value])
+        pointer = self.ir.bitcast(self.ir.gep(pointer, [I64(skip)]), type.as_pointer())
+        return self.ir.load(pointer, align=1)
 
     def store(self, address: Int, value: Value, mask: Value = None) -> None:
         pointer = self.pointer(address, value.type)

@@ -14,53 +14,49 @@ from llvmlite import ir
 
 from mlrt_ops.dtypes import F64, DType
 from mlrt_ops.formula import REDUCTIONS, Node
-from mlrt_ops.native import grid, jit, primitives
+from mlrt_ops.native import primitives
+from mlrt_ops.native.frames import Frame
 from mlrt_ops.native.loops import Code, Int, Value, Variable
+from mlrt_ops.tapes.formulas import uniform_nodes
+from mlrt_ops.tapes.routines import Formula
 
-LANES = 16  # The same on every CPU, so that sums are taken in the same order.
 _BLOCK = 4096
 _RESULT = -1
 
 
-def uniform_nodes(nodes: Sequence[Node], single: frozenset[int]) -> list[bool]:
-    """Which nodes are uniform, given the inputs whose last dimension is 1."""
-    result: list[bool] = []
-    for op, args, _, detail in nodes:
-        if op == "input":
-            result.append(detail in single)
-        else:
-            result.append(op.startswith("row_") or all(result[arg] for arg in args))
-    return result
-
-
 class _Row:
-    """Emits the code for one row."""
+    """Emits the code for one row. Arrays go by the positions of their inputs, or _RESULT."""
 
-    def __init__(
-        self,
-        code: Code,
-        nodes: Sequence[Node],
-        uniform: Sequence[bool],
-        starts: dict[int, Int],
-        strides: dict[int, Int],
-        length: Int,
-    ) -> None:
-        """Arrays go by their positions, or _RESULT. Only those with gaps have `strides`."""
-        self._code, self._nodes, self._uniform = code, nodes, uniform
-        self._starts, self._strides, self._length = starts, strides, length
+    def __init__(self, code: Code, routine: Formula, strides: dict[int, Int], length: Int) -> None:
+        """Only arrays with gaps have `strides`."""
+        self._code, self._nodes, self._lanes = code, routine.nodes, routine.lanes
+        self._uniform = uniform_nodes(routine.nodes, routine.readings)
+        self._reduces = any(node[0] in REDUCTIONS for node in routine.nodes)
+        self._has_row = routine.readings[-1] in ("dense", "gaps")
+        self._strides, self._length = strides, length
+        self._starts: dict[int, Int] = {}
         self._scalars: dict[int, Value] = {}
+        self._splats: dict[int, Value] = {}
         self._parked: int | None = None
 
-    def emit(self) -> None:
-        code, root = self._code, len(self._nodes) - 1
-        for index in range(root + 1):
-            if self._uniform[index]:
+    def begin(self, fixed: dict[int, Int]) -> None:
+        """Computes what is the same for every row, from the inputs at these addresses."""
+        self._starts = fixed
+        for index, (op, args, _, detail) in enumerate(self._nodes):
+            ready = detail in fixed if op == "input" else all(a in self._scalars for a in args)
+            if ready:
                 self._scalars[index] = self._scalar(index)
-        dtype = self._nodes[root][2]
-        if self._uniform[root]:
-            primitives.store(code, self._starts[_RESULT], dtype, self._scalars[root])
-        else:
+                self._splats[index] = self._code.splat(self._scalars[index], self._lanes)
+
+    def emit(self, starts: dict[int, Int]) -> None:
+        code, root, self._starts = self._code, len(self._nodes) - 1, starts
+        for index in range(root + 1):
+            if self._uniform[index] and index not in self._scalars:
+                self._scalars[index] = self._scalar(index)
+        if self._has_row:
             self._sweep(root, root, lambda value, mask: None)
+        else:
+            primitives.store(code, starts[_RESULT], self._nodes[root][2], self._scalars[root])
 
     def _scalar(self, index: int) -> Value:
         op, args, dtype, detail = node = self._nodes[index]
@@ -84,7 +80,7 @@ class _Row:
         # Sums are kept in float64, so that a long row is as accurate as NumPy's pairwise sum.
         kept = F64 if op == "row_sum" else dtype
         start = {"row_sum": 0.0, "row_max": -math.inf, "row_min": math.inf}[op]
-        neutral = code.splat(primitives.element(kept)(start), LANES)
+        neutral = code.splat(primitives.element(kept)(start), self._lanes)
         # Beside a sum, that of whole blocks, to keep rounding small; beside an extreme, any NaN.
         total, other = Variable(code, neutral), Variable(code, neutral)
 
@@ -117,15 +113,11 @@ class _Row:
         lanes = (
             total.get() if op == "row_sum" and not in_blocks else combine(total.get(), other.get())
         )
-        while (half := lanes.type.count // 2) > 0:
-            lanes = combine(*(code.shuffle(lanes, range(at, at + half)) for at in (0, half)))
-        return primitives.convert(
-            code, builder.extract_element(lanes, ir.IntType(32)(0)), kept, dtype
-        )
+        return primitives.convert(code, code.across_lanes(lanes, combine), kept, dtype)
 
     def _needed(self, target: int) -> list[int]:
         """The varying nodes that a pass computes or loads to get `target`, in order."""
-        needed = {target}
+        needed = set() if self._uniform[target] else {target}
         for index in range(target, -1, -1):
             if index in needed and index != self._parked:
                 needed.update(arg for arg in self._nodes[index][1] if not self._uniform[arg])
@@ -133,7 +125,7 @@ class _Row:
 
     def _worth_parking(self, reduction: int) -> int | None:
         """The last value of this reduction's pass that a later pass reads too."""
-        if self._uniform[-1]:
+        if not self._has_row:
             return None  # The result has no row to park in.
         later = {
             a for op, args, _, _ in self._nodes[reduction + 1 :] if op != "row_length" for a in args
@@ -160,20 +152,24 @@ class _Row:
         """One pass that hands `target` to `use`, and stores `write` in the result's row."""
         code = self._code
         needed = self._needed(target)
-        outside = sorted({a for i in needed for a in self._nodes[i][1] if self._uniform[a]})
-        splats = {index: code.splat(self._scalars[index], LANES) for index in outside}
+        read = {target, *(a for i in needed for a in self._nodes[i][1])}
+        splats = {
+            index: self._splats.get(index) or code.splat(self._scalars[index], self._lanes)
+            for index in sorted(read)
+            if self._uniform[index]
+        }
 
         def step(column: Int, count: Int | None) -> None:
             values = dict(splats)
-            mask = None if count is None else code.first_lanes(count, LANES)
+            mask = None if count is None else code.first_lanes(count, self._lanes)
             for index in needed:
                 op, args, dtype, detail = node = self._nodes[index]
                 if op == "input" or index == self._parked:
                     at, stride = self._place(detail if op == "input" else _RESULT, column, dtype)
                     values[index] = (
-                        primitives.load(code, at, dtype, LANES, mask)
+                        primitives.load(code, at, dtype, self._lanes, mask)
                         if stride is None
-                        else primitives.gather(code, at, stride, dtype, LANES, count)
+                        else primitives.gather(code, at, stride, dtype, self._lanes, count)
                     )
                 else:
                     values[index] = self._primitive(node, [values[arg] for arg in args])
@@ -186,13 +182,17 @@ class _Row:
                     primitives.scatter(code, at, stride, dtype, values[write], count)
             use(values[target], mask)
 
-        whole = self._length - self._length % LANES
+        if not self._reduces:  # The last vector overlaps the one before, so none needs a mask.
+            with code.range(0, self._length, self._lanes) as column:
+                step(column.min(self._length - self._lanes), None)
+            return
+        whole = self._length - self._length % self._lanes
         if end_block is None:
-            with code.range(0, whole, LANES) as column:
+            with code.range(0, whole, self._lanes) as column:
                 step(column, None)
         else:
             with code.range(0, whole, _BLOCK) as first:
-                with code.range(first, whole.min(first + _BLOCK), LANES) as column:
+                with code.range(first, whole.min(first + _BLOCK), self._lanes) as column:
                     step(column, None)
                 end_block()
         with code.ir.if_then(whole < self._length):
@@ -201,20 +201,17 @@ class _Row:
             self._parked = write
 
 
-def input_positions(nodes: Sequence[Node]) -> list[int]:
-    return [detail for op, _, _, detail in nodes if op == "input"]
-
-
-@jit.once
-def compiled(
-    nodes: tuple[Node, ...], single: frozenset[int], gaps: tuple[bool, ...]
-) -> jit.Library:
-    """`gaps` says, for each input and then the result, whether its rows are not contiguous."""
-    module = ir.Module()
-    code = Code(module, grid.KERNEL, 3)
-    arrays = [*input_positions(nodes), _RESULT]
-    with grid.tiles(code, len(arrays)) as tile, code.range(0, tile.rows) as row:
-        starts = {a: tile.origins[i] + row * tile.row_strides[i] for i, a in enumerate(arrays)}
-        strides = {a: tile.column_strides[i] for i, a in enumerate(arrays) if gaps[i]}
-        _Row(code, nodes, uniform_nodes(nodes, single), starts, strides, tile.columns).emit()
-    return jit.Library(module, grid.KERNEL)
+def formula(routine: Formula) -> ir.Module:
+    positions = [*(detail for op, _, _, detail in routine.nodes if op == "input"), _RESULT]
+    readings = dict(zip(positions, routine.readings, strict=True))
+    arrays = [position for position in positions if readings[position] != "given"]
+    given = [position for position in positions if readings[position] == "given"]
+    frame = Frame(len(arrays))
+    code, starts = frame.code, dict(zip(arrays, frame.starts, strict=True))
+    gaps = {a: frame.column_strides[at] for at, a in enumerate(arrays) if readings[a] == "gaps"}
+    row = _Row(code, routine, gaps, frame.columns)
+    fixed = {a: start for a, start in starts.items() if readings[a] == "once"}
+    row.begin(fixed | {position: frame.own + 8 * at for at, position in enumerate(given)})
+    with code.range(0, frame.rows) as index:
+        row.emit({a: starts[a] + index * frame.row_strides[at] for at, a in enumerate(arrays)})
+    return frame.finish()

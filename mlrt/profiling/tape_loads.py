@@ -1,0 +1,74 @@
+"""Describes a tape's calls in the terms of a calibration. Nothing is compiled for it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+import attrs
+
+from mlrt.profiling.loads import LONE, NATIVE, TAPED, Load
+from mlrt_ops import dtypes
+from mlrt_ops.tapes import assembly
+from mlrt_ops.tapes.calls import Call, HostCall, Step
+from mlrt_ops.tapes.lowering import Effort
+from mlrt_ops.tapes.routines import Product
+from mlrt_ops.tapes.stages import Repeat, Stage, schedule
+
+_LARGE_WEIGHTS = 1 << 14
+
+
+@attrs.frozen
+class Priced:
+    loads: dict[int, Load]  # By origin, for one run of it.
+    serial: set[int]  # The origins that no helper can share.
+    arena_bytes: int
+    ns: float  # What the scheduler is told.
+
+
+def _moved(call: Call, stage: Stage) -> int:
+    """The bytes that leave the stage's own tiles."""
+    arrays = (x for x in call.arrays if x.buffer not in stage.local)
+    return sum(min(x.buffer.size, call.count * x.width * x.itemsize + call.reused) for x in arrays)
+
+
+def price(
+    steps: Sequence[Step], workers: int, describe: Callable[[int], tuple[str, Effort]], weights: int
+) -> Priced:
+    """`describe` gives an origin's kernel and work; `weights` is the program's constant bytes."""
+    scheduled = schedule(steps, workers)
+    found: defaultdict[int, list[tuple[Call, Stage]]] = defaultdict(list)
+    loads: dict[int, Load] = {}
+    shared: set[int] = set()
+    for item in scheduled:
+        if isinstance(item, HostCall):
+            name, work = describe(item.origin)
+            dtype = dtypes.NAMES[item.result.dtype]
+            loads[item.origin] = Load(name, dtype, work.flops, work.bytes, item.ns)
+            continue
+        for wave in item.waves if isinstance(item, Repeat) else [item]:
+            for stage in wave.stages:
+                for call in stage.calls:
+                    found[call.origin].append((call, stage))
+                    if workers == 1 or stage.pieces > 1 or len(wave.stages) > 1:
+                        shared.add(call.origin)
+    for origin, calls in found.items():
+        (name, work), main = describe(origin), max((c for c, _ in calls), key=lambda c: c.ns)
+        kind = main.routine.combining if isinstance(main.routine, Product) else ""
+        ns = sum(call.ns for call, _ in calls)
+        packed = main.reused > _LARGE_WEIGHTS and main.arrays[1].buffer.constant is not None
+        loads[origin] = Load(
+            name if main.reused else NATIVE,
+            kind,
+            work.flops,
+            sum(_moved(*pair) for pair in calls),
+            ns,
+            row=main.columns,
+            depth=main.reused // (4 * main.columns) or 2 - main.by_columns,
+            terms=ns * 16 / (main.count * main.columns),
+            weights=weights * packed,
+            form=TAPED if len(found) > 1 else LONE,
+        )
+    total = assembly.total_ns(scheduled)
+    serial = found.keys() - (shared if total >= assembly.WORTH_HELP_NS else set())
+    return Priced(loads, serial, assembly.lay_out(scheduled)[1], total)

@@ -1,0 +1,61 @@
+"""Gives each buffer a place in one block of memory, which later buffers use again."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Iterable, Sequence
+
+from mlrt_ops.tapes.views import Buffer
+
+LINE = 64
+SLACK = 512  # Routines may read this far past the end of a buffer.
+
+
+class Allocator:
+    """Best fit, and at the end of the block if nothing fits."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._gaps: list[tuple[int, int]] = []  # As (start, end), in order.
+        self._taken: dict[Buffer, tuple[int, int]] = {}
+
+    def take(self, buffer: Buffer, size: int) -> int:
+        size = -(-size // LINE) * LINE
+        gaps = self._gaps
+        fitting = [(end - start, at) for at, (start, end) in enumerate(gaps) if end - start >= size]
+        if fitting:
+            at = min(fitting)[1]
+            start, end = gaps[at]
+            gaps[at : at + 1] = [(start + size, end)] if start + size < end else []
+        else:
+            start = gaps.pop()[0] if gaps and gaps[-1][1] == self.size else self.size
+            self.size = start + size
+        self._taken[buffer] = start, start + size
+        return start
+
+    def release(self, buffer: Buffer) -> None:
+        start, end = self._taken.pop(buffer, (0, 0))
+        if start == end:
+            return
+        gaps = self._gaps
+        at = bisect.bisect(gaps, (start, end))
+        if at < len(gaps) and gaps[at][0] == end:
+            end = gaps.pop(at)[1]
+        if at and gaps[at - 1][1] == start:
+            at -= 1
+            start = gaps.pop(at)[0]
+        gaps.insert(at, (start, end))
+
+
+def place(moments: Sequence[Iterable[Buffer]]) -> tuple[dict[Buffer, int], int]:
+    """The buffers' offsets and the block's size, given those that each moment touches."""
+    last = {buffer: time for time, buffers in enumerate(moments) for buffer in buffers}
+    allocator, offsets = Allocator(), {}
+    for time, buffers in enumerate(moments):
+        for buffer in buffers:
+            if buffer not in offsets:
+                offsets[buffer] = allocator.take(buffer, buffer.size)
+        for buffer in buffers:
+            if last[buffer] == time:
+                allocator.release(buffer)
+    return offsets, allocator.size

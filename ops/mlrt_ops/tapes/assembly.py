@@ -1,0 +1,245 @@
+"""Makes a tape from calls: compiles their routines, packs their weights and writes their words."""
+
+from __future__ import annotations
+
+import array
+import itertools
+import math
+import threading
+import weakref
+from collections.abc import Generator, Iterator, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from mlrt_ops.dtypes import Array
+from mlrt_ops.tapes import arena
+from mlrt_ops.tapes.calls import Call, HostCall, Step
+from mlrt_ops.tapes.routines import Product
+from mlrt_ops.tapes.stages import Repeat, Scheduled, Stage, Wave, schedule
+from mlrt_ops.tapes.tape import BYTE, Exchange, Part, Pause, Segment, Tape
+from mlrt_ops.tapes.views import Buffer, View, dense_strides
+from mlrt_ops.tapes.words import ABSOLUTE, ARENA, STACK
+from mlrt_ops.team import NEVER, Team
+
+# A tape returns to Python this often: to see Ctrl-C, and to ask again for idle workers. Any more
+# often, and it would wait for the GIL beside a busy thread. A halt takes effect within a piece.
+SEGMENT_NS = 20_000_000
+WORTH_HELP_NS = 40_000  # A helper takes about this long to wake.
+
+_packed: weakref.WeakValueDictionary[object, _Packed] = weakref.WeakValueDictionary()
+_packing = threading.RLock()
+
+
+@attrs.frozen(eq=False)
+class _Packed:
+    array: Array
+    source: object  # Held so that its identity, in the key, stays its own.
+
+
+def stages_of(scheduled: Sequence[Scheduled]) -> Iterator[Stage]:
+    for item in scheduled:
+        for wave in item.waves if isinstance(item, Repeat) else [item]:
+            yield from wave.stages if isinstance(wave, Wave) else ()
+
+
+def total_ns(scheduled: Sequence[Scheduled]) -> float:
+    return sum(
+        item.trips * total_ns(item.waves) if isinstance(item, Repeat) else item.ns
+        for item in scheduled
+    )
+
+
+def _touched(item: Scheduled) -> list[Buffer]:
+    if isinstance(item, HostCall):
+        touched = [x.buffer for x in (*item.operands, item.result)]
+    else:
+        touched = [
+            x.buffer
+            for stage in stages_of([item])
+            for call in stage.calls
+            for x in call.arrays
+            if x.buffer not in stage.local
+        ]
+    return list(dict.fromkeys(touched))
+
+
+def _buffers(item: Scheduled) -> list[Buffer]:
+    return [buffer for buffer in _touched(item) if buffer.is_temporary]
+
+
+def lay_out(scheduled: Sequence[Scheduled]) -> tuple[dict[Buffer, int], int]:
+    """Each temporary buffer's place in the arena, and the bytes to allocate for it."""
+    offsets, size = arena.place(list(map(_buffers, scheduled)))
+    return offsets, size and size + arena.LINE + arena.SLACK
+
+
+class _Writer:
+    def __init__(self, offsets: dict[Buffer, int], workers: int) -> None:
+        self._offsets, self._workers = offsets, workers
+        self.words: list[int] = []
+        self.parts: list[Part] = []
+        self.origins = array.array("i")
+        self.kept: dict[int, object] = {}
+        self.addresses: dict[object, int] = {}  # Of routines and of constants.
+        self._open: list[Wave] = []
+        self._first, self._counted, self._ns = 0, 0, 0.0
+
+    def prepare(self, call: Call) -> None:
+        """Compiles and packs what `call` needs."""
+        from mlrt_ops.native import library
+
+        if call.routine not in self.addresses:
+            loaded = library.routine(call.routine)
+            self.addresses[call.routine], self.kept[id(loaded)] = loaded.entry, loaded
+        for buffer in (x.buffer for x in call.arrays):
+            if buffer.constant is None or buffer in self.addresses:
+                continue
+            held: Any = buffer.constant
+            constant = buffer.constant
+            if buffer.make is not None:
+                with _packing:
+                    held = _packed.get(buffer.key) or _Packed(buffer.make(), buffer.constant)
+                    constant = _packed.setdefault(buffer.key, held).array
+            self.addresses[buffer] = constant.__array_interface__["data"][0]
+            self.kept[id(held)] = held
+
+    def add(self, item: Scheduled) -> None:
+        if isinstance(item, Wave):
+            self._wave(item)
+            if self._ns >= SEGMENT_NS:
+                self.close()
+            return
+        self.close()
+        if isinstance(item, Repeat):
+            for wave in item.waves:
+                self._wave(wave)
+            self.close(item.trips)
+        else:
+            offsets = {buffer: self._offsets[buffer] for buffer in _buffers(item)}
+            self.parts.append(
+                Pause(item, offsets, range(self._counter(-1), self._counter(item.origin) + 1))
+            )
+            self._counted = len(self.origins)
+
+    def close(self, trips: int = 1) -> None:
+        """Makes segments of the waves since the last."""
+        shared = [(sum(stage.pieces for stage in wave.stages), wave.ns) for wave in self._open]
+        each = max(1, int(SEGMENT_NS // max(1, self._ns)))
+        for trip in range(0, trips if self._open else 0, each):
+            end = min(trips, trip + each)
+            worth = sum(ns for pieces, ns in shared if pieces > 1) * (end - trip) >= WORTH_HELP_NS
+            helpers = (min(self._workers, max(shared)[0]) - 1) * worth
+            words = array.array("q", [self._first, len(self.words), trip, end]).tobytes()
+            self.parts.append(Segment(words, helpers, range(self._counted, len(self.origins))))
+        self._open, self._ns = [], 0
+        self._first, self._counted = len(self.words), len(self.origins)
+
+    def _counter(self, origin: int) -> int:
+        self.origins.append(origin)
+        return len(self.origins) - 1
+
+    def _wave(self, wave: Wave) -> None:
+        words, start = self.words, len(self.words)
+        words += [0, sum(stage.pieces for stage in wave.stages), self._counter(-1)]
+        for stage in wave.stages:
+            at, down = len(words), -(-stage.period // stage.height)
+            width, across = stage.width, -(-stage.columns // stage.width)
+            words += [0, stage.pieces, stage.tiles, stage.grain, stage.period, stage.height, down]
+            words += [width if stage.by_columns else 1 << 62, across, stage.stack + arena.SLACK]
+            for call in stage.calls:
+                self._call(call, stage)
+            words[at] = len(words) - at
+        words[start] = len(words) - start
+        self._open.append(wave)
+        self._ns += wave.ns
+
+    def _call(self, call: Call, stage: Stage) -> None:
+        words, start, routine = self.words, len(self.words), call.routine
+        whole = isinstance(routine, Product) and call.arrays[-1].buffer in stage.local
+        multiple = routine.width if whole and routine.combining != "dots" else 1  # type: ignore[union-attr]
+        words += [0, self.addresses[routine], self._counter(call.origin), len(call.arrays)]
+        words += [len(call.rows), call.columns, multiple, *call.rows]
+        strides, steps = [], []
+        for x in call.arrays:
+            buffer = x.buffer
+            if buffer in stage.local:
+                offset, pitch = stage.local[buffer]
+                words += [STACK, offset, 0, 0]
+                strides.append(dense_strides(call.rows, pitch))
+                steps.append(x.itemsize if x.width > 1 else 0)
+                continue
+            if buffer.constant is not None:
+                words += [ABSOLUTE, self.addresses[buffer] + x.offset]
+            elif buffer.slot is None:
+                words += [ARENA, self._offsets[buffer] + x.offset]
+            else:
+                words += [ARENA + 1 + buffer.slot, x.offset]
+            words += [x.step if x.slides else 0, x.trip]
+            strides.append(x.strides)
+            steps.append(x.step)
+        for axis in zip(*strides, strict=True):
+            words += axis
+        words += steps
+        words += call.words
+        words[start] = len(words) - start
+
+
+def _exchanges(
+    scheduled: Sequence[Scheduled], layouts: dict[Buffer, tuple[Any, ...]], first: int
+) -> tuple[list[Exchange], int]:
+    """What to free and make before each item, and how many slots from `first` that takes."""
+    moments = [[b for b in _touched(item) if b.is_temporary or b in layouts] for item in scheduled]
+    last = {buffer: time for time, buffers in enumerate(moments) for buffer in buffers}
+    exchanges, seen = [], set()
+    free: list[int] = []
+    freed: list[int] = []
+    count = 0
+    for time, buffers in enumerate(moments):
+        made = []
+        for buffer in (buffer for buffer in buffers if buffer not in seen):
+            seen.add(buffer)
+            if buffer.slot is None:
+                count += not free
+                buffer.slot = free.pop() if free else first + count - 1
+            shape, dtype, *_ = layouts.get(buffer) or (buffer.size + arena.SLACK, BYTE)
+            made.append((1 + buffer.slot, shape, dtype))
+        exchanges.append(Exchange([1 + slot for slot in freed], made))
+        freed = [b.slot or 0 for b in buffers if last[b] == time and b not in layouts]
+        free += freed
+    return exchanges, count
+
+
+def assemble(
+    steps: Sequence[Step], results: Sequence[View], workers: int, frugal: bool = False
+) -> Generator[int, None, Tape]:
+    """It yields between the slow parts, compiling and packing, so that it can be cancelled.
+
+    A `frugal` tape has no arena: each buffer is made when it is written and freed after its last
+    use, which is what a memory budget was planned for.
+    """
+    scheduled = schedule(steps, workers, frugal)
+    layouts = {}
+    for x in results:
+        back = None if x.order == sorted(x.order) else np.argsort(x.order).tolist()
+        layouts[x.buffer] = x.transposed(x.order).shape, x.dtype, back
+    exchanges: list[Exchange] = []
+    spare = None
+    if frugal and results and all(x.size for x in results):
+        exchanges, spare = _exchanges(scheduled, layouts, (results[-1].buffer.slot or 0) + 1)
+    offsets, size = lay_out(scheduled)
+    writer = _Writer(offsets, workers)
+    for stage in stages_of(scheduled):
+        for call in stage.calls:
+            writer.prepare(call)
+            yield 0
+    for item, exchange in itertools.zip_longest(scheduled, exchanges):
+        if exchange is not None:
+            writer.close()
+            writer.parts.append(exchange)
+        writer.add(item)
+    writer.close()
+    words, kept = array.array("q", writer.words).tobytes(), tuple(writer.kept.values())
+    ns = int(total_ns(scheduled))
+    return Tape(words, writer.parts, size, [*layouts.values()], ns, writer.origins, kept, spare)

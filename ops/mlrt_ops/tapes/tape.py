@@ -1,0 +1,130 @@
+"""A finished tape: its words, the code and constants that they point to, and how it is run."""
+
+from __future__ import annotations
+
+import array
+import math
+import threading
+import weakref
+from collections.abc import Generator, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import attrs
+import numpy as np
+
+from mlrt_ops.dtypes import Array
+from mlrt_ops.tapes import arena
+from mlrt_ops.tapes.calls import Call, HostCall, Step
+from mlrt_ops.tapes.routines import Product
+from mlrt_ops.tapes.stages import Repeat, Scheduled, Stage, Wave, schedule
+from mlrt_ops.tapes.views import Buffer, View, dense_strides
+from mlrt_ops.tapes.words import ABSOLUTE, ARENA, STACK
+from mlrt_ops.team import NEVER, Team
+
+BYTE = np.dtype(np.uint8)
+
+
+@attrs.frozen
+class Segment:
+    words: bytes
+    helpers: int
+    counters: range
+
+
+@attrs.frozen
+class Pause:
+    """A host call, with each temporary buffer's place in the arena."""
+
+    call: HostCall
+    offsets: dict[Buffer, int]
+    counters: range
+
+    def run(self, team: Team, arrays: Sequence[Array]) -> None:
+        def seen(x: View) -> Array:
+            if x.known:
+                return x.value
+            if x.buffer.slot is not None:
+                return x.over(arrays[1 + x.buffer.slot])
+            return x.over(arrays[0], start + self.offsets[x.buffer])
+
+        start = -arrays[0].__array_interface__["data"][0] % arena.LINE
+        operands, target = list(map(seen, self.call.operands)), self.call.result
+        if not (isinstance(arrays, list) and target.buffer.slot and not target.buffer.overread):
+            seen(target)[...] = self.call.run(team, *operands)
+            return
+        # A frugal tape has no room for the result twice, so it takes the kernel's own array.
+        shape, dtype = (old := arrays[1 + target.buffer.slot]).shape, old.dtype
+        arrays[1 + target.buffer.slot] = old = arrays[0]
+        result = np.require(self.call.run(team, *operands), target.dtype, "COW")
+        if any(result is x for x in operands) or result.shape != target.shape:
+            raise ValueError
+        arrays[1 + target.buffer.slot] = result if dtype == BYTE else result.reshape(shape)
+
+
+@attrs.frozen
+class Exchange:
+    """In a frugal tape: frees some arrays, then makes others, each as (position, shape, dtype)."""
+
+    freed: Sequence[int]
+    made: Sequence[tuple[int, Any, Any]]
+    counters = range(0)
+
+    def run(self, team: Team, arrays: Any) -> None:
+        for position in self.freed:
+            arrays[position] = arrays[0]
+        for position, shape, dtype in self.made:
+            arrays[position] = np.empty(shape, dtype)
+
+
+Part: TypeAlias = Segment | Pause | Exchange
+
+
+@attrs.frozen(eq=False)
+class Tape:
+    words: bytes
+    parts: Sequence[Part]
+    arena_bytes: int
+    results: Sequence[tuple[Any, Any, Any]]  # Each one's shape in memory, dtype, and transpose.
+    ns: int
+    origins: Any  # For each counter: the kernel that a call is for, or -1 for the next wave.
+    kept: Sequence[object]
+    spare: int | None = None  # If it is frugal: how many buffers it has at once, and no arena.
+
+    def allocate(self, operands: Sequence[Any]) -> Sequence[Array]:
+        """The arena, the operands and the results."""
+        if self.spare is not None:
+            blank = np.empty(0, BYTE)
+            return [blank, *map(np.asarray, operands), *[blank] * (len(self.results) + self.spare)]
+        made = [np.empty(shape, dtype) for shape, dtype, _ in self.results]
+        return (np.empty(self.arena_bytes, BYTE), *map(np.asarray, operands), *made)
+
+    def advance(
+        self, team: Team, part: Part, arrays: Sequence[Array], halt: Any, times: Any
+    ) -> bool:
+        """False if the part failed, or was halted."""
+        if isinstance(part, Segment):
+            return not team.launch(self.words, tuple(arrays), part.words, part.helpers, halt, times)
+        try:
+            part.run(team, arrays)
+        except Exception:
+            return False
+        return True
+
+    def outcome(self, arrays: Sequence[Array]) -> list[Array]:
+        made = arrays[len(arrays) - len(self.results) - (self.spare or 0) :]
+        return [
+            x if back is None else x.transpose(back)
+            for x, (_, _, back) in zip(made, self.results)  # noqa: B905 - strict is slow.
+        ]
+
+    def run(self, team: Team, operands: Sequence[Any]) -> list[Array] | None:
+        try:
+            arrays = self.allocate(operands)
+        except (MemoryError, ValueError):
+            return None
+        for part in self.parts:
+            if not self.advance(team, part, arrays, NEVER, None):
+                return None
+        return self.outcome(arrays)
+
+

@@ -1,0 +1,40 @@
+import ctypes
+import mmap
+
+import numpy as np
+
+from mlrt_ops import attributes
+from mlrt_ops.fused import Member
+from mlrt_ops.kernels import KERNELS
+from mlrt_ops.tapes.lone import Lone
+
+
+def native(team, name, *operands, constant=(), **given):
+    """One kernel as a tape. Scalars are constants, as are the operands at `constant`."""
+    kernel = KERNELS[name]
+    given = attributes.normalize(given, kernel.attributes)
+    member = Member(kernel, given, tuple(range(len(operands))))
+    known = [x if at in constant or not x.ndim else None for at, x in enumerate(operands)]
+    return Lone([member], known)(team, *operands)
+
+
+def layouts(x):
+    yield x
+    yield np.asfortranarray(x)
+    yield np.repeat(x, 2, -1)[..., ::2]
+    yield np.flip(np.flip(x).copy())
+    yield x[::-1].copy()[::-1]
+    yield np.frombuffer(b"\0" + x.tobytes(), x.dtype, offset=1).reshape(x.shape)  # Misaligned.
+
+
+def fenced(x, at_start=False):
+    """A copy that lies against a page which cannot be touched."""
+    page = mmap.PAGESIZE
+    size = -(-x.nbytes // page) * page
+    memory = np.frombuffer(mmap.mmap(-1, size + 2 * page), np.uint8)
+    for edge in (0, page + size):
+        address = ctypes.c_void_p(memory.ctypes.data + edge)
+        assert not ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(page), 0)
+    result = np.ndarray(x.shape, x.dtype, memory, page if at_start else page + size - x.nbytes)
+    result[...] = x
+    return result

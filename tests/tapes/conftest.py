@@ -1,0 +1,40 @@
+import numpy as np
+import pytest
+
+from mlrt.link import taping
+from mlrt_ops.tapes.tape import Tape
+from mlrt_ops.team import Team
+from mlrt_scheduler.pool import Pool
+from tests.tapes.common import fenced
+
+
+@pytest.fixture
+def team():
+    pool = Pool(3)
+    yield Team(pool)
+    pool.close()
+
+
+def fence_tapes(monkeypatch):
+    """Tapes get memory full of NaN, between pages that cannot be touched. Returns those run."""
+    allocate, seen = Tape.allocate, []
+
+    def guarded(self, operands):
+        seen.append(self)
+        arrays = list(allocate(self, operands))
+        for at, x in enumerate(arrays):
+            if not 1 <= at <= len(operands):
+                x.reshape(-1).view(np.uint8).fill(255)
+            if x.flags.c_contiguous and x.size:
+                arrays[at] = fenced(x, at_start=len(seen) % 4 == 0)
+        return tuple(arrays)
+
+    monkeypatch.setattr(Tape, "allocate", guarded)
+    monkeypatch.setattr(taping, "LEAST_NS", 0)
+    monkeypatch.setattr(taping, "_PAUSE_NS", 0)
+    return seen
+
+
+@pytest.fixture
+def tapes(monkeypatch):
+    return fence_tapes(monkeypatch)
