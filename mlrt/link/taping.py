@@ -221,7 +221,7 @@ class Taped:
         advance = tape.advance
         if planned.ledger is not None:
             advance = call.trace.playing(
-                tape, planned.ledger, arrays[:1] + arrays[1 + len(operands) :]
+                tape, planned.ledger, [arrays[0], *arrays[1 + len(operands) :]]
             )
         for part in tape.parts:
             if not advance(call.team, part, arrays, call.halt, None):

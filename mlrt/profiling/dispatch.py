@@ -24,7 +24,8 @@ def _bound_examples(kernel: Kernel) -> Iterator[tuple[str, tuple[Callable[..., A
     forms: dict[str, tuple[Callable[..., Any], list[Any]]] = {}
     for example in probes.examples_of(kernel):
         operands = probes.operands_of(example)
-        if loads.is_elementwise(kernel) and not kernel.attributes:
+        tensors = all(isinstance(x, np.ndarray) for x in operands)
+        if tensors and loads.is_elementwise(kernel) and not kernel.attributes:
             ranked = np.broadcast_arrays(*(x for x in operands if x.ndim))
             shaped = iter(map(np.ascontiguousarray, ranked))
             operands = [next(shaped) if x.ndim else x for x in operands]

@@ -159,9 +159,8 @@ def _conv(
     steps = {"pads": [taps // 2] * 2 * rank, "strides": [stride] * rank}
     y = sketch.op(name, x, *rest, groups=groups, **steps)
     # In a model it shares a stage with what follows it.
-    return sketch.op(
-        "nn.relu", sketch.op("np.add", y, sketch.constant(noise(1, dtype=y.type.dtype)))
-    )  # type: ignore[union-attr]
+    bias = sketch.constant(noise(1, dtype=np.int32 if whole else F32))
+    return sketch.op("nn.relu", sketch.op("np.add", y, bias))
 
 
 def _convs() -> Iterator[Probe]:

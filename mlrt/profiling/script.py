@@ -25,8 +25,8 @@ from mlrt_ops import dtypes, types
 from mlrt_ops.fused import Member
 from mlrt_ops.kernel import Kernel
 from mlrt_ops.tapes import lone
-from mlrt_ops.tapes.lowering import Effort
 from mlrt_ops.tapes.assembly import lay_out
+from mlrt_ops.tapes.lowering import Effort
 from mlrt_ops.tapes.stages import schedule
 from mlrt_ops.tapes.views import View, dense_strides
 from mlrt_ops.types import RuleError, TensorType, Type
@@ -116,9 +116,12 @@ class Script:
         """The most bytes that the unit needs besides its result, as a tape or a part of one."""
         if not all(ghosts.is_fixed(ghost.type) for ghost in inputs):
             return 0
-        layouts = [_layout(x.type, strided=x.run == 1) for x in inputs]
-        found = lone.draft_of(unit.members, [value.constant for value in unit.inputs], layouts)
-        return 0 if found is None else lay_out(schedule(found[0], 1, frugal=True))[1]
+        constants, most = [value.constant for value in unit.inputs], 0
+        for strided in (False, True):  # Results follow their operands' layouts, which may be any.
+            layouts = [_layout(x.type, strided) for x in inputs]
+            if found := lone.draft_of(unit.members, constants, layouts):
+                most = max(most, lay_out(schedule(found[0], 1))[1])
+        return most
 
     def _as_run(self, unit: Unit, known: Sequence[Type], members: list[Load]) -> list[Load]:
         """A tape in place of `members`, where the linked code would choose that."""

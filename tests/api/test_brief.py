@@ -24,7 +24,7 @@ def test_a_loop_that_proves_long_starts_again_under_the_scheduler(scheduled):
 
 
 async def test_heavy_work_needs_a_seat_and_gives_it_back(scheduled, monkeypatch):
-    x = np.arange(150_000.0)
+    x = np.arange(900_000.0)
     pick = mlrt.trace(lambda x, i: np.sqrt(x)[i], x, COUNT)
     async with mlrt.open_runtime(1) as runtime:
         pick, pool, seats = pick.with_options(runtime=runtime), runtime._engine.pool, []

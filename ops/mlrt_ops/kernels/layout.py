@@ -282,7 +282,7 @@ def slices(x: Sequence[int], starts: Shape, ends: Shape, axes: Any, steps: Any) 
     return index
 
 
-def _slice(x: Array, **bounds: Any) -> Array:
+def _slice(x: Array, **bounds: Any) -> Any:
     index: Any = (*slices(x.shape, **bounds), ...)
     return np.asarray(x)[index]
 

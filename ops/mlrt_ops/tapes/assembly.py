@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import array
 import itertools
-import math
 import threading
 import weakref
 from collections.abc import Generator, Iterator, Sequence
@@ -21,7 +20,6 @@ from mlrt_ops.tapes.stages import Repeat, Scheduled, Stage, Wave, schedule
 from mlrt_ops.tapes.tape import BYTE, Exchange, Part, Pause, Segment, Tape
 from mlrt_ops.tapes.views import Buffer, View, dense_strides
 from mlrt_ops.tapes.words import ABSOLUTE, ARENA, STACK
-from mlrt_ops.team import NEVER, Team
 
 # A tape returns to Python this often: to see Ctrl-C, and to ask again for idle workers. Any more
 # often, and it would wait for the GIL beside a busy thread. A halt takes effect within a piece.

@@ -64,13 +64,14 @@ def _routine(recipe: Recipe, readings: tuple[Reading, ...], lanes: int) -> Formu
 
 
 def _layout(inputs: Sequence[View], space: Sizes) -> Sequence[int]:
-    """The order of axes of the first whole input; one that the tape made, if there is one."""
+    """The order of axes of the first whole input that the tape made, or else that of them all."""
     whole = [
         x
         for x in inputs
         if all(step or size == 1 for size, step in zip(space, x.strides, strict=True))
     ]
-    return min(whole, key=lambda x: not x.buffer.is_temporary).order if whole else range(len(space))
+    orders = [x.order for x in whole if x.buffer.is_temporary][:1] or [x.order for x in whole]
+    return orders[0] if orders and orders[1:] == orders[:-1] else range(len(space))
 
 
 def _as_rows(arrays: list[View]) -> list[View]:

@@ -64,7 +64,7 @@ class Lone:
         self._tapes: dict[object, Tape | None] = {}
 
     def __call__(self, team: Team, *operands: Array) -> Any:
-        key = (team.size, *[(x.dtype, x.shape, x.strides) for x in operands])
+        key: Any = (team.size, *[(x.dtype, x.shape, x.strides) for x in operands])
         tape = self._tapes.get(key, _NEW)
         if tape is _NEW:
             tape = remember(self._tapes, key, self._plan(*key))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -235,7 +234,7 @@ def _is_settled(group: Group, operands: Sequence[View], result: TensorType) -> b
         return False
     # An impure kernel with no effect but to fail is a check, and passes once and for all.
     repeats = group.is_pure or (result.dtype == dtypes.BOOL and not result.rank)
-    return repeats and math.prod(result.shape) <= _FOLDED_ELEMENTS  # type: ignore[arg-type]
+    return repeats and (dims.static_size(result.shape) or 0) <= _FOLDED_ELEMENTS
 
 
 def lower(draft: Draft, group: Group, operands: Sequence[View]) -> tuple[View, Effort]:

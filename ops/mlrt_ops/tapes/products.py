@@ -212,7 +212,7 @@ def multiply(draft: Draft, a: View, b: View, zero_point: View | None = None) -> 
     """Of matrices, or stacks of them. With a zero point for `b`, `a` is centred integers."""
     batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]) if b.shape[2:] else a.shape[:-2]
     (height, depth), columns, lead = a.shape[-2:], b.shape[-1], len(batch)
-    b = b.restrided(*(_at_rank(x, lead + 2, fill) for x, fill in ((b.shape, 1), (b.strides, 0))))
+    b = b.restrided(_at_rank(b.shape, lead + 2, 1), _at_rank(b.strides, lead + 2, 0))
     if depth > 1 and a.strides[-1] != a.dtype.itemsize:
         a = contiguous(draft, a)
     a = a.broadcast((*batch, height, depth))

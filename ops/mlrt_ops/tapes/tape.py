@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-import array
-import math
-import threading
-import weakref
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import attrs
@@ -14,11 +10,8 @@ import numpy as np
 
 from mlrt_ops.dtypes import Array
 from mlrt_ops.tapes import arena
-from mlrt_ops.tapes.calls import Call, HostCall, Step
-from mlrt_ops.tapes.routines import Product
-from mlrt_ops.tapes.stages import Repeat, Scheduled, Stage, Wave, schedule
-from mlrt_ops.tapes.views import Buffer, View, dense_strides
-from mlrt_ops.tapes.words import ABSOLUTE, ARENA, STACK
+from mlrt_ops.tapes.calls import HostCall
+from mlrt_ops.tapes.views import Buffer, View
 from mlrt_ops.team import NEVER, Team
 
 BYTE = np.dtype(np.uint8)
@@ -55,7 +48,7 @@ class Pause:
         # A frugal tape has no room for the result twice, so it takes the kernel's own array.
         shape, dtype = (old := arrays[1 + target.buffer.slot]).shape, old.dtype
         arrays[1 + target.buffer.slot] = old = arrays[0]
-        result = np.require(self.call.run(team, *operands), target.dtype, "COW")
+        result = np.require(self.call.run(team, *operands), target.dtype, ["C", "O", "W"])
         if any(result is x for x in operands) or result.shape != target.shape:
             raise ValueError
         arrays[1 + target.buffer.slot] = result if dtype == BYTE else result.reshape(shape)
@@ -126,5 +119,3 @@ class Tape:
             if not self.advance(team, part, arrays, NEVER, None):
                 return None
         return self.outcome(arrays)
-
-

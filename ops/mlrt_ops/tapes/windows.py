@@ -255,8 +255,8 @@ def _widened(x: Expr) -> Expr:
 
 
 _NARROWED = {
-    np.dtype(kind): lambda x, dtype=np.dtype(kind): x.cast(I32).cast(dtype)
-    for kind in (np.int8, np.uint8, np.int16)
+    dtype: lambda x, dtype=dtype: x.cast(I32).cast(dtype)
+    for dtype in (np.dtype(np.int8), np.dtype(np.uint8), I16)
 }
 
 
