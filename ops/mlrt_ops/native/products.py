@@ -12,7 +12,7 @@ blocks. Each block has its number of runs and of terms, and then each run's offs
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from llvmlite import ir
 
@@ -30,9 +30,10 @@ class _Writer:
         self._frame = frame = Frame(3)
         self._code, self._routine, self._kind = frame.code, routine, routine.combining
         self._scalar = primitives.element(routine.dtype)
-        self._vector = ir.VectorType(self._scalar, routine.width)
+        self._vector = ir.VectorType(self._scalar, routine.lanes)
         self._itemsize = routine.dtype.itemsize
-        self._panel = 1 if self._kind == "dots" else routine.width
+        self._panel = routine.width
+        self._parts = [at * routine.lanes * self._itemsize for at in range(routine.vectors)]
         self._multiplies = self._kind in ("matrix", "pairs")
         self._weighted = self._kind not in ("sum", "max", "min")
         dense = self._multiplies or self._kind == "dots"
@@ -119,29 +120,38 @@ class _Writer:
         width: Int,
         resumes: Value,
     ) -> None:
-        code, lanes = self._code, self._routine.width
+        code, lanes = self._code, self._routine.lanes
 
-        def results() -> list[Int]:
-            return [target + row * self._frame.row_strides[2] for row in rows]
+        def results(masked: bool) -> Iterator[tuple[Variable, Int, Value]]:
+            masks = [
+                code.first_lanes(width - at * lanes, lanes) if masked else None
+                for at in range(len(self._parts))
+            ]
+            totals = iter(sums)
+            for row in rows:
+                start = target + row * self._frame.row_strides[2]
+                for skip, mask in zip(self._parts, masks, strict=True):
+                    yield next(totals), start + skip, mask
 
-        neutral = {"max": -math.inf, "min": math.inf}.get(self._kind, 0.0)
-        sums = [Variable(code, code.splat(self._scalar(neutral), lanes)) for _ in starts]
+        neutral = code.splat(
+            self._scalar({"max": -math.inf, "min": math.inf}.get(self._kind, 0.0)), lanes
+        )
+        sums = [Variable(code, neutral) for _ in starts for _ in self._parts]
         if self._multiplies:
             with code.ir.if_then(resumes):
-                for total, address in zip(sums, results(), strict=True):
-                    total.set(code.load(address, self._vector, code.first_lanes(width, lanes)))
+                for total, address, mask in results(masked=True):
+                    total.set(code.load(address, self._vector, mask))
         weights = Counter(code, panel)
         with code.range(*runs, 16) as run:
             (self._dots if self._kind == "dots" else self._run)(starts, run, weights, sums)
         if self._kind == "dots":
-            for total, address in zip(sums, results(), strict=True):
+            for total, address, _ in results(masked=False):
                 code.store(address, code.across_lanes(total.get(), code.ir.fadd))
             return
-        with code.ir.if_else(width.equals(lanes)) as (whole, partial):  # Masked stores are slow.
-            for branch in (whole, partial):
+        with code.ir.if_else(width.equals(self._panel)) as (whole, partial):
+            for branch in (whole, partial):  # Masked stores are slow.
                 with branch:
-                    mask = code.first_lanes(width, lanes) if branch is partial else None
-                    for total, address in zip(sums, results(), strict=True):
+                    for total, address, mask in results(masked=branch is partial):
                         code.store(address, total.get(), mask)
 
     def _run(self, starts: Sequence[Int], run: Int, b: Counter, sums: Sequence[Variable]) -> None:
@@ -151,10 +161,15 @@ class _Writer:
         def take(count: int) -> None:
             offset, weights = at.now, b.now
             for term in range(count):
-                row = code.load(weights, self._vector) if self._weighted else None
-                weights = weights + self._b_step
-                for total, start in zip(sums, starts, strict=True):
-                    total.set(self._combined(total.get(), start, offset, 4 * term, row))
+                row = [
+                    code.load(weights + skip, self._vector) if self._weighted else None
+                    for skip in self._parts
+                ]
+                weights, totals = weights + self._b_step, iter(sums)
+                for start in starts:
+                    for x, weight in zip(self._terms(start, offset, term), row, strict=True):
+                        total = next(totals)
+                        total.set(self._combined(x, weight, total.get()))
             at.assign(offset + step * count)
             b.assign(weights)
 
@@ -172,12 +187,16 @@ class _Writer:
         with code.repeat(lambda: at.now < end):
             take(1)
 
-    def _combined(self, total: Value, start: Int, offset: Int, skip: int, weights: Value) -> Value:
+    def _terms(self, start: Int, offset: Int, term: int) -> list[Value]:
+        """What one row of A gives each of its vectors."""
+        code = self._code
+        if not self._multiplies:
+            return [code.load_at(start, offset, skip, self._vector) for skip in self._parts]
+        x = code.load_at(start, offset, 4 * term, self._scalar)
+        return [code.splat(x, self._routine.lanes)] * len(self._parts)
+
+    def _combined(self, x: Value, weights: Value, total: Value) -> Value:
         code, builder, kind = self._code, self._code.ir, self._kind
-        if self._multiplies:
-            x = code.splat(code.load_at(start, offset, skip, self._scalar), self._routine.width)
-        else:
-            x = code.load_at(start, offset, 0, self._vector)
         if kind == "pairs":
             return self._add_pairs(x, weights, total)
         if self._weighted:
@@ -189,14 +208,16 @@ class _Writer:
 
     def _add_pairs(self, x: Value, weights: Value, total: Value) -> Value:
         """As `fmuladd`, where each lane holds two int16, and the total's one int32."""
-        code, count = self._code, 2 * self._routine.width
+        code, count = self._code, 2 * self._routine.lanes
         short, wide = (ir.VectorType(ir.IntType(bits), count) for bits in (16, 32))
         terms = code.ir.mul(*(code.ir.sext(code.ir.bitcast(v, short), wide) for v in (x, weights)))
         sums = code.ir.add(*(code.shuffle(terms, range(at, count, 2)) for at in (0, 1)))
-        return code.ir.bitcast(code.ir.add(code.ir.bitcast(total, sums.type), sums), total.type)
+        sums = code.ir.add(code.ir.bitcast(total, sums.type), sums)
+        # Else LLVM adds the terms up in another order, and runs out of registers.
+        return code.intrinsic("arithmetic.fence", code.ir.bitcast(sums, total.type))
 
     def _dots(self, starts: Sequence[Int], run: Int, b: Counter, sums: Sequence[Variable]) -> None:
-        code, lanes = self._code, self._routine.width
+        code, lanes = self._code, self._routine.lanes
         offset, length = run.word(0), run.word(1)
 
         def take(term: Int, mask: Value) -> None:

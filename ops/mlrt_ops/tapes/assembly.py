@@ -155,8 +155,8 @@ class _Writer:
 
     def _call(self, call: Call, stage: Stage) -> None:
         words, start, routine = self.words, len(self.words), call.routine
-        whole = isinstance(routine, Product) and call.arrays[-1].buffer in stage.local
-        multiple = routine.width if whole and routine.combining != "dots" else 1  # type: ignore[union-attr]
+        is_local = call.arrays[-1].buffer in stage.local
+        multiple = routine.width if isinstance(routine, Product) and is_local else 1
         words += [0, self.addresses[routine], self._counter(call.origin), len(call.arrays)]
         words += [len(call.rows), call.columns, multiple, *call.rows]
         strides, steps = [], []

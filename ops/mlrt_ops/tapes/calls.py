@@ -73,7 +73,9 @@ class Call:
         self.rows = tuple(sizes) or (1,)
         for x in self.arrays:
             x.strides = tuple([x.strides[axis] for axis in kept]) or (0,)
-        self.arrays[-1].buffer.width = self.arrays[-1].width
+        made = self.arrays[-1]
+        if self.count * made.width * made.itemsize == made.buffer.size:
+            made.buffer.width = made.width
 
     @property
     def count(self) -> int:

@@ -41,10 +41,10 @@ def routine_for(combining: Combining, columns: int, dtype: DType = F32) -> Produ
     unit = routines.vector_unit()
     lanes = unit.lanes * 4 // dtype.itemsize
     if combining == "dots":
-        return Product(combining, dtype, 8, lanes)
+        return Product(combining, dtype, 8, 1, lanes)
     if combining not in ("matrix", "pairs"):
         vectors = 1 if -(-columns // lanes) % 2 else 2
-        return Product(combining, dtype, 8 // vectors, vectors * lanes)
+        return Product(combining, dtype, 8 // vectors, vectors, lanes)
     spare = 1 + (combining == "pairs")
     choices = []
     for vectors in range(1, 5):
@@ -53,8 +53,8 @@ def routine_for(combining: Combining, columns: int, dtype: DType = F32) -> Produ
         loads = (height + vectors) / (height * vectors)
         if height >= 3:
             rate = max(1, loads + 0.1, 9 / (height * vectors)) + loads / 8 + 0.1 / height
-            choices.append((padded * rate * (1 + 0.02 * (vectors % 2)), height, vectors * lanes))
-    return Product(combining, dtype, *min(choices)[1:])
+            choices.append((padded * rate * (1 + 0.02 * (vectors % 2)), height, vectors))
+    return Product(combining, dtype, *min(choices)[1:], lanes)
 
 
 def aligned(shape: Sizes, dtype: DType) -> Array:
@@ -75,7 +75,7 @@ def _pack(w: Array, zero_point: Array | None, lead: int, runs: int, routine: Pro
         paired[..., : w.shape[-2]] = w.swapaxes(-1, -2)
         w = paired.view(F32).swapaxes(-1, -2)
     w = w.reshape(*batch, -1, columns)
-    width = 1 if routine.combining == "dots" else routine.width
+    width = routine.width
     whole, extra = divmod(columns, width)
     panels = aligned((*batch, whole + bool(extra), w.shape[-2], width), F32)
     full = w[..., : whole * width].reshape(*w.shape[:-1], whole, width)
@@ -95,7 +95,7 @@ def in_panels(
 ) -> View:
     """B, as `_pack` lays it out. Constants are packed once, and anything else at each run."""
     batch, columns, runs = w.shape[:lead], w.shape[-1], len(terms.starts)
-    width = 1 if routine.combining == "dots" else routine.width
+    width = routine.width
     shape = (*batch, -(-columns // width), runs * terms.length, width)
     if w.known and (zero_point is None or zero_point.known):
         buffer = Buffer(math.prod(shape) * 4)
@@ -167,7 +167,7 @@ def combine(
     left = Access(a, "row" if mixes and not walks and list(terms.starts) == [0] else "any")
     left.strides, left.slides = tuple(a_strides), not mixes
     right = Access(b.restrided(result.shape, (*b_strides, column_step)), "any")
-    panel = 1 if routine.combining == "dots" else routine.width
+    panel = routine.width
     most = _PANEL_BYTES // (4 * panel) if routine.combining in ("matrix", "pairs") else 1 << 62
     blocks = _blocks(terms, most)
     words = [*(size for size, _ in walk[::-1]), *(stride for _, stride in walk[::-1])]
@@ -175,9 +175,9 @@ def combine(
     for block in blocks:
         words += [len(block), sum(length for _, length in block)]
         words += [number for run in block for number in run]
-    depth, lanes = len(terms.starts) * terms.length, routines.vector_unit().lanes
-    vectors = -(-columns // panel) * panel * result.dtype.itemsize / 4 / lanes
-    ns = vectors * (depth * _NS_PER_FMA * (1 if routine.width > lanes else 1.3) + 1)
+    depth = len(terms.starts) * terms.length
+    vectors = -(-columns // panel) * panel / routine.lanes
+    ns = vectors * (depth * _NS_PER_FMA * (1 if routine.vectors > 1 else 1.3) + 1)
     ns = math.prod(rows) * (ns * (1 if mixes else 1.6) + len(terms.starts) * _NS_PER_RUN)
     reused = depth * columns * 4 if mixes else 0
     sets = math.prod(size for size, stride in zip(rows, b_strides, strict=True) if stride)

@@ -58,8 +58,14 @@ class Product:
     combining: Combining
     dtype: DType
     height: int  # The rows,
-    width: int  # and the columns, that it keeps in registers. For dots, the terms.
+    vectors: int  # and the vectors of each, that it keeps in registers.
+    lanes: int
     strided: bool = False  # B is as it was given, and not in panels.
+
+    @property
+    def width(self) -> int:
+        """The columns of a panel."""
+        return 1 if self.combining == "dots" else self.vectors * self.lanes
 
 
 @attrs.frozen

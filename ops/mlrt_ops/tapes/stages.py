@@ -26,7 +26,7 @@ _LOW = 48  # and for no fewer than this, if that can be helped.
 _PIECE_NS, _LEAST_PIECE_NS = 30_000, 2_500
 _PIECES_EACH = 4  # For each worker, so that a slow one delays the rest little.
 _SHORT_NS = 300_000  # Neighbouring stages this short run at once, if they are independent.
-_MOST_CALLS = 64
+_MOST_CALLS, _PACKING_STAGES = 64, 3
 
 
 def _rounded(number: int, multiple: int) -> int:
@@ -136,7 +136,7 @@ class Stage:
             made = call.arrays[-1]
             if made.buffer in local:
                 columns = min(made.width, self.width) if self.by_columns else made.width
-                if isinstance(call.routine, Product) and call.routine.combining != "dots":
+                if isinstance(call.routine, Product):
                     columns = _rounded(columns, call.routine.width)  # It then stores whole panels.
                 pitch = columns * made.itemsize
                 pitch += 64 * (not pitch % 1024)  # Else its rows would share sets of the cache.
@@ -199,6 +199,8 @@ class _Scheduler:
                 order.append(step)
             else:
                 place = self._join(step, order, writers, fence)
+                if place is None and self._sink(step, order, writers, fence):
+                    place = self._join(step, order, writers, fence)
                 if place is None:
                     place = len(order)
                     order.append(Stage(step))
@@ -220,6 +222,37 @@ class _Scheduler:
                 written.clear()
             written.update(call.arrays[-1].buffer for call in item.calls)
         return result
+
+    def _sink(
+        self,
+        call: Call,
+        order: list[Stage | HostCall | Repeat],
+        writers: dict[Buffer, list[tuple[int, Call | None]]],
+        fence: int,
+    ) -> bool:
+        """Moves the stage that writes a product's rows past those that only pack its weights."""
+        place = max((at for at, _ in writers.get(call.arrays[0].buffer, ())), default=-1)
+        if (
+            self._frugal
+            or not call.reused
+            or not max(fence, len(order) - 1 - _PACKING_STAGES) <= place < len(order) - 1
+        ):
+            return False
+        later, packed = order[place + 1 :], call.arrays[1].buffer
+        stage, packing = order[place], [item for item in later if isinstance(item, Stage)]
+        if not isinstance(stage, Stage) or len(packing) < len(later):
+            return False
+        made = {each.arrays[-1].buffer for each in stage.calls}
+        for each in (each for other in packing for each in other.calls):
+            if each.arrays[-1].buffer is not packed or any(x.buffer in made for x in each.arrays):
+                return False
+        order.append(order.pop(place))
+        for buffer in (*made, packed):
+            writers[buffer] = [
+                (len(order) - 1 if at == place else at - (at > place), writer)
+                for at, writer in writers[buffer]
+            ]
+        return True
 
     def _join(
         self,

@@ -25,7 +25,7 @@ class Buffer:
         self.make: Callable[[], Array] | None = None
         self.key: Hashable = None
         self.slot: int | None = None  # Its position among the tape's operands, then results.
-        self.width = 0  # The length of the rows in which it is written.
+        self.width = 0  # The length of its rows, if one call writes them all.
         self.overread = False  # A routine reads a little past its end, as only the arena allows.
         self.pinned = False  # A loop carries it from trip to trip.
 
