@@ -21,7 +21,6 @@ from mlrt_ops.native.frames import Frame
 from mlrt_ops.native.loops import I32, I64, VOID, Counter, Index, Int, Value, Variable
 from mlrt_ops.tapes.routines import MAX_TILE_ROWS, Product
 
-_UNROLL = 4
 _BLOCKS = 9  # The word that counts them.
 
 
@@ -39,6 +38,8 @@ class _Writer:
         dense = self._multiplies or self._kind == "dots"
         self._a_step: Index = 4 if dense else frame.own.word(7)
         self._b_step: Index = frame.own.word(8) if routine.strided else self._panel * 4
+        # Unrolled, pairs would need more registers than there are.
+        self._unroll, self._fetches = (1, 1) if self._kind == "pairs" else (4, 2)
         self._ahead = Counter(self._code, 0)  # What to fetch next, of the panel after this.
 
     def write(self) -> ir.Module:
@@ -47,7 +48,7 @@ class _Writer:
         block, done = Counter(code, frame.own + 8 * (_BLOCKS + 1)), Counter(code, 0)
         strips = (frame.rows + (self._routine.height - 1)) // self._routine.height
         # Each strip fetches its share of the next panel, so that the first never waits for it.
-        self._pace = Int(code, I64(self._panel * 4 * _UNROLL // 2)) // strips
+        self._pace = Int(code, I64(self._panel * 4 * self._unroll // self._fetches)) // strips
         self._pace = self._pace.min(64) + 1
         with code.range(0, frame.own.word(_BLOCKS)):
             runs, terms, first = block.now + 16, block.now.word(1), b + done.now * self._b_step
@@ -178,14 +179,15 @@ class _Writer:
                 take(1)
             return
         end = at.now + length * 4
-        with code.repeat(lambda: at.now < end - 4 * (_UNROLL - 1)):
-            for _ in range(0 if self._routine.strided else 2):
+        with code.repeat(lambda: at.now < end - 4 * (self._unroll - 1)):
+            for _ in range(0 if self._routine.strided else self._fetches):
                 address = code.pointer(self._ahead.now, self._scalar)
                 code.call("llvm.prefetch.p0", VOID, address, I32(0), I32(2), I32(1))
                 self._ahead.assign(self._ahead.now + self._pace)
-            take(_UNROLL)
-        with code.repeat(lambda: at.now < end):
-            take(1)
+            take(self._unroll)
+        if self._unroll > 1:
+            with code.repeat(lambda: at.now < end):
+                take(1)
 
     def _terms(self, start: Int, offset: Int, term: int) -> list[Value]:
         """What one row of A gives each of its vectors."""
