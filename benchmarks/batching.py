@@ -58,7 +58,7 @@ async def compare() -> None:
                 return (await loop.run_in_executor(pool, session.run, None, query))[0]
 
             rounds, worst = [], 0.0
-            for seed in range(1 + ROUNDS):  # The first round warms both up.
+            for seed in range(1 + ROUNDS):  # The first round compiles, and plans most shapes.
                 work = queries(seed)
                 rounds.append([await load(side, work) for side in (ours, theirs)])
                 for got, wanted in zip(rounds[-1][0][2], rounds[-1][1][2], strict=True):
@@ -79,6 +79,7 @@ async def compare() -> None:
         f"{peer_rate:.0f}, ratio {rate / peer_rate:.2f}"
     )
     harness.report(f"{CLIENTS} clients, 99th percentile", p99, "onnxruntime", peer_p99)
+    print(f"in the first round, from cold: ratio {rounds[0][0][0] / rounds[0][1][0]:.2f}")
     print(
         f"{counts.requests / counts.batches:.1f} queries a batch; answers are within {own:.1e} of "
         f"unbatched ones, and {worst:.1e} of onnxruntime's"

@@ -84,6 +84,12 @@ def test_far_lengths_are_not_padded_to_one_another():
     assert [each.area for each in padding.group(waiting[1:], 32)] == [200, 190]
 
 
+def test_under_a_backlog_the_older_half_goes_first_in_batches_of_few_sizes():
+    waiting = [Request([], 1, (10 if at % 2 else 100,), {}, None) for at in range(1, 45)]
+    assert padding.group(waiting, 32) == waiting[:16:2]  # Of eleven in that half.
+    assert padding.group(waiting[::2], 32) == waiting[::2]
+
+
 async def test_two_dimensions():
     image = mlrt.TensorSpec(("batch", "height", "width"), "float32")
     program = mlrt.trace(lambda x: x.mT * 2, image)

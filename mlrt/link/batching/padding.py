@@ -23,7 +23,8 @@ _OWN_ERROR, _COMMON_ERROR = 1e-4, 1e-5
 def group(waiting: Sequence[Request], limit: int) -> list[Request]:
     """The first request, with those around its length that give the most work for the cost."""
     first = waiting[0]
-    if any(request.lengths != first.lengths for request in waiting):
+    backlog = len(waiting) > _CHOICE and any(each.lengths != first.lengths for each in waiting)
+    if backlog:
         # A newcomer of the right length would overtake others, whose waits make the worst case.
         waiting = waiting[: max(_CHOICE, len(waiting) // 2)]
     by_lengths: dict[tuple[int, ...], list[Request]] = {}
@@ -46,7 +47,17 @@ def group(waiting: Sequence[Request], limit: int) -> list[Request]:
         ):
             chosen += added
             rows, useful, widest = rows + more, useful + gained, wider
+    if backlog and len(chosen) < len(waiting):
+        # Each new shape costs a plan. The youngest may as well go with those who are left.
+        kept = set(sorted(chosen, key=waiting.index)[: _rounded(len(chosen))])
+        return [request for request in chosen if request in kept]
     return chosen
+
+
+def _rounded(count: int) -> int:
+    """Down to one of 1, 2, 3, 4, 6, 8, 12, 16, 24 and so on."""
+    dropped = max(0, count.bit_length() - 2)
+    return count >> dropped << dropped
 
 
 def _distance(a: Request, b: Request) -> float:
