@@ -15,6 +15,7 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from mlrt.errors import InputError
+from mlrt.gradients.functions import stop_gradient
 from mlrt.tracing import scope, table, tracer
 from mlrt_ops import attributes, dtypes, types
 from mlrt_ops.kernels import KERNELS
@@ -114,7 +115,7 @@ def leaky_relu(x: Any, negative_slope: Any = 0.01) -> Any:
 
 @_on_floats
 def elu(x: Any, alpha: Any = 1.0) -> Any:
-    return np.where(x < 0, alpha * np.expm1(x), x)
+    return np.where(x < 0, alpha * np.expm1(np.minimum(x, 0)), x)  # An overflow has no gradient.
 
 
 @_on_floats
@@ -186,7 +187,8 @@ def softmax(x: Any, axis: int = -1) -> Any:
 
 
 def _peak(x: Any, axis: Any) -> Any:
-    peak = np.max(x, axis, keepdims=True, initial=-math.inf)
+    """A shift that cancels out, and so needs no gradient."""
+    peak = np.max(stop_gradient(x), axis, keepdims=True, initial=-math.inf)
     return np.where(np.isfinite(peak), peak, 0)
 
 
@@ -206,7 +208,9 @@ def logsumexp(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
 @_on_floats
 def normalize(x: Any, axis: int = -1, epsilon: float = 1e-12) -> Any:
     """Vectors of length 1 along `axis`. Those shorter than `epsilon` are divided by that."""
-    return x / np.maximum(np.sqrt(np.sum(x * x, axis, keepdims=True)), epsilon)
+    total = np.sum(x * x, axis, keepdims=True)
+    is_zero = total == 0  # Where a root has no gradient.
+    return x / np.where(is_zero, epsilon, np.maximum(np.sqrt(total + is_zero), epsilon))
 
 
 @_on_floats

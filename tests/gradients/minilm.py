@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 import torch
 from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
+from tokenizers import Padding, Tokenizer
 from torch.nn import functional
 
 import mlrt
@@ -64,9 +64,8 @@ def distance(hidden, mask, target):
 def main():
     path = hf_hub_download(REPOSITORY, "onnx/model.onnx")
     tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-    rows = [[token for token in tokenizer.encode(text).ids if token] for text in TEXTS]
-    ids = np.array([row + [0] * (max(map(len, rows)) - len(row)) for row in rows])
-    mask = (ids > 0).astype(np.int64)
+    encoded = tokenizer.compile().encode_batch(TEXTS, padding=Padding())
+    ids, mask = np.array([e.ids for e in encoded]), np.array([e.attention_mask for e in encoded])
     target = np.random.default_rng(0).standard_normal((len(TEXTS), 384), np.float32)
 
     model = mlrt.load(path, trainable=True)

@@ -1,4 +1,4 @@
-"""Activations. The standard's own bodies serve for Elu, HardSigmoid and most others."""
+"""Activations. The standard's own bodies serve for Celu, HardSigmoid and most others."""
 
 from __future__ import annotations
 
@@ -27,10 +27,25 @@ def leaky_relu(node: Node, x: Value, *, alpha: float = 0.01) -> Value:
     return prelu(node, x, node.constant(alpha, dtype(x)))
 
 
+@operator("Elu", wide=True)
+def elu(node: Node, x: Value, *, alpha: float = 1.0) -> Value:
+    """The standard's body overflows for large inputs, which would spoil their gradient."""
+    curve = node.multiply(node.emit("np.expm1", node.emit("np.minimum", x, 0)), alpha)
+    return node.emit("np.where", node.emit("np.less", x, 0), curve, x)
+
+
+@operator("Selu", wide=True)
+def selu(
+    node: Node, x: Value, *, alpha: float = 1.6732632423543772, gamma: float = 1.0507009873554805
+) -> Value:
+    return node.multiply(elu(node, x, alpha=alpha), gamma)
+
+
 @operator("Softplus", wide=True)
 def softplus(node: Node, x: Value) -> Value:
+    """At 0, the gradient of `np.maximum` is the half that this needs."""
     tail = node.emit("np.exp", node.emit("np.negative", node.emit("np.abs", x)))
-    return node.add(node.emit("nn.relu", x), node.emit("np.log1p", tail))
+    return node.add(node.emit("np.maximum", x, 0), node.emit("np.log1p", tail))
 
 
 @operator("Shrink", wide=True)

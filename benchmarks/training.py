@@ -1,0 +1,87 @@
+"""A training step of a multi-layer perceptron, beside eager PyTorch with as many threads.
+
+A step is the cross-entropy loss, its gradient, and plain gradient descent on every parameter.
+"""
+
+from __future__ import annotations
+
+import itertools
+import sys
+from typing import Any
+
+import numpy as np
+
+import mlrt
+from benchmarks import harness
+
+RATE = 0.01
+# The batch, the widths of the layers, and how many steps make a turn.
+NETWORKS = [
+    (32, (64, 128, 10), 200),
+    (128, (784, 256, 256, 10), 20),
+    (256, (784, 1024, 1024, 10), 3),
+]
+
+
+def loss(layers: Any, x: Any, labels: Any) -> Any:
+    for weights, bias in layers[:-1]:
+        x = mlrt.nn.relu(x @ weights + bias)
+    logits = x @ layers[-1][0] + layers[-1][1]
+    return -np.mean(np.take_along_axis(mlrt.nn.log_softmax(logits), labels[:, None], 1))
+
+
+@mlrt.function
+def step(layers: Any, x: Any, labels: Any) -> Any:
+    value, gradients = mlrt.value_and_grad(loss)(layers, x, labels)
+    pairs = zip(layers, gradients, strict=True)
+    return value, [(w - RATE * by_w, b - RATE * by_b) for (w, b), (by_w, by_b) in pairs]
+
+
+def measure(torch: Any, function: Any, batch: int, widths: Any, repeat: int) -> list[float]:
+    random = np.random.default_rng(0)
+    x, labels = random.random((batch, widths[0]), np.float32), random.integers(0, 10, batch)
+    linear = [torch.nn.Linear(*pair) for pair in itertools.pairwise(widths)]
+    model = torch.nn.Sequential(*[m for each in linear for m in (each, torch.nn.ReLU())][:-1])
+    descent = torch.optim.SGD(model.parameters(), RATE)
+    inputs, targets = torch.from_numpy(x), torch.from_numpy(labels)
+
+    def copied() -> Any:
+        return [(m.weight.detach().numpy().T.copy(), m.bias.detach().numpy().copy()) for m in linear]
+
+    layers = copied()
+
+    def ours() -> Any:
+        value, layers[:] = function(layers, x, labels)
+        return value
+
+    def theirs() -> Any:
+        descent.zero_grad()
+        value = torch.nn.functional.cross_entropy(model(inputs), targets)
+        value.backward()
+        descent.step()
+        return value.item()
+
+    for _ in range(3):
+        np.testing.assert_allclose(ours(), theirs(), 1e-4)
+    for got, want in zip(itertools.chain(*layers), itertools.chain(*copied()), strict=True):
+        np.testing.assert_allclose(got, want, atol=1e-5, rtol=0)
+    return harness.compare(ours, theirs, repeat=repeat)
+
+
+def main() -> None:
+    try:
+        import torch
+    except ImportError:
+        print("training: skipped, since PyTorch is not installed (pip install torch)")
+        return
+    for threads in map(int, sys.argv[1:] or (1, 2)):
+        torch.set_num_threads(threads)
+        with harness.on_workers(step, threads) as function:
+            for batch, widths, repeat in NETWORKS:
+                times = measure(torch, function, batch, widths, repeat)
+                what = f"{batch} x {'-'.join(map(str, widths))}, {threads} thread(s)"
+                harness.report(what, times[0], "PyTorch", times[1])
+
+
+if __name__ == "__main__":
+    main()
