@@ -14,6 +14,7 @@ ALL = [
     "onnx_layers",
     "quantized",
     "rematerialisation",
+    "training",
     "prediction",
     "profiling",
 ]

@@ -46,7 +46,9 @@ def measure(torch: Any, function: Any, batch: int, widths: Any, repeat: int) -> 
     inputs, targets = torch.from_numpy(x), torch.from_numpy(labels)
 
     def copied() -> Any:
-        return [(m.weight.detach().numpy().T.copy(), m.bias.detach().numpy().copy()) for m in linear]
+        return [
+            (m.weight.detach().numpy().T.copy(), m.bias.detach().numpy().copy()) for m in linear
+        ]
 
     layers = copied()
 

@@ -22,7 +22,7 @@ from mlrt.tracing.scope import ACTIVE, current
 from mlrt.tracing.tracer import Tracer, Weak
 from mlrt_ops import dims, types
 from mlrt_ops.kernels.backward import STOP_GRADIENT
-from mlrt_ops.types import TensorType
+from mlrt_ops.types import TensorType, UnrankedType
 
 Python: TypeAlias = Callable[..., Any]
 Argnums: TypeAlias = int | str | Sequence[int | str]
@@ -139,6 +139,8 @@ def _target(result: Any, has_aux: bool) -> Any:
             "Pick the number out, or return `(number, rest)` and pass has_aux=True.",
         )
     (value,) = recorded.outputs(target)
+    if value is not None and isinstance(value.type, UnrankedType):  # The run checks its size.
+        (value,) = current().emit("np.reshape", [value], {"shape": ()})
     if value is None or not recorded.is_one_number(value) or types.dtype_of(value.type).kind == "c":  # type: ignore[union-attr]
         shown = getattr(lifted(target), "type", type(target).__name__)
         raise refuse(

@@ -143,6 +143,10 @@ class TensorList:
     def items(self) -> list[Array]:
         return self._items[: self._length]
 
+    @property
+    def nbytes(self) -> int:
+        return sum(item.nbytes for item in self.items())
+
     def __len__(self) -> int:
         return self._length
 

@@ -263,3 +263,17 @@ def spent(x):
 def test_mistakes_are_explained(run, message):
     with pytest.raises(mlrt.Error, match=re.escape(message)):
         run()
+
+
+@pytest.mark.parametrize(
+    ("function", "x", "want"),
+    [
+        (mlrt.nn.elu, [1000, 0], [1, 1]),
+        (mlrt.nn.softplus, [0, 1000, -1000], [0.5, 1, 0]),
+        (mlrt.nn.sigmoid, [1000, -1000], [0, 0]),
+        (mlrt.nn.logsumexp, [1000, 1000, -np.inf], [0.5, 0.5, 0]),
+        (lambda x: mlrt.nn.normalize(x, epsilon=0.5), [0, 0], [2, 2]),
+    ],
+)
+def test_activations_have_gradients_at_their_edges(function, x, want):
+    same(mlrt.grad(lambda x: np.sum(function(x)))(np.float32(x)), want)

@@ -77,3 +77,31 @@ def test_a_step_down_a_real_models_gradient_does_as_it_says(models, name, shape)
     for key, variable in model.variables.items():
         variable.assign_sub(step * found[key])
     assert 1 - loss(model.variables, x)[0] / before == pytest.approx(0.002, rel=0.05)
+
+
+BRANCHING = """
+<ir_version: 9, opset_import: ["" : 19]>
+model (float[1, 2] x, bool flat) => (float y)
+{
+  w = Constant <value = float[2, 2] {1, 2, 3, 4}> ()
+  either = If(flat) <
+    then_branch = a () => (float[] z) <float[2] v = {1, 1}> { r = Squeeze(x)  z = Mul(r, v) },
+    else_branch = b () => (float[] z) { z = Identity(x) }>
+  h = MatMul(either, w)
+  both = Concat <axis = -1> (h, either)
+  smooth = Softplus(both)
+  elu = Elu(both)
+  sum = Add(smooth, elu)
+  y = ReduceSum <keepdims = 0> (sum)
+}"""
+
+
+@pytest.mark.parametrize("flat", [True, False])
+def test_unknown_ranks_inner_weights_and_activations_at_their_edges(tmp_path, flat):
+    onnx.save(onnx.parser.parse_model(BRANCHING), tmp_path / "model.onnx")
+    model = mlrt.load(tmp_path / "model.onnx", trainable=True)
+    gradient = mlrt.grad(lambda weights, x: model(x, np.bool_(flat))["y"], (0, 1))
+    found, by_x = gradient(model.variables, np.float32([[0, 200]]))
+    np.testing.assert_allclose(by_x, [[2 * 3 + 1.5, 2 * 7 + 2]])
+    np.testing.assert_allclose(found["w"], [[0, 0], [400, 400]])
+    np.testing.assert_allclose(found["v"], [0, 200 * 16 * flat])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections import ChainMap
-from collections.abc import Sequence
+from collections.abc import Container, Hashable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +17,9 @@ from mlrt.frontends.onnx import flow, library, tensors
 from mlrt.frontends.onnx.library import MAX_NESTING, Library, Opsets
 from mlrt.frontends.onnx.ordering import in_order
 from mlrt.frontends.onnx.registry import Node, Translator, Undecided
-from mlrt.frontends.onnx.scope import Mismatch
+from mlrt.frontends.onnx.scope import Mismatch, Scope
 from mlrt.frontends.onnx.tensors import text
+from mlrt.frontends.weights import Weights
 from mlrt.ir.graph import Location, Value
 from mlrt_ops.dtypes import Array
 from mlrt_ops.types import RuleError, Type, UnrankedType
@@ -26,6 +27,12 @@ from mlrt_ops.types import RuleError, Type, UnrankedType
 _signature_of = functools.cache(inspect.signature)
 # Standard bodies multiply nodes, and so do nested loops, whose bodies are built more than once.
 _STEPS_PER_NODE, _SPARE_STEPS = 300, 20_000
+# From this input on, an operator's floats are sizes, bounds or statistics, and not weights.
+_FIRST_SETTING = {
+    **dict.fromkeys(["Resize", "Upsample", "Clip", "Pow", "Pad", "OneHot", "Dropout"], 1),
+    **dict.fromkeys(["QuantizeLinear", "DequantizeLinear", "NonMaxSuppression"], 1),
+    "BatchNormalization": 3,
+}
 
 Inputs = Sequence[Value | None]
 
@@ -64,15 +71,12 @@ class Subgraph:
     def __call__(self, node: Node, *arguments: Value) -> list[Value]:
         """Build it in the scope of `node`."""
         importer = self.frame.importer
-        stored = importer.stored(self.graph)
+        given: dict[str, Value | None] = {**importer.initializers(node.scope, self.graph)}
         names = [info.name for info in self.graph.input]
         if len(names) != len(arguments):
-            names = [name for name in names if name not in stored]
+            names = [name for name in names if name not in given]
         if len(names) != len(arguments):
             raise ValueError(f"its graph takes {len(names)} inputs, but gets {len(arguments)}")
-        given: dict[str, Value | None] = {
-            name: node.scope.constant(array, importer.place(name)) for name, array in stored.items()
-        }
         given.update(zip(names, arguments, strict=True))
         frame = attrs.evolve(self.frame, values=self.frame.values.new_child(given))
         return importer.run(node, frame, self.graph.node, [info.name for info in self.graph.output])
@@ -85,9 +89,17 @@ class Subgraph:
             return None
 
 
+def _settings(nodes: Iterable[onnx.NodeProto]) -> set[str]:
+    return {name for n in nodes for name in n.input[_FIRST_SETTING.get(n.op_type, len(n.input)) :]}
+
+
 class Importer:
-    def __init__(self, model: onnx.ModelProto, name: str, path: Path | None) -> None:
-        self._name, self._path = name, path
+    def __init__(
+        self, model: onnx.ModelProto, name: str, path: Path | None, weights: Weights
+    ) -> None:
+        self._name, self._path, self._weights = name, path, weights
+        # Some exporters keep the weights in Constant nodes.
+        self._has_initializers = any(tensor.dims for tensor in model.graph.initializer)
         self._library = Library(model)
         self.frame = Frame(self, library.opsets_of(model.opset_import))
         size = self._library.survey(model.graph, self.frame.opsets)
@@ -103,6 +115,28 @@ class Importer:
         protos |= {sparse.values.name: sparse for sparse in graph.sparse_initializer}
         return {name: self._array(proto, self.place(name)) for name, proto in protos.items()}
 
+    def initializers(self, scope: Scope, graph: onnx.GraphProto) -> dict[str, Value]:
+        settings = _settings(graph.node) if self._weights else ()
+        return {
+            name: self._variable(scope, id(array), name, array, name in settings)
+            or scope.constant(array, self.place(name))
+            for name, array in self.stored(graph).items()
+        }
+
+    def _variable(
+        self, scope: Scope, key: Hashable, name: str, array: Array, is_setting: bool
+    ) -> Value | None:
+        if (cell := self._weights.cell(key, text(name), array, is_setting)) is None:
+            return None
+        return scope.emit("mlrt.read_variable", [], {"variable": cell}, self.place(name))[0]
+
+    def _held(self, scope: Scope, name: str, value: Value, settings: Container[str]) -> Value:
+        """The result of a Constant node, or else the variable that it starts."""
+        if (array := value.constant) is None:
+            return value
+        is_setting = self._has_initializers or array.size == 1 or name in settings
+        return self._variable(scope, (name, array.tobytes()), name, array, is_setting) or value
+
     def run(
         self, caller: Node, frame: Frame, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]
     ) -> list[Value]:
@@ -112,11 +146,15 @@ class Importer:
         if self._steps_left < 0 or self._depth > MAX_NESTING + 8:
             raise caller.location.error("its loops and functions nest too deeply to import")
         self._depth += 1
+        trains = bool(self._weights) and frame.standard is None
+        settings = _settings(nodes) if trains else ()
         try:
             for proto in in_order(list(nodes), values.maps[0], values, frame.place):
                 node = Node(scope, frame.place(proto), proto.output)
                 inputs = [values[name] if name else None for name in proto.input]
                 results = self._node(node, frame, proto, [x and scope.local(x) for x in inputs])
+                if trains and proto.op_type == "Constant" and proto.output and results[0]:
+                    results = [self._held(scope, proto.output[0], results[0], settings)]
                 values.update(zip(proto.output, results, strict=False))
         finally:
             self._depth -= 1

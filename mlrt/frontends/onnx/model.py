@@ -35,12 +35,6 @@ _SIGNATURES = {
     b"<html": "a web page",
 }
 _IDENTIFIERS = {b"TFL3": "a TFLite model", b"ORTM": "in onnxruntime's own .ort format"}
-# From this input on, an operator's floats are sizes, bounds or statistics, and not weights.
-_FIRST_SETTING = {
-    **dict.fromkeys(["Resize", "Upsample", "Clip", "Pow", "Pad", "OneHot", "Dropout"], 1),
-    **dict.fromkeys(["QuantizeLinear", "DequantizeLinear", "NonMaxSuppression"], 1),
-    "BatchNormalization": 3,
-}
 
 
 def load(path: Path, weights: Weights | None = None) -> Module:
@@ -72,12 +66,8 @@ def convert(
         raise place.error(f"its opset is {opset}; mlrt reads {OLDEST_OPSET} to {NEWEST_OPSET}")
     functions = Functions()
     try:
-        _main(
-            Node(Scope(functions, place), place, ()),
-            Importer(model, name, path),
-            model,
-            weights or Weights(),
-        )
+        importer = Importer(model, name, path, weights or Weights())
+        _main(Node(Scope(functions, place), place, ()), importer, model)
     except RuleError as error:
         raise place.error(str(error)) from None
     except Mismatch as error:
@@ -88,7 +78,7 @@ def convert(
     return module
 
 
-def _main(node: Node, importer: Importer, model: onnx.ModelProto, weights: Weights) -> None:
+def _main(node: Node, importer: Importer, model: onnx.ModelProto) -> None:
     graph = model.graph
     stored = importer.stored(graph)
     inputs: dict[str, Value] = {}
@@ -108,24 +98,12 @@ def _main(node: Node, importer: Importer, model: onnx.ModelProto, weights: Weigh
         inputs[info.name].name = text(info.name)
     outputs = list(dict.fromkeys(info.name for info in graph.output))
 
-    settings = {
-        name
-        for each in (graph.node if weights else ())
-        for name in each.input[_FIRST_SETTING.get(each.op_type, len(each.input)) :]
-    }
-
     def build(overridden: bool, inner: Node) -> Sequence[Value]:
         values: dict[str, Value | None] = dict(inputs)
-        for name, array in stored.items():
-            place = importer.place(name)
-            if cell := weights.cell(name, text(name), array, name in settings):
-                (values[name],) = inner.scope.emit(
-                    "mlrt.read_variable", [], {"variable": cell}, place
-                )
-            else:
-                values[name] = inner.scope.constant(array, place)
+        for name, value in importer.initializers(inner.scope, graph).items():
+            values[name] = value
             if overridden and name in inputs:
-                values[name] = inner.emit("mlrt.optional_get", inputs[name], values[name])
+                values[name] = inner.emit("mlrt.optional_get", inputs[name], value)
         frame = attrs.evolve(importer.frame, values=importer.frame.values.new_child(values))
         return importer.run(inner, frame, graph.node, outputs)
 

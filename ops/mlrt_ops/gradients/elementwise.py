@@ -184,16 +184,16 @@ def layer_norm(
     at: int, g: Term, y: Term, x: Term, scale: Term, bias: Term, axis: int, epsilon: float
 ) -> Term:
     if at == 2:
-        return sum_to(g, bias, x.shape)
+        return sum_to(g, bias)
 
     def mean(term: Term) -> Term:
-        return xp.mean(term, axis=list(range(axis % x.rank, x.rank)), keepdims=True)
+        return xp.mean(term, axis=list(range(axis, 0 if axis < 0 else x.rank)), keepdims=True)
 
     g, centred = _wide(g), _wide(x) - mean(_wide(x))
     steepness = 1 / xp.sqrt(mean(centred * centred) + epsilon)
     normal = centred * steepness
     if at == 1:
-        return sum_to(g * normal, scale, x.shape)
+        return sum_to(g * normal, scale)
     g = g * _wide(scale)
     return (g - mean(g) - normal * mean(g * normal)) * steepness
 

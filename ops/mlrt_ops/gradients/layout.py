@@ -18,7 +18,7 @@ from mlrt_ops.gradients.common import (
     sum_to,
     zeros,
 )
-from mlrt_ops.gradients.terms import Refused, Rule, Term, Update, call, nn, xp
+from mlrt_ops.gradients.terms import Refused, Rule, Term, Update, along, call, nn, xp
 from mlrt_ops.types import RuleError
 
 _UFUNCS = {"max": "maximum", "min": "minimum"}
@@ -45,15 +45,16 @@ ARANGE = each(
 
 
 def concatenate(at: int, g: Term, y: Term, *parts: Term, axis: int) -> Term:
-    start: Any = dims.total(part.shape[axis] for part in parts[:at])
-    if start + parts[at].shape[axis] is dims.UNKNOWN:  # Too many symbols to keep track of.
-        start = sum(part.length(axis) for part in parts[:at])
-        return g.part(axis, start, start + parts[at].length(axis))
-    return g.part(axis, start, start + parts[at].shape[axis])
+    sizes = [part.shape[axis] if part.is_ranked else dims.UNKNOWN for part in parts[: at + 1]]
+    end: Any = dims.total(sizes)
+    if end is not dims.UNKNOWN:
+        return g.part(axis, end - sizes[-1], end)
+    end = sum(part.length(axis) for part in parts[: at + 1])
+    return g.part(axis, end - parts[at].length(axis), end)
 
 
 def stack(at: int, g: Term, y: Term, *parts: Term, axis: int) -> Term:
-    return g[(*[slice(None)] * (axis % y.rank), at)]
+    return g[along(axis, at)]
 
 
 def _added(g: Term, key: str, *places: Term) -> Update:
@@ -63,8 +64,7 @@ def _added(g: Term, key: str, *places: Term) -> Update:
 def _take(g: Term, y: Term, x: Term, places: Term, axis: int | None) -> Term | Update:
     if axis is None:
         return moved(lambda own: xp.take(own, places), g, x)
-    key = ["...", "?", *[":"] * (-1 - axis)] if axis < 0 else [*[":"] * axis, "?"]
-    return _added(g, ", ".join(key), places)
+    return _added(g, keys.spell(along(axis, keys.HOLE)), places)
 
 
 def _slice(g: Term, y: Term, x: Term, **given: Any) -> Term | Update:
@@ -72,7 +72,7 @@ def _slice(g: Term, y: Term, x: Term, **given: Any) -> Term | Update:
     if isinstance(axes, Term) or isinstance(steps, Term) or min(steps or [1]) < 0:
         return moved(lambda own: nn.slice(own, **given), g, x)
     bounds = next((len(each) for each in given.values() if isinstance(each, tuple)), None)
-    if bounds is None:
+    if bounds is None or not x.is_ranked:
         return moved(lambda own: nn.slice(own, **given), g, x)
     key, places = [slice(None)] * x.rank, []
     for axis, at in sorted((a % x.rank, at) for at, a in enumerate(axes or range(bounds))):
@@ -83,8 +83,8 @@ def _slice(g: Term, y: Term, x: Term, **given: Any) -> Term | Update:
     return _added(g, keys.spell(key), *places)
 
 
-def _take_along(g: Term, y: Term, x: Term, places: Term, **along: Any) -> Update:
-    return Update(lambda total: xp.put_along_axis(total, places, g, combine="add", **along))
+def _take_along(g: Term, y: Term, x: Term, places: Term, **given: Any) -> Update:
+    return Update(lambda total: xp.put_along_axis(total, places, g, combine="add", **given))
 
 
 TAKE = linear(_take)
@@ -146,13 +146,13 @@ def setitem(
 
 
 def put_along(
-    at: int, g: Term, y: Term, x: Term, places: Term, values: Term, combine: str, **along: Any
+    at: int, g: Term, y: Term, x: Term, places: Term, values: Term, combine: str, **given: Any
 ) -> Term:
     def write(target: Term, new: Term, combine: str) -> Term:
-        return xp.put_along_axis(target, places, new, combine=combine, **along)
+        return xp.put_along_axis(target, places, new, combine=combine, **given)
 
     def read(source: Term) -> Term:
-        return xp.take_along_axis(source, places, **along)
+        return xp.take_along_axis(source, places, **given)
 
     return _written(at == 2, g, y, x, values, read, write, combine, True)
 

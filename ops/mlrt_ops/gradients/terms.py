@@ -74,6 +74,12 @@ STEPS = Flat("it is constant between its steps")
 SHAPES = Flat("it reads only shapes")
 
 
+def along(axis: int, index: Any) -> tuple[Any, ...]:
+    """The key that indexes one axis, whatever the rank."""
+    whole = [slice(None)] * (-1 - axis if axis < 0 else axis)
+    return (..., index, *whole) if axis < 0 else (*whole, index)
+
+
 def _binary(name: str, swapped: bool = False) -> Callable[[Term, Any], Term]:
     return lambda a, b: call(name, b, a) if swapped else call(name, a, b)
 
@@ -121,7 +127,7 @@ class Term:
         return self.emitter.sizes([dim], scalar=True) if isinstance(dim, Sym) else dim
 
     def length(self, axis: int) -> Any:
-        return self.number(self.shape[axis])
+        return self.number(self.shape[axis]) if self.is_ranked else xp.shape(self)[axis]
 
     def count(self) -> Any:
         """The number of elements."""
@@ -187,7 +193,7 @@ class Term:
         return xp.getitem(self, *operands, key=keys.spell(parts))
 
     def part(self, axis: int, start: Any = None, stop: Any = None, step: Any = None) -> Term:
-        return self[(*[slice(None)] * (axis % self.rank), slice(start, stop, step))]
+        return self[along(axis, slice(start, stop, step))]
 
     def padded(self, axis: int, before: Any, after: Any) -> Term:
         """With zeros added along one axis."""

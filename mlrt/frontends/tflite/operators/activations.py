@@ -53,7 +53,8 @@ def leaky_relu_of_integers(
 
 @operator("ELU")
 def elu(node: Node, x: Value) -> Value:
-    return node.map("np.where", node.map("np.less", x, 0), node.map("np.expm1", x), x)
+    curve = node.map("np.expm1", node.map("np.minimum", x, 0))  # An overflow has no gradient.
+    return node.map("np.where", node.map("np.less", x, 0), curve, x)
 
 
 @operator("LOGISTIC")
