@@ -140,7 +140,8 @@ def _target(result: Any, has_aux: bool) -> Any:
         )
     (value,) = recorded.outputs(target)
     if value is not None and isinstance(value.type, UnrankedType):  # The run checks its size.
-        (value,) = current().emit("np.reshape", [value], {"shape": ()})
+        scalar = TensorType(value.type.dtype, ())
+        (value,) = current().emit("np.reshape", [value], {"shape": ()}, [scalar])
     if value is None or not recorded.is_one_number(value) or types.dtype_of(value.type).kind == "c":  # type: ignore[union-attr]
         shown = getattr(lifted(target), "type", type(target).__name__)
         raise refuse(
