@@ -20,6 +20,8 @@ class Emitter(Protocol):
 
     def constant(self, array: Array) -> Term: ...
 
+    def cast(self, term: Term, type: Type) -> Term: ...
+
     def sizes(self, wanted: Sequence[Dim], scalar: bool = False) -> Term: ...
 
     def pull(self, function: Callable[[Term], Term], x: Term, g: Term) -> Term | Update | None:
@@ -146,8 +148,12 @@ class Term:
         return self if own is not None and own == dtype else xp.astype(self, dtype=dtype)
 
     def reshape(self, shape: Sequence[Dim | Term] | Term) -> Term:
-        same = self.is_ranked and not isinstance(shape, Term) and tuple(shape) == self.shape
-        return self if same else xp.reshape(self, shape=shape)
+        if isinstance(shape, Term):
+            return xp.reshape(self, shape=shape)
+        if self.is_ranked:
+            return self if tuple(shape) == self.shape else xp.reshape(self, shape=shape)
+        ranked = TensorType(self.dtype, (dims.UNKNOWN,) * len(shape))
+        return self.emitter.cast(xp.reshape(self, shape=shape), ranked)
 
     def flat(self) -> Term:
         return self.reshape([self.count()])
