@@ -8,7 +8,7 @@ import mlrt
 from benchmarks.harness import compare, on_workers, seconds
 
 LAYERS, WIDTH, BATCH = 64, 256, 2048
-CUT = 3.3  # A little over three, since the plan does not count kernels' scratch space.
+CUT = 3.2  # The budget is the layers' activations, over this.
 
 
 def loss(layers, x):

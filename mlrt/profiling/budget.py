@@ -104,9 +104,17 @@ def fit_memory(
             + "give the largest, with `shapes` or --shape"
         )
     whole = unsplit(entry._module)
-    sizes, guesses = footprints.measure(whole, entry.name, ghosts)
-    fitter = Fitter(whole, entry.name, sizes)
-    before, serial = fitter.peak, fitter.serial_peak
+    measured = footprints.measure(whole, entry.name, ghosts)
+    sizes, fitter = measured.sizes, Fitter(whole, entry.name, measured.sizes)
+    split = Fitter(whole, entry.name, attrs.evolve(sizes, unsplit=frozenset())) if sizes.unsplit else fitter
+    before, serial = measured.tape_bytes or split.peak, fitter.serial_peak
+    assumed = [f"{guess.name} at {guess.location} {guess.what}" for guess in measured.guesses]
+    assumed += [f"@{name} recurses, and one level is counted" for name in set(fitter.recursive)]
+    as_it_is = MemoryReport(
+        entry.name, limit, before, before, serial, 0, fitter.work_ns / 1e9, 0.0, False, (*assumed,)
+    )
+    if measured.tape_bytes and max(before, split.peak) <= limit:
+        return program, as_it_is  # A tape is quicker with its arena than on a plan.
     fitter.fit(limit)
     if fitter.peak > limit > 0 and len(sizes.runs) > 1:
         # How functions share a budget depends on it. The lowest peak must not, to be asked for.
@@ -122,11 +130,12 @@ def fit_memory(
             ),
             fitter.peak,
         )
-    assumed = [f"{guess.name} at {guess.location} {guess.what}" for guess in guesses]
-    assumed += [f"@{name} recurses, and one level is counted" for name in set(fitter.recursive)]
-    report = MemoryReport(
-        *(entry.name, limit, before, fitter.peak, serial, fitter.repeats),
-        *(fitter.work_ns / 1e9, fitter.added_ns / 1e9, fitter.limited, tuple(assumed)),
+    report = attrs.evolve(
+        as_it_is,
+        peak_after_bytes=fitter.peak,
+        recomputed_kernels=fitter.repeats,
+        added_work_s=fitter.added_ns / 1e9,
+        overlap_limited=fitter.limited,
     )
     fitted = Program(fitter.module())
     fitted._chosen = [fitted._entries[each.name] for each in program._chosen]

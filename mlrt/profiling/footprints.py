@@ -8,13 +8,14 @@ from typing import Any
 
 import attrs
 
+from mlrt.api.engine import MAX_WORKERS
 from mlrt.errors import DeadlockError, printable
 from mlrt.ir import control
 from mlrt.ir.graph import Module, Op
 from mlrt.link.units import Unit
 from mlrt.passes.memory.fitting import Sizes
 from mlrt.passes.memory.steps import Footprint
-from mlrt.profiling.ghosts import Ghost
+from mlrt.profiling.ghosts import Ghost, list_bytes
 from mlrt.profiling.machine import BUILT_IN, Calibration, Machine
 from mlrt.profiling.prediction import is_copied, owns_memory
 from mlrt.profiling.rehearsal import Scope
@@ -27,7 +28,14 @@ from mlrt_ops.types import ListType, TensorList
 _UNFUSED_TEMPORARIES = 2
 
 
-def measure(module: Module, name: str, inputs: Sequence[Ghost]) -> tuple[Sizes, list[Assumption]]:
+@attrs.frozen
+class Measured:
+    sizes: Sizes
+    guesses: Sequence[Assumption]
+    tape_bytes: int | None  # What the entry holds, if it runs as one tape.
+
+
+def measure(module: Module, name: str, inputs: Sequence[Ghost]) -> Measured:
     """`module` has no streams of the compiler's. An op that runs often counts at its largest."""
     machine = Machine(_built_in())
     simulation = Simulation(machine.overheads, 1, True)
@@ -41,7 +49,15 @@ def measure(module: Module, name: str, inputs: Sequence[Ghost]) -> tuple[Sizes, 
         raise DeadlockError(printable(f"@{name} would deadlock; run it for a report of the cycle"))
     runs = {function: max(1, totals["runs"]) for function, totals in survey.by_function.items()}
     copied = sum(ghost.nbytes for ghost in outputs if is_copied(ghost))
-    return Sizes(survey.footprints, survey.trips, runs, copied), survey.guesses
+    script = Script(module, name)
+    taped = [each for each, given in survey.arguments.items() if script.tape(each, given, 1)]
+    unsplit = frozenset(each.name for each in module.bottom_up(taped)) if taped else frozenset()
+    tapes = [script.tape(name, inputs, workers) for workers in (1, MAX_WORKERS) if name in taped]
+    return Measured(
+        Sizes(survey.footprints, survey.trips, runs, copied, unsplit),
+        survey.guesses,
+        max((tape.priced.arena_bytes + sum(map(_bytes, outputs)) for tape in tapes if tape), default=None),
+    )
 
 
 @functools.cache
@@ -52,7 +68,7 @@ def _built_in() -> Calibration:
 
 def _bytes(result: Any) -> int:
     if isinstance(result, Ghost) and isinstance(result.data, TensorList):
-        return sum(item.nbytes for item in result.data.items())
+        return list_bytes(result.data)
     return result.nbytes if isinstance(result, Ghost) else 0
 
 
@@ -61,11 +77,17 @@ class _Survey(RehearsedControl):
         super().__init__(*arguments)
         self.footprints: dict[Op, Footprint] = {}
         self.trips: dict[Op, int] = {}
+        self.arguments: dict[str, list[Ghost]] = {}  # Of the first call of each function.
         self._guesses: dict[tuple[Op, str], None] = {}
 
     @property
     def guesses(self) -> list[Assumption]:
         return [self.assumptions[key] for key in self._guesses]
+
+    def function(self, name: str, arguments: list[Any]) -> Frame:
+        if all(isinstance(each, Ghost) for each in arguments):
+            self.arguments.setdefault(name, list(arguments))
+        return super().function(name, arguments)
 
     def assume(self, op: Op, what: str, option: str = "", guess: bool = True) -> None:
         super().assume(op, what, option, guess)

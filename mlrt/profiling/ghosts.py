@@ -126,7 +126,11 @@ def evaluate(member: Member, operands: Sequence[Ghost], inferred: Type) -> Any:
 
 def _held_bytes(operands: Sequence[Ghost]) -> int:
     lists = (ghost.data for ghost in operands if isinstance(ghost.data, TensorList))
-    return sum(item.nbytes for items in lists for item in items.items())
+    return sum(map(list_bytes, lists))
+
+
+def list_bytes(items: TensorList) -> int:
+    return sum(list_bytes(x) if isinstance(x, TensorList) else x.nbytes for x in items.items())
 
 
 def view_run(op: Op, operand: Ghost, result: Type) -> int | None:

@@ -28,6 +28,8 @@ class Sizes:
     trips: Mapping[Op, int]  # Of concurrent loops.
     runs: Mapping[str, int]  # Of each function.
     copied: int  # The bytes that are copied to hand over the entry's results.
+    # Functions that the linker runs as one native call, which streams would only prevent.
+    unsplit: frozenset[str] = frozenset()
 
 
 @attrs.frozen
@@ -66,9 +68,10 @@ class Fitter:
             self.recursive += [n for n in op.callees() if n in runs and n not in self._plans]
         steps = self._steps(function)
         whole = Overlap(function, steps, self._effects).whole()
-        self._plans[function.name] = _Plan(
-            function, steps, whole.peak if whole else peak(steps), None
-        )
+        plan = _Plan(function, steps, peak(steps), {}, limited=whole is not None)
+        if whole is not None and function.name not in self._sizes.unsplit:
+            plan = _Plan(function, steps, whole.peak, None)
+        self._plans[function.name] = plan
         self.work_ns += cost(steps) * runs[function.name]
 
     @property
@@ -179,7 +182,8 @@ class Fitter:
                 op.attributes = {**op.attributes, "limit": self._lanes[source]}
         steps = self._steps(function, sources)
         overlap = Overlap(function, steps, self._effects)
-        stretches = list(overlap.within(max(budget, *overlap.held)))
+        room = max(budget, *overlap.held)
+        stretches = [] if function.name in self._sizes.unsplit else list(overlap.within(room))
         whole = any(each.stop - each.start == len(steps) for each in stretches)
         parts = {s.start: (s.stop, overlap.outputs(s.start, s.stop)) for s in stretches}
         once = set(order)
