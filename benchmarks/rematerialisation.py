@@ -44,7 +44,7 @@ def main() -> None:
             error = max(np.abs(a - b).max() / np.abs(a).max() for a, b in pairs)
             assert error < 1e-5, error
             held = [peak_bytes(each, inputs) for each in (before, after)]
-            times = compare(lambda: before(*inputs), lambda: after(*inputs), rounds=5)
+            times = compare(lambda: before(*inputs), lambda: after(*inputs), rounds=7)
         print(
             f"workers={workers}: peak {held[0] / 1e6:.1f} MB to {held[1] / 1e6:.1f} MB, "
             f"{held[0] / held[1]:.2f} times less; time {seconds(times[0])} to {seconds(times[1])}, "

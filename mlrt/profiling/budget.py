@@ -106,7 +106,11 @@ def fit_memory(
     whole = unsplit(entry._module)
     measured = footprints.measure(whole, entry.name, ghosts)
     sizes, fitter = measured.sizes, Fitter(whole, entry.name, measured.sizes)
-    split = Fitter(whole, entry.name, attrs.evolve(sizes, unsplit=frozenset())) if sizes.unsplit else fitter
+    split = (
+        Fitter(whole, entry.name, attrs.evolve(sizes, unsplit=frozenset()))
+        if sizes.unsplit
+        else fitter
+    )
     before, serial = measured.tape_bytes or split.peak, fitter.serial_peak
     assumed = [f"{guess.name} at {guess.location} {guess.what}" for guess in measured.guesses]
     assumed += [f"@{name} recurses, and one level is counted" for name in set(fitter.recursive)]

@@ -56,7 +56,10 @@ def measure(module: Module, name: str, inputs: Sequence[Ghost]) -> Measured:
     return Measured(
         Sizes(survey.footprints, survey.trips, runs, copied, unsplit),
         survey.guesses,
-        max((tape.priced.arena_bytes + sum(map(_bytes, outputs)) for tape in tapes if tape), default=None),
+        max(
+            (tape.priced.arena_bytes + sum(map(_bytes, outputs)) for tape in tapes if tape),
+            default=None,
+        ),
     )
 
 

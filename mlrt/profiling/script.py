@@ -91,6 +91,7 @@ class Script:
         )
         self._forms = functools.cache(loads.forms_of)
         self._plans: dict[object, Plan] = {}
+        self._scratch: dict[object, int] = {}
         self._inferred: dict[object, Type | RuleError] = {}
 
     def tape(self, name: str, arguments: Sequence[Any], workers: int) -> Taped | None:
@@ -116,12 +117,19 @@ class Script:
         """The most bytes that the unit needs besides its result, as a tape or a part of one."""
         if not all(ghosts.is_fixed(ghost.type) for ghost in inputs):
             return 0
-        constants, most = [value.constant for value in unit.inputs], 0
-        for strided in (False, True):  # Results follow their operands' layouts, which may be any.
-            layouts = [_layout(x.type, strided) for x in inputs]
-            if found := lone.draft_of(unit.members, constants, layouts):
-                most = max(most, lay_out(schedule(found[0], 1))[1])
-        return most
+        constants = [value.constant for value in unit.inputs]
+        members = [(m.kernel, m.operands, *m.attributes.items()) for m in unit.members]
+        expected = tuple(x.run == 1 for x in inputs)
+        key = (*members, *(x.type for x in inputs), expected, *(c is None for c in constants))
+        if key not in self._scratch:
+            most = 0
+            # Results follow their operands' layouts, which may be any.
+            for strided in {expected, (False,) * len(inputs), (True,) * len(inputs)}:
+                layouts = list(map(_layout, (x.type for x in inputs), strided))
+                if found := lone.draft_of(unit.members, constants, layouts):
+                    most = max(most, lay_out(schedule(found[0], 1, frugal=True))[1])
+            self._scratch[key] = most
+        return self._scratch[key]
 
     def _as_run(self, unit: Unit, known: Sequence[Type], members: list[Load]) -> list[Load]:
         """A tape in place of `members`, where the linked code would choose that."""

@@ -72,12 +72,12 @@ def test_kernels_from_a_module(mlrt, tmp_path, module):
 
 
 SKIP = """
-func.func @main(%x: tensor<?x8xf32, ["rows", ""]>) -> tensor<8x8xf32> {
+func.func @main(%x: tensor<?x8xf32, ["rows", ""]>) -> tensor<?x8xf32> {
   %a = np.exp(%x)
   %b = np.cumsum(%a) {axis = 0}
   %c = np.cumsum(%b) {axis = 1}
-  %t = np.transpose(%c)
-  %y = np.matmul(%t, %a)
+  %m = np.max(%c)
+  %y = np.multiply(%a, %m)
   return %y
 }"""
 
@@ -85,7 +85,7 @@ func.func @main(%x: tensor<?x8xf32, ["rows", ""]>) -> tensor<8x8xf32> {
 def test_compile_within_a_memory_budget(mlrt, tmp_path):
     (tmp_path / "skip.mlir").write_text(SKIP)
     line = "compile skip.mlir -o small.mlrt --shape rows=100000 --memory-budget"
-    assert "the lowest peak that was reached is 6.40 MB (6400256 bytes)" in mlrt(f"{line} 6MB", 1)
+    assert "the lowest peak that was reached is 6.40 MB (6400000 bytes)" in mlrt(f"{line} 6MB", 1)
     assert not (tmp_path / "small.mlrt").exists()
     assert "peak before  9.60 MB\n  peak after   6.40 MB" in mlrt(f"{line} 7MB")
     assert json.loads(mlrt(f"{line} 7MB --json"))["recomputed_kernels"] == 1

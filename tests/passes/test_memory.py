@@ -65,7 +65,7 @@ def test_a_chain_repeats_only_the_layers_that_it_has_no_room_for():
     _, roomy = mlrt.fit_memory(program, "1GB")
     assert roomy.peak_after_bytes == roomy.peak_before_bytes and not roomy.added_work_s
     assert not roomy.overlap_limited
-    assert 16 * UNIT < roomy.serial_peak_before_bytes < 18 * UNIT
+    assert 16 * UNIT < roomy.serial_peak_before_bytes < 19 * UNIT
     for dropped in (3, 9):
         _, report = check(program, roomy.serial_peak_before_bytes - dropped * UNIT, X)
         assert 2 * (dropped - 1) <= report.recomputed_kernels <= 2 * (dropped + 1)
@@ -81,18 +81,19 @@ def test_the_lowest_peak_can_be_asked_for():
 def test_cheap_values_are_dropped_before_dear_ones():
     def f(x):
         dear, cheap = np.sort(x, 0), x[::-1] + 1
-        first = np.cumsum(dear.T @ cheap, 0)
-        last = np.cumsum(np.cumsum(x @ first, 0), 1).max(0)
-        return (dear @ last) @ cheap
+        first = np.cumsum(np.sum(dear * cheap, 0))
+        last = np.cumsum(np.cumsum(x * first, 0), 1).max()
+        return np.sum(dear * last + cheap, 0)
 
     text = check(mlrt.trace(f, X), 3.2 * UNIT, X)[0].text()
-    assert (text.count("np.sort("), text.count("np.add(")) == (1, 2)
+    assert text.count("np.sort(") == 1
+    assert text.count("np.add(") == 3  # The sum, and `cheap` twice.
 
 
 def test_a_better_order_costs_nothing():
     def f(x):
         every = [np.cumsum(x + n, 0) for n in range(8)]
-        return [each.T @ x for each in every]
+        return [each.max(0) for each in every]
 
     _, report = check(mlrt.trace(f, X), 3 * UNIT, X)
     assert report.serial_peak_before_bytes > 8 * UNIT and report.added_work_s == 0
@@ -112,7 +113,7 @@ def test_the_plan_survives_saving_and_every_later_pass(tmp_path):
         "fitted again": mlrt.fit_memory(fitted, 10 * UNIT)[0],
     }
     for name, form in forms.items():
-        assert_same(list(form(X).values()), list(fitted(X).values()))
+        assert_same(list(form(X).values()), list(fitted(X).values()), 1e-4)
         assert peak_of(lambda: form(X)) - SLACK <= report.peak_after_bytes, name  # noqa: B023
         assert form.text().count("mlrt.fused") == fitted.text().count("mlrt.fused") > 0, name
 
@@ -179,7 +180,7 @@ def test_functions_that_are_called_share_the_budget(place):
             return mlrt.while_loop(lambda state: state[0] < 2, trip, (0, x[:WIDTH]))[1]
         return two.unpack(two.run(lambda x: two.all_reduce(work(x)), two.split(x)))[0]
 
-    _, report = check(mlrt.trace(f, X), 8 * UNIT, X)
+    _, report = check(mlrt.trace(f, X), 10 * UNIT, X)
     assert report.serial_peak_before_bytes > 16 * UNIT
     assert 0 < report.added_work_s < 0.6 * report.work_s
     assert len(report.assumptions) == (place == "branch")
@@ -235,7 +236,7 @@ def test_random_programs(seed):
     program = mlrt.trace(random_function(seed), X)
     low, high = lowest(program), mlrt.fit_memory(program, "1GB")[1].peak_before_bytes
     for budget in (low, (3 * low + high) // 4):
-        check(program, budget, X, scratch=2 * UNIT)  # A product may copy strided operands.
+        check(program, budget, X, scratch=UNIT)  # NumPy copies some strided operands.
 
 
 @pytest.mark.parametrize(

@@ -187,25 +187,53 @@ class _Writer:
 def _exchanges(
     scheduled: Sequence[Scheduled], layouts: dict[Buffer, tuple[Any, ...]], first: int
 ) -> tuple[list[Exchange], int]:
-    """What to free and make before each item, and how many slots from `first` that takes."""
+    """What to free and make before each item, and how many slots from `first` that takes.
+
+    Fresh pages are slow, so an idle array is kept for another buffer while the peak allows.
+    """
     moments = [[b for b in _touched(item) if b.is_temporary or b in layouts] for item in scheduled]
     last = {buffer: time for time, buffers in enumerate(moments) for buffer in buffers}
-    exchanges, seen = [], set()
+    births = {b: time for time, buffers in reversed(list(enumerate(moments))) for b in buffers}
+    changes = [0] * (len(moments) + 1)
+    for buffer, time in births.items():
+        changes[time] += buffer.size
+        changes[-1 if buffer in layouts else last[buffer] + 1] -= buffer.size
+    room = max(itertools.accumulate(changes))
+    exchanges, count = [], 0
+    idle: dict[int, list[int]] = {}  # Slots by size.
     free: list[int] = []
-    freed: list[int] = []
-    count = 0
+    spent: list[int] = []
     for time, buffers in enumerate(moments):
+        hosted, fresh = isinstance(scheduled[time], HostCall), []
+        freed, spent = spent, []
+        for buffer in (buffer for buffer in buffers if births[buffer] == time):
+            if buffer.slot is None and idle.get(buffer.size) and not hosted:
+                buffer.slot = idle[buffer.size].pop()
+            else:
+                fresh.append(buffer)
+                room -= buffer.size
+        while idle and (room < 0 or hosted):  # A host's kernel has temporaries of its own.
+            size, slots = next(iter(idle.items()))
+            if slots:
+                freed.append(slots.pop())
+                room += size
+            else:
+                del idle[size]
+        free += freed
         made = []
-        for buffer in (buffer for buffer in buffers if buffer not in seen):
-            seen.add(buffer)
+        for buffer in fresh:
             if buffer.slot is None:
                 count += not free
                 buffer.slot = free.pop() if free else first + count - 1
             shape, dtype, *_ = layouts.get(buffer) or (buffer.size + arena.SLACK, BYTE)
             made.append((1 + buffer.slot, shape, dtype))
         exchanges.append(Exchange([1 + slot for slot in freed], made))
-        freed = [b.slot or 0 for b in buffers if last[b] == time and b not in layouts]
-        free += freed
+        for buffer in (b for b in buffers if last[b] == time and b not in layouts):
+            if isinstance(scheduled[births[buffer]], HostCall):  # Its array lacks the slack.
+                spent.append(buffer.slot or 0)
+                room += buffer.size
+            else:
+                idle.setdefault(buffer.size, []).append(buffer.slot or 0)
     return exchanges, count
 
 
@@ -233,7 +261,7 @@ def assemble(
             writer.prepare(call)
             yield 0
     for item, exchange in itertools.zip_longest(scheduled, exchanges):
-        if exchange is not None:
+        if exchange is not None and (exchange.freed or exchange.made):
             writer.close()
             writer.parts.append(exchange)
         writer.add(item)
