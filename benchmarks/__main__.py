@@ -4,7 +4,8 @@ import subprocess
 import sys
 
 ALL = [
-    "minilm",
+    "models",
+    "processes",
     "batching",
     "scaling",
     "overhead",

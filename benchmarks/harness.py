@@ -17,11 +17,11 @@ import trio
 import mlrt
 
 ROUNDS = 15
-_SETTLE_S = 0.1  # onnxruntime's threads spin after a call; let them stop before the other side.
+SETTLE_S = 0.1  # onnxruntime's threads spin after a call; let them stop before the other side.
 
 
 def compare(
-    *sides: Callable[[], object], repeat: int = 1, rounds: int = ROUNDS, settle_s: float = _SETTLE_S
+    *sides: Callable[[], object], repeat: int = 1, rounds: int = ROUNDS, settle_s: float = SETTLE_S
 ) -> list[float]:
     """Each side's median seconds a call. Sides take turns, and each turn starts with a warm-up."""
     times: list[list[float]] = [[] for _ in sides]
@@ -65,18 +65,21 @@ def on_workers(program: mlrt.Program, workers: int) -> Iterator[mlrt.Program]:
         thread.join()
 
 
-def session(model: str | bytes, threads: int, optimize: bool = True) -> Any:
+def session(model: str | bytes, threads: int, optimize: bool = True, parallel: bool = False) -> Any:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
+    if parallel:
+        options.execution_mode = onnxruntime.ExecutionMode.ORT_PARALLEL
+        options.intra_op_num_threads, options.inter_op_num_threads = 1, threads
     if not optimize:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
 
 
-def minilm_path() -> str:
+def minilm_path(variant: str = "model") -> str:
     from huggingface_hub import hf_hub_download
 
-    return hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    return hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{variant}.onnx")
 
 
 def minilm_inputs(batch: int, length: int) -> dict[str, np.ndarray]:

@@ -86,6 +86,10 @@ class Expr:
         """Where this is true, which should be rare, the C library's function of `x`."""
         return Expr("library", (self, x, otherwise), x.dtype, name)
 
+    def provided(self, condition: Expr) -> Expr:
+        """Itself. Where `condition` is false, which should be rare, the whole tape fails."""
+        return Expr("provided", (condition, self), self.dtype)
+
     def maximum(self, other: Operand) -> Expr:
         """The larger; NaN if either is."""
         return ((self > other) | self.apply("!=", self)).where(self, other)

@@ -5,6 +5,7 @@ import random
 import numpy as np
 import pytest
 
+import mlrt
 from mlrt_ops.kernels import KERNELS
 from mlrt_ops.tapes import routines
 from tests.helpers import floats
@@ -95,6 +96,18 @@ def test_pooling(check, name):
 def test_pooling_bytes(check):
     x = np.random.default_rng(0).integers(-128, 128, (2, 5, 9, 8)).astype("i1")
     check("nn.max_pool", x, window=[3, 2], pads=[1, 1, 1, 0])
+
+
+@pytest.mark.parametrize("size", [(12, 12), (13, 17), (7, 40)])
+@pytest.mark.parametrize("odd", [0.0, np.nan, np.inf, 3e38])
+def test_winograds_method_keeps_what_is_not_finite(size, odd, tapes):
+    x, w = floats(1, 50, *size), floats(49, 50, 3, 3) / 20
+    x[0, 3, 4:6, 4:6] = odd
+    program = mlrt.trace(lambda x: mlrt.nn.conv(x, w, padding=1), x)
+    with np.errstate(all="ignore"):
+        want = KERNELS["nn.conv"].bind([x, w], {"pads": (1, 1, 1, 1)})(x, w)
+    np.testing.assert_allclose(program(x)["output_0"], want, 1e-4, 1e-4)
+    assert len(tapes[0].origins) > 36  # The calls of its transforms and products.
 
 
 def test_many_blocks_of_filters_channels_and_windows(check, launches):

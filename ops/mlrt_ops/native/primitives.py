@@ -68,10 +68,15 @@ def scatter(
         store(code, each, dtype, code.ir.extract_element(value, I32(lane)))
 
 
+def any_of(code: Code, conditions: Value) -> Value:
+    lanes = lanes_of(conditions)
+    mask = conditions if lanes is None else code.ir.bitcast(conditions, ir.IntType(lanes))
+    return code.ir.icmp_unsigned("!=", mask, mask.type(0))
+
+
 def _by_library(code: Code, name: str, dtype: DType, rare: Value, x: Value, usual: Value) -> Value:
     lanes, result = lanes_of(x), Variable(code, usual)
-    mask = rare if lanes is None else code.ir.bitcast(rare, ir.IntType(lanes))
-    with code.ir.if_then(code.ir.icmp_unsigned("!=", mask, mask.type(0)), likely=False):
+    with code.ir.if_then(any_of(code, rare), likely=False):
         wide = convert(code, x, dtype, F64)
         buffer = code.address_of(code.stack(wide.type))
         code.store(buffer, wide)

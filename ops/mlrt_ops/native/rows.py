@@ -16,7 +16,7 @@ from mlrt_ops.dtypes import F64, DType
 from mlrt_ops.formula import REDUCTIONS, Node
 from mlrt_ops.native import primitives
 from mlrt_ops.native.frames import Frame
-from mlrt_ops.native.loops import Code, Int, Value, Variable
+from mlrt_ops.native.loops import I64, Int, Value, Variable
 from mlrt_ops.tapes.formulas import uniform_nodes
 from mlrt_ops.tapes.routines import Formula
 
@@ -27,13 +27,13 @@ _RESULT = -1
 class _Row:
     """Emits the code for one row. Arrays go by the positions of their inputs, or _RESULT."""
 
-    def __init__(self, code: Code, routine: Formula, strides: dict[int, Int], length: Int) -> None:
+    def __init__(self, frame: Frame, routine: Formula, strides: dict[int, Int]) -> None:
         """Only arrays with gaps have `strides`."""
-        self._code, self._nodes, self._lanes = code, routine.nodes, routine.lanes
+        self._code, self._nodes, self._lanes = frame.code, routine.nodes, routine.lanes
         self._uniform = uniform_nodes(routine.nodes, routine.readings)
         self._reduces = any(node[0] in REDUCTIONS for node in routine.nodes)
         self._has_row = routine.readings[-1] in ("dense", "gaps")
-        self._strides, self._length = strides, length
+        self._strides, self._length, self._failed = strides, frame.columns, frame.failed
         self._starts: dict[int, Int] = {}
         self._scalars: dict[int, Value] = {}
         self._splats: dict[int, Value] = {}
@@ -71,6 +71,12 @@ class _Row:
         return self._primitive(node, [self._scalars[arg] for arg in args])
 
     def _primitive(self, node: Node, args: Sequence[Value]) -> Value:
+        if node[0] == "provided":
+            with self._code.ir.if_then(
+                primitives.any_of(self._code, self._code.ir.not_(args[0])), likely=False
+            ):
+                self._code.store(self._failed, I64(1))
+            return args[1]
         operand = self._nodes[node[1][0]][2] if node[1] else node[2]
         return primitives.emit(self._code, node, args, operand)
 
@@ -209,7 +215,7 @@ def formula(routine: Formula) -> ir.Module:
     frame = Frame(len(arrays))
     code, starts = frame.code, dict(zip(arrays, frame.starts, strict=True))
     gaps = {a: frame.column_strides[at] for at, a in enumerate(arrays) if readings[a] == "gaps"}
-    row = _Row(code, routine, gaps, frame.columns)
+    row = _Row(frame, routine, gaps)
     fixed = {a: start for a, start in starts.items() if readings[a] == "once"}
     row.begin(fixed | {position: frame.own + 8 * at for at, position in enumerate(given)})
     with code.range(0, frame.rows) as index:

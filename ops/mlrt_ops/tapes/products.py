@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
@@ -64,10 +63,8 @@ def aligned(shape: Sizes, dtype: DType) -> Array:
     return memory[skip : skip + size].view(dtype).reshape(shape)
 
 
-def _pack(w: Array, zero_point: Array | None, lead: int, runs: int, routine: Product) -> Array:
+def _pack(w: Array, lead: int, runs: int, routine: Product) -> Array:
     """From (lead axes..., terms..., columns) to (lead axes..., panels, terms, panel's columns)."""
-    if zero_point is not None:
-        w = np.subtract(w, zero_point, dtype=I16)
     batch, columns = w.shape[:lead], w.shape[-1]
     w = w.reshape(*batch, runs, -1, columns)
     if routine.combining == "pairs":  # Two neighbouring terms move as one float.
@@ -85,25 +82,47 @@ def _pack(w: Array, zero_point: Array | None, lead: int, runs: int, routine: Pro
 
 
 def _identity(x: View) -> object:
-    if x.buffer.size <= 1 << 14:
-        return x.dtype, x.shape, x.value.tobytes()
-    return id(x.buffer.constant), x.offset, x.dtype, x.shape, x.strides
+    whole: Any = x.buffer.constant
+    # A small one may be worked out anew for each tape.
+    same = (whole.tobytes(), whole.strides) if whole.nbytes <= 8 * LINE else id(whole)
+    return same, x.offset, x.dtype, x.shape, x.strides
+
+
+@attrs.frozen
+class _Centred:
+    zero_point: View = attrs.field(eq=_identity)
+
+    def __call__(self, w: Array) -> Any:
+        return np.subtract(w, self.zero_point.value, dtype=I16)
+
+
+def packed(
+    w: View,
+    change: Callable[[Array], Array],
+    batch: Sizes,
+    depth: int,
+    columns: int,
+    runs: int,
+    routine: Product,
+) -> View:
+    """`change` of a constant, in panels. Tapes share it if their changes are equal."""
+    shape = (*batch, -(-columns // routine.width), depth, routine.width)
+    buffer = Buffer(math.prod(shape) * 4)
+    buffer.constant = w.buffer.constant
+    buffer.make = lambda: _pack(change(w.value), len(batch), runs, routine)
+    buffer.key = _identity(w), change, len(batch), runs, routine
+    return View(buffer, 0, F32, shape, dense_strides(shape, 4))
 
 
 def in_panels(
     draft: Draft, w: View, zero_point: View | None, lead: int, terms: Terms, routine: Product
 ) -> View:
     """B, as `_pack` lays it out. Constants are packed once, and anything else at each run."""
-    batch, columns, runs = w.shape[:lead], w.shape[-1], len(terms.starts)
-    width = routine.width
+    batch, columns, runs, width = w.shape[:lead], w.shape[-1], len(terms.starts), routine.width
     shape = (*batch, -(-columns // width), runs * terms.length, width)
     if w.known and (zero_point is None or zero_point.known):
-        buffer = Buffer(math.prod(shape) * 4)
-        buffer.constant = w.buffer.constant
-        offsets = None if zero_point is None else zero_point.value
-        buffer.make = functools.partial(_pack, w.value, offsets, lead, runs, routine)
-        buffer.key = _identity(w), zero_point and _identity(zero_point), lead, runs, routine
-        return View(buffer, 0, F32, shape, dense_strides(shape, 4))
+        change: Any = np.asarray if zero_point is None else _Centred(zero_point)
+        return packed(w, change, batch, shape[-2], columns, runs, routine)
     if zero_point is not None:
         raise Unsupported
     w = reshape(draft, w, (*batch, shape[-2], columns))

@@ -18,7 +18,7 @@ from mlrt_ops.formula import Expr, Unsupported
 from mlrt_ops.kernels.pooling import window_sizes
 from mlrt_ops.kernels.window import spread
 from mlrt_ops.sliding import Axis, axes_of
-from mlrt_ops.tapes import products
+from mlrt_ops.tapes import products, winograd
 from mlrt_ops.tapes.calls import Draft
 from mlrt_ops.tapes.formulas import compute, copy, reshape
 from mlrt_ops.tapes.moves import surround, zero
@@ -152,6 +152,12 @@ def conv(draft: Draft, shape: Sizes, x: View, w: View, groups: int, **window: An
     if groups == shape[1] == x.shape[-1] > 1:
         overread = bool(groups % routine_for("taps", groups).width)
         return _depthwise(draft, shape, _image(draft, x, axes, 0, overread), w, None, axes)
+    if groups == 1 and winograd.suits(shape, w, axes):
+        margins = [
+            (a, b + size % 2) for (a, b), size in zip(_margins(x, axes), shape[2:], strict=True)
+        ]
+        image = padded(draft, x, margins, F32.type(0))
+        return channels_first(winograd.convolve(draft, shape, image, w))
     return _filtered(draft, shape, _image(draft, x, axes, 0, False), w, None, axes, groups)
 
 

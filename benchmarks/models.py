@@ -1,0 +1,238 @@
+"""Whole models, each from saved bytecode, beside onnxruntime or LiteRT with as many threads.
+
+The samples come from the folder that MLRT_TEST_MODELS names. ResNet-50 and ViT are exported from
+PyTorch (`pip install torch transformers onnxscript`), and kept in MLRT_EXPORTS if that is set.
+Arguments choose the rows whose names contain them.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
+from llvmlite import ir
+
+import mlrt
+from benchmarks import harness
+from mlrt_ops.native import jit
+from mlrt_ops.native.loops import Code, Variable
+from mlrt_ops.tapes.routines import vector_unit
+from tests.frontends.onnx import large_models
+
+TOYS = ("hello_world", "multi_signature", "while_loop")
+_TURN_S = 0.05
+Feed = dict[str, np.ndarray]
+
+
+def noise(*shape: int) -> np.ndarray:
+    return np.random.default_rng(0).standard_normal(shape, np.float32)
+
+
+def peak_flops() -> float:
+    """Of one core: float32 multiply-adds that need no memory and do not wait for each other."""
+    lanes, chains, trips = vector_unit().lanes, 12, 5_000_000
+    module, vector = ir.Module(), ir.VectorType(ir.FloatType(), lanes)
+    code = Code(module, "spin", 1)
+    (memory,) = code.parameters
+    x, *starts = (code.load(memory + 64 * at, vector) for at in range(chains + 1))
+    sums = [Variable(code, start) for start in starts]
+    with code.range(0, trips):
+        for total in sums:
+            total.set(code.intrinsic("fmuladd", x, x, total.get()))
+    for at, total in enumerate(sums):
+        code.store(memory + 64 * at, total.get())
+    code.ir.ret_void()
+    library, zeros = jit.Library(jit.compile(module), "spin"), np.zeros(256, np.float32)
+    spin = partial(ctypes.CFUNCTYPE(None, ctypes.c_void_p)(library.entry), zeros.ctypes.data)
+    return 2 * lanes * chains * trips / min(harness.compare(spin, spin, spin, settle_s=0, rounds=5))
+
+
+def reloaded(path: Path) -> mlrt.Program:
+    with tempfile.TemporaryDirectory() as folder:
+        mlrt.load(path).save(saved := Path(folder, "saved.mlrt"))
+        return mlrt.load(saved)
+
+
+def race(name: str, program: mlrt.Program, feed: Feed, threads: int, *peers: Any) -> float:
+    """Prints a row, against the quickest of `peers`. Gives the ratio."""
+    start = time.perf_counter()
+    peers[0]()
+    once = time.perf_counter() - start
+    ours, *theirs = harness.compare(
+        partial(program.run_sync, feed),
+        *peers,
+        repeat=max(1, round(_TURN_S / once)),
+        rounds=9 if once > 0.2 else 21,
+        settle_s=harness.SETTLE_S * (threads > 1),
+    )
+    kernels = mlrt.cost(program, inputs=feed).to_dict()["kernels"]
+    flops = sum(k["flops"] for k in kernels if k["name"] in ("np.matmul", "nn.conv"))
+    share = f"{flops / ours / threads / PEAK:.0%}" if flops > 1e5 else ""
+    times = " | ".join(map(harness.seconds, (ours, min(theirs))))
+    print(f"| {name} | {threads} | {times} | {ours / min(theirs):.2f} | {share} |", flush=True)
+    return ours / min(theirs)
+
+
+def onnx_model(
+    name: str,
+    path: Path,
+    feed: Feed,
+    counts: tuple[int, ...] = (1, 2),
+    judge: Callable[..., Any] = large_models.within_range,
+) -> float:
+    """Gives the ratio for the last number of threads."""
+    loaded, ratio = reloaded(path), 0.0
+    for threads in counts:
+        sessions = [harness.session(str(path), threads)]
+        if "towers" in name:
+            sessions.append(harness.session(str(path), threads, parallel=True))
+        peers = [partial(session.run, None, feed) for session in sessions]
+        with harness.on_workers(loaded, threads) as program:
+            for got, want in zip(program.run_sync(feed).values(), peers[0](), strict=True):
+                assert got.shape == want.shape and judge(got, want)[0], name
+            ratio = race(name, program, feed, threads, *peers)
+    return ratio
+
+
+def tflite_model(path: Path) -> float:
+    def invoke(peer: Any) -> list[np.ndarray]:
+        if "lstm" in path.stem:
+            peer.reset_all_variables()
+        for index, x in zip(given, inputs, strict=True):
+            peer.set_tensor(index, x)
+        peer.invoke()
+        return [peer.get_tensor(index) for index in made]
+
+    reference, default = peers = [
+        Interpreter(str(path), num_threads=1, experimental_op_resolver_type=kernels)
+        for kernels in (OpResolverType.BUILTIN_REF, OpResolverType.AUTO)
+    ]
+    for peer in peers:
+        peer.allocate_tensors()
+    ports, uniform = default.get_input_details(), np.random.default_rng(0).uniform
+    given, made = (
+        [port["index"] for port in each] for each in (ports, default.get_output_details())
+    )
+    inputs = [np.asarray(uniform(0, 9, port["shape"]), port["dtype"]) for port in ports]
+    inputs = [x & False if x.dtype == bool else x for x in inputs]  # A mask that hides nothing.
+    with harness.on_workers(reloaded(path), 1) as program:
+        feed = dict(zip(program.inputs, inputs, strict=True))
+        # LiteRT's default kernels round integers in their own way.
+        for got, want in zip(program.run_sync(feed).values(), invoke(reference), strict=True):
+            np.testing.assert_allclose(got, want, 0, 1e-3 * np.abs(want).max())
+        return race(path.name, program, feed, 1, partial(invoke, default))
+
+
+def _saved(folder: Path, nodes: list[Any], feed: Feed, weights: Feed) -> Path:
+    helper = onnx.helper
+    inputs = [helper.make_tensor_value_info(name, 1, x.shape) for name, x in feed.items()]
+    outputs = [helper.make_tensor_value_info(nodes[-1].output[0], 1, None)]
+    constants = [onnx.numpy_helper.from_array(x, name) for name, x in weights.items()]
+    graph = helper.make_graph(nodes, "made", inputs, outputs, constants)
+    model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)])
+    onnx.save(model, path := folder / "made.onnx")
+    return path
+
+
+def chain(folder: Path) -> None:
+    node, (_, names) = onnx.helper.make_node, harness.chain(1000, 64)
+    nodes = [node(name[:3].title(), [f"v{i}", "y"], [f"v{i + 1}"]) for i, name in enumerate(names)]
+    feed = dict(zip(("v0", "y"), np.random.default_rng(0).random((2, 64), "f4"), strict=True))
+    onnx_model("a chain of 1,000 ops on 64 floats", _saved(folder, nodes, feed, {}), feed, (1,))
+
+
+def towers(folder: Path, rows: int, width: int) -> None:
+    """Four perceptrons of six layers, whose results are added."""
+    node, nodes, weights = onnx.helper.make_node, [], {}
+    chance = np.random.default_rng(0)
+    for tower in "abcd":
+        for layer in range(6):
+            x, y = f"{tower}{layer}" if layer else "x", f"{tower}{layer + 1}"
+            weights[f"w{y}"] = chance.standard_normal((width, width), "f4") * width**-0.5
+            weights[f"b{y}"] = chance.standard_normal(width, "f4")
+            nodes.append(node("MatMul", [x, f"w{y}"], [f"m{y}"]))
+            nodes += [node("Add", [f"m{y}", f"b{y}"], [f"s{y}"]), node("Relu", [f"s{y}"], [y])]
+    nodes.append(node("Sum", [f"{tower}6" for tower in "abcd"], ["y"]))
+    feed = {"x": noise(rows, width)}
+    onnx_model(f"four towers, {rows}x{width}", _saved(folder, nodes, feed, weights), feed, (2,))
+
+
+def _close(got: np.ndarray, want: np.ndarray) -> tuple[bool]:
+    return (bool(np.abs(got - want).max() <= 1e-4),)
+
+
+def _exported(name: str, folder: Path) -> None:
+    try:
+        path, *_ = large_models.exported(name, True, Path(os.environ.get("MLRT_EXPORTS", folder)))
+    except ImportError as error:
+        print(f"{name} is left out: {error}")
+        return
+    onnx_model(name, path, {"pixel_values": noise(1, 3, 224, 224)})
+
+
+def _samples(folder: Path, suffix: str) -> None:
+    feeds = {
+        "mnist": {"Input3": noise(1, 1, 28, 28)},
+        "basic_pitch": {"serving_default_input_2:0": noise(1, 43844, 1) / 10},
+        "silero_vad": {
+            "input": noise(1, 576) / 10,
+            "state": noise(2, 1, 128) / 10,
+            "sr": np.array(16000),
+        },
+    }
+    ratios = [
+        onnx_model(path.name, path, feeds[path.stem], (1,))
+        if suffix == "onnx"
+        else tflite_model(path)
+        for path in sorted(folder.glob(f"*.{suffix}"))
+        if (path.stem in feeds if suffix == "onnx" else not path.stem.startswith(TOYS))
+    ]
+    if ratios:
+        print(
+            f"| .{suffix} samples, geometric mean | 1 | | | {statistics.geometric_mean(ratios):.2f} | |"
+        )
+
+
+def rows(folder: Path) -> Iterator[tuple[str, Callable[[], object]]]:
+    for shape in ((1, 16), (1, 128), (16, 128)):
+        name, feed = "MiniLM {}x{}".format(*shape), harness.minilm_inputs(*shape)
+        yield name, partial(onnx_model, name, Path(harness.minilm_path()), feed, judge=_close)
+    quantized, feed = Path(harness.minilm_path("model_quantized")), harness.minilm_inputs(1, 128)
+    name = "MiniLM int8 1x128"
+    yield name, partial(onnx_model, name, quantized, feed, judge=_correlated)
+    for name in ("resnet", "vit"):
+        yield name, partial(_exported, name, folder)
+    if samples := os.environ.get("MLRT_TEST_MODELS"):
+        for suffix in ("onnx", "tflite"):
+            yield suffix, partial(_samples, Path(samples), suffix)
+    yield "chain", partial(chain, folder)
+    for shape in ((1, 256), (16, 128), (64, 256)):
+        yield "towers", partial(towers, folder, *shape)
+
+
+def _correlated(got: np.ndarray, want: np.ndarray) -> tuple[bool]:
+    """A rounding that goes the other way grows through the layers."""
+    return (bool(np.corrcoef(got.ravel(), want.ravel())[0, 1] > 0.99),)
+
+
+if __name__ == "__main__":
+    onnxruntime.set_default_logger_severity(3)
+    PEAK = peak_flops()
+    print(f"One core's peak is {PEAK / 1e9:.0f} GFLOP/s.")
+    print("| model | threads | mlrt | peer | ratio | of peak |\n|---|---|---|---|---|---|")
+    with tempfile.TemporaryDirectory() as scratch:
+        for label, run in rows(Path(scratch)):
+            if not sys.argv[1:] or any(word in label for word in sys.argv[1:]):
+                run()

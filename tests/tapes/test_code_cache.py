@@ -1,0 +1,107 @@
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import llvmlite.binding as llvm
+import pytest
+
+from mlrt_ops.native import cache, driver, jit, library
+from mlrt_ops.tapes import products, routines
+
+SCRIPT = """
+import sys
+import numpy as np, mlrt
+assert not {"llvmlite", "onnx"} & set(sys.modules)
+x = np.linspace(0, 1, 100_000)
+assert np.allclose(mlrt.trace(lambda x: np.sin(x) + x, x)(x)["output_0"], np.sin(x) + x)
+print("mlrt_ops.native.loops" in sys.modules)
+"""
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("MLRT_CACHE_DIR", str(tmp_path))
+    return tmp_path / "code"
+
+
+def test_a_second_process_compiles_nothing_unless_the_files_are_damaged(folder):
+    def compiles():
+        return subprocess.check_output([sys.executable, "-c", SCRIPT]).strip() == b"True"
+
+    assert compiles() and not compiles()
+    for path in folder.iterdir():
+        path.write_bytes(path.read_bytes()[:-9])
+    assert compiles()
+
+
+def test_only_a_whole_file_of_that_key_is_read(folder):
+    cache.write("a", b"one")
+    (first,) = folder.iterdir()
+    cache.write("b", b"two")
+    assert (cache.read("a"), cache.read("b"), cache.read("c")) == (b"one", b"two", None)
+    (second,) = set(folder.iterdir()) - {first}
+    for content in (b"", first.read_bytes()[:-1] + b"x", second.read_bytes()):
+        first.write_bytes(content)
+        assert cache.read("a") is None
+
+
+@pytest.mark.skipif(os.name != "posix", reason="it needs file modes")
+def test_a_file_that_others_may_write_is_not_run(folder):
+    cache.write("a", b"one")
+    next(folder.iterdir()).chmod(0o666)
+    assert cache.read("a") is None
+
+
+def test_writers_may_race(folder):
+    def use(_):
+        cache.write("a", b"code" * 10_000)
+        return cache.read("a")
+
+    with ThreadPoolExecutor(8) as threads:
+        assert set(threads.map(use, range(64))) == {b"code" * 10_000}
+    assert len(list(folder.iterdir())) == 1
+
+
+def test_a_folder_that_cannot_be_made_is_no_error(folder):
+    folder.write_text("in the way")
+    cache.write("a", b"one")
+    assert cache.read("a") is None
+
+
+def test_it_can_be_turned_off(folder, monkeypatch):
+    monkeypatch.setenv("MLRT_CODE_CACHE", "0")
+    cache.write("a", b"one")
+    assert not folder.exists()
+
+
+def test_it_stays_small(folder, monkeypatch):
+    monkeypatch.setattr(cache, "MAX_FILES", 20)
+    for number in range(400):
+        cache.write(str(number), b"code")
+    assert len(list(folder.iterdir())) < 100
+
+
+def test_the_key_names_the_cpu():
+    assert jit.host_features() in library._version() and jit.target() in library._version()
+
+
+@pytest.mark.parametrize(
+    ("triple", "cpu", "unit"),
+    [
+        ("x86_64-linux-gnu", "icelake-server", (16, 32)),
+        ("aarch64-linux-gnu", "neoverse-n1", (4, 32)),
+    ],
+)
+def test_routines_compile_for_other_processors(triple, cpu, unit, monkeypatch):
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    try:
+        machine = llvm.Target.from_triple(triple).create_target_machine(cpu=cpu, opt=2)
+    except RuntimeError:
+        pytest.skip(f"this LLVM cannot compile for {triple}")
+    monkeypatch.setattr(routines, "vector_unit", lambda: routines.VectorUnit(*unit))
+    monkeypatch.setattr(driver.platform, "machine", lambda: triple.partition("-")[0])
+    wanted = [products.routine_for(kind, 64) for kind in ("matrix", "pairs")]
+    for module in (driver.driver(), *map(library.module_of, wanted)):
+        assert jit.compile(module, machine).startswith(b"\x7fELF")

@@ -1,0 +1,199 @@
+"""Whole functions as tapes: what is followed, what is fused, and what happens when one fails."""
+
+import threading
+import tracemalloc
+
+import numpy as np
+import pytest
+import trio
+
+import mlrt
+from mlrt.link.taping import Drafts
+from mlrt_ops import plans
+from mlrt_ops.tapes.assembly import lay_out, stages_of
+from mlrt_ops.tapes.stages import schedule
+from mlrt_ops.team import Team
+from tests.helpers import assert_same, floats
+
+W = floats(24, 24, seed=1) / 5
+
+
+def agrees(function, *inputs, like=None):
+    """The traced function gives what it does on plain arrays."""
+    got = list(mlrt.trace(function, *(like or inputs))(*inputs).values())
+    want = function(*inputs)
+    assert_same(got, [np.asarray(x) for x in (want if isinstance(want, tuple) else [want])], 1e-4)
+    return got
+
+
+def scheduled(function, *inputs, workers=1):
+    layouts = [(x.dtype, x.shape, x.strides) for x in inputs]
+    drafter, _ = Drafts(mlrt.trace(function, *inputs)._module).draft("main", layouts, [])
+    return schedule(drafter.draft.steps, workers)
+
+
+def test_a_product_shares_its_stage_with_bias_activation_and_norm():
+    def layer(x):
+        y = mlrt.nn.gelu(x @ W + W[0]) + x
+        return mlrt.nn.softmax(y @ W)
+
+    plan = scheduled(layer, floats(5000, 24))
+    assert [len(stage.calls) for stage in stages_of(plan)] == [4]
+    assert lay_out(plan)[1] == 0
+
+
+@pytest.mark.parametrize("heads_apart", [True, False])
+def test_attention_never_stores_its_scores(heads_apart):
+    def attend(q, k, v, mask):
+        if heads_apart:
+            return mlrt.nn.softmax(q @ k.swapaxes(-1, -2) / 4 + mask) @ v
+        q, k, v = (x.reshape(6, 300, 16) for x in (q / 2, k / 2, v))
+        scores = (q @ k.swapaxes(-1, -2)).reshape(2, 3, 300, 300)
+        weights = mlrt.nn.softmax(scores + mask)
+        return np.where(np.isnan(weights), 0, weights).reshape(6, 300, 300) @ v
+
+    inputs = *(floats(2, 3, 300, 16, seed=n) for n in range(3)), floats(2, 1, 1, 300)
+    agrees(attend, *inputs)
+    assert lay_out(scheduled(attend, *inputs))[1] < 6 * 300 * 300 * 4 / 4
+
+
+def test_independent_towers_run_in_one_wave():
+    def towers(x):
+        return tuple(np.tanh(np.tanh(x @ (W * n)) @ W) for n in range(4))
+
+    (wave,) = scheduled(towers, floats(30, 24), workers=2)
+    assert len(wave.stages) == 4
+
+
+def test_the_arena_is_used_again_and_is_not_kept():
+    def deep(x):
+        for _ in range(30):
+            x = np.tanh(x[::-1] @ W)
+        return x
+
+    program = mlrt.trace(deep, x := floats(10_000, 24))
+    program(x)
+    tracemalloc.start()
+    program(x)
+    held, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert held < x.nbytes / 10 and peak < 3.2 * x.nbytes
+
+
+@pytest.mark.parametrize("trips", [0, 1, 2, 3, 40])
+def test_a_counted_loop_is_part_of_the_tape(trips, tapes, launches):
+    def recur(xs, a, b):
+        def trip(state):
+            at, a, b = state
+            return at + 1, b[::-1], np.tanh(a @ W + xs[at])  # Each is read after it is replaced.
+
+        _, a, b = mlrt.while_loop(lambda state: state[0] < trips, trip, (0, a, b))
+        return np.sin(a) @ W, b
+
+    agrees(recur, floats(40, 5, 24), floats(5, 24, seed=2), floats(5, 24, seed=3))
+    assert len(tapes) == 1 and len(launches) <= 3  # Before the loop, in it, and after it.
+
+
+def test_a_loop_that_the_data_ends_is_left_to_ordinary_code(tapes):
+    def halve(x):
+        return mlrt.while_loop(lambda x: x.max() > 1, lambda x: np.abs(x @ W) / 9, x)
+
+    agrees(halve, floats(5, 24) * 1000)
+    assert len(tapes) > 1  # Its body has one.
+
+
+@pytest.mark.parametrize("rows", [3, 4])
+def test_branches_on_shapes_are_settled(rows, tapes):
+    def choose(x):
+        return mlrt.cond(x.shape[0] > 3, lambda: np.sin(x @ W), lambda: np.cos(x @ W)) @ W
+
+    agrees(choose, floats(rows, 24), like=[mlrt.TensorSpec(("rows", 24), "float32")])
+    assert len(tapes) == 1
+
+
+@pytest.mark.parametrize("index", [24, -25, 2**40, -(2**63)])
+def test_an_index_out_of_range_is_reported_at_its_place(index, tapes):
+    program = mlrt.trace(
+        lambda ids: np.sin(np.take(np.asarray(W, like=ids), ids, 0) @ W), np.arange(5)
+    )
+    assert program(np.array([0, -24, 23, 1, 1]))
+    with pytest.raises(mlrt.KernelError, match=r"test_functions.py.*np.take.*out of bounds"):
+        program(np.array([0, 1, index, 1, 1]))
+    assert len(tapes) >= 2
+
+
+def test_results_share_memory_with_nothing(tapes):
+    def aliases(x):
+        y = np.sin(x @ W)
+        return y, y, y.T, y[1:], x, x[0], np.take(x, 1, 0), W
+
+    got = agrees(aliases, x := floats(5, 24))
+    assert tapes
+    for at, one in enumerate(got):
+        assert one.flags.writeable and one.flags.c_contiguous
+        assert not any(np.shares_memory(one, other) for other in (x, W, *got[:at]))
+
+
+def test_variables_are_read_at_each_call(tapes):
+    weights = mlrt.Variable(W)
+    program = mlrt.trace(lambda x: np.sin(x @ weights.read()), x := floats(5, 24))
+    for scale in (1, 2):
+        weights.assign(W * scale)
+        np.testing.assert_allclose(program(x)["output_0"], np.sin(x @ (W * scale)), atol=1e-5)
+    assert len(tapes) == 2
+
+
+def test_a_cache_that_grows_makes_no_tape_for_each_length(tapes):
+    def decode(cache, x):
+        cache = np.concatenate([cache, np.sin(x)])
+        return cache, np.cos(cache)
+
+    agrees(decode, floats(3, 4), floats(1, 4), like=[mlrt.TensorSpec(("n", 4), "f4"), floats(1, 4)])
+    assert not tapes
+
+
+def test_old_tapes_are_forgotten(monkeypatch, tapes):
+    monkeypatch.setattr(plans, "MAX_PLANS", 8)
+    program = mlrt.trace(lambda x: np.sin(x @ W), mlrt.TensorSpec(("rows", 24), "float32"))
+    for rows in (*range(1, 12), 11, 1):
+        np.testing.assert_allclose(program(W[:rows])["output_0"], np.sin(W[:rows] @ W), atol=1e-5)
+    assert tapes[-2] is tapes[-3] and tapes[-1] is not tapes[0]
+
+
+async def test_cancellation_stops_a_tape_within_its_native_call(monkeypatch):
+    program = mlrt.trace(lambda x: np.sin(x @ W), x := floats(9000, 24))
+    launch, outcomes = Team.launch, []
+    inside, cancelled = threading.Event(), threading.Event()
+
+    def late(*arguments):
+        inside.set()
+        cancelled.wait()
+        outcomes.append(launch(*arguments))
+        return outcomes[-1]
+
+    monkeypatch.setattr(Team, "launch", late)
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(program.run, x)
+        await trio.to_thread.run_sync(inside.wait)
+        nursery.cancel_scope.cancel()
+        with trio.CancelScope(shield=True):
+            await trio.testing.wait_all_tasks_blocked()
+        cancelled.set()
+    assert outcomes == [1]
+
+
+def test_a_profile_names_every_kernel_of_a_tape(launches):
+    program = mlrt.trace(lambda x: np.tanh(np.sin(x @ W).T @ x), x := floats(9000, 24))
+    plain = program(x)["output_0"]
+    with mlrt.profile() as taken:
+        assert program(x)["output_0"].tobytes() == plain.tobytes()
+    times = {}
+    for site, each in taken._calls[0].history().times.items():
+        times.setdefault(site.name, []).extend(time > 0 for time in each)
+    assert times == {
+        "np.matmul": [True, True],
+        "np.sin": [True],
+        "np.transpose": [False],
+        "np.tanh": [True],
+    }
+    assert len(launches) == 2
