@@ -6,7 +6,6 @@ The names here, and `mlrt.testing`, are the public API. Every other module is in
 import importlib
 import typing
 
-from mlrt.api.checkpoints import load_checkpoint, save_checkpoint
 from mlrt.api.dlpack import to_dlpack
 from mlrt.api.futures import Future, Promise
 from mlrt.api.kernels import kernel
@@ -30,19 +29,20 @@ from mlrt.errors import (
     QueueClosedError,
     TraceError,
 )
-from mlrt.gradients.functions import grad, stop_gradient, value_and_grad
-from mlrt.gradients.products import jvp, vjp
-from mlrt.gradients.tape import GradientTape
-from mlrt.tracing.batching import batch_function
-from mlrt.tracing.control import case, cond, map, try_call, while_loop
-from mlrt.tracing.function import Function, export, function, trace
-from mlrt.tracing.replicas.group import Replicas
-from mlrt.tracing.replicas.parallel import ParallelTensor
-from mlrt.tracing.streams import promise, spawn
 
 if typing.TYPE_CHECKING:
     from mlrt import nn
+    from mlrt.api.checkpoints import load_checkpoint, save_checkpoint
+    from mlrt.gradients.functions import grad, stop_gradient, value_and_grad
+    from mlrt.gradients.products import jvp, vjp
+    from mlrt.gradients.tape import GradientTape
     from mlrt.profiling import Estimate, MemoryReport, Profile, cost, fit_memory, profile
+    from mlrt.tracing.batching import batch_function
+    from mlrt.tracing.control import case, cond, map, try_call, while_loop
+    from mlrt.tracing.function import Function, export, function, trace
+    from mlrt.tracing.replicas.group import Replicas
+    from mlrt.tracing.replicas.parallel import ParallelTensor
+    from mlrt.tracing.streams import promise, spawn
 
 __all__ = [
     "BrokenPromiseError",
@@ -101,15 +101,31 @@ __all__ = [
     "while_loop",
 ]
 
+# These load on first use, so that a process which only runs programs starts sooner.
+_LAZY = {
+    "api.checkpoints": "load_checkpoint save_checkpoint",
+    "gradients.functions": "grad stop_gradient value_and_grad",
+    "gradients.products": "jvp vjp",
+    "gradients.tape": "GradientTape",
+    "profiling": "Estimate MemoryReport Profile cost fit_memory profile",
+    "tracing.batching": "batch_function",
+    "tracing.control": "case cond map try_call while_loop",
+    "tracing.function": "Function export function trace",
+    "tracing.replicas.group": "Replicas",
+    "tracing.replicas.parallel": "ParallelTensor",
+    "tracing.streams": "promise spawn",
+}
+
 if not typing.TYPE_CHECKING:  # A type checker would otherwise accept any name.
 
     def __getattr__(name: str) -> object:
-        """These load on first use, so that programs which only run start sooner."""
-        if name not in __all__:
-            raise AttributeError(f"module 'mlrt' has no attribute {name!r}")
         if name == "nn":
             return importlib.import_module("mlrt.nn")
-        return getattr(importlib.import_module("mlrt.profiling"), name)
+        for module, names in _LAZY.items():
+            if name in names.split():
+                globals()[name] = getattr(importlib.import_module(f"mlrt.{module}"), name)
+                return globals()[name]
+        raise AttributeError(f"module 'mlrt' has no attribute {name!r}")
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

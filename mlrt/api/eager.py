@@ -18,6 +18,12 @@ from mlrt_ops import types
 from mlrt_scheduler.futures import PENDING, Frame, Signal, new_future
 
 
+def runs_whole(entry: Entry, arguments: Sequence[Any]) -> bool:
+    """With all its inputs and one output, a tape gives it as soon as the eager form would."""
+    ready = not any(isinstance(given, HostFuture) for given in arguments)
+    return entry.is_taped and ready and len(entry.outputs) == 1
+
+
 def root(
     call: Invocation, entry: Entry, arguments: Sequence[Any], outputs: Sequence[Signal]
 ) -> Frame:
@@ -73,7 +79,10 @@ def root(
             types.check(given, entry.signature.params[index].type, sizes)
             deliver(index, given)
     streams += [call.spawn(publish(index)) for index in range(len(outputs))]
-    yield entry.eager(call, 0, *inputs, *rulers.values(), *results)
+    if runs_whole(entry, arguments):
+        call.fulfil(results[0], (yield entry.generator(call, 0, *arguments)).pop())
+    else:
+        yield entry.eager(call, 0, *inputs, *rulers.values(), *results)
     for stream in streams:
         if stream.value is PENDING:
             yield stream

@@ -185,7 +185,8 @@ class Engine:
         if entry.effects.user_code or entry.effects.waits:
             call.caller = contextvars.copy_context()
         if call.eager:
-            entry.eager  # noqa: B018 - link it here, where its errors belong.
+            if not eager.runs_whole(entry, arguments):
+                entry.eager  # noqa: B018 - link it here, where its errors belong.
             signals = [Signal(name) for name in entry.outputs] if outputs is None else outputs
             frame = eager.root(call, entry, arguments, signals)
         else:

@@ -34,7 +34,8 @@ class Entry:
         self.name, self.effects, self.signature = name, effects, function.signature
         self.generator = linked.generators[name]
         self.direct = linked.direct.get(name)
-        self.is_brief = brief.can_restart(module, name, name in linked.taped)  # Until proved long.
+        self.is_taped = name in linked.taped
+        self.is_brief = brief.can_restart(module, name, self.is_taped)  # Until a call proves long.
         self.inputs = tuple(port.name for port in self.signature.params)
         self.outputs = tuple(port.name for port in self.signature.results)
         self._optional = {p.name for p in self.signature.params if isinstance(p.type, OptionalType)}

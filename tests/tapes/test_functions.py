@@ -182,6 +182,14 @@ async def test_cancellation_stops_a_tape_within_its_native_call(monkeypatch):
     assert outcomes == [1]
 
 
+async def test_a_started_call_with_one_output_uses_the_same_tape(tapes):
+    program = mlrt.trace(lambda x: np.sin(x @ W), x := floats(5, 24))
+    async with mlrt.open_runtime(2) as runtime:
+        want = (await runtime.run(program, x))["output_0"]
+        assert (await runtime.start(program, x)["output_0"]).tobytes() == want.tobytes()
+    assert tapes == [tapes[0]] * 2
+
+
 def test_a_profile_names_every_kernel_of_a_tape(launches):
     program = mlrt.trace(lambda x: np.tanh(np.sin(x @ W).T @ x), x := floats(9000, 24))
     plain = program(x)["output_0"]
