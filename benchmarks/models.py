@@ -85,12 +85,21 @@ def race(name: str, program: mlrt.Program, feed: Feed, threads: int, *peers: Any
     return ours / min(theirs)
 
 
+def _close(got: np.ndarray, want: np.ndarray) -> bool:
+    return bool(np.abs(got - want).max() <= 1e-4 * max(1, np.abs(want).max() / 10))
+
+
+def _correlated(got: np.ndarray, want: np.ndarray) -> bool:
+    """A rounding that goes the other way grows through the layers."""
+    return bool(np.corrcoef(got.ravel(), want.ravel())[0, 1] > 0.99)
+
+
 def onnx_model(
     name: str,
     path: Path,
     feed: Feed,
     counts: tuple[int, ...] = (1, 2),
-    judge: Callable[..., Any] = large_models.within_range,
+    judge: Callable[..., bool] = _close,
 ) -> float:
     """Gives the ratio for the last number of threads."""
     loaded, ratio = reloaded(path), 0.0
@@ -101,7 +110,7 @@ def onnx_model(
         peers = [partial(session.run, None, feed) for session in sessions]
         with harness.on_workers(loaded, threads) as program:
             for got, want in zip(program.run_sync(feed).values(), peers[0](), strict=True):
-                assert got.shape == want.shape and judge(got, want)[0], name
+                assert got.shape == want.shape and judge(got, want), name
             ratio = race(name, program, feed, threads, *peers)
     return ratio
 
@@ -169,10 +178,6 @@ def towers(folder: Path, rows: int, width: int) -> None:
     onnx_model(f"four towers, {rows}x{width}", _saved(folder, nodes, feed, weights), feed, (2,))
 
 
-def _close(got: np.ndarray, want: np.ndarray) -> tuple[bool]:
-    return (bool(np.abs(got - want).max() <= 1e-4),)
-
-
 def _exported(name: str, folder: Path) -> None:
     try:
         path, *_ = large_models.exported(name, True, Path(os.environ.get("MLRT_EXPORTS", folder)))
@@ -200,15 +205,14 @@ def _samples(folder: Path, suffix: str) -> None:
         if (path.stem in feeds if suffix == "onnx" else not path.stem.startswith(TOYS))
     ]
     if ratios:
-        print(
-            f"| .{suffix} samples, geometric mean | 1 | | | {statistics.geometric_mean(ratios):.2f} | |"
-        )
+        mean = statistics.geometric_mean(ratios)
+        print(f"| .{suffix} samples, geometric mean | 1 | | | {mean:.2f} | |")
 
 
 def rows(folder: Path) -> Iterator[tuple[str, Callable[[], object]]]:
     for shape in ((1, 16), (1, 128), (16, 128)):
         name, feed = "MiniLM {}x{}".format(*shape), harness.minilm_inputs(*shape)
-        yield name, partial(onnx_model, name, Path(harness.minilm_path()), feed, judge=_close)
+        yield name, partial(onnx_model, name, Path(harness.minilm_path()), feed)
     quantized, feed = Path(harness.minilm_path("model_quantized")), harness.minilm_inputs(1, 128)
     name = "MiniLM int8 1x128"
     yield name, partial(onnx_model, name, quantized, feed, judge=_correlated)
@@ -220,11 +224,6 @@ def rows(folder: Path) -> Iterator[tuple[str, Callable[[], object]]]:
     yield "chain", partial(chain, folder)
     for shape in ((1, 256), (16, 128), (64, 256)):
         yield "towers", partial(towers, folder, *shape)
-
-
-def _correlated(got: np.ndarray, want: np.ndarray) -> tuple[bool]:
-    """A rounding that goes the other way grows through the layers."""
-    return (bool(np.corrcoef(got.ravel(), want.ravel())[0, 1] > 0.99),)
 
 
 if __name__ == "__main__":

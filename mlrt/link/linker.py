@@ -29,7 +29,7 @@ class Linked:
         functions = module.bottom_up(roots)
         self._numbers = {function.name: number for number, function in enumerate(functions)}
         self._namespace: dict[str, Any] = {}
-        self._tuned: dict[Unit, tuple[Tuned | None, int]] = {}
+        self._tuned: dict[object, tuple[Tuned | None, int]] = {}
         family_of = families(module, functions, roots)
         self.owned = owned_parameters(functions, roots)
         bytecodes = [allocate(function) for function in functions]
@@ -96,6 +96,10 @@ class Linked:
         return f"checked_{name}"
 
     def tuned(self, unit: Unit) -> tuple[Tuned | None, int]:
-        if unit not in self._tuned:  # Both forms of a function share packed weights and plans.
-            self._tuned[unit] = unit.tuned(self._least_ns)
-        return self._tuned[unit]
+        """Equal units share their tapes: a model's layers, and both forms of a function."""
+        members = ((m.kernel, m.operands, *m.attributes.items()) for m in unit.members)
+        given = (id(value.constant) for value in unit.inputs)
+        key = (*members, *given, *map(types.anonymous, unit.instructions[0].op.operand_types))
+        if key not in self._tuned:
+            self._tuned[key] = unit.tuned(self._least_ns)
+        return self._tuned[key]

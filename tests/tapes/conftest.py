@@ -27,7 +27,7 @@ def fence_tapes(monkeypatch):
                 x.reshape(-1).view(np.uint8).fill(255)
             if x.flags.c_contiguous and x.size:
                 arrays[at] = fenced(x, at_start=len(seen) % 4 == 0)
-        return tuple(arrays)
+        return tuple(arrays) if self.spare is None else arrays
 
     monkeypatch.setattr(Tape, "allocate", guarded)
     monkeypatch.setattr(taping, "LEAST_NS", 0)

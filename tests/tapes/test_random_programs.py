@@ -14,6 +14,8 @@ import mlrt
 from mlrt import passes
 from mlrt.api.engine import Engine
 from mlrt.ir.interpreter import interpret
+from mlrt.passes.memory import rewriting
+from mlrt.passes.rejoin import unsplit
 from mlrt.profiling.probes import Sketch
 from tests.helpers import floats
 from tests.tapes.common import layouts
@@ -131,7 +133,9 @@ def check(seed, engines):
     maker = Maker(seed)
     module, inputs = maker.module(), maker.sketch.inputs
     entry = mlrt.Program(passes.optimize(module))._entry
-    first, *others = (list(e.run_sync(entry, inputs, {}, None).values()) for e in engines)
+    frugal = mlrt.Program(rewriting.scheduled(unsplit(entry._module), {"main": False}))._entry
+    runs = [*((engine, entry) for engine in engines), (engines[0], frugal)]
+    first, *others = (list(e.run_sync(each, inputs, {}, None).values()) for e, each in runs)
     for got, want in zip(first, interpret(module, "main", inputs), strict=True):
         limit = 1e-3 * max(1, np.abs(want).max())
         np.testing.assert_allclose(got, want, 0, limit, strict=True, err_msg=f"seed {seed}")
@@ -150,7 +154,7 @@ def check_many(seeds):
             engine.pool.close()
 
 
-def test_results_are_right_and_the_same_for_any_workers(tapes):
+def test_results_are_right_and_the_same_however_they_are_scheduled(tapes):
     check_many(range(120))
     assert sum(len(tape.origins) > 4 for tape in tapes) > 150
 

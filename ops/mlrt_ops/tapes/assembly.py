@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import array
 import itertools
-import threading
 import weakref
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any
@@ -27,7 +26,6 @@ SEGMENT_NS = 20_000_000
 WORTH_HELP_NS = 40_000  # A helper takes about this long to wake.
 
 _packed: weakref.WeakValueDictionary[object, _Packed] = weakref.WeakValueDictionary()
-_packing = threading.RLock()
 
 
 @attrs.frozen(eq=False)
@@ -97,9 +95,9 @@ class _Writer:
             held: Any = buffer.constant
             constant = buffer.constant
             if buffer.make is not None:
-                with _packing:
-                    held = _packed.get(buffer.key) or _Packed(buffer.make(), buffer.constant)
-                    constant = _packed.setdefault(buffer.key, held).array
+                held = _packed.get(buffer.key) or _Packed(buffer.make(), buffer.constant)
+                held = _packed.setdefault(buffer.key, held)
+                constant = held.array
             self.addresses[buffer] = constant.__array_interface__["data"][0]
             self.kept[id(held)] = held
 

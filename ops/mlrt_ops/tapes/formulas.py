@@ -14,6 +14,7 @@ from mlrt_ops.formula import REDUCTIONS, Expr, Node, Unsupported, flatten
 from mlrt_ops.tapes.calls import Access, Call, Draft
 from mlrt_ops.tapes.routines import ROW_LANES, Formula, Reading, Transpose
 from mlrt_ops.tapes.views import Sizes, View
+from mlrt_ops.tapes.words import MAX_ARRAYS
 
 _NARROW = 4  # Shorter rows would leave most lanes idle.
 _BLOCK = 8  # `Transpose` moves squares of this side.
@@ -111,6 +112,8 @@ def _call(draft: Draft, recipe: Recipe, inputs: Sequence[View], result: View) ->
     """The inputs are those that the recipe reads, broadcast to one shape, as is `result`."""
     given = [x.known and x.buffer.size <= 8 and not any(x.strides) for x in inputs]
     arrays = [*(x for x, fixed in zip(inputs, given, strict=True) if not fixed), result]
+    if len(arrays) > MAX_ARRAYS:
+        raise Unsupported
     if not recipe.reductions:
         arrays = _as_rows(arrays)
     *rows, columns = arrays[-1].shape

@@ -42,16 +42,15 @@ class Pause:
 
         start = -arrays[0].__array_interface__["data"][0] % arena.LINE
         operands, target = list(map(seen, self.call.operands)), self.call.result
-        if not (isinstance(arrays, list) and target.buffer.slot and not target.buffer.overread):
+        if not isinstance(arrays, list) or target.buffer.slot is None or target.buffer.overread:
             seen(target)[...] = self.call.run(team, *operands)
             return
         # A frugal tape has no room for the result twice, so it takes the kernel's own array.
-        shape, dtype = (old := arrays[1 + target.buffer.slot]).shape, old.dtype
-        arrays[1 + target.buffer.slot] = old = arrays[0]
-        result = np.require(self.call.run(team, *operands), target.dtype, ["C", "O", "W"])
-        if any(result is x for x in operands) or result.shape != target.shape:
-            raise ValueError
-        arrays[1 + target.buffer.slot] = result if dtype == BYTE else result.reshape(shape)
+        position = 1 + target.buffer.slot
+        shape, is_result = arrays[position].shape, arrays[position].nbytes == target.buffer.size
+        arrays[position] = arrays[0]
+        made = np.require(self.call.run(team, *operands), target.dtype, ["C", "O", "W"])
+        arrays[position] = made.reshape(shape if is_result else target.shape)
 
 
 @attrs.frozen
