@@ -196,7 +196,8 @@ class Script:
                 # It changes a part of that operand, and copies none.
                 found = [loads.without_copy(members[0])]
             return Plan(found, announced, overwrites=unit.members[0].operands[spare])
-        return Plan(found, announced, _is_view(kernel, known))
+        # Indexing with slices alone, for one, has no work to do.
+        return Plan(found, announced, _is_view(kernel, known) or (kernel.aliases and not announced))
 
 
 def _is_view(kernel: Kernel, known: Sequence[Type]) -> bool:
