@@ -38,6 +38,11 @@ Summary: TypeAlias = dict[End, set[End]]
 
 LOOPS = (control.WHILE, control.MAP_FN)
 CALLS = (control.CALL, control.COND, control.CASE, control.TRY, control.ASYNC)
+# The ops that hand a value on as it is.
+_PASSES = (
+    *(control.SET_PROMISE, control.PROMISE_FUTURE, control.AWAIT, control.AWAIT_ALL),
+    *(control.CAST, control.READ_VARIABLE, control.DEQUEUE_OR),
+)
 _CHOOSERS = (control.COND, control.CASE, *LOOPS)
 
 
@@ -50,6 +55,11 @@ def carries(value: Value) -> bool:
     return is_inexact(value.type) or types.innermost(value.type) in (TENSOR, FUTURE)
 
 
+def _can_disguise(value: Value) -> bool:
+    dtype = types.dtype_of(types.innermost(value.type))
+    return dtype is not None and dtypes.is_integer(dtype)
+
+
 def no_gradient(op: Op, reason: str) -> TraceError:
     return TraceError(
         printable(
@@ -57,6 +67,20 @@ def no_gradient(op: Op, reason: str) -> TraceError:
             "To treat its result as a constant, pass that through mlrt.stop_gradient."
         )
     )
+
+
+def check_passes(op: Op, inputs: Iterable[Key]) -> None:
+    """For a control op that calls nothing, whose result depends on a source by `inputs`."""
+    places = [key.place for key in inputs if isinstance(key, Written)]
+    if op.definition is control.UPDATE_VARIABLE:
+        places.append(op.attributes["variable"])
+    for place in places:
+        what = str(place) if isinstance(place, Cell) else f"queue {types.quote(place)}"
+        raise no_gradient(
+            op, f"{what} has been written to, and gradients do not flow through state"
+        )
+    if op.definition not in _PASSES:
+        raise no_gradient(op, "none is defined")
 
 
 def channel(promise: Value) -> Value:
@@ -88,6 +112,7 @@ class Flows:
         self.trace = trace
         self._functions: dict[str, Function] = {}
         self._summaries: dict[str, Summary | None] = {}
+        self.disguises: dict[str, Op] = {}  # The functions that give `Region.disguised` values.
         self._open: set[str] = set()
 
     def function(self, name: str) -> Function:
@@ -132,6 +157,9 @@ class Flows:
         region.spread(marks)
         outputs: dict[End, Key] = {key: key for key in keys if isinstance(key, Written)}
         outputs.update(enumerate(outlets(function.returns, function.params)))
+        for key in outputs.values():
+            if isinstance(key, Value) and key in region.disguised:
+                self.disguises[name] = region.disguised[key]
         summary = {
             end: {ends[bit] for bit in _bits(marks.get(key, 0))} for end, key in outputs.items()
         }
@@ -210,9 +238,24 @@ class Region:
                 raise no_gradient(origin, origin.definition.gradient.reason)  # type: ignore[union-attr]
 
     def _links(self, op: Op) -> list[Link]:
+        if isinstance(op.definition, Kernel):
+            return self._kernel_links(op, op.definition)
+        links = dict(self._control_links(op))
+        taken = [value for value in op.operands if value in self.disguised]
+        inner = next(filter(None, map(self._flows.disguises.get, op.callees())), None)
+        origin = inner or (self.disguised[taken[0]] if taken else None)
+        # Which of a function's results hold them is not followed.
+        for output in outlets(op.results, op.operands) if origin else ():
+            is_sent = output.type in (FUTURE, PROMISE) and (inner or not any(op.callees()))
+            if origin and (is_sent or _can_disguise(output)):
+                self.disguised[output] = origin
+            if carries(output) or output in self.disguised:
+                made_from = filter(carries, op.operands if inner else ())
+                links[output] = [*links.get(output, ()), *taken, *made_from]
+        return list(links.items())
+
+    def _control_links(self, op: Op) -> list[Link]:
         definition = op.definition
-        if isinstance(definition, Kernel):
-            return self._kernel_links(op, definition)
         given = [value for value in op.operands if carries(value) or value in self.disguised]
         results = list(filter(carries, op.results))
         if definition in (control.SET_PROMISE, control.PROMISE_FUTURE):
@@ -231,7 +274,7 @@ class Region:
             return [(key, inputs) for key in outputs]
         if definition in (*CALLS, *LOOPS):
             return self._call_links(op)
-        return []
+        return [(result, given) for result in results if given]  # The sweeps refuse these.
 
     def _kernel_links(self, op: Op, kernel: Kernel) -> list[Link]:
         if isinstance(kernel.gradient, Flat) or not kernel.reads_data:
@@ -240,7 +283,7 @@ class Region:
         origin = next((self.disguised[value] for value in given if value in self.disguised), None)
         origin = origin or (op if given and isinstance(kernel.gradient, Refused) else None)
         for value in op.results if origin else ():
-            if origin and not carries(value) and types.dtype_of(value.type) != dtypes.BOOL:
+            if origin and _can_disguise(value):
                 self.disguised[value] = origin
         return [(x, given) for x in op.results if given and (carries(x) or x in self.disguised)]
 

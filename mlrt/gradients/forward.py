@@ -21,10 +21,11 @@ from mlrt.gradients.flows import (
     Written,
     arguments,
     channel,
+    check_passes,
     no_gradient,
     outlets_of,
 )
-from mlrt.gradients.reverse import Reverse, state_error
+from mlrt.gradients.reverse import Reverse
 from mlrt.gradients.rules import partials
 from mlrt.gradients.splitting import callees, ends_of, gradient_type, naming, trip_ends
 from mlrt.ir import control
@@ -127,11 +128,7 @@ class Forward:
         emitter = self._emitter
         if not op.results:
             return
-        for key in moving:
-            if isinstance(key, Written):
-                raise state_error(op, key)
-        if op.definition is control.UPDATE_VARIABLE:
-            raise state_error(op, Written(op.attributes["variable"]))
+        check_passes(op, moving)
         for output, inputs in links:
             for key in moving.intersection(inputs).intersection(self.tangents):
                 assert isinstance(output, Value)

@@ -6,24 +6,28 @@ from collections.abc import Iterable, Sequence
 
 from mlrt.gradients import splitting
 from mlrt.gradients.emitter import ScopeEmitter
-from mlrt.gradients.flows import CALLS, LOOPS, Flows, Key, Link, Region, Written, no_gradient
+from mlrt.gradients.flows import (
+    CALLS,
+    LOOPS,
+    Flows,
+    Key,
+    Link,
+    Region,
+    Written,
+    check_passes,
+    no_gradient,
+)
 from mlrt.gradients.rules import partials
 from mlrt.gradients.staging import staged
 from mlrt.ir import control
 from mlrt.ir.cells import Cell
 from mlrt.ir.graph import Location, Op, Value
 from mlrt.tracing.scope import Scope
-from mlrt_ops import dims, types
+from mlrt_ops import dims
 from mlrt_ops.gradients.common import zeros
 from mlrt_ops.gradients.terms import Term, Update, rt, xp
 from mlrt_ops.kernel import Kernel
 from mlrt_ops.types import FUTURE, PROMISE, TensorType
-
-
-def state_error(op: Op, written: Written) -> Exception:
-    place = written.place
-    what = str(place) if isinstance(place, Cell) else f"queue {types.quote(place)}"
-    return no_gradient(op, f"{what} has been written to, and gradients do not flow through state")
 
 
 class Reverse:
@@ -143,11 +147,7 @@ class Reverse:
             self.add(op.operands[at], partial)
 
     def _control(self, op: Op, links: Sequence[Link], wanted: set[Key]) -> None:
-        for key in wanted:
-            if isinstance(key, Written):
-                raise state_error(op, key)
-        if op.definition is control.UPDATE_VARIABLE:
-            raise state_error(op, Written(op.attributes["variable"]))
+        check_passes(op, wanted)
         if op.definition is control.DEQUEUE_OR:  # Of its default.
             g, blank = self.given(op.results[0]), zeros(self.primal(op.operands[0]))
             self.add(op.operands[0], rt.select(self.primal(op.results[1]), blank, g))

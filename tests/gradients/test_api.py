@@ -206,19 +206,33 @@ def test_a_custom_gradient_is_never_broadcast():
         mlrt.grad(lambda x: (short(x) + x).sum())(X)
 
 
-def test_quantizing_is_not_taken_for_a_constant():
-    quantized = program("""func.func @main(%x: tensor<3xf32>) -> tensor<f32> {
-      %scale = np.const() {value = dense<0.1> : tensor<f32>}
-      %zero = np.const() {value = dense<0> : tensor<i8>}
-      %q = nn.quantize(%x, %scale, %zero)
-      %total = np.sum(%q)
-      %y = np.astype(%total) {dtype = f32}
-      return %y
-    }""")
+QUANTIZE = program("""func.func @main(%x: tensor<3xf32>) -> tensor<3xi8> {
+  %scale = np.const() {value = dense<0.1> : tensor<f32>}
+  %zero = np.const() {value = dense<0> : tensor<i8>}
+  %q = nn.quantize(%x, %scale, %zero)
+  return %q
+}""")
+
+
+def quantized(x):
+    return QUANTIZE(x)["output_0"]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: quantized(x).sum() * 0.1,
+        lambda x: mlrt.cond(x[0] > 0, quantized, quantized, x).sum() * 0.1,
+        lambda x: mlrt.map(lambda q: q * 0.1, quantized(x)).sum(),
+        lambda x: mlrt.spawn(quantized, x).result().sum() * 0.1,
+    ],
+)
+def test_quantizing_is_not_taken_for_a_constant(function):
     with pytest.raises(mlrt.TraceError, match="<text>:4.*nn.quantize has no gradient"):
-        mlrt.grad(quantized)(floats(3))
+        mlrt.grad(function)(floats(3))
     with pytest.raises(mlrt.TraceError, match="nn.quantize has no gradient"):
-        mlrt.jvp(quantized, (floats(3),), (floats(3),))
+        mlrt.jvp(function, (floats(3),), (floats(3),))
+    same(mlrt.grad(lambda x: x.sum() + function(mlrt.stop_gradient(x)))(floats(3)), 1)
 
 
 STATE = mlrt.Variable(np.zeros(3), name="state")

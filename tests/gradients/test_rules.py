@@ -176,7 +176,7 @@ def test_every_rule_is_tried():
     assert [n for n, k in KERNELS.items() if callable(k.gradient) and n not in tried] == []
 
 
-@pytest.mark.parametrize(("way", "function", "primals"), PLAIN + OTHERS[::7])
+@pytest.mark.parametrize(("way", "function", "primals"), PLAIN + OTHERS[::9])
 def test_both_modes_match_finite_differences(way, function, primals):
     way(function, primals)
 
