@@ -65,7 +65,11 @@ class Stage:
         if not (by_cells and self.by_columns and call.columns == self.columns):
             rows, ns = self._least_rows(call), self.ns + call.ns
             live = sum(x.width * x.itemsize for x in (*shared, call.arrays[-1]))
-            tall = 2 * rows if rows == _LOW else rows
+            # Weights that the tape has just packed are near at hand, and not worth a tall tile.
+            far = any(
+                c.reused and c.arrays[1].buffer.constant is not None for c in (*self.calls, call)
+            )
+            tall = rows if rows < _LOW else 2 * _LOW if far else _LOW // 3
             wanted = min(workers * _PIECES_EACH, ns // _PIECE_NS) if workers > 1 else 1
             if max(row_bytes, min(tall, self.count) * live) > STACK_BYTES:
                 return False
