@@ -126,7 +126,7 @@ class Script:
             # Results follow their operands' layouts, which may be any.
             for strided in {expected, (False,) * len(inputs), (True,) * len(inputs)}:
                 layouts = list(map(_layout, (x.type for x in inputs), strided))
-                if found := lone.draft_of(unit.members, constants, layouts):
+                if found := lone.draft_of(unit.members, constants, layouts, alone=False):
                     most = max(most, lay_out(schedule(found[0], 1, frugal=True))[1])
             self._scratch[key] = most
         return self._scratch[key]

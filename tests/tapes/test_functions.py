@@ -191,7 +191,7 @@ async def test_a_started_call_with_one_output_uses_the_same_tape(tapes):
 
 
 def test_a_profile_names_every_kernel_of_a_tape(launches):
-    program = mlrt.trace(lambda x: np.tanh(np.sin(x @ W).T @ x), x := floats(9000, 24))
+    program = mlrt.trace(lambda x: np.tanh(np.sin(x @ W).T @ x), x := floats(900, 24))
     plain = program(x)["output_0"]
     with mlrt.profile() as taken:
         assert program(x)["output_0"].tobytes() == plain.tobytes()

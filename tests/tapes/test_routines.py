@@ -209,7 +209,8 @@ def test_matrix_products(team, tapes, left, right):
     want = a.astype(np.float64) @ b
     for x, y in zip(layouts(a), layouts(b), strict=True):
         for constant in ([], [1]):
-            got = native(team, "np.matmul", x, y, constant=constant)
+            stack = (None,) * (x.ndim == 2)  # Two plain matrices would go to BLAS.
+            got = native(team, "np.matmul", x[stack], y, constant=constant).reshape(want.shape)
             np.testing.assert_allclose(got, want.astype("f4"), 1e-4, 1e-4, strict=True)
 
 

@@ -134,7 +134,8 @@ def needed(steps: Sequence[Step], read: set[Buffer] | None = None) -> list[Any]:
 class Draft:
     """Where lowering puts its calls."""
 
-    def __init__(self) -> None:
+    def __init__(self, alone: bool = False) -> None:
+        self.alone = alone  # It is for one kernel, and so has nothing to gain by fusing.
         self.steps: list[Step] = []
         self.origin = 0
 

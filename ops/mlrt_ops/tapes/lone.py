@@ -28,7 +28,10 @@ _NEW: Any = object()
 
 
 def draft_of(
-    members: Sequence[Member], constants: Sequence[Array | None], layouts: Sequence[Any]
+    members: Sequence[Member],
+    constants: Sequence[Array | None],
+    layouts: Sequence[Any],
+    alone: bool = True,
 ) -> tuple[list[Step], View, Effort] | None:
     """`layouts` has each operand's dtype, shape and strides."""
     from mlrt_ops.tapes import calls, lowering, views
@@ -37,7 +40,7 @@ def draft_of(
         views.View.operand(slot, *layout) if constant is None else views.View.of(constant)
         for slot, (layout, constant) in enumerate(zip(layouts, constants, strict=True))
     ]
-    draft = calls.Draft()
+    draft = calls.Draft(alone)
     try:
         result, effort = lowering.lower(draft, lowering.group_of(members), operands)
         if not draft.steps or not all(isinstance(step, calls.Call) for step in draft.steps):

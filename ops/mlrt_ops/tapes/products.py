@@ -23,6 +23,7 @@ I16, I32 = np.dtype(np.int16), np.dtype(np.int32)
 _PANEL_BYTES = 24 << 10  # This much of a panel stays in the first-level cache.
 FEW_COLUMNS = 3  # For so few, vectors run along the terms.
 _WALK_AXES = 3
+_LARGE_PRODUCT, _CACHED, _USES = 1 << 30, 1 << 16, 24
 _NS_PER_FMA, _NS_PER_RUN, _NS_PER_WEIGHT_BYTE = 0.185, 0.4, 0.03
 
 
@@ -271,10 +272,21 @@ def _matrices(draft: Draft, a: View, b: View) -> tuple[View, View]:
     )
 
 
+def _suits_blas(a: View, b: View, alone: bool) -> bool:
+    """BLAS packs as it goes. We pack first, which pays only in cache, or for many uses."""
+    (rows, depth), columns = a.shape, b.shape[1]
+    moved = b.size * (columns > FEW_COLUMNS) + a.size * (depth > 1 and a.strides[1] != 4)
+    products = rows * depth * columns
+    return alone or products > _LARGE_PRODUCT or (moved > _CACHED and products < _USES * moved)
+
+
 def matmul(draft: Draft, shape: Sizes, a: View, b: View) -> View:
     if not a.dtype == b.dtype == F32:
         raise Unsupported
-    return reshape(draft, multiply(draft, *_matrices(draft, a, b)), shape)
+    a, b = _matrices(draft, a, b)
+    if not b.known and len(a.shape) == len(b.shape) == 2 and _suits_blas(a, b, draft.alone):
+        raise Unsupported
+    return reshape(draft, multiply(draft, a, b), shape)
 
 
 def matmul_integer(

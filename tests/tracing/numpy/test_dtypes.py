@@ -44,6 +44,8 @@ def test_results_are_numpys(function, dtype, tmp_path):
     program.save(tmp_path / "saved.mlrt")
     for each in (program, mlrt.load(tmp_path / "saved.mlrt"), mlrt.parse(program.text())):
         for got, want in zip(each.run_sync(x).values(), wanted, strict=True):
+            if dtype.name == "float8_e8m0fnu" and want.dtype == dtype and np.isnan(want).all():
+                continue  # ml_dtypes 0.5 starts a sum from zero, which this type lacks.
             assert (got.dtype, got.tolist()) == (want.dtype, want.tolist())
 
 
