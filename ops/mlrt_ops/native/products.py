@@ -50,10 +50,16 @@ class _Writer:
         # Each strip fetches its share of the next panel, so that the first never waits for it.
         self._pace = Int(code, I64(self._panel * 4 * self._unroll // self._fetches)) // strips
         self._pace = self._pace.min(64) + 1
+        # Where columns keep apart there is little to read twice, so A is read as it lies.
+        band = frame.rows if self._multiplies or self._kind == "dots" else self._routine.height
         with code.range(0, frame.own.word(_BLOCKS)):
             runs, terms, first = block.now + 16, block.now.word(1), b + done.now * self._b_step
             end = runs + block.now.word(0) * 16
-            with code.range(0, frame.columns, self._panel) as column:
+            with (
+                code.range(0, frame.rows, band) as top,
+                code.range(0, frame.columns, self._panel) as column,
+            ):
+                self._band = top, (top + band).min(frame.rows)
                 panel, last = first + column * across, frame.columns < column + (self._panel + 1)
                 following = first + terms * self._b_step
                 self._ahead.assign(code.choose(last, following, panel + across * self._panel))
@@ -100,7 +106,7 @@ class _Writer:
     ) -> None:
         frame, code, tallest = self._frame, self._code, self._routine.height
         heights = [*(h for h in (1, 2, 4) if h < tallest and (self._multiplies or h < 2)), tallest]
-        with code.range(0, frame.rows, tallest) as top:
+        with code.range(*self._band, tallest) as top:
             left = (frame.rows - top).min(tallest)
             for lower, height in zip([0, *heights], heights, strict=False):
                 with code.ir.if_then(code.ir.and_(left > lower, left < height + 1)):
