@@ -257,7 +257,7 @@ def assemble(
     for stage in stages_of(scheduled):
         for call in stage.calls:
             writer.prepare(call)
-            yield 0
+        yield 0
     for item, exchange in itertools.zip_longest(scheduled, exchanges):
         if exchange is not None and (exchange.freed or exchange.made):
             writer.close()

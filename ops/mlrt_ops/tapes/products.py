@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -37,8 +38,12 @@ class Terms:
 
 
 def routine_for(combining: Combining, columns: int, dtype: DType = F32) -> Product:
+    return _tiled(routines.vector_unit(), combining, columns, dtype)
+
+
+@functools.lru_cache(1024)
+def _tiled(unit: routines.VectorUnit, combining: Combining, columns: int, dtype: DType) -> Product:
     """The tile of registers that wastes least on padding and on loads."""
-    unit = routines.vector_unit()
     lanes = unit.lanes * 4 // dtype.itemsize
     if combining == "dots":
         return Product(combining, dtype, 8, 1, lanes)
