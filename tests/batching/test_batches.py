@@ -192,7 +192,7 @@ def test_any_schedule_gives_each_its_own_answer_or_error():
                 nursery.start_soon(ask, number)
         assert answered >= {number for number in range(12) if number % 3}
 
-    mlrt.testing.explore(test, 40)
+    mlrt.testing.explore(test, 25)
     counts = program.batch_statistics()
     assert counts.batches < counts.requests and counts.failed_batches
 

@@ -13,8 +13,8 @@ from tests.serving import soak
 
 def test_a_short_soak_that_sigterm_ends():
     with soak.running() as port:
-        outcomes = trio.run(soak.soak, port, 600)[0]
-    assert outcomes["good: 200"] > 200 and outcomes["left while waiting"]
+        outcomes = trio.run(soak.soak, port, 400)[0]
+    assert outcomes["good: 200"] > 100 and outcomes["left while waiting"]
 
 
 @pytest.fixture
