@@ -29,8 +29,8 @@ DOMAINS = {
 SETTINGS = {"nn.rescale": (1, 2), "nn.rescale_transpose": (1, 2), "nn.roi_align": (1,)}
 # Floats that the example has on a step.
 STEPS = {"nn.roi_max_pool": (1,), "np.linalg.lstsq": (2,)}
-# The rest have no one phase for their vectors, or are defined only for real numbers.
-NOT_COMPLEX = ("np.linalg.eigh", "np.linalg.svd", "np.view", "np.where")
+# These have no one phase for their vectors, or are defined only for real numbers.
+NOT_COMPLEX = ("np.linalg.eigh", "np.linalg.svd", "np.view", "np.where", "np.interp", "np.arange")
 
 
 def widened(x, domain, seed):
@@ -72,7 +72,8 @@ def complex_trials(kernel):
         is_float = isinstance(x, np.ndarray) and x.dtype.kind == "f"
         return np.asarray(x + 0.3j * np.cos(7 * x + 1)) if is_float else x
 
-    for operands, given in trials(kernel) if kernel.name not in NOT_COMPLEX else ():
+    is_tried = kernel.name.startswith("np.") and kernel.name not in NOT_COMPLEX
+    for operands, given in trials(kernel) if is_tried else ():
         changed = list(map(turned, operands))
         try:
             result_of(kernel, changed, given)
@@ -81,8 +82,7 @@ def complex_trials(kernel):
                 kernel.bind(list(map(kind_of, changed)), normal)(*changed)
         except (RuleError, TypeError, AttributeError, np.exceptions.ComplexWarning):
             continue
-        if kernel.name.startswith("np.") and not kernel.name.endswith(("interp", "arange")):
-            yield changed, given
+        yield changed, given
 
 
 def as_function(kernel, operands, given):
