@@ -129,13 +129,23 @@ def _taps(x: Array, fill: Any, **window: Any) -> Iterator[Array]:
 
 
 def _max_pool_indices(x: Array, column_major: bool, **window: Any) -> Array:
-    order = (0, 1, *range(x.ndim - 1, 1, -1)) if column_major else tuple(range(x.ndim))
-    places = np.arange(x.size).reshape([x.shape[axis] for axis in order]).transpose(order)
-    best = _max_pool(x, **window)(x)
-    result = np.full(best.shape, -1, dtypes.I64)
-    for tap, place in zip(_taps(x, 0, **window), _taps(places, -1, **window), strict=True):
-        np.copyto(result, place, where=(result < 0) & ((tap == best) | (tap != tap)))
-    return result
+    """The first tap that sees the maximum has the highest mark. Only padding gives -1."""
+    best, count = _max_pool(x, **window)(x), math.prod(window["window"])
+    marks, has_nan = np.zeros(best.shape, np.min_scalar_type(count)), (best != best).any()
+    inside = _taps(np.ones((1, 1, *x.shape[2:]), marks.dtype), 0, **window)
+    for mark, tap, is_real in zip(range(count, 0, -1), _taps(x, 0, **window), inside, strict=True):
+        hit = (tap == best) | (tap != tap) if has_nan else tap == best
+        np.maximum(marks, hit * (is_real * mark), out=marks)
+    plane = x.shape[2:]
+    starts = np.arange(x.shape[0] * x.shape[1]).reshape(x.shape[:2]) * math.prod(plane)
+    offsets = np.zeros((), dtypes.I64)
+    for at, (axis, size) in enumerate(zip(axes_of(x.shape, **window), plane, strict=True)):
+        step = math.prod(plane[:at] if column_major else plane[at + 1 :])
+        firsts = np.arange(best.shape[2 + at]) * axis.stride - axis.margins(size)[0]
+        starts = np.add.outer(starts, firsts * step)
+        offsets = np.add.outer(offsets, np.arange(axis.taps) * axis.dilation * step)
+    starts += np.append(0, offsets.ravel()[::-1]).take(marks)
+    return starts if marks.all() else np.where(marks, starts, -1)
 
 
 def _work(operands: Sequence[TensorType], result: TensorType, attributes: Attributes) -> Work:
