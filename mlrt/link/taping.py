@@ -101,7 +101,13 @@ class Drafts:
         return listing(self._module, name)
 
     def cells(self, name: str) -> list[Any]:
-        own = (f for f in self._module.bottom_up([name]) if f.name == name or f.signature.is_stream)
+        """The variables that the function reads, in any of its streams."""
+        own = [self._module.functions[name]]
+        for part in own:
+            callees = (self._module.functions[n] for op in part.ops for n in op.callees())
+            own += [
+                callee for callee in callees if callee.signature.is_stream and callee not in own
+            ]
         reads = (op for f in own for op in f.ops if op.definition is control.READ_VARIABLE)
         return list(dict.fromkeys(op.attributes["variable"] for op in reads))
 
