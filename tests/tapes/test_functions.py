@@ -143,6 +143,17 @@ def test_variables_are_read_at_each_call(tapes):
     assert len(tapes) == 2
 
 
+def test_a_gradient_needs_no_pause_to_undo_broadcasting(tapes):
+    def slope(x, bias):
+        return mlrt.grad(lambda bias: np.sum(np.sin(x @ W + bias) * bias))(bias)
+
+    x, bias = floats(5, 24), floats(1, 24, seed=2)
+    program = mlrt.trace(slope, *(mlrt.TensorSpec((None, 24), "float32") for _ in "xb"))
+    want = np.sum(np.cos(x @ W + bias) * bias + np.sin(x @ W + bias), 0, keepdims=True)
+    np.testing.assert_allclose(program(x, bias)["output_0"], want, atol=1e-5)
+    assert "mlrt.sum_to" in program.text() and [len(tape.parts) for tape in tapes] == [1]
+
+
 def test_a_cache_that_grows_makes_no_tape_for_each_length(tapes):
     def decode(cache, x):
         cache = np.concatenate([cache, np.sin(x)])

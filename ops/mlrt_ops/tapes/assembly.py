@@ -223,7 +223,7 @@ def _exchanges(
             if buffer.slot is None:
                 count += not free
                 buffer.slot = free.pop() if free else first + count - 1
-            shape, dtype, *_ = layouts.get(buffer) or (buffer.size + arena.SLACK, BYTE)
+            shape, dtype, *_ = layouts.get(buffer) or (buffer.size + arena.LINE + arena.SLACK, BYTE)
             made.append((1 + buffer.slot, shape, dtype))
         exchanges.append(Exchange([1 + slot for slot in freed], made))
         for buffer in (b for b in buffers if last[b] == time and b not in layouts):

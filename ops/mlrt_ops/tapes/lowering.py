@@ -49,6 +49,8 @@ RULES: dict[str, Callable[..., View]] = {
     **dict.fromkeys(["np.max", "nn.reduce_max"], reductions.reduction("max")),
     **dict.fromkeys(["np.min", "nn.reduce_min"], reductions.reduction("min")),
     "np.mean": reductions.mean,
+    "mlrt.sum_to": reductions.sum_to,
+    "mlrt.zeros_like": moves.zeros_like,
     "nn.extent": reductions.extent,
 }
 

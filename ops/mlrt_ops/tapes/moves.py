@@ -172,5 +172,9 @@ def full(draft: Draft, shape: Sizes, fill: View, /, **_: Any) -> View:
     return fill.broadcast(shape)
 
 
+def zeros_like(draft: Draft, shape: Sizes, x: View) -> View:
+    return zero(x).broadcast(shape)
+
+
 def zero(like: View) -> View:
     return View.of(np.zeros((), like.dtype))

@@ -94,6 +94,12 @@ def mean(draft: Draft, shape: Sizes, x: View, axis: Sizes | None, **_: Any) -> V
     return compute(draft, Expr.__truediv__, View.new(x.dtype, shape, total.order), total, count)
 
 
+def sum_to(draft: Draft, shape: Sizes, x: View, /, **_: Any) -> View:
+    whole = (1,) * (len(x.shape) - len(shape)) + shape
+    axes = [axis for axis, size in enumerate(whole) if size == 1]
+    return reshape(draft, _reduce(draft, x, axes, "sum"), shape)
+
+
 def extent(draft: Draft, shape: Sizes, x: View, axis: Sizes | None) -> View:
     result, zero = View.new(x.dtype, shape), View.of(np.zeros((), x.dtype))
     ends: tuple[Kind, ...] = ("min", "max")
