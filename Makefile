@@ -8,7 +8,7 @@ demo: .venv/has-mlrt
 	$(BIN)/python examples/promises.py
 
 test: .venv/has-test
-	$(BIN)/pytest -n auto --maxprocesses 4
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
 
 lint: .venv/has-lint
 	$(BIN)/ruff check .

@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -12,6 +13,10 @@ os.environ["MLRT_WORKERS"] = "2"
 os.environ["MLRT_CACHE_DIR"] = str(Path(__file__).parents[1] / ".pytest_cache" / "mlrt")
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("quick")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Tests that collect garbage would otherwise walk all that was imported.
 
 
 @pytest.fixture(autouse=True)

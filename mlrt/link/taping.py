@@ -35,7 +35,7 @@ LEAST_NS = 30_000  # A function that NumPy does sooner is left to it, and compil
 KERNEL_NS = 1_000  # What a tape saves on each kernel.
 _PAUSE_NS = 8_000  # And what it loses on one that has no routine.
 _FREE_NODES = 3_000  # Some 2 s of compiling. A function may have one more for each µs it computes.
-_FEW_OPS = 64
+_FEW_OPS, _MOST_OPS = 64, 20_000
 _FOLLOWED = (control.CALL, control.COND, control.CASE, control.WHILE, control.CAST)
 
 
@@ -62,7 +62,8 @@ def candidates(functions: Sequence[Function], family_of: Mapping[str, Family]) -
     return {
         function.name: sizes[function.name]
         for function in functions
-        if sizes.get(function.name, 0) > 1 and function.returns and not function.signature.is_stream
+        if 1 < sizes.get(function.name, 0) <= _MOST_OPS and not function.signature.is_stream
+        if function.returns
         if all(types.is_tensor(value.type) for value in (*function.params, *function.returns))
     }
 
