@@ -1,5 +1,6 @@
 """Native convolution and pooling against the plain kernels."""
 
+import functools
 import random
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 
 import mlrt
 from mlrt_ops.kernels import KERNELS
-from mlrt_ops.tapes import routines
+from mlrt_ops.tapes import lone, routines
 from tests.helpers import floats
 from tests.tapes.common import native
 
@@ -15,7 +16,9 @@ pytestmark = pytest.mark.usefixtures("tapes")
 
 
 @pytest.fixture
-def check(team):
+def check(team, monkeypatch):
+    monkeypatch.setattr(lone, "draft_of", functools.partial(lone.draft_of, alone=False))
+
     def check(name, *operands, constant=(), **given):
         got = native(team, name, *operands, constant=constant, **given)
         with np.errstate(invalid="ignore"):
@@ -91,6 +94,16 @@ def test_pooling(check, name):
         if name == "nn.average_pool":
             given["count_padding"] = chance.random() < 0.5
         check(name, layout(spoiled(chance, x)), **given)
+
+
+@pytest.mark.parametrize("name", ["np.sum", "np.max", "np.min", "np.mean"])
+@pytest.mark.parametrize("shape", [(17, 40), (600, 77), (3, 1100, 48), (70_000, 5)])
+def test_long_reductions_across_rows(check, name, shape):
+    check(name, spoiled(random.Random(0), floats(*shape)), axis=(-2,))
+
+
+def test_a_long_depthwise_window(check):
+    check("nn.conv", floats(2, 70, 90), floats(70, 1, 37), constant=[1], groups=70, pads=[3, 9])
 
 
 def test_pooling_bytes(check):

@@ -144,7 +144,7 @@ class _Writer:
             self._scalar({"max": -math.inf, "min": math.inf}.get(self._kind, 0.0)), lanes
         )
         sums = [Variable(code, neutral) for _ in starts for _ in self._parts]
-        if self._multiplies:
+        if self._kind != "dots":
             with code.ir.if_then(resumes):
                 for total, address, mask in results(masked=True):
                     total.set(code.load(address, self._vector, mask))

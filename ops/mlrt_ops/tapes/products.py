@@ -23,7 +23,7 @@ from mlrt_ops.tapes.views import Buffer, Sizes, View, dense_strides, merged
 I16, I32 = np.dtype(np.int16), np.dtype(np.int32)
 _PANEL_BYTES = 24 << 10  # This much of a panel stays in the first-level cache.
 FEW_COLUMNS = 3  # For so few, vectors run along the terms.
-_WALK_AXES = 3
+_WALK_AXES, _STREAMS = 3, 16
 _LARGE_PRODUCT, _CACHED, _USES = 1 << 30, 1 << 16, 24
 _NS_PER_FMA, _NS_PER_RUN, _NS_PER_WEIGHT_BYTE = 0.185, 0.4, 0.03
 
@@ -194,6 +194,8 @@ def combine(
     right = Access(b.restrided(result.shape, (*b_strides, column_step)), "any")
     panel = routine.width
     most = _PANEL_BYTES // (4 * panel) if routine.combining in ("matrix", "pairs") else 1 << 62
+    if not mixes and terms.length > _STREAMS and abs(terms.step) > 2 * LINE:
+        most = _STREAMS  # Going down a whole column would take one line from each page.
     blocks = _blocks(terms, most)
     words = [*(size for size, _ in walk[::-1]), *(stride for _, stride in walk[::-1])]
     words += [0 if mixes else a.dtype.itemsize, terms.step, b_step, len(blocks)]

@@ -41,7 +41,7 @@ def _last_axis(draft: Draft, x: View, kind: Kind) -> View:
     lanes = [axis for axis, size in enumerate(kept) if size > 1 and x.strides[axis] == itemsize]
     if x.strides[-1] == itemsize or not lanes:
         return reduce_rows(draft, _ALONG[kind], x).along(-1, 0)
-    if kind == "sum" and length > 2 * _CHUNK:  # One running sum would lose too many digits.
+    if length > 2 * _CHUNK:  # One running sum would lose too many digits.
         count, step = length // _CHUNK, x.strides[-1]
         chunks = x.restrided((*kept, count, _CHUNK), (*x.strides[:-1], step * _CHUNK, step))
         parts = [_last_axis(draft, _last_axis(draft, chunks, kind), kind)]

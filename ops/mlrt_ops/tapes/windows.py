@@ -248,6 +248,8 @@ def conv_integer(
 def _pooled(draft: Draft, shape: Sizes, x: View, combining: Combining, **window: Any) -> View:
     if x.dtype not in (F32, F64):
         raise Unsupported
+    if draft.alone and x.strides[1] != x.dtype.itemsize:
+        raise Unsupported  # NumPy pools it sooner than its channels can be put innermost.
     axes, routine = axes_of(x.shape, **window), routine_for(combining, shape[1], x.dtype)
     fill, overread = -np.inf if combining == "max" else 0, bool(shape[1] % routine.width)
     x = _image(draft, channels_last(x), axes, fill, overread)
