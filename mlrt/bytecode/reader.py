@@ -19,7 +19,7 @@ from mlrt.ir.builder import Builder
 from mlrt.ir.cells import Cell
 from mlrt.ir.graph import Function, Location, Module, Op, Port, Signature, Value
 from mlrt.ir.verify import verify
-from mlrt_ops import dims, dtypes, types
+from mlrt_ops import dims, dtypes, pages, types
 from mlrt_ops.attributes import FunctionRef
 from mlrt_ops.dims import UNKNOWN, Dim
 from mlrt_ops.dtypes import Array, DType
@@ -52,9 +52,11 @@ def read(path: Path) -> Module:
         empty = not file.read(1)  # Which cannot be mapped.
         whole = b"" if empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     try:
-        return decode(memoryview(whole), {})
+        module = decode(memoryview(whole), {})
     except ProgramError as error:
         raise ProgramError(f"{printable(str(path))}: {error}") from None
+    pages.release(np.frombuffer(whole, np.uint8))  # The checksum read even what no call will.
+    return module
 
 
 def decode(whole: memoryview, kernels: Mapping[str, Kernel]) -> Module:

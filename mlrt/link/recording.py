@@ -61,7 +61,7 @@ class Recording(Trace):
         """As `tape.advance`, but logging. `made` is the run's new buffers."""
         run, clock = object(), ctypes.c_int64 * len(ledger.origins)
         for array in made:
-            self.ran(None, perf_counter_ns(), array)
+            self._made(array, perf_counter_ns())
 
         def advance(team: Team, part: Any, arrays: Any, halt: Any, no_times: None) -> bool:
             times, start = clock(), perf_counter_ns()
@@ -70,10 +70,16 @@ class Recording(Trace):
                 played = Played(ledger, run, part.counters)
                 self.note((played, perf_counter_ns(), get_ident(), start, times))
             for position, *_ in getattr(part, "made", ()):
-                self.ran(None, start, arrays[position])
+                self._made(arrays[position], start)
             return succeeded
 
         return advance
+
+    def _made(self, array: Any, when: int) -> None:
+        """It may be a view of memory that is kept for longer."""
+        if array.nbytes >= _SMALL_BYTES:
+            token = self._buffers[id(array)] = weakref.ref(array, self.note)
+            self.note((None, when, get_ident(), when, (token, array.nbytes)))
 
     def ran(self, site: Site | None, start: int, result: Any = None) -> None:
         end, detail = perf_counter_ns(), None

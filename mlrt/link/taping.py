@@ -222,7 +222,7 @@ class Taped:
     ) -> Generator[int, None, list[Any] | None]:
         tape = planned.tape
         try:
-            arrays = tape.allocate(operands)
+            arrays = tape.allocate(call.team, operands)
         except (MemoryError, ValueError):
             return None
         advance = tape.advance
@@ -235,7 +235,7 @@ class Taped:
                 return None
             if len(tape.parts) > 1:
                 yield 0
-        return _with_passed(tape.outcome(arrays), planned, operands)
+        return _with_passed(tape.outcome(call.team, arrays), planned, operands)
 
 
 _NEW: Any = object()

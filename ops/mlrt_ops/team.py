@@ -14,6 +14,7 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from mlrt_ops.dtypes import Array
+from mlrt_ops.tapes.arena import Arenas
 from mlrt_ops.tapes.words import BOARD_WORDS
 
 Halt = ctypes.c_int64 * 1  # Once its word is set, a tape stops at its next piece.
@@ -31,6 +32,7 @@ class Workers(Protocol):
 class Team:
     def __init__(self, workers: Workers) -> None:
         self._workers, self.size = workers, workers.size
+        self.arenas = Arenas(workers.size)
         self._board = (ctypes.c_int64 * BOARD_WORDS)()  # See native.driver.
 
     def launch(

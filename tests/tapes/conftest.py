@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from mlrt.link import taping
+from mlrt_ops.tapes.arena import Arenas
 from mlrt_ops.tapes.tape import Tape
 from mlrt_ops.team import Team
 from mlrt_scheduler.pool import Pool
@@ -19,9 +20,9 @@ def fence_tapes(monkeypatch):
     """Tapes get memory full of NaN, between pages that cannot be touched. Returns those run."""
     allocate, seen = Tape.allocate, []
 
-    def guarded(self, operands):
+    def guarded(self, team, operands):
         seen.append(self)
-        arrays = list(allocate(self, operands))
+        arrays = list(allocate(self, team, operands))
         for at, x in enumerate(arrays):
             if not 1 <= at <= len(operands):
                 x.reshape(-1).view(np.uint8).fill(255)
@@ -30,6 +31,7 @@ def fence_tapes(monkeypatch):
         return tuple(arrays) if self.spare is None else arrays
 
     monkeypatch.setattr(Tape, "allocate", guarded)
+    monkeypatch.setattr(Arenas, "give_back", lambda self, arena: None)
     monkeypatch.setattr(taping, "LEAST_NS", 0)
     monkeypatch.setattr(taping, "_PAUSE_NS", 0)
     return seen

@@ -10,6 +10,7 @@ import trio
 import mlrt
 from mlrt.link.taping import Drafts
 from mlrt_ops import plans
+from mlrt_ops.tapes.arena import Arenas
 from mlrt_ops.tapes.assembly import lay_out, stages_of
 from mlrt_ops.tapes.stages import schedule
 from mlrt_ops.team import Team
@@ -65,7 +66,26 @@ def test_independent_towers_run_in_one_wave():
     assert len(wave.stages) == 4
 
 
-def test_the_arena_is_used_again_and_is_not_kept():
+def test_calls_take_turns_at_one_arena(monkeypatch):
+    take, taken = Arenas.take, []
+    monkeypatch.setattr(Arenas, "take", lambda *given: taken.append(take(*given)) or taken[-1])
+    program = mlrt.trace(lambda x: np.tanh(x @ W)[::-1] @ W, mlrt.TensorSpec(("n", 24), "f4"))
+    x = floats(10_000, 24)
+    first = program(x)["output_0"]
+    kept = first.copy()
+    program(x[1000:])
+    assert np.shares_memory(*taken) and np.array_equal(first, kept)
+
+
+def test_weights_in_a_mapped_file_outlive_their_pages(tmp_path):
+    weights, x = floats(300, 300), floats(50, 300)
+    mlrt.trace(lambda x: (np.sin(x @ weights), weights + x[0]), x).save(tmp_path / "p.mlrt")
+    program = mlrt.load(tmp_path / "p.mlrt")
+    for _ in range(2):
+        assert_same(list(program(x).values()), [np.sin(x @ weights), weights + x[0]], 1e-3)
+
+
+def test_a_place_in_the_arena_is_used_again():
     def deep(x):
         for _ in range(30):
             x = np.tanh(x[::-1] @ W)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -35,10 +36,14 @@ _SIGNATURES = {
     b"<html": "a web page",
 }
 _IDENTIFIERS = {b"TFL3": "a TFLite model", b"ORTM": "in onnxruntime's own .ort format"}
+_LARGE_BYTES = 1 << 24
 
 
 def load(path: Path, weights: Weights | None = None) -> Module:
-    return convert(_parse(path), path.name, path, weights)
+    module = convert(_parse(path), path.name, path, weights)
+    if path.stat().st_size > _LARGE_BYTES:
+        gc.collect()  # The importer's cycles hold the parsed model, a second copy of the weights.
+    return module
 
 
 def _parse(path: Path) -> onnx.ModelProto:

@@ -3,12 +3,42 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
+import tracemalloc
 from collections.abc import Iterable, Sequence
 
+import numpy as np
+
+from mlrt_ops.dtypes import Array
 from mlrt_ops.tapes.views import Buffer
 
 LINE = 64
 SLACK = 512  # Routines may read this far past the end of a buffer.
+
+
+_KEPT_BYTES = range(1 << 17, 1 << 26)  # Less comes quickly from malloc, and more is not hoarded.
+
+
+class Arenas:
+    """Keeps up to `count` arenas between runs, since the system is slow to give fresh pages."""
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self._idle: list[Array] = []
+
+    def take(self, size: int) -> Array:
+        # tracemalloc knows only what is allocated while it watches, and would miss a kept arena.
+        if size not in _KEPT_BYTES or tracemalloc.is_tracing():
+            return np.empty(size, np.uint8)
+        with contextlib.suppress(IndexError):
+            if len(kept := self._idle.pop()) >= size:
+                return kept[:size]
+            del kept
+        return np.empty(size, np.uint8)[:size]
+
+    def give_back(self, arena: Array) -> None:
+        if arena.base is not None and len(self._idle) < self._count:
+            self._idle.append(arena.base)
 
 
 class Allocator:

@@ -11,6 +11,7 @@ from typing import Any
 import attrs
 import numpy as np
 
+from mlrt_ops import pages
 from mlrt_ops.dtypes import Array
 from mlrt_ops.tapes import arena
 from mlrt_ops.tapes.calls import Call, HostCall, Step
@@ -95,8 +96,9 @@ class _Writer:
             held: Any = buffer.constant
             constant = buffer.constant
             if buffer.make is not None:
-                held = _packed.get(buffer.key) or _Packed(buffer.make(), buffer.constant)
-                held = _packed.setdefault(buffer.key, held)
+                if (held := _packed.get(buffer.key)) is None:
+                    held = _packed.setdefault(buffer.key, _Packed(buffer.make(), constant))
+                    pages.release(constant)
                 constant = held.array
             self.addresses[buffer] = constant.__array_interface__["data"][0]
             self.kept[id(held)] = held

@@ -88,13 +88,13 @@ class Tape:
     kept: Sequence[object]
     spare: int | None = None  # If it is frugal: how many buffers it has at once, and no arena.
 
-    def allocate(self, operands: Sequence[Any]) -> Sequence[Array]:
+    def allocate(self, team: Team, operands: Sequence[Any]) -> Sequence[Array]:
         """The arena, the operands and the results."""
         if self.spare is not None:
             blank = np.empty(0, BYTE)
             return [blank, *map(np.asarray, operands), *[blank] * (len(self.results) + self.spare)]
         made = [np.empty(shape, dtype) for shape, dtype, _ in self.results]
-        return (np.empty(self.arena_bytes, BYTE), *map(np.asarray, operands), *made)
+        return (team.arenas.take(self.arena_bytes), *map(np.asarray, operands), *made)
 
     def advance(
         self, team: Team, part: Part, arrays: Sequence[Array], halt: Any, times: Any
@@ -108,7 +108,9 @@ class Tape:
             return False
         return True
 
-    def outcome(self, arrays: Sequence[Array]) -> list[Array]:
+    def outcome(self, team: Team, arrays: Sequence[Array]) -> list[Array]:
+        """The results. The arena goes back to the team."""
+        team.arenas.give_back(arrays[0])
         made = arrays[len(arrays) - len(self.results) - (self.spare or 0) :]
         return [
             x if back is None else x.transpose(back)
@@ -117,10 +119,10 @@ class Tape:
 
     def run(self, team: Team, operands: Sequence[Any]) -> list[Array] | None:
         try:
-            arrays = self.allocate(operands)
+            arrays = self.allocate(team, operands)
         except (MemoryError, ValueError):
             return None
         for part in self.parts:
             if not self.advance(team, part, arrays, NEVER, None):
                 return None
-        return self.outcome(arrays)
+        return self.outcome(team, arrays)
