@@ -16,6 +16,7 @@ LINE = 64
 SLACK = 512  # Routines may read this far past the end of a buffer.
 
 
+_WORTH_PACKING, _MOST_PACKED = 1 << 22, 1000
 _KEPT_BYTES = range(1 << 17, 1 << 26)  # Less comes quickly from malloc, and more is not hoarded.
 
 
@@ -88,4 +89,24 @@ def place(moments: Sequence[Iterable[Buffer]]) -> tuple[dict[Buffer, int], int]:
         for buffer in buffers:
             if last[buffer] == time:
                 allocator.release(buffer)
-    return offsets, allocator.size
+    found = [(offsets, allocator.size)]
+    if allocator.size > _WORTH_PACKING and len(offsets) <= _MOST_PACKED:
+        first = {b: time for time, buffers in reversed([*enumerate(moments)]) for b in buffers}
+        found.append(_largest_first({b: (first[b], last[b]) for b in offsets}))
+    return min(found, key=lambda each: each[1])
+
+
+def _largest_first(lives: dict[Buffer, tuple[int, int]]) -> tuple[dict[Buffer, int], int]:
+    """It leaves fewer gaps, but takes quadratic time."""
+    offsets: dict[Buffer, int] = {}
+    taken: list[tuple[int, int, int, int]] = []  # A start and an end in memory, and then in time.
+    for buffer in sorted(lives, key=lambda buffer: -buffer.size):
+        (born, dies), size, start = lives[buffer], -(-buffer.size // LINE) * LINE, 0
+        for low, high, since, until in taken:
+            if since <= dies and born <= until:
+                if start + size <= low:
+                    break
+                start = max(start, high)
+        offsets[buffer] = start
+        bisect.insort(taken, (start, start + size, born, dies))
+    return offsets, max(high for _, high, _, _ in taken)
