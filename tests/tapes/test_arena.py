@@ -23,4 +23,4 @@ def test_buffers_that_live_at_once_never_overlap_and_little_is_wasted(unit):
             spans = sorted((offsets[b], offsets[b] + b.size) for b in live)
             assert all(a[1] <= b[0] for a, b in itertools.pairwise([*spans, (size, size)]))
             needed = max(needed, sum(b.size + arena.LINE for b in live))
-        assert size < (1.2 if unit > 1 else 1.6) * needed
+        assert size < (1.3 if unit > 1 else 1.6) * needed

@@ -281,6 +281,8 @@ class _Scheduler:
         freed = sum(x.buffer.size for x, _ in shared if self._users[x.buffer] == 2)
         if place < len(order) - 1 and made > 2 * freed + 8 * stage.count:
             return None
+        if call.reused > _SECOND_LEVEL and not freed:
+            return None  # Its own work dwarfs reading its rows, and more would be live at once.
         if self._frugal and (place < len(order) - 1 or made > freed):
             return None
         return place if stage.admit(call, [x for x, _ in shared], self._workers) else None
