@@ -38,12 +38,17 @@ Summary: TypeAlias = dict[End, set[End]]
 
 LOOPS = (control.WHILE, control.MAP_FN)
 CALLS = (control.CALL, control.COND, control.CASE, control.TRY, control.ASYNC)
-# The ops that hand a value on as it is.
-_PASSES = (
-    *(control.SET_PROMISE, control.PROMISE_FUTURE, control.AWAIT, control.AWAIT_ALL),
-    *(control.CAST, control.READ_VARIABLE, control.DEQUEUE_OR),
+_SENDS = (control.SET_PROMISE, control.PROMISE_FUTURE)
+_HANDS_ON = (control.AWAIT, control.AWAIT_ALL, control.CAST)
+_READS = (control.READ_VARIABLE, control.DEQUEUE, control.DEQUEUE_OR)
+_WRITES = (*control.WRITES, control.ENQUEUE)
+_DATALESS = (
+    *(control.ALLOCATE, control.AWAIT_HANDLE, control.AWAIT_ALL_HANDLE, control.CLOSE_QUEUE),
+    *(control.ALLOCATE_CONTROL, control.PROMISE_CONTROL),
+    *(control.AWAIT_CONTROL, control.AWAIT_ALL_CONTROL),
 )
 _CHOOSERS = (control.COND, control.CASE, *LOOPS)
+UNDEFINED = "none is defined; give it one with @mlrt.kernel(..., gradient=...)"
 
 
 def is_inexact(type: Type) -> bool:
@@ -57,7 +62,18 @@ def carries(value: Value) -> bool:
 
 def _can_disguise(value: Value) -> bool:
     dtype = types.dtype_of(types.innermost(value.type))
-    return dtype is not None and dtypes.is_integer(dtype)
+    return dtype is not None and not is_inexact(value.type) and dtype != dtypes.BOOL
+
+
+def _disguise(op: Op) -> str | None:
+    """Why the integers or text that this kernel makes of floats are no constants, if so."""
+    assert isinstance(op.definition, Kernel)
+    if isinstance(rule := op.definition.gradient, Refused):
+        return rule.reason
+    if not op.definition.builtin:
+        return UNDEFINED if rule is None else None
+    is_text = any(types.dtype_of(value.type) == dtypes.STRING for value in op.results)
+    return "it writes floats as text" if is_text else None
 
 
 def no_gradient(op: Op, reason: str) -> TraceError:
@@ -79,8 +95,6 @@ def check_passes(op: Op, inputs: Iterable[Key]) -> None:
         raise no_gradient(
             op, f"{what} has been written to, and gradients do not flow through state"
         )
-    if op.definition not in _PASSES:
-        raise no_gradient(op, "none is defined")
 
 
 def channel(promise: Value) -> Value:
@@ -112,7 +126,8 @@ class Flows:
         self.trace = trace
         self._functions: dict[str, Function] = {}
         self._summaries: dict[str, Summary | None] = {}
-        self.disguises: dict[str, Op] = {}  # The functions that give `Region.disguised` values.
+        # The functions that give `Region.disguised` values, and the state that is given some.
+        self.disguises: dict[str | Written, Op] = {}
         self._open: set[str] = set()
 
     def function(self, name: str) -> Function:
@@ -198,7 +213,7 @@ class Region:
     def __init__(self, flows: Flows, ops: Sequence[Op]) -> None:
         self._flows = flows
         unbatch(flows.trace, ops)
-        # Integers that hold floats in disguise, such as quantized ones, and the op that made them.
+        # Floats in disguise, such as quantized integers or text, and the op that made them.
         self.disguised: dict[Value, Op] = {}
         self.links = {op: self._links(op) for op in ops}
         self.is_concurrent = any(op.definition in (control.ASYNC, control.ALLOCATE) for op in ops)
@@ -235,7 +250,7 @@ class Region:
     def refuse_disguised(self, keys: Iterable[Key]) -> None:
         for key in keys:
             if isinstance(key, Value) and (origin := self.disguised.get(key)):
-                raise no_gradient(origin, origin.definition.gradient.reason)  # type: ignore[union-attr]
+                raise no_gradient(origin, str(_disguise(origin)))
 
     def _links(self, op: Op) -> list[Link]:
         if isinstance(op.definition, Kernel):
@@ -257,31 +272,35 @@ class Region:
     def _control_links(self, op: Op) -> list[Link]:
         definition = op.definition
         given = [value for value in op.operands if carries(value) or value in self.disguised]
-        results = list(filter(carries, op.results))
-        if definition in (control.SET_PROMISE, control.PROMISE_FUTURE):
+        if definition in _SENDS:
             return [(channel(op.operands[0]), given)]
-        if definition in (control.AWAIT, control.AWAIT_ALL, control.CAST):
+        if definition in _HANDS_ON:
             pairs = zip(op.results, op.operands, strict=True)
             return [(result, [operand]) for result, operand in pairs if carries(result)]
-        if (place := op.attributes.get("variable", op.attributes.get("queue"))) is not None:
-            inputs: list[Key] = [
-                *given,
-                Written(place),
-                *([place] if isinstance(place, Cell) else []),
-            ]
-            writes = definition in (*control.WRITES, control.ENQUEUE)
-            outputs: list[Key] = [*results, *[Written(place)] * writes]
-            return [(key, inputs) for key in outputs]
+        if definition in (*_READS, *_WRITES):
+            return self._state_links(op, given)
         if definition in (*CALLS, *LOOPS):
             return self._call_links(op)
-        return [(result, given) for result in results if given]  # The sweeps refuse these.
+        if definition in _DATALESS:
+            return []
+        raise no_gradient(op, "what flows through it is not known")
+
+    def _state_links(self, op: Op, given: Sequence[Value]) -> list[Link]:
+        place = op.attributes.get("variable", op.attributes.get("queue"))
+        written, hidden = Written(place), self._flows.disguises
+        hidden.update((written, self.disguised[x]) for x in given if x in self.disguised)
+        if written in hidden:
+            self.disguised.update((x, hidden[written]) for x in op.results if _can_disguise(x))
+        inputs: list[Key] = [*given, written, *([place] if isinstance(place, Cell) else [])]
+        outputs: list[Key] = [x for x in op.results if carries(x) or x in self.disguised]
+        return [(key, inputs) for key in (*outputs, *[written] * (op.definition in _WRITES))]
 
     def _kernel_links(self, op: Op, kernel: Kernel) -> list[Link]:
         if isinstance(kernel.gradient, Flat) or not kernel.reads_data:
             return []
         given = [value for value in op.operands if carries(value) or value in self.disguised]
         origin = next((self.disguised[value] for value in given if value in self.disguised), None)
-        origin = origin or (op if given and isinstance(kernel.gradient, Refused) else None)
+        origin = origin or (op if given and _disguise(op) else None)
         for value in op.results if origin else ():
             if origin and _can_disguise(value):
                 self.disguised[value] = origin

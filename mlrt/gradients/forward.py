@@ -62,6 +62,10 @@ class Forward:
         active, needed = region.spread(marks), region.needed_for(targets)
         recorded = emitter.scope.builder.ops
         del recorded[len(recorded) - len(ops) :]
+        flowing = {key for key in needed if marks.get(key)}
+        # A promise that was made before these ops needs a twin too.
+        used = (x for op in ops for x in op.operands if x.type == PROMISE)
+        self._twin([x for x in used if x.op is not None and x.op not in region.links], flowing)
         for op in ops:
             emitter.location = op.location
             links = [link for link in region.links[op] if link[0] in needed]
@@ -73,16 +77,17 @@ class Forward:
                 continue
             recorded.append(op)
             if op.definition is control.ALLOCATE:
-                self._twin(op, {key for key in op.results if key in needed and marks.get(key)})
+                self._twin(op.results[: len(op.results) // 2], flowing)
             elif twinned:
                 emitter.add(op.definition, map(self.tangent, op.operands))
             elif moving and isinstance(op.definition, Kernel):
+                region.refuse_disguised(output for output, _ in links)
                 self._kernel(op, op.definition, moving)
             elif moving:
                 self._control(op, links, moving)
 
-    def _twin(self, op: Op, wanted: set[Value]) -> None:
-        for promise in op.results[: len(op.results) // 2]:
+    def _twin(self, promises: Sequence[Value], wanted: set[Key]) -> None:
+        for promise in promises:
             if (future := channel(promise)) in wanted:
                 (self.tangents[promise],), (self.tangents[future],) = lowering.futures(
                     self._emitter, 1

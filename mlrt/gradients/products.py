@@ -52,8 +52,10 @@ def jvp(function: Python, primals: Sequence[Any], tangents: Sequence[Any], /) ->
     stretch = recorded.Stretch()
     result = invoke(python, *given)
     outputs = recorded.outputs(result)
-    sweep = Forward(Flows(scope.trace), emitter, seeds)
-    sweep.run(stretch.ops(), list(filter(None, outputs)))
+    flows, ops, targets = Flows(scope.trace), stretch.ops(), list(filter(None, outputs))
+    recorded.refuse_detours(flows, ops, seeds, targets)
+    sweep = Forward(flows, emitter, seeds)
+    sweep.run(ops, targets)
     return result, recorded.traced([x and emitter.value(sweep.tangent(x)) for x in outputs], result)
 
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from mlrt.api import trees
 from mlrt.api.variables import Variable
 from mlrt.gradients.emitter import ScopeEmitter
-from mlrt.gradients.flows import Flows, Key, is_inexact
+from mlrt.gradients.flows import Flows, Key, Region, is_inexact, no_gradient
 from mlrt.gradients.reverse import Reverse
 from mlrt.ir import control
 from mlrt.ir.cells import Cell
@@ -20,7 +20,7 @@ from mlrt.tracing.scope import Scope, current
 from mlrt.tracing.tracer import Tracer, Weak, fitted
 from mlrt_ops import dims, types
 from mlrt_ops.gradients.terms import Term, rt
-from mlrt_ops.types import RuleError, TensorType
+from mlrt_ops.types import FUTURE, PROMISE, RuleError, TensorType
 
 
 class Stretch:
@@ -114,6 +114,33 @@ def is_one_number(value: Value) -> bool:
     return isinstance(type, TensorType) and all(size == 1 for size in type.shape)
 
 
+def refuse_detours(
+    flows: Flows, ops: Sequence[Op], keys: Iterable[Key], targets: Iterable[Key]
+) -> None:
+    """What `ops` send to an outside stream may come back in its future, and is not followed."""
+    inside = set(ops)
+    if not any(x.type == PROMISE and x.op not in inside for op in ops for x in op.operands):
+        return
+    region, marks = Region(flows, ops), dict.fromkeys(keys, 1)
+    region.spread(marks)
+    needed = region.needed_for(targets)
+    makers = {key: op for op, links in region.links.items() for key, _ in links}
+    senders = [
+        op
+        for key, op in makers.items()
+        if isinstance(key, Value) and key.op not in inside and marks.get(key)
+    ]
+    if not senders:
+        return
+    for op in ops[0 if region.is_concurrent else ops.index(senders[0]) :]:
+        if any(x.type == FUTURE and x in needed and x not in makers for x in op.operands):
+            raise no_gradient(
+                senders[0],
+                f"it sends a value out of the differentiated code, and {op.location} waits for a "
+                "future from there, which may depend on it; start that stream inside",
+            )
+
+
 def gradients(
     home: Scope,
     ops: Sequence[Op],
@@ -137,6 +164,7 @@ def gradients(
             sweep.add(target, like.like(1).broadcast_like(like))
         else:
             raise refuse("a TensorList has no gradient of ones: stack it, or give its gradient")
+    refuse_detours(sweep.flows, ops, filter(None, keys), targets)
     sweep.run(ops, filter(None, keys))
     back.location = location
     return [

@@ -8,7 +8,7 @@ from typing import Any
 from mlrt.api import trees
 from mlrt.errors import TraceError, printable
 from mlrt.gradients.emitter import ScopeEmitter
-from mlrt.gradients.flows import no_gradient
+from mlrt.gradients.flows import UNDEFINED, no_gradient
 from mlrt.ir.graph import Op
 from mlrt.tracing.bodies import invoke, lifted
 from mlrt.tracing.lists import stand_in
@@ -39,8 +39,7 @@ def partials(
             raise no_gradient(op, rule.reason)
         rule = rule.unless
     if not callable(rule):
-        hint = "" if kernel.builtin else "; give it one with @mlrt.kernel(..., gradient=...)"
-        raise no_gradient(op, f"none is defined{hint}")
+        raise no_gradient(op, "none is defined" if kernel.builtin else UNDEFINED)
     data, attributes = kernel.resolve(op.operand_types, op.attributes)
     names = kernel.dynamic_names(len(operands), op.attributes)
     for name, term in zip(names, operands[len(data) :], strict=True):

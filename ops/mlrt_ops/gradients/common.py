@@ -138,7 +138,10 @@ def share(ufunc: str, item: Term, result: Term, over: Callable[[Term, str], Term
         is_zero = xp.equal(item, 0)
         safe = xp.where(is_zero, 1, item)
         others = over(item.like(is_zero), "add") - item.like(is_zero)
-        return xp.where(xp.equal(others, 0), over(safe, "multiply") / safe, 0).conj()
+        # Another's zero stays a factor, so that there is a second derivative by it.
+        nothing = xp.where(is_zero, item, 0)
+        factor = xp.where(xp.equal(others, 1), over(nothing, "add") - nothing, 1)
+        return xp.where(others < 2, factor * over(safe, "multiply") / safe, 0).conj()
     if ufunc in ("maximum", "minimum", "fmax", "fmin"):
         won = item.like(xp.equal(item, result))
         return won * inverse(over(won, "add"))
