@@ -19,7 +19,7 @@ from mlrt.tracing.scope import Trace
 from mlrt_ops import dtypes, types
 from mlrt_ops.gradients.terms import Flat, Refused
 from mlrt_ops.kernel import Kernel
-from mlrt_ops.types import FUTURE, PROMISE, TENSOR, Type
+from mlrt_ops.types import FUTURE, PROMISE, TENSOR, is_inexact
 
 
 @attrs.frozen
@@ -49,11 +49,6 @@ _DATALESS = (
 )
 _CHOOSERS = (control.COND, control.CASE, *LOOPS)
 UNDEFINED = "none is defined; give it one with @mlrt.kernel(..., gradient=...)"
-
-
-def is_inexact(type: Type) -> bool:
-    dtype = types.dtype_of(types.innermost(type))
-    return dtype is not None and (dtypes.is_float(dtype) or dtype.kind == "c")
 
 
 def carries(value: Value) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 from mlrt.api import trees
 from mlrt.api.variables import Variable
 from mlrt.gradients.emitter import ScopeEmitter
-from mlrt.gradients.flows import Flows, Key, Region, is_inexact, no_gradient
+from mlrt.gradients.flows import Flows, Key, Region, no_gradient
 from mlrt.gradients.reverse import Reverse
 from mlrt.ir import control
 from mlrt.ir.cells import Cell
@@ -20,7 +20,7 @@ from mlrt.tracing.scope import Scope, current
 from mlrt.tracing.tracer import Tracer, Weak, fitted
 from mlrt_ops import dims, types
 from mlrt_ops.gradients.terms import Term, rt
-from mlrt_ops.types import FUTURE, PROMISE, RuleError, TensorType
+from mlrt_ops.types import FUTURE, PROMISE, RuleError, TensorType, is_inexact
 
 
 class Stretch:

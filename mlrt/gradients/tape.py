@@ -8,12 +8,13 @@ from mlrt.api import trees
 from mlrt.api.variables import Variable
 from mlrt.errors import InputError
 from mlrt.gradients import recorded
-from mlrt.gradients.flows import Flows, Key, Region, is_inexact
+from mlrt.gradients.flows import Flows, Key, Region
 from mlrt.ir.cells import Cell
 from mlrt.ir.graph import Op, Value
 from mlrt.tracing.refusals import refuse
 from mlrt.tracing.scope import ACTIVE, Scope, current
 from mlrt.tracing.tracer import Tracer
+from mlrt_ops.types import is_inexact
 
 
 class GradientTape:
@@ -42,12 +43,14 @@ class GradientTape:
         if self._open is not None:
             raise refuse("this tape is already recording")
         self._open = recorded.Stretch()
+        self._scope.trace.open_tapes += 1
         return self
 
     def __exit__(self, *_: object) -> None:
         if self._open is not None:
             self._open.close()
             self._closed.append(self._open)
+            self._scope.trace.open_tapes -= 1
         self._open = None
         while self._borrowed:
             array, state = self._borrowed.pop()

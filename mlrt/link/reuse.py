@@ -15,25 +15,18 @@ import attrs
 
 from mlrt.ir import control
 from mlrt.ir.graph import Function, Op, Value
+from mlrt.ir.merging import Mergeable
 from mlrt_ops.dims import UNKNOWN
 from mlrt_ops.kernel import Kernel
 from mlrt_ops.types import TensorType
 
 
 @attrs.define(eq=False)
-class _Memory:
+class _Memory(Mergeable):
     """Stands for all the values that may share a buffer."""
 
     last_use: Op | None = None
     escaped: bool = False
-    merged_into: _Memory | None = None
-
-    def root(self) -> _Memory:
-        found = self
-        while found.merged_into is not None:
-            found.merged_into = found.merged_into.merged_into or found.merged_into
-            found = found.merged_into
-        return found
 
 
 def _plain_kernel(op: Op | None) -> Kernel | None:

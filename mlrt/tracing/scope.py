@@ -67,6 +67,7 @@ class Trace:
         self.refused: TraceError | None = None  # Stands even if the traced code catches it.
         self.adopted: dict[tuple[Module, str], FunctionRef] = {}
         self.surroundings: Survey | None = None  # Of the exported function that is being recorded.
+        self.open_tapes = 0
         self._errors = np.geterr()
         self._reserved = reserved
         self._borrowed: list[list[weakref.ref[Array]]] = []

@@ -12,7 +12,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from mlrt.api import values
 from mlrt.api.variables import Variable
-from mlrt.ir import registry
+from mlrt.ir import control, registry
 from mlrt.ir.graph import Value
 from mlrt.tracing.refusals import asked_by_user, refuse, user_location
 from mlrt.tracing.scope import Scope, current, final_refusal
@@ -88,7 +88,7 @@ class Tracer(NDArrayOperatorsMixin):
             )
         if self._view is None:
             self.value  # noqa: B018 - it must not be stale.
-            self._value = new.value
+            self._value = _own_value(new)
             memory.note_write()
             self._seen = memory.writes
         elif self._view.put is None:
@@ -117,7 +117,7 @@ class Tracer(NDArrayOperatorsMixin):
         if not isinstance(self.type, TensorType):
             raise refuse(
                 f"this needs an array with a known number of dimensions, not a {self.type}",
-                "Give it a shape, with None for each size that varies.",
+                "Reshape it; or give an argument a shape, with None for each size that varies.",
             )
         return self.type.shape
 
@@ -347,7 +347,15 @@ def promote(*operands: Any) -> list[Tracer]:
 
 def copy(x: Tracer) -> Tracer:
     """The same elements, in memory of their own. It costs nothing when the program runs."""
-    return Tracer(x.value)
+    return Tracer(_own_value(x))
+
+
+def _own_value(x: Tracer) -> Value:
+    """For another array with the elements of `x`. A tape tells arrays apart by their values."""
+    value, scope = x.value, current()
+    if scope.trace.open_tapes and value.constant is None and types.is_inexact(value.type):
+        return scope.emit(control.CAST, [value], {})[0]
+    return value
 
 
 def view(

@@ -173,6 +173,11 @@ def is_tensor(type: Type) -> bool:
     return isinstance(type, TensorType | UnrankedType) or type == TENSOR
 
 
+def is_inexact(type: Type) -> bool:
+    dtype = dtype_of(innermost(type))
+    return dtype is not None and (dtypes.is_float(dtype) or dtype.kind == "c")
+
+
 def is_data(type: Type) -> bool:
     """Whether values of this type can be inputs and outputs, and travel through futures."""
     return not isinstance(type, NamedType) or type == TENSOR

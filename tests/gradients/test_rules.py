@@ -9,13 +9,12 @@ import numpy as np
 import pytest
 
 import mlrt
-from mlrt.gradients.flows import is_inexact
 from mlrt.tracing.lists import stand_in
 from mlrt.tracing.tracer import emit
 from mlrt_ops import attributes, types
 from mlrt_ops.gradients.terms import Flat, Refused
 from mlrt_ops.kernels import KERNELS
-from mlrt_ops.types import RuleError, TensorList
+from mlrt_ops.types import RuleError, TensorList, is_inexact
 from tests.gradients import differences
 from tests.gradients.cases import CASES
 

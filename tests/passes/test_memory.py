@@ -54,6 +54,20 @@ def check(program, budget, *inputs, **options):
     return fitted, report
 
 
+def test_the_gradient_of_a_wide_convolution_stays_near_its_budget():
+    convolve = mlrt.parse("""
+    func.func @main(%x: tensor<1x8x8192xf64>, %w: tensor<1x8x129xf64>) -> tensor<1x1x8064xf64> {
+      %y = nn.conv(%x, %w)
+      return %y
+    }""")
+    x, w = floats(1, 8, 8192, dtype=np.float64), floats(1, 8, 129, dtype=np.float64)
+    gradient = mlrt.grad(lambda x: convolve(x, w)["output_0"].sum()).program(x)
+    fitted, _ = mlrt.fit_memory(gradient, 2 * x.nbytes)
+    assert peak_of(lambda: fitted(x)) < 16 * x.nbytes  # All its taps at once take 129 times.
+    want = np.array([np.convolve(np.ones(8064), taps) for taps in w[0]])
+    np.testing.assert_allclose(fitted(x)["output_0"][0], want, atol=1e-9)
+
+
 def lowest(program, **options):
     with pytest.raises(mlrt.MemoryBudgetError, match="the lowest peak") as caught:
         mlrt.fit_memory(program, 0, **options)

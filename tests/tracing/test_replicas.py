@@ -65,6 +65,12 @@ def test_reductions(reduction, dtype):
         assert got.dtype == (want.dtype if reduction == "mean" else dtype)
 
 
+@pytest.mark.parametrize("part", [np.uint8(200), np.int64(2**62), np.float16(30000)])
+def test_a_mean_does_not_overflow(part):
+    got = THREE.unpack(THREE.all_reduce(THREE.pack([part] * 3), "mean"))[0]
+    np.testing.assert_array_equal(got, np.mean([part] * 3), strict=True)
+
+
 def test_an_even_gather_has_a_known_length_and_numbers_stay_numbers():
     def body(x):
         assert len(TWO.all_gather(x)) == 4

@@ -17,6 +17,7 @@ from collections.abc import Iterable, Sequence
 
 import attrs
 
+from mlrt.ir.merging import Mergeable
 from mlrt.passes.memory.steps import Buffer, Step
 
 _REPEATS, _SPARE_REPEATS = 4, 2000  # For each step, and in all. More is thrashing.
@@ -38,18 +39,10 @@ class _DoesNotFit(Exception):
 
 
 @attrs.define(eq=False)
-class _Cluster:
+class _Cluster(Mergeable):
     """Owed buffers that touch. One that comes back takes away its cost, but splits nothing."""
 
     ns: int
-    merged_into: _Cluster | None = None
-
-    def root(self) -> _Cluster:
-        found = self
-        while found.merged_into is not None:
-            found.merged_into = found.merged_into.merged_into or found.merged_into
-            found = found.merged_into
-        return found
 
 
 def within(steps: Sequence[Step], budget: int, policy: Policy) -> list[Step] | None:

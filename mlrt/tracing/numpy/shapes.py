@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from mlrt.ir.control import CAST
 from mlrt.tracing import table, tracer
 from mlrt.tracing.numpy.common import (
     array,
@@ -23,8 +24,10 @@ from mlrt.tracing.numpy.common import (
     reshaped,
     stretched,
 )
+from mlrt.tracing.scope import current
 from mlrt_ops import dims, rules
 from mlrt_ops.dims import UNKNOWN
+from mlrt_ops.types import TensorType, UnrankedType
 
 shared = functools.partial(implements, shares=True)
 
@@ -41,7 +44,12 @@ def reshape(a: Any, /, shape: Any, order: Any = "C", *, copy: bool | None = None
     sizes = [-1 if isinstance(size, int) and size < 0 else size for size in integers(shape)]
     if order == "F":
         return emit("np.reshape", a.T, shape=sizes[::-1]).T
-    return emit("np.reshape", a, shape=sizes)
+    result = emit("np.reshape", a, shape=sizes)
+    if isinstance(result.type, UnrankedType):  # Such as a model's output, which this makes usable.
+        known = (size if isinstance(size, int) and size >= 0 else UNKNOWN for size in sizes)
+        ranked = TensorType(result.dtype, tuple(known))
+        return tracer.perhaps_view(current().emit(CAST, [result.value], {}, [ranked])[0], result)
+    return result
 
 
 @shared(method="reshape")

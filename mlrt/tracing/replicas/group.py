@@ -23,7 +23,7 @@ from mlrt.tracing.replicas import collectives, lowering
 from mlrt.tracing.replicas.parallel import ParallelTensor, mapped, mistake
 from mlrt.tracing.scope import ACTIVE, Scope, Trace, current
 from mlrt.tracing.tracer import Tracer, Weak, asarray, emit
-from mlrt_ops import types
+from mlrt_ops import dtypes, types
 
 MAX_REPLICAS = 256
 _REDUCTIONS: dict[str, Any] = {"max": np.max, "min": np.min, "prod": np.prod}
@@ -154,8 +154,12 @@ class Replicas:
                 return _REDUCTIONS[reduction](every, axis=0).astype(part.dtype)
             if part.dtype.kind in "bO":
                 raise mistake(f"all_reduce adds numbers, not {part.type}")
-            total = emit(collectives.SUM, part, tag=tag)
-            return total / self._count if reduction == "mean" else total
+            if reduction == "sum":
+                return emit(collectives.SUM, part, tag=tag)
+            # As in np.mean, so that the sum does not overflow where the mean would not.
+            dtype = dtypes.F64 if dtypes.is_integer(part.dtype) else part.dtype
+            wide = part.astype(dtypes.F32 if dtype.itemsize < 4 else dtype)
+            return (emit(collectives.SUM, wide, tag=tag) / self._count).astype(dtype)
 
         return _collective(reduce, x)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,7 @@ from mlrt_ops.types import RuleError, TensorType
 from mlrt_ops.work import Work, per_operand, per_result, traffic
 
 _PATCH_ELEMENTS = 1 << 22  # A convolution unfolds about this much of its input at a time.
+_SPREAD_ELEMENTS = 1 << 18  # Its transpose makes this much at a time, or as much as its input.
 
 
 def _conv_shape(x: Shape, weights: Shape, groups: int, **window: Any) -> Shape:
@@ -107,24 +108,28 @@ define(
 
 
 def _overlap_add(
-    patches: Array, axes: Sequence[Axis], before: Sequence[int], size: Sequence[int]
+    slabs: Iterable[Array], like: Array, axes: Sequence[Axis], before: Sequence[int], size: Any
 ) -> Array:
-    """Undoes `windows`, adding up what lands in one place, and then crops to `size`."""
-    counts = patches.shape[2 + len(axes) :]
+    """Undoes `windows`, adding up what lands in one place, and then crops to `size`.
+
+    There is a slab for each tap, with the shape and dtype of `like`.
+    """
+    counts = like.shape[2:]
     whole = [
         max((count - 1) * axis.stride + axis.span, at + length)
         for axis, count, at, length in zip(axes, counts, before, size, strict=True)
     ]
-    total = dtypes.widened(np.zeros((*patches.shape[:2], *whole), patches.dtype))
-    for tap in np.ndindex(*(axis.taps for axis in axes)) if patches.size else ():
+    total = dtypes.widened(np.zeros((*like.shape[:2], *whole), like.dtype))
+    taps = np.ndindex(*(axis.taps for axis in axes))
+    for tap, slab in zip(taps, slabs, strict=True) if like.size else ():
         places: Any = (
             slice(at * axis.dilation, at * axis.dilation + count * axis.stride, axis.stride)
             for at, axis, count in zip(tap, axes, counts, strict=True)
         )
         target = total[(..., *places)]
-        target += patches[:, :, *tap]
+        target += slab
     kept: Any = (slice(at, at + length) for at, length in zip(before, size, strict=True))
-    return np.ascontiguousarray(total[(..., *kept)], patches.dtype)
+    return np.ascontiguousarray(total[(..., *kept)], like.dtype)
 
 
 def spread(
@@ -174,10 +179,20 @@ def _conv_transpose(
     shape: Any = _transposed_shape(x.shape, weights.shape, groups, **window)
     dtype = rules.one_float(x.dtype, weights.dtype)
     depth, taps = x.shape[1] // groups, weights.shape[2:]
-    filters = dtypes.widened(weights).reshape(groups, depth, math.prod(weights.shape[1:]))
+    filters = dtypes.widened(weights).reshape(groups, depth, weights.shape[1], math.prod(taps))
     columns = dtypes.widened(x).reshape(len(x), groups, depth, math.prod(x.shape[2:]))
-    patches = multiply(filters.swapaxes(1, 2), columns).reshape(*shape[:2], *taps, *x.shape[2:])
-    return _overlap_add(patches, *spread(x.shape, taps, **window)).astype(dtype, copy=False)
+    like = np.broadcast_to(np.zeros((), columns.dtype), (*shape[:2], *x.shape[2:]))
+
+    def slabs() -> Iterator[Array]:
+        """All taps at once would multiply memory by the window's size."""
+        step = max(1, max(_SPREAD_ELEMENTS, x.size) // like.size)
+        for first in range(0, filters.shape[3], step):
+            some = filters[..., first : first + step]
+            rows = some.reshape(groups, depth, math.prod(some.shape[2:])).swapaxes(1, 2)
+            patches = multiply(rows, columns).reshape(*shape[:2], -1, *x.shape[2:])
+            yield from np.moveaxis(patches, 2, 0)
+
+    return _overlap_add(slabs(), like, *spread(x.shape, taps, **window)).astype(dtype, copy=False)
 
 
 def _tune_transposed(constants: Sequence[Array | None], **attributes: Any) -> Tuned:
@@ -236,7 +251,8 @@ def _fold(x: Array, block: tuple[int, ...], size: tuple[int, ...], **window: Any
     axes = axes_of(shape, block, **window)
     counts: Any = list(map(Axis.count, axes, size))
     before = [axis.margins(length)[0] for axis, length in zip(axes, size, strict=True)]
-    return _overlap_add(x.reshape(*shape[:2], *block, *counts), axes, before, size)
+    slabs = np.moveaxis(x.reshape(*shape[:2], math.prod(block), *counts), 2, 0)
+    return _overlap_add(slabs, slabs[0], axes, before, size)
 
 
 define(
