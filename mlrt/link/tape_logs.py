@@ -40,7 +40,12 @@ class Played:
                 waves.append((taken, defaultdict(int)))
             else:
                 waves[-1][1][origin] += taken
-        scale, now = (end - start) / sum(taken for taken, _ in waves), float(start)
+        counted = sum(taken for taken, _ in waves)
+        # What the tape did not count was spent in Python, unless it counted nothing.
+        scale = (
+            (end - start) / counted if counted == len(waves) else min(1, (end - start) / counted)
+        )
+        now = float(start)
         for taken, calls in waves:
             rate = scale * taken / sum(calls.values())
             for origin, share in calls.items():

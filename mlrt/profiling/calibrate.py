@@ -19,7 +19,7 @@ from mlrt.link.sites import Site
 from mlrt.profiling import probes
 from mlrt.profiling.dispatch import DispatchTimer
 from mlrt.profiling.ghosts import Ghost
-from mlrt.profiling.loads import Load
+from mlrt.profiling.loads import TAPED, Load
 from mlrt.profiling.machine import Calibration, Machine, Overheads, Sample, cpu_name
 from mlrt.profiling.overheads import SchedulerTimer
 from mlrt.profiling.prediction import Stage
@@ -37,6 +37,7 @@ _OVERRUN = 1.25  # and by this share of the budget leaves the remaining kernels 
 _LEAST_ROUNDS, _ROUNDS = 2, 7
 _LONG_ENOUGH_NS = 600_000  # An example stops growing once it takes this long,
 _TOO_LONG_NS = 10_000_000  # and is not run if it is expected to take this long.
+_TIMED_NS = 2_000  # In a tape, anything shorter is mostly the time to read the clock.
 _BLANK = Machine(Calibration("", Overheads(*[1.0] * len(attrs.fields(Overheads))), {}, []))
 
 Progress = Callable[[str, float], object]  # Takes what is being measured, and the share done.
@@ -53,7 +54,11 @@ class _Trial:
         ).rehearsal.tallies
         working = {site: [x for x in t.loads if x.reference_ns] for site, t in tallies.items()}
         # A group that runs kernel by kernel says nothing of any one of them.
-        self.loads: dict[Site, Load] = {s: x[0] for s, x in working.items() if len(x) == 1}
+        self.loads: dict[Site, Load] = {
+            site: each[0]
+            for site, each in working.items()
+            if len(each) == 1 and (each[0].form != TAPED or each[0].reference_ns > _TIMED_NS)
+        }
         self.times: defaultdict[tuple[Load, int], list[float]] = defaultdict(list)
 
     def measure(self, engine: Engine, runs: int) -> None:

@@ -134,6 +134,8 @@ def _layers(rows: int, depth: int, width: int, weights: int, sketch: Sketch) -> 
         for shape in ((depth, width), (width, depth)):
             matrix = noise(*shape, skip=layer * 2 * depth * width + (shape[0] != depth) * 64)
             x = sketch.op("np.matmul", x, sketch.constant(matrix * np.float32(2 / shape[0])))
+            x = sketch.op("np.add", x, sketch.constant(noise(shape[1])))
+            x = sketch.op("nn.gelu" if shape[0] == depth else "nn.softmax", x)
     return x
 
 
@@ -159,8 +161,14 @@ def _conv(
     steps = {"pads": [taps // 2] * 2 * rank, "strides": [stride] * rank}
     y = sketch.op(name, x, *rest, groups=groups, **steps)
     # In a model it shares a stage with what follows it.
-    bias = sketch.constant(noise(1, dtype=np.int32 if whole else F32))
-    return sketch.op("nn.relu", sketch.op("np.add", y, bias))
+    bias = sketch.constant(noise(channels[1], *[1] * rank, dtype=np.int32 if whole else F32))
+    y = sketch.op("nn.relu", sketch.op("np.add", y, bias))
+    if whole:
+        scale = map(sketch.constant, (np.int32(3 << 29), np.int32(40)))
+        y = sketch.op("nn.multiply_fixed", y, *scale, rounding="twice")
+        return sketch.op("np.astype", y, dtype=np.dtype(np.int8))
+    pool = "nn.max_pool" if taps > 1 else "nn.average_pool"
+    return sketch.op(pool, y, window=[2] * rank, strides=[2] * rank, padding="same_upper")
 
 
 def _convs() -> Iterator[Probe]:

@@ -22,7 +22,7 @@ from mlrt.link.sites import Site
 from mlrt.link.units import Unit
 from mlrt.profiling import ghosts
 from mlrt.profiling.ghosts import Buffer, Ghost
-from mlrt.profiling.loads import NATIVE, Load
+from mlrt.profiling.loads import Load
 from mlrt.profiling.machine import Machine
 from mlrt.profiling.scenario import Assumption, Scenario
 from mlrt.profiling.script import Plan, Script, Taped
@@ -150,7 +150,7 @@ class Rehearsal(abc.ABC):
             self.by_function[function]["runs"] += round(runs * stream.scale)
         self.announced_ns += priced.ns
         yield priced.ns
-        yield Busy(self._machine.price(Load(NATIVE)).warm_ns)
+        yield Busy(self.overheads.direct_call)  # A tape takes about as long to set up.
         arena = Ghost(TensorType(np.dtype(np.uint8), (priced.arena_bytes,)), memory=Buffer())
         results = [
             arguments[x]

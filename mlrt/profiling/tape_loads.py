@@ -26,9 +26,9 @@ class Priced:
     ns: float  # What the scheduler is told.
 
 
-def _moved(call: Call, stage: Stage) -> int:
+def _moved(call: Call, stage: Stage | None) -> int:
     """The bytes that leave the stage's own tiles."""
-    arrays = (x for x in call.arrays if x.buffer not in stage.local)
+    arrays = (x for x in call.arrays if not stage or x.buffer not in stage.local)
     return sum(min(x.buffer.size, call.count * x.width * x.itemsize + call.reused) for x in arrays)
 
 
@@ -56,15 +56,17 @@ def price(
         (name, work), main = describe(origin), max((c for c, _ in calls), key=lambda c: c.ns)
         kind = main.routine.combining if isinstance(main.routine, Product) else ""
         ns = sum(call.ns for call, _ in calls)
+        moved = sum(_moved(*pair) for pair in calls)
         packed = main.reused > _LARGE_WEIGHTS and main.arrays[1].buffer.constant is not None
         loads[origin] = Load(
             name if main.reused else NATIVE,
-            kind,
+            kind or "tiled" * (len(found) > 1),
             work.flops,
-            sum(_moved(*pair) for pair in calls),
+            moved,
             ns,
             row=main.columns,
             depth=main.reused // (4 * main.columns) or 2 - main.by_columns,
+            growth=moved / sum(_moved(call, None) for call, _ in calls),
             terms=ns * 16 / (main.count * main.columns),
             weights=weights * packed,
             form=TAPED if len(found) > 1 else LONE,
