@@ -8,6 +8,7 @@ import trio
 import mlrt
 from mlrt.api.feedback import with_costs
 from mlrt.link.sites import sites_of
+from mlrt.passes.memory import eviction
 from tests.helpers import assert_same, floats
 
 ROWS, WIDTH = 2048, 16
@@ -66,6 +67,20 @@ def test_the_gradient_of_a_wide_convolution_stays_near_its_budget():
     assert peak_of(lambda: fitted(x)) < 16 * x.nbytes  # All its taps at once take 129 times.
     want = np.array([np.convolve(np.ones(8064), taps) for taps in w[0]])
     np.testing.assert_allclose(fitted(x)["output_0"][0], want, atol=1e-9)
+
+
+def test_room_is_used_even_if_every_policy_fails_with_it(monkeypatch):
+    """As they do with hundreds of residual layers, which would take too long here."""
+    within = eviction.within
+
+    def only_if_tight(steps, budget, policy):
+        return within(steps, budget, policy) if budget < 10 * UNIT else None
+
+    monkeypatch.setattr(eviction, "within", only_if_tight)
+    _, least = mlrt.fit_memory(deep(), lowest(deep()))
+    _, roomy = check(deep(), 12 * UNIT, X)
+    assert roomy.peak_after_bytes > 10 * UNIT
+    assert roomy.added_work_s < least.added_work_s / 2
 
 
 def lowest(program, **options):

@@ -119,7 +119,7 @@ class Fitter:
                 if self._shrink_callees(base, budget, repeat=True):
                     search = Search(steps := self._steps(function))
                     order = search.cheapest(budget)
-        plan = self._plan(function, steps, order or search.lowest(), budget)
+        plan = self._plan(function, steps, order or search.nearest(budget), budget)
         self._plans[name] = min(plan, self._plans[name], key=lambda plan: plan.peak)
         if plan.peak > budget:
             self._exhausted.add((name, repeat))

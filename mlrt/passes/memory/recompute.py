@@ -21,6 +21,7 @@ _POLICIES = (
 )
 _PRECISION = 32  # The search for the lowest peak ends within one part in this many.
 _ROUNDS = 4
+_TIGHTER = 0.7
 
 
 class Search:
@@ -52,6 +53,17 @@ class Search:
                 low = budget + 1
             budget = int((low * high) ** 0.5)
         return min(thrifty(best, high), self.cheapest(high) or best, key=cost)
+
+    def nearest(self, budget: int) -> list[Step]:
+        """For where `cheapest` fails. With much room, a policy may begin to drop buffers only once
+        they are too far from what they were made of. So it can succeed with less."""
+        lowest, tighter = self.lowest(), budget
+        if (least := peak(lowest)) >= budget:
+            return lowest
+        found = None
+        while not found and (tighter := int(tighter * _TIGHTER)) > least:
+            found = self.cheapest(tighter)
+        return thrifty(found or lowest, budget)
 
 
 def cost(order: Sequence[Step]) -> int:
