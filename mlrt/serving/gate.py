@@ -19,7 +19,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 DISCONNECTED = 499  # In metrics only. It is nginx's code for this.
-_SILENCE_S = 30  # The longest pause within a body.
+SILENCE_S = 30  # The longest pause within a body.
 _DISCARDING_S = 5  # How long a refused body is read.
 _BODIES = 8  # All bodies held at once may be so many times the largest allowed.
 _MAX_MESSAGE = 2000
@@ -113,14 +113,21 @@ class Gate:
     def _hold(self, exchange: _Exchange, size: int) -> HTTPException | None:
         self._held, exchange.held = self._held + size - exchange.held, size
         if size > self._max_bytes:
-            return HTTPException(413, f"the request is over the limit of {self._max_bytes} bytes")
+            return self._too_large()
         if size and self._held > _BODIES * self._max_bytes:
             return HTTPException(503, "the server is overloaded with large requests")
         return None
 
+    def _too_large(self) -> HTTPException:
+        return HTTPException(413, f"the request is over the limit of {self._max_bytes} bytes")
+
     async def _read(self, scope: Scope, receive: Receive, exchange: _Exchange) -> bytes:
         refusal, chunks, more = None, [], True
-        if scope["method"] == "POST":  # Health and metrics answer under any load.
+        headers = Headers(scope=scope)
+        length = headers.get("content-length", "")
+        if length.isdecimal() and float(length) > self._max_bytes:
+            refusal = self._too_large()  # Before it takes a place or bytes that others could use.
+        elif scope["method"] == "POST":  # Health and metrics answer under any load.
             if len(self._admitted) < self._max_requests:
                 self._admitted.add(exchange)
             else:
@@ -130,7 +137,7 @@ class Gate:
         with trio.CancelScope() as reading:
             while more:
                 now = trio.current_time()
-                reading.deadline = scope["arrived"] + _DISCARDING_S if refusal else now + _SILENCE_S
+                reading.deadline = scope["arrived"] + _DISCARDING_S if refusal else now + SILENCE_S
                 message = await receive()
                 exchange.gone, more = (
                     message["type"] != "http.request",
@@ -142,8 +149,8 @@ class Gate:
                         chunks.clear()
                         self._hold(exchange, 0)
         if refusal or more:
-            raise refusal or HTTPException(408, f"the body paused for over {_SILENCE_S} s")
-        body = self._decoded(b"".join(chunks), Headers(scope=scope).get("content-encoding"))
+            raise refusal or HTTPException(408, f"the body paused for over {SILENCE_S} s")
+        body = self._decoded(b"".join(chunks), headers.get("content-encoding"))
         if refusal := self._hold(exchange, len(body)):
             raise refusal
         return body

@@ -106,7 +106,8 @@ async def _refuse(request: Request, error: Exception) -> Response:
     if not isinstance(error, Error):  # Starlette raises it again, and Hypercorn logs it.
         return error_response(status, f"the server failed with {type(error).__name__}")
     if status == 500:
-        _log.error("%s", printable(f"{request.scope['path']}: {error}"))
+        # On one line, since it may quote a client, who could otherwise forge the next.
+        _log.error("%s", printable(f"{request.scope['path']}: {error}").replace("\n", "\\n"))
     return error_response(status, str(error))
 
 

@@ -8,13 +8,12 @@ import socket
 from collections.abc import Awaitable, Callable, Mapping
 
 import attrs
-import hypercorn.trio
 import trio
-from hypercorn.config import Config
 
 from mlrt.api.program import Program
 from mlrt.api.runtime import open_runtime
 from mlrt.errors import InputError
+from mlrt.serving import connections
 from mlrt.serving.routes import Service
 
 _BACKLOG = 4096
@@ -49,10 +48,6 @@ async def serve(
     stopped: Callable[[], Awaitable[object]],
 ) -> None:
     """`started` gets the address. Draining begins when `stopped` returns."""
-    config = Config()
-    config.backlog, config.loglevel = _BACKLOG, "WARNING"
-    config.keep_alive_max_requests = 2**62
-    config.graceful_timeout = settings.drain_timeout + _LAST_WORDS_S
     async with open_runtime(settings.workers) as runtime:
         service = Service(
             models, runtime, settings.timeout, settings.max_requests, settings.max_request_bytes
@@ -64,9 +59,9 @@ async def serve(
 
         listener = _listen(settings.host, settings.port)
         host, port = listener.getsockname()[:2]
-        config.bind = [f"fd://{listener.detach()}"]
         started(f"http://{f'[{host}]' if ':' in host else host}:{port}")
-        await hypercorn.trio.serve(service.gate, config, shutdown_trigger=drain)  # type: ignore[arg-type]
+        grace = settings.drain_timeout + _LAST_WORDS_S
+        await connections.serve(service.gate, listener, drain, grace)
 
 
 def serve_until_signalled(

@@ -74,9 +74,10 @@ def test_a_port_that_is_taken(command):
 
 
 def test_a_missing_extra_is_named(command, monkeypatch):
-    monkeypatch.delitem(sys.modules, "mlrt.serving.server")
-    monkeypatch.delattr("mlrt.serving.server")
-    monkeypatch.setitem(sys.modules, "hypercorn.trio", None)
+    for name in ("mlrt.serving.server", "mlrt.serving.connections"):
+        monkeypatch.delattr(name)
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setitem(sys.modules, "hypercorn.config", None)
     assert command("a=apart.mlrt") == (
         1,
         "error: serving needs an extra: pip install 'mlrt[serve]'\n",

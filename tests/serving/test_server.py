@@ -225,11 +225,12 @@ async def test_overload_gets_503_until_a_client_leaves_which_cancels_its_work():
             await own.started.acquire()
             status, body = await ask(own.port, INFER, bytes(1 << 20))
             assert status == 503 and "overloaded" in body["error"]
+            assert (await ask(own.port, INFER, bytes(2 << 20)))[0] == 413  # Not worth a retry.
             assert (await ask(own.port, "/v2/health/live"))[0] == 200
         await own.left.acquire()
         async with await wire.connect(own.port) as stream:
             await stream.send_all(wire.message(INFER, GOOD)[:-5])
-        while sum(n for key, n in (await metrics(own.port)).items() if "tens" in key[2:]) < 2:
+        while sum(n for key, n in (await metrics(own.port)).items() if "tens" in key[2:]) < 3:
             pass
         assert (await ask(own.port, INFER, GOOD))[0] == 200
         found = await metrics(own.port)
@@ -260,6 +261,48 @@ async def test_draining_closes_the_port_and_answers_what_is_in_flight(seconds, w
                 await (await wire.connect(own.port)).aclose()
         own.go.set()
         assert (await wire.response(stream))[0] == wanted
+
+
+async def test_a_client_that_does_not_read_cannot_hold_up_the_drain(monkeypatch):
+    monkeypatch.setattr(server, "_LAST_WORDS_S", 0)
+    large = {"large": mlrt.trace(lambda x: np.tile(x, 1 << 20), ROWS)}
+    request = GOOD | {"parameters": {"binary_data_output": True}}
+    async with contextlib.AsyncExitStack() as outliving:
+        async with serving(large, drain_timeout=0) as own:
+            stream = await outliving.enter_async_context(await wire.connect(own.port))
+            await stream.send_all(wire.message("/v2/models/large/infer", request))
+            assert b" 200 " in await stream.receive_some(20)
+        assert sum([len(part) async for part in stream]) < 16 << 20
+
+
+async def test_a_connection_that_breaks_the_http_layer_harms_no_other(caplog):
+    upgrades = [
+        {"upgrade": "h2c", "http2-settings": "A"},
+        {"upgrade": "websocket", "sec-websocket-protocol": "\xff"},
+    ]
+    async with serving() as own, await wire.connect(own.port) as waiting:
+        await waiting.send_all(wire.message(SLOW, GOOD))
+        for headers in upgrades:
+            message = wire.message("/v2", None, headers | {"connection": "upgrade"})
+            async with await wire.connect(own.port) as stream:
+                await stream.send_all(message.replace(b"content-length: 0\r\n", b""))
+                async for _ in stream:
+                    pass
+        own.go.set()
+        assert (await wire.response(waiting))[0] == 200
+    assert caplog.text.count("a connection was dropped") == len(upgrades)
+
+
+async def test_a_client_cannot_forge_a_line_of_the_log(caplog):
+    @mlrt.kernel("app.quote", results=[ROWS])
+    def quote(text):
+        raise ValueError(text[0])
+
+    quoting = mlrt.trace(lambda x: quote(x), mlrt.TensorSpec(("batch",), "str"))
+    async with serving({"quote": quoting}) as own:
+        request = {"inputs": [tensor("x", ["\x1b[2J\nforged"], "BYTES")]}
+        assert (await ask(own.port, "/v2/models/quote/infer", request))[0] == 500
+    assert caplog.messages[0].endswith(r"\x1b[2J\nforged")
 
 
 async def test_a_program_that_the_protocol_cannot_carry_is_refused():
