@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import dask.array as da
@@ -13,9 +13,11 @@ from dask.base import optimize
 from dask.core import flatten
 from dask.optimization import cull
 from dask.task_spec import Task, TaskRef
-from distributed import Client, Future
+from distributed import Client, Future, futures_of
 
 from mlrt.errors import InputError, printable
+from mlrt.ir.graph import Signature
+from mlrt_ops.dims import UNKNOWN, Sym
 
 
 def aligned(inputs: Mapping[str, Any]) -> dict[str, da.Array]:
@@ -49,35 +51,56 @@ def aligned(inputs: Mapping[str, Any]) -> dict[str, da.Array]:
 def computed(client: Client, arrays: Mapping[str, da.Array]) -> Iterator[dict[str, Future[Any]]]:
     """Futures of the arrays' next chunks, which nothing computes until they are asked for."""
     optimized = optimize(*arrays.values())
-    graph = {key: task for array in optimized for key, task in array.__dask_graph__().items()}
+    # Optimizing drops the chunks that the cluster holds already.
+    graph = {future.key: future for future in futures_of(list(arrays.values()))}
+    for array in optimized:
+        graph.update(array.__dask_graph__())
     for keys in zip(*(flatten(array.__dask_keys__()) for array in optimized), strict=True):
         futures = client.get(cull(graph, list(keys))[0], list(keys), sync=False)
         yield dict(zip(arrays, futures, strict=True))
 
 
-def joined(client: Client, calls: Sequence[Future[Any]]) -> dict[str, da.Array]:
+def row_axes(signature: Signature, chunked: Collection[str]) -> dict[str, int]:
+    """For each output, the axis that is named as the chunks' first is, or else its own first."""
+    ports = (port for port in signature.params if port.name in chunked)
+    firsts = (size for port in ports for size in getattr(port.type, "shape", ())[:1])
+    rows = {size for size in firsts if isinstance(size, Sym)} - {UNKNOWN}
+    shapes = {port.name: getattr(port.type, "shape", ()) for port in signature.results}
+    return {
+        name: next((axis for axis, size in enumerate(shape) if size in rows), 0)
+        for name, shape in shapes.items()
+    }
+
+
+def joined(
+    client: Client, calls: Sequence[Future[Any]], axes: Mapping[str, int]
+) -> dict[str, da.Array]:
     """Each output of the finished `calls` as one array, whose chunks stay on the cluster."""
     layouts = client.gather(client.map(_layout, calls))
-    return {name: _array(name, calls, [each[name] for each in layouts]) for name in layouts[0]}
+    return {name: _array(name, axes[name], calls, [x[name] for x in layouts]) for name in axes}
 
 
-def _array(output: str, calls: Sequence[Future[Any]], layouts: Sequence[Any]) -> da.Array:
+def _array(
+    output: str, axis: int, calls: Sequence[Future[Any]], layouts: Sequence[Any]
+) -> da.Array:
     shape, dtype = layouts[0]
+    before, after = shape[:axis], shape[axis + 1 :]
     for index, (other, other_dtype) in enumerate(layouts):
-        if other[1:] != shape[1:] or other_dtype != dtype:
+        if other[:axis] + other[axis + 1 :] != before + after or other_dtype != dtype:
             raise InputError(
                 printable(
-                    f"output {output!r} cannot be joined along its first axis: it is {dtype} "
+                    f"output {output!r} cannot be joined along axis {axis}: it is {dtype} "
                     f"{list(shape)} for chunk 0, but {other_dtype} {list(other)} for chunk {index}"
                 )
             )
     name = f"mlrt-output-{uuid.uuid4().hex}"
-    keys = [(name, index, *[0] * len(shape[1:])) for index in range(len(calls))]
+    keys = [(name, *[0] * axis, index, *[0] * len(after)) for index in range(len(calls))]
     graph: dict[Any, Any] = {call.key: call for call in calls}
     for key, call in zip(keys, calls, strict=True):
         graph[key] = Task(key, _rows, TaskRef(call.key), output)
-    sizes = (tuple(each[0] for each, _ in layouts), *((size,) for size in shape[1:]))
-    return da.Array(graph, name, sizes, meta=np.empty((0,) * len(shape), dtype))
+    sizes: list[tuple[int, ...]] = [(size,) for size in shape]
+    sizes[axis] = tuple(each[axis] for each, _ in layouts)
+    return da.Array(graph, name, tuple(sizes), meta=np.empty((0,) * len(shape), dtype))
 
 
 def _layout(outputs: Mapping[str, Any]) -> dict[str, Any]:

@@ -141,7 +141,7 @@ class RemoteProgram:
                 if call.status == "error":
                     call.result()
                 calls.append(call)
-        return chunks.joined(self._client, calls)
+        return chunks.joined(self._client, calls, chunks.row_axes(self._entry.signature, arrays))
 
     def close(self) -> None:
         """Free the program on every worker. Calls that have not started will fail."""

@@ -174,10 +174,19 @@ def test_chunks_are_aligned_mapped_and_joined(client, capsys):
     assert got["rows"].tolist() == [20, 20, 20, 20, 12]
 
 
+def test_held_chunks_are_taken_and_outputs_join_where_their_rows_are(client):
+    x = floats(4, 4)
+    held = client.persist(da.from_array(x, (2, 4)))
+    with mlrt.dask.ship(mlrt.trace(lambda x: {"y": x.T}, ROWS), client) as remote:
+        for given, wanted in ((held, x), (da.concatenate([held, held]), np.tile(x, (2, 1)))):
+            got = client.compute(remote.map_chunks(given)["y"]).result()
+            np.testing.assert_array_equal(got, wanted.T, strict=True)
+
+
 def test_outputs_that_do_not_join_are_refused(client):
     with (
-        mlrt.dask.ship(mlrt.trace(lambda x: x.T, ROWS), client) as remote,
-        pytest.raises(mlrt.InputError, match=r"\[4, 2\] for chunk 0, but float32 \[4, 1\]"),
+        mlrt.dask.ship(mlrt.trace(lambda x: x @ x.T, ROWS), client) as remote,
+        pytest.raises(mlrt.InputError, match=r"\[2, 2\] for chunk 0, but float32 \[1, 1\]"),
     ):
         remote.map_chunks(da.from_array(floats(3, 4), (2, 4)))
 
