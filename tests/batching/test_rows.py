@@ -180,6 +180,26 @@ async def test_the_user_may_insist():
     np.testing.assert_allclose(first["output_0"], (x - x.mean(0))[:1])
 
 
+@pytest.mark.parametrize(
+    ("function", "size", "failed"),
+    [
+        (lambda x: (x - x.mean(0)).T, None, 0),
+        (lambda x: x.mean(0), None, 1),
+        (lambda x: x @ x.T, "batch", 1),
+    ],
+)
+async def test_insisting_cuts_no_result_along_another_axis_of_the_batchs_size(
+    function, size, failed
+):
+    batched = mlrt.trace(function, mlrt.TensorSpec((size, 2), "float32")).batched(
+        assume_independent=True
+    )
+    x = floats(1, 2)
+    for outputs in await helpers.gather(batched, [x, x]):
+        np.testing.assert_allclose(outputs["output_0"], function(x), 1e-6, strict=True)
+    assert batched.batch_statistics().failed_batches == failed
+
+
 def test_vouching_for_a_kernel_excuses_nothing_else():
     same = mlrt.kernel("app.same", results=[mlrt.TensorSpec((None, 4, 4), "float32")])(lambda x: x)
     with pytest.raises(mlrt.ProgramError, match=r"assume_independent=\['app.same'\]"):

@@ -13,7 +13,7 @@ from mlrt.ir import control
 from mlrt.ir.graph import Location, Module
 from mlrt.link.ownership import copied
 from mlrt.passes import rows
-from mlrt.passes.rows import SHARED
+from mlrt.passes.rows import EVERYTHING, SHARED
 from mlrt_ops import dims, dtypes, types
 from mlrt_ops.attributes import Attributes
 from mlrt_ops.dims import UNKNOWN, Dim, Sym
@@ -44,6 +44,7 @@ class Layout:
         self._padded = control.padded_axes(signature, given)
         found = rows.analyse(module, signature.name, self._axes, given["assume_independent"])
         self._results = [each.axis for each in found]
+        self._guessed = EVERYTHING in given["assume_independent"]  # The results' axes may be.
         self._trims = [
             self._trim(each, port.name, port.type, location) if self.pad else {}
             for each, port in zip(found, signature.results, strict=True)
@@ -132,6 +133,10 @@ class Layout:
                 for at, size in trims.items():
                     key[at] = slice(self._size(size, request))
                 answer.append(copied(np.asarray(value)[(*key, ...)]))
+            if self._guessed:  # A wrong cut must fail the batch, and not its requests.
+                sizes = dict(request.sizes)
+                for value, port in zip(answer, self.signature.results, strict=True):
+                    types.check(value, port.type, sizes)
             answers.append(answer)
         return answers
 

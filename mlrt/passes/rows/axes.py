@@ -74,6 +74,7 @@ def _leading(rank: int, count: int) -> Route:
     return [axis if axis < count else None for axis in range(rank)]
 
 
+@_rule("np.tile")  # An axis that is repeated changes its size, which is refused.
 @_rule(
     "np.astype np.clip np.imag np.real np.strings.add np.where np.broadcast_to nn.expand "
     "nn.divide nn.erf nn.gelu nn.multiply_fixed nn.relu nn.sigmoid nn.string_case "
@@ -190,11 +191,6 @@ def _concatenate(use: Use) -> list[Route]:
 def _stack(use: Use) -> list[Route]:
     new = use.given["axis"] % use.result.rank
     return [[axis + (axis >= new) for axis in range(use.rank)] for _ in use.operands]
-
-
-@_rule("np.tile")
-def _tile(use: Use) -> list[Route]:
-    return _elementwise(use)  # An axis that is repeated changes its size, which is refused.
 
 
 @_rule("np.pad")

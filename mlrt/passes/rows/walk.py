@@ -104,7 +104,9 @@ def _declared_axis(signature: Signature, axes: Sequence[int], result: Type) -> i
     ports = zip(signature.params, axes, strict=True)
     sizes = {port.type.shape[axis] for port, axis in ports if axis != SHARED}  # type: ignore[union-attr]
     shape = getattr(result, "shape", ())
-    return next((at for at, size in enumerate(shape) if size in sizes - {UNKNOWN}), 0)
+    named = [at for at, size in enumerate(shape) if size in sizes - {UNKNOWN}]
+    free = [at for at, size in enumerate(shape) if isinstance(size, Sym)]
+    return (named or free or [0])[0]
 
 
 def _refusal(mixed: Mixed) -> ProgramError:
