@@ -23,6 +23,7 @@ from mlrt_ops.tapes import formulas, lowering, moves
 from mlrt_ops.tapes.calls import Call, Draft, Loop
 from mlrt_ops.tapes.lowering import Declined
 from mlrt_ops.tapes.views import View
+from mlrt_ops.team import heed
 from mlrt_ops.types import ListType, OptionalType, RuleError, TensorType, Type
 
 MAX_LINES, MAX_DEPTH, MAX_TRIPS = 20_000, 32, 8192
@@ -38,8 +39,8 @@ class _Items:
 
 
 class Drafter:
-    def __init__(self, module: Module, listing: Callable[[str], Listing]) -> None:
-        self._module, self._listing = module, listing
+    def __init__(self, module: Module, listing: Callable[[str], Listing], halt: Any) -> None:
+        self._module, self._listing, self._halt = module, listing, halt
         self.draft = Draft()
         self.variables: dict[object, View] = {}
         self.origins: list[tuple[Op, int]] = []  # Each line that is followed, and its runs.
@@ -62,6 +63,7 @@ class Drafter:
             **dict(zip(code.params, arguments, strict=True)),
         }
         for line in code.lines:
+            heed(self._halt)
             self.draft.origin = len(self.origins)
             self.origins.append((line.op, self._trips))
             operands = [values[value] for value in line.operands]
@@ -270,9 +272,10 @@ def draft_of(
     name: str,
     operands: Sequence[View],
     cells: Sequence[object],
+    halt: Any,
 ) -> tuple[Drafter, list[View | int]]:
     """The last operands are the values of `cells`. A result is a view, or an operand's position."""
-    drafter, code = Drafter(module, listing), listing(name)
+    drafter, code = Drafter(module, listing, halt), listing(name)
     count = len(code.params)
     drafter.variables = dict(zip(cells, operands[count:], strict=True))
     results: list[View | int] = []

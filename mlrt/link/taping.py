@@ -21,6 +21,7 @@ from mlrt_ops import dims, types
 from mlrt_ops.dims import Dim
 from mlrt_ops.kernels.shapes import CONST
 from mlrt_ops.plans import remember
+from mlrt_ops.team import NEVER, Halted
 from mlrt_ops.types import TensorType
 from mlrt_scheduler.call import HEAVY_NS
 
@@ -113,7 +114,7 @@ class Drafts:
         return list(dict.fromkeys(op.attributes["variable"] for op in reads))
 
     def draft(
-        self, name: str, layouts: Sequence[Any], cells: Sequence[Any]
+        self, name: str, layouts: Sequence[Any], cells: Sequence[Any], halt: Any = NEVER
     ) -> tuple[Drafter, list[View | int]] | None:
         """`layouts` has each operand's dtype, shape and strides. None if no tape is worth it."""
         from mlrt.link.drafting import draft_of
@@ -123,10 +124,12 @@ class Drafts:
             return None
         operands = [views.View.operand(slot, *layout) for slot, layout in enumerate(layouts)]
         try:
-            drafter, results = draft_of(self._module, self.listing, name, operands, cells)
+            drafter, results = draft_of(self._module, self.listing, name, operands, cells, halt)
         except lowering.Declined:
             return None
         steps = drafter.draft.steps = calls.needed(drafter.draft.steps)
+        if self.frugal and any(isinstance(step, calls.Loop) for step in steps):
+            return None  # A native loop cannot free its buffers, but its body's own tape does.
         native = list(calls.native(steps))
         hosted = [step.ns for step in steps if isinstance(step, calls.HostCall)]
         dispatch_ns, compute_ns = drafter.kernels * KERNEL_NS, drafter.compute_ns
@@ -181,7 +184,11 @@ class Taped:
         key = self._key(call, operands)
         planned = self._plans.get(key, _NEW)
         if planned is _NEW:
-            planned = None if self._is_slight(operands) else (yield from self._plan(*key))
+            try:
+                slight = self._is_slight(operands)
+                planned = None if slight else (yield from self._plan(call.halt, *key))
+            except Halted:
+                return None
             remember(self._plans, key, planned)
         if planned is None:
             return None
@@ -198,18 +205,18 @@ class Taped:
         }
         return is_slight(self._ops, dims.substitute(self._work, sizes))
 
-    def _plan(self, workers: int, *layouts: Any) -> Generator[int, None, Planned | None]:
+    def _plan(self, halt: Any, workers: int, *layouts: Any) -> Generator[int, None, Planned | None]:
         from mlrt_ops.tapes.assembly import assemble
 
         if self._ops > _FEW_OPS:
             yield HEAVY_NS
-        found = self._drafts.draft(self._function.name, layouts, self._cells)
+        found = self._drafts.draft(self._function.name, layouts, self._cells, halt)
         if found is None:
             return None
         drafter, results = found
         yield HEAVY_NS  # It may have to compile.
         made = [x for x in results if not isinstance(x, int)]
-        tape = yield from assemble(drafter.draft.steps, made, workers, self._drafts.frugal)
+        tape = yield from assemble(drafter.draft.steps, made, workers, self._drafts.frugal, halt)
         passed = [(at, x) for at, x in enumerate(results) if isinstance(x, int)]
         ledger = None
         if self._sites:

@@ -21,6 +21,15 @@ Halt = ctypes.c_int64 * 1  # Once its word is set, a tape stops at its next piec
 NEVER = Halt()
 
 
+class Halted(Exception):
+    """The call was cancelled while its tape was being planned."""
+
+
+def heed(halt: Any) -> None:
+    if halt[0]:
+        raise Halted
+
+
 class Workers(Protocol):
     size: int
     demand: ctypes.c_int64  # Nonzero while other work waits for a worker: helpers must leave.

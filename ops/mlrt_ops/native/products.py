@@ -144,13 +144,18 @@ class _Writer:
             self._scalar({"max": -math.inf, "min": math.inf}.get(self._kind, 0.0)), lanes
         )
         sums = [Variable(code, neutral) for _ in starts for _ in self._parts]
-        if self._kind != "dots":
+        blockwise = self._routine.blockwise
+        if self._kind != "dots" and not blockwise:
             with code.ir.if_then(resumes):
                 for total, address, mask in results(masked=True):
                     total.set(code.load(address, self._vector, mask))
         weights = Counter(code, panel)
         with code.range(*runs, 16) as run:
             (self._dots if self._kind == "dots" else self._run)(starts, run, weights, sums)
+        if blockwise:
+            with code.ir.if_then(resumes):  # A dot's result is one lane wide.
+                for total, address, mask in results(masked=True):
+                    total.set(code.ir.fadd(total.get(), code.load(address, self._vector, mask)))
         if self._kind == "dots":
             for total, address, _ in results(masked=False):
                 code.store(address, code.across_lanes(total.get(), code.ir.fadd))

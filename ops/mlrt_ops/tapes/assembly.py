@@ -20,6 +20,7 @@ from mlrt_ops.tapes.stages import Repeat, Scheduled, Stage, Wave, schedule
 from mlrt_ops.tapes.tape import BYTE, Exchange, Part, Pause, Segment, Tape
 from mlrt_ops.tapes.views import Buffer, View, dense_strides
 from mlrt_ops.tapes.words import ABSOLUTE, ARENA, STACK
+from mlrt_ops.team import NEVER, heed
 
 # A tape returns to Python this often: to see Ctrl-C, and to ask again for idle workers. Any more
 # often, and it would wait for the GIL beside a busy thread. A halt takes effect within a piece.
@@ -68,7 +69,17 @@ def _buffers(item: Scheduled) -> list[Buffer]:
 
 def lay_out(scheduled: Sequence[Scheduled]) -> tuple[dict[Buffer, int], int]:
     """Each temporary buffer's place in the arena, and the bytes to allocate for it."""
-    offsets, size = arena.place(list(map(_buffers, scheduled)))
+    moments: list[list[Buffer]] = []
+    born: set[Buffer] = set()
+    for item in scheduled:
+        buffers = _buffers(item)
+        if isinstance(item, Repeat):  # Only what a trip leaves for the next has to last.
+            lasting = [buffer for buffer in buffers if buffer.pinned or buffer in born]
+            moments += [lasting, *map(_buffers, item.waves), lasting]
+        else:
+            moments.append(buffers)
+        born.update(buffers)
+    offsets, size = arena.place(moments)
     return offsets, size and size + arena.LINE + arena.SLACK
 
 
@@ -238,14 +249,18 @@ def _exchanges(
 
 
 def assemble(
-    steps: Sequence[Step], results: Sequence[View], workers: int, frugal: bool = False
+    steps: Sequence[Step],
+    results: Sequence[View],
+    workers: int,
+    frugal: bool = False,
+    halt: Any = NEVER,
 ) -> Generator[int, None, Tape]:
     """It yields between the slow parts, compiling and packing, so that it can be cancelled.
 
     A `frugal` tape has no arena: each buffer is made when it is written and freed after its last
     use, which is what a memory budget was planned for.
     """
-    scheduled = schedule(steps, workers, frugal)
+    scheduled = schedule(steps, workers, frugal, halt)
     layouts = {}
     for x in results:
         back = None if x.order == sorted(x.order) else np.argsort(x.order).tolist()
@@ -264,6 +279,7 @@ def assemble(
         if exchange is not None and (exchange.freed or exchange.made):
             writer.close()
             writer.parts.append(exchange)
+        heed(halt)
         writer.add(item)
     writer.close()
     words, kept = array.array("q", writer.words).tobytes(), tuple(writer.kept.values())

@@ -207,7 +207,7 @@ def _transpose(draft: Draft, source: View, target: View) -> bool:
 
 
 def copy(draft: Draft, source: View, target: View) -> View:
-    if target.dtype.itemsize not in (1, 2, 4, 8):
+    if target.dtype.itemsize not in (1, 2, 4, 8) or target.dtype.hasobject:
         raise Unsupported
     if target.size and not _transpose(draft, source.broadcast(target.shape), target):
         bits = np.dtype(f"u{target.dtype.itemsize}")

@@ -77,7 +77,10 @@ def getitem(draft: Draft, shape: Sizes, x: View, *indices: View, key: str) -> Vi
     if any(index.dtype.kind not in "iu" for index in indices):
         raise Unsupported
     if not late:
-        parts = keys.filler(key)([index.value for index in indices])
+        try:
+            parts = keys.filler(key)([index.value for index in indices])
+        except IndexError:
+            raise Unsupported from None
     elif len(indices) > 1 or keys.HOLE not in parts:
         raise Unsupported
     elif late[0].shape and any(isinstance(part, int) for part in parts):

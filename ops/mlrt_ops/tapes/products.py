@@ -24,6 +24,7 @@ I16, I32 = np.dtype(np.int16), np.dtype(np.int32)
 _PANEL_BYTES = 24 << 10  # This much of a panel stays in the first-level cache.
 FEW_COLUMNS = 3  # For so few, vectors run along the terms.
 _WALK_AXES, _STREAMS = 3, 16
+_LONG_SUM = 8192  # Over more terms, one running sum would lose too many digits.
 _LARGE_PRODUCT, _CACHED, _USES = 1 << 30, 1 << 16, 24
 _NS_PER_FMA, _NS_PER_RUN, _NS_PER_WEIGHT_BYTE = 0.185, 0.4, 0.03
 
@@ -89,8 +90,8 @@ def _pack(w: Array, lead: int, runs: int, routine: Product) -> Array:
 
 def _identity(x: View) -> object:
     whole: Any = x.buffer.constant
-    # A small one may be worked out anew for each tape.
-    same = (whole.tobytes(), whole.strides) if whole.nbytes <= 8 * LINE else id(whole)
+    small = whole.nbytes <= 8 * LINE  # Such a one may be worked out anew for each tape.
+    same = (whole.tobytes(), whole.shape, whole.strides) if small else id(whole)
     return same, x.offset, x.dtype, x.shape, x.strides
 
 
@@ -196,13 +197,15 @@ def combine(
     most = _PANEL_BYTES // (4 * panel) if routine.combining in ("matrix", "pairs") else 1 << 62
     if not mixes and terms.length > _STREAMS and abs(terms.step) > 2 * LINE:
         most = _STREAMS  # Going down a whole column would take one line from each page.
+    depth = len(terms.starts) * terms.length
+    if depth > _LONG_SUM and routine.combining not in ("pairs", "max", "min"):
+        routine, most = attrs.evolve(routine, blockwise=True), min(most, _LONG_SUM // 4)
     blocks = _blocks(terms, most)
     words = [*(size for size, _ in walk[::-1]), *(stride for _, stride in walk[::-1])]
     words += [0 if mixes else a.dtype.itemsize, terms.step, b_step, len(blocks)]
     for block in blocks:
         words += [len(block), sum(length for _, length in block)]
         words += [number for run in block for number in run]
-    depth = len(terms.starts) * terms.length
     vectors = -(-columns // panel) * panel / routine.lanes
     ns = vectors * (depth * _NS_PER_FMA * (1 if routine.vectors > 1 else 1.3) + 1)
     ns = math.prod(rows) * (ns * (1 if mixes else 1.6) + len(terms.starts) * _NS_PER_RUN)
@@ -240,8 +243,10 @@ def multiply(draft: Draft, a: View, b: View, zero_point: View | None = None) -> 
     batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]) if b.shape[2:] else a.shape[:-2]
     (height, depth), columns, lead = a.shape[-2:], b.shape[-1], len(batch)
     b = b.restrided(_at_rank(b.shape, lead + 2, 1), _at_rank(b.strides, lead + 2, 0))
+    if zero_point is None or len(zero_point.shape) <= 2:
+        b = _unrepeated(b, lead)
     if depth > 1 and a.strides[-1] != a.dtype.itemsize:
-        a = contiguous(draft, a)
+        a = contiguous(draft, _unrepeated(a, len(a.shape) - 1))
     a = a.broadcast((*batch, height, depth))
     order = list(range(lead + 2))
     if b.size == depth * columns and not a.known:  # Then the rows may lie in any order.
@@ -266,6 +271,12 @@ def multiply(draft: Draft, a: View, b: View, zero_point: View | None = None) -> 
     result = View.new(F32 if zero_point is None else I32, (*batch, height, columns), order)
     combine(draft, routine, a, terms, panels, result.transposed(order))
     return result
+
+
+def _unrepeated(x: View, axes: int) -> View:
+    """Undoes broadcasting along the first `axes`, so that a matrix is copied just once."""
+    sizes = [size if step else 1 for size, step in zip(x.shape[:axes], x.strides, strict=False)]
+    return x.restrided((*sizes, *x.shape[axes:]), x.strides)
 
 
 def _at_rank(numbers: Sizes, rank: int, fill: int) -> Sizes:

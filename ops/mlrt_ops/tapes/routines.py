@@ -61,6 +61,7 @@ class Product:
     vectors: int  # and the vectors of each, that it keeps in registers.
     lanes: int
     strided: bool = False  # B is as it was given, and not in panels.
+    blockwise: bool = False  # Each block of terms is summed apart, and then added to the result.
 
     @property
     def width(self) -> int:

@@ -8,9 +8,12 @@ only one stage touches shrinks to a tile on the stack. No cut changes any elemen
 
 from __future__ import annotations
 
+import bisect
 import math
+import operator
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import attrs
 
@@ -18,6 +21,7 @@ from mlrt_ops.tapes.arena import Allocator
 from mlrt_ops.tapes.calls import Access, Call, HostCall, Loop, Step, native
 from mlrt_ops.tapes.routines import MAX_TILE_ROWS, ROW_LANES, Product
 from mlrt_ops.tapes.views import Buffer
+from mlrt_ops.team import NEVER, heed
 
 STACK_BYTES = 320 << 10
 _FIRST_LEVEL, _SECOND_LEVEL = 24 << 10, 128 << 10  # What a tile may fill of each cache.
@@ -26,7 +30,8 @@ _LOW = 48  # and for no fewer than this, if that can be helped.
 _PIECE_NS, _LEAST_PIECE_NS = 30_000, 2_500
 _PIECES_EACH = 4  # For each worker, so that a slow one delays the rest little.
 _SHORT_NS = 300_000  # Neighbouring stages this short run at once, if they are independent.
-_MOST_CALLS, _PACKING_STAGES = 64, 3
+_MOST_CALLS, _MOST_STAGES, _PACKING_STAGES = 64, 64, 3
+_PLACE = operator.itemgetter(0)
 
 
 def _rounded(number: int, multiple: int) -> int:
@@ -90,6 +95,9 @@ class Stage:
         self.period = period = min([n for n in stacked if n >= 4 * tall], default=self.count)
         each = max(sum(x.itemsize for x in c.arrays if x.step and any(x.strides)) for c in calls)
         each, width = max(each, 4), self.columns
+        cell = sum(c.arrays[-1].itemsize for c in calls if c.arrays[-1].buffer in local)
+        if self.by_columns and cell:  # One row of a tile has to fit the stack.
+            width = _even(width, STACK_BYTES // (2 * cell), wide)
         if self.reused > _FIRST_LEVEL:
             height = min(period, _TALL)
             if self.by_columns:
@@ -185,15 +193,16 @@ def _touched(steps: Sequence[Step]) -> Iterator[Buffer]:
 
 
 class _Scheduler:
-    def __init__(self, steps: Sequence[Step], workers: int, frugal: bool) -> None:
-        self._workers, self._frugal = workers, frugal
+    def __init__(self, steps: Sequence[Step], workers: int, frugal: bool, halt: Any) -> None:
+        self._workers, self._frugal, self._halt = workers, frugal, halt
         self._users = Counter(_touched(steps))
 
     def run(self, steps: Sequence[Step]) -> list[Scheduled]:
         order: list[Stage | HostCall | Repeat] = []
-        writers: dict[Buffer, list[tuple[int, Call | None]]] = {}
+        writers: dict[Buffer, list[tuple[int, Call | None]]] = {}  # Each list is by place.
         fence = 0  # No call moves up past this, since a loop writes its buffers again.
         for step in steps:
+            heed(self._halt)
             if isinstance(step, Loop):
                 waves = [wave for part in step.parts for wave in self.run(part)]
                 order.append(Repeat([w for w in waves if isinstance(w, Wave)], step.trips))
@@ -208,10 +217,12 @@ class _Scheduler:
                 if place is None:
                     place = len(order)
                     order.append(Stage(step))
-                writers.setdefault(step.arrays[-1].buffer, []).append((place, step))
+                each = writers.setdefault(step.arrays[-1].buffer, [])
+                bisect.insort(each, (place, step), key=_PLACE)
         result: list[Scheduled] = []
         written: set[Buffer] = set()
         for item in order:
+            heed(self._halt)
             if not isinstance(item, Stage):
                 result.append(item)
                 continue
@@ -219,7 +230,9 @@ class _Scheduler:
             wave = result[-1] if result and self._workers > 1 and not self._frugal else None
             read = (x.buffer for call in item.calls for x in call.arrays[:-1])
             short = isinstance(wave, Wave) and max(item.ns, wave.stages[-1].ns) < _SHORT_NS
-            if isinstance(wave, Wave) and short and written.isdisjoint(read):
+            joins = short and written.isdisjoint(read)
+            # The driver goes through a wave's stages to find each piece.
+            if isinstance(wave, Wave) and joins and len(wave.stages) < _MOST_STAGES:
                 wave.stages.append(item)
             else:
                 result.append(Wave([item]))
@@ -235,7 +248,7 @@ class _Scheduler:
         fence: int,
     ) -> bool:
         """Moves the stage that writes a product's rows past those that only pack its weights."""
-        place = max((at for at, _ in writers.get(call.arrays[0].buffer, ())), default=-1)
+        place, _ = writers.get(call.arrays[0].buffer, [(-1, None)])[-1]
         if (
             self._frugal
             or not call.reused
@@ -256,6 +269,7 @@ class _Scheduler:
                 (len(order) - 1 if at == place else at - (at > place), writer)
                 for at, writer in writers[buffer]
             ]
+            writers[buffer].sort(key=_PLACE)
         return True
 
     def _join(
@@ -267,12 +281,13 @@ class _Scheduler:
     ) -> int | None:
         """Adds `call` to the last stage that it reads from, and gives that stage's place."""
         inputs = [(x, writers[x.buffer]) for x in call.arrays[:-1] if x.buffer in writers]
-        place = max((at for _, each in inputs for at, _ in each), default=-1)
+        place = max((each[-1][0] for _, each in inputs), default=-1)
         if place < fence or not isinstance(stage := order[place], Stage):
             return None
-        shared = [(x, each) for x, each in inputs if any(at == place for at, _ in each)]
-        for x, ((_, writer), *others) in shared:
-            if others or writer is None or x.reach == "any" or call.count != stage.count:
+        shared = [(x, each) for x, each in inputs if each[-1][0] == place]
+        for x, each in shared:
+            writer = each[0][1]
+            if len(each) > 1 or writer is None or x.reach == "any" or call.count != stage.count:
                 return None
             if x.pattern(call.rows) != writer.arrays[-1].pattern(writer.rows):
                 return None
@@ -298,6 +313,8 @@ class _Scheduler:
         ]
 
 
-def schedule(steps: Sequence[Step], workers: int, frugal: bool = False) -> list[Scheduled]:
+def schedule(
+    steps: Sequence[Step], workers: int, frugal: bool = False, halt: Any = NEVER
+) -> list[Scheduled]:
     """If `frugal`, no more is ever live than if the calls ran one by one."""
-    return _Scheduler(steps, workers, frugal).run(steps)
+    return _Scheduler(steps, workers, frugal, halt).run(steps)

@@ -47,14 +47,20 @@ class Pause:
         start = _to_line(arrays[0])
         operands, target = list(map(seen, self.call.operands)), self.call.result
         if not isinstance(arrays, list) or target.buffer.slot is None or target.buffer.overread:
-            seen(target)[...] = self.call.run(team, *operands)
+            seen(target)[...] = self._result(team, operands)
             return
         # A frugal tape has no room for the result twice, so it takes the kernel's own array.
         position = 1 + target.buffer.slot
         shape, is_result = arrays[position].shape, arrays[position].nbytes == target.buffer.size
         arrays[position] = arrays[0]
-        made = np.require(self.call.run(team, *operands), target.dtype, ["C", "O", "W"])
+        made = np.require(self._result(team, operands), None, ["C", "O", "W"])
         arrays[position] = made.reshape(shape if is_result else target.shape)
+
+    def _result(self, team: Team, operands: Sequence[Array]) -> Any:
+        made, target = self.call.run(team, *operands), self.call.result
+        if (made.dtype, made.shape) != (target.dtype, target.shape):
+            raise TypeError  # Storing it would cast or broadcast it silently.
+        return made
 
 
 @attrs.frozen

@@ -106,7 +106,9 @@ class View:
 
     def over(self, memory: Array, start: int = 0) -> Array:
         """As an array, if the buffer begins `start` bytes after the first element of `memory`."""
-        if memory.flags.c_contiguous and self.size:
+        if not self.size:
+            return np.empty(self.shape, self.dtype)
+        if memory.flags.c_contiguous:
             raw = memory.reshape(-1).view(np.uint8)
             return np.ndarray(self.shape, self.dtype, raw, start + self.offset, self.strides)
         address = memory.__array_interface__["data"][0] + start + self.offset
