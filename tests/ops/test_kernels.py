@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from mlrt_ops import attributes, dims, types
+from mlrt_ops import attributes, dims, dtypes, types
 from mlrt_ops.kernels import KERNELS
 from mlrt_ops.types import RuleError, TensorList, TensorType, UnrankedType
 from tests.helpers import check, floats, function_of
@@ -118,3 +118,9 @@ def test_lists_are_values_although_they_share_storage():
     assert (base.items(), first.items(), second.items()) == ([0], [0, 1], [0, 2])
     with pytest.raises(IndexError):
         base[1]
+
+
+def test_a_product_of_narrow_integers_has_their_type():
+    x = np.array([[3, -2], [1, 7]]).astype(dtypes.BY_NAME["i4"])
+    got = KERNELS["np.matmul"].run(x, x)
+    assert (got.dtype, got.tolist()) == (x.dtype, [[7, -4], [-6, -1]])

@@ -25,6 +25,8 @@ _TILE = 512
 def matmul(a: Array, b: Array) -> Any:
     if a.dtype.itemsize < 4 and dtypes.is_float(a.dtype) and a.dtype == b.dtype:
         return matmul(a.astype(F32), b.astype(F32)).astype(a.dtype)  # NumPy has no fast loop.
+    if a.itemsize == 1 and a.dtype == b.dtype and dtypes.is_extension(a.dtype):
+        return np.matmul(a, b).astype(a.dtype)  # NumPy widens integers of under a byte.
     if a.size + b.size < blas.THREADLESS_ELEMENTS:
         return np.matmul(a, b)
     with blas.one_thread:
