@@ -137,7 +137,7 @@ def tflite_model(path: Path) -> float:
     inputs = [np.asarray(uniform(0, 9, port["shape"]), port["dtype"]) for port in ports]
     inputs = [x & False if x.dtype == bool else x for x in inputs]  # A mask that hides nothing.
     with harness.on_workers(reloaded(path), 1) as program:
-        feed = dict(zip(program.inputs, inputs, strict=True))
+        feed = dict(zip(program.input_names, inputs, strict=True))
         # LiteRT's default kernels round integers in their own way.
         for got, want in zip(program.run_sync(feed).values(), invoke(reference), strict=True):
             np.testing.assert_allclose(got, want, 0, 1e-3 * np.abs(want).max())

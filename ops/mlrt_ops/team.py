@@ -41,6 +41,7 @@ class Workers(Protocol):
 class Team:
     def __init__(self, workers: Workers) -> None:
         self._workers, self.size = workers, workers.size
+        self._asked = object()  # A new one each time that a tape asks for help.
         self.arenas = Arenas(workers.size)
         self._board = (ctypes.c_int64 * BOARD_WORDS)()  # See native.driver.
 
@@ -54,12 +55,19 @@ class Team:
         times: Any,
     ) -> int:
         """Runs a segment of a tape, with the GIL released. Nonzero if it failed or was halted."""
-        run, serve = _entry_points()
+        run = _entry_points()[0]
         if not helpers:
             return run(words, id(arrays), segment, None, halt, times)
-        workers = self._workers
-        workers.lend(lambda: serve(self._board, ctypes.byref(workers.demand)), helpers)
+        self._asked = object()
+        self._workers.lend(self._serve, helpers)
         return run(words, id(arrays), segment, self._board, halt, times)
+
+    def _serve(self) -> None:
+        """A helper that is leaving still holds its seat, so it must see a new request itself."""
+        serve, demand, seen = _entry_points()[1], self._workers.demand, None
+        while seen is not self._asked and not demand.value:
+            seen = self._asked
+            serve(self._board, ctypes.byref(demand))
 
     def each(self, piece: Callable[[int], None], count: int) -> None:
         """Call `piece(0)` to `piece(count - 1)`, which should release the GIL."""

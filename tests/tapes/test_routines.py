@@ -12,6 +12,8 @@ import mlrt
 from mlrt_ops import blas
 from mlrt_ops.kernels import KERNELS
 from mlrt_ops.kernels.linalg import shared_matmul
+from mlrt_ops.team import Team
+from mlrt_scheduler.pool import Pool
 from tests.helpers import check, floats, function_of
 from tests.tapes.common import layouts, native
 
@@ -300,3 +302,22 @@ def test_blas_is_limited_only_while_in_use():
         a = floats(200, 200, dtype="f8")
         check(function_of("%r = np.matmul(%a, %a) return %r", a), a, tolerance=1e-9)
         assert threads() == {2}
+
+
+def test_a_helper_that_is_leaving_comes_back_for_the_next_tape(monkeypatch):
+    pool, served = Pool(2), []
+    team, leaving, asked, back = Team(pool), *(threading.Event() for _ in range(3))
+
+    def serve(*_):
+        served.append(1)
+        (back if served[1:] else leaving).set()
+        asked.wait()
+
+    monkeypatch.setattr("mlrt_ops.team._entry_points", lambda: (lambda *_: 0, serve))
+    team.launch(b"", (), b"", 1, None, None)
+    leaving.wait()
+    team.launch(b"", (), b"", 1, None, None)
+    asked.set()
+    assert back.wait(60)
+    pool.close()
+    assert served == [1, 1]
