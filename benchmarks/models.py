@@ -13,6 +13,7 @@ import statistics
 import sys
 import tempfile
 import time
+import timeit
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -56,7 +57,7 @@ def peak_flops() -> float:
     code.ir.ret_void()
     library, zeros = jit.Library(jit.compile(module), "spin"), np.zeros(256, np.float32)
     spin = partial(ctypes.CFUNCTYPE(None, ctypes.c_void_p)(library.entry), zeros.ctypes.data)
-    return 2 * lanes * chains * trips / min(harness.compare(spin, spin, spin, settle_s=0, rounds=5))
+    return 2 * lanes * chains * trips / min(timeit.repeat(spin, number=1, repeat=100))
 
 
 def reloaded(path: Path) -> mlrt.Program:
@@ -74,12 +75,13 @@ def race(name: str, program: mlrt.Program, feed: Feed, threads: int, *peers: Any
         partial(program.run_sync, feed),
         *peers,
         repeat=max(1, round(_TURN_S / once)),
-        rounds=9 if once > 0.2 else 21,
+        rounds=15 if once > 0.2 else 21,
         settle_s=harness.SETTLE_S * (threads > 1),
     )
     kernels = mlrt.cost(program, inputs=feed).to_dict()["kernels"]
     flops = sum(k["flops"] for k in kernels if k["name"] in ("np.matmul", "nn.conv"))
-    share = f"{flops / ours / threads / PEAK:.0%}" if flops > 1e5 else ""
+    whole = any(k["name"].endswith("_integer") for k in kernels)
+    share = f"{flops / ours / threads / PEAK:.0%}" if flops > 1e5 and not whole else ""
     times = " | ".join(map(harness.seconds, (ours, min(theirs))))
     print(f"| {name} | {threads} | {times} | {ours / min(theirs):.2f} | {share} |", flush=True)
     return ours / min(theirs)

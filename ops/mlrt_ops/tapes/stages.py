@@ -25,7 +25,7 @@ from mlrt_ops.team import NEVER, heed
 
 STACK_BYTES = 320 << 10
 _FIRST_LEVEL, _SECOND_LEVEL = 24 << 10, 128 << 10  # What a tile may fill of each cache.
-_TALL = 132  # Large weights are read once for this many rows,
+_TALL = 96  # Large weights are read once for this many rows,
 _LOW = 48  # and for no fewer than this, if that can be helped.
 _PIECE_NS, _LEAST_PIECE_NS = 30_000, 2_500
 _PIECES_EACH = 4  # For each worker, so that a slow one delays the rest little.
@@ -74,7 +74,7 @@ class Stage:
             far = any(
                 c.reused and c.arrays[1].buffer.constant is not None for c in (*self.calls, call)
             )
-            tall = rows if rows < _LOW else 2 * _LOW if far else _LOW // 3
+            tall = rows if rows < _LOW else _TALL if far else _LOW // 3
             wanted = min(workers * _PIECES_EACH, ns // _PIECE_NS) if workers > 1 else 1
             if max(row_bytes, min(tall, self.count) * live) > STACK_BYTES:
                 return False
@@ -99,7 +99,7 @@ class Stage:
         if self.by_columns and cell:  # One row of a tile has to fit the stack.
             width = _even(width, STACK_BYTES // (2 * cell), wide)
         if self.reused > _FIRST_LEVEL:
-            height = min(period, _TALL)
+            height = period if period <= _TALL + _LOW else _TALL
             if self.by_columns:
                 width = _even(width, _SECOND_LEVEL // (4 * height), wide)
         else:
