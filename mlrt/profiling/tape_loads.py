@@ -50,7 +50,7 @@ def price(
             for stage in wave.stages:
                 for call in stage.calls:
                     found[call.origin].append((call, stage))
-                    if workers == 1 or stage.pieces > 1 or len(wave.stages) > 1:
+                    if workers == 1 or wave.is_shared:
                         shared.add(call.origin)
     for origin, calls in found.items():
         (name, work), main = describe(origin), max((c for c, _ in calls), key=lambda c: c.ns)

@@ -1,11 +1,9 @@
 """Tapes on unusual operands, and on jobs far larger one way than the others."""
 
-import contextlib
 import sys
 import threading
 import tracemalloc
 
-import ml_dtypes
 import numpy as np
 import pytest
 import trio
@@ -63,12 +61,11 @@ def test_an_empty_result_does_not_fail_the_tape(tapes, team):
     assert tapes[0].run(team, sketch.inputs)[1].shape == (0, 24)
 
 
-def test_a_kernels_result_is_not_cast_to_fit(tapes, team):
+def test_a_kernels_result_is_not_cast_to_fit(tapes, team, monkeypatch):
+    monkeypatch.setattr(lowering, "_on_host", lambda *_: lambda team, x: x.astype("f8"))
     sketch, y = layer()
-    x = sketch.input(np.full((2, 2), 7, ml_dtypes.int4))
-    module = sketch.module(y, sketch.op("np.matmul", x, x))  # NumPy gives int8.
-    with contextlib.suppress(mlrt.KernelError):
-        mlrt.Program(module)(*sketch.inputs)
+    module = sketch.module(y, sketch.op("np.arctan", sketch.input(W)))
+    assert np.array_equal(mlrt.Program(module)(*sketch.inputs)["y1"], np.arctan(W))
     assert tapes[0].run(team, sketch.inputs) is None
 
 

@@ -58,12 +58,14 @@ def test_attention_never_stores_its_scores(heads_apart):
     assert lay_out(scheduled(attend, *inputs))[1] < 6 * 300 * 300 * 4 / 4
 
 
-def test_independent_towers_run_in_one_wave():
+def test_independent_towers_run_in_one_wave(tapes):
     def towers(x):
-        return tuple(np.tanh(np.tanh(x @ (W * n)) @ W) for n in range(4))
+        a, b, c, d = (np.tanh(np.tanh(x @ (W * n)) @ W) for n in range(4))
+        return a + b + c + d
 
-    (wave,) = scheduled(towers, floats(30, 24), workers=2)
-    assert len(wave.stages) == 4
+    waves = scheduled(towers, floats(300, 24), workers=2)
+    assert [len(wave.stages) for wave in waves] == [4, 1] and waves[0].is_shared
+    assert not scheduled(towers, floats(1, 24), workers=2)[0].is_shared
 
 
 def test_calls_take_turns_at_one_arena(monkeypatch):

@@ -188,7 +188,9 @@ def _emit_run(code: Code, run_piece: Value) -> None:
         with code.repeat(lambda: wave.now < words + end * 8):
             pieces, counter = map(wave.now.word, (WaveWord.PIECES, WaveWord.COUNTER))
             _add_time(code, times, counter, -1)
-            with code.ir.if_else(code.ir.and_(slot.now > 0, pieces > 1)) as (shared, alone):
+            with code.ir.if_else(
+                code.ir.and_(slot.now > 0, wave.now.word(WaveWord.SHARED) > 0)
+            ) as (shared, alone):
                 with shared:
                     _share(code, run_piece, slot.now, wave.now, state)
                 with alone, code.range(0, pieces) as piece:

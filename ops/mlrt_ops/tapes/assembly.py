@@ -134,12 +134,12 @@ class _Writer:
 
     def close(self, trips: int = 1) -> None:
         """Makes segments of the waves since the last."""
-        shared = [(sum(stage.pieces for stage in wave.stages), wave.ns) for wave in self._open]
+        shared = [(sum(s.pieces for s in w.stages), w.ns) for w in self._open if w.is_shared]
         each = max(1, int(SEGMENT_NS // max(1, self._ns)))
         for trip in range(0, trips if self._open else 0, each):
             end = min(trips, trip + each)
-            worth = sum(ns for pieces, ns in shared if pieces > 1) * (end - trip) >= WORTH_HELP_NS
-            helpers = (min(self._workers, max(shared)[0]) - 1) * worth
+            worth = sum(ns for _, ns in shared) * (end - trip) >= WORTH_HELP_NS
+            helpers = min(self._workers, max(shared)[0]) - 1 if worth else 0
             words = array.array("q", [self._first, len(self.words), trip, end]).tobytes()
             self.parts.append(Segment(words, helpers, range(self._counted, len(self.origins))))
         self._open, self._ns = [], 0
@@ -151,7 +151,7 @@ class _Writer:
 
     def _wave(self, wave: Wave) -> None:
         words, start = self.words, len(self.words)
-        words += [0, sum(stage.pieces for stage in wave.stages), self._counter(-1)]
+        words += [0, sum(stage.pieces for stage in wave.stages), wave.is_shared, self._counter(-1)]
         for stage in wave.stages:
             at, down = len(words), -(-stage.period // stage.height)
             width, across = stage.width, -(-stage.columns // stage.width)

@@ -50,6 +50,7 @@ class Stage:
         self.count, self.columns, self.by_columns = call.count, call.columns, call.by_columns
         self.ns, self.reused = call.ns, call.reused
         self.row_bytes = _row_bytes(call)
+        self.depth = 0  # The length of the longest chain of stages before it.
         # These are set by `cut`. Blocks of rows start afresh at each multiple of `period`.
         self.period = self.height = self.width = self.tiles = self.grain = self.stack = 0
         self.local: dict[Buffer, tuple[int, int]] = {}  # Each one's offset and row stride.
@@ -172,6 +173,11 @@ class Wave:
     def ns(self) -> float:
         return sum(stage.ns for stage in self.stages)
 
+    @property
+    def is_shared(self) -> bool:
+        """Whether a helper could save more than it takes to move rows between caches."""
+        return self.ns - max(stage.ns / stage.pieces for stage in self.stages) >= _LEAST_PIECE_NS
+
 
 @attrs.frozen(eq=False)
 class Repeat:
@@ -217,6 +223,10 @@ class _Scheduler:
                 if place is None:
                     place = len(order)
                     order.append(Stage(step))
+                sources = {at for x in step.arrays[:-1] for at, _ in writers.get(x.buffer, ())}
+                own: Any = order[place]
+                depths = (getattr(order[at], "depth", 0) + 1 for at in sources - {place})
+                own.depth = max([own.depth, *depths])
                 each = writers.setdefault(step.arrays[-1].buffer, [])
                 bisect.insort(each, (place, step), key=_PLACE)
         result: list[Scheduled] = []
@@ -298,6 +308,10 @@ class _Scheduler:
             return None
         if call.reused > _SECOND_LEVEL and not freed:
             return None  # Its own work dwarfs reading its rows, and more would be live at once.
+        others = [order[at] for _, each in inputs for at, _ in each if at != place]
+        beside = any(isinstance(x, Stage) and x.depth >= stage.depth for x in others)
+        if beside and self._workers > 1 and 2 * _LEAST_PIECE_NS < stage.ns < _SHORT_NS:
+            return None  # The stage would have to wait for one that it could have run beside.
         if self._frugal and (place < len(order) - 1 or made > freed):
             return None
         return place if stage.admit(call, [x for x, _ in shared], self._workers) else None

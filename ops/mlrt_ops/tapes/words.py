@@ -11,7 +11,7 @@ from enum import IntEnum
 
 import numpy as np
 
-WaveWord = IntEnum("WaveWord", "LENGTH PIECES COUNTER", start=0)
+WaveWord = IntEnum("WaveWord", "LENGTH PIECES SHARED COUNTER", start=0)
 StageWord = IntEnum(
     "StageWord", "LENGTH PIECES TILES GRAIN PERIOD HEIGHT DOWN WIDTH ACROSS STACK", start=0
 )
