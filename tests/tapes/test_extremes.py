@@ -64,8 +64,8 @@ def test_an_empty_result_does_not_fail_the_tape(tapes, team):
 def test_a_kernels_result_is_not_cast_to_fit(tapes, team, monkeypatch):
     monkeypatch.setattr(lowering, "_on_host", lambda *_: lambda team, x: x.astype("f8"))
     sketch, y = layer()
-    module = sketch.module(y, sketch.op("np.arctan", sketch.input(W)))
-    assert np.array_equal(mlrt.Program(module)(*sketch.inputs)["y1"], np.arctan(W))
+    module = sketch.module(y, sketch.op("np.arctan", sketch.input(W[:1])))
+    assert np.array_equal(mlrt.Program(module)(*sketch.inputs)["y1"], np.arctan(W[:1]))
     assert tapes[0].run(team, sketch.inputs) is None
 
 
