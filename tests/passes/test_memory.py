@@ -13,7 +13,7 @@ from tests.helpers import assert_same, floats
 
 ROWS, WIDTH = 2048, 16
 UNIT = ROWS * WIDTH * 4  # The bytes of one activation.
-SLACK = UNIT // 2  # For Python's objects and kernels' scratch space.
+SLACK = 3 * UNIT // 4  # For Python's objects, and the 32 kB buffers of NumPy's loops.
 X = floats(ROWS, WIDTH)
 
 

@@ -104,9 +104,11 @@ class Stage:
             if self.by_columns:
                 width = _even(width, _SECOND_LEVEL // (4 * height), wide)
         else:
+            # A lone formula reads nothing twice, so it need not stay in cache.
+            room = _FIRST_LEVEL * (8 if len(calls) == 1 and tall == 1 else 1)
             if self.by_columns:
-                width = _even(width, _FIRST_LEVEL // (each * min(tall, period)), wide)
-            height = max(tall, _FIRST_LEVEL // (width * each))
+                width = _even(width, room // (each * min(tall, period)), wide)
+            height = max(tall, room // (width * each))
         if any(isinstance(call.routine, Product) for call in calls):
             height = min(height, MAX_TILE_ROWS - tall)
         height = _even(period, height, tall)
