@@ -16,6 +16,7 @@ import trio
 import mlrt
 import mlrt.testing
 from mlrt.ir.interpreter import interpret
+from mlrt.link.invocation import FREE_THREADED
 from mlrt.text import parser
 from tests import random_programs
 from tests.random_programs import Injected
@@ -112,10 +113,13 @@ def run_schedules(first_program, programs, on_threads):
 
             trio.run(threaded) if on_threads else mlrt.testing.explore(scenario, [seed])
         assert workers_alive() == threads
-        gc.collect()
-        assert [
-            ref() for ref in random_programs.buffers if ref() is not None and ref() is not X
-        ] == []
+        # Without a GIL, what another thread let go of may take more than one collection.
+        for _ in range(50 if FREE_THREADED else 1):
+            gc.collect()
+            left = sum(ref() is not None and ref() is not X for ref in random_programs.buffers)
+            if not left:
+                break
+        assert not left
     return outcomes
 
 
