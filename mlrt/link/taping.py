@@ -20,7 +20,7 @@ from mlrt.link.tape_logs import Ledger
 from mlrt_ops import dims, types
 from mlrt_ops.dims import Dim
 from mlrt_ops.kernels.shapes import CONST
-from mlrt_ops.plans import remember
+from mlrt_ops.plans import finish, remember
 from mlrt_ops.team import NEVER, Halted
 from mlrt_ops.types import TensorType
 from mlrt_scheduler.call import HEAVY_NS
@@ -173,7 +173,7 @@ class Taped:
         if planned is _NEW or planned.tape.ns >= HEAVY_NS:
             return True
         if planned.ledger is not None:
-            return _finish(self._play(call, planned, operands)) or True
+            return finish(self._play(call, planned, operands)) or True
         results = planned.tape.run(call.team, operands)
         return True if results is None else _with_passed(results, planned, operands)
 
@@ -256,11 +256,3 @@ def _with_passed(results: list[Any], planned: Planned, operands: Sequence[Any]) 
     for at, position in planned.passed:
         results.insert(at, operands[position])
     return results
-
-
-def _finish(frame: Generator[int, None, Any]) -> Any:
-    try:
-        while True:
-            next(frame)
-    except StopIteration as returned:
-        return returned.value

@@ -1,7 +1,9 @@
 import ctypes
 import mmap
+import threading
 
 import numpy as np
+import trio
 
 from mlrt_ops import attributes
 from mlrt_ops.fused import Member
@@ -38,3 +40,25 @@ def fenced(x, at_start=False):
     result = np.ndarray(x.shape, x.dtype, memory, page if at_start else page + size - x.nbytes)
     result[...] = x
     return result
+
+
+async def cancel_inside(monkeypatch, owner, name, program, x):
+    """Cancels a call just as it reaches `owner.name`. Gives a list of what that returns."""
+    original, returned = getattr(owner, name), []
+    inside, cancelled = threading.Event(), threading.Event()
+
+    def late(*arguments):
+        inside.set()
+        cancelled.wait()
+        returned.append(original(*arguments))
+        return returned[-1]
+
+    monkeypatch.setattr(owner, name, late)
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(program.run, x)
+        await trio.to_thread.run_sync(inside.wait)
+        nursery.cancel_scope.cancel()
+        with trio.CancelScope(shield=True):
+            await trio.testing.wait_all_tasks_blocked()
+        cancelled.set()
+    return returned

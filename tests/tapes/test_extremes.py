@@ -1,12 +1,10 @@
 """Tapes on unusual operands, and on jobs far larger one way than the others."""
 
 import sys
-import threading
 import tracemalloc
 
 import numpy as np
 import pytest
-import trio
 
 import mlrt
 from mlrt.link.taping import Drafts
@@ -17,7 +15,7 @@ from mlrt_ops.tapes import lowering
 from mlrt_ops.tapes.assembly import stages_of
 from mlrt_ops.tapes.stages import STACK_BYTES, schedule
 from tests.helpers import floats
-from tests.tapes.common import native
+from tests.tapes.common import cancel_inside, native
 from tests.tapes.test_functions import W, agrees, scheduled
 
 
@@ -134,23 +132,7 @@ async def test_cancellation_stops_planning_and_forgets_it(monkeypatch, tapes):
         return x
 
     program = mlrt.trace(deep, x := floats(5, 24))
-    lower, lowered = lowering.lower, []
-    inside, cancelled = threading.Event(), threading.Event()
-
-    def late(*arguments):
-        inside.set()
-        cancelled.wait()
-        lowered.append(arguments)
-        return lower(*arguments)
-
-    monkeypatch.setattr(lowering, "lower", late)
-    async with trio.open_nursery() as nursery:
-        nursery.start_soon(program.run, x)
-        await trio.to_thread.run_sync(inside.wait)
-        nursery.cancel_scope.cancel()
-        with trio.CancelScope(shield=True):
-            await trio.testing.wait_all_tasks_blocked()
-        cancelled.set()
+    lowered = await cancel_inside(monkeypatch, lowering, "lower", program, x)
     assert len(lowered) == 1 and not tapes
     await program.run(x)
     assert len(tapes) == 1

@@ -1,11 +1,9 @@
 """Whole functions as tapes: what is followed, what is fused, and what happens when one fails."""
 
-import threading
 import tracemalloc
 
 import numpy as np
 import pytest
-import trio
 
 import mlrt
 from mlrt.link.taping import Drafts
@@ -15,6 +13,7 @@ from mlrt_ops.tapes.assembly import lay_out, stages_of
 from mlrt_ops.tapes.stages import schedule
 from mlrt_ops.team import Team
 from tests.helpers import assert_same, floats
+from tests.tapes.common import cancel_inside
 
 W = floats(24, 24, seed=1) / 5
 
@@ -195,23 +194,7 @@ def test_old_tapes_are_forgotten(monkeypatch, tapes):
 
 async def test_cancellation_stops_a_tape_within_its_native_call(monkeypatch):
     program = mlrt.trace(lambda x: np.sin(x @ W), x := floats(9000, 24))
-    launch, outcomes = Team.launch, []
-    inside, cancelled = threading.Event(), threading.Event()
-
-    def late(*arguments):
-        inside.set()
-        cancelled.wait()
-        outcomes.append(launch(*arguments))
-        return outcomes[-1]
-
-    monkeypatch.setattr(Team, "launch", late)
-    async with trio.open_nursery() as nursery:
-        nursery.start_soon(program.run, x)
-        await trio.to_thread.run_sync(inside.wait)
-        nursery.cancel_scope.cancel()
-        with trio.CancelScope(shield=True):
-            await trio.testing.wait_all_tasks_blocked()
-        cancelled.set()
+    outcomes = await cancel_inside(monkeypatch, Team, "launch", program, x)
     assert outcomes == [1]
 
 

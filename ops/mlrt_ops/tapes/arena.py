@@ -20,6 +20,11 @@ _WORTH_PACKING, _MOST_PACKED = 1 << 22, 1000
 _KEPT_BYTES = range(1 << 17, 1 << 26)  # Less comes quickly from malloc, and more is not hoarded.
 
 
+def to_line(memory: Array) -> int:
+    """The bytes from the start of `memory` to its first whole cache line."""
+    return int(-memory.__array_interface__["data"][0] % LINE)
+
+
 class Arenas:
     """Keeps up to `count` arenas between runs, since the system is slow to give fresh pages."""
 
@@ -78,21 +83,29 @@ class Allocator:
         gaps.insert(at, (start, end))
 
 
+def lifetimes(moments: Sequence[Iterable[Buffer]]) -> dict[Buffer, tuple[int, int]]:
+    """The first moment that touches each buffer, and the last."""
+    lives: dict[Buffer, tuple[int, int]] = {}
+    for time, buffers in enumerate(moments):
+        for buffer in buffers:
+            lives[buffer] = lives.get(buffer, (time,))[0], time
+    return lives
+
+
 def place(moments: Sequence[Iterable[Buffer]]) -> tuple[dict[Buffer, int], int]:
     """The buffers' offsets and the block's size, given those that each moment touches."""
-    last = {buffer: time for time, buffers in enumerate(moments) for buffer in buffers}
+    lives = lifetimes(moments)
     allocator, offsets = Allocator(), {}
     for time, buffers in enumerate(moments):
         for buffer in buffers:
             if buffer not in offsets:
                 offsets[buffer] = allocator.take(buffer, buffer.size)
         for buffer in buffers:
-            if last[buffer] == time:
+            if lives[buffer][1] == time:
                 allocator.release(buffer)
     found = [(offsets, allocator.size)]
     if allocator.size > _WORTH_PACKING and len(offsets) <= _MOST_PACKED:
-        first = {b: time for time, buffers in reversed([*enumerate(moments)]) for b in buffers}
-        found.append(_largest_first({b: (first[b], last[b]) for b in offsets}))
+        found.append(_largest_first(lives))
     return min(found, key=lambda each: each[1])
 
 

@@ -203,12 +203,11 @@ def _exchanges(
     Fresh pages are slow, so an idle array is kept for another buffer while the peak allows.
     """
     moments = [[b for b in _touched(item) if b.is_temporary or b in layouts] for item in scheduled]
-    last = {buffer: time for time, buffers in enumerate(moments) for buffer in buffers}
-    births = {b: time for time, buffers in reversed(list(enumerate(moments))) for b in buffers}
+    lives = arena.lifetimes(moments)
     changes = [0] * (len(moments) + 1)
-    for buffer, time in births.items():
-        changes[time] += buffer.size
-        changes[-1 if buffer in layouts else last[buffer] + 1] -= buffer.size
+    for buffer, (born, dies) in lives.items():
+        changes[born] += buffer.size
+        changes[-1 if buffer in layouts else dies + 1] -= buffer.size
     room = max(itertools.accumulate(changes))
     exchanges, count = [], 0
     idle: dict[int, list[int]] = {}  # Slots by size.
@@ -217,7 +216,7 @@ def _exchanges(
     for time, buffers in enumerate(moments):
         hosted, fresh = isinstance(scheduled[time], HostCall), []
         freed, spent = spent, []
-        for buffer in (buffer for buffer in buffers if births[buffer] == time):
+        for buffer in (buffer for buffer in buffers if lives[buffer][0] == time):
             if buffer.slot is None and idle.get(buffer.size) and not hosted:
                 buffer.slot = idle[buffer.size].pop()
             else:
@@ -239,8 +238,8 @@ def _exchanges(
             shape, dtype, *_ = layouts.get(buffer) or (buffer.size + arena.LINE + arena.SLACK, BYTE)
             made.append((1 + buffer.slot, shape, dtype))
         exchanges.append(Exchange([1 + slot for slot in freed], made))
-        for buffer in (b for b in buffers if last[b] == time and b not in layouts):
-            if isinstance(scheduled[births[buffer]], HostCall):  # Its array lacks the slack.
+        for buffer in (b for b in buffers if lives[b][1] == time and b not in layouts):
+            if isinstance(scheduled[lives[buffer][0]], HostCall):  # Its array lacks the slack.
                 spent.append(buffer.slot or 0)
                 room += buffer.size
             else:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from mlrt_ops.dtypes import Array
 from mlrt_ops.fused import Member
 from mlrt_ops.kernel import Tuned
-from mlrt_ops.plans import remember
+from mlrt_ops.plans import finish, remember
 from mlrt_ops.team import Team
 
 if TYPE_CHECKING:
@@ -81,9 +81,4 @@ class Lone:
         if (found := draft_of(self._members, self._constants, layouts)) is None:
             return None
         steps, result, _ = found
-        assembly = assemble(steps, [result], workers)
-        try:
-            while True:
-                next(assembly)
-        except StopIteration as done:
-            return done.value  # type: ignore[no-any-return]
+        return finish(assemble(steps, [result], workers))

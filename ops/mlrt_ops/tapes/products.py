@@ -13,7 +13,7 @@ import numpy as np
 from mlrt_ops.dtypes import F32, Array, DType
 from mlrt_ops.formula import Expr, Unsupported
 from mlrt_ops.tapes import routines
-from mlrt_ops.tapes.arena import LINE
+from mlrt_ops.tapes.arena import LINE, to_line
 from mlrt_ops.tapes.calls import Access, Call, Draft
 from mlrt_ops.tapes.formulas import compute, contiguous, copy, reshape
 from mlrt_ops.tapes.moves import zero
@@ -66,7 +66,7 @@ def _tiled(unit: routines.VectorUnit, combining: Combining, columns: int, dtype:
 def aligned(shape: Sizes, dtype: DType) -> Array:
     """Zeros that start on a cache line."""
     memory = np.zeros((size := math.prod(shape) * dtype.itemsize) + LINE, np.uint8)
-    skip = -memory.ctypes.data % LINE
+    skip = to_line(memory)
     return memory[skip : skip + size].view(dtype).reshape(shape)
 
 

@@ -17,10 +17,6 @@ from mlrt_ops.team import NEVER, Team
 BYTE = np.dtype(np.uint8)
 
 
-def _to_line(memory: Array) -> int:
-    return int(-memory.__array_interface__["data"][0] % arena.LINE)
-
-
 @attrs.frozen
 class Segment:
     words: bytes
@@ -44,7 +40,7 @@ class Pause:
                 return x.over(arrays[1 + x.buffer.slot])
             return x.over(arrays[0], start + self.offsets[x.buffer])
 
-        start = _to_line(arrays[0])
+        start = arena.to_line(arrays[0])
         operands, target = list(map(seen, self.call.operands)), self.call.result
         if not isinstance(arrays, list) or target.buffer.slot is None or target.buffer.overread:
             seen(target)[...] = self._result(team, operands)
@@ -77,7 +73,7 @@ class Exchange:
         for position, shape, dtype in self.made:
             made = np.empty(shape, dtype)
             # A temporary is just so many bytes, which start on a cache line as in an arena.
-            arrays[position] = made[_to_line(made) :] if isinstance(shape, int) else made
+            arrays[position] = made[arena.to_line(made) :] if isinstance(shape, int) else made
 
 
 Part: TypeAlias = Segment | Pause | Exchange

@@ -20,7 +20,7 @@ from mlrt_ops.kernels.window import spread
 from mlrt_ops.sliding import Axis, axes_of
 from mlrt_ops.tapes import products, winograd
 from mlrt_ops.tapes.calls import Draft
-from mlrt_ops.tapes.formulas import compute, copy, reshape
+from mlrt_ops.tapes.formulas import compute, copy
 from mlrt_ops.tapes.moves import surround, zero
 from mlrt_ops.tapes.products import FEW_COLUMNS, I16, I32, Terms, combine, in_panels, routine_for
 from mlrt_ops.tapes.routines import Combining
@@ -288,5 +288,5 @@ def average_pool(draft: Draft, shape: Sizes, x: View, count_padding: bool, **win
     for sizes in window_sizes(x.shape, axes_of(x.shape, **window), count_padding):
         even = sizes[:1] if (sizes == sizes[0]).all() else sizes
         counts = np.multiply.outer(counts, even.astype(x.dtype))
-    divisors = reshape(draft, View.of(counts), counts.shape)
+    divisors = View.of(counts)
     return compute(draft, Expr.__truediv__, View.new(x.dtype, shape, total.order), total, divisors)
