@@ -10,7 +10,7 @@ from __future__ import annotations
 import operator
 import threading
 import weakref
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -28,41 +28,56 @@ _shape_of = operator.attrgetter("shape")
 
 
 class _Hold:
-    """Keeps an array read-only while it lives. Whoever makes the array writable breaks it."""
+    """Keeps an array read-only while it lives. Whoever makes the array writable breaks it.
 
-    def __init__(self, array: Array, base: _Hold | None) -> None:
-        self.array, self.base, self.broken = array, base, False
+    The base of a view stays writable, since NumPy lets a view be made writable only while its
+    base is.
+    """
+
+    def __init__(self, array: Array) -> None:
+        self.array, self.broken = array, False
         self._restores = array.flags.writeable
         array.flags.writeable = False
 
     def intact(self) -> bool:
-        if self.broken or self.array.flags.writeable:
-            return False
-        return self.base is None or self.base.intact()
+        return not (self.broken or self.array.flags.writeable)
 
     def __del__(self) -> None:
         with _changing:
             if self.broken or not self._restores:
                 return
-            # NumPy lets a view be writable only while its base is.
-            base = self.base.array if self.base and not self.base.array.flags.writeable else None
+            # A base may be held in its own right.
+            held = [base for base in _bases(self.array) if not base.flags.writeable]
             try:
-                if base is not None:
-                    base.flags.writeable = True
-                self.array.flags.writeable = True
-            except ValueError:
-                pass  # Its owner has since made the base read-only.
+                for array in (*reversed(held), self.array):
+                    array.flags.writeable = True
             finally:
-                if base is not None:
+                for base in held:
                     base.flags.writeable = False
+
+
+def _bases(array: Array) -> Iterator[Array]:
+    while isinstance(array.base, np.ndarray):
+        yield (array := array.base)
+
+
+def _can_hold(array: Array) -> bool:
+    """NumPy never lets an array be writable again if it cannot ask the memory's owner."""
+    *_, root = array, *_bases(array)
+    if root.flags.owndata or not array.flags.writeable:
+        return True
+    try:
+        with memoryview(root.base) as memory:  # type: ignore[arg-type]
+            return memory.c_contiguous and not memory.readonly
+    except (TypeError, ValueError, BufferError):
+        return False
 
 
 def _hold(array: Array) -> _Hold:
     old = _holds.get(id(array))
     if old is not None and old.intact():
         return old
-    base = _hold(array.base) if isinstance(array.base, np.ndarray) else None
-    hold = _holds[id(array)] = _Hold(array, base)
+    hold = _holds[id(array)] = _Hold(array)
     if old is not None:
         hold._restores |= old._restores
         old.broken = True
@@ -93,10 +108,14 @@ class Guard:
         self._holds: list[_Hold] = []
         room = COMPARED_BYTES
         arrays = {id(x): x for x in (*survey.arrays.values(), *borrowed)}
+        # `borrowed` has the base of a passing view such as `w.T`. Holding that would lock `w` in.
+        bases = {id(base) for array in arrays.values() for base in _bases(array)}
+        bases -= {id(array) for array in survey.arrays.values()}
         for array in sorted(arrays.values(), key=lambda x: x.nbytes):
             if (room := room - array.nbytes) < 0:
-                with _changing:
-                    self._holds.append(_hold(array))
+                if id(array) not in bases and _can_hold(array):
+                    with _changing:
+                        self._holds.append(_hold(array))
                 array = _sample(np.asarray(array))
             self._arrays.append(array)
         self._bytes = [*map(np.ndarray.tobytes, self._arrays)]

@@ -107,6 +107,52 @@ def test_a_large_array_is_read_only_while_a_trace_depends_on_it():
     assert weights.flags.writeable
 
 
+def loaded(folder, **options):
+    np.save(folder / "weights.npy", np.ones((3, 10_000), np.float32))
+    return np.load(folder / "weights.npy", **options)
+
+
+@pytest.mark.parametrize("use", [lambda w: w, lambda w: w.T.T, lambda w: w[:, :9000]])
+@pytest.mark.parametrize(
+    "make",
+    [
+        loaded,
+        lambda folder: loaded(folder, mmap_mode="r+"),
+        lambda _: np.ones((10_000, 4), np.float32).T[1:],
+        lambda _: np.frombuffer(bytearray(120_000), np.float32).reshape(3, -1),
+    ],
+)
+def test_a_large_view_can_be_made_writable_again(make, use, tmp_path):
+    weights = make(tmp_path)
+    f = mlrt.function(lambda x: x @ use(weights))
+    for value in (5, 6):
+        f(X)
+        assert not weights.flags.writeable
+        weights.flags.writeable = True
+        weights[1, 7] = value
+        assert_alike(f(X), X @ use(weights))
+    f.clear_cache()
+    assert weights.flags.writeable
+
+
+def test_a_view_and_its_base_are_let_go_in_either_order():
+    base = np.ones((10_000, 3), np.float32)
+    view = base.T
+    functions = [mlrt.function(lambda x: x @ view), mlrt.function(lambda x: x @ base.T)]
+    for order in (functions, functions[::-1]):
+        for f in functions:
+            f(X)
+        order[0].clear_cache()
+        assert base.flags.writeable != view.flags.writeable
+        order[1].clear_cache()
+        assert base.flags.writeable and view.flags.writeable
+
+
+def test_an_array_that_could_not_be_made_writable_again_is_only_sampled():
+    weights = np.lib.stride_tricks.as_strided(np.ones((3, 10_000), np.float32))
+    follows(lambda x: x @ weights, lambda: weights.fill(2))
+
+
 def test_a_program_keeps_copies():
     bias = np.ones(3, np.float32)
     program = mlrt.trace(lambda x: x + bias, X)
