@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import numbers
-from collections.abc import Collection, Mapping, Sequence
+import weakref
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import attrs
@@ -15,7 +16,7 @@ from mlrt.errors import InputError, ProgramError, printable
 from mlrt.ir import control
 from mlrt.ir.builder import Builder
 from mlrt.ir.graph import Module, Port, Signature
-from mlrt.link.batching.batcher import BatchStatistics, batcher_of
+from mlrt.link.batching.batcher import Batcher, BatchStatistics, Tally, batcher_of
 from mlrt.passes import rows
 from mlrt.passes.rows import EVERYTHING, SHARED
 from mlrt_ops import dims
@@ -132,12 +133,47 @@ def _batch_axes(module: Module, signature: Signature, given: Attributes) -> tupl
 
 
 def statistics(module: Module, names: list[str]) -> BatchStatistics:
-    ops = (op for function in module.bottom_up(names) for op in function.ops)
-    batchers = {batcher_of(module, op) for op in ops if op.definition is control.BATCH}
-    each = [batcher.statistics() for batcher in batchers]
+    batchers = _batchers(module, names)
+    copies = [copy for batcher in batchers for copy in batcher.copies.copy().values()]
+    return total([*batchers, *copies])
+
+
+def total(parts: Iterable[Batcher | BatchStatistics]) -> BatchStatistics:
+    each = [part.statistics() if isinstance(part, Batcher) else part for part in parts]
     return BatchStatistics(
         sum(x.requests for x in each),
         sum(x.batches for x in each),
         sum(x.failed_batches for x in each),
         any(x.padding_differs for x in each),
     )
+
+
+def share_statistics(module: Module, originals: Mapping[str, Batcher], *tallies: Tally) -> None:
+    """Count the requests of a traced module in `tallies`, and in the programs that it calls.
+
+    `originals` has the batcher that each copied op came from, by the name of the op's callee.
+    """
+    for batcher, callee in _batchers(module, module.exports).items():
+        if original := originals.get(callee):
+            batcher.counted_in = [original.copies, *original.counted_in]
+        key, counting = object(), [*batcher.counted_in, *tallies]
+        for tally in counting:
+            tally[key] = batcher
+        if counting:
+            weakref.finalize(module.functions[callee], _retire, batcher, key, counting)
+
+
+def _retire(batcher: Batcher, key: object, tallies: Iterable[Tally]) -> None:
+    last = batcher.statistics()
+    for tally in tallies:
+        tally[key] = last
+
+
+def _batchers(module: Module, names: list[str]) -> dict[Batcher, str]:
+    """Those that these functions reach, each with the name of its callee."""
+    return {
+        batcher_of(module, op): op.attributes["callee"].name
+        for function in module.bottom_up(names)
+        for op in function.ops
+        if op.definition is control.BATCH
+    }

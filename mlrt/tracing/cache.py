@@ -11,16 +11,15 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from mlrt import passes
 from mlrt.api import trees
 from mlrt.api.entry import Checked
 from mlrt.api.futures import Future
 from mlrt.api.lists import TensorList
-from mlrt.api.program import Program
 from mlrt.api.specs import TensorSpec
 from mlrt.api.variables import Variable
 from mlrt.errors import InputError
 from mlrt.ir.graph import ENTRY
+from mlrt.link.batching.batcher import Tally
 from mlrt.tracing import record
 from mlrt.tracing.guards import Guard
 from mlrt.tracing.record import Arguments, Output
@@ -91,11 +90,11 @@ def _rare(leaf: Any, inputs: Checked) -> Any:
 
 
 class Compiled:
-    def __init__(self, function: Callable[..., Any], arguments: Arguments) -> None:
+    def __init__(self, function: Callable[..., Any], arguments: Arguments, batchers: Tally) -> None:
         trace = Trace()
         recording = record.add_function(trace, ENTRY, function, arguments, whole=False)
         self.guard = _guard(trace, function, arguments)
-        self.entry = Program(passes.optimize(record.module_of(trace)))._entry
+        self.entry = record.program_of(trace, batchers)._entry
         self.used = next(_ticks)
         self._structure, self._leaves = recording.structure, recording.leaves
         self._only_arrays = all(type(x) is Output and x == Output() for x in self._leaves)
@@ -137,6 +136,7 @@ class Cache:
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.traces: dict[Key, Compiled] = {}
+        self.batchers: Tally = {}
         self._has_evicted = False
         self._tracing = threading.RLock()
 
@@ -152,7 +152,7 @@ class Cache:
             if compiled := self.find(key):  # Another thread got there first.
                 return compiled
             self.traces.pop(key, None)
-            compiled = self.traces[key] = Compiled(function, arguments)
+            compiled = self.traces[key] = Compiled(function, arguments, self.batchers)
             if len(traces := self.traces.copy()) > self.limit:
                 self.traces.pop(min(traces, key=lambda each: traces[each].used), None)
                 if not self._has_evicted:

@@ -14,6 +14,7 @@ from mlrt.ir import control
 from mlrt.ir.builder import Builder
 from mlrt.ir.cells import Cell
 from mlrt.ir.graph import Function, Module, Op, Signature, Value
+from mlrt.link.batching.batcher import batcher_of
 from mlrt.passes.rejoin import rejoin
 from mlrt.tracing.bodies import invoke_inner
 from mlrt.tracing.lists import new_list, stand_in
@@ -114,6 +115,9 @@ def adopt(trace: Trace, module: Module, name: str, exported_as: str = "") -> Fun
         builder = Builder(trace.signatures[names[old]], trace.signatures)
         returns = _copy(function, builder, builder.params, names)
         trace.add(builder.finish(returns, function.return_location))
+        for op in function.ops:
+            if op.definition is control.BATCH:
+                trace.batchers[names[op.attributes["callee"].name]] = batcher_of(module, op)
     return trace.adopted.setdefault((module, name), FunctionRef(names[name]))
 
 

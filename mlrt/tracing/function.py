@@ -15,8 +15,7 @@ from typing import Any, TypeAlias, overload
 
 import numpy as np
 
-from mlrt import passes
-from mlrt.api import engine, trees, values
+from mlrt.api import batching, engine, trees, values
 from mlrt.api.engine import check_count
 from mlrt.api.entry import Checked
 from mlrt.api.futures import Future
@@ -47,7 +46,7 @@ def trace(function: Python, /, *examples: Any, **named: Any) -> Program:
 
     Each becomes an input; they may nest. Whatever else the function reads is copied as it is now.
     """
-    return Program(passes.optimize(record.record(_python(function), *examples, **named)))
+    return record.program_of(record.traced(_python(function), *examples, **named))
 
 
 def _python(function: Python) -> Python:
@@ -135,6 +134,13 @@ class Function(Options):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the program for its signatures, as `Program.save` does."""
         export({ENTRY: self}).save(path)
+
+    def batch_statistics(self) -> batching.BatchStatistics:
+        """How many requests its calls have batched so far, and in how many batches.
+
+        The totals are over all its traces, including those that it has dropped.
+        """
+        return batching.total(self._cache.batchers.copy().values())
 
     @property
     def cached_traces(self) -> int:
@@ -303,4 +309,4 @@ def export(functions: Mapping[str, Function | Program], /) -> Program:
                 record.add_function(state, next(names), each._traced, arguments)
         else:
             raise InputError(f"{name!r} must be a Function or a Program, not {type(each).__name__}")
-    return Program(passes.optimize(record.module_of(state)))
+    return record.program_of(state)

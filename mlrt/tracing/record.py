@@ -14,14 +14,17 @@ from typing import Any, cast
 import attrs
 import numpy as np
 
-from mlrt.api import trees, values
+from mlrt import passes
+from mlrt.api import batching, trees, values
 from mlrt.api.lists import TensorList
+from mlrt.api.program import Program
 from mlrt.api.recording import RECORDER, Recorder
 from mlrt.api.specs import TensorSpec, type_of_spec
 from mlrt.api.trees import NUMBERS, PLAIN
 from mlrt.errors import InputError, ProgramError, TraceError, printable
 from mlrt.ir.graph import ENTRY, Function, Module, Op, output_name
 from mlrt.ir.verify import verify
+from mlrt.link.batching.batcher import Tally
 from mlrt.tracing import calls, table  # noqa: F401 - it gives tracers their operators.
 from mlrt.tracing.bodies import invoke, lifted
 from mlrt.tracing.lists import stand_in
@@ -297,8 +300,19 @@ def module_of(trace: Trace) -> Module:
     return module
 
 
-def record(function: Callable[..., Any], /, *examples: Any, **named: Any) -> Module:
-    """The module as traced, before any pass."""
+def program_of(trace: Trace, *tallies: Tally) -> Program:
+    """Compile the trace. The requests that the program batches also count in `tallies`."""
+    program = Program(module := passes.optimize(module_of(trace)))
+    batching.share_statistics(module, trace.batchers, *tallies)
+    return program
+
+
+def traced(function: Callable[..., Any], /, *examples: Any, **named: Any) -> Trace:
     trace = Trace()
     add_function(trace, ENTRY, function, Arguments.like(function, examples, named))
-    return module_of(trace)
+    return trace
+
+
+def record(function: Callable[..., Any], /, *examples: Any, **named: Any) -> Module:
+    """The module as traced, before any pass."""
+    return module_of(traced(function, *examples, **named))

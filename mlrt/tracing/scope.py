@@ -23,6 +23,7 @@ from mlrt.ir import control
 from mlrt.ir.builder import Builder, dims_operands
 from mlrt.ir.control import Control
 from mlrt.ir.graph import Function, Location, Module, Op, Port, Signature, Value, output_name
+from mlrt.link.batching.batcher import Batcher
 from mlrt.tracing.refusals import refuse, user_location
 from mlrt.tracing.surroundings import Survey
 from mlrt_ops import dims, dtypes, types
@@ -66,6 +67,7 @@ class Trace:
         self.numbers = itertools.count()
         self.refused: TraceError | None = None  # Stands even if the traced code catches it.
         self.adopted: dict[tuple[Module, str], FunctionRef] = {}
+        self.batchers: dict[str, Batcher] = {}  # Of adopted programs, by their callees' new names.
         self.surroundings: Survey | None = None  # Of the exported function that is being recorded.
         self.open_tapes = 0
         self._errors = np.geterr()

@@ -7,7 +7,7 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import attrs
 
@@ -35,6 +35,10 @@ class BatchStatistics:
     padding_differs: bool = False  # If so, only equal lengths merge now.
 
 
+# The batchers whose statistics add up; or, for one that has gone, its last statistics.
+Tally: TypeAlias = "dict[object, Batcher | BatchStatistics]"
+
+
 class Batcher:
     def __init__(self, module: Module, given: Attributes, location: Location) -> None:
         name = given["callee"].name
@@ -49,6 +53,9 @@ class Batcher:
         self.lanes: dict[Hashable, Any] = {}
         self.trust = padding.Trust()
         self.requests = self.batches = self.failed_batches = 0
+        # Tracing a call of a program copies its ops, whose requests count as the program's too.
+        self.copies: Tally = {}
+        self.counted_in: list[Tally] = []
 
     def statistics(self) -> BatchStatistics:
         return BatchStatistics(self.requests, self.batches, self.failed_batches, self.trust.lost)
