@@ -97,7 +97,7 @@ def kernel(
             builtin=False,
             gradient=None if gradient is None else Custom(gradient),
         )
-        return cast(Function, _Registered(function, definition))
+        return cast(Function, _Registered(function, definition, declared))
 
     return register
 
@@ -107,9 +107,11 @@ class _Registered:
 
     __wrapped__: Any
 
-    def __init__(self, function: Callable[..., Any], definition: Kernel) -> None:
+    def __init__(
+        self, function: Callable[..., Any], definition: Kernel, declared: Sequence[Type]
+    ) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._definition = definition
+        self._definition, self._declared = definition, declared
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         recorder = RECORDER.get()
@@ -126,7 +128,7 @@ class _Registered:
                     "A kernel's operands are its first parameters, with none left out.",
                 )
             args = bound.args
-        return recorder.call_kernel(self._definition, args)
+        return recorder.call_kernel(self._definition, args, self._declared)
 
     def __getattr__(self, name: str) -> Any:
         # With `__code__` and the rest, `inspect` still sees whether it is an `async def`.

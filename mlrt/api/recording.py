@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from mlrt.api.program import Program
     from mlrt.ir.cells import Cell
     from mlrt_ops.kernel import Kernel
+    from mlrt_ops.types import Type
 
 
 class Recorder(Protocol):
@@ -21,7 +22,7 @@ class Recorder(Protocol):
         self, program: Program, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> dict[str, Any]: ...
 
-    def call_kernel(self, kernel: Kernel, args: Sequence[Any]) -> Any: ...
+    def call_kernel(self, kernel: Kernel, args: Sequence[Any], declared: Sequence[Type]) -> Any: ...
 
     def read_variable(self, cell: Cell) -> Any: ...
 

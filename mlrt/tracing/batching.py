@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from mlrt.api import batching, trees
 from mlrt.api.batching import Assumed, Pad
 from mlrt.errors import InputError
 from mlrt.ir import control
-from mlrt.ir.graph import Port
+from mlrt.ir.graph import Port, Value
 from mlrt.passes.rows import SHARED
 from mlrt.tracing.bodies import invoke_inner, lifted
 from mlrt.tracing.lists import stand_in
 from mlrt.tracing.refusals import refuse
 from mlrt.tracing.scope import ACTIVE, current
 from mlrt.tracing.tracer import Tracer
-from mlrt_ops import dims
-from mlrt_ops.types import TensorType
+from mlrt_ops import dims, types
+from mlrt_ops.dims import Dim, Sym
+from mlrt_ops.types import TensorType, Type
 
 
 def batch_function(
@@ -58,17 +60,62 @@ def batch_function(
         leaves, structure = trees.flatten(invoke_inner(function, *arguments))
         leaves = list(map(lifted, leaves))
         returns = [leaf.value for leaf in leaves if isinstance(leaf, Tracer)]
-    given["callee"] = scope.finish(function, [*params, *scope.captures.values()], returns)
+    labels = _labels(ports, pad or {})
+    renamed = _symbols_to_pad(labels, pad or {}, [*params, *scope.captures])
+    given["callee"] = scope.finish(
+        function, [*params, *scope.captures.values()], returns, renamed=renamed
+    )
+    if pad:
+        given["pad"] = tuple(dims.public_name(symbol) for symbol in renamed.values())
     if scope.captures:
         given["axes"] = (0,) * len(params) + (SHARED,) * len(scope.captures)
     try:
-        fills = [lifted(fill).value for fill in batching.fills(ports, pad)]
+        labelled = [Port(port.name, _labelled(port.type, labels)) for port in ports]
+        fills = [lifted(fill).value for fill in batching.fills(labelled, pad)]
     except InputError as error:
         raise refuse(str(error)) from None
     results = iter(outer.emit(control.BATCH, [*values, *scope.captures, *fills], given))
     return trees.build(
         structure, (stand_in(next(results)) if isinstance(x, Tracer) else x for x in leaves)
     )
+
+
+def _labels(ports: Sequence[Port], pad: Collection[str]) -> dict[Sym, str]:
+    """What `pad` calls each named size of the operands.
+
+    A name in the traced function's own signature hides a kernel's or a program's use of it.
+    """
+    size_names = current().trace.size_names
+    shapes = [getattr(port.type, "shape", ()) for port in ports]
+    sizes = [size for shape in shapes for size in shape if isinstance(size, Sym)]
+    own = {size: name for size in sizes if (name := dims.public_name(size))}
+    labels = {}
+    for size in sizes:
+        names = [own[size]] if size in own else []
+        names += sorted(size_names.get(size, set()).difference(own.values()))
+        if names:
+            labels[size] = next((name for name in names if name in pad), names[0])
+    return labels
+
+
+def _symbols_to_pad(
+    labels: Mapping[Sym, str], pad: Collection[str], params: Sequence[Value]
+) -> dict[Sym, Dim]:
+    """A symbol for each padded size. Two calls of one kernel give two sizes of the same name."""
+    sizes = (size for value in params for size in getattr(value.type, "shape", ()))
+    taken = set(map(dims.public_name, sizes))
+    symbols: dict[Sym, Dim] = {}
+    for size, label in labels.items():
+        if label in pad:
+            choices = itertools.chain([label], (f"{label}_{n}" for n in itertools.count(1)))
+            name = dims.public_name(size) or next(x for x in choices if x not in taken)
+            taken.add(name)
+            symbols[size] = dims.symbol(name)
+    return symbols
+
+
+def _labelled(type: Type, labels: Mapping[Sym, str]) -> Type:
+    return types.map_dims(type, lambda size: dims.symbol(labels[size]) if size in labels else size)
 
 
 def _names(function: Callable[..., Any], count: int) -> list[str]:

@@ -16,6 +16,7 @@ from mlrt.ir.cells import Cell
 from mlrt.ir.graph import Function, Module, Op, Signature, Value
 from mlrt.link.batching.batcher import batcher_of
 from mlrt.passes.rejoin import rejoin
+from mlrt.tracing import size_names
 from mlrt.tracing.bodies import invoke_inner
 from mlrt.tracing.lists import new_list, stand_in
 from mlrt.tracing.scope import Trace, current
@@ -42,9 +43,12 @@ def operand(given: Any, declared: Type) -> Value:
     return fitted(given, declared).value
 
 
-def call_kernel(kernel: Kernel, args: Sequence[Any]) -> Any:
+def call_kernel(kernel: Kernel, args: Sequence[Any], declared: Sequence[Type]) -> Any:
     inputs = [operand(x, OptionalType(TENSOR)) for x in args]
-    results = trees.Several(map(stand_in, current().emit(kernel, inputs, {})))
+    values = current().emit(kernel, inputs, {})
+    size_names.equate(values, [[type] for type in declared])
+    size_names.declare(values, declared)
+    results = trees.Several(map(stand_in, values))
     return results[0] if len(results) == 1 else results
 
 
@@ -69,6 +73,7 @@ def call_program(
             problems.append(str(error))
             continue
         results = _call(program._module, entry.name, inputs, proved)
+        size_names.declare(results, [port.type for port in entry.signature.results])
         return dict(zip(entry.outputs, map(stand_in, results), strict=True))
     raise refuse("; ".join(problems))
 
@@ -90,7 +95,9 @@ def _call(module: Module, name: str, inputs: Sequence[Value], proved: bool) -> S
         and all(types.implies(value.type, port.type) for value, port in pairs)
     ):
         return _copy(function, scope.builder, inputs, {})
-    return scope.emit(control.CALL, inputs, {"callee": adopt(scope.trace, module, name)})
+    results = scope.emit(control.CALL, inputs, {"callee": adopt(scope.trace, module, name)})
+    size_names.equate(results, [[port.type] for port in function.signature.results])
+    return results
 
 
 def adopt(trace: Trace, module: Module, name: str, exported_as: str = "") -> FunctionRef:

@@ -15,6 +15,7 @@ from mlrt.api.variables import Variable
 from mlrt.errors import InputError
 from mlrt.ir import control
 from mlrt.ir.graph import Value
+from mlrt.tracing import size_names
 from mlrt.tracing.bodies import invoke, invoke_inner, lifted
 from mlrt.tracing.lists import TracedList, stand_in
 from mlrt.tracing.refusals import refuse
@@ -159,7 +160,11 @@ def _alternatives(
     ]
 
     def nested(results: Sequence[Value]) -> Any:
-        return _one_of(originals, _assemble(structure, returned[0], kinds, results))
+        origins = [[value.type for value in values] for values in zip(*returns, strict=True)]
+        size_names.equate(results, origins)
+        tree = _assemble(structure, returned[0], kinds, results)
+        size_names.inherit(results, origins)
+        return _one_of(originals, tree)
 
     return callees, inputs, nested
 
@@ -212,7 +217,10 @@ def while_loop(condition: Function, body: Function, state: Any, /) -> Any:
     callee = scope.finish(body, [*params, *kept], [*returns, *kept, again])
     results = outer.emit(control.WHILE, [first, *initial, *scope.captures], {"body": callee})
     given = [None if isinstance(leaf, TracedList) else leaf for leaf in given]
-    return _one_of([given, after], _assemble(structure, leaves, kinds, results))
+    tree = _assemble(structure, leaves, kinds, results)
+    origins = [[start.type, end.type] for start, end in zip(initial, returns, strict=True)]
+    size_names.inherit(results[: len(origins)], origins)
+    return _one_of([given, after], tree)
 
 
 def _trip(function: Function, state: Any) -> Any:

@@ -13,7 +13,7 @@ import itertools
 import re
 import threading
 import weakref
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -68,6 +68,7 @@ class Trace:
         self.refused: TraceError | None = None  # Stands even if the traced code catches it.
         self.adopted: dict[tuple[Module, str], FunctionRef] = {}
         self.batchers: dict[str, Batcher] = {}  # Of adopted programs, by their callees' new names.
+        self.size_names: dict[Dim, set[str]] = {}  # See the module of that name.
         self.surroundings: Survey | None = None  # Of the exported function that is being recorded.
         self.open_tapes = 0
         self._errors = np.geterr()
@@ -214,10 +215,14 @@ class Scope:
         params: Sequence[Value],
         returns: Sequence[Value],
         outputs: Sequence[str] | None = None,
+        renamed: Mapping[Sym, Dim] | None = None,
     ) -> FunctionRef:
         """Add the function to the trace: exported as `name`, if `outputs` names its results, or
-        else under a name like that of `name`, which may be a Python function."""
-        names: dict[Sym, Dim] = {}
+        else under a name like that of `name`, which may be a Python function.
+
+        `renamed` has the symbols that its signature must use for some of the parameters' sizes.
+        """
+        names = dict(renamed or {})
         unused = (f"#{n}" for n in itertools.count() if f"#{n}" not in self.builder.sources)
 
         def named(dim: Sym) -> Dim:

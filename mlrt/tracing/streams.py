@@ -10,6 +10,7 @@ from mlrt.api.specs import TensorSpec, type_of_spec
 from mlrt.errors import InputError
 from mlrt.ir import control
 from mlrt.ir.graph import Value
+from mlrt.tracing import size_names
 from mlrt.tracing.bodies import invoke, lifted
 from mlrt.tracing.lists import stand_in
 from mlrt.tracing.refusals import refuse
@@ -71,7 +72,8 @@ class TracedPromise:
         scope = current()
         known, future = scope.visible(self._type), scope.reach(self._future, self._home)
         (value,) = scope.emit(control.AWAIT, [future], {}, [types.public(known)])
-        return stand_in(scope.knowing(value, known), weak=weak)
+        size_names.inherit([scope.knowing(value, known)], [[self._type]])
+        return stand_in(value, weak=weak)
 
 
 def promise(spec: TensorSpec | None = None) -> tuple[Any, Any]:
@@ -123,6 +125,8 @@ def spawn(function: Callable[..., Any], /, *operands: Any) -> TracedFuture:
             promises[index]._receive(isinstance(leaf, Weak)) if index in promises else leaf
             for index, leaf in enumerate(leaves)
         ]
+        received = [results[index].value for index in promises]
+        size_names.equate(received, [[leaves[index].type] for index in promises])
         return trees.build(structure, iter(results))
 
     return TracedFuture(wait)

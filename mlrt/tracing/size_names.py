@@ -1,0 +1,63 @@
+"""Remembers what kernels and called programs name the sizes of their results.
+
+Such a name holds for one call only, so in the trace the size has a hidden symbol. The name is kept
+beside the symbol, where `batch_function(pad=...)` finds it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Sequence
+
+from mlrt.ir.graph import Value
+from mlrt.tracing.scope import current
+from mlrt_ops import dims
+from mlrt_ops.dims import UNKNOWN, Dim, Sym
+from mlrt_ops.types import TensorType, Type
+
+
+def declare(results: Sequence[Value], declared: Sequence[Type]) -> None:
+    """Note the names in the `declared` types of a call's results."""
+    size_names = current().trace.size_names
+    for value, axis, (size,) in _axes(results, [[type] for type in declared]):
+        if name := dims.public_name(size):
+            size_names.setdefault(_shape(value)[axis], set()).add(name)
+
+
+def inherit(results: Sequence[Value], origins: Sequence[Sequence[Type]]) -> None:
+    """Pass names on to the results of a control op. Each result has one of its `origins`' types."""
+    size_names = current().trace.size_names
+    for value, axis, sizes in _axes(results, origins):
+        for size in sizes:
+            size_names.setdefault(_shape(value)[axis], set()).update(size_names.get(size, ()))
+
+
+def equate(results: Sequence[Value], origins: Sequence[Sequence[Type]]) -> None:
+    """Give one symbol to those new sizes of an op's results that are equal in all their origins.
+
+    Otherwise `ids * mask` would have a third size, with no name.
+    """
+    sources = current().builder.sources
+    first: dict[Hashable, Dim] = {}
+    for value, axis, sizes in _axes(results, origins):
+        assert isinstance(value.type, TensorType)
+        shape = list(value.type.shape)
+        is_new = sources.get(getattr(shape[axis], "name", None) or "") == (value, axis)
+        if is_new and not any(size is UNKNOWN for size in sizes):
+            shape[axis] = first.setdefault(sizes, shape[axis])
+            value.type = TensorType(value.type.dtype, tuple(shape))
+
+
+def _axes(
+    results: Sequence[Value], origins: Sequence[Sequence[Type]]
+) -> Iterator[tuple[Value, int, tuple[Dim, ...]]]:
+    """Each result's axes whose size varies, with the size of that axis in each origin."""
+    for value, types in zip(results, origins, strict=True):
+        shapes = [getattr(type, "shape", ()) for type in types]
+        if all(len(shape) == len(_shape(value)) for shape in shapes):
+            for axis, size in enumerate(_shape(value)):
+                if isinstance(size, Sym):
+                    yield value, axis, tuple(shape[axis] for shape in shapes)
+
+
+def _shape(value: Value) -> tuple[Dim, ...]:
+    return getattr(value.type, "shape", ())
