@@ -18,8 +18,9 @@ from mlrt.ir.graph import Value
 from mlrt.tracing import size_names
 from mlrt.tracing.bodies import invoke, invoke_inner, lifted
 from mlrt.tracing.lists import TracedList, stand_in
+from mlrt.tracing.loop_types import Kind, Kinds, LoopTypes
 from mlrt.tracing.refusals import refuse
-from mlrt.tracing.scope import ACTIVE, current
+from mlrt.tracing.scope import ACTIVE, Scope, current
 from mlrt.tracing.side_effects import contained
 from mlrt.tracing.tracer import Tracer, Weak, asarray, emit, fitted, may_be, result_type
 from mlrt_ops import dims, dtypes, types
@@ -83,7 +84,7 @@ def _like(structure: trees.Structure, tree: Any, who: str) -> list[Any]:
         raise refuse(f"{who}: {error}") from None
 
 
-def _common(leaves: Sequence[Any], who: str) -> tuple[Type, bool] | None:
+def _common(leaves: Sequence[Any], who: str) -> Kind:
     """The type that takes in these leaves, and whether it is weak. None if none is traced."""
     if not all(isinstance(leaf, Tracer) for leaf in leaves):
         if any(isinstance(leaf, Tracer) or leaf != leaves[0] for leaf in leaves):
@@ -111,7 +112,7 @@ def _common(leaves: Sequence[Any], who: str) -> tuple[Type, bool] | None:
 def _assemble(
     structure: trees.Structure,
     leaves: Sequence[Any],
-    kinds: Sequence[tuple[Type, bool] | None],
+    kinds: Sequence[Kind],
     values: Sequence[Value],
     owner: str = "",
 ) -> Any:
@@ -127,7 +128,7 @@ def _assemble(
     return trees.build(structure, iter([replaced(kind) if kind else x for x, kind in pairs]))
 
 
-def _values(leaves: Sequence[Any], kinds: Sequence[tuple[Type, bool] | None]) -> list[Value]:
+def _values(leaves: Sequence[Any], kinds: Sequence[Kind]) -> list[Value]:
     return [fitted(leaf, kind[0]).value for leaf, kind in zip(leaves, kinds, strict=True) if kind]
 
 
@@ -196,23 +197,46 @@ def while_loop(condition: Function, body: Function, state: Any, /) -> Any:
     outer, who = current(), "the body must return a state like the one that it takes"
     given, structure = trees.flatten(state)
     leaves = [_pinned(lifted(leaf)) for leaf in given]
-    kinds = [_common([leaf], who) for leaf in leaves]
-    while True:  # Each round can only loosen a size or widen a Python number, so this ends.
-        scope = outer.inner()
+    start = [_common([leaf], who) for leaf in leaves]
+    params: list[Value] = []
+    after: list[Any] = []
+
+    def state_in(scope: Scope, kinds: Kinds) -> tuple[list[Value], Any]:
+        values = [scope.builder.parameter(kind[0]) for kind in kinds if kind]
+        return values, _assemble(structure, leaves, kinds, values, "the state of a loop")
+
+    def trace_body(scope: Scope, kinds: Kinds) -> Kinds:
+        nonlocal params, after
         with scope.recording():
-            params = [scope.builder.parameter(kind[0]) for kind in kinds if kind]
-            before = _assemble(structure, leaves, kinds, params, "the state of a loop")
+            params, before = state_in(scope, kinds)
             taken = [_pinned(leaf) for leaf in trees.flatten(before)[0]]
             after = _like(structure, _trip(body, before), who)
             found = [_common(pair, who) for pair in zip(taken, after, strict=True)]
-            found = [kind and (outer.visible(kind[0]), kind[1]) for kind in found]
-            if found == kinds:
-                returns = _values(after, kinds)
-                again = _test(condition, structure, leaves, kinds, returns)
-                break
-        kinds = found
+        return [kind and (outer.visible(kind[0]), kind[1]) for kind in found]
+
+    def trace_condition(kinds: Kinds) -> Callable[[Sequence[Value]], Value]:
+        """Traced once, it can be copied both in front of the loop and to the end of the body."""
+        test = outer.inner()
+        with test.recording():
+            taken, state = state_in(test, kinds)
+            flag = asarray(_trip(condition, state), dtypes.BOOL).value
+
+        def copied(values: Sequence[Value]) -> Value:
+            current().splice(test, new := dict(zip(taken, values, strict=True)))
+            return new[flag]
+
+        return copied
+
+    scope, kinds = LoopTypes.of(outer, start).settle(outer, start, trace_body)
+    with scope.recording():
+        returns = _values(after, kinds)
     initial = _values(leaves, kinds)
-    first = _test(condition, structure, leaves, kinds, initial)
+    holds = trace_condition(exact := _with_fixed_sizes(kinds, returns))
+    with scope.recording():
+        again = holds(returns)
+    if exact != kinds:
+        holds = trace_condition(_with_fixed_sizes(kinds, initial))
+    first = holds(initial)
     kept = list(scope.captures.values())
     callee = scope.finish(body, [*params, *kept], [*returns, *kept, again])
     results = outer.emit(control.WHILE, [first, *initial, *scope.captures], {"body": callee})
@@ -229,15 +253,17 @@ def _trip(function: Function, state: Any) -> Any:
         return invoke(function, state)
 
 
-def _test(
-    condition: Function,
-    structure: trees.Structure,
-    leaves: Sequence[Any],
-    kinds: Sequence[tuple[Type, bool] | None],
-    values: Sequence[Value],
-) -> Value:
-    state = _assemble(structure, leaves, kinds, values, "the state of a loop")
-    return asarray(_trip(condition, state), dtypes.BOOL).value
+def _with_fixed_sizes(kinds: Kinds, values: Sequence[Value]) -> Kinds:
+    """`kinds`, with the sizes that vary in the loop but are fixed in these values of the state."""
+    supply = iter(values)
+
+    def refined(loose: Type, actual: Type) -> Type:
+        if isinstance(loose, TensorType) and isinstance(actual, TensorType):
+            pairs = zip(loose.shape, actual.shape, strict=True)
+            return TensorType(loose.dtype, tuple(b if type(b) is int else a for a, b in pairs))
+        return loose
+
+    return [kind and (refined(kind[0], next(supply).type), kind[1]) for kind in kinds]
 
 
 def map(function: Function, items: Any, /, *, limit: int = 32) -> Any:

@@ -14,7 +14,7 @@ import re
 import threading
 import weakref
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -33,6 +33,9 @@ from mlrt_ops.dtypes import Array
 from mlrt_ops.kernel import Kernel
 from mlrt_ops.kernels.shapes import CONST, DIMS
 from mlrt_ops.types import TensorType, Type
+
+if TYPE_CHECKING:
+    from mlrt.tracing.loop_types import LoopTypes
 
 ACTIVE: contextvars.ContextVar[Scope | None] = contextvars.ContextVar("mlrt.scope", default=None)
 
@@ -125,6 +128,7 @@ class Scope:
         self.handles: list[Value] = []  # Of the streams that it must join before it returns.
         self.builder = Builder(Signature("", (), ()), trace.signatures, trace.numbers)
         self.captures: dict[Value, Value] = {}  # From the parent's values to parameters.
+        self.loop: LoopTypes | None = parent.loop if parent else None  # The innermost around it.
 
     def inner(self) -> Scope:
         return Scope(self.trace, user_location(), self)
@@ -172,6 +176,22 @@ class Scope:
         if outer not in self.captures:
             self.captures[outer] = self.builder.parameter(outer.type)
         return self.captures[outer]
+
+    def splice(self, other: Scope, new: dict[Value, Value]) -> None:
+        """Add copies of the ops of `other`, whose parent is this scope or one around it.
+
+        `new` has a value for each of its own parameters, and gains one for each of its results.
+        """
+        assert other.parent is not None
+        for outer, param in other.captures.items():
+            new[param] = self.reach(outer, other.parent)
+        for op in other.builder.ops:
+            try:
+                results = self.builder.copy(op, [new[value] for value in op.operands])
+            except ProgramError as error:
+                raise TraceError(str(error)) from None
+            new.update(zip(op.results, results, strict=True))
+        self.handles += [new[handle] for handle in other.handles]
 
     def sizes(self, wanted: Sequence[Dim], scalar: bool = False) -> Value:
         """These sizes as a tensor, read from the shapes that have them."""
