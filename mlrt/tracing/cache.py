@@ -90,10 +90,12 @@ def _rare(leaf: Any, inputs: Checked) -> Any:
 
 
 class Compiled:
-    def __init__(self, function: Callable[..., Any], arguments: Arguments, batchers: Tally) -> None:
+    def __init__(
+        self, key: Key, function: Callable[..., Any], arguments: Arguments, batchers: Tally
+    ) -> None:
         trace = Trace()
         recording = record.add_function(trace, ENTRY, function, arguments, whole=False)
-        self.guard = _guard(trace, function, arguments)
+        self.key, self.guard = key, _guard(trace, function, arguments)
         self.entry = record.program_of(trace, batchers)._entry
         self.used = next(_ticks)
         self._structure, self._leaves = recording.structure, recording.leaves
@@ -114,8 +116,10 @@ def _returned(value: Any, output: Output) -> Any:
 
 
 def _guard(trace: Trace, function: Callable[..., Any], arguments: Arguments) -> Guard:
-    before, after = trace.surroundings, Survey(function, arguments.others())
+    before, needed = trace.surroundings, trace.context_variables
     assert before is not None
+    unread = {id(variable) for variable in before.context_variables if variable not in needed}
+    after = Survey(function, [*arguments.others(), *needed], unread)
     if not after.is_whole:
         _log.warning(
             "%s can reach more than %d Python values, and a change to the rest will go unnoticed. "
@@ -142,8 +146,13 @@ class Cache:
 
     def find(self, key: Key) -> Compiled | None:
         compiled = self.traces.get(key)
-        if compiled is None or not compiled.guard.holds():
+        if compiled is None:
             return None
+        if not compiled.guard.holds():
+            others = (x for x in self.traces.copy().values() if x.key == key and x is not compiled)
+            if (found := next((x for x in others if x.guard.holds()), None)) is None:
+                return None
+            compiled = found
         compiled.used = next(_ticks)
         return compiled
 
@@ -151,8 +160,11 @@ class Cache:
         with self._tracing:
             if compiled := self.find(key):  # Another thread got there first.
                 return compiled
-            self.traces.pop(key, None)
-            compiled = self.traces[key] = Compiled(function, arguments, self.batchers)
+            stale = self.traces.pop(key, None)
+            if stale and stale.guard.is_for_another_context():  # Its callers may well be back.
+                self.traces[key, id(stale)] = stale
+            del stale  # It may hold arrays read-only.
+            compiled = self.traces[key] = Compiled(key, function, arguments, self.batchers)
             if len(traces := self.traces.copy()) > self.limit:
                 self.traces.pop(min(traces, key=lambda each: traces[each].used), None)
                 if not self._has_evicted:

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from mlrt.tracing.surroundings import Key, Survey, all_same, contents
+from mlrt.tracing.surroundings import Key, Survey, all_same, contents, same
 from mlrt_ops.dtypes import Array
 
 COMPARED_BYTES = 1 << 16  # For one trace, in all.
@@ -97,6 +97,8 @@ class Guard:
             if key not in tallies and place[1] is not np
         ]
         self._reads, self._values = [read for read, _ in places], [value for _, value in places]
+        holders = {*map(id, survey.context_variables), *map(id, survey.thread_locals)}
+        self._per_context = [place for key, place in survey.places.items() if key[0] in holders]
         self._short: list[tuple[Any, list[Any]]] = []
         self._long: list[tuple[Any, Any]] = []
         for key, (container, items) in survey.containers.items():
@@ -120,6 +122,10 @@ class Guard:
             self._arrays.append(array)
         self._bytes = [*map(np.ndarray.tobytes, self._arrays)]
         self._shapes = [*map(_shape_of, self._arrays)]
+
+    def is_for_another_context(self) -> bool:
+        """Whether a context variable or a thread-local differs, so that it may hold elsewhere."""
+        return not all(same(read(), value) for read, value in self._per_context)
 
     def holds(self) -> bool:
         if self._reads and not all(

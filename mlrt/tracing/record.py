@@ -28,9 +28,10 @@ from mlrt.link.batching.batcher import Tally
 from mlrt.tracing import calls, table  # noqa: F401 - it gives tracers their operators.
 from mlrt.tracing.bodies import invoke, lifted
 from mlrt.tracing.lists import stand_in
+from mlrt.tracing.observation.observer import Observer
 from mlrt.tracing.refusals import defined_at, refuse
 from mlrt.tracing.scope import Scope, Trace
-from mlrt.tracing.side_effects import Watch
+from mlrt.tracing.side_effects import PASS_IT_IN, Watch
 from mlrt.tracing.tracer import Tracer, Weak, asarray
 from mlrt_ops import types
 from mlrt_ops.types import ListType, RuleError, Type
@@ -182,25 +183,38 @@ def add_function(
     def watched_run(trace: Trace) -> tuple[Recording, Watch]:
         watch = Watch(function, arguments.others())
         trace.surroundings = watch.survey
-        run = functools.partial(_run, trace, name, function, arguments, whole)
-        return _away_from_the_loop(run) if inspect.iscoroutinefunction(function) else run(), watch
+        run = functools.partial(_run, trace, name, function, arguments, whole, watch.observer)
+        if inspect.iscoroutinefunction(function):
+            return _away_from_the_loop(run, watch.survey.thread_locals), watch
+        return run(), watch
 
     recording, watch = watched_run(trace)
-    # What is only set up on first use will not change again.
-    if watch.changes_that_matter() or watch.survey.is_chancy:
+    trace.context_variables = watch.context_variables()
+    # What is only set up on first use will not change again, so the second run is the one to judge.
+    if watch.changes_that_matter() or watch.may_vary:
         again, watch = watched_run(Trace())
         _compare(recording, again, function)
         for changed in watch.changes_that_matter():
             raise watch.refuse(f"the function reads `{changed}`, and changes it each time it runs")
+        watch.refuse_frozen_readings()
     return recording
 
 
-def _away_from_the_loop(run: Callable[[], Recording]) -> Recording:
+def _away_from_the_loop(
+    run: Callable[[], Recording], thread_locals: Sequence[threading.local]
+) -> Recording:
     """On a thread with no event loop, so that a timeout or a task fails instead of being lost."""
     from concurrent.futures import ThreadPoolExecutor
 
+    callers = [vars(local).copy() for local in thread_locals]
+
+    def as_the_caller() -> Recording:
+        for local, attributes in zip(thread_locals, callers, strict=True):
+            vars(local).update(attributes)
+        return run()
+
     with ThreadPoolExecutor(1, "mlrt-tracing") as pool:
-        return pool.submit(contextvars.copy_context().run, run).result()
+        return pool.submit(contextvars.copy_context().run, as_the_caller).result()
 
 
 def _compare(first: Recording, second: Recording, function: Callable[..., Any]) -> None:
@@ -218,12 +232,17 @@ def _compare(first: Recording, second: Recording, function: Callable[..., Any]) 
         raise TraceError(
             f"{place or defined_at(function)}: this uses a value that differs from run to run, "
             "such as a random number, the time or a count, and the program would keep one\n"
-            "Pass it as an argument, or get it from an @mlrt.kernel or an mlrt.Variable."
+            f"{PASS_IT_IN}"
         )
 
 
 def _run(
-    trace: Trace, name: str, function: Callable[..., Any], arguments: Arguments, whole: bool
+    trace: Trace,
+    name: str,
+    function: Callable[..., Any],
+    arguments: Arguments,
+    whole: bool,
+    observer: Observer,
 ) -> Recording:
     scope, known = Scope(trace, location=defined_at(function)), len(trace.functions)
     trace.thread = threading.get_ident()
@@ -237,7 +256,8 @@ def _run(
                     params[-1].name = label
                     given[index] = stand_in(params[-1], "an argument" * leaf.mutable, leaf.weak)
             args, kwargs = trees.build(arguments.structure, iter(given))
-            leaves, structure = trees.flatten(invoke(function, *args, **kwargs))
+            result = observer.run(functools.partial(invoke, function, *args, **kwargs))
+            leaves, structure = trees.flatten(result)
             _check_untouched(trees.flatten((args, kwargs)), given, arguments.structure)
             leaves = [_result(leaf, whole) for leaf in leaves]
             returns = [leaf.value for leaf in leaves if isinstance(leaf, Tracer)]

@@ -73,6 +73,7 @@ class Trace:
         self.batchers: dict[str, Batcher] = {}  # Of adopted programs, by their callees' new names.
         self.size_names: dict[Dim, set[str]] = {}  # See the module of that name.
         self.surroundings: Survey | None = None  # Of the exported function that is being recorded.
+        self.context_variables: Sequence[contextvars.ContextVar[Any]] = ()  # That it depends on.
         self.open_tapes = 0
         self._errors = np.geterr()
         self._reserved = reserved

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -10,23 +11,51 @@ import numpy as np
 
 from mlrt.api.variables import Variable
 from mlrt.errors import TraceError, printable
+from mlrt.tracing.observation.dataflow import Dataflow
+from mlrt.tracing.observation.observer import Observer
 from mlrt.tracing.refusals import defined_at, refuse
 from mlrt.tracing.scope import current
 from mlrt.tracing.surroundings import Key, Survey
 from mlrt.tracing.tracer import Tracer
 
+PASS_IT_IN = "Pass it as an argument, or get it from an @mlrt.kernel or an mlrt.Variable."
 _USE_A_VARIABLE = "For state that outlives a call, use an mlrt.Variable, with its assign or `+=`."
 _STATE = (np.ndarray, np.generic, int, float, Variable)
 
 
 class Watch:
-    """Notes the surroundings of a whole function before it runs."""
+    """Notes the surroundings of a whole function before it runs, and judges what the run did."""
 
     def __init__(self, function: Callable[..., Any], arguments: Iterable[Any]) -> None:
         self.survey = Survey(function, arguments)
+        self.observer = Observer(self.survey.is_library_package)
         self._function = function
         self._checksums = self.survey.checksums()
         self._generators = self.survey.generator_states()
+
+    @property
+    def may_vary(self) -> bool:
+        """Whether another run could give another program, though nothing around it changes."""
+        return self.survey.may_vary or self.observer.may_vary or not self.observer.is_complete
+
+    def context_variables(self) -> list[contextvars.ContextVar[Any]]:
+        """Those that the program may depend on."""
+        if not self.observer.is_complete:
+            return [*self.survey.context_variables, *self.observer.context_reads]
+        return Dataflow(self.observer).context_variables() if self.observer.context_reads else []
+
+    def refuse_frozen_readings(self) -> None:
+        if not self.observer.readings:
+            return
+        flow = Dataflow(self.observer)
+        if frozen := flow.frozen_reading():
+            source, read, used = frozen
+            raise TraceError(
+                printable(
+                    f"{flow.location(read)}: this reads {source.value}, which is used at "
+                    f"{flow.location(used)}, and the program would keep one value\n{PASS_IT_IN}"
+                )
+            )
 
     def changes_that_matter(self) -> list[str]:
         """The names of what the function has changed and also reads. A mere tally is harmless."""

@@ -7,12 +7,16 @@ by following, from the function, each name that its code mentions.
 from __future__ import annotations
 
 import collections
+import contextvars
 import dis
 import functools
+import gc
 import itertools
 import random
 import sys
+import threading
 import types
+import weakref
 import zlib
 from collections.abc import Callable, Container, Iterable, Iterator
 from pathlib import Path
@@ -27,16 +31,15 @@ from mlrt_ops.types import RuleError
 
 MAX_PLACES = 20_000
 ABSENT: Any = object()
-_OURS = {"mlrt", "mlrt_ops", "mlrt_scheduler"}
+OURS = {"mlrt", "mlrt_ops", "mlrt_scheduler"}
 _STANDARD = random.__file__.removesuffix("random.py")
 _CONTAINERS = (list, dict, set, collections.deque, bytearray)
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
-# Code that mentions one of these may give another result each time that it runs.
-_CHANCE = {
-    *("random", "default_rng", "urandom", "uuid4", "secrets", "rand", "randn", "randint", "now"),
-    *(clock + unit for clock in ("time", "perf_counter", "monotonic") for unit in ("", "_ns")),
-}
-# And with one of these, it may read attributes that it does not name.
+# Each of these shows another container, which is the only thing that it refers to.
+_VIEWS = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
+# NumPy and pandas read the clock in compiled code, whose calls cannot be observed.
+_UNOBSERVED = {"now", "today"}
+# Code that mentions one of these may read attributes that it does not name.
 _REFLECTION = {"getattr", "vars", "__dict__", "asdict", "astuple", "attrgetter"}
 _LOADS = ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD")
 
@@ -80,6 +83,8 @@ class Survey:
         self.containers: dict[Key, tuple[Any, list[Any]]] = {}
         self.arrays: dict[Key, Array] = {}
         self.generators: dict[Key, Any] = {}  # Of random numbers, or iterators.
+        self.context_variables: list[contextvars.ContextVar[Any]] = []
+        self.thread_locals: list[threading.local] = []
         self._seen: dict[int, Any] = {}
         self._skipped = skipped
         self._home = ""
@@ -98,8 +103,9 @@ class Survey:
                 self._visit(getattr(draw, "__self__", None), "random")
 
     @property
-    def is_chancy(self) -> bool:
-        return bool(self.generators) or not self._names.isdisjoint(_CHANCE)
+    def may_vary(self) -> bool:
+        """Whether the function can reach something that varies in a way that no call shows."""
+        return bool(self.generators) or not self._names.isdisjoint(_UNOBSERVED)
 
     @functools.cached_property
     def data(self) -> set[int]:
@@ -107,8 +113,10 @@ class Survey:
         return {key[0] for key in (*self.containers, *self.arrays, *self.generators)}
 
     def _is_library(self, thing: Any) -> bool:
-        package = _package(thing)
-        return package in _OURS or (package != self._home and _is_installed(package))
+        return self.is_library_package(_package(thing))
+
+    def is_library_package(self, package: str) -> bool:
+        return package in OURS or (package != self._home and _is_installed(package))
 
     def _place(self, holder: Any, name: str, read: Callable[[], Any]) -> None:
         if (id(holder), name) not in self.places:
@@ -123,7 +131,7 @@ class Survey:
             return
         self._seen[id(thing)] = thing
         inside: Iterable[Any] = ()
-        if _package(kind) in _OURS and not issubclass(kind, _CONTAINERS):
+        if _package(kind) in OURS and not issubclass(kind, _CONTAINERS):
             inside = (getattr(thing, "__dict__", {}).get("_traced"),)  # Of an `mlrt.Function`.
         elif issubclass(kind, np.ndarray):
             self.arrays[key] = thing
@@ -135,8 +143,15 @@ class Survey:
             self.generators[key] = thing
         elif kind in (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType):
             inside = (getattr(thing, "__func__", None), thing.__self__)
-        elif issubclass(kind, functools.partial):
-            inside = (thing.func, *thing.args, *thing.keywords.values())
+        elif issubclass(kind, (functools.partial, functools.partialmethod)):
+            inside = (thing.func, *thing.args, thing.keywords)
+        elif kind in _VIEWS:
+            inside = gc.get_referents(thing)
+        elif kind is weakref.ref:
+            self._place(thing, name, thing)
+        elif kind is contextvars.ContextVar:
+            self.context_variables.append(thing)
+            self._place(thing, name, functools.partial(_current_value, thing))
         elif issubclass(kind, (property, functools.cached_property, staticmethod, classmethod)):
             inside = [getattr(thing, each, None) for each in ("fget", "func", "__func__")]
         elif not (issubclass(kind, (types.ModuleType, type)) and self._is_library(thing)):
@@ -146,10 +161,12 @@ class Survey:
                 inside = thing
             if kind not in (tuple, object, *_CONTAINERS):
                 self._holders.append((thing, set()))
+            if issubclass(kind, threading.local):
+                self.thread_locals.append(thing)
         self._pending.extend((item, name) for item in inside)
 
     def _function(self, function: types.FunctionType) -> None:
-        if not self._home and _package(function) not in _OURS:
+        if not self._home and _package(function) not in OURS:
             self._home = _package(function)
         self._pending.append((vars(function).get("__wrapped__"), function.__name__))
         if self._is_library(function):
@@ -168,14 +185,17 @@ class Survey:
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
         for name, cell in cells:
             self._place(cell, name, functools.partial(_cell_contents, cell))
-        for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
-            self._pending.append((default, "a default"))
+        for name in ("__defaults__", "__kwdefaults__"):
+            if getattr(function, name):
+                label = f"{function.__name__}.{name}"
+                self._place(function, label, functools.partial(getattr, function, name))
 
     def _attributes(self, holder: Any, done: set[str]) -> None:
         is_class = isinstance(holder, type)
         classes = holder.__mro__ if is_class else type(holder).__mro__
         tables = [vars(each) for each in classes if not self._is_library(each)]
         own = {} if is_class else getattr(holder, "__dict__", {})
+        is_per_thread = isinstance(holder, threading.local)
         # Operators run methods that no code names. Those never change, so they are not places.
         self._pending.extend(
             (method, name)
@@ -190,12 +210,16 @@ class Survey:
         done |= {"", *names}
         for name in sorted(names, key=str):
             table = next((table for table in tables if name in table), None)
-            if table is None:
+            if is_per_thread:
+                self._place(holder, name, functools.partial(_of_thread, holder, table or {}, name))
+            elif table is None:
                 self._place(holder, name, functools.partial(own.get, name, ABSENT))
             elif isinstance(table[name], types.MemberDescriptorType):
                 self._place(holder, name, functools.partial(getattr, holder, name, ABSENT))
             else:
                 self._place(holder, name, functools.partial(_attribute, own, table, name))
+        if is_per_thread:  # Another thread may have set an attribute that this one lacks.
+            self._place(holder, "__dict__", functools.partial(_mentioned, holder, self._names))
 
     def changes(self) -> dict[Key, tuple[list[Any], list[Any]]]:
         """What has changed since the survey: the items that it had, and those that it has."""
@@ -281,3 +305,18 @@ def _cell_contents(cell: types.CellType) -> Any:
 
 def _attribute(own: Any, table: Any, name: str) -> Any:
     return own[name] if name in own else table.get(name, ABSENT)
+
+
+def _of_thread(local: threading.local, table: Any, name: str) -> Any:
+    return _attribute(vars(local), table, name)
+
+
+def _mentioned(local: threading.local, names: set[str]) -> int:
+    return len(vars(local).keys() & names)
+
+
+def _current_value(variable: contextvars.ContextVar[Any]) -> Any:
+    try:
+        return variable.get()
+    except LookupError:
+        return ABSENT

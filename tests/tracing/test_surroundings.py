@@ -5,6 +5,7 @@ import itertools
 import random
 import sys
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -89,6 +90,41 @@ def test_a_long_dict_a_partial_and_a_module(monkeypatch):
         return x + my_settings.level
 
     follows(imports, lambda: setattr(settings, "level", 2))
+
+
+def test_defaults_and_bound_keywords():
+    def affine(x, scale=1, *, shift=0):
+        return x * scale + shift
+
+    class Layer:
+        scale = 2
+        apply = functools.partialmethod(lambda self, x, shift: x * self.scale + shift, shift=1)
+
+    follows(
+        affine,
+        lambda: setattr(affine, "__defaults__", (2,)),
+        lambda: affine.__kwdefaults__.update(shift=1),
+        lambda: setattr(affine, "__kwdefaults__", {"shift": 2}),
+    )
+    bound = functools.partial(affine)
+    follows(bound, lambda: bound.keywords.update(scale=3), lambda: bound.keywords.update(scale=4))
+    keywords = vars(Layer)["apply"].keywords
+    follows(lambda x: Layer().apply(x), lambda: keywords.update(shift=2))
+
+
+def test_views_of_a_dict_and_weak_references():
+    class Config:
+        scale = 1
+
+    settings, config = {"scale": 1}, Config()
+    proxy, values, reference = (
+        types.MappingProxyType(settings),
+        settings.values(),
+        weakref.ref(config),
+    )
+    follows(lambda x: x * proxy["scale"], lambda: settings.update(scale=2))
+    follows(lambda x: x * sum(values), lambda: settings.update(other=2))
+    follows(lambda x: x * reference().scale, lambda: setattr(config, "scale", 2))
 
 
 def test_a_large_array_is_read_only_while_a_trace_depends_on_it():
