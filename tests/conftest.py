@@ -33,9 +33,9 @@ def launches(monkeypatch):
     seen = []
     launch = Team.launch
 
-    def spy(self, words, arrays, segment, helpers, *rest):
-        seen.append(helpers)
-        return launch(self, words, arrays, segment, helpers, *rest)
+    def spy(self, words, arrays, segment, times):
+        seen.append(segment.helpers)
+        return launch(self, words, arrays, segment, times)
 
     monkeypatch.setattr(Team, "launch", spy)
     return seen

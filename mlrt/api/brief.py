@@ -13,11 +13,12 @@ from typing import TYPE_CHECKING, Any
 
 from mlrt.ir import control
 from mlrt.ir.graph import Module
+from mlrt.link.invocation import Services
 from mlrt_ops.kernel import Kernel
-from mlrt_ops.team import NEVER, Team
+from mlrt_ops.team import Halted
+from mlrt_scheduler import interrupts
 from mlrt_scheduler.call import HEAVY_NS, LAP
 from mlrt_scheduler.futures import Frame
-from mlrt_scheduler.pool import Pool
 
 if TYPE_CHECKING:
     from mlrt.api.entry import Entry
@@ -41,24 +42,35 @@ def can_restart(module: Module, name: str, taped: bool) -> bool:
     )
 
 
-class Brief:
+@interrupts.protect
+def run_briefly(services: Services, entry: Entry, arguments: Sequence[Any]) -> list[Any] | None:
+    """The results, or None if the call needs the scheduler after all."""
+    call = _BriefCall(services)
+    interrupts.on_interrupt(call.abandon)
+    return call.run(entry, arguments)
+
+
+class _BriefCall:
     """To linked code, it stands in for the call."""
 
-    attention, halt = False, NEVER
+    attention = False
 
-    def __init__(self, pool: Pool, team: Team) -> None:
-        self._pool, self.team = pool, team
+    def __init__(self, services: Services) -> None:
+        self._pool, self.team = services.pool, services.team.for_one_call()
+
+    def abandon(self) -> None:
+        self.attention = True
+        self.team.halt[0] = 1
 
     def spawn(self, frame: Frame) -> None:
         raise _HasStreams
 
     def run(self, entry: Entry, arguments: Sequence[Any]) -> list[Any] | None:
-        """The results, or None if the call needs the scheduler after all."""
         frame = entry.generator(self, 0, *arguments)
         callers: list[Frame] = []
         began, announced, sent, seated = perf_counter(), 0, None, False
         try:
-            while True:
+            while not self.attention:
                 try:
                     request, sent = frame.send(sent), None
                 except StopIteration as returned:
@@ -84,7 +96,9 @@ class Brief:
                             return None
         except _HasStreams:
             entry.is_brief &= announced < HEAVY_NS
-            return None
+        except Halted:
+            pass
         finally:
             if seated:
                 self._pool.exchange(None, (), None)
+        return None

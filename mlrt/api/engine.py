@@ -7,22 +7,23 @@ from __future__ import annotations
 
 import contextvars
 import os
-import threading
 import weakref
 from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any
 
 from mlrt.api import eager, observation
-from mlrt.api.brief import Brief
+from mlrt.api.brief import run_briefly
 from mlrt.api.entry import Entry
 from mlrt.api.feedback import Feedback
 from mlrt.api.observation import Observed, profilers
 from mlrt.errors import DeadlineError, Error, InputError, OverloadedError, printable
 from mlrt.link import reports
+from mlrt.link.fallbacks import Fallbacks
 from mlrt.link.invocation import QUIET, Invocation
+from mlrt_ops import blas, native
 from mlrt_ops.team import Team
-from mlrt_scheduler import budget, hosts
+from mlrt_scheduler import budget, forks, hosts, interrupts
 from mlrt_scheduler.call import Abandoned, Expired
 from mlrt_scheduler.futures import Frame, Signal
 from mlrt_scheduler.hosts import background, on_thread
@@ -90,7 +91,7 @@ class Engine:
 
     def _reset(self) -> None:
         self.team = Team(self.pool)
-        self._brief = Brief(self.pool, self.team)
+        self.fallbacks = Fallbacks()
         if self.feedback:
             self.feedback.reset()
         self.calls: dict[Request, None] = {}
@@ -134,7 +135,7 @@ class Engine:
                 elif entry.direct and log is not None:
                     results = log.run_directly(entry.direct, arguments)
                 if results is None and entry.is_brief and not (timeout or log or self.feedback):
-                    results = QUIET.copy().run(self._brief.run, entry, arguments)
+                    results = QUIET.copy().run(run_briefly, self, entry, arguments)
             except Exception as error:
                 explained = reports.explain(error)
                 raise explained from explained.__cause__
@@ -146,6 +147,18 @@ class Engine:
             raise Error(
                 "run_sync would block the loop that this call needs: use `await program.run(...)`"
             )
+        return self._block_on(entry, arguments, timeout, deferred, log, waits)
+
+    @interrupts.protect
+    def _block_on(
+        self,
+        entry: Entry,
+        arguments: Sequence[Any],
+        timeout: float | None,
+        deferred: bool,
+        log: Observed | None,
+        waits: bool,
+    ) -> dict[str, Any]:
         call = self.admit(entry, arguments, timeout, deferred, log)
         if log is not None:
             log.computes = timeout is None and not waits
@@ -162,12 +175,16 @@ class Engine:
         deadline = None if timeout is None else host.now() + timeout
         arguments, deferred = entry.bind(args, kwargs)
         entry, log = self.observe(entry) if profilers or self.feedback else (entry, None)
-        call = self.admit(entry, arguments, timeout, deferred, log)
-        try:
-            await host.run(call, deadline)
-        finally:
-            self.dismiss(call)
-        return self.outputs(call)
+
+        async def admit_and_run() -> Request:
+            call = self.admit(entry, arguments, timeout, deferred, log)
+            try:
+                await host.run(call, deadline)
+            finally:
+                self.dismiss(call)
+            return call
+
+        return self.outputs(await host.protect(admit_and_run))
 
     def admit(
         self,
@@ -181,6 +198,7 @@ class Engine:
         """A call that is ready for its home to run it, and then `dismiss` it."""
         call = Request(self)
         call.entry, call.arguments, call.timeout, call.turn = entry, arguments, timeout, None
+        call.program = entry.signature
         call.began, call.eager = perf_counter(), deferred or outputs is not None
         if entry.effects.user_code or entry.effects.waits:
             call.caller = contextvars.copy_context()
@@ -241,7 +259,7 @@ def _after(signal: Signal, frame: Frame) -> Frame:
 
 _engines: weakref.WeakSet[Engine] = weakref.WeakSet()
 _default: Engine | None = None
-_creating = threading.Lock()
+_creating = forks.new_lock()
 # Stands in for the default runtime inside `mlrt.testing`.
 substitute: contextvars.ContextVar[Engine | None] = contextvars.ContextVar("mlrt", default=None)
 
@@ -254,16 +272,15 @@ def default_engine() -> Engine:
     return _default
 
 
-def _after_fork() -> None:
+forks.wait_for(native.COMPILING)
+
+
+@forks.in_child
+def _reset_engines() -> None:
     """The parent's threads and calls did not come along."""
-    global _creating
-    _creating = threading.Lock()
+    blas.one_thread.after_fork()
     for engine in _engines:
         engine.pool.reset()
         engine._reset()
         for queue in engine.queues.values():
             queue.reset()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)

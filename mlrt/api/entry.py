@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import difflib
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -19,6 +18,7 @@ from mlrt.link.linker import Linked
 from mlrt.passes.eager_outputs import with_eager_outputs
 from mlrt_ops import dtypes, types
 from mlrt_ops.types import OptionalType, RuleError, TensorType
+from mlrt_scheduler import forks
 from mlrt_scheduler.futures import Frame
 
 
@@ -51,7 +51,7 @@ class Entry:
             for port in self.signature.params
         )
 
-    @functools.cached_property
+    @forks.cached_property
     def eager(self) -> Callable[..., Frame]:
         """The form that takes futures, and fulfils a promise for each output."""
         module, name = with_eager_outputs(self._module, self.name)
@@ -130,12 +130,14 @@ class Entry:
             raise InputError(printable(f"input {port.name!r}: {error}{hint}")) from None
 
     def named(self, results: Sequence[Any], arguments: Sequence[Any]) -> dict[str, Any]:
-        if self._fresh:
-            if len(results) == 1:
-                return {self.outputs[0]: np.asarray(results[0])}
-            return dict(zip(self.outputs, map(np.asarray, results)))  # noqa: B905 - strict is slow.
+        """The outputs by name: C-contiguous arrays that share no memory."""
         try:
-            return dict(zip(self.outputs, ownership.detach(results, arguments), strict=True))
+            if not self._fresh:
+                return dict(zip(self.outputs, ownership.detach(results, arguments), strict=True))
+            if len(results) == 1:
+                return {self.outputs[0]: np.asarray(results[0], None, "C")}
+            ordered = [np.asarray(result, None, "C") for result in results]
+            return dict(zip(self.outputs, ordered))  # noqa: B905 - strict is slow.
         except MemoryError as error:
             raise self.signature.location.error(
                 f"an output does not fit in memory: {error}"

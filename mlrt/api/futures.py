@@ -9,7 +9,7 @@ from typing import Any
 from mlrt.api.recording import refuse_in_trace
 from mlrt.errors import BrokenPromiseError, DeadlineError, Error
 from mlrt.link.invocation import FREE_THREADED
-from mlrt_scheduler import hosts
+from mlrt_scheduler import hosts, interrupts
 from mlrt_scheduler.futures import Signal
 from mlrt_scheduler.hosts import on_thread
 
@@ -62,12 +62,14 @@ class Promise:
     def __init__(self, signal: Signal) -> None:
         self._signal = signal
 
+    @interrupts.protect
     def set(self, value: Any) -> None:
         """The value is borrowed: leave it alone until the calls that read it have ended."""
         refuse_in_trace("setting the host's promise", "Return the value, or set it in a kernel.")
         if not self._signal.set(value):
             raise Error("this promise has already been set or failed")
 
+    @interrupts.protect
     def fail(self, error: Exception) -> None:
         if not isinstance(error, Exception):
             raise TypeError(f"fail() takes an exception, not {error!r}")
@@ -76,7 +78,8 @@ class Promise:
 
     def __del__(self) -> None:
         if not self._signal.done:
-            self._signal.set(error=BrokenPromiseError("a promise was dropped without being set"))
+            broken = BrokenPromiseError("a promise was dropped without being set")
+            interrupts.protect(self._signal.set)(error=broken)
 
 
 def promise() -> tuple[Promise, Future]:

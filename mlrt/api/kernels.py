@@ -6,6 +6,7 @@ import functools
 import inspect
 import numbers
 import re
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeVar, cast
 
@@ -28,6 +29,11 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 DEFAULT_COST_NS = 1_000_000  # Enough to get a stream of its own, and to stay off the event loop.
 _NAME = re.compile(r"[A-Za-z_]\w*(\.\w+)+", re.ASCII)
+# What using each library under the other gives, where no frame of that library is to blame.
+_WRONG_LOOP_SYMPTOMS = {
+    "asyncio": ("no running event loop", "unrecognized yield message"),
+    "trio": ("Task got bad yield",),
+}
 
 
 def kernel(
@@ -89,7 +95,7 @@ def kernel(
             raise refuse(str(error)) from None
         registry.USER_KERNELS[name] = definition = Kernel(
             name,
-            run=_wrap(function, declared, is_async),
+            run=_wrap(function, declared, loop if is_async else None),
             rule=_rule(declared),
             arity=_arity(function),
             cost=DEFAULT_COST_NS if cost is None else int(cost),
@@ -164,8 +170,10 @@ def _read_only(value: Any) -> Any:
 
 
 def _wrap(
-    function: Callable[..., Any], declared: Sequence[Type], is_async: bool
+    function: Callable[..., Any], declared: Sequence[Type], loop: str | None
 ) -> Callable[..., Any]:
+    """`loop` is None for a plain function."""
+
     def checked(returned: Any) -> tuple[Any, ...]:
         if inspect.iscoroutine(returned):
             returned.close()
@@ -195,7 +203,19 @@ def _wrap(
         try:
             returned = await function(*map(_read_only, operands))
         except Exception as error:
-            raise KernelRaised from error
+            raise KernelRaised(_wrong_loop_hint(error, loop)) from error
         return checked(returned)
 
-    return run_async if is_async else run
+    return run if loop is None else run_async
+
+
+def _wrong_loop_hint(error: Exception, loop: str | None) -> str:
+    """Advice, if `error` is how the other async library fails without its own event loop."""
+    if not isinstance(error, RuntimeError | AttributeError | TypeError):
+        return ""
+    other = "asyncio" if loop == "trio" else "trio"
+    *_, (innermost, _) = traceback.walk_tb(error.__traceback__)
+    raised_by_other = str(innermost.f_globals.get("__name__")).partition(".")[0] == other
+    if raised_by_other or any(symptom in str(error) for symptom in _WRONG_LOOP_SYMPTOMS[other]):
+        return f'it runs under {loop}: if it uses {other}, declare it with loop="{other}"'
+    return ""

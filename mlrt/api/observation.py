@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import weakref
 from collections.abc import Callable, Sequence
 from time import perf_counter_ns
@@ -17,7 +16,8 @@ from mlrt.link.linker import Linked
 from mlrt.link.recording import Recording
 from mlrt.passes.eager_outputs import with_eager_outputs
 from mlrt_ops import types
-from mlrt_ops.team import NEVER, Team
+from mlrt_ops.team import Team
+from mlrt_scheduler import forks
 from mlrt_scheduler.futures import Frame
 from mlrt_scheduler.trace import Mark
 
@@ -32,7 +32,7 @@ class Relinked(Entry):
         self.generator, self.direct = linked.generators[entry.name], linked.direct.get(entry.name)
         self._module, self._traced = module, traced
 
-    @functools.cached_property
+    @forks.cached_property
     def eager(self) -> Callable[..., Frame]:
         module, name = with_eager_outputs(self._module, self.name)
         return Linked(module, [name], self._traced).generators[name]
@@ -49,8 +49,6 @@ def traced(entry: Entry) -> Entry:
 
 class Observed(Recording):
     """One call. To a function's direct form, which has no scheduler, it stands in for the call."""
-
-    halt = NEVER
 
     def __init__(self, entry: Entry, team: Team, workers: int, watchers: Sequence[Watcher]) -> None:
         super().__init__()

@@ -12,7 +12,7 @@ from mlrt.api.recording import refuse_in_trace
 from mlrt.errors import DeadlineError, InputError, QueueClosedError
 from mlrt.link import ownership
 from mlrt_ops.types import TENSOR, RuleError, TensorList
-from mlrt_scheduler import hosts, queues
+from mlrt_scheduler import hosts, interrupts, queues
 from mlrt_scheduler.futures import Signal
 from mlrt_scheduler.hosts import on_thread
 
@@ -43,11 +43,11 @@ class Queue:
 
     async def put(self, item: Any) -> None:
         """Add a copy of `item`, waiting while the queue is full."""
-        await _drive(self._put(item))
+        await hosts.current().protect(_drive, self._put(item))
 
     async def get(self) -> Any:
         """Take the oldest item, waiting while the queue is empty."""
-        return await _drive(self._get())
+        return await hosts.current().protect(_drive, self._get())
 
     def put_sync(self, item: Any, timeout: float | None = None) -> None:
         _drive_sync(self._put(item), timeout)
@@ -55,6 +55,7 @@ class Queue:
     def get_sync(self, timeout: float | None = None) -> Any:
         return _drive_sync(self._get(), timeout)
 
+    @interrupts.protect
     def close(self) -> None:
         """Refuse new items, those of waiting `put`s included. What is queued can still be taken."""
         self._queue.close()
@@ -94,6 +95,7 @@ async def _drive(steps: Steps) -> Any:
             return returned.value
 
 
+@interrupts.protect
 def _drive_sync(steps: Steps, timeout: float | None) -> Any:
     deadline = None if timeout is None else monotonic() + timeout
     with contextlib.closing(steps):

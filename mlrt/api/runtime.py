@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 from collections.abc import AsyncIterator
 from typing import Any
@@ -14,8 +15,7 @@ from mlrt.api.queues import Queue
 from mlrt.api.recording import RECORDER, refuse_in_trace
 from mlrt.api.statistics import RuntimeStatistics, statistics_of
 from mlrt.errors import Error, InputError
-from mlrt_scheduler import hosts
-from mlrt_scheduler.call import Abandoned
+from mlrt_scheduler import hosts, interrupts
 from mlrt_scheduler.futures import Signal
 
 _KEPT_ERRORS = 1000
@@ -40,6 +40,7 @@ class Runtime:
         entry = checked_program(program)._entry_for(inputs, named)
         return await self._engine.run(entry, inputs, named, program._timeout)
 
+    @interrupts.protect
     def start(self, program: Program, /, *inputs: Any, **named: Any) -> dict[str, Future]:
         """Start a call, and return a future for each output. Any input may be a future.
 
@@ -76,7 +77,7 @@ class Runtime:
                 finally:
                     engine.dismiss(call)
 
-        self._nursery.start_soon(home)
+        self._nursery.start_soon(functools.partial(self._host.protect, home))
         return {
             name: Future(signal, self._seen)
             for name, signal in zip(entry.outputs, signals, strict=True)
@@ -106,6 +107,11 @@ class Runtime:
                 await self._host.wait(idle)
 
     async def _finish(self) -> None:
+        self._engine.closed = True
+        for call in self._engine.calls.copy():
+            call.abandon()
+        for queue in self._engine.queues.copy().values():
+            queue.close()
         await self._drain()
         while self._engine.feedback and (compiling := self._engine.feedback.compiling.copy()):
             await self._host.wait(compiling.pop())
@@ -149,11 +155,6 @@ async def own(engine: Engine) -> AsyncIterator[Runtime]:
             yield runtime
             await runtime._drain()
         finally:
-            engine.closed = True
-            for call in engine.calls.copy():
-                call.stop(Abandoned())
-            for queue in engine.queues.copy().values():
-                queue.close()
             await host.despite_cancellation(runtime._finish)
     for error in runtime._unseen.values():
         raise error

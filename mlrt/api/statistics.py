@@ -9,6 +9,7 @@ import attrs
 
 from mlrt.api.engine import Engine, Request
 from mlrt.errors import printable
+from mlrt.link.fallbacks import FallbackStatistics
 from mlrt.link.invocation import Invocation
 from mlrt.link.reports import Wait, waits_of
 from mlrt_scheduler.futures import Signal
@@ -29,6 +30,7 @@ class RuntimeStatistics:
     calls_in_flight: int
     calls_queued: int
     calls: tuple[CallStatistics, ...]
+    fallbacks: tuple[FallbackStatistics, ...]  # Totals since the runtime was opened.
 
     def __str__(self) -> str:
         lines = [
@@ -38,13 +40,18 @@ class RuntimeStatistics:
         for call in self.calls:
             lines.append(printable(f"call of @{call.function}, {call.age_s:.3f} s old"))
             lines += [f"  {wait}" for wait in call.waits]
+        lines += [
+            printable(f"try_call at {each.location} fell back {each.count} times: {each.cause}")
+            for each in self.fallbacks
+        ]
         return "\n".join(lines)
 
 
 def statistics_of(engine: Engine) -> RuntimeStatistics:
     calls = tuple(map(_of_call, engine.calls.copy()))
     queued = sum(call.queued for call in calls)
-    return RuntimeStatistics(engine.pool.size, engine.pool.busy, len(calls) - queued, queued, calls)
+    pool, fallbacks = engine.pool, engine.fallbacks.statistics()
+    return RuntimeStatistics(pool.size, pool.busy, len(calls) - queued, queued, calls, fallbacks)
 
 
 def _of_call(call: Request) -> CallStatistics:

@@ -92,7 +92,11 @@ class Variable(NDArrayOperatorsMixin):
     def read(self) -> Any:
         """The value now, as a read-only array that later writes leave as it is."""
         recorder = RECORDER.get()
-        return recorder.read_variable(self._cell) if recorder else self._cell.value.view()
+        if recorder:
+            return recorder.read_variable(self._cell)
+        value = np.asarray(self._cell.value, order="C")  # A program stores it in any layout.
+        value.flags.writeable = False
+        return value.view()
 
     def assign(self, value: Any) -> None:
         """Replace the value with a copy of `value`."""

@@ -7,7 +7,6 @@ and no copy, and an atomic update is a compare-and-swap, which holds nothing whi
 from __future__ import annotations
 
 import itertools
-import os
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -19,9 +18,11 @@ from mlrt_ops import types
 from mlrt_ops.attributes import Kind
 from mlrt_ops.dtypes import Array
 from mlrt_ops.types import RuleError, TensorType, Type
+from mlrt_scheduler import forks, interrupts
 
 _serials = itertools.count()
-_swapping = threading.RLock()  # One for all, so that a checkpoint sees them at one instant.
+# One lock for all cells, so that a checkpoint or a fork sees them at one instant.
+_swapping = forks.wait_for(threading.RLock())
 
 
 @attrs.define(eq=False, repr=False)
@@ -89,15 +90,8 @@ def read_all(cells: Mapping[str, Cell]) -> dict[str, Array]:
         return {name: cell.value for name, cell in cells.items()}
 
 
+@interrupts.protect
 def swap_all(admitted: Mapping[Cell, Array]) -> None:
     with _swapping:
         for cell, new in admitted.items():
             cell.value = new
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_swapping.acquire,
-        after_in_parent=_swapping.release,
-        after_in_child=_swapping.release,
-    )

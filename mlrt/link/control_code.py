@@ -303,7 +303,8 @@ class ControlWriter:
         operands = source.names(op.operands)
         if kernel.effects.waits_on is None and kernel.effects.resource is None:
             source.line(f"yield {op.cost}")
-            source.assign(op.results, f"call.caller.copy().run({source.refer(run)}, {operands})")
+            name, function = source.refer(kernel.name), source.refer(run)
+            source.assign(op.results, f"call.run_kernel({name}, {function}, {operands})")
         else:
             frame = source.refer(functools.partial(waits.user_kernel, kernel, run, op.cost))
             source.assign(op.results, f"yield from {frame}(call, {operands})")

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 
 from mlrt.link.deadlock import diagnose
-from mlrt_ops.team import Halt, Team
+from mlrt.link.fallbacks import Fallbacks
+from mlrt_ops.team import Team
 from mlrt_scheduler.call import Call
 from mlrt_scheduler.pool import Pool
 from mlrt_scheduler.queues import Queue
@@ -28,19 +29,19 @@ QUIET.run(np.seterr, all="ignore")
 class Services(Protocol):
     pool: Pool
     team: Team
+    fallbacks: Fallbacks
     choose: Callable[[int], int] | None
 
     def find_queue(self, name: str, capacity: int | None) -> Queue: ...
 
 
 class Invocation(Call):
-    __slots__ = ("services", "team", "halt", "caller", "children", "_movers", "_gate")
+    __slots__ = ("services", "team", "caller", "children", "_movers", "_gate")
 
     def __init__(self, services: Services) -> None:
         super().__init__(services.pool, QUIET, diagnose)
         self.services = services
-        self.team = services.team
-        self.halt = Halt()
+        self.team = services.team.for_one_call()
         self.caller = QUIET  # The context that users' kernels see.
         self.children: set[Invocation] = set()  # The attempts of its `try_call`s.
         if FREE_THREADED:
@@ -52,7 +53,11 @@ class Invocation(Call):
 
     def stop(self, error: BaseException | None, result: Any = None) -> None:
         super().stop(error, result)
-        self.halt[0] = 1
+        self.team.halt[0] = 1
+
+    def run_kernel(self, name: str, run: Callable[..., Any], *operands: Any) -> Any:
+        """Run a user's plain kernel, in its caller's context."""
+        return self.pool.run_kernel(self, name, self.caller.copy().run, run, *operands)
 
     @contextlib.contextmanager
     def held_still(self) -> Iterator[bool]:

@@ -63,9 +63,9 @@ class Recording(Trace):
         for array in made:
             self._made(array, perf_counter_ns())
 
-        def advance(team: Team, part: Any, arrays: Any, halt: Any, no_times: None) -> bool:
+        def advance(team: Team, part: Any, arrays: Any, no_times: None) -> bool:
             times, start = clock(), perf_counter_ns()
-            succeeded = tape.advance(team, part, arrays, halt, times)
+            succeeded = tape.advance(team, part, arrays, times)
             if part.counters:
                 played = Played(ledger, run, part.counters)
                 self.note((played, perf_counter_ns(), get_ident(), start, times))

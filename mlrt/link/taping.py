@@ -17,7 +17,7 @@ from mlrt.ir.graph import Function, Module, Op
 from mlrt.link import units
 from mlrt.link.families import Family
 from mlrt.link.tape_logs import Ledger
-from mlrt_ops import dims, types
+from mlrt_ops import dims, native, types
 from mlrt_ops.dims import Dim
 from mlrt_ops.kernels.shapes import CONST
 from mlrt_ops.plans import finish, remember
@@ -130,14 +130,14 @@ class Drafts:
         steps = drafter.draft.steps = calls.needed(drafter.draft.steps)
         if self.frugal and any(isinstance(step, calls.Loop) for step in steps):
             return None  # A native loop cannot free its buffers, but its body's own tape does.
-        native = list(calls.native(steps))
+        compiled = list(calls.native(steps))
         hosted = [step.ns for step in steps if isinstance(step, calls.HostCall)]
         dispatch_ns, compute_ns = drafter.kernels * KERNEL_NS, drafter.compute_ns
-        formulas = {c.routine for c in native if isinstance(c.routine, routines.Formula)}
+        formulas = {c.routine for c in compiled if isinstance(c.routine, routines.Formula)}
         # Streams overlap what a tape would do in turn, and a lone kernel knows its own best way.
         worth = (
             dispatch_ns + compute_ns >= LEAST_NS
-            and (len({call.origin for call in native}) > 1 or dispatch_ns >= LEAST_NS)
+            and (len({call.origin for call in compiled}) > 1 or dispatch_ns >= LEAST_NS)
             and sum(ns for ns in hosted if ns > HEAVY_NS) <= compute_ns / 8
             and sum(hosted) <= compute_ns / 2 + dispatch_ns
             and len(hosted) * _PAUSE_NS <= dispatch_ns / 2 + compute_ns / 4
@@ -186,7 +186,7 @@ class Taped:
         if planned is _NEW:
             try:
                 slight = self._is_slight(operands)
-                planned = None if slight else (yield from self._plan(call.halt, *key))
+                planned = None if slight else (yield from self._plan(call.team.halt, *key))
             except Halted:
                 return None
             remember(self._plans, key, planned)
@@ -215,6 +215,8 @@ class Taped:
             return None
         drafter, results = found
         yield HEAVY_NS  # It may have to compile.
+        if not native.is_available():
+            return None
         made = [x for x in results if not isinstance(x, int)]
         tape = yield from assemble(drafter.draft.steps, made, workers, self._drafts.frugal, halt)
         passed = [(at, x) for at, x in enumerate(results) if isinstance(x, int)]
@@ -238,7 +240,7 @@ class Taped:
                 tape, planned.ledger, [arrays[0], *arrays[1 + len(operands) :]]
             )
         for part in tape.parts:
-            if not advance(call.team, part, arrays, call.halt, None):
+            if not advance(call.team, part, arrays, None):
                 return None
             if len(tape.parts) > 1:
                 yield 0

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -19,8 +18,6 @@ from mlrt_scheduler import queues, turns
 from mlrt_scheduler.call import Call, Expired
 from mlrt_scheduler.futures import PENDING, Frame, Future, Signal
 from mlrt_scheduler.tasks import Task
-
-_log = logging.getLogger("mlrt")
 
 
 def forward(call: Call, promise: Future, future: Future) -> Frame:
@@ -50,7 +47,7 @@ def user_kernel(
                 yield held[-1].signal
         yield 0 if place else cost
         if place is None:
-            return call.caller.copy().run(run, *operands)
+            return call.run_kernel(kernel.name, run, *operands)
         # From here the task holds the turns, until its function has really ended.
         on_exit, held = functools.partial(release, held), []
         task = Task(
@@ -83,7 +80,7 @@ def try_call(
 
     attempt = Invocation(call.services)
     attempt.caller, attempt.loops, attempt.heavy = call.caller, call.loops, call.heavy
-    attempt.ticket = call.ticket
+    attempt.program, attempt.ticket = call.program, call.ticket
     if call.trace:
         attempt.log_to(call.trace)
     attempt.begin(callee(attempt, depth, *operands))
@@ -104,9 +101,11 @@ def try_call(
         return results
     if not isinstance(error, Exception):
         raise error
-    reason = f"no result in {timeout} s" if isinstance(error, Expired) else reports.explain(error)
-    _log.info("%s: mlrt.try_call falls back: %s", location, reason)
-    del error, reason
+    if isinstance(error, Expired):
+        call.services.fallbacks.timed_out(str(location), timeout)
+    elif not call.stopped:  # Otherwise the attempt was only cancelled with its caller.
+        call.services.fallbacks.failed(str(location), reports.explain(error))
+    del error
     return (yield fallback(call, depth, *operands))
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import logging
-import threading
 from collections.abc import Callable, Iterable
 from types import MethodType
 from typing import Any, TypeAlias
@@ -28,6 +27,7 @@ from mlrt.tracing.scope import Trace, leaked
 from mlrt.tracing.surroundings import MAX_PLACES, Survey
 from mlrt.tracing.tracer import Tracer
 from mlrt_ops import dtypes
+from mlrt_scheduler import forks
 
 Key: TypeAlias = tuple[Any, ...]
 
@@ -138,7 +138,7 @@ class Cache:
         self.limit = limit
         self.traces: dict[Key, Compiled] = {}
         self._has_evicted = False
-        self._tracing = threading.RLock()
+        self._tracing = forks.new_lock()
 
     def find(self, key: Key) -> Compiled | None:
         compiled = self.traces.get(key)

@@ -8,7 +8,6 @@ the same memory, or another library, can still write.
 from __future__ import annotations
 
 import operator
-import threading
 import weakref
 from collections.abc import Container, Iterable
 from typing import Any
@@ -17,13 +16,14 @@ import numpy as np
 
 from mlrt.tracing.surroundings import Key, Survey, all_same, contents
 from mlrt_ops.dtypes import Array
+from mlrt_scheduler import forks
 
 COMPARED_BYTES = 1 << 16  # For one trace, in all.
 _SAMPLED = 16  # Elements of each larger array.
 _LONG = 256  # Items in a container.
 
 _holds: weakref.WeakValueDictionary[int, _Hold] = weakref.WeakValueDictionary()
-_changing = threading.RLock()
+_changing = forks.new_lock()
 _shape_of = operator.attrgetter("shape")
 
 

@@ -1,4 +1,4 @@
-"""Splits one kernel over whichever workers are idle.
+"""Splits one kernel over whichever workers are idle, and stops it when its call is cancelled.
 
 Pieces are claimed one at a time, so a helper that comes late, or never, costs nothing. How a
 kernel is cut never depends on who helps, and so neither do its results.
@@ -9,20 +9,28 @@ from __future__ import annotations
 import contextvars
 import ctypes
 import functools
+import mmap
 import threading
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from mlrt_ops.dtypes import Array
-from mlrt_ops.tapes.arena import Arenas
-from mlrt_ops.tapes.words import BOARD_WORDS
+from mlrt_ops.tapes.arena import SLACK, Arenas
+from mlrt_ops.tapes.words import BOARD_WORDS, SCRATCH_BYTES
 
-Halt = ctypes.c_int64 * 1  # Once its word is set, a tape stops at its next piece.
+if TYPE_CHECKING:
+    from mlrt_ops.tapes.tape import Segment
+
+Result = TypeVar("Result")
+
+Halt = ctypes.c_int64 * 1  # Once its word is set, native code stops at its next tile.
 NEVER = Halt()
+LONG_SEGMENT_NS = 100_000_000  # The main thread does not go this long without seeing signals.
+_SIGNAL_PERIOD_S = 0.05
 
 
 class Halted(Exception):
-    """The call was cancelled while its tape was being planned."""
+    """The call was cancelled while one of its kernels was being planned or run."""
 
 
 def heed(halt: Any) -> None:
@@ -37,37 +45,66 @@ class Workers(Protocol):
     def lend(self, job: Callable[[], object], count: int) -> None:
         """Start `job` on at most `count` idle workers, and don't wait for it."""
 
+    def run_protected(self, function: Callable[..., Result], *args: Any) -> Result:
+        """Call `function` on this thread, deferring Ctrl-C until it returns."""
 
-class Team:
+
+class _Scratch(threading.local):
+    """Each thread's memory for tiles. A stack would not do: musl gives threads only 128 KB."""
+
+    def __init__(self) -> None:
+        # A private mapping, so that only the pages in use are resident, and a fork copies them.
+        self._memory = mmap.mmap(-1, SCRATCH_BYTES + SLACK, access=mmap.ACCESS_COPY)
+        self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
+
+
+_scratch = _Scratch()
+
+
+class _Board:
+    """Where a runtime's tapes post their pieces for helpers. See `native.driver`."""
+
     def __init__(self, workers: Workers) -> None:
-        self._workers, self.size = workers, workers.size
+        self._workers = workers
         self._asked = object()  # A new one each time that a tape asks for help.
-        self.arenas = Arenas(workers.size)
-        self._board = (ctypes.c_int64 * BOARD_WORDS)()  # See native.driver.
+        self._words = (ctypes.c_int64 * BOARD_WORDS)()
 
-    def launch(
-        self,
-        words: bytes,
-        arrays: tuple[Array, ...],
-        segment: bytes,
-        helpers: int,
-        halt: Any,
-        times: Any,
-    ) -> int:
-        """Runs a segment of a tape, with the GIL released. Nonzero if it failed or was halted."""
-        run = _entry_points()[0]
-        if not helpers:
-            return run(words, id(arrays), segment, None, halt, times)
+    def ask(self, helpers: int) -> Any:
         self._asked = object()
         self._workers.lend(self._serve, helpers)
-        return run(words, id(arrays), segment, self._board, halt, times)
+        return self._words
 
     def _serve(self) -> None:
         """A helper that is leaving still holds its seat, so it must see a new request itself."""
         serve, demand, seen = _entry_points()[1], self._workers.demand, None
         while seen is not self._asked and not demand.value:
             seen = self._asked
-            serve(self._board, ctypes.byref(demand))
+            serve(self._words, ctypes.byref(demand), _scratch.address)
+
+
+class Team:
+    """What kernels see of their runtime. Each call that can be cancelled has its own `halt`."""
+
+    __slots__ = ("workers", "size", "arenas", "halt", "_board")
+
+    def __init__(self, workers: Workers) -> None:
+        self.workers, self.size, self.halt = workers, workers.size, NEVER
+        self.arenas, self._board = Arenas(workers.size), _Board(workers)
+
+    def for_one_call(self) -> Team:
+        team = object.__new__(Team)
+        team.workers, team.size, team.halt = self.workers, self.size, Halt()
+        team.arenas, team._board = self.arenas, self._board
+        return team
+
+    def launch(self, words: bytes, arrays: tuple[Array, ...], segment: Segment, times: Any) -> int:
+        """Runs a segment of a tape, with the GIL released. Nonzero if it failed or was halted."""
+        run = _entry_points()[0]
+        board = self._board.ask(segment.helpers) if segment.helpers else None
+        arguments = (words, id(arrays), segment.words, board, self.halt, times, _scratch.address)
+        if segment.ns > LONG_SEGMENT_NS and threading.current_thread() is threading.main_thread():
+            return self.workers.run_protected(_on_another_thread, run, arguments)
+        return run(*arguments)
 
     def each(self, piece: Callable[[int], None], count: int) -> None:
         """Call `piece(0)` to `piece(count - 1)`, which should release the GIL."""
@@ -82,6 +119,7 @@ class Team:
             except IndexError:
                 return False
             try:
+                heed(self.halt)
                 piece(index)
             except Exception as error:
                 errors.append(error)
@@ -90,12 +128,12 @@ class Team:
         def help_out() -> None:
             with (busy := threading.Lock()):
                 helping.append(busy)
-                while not self._workers.demand.value and context.copy().run(take):
+                while not self.workers.demand.value and context.copy().run(take):
                     pass
 
         try:
             while left and not errors:
-                self._workers.lend(help_out, len(left) - 1)
+                self.workers.lend(help_out, len(left) - 1)
                 take()
         finally:
             left.clear()
@@ -103,7 +141,21 @@ class Team:
                 with busy:
                     pass
         if errors:
-            raise errors[0]
+            del errors[1:]
+            raise errors.pop()  # If the list kept it, its traceback would make a cycle.
+
+
+def _on_another_thread(run: Callable[..., int], arguments: tuple[Any, ...]) -> int:
+    """Python handles signals only on the main thread, and only outside native code."""
+    status: list[int] = []
+    thread = threading.Thread(target=lambda: status.append(run(*arguments)), name="mlrt-native")
+    try:
+        thread.start()
+    except RuntimeError:  # The interpreter is exiting, and starts no more threads.
+        return run(*arguments)
+    while thread.is_alive():
+        thread.join(_SIGNAL_PERIOD_S)
+    return status[0]
 
 
 @functools.cache

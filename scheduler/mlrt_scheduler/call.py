@@ -71,6 +71,7 @@ def _silence() -> None:
 class Call:
     __slots__ = (
         "pool",
+        "program",
         "context",
         "diagnose",
         "may_cycle",
@@ -98,6 +99,7 @@ class Call:
         self, pool: Pool, context: Any, diagnose: Callable[[Call, bool], str | None]
     ) -> None:
         self.pool = pool
+        self.program: object = None  # Only its identity counts. See `stalls`.
         self.context = context  # Frames are resumed in copies of it.
         self.diagnose = diagnose  # Reports a deadlock. Its flag says that there is certainly one.
         self.may_cycle = False  # A frame sets it before it makes futures that could. See `watch`.
@@ -149,8 +151,13 @@ class Call:
             pass
 
     def stop(self, error: BaseException | None, result: Any = None) -> None:
-        """End the call with `error`, from any thread. No kernel starts afterwards."""
-        if not self.stopped:
+        """End the call with `error`, from any thread. No kernel starts afterwards.
+
+        The first outcome counts, except that a request to exit is never dropped.
+        """
+        if self.stopped and isinstance(error, KeyboardInterrupt | SystemExit):
+            self._outcomes.insert(0, (None, error))
+        elif not self.stopped:
             self._outcomes.append((result, error))
             self.succeeded = error is None
             self.attention = self.stopped = True
@@ -159,6 +166,9 @@ class Call:
                     self.trace.mark(Mark.CUT, stream)
             self.on_stop()
             self.ring()
+
+    def abandon(self) -> None:
+        self.stop(Abandoned())
 
     def outcome(self) -> tuple[Any, BaseException | None]:
         """The result and the error. It can be taken once, so that no cycle holds either."""
@@ -203,13 +213,8 @@ class Call:
 
     def _compute(self, heavy: list[Stream]) -> None:
         job = None
-        try:
-            while job := self.pool.exchange(self, heavy, job):
-                heavy = self.run_job(job)
-        except BaseException as error:  # Ctrl-C between two frames.
-            self.stop(error)
-            self.pool.withdraw(self)
-            self.pool.exchange(self, (), job)
+        while job := self.pool.exchange(self, heavy, job):
+            heavy = self.run_job(job)
 
     def _root(self, frame: Frame) -> Frame:
         self.stop(None, (yield frame))

@@ -5,40 +5,38 @@ threads take seats for queued jobs or to help with a kernel; a thread that is bl
 may take one too, which saves it two hand-offs. Jobs run oldest call first, so that a burst of
 calls finishes one by one and does not hold every call's intermediates at once.
 
-Ctrl-C can strike a calling thread in here, at any call or loop. So work changes hands in lines
-that have neither, and `withdraw` copes with whatever else was left half done.
+The main thread enters only from code that `interrupts` protects.
 """
 
 from __future__ import annotations
 
-import contextlib
 import contextvars
 import ctypes
-import functools
 import heapq
 import itertools
 import threading
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar
 
+from mlrt_scheduler import interrupts
 from mlrt_scheduler.futures import Stream
+from mlrt_scheduler.stalls import KernelRun, Monitor
 from mlrt_scheduler.trace import Mark
 
 if TYPE_CHECKING:
     from mlrt_scheduler.call import Call
 
-Method = TypeVar("Method", bound=Callable[..., Any])
+Result = TypeVar("Result")
 
 
 class Job:
     """A stream that is about to do heavy work. It counts as its call's activity until done."""
 
-    __slots__ = ("call", "stream", "worker")
+    __slots__ = ("call", "stream")
 
     def __init__(self, call: Call, stream: Stream) -> None:
         self.call = call
         self.stream = stream
-        self.worker: _Worker | None = None  # None while it is queued, or run by its call's home.
 
 
 def start_detached(thread: threading.Thread) -> None:
@@ -71,22 +69,6 @@ class _Worker:
             pool.exchange(None, (), None, self)
 
 
-def _locked(method: Method) -> Method:
-    """In Python 3.14, Ctrl-C can strike after `with` takes a lock and before it guards it."""
-
-    @functools.wraps(method)
-    def locked(pool: Pool, *arguments: Any) -> Any:
-        try:
-            with pool._lock:
-                return method(pool, *arguments)
-        except BaseException:
-            with contextlib.suppress(RuntimeError):  # As usual, this thread no longer holds it.
-                pool._lock.release()
-            raise
-
-    return cast(Method, locked)
-
-
 class Pool:
     def __init__(self, size: int) -> None:
         self.size = size
@@ -97,12 +79,14 @@ class Pool:
 
     def reset(self) -> None:
         """Forget every thread and job, as the child of a fork must."""
-        self._lock = threading.RLock()  # Not for re-entry: it knows its owner.
-        self._seats: set[int | None] = set()  # Identities of the threads that hold one.
+        self._lock = threading.RLock()  # Not for re-entry, but a finalizer may run under it.
+        self._seats: set[int] = set()  # Identities of the threads that hold one.
         self._queue: list[tuple[float, int, list[Job]]] = []
         self._queued: dict[Job, list[Job]] = {}
         self._idle: list[_Worker] = []
         self._workers: list[_Worker] = []
+        self._kernels: dict[int, KernelRun] = {}  # Users' kernels that are running, by thread.
+        self._monitor: Monitor | None = None
         self.demand.value = 0
 
     def seated(self) -> bool:
@@ -119,19 +103,18 @@ class Pool:
     def has_started(self, job: Job) -> bool:
         return job not in self._queued
 
-    @_locked
     def take_seat(self) -> bool:
         """Seat this thread, if one is free. `exchange` gives it up."""
-        if free := len(self._seats) < self.size:
-            self._seats.add(threading.get_ident())
-        return free
+        with self._lock:
+            if free := len(self._seats) < self.size:
+                self._seats.add(threading.get_ident())
+            return free
 
-    @_locked
     def submit(self, call: Call, streams: Sequence[Stream]) -> None:
-        self._push(call, streams)
-        self._dispatch()
+        with self._lock:
+            self._push(call, streams)
+            self._dispatch()
 
-    @_locked
     def exchange(
         self,
         call: Call | None,
@@ -144,42 +127,63 @@ class Pool:
         A worker takes any job. A calling thread takes only a job of `call`, and gets it back.
         """
         me = threading.get_ident()
-        if call is not None:
-            self._push(call, streams)
-            if finished is not None:
-                call.activity.discard(finished)
-        job = self._front()
-        self._seats.discard(me)
-        if job is not None and len(self._seats) < self.size and (worker or job.call is call):
-            self._seats.add(me)
-            self._log_seated(job)
-            self._unqueue(job)
-            job.worker = worker
-        else:
-            job = None
-        if worker is not None:
-            self._assign(worker, job)
-        self._dispatch()
-        return job
+        with self._lock:
+            if call is not None:
+                self._push(call, streams)
+                if finished is not None:
+                    call.activity.discard(finished)
+            job = self._front()
+            self._seats.discard(me)
+            if job is not None and len(self._seats) < self.size and (worker or job.call is call):
+                self._seats.add(me)
+                self._take(job)
+            else:
+                job = None
+            if worker is not None:
+                self._assign(worker, job)
+            self._dispatch()
+            return job
 
-    @_locked
     def withdraw(self, call: Call) -> None:
-        """For a stopped call's home: drop the jobs that no worker has."""
-        for job in call.activity.copy():
-            if isinstance(job, Job) and job.worker is None:
-                self._unqueue(job)
-                call.activity.discard(job)
-        self._dispatch()
+        """For a stopped call's home: drop the jobs that have not started."""
+        with self._lock:
+            for job in call.activity.copy():
+                if isinstance(job, Job) and job in self._queued:
+                    self._queued.pop(job).clear()
+                    call.activity.discard(job)
+            self._dispatch()
 
     def lend(self, job: Callable[[], object], count: int) -> None:
         if len(self._seats) < self.size:
             self._lend(job, count)
 
-    @_locked
+    @interrupts.protect  # The shortest calls run kernels with no protection of their own.
     def _lend(self, job: Callable[[], object], count: int) -> None:
-        # A caller with no seat is doing light work, but it computes all the same.
-        for _ in range(min(count, self.size - len(self._seats) - (not self.seated()))):
-            self._wake(job)
+        with self._lock:
+            # A caller with no seat is doing light work, but it computes all the same.
+            for _ in range(min(count, self.size - len(self._seats) - (not self.seated()))):
+                self._wake(job)
+
+    @interrupts.protect
+    def run_protected(self, function: Callable[..., Result], *args: Any) -> Result:
+        return function(*args)
+
+    def run_kernel(
+        self, call: Call, name: str, function: Callable[..., Result], *args: Any
+    ) -> Result:
+        """Run a user's plain kernel on this thread, where `stalls` can see it."""
+        me, kernels = threading.get_ident(), self._kernels
+        outer, kernels[me] = kernels.get(me), KernelRun(call, name)
+        try:
+            if self._queued:
+                with self._lock:
+                    self._watch()
+            return interrupts.unprotected(function, *args)
+        finally:
+            if outer is None:
+                del kernels[me]
+            else:
+                kernels[me] = outer
 
     def close(self) -> None:
         """End the threads. No call may be running."""
@@ -190,6 +194,8 @@ class Pool:
                 self._idle.pop().alarm.release()
         for worker in self._workers:
             worker.thread.join()
+        if self._monitor is not None:
+            self._monitor.close()
 
     def _push(self, call: Call, streams: Sequence[Stream]) -> None:
         for stream in () if call.stopped else streams:
@@ -197,33 +203,28 @@ class Pool:
             call.activity.add(job)
             if call.trace:
                 call.trace.mark(Mark.QUEUED, stream)
-            # The box is emptied on withdrawal, so that the heap keeps no tensor alive.
+            # The box is emptied when the job leaves, so that the heap keeps no tensor alive.
             self._queued[job] = box = [job]
             heapq.heappush(self._queue, (call.ticket, next(self._order), box))
 
     def _front(self) -> Job | None:
         while self._queue:
-            if not (box := self._queue[0][2]):
-                heapq.heappop(self._queue)
-            elif box[0].worker is None:
+            if box := self._queue[0][2]:
                 return box[0]
-            else:
-                self._unqueue(box[0])
+            heapq.heappop(self._queue)
         return None
 
-    def _log_seated(self, job: Job) -> None:
+    def _take(self, job: Job) -> None:
         if job.call.trace:
             job.call.trace.mark(Mark.SEATED, job.stream)
-
-    def _unqueue(self, job: Job) -> None:
-        if job in self._queued:
-            self._queued[job][:] = ()
-            del self._queued[job]
+        self._queued.pop(job).clear()
 
     def _dispatch(self) -> None:
         while (job := self._front()) is not None and len(self._seats) < self.size:
-            self._log_seated(job)
             self._wake(job)
+        if job is not None and self._kernels:
+            self._watch()
+            self._relieve_stall()
         self.demand.value = len(self._queued) + self._closed
 
     def _assign(self, worker: _Worker, job: Job | None) -> None:
@@ -235,13 +236,43 @@ class Pool:
 
     def _wake(self, work: Job | Callable[[], object]) -> None:
         if not self._idle:
-            self._idle += [_Worker(self)]
+            self._idle.append(_Worker(self))
             self._workers += self._idle
-        worker = self._idle[-1]
-        seat, job = {worker.thread.ident}, work if isinstance(work, Job) else None
-        del self._idle[-1]
-        self._seats |= seat
+        worker = self._idle.pop()
+        assert worker.thread.ident is not None
+        self._seats.add(worker.thread.ident)
+        if isinstance(work, Job):
+            self._take(work)
         worker.work = work
-        if job is not None:
-            job.worker = worker
         worker.alarm.release()
+
+    def _watch(self) -> None:
+        """Jobs are queued behind a user's kernel, which might be waiting for one of them."""
+        if self._monitor is None:
+            monitor = Monitor(self._sample_kernels)
+            start_detached(monitor.thread)
+            self._monitor = monitor
+        if not self._monitor.is_awake:
+            self._monitor.wake()
+
+    def _sample_kernels(self) -> None:
+        with self._lock:
+            assert self._monitor is not None
+            self._monitor.is_awake = bool(self._queued)
+            for thread, kernel in self._kernels.copy().items():
+                if thread in self._seats:
+                    kernel.sample(thread)
+            self._dispatch()
+
+    def _relieve_stall(self) -> None:
+        """If every seat is stalled, start the oldest job that a holder may be waiting for."""
+        holders = []
+        for thread in self._seats:
+            if (kernel := self._kernels.get(thread)) is None or not kernel.is_stalled:
+                return
+            holders.append(kernel)
+        wanted = [job for job in self._queued if all(k.may_wait_for(job.call) for k in holders)]
+        if wanted:
+            assert self._monitor is not None
+            self._monitor.report(holders[0].name)
+            self._wake(min(wanted, key=lambda job: job.call.ticket))

@@ -53,6 +53,8 @@ class Task:
     def finish(self, value: Any, error: BaseException | None) -> None:
         if self.on_exit is not None:
             self.on_exit()
+        if self.call.stopped and isinstance(error, KeyboardInterrupt | SystemExit):
+            self.call.stop(error)
         self.interrupt = None
         self.call.activity.discard(self)
         if not self.call.stopped:

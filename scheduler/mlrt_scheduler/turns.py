@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections import OrderedDict
 
+from mlrt_scheduler import forks
 from mlrt_scheduler.futures import Signal
 
 MAX_BLOCKING_THREADS = 1024
@@ -86,5 +86,4 @@ def blocking_threads() -> Line:
     )
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_lines.clear)  # Their holders did not come along.
+forks.in_child(_lines.clear)  # Their holders did not come along.

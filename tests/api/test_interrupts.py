@@ -1,54 +1,254 @@
+"""Ctrl-C, and other signals whose handlers raise, at every moment of every kind of call."""
+
+import asyncio
 import itertools
-import sys
+import random
+import signal
 import threading
 
 import numpy as np
 import pytest
+import trio
 
+import mlrt
 from mlrt.api.engine import Engine
-from mlrt_scheduler import pool
-from tests.helpers import program
+from mlrt.api.queues import Queue
+from mlrt_ops import team
+from mlrt_scheduler import turns
+from tests.faults import Strike, handling
+from tests.helpers import I64, floats, forever, function_of, program
 
+pytestmark = pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs POSIX signals")
+
+ROWS = mlrt.TensorSpec(("n", 64), "float32")
+X, W = floats(400, 64), floats(64, 64) / 8
 THREE_BRANCHES = """
-func.func @main(%x: I) -> (I, I, I) {
+func.func @main(%x: tensor<?x64xf32>) -> tensor<?x64xf32> {
   %a = np.negative(%x) {cost = 9000000}
   %b = np.square(%x) {cost = 9000000}
   %c = np.sign(%x) {cost = 9000000}
-  return %a, %b, %c
+  %ab = np.add(%a, %b)
+  %abc = np.add(%ab, %c)
+  return %abc
 }"""
 
 
-@pytest.mark.parametrize("timeout", [None, 60], ids=["computing at home", "waiting"])
-def test_ctrl_c_at_any_point_in_the_pool_ends_the_call_and_loses_no_seat(timeout):
-    entry = program(THREE_BRANCHES)._entry
+async def on_trio(x):
+    await trio.sleep(0)
+    return x
 
-    def interrupted_at(point, engine, outcomes):
-        points = itertools.count()
 
-        def strike(frame, event, _):
-            # Python looks for signals on entering a function, and after calling a built-in one.
-            inside = frame.f_code.co_filename == pool.__file__
-            if inside and event in ("call", "c_return") and next(points) == point:
-                raise KeyboardInterrupt
+async def on_asyncio(x):
+    await asyncio.sleep(0)
+    return x
 
-        sys.setprofile(strike)
+
+def with_kernel(function=lambda x: x, **options):
+    kernel = mlrt.kernel("test.f", results=[ROWS], **options)(function)
+    return mlrt.trace(lambda x: kernel(x) + 1, ROWS)
+
+
+def with_variable():
+    count = mlrt.Variable(0)
+    return mlrt.trace(lambda x: x * np.sign(count.assign_add(1)).astype(np.float32), ROWS)
+
+
+def with_try_call():
+    kernel = mlrt.kernel("test.f", results=[ROWS])(on_trio)
+    return mlrt.trace(lambda x: mlrt.try_call(kernel, lambda x: x, x, timeout=60), ROWS)
+
+
+KINDS = {
+    "direct": lambda: mlrt.trace(lambda x: x[:2] + 1, ROWS),
+    "tape": lambda: mlrt.trace(lambda x: np.tanh(np.tanh(x @ W) @ W), ROWS),
+    "lone kernel": lambda: mlrt.trace(lambda x: x @ W, ROWS),
+    "blas": lambda: mlrt.trace(lambda x: (y := x.astype(np.float64)) @ (y + 1).T, ROWS),
+    "streams": lambda: program(THREE_BRANCHES),
+    "streams and a timeout": lambda: program(THREE_BRANCHES).with_options(timeout=60),
+    "map": lambda: mlrt.trace(lambda x: mlrt.map(np.sort, x[:3]), ROWS),
+    "variable": with_variable,
+    "plain kernel": with_kernel,
+    "resource": lambda: with_kernel(resource="test"),
+    "blocking": lambda: with_kernel(blocking=True, resource="test"),
+    "trio kernel": lambda: with_kernel(on_trio, resource="test"),
+    "asyncio kernel": lambda: with_kernel(on_asyncio, loop="asyncio"),
+    "try_call": with_try_call,
+    "batched": lambda: mlrt.trace(lambda x: x * 2, ROWS).batched(1000),
+}
+
+
+@pytest.fixture(params=KINDS)
+def subject(request):
+    """A program, and a check that its runtime is as good as new."""
+    compiled = KINDS[request.param]()
+    limited = request.param in ("resource", "streams")
+    engine = compiled._engine = Engine(2, max_in_flight=1 if limited else None)
+    want = compiled.run_sync(X)["output_0"]
+
+    def check(where):
+        assert not engine.calls, where
+        got = compiled.with_options(timeout=60).run_sync(X)["output_0"]
+        assert got.tobytes() == want.tobytes(), where
+
+    with handling(signal.SIGINT, signal.default_int_handler):
+        yield compiled, check
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    engine.pool.close()
+    assert (engine.pool.busy, engine.pool.queued, turns.resource("test").serving) == (0, 0, 0)
+
+
+def test_ctrl_c_at_each_moment_of_a_blocking_call_is_raised_and_harms_nothing(subject):
+    compiled, check = subject
+    for moment in itertools.count():
         try:
-            engine.run_sync(entry, (np.int64(3),), {}, timeout)
+            with Strike(moment) as strike:
+                compiled.run_sync(X)
         except KeyboardInterrupt:
-            outcomes.append("interrupted")
-        sys.setprofile(None)
-        outcomes.append(list(engine.run_sync(entry, (np.int64(3),), {}, timeout).values()))
-
-    for point in itertools.count():
-        engine, outcomes = Engine(2), []
-        thread = threading.Thread(
-            target=interrupted_at, args=(point, engine, outcomes), daemon=True
-        )
-        thread.start()
-        thread.join(30)
-        assert outcomes[-1:] == [[-3, 9, 1]], point
-        engine.pool.close()
-        assert (engine.pool.busy, engine.pool.queued, engine.calls) == (0, 0, {})
-        if "interrupted" not in outcomes:
+            check(strike.struck_at)
+        else:
+            assert strike.struck_at is None, "it was swallowed"
             break
-    assert point > 20
+    assert moment > 5
+
+
+def test_ctrl_c_during_a_call_under_trio_is_raised_and_harms_nothing(subject):
+    compiled, check = subject
+
+    async def main(strike):
+        with strike:
+            await compiled.run(X)
+
+    chance = random.Random(0)
+    for moment in itertools.accumulate(iter(lambda: chance.randint(1, 12), 0)):
+        try:
+            trio.run(main, strike := Strike(moment))
+        except KeyboardInterrupt:
+            check(strike.struck_at)
+        else:
+            assert strike.struck_at is None, "it was swallowed"
+            break
+    assert moment > 50
+
+
+class Alarm(Exception):
+    pass
+
+
+def test_a_timers_handler_may_raise_at_random_moments(subject):
+    compiled, check = subject
+    chance, rang = random.Random(0), []
+
+    def ring(number, frame):
+        rang.append(f"{frame.f_code.co_filename}:{frame.f_lineno}")
+        raise Alarm
+
+    with handling(signal.SIGALRM, ring):
+        for _ in range(60):
+            with pytest.raises((Alarm, mlrt.KernelError)) as raised:  # If it strikes in a kernel.
+                signal.setitimer(signal.ITIMER_REAL, chance.uniform(1e-4, 1e-3))
+                while not rang:
+                    compiled.run_sync(X)
+            assert Alarm in (raised.type, type(raised.value.__cause__))
+            check(rang.pop())
+        assert signal.getsignal(signal.SIGALRM) is ring
+
+
+def test_a_handler_that_does_not_raise_runs_at_once_and_the_call_goes_on():
+    promise, future = mlrt.promise()
+    negate = program(function_of("%r = np.negative(%a) return %r", types=["I"]))
+    with handling(signal.SIGALRM, lambda *_: promise.set(4)):
+        signal.setitimer(signal.ITIMER_REAL, 0.01)
+        assert negate.run_sync(future)["output_0"] == -4
+
+
+def test_ctrl_c_is_raised_inside_a_kernel_that_runs_on_the_main_thread():
+    steps = []
+
+    @mlrt.kernel("test.f", results=[I64])
+    def interrupted(x):
+        steps.append(threading.current_thread())
+        signal.raise_signal(signal.SIGINT)
+        steps.append("went on")
+
+    with handling(signal.SIGINT, signal.default_int_handler), pytest.raises(KeyboardInterrupt):
+        mlrt.trace(lambda x: interrupted(x), I64).run_sync(1)
+    assert steps == [threading.main_thread()]
+
+
+def test_a_second_ctrl_c_gives_up_on_a_running_kernel():
+    release, engine = threading.Event(), Engine(1)
+
+    @mlrt.kernel("test.f", results=[I64])
+    def stuck(x):
+        signal.setitimer(signal.ITIMER_REAL, 0.01, 0.05)
+        return int(release.wait(60))
+
+    compiled = mlrt.trace(lambda x: stuck(x), I64).with_options(timeout=60)
+    compiled._engine = engine
+    with handling(signal.SIGALRM, signal.default_int_handler):
+        with pytest.raises(KeyboardInterrupt):
+            compiled.run_sync(1)
+        signal.setitimer(signal.ITIMER_REAL, 0)
+    assert engine.pool.busy == 1
+    release.set()
+    engine.pool.close()
+
+
+def test_ctrl_c_halts_a_long_native_call_on_the_main_thread(monkeypatch):
+    compiled = mlrt.trace(lambda x: np.exp(x[:, None] - x).sum(1), mlrt.TensorSpec(("n",), "f4"))
+    compiled.run_sync(floats(3000))
+    run, serve = team._entry_points()
+    statuses = []
+
+    def interrupted_run(*arguments):
+        signal.setitimer(signal.ITIMER_REAL, 0.001)
+        statuses.append(run(*arguments))
+        return statuses[-1]
+
+    monkeypatch.setattr(team, "_entry_points", lambda: (interrupted_run, serve))
+    with handling(signal.SIGALRM, signal.default_int_handler), pytest.raises(KeyboardInterrupt):
+        compiled.run_sync(floats(200_000))
+    assert statuses == [1]
+
+
+def test_a_loop_without_asyncio_run_survives_ctrl_c_in_a_call():
+    engine, loop = Engine(1), asyncio.new_event_loop()
+    endless = forever(100)
+    endless._engine = engine
+    with handling(signal.SIGINT, signal.default_int_handler):
+        task = loop.create_task(endless.run(1))
+        with pytest.raises(KeyboardInterrupt), Strike(5000) as strike:
+            loop.run_until_complete(task)
+    if not task.done():  # It struck in asyncio itself.
+        task.cancel()
+        loop.run_until_complete(asyncio.wait([task]))
+    assert task.cancelled() or isinstance(task.exception(), KeyboardInterrupt), strike.struck_at
+    assert not engine.calls
+    loop.close()
+
+
+@pytest.mark.parametrize("action", ["set", "put", "get"])
+def test_ctrl_c_never_leaves_a_promise_or_a_queue_half_changed(action):
+    for moment in itertools.count():
+        promise, future = mlrt.promise()
+        queue, woken = Queue(Engine(1).find_queue("q", 2)), []
+        future._signal.subscribe(lambda woken=woken: woken.append(True))
+        queue.put_sync(1)
+        act = {"set": promise.set, "put": queue.put_sync, "get": queue.get_sync}[action]
+        with handling(signal.SIGINT, signal.default_int_handler):
+            try:
+                with Strike(moment) as strike:
+                    act(2)
+            except KeyboardInterrupt:
+                pass
+            else:
+                assert strike.struck_at is None, "it was swallowed"
+                break
+        if not future.done():
+            promise.set(2)
+        assert woken == [True]
+        while queue.size():
+            queue.get_sync(timeout=5)
+        queue.put_sync(3, timeout=5)
+        assert queue.get_sync(timeout=5) == 3
+    assert moment > 5

@@ -13,7 +13,8 @@ from mlrt.passes.rejoin import unsplit
 from mlrt.profiling.probes import Sketch
 from mlrt_ops.tapes import lowering
 from mlrt_ops.tapes.assembly import stages_of
-from mlrt_ops.tapes.stages import STACK_BYTES, schedule
+from mlrt_ops.tapes.stages import schedule
+from mlrt_ops.tapes.words import SCRATCH_BYTES
 from tests.helpers import floats
 from tests.tapes.common import cancel_inside, native
 from tests.tapes.test_functions import W, agrees, scheduled
@@ -67,7 +68,7 @@ def test_a_kernels_result_is_not_cast_to_fit(tapes, team, monkeypatch):
     assert tapes[0].run(team, sketch.inputs) is None
 
 
-def test_a_wide_row_with_many_live_values_fits_the_stack():
+def test_a_wide_row_with_many_live_values_fits_scratch_memory():
     sketch = Sketch()
     values = [sketch.op("np.matmul", sketch.input(W[:1]), sketch.constant(floats(24, 32768)))]
     for _ in range(30):
@@ -78,7 +79,7 @@ def test_a_wide_row_with_many_live_values_fits_the_stack():
     layout = W.dtype, (1, 24), W.strides
     drafter, _ = Drafts(sketch.module(total)).draft("main", [layout], [])
     (stage,) = stages_of(schedule(drafter.draft.steps, 1))
-    assert stage.stack <= STACK_BYTES
+    assert stage.scratch <= SCRATCH_BYTES
 
 
 def test_a_wave_has_few_stages():

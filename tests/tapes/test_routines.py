@@ -12,6 +12,7 @@ import mlrt
 from mlrt_ops import blas
 from mlrt_ops.kernels import KERNELS
 from mlrt_ops.kernels.linalg import shared_matmul
+from mlrt_ops.tapes.tape import Segment
 from mlrt_ops.team import Team
 from mlrt_scheduler.pool import Pool
 from tests.helpers import check, floats, function_of
@@ -314,9 +315,9 @@ def test_a_helper_that_is_leaving_comes_back_for_the_next_tape(monkeypatch):
         asked.wait()
 
     monkeypatch.setattr("mlrt_ops.team._entry_points", lambda: (lambda *_: 0, serve))
-    team.launch(b"", (), b"", 1, None, None)
+    team.launch(b"", (), Segment(b"", 1, 0, range(0)), None)
     leaving.wait()
-    team.launch(b"", (), b"", 1, None, None)
+    team.launch(b"", (), Segment(b"", 1, 0, range(0)), None)
     asked.set()
     assert back.wait(60)
     pool.close()

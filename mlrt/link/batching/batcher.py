@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import threading
 import warnings
 import weakref
 from collections.abc import Callable, Hashable, Sequence
@@ -20,6 +19,7 @@ from mlrt.link.invocation import Invocation
 from mlrt_ops import attributes
 from mlrt_ops.attributes import Attributes
 from mlrt_ops.kernel import Kernel
+from mlrt_scheduler import forks
 from mlrt_scheduler.futures import Frame
 
 _log = logging.getLogger("mlrt")
@@ -45,7 +45,7 @@ class Batcher:
         self.limit: int = given["max_batch_size"]
         self.delay: float = given["max_delay"]
         self.waits = any(map(_waits, ops))
-        self.lock = threading.RLock()  # A frame that is collected leaves from a finalizer.
+        self.lock = forks.new_lock()  # A frame that is collected re-enters it from a finalizer.
         self.lanes: dict[Hashable, Any] = {}
         self.trust = padding.Trust()
         self.requests = self.batches = self.failed_batches = 0

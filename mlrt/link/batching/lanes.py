@@ -22,7 +22,6 @@ from mlrt.link.batching.layout import Request
 from mlrt.link.invocation import QUIET, Invocation
 from mlrt.link.recording import Recording
 from mlrt_scheduler import hosts
-from mlrt_scheduler.call import Abandoned
 from mlrt_scheduler.futures import Frame, Signal
 from mlrt_scheduler.tasks import Place, Task
 
@@ -48,7 +47,7 @@ def batch_function(
         return (yield callee(call, depth, *operands))
     member = _Member(call, request)
     # The team stands for the runtime, and is new in the child of a fork.
-    key = (call.team, call.loops, callee)
+    key = (call.services.team, call.loops, callee)
     with batcher.lock:
         if (lane := batcher.lanes.get(key)) is None:
             lane = batcher.lanes[key] = _Lane(batcher, key, call, callee)
@@ -148,7 +147,7 @@ class _Lane:
         with self._batcher.lock:
             batch = member.batch
             if batch is not None and batch.members == {member}:
-                batch.call.stop(Abandoned())
+                batch.call.abandon()
                 return
             if batch is not None:
                 batch.members.discard(member)
@@ -210,6 +209,7 @@ class _Lane:
             return
         call = Invocation(self._keeper.services)
         call.loops, call.ticket = self._keeper.loops, members[0].task.call.ticket
+        call.program = members[0].task.call.program
         if self._traced:
             call.log_to(Recording())  # A profile shows the wait for a batch, not its kernels.
         call.begin(self._batcher.frame(call, self._callee, [each.request for each in members]))

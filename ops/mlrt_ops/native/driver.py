@@ -23,7 +23,7 @@ from mlrt_ops.tapes.words import (
     ITEMS,
     LENGTH,
     MAX_ARRAYS,
-    STACK,
+    SCRATCH,
     ArrayWord,
     CallWord,
     SegmentWord,
@@ -72,7 +72,7 @@ def _add_time(code: Code, times: Int, index: Int, sign: int) -> None:
 
 def _emit_call(code: Code) -> None:
     """One call of a stage, on a tile: the routine runs once for each even stretch of rows."""
-    call, state, stack, first, last, column, columns = code.parameters
+    call, state, scratch, first, last, column, columns = code.parameters
     count, rank, multiple = map(call.word, (CallWord.ARRAYS, CallWord.RANK, CallWord.MULTIPLE))
     columns = columns.min(call.word(CallWord.COLUMNS) - column)
     rounded = Counter(code, columns)
@@ -98,7 +98,7 @@ def _emit_call(code: Code) -> None:
             array = arrays + at * (8 * len(ArrayWord))
             slot, down, across = array.word(ArrayWord.SLOT), words.word(at), ArrayWord.COLUMN
             base = code.choose(
-                slot.equals(STACK), stack - first * down, state.word(slot + (_BASES - STACK))
+                slot.equals(SCRATCH), scratch - first * down, state.word(slot + (_BASES - SCRATCH))
             )
             base = base + array.word(ArrayWord.OFFSET) + column * array.word(across)
             base = base + state.word(_TRIP) * array.word(ArrayWord.TRIP) + position.now * down
@@ -116,21 +116,19 @@ def _emit_call(code: Code) -> None:
 
 
 def _emit_piece(code: Code, run_call: Value) -> None:
-    wave, state, piece = code.parameters
-    with code.ir.if_then(_read(code, state.word(_HALT)) > 0, likely=False):
-        code.store(state + 8 * _FAILED, I64(1))
-    with code.ir.if_then(state.word(_FAILED) > 0, likely=False):
-        code.ir.ret_void()
+    wave, state, piece, scratch = code.parameters
     found, index = Counter(code, wave + 8 * len(WaveWord)), Counter(code, piece)
     with code.repeat(lambda: index.now > found.now.word(StageWord.PIECES) - 1):
         index.assign(index.now - found.now.word(StageWord.PIECES))
         found.assign(found.now + found.now.word(StageWord.LENGTH) * 8)
     stage, times = found.now, state.word(_TIMES)
     get = {word: stage.word(word) for word in StageWord}
-    stack = code.ir.alloca(ir.IntType(8), get[StageWord.STACK].value)
-    stack.align = 64
     start, period = index.now * get[StageWord.GRAIN], get[StageWord.PERIOD]
     with code.range(start, (start + get[StageWord.GRAIN]).min(get[StageWord.TILES])) as tile:
+        with code.ir.if_then(_read(code, state.word(_HALT)) > 0, likely=False):
+            code.store(state + 8 * _FAILED, I64(1))
+        with code.ir.if_then(state.word(_FAILED) > 0, likely=False):
+            code.ir.ret_void()
         block, across, down = tile // get[StageWord.ACROSS], StageWord.ACROSS, StageWord.DOWN
         column, origin = tile % get[across] * get[StageWord.WIDTH], block // get[down] * period
         first = origin + block % get[down] * get[StageWord.HEIGHT]
@@ -139,15 +137,13 @@ def _emit_piece(code: Code, run_call: Value) -> None:
         with code.repeat(lambda: call.now < end):
             tiled = first, last, column, get[StageWord.WIDTH]
             _add_time(code, times, call.now.word(CallWord.COUNTER), -1)
-            code.ir.call(
-                run_call, [x.value for x in (call.now, state, code.address_of(stack), *tiled)]
-            )
+            code.ir.call(run_call, [x.value for x in (call.now, state, scratch, *tiled)])
             _add_time(code, times, call.now.word(CallWord.COUNTER), 1)
             call.assign(call.now + call.now.word(CallWord.LENGTH) * 8)
     code.ir.ret_void()
 
 
-def _share(code: Code, run_piece: Value, slot: Int, wave: Int, state: Int) -> None:
+def _share(code: Code, run_piece: Value, slot: Int, wave: Int, state: Int, scratch: Int) -> None:
     pieces, mine, waited = wave.word(WaveWord.PIECES), Counter(code, 0), Counter(code, 0)
     for word, value in ((_WAVE, wave), (_STATE, state), (_DONE, 0), (_BACK, pieces)):
         code.store(slot + word, raw(value))
@@ -156,7 +152,7 @@ def _share(code: Code, run_piece: Value, slot: Int, wave: Int, state: Int) -> No
         left = _read(code, slot + _LEFT)
         code.leave_if(left < 1, after)
         with code.ir.if_then(_swap(code, slot + _LEFT, left, left - 1)):
-            code.ir.call(run_piece, [wave.value, state.value, mine.get()])
+            code.ir.call(run_piece, [wave.value, state.value, mine.get(), scratch.value])
             mine.assign(mine.now + 1)
     with code.repeat(lambda: _read(code, slot + _DONE) + mine.now < pieces):
         _pause(code, waited)
@@ -164,17 +160,20 @@ def _share(code: Code, run_piece: Value, slot: Int, wave: Int, state: Int) -> No
 
 def _emit_run(code: Code, run_piece: Value) -> None:
     """Gives nonzero if the tape failed or was halted."""
-    words, arrays, segment, board, halt, times = code.parameters
+    words, arrays, segment, board, halt, times, scratch = code.parameters
     count = (arrays + LENGTH).word(0)
-    state = code.address_of(code.ir.alloca(I64, (count + (_BASES - STACK)).value))
+    # It is not on the stack, since nothing bounds the number of arrays.
+    state = Int(code, code.call("malloc", I64, ((count + (_BASES - SCRATCH)) * 8).value))
+    with code.ir.if_then(state.equals(0), likely=False):
+        code.ir.ret(I64(1))
     for word, value in ((_HALT, halt), (_TIMES, times)):
         code.store(state + 8 * word, value.value)
     for word in (_FAILED, _BASES, _BASES + 1):
         code.store(state + 8 * word, I64(0))
     with code.range(0, count) as at:
         data = ((arrays + ITEMS).word(at) + DATA).word(0)
-        code.store(state + (at + (_BASES - STACK)) * 8, data.value)
-    arena = state + 8 * (_BASES - STACK)
+        code.store(state + (at + (_BASES - SCRATCH)) * 8, data.value)
+    arena = state + 8 * (_BASES - SCRATCH)
     code.store(arena, ((arena.word(0) + 63) & -64).value)
     slot, each = Counter(code, 0), Counter(code, board)
     with code.ir.if_then(board > 0), code.repeat(lambda: each.now < board + BOARD_WORDS * 8):
@@ -192,18 +191,20 @@ def _emit_run(code: Code, run_piece: Value) -> None:
                 code.ir.and_(slot.now > 0, wave.now.word(WaveWord.SHARED) > 0)
             ) as (shared, alone):
                 with shared:
-                    _share(code, run_piece, slot.now, wave.now, state)
+                    _share(code, run_piece, slot.now, wave.now, state, scratch)
                 with alone, code.range(0, pieces) as piece:
-                    code.ir.call(run_piece, [wave.get(), state.value, piece.value])
+                    code.ir.call(run_piece, [wave.get(), state.value, piece.value, scratch.value])
             _add_time(code, times, counter, 1)
             wave.assign(wave.now + wave.now.word(WaveWord.LENGTH) * 8)
     with code.ir.if_then(slot.now > 0):
         _change(code, "xchg", slot.now + _OWNED, 0)
-    code.ir.ret(state.word(_FAILED).value)
+    failed = state.word(_FAILED)
+    code.call("free", VOID, state.value)
+    code.ir.ret(failed.value)
 
 
 def _emit_serve(code: Code, run_piece: Value) -> None:
-    board, demand = code.parameters
+    board, demand, scratch = code.parameters
     waited, since = Counter(code, 0), Counter(code, 0)
     with code.forever() as after:
         code.leave_if(_read(code, demand) > 0, after)
@@ -218,18 +219,19 @@ def _emit_serve(code: Code, run_piece: Value) -> None:
             ):
                 piece = _change(code, "sub", slot + _BACK, 1) - 1
                 posted = (_read(code, slot + word).value for word in (_WAVE, _STATE))
-                code.ir.call(run_piece, [*posted, piece.value])
+                code.ir.call(run_piece, [*posted, piece.value, scratch.value])
                 _change(code, "add", slot + _DONE, 1)
         _pause(code, waited)
     code.ir.ret_void()
 
 
 def driver() -> ir.Module:
-    """`run(words, arrays, segment, board, halt, times)`, and `serve(board, demand)` for helpers."""
+    """The module of `run(words, arrays, segment, board, halt, times, scratch)`, for a tape's
+    owner, and of `serve(board, demand, scratch)`, for its helpers."""
     module = ir.Module()
-    call, piece = Code(module, "call", 7), Code(module, "piece", 3)
+    call, piece = Code(module, "call", 7), Code(module, "piece", 4)
     _emit_call(call)
     _emit_piece(piece, call.function)
-    _emit_run(Code(module, "run", 6, I64), piece.function)
-    _emit_serve(Code(module, "serve", 2), piece.function)
+    _emit_run(Code(module, "run", 7, I64), piece.function)
+    _emit_serve(Code(module, "serve", 3), piece.function)
     return module

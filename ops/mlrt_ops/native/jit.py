@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import functools
-import os
-import threading
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import llvmlite.binding as llvm
 
+from mlrt_ops.native import COMPILING
+
 Result = TypeVar("Result")
 
 _KEPT = 1024
-_lock = threading.RLock()  # A target machine serves one compilation at a time.
 
 
 def once(compile: Callable[..., Result]) -> Callable[..., Result]:
@@ -21,7 +21,7 @@ def once(compile: Callable[..., Result]) -> Callable[..., Result]:
     cached = functools.lru_cache(_KEPT)(compile)
 
     def locked(*key: Any) -> Result:
-        with _lock:
+        with COMPILING:
             return cached(*key)
 
     return locked
@@ -37,16 +37,14 @@ def host_features() -> str:
         return ""
 
 
-@functools.cache
-def _engine() -> tuple[Any, Any]:
+def _new_machine() -> Any:
     features = host_features()
     cpu = llvm.get_host_cpu_name() if features else ""
+    target = llvm.Target.from_triple(llvm.get_process_triple())
+    return target.create_target_machine(cpu=cpu, features=features, opt=2, jit=True)
 
-    def machine() -> Any:
-        target = llvm.Target.from_triple(llvm.get_process_triple())
-        return target.create_target_machine(cpu=cpu, features=features, opt=2, jit=True)
 
-    return machine(), llvm.create_lljit_compiler(machine(), use_jit_link=False)
+_host_machine = functools.cache(_new_machine)
 
 
 def target() -> str:
@@ -56,43 +54,60 @@ def target() -> str:
     return f"{llvm.get_process_triple()} {cpu} {features} {llvm.llvm_version_info}"
 
 
+def check_executable_memory() -> None:
+    """Raises OSError where the system forbids it, as systemd's MemoryDenyWriteExecute does."""
+    llvm.check_jit_execution()
+
+
+@functools.cache  # llvmlite never frees a pass manager, so one serves every module.
+def _passes() -> Any:
+    # The code is vectorised already, so a few clean-up passes do as well as -O2.
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    return passes
+
+
 def compile(module: Any, machine: Any = None) -> bytes:
     """Object code, for the host unless another machine is given."""
-    with _lock:
-        machine = machine or _engine()[0]
+    with COMPILING:
+        machine = machine or _host_machine()
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
-        parsed = llvm.parse_assembly(str(module))
-        parsed.verify()
-        # The code is vectorised already, so a few clean-up passes do as well as -O2.
-        passes = llvm.create_new_module_pass_manager()
-        passes.add_sroa_pass()
-        passes.add_instruction_combine_pass()
-        passes.add_simplify_cfg_pass()
-        passes.run(parsed, llvm.create_pass_builder(machine, llvm.PipelineTuningOptions()))
-        return bytes(machine.emit_object(parsed))
+        # A context keeps every constant and type that it has seen, so each module gets its own.
+        with (
+            llvm.create_context() as context,
+            llvm.parse_assembly(str(module), context) as parsed,
+            llvm.PipelineTuningOptions() as options,
+            llvm.create_pass_builder(machine, options) as builder,
+        ):
+            parsed.verify()
+            _passes().run(parsed, builder)
+            return bytes(machine.emit_object(parsed))
+
+
+_loaded: dict[weakref.ref[Library], Any] = {}  # Each one's engine.
+_dropped: list[weakref.ref[Library]] = []
 
 
 class Library:
-    """Native functions, which stay loaded for as long as this object lives."""
+    """Native functions, which stay loaded for as long as this object lives.
 
-    _count = 0
+    Each has an MCJIT engine of its own, since that is the unit that LLVM can free. llvmlite's
+    other engine, ORC, is experimental, and keeps part of every library for good.
+    """
 
     def __init__(self, code: bytes, *names: str) -> None:
-        with _lock:
-            builder = llvm.JITLibraryBuilder().add_object_img(code)
-            builder.add_current_process()
-            for name in names:
-                builder.export_symbol(name)
-            Library._count += 1
-            self._tracker = builder.link(_engine()[1], f"mlrt{Library._count}")
-        self.entry = self.address(names[0])
-
-    def address(self, name: str) -> int:
-        return int(self._tracker[name])
-
-
-if hasattr(os, "register_at_fork"):
-    # The forking thread keeps its identity in the child, so it can release the lock there too.
-    os.register_at_fork(
-        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-    )
+        with COMPILING:
+            # They are unloaded here, because a finalizer could not safely wait for the lock.
+            while _dropped:
+                _loaded.pop(_dropped.pop()).close()
+            # An engine needs a module to start from, but would spend a millisecond compiling it.
+            with llvm.parse_assembly("") as empty:
+                engine = llvm.create_mcjit_compiler(empty, _new_machine())
+                engine.remove_module(empty)
+            engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+            engine.finalize_object()
+            self.addresses = {name: int(engine.get_function_address(name)) for name in names}
+            self.engine = _loaded[weakref.ref(self, _dropped.append)] = engine
+        self.entry = self.addresses[names[0]]

@@ -64,11 +64,18 @@ def _driver() -> Any:
 @jit.once
 def entry_points() -> tuple[Callable[..., int], Callable[..., None]]:
     """`run` for a tape's owner, and `serve` for helpers. See `driver`."""
-    if not words.objects_lie_as_expected():
-        raise RuntimeError("native kernels need 64-bit CPython")
     library = _load("driver", _driver, "run", "serve")
     # A helper may still be in this code while the interpreter exits, so it is never unloaded.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object((library, library.engine)))
     address, text = ctypes.c_void_p, ctypes.c_char_p
-    run = ctypes.CFUNCTYPE(ctypes.c_int64, text, address, text, address, address, address)
-    return run(library.entry), ctypes.CFUNCTYPE(None, address, address)(library.address("serve"))
+    run = ctypes.CFUNCTYPE(ctypes.c_int64, text, address, text, *[address] * 4)
+    serve = ctypes.CFUNCTYPE(None, *[address] * 3)
+    return run(library.entry), serve(library.addresses["serve"])
+
+
+def check_support() -> None:
+    """Raises OSError if this process cannot run tapes."""
+    if not words.objects_lie_as_expected():
+        raise OSError("it needs 64-bit CPython")
+    jit.check_executable_memory()
+    entry_points()

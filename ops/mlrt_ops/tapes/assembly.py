@@ -19,11 +19,11 @@ from mlrt_ops.tapes.routines import Product
 from mlrt_ops.tapes.stages import Repeat, Scheduled, Stage, Wave, schedule
 from mlrt_ops.tapes.tape import BYTE, Exchange, Part, Pause, Segment, Tape
 from mlrt_ops.tapes.views import Buffer, View, dense_strides
-from mlrt_ops.tapes.words import ABSOLUTE, ARENA, STACK
+from mlrt_ops.tapes.words import ABSOLUTE, ARENA, SCRATCH
 from mlrt_ops.team import NEVER, heed
 
 # A tape returns to Python this often: to see Ctrl-C, and to ask again for idle workers. Any more
-# often, and it would wait for the GIL beside a busy thread. A halt takes effect within a piece.
+# often, and it would wait for the GIL beside a busy thread. A halt takes effect within a tile.
 SEGMENT_NS = 20_000_000
 WORTH_HELP_NS = 40_000  # A helper takes about this long to wake.
 
@@ -141,7 +141,8 @@ class _Writer:
             worth = sum(ns for _, ns in shared) * (end - trip) >= WORTH_HELP_NS
             helpers = min(self._workers, max(shared)[0]) - 1 if worth else 0
             words = array.array("q", [self._first, len(self.words), trip, end]).tobytes()
-            self.parts.append(Segment(words, helpers, range(self._counted, len(self.origins))))
+            counters = range(self._counted, len(self.origins))
+            self.parts.append(Segment(words, helpers, self._ns * (end - trip), counters))
         self._open, self._ns = [], 0
         self._first, self._counted = len(self.words), len(self.origins)
 
@@ -156,7 +157,7 @@ class _Writer:
             at, down = len(words), -(-stage.period // stage.height)
             width, across = stage.width, -(-stage.columns // stage.width)
             words += [0, stage.pieces, stage.tiles, stage.grain, stage.period, stage.height, down]
-            words += [width if stage.by_columns else 1 << 62, across, stage.stack + arena.SLACK]
+            words += [width if stage.by_columns else 1 << 62, across]
             for call in stage.calls:
                 self._call(call, stage)
             words[at] = len(words) - at
@@ -175,7 +176,7 @@ class _Writer:
             buffer = x.buffer
             if buffer in stage.local:
                 offset, pitch = stage.local[buffer]
-                words += [STACK, offset, 0, 0]
+                words += [SCRATCH, offset, 0, 0]
                 strides.append(dense_strides(call.rows, pitch))
                 steps.append(x.itemsize if x.width > 1 else 0)
                 continue

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from mlrt_ops import native
 from mlrt_ops.dtypes import Array
 from mlrt_ops.fused import Member
 from mlrt_ops.kernel import Tuned
 from mlrt_ops.plans import finish, remember
-from mlrt_ops.team import Team
+from mlrt_ops.team import Team, heed
 
 if TYPE_CHECKING:
     from mlrt_ops.tapes.calls import Step
@@ -70,9 +71,10 @@ class Lone:
         key: Any = (team.size, *[(x.dtype, x.shape, x.strides) for x in operands])
         tape = self._tapes.get(key, _NEW)
         if tape is _NEW:
-            tape = remember(self._tapes, key, self._plan(*key))
+            tape = remember(self._tapes, key, team.workers.run_protected(self._plan, *key))
         if tape is not None and (results := tape.run(team, operands)):
             return results[0]
+        heed(team.halt)
         return self._otherwise and self._otherwise(team, *operands)
 
     def _plan(self, workers: int, *layouts: Any) -> Tape | None:
@@ -81,4 +83,4 @@ class Lone:
         if (found := draft_of(self._members, self._constants, layouts)) is None:
             return None
         steps, result, _ = found
-        return finish(assemble(steps, [result], workers))
+        return finish(assemble(steps, [result], workers)) if native.is_available() else None

@@ -3,7 +3,7 @@
 A *stage* takes a block of rows through several calls while it is in cache. A call joins the stage
 that writes its input if it reads, for each row, just that row. So a product gets its bias and
 activation, and attention never stores its scores, however a model spells them. A buffer that
-only one stage touches shrinks to a tile on the stack. No cut changes any element's sum.
+only one stage touches shrinks to a tile in scratch memory. No cut changes any element's sum.
 """
 
 from __future__ import annotations
@@ -21,9 +21,9 @@ from mlrt_ops.tapes.arena import Allocator
 from mlrt_ops.tapes.calls import Access, Call, HostCall, Loop, Step, native
 from mlrt_ops.tapes.routines import MAX_TILE_ROWS, ROW_LANES, Product
 from mlrt_ops.tapes.views import Buffer
+from mlrt_ops.tapes.words import SCRATCH_BYTES
 from mlrt_ops.team import NEVER, heed
 
-STACK_BYTES = 320 << 10
 _FIRST_LEVEL, _SECOND_LEVEL = 24 << 10, 128 << 10  # What a tile may fill of each cache.
 _TALL = 96  # Large weights are read once for this many rows,
 _LOW = 48  # and for no fewer than this, if that can be helped.
@@ -52,7 +52,7 @@ class Stage:
         self.row_bytes = _row_bytes(call)
         self.depth = 0  # The length of the longest chain of stages before it.
         # These are set by `cut`. Blocks of rows start afresh at each multiple of `period`.
-        self.period = self.height = self.width = self.tiles = self.grain = self.stack = 0
+        self.period = self.height = self.width = self.tiles = self.grain = self.scratch = 0
         self.local: dict[Buffer, tuple[int, int]] = {}  # Each one's offset and row stride.
 
     @property
@@ -77,7 +77,7 @@ class Stage:
             )
             tall = rows if rows < _LOW else _TALL if far else _LOW // 3
             wanted = min(workers * _PIECES_EACH, ns // _PIECE_NS) if workers > 1 else 1
-            if max(row_bytes, min(tall, self.count) * live) > STACK_BYTES:
+            if max(row_bytes, min(tall, self.count) * live) > SCRATCH_BYTES:
                 return False
             if self.count // rows < wanted and self.by_columns:
                 return False  # Whole rows would leave too few pieces to share.
@@ -97,8 +97,8 @@ class Stage:
         each = max(sum(x.itemsize for x in c.arrays if x.step and any(x.strides)) for c in calls)
         each, width = max(each, 4), self.columns
         cell = sum(c.arrays[-1].itemsize for c in calls if c.arrays[-1].buffer in local)
-        if self.by_columns and cell:  # One row of a tile has to fit the stack.
-            width = _even(width, STACK_BYTES // (2 * cell), wide)
+        if self.by_columns and cell:  # One row of a tile has to fit scratch memory.
+            width = _even(width, SCRATCH_BYTES // (2 * cell), wide)
         if self.reused > _FIRST_LEVEL:
             height = period if period <= _TALL + _LOW else _TALL
             if self.by_columns:
@@ -136,9 +136,10 @@ class Stage:
         while True:
             self.height = height
             self._place(local)
-            if self.stack <= STACK_BYTES or height == 1:
+            if self.scratch <= SCRATCH_BYTES:
                 break
-            fitting = min(height - 1, height * STACK_BYTES // self.stack)
+            assert height > 1, "`admit` and the width chosen above leave room for one row"
+            fitting = min(height - 1, height * SCRATCH_BYTES // self.scratch)
             height = max(1, fitting - fitting % tall or fitting)
         self.tiles = tiles()
         grain = int(_PIECE_NS * self.tiles // max(1, self.ns))
@@ -146,7 +147,7 @@ class Stage:
 
     def _place(self, local: Sequence[Buffer]) -> None:
         last = {x.buffer: call for call in self.calls for x in call.arrays}
-        stack, self.local = Allocator(), {}
+        scratch, self.local = Allocator(), {}
         for call in self.calls:
             made = call.arrays[-1]
             if made.buffer in local:
@@ -155,10 +156,10 @@ class Stage:
                     columns = _rounded(columns, call.routine.width)  # It then stores whole panels.
                 pitch = columns * made.itemsize
                 pitch += 64 * (not pitch % 1024)  # Else its rows would share sets of the cache.
-                self.local[made.buffer] = stack.take(made.buffer, pitch * self.height), pitch
+                self.local[made.buffer] = scratch.take(made.buffer, pitch * self.height), pitch
             for buffer in {x.buffer for x in call.arrays if last[x.buffer] is call}:
-                stack.release(buffer)
-        self.stack = stack.size
+                scratch.release(buffer)
+        self.scratch = scratch.size
 
 
 def _row_bytes(call: Call) -> int:

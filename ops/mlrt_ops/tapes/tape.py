@@ -12,7 +12,7 @@ from mlrt_ops.dtypes import Array
 from mlrt_ops.tapes import arena
 from mlrt_ops.tapes.calls import HostCall
 from mlrt_ops.tapes.views import Buffer, View
-from mlrt_ops.team import NEVER, Team
+from mlrt_ops.team import Team
 
 BYTE = np.dtype(np.uint8)
 
@@ -21,6 +21,7 @@ BYTE = np.dtype(np.uint8)
 class Segment:
     words: bytes
     helpers: int
+    ns: float
     counters: range
 
 
@@ -98,12 +99,10 @@ class Tape:
         made = [np.empty(shape, dtype) for shape, dtype, _ in self.results]
         return (team.arenas.take(self.arena_bytes), *map(np.asarray, operands), *made)
 
-    def advance(
-        self, team: Team, part: Part, arrays: Sequence[Array], halt: Any, times: Any
-    ) -> bool:
+    def advance(self, team: Team, part: Part, arrays: Sequence[Array], times: Any) -> bool:
         """False if the part failed, or was halted."""
         if isinstance(part, Segment):
-            return not team.launch(self.words, tuple(arrays), part.words, part.helpers, halt, times)
+            return not team.launch(self.words, tuple(arrays), part, times)
         try:
             part.run(team, arrays)
         except Exception:
@@ -125,6 +124,6 @@ class Tape:
         except (MemoryError, ValueError):
             return None
         for part in self.parts:
-            if not self.advance(team, part, arrays, NEVER, None):
+            if not self.advance(team, part, arrays, None):
                 return None
         return self.outcome(team, arrays)

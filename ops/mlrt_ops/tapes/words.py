@@ -13,16 +13,17 @@ import numpy as np
 
 WaveWord = IntEnum("WaveWord", "LENGTH PIECES SHARED COUNTER", start=0)
 StageWord = IntEnum(
-    "StageWord", "LENGTH PIECES TILES GRAIN PERIOD HEIGHT DOWN WIDTH ACROSS STACK", start=0
+    "StageWord", "LENGTH PIECES TILES GRAIN PERIOD HEIGHT DOWN WIDTH ACROSS", start=0
 )
 CallWord = IntEnum("CallWord", "LENGTH ROUTINE COUNTER ARRAYS RANK COLUMNS MULTIPLE", start=0)
 ArrayWord = IntEnum("ArrayWord", "SLOT OFFSET COLUMN TRIP", start=0)
 SegmentWord = IntEnum("SegmentWord", "FIRST END FIRST_TRIP END_TRIP", start=0)
 
 # What an array's offset counts from. The operands and the results follow the arena.
-STACK, ABSOLUTE, ARENA = -2, -1, 0
+SCRATCH, ABSOLUTE, ARENA = -2, -1, 0
 MAX_ARRAYS = 255
 BOARD_WORDS = 256
+SCRATCH_BYTES = 320 << 10  # Each thread's memory for the tiles that stay inside a stage.
 
 # Where CPython keeps a tuple's length and items, and NumPy an array's data pointer.
 LENGTH, ITEMS, DATA = object.__basicsize__, tuple.__basicsize__, object.__basicsize__

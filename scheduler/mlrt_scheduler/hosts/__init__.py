@@ -9,10 +9,12 @@ from __future__ import annotations
 import sys
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
-from typing import Protocol
+from typing import Any, Protocol, TypeVar
 
 from mlrt_scheduler.call import Call
 from mlrt_scheduler.futures import Signal
+
+Result = TypeVar("Result")
 
 
 class Nursery(Protocol):
@@ -27,6 +29,9 @@ class AsyncHost(Protocol):
     async def wait(self, signal: Signal, until: float = ...) -> None: ...
 
     async def checkpoint(self) -> None: ...
+
+    def protect(self, function: Callable[..., Awaitable[Result]], *args: Any) -> Awaitable[Result]:
+        """Await `function(*args)`, which the library's Ctrl-C reaches only where it waits."""
 
     async def despite_cancellation(self, function: Callable[[], Awaitable[None]]) -> None: ...
 

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import os
+import logging
 import queue
 import threading
 
+from mlrt_scheduler import forks
 from mlrt_scheduler.pool import start_detached
 from mlrt_scheduler.tasks import Runner
 
 _runners: dict[str, Runner] = {}
 _threads: set[int | None] = set()
-_lock = threading.Lock()
+_lock = forks.new_lock()
+_log = logging.getLogger("mlrt")
 
 
 def runner(library: str) -> Runner:
@@ -51,20 +53,19 @@ def _serve_asyncio(started: queue.SimpleQueue[Runner]) -> None:
 
     loop = asyncio.new_event_loop()
     started.put(AsyncioRunner(loop))
-    loop.run_forever()
+    while True:  # Every caller shares this loop, so nothing that one kernel does may end it.
+        try:
+            loop.run_forever()
+        except BaseException as error:  # asyncio lets SystemExit out of any task or callback.
+            _log.warning("%r escaped from an asyncio task or callback that a kernel began", error)
 
 
 # The parent's loops, kept so that their finalizers never touch descriptors that it still uses.
 _inherited: list[Runner] = []
 
 
-def _after_fork() -> None:
-    global _lock
-    _lock = threading.Lock()
+@forks.in_child
+def _forget_loops() -> None:
     _inherited.extend(_runners.values())
     _runners.clear()
     _threads.clear()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)

@@ -5,15 +5,19 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import math
+import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import attrs
 
-from mlrt_scheduler.call import Abandoned, Call, Expired, State
+from mlrt_scheduler import interrupts
+from mlrt_scheduler.call import Call, Expired, State
 from mlrt_scheduler.futures import Signal
 from mlrt_scheduler.tasks import Loops, Task
 from mlrt_scheduler.watch import Watch
+
+Result = TypeVar("Result")
 
 
 def now() -> float:
@@ -28,14 +32,20 @@ class AsyncioRunner:
         self._loop.call_soon_threadsafe(self._spawn, task)
 
     def _spawn(self, task: Task) -> None:
-        async def run() -> Any:
-            return None if task.call.stopped else await task.function()
+        async def run() -> tuple[Any, BaseException | None]:
+            try:
+                return None if task.call.stopped else await task.function(), None
+            except asyncio.CancelledError:
+                raise
+            except BaseException as error:  # asyncio would let SystemExit end the whole loop.
+                return None, error
 
+        @interrupts.protect
         def finish(done: asyncio.Task[Any]) -> None:
             if done.cancelled():
                 task.finish(None, RuntimeError("its asyncio task was cancelled"))
             else:
-                task.finish(None if done.exception() else done.result(), done.exception())
+                task.finish(*((None, done.exception()) if done.exception() else done.result()))
 
         running = self._loop.create_task(run(), name=task.signal.what, context=task.context)
         running.add_done_callback(finish)
@@ -78,24 +88,34 @@ async def run(call: Call, deadline: float | None) -> None:
     call.ring = bell.ring
     call.loops = call.loops or Loops(asyncio=AsyncioRunner(loop))
     timer = None if deadline is None else loop.call_at(deadline, call.stop, Expired())
-    interruption = None
     state, watch = State.RUNNABLE, Watch(call)
-    while state is not State.ENDED:
-        try:
+
+    async def until_ended() -> None:
+        nonlocal state
+        while state is not State.ENDED:
             await (asyncio.sleep(0) if state is State.RUNNABLE else bell.wait(watch.due(now())))
-        except asyncio.CancelledError as error:
-            interruption = interruption or error
-            call.stop(Abandoned())
-        except BaseException:  # The coroutine is being closed, and can wait no more.
-            call.stop(Abandoned())
-            raise
-        if deadline is not None and loop.time() >= deadline:
-            call.stop(Expired())
-        state = call.poll()
-    if timer is not None:
-        timer.cancel()
-    if interruption is not None:
-        raise interruption
+            if deadline is not None and loop.time() >= deadline:
+                call.stop(Expired())
+            state = _poll(call)
+
+    try:
+        await until_ended()
+    except GeneratorExit:  # The coroutine is being closed, and can wait no more.
+        call.abandon()
+        raise
+    except BaseException:
+        call.abandon()
+        if (state := _poll(call)) is not State.ENDED:
+            await despite_cancellation(until_ended)
+        raise
+    finally:
+        if timer is not None:
+            timer.cancel()
+
+
+@interrupts.protect  # Only `asyncio.run` turns Ctrl-C into a cancellation, and only the first.
+def _poll(call: Call) -> State:
+    return call.poll()
 
 
 async def wait(signal: Signal, until: float = math.inf) -> None:
@@ -111,15 +131,22 @@ async def checkpoint() -> None:
     await asyncio.sleep(0)
 
 
+def protect(function: Callable[..., Awaitable[Result]], *args: Any) -> Awaitable[Result]:
+    return function(*args)  # `asyncio.run` turns Ctrl-C into a cancellation.
+
+
 async def despite_cancellation(function: Callable[[], Awaitable[None]]) -> None:
     """Call `function` until it returns, and only then pass on a cancellation."""
     interruption = None
-    while True:
-        try:
-            await function()
-            break
-        except asyncio.CancelledError as error:
-            interruption = error
+    # Unless it is told not to, anyio cancels again on every turn of the loop, which spins a core.
+    shield = getattr(sys.modules.get("anyio"), "CancelScope", None)
+    with shield(shield=True) if shield else contextlib.nullcontext():
+        while True:
+            try:
+                await function()
+                break
+            except asyncio.CancelledError as error:
+                interruption = error
     if interruption is not None:
         raise interruption
 

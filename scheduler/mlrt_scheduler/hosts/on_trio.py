@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any, TypeVar
 
 import attrs
 import trio
@@ -13,6 +14,8 @@ from mlrt_scheduler.call import Abandoned, Call, Expired, State
 from mlrt_scheduler.futures import Signal
 from mlrt_scheduler.tasks import Loops, Task
 from mlrt_scheduler.watch import Watch
+
+Result = TypeVar("Result")
 
 now = trio.current_time
 checkpoint = trio.lowlevel.checkpoint
@@ -112,6 +115,7 @@ async def run(call: Call, deadline: float | None) -> None:
                     await bell.wait()
 
 
+@trio.lowlevel.enable_ki_protection
 async def wait(signal: Signal, until: float = math.inf) -> None:
     bell = _Bell()
     signal.subscribe(bell.ring)
@@ -122,6 +126,12 @@ async def wait(signal: Signal, until: float = math.inf) -> None:
         signal.unsubscribe(bell.ring)
 
 
+@trio.lowlevel.enable_ki_protection
+async def protect(function: Callable[..., Awaitable[Result]], *args: Any) -> Result:
+    return await function(*args)
+
+
+@trio.lowlevel.enable_ki_protection
 async def despite_cancellation(function: Callable[[], Awaitable[None]]) -> None:
     with trio.CancelScope(shield=True):
         await function()
