@@ -1,6 +1,7 @@
 """Ctrl-C at a chosen moment, forks, and scripts that need a process of their own."""
 
 import contextlib
+import gc
 import os
 import signal
 import subprocess
@@ -26,11 +27,13 @@ class Strike:
         self.struck_at = None
 
     def __enter__(self):
+        gc.disable()  # Python ignores an exception in a finalizer, whoever's garbage it is.
         sys.setprofile(self._count)
         return self
 
     def __exit__(self, *exception):
         sys.setprofile(None)
+        gc.enable()
 
     def _count(self, frame, event, _):
         if event in ("call", "c_return") and not frame.f_code.co_filename.startswith(_TESTS):

@@ -23,6 +23,12 @@ class Injected(Exception):
     pass
 
 
+def forget_other_threads():
+    """For the child of a fork, in which a probe may seem to be running for ever."""
+    global _guard
+    _guard = threading.Lock()
+
+
 def register_kernels():
     def probe(x, number, fault):
         buffers.append(weakref.ref(x.base if isinstance(x.base, np.ndarray) else x))

@@ -1,13 +1,16 @@
-"""Random programs, with injected errors and cancellations, against the reference interpreter.
+"""Random programs, with injected errors, cancellations, Ctrl-C and forks, against the interpreter.
 
 For a long run: python -m tests.test_schedules 100000
 """
 
 import gc
+import os
 import random
+import signal
 import sys
 import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -15,14 +18,23 @@ import trio
 
 import mlrt
 import mlrt.testing
+from mlrt.api.engine import Engine
 from mlrt.ir.interpreter import interpret
 from mlrt.link.invocation import FREE_THREADED
 from mlrt.text import parser
 from tests import random_programs
+from tests.faults import Strike, handling, succeeds_in_child
 from tests.random_programs import Injected
 
 X = np.array([5, -7, 11])
 SCHEDULES_PER_PROGRAM = 40
+ENDINGS = {"right result", "injected error", "cancelled", "timed out"}
+# Each way to run schedules, with the outcomes that even a short run must meet.
+MODES = {
+    "seeded": ENDINGS,
+    "threads": ENDINGS,
+    "disturbed": {"interrupted", "forked"} if hasattr(os, "fork") else {"interrupted"},
+}
 
 
 class Case:
@@ -93,8 +105,54 @@ class Case:
             assert isinstance(error, mlrt.DeadlineError) or isinstance(error.__cause__, Injected)
         runtime._unseen.clear()
 
+    def disturb(self, seed, outcomes):
+        """Ctrl-C or a fork on the main thread, while another thread's call shares the runtime."""
+        chance, engine = random.Random(seed), Engine(1 + seed % 4)
+        program = self.program.with_options(timeout=chance.choice([None, 60]))
+        program._engine = engine
+        fault = chance.choice(sorted(self.expected))
 
-def run_schedules(first_program, programs, on_threads):
+        def check(run=program.run_sync):
+            np.testing.assert_equal(list(run(X, 0).values()), self.expected[0])
+
+        def in_child():
+            random_programs.forget_other_threads()
+            check()
+
+        async def under_trio(strike):
+            with strike:
+                return await program.run(X, fault)
+
+        with ThreadPoolExecutor(1) as other, handling(signal.SIGINT, signal.default_int_handler):
+            run = chance.choice([program.run_sync, lambda *inputs: trio.run(program.run, *inputs)])
+            bystander = other.submit(check, run)
+            strike = Strike(int(2 ** chance.uniform(0, 11)))
+            try:
+                if hasattr(os, "fork") and chance.random() < 0.1:
+                    threading.Event().wait(chance.random() * 1e-3)
+                    assert succeeds_in_child(in_child)
+                    outcomes["forked"] += 1
+                elif chance.random() < 0.3:
+                    trio.run(under_trio, strike)
+                else:
+                    with strike:
+                        program.run_sync(X, fault)
+            except KeyboardInterrupt:
+                assert strike.struck_at
+                outcomes["interrupted"] += 1
+            except mlrt.KernelError as error:
+                assert self.expected[fault] is None and isinstance(error.__cause__, Injected)
+                assert not strike.struck_at, f"swallowed at {strike.struck_at}"
+            else:
+                assert not strike.struck_at, f"swallowed at {strike.struck_at}"
+            bystander.result(60)
+        assert not engine.calls and not random_programs.running, strike.struck_at
+        check()
+        engine.pool.close()
+        assert (engine.pool.busy, engine.pool.queued) == (0, 0)
+
+
+def run_schedules(first_program, programs, mode):
     random_programs.register_kernels()
     outcomes = Counter()
     for number in range(first_program, first_program + programs):
@@ -111,7 +169,12 @@ def run_schedules(first_program, programs, on_threads):
                     async with mlrt.open_runtime(workers=1 + seed % 4) as runtime:
                         await scenario(runtime)
 
-            trio.run(threaded) if on_threads else mlrt.testing.explore(scenario, [seed])
+            if mode == "seeded":
+                mlrt.testing.explore(scenario, [seed])
+            elif mode == "threads":
+                trio.run(threaded)
+            else:
+                case.disturb(seed, outcomes)
         assert workers_alive() == threads
         # Without a GIL, what another thread let go of may take more than one collection.
         for _ in range(50 if FREE_THREADED else 1):
@@ -127,13 +190,12 @@ def workers_alive():
     return sum(thread.name == "mlrt-worker" for thread in threading.enumerate())
 
 
-@pytest.mark.parametrize("on_threads", [False, True], ids=["seeded", "threads"])
-def test_random_programs_under_random_schedules(on_threads):
-    outcomes = run_schedules(0, 20, on_threads)
-    assert {"right result", "injected error", "cancelled", "timed out"} <= outcomes.keys()
+@pytest.mark.parametrize("mode", MODES)
+def test_random_programs_under_random_schedules(mode):
+    assert MODES[mode] <= run_schedules(0, 10 if mode == "disturbed" else 20, mode).keys()
 
 
 if __name__ == "__main__":
-    half = int(sys.argv[1]) // SCHEDULES_PER_PROGRAM // 2
-    print("seeded:", dict(run_schedules(0, half, False)))
-    print("threads:", dict(run_schedules(half, half, True)))
+    share = -(-int(sys.argv[1]) // (SCHEDULES_PER_PROGRAM * len(MODES)))
+    for index, mode in enumerate(MODES):
+        print(f"{mode}:", dict(run_schedules(index * share, share, mode)), flush=True)

@@ -1,5 +1,8 @@
 import asyncio
+import contextlib
+import threading
 
+import anyio
 import pytest
 import trio
 
@@ -114,3 +117,113 @@ def test_run_sync_inside_a_running_loop_as_in_a_notebook(library):
         return program(ONE).run_sync(1)["output_0"]
 
     assert asyncio.run(cell()) == trio.run(cell) == 2
+
+
+@pytest.mark.parametrize("error", [SystemExit, KeyboardInterrupt])
+@pytest.mark.parametrize("where", ["kernel", "its own task", "callback", "stops the loop"])
+def test_no_kernel_can_end_the_shared_loop(error, where):
+    def leave():
+        raise error
+
+    async def in_task():
+        leave()
+
+    @mlrt.kernel("test.f", results=[I64], loop="asyncio")
+    async def kernel(x):
+        loop = asyncio.get_running_loop()
+        if x and where == "kernel":
+            leave()
+        elif x and where == "its own task":
+            await asyncio.create_task(in_task())
+        elif x:
+            loop.call_soon(leave if where == "callback" else loop.stop)
+            await asyncio.sleep(0)
+        return x
+
+    loaded = program(ONE).with_options(timeout=20)
+    with pytest.raises(error) if where in ("kernel", "its own task") else contextlib.nullcontext():
+        loaded.run_sync(1)
+    assert loaded.run_sync(0)["output_0"] == 0
+
+
+def test_system_exit_in_a_kernel_reaches_a_caller_on_the_same_loop():
+    @mlrt.kernel("test.f", results=[I64], loop="asyncio")
+    async def kernel(x):
+        raise SystemExit(3)
+
+    async def main():
+        try:
+            await program(ONE).run(1)
+        except SystemExit as error:
+            return error.code
+
+    assert asyncio.run(main()) == 3
+
+
+@pytest.mark.parametrize("cancelled", ["call", "runtime"])
+def test_a_call_that_anyio_cancels_sleeps_until_its_kernel_ends(cancelled):
+    entered, release, turns = threading.Event(), threading.Event(), []
+
+    @mlrt.kernel("test.f", results=[I64])
+    def slow(x):
+        entered.set()
+        return int(release.wait(60))
+
+    async def cancel(scope):
+        await asyncio.to_thread(entered.wait)
+        loop = asyncio.get_running_loop()
+        call_soon = loop.call_soon
+        loop.call_soon = lambda *args, **kwargs: turns.append(1) or call_soon(*args, **kwargs)
+        scope.cancel()
+        await asyncio.sleep(0.1)
+        release.set()
+
+    async def main():
+        with anyio.CancelScope() as scope:
+            canceller = asyncio.create_task(cancel(scope))
+            async with mlrt.open_runtime(1) as runtime:
+                if cancelled == "call":
+                    await runtime.run(program(ONE), 1)
+                else:
+                    runtime.start(program(ONE), 1)
+        assert release.is_set() and scope.cancelled_caught
+        assert not asyncio.current_task().cancelling()
+        await canceller
+
+    asyncio.run(main())
+    assert len(turns) < 50
+
+
+async def _use_asyncio_future():
+    await asyncio.Event().wait()
+
+
+async def _use_trio_nursery():
+    async with trio.open_nursery():
+        pass
+
+
+@pytest.mark.parametrize(
+    ("declared", "use", "needed"),
+    [
+        ("trio", lambda: asyncio.sleep(1), "asyncio"),
+        ("trio", lambda: asyncio.sleep(0), "asyncio"),
+        ("trio", _use_asyncio_future, "asyncio"),
+        ("asyncio", lambda: trio.sleep(1), "trio"),
+        ("asyncio", _use_trio_nursery, "trio"),
+        ("trio", lambda: None, None),
+        ("asyncio", lambda: asyncio.wait_for(_fail(), 5), None),
+    ],
+)
+def test_a_kernel_on_the_wrong_loop_is_told_of_the_option(declared, use, needed):
+    @mlrt.kernel("test.f", results=[I64], loop=declared)
+    async def kernel(x):
+        await use()
+
+    with pytest.raises(mlrt.KernelError) as raised:
+        program(ONE).with_options(timeout=20).run_sync(1)
+    assert f'loop="{needed}"' in str(raised.value) if needed else "loop=" not in str(raised.value)
+
+
+async def _fail():
+    raise RuntimeError("its own fault")

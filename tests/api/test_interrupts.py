@@ -1,6 +1,7 @@
 """Ctrl-C, and other signals whose handlers raise, at every moment of every kind of call."""
 
 import asyncio
+import gc
 import itertools
 import random
 import signal
@@ -142,9 +143,10 @@ def test_a_timers_handler_may_raise_at_random_moments(subject):
         rang.append(f"{frame.f_code.co_filename}:{frame.f_lineno}")
         raise Alarm
 
+    gc.collect()  # Python would ignore the exception in a finalizer.
     with handling(signal.SIGALRM, ring):
         for _ in range(60):
-            with pytest.raises((Alarm, mlrt.KernelError)) as raised:  # If it strikes in a kernel.
+            with pytest.raises((Alarm, mlrt.Error)) as raised:  # In a kernel, it is a failure.
                 signal.setitimer(signal.ITIMER_REAL, chance.uniform(1e-4, 1e-3))
                 while not rang:
                     compiled.run_sync(X)

@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 
 import mlrt
+import mlrt.nn
 from mlrt.link.taping import Drafts
 from mlrt_ops import plans
 from mlrt_ops.tapes.arena import Arenas
 from mlrt_ops.tapes.assembly import lay_out, stages_of
 from mlrt_ops.tapes.stages import schedule
-from mlrt_ops.team import Team
+from mlrt_ops.team import Halted, Team
 from tests.helpers import assert_same, floats
 from tests.tapes.common import cancel_inside
 
@@ -196,6 +197,31 @@ async def test_cancellation_stops_a_tape_within_its_native_call(monkeypatch):
     program = mlrt.trace(lambda x: np.sin(x @ W), x := floats(9000, 24))
     outcomes = await cancel_inside(monkeypatch, Team, "launch", program, x)
     assert outcomes == [1]
+
+
+@pytest.mark.parametrize("kernel", ["fused group", "product", "convolution"])
+async def test_cancellation_stops_a_lone_kernel_and_nothing_runs_in_its_place(kernel, monkeypatch):
+    filters = floats(24, 24, 3)
+    function = {
+        "fused group": lambda x: np.exp(x * x).sum(1),
+        "product": lambda x: x @ W,
+        "convolution": lambda x: mlrt.nn.conv(x.reshape(-1, 24, 30), filters),
+    }[kernel]
+    program, instead = mlrt.trace(function, x := floats(9000, 24)), []
+    monkeypatch.setattr(Team, "each", lambda *_: instead.append(1))
+    assert await cancel_inside(monkeypatch, Team, "launch", program, x) == [1] and not instead
+
+
+def test_a_halted_team_starts_no_more_tiles(team):
+    team, started = team.for_one_call(), []
+
+    def piece(index):
+        started.append(index)
+        team.halt[0] = 1
+
+    with pytest.raises(Halted):
+        team.each(piece, 1000)
+    assert 1 <= len(started) <= team.size
 
 
 async def test_a_started_call_with_one_output_uses_the_same_tape(tapes):
