@@ -47,7 +47,7 @@ class Fallbacks:
         reason = str(error)
         if cause is not error and (frames := list(traceback.walk_tb(cause.__traceback__))):
             frame, line = frames[-1]
-            reason += printable(f" (raised at {frame.f_code.co_filename}:{line})")
+            reason += f" (raised at {frame.f_code.co_filename}:{line})"
         self._record(location, type(cause).__name__, reason)
 
     def statistics(self) -> tuple[FallbackStatistics, ...]:
@@ -65,6 +65,6 @@ class Fallbacks:
             logging.WARNING if warn else logging.INFO,
             "%s: mlrt.try_call falls back: %s%s",
             printable(location),
-            reason,
+            printable(reason).replace("\n", "\\n"),
             f" ({count} times so far)" if count > 1 else "",
         )

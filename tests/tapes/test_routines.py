@@ -10,10 +10,10 @@ import threadpoolctl
 
 import mlrt
 from mlrt_ops import blas
-from mlrt_ops.kernels import KERNELS
+from mlrt_ops.kernels import KERNELS, einsum, linalg
 from mlrt_ops.kernels.linalg import shared_matmul
 from mlrt_ops.tapes.tape import Segment
-from mlrt_ops.team import Team
+from mlrt_ops.team import Halted, Team
 from mlrt_scheduler.pool import Pool
 from tests.helpers import check, floats, function_of
 from tests.tapes.common import layouts, native
@@ -229,6 +229,39 @@ def test_matrix_products(team, tapes, left, right):
 def test_blas_products_in_tiles(team, left, right):
     a, b = floats(*left, dtype="f8"), floats(*right, seed=1, dtype="f8")
     np.testing.assert_allclose(shared_matmul(team, a, b), a @ b, 1e-9, 1e-9, strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["f8", "i4", "?"])
+def test_a_deep_product_is_summed_in_steps_that_can_be_cancelled(team, dtype, monkeypatch):
+    monkeypatch.setattr(linalg, "_STEP_PRODUCTS", 1)
+    monkeypatch.setattr(linalg, "_STEP_INTEGER_PRODUCTS", 1)
+    a, b = floats(2, 9, 700, dtype=dtype), floats(700, 5, seed=1, dtype=dtype)
+    linalg._in_steps(team := team.for_one_call(), a, b, out := np.empty((2, 9, 5), dtype))
+    np.testing.assert_allclose(out, a @ b, 1e-9, 1e-9)
+    team.halt[0] = 1
+    with pytest.raises(Halted):
+        linalg._in_steps(team, a, b, out)
+
+
+@pytest.mark.parametrize(
+    ("subscripts", "left", "right"),
+    [
+        ("ij,kj->ik", (23, 4), (6, 4)),
+        ("ij,kj", (6, 4), (23, 4)),
+        ("bij,bjk->kbi", (23, 3, 4), (1, 4, 5)),
+        ("...j,j...->...", (2, 23, 4), (4, 23)),
+        ("ii,j->ji", (23, 23), (3,)),
+        (",i", (), (23,)),
+    ],
+)
+@pytest.mark.parametrize("dtype", ["f2", "f8", "i4"])
+def test_einsum_in_pieces(team, subscripts, left, right, dtype, monkeypatch):
+    monkeypatch.setattr(einsum, "_PIECE_STEPS", 1)
+    monkeypatch.setattr(einsum, "_PIECE_ROWS", 5)
+    a, b = floats(*left, dtype=dtype), floats(*right, seed=1, dtype=dtype)
+    tuned = KERNELS["np.einsum"].tune([None, None], subscripts=subscripts)
+    want = np.einsum(subscripts, a, b)
+    np.testing.assert_allclose(tuned(team, a, b), want, 1e-2, 1e-2, strict=True)
 
 
 def test_a_matrix_times_its_transpose_is_exactly_symmetric(team):

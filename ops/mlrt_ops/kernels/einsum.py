@@ -17,12 +17,14 @@ from mlrt_ops.dims import Dim, Shape
 from mlrt_ops.dtypes import Array, DType
 from mlrt_ops.gradients import products as gradients
 from mlrt_ops.kernel import define, example, tensor_rule
+from mlrt_ops.team import Team
 from mlrt_ops.types import RuleError, TensorType
 from mlrt_ops.work import Work, traffic
 
 _TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
 _PLANNED_STEPS = 1 << 16  # Below this, one plain loop ends before a better order is found.
 _NOMINAL_SIZE = 64  # Stands for an unknown one, in choosing an order.
+_PIECE_STEPS, _PIECE_ROWS = 1 << 29, 256  # A large product is cut into pieces of at least both.
 Label = str | int  # A letter, or a place in the `...`, counted from its end.
 
 
@@ -91,6 +93,36 @@ def _einsum(*operands: Array, subscripts: str) -> Any:
         )
 
 
+def _in_pieces(team: Team, *operands: Array, subscripts: str) -> Array | None:
+    """A large product of two operands, cut along its result's longest axis, or else None.
+
+    Idle workers can take pieces, and a cancelled call stops between them.
+    """
+    if len(operands) != 2 or operands[0].size * operands[1].size < 2 * _PIECE_STEPS:
+        return None
+    sizes: Any
+    sizes, output = _sizes([x.shape for x in operands], subscripts)
+    steps = math.prod(sizes.values())
+    if not output or steps < 2 * _PIECE_STEPS:
+        return None
+    terms, _ = labels(subscripts, [x.ndim for x in operands])
+    cut = max(output, key=sizes.__getitem__)
+    length = max(_PIECE_ROWS, sizes[cut] * _PIECE_STEPS // steps)
+    result = np.empty([sizes[label] for label in output], _dtype(*[x.dtype for x in operands]))
+
+    def part(x: Array, term: Sequence[Label], index: int) -> Array:
+        span = slice(index * length, (index + 1) * length)
+        is_cut = [label == cut and size > 1 for label, size in zip(term, x.shape, strict=True)]
+        return x[(..., *[span if each else slice(None) for each in is_cut])]
+
+    def multiply(index: int) -> None:
+        parts = [part(x, term, index) for x, term in zip(operands, terms, strict=True)]
+        part(result, output, index)[...] = _einsum(*parts, subscripts=subscripts)
+
+    team.each(multiply, -(-sizes[cut] // length))
+    return result
+
+
 def _prepare(*operands: TensorType, subscripts: str) -> Callable[..., Any] | None:
     shapes = [x.shape for x in operands]
     if {x.dtype for x in operands} - {dtypes.F32, dtypes.F64} or None in map(
@@ -138,6 +170,7 @@ define(
     arity=(1, 32),
     attributes={"subscripts": STRING},
     work=_work,
+    tune=lambda constants, **given: functools.partial(_in_pieces, **given),
     aliases=True,
     gradient=gradients.einsum(labels),
     examples=[

@@ -13,13 +13,15 @@ from mlrt_ops.dims import Shape
 from mlrt_ops.dtypes import F32, Array
 from mlrt_ops.gradients.products import MATMUL
 from mlrt_ops.kernel import define, example, tensor_rule
-from mlrt_ops.team import Team
+from mlrt_ops.team import Team, heed
 from mlrt_ops.types import RuleError, TensorType
 from mlrt_ops.work import Work, traffic
 
 _SPLIT_PRODUCTS = 1 << 24
 _SPLIT_ELEMENTS = 1 << 21  # Of a matrix that multiplies a vector.
 _TILE = 512
+# A call can be cancelled after this many products of a tile. NumPy has no BLAS for integers.
+_STEP_PRODUCTS, _STEP_INTEGER_PRODUCTS = 1 << 31, 1 << 26
 
 
 def matmul(a: Array, b: Array) -> Any:
@@ -101,7 +103,7 @@ def _in_tiles(team: Team, a: Array, b: Array) -> Array:
         left, right, tile = tiles[index]
         if direct:
             with blas.one_thread:
-                np.matmul(a[left], b[right], out=result[tile])
+                _in_steps(team, a[left], b[right], result[tile])
         else:
             result[tile] = matmul(a[left], b[right])
         if mirrored and tile[1] != tile[2]:
@@ -109,6 +111,16 @@ def _in_tiles(team: Team, a: Array, b: Array) -> Array:
 
     team.each(multiply, len(tiles))
     return result
+
+
+def _in_steps(team: Team, a: Array, b: Array, out: Array) -> None:
+    """A deep product is summed in parts, so that a cancelled call need not wait for all of it."""
+    most = _STEP_PRODUCTS if out.dtype.kind in "fc" else _STEP_INTEGER_PRODUCTS
+    step = max(_TILE // 2, most // max(1, out.size))
+    np.matmul(a[..., :step], b[..., :step, :], out=out)
+    for start in range(step, a.shape[-1], step):
+        heed(team.halt)
+        out += np.matmul(a[..., start : start + step], b[..., start : start + step, :])
 
 
 def _prepare(a: TensorType, b: TensorType) -> Any:

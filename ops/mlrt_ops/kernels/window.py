@@ -19,7 +19,7 @@ from mlrt_ops.kernel import Tuned, define, example, tensor_rule
 from mlrt_ops.kernels.linalg import matmul, shared_matmul
 from mlrt_ops.plans import PlanCache
 from mlrt_ops.sliding import WINDOW, Axis, axes_of, planned, windows
-from mlrt_ops.team import Team
+from mlrt_ops.team import Team, heed
 from mlrt_ops.types import RuleError, TensorType
 from mlrt_ops.work import Work, per_operand, per_result, traffic
 
@@ -72,6 +72,7 @@ def _unfolding(x: Array, weights: Array, groups: int, **window: Any) -> Callable
 
 
 def _multiply(team: Team, a: Array, b: Array) -> Any:
+    heed(team.halt)
     product = shared_matmul(team, a, b)
     return matmul(a, b) if product is None else product
 
