@@ -15,7 +15,6 @@ from mlrt.ir import control
 from mlrt.ir.graph import Module
 from mlrt.link.invocation import Services
 from mlrt_ops.kernel import Kernel
-from mlrt_ops.team import Halted
 from mlrt_scheduler import interrupts
 from mlrt_scheduler.call import HEAVY_NS, LAP
 from mlrt_scheduler.futures import Frame
@@ -42,63 +41,70 @@ def can_restart(module: Module, name: str, taped: bool) -> bool:
     )
 
 
-@interrupts.protect
 def run_briefly(services: Services, entry: Entry, arguments: Sequence[Any]) -> list[Any] | None:
     """The results, or None if the call needs the scheduler after all."""
-    call = _BriefCall(services)
-    interrupts.on_interrupt(call.abandon)
-    return call.run(entry, arguments)
+    call = _BriefCall(services, entry)
+    frames = [entry.generator(call, 0, *arguments)]
+    try:
+        return call.run(frames, services.pool.seated())
+    except _HasStreams:
+        entry.is_brief &= call.announced < HEAVY_NS
+        return None
+    finally:
+        while frames:
+            frames.pop().close()
 
 
 class _BriefCall:
     """To linked code, it stands in for the call."""
 
-    attention = False
+    attention, announced = False, 0
 
-    def __init__(self, services: Services) -> None:
-        self._pool, self.team = services.pool, services.team.for_one_call()
-
-    def abandon(self) -> None:
-        self.attention = True
-        self.team.halt[0] = 1
+    def __init__(self, services: Services, entry: Entry) -> None:
+        self._pool, self.team, self._entry = services.pool, services.team, entry
+        self._began = perf_counter()
 
     def spawn(self, frame: Frame) -> None:
         raise _HasStreams
 
-    def run(self, entry: Entry, arguments: Sequence[Any]) -> list[Any] | None:
-        frame = entry.generator(self, 0, *arguments)
-        callers: list[Frame] = []
-        began, announced, sent, seated = perf_counter(), 0, None, False
-        try:
-            while not self.attention:
-                try:
-                    request, sent = frame.send(sent), None
-                except StopIteration as returned:
-                    if not callers:
-                        return returned.value or []
-                    frame, sent = callers.pop(), returned.value
-                    continue
-                if type(request) is GeneratorType:
-                    callers.append(frame)
-                    frame = request
-                if type(request) is GeneratorType or request is LAP:
-                    if (perf_counter() - began) * 1e9 > BRIEF_NS:
-                        entry.is_brief = False
-                        return None
-                else:
-                    if announced + request > BRIEF_NS:
-                        entry.is_brief &= announced < HEAVY_NS  # Never waste much work twice.
-                        return None
-                    announced += request
-                    if request >= HEAVY_NS and not self._pool.seated():
-                        seated = True
-                        if not self._pool.take_seat():
-                            return None
-        except _HasStreams:
-            entry.is_brief &= announced < HEAVY_NS
-        except Halted:
-            pass
-        finally:
-            if seated:
-                self._pool.exchange(None, (), None)
+    def run(self, frames: list[Frame], seated: bool) -> list[Any] | None:
+        """Resumes the stack `frames`, whose innermost is the last."""
+        sent = None
+        while not self.attention:
+            try:
+                request, sent = frames[-1].send(sent), None
+            except StopIteration as returned:
+                frames.pop()
+                if not frames:
+                    return returned.value or []
+                sent = returned.value
+                continue
+            if type(request) is GeneratorType:
+                frames.append(request)
+            if type(request) is GeneratorType or request is LAP:
+                if (perf_counter() - self._began) * 1e9 > BRIEF_NS:
+                    self._entry.is_brief = False
+                    break
+            elif self.announced + request > BRIEF_NS:
+                self._entry.is_brief &= self.announced < HEAVY_NS  # Never waste much work twice.
+                break
+            else:
+                self.announced += request
+                if request >= HEAVY_NS and not seated:
+                    return self._run_seated(frames)
         return None
+
+    @interrupts.protect  # Light work holds nothing, and so is spared the cost of this.
+    def _run_seated(self, frames: list[Frame]) -> list[Any] | None:
+        if not self._pool.take_seat():
+            return None
+        try:
+            self.team = self.team.for_one_call()
+            interrupts.on_interrupt(self._abandon)
+            return self.run(frames, seated=True)
+        finally:
+            self._pool.exchange(None, (), None)
+
+    def _abandon(self) -> None:
+        self.attention = True
+        self.team.halt[0] = 1

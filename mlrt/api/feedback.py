@@ -18,6 +18,7 @@ from mlrt.ir.graph import Module, Op
 from mlrt.link.history import History
 from mlrt.link.sites import Key, sites_of
 from mlrt.passes.repartition import repartition
+from mlrt_scheduler import interrupts
 from mlrt_scheduler.futures import Signal
 
 SAMPLES = 5  # Calls that are measured for one decision. Medians ignore a cold first one.
@@ -82,6 +83,7 @@ class Feedback:
         observation.traced(tuning.code or entry)
         tuning.wanted = SAMPLES
 
+    @interrupts.protect
     def _collect(self, tuning: _Tuning, entry: Entry, call: Observed) -> None:
         with self._lock:
             if tuning.wanted:
@@ -106,6 +108,7 @@ class Feedback:
             _log.info("@%s is partitioned again, from measured costs", entry.name)
         tuning.due = monotonic() + PERIOD_S
 
+    @interrupts.protect
     def _start(self, work: Callable[[], None]) -> None:
         done = Signal("feedback's compiler")
 

@@ -17,7 +17,7 @@ Place: TypeAlias = Literal["trio", "asyncio", "thread"]
 class Task:
     """Runs `function()` for a call, and resolves `signal` with what came of it."""
 
-    __slots__ = ("call", "function", "context", "signal", "on_exit", "interrupt")
+    __slots__ = ("call", "function", "context", "signal", "on_exit", "interrupt", "is_awaited")
 
     def __init__(
         self,
@@ -32,6 +32,7 @@ class Task:
         self.context = context
         self.signal = Signal(what)
         self.on_exit = on_exit  # Called when the function has really ended, even if abandoned.
+        self.is_awaited = True  # Whether its error, if any, will reach a caller.
         # Set by the runner before it checks that the call has not stopped.
         self.interrupt: Callable[[], object] | None = None
 

@@ -140,6 +140,7 @@ class _Lane:
     def _start(self, function: Callable[[], Any], on_exit: Callable[[], None]) -> None:
         """`on_exit` is called even if the loop ends before the task can begin."""
         task = Task(self._keeper, function, QUIET.copy(), "mlrt.batch_function", on_exit)
+        task.is_awaited = False
         task.start(self._place)
 
     def _leave(self, member: _Member) -> None:

@@ -35,9 +35,9 @@ class AsyncioRunner:
         async def run() -> tuple[Any, BaseException | None]:
             try:
                 return None if task.call.stopped else await task.function(), None
-            except asyncio.CancelledError:
-                raise
-            except BaseException as error:  # asyncio would let SystemExit end the whole loop.
+            except (SystemExit, KeyboardInterrupt) as error:  # asyncio would end the whole loop.
+                if not task.is_awaited:
+                    raise
                 return None, error
 
         @interrupts.protect
