@@ -23,7 +23,7 @@ from mlrt.tracing.bodies import invoke
 from mlrt.tracing.function import function as compiled
 from mlrt.tracing.lists import stand_in
 from mlrt.tracing.refusals import refuse, user_location
-from mlrt.tracing.scope import ACTIVE, current
+from mlrt.tracing.scope import ACTIVE, current, observed
 from mlrt_ops.gradients.terms import Term
 
 _PULLBACK = "pullback"
@@ -55,7 +55,7 @@ def jvp(function: Python, primals: Sequence[Any], tangents: Sequence[Any], /) ->
     flows, ops, targets = Flows(scope.trace), stretch.ops(), list(filter(None, outputs))
     recorded.refuse_detours(flows, ops, seeds, targets)
     sweep = Forward(flows, emitter, seeds)
-    sweep.run(ops, targets)
+    observed(False, sweep.run, ops, targets)
     return result, recorded.traced([x and emitter.value(sweep.tangent(x)) for x in outputs], result)
 
 

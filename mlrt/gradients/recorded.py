@@ -16,7 +16,7 @@ from mlrt.ir.graph import Op, Value
 from mlrt.tracing.bodies import lifted
 from mlrt.tracing.lists import stand_in
 from mlrt.tracing.refusals import refuse, user_location
-from mlrt.tracing.scope import Scope, current
+from mlrt.tracing.scope import Scope, current, observed
 from mlrt.tracing.tracer import Tracer, Weak, fitted
 from mlrt_ops import dims, types
 from mlrt_ops.gradients.terms import Term, rt
@@ -165,7 +165,7 @@ def gradients(
         else:
             raise refuse("a TensorList has no gradient of ones: stack it, or give its gradient")
     refuse_detours(sweep.flows, ops, filter(None, keys), targets)
-    sweep.run(ops, filter(None, keys))
+    observed(False, sweep.run, ops, filter(None, keys))
     back.location = location
     return [
         back.value(sweep.total(key)) if key and (fill or sweep.has(key)) else None for key in keys

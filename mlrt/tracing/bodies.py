@@ -15,6 +15,7 @@ from mlrt.api.trees import NUMBERS, PLAIN
 from mlrt.api.variables import Variable
 from mlrt.tracing.lists import new_list
 from mlrt.tracing.refusals import refuse
+from mlrt.tracing.scope import observed
 from mlrt.tracing.side_effects import contained
 from mlrt.tracing.tracer import Tracer, Weak, asarray
 
@@ -30,11 +31,11 @@ def invoke(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """An `async def` is run to its end: what it may await is there at once."""
     if not callable(function):
         raise refuse(f"this needs a function, not a {type(function).__name__}")
-    result = function(*args, **kwargs)
+    result = observed(True, function, *args, **kwargs)
     if not inspect.iscoroutine(result):
         return result
     try:
-        result.send(None)
+        observed(True, result.send, None)
         # Thrown in, so that the traceback shows the line that waits.
         result.throw(refuse(*_WAITS, result.cr_frame))
     except StopIteration as finished:

@@ -7,6 +7,7 @@ import functools
 import importlib
 import inspect
 import itertools
+import logging
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, cast
@@ -28,13 +29,15 @@ from mlrt.link.batching.batcher import Tally
 from mlrt.tracing import calls, table  # noqa: F401 - it gives tracers their operators.
 from mlrt.tracing.bodies import invoke, lifted
 from mlrt.tracing.lists import stand_in
-from mlrt.tracing.observation.observer import Observer
+from mlrt.tracing.observation.hook import ProfileHook
 from mlrt.tracing.refusals import defined_at, refuse
 from mlrt.tracing.scope import Scope, Trace
 from mlrt.tracing.side_effects import PASS_IT_IN, Watch
 from mlrt.tracing.tracer import Tracer, Weak, asarray
 from mlrt_ops import types
 from mlrt_ops.types import ListType, RuleError, Type
+
+_log = logging.getLogger("mlrt")
 
 
 @attrs.frozen
@@ -183,12 +186,18 @@ def add_function(
     def watched_run(trace: Trace) -> tuple[Recording, Watch]:
         watch = Watch(function, arguments.others())
         trace.surroundings = watch.survey
-        run = functools.partial(_run, trace, name, function, arguments, whole, watch.observer)
+        run = functools.partial(_run, trace, name, function, arguments, whole, watch.observer.hook)
         if inspect.iscoroutinefunction(function):
             return _away_from_the_loop(run, watch.survey.thread_locals), watch
         return run(), watch
 
     recording, watch = watched_run(trace)
+    if watch.observer.hook.has_missed_events:
+        _log.warning(
+            "%s is traced under a profiler that cannot share Python's hook, so a use of the time "
+            "or of a random number is refused only if two runs differ.",
+            defined_at(function),
+        )
     trace.context_variables = watch.context_variables()
     # What is only set up on first use will not change again, so the second run is the one to judge.
     if watch.changes_that_matter() or watch.may_vary:
@@ -242,10 +251,10 @@ def _run(
     function: Callable[..., Any],
     arguments: Arguments,
     whole: bool,
-    observer: Observer,
+    hook: ProfileHook,
 ) -> Recording:
     scope, known = Scope(trace, location=defined_at(function)), len(trace.functions)
-    trace.thread = threading.get_ident()
+    trace.thread, trace.hook = threading.get_ident(), hook
     params, given = [], list(arguments.leaves)
     token = RECORDER.set(cast(Recorder, calls))
     try:
@@ -256,7 +265,7 @@ def _run(
                     params[-1].name = label
                     given[index] = stand_in(params[-1], "an argument" * leaf.mutable, leaf.weak)
             args, kwargs = trees.build(arguments.structure, iter(given))
-            result = observer.run(functools.partial(invoke, function, *args, **kwargs))
+            result = hook.run(functools.partial(invoke, function, *args, **kwargs))
             leaves, structure = trees.flatten(result)
             _check_untouched(trees.flatten((args, kwargs)), given, arguments.structure)
             leaves = [_result(leaf, whole) for leaf in leaves]

@@ -13,7 +13,7 @@ import itertools
 import re
 import threading
 import weakref
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -24,6 +24,7 @@ from mlrt.ir.builder import Builder, dims_operands
 from mlrt.ir.control import Control
 from mlrt.ir.graph import Function, Location, Module, Op, Port, Signature, Value, output_name
 from mlrt.link.batching.batcher import Batcher
+from mlrt.tracing.observation.hook import ProfileHook
 from mlrt.tracing.refusals import refuse, user_location
 from mlrt.tracing.surroundings import Survey
 from mlrt_ops import dims, dtypes, types
@@ -45,6 +46,14 @@ def current() -> Scope:
     if scope is None or not scope.is_open or scope.trace.thread != threading.get_ident():
         raise leaked()
     return scope
+
+
+def observed(on: bool, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call `function`, with its calls observed or not: mlrt's own work is faster without."""
+    scope = ACTIVE.get()
+    if scope is None or scope.trace.hook is None or scope.trace.thread != threading.get_ident():
+        return function(*args, **kwargs)
+    return scope.trace.hook.switched(on, function, *args, **kwargs)
 
 
 def leaked() -> TraceError:
@@ -74,6 +83,7 @@ class Trace:
         self.size_names: dict[Dim, set[str]] = {}  # See the module of that name.
         self.surroundings: Survey | None = None  # Of the exported function that is being recorded.
         self.context_variables: Sequence[contextvars.ContextVar[Any]] = ()  # That it depends on.
+        self.hook: ProfileHook | None = None  # Through which the running function is observed.
         self.open_tapes = 0
         self._errors = np.geterr()
         self._reserved = reserved

@@ -36,11 +36,13 @@ class Watch:
     @property
     def may_vary(self) -> bool:
         """Whether another run could give another program, though nothing around it changes."""
-        return self.survey.may_vary or self.observer.may_vary or not self.observer.is_complete
+        return (
+            self.survey.may_vary or self.observer.may_vary or self.observer.hook.has_missed_events
+        )
 
     def context_variables(self) -> list[contextvars.ContextVar[Any]]:
         """Those that the program may depend on."""
-        if not self.observer.is_complete:
+        if self.observer.hook.has_missed_events:
             return [*self.survey.context_variables, *self.observer.context_reads]
         return Dataflow(self.observer).context_variables() if self.observer.context_reads else []
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,7 +13,7 @@ import numpy as np
 from mlrt.api.variables import Variable, current_values
 from mlrt.tracing import tracer
 from mlrt.tracing.refusals import refuse, user_location
-from mlrt.tracing.scope import current, final_refusal
+from mlrt.tracing.scope import current, final_refusal, observed
 from mlrt.tracing.tracer import Size, Tracer, Weak
 from mlrt_ops import dims
 from mlrt_ops.dims import UNKNOWN, Dim
@@ -63,6 +63,16 @@ def _attach(names: Any, wrap: Callable[..., Any], implementation: Implementation
 
 def call(label: str, implementation: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """Run an implementation, dealing with `out=` unless it does so, and reporting its errors."""
+    items = (x for arg in (*args, *kwargs.values()) for x in _items(arg))
+    runs_user_code = any(map(callable, items))  # As np.piecewise does.
+    return observed(runs_user_code, _call, label, implementation, args, kwargs)
+
+
+def _items(argument: Any) -> Sequence[Any]:
+    return argument if type(argument) in (list, tuple) else [argument]
+
+
+def _call(label: str, implementation: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     signature = _signature(implementation)
     out = None if "out" in signature.parameters else kwargs.pop("out", None)
     args, kwargs = (

@@ -19,7 +19,7 @@ import numpy as np
 import pytest
 
 import mlrt
-from tests.tracing.common import X, agree, assert_alike, refused
+from tests.tracing.common import ROWS, X, agree, assert_alike, refused
 
 log = logging.getLogger(__name__)
 ERA = 10**12  # No clock gets to the end of the first, so two runs agree.
@@ -129,6 +129,20 @@ async def awaits_the_time(x):
         return time.time() // ERA  # here
 
     return x + await era()
+
+
+@frozen
+def inside_a_numpy_function(x):
+    return np.piecewise(x, [x > 0], [lambda y: y + time.time() // ERA, 0])  # here
+
+
+@frozen
+def inside_a_gradient_rule(x):
+    def rule(g, result, y):
+        return g + time.time() // ERA  # here
+
+    double = mlrt.kernel("test.double", results=[ROWS], gradient=rule)(lambda y: 2 * y)
+    return mlrt.grad(lambda y: double(y).sum())(x)
 
 
 @frozen
@@ -331,3 +345,11 @@ def test_cprofile_goes_on_afterwards():
         afterwards()
     assert "afterwards" in pstats.Stats(profile).get_stats_profile().func_profiles
     assert sys.getprofile() is None
+
+
+def test_a_profiler_in_c_is_left_alone(monkeypatch, caplog):
+    monkeypatch.setattr(sys, "getprofile", object)  # What it shows of one cannot be called.
+    monkeypatch.setattr(sys, "setprofile", lambda _: pytest.fail("the profiler was replaced"))
+    with pytest.raises(mlrt.TraceError, match="differs from run to run"):
+        mlrt.trace(lambda x: x + np.random.default_rng().random(), X)
+    assert "cannot share Python's hook" in caplog.text

@@ -1,26 +1,20 @@
-"""Notes the calls that are made while a function is traced, through `sys.setprofile`.
-
-That hook is the only one that reports calls of C functions in Python 3.11. It is set for one
-thread, and debuggers and coverage tools use another.
-"""
+"""Notes the calls that are made while a function is traced."""
 
 from __future__ import annotations
 
 import collections
 import contextvars
 import enum
-import logging
 import random
-import sys
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
+from mlrt.tracing import table
+from mlrt.tracing.observation.hook import ProfileHook
 from mlrt.tracing.scope import Scope
 from mlrt.tracing.surroundings import OURS
 from mlrt.tracing.tracer import Tracer
-
-_log = logging.getLogger("mlrt")
 
 
 class Site(NamedTuple):
@@ -35,12 +29,7 @@ class Source(enum.Enum):
     ENTROPY = "a random number"
 
 
-class _Owner(enum.Enum):
-    USER = enum.auto()
-    MLRT = enum.auto()
-    LIBRARY = enum.auto()
-
-
+_USER, _MLRT, _LIBRARY = "user", "mlrt", "library"  # Whose code a frame runs.
 _TIMERS = ("time", "monotonic", "perf_counter", "process_time", "thread_time", "clock_gettime")
 _CLOCKS = {timer + unit for timer in _TIMERS for unit in ("", "_ns")}
 # These read the clock unless they get more arguments than this.
@@ -54,7 +43,8 @@ _WATCHED = {*_CLOCKS, *_CONVERTERS, *_DATES, *_ENTROPY, *_DRAWS, "seed", "get", 
 _FORWARDING = {"random", "secrets", "uuid"}
 # Nothing that happens inside these packages reaches the program, or happens again.
 _IGNORED = {"logging", "warnings", "loguru", "structlog", "importlib", "_frozen_importlib"}
-_EMIT = Scope.emit.__code__
+# Each op is recorded under one of these. Code objects are slow to hash.
+_RECORDING = {id(Scope.emit.__code__), id(table.call.__code__)}
 
 
 def _package(frame: FrameType) -> str:
@@ -73,7 +63,6 @@ class Observer:
         # Where each variable was read, and whether the user's code itself called `get`.
         self.context_reads: dict[contextvars.ContextVar[Any], dict[Site, bool]] = {}
         self.may_vary = False  # It has made a reading, or a call that may hide one.
-        self.is_complete = True  # Unless a profiler had the hook.
         self.codes: set[CodeType] = set()  # The user's functions that ran.
         self.op_sites: set[Site] = set()  # Those during which an op was recorded.
         self.callees: dict[Site, set[CodeType]] = collections.defaultdict(set)
@@ -82,64 +71,34 @@ class Observer:
         # The local variables that ended with a value other than a traced one.
         self.untraced: dict[CodeType, set[str]] = collections.defaultdict(set)
         self._is_library = is_library
-        self._owners: dict[Any, _Owner] = {}  # By the module's name.
+        self._owners: dict[Any, str] = {}  # By the module's name.
+        self.hook = ProfileHook(self._event)
 
-    def run(self, function: Callable[[], Any]) -> Any:
-        """Call it, and observe. A profiler that has the hook goes on getting its events."""
-        previous: Any = sys.getprofile()
-        # In Python 3.11 cProfile sets a C function, which only its `enable` can set again.
-        is_cprofile = any(base.__module__ == "_lsprof" for base in type(previous).__mro__)
-        if not (previous is None or callable(previous) or is_cprofile):
-            _log.warning(
-                "%r is profiling this thread, so tracing cannot observe calls: a use of the time "
-                "or of a random number is refused only if two runs differ.",
-                previous,
-            )
-            self.is_complete = False
-            return function()
-        hook = self._hook(previous if callable(previous) else None)
-        try:
-            sys.setprofile(hook)
-            return function()
-        finally:
-            # The traced code may have started or stopped a profiler of its own.
-            self.is_complete = sys.getprofile() is hook
-            if self.is_complete or sys.getprofile() is None:
-                previous.enable() if is_cprofile else sys.setprofile(previous)
+    def _event(self, frame: FrameType, event: str, argument: Any) -> None:
+        if event == "c_return":
+            return
+        owner = self._owners.get(frame.f_globals.get("__name__")) or self._owner(frame)
+        if owner is _MLRT:  # Most events are, so they must cost little.
+            if event == "call" and id(frame.f_code) in _RECORDING:
+                self.op_sites.update(_site(x) for x in _stack(frame) if self._owner(x) is _USER)
+        elif event == "c_call":
+            if getattr(argument, "__name__", "") in _WATCHED:
+                self._c_call(frame, argument)
+        elif owner is _USER and event == "call":
+            self._call(frame)
+        elif owner is _USER and event == "return" and (self.readings or self.context_reads):
+            self._return(frame)
 
-    def _hook(self, previous: Callable[..., Any] | None) -> Callable[[FrameType, str, Any], None]:
-        owners, user = self._owners, _Owner.USER
-
-        # Most events come from mlrt's own code, and must cost little.
-        def hook(frame: FrameType, event: str, argument: Any) -> None:
-            if previous is not None:
-                previous(frame, event, argument)
-            if event == "c_return":
-                return
-            owner = owners.get(frame.f_globals.get("__name__")) or self._owner(frame)
-            if event == "c_call":
-                if owner is not _Owner.MLRT and getattr(argument, "__name__", "") in _WATCHED:
-                    self._c_call(frame, argument)
-            elif event == "call":
-                if owner is user:
-                    self._call(frame)
-                elif frame.f_code is _EMIT:
-                    self.op_sites.update(_site(x) for x in _stack(frame) if self._owner(x) is user)
-            elif event == "return" and owner is user and (self.readings or self.context_reads):
-                self._return(frame)
-
-        return hook
-
-    def _owner(self, frame: FrameType) -> _Owner:
+    def _owner(self, frame: FrameType) -> str:
         if (module := frame.f_globals.get("__name__")) not in self._owners:
             package = _package(frame)
-            other = _Owner.LIBRARY if self._is_library(package) else _Owner.USER
-            self._owners[module] = _Owner.MLRT if package in OURS else other
+            other = _LIBRARY if self._is_library(package) else _USER
+            self._owners[module] = _MLRT if package in OURS else other
         return self._owners[module]
 
     def _call(self, frame: FrameType) -> None:
         self.codes.add(frame.f_code)
-        if frame.f_back is not None and self._owner(frame.f_back) is _Owner.USER:
+        if frame.f_back is not None and self._owner(frame.f_back) is _USER:
             self.callees[_site(frame.f_back)].add(frame.f_code)
 
     def _return(self, frame: FrameType) -> None:
@@ -148,13 +107,13 @@ class Observer:
             name for name, value in variables if not issubclass(type(value), Tracer)
         )
         if caller := self._on_behalf(frame.f_back)[0]:
-            is_users = self._owner(caller) is _Owner.USER
+            is_users = self._owner(caller) is _USER
             self.callers[_site(frame)].add(_site(caller) if is_users else None)
 
     def _on_behalf(self, frame: FrameType | None) -> tuple[FrameType | None, list[FrameType]]:
         """The nearest frame that is not a library's, and the libraries' frames below it."""
         below = []
-        while frame is not None and self._owner(frame) is _Owner.LIBRARY:
+        while frame is not None and self._owner(frame) is _LIBRARY:
             below.append(frame)
             frame = frame.f_back
         return (None if any(_package(x) in _IGNORED for x in below) else frame), below
@@ -166,7 +125,7 @@ class Observer:
         if not (variable or source or name in _DRAWS):
             return
         caller, below = self._on_behalf(frame)
-        if caller is None or self._owner(caller) is not _Owner.USER:
+        if caller is None or self._owner(caller) is not _USER:
             return
         if any(_package(each) in _IGNORED for each in _stack(caller)):
             return
@@ -183,7 +142,7 @@ class Observer:
 
 def _stack(frame: FrameType | None) -> Iterator[FrameType]:
     """The frames from this one out to where tracing began."""
-    while frame is not None and frame.f_code is not Observer.run.__code__:
+    while frame is not None and frame.f_code is not ProfileHook.run.__code__:
         yield frame
         frame = frame.f_back
 
