@@ -18,12 +18,6 @@ from mlrt_ops.dtypes import F32, F64, DType
 from mlrt_ops.types import RuleError
 
 
-def _ratio(node: Node, x: Operand, w: Operand) -> Any:
-    if x.dtype == integers.U8:  # The older kernels multiply the scales in float32.
-        return (w.scheme.scales * x.scheme.scale).astype(F64) / node.scale
-    return w.scheme.scales.astype(F64) * x.scale / node.scale
-
-
 def _result(node: Node, product: Product, x: Operand, w: Operand, bias: Operand | None) -> Value:
     total = sums(node, product, x, w, bias)
     activation = node.operator.options.get("fused_activation_function", 0)
@@ -32,16 +26,15 @@ def _result(node: Node, product: Product, x: Operand, w: Operand, bias: Operand 
     if dtypes.is_float(node.dtype):
         real = node.map("np.multiply", node.cast(total, F32), w.scheme.scales * x.scheme.scale)
         return integers.activate(node, real, activation)
+    if not node.scheme and node.dtype == dtype(total):
+        return total
+    ratio = w.scheme.scales.astype(F64) * x.scale / node.scale
     if node.name == "FULLY_CONNECTED":  # Alone among them, it rescales in float64.
-        ratio = integers.single(w.scheme.scales.astype(F64) * x.scale / node.scale)
-        steps = node.map("np.multiply", node.cast(total, F64), ratio)
+        steps = node.map("np.multiply", node.cast(total, F64), integers.single(ratio))
         whole = integers.rounded(node, steps, node.dtype, node.scheme.zero_point)
         limits = integers.step_bounds(node, *integers.bounds(activation))
         return node.map("np.clip", whole, *limits) if activation else whole
-    if not node.scheme and node.dtype == dtype(total):
-        return total
-    steps = integers.scaled(node, total, _ratio(node, x, w))
-    return integers.stored(node, steps, integers.bounds(activation))
+    return integers.stored(node, integers.scaled(node, total, ratio), integers.bounds(activation))
 
 
 @operator("FULLY_CONNECTED", takes="operands")
