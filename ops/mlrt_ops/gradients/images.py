@@ -118,7 +118,7 @@ def _neighbours(
 ) -> list[tuple[Term, Term]]:
     """The index and the weight of each tap along one axis, as `nn.sample` has them."""
     at = xp.where(xp.isnan(at), -_FAR, xp.clip(at, -_FAR, _FAR))
-    if padding == "reflection" and mode != "cubic":
+    if padding == "reflection" and mode == "linear":
         at = _reflected(at, size, align_corners)
     floor = xp.floor(at)
     part = at - floor
@@ -132,7 +132,7 @@ def _neighbours(
         taps = [(floor - 1, far[0]), (floor, near[0]), (floor + 1, near[1]), (floor + 2, far[1])]
     result = []
     for place, weight in taps:
-        if padding == "reflection" and mode == "cubic":
+        if padding == "reflection" and mode != "linear":
             place = _reflected(place, size, align_corners)
         inside = xp.clip(place, 0, size - 1)
         weight = xp.where(xp.equal(place, inside), weight, 0) if padding == "zeros" else weight

@@ -55,7 +55,10 @@ def _samples(
     each = max(1, each or math.ceil(length / bins))
     if bins * each > _MAX_SAMPLES:
         raise RuleError(f"a side of a box has over {_MAX_SAMPLES} samples")
-    at = start + (np.arange(bins * each, dtype=start.dtype) + 0.5) * (length / bins / each)
+    # Summed in onnxruntime's order, since the last bit decides whether a sample is inside.
+    step = length / bins
+    edges = start + np.arange(bins, dtype=start.dtype) * step
+    at = np.add.outer(edges, (np.arange(each, dtype=start.dtype) + 0.5) * step / each).ravel()
     inside = (at >= -1) & (at <= size)
     at = at.clip(0, size - 1)
     low = np.floor(at)

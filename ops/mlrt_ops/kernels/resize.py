@@ -3,10 +3,15 @@
 `nn.resize(x)` stretches `axes` to `size`. `nn.rescale(x, scales, region)` is also told each
 axis's scale, which need not be the ratio of its sizes, and for "tf_crop_and_resize" where each
 axis starts and then where each ends, as fractions.
+
+Positions that follow from sizes alone are exact. A float32 scale or region only comes near the
+number that was meant: 1 / float32(0.2) is just under 5 unless it is rounded to float32 too. So
+where such a position picks an element, it is computed in float32, in onnxruntime's order.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -17,7 +22,7 @@ import numpy as np
 from mlrt_ops import dtypes, rules
 from mlrt_ops.attributes import BOOL, FLOAT, INTS, SIZES, Attributes, one_of
 from mlrt_ops.dims import Shape
-from mlrt_ops.dtypes import Array
+from mlrt_ops.dtypes import F32, F64, Array, DType
 from mlrt_ops.gradients import images as gradients
 from mlrt_ops.kernel import define, example, tensor_rule
 from mlrt_ops.types import RuleError, TensorType
@@ -29,6 +34,7 @@ _ROUNDINGS: dict[str, Any] = {
     "floor": np.floor,
     "ceil": np.ceil,
 }
+_TIE_TOLERANCE = 1e-6  # A float32 position this near to a half is one, as in onnxruntime.
 _ATTRIBUTES = {
     "size": SIZES,
     "axes": INTS(None),
@@ -57,13 +63,15 @@ def _shape(x: Shape, *_: Shape, size: Shape, axes: Sequence[int] | None, **other
     return tuple(changed.get(axis, dim) for axis, dim in enumerate(x))
 
 
-def _sources(old: int, new: int, scale: float | None, region: Array, coordinates: str) -> Any:
+def _sources(
+    old: int, new: int, scale: float | None, region: Array, coordinates: str, precision: DType
+) -> Any:
     """Where in the input each element of the result lies."""
 
     def unscaled(at: Any) -> Any:
         return at * old / new if scale is None else at / scale
 
-    at = np.arange(new, dtype=dtypes.F64)
+    at = np.arange(new, dtype=precision)
     match coordinates:
         case "asymmetric":
             return unscaled(at)
@@ -72,14 +80,24 @@ def _sources(old: int, new: int, scale: float | None, region: Array, coordinates
         case "align_corners":
             return at * (old - 1) / max(new - 1, 1)
         case "tf_crop_and_resize":
-            start, end = region.tolist()
-            along = at * (old - 1) / (new - 1) if new > 1 else at + (old - 1) / 2
-            return start * (old - 1) + along * (end - start)
+            start, end = region.astype(precision)
+            if new == 1:
+                return at + (start + end) / 2 * (old - 1)
+            return start * (old - 1) + at * (end - start) * (old - 1) / (new - 1)
         case "pytorch_half_pixel" if new == 1:
             return at
-        case "half_pixel_symmetric":
-            return (old - unscaled(new)) / 2 + unscaled(at + 0.5) - 0.5
+        case "half_pixel_symmetric" if scale is not None:
+            offset = old / 2 * (1 - new / (precision.type(scale) * old))
+            return (offset + unscaled(at.astype(F64) + 0.5) - 0.5).astype(precision)
     return unscaled(at + 0.5) - 0.5
+
+
+def _nearest(at: Array, rounding: str, shrinks: bool) -> Array:
+    if at.dtype == F32 and rounding.startswith("round"):
+        half = np.floor(at) + 0.5
+        at = np.where(np.abs(at - half) <= _TIE_TOLERANCE, half, at)
+    rounded = _ROUNDINGS.get(rounding, np.ceil if shrinks else np.floor)
+    return np.asarray(rounded(at.astype(F64)), np.intp)
 
 
 def cubic_weight(distance: Array, a: float) -> Array:
@@ -150,6 +168,8 @@ def _steps(
         raise RuleError(f"needs a positive scale for each of {len(axes)} axes")
     if not crops or region is None or not region.size:
         region = np.repeat([0.0, 1.0], len(axes))
+    inexact = region if crops else scales
+    precision = F32 if inexact is not None and inexact.size and inexact.dtype == F32 else F64
     regions, steps = region.reshape(2, len(axes)).T, []
     if not math.prod(after):
         return []
@@ -162,14 +182,15 @@ def _steps(
         scale = float(scales[index]) if scales is not None and scales.size else None
         if new == old and scale in (None, 1) and regions[index].tolist() == [0, 1]:
             continue
-        at = _sources(old, new, scale, regions[index], given["coordinates"])
+        sources = functools.partial(_sources, old, new, scale, regions[index], given["coordinates"])
+        at, ratio = sources(precision), scale or new / old
         outside = (*[slice(None)] * axis, (at < 0) | (at > old - 1)) if crops else None
         if given["mode"] == "nearest":
-            by_direction = np.ceil if (scale or new / old) < 1 else np.floor
-            places = _ROUNDINGS.get(given["rounding"], by_direction)(at).astype(np.intp)
+            places = _nearest(at, given["rounding"], ratio < 1)
             steps.append(_Step(axis, places[None], None, outside))
         else:
-            squeeze = min(1, scale or new / old) if given["antialias"] else 1
+            at = at if precision == F64 else sources(F64)  # Weights do not jump.
+            squeeze = min(1, ratio) if given["antialias"] else 1
             steps.append(_Step(axis, *_filter(old, at, squeeze, given), outside))
     return steps
 
@@ -184,7 +205,7 @@ def _resize(
     result = x
     if not nearest:
         inexact = dtypes.is_float(rules.numeric(x.dtype)[0]) or x.dtype.kind == "c"
-        result = dtypes.widened(x) if inexact else x.astype(dtypes.F64)
+        result = dtypes.widened(x) if inexact else x.astype(F64)
     for step in steps:
         result = step.apply(result)
     for where in filter(None, (step.outside for step in steps)):
@@ -202,7 +223,7 @@ def _resize_transpose(g: Array, scales: Array, region: Array, **given: Any) -> A
     return np.array(result, g.dtype, order="C")
 
 
-def _inexact(x: dtypes.DType, *others: dtypes.DType, **given: Any) -> dtypes.DType:
+def _inexact(x: DType, *others: DType, **given: Any) -> DType:
     return x if x.kind == "c" else rules.one_float(x)
 
 

@@ -48,14 +48,14 @@ def _neighbours(
 ) -> list[tuple[Array, Array]]:
     """The index and the weight of each tap along one axis. Zeros lie at index `size`."""
     at = np.where(at == at, at.clip(-_FAR, _FAR), -_FAR)
-    if padding == "reflection" and mode != "cubic":
+    if padding == "reflection" and mode == "linear":
         at = _reflected(at, size, align_corners)
     reach = _TAPS[mode] // 2
     taps = []
     for place in [np.floor(at) + n for n in range(1 - reach, reach + 1)] or [np.rint(at)]:
         distance = np.abs(place - at)
         weight = cubic_weight(distance, -0.75) if reach == 2 else 1 - distance * reach
-        if padding == "reflection" and mode == "cubic":
+        if padding == "reflection" and mode != "linear":  # A tie is rounded before it is mirrored.
             place = _reflected(place, size, align_corners)
         index = place.astype(np.intp)
         inside = index.clip(0, size - 1)

@@ -51,7 +51,10 @@ def quantize(
     if output_dtype and tensors.dtype_of(output_dtype) != dtype(zero):
         raise RuleError(f"output_dtype is not the type of the zero point, {zero.type}")
     real = tensors.dtype_of(precision) if precision else dtype(y_scale)
-    real = F64 if dtypes.is_integer(real) else F32 if real.itemsize == 1 else real
+    if dtypes.is_integer(real):
+        real = F64
+    elif real.itemsize < (2 if precision else 4):  # A float16 quotient could be many steps off.
+        real = F32
     return node.emit(
         "nn.quantize",
         node.cast(x, real),

@@ -14,7 +14,7 @@ from mlrt.frontends.onnx.operators.quantization import dequantize, quantize, sum
 from mlrt.frontends.onnx.registry import NEWEST_OPSET, Given, Node, choice, dtype, shape
 from mlrt.ir.graph import Value
 from mlrt_ops import dtypes, rules
-from mlrt_ops.dtypes import F32
+from mlrt_ops.dtypes import F32, I64
 from mlrt_ops.types import RuleError
 
 # What each of 16 codes stands for: the floats of 4 bits, and the quantiles of a normal curve.
@@ -78,11 +78,31 @@ def _like_standard(
     return node.emit("np.transpose", y, axes=np.argsort(order).tolist())
 
 
-for _name in ("Add", "Mul", "Sigmoid", "LeakyRelu", "Softmax", "AveragePool", "GlobalAveragePool"):
+for _name in ("Add", "Mul", "Sigmoid", "LeakyRelu", "Softmax", "AveragePool"):
     _count = 2 if _name in ("Add", "Mul") else 1
     operator(f"QLinear{_name}")(functools.partial(_like_standard, _name, _count))
 operator("QuantizeLinear")(quantize)
 operator("DequantizeLinear")(dequantize)
+
+
+@operator("QLinearGlobalAveragePool")
+def global_average_pool(
+    node: Node,
+    x: Value,
+    x_scale: Value,
+    x_zero: Value,
+    y_scale: Value,
+    y_zero: Value,
+    *,
+    channels_last: int = 0,
+) -> Value:
+    """The sums are of integers, and the division by their count is part of the rescaling."""
+    axes = node.index(node.arange(node.size(node.sizes(x), 0)), "1:-1" if channels_last else "2:")
+    count = node.emit("np.prod", node.emit("np.take", node.sizes(x), axes))
+    steps = node.subtract(node.cast(x, I64), node.cast(node.scalar(x_zero), I64))
+    sums = node.emit("np.sum", steps, axes, keepdims=True)
+    divisor = node.multiply(y_scale, node.cast(count, F32))
+    return quantization.requantize(node, sums, node.scalar(x_scale), divisor, y_zero)
 
 
 @operator("QLinearConcat")

@@ -7,12 +7,13 @@ import importlib.util
 import math
 from typing import Any
 
-from mlrt.frontends.onnx.registry import Ints, Node, choice, dtype, length, operator
+from mlrt.frontends.onnx.registry import Ints, Node, choice, dtype, last_size, length, operator
 from mlrt.frontends.onnx.scope import known
 from mlrt.ir.graph import Value
 from mlrt_ops import dtypes
+from mlrt_ops.dims import UNKNOWN
 from mlrt_ops.dtypes import F32, F64, I64
-from mlrt_ops.types import RuleError
+from mlrt_ops.types import RuleError, TensorType
 
 
 def _rescale(
@@ -29,7 +30,7 @@ def _rescale(
         if all(factor.is_integer() and factor > 0 for factor in changed.values()):
             sizes = [node.multiply(node.size(x, axis), int(f)) for axis, f in changed.items()]
             return node.emit("nn.resize", x, node.vector(*sizes), axes=axes, **given)
-    # In float32, as ONNX's shape inference has it: 10 * 0.7 is 7.
+    # In float32, as in onnxruntime, so that 10 * 0.7 is 7 and not just under it.
     size = node.cast(node.multiply(node.cast(_sizes(node, x, axes), F32), scales), I64)
     region = region or node.constant([], F32)
     return node.emit("nn.rescale", x, scales, region, size, axes=axes, **given)
@@ -90,11 +91,35 @@ def resize_11(
         return node.emit("nn.resize", x, sizes, axes=axes, **given)
     scales = nothing = node.constant([], F32)
     if pick is not None:
-        old = node.cast(_sizes(node, x, axes), F64)
-        scale = node.emit(pick, node.divide(node.cast(sizes, F64), old))
+        old = node.cast(_sizes(node, x, axes), F32)
+        scale = node.emit(pick, node.divide(node.cast(sizes, F32), old))
         scales = node.emit("nn.expand", scale, node.sizes(old))
-        sizes = node.cast(node.add(node.multiply(old, scale), 0.5), I64)
+        sizes = node.cast(node.add(node.cast(node.multiply(old, scale), F64), 0.5), I64)
     return node.emit("nn.rescale", x, scales, region or nothing, sizes, axes=axes, **given)
+
+
+@operator("AffineGrid", since=20, wide=True)
+def affine_grid(node: Node, theta: Value, size: Value, *, align_corners: int = 0) -> Value:
+    """The standard's body squeezes away a batch of one, and then fails."""
+    count = (length(size) or last_size(theta) + 1) - 2
+    if count not in (2, 3):
+        raise RuleError(f"needs 2 or 3 spatial axes, got {count}")
+    theta = node.checked(theta, TensorType(dtype(theta), (UNKNOWN, count, count + 1)))
+    size = node.checked(size, TensorType(I64, (count + 2,)))
+
+    def column(at: int) -> Value:
+        return node.index(theta, f":, {'None, ' * count}:, {at}")
+
+    grid = column(count)
+    for axis in range(count):
+        pixels = node.index(size, str(axis + 2))
+        gaps = node.subtract(pixels, 1)
+        offsets = node.subtract(node.multiply(node.arange(pixels), 2), gaps)
+        span = node.emit("np.maximum", gaps, 1) if align_corners else pixels
+        line = node.divide(*(node.cast(v, dtype(theta)) for v in (offsets, span)))
+        line = node.index(line, ":" + ", None" * (count - axis))
+        grid = node.add(grid, node.multiply(line, column(count - 1 - axis)))  # Innermost first.
+    return grid
 
 
 @operator("GridSample")
