@@ -161,7 +161,10 @@ class Lstm:
 
 
 class IntegerLstm:
-    """Inputs, outputs and weights of 8 bits, with gates and a cell of 16."""
+    """Inputs, outputs and weights of 8 bits, with gates and a cell of 16.
+
+    Unlike other operators, LiteRT's LSTM works out the ratios of its scales in float32.
+    """
 
     def __init__(self, lstm: Lstm, output: Scheme, cell: Scheme) -> None:
         self._lstm, self._node, self._output = lstm, lstm.node, output
@@ -188,6 +191,11 @@ class IntegerLstm:
     def _product(self, a: Value, b: Value, ratio: float) -> Value:
         return integers.scaled(self._node, self._node.emit("np.multiply", a, b), ratio)
 
+    def _shifted_product(self, a: Value, b: Value, bits: int) -> Value:
+        """Rounded only once: a multiplier of almost 1 leaves the first rounding nothing to do."""
+        product = self._node.emit("np.multiply", a, b)
+        return self._node.emit("nn.multiply_fixed", product, 2**31 - 1, 31 + bits, rounding="twice")
+
     def drive(self, *inputs: Operand) -> Value:
         return self._short(self._gates(inputs[0], self._lstm.inputs[0], self._lstm.bias))
 
@@ -207,11 +215,11 @@ class IntegerLstm:
 
         forget = opened(1)
         admit = node.emit("np.subtract", _UNIT - 1, forget) if lstm.coupled else opened(0)
-        kept = self._product(forget, cell, 1 / _UNIT)
-        cell = self._short(kept, self._product(admit, opened(2), 1 / _UNIT**2 / step))
+        kept = self._shifted_product(forget, cell, 15)
+        cell = self._short(kept, self._shifted_product(admit, opened(2), 30 - self._cell_bits))
         cell = self._clipped(cell, lstm.option("cell_clip") / step, _UNIT - 1)
         squashed = self._squashed(gates.tanh(self._cell_bits), cell)
-        steps = self._product(opened(3), squashed, 1 / _UNIT**2 / float(self._hidden.scale))
+        steps = self._product(opened(3), squashed, float(1 / self._hidden.scale) / _UNIT**2)
         output = integers.saturated(node, steps, I8, self._hidden.zero_point)
         if lstm.projection:
             total = linear(
@@ -220,7 +228,7 @@ class IntegerLstm:
             ratio = lstm.projection.scheme.scale * self._hidden.scale / self._output.scale
             steps = integers.scaled(node, total, float(ratio))
             output = integers.saturated(node, steps, I8, self._output.zero_point)
-            output = self._clipped(output, lstm.option("proj_clip") / node.scale, 127)
+            output = self._clipped(output, float(lstm.option("proj_clip") / node.scheme.scale), 127)
         return [output, node.cast(cell, I16)]
 
     def _clipped(self, x: Value, steps: float, most: int) -> Value:

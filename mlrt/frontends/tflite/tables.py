@@ -96,11 +96,27 @@ def root(dtype: DType, source: Scheme, target: Scheme) -> Array:
     return _held(np.trunc(np.sqrt(reals.clip(0)) / target.scale) + target.zero_point, dtype)
 
 
+def _inverse_root(n: int) -> int:
+    """2**20 / sqrt(n), by five of Newton's steps in 32 bits. It can miss the nearest integer."""
+    if n == 1:
+        return 2**20
+
+    def product(a: int, b: int) -> int:
+        return (a * b + 2**30) >> 31
+
+    pairs = (31 - n.bit_length()) // 2 - 1
+    half, x = n << 2 * pairs >> 2, 1 << 28  # Both have 28 bits after the point.
+    for _ in range(5):
+        cube = product(product(x, x), x) << 6
+        x = (product(3 << 27, x) - product(half, cube)) << 3
+    return product(1 << (9 + pairs), product(x, round(2**30.5)))
+
+
 def inverse_root(dtype: DType, source: Scheme, target: Scheme) -> Array:
     """For integers of 8 bits. Zero, or less, gives the largest."""
     steps = every(dtype) - source.zero_point
-    roots = np.rint(2**20 / np.sqrt(np.maximum(steps, 1))).astype(I64)
-    ratio = 2.0**-20 / float(np.sqrt(source.scale) * target.scale)
+    roots = np.array([_inverse_root(max(each, 1)) for each in steps.tolist()])
+    ratio = 2.0**-20 / (math.sqrt(source.scale) * float(target.scale))
     return _held(np.where(steps > 0, times(roots, ratio) + target.zero_point, np.inf), dtype)
 
 

@@ -20,8 +20,7 @@ def relu(node: Node, x: Value) -> Value:
 
 @quantized(*_RELUS)
 def relu_of_integers(node: Node, x: Operand) -> Value:
-    ratio = float(x.scheme.scale / node.scheme.scale)
-    steps = integers.scaled(node, integers.centred(node, x), ratio)
+    steps = integers.scaled(node, integers.centred(node, x), x.scale / node.scale)
     return integers.stored(node, steps, _RELUS[node.name])
 
 
@@ -40,14 +39,10 @@ def leaky_relu_of_integers(
     node: Node, x: Operand, slopes: Operand | None = None, *, alpha: float = 0
 ) -> Value:
     steps = below = integers.centred(node, x)
-    ratios = x.scale * alpha / node.scale, x.scale / node.scale
     if slopes is not None:
-        below, scale = (
-            node.map("np.multiply", steps, integers.centred(node, slopes)),
-            x.scheme.scale,
-        )
-        ratios = float(scale * slopes.scale / node.scale), float(scale / node.scale)  # In float32.
-    below, above = integers.scaled(node, below, ratios[0]), integers.scaled(node, steps, ratios[1])
+        below, alpha = node.map("np.multiply", steps, integers.centred(node, slopes)), slopes.scale
+    below = integers.scaled(node, below, x.scale * alpha / node.scale)
+    above = integers.scaled(node, steps, x.scale / node.scale)
     return integers.stored(node, node.map("np.where", node.map("np.less", steps, 0), below, above))
 
 

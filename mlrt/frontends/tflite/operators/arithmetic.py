@@ -143,7 +143,7 @@ def fake_quant(
     zero = np.clip(round_away(-min / step + narrow_range) - narrow_range, 0, steps)
     low, high = -zero * step, (steps - zero) * step
     above = node.map("np.subtract", node.map("np.clip", x, low, high), low)
-    whole = integers.rounded(node, node.map("np.divide", above, step), I32)
+    whole = integers.rounded(node, node.map("np.multiply", above, 1 / step), I32)
     return node.map("np.add", node.map("np.multiply", node.cast(whole, F32), step), low)
 
 
@@ -179,8 +179,15 @@ def squared_difference_of_integers(node: Node, a: Operand, b: Operand) -> Value:
     return integers.stored(node, integers.scaled(node, square, scale**2 / (4**bits * node.scale)))
 
 
+@quantized(*_COMPARISONS)
+def compare_integers(node: Node, a: Operand, b: Operand) -> Value | None:
+    """LiteRT rounds both sides to multiples of 1/256, so nearby numbers count as equal."""
+    if not all(x.scheme and x.dtype.itemsize == 1 for x in (a, b)):
+        return None
+    return node.map(_BINARY[node.name], *(_on_one_scale(node, x, 8, 1) for x in (a, b)))
+
+
 @quantized("ABS")
 def abs_of_integers(node: Node, x: Operand) -> Value:
     size = node.map("np.abs", integers.centred(node, x))
-    ratio = float(x.scheme.scale / node.scheme.scale)
-    return integers.stored(node, integers.scaled(node, size, ratio))
+    return integers.stored(node, integers.scaled(node, size, x.scale / node.scale))

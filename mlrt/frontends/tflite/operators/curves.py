@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 
 import numpy as np
 
@@ -12,10 +13,20 @@ from mlrt.frontends.tflite.integers import I16
 from mlrt.frontends.tflite.registry import Node, Operand, quantized
 from mlrt.ir.graph import Value
 from mlrt_ops import dtypes
-from mlrt_ops.dtypes import F32, Array
-from mlrt_ops.kernels import KERNELS
+from mlrt_ops.dtypes import F32, F64, Array
 
 _LAST = {"axis": -1, "keepdims": True}
+
+
+def _gelu(x: Array, approximate: bool) -> Array:
+    """Each step is rounded to float32, as in LiteRT."""
+    x = x.astype(F32)
+    if approximate:
+        inner = math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)
+        gate = 1 + np.tanh(inner, dtype=F64).astype(F32)
+    else:
+        gate = np.array([math.erfc(each) for each in x * -math.sqrt(0.5)], F32)
+    return np.asarray(0.5 * x * gate)
 
 
 def _curve(node: Node, approximate: bool) -> tables.Curve:
@@ -27,9 +38,7 @@ def _curve(node: Node, approximate: bool) -> tables.Curve:
         "ELU": lambda x: np.where(x < 0, np.expm1(x), x),
         "TANH": np.tanh,
         "LOGISTIC": lambda x: 1 / (1 + np.exp(-x).astype(F32)),
-        "GELU": functools.partial(
-            KERNELS["nn.gelu"].run, approximate="tanh" if approximate else "none"
-        ),
+        "GELU": functools.partial(_gelu, approximate=approximate),
     }
     return curves[node.name]
 
@@ -67,7 +76,7 @@ def softmax(node: Node, x: Operand, *, beta: float = 0) -> Value | None:
     below = node.emit("np.subtract", node.emit("nn.reduce_max", steps, **_LAST), steps)
     if x.dtype.itemsize > 1:
         usual = node.dtype == I16 and abs(node.scale * 2**15 - 1) < 1e-3
-        return _short_softmax(node, below, float(x.scheme.scale * beta)) if usual else None
+        return _short_softmax(node, below, x.scale * beta) if usual else None
     # Each term of the sum is rounded to 19 bits.
     shares = node.emit("np.take", tables.decay(x.scale * beta) * 2**19, below)
     total = node.emit("np.sum", node.emit("np.rint", shares), **_LAST)

@@ -126,13 +126,18 @@ def concatenate_integers(
 ) -> Value:
     if fused_activation_function:
         raise RuleError("a fused activation is not supported here")
-    rescaled = (
-        x.value
-        if x.scheme.equals(node.scheme)
-        else integers.quantize(node, integers.real(node, x), node.outputs[0])
-        for x in parts
-    )
-    return concatenate(node, *rescaled, axis=axis)
+
+    def rescaled(x: Operand) -> Value:
+        if x.scheme.equals(node.scheme):
+            return x.value
+        if x.dtype != integers.U8:  # LiteRT rescales no other type.
+            return integers.quantize(node, integers.real(node, x), node.outputs[0])
+        ratio = x.scheme.scale * (1 / node.scheme.scale)  # In float32, in LiteRT's order.
+        steps = node.map("np.multiply", node.cast(x.value, dtypes.F32), ratio)
+        steps = node.map("np.subtract", steps, x.scheme.zero_point * ratio)
+        return integers.rounded(node, steps, node.dtype, node.scheme.zero_point)
+
+    return concatenate(node, *map(rescaled, parts), axis=axis)
 
 
 @operator("PACK", takes="integers")

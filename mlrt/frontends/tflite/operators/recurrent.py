@@ -145,8 +145,8 @@ def svdf(
         raise RuleError(f"weights of {times.value.type} do not make units of rank {rank}")
     latest = linear(node, x, features)
     if x.scheme:
-        ratio = x.scheme.scale * features.scheme.scale / state.scheme.scale
-        latest = integers.saturated(node, integers.scaled(node, latest, float(ratio)), state.dtype)
+        ratio = x.scale * features.scale / state.scale
+        latest = integers.saturated(node, integers.scaled(node, latest, ratio), state.dtype)
     past = node.reshape(
         _for_batch(node, state.value, filters * memory, batch), [batch, filters, memory]
     )
@@ -165,5 +165,5 @@ def svdf(
     if not x.scheme:
         return activation(node, total, fused_activation_function)
     # LiteRT's integer kernel applies no activation.
-    ratio = state.scheme.scale * times.scheme.scale / node.scheme.scale
-    return integers.stored(node, integers.scaled(node, node.cast(total, I32), float(ratio)))
+    ratio = state.scale * times.scale / node.scale
+    return integers.stored(node, integers.scaled(node, node.cast(total, I32), ratio))

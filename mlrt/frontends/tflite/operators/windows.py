@@ -61,8 +61,9 @@ def _spans(node: Node, old: Size, new: Size, align_corners: bool) -> tuple[Size,
     """The two lengths whose ratio is how far the source moves for each step in the result."""
     if not align_corners:
         return old, new
-    gaps = node.compute("np.subtract", new, 1)
-    return node.compute("np.subtract", old, 1), node.compute("np.maximum", gaps, 1)
+    # A result of one element has no two corners to align.
+    less = node.compute("np.minimum", node.compute("np.subtract", new, 1), 1)
+    return node.compute("np.subtract", old, less), node.compute("np.subtract", new, less)
 
 
 @operator("RESIZE_NEAREST_NEIGHBOR", takes="integers")
