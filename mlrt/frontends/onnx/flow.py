@@ -1,6 +1,7 @@
 """Branches and loops, from Python functions that build their bodies.
 
-Bodies use outer values freely; those become arguments.
+Bodies use outer values freely; those become arguments. A narrow float that was computed in float32
+goes in and out in float32, so that it is not rounded on the way.
 """
 
 from __future__ import annotations
@@ -10,12 +11,13 @@ from typing import Any, TypeAlias
 
 import attrs
 
-from mlrt.frontends.onnx.registry import Node, dtype
+from mlrt.frontends.onnx.registry import Node, dtype, narrow_dtype
 from mlrt.frontends.onnx.scope import Mismatch, Scope, known
 from mlrt.ir.control import INDEX
 from mlrt.ir.graph import Value
 from mlrt_ops import dims, dtypes, types
 from mlrt_ops.dims import Dim, Sym
+from mlrt_ops.dtypes import DType
 from mlrt_ops.types import ListType, RuleError, TensorType, Type
 
 Branch: TypeAlias = Callable[[Node], Sequence[Value]]
@@ -23,6 +25,27 @@ Branch: TypeAlias = Callable[[Node], Sequence[Value]]
 
 def _inside(node: Node, rename: Callable[[Type], Type] = types.public) -> Node:
     return attrs.evolve(node, scope=Scope(node.scope.functions, node.location, rename))
+
+
+def _rounded_dtype(sources: Sequence[tuple[Node, Value]]) -> DType | None:
+    """The narrow type of a value with these sources, if it is to be passed on in float32.
+
+    One that has a twin, such as a cache of keys, is large and mostly narrow already.
+    """
+    kinds = {narrow_dtype(x) if types.is_tensor(x.type) else None for _, x in sources}
+    computed = any(x in node.scope.functions.unrounded for node, x in sources)
+    mixed = any(x in node.scope.twins for node, x in sources)
+    return kinds.pop() if len(kinds) == 1 and computed and not mixed else None
+
+
+def _widened(node: Node, values: Sequence[Value], kinds: Sequence[DType | None]) -> list[Value]:
+    pairs = zip(values, kinds, strict=True)
+    return [node.scope.local(x if kind is None else node.widened(x)) for x, kind in pairs]
+
+
+def _narrowed(node: Node, values: Sequence[Value], kinds: Sequence[DType | None]) -> list[Value]:
+    pairs = zip(values, kinds, strict=True)
+    return [x if kind is None else node.narrowed(x, kind) for x, kind in pairs]
 
 
 def choose(node: Node, selector: Value, branches: Sequence[Branch]) -> Sequence[Value]:
@@ -33,12 +56,12 @@ def choose(node: Node, selector: Value, branches: Sequence[Branch]) -> Sequence[
     selector = node.scalar(selector)
     if (index := known(selector)) is not None and 0 <= int(index) < len(branches):
         return branches[int(index)](node)
-    built: dict[int, tuple[Scope, list[Value]]] = {}
+    built: dict[int, tuple[Node, list[Value]]] = {}
     failed: dict[int, Mismatch] = {}
     for number, branch in enumerate(branches):
         inner = _inside(node)
         try:
-            built[number] = inner.scope, list(map(inner.scope.local, branch(inner)))
+            built[number] = inner, list(map(inner.scope.local, branch(inner)))
         except Mismatch as error:
             failed[number] = error
         except RuleError as error:
@@ -47,19 +70,27 @@ def choose(node: Node, selector: Value, branches: Sequence[Branch]) -> Sequence[
         raise failed[len(branches) // 2]
     for number, failure in failed.items():
         node.require(node.emit("np.not_equal", selector, number), str(failure))
-    shared = list(dict.fromkeys(x for scope, _ in built.values() for x in scope.captured))
+    if len({len(results) for _, results in built.values()}) > 1:
+        raise RuleError("its branches give different numbers of results")
+    sources = ([(inner, x) for x in results] for inner, results in built.values())
+    kinds = list(map(_rounded_dtype, zip(*sources, strict=True)))
+    shared = list(dict.fromkeys(x for inner, _ in built.values() for x in inner.scope.captured))
     callees = {
-        number: scope.finish("branch", list(map(scope.local, shared)), results)
-        for number, (scope, results) in built.items()
+        number: inner.scope.finish(
+            "branch", list(map(inner.scope.local, shared)), _widened(inner, results, kinds)
+        )
+        for number, (inner, results) in built.items()
     }
     first = next(iter(callees.values()))
     if len(callees) == 1:
-        return node.scope.emit("mlrt.call", shared, {"callee": first}, node.location)
-    if dtype(selector) == dtypes.BOOL:
+        results = node.scope.emit("mlrt.call", shared, {"callee": first}, node.location)
+    elif dtype(selector) == dtypes.BOOL:
         both = {"then": callees[1], "else": callees[0]}
-        return node.scope.emit("mlrt.cond", [selector, *shared], both, node.location)
-    table = {"branches": [callees.get(number, first) for number in range(len(branches))]}
-    return node.scope.emit("mlrt.case", [selector, *shared], table, node.location)
+        results = node.scope.emit("mlrt.cond", [selector, *shared], both, node.location)
+    else:
+        table = {"branches": [callees.get(number, first) for number in range(len(branches))]}
+        results = node.scope.emit("mlrt.case", [selector, *shared], table, node.location)
+    return _narrowed(node, results, kinds)
 
 
 @attrs.frozen
@@ -77,7 +108,8 @@ class Rows:
 
     items: Value
     shape: Sequence[Dim] | None  # Of one item on the first trip, in the sizes outside the loop.
-    dtype: dtypes.DType
+    dtype: DType
+    narrow: DType | None = None  # The rows' type in the model, if they were collected in float32.
 
     def stacked(self, node: Node, axis: int = 0, declared: Type | None = None) -> Value:
         """After no trips, a size that only a trip could have told is as `declared`, or else 0."""
@@ -89,7 +121,8 @@ class Rows:
                 sizes[index] = hint if isinstance(hint, int) else 0
         sizes.insert(axis % (len(sizes) + 1), 0)
         empty = node.emit("np.full", node.zero(self.dtype), node.scope.sizes(sizes, node.location))
-        return node.emit("mlrt.list_stack", self.items, empty, axis=axis)
+        stack = node.emit("mlrt.list_stack", self.items, empty, axis=axis)
+        return stack if self.narrow is None else node.narrowed(stack, self.narrow)
 
 
 def repeat(
@@ -98,16 +131,30 @@ def repeat(
     initial: Sequence[Value],
     count: Value | None,
     condition: Value | None = None,
+    stacks: bool = True,
 ) -> tuple[Sequence[Value], list[Rows]]:
-    """Loop over `body(node, index, carried)`, at most `count` times, if `condition` holds."""
+    """Loop over `body(node, index, carried)`, at most `count` times, if `condition` holds.
+
+    `stacks` says that the caller will stack the rows, and not use their lists as they are.
+    """
     # A carried value may change shape, so its type widens until the body keeps within it.
     declared = [types.anonymous(x.type) for x in initial]
+    kinds: list[DType | None] = [None] * len(initial)
     while True:
         inner = _inside(node, types.anonymous)
         scope = inner.scope
         index, *carried = map(scope.parameter, [INDEX, *declared])
-        trip = body(inner, index, carried)
+        trip = body(inner, index, _narrowed(inner, carried, kinds))
         updated, rows = (list(map(scope.local, part)) for part in (trip.carried, trip.rows))
+        found = [
+            _rounded_dtype([(node, first), (inner, x)]) if kind is None else kind
+            for kind, first, x in zip(kinds, initial, updated, strict=True)
+        ]
+        if any(kind is not new for kind, new in zip(kinds, found, strict=True)):
+            kinds = found
+            declared = [types.anonymous(x.type) for x in _widened(node, initial, kinds)]
+            continue
+        updated = _widened(inner, updated, kinds)
         wider = [
             types.anonymous(types.either(type, x.type))
             for type, x in zip(declared, updated, strict=True)
@@ -115,6 +162,9 @@ def repeat(
         if wider == declared:
             break
         declared = wider
+    initial = _widened(node, initial, kinds)
+    row_kinds = [_rounded_dtype([(inner, row)]) if stacks else None for row in rows]
+    rows = _widened(inner, rows, row_kinds)
     elements = [types.anonymous(row.type) for row in rows]
     lists = [scope.parameter(ListType(element)) for element in elements]
     longer = [inner.emit("mlrt.list_append", *pair) for pair in zip(lists, rows, strict=True)]
@@ -131,10 +181,10 @@ def repeat(
     results = node.scope.emit("mlrt.while", operands, {"body": callee}, node.location)[1:]
     sizes = _sizes_outside([*carried, *fixed], map(node.scope.local, [*initial, *outer]))
     collected = [
-        Rows(items, _renamed(row.type, sizes), dtype(row))
-        for items, row in zip(results[len(initial) :], rows, strict=False)
+        Rows(items, _renamed(row.type, sizes), dtype(row), kind)
+        for items, row, kind in zip(results[len(initial) :], rows, row_kinds, strict=False)
     ]
-    return results[: len(initial)], collected
+    return _narrowed(node, results[: len(initial)], kinds), collected
 
 
 def _goes_on(node: Node, index: Value, count: Value | None, condition: Value | None) -> Value:

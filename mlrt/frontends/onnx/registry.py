@@ -34,17 +34,38 @@ Operand: TypeAlias = Value | float | list[int]
 _OPERATORS: defaultdict[str, dict[int, Translator]] = defaultdict(dict)
 
 
-def operator(name: str, since: int = 1, wide: bool = False) -> Callable[[Given], Given]:
+def operator(
+    name: str, since: int = 1, wide: bool = False, moves: bool = False
+) -> Callable[[Given], Given]:
     """Register the translator that serves from opset `since` until a later one takes over.
 
     A `wide` one sees floats narrower than float32 as float32, which is both faster and more exact.
+    One that only `moves` or selects elements does so if they were computed in float32. Stored
+    ones stay narrow, so that gathering from a table of weights does not widen all of it.
     """
 
     def register(translator: Given) -> Given:
-        _OPERATORS[name][since] = _in_float32(translator) if wide else translator
+        adapt = _in_float32 if wide else _without_rounding if moves else None
+        _OPERATORS[name][since] = adapt(translator) if adapt else translator
         return translator
 
     return register
+
+
+def _on_widened(
+    translator: Translator, node: Node, inputs: Sequence[Value | None], attributes: dict[str, Any]
+) -> Sequence[Value]:
+    wide = [x and node.widened(x) for x in inputs]
+    try:
+        results = translator(node, *wide, **attributes)
+    except Undecided as undecided:
+        own = dict(zip(wide, inputs, strict=True)).get(undecided.value)
+        raise Undecided(own or undecided.value, undecided.axis) from None
+    return [results] if isinstance(results, Value) else results
+
+
+def _narrowed(node: Node, results: Sequence[Value], narrow: DType) -> Sequence[Value]:
+    return [node.narrowed(y, narrow) if dtypes.is_float(dtype(y)) else y for y in results]
 
 
 def _in_float32(translator: Translator) -> Translator:
@@ -52,16 +73,39 @@ def _in_float32(translator: Translator) -> Translator:
     def translate(node: Node, *inputs: Value | None, **attributes: Any) -> Sequence[Value]:
         assert inputs[0] is not None
         narrow = dtype(inputs[0])
-        wide = [x and node.widened(x) for x in inputs]
-        try:
-            given = translator(node, *wide, **attributes)
-        except Undecided as undecided:
-            own = dict(zip(wide, inputs, strict=True)).get(undecided.value)
-            raise Undecided(own or undecided.value, undecided.axis) from None
-        results = [given] if isinstance(given, Value) else given
-        if not dtypes.is_float(narrow):
-            return results
-        return [node.narrowed(y, narrow) if dtypes.is_float(dtype(y)) else y for y in results]
+        results = _on_widened(translator, node, inputs, attributes)
+        return _narrowed(node, results, narrow) if dtypes.is_float(narrow) else results
+
+    return translate
+
+
+def _without_rounding(translator: Translator) -> Translator:
+    @functools.wraps(translator)
+    def translate(node: Node, *inputs: Value | None, **attributes: Any) -> Value | Sequence[Value]:
+        narrow = {x: kind for x in inputs if x and (kind := narrow_dtype(x))}
+        if (
+            len(set(narrow.values())) != 1
+            or all(node.unrounded(x) is x for x in narrow)
+            # Of a container, a float32 form cannot be made afterwards.
+            or not all(types.is_tensor(x.type) or node.unrounded(x) is not x for x in narrow)
+            or inputs[0] not in narrow
+        ):
+            return translator(node, *inputs, **attributes)
+        wide = _on_widened(translator, node, inputs, attributes)
+        computed = node.scope.functions.unrounded
+        if all(x in computed or rank(x) == 0 for x in narrow) and all(
+            types.is_tensor(y.type) for y in wide
+        ):
+            return _narrowed(node, wide, next(iter(narrow.values())))
+        # Both forms are built, and the passes drop the one that nothing reads. So a cache of keys
+        # that is extended and given back is not widened and rounded again for that.
+        given = translator(node, *inputs, **attributes)
+        results = []
+        for y, twin in zip([given] if isinstance(given, Value) else given, wide, strict=True):
+            if narrow_dtype(y):
+                node.scope.twins[y] = twin
+            results.append(y if narrow_dtype(y) else twin)
+        return results
 
     return translate
 
@@ -117,9 +161,14 @@ class Node:
         found = types.dtype_of(x.type)
         return x if found is not None and found == dtype else self.emit("np.astype", x, dtype=dtype)
 
+    def unrounded(self, x: Value) -> Value:
+        """What `x` was in float32, before it was rounded. If it never was, `x` itself."""
+        x = self.scope.local(x)
+        return self.scope.functions.unrounded.get(x) or self.scope.twins.get(x, x)
+
     def widened(self, x: Value) -> Value:
-        """A narrow float in float32. If it was just `narrowed`, it is never rounded at all."""
-        if not (dtypes.is_float(dtype(x)) and dtype(x).itemsize < 4):
+        """A narrow float in float32. If it was computed in float32, it is never rounded at all."""
+        if not narrow_dtype(x) or not narrow_dtype(x := self.unrounded(x)):
             return x
         if x not in self.scope.wide:
             self.scope.wide[x] = self.cast(x, dtypes.F32)
@@ -127,14 +176,17 @@ class Node:
 
     def narrowed(self, x: Value, target: DType) -> Value:
         y = self.cast(x, target)
-        if y is not x and dtype(x) == dtypes.F32:
-            self.scope.wide[y] = x
+        if narrow_dtype(y) and dtype(x) == dtypes.F32:
+            self.scope.functions.unrounded[y] = self.scope.local(x)
         return y
 
     def checked(self, x: Value, type: Type) -> Value:
         """`x`, which the run refuses unless it is of this type."""
         if types.implies(x.type, type):
             return x
+        if isinstance(type, TensorType) and type.dtype == dtype(x) != dtype(self.unrounded(x)):
+            wide = self.checked(self.unrounded(x), TensorType(dtypes.F32, type.shape))
+            return self.narrowed(wide, type.dtype)
         return self.scope.emit("mlrt.cast", [x], {}, self.location, [type])[0]
 
     def with_rank(self, x: Value, count: int) -> Value:
@@ -229,6 +281,12 @@ def dtype(x: Value) -> DType:
     if found is None:
         raise RuleError(f"needs a tensor of known element type, got {x.type}")
     return found
+
+
+def narrow_dtype(x: Value) -> DType | None:
+    """The type of the floats in a tensor or a container, if it is narrower than float32."""
+    found = types.dtype_of(types.innermost(x.type))
+    return found if found is not None and dtypes.is_float(found) and found.itemsize < 4 else None
 
 
 def rank(x: Value) -> int | None:

@@ -71,10 +71,12 @@ def _evaluated(
 
 @attrs.frozen
 class Functions:
-    """The finished functions of a model."""
+    """The finished functions of a model, and what its scopes know of each other's values."""
 
     made: dict[str, Function] = attrs.Factory(dict)
     signatures: dict[str, Signature] = attrs.Factory(dict)
+    # For each narrow float that is only a rounding of a float32 result, that result.
+    unrounded: dict[Value, Value] = attrs.Factory(dict)
     _prepared: dict[Value, Array | None] = attrs.Factory(dict)
 
     def prepared(self, x: Value, steps: int = _PREPARING_STEPS) -> Array | None:
@@ -101,7 +103,9 @@ class Scope:
         self._builder = Builder(Signature("", (), (), place), functions.signatures)
         self._local: dict[Value, Value] = {}
         self.captured: list[Value] = []  # The outside values that must be passed in.
-        self.wide: dict[Value, Value] = {}  # The float32 forms of narrower floats.
+        self.wide: dict[Value, Value] = {}  # Narrow floats that were cast to float32.
+        # The float32 forms of values that hold both stored and computed narrow floats.
+        self.twins: dict[Value, Value] = {}
 
     def parameter(self, type: Type) -> Value:
         return self._own(self._builder.parameter(type))
@@ -114,7 +118,11 @@ class Scope:
     def local(self, x: Value) -> Value:
         """What stands for `x` in this function."""
         if x not in self._local:
-            if (array := self.functions.prepared(x)) is not None:
+            if (source := self.functions.unrounded.get(x)) is not None:
+                given = {"dtype": types.dtype_of(x.type)}
+                (self._local[x],) = self.emit("np.astype", [source], given, self._place)
+                self.functions.unrounded[self._local[x]] = self.local(source)
+            elif (array := self.functions.prepared(x)) is not None:
                 self._local[x] = self.constant(array, x.op.location if x.op else self._place)
             else:
                 self._local[x] = self.parameter(self._rename(x.type))

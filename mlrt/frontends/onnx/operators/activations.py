@@ -72,10 +72,11 @@ def _log_softmax(node: Node, x: Value, axis: int) -> Value:
 
 
 def _hardmax(node: Node, x: Value, axis: int) -> Value:
+    kind, x = dtype(x), node.unrounded(x)
     best = node.emit("np.equal", x, node.emit("nn.reduce_max", x, axis=axis, keepdims=True))
     best = node.emit("np.logical_or", best, node.emit("np.isnan", x))
     first = node.emit("np.equal", node.emit("np.cumsum", best, axis=axis), 1)
-    return node.cast(node.emit("np.logical_and", best, first), dtype(x))
+    return node.cast(node.emit("np.logical_and", best, first), kind)
 
 
 Rowwise = Callable[[Node, Value, int], Value]
@@ -86,7 +87,9 @@ def _from_axis_on(function: Rowwise, node: Node, x: Value, /, *, axis: int = 1) 
     count = rank(x)
     if axis == -1 or (count is not None and rules.normalize_axis(axis, count) == count - 1):
         return function(node, x, -1)
-    return node.reshape(function(node, flatten(node, x, axis=axis), -1), node.sizes(x))
+    wide = node.widened(x)
+    rows = function(node, flatten(node, wide, axis=axis), -1)
+    return node.narrowed(node.reshape(rows, node.sizes(wide)), dtype(x))
 
 
 def _along_axis(function: Rowwise, node: Node, x: Value, /, *, axis: int = -1) -> Value:

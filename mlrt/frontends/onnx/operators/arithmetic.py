@@ -140,12 +140,12 @@ def is_inf(node: Node, x: Value, *, detect_negative: int = 1, detect_positive: i
     return node.emit("np.equal", x, sought)
 
 
-@operator("Clip")
+@operator("Clip", moves=True)
 def clip_6(node: Node, x: Value, *, min: float = -_LARGEST, max: float = _LARGEST) -> Value:
     return node.emit("np.clip", x, min, max)
 
 
-@operator("Clip", since=11)
+@operator("Clip", since=11, moves=True)
 def clip_11(node: Node, x: Value, low: Value | None = None, high: Value | None = None) -> Value:
     for kernel, limit in (("np.maximum", low), ("np.minimum", high)):
         x = x if limit is None else _binary(kernel, node, x, node.scalar(limit))

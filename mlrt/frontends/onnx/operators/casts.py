@@ -93,6 +93,8 @@ def cast_like(
 
 
 def _convert(node: Node, x: Value, target: DType, saturate: int, round_mode: str) -> Value:
+    if target in (F32, F64):
+        return node.cast(node.unrounded(x), target)
     if target == dtype(x) or not dtypes.NAMES[target].startswith("f8"):
         return node.cast(x, target)
     x = node.cast(x, F64)

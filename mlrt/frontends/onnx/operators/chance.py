@@ -97,7 +97,9 @@ def dropout_12(
         share = inner.constant(0.5, F64) if ratio is None else inner.cast(inner.scalar(ratio), F64)
         kept = inner.emit("np.greater_equal", _draw(inner, inner.sizes(x), seed), share)
         scale = inner.divide(inner.cast(kept, F64), inner.subtract(1, share))
-        return [inner.cast(inner.multiply(inner.cast(x, F64), scale), dtype(x)), kept]
+        wide = inner.widened(x)
+        y = inner.cast(inner.multiply(inner.cast(wide, F64), scale), dtype(wide))
+        return [inner.narrowed(y, dtype(x)), kept]
 
     mode = training or node.constant(False, dtypes.BOOL)
     return flow.choose(node, mode, [lambda inner: _all_kept(inner, x), drop])

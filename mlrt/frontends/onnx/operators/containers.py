@@ -19,39 +19,39 @@ def sequence_empty(node: Node, *, dtype: int = onnx.TensorProto.FLOAT) -> Value:
     return node.emit("mlrt.list", element=UnrankedType(tensors.dtype_of(dtype)))
 
 
-@operator("SequenceConstruct")
+@operator("SequenceConstruct", moves=True)
 def sequence_construct(node: Node, first: Value, *rest: Value) -> Value:
     return node.emit("mlrt.list", first, *rest)
 
 
-@operator("SequenceLength")
+@operator("SequenceLength", moves=True)
 def sequence_length(node: Node, items: Value) -> Value:
     return node.emit("mlrt.list_length", items)
 
 
-@operator("SequenceAt")
+@operator("SequenceAt", moves=True)
 def sequence_at(node: Node, items: Value, position: Value) -> Value:
     return node.emit("mlrt.list_get", items, node.scalar(position))
 
 
-@operator("SequenceInsert")
+@operator("SequenceInsert", moves=True)
 def sequence_insert(node: Node, items: Value, x: Value, position: Value | None = None) -> Value:
     if position is None:
         return node.emit("mlrt.list_append", items, x)
     return node.emit("mlrt.list_insert", items, node.scalar(position), x)
 
 
-@operator("SequenceErase")
+@operator("SequenceErase", moves=True)
 def sequence_erase(node: Node, items: Value, position: Value | None = None) -> Value:
     return node.emit("mlrt.list_erase", items, node.scalar(position or node.constant(-1)))
 
 
-@operator("ConcatFromSequence")
+@operator("ConcatFromSequence", moves=True)
 def concat_from_sequence(node: Node, items: Value, *, axis: int, new_axis: int = 0) -> Value:
     return node.emit("mlrt.list_stack" if new_axis else "mlrt.list_concatenate", items, axis=axis)
 
 
-@operator("SplitToSequence")
+@operator("SplitToSequence", moves=True)
 def split_to_sequence(
     node: Node, x: Value, split: Value | None = None, *, axis: int = 0, keepdims: int = 1
 ) -> Value:
@@ -79,10 +79,10 @@ def sequence_map(node: Node, items: Value, *others: Value, body: Subgraph) -> Se
         ]
         return flow.Trip((), body(inner, *arguments))
 
-    return [rows.items for rows in flow.repeat(node, trip, (), count)[1]]
+    return [rows.items for rows in flow.repeat(node, trip, (), count, stacks=False)[1]]
 
 
-@operator("Optional")
+@operator("Optional", moves=True)
 def optional(node: Node, x: Value | None = None, *, type: onnx.TypeProto | None = None) -> Value:
     element = None if x or type is None else types.anonymous(tensors.declared(type))
     return node.emit("mlrt.optional", x, element=element)
@@ -95,6 +95,6 @@ def optional_has_element(node: Node, x: Value | None = None) -> Value:
     return node.constant(x is not None, dtypes.BOOL)
 
 
-@operator("OptionalGetElement")
+@operator("OptionalGetElement", moves=True)
 def optional_get_element(node: Node, x: Value) -> Value:
     return node.emit("mlrt.optional_get", x) if isinstance(x.type, OptionalType) else x

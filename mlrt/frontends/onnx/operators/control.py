@@ -52,6 +52,10 @@ def _split(inputs: Sequence[Value], scanned: int) -> tuple[Sequence[Value], Sequ
     return inputs[:-scanned], inputs[-scanned:]
 
 
+def _index(node: Node, x: Value, key: str, *operands: Value, axis: int = 0) -> Value:
+    return node.narrowed(node.index(node.unrounded(x), key, *operands, axis=axis), dtype(x))
+
+
 def _each(name: str, given: Ints, count: int) -> list[int]:
     if given and len(given) != count:
         raise ValueError(f"{name} has {len(given)} entries, not {count}")
@@ -76,12 +80,12 @@ def scan_9(
     for other in others:
         node.require(node.equal(count, other), "the scanned inputs differ in length")
     sources = [
-        (node.index(x, "::-1", axis=axis) if back else x, axis)
+        (_index(node, x, "::-1", axis=axis) if back else x, axis)
         for x, axis, back in zip(scanned, axes, backwards, strict=True)
     ]
 
     def trip(inner: Node, index: Value, carried: Sequence[Value]) -> Trip:
-        results = body(inner, *carried, *(inner.index(x, "?", index, axis=a) for x, a in sources))
+        results = body(inner, *carried, *(_index(inner, x, "?", index, axis=a) for x, a in sources))
         return Trip(results[: len(initial)], results[len(initial) :])
 
     finals, rows = flow.repeat(node, trip, initial, count)
@@ -90,7 +94,7 @@ def scan_9(
     results = list(finals)
     for collected, axis, back in zip(rows, axes, backwards, strict=True):
         stack = collected.stacked(node, axis, body.declared("output", len(results)))
-        results.append(node.index(stack, "::-1", axis=axis) if back else stack)
+        results.append(_index(node, stack, "::-1", axis=axis) if back else stack)
     return results
 
 
@@ -111,17 +115,18 @@ def scan_8(
         count = longest if lengths is None else inner.index(lengths, "?", index)
         results = scan_9(
             inner,
-            *(inner.index(x, "?", index) for x in initial),
-            *(inner.index(x, "?, :?", index, count) for x in scanned),
+            *(_index(inner, x, "?", index) for x in initial),
+            *(_index(inner, x, "?, :?", index, count) for x in scanned),
             body=body,
             num_scan_inputs=num_scan_inputs,
             scan_input_directions=directions,
         )
         padded = []
         for y in results[len(initial) :]:
+            kind, y = dtype(y), inner.unrounded(y)
             blank = inner.vector(longest, inner.sizes(y, start=1))
             zeros = inner.emit("np.full", inner.zero(dtype(y)), blank)
-            padded.append(inner.emit("np.setitem", zeros, y, count, key=":?"))
+            padded.append(inner.narrowed(inner.emit("np.setitem", zeros, y, count, key=":?"), kind))
         return Trip((), [*results[: len(initial)], *padded])
 
     return [rows.stacked(node) for rows in flow.repeat(node, trip, (), node.size(scanned[0], 0))[1]]

@@ -18,12 +18,12 @@ def _along(node: Node, vector: Value, axis: int, count: int) -> Value:
     return node.index(vector, ", ".join([":", *["None"] * (count - 1 - axis)]))
 
 
-@operator("Gather")
+@operator("Gather", moves=True)
 def gather(node: Node, x: Value, indices: Value, *, axis: int = 0) -> Value:
     return node.emit("np.take", x, indices, axis=axis)
 
 
-@operator("GatherElements")
+@operator("GatherElements", moves=True)
 def gather_elements(node: Node, x: Value, indices: Value, *, axis: int = 0) -> Value:
     return node.emit("np.take_along_axis", x, indices, axis=axis, broadcast=False)
 
@@ -34,7 +34,7 @@ def _columns(node: Node, indices: Value) -> list[Value]:
     return [node.index(indices, f"..., {at}") for at in range(count)]
 
 
-@operator("GatherND")
+@operator("GatherND", moves=True)
 def gather_nd(node: Node, x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
     count = len(shape(indices)) - 1
     if not 0 <= batch_dims <= count:
@@ -59,8 +59,8 @@ def _scatter(
     )
 
 
-@operator("Scatter")
-@operator("ScatterElements")
+@operator("Scatter", moves=True)
+@operator("ScatterElements", moves=True)
 def scatter_elements(
     node: Node, x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
 ) -> Value:
@@ -71,7 +71,7 @@ def scatter_elements(
     return _scatter(node, x, updates, reduction, write)
 
 
-@operator("ScatterND")
+@operator("ScatterND", moves=True)
 def scatter_nd(
     node: Node, x: Value, indices: Value, updates: Value, *, reduction: str = "none"
 ) -> Value:
@@ -89,7 +89,7 @@ def scatter_nd(
     return _scatter(node, x, updates, reduction, write)
 
 
-@operator("TensorScatter")
+@operator("TensorScatter", moves=True)
 def tensor_scatter(
     node: Node,
     cache: Value,
@@ -109,7 +109,7 @@ def tensor_scatter(
     return node.emit("np.put_along_axis", cache, places, update, axis=axis)
 
 
-@operator("ReverseSequence")
+@operator("ReverseSequence", moves=True)
 def reverse_sequence(
     node: Node, x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0
 ) -> Value:
@@ -133,7 +133,7 @@ def non_zero(node: Node, x: Value) -> Value:
     return node.emit("np.nonzero", x)
 
 
-@operator("Compress")
+@operator("Compress", moves=True)
 def compress(node: Node, x: Value, condition: Value, *, axis: int | None = None) -> Value:
     chosen = node.index(node.emit("np.nonzero", node.with_rank(condition, 1)), "0")
     return node.emit("np.take", x, chosen, axis=axis)
@@ -150,19 +150,20 @@ def _one_hot(
     ones = node.emit("np.full", 1, node.sizes(node.sizes(indices)))
     sizes = node.emit("np.setitem", ones, depth, key=str(axis))
     hot = node.emit("np.equal", indices, node.reshape(node.arange(depth), sizes))
-    return node.emit("np.where", hot, node.index(values, "1"), node.index(values, "0"))
+    off, on = (node.index(node.unrounded(values), at) for at in "01")
+    return node.narrowed(node.emit("np.where", hot, on, off), dtype(values))
 
 
 operator("OneHot")(functools.partial(_one_hot, False))
 operator("OneHot", since=11)(functools.partial(_one_hot, True))
 
 
-@operator("TopK")
+@operator("TopK", moves=True)
 def top_k_1(node: Node, x: Value, *, k: int, axis: int = -1) -> Sequence[Value]:
     return top_k_10(node, x, node.constant([k]), axis=axis)
 
 
-@operator("TopK", since=10)
+@operator("TopK", since=10, moves=True)
 def top_k_10(
     node: Node, x: Value, k: Value, *, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> Sequence[Value]:

@@ -26,78 +26,78 @@ def identity(node: Node, x: Value) -> Value:
     return x
 
 
-@operator("Shape")
+@operator("Shape", moves=True)
 def shape(node: Node, x: Value, *, start: int = 0, end: int = END) -> Value:
     return node.sizes(x, start, end)
 
 
-@operator("Size")
+@operator("Size", moves=True)
 def size(node: Node, x: Value) -> Value:
     return node.emit("np.prod", node.sizes(x))
 
 
-@operator("Expand")
+@operator("Expand", moves=True)
 def expand(node: Node, x: Value, shape: Value) -> Value:
     return node.emit("nn.expand", x, shape)
 
 
-@operator("Tile")
+@operator("Tile", moves=True)
 def tile(node: Node, x: Value, repeats: Value) -> Value:
     count = length(repeats)
     return node.emit("np.tile", x if count is None else node.with_rank(x, count), repeats)
 
 
-@operator("Reshape")
+@operator("Reshape", moves=True)
 def reshape(node: Node, x: Value, shape: Value, *, allowzero: int = 0) -> Value:
     return node.emit("np.reshape", x, shape, copy_zeros=not allowzero)
 
 
-@operator("Flatten")
+@operator("Flatten", moves=True)
 def flatten(node: Node, x: Value, *, axis: int = 1) -> Value:
     parts = (node.sizes(x, end=axis), node.sizes(x, start=axis))
     sizes = [node.emit("np.prod", part, keepdims=True) for part in parts]
     return node.emit("np.reshape", x, node.emit("np.concatenate", *sizes))
 
 
-@operator("Transpose")
+@operator("Transpose", moves=True)
 def transpose(node: Node, x: Value, *, perm: Ints = None) -> Value:
     return node.emit("np.transpose", node.with_rank(x, len(perm)) if perm else x, axes=perm or None)
 
 
-@operator("Unsqueeze")
+@operator("Unsqueeze", moves=True)
 def unsqueeze_1(node: Node, x: Value, *, axes: list[int]) -> Value:
     return node.emit("np.expand_dims", x, axis=axes)
 
 
-@operator("Unsqueeze", since=13)
+@operator("Unsqueeze", since=13, moves=True)
 def unsqueeze_13(node: Node, x: Value, axes: Value) -> Value:
     return node.emit("np.expand_dims", x, axes)
 
 
-@operator("Squeeze")
+@operator("Squeeze", moves=True)
 def squeeze_1(node: Node, x: Value, *, axes: Ints = None) -> Value:
     return node.emit("np.squeeze", x, axis=axes or None)
 
 
-@operator("Squeeze", since=13)
+@operator("Squeeze", since=13, moves=True)
 def squeeze_13(node: Node, x: Value, axes: Value | None = None) -> Value:
     return node.emit("np.squeeze", x, None if axes is None or length(axes) == 0 else axes)
 
 
-@operator("Concat")
+@operator("Concat", moves=True)
 def concat(node: Node, first: Value, *rest: Value, axis: int) -> Value:
     same_dtype(first, *rest)
     return node.emit("np.concatenate", first, *rest, axis=axis)
 
 
-@operator("Slice")
+@operator("Slice", moves=True)
 def slice_1(
     node: Node, x: Value, *, starts: list[int], ends: list[int], axes: Ints = None
 ) -> Value:
     return node.emit("nn.slice", x, starts=starts, ends=ends, axes=axes)
 
 
-@operator("Slice", since=10)
+@operator("Slice", since=10, moves=True)
 def slice_10(
     node: Node,
     x: Value,
@@ -114,12 +114,12 @@ def slice_10(
     return node.emit("nn.slice", x, starts, ends, axes, steps)
 
 
-@operator("Split")
+@operator("Split", moves=True)
 def split_2(node: Node, x: Value, *, axis: int = 0, split: Ints = None) -> Sequence[Value]:
     return split_13(node, x, node.constant(split) if split else None, axis=axis)
 
 
-@operator("Split", since=13)
+@operator("Split", since=13, moves=True)
 def split_13(
     node: Node,
     x: Value,
@@ -143,14 +143,14 @@ def split_13(
     return [node.index(x, "?:?", *pair, axis=axis) for pair in itertools.pairwise(edges)]
 
 
-@operator("Pad")
+@operator("Pad", moves=True)
 def pad_2(
     node: Node, x: Value, *, pads: list[int], mode: str = "constant", value: float = 0.0
 ) -> Value:
     return pad_11(node, x, node.constant(pads), node.constant(value, dtype(x)), mode=mode)
 
 
-@operator("Pad", since=11)
+@operator("Pad", since=11, moves=True)
 def pad_11(
     node: Node,
     x: Value,
@@ -187,12 +187,12 @@ def pad_11(
     return cropped(padded(x)) if mode == "constant" else padded(cropped(x))
 
 
-@operator("Trilu")
+@operator("Trilu", moves=True)
 def trilu(node: Node, x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
     return node.emit("np.triu" if upper else "np.tril", x, k)
 
 
-@operator("DepthToSpace")
+@operator("DepthToSpace", moves=True)
 def depth_to_space(node: Node, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     batch, depth, height, width = (node.size(node.with_rank(x, 4), axis) for axis in range(4))
     channels, block = node.divide(depth, blocksize**2), (blocksize, blocksize)
@@ -208,7 +208,7 @@ def depth_to_space(node: Node, x: Value, *, blocksize: int, mode: str = "DCR") -
     return node.reshape(x, batch, channels, *(node.multiply(n, blocksize) for n in (height, width)))
 
 
-@operator("SpaceToDepth")
+@operator("SpaceToDepth", moves=True)
 def space_to_depth(node: Node, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     batch, channels, *sides = (node.size(node.with_rank(x, 4), axis) for axis in range(4))
     height, width = (node.divide(side, blocksize) for side in sides)

@@ -155,7 +155,7 @@ def deform_conv(
     return _biased(node, node.reshape(y, batch, node.size(w, 0), outputs), b)
 
 
-@operator("Col2Im")
+@operator("Col2Im", wide=True)
 def col2im(
     node: Node,
     x: Value,
@@ -184,7 +184,7 @@ def _pool(
     return {**window, **_padding(auto_pad, pads), "ceil_mode": bool(ceil_mode)}
 
 
-@operator("MaxPool")
+@operator("MaxPool", moves=True)
 def max_pool(node: Node, x: Value, *, storage_order: int = 0, **attributes: Any) -> Sequence[Value]:
     given = _pool(**attributes)
     x = node.with_rank(x, len(given["window"]) + 2)
@@ -196,7 +196,7 @@ def max_pool(node: Node, x: Value, *, storage_order: int = 0, **attributes: Any)
     return results
 
 
-@operator("AveragePool")
+@operator("AveragePool", moves=True)
 def average_pool(node: Node, x: Value, *, count_include_pad: int = 0, **attributes: Any) -> Value:
     given = _pool(**attributes)
     x = node.with_rank(x, len(given["window"]) + 2)
@@ -216,8 +216,8 @@ def _global_pool(kernel: str, node: Node, x: Value, /) -> Value:
     )
 
 
-operator("GlobalAveragePool")(functools.partial(_global_pool, "np.mean"))
-operator("GlobalMaxPool")(functools.partial(_global_pool, "nn.reduce_max"))
+operator("GlobalAveragePool", moves=True)(functools.partial(_global_pool, "np.mean"))
+operator("GlobalMaxPool", moves=True)(functools.partial(_global_pool, "nn.reduce_max"))
 
 
 @operator("GlobalLpPool", wide=True)
@@ -226,7 +226,7 @@ def global_lp_pool(node: Node, x: Value, *, p: int = 2) -> Value:
     return node.emit("np.power", _global_pool("np.sum", node, powers), 1 / p)
 
 
-@operator("MaxUnpool")
+@operator("MaxUnpool", moves=True)
 def max_unpool(
     node: Node,
     x: Value,

@@ -96,8 +96,8 @@ def _position(
     )
 
 
-operator("ArgMax")(functools.partial(_position, "np.argmax"))
-operator("ArgMin")(functools.partial(_position, "np.argmin"))
+operator("ArgMax", moves=True)(functools.partial(_position, "np.argmax"))
+operator("ArgMin", moves=True)(functools.partial(_position, "np.argmin"))
 
 
 def _running(
@@ -122,7 +122,7 @@ def _running(
         before = node.emit("np.setitem", none, 1, axes, key="?")
         y = node.emit("np.pad", y, node.constant(first, dtype(y)), before, none)
         y = node.emit("nn.slice", y, [0], [-1], axes)
-    return node.cast(directed(node.emit(kernel, y, axes)), dtype(x))
+    return node.narrowed(directed(node.emit(kernel, y, axes)), dtype(x))
 
 
 operator("CumSum")(functools.partial(_running, "np.cumsum", 0))

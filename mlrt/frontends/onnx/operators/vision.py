@@ -40,20 +40,20 @@ def _sizes(node: Node, x: Value, axes: Ints) -> Value:
     return node.emit("np.take", node.sizes(x), axes) if axes else node.sizes(x)
 
 
-@operator("Upsample")
+@operator("Upsample", moves=True)
 def upsample_7(node: Node, x: Value, *, scales: list[float], mode: str = "nearest") -> Value:
     return resize_10(node, x, node.constant(scales, F32), mode=mode)
 
 
-@operator("Upsample", since=9)
-@operator("Resize", since=10)
+@operator("Upsample", since=9, moves=True)
+@operator("Resize", since=10, moves=True)
 def resize_10(node: Node, x: Value, scales: Value, *, mode: str = "nearest") -> Value:
     mode = choice("mode", mode, {"nearest": "nearest", "linear": "linear", "bilinear": "linear"})
     given = {"mode": mode, "coordinates": "asymmetric", "rounding": "ceil_if_shrinking"}
     return _rescale(node, x, scales, None, None, **given)
 
 
-@operator("Resize", since=11)
+@operator("Resize", since=11, moves=True)
 def resize_11(
     node: Node,
     x: Value,
@@ -122,7 +122,7 @@ def affine_grid(node: Node, theta: Value, size: Value, *, align_corners: int = 0
     return grid
 
 
-@operator("GridSample")
+@operator("GridSample", wide=True)
 def grid_sample(
     node: Node,
     x: Value,
@@ -133,7 +133,7 @@ def grid_sample(
     padding_mode: str = "zeros",
 ) -> Value:
     # The grid runs from -1 to 1, and lists the innermost axis first.
-    unit = node.add(node.index(node.widened(grid), "::-1", axis=-1), 1)
+    unit = node.add(node.index(grid, "::-1", axis=-1), 1)
     sizes = node.cast(node.sizes(x, start=2), dtype(unit))
     if align_corners:
         points = node.multiply(node.divide(unit, 2), node.subtract(sizes, 1))
