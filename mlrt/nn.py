@@ -208,9 +208,7 @@ def logsumexp(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
 @_on_floats
 def normalize(x: Any, axis: int = -1, epsilon: float = 1e-12) -> Any:
     """Vectors of length 1 along `axis`. Those shorter than `epsilon` are divided by that."""
-    total = np.sum(x * x, axis, keepdims=True)
-    is_zero = total == 0  # Where a root has no gradient.
-    return x / np.where(is_zero, epsilon, np.maximum(np.sqrt(total + is_zero), epsilon))
+    return x / np.maximum(_kernel("nn.root", _array(np.sum(x * x, axis, keepdims=True))), epsilon)
 
 
 @_on_floats

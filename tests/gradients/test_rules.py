@@ -22,6 +22,7 @@ POSITIVE = ("sqrt", "log", "log2", "log10", "power", "float_power")
 DOMAINS = {
     **{f"np.{name}": lambda x: np.abs(x) + 0.5 for name in POSITIVE},
     **{f"np.{name}": np.tanh for name in ("arcsin", "arccos", "arctanh", "log1p")},
+    "nn.root": lambda x: np.abs(x) + 0.5,
     "np.arccosh": lambda x: np.abs(x) + 1.5,
 }
 # Floats that set what the kernel does. Asking for their gradient is an error.

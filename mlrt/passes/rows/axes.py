@@ -77,7 +77,7 @@ def _leading(rank: int, count: int) -> Route:
 @_rule("np.tile")  # An axis that is repeated changes its size, which is refused.
 @_rule(
     "np.astype np.clip np.imag np.real np.strings.add np.where np.broadcast_to nn.expand "
-    "nn.divide nn.erf nn.gelu nn.multiply_fixed nn.relu nn.sigmoid nn.string_case "
+    "nn.divide nn.erf nn.gelu nn.multiply_fixed nn.relu nn.root nn.sigmoid nn.string_case "
     "nn.string_concat nn.string_match mlrt.stop_gradient"
 )
 def _elementwise(use: Use) -> list[Route]:

@@ -29,7 +29,7 @@ from mlrt.tracing.numpy.common import (
     stretched,
     widened,
 )
-from mlrt.tracing.numpy.reductions import squared
+from mlrt.tracing.numpy.reductions import root, squared
 from mlrt_ops import dtypes
 from mlrt_ops.kernels.decompositions import FACTORS
 
@@ -161,18 +161,20 @@ def _vector_norm(x: Any, ord: Any, axis: int, keepdims: bool) -> Any:
     if isinstance(ord, str):
         raise ValueError(f"vectors have no norm of order {ord!r}")
     if ord is None or ord == 2:
-        return np.sqrt(np.sum(squared(x), **options))
+        return root(np.sum(squared(x), **options))
     if ord in (math.inf, -math.inf):
         return np.max(abs(x), initial=0, **options) if ord > 0 else np.min(abs(x), **options)
     if ord in (0, 1):
         return np.sum(abs(x) if ord else cast(x != 0, x.real.dtype), **options)
-    return np.sum(abs(x) ** float(ord), **options) ** (1 / float(ord))
+    # Under order 1, the power of each element is infinitely steep at 0 too.
+    powers = abs(x) ** float(ord) if ord > 1 else root(abs(x), 1 / ord)
+    return root(np.sum(powers, **options), ord)
 
 
 def _matrix_norm(x: Any, ord: Any) -> Any:
     only("ord", ord, None, "fro", "f", "nuc", 1, -1, 2, -2, math.inf, -math.inf)
     if ord in (None, "fro", "f"):
-        return np.sqrt(np.sum(squared(x), (-2, -1)))
+        return root(np.sum(squared(x), (-2, -1)))
     if ord == "nuc":
         return np.sum(np.linalg.svdvals(x), -1)
     sizes = np.linalg.svdvals(x) if abs(ord) == 2 else np.sum(abs(x), -2 if abs(ord) == 1 else -1)
@@ -186,7 +188,7 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> A
     if len(axes) == 1 and axis is not None:
         result, keepdims = _vector_norm(x, ord, axes[0], keepdims), False
     elif axis is None and ord is None and not is_complex(x):
-        result = np.sqrt(flat(x) @ flat(x))
+        result = root(flat(x) @ flat(x))
     elif len(axes) == 1 or (axis is None and ord is None):
         result = _vector_norm(flat(x), ord, 0, False)
     elif len(axes) == 2:

@@ -247,7 +247,7 @@ def nanmean(
     return mean(a, axis, dtype, keepdims=keepdims, where=_present(a, where))
 
 
-def _spread(name: str, root: bool, skips_nan: bool) -> None:
+def _spread(name: str, takes_root: bool, skips_nan: bool) -> None:
     @implements(getattr(np, name), method="" if skips_nan else name)
     def spread(
         a: Any,
@@ -272,7 +272,12 @@ def _spread(name: str, root: bool, skips_nan: bool) -> None:
         if skips_nan and is_inexact(a):
             result = np.where(freedom > 0, result, math.nan)
         wanted = dtypes.real_part(narrow.dtype) if dtype is None else dtype
-        return reshaped(cast(np.sqrt(result) if root else result, wanted), total.shape)
+        return reshaped(cast(root(result) if takes_root else result, wanted), total.shape)
+
+
+def root(total: Any, degree: float = 2) -> Any:
+    """`total ** (1 / degree)`, with the gradient of 0 that a norm needs where `total` is 0."""
+    return emit("nn.root", inexact(total), degree=float(degree))
 
 
 def squared(x: Any) -> Any:

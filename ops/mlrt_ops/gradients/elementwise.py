@@ -127,7 +127,8 @@ UFUNCS: dict[str, Rule | Flat] = {
     "deg2rad": smooth(lambda g, y, x: xp.deg2rad(g)),
     "rad2deg": smooth(lambda g, y, x: xp.rad2deg(g)),
     "arctan2": smooth(
-        lambda g, y, a, b: g * b / (a * a + b * b), lambda g, y, a, b: -g * a / (a * a + b * b)
+        lambda g, y, a, b: g * b * inverse(a * a + b * b),
+        lambda g, y, a, b: -g * a * inverse(a * a + b * b),
     ),
     "hypot": smooth(lambda g, y, a, b: g * a * inverse(y), lambda g, y, a, b: g * b * inverse(y)),
     "logaddexp": smooth(lambda g, y, a, b: g * xp.exp(a - y), lambda g, y, a, b: g * xp.exp(b - y)),
@@ -166,6 +167,17 @@ def _wide(x: Term) -> Term:
     return x.astype(dtypes.F32) if x.dtype.itemsize < 4 else x
 
 
+def _root(g: Term, y: Term, x: Term, degree: float) -> Term:
+    """A norm is least at zero, so 0 is a subgradient there, and the one that PyTorch takes.
+
+    The operand is made safe as well as the result, or the second derivative would be NaN.
+    """
+    is_zero = xp.equal(x, 0)
+    if degree == 2:
+        return xp.where(is_zero, 0, g / xp.where(is_zero, 1, y + y))
+    return xp.where(is_zero, 0, g / degree * xp.power(xp.where(is_zero, 1, x), 1 / degree - 1))
+
+
 def _gelu(g: Term, y: Term, x: Term, approximate: str) -> Term:
     x = _wide(x)
     if approximate == "tanh":
@@ -198,5 +210,6 @@ def layer_norm(
     return (g - mean(g) - normal * mean(g * normal)) * steepness
 
 
+ROOT = smooth(_root)
 GELU = smooth(_gelu)
 SOFTMAX = each(_softmax)

@@ -13,7 +13,7 @@ from mlrt_ops import dims, dtypes, rules, transcendental
 from mlrt_ops.attributes import FLOAT, INT, Attributes, one_of
 from mlrt_ops.dims import Shape
 from mlrt_ops.dtypes import Array
-from mlrt_ops.formula import Expr
+from mlrt_ops.formula import Expr, Unsupported
 from mlrt_ops.gradients import elementwise as gradients
 from mlrt_ops.kernel import define, example, tensor_rule
 from mlrt_ops.types import RuleError, TensorType
@@ -61,6 +61,26 @@ def _gelu(x: Any, approximate: str, erf: Any = _erf, tanh: Any = np.tanh) -> Any
     return x * 0.5 * (erf(x * math.sqrt(0.5)) + 1)
 
 
+def _root(x: Array, degree: float) -> Any:
+    return np.sqrt(x) if degree == 2 else np.power(x, 1 / degree)
+
+
+def _root_formula(x: Expr, degree: float) -> Expr:
+    if degree not in (1, 2):
+        raise Unsupported
+    return x.apply("sqrt") if degree == 2 else x
+
+
+def _root_shape(x: Shape, degree: float) -> Shape:
+    if not degree:
+        raise RuleError("a root cannot have degree 0")
+    return x
+
+
+def _root_work(operands: Sequence[TensorType], result: TensorType, given: Attributes) -> Work:
+    return per_result(4 if given["degree"] in (1, 2) else 60)(operands, result, given)
+
+
 def _softmax(x: Array, axis: int) -> Any:
     powers = np.exp(x - np.maximum.reduce(x, axis, keepdims=True, initial=-np.inf))
     return powers / np.add.reduce(powers, axis, keepdims=True)
@@ -104,6 +124,17 @@ def _layer_norm_shape(x: Shape, scale: Shape, bias: Shape, axis: int, epsilon: f
     return x
 
 
+_activation(
+    "nn.root",  # The last step of a norm. Unlike a plain power, it has a gradient of 0 at 0.
+    _root,
+    4,
+    _root_shape,
+    attributes={"degree": FLOAT(2.0)},
+    work=_root_work,
+    formula=_root_formula,
+    gradient=gradients.ROOT,
+    examples=[example((2, 3)), example((2, 3), degree=3.0)],
+)
 _activation("nn.erf", _erf, 12, work=_erf_work, formula=transcendental.erf, gradient=gradients.ERF)
 _activation(
     "nn.sigmoid",

@@ -27,7 +27,7 @@ from mlrt_ops.dims import Dim
 _LARGEST = dtypes.limits(dtypes.F32)[1]
 _UNARY = {
     **{name: f"np.{name.lower()}" for name in ("Abs", "Ceil", "Cos", "Exp", "Floor", "Log")},
-    **{name: f"np.{name.lower()}" for name in ("Reciprocal", "Sign", "Sin", "Sqrt", "Tanh")},
+    **{name: f"np.{name.lower()}" for name in ("Reciprocal", "Sign", "Sin", "Tanh")},
     **{name: f"np.{name.lower()}" for name in ("Cosh", "Expm1", "IsNaN", "Log1p", "Sinh", "Tan")},
     **{f"A{name}": f"np.arc{name}" for name in ("cos", "cosh", "sin", "sinh", "tan", "tanh")},
     "BitwiseNot": "np.invert",
@@ -52,6 +52,8 @@ _BINARY = {
     "GreaterOrEqual": "np.greater_equal",
 }
 _VARIADIC = {"Max": "np.maximum", "Min": "np.minimum", "Sum": "np.add"}
+_TOTALS = {"np.sum", "np.mean", "nn.average_pool"}
+_SCALINGS = {"np.multiply", "nn.divide", "np.abs", "np.reshape", "np.squeeze", "np.expand_dims"}
 # These jump, so they must see a float16 as it is stored, and not as it was before rounding.
 _STEPS = {"Ceil", "Floor", "Round", "Sign", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
 
@@ -72,6 +74,31 @@ def _variadic(kernel: str, node: Node, first: Value, /, *rest: Value) -> Value:
 for _table, _translator in ((_UNARY, _unary), (_BINARY, _binary), (_VARIADIC, _variadic)):
     for _name, _kernel in _table.items():
         operator(_name, wide=_name not in _STEPS)(functools.partial(_translator, _kernel))
+
+
+def _is_total_of_powers(x: Value) -> bool:
+    """Whether `x` is a sum or a mean of squares or other powers, perhaps scaled.
+
+    Exporters spell out `std` and many norms as the root of one. A plain root's gradient would then
+    be zero times infinity at a row of zeros, so `nn.root` takes its place.
+    """
+    reduced = False
+    while (op := x.op) is not None and op.operands:
+        squares = op.name == "np.multiply" and op.operands[0] is op.operands[1]
+        if squares or op.name in ("np.square", "np.power"):
+            return reduced
+        if op.name in _TOTALS:
+            reduced = True
+        elif op.name not in _SCALINGS:
+            break
+        x = op.operands[0]
+    return False
+
+
+@operator("Sqrt", wide=True)
+def sqrt(node: Node, x: Value) -> Value:
+    is_norm = dtypes.is_float(dtype(x)) and _is_total_of_powers(x)
+    return node.emit("nn.root" if is_norm else "np.sqrt", x)
 
 
 @operator("Erf", wide=True)
@@ -170,6 +197,11 @@ def power(node: Node, x: Value, y: Value) -> Value:
     if y.constant is not None and y.constant.ndim == 0 and y.constant == 2:
         return node.cast(node.emit("np.square", x), base)
     if dtypes.is_float(base):
+        fixed = y.constant
+        single = fixed is not None and fixed.size == 1 and fixed.ndim <= (rank(x) or 0)
+        exponent = fixed.item() if fixed is not None and single else 1
+        if 0 < exponent < 1 and _is_total_of_powers(x):
+            return node.emit("nn.root", x, degree=1 / exponent)
         return node.emit("np.power", x, node.cast(y, base))
     if dtypes.is_float(dtype(y)):
         return node.cast(node.emit("np.power", *(node.cast(v, dtypes.F64) for v in (x, y))), base)

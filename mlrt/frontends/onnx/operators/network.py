@@ -207,7 +207,7 @@ def average_pool(node: Node, x: Value, *, count_include_pad: int = 0, **attribut
 def lp_pool(node: Node, x: Value, *, p: int = 2, **attributes: Any) -> Value:
     given = _pool(**attributes)
     powers = node.emit("np.power", node.emit("np.abs", x), p)
-    return node.emit("np.power", node.emit("nn.sum_pool", powers, **given), 1 / p)
+    return node.emit("nn.root", node.emit("nn.sum_pool", powers, **given), degree=float(p))
 
 
 def _global_pool(kernel: str, node: Node, x: Value, /) -> Value:
@@ -223,7 +223,7 @@ operator("GlobalMaxPool", moves=True)(functools.partial(_global_pool, "nn.reduce
 @operator("GlobalLpPool", wide=True)
 def global_lp_pool(node: Node, x: Value, *, p: int = 2) -> Value:
     powers = node.emit("np.power", node.emit("np.abs", x), p)
-    return node.emit("np.power", _global_pool("np.sum", node, powers), 1 / p)
+    return node.emit("nn.root", _global_pool("np.sum", node, powers), degree=float(p))
 
 
 @operator("MaxUnpool", moves=True)

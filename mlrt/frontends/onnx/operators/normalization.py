@@ -9,6 +9,8 @@ from mlrt.frontends.onnx.registry import Node, choice, dtype, operator, shape
 from mlrt.ir.graph import Value
 from mlrt_ops import dtypes
 
+_MVN_EPSILON = 1e-9  # As in the standard's body.
+
 
 def per_channel(node: Node, parameter: Value, x: Value) -> Value:
     """A vector with an element for each channel of `x`, shaped to broadcast with it."""
@@ -120,6 +122,15 @@ def group_normalization_21(
     return node.add(node.multiply(y, per_channel(node, scale, x)), per_channel(node, bias, x))
 
 
+@operator("MeanVarianceNormalization", since=9, wide=True)
+def mean_variance_normalization(node: Node, x: Value, *, axes: Sequence[int] = (0, 2, 3)) -> Value:
+    """The standard's body has a gradient of NaN where a channel is constant."""
+    over = {"axis": list(axes) or None, "keepdims": True}
+    centred = node.subtract(x, node.emit("np.mean", x, **over))
+    variance = node.emit("np.mean", node.emit("np.square", centred), **over)
+    return node.divide(centred, node.add(node.emit("nn.root", variance), _MVN_EPSILON))
+
+
 @operator("LRN", wide=True)
 def local_response_normalization(
     node: Node, x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
@@ -142,4 +153,4 @@ def lp_normalization(node: Node, x: Value, *, axis: int = -1, p: int = 2) -> Val
     largest = node.emit("nn.reduce_max", node.emit("np.abs", x), **over)
     x = node.divide(x, nonzero(node.emit("np.minimum", largest, dtypes.limits(dtype(x))[1])))
     norm = node.emit("np.sum", node.emit(choice("p", p, {1: "np.abs", 2: "np.square"}), x), **over)
-    return node.divide(x, nonzero(norm if p == 1 else node.emit("np.sqrt", norm)))
+    return node.divide(x, nonzero(norm if p == 1 else node.emit("nn.root", norm)))

@@ -68,7 +68,7 @@ def _log_sum_exp(node: Node, x: Value, axes: Value | None, keepdims: bool) -> Va
 
 
 _define("ReduceL1", _simple("np.sum", "np.abs"))
-_define("ReduceL2", _simple("np.sum", "np.square", "np.sqrt"))
+_define("ReduceL2", _simple("np.sum", "np.square", "nn.root"))
 _define("ReduceLogSum", _simple("np.sum", after="np.log"))
 _define("ReduceLogSumExp", _log_sum_exp)
 _define("ReduceMax", _simple("nn.reduce_max"))

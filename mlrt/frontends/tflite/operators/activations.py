@@ -87,7 +87,7 @@ def log_softmax(node: Node, x: Value) -> Value:
 
 @operator("L2_NORMALIZATION")
 def l2_normalization(node: Node, x: Value, *, fused_activation_function: int = 0) -> Value:
-    norm = node.emit("np.sqrt", node.emit("np.sum", node.emit("np.square", x), **_LAST))
+    norm = node.emit("nn.root", node.emit("np.sum", node.emit("np.square", x), **_LAST))
     unit = node.emit("np.divide", x, node.emit("np.maximum", norm, 1e-6))
     return integers.activate(node, unit, fused_activation_function)
 

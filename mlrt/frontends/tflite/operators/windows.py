@@ -37,7 +37,7 @@ def _pool(node: Node, kernel: str, x: Value) -> Value:
 @operator("MAX_POOL_2D", "AVERAGE_POOL_2D", "L2_POOL_2D")
 def pool(node: Node, x: Value, *, fused_activation_function: int = 0) -> Value:
     if node.name == "L2_POOL_2D":
-        result = node.map("np.sqrt", _pool(node, "nn.average_pool", node.map("np.square", x)))
+        result = node.map("nn.root", _pool(node, "nn.average_pool", node.map("np.square", x)))
     else:
         result = _pool(node, f"nn.{node.name[:-3].lower()}", x)
     return integers.activate(node, result, fused_activation_function)
