@@ -155,7 +155,7 @@ def deform_conv(
     return _biased(node, node.reshape(y, batch, node.size(w, 0), outputs), b)
 
 
-@operator("Col2Im")
+@operator("Col2Im", wide=True)
 def col2im(
     node: Node,
     x: Value,
@@ -184,7 +184,7 @@ def _pool(
     return {**window, **_padding(auto_pad, pads), "ceil_mode": bool(ceil_mode)}
 
 
-@operator("MaxPool")
+@operator("MaxPool", moves=True)
 def max_pool(node: Node, x: Value, *, storage_order: int = 0, **attributes: Any) -> Sequence[Value]:
     given = _pool(**attributes)
     x = node.with_rank(x, len(given["window"]) + 2)
@@ -196,7 +196,7 @@ def max_pool(node: Node, x: Value, *, storage_order: int = 0, **attributes: Any)
     return results
 
 
-@operator("AveragePool")
+@operator("AveragePool", moves=True)
 def average_pool(node: Node, x: Value, *, count_include_pad: int = 0, **attributes: Any) -> Value:
     given = _pool(**attributes)
     x = node.with_rank(x, len(given["window"]) + 2)
@@ -207,7 +207,7 @@ def average_pool(node: Node, x: Value, *, count_include_pad: int = 0, **attribut
 def lp_pool(node: Node, x: Value, *, p: int = 2, **attributes: Any) -> Value:
     given = _pool(**attributes)
     powers = node.emit("np.power", node.emit("np.abs", x), p)
-    return node.emit("np.power", node.emit("nn.sum_pool", powers, **given), 1 / p)
+    return node.emit("nn.root", node.emit("nn.sum_pool", powers, **given), degree=float(p))
 
 
 def _global_pool(kernel: str, node: Node, x: Value, /) -> Value:
@@ -216,17 +216,17 @@ def _global_pool(kernel: str, node: Node, x: Value, /) -> Value:
     )
 
 
-operator("GlobalAveragePool")(functools.partial(_global_pool, "np.mean"))
-operator("GlobalMaxPool")(functools.partial(_global_pool, "nn.reduce_max"))
+operator("GlobalAveragePool", moves=True)(functools.partial(_global_pool, "np.mean"))
+operator("GlobalMaxPool", moves=True)(functools.partial(_global_pool, "nn.reduce_max"))
 
 
 @operator("GlobalLpPool", wide=True)
 def global_lp_pool(node: Node, x: Value, *, p: int = 2) -> Value:
     powers = node.emit("np.power", node.emit("np.abs", x), p)
-    return node.emit("np.power", _global_pool("np.sum", node, powers), 1 / p)
+    return node.emit("nn.root", _global_pool("np.sum", node, powers), degree=float(p))
 
 
-@operator("MaxUnpool")
+@operator("MaxUnpool", moves=True)
 def max_unpool(
     node: Node,
     x: Value,

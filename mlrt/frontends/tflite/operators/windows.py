@@ -37,7 +37,7 @@ def _pool(node: Node, kernel: str, x: Value) -> Value:
 @operator("MAX_POOL_2D", "AVERAGE_POOL_2D", "L2_POOL_2D")
 def pool(node: Node, x: Value, *, fused_activation_function: int = 0) -> Value:
     if node.name == "L2_POOL_2D":
-        result = node.map("np.sqrt", _pool(node, "nn.average_pool", node.map("np.square", x)))
+        result = node.map("nn.root", _pool(node, "nn.average_pool", node.map("np.square", x)))
     else:
         result = _pool(node, f"nn.{node.name[:-3].lower()}", x)
     return integers.activate(node, result, fused_activation_function)
@@ -61,8 +61,9 @@ def _spans(node: Node, old: Size, new: Size, align_corners: bool) -> tuple[Size,
     """The two lengths whose ratio is how far the source moves for each step in the result."""
     if not align_corners:
         return old, new
-    gaps = node.compute("np.subtract", new, 1)
-    return node.compute("np.subtract", old, 1), node.compute("np.maximum", gaps, 1)
+    # A result of one element has no two corners to align.
+    less = node.compute("np.minimum", node.compute("np.subtract", new, 1), 1)
+    return node.compute("np.subtract", old, less), node.compute("np.subtract", new, less)
 
 
 @operator("RESIZE_NEAREST_NEIGHBOR", takes="integers")
