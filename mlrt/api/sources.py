@@ -8,6 +8,7 @@ from pathlib import Path
 from mlrt import files, passes
 from mlrt.bytecode import layout, reader, writer
 from mlrt.errors import ProgramError, printable
+from mlrt.extras import needs_extra
 from mlrt.frontends.weights import Weights
 from mlrt.ir.graph import Module
 from mlrt.text import parser, printer
@@ -74,7 +75,7 @@ def _import_tflite(path: Path, weights: Weights) -> Module:
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] not in ("tflite", "flatbuffers"):
             raise
-        raise _problem(path, "reading TFLite needs an extra: pip install 'mlrt[tflite]'") from None
+        raise _problem(path, f"reading TFLite {needs_extra('tflite')}") from None
     return tflite.load(path, weights)
 
 

@@ -27,6 +27,27 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib import metadata  # Slow to import, and no command needs it.
+
+        print(f"mlrt {metadata.version('mlrt')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _global_options(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Show the version and exit."
+        ),
+    ] = False,
+) -> None:
+    pass
+
+
 File = Annotated[
     Path, typer.Argument(metavar="FILE", help="A .mlrt, .mlir, .onnx or .tflite file.")
 ]

@@ -15,6 +15,7 @@ from mlrt.api.program import Program
 from mlrt.cli import options
 from mlrt.cli.options import Kernels, Workers, app
 from mlrt.errors import Error, InputError, ProgramError, printable
+from mlrt.extras import needs_extra
 from mlrt.ir import control
 from mlrt_ops import dims
 
@@ -70,7 +71,7 @@ def serve(
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] not in _EXTRA:
             raise
-        raise Error("serving needs an extra: pip install 'mlrt[serve]'") from None
+        raise Error(f"serving {needs_extra('serve')}") from None
     if not all(0 <= seconds <= _DAY_S for seconds in (timeout or 0, drain_timeout)):
         raise InputError(f"a timeout must be from 0 to {_DAY_S} seconds")
     files, functions = _pairs(models, "NAME=FILE"), _pairs(function, "--function NAME=F")

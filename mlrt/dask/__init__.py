@@ -1,6 +1,7 @@
 """Runs programs on a Dask cluster. Placement, retries and recovery from lost workers are Dask's."""
 
 from mlrt.errors import Error
+from mlrt.extras import needs_extra
 
 try:
     from mlrt.dask.remote import RemoteProgram, ship
@@ -11,6 +12,6 @@ except ModuleNotFoundError as missing:
     class _MissingExtra(Error, ImportError):
         pass
 
-    raise _MissingExtra("mlrt.dask needs an extra: pip install 'mlrt[dask]'") from None
+    raise _MissingExtra(f"mlrt.dask {needs_extra('dask')}") from None
 
 __all__ = ["RemoteProgram", "ship"]

@@ -1,4 +1,5 @@
 import json
+from importlib import metadata
 
 import numpy as np
 import pytest
@@ -94,3 +95,7 @@ def test_compile_within_a_memory_budget(mlrt, tmp_path):
     assert mlrt(f"run small.mlrt {row}") == mlrt(f"run skip.mlir {row}")
     assert "--shape" in mlrt("compile skip.mlir -o small.mlrt --memory-budget 7MB", 1)
     assert "go with --memory-budget" in mlrt("compile skip.mlir -o small.mlrt --shape rows=1", 1)
+
+
+def test_version(mlrt):
+    assert mlrt("--version") == f"mlrt {metadata.version('mlrt')}\n"

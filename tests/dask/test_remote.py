@@ -272,7 +272,7 @@ def test_a_block_that_raises_cancels_its_calls(client):
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "distributed", None)
     monkeypatch.delitem(sys.modules, "mlrt.dask.remote")
-    with pytest.raises(mlrt.Error, match=r"mlrt\[dask\]"):
+    with pytest.raises(mlrt.Error, match="pip install .*'distributed>="):
         runpy.run_path(mlrt.dask.__file__)
 
 

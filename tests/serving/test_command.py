@@ -7,6 +7,7 @@ import trio
 
 import mlrt
 from mlrt.cli import main
+from mlrt.extras import needs_extra
 from mlrt.serving import server
 from tests.serving import soak
 
@@ -80,5 +81,5 @@ def test_a_missing_extra_is_named(command, monkeypatch):
     monkeypatch.setitem(sys.modules, "hypercorn.config", None)
     assert command("a=apart.mlrt") == (
         1,
-        "error: serving needs an extra: pip install 'mlrt[serve]'\n",
+        f"error: serving {needs_extra('serve')}\n",
     )

@@ -189,7 +189,7 @@ def non_max_suppression(
 @operator("ImageDecoder")
 def image_decoder(node: Node, data: Value, *, pixel_format: str = "RGB") -> Value:
     if importlib.util.find_spec("PIL") is None:
-        raise ValueError("decoding images needs Pillow: `pip install 'mlrt[images]'`")
+        raise ValueError("decoding images needs Pillow: pip install pillow")
     gray = choice("pixel_format", pixel_format, {"RGB": False, "BGR": False, "Grayscale": True})
     image = node.emit("nn.decode_image", data, gray=gray)
     return node.index(image, "..., ::-1") if pixel_format == "BGR" else image

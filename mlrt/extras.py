@@ -1,0 +1,17 @@
+"""Tells a user how to install an optional part of mlrt."""
+
+from __future__ import annotations
+
+import shlex
+
+# As in pyproject.toml. Advice names these packages, because "mlrt" on PyPI is not this project.
+REQUIREMENTS = {
+    "dask": ["cloudpickle>=3", "dask[array]>=2025.5", "distributed>=2025.5"],
+    "serve": ["hypercorn>=0.18,<0.19", "prometheus_client>=0.20", "starlette>=0.47"],
+    "tflite": ["tflite>=2.18"],
+}
+
+
+def needs_extra(extra: str) -> str:
+    """The end of a sentence about a feature whose packages are missing."""
+    return f"needs an extra: pip install {shlex.join(REQUIREMENTS[extra])}"
