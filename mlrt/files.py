@@ -4,11 +4,72 @@ from __future__ import annotations
 
 import codecs
 import contextlib
+import mmap
 import os
 import stat
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeAlias
+
+import numpy as np
+
+LFS_POINTER = b"version https://git-lfs"  # How a file starts that Git LFS has not fetched.
+_ALIGNMENT = 64  # A cache line, which is enough for any element type.
+_CHANGED = "it changed while it was being read"
+
+Version: TypeAlias = tuple[int, int, int] | None
+
+
+def version_of(file: BinaryIO) -> Version:
+    """What changes when a file is written to or replaced. A pipe has none."""
+    status = os.fstat(file.fileno())
+    is_regular = stat.S_ISREG(status.st_mode)
+    return (status.st_ino, status.st_size, status.st_mtime_ns) if is_regular else None
+
+
+def check_version(file: BinaryIO, version: Version) -> None:
+    if version_of(file) != version:
+        raise OSError(_CHANGED)
+
+
+@contextlib.contextmanager
+def open_unchanging(path: Path) -> Iterator[BinaryIO]:
+    """Opens for reading. Raises OSError at the end if what was read may mix two versions."""
+    with path.open("rb") as file:
+        version = version_of(file)
+        yield file
+        check_version(file, version)
+
+
+def read_bytes(path: Path) -> bytes:
+    with open_unchanging(path) as file:
+        return file.read()
+
+
+def read_aligned(path: Path, mmap: bool = False) -> memoryview:
+    """A whole file, read-only, for arrays to be views of: a private copy, or else its mapping."""
+    with open_unchanging(path) as file:
+        return map_file(file) if mmap else read_range(file, 0, file.seek(0, os.SEEK_END))
+
+
+def read_range(file: BinaryIO, offset: int, length: int) -> memoryview:
+    """A private copy, aligned and read-only."""
+    memory = aligned_memory(length)
+    file.seek(offset)
+    if file.readinto(memory) != length:  # type: ignore[attr-defined]
+        raise OSError(_CHANGED)
+    return memory.toreadonly()
+
+
+def map_file(file: BinaryIO) -> memoryview:
+    if not os.fstat(file.fileno()).st_size:  # An empty file cannot be mapped.
+        return memoryview(b"")
+    return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+
+
+def aligned_memory(length: int) -> memoryview:
+    room = np.empty(length + _ALIGNMENT, np.uint8)
+    return room[-room.ctypes.data % _ALIGNMENT :][:length].data
 
 
 @contextlib.contextmanager

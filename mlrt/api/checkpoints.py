@@ -93,7 +93,7 @@ def read_safetensors(path: Path) -> dict[str, Array]:
     from safetensors import SafetensorError, deserialize
 
     try:
-        data = path.read_bytes()
+        data = files.read_bytes(path)
         tensors = dict(deserialize(data))  # type: ignore[no-untyped-call, unused-ignore]
         header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
         foreign = json.loads((header.get("__metadata__") or {}).get(_TYPES_KEY, "{}"))

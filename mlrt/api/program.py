@@ -183,12 +183,17 @@ class Program(Options):
         )
 
 
-def load(path: str | os.PathLike[str], *, trainable: bool | str | Iterable[str] = False) -> Program:
+def load(
+    path: str | os.PathLike[str],
+    *,
+    trainable: bool | str | Iterable[str] = False,
+    mmap: bool = False,
+) -> Program:
     """Load a `.mlrt`, `.mlir`, `.onnx` or `.tflite` file.
 
     With `trainable`, a model's weights become its `variables`: all, or those whose names match.
     """
-    return Program(compile_file(Path(path), trainable))
+    return Program(compile_file(Path(path), trainable, mmap))
 
 
 def parse(text: str) -> Program:

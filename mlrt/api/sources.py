@@ -14,7 +14,6 @@ from mlrt.ir.graph import Module
 from mlrt.text import parser, printer
 
 _SUFFIXES = (".mlrt", ".mlir", ".onnx", ".tflite")
-_LFS_POINTER = b"version https://git-lfs"
 
 
 def compile_text(text: str, file: str = "<text>") -> Module:
@@ -25,19 +24,24 @@ def compile_text(text: str, file: str = "<text>") -> Module:
     return passes.optimize(parser.parse(text, file))
 
 
-def compile_file(path: Path, trainable: bool | str | Iterable[str] = False) -> Module:
+def compile_file(
+    path: Path, trainable: bool | str | Iterable[str] = False, mmap: bool = False
+) -> Module:
     weights = Weights(trainable)
     try:
-        module = _compile(path, path.suffix.lower(), weights)
+        module = _compile(path, path.suffix.lower(), weights, mmap)
     except OSError as error:
         raise _problem(path, f"cannot read it: {error.strerror or error}") from error
+    except MemoryError as error:
+        hint = "" if mmap else "; mlrt.load(..., mmap=True) leaves its weights in the file"
+        raise _problem(path, f"it does not fit in memory{hint}") from error
     weights.check()
     return module
 
 
-def _compile(path: Path, suffix: str, weights: Weights) -> Module:
+def _compile(path: Path, suffix: str, weights: Weights, mmap: bool) -> Module:
     with path.open("rb") as file:
-        start = file.read(len(_LFS_POINTER))
+        start = file.read(len(files.LFS_POINTER))
     if weights and (start.startswith(layout.MAGIC) or suffix in (".mlrt", ".mlir")):
         raise _problem(
             path,
@@ -45,23 +49,23 @@ def _compile(path: Path, suffix: str, weights: Weights) -> Module:
             "load the .onnx or .tflite file with `trainable`, and save that",
         )
     if start.startswith(layout.MAGIC):
-        return reader.read(path)
+        return reader.read(path, mmap)
     if suffix not in _SUFFIXES:
         raise _problem(path, f"unknown kind of file; mlrt loads {', '.join(_SUFFIXES)}")
     if not start:
         raise _problem(path, "the file is empty")
-    if start == _LFS_POINTER:
+    if start == files.LFS_POINTER:
         raise _problem(path, "this is a Git LFS pointer, not the file itself; run `git lfs pull`")
     if suffix == ".mlrt":
-        return reader.read(path)
+        return reader.read(path, mmap)
     if suffix == ".onnx":
         from mlrt.frontends import onnx
 
-        return passes.optimize(onnx.load(path, weights))
+        return passes.optimize(onnx.load(path, weights, mmap))
     if suffix == ".tflite":
-        return passes.optimize(_import_tflite(path, weights))
+        return passes.optimize(_import_tflite(path, weights, mmap))
     try:
-        text = files.decode_text(path.read_bytes())
+        text = files.decode_text(files.read_bytes(path))
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise _problem(path, f"line {line} is not UTF-8 text") from None
@@ -69,14 +73,14 @@ def _compile(path: Path, suffix: str, weights: Weights) -> Module:
     return compile_text(text, path.name)
 
 
-def _import_tflite(path: Path, weights: Weights) -> Module:
+def _import_tflite(path: Path, weights: Weights, mmap: bool) -> Module:
     try:
         from mlrt.frontends import tflite
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] not in ("tflite", "flatbuffers"):
             raise
         raise _problem(path, f"reading TFLite {needs_extra('tflite')}") from None
-    return tflite.load(path, weights)
+    return tflite.load(path, weights, mmap)
 
 
 def save_module(module: Module, path: Path) -> None:

@@ -1,9 +1,8 @@
-"""Decodes a `.mlrt` file, trusting nothing in it. Constants stay mapped from the file."""
+"""Decodes a `.mlrt` file, trusting nothing in it."""
 
 from __future__ import annotations
 
 import math
-import mmap
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any, TypeVar
 import attrs
 import numpy as np
 
+from mlrt import files
 from mlrt.bytecode import layout
 from mlrt.bytecode.layout import AttributeTag, FunctionFlag, TypeTag
 from mlrt.errors import ProgramError, abridged, printable
@@ -47,15 +47,14 @@ class _Function:
     return_location: Location
 
 
-def read(path: Path) -> Module:
-    with path.open("rb") as file:
-        empty = not file.read(1)  # Which cannot be mapped.
-        whole = b"" if empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+def read(path: Path, mmap: bool = False) -> Module:
+    whole = files.read_aligned(path, mmap)
     try:
-        module = decode(memoryview(whole), {})
+        module = decode(whole, {})
     except ProgramError as error:
         raise ProgramError(f"{printable(str(path))}: {error}") from None
-    pages.release(np.frombuffer(whole, np.uint8))  # The checksum read even what no call will.
+    if mmap:
+        pages.release(np.frombuffer(whole, np.uint8))  # The checksum read even what no call will.
     return module
 
 

@@ -78,8 +78,8 @@ def _read_file(path: Path) -> Any:
         return read_safetensors(path)
     try:
         if suffix == ".json":
-            return _parse_json(files.decode_text(path.read_bytes()))
-        with path.open("rb") as file:
+            return _parse_json(files.decode_text(files.read_bytes(path)))
+        with files.open_unchanging(path) as file:
             if suffix == ".npy":
                 return np.lib.format.read_array(file, allow_pickle=False)
             with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:

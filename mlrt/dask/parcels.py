@@ -11,11 +11,11 @@ from typing import Any
 
 import attrs
 import cloudpickle
-import numpy as np
 
+from mlrt import files
 from mlrt.api.program import Program
 from mlrt.api.variables import Variable
-from mlrt.bytecode import layout, reader, writer
+from mlrt.bytecode import reader, writer
 from mlrt.errors import ProgramError, printable
 from mlrt.ir.graph import Module, Op
 from mlrt_ops.dims import UNKNOWN
@@ -83,11 +83,9 @@ def _refuse_state(op: Op) -> None:
 
 
 def _aligned(data: bytes) -> memoryview:
-    """A copy that is aligned as a mapped file is."""
-    room = np.empty(len(data) + layout.ALIGNMENT, np.uint8)
-    copy = room[-room.ctypes.data % layout.ALIGNMENT :][: len(data)]
-    copy[:] = np.frombuffer(data, np.uint8)
-    return copy.data.toreadonly()
+    copy = files.aligned_memory(len(data))
+    copy[:] = data
+    return copy.toreadonly()
 
 
 def _pickled(op: Op) -> bytes:

@@ -24,7 +24,6 @@ def repaired(data):
 def load(tmp_path):
     def load(data):
         path = tmp_path / "program.mlrt"
-        path.unlink(missing_ok=True)  # An earlier program may still have it mapped.
         path.write_bytes(data)
         return mlrt.load(path)
 
@@ -125,8 +124,9 @@ def test_the_documented_layout_is_enough_for_another_reader():
     assert next(words, None) is None and attribute_tags == set(layout.AttributeTag)
 
 
-def test_constants_are_mapped_not_copied():
-    ops = [op for f in mlrt.load(GOLDEN)._module.functions.values() for op in f.ops]
+@pytest.mark.parametrize("mapped", [False, True])
+def test_constants_are_aligned_and_mapped_only_on_request(mapped):
+    ops = [op for f in mlrt.load(GOLDEN, mmap=mapped)._module.functions.values() for op in f.ops]
     array = next(
         r.constant
         for op in ops
@@ -136,7 +136,7 @@ def test_constants_are_mapped_not_copied():
     assert array.ctypes.data % 64 == 0 and not array.flags.writeable
     while isinstance(array, np.ndarray):
         array = array.base
-    assert isinstance(array.obj, mmap.mmap)
+    assert isinstance(array.obj, mmap.mmap) == mapped
 
 
 def test_registers_are_reused_after_their_last_use():

@@ -47,7 +47,6 @@ def attempt(given, folder):
     path = folder / "case.mlrt"
     try:
         if isinstance(given, bytes):
-            path.unlink(missing_ok=True)  # An earlier case may still have it mapped.
             path.write_bytes(given)
         program = mlrt.load(path) if isinstance(given, bytes) else mlrt.parse(given)
     except mlrt.Error as error:

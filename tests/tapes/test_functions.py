@@ -81,7 +81,7 @@ def test_calls_take_turns_at_one_arena(monkeypatch):
 def test_weights_in_a_mapped_file_outlive_their_pages(tmp_path):
     weights, x = floats(300, 300), floats(50, 300)
     mlrt.trace(lambda x: (np.sin(x @ weights), weights + x[0]), x).save(tmp_path / "p.mlrt")
-    program = mlrt.load(tmp_path / "p.mlrt")
+    program = mlrt.load(tmp_path / "p.mlrt", mmap=True)
     for _ in range(2):
         assert_same(list(program(x).values()), [np.sin(x @ weights), weights + x[0]], 1e-3)
 

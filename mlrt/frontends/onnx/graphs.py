@@ -6,7 +6,6 @@ import functools
 import inspect
 from collections import ChainMap
 from collections.abc import Container, Hashable, Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 import attrs
@@ -14,6 +13,7 @@ import onnx
 from onnx import defs
 
 from mlrt.frontends.onnx import flow, library, tensors
+from mlrt.frontends.onnx.external import ExternalData
 from mlrt.frontends.onnx.library import MAX_NESTING, Library, Opsets
 from mlrt.frontends.onnx.ordering import in_order
 from mlrt.frontends.onnx.registry import Node, Translator, Undecided
@@ -95,9 +95,9 @@ def _settings(nodes: Iterable[onnx.NodeProto]) -> set[str]:
 
 class Importer:
     def __init__(
-        self, model: onnx.ModelProto, name: str, path: Path | None, weights: Weights
+        self, model: onnx.ModelProto, name: str, external: ExternalData | None, weights: Weights
     ) -> None:
-        self._name, self._path, self._weights = name, path, weights
+        self._name, self._external, self._weights = name, external, weights
         # Some exporters keep the weights in Constant nodes.
         self._has_initializers = any(tensor.dims for tensor in model.graph.initializer)
         self._library = Library(model)
@@ -169,8 +169,9 @@ class Importer:
         """Read once, however often its graph is built. Holding the proto keeps its id."""
         if id(proto) not in self._arrays:
             sparse = isinstance(proto, onnx.SparseTensorProto)
+            read = tensors.read_sparse if sparse else tensors.read_tensor
             try:
-                array = (tensors.read_sparse if sparse else tensors.read_tensor)(proto, self._path)
+                array = read(proto, self._external)
             except RuleError as error:
                 raise place.error(str(error)) from None
             self._arrays[id(proto)] = proto, array

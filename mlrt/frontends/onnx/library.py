@@ -36,12 +36,16 @@ def standard(name: str, domain: str, opset: int) -> Translator | defs.OpSchema |
     """An operator's translator, or else its schema if that has a function body."""
     if not 0 < opset <= NEWEST_OPSET:
         return None
-    has_schema = defs.has(name, opset, domain)
-    old = not domain and opset < OLDEST_OPSET  # That is fine if the operator has not changed since.
-    if old and (not has_schema or defs.get_schema(name, OLDEST_OPSET).since_version > opset):
+    # An old opset is fine if the operator has not changed since.
+    if (
+        not domain
+        and opset < OLDEST_OPSET
+        and (not defs.has(name, opset) or defs.get_schema(name, OLDEST_OPSET).since_version > opset)
+    ):
         return None
     translator = registry.translator_for(f"{domain}.{name}" if domain else name, opset)
-    if translator is not None or not has_schema:
+    # The schemas come last, since the first look at them loads them all: 8 MB.
+    if translator is not None or not defs.has(name, opset, domain):
         return translator
     schema: Any = defs.get_schema(name, opset, domain)
     return schema if schema.has_function or schema.has_context_dependent_function else None

@@ -6,13 +6,16 @@ import functools
 import gc
 from collections.abc import Sequence
 from pathlib import Path
+from typing import BinaryIO
 
 import attrs
 import onnx
 from google.protobuf.message import DecodeError
 
+from mlrt import files
 from mlrt.errors import ProgramError
-from mlrt.frontends.onnx import flow, tensors
+from mlrt.frontends.onnx import flow, skeleton, tensors
+from mlrt.frontends.onnx.external import ExternalData
 from mlrt.frontends.onnx.graphs import Importer
 from mlrt.frontends.onnx.library import opsets_of
 from mlrt.frontends.onnx.registry import NEWEST_OPSET, OLDEST_OPSET, Node
@@ -39,29 +42,33 @@ _IDENTIFIERS = {b"TFL3": "a TFLite model", b"ORTM": "in onnxruntime's own .ort f
 _LARGE_BYTES = 1 << 24
 
 
-def load(path: Path, weights: Weights | None = None) -> Module:
-    module = convert(_parse(path), path.name, path, weights)
+def load(path: Path, weights: Weights | None = None, mmap: bool = False) -> Module:
+    with files.open_unchanging(path) as file:
+        model = _parse(file, Location(path.name))
+        module = convert(model, path.name, ExternalData(path, file, mmap), weights)
     if path.stat().st_size > _LARGE_BYTES:
-        gc.collect()  # The importer's cycles hold the parsed model, a second copy of the weights.
+        gc.collect()  # The importer's cycles hold weights that folding will replace.
     return module
 
 
-def _parse(path: Path) -> onnx.ModelProto:
-    data, place = path.read_bytes(), Location(path.name)
-    other = [kind for start, kind in _SIGNATURES.items() if data[:64].lstrip().startswith(start)]
-    if kind := _IDENTIFIERS.get(data[4:8], "".join(other)):
+def _parse(file: BinaryIO, place: Location) -> onnx.ModelProto:
+    head = file.read(64)
+    other = [kind for start, kind in _SIGNATURES.items() if head.lstrip().startswith(start)]
+    if kind := _IDENTIFIERS.get(head[4:8], "".join(other)):
         raise place.error(f"not an ONNX model: it is {kind}")
     try:
-        model: onnx.ModelProto = onnx.ModelProto.FromString(data)
+        return skeleton.parse(file)
     except DecodeError:
         raise place.error("not an ONNX model, or a truncated one: it does not parse") from None
-    return model
 
 
 def convert(
-    model: onnx.ModelProto, name: str, path: Path | None = None, weights: Weights | None = None
+    model: onnx.ModelProto,
+    name: str,
+    external: ExternalData | None = None,
+    weights: Weights | None = None,
 ) -> Module:
-    """`name` is for locations. External data is looked for beside `path`."""
+    """`name` is for locations."""
     place = Location(name)
     if not model.HasField("graph") or not model.graph.output:
         raise place.error("not an ONNX model, or a truncated one: it has no graph with outputs")
@@ -71,7 +78,7 @@ def convert(
         raise place.error(f"its opset is {opset}; mlrt reads {OLDEST_OPSET} to {NEWEST_OPSET}")
     functions = Functions()
     try:
-        importer = Importer(model, name, path, weights or Weights())
+        importer = Importer(model, name, external, weights or Weights())
         _main(Node(Scope(functions, place), place, ()), importer, model)
     except RuleError as error:
         raise place.error(str(error)) from None

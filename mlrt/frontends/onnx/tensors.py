@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import math
-from pathlib import Path, PureWindowsPath
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
 from mlrt.frontends.limits import refuse_enormous as refuse_enormous
+from mlrt.frontends.onnx.external import ExternalData
 from mlrt_ops import dims, dtypes, types
 from mlrt_ops.dims import UNKNOWN, Dim
 from mlrt_ops.dtypes import Array, DType
 from mlrt_ops.types import ListType, OptionalType, RuleError, TensorType, Type, UnrankedType
 
 _MAX_SPARSE_BYTES = 1 << 31
-_LFS_POINTER = b"version https://git-lfs"
 _PACKED_BITS = {"i2": 2, "ui2": 2, "i4": 4, "ui4": 4, "f4E2M1FN": 4, "f6E2M3FN": 6, "f6E3M2FN": 6}
 
 
@@ -82,19 +81,22 @@ def describe(type: Type | None) -> onnx.TypeProto:
     return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(type.dtype), sizes)
 
 
-def read_tensor(tensor: onnx.TensorProto, model: Path | None) -> Array:
+def read_tensor(tensor: onnx.TensorProto, external: ExternalData | None) -> Array:
     type = TensorType(dtype_of(tensor.data_type), tuple(tensor.dims))
     refuse_enormous(type)
-    count, external = math.prod(tensor.dims), tensor.data_location == onnx.TensorProto.EXTERNAL
+    count, is_external = math.prod(tensor.dims), tensor.data_location == onnx.TensorProto.EXTERNAL
     needed = -(-count * bits(type.dtype) // 8)
-    if external or tensor.HasField("raw_data"):
-        data = _external_bytes(tensor, model, needed) if external else tensor.raw_data
+    if is_external or tensor.HasField("raw_data"):
+        data = _external_bytes(tensor, external, needed) if is_external else tensor.raw_data
         if len(data) < needed:
             raise RuleError(f"a tensor is declared as {type}, but holds too little data")
         plain = bits(type.dtype) >= 8 and type.dtype not in (dtypes.STRING, dtypes.BOOL)
         if plain and len(data) == needed:
-            return np.frombuffer(data, type.dtype).reshape(tensor.dims)
-        tensor = onnx.TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=data)
+            array = np.frombuffer(data, type.dtype).reshape(tensor.dims)
+            return array if array.flags.aligned else array.copy()
+        tensor = onnx.TensorProto(
+            dims=tensor.dims, data_type=tensor.data_type, raw_data=bytes(data)
+        )
     elif count > 8 * tensor.ByteSize():
         raise RuleError(f"a tensor is declared as {type}, but holds too little data")
     try:
@@ -104,8 +106,8 @@ def read_tensor(tensor: onnx.TensorProto, model: Path | None) -> Array:
     return array.astype(type.dtype, copy=False)
 
 
-def read_sparse(sparse: onnx.SparseTensorProto, model: Path | None) -> Array:
-    values, indices = read_tensor(sparse.values, model), read_tensor(sparse.indices, model)
+def read_sparse(sparse: onnx.SparseTensorProto, external: ExternalData | None) -> Array:
+    values, indices = read_tensor(sparse.values, external), read_tensor(sparse.indices, external)
     type = TensorType(values.dtype, tuple(sparse.dims))
     if math.prod(sparse.dims) * values.itemsize > _MAX_SPARSE_BYTES:
         raise RuleError(f"a sparse {type} would take over 2 GiB when dense")
@@ -123,41 +125,16 @@ def read_sparse(sparse: onnx.SparseTensorProto, model: Path | None) -> Array:
     return dense
 
 
-def _external_file(location: str, model: Path | None) -> Path:
-    """`onnx.load` refuses links, and a Hugging Face cache is made of them."""
-    if model is None:
-        raise RuleError(f"external data {location!r} is not loaded, and the model has no folder")
-    pure = PureWindowsPath(location)  # It splits at both kinds of slash.
-    if not location or "\0" in location or pure.anchor or ".." in pure.parts:
-        raise RuleError(f"external data {location!r} must be a relative path without '..'")
-    folders = model.parent.resolve(), model.resolve().parent
-    for folder in folders:
-        if (path := folder.joinpath(*pure.parts)).is_file():
-            if not any(map(path.resolve().is_relative_to, folders)):
-                raise RuleError(f"external data {location!r} leads outside the model's folder")
-            return path
-    raise RuleError(f"external data {location!r} is missing from the model's folder")
-
-
-def _external_bytes(tensor: onnx.TensorProto, model: Path | None, needed: int) -> bytes:
+def _external_bytes(
+    tensor: onnx.TensorProto, external: ExternalData | None, needed: int
+) -> memoryview:
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location = text(entries.get("location", ""))
-    path = _external_file(location, model)
-    size = path.stat().st_size
+    if external is None:
+        raise RuleError(f"external data {location!r} is not loaded, and the model has no folder")
     try:
         offset = int(entries.get("offset", 0))
         length = int(entries.get("length", needed))
     except ValueError:
         raise RuleError(f"external data {location!r} has a bad offset or length") from None
-    if min(offset, length) < 0 or offset + length > size:
-        with path.open("rb") as file:
-            pointer = file.read(len(_LFS_POINTER)) == _LFS_POINTER
-        problem = (
-            "a Git LFS pointer; run `git lfs pull`"
-            if pointer
-            else f"truncated: it has only {size} bytes"
-        )
-        raise RuleError(f"external data {location!r} is {problem}")
-    with path.open("rb") as file:
-        file.seek(offset)
-        return file.read(length)
+    return external.read(location, offset, length)

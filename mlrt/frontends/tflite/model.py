@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from mlrt import files
 from mlrt.frontends.tflite import reader, registry, tensors
 from mlrt.frontends.tflite.records import Model, SignatureDef
 from mlrt.frontends.tflite.subgraphs import Frame, Held, Importer
@@ -25,8 +26,8 @@ _HINTS = {
 }
 
 
-def load(path: Path, weights: Weights | None = None) -> Module:
-    place, data = Location(path.name), path.read_bytes()
+def load(path: Path, weights: Weights | None = None, mmap: bool = False) -> Module:
+    place, data = Location(path.name), files.read_aligned(path, mmap)
     try:
         model = reader.read(data)
         _refuse_unsupported(model)

@@ -60,9 +60,11 @@ _OPTIONS, _MORE_OPTIONS = _names(tflite.BuiltinOptions), _names(tflite.BuiltinOp
 _INDEX_VECTORS = _names(tflite.SparseIndexVector)
 
 
-def read(data: bytes) -> Model:
-    if data[4:8] != b"TFL3":
-        archive = ": it is a zip archive, which may hold one" if b"PK\3\4" in data[:8] else ""
+def read(data: memoryview) -> Model:
+    if bytes(data[4:8]) != b"TFL3":
+        archive = (
+            ": it is a zip archive, which may hold one" if b"PK\3\4" in bytes(data[:8]) else ""
+        )
         raise RuleError(
             f"not a TFLite model, or a truncated one{archive or ': it has no TFL3 mark'}"
         )
@@ -109,7 +111,7 @@ def _check(indices: Sequence[int], count: int, what: str, lowest: int = 0) -> Se
 
 
 class _Reader:
-    def __init__(self, data: bytes) -> None:
+    def __init__(self, data: memoryview) -> None:
         self._data = data
         # Tables may share their parts, so a small file could describe an endless model.
         self._allowance = 4 * len(data)

@@ -1,6 +1,7 @@
 """What a file may hold, and what is said of one that is broken."""
 
 import io
+import tracemalloc
 import zipfile
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 import mlrt
+from mlrt.frontends.onnx import skeleton
 from tests.frontends.onnx.graphs import graph_of, load, model_of, node
 from tests.helpers import assert_same, floats
 
@@ -120,6 +122,43 @@ def test_external_data_through_the_links_of_a_hugging_face_cache(tmp_path):
     assert_same([mlrt.load(tmp_path / "snapshot/M.ONNX").run_sync(X)["y"]], [2 * X])
 
 
+def hub_cache(cache, shared):
+    """A snapshot of a Hugging Face cache, with the `shared` files in the cache-wide store."""
+    repo = cache / "models--me--m"
+    for folder in (repo / "snapshots/0/onnx", repo / "blobs", cache / "blobs/a", cache / "blobs/b"):
+        folder.mkdir(parents=True)
+    (cache / "blobs/.huggingface-shared-blobs").write_text("1\n")
+    save_external(repo / "blobs/a", "w.bin")
+    (repo / "blobs/b").write_bytes(bytes(8) + X.tobytes())
+    for name, blob in (("m.onnx", "a"), ("w.bin", "b")):
+        (repo / "snapshots/0/onnx" / name).symlink_to(f"../../../blobs/{blob}")
+        if name in shared:
+            (repo / "blobs" / blob).rename(cache / "blobs" / blob / "hash")
+            (repo / "blobs" / blob).symlink_to(f"../../blobs/{blob}/hash")
+    return repo / "snapshots/0/onnx/m.onnx"
+
+
+@pytest.mark.parametrize("shared", ["m.onnx w.bin", "w.bin", "m.onnx", ""])
+def test_external_data_in_the_shared_store_of_a_hugging_face_cache(tmp_path, shared):
+    model = hub_cache(tmp_path / "hub", shared)
+    (tmp_path / "file.onnx").symlink_to(model)
+    (tmp_path / "folder").symlink_to(model.parent)
+    for path in (model, tmp_path / "file.onnx", tmp_path / "folder/m.onnx"):
+        assert_same([mlrt.load(path).run_sync(X)["y"]], [2 * X])
+
+
+@pytest.mark.parametrize("escape", ["blob", "store", "folder", "unmarked"])
+def test_external_data_cannot_leave_a_hugging_face_cache(tmp_path, escape):
+    model, store = hub_cache(tmp_path / "hub", "w.bin"), tmp_path / "hub/blobs"
+    if escape == "unmarked":
+        (store / ".huggingface-shared-blobs").unlink()
+    else:
+        moved = {"blob": store / "b/hash", "folder": store / "b", "store": store}[escape]
+        moved.symlink_to(moved.rename(tmp_path / "outside"))
+    with pytest.raises(mlrt.ProgramError, match="leads outside"):
+        mlrt.load(model)
+
+
 def test_external_data_beside_the_file_that_a_link_names(tmp_path):
     save_external(tmp_path / "store/m.onnx", "w.bin")
     (tmp_path / "store/w.bin").write_bytes(bytes(8) + X.tobytes())
@@ -149,6 +188,60 @@ def test_external_data_that_cannot_be_read(tmp_path, location, message):
     (path.parent / "loop.bin").symlink_to("loop.bin")
     with pytest.raises(mlrt.ProgramError, match=message):
         mlrt.load(path)
+
+
+LARGE = floats(150, 150)  # Enough to be read apart from the rest of the model.
+
+
+def large_everywhere():
+    """With large tensors as initializers, in a Constant node, and in branches."""
+    held = numpy_helper.from_array(LARGE + 1)
+    branch = graph_of([node("Add", "sum inner", "z")], {}, "z", stored={"inner": LARGE + 2})
+    nodes = [
+        node("Constant", "", "c", value=held),
+        node("Where", "mask w c", "sum"),
+        node("If", "go", then_branch=branch, else_branch=branch),
+    ]
+    model = model_of(
+        nodes, {"go": True}, stored={"w": LARGE, "mask": np.tile(LARGE, (4, 1, 1)) > 0}
+    )
+    model.graph.initializer[0].data_location = onnx.TensorProto.DEFAULT  # As `onnx.load` sets it.
+    return model
+
+
+@pytest.mark.parametrize("mmap", [False, True])
+@pytest.mark.parametrize("shift", range(4))
+def test_large_tensors_anywhere_in_a_file(tmp_path, shift, mmap):
+    model = large_everywhere()
+    model.producer_name = "x" * shift
+    onnx.save(model, tmp_path / "m.onnx")
+    found = mlrt.load(tmp_path / "m.onnx", mmap=mmap).run_sync(True)
+    assert_same([found["y"]], [load(model).run_sync(True)["y"]])
+
+
+def test_weights_are_read_once(tmp_path):
+    stored = {"w": floats(1000, 1000)}
+    onnx.save(model_of([node("Add", "x w")], {"x": floats(1)}, stored=stored), tmp_path / "m.onnx")
+    mlrt.load(tmp_path / "m.onnx")  # So that imports do not count.
+    tracemalloc.start()
+    mlrt.load(tmp_path / "m.onnx")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    with open(tmp_path / "m.onnx", "rb") as file:
+        assert skeleton.parse(file).ByteSize() < 1000 and peak < 1.2 * stored["w"].nbytes
+
+
+def test_damage_around_large_tensors_raises_only_mlrt_errors(tmp_path):
+    data, refused = large_everywhere().SerializeToString(), 0
+    starts = [data.index((LARGE + n).tobytes()) for n in range(3)]
+    for at in (at for start in starts for at in range(start - 24, start)):
+        for damaged in (data[:at], data[:at] + bytes([data[at] ^ 0x81]) + data[at + 1 :]):
+            (tmp_path / "m.onnx").write_bytes(damaged)
+            try:
+                mlrt.load(tmp_path / "m.onnx")
+            except mlrt.ProgramError:
+                refused += 1
+    assert refused > 72
 
 
 def test_damaged_models_raise_only_mlrt_errors(tmp_path):
