@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import functools
+import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
+import attrs
 import numpy as np
 
 from mlrt.api import brief, trees, values
@@ -18,8 +21,18 @@ from mlrt.link import ownership
 from mlrt.link.linker import Linked
 from mlrt.passes.eager_outputs import with_eager_outputs
 from mlrt_ops import dtypes, types
-from mlrt_ops.types import OptionalType, RuleError, TensorType
+from mlrt_ops.types import OptionalType, RuleError, TensorType, Type
 from mlrt_scheduler.futures import Frame
+
+
+def overloaded_name(name: str) -> str:
+    """The function that `name` is a signature of: "f#1" is a second signature of "f"."""
+    return re.sub(r"#[0-9]+$", "", name)
+
+
+def _is_scalar(type: Type) -> bool:
+    content = type.element if isinstance(type, OptionalType) else type
+    return isinstance(content, TensorType) and not content.shape
 
 
 class Checked(list[Any]):
@@ -50,6 +63,24 @@ class Entry:
             isinstance(port.type, TensorType) and port.type.dtype != dtypes.STRING
             for port in self.signature.params
         )
+
+    @functools.cached_property
+    def scalar_inputs(self) -> set[int]:
+        """The inputs that also take shape [1], as exporters' examples often give a scalar.
+
+        Where another signature of the function has no scalar, that shape is left for it.
+        """
+        stem = overloaded_name(self.name)
+        signatures = [
+            self._module.functions[name].signature
+            for name in self._module.exports
+            if overloaded_name(name) == stem
+        ]
+        return {
+            index
+            for index in range(len(self.inputs))
+            if all(_is_scalar(port.type) for s in signatures for port in s.params[index:][:1])
+        }
 
     @functools.cached_property
     def eager(self) -> Callable[..., Frame]:
@@ -122,6 +153,10 @@ class Entry:
         try:
             return values.convert(given, port.type, sizes)
         except RuleError as error:
+            if index in self.scalar_inputs:
+                with contextlib.suppress(RuleError):
+                    one = attrs.evolve(cast(TensorType, types.innermost(port.type)), shape=(1,))
+                    return values.convert(given, one, {}).reshape(())
             wanted = types.dtype_of(port.type)
             castable = (
                 isinstance(given, np.ndarray) and wanted is not None and given.dtype != wanted

@@ -6,27 +6,28 @@ import abc
 import copy
 import numbers
 import os
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from mlrt.api import batching, engine
-from mlrt.api.entry import Entry
+from mlrt.api.entry import Entry, overloaded_name
 from mlrt.api.recording import RECORDER
 from mlrt.api.sources import compile_file, compile_text, save_module
+from mlrt.api.specs import input_shapes
 from mlrt.api.variables import Variable
 from mlrt.errors import InputError, printable
+from mlrt.ir import labels
 from mlrt.ir.effects import EffectAnalysis
 from mlrt.ir.graph import ENTRY, Module
 from mlrt.link.linker import Linked
+from mlrt.passes.tie import with_tied_signature
 from mlrt.text.printer import print_module
 
 if TYPE_CHECKING:
     from mlrt.api.runtime import Runtime
 
 _UNCHANGED: Any = object()
-_OVERLOAD = re.compile(r"#[0-9]+$")  # "f#1" is a second signature of "f".
 
 
 class Options(abc.ABC):
@@ -73,7 +74,7 @@ class Program(Options):
         }
         self._overloads: dict[str, list[Entry]] = {}
         for name, entry in self._entries.items():
-            self._overloads.setdefault(_OVERLOAD.sub("", name), []).append(entry)
+            self._overloads.setdefault(overloaded_name(name), []).append(entry)
         only = next(iter(self._overloads)) if len(self._overloads) == 1 else ENTRY
         self._chosen = self._overloads.get(only, [])
 
@@ -131,11 +132,15 @@ class Program(Options):
         `assume_independent` is True, or lists the kernels of yours that it is unsure of.
         """
         given = batching.settings(max_batch_size, max_delay, pad, assume_independent)
-        module, chosen = self._module, self._chosen or [self._entry]
-        for entry in chosen:
+        module, names = self._module, []
+        for entry in self._chosen or [self._entry]:
+            names.append(entry.name)
+            if labels.has_repeats(entry.signature):  # A call whose sizes disagree runs alone.
+                module, general = with_tied_signature(module, entry.name)
+                names.append(general)
             module = batching.wrap(module, entry.name, given, pad)
         other = Program(module)
-        other._chosen = [other._entries[entry.name] for entry in chosen]
+        other._chosen = [other._entries[name] for name in names]
         other._timeout, other._engine = self._timeout, self._engine
         return other
 
@@ -187,13 +192,25 @@ def load(
     path: str | os.PathLike[str],
     *,
     trainable: bool | str | Iterable[str] = False,
+    shapes: Mapping[str, Sequence[int | str | None] | None] | None = None,
     mmap: bool = False,
 ) -> Program:
     """Load a `.mlrt`, `.mlir`, `.onnx` or `.tflite` file.
 
-    With `trainable`, a model's weights become its `variables`: all, or those whose names match.
+    Args:
+        path: The file. Once loaded, the program does not depend on it.
+        trainable: Makes a model's weights its `variables`: all, or those whose names match.
+        shapes: Replaces the shapes that a model declares for these inputs. Each is written as
+            for `TensorSpec`: `{"image": (1, None, None, 3)}`.
+        mmap: Maps the weights from their files instead of reading them, which saves memory.
+            Nothing may then write to those files while the program lives.
+
+    Raises:
+        ProgramError: The file cannot be read, or its model does not fit `shapes`.
+        InputError: An option is malformed, or names something that the model lacks.
     """
-    return Program(compile_file(Path(path), trainable, mmap))
+    given = input_shapes({} if shapes is None else shapes)
+    return Program(compile_file(Path(path), trainable, given, mmap))
 
 
 def parse(text: str) -> Program:

@@ -9,6 +9,7 @@ from mlrt import files, passes
 from mlrt.bytecode import layout, reader, writer
 from mlrt.errors import ProgramError, printable
 from mlrt.extras import needs_extra
+from mlrt.frontends.shapes import InputShapes
 from mlrt.frontends.weights import Weights
 from mlrt.ir.graph import Module
 from mlrt.text import parser, printer
@@ -25,11 +26,14 @@ def compile_text(text: str, file: str = "<text>") -> Module:
 
 
 def compile_file(
-    path: Path, trainable: bool | str | Iterable[str] = False, mmap: bool = False
+    path: Path,
+    trainable: bool | str | Iterable[str] = False,
+    shapes: InputShapes | None = None,
+    mmap: bool = False,
 ) -> Module:
     weights = Weights(trainable)
     try:
-        module = _compile(path, path.suffix.lower(), weights, mmap)
+        module = _compile(path, path.suffix.lower(), weights, shapes or InputShapes(), mmap)
     except OSError as error:
         raise _problem(path, f"cannot read it: {error.strerror or error}") from error
     except MemoryError as error:
@@ -39,10 +43,17 @@ def compile_file(
     return module
 
 
-def _compile(path: Path, suffix: str, weights: Weights, mmap: bool) -> Module:
+def _compile(path: Path, suffix: str, weights: Weights, shapes: InputShapes, mmap: bool) -> Module:
     with path.open("rb") as file:
         start = file.read(len(files.LFS_POINTER))
-    if weights and (start.startswith(layout.MAGIC) or suffix in (".mlrt", ".mlir")):
+    is_compiled = start.startswith(layout.MAGIC) or suffix in (".mlrt", ".mlir")
+    if shapes.given and is_compiled:
+        raise _problem(
+            path,
+            "its code may rely on the shapes that it declares, so they cannot be replaced; "
+            "load the .onnx or .tflite file with `shapes`, and save that",
+        )
+    if weights and is_compiled:
         raise _problem(
             path,
             "compiling has folded its weights, so they cannot become variables; "
@@ -61,9 +72,9 @@ def _compile(path: Path, suffix: str, weights: Weights, mmap: bool) -> Module:
     if suffix == ".onnx":
         from mlrt.frontends import onnx
 
-        return passes.optimize(onnx.load(path, weights, mmap))
+        return passes.optimize(onnx.load(path, weights, shapes, mmap))
     if suffix == ".tflite":
-        return passes.optimize(_import_tflite(path, weights, mmap))
+        return passes.optimize(_import_tflite(path, weights, shapes, mmap))
     try:
         text = files.decode_text(files.read_bytes(path))
     except UnicodeDecodeError as error:
@@ -73,14 +84,14 @@ def _compile(path: Path, suffix: str, weights: Weights, mmap: bool) -> Module:
     return compile_text(text, path.name)
 
 
-def _import_tflite(path: Path, weights: Weights, mmap: bool) -> Module:
+def _import_tflite(path: Path, weights: Weights, shapes: InputShapes, mmap: bool) -> Module:
     try:
         from mlrt.frontends import tflite
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] not in ("tflite", "flatbuffers"):
             raise
         raise _problem(path, f"reading TFLite {needs_extra('tflite')}") from None
-    return tflite.load(path, weights, mmap)
+    return tflite.load(path, weights, shapes, mmap)
 
 
 def save_module(module: Module, path: Path) -> None:

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import numbers
+from collections.abc import Mapping
 from typing import Any
 
 import attrs
 import numpy as np
 
-from mlrt.errors import ProgramError
+from mlrt.errors import InputError, ProgramError, printable
+from mlrt.frontends.shapes import InputShapes
 from mlrt_ops import dims, dtypes
+from mlrt_ops.dims import Shape
 from mlrt_ops.types import TensorType, Type, UnrankedType
 
 
@@ -53,8 +56,27 @@ class TensorSpec:
 def type_of_spec(spec: TensorSpec) -> Type:
     if spec.shape is None:
         return UnrankedType(spec.dtype)
-    shape = (
-        dims.UNKNOWN if d is None else dims.symbol(d) if isinstance(d, str) else d
-        for d in spec.shape
+    return TensorType(spec.dtype, _symbolic(spec.shape))
+
+
+def input_shapes(given: Any) -> InputShapes:
+    """Checks the `shapes` of `mlrt.load`."""
+    if not isinstance(given, Mapping):
+        raise InputError(
+            f'shapes maps the names of inputs to shapes, as in {{"x": (None, 4)}}, not {given!r}'
+        )
+    shapes = {}
+    for name, sizes in given.items():
+        try:
+            # LiteRT gives its shapes as arrays.
+            shape = _as_shape(sizes.tolist() if isinstance(sizes, np.ndarray) else sizes)
+        except ProgramError as error:
+            raise InputError(printable(f"shapes: input {name!r}: {error}")) from None
+        shapes[name] = None if shape is None else _symbolic(shape)
+    return InputShapes(shapes)
+
+
+def _symbolic(shape: tuple[int | str | None, ...]) -> Shape:
+    return tuple(
+        dims.UNKNOWN if d is None else dims.symbol(d) if isinstance(d, str) else d for d in shape
     )
-    return TensorType(spec.dtype, tuple(shape))

@@ -16,8 +16,7 @@ from mlrt.cli import options
 from mlrt.cli.options import Kernels, Workers, app
 from mlrt.errors import Error, InputError, ProgramError, printable
 from mlrt.extras import needs_extra
-from mlrt.ir import control
-from mlrt_ops import dims
+from mlrt.ir import control, labels
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
 _EXTRA = ("starlette", "hypercorn", "prometheus_client")
@@ -128,7 +127,7 @@ def _fill(size: str, text: str) -> Any:
 
 def _sizes(program: Program) -> set[str]:
     shapes = (getattr(port.type, "shape", ()) for port in program._entry.signature.params)
-    return {name for shape in shapes for size in shape if (name := dims.public_name(size))}
+    return {name for shape in shapes for size in shape if (name := labels.label_of(size))}
 
 
 def _batched(

@@ -12,6 +12,7 @@ import numpy as np
 from mlrt.cli import tensors
 from mlrt.errors import printable
 from mlrt.ir.graph import Module, Port
+from mlrt.passes.tie import labelled_signature
 from mlrt_ops import dims, dtypes, types
 from mlrt_ops.dtypes import Array
 from mlrt_ops.types import TensorType
@@ -41,12 +42,11 @@ def facts(module: Module) -> dict[str, Any]:
     kernels = Counter(op.name for function in functions for op in function.ops)
     return {
         "functions": {
-            f.name: {
-                "inputs": [_port(port) for port in f.signature.params],
-                "outputs": [_port(port) for port in f.signature.results],
+            signature.name: {
+                "inputs": [_port(port) for port in signature.params],
+                "outputs": [_port(port) for port in signature.results],
             }
-            for f in functions
-            if f.signature.exported
+            for signature in (labelled_signature(module, name) for name in module.exports)
         },
         "variables": [_port(Port(name, cell.type)) for name, cell in module.variables.items()],
         "instructions": kernels.total(),

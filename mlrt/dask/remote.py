@@ -24,6 +24,7 @@ from mlrt.api.program import Program
 from mlrt.api.runtime import checked_program
 from mlrt.dask import parcels, plugins
 from mlrt.errors import Error, InputError, printable
+from mlrt.passes.tie import labelled_signature
 from mlrt_ops import types
 
 if TYPE_CHECKING:
@@ -66,6 +67,7 @@ class RemoteProgram:
 
     def __init__(self, program: Program, client: Client, options: Mapping[str, Any]) -> None:
         self._entry = program._entry
+        self._labelled = labelled_signature(program._module, self._entry.name)
         self._client, self._options = client, options
         self._name = plugins.prefix_of(client.id) + uuid.uuid4().hex
         self._label = "mlrt-" + re.sub(r"\W", "_", self._entry.name[:40], flags=re.ASCII)
@@ -141,7 +143,7 @@ class RemoteProgram:
                 if call.status == "error":
                     call.result()
                 calls.append(call)
-        return chunks.joined(self._client, calls, chunks.row_axes(self._entry.signature, arrays))
+        return chunks.joined(self._client, calls, chunks.row_axes(self._labelled, arrays))
 
     def close(self) -> None:
         """Free the program on every worker. Calls that have not started will fail."""

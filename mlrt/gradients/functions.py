@@ -14,6 +14,7 @@ from mlrt.api.specs import TensorSpec
 from mlrt.api.variables import Variable, current_values
 from mlrt.errors import InputError, printable
 from mlrt.gradients import recorded
+from mlrt.ir import labels
 from mlrt.tracing.bodies import invoke, lifted
 from mlrt.tracing.function import MAX_TRACES, Function
 from mlrt.tracing.lists import stand_in
@@ -21,6 +22,7 @@ from mlrt.tracing.refusals import refuse
 from mlrt.tracing.scope import ACTIVE, current
 from mlrt.tracing.tracer import Tracer, Weak
 from mlrt_ops import dims, types
+from mlrt_ops.dims import Dim
 from mlrt_ops.kernels.backward import STOP_GRADIENT
 from mlrt_ops.types import TensorType, UnrankedType
 
@@ -73,18 +75,22 @@ def _differentiated(function: Python, argnums: Argnums, has_aux: bool, keep: Pyt
     if isinstance(function, Program) and (specs := _specs(function)):
         kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
         parameters = [inspect.Parameter(name, kind) for name in names]
-        vars(differentiated)["__signature__"], signatures = inspect.Signature(parameters), [specs]
+        vars(differentiated)["__signature__"] = inspect.Signature(parameters)
+        # Equal sizes spare the gradient its checks for broadcasting, so they are tried first.
+        signatures = list(dict.fromkeys([_specs(function, labels.label_of), specs]))
     return Function(differentiated, signatures, MAX_TRACES)
 
 
-def _specs(program: Program) -> tuple[TensorSpec, ...]:
+def _specs(
+    program: Program, name_of: Callable[[Dim], str | None] = dims.public_name
+) -> tuple[TensorSpec, ...]:
     """Of its inputs, if Python can name them. With these, one trace serves every size."""
     specs = []
     for port in program._entry.signature.params if len(program._chosen) == 1 else ():
         is_name = port.name.isidentifier() and not keyword.iskeyword(port.name)
         if not is_name or not isinstance(port.type, TensorType):
             return ()
-        shape = [n if isinstance(n, int) else dims.public_name(n) for n in port.type.shape]
+        shape = [n if isinstance(n, int) else name_of(n) for n in port.type.shape]
         specs.append(TensorSpec(shape, port.type.dtype))
     return tuple(specs)
 

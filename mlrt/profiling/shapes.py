@@ -12,6 +12,7 @@ import numpy as np
 from mlrt.api.entry import Entry
 from mlrt.api.program import Program
 from mlrt.errors import Error, InputError, printable
+from mlrt.ir import labels
 from mlrt.ir.graph import Port
 from mlrt.profiling.ghosts import Ghost
 from mlrt_ops import dims, dtypes, types
@@ -34,7 +35,7 @@ def _as_shape(name: str, given: Any) -> tuple[int, ...]:
 
 def _named_sizes(entry: Entry, inputs: Mapping[str, Any], shapes: Shapes) -> dict[str, int]:
     axes = (getattr(_content(port.type), "shape", ()) for port in entry.signature.params)
-    named = dict.fromkeys(filter(None, (dims.public_name(dim) for each in axes for dim in each)))
+    named = dict.fromkeys(filter(None, (labels.label_of(dim) for each in axes for dim in each)))
     sizes = {}
     for name in (*inputs, *shapes):
         if name in inputs and name in shapes:
@@ -86,7 +87,7 @@ def _stand_ins(
             found[port.name] = Ghost.of(None)
         elif port.name not in found:
             declared = getattr(_content(port.type), "shape", [dims.UNKNOWN])
-            shape = [dims.substitute(dim, sizes) for dim in declared]
+            shape = [labels.likely_size(dim, sizes) for dim in declared]
             assumed += [port.name] * (dims.static_size(tuple(shape)) is None)
             ones = tuple(dim if isinstance(dim, int) else 1 for dim in shape)
             found[port.name] = _shaped(port, ones, dict(sizes))

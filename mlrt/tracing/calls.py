@@ -74,7 +74,11 @@ def call_program(
 
 def _inputs(entry: Entry, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Value]:
     given = entry.unnested(args, kwargs) or entry.in_order(args, kwargs)
-    return [operand(x, port.type) for x, port in zip(given, entry.signature.params, strict=True)]
+    inputs = [operand(x, port.type) for x, port in zip(given, entry.signature.params, strict=True)]
+    for index in entry.scalar_inputs:
+        if getattr(inputs[index].type, "shape", None) == (1,):
+            inputs[index] = stand_in(inputs[index]).reshape(()).value
+    return inputs
 
 
 def _call(module: Module, name: str, inputs: Sequence[Value], proved: bool) -> Sequence[Value]:

@@ -21,8 +21,10 @@ from mlrt.frontends.onnx.library import opsets_of
 from mlrt.frontends.onnx.registry import NEWEST_OPSET, OLDEST_OPSET, Node
 from mlrt.frontends.onnx.scope import Functions, Mismatch, Scope
 from mlrt.frontends.onnx.tensors import text
+from mlrt.frontends.shapes import InputShapes
 from mlrt.frontends.weights import Weights
 from mlrt.ir.graph import ENTRY, Location, Module, Value
+from mlrt.ir.labels import Labeller
 from mlrt.ir.verify import verify
 from mlrt_ops import types
 from mlrt_ops.types import OptionalType, RuleError
@@ -42,10 +44,15 @@ _IDENTIFIERS = {b"TFL3": "a TFLite model", b"ORTM": "in onnxruntime's own .ort f
 _LARGE_BYTES = 1 << 24
 
 
-def load(path: Path, weights: Weights | None = None, mmap: bool = False) -> Module:
+def load(
+    path: Path,
+    weights: Weights | None = None,
+    shapes: InputShapes | None = None,
+    mmap: bool = False,
+) -> Module:
     with files.open_unchanging(path) as file:
         model = _parse(file, Location(path.name))
-        module = convert(model, path.name, ExternalData(path, file, mmap), weights)
+        module = convert(model, path.name, ExternalData(path, file, mmap), weights, shapes)
     if path.stat().st_size > _LARGE_BYTES:
         gc.collect()  # The importer's cycles hold weights that folding will replace.
     return module
@@ -67,6 +74,7 @@ def convert(
     name: str,
     external: ExternalData | None = None,
     weights: Weights | None = None,
+    shapes: InputShapes | None = None,
 ) -> Module:
     """`name` is for locations."""
     place = Location(name)
@@ -79,7 +87,7 @@ def convert(
     functions = Functions()
     try:
         importer = Importer(model, name, external, weights or Weights())
-        _main(Node(Scope(functions, place), place, ()), importer, model)
+        _main(Node(Scope(functions, place), place, ()), importer, model, shapes or InputShapes())
     except RuleError as error:
         raise place.error(str(error)) from None
     except Mismatch as error:
@@ -90,24 +98,29 @@ def convert(
     return module
 
 
-def _main(node: Node, importer: Importer, model: onnx.ModelProto) -> None:
+def _main(node: Node, importer: Importer, model: onnx.ModelProto, shapes: InputShapes) -> None:
     graph = model.graph
     stored = importer.stored(graph)
+    infos = [x for x in graph.input if x.name not in stored or model.ir_version >= _DEFAULTS_SINCE]
+    shapes.check_names([text(info.name) for info in infos])
+    labeller = Labeller(taken=shapes.dimension_names)
     inputs: dict[str, Value] = {}
-    for info in sorted(graph.input, key=lambda info: info.name in stored):
-        if info.name in stored and model.ir_version < _DEFAULTS_SINCE:
-            continue
+    for info in sorted(infos, key=lambda info: info.name in stored):
         try:
             if info.name in inputs:
                 raise RuleError("it is an input twice")
             type = tensors.declared(info.type)
+            if (name := text(info.name)) in shapes.given:
+                type = shapes.replace(name, type)
+            else:
+                type = labeller.distinct(type)
             tensors.refuse_enormous(type)
             if info.name in stored:
                 type = OptionalType(types.anonymous(type))
         except RuleError as error:
             raise importer.place(info.name).error(str(error)) from None
         inputs[info.name] = node.scope.parameter(type)
-        inputs[info.name].name = text(info.name)
+        inputs[info.name].name = name
     outputs = list(dict.fromkeys(info.name for info in graph.output))
 
     def build(overridden: bool, inner: Node) -> Sequence[Value]:

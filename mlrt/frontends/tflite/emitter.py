@@ -31,6 +31,10 @@ Given: TypeAlias = Value | Array | np.generic | float
 Size: TypeAlias = Value | int
 
 
+class UnknownRank(RuleError):
+    """A translator needs the rank of a tensor that may have any."""
+
+
 def dtype(x: Value) -> DType:
     found = types.dtype_of(x.type)
     if found is None:
@@ -40,7 +44,7 @@ def dtype(x: Value) -> DType:
 
 def shape(x: Value) -> Shape:
     if not isinstance(x.type, TensorType):
-        raise RuleError(f"needs a tensor of known rank, got {x.type}")
+        raise UnknownRank(f"needs a tensor of known rank, got {x.type}")
     return x.type.shape
 
 

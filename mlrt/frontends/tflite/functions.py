@@ -11,17 +11,20 @@ from collections.abc import Callable, Sequence
 
 import attrs
 
-from mlrt.frontends.tflite.emitter import Emitter
+from mlrt.errors import ProgramError
+from mlrt.frontends.tflite.emitter import Emitter, dtype
 from mlrt.ir import control
 from mlrt.ir.builder import Builder
 from mlrt.ir.effects import droppable
 from mlrt.ir.graph import Function, Location, Op, Port, Signature, Value, output_name
 from mlrt_ops import dims, types
 from mlrt_ops.attributes import FunctionRef
-from mlrt_ops.types import RuleError, Type
+from mlrt_ops.dtypes import I64
+from mlrt_ops.types import RuleError, TensorType, Type
 
 # Takes the carried values; gives the next ones, and then whether to go on.
 Step = Callable[[Sequence[Value]], Sequence[Value]]
+_MAX_RANK = 6  # As many dimensions as most of LiteRT's kernels take.
 _CONSTANT_DEPTH = 6  # Enough for weights that are dequantized, joined and transposed.
 
 
@@ -73,6 +76,34 @@ class Functions:
         }
         return node.builder.emit(control.COND, [condition, *captured], given, node.location)
 
+    def for_each_rank(
+        self, node: Emitter, x: Value, body: Callable[[Value], Sequence[Value]]
+    ) -> Sequence[Value]:
+        """`body(x)` for an unranked `x`: a branch for each rank that `body` accepts."""
+
+        def ranked(rank: int) -> Sequence[Value]:
+            type = TensorType(dtype(x), (dims.UNKNOWN,) * rank)
+            return body(node.builder.emit(control.CAST, [x], {}, node.location, [type])[0])
+
+        drafts, refusals = {}, []
+        for rank in range(_MAX_RANK + 1):
+            try:
+                drafts[rank] = self._draft(node, [], lambda _, rank=rank: ranked(rank))  # type: ignore[misc]
+            except (ProgramError, ValueError, LookupError) as error:
+                refusals.append(error)
+        if not drafts:
+            raise refusals[-1]
+        if len(drafts) == 1:
+            return ranked(*drafts)
+        # Any other rank fails the cast of the branch that it falls into.
+        actual = node.size(node.emit("np.shape", x), 0)
+        below = node.emit("np.less", node.constant([*drafts][:-1], I64), actual)
+        index = node.emit("np.sum", node.cast(below, I64))
+        captured = list(dict.fromkeys(v for draft in drafts.values() for v in draft.captured()))
+        branches = [self._lift(node, "rank", draft, captured) for draft in drafts.values()]
+        given = {"branches": branches}
+        return node.builder.emit(control.CASE, [index, *captured], given, node.location)
+
     def repeat(
         self, node: Emitter, condition: Value, carried: Sequence[Value], step: Step
     ) -> Sequence[Value]:
@@ -96,10 +127,11 @@ class Functions:
 
         ops, start = node.builder.ops, len(node.builder.ops)
         values = [Value(types.map_dims(type, fresh)) for type in params]
-        returns = body(values)
-        draft = _Draft(values, ops[start:], returns)
-        del ops[start:]
-        return draft
+        try:
+            returns = body(values)
+            return _Draft(values, ops[start:], returns)
+        finally:
+            del ops[start:]
 
     def _lift(
         self, node: Emitter, role: str, draft: _Draft, captured: Sequence[Value]

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
+import attrs
+
 from mlrt import files
-from mlrt.frontends.tflite import reader, registry, tensors
+from mlrt.errors import ProgramError
+from mlrt.frontends.shapes import InputShapes
+from mlrt.frontends.tflite import inputs, reader, registry, tensors
 from mlrt.frontends.tflite.records import Model, SignatureDef
 from mlrt.frontends.tflite.subgraphs import Frame, Held, Importer
 from mlrt.frontends.weights import Weights
@@ -17,7 +22,7 @@ from mlrt.ir.graph import ENTRY, Location, Module, Port, Value
 from mlrt.ir.verify import verify
 from mlrt_ops.attributes import FunctionRef
 from mlrt_ops.dims import UNKNOWN
-from mlrt_ops.types import OptionalType, RuleError, TensorType
+from mlrt_ops.types import OptionalType, RuleError, TensorType, Type
 
 WITH_STATE = "_with_state"
 _HINTS = {
@@ -26,22 +31,49 @@ _HINTS = {
 }
 
 
-def load(path: Path, weights: Weights | None = None, mmap: bool = False) -> Module:
+def load(
+    path: Path,
+    weights: Weights | None = None,
+    shapes: InputShapes | None = None,
+    mmap: bool = False,
+) -> Module:
     place, data = Location(path.name), files.read_aligned(path, mmap)
     try:
         model = reader.read(data)
         _refuse_unsupported(model)
         importer = Importer(model, path.name, len(data), weights or Weights())
-        bodies: dict[int, _Body] = {}
-        for entry in _entries(model):
-            if entry.subgraph not in bodies:
-                bodies[entry.subgraph] = _Body(importer, entry.subgraph)
-            bodies[entry.subgraph].export(entry)
+        entries, shapes = _entries(model), shapes or InputShapes()
+        shapes.check_names(dict.fromkeys(name for entry in entries for name, _ in entry.inputs))
+        for subgraph in dict.fromkeys(entry.subgraph for entry in entries):
+            own = [entry for entry in entries if entry.subgraph == subgraph]
+            _export(importer, own, inputs.input_types(model, own, shapes))
     except RuleError as error:
         raise place.error(str(error)) from None
     module = Module(importer.functions.built)
     verify(module)
     return module
+
+
+def _export(
+    importer: Importer, entries: Sequence[SignatureDef], readings: Sequence[Mapping[int, Type]]
+) -> None:
+    """Each reading of the inputs' types that the operators accept becomes a signature."""
+
+    def define(types: Mapping[int, Type], suffix: str = "") -> None:
+        body = _Body(importer, entries[0].subgraph, types, suffix)
+        for entry in entries:
+            body.export(entry)
+
+    if len(readings) == 1:
+        return define(readings[0])
+    scalar, any_rank = readings
+    try:
+        define(scalar)
+    except ProgramError:
+        return define(any_rank)
+    if not inputs.only_scalars_fit(importer.model.subgraphs[entries[0].subgraph], any_rank):
+        with contextlib.suppress(ProgramError):  # An operator takes nothing but a scalar.
+            define(any_rank, "#1")
 
 
 def _refuse_unsupported(model: Model) -> None:
@@ -82,8 +114,11 @@ def _entries(model: Model) -> Sequence[SignatureDef]:
 class _Body:
     """A subgraph that callers enter. Its first export holds the ops, and the others call that."""
 
-    def __init__(self, importer: Importer, index: int) -> None:
-        self._importer, self._index = importer, index
+    def __init__(
+        self, importer: Importer, index: int, types: Mapping[int, Type], suffix: str
+    ) -> None:
+        """`types` are those of its inputs, by tensor. `suffix` ends its functions' names."""
+        self._importer, self._index, self._types, self._suffix = importer, index, types, suffix
         self._subgraph = subgraph = importer.model.subgraphs[index]
         self._states = [
             number
@@ -110,18 +145,18 @@ class _Body:
         return SignatureDef(entry.key + WITH_STATE, entry.subgraph, inputs, outputs)
 
     def _port(self, name: str, index: int) -> Port:
-        tensor = self._subgraph.tensors[index]
+        if index in self._types:
+            return Port(name, self._types[index])
         try:
-            type = tensors.declared_type(tensor)
+            type = tensors.declared_type(self._subgraph.tensors[index])
         except RuleError as error:
             raise RuleError(f"input {name!r}: {error}") from None
-        if not tensor.is_variable or index in self._subgraph.inputs:
-            return Port(name, type)
         # A state is declared for one size of batch, even where the input's may vary.
         return Port(name, OptionalType(TensorType(type.dtype, (UNKNOWN, *type.shape[1:]))))
 
     def _define(self, entry: SignatureDef) -> None:
         functions, place = self._importer.functions, Location(self._importer.file)
+        entry = attrs.evolve(entry, key=entry.key + self._suffix)
         if entry.key in functions.built:
             raise RuleError(f"two of its functions would be named {entry.key!r}")
         self._importer.spend(len(self._subgraph.inputs) // 16 + len(self._states))
@@ -142,10 +177,13 @@ class _Body:
         functions.finish(builder, [(name, _data(values[index])) for name, index in entry.outputs])
 
     def _translate(self, builder: Builder, values: dict[int, Held], place: Location) -> None:
-        declared, inputs = self._subgraph.tensors, self._subgraph.inputs
+        declared = self._subgraph.tensors
+        batch_may_differ = any(
+            getattr(type, "shape", None) != declared[i].shape for i, type in self._types.items()
+        )
         for index in self._states:
             initial = self._importer.constants.get(declared[index])
-            if initial.ndim == 2 and any(-1 in declared[i].shape_signature for i in inputs):
+            if initial.ndim == 2 and batch_may_differ:
                 initial = initial[:1]  # One row serves any size of batch.
             start = builder.constant(initial, place)
             if index in values:

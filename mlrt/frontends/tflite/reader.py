@@ -215,6 +215,7 @@ class _Reader:
             self._scheme(quantization, what, dtype, shape) if quantizable else _UNQUANTIZED,
             None if sparsity is None else self._sparsity(sparsity),
             tensor.IsVariable(),
+            tensor.HasRank(),
         )
 
     def _scheme(self, table: Any, what: str, dtype: Any, shape: list[int]) -> Scheme:

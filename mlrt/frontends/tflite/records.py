@@ -68,6 +68,7 @@ class Tensor:
     scheme: Scheme
     sparsity: Sparsity | None
     is_variable: bool
+    has_rank: bool  # Tells a scalar from a tensor of any rank. Old converters never set it.
 
 
 @attrs.frozen(eq=False)

@@ -11,7 +11,7 @@ import attrs
 
 from mlrt.errors import ProgramError
 from mlrt.frontends.tflite import integers, registry, tensors
-from mlrt.frontends.tflite.emitter import dtype
+from mlrt.frontends.tflite.emitter import UnknownRank, dtype
 from mlrt.frontends.tflite.functions import Functions
 from mlrt.frontends.tflite.records import Model, Subgraph, Tensor
 from mlrt.frontends.tflite.registry import Node, Operand, Resource, Translator
@@ -96,13 +96,30 @@ class Frame:
             try:
                 inputs = [None if i < 0 else self.read(i, place) for i in operator.inputs]
                 node = Node(self.builder, place, operator, self)
-                self._keep(node, _translate(node, inputs) or [])
+                self._keep(node, self._with_ranks(node, inputs))
             except ProgramError:
                 raise
             except (ValueError, TypeError, LookupError, ArithmeticError, RecursionError) as error:
                 # Operands and options of the wrong form show up as any of these.
                 raise place.error(str(error)) from error
         return [self.read(index, Location(file)) for index in subgraph.outputs]
+
+    def _with_ranks(self, node: Node, inputs: Sequence[Held | None]) -> Sequence[Any]:
+        """Translates an operator, for each rank of an input if that is needed and unknown."""
+        start = len(self.builder.ops)
+        try:
+            return _translate(node, inputs) or []
+        except UnknownRank:
+            values = (x for x in inputs if isinstance(x, Value))
+            if (x := next((x for x in values if isinstance(x.type, UnrankedType)), None)) is None:
+                raise
+        del self.builder.ops[start:]
+
+        def translate(ranked: Value) -> Sequence[Value]:
+            self.importer.spend(1)
+            return self._with_ranks(node, [ranked if each is x else each for each in inputs])
+
+        return self.importer.functions.for_each_rank(node, x, translate)
 
     def read(self, index: int, place: Location) -> Held:
         if index in self.values:
