@@ -13,10 +13,11 @@ from typing import TYPE_CHECKING, Any, Self
 from mlrt.api import batching, engine
 from mlrt.api.entry import Entry, overloaded_name
 from mlrt.api.recording import RECORDER
-from mlrt.api.sources import compile_file, compile_text, save_module
+from mlrt.api.sources import LoadOptions, compile_file, compile_text, save_module
 from mlrt.api.specs import input_shapes
 from mlrt.api.variables import Variable
 from mlrt.errors import InputError, printable
+from mlrt.frontends.weights import Weights
 from mlrt.ir import labels
 from mlrt.ir.effects import EffectAnalysis
 from mlrt.ir.graph import ENTRY, Module
@@ -209,8 +210,8 @@ def load(
         ProgramError: The file cannot be read, or its model does not fit `shapes`.
         InputError: An option is malformed, or names something that the model lacks.
     """
-    given = input_shapes({} if shapes is None else shapes)
-    return Program(compile_file(Path(path), trainable, given, mmap))
+    options = LoadOptions(Weights(trainable), input_shapes({} if shapes is None else shapes), mmap)
+    return Program(compile_file(Path(path), options))
 
 
 def parse(text: str) -> Program:

@@ -15,6 +15,7 @@ from mlrt import files
 from mlrt.bytecode import layout
 from mlrt.bytecode.layout import AttributeTag, FunctionFlag, TypeTag
 from mlrt.errors import ProgramError, abridged, printable
+from mlrt.ir import registry
 from mlrt.ir.builder import Builder
 from mlrt.ir.cells import Cell
 from mlrt.ir.graph import Function, Location, Module, Op, Port, Signature, Value
@@ -47,10 +48,10 @@ class _Function:
     return_location: Location
 
 
-def read(path: Path, mmap: bool = False) -> Module:
+def read(path: Path, mmap: bool = False, placeholders: bool = False) -> Module:
     whole = files.read_aligned(path, mmap)
     try:
-        module = decode(whole, {})
+        module = decode(whole, {}, placeholders)
     except ProgramError as error:
         raise ProgramError(f"{printable(str(path))}: {error}") from None
     if mmap:
@@ -58,8 +59,11 @@ def read(path: Path, mmap: bool = False) -> Module:
     return module
 
 
-def decode(whole: memoryview, kernels: Mapping[str, Kernel]) -> Module:
-    """`kernels` come before the registered ones. Constants are views of `whole`."""
+def decode(whole: memoryview, kernels: Mapping[str, Kernel], placeholders: bool = False) -> Module:
+    """`kernels` come before the registered ones. Constants are views of `whole`.
+
+    With `placeholders`, a user's kernel need not be registered, and the module cannot be run.
+    """
     try:
         decoded = _Decoder(*_sections(whole)).functions()
     except ValueError as error:
@@ -67,7 +71,9 @@ def decode(whole: memoryview, kernels: Mapping[str, Kernel]) -> Module:
     signatures = {function.signature.name: function.signature for function in decoded}
     if len(signatures) < len(decoded):
         raise ProgramError("two functions have the same name")
-    module = Module({f.signature.name: _build(f, signatures, kernels) for f in decoded})
+    module = Module(
+        {f.signature.name: _build(f, signatures, kernels, placeholders) for f in decoded}
+    )
     verify(module)
     return module
 
@@ -277,7 +283,10 @@ class _Decoder:
 
 
 def _build(
-    function: _Function, signatures: Mapping[str, Signature], kernels: Mapping[str, Kernel]
+    function: _Function,
+    signatures: Mapping[str, Signature],
+    kernels: Mapping[str, Kernel],
+    placeholders: bool,
 ) -> Function:
     """Back from registers to values, which checks every instruction's types again."""
     builder = Builder(function.signature, signatures)
@@ -293,6 +302,8 @@ def _build(
         operands = [read(*operand, marks.location) for operand in instruction.operands]
         declared = [type for _, type, _ in instruction.results]
         definition = kernels.get(instruction.name, instruction.name)
+        if placeholders and registry.is_unregistered(instruction.name):
+            definition = registry.placeholder(instruction.name, declared)
         results = builder.emit(
             definition, operands, instruction.attributes, marks.location, declared, marks
         )

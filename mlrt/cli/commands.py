@@ -11,10 +11,10 @@ import typer
 
 from mlrt.api.engine import Engine
 from mlrt.api.program import Program
-from mlrt.api.sources import save_module
+from mlrt.api.sources import save_module, unregistered_kernels
 from mlrt.cli import options, summary, tensors
 from mlrt.cli.options import File, Function, Inputs, Json, Kernels, Shapes, Timeout, Workers, app
-from mlrt.errors import InputError
+from mlrt.errors import InputError, abridged, printable
 from mlrt.text.printer import print_module
 
 _PRINTED_BYTES = 1 << 22
@@ -104,7 +104,7 @@ def dis(
     kernels: Kernels = None,
 ) -> None:
     """Print a compiled program, with its streams, fused groups and costs."""
-    module = options.compiled(file, kernels)
+    module = _shown(file, kernels)
     bulky = sys.stdout.isatty() or summary.constant_bytes(module) > _PRINTED_BYTES
     print(print_module(module, generic, elide=bulky and not constants), end="")
 
@@ -112,5 +112,17 @@ def dis(
 @app.command()
 def info(file: File, kernels: Kernels = None, as_json: Json = False) -> None:
     """Show a program's inputs, outputs and kernels."""
-    facts = summary.facts(options.compiled(file, kernels))
+    facts = summary.facts(_shown(file, kernels))
     print(json.dumps(facts) if as_json else summary.of_program(facts))
+
+
+def _shown(file: Path, kernels: list[str] | None) -> Module:
+    """A module to look at, for which users' kernels need not be registered."""
+    module = options.compiled(file, kernels, placeholders=True)
+    if missing := unregistered_kernels(module):
+        note = (
+            f"note: running this needs --kernels for {', '.join(missing)}. "
+            "Without them it is shown as it is in the file."
+        )
+        print(abridged(printable(note)), file=sys.stderr)
+    return module

@@ -13,7 +13,7 @@ from typing import Annotated, TypeVar
 import typer
 
 from mlrt.api.program import Program
-from mlrt.api.sources import compile_file
+from mlrt.api.sources import LoadOptions, compile_file
 from mlrt.errors import Error, InputError, ProgramError
 from mlrt.ir.graph import Module
 
@@ -102,7 +102,7 @@ def shapes(given: list[str] | None) -> dict[str, tuple[int, ...]]:
     return settings("shape", given, parse, "input_ids=1x128")
 
 
-def compiled(file: Path, kernels: list[str] | None) -> Module:
+def compiled(file: Path, kernels: list[str] | None, placeholders: bool = False) -> Module:
     for module in kernels or ():
         is_file = module.lower().endswith(".py")
         sys.path.insert(0, str(Path(module).parent.resolve() if is_file else Path.cwd()))
@@ -115,7 +115,7 @@ def compiled(file: Path, kernels: list[str] | None) -> Module:
             raise
         except Exception as error:
             raise ProgramError(f"--kernels {module}: {type(error).__name__}: {error}") from error
-    return compile_file(file)
+    return compile_file(file, LoadOptions(placeholders=placeholders))
 
 
 def entered(file: Path, kernels: list[str] | None, function: str | None) -> Program:

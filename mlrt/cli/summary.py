@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from mlrt.api.sources import unregistered_kernels
 from mlrt.cli import tensors
 from mlrt.errors import printable
 from mlrt.ir.graph import Module, Port
@@ -54,6 +55,7 @@ def facts(module: Module) -> dict[str, Any]:
         "fused_groups": sum(len(unit) > 1 for function in functions for unit in function.units()),
         "constant_bytes": constant_bytes(module),
         "kernels": dict(kernels.most_common()),
+        "unregistered_kernels": unregistered_kernels(module),
     }
 
 

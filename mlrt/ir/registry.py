@@ -3,14 +3,31 @@
 from __future__ import annotations
 
 import difflib
+from collections.abc import Sequence
 
 from mlrt.ir.control import CONTROLS, Control
 from mlrt_ops.kernel import Kernel
 from mlrt_ops.kernels import KERNELS
-from mlrt_ops.types import RuleError
+from mlrt_ops.types import RuleError, Type
 
 RESERVED = ("np.", "nn.", "mlrt.", "func.", "builtin.")
 USER_KERNELS: dict[str, Kernel] = {}
+
+
+def is_unregistered(name: str) -> bool:
+    """Whether `name` could be a user's kernel, which this process has not registered."""
+    return "." in name and not name.startswith(RESERVED) and name not in USER_KERNELS
+
+
+def placeholder(name: str, results: Sequence[Type]) -> Kernel:
+    """Stands for an unregistered kernel in a module that is only shown."""
+    return Kernel(
+        name,
+        run=lambda *_: lookup(name),  # Which raises.
+        rule=lambda *_: tuple(results),
+        arity=(0, None),
+        builtin=False,
+    )
 
 
 def lookup(name: str) -> Kernel | Control:

@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 
 from mlrt.errors import ProgramError
-from mlrt.ir import control
+from mlrt.ir import control, registry
 from mlrt.ir.builder import Builder
 from mlrt.ir.cells import Cell
 from mlrt.ir.graph import (
@@ -28,7 +28,8 @@ from mlrt.text.literals import parse_dictionary, parse_symbol, parse_type
 from mlrt.text.scanner import Scanner
 from mlrt_ops import attributes, types
 from mlrt_ops.attributes import BOOL, DENSE, STRING, TYPE, Kind, at_least
-from mlrt_ops.types import RuleError, Type
+from mlrt_ops.kernel import Kernel
+from mlrt_ops.types import TENSOR, RuleError, Type
 
 _USE = re.compile(r"%([\w$.-]+)(?:#([0-9]{1,9}))?", re.ASCII)
 _DEFINITION = re.compile(r"%([\w$.-]+)(?::([0-9]{1,9}))?", re.ASCII)
@@ -64,8 +65,9 @@ class _Source:
     body: list[_Statement]  # The last is the return.
 
 
-def parse(text: str, file: str = "<text>") -> Module:
-    parser = _Parser(Scanner(text, file), _SPARE_VALUES + len(text))
+def parse(text: str, file: str = "<text>", placeholders: bool = False) -> Module:
+    """With `placeholders`, a user's kernel need not be registered, and the module cannot be run."""
+    parser = _Parser(Scanner(text, file), _SPARE_VALUES + len(text), placeholders)
     sources = parser.module()
     signatures = {name: source.signature for name, source in sources.items()}
     module = Module({name: parser.build(source, signatures) for name, source in sources.items()})
@@ -74,8 +76,8 @@ def parse(text: str, file: str = "<text>") -> Module:
 
 
 class _Parser:
-    def __init__(self, scanner: Scanner, max_values: int) -> None:
-        self._scanner, self._values_left = scanner, max_values
+    def __init__(self, scanner: Scanner, max_values: int, placeholders: bool) -> None:
+        self._scanner, self._values_left, self._placeholders = scanner, max_values, placeholders
         self._variables: dict[str, Cell] = {}
 
     def module(self) -> dict[str, _Source]:
@@ -244,7 +246,7 @@ class _Parser:
                 if statement is source.body[-1]:
                     return builder.finish(operands, statement.location)
                 self._afford(statement, _promised(statement))
-                results = _emit(builder, statement, operands)
+                results = _emit(builder, statement, self._definition(statement), operands)
                 self._afford(statement, len(results))
                 self._values_left -= len(results)
             except ProgramError as error:
@@ -255,6 +257,12 @@ class _Parser:
                 self._define(values, token, results[position : position + count])
                 position += count
         raise AssertionError("a body ends with its return")
+
+    def _definition(self, statement: _Statement) -> Kernel | str:
+        if not (self._placeholders and registry.is_unregistered(statement.name)):
+            return statement.name
+        self._afford(statement, count := _named_results(statement))
+        return registry.placeholder(statement.name, statement.result_types or [TENSOR] * count)
 
     def _afford(self, statement: _Statement, values: int) -> None:
         if values > self._values_left:
@@ -296,7 +304,13 @@ def _check_operand_types(statement: _Statement, operands: list[Value]) -> None:
         raise statement.location.error(f"{statement.name}: {error}") from None
 
 
-def _emit(builder: Builder, statement: _Statement, operands: list[Value]) -> tuple[Value, ...]:
+def _named_results(statement: _Statement) -> int:
+    return sum(int(token[2] or 1) for token in statement.results)
+
+
+def _emit(
+    builder: Builder, statement: _Statement, definition: Kernel | str, operands: list[Value]
+) -> tuple[Value, ...]:
     name, location = statement.name, statement.location
     cost = statement.attributes.pop("cost", None)
     if cost is not None and at_least(0).convert(cost) is None:
@@ -305,11 +319,13 @@ def _emit(builder: Builder, statement: _Statement, operands: list[Value]) -> tup
     if at_least(0).convert(group) is None or (group and not builder.signature.scheduled):
         raise location.error(f"{name}: mlrt.fused is a group's number, in a scheduled function")
     position = len(builder.ops)
-    results = builder.emit(name, operands, statement.attributes, location, statement.result_types)
+    results = builder.emit(
+        definition, operands, statement.attributes, location, statement.result_types
+    )
     builder.ops[position].group = group
     if cost is not None:
         builder.ops[position].cost, builder.ops[position].fixed_cost = cost, True
-    named = sum(int(token[2] or 1) for token in statement.results)
+    named = _named_results(statement)
     if statement.results and named != len(results):
         raise location.error(f"{name} gives {len(results)} results, but {named} are named")
     return results

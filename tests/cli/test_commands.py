@@ -2,9 +2,12 @@ import json
 from importlib import metadata
 
 import numpy as np
+import onnx.parser
 import pytest
 from safetensors.numpy import save_file
 
+from mlrt import TensorSpec, Variable, kernel, trace
+from mlrt.ir import registry
 from tests.helpers import FOREVER, expand, function_of
 
 
@@ -95,6 +98,48 @@ def test_compile_within_a_memory_budget(mlrt, tmp_path):
     assert mlrt(f"run small.mlrt {row}") == mlrt(f"run skip.mlir {row}")
     assert "--shape" in mlrt("compile skip.mlir -o small.mlrt --memory-budget 7MB", 1)
     assert "go with --memory-budget" in mlrt("compile skip.mlir -o small.mlrt --shape rows=1", 1)
+
+
+def test_a_program_is_shown_without_its_kernels(mlrt):
+    @kernel("app.lookup", results=[TensorSpec(("n", 4), "float32"), TensorSpec((), "int64")])
+    def lookup(ids):
+        raise AssertionError
+
+    @kernel("app.decay", results=[TensorSpec((), "float32")], pure=True)
+    def decay(x):
+        raise AssertionError
+
+    total = Variable(np.float32(1))
+
+    def pipeline(ids):
+        total.update(decay)
+        return np.tanh(lookup(ids)[0]) + lookup(ids + 1)[0]
+
+    program = trace(pipeline, TensorSpec(("rows",), "int64"))
+    for file in ("p.mlrt", "p.mlir"):
+        program.save(file)
+    facts, code = json.loads(mlrt("info p.mlrt --json")), mlrt("dis p.mlrt")
+    registry.USER_KERNELS.clear()
+    assert mlrt("dis p.mlrt") == code
+    facts["unregistered_kernels"] = ["app.decay", "app.lookup"]
+    assert json.loads(mlrt("info p.mlrt --json")) == facts
+    assert json.loads(mlrt("info p.mlir --json"))["functions"] == facts["functions"]
+    assert "unknown kernel 'app." in mlrt("run p.mlrt -i ids=[1]", 1)
+
+
+def test_text_need_not_give_the_types_of_a_missing_kernel(mlrt, tmp_path):
+    text = function_of("%x:2 = app.split(%a) %y = np.add(%x#0, %x#1) return %y", np.ones(2))
+    (tmp_path / "p.mlir").write_text(text)
+    assert "app.split  1" in mlrt("info p.mlir")
+    (tmp_path / "p.mlir").write_text(text.replace("np.add", "np.ad"))
+    assert "did you mean np.add?" in mlrt("info p.mlir", 1)
+
+
+def test_info_shows_the_labels_of_dimensions(mlrt, tmp_path):
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["" : 18]>
+        g (float[n, 2] a, float[n, 2] b) => (float[] y) { y = Add(a, b) }""")
+    onnx.save(model, "m.onnx")
+    assert mlrt("info m.onnx").count("float32[n, 2]") == 3
 
 
 def test_version(mlrt):

@@ -6,7 +6,8 @@ from functools import partial
 import numpy as np
 import pytest
 
-from tests.frontends.tflite.building import OPTIMIZED, compare
+import mlrt
+from tests.frontends.tflite.building import OPTIMIZED, assert_close, compare, load
 from tests.frontends.tflite.cases import CASES, FORMS, Bias, Fixed, Weights, case, real, whole
 
 I32, I64, F32 = np.int32, np.int64, np.float32
@@ -321,3 +322,25 @@ def test_operator(each, form, tmp_path):
         compare(
             model, tmp_path, *inputs, kernels=kernels, steps=0 if form == "float" else each.steps
         )
+
+
+NEED_FIXED_SIZES = (
+    "LOCAL_RESPONSE_NORMALIZATION",
+    "SCATTER_ND",
+    "TRANSPOSE_CONV",
+    "CONV_3D_TRANSPOSE",
+)
+
+
+@pytest.mark.parametrize("each", {each.name: each for each in CASES}.values(), ids=lambda x: x.name)
+def test_operator_on_an_input_of_unknown_rank(each, tmp_path):
+    model, inputs = each.build()
+    ranked = load(model, tmp_path)
+    unranked = partial(
+        mlrt.load, tmp_path / "model.tflite", shapes=dict.fromkeys(ranked.input_names[:1])
+    )
+    if each.name in NEED_FIXED_SIZES:
+        with pytest.raises(mlrt.ProgramError, match=f"{each.name}.* fixed"):
+            unranked()
+    else:
+        assert_close(unranked().run_sync(*inputs), list(ranked.run_sync(*inputs).values()))
