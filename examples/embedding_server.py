@@ -11,7 +11,7 @@ import urllib.request
 import numpy as np
 import tritonclient.http as triton
 from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
+from tokenizing import BertTokenizer
 
 MODEL = "Xenova/all-MiniLM-L6-v2"
 QUERY = "Which animals live in the sea?"
@@ -27,15 +27,16 @@ SENTENCES = [
 
 def embed(address: str, texts: list[str]) -> np.ndarray:
     """One request for each text, unpadded. The server merges those that arrive together."""
-    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).compile()
+    tokenize = BertTokenizer(MODEL)
     with triton.InferenceServerClient(address, concurrency=len(texts)) as client:
         names = [each["name"] for each in client.get_model_metadata("minilm")["inputs"]]
         pending = []
-        for encoded in tokenizer.encode_batch(texts):
-            ids = np.array([encoded.ids], np.int64)[:, np.array(encoded.attention_mask) > 0]
-            arrays = {"input_ids": ids, "attention_mask": 1 + 0 * ids, "token_type_ids": 0 * ids}
+        for text in texts:
+            arrays = tokenize([text])
             inputs = [
-                triton.InferInput(name, ids.shape, "INT64").set_data_from_numpy(arrays[name])
+                triton.InferInput(name, arrays[name].shape, "INT64").set_data_from_numpy(
+                    arrays[name]
+                )
                 for name in names
             ]
             pending.append(client.async_infer("minilm", inputs, timeout=60_000_000))

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 from huggingface_hub import hf_hub_download
-from tokenizers import Padding, Tokenizer, Truncation
+from tokenizing import BertTokenizer
 
 import mlrt
 
@@ -28,20 +28,13 @@ SENTENCES = [
 class Embedder:
     def __init__(self) -> None:
         self._model = mlrt.load(hf_hub_download(MODEL, "onnx/model.onnx"))
-        self._tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).compile()
+        self._tokenize = BertTokenizer(MODEL)
 
     def __call__(self, sentences: list[str]) -> np.ndarray:
         """One unit vector for each sentence: the mean of its tokens' vectors."""
-        encoded = self._tokenizer.encode_batch(
-            sentences, padding=Padding(), truncation=Truncation(256)
-        )
-        mask = np.array([each.attention_mask for each in encoded])
-        tokens = self._model.run_sync(
-            input_ids=[each.ids for each in encoded],
-            attention_mask=mask,
-            token_type_ids=[each.type_ids for each in encoded],
-        )["last_hidden_state"]
-        sums = (tokens * mask[..., None]).sum(axis=1)
+        inputs = self._tokenize(sentences)
+        tokens = self._model.run_sync(inputs)["last_hidden_state"]
+        sums = (tokens * inputs["attention_mask"][..., None]).sum(axis=1)
         return sums / np.linalg.norm(sums, axis=1, keepdims=True)
 
 

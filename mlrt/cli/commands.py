@@ -15,6 +15,7 @@ from mlrt.api.sources import save_module, unregistered_kernels
 from mlrt.cli import options, summary, tensors
 from mlrt.cli.options import File, Function, Inputs, Json, Kernels, Shapes, Timeout, Workers, app
 from mlrt.errors import InputError, abridged, printable
+from mlrt.ir.graph import Module
 from mlrt.text.printer import print_module
 
 _PRINTED_BYTES = 1 << 22

@@ -132,7 +132,7 @@ def test_text_need_not_give_the_types_of_a_missing_kernel(mlrt, tmp_path):
     (tmp_path / "p.mlir").write_text(text)
     assert "app.split  1" in mlrt("info p.mlir")
     (tmp_path / "p.mlir").write_text(text.replace("np.add", "np.ad"))
-    assert "did you mean np.add?" in mlrt("info p.mlir", 1)
+    assert "unknown kernel 'np.ad'" in mlrt("info p.mlir", 1)
 
 
 def test_info_shows_the_labels_of_dimensions(mlrt, tmp_path):

@@ -9,10 +9,10 @@ import numpy as np
 import onnx
 import torch
 from huggingface_hub import hf_hub_download
-from tokenizers import Padding, Tokenizer
 from torch.nn import functional
 
 import mlrt
+from examples.tokenizing import BertTokenizer
 
 REPOSITORY, LAYERS, HEADS, LIMIT = "Xenova/all-MiniLM-L6-v2", 6, 12, 1e-3
 TEXTS = ["A cat sleeps on the mat.", "Gradients flow backwards through all six layers of it.", "Hi"]
@@ -63,9 +63,7 @@ def distance(hidden, mask, target):
 
 def main():
     path = hf_hub_download(REPOSITORY, "onnx/model.onnx")
-    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-    encoded = tokenizer.compile().encode_batch(TEXTS, padding=Padding())
-    ids, mask = np.array([e.ids for e in encoded]), np.array([e.attention_mask for e in encoded])
+    ids, mask, _ = BertTokenizer(REPOSITORY)(TEXTS).values()
     target = np.random.default_rng(0).standard_normal((len(TEXTS), 384), np.float32)
 
     model = mlrt.load(path, trainable=True)

@@ -67,15 +67,11 @@ def piper(folder):
 
 
 def minilm_quantized(folder):
-    from tokenizers import Padding, Tokenizer
+    from examples.tokenizing import BertTokenizer
 
     fetch = functools.partial(hf_hub_download, "Xenova/all-MiniLM-L6-v2")
-    tokenizer, feeds = Tokenizer.from_file(fetch("tokenizer.json")).compile(), []
-    for texts in (SENTENCES[:1], SENTENCES, [" ".join(SENTENCES)]):
-        rows = tokenizer.encode_batch(texts, padding=Padding())
-        ids = np.array([row.ids for row in rows])
-        mask = np.array([row.attention_mask for row in rows])
-        feeds.append({"input_ids": ids, "attention_mask": mask, "token_type_ids": 0 * ids})
+    tokenize = BertTokenizer("Xenova/all-MiniLM-L6-v2", max_length=128)
+    feeds = [tokenize(texts) for texts in (SENTENCES[:1], SENTENCES, [" ".join(SENTENCES)])]
     return fetch("onnx/model_quantized.onnx"), feeds, same_direction
 
 
