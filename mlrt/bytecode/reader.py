@@ -1,9 +1,8 @@
-"""Decodes a `.mlrt` file, trusting nothing in it. Constants stay mapped from the file."""
+"""Decodes a `.mlrt` file, trusting nothing in it."""
 
 from __future__ import annotations
 
 import math
-import mmap
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -12,9 +11,11 @@ from typing import Any, TypeVar
 import attrs
 import numpy as np
 
+from mlrt import files
 from mlrt.bytecode import layout
 from mlrt.bytecode.layout import AttributeTag, FunctionFlag, TypeTag
 from mlrt.errors import ProgramError, abridged, printable
+from mlrt.ir import registry
 from mlrt.ir.builder import Builder
 from mlrt.ir.cells import Cell
 from mlrt.ir.graph import Function, Location, Module, Op, Port, Signature, Value
@@ -47,20 +48,22 @@ class _Function:
     return_location: Location
 
 
-def read(path: Path) -> Module:
-    with path.open("rb") as file:
-        empty = not file.read(1)  # Which cannot be mapped.
-        whole = b"" if empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+def read(path: Path, mmap: bool = False, placeholders: bool = False) -> Module:
+    whole = files.read_aligned(path, mmap)
     try:
-        module = decode(memoryview(whole), {})
+        module = decode(whole, {}, placeholders)
     except ProgramError as error:
         raise ProgramError(f"{printable(str(path))}: {error}") from None
-    pages.release(np.frombuffer(whole, np.uint8))  # The checksum read even what no call will.
+    if mmap:
+        pages.release(np.frombuffer(whole, np.uint8))  # The checksum read even what no call will.
     return module
 
 
-def decode(whole: memoryview, kernels: Mapping[str, Kernel]) -> Module:
-    """`kernels` come before the registered ones. Constants are views of `whole`."""
+def decode(whole: memoryview, kernels: Mapping[str, Kernel], placeholders: bool = False) -> Module:
+    """`kernels` come before the registered ones. Constants are views of `whole`.
+
+    With `placeholders`, a user's kernel need not be registered, and the module cannot be run.
+    """
     try:
         decoded = _Decoder(*_sections(whole)).functions()
     except ValueError as error:
@@ -68,7 +71,9 @@ def decode(whole: memoryview, kernels: Mapping[str, Kernel]) -> Module:
     signatures = {function.signature.name: function.signature for function in decoded}
     if len(signatures) < len(decoded):
         raise ProgramError("two functions have the same name")
-    module = Module({f.signature.name: _build(f, signatures, kernels) for f in decoded})
+    module = Module(
+        {f.signature.name: _build(f, signatures, kernels, placeholders) for f in decoded}
+    )
     verify(module)
     return module
 
@@ -278,7 +283,10 @@ class _Decoder:
 
 
 def _build(
-    function: _Function, signatures: Mapping[str, Signature], kernels: Mapping[str, Kernel]
+    function: _Function,
+    signatures: Mapping[str, Signature],
+    kernels: Mapping[str, Kernel],
+    placeholders: bool,
 ) -> Function:
     """Back from registers to values, which checks every instruction's types again."""
     builder = Builder(function.signature, signatures)
@@ -294,6 +302,8 @@ def _build(
         operands = [read(*operand, marks.location) for operand in instruction.operands]
         declared = [type for _, type, _ in instruction.results]
         definition = kernels.get(instruction.name, instruction.name)
+        if placeholders and registry.is_unregistered(instruction.name):
+            definition = registry.placeholder(instruction.name, declared)
         results = builder.emit(
             definition, operands, instruction.attributes, marks.location, declared, marks
         )

@@ -13,7 +13,7 @@ from typing import Annotated, TypeVar
 import typer
 
 from mlrt.api.program import Program
-from mlrt.api.sources import compile_file
+from mlrt.api.sources import LoadOptions, compile_file
 from mlrt.errors import Error, InputError, ProgramError
 from mlrt.ir.graph import Module
 
@@ -26,6 +26,27 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib import metadata  # Slow to import, and no command needs it.
+
+        print(f"mlrt {metadata.version('mlrt')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _global_options(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Show the version and exit."
+        ),
+    ] = False,
+) -> None:
+    pass
+
 
 File = Annotated[
     Path, typer.Argument(metavar="FILE", help="A .mlrt, .mlir, .onnx or .tflite file.")
@@ -81,7 +102,7 @@ def shapes(given: list[str] | None) -> dict[str, tuple[int, ...]]:
     return settings("shape", given, parse, "input_ids=1x128")
 
 
-def compiled(file: Path, kernels: list[str] | None) -> Module:
+def compiled(file: Path, kernels: list[str] | None, placeholders: bool = False) -> Module:
     for module in kernels or ():
         is_file = module.lower().endswith(".py")
         sys.path.insert(0, str(Path(module).parent.resolve() if is_file else Path.cwd()))
@@ -94,7 +115,7 @@ def compiled(file: Path, kernels: list[str] | None) -> Module:
             raise
         except Exception as error:
             raise ProgramError(f"--kernels {module}: {type(error).__name__}: {error}") from error
-    return compile_file(file)
+    return compile_file(file, LoadOptions(placeholders=placeholders))
 
 
 def entered(file: Path, kernels: list[str] | None, function: str | None) -> Program:

@@ -15,8 +15,8 @@ from mlrt.api.program import Program
 from mlrt.cli import options
 from mlrt.cli.options import Kernels, Workers, app
 from mlrt.errors import Error, InputError, ProgramError, printable
-from mlrt.ir import control
-from mlrt_ops import dims
+from mlrt.extras import needs_extra
+from mlrt.ir import control, labels
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
 _EXTRA = ("starlette", "hypercorn", "prometheus_client")
@@ -70,7 +70,7 @@ def serve(
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] not in _EXTRA:
             raise
-        raise Error("serving needs an extra: pip install 'mlrt[serve]'") from None
+        raise Error(f"serving {needs_extra('serve')}") from None
     if not all(0 <= seconds <= _DAY_S for seconds in (timeout or 0, drain_timeout)):
         raise InputError(f"a timeout must be from 0 to {_DAY_S} seconds")
     files, functions = _pairs(models, "NAME=FILE"), _pairs(function, "--function NAME=F")
@@ -127,7 +127,7 @@ def _fill(size: str, text: str) -> Any:
 
 def _sizes(program: Program) -> set[str]:
     shapes = (getattr(port.type, "shape", ()) for port in program._entry.signature.params)
-    return {name for shape in shapes for size in shape if (name := dims.public_name(size))}
+    return {name for shape in shapes for size in shape if (name := labels.label_of(size))}
 
 
 def _batched(

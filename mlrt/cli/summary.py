@@ -9,9 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from mlrt.api.sources import unregistered_kernels
 from mlrt.cli import tensors
 from mlrt.errors import printable
 from mlrt.ir.graph import Module, Port
+from mlrt.passes.tie import labelled_signature
 from mlrt_ops import dims, dtypes, types
 from mlrt_ops.dtypes import Array
 from mlrt_ops.types import TensorType
@@ -41,12 +43,11 @@ def facts(module: Module) -> dict[str, Any]:
     kernels = Counter(op.name for function in functions for op in function.ops)
     return {
         "functions": {
-            f.name: {
-                "inputs": [_port(port) for port in f.signature.params],
-                "outputs": [_port(port) for port in f.signature.results],
+            signature.name: {
+                "inputs": [_port(port) for port in signature.params],
+                "outputs": [_port(port) for port in signature.results],
             }
-            for f in functions
-            if f.signature.exported
+            for signature in (labelled_signature(module, name) for name in module.exports)
         },
         "variables": [_port(Port(name, cell.type)) for name, cell in module.variables.items()],
         "instructions": kernels.total(),
@@ -54,6 +55,7 @@ def facts(module: Module) -> dict[str, Any]:
         "fused_groups": sum(len(unit) > 1 for function in functions for unit in function.units()),
         "constant_bytes": constant_bytes(module),
         "kernels": dict(kernels.most_common()),
+        "unregistered_kernels": unregistered_kernels(module),
     }
 
 
