@@ -28,6 +28,7 @@ from mlrt.api import dlpack
 from mlrt.api.trees import PLAIN
 from mlrt_ops.dtypes import Array
 from mlrt_ops.types import RuleError
+from mlrt_scheduler import forks
 
 MAX_PLACES = 20_000
 ABSENT: Any = object()
@@ -107,7 +108,7 @@ class Survey:
         """Whether the function can reach something that varies in a way that no call shows."""
         return bool(self.generators) or not self._names.isdisjoint(_UNOBSERVED)
 
-    @functools.cached_property
+    @forks.cached_property
     def data(self) -> set[int]:
         """The ids of its containers, arrays and generators."""
         return {key[0] for key in (*self.containers, *self.arrays, *self.generators)}

@@ -6,6 +6,7 @@ import cProfile
 import dataclasses
 import datetime
 import functools
+import gc
 import logging
 import pstats
 import random
@@ -13,6 +14,7 @@ import secrets
 import sys
 import time
 import uuid
+import weakref
 from time import time as seconds
 
 import numpy as np
@@ -296,6 +298,30 @@ def test_logging_and_importing_do_not_even_cost_a_second_run(tmp_path, monkeypat
         return x * imported_late.SCALE
 
     assert_alike(mlrt.function(f)(X), X * 2)
+    assert len(runs) == 1
+
+
+def test_the_garbage_collector_does_not_cost_a_second_run():
+    class Timed:
+        def __del__(self):
+            time.time()
+
+    def timer(*_):
+        time.perf_counter()
+
+    runs = []
+
+    def f(x):
+        runs.append(1)
+        weakref.finalize(Timed(), timer)
+        gc.collect(0)
+        return x + 1
+
+    gc.callbacks.append(timer)
+    try:
+        mlrt.trace(f, X)
+    finally:
+        gc.callbacks.remove(timer)
     assert len(runs) == 1
 
 

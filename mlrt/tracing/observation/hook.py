@@ -47,7 +47,7 @@ class ProfileHook:
                 previous.enable() if is_cprofile else sys.setprofile(previous)
 
     def switched(self, on: bool, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Within `run`, call `function` with events on or off. They make Python code much slower."""
+        """Within `run`, call `function` with events on or off. They slow Python code a lot."""
         if not self._states or sys.getprofile() is not self._states[not on]:
             return function(*args, **kwargs)
         try:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextvars
 import enum
+import gc
 import random
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
@@ -49,6 +50,16 @@ _RECORDING = {id(Scope.emit.__code__), id(table.call.__code__)}
 
 def _package(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def _is_cleanup(frame: FrameType) -> bool:
+    """Whether it is a finalizer or a callback of the garbage collector, which can run anywhere."""
+    code = frame.f_code
+    return (
+        code.co_name == "__del__"
+        or code.co_qualname == "finalize.__call__"
+        or any(getattr(callback, "__code__", None) is code for callback in gc.callbacks)
+    )
 
 
 def _site(frame: FrameType) -> Site:
@@ -127,7 +138,7 @@ class Observer:
         caller, below = self._on_behalf(frame)
         if caller is None or self._owner(caller) is not _USER:
             return
-        if any(_package(each) in _IGNORED for each in _stack(caller)):
+        if any(_package(each) in _IGNORED or _is_cleanup(each) for each in _stack(frame)):
             return
         if variable and name == "get":
             self.context_reads.setdefault(variable, {})[_site(caller)] = not below

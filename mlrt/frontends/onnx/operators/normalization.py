@@ -9,8 +9,6 @@ from mlrt.frontends.onnx.registry import Node, choice, dtype, operator, shape
 from mlrt.ir.graph import Value
 from mlrt_ops import dtypes
 
-_MVN_EPSILON = 1e-9  # As in the standard's body.
-
 
 def per_channel(node: Node, parameter: Value, x: Value) -> Value:
     """A vector with an element for each channel of `x`, shaped to broadcast with it."""
@@ -123,12 +121,14 @@ def group_normalization_21(
 
 
 @operator("MeanVarianceNormalization", since=9, wide=True)
-def mean_variance_normalization(node: Node, x: Value, *, axes: Sequence[int] = (0, 2, 3)) -> Value:
+def mean_variance_normalization(
+    node: Node, x: Value, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9
+) -> Value:
     """The standard's body has a gradient of NaN where a channel is constant."""
     over = {"axis": list(axes) or None, "keepdims": True}
     centred = node.subtract(x, node.emit("np.mean", x, **over))
     variance = node.emit("np.mean", node.emit("np.square", centred), **over)
-    return node.divide(centred, node.add(node.emit("nn.root", variance), _MVN_EPSILON))
+    return node.divide(centred, node.add(node.emit("nn.root", variance), epsilon))
 
 
 @operator("LRN", wide=True)
