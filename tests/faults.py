@@ -1,6 +1,7 @@
 """Ctrl-C at a chosen moment, forks, and scripts that need a process of their own."""
 
 import contextlib
+import dis
 import gc
 import os
 import signal
@@ -36,7 +37,8 @@ class Strike:
         gc.enable()
 
     def _count(self, frame, event, _):
-        if event in ("call", "c_return") and not frame.f_code.co_filename.startswith(_TESTS):
+        is_chance = event == "c_return" or (event == "call" and not _resumes_an_await(frame))
+        if is_chance and not frame.f_code.co_filename.startswith(_TESTS):
             self.left -= 1
             if self.left == -1:
                 self.struck_at = f"{frame.f_code.co_filename}:{frame.f_lineno}"
@@ -44,6 +46,12 @@ class Strike:
 
 
 _TESTS = os.path.dirname(__file__)
+
+
+def _resumes_an_await(frame):
+    """Python does not look for signals there, since raising would drop the awaited coroutine."""
+    code, at = frame.f_code.co_code, frame.f_lasti
+    return code[at] == dis.opmap["RESUME"] and code[at + 1] & 3 >= 2
 
 
 def succeeds_in_child(function, seconds=30):

@@ -94,7 +94,7 @@ def kernel(
         except RuleError as error:
             raise refuse(str(error)) from None
         registry.USER_KERNELS[name] = definition = Kernel(
-            name,
+            name=name,
             run=_wrap(function, declared, loop if is_async else None),
             rule=_rule(declared),
             arity=_arity(function),

@@ -22,7 +22,7 @@ def is_unregistered(name: str) -> bool:
 def placeholder(name: str, results: Sequence[Type]) -> Kernel:
     """Stands for an unregistered kernel in a module that is only shown."""
     return Kernel(
-        name,
+        name=name,
         run=lambda *_: lookup(name),  # Which raises.
         rule=lambda *_: tuple(results),
         arity=(0, None),

@@ -48,7 +48,7 @@ def example(*operands: Any, **attributes: Any) -> Example:
 
 @attrs.frozen(eq=False, kw_only=True)
 class Kernel:
-    name: str = attrs.field(kw_only=False)
+    name: str
     run: Callable[..., Any]  # run(*operands, **attributes); never writes to an operand.
     rule: TypeRule
     arity: tuple[int, int | None] = (1, 1)  # Fewest and most operands.
@@ -227,5 +227,5 @@ KERNELS: dict[str, Kernel] = {}
 
 
 def define(name: str, **facts: Any) -> Kernel:
-    KERNELS[name] = Kernel(name, **facts)
+    KERNELS[name] = Kernel(name=name, **facts)
     return KERNELS[name]

@@ -49,7 +49,7 @@ def _gather_gradient(
 
 
 SUM = Kernel(
-    "mlrt.all_reduce",
+    name="mlrt.all_reduce",
     run=_never,
     rule=lambda operands, _: (types.map_dims(operands[0], lambda dim: dim),),
     attributes={"tag": STRING},
@@ -57,7 +57,7 @@ SUM = Kernel(
     gradient=Linear(_sum_gradient),
 )
 GATHER = Kernel(
-    "mlrt.all_gather",
+    name="mlrt.all_gather",
     run=_never,
     rule=tensor_rule(_gathered),
     attributes={"tag": STRING, "axis": INT, "index": INT, "count": INT, "even": BOOL},

@@ -107,10 +107,6 @@ async def run(call: Call, deadline: float | None) -> None:
                     with trio.move_on_at(due) as nap:
                         await bell.wait(lambda: None if nap.cancel_called else stop())
                 state = call.poll()
-    except GeneratorExit:  # The coroutine is being closed, and can wait no more.
-        state = State.ENDED
-        call.abandon()
-        raise
     finally:
         if state is not State.ENDED:
             stop()
