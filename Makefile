@@ -1,14 +1,24 @@
 # Everything is installed into .venv, on first use.
 PYTHON ?= python3
 BIN := .venv/bin
+LOWEST := .venv/lowest
 
-.PHONY: demo test lint benchmarks
+.PHONY: demo test test-lowest lint benchmarks
 
 demo: .venv/has-mlrt
 	$(BIN)/python examples/promises.py
 
 test: .venv/has-test
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
+
+# A part of the tests that reaches every dependency, at the lowest version that we declare.
+# Old versions warn of what newer versions of their own dependencies deprecate.
+test-lowest: $(LOWEST)/installed
+	$(LOWEST)/bin/pytest -n auto --maxprocesses 4 --dist worksteal -W ignore::DeprecationWarning \
+		tests/api tests/bytecode tests/cli/test_commands.py tests/dask tests/test_nn.py \
+		tests/frontends/onnx/test_standard.py tests/frontends/tflite/test_recurrent.py \
+		tests/serving/test_command.py tests/tapes/test_code_cache.py \
+		tests/tracing/test_checkpoints.py tests/tracing/test_types.py
 
 lint: .venv/has-lint
 	$(BIN)/ruff check .
@@ -28,4 +38,10 @@ $(BIN)/pip:
 
 .venv/has-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[$*]'
+	touch $@
+
+$(LOWEST)/installed: pyproject.toml
+	$(PYTHON) -m venv --clear $(LOWEST)
+	$(PYTHON) .ci/lowest_versions.py > $(LOWEST)/constraints.txt
+	$(LOWEST)/bin/pip install --quiet --constraint $(LOWEST)/constraints.txt --editable '.[test]'
 	touch $@

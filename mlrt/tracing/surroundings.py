@@ -37,7 +37,12 @@ _STANDARD = random.__file__.removesuffix("random.py")
 _CONTAINERS = (list, dict, set, collections.deque, bytearray)
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 # Each of these shows another container, which is the only thing that it refers to.
-_VIEWS = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
+_VIEWS: tuple[type, ...] = (
+    types.MappingProxyType,
+    type({}.keys()),
+    type({}.values()),
+    type({}.items()),
+)
 # NumPy and pandas read the clock in compiled code, whose calls cannot be observed.
 _UNOBSERVED = {"now", "today"}
 # Code that mentions one of these may read attributes that it does not name.

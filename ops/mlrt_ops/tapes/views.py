@@ -167,10 +167,12 @@ class _Alias:
 
     def __init__(self, owner: Array, address: int, view: View) -> None:
         self.owner = owner
+        opaque = f"|V{view.dtype.itemsize}"
         self.__array_interface__ = {
             "version": 3,
             "data": (address, True),
-            "typestr": f"|V{view.dtype.itemsize}",
+            "typestr": opaque,
+            "descr": [("", opaque)],  # The default, but NumPy 2.1 crashes without it.
             "shape": view.shape,
             "strides": view.strides,
         }
