@@ -15,7 +15,9 @@ import numpy as np
 import mlrt
 from benchmarks import harness
 
-OURS = "import mlrt; call = mlrt.load(sys.argv[1]).run_sync; run = lambda x: [*call(x).values()]"
+OURS = """import mlrt
+call = mlrt.load(sys.argv[1], mmap={}).run_sync; run = lambda x: [*call(x).values()]
+"""
 THEIRS = """import onnxruntime
 options = onnxruntime.SessionOptions(); options.intra_op_num_threads = 2
 session = onnxruntime.InferenceSession(sys.argv[1], options); run = lambda x: session.run(None, x)
@@ -33,10 +35,9 @@ FIRST = "print(*embed(1, 128)[0, -1, :8])"
 PEAK = "embed(16, 128); embed(16, 128); print(megabytes('VmHWM'))"
 MANY = """embed(16, 128)
 shapes = np.random.default_rng(0).permutation([(b, n) for b in range(1, 11) for n in range(1, 101)])
-for at, shape in enumerate(shapes):
+for shape in shapes[:300]:
     embed(*shape)
-    if at + 1 in (100, 300, 1000):
-        print(megabytes('VmHWM'))
+print(megabytes('VmHWM'))
 """
 
 
@@ -53,7 +54,7 @@ def child(side: str, model: object, work: str, cache: Path, cold: bool = False) 
 
 def main(folder: Path) -> None:
     mlrt.load(harness.minilm_path()).save(saved := folder / "minilm.mlrt")
-    ours = partial(child, OURS, saved, cache=folder / "warm")
+    ours = partial(child, OURS.format(False), saved, cache=folder / "warm")
     theirs = partial(child, THEIRS, harness.minilm_path(), cache=folder / "warm")
     np.testing.assert_allclose(ours(FIRST), theirs(FIRST), atol=1e-4)
     sides = ours, partial(ours, cache=folder / "cold", cold=True), theirs
@@ -61,8 +62,17 @@ def main(folder: Path) -> None:
     for state, taken in zip(("warm", "cold"), times, strict=True):
         harness.report(f"to the first result, code cache {state}", taken, "onnxruntime", peer)
     if sys.platform == "linux":
-        for what, work in (("at 16x128", PEAK), ("after 100, 300 and 1,000 shapes", MANY)):
-            print(f"peak MB {what}: {ours(work)}, onnxruntime {theirs(work)}")
+        peak_memory(saved, folder / "cold")
+
+
+def peak_memory(saved: Path, cache: Path) -> None:
+    exported = harness.minilm_path()
+    ways = (".mlrt", saved, False), (".onnx", exported, False), (".mlrt, mapped", saved, True)
+    for what, work in (("at 16x128", PEAK), ("over 300 shapes", MANY)):
+        print(f"peak MB {what}: onnxruntime {child(THEIRS, exported, work, cache)[0]:.0f}")
+        for name, model, mmap in ways:
+            run = partial(child, OURS.format(mmap), model, work, cache)
+            print(f"  {name}: code cache cold {run(cold=True)[0]:.0f}, warm {run()[0]:.0f}")
 
 
 if __name__ == "__main__":

@@ -64,3 +64,23 @@ def test_a_library_is_unloaded_once_it_is_dropped_and_not_before():
     gc.collect()
     jit.Library(code, "routine")
     assert watcher() is None and engine.closed and not kept.engine.closed
+
+
+@only_linux
+def test_a_large_tape_releases_the_compiler_which_still_works():
+    script = f"""{MODEL}
+import ctypes, llvmlite.binding as llvm
+from mlrt_ops import pages
+released, release = [], pages.release_code
+pages.release_code = lambda addresses: released.append(addresses) or release(addresses)
+check()
+assert not released
+large = np.ones((384, 12_000), np.float32) * np.arange(12_000, dtype=np.float32)
+np.testing.assert_allclose(mlrt.function(lambda x: np.abs(x) @ large)(x), np.abs(x) @ large, 1e-4)
+entry = ctypes.cast(llvm.ffi.lib._lib.LLVMPY_ParseAssembly, ctypes.c_void_p).value
+assert any(entry in addresses for addresses in released)
+np.testing.assert_allclose(mlrt.function(lambda x: np.sin(x) * x)(x), np.sin(x) * x, atol=1e-6)
+check()
+"""
+    done = run_script(script, MLRT_CODE_CACHE="0")
+    assert done.stdout.split() == ["native", "native"], done.stderr

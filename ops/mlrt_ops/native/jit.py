@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import llvmlite.binding as llvm
 
+from mlrt_ops import pages
 from mlrt_ops.native import COMPILING
 
 Result = TypeVar("Result")
@@ -84,6 +85,17 @@ def compile(module: Any, machine: Any = None) -> bytes:
             parsed.verify()
             _passes().run(parsed, builder)
             return bytes(machine.emit_object(parsed))
+
+
+@functools.cache
+def _compiler_code() -> list[range]:
+    return pages.code_ranges("libllvmlite.so")
+
+
+def release_compiler() -> None:
+    """Gives back the pages of LLVM's own code, of which compiling brings in about 50 MB."""
+    for addresses in _compiler_code():
+        pages.release_code(addresses)
 
 
 _loaded: dict[weakref.ref[Library], Any] = {}  # Each one's engine.

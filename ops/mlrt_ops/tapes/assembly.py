@@ -26,6 +26,9 @@ from mlrt_ops.team import NEVER, heed
 # often, and it would wait for the GIL beside a busy thread. A halt takes effect within a tile.
 SEGMENT_NS = 20_000_000
 WORTH_HELP_NS = 40_000  # A helper takes about this long to wake.
+# A tape with this much in packed weights and arena takes the place of the compiler in memory,
+# so that the two do not add up. The next compile then spends a few milliseconds on page faults.
+_WORTH_RELEASING_BYTES = 1 << 24
 
 _packed: weakref.WeakValueDictionary[object, _Packed] = weakref.WeakValueDictionary()
 
@@ -94,13 +97,24 @@ class _Writer:
         self._open: list[Wave] = []
         self._first, self._counted, self._ns = 0, 0, 0.0
 
-    def prepare(self, call: Call) -> None:
-        """Compiles and packs what `call` needs."""
-        from mlrt_ops.native import library
+    def prepare(self, stages: Sequence[Stage], arena_bytes: int) -> Iterator[int]:
+        """Compiles the routines that `stages` need, and then packs their weights."""
+        from mlrt_ops.native import jit, library
 
-        if call.routine not in self.addresses:
-            loaded = library.routine(call.routine)
-            self.addresses[call.routine], self.kept[id(loaded)] = loaded.entry, loaded
+        calls = [call for stage in stages for call in stage.calls]
+        for routine in dict.fromkeys(call.routine for call in calls):
+            loaded = library.routine(routine)
+            self.addresses[routine], self.kept[id(loaded)] = loaded.entry, loaded
+            yield 0
+        weights = {x.buffer for call in calls for x in call.arrays if x.buffer.make is not None}
+        if arena_bytes + sum(buffer.size for buffer in weights) >= _WORTH_RELEASING_BYTES:
+            jit.release_compiler()
+        for stage in stages:
+            for call in stage.calls:
+                self._pack_weights(call)
+            yield 0
+
+    def _pack_weights(self, call: Call) -> None:
         for buffer in (x.buffer for x in call.arrays):
             if buffer.constant is None or buffer in self.addresses:
                 continue
@@ -271,10 +285,7 @@ def assemble(
         exchanges, spare = _exchanges(scheduled, layouts, (results[-1].buffer.slot or 0) + 1)
     offsets, size = lay_out(scheduled)
     writer = _Writer(offsets, workers)
-    for stage in stages_of(scheduled):
-        for call in stage.calls:
-            writer.prepare(call)
-        yield 0
+    yield from writer.prepare(list(stages_of(scheduled)), size)
     for item, exchange in itertools.zip_longest(scheduled, exchanges):
         if exchange is not None and (exchange.freed or exchange.made):
             writer.close()
