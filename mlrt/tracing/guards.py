@@ -7,9 +7,12 @@ the same memory, or another library, can still write.
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import operator
+import sys
 import weakref
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,20 +22,19 @@ from mlrt_ops.dtypes import Array
 from mlrt_scheduler import forks
 
 COMPARED_BYTES = 1 << 16  # For one trace, in all.
+# The same, for arrays that NumPy would not let be writable again, such as unpickled ones.
+COMPARED_FOREIGN_BYTES = 1 << 20
 _SAMPLED = 16  # Elements of each larger array.
 _LONG = 256  # Items in a container.
 
 _holds: weakref.WeakValueDictionary[int, _Hold] = weakref.WeakValueDictionary()
+_samples: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
 _changing = forks.new_lock()
 _shape_of = operator.attrgetter("shape")
 
 
 class _Hold:
-    """Keeps an array read-only while it lives. Whoever makes the array writable breaks it.
-
-    The base of a view stays writable, since NumPy lets a view be made writable only while its
-    base is.
-    """
+    """Keeps an array read-only while it lives. Whoever makes the array writable breaks it."""
 
     def __init__(self, array: Array) -> None:
         self.array, self.broken = array, False
@@ -46,14 +48,13 @@ class _Hold:
         with _changing:
             if self.broken or not self._restores:
                 return
-            # A base may be held in its own right.
+            # NumPy lets a view be made writable only while its base is, and that may be held too.
             held = [base for base in _bases(self.array) if not base.flags.writeable]
-            try:
+            with contextlib.suppress(ValueError):  # See `_is_restorable`.
                 for array in (*reversed(held), self.array):
                     array.flags.writeable = True
-            finally:
-                for base in held:
-                    base.flags.writeable = False
+            for base in held:
+                base.flags.writeable = False
 
 
 def _bases(array: Array) -> Iterator[Array]:
@@ -61,7 +62,7 @@ def _bases(array: Array) -> Iterator[Array]:
         yield (array := array.base)
 
 
-def _can_hold(array: Array) -> bool:
+def _is_restorable(array: Array) -> bool:
     """NumPy never lets an array be writable again if it cannot ask the memory's owner."""
     *_, root = array, *_bases(array)
     if root.flags.owndata or not array.flags.writeable:
@@ -71,6 +72,18 @@ def _can_hold(array: Array) -> bool:
             return memory.c_contiguous and not memory.readonly
     except (TypeError, ValueError, BufferError):
         return False
+
+
+def _hidden_bases(surveyed: Sequence[Array], borrowed: Sequence[Array]) -> set[int]:
+    """The ids of the bases to which only these views refer, such as `np.load` and `reshape` leave.
+
+    Nobody can write to such a base, and holding it would keep its views from being made writable.
+    """
+    views = {id(x): x for x in (*surveyed, *borrowed, *_samples.values())}.values()
+    known = collections.Counter([*(id(x.base) for x in views), *map(id, borrowed)])
+    known.update(id(x) for x in views)  # The references of `views` itself.
+    # `getrefcount` counts its own argument too.
+    return {id(x.base) for x in views if sys.getrefcount(x.base) <= known[id(x.base)] + 1}
 
 
 def _hold(array: Array) -> _Hold:
@@ -90,7 +103,7 @@ class Guard:
     `tallies` are what the function itself changes, such as a count of its runs.
     """
 
-    def __init__(self, survey: Survey, borrowed: Iterable[Array], tallies: Container[Key]) -> None:
+    def __init__(self, survey: Survey, borrowed: Sequence[Array], tallies: Container[Key]) -> None:
         places = [
             place
             for key, place in survey.places.items()
@@ -108,18 +121,19 @@ class Guard:
                 self._short.append((container, items))
         self._arrays: list[Array] = []
         self._holds: list[_Hold] = []
-        room = COMPARED_BYTES
-        arrays = {id(x): x for x in (*survey.arrays.values(), *borrowed)}
-        # `borrowed` has the base of a passing view such as `w.T`. Holding that would lock `w` in.
-        bases = {id(base) for array in arrays.values() for base in _bases(array)}
-        bases -= {id(array) for array in survey.arrays.values()}
-        for array in sorted(arrays.values(), key=lambda x: x.nbytes):
-            if (room := room - array.nbytes) < 0:
-                if id(array) not in bases and _can_hold(array):
-                    with _changing:
-                        self._holds.append(_hold(array))
-                array = _sample(np.asarray(array))
-            self._arrays.append(array)
+        room = {True: COMPARED_BYTES, False: COMPARED_FOREIGN_BYTES}  # By `_is_restorable`.
+        surveyed = [*survey.arrays.values()]
+        with _changing:
+            hidden = _hidden_bases(surveyed, borrowed)
+            arrays = {id(x): x for x in (*surveyed, *borrowed) if id(x) not in hidden}
+            for array in sorted(arrays.values(), key=lambda x: x.nbytes):
+                room[is_restorable := _is_restorable(array)] -= array.nbytes
+                if room[is_restorable] < 0:
+                    self._holds.append(_hold(array))
+                    if isinstance(array.base, np.ndarray) and id(array.base) not in hidden:
+                        self._holds.append(_hold(array.base))
+                    array = _sample(np.asarray(array))
+                self._arrays.append(array)
         self._bytes = [*map(np.ndarray.tobytes, self._arrays)]
         self._shapes = [*map(_shape_of, self._arrays)]
 
@@ -157,4 +171,6 @@ class Guard:
 def _sample(array: Array) -> Array:
     each = round(_SAMPLED ** (1 / max(1, sum(size > 1 for size in array.shape))))
     steps: Any = (*(slice(None, None, size // each + 1) for size in array.shape), ...)
-    return np.asarray(array[steps])
+    sample = np.asarray(array[steps])
+    _samples[id(sample)] = sample
+    return sample

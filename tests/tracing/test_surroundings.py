@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import pickle
 import random
 import sys
 import types
@@ -179,14 +180,49 @@ def test_a_view_and_its_base_are_let_go_in_either_order():
         for f in functions:
             f(X)
         order[0].clear_cache()
-        assert base.flags.writeable != view.flags.writeable
+        assert not base.flags.writeable and view.flags.writeable == (order is functions)
         order[1].clear_cache()
         assert base.flags.writeable and view.flags.writeable
 
 
-def test_an_array_that_could_not_be_made_writable_again_is_only_sampled():
-    weights = np.lib.stride_tricks.as_strided(np.ones((3, 10_000), np.float32))
-    follows(lambda x: x @ weights, lambda: weights.fill(2))
+def test_a_base_that_the_user_has_is_read_only_too():
+    flat = np.ones(60_000, np.float32)
+    weights = flat[:30_000].reshape(3, -1)
+    f = mlrt.function(lambda x: x @ weights)
+    f(X)
+    with pytest.raises(ValueError, match="read-only"):
+        flat[7] = 5
+    flat.flags.writeable = True
+    flat[7] = 5
+    assert_alike(f(X), X @ weights)
+
+
+def test_a_loaded_array_can_be_made_writable_under_several_traces(tmp_path):
+    weights = loaded(tmp_path)
+    functions = [mlrt.function(lambda x: x @ weights), mlrt.function(lambda x: x @ weights.T.T)]
+    for f, x in itertools.product(functions, (X, X[:1])):
+        f(x)
+    weights.flags.writeable = True
+    weights[1, 7] = 5
+    for f in functions:
+        assert_alike(f(X), X @ weights)
+
+
+def unpickled(columns):
+    return pickle.loads(pickle.dumps(np.ones((3, columns), np.float32), protocol=4))
+
+
+def test_an_array_that_could_not_be_made_writable_again_is_compared_whole():
+    weights = unpickled(10_000)
+    follows(lambda x: x @ weights, lambda: weights.__setitem__((1, 7), 5))
+
+
+def test_a_very_large_one_of_those_is_read_only_for_good():
+    weights = unpickled(100_000)
+    f = mlrt.function(lambda x: x @ weights)
+    f(X)
+    f.clear_cache()
+    assert not weights.flags.writeable
 
 
 def test_a_program_keeps_copies():
