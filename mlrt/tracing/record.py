@@ -9,7 +9,8 @@ import inspect
 import itertools
 import logging
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from types import CodeType
 from typing import Any, cast
 
 import attrs
@@ -29,7 +30,7 @@ from mlrt.link.batching.batcher import Tally
 from mlrt.tracing import calls, table  # noqa: F401 - it gives tracers their operators.
 from mlrt.tracing.bodies import invoke, lifted
 from mlrt.tracing.lists import stand_in
-from mlrt.tracing.observation.hook import ProfileHook
+from mlrt.tracing.observation.observer import Observer
 from mlrt.tracing.refusals import defined_at, refuse
 from mlrt.tracing.scope import Scope, Trace
 from mlrt.tracing.side_effects import PASS_IT_IN, Watch
@@ -183,10 +184,10 @@ def add_function(
     """With `whole`, the numbers and strings in its result are outputs too."""
     importlib.import_module("mlrt.tracing.numpy")
 
-    def watched_run(trace: Trace) -> tuple[Recording, Watch]:
-        watch = Watch(function, arguments.others())
+    def watched_run(trace: Trace, covered: Iterable[CodeType] = ()) -> tuple[Recording, Watch]:
+        watch = Watch(function, arguments.others(), covered)
         trace.surroundings = watch.survey
-        run = functools.partial(_run, trace, name, function, arguments, whole, watch.observer.hook)
+        run = functools.partial(_run, trace, name, function, arguments, whole, watch.observer)
         if inspect.iscoroutinefunction(function):
             return _away_from_the_loop(run, watch.survey.thread_locals), watch
         return run(), watch
@@ -201,7 +202,7 @@ def add_function(
     trace.context_variables = watch.context_variables()
     # What is only set up on first use will not change again, so the second run is the one to judge.
     if watch.changes_that_matter() or watch.may_vary:
-        again, watch = watched_run(Trace())
+        again, watch = watched_run(Trace(), watch.suspect_functions())
         _compare(recording, again, function)
         for changed in watch.changes_that_matter():
             raise watch.refuse(f"the function reads `{changed}`, and changes it each time it runs")
@@ -251,10 +252,10 @@ def _run(
     function: Callable[..., Any],
     arguments: Arguments,
     whole: bool,
-    hook: ProfileHook,
+    observer: Observer,
 ) -> Recording:
     scope, known = Scope(trace, location=defined_at(function)), len(trace.functions)
-    trace.thread, trace.hook = threading.get_ident(), hook
+    trace.thread, trace.hook = threading.get_ident(), observer.hook
     params, given = [], list(arguments.leaves)
     token = RECORDER.set(cast(Recorder, calls))
     try:
@@ -265,7 +266,7 @@ def _run(
                     params[-1].name = label
                     given[index] = stand_in(params[-1], "an argument" * leaf.mutable, leaf.weak)
             args, kwargs = trees.build(arguments.structure, iter(given))
-            result = hook.run(functools.partial(invoke, function, *args, **kwargs))
+            result = observer.run(functools.partial(invoke, function, *args, **kwargs))
             leaves, structure = trees.flatten(result)
             _check_untouched(trees.flatten((args, kwargs)), given, arguments.structure)
             leaves = [_result(leaf, whole) for leaf in leaves]

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import logging
 from collections.abc import Callable, Iterable, Iterator
+from types import CodeType
 from typing import Any
 
 import numpy as np
 
 from mlrt.api.variables import Variable
 from mlrt.errors import TraceError, printable
-from mlrt.tracing.observation.dataflow import Dataflow
+from mlrt.tracing.observation import readings
 from mlrt.tracing.observation.observer import Observer
 from mlrt.tracing.refusals import defined_at, refuse
 from mlrt.tracing.scope import current
@@ -22,13 +24,20 @@ PASS_IT_IN = "Pass it as an argument, or get it from an @mlrt.kernel or an mlrt.
 _USE_A_VARIABLE = "For state that outlives a call, use an mlrt.Variable, with its assign or `+=`."
 _STATE = (np.ndarray, np.generic, int, float, Variable)
 
+_log = logging.getLogger("mlrt")
+
 
 class Watch:
     """Notes the surroundings of a whole function before it runs, and judges what the run did."""
 
-    def __init__(self, function: Callable[..., Any], arguments: Iterable[Any]) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        arguments: Iterable[Any],
+        covered: Iterable[CodeType] = (),
+    ) -> None:
         self.survey = Survey(function, arguments)
-        self.observer = Observer(self.survey.is_library_package)
+        self.observer = Observer(self.survey.is_library_package, covered)
         self._function = function
         self._checksums = self.survey.checksums()
         self._generators = self.survey.generator_states()
@@ -42,22 +51,26 @@ class Watch:
 
     def context_variables(self) -> list[contextvars.ContextVar[Any]]:
         """Those that the program may depend on."""
-        if self.observer.hook.has_missed_events:
+        if self.observer.hook.has_missed_events or self.observer.copies_context:
             return [*self.survey.context_variables, *self.observer.context_reads]
-        return Dataflow(self.observer).context_variables() if self.observer.context_reads else []
+        return readings.context_variables(self.observer)
+
+    def suspect_functions(self) -> set[CodeType]:
+        """Those through which a reading may reach the program, depending on the branches taken."""
+        return {code for each in readings.frozen_readings(self.observer) for code in each.codes}
 
     def refuse_frozen_readings(self) -> None:
-        if not self.observer.readings:
-            return
-        flow = Dataflow(self.observer)
-        if frozen := flow.frozen_reading():
-            source, read, used = frozen
-            raise TraceError(
-                printable(
-                    f"{flow.location(read)}: this reads {source.value}, which is used at "
-                    f"{flow.location(used)}, and the program would keep one value\n{PASS_IT_IN}"
-                )
+        """Raises if a reading reaches the program, and warns if one may."""
+        found = readings.frozen_readings(self.observer)
+        if frozen := max(found, key=lambda each: each.is_certain, default=None):
+            verb = "is" if frozen.is_certain else "may be"
+            message = printable(
+                f"{frozen.read}: this reads {frozen.source.value}, which {verb} used at "
+                f"{frozen.used}, and the program would keep one value\n{PASS_IT_IN}"
             )
+            if frozen.is_certain:
+                raise TraceError(message)
+            _log.warning("%s", message)
 
     def changes_that_matter(self) -> list[str]:
         """The names of what the function has changed and also reads. A mere tally is harmless."""

@@ -34,9 +34,19 @@ def unless_none(x):
     return x if SCALE.get() is None else -x
 
 
+def in_an_except_block(x):
+    scale = SCALE.get() or 0
+    try:
+        return {}["missing"]
+    except KeyError:
+        return x * scale
+
+
 @pytest.mark.parametrize(
     "function",
     [
+        in_an_except_block,
+        lambda x: x * (contextvars.copy_context()[SCALE] or 0),
         lambda x: x * (SCALE.get() or 0),
         lambda x, get=SCALE.get: x * (get() or 0),
         lambda x: mlrt.cond(x[0, 0] < 0, lambda: x * (SCALE.get() or 0), lambda: x),
@@ -82,6 +92,8 @@ def test_a_variable_that_is_only_logged_causes_no_new_trace(monkeypatch):
     def f(x, verbose=False):
         request = SCALE.get()
         log.warning("request %s, or %s", request, str(SCALE.get() or "-"))
+        line = "request {}".format(request)  # noqa: UP032
+        log.log(logging.INFO, line)
         if verbose:
             print(request)
         return x + 1

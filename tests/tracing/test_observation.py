@@ -7,12 +7,14 @@ import dataclasses
 import datetime
 import functools
 import gc
+import io
 import logging
 import pstats
 import random
 import secrets
 import sys
 import time
+import types
 import uuid
 import weakref
 from time import time as seconds
@@ -25,11 +27,16 @@ from tests.tracing.common import ROWS, X, agree, assert_alike, refused
 
 log = logging.getLogger(__name__)
 ERA = 10**12  # No clock gets to the end of the first, so two runs agree.
-FROZEN, HARMLESS = [], []
+FROZEN, DOUBTFUL, HARMLESS = [], [], []
 
 
 def frozen(function):
     FROZEN.append(function)
+    return function
+
+
+def doubtful(function):
+    DOUBTFUL.append(function)
     return function
 
 
@@ -90,7 +97,7 @@ def through_functions(x):
     return shifted(x, 2, by=era())
 
 
-@frozen
+@doubtful
 def through_an_attribute(x):
     class Stamp:
         def __init__(self, at):
@@ -171,6 +178,100 @@ def rare_secret(x):
 @frozen
 def an_identifier(x):
     return x + uuid.uuid4().version  # here
+
+
+@frozen
+def under_a_name_that_is_used_again(x):
+    now = time.time()  # here
+    age = now // ERA
+    age = age * x
+    return age
+
+
+@frozen
+def in_an_except_block(x):
+    era = time.time() // ERA  # here
+    try:
+        return {}["missing"]
+    except KeyError:
+        return x + era
+
+
+@frozen
+def stored_in_an_array(x):
+    offsets = np.zeros(3)
+    offsets[0] = time.time() // ERA  # here
+    return x + offsets
+
+
+@frozen
+def through_its_own_key(x):
+    run = {"scale": 2, "era": time.time() // ERA}  # here
+    scale, era = run["scale"], run["era"]
+    return x * scale + era
+
+
+@frozen
+def through_a_helpers_branch(x):
+    def offset():
+        if time.time() > ERA:  # here
+            return 5
+        return 3
+
+    return x + offset()
+
+
+@frozen
+def through_its_own_attribute(x):
+    class Dropout:
+        def __init__(self):
+            self.rng = np.random.default_rng()  # here
+
+        def __call__(self, y):
+            return y * (self.rng.random() < 2)
+
+    return Dropout()(x)
+
+
+@frozen
+def a_seed_of_none(x, seed=None):
+    return x * (np.random.RandomState(seed).rand() < 2)  # here
+
+
+@frozen
+def seeded_again_with_none(x):
+    rng = random.Random()  # here
+    rng.seed(None)
+    return x * (rng.random() < 2)
+
+
+@frozen
+def draws_in_the_branch_that_is_taken(x, rate=2):
+    rng = np.random.default_rng()  # here
+    return x * (rng.random() < rate if rate else 1)
+
+
+@doubtful
+def checks_a_deadline(x):
+    if time.monotonic() > ERA:
+        raise TimeoutError
+    return x + 1
+
+
+@doubtful
+def through_text(x):
+    return x + len(f"{datetime.date.today():%Y}")
+
+
+@doubtful
+def through_an_option(x):
+    return x * types.SimpleNamespace(scale=2, began=time.time()).scale
+
+
+@pytest.mark.parametrize("function", DOUBTFUL)
+def test_a_reading_that_may_reach_the_program_is_warned_of(function, caplog):
+    agree(function, (X,), (X,))
+    assert caplog.text.count("reads the time, which may be used at test_observation.py") == 1
 
 
 @pytest.mark.parametrize("function", FROZEN)
@@ -278,9 +379,47 @@ def converts_a_fixed_time(x):
     return x + time.gmtime(0).tm_year + len(time.strftime("%Y", time.gmtime(0)))
 
 
+@harmless
+def keeps_a_timestamp_beside_its_settings(x):
+    run = {"scale": 2, "began": time.time()}
+    run["ended"] = time.time()
+    pair = run["scale"], time.time()
+    log.log(logging.INFO, "%s", run)
+    return x * run["scale"] * pair[0]
+
+
+@harmless
+def has_a_logger_of_its_own(x):
+    def note(message):
+        line = f"{datetime.datetime.now()} {message}"
+        if not line.endswith("\n"):
+            line += "\n"
+        io.StringIO().write(line)
+
+    note("begins")
+    return x * 2
+
+
+@harmless
+def seeds_afterwards(x):
+    python, legacy, rng = random.Random(), np.random.RandomState(), np.random.default_rng()
+    python.seed(0)
+    legacy.seed(0)
+    rng.bit_generator.state = np.random.PCG64(0).state
+    keyed = np.random.Generator(np.random.Philox(key=5))
+    return x * (python.random() + legacy.rand() + rng.random() + keyed.random())
+
+
+@harmless
+def draws_in_a_branch_that_is_not_taken(x, rate=0):
+    rng = np.random.default_rng()
+    return x * (rng.random() < rate if rate else 1)
+
+
 @pytest.mark.parametrize("function", HARMLESS)
-def test_a_reading_that_does_not_reach_the_program_is_harmless(function):
+def test_a_reading_that_does_not_reach_the_program_is_harmless(function, caplog):
     assert agree(function, (X,), (X,)).cached_traces == 1
+    assert "this reads" not in caplog.text
 
 
 def test_logging_and_importing_do_not_even_cost_a_second_run(tmp_path, monkeypatch):

@@ -2,6 +2,6 @@
 
 A *reading* is the result of a call that may give something else next time. Two runs can agree on
 one by chance, and timing a function for a log is harmless. So `observer` notes the calls that are
-made while a function is traced, and `dataflow` follows each reading through the bytecode of the
-functions that ran, to see whether it reaches the program.
+made while a function is traced, `taint` follows each reading through the bytecode of the functions
+that ran, and `readings` judges where it got to.
 """

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import dis
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import CodeType
 from typing import Any
 
@@ -17,6 +17,7 @@ _CALLS = ("CALL", "CALL_KW", "CALL_FUNCTION_EX")
 _NAMED = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_NAME", "LOAD_ATTR", "LOAD_METHOD")
 _IDLE = ("NOP", "NOT_TAKEN", "EXTENDED_ARG")
 _LOGGING = {"print", "pprint", "debug", "info", "warn", "warning", "error", "exception", "critical"}
+_WRITING = {"log", "write"}  # These log if their result is discarded, as that of `np.log` is not.
 
 
 @attrs.frozen
@@ -31,6 +32,14 @@ class Instruction:
     @property
     def is_call(self) -> bool:
         return self.name in _CALLS
+
+    @property
+    def is_branch(self) -> bool:
+        return "JUMP" in self.name and "_IF_" in self.name
+
+    @property
+    def is_subscript(self) -> bool:
+        return self.name == "BINARY_SUBSCR" or (self.name, self.argument) == ("BINARY_OP", "[]")
 
 
 def _decode(code: CodeType) -> Iterator[Instruction]:
@@ -63,15 +72,25 @@ def _decode(code: CodeType) -> Iterator[Instruction]:
 
 
 class Bytecode:
-    """Instructions are known by their index."""
+    """Instructions are known by their index.
 
-    def __init__(self, code: CodeType) -> None:
+    `steps` are as `Coverage` records them. Without any, every path may have been taken.
+    """
+
+    def __init__(self, code: CodeType, steps: Iterable[tuple[int, int]] = ()) -> None:
         self.instructions = list(_decode(code))
         self._offsets = [instruction.offset for instruction in self.instructions]
+        self._handlers = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
+        self._steps = {
+            (self._past_idle(self.running_at(first)), self._past_idle(self.running_at(second)))
+            for first, second in steps
+        }
+        self._ran = {index for step in self._steps for index in step}
         # The instructions of each call that prints or logs, with those of its arguments.
         self.logging: set[int] = set()
         for index, instruction in enumerate(self.instructions):
-            if instruction.is_call and self.callee(index) in _LOGGING:
+            callee = self.callee(index) if instruction.is_call else None
+            if callee in _LOGGING or (callee in _WRITING and self.is_discarded(index)):
                 self.logging.update(self._expression(index))
 
     def running_at(self, offset: int) -> int:
@@ -85,6 +104,31 @@ class Bytecode:
             yield index + 1, instruction.effect
         if instruction.jump:
             yield bisect.bisect_left(self._offsets, instruction.jump[0]), instruction.jump[1]
+
+    def taken(self, index: int) -> list[tuple[int, int]]:
+        """The successors, without the side of a branch that the run never went to."""
+        successors = list(self.successors(index))
+        if not (self.instructions[index].is_branch and index in self._ran):
+            return successors
+        return [each for each in successors if (index, self._past_idle(each[0])) in self._steps]
+
+    def _past_idle(self, index: int) -> int:
+        """Python may or may not report the instructions that do nothing."""
+        while self.instructions[index].name in _IDLE:
+            index += 1
+        return index
+
+    def _may_have_run(self, index: int) -> bool:
+        return not self._ran or self._past_idle(index) in self._ran
+
+    def _handlers_of(self, index: int) -> list[int]:
+        """Where an exception in this instruction goes, if one may have."""
+        offset = self._offsets[index]
+        targets = (each.target for each in self._handlers if each.start <= offset < each.end)
+        return [*filter(self._may_have_run, map(self.running_at, targets))]
+
+    def is_discarded(self, call: int) -> bool:
+        return self.instructions[call + 1].name == "POP_TOP"
 
     def _expression(self, last: int) -> range:
         first, start = last, self.instructions[last].start
@@ -101,13 +145,16 @@ class Bytecode:
                 return str(instruction.argument)
         return None
 
+    def keywords(self, call: int) -> tuple[str, ...]:
+        before = self.instructions[call - 1]
+        has_keywords = self.instructions[call].name == "CALL_KW" or before.name == "KW_NAMES"
+        return tuple(before.argument) if has_keywords else ()
+
     def argument(self, call: int, depth: int) -> int | str | None:
         """The position or keyword of what a call finds this far below the top of the stack."""
-        instruction, before = self.instructions[call], self.instructions[call - 1]
+        instruction, keywords = self.instructions[call], self.keywords(call)
         if instruction.name not in ("CALL", "CALL_KW"):
             return None
-        has_keywords = instruction.name == "CALL_KW" or before.name == "KW_NAMES"
-        keywords = before.argument if has_keywords else ()
         depth -= instruction.name == "CALL_KW"
         if 0 <= depth < len(keywords):
             return str(keywords[-1 - depth])
@@ -115,10 +162,14 @@ class Bytecode:
 
     def loads(self, name: str, argument: str) -> list[int]:
         pairs = enumerate(self.instructions)
-        return [index for index, each in pairs if (each.name, each.argument) == (name, argument)]
+        found = (index for index, each in pairs if (each.name, each.argument) == (name, argument))
+        return [*filter(self._may_have_run, found)]
 
-    def uses(self, variable: str, start: int) -> Iterator[int]:
-        """The loads of a local variable that may see the value that it has at `start`."""
+    def uses(self, variable: str, start: int, resets: Callable[[int], bool]) -> Iterator[int]:
+        """The loads of a local variable that may see the value that it has at `start`.
+
+        `resets` tells whether a load is made to overwrite the value in place.
+        """
         pending, seen = [start], set()
         while pending:
             if (index := pending.pop()) in seen:
@@ -126,9 +177,20 @@ class Bytecode:
             seen.add(index)
             instruction = self.instructions[index]
             if (instruction.name, instruction.argument) == ("LOAD_FAST", variable):
+                if resets(index):
+                    continue
                 yield index
             if (instruction.name, instruction.argument) != ("STORE_FAST", variable):
-                pending += [following for following, _ in self.successors(index)]
+                pending += [following for following, _ in self.taken(index)]
+                pending += self._handlers_of(index)
+
+    def only_raises(self, branch: int) -> bool:
+        """Whether one side of this branch goes straight to a `raise`."""
+        for side, _ in self.successors(branch):
+            ends = (x.name for x in self.instructions[side:] if x.jump or x.name in _ENDS)
+            if next(ends, None) == "RAISE_VARARGS":
+                return True
+        return False
 
     def only_logs(self, branch: int) -> bool:
         """Whether all that this branch decides is what gets logged."""

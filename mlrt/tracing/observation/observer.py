@@ -7,15 +7,15 @@ import contextvars
 import enum
 import gc
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from mlrt.tracing import table
+from mlrt.tracing.observation.coverage import Coverage
 from mlrt.tracing.observation.hook import ProfileHook
 from mlrt.tracing.scope import Scope
 from mlrt.tracing.surroundings import OURS
-from mlrt.tracing.tracer import Tracer
 
 
 class Site(NamedTuple):
@@ -39,7 +39,17 @@ _DATES = {"now", "utcnow", "today"}
 _ENTROPY = {"urandom", "getrandom"}
 # PyTorch's draws, from a generator that the traced code may have seeded.
 _DRAWS = {"rand", "randn", "randint", "randperm", "normal", "bernoulli", "multinomial"}
-_WATCHED = {*_CLOCKS, *_CONVERTERS, *_DATES, *_ENTROPY, *_DRAWS, "seed", "get", "set"}
+_WATCHED = {
+    *_CLOCKS,
+    *_CONVERTERS,
+    *_DATES,
+    *_ENTROPY,
+    *_DRAWS,
+    "seed",
+    "get",
+    "set",
+    "copy_context",
+}
 # What these packages read, they return. Another library may read the clock for its own ends.
 _FORWARDING = {"random", "secrets", "uuid"}
 # Nothing that happens inside these packages reaches the program, or happens again.
@@ -67,10 +77,12 @@ def _site(frame: FrameType) -> Site:
 
 
 class Observer:
-    """What one run of a traced function has done."""
+    """What one run of a traced function has done, with the path that it took through `covered`."""
 
-    def __init__(self, is_library: Callable[[str], bool]) -> None:
+    def __init__(self, is_library: Callable[[str], bool], covered: Iterable[CodeType]) -> None:
         self.readings: dict[Site, Source] = {}
+        self.unset: dict[Site, set[str]] = {}  # The locals that were None at a reading of entropy.
+        self.copies_context = False  # It can then read any context variable without `get`.
         # Where each variable was read, and whether the user's code itself called `get`.
         self.context_reads: dict[contextvars.ContextVar[Any], dict[Site, bool]] = {}
         self.may_vary = False  # It has made a reading, or a call that may hide one.
@@ -79,11 +91,15 @@ class Observer:
         self.callees: dict[Site, set[CodeType]] = collections.defaultdict(set)
         # Where each return or yield went on; None for a result that mlrt got.
         self.callers: dict[Site, set[Site | None]] = collections.defaultdict(set)
-        # The local variables that ended with a value other than a traced one.
-        self.untraced: dict[CodeType, set[str]] = collections.defaultdict(set)
+        self.coverage = Coverage(covered)
+        # The calls and returns that have been noted. The codes are kept so that their ids last.
+        self._noted: dict[tuple[object, ...], tuple[CodeType, CodeType]] = {}
         self._is_library = is_library
         self._owners: dict[Any, str] = {}  # By the module's name.
         self.hook = ProfileHook(self._event)
+
+    def run(self, function: Callable[[], Any]) -> Any:
+        return self.coverage.run(lambda: self.hook.run(function))
 
     def _event(self, frame: FrameType, event: str, argument: Any) -> None:
         if event == "c_return":
@@ -95,10 +111,13 @@ class Observer:
         elif event == "c_call":
             if getattr(argument, "__name__", "") in _WATCHED:
                 self._c_call(frame, argument)
-        elif owner is _USER and event == "call":
-            self._call(frame)
-        elif owner is _USER and event == "return" and (self.readings or self.context_reads):
-            self._return(frame)
+        elif owner is _USER and (event == "call" or self.readings or self.context_reads):
+            back = frame.f_back or frame
+            key = event, id(frame.f_code), frame.f_lasti, id(back.f_code), back.f_lasti
+            if key not in self._noted and event != "c_exception":
+                if self._owner(back) is _USER:  # A library's frame may serve another user next.
+                    self._noted[key] = frame.f_code, back.f_code
+                self._call(frame) if event == "call" else self._return(frame)
 
     def _owner(self, frame: FrameType) -> str:
         if (module := frame.f_globals.get("__name__")) not in self._owners:
@@ -113,10 +132,6 @@ class Observer:
             self.callees[_site(frame.f_back)].add(frame.f_code)
 
     def _return(self, frame: FrameType) -> None:
-        variables = frame.f_locals.items()
-        self.untraced[frame.f_code].update(
-            name for name, value in variables if not issubclass(type(value), Tracer)
-        )
         if caller := self._on_behalf(frame.f_back)[0]:
             is_users = self._owner(caller) is _USER
             self.callers[_site(frame)].add(_site(caller) if is_users else None)
@@ -133,6 +148,7 @@ class Observer:
         name, receiver = function.__name__, getattr(function, "__self__", None)
         variable = receiver if isinstance(receiver, contextvars.ContextVar) else None
         source = _source(frame, name, receiver)
+        self.copies_context |= name == "copy_context" and self._owner(frame) is _USER
         if not (variable or source or name in _DRAWS):
             return
         caller, below = self._on_behalf(frame)
@@ -149,6 +165,9 @@ class Observer:
             forwarded = all(_package(each) in _FORWARDING for each in below)
             if source and (forwarded or below[-1].f_code.co_name in _DATES):
                 self.readings[_site(caller)] = source
+                if source is Source.ENTROPY:
+                    variables = caller.f_locals.items()
+                    self.unset[_site(caller)] = {name for name, x in variables if x is None}
 
 
 def _stack(frame: FrameType | None) -> Iterator[FrameType]:
