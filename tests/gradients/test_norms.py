@@ -31,6 +31,7 @@ MODELS = [
     "s = Mul(x, x) t = ReduceSum(s, last) y = Sqrt(t)",
     """m = ReduceMean<axes=[2]>(x) c = Sub(x, m) s = Mul(c, c) v = ReduceMean<axes=[2]>(s)
        n = Mul(v, four) u = Div(n, three) y = Sqrt(u)""",
+    "s = Mul(x, x) m = ReduceMean<axes=[2]>(s) t = Mul(four, m) y = Sqrt(t)",
     "a = Abs(x) s = Pow(a, four) t = ReduceSum(s, last) y = Pow(t, quarter)",
 ]
 
@@ -106,3 +107,10 @@ def test_a_zero_element_under_order_one():
 @pytest.mark.parametrize("f", [np.sqrt, model("t = ReduceSum(x, last) y = Sqrt(t)")])
 def test_a_plain_root_is_still_infinitely_steep(f):
     assert np.isposinf(mlrt.grad(lambda x: f(x).sum())(np.zeros((1, 2, 4)))).all()
+
+
+@pytest.mark.parametrize(("dtype", "tiny"), [("float16", 1e-3), ("float32", 1e-20)])
+def test_the_gradient_of_an_angle_near_zero_does_not_overflow(dtype, tiny):
+    x = np.array([tiny], dtype)
+    gradient = mlrt.grad(lambda y: np.arctan2(y, x).sum())(x.copy())
+    np.testing.assert_allclose(gradient, 0.5 / tiny, rtol=0.05)

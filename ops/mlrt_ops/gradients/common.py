@@ -89,10 +89,14 @@ def fitted(x: Term, axis: int, size: Dim | Term) -> Term:
     return (x if missing == 0 else x.padded(axis, 0, missing)).part(axis, stop=size)
 
 
+def quotient(a: Term | int, b: Term) -> Term:
+    """`a / b`, but 0 where `b` is 0. Multiplying by the inverse would overflow for a tiny `b`."""
+    is_zero = xp.equal(b, 0)
+    return xp.where(is_zero, 0, a / xp.where(is_zero, 1, b))
+
+
 def inverse(x: Term) -> Term:
-    """`1 / x`, but 0 for 0."""
-    is_zero = xp.equal(x, 0)
-    return xp.where(is_zero, 0, 1 / xp.where(is_zero, 1, x))
+    return quotient(1, x)
 
 
 def known(name: str, sizes: Sequence[int] | Term) -> Sequence[int]:

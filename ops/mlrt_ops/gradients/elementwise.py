@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from mlrt_ops import dtypes
-from mlrt_ops.gradients.common import each, holomorphic, inverse, sum_to
+from mlrt_ops.gradients.common import each, holomorphic, quotient, sum_to
 from mlrt_ops.gradients.terms import STEPS, Flat, Rule, Term, nn, xp
 
 _LN2 = math.log(2)
@@ -73,7 +73,7 @@ def _choosing(wins: Any) -> Rule:
 def _sign(g: Term, y: Term, x: Term) -> Term | None:
     if not x.is_complex:
         return None
-    return y * 1j * (xp.imag(y.conj() * g) * inverse(xp.absolute(x)))
+    return y * 1j * quotient(xp.imag(y.conj() * g), xp.absolute(x))
 
 
 def _left_over(g: Term, y: Term, a: Term, b: Term) -> Term:
@@ -127,10 +127,10 @@ UFUNCS: dict[str, Rule | Flat] = {
     "deg2rad": smooth(lambda g, y, x: xp.deg2rad(g)),
     "rad2deg": smooth(lambda g, y, x: xp.rad2deg(g)),
     "arctan2": smooth(
-        lambda g, y, a, b: g * b * inverse(a * a + b * b),
-        lambda g, y, a, b: -g * a * inverse(a * a + b * b),
+        lambda g, y, a, b: g * quotient(b, a * a + b * b),
+        lambda g, y, a, b: -g * quotient(a, a * a + b * b),
     ),
-    "hypot": smooth(lambda g, y, a, b: g * a * inverse(y), lambda g, y, a, b: g * b * inverse(y)),
+    "hypot": smooth(lambda g, y, a, b: g * quotient(a, y), lambda g, y, a, b: g * quotient(b, y)),
     "logaddexp": smooth(lambda g, y, a, b: g * xp.exp(a - y), lambda g, y, a, b: g * xp.exp(b - y)),
     "logaddexp2": smooth(
         lambda g, y, a, b: g * xp.exp2(a - y), lambda g, y, a, b: g * xp.exp2(b - y)

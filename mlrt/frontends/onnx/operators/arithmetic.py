@@ -54,7 +54,7 @@ _BINARY = {
 _VARIADIC = {"Max": "np.maximum", "Min": "np.minimum", "Sum": "np.add"}
 _TOTALS = {"np.sum", "np.mean", "nn.average_pool"}
 _SCALINGS = {"np.multiply", "nn.divide", "np.abs", "np.reshape", "np.squeeze", "np.expand_dims"}
-# These jump, so they must see a float16 as it is stored, and not as it was before rounding.
+# These are discontinuous, so they must see a float16 as it is stored, and not unrounded.
 _STEPS = {"Ceil", "Floor", "Round", "Sign", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
 
 
@@ -91,7 +91,8 @@ def _is_total_of_powers(x: Value) -> bool:
             reduced = True
         elif op.name not in _SCALINGS:
             break
-        x = op.operands[0]
+        # A factor may come first.
+        x = next((each for each in op.operands if each.constant is None), op.operands[0])
     return False
 
 
