@@ -264,6 +264,14 @@ def test_einsum_in_pieces(team, subscripts, left, right, dtype, monkeypatch):
     np.testing.assert_allclose(tuned(team, a, b), want, 1e-2, 1e-2, strict=True)
 
 
+@pytest.mark.parametrize("subscripts", ["ij,kj->ik", "ji,jk->ki", "ij,jk->ik", "ij,kj->ij"])
+def test_einsum_of_a_matrix_with_itself(team, subscripts, monkeypatch):
+    monkeypatch.setattr(einsum, "_PIECE_STEPS", 1)
+    a = floats(400, 400)
+    tuned = KERNELS["np.einsum"].tune([None, None], subscripts=subscripts)
+    np.testing.assert_allclose(tuned(team, a, a), np.einsum(subscripts, a, a), 1e-3, 1e-3)
+
+
 def test_a_matrix_times_its_transpose_is_exactly_symmetric(team):
     a = floats(1100, 20)
     got = shared_matmul(team, a, a.T)

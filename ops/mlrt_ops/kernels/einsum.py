@@ -17,6 +17,7 @@ from mlrt_ops.dims import Dim, Shape
 from mlrt_ops.dtypes import Array, DType
 from mlrt_ops.gradients import products as gradients
 from mlrt_ops.kernel import define, example, tensor_rule
+from mlrt_ops.kernels.linalg import shared_matmul
 from mlrt_ops.team import Team
 from mlrt_ops.types import RuleError, TensorType
 from mlrt_ops.work import Work, traffic
@@ -93,6 +94,19 @@ def _einsum(*operands: Array, subscripts: str) -> Any:
         )
 
 
+def _gram(
+    team: Team, x: Array, terms: Sequence[Sequence[Label]], output: Sequence[Label]
+) -> Array | None:
+    """A matrix times its own transpose, which `matmul` does in half the time. Else None."""
+    summed = [
+        at for at, (a, b) in enumerate(zip(*terms, strict=True)) if a == b and a not in output
+    ]
+    if x.ndim != 2 or len(summed) != 1 or len(output) != 2 or len({*terms[0], *terms[1]}) != 3:
+        return None
+    rows = x if summed[0] else x.T
+    return shared_matmul(team, rows, rows.T)
+
+
 def _in_pieces(team: Team, *operands: Array, subscripts: str) -> Array | None:
     """A large product of two operands, cut along its result's longest axis, or else None.
 
@@ -106,6 +120,8 @@ def _in_pieces(team: Team, *operands: Array, subscripts: str) -> Array | None:
     if not output or steps < 2 * _PIECE_STEPS:
         return None
     terms, _ = labels(subscripts, [x.ndim for x in operands])
+    if operands[0] is operands[1] and (gram := _gram(team, operands[0], terms, output)) is not None:
+        return gram
     cut = max(output, key=sizes.__getitem__)
     length = max(_PIECE_ROWS, sizes[cut] * _PIECE_STEPS // steps)
     result = np.empty([sizes[label] for label in output], _dtype(*[x.dtype for x in operands]))
