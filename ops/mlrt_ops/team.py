@@ -50,12 +50,16 @@ class Workers(Protocol):
 
 
 class _Scratch(threading.local):
-    """Each thread's memory for tiles. A stack would not do: musl gives threads only 128 KB."""
+    """Each thread's memory for tiles. A stack would not do: musl gives threads only 128 KB.
+
+    Native code is given `memory` itself, and not its address. At exit Python clears the locals of
+    threads that still run, and only the argument then keeps it mapped.
+    """
 
     def __init__(self) -> None:
         # A private mapping, so that only the pages in use are resident, and a fork copies them.
-        self._memory = mmap.mmap(-1, SCRATCH_BYTES + SLACK, access=mmap.ACCESS_COPY)
-        self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
+        mapping = mmap.mmap(-1, SCRATCH_BYTES + SLACK, access=mmap.ACCESS_COPY)
+        self.memory = (ctypes.c_char * len(mapping)).from_buffer(mapping)
 
 
 _scratch = _Scratch()
@@ -79,7 +83,7 @@ class _Board:
         serve, demand, seen = _entry_points()[1], self._workers.demand, None
         while seen is not self._asked and not demand.value:
             seen = self._asked
-            serve(self._words, ctypes.byref(demand), _scratch.address)
+            serve(self._words, ctypes.byref(demand), _scratch.memory)
 
 
 class Team:
@@ -101,7 +105,7 @@ class Team:
         """Runs a segment of a tape, with the GIL released. Nonzero if it failed or was halted."""
         run = _entry_points()[0]
         board = self._board.ask(segment.helpers) if segment.helpers else None
-        arguments = (words, id(arrays), segment.words, board, self.halt, times, _scratch.address)
+        arguments = (words, id(arrays), segment.words, board, self.halt, times, _scratch.memory)
         if segment.ns > LONG_SEGMENT_NS and threading.current_thread() is threading.main_thread():
             return self.workers.run_protected(_on_another_thread, run, arguments)
         return run(*arguments)

@@ -32,9 +32,25 @@ def check():
 
 
 def test_compiling_and_running_fit_a_stack_of_128_kb():
-    script = MODEL + "threading.stack_size(128 << 10)\nthreading.Thread(target=check).start()"
+    script = f"""{MODEL}
+threading.stack_size(128 << 10)
+(thread := threading.Thread(target=check)).start()
+thread.join()
+"""
     done = run_script(script, MLRT_CODE_CACHE="0")
     assert done.stdout.split() == ["native"], done.stderr
+
+
+def test_the_process_may_exit_while_another_thread_is_in_native_code():
+    script = f"""{MODEL}
+import time
+f, rows = mlrt.function(lambda x: np.tanh(x @ a) @ b), np.tile(x, (20, 1))
+f(rows)
+threading.Thread(target=lambda: [f(rows) for _ in range(10_000)], daemon=True).start()
+time.sleep(0.1)
+print(bool(launches))
+"""
+    assert run_script(script).stdout.split() == ["True"]  # It also checks the exit status.
 
 
 @only_linux
