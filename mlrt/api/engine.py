@@ -257,6 +257,8 @@ def _after(signal: Signal, frame: Frame) -> Frame:
     return (yield frame)
 
 
+interrupts.allow_in("mlrt_ops.kernels", library="numpy")  # Some loop in Python for seconds.
+
 _engines: weakref.WeakSet[Engine] = weakref.WeakSet()
 _default: Engine | None = None
 _creating = forks.new_lock()

@@ -99,7 +99,7 @@ class Call:
         self, pool: Pool, context: Any, diagnose: Callable[[Call, bool], str | None]
     ) -> None:
         self.pool = pool
-        self.program: object = None  # Only its identity counts. See `stalls`.
+        self.program: object = None  # `stalls` compares it, to find other programs' calls.
         self.context = context  # Frames are resumed in copies of it.
         self.diagnose = diagnose  # Reports a deadlock. Its flag says that there is certainly one.
         self.may_cycle = False  # A frame sets it before it makes futures that could. See `watch`.

@@ -20,6 +20,7 @@ from typing import Any, TypeVar
 Value = TypeVar("Value")
 
 IMPORT_PATIENCE_S = 5.0
+_PACKAGES = ("mlrt", "mlrt_ops", "mlrt_scheduler")
 _log = logging.getLogger("mlrt")
 
 _renewed: set[weakref.ref[Any]] = set()
@@ -55,26 +56,46 @@ class cached_property(functools.cached_property[Value]):
         self.lock = new_lock()
 
 
-def _imports_elsewhere() -> set[str]:
-    """The modules that other threads are halfway through importing."""
+def _imports_elsewhere() -> dict[str, int]:
+    """The modules that other threads are halfway through importing, with those threads' ids."""
     # No public interface tells this. The table is the same from Python 3.3 to 3.14.
     locks = importlib._bootstrap._module_locks.copy()  # type: ignore[attr-defined]
-    ours = (None, threading.get_ident())
-    return {name for name, ref in locks.items() if (lock := ref()) and lock.owner not in ours}
+    owners = {name: lock.owner for name, ref in locks.items() if (lock := ref())}
+    return {name: x for name, x in owners.items() if x not in (None, threading.get_ident())}
 
 
-def _before() -> None:
-    _held.locks = []
-    for lock in _awaited.copy():
-        lock.acquire()
-        _held.locks.append(lock)
-    # mlrt, NumPy and trio all import on first use, on whichever thread makes that call.
+def _imports_for_mlrt(thread: int) -> bool:
+    """Whether that thread is in an import that began under mlrt's code."""
+    frame, is_importing = sys._current_frames().get(thread), False
+    while frame is not None:
+        is_importing |= frame.f_globals is vars(importlib._bootstrap)
+        if is_importing and str(frame.f_globals.get("__name__")).partition(".")[0] in _PACKAGES:
+            return True
+        frame = frame.f_back
+    return False
+
+
+def _wait_for_imports() -> None:
+    """mlrt, NumPy and trio all import on first use, on whichever thread makes that call."""
     deadline = time.monotonic() + IMPORT_PATIENCE_S
-    while unfinished := _imports_elsewhere() - _endless_imports:
+    while unfinished := {
+        name
+        for name, thread in _imports_elsewhere().items()
+        if name not in _endless_imports and _imports_for_mlrt(thread)
+    }:
         if time.monotonic() > deadline:
             _endless_imports.update(unfinished)
             _log.warning("forking while another thread imports %s", ", ".join(sorted(unfinished)))
         time.sleep(0.001)
+
+
+def _before() -> None:
+    _held.locks = []
+    _wait_for_imports()  # One of them may need a lock.
+    for lock in _awaited.copy():
+        lock.acquire()
+        _held.locks.append(lock)
+    _wait_for_imports()  # Those that have begun since.
 
 
 def _release() -> None:

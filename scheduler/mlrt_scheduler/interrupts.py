@@ -3,7 +3,8 @@
 Python runs signal handlers on the main thread, between almost any two lines, and a handler that
 raises would leave locks held and waiters unwoken. So, as trio does, protected code replaces the
 handlers with wrappers. A wrapper runs its handler at once, but keeps any exception until the
-protected code returns. Users' code and long waits opt out, through `unprotected`.
+protected code returns. Users' code and long waits opt out, through `unprotected`, and built-in
+kernels through `allow_in`.
 
 The handlers are put back after each section, since `trio.run` and `asyncio.run` install their own
 only in place of Python's default.
@@ -12,7 +13,9 @@ only in place of Python's default.
 from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]  # `signal` adds 1 µs to each call, for its enums.
+import ctypes
 import functools
+import sys
 import threading
 from collections.abc import Callable
 from threading import get_ident
@@ -29,6 +32,10 @@ _Handler: TypeAlias = Callable[[int, FrameType | None], object]
 _NAMES = "INT BREAK TERM HUP QUIT ABRT ALRM VTALRM PROF XCPU USR1 USR2"
 _SIGNALS = [number for name in _NAMES.split() if (number := getattr(_signal, f"SIG{name}", None))]
 
+if sys.platform != "win32":
+    _libc = ctypes.PyDLL(None)  # Unlike CDLL, it keeps the GIL.
+    _Action = ctypes.c_int64 * 32  # Room for any system's `struct sigaction`.
+
 
 class _Section:
     """One stay of the main thread in protected code."""
@@ -44,7 +51,7 @@ class _Wrapper:
     def __call__(self, number: int, frame: FrameType | None) -> None:
         section = _current
         try:
-            self.handler(number, frame)
+            unprotected(self.handler, number, frame)  # It may make a call of its own.
         except BaseException as error:
             if section is None:
                 raise
@@ -52,10 +59,30 @@ class _Wrapper:
                 section.error = error
                 if section.cancel is not None:
                     section.cancel()
+            if _is_allowed(frame):
+                raise
 
 
 _main = threading.main_thread().ident
 _current: _Section | None = None
+_allowed: dict[str, str] = {}
+
+
+def allow_in(package: str, library: str) -> None:
+    """Let exceptions strike at once in `package`, and in `library` when `package` has called it.
+
+    That suits code that holds nothing, and that may loop for long. The section still raises too.
+    """
+    _allowed[f"{package}."] = library
+
+
+def _is_allowed(frame: FrameType | None) -> bool:
+    while frame is not None:
+        module = str(frame.f_globals.get("__name__"))
+        if module.partition(".")[0] not in _allowed.values():
+            return module.startswith(tuple(_allowed))
+        frame = frame.f_back
+    return False
 
 
 def protect(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
@@ -114,13 +141,29 @@ def is_pending() -> bool:
     return (section := _current) is not None and section.error is not None and get_ident() == _main
 
 
+def _replace_handler(number: int, handler: _Handler) -> None:
+    """Changes Python's handler alone.
+
+    `signal` also resets the system's action, which would undo `signal.siginterrupt`, and drop a
+    handler in C that passes the signal on, such as that of `faulthandler.register`.
+    """
+    if sys.platform == "win32":
+        _signal.signal(number, handler)
+        return
+    _libc.sigaction(number, None, action := _Action())
+    try:
+        _signal.signal(number, handler)
+    finally:
+        _libc.sigaction(number, action, None)
+
+
 def _wrap_handlers(wrappers: dict[int, _Wrapper]) -> None:
     global _main
     for number in _SIGNALS:
         if callable(handler := _signal.getsignal(number)) and type(handler) is not _Wrapper:
             wrappers[number] = wrapper = _Wrapper(handler)
             try:
-                _signal.signal(number, wrapper)
+                _replace_handler(number, wrapper)
             except ValueError:  # In an embedded Python, `threading` may name the wrong thread.
                 _main = None
 
@@ -128,7 +171,7 @@ def _wrap_handlers(wrappers: dict[int, _Wrapper]) -> None:
 def _restore_handlers(wrappers: dict[int, _Wrapper]) -> None:
     for number, wrapper in wrappers.items():
         if _signal.getsignal(number) is wrapper:  # A kernel may have set a handler of its own.
-            _signal.signal(number, wrapper.handler)
+            _replace_handler(number, wrapper.handler)
 
 
 @forks.in_child
@@ -139,4 +182,4 @@ def _adopt_main_thread() -> None:
         _main, _current = get_ident(), None
         for number in _SIGNALS:
             if isinstance(wrapper := _signal.getsignal(number), _Wrapper):
-                _signal.signal(number, wrapper.handler)
+                _replace_handler(number, wrapper.handler)

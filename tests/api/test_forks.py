@@ -107,11 +107,21 @@ def test_while_another_thread_imports(ends, tmp_path, monkeypatch, caplog):
         assert (name in sys.modules) == ends
         assert importlib.import_module(name).WHOLE
 
-    with gate.holding(lambda: importlib.import_module(name)):
+    with gate.holding(lambda: mlrt.trace(lambda x: x + importlib.import_module(name).WHOLE, I64)):
         if ends:
             threading.Timer(0.05, gate.opened.set).start()
         assert succeeds_in_child(check)
     assert (name in caplog.text) != ends
+
+
+def test_an_import_that_mlrt_has_no_part_in_is_not_waited_for(tmp_path, monkeypatch, caplog):
+    (tmp_path / "unrelated.py").write_text("import time\ntime.gate()")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(time, "gate", gate := Gate(), raising=False)
+    monkeypatch.setattr(forks, "IMPORT_PATIENCE_S", 0)
+    with gate.holding(lambda: importlib.import_module("unrelated")):
+        assert succeeds_in_child(int)
+    assert "unrelated" not in caplog.text
 
 
 def test_from_a_kernel_while_the_main_thread_is_in_a_call():

@@ -1,5 +1,6 @@
 """Ctrl-C, and other signals whose handlers raise, at every moment of every kind of call."""
 
+import _imp
 import asyncio
 import gc
 import itertools
@@ -15,8 +16,10 @@ import mlrt
 from mlrt.api.engine import Engine
 from mlrt.api.queues import Queue
 from mlrt_ops import team
+from mlrt_ops.kernels import regions
 from mlrt_scheduler import turns
-from tests.faults import Strike, handling
+from tests.faults import Strike, handling, run_script
+from tests.frontends.onnx.graphs import load, model_of, node
 from tests.helpers import I64, floats, forever, function_of, program
 
 pytestmark = pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs POSIX signals")
@@ -87,7 +90,7 @@ def subject(request):
     want = compiled.run_sync(X)["output_0"]
 
     def check(where):
-        assert not engine.calls, where
+        assert not engine.calls and not _imp.lock_held(), where
         got = compiled.with_options(timeout=60).run_sync(X)["output_0"]
         assert got.tobytes() == want.tobytes(), where
 
@@ -143,13 +146,16 @@ def test_a_timers_handler_may_raise_at_random_moments(subject):
         rang.append(f"{frame.f_code.co_filename}:{frame.f_lineno}")
         raise Alarm
 
+    def call_until_it_rings():  # Python 3.13.0 lets an exception at a loop's end skip a `with`.
+        signal.setitimer(signal.ITIMER_REAL, chance.uniform(1e-4, 1e-3))
+        while not rang:
+            compiled.run_sync(X)
+
     gc.collect()  # Python would ignore the exception in a finalizer.
     with handling(signal.SIGALRM, ring):
         for _ in range(60):
             with pytest.raises((Alarm, mlrt.Error)) as raised:  # In a kernel, it is a failure.
-                signal.setitimer(signal.ITIMER_REAL, chance.uniform(1e-4, 1e-3))
-                while not rang:
-                    compiled.run_sync(X)
+                call_until_it_rings()
             assert Alarm in (raised.type, type(raised.value.__cause__))
             check(rang.pop())
         assert signal.getsignal(signal.SIGALRM) is ring
@@ -175,6 +181,50 @@ def test_ctrl_c_is_raised_inside_a_kernel_that_runs_on_the_main_thread():
     with handling(signal.SIGINT, signal.default_int_handler), pytest.raises(KeyboardInterrupt):
         mlrt.trace(lambda x: interrupted(x), I64).run_sync(1)
     assert steps == [threading.main_thread()]
+
+
+def test_ctrl_c_is_raised_inside_a_built_in_kernel_that_loops():
+    corners = floats(1, 20_000, 2) * 1000
+    boxes, scores = np.concatenate([corners, corners + 1], -1), floats(1, 1, 20_000)
+    inputs = {"b": boxes, "s": scores, "most": np.int64([20_000]), "overlap": np.float32([0.5])}
+    compiled = load(model_of([node("NonMaxSuppression", "b s most overlap")], inputs))
+
+    def strike_in_the_kernel(number, frame):
+        if frame.f_code.co_filename == regions.__file__:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            raise KeyboardInterrupt
+
+    with handling(signal.SIGALRM, strike_in_the_kernel), pytest.raises(KeyboardInterrupt) as raised:
+        signal.setitimer(signal.ITIMER_REAL, 0.05, 0.001)
+        compiled.run_sync(inputs)
+    assert any(str(entry.path) == regions.__file__ for entry in raised.traceback)
+
+
+def test_a_handler_may_make_a_call_and_then_interrupt_the_one_in_progress():
+    inner, results = program(THREE_BRANCHES), []
+
+    def handler(number, frame):
+        results.append(inner.run_sync(X))
+        raise KeyboardInterrupt
+
+    endless = forever(100)
+    with handling(signal.SIGALRM, handler), pytest.raises(KeyboardInterrupt):
+        signal.setitimer(signal.ITIMER_REAL, 0.05)
+        endless.run_sync(1)
+    assert len(results) == 1
+
+
+def test_a_call_leaves_a_handler_in_c_in_place():
+    done = run_script(
+        f"""
+        import faulthandler, signal, numpy as np, mlrt
+        signal.signal(signal.SIGTERM, lambda *_: print("handled"))
+        faulthandler.register(signal.SIGTERM, chain=True)
+        mlrt.parse({THREE_BRANCHES!r}).run_sync(np.ones((2, 64), np.float32))
+        signal.raise_signal(signal.SIGTERM)
+        """
+    )
+    assert done.stdout.split() == ["handled"] and "most recent call first" in done.stderr
 
 
 def test_a_second_ctrl_c_gives_up_on_a_running_kernel():

@@ -6,11 +6,13 @@ hold the caller's inputs. The modules load on demand, since trio and asyncio imp
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Protocol, TypeVar
 
+from mlrt_scheduler import interrupts
 from mlrt_scheduler.call import Call
 from mlrt_scheduler.futures import Signal
 
@@ -44,10 +46,21 @@ def current() -> AsyncHost:
     trio = sys.modules.get("trio")
     # Another thread may be halfway through importing trio; then this is no trio task.
     in_task = getattr(getattr(trio, "lowlevel", None), "in_trio_task", None)
-    if in_task is not None and in_task():
-        from mlrt_scheduler.hosts import on_trio
+    return _trio_host() if in_task is not None and in_task() else _asyncio_host()
 
-        return on_trio
+
+# These are protected because Ctrl-C inside an import can leave Python's import lock held.
+@functools.cache
+@interrupts.protect
+def _trio_host() -> AsyncHost:
+    from mlrt_scheduler.hosts import on_trio
+
+    return on_trio
+
+
+@functools.cache
+@interrupts.protect
+def _asyncio_host() -> AsyncHost:
     from mlrt_scheduler.hosts import on_asyncio
 
     return on_asyncio
