@@ -52,7 +52,7 @@ class Labeller:
 
 
 def tied(type: Type) -> Type:
-    """`type` as text can say it, if the sizes that share a label are equal."""
+    """`type` with its labels as dimension names, so that sizes with one label must be equal."""
     return types.map_dims(
         type, lambda dim: dims.symbol(label) if (label := label_of(dim)) else dims.UNKNOWN
     )

@@ -17,7 +17,7 @@ from mlrt_ops.dtypes import Array
 
 
 def release(array: Array) -> None:
-    """Those of `array`, if it lies in a file that is mapped read-only."""
+    """Gives back the pages of `array`, if it lies in a file that is mapped read-only."""
     owner: Any = array
     while isinstance(owner, np.ndarray | memoryview):
         owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
@@ -42,6 +42,6 @@ def code_ranges(library: str) -> list[range]:
 
 
 def release_code(addresses: range) -> None:
-    """Those of one of `code_ranges`. The loader never writes to code, so nothing is lost."""
+    """Gives back a range from `code_ranges`. The loader never writes to code, so none is lost."""
     start, length = ctypes.c_void_p(addresses.start), ctypes.c_size_t(len(addresses))
     ctypes.CDLL(None).madvise(start, length, mmap.MADV_DONTNEED)
