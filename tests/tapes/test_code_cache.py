@@ -82,6 +82,15 @@ def test_it_stays_small(folder, monkeypatch):
     assert len(list(folder.iterdir())) < 100
 
 
+def test_the_key_changes_with_any_source_file(tmp_path):
+    assert library._source_digest(tmp_path) is None
+    (source := tmp_path / "moved" / "here.py").parent.mkdir()
+    source.write_text("WIDTH = 4")
+    before = library._source_digest(tmp_path)
+    source.write_text("WIDTH = 8")
+    assert library._source_digest(tmp_path) != before
+
+
 def test_the_key_names_the_cpu():
     assert jit.host_features() in library._version() and jit.target() in library._version()
 

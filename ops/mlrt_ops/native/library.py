@@ -17,17 +17,15 @@ from mlrt_ops.tapes.routines import Formula, Gather, Product, Routine
 
 @functools.cache
 def _version() -> str | None:
-    """Changes with any source that writes routines, released or not. None if it is not there."""
-    here = Path(__file__).parent
-    sources = [*sorted(here.glob("*.py")), *sorted(here.parent.glob("tapes/*.py"))]
-    shaping = [path for path in sources if path.parent == here or path.stem in _SHAPING]
-    if not shaping:
-        return None
-    digest = hashlib.sha256(b"".join(path.read_bytes() for path in shaping))
-    return f"{digest.hexdigest()} {sys.platform} {words.LENGTH} {words.ITEMS} {jit.target()}"
+    """What compiled code depends on, besides its routine. None if the source is not installed."""
+    digest = _source_digest(Path(__file__).parent.parent)
+    return digest and f"{digest} {sys.platform} {words.LENGTH} {words.ITEMS} {jit.target()}"
 
 
-_SHAPING = ("routines", "words", "formulas")
+def _source_digest(package: Path) -> str | None:
+    """Covers the whole package, so that no edit or move can leave stale code in use."""
+    sources = sorted(package.rglob("*.py"))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest() if sources else None
 
 
 def _load(what: str, write: Callable[[], Any], *names: str) -> jit.Library:
