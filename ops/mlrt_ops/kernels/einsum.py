@@ -104,7 +104,8 @@ def _gram(
     if x.ndim != 2 or len(summed) != 1 or len(output) != 2 or len({*terms[0], *terms[1]}) != 3:
         return None
     rows = x if summed[0] else x.T
-    return shared_matmul(team, rows, rows.T)
+    product: Array | None = shared_matmul(team, rows, rows.T)
+    return product
 
 
 def _in_pieces(team: Team, *operands: Array, subscripts: str) -> Array | None:
