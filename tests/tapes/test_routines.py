@@ -272,6 +272,45 @@ def test_einsum_of_a_matrix_with_itself(team, subscripts, monkeypatch):
     np.testing.assert_allclose(tuned(team, a, a), np.einsum(subscripts, a, a), 1e-3, 1e-3)
 
 
+@pytest.mark.parametrize(
+    ("subscripts", "shapes"),
+    [
+        ("ij,jk,kl->li", [(40, 30), (30, 50), (50, 20)]),
+        ("...ij,...jk,k", [(6, 1, 40, 30), (5, 30, 50), (50,)]),
+        ("ij,jk,ki,ll->", [(40, 30), (30, 50), (50, 40), (3, 3)]),
+        ("bi,ijk,bj->bk", [(60, 20), (20, 30, 40), (1, 30)]),
+    ],
+)
+def test_einsum_of_several_operands_in_pieces(team, subscripts, shapes, monkeypatch):
+    monkeypatch.setattr(einsum, "_PIECE_STEPS", 1)
+    monkeypatch.setattr(einsum, "_PIECE_ROWS", 7)
+    operands = [floats(*shape, seed=at, dtype="f8") for at, shape in enumerate(shapes)]
+    tuned = KERNELS["np.einsum"].tune([None] * len(shapes), subscripts=subscripts)
+    want = np.einsum(subscripts, *operands)
+    np.testing.assert_allclose(tuned(team, *operands), want, 1e-9, 1e-9, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "options", "operands"),
+    [
+        ("np.einsum", {"subscripts": "ij,jk,kl"}, [floats(60, 60)] * 3),
+        (
+            "nn.non_max_suppression",
+            {},
+            [floats(1, 9, 4), floats(1, 1, 9), np.int64(9), np.float32(0.5), np.float32(-9)],
+        ),
+    ],
+)
+def test_kernels_of_many_steps_stop_when_cancelled(team, kernel, options, operands):
+    tuned, own = KERNELS[kernel].tune([None] * len(operands), **options), team.for_one_call()
+    np.testing.assert_allclose(
+        tuned(own, *operands), KERNELS[kernel].run(*operands, **options), 1e-3, 1e-3
+    )
+    own.halt[0] = 1
+    with pytest.raises(Halted):
+        tuned(own, *operands)
+
+
 def test_a_matrix_times_its_transpose_is_exactly_symmetric(team):
     a = floats(1100, 20)
     got = shared_matmul(team, a, a.T)

@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 import re
+import string
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,7 +19,7 @@ from mlrt_ops.dtypes import Array, DType
 from mlrt_ops.gradients import products as gradients
 from mlrt_ops.kernel import define, example, tensor_rule
 from mlrt_ops.kernels.linalg import shared_matmul
-from mlrt_ops.team import Team
+from mlrt_ops.team import Team, heed
 from mlrt_ops.types import RuleError, TensorType
 from mlrt_ops.work import Work, traffic
 
@@ -140,6 +141,32 @@ def _in_pieces(team: Team, *operands: Array, subscripts: str) -> Array | None:
     return result
 
 
+def _pair_by_pair(team: Team, *operands: Array, subscripts: str) -> Array | None:
+    """A chain of products as `_einsum` orders it, each `_in_pieces`. None if it has no order."""
+    if len(operands) < 3:
+        return _in_pieces(team, *operands, subscripts=subscripts)
+    dtype = _dtype(*[x.dtype for x in operands])
+    if dtype not in (dtypes.F32, dtypes.F64):
+        return None
+    if not (path := _path(subscripts, *[x.shape for x in operands])):
+        return None
+    terms, output = labels(subscripts, [x.ndim for x in operands])
+    letters = dict(zip(dict.fromkeys(itertools.chain(*terms)), string.ascii_letters, strict=False))
+    left = [(term, x.astype(dtype, copy=False)) for term, x in zip(terms, operands, strict=True)]
+    for positions in path[1:]:
+        heed(team.halt)
+        taken, arrays = zip(*[left.pop(at) for at in sorted(positions)[::-1]], strict=True)
+        needed = {*output, *(label for term, _ in left for label in term)}
+        kept = (
+            [x for x in dict.fromkeys(itertools.chain(*taken)) if x in needed] if left else output
+        )
+        *inputs, result = ("".join(letters[x] for x in term) for term in (*taken, kept))
+        step = f"{','.join(inputs)}->{result}"
+        product = _in_pieces(team, *arrays, subscripts=step)
+        left.append((kept, _einsum(*arrays, subscripts=step) if product is None else product))
+    return np.asarray(left[0][1])
+
+
 def _prepare(*operands: TensorType, subscripts: str) -> Callable[..., Any] | None:
     shapes = [x.shape for x in operands]
     if {x.dtype for x in operands} - {dtypes.F32, dtypes.F64} or None in map(
@@ -187,7 +214,7 @@ define(
     arity=(1, 32),
     attributes={"subscripts": STRING},
     work=_work,
-    tune=lambda constants, **given: functools.partial(_in_pieces, **given),
+    tune=lambda constants, **given: functools.partial(_pair_by_pair, **given),
     aliases=True,
     gradient=gradients.einsum(labels),
     examples=[

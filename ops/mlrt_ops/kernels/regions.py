@@ -14,6 +14,7 @@ from mlrt_ops.dims import UNKNOWN, Shape
 from mlrt_ops.dtypes import Array, DType
 from mlrt_ops.gradients import images as gradients
 from mlrt_ops.kernel import define, example, tensor_rule
+from mlrt_ops.team import NEVER, heed
 from mlrt_ops.types import RuleError, TensorType
 from mlrt_ops.work import Work
 
@@ -141,7 +142,9 @@ def _suppressed_shape(boxes: Shape, scores: Shape, *limits: Shape) -> Shape:
     return (UNKNOWN, 3)
 
 
-def _suppress(boxes: Array, scores: Array, most: Array, overlap: Array, least: Array) -> Array:
+def _suppress(
+    boxes: Array, scores: Array, most: Array, overlap: Array, least: Array, *, halt: Any = NEVER
+) -> Array:
     _suppressed_shape(boxes.shape, scores.shape, most.shape, overlap.shape, least.shape)
     kept = []
     for batch, (corners, classes) in enumerate(zip(boxes, scores, strict=True)):
@@ -153,6 +156,7 @@ def _suppress(boxes: Array, scores: Array, most: Array, overlap: Array, least: A
             for _ in range(min(int(most), len(left))):
                 if not len(left):
                     break
+                heed(halt)
                 kept.append((batch, kind, left[0]))
                 best, others = table[:, left[:1]], table.take(left := left[1:], 1)
                 sides = np.minimum(best[2:4], others[2:4]) - np.maximum(best[:2], others[:2])
@@ -175,5 +179,6 @@ define(
     rule=tensor_rule(_suppressed_shape, lambda *_: dtypes.I64),
     arity=(5, 5),
     work=_suppress_work,
+    tune=lambda constants: lambda team, *operands: _suppress(*operands, halt=team.halt),
     examples=[example(_BOXES[None], (1, 3, 2), np.int64(2), np.float32(0.1), np.float32(-1))],
 )
