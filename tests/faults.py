@@ -20,11 +20,12 @@ class Strike:
     """Inside its block, sends this thread a real signal at the `moment`th chance.
 
     Python looks for signals on entering a function, and after calling a built-in one. Moments in
-    the tests' own code do not count, since that is not written to survive them.
+    the tests' own code do not count, since that is not written to survive them. With `within`,
+    only moments in files whose path has that text count.
     """
 
-    def __init__(self, moment, number=signal.SIGINT):
-        self.left, self.number = moment, number
+    def __init__(self, moment, number=signal.SIGINT, within=""):
+        self.left, self.number, self.within = moment, number, within
         self.struck_at = None
 
     def __enter__(self):
@@ -38,7 +39,8 @@ class Strike:
 
     def _count(self, frame, event, _):
         is_chance = event == "c_return" or (event == "call" and not _resumes_an_await(frame))
-        if is_chance and not frame.f_code.co_filename.startswith(_TESTS):
+        path = frame.f_code.co_filename
+        if is_chance and self.within in path and not path.startswith(_TESTS):
             self.left -= 1
             if self.left == -1:
                 self.struck_at = f"{frame.f_code.co_filename}:{frame.f_lineno}"

@@ -17,7 +17,7 @@ from mlrt.api.engine import Engine
 from mlrt.api.queues import Queue
 from mlrt_ops import team
 from mlrt_ops.kernels import regions
-from mlrt_scheduler import turns
+from mlrt_scheduler import call, turns
 from tests.faults import Strike, handling, run_script
 from tests.frontends.onnx.graphs import load, model_of, node
 from tests.helpers import I64, floats, forever, function_of, program
@@ -263,18 +263,17 @@ def test_ctrl_c_halts_a_long_native_call_on_the_main_thread(monkeypatch):
     assert statuses == [1]
 
 
-def test_a_loop_without_asyncio_run_survives_ctrl_c_in_a_call():
+@pytest.mark.parametrize("moment", [30, 31, 32, 100, 500])
+def test_a_loop_without_asyncio_run_survives_ctrl_c_in_a_call(moment):
+    """It strikes in the scheduler. In asyncio's own code, it can lose a task's next step."""
     engine, loop = Engine(1), asyncio.new_event_loop()
     endless = forever(100)
     endless._engine = engine
     with handling(signal.SIGINT, signal.default_int_handler):
         task = loop.create_task(endless.run(1))
-        with pytest.raises(KeyboardInterrupt), Strike(5000) as strike:
+        with pytest.raises(KeyboardInterrupt), Strike(moment, within=call.__file__) as strike:
             loop.run_until_complete(task)
-    if not task.done():  # It struck in asyncio itself.
-        task.cancel()
-        loop.run_until_complete(asyncio.wait([task]))
-    assert task.cancelled() or isinstance(task.exception(), KeyboardInterrupt), strike.struck_at
+    assert isinstance(task.exception(), KeyboardInterrupt), strike.struck_at
     assert not engine.calls
     loop.close()
 
