@@ -34,7 +34,10 @@ _shape_of = operator.attrgetter("shape")
 
 
 class _Hold:
-    """Keeps an array read-only while it lives. Whoever makes the array writable breaks it."""
+    """Keeps an array read-only until this object is collected.
+
+    If the user makes the array writable, `intact` turns false, and the function is traced again.
+    """
 
     def __init__(self, array: Array) -> None:
         self.array, self.broken = array, False

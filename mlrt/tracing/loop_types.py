@@ -96,7 +96,7 @@ class LoopTypes:
 
 
 def _promotions_are_wide(start: Kinds, kinds: Kinds) -> list[bool]:
-    """For each Python number that has taken a dtype, whether that is as wide as Python's own."""
+    """For each Python scalar in the loop state that became an array, whether it kept its width."""
     return [
         types.dtype_of(now[0]) in _PYTHON_DTYPES
         for first, now in zip(start, kinds, strict=True)
@@ -125,7 +125,7 @@ def _widened(start: Kind, settled: Kind) -> Kind:
 
 
 def _loosened(start: Type, settled: Type) -> Type:
-    """`start`, with each size unknown that was unknown in `settled`, an earlier run's type."""
+    """Makes unknown each size of `start` that is unknown in `settled`, an earlier fixed point."""
     if isinstance(start, ListType) and isinstance(settled, ListType):
         return ListType(_loosened(start.element, settled.element))
     if isinstance(start, TensorType) and isinstance(settled, TensorType):

@@ -29,10 +29,10 @@ from mlrt.api.trees import PLAIN
 from mlrt_ops.dtypes import Array
 from mlrt_ops.types import RuleError
 from mlrt_scheduler import forks
+from mlrt_scheduler.packages import OURS
 
 MAX_PLACES = 20_000
 ABSENT: Any = object()
-OURS = {"mlrt", "mlrt_ops", "mlrt_scheduler"}
 _STANDARD = random.__file__.removesuffix("random.py")
 _CONTAINERS = (list, dict, set, collections.deque, bytearray)
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)

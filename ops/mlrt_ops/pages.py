@@ -32,7 +32,7 @@ def release(array: Array) -> None:
 
 
 def code_ranges(library: str) -> list[range]:
-    """The addresses of a shared library's machine code. Empty where the system does not tell."""
+    """The address ranges of a loaded library's executable segments. Empty without /proc."""
     try:
         lines = Path("/proc/self/maps").read_bytes().splitlines()
     except OSError:

@@ -50,7 +50,7 @@ class Workers(Protocol):
 
 
 class _Scratch(threading.local):
-    """Each thread's memory for tiles. A stack would not do: musl gives threads only 128 KB.
+    """A thread's scratch buffer for native code. It would not fit musl's 128 KB thread stacks.
 
     Native code is given `memory` itself, and not its address. At exit Python clears the locals of
     threads that still run, and only the argument then keeps it mapped.

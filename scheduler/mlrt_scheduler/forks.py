@@ -17,10 +17,11 @@ import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from mlrt_scheduler.packages import OURS, package_of
+
 Value = TypeVar("Value")
 
 IMPORT_PATIENCE_S = 5.0
-_PACKAGES = ("mlrt", "mlrt_ops", "mlrt_scheduler")
 _log = logging.getLogger("mlrt")
 
 _renewed: set[weakref.ref[Any]] = set()
@@ -69,14 +70,17 @@ def _imports_for_mlrt(thread: int) -> bool:
     frame, is_importing = sys._current_frames().get(thread), False
     while frame is not None:
         is_importing |= frame.f_globals is vars(importlib._bootstrap)
-        if is_importing and str(frame.f_globals.get("__name__")).partition(".")[0] in _PACKAGES:
+        if is_importing and package_of(frame) in OURS:
             return True
         frame = frame.f_back
     return False
 
 
 def _wait_for_imports() -> None:
-    """mlrt, NumPy and trio all import on first use, on whichever thread makes that call."""
+    """Waits for the lazy imports that mlrt has begun on other threads.
+
+    The child would inherit those modules half imported, with no thread left to finish them.
+    """
     deadline = time.monotonic() + IMPORT_PATIENCE_S
     while unfinished := {
         name

@@ -17,7 +17,8 @@ _CALLS = ("CALL", "CALL_KW", "CALL_FUNCTION_EX")
 _NAMED = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_NAME", "LOAD_ATTR", "LOAD_METHOD")
 _IDLE = ("NOP", "NOT_TAKEN", "EXTENDED_ARG")
 _LOGGING = {"print", "pprint", "debug", "info", "warn", "warning", "error", "exception", "critical"}
-_WRITING = {"log", "write"}  # These log if their result is discarded, as that of `np.log` is not.
+# These count as logging only if their result is discarded, which rules out `np.log`.
+_WRITING = {"log", "write"}
 
 
 @attrs.frozen
@@ -106,7 +107,7 @@ class Bytecode:
             yield bisect.bisect_left(self._offsets, instruction.jump[0]), instruction.jump[1]
 
     def taken(self, index: int) -> list[tuple[int, int]]:
-        """The successors, without the side of a branch that the run never went to."""
+        """As `successors`, but without a branch target that coverage shows was never taken."""
         successors = list(self.successors(index))
         if not (self.instructions[index].is_branch and index in self._ran):
             return successors

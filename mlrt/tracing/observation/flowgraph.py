@@ -47,7 +47,7 @@ class FlowGraph:
         return position.code, self.bytecode(position.code).instructions[position.at].start[0]
 
     def reseeds(self, code: CodeType, load: int) -> bool:
-        """Whether the generator that is loaded there has its state replaced by a fixed one."""
+        """Whether instruction `load` fetches a random generator to seed it, as in `rng.seed(0)`."""
         following = self.bytecode(code).instructions[load + 1 : load + 3]
         uses = [(x.name, x.argument) for x in following if x.argument != "bit_generator"]
         is_unseeded = self._line(Position(code, load)) in self._unseeded

@@ -15,7 +15,7 @@ from mlrt.tracing import table
 from mlrt.tracing.observation.coverage import Coverage
 from mlrt.tracing.observation.hook import ProfileHook
 from mlrt.tracing.scope import Scope
-from mlrt.tracing.surroundings import OURS
+from mlrt_scheduler.packages import OURS, package_of
 
 
 class Site(NamedTuple):
@@ -56,10 +56,6 @@ _FORWARDING = {"random", "secrets", "uuid"}
 _IGNORED = {"logging", "warnings", "loguru", "structlog", "importlib", "_frozen_importlib"}
 # Each op is recorded under one of these. Code objects are slow to hash.
 _RECORDING = {id(Scope.emit.__code__), id(table.call.__code__)}
-
-
-def _package(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
 def _is_cleanup(frame: FrameType) -> bool:
@@ -121,7 +117,7 @@ class Observer:
 
     def _owner(self, frame: FrameType) -> str:
         if (module := frame.f_globals.get("__name__")) not in self._owners:
-            package = _package(frame)
+            package = package_of(frame)
             other = _LIBRARY if self._is_library(package) else _USER
             self._owners[module] = _MLRT if package in OURS else other
         return self._owners[module]
@@ -142,7 +138,7 @@ class Observer:
         while frame is not None and self._owner(frame) is _LIBRARY:
             below.append(frame)
             frame = frame.f_back
-        return (None if any(_package(x) in _IGNORED for x in below) else frame), below
+        return (None if any(package_of(x) in _IGNORED for x in below) else frame), below
 
     def _c_call(self, frame: FrameType, function: Any) -> None:
         name, receiver = function.__name__, getattr(function, "__self__", None)
@@ -154,7 +150,7 @@ class Observer:
         caller, below = self._on_behalf(frame)
         if caller is None or self._owner(caller) is not _USER:
             return
-        if any(_package(each) in _IGNORED or _is_cleanup(each) for each in _stack(frame)):
+        if any(package_of(each) in _IGNORED or _is_cleanup(each) for each in _stack(frame)):
             return
         if variable and name == "get":
             self.context_reads.setdefault(variable, {})[_site(caller)] = not below
@@ -162,7 +158,7 @@ class Observer:
             self.may_vary |= not below  # The user's code may count in it.
         else:
             self.may_vary = True
-            forwarded = all(_package(each) in _FORWARDING for each in below)
+            forwarded = all(package_of(each) in _FORWARDING for each in below)
             if source and (forwarded or below[-1].f_code.co_name in _DATES):
                 self.readings[_site(caller)] = source
                 if source is Source.ENTROPY:

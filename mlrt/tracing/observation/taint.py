@@ -114,7 +114,10 @@ class Search:
             yield from self._compute(value, instruction)
 
     def _iterate(self, value: _Value) -> _Value:
-        """The loop's variable. The number of trips is tainted too, unless only an item is."""
+        """Taints the variable of a `for` loop over `value`.
+
+        If the iterable is itself tainted, and not just one of its items, so is the trip count.
+        """
         successors = self._graph.bytecode(value.code).successors(value.at)
         body = range(value.at + 1, max(index for index, _ in successors))
         has_ops = any(Position(value.code, at) in self._graph.op_positions for at in body)
@@ -165,12 +168,12 @@ class Search:
                 return
         if instruction.name == "UNPACK_SEQUENCE" and type(value.item) is int:
             yield value._replace(at=value.at + 1, depth=value.item, item=_WHOLE)
-        elif (result := self._computed(value, instruction)) is not None:
+        elif (result := self._taint_of_result(value, instruction)) is not None:
             for following, effect in bytecode.successors(value.at):
                 for depth in range(max(effect, 0) + 1):
                     yield result._replace(at=following, depth=depth)
 
-    def _computed(self, value: _Value, instruction: Instruction) -> _Value | None:
+    def _taint_of_result(self, value: _Value, instruction: Instruction) -> _Value | None:
         """What is tainted in the instruction's result. None if it takes another item."""
         bytecode, name = self._graph.bytecode(value.code), instruction.name
         result = value._replace(is_timestamp=value.is_timestamp and name in _KEEPS_TRUTH)
@@ -195,7 +198,7 @@ class Search:
         return result._replace(item=_SOME_ITEM, is_certain=value.is_certain and not selects)
 
     def _key(self, value: _Value) -> Any:
-        """The key of the subscript at `value`, if it is a constant that names only one item."""
+        """The `k` of a subscript `c[k]`, if it is a constant string or non-negative index."""
         load = self._graph.bytecode(value.code).instructions[value.at - 1]
         key = load.argument if load.name in ("LOAD_CONST", "LOAD_SMALL_INT") else None
         return key if type(key) is str or (type(key) is int and key >= 0) else _SOME_ITEM

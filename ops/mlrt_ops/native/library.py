@@ -17,7 +17,7 @@ from mlrt_ops.tapes.routines import Formula, Gather, Product, Routine
 
 @functools.cache
 def _version() -> str | None:
-    """What compiled code depends on, besides its routine. None if the source is not installed."""
+    """The part of the cache key that all routines share. None if there are no sources to hash."""
     digest = _source_digest(Path(__file__).parent.parent)
     return digest and f"{digest} {sys.platform} {words.LENGTH} {words.ITEMS} {jit.target()}"
 

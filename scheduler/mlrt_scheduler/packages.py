@@ -1,0 +1,11 @@
+"""Tells which package a stack frame's code belongs to."""
+
+from __future__ import annotations
+
+from types import FrameType
+
+OURS = {"mlrt", "mlrt_ops", "mlrt_scheduler"}
+
+
+def package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
