@@ -251,6 +251,17 @@ def draws_in_the_branch_that_is_taken(x, rate=2):
     return x * (rng.random() < rate if rate else 1)
 
 
+@frozen
+def compares_a_tuple(x):
+    now = time.localtime()  # here
+    return -x if (now.tm_year, now.tm_mon) > (9000, 1) else x
+
+
+@doubtful
+def branches_on_a_list(x):
+    return -x if max([time.time() // ERA, 0]) else x
+
+
 @doubtful
 def checks_a_deadline(x):
     if time.monotonic() > ERA:

@@ -133,10 +133,11 @@ class Search:
         if bytecode.only_logs(value.at):
             return
         self.has_escaped = True
-        if value.is_timestamp or value.item is not _WHOLE or instruction.name.endswith("NONE"):
+        if value.is_timestamp or instruction.name.endswith("NONE"):
             return  # It goes the same way whatever was read.
         # A check that raises, such as of a deadline, changes no result. But it is made only once.
         is_certain = value.is_certain and not bytecode.only_raises(value.at)
+        is_certain &= value.item is _WHOLE  # It may only test whether a container is empty.
         if value.code in self._graph.codes_with_ops:
             self.sinks.append((here, is_certain))
             return
@@ -190,6 +191,8 @@ class Search:
             )
             is_option = isinstance(bytecode.argument(value.at, value.depth), str)
             return result._replace(is_certain=value.is_certain and not (is_text or is_option))
+        if name == "COMPARE_OP":
+            return result._replace(item=_WHOLE)
         if instruction.is_subscript and value.depth == 1:
             key = self._key(value)
             if _SOME_ITEM not in (key, value.item):
