@@ -27,9 +27,9 @@ from llvmlite import ir
 
 import mlrt
 from benchmarks import harness
-from mlrt_ops.native import jit
-from mlrt_ops.native.loops import Code, Variable
-from mlrt_ops.tapes.routines import vector_unit
+from mlrt_ops.cpu.llvm import jit
+from mlrt_ops.cpu.llvm.builder import Code, Variable
+from mlrt_ops.cpu.microkernels import vector_unit
 from tests.frontends.onnx import large_models
 
 TOYS = ("hello_world", "multi_signature", "while_loop")

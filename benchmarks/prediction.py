@@ -20,7 +20,7 @@ import trio
 
 import mlrt
 from benchmarks import harness
-from mlrt.profiling import shapes
+from mlrt.costmodel import input_shapes
 
 RANDOM = np.random.default_rng(0)
 Case = tuple[str, mlrt.Program, dict[str, Any]]
@@ -78,9 +78,13 @@ def models() -> Iterator[Case]:
         if path.suffix in (".onnx", ".tflite") and path.stat().st_size > 10_000:  # No toys.
             program = mlrt.load(path)
             given = {"sr": np.array(16000), "input": floats(1, 576)} if "vad" in path.name else {}
-            ghosts = shapes.fit(program, given, {})[1][0]
+            ghosts = input_shapes.fit(program, given, {})[1][0]
             pairs = zip(program.input_names, ghosts, strict=True)
-            yield path.stem, program, {name: shapes.generate(x, 1) for name, x in pairs} | given
+            yield (
+                path.stem,
+                program,
+                {name: input_shapes.generate(x, 1) for name, x in pairs} | given,
+            )
 
 
 def repeated(program: mlrt.Program, inputs: dict[str, Any], count: int) -> None:

@@ -10,7 +10,7 @@ import threadpoolctl
 
 import mlrt
 from benchmarks.harness import compare, on_workers, report
-from mlrt.api import trees
+from mlrt.values import pytrees
 
 _rng = np.random.default_rng(0)
 _ROUND_S = 0.02
@@ -93,7 +93,7 @@ CASES = [
 def measure(label: str, function: Callable[..., Any], *arguments: Any) -> None:
     with on_workers(mlrt.function(function), 1) as compiled:
         sides = [lambda: compiled(*arguments), lambda: function(*arguments)]
-        for got, want in zip(*(trees.flatten(side())[0] for side in sides), strict=True):
+        for got, want in zip(*(pytrees.flatten(side())[0] for side in sides), strict=True):
             np.testing.assert_allclose(got, want, 1e-3, 1e-3, strict=True)
         repeat = max(1, int(_ROUND_S / compare(sides[1], repeat=3, rounds=1)[0]))
         ours, theirs = compare(*sides, repeat=repeat, rounds=9)

@@ -6,7 +6,6 @@ The names here, and `mlrt.testing`, are the public API. Every other module is in
 import importlib
 import typing
 
-from mlrt.api.dlpack import to_dlpack
 from mlrt.api.futures import Future, Promise
 from mlrt.api.kernels import kernel
 from mlrt.api.lists import TensorList
@@ -14,7 +13,6 @@ from mlrt.api.program import Program, load, parse
 from mlrt.api.queues import Queue
 from mlrt.api.runtime import Runtime, open_runtime
 from mlrt.api.specs import TensorSpec
-from mlrt.api.values import from_tensor_proto
 from mlrt.api.variables import Variable
 from mlrt.errors import (
     BrokenPromiseError,
@@ -29,14 +27,18 @@ from mlrt.errors import (
     QueueClosedError,
     TraceError,
 )
+from mlrt.values.conversion import from_tensor_proto
+from mlrt.values.dlpack import to_dlpack
 
 if typing.TYPE_CHECKING:
     from mlrt import nn
     from mlrt.api.checkpoints import load_checkpoint, save_checkpoint
-    from mlrt.gradients.functions import grad, stop_gradient, value_and_grad
-    from mlrt.gradients.products import jvp, vjp
-    from mlrt.gradients.tape import GradientTape
-    from mlrt.profiling import Estimate, MemoryReport, Profile, cost, fit_memory, profile
+    from mlrt.autodiff.functions import grad, stop_gradient, value_and_grad
+    from mlrt.autodiff.products import jvp, vjp
+    from mlrt.autodiff.tape import GradientTape
+    from mlrt.profiler.estimate import Estimate, cost
+    from mlrt.profiler.profiles import Profile, profile
+    from mlrt.remat.budget import MemoryReport, fit_memory
     from mlrt.tracing.batching import batch_function
     from mlrt.tracing.control import case, cond, map, try_call, while_loop
     from mlrt.tracing.function import Function, export, function, trace
@@ -104,10 +106,12 @@ __all__ = [
 # These load on first use, so that a process which only runs programs starts sooner.
 _LAZY = {
     "api.checkpoints": "load_checkpoint save_checkpoint",
-    "gradients.functions": "grad stop_gradient value_and_grad",
-    "gradients.products": "jvp vjp",
-    "gradients.tape": "GradientTape",
-    "profiling": "Estimate MemoryReport Profile cost fit_memory profile",
+    "autodiff.functions": "grad stop_gradient value_and_grad",
+    "autodiff.products": "jvp vjp",
+    "autodiff.tape": "GradientTape",
+    "profiler.estimate": "Estimate cost",
+    "profiler.profiles": "Profile profile",
+    "remat.budget": "MemoryReport fit_memory",
     "tracing.batching": "batch_function",
     "tracing.control": "case cond map try_call while_loop",
     "tracing.function": "Function export function trace",

@@ -18,8 +18,8 @@ from mlrt.api.program import Program
 from mlrt.errors import InputError, ProgramError
 from mlrt.frontends.onnx import convert, tensors
 from mlrt.frontends.onnx.registry import NEWEST_OPSET
-from mlrt_ops import dtypes
-from mlrt_ops.types import ListType, TensorType, Type, UnrankedType
+from mlrt_ops.core import dtypes
+from mlrt_ops.core.types import ListType, TensorType, Type, UnrankedType
 
 __all__ = [
     "Backend",

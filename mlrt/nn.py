@@ -14,10 +14,10 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
+from mlrt.autodiff.functions import stop_gradient
 from mlrt.errors import InputError
-from mlrt.gradients.functions import stop_gradient
 from mlrt.tracing import scope, table, tracer
-from mlrt_ops import attributes, dtypes, types
+from mlrt_ops.core import attributes, dtypes, types
 from mlrt_ops.kernels import KERNELS
 
 __all__ = [

@@ -15,8 +15,8 @@ from typing import TypeVar
 import trio
 import trio.testing
 
-from mlrt.api import engine
 from mlrt.api.runtime import Runtime, own
+from mlrt.runtime import engine
 
 __all__ = ["explore", "replay"]
 

@@ -6,7 +6,9 @@ import pytest
 from hypothesis import settings
 
 from mlrt.ir import registry
-from mlrt_ops.team import Team
+from mlrt_ops.cpu.thread_pool import Team
+
+pytest_plugins = ["tests.calibration_fixtures", "tests.native_fixtures"]
 
 os.environ["MLRT_WORKERS"] = "2"
 # Not the user's own. It holds compiled code, and no calibration.

@@ -6,7 +6,7 @@ import trio
 import mlrt
 from mlrt.ir.interpreter import interpret
 from mlrt.text import parser
-from mlrt_ops.types import TensorList, type_of
+from mlrt_ops.core.types import TensorList, type_of
 
 I64 = mlrt.TensorSpec((), "int64")
 

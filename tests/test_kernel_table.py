@@ -11,7 +11,7 @@ import pytest
 import mlrt
 import mlrt.tracing.numpy
 from mlrt.tracing import table
-from mlrt_ops import attributes, types
+from mlrt_ops.core import attributes, types
 from mlrt_ops.kernels import KERNELS
 
 COMMAND = "python -m tests.test_kernel_table"

@@ -18,9 +18,9 @@ import trio
 
 import mlrt
 import mlrt.testing
-from mlrt.api.engine import Engine
+from mlrt.execution.context import FREE_THREADED
 from mlrt.ir.interpreter import interpret
-from mlrt.link.invocation import FREE_THREADED
+from mlrt.runtime.engine import Engine
 from mlrt.text import parser
 from tests import random_programs
 from tests.faults import Strike, handling, succeeds_in_child

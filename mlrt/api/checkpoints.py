@@ -11,16 +11,16 @@ from typing import Any
 import numpy as np
 
 from mlrt import files
-from mlrt.api import trees
 from mlrt.api.program import Program
-from mlrt.api.recording import refuse_in_trace
 from mlrt.api.variables import Variable
 from mlrt.errors import InputError, printable
 from mlrt.ir import cells
 from mlrt.ir.cells import Cell
-from mlrt_ops import dtypes
-from mlrt_ops.dtypes import STRING, Array
-from mlrt_ops.types import RuleError
+from mlrt.values import pytrees
+from mlrt.values.active_trace import refuse_in_trace
+from mlrt_ops.core import dtypes
+from mlrt_ops.core.dtypes import STRING, Array
+from mlrt_ops.core.types import RuleError
 
 _NATIVE = {
     **{f"{k.upper()}{bits}": np.dtype(f"{k}{bits // 8}") for k in "iuf" for bits in (16, 32, 64)},
@@ -129,15 +129,15 @@ def _identical(a: Array, b: Array) -> bool:
 
 def _cells(variables: Any) -> dict[str, Cell]:
     refuse_in_trace("using a checkpoint", "Save and load it outside the traced function.")
-    leaves, structure = trees.flatten(variables)
+    leaves, structure = pytrees.flatten(variables)
     result: dict[str, Cell] = {}
-    for leaf, path in zip(leaves, trees.paths(structure), strict=True):
+    for leaf, path in zip(leaves, pytrees.paths(structure), strict=True):
         if isinstance(leaf, Program):
-            found = {trees.dotted((*path, n)): v._cell for n, v in leaf.variables.items()}
+            found = {pytrees.dotted((*path, n)): v._cell for n, v in leaf.variables.items()}
         elif isinstance(leaf, Variable):
             if leaf.name and not (path and isinstance(path[-1], str)):
                 path = (*path[:-1], leaf.name)  # In a list, its name says more than its place.
-            found = {trees.dotted(path) or "variable_0": leaf._cell}
+            found = {pytrees.dotted(path) or "variable_0": leaf._cell}
         else:
             raise InputError(
                 "a checkpoint is of variables or programs, alone or in dicts and lists, "

@@ -6,9 +6,9 @@ import contextlib
 from collections.abc import Callable, Generator
 from typing import Any
 
-from mlrt.api.recording import refuse_in_trace
 from mlrt.errors import BrokenPromiseError, DeadlineError, Error
-from mlrt.link.invocation import FREE_THREADED
+from mlrt.execution.context import FREE_THREADED
+from mlrt.values.active_trace import refuse_in_trace
 from mlrt_scheduler import hosts, interrupts
 from mlrt_scheduler.futures import Signal
 from mlrt_scheduler.hosts import on_thread

@@ -12,18 +12,17 @@ from typing import Any, Literal, TypeVar, cast
 
 import numpy as np
 
-from mlrt.api import values
-from mlrt.api.recording import RECORDER
 from mlrt.api.specs import TensorSpec, type_of_spec
 from mlrt.errors import ProgramError
 from mlrt.ir import registry
 from mlrt.ir.failures import KernelRaised
-from mlrt.link import ownership
-from mlrt_ops import types
-from mlrt_ops.attributes import Attributes
+from mlrt.values import conversion, ownership
+from mlrt.values.active_trace import RECORDER
+from mlrt_ops.core import types
+from mlrt_ops.core.attributes import Attributes
+from mlrt_ops.core.kernel import Effects, Kernel
+from mlrt_ops.core.types import RuleError, TensorList, Type
 from mlrt_ops.gradients.terms import Custom
-from mlrt_ops.kernel import Effects, Kernel
-from mlrt_ops.types import RuleError, TensorList, Type
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -189,7 +188,7 @@ def _wrap(
         for index, (item, type) in enumerate(zip(items, declared, strict=True)):
             try:
                 # A copy, because the kernel may keep its buffer and write to it again.
-                results.append(ownership.copied(values.convert(item, type, sizes)))
+                results.append(ownership.copied(conversion.convert(item, type, sizes)))
             except RuleError as error:
                 raise RuleError(f"result {index}: {error}") from None
         return tuple(results)

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from mlrt.api.recording import RECORDER
 from mlrt.api.specs import TensorSpec
 from mlrt.errors import InputError
+from mlrt.values.active_trace import RECORDER
 
 
 class TensorList(list[Any]):

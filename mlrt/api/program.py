@@ -10,20 +10,21 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from mlrt.api import batching, engine
-from mlrt.api.entry import Entry, overloaded_name
-from mlrt.api.recording import RECORDER
-from mlrt.api.sources import LoadOptions, compile_file, compile_text, save_module
 from mlrt.api.specs import input_shapes
 from mlrt.api.variables import Variable
+from mlrt.batching import wrapper
+from mlrt.codegen.linker import Linked
 from mlrt.errors import InputError, printable
 from mlrt.frontends.weights import Weights
 from mlrt.ir import labels
 from mlrt.ir.effects import EffectAnalysis
 from mlrt.ir.graph import ENTRY, Module
-from mlrt.link.linker import Linked
+from mlrt.loading import LoadOptions, compile_file, compile_text, save_module
 from mlrt.passes.tie import with_tied_signature
+from mlrt.runtime import engine
+from mlrt.runtime.entry import Entry, overloaded_name
 from mlrt.text.printer import print_module
+from mlrt.values.active_trace import RECORDER
 
 if TYPE_CHECKING:
     from mlrt.api.runtime import Runtime
@@ -121,9 +122,9 @@ class Program(Options):
         self,
         max_batch_size: int = 32,
         max_delay: float = 0.002,
-        pad: batching.Pad = None,
+        pad: wrapper.Pad = None,
         *,
-        assume_independent: batching.Assumed = False,
+        assume_independent: wrapper.Assumed = False,
     ) -> Program:
         """The same program, whose concurrent calls merge into batches of rows.
 
@@ -132,22 +133,22 @@ class Program(Options):
         different lengths merge. A program whose rows may affect one another is refused, unless
         `assume_independent` is True, or lists the kernels of yours that it is unsure of.
         """
-        given = batching.settings(max_batch_size, max_delay, pad, assume_independent)
+        given = wrapper.settings(max_batch_size, max_delay, pad, assume_independent)
         module, names = self._module, []
         for entry in self._chosen or [self._entry]:
             names.append(entry.name)
             if labels.has_repeats(entry.signature):  # A call whose sizes disagree runs alone.
                 module, general = with_tied_signature(module, entry.name)
                 names.append(general)
-            module = batching.wrap(module, entry.name, given, pad)
+            module = wrapper.wrap(module, entry.name, given, pad)
         other = Program(module)
         other._chosen = [other._entries[name] for name in names]
         other._timeout, other._engine = self._timeout, self._engine
         return other
 
-    def batch_statistics(self) -> batching.BatchStatistics:
+    def batch_statistics(self) -> wrapper.BatchStatistics:
         """How many requests have been batched so far, and in how many batches."""
-        return batching.statistics(self._module, [entry.name for entry in self._chosen])
+        return wrapper.statistics(self._module, [entry.name for entry in self._chosen])
 
     def text(self) -> str:
         """The compiled program, whole, as text that `mlrt.parse` reads."""

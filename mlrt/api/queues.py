@@ -7,11 +7,10 @@ from collections.abc import Generator
 from time import monotonic
 from typing import Any
 
-from mlrt.api import values
-from mlrt.api.recording import refuse_in_trace
 from mlrt.errors import DeadlineError, InputError, QueueClosedError
-from mlrt.link import ownership
-from mlrt_ops.types import TENSOR, RuleError, TensorList
+from mlrt.values import conversion, ownership
+from mlrt.values.active_trace import refuse_in_trace
+from mlrt_ops.core.types import TENSOR, RuleError, TensorList
 from mlrt_scheduler import hosts, interrupts, queues
 from mlrt_scheduler.futures import Signal
 from mlrt_scheduler.hosts import on_thread
@@ -71,7 +70,7 @@ class Queue:
 
     def _put(self, item: Any) -> Steps:
         try:
-            value = ownership.copied(values.convert(item, TENSOR, {}))
+            value = ownership.copied(conversion.convert(item, TENSOR, {}))
         except RuleError as error:
             raise InputError(f"cannot put this in queue {self._queue.name!r}: {error}") from None
         if not (yield from self._queue.put(value)):

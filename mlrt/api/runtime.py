@@ -8,13 +8,13 @@ import threading
 from collections.abc import AsyncIterator
 from typing import Any
 
-from mlrt.api.engine import Engine, check_count
 from mlrt.api.futures import Future
 from mlrt.api.program import Options, Program
 from mlrt.api.queues import Queue
-from mlrt.api.recording import RECORDER, refuse_in_trace
 from mlrt.api.statistics import RuntimeStatistics, statistics_of
 from mlrt.errors import Error, InputError
+from mlrt.runtime.engine import Engine, check_count
+from mlrt.values.active_trace import RECORDER, refuse_in_trace
 from mlrt_scheduler import hosts, interrupts
 from mlrt_scheduler.futures import Signal
 

@@ -11,9 +11,9 @@ import numpy as np
 
 from mlrt.errors import InputError, ProgramError, printable
 from mlrt.frontends.shapes import InputShapes
-from mlrt_ops import dims, dtypes
-from mlrt_ops.dims import Shape
-from mlrt_ops.types import TensorType, Type, UnrankedType
+from mlrt_ops.core import dims, dtypes
+from mlrt_ops.core.dims import Shape
+from mlrt_ops.core.types import TensorType, Type, UnrankedType
 
 
 def _as_shape(shape: Any) -> tuple[int | str | None, ...] | None:

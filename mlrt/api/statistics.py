@@ -7,11 +7,11 @@ from time import perf_counter
 
 import attrs
 
-from mlrt.api.engine import Engine, Request
 from mlrt.errors import printable
-from mlrt.link.fallbacks import FallbackStatistics
-from mlrt.link.invocation import Invocation
-from mlrt.link.reports import Wait, waits_of
+from mlrt.execution.context import Invocation
+from mlrt.execution.diagnostics import Wait, waits_of
+from mlrt.execution.fallbacks import FallbackStatistics
+from mlrt.runtime.engine import Engine, Request
 from mlrt_scheduler.futures import Signal
 
 

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from mlrt.api import values
-from mlrt.api.recording import RECORDER, refuse_in_trace
 from mlrt.api.specs import TensorSpec, type_of_spec
 from mlrt.errors import InputError, printable
 from mlrt.ir.cells import Cell
-from mlrt_ops import types
-from mlrt_ops.dtypes import Array, DType
-from mlrt_ops.types import RuleError, UnrankedType
+from mlrt.values import conversion
+from mlrt.values.active_trace import RECORDER, refuse_in_trace
+from mlrt_ops.core import types
+from mlrt_ops.core.dtypes import Array, DType
+from mlrt_ops.core.types import RuleError, UnrankedType
 
 _AS_GIVEN: Any = object()
 
@@ -65,7 +65,7 @@ class Variable(NDArrayOperatorsMixin):
             wanted = types.TENSOR if dtype is None else UnrankedType(TensorSpec(None, dtype).dtype)
             if dtype is not None and isinstance(value, np.ndarray):
                 value = value.astype(types.dtype_of(wanted))
-            array = np.array(values.convert(value, wanted, {}), order="C")
+            array = np.array(conversion.convert(value, wanted, {}), order="C")
             spec = TensorSpec(array.shape if shape is _AS_GIVEN else shape, array.dtype)
             self._cell = Cell(name, type_of_spec(spec), array, bool(mutable))
         except RuleError as error:
@@ -154,7 +154,7 @@ class Variable(NDArrayOperatorsMixin):
         if not cell.mutable:
             raise self._error(f"{cell} is not mutable")
         try:
-            array = values.convert(value, cell.type, {})
+            array = conversion.convert(value, cell.type, {})
         except RuleError as error:
             raise self._error(f"{cell}: {error}") from None
         return cell.admit(np.array(array, order="C"))

@@ -20,13 +20,14 @@ from mlrt.ir.builder import Builder
 from mlrt.ir.cells import Cell
 from mlrt.ir.graph import Function, Location, Module, Op, Port, Signature, Value
 from mlrt.ir.verify import verify
-from mlrt_ops import dims, dtypes, pages, types
-from mlrt_ops.attributes import FunctionRef
-from mlrt_ops.dims import UNKNOWN, Dim
-from mlrt_ops.dtypes import Array, DType
-from mlrt_ops.kernel import Kernel
+from mlrt_ops.core import dims, dtypes, types
+from mlrt_ops.core.attributes import FunctionRef
+from mlrt_ops.core.dims import UNKNOWN, Dim
+from mlrt_ops.core.dtypes import Array, DType
+from mlrt_ops.core.kernel import Kernel
+from mlrt_ops.core.types import ListType, OptionalType, TensorType, Type, UnrankedType
+from mlrt_ops.host import mapped_pages
 from mlrt_ops.kernels.shapes import CONST
-from mlrt_ops.types import ListType, OptionalType, TensorType, Type, UnrankedType
 
 Item = TypeVar("Item")
 
@@ -55,7 +56,9 @@ def read(path: Path, mmap: bool = False, placeholders: bool = False) -> Module:
     except ProgramError as error:
         raise ProgramError(f"{printable(str(path))}: {error}") from None
     if mmap:
-        pages.release(np.frombuffer(whole, np.uint8))  # The checksum read even what no call will.
+        mapped_pages.release(
+            np.frombuffer(whole, np.uint8)
+        )  # The checksum read even what no call will.
     return module
 
 

@@ -14,10 +14,10 @@ from mlrt.bytecode.registers import allocate
 from mlrt.ir import cells
 from mlrt.ir.cells import Cell
 from mlrt.ir.graph import Function, Location, Module, Port
-from mlrt_ops import dims, dtypes, types
-from mlrt_ops.attributes import FunctionRef
-from mlrt_ops.dtypes import Array
-from mlrt_ops.types import ListType, OptionalType, TensorType, Type, UnrankedType
+from mlrt_ops.core import dims, dtypes, types
+from mlrt_ops.core.attributes import FunctionRef
+from mlrt_ops.core.dtypes import Array
+from mlrt_ops.core.types import ListType, OptionalType, TensorType, Type, UnrankedType
 
 
 def write(module: Module, file: BinaryIO) -> None:

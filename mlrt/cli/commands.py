@@ -9,13 +9,13 @@ from typing import Annotated
 
 import typer
 
-from mlrt.api.engine import Engine
 from mlrt.api.program import Program
-from mlrt.api.sources import save_module, unregistered_kernels
 from mlrt.cli import options, summary, tensors
 from mlrt.cli.options import File, Function, Inputs, Json, Kernels, Shapes, Timeout, Workers, app
 from mlrt.errors import InputError, abridged, printable
 from mlrt.ir.graph import Module
+from mlrt.loading import save_module, unregistered_kernels
+from mlrt.runtime.engine import Engine
 from mlrt.text.printer import print_module
 
 _PRINTED_BYTES = 1 << 22
@@ -78,12 +78,12 @@ def compile_(
         raise InputError("--shape, --input, --function and --json go with --memory-budget")
     sizes, module = options.shapes(shapes), options.compiled(file, kernels)
     if profile is not None:
-        from mlrt.profiling.profiles import Profile
+        from mlrt.profiler.profiles import Profile
 
         module = Profile.load(profile)._repartition(module)
     if memory_budget is None:
         return save_module(module, output)
-    from mlrt.profiling.budget import fit_memory
+    from mlrt.remat.budget import fit_memory
 
     program = Program(module) if function is None else Program(module)[function]
     given = tensors.read_inputs(inputs or [], program.input_names)

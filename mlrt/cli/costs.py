@@ -10,10 +10,10 @@ from typing import Annotated
 
 import typer
 
-from mlrt.api.engine import Engine
 from mlrt.cli import options, tensors
 from mlrt.cli.options import File, Function, Inputs, Json, Kernels, Shapes, Timeout, Workers, app
 from mlrt.errors import InputError
+from mlrt.runtime.engine import Engine
 
 _UNDISTURBED = 0.85  # Processor time over wall time. On an idle machine, calibrating exceeds 1.
 
@@ -24,8 +24,9 @@ def calibrate(as_json: Json = False) -> None:
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
-    from mlrt.profiling import calibrate as calibrating
-    from mlrt.profiling import machine, reports
+    from mlrt.calibration import measure as calibrating
+    from mlrt.costmodel import machine
+    from mlrt.profiler import text_reports
 
     path = machine.prepare_calibration_path()
     columns = ("Calibrating", BarColumn(), TaskProgressColumn(), TextColumn("{task.description}"))
@@ -45,7 +46,7 @@ def calibrate(as_json: Json = False) -> None:
         )
     calibration.save(path)
     facts = calibration.headlines() | {"path": str(path)}
-    print(json.dumps(facts) if as_json else reports.of_calibration(facts))
+    print(json.dumps(facts) if as_json else text_reports.of_calibration(facts))
 
 
 @app.command()
@@ -72,7 +73,7 @@ def cost(
     as_json: Json = False,
 ) -> None:
     """Predict a call's latency and memory, without running it."""
-    from mlrt.profiling import estimate
+    from mlrt.profiler import estimate
 
     sizes, changes = options.shapes(shapes), options.settings("time", times, str, "np.matmul=0.5x")
     counts = options.settings(
@@ -110,8 +111,8 @@ def profile(
     as_json: Json = False,
 ) -> None:
     """Run a program, and explain where its time goes. Inputs not given are generated."""
-    from mlrt.profiling.profiles import Profile
-    from mlrt.profiling.runs import profile_runs
+    from mlrt.profiler.profiles import Profile
+    from mlrt.profiler.repeated_runs import profile_runs
 
     writers = (Profile.save, output), (Profile.save_trace, trace), (Profile.save_html, html)
     _check_targets(file, [path for _, path in writers if path is not None])
@@ -152,8 +153,8 @@ def compare(
     as_json: Json = False,
 ) -> None:
     """Show what changed between two saved profiles."""
-    from mlrt.profiling import reports
-    from mlrt.profiling.profiles import Profile
+    from mlrt.profiler import text_reports
+    from mlrt.profiler.profiles import Profile
 
     facts = Profile.load(before)._comparison(Profile.load(after), by_name)
-    print(json.dumps(facts) if as_json else reports.of_comparison(facts))
+    print(json.dumps(facts) if as_json else text_reports.of_comparison(facts))

@@ -13,9 +13,9 @@ from typing import Annotated, TypeVar
 import typer
 
 from mlrt.api.program import Program
-from mlrt.api.sources import LoadOptions, compile_file
 from mlrt.errors import Error, InputError, ProgramError
 from mlrt.ir.graph import Module
+from mlrt.loading import LoadOptions, compile_file
 
 Setting = TypeVar("Setting")
 

@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from mlrt.api.sources import unregistered_kernels
 from mlrt.cli import tensors
 from mlrt.errors import printable
 from mlrt.ir.graph import Module, Port
+from mlrt.loading import unregistered_kernels
 from mlrt.passes.tie import labelled_signature
-from mlrt_ops import dims, dtypes, types
-from mlrt_ops.dtypes import Array
-from mlrt_ops.types import TensorType
+from mlrt_ops.core import dims, dtypes, types
+from mlrt_ops.core.dtypes import Array
+from mlrt_ops.core.types import TensorType
 
 
 def of_outputs(outputs: Mapping[str, Array | list[Array]]) -> str:

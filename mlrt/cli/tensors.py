@@ -13,8 +13,8 @@ import numpy as np
 from mlrt import files
 from mlrt.api.checkpoints import read_safetensors
 from mlrt.errors import InputError
-from mlrt_ops import dtypes
-from mlrt_ops.dtypes import Array
+from mlrt_ops.core import dtypes
+from mlrt_ops.core.dtypes import Array
 
 _BUNDLES = (".npz", ".json", ".safetensors")
 

@@ -17,7 +17,7 @@ from distributed import Client, Future, futures_of
 
 from mlrt.errors import InputError, printable
 from mlrt.ir.graph import Signature
-from mlrt_ops.dims import UNKNOWN, Sym
+from mlrt_ops.core.dims import UNKNOWN, Sym
 
 
 def aligned(inputs: Mapping[str, Any]) -> dict[str, da.Array]:

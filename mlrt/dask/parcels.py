@@ -18,8 +18,8 @@ from mlrt.api.variables import Variable
 from mlrt.bytecode import reader, writer
 from mlrt.errors import ProgramError, printable
 from mlrt.ir.graph import Module, Op
-from mlrt_ops.dims import UNKNOWN
-from mlrt_ops.kernel import Kernel
+from mlrt_ops.core.dims import UNKNOWN
+from mlrt_ops.core.kernel import Kernel
 
 MAX_BYTES = 2**32 - 2**20  # Dask sends a plugin as one msgpack field, whose size has 32 bits.
 _COPIES = "each worker would have a copy of its own"
@@ -102,7 +102,7 @@ def _pickled(op: Op) -> bytes:
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if value is UNKNOWN:  # It is known by its identity.
-            return pkgutil.resolve_name, ("mlrt_ops.dims:UNKNOWN",)
+            return pkgutil.resolve_name, ("mlrt_ops.core.dims:UNKNOWN",)
         if isinstance(value, Variable) and value._cell.mutable:
             raise pickle.PicklingError(f"it uses {value._cell}, and {_COPIES}")
         if isinstance(value, FunctionType) and (name := _decorated_name(value)):

@@ -11,10 +11,10 @@ from typing import Any
 import cloudpickle
 from distributed import Scheduler, SchedulerPlugin, Worker, WorkerPlugin, get_worker
 
-from mlrt.api.engine import Engine
 from mlrt.api.program import Program
 from mlrt.dask import parcels
 from mlrt.errors import Error, ProgramError, printable
+from mlrt.runtime.engine import Engine
 
 # A worker's programs share its threads' worth of compute, not every CPU of its machine.
 _engines: weakref.WeakKeyDictionary[Worker, Engine] = weakref.WeakKeyDictionary()

@@ -18,14 +18,14 @@ from distributed import Client, Future
 from rich import progress as bars
 from rich.console import Console
 
-from mlrt.api import trees
-from mlrt.api.engine import check_count
 from mlrt.api.program import Program
 from mlrt.api.runtime import checked_program
 from mlrt.dask import parcels, plugins
 from mlrt.errors import Error, InputError, printable
 from mlrt.passes.tie import labelled_signature
-from mlrt_ops import types
+from mlrt.runtime.engine import check_count
+from mlrt.values import pytrees
+from mlrt_ops.core import types
 
 if TYPE_CHECKING:
     import dask.array as da
@@ -190,14 +190,14 @@ class RemoteProgram:
 
     def _sendable(self, value: Any, depth: int = 0) -> Any:
         """`value` as Dask may keep it: it sends buffers later, when they may have been reused."""
-        trees.check_depth(depth)
+        pytrees.check_depth(depth)
         if isinstance(value, np.ndarray):
             return value.copy()
         if isinstance(value, Mapping):
             return {key: self._sendable(item, depth + 1) for key, item in value.items()}
         if type(value) in (list, tuple):
             return type(value)(self._sendable(item, depth + 1) for item in value)
-        if isinstance(value, trees.PLAIN) or not is_dask_collection(value):
+        if isinstance(value, pytrees.PLAIN) or not is_dask_collection(value):
             return value
         return self._client.compute(value)
 

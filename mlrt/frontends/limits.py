@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from mlrt_ops import dims
-from mlrt_ops.types import RuleError, TensorType, Type
+from mlrt_ops.core import dims
+from mlrt_ops.core.types import RuleError, TensorType, Type
 
 MAX_BYTES = 1 << 36
 

@@ -8,9 +8,9 @@ import attrs
 
 from mlrt.errors import InputError, printable
 from mlrt.frontends.limits import refuse_enormous
-from mlrt_ops import dims, types
-from mlrt_ops.dims import Shape
-from mlrt_ops.types import OptionalType, RuleError, TensorType, Type, UnrankedType
+from mlrt_ops.core import dims, types
+from mlrt_ops.core.dims import Shape
+from mlrt_ops.core.types import OptionalType, RuleError, TensorType, Type, UnrankedType
 
 
 @attrs.frozen

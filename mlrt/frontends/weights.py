@@ -7,8 +7,8 @@ from collections.abc import Hashable, Iterable
 
 from mlrt.errors import InputError, printable
 from mlrt.ir.cells import Cell
-from mlrt_ops import dtypes
-from mlrt_ops.dtypes import Array
+from mlrt_ops.core import dtypes
+from mlrt_ops.core.dtypes import Array
 
 
 class Weights:

@@ -15,12 +15,12 @@ import numpy as np
 from mlrt.ir import control, registry
 from mlrt.ir.control import Control
 from mlrt.ir.graph import Function, Location, Op, Signature, Value
-from mlrt_ops import attributes, dims, types
-from mlrt_ops.attributes import Attributes
-from mlrt_ops.dims import UNKNOWN, Dim, Sym
-from mlrt_ops.kernel import Kernel
+from mlrt_ops.core import attributes, dims, types
+from mlrt_ops.core.attributes import Attributes
+from mlrt_ops.core.dims import UNKNOWN, Dim, Sym
+from mlrt_ops.core.kernel import Kernel
+from mlrt_ops.core.types import TENSOR, RuleError, TensorType, Type
 from mlrt_ops.kernels.shapes import CONST
-from mlrt_ops.types import TENSOR, RuleError, TensorType, Type
 
 
 def dims_operands(

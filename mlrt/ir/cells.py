@@ -14,10 +14,10 @@ from typing import Any
 import attrs
 import numpy as np
 
-from mlrt_ops import types
-from mlrt_ops.attributes import Kind
-from mlrt_ops.dtypes import Array
-from mlrt_ops.types import RuleError, TensorType, Type
+from mlrt_ops.core import types
+from mlrt_ops.core.attributes import Kind
+from mlrt_ops.core.dtypes import Array
+from mlrt_ops.core.types import RuleError, TensorType, Type
 from mlrt_scheduler import forks, interrupts
 
 _serials = itertools.count()

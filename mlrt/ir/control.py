@@ -10,8 +10,8 @@ import attrs
 
 from mlrt.ir.cells import VARIABLE
 from mlrt.ir.graph import Signature
-from mlrt_ops import dims, dtypes, types
-from mlrt_ops.attributes import (
+from mlrt_ops.core import dims, dtypes, types
+from mlrt_ops.core.attributes import (
     FLOAT,
     FUNCTION,
     FUNCTIONS,
@@ -22,9 +22,18 @@ from mlrt_ops.attributes import (
     Kind,
     at_least,
 )
-from mlrt_ops.attributes import FunctionRef as Ref
-from mlrt_ops.dims import Dim
-from mlrt_ops.types import FUTURE, HANDLE, PROMISE, TENSOR, ListType, RuleError, TensorType, Type
+from mlrt_ops.core.attributes import FunctionRef as Ref
+from mlrt_ops.core.dims import Dim
+from mlrt_ops.core.types import (
+    FUTURE,
+    HANDLE,
+    PROMISE,
+    TENSOR,
+    ListType,
+    RuleError,
+    TensorType,
+    Type,
+)
 
 Types: TypeAlias = Sequence[Type]
 Signatures: TypeAlias = Mapping[str, Signature]

@@ -9,7 +9,7 @@ import attrs
 from mlrt.ir import control
 from mlrt.ir.cells import Cell
 from mlrt.ir.graph import Module, Op
-from mlrt_ops.kernel import Kernel
+from mlrt_ops.core.kernel import Kernel
 
 
 @attrs.frozen

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from mlrt.errors import KernelError, printable
 from mlrt.ir.graph import Location
-from mlrt_ops import types
+from mlrt_ops.core import types
 
 
 class KernelRaised(Exception):

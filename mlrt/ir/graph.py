@@ -9,11 +9,11 @@ import attrs
 
 from mlrt.errors import ProgramError, abridged, printable
 from mlrt.ir import cells
-from mlrt_ops.attributes import Attributes, FunctionRef
-from mlrt_ops.dtypes import Array
-from mlrt_ops.kernel import Kernel
+from mlrt_ops.core.attributes import Attributes, FunctionRef
+from mlrt_ops.core.dtypes import Array
+from mlrt_ops.core.kernel import Kernel
+from mlrt_ops.core.types import Type, quote
 from mlrt_ops.kernels.shapes import CONST
-from mlrt_ops.types import Type, quote
 
 if TYPE_CHECKING:
     from mlrt.ir.control import Control

@@ -17,9 +17,9 @@ from mlrt.errors import DeadlockError, Error, QueueClosedError
 from mlrt.ir import control
 from mlrt.ir.failures import kernel_error
 from mlrt.ir.graph import Module, Op, Value
-from mlrt_ops import attributes, types
-from mlrt_ops.kernel import Kernel
-from mlrt_ops.types import TensorList
+from mlrt_ops.core import attributes, types
+from mlrt_ops.core.kernel import Kernel
+from mlrt_ops.core.types import TensorList
 
 Steps: TypeAlias = Generator[Callable[[], object], None, Sequence[Any]]  # Yields what it waits for.
 Cell: TypeAlias = list[Any]  # A promise, future or handle: empty until set.

@@ -13,9 +13,9 @@ from collections.abc import Iterable, Mapping
 import attrs
 
 from mlrt.ir.graph import Signature
-from mlrt_ops import dims, types
-from mlrt_ops.dims import Dim, Sym
-from mlrt_ops.types import Type
+from mlrt_ops.core import dims, types
+from mlrt_ops.core.dims import Dim, Sym
+from mlrt_ops.core.types import Type
 
 _NUMBER = re.compile(r"(?<=.)#[0-9]+\Z")
 

@@ -6,9 +6,9 @@ import difflib
 from collections.abc import Sequence
 
 from mlrt.ir.control import CONTROLS, Control
-from mlrt_ops.kernel import Kernel
+from mlrt_ops.core.kernel import Kernel
+from mlrt_ops.core.types import RuleError, Type
 from mlrt_ops.kernels import KERNELS
-from mlrt_ops.types import RuleError, Type
 
 RESERVED = ("np.", "nn.", "mlrt.", "func.", "builtin.")
 USER_KERNELS: dict[str, Kernel] = {}

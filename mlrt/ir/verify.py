@@ -8,8 +8,8 @@ from mlrt.errors import ProgramError
 from mlrt.ir import control
 from mlrt.ir.effects import EffectAnalysis
 from mlrt.ir.graph import ENTRY, Function, Location, Module, Signature, Value
-from mlrt_ops import types
-from mlrt_ops.types import HANDLE, PROMISE, Type
+from mlrt_ops.core import types
+from mlrt_ops.core.types import HANDLE, PROMISE, Type
 
 _LINEAR: dict[Type, tuple[str, str]] = {PROMISE: ("promise", "set"), HANDLE: ("handle", "joined")}
 

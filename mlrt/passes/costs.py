@@ -10,11 +10,11 @@ from collections.abc import Mapping
 
 from mlrt.ir import control
 from mlrt.ir.graph import Function, Module, Op, Value
-from mlrt_ops import dims, dtypes, types
-from mlrt_ops.dims import Sym
-from mlrt_ops.kernel import Kernel
-from mlrt_ops.types import TensorType
-from mlrt_ops.work import DISPATCH_NS, per_result
+from mlrt_ops.core import dims, dtypes, types
+from mlrt_ops.core.dims import Sym
+from mlrt_ops.core.kernel import Kernel
+from mlrt_ops.core.types import TensorType
+from mlrt_ops.core.work import DISPATCH_NS, per_result
 
 NOMINAL_ELEMENTS = 1 << 18  # Unknown sizes are chosen to give an input about this many.
 NOMINAL_TRIPS = 64

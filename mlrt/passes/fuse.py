@@ -12,11 +12,11 @@ from typing import Literal, TypeAlias
 import attrs
 
 from mlrt.ir.graph import Function, Module, Op, Value
-from mlrt_ops import dtypes, types
-from mlrt_ops.formula import Unsupported
-from mlrt_ops.fused import apply_formula, stand_in
-from mlrt_ops.kernel import Kernel
-from mlrt_ops.types import TensorType, Type
+from mlrt_ops.core import dtypes, types
+from mlrt_ops.core.fusion import apply_formula, stand_in
+from mlrt_ops.core.kernel import Kernel
+from mlrt_ops.core.scalar_expr import Unsupported
+from mlrt_ops.core.types import TensorType, Type
 
 # LLVM's time grows faster than a function's length, and a loop reads few arrays well at once.
 MAX_MEMBERS = 64

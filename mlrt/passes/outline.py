@@ -17,10 +17,10 @@ import attrs
 from mlrt.ir import control
 from mlrt.ir.builder import Builder
 from mlrt.ir.graph import Function, Location, Op, Port, Signature, Value
-from mlrt_ops import types
-from mlrt_ops.attributes import FunctionRef
+from mlrt_ops.core import types
+from mlrt_ops.core.attributes import FunctionRef
+from mlrt_ops.core.types import FUTURE, PROMISE, Type
 from mlrt_ops.kernels.shapes import CONST
-from mlrt_ops.types import FUTURE, PROMISE, Type
 
 Message: TypeAlias = Value | Op  # A value, or the fact that an op has run.
 End: TypeAlias = tuple[Type, Message]  # The promise or the future for a message.

@@ -9,10 +9,10 @@ from mlrt.ir.graph import Module, Op
 from mlrt.passes.costs import estimate_costs
 from mlrt.passes.rejoin import unsplit
 from mlrt.passes.streams import split_into_streams
-from mlrt_ops import dims
-from mlrt_ops.kernel import Kernel
-from mlrt_ops.types import TensorType
-from mlrt_ops.work import DISPATCH_NS
+from mlrt_ops.core import dims
+from mlrt_ops.core.kernel import Kernel
+from mlrt_ops.core.types import TensorType
+from mlrt_ops.core.work import DISPATCH_NS
 
 _WRONG = 2  # An estimate is overruled for good only if it is this many times too small.
 

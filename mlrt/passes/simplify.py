@@ -15,12 +15,12 @@ from mlrt.ir import control
 from mlrt.ir.builder import Builder, dims_operands
 from mlrt.ir.effects import droppable
 from mlrt.ir.graph import Function, Module, Op, Signature, Value
-from mlrt_ops import dims, dtypes, types
-from mlrt_ops.dims import UNKNOWN
-from mlrt_ops.dtypes import Array
-from mlrt_ops.kernel import Kernel
+from mlrt_ops.core import dims, dtypes, types
+from mlrt_ops.core.dims import UNKNOWN
+from mlrt_ops.core.dtypes import Array
+from mlrt_ops.core.kernel import Kernel
+from mlrt_ops.core.types import TensorType
 from mlrt_ops.kernels.shapes import CONST, DIMS
-from mlrt_ops.types import TensorType
 
 # Folding must not turn a small file into a large one, or a load into a long computation.
 _FREE_BYTES = 1 << 16

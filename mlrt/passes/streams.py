@@ -20,9 +20,9 @@ from mlrt.ir import control
 from mlrt.ir.effects import NOTHING, EffectAnalysis
 from mlrt.ir.graph import Function, Module, Op
 from mlrt.passes.outline import Placement, Plan, outline
-from mlrt_ops import dims, types
+from mlrt_ops.core import dims, types
+from mlrt_ops.core.work import DISPATCH_NS
 from mlrt_ops.kernels.shapes import CONST
-from mlrt_ops.work import DISPATCH_NS
 
 THRESHOLD_NS = 200_000  # Handing a stream to a worker and joining it takes some 50 µs.
 _SCANNED = 64  # Longer streams are not searched for neighbours, so that the pass stays linear.

@@ -11,7 +11,7 @@ from mlrt.ir import control, labels
 from mlrt.ir.builder import Builder
 from mlrt.ir.graph import Function, Module, Port, Signature
 from mlrt.passes.rejoin import rejoin, unsplit
-from mlrt_ops import types
+from mlrt_ops.core import types
 
 
 def tied_function(module: Module, name: str) -> Function:

@@ -13,9 +13,9 @@ from mlrt.api.program import Program
 from mlrt.errors import Error, InputError, ProgramError, printable
 from mlrt.ir.graph import Port
 from mlrt.serving import tensors
-from mlrt_ops import types
-from mlrt_ops.dtypes import Array
-from mlrt_ops.types import OptionalType, RuleError
+from mlrt_ops.core import types
+from mlrt_ops.core.dtypes import Array
+from mlrt_ops.core.types import OptionalType, RuleError
 
 JSON_LENGTH = "inference-header-content-length"
 VERSION = "1"  # Each model's only one.

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from mlrt.api import values
-from mlrt_ops import dtypes, types
-from mlrt_ops.dtypes import Array, DType
-from mlrt_ops.types import RuleError, TensorType
+from mlrt.values import conversion
+from mlrt_ops.core import dtypes, types
+from mlrt_ops.core.dtypes import Array, DType
+from mlrt_ops.core.types import RuleError, TensorType
 
 DTYPES: dict[str, DType] = {
     "BOOL": dtypes.BOOL,
@@ -61,7 +61,7 @@ def from_json(data: Any, dtype: DType, shape: tuple[int, ...]) -> Array:
         raise RuleError(f"{reprlib.repr(wrong)} is not of datatype {DATATYPES[dtype]}")
     if dtype == dtypes.STRING:
         return np.array(data, object).reshape(shape)
-    array: Array = values.convert(data, TensorType(dtype, (count,)), {})
+    array: Array = conversion.convert(data, TensorType(dtype, (count,)), {})
     return array.reshape(shape)
 
 

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from mlrt.text.scanner import WORD, Scanner
-from mlrt_ops import dims, dtypes, types
-from mlrt_ops.attributes import FunctionRef
-from mlrt_ops.dims import UNKNOWN, Dim
-from mlrt_ops.dtypes import BOOL, STRING, Array, DType
-from mlrt_ops.types import ListType, OptionalType, RuleError, TensorType, Type, UnrankedType
+from mlrt_ops.core import dims, dtypes, types
+from mlrt_ops.core.attributes import FunctionRef
+from mlrt_ops.core.dims import UNKNOWN, Dim
+from mlrt_ops.core.dtypes import BOOL, STRING, Array, DType
+from mlrt_ops.core.types import ListType, OptionalType, RuleError, TensorType, Type, UnrankedType
 
 _DTYPE = re.compile(
     "(?:" + "|".join(sorted(map(re.escape, dtypes.BY_NAME), key=len, reverse=True)) + r")(?!\w)"

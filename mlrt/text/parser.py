@@ -26,10 +26,10 @@ from mlrt.ir.graph import (
 from mlrt.ir.verify import verify
 from mlrt.text.literals import parse_dictionary, parse_symbol, parse_type
 from mlrt.text.scanner import Scanner
-from mlrt_ops import attributes, types
-from mlrt_ops.attributes import BOOL, DENSE, STRING, TYPE, Kind, at_least
-from mlrt_ops.kernel import Kernel
-from mlrt_ops.types import TENSOR, RuleError, Type
+from mlrt_ops.core import attributes, types
+from mlrt_ops.core.attributes import BOOL, DENSE, STRING, TYPE, Kind, at_least
+from mlrt_ops.core.kernel import Kernel
+from mlrt_ops.core.types import TENSOR, RuleError, Type
 
 _USE = re.compile(r"%([\w$.-]+)(?:#([0-9]{1,9}))?", re.ASCII)
 _DEFINITION = re.compile(r"%([\w$.-]+)(?::([0-9]{1,9}))?", re.ASCII)

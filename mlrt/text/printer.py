@@ -14,10 +14,10 @@ from mlrt.ir import cells
 from mlrt.ir.cells import Cell
 from mlrt.ir.control import Control
 from mlrt.ir.graph import ENTRY, Function, Location, Module, Op, Value, output_name
-from mlrt_ops import dtypes, types
-from mlrt_ops.attributes import FunctionRef
-from mlrt_ops.dtypes import Array
-from mlrt_ops.types import TENSOR, TensorType, quote
+from mlrt_ops.core import dtypes, types
+from mlrt_ops.core.attributes import FunctionRef
+from mlrt_ops.core.dtypes import Array
+from mlrt_ops.core.types import TENSOR, TensorType, quote
 
 _PLAIN_NAME = re.compile(r"[A-Za-z_][\w$.]*", re.ASCII)
 _LARGEST_LISTED = 64  # Larger constants are printed as raw bytes.

@@ -7,20 +7,21 @@ import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from mlrt.api import batching, trees
-from mlrt.api.batching import Assumed, Pad
+from mlrt.batching import wrapper
+from mlrt.batching.batch_axis import SHARED
+from mlrt.batching.wrapper import Assumed, Pad
 from mlrt.errors import InputError
 from mlrt.ir import control
 from mlrt.ir.graph import Port, Value
-from mlrt.passes.rows import SHARED
 from mlrt.tracing.bodies import invoke_inner, lifted
 from mlrt.tracing.lists import stand_in
 from mlrt.tracing.refusals import refuse
 from mlrt.tracing.scope import ACTIVE, current
 from mlrt.tracing.tracer import Tracer
-from mlrt_ops import dims, types
-from mlrt_ops.dims import Dim, Sym
-from mlrt_ops.types import TensorType, Type
+from mlrt.values import pytrees
+from mlrt_ops.core import dims, types
+from mlrt_ops.core.dims import Dim, Sym
+from mlrt_ops.core.types import TensorType, Type
 
 
 def batch_function(
@@ -37,14 +38,14 @@ def batch_function(
     The operands' first axes are the batch. The options are those of `Program.batched`.
     Outside a trace it is a plain call.
     """
-    given = batching.settings(max_batch_size, max_delay, pad, assume_independent)
+    given = wrapper.settings(max_batch_size, max_delay, pad, assume_independent)
     if ACTIVE.get() is None:
         return function(*operands)
     outer = current()
     scope, rows = outer.inner(), dims.symbol(f"?{next(outer.trace.numbers)}")
     values, params, ports, arguments = [], [], [], []
     for name, operand in zip(_names(function, len(operands)), operands, strict=True):
-        leaves, structure = trees.flatten(operand)
+        leaves, structure = pytrees.flatten(operand)
         leaves = list(map(lifted, leaves))
         for at, leaf in enumerate(leaves):
             if isinstance(leaf, Tracer) and isinstance(leaf.type, TensorType) and leaf.type.rank:
@@ -53,11 +54,11 @@ def batch_function(
                 with scope.recording():
                     params.append(scope.builder.parameter(ports[-1].type))
                     leaves[at] = stand_in(params[-1], "an operand of mlrt.batch_function")
-        arguments.append(trees.build(structure, iter(leaves)))
+        arguments.append(pytrees.build(structure, iter(leaves)))
     if not params:
         raise refuse("mlrt.batch_function needs an operand with rows, after its function")
     with scope.recording():
-        leaves, structure = trees.flatten(invoke_inner(function, *arguments))
+        leaves, structure = pytrees.flatten(invoke_inner(function, *arguments))
         leaves = list(map(lifted, leaves))
         returns = [leaf.value for leaf in leaves if isinstance(leaf, Tracer)]
     labels = _labels(ports, pad or {})
@@ -71,11 +72,11 @@ def batch_function(
         given["axes"] = (0,) * len(params) + (SHARED,) * len(scope.captures)
     try:
         labelled = [Port(port.name, _labelled(port.type, labels)) for port in ports]
-        fills = [lifted(fill).value for fill in batching.fills(labelled, pad)]
+        fills = [lifted(fill).value for fill in wrapper.fills(labelled, pad)]
     except InputError as error:
         raise refuse(str(error)) from None
     results = iter(outer.emit(control.BATCH, [*values, *scope.captures, *fills], given))
-    return trees.build(
+    return pytrees.build(
         structure, (stand_in(next(results)) if isinstance(x, Tracer) else x for x in leaves)
     )
 

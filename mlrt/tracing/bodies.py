@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 
 from mlrt.api.lists import TensorList
-from mlrt.api.trees import NUMBERS, PLAIN
 from mlrt.api.variables import Variable
 from mlrt.tracing.lists import new_list
 from mlrt.tracing.refusals import refuse
 from mlrt.tracing.scope import observed
 from mlrt.tracing.side_effects import contained
 from mlrt.tracing.tracer import Tracer, Weak, asarray
+from mlrt.values.pytrees import NUMBERS, PLAIN
 
 _EVENT_LOOPS = ("asyncio", "trio", "anyio")
 _WAITS = (

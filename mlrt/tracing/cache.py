@@ -10,22 +10,22 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from mlrt.api import trees
-from mlrt.api.entry import Checked
 from mlrt.api.futures import Future
 from mlrt.api.lists import TensorList
 from mlrt.api.specs import TensorSpec
 from mlrt.api.variables import Variable
+from mlrt.batching.batcher import Tally
 from mlrt.errors import InputError
 from mlrt.ir.graph import ENTRY
-from mlrt.link.batching.batcher import Tally
+from mlrt.runtime.entry import Checked
 from mlrt.tracing import record
 from mlrt.tracing.guards import Guard
 from mlrt.tracing.record import Arguments, Output
 from mlrt.tracing.scope import Trace, leaked
 from mlrt.tracing.surroundings import MAX_PLACES, Survey
 from mlrt.tracing.tracer import Tracer
-from mlrt_ops import dtypes
+from mlrt.values import pytrees
+from mlrt_ops.core import dtypes
 from mlrt_scheduler import forks
 
 Key: TypeAlias = tuple[Any, ...]
@@ -53,11 +53,11 @@ def describe(
             inputs.append(np.array(item))
         elif kind is int or kind is str or kind is bool or item is None:
             key += (kind, item)
-        elif kind is dict and depth < trees.MAX_DEPTH:
+        elif kind is dict and depth < pytrees.MAX_DEPTH:
             key += (kind, tuple(item))
             describe(item.values(), key, inputs, floats, depth + 1)
-        elif parts := trees.parts(item):
-            trees.check_depth(depth)
+        elif parts := pytrees.parts(item):
+            pytrees.check_depth(depth)
             key += parts[:2]
             describe(parts[2], key, inputs, floats, depth + 1)
         else:
@@ -75,7 +75,7 @@ def _rare(leaf: Any, inputs: Checked) -> Any:
         return array.dtype, array.shape, isinstance(leaf, np.generic)
     if kind in (*FLOATS, slice):
         return kind, repr(leaf)  # So that -0.0 is not 0.0.
-    if isinstance(leaf, trees.PLAIN) or kind is MethodType:
+    if isinstance(leaf, pytrees.PLAIN) or kind is MethodType:
         return kind, leaf
     if kind is Variable:
         return leaf._cell
@@ -108,7 +108,7 @@ class Compiled:
             found = iter(
                 [_returned(next(found), x) if type(x) is Output else x for x in self._leaves]
             )
-        return next(found) if self._structure is None else trees.build(self._structure, found)
+        return next(found) if self._structure is None else pytrees.build(self._structure, found)
 
 
 def _returned(value: Any, output: Output) -> Any:

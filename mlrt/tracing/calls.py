@@ -5,27 +5,27 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from mlrt.api import trees
-from mlrt.api.entry import Entry
 from mlrt.api.lists import TensorList
 from mlrt.api.program import Options, Program
+from mlrt.batching.batcher import batcher_of
 from mlrt.errors import InputError
 from mlrt.ir import control
 from mlrt.ir.builder import Builder
 from mlrt.ir.cells import Cell
 from mlrt.ir.graph import Function, Module, Op, Signature, Value
-from mlrt.link.batching.batcher import batcher_of
 from mlrt.passes.rejoin import rejoin
+from mlrt.runtime.entry import Entry
 from mlrt.tracing import size_names
 from mlrt.tracing.bodies import invoke_inner
 from mlrt.tracing.lists import new_list, stand_in
 from mlrt.tracing.scope import Trace, current
 from mlrt.tracing.scope import final_refusal as refuse
 from mlrt.tracing.tracer import Tracer, emit, fitted
-from mlrt_ops import types
-from mlrt_ops.attributes import FunctionRef
-from mlrt_ops.kernel import Kernel
-from mlrt_ops.types import TENSOR, ListType, OptionalType, RuleError, Type
+from mlrt.values import pytrees
+from mlrt_ops.core import types
+from mlrt_ops.core.attributes import FunctionRef
+from mlrt_ops.core.kernel import Kernel
+from mlrt_ops.core.types import TENSOR, ListType, OptionalType, RuleError, Type
 
 __all__ = ["new_list", "refuse"]  # Those of the `Recorder` that are defined elsewhere.
 
@@ -48,7 +48,7 @@ def call_kernel(kernel: Kernel, args: Sequence[Any], declared: Sequence[Type]) -
     values = current().emit(kernel, inputs, {})
     size_names.equate(values, [[type] for type in declared])
     size_names.declare(values, declared)
-    results = trees.Several(map(stand_in, values))
+    results = pytrees.Several(map(stand_in, values))
     return results[0] if len(results) == 1 else results
 
 

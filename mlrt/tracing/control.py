@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from mlrt.api import trees
 from mlrt.api.lists import TensorList
 from mlrt.api.variables import Variable
 from mlrt.errors import InputError
@@ -23,9 +22,10 @@ from mlrt.tracing.refusals import refuse
 from mlrt.tracing.scope import ACTIVE, Scope, current
 from mlrt.tracing.side_effects import contained
 from mlrt.tracing.tracer import Tracer, Weak, asarray, emit, fitted, may_be, result_type
-from mlrt_ops import dims, dtypes, types
-from mlrt_ops.attributes import FunctionRef
-from mlrt_ops.types import RuleError, TensorType, Type
+from mlrt.values import pytrees
+from mlrt_ops.core import dims, dtypes, types
+from mlrt_ops.core.attributes import FunctionRef
+from mlrt_ops.core.types import RuleError, TensorType, Type
 
 Function = Callable[..., Any]
 
@@ -77,9 +77,9 @@ def _call(function: Function, operands: Sequence[Any]) -> Any:
     return function(*operands) if ACTIVE.get() is None else invoke(function, *operands)
 
 
-def _like(structure: trees.Structure, tree: Any, who: str) -> list[Any]:
+def _like(structure: pytrees.Structure, tree: Any, who: str) -> list[Any]:
     try:
-        return [lifted(leaf) for leaf in trees.leaves_like(structure, tree)]
+        return [lifted(leaf) for leaf in pytrees.leaves_like(structure, tree)]
     except ValueError as error:
         raise refuse(f"{who}: {error}") from None
 
@@ -110,7 +110,7 @@ def _common(leaves: Sequence[Any], who: str) -> Kind:
 
 
 def _assemble(
-    structure: trees.Structure,
+    structure: pytrees.Structure,
     leaves: Sequence[Any],
     kinds: Sequence[Kind],
     values: Sequence[Value],
@@ -125,7 +125,7 @@ def _assemble(
         return stand_in(current().knowing(next(supply), kind[0]), owner * shared, kind[1])
 
     pairs = zip(leaves, kinds, strict=True)
-    return trees.build(structure, iter([replaced(kind) if kind else x for x, kind in pairs]))
+    return pytrees.build(structure, iter([replaced(kind) if kind else x for x, kind in pairs]))
 
 
 def _values(leaves: Sequence[Any], kinds: Sequence[Kind]) -> list[Value]:
@@ -146,7 +146,7 @@ def _alternatives(
         with scope.recording():
             tree = invoke_inner(branch, *operands)
             if not returned:
-                structure = trees.flatten(tree)[1]
+                structure = pytrees.flatten(tree)[1]
             originals.append(_like(structure, tree, who))
             returned.append([_pinned(leaf) for leaf in originals[-1]])
     kinds = [_common(leaves, who) for leaves in zip(*returned, strict=True)]
@@ -172,7 +172,7 @@ def _alternatives(
 
 def _one_of(originals: Sequence[Sequence[Any]], result: Any) -> Any:
     """`result`, whose leaves may be any of these lists'."""
-    leaves = trees.flatten(result)[0]
+    leaves = pytrees.flatten(result)[0]
     for candidates in originals:
         may_be(leaves, candidates)
     return result
@@ -189,13 +189,15 @@ def while_loop(condition: Function, body: Function, state: Any, /) -> Any:
     The state may nest. Its sizes may change from one trip to the next; its dtypes may not.
     """
     if ACTIVE.get() is None:
-        leaves, structure = trees.flatten(state)  # As in a program, the containers are the loop's.
-        state = trees.build(structure, (x.copy() if type(x) is TensorList else x for x in leaves))
+        leaves, structure = pytrees.flatten(
+            state
+        )  # As in a program, the containers are the loop's.
+        state = pytrees.build(structure, (x.copy() if type(x) is TensorList else x for x in leaves))
         while condition(state):
             state = body(state)
         return state
     outer, who = current(), "the body must return a state like the one that it takes"
-    given, structure = trees.flatten(state)
+    given, structure = pytrees.flatten(state)
     leaves = [_pinned(lifted(leaf)) for leaf in given]
     start = [_common([leaf], who) for leaf in leaves]
     params: list[Value] = []
@@ -209,7 +211,7 @@ def while_loop(condition: Function, body: Function, state: Any, /) -> Any:
         nonlocal params, after
         with scope.recording():
             params, before = state_in(scope, kinds)
-            taken = [_pinned(leaf) for leaf in trees.flatten(before)[0]]
+            taken = [_pinned(leaf) for leaf in pytrees.flatten(before)[0]]
             after = _like(structure, _trip(body, before), who)
             found = [_common(pair, who) for pair in zip(taken, after, strict=True)]
         return [kind and (outer.visible(kind[0]), kind[1]) for kind in found]
@@ -271,7 +273,7 @@ def map(function: Function, items: Any, /, *, limit: int = 32) -> Any:
 
     `items` is an array or a `TensorList`; or a tuple or dict of them, of one length.
     """
-    columns, structure = trees.flatten(items)
+    columns, structure = pytrees.flatten(items)
     if not columns:
         raise InputError("mlrt.map needs an array or a TensorList to go over")
     if ACTIVE.get() is None:
@@ -283,7 +285,7 @@ def map(function: Function, items: Any, /, *, limit: int = 32) -> Any:
     with scope.recording():
         index = Tracer(scope.builder.parameter(control.INDEX))
         rows = [_row(column, index) for column in columns]
-        leaves, shape = trees.flatten(_trip(function, trees.build(structure, iter(rows))))
+        leaves, shape = pytrees.flatten(_trip(function, pytrees.build(structure, iter(rows))))
         leaves = [_pinned(lifted(leaf)) for leaf in leaves]
         params, returns = [index.value], [x.value for x in leaves if isinstance(x, Tracer)]
     callee = scope.finish(function, [*params, *scope.captures.values()], returns)
@@ -294,7 +296,7 @@ def map(function: Function, items: Any, /, *, limit: int = 32) -> Any:
         _stacked(TracedList(next(lists)), x.type, count) if isinstance(x, Tracer) else x
         for x in leaves
     ]
-    return trees.build(shape, iter(stacked))
+    return pytrees.build(shape, iter(stacked))
 
 
 def _length(columns: list[Any]) -> Any:
@@ -334,10 +336,10 @@ def _stacked(rows: TracedList, row: Type, count: Any) -> Tracer:
     return emit("np.reshape", result, shape=shape)
 
 
-def _map_now(function: Function, columns: list[Any], structure: trees.Structure) -> Any:
+def _map_now(function: Function, columns: list[Any], structure: pytrees.Structure) -> Any:
     if len({len(column) for column in columns}) > 1 or not len(columns[0]):
         raise InputError("outside a trace, mlrt.map needs as many rows in each array, and some")
-    results = [function(trees.build(structure, iter(row))) for row in zip(*columns, strict=True)]
-    shape = trees.flatten(results[0])[1]
-    by_leaf = zip(*(trees.leaves_like(shape, result) for result in results), strict=True)
-    return trees.build(shape, (None if rows[0] is None else np.stack(rows) for rows in by_leaf))
+    results = [function(pytrees.build(structure, iter(row))) for row in zip(*columns, strict=True)]
+    shape = pytrees.flatten(results[0])[1]
+    by_leaf = zip(*(pytrees.leaves_like(shape, result) for result in results), strict=True)
+    return pytrees.build(shape, (None if rows[0] is None else np.stack(rows) for rows in by_leaf))

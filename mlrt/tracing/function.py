@@ -15,14 +15,14 @@ from typing import Any, TypeAlias, overload
 
 import numpy as np
 
-from mlrt.api import batching, engine, trees, values
-from mlrt.api.engine import check_count
-from mlrt.api.entry import Checked
 from mlrt.api.futures import Future
 from mlrt.api.program import Options, Program
-from mlrt.api.recording import RECORDER
+from mlrt.batching import wrapper
 from mlrt.errors import InputError, printable
 from mlrt.ir.graph import ENTRY
+from mlrt.runtime import engine
+from mlrt.runtime.engine import check_count
+from mlrt.runtime.entry import Checked
 from mlrt.tracing import calls, record
 from mlrt.tracing.bodies import invoke
 from mlrt.tracing.cache import FLOATS, Cache, Compiled, Key, describe, name_of
@@ -31,9 +31,11 @@ from mlrt.tracing.record import Arguments, Input
 from mlrt.tracing.refusals import refuse
 from mlrt.tracing.scope import Trace
 from mlrt.tracing.tracer import Tracer
-from mlrt_ops import dtypes, types
-from mlrt_ops.dims import Dim
-from mlrt_ops.types import RuleError
+from mlrt.values import conversion, pytrees
+from mlrt.values.active_trace import RECORDER
+from mlrt_ops.core import dtypes, types
+from mlrt_ops.core.dims import Dim
+from mlrt_ops.core.types import RuleError
 
 Python: TypeAlias = Callable[..., Any]
 
@@ -135,12 +137,12 @@ class Function(Options):
         """Write the program for its signatures, as `Program.save` does."""
         export({ENTRY: self}).save(path)
 
-    def batch_statistics(self) -> batching.BatchStatistics:
+    def batch_statistics(self) -> wrapper.BatchStatistics:
         """How many requests its calls have batched so far, and in how many batches.
 
         The totals are over all its traces, including those that it has dropped.
         """
-        return batching.total(self._cache.batchers.copy().values())
+        return wrapper.total(self._cache.batchers.copy().values())
 
     @property
     def cached_traces(self) -> int:
@@ -166,7 +168,7 @@ class Function(Options):
             return compiled, inputs
         if key not in self._needs_floats:
             record.bound(self._traced, args, kwargs)
-            leaves, structure = trees.flatten((args, kwargs))
+            leaves, structure = pytrees.flatten((args, kwargs))
             given = [
                 record.described(x) if type(x) in floats or record.is_array(x) else x
                 for x in leaves
@@ -215,7 +217,7 @@ class Function(Options):
             sizes: dict[str, Any] = {}
             position = None
             try:
-                leaves = trees.leaves_like(declared.structure, given)
+                leaves = pytrees.leaves_like(declared.structure, given)
                 for position, wanted in enumerate(declared.leaves):
                     if type(wanted) is Input:
                         inputs.append(fit(leaves[position], wanted, sizes))
@@ -236,7 +238,7 @@ class Function(Options):
             index, inputs = self._match(args, kwargs, _checked)
             declared, supply = self._declared[index], iter(inputs)
             leaves = (next(supply) if type(x) is Input else x for x in declared.leaves)
-            args, kwargs = trees.build(declared.structure, leaves)
+            args, kwargs = pytrees.build(declared.structure, leaves)
         return invoke(self._traced, *args, **kwargs)
 
     def __repr__(self) -> str:
@@ -244,7 +246,7 @@ class Function(Options):
 
 
 def _converted(leaf: Any, wanted: Input, sizes: dict[str, int]) -> Any:
-    return leaf if isinstance(leaf, Future) else values.convert(leaf, wanted.type, sizes)
+    return leaf if isinstance(leaf, Future) else conversion.convert(leaf, wanted.type, sizes)
 
 
 def _checked(leaf: Any, wanted: Input, sizes: dict[str, Dim]) -> Tracer:

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from mlrt.tracing.surroundings import Key, Survey, all_same, contents, same
-from mlrt_ops.dtypes import Array
+from mlrt_ops.core.dtypes import Array
 from mlrt_scheduler import forks
 
 COMPARED_BYTES = 1 << 16  # For one trace, in all.

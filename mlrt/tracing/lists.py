@@ -11,8 +11,8 @@ from mlrt.ir.graph import Value
 from mlrt.tracing.refusals import refuse
 from mlrt.tracing.scope import current
 from mlrt.tracing.tracer import Memory, Tracer, Weak, asarray, emit, fitted
-from mlrt_ops import types
-from mlrt_ops.types import ListType
+from mlrt_ops.core import types
+from mlrt_ops.core.types import ListType
 
 
 class TracedList(Tracer):

@@ -16,9 +16,9 @@ import numpy as np
 from mlrt.ir.graph import Module
 from mlrt.tracing.refusals import user_location
 from mlrt.tracing.scope import Scope
-from mlrt_ops import types
-from mlrt_ops.dims import UNKNOWN
-from mlrt_ops.types import ListType, TensorType, Type
+from mlrt_ops.core import types
+from mlrt_ops.core.dims import UNKNOWN
+from mlrt_ops.core.types import ListType, TensorType, Type
 
 # A traced leaf's type, and whether it is a Python number; None for any other leaf.
 Kind: TypeAlias = "tuple[Type, bool] | None"

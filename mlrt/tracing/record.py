@@ -17,16 +17,14 @@ import attrs
 import numpy as np
 
 from mlrt import passes
-from mlrt.api import batching, trees, values
 from mlrt.api.lists import TensorList
 from mlrt.api.program import Program
-from mlrt.api.recording import RECORDER, Recorder
 from mlrt.api.specs import TensorSpec, type_of_spec
-from mlrt.api.trees import NUMBERS, PLAIN
+from mlrt.batching import wrapper
+from mlrt.batching.batcher import Tally
 from mlrt.errors import InputError, ProgramError, TraceError, printable
 from mlrt.ir.graph import ENTRY, Function, Module, Op, output_name
 from mlrt.ir.verify import verify
-from mlrt.link.batching.batcher import Tally
 from mlrt.tracing import calls, table  # noqa: F401 - it gives tracers their operators.
 from mlrt.tracing.bodies import invoke, lifted
 from mlrt.tracing.lists import stand_in
@@ -35,8 +33,11 @@ from mlrt.tracing.refusals import defined_at, refuse
 from mlrt.tracing.scope import Scope, Trace
 from mlrt.tracing.side_effects import PASS_IT_IN, Watch
 from mlrt.tracing.tracer import Tracer, Weak, asarray
-from mlrt_ops import types
-from mlrt_ops.types import ListType, RuleError, Type
+from mlrt.values import conversion, pytrees
+from mlrt.values.active_trace import RECORDER, Recorder
+from mlrt.values.pytrees import NUMBERS, PLAIN
+from mlrt_ops.core import types
+from mlrt_ops.core.types import ListType, RuleError, Type
 
 _log = logging.getLogger("mlrt")
 
@@ -69,7 +70,7 @@ def as_tensor(leaf: Any, declared: Type = types.TENSOR) -> Any:
     try:
         if isinstance(leaf, np.matrix):
             raise RuleError("the operators of np.matrix have other meanings; pass np.asarray of it")
-        return values.convert(leaf, declared, {})
+        return conversion.convert(leaf, declared, {})
     except RuleError as error:
         raise _untraceable(error) from None
 
@@ -109,14 +110,14 @@ def _element(items: TensorList) -> Type:
 class Arguments:
     """Positional and named arguments, taken apart. Leaves other than `Input`s are passed as is."""
 
-    structure: trees.Structure
+    structure: pytrees.Structure
     leaves: Sequence[Any]
 
     @classmethod
     def like(
         cls, function: Callable[..., Any], examples: Sequence[Any], named: Mapping[str, Any]
     ) -> Arguments:
-        leaves, structure = trees.flatten(bound(function, examples, named))
+        leaves, structure = pytrees.flatten(bound(function, examples, named))
         return cls(structure, [described(leaf) for leaf in leaves])
 
     def others(self) -> list[Any]:
@@ -128,10 +129,10 @@ class Arguments:
         plain = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
         rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "input")
         names = []
-        for named, first, *path in trees.paths(self.structure):
+        for named, first, *path in pytrees.paths(self.structure):
             if not named:
                 first = plain[first] if first < len(plain) else f"{rest}_{first - len(plain)}"
-            names.append(trees.dotted((first, *path)))
+            names.append(pytrees.dotted((first, *path)))
         return _distinct(names)
 
 
@@ -171,7 +172,7 @@ def _distinct(names: Sequence[str]) -> list[str]:
 @attrs.frozen
 class Recording:
     functions: list[Function]
-    structure: trees.Structure  # Of the result.
+    structure: pytrees.Structure  # Of the result.
     leaves: list[Any]  # An `Output`, or a plain value.
 
     def ops(self) -> Iterator[Op]:
@@ -265,10 +266,10 @@ def _run(
                     params.append(scope.builder.parameter(leaf.type))
                     params[-1].name = label
                     given[index] = stand_in(params[-1], "an argument" * leaf.mutable, leaf.weak)
-            args, kwargs = trees.build(arguments.structure, iter(given))
+            args, kwargs = pytrees.build(arguments.structure, iter(given))
             result = observer.run(functools.partial(invoke, function, *args, **kwargs))
-            leaves, structure = trees.flatten(result)
-            _check_untouched(trees.flatten((args, kwargs)), given, arguments.structure)
+            leaves, structure = pytrees.flatten(result)
+            _check_untouched(pytrees.flatten((args, kwargs)), given, arguments.structure)
             leaves = [_result(leaf, whole) for leaf in leaves]
             returns = [leaf.value for leaf in leaves if isinstance(leaf, Tracer)]
     except RecursionError as error:
@@ -294,7 +295,7 @@ def _run(
 
 
 def _check_untouched(
-    now: tuple[list[Any], trees.Structure], given: list[Any], structure: trees.Structure
+    now: tuple[list[Any], pytrees.Structure], given: list[Any], structure: pytrees.Structure
 ) -> None:
     if now[1] != structure or any(a is not b for a, b in zip(now[0], given, strict=True)):
         raise refuse(
@@ -310,11 +311,11 @@ def _result(leaf: Any, whole: bool) -> Any:
     return leaf if not whole and type(leaf) in NUMBERS else lifted(leaf)
 
 
-def _output_names(structure: trees.Structure) -> list[str]:
+def _output_names(structure: pytrees.Structure) -> list[str]:
     return _distinct(
         [
-            trees.dotted((output_name(first) if type(first) is int else first, *rest))
-            for first, *rest in (path or (0,) for path in trees.paths(structure))
+            pytrees.dotted((output_name(first) if type(first) is int else first, *rest))
+            for first, *rest in (path or (0,) for path in pytrees.paths(structure))
         ]
     )
 
@@ -333,7 +334,7 @@ def module_of(trace: Trace) -> Module:
 def program_of(trace: Trace, *tallies: Tally) -> Program:
     """Compile the trace. The requests that the program batches also count in `tallies`."""
     program = Program(module := passes.optimize(module_of(trace)))
-    batching.share_statistics(module, trace.batchers, *tallies)
+    wrapper.share_statistics(module, trace.batchers, *tallies)
     return program
 
 

@@ -18,22 +18,22 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from mlrt.batching.batcher import Batcher
 from mlrt.errors import ProgramError, TraceError
 from mlrt.ir import control
 from mlrt.ir.builder import Builder, dims_operands
 from mlrt.ir.control import Control
 from mlrt.ir.graph import Function, Location, Module, Op, Port, Signature, Value, output_name
-from mlrt.link.batching.batcher import Batcher
 from mlrt.tracing.observation.hook import ProfileHook
 from mlrt.tracing.refusals import refuse, user_location
 from mlrt.tracing.surroundings import Survey
-from mlrt_ops import dims, dtypes, types
-from mlrt_ops.attributes import Attributes, FunctionRef
-from mlrt_ops.dims import UNKNOWN, Dim, Sym
-from mlrt_ops.dtypes import Array
-from mlrt_ops.kernel import Kernel
+from mlrt_ops.core import dims, dtypes, types
+from mlrt_ops.core.attributes import Attributes, FunctionRef
+from mlrt_ops.core.dims import UNKNOWN, Dim, Sym
+from mlrt_ops.core.dtypes import Array
+from mlrt_ops.core.kernel import Kernel
+from mlrt_ops.core.types import TensorType, Type
 from mlrt_ops.kernels.shapes import CONST, DIMS
-from mlrt_ops.types import TensorType, Type
 
 if TYPE_CHECKING:
     from mlrt.tracing.loop_types import LoopTypes

@@ -10,9 +10,9 @@ from collections.abc import Hashable, Iterator, Sequence
 
 from mlrt.ir.graph import Value
 from mlrt.tracing.scope import current
-from mlrt_ops import dims
-from mlrt_ops.dims import UNKNOWN, Dim, Sym
-from mlrt_ops.types import TensorType, Type
+from mlrt_ops.core import dims
+from mlrt_ops.core.dims import UNKNOWN, Dim, Sym
+from mlrt_ops.core.types import TensorType, Type
 
 
 def declare(results: Sequence[Value], declared: Sequence[Type]) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Generator
 from typing import Any, NoReturn
 
-from mlrt.api import futures, trees
+from mlrt.api import futures
 from mlrt.api.specs import TensorSpec, type_of_spec
 from mlrt.errors import InputError
 from mlrt.ir import control
@@ -16,8 +16,9 @@ from mlrt.tracing.lists import stand_in
 from mlrt.tracing.refusals import refuse
 from mlrt.tracing.scope import ACTIVE, current
 from mlrt.tracing.tracer import Tracer, Weak, fitted
-from mlrt_ops import types
-from mlrt_ops.types import Type
+from mlrt.values import pytrees
+from mlrt_ops.core import types
+from mlrt_ops.core.types import Type
 
 
 class TracedFuture:
@@ -102,7 +103,7 @@ def spawn(function: Callable[..., Any], /, *operands: Any) -> TracedFuture:
     outer = current()
     scope = outer.inner()
     with scope.recording():
-        leaves, structure = trees.flatten(invoke(function, *operands))
+        leaves, structure = pytrees.flatten(invoke(function, *operands))
         leaves = [lifted(leaf) for leaf in leaves]
         promises: dict[int, TracedPromise] = {}
         for index, leaf in enumerate(leaves):
@@ -127,6 +128,6 @@ def spawn(function: Callable[..., Any], /, *operands: Any) -> TracedFuture:
         ]
         received = [results[index].value for index in promises]
         size_names.equate(received, [[leaves[index].type] for index in promises])
-        return trees.build(structure, iter(results))
+        return pytrees.build(structure, iter(results))
 
     return TracedFuture(wait)

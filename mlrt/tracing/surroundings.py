@@ -24,10 +24,10 @@ from typing import Any
 
 import numpy as np
 
-from mlrt.api import dlpack
-from mlrt.api.trees import PLAIN
-from mlrt_ops.dtypes import Array
-from mlrt_ops.types import RuleError
+from mlrt.values import dlpack
+from mlrt.values.pytrees import PLAIN
+from mlrt_ops.core.dtypes import Array
+from mlrt_ops.core.types import RuleError
 from mlrt_scheduler import forks
 from mlrt_scheduler.packages import OURS
 

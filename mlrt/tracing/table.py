@@ -15,8 +15,8 @@ from mlrt.tracing import tracer
 from mlrt.tracing.refusals import refuse, user_location
 from mlrt.tracing.scope import current, final_refusal, observed
 from mlrt.tracing.tracer import Size, Tracer, Weak
-from mlrt_ops import dims
-from mlrt_ops.dims import UNKNOWN, Dim
+from mlrt_ops.core import dims
+from mlrt_ops.core.dims import UNKNOWN, Dim
 
 Implementation = TypeVar("Implementation", bound=Callable[..., Any])
 

@@ -10,17 +10,17 @@ import attrs
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from mlrt.api import values
 from mlrt.api.variables import Variable
 from mlrt.ir import control, registry
 from mlrt.ir.graph import Value
 from mlrt.tracing.refusals import asked_by_user, refuse, user_location
 from mlrt.tracing.scope import Scope, current, final_refusal
-from mlrt_ops import dims, dtypes, types
-from mlrt_ops.dims import UNKNOWN, Dim, Shape, Sym
-from mlrt_ops.dtypes import Array, DType
-from mlrt_ops.kernel import Kernel
-from mlrt_ops.types import RuleError, TensorType, Type, UnrankedType
+from mlrt.values import conversion
+from mlrt_ops.core import dims, dtypes, types
+from mlrt_ops.core.dims import UNKNOWN, Dim, Shape, Sym
+from mlrt_ops.core.dtypes import Array, DType
+from mlrt_ops.core.kernel import Kernel
+from mlrt_ops.core.types import RuleError, TensorType, Type, UnrankedType
 
 _PYTHON_TYPES: dict[str, Any] = {"i": int, "f": float, "c": complex, "b": dtypes.BOOL}
 _OUTSIDE = "an array from outside the trace"
@@ -294,7 +294,7 @@ def asarray(x: Any, dtype: Any = None) -> Tracer:
         return emit("np.stack", *(asarray(item, dtype) for item in x))
     scope = current()
     try:
-        array = values.convert(x if dtype is None else np.asarray(x, dtype), types.TENSOR, {})
+        array = conversion.convert(x if dtype is None else np.asarray(x, dtype), types.TENSOR, {})
     except (RuleError, OverflowError) as error:
         raise refuse(f"this cannot be used as an array: {error}") from None
     if array is not x:
@@ -320,7 +320,7 @@ def fitted(x: Any, declared: Type) -> Tracer:
     if dtype is None or isinstance(x, np.ndarray) or holds_tracers(x):
         return asarray(x)
     try:
-        return asarray(values.convert(x, UnrankedType(dtype), {}))
+        return asarray(conversion.convert(x, UnrankedType(dtype), {}))
     except RuleError as error:
         raise refuse(str(error)) from None
 

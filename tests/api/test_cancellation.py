@@ -122,7 +122,7 @@ async def test_nothing_runs_if_time_is_up_on_arrival():
 
 INTERRUPTED = """
 import asyncio, signal, sys, threading, trio
-from mlrt.api.engine import default_engine
+from mlrt.runtime.engine import default_engine
 from tests.helpers import forever, program
 signal.signal(signal.SIGINT, signal.default_int_handler)
 run = {"sync": lambda p: p.run_sync(1), "trio": lambda p: trio.run(p.run, 1),

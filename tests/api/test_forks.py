@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 import mlrt
-from mlrt.api import entry
-from mlrt.link.batching import lanes
-from mlrt_ops.native import jit
+from mlrt.batching import request_queue
+from mlrt.runtime import entry
+from mlrt_ops.cpu.llvm import jit
 from mlrt_scheduler import forks
 from tests.faults import needs_fork, run_script, succeeds_in_child
 from tests.helpers import I64, floats
@@ -67,7 +67,9 @@ def test_while_another_thread_traces_the_same_function():
 @pytest.mark.parametrize("doing", ["linking", "batching"])
 def test_while_another_thread_holds_a_lock_of_the_program(doing, monkeypatch):
     gate, compiled = Gate(), mlrt.trace(lambda x: x * 2, ROWS).batched()
-    owner, name = (entry, "with_eager_outputs") if doing == "linking" else (lanes._Lane, "enter")
+    owner, name = (
+        (entry, "with_eager_outputs") if doing == "linking" else (request_queue._Lane, "enter")
+    )
     monkeypatch.setattr(owner, name, gate.before(getattr(owner, name)))
 
     def check():

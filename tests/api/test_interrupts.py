@@ -13,9 +13,9 @@ import pytest
 import trio
 
 import mlrt
-from mlrt.api.engine import Engine
 from mlrt.api.queues import Queue
-from mlrt_ops import team
+from mlrt.runtime.engine import Engine
+from mlrt_ops.cpu import thread_pool
 from mlrt_ops.kernels import regions
 from mlrt_scheduler import call, turns
 from tests.faults import Strike, handling, run_script
@@ -249,7 +249,7 @@ def test_a_second_ctrl_c_gives_up_on_a_running_kernel():
 def test_ctrl_c_halts_a_long_native_call_on_the_main_thread(monkeypatch):
     compiled = mlrt.trace(lambda x: np.exp(x[:, None] - x).sum(1), mlrt.TensorSpec(("n",), "f4"))
     compiled.run_sync(floats(3000))
-    run, serve = team._entry_points()
+    run, serve = thread_pool._entry_points()
     statuses = []
 
     def interrupted_run(*arguments):
@@ -257,7 +257,7 @@ def test_ctrl_c_halts_a_long_native_call_on_the_main_thread(monkeypatch):
         statuses.append(run(*arguments))
         return statuses[-1]
 
-    monkeypatch.setattr(team, "_entry_points", lambda: (interrupted_run, serve))
+    monkeypatch.setattr(thread_pool, "_entry_points", lambda: (interrupted_run, serve))
     with handling(signal.SIGALRM, signal.default_int_handler), pytest.raises(KeyboardInterrupt):
         compiled.run_sync(floats(200_000))
     assert statuses == [1]

@@ -8,7 +8,7 @@ import trio
 
 import mlrt
 import mlrt.testing
-from mlrt.link.invocation import FREE_THREADED
+from mlrt.execution.context import FREE_THREADED
 from tests.helpers import I64, SQUARE, floats, function_of, program
 
 # y needs only a; z needs both. The shared step makes them easy to tangle.

@@ -7,7 +7,7 @@ import pytest
 import trio
 
 import mlrt
-from mlrt.api.engine import Engine
+from mlrt.runtime.engine import Engine
 from mlrt_scheduler import stalls
 from tests.helpers import I64, function_of, program
 

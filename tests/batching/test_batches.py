@@ -12,7 +12,7 @@ from trio.testing import wait_all_tasks_blocked
 
 import mlrt
 import mlrt.testing
-from mlrt.link.batching import batcher
+from mlrt.batching import batcher
 from tests import helpers
 from tests.helpers import floats, gather
 

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import mlrt
-from mlrt.link.batching import padding
-from mlrt.link.batching.layout import Request
+from mlrt.batching import padding
+from mlrt.batching.layout import Request
 from tests import helpers
 from tests.helpers import floats, gather
 

@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from mlrt.profiling import calibrate
+from mlrt.calibration import measure
 from tests.helpers import expand, function_of
-from tests.profiling.programs import FORK, ideal_machine, register
+from tests.profiler.programs import FORK, ideal_machine, register
 
 
 def test_cost_takes_shapes_and_what_ifs(mlrt):
@@ -21,7 +21,7 @@ def test_cost_takes_shapes_and_what_ifs(mlrt):
 
 def test_calibrate_stores_what_cost_then_uses(mlrt, monkeypatch, tmp_path):
     monkeypatch.setenv("MLRT_CACHE_DIR", str(tmp_path / "new" / "cache"))
-    monkeypatch.setattr(calibrate, "measure", lambda progress: ideal_machine())
+    monkeypatch.setattr(measure, "measure", lambda progress: ideal_machine())
     assert Path(json.loads(mlrt("calibrate --json"))["path"]).parent.name == "cache"
     assert "Costs are calibrated for this machine" in mlrt("cost square.mlir")
 

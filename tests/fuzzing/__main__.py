@@ -24,7 +24,7 @@ from pathlib import Path
 import numpy as np
 
 import mlrt
-from mlrt_ops import dims, types
+from mlrt_ops.core import dims, types
 from tests.fuzzing import large, mutations
 
 MEMORY_BYTES = 1 << 29  # Of address space, beyond what the process has after its imports.

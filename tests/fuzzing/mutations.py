@@ -15,8 +15,8 @@ from mlrt.ir.builder import Builder
 from mlrt.ir.control import CONTROLS
 from mlrt.ir.graph import Location, Module, Port, Signature
 from mlrt.text.printer import print_module
-from mlrt_ops import dtypes, types
-from mlrt_ops.attributes import FunctionRef
+from mlrt_ops.core import dtypes, types
+from mlrt_ops.core.attributes import FunctionRef
 from mlrt_ops.kernels import KERNELS
 from tests.ops.test_kernels import operands_of
 

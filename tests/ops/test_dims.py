@@ -1,8 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mlrt_ops import dims
-from mlrt_ops.dims import UNKNOWN
+from mlrt_ops.core import dims
+from mlrt_ops.core.dims import UNKNOWN
 
 SIZES = {"a": 3, "b": 5}
 leaves = st.one_of(

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from mlrt_ops import attributes, dims, dtypes, types
+from mlrt_ops.core import attributes, dims, dtypes, types
+from mlrt_ops.core.types import RuleError, TensorList, TensorType, UnrankedType
 from mlrt_ops.kernels import KERNELS
-from mlrt_ops.types import RuleError, TensorList, TensorType, UnrankedType
 from tests.helpers import check, floats, function_of
 
 CASES = [

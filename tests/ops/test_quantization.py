@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import mlrt
-from mlrt_ops.types import type_of
+from mlrt_ops.core.types import type_of
 from tests.helpers import check, floats, function_of
 
 F32, I8, U8 = np.float32, np.int8, np.uint8

@@ -7,7 +7,7 @@ import pytest
 import mlrt
 from mlrt.text import parser
 from mlrt.text.printer import print_module
-from mlrt_ops import dtypes
+from mlrt_ops.core import dtypes
 from tests.helpers import SQUARE, assert_same, expand, function_of
 from tests.random_programs import generate, register_kernels
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import mlrt
-from mlrt.api import trees
+from mlrt.values import pytrees
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3) - 2
 ROWS = mlrt.TensorSpec(("rows", 3), "float32")
@@ -13,7 +13,7 @@ VECTOR = mlrt.TensorSpec(("n",), "float32")
 
 
 def assert_alike(got, want):
-    (got, nesting), (want, wanted) = trees.flatten(got), trees.flatten(want)
+    (got, nesting), (want, wanted) = pytrees.flatten(got), pytrees.flatten(want)
     assert nesting == wanted
     for left, right in zip(got, want, strict=True):
         if isinstance(right, np.ndarray | np.generic) and right.dtype.kind == "f":

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import mlrt
-from mlrt_ops import dtypes
+from mlrt_ops.core import dtypes
 from tests.tracing.common import reloaded
 
 

@@ -9,7 +9,7 @@ from pathlib import Path, PureWindowsPath
 from typing import BinaryIO
 
 from mlrt import files
-from mlrt_ops.types import RuleError
+from mlrt_ops.core.types import RuleError
 
 # The location of data in the model's own file. No path can hold this character.
 MODEL_FILE = "\0"

@@ -15,10 +15,10 @@ from mlrt.frontends.onnx.registry import Node, dtype, narrow_dtype
 from mlrt.frontends.onnx.scope import Mismatch, Scope, known
 from mlrt.ir.control import INDEX
 from mlrt.ir.graph import Value
-from mlrt_ops import dims, dtypes, types
-from mlrt_ops.dims import Dim, Sym
-from mlrt_ops.dtypes import DType
-from mlrt_ops.types import ListType, RuleError, TensorType, Type
+from mlrt_ops.core import dims, dtypes, types
+from mlrt_ops.core.dims import Dim, Sym
+from mlrt_ops.core.dtypes import DType
+from mlrt_ops.core.types import ListType, RuleError, TensorType, Type
 
 Branch: TypeAlias = Callable[[Node], Sequence[Value]]
 

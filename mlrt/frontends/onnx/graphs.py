@@ -21,8 +21,8 @@ from mlrt.frontends.onnx.scope import Mismatch, Scope
 from mlrt.frontends.onnx.tensors import text
 from mlrt.frontends.weights import Weights
 from mlrt.ir.graph import Location, Value
-from mlrt_ops.dtypes import Array
-from mlrt_ops.types import RuleError, Type, UnrankedType
+from mlrt_ops.core.dtypes import Array
+from mlrt_ops.core.types import RuleError, Type, UnrankedType
 
 _signature_of = functools.cache(inspect.signature)
 # Standard bodies multiply nodes, and so do nested loops, whose bodies are built more than once.

@@ -26,8 +26,8 @@ from mlrt.frontends.weights import Weights
 from mlrt.ir.graph import ENTRY, Location, Module, Value
 from mlrt.ir.labels import Labeller
 from mlrt.ir.verify import verify
-from mlrt_ops import types
-from mlrt_ops.types import OptionalType, RuleError
+from mlrt_ops.core import types
+from mlrt_ops.core.types import OptionalType, RuleError
 
 # Before this IR version every initializer had to be listed as an input, which meant nothing.
 _DEFAULTS_SINCE = 4

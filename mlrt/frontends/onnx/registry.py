@@ -17,10 +17,10 @@ import numpy as np
 
 from mlrt.frontends.onnx.scope import Scope, known
 from mlrt.ir.graph import Location, Value
-from mlrt_ops import dims, dtypes, types
-from mlrt_ops.dims import UNKNOWN, Shape
-from mlrt_ops.dtypes import DType
-from mlrt_ops.types import RuleError, TensorType, Type
+from mlrt_ops.core import dims, dtypes, types
+from mlrt_ops.core.dims import UNKNOWN, Shape
+from mlrt_ops.core.dtypes import DType
+from mlrt_ops.core.types import RuleError, TensorType, Type
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
 END = 2**63 - 1

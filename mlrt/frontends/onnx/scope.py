@@ -17,13 +17,13 @@ from mlrt.errors import ProgramError
 from mlrt.ir.builder import Builder
 from mlrt.ir.effects import droppable
 from mlrt.ir.graph import Function, Location, Op, Port, Signature, Value, output_name
-from mlrt_ops import dims, types
-from mlrt_ops.attributes import Attributes, FunctionRef
-from mlrt_ops.dims import UNKNOWN, Dim, Sym
-from mlrt_ops.dtypes import Array
-from mlrt_ops.kernel import Kernel
+from mlrt_ops.core import dims, types
+from mlrt_ops.core.attributes import Attributes, FunctionRef
+from mlrt_ops.core.dims import UNKNOWN, Dim, Sym
+from mlrt_ops.core.dtypes import Array
+from mlrt_ops.core.kernel import Kernel
+from mlrt_ops.core.types import TensorType, Type
 from mlrt_ops.kernels.shapes import CONST
-from mlrt_ops.types import TensorType, Type
 
 _FOLDED_ELEMENTS = 256  # Enough for shapes, pads and scales. The passes fold weights.
 _FOLDED_PS = 10**8

@@ -10,10 +10,10 @@ from onnx import helper, numpy_helper
 
 from mlrt.frontends.limits import refuse_enormous as refuse_enormous
 from mlrt.frontends.onnx.external import ExternalData
-from mlrt_ops import dims, dtypes, types
-from mlrt_ops.dims import UNKNOWN, Dim
-from mlrt_ops.dtypes import Array, DType
-from mlrt_ops.types import ListType, OptionalType, RuleError, TensorType, Type, UnrankedType
+from mlrt_ops.core import dims, dtypes, types
+from mlrt_ops.core.dims import UNKNOWN, Dim
+from mlrt_ops.core.dtypes import Array, DType
+from mlrt_ops.core.types import ListType, OptionalType, RuleError, TensorType, Type, UnrankedType
 
 _MAX_SPARSE_BYTES = 1 << 31
 _PACKED_BITS = {"i2": 2, "ui2": 2, "i4": 4, "ui4": 4, "f4E2M1FN": 4, "f6E2M3FN": 6, "f6E3M2FN": 6}

@@ -16,8 +16,8 @@ from mlrt.frontends.tflite.integers import I8, I16
 from mlrt.frontends.tflite.records import Scheme
 from mlrt.frontends.tflite.registry import Node, Operand
 from mlrt.ir.graph import Value
-from mlrt_ops.dtypes import Array
-from mlrt_ops.types import RuleError
+from mlrt_ops.core.dtypes import Array
+from mlrt_ops.core.types import RuleError
 
 _TANH = 4  # As a fused activation.
 _GATE_BITS = 12  # In an integer LSTM, those after the point before an activation.

@@ -19,11 +19,11 @@ import numpy as np
 from mlrt.frontends.limits import refuse_enormous
 from mlrt.ir.builder import Builder
 from mlrt.ir.graph import Location, Value
-from mlrt_ops import dims, dtypes, keys, rules, types
-from mlrt_ops.dims import Shape
-from mlrt_ops.dtypes import I64, Array, DType
+from mlrt_ops.core import dims, dtypes, index_expr, type_rules, types
+from mlrt_ops.core.dims import Shape
+from mlrt_ops.core.dtypes import I64, Array, DType
+from mlrt_ops.core.types import MAX_KNOWN_VALUES, RuleError, TensorType
 from mlrt_ops.kernels import KERNELS
-from mlrt_ops.types import MAX_KNOWN_VALUES, RuleError, TensorType
 
 I32: DType = np.dtype(np.int32)
 # A Python number takes the element type of the first operand that has one.
@@ -68,7 +68,7 @@ def axis_of(axis: Value, count: int) -> int:
     """A constant operand that names one of `count` axes."""
     if len(given := fixed(axis, "axis")) != 1:
         raise RuleError(f"needs one axis, got {given}")
-    return rules.normalize_axis(given[0], count)
+    return type_rules.normalize_axis(given[0], count)
 
 
 def _beneath(x: Value, kernel: str) -> Value | None:
@@ -160,7 +160,7 @@ class Emitter:
         return self.transpose(x, np.argsort(order).tolist())
 
     def transpose(self, x: Value, axes: Sequence[int]) -> Value:
-        order = rules.normalize_axes(axes, rank(x)) or []
+        order = type_rules.normalize_axes(axes, rank(x)) or []
         if len(order) != rank(x):
             raise RuleError(f"cannot transpose {x.type} by {list(axes)}")
         if (earlier := pending_order(x)) and (source := _beneath(x, "np.transpose")):
@@ -183,7 +183,7 @@ class Emitter:
         return _sizes_beneath(x) or self.cast(x, I64)
 
     def size(self, x: Value, axis: int) -> Size:
-        size = shape(x)[rules.normalize_axis(axis, rank(x))]
+        size = shape(x)[type_rules.normalize_axis(axis, rank(x))]
         return (
             size if isinstance(size, int) else self.emit("np.take", self.emit("np.shape", x), axis)
         )
@@ -241,7 +241,7 @@ class Emitter:
         return self.emit("np.setitem", x, values, *operands, key=text, combine=combine)
 
     def along(self, x: Value, axis: int, part: Any) -> Value:
-        return self.index(x, [*[slice(None)] * rules.normalize_axis(axis, rank(x)), part])
+        return self.index(x, [*[slice(None)] * type_rules.normalize_axis(axis, rank(x)), part])
 
 
 def _spelled(key: Sequence[Any]) -> tuple[str, list[Value]]:
@@ -252,7 +252,7 @@ def _spelled(key: Sequence[Any]) -> tuple[str, list[Value]]:
             return slice(item(part.start), item(part.stop), item(part.step))
         if isinstance(part, Value):
             operands.append(part)
-            return keys.HOLE
+            return index_expr.HOLE
         return part
 
-    return keys.spell([item(part) for part in key]), operands
+    return index_expr.spell([item(part) for part in key]), operands

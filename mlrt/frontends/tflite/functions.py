@@ -17,10 +17,10 @@ from mlrt.ir import control
 from mlrt.ir.builder import Builder
 from mlrt.ir.effects import droppable
 from mlrt.ir.graph import Function, Location, Op, Port, Signature, Value, output_name
-from mlrt_ops import dims, types
-from mlrt_ops.attributes import FunctionRef
-from mlrt_ops.dtypes import I64
-from mlrt_ops.types import RuleError, TensorType, Type
+from mlrt_ops.core import dims, types
+from mlrt_ops.core.attributes import FunctionRef
+from mlrt_ops.core.dtypes import I64
+from mlrt_ops.core.types import RuleError, TensorType, Type
 
 # Takes the carried values; gives the next ones, and then whether to go on.
 Step = Callable[[Sequence[Value]], Sequence[Value]]

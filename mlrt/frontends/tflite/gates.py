@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from mlrt_ops.dtypes import Array
+from mlrt_ops.core.dtypes import Array
 
 _ONE = 0x7FFF
 _EVERY = np.arange(-(2**15), 2**15)

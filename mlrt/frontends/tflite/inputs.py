@@ -8,7 +8,7 @@ from mlrt.errors import InputError, printable
 from mlrt.frontends.shapes import InputShapes
 from mlrt.frontends.tflite import tensors
 from mlrt.frontends.tflite.records import Model, SignatureDef, Subgraph
-from mlrt_ops.types import RuleError, Type, UnrankedType
+from mlrt_ops.core.types import RuleError, Type, UnrankedType
 
 
 def input_types(

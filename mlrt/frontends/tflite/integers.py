@@ -16,10 +16,10 @@ from mlrt.frontends.tflite.emitter import I32, Emitter, dtype, pending_order, ra
 from mlrt.frontends.tflite.records import Scheme, Tensor
 from mlrt.frontends.tflite.registry import Node, Operand
 from mlrt.ir.graph import Value
-from mlrt_ops import dtypes
-from mlrt_ops.dtypes import F32, F64, I64, Array, DType
+from mlrt_ops.core import dtypes
+from mlrt_ops.core.dtypes import F32, F64, I64, Array, DType
+from mlrt_ops.core.types import RuleError
 from mlrt_ops.kernels.quantization import round_away
-from mlrt_ops.types import RuleError
 
 I8: DType = np.dtype(np.int8)
 I16: DType = np.dtype(np.int16)

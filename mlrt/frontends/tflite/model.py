@@ -20,9 +20,9 @@ from mlrt.ir import control
 from mlrt.ir.builder import Builder
 from mlrt.ir.graph import ENTRY, Location, Module, Port, Value
 from mlrt.ir.verify import verify
-from mlrt_ops.attributes import FunctionRef
-from mlrt_ops.dims import UNKNOWN
-from mlrt_ops.types import OptionalType, RuleError, TensorType, Type
+from mlrt_ops.core.attributes import FunctionRef
+from mlrt_ops.core.dims import UNKNOWN
+from mlrt_ops.core.types import OptionalType, RuleError, TensorType, Type
 
 WITH_STATE = "_with_state"
 _HINTS = {

@@ -27,9 +27,9 @@ from mlrt.frontends.tflite.records import (
     Subgraph,
     Tensor,
 )
-from mlrt_ops import dtypes
-from mlrt_ops.dtypes import F32, I64, Array
-from mlrt_ops.types import RuleError
+from mlrt_ops.core import dtypes
+from mlrt_ops.core.dtypes import F32, I64, Array
+from mlrt_ops.core.types import RuleError
 
 _VERSION = 3
 _BLOCKWISE = 2

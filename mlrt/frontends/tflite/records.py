@@ -8,8 +8,8 @@ from typing import Any
 import attrs
 import numpy as np
 
-from mlrt_ops.dtypes import F32, I64, Array, DType
-from mlrt_ops.types import RuleError
+from mlrt_ops.core.dtypes import F32, I64, Array, DType
+from mlrt_ops.core.types import RuleError
 
 
 @attrs.frozen(eq=False)

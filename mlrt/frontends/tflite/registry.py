@@ -16,7 +16,7 @@ from mlrt.frontends.tflite import emitter, tensors
 from mlrt.frontends.tflite.emitter import Emitter
 from mlrt.frontends.tflite.records import Operator, Scheme, Tensor
 from mlrt.ir.graph import Value
-from mlrt_ops.dtypes import DType
+from mlrt_ops.core.dtypes import DType
 
 if TYPE_CHECKING:
     from mlrt.frontends.tflite.subgraphs import Frame

@@ -20,9 +20,9 @@ from mlrt.ir import control
 from mlrt.ir.builder import Builder
 from mlrt.ir.cells import Cell
 from mlrt.ir.graph import Location, Value
-from mlrt_ops.dims import UNKNOWN
-from mlrt_ops.dtypes import Array
-from mlrt_ops.types import RuleError, TensorType, UnrankedType
+from mlrt_ops.core.dims import UNKNOWN
+from mlrt_ops.core.dtypes import Array
+from mlrt_ops.core.types import RuleError, TensorType, UnrankedType
 
 Held: TypeAlias = Value | Resource
 

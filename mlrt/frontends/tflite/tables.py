@@ -15,8 +15,8 @@ import numpy as np
 from mlrt.frontends.tflite import integers
 from mlrt.frontends.tflite.integers import I16
 from mlrt.frontends.tflite.records import Scheme
-from mlrt_ops import dtypes
-from mlrt_ops.dtypes import F32, F64, I64, Array, DType
+from mlrt_ops.core import dtypes
+from mlrt_ops.core.dtypes import F32, F64, I64, Array, DType
 from mlrt_ops.kernels.quantization import multiply_fixed, round_away
 
 Curve: TypeAlias = Callable[[Array], Any]

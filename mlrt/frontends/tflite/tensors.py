@@ -9,10 +9,10 @@ import numpy as np
 
 from mlrt.frontends.limits import refuse_enormous
 from mlrt.frontends.tflite.records import Sparsity, Tensor
-from mlrt_ops import dtypes
-from mlrt_ops.dims import UNKNOWN
-from mlrt_ops.dtypes import I64, Array, DType
-from mlrt_ops.types import RuleError, TensorType
+from mlrt_ops.core import dtypes
+from mlrt_ops.core.dims import UNKNOWN
+from mlrt_ops.core.dtypes import I64, Array, DType
+from mlrt_ops.core.types import RuleError, TensorType
 
 # What a file's sparse, packed and variable tensors may take in memory, in all.
 _SPARE_BYTES = 1 << 28

@@ -12,9 +12,9 @@ from mlrt.frontends.tflite.emitter import I32, dtype, rank
 from mlrt.frontends.tflite.records import Scheme
 from mlrt.frontends.tflite.registry import Node, Operand
 from mlrt.ir.graph import Value
-from mlrt_ops import dtypes
-from mlrt_ops.dtypes import F32, I64
-from mlrt_ops.types import RuleError
+from mlrt_ops.core import dtypes
+from mlrt_ops.core.dtypes import F32, I64
+from mlrt_ops.core.types import RuleError
 
 # Takes the input and the weights and, for integers, both zero points and the type of the sums.
 # Its result has channels last.

@@ -13,9 +13,9 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from mlrt.tracing import table, tracer
 from mlrt.tracing.tracer import Tracer, Weak
-from mlrt_ops import dims, dtypes
-from mlrt_ops.dims import UNKNOWN
-from mlrt_ops.dtypes import DType
+from mlrt_ops.core import dims, dtypes
+from mlrt_ops.core.dims import UNKNOWN
+from mlrt_ops.core.dtypes import DType
 
 Implementation = TypeVar("Implementation", bound=Callable[..., Any])
 

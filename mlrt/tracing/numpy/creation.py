@@ -28,7 +28,7 @@ from mlrt.tracing.numpy.common import (
     stretched,
 )
 from mlrt.tracing.tracer import Tracer
-from mlrt_ops import dtypes
+from mlrt_ops.core import dtypes
 
 
 @implements(np.array, shares=True)

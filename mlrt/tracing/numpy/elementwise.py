@@ -25,7 +25,7 @@ from mlrt.tracing.numpy.common import (
     promote,
     stretched,
 )
-from mlrt_ops import dims, dtypes
+from mlrt_ops.core import dims, dtypes
 
 
 @implements(np.where)

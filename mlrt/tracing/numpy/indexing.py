@@ -31,7 +31,7 @@ from mlrt.tracing.numpy.common import (
     stretched,
 )
 from mlrt.tracing.tracer import Tracer, Weak
-from mlrt_ops import dims, dtypes, keys
+from mlrt_ops.core import dims, dtypes, index_expr
 from mlrt_ops.kernels.indexing import COMBINERS
 
 _FAR = 2**63 - 1
@@ -69,22 +69,22 @@ class _Key:
 
     def _operand(self, index: Tracer) -> str:
         self.operands.append(tracer.copy(index))
-        return keys.HOLE
+        return index_expr.HOLE
 
     def read(self, x: Tracer) -> Any:
-        return emit("np.getitem", x, *self.operands, key=keys.spell(self.parts))
+        return emit("np.getitem", x, *self.operands, key=index_expr.spell(self.parts))
 
     def has_read(self, x: Tracer, values: Tracer) -> bool:
         """Whether `values` are what this key selects from `x` now."""
         op = values.value.op
         return (
             op is not None
-            and (op.name, op.attributes) == ("np.getitem", {"key": keys.spell(self.parts)})
+            and (op.name, op.attributes) == ("np.getitem", {"key": index_expr.spell(self.parts)})
             and op.operands == tuple(each.value for each in (x, *self.operands))
         )
 
     def written(self, x: Tracer, values: Any, combine: str | None = None) -> Any:
-        key = keys.spell(self.parts)
+        key = index_expr.spell(self.parts)
         return emit("np.setitem", x, values, *self.operands, key=key, combine=combine)
 
 
@@ -139,7 +139,7 @@ def setitem(x: Any, given: Any, values: Any) -> None:
     if isinstance(values, _Picked):
         values.rejoin(x, key)
     values = cast(values, x.dtype)
-    masks = key.parts == [keys.HOLE] and key.operands[0].dtype == dtypes.BOOL
+    masks = key.parts == [index_expr.HOLE] and key.operands[0].dtype == dtypes.BOOL
     if key.has_read(x, values):
         x.write(tracer.copy(x))  # The last step of `x[key] += y`, whose view has done the work.
     elif masks and key.operands[0].dims == x.dims and not values.ndim:

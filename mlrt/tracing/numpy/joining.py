@@ -29,7 +29,7 @@ from mlrt.tracing.numpy.common import (
     smaller,
     stretched,
 )
-from mlrt_ops import dtypes
+from mlrt_ops.core import dtypes
 
 
 def _parts(arrays: Any, dtype: Any, casting: Any) -> list[Any]:

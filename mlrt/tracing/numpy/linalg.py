@@ -30,7 +30,7 @@ from mlrt.tracing.numpy.common import (
     widened,
 )
 from mlrt.tracing.numpy.reductions import root, squared
-from mlrt_ops import dtypes
+from mlrt_ops.core import dtypes
 from mlrt_ops.kernels.decompositions import FACTORS
 
 

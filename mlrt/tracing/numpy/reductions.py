@@ -30,7 +30,7 @@ from mlrt.tracing.numpy.common import (
     stretched,
     widened,
 )
-from mlrt_ops import dtypes
+from mlrt_ops.core import dtypes
 from mlrt_ops.kernels.scans import UFUNCS
 
 _REDUCERS: dict[np.ufunc, str] = {

@@ -29,7 +29,7 @@ from mlrt.tracing.numpy.common import (
     reshaped,
     stretched,
 )
-from mlrt_ops import dtypes
+from mlrt_ops.core import dtypes
 
 _LATER, _EARLIER = slice(1, None), slice(-1)
 

@@ -25,9 +25,9 @@ from mlrt.tracing.numpy.common import (
     stretched,
 )
 from mlrt.tracing.scope import current
-from mlrt_ops import dims, rules
-from mlrt_ops.dims import UNKNOWN
-from mlrt_ops.types import TensorType, UnrankedType
+from mlrt_ops.core import dims, type_rules
+from mlrt_ops.core.dims import UNKNOWN
+from mlrt_ops.core.types import TensorType, UnrankedType
 
 shared = functools.partial(implements, shares=True)
 
@@ -164,7 +164,7 @@ def broadcast_to(array: Any, shape: Any, subok: bool = False) -> Any:
 def broadcast_shapes(*shapes: Any) -> tuple[Any, ...]:
     """Where only the run can tell which size wins, it takes the one that is not 1."""
     shapes = tuple(map(integers, shapes))
-    whole = rules.broadcast((), *(tuple(map(tracer.dim_of, shape)) for shape in shapes))
+    whole = type_rules.broadcast((), *(tuple(map(tracer.dim_of, shape)) for shape in shapes))
 
     def size(axis: int) -> Any:
         if whole[axis] is not UNKNOWN:

@@ -31,7 +31,7 @@ from mlrt.tracing.numpy.common import (
     stretched,
     widened,
 )
-from mlrt_ops import dims, dtypes
+from mlrt_ops.core import dims, dtypes
 
 # Hyndman and Fan's continuous estimates, by their alpha and beta.
 _PLOTTING = {

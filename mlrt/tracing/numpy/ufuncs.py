@@ -19,8 +19,8 @@ from mlrt.tracing.numpy.common import (
     is_inexact,
 )
 from mlrt.tracing.tracer import Tracer, Weak
-from mlrt_ops import dtypes
-from mlrt_ops.dtypes import DType
+from mlrt_ops.core import dtypes
+from mlrt_ops.core.dtypes import DType
 from mlrt_ops.kernels import KERNELS
 
 _COMPARISONS = (np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal)

@@ -10,11 +10,11 @@ from __future__ import annotations
 from typing import Any, NoReturn
 
 from mlrt.errors import TraceError
-from mlrt_ops import types
-from mlrt_ops.attributes import BOOL, INT, STRING
-from mlrt_ops.dims import UNKNOWN, Shape
+from mlrt_ops.core import types
+from mlrt_ops.core.attributes import BOOL, INT, STRING
+from mlrt_ops.core.dims import UNKNOWN, Shape
+from mlrt_ops.core.kernel import Effects, Kernel, tensor_rule
 from mlrt_ops.gradients.terms import Linear, Term, xp
-from mlrt_ops.kernel import Effects, Kernel, tensor_rule
 
 
 def _never(*_: object, **__: object) -> NoReturn:

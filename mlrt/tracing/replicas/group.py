@@ -11,10 +11,8 @@ from typing import Any
 import attrs
 import numpy as np
 
-from mlrt.api import trees
-from mlrt.api.engine import check_count
-from mlrt.api.trees import NUMBERS
 from mlrt.api.variables import Variable
+from mlrt.runtime.engine import check_count
 from mlrt.tracing import record
 from mlrt.tracing.bodies import invoke, lifted
 from mlrt.tracing.function import function
@@ -23,7 +21,9 @@ from mlrt.tracing.replicas import collectives, lowering
 from mlrt.tracing.replicas.parallel import ParallelTensor, mapped, mistake
 from mlrt.tracing.scope import ACTIVE, Scope, Trace, current
 from mlrt.tracing.tracer import Tracer, Weak, asarray, emit
-from mlrt_ops import dtypes, types
+from mlrt.values import pytrees
+from mlrt.values.pytrees import NUMBERS
+from mlrt_ops.core import dtypes, types
 
 MAX_REPLICAS = 256
 _REDUCTIONS: dict[str, Any] = {"max": np.max, "min": np.min, "prod": np.prod}
@@ -107,14 +107,14 @@ class Replicas:
             return _compiled_run(self, function, args, kwargs)
         outer = current()
         shares = [self._share((args, kwargs), index) for index in range(self._count)]
-        kinds = [list(map(_kind, trees.flatten(share)[0])) for share in shares]
+        kinds = [list(map(_kind, pytrees.flatten(share)[0])) for share in shares]
         alike = all(each == kinds[0] for each in kinds)
         replicas, returned = [], []
         for index, (own, named) in enumerate(shares):
             scope, token = outer.inner(), _INSIDE.set(_Inside(self, outer.trace, index, alike))
             try:
                 with scope.recording():
-                    leaves, structure = trees.flatten(invoke(function, *own, **named))
+                    leaves, structure = pytrees.flatten(invoke(function, *own, **named))
                     leaves = list(map(lifted, leaves))
                     values = [leaf.value for leaf in leaves if isinstance(leaf, Tracer)]
             except Exception as error:
@@ -257,10 +257,10 @@ def _collective(each: Callable[[Tracer], Any], tree: Any) -> Any:
 
 
 def _received(
-    outer: Scope, structure: trees.Structure, leaves: Sequence[Any], values: Sequence[Any]
+    outer: Scope, structure: pytrees.Structure, leaves: Sequence[Any], values: Sequence[Any]
 ) -> Any:
     supply = iter(values)
-    return trees.build(
+    return pytrees.build(
         structure,
         (
             stand_in(outer.knowing(next(supply), leaf.type), weak=isinstance(leaf, Weak))
@@ -273,15 +273,15 @@ def _received(
 
 def _zipped(each: Sequence[Any], verb: str) -> Any:
     """One tree of parallel tensors from a tree for each replica."""
-    structure, rows = trees.flatten(each[0])[1], []
+    structure, rows = pytrees.flatten(each[0])[1], []
     for index, tree in enumerate(each):
         try:
-            rows.append(trees.leaves_like(structure, tree))
-            if any(map(trees.parts, rows[-1])):
+            rows.append(pytrees.leaves_like(structure, tree))
+            if any(map(pytrees.parts, rows[-1])):
                 raise ValueError("expected one value, got several")
         except ValueError as error:
             raise mistake(f"replica {index} {verb} other nesting than replica 0: {error}") from None
-    return trees.build(structure, map(functools.partial(_joined, verb), zip(*rows, strict=True)))
+    return pytrees.build(structure, map(functools.partial(_joined, verb), zip(*rows, strict=True)))
 
 
 def _joined(verb: str, column: tuple[Any, ...]) -> Any:

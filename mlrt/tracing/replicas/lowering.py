@@ -18,10 +18,10 @@ from mlrt.ir.builder import Builder
 from mlrt.ir.graph import Function, Location, Module, Op, Port, Value
 from mlrt.tracing.replicas.collectives import GATHER, SUM
 from mlrt.tracing.scope import Scope, Trace
-from mlrt_ops import dims, types
-from mlrt_ops.attributes import FunctionRef
-from mlrt_ops.dims import UNKNOWN
-from mlrt_ops.types import FUTURE, PROMISE, TensorType, Type
+from mlrt_ops.core import dims, types
+from mlrt_ops.core.attributes import FunctionRef
+from mlrt_ops.core.dims import UNKNOWN
+from mlrt_ops.core.types import FUTURE, PROMISE, TensorType, Type
 
 
 @attrs.frozen

@@ -8,11 +8,11 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from mlrt.api import trees
-from mlrt.api.recording import RECORDER
 from mlrt.errors import Error, InputError, printable
 from mlrt.tracing.refusals import refuse
 from mlrt.tracing.tracer import dim_of
+from mlrt.values import pytrees
+from mlrt.values.active_trace import RECORDER
 
 
 def mistake(problem: str) -> Error:
@@ -52,9 +52,9 @@ class ParallelTensor:
 
 def mapped(change: Callable[[Any], Any], tree: Any, depth: int = 0) -> Any:
     """`tree` with each leaf changed. A parallel tensor counts as one leaf."""
-    if isinstance(tree, ParallelTensor) or (found := trees.parts(tree)) is None:
+    if isinstance(tree, ParallelTensor) or (found := pytrees.parts(tree)) is None:
         return change(tree)
-    trees.check_depth(depth)
+    pytrees.check_depth(depth)
     kind, keys, items = found
     changed = [mapped(change, item, depth + 1) for item in items]
-    return trees.build((kind, keys, (None,) * len(keys)), iter(changed))
+    return pytrees.build((kind, keys, (None,) * len(keys)), iter(changed))

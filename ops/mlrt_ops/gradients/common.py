@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from mlrt_ops import dims, dtypes, rules
-from mlrt_ops.dims import Dim, Shape
+from mlrt_ops.core import dims, dtypes, type_rules
+from mlrt_ops.core.dims import Dim, Shape
+from mlrt_ops.core.types import RuleError
 from mlrt_ops.gradients.terms import Linear, Rule, Term, Update, rt, xp
-from mlrt_ops.types import RuleError
 
 
 def each(*partials: Rule | None) -> Rule:
@@ -106,7 +106,9 @@ def known(name: str, sizes: Sequence[int] | Term) -> Sequence[int]:
 
 
 def known_axes(axis: Sequence[int] | Term | None, rank: int) -> list[int]:
-    return rules.normalize_axes(range(rank) if axis is None else known("axis", axis), rank) or []
+    return (
+        type_rules.normalize_axes(range(rank) if axis is None else known("axis", axis), rank) or []
+    )
 
 
 def static(name: str, shape: Shape) -> Any:

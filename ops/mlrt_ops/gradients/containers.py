@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from mlrt_ops import dtypes
+from mlrt_ops.core import dtypes
 from mlrt_ops.gradients.common import each, linear
 from mlrt_ops.gradients.terms import Linear, Term, Update, rt, xp
 

@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from mlrt_ops import dims, dtypes
-from mlrt_ops.dims import Dim, Shape
+from mlrt_ops.core import dims, dtypes
+from mlrt_ops.core.dims import Dim, Shape
 from mlrt_ops.gradients.common import each, eye, indices, inverse, least, sum_to, zeros
 from mlrt_ops.gradients.terms import Rule, Term, xp
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from mlrt_ops import dtypes
+from mlrt_ops.core import dtypes
 from mlrt_ops.gradients.common import each, holomorphic, quotient, sum_to
 from mlrt_ops.gradients.terms import STEPS, Flat, Rule, Term, nn, xp
 

@@ -11,11 +11,11 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from mlrt_ops import dims, dtypes
+from mlrt_ops.core import dims, dtypes
+from mlrt_ops.core.sliding_window import axes_of
+from mlrt_ops.core.types import RuleError
 from mlrt_ops.gradients.common import each, fitted, indices, most, scattered, static, zeros
 from mlrt_ops.gradients.terms import Term, Update, nn, xp
-from mlrt_ops.sliding import axes_of
-from mlrt_ops.types import RuleError
 
 _FAR = 2.0**31
 

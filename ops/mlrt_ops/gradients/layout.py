@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from mlrt_ops import dims, dtypes, keys
+from mlrt_ops.core import dims, dtypes, index_expr
+from mlrt_ops.core.types import RuleError
 from mlrt_ops.gradients.common import (
     each,
     indices,
@@ -19,7 +20,6 @@ from mlrt_ops.gradients.common import (
     zeros,
 )
 from mlrt_ops.gradients.terms import Refused, Rule, Term, Update, along, call, nn, xp
-from mlrt_ops.types import RuleError
 
 _UFUNCS = {"max": "maximum", "min": "minimum"}
 _BITS = "it reads the bits of floats as another kind of number"
@@ -64,7 +64,7 @@ def _added(g: Term, key: str, *places: Term) -> Update:
 def _take(g: Term, y: Term, x: Term, places: Term, axis: int | None) -> Term | Update:
     if axis is None:
         return moved(lambda own: xp.take(own, places), g, x)
-    return _added(g, keys.spell(along(axis, keys.HOLE)), places)
+    return _added(g, index_expr.spell(along(axis, index_expr.HOLE)), places)
 
 
 def _slice(g: Term, y: Term, x: Term, **given: Any) -> Term | Update:
@@ -78,9 +78,9 @@ def _slice(g: Term, y: Term, x: Term, **given: Any) -> Term | Update:
     for axis, at in sorted((a % x.rank, at) for at, a in enumerate(axes or range(bounds))):
         pair = [side.flat()[at] if isinstance(side, Term) else side[at] for side in (starts, ends)]
         places += [bound for bound in pair if isinstance(bound, Term)]
-        start, end = (keys.HOLE if isinstance(bound, Term) else bound for bound in pair)
+        start, end = (index_expr.HOLE if isinstance(bound, Term) else bound for bound in pair)
         key[axis] = slice(start, end, steps and steps[at])
-    return _added(g, keys.spell(key), *places)
+    return _added(g, index_expr.spell(key), *places)
 
 
 def _take_along(g: Term, y: Term, x: Term, places: Term, **given: Any) -> Update:

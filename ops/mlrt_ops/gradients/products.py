@@ -6,7 +6,8 @@ import string
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from mlrt_ops import dims, dtypes, rules
+from mlrt_ops.core import dims, dtypes, type_rules
+from mlrt_ops.core.types import RuleError
 from mlrt_ops.gradients.common import (
     each,
     eye,
@@ -18,7 +19,6 @@ from mlrt_ops.gradients.common import (
     sum_to_shape,
 )
 from mlrt_ops.gradients.terms import Rule, Term, call, nn, xp
-from mlrt_ops.types import RuleError
 
 
 def _rows(x: Term) -> Term:
@@ -104,7 +104,7 @@ def fourier(name: str) -> Rule:
         # All but the first and the middle frequency stand for two.
         twice = indices(x, back.shape[axis]) * 2
         mirrored = (twice > 0) & (twice < y.length(axis))
-        after = x.rank - 1 - rules.normalize_axis(axis, x.rank)
+        after = x.rank - 1 - type_rules.normalize_axis(axis, x.rank)
         back = xp.where(mirrored.reshape([-1, *[1] * after]), back * 2, back)
         return fitted(back, axis, x.shape[axis])
 

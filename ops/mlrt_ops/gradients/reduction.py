@@ -6,7 +6,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from mlrt_ops import dims, dtypes
+from mlrt_ops.core import dims, dtypes
 from mlrt_ops.gradients.common import each, fitted, holomorphic, indices, known_axes, share, zeros
 from mlrt_ops.gradients.elementwise import UFUNCS
 from mlrt_ops.gradients.terms import Rule, Term, Update, rt, xp

@@ -8,10 +8,10 @@ from typing import Any, Protocol, TypeAlias
 import attrs
 import numpy as np
 
-from mlrt_ops import dims, dtypes, keys, types
-from mlrt_ops.dims import Dim, Shape, Sym
-from mlrt_ops.dtypes import Array, DType
-from mlrt_ops.types import RuleError, TensorType, Type
+from mlrt_ops.core import dims, dtypes, index_expr, types
+from mlrt_ops.core.dims import Dim, Shape, Sym
+from mlrt_ops.core.dtypes import Array, DType
+from mlrt_ops.core.types import RuleError, TensorType, Type
 
 
 class Emitter(Protocol):
@@ -190,13 +190,13 @@ class Term:
             if not isinstance(number, Sym | Term):
                 return number
             operands.append(self.number(number))
-            return keys.HOLE
+            return index_expr.HOLE
 
         parts = [
             slice(bound(p.start), bound(p.stop), bound(p.step)) if isinstance(p, slice) else p
             for p in (key if isinstance(key, tuple) else (key,))
         ]
-        return xp.getitem(self, *operands, key=keys.spell(parts))
+        return xp.getitem(self, *operands, key=index_expr.spell(parts))
 
     def part(self, axis: int, start: Any = None, stop: Any = None, step: Any = None) -> Term:
         return self[along(axis, slice(start, stop, step))]

@@ -3,7 +3,7 @@
 import importlib
 import pkgutil
 
-from mlrt_ops.kernel import KERNELS
+from mlrt_ops.core.kernel import KERNELS
 
 __all__ = ["KERNELS"]
 

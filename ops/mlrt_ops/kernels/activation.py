@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from mlrt_ops import dims, dtypes, rules, transcendental
-from mlrt_ops.attributes import FLOAT, INT, Attributes, one_of
-from mlrt_ops.dims import Shape
-from mlrt_ops.dtypes import Array
-from mlrt_ops.formula import Expr, Unsupported
+from mlrt_ops.core import dims, dtypes, transcendental, type_rules
+from mlrt_ops.core.attributes import FLOAT, INT, Attributes, one_of
+from mlrt_ops.core.dims import Shape
+from mlrt_ops.core.dtypes import Array
+from mlrt_ops.core.kernel import define, example, tensor_rule
+from mlrt_ops.core.scalar_expr import Expr, Unsupported
+from mlrt_ops.core.types import RuleError, TensorType
+from mlrt_ops.core.work import Work, per_result, traffic
 from mlrt_ops.gradients import elementwise as gradients
-from mlrt_ops.kernel import define, example, tensor_rule
-from mlrt_ops.types import RuleError, TensorType
-from mlrt_ops.work import Work, per_result, traffic
 
 _NATIVE_CALL_FLOPS = 48_500
 _TANH_SCALE = math.sqrt(2 / math.pi)
@@ -27,11 +27,11 @@ def _activation(
     name: str,
     run: Callable[..., Any],
     flops: int,
-    shape: Callable[..., Shape] = rules.same_shape,
+    shape: Callable[..., Shape] = type_rules.same_shape,
     **facts: Any,
 ) -> None:
     def in_float32(x: Array, *others: Array, **attributes: Any) -> Any:
-        rules.one_float(x.dtype, *(other.dtype for other in others))
+        type_rules.one_float(x.dtype, *(other.dtype for other in others))
         wide = run(*map(dtypes.widened, (x, *others)), **attributes)
         return wide.astype(x.dtype, copy=False)
 
@@ -39,7 +39,7 @@ def _activation(
         return functools.partial(run, **attributes) if x.rank and x.dtype.itemsize >= 4 else None
 
     facts.setdefault("examples", [example((2, 3))])
-    rule = tensor_rule(shape, rules.one_float)
+    rule = tensor_rule(shape, type_rules.one_float)
     facts.setdefault("work", per_result(flops))
     define(name, run=in_float32, rule=rule, prepare=prepare, widens=True, **facts)
 
@@ -97,7 +97,7 @@ def _softmax_work(operands: Sequence[TensorType], result: TensorType, given: Att
 
 
 def _softmax_shape(x: Shape, axis: int) -> Shape:
-    rules.normalize_axis(axis, len(x))
+    type_rules.normalize_axis(axis, len(x))
     return x
 
 
@@ -117,8 +117,8 @@ def _layer_norm_formula(x: Expr, scale: Expr, bias: Expr, axis: int, epsilon: fl
 
 
 def _layer_norm_shape(x: Shape, scale: Shape, bias: Shape, axis: int, epsilon: float) -> Shape:
-    rules.normalize_axis(axis, len(x))
-    whole = rules.broadcast(x, scale, bias)
+    type_rules.normalize_axis(axis, len(x))
+    whole = type_rules.broadcast(x, scale, bias)
     if len(whole) > len(x) or any(map(dims.differ, whole, x)):
         raise RuleError(f"scale {list(scale)} and bias {list(bias)} do not fit shape {list(x)}")
     return x
@@ -178,7 +178,7 @@ _activation(
 define(
     "nn.relu",
     run=lambda x: np.maximum(x, x.dtype.type(0)),
-    rule=tensor_rule(rules.same_shape, lambda x: rules.numeric(x)[0]),
+    rule=tensor_rule(type_rules.same_shape, lambda x: type_rules.numeric(x)[0]),
     work=per_result(1),
     formula=lambda x: x.maximum(0),
     widens=True,

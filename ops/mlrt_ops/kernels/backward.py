@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from mlrt_ops import dims, dtypes, rules, types
-from mlrt_ops.attributes import INT, SIZES, Attributes
-from mlrt_ops.dims import Shape
-from mlrt_ops.dtypes import Array
+from mlrt_ops.core import dims, dtypes, type_rules, types
+from mlrt_ops.core.attributes import INT, SIZES, Attributes
+from mlrt_ops.core.dims import Shape
+from mlrt_ops.core.dtypes import Array
+from mlrt_ops.core.kernel import define, example, tensor_rule
+from mlrt_ops.core.types import RuleError, TensorList, TensorType, Type
+from mlrt_ops.core.work import free, per_operand, per_result
 from mlrt_ops.gradients import containers, reduction
 from mlrt_ops.gradients.common import each, passed
 from mlrt_ops.gradients.terms import SHAPES, Flat, Linear
-from mlrt_ops.kernel import define, example, tensor_rule
-from mlrt_ops.types import RuleError, TensorList, TensorType, Type
-from mlrt_ops.work import free, per_operand, per_result
 
 _ITEMS = TensorList([np.ones((2, 3), np.float32), np.zeros((2, 3), np.float32)])
 
@@ -123,7 +123,7 @@ def _sum_to(x: Array, shape: tuple[int, ...]) -> Any:
 define(
     "mlrt.sum_to",  # Adds up along the axes over which `shape` broadcasts to the operand's.
     run=_sum_to,
-    rule=tensor_rule(_summed_shape, lambda x, shape: rules.numeric(x)[0]),
+    rule=tensor_rule(_summed_shape, lambda x, shape: type_rules.numeric(x)[0]),
     attributes={"shape": SIZES},
     work=per_operand(1),
     aliases=True,
@@ -134,7 +134,7 @@ define(
 
 
 def _recurred_shape(factors: Shape, terms: Shape, axis: int) -> Shape:
-    rules.normalize_axis(axis, len(terms))
+    type_rules.normalize_axis(axis, len(terms))
     if len(factors) != len(terms) or any(map(dims.differ, factors, terms)):
         raise RuleError(f"needs operands of one shape, got {list(factors)} and {list(terms)}")
     return terms
@@ -143,7 +143,7 @@ def _recurred_shape(factors: Shape, terms: Shape, axis: int) -> Shape:
 def _recur(factors: Array, terms: Array, axis: int) -> Array:
     """Each round doubles how far back an element has looked."""
     _recurred_shape(factors.shape, terms.shape, axis)
-    dtype = rules.promoted(factors.dtype, terms.dtype)
+    dtype = type_rules.promoted(factors.dtype, terms.dtype)
     result = dtypes.widened(terms.astype(dtype))
     a, total = factors.astype(result.dtype).swapaxes(0, axis), result.swapaxes(0, axis)
     reach = 1
@@ -157,7 +157,9 @@ def _recur(factors: Array, terms: Array, axis: int) -> Array:
 define(
     "mlrt.recur",  # y[t] = factors[t] * y[t - 1] + terms[t], where y[0] = terms[0].
     run=_recur,
-    rule=tensor_rule(_recurred_shape, lambda *both, axis: rules.promoted(*rules.numeric(*both))),
+    rule=tensor_rule(
+        _recurred_shape, lambda *both, axis: type_rules.promoted(*type_rules.numeric(*both))
+    ),
     arity=(2, 2),
     attributes={"axis": INT(0)},
     work=per_result(100),

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from mlrt_ops import dtypes
-from mlrt_ops.attributes import STRING
-from mlrt_ops.dtypes import Array
-from mlrt_ops.kernel import Effects, define, example, tensor_rule
-from mlrt_ops.types import RuleError
-from mlrt_ops.work import per_operand
+from mlrt_ops.core import dtypes
+from mlrt_ops.core.attributes import STRING
+from mlrt_ops.core.dtypes import Array
+from mlrt_ops.core.kernel import Effects, define, example, tensor_rule
+from mlrt_ops.core.types import RuleError
+from mlrt_ops.core.work import per_operand
 
 
 def _assert(condition: Array, message: str) -> np.bool_:

@@ -14,14 +14,15 @@ from typing import Any
 
 import numpy as np
 
-from mlrt_ops import blas, dims, dtypes, rules
-from mlrt_ops.attributes import BOOL, Attributes, one_of
-from mlrt_ops.dims import Dim, Shape
-from mlrt_ops.dtypes import Array, DType
+from mlrt_ops.core import dims, dtypes, type_rules
+from mlrt_ops.core.attributes import BOOL, Attributes, one_of
+from mlrt_ops.core.dims import Dim, Shape
+from mlrt_ops.core.dtypes import Array, DType
+from mlrt_ops.core.kernel import define, example, tensor_rule
+from mlrt_ops.core.types import RuleError, TensorType
+from mlrt_ops.core.work import Work, traffic
 from mlrt_ops.gradients import decompositions as gradients
-from mlrt_ops.kernel import define, example, tensor_rule
-from mlrt_ops.types import RuleError, TensorType
-from mlrt_ops.work import Work, traffic
+from mlrt_ops.host import blas
 
 _POSITIVE = np.array([[[4.0, 1.0], [1.0, 3.0]]] * 3)
 _THREADLESS_ELEMENTS = 1024  # LAPACK starts threads sooner than a matrix product does.
@@ -48,8 +49,10 @@ def _inexact(*operands: DType, **attributes: Any) -> DType:
     """Unlike NumPy, which refuses narrow floats, we work in float32 and round back."""
     if len(set(operands)) == 1 and operands[0].char in "fdFD":
         return operands[0]
-    whole = [x.kind != "c" and not dtypes.is_float(x) for x in rules.numeric(*operands)]
-    return rules.promoted(*(dtypes.F64 if w else x for w, x in zip(whole, operands, strict=True)))
+    whole = [x.kind != "c" and not dtypes.is_float(x) for x in type_rules.numeric(*operands)]
+    return type_rules.promoted(
+        *(dtypes.F64 if w else x for w, x in zip(whole, operands, strict=True))
+    )
 
 
 def _real(x: DType, **attributes: Any) -> DType:
@@ -137,7 +140,7 @@ def _solved(a: Shape, b: Shape) -> Shape:
     rows = b[-2:][:1]
     if not rows or dims.differ(a[-1], rows[0]):
         raise RuleError(f"cannot solve matrices of shape {list(a)} for shape {list(b)}")
-    return a[:-1] if len(b) == 1 else (*rules.broadcast(a[:-2], b[:-2]), *b[-2:])
+    return a[:-1] if len(b) == 1 else (*type_rules.broadcast(a[:-2], b[:-2]), *b[-2:])
 
 
 def _least_squares(a: Array, b: Array, rcond: Array) -> Array:
@@ -178,8 +181,8 @@ define(
 _TRIANGLE = {"UPLO": one_of("L", "U")}
 _lapack("det", 3, lambda x: x[:-2])
 _lapack("slogdet", 3)
-_lapack("inv", 10, rules.same_shape)
-_lapack("cholesky", 2, rules.same_shape, attributes={"upper": BOOL(False)})
+_lapack("inv", 10, type_rules.same_shape)
+_lapack("cholesky", 2, type_rules.same_shape, attributes={"upper": BOOL(False)})
 _lapack("solve", 4, _solved, arity=(2, 2), examples=[example(_POSITIVE, s) for s in ((2,), (2, 4))])
 _lapack("eigh", 30, attributes=_TRIANGLE)
 _lapack("eigvalsh", 12, lambda x: x[:-1], _real, attributes=_TRIANGLE)

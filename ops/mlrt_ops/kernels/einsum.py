@@ -12,16 +12,17 @@ from typing import Any
 
 import numpy as np
 
-from mlrt_ops import blas, dims, dtypes, rules
-from mlrt_ops.attributes import STRING, Attributes
-from mlrt_ops.dims import Dim, Shape
-from mlrt_ops.dtypes import Array, DType
+from mlrt_ops.core import dims, dtypes, type_rules
+from mlrt_ops.core.attributes import STRING, Attributes
+from mlrt_ops.core.dims import Dim, Shape
+from mlrt_ops.core.dtypes import Array, DType
+from mlrt_ops.core.kernel import define, example, tensor_rule
+from mlrt_ops.core.types import RuleError, TensorType
+from mlrt_ops.core.work import Work, traffic
+from mlrt_ops.cpu.thread_pool import Team, heed
 from mlrt_ops.gradients import products as gradients
-from mlrt_ops.kernel import define, example, tensor_rule
+from mlrt_ops.host import blas
 from mlrt_ops.kernels.linalg import shared_matmul
-from mlrt_ops.team import Team, heed
-from mlrt_ops.types import RuleError, TensorType
-from mlrt_ops.work import Work, traffic
 
 _TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
 _PLANNED_STEPS = 1 << 16  # Below this, one plain loop ends before a better order is found.
@@ -61,7 +62,7 @@ def _sizes(shapes: Sequence[Shape], subscripts: str) -> tuple[dict[Label, Dim], 
         for label, size in zip(term, shape, strict=True):
             if dims.differ(size, shape[term.index(label)]):
                 raise RuleError(f"subscript {label!r} has two sizes in shape {list(shape)}")
-            (sizes[label],) = rules.broadcast((sizes.get(label, 1),), (size,))
+            (sizes[label],) = type_rules.broadcast((sizes.get(label, 1),), (size,))
     return sizes, output
 
 
@@ -177,7 +178,7 @@ def _prepare(*operands: TensorType, subscripts: str) -> Callable[..., Any] | Non
 
 
 def _dtype(*operands: DType, **attributes: Any) -> DType:
-    return rules.promoted(*rules.numeric(*operands))
+    return type_rules.promoted(*type_rules.numeric(*operands))
 
 
 def _steps(shapes: Sequence[Shape], subscripts: str) -> Dim:

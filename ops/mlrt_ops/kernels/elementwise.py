@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from mlrt_ops import dtypes, rules, transcendental
-from mlrt_ops.attributes import DTYPE, Attributes, one_of
-from mlrt_ops.dtypes import BOOL, STRING, Array, DType
-from mlrt_ops.formula import Expr, Unsupported
+from mlrt_ops.core import dtypes, transcendental, type_rules
+from mlrt_ops.core.attributes import DTYPE, Attributes, one_of
+from mlrt_ops.core.dtypes import BOOL, STRING, Array, DType
+from mlrt_ops.core.float16_expr import HALVES
+from mlrt_ops.core.kernel import define, example, tensor_rule
+from mlrt_ops.core.scalar_expr import Expr, Unsupported
+from mlrt_ops.core.types import RuleError, TensorType
+from mlrt_ops.core.work import Work, WorkRule, free, per_result, traffic
 from mlrt_ops.gradients import elementwise as gradients
 from mlrt_ops.gradients.common import passed
-from mlrt_ops.halves import HALVES
-from mlrt_ops.kernel import define, example, tensor_rule
-from mlrt_ops.types import RuleError, TensorType
-from mlrt_ops.work import Work, WorkRule, free, per_result, traffic
 
 Formula = Callable[..., Expr]
 _WORTH_REUSING = 4096  # NumPy makes an array of fewer elements sooner than it checks for overlap.
@@ -56,11 +56,11 @@ def ufunc(name: str, formula: Formula | None = None, flops: int = 1, **facts: An
 
     def loop(*operands: DType) -> tuple[DType, ...]:
         if not name.endswith(("equal", "less", "greater")) or set(operands) != {STRING}:
-            rules.numeric(*operands)
+            type_rules.numeric(*operands)
         try:
             return function.resolve_dtypes((*operands, None))
         except TypeError:
-            raise RuleError(f"is not defined for {rules.listed(operands)}") from None
+            raise RuleError(f"is not defined for {type_rules.listed(operands)}") from None
 
     def promoting(*operands: Expr) -> Expr:
         assert formula is not None
@@ -84,7 +84,7 @@ def ufunc(name: str, formula: Formula | None = None, flops: int = 1, **facts: An
     define(
         f"np.{name}",
         run=function,
-        rule=tensor_rule(rules.broadcast, lambda *operands: loop(*operands)[-1]),
+        rule=tensor_rule(type_rules.broadcast, lambda *operands: loop(*operands)[-1]),
         arity=(function.nin, function.nin),
         work=_work(flops),
         formula=promoting if formula else None,
@@ -200,14 +200,16 @@ def _two_results(function: np.ufunc, *parts: str) -> None:
 
     def dtype(x: DType, part: str) -> DType:
         try:
-            return function.resolve_dtypes((*rules.numeric(x), None, None))[1 + parts.index(part)]
+            return function.resolve_dtypes((*type_rules.numeric(x), None, None))[
+                1 + parts.index(part)
+            ]
         except TypeError:
-            raise RuleError(f"is not defined for {rules.listed([x])}") from None
+            raise RuleError(f"is not defined for {type_rules.listed([x])}") from None
 
     define(
         f"np.{function.__name__}",
         run=lambda x, part: function(x)[parts.index(part)],
-        rule=tensor_rule(rules.same_shape, dtype),
+        rule=tensor_rule(type_rules.same_shape, dtype),
         attributes={"part": one_of(*parts)},
         work=per_result(40),
         gradient=gradients.UFUNCS[function.__name__],
@@ -222,7 +224,7 @@ for _name in ("real", "imag"):
     define(
         f"np.{_name}",
         run=operator.attrgetter(_name),
-        rule=tensor_rule(rules.same_shape, lambda x: dtypes.real_part(*rules.numeric(x))),
+        rule=tensor_rule(type_rules.same_shape, lambda x: dtypes.real_part(*type_rules.numeric(x))),
         work=free,
         aliases=True,
         gradient=gradients.UFUNCS[_name],
@@ -232,14 +234,14 @@ for _name in ("real", "imag"):
 
 def _strings(*operands: DType) -> DType:
     if set(operands) != {STRING}:
-        raise RuleError(f"needs strings, got {rules.listed(operands)}")
+        raise RuleError(f"needs strings, got {type_rules.listed(operands)}")
     return STRING
 
 
 define(
     "np.strings.add",
     run=lambda a, b: np.asarray(np.add(a, b), object),
-    rule=tensor_rule(rules.broadcast, _strings),
+    rule=tensor_rule(type_rules.broadcast, _strings),
     arity=(2, 2),
     work=per_result(400),
     examples=[example(np.array(["a", ""], object), np.array("é", object))],
@@ -247,14 +249,14 @@ define(
 
 
 def _where_formula(condition: Expr, yes: Expr, no: Expr) -> Expr:
-    dtype = rules.promoted(yes.dtype, no.dtype)
+    dtype = type_rules.promoted(yes.dtype, no.dtype)
     return condition.where(yes.cast(dtype), no.cast(dtype))
 
 
 define(
     "np.where",
     run=np.where,
-    rule=tensor_rule(rules.broadcast, lambda condition, *both: rules.promoted(*both)),
+    rule=tensor_rule(type_rules.broadcast, lambda condition, *both: type_rules.promoted(*both)),
     arity=(3, 3),
     work=per_result(5),
     formula=_where_formula,
@@ -266,13 +268,13 @@ define(
 
 
 def _clip_formula(*operands: Expr) -> Expr:
-    dtype = rules.promoted(*(x.dtype for x in operands))
+    dtype = type_rules.promoted(*(x.dtype for x in operands))
     x, low, high = (x.cast(dtype) for x in operands)
     return x.maximum(low).minimum(high)
 
 
 def _clip(*operands: Array) -> Any:
-    dtype = rules.promoted(*(x.dtype for x in operands))
+    dtype = type_rules.promoted(*(x.dtype for x in operands))
     return np.minimum(np.maximum(*operands[:2], dtype=dtype), operands[2], dtype=dtype)
 
 
@@ -285,7 +287,9 @@ def _prepare_clip(*operands: TensorType) -> Callable[..., Any] | None:
 define(
     "np.clip",
     run=_clip,
-    rule=tensor_rule(rules.broadcast, lambda *each: rules.promoted(*rules.numeric(*each))),
+    rule=tensor_rule(
+        type_rules.broadcast, lambda *each: type_rules.promoted(*type_rules.numeric(*each))
+    ),
     arity=(3, 3),
     work=per_result(2),
     formula=_clip_formula,
@@ -331,7 +335,7 @@ def _parse_number(text: str, dtype: DType) -> complex:
 define(
     "np.astype",
     run=_astype,
-    rule=tensor_rule(rules.same_shape, lambda x, dtype: dtype),
+    rule=tensor_rule(type_rules.same_shape, lambda x, dtype: dtype),
     attributes={"dtype": DTYPE},
     work=per_result(1),
     aliases=True,
@@ -354,14 +358,14 @@ def _truncate_divide(a: Array, b: Array) -> Any:
 
 def _one_number(a: DType, b: DType) -> DType:
     if a != b or a in (BOOL, STRING):
-        raise RuleError(f"needs numbers of one type, got {rules.listed([a, b])}")
+        raise RuleError(f"needs numbers of one type, got {type_rules.listed([a, b])}")
     return a
 
 
 define(
     "nn.divide",
     run=_truncate_divide,
-    rule=tensor_rule(rules.broadcast, _one_number),
+    rule=tensor_rule(type_rules.broadcast, _one_number),
     arity=(2, 2),
     work=per_result(3),
     formula=operator.truediv,

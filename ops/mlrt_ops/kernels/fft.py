@@ -6,25 +6,27 @@ from typing import Any
 
 import numpy as np
 
-from mlrt_ops import dtypes, rules
-from mlrt_ops.attributes import INT, SIZES, one_of
-from mlrt_ops.dims import UNKNOWN, Shape
-from mlrt_ops.dtypes import Array
+from mlrt_ops.core import dtypes, type_rules
+from mlrt_ops.core.attributes import INT, SIZES, one_of
+from mlrt_ops.core.dims import UNKNOWN, Shape
+from mlrt_ops.core.dtypes import Array
+from mlrt_ops.core.kernel import define, example, tensor_rule
+from mlrt_ops.core.types import RuleError
+from mlrt_ops.core.work import per_result
 from mlrt_ops.gradients import products as gradients
-from mlrt_ops.kernel import define, example, tensor_rule
-from mlrt_ops.types import RuleError
-from mlrt_ops.work import per_result
 
 
 def _transform(name: str) -> None:
     def run(x: Array, n: Shape | None, axis: int, norm: str) -> Any:
         x = x.astype(dtypes.F32) if dtypes.is_extension(x.dtype) else x
-        return getattr(np.fft, name)(x, None if n is None else rules.single("n", n), axis, norm)
+        return getattr(np.fft, name)(
+            x, None if n is None else type_rules.single("n", n), axis, norm
+        )
 
     def shape(x: Shape, n: Shape | None, axis: int, norm: str) -> Shape:
-        axis = rules.normalize_axis(axis, len(x))
+        axis = type_rules.normalize_axis(axis, len(x))
         usual = 2 * (x[axis] - 1) if name == "irfft" else x[axis]
-        size = usual if n is None else rules.single("n", n)
+        size = usual if n is None else type_rules.single("n", n)
         if isinstance(size, int) and size < 1:
             raise RuleError(f"cannot transform {size} points")
         if name == "rfft":
@@ -35,7 +37,7 @@ def _transform(name: str) -> None:
         f"np.fft.{name}",
         run=run,
         rule=tensor_rule(
-            shape, lambda x, **_: rules.probed(lambda x: run(x, (2,), 0, "backward"), x)
+            shape, lambda x, **_: type_rules.probed(lambda x: run(x, (2,), 0, "backward"), x)
         ),
         attributes={
             "n": SIZES(None),

@@ -8,13 +8,13 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from mlrt_ops import dims
-from mlrt_ops.attributes import STRING
-from mlrt_ops.dims import UNKNOWN, Shape
-from mlrt_ops.dtypes import F32, Array, DType
-from mlrt_ops.kernel import define, example, tensor_rule
-from mlrt_ops.types import RuleError
-from mlrt_ops.work import per_result
+from mlrt_ops.core import dims
+from mlrt_ops.core.attributes import STRING
+from mlrt_ops.core.dims import UNKNOWN, Shape
+from mlrt_ops.core.dtypes import F32, Array, DType
+from mlrt_ops.core.kernel import define, example, tensor_rule
+from mlrt_ops.core.types import RuleError
+from mlrt_ops.core.work import per_result
 
 _UNEVEN_LEVELS = np.array(
     [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113]

@@ -7,12 +7,12 @@ import io
 
 import numpy as np
 
-from mlrt_ops.attributes import BOOL
-from mlrt_ops.dims import UNKNOWN
-from mlrt_ops.dtypes import Array, DType
-from mlrt_ops.kernel import define, example, tensor_rule
-from mlrt_ops.types import RuleError
-from mlrt_ops.work import per_operand
+from mlrt_ops.core.attributes import BOOL
+from mlrt_ops.core.dims import UNKNOWN
+from mlrt_ops.core.dtypes import Array, DType
+from mlrt_ops.core.kernel import define, example, tensor_rule
+from mlrt_ops.core.types import RuleError
+from mlrt_ops.core.work import per_operand
 
 _FORMATS = ("BMP", "JPEG", "JPEG2000", "PNG", "PPM", "TIFF", "WEBP")
 

@@ -12,14 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from mlrt_ops import dims, dtypes, keys, rules, types
-from mlrt_ops.attributes import BOOL, INT, STRING, Attributes, one_of
-from mlrt_ops.dims import Dim, Shape
-from mlrt_ops.dtypes import Array, DType
+from mlrt_ops.core import dims, dtypes, index_expr, type_rules, types
+from mlrt_ops.core.attributes import BOOL, INT, STRING, Attributes, one_of
+from mlrt_ops.core.dims import Dim, Shape
+from mlrt_ops.core.dtypes import Array, DType
+from mlrt_ops.core.kernel import define, example, tensor_rule
+from mlrt_ops.core.types import RuleError, TensorType, Type
+from mlrt_ops.core.work import Work, traffic
 from mlrt_ops.gradients import layout as gradients
-from mlrt_ops.kernel import define, example, tensor_rule
-from mlrt_ops.types import RuleError, TensorType, Type
-from mlrt_ops.work import Work, traffic
 
 COMBINERS: dict[str, np.ufunc] = {
     "add": np.add,
@@ -37,20 +37,20 @@ _ROWS = np.array([[2, 0, -1], [0, 0, 1]])
 
 
 def _check_count(key: str, indices: Sequence[Type]) -> None:
-    if (count := keys.holes(keys.parse(key))) != len(indices):
+    if (count := index_expr.holes(index_expr.parse(key))) != len(indices):
         raise RuleError(f"key {key!r} needs {count} index operands, got {len(indices)}")
 
 
 def _getitem_rule(operands: Sequence[Type], attributes: Attributes) -> tuple[Type, ...]:
     indices: Any = operands[1:]
     _check_count(attributes["key"], indices)
-    rule = tensor_rule(lambda x, *_, key: keys.selected(x, key, indices))
+    rule = tensor_rule(lambda x, *_, key: index_expr.selected(x, key, indices))
     return rule(operands, attributes)
 
 
 def _moved(x: TensorType, key: str, indices: Sequence[TensorType]) -> Dim:
     """How many elements the key selects. For a mask, the most that it can."""
-    count = dims.product(keys.selected(x.shape, key, indices))
+    count = dims.product(index_expr.selected(x.shape, key, indices))
     return x.size if count is dims.UNKNOWN else count
 
 
@@ -64,19 +64,19 @@ def _getitem_work(operands: Sequence[TensorType], result: TensorType, given: Att
 
 def _filler(x: TensorType, key: str, indices: Sequence[TensorType]) -> Callable[..., Any]:
     """As `keys.filler`, but where it is safe without the `...` that NumPy's fast loops refuse."""
-    parts = keys.parse(key)
+    parts = index_expr.parse(key)
     if x.dtype == dtypes.STRING or not all(i.rank and i.dtype.kind in "ib" for i in indices):
-        return keys.filler(key)
+        return index_expr.filler(key)
     if not indices:
         return lambda indices: parts
-    return tuple if parts == (keys.HOLE,) * len(indices) else keys.filler(key)
+    return tuple if parts == (index_expr.HOLE,) * len(indices) else index_expr.filler(key)
 
 
 def _prepare_getitem(x: TensorType, *indices: TensorType, key: str) -> Callable[..., Any] | None:
     if not x.rank:
         return None
     if not indices:
-        return operator.itemgetter(keys.filler(key)(()))
+        return operator.itemgetter(index_expr.filler(key)(()))
     fill = _filler(x, key, indices)
     if fill is tuple and len(indices) == 1:
         return operator.getitem
@@ -85,7 +85,7 @@ def _prepare_getitem(x: TensorType, *indices: TensorType, key: str) -> Callable[
 
 define(
     "np.getitem",
-    run=lambda x, *indices, key: np.asarray(x)[keys.filler(key)(indices)],
+    run=lambda x, *indices, key: np.asarray(x)[index_expr.filler(key)(indices)],
     prepare=_prepare_getitem,
     rule=_getitem_rule,
     arity=(1, None),
@@ -123,7 +123,7 @@ def _apart(x: Array, other: Array) -> Array:
 
 
 def _setitem(x: Array, values: Array, *indices: Array, key: str, combine: str) -> Array:
-    filled = keys.filler(key)(indices)
+    filled = index_expr.filler(key)(indices)
     # NumPy's fast loops take no `...`, but without one an array of strings would be nested.
     plain = filled[-1] is ... and x.dtype.kind != "O"
     return _write(np.array(x), filled[:-1] if plain else filled, values, combine)
@@ -149,9 +149,11 @@ def _setitem_into(
 
 def _written(x: DType, values: DType, combine: str) -> DType:
     if x != values:
-        raise RuleError(f"the target and the values need one type, got {rules.listed([x, values])}")
+        raise RuleError(
+            f"the target and the values need one type, got {type_rules.listed([x, values])}"
+        )
     if combine != "set":
-        rules.probed(COMBINERS[combine], x, x)
+        type_rules.probed(COMBINERS[combine], x, x)
     return x
 
 
@@ -167,7 +169,7 @@ def _setitem_rule(operands: Sequence[Type], attributes: Attributes) -> tuple[Typ
     _check_count(attributes["key"], indices)
 
     def shape(x: Shape, values: Shape, *_: Shape, key: str, combine: str) -> Shape:
-        _check_fit(values, keys.selected(x, key, indices))
+        _check_fit(values, index_expr.selected(x, key, indices))
         return x
 
     rule = tensor_rule(shape, lambda x, values, *_, key, combine: _written(x, values, combine))
@@ -201,27 +203,27 @@ def _along(x: Shape, indices: Shape, axis: int, broadcast: bool) -> Shape:
     """The shape that is picked. Without `broadcast` it is that of the indices, as in ONNX."""
     if len(x) != len(indices):
         raise RuleError(f"indices of shape {list(indices)} do not have the rank of {list(x)}")
-    axis = rules.normalize_axis(axis, len(x))
-    return rules.broadcast((*x[:axis], 1, *x[axis + 1 :]), indices) if broadcast else indices
+    axis = type_rules.normalize_axis(axis, len(x))
+    return type_rules.broadcast((*x[:axis], 1, *x[axis + 1 :]), indices) if broadcast else indices
 
 
 def _key_along(x: Array, indices: Array, axis: int, broadcast: bool) -> tuple[Array, ...]:
     rank = x.ndim
     if indices.ndim != rank or indices.dtype.kind == "b":
-        rules.indexed(x.dtype, indices.dtype)
+        type_rules.indexed(x.dtype, indices.dtype)
         _along(x.shape, indices.shape, axis, broadcast)
     key = [
         np.arange(size).reshape((size,) + (1,) * (rank - 1 - at))
         for at, size in enumerate(x.shape if broadcast else indices.shape)
     ]
-    key[axis] = keys.positions(indices)
+    key[axis] = index_expr.positions(indices)
     return tuple(key)
 
 
 define(
     "np.take_along_axis",
     run=lambda x, indices, axis, broadcast: x[_key_along(x, indices, axis, broadcast)],
-    rule=tensor_rule(_along, rules.indexed),
+    rule=tensor_rule(_along, type_rules.indexed),
     arity=(2, 2),
     attributes={"axis": INT(-1), "broadcast": BOOL(True)},
     work=lambda operands, result, _: Work(result.size * 40, traffic(result, result)),
@@ -247,7 +249,7 @@ def _put_shape(x: Shape, indices: Shape, values: Shape, combine: str, **along: A
 
 
 def _put_dtype(x: DType, indices: DType, values: DType, combine: str, **along: Any) -> DType:
-    return _written(rules.indexed(x, indices), values, combine)
+    return _written(type_rules.indexed(x, indices), values, combine)
 
 
 define(

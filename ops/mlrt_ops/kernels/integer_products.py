@@ -15,15 +15,23 @@ from typing import Any
 import attrs
 import numpy as np
 
-from mlrt_ops import dims, dtypes, rules
-from mlrt_ops.attributes import DTYPE, Attributes
-from mlrt_ops.dtypes import F32, F64, I64, Array, DType
-from mlrt_ops.kernel import KERNELS, Kernel, Tuned, define, example
+from mlrt_ops.core import dims, dtypes, type_rules
+from mlrt_ops.core.attributes import DTYPE, Attributes
+from mlrt_ops.core.dtypes import F32, F64, I64, Array, DType
+from mlrt_ops.core.kernel import KERNELS, Kernel, Tuned, define, example
+from mlrt_ops.core.types import (
+    TENSOR,
+    RuleError,
+    TensorType,
+    Type,
+    UnrankedType,
+    dtype_of,
+    is_tensor,
+)
+from mlrt_ops.core.work import Work, traffic
+from mlrt_ops.cpu.thread_pool import Team
 from mlrt_ops.kernels import linalg, window  # noqa: F401 - they define the float kernels.
 from mlrt_ops.kernels.quantization import check_fit, fitted
-from mlrt_ops.team import Team
-from mlrt_ops.types import TENSOR, RuleError, TensorType, Type, UnrankedType, dtype_of, is_tensor
-from mlrt_ops.work import Work, traffic
 
 _I32: DType = np.dtype(np.int32)
 _WHOLE = {F32: 2**24, F64: 2**53}  # Every integer up to this is exact.
@@ -42,10 +50,10 @@ def _check_dtypes(x: DType, w: DType, x_zero: DType, w_zero: DType, dtype: DType
     if not narrow or x != x_zero or w != w_zero:
         raise RuleError(
             "needs integers of at most 16 bits, then a zero point of each one's type, "
-            f"got {rules.listed([x, w, x_zero, w_zero])}"
+            f"got {type_rules.listed([x, w, x_zero, w_zero])}"
         )
     if dtype not in (_I32, I64):
-        raise RuleError(f"sums in i32 or i64, not {rules.listed([dtype])}")
+        raise RuleError(f"sums in i32 or i64, not {type_rules.listed([dtype])}")
 
 
 def _centred(x: Array, zero_point: Array, dtype: DType) -> Array:

@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from mlrt_ops import dims, rules
-from mlrt_ops.attributes import BOOL, INT, INTS, SIZES, Attributes
-from mlrt_ops.dims import UNKNOWN, Dim, Shape, Sym
-from mlrt_ops.dtypes import Array
+from mlrt_ops.core import dims, type_rules
+from mlrt_ops.core.attributes import BOOL, INT, INTS, SIZES, Attributes
+from mlrt_ops.core.dims import UNKNOWN, Dim, Shape, Sym
+from mlrt_ops.core.dtypes import Array
+from mlrt_ops.core.kernel import define, example, tensor_rule
+from mlrt_ops.core.types import RuleError, TensorType
+from mlrt_ops.core.work import Work, free, traffic
 from mlrt_ops.gradients import layout as gradients
 from mlrt_ops.gradients.terms import Linear
-from mlrt_ops.kernel import define, example, tensor_rule
-from mlrt_ops.types import RuleError, TensorType
-from mlrt_ops.work import Work, free, traffic
 
 _FIRST = slice(1)
 _FAR = 2**62  # Exporters write "to the end" as a number past this, which no size reaches.
@@ -63,7 +63,7 @@ def _prepare_reshape(x: TensorType, shape: Shape, copy_zeros: bool) -> Callable[
 
 def _prepare_expand(x: TensorType, axis: Shape) -> Callable[..., Any]:
     rank = x.rank + len(axis)
-    new = rules.normalize_axes(axis, rank) or ()
+    new = type_rules.normalize_axes(axis, rank) or ()
     return operator.itemgetter((*(None if at in new else slice(None) for at in range(rank)), ...))
 
 
@@ -90,7 +90,7 @@ def _transposed(x: Shape, axes: tuple[int, ...] | None) -> Shape:
         return x[::-1]
     if len(axes) != len(x):
         raise RuleError(f"axes {list(axes)} are not a permutation of {len(x)} dimensions")
-    return tuple(x[axis] for axis in rules.normalize_axes(axes, len(x)) or ())
+    return tuple(x[axis] for axis in type_rules.normalize_axes(axes, len(x)) or ())
 
 
 define(
@@ -109,7 +109,7 @@ define(
 
 def _expanded(x: Shape, axis: Shape) -> Shape:
     rank = len(x) + len(axis)
-    axes = rules.normalize_axes(axis, rank)
+    axes = type_rules.normalize_axes(axis, rank)
     if axes is None:
         return (UNKNOWN,) * rank
     rest = iter(x)
@@ -133,7 +133,7 @@ define(
 def _squeezed(x: Shape, axis: Shape | None) -> Shape | None:
     if axis is None:
         return None if dims.static_size(x) is None else tuple(dim for dim in x if dim != 1)
-    axes = rules.normalize_axes(axis, len(x))
+    axes = type_rules.normalize_axes(axis, len(x))
     if axes is None:
         return (UNKNOWN,) * (len(x) - len(axis))
     if any(dims.differ(x[index], 1) for index in axes):
@@ -155,7 +155,7 @@ define(
 
 
 def _broadcast_to(x: Shape, shape: Shape) -> Shape:
-    whole = rules.broadcast(x, shape)
+    whole = type_rules.broadcast(x, shape)
     if len(whole) > len(shape) or any(map(dims.differ, whole, shape)):
         raise RuleError(f"cannot broadcast shape {list(x)} to {list(shape)}")
     return shape
@@ -189,7 +189,7 @@ def _agreed(shapes: Sequence[Shape], skip: int | None = None) -> list[Dim]:
 
 
 def _concatenated(*shapes: Shape, axis: int) -> Sequence[Dim]:
-    axis = rules.normalize_axis(axis, len(shapes[0]))
+    axis = type_rules.normalize_axis(axis, len(shapes[0]))
     result = _agreed(shapes, axis)
     result[axis] = dims.total(shape[axis] for shape in shapes)
     return result
@@ -197,7 +197,7 @@ def _concatenated(*shapes: Shape, axis: int) -> Sequence[Dim]:
 
 def _stacked(*shapes: Shape, axis: int) -> Sequence[Dim]:
     result = _agreed(shapes)
-    result.insert(rules.normalize_axis(axis, len(result) + 1), len(shapes))
+    result.insert(type_rules.normalize_axis(axis, len(result) + 1), len(shapes))
     return result
 
 
@@ -205,7 +205,7 @@ for _join, _shape in ((np.concatenate, _concatenated), (np.stack, _stacked)):
     define(
         f"np.{_join.__name__}",
         run=lambda *parts, axis, join=_join: join(parts, axis),
-        rule=tensor_rule(_shape, rules.promoted),
+        rule=tensor_rule(_shape, type_rules.promoted),
         arity=(1, None),
         attributes={"axis": INT(0)},
         symbolic=slice(None),
@@ -215,7 +215,7 @@ for _join, _shape in ((np.concatenate, _concatenated), (np.stack, _stacked)):
 
 
 def _take(x: Array, indices: Array, axis: int | None) -> Array:
-    rules.indexed(x.dtype, indices.dtype)
+    type_rules.indexed(x.dtype, indices.dtype)
     shape = _taken(x.shape, indices.shape, axis)
     if indices.size and (indices.dtype == np.uint64 or not x.size):
         # NumPy would wrap the first, and checks nothing for the second.
@@ -236,7 +236,7 @@ def _prepare_take(x: TensorType, indices: TensorType, axis: int | None) -> Any:
 def _taken(x: Shape, indices: Shape, axis: int | None) -> Shape:
     if axis is None:
         return indices
-    axis = rules.normalize_axis(axis, len(x))
+    axis = type_rules.normalize_axis(axis, len(x))
     return (*x[:axis], *indices, *x[axis + 1 :])
 
 
@@ -248,7 +248,7 @@ define(
     "np.take",
     run=_take,
     prepare=_prepare_take,
-    rule=tensor_rule(_taken, rules.indexed),
+    rule=tensor_rule(_taken, type_rules.indexed),
     arity=(2, 2),
     attributes={"axis": INT(None)},
     work=_take_work,
@@ -266,7 +266,7 @@ def _slice_axes(rank: int, starts: Shape, ends: Shape, axes: Any, steps: Any) ->
         raise RuleError("starts, ends, axes and steps must be equally long")
     if 0 in steps:
         raise RuleError("a step cannot be 0")
-    known = rules.normalize_axes(axes, rank)
+    known = type_rules.normalize_axes(axes, rank)
     return None if known is None else list(zip(known, starts, ends, steps, strict=True))
 
 

@@ -7,15 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from mlrt_ops import blas, dims, dtypes, rules
-from mlrt_ops.attributes import Attributes
-from mlrt_ops.dims import Shape
-from mlrt_ops.dtypes import F32, Array
+from mlrt_ops.core import dims, dtypes, type_rules
+from mlrt_ops.core.attributes import Attributes
+from mlrt_ops.core.dims import Shape
+from mlrt_ops.core.dtypes import F32, Array
+from mlrt_ops.core.kernel import define, example, tensor_rule
+from mlrt_ops.core.types import RuleError, TensorType
+from mlrt_ops.core.work import Work, traffic
+from mlrt_ops.cpu.thread_pool import Team, heed
 from mlrt_ops.gradients.products import MATMUL
-from mlrt_ops.kernel import define, example, tensor_rule
-from mlrt_ops.team import Team, heed
-from mlrt_ops.types import RuleError, TensorType
-from mlrt_ops.work import Work, traffic
+from mlrt_ops.host import blas
 
 _SPLIT_PRODUCTS = 1 << 24
 _SPLIT_ELEMENTS = 1 << 21  # Of a matrix that multiplies a vector.
@@ -44,11 +45,11 @@ def _shape(a: Shape, b: Shape) -> Shape:
             f"cannot multiply shape {list(a)} by {list(b)}: "
             f"the left has {a[-1]} columns but the right has {rows} rows"
         )
-    return (*rules.broadcast(a[:-2], b[:-2]), *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
+    return (*type_rules.broadcast(a[:-2], b[:-2]), *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
 
 
 def _dtype(a: dtypes.DType, b: dtypes.DType) -> dtypes.DType:
-    rules.numeric(a, b)
+    type_rules.numeric(a, b)
     return a if a == b else np.matmul.resolve_dtypes((a, b, None))[-1]
 
 

@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from mlrt_ops import dims, dtypes, rules, types
-from mlrt_ops.attributes import INT, TYPE, Attributes
-from mlrt_ops.dims import UNKNOWN, Shape
-from mlrt_ops.dtypes import Array
+from mlrt_ops.core import dims, dtypes, type_rules, types
+from mlrt_ops.core.attributes import INT, TYPE, Attributes
+from mlrt_ops.core.dims import UNKNOWN, Shape
+from mlrt_ops.core.dtypes import Array
+from mlrt_ops.core.kernel import define, example, tensor_rule
+from mlrt_ops.core.types import TENSOR, ListType, RuleError, TensorList, TensorType, Type
+from mlrt_ops.core.work import free
 from mlrt_ops.gradients import containers as gradients
-from mlrt_ops.kernel import define, example, tensor_rule
-from mlrt_ops.types import TENSOR, ListType, RuleError, TensorList, TensorType, Type
-from mlrt_ops.work import free
 
 _PAIR = TensorList([np.zeros((2, 3), np.float32), np.ones((2, 3), np.float32)])
 
@@ -100,7 +100,7 @@ def _erase(items: TensorList, index: Any) -> TensorList:
 
 def _split(x: Array, sizes: Array, axis: int) -> TensorList:
     """One size is that of every part but the last. A vector gives the size of each."""
-    axis = rules.normalize_axis(axis, x.ndim)
+    axis = type_rules.normalize_axis(axis, x.ndim)
     length = x.shape[axis]
     if sizes.ndim == 0 and sizes > 0:
         edges = [*range(0, length, int(sizes)), length]
@@ -114,10 +114,12 @@ def _split(x: Array, sizes: Array, axis: int) -> TensorList:
 
 def _split_rule(operands: Sequence[Type], attributes: Attributes) -> tuple[Type, ...]:
     def part(x: Shape, sizes: Shape, axis: int) -> Shape:
-        axis = rules.normalize_axis(axis, len(x))
+        axis = type_rules.normalize_axis(axis, len(x))
         return (*x[:axis], UNKNOWN, *x[axis + 1 :])
 
-    return (ListType(types.anonymous(tensor_rule(part, rules.indexed)(operands, attributes)[0])),)
+    return (
+        ListType(types.anonymous(tensor_rule(part, type_rules.indexed)(operands, attributes)[0])),
+    )
 
 
 def _length_rule(operands: Sequence[Type], attributes: Attributes) -> tuple[Type, ...]:
@@ -133,7 +135,7 @@ def _sizes_rule(operands: Sequence[Type], attributes: Attributes) -> tuple[Type,
 def _unstack_rule(operands: Sequence[Type], attributes: Attributes) -> tuple[Type, ...]:
     element = _tensors(ListType(_covering(operands[0], operands[0])))
     if isinstance(element, TensorType):
-        rules.normalize_axis(0, element.rank)
+        type_rules.normalize_axis(0, element.rank)
         element = TensorType(element.dtype, element.shape[1:])
     return (ListType(element),)
 
@@ -143,7 +145,7 @@ def _join(name: str, function: Any, adds_axis: bool) -> None:
         element = _tensors(operands[0])
         if not isinstance(element, TensorType):
             return (element,)
-        axis = rules.normalize_axis(attributes["axis"], element.rank + adds_axis)
+        axis = type_rules.normalize_axis(attributes["axis"], element.rank + adds_axis)
         rest = element.shape[axis + (not adds_axis) :]
         return (TensorType(element.dtype, (*element.shape[:axis], UNKNOWN, *rest)),)
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from mlrt_ops import dtypes
-from mlrt_ops.attributes import INT, SIZES, one_of
-from mlrt_ops.kernel import Effects, define, example, tensor_rule
-from mlrt_ops.work import Work
+from mlrt_ops.core import dtypes
+from mlrt_ops.core.attributes import INT, SIZES, one_of
+from mlrt_ops.core.kernel import Effects, define, example, tensor_rule
+from mlrt_ops.core.work import Work
 
 
 def _random(shape: tuple[int, ...], distribution: str, seed: int | None) -> Any:

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from mlrt_ops import dtypes, types
-from mlrt_ops.attributes import TYPE, Attributes
+from mlrt_ops.core import dtypes, types
+from mlrt_ops.core.attributes import TYPE, Attributes
+from mlrt_ops.core.kernel import define, example
+from mlrt_ops.core.types import OptionalType, RuleError, TensorType, Type
+from mlrt_ops.core.work import free
 from mlrt_ops.gradients import containers as gradients
-from mlrt_ops.kernel import define, example
-from mlrt_ops.types import OptionalType, RuleError, TensorType, Type
-from mlrt_ops.work import free
 
 
 def _content(type: Type) -> Type:

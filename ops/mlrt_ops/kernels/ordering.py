@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from mlrt_ops import dims, dtypes, keys, rules
-from mlrt_ops.attributes import BOOL, INT, SIZES, one_of
-from mlrt_ops.dims import UNKNOWN, Shape
-from mlrt_ops.dtypes import F64, I64, Array, DType
+from mlrt_ops.core import dims, dtypes, index_expr, type_rules
+from mlrt_ops.core.attributes import BOOL, INT, SIZES, one_of
+from mlrt_ops.core.dims import UNKNOWN, Shape
+from mlrt_ops.core.dtypes import F64, I64, Array, DType
+from mlrt_ops.core.kernel import define, example, tensor_rule
+from mlrt_ops.core.types import RuleError
+from mlrt_ops.core.work import Work, WorkRule, per_result, traffic
 from mlrt_ops.gradients import layout as gradients
-from mlrt_ops.kernel import define, example, tensor_rule
-from mlrt_ops.types import RuleError
-from mlrt_ops.work import Work, WorkRule, per_result, traffic
 
 _STABLE_FLOPS = 400  # No stable sort is vectorised.
 _REPEATS = np.array([[3, 1, 3], [0, 1, 1], [3, 1, 3]], np.int32)
@@ -31,7 +31,7 @@ def _scans(flops: int) -> WorkRule:
 
 
 def _along(x: Shape, axis: int, **attributes: Any) -> Shape:
-    rules.normalize_axis(axis, len(x))
+    type_rules.normalize_axis(axis, len(x))
     return x
 
 
@@ -84,7 +84,7 @@ def _searched(table: Shape, values: Shape, side: str) -> Shape:
 
 
 def _compared(result: DType, *operands: DType) -> DType:
-    rules.promoted(*operands)
+    type_rules.promoted(*operands)
     return result
 
 
@@ -101,7 +101,7 @@ define(
 define(
     "np.isin",
     run=lambda x, among: np.isin(_comparable(x), _comparable(among)),
-    rule=tensor_rule(rules.same_shape, lambda *both: _compared(dtypes.BOOL, *both)),
+    rule=tensor_rule(type_rules.same_shape, lambda *both: _compared(dtypes.BOOL, *both)),
     arity=(2, 2),
     work=lambda operands, *_: Work(dims.total(x.size for x in operands) * 700),
     examples=[example(_REPEATS, np.array([1, 7]))],
@@ -147,7 +147,7 @@ def _unique(x: Array, part: str, axis: int | None, equal_nan: bool) -> Any:
 
 def _unique_shape(x: Shape, part: str, axis: int | None, equal_nan: bool) -> Shape:
     x = (dims.product(x),) if axis is None else x
-    axis = rules.normalize_axis(axis or 0, len(x))
+    axis = type_rules.normalize_axis(axis or 0, len(x))
     if part == "values":
         return (*x[:axis], UNKNOWN, *x[axis + 1 :])
     return (x[axis] if part == "inverse" else UNKNOWN,)
@@ -167,7 +167,7 @@ define(
 
 
 def _bincount(x: Array, *weights: Array) -> Array:
-    counts = np.bincount(keys.positions(x), *(w.astype(F64, copy=False) for w in weights))
+    counts = np.bincount(index_expr.positions(x), *(w.astype(F64, copy=False) for w in weights))
     return counts.astype(F64, copy=False) if weights else counts
 
 
@@ -179,8 +179,8 @@ def _bincount_shape(x: Shape, *weights: Shape) -> Shape:
 
 def _bincount_dtype(x: DType, *weights: DType) -> DType:
     if any(w.kind in "cO" for w in weights):
-        raise RuleError(f"weights must be real, got {rules.listed(weights)}")
-    return rules.indexed(F64 if weights else I64, x)
+        raise RuleError(f"weights must be real, got {type_rules.listed(weights)}")
+    return type_rules.indexed(F64 if weights else I64, x)
 
 
 define(

@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from mlrt_ops import dims, dtypes, keys, rules
-from mlrt_ops.attributes import INT, SIZES, Attributes, one_of
-from mlrt_ops.dims import UNKNOWN, Dim, Shape
-from mlrt_ops.dtypes import Array, DType
+from mlrt_ops.core import dims, dtypes, index_expr, type_rules
+from mlrt_ops.core.attributes import INT, SIZES, Attributes, one_of
+from mlrt_ops.core.dims import UNKNOWN, Dim, Shape
+from mlrt_ops.core.dtypes import Array, DType
+from mlrt_ops.core.kernel import define, example, tensor_rule
+from mlrt_ops.core.types import RuleError, TensorType, Type
+from mlrt_ops.core.work import Work, per_result, traffic
 from mlrt_ops.gradients import layout as gradients
-from mlrt_ops.kernel import define, example, tensor_rule
-from mlrt_ops.types import RuleError, TensorType, Type
-from mlrt_ops.work import Work, per_result, traffic
 
 _GATHERED = 8192  # Up to this many elements, a gather ends before `np.pad` has set up.
 
@@ -63,7 +63,7 @@ def _pad(x: Array, fill: Array, before: Any, after: Any, mode: Any) -> Array:
 def _filled(x: DType, fill: DType, **attributes: Any) -> DType:
     if x != fill:
         raise RuleError(
-            f"the tensor and the fill value need one type, got {rules.listed([x, fill])}"
+            f"the tensor and the fill value need one type, got {type_rules.listed([x, fill])}"
         )
     return x
 
@@ -106,7 +106,7 @@ def _repeat_rule(operands: Sequence[Type], attributes: Attributes) -> tuple[Type
     counts = operands[1].values if isinstance(operands[1], TensorType) else None
 
     def shape(x: Shape, repeats: Shape, axis: int) -> Shape:
-        axis = rules.normalize_axis(axis, len(x))
+        axis = type_rules.normalize_axis(axis, len(x))
         length = dims.product(repeats)
         if len(repeats) > 1 or (dims.differ(length, 1) and dims.differ(length, x[axis])):
             raise RuleError(f"counts of shape {list(repeats)} do not fit an axis of {x[axis]}")
@@ -116,7 +116,7 @@ def _repeat_rule(operands: Sequence[Type], attributes: Attributes) -> tuple[Type
             size = counts[0] * x[axis] if len(counts) == 1 else dims.total(counts)
         return (*x[:axis], size, *x[axis + 1 :])
 
-    return tensor_rule(shape, rules.indexed)(operands, attributes)
+    return tensor_rule(shape, type_rules.indexed)(operands, attributes)
 
 
 def _repeat_work(operands: Sequence[TensorType], result: TensorType, given: Attributes) -> Work:
@@ -126,7 +126,7 @@ def _repeat_work(operands: Sequence[TensorType], result: TensorType, given: Attr
 
 define(
     "np.repeat",
-    run=lambda x, repeats, axis: x.repeat(keys.positions(repeats), axis),
+    run=lambda x, repeats, axis: x.repeat(index_expr.positions(repeats), axis),
     rule=_repeat_rule,
     arity=(2, 2),
     attributes={"axis": INT(0)},
@@ -137,7 +137,7 @@ define(
 
 
 def _matrices(x: Shape, k: Shape) -> Shape:
-    rules.single("k", k)
+    type_rules.single("k", k)
     if len(x) < 2:
         raise RuleError(f"needs matrices, got shape {list(x)}")
     return x
@@ -146,7 +146,7 @@ def _matrices(x: Shape, k: Shape) -> Shape:
 def _triangle(x: Array, k: Shape, lower: bool) -> Array:
     _matrices(x.shape, k)
     rows, columns = x.shape[-2:]
-    offset = min(max(rules.single("k", k), -rows - 1), columns + 1)
+    offset = min(max(type_rules.single("k", k), -rows - 1), columns + 1)
     below = np.tri(rows, columns, offset - (not lower), np.bool_)
     blank = np.array("", object) if x.dtype == dtypes.STRING else np.zeros((), x.dtype)
     return np.where(below, x, blank) if lower else np.where(below, blank, x)

@@ -10,15 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from mlrt_ops import dims, dtypes, rules
-from mlrt_ops.attributes import BOOL, INTS, Attributes
-from mlrt_ops.dims import Shape
-from mlrt_ops.dtypes import Array, DType
+from mlrt_ops.core import dims, dtypes, type_rules
+from mlrt_ops.core.attributes import BOOL, INTS, Attributes
+from mlrt_ops.core.dims import Shape
+from mlrt_ops.core.dtypes import Array, DType
+from mlrt_ops.core.kernel import define, example, tensor_rule
+from mlrt_ops.core.sliding_window import WINDOW, Axis, axes_of, planned, windows
+from mlrt_ops.core.types import RuleError, TensorType
+from mlrt_ops.core.work import Work, traffic
 from mlrt_ops.gradients import images as gradients
-from mlrt_ops.kernel import define, example, tensor_rule
-from mlrt_ops.sliding import WINDOW, Axis, axes_of, planned, windows
-from mlrt_ops.types import RuleError, TensorType
-from mlrt_ops.work import Work, traffic
 
 _POOL = {"window": INTS, **WINDOW, "ceil_mode": BOOL(False)}
 _FEW_TAPS = 16  # Up to this, a pass for each tap beats NumPy's reduction of short rows.
@@ -32,7 +32,7 @@ def _shape(
 
 def _real(x: DType, **attributes: Any) -> DType:
     if not (dtypes.is_float(x) or dtypes.is_integer(x)):
-        raise RuleError(f"needs real numbers, got {rules.listed([x])}")
+        raise RuleError(f"needs real numbers, got {type_rules.listed([x])}")
     return x
 
 
@@ -110,7 +110,7 @@ def window_sizes(x: Sequence[int], axes: Sequence[Axis], count_padding: bool) ->
 
 
 def _average_pool(x: Array, count_padding: bool, **window: Any) -> Callable[[Array], Array]:
-    wide = rules.one_float(x.dtype) if x.itemsize >= 4 else dtypes.F32
+    wide = type_rules.one_float(x.dtype) if x.itemsize >= 4 else dtypes.F32
     pooled, axes = _pooling(np.add, 0, x, **window), axes_of(x.shape, **window)
     counts = [sizes.astype(wide) for sizes in window_sizes(x.shape, axes, count_padding)]
 
@@ -189,7 +189,7 @@ define(
 define(
     "nn.average_pool",
     **planned(_average_pool),
-    rule=tensor_rule(_shape, rules.one_float),
+    rule=tensor_rule(_shape, type_rules.one_float),
     attributes={**_POOL, "count_padding": BOOL(False)},
     work=_work,
     gradient=gradients.AVERAGE_POOL,

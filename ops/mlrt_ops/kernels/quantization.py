@@ -13,15 +13,15 @@ from typing import Any
 
 import numpy as np
 
-from mlrt_ops import dims, dtypes, rules
-from mlrt_ops.attributes import BOOL, INT, INTS, Attributes, at_least, one_of
-from mlrt_ops.dims import Shape
-from mlrt_ops.dtypes import F32, F64, I64, Array, DType
-from mlrt_ops.formula import Expr, Unsupported
+from mlrt_ops.core import dims, dtypes, type_rules
+from mlrt_ops.core.attributes import BOOL, INT, INTS, Attributes, at_least, one_of
+from mlrt_ops.core.dims import Shape
+from mlrt_ops.core.dtypes import F32, F64, I64, Array, DType
+from mlrt_ops.core.kernel import define, example, tensor_rule
+from mlrt_ops.core.scalar_expr import Expr, Unsupported
+from mlrt_ops.core.types import RuleError, TensorType
+from mlrt_ops.core.work import Work, per_operand, per_result
 from mlrt_ops.gradients.terms import Refused
-from mlrt_ops.kernel import define, example, tensor_rule
-from mlrt_ops.types import RuleError, TensorType
-from mlrt_ops.work import Work, per_operand, per_result
 
 _I32: DType = np.dtype(np.int32)
 _LAYOUT = {"axis": INT(None), "block_size": at_least(1)(None)}
@@ -40,10 +40,10 @@ def fitted(
                 1 if mine == 1 else size for mine, size in zip(given[::-1], x[::-1], strict=False)
             ][::-1]
         elif block_size is None:
-            wanted = [x[rules.normalize_axis(axis, len(x))]]
+            wanted = [x[type_rules.normalize_axis(axis, len(x))]]
         else:
             wanted = list(x)
-            size = x[rules.normalize_axis(axis, len(x))]
+            size = x[type_rules.normalize_axis(axis, len(x))]
             wanted[axis] = -(-size // block_size) if isinstance(size, int) else dims.UNKNOWN
         if len(given) != len(wanted) or any(map(dims.differ, given, wanted)):
             raise RuleError(
@@ -95,9 +95,9 @@ def round_away(x: Array | np.floating[Any]) -> Any:
 
 
 def _quantized_dtype(x: DType, scale: DType, zero_point: DType, **attributes: Any) -> DType:
-    rules.one_float(x, scale)
+    type_rules.one_float(x, scale)
     if not _is_real(zero_point) or zero_point.itemsize > 4:
-        raise RuleError(f"cannot quantize to {rules.listed([zero_point])}")
+        raise RuleError(f"cannot quantize to {type_rules.listed([zero_point])}")
     return zero_point
 
 
@@ -176,9 +176,9 @@ define(
 def _real_dtype(x: DType, scale: DType, zero_point: DType, **attributes: Any) -> DType:
     if x != zero_point or not _is_real(x):
         raise RuleError(
-            f"needs numbers and zero points of one type, got {rules.listed([x, zero_point])}"
+            f"needs numbers and zero points of one type, got {type_rules.listed([x, zero_point])}"
         )
-    return rules.one_float(scale)
+    return type_rules.one_float(scale)
 
 
 def _dequantize(x: Array, scale: Array, zero_point: Array, **layout: Any) -> Any:
@@ -213,8 +213,8 @@ define(
 
 def _ranged_dtype(x: DType, low: DType, high: DType, **attributes: Any) -> DType:
     if not dtypes.is_integer(x):
-        raise RuleError(f"needs integers, got {rules.listed([x])}")
-    return rules.one_float(low, high)
+        raise RuleError(f"needs integers, got {type_rules.listed([x])}")
+    return type_rules.one_float(low, high)
 
 
 def _dequantize_range(
@@ -256,7 +256,7 @@ define(
 def _extent_shape(x: Shape, axis: tuple[int, ...] | None) -> Shape:
     if axis is None:
         return (2,)
-    axes = rules.normalize_axes(axis, len(x)) or ()
+    axes = type_rules.normalize_axes(axis, len(x)) or ()
     return (2, *(1 if index in axes else size for index, size in enumerate(x)))
 
 
@@ -264,13 +264,13 @@ def _extent(x: Array, axis: tuple[int, ...] | None) -> Array:
     """The least and the greatest of `x` and zero: the range that dynamic quantization covers."""
     keep: Any = axis is not None
     ends = [end.reduce(x, axis, keepdims=keep, initial=0) for end in (np.minimum, np.maximum)]
-    return np.array(ends, rules.one_float(x.dtype))
+    return np.array(ends, type_rules.one_float(x.dtype))
 
 
 define(
     "nn.extent",
     run=_extent,
-    rule=tensor_rule(_extent_shape, rules.one_float),
+    rule=tensor_rule(_extent_shape, type_rules.one_float),
     attributes={"axis": INTS(None)},
     work=per_operand(2),
     gradient=_QUANTIZED,
@@ -281,7 +281,7 @@ define(
 @_remembered
 def _fixed_dtype(*operands: DType, rounding: str) -> DType:
     if any(dtype.kind != "i" for dtype in operands):
-        raise RuleError(f"needs signed integers, got {rules.listed(operands)}")
+        raise RuleError(f"needs signed integers, got {type_rules.listed(operands)}")
     return _I32
 
 
@@ -328,7 +328,7 @@ def _fixed_formula(x: Expr, multiplier: Expr, shift: Expr, rounding: str) -> Exp
 define(
     "nn.multiply_fixed",
     run=multiply_fixed,
-    rule=tensor_rule(rules.broadcast, _fixed_dtype),
+    rule=tensor_rule(type_rules.broadcast, _fixed_dtype),
     arity=(3, 3),
     attributes={"rounding": one_of("once", "twice")},
     work=per_result(10),

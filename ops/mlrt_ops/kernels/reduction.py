@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from mlrt_ops import dims, dtypes, rules
-from mlrt_ops.attributes import BOOL, INT, SIZES, Attributes
-from mlrt_ops.dims import UNKNOWN, Shape
-from mlrt_ops.dtypes import Array, DType
-from mlrt_ops.formula import Expr
+from mlrt_ops.core import dims, dtypes, type_rules
+from mlrt_ops.core.attributes import BOOL, INT, SIZES, Attributes
+from mlrt_ops.core.dims import UNKNOWN, Shape
+from mlrt_ops.core.dtypes import Array, DType
+from mlrt_ops.core.kernel import define, example, tensor_rule
+from mlrt_ops.core.scalar_expr import Expr
+from mlrt_ops.core.types import TensorType
+from mlrt_ops.core.work import Work, per_operand
 from mlrt_ops.gradients import reduction as gradients
-from mlrt_ops.kernel import define, example, tensor_rule
-from mlrt_ops.types import TensorType
-from mlrt_ops.work import Work, per_operand
 
 Axes = tuple[int, ...] | None
 _AXES = {"axis": SIZES(None), "keepdims": BOOL(False)}
@@ -25,7 +25,7 @@ _add_up: Callable[..., Any] = np.add.reduce
 
 def reduced_shape(x: Shape, axis: Shape | int | None, keepdims: bool, **others: Any) -> Shape:
     given = range(len(x)) if axis is None else (axis,) if isinstance(axis, int) else axis
-    axes = rules.normalize_axes(given, len(x))
+    axes = type_rules.normalize_axes(given, len(x))
     if axes is None:
         return (UNKNOWN,) * (len(x) if keepdims else len(x) - len(given))
     return tuple(1 if i in axes else dim for i, dim in enumerate(x) if keepdims or i not in axes)
@@ -35,7 +35,7 @@ def _reduction(
     name: str, run: Callable[..., Any], row: Callable[[Expr], Expr] | None = None, **facts: Any
 ) -> None:
     def dtype(x: DType, **attributes: Any) -> DType:
-        return rules.probed(lambda x: run(x, **attributes | {"axis": None}), x)
+        return type_rules.probed(lambda x: run(x, **attributes | {"axis": None}), x)
 
     def formula(x: Expr, axis: Axes, keepdims: bool, **others: Any) -> Expr:
         assert row is not None

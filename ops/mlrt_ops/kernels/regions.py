@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from mlrt_ops import dims, dtypes, rules
-from mlrt_ops.attributes import FLOAT, INTS, Attributes, at_least, one_of
-from mlrt_ops.dims import UNKNOWN, Shape
-from mlrt_ops.dtypes import Array, DType
+from mlrt_ops.core import dims, dtypes, type_rules
+from mlrt_ops.core.attributes import FLOAT, INTS, Attributes, at_least, one_of
+from mlrt_ops.core.dims import UNKNOWN, Shape
+from mlrt_ops.core.dtypes import Array, DType
+from mlrt_ops.core.kernel import define, example, tensor_rule
+from mlrt_ops.core.types import RuleError, TensorType
+from mlrt_ops.core.work import Work
+from mlrt_ops.cpu.thread_pool import NEVER, heed
 from mlrt_ops.gradients import images as gradients
-from mlrt_ops.kernel import define, example, tensor_rule
-from mlrt_ops.team import NEVER, heed
-from mlrt_ops.types import RuleError, TensorType
-from mlrt_ops.work import Work
 
 _BOXES = np.array([[0, 0, 3, 2], [1, 0.5, 2, 4]], np.float32)
 _MAX_SAMPLES = 1 << 16  # Along one side of a region.
@@ -33,7 +33,7 @@ def _pooled_shape(x: Shape, boxes: Shape, images: Shape, size: Sequence[int], **
 
 
 def _pooled_dtype(x: DType, boxes: DType, images: DType, **attributes: Any) -> DType:
-    return rules.indexed(rules.one_float(x, boxes), images)
+    return type_rules.indexed(type_rules.one_float(x, boxes), images)
 
 
 def _over_regions(pool: Any) -> Any:

@@ -19,14 +19,14 @@ from typing import Any
 import attrs
 import numpy as np
 
-from mlrt_ops import dtypes, rules
-from mlrt_ops.attributes import BOOL, FLOAT, INTS, SIZES, Attributes, one_of
-from mlrt_ops.dims import Shape
-from mlrt_ops.dtypes import F32, F64, Array, DType
+from mlrt_ops.core import dtypes, type_rules
+from mlrt_ops.core.attributes import BOOL, FLOAT, INTS, SIZES, Attributes, one_of
+from mlrt_ops.core.dims import Shape
+from mlrt_ops.core.dtypes import F32, F64, Array, DType
+from mlrt_ops.core.kernel import define, example, tensor_rule
+from mlrt_ops.core.types import RuleError, TensorType
+from mlrt_ops.core.work import Work, traffic
 from mlrt_ops.gradients import images as gradients
-from mlrt_ops.kernel import define, example, tensor_rule
-from mlrt_ops.types import RuleError, TensorType
-from mlrt_ops.work import Work, traffic
 
 _ROUNDINGS: dict[str, Any] = {
     "round_prefer_floor": lambda at: np.ceil(at - 0.5),
@@ -52,7 +52,7 @@ _ATTRIBUTES = {
 
 
 def _axes(rank: int, size: Shape, axes: Sequence[int] | None) -> list[int]:
-    chosen = rules.normalize_axes(range(rank) if axes is None else axes, rank) or []
+    chosen = type_rules.normalize_axes(range(rank) if axes is None else axes, rank) or []
     if len(chosen) != len(size) or any(isinstance(dim, int) and dim < 0 for dim in size):
         raise RuleError(f"needs a size for each of {len(chosen)} axes, got {list(size)}")
     return chosen
@@ -204,7 +204,7 @@ def _resize(
         return np.empty(shape, x.dtype)
     result = x
     if not nearest:
-        inexact = dtypes.is_float(rules.numeric(x.dtype)[0]) or x.dtype.kind == "c"
+        inexact = dtypes.is_float(type_rules.numeric(x.dtype)[0]) or x.dtype.kind == "c"
         result = dtypes.widened(x) if inexact else x.astype(F64)
     for step in steps:
         result = step.apply(result)
@@ -224,7 +224,7 @@ def _resize_transpose(g: Array, scales: Array, region: Array, **given: Any) -> A
 
 
 def _inexact(x: DType, *others: DType, **given: Any) -> DType:
-    return x if x.kind == "c" else rules.one_float(x)
+    return x if x.kind == "c" else type_rules.one_float(x)
 
 
 def _work(operands: Sequence[TensorType], result: TensorType, attributes: Attributes) -> Work:

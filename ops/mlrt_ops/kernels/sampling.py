@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from mlrt_ops import dims, dtypes, rules
-from mlrt_ops.attributes import BOOL, Attributes, one_of
-from mlrt_ops.dims import Shape
-from mlrt_ops.dtypes import Array, DType
+from mlrt_ops.core import dims, dtypes, type_rules
+from mlrt_ops.core.attributes import BOOL, Attributes, one_of
+from mlrt_ops.core.dims import Shape
+from mlrt_ops.core.dtypes import Array, DType
+from mlrt_ops.core.kernel import define, example, tensor_rule
+from mlrt_ops.core.types import RuleError, TensorType
+from mlrt_ops.core.work import Work, traffic
 from mlrt_ops.gradients import images as gradients
-from mlrt_ops.kernel import define, example, tensor_rule
 from mlrt_ops.kernels.resize import cubic_weight
-from mlrt_ops.types import RuleError, TensorType
-from mlrt_ops.work import Work, traffic
 
 _TAPS = {"linear": 2, "nearest": 1, "cubic": 4}
 _FAR = 2.0**31  # Beyond every image, and still an index.
@@ -32,8 +32,8 @@ def _shape(x: Shape, points: Shape, **attributes: Any) -> Shape:
 
 
 def _dtype(x: DType, points: DType, **attributes: Any) -> DType:
-    rules.one_float(points)
-    return rules.one_float(x)
+    type_rules.one_float(points)
+    return type_rules.one_float(x)
 
 
 def _reflected(at: Any, size: int, align_corners: bool) -> Any:

@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from mlrt_ops import keys, rules
-from mlrt_ops.attributes import BOOL, INT, SIZES, Attributes, one_of
-from mlrt_ops.dims import Shape
-from mlrt_ops.dtypes import Array
+from mlrt_ops.core import index_expr, type_rules
+from mlrt_ops.core.attributes import BOOL, INT, SIZES, Attributes, one_of
+from mlrt_ops.core.dims import Shape
+from mlrt_ops.core.dtypes import Array
+from mlrt_ops.core.kernel import KERNELS, define, example, tensor_rule
+from mlrt_ops.core.types import RuleError, TensorType
+from mlrt_ops.core.work import Work
 from mlrt_ops.gradients import reduction as gradients
 from mlrt_ops.gradients.terms import Rule
-from mlrt_ops.kernel import KERNELS, define, example, tensor_rule
 from mlrt_ops.kernels.reduction import reduced_shape
-from mlrt_ops.types import RuleError, TensorType
-from mlrt_ops.work import Work
 
 UFUNCS = (
     *("add", "subtract", "multiply", "divide", "floor_divide", "remainder", "fmod", "power"),
@@ -28,7 +28,7 @@ _SMALL = np.arange(6, dtype=np.int16).reshape(2, 3)
 
 
 def _scanned(x: Shape, axis: Shape, **attributes: Any) -> Shape:
-    rules.normalize_axes([rules.single("axis", axis)], len(x))
+    type_rules.normalize_axes([type_rules.single("axis", axis)], len(x))
     return x
 
 
@@ -50,7 +50,7 @@ def _scan(
         name,
         run=run,
         rule=tensor_rule(
-            _scanned, lambda x, axis, **given: rules.probed(lambda x: run(x, (0,), **given), x)
+            _scanned, lambda x, axis, **given: type_rules.probed(lambda x: run(x, (0,), **given), x)
         ),
         attributes={"axis": SIZES((0,)), **attributes},
         work=_scan_work,
@@ -60,7 +60,7 @@ def _scan(
 
 
 def _accumulate(x: Array, axis: Shape, ufunc: str) -> Any:
-    return getattr(np, ufunc).accumulate(x, rules.single("axis", axis))
+    return getattr(np, ufunc).accumulate(x, type_rules.single("axis", axis))
 
 
 for _name, _ufunc in (("np.cumsum", "add"), ("np.cumprod", "multiply")):
@@ -80,11 +80,11 @@ _scan(
 
 
 def _reduce_at(x: Array, starts: Array, axis: int, ufunc: str) -> Any:
-    return getattr(np, ufunc).reduceat(x, keys.positions(starts), axis)
+    return getattr(np, ufunc).reduceat(x, index_expr.positions(starts), axis)
 
 
 def _segments(x: Shape, starts: Shape, axis: int, ufunc: str) -> Shape:
-    axis = rules.normalize_axis(axis, len(x))
+    axis = type_rules.normalize_axis(axis, len(x))
     if len(starts) != 1:
         raise RuleError(f"the indices must have one dimension, got shape {list(starts)}")
     return (*x[:axis], *starts, *x[axis + 1 :])
@@ -95,8 +95,8 @@ define(
     run=_reduce_at,
     rule=tensor_rule(
         _segments,
-        lambda x, starts, axis, ufunc: rules.probed(
-            getattr(np, ufunc).reduce, rules.indexed(x, starts)
+        lambda x, starts, axis, ufunc: type_rules.probed(
+            getattr(np, ufunc).reduce, type_rules.indexed(x, starts)
         ),
     ),
     arity=(2, 2),
@@ -116,7 +116,7 @@ define(
     run=_reduce,
     rule=tensor_rule(
         reduced_shape,
-        lambda x, ufunc, **_: rules.probed(getattr(np, ufunc).reduce, x),
+        lambda x, ufunc, **_: type_rules.probed(getattr(np, ufunc).reduce, x),
     ),
     attributes={"axis": SIZES(None), "keepdims": BOOL(False), "ufunc": one_of(*UFUNCS)},
     work=lambda operands, result, given: _steps(operands[0], given, 3),

@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from mlrt_ops import dtypes, rules
-from mlrt_ops.attributes import BOOL, INT, SIZES, Attributes
-from mlrt_ops.dims import Shape
-from mlrt_ops.dtypes import Array, DType
-from mlrt_ops.formula import Expr, Unsupported
+from mlrt_ops.core import dtypes, type_rules
+from mlrt_ops.core.attributes import BOOL, INT, SIZES, Attributes
+from mlrt_ops.core.dims import Shape
+from mlrt_ops.core.dtypes import Array, DType
+from mlrt_ops.core.kernel import define, example, tensor_rule
+from mlrt_ops.core.scalar_expr import Expr, Unsupported
+from mlrt_ops.core.types import RuleError, TensorType
+from mlrt_ops.core.work import Work, free, per_operand, traffic
 from mlrt_ops.gradients.layout import BROADCAST
 from mlrt_ops.gradients.reduction import EXTREME
-from mlrt_ops.kernel import define, example, tensor_rule
 from mlrt_ops.kernels.reduction import reduced_shape
-from mlrt_ops.types import RuleError, TensorType
-from mlrt_ops.work import Work, free, per_operand, traffic
 
 _PARTITIONED = 256  # From this length, finding the cut-off first beats sorting everything.
 
@@ -31,7 +31,7 @@ def _expand(x: Array, shape: tuple[int, ...]) -> Array:
 define(
     "nn.expand",  # Unlike in `np.broadcast_to`, the shape may have 1 where the tensor has more.
     run=_expand,
-    rule=tensor_rule(lambda x, shape: rules.broadcast(x, shape)),
+    rule=tensor_rule(lambda x, shape: type_rules.broadcast(x, shape)),
     attributes={"shape": SIZES},
     work=free,
     aliases=True,
@@ -42,7 +42,7 @@ define(
 
 def _ordered(x: DType, **attributes: Any) -> DType:
     if x.kind in "cO":
-        raise RuleError(f"needs real numbers, got {rules.listed([x])}")
+        raise RuleError(f"needs real numbers, got {type_rules.listed([x])}")
     return x
 
 
@@ -83,7 +83,7 @@ _extreme("min", np.minimum, 1)
 
 
 def _top_shape(x: Shape, k: Shape, axis: int, largest: bool) -> Shape:
-    axis, count = rules.normalize_axis(axis, len(x)), rules.single("k", k)
+    axis, count = type_rules.normalize_axis(axis, len(x)), type_rules.single("k", k)
     size = x[axis]
     if isinstance(count, int) and (count < 0 or (isinstance(size, int) and count > size)):
         raise RuleError(f"cannot pick {count} of {size} elements")

@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from mlrt_ops import blas, dims, dtypes, rules
-from mlrt_ops.attributes import Attributes, one_of
-from mlrt_ops.dims import UNKNOWN, Shape
-from mlrt_ops.dtypes import Array, DType
+from mlrt_ops.core import dims, dtypes, type_rules
+from mlrt_ops.core.attributes import Attributes, one_of
+from mlrt_ops.core.dims import UNKNOWN, Shape
+from mlrt_ops.core.dtypes import Array, DType
+from mlrt_ops.core.kernel import define, example, tensor_rule
+from mlrt_ops.core.types import RuleError, TensorType
+from mlrt_ops.core.work import Work, per_operand, per_result, traffic
 from mlrt_ops.gradients import products as gradients
-from mlrt_ops.kernel import define, example, tensor_rule
-from mlrt_ops.types import RuleError, TensorType
-from mlrt_ops.work import Work, per_operand, per_result, traffic
+from mlrt_ops.host import blas
 
 _COUNTED = 1 << 17  # From this many float64s, working out each one's bin beats sorting them.
 _EDGES = np.array([-1.0, 0.0, 0.25, 2.0])
@@ -35,7 +36,7 @@ def _interpolated(x: Shape, points: Shape, values: Shape) -> Shape:
 define(
     "np.interp",
     run=np.interp,
-    rule=tensor_rule(_interpolated, lambda *each: rules.probed(np.interp, *each)),
+    rule=tensor_rule(_interpolated, lambda *each: type_rules.probed(np.interp, *each)),
     arity=(3, 3),
     work=per_result(300),
     gradient=gradients.interp,
@@ -66,7 +67,7 @@ def _sliding(function: Any) -> None:
     define(
         f"np.{function.__name__}",
         run=run,
-        rule=tensor_rule(_slid, lambda a, v, mode: rules.probed(function, a, v)),
+        rule=tensor_rule(_slid, lambda a, v, mode: type_rules.probed(function, a, v)),
         arity=(2, 2),
         attributes={"mode": one_of("full", "same", "valid")},
         work=_sliding_work,
@@ -102,7 +103,7 @@ def _histogram(x: Array, edges: Array, *weights: Array) -> Array:
 define(
     "np.histogram",  # Of values, the edges of the bins, and perhaps weights.
     run=_histogram,
-    rule=tensor_rule(_binned, lambda *each: rules.probed(_histogram, *each)),
+    rule=tensor_rule(_binned, lambda *each: type_rules.probed(_histogram, *each)),
     arity=(2, 3),
     work=per_operand(50),
     gradient=gradients.HISTOGRAM,
@@ -111,17 +112,17 @@ define(
 
 
 def _packed(x: Shape, bitorder: str) -> Shape:
-    rules.normalize_axis(-1, len(x))
+    type_rules.normalize_axis(-1, len(x))
     return (*x[:-1], -(-x[-1] // 8) if isinstance(x[-1], int) else UNKNOWN)
 
 
 def _unpacked(x: Shape, bitorder: str) -> Shape:
-    return (*x[:-1], x[rules.normalize_axis(-1, len(x))] * 8)
+    return (*x[:-1], x[type_rules.normalize_axis(-1, len(x))] * 8)
 
 
 def _bits(function: Any, shape: Any) -> None:
     def dtype(x: DType, bitorder: str) -> DType:
-        return rules.probed(function, x)
+        return type_rules.probed(function, x)
 
     define(
         f"np.{function.__name__}",  # Along the last axis.

@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from mlrt_ops import dims, dtypes, rules, types
-from mlrt_ops.attributes import BOOL, DENSE, SIZES, STRINGS, Attributes
-from mlrt_ops.dims import UNKNOWN, Dim, Shape
-from mlrt_ops.dtypes import I64, Array
+from mlrt_ops.core import dims, dtypes, type_rules, types
+from mlrt_ops.core.attributes import BOOL, DENSE, SIZES, STRINGS, Attributes
+from mlrt_ops.core.dims import UNKNOWN, Dim, Shape
+from mlrt_ops.core.dtypes import I64, Array
+from mlrt_ops.core.kernel import define, example, tensor_rule
+from mlrt_ops.core.types import RuleError, TensorType, Type
+from mlrt_ops.core.work import free
 from mlrt_ops.gradients import layout as gradients
-from mlrt_ops.kernel import define, example, tensor_rule
-from mlrt_ops.types import RuleError, TensorType, Type
-from mlrt_ops.work import free
 
 CONST = define(
     "np.const",
@@ -149,7 +149,7 @@ def _arange_rule(operands: Sequence[Type], attributes: Attributes) -> tuple[Type
 
     def dtype(*each: dtypes.DType) -> dtypes.DType:
         if len(set(each)) > 1 or each[0].kind not in "iuf":
-            raise RuleError(f"needs real numbers of one type, got {rules.listed(each)}")
+            raise RuleError(f"needs real numbers of one type, got {type_rules.listed(each)}")
         return each[0]
 
     return tensor_rule(shape, dtype)(operands, attributes)

@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from mlrt_ops import dtypes, rules
-from mlrt_ops.attributes import INT, STRING, at_least, one_of
-from mlrt_ops.dims import UNKNOWN, Shape
-from mlrt_ops.dtypes import Array, DType
-from mlrt_ops.kernel import define, example, tensor_rule
-from mlrt_ops.types import RuleError
-from mlrt_ops.work import per_operand, per_result
+from mlrt_ops.core import dtypes, type_rules
+from mlrt_ops.core.attributes import INT, STRING, at_least, one_of
+from mlrt_ops.core.dims import UNKNOWN, Shape
+from mlrt_ops.core.dtypes import Array, DType
+from mlrt_ops.core.kernel import define, example, tensor_rule
+from mlrt_ops.core.types import RuleError
+from mlrt_ops.core.work import per_operand, per_result
 
 _WORDS = np.array([["a b", "Cd"], ["", "e  f g"]], object)
 
@@ -25,7 +25,7 @@ _WORDS = np.array([["a b", "Cd"], ["", "e  f g"]], object)
 def _from_strings(result: DType) -> Callable[..., DType]:
     def dtype(*operands: DType, **attributes: Any) -> DType:
         if set(operands) != {dtypes.STRING}:
-            raise RuleError(f"needs strings, got {rules.listed(operands)}")
+            raise RuleError(f"needs strings, got {type_rules.listed(operands)}")
         return result
 
     return dtype
@@ -38,7 +38,7 @@ def _each(function: Callable[[str], Any], x: Array, dtype: DType) -> Array:
 define(
     "nn.string_concat",
     run=lambda a, b: np.asarray(np.add(a, b), object),
-    rule=tensor_rule(rules.broadcast, _from_strings(dtypes.STRING)),
+    rule=tensor_rule(type_rules.broadcast, _from_strings(dtypes.STRING)),
     arity=(2, 2),
     work=per_result(400),
     examples=[example(_WORDS, _WORDS[0])],
@@ -46,7 +46,7 @@ define(
 define(
     "nn.string_case",
     run=lambda x, case: _each(getattr(str, case), x, dtypes.STRING),
-    rule=tensor_rule(rules.same_shape, _from_strings(dtypes.STRING)),
+    rule=tensor_rule(type_rules.same_shape, _from_strings(dtypes.STRING)),
     attributes={"case": one_of("lower", "upper")},
     work=per_result(700),
     examples=[example(_WORDS, case="upper")],
@@ -72,7 +72,7 @@ def _matched(x: DType, pattern: str) -> DType:
 define(
     "nn.string_match",  # Whether the whole string matches.
     run=lambda x, pattern: _each(_compiled(pattern).fullmatch, x, dtypes.BOOL),
-    rule=tensor_rule(rules.same_shape, _matched),
+    rule=tensor_rule(type_rules.same_shape, _matched),
     attributes={"pattern": STRING},
     work=per_result(3000),
     examples=[example(_WORDS, pattern=r"\w+")],

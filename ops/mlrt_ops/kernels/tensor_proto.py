@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from mlrt_ops import dtypes, types
-from mlrt_ops.attributes import Kind
-from mlrt_ops.dtypes import BOOL, STRING, Array, DType
-from mlrt_ops.kernel import define, example
-from mlrt_ops.types import RuleError, TensorType
-from mlrt_ops.work import free
+from mlrt_ops.core import dtypes, types
+from mlrt_ops.core.attributes import Kind
+from mlrt_ops.core.dtypes import BOOL, STRING, Array, DType
+from mlrt_ops.core.kernel import define, example
+from mlrt_ops.core.types import RuleError, TensorType
+from mlrt_ops.core.work import free
 
 _MAX_FILLED_BYTES = 2**31  # Of a tensor that a short list is stretched to fill.
 # The fields that list values, by number: protobuf's type, and the dtype that holds it.

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from mlrt_ops import dims, keys, rules, types
-from mlrt_ops.attributes import DTYPE, INT, SIZES, STRING, Attributes
-from mlrt_ops.dims import UNKNOWN, Shape
-from mlrt_ops.dtypes import Array, DType
+from mlrt_ops.core import dims, index_expr, type_rules, types
+from mlrt_ops.core.attributes import DTYPE, INT, SIZES, STRING, Attributes
+from mlrt_ops.core.dims import UNKNOWN, Shape
+from mlrt_ops.core.dtypes import Array, DType
+from mlrt_ops.core.kernel import define, example, tensor_rule
+from mlrt_ops.core.types import RuleError, Type
+from mlrt_ops.core.work import Work, free
 from mlrt_ops.gradients import layout as gradients
-from mlrt_ops.kernel import define, example, tensor_rule
-from mlrt_ops.types import RuleError, Type
-from mlrt_ops.work import Work, free
 
 
 def _viewed(operands: Sequence[Type], attributes: Attributes) -> tuple[Type, ...]:
@@ -26,10 +26,14 @@ def _viewed(operands: Sequence[Type], attributes: Attributes) -> tuple[Type, ...
             return x
         last = dims.exact_quotient(x[-1] * source.itemsize, target.itemsize) if x else UNKNOWN
         if last is UNKNOWN and (not x or isinstance(x[-1], int)):
-            raise RuleError(f"rows of {operands[0]} do not divide into {rules.listed([target])}")
+            raise RuleError(
+                f"rows of {operands[0]} do not divide into {type_rules.listed([target])}"
+            )
         return (*x[:-1], last)
 
-    return tensor_rule(shape, lambda x, dtype: rules.numeric(x, dtype)[1])(operands, attributes)
+    return tensor_rule(shape, lambda x, dtype: type_rules.numeric(x, dtype)[1])(
+        operands, attributes
+    )
 
 
 def _view(x: Array, dtype: DType) -> Any:
@@ -53,8 +57,8 @@ def _diagonal(x: Shape, offset: int) -> Shape:
     if len(x) < 2:
         raise RuleError(f"needs matrices, got shape {list(x)}")
     rows, columns = (
-        keys.sliced(x[-2], max(-offset, 0), None, 1),
-        keys.sliced(x[-1], max(offset, 0), None, 1),
+        index_expr.sliced(x[-2], max(-offset, 0), None, 1),
+        index_expr.sliced(x[-1], max(offset, 0), None, 1),
     )
     return (*x[:-2], dims.least(rows, columns))
 
@@ -72,8 +76,8 @@ define(
 
 
 def _windowed(x: Shape, size: Shape, axis: int) -> Shape:
-    axis = rules.normalize_axis(axis, len(x))
-    width = rules.single("size", size)
+    axis = type_rules.normalize_axis(axis, len(x))
+    width = type_rules.single("size", size)
     count = x[axis] - width + 1
     if (isinstance(width, int) and width < 0) or (isinstance(count, int) and count < 1):
         raise RuleError(f"a window of {width} does not fit an axis of {x[axis]}")
@@ -107,7 +111,7 @@ def _ensure(x: Array, condition: Array, message: str) -> Array:
 define(
     "mlrt.ensure",  # Its first operand, if the second is true everywhere.
     run=_ensure,
-    rule=tensor_rule(rules.same_shape),
+    rule=tensor_rule(type_rules.same_shape),
     arity=(2, 2),
     attributes={"message": STRING},
     work=lambda operands, *_: Work(operands[1].size),

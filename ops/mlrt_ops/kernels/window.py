@@ -10,18 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from mlrt_ops import dims, dtypes, rules
-from mlrt_ops.attributes import INTS, SIZES, Attributes, at_least
-from mlrt_ops.dims import UNKNOWN, Dim, Shape
-from mlrt_ops.dtypes import Array
+from mlrt_ops.core import dims, dtypes, type_rules
+from mlrt_ops.core.attributes import INTS, SIZES, Attributes, at_least
+from mlrt_ops.core.dims import UNKNOWN, Dim, Shape
+from mlrt_ops.core.dtypes import Array
+from mlrt_ops.core.kernel import Tuned, define, example, tensor_rule
+from mlrt_ops.core.layout_cache import PlanCache
+from mlrt_ops.core.sliding_window import WINDOW, Axis, axes_of, planned, windows
+from mlrt_ops.core.types import RuleError, TensorType
+from mlrt_ops.core.work import Work, per_operand, per_result, traffic
+from mlrt_ops.cpu.thread_pool import Team, heed
 from mlrt_ops.gradients import images as gradients
-from mlrt_ops.kernel import Tuned, define, example, tensor_rule
 from mlrt_ops.kernels.linalg import matmul, shared_matmul
-from mlrt_ops.plans import PlanCache
-from mlrt_ops.sliding import WINDOW, Axis, axes_of, planned, windows
-from mlrt_ops.team import Team, heed
-from mlrt_ops.types import RuleError, TensorType
-from mlrt_ops.work import Work, per_operand, per_result, traffic
 
 _PATCH_ELEMENTS = 1 << 22  # A convolution unfolds about this much of its input at a time.
 _SPREAD_ELEMENTS = 1 << 18  # Its transpose makes this much at a time, or as much as its input.
@@ -45,7 +45,7 @@ def _conv_shape(x: Shape, weights: Shape, groups: int, **window: Any) -> Shape:
 def _unfolding(x: Array, weights: Array, groups: int, **window: Any) -> Callable[..., Array]:
     """Convolves by copying each window into a column, and multiplying."""
     shape: Any = _conv_shape(x.shape, weights.shape, groups, **window)
-    dtype, depth = rules.one_float(x.dtype, weights.dtype), math.prod(weights.shape[1:])
+    dtype, depth = type_rules.one_float(x.dtype, weights.dtype), math.prod(weights.shape[1:])
     if not math.prod(shape):
         return lambda *_: np.empty(shape, dtype)
     view = windows(x, axes_of(x.shape, weights.shape[2:], **window), 0)
@@ -95,7 +95,7 @@ def _conv_work(operands: Sequence[TensorType], result: TensorType, attributes: A
 define(
     "nn.conv",
     **planned(_unfolding),
-    rule=tensor_rule(_conv_shape, rules.one_float),
+    rule=tensor_rule(_conv_shape, type_rules.one_float),
     arity=(2, 2),
     attributes={**WINDOW, "groups": at_least(1)(1)},
     work=_conv_work,
@@ -178,7 +178,7 @@ def _conv_transpose(
     x: Array, weights: Array, groups: int, multiply: Callable[..., Any] = matmul, **window: Any
 ) -> Array:
     shape: Any = _transposed_shape(x.shape, weights.shape, groups, **window)
-    dtype = rules.one_float(x.dtype, weights.dtype)
+    dtype = type_rules.one_float(x.dtype, weights.dtype)
     depth, taps = x.shape[1] // groups, weights.shape[2:]
     filters = dtypes.widened(weights).reshape(groups, depth, weights.shape[1], math.prod(taps))
     columns = dtypes.widened(x).reshape(len(x), groups, depth, math.prod(x.shape[2:]))
@@ -218,7 +218,7 @@ def _transposed_work(
 define(
     "nn.conv_transpose",
     run=_conv_transpose,
-    rule=tensor_rule(_transposed_shape, rules.one_float),
+    rule=tensor_rule(_transposed_shape, type_rules.one_float),
     arity=(2, 2),
     # `size` is the result's spatial shape. With it, explicit pads only say where that starts.
     attributes={
@@ -259,7 +259,7 @@ def _fold(x: Array, block: tuple[int, ...], size: tuple[int, ...], **window: Any
 define(
     "nn.fold",
     run=_fold,
-    rule=tensor_rule(_folded_shape, lambda x, **_: rules.numeric(x)[0]),
+    rule=tensor_rule(_folded_shape, lambda x, **_: type_rules.numeric(x)[0]),
     attributes={**WINDOW, "size": SIZES, "block": SIZES},
     work=per_operand(10),
     gradient=gradients.FOLD,
@@ -283,7 +283,7 @@ def _unfold(x: Array, block: tuple[int, ...], **window: Any) -> Array:
 define(
     "nn.unfold",  # Each window as a column: what `nn.fold` takes.
     run=_unfold,
-    rule=tensor_rule(_unfolded_shape, lambda x, **_: rules.numeric(x)[0]),
+    rule=tensor_rule(_unfolded_shape, lambda x, **_: type_rules.numeric(x)[0]),
     attributes={**WINDOW, "block": SIZES},
     work=per_result(5),
     aliases=True,

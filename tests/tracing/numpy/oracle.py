@@ -21,7 +21,7 @@ import pytest
 import mlrt
 from mlrt.ir.interpreter import interpret
 from mlrt.tracing.record import record
-from mlrt_ops import dtypes
+from mlrt_ops.core import dtypes
 
 ROUNDS = int(os.environ.get("MLRT_TEST_ROUNDS", "4"))
 KINDS = {

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from mlrt.frontends.onnx.operators.layout import flatten
 from mlrt.frontends.onnx.registry import Node, dtype, operator, rank, same_dtype
 from mlrt.ir.graph import Value
-from mlrt_ops import dtypes, rules
+from mlrt_ops.core import dtypes, type_rules
 
 
 @operator("Gelu", since=20, wide=True)
@@ -85,7 +85,7 @@ Rowwise = Callable[[Node, Value, int], Value]
 def _from_axis_on(function: Rowwise, node: Node, x: Value, /, *, axis: int = 1) -> Value:
     """Before opset 13, over all the axes from `axis` on, taken together."""
     count = rank(x)
-    if axis == -1 or (count is not None and rules.normalize_axis(axis, count) == count - 1):
+    if axis == -1 or (count is not None and type_rules.normalize_axis(axis, count) == count - 1):
         return function(node, x, -1)
     wide = node.widened(x)
     rows = function(node, flatten(node, wide, axis=axis), -1)

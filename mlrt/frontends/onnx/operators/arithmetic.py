@@ -21,8 +21,8 @@ from mlrt.frontends.onnx.registry import (
 )
 from mlrt.frontends.onnx.scope import known
 from mlrt.ir.graph import Value
-from mlrt_ops import dims, dtypes
-from mlrt_ops.dims import Dim
+from mlrt_ops.core import dims, dtypes
+from mlrt_ops.core.dims import Dim
 
 _LARGEST = dtypes.limits(dtypes.F32)[1]
 _UNARY = {

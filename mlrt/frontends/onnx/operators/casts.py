@@ -9,10 +9,10 @@ import numpy as np
 from mlrt.frontends.onnx import tensors
 from mlrt.frontends.onnx.registry import Node, choice, dtype, operator, same_dtype
 from mlrt.ir.graph import Value
-from mlrt_ops import dtypes
-from mlrt_ops.dtypes import F32, F64, I64, STRING, Array, DType
+from mlrt_ops.core import dtypes
+from mlrt_ops.core.dtypes import F32, F64, I64, STRING, Array, DType
+from mlrt_ops.core.types import RuleError
 from mlrt_ops.kernels import gguf
-from mlrt_ops.types import RuleError
 
 _CONSTANT_DTYPES = {
     f"value_{kind}{plural}": element

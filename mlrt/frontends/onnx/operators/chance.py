@@ -12,8 +12,8 @@ from mlrt.frontends.onnx import flow
 from mlrt.frontends.onnx.operators.casts import output_dtype
 from mlrt.frontends.onnx.registry import Node, dtype, operator
 from mlrt.ir.graph import Value
-from mlrt_ops import dtypes
-from mlrt_ops.dtypes import F32, F64
+from mlrt_ops.core import dtypes
+from mlrt_ops.core.dtypes import F32, F64
 
 
 def _draw(node: Node, shape: Value, seed: float | None, distribution: str = "uniform") -> Value:

@@ -10,8 +10,8 @@ from mlrt.frontends.onnx import flow, tensors
 from mlrt.frontends.onnx.graphs import Subgraph
 from mlrt.frontends.onnx.registry import Node, operator, shape
 from mlrt.ir.graph import Value
-from mlrt_ops import dtypes, rules, types
-from mlrt_ops.types import ListType, OptionalType, UnrankedType
+from mlrt_ops.core import dtypes, type_rules, types
+from mlrt_ops.core.types import ListType, OptionalType, UnrankedType
 
 
 @operator("SequenceEmpty")
@@ -59,7 +59,7 @@ def split_to_sequence(
         return node.emit("mlrt.list_split", x, split or node.constant(1), axis=axis)
     if axis:
         order = list(range(len(shape(x))))
-        order.insert(0, order.pop(rules.normalize_axis(axis, len(order))))
+        order.insert(0, order.pop(type_rules.normalize_axis(axis, len(order))))
         x = node.emit("np.transpose", x, axes=order)
     return node.emit("mlrt.list_unstack", x)
 

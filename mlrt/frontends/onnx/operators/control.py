@@ -9,8 +9,8 @@ from mlrt.frontends.onnx.flow import Trip
 from mlrt.frontends.onnx.graphs import Subgraph
 from mlrt.frontends.onnx.registry import Ints, Node, dtype, operator
 from mlrt.ir.graph import Value
-from mlrt_ops import dtypes
-from mlrt_ops.types import UnrankedType
+from mlrt_ops.core import dtypes
+from mlrt_ops.core.types import UnrankedType
 
 
 @operator("If")

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 
 from mlrt.frontends.onnx.registry import Node, choice, dtype, last_size, operator, shape
 from mlrt.ir.graph import Value
-from mlrt_ops import dtypes, rules, types
-from mlrt_ops.types import RuleError
+from mlrt_ops.core import dtypes, type_rules, types
+from mlrt_ops.core.types import RuleError
 
 _COMBINE = {"none": "set", "add": "add", "mul": "multiply", "max": "max", "min": "min", "mean": ""}
 
@@ -100,7 +100,7 @@ def tensor_scatter(
     mode: str = "linear",
 ) -> Value:
     count = len(shape(cache))
-    axis = rules.normalize_axis(axis, count)
+    axis = type_rules.normalize_axis(axis, count)
     first = node.constant([0]) if starts is None else starts
     steps = _along(node, node.arange(node.size(update, axis)), axis, count)
     places = node.add(_along(node, first, 0, count), steps)

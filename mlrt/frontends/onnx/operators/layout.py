@@ -17,8 +17,8 @@ from mlrt.frontends.onnx.registry import (
     symbols,
 )
 from mlrt.ir.graph import Value
-from mlrt_ops import dims, dtypes
-from mlrt_ops.types import RuleError, TensorType
+from mlrt_ops.core import dims, dtypes
+from mlrt_ops.core.types import RuleError, TensorType
 
 
 @operator("Identity")

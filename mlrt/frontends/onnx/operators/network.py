@@ -11,8 +11,8 @@ import numpy as np
 from mlrt.frontends.onnx.operators.normalization import per_channel
 from mlrt.frontends.onnx.registry import Ints, Node, choice, dtype, operator, rank, shape
 from mlrt.ir.graph import Value
-from mlrt_ops import dims
-from mlrt_ops.types import RuleError
+from mlrt_ops.core import dims
+from mlrt_ops.core.types import RuleError
 
 
 def _padding(auto_pad: str, pads: Ints) -> dict[str, Any]:

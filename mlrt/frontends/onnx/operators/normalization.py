@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from mlrt.frontends.onnx import tensors
 from mlrt.frontends.onnx.registry import Node, choice, dtype, operator, shape
 from mlrt.ir.graph import Value
-from mlrt_ops import dtypes
+from mlrt_ops.core import dtypes
 
 
 def per_channel(node: Node, parameter: Value, x: Value) -> Value:

@@ -10,9 +10,9 @@ import numpy as np
 from mlrt.frontends.onnx import tensors
 from mlrt.frontends.onnx.registry import Node, dtype, length, operator, rank
 from mlrt.ir.graph import Value
-from mlrt_ops import dims, dtypes
-from mlrt_ops.dtypes import F32, F64, DType
-from mlrt_ops.types import RuleError
+from mlrt_ops.core import dims, dtypes
+from mlrt_ops.core.dtypes import F32, F64, DType
+from mlrt_ops.core.types import RuleError
 
 Ints = list[int] | None
 _U8: DType = np.dtype(np.uint8)

@@ -13,9 +13,9 @@ from mlrt.frontends.onnx.operators import quantization, recurrent
 from mlrt.frontends.onnx.operators.quantization import dequantize, quantize, sum_scale
 from mlrt.frontends.onnx.registry import NEWEST_OPSET, Given, Node, choice, dtype, shape
 from mlrt.ir.graph import Value
-from mlrt_ops import dtypes, rules
-from mlrt_ops.dtypes import F32, I64
-from mlrt_ops.types import RuleError
+from mlrt_ops.core import dtypes, type_rules
+from mlrt_ops.core.dtypes import F32, I64
+from mlrt_ops.core.types import RuleError
 
 # What each of 16 codes stands for: the floats of 4 bits, and the quantiles of a normal curve.
 _SIZES = (0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4)
@@ -282,7 +282,9 @@ def gather_blocks(
     quantize_axis: int = 1,
 ) -> Value:
     count = len(shape(data))
-    axis, blocked = (rules.normalize_axis(each, count) for each in (gather_axis, quantize_axis))
+    axis, blocked = (
+        type_rules.normalize_axis(each, count) for each in (gather_axis, quantize_axis)
+    )
     packed = dtype(data) == np.uint8
 
     def real(steps: Value, scales: Value, zeros: Value | None) -> Value:

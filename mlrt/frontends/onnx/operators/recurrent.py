@@ -15,9 +15,9 @@ from mlrt.frontends.onnx.operators import activations
 from mlrt.frontends.onnx.operators.indexing import reverse_sequence
 from mlrt.frontends.onnx.registry import Node, choice, dtype, operator
 from mlrt.ir.graph import Value
-from mlrt_ops import dtypes
-from mlrt_ops.dims import UNKNOWN
-from mlrt_ops.types import TensorType
+from mlrt_ops.core import dtypes
+from mlrt_ops.core.dims import UNKNOWN
+from mlrt_ops.core.types import TensorType
 
 Activation: TypeAlias = Callable[[Node, Value], Value]
 

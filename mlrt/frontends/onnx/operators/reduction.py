@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from mlrt.frontends.onnx.registry import END, Ints, Node, dtype, length, operator
 from mlrt.ir.graph import Value
-from mlrt_ops import dtypes
+from mlrt_ops.core import dtypes
 
 Reducer = Callable[[Node, Value, Value | None, bool], Value]
 

@@ -10,9 +10,9 @@ import numpy as np
 from mlrt.frontends.onnx import flow, tensors
 from mlrt.frontends.onnx.registry import Node, dtype, last_size, operator, shape
 from mlrt.ir.graph import Value
-from mlrt_ops import rules
-from mlrt_ops.dtypes import F64, I64
-from mlrt_ops.types import RuleError
+from mlrt_ops.core import type_rules
+from mlrt_ops.core.dtypes import F64, I64
+from mlrt_ops.core.types import RuleError
 
 
 def _numbers(node: Node, x: Value) -> Value:
@@ -43,7 +43,7 @@ def dft_17(
     inverse: int = 0,
     onesided: int = 0,
 ) -> Value:
-    axis = rules.normalize_axis(axis, len(shape(x)))
+    axis = type_rules.normalize_axis(axis, len(shape(x)))
     return _transform(node, _numbers(node, x), length, axis, inverse, onesided)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from mlrt.frontends.onnx.registry import Ints, Node, choice, dtype, operator
 from mlrt.ir.graph import Value
-from mlrt_ops.dtypes import F32, I64, STRING
+from mlrt_ops.core.dtypes import F32, I64, STRING
 
 
 @operator("StringConcat")

@@ -10,10 +10,10 @@ from typing import Any
 from mlrt.frontends.onnx.registry import Ints, Node, choice, dtype, last_size, length, operator
 from mlrt.frontends.onnx.scope import known
 from mlrt.ir.graph import Value
-from mlrt_ops import dtypes
-from mlrt_ops.dims import UNKNOWN
-from mlrt_ops.dtypes import F32, F64, I64
-from mlrt_ops.types import RuleError, TensorType
+from mlrt_ops.core import dtypes
+from mlrt_ops.core.dims import UNKNOWN
+from mlrt_ops.core.dtypes import F32, F64, I64
+from mlrt_ops.core.types import RuleError, TensorType
 
 
 def _rescale(

@@ -7,7 +7,7 @@ import math
 from mlrt.frontends.tflite import integers
 from mlrt.frontends.tflite.registry import Node, Operand, operator, quantized
 from mlrt.ir.graph import Value
-from mlrt_ops.types import RuleError
+from mlrt_ops.core.types import RuleError
 
 _RELUS = {"RELU": (0, math.inf), "RELU6": (0, 6), "RELU_N1_TO_1": (-1, 1), "RELU_0_TO_1": (0, 1)}
 _LAST = {"axis": -1, "keepdims": True}

@@ -10,10 +10,10 @@ from mlrt.frontends.tflite import integers
 from mlrt.frontends.tflite.emitter import I32, dtype, rank
 from mlrt.frontends.tflite.registry import Node, Operand, operator, quantized
 from mlrt.ir.graph import Value
-from mlrt_ops import dtypes
-from mlrt_ops.dtypes import F32
+from mlrt_ops.core import dtypes
+from mlrt_ops.core.dtypes import F32
+from mlrt_ops.core.types import RuleError
 from mlrt_ops.kernels.quantization import round_away
-from mlrt_ops.types import RuleError
 
 _UNARY = {
     **{name.upper(): name for name in ("abs", "ceil", "cos", "exp", "floor", "imag", "log")},

@@ -6,7 +6,7 @@ import numpy as np
 
 from mlrt.frontends.tflite.registry import Node, operator
 from mlrt.ir.graph import Value
-from mlrt_ops.dtypes import F64
+from mlrt_ops.core.dtypes import F64
 
 
 @operator("RANDOM_UNIFORM")

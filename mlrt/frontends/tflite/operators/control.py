@@ -16,10 +16,10 @@ from mlrt.ir import control
 from mlrt.ir.cells import Cell
 from mlrt.ir.effects import droppable
 from mlrt.ir.graph import Op, Value
-from mlrt_ops import dims, types
-from mlrt_ops.dtypes import I64, Array
-from mlrt_ops.kernel import Kernel
-from mlrt_ops.types import RuleError, TensorType
+from mlrt_ops.core import dims, types
+from mlrt_ops.core.dtypes import I64, Array
+from mlrt_ops.core.kernel import Kernel
+from mlrt_ops.core.types import RuleError, TensorType
 
 
 def _data(held: Sequence[Held]) -> list[Value]:

@@ -12,8 +12,8 @@ from mlrt.frontends.tflite.emitter import I32
 from mlrt.frontends.tflite.integers import I16
 from mlrt.frontends.tflite.registry import Node, Operand, quantized
 from mlrt.ir.graph import Value
-from mlrt_ops import dtypes
-from mlrt_ops.dtypes import F32, F64, Array
+from mlrt_ops.core import dtypes
+from mlrt_ops.core.dtypes import F32, F64, Array
 
 _LAST = {"axis": -1, "keepdims": True}
 

@@ -9,7 +9,7 @@ import numpy as np
 from mlrt.frontends.tflite.emitter import I32
 from mlrt.frontends.tflite.registry import Node, operator
 from mlrt.ir.graph import Value
-from mlrt_ops.dtypes import F32, I64
+from mlrt_ops.core.dtypes import F32, I64
 
 
 @operator("NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5")

@@ -10,8 +10,8 @@ from mlrt.frontends.tflite import integers
 from mlrt.frontends.tflite.emitter import I32, Size, dtype, rank
 from mlrt.frontends.tflite.registry import Node, Operand, operator
 from mlrt.ir.graph import Value
-from mlrt_ops import dtypes, rules
-from mlrt_ops.types import RuleError
+from mlrt_ops.core import dtypes, type_rules
+from mlrt_ops.core.types import RuleError
 
 _ALL = slice(None)
 
@@ -84,7 +84,7 @@ def gather(node: Node, x: Value, indices: Value, *, axis: int = 0, batch_dims: i
     indices = _forwards(node, indices)
     if not batch_dims:
         return node.emit("np.take", x, indices, axis=axis)
-    axis = rules.normalize_axis(axis, rank(x))
+    axis = type_rules.normalize_axis(axis, rank(x))
     shared = batch_dims + rank(indices) * (batch_dims < 0)
     if not 0 <= shared <= min(axis, rank(indices)):
         raise RuleError(f"cannot gather along axis {axis} with {batch_dims} batch dimensions")
@@ -160,7 +160,7 @@ def dynamic_update_slice(node: Node, x: Value, update: Value, starts: Value) -> 
 def one_hot(
     node: Node, indices: Value, depth: Value, on: Value, off: Value, *, axis: int = 0
 ) -> Value:
-    axis = rules.normalize_axis(axis, rank(indices) + 1)
+    axis = type_rules.normalize_axis(axis, rank(indices) + 1)
     (count,) = node.items(depth)
     classes = _positions(node, count, rank(indices) - axis)
     hot = node.emit("np.equal", node.emit("np.expand_dims", node.wide(indices), axis=axis), classes)
@@ -176,7 +176,7 @@ def where(node: Node, condition: Value) -> Value:
 def reverse_sequence(
     node: Node, x: Value, lengths: Value, *, seq_dim: int = 0, batch_dim: int = 0
 ) -> Value:
-    sequence, batch = rules.normalize_axes([seq_dim, batch_dim], rank(x)) or []
+    sequence, batch = type_rules.normalize_axes([seq_dim, batch_dim], rank(x)) or []
     at = _positions(node, node.size(x, sequence), rank(x) - sequence - 1)
     ends = node.reshape(node.wide(lengths), [node.size(x, batch), *[1] * (rank(x) - batch - 1)])
     mirrored = node.emit("np.subtract", node.emit("np.subtract", ends, 1), at)

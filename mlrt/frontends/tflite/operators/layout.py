@@ -20,8 +20,8 @@ from mlrt.frontends.tflite.emitter import (
 )
 from mlrt.frontends.tflite.registry import Node, Operand, operator, quantized
 from mlrt.ir.graph import Value
-from mlrt_ops import dtypes, rules
-from mlrt_ops.types import RuleError
+from mlrt_ops.core import dtypes, type_rules
+from mlrt_ops.core.types import RuleError
 
 
 @operator("SHAPE", takes="integers")
@@ -76,7 +76,7 @@ def reshape(
 
 @operator("SQUEEZE", takes="integers")
 def squeeze(node: Node, x: Value, *, squeeze_dims: Sequence[int] = ()) -> Value:
-    axes = sorted({rules.normalize_axis(axis, rank(x)) for axis in squeeze_dims})
+    axes = sorted({type_rules.normalize_axis(axis, rank(x)) for axis in squeeze_dims})
     return node.emit("np.squeeze", x, axis=axes or None)
 
 
@@ -112,7 +112,7 @@ def concatenate(
 ) -> Value:
     parts, order = [first, *others], pending_order(first)
     if order and all(rank(x) == len(order) for x in others):
-        inner = order[rules.normalize_axis(axis, len(order))]
+        inner = order[type_rules.normalize_axis(axis, len(order))]
         joined = node.emit("np.concatenate", *(node.beneath(x, order) for x in parts), axis=inner)
         joined = node.transpose(joined, order)
     else:
@@ -148,7 +148,7 @@ def pack(node: Node, *parts: Value, axis: int = 0) -> Value:
 @operator("UNPACK", takes="integers")
 def unpack(node: Node, x: Value, *, axis: int = 0) -> Sequence[Value]:
     sizes = node.sizes(x)
-    sizes[rules.normalize_axis(axis, len(sizes))] = count = len(node.outputs)
+    sizes[type_rules.normalize_axis(axis, len(sizes))] = count = len(node.outputs)
     x = x if node.size(x, axis) == count else node.reshape(x, sizes)  # Fails on any other count.
     return [node.along(x, axis, index) for index in range(count)]
 
@@ -213,7 +213,7 @@ def mirror_pad(node: Node, x: Value, widths: Value, *, mode: int = 0) -> Value:
 
 @operator("REVERSE_V2", takes="integers")
 def reverse(node: Node, x: Value, axes: Value) -> Value:
-    chosen = rules.normalize_axes(fixed(axes, "axes"), rank(x)) or ()
+    chosen = type_rules.normalize_axes(fixed(axes, "axes"), rank(x)) or ()
     return node.index(x, [slice(None, None, -1 if i in chosen else None) for i in range(rank(x))])
 
 

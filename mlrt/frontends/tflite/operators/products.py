@@ -13,9 +13,9 @@ from mlrt.frontends.tflite.operators.windows import window
 from mlrt.frontends.tflite.registry import Node, Operand, operator
 from mlrt.frontends.tflite.weights import Product, dense, matmul, sums
 from mlrt.ir.graph import Value
-from mlrt_ops import dtypes
-from mlrt_ops.dtypes import F32, F64, DType
-from mlrt_ops.types import RuleError
+from mlrt_ops.core import dtypes
+from mlrt_ops.core.dtypes import F32, F64, DType
+from mlrt_ops.core.types import RuleError
 
 
 def _result(node: Node, product: Product, x: Operand, w: Operand, bias: Operand | None) -> Value:

@@ -12,8 +12,8 @@ from mlrt.frontends.tflite.cells import Cell, IntegerLstm, Lstm, Rnn, activation
 from mlrt.frontends.tflite.emitter import I32, rank
 from mlrt.frontends.tflite.registry import Node, Operand, operator
 from mlrt.ir.graph import Value
-from mlrt_ops.dtypes import I64
-from mlrt_ops.types import RuleError
+from mlrt_ops.core.dtypes import I64
+from mlrt_ops.core.types import RuleError
 
 Inputs: TypeAlias = Sequence[Operand | None]
 

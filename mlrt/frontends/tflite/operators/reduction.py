@@ -15,8 +15,8 @@ from mlrt.frontends.tflite.emitter import (
 )
 from mlrt.frontends.tflite.registry import Node, Operand, operator, quantized
 from mlrt.ir.graph import Value
-from mlrt_ops import dtypes, rules
-from mlrt_ops.dtypes import DType
+from mlrt_ops.core import dtypes, type_rules
+from mlrt_ops.core.dtypes import DType
 
 _KERNELS = {
     "SUM": "np.sum",
@@ -32,7 +32,7 @@ _COMBINE = {"SUM": "add", "PROD": "multiply", "MAX": "max", "MIN": "min"}
 def _axes(x: Value, axes: Value) -> list[int] | None:
     """TFLite allows an axis to be named twice."""
     given = known(axes)
-    return given and sorted({rules.normalize_axis(axis, rank(x)) for axis in given})
+    return given and sorted({type_rules.normalize_axis(axis, rank(x)) for axis in given})
 
 
 def _reduce(node: Node, kernel: str, x: Value, axes: Value, keep: bool) -> Value:

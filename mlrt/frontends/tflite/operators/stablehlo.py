@@ -8,7 +8,7 @@ from mlrt.frontends.tflite.emitter import Size, dtype, rank
 from mlrt.frontends.tflite.operators.layout import padded
 from mlrt.frontends.tflite.registry import Node, operator
 from mlrt.ir.graph import Value
-from mlrt_ops.types import RuleError
+from mlrt_ops.core.types import RuleError
 
 Ints = Sequence[int]
 _ALL = slice(None)

@@ -10,8 +10,8 @@ from mlrt.frontends.tflite import integers
 from mlrt.frontends.tflite.emitter import Size, dtype
 from mlrt.frontends.tflite.registry import Node, Operand, operator, quantized
 from mlrt.ir.graph import Value
-from mlrt_ops.dtypes import F32, F64, I64
-from mlrt_ops.types import RuleError
+from mlrt_ops.core.dtypes import F32, F64, I64
+from mlrt_ops.core.types import RuleError
 
 _FRACTION = 1 << 10  # Where signed integers are resized, positions count in these.
 

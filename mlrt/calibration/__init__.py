@@ -1,0 +1,1 @@
+"""Measures this machine for the cost model, as `mlrt calibrate` does."""

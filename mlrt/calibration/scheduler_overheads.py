@@ -1,0 +1,119 @@
+"""Times the scheduler itself, with programs that do next to nothing."""
+
+from __future__ import annotations
+
+import functools
+import statistics
+from collections.abc import Callable
+from time import perf_counter_ns
+from typing import Any
+
+import numpy as np
+import trio
+
+from mlrt.api.kernels import kernel
+from mlrt.api.program import Program
+from mlrt.api.specs import TensorSpec
+from mlrt.costmodel.machine import Overheads
+from mlrt.ir import registry
+from mlrt.profiler.profiles import profile
+from mlrt.runtime.engine import Engine
+from mlrt.text import parser
+
+_REPEATS = 40  # Of the op under test, in one program.
+_HELPERS = """
+func.func @same(%x: T) -> T { return %x }
+func.func @nothing() { return }
+func.func @step(%x: T) -> (T, tensor<i1>) {
+  %one = np.const() {value = dense<1> : tensor<i64>}
+  %y = np.subtract(%x, %one)
+  %again = np.greater(%y, %one)
+  return %y, %again
+}
+"""
+_BODIES = {
+    "function": "%v# = mlrt.call(%x) {callee = @same}",
+    "stream": "%v# = mlrt.async() {callee = @nothing} mlrt.await_handle(%v#)",
+    "promise": "%p#, %f# = mlrt.allocate_futures() {num = 1} mlrt.promise(%p#, %x) "
+    "%v# = mlrt.await(%f#)",
+    "plain_kernel": "%v# = calibration.plain(%x)",
+    "async_kernel": "%v# = calibration.waits(%x)",
+    "kernels": "%v# = np.subtract(%x, %x) %w# = np.greater(%v#, %x)",
+}
+_LOOP = (
+    "%go = np.const() {value = dense<true> : tensor<i1>} %v = mlrt.while(%go, %x) {body = @step}"
+)
+
+
+def _program(body: str, repeats: int = 1) -> Program:
+    """As written: the optimiser would remove most of it."""
+    lines = "\n".join(body.replace("#", str(number)) for number in range(repeats))
+    text = f"{_HELPERS} func.func @main(%x: T) -> T {{ {lines} %y = np.negative(%x) return %y }}"
+    return Program(parser.parse(text.replace("T", "tensor<i64>"), ""))
+
+
+def _programs() -> dict[str, Program]:
+    async def waits(x: Any) -> Any:
+        await trio.lowlevel.checkpoint()
+        return x
+
+    results = [TensorSpec((), np.int64)]
+    kernel("calibration.plain", results=results, cost=0)(lambda x: x)
+    kernel("calibration.waits", results=results, cost=0)(waits)
+    try:
+        programs = {name: _program(body, _REPEATS) for name, body in _BODIES.items()}
+    finally:
+        del registry.USER_KERNELS["calibration.plain"], registry.USER_KERNELS["calibration.waits"]
+    heavy = _program("%v = np.negative(%x) {cost = 1000000}")
+    return programs | {
+        "direct": _program(""),
+        "call": _program(_BODIES["function"]),
+        "loop": _program(_LOOP),
+        "at home": heavy,
+        "on a worker": heavy.with_options(timeout=60),
+    }
+
+
+def _median_ns(run: Callable[[], object], count: int) -> float:
+    stamps = [perf_counter_ns()]
+    for _ in range(count):
+        run()
+        stamps.append(perf_counter_ns())
+    return float(np.median(np.diff(stamps)))
+
+
+class SchedulerTimer:
+    def __init__(self, engine: Engine) -> None:
+        x = np.array(_REPEATS + 1)
+        programs = _programs()
+        for program in programs.values():
+            program._entry.is_brief = False  # It is the scheduler that is measured.
+        self._runs = {
+            name: functools.partial(engine.run_sync, program._entry, (x,), {}, program._timeout)
+            for name, program in programs.items()
+        }
+        self._times: dict[str, list[float]] = {name: [] for name in (*self._runs, "logged")}
+
+    def measure(self) -> None:
+        for name, run in self._runs.items():
+            self._times[name].append(_median_ns(run, 3 if name == "async_kernel" else 30))
+        with profile():
+            self._times["logged"].append(_median_ns(self._runs["loop"], 30))
+
+    def overheads(self, crowding: float) -> Overheads:
+        ns = {name: statistics.median(times) for name, times in self._times.items()}
+        each = {name: max(0, ns[name] - ns["call"]) / _REPEATS for name in (*_BODIES, "loop")}
+        one_kernel = each["kernels"] / 2
+        return Overheads(
+            direct_call=max(0, ns["direct"] - one_kernel),
+            call=max(0, ns["call"] - one_kernel - each["function"]),
+            function=each["function"],
+            stream=each["stream"],
+            promise=each["promise"],
+            lap=max(0, each["loop"] - each["kernels"]),
+            wake=max(0, ns["on a worker"] - ns["at home"]) / 2,
+            plain_kernel=each["plain_kernel"],
+            async_kernel=each["async_kernel"],
+            logging=max(0, ns["logged"] - ns["loop"]) / (3 * _REPEATS),
+            crowding=crowding,
+        )

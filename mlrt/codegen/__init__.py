@@ -1,0 +1,1 @@
+"""Generates Python code for a module's execution plans, for the scheduler to run."""

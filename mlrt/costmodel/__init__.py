@@ -1,0 +1,1 @@
+"""Predicts a call's latency and memory by abstract interpretation and simulation."""

@@ -1,0 +1,1 @@
+"""The events that a profiled or simulated call logs, and the history built from them."""

@@ -1,0 +1,1 @@
+"""What generated code uses while a call runs: its context, the ops that wait, and diagnostics."""

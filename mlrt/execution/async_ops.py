@@ -1,0 +1,144 @@
+"""Frames for the ops that wait on something outside their stream."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from mlrt.errors import QueueClosedError
+from mlrt.execution import diagnostics
+from mlrt.execution.context import Invocation
+from mlrt.ir.graph import Location
+from mlrt.values.ownership import copied
+from mlrt_ops.core.kernel import Kernel
+from mlrt_scheduler import queues, turns
+from mlrt_scheduler.call import Call, Expired
+from mlrt_scheduler.futures import PENDING, Frame, Future, Signal
+from mlrt_scheduler.tasks import Task
+
+
+def forward(call: Call, promise: Future, future: Future) -> Frame:
+    if future.value is PENDING:
+        yield future
+    call.fulfil(promise, future.value)
+
+
+def user_kernel(
+    kernel: Kernel, run: Callable[..., Any], cost: int, call: Invocation, *operands: Any
+) -> Frame:
+    place, resource = kernel.effects.waits_on, kernel.effects.resource
+    held: list[turns.Turn] = []
+
+    def release(turns: list[turns.Turn]) -> None:
+        while turns:
+            turns.pop().leave()
+
+    lines = [] if resource is None else [turns.resource(resource)]
+    if place == "thread":
+        lines.append(turns.blocking_threads())
+        operands = tuple(map(copied, operands))  # If abandoned, it outlives the borrowed inputs.
+    try:
+        for line in lines:
+            held.append(line.join())
+            if not held[-1].signal.done:
+                yield held[-1].signal
+        yield 0 if place else cost
+        if place is None:
+            return call.run_kernel(kernel.name, run, *operands)
+        # From here the task holds the turns, until its function has really ended.
+        on_exit, held = functools.partial(release, held), []
+        task = Task(
+            call,
+            functools.partial(run, *operands),
+            call.caller.copy(),
+            f"kernel {kernel.name}",
+            on_exit,
+        )
+        yield task.start(place)
+        if task.signal.error is not None:
+            raise task.signal.error
+        return task.signal.value
+    finally:
+        release(held)
+
+
+def try_call(
+    call: Invocation,
+    depth: int,
+    operands: list[Any],
+    callee: Callable[..., Frame],
+    fallback: Callable[..., Frame],
+    *,
+    timeout: float | None,
+    location: Location,
+) -> Frame:
+    """The attempt is a call of its own, so that it can be stopped alone."""
+    from mlrt_scheduler.hosts import on_trio
+
+    attempt = Invocation(call.services)
+    attempt.caller, attempt.loops, attempt.heavy = call.caller, call.loops, call.heavy
+    attempt.program, attempt.ticket = call.program, call.ticket
+    if call.trace:
+        attempt.log_to(call.trace)
+    attempt.begin(callee(attempt, depth, *operands))
+    # The fallback starts as soon as the attempt stops, while its running kernels wind down.
+    stopped = Signal("the function that try_call tries")
+    attempt.on_stop = stopped.set
+
+    async def home() -> None:
+        await on_trio.run(attempt, None if timeout is None else on_trio.now() + timeout)
+
+    call.children.add(attempt)
+    Task(call, home, call.caller.copy(), "try_call", lambda: call.children.discard(attempt)).start(
+        "trio"
+    )
+    yield stopped
+    results, error = attempt.outcome()
+    if error is None:
+        return results
+    if not isinstance(error, Exception):
+        raise error
+    if isinstance(error, Expired):
+        call.services.fallbacks.timed_out(str(location), timeout)
+    elif not call.stopped:  # Otherwise the attempt was only cancelled with its caller.
+        call.services.fallbacks.failed(str(location), diagnostics.explain(error))
+    del error
+    return (yield fallback(call, depth, *operands))
+
+
+def _enqueue(
+    call: Invocation, depth: int, operands: list[Any], *, queue: str, capacity: int | None
+) -> Frame:
+    item = copied(operands.pop())  # It may outlive the call, and so the inputs that it borrowed.
+    if not (yield from call.services.find_queue(queue, capacity).put(item)):
+        raise QueueClosedError(f"queue {queue!r} is closed")
+
+
+def _dequeue(
+    call: Invocation, depth: int, operands: list[Any], *, queue: str, capacity: int | None
+) -> Frame:
+    """With an operand, that is the result once the queue is closed and empty."""
+    item = yield from call.services.find_queue(queue, capacity).get()
+    if operands:
+        return [operands[0], np.False_] if item is queues.CLOSED else [item, np.True_]
+    if item is queues.CLOSED:
+        raise QueueClosedError(f"queue {queue!r} is closed and empty")
+    return [item]
+
+
+def _close(
+    call: Invocation, depth: int, operands: list[Any], *, queue: str, capacity: int | None
+) -> Frame:
+    yield 0
+    call.services.find_queue(queue, capacity).close()
+
+
+QUEUE_OPS: dict[str, Callable[..., Frame]] = {
+    "mlrt.enqueue": _enqueue,
+    "mlrt.dequeue": _dequeue,
+    "mlrt.dequeue_or": _dequeue,
+    "mlrt.close_queue": _close,
+}

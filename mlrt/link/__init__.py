@@ -1,1 +1,0 @@
-"""Links bytecode to Python generators that the scheduler runs, and explains how they fail."""

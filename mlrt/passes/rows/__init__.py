@@ -1,5 +1,0 @@
-"""Proves that a function computes each row of a batch from that row alone."""
-
-from mlrt.passes.rows.walk import EVERYTHING, SHARED, Found, analyse
-
-__all__ = ["EVERYTHING", "SHARED", "Found", "analyse"]

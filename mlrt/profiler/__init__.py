@@ -1,0 +1,1 @@
+"""Profiles and cost estimates as users hold them, and their reports."""

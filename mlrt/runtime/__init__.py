@@ -1,0 +1,1 @@
+"""Admits calls, binds their inputs, starts them and returns their outputs."""

@@ -1,0 +1,290 @@
+"""What a runtime is made of: workers, queues, live calls and the limit on them.
+
+An `Engine` has no event loop. `Runtime` adds one, and the default runtime is a bare engine.
+"""
+
+from __future__ import annotations
+
+import contextvars
+import os
+import weakref
+from collections.abc import Callable, Sequence
+from time import perf_counter
+from typing import Any
+
+from mlrt.errors import DeadlineError, Error, InputError, OverloadedError, printable
+from mlrt.execution import diagnostics
+from mlrt.execution.context import QUIET, Invocation
+from mlrt.execution.fallbacks import Fallbacks
+from mlrt.runtime import instrumentation
+from mlrt.runtime import streaming_call as eager
+from mlrt.runtime.entry import Entry
+from mlrt.runtime.feedback import Feedback
+from mlrt.runtime.inline_call import run_briefly
+from mlrt.runtime.instrumentation import Observed, profilers
+from mlrt_ops.cpu import llvm
+from mlrt_ops.cpu.thread_pool import Team
+from mlrt_ops.host import blas
+from mlrt_scheduler import budget, forks, hosts, interrupts
+from mlrt_scheduler.call import Abandoned, Expired
+from mlrt_scheduler.futures import Frame, Signal
+from mlrt_scheduler.hosts import background, on_thread
+from mlrt_scheduler.pool import Pool
+from mlrt_scheduler.queues import Queue
+from mlrt_scheduler.turns import ADMISSION, Line, Turn
+
+MAX_WORKERS = 4096
+DEFAULT_CAPACITY = 16
+
+
+def check_count(name: str, value: Any, low: int, high: int = 2**62) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or not low <= value <= high:
+        span = f"from {low} to {high}" if high < 2**62 else f"of at least {low}"
+        raise InputError(f"{name} must be an integer {span}, not {value!r}")
+    return int(value)
+
+
+def default_workers() -> int:
+    text = os.environ.get("MLRT_WORKERS", "").strip()
+    if not text:
+        return budget.usable_cpus()
+    return check_count("MLRT_WORKERS", int(text) if text.isdecimal() else text, 1, MAX_WORKERS)
+
+
+class Request(Invocation):
+    """A call that a user made."""
+
+    __slots__ = ("entry", "arguments", "timeout", "turn", "began", "eager")
+
+    entry: Entry
+    arguments: Sequence[Any]
+    timeout: float | None
+    turn: Turn | None
+    began: float
+    eager: bool
+
+
+class Engine:
+    def __init__(
+        self,
+        workers: int | None = None,
+        max_in_flight: int | None = None,
+        max_queued: int = 0,
+        feedback: bool = False,
+    ) -> None:
+        size = (
+            default_workers()
+            if workers is None
+            else check_count("workers", workers, 1, MAX_WORKERS)
+        )
+        self.pool = Pool(size)
+        self.choose: Callable[[int], int] | None = None
+        self.queues: dict[str, Queue] = {}
+        self.closed = False
+        self._max_queued = check_count("max_queued", max_queued, 0)
+        self._max_in_flight = (
+            None if max_in_flight is None else check_count("max_in_flight", max_in_flight, 1)
+        )
+        if max_queued and max_in_flight is None:
+            raise InputError("max_queued needs max_in_flight: without it, no call is ever queued")
+        self.feedback = Feedback(lambda: self.choose is not None) if feedback else None
+        self._reset()
+        _engines.add(self)
+
+    def _reset(self) -> None:
+        self.team = Team(self.pool)
+        self.fallbacks = Fallbacks()
+        if self.feedback:
+            self.feedback.reset()
+        self.calls: dict[Request, None] = {}
+        self.idle: Signal | None = None  # Set when the last call ends.
+        limit = self._max_in_flight
+        self.admission = None if limit is None else Line(ADMISSION, limit)
+
+    def find_queue(self, name: str, capacity: int | None) -> Queue:
+        queue = self.queues.get(name)
+        if queue is None:
+            queue = self.queues.setdefault(name, Queue(name, capacity or DEFAULT_CAPACITY))
+        if capacity not in (None, queue.capacity):
+            raise InputError(
+                f"queue {name!r} already exists, with capacity {queue.capacity}, not {capacity}"
+            )
+        return queue
+
+    def observe(self, entry: Entry) -> tuple[Entry, Observed | None]:
+        """The code that a new call should run, and its log if anything is watching."""
+        watchers = [profiler() for profiler in profilers.copy()]
+        if self.feedback:
+            entry, learner = self.feedback.choose(entry)
+            watchers.append(learner)
+        if not any(watchers):
+            return entry, None
+        code = instrumentation.traced(entry)
+        return code, Observed(entry, self.team, self.pool.size, list(filter(None, watchers)))
+
+    def run_sync(
+        self, entry: Entry, args: Any, kwargs: Any, timeout: float | None
+    ) -> dict[str, Any]:
+        arguments, deferred = entry.bind(args, kwargs)
+        log = None
+        if profilers or self.feedback:
+            entry, log = self.observe(entry)
+        if not (deferred or self.closed or self.admission) and timeout != 0:
+            results = None
+            try:
+                if entry.direct and log is None:
+                    results = QUIET.copy().run(entry.direct, self, *arguments)
+                elif entry.direct and log is not None:
+                    results = log.run_directly(entry.direct, arguments)
+                if results is None and entry.is_brief and not (timeout or log or self.feedback):
+                    results = QUIET.copy().run(run_briefly, self, entry, arguments)
+            except Exception as error:
+                explained = diagnostics.explain(error)
+                raise explained from explained.__cause__
+            if results is not None:
+                named = entry.named(results, arguments)
+                return named if log is None else log.returning(named)
+        waits = deferred or entry.effects.waits
+        if waits and background.on_background_loop():
+            raise Error(
+                "run_sync would block the loop that this call needs: use `await program.run(...)`"
+            )
+        return self._block_on(entry, arguments, timeout, deferred, log, waits)
+
+    @interrupts.protect
+    def _block_on(
+        self,
+        entry: Entry,
+        arguments: Sequence[Any],
+        timeout: float | None,
+        deferred: bool,
+        log: Observed | None,
+        waits: bool,
+    ) -> dict[str, Any]:
+        call = self.admit(entry, arguments, timeout, deferred, log)
+        if log is not None:
+            log.computes = timeout is None and not waits
+        try:
+            on_thread.run(call, timeout, waits)
+        finally:
+            self.dismiss(call)
+        return self.outputs(call)
+
+    async def run(
+        self, entry: Entry, args: Any, kwargs: Any, timeout: float | None
+    ) -> dict[str, Any]:
+        host = hosts.current()
+        deadline = None if timeout is None else host.now() + timeout
+        arguments, deferred = entry.bind(args, kwargs)
+        entry, log = self.observe(entry) if profilers or self.feedback else (entry, None)
+
+        async def admit_and_run() -> Request:
+            call = self.admit(entry, arguments, timeout, deferred, log)
+            try:
+                await host.run(call, deadline)
+            finally:
+                self.dismiss(call)
+            return call
+
+        return self.outputs(await host.protect(admit_and_run))
+
+    def admit(
+        self,
+        entry: Entry,
+        arguments: Sequence[Any],
+        timeout: float | None,
+        deferred: bool,
+        log: Observed | None,
+        outputs: Sequence[Signal] | None = None,
+    ) -> Request:
+        """A call that is ready for its home to run it, and then `dismiss` it."""
+        call = Request(self)
+        call.entry, call.arguments, call.timeout, call.turn = entry, arguments, timeout, None
+        call.program = entry.signature
+        call.began, call.eager = perf_counter(), deferred or outputs is not None
+        if entry.effects.user_code or entry.effects.waits:
+            call.caller = contextvars.copy_context()
+        if call.eager:
+            if not eager.runs_whole(entry, arguments):
+                entry.eager  # noqa: B018 - link it here, where its errors belong.
+            signals = [Signal(name) for name in entry.outputs] if outputs is None else outputs
+            frame = eager.root(call, entry, arguments, signals)
+        else:
+            frame = entry.generator(call, 0, *arguments)
+        if self.admission is not None:
+            call.turn = self.admission.try_join(self._max_queued)
+            if call.turn is None:
+                raise OverloadedError(
+                    f"the runtime is full, with {self.admission.serving} calls in flight "
+                    f"and {self.admission.waiting} queued"
+                )
+            if not call.turn.signal.done:
+                frame = _after(call.turn.signal, frame)
+        if log is not None:
+            log.begin(arguments)
+            call.log_to(log)
+        call.begin(frame)
+        self.calls[call] = None
+        if self.closed:  # Checked last, so that a runtime that is closing sees every call.
+            self.dismiss(call)
+            raise Error("this runtime is closed: its `async with` block has ended")
+        return call
+
+    def dismiss(self, call: Request) -> None:
+        if call.turn is not None:
+            call.turn.leave()
+        if isinstance(call.trace, Observed):
+            call.trace.end(failed=not call.succeeded)
+        self.calls.pop(call, None)
+        if self.idle is not None and not self.calls:
+            self.idle.set()
+
+    def outputs(self, call: Request) -> dict[str, Any]:
+        results, error = call.outcome()
+        if error is None:
+            if call.eager:
+                return dict(zip(call.entry.outputs, results, strict=True))
+            named = call.entry.named(results or (), call.arguments)
+            return call.trace.returning(named) if isinstance(call.trace, Observed) else named
+        name = printable(call.entry.name)
+        if isinstance(error, Expired):
+            raise DeadlineError(f"@{name} did not finish within its timeout of {call.timeout} s")
+        if isinstance(error, Abandoned):
+            raise Error(f"the call of @{name} was cancelled, because its runtime's block ended")
+        raise diagnostics.explain(error)
+
+
+def _after(signal: Signal, frame: Frame) -> Frame:
+    yield signal
+    return (yield frame)
+
+
+interrupts.allow_in("mlrt_ops.kernels", library="numpy")  # Some loop in Python for seconds.
+
+_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
+_default: Engine | None = None
+_creating = forks.new_lock()
+# Stands in for the default runtime inside `mlrt.testing`.
+substitute: contextvars.ContextVar[Engine | None] = contextvars.ContextVar("mlrt", default=None)
+
+
+def default_engine() -> Engine:
+    global _default
+    if _default is None:
+        with _creating:
+            _default = _default or Engine()
+    return _default
+
+
+forks.wait_for(llvm.COMPILING)
+
+
+@forks.in_child
+def _reset_engines() -> None:
+    """The parent's threads and calls did not come along."""
+    blas.one_thread.after_fork()
+    for engine in _engines:
+        engine.pool.reset()
+        engine._reset()
+        for queue in engine.queues.values():
+            queue.reset()

@@ -1,0 +1,1 @@
+"""Values at the boundary with user code: conversion, nesting, sharing and ownership."""

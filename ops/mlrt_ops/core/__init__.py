@@ -1,0 +1,1 @@
+"""Types, dimensions, the kernel record and scalar expressions."""

@@ -1,0 +1,109 @@
+"""Pieces of type rules that several kernel families share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from mlrt_ops.core import dtypes
+from mlrt_ops.core.dims import UNKNOWN, Dim, Shape, Sym
+from mlrt_ops.core.dtypes import DType
+from mlrt_ops.core.types import RuleError
+
+
+def broadcast(*shapes: Shape, **attributes: Any) -> Shape:
+    result = shapes[0]
+    for shape in shapes[1:]:
+        if shape == result or not shape:
+            continue
+        rank = max(len(result), len(shape))
+        left, right = ((1,) * (rank - len(s)) + s for s in (result, shape))
+        for a, b in zip(left, right, strict=True):
+            if isinstance(a, int) and isinstance(b, int) and a != b and 1 not in (a, b):
+                raise RuleError(
+                    f"cannot broadcast shape {list(result)} with {list(shape)}: {a} is not {b}"
+                )
+        result = tuple(map(_broadcast_dim, left, right))
+    return result
+
+
+def _broadcast_dim(a: Dim, b: Dim) -> Dim:
+    if a == b or b == 1:
+        return a
+    if a == 1:
+        return b
+    if isinstance(a, Sym) and isinstance(b, Sym):
+        # Either may turn out to be 1, so neither is the result, unless one bounds the other.
+        return a if b.clamps == a else b if a.clamps == b else UNKNOWN
+    return a if isinstance(a, int) else b
+
+
+def same_shape(shape: Shape, *others: Shape, **attributes: Any) -> Shape:
+    return shape
+
+
+def normalize_axis(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise RuleError(f"axis {axis} is out of range for {rank} dimensions")
+    return axis % rank
+
+
+def normalize_axes(axes: Sequence[Dim], rank: int) -> list[int] | None:
+    """Non-negative axes in the order given, or None if some are known only at run time."""
+    known = [normalize_axis(axis, rank) for axis in axes if isinstance(axis, int)]
+    if len(set(known)) < len(known) or len(axes) > rank:
+        raise RuleError(f"axes {list(axes)} name a dimension twice")
+    return known if len(known) == len(axes) else None
+
+
+def single(name: str, sizes: Sequence[Dim]) -> Any:
+    """The one integer of an attribute that is a list so that an operand may stand in for it."""
+    if len(sizes) != 1:
+        raise RuleError(f"{name} must be one integer, got {list(sizes)}")
+    return sizes[0]
+
+
+def indexed(x: DType, indices: DType, *others: DType, **attributes: Any) -> DType:
+    if not dtypes.is_integer(indices):
+        raise RuleError(f"indices must be integers, got {listed([indices])}")
+    return x
+
+
+def probed(run: Callable[..., Any], *operands: DType) -> DType:
+    """The dtype that `run` gives for operands of one element."""
+    try:
+        with np.errstate(all="ignore"):
+            result: DType = run(*(np.ones(1, dtype) for dtype in numeric(*operands))).dtype
+    except TypeError:
+        raise RuleError(f"is not defined for {listed(operands)}") from None
+    if result not in dtypes.NAMES:
+        raise RuleError(f"is not defined for {listed(operands)}")
+    return result
+
+
+def promoted(*operands: DType, **attributes: Any) -> DType:
+    """NumPy's common type. Strings mix with nothing."""
+    if len(set(operands)) == 1:
+        return operands[0]
+    try:
+        return np.result_type(*numeric(*operands))
+    except TypeError:
+        raise RuleError(f"{listed(operands)} have no common type") from None
+
+
+def numeric(*operands: DType) -> tuple[DType, ...]:
+    if dtypes.STRING in operands:
+        raise RuleError("needs numbers, got strings")
+    return operands
+
+
+def one_float(*operands: DType, **attributes: Any) -> DType:
+    if len(set(operands)) > 1 or not dtypes.is_float(operands[0]):
+        raise RuleError(f"needs floats of one type, got {listed(operands)}")
+    return operands[0]
+
+
+def listed(operands: Sequence[DType]) -> str:
+    return " and ".join(dtypes.NAMES.get(dtype, str(dtype)) for dtype in operands)

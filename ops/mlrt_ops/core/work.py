@@ -1,0 +1,53 @@
+"""How much a kernel has to do, and how long that takes on the reference machine."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+import attrs
+
+from mlrt_ops.core import dims
+from mlrt_ops.core.attributes import Attributes
+from mlrt_ops.core.dims import Dim
+from mlrt_ops.core.types import TensorType
+
+# One core of an AVX2 server.
+DISPATCH_NS = 500
+_PS_PER_BYTE = 30
+_PS_PER_FLOP = {"elementwise": 100, "matrix": 14}
+
+
+@attrs.frozen
+class Work:
+    flops: Dim = 0
+    bytes: Dim = 0
+    family: str = "elementwise"
+
+    @property
+    def picoseconds(self) -> Dim:
+        return self.flops * _PS_PER_FLOP[self.family] + self.bytes * _PS_PER_BYTE
+
+
+WorkRule: TypeAlias = Callable[[Sequence[TensorType], TensorType, Attributes], Work]
+
+
+def traffic(*tensors: TensorType) -> Dim:
+    return dims.total(tensor.size * tensor.dtype.itemsize for tensor in tensors)
+
+
+def per_result(flops: int) -> WorkRule:
+    """Reads every operand, and spends `flops` on each element of the result."""
+    return lambda operands, result, _: Work(result.size * flops, traffic(*operands, result))
+
+
+def per_operand(flops: int) -> WorkRule:
+    return lambda operands, result, _: Work(operands[0].size * flops, traffic(*operands, result))
+
+
+def copies(operands: Sequence[TensorType], result: TensorType, attributes: Attributes) -> Work:
+    return Work(0, traffic(result, result))
+
+
+def free(operands: Sequence[TensorType], result: TensorType, attributes: Attributes) -> Work:
+    return Work()

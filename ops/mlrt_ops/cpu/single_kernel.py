@@ -1,0 +1,87 @@
+"""Runs one kernel, or one fused group, as a tape of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from mlrt_ops.core.dtypes import Array
+from mlrt_ops.core.fusion import Member
+from mlrt_ops.core.kernel import Tuned
+from mlrt_ops.core.layout_cache import finish, remember
+from mlrt_ops.cpu import llvm
+from mlrt_ops.cpu.thread_pool import Team, heed
+
+if TYPE_CHECKING:
+    from mlrt_ops.cpu.commands import Step
+    from mlrt_ops.cpu.native_plan import Tape
+    from mlrt_ops.lowering.groups import Effort
+    from mlrt_ops.lowering.views import View
+
+# Kernels with no formula that are worth a tape even alone.
+HEAVY = frozenset(
+    [
+        *("np.matmul", "nn.matmul_integer", "nn.conv", "nn.conv_integer", "nn.conv_transpose"),
+        *("nn.max_pool", "nn.sum_pool", "nn.average_pool", "nn.extent"),
+    ]
+)
+_NEW: Any = object()
+
+
+def draft_of(
+    members: Sequence[Member],
+    constants: Sequence[Array | None],
+    layouts: Sequence[Any],
+    alone: bool = True,
+) -> tuple[list[Step], View, Effort] | None:
+    """`layouts` has each operand's dtype, shape and strides."""
+    from mlrt_ops.cpu import commands
+    from mlrt_ops.lowering import groups, views
+
+    operands = [
+        views.View.operand(slot, *layout) if constant is None else views.View.of(constant)
+        for slot, (layout, constant) in enumerate(zip(layouts, constants, strict=True))
+    ]
+    draft = commands.Draft(alone)
+    try:
+        result, effort = groups.lower(draft, groups.group_of(members), operands)
+        if not draft.steps or not all(isinstance(step, commands.Call) for step in draft.steps):
+            return None
+        return draft.steps, groups.as_result(draft, result, len(operands), in_order=False), effort
+    except groups.Declined:
+        return None
+
+
+class Lone:
+    """A tuned implementation of `members`, of which only the last is used outside.
+
+    It leaves to `otherwise`, or declines (gives None), whatever it cannot run, bad operands
+    included: the members then run one by one, and the right one reports the error.
+    """
+
+    def __init__(
+        self,
+        members: Sequence[Member],
+        constants: Sequence[Array | None],
+        otherwise: Tuned | None = None,
+    ) -> None:
+        self._members, self._constants, self._otherwise = members, constants, otherwise
+        self._tapes: dict[object, Tape | None] = {}
+
+    def __call__(self, team: Team, *operands: Array) -> Any:
+        key: Any = (team.size, *[(x.dtype, x.shape, x.strides) for x in operands])
+        tape = self._tapes.get(key, _NEW)
+        if tape is _NEW:
+            tape = remember(self._tapes, key, team.workers.run_protected(self._plan, *key))
+        if tape is not None and (results := tape.run(team, operands)):
+            return results[0]
+        heed(team.halt)
+        return self._otherwise and self._otherwise(team, *operands)
+
+    def _plan(self, workers: int, *layouts: Any) -> Tape | None:
+        from mlrt_ops.cpu.assembler import assemble
+
+        if (found := draft_of(self._members, self._constants, layouts)) is None:
+            return None
+        steps, result, _ = found
+        return finish(assemble(steps, [result], workers)) if llvm.is_available() else None

@@ -1,0 +1,1 @@
+"""Lowers kernels to device-neutral operations on strided views."""

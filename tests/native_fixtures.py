@@ -1,0 +1,42 @@
+import numpy as np
+import pytest
+
+from mlrt.plan import native_regions
+from mlrt_ops.cpu.arena import Arenas
+from mlrt_ops.cpu.native_plan import Tape
+from mlrt_ops.cpu.thread_pool import Team
+from mlrt_scheduler.pool import Pool
+from tests.ops.cpu.common import fenced
+
+
+@pytest.fixture
+def team():
+    pool = Pool(3)
+    yield Team(pool)
+    pool.close()
+
+
+def fence_tapes(monkeypatch):
+    """Tapes get memory full of NaN, between pages that cannot be touched. Returns those run."""
+    allocate, seen = Tape.allocate, []
+
+    def guarded(self, team, operands):
+        seen.append(self)
+        arrays = list(allocate(self, team, operands))
+        for at, x in enumerate(arrays):
+            if not 1 <= at <= len(operands):
+                x.reshape(-1).view(np.uint8).fill(255)
+            if x.flags.c_contiguous and x.size:
+                arrays[at] = fenced(x, at_start=len(seen) % 4 == 0)
+        return tuple(arrays) if self.spare is None else arrays
+
+    monkeypatch.setattr(Tape, "allocate", guarded)
+    monkeypatch.setattr(Arenas, "give_back", lambda self, arena: None)
+    monkeypatch.setattr(native_regions, "LEAST_NS", 0)
+    monkeypatch.setattr(native_regions, "_PAUSE_NS", 0)
+    return seen
+
+
+@pytest.fixture
+def tapes(monkeypatch):
+    return fence_tapes(monkeypatch)

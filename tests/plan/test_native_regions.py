@@ -1,0 +1,249 @@
+"""Whole functions as tapes: what is followed, what is fused, and what happens when one fails."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import mlrt
+import mlrt.nn
+from mlrt.plan.native_regions import Drafts
+from mlrt_ops.core import layout_cache
+from mlrt_ops.cpu.arena import Arenas
+from mlrt_ops.cpu.assembler import lay_out, stages_of
+from mlrt_ops.cpu.thread_pool import Halted, Team
+from mlrt_ops.cpu.tiling import schedule
+from tests.helpers import assert_same, floats
+from tests.ops.cpu.common import cancel_inside
+
+W = floats(24, 24, seed=1) / 5
+
+
+def agrees(function, *inputs, like=None):
+    """The traced function gives what it does on plain arrays."""
+    got = list(mlrt.trace(function, *(like or inputs))(*inputs).values())
+    want = function(*inputs)
+    assert_same(got, [np.asarray(x) for x in (want if isinstance(want, tuple) else [want])], 1e-4)
+    return got
+
+
+def scheduled(function, *inputs, workers=1):
+    layouts = [(x.dtype, x.shape, x.strides) for x in inputs]
+    drafter, _ = Drafts(mlrt.trace(function, *inputs)._module).draft("main", layouts, [])
+    return schedule(drafter.draft.steps, workers)
+
+
+def test_a_product_shares_its_stage_with_bias_activation_and_norm():
+    def layer(x):
+        y = mlrt.nn.gelu(x @ W + W[0]) + x
+        return mlrt.nn.softmax(y @ W)
+
+    plan = scheduled(layer, floats(5000, 24))
+    assert [len(stage.calls) for stage in stages_of(plan)] == [4]
+    assert lay_out(plan)[1] == 0
+
+
+@pytest.mark.parametrize("heads_apart", [True, False])
+def test_attention_never_stores_its_scores(heads_apart):
+    def attend(q, k, v, mask):
+        if heads_apart:
+            return mlrt.nn.softmax(q @ k.swapaxes(-1, -2) / 4 + mask) @ v
+        q, k, v = (x.reshape(6, 300, 16) for x in (q / 2, k / 2, v))
+        scores = (q @ k.swapaxes(-1, -2)).reshape(2, 3, 300, 300)
+        weights = mlrt.nn.softmax(scores + mask)
+        return np.where(np.isnan(weights), 0, weights).reshape(6, 300, 300) @ v
+
+    inputs = *(floats(2, 3, 300, 16, seed=n) for n in range(3)), floats(2, 1, 1, 300)
+    agrees(attend, *inputs)
+    assert lay_out(scheduled(attend, *inputs))[1] < 6 * 300 * 300 * 4 / 4
+
+
+def test_independent_towers_run_in_one_wave(tapes):
+    def towers(x):
+        a, b, c, d = (np.tanh(np.tanh(x @ (W * n)) @ W) for n in range(4))
+        return a + b + c + d
+
+    waves = scheduled(towers, floats(300, 24), workers=2)
+    assert [len(wave.stages) for wave in waves] == [4, 1] and waves[0].is_shared
+    assert not scheduled(towers, floats(1, 24), workers=2)[0].is_shared
+
+
+def test_calls_take_turns_at_one_arena(monkeypatch):
+    take, taken = Arenas.take, []
+    monkeypatch.setattr(Arenas, "take", lambda *given: taken.append(take(*given)) or taken[-1])
+    program = mlrt.trace(lambda x: np.tanh(x @ W)[::-1] @ W, mlrt.TensorSpec(("n", 24), "f4"))
+    x = floats(10_000, 24)
+    first = program(x)["output_0"]
+    kept = first.copy()
+    program(x[1000:])
+    assert np.shares_memory(*taken) and np.array_equal(first, kept)
+
+
+def test_weights_in_a_mapped_file_outlive_their_pages(tmp_path):
+    weights, x = floats(300, 300), floats(50, 300)
+    mlrt.trace(lambda x: (np.sin(x @ weights), weights + x[0]), x).save(tmp_path / "p.mlrt")
+    program = mlrt.load(tmp_path / "p.mlrt", mmap=True)
+    for _ in range(2):
+        assert_same(list(program(x).values()), [np.sin(x @ weights), weights + x[0]], 1e-3)
+
+
+def test_a_place_in_the_arena_is_used_again():
+    def deep(x):
+        for _ in range(30):
+            x = np.tanh(x[::-1] @ W)
+        return x
+
+    program = mlrt.trace(deep, x := floats(10_000, 24))
+    program(x)
+    tracemalloc.start()
+    program(x)
+    held, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert held < x.nbytes / 10 and peak < 3.2 * x.nbytes
+
+
+@pytest.mark.parametrize("trips", [0, 1, 2, 3, 40])
+def test_a_counted_loop_is_part_of_the_tape(trips, tapes, launches):
+    def recur(xs, a, b):
+        def trip(state):
+            at, a, b = state
+            return at + 1, b[::-1], np.tanh(a @ W + xs[at])  # Each is read after it is replaced.
+
+        _, a, b = mlrt.while_loop(lambda state: state[0] < trips, trip, (0, a, b))
+        return np.sin(a) @ W, b
+
+    agrees(recur, floats(40, 5, 24), floats(5, 24, seed=2), floats(5, 24, seed=3))
+    assert len(tapes) == 1 and len(launches) <= 3  # Before the loop, in it, and after it.
+
+
+def test_a_loop_that_the_data_ends_is_left_to_ordinary_code(tapes):
+    def halve(x):
+        return mlrt.while_loop(lambda x: x.max() > 1, lambda x: np.abs(x @ W) / 9, x)
+
+    agrees(halve, floats(5, 24) * 1000)
+    assert len(tapes) > 1  # Its body has one.
+
+
+@pytest.mark.parametrize("rows", [3, 4])
+def test_branches_on_shapes_are_settled(rows, tapes):
+    def choose(x):
+        return mlrt.cond(x.shape[0] > 3, lambda: np.sin(x @ W), lambda: np.cos(x @ W)) @ W
+
+    agrees(choose, floats(rows, 24), like=[mlrt.TensorSpec(("rows", 24), "float32")])
+    assert len(tapes) == 1
+
+
+@pytest.mark.parametrize("index", [24, -25, 2**40, -(2**63)])
+def test_an_index_out_of_range_is_reported_at_its_place(index, tapes):
+    program = mlrt.trace(
+        lambda ids: np.sin(np.take(np.asarray(W, like=ids), ids, 0) @ W), np.arange(5)
+    )
+    assert program(np.array([0, -24, 23, 1, 1]))
+    with pytest.raises(mlrt.KernelError, match=r"test_native_regions.py.*np.take.*out of bounds"):
+        program(np.array([0, 1, index, 1, 1]))
+    assert len(tapes) >= 2
+
+
+def test_results_share_memory_with_nothing(tapes):
+    def aliases(x):
+        y = np.sin(x @ W)
+        return y, y, y.T, y[1:], x, x[0], np.take(x, 1, 0), W
+
+    got = agrees(aliases, x := floats(5, 24))
+    assert tapes
+    for at, one in enumerate(got):
+        assert one.flags.writeable and one.flags.c_contiguous
+        assert not any(np.shares_memory(one, other) for other in (x, W, *got[:at]))
+
+
+def test_variables_are_read_at_each_call(tapes):
+    weights = mlrt.Variable(W)
+    program = mlrt.trace(lambda x: np.sin(x @ weights.read()), x := floats(5, 24))
+    for scale in (1, 2):
+        weights.assign(W * scale)
+        np.testing.assert_allclose(program(x)["output_0"], np.sin(x @ (W * scale)), atol=1e-5)
+    assert len(tapes) == 2
+
+
+def test_a_gradient_needs_no_pause_to_undo_broadcasting(tapes):
+    def slope(x, bias):
+        return mlrt.grad(lambda bias: np.sum(np.sin(x @ W + bias) * bias))(bias)
+
+    x, bias = floats(5, 24), floats(1, 24, seed=2)
+    program = mlrt.trace(slope, *(mlrt.TensorSpec((None, 24), "float32") for _ in "xb"))
+    want = np.sum(np.cos(x @ W + bias) * bias + np.sin(x @ W + bias), 0, keepdims=True)
+    np.testing.assert_allclose(program(x, bias)["output_0"], want, atol=1e-5)
+    assert "mlrt.sum_to" in program.text() and [len(tape.parts) for tape in tapes] == [1]
+
+
+def test_a_cache_that_grows_makes_no_tape_for_each_length(tapes):
+    def decode(cache, x):
+        cache = np.concatenate([cache, np.sin(x)])
+        return cache, np.cos(cache)
+
+    agrees(decode, floats(3, 4), floats(1, 4), like=[mlrt.TensorSpec(("n", 4), "f4"), floats(1, 4)])
+    assert not tapes
+
+
+def test_old_tapes_are_forgotten(monkeypatch, tapes):
+    monkeypatch.setattr(layout_cache, "MAX_PLANS", 8)
+    program = mlrt.trace(lambda x: np.sin(x @ W), mlrt.TensorSpec(("rows", 24), "float32"))
+    for rows in (*range(1, 12), 11, 1):
+        np.testing.assert_allclose(program(W[:rows])["output_0"], np.sin(W[:rows] @ W), atol=1e-5)
+    assert tapes[-2] is tapes[-3] and tapes[-1] is not tapes[0]
+
+
+async def test_cancellation_stops_a_tape_within_its_native_call(monkeypatch):
+    program = mlrt.trace(lambda x: np.sin(x @ W), x := floats(9000, 24))
+    outcomes = await cancel_inside(monkeypatch, Team, "launch", program, x)
+    assert outcomes == [1]
+
+
+@pytest.mark.parametrize("kernel", ["fused group", "product", "convolution"])
+async def test_cancellation_stops_a_lone_kernel_and_nothing_runs_in_its_place(kernel, monkeypatch):
+    filters = floats(24, 24, 3)
+    function = {
+        "fused group": lambda x: np.exp(x * x).sum(1),
+        "product": lambda x: x @ W,
+        "convolution": lambda x: mlrt.nn.conv(x.reshape(-1, 24, 30), filters),
+    }[kernel]
+    program, instead = mlrt.trace(function, x := floats(9000, 24)), []
+    monkeypatch.setattr(Team, "each", lambda *_: instead.append(1))
+    assert await cancel_inside(monkeypatch, Team, "launch", program, x) == [1] and not instead
+
+
+def test_a_halted_team_starts_no_more_tiles(team):
+    team, started = team.for_one_call(), []
+
+    def piece(index):
+        started.append(index)
+        team.halt[0] = 1
+
+    with pytest.raises(Halted):
+        team.each(piece, 1000)
+    assert 1 <= len(started) <= team.size
+
+
+async def test_a_started_call_with_one_output_uses_the_same_tape(tapes):
+    program = mlrt.trace(lambda x: np.sin(x @ W), x := floats(5, 24))
+    async with mlrt.open_runtime(2) as runtime:
+        want = (await runtime.run(program, x))["output_0"]
+        assert (await runtime.start(program, x)["output_0"]).tobytes() == want.tobytes()
+    assert tapes == [tapes[0]] * 2
+
+
+def test_a_profile_names_every_kernel_of_a_tape(launches):
+    program = mlrt.trace(lambda x: np.tanh(np.sin(x @ W).T @ x), x := floats(900, 24))
+    plain = program(x)["output_0"]
+    with mlrt.profile() as taken:
+        assert program(x)["output_0"].tobytes() == plain.tobytes()
+    times = {}
+    for site, each in taken._calls[0].history().times.items():
+        times.setdefault(site.name, []).extend(time > 0 for time in each)
+    assert times == {
+        "np.matmul": [True, True],
+        "np.sin": [True],
+        "np.transpose": [False],
+        "np.tanh": [True],
+    }
+    assert len(launches) == 2
