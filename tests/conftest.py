@@ -6,7 +6,7 @@ import pytest
 from hypothesis import settings
 
 from mlrt.ir import registry
-from mlrt_ops.cpu.thread_pool import Team
+from mlrt_ops.cpu.thread_pool import IntraOpPool
 
 pytest_plugins = ["tests.calibration_fixtures", "tests.native_fixtures"]
 
@@ -33,13 +33,13 @@ def forget_kernels():
 def launches(monkeypatch):
     """How many helpers each native segment that has run asked for."""
     seen = []
-    launch = Team.launch
+    launch = IntraOpPool.launch
 
     def spy(self, words, arrays, segment, times):
         seen.append(segment.helpers)
         return launch(self, words, arrays, segment, times)
 
-    monkeypatch.setattr(Team, "launch", spy)
+    monkeypatch.setattr(IntraOpPool, "launch", spy)
     return seen
 
 

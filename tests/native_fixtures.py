@@ -3,26 +3,26 @@ import pytest
 
 from mlrt.plan import native_regions
 from mlrt_ops.cpu.arena import Arenas
-from mlrt_ops.cpu.native_plan import Tape
-from mlrt_ops.cpu.thread_pool import Team
+from mlrt_ops.cpu.native_plan import NativePlan
+from mlrt_ops.cpu.thread_pool import IntraOpPool
 from mlrt_scheduler.pool import Pool
 from tests.ops.cpu.common import fenced
 
 
 @pytest.fixture
-def team():
+def threads():
     pool = Pool(3)
-    yield Team(pool)
+    yield IntraOpPool(pool)
     pool.close()
 
 
 def fence_tapes(monkeypatch):
     """Tapes get memory full of NaN, between pages that cannot be touched. Returns those run."""
-    allocate, seen = Tape.allocate, []
+    allocate, seen = NativePlan.allocate, []
 
-    def guarded(self, team, operands):
+    def guarded(self, threads, operands):
         seen.append(self)
-        arrays = list(allocate(self, team, operands))
+        arrays = list(allocate(self, threads, operands))
         for at, x in enumerate(arrays):
             if not 1 <= at <= len(operands):
                 x.reshape(-1).view(np.uint8).fill(255)
@@ -30,7 +30,7 @@ def fence_tapes(monkeypatch):
                 arrays[at] = fenced(x, at_start=len(seen) % 4 == 0)
         return tuple(arrays) if self.spare is None else arrays
 
-    monkeypatch.setattr(Tape, "allocate", guarded)
+    monkeypatch.setattr(NativePlan, "allocate", guarded)
     monkeypatch.setattr(Arenas, "give_back", lambda self, arena: None)
     monkeypatch.setattr(native_regions, "LEAST_NS", 0)
     monkeypatch.setattr(native_regions, "_PAUSE_NS", 0)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Self
 from mlrt.api.specs import input_shapes
 from mlrt.api.variables import Variable
 from mlrt.batching import wrapper
-from mlrt.codegen.linker import Linked
+from mlrt.codegen.linker import LinkedModule
 from mlrt.errors import InputError, printable
 from mlrt.frontends.weights import Weights
 from mlrt.ir import labels
@@ -69,7 +69,7 @@ class Program(Options):
     """
 
     def __init__(self, module: Module) -> None:
-        linked, effects = Linked(module, module.exports), EffectAnalysis(module).functions
+        linked, effects = LinkedModule(module, module.exports), EffectAnalysis(module).functions
         self._module = module
         self._entries = {
             name: Entry(module, name, linked, effects[name]) for name in module.exports

@@ -8,7 +8,7 @@ from time import perf_counter
 import attrs
 
 from mlrt.errors import printable
-from mlrt.execution.context import Invocation
+from mlrt.execution.context import CallContext
 from mlrt.execution.diagnostics import Wait, waits_of
 from mlrt.execution.fallbacks import FallbackStatistics
 from mlrt.runtime.engine import Engine, Request
@@ -57,7 +57,7 @@ def statistics_of(engine: Engine) -> RuntimeStatistics:
 def _of_call(call: Request) -> CallStatistics:
     name, place = call.entry.name, str(call.entry.signature.location)
 
-    def waits(part: Invocation) -> Iterator[Wait]:
+    def waits(part: CallContext) -> Iterator[Wait]:
         with part.held_still() as still:
             found = waits_of(part) if still else {}
         if not still:

@@ -13,7 +13,7 @@ import attrs
 from mlrt.batching import padding
 from mlrt.batching.layout import Layout, Request
 from mlrt.errors import printable
-from mlrt.execution.context import Invocation
+from mlrt.execution.context import CallContext
 from mlrt.ir import control
 from mlrt.ir.graph import Function, Location, Module, Op
 from mlrt_ops.core import attributes
@@ -61,7 +61,7 @@ class Batcher:
         return BatchStatistics(self.requests, self.batches, self.failed_batches, self.trust.lost)
 
     def frame(
-        self, call: Invocation, callee: Callable[..., Frame], requests: Sequence[Request]
+        self, call: CallContext, callee: Callable[..., Frame], requests: Sequence[Request]
     ) -> Frame:
         """Returns each request's results, or None if they must run alone after all."""
         layout = self.layout

@@ -20,7 +20,7 @@ from mlrt.batching import padding
 from mlrt.batching.batcher import Batcher
 from mlrt.batching.layout import Request
 from mlrt.eventlog.recording import Recording
-from mlrt.execution.context import QUIET, Invocation
+from mlrt.execution.context import QUIET, CallContext
 from mlrt_scheduler import hosts
 from mlrt_scheduler.futures import Frame, Signal
 from mlrt_scheduler.tasks import Place, Task
@@ -29,7 +29,7 @@ _HORIZON = 8  # A batch is chosen from at most this many batches' worth of the o
 
 
 def batch_function(
-    call: Invocation,
+    call: CallContext,
     depth: int,
     operands: list[Any],
     callee: Callable[..., Frame],
@@ -46,8 +46,8 @@ def batch_function(
             batcher.batches += 1
         return (yield callee(call, depth, *operands))
     member = _Member(call, request)
-    # The team stands for the runtime, and is new in the child of a fork.
-    key = (call.services.team, call.loops, callee)
+    # The threads stands for the runtime, and is new in the child of a fork.
+    key = (call.services.threads, call.loops, callee)
     with batcher.lock:
         if (lane := batcher.lanes.get(key)) is None:
             lane = batcher.lanes[key] = _Lane(batcher, key, call, callee)
@@ -67,7 +67,7 @@ class _Member:
 
     __slots__ = ("request", "task", "due", "batch")
 
-    def __init__(self, call: Invocation, request: Request) -> None:
+    def __init__(self, call: CallContext, request: Request) -> None:
         self.request = request
         self.task = Task(call, _nothing, QUIET, "its batch")
         self.due = math.inf
@@ -81,7 +81,7 @@ def _nothing() -> None:
 class _Batch:
     __slots__ = ("call", "members")
 
-    def __init__(self, call: Invocation, members: Sequence[_Member]) -> None:
+    def __init__(self, call: CallContext, members: Sequence[_Member]) -> None:
         self.call = call
         self.members = set(members)  # Those that still want it.
 
@@ -90,10 +90,10 @@ class _Lane:
     """Every method that touches its state holds the batcher's lock."""
 
     def __init__(
-        self, batcher: Batcher, key: Hashable, call: Invocation, callee: Callable[..., Frame]
+        self, batcher: Batcher, key: Hashable, call: CallContext, callee: Callable[..., Frame]
     ) -> None:
         self._batcher, self._key, self._callee = batcher, key, callee
-        self._keeper = Invocation(call.services)  # It owns the lane's tasks, and never stops.
+        self._keeper = CallContext(call.services)  # It owns the lane's tasks, and never stops.
         self._keeper.loops = call.loops
         self._place: Place = "asyncio" if call.loops and call.loops.asyncio else "trio"
         self._traced = call.trace is not None
@@ -208,7 +208,7 @@ class _Lane:
             self._running.add(members[0])
             members[0].task.finish(None, None)
             return
-        call = Invocation(self._keeper.services)
+        call = CallContext(self._keeper.services)
         call.loops, call.ticket = self._keeper.loops, members[0].task.call.ticket
         call.program = members[0].task.call.program
         if self._traced:

@@ -17,14 +17,14 @@ from mlrt.calibration import probes
 from mlrt.calibration.dispatch_times import DispatchTimer
 from mlrt.calibration.probes import Probe, Sketch
 from mlrt.calibration.scheduler_overheads import SchedulerTimer
-from mlrt.costmodel.abstract_values import Ghost
-from mlrt.costmodel.features import TAPED, Load
+from mlrt.costmodel.abstract_values import AbstractValue
+from mlrt.costmodel.features import TAPED, CostFeatures
 from mlrt.costmodel.machine import Calibration, Machine, Overheads, Sample, cpu_name
 from mlrt.costmodel.prediction import Stage
 from mlrt.costmodel.scenario import Scenario
 from mlrt.costmodel.script import Script
 from mlrt.errors import Error
-from mlrt.ir.op_ids import Site
+from mlrt.ir.op_ids import OpId
 from mlrt.profiler.profiles import profile
 from mlrt.runtime.engine import Engine
 from mlrt_ops.core import types
@@ -50,16 +50,16 @@ class _Trial:
         self._entry, self._inputs = Program(module)._entry, sketch.inputs
         stage = Stage(self._entry, Script(module, self._entry.name), _BLANK, Scenario(), 1, True)
         tallies = stage.play(
-            [Ghost(types.type_of(x)) for x in self._inputs], 0, 0
+            [AbstractValue(types.type_of(x)) for x in self._inputs], 0, 0
         ).rehearsal.tallies
         working = {site: [x for x in t.loads if x.reference_ns] for site, t in tallies.items()}
         # A group that runs kernel by kernel says nothing of any one of them.
-        self.loads: dict[Site, Load] = {
+        self.loads: dict[OpId, CostFeatures] = {
             site: each[0]
             for site, each in working.items()
             if len(each) == 1 and (each[0].form != TAPED or each[0].reference_ns > _TIMED_NS)
         }
-        self.times: defaultdict[tuple[Load, int], list[float]] = defaultdict(list)
+        self.times: defaultdict[tuple[CostFeatures, int], list[float]] = defaultdict(list)
 
     def measure(self, engine: Engine, runs: int) -> None:
         if not self.loads:

@@ -16,7 +16,7 @@ from mlrt.execution import async_ops, parallel_loops, variable_ops
 from mlrt.execution.context import MAX_DEPTH
 from mlrt.ir import control
 from mlrt.ir.graph import Module, Op, Signature, Value
-from mlrt.plan.fusion_groups import Unit
+from mlrt.plan.fusion_groups import FusionGroup
 from mlrt.plan.native_regions import Taped
 from mlrt_ops.core import attributes, dims, types
 from mlrt_ops.core.attributes import Attributes, FunctionRef
@@ -43,7 +43,7 @@ class Linkage(Protocol):
     def entry(self, function: str, checked: bool) -> str:
         """The global that holds `function`, behind a check of its arguments if `checked`."""
 
-    def tuned(self, unit: Unit) -> tuple[Tuned | None, int]: ...
+    def tuned(self, unit: FusionGroup) -> tuple[Tuned | None, int]: ...
 
 
 def _too_deep() -> None:

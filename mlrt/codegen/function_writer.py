@@ -20,7 +20,7 @@ from mlrt.ir import control
 from mlrt.ir.graph import Value
 from mlrt.plan import fusion_groups
 from mlrt.plan.buffer_reuse import spare_operands
-from mlrt.plan.fusion_groups import Unit
+from mlrt.plan.fusion_groups import FusionGroup
 from mlrt_ops.core import dims
 from mlrt_ops.core.dims import Dim
 from mlrt_ops.core.types import TensorType
@@ -34,7 +34,7 @@ _FEW_ELEMENTS = 32  # However they broadcast, operands this small make light wor
 
 class FunctionWriter:
     def __init__(
-        self, source: Source, steps: Sequence[Unit | Instruction], linkage: Linkage
+        self, source: Source, steps: Sequence[FusionGroup | Instruction], linkage: Linkage
     ) -> None:
         self._source, self._steps, self._linkage = source, steps, linkage
         self._function = source.bytecode.function
@@ -42,7 +42,7 @@ class FunctionWriter:
         self._wanted = {
             name
             for step in steps
-            if isinstance(step, Unit)
+            if isinstance(step, FusionGroup)
             for name in fusion_groups.symbols(step.work) or ()
         }
         self._sizes: dict[str, str] = {}  # The local that holds each symbol's size.
@@ -74,7 +74,7 @@ class FunctionWriter:
             index = 0
             while index < len(steps):
                 step = steps[index]
-                if isinstance(step, Unit):
+                if isinstance(step, FusionGroup):
                     index += self._run(index)
                     continue
                 source.op = step.op
@@ -88,7 +88,7 @@ class FunctionWriter:
 
     def direct(self, name: str, most_ns: int = HEAVY_NS) -> Callable[..., Any] | None:
         source = self._source
-        found = [step for step in self._steps if isinstance(step, Unit)]
+        found = [step for step in self._steps if isinstance(step, FusionGroup)]
         self._direct = True
         with source.block(f"def {name}(call, {source.names(self._function.params)})"):
             self._try_tape()
@@ -167,7 +167,7 @@ class FunctionWriter:
         """Write the units from `start` whose work is known by now. Returns how many."""
         run, work = fusion_groups.run_from(self._steps, start, self._known)
         first = self._steps[start]
-        assert isinstance(first, Unit)
+        assert isinstance(first, FusionGroup)
         self._source.op = first.instructions[0].op
         if not run:
             self._measured(first)
@@ -177,7 +177,7 @@ class FunctionWriter:
             self._unit(unit, unit.work)
         return len(run)
 
-    def _measured(self, unit: Unit) -> None:
+    def _measured(self, unit: FusionGroup) -> None:
         source, op = self._source, unit.instructions[0].op
         measure = f"{source.refer(unit.measurer())}({source.names(unit.inputs)})"
         if unit.members[0].kernel.formula is not None:
@@ -193,7 +193,7 @@ class FunctionWriter:
             self._announce(0, len(unit.members))
         self._unit(unit, None)
 
-    def _unit(self, unit: Unit, work: Dim | None) -> None:
+    def _unit(self, unit: FusionGroup, work: Dim | None) -> None:
         """`work` is None if the local `w` holds it, in nanoseconds."""
         source = self._source
         tuned, least = None, 0
@@ -202,7 +202,7 @@ class FunctionWriter:
         if tuned is None or (isinstance(work, int) and work < least * 1000):
             self._plain(unit)
         else:
-            attempt = f"{source.refer(tuned)}(call.team, {source.names(unit.inputs)})"
+            attempt = f"{source.refer(tuned)}(call.threads, {source.names(unit.inputs)})"
             if not isinstance(work, int):
                 attempt += (
                     f" if {'w' if work is None else self._nanoseconds(work)} >= {least} else None"
@@ -221,7 +221,7 @@ class FunctionWriter:
         if unit.result not in unit.instructions[-1].released:
             self._bind_sizes([unit.result])
 
-    def _plain(self, unit: Unit) -> None:
+    def _plain(self, unit: FusionGroup) -> None:
         source = self._source
         for instruction, member in zip(unit.instructions, unit.members, strict=True):
             op = source.op = instruction.op

@@ -10,11 +10,11 @@ from mlrt.codegen.function_writer import FunctionWriter
 from mlrt.codegen.logging_writer import TracedWriter
 from mlrt.codegen.source import Source
 from mlrt.ir.graph import Function, Module, Signature
-from mlrt.ir.op_ids import sites_of
-from mlrt.ir.source_functions import families
+from mlrt.ir.op_ids import op_ids_of
+from mlrt.ir.source_functions import source_functions
 from mlrt.plan import fusion_groups, inline, native_regions
 from mlrt.plan.buffer_reuse import owned_parameters
-from mlrt.plan.fusion_groups import Unit
+from mlrt.plan.fusion_groups import FusionGroup
 from mlrt_ops.core import types
 from mlrt_ops.core.kernel import Tuned
 from mlrt_scheduler.futures import Frame
@@ -23,25 +23,27 @@ from mlrt_scheduler.futures import Frame
 _CHEAP_GROUPS = 16
 
 
-class Linked:
+class LinkedModule:
     def __init__(self, module: Module, roots: list[str], traced: bool = False) -> None:
         self.module = module
         functions = module.bottom_up(roots)
         self._numbers = {function.name: number for number, function in enumerate(functions)}
         self._namespace: dict[str, Any] = {}
         self._tuned: dict[object, tuple[Tuned | None, int]] = {}
-        family_of = families(module, functions, roots)
+        family_of = source_functions(module, functions, roots)
         self.owned = owned_parameters(functions, roots)
         bytecodes = [allocate(function) for function in functions]
         steps = [list(fusion_groups.steps(bytecode)) for bytecode in bytecodes]
-        groups = {s.shape for each in steps for s in each if isinstance(s, Unit) and s.members[1:]}
+        groups = {
+            s.shape for each in steps for s in each if isinstance(s, FusionGroup) and s.members[1:]
+        }
         self._least_ns = fusion_groups.TUNING_NS * max(1, len(groups) // _CHEAP_GROUPS)
         self.generators: dict[str, Callable[..., Frame]] = {}
         self.direct: dict[str, Callable[..., Any] | None] = {}
         self.unsplit: dict[str, Function] = {}  # Short functions, without their streams.
-        sites = sites_of(module, roots) if traced else {}
+        sites = op_ids_of(module, roots) if traced else {}
 
-        def writer(bytecode: Bytecode, own: Sequence[Unit | Instruction]) -> FunctionWriter:
+        def writer(bytecode: Bytecode, own: Sequence[FusionGroup | Instruction]) -> FunctionWriter:
             source = Source(bytecode, family_of[bytecode.function.name], self._namespace)
             if traced:
                 return TracedWriter(source, own, self, sites)
@@ -64,7 +66,7 @@ class Linked:
                     )
             if whole:
                 self.unsplit[name] = whole[0].function
-                sites |= sites_of(Module({name: whole[0].function}), [name]) if traced else {}
+                sites |= op_ids_of(Module({name: whole[0].function}), [name]) if traced else {}
                 shortcut = self.direct[name] = writer(*whole).direct(
                     f"direct{number}", inline.UNSPLIT_NS
                 )
@@ -98,7 +100,7 @@ class Linked:
         namespace[f"checked_{name}"] = check_first
         return f"checked_{name}"
 
-    def tuned(self, unit: Unit) -> tuple[Tuned | None, int]:
+    def tuned(self, unit: FusionGroup) -> tuple[Tuned | None, int]:
         """Equal units share their tapes: a model's layers, and both forms of a function."""
         members = ((m.kernel, m.operands, *m.attributes.items()) for m in unit.members)
         given = (id(value.constant) for value in unit.inputs)

@@ -11,8 +11,8 @@ from mlrt.codegen.function_writer import FunctionWriter
 from mlrt.codegen.source import Source
 from mlrt.eventlog.recording import Begun, Entered
 from mlrt.ir.graph import Op
-from mlrt.ir.op_ids import Site
-from mlrt.plan.fusion_groups import Unit
+from mlrt.ir.op_ids import OpId
+from mlrt.plan.fusion_groups import FusionGroup
 from mlrt_ops.core.dims import Dim
 
 
@@ -20,9 +20,9 @@ class TracedWriter(FunctionWriter):
     def __init__(
         self,
         source: Source,
-        steps: Sequence[Unit | Instruction],
+        steps: Sequence[FusionGroup | Instruction],
         linkage: Linkage,
-        sites: Mapping[Op, Site],
+        sites: Mapping[Op, OpId],
     ) -> None:
         super().__init__(source, steps, linkage)
         self._sites = sites
@@ -32,7 +32,7 @@ class TracedWriter(FunctionWriter):
         self._source.line(f"log = call.trace; ran = log.ran; log.entered({entered})")
         super()._enter()
 
-    def _unit(self, unit: Unit, work: Dim | None) -> None:
+    def _unit(self, unit: FusionGroup, work: Dim | None) -> None:
         source = self._source
         source.line(f"s = {source.refer(perf_counter_ns)}()")
         super()._unit(unit, work)

@@ -15,14 +15,14 @@ import attrs
 
 from mlrt.bytecode.registers import Bytecode
 from mlrt.ir.graph import Location, Op, Value
-from mlrt.ir.source_functions import Family
+from mlrt.ir.source_functions import SourceFunction
 from mlrt_ops.core.types import PROMISE
 
 _TABLES = "__mlrt__"
 
 
 @attrs.frozen
-class Site:
+class FramePosition:
     """Where a linked frame is."""
 
     function: str
@@ -35,7 +35,9 @@ class Site:
 
 
 class Source:
-    def __init__(self, bytecode: Bytecode, family: Family, namespace: dict[str, Any]) -> None:
+    def __init__(
+        self, bytecode: Bytecode, family: SourceFunction, namespace: dict[str, Any]
+    ) -> None:
         self.bytecode, self.family = bytecode, family
         self.op: Op | None = None  # The op that new lines belong to; None for the return.
         self._namespace = namespace
@@ -83,7 +85,7 @@ class Source:
         return self._namespace[name]
 
 
-def site_of(frame: FrameType, line: int, running: bool = False) -> Site | None:
+def position_of(frame: FrameType, line: int, running: bool = False) -> FramePosition | None:
     """What `frame` was doing at `line`, or None if it is not linked code."""
     source: Source | None = frame.f_globals.get(_TABLES, {}).get(frame.f_code.co_name)
     if source is None:
@@ -100,5 +102,9 @@ def site_of(frame: FrameType, line: int, running: bool = False) -> Site | None:
     promises = [item for name, item in held.items() if name[0] == "p" and item is not None]
     family = source.family
     if op is None:
-        return Site(family.name, "return", function.return_location, None, operands, promises)
-    return Site(family.name, op.name, op.location, op, operands, promises, family.added(op))
+        return FramePosition(
+            family.name, "return", function.return_location, None, operands, promises
+        )
+    return FramePosition(
+        family.name, op.name, op.location, op, operands, promises, family.added(op)
+    )

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from mlrt.costmodel import abstract_loops
-from mlrt.costmodel.abstract_interpreter import Rehearsal, Scope
-from mlrt.costmodel.abstract_values import Ghost
+from mlrt.costmodel.abstract_interpreter import AbstractInterpreter, Scope
+from mlrt.costmodel.abstract_values import AbstractValue
 from mlrt.costmodel.simulator import Attempt, Busy, Frame, Future
 from mlrt.ir import control
 from mlrt.ir.graph import Op
@@ -15,17 +15,21 @@ from mlrt_ops.core import attributes
 from mlrt_ops.core.attributes import Attributes, FunctionRef
 
 
-class RehearsedControl(Rehearsal):
+class RehearsedControl(AbstractInterpreter):
     def control(self, op: Op, operands: list[Any], scope: Scope) -> Frame:
         given = attributes.with_defaults(op.attributes, op.definition.attributes)
         return (yield from ACTS[op.definition](self, op, given, operands, scope)) or []
 
 
-def _call(play: Rehearsal, op: Op, given: Attributes, operands: list[Any], scope: Scope) -> Frame:
+def _call(
+    play: AbstractInterpreter, op: Op, given: Attributes, operands: list[Any], scope: Scope
+) -> Frame:
     return (yield from play.call(given["callee"], operands))
 
 
-def _branch(play: Rehearsal, op: Op, given: Attributes, operands: list[Any], scope: Scope) -> Frame:
+def _branch(
+    play: AbstractInterpreter, op: Op, given: Attributes, operands: list[Any], scope: Scope
+) -> Frame:
     branches = given.get("branches") or (given["else"], given["then"])
     index = operands.pop(0).number()
     endless = play.steps_left < 0 and any(_recurses(play, branch, scope) for branch in branches)
@@ -39,11 +43,13 @@ def _branch(play: Rehearsal, op: Op, given: Attributes, operands: list[Any], sco
     return (yield from play.call(chosen, operands))
 
 
-def _recurses(play: Rehearsal, branch: FunctionRef, scope: Scope) -> bool:
+def _recurses(play: AbstractInterpreter, branch: FunctionRef, scope: Scope) -> bool:
     return any(function.name == scope.function for function in play.script.reach(branch.name))
 
 
-def _likeliest(play: Rehearsal, branches: Sequence[FunctionRef], scope: Scope) -> FunctionRef:
+def _likeliest(
+    play: AbstractInterpreter, branches: Sequence[FunctionRef], scope: Scope
+) -> FunctionRef:
     """One that ends any recursion; then each as often as it was seen, or else the costliest."""
 
     def rank(branch: FunctionRef) -> tuple[bool, float, int]:
@@ -56,27 +62,35 @@ def _likeliest(play: Rehearsal, branches: Sequence[FunctionRef], scope: Scope) -
     return max(branches, key=rank)
 
 
-def _cast(play: Rehearsal, op: Op, given: Attributes, operands: list[Any], scope: Scope) -> Frame:
+def _cast(
+    play: AbstractInterpreter, op: Op, given: Attributes, operands: list[Any], scope: Scope
+) -> Frame:
     yield Busy(play.overheads.function / 2)
     return list(operands)
 
 
-def _async(play: Rehearsal, op: Op, given: Attributes, operands: list[Any], scope: Scope) -> Frame:
+def _async(
+    play: AbstractInterpreter, op: Op, given: Attributes, operands: list[Any], scope: Scope
+) -> Frame:
     yield Busy(play.overheads.stream)
     return [play.simulation.spawn(play.function(given["callee"].name, list(operands)))]
 
 
-def _allocate(play: Rehearsal, op: Op, given: Attributes, *_: object) -> Frame:
+def _allocate(play: AbstractInterpreter, op: Op, given: Attributes, *_: object) -> Frame:
     yield Busy(play.overheads.promise / 2 * given["num"])
     return [Future() for _ in range(given["num"])] * 2
 
 
-def _promise(play: Rehearsal, op: Op, given: Attributes, operands: list[Any], *_: object) -> Frame:
+def _promise(
+    play: AbstractInterpreter, op: Op, given: Attributes, operands: list[Any], *_: object
+) -> Frame:
     yield Busy(play.overheads.promise / 2)
     play.simulation.fulfil(operands[0], operands[1] if operands[1:] else None)
 
 
-def _forward(play: Rehearsal, op: Op, given: Attributes, operands: list[Any], *_: object) -> Frame:
+def _forward(
+    play: AbstractInterpreter, op: Op, given: Attributes, operands: list[Any], *_: object
+) -> Frame:
     def forward(promise: Future, future: Future) -> Frame:
         play.simulation.fulfil(promise, (yield from play.wait(future)))
 
@@ -84,13 +98,17 @@ def _forward(play: Rehearsal, op: Op, given: Attributes, operands: list[Any], *_
     play.simulation.spawn(forward(*operands))
 
 
-def _await(play: Rehearsal, op: Op, given: Attributes, operands: list[Any], *_: object) -> Frame:
+def _await(
+    play: AbstractInterpreter, op: Op, given: Attributes, operands: list[Any], *_: object
+) -> Frame:
     for future in operands:
         yield from play.wait(future)
     return [future.value for future in operands[: len(op.results)]]
 
 
-def _try(play: Rehearsal, op: Op, given: Attributes, operands: list[Any], scope: Scope) -> Frame:
+def _try(
+    play: AbstractInterpreter, op: Op, given: Attributes, operands: list[Any], scope: Scope
+) -> Frame:
     simulation, outcome = play.simulation, Attempt()
 
     def attempt() -> Frame:
@@ -106,35 +124,43 @@ def _try(play: Rehearsal, op: Op, given: Attributes, operands: list[Any], scope:
     return (yield from play.call(given["fallback"], operands))
 
 
-def _batch(play: Rehearsal, op: Op, given: Attributes, operands: list[Any], scope: Scope) -> Frame:
+def _batch(
+    play: AbstractInterpreter, op: Op, given: Attributes, operands: list[Any], scope: Scope
+) -> Frame:
     """A lone request, which runs in its own call."""
     yield Busy(play.overheads.plain_kernel)
     del operands[len(play.script.unsplit(given["callee"].name).params) :]
     return (yield from play.call(given["callee"], operands))
 
 
-def _queue(play: Rehearsal, op: Op, given: Attributes, operands: list[Any], scope: Scope) -> Frame:
+def _queue(
+    play: AbstractInterpreter, op: Op, given: Attributes, operands: list[Any], scope: Scope
+) -> Frame:
     if isinstance(op.definition, control.Control) and op.definition.waits:
         play.log(op, (yield from play.outside(op, play.overheads.promise, scope)), None)
     return [play.guess(op, value.type, operands, scope) for value in op.results]
 
 
-def _read(play: Rehearsal, op: Op, given: Attributes, *_: object) -> Frame:
+def _read(play: AbstractInterpreter, op: Op, given: Attributes, *_: object) -> Frame:
     yield Busy(0)
-    return [Ghost.of(given["variable"].value).forgotten()]
+    return [AbstractValue.of(given["variable"].value).forgotten()]
 
 
-def _assign(play: Rehearsal, op: Op, given: Attributes, operands: list[Any], *_: object) -> Frame:
+def _assign(
+    play: AbstractInterpreter, op: Op, given: Attributes, operands: list[Any], *_: object
+) -> Frame:
     yield Busy(play.overheads.plain_kernel, operands[0].nbytes / 16)
 
 
-def _update(play: Rehearsal, op: Op, given: Attributes, operands: list[Any], *_: object) -> Frame:
+def _update(
+    play: AbstractInterpreter, op: Op, given: Attributes, operands: list[Any], *_: object
+) -> Frame:
     yield Busy(play.overheads.plain_kernel)
     old = yield from _read(play, op, given)
     return (yield from play.call(given["callee"], [*old, *operands]))
 
 
-ACTS: dict[object, Callable[[Rehearsal, Op, Attributes, list[Any], Scope], Frame]] = {
+ACTS: dict[object, Callable[[AbstractInterpreter, Op, Attributes, list[Any], Scope], Frame]] = {
     control.CALL: _call,
     control.COND: _branch,
     control.CASE: _branch,

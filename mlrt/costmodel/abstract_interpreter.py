@@ -14,8 +14,8 @@ import numpy as np
 
 from mlrt.bytecode.registers import Bytecode
 from mlrt.costmodel import abstract_values
-from mlrt.costmodel.abstract_values import Buffer, Ghost
-from mlrt.costmodel.features import Load
+from mlrt.costmodel.abstract_values import AbstractValue, Buffer
+from mlrt.costmodel.features import CostFeatures
 from mlrt.costmodel.machine import Machine
 from mlrt.costmodel.scenario import Assumption, Scenario
 from mlrt.costmodel.script import Plan, Script, Taped
@@ -24,9 +24,9 @@ from mlrt.errors import InputError
 from mlrt.eventlog.recording import Entered
 from mlrt.formatting import duration
 from mlrt.ir.graph import Op, Value
-from mlrt.ir.op_ids import Site
+from mlrt.ir.op_ids import OpId
 from mlrt.plan import fusion_groups
-from mlrt.plan.fusion_groups import Unit
+from mlrt.plan.fusion_groups import FusionGroup
 from mlrt.plan.inline import UNSPLIT_NS
 from mlrt_ops.core import dims
 from mlrt_ops.core.attributes import FunctionRef
@@ -45,7 +45,7 @@ class Tally:
     taken_ns: float = 0  # In this simulation.
     flops: float = 0
     bytes: float = 0
-    loads: Sequence[Load] = ()  # Of its last run.
+    loads: Sequence[CostFeatures] = ()  # Of its last run.
 
 
 class Scope:
@@ -58,7 +58,11 @@ class Scope:
         self.loops: list[Future] = []  # Pipelined ones, which it joins before it returns.
 
     def read(self, value: Value) -> Any:
-        return self.values[value] if value.constant is None else Ghost(value.type, value.constant)
+        return (
+            self.values[value]
+            if value.constant is None
+            else AbstractValue(value.type, value.constant)
+        )
 
     def write(self, made: Sequence[Value], results: Sequence[Any]) -> None:
         for value, result in zip(made, results, strict=True):
@@ -73,7 +77,7 @@ class Scope:
             self.values.pop(value, None)
 
 
-class Rehearsal(abc.ABC):
+class AbstractInterpreter(abc.ABC):
     """Kernels are here; `RehearsedControl` adds the other ops."""
 
     def __init__(
@@ -87,7 +91,7 @@ class Rehearsal(abc.ABC):
         """`period` is the `traffic` of the call before this one."""
         self.script, self.scenario, self.simulation = script, scenario, simulation
         self.overheads, self._machine = machine.overheads, machine
-        self.tallies: defaultdict[Site, Tally] = defaultdict(Tally)
+        self.tallies: defaultdict[OpId, Tally] = defaultdict(Tally)
         self.by_function: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self.assumptions: dict[tuple[Op, str], Assumption] = {}
         self.announced_ns = 0.0
@@ -121,7 +125,7 @@ class Rehearsal(abc.ABC):
         index = 0
         while index < len(steps):
             step, length = steps[index], 1
-            if isinstance(step, Unit):
+            if isinstance(step, FusionGroup):
                 run, _ = fusion_groups.run_from(
                     steps, index, lambda w: fusion_groups.symbols(w) is not None
                 )
@@ -153,11 +157,13 @@ class Rehearsal(abc.ABC):
         self.announced_ns += priced.ns
         yield priced.ns
         yield Busy(self.overheads.direct_call)  # A tape takes about as long to set up.
-        arena = Ghost(TensorType(np.dtype(np.uint8), (priced.arena_bytes,)), memory=Buffer())
+        arena = AbstractValue(
+            TensorType(np.dtype(np.uint8), (priced.arena_bytes,)), memory=Buffer()
+        )
         results = [
             arguments[x]
             if isinstance(x, int)
-            else Ghost(TensorType(x.dtype, x.shape), memory=Buffer())
+            else AbstractValue(TensorType(x.dtype, x.shape), memory=Buffer())
             for x in taped.results
         ]
         for ghost in (arena, *(x for x in results if x not in arguments)):
@@ -191,18 +197,22 @@ class Rehearsal(abc.ABC):
         yield Busy(self.overheads.function)
         return (yield self.function(callee.name, arguments))
 
-    def guess(self, op: Op, type: Type | RuleError, like: Sequence[Any], scope: Scope) -> Ghost:
+    def guess(
+        self, op: Op, type: Type | RuleError, like: Sequence[Any], scope: Scope
+    ) -> AbstractValue:
         if isinstance(type, RuleError):
             if not self._guessed:  # Otherwise the fault may be ours.
                 raise InputError(f"{op.location}: with these shapes, {op.name} fails: {type}")
             self.assume(op, f"would fail with the sizes assumed: {type}", "shape")
             type = op.results[0].type
-        fixed = abstract_values.guess(type, [x for x in like if isinstance(x, Ghost)], scope.sizes)
+        fixed = abstract_values.guess(
+            type, [x for x in like if isinstance(x, AbstractValue)], scope.sizes
+        )
         if isinstance(fixed, TensorType) and not abstract_values.follows(type, scope.sizes):
             self.assume(op, f"gives shape {list(fixed.shape)}")
-        return Ghost(fixed)
+        return AbstractValue(fixed)
 
-    def _run(self, run: Sequence[Unit], scope: Scope) -> Frame:
+    def _run(self, run: Sequence[FusionGroup], scope: Scope) -> Frame:
         """The scheduler hears of a run's cost first, so its types are worked out first."""
         plans = [self._plan(unit, scope) for unit in run]
         ops = [unit.instructions[0].op for unit in run]
@@ -222,7 +232,7 @@ class Rehearsal(abc.ABC):
             self.log(op, start, scope.values[unit.result])
             scope.release([value for i in unit.instructions for value in i.released])
 
-    def _plan(self, unit: Unit, scope: Scope) -> Plan:
+    def _plan(self, unit: FusionGroup, scope: Scope) -> Plan:
         inputs = [scope.read(value) for value in unit.inputs]
         result, plan = self.script.plan(unit, inputs, functools.partial(self.guess, scope=scope))
         scope.write([unit.result], [result])
@@ -242,7 +252,9 @@ class Rehearsal(abc.ABC):
             self.assume_time(op, "computes for", op.cost)
         return busy.lasting(op.cost, stated=True) if op.fixed_cost else busy
 
-    def _compute(self, op: Op, busy: Busy, scope: Scope, loads: Sequence[Load] = ()) -> Frame:
+    def _compute(
+        self, op: Op, busy: Busy, scope: Scope, loads: Sequence[CostFeatures] = ()
+    ) -> Frame:
         site, simulation = self.script.sites[op], self.simulation
         scale, start = simulation.stream.scale, simulation.now
         if site in self.scenario.times:
@@ -254,7 +266,7 @@ class Rehearsal(abc.ABC):
         tally.loads = loads
         return start
 
-    def _count(self, site: Site, ns: float, start: float, scope: Scope, kind: str) -> Tally:
+    def _count(self, site: OpId, ns: float, start: float, scope: Scope, kind: str) -> Tally:
         stream, tally = self.simulation.stream, self.tallies[site]
         tally.count += stream.scale
         tally.work_ns += ns * stream.scale
@@ -263,7 +275,7 @@ class Rehearsal(abc.ABC):
         stream.chain = Chain(stream.chain.ns + ns * stream.scale, site, stream.chain)
         return tally
 
-    def log(self, op: Op | None, start: float, result: Ghost | None) -> None:
+    def log(self, op: Op | None, start: float, result: AbstractValue | None) -> None:
         detail = None
         if result is not None and isinstance(result.memory, Buffer):
             detail = weakref.ref(result.memory, self.simulation.events.append), result.nbytes

@@ -9,8 +9,8 @@ from typing import Any
 import attrs
 import numpy as np
 
-from mlrt.costmodel.abstract_interpreter import Rehearsal, Scope
-from mlrt.costmodel.abstract_values import Buffer, Ghost, size_of
+from mlrt.costmodel.abstract_interpreter import AbstractInterpreter, Scope
+from mlrt.costmodel.abstract_values import AbstractValue, Buffer, size_of
 from mlrt.costmodel.scenario import LOOPS
 from mlrt.costmodel.simulator import Busy, Frame, Future, Stream
 from mlrt.costmodel.trip_counts import MOST_STEPS, count_trips
@@ -29,7 +29,7 @@ _GOLDEN = (5**0.5 - 1) / 2  # Its multiples spread evenly, and fall in step with
 _LONGEST_LIST = 1 << 20
 
 
-def _trips(play: Rehearsal, op: Op, known: int | None, least: int = 0) -> int:
+def _trips(play: AbstractInterpreter, op: Op, known: int | None, least: int = 0) -> int:
     site, scenario = play.script.sites[op], play.scenario
     if site in scenario.trips:
         trips, source = scenario.trips[site], "as given"
@@ -45,7 +45,7 @@ def _trips(play: Rehearsal, op: Op, known: int | None, least: int = 0) -> int:
     return trips
 
 
-def _standing_for(play: Rehearsal, weight: float, frame: Frame) -> Frame:
+def _standing_for(play: AbstractInterpreter, weight: float, frame: Frame) -> Frame:
     stream = play.simulation.stream
     scale, stream.scale = stream.scale, stream.scale * weight
     yield Busy(play.overheads.lap)
@@ -55,26 +55,28 @@ def _standing_for(play: Rehearsal, weight: float, frame: Frame) -> Frame:
     return results
 
 
-def _lengthened(play: Rehearsal, ghost: Ghost, length: int) -> Ghost:
+def _lengthened(play: AbstractInterpreter, ghost: AbstractValue, length: int) -> AbstractValue:
     """A list, with the items of the trips that were not played."""
     if not isinstance(ghost.data, TensorList) or not 0 < len(ghost.data) < length:
         return ghost
     items, missing = ghost.data.items(), length - len(ghost.data)
-    rest = Ghost(types.TensorType(np.dtype("u1"), (min(missing * items[-1].nbytes, 2**48),)))
+    rest = AbstractValue(
+        types.TensorType(np.dtype("u1"), (min(missing * items[-1].nbytes, 2**48),))
+    )
     play.log(None, play.simulation.now, rest := attrs.evolve(rest, memory=Buffer()))
     longer = TensorList(items + items[-1:] * min(missing, _LONGEST_LIST))
-    return Ghost(ghost.type, longer, [ghost.memory, rest.memory])
+    return AbstractValue(ghost.type, longer, [ghost.memory, rest.memory])
 
 
-def _length(ghost: Ghost) -> int:
+def _length(ghost: AbstractValue) -> int:
     return len(ghost.data) if isinstance(ghost.data, TensorList) else 0
 
 
-def _settled(before: Sequence[Any], carried: Sequence[Ghost]) -> bool:
+def _settled(before: Sequence[Any], carried: Sequence[AbstractValue]) -> bool:
     return list(before) == [types.anonymous(ghost.type) for ghost in carried]
 
 
-def _varies(play: Rehearsal, body: str) -> bool:
+def _varies(play: AbstractInterpreter, body: str) -> bool:
     steering = (control.COND, control.CASE, *LOOPS)
     return any(op.definition in steering for f in play.script.reach(body) for op in f.ops)
 
@@ -84,10 +86,12 @@ def _within(sample: int, weight: float) -> int:
     return int((sample + sample * _GOLDEN % 1) * weight)
 
 
-def _ahead(recent: Sequence[Sequence[Any]], carried: Sequence[Ghost], trips: int) -> list[Ghost]:
+def _ahead(
+    recent: Sequence[Sequence[Any]], carried: Sequence[AbstractValue], trips: int
+) -> list[AbstractValue]:
     """What is carried `trips` after the last of three trips, whose small values were `recent`."""
 
-    def moved(ghost: Ghost, first: Any, second: Any, third: Any) -> Ghost:
+    def moved(ghost: AbstractValue, first: Any, second: Any, third: Any) -> AbstractValue:
         if not all(isinstance(x, np.ndarray) for x in (first, second, third)):
             return ghost
         if np.array_equal(first, second) and np.array_equal(second, third):
@@ -96,17 +100,19 @@ def _ahead(recent: Sequence[Sequence[Any]], carried: Sequence[Ghost], trips: int
         with np.errstate(all="ignore"):
             if is_counter and np.isclose(third - second, second - first):
                 value = np.asarray(third + (third - second) * float(trips)).astype(third.dtype)
-                return Ghost.of(value, ghost.memory)
+                return AbstractValue.of(value, ghost.memory)
         return ghost.forgotten()
 
     return list(map(moved, carried, *recent))
 
 
-def _small(carried: Sequence[Ghost]) -> list[Any]:
+def _small(carried: Sequence[AbstractValue]) -> list[Any]:
     return [x.data if size_of(x.type) <= types.MAX_KNOWN_VALUES else None for x in carried]
 
 
-def while_(play: Rehearsal, op: Op, given: Attributes, operands: list[Any], scope: Scope) -> Frame:
+def while_(
+    play: AbstractInterpreter, op: Op, given: Attributes, operands: list[Any], scope: Scope
+) -> Frame:
     again, *carried = operands
     operands.clear()
     body = given["body"].name
@@ -165,26 +171,31 @@ def _extend(futures: list[Future]) -> list[Future]:
     return [end for pair in zip(before, futures, strict=True) for end in pair]
 
 
-def _values(play: Rehearsal, futures: Sequence[Future]) -> Frame:
+def _values(play: AbstractInterpreter, futures: Sequence[Future]) -> Frame:
     for future in futures:
         yield from play.wait(future)
     return [future.value for future in futures]
 
 
-def _sample(play: Rehearsal, trips: int, limit: int) -> int:
+def _sample(play: AbstractInterpreter, trips: int, limit: int) -> int:
     return min(trips, max(_PLAYED_AT_ONCE, 4 * limit) if play.steps_left > 0 else limit)
 
 
-def map_fn(play: Rehearsal, op: Op, given: Attributes, operands: list[Any], scope: Scope) -> Frame:
+def map_fn(
+    play: AbstractInterpreter, op: Op, given: Attributes, operands: list[Any], scope: Scope
+) -> Frame:
     trips, carried = _trips(play, op, operands[0].number()), given["carried"]
     futures, invariants = _chain(operands[1 : 1 + carried]), operands[1 + carried :]
     played = _sample(play, trips, given["limit"])
     indices = iter(range(played))
-    rows: list[list[Ghost]] = []
+    rows: list[list[AbstractValue]] = []
 
     def lane() -> Frame:
         for index in indices:
-            arguments = [*_extend(futures), Ghost.of(np.int64(_within(index, trips / played)))]
+            arguments = [
+                *_extend(futures),
+                AbstractValue.of(np.int64(_within(index, trips / played))),
+            ]
             frame = play.function(given["body"].name, arguments + invariants)
             rows.append((yield from _standing_for(play, trips / played, frame)))
 
@@ -194,19 +205,19 @@ def map_fn(play: Rehearsal, op: Op, given: Attributes, operands: list[Any], scop
     results = yield from _values(play, futures)
     for column in range(len(op.results) - carried):
         items = TensorList([row[column].forgotten().blank() for row in rows])
-        gathered = Ghost.of(items, [row[column].memory for row in rows])
+        gathered = AbstractValue.of(items, [row[column].memory for row in rows])
         results.append(_lengthened(play, gathered, trips))
     return results
 
 
 def async_while(
-    play: Rehearsal, op: Op, given: Attributes, operands: list[Any], scope: Scope
+    play: AbstractInterpreter, op: Op, given: Attributes, operands: list[Any], scope: Scope
 ) -> Frame:
     simulation, carried, limit = play.simulation, len(op.results), given["limit"]
     futures, invariants = _chain(operands[1 : 1 + carried]), operands[1 + carried :]
     promises = [Future() for _ in range(carried)]
 
-    def launch(again: Ghost) -> Frame:
+    def launch(again: AbstractValue) -> Frame:
         running: deque[Stream] = deque()
         trips = _trips(play, op, None) if play.script.sites[op] in play.scenario.trips else None
         done, weight = 0.0, 0.0

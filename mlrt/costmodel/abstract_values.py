@@ -24,17 +24,17 @@ class Buffer:
 
 
 @attrs.frozen(eq=False)
-class Ghost:
+class AbstractValue:
     type: Type  # With every size fixed.
     data: Any = UNKNOWN  # Its elements; for a list, a `TensorList` of `blank`s.
     memory: object = None  # Keeps its `Buffer`s alive.
     run: int | None = None  # For a strided view: how many elements at a time lie side by side.
 
     @staticmethod
-    def of(value: Any, memory: object = None) -> Ghost:
+    def of(value: Any, memory: object = None) -> AbstractValue:
         if isinstance(value, np.ndarray | np.generic):
-            return Ghost(types.constant_type(np.asarray(value)), np.asarray(value), memory)
-        return Ghost(
+            return AbstractValue(types.constant_type(np.asarray(value)), np.asarray(value), memory)
+        return AbstractValue(
             OptionalType(types.TENSOR) if value is None else types.type_of(value), value, memory
         )
 
@@ -57,7 +57,7 @@ class Ghost:
         is_one = getattr(self.data, "size", 0) == 1 and self.data.dtype.kind in "biu"
         return int(self.data.item()) if is_one else None
 
-    def forgotten(self) -> Ghost:
+    def forgotten(self) -> AbstractValue:
         if not isinstance(self.type, TensorType):
             return self
         return attrs.evolve(self, type=attrs.evolve(self.type, values=None), data=UNKNOWN)
@@ -76,7 +76,7 @@ def follows(type: Type, sizes: dict[str, int]) -> bool:
     return is_fixed(types.map_dims(type, lambda dim: dims.substitute(dim, sizes)))
 
 
-def guess(type: Type, like: Sequence[Ghost], sizes: dict[str, int]) -> Type:
+def guess(type: Type, like: Sequence[AbstractValue], sizes: dict[str, int]) -> Type:
     """A type whose unknown sizes are as in the largest of `like`, or else make it as large."""
     if isinstance(type, OptionalType | ListType):
         inner = guess(type.element, like, sizes)
@@ -98,7 +98,7 @@ def guess(type: Type, like: Sequence[Ghost], sizes: dict[str, int]) -> Type:
     return TensorType(type.dtype, tuple(shape))
 
 
-def evaluate(member: Member, operands: Sequence[Ghost], inferred: Type) -> Any:
+def evaluate(member: Member, operands: Sequence[AbstractValue], inferred: Type) -> Any:
     """The result itself, where that is quick to find and may steer the run; else UNKNOWN."""
     if isinstance(inferred, TensorType) and inferred.values is not None and is_fixed(inferred):
         shape: Any = inferred.shape
@@ -124,7 +124,7 @@ def evaluate(member: Member, operands: Sequence[Ghost], inferred: Type) -> Any:
         return UNKNOWN
 
 
-def _held_bytes(operands: Sequence[Ghost]) -> int:
+def _held_bytes(operands: Sequence[AbstractValue]) -> int:
     lists = (ghost.data for ghost in operands if isinstance(ghost.data, TensorList))
     return sum(map(list_bytes, lists))
 
@@ -133,8 +133,8 @@ def list_bytes(items: TensorList) -> int:
     return sum(list_bytes(x) if isinstance(x, TensorList) else x.nbytes for x in items.items())
 
 
-def view_run(op: Op, operand: Ghost, result: Type) -> int | None:
-    """`Ghost.run` for a view of `operand`."""
+def view_run(op: Op, operand: AbstractValue, result: Type) -> int | None:
+    """`AbstractValue.run` for a view of `operand`."""
     source = operand.type
     if not (isinstance(source, TensorType) and isinstance(result, TensorType)):
         return None

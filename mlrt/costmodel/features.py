@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import attrs
 import numpy as np
 
-from mlrt.plan.fusion_groups import Unit
+from mlrt.plan.fusion_groups import FusionGroup
 from mlrt_ops.core import dims, dtypes
 from mlrt_ops.core.attributes import Attributes
 from mlrt_ops.core.fusion import Member
@@ -22,7 +22,7 @@ RELAYOUT = "relayout"  # A copy of a strided view.
 
 
 @attrs.frozen
-class Load:
+class CostFeatures:
     """One call of one kernel, or of one fused loop."""
 
     kernel: str
@@ -47,7 +47,7 @@ def form_of(kernel: Kernel, operands: Sequence[Type], given: Attributes) -> str:
 
 def _load(
     name: str, work: Work, operands: Sequence[TensorType], result: TensorType, weights: int = 0
-) -> Load:
+) -> CostFeatures:
     flops, moved, picoseconds = (
         number if isinstance(number, int) else 0
         for number in (work.flops, work.bytes, work.picoseconds)
@@ -58,16 +58,16 @@ def _load(
     typical = next((x for x in operands if x.dtype != dtypes.BOOL), first)  # Not a mask.
     dtype = dtypes.NAMES[typical.dtype]
     shape = row, depth, sizes[0] / sizes[1], flops / sizes[0]
-    return Load(name, dtype, flops, moved, picoseconds / 1000, *shape, weights=weights)
+    return CostFeatures(name, dtype, flops, moved, picoseconds / 1000, *shape, weights=weights)
 
 
-def relayout(view: TensorType, run: int) -> Load:
+def relayout(view: TensorType, run: int) -> CostFeatures:
     """`run` elements at a time lie side by side."""
     load = _load(RELAYOUT, Work(0, traffic(view, view)), [view], view)
     return attrs.evolve(load, row=run, depth=run)
 
 
-def without_copy(load: Load) -> Load:
+def without_copy(load: CostFeatures) -> CostFeatures:
     work = Work(load.flops, min(load.bytes, load.flops * 16))
     assert isinstance(work.picoseconds, int) and isinstance(work.bytes, int)
     return attrs.evolve(load, bytes=work.bytes, reference_ns=work.picoseconds / 1000)
@@ -78,12 +78,12 @@ def is_elementwise(kernel: Kernel) -> bool:
     return fusable or isinstance(kernel.run, np.ufunc)
 
 
-def _member(member: Member, known: Sequence[Type], result: Type, weights: int) -> Load:
+def _member(member: Member, known: Sequence[Type], result: Type, weights: int) -> CostFeatures:
     kernel = member.kernel
     data, attributes = kernel.resolve([known[i] for i in member.operands], member.attributes)
     tensors = [type for type in data if isinstance(type, TensorType)]
     if kernel.work is free or not isinstance(result, TensorType):
-        return Load(kernel.name)
+        return CostFeatures(kernel.name)
     if len(tensors) < len(data):  # It takes a list.
         return _load(kernel.name, Work(0, traffic(result, result)), [], result)
     load = _load(kernel.name, kernel.work(tensors, result, attributes), tensors, result, weights)
@@ -105,14 +105,14 @@ def _run_length(operands: Sequence[TensorType], result: TensorType) -> int:
     return run
 
 
-def forms_of(unit: Unit) -> tuple[str, ...]:
+def forms_of(unit: FusionGroup) -> tuple[str, ...]:
     pairs = zip(unit.members, unit.instructions, strict=True)
     return tuple(form_of(m.kernel, i.op.operand_types, m.attributes) for m, i in pairs)
 
 
 def of_members(
-    unit: Unit, known: Sequence[Type], forms: Sequence[str], program_weights: int
-) -> list[Load]:
+    unit: FusionGroup, known: Sequence[Type], forms: Sequence[str], program_weights: int
+) -> list[CostFeatures]:
     """`known` has the types of the unit's inputs, and then of each member's result."""
     constants = [value.constant for value in unit.inputs]
     heavy = any(c is not None and c.ndim > 1 and c.size > 64 for c in constants)

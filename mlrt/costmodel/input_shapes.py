@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from mlrt.api.program import Program
-from mlrt.costmodel.abstract_values import Ghost
+from mlrt.costmodel.abstract_values import AbstractValue
 from mlrt.errors import Error, InputError, printable
 from mlrt.ir import labels
 from mlrt.ir.graph import Port
@@ -54,7 +54,7 @@ def _named_sizes(entry: Entry, inputs: Mapping[str, Any], shapes: Shapes) -> dic
 
 def fit(
     program: Program, inputs: Mapping[str, Any], shapes: Shapes
-) -> tuple[Entry, tuple[list[Ghost], list[str]]]:
+) -> tuple[Entry, tuple[list[AbstractValue], list[str]]]:
     """The first of the chosen function's signatures that fits, and its `_stand_ins`."""
     for entry in program._chosen:
         with contextlib.suppress(InputError):
@@ -71,11 +71,11 @@ def with_hint(error: Error, assumed: Sequence[str]) -> Error:
 
 def _stand_ins(
     entry: Entry, inputs: Mapping[str, Any], shapes: Shapes
-) -> tuple[list[Ghost], list[str]]:
+) -> tuple[list[AbstractValue], list[str]]:
     """A ghost for each input, and the inputs that have a size which had to be assumed."""
     sizes, ports = _named_sizes(entry, inputs, shapes), entry.signature.params
     found = {
-        port.name: Ghost.of(entry.convert(index, inputs[port.name], sizes))
+        port.name: AbstractValue.of(entry.convert(index, inputs[port.name], sizes))
         for index, port in enumerate(ports)
         if port.name in inputs
     }
@@ -84,7 +84,7 @@ def _stand_ins(
         if port.name in shapes:
             found[port.name] = _shaped(port, _as_shape(port.name, shapes[port.name]), sizes)
         elif port.name not in found and isinstance(port.type, OptionalType):
-            found[port.name] = Ghost.of(None)
+            found[port.name] = AbstractValue.of(None)
         elif port.name not in found:
             declared = getattr(_content(port.type), "shape", [dims.UNKNOWN])
             shape = [labels.likely_size(dim, sizes) for dim in declared]
@@ -94,21 +94,21 @@ def _stand_ins(
     return [found[port.name] for port in ports], assumed
 
 
-def _shaped(port: Port, shape: tuple[int, ...], sizes: dict[str, int]) -> Ghost:
+def _shaped(port: Port, shape: tuple[int, ...], sizes: dict[str, int]) -> AbstractValue:
     content = _content(port.type)
     try:
-        ghost = Ghost(TensorType(types.dtype_of(content) or dtypes.F32, shape))
+        ghost = AbstractValue(TensorType(types.dtype_of(content) or dtypes.F32, shape))
         types.check(ghost.blank(), content, sizes)
     except RuleError as error:
         raise InputError(printable(f"the shape of input {port.name!r}: {error}")) from None
     outer = port.type.element if isinstance(port.type, OptionalType) else port.type
-    return Ghost.of(TensorList([ghost.blank()])) if isinstance(outer, ListType) else ghost
+    return AbstractValue.of(TensorList([ghost.blank()])) if isinstance(outer, ListType) else ghost
 
 
-def generate(ghost: Ghost, whole: int) -> Any:
+def generate(ghost: AbstractValue, whole: int) -> Any:
     """A value that most programs accept: floats between 0 and 1, and every integer `whole`."""
     if isinstance(ghost.data, TensorList):
-        return [generate(Ghost(types.type_of(item)), whole) for item in ghost.data.items()]
+        return [generate(AbstractValue(types.type_of(item)), whole) for item in ghost.data.items()]
     if not isinstance(ghost.type, TensorType):
         return None
     dtype, shape = ghost.type.dtype, ghost.blank().shape

@@ -19,7 +19,7 @@ import attrs
 import numpy as np
 
 from mlrt import json_files
-from mlrt.costmodel.features import BROADCAST, NATIVE, TAPED, Load
+from mlrt.costmodel.features import BROADCAST, NATIVE, TAPED, CostFeatures
 from mlrt.errors import InputError
 from mlrt_ops.core.work import DISPATCH_NS
 from mlrt_ops.host import cache_dir
@@ -48,7 +48,7 @@ class Overheads:
 
 @attrs.frozen
 class Sample:
-    load: Load
+    load: CostFeatures
     ns: float
     serial: float  # The share of `ns` that more workers do not shorten.
 
@@ -57,7 +57,7 @@ class Sample:
 class Calibration:
     cpu: str
     overheads: Overheads
-    # On tiny operands, run often and run rarely. A key is a kernel, perhaps with a `Load.form`.
+    # On tiny operands, run often and run rarely. A key is a kernel, perhaps with a `CostFeatures.form`.
     dispatch: dict[str, tuple[float, float]]
     samples: list[Sample]
 
@@ -69,7 +69,7 @@ class Calibration:
         return json_files.read(path, "calibration", VERSION, Calibration)
 
     def headlines(self) -> dict[str, Any]:
-        def best(kernel: str, amount: Callable[[Load], int]) -> float:
+        def best(kernel: str, amount: Callable[[CostFeatures], int]) -> float:
             own = (s for s in self.samples if s.load.kernel == kernel)
             return max(
                 (amount(s.load) / s.ns * 1e9 for s in own if s.load.dtype in ("f32", "matrix")),
@@ -134,7 +134,7 @@ def prepare_calibration_path() -> Path:
     return path
 
 
-def _features(load: Load) -> list[float]:
+def _features(load: CostFeatures) -> list[float]:
     """Scaled so that one unit of each changes a kernel's rate about as much."""
     intensity = (load.flops + 1) / (load.bytes + 1) if load.flops else 1
     return [
@@ -156,7 +156,7 @@ class Machine:
         self._samples: defaultdict[str, list[Sample]] = defaultdict(list)
         for sample in calibration.samples:
             self._samples[sample.load.kernel].append(sample)
-        self._prices: dict[Load, Price] = {}
+        self._prices: dict[CostFeatures, Price] = {}
 
     @staticmethod
     def current() -> Machine:
@@ -173,14 +173,14 @@ class Machine:
         note = f"Costs are built-in ones: {reason}. Run `mlrt calibrate`."
         return Machine(Calibration.load(BUILT_IN), False, note)
 
-    def price(self, load: Load) -> Price:
+    def price(self, load: CostFeatures) -> Price:
         if load not in self._prices:
             warm, cold = self._fixed(load)
             scale, serial = self._interpolate(load) if load.reference_ns else (0, 1)
             self._prices[load] = Price(warm, max(warm, cold), load.reference_ns * scale, serial)
         return self._prices[load]
 
-    def _fixed(self, load: Load) -> tuple[float, float]:
+    def _fixed(self, load: CostFeatures) -> tuple[float, float]:
         if load.form == TAPED:
             return 0, 0
         usual = self._dispatch.get(load.kernel, (DISPATCH_NS * 4, DISPATCH_NS * 8))
@@ -188,7 +188,7 @@ class Machine:
         more = self._dispatch.get(BROADCAST, (0, 0)) if load.broadcasts else (0, 0)
         return warm + more[0], cold + more[1]
 
-    def _interpolate(self, load: Load) -> tuple[float, float]:
+    def _interpolate(self, load: CostFeatures) -> tuple[float, float]:
         samples = [s for s in self._samples[load.kernel] if s.load.reference_ns]
         samples = [s for s in samples if s.load.dtype == load.dtype] or samples
         if not samples:

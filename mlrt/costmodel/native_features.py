@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 
 import attrs
 
-from mlrt.costmodel.features import LONE, NATIVE, TAPED, Load
+from mlrt.costmodel.features import LONE, NATIVE, TAPED, CostFeatures
 from mlrt_ops.core import dtypes
 from mlrt_ops.cpu import assembler
-from mlrt_ops.cpu.commands import Call, HostCall, Step
+from mlrt_ops.cpu.commands import Call, HostCallback, Step
 from mlrt_ops.cpu.microkernels import Product
 from mlrt_ops.cpu.tiling import Repeat, Stage, schedule
 from mlrt_ops.lowering.groups import Effort
@@ -20,7 +20,7 @@ _LARGE_WEIGHTS = 1 << 14
 
 @attrs.frozen
 class Priced:
-    loads: dict[int, Load]  # By origin, for one run of it.
+    loads: dict[int, CostFeatures]  # By origin, for one run of it.
     serial: set[int]  # The origins that no helper can share.
     arena_bytes: int
     ns: float  # What the scheduler is told.
@@ -38,13 +38,13 @@ def price(
     """`describe` gives an origin's kernel and work; `weights` is the program's constant bytes."""
     scheduled = schedule(steps, workers)
     found: defaultdict[int, list[tuple[Call, Stage]]] = defaultdict(list)
-    loads: dict[int, Load] = {}
+    loads: dict[int, CostFeatures] = {}
     shared: set[int] = set()
     for item in scheduled:
-        if isinstance(item, HostCall):
+        if isinstance(item, HostCallback):
             name, work = describe(item.origin)
             dtype = dtypes.NAMES[item.result.dtype]
-            loads[item.origin] = Load(name, dtype, work.flops, work.bytes, item.ns)
+            loads[item.origin] = CostFeatures(name, dtype, work.flops, work.bytes, item.ns)
             continue
         for wave in item.waves if isinstance(item, Repeat) else [item]:
             for stage in wave.stages:
@@ -58,7 +58,7 @@ def price(
         ns = sum(call.ns for call, _ in calls)
         moved = sum(_moved(*pair) for pair in calls)
         packed = main.reused > _LARGE_WEIGHTS and main.arrays[1].buffer.constant is not None
-        loads[origin] = Load(
+        loads[origin] = CostFeatures(
             name if main.reused else NATIVE,
             kind or "tiled" * (len(found) > 1),
             work.flops,

@@ -8,8 +8,8 @@ import attrs
 
 from mlrt.costmodel import features
 from mlrt.costmodel.abstract_control import RehearsedControl
-from mlrt.costmodel.abstract_interpreter import Rehearsal
-from mlrt.costmodel.abstract_values import Buffer, Ghost
+from mlrt.costmodel.abstract_interpreter import AbstractInterpreter
+from mlrt.costmodel.abstract_values import AbstractValue, Buffer
 from mlrt.costmodel.machine import Machine
 from mlrt.costmodel.scenario import Scenario
 from mlrt.costmodel.script import Script
@@ -25,7 +25,7 @@ from mlrt_scheduler.call import HEAVY_NS
 
 @attrs.frozen
 class Prediction:
-    rehearsal: Rehearsal
+    rehearsal: AbstractInterpreter
     history: History
     chain: Chain
     ns: float
@@ -42,7 +42,7 @@ class Stage:
     workers: int
     computes: bool  # Whether the caller's own thread does heavy work.
 
-    def predict(self, inputs: Sequence[Ghost]) -> Prediction:
+    def predict(self, inputs: Sequence[AbstractValue]) -> Prediction:
         """For a call among others like it. The first play finds how cold they leave the caches."""
         overheads = self.machine.overheads
         first = self.play(inputs, 0, overheads.call)
@@ -59,7 +59,7 @@ class Stage:
             return 0
         return UNSPLIT_NS if self.script.name in self.script.shortcuts else HEAVY_NS
 
-    def play(self, inputs: Sequence[Ghost], period: int, call_ns: float) -> Prediction:
+    def play(self, inputs: Sequence[AbstractValue], period: int, call_ns: float) -> Prediction:
         simulation = Simulation(self.machine.overheads, self.workers, self.computes)
         rehearsal = RehearsedControl(self.script, self.machine, self.scenario, simulation, period)
         outputs = []  # They outlive the call.
@@ -77,19 +77,19 @@ class Stage:
         history = History(simulation.events.copy(), 0, round(simulation.now))
         return Prediction(rehearsal, history, stream.chain, simulation.now)
 
-    def _copy_ns(self, output: Ghost) -> float:
+    def _copy_ns(self, output: AbstractValue) -> float:
         if not isinstance(output.type, TensorType) or not output.nbytes or not is_copied(output):
             return 0
         run = output.run or output.nbytes // output.type.dtype.itemsize
         return self.machine.price(features.relayout(output.type, run)).compute_ns
 
 
-def is_copied(output: Ghost) -> bool:
+def is_copied(output: AbstractValue) -> bool:
     """The caller gets a copy of an output that is strided, or part of an input or constant."""
     return output.run is not None or not owns_memory(output)
 
 
-def owns_memory(ghost: Ghost) -> bool:
+def owns_memory(ghost: AbstractValue) -> bool:
     return any(_buffers(ghost.memory))
 
 

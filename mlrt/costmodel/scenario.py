@@ -14,7 +14,7 @@ import attrs
 from mlrt.errors import InputError, printable
 from mlrt.ir import control
 from mlrt.ir.graph import Op
-from mlrt.ir.op_ids import Site
+from mlrt.ir.op_ids import OpId
 
 LOOPS = (control.WHILE, control.MAP_FN, control.ASYNC_WHILE)
 MOST_TRIPS = 10**12
@@ -32,18 +32,18 @@ class Assumption:
 
 @attrs.frozen
 class Scenario:
-    times: Mapping[Site, tuple[float, float]] = attrs.Factory(dict)  # A factor, and nanoseconds.
-    trips: Mapping[Site, int] = attrs.Factory(dict)
+    times: Mapping[OpId, tuple[float, float]] = attrs.Factory(dict)  # A factor, and nanoseconds.
+    trips: Mapping[OpId, int] = attrs.Factory(dict)
     # What a real call did: how often it ran each op, and entered each function.
-    seen: Mapping[Site | str, int] = attrs.Factory(dict)
+    seen: Mapping[OpId | str, int] = attrs.Factory(dict)
 
-    def time(self, site: Site, ns: float) -> float:
+    def time(self, site: OpId, ns: float) -> float:
         factor, fixed = self.times.get(site, (1, 0))
         return ns * factor + fixed
 
 
 def what_if(
-    sites: Mapping[Op, Site], times: Mapping[str, str | float], trips: Mapping[str, int]
+    sites: Mapping[Op, OpId], times: Mapping[str, str | float], trips: Mapping[str, int]
 ) -> Scenario:
     timed = {op: site for op, site in sites.items() if site.kind in ("computes", "waits")}
     loops = {op: site for op, site in sites.items() if op.definition in LOOPS}
@@ -84,8 +84,8 @@ def _names(op: Op) -> Iterator[str]:
         yield from (callee, f"@{callee}")
 
 
-def _named(pattern: str, sites: Mapping[Op, Site], what: str) -> set[Site]:
-    by_name: defaultdict[str, set[Site]] = defaultdict(set)
+def _named(pattern: str, sites: Mapping[Op, OpId], what: str) -> set[OpId]:
+    by_name: defaultdict[str, set[OpId]] = defaultdict(set)
     for op, site in sites.items():
         for name in filter(None, (site.name, *_names(op))):
             by_name[name].add(site)

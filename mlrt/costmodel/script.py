@@ -12,15 +12,15 @@ import numpy as np
 from mlrt.bytecode.registers import Bytecode, Instruction, allocate
 from mlrt.costmodel import abstract_values, native_features
 from mlrt.costmodel import features as loads
-from mlrt.costmodel.abstract_values import UNKNOWN, Ghost
-from mlrt.costmodel.features import Load
+from mlrt.costmodel.abstract_values import UNKNOWN, AbstractValue
+from mlrt.costmodel.features import CostFeatures
 from mlrt.ir.graph import Function, Module, Op
-from mlrt.ir.op_ids import sites_of
-from mlrt.ir.source_functions import families
+from mlrt.ir.op_ids import op_ids_of
+from mlrt.ir.source_functions import source_functions
 from mlrt.passes.rejoin import rejoin
 from mlrt.plan import fusion_groups, inline, native_regions
 from mlrt.plan.buffer_reuse import owned_parameters, spare_operands
-from mlrt.plan.fusion_groups import Unit
+from mlrt.plan.fusion_groups import FusionGroup
 from mlrt.plan.specialization import Drafter
 from mlrt_ops.core import dtypes, types
 from mlrt_ops.core.fusion import Member
@@ -34,12 +34,12 @@ from mlrt_ops.lowering.groups import Effort
 from mlrt_ops.lowering.views import View, dense_strides
 
 # Gives a ghost for an op's result, from what its type rule said, or the error that it raised.
-Guess = Callable[[Op, Type | RuleError, Sequence[Ghost]], Ghost]
+Guess = Callable[[Op, Type | RuleError, Sequence[AbstractValue]], AbstractValue]
 
 
 @attrs.frozen
 class Plan:
-    loads: list[Load]
+    loads: list[CostFeatures]
     announced_ns: float
     is_view: bool = False
     overwrites: int | None = None  # The input whose memory the result takes.
@@ -60,9 +60,9 @@ def _layout(type: Any, strided: bool = False) -> tuple[Any, ...]:
 class Script:
     def __init__(self, module: Module, name: str, tapes: bool = True) -> None:
         self.module, self.name = module, name
-        self.sites = sites_of(module, [name])
-        self.code: dict[str, tuple[Bytecode, Sequence[Unit | Instruction]]] = {}
-        self.shortcuts: dict[str, tuple[Bytecode, list[Unit]]] = {}
+        self.sites = op_ids_of(module, [name])
+        self.code: dict[str, tuple[Bytecode, Sequence[FusionGroup | Instruction]]] = {}
+        self.shortcuts: dict[str, tuple[Bytecode, list[FusionGroup]]] = {}
         constants = {}
         functions = module.bottom_up([name])
         owned = owned_parameters(functions, [name])
@@ -74,11 +74,11 @@ class Script:
             if whole := inline.unsplit(module, function):
                 self.shortcuts[function.name] = whole
                 self._spare |= spare_operands(whole[0].function, owned.get(function.name, ()))
-                self.sites |= sites_of(Module({function.name: whole[0].function}), [function.name])
+                self.sites |= op_ids_of(Module({function.name: whole[0].function}), [function.name])
             arrays = (value.constant for op in function.ops for value in op.results)
             constants.update({id(a): dtypes.compact(a).nbytes for a in arrays if a is not None})
         taped = (
-            native_regions.candidates(functions, families(module, functions, [name]))
+            native_regions.candidates(functions, source_functions(module, functions, [name]))
             if tapes
             else {}
         )
@@ -91,7 +91,7 @@ class Script:
         self.reach: Callable[[str], list[Function]] = functools.cache(
             lambda name: module.bottom_up([name])
         )
-        self.together: Callable[[str], Unit] = functools.cache(
+        self.together: Callable[[str], FusionGroup] = functools.cache(
             lambda name: fusion_groups.together(self.shortcuts[name][1])
         )
         self._forms = functools.cache(loads.forms_of)
@@ -118,7 +118,7 @@ class Script:
         priced = native_features.price(drafter.draft.steps, workers, describe, self.constant_bytes)
         return Taped(drafter, results, priced)
 
-    def scratch(self, unit: Unit, inputs: Sequence[Ghost]) -> int:
+    def scratch(self, unit: FusionGroup, inputs: Sequence[AbstractValue]) -> int:
         """The most bytes that the unit needs besides its result, as a tape or a part of one."""
         if not all(abstract_values.is_fixed(ghost.type) for ghost in inputs):
             return 0
@@ -136,7 +136,9 @@ class Script:
             self._scratch[key] = most
         return self._scratch[key]
 
-    def _as_run(self, unit: Unit, known: Sequence[Type], members: list[Load]) -> list[Load]:
+    def _as_run(
+        self, unit: FusionGroup, known: Sequence[Type], members: list[CostFeatures]
+    ) -> list[CostFeatures]:
         """A tape in place of `members`, where the linked code would choose that."""
         least, inputs = unit.least_native_ns(fusion_groups.TUNING_NS), known[: len(unit.inputs)]
         if least is None or sum(load.reference_ns for load in members) < least:
@@ -155,7 +157,9 @@ class Script:
             native_features.price(found[0], 1, lambda _: described, self.constant_bytes).loads[0]
         ]
 
-    def plan(self, unit: Unit, inputs: list[Ghost], guess: Guess) -> tuple[Ghost, Plan]:
+    def plan(
+        self, unit: FusionGroup, inputs: list[AbstractValue], guess: Guess
+    ) -> tuple[AbstractValue, Plan]:
         known = list(inputs)
         for member, instruction in zip(unit.members, unit.instructions, strict=True):
             operands = [known[index] for index in member.operands]
@@ -165,10 +169,12 @@ class Script:
             if data is UNKNOWN:
                 known.append(guess(instruction.op, inferred, operands))
             elif all(types.is_tensor(ghost.type) for ghost in operands):
-                known.append(Ghost.of(data))
+                known.append(AbstractValue.of(data))
             else:  # Of a list of blanks, only the length is true.
                 is_length = not member.kernel.aliases and np.ndim(data) == 0
-                known.append(Ghost.of(data) if is_length else Ghost.of(data).forgotten())
+                known.append(
+                    AbstractValue.of(data) if is_length else AbstractValue.of(data).forgotten()
+                )
         shapes = [types.anonymous(ghost.type) for ghost in known]
         run = inputs[0].run if inputs else None
         members = [(m.kernel, m.operands, *m.attributes.items()) for m in unit.members]
@@ -183,7 +189,7 @@ class Script:
             result = attrs.evolve(result, run=abstract_values.view_run(op, inputs[0], result.type))
         return result, plan
 
-    def _infer(self, member: Member, operands: Sequence[Ghost]) -> Type | RuleError:
+    def _infer(self, member: Member, operands: Sequence[AbstractValue]) -> Type | RuleError:
         given = [ghost.type for ghost in operands]
         key = (member.kernel, *member.attributes.items(), *given)
         if key not in self._inferred:
@@ -193,7 +199,9 @@ class Script:
                 self._inferred[key] = error
         return self._inferred[key]
 
-    def _plan(self, unit: Unit, known: list[Type], run: int | None, spare: int | None) -> Plan:
+    def _plan(
+        self, unit: FusionGroup, known: list[Type], run: int | None, spare: int | None
+    ) -> Plan:
         members = loads.of_members(unit, known, self._forms(unit), self.constant_bytes)
         found, kernel = self._as_run(unit, known, members), unit.members[-1].kernel
         announced = sum(load.reference_ns for load in members)

@@ -17,7 +17,7 @@ from typing import Any, TypeAlias
 import attrs
 
 from mlrt.costmodel.machine import Overheads
-from mlrt.ir.op_ids import Site
+from mlrt.ir.op_ids import OpId
 from mlrt_scheduler.call import HEAVY_NS, LAP, SLICE_S
 from mlrt_scheduler.trace import Mark
 
@@ -55,7 +55,7 @@ class Chain:
     """The longest chain of kernels up to some point: what no number of workers would shorten."""
 
     ns: float = 0
-    site: Site | None = None
+    site: OpId | None = None
     before: Chain | None = attrs.field(default=None, repr=False, eq=False)
 
 

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from mlrt.costmodel.abstract_values import UNKNOWN, Ghost
+from mlrt.costmodel.abstract_values import UNKNOWN, AbstractValue
 from mlrt.ir import control
 from mlrt.ir.graph import Function, Op, Value
 from mlrt.plan.fusion_groups import builtin
@@ -18,7 +18,7 @@ State: TypeAlias = list[Any]
 MOST_STEPS = 100_000  # That are really run.
 
 
-def count_trips(body: Function, carried: Sequence[Ghost]) -> int | None:
+def count_trips(body: Function, carried: Sequence[AbstractValue]) -> int | None:
     """For a loop whose first condition is true. `body` is not split into streams."""
     needed = _slice(body)
     if needed is None:

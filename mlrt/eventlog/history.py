@@ -11,7 +11,7 @@ import attrs
 
 from mlrt.eventlog.native_counters import Ledger, Played
 from mlrt.eventlog.recording import Begun, Entered
-from mlrt.ir.op_ids import Site
+from mlrt.ir.op_ids import OpId
 from mlrt_scheduler.timeline import Lane, Timeline
 from mlrt_scheduler.trace import Mark
 
@@ -20,19 +20,19 @@ from mlrt_scheduler.trace import Mark
 class Moment:
     stream: int
     time: int
-    site: Site
+    site: OpId
 
 
 class History:
     def __init__(self, events: Iterable[Any], began: int, ended: int) -> None:
         self.timeline = timeline = Timeline(began)
-        self.times: defaultdict[Site, list[int]] = defaultdict(list)
+        self.times: defaultdict[OpId, list[int]] = defaultdict(list)
         self.entries: Counter[str] = Counter()
         self.stream_names: dict[int, str] = {}
         self.handoffs: list[tuple[Moment, Moment]] = []  # From a promise to an await.
         self.unrecorded = 0  # Nanoseconds at the end, once the log was full.
         self._promises: dict[object, Moment] = {}
-        self._begun: dict[int, tuple[Site, int]] = {}  # By lane.
+        self._begun: dict[int, tuple[OpId, int]] = {}  # By lane.
         self._tapes: dict[object, tuple[Ledger, Counter[int]]] = {}  # Each run's time by origin.
         changes: list[tuple[int, int]] = []
         sizes: dict[int, int] = {}
@@ -71,7 +71,7 @@ class History:
     def _add(
         self,
         lane: Lane,
-        what: Site | Entered | Begun | Played,
+        what: OpId | Entered | Begun | Played,
         time: int,
         _: int,
         start: int,

@@ -12,12 +12,12 @@ from typing import Any
 
 import attrs
 
-from mlrt.ir.op_ids import Site
+from mlrt.ir.op_ids import OpId
 
 
 @attrs.frozen(eq=False)
 class Ledger:
-    sites: Sequence[tuple[Site, int]]  # For each origin of calls, with its runs.
+    sites: Sequence[tuple[OpId, int]]  # For each origin of calls, with its runs.
     entries: Mapping[str, int]  # How often each function is entered.
     origins: Sequence[int]  # For each counter: the origin of a call, or -1 for a wave.
 

@@ -13,13 +13,13 @@ import attrs
 import numpy as np
 
 from mlrt.eventlog.native_counters import Ledger, Played
-from mlrt.ir.op_ids import Site
-from mlrt_ops.cpu.thread_pool import Team
+from mlrt.ir.op_ids import OpId
+from mlrt_ops.cpu.thread_pool import IntraOpPool
 from mlrt_scheduler.futures import Future
 from mlrt_scheduler.trace import Trace
 
 if TYPE_CHECKING:
-    from mlrt_ops.cpu.native_plan import Tape
+    from mlrt_ops.cpu.native_plan import NativePlan
 
 _ARRAY = np.ndarray
 _SMALL_BYTES = 1024  # Following a smaller buffer would take longer than making it.
@@ -36,7 +36,7 @@ class Entered:
 class Begun:
     """The event for the start of an op that may fail or be cancelled, and so never log its end."""
 
-    site: Site
+    site: OpId
 
 
 class Recording(Trace):
@@ -57,15 +57,15 @@ class Recording(Trace):
                 owner = array.base if type(array.base) is _ARRAY else array
                 self._buffers[id(owner)] = weakref.ref(owner)
 
-    def playing(self, tape: Tape, ledger: Ledger, made: Sequence[Any]) -> Callable[..., bool]:
+    def playing(self, tape: NativePlan, ledger: Ledger, made: Sequence[Any]) -> Callable[..., bool]:
         """As `tape.advance`, but logging. `made` is the run's new buffers."""
         run, clock = object(), ctypes.c_int64 * len(ledger.origins)
         for array in made:
             self._made(array, perf_counter_ns())
 
-        def advance(team: Team, part: Any, arrays: Any, no_times: None) -> bool:
+        def advance(threads: IntraOpPool, part: Any, arrays: Any, no_times: None) -> bool:
             times, start = clock(), perf_counter_ns()
-            succeeded = tape.advance(team, part, arrays, times)
+            succeeded = tape.advance(threads, part, arrays, times)
             if part.counters:
                 played = Played(ledger, run, part.counters)
                 self.note((played, perf_counter_ns(), get_ident(), start, times))
@@ -81,7 +81,7 @@ class Recording(Trace):
             token = self._buffers[id(array)] = weakref.ref(array, self.note)
             self.note((None, when, get_ident(), when, (token, array.nbytes)))
 
-    def ran(self, site: Site | None, start: int, result: Any = None) -> None:
+    def ran(self, site: OpId | None, start: int, result: Any = None) -> None:
         end, detail = perf_counter_ns(), None
         if type(result) is _ARRAY and result.nbytes >= _SMALL_BYTES:
             owner = result.base
@@ -100,12 +100,12 @@ class Recording(Trace):
         self.note((what, now := perf_counter_ns(), get_ident(), 0, None))
         return now
 
-    def sets(self, site: Site, promise: Future) -> None:
+    def sets(self, site: OpId, promise: Future) -> None:
         """Called first, since a waiter may run on another thread at once."""
         now = perf_counter_ns()
         promise.setter = token = object()
         self.note((site, now, get_ident(), now, [token]))
 
-    def got(self, site: Site, *futures: Future) -> None:
+    def got(self, site: OpId, *futures: Future) -> None:
         now = perf_counter_ns()
         self.note((site, now, get_ident(), now, [getattr(f, "setter", None) for f in futures]))

@@ -10,7 +10,7 @@ import numpy as np
 
 from mlrt.errors import QueueClosedError
 from mlrt.execution import diagnostics
-from mlrt.execution.context import Invocation
+from mlrt.execution.context import CallContext
 from mlrt.ir.graph import Location
 from mlrt.values.ownership import copied
 from mlrt_ops.core.kernel import Kernel
@@ -27,7 +27,7 @@ def forward(call: Call, promise: Future, future: Future) -> Frame:
 
 
 def user_kernel(
-    kernel: Kernel, run: Callable[..., Any], cost: int, call: Invocation, *operands: Any
+    kernel: Kernel, run: Callable[..., Any], cost: int, call: CallContext, *operands: Any
 ) -> Frame:
     place, resource = kernel.effects.waits_on, kernel.effects.resource
     held: list[turns.Turn] = []
@@ -66,7 +66,7 @@ def user_kernel(
 
 
 def try_call(
-    call: Invocation,
+    call: CallContext,
     depth: int,
     operands: list[Any],
     callee: Callable[..., Frame],
@@ -78,7 +78,7 @@ def try_call(
     """The attempt is a call of its own, so that it can be stopped alone."""
     from mlrt_scheduler.hosts import on_trio
 
-    attempt = Invocation(call.services)
+    attempt = CallContext(call.services)
     attempt.caller, attempt.loops, attempt.heavy = call.caller, call.loops, call.heavy
     attempt.program, attempt.ticket = call.program, call.ticket
     if call.trace:
@@ -110,7 +110,7 @@ def try_call(
 
 
 def _enqueue(
-    call: Invocation, depth: int, operands: list[Any], *, queue: str, capacity: int | None
+    call: CallContext, depth: int, operands: list[Any], *, queue: str, capacity: int | None
 ) -> Frame:
     item = copied(operands.pop())  # It may outlive the call, and so the inputs that it borrowed.
     if not (yield from call.services.find_queue(queue, capacity).put(item)):
@@ -118,7 +118,7 @@ def _enqueue(
 
 
 def _dequeue(
-    call: Invocation, depth: int, operands: list[Any], *, queue: str, capacity: int | None
+    call: CallContext, depth: int, operands: list[Any], *, queue: str, capacity: int | None
 ) -> Frame:
     """With an operand, that is the result once the queue is closed and empty."""
     item = yield from call.services.find_queue(queue, capacity).get()
@@ -130,7 +130,7 @@ def _dequeue(
 
 
 def _close(
-    call: Invocation, depth: int, operands: list[Any], *, queue: str, capacity: int | None
+    call: CallContext, depth: int, operands: list[Any], *, queue: str, capacity: int | None
 ) -> Frame:
     yield 0
     call.services.find_queue(queue, capacity).close()

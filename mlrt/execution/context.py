@@ -13,7 +13,7 @@ import numpy as np
 
 from mlrt.execution.deadlock import diagnose
 from mlrt.execution.fallbacks import Fallbacks
-from mlrt_ops.cpu.thread_pool import Team
+from mlrt_ops.cpu.thread_pool import IntraOpPool
 from mlrt_scheduler.call import Call
 from mlrt_scheduler.pool import Pool
 from mlrt_scheduler.queues import Queue
@@ -28,22 +28,22 @@ QUIET.run(np.seterr, all="ignore")
 
 class Services(Protocol):
     pool: Pool
-    team: Team
+    threads: IntraOpPool
     fallbacks: Fallbacks
     choose: Callable[[int], int] | None
 
     def find_queue(self, name: str, capacity: int | None) -> Queue: ...
 
 
-class Invocation(Call):
-    __slots__ = ("services", "team", "caller", "children", "_movers", "_gate")
+class CallContext(Call):
+    __slots__ = ("services", "threads", "caller", "children", "_movers", "_gate")
 
     def __init__(self, services: Services) -> None:
         super().__init__(services.pool, QUIET, diagnose)
         self.services = services
-        self.team = services.team.for_one_call()
+        self.threads = services.threads.for_one_call()
         self.caller = QUIET  # The context that users' kernels see.
-        self.children: set[Invocation] = set()  # The attempts of its `try_call`s.
+        self.children: set[CallContext] = set()  # The attempts of its `try_call`s.
         if FREE_THREADED:
             self._movers: list[None] = []
             self._gate = threading.RLock()
@@ -53,7 +53,7 @@ class Invocation(Call):
 
     def stop(self, error: BaseException | None, result: Any = None) -> None:
         super().stop(error, result)
-        self.team.halt[0] = 1
+        self.threads.cancel_flag[0] = 1
 
     def run_kernel(self, name: str, run: Callable[..., Any], *operands: Any) -> Any:
         """Run a user's plain kernel, in its caller's context."""

@@ -8,7 +8,7 @@ from typing import Any
 
 import attrs
 
-from mlrt.codegen.source import Site, site_of
+from mlrt.codegen.source import FramePosition, position_of
 from mlrt.errors import DeadlockError, Error, QueueClosedError, printable
 from mlrt.ir.failures import kernel_error
 from mlrt_scheduler.call import Call, Deadlock
@@ -42,7 +42,9 @@ def explain(error: BaseException) -> BaseException:
     if not isinstance(error, Exception):
         return error
     # The first linked frame is the call's own; a later one belongs to a call that a kernel made.
-    site = next(filter(None, (site_of(*at) for at in traceback.walk_tb(error.__traceback__))), None)
+    site = next(
+        filter(None, (position_of(*at) for at in traceback.walk_tb(error.__traceback__))), None
+    )
     explained: BaseException = error
     if site is not None and isinstance(error, QueueClosedError):
         explained = QueueClosedError(f"{site.location}: {site.name}: {error}")
@@ -62,15 +64,15 @@ def _forget_tensors(error: BaseException) -> None:
             frame.clear()
 
 
-def _sites(stream: Stream) -> list[Site]:
+def _sites(stream: Stream) -> list[FramePosition]:
     """The stream's linked frames, innermost first."""
     frames: list[Frame] = [stream.frame, *reversed(stream.callers)]
     live = (getattr(frame, "gi_frame", None) for frame in frames)
     running = stream.waiting is None
-    return list(filter(None, (site_of(f, f.f_lineno, running) for f in live if f)))
+    return list(filter(None, (position_of(f, f.f_lineno, running) for f in live if f)))
 
 
-def _wait(stream: Stream, site: Site, seated: bool | None) -> Wait:
+def _wait(stream: Stream, site: FramePosition, seated: bool | None) -> Wait:
     """`seated` says whether the stream's job has a worker; None if it has no job."""
     awaited = stream.waiting
     if awaited is None:

@@ -10,7 +10,7 @@ import attrs
 
 from mlrt.ir import control
 from mlrt.ir.graph import Module, Op
-from mlrt.ir.source_functions import families
+from mlrt.ir.source_functions import source_functions
 from mlrt_ops.core.kernel import Kernel
 from mlrt_ops.kernels.shapes import CONST
 
@@ -23,7 +23,7 @@ _AWAITS = (control.AWAIT, control.AWAIT_ALL, control.AWAIT_CONTROL, control.AWAI
 
 
 @attrs.frozen(cache_hash=True)
-class Site:
+class OpId:
     """An op, or a fused group."""
 
     function: str
@@ -52,7 +52,7 @@ def _kind(op: Op) -> Kind:
 def _own_units(module: Module, roots: list[str]) -> dict[str, list[list[Op]]]:
     """For each function as it was written, the units that have an index, in order."""
     functions = module.bottom_up(roots)
-    family_of = families(module, functions, roots)
+    family_of = source_functions(module, functions, roots)
     found: defaultdict[str, list[list[Op]]] = defaultdict(list)
     for function in functions:
         family = family_of[function.name]
@@ -64,20 +64,20 @@ def _own_units(module: Module, roots: list[str]) -> dict[str, list[list[Op]]]:
     return {name: sorted(units, key=lambda unit: unit[0].origin) for name, units in found.items()}
 
 
-def sites_of(module: Module, roots: list[str]) -> dict[Op, Site]:
+def op_ids_of(module: Module, roots: list[str]) -> dict[Op, OpId]:
     """The members of a fused group share one."""
-    result: dict[Op, Site] = {}
+    result: dict[Op, OpId] = {}
     for name, units in _own_units(module, roots).items():
         for index, unit in enumerate(units):
             names = dict.fromkeys(op.name.partition(".")[2] for op in unit)
             label = f"fused {'+'.join(names)}" if unit[1:] else unit[0].name
-            site = Site(name, index, label, str(unit[-1].location), _kind(unit[0]))
+            site = OpId(name, index, label, str(unit[-1].location), _kind(unit[0]))
             result.update(dict.fromkeys(unit, site))
     for function in module.bottom_up(roots):
         for op in function.ops:
             if op not in result:
                 kind = "other" if _kind(op) == "calls" else _kind(op)
-                result[op] = Site(function.name, -1, op.name, str(op.location), kind)
+                result[op] = OpId(function.name, -1, op.name, str(op.location), kind)
     return result
 
 

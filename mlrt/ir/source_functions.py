@@ -12,7 +12,7 @@ from mlrt.ir.graph import Function, Module, Op
 
 
 @attrs.frozen
-class Family:
+class SourceFunction:
     name: str
     split: bool = False
     started: bool = False  # Its parameters are futures and promises for the real ones.
@@ -23,14 +23,16 @@ class Family:
         return (self.split and not op.origin) or (on_ports and op.name.startswith("mlrt.await"))
 
 
-def families(module: Module, functions: list[Function], roots: list[str]) -> dict[str, Family]:
+def source_functions(
+    module: Module, functions: list[Function], roots: list[str]
+) -> dict[str, SourceFunction]:
     """`functions` come callees first."""
-    result: dict[str, Family] = {}
+    result: dict[str, SourceFunction] = {}
     for function in reversed(functions):
         callees = (module.functions[name] for op in function.ops for name in op.callees())
         parts = [callee.name for callee in callees if callee.signature.is_stream]
         started = function.name in roots and not function.signature.exported
         name = function.name.rpartition("_started")[0] if started else function.name
-        family = result.setdefault(function.name, Family(name, bool(parts), started))
+        family = result.setdefault(function.name, SourceFunction(name, bool(parts), started))
         result.update(dict.fromkeys(parts, family))
     return result

@@ -46,7 +46,7 @@ def _work(kernel: Kernel, operands: Sequence[Type], result: Type, given: Attribu
 
 
 @attrs.define(eq=False)
-class Unit:
+class FusionGroup:
     instructions: Sequence[Instruction]
     inputs: list[Value]
     members: list[Member]
@@ -149,7 +149,7 @@ def wired(ops: Sequence[Op]) -> tuple[list[Value], list[Member]]:
     return inputs, members
 
 
-def _unit(instructions: Sequence[Instruction], works: dict[object, Dim]) -> Unit:
+def _unit(instructions: Sequence[Instruction], works: dict[object, Dim]) -> FusionGroup:
     ops = [instruction.op for instruction in instructions]
     inputs, members = wired(ops)
     work: Dim = 0
@@ -158,19 +158,19 @@ def _unit(instructions: Sequence[Instruction], works: dict[object, Dim]) -> Unit
         if key not in works:
             works[key] = _work(member.kernel, op.operand_types, op.results[0].type, op.attributes)
         work += works[key]
-    return Unit(instructions, inputs, members, work)
+    return FusionGroup(instructions, inputs, members, work)
 
 
-def total_work(steps: Sequence[Unit | Instruction]) -> Dim:
-    return dims.total(step.work if isinstance(step, Unit) else UNKNOWN for step in steps)
+def total_work(steps: Sequence[FusionGroup | Instruction]) -> Dim:
+    return dims.total(step.work if isinstance(step, FusionGroup) else UNKNOWN for step in steps)
 
 
-def together(found: Sequence[Unit]) -> Unit:
+def together(found: Sequence[FusionGroup]) -> FusionGroup:
     """One unit, so that all their work can be measured before any of it starts."""
     return _unit([instruction for unit in found for instruction in unit.instructions], {})
 
 
-def steps(bytecode: Bytecode) -> Iterator[Unit | Instruction]:
+def steps(bytecode: Bytecode) -> Iterator[FusionGroup | Instruction]:
     """The function as units and other instructions. Constants need no step."""
     function = bytecode.function
     uses = Counter(value for op in function.ops for value in op.operands)
@@ -188,14 +188,14 @@ def steps(bytecode: Bytecode) -> Iterator[Unit | Instruction]:
 
 
 def run_from(
-    steps: Sequence[Unit | Instruction], start: int, known: Callable[[Dim], bool]
-) -> tuple[list[Unit], Dim]:
+    steps: Sequence[FusionGroup | Instruction], start: int, known: Callable[[Dim], bool]
+) -> tuple[list[FusionGroup], Dim]:
     """The next units that the scheduler can be told of at once, and what it is told."""
-    run: list[Unit] = []
+    run: list[FusionGroup] = []
     work: Dim = 0
     kernels = 0
     for step in steps[start : start + _RUN_KERNELS]:
-        if not isinstance(step, Unit) or kernels >= _RUN_KERNELS or not known(step.work):
+        if not isinstance(step, FusionGroup) or kernels >= _RUN_KERNELS or not known(step.work):
             break
         if (more := work + step.announced) is UNKNOWN:
             break

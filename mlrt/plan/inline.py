@@ -9,7 +9,7 @@ from mlrt.ir import control
 from mlrt.ir.graph import Function, Module
 from mlrt.passes.rejoin import rejoin
 from mlrt.plan import fusion_groups
-from mlrt.plan.fusion_groups import Unit
+from mlrt.plan.fusion_groups import FusionGroup
 
 # Streams cost some 75 µs to start and join, which less work than this cannot win back.
 UNSPLIT_NS = 300_000
@@ -17,8 +17,8 @@ _KERNELS = 64
 _OPS = 8 * _KERNELS  # With constants, and the ops that join its streams.
 
 
-def only_few_kernels(steps: Sequence[Unit | Instruction]) -> bool:
-    found = [step for step in steps if isinstance(step, Unit)]
+def only_few_kernels(steps: Sequence[FusionGroup | Instruction]) -> bool:
+    found = [step for step in steps if isinstance(step, FusionGroup)]
     return len(found) == len(steps) and sum(len(unit.members) for unit in found) <= _KERNELS
 
 
@@ -27,7 +27,7 @@ def loop_bodies(functions: Sequence[Function]) -> set[str]:
     return {name for op in loops for name in op.callees()}
 
 
-def unsplit(module: Module, function: Function) -> tuple[Bytecode, list[Unit]] | None:
+def unsplit(module: Module, function: Function) -> tuple[Bytecode, list[FusionGroup]] | None:
     """A short function without its streams, which small inputs should not pay for."""
     if function.signature.is_stream:
         return None
@@ -41,5 +41,5 @@ def unsplit(module: Module, function: Function) -> tuple[Bytecode, list[Unit]] |
         return None
     bytecode = allocate(rejoin(module, function.name))
     steps = list(fusion_groups.steps(bytecode))
-    found = [step for step in steps if isinstance(step, Unit)]
+    found = [step for step in steps if isinstance(step, FusionGroup)]
     return (bytecode, found) if only_few_kernels(steps) else None

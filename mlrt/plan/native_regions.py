@@ -15,22 +15,22 @@ import attrs
 from mlrt.eventlog.native_counters import Ledger
 from mlrt.ir import control
 from mlrt.ir.graph import Function, Module, Op
-from mlrt.ir.source_functions import Family
+from mlrt.ir.source_functions import SourceFunction
 from mlrt.plan import fusion_groups
 from mlrt_ops.core import dims, types
 from mlrt_ops.core.dims import Dim
 from mlrt_ops.core.layout_cache import finish, remember
 from mlrt_ops.core.types import TensorType
 from mlrt_ops.cpu import llvm
-from mlrt_ops.cpu.thread_pool import NEVER, Halted
+from mlrt_ops.cpu.thread_pool import NEVER_CANCELLED, KernelCancelled
 from mlrt_ops.kernels.shapes import CONST
 from mlrt_scheduler.call import HEAVY_NS
 
 if TYPE_CHECKING:
-    from mlrt.ir.op_ids import Site
+    from mlrt.ir.op_ids import OpId
     from mlrt.plan.listings import Listing
     from mlrt.plan.specialization import Drafter
-    from mlrt_ops.cpu.native_plan import Tape
+    from mlrt_ops.cpu.native_plan import NativePlan
     from mlrt_ops.lowering.views import View
 
 LEAST_NS = 30_000  # A function that NumPy does sooner is left to it, and compiles nothing.
@@ -41,7 +41,9 @@ _FEW_OPS, _MOST_OPS = 64, 20_000
 _FOLLOWED = (control.CALL, control.COND, control.CASE, control.WHILE, control.CAST)
 
 
-def candidates(functions: Sequence[Function], family_of: Mapping[str, Family]) -> dict[str, int]:
+def candidates(
+    functions: Sequence[Function], family_of: Mapping[str, SourceFunction]
+) -> dict[str, int]:
     """The functions that may have tapes, with the number of ops in each and in its callees.
 
     `functions` has callees first.
@@ -85,7 +87,7 @@ def _grows(code: Listing) -> bool:
 
 @attrs.frozen(eq=False)
 class Planned:
-    tape: Tape
+    tape: NativePlan
     passed: Sequence[tuple[int, int]]  # The positions of results that are operands, and theirs.
     ledger: Ledger | None
 
@@ -115,7 +117,11 @@ class Drafts:
         return list(dict.fromkeys(op.attributes["variable"] for op in reads))
 
     def draft(
-        self, name: str, layouts: Sequence[Any], cells: Sequence[Any], halt: Any = NEVER
+        self,
+        name: str,
+        layouts: Sequence[Any],
+        cells: Sequence[Any],
+        cancel_flag: Any = NEVER_CANCELLED,
     ) -> tuple[Drafter, list[View | int]] | None:
         """`layouts` has each operand's dtype, shape and strides. None if no tape is worth it."""
         from mlrt.plan.specialization import draft_of
@@ -126,14 +132,16 @@ class Drafts:
             return None
         operands = [views.View.operand(slot, *layout) for slot, layout in enumerate(layouts)]
         try:
-            drafter, results = draft_of(self._module, self.listing, name, operands, cells, halt)
-        except groups.Declined:
+            drafter, results = draft_of(
+                self._module, self.listing, name, operands, cells, cancel_flag
+            )
+        except groups.NotNative:
             return None
         steps = drafter.draft.steps = commands.needed(drafter.draft.steps)
         if self.frugal and any(isinstance(step, commands.Loop) for step in steps):
             return None  # A native loop cannot free its buffers, but its body's own tape does.
         compiled = list(commands.native(steps))
-        hosted = [step.ns for step in steps if isinstance(step, commands.HostCall)]
+        hosted = [step.ns for step in steps if isinstance(step, commands.HostCallback)]
         dispatch_ns, compute_ns = drafter.kernels * KERNEL_NS, drafter.compute_ns
         formulas = {c.routine for c in compiled if isinstance(c.routine, microkernels.Formula)}
         # Streams overlap what a tape would do in turn, and a lone kernel knows its own best way.
@@ -152,7 +160,7 @@ class Taped:
     """One function's tapes. `work` is its picoseconds, if its parameters' types give that."""
 
     def __init__(
-        self, drafts: Drafts, function: Function, ops: int, work: Dim, sites: Mapping[Op, Site]
+        self, drafts: Drafts, function: Function, ops: int, work: Dim, sites: Mapping[Op, OpId]
     ) -> None:
         self._drafts, self._function, self._ops, self._work = drafts, function, ops, work
         self._sites = sites
@@ -160,7 +168,7 @@ class Taped:
         self._plans: dict[object, Planned | None] = {}
 
     def _key(self, call: Any, operands: Sequence[Any]) -> tuple[Any, ...]:
-        return (call.team.size, *[(x.dtype, x.shape, x.strides) for x in operands])
+        return (call.threads.size, *[(x.dtype, x.shape, x.strides) for x in operands])
 
     def at_once(self, call: Any, *operands: Any) -> list[Any] | bool:
         """For a direct form: the results, or else whether to leave the call to the scheduler."""
@@ -176,7 +184,7 @@ class Taped:
             return True
         if planned.ledger is not None:
             return finish(self._play(call, planned, operands)) or True
-        results = planned.tape.run(call.team, operands)
+        results = planned.tape.run(call.threads, operands)
         return True if results is None else _with_passed(results, planned, operands)
 
     def run(self, call: Any, *operands: Any) -> Generator[int, None, list[Any] | None]:
@@ -188,8 +196,10 @@ class Taped:
         if planned is _NEW:
             try:
                 slight = self._is_slight(operands)
-                planned = None if slight else (yield from self._plan(call.team.halt, *key))
-            except Halted:
+                planned = (
+                    None if slight else (yield from self._plan(call.threads.cancel_flag, *key))
+                )
+            except KernelCancelled:
                 return None
             remember(self._plans, key, planned)
         if planned is None:
@@ -207,12 +217,14 @@ class Taped:
         }
         return is_slight(self._ops, dims.substitute(self._work, sizes))
 
-    def _plan(self, halt: Any, workers: int, *layouts: Any) -> Generator[int, None, Planned | None]:
+    def _plan(
+        self, cancel_flag: Any, workers: int, *layouts: Any
+    ) -> Generator[int, None, Planned | None]:
         from mlrt_ops.cpu.assembler import assemble
 
         if self._ops > _FEW_OPS:
             yield HEAVY_NS
-        found = self._drafts.draft(self._function.name, layouts, self._cells, halt)
+        found = self._drafts.draft(self._function.name, layouts, self._cells, cancel_flag)
         if found is None:
             return None
         drafter, results = found
@@ -220,7 +232,9 @@ class Taped:
         if not llvm.is_available():
             return None
         made = [x for x in results if not isinstance(x, int)]
-        tape = yield from assemble(drafter.draft.steps, made, workers, self._drafts.frugal, halt)
+        tape = yield from assemble(
+            drafter.draft.steps, made, workers, self._drafts.frugal, cancel_flag
+        )
         passed = [(at, x) for at, x in enumerate(results) if isinstance(x, int)]
         ledger = None
         if self._sites:
@@ -233,7 +247,7 @@ class Taped:
     ) -> Generator[int, None, list[Any] | None]:
         tape = planned.tape
         try:
-            arrays = tape.allocate(call.team, operands)
+            arrays = tape.allocate(call.threads, operands)
         except (MemoryError, ValueError):
             return None
         advance = tape.advance
@@ -242,11 +256,11 @@ class Taped:
                 tape, planned.ledger, [arrays[0], *arrays[1 + len(operands) :]]
             )
         for part in tape.parts:
-            if not advance(call.team, part, arrays, None):
+            if not advance(call.threads, part, arrays, None):
                 return None
             if len(tape.parts) > 1:
                 yield 0
-        return _with_passed(tape.outcome(call.team, arrays), planned, operands)
+        return _with_passed(tape.outcome(call.threads, arrays), planned, operands)
 
 
 _NEW: Any = object()

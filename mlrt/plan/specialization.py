@@ -21,10 +21,10 @@ from mlrt_ops.core.attributes import with_defaults
 from mlrt_ops.core.scalar_expr import Unsupported
 from mlrt_ops.core.types import ListType, OptionalType, RuleError, TensorType, Type
 from mlrt_ops.cpu import elementwise
-from mlrt_ops.cpu.commands import Call, Draft, Loop
-from mlrt_ops.cpu.thread_pool import heed
+from mlrt_ops.cpu.commands import Call, CommandList, Loop
+from mlrt_ops.cpu.thread_pool import check_cancelled
 from mlrt_ops.lowering import data_movement, groups
-from mlrt_ops.lowering.groups import Declined
+from mlrt_ops.lowering.groups import NotNative
 from mlrt_ops.lowering.views import View
 
 MAX_LINES, MAX_DEPTH, MAX_TRIPS = 20_000, 32, 8192
@@ -40,9 +40,9 @@ class _Items:
 
 
 class Drafter:
-    def __init__(self, module: Module, listing: Callable[[str], Listing], halt: Any) -> None:
-        self._module, self._listing, self._halt = module, listing, halt
-        self.draft = Draft()
+    def __init__(self, module: Module, listing: Callable[[str], Listing], cancel_flag: Any) -> None:
+        self._module, self._listing, self._halt = module, listing, cancel_flag
+        self.draft = CommandList()
         self.variables: dict[object, View] = {}
         self.origins: list[tuple[Op, int]] = []  # Each line that is followed, and its runs.
         self.efforts: dict[int, groups.Effort] = {}
@@ -55,7 +55,7 @@ class Drafter:
         self._depth += 1
         self.entries[name] += self._trips
         if self._depth > MAX_DEPTH or len(self.origins) + len(code.lines) > MAX_LINES:
-            raise Declined
+            raise NotNative
         sizes: dict[str, Any] = {}
         for argument, port in zip(arguments, signature.params, strict=True):
             _check(argument, port.type, sizes)
@@ -64,7 +64,7 @@ class Drafter:
             **dict(zip(code.params, arguments, strict=True)),
         }
         for line in code.lines:
-            heed(self._halt)
+            check_cancelled(self._halt)
             self.draft.origin = len(self.origins)
             self.origins.append((line.op, self._trips))
             operands = [values[value] for value in line.operands]
@@ -86,7 +86,7 @@ class Drafter:
         if container := _CONTAINERS.get(line.op.name):
             return container(self.draft, *operands, **line.op.attributes)
         if not all(type(x) is View for x in operands):
-            raise Declined
+            raise NotNative
         result, effort = groups.lower(self.draft, line.group, operands)
         self.compute_ns += effort.ns * self._trips
         self.efforts[self.draft.origin] = effort
@@ -106,7 +106,7 @@ class Drafter:
             return self.function(given["then" if _settled(selector, "b") else "else"].name, rest)
         if op.definition is control.CASE:
             if not 0 <= (index := _settled(selector, "iu")) < len(given["branches"]):
-                raise Declined
+                raise NotNative
             return self.function(given["branches"][index].name, rest)
         body = given["body"].name
         trips = _settled(selector, "b") and _count_trips(self._listing(body), rest)
@@ -120,7 +120,7 @@ class Drafter:
         """Carried tensors get buffers of their own, and lists grow in place."""
         draft, code = self.draft, self._listing(body)
         if self._trips > 1 or any(x is None for x in initial):
-            raise Declined
+            raise NotNative
         carried = list(initial)
         changing = [at for at, param in enumerate(code.params) if code.returns[at] is not param]
         for at in changing:
@@ -138,10 +138,10 @@ class Drafter:
             old, new = carried[at], returned[at]
             if isinstance(old, _Items):
                 if not isinstance(new, _Items) or new.carried != at:
-                    raise Declined
+                    raise NotNative
                 carried[at] = _Items((*initial[at].parts, *self._stacked(new.parts, trips)))
             elif type(new) is not View or (new.dtype, new.shape) != (old.dtype, old.shape):
-                raise Declined
+                raise NotNative
             elif new.buffer in own:  # It may be written before it is read.
                 updates.append((elementwise.copy(draft, new, View.new(new.dtype, new.shape)), old))
             else:
@@ -150,7 +150,7 @@ class Drafter:
         for new, old in updates:
             elementwise.copy(draft, new, old)
         if not all(isinstance(step, Call) for step in work):
-            raise Declined
+            raise NotNative
         outer.append(Loop([work, draft.steps], trips))  # type: ignore[list-item]
         draft.steps, draft.origin, self._trips = outer, origin, 1
         return carried
@@ -183,12 +183,12 @@ def _check(x: Any, declared: Type, sizes: dict[str, Any]) -> None:
             return
     except RuleError:
         pass
-    raise Declined
+    raise NotNative
 
 
 def _settled(x: Any, kinds: str) -> int:
     if type(x) is not View or not x.known or x.size != 1 or x.dtype.kind not in kinds:
-        raise Declined
+        raise NotNative
     return int(x.value.item())
 
 
@@ -205,9 +205,9 @@ def _count_trips(body: Listing, initial: Sequence[Any]) -> int:
     given = {value: x for value, x in given.items() if value in needed}
     small = all(dims.static_size(getattr(v.type, "shape", (dims.UNKNOWN,))) == 1 for v in needed)
     if not (small and all(line.group and line.group.is_pure for line in lines)):
-        raise Declined
+        raise NotNative
     if not all(type(x) is View and x.known for x in given.values()):
-        raise Declined
+        raise NotNative
     values = {value: x.value for value, x in given.items()}
     runs = [
         (line, line.group.plain([v.type for v in line.operands])) for line in lines if line.group
@@ -222,39 +222,39 @@ def _count_trips(body: Listing, initial: Sequence[Any]) -> int:
             values.update([(param, values[returned]) for param, returned in updates])
     except Exception:
         pass
-    raise Declined
+    raise NotNative
 
 
-def _joined(draft: Draft, parts: Sequence[View]) -> View:
+def _joined(draft: CommandList, parts: Sequence[View]) -> View:
     if len({(x.dtype, x.shape[1:]) for x in parts}) != 1 or not all(x.size for x in parts):
-        raise Declined
+        raise NotNative
     shape = (sum(x.shape[0] for x in parts), *parts[0].shape[1:])
     return data_movement.concatenate(draft, shape, *parts, axis=0)
 
 
-def _append(draft: Draft, items: Any, *added: Any, **_: Any) -> _Items:
+def _append(draft: CommandList, items: Any, *added: Any, **_: Any) -> _Items:
     if not isinstance(items, _Items) or not all(type(x) is View for x in added):
-        raise Declined
+        raise NotNative
     parts = (x.restrided((1, *x.shape), (0, *x.strides)) for x in added)
     return _Items((*items.parts, *parts), items.carried)
 
 
-def _stack(draft: Draft, items: Any, *empty: Any, axis: int = 0) -> View:
+def _stack(draft: CommandList, items: Any, *empty: Any, axis: int = 0) -> View:
     if not isinstance(items, _Items) or items.carried is not None:
-        raise Declined
+        raise NotNative
     whole = _joined(draft, items.parts)
     order = list(range(1, rank := len(whole.shape)))
     if not -rank <= axis < rank:
-        raise Declined
+        raise NotNative
     order.insert(axis % rank, 0)
     return whole.transposed(order)
 
 
-def _content(draft: Draft, *choices: Any) -> Any:
+def _content(draft: CommandList, *choices: Any) -> Any:
     for choice in choices:
         if choice is not None:
             return choice
-    raise Declined
+    raise NotNative
 
 
 _CONTAINERS: dict[str, Callable[..., Any]] = {
@@ -273,10 +273,10 @@ def draft_of(
     name: str,
     operands: Sequence[View],
     cells: Sequence[object],
-    halt: Any,
+    cancel_flag: Any,
 ) -> tuple[Drafter, list[View | int]]:
     """The last operands are the values of `cells`. A result is a view, or an operand's position."""
-    drafter, code = Drafter(module, listing, halt), listing(name)
+    drafter, code = Drafter(module, listing, cancel_flag), listing(name)
     count = len(code.params)
     drafter.variables = dict(zip(cells, operands[count:], strict=True))
     results: list[View | int] = []
@@ -294,7 +294,7 @@ def draft_of(
                 results.append(groups.as_result(drafter.draft, x, slot, in_order=True))
                 slot += 1
             else:
-                raise Declined
+                raise NotNative
     except Unsupported:
-        raise Declined from None
+        raise NotNative from None
     return drafter, results

@@ -10,14 +10,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from mlrt.costmodel import input_shapes
-from mlrt.costmodel.abstract_values import Ghost
+from mlrt.costmodel.abstract_values import AbstractValue
 from mlrt.costmodel.machine import Machine
 from mlrt.costmodel.prediction import Prediction, Stage
 from mlrt.costmodel.scenario import Scenario
 from mlrt.costmodel.script import Script
 from mlrt.errors import Error
 from mlrt.eventlog.history import History
-from mlrt.ir.op_ids import Site, fingerprint
+from mlrt.ir.op_ids import OpId, fingerprint
 from mlrt.profiler import downsampling, records
 from mlrt.runtime.instrumentation import Observed
 from mlrt_ops.core.types import ListType, OptionalType, TensorType
@@ -38,10 +38,10 @@ def _percentiles(times: Sequence[int]) -> records.Percentiles:
     return records.Percentiles(*map(int, found))
 
 
-def _ghost(given: object) -> Ghost:
+def _ghost(given: object) -> AbstractValue:
     if isinstance(given, TensorType | ListType | OptionalType):
-        return Ghost(given)
-    return Ghost.of(given if isinstance(given, np.ndarray | np.generic) else None)
+        return AbstractValue(given)
+    return AbstractValue.of(given if isinstance(given, np.ndarray | np.generic) else None)
 
 
 def _shapes(call: Observed) -> list[tuple[str, str]]:
@@ -51,7 +51,7 @@ def _shapes(call: Observed) -> list[tuple[str, str]]:
 
 def predict(call: Observed, history: History, machine: Machine) -> Prediction:
     """For this call's shapes, with its loops and branches as they really went."""
-    seen: dict[Site | str, int] = {site: len(times) for site, times in history.times.items()}
+    seen: dict[OpId | str, int] = {site: len(times) for site, times in history.times.items()}
     scenario = Scenario(seen=seen | dict(history.entries))
     script = Script(call.entry._module, call.entry.name)
     stage = Stage(call.entry, script, machine, scenario, call.workers, call.computes)
@@ -67,8 +67,8 @@ def _subject(calls: list[Observed], machine: Machine) -> records.Subject:
     # A call that failed has skipped work, so it is typical only if all did.
     finished = sorted([c for c in calls if not c.failed] or calls, key=lambda call: call.wall)
     typical, slowest = finished[(len(finished) - 1) // 2], max(calls, key=lambda call: call.wall)
-    times: defaultdict[Site, list[int]] = defaultdict(list)
-    alike: defaultdict[Site, list[float]] = defaultdict(list)
+    times: defaultdict[OpId, list[int]] = defaultdict(list)
+    alike: defaultdict[OpId, list[float]] = defaultdict(list)
     shown = {call: call.history() for call in {typical, slowest}}
     usual = _shapes(typical)
     for call in calls:
@@ -81,7 +81,7 @@ def _subject(calls: list[Observed], machine: Machine) -> records.Subject:
     history, notes = shown[typical], [machine.note]
     if _overlap(calls):
         notes.append("Calls overlapped, and the prediction is for one that has the runtime alone.")
-    foreseen: dict[Site, float] = {}
+    foreseen: dict[OpId, float] = {}
     predicted = None
     try:
         if typical.deferred:
@@ -125,7 +125,7 @@ def _subject(calls: list[Observed], machine: Machine) -> records.Subject:
     )
 
 
-def _call(call: Observed, history: History, positions: dict[Site, int]) -> records.Call:
+def _call(call: Observed, history: History, positions: dict[OpId, int]) -> records.Call:
     def since(time: int) -> int:
         return min(max(0, time - call.began), call.wall)
 

@@ -15,7 +15,7 @@ from mlrt.costmodel.scenario import what_if
 from mlrt.costmodel.script import Script
 from mlrt.costmodel.simulator import Chain
 from mlrt.errors import InputError
-from mlrt.ir.op_ids import Site
+from mlrt.ir.op_ids import OpId
 from mlrt.profiler import text_reports
 from mlrt.profiler.records import split_of
 from mlrt.runtime.engine import MAX_WORKERS, check_count, default_workers
@@ -82,7 +82,7 @@ def cost(
 
 def _facts(prediction: Prediction) -> dict[str, Any]:
     rehearsal, history = prediction.rehearsal, prediction.history
-    critical: Counter[Site] = Counter()
+    critical: Counter[OpId] = Counter()
     link: Chain = prediction.chain
     while link.before is not None:
         if link.site is not None:

@@ -30,7 +30,7 @@ class Percentiles:
 @attrs.frozen
 class Kernel:
     function: str
-    index: int  # With `function`, its `Site.key`.
+    index: int  # With `function`, its `OpId.key`.
     name: str
     location: str
     waits: bool

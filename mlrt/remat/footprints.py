@@ -10,7 +10,7 @@ import attrs
 
 from mlrt.costmodel.abstract_control import RehearsedControl
 from mlrt.costmodel.abstract_interpreter import Scope
-from mlrt.costmodel.abstract_values import Ghost, list_bytes
+from mlrt.costmodel.abstract_values import AbstractValue, list_bytes
 from mlrt.costmodel.machine import BUILT_IN, Calibration, Machine
 from mlrt.costmodel.prediction import is_copied, owns_memory
 from mlrt.costmodel.scenario import Assumption, Scenario
@@ -19,7 +19,7 @@ from mlrt.costmodel.simulator import Frame, Simulation
 from mlrt.errors import DeadlockError, printable
 from mlrt.ir import control
 from mlrt.ir.graph import Module, Op
-from mlrt.plan.fusion_groups import Unit
+from mlrt.plan.fusion_groups import FusionGroup
 from mlrt.remat.fitting import Sizes
 from mlrt.remat.steps import Footprint
 from mlrt.runtime.engine import MAX_WORKERS
@@ -35,12 +35,12 @@ class Measured:
     tape_bytes: int | None  # What the entry holds, if it runs as one tape.
 
 
-def measure(module: Module, name: str, inputs: Sequence[Ghost]) -> Measured:
+def measure(module: Module, name: str, inputs: Sequence[AbstractValue]) -> Measured:
     """`module` has no streams of the compiler's. An op that runs often counts at its largest."""
     machine = Machine(_built_in())
     simulation = Simulation(machine.overheads, 1, True)
     survey = _Survey(Script(module, name, tapes=False), machine, Scenario(), simulation, 0)
-    outputs: list[Ghost] = []
+    outputs: list[AbstractValue] = []
 
     def root() -> Frame:
         outputs.extend((yield survey.function(name, list(inputs))))
@@ -70,9 +70,9 @@ def _built_in() -> Calibration:
 
 
 def _bytes(result: Any) -> int:
-    if isinstance(result, Ghost) and isinstance(result.data, TensorList):
+    if isinstance(result, AbstractValue) and isinstance(result.data, TensorList):
         return list_bytes(result.data)
-    return result.nbytes if isinstance(result, Ghost) else 0
+    return result.nbytes if isinstance(result, AbstractValue) else 0
 
 
 class _Survey(RehearsedControl):
@@ -80,7 +80,7 @@ class _Survey(RehearsedControl):
         super().__init__(*arguments)
         self.footprints: dict[Op, Footprint] = {}
         self.trips: dict[Op, int] = {}
-        self.arguments: dict[str, list[Ghost]] = {}  # Of the first call of each function.
+        self.arguments: dict[str, list[AbstractValue]] = {}  # Of the first call of each function.
         self._guesses: dict[tuple[Op, str], None] = {}
 
     @property
@@ -88,7 +88,7 @@ class _Survey(RehearsedControl):
         return [self.assumptions[key] for key in self._guesses]
 
     def function(self, name: str, arguments: list[Any]) -> Frame:
-        if all(isinstance(each, Ghost) for each in arguments):
+        if all(isinstance(each, AbstractValue) for each in arguments):
             self.arguments.setdefault(name, list(arguments))
         return super().function(name, arguments)
 
@@ -106,7 +106,7 @@ class _Survey(RehearsedControl):
             max(known.scratch, found.scratch),
         )
 
-    def _plan(self, unit: Unit, scope: Scope) -> Plan:
+    def _plan(self, unit: FusionGroup, scope: Scope) -> Plan:
         plan = super()._plan(unit, scope)
         op, result = unit.instructions[-1].op, scope.values[unit.result]
         shares = isinstance(unit.result.type, ListType) and unit.members[-1].kernel.aliases
@@ -137,7 +137,7 @@ class _Survey(RehearsedControl):
         # Inputs, constants and variables take nothing, however they arrive.
         arrives = op.definition in (control.DEQUEUE, control.DEQUEUE_OR)
         sizes = [
-            _bytes(x) if isinstance(x, Ghost) and (arrives or owns_memory(x)) else 0
+            _bytes(x) if isinstance(x, AbstractValue) and (arrives or owns_memory(x)) else 0
             for x in results
         ]
         if op.definition is control.WHILE:

@@ -14,7 +14,7 @@ from typing import Any
 
 from mlrt.errors import DeadlineError, Error, InputError, OverloadedError, printable
 from mlrt.execution import diagnostics
-from mlrt.execution.context import QUIET, Invocation
+from mlrt.execution.context import QUIET, CallContext
 from mlrt.execution.fallbacks import Fallbacks
 from mlrt.runtime import instrumentation
 from mlrt.runtime import streaming_call as eager
@@ -23,7 +23,7 @@ from mlrt.runtime.feedback import Feedback
 from mlrt.runtime.inline_call import run_briefly
 from mlrt.runtime.instrumentation import Observed, profilers
 from mlrt_ops.cpu import llvm
-from mlrt_ops.cpu.thread_pool import Team
+from mlrt_ops.cpu.thread_pool import IntraOpPool
 from mlrt_ops.host import blas
 from mlrt_scheduler import budget, forks, hosts, interrupts
 from mlrt_scheduler.call import Abandoned, Expired
@@ -51,7 +51,7 @@ def default_workers() -> int:
     return check_count("MLRT_WORKERS", int(text) if text.isdecimal() else text, 1, MAX_WORKERS)
 
 
-class Request(Invocation):
+class Request(CallContext):
     """A call that a user made."""
 
     __slots__ = ("entry", "arguments", "timeout", "turn", "began", "eager")
@@ -92,7 +92,7 @@ class Engine:
         _engines.add(self)
 
     def _reset(self) -> None:
-        self.team = Team(self.pool)
+        self.threads = IntraOpPool(self.pool)
         self.fallbacks = Fallbacks()
         if self.feedback:
             self.feedback.reset()
@@ -120,7 +120,7 @@ class Engine:
         if not any(watchers):
             return entry, None
         code = instrumentation.traced(entry)
-        return code, Observed(entry, self.team, self.pool.size, list(filter(None, watchers)))
+        return code, Observed(entry, self.threads, self.pool.size, list(filter(None, watchers)))
 
     def run_sync(
         self, entry: Entry, args: Any, kwargs: Any, timeout: float | None

@@ -12,7 +12,7 @@ import attrs
 import numpy as np
 
 from mlrt.api.futures import Future
-from mlrt.codegen.linker import Linked
+from mlrt.codegen.linker import LinkedModule
 from mlrt.errors import InputError, printable
 from mlrt.ir.effects import Summary
 from mlrt.ir.graph import Module
@@ -42,7 +42,7 @@ class Checked(list[Any]):
 
 
 class Entry:
-    def __init__(self, module: Module, name: str, linked: Linked, effects: Summary) -> None:
+    def __init__(self, module: Module, name: str, linked: LinkedModule, effects: Summary) -> None:
         function = module.functions[name]
         self.name, self.effects, self.signature = name, effects, function.signature
         self.generator = linked.generators[name]
@@ -88,7 +88,7 @@ class Entry:
     def eager(self) -> Callable[..., Frame]:
         """The form that takes futures, and fulfils a promise for each output."""
         module, name = with_eager_outputs(self._module, self.name)
-        return Linked(module, [name]).generators[name]
+        return LinkedModule(module, [name]).generators[name]
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Sequence[Any], bool]:
         """The inputs in order, and whether any is a future, which is left as it is."""

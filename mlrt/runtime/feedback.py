@@ -13,7 +13,7 @@ from time import monotonic
 
 from mlrt.eventlog.history import History
 from mlrt.ir.graph import Module, Op
-from mlrt.ir.op_ids import Key, sites_of
+from mlrt.ir.op_ids import Key, op_ids_of
 from mlrt.passes.repartition import repartition
 from mlrt.runtime import instrumentation
 from mlrt.runtime.entry import Entry
@@ -29,7 +29,7 @@ _log = logging.getLogger("mlrt")
 
 def with_costs(module: Module, costs: Mapping[Key, int]) -> Module:
     def measure(whole: Module) -> dict[Op, int]:
-        sites = sites_of(whole, whole.exports)
+        sites = op_ids_of(whole, whole.exports)
         return {op: costs[site.key] for op, site in sites.items() if site.key in costs}
 
     return repartition(module, measure)
@@ -38,7 +38,7 @@ def with_costs(module: Module, costs: Mapping[Key, int]) -> Module:
 def _outdated(module: Module, costs: Mapping[Key, int]) -> bool:
     """Whether some kernel's cost is so far from the truth that its placement may be wrong."""
     believed: defaultdict[Key, int] = defaultdict(int)
-    for op, site in sites_of(module, module.exports).items():
+    for op, site in op_ids_of(module, module.exports).items():
         believed[site.key] += op.cost
     pairs = (sorted((cost, believed[key])) for key, cost in costs.items())
     return any(high > 2 * low + _NOISE_NS for low, high in pairs)

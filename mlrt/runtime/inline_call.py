@@ -61,7 +61,7 @@ class _BriefCall:
     attention, announced = False, 0
 
     def __init__(self, services: Services, entry: Entry) -> None:
-        self._pool, self.team, self._entry = services.pool, services.team, entry
+        self._pool, self.threads, self._entry = services.pool, services.threads, entry
         self._began = perf_counter()
 
     def spawn(self, frame: Frame) -> None:
@@ -99,7 +99,7 @@ class _BriefCall:
         if not self._pool.take_seat():
             return None
         try:
-            self.team = self.team.for_one_call()
+            self.threads = self.threads.for_one_call()
             interrupts.on_interrupt(self._abandon)
             return self.run(frames, seated=True)
         finally:
@@ -107,4 +107,4 @@ class _BriefCall:
 
     def _abandon(self) -> None:
         self.attention = True
-        self.team.halt[0] = 1
+        self.threads.cancel_flag[0] = 1

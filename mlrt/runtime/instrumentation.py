@@ -8,7 +8,7 @@ from time import perf_counter_ns
 from typing import Any
 
 from mlrt.api.futures import Future
-from mlrt.codegen.linker import Linked
+from mlrt.codegen.linker import LinkedModule
 from mlrt.eventlog.history import History
 from mlrt.eventlog.recording import Recording
 from mlrt.execution.context import QUIET
@@ -16,7 +16,7 @@ from mlrt.ir.graph import Module
 from mlrt.passes.streaming_outputs import with_eager_outputs
 from mlrt.runtime.entry import Entry
 from mlrt_ops.core import types
-from mlrt_ops.cpu.thread_pool import Team
+from mlrt_ops.cpu.thread_pool import IntraOpPool
 from mlrt_scheduler import forks
 from mlrt_scheduler.futures import Frame
 from mlrt_scheduler.trace import Mark
@@ -28,14 +28,14 @@ class Relinked(Entry):
     def __init__(self, entry: Entry, module: Module, traced: bool = False) -> None:
         vars(self).update(vars(entry))
         vars(self).pop("eager", None)
-        linked = Linked(module, [entry.name], traced)
+        linked = LinkedModule(module, [entry.name], traced)
         self.generator, self.direct = linked.generators[entry.name], linked.direct.get(entry.name)
         self._module, self._traced = module, traced
 
     @forks.cached_property
     def eager(self) -> Callable[..., Frame]:
         module, name = with_eager_outputs(self._module, self.name)
-        return Linked(module, [name], self._traced).generators[name]
+        return LinkedModule(module, [name], self._traced).generators[name]
 
 
 _traced: weakref.WeakKeyDictionary[Entry, Entry] = weakref.WeakKeyDictionary()
@@ -50,9 +50,11 @@ def traced(entry: Entry) -> Entry:
 class Observed(Recording):
     """One call. To a function's direct form, which has no scheduler, it stands in for the call."""
 
-    def __init__(self, entry: Entry, team: Team, workers: int, watchers: Sequence[Watcher]) -> None:
+    def __init__(
+        self, entry: Entry, threads: IntraOpPool, workers: int, watchers: Sequence[Watcher]
+    ) -> None:
         super().__init__()
-        self.entry, self.team, self.workers, self._watchers = entry, team, workers, watchers
+        self.entry, self.threads, self.workers, self._watchers = entry, threads, workers, watchers
         self.inputs: list[Any] = []  # The type of each, or its value if that may steer a loop.
         self.computes = False  # Whether the caller's own thread does heavy work.
         self.failed = True

@@ -9,7 +9,7 @@ import numpy as np
 
 from mlrt.api.futures import Future as HostFuture
 from mlrt.errors import BrokenPromiseError, Error, printable
-from mlrt.execution.context import Invocation
+from mlrt.execution.context import CallContext
 from mlrt.ir.failures import kernel_error
 from mlrt.passes.streaming_outputs import shared_sizes
 from mlrt.runtime.entry import Entry
@@ -25,7 +25,7 @@ def runs_whole(entry: Entry, arguments: Sequence[Any]) -> bool:
 
 
 def root(
-    call: Invocation, entry: Entry, arguments: Sequence[Any], outputs: Sequence[Signal]
+    call: CallContext, entry: Entry, arguments: Sequence[Any], outputs: Sequence[Signal]
 ) -> Frame:
     sizes: dict[str, int] = {}
     inputs = [new_future() for _ in arguments]

@@ -8,7 +8,7 @@ from pytest import approx
 import mlrt
 from mlrt.calibration import measure, probes
 from mlrt.costmodel import machine
-from mlrt.costmodel.features import Load
+from mlrt.costmodel.features import CostFeatures
 from mlrt.costmodel.machine import Calibration, Machine, Sample
 from mlrt.profiler import text_reports
 from mlrt_ops.kernels import KERNELS
@@ -36,7 +36,7 @@ def test_the_output_says_which_costs_serve(cache):
 
 
 def test_a_load_is_priced_like_the_samples_nearest_to_it():
-    small, large = (Load("np.sort", "f32", 0, n, n / 10, 100, 100) for n in (10**4, 10**8))
+    small, large = (CostFeatures("np.sort", "f32", 0, n, n / 10, 100, 100) for n in (10**4, 10**8))
     samples = [Sample(small, 2 * small.reference_ns, 1), Sample(large, 8 * large.reference_ns, 0)]
     model = Machine(attrs.evolve(ideal_machine(), samples=samples))
     assert model.price(small).compute_ns == approx(samples[0].ns, rel=0.01)

@@ -11,7 +11,7 @@ from mlrt.plan.native_regions import Drafts
 from mlrt_ops.core import layout_cache
 from mlrt_ops.cpu.arena import Arenas
 from mlrt_ops.cpu.assembler import lay_out, stages_of
-from mlrt_ops.cpu.thread_pool import Halted, Team
+from mlrt_ops.cpu.thread_pool import IntraOpPool, KernelCancelled
 from mlrt_ops.cpu.tiling import schedule
 from tests.helpers import assert_same, floats
 from tests.ops.cpu.common import cancel_inside
@@ -195,7 +195,7 @@ def test_old_tapes_are_forgotten(monkeypatch, tapes):
 
 async def test_cancellation_stops_a_tape_within_its_native_call(monkeypatch):
     program = mlrt.trace(lambda x: np.sin(x @ W), x := floats(9000, 24))
-    outcomes = await cancel_inside(monkeypatch, Team, "launch", program, x)
+    outcomes = await cancel_inside(monkeypatch, IntraOpPool, "launch", program, x)
     assert outcomes == [1]
 
 
@@ -208,20 +208,22 @@ async def test_cancellation_stops_a_lone_kernel_and_nothing_runs_in_its_place(ke
         "convolution": lambda x: mlrt.nn.conv(x.reshape(-1, 24, 30), filters),
     }[kernel]
     program, instead = mlrt.trace(function, x := floats(9000, 24)), []
-    monkeypatch.setattr(Team, "each", lambda *_: instead.append(1))
-    assert await cancel_inside(monkeypatch, Team, "launch", program, x) == [1] and not instead
+    monkeypatch.setattr(IntraOpPool, "each", lambda *_: instead.append(1))
+    assert (
+        await cancel_inside(monkeypatch, IntraOpPool, "launch", program, x) == [1] and not instead
+    )
 
 
-def test_a_halted_team_starts_no_more_tiles(team):
-    team, started = team.for_one_call(), []
+def test_a_halted_team_starts_no_more_tiles(threads):
+    threads, started = threads.for_one_call(), []
 
     def piece(index):
         started.append(index)
-        team.halt[0] = 1
+        threads.cancel_flag[0] = 1
 
-    with pytest.raises(Halted):
-        team.each(piece, 1000)
-    assert 1 <= len(started) <= team.size
+    with pytest.raises(KernelCancelled):
+        threads.each(piece, 1000)
+    assert 1 <= len(started) <= threads.size
 
 
 async def test_a_started_call_with_one_output_uses_the_same_tape(tapes):

@@ -6,7 +6,7 @@ import pytest
 import trio
 
 import mlrt
-from mlrt.ir.op_ids import sites_of
+from mlrt.ir.op_ids import op_ids_of
 from mlrt.remat import eviction
 from mlrt.runtime.feedback import with_costs
 from tests.helpers import assert_same, floats
@@ -140,7 +140,7 @@ def test_the_plan_survives_saving_and_every_later_pass(tmp_path):
     fitted, report = mlrt.fit_memory(deep(), 10 * UNIT)
     fitted.save(tmp_path / "p.mlrt")
     module = fitted._module
-    dear = {site.key: 10**9 for site in sites_of(module, ["main"]).values()}
+    dear = {site.key: 10**9 for site in op_ids_of(module, ["main"]).values()}
     forms = {
         "bytecode": mlrt.load(tmp_path / "p.mlrt"),
         "text": mlrt.parse(fitted.text()),

@@ -107,6 +107,10 @@ def public_name(dim: Dim) -> str | None:
     return None if name is None or name.startswith("?") else name
 
 
+def ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
+
+
 def product(dims: Iterable[Dim]) -> Dim:
     result: Dim = 1
     for dim in dims:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from mlrt_ops.gradients.terms import Custom, Flat, Refused, Rule
 
 TypeRule: TypeAlias = Callable[[Sequence[Type], Attributes], tuple[Type, ...]]
-# Takes a team and the operands. Gives None where the plain implementation is the better one.
+# Takes a threads and the operands. Gives None where the plain implementation is the better one.
 Tuned: TypeAlias = Callable[..., Any]
 
 

@@ -13,17 +13,17 @@ import numpy as np
 
 from mlrt_ops.core.dtypes import Array
 from mlrt_ops.cpu import arena
-from mlrt_ops.cpu.commands import Call, HostCall, Step
+from mlrt_ops.cpu.commands import Call, HostCallback, Step
 from mlrt_ops.cpu.encoding import ABSOLUTE, ARENA, SCRATCH
 from mlrt_ops.cpu.microkernels import Product
-from mlrt_ops.cpu.native_plan import BYTE, Exchange, Part, Pause, Segment, Tape
-from mlrt_ops.cpu.thread_pool import NEVER, heed
+from mlrt_ops.cpu.native_plan import BYTE, Exchange, HostStep, NativePlan, Part, Segment
+from mlrt_ops.cpu.thread_pool import NEVER_CANCELLED, check_cancelled
 from mlrt_ops.cpu.tiling import Repeat, Scheduled, Stage, Wave, schedule
 from mlrt_ops.host import mapped_pages
 from mlrt_ops.lowering.views import Buffer, View, dense_strides
 
 # A tape returns to Python this often: to see Ctrl-C, and to ask again for idle workers. Any more
-# often, and it would wait for the GIL beside a busy thread. A halt takes effect within a tile.
+# often, and it would wait for the GIL beside a busy thread. A cancel_flag takes effect within a tile.
 SEGMENT_NS = 20_000_000
 WORTH_HELP_NS = 40_000  # A helper takes about this long to wake.
 # A tape with this much in packed weights and arena takes the place of the compiler in memory,
@@ -53,7 +53,7 @@ def total_ns(scheduled: Sequence[Scheduled]) -> float:
 
 
 def _touched(item: Scheduled) -> list[Buffer]:
-    if isinstance(item, HostCall):
+    if isinstance(item, HostCallback):
         touched = [x.buffer for x in (*item.operands, item.result)]
     else:
         touched = [
@@ -142,7 +142,7 @@ class _Writer:
         else:
             offsets = {buffer: self._offsets[buffer] for buffer in _buffers(item)}
             self.parts.append(
-                Pause(item, offsets, range(self._counter(-1), self._counter(item.origin) + 1))
+                HostStep(item, offsets, range(self._counter(-1), self._counter(item.origin) + 1))
             )
             self._counted = len(self.origins)
 
@@ -229,7 +229,7 @@ def _exchanges(
     free: list[int] = []
     spent: list[int] = []
     for time, buffers in enumerate(moments):
-        hosted, fresh = isinstance(scheduled[time], HostCall), []
+        hosted, fresh = isinstance(scheduled[time], HostCallback), []
         freed, spent = spent, []
         for buffer in (buffer for buffer in buffers if lives[buffer][0] == time):
             if buffer.slot is None and idle.get(buffer.size) and not hosted:
@@ -254,7 +254,7 @@ def _exchanges(
             made.append((1 + buffer.slot, shape, dtype))
         exchanges.append(Exchange([1 + slot for slot in freed], made))
         for buffer in (b for b in buffers if lives[b][1] == time and b not in layouts):
-            if isinstance(scheduled[lives[buffer][0]], HostCall):  # Its array lacks the slack.
+            if isinstance(scheduled[lives[buffer][0]], HostCallback):  # Its array lacks the slack.
                 spent.append(buffer.slot or 0)
                 room += buffer.size
             else:
@@ -267,14 +267,14 @@ def assemble(
     results: Sequence[View],
     workers: int,
     frugal: bool = False,
-    halt: Any = NEVER,
-) -> Generator[int, None, Tape]:
+    cancel_flag: Any = NEVER_CANCELLED,
+) -> Generator[int, None, NativePlan]:
     """It yields between the slow parts, compiling and packing, so that it can be cancelled.
 
     A `frugal` tape has no arena: each buffer is made when it is written and freed after its last
     use, which is what a memory budget was planned for.
     """
-    scheduled = schedule(steps, workers, frugal, halt)
+    scheduled = schedule(steps, workers, frugal, cancel_flag)
     layouts = {}
     for x in results:
         back = None if x.order == sorted(x.order) else np.argsort(x.order).tolist()
@@ -290,9 +290,11 @@ def assemble(
         if exchange is not None and (exchange.freed or exchange.made):
             writer.close()
             writer.parts.append(exchange)
-        heed(halt)
+        check_cancelled(cancel_flag)
         writer.add(item)
     writer.close()
     words, kept = array.array("q", writer.words).tobytes(), tuple(writer.kept.values())
     ns = int(total_ns(scheduled))
-    return Tape(words, writer.parts, size, [*layouts.values()], ns, writer.origins, kept, spare)
+    return NativePlan(
+        words, writer.parts, size, [*layouts.values()], ns, writer.origins, kept, spare
+    )

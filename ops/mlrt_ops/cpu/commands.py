@@ -83,8 +83,8 @@ class Call:
 
 
 @attrs.frozen(eq=False)
-class HostCall:
-    """A kernel that has no routine. The tape pauses, and `run(team, *operands)` does it."""
+class HostCallback:
+    """A kernel that has no routine. The tape pauses, and `run(threads, *operands)` does it."""
 
     run: Callable[..., Any]
     operands: Sequence[View]
@@ -101,7 +101,7 @@ class Loop:
     trips: int
 
 
-Step: TypeAlias = Call | HostCall | Loop
+Step: TypeAlias = Call | HostCallback | Loop
 
 
 def native(steps: Sequence[Step]) -> Iterator[Call]:
@@ -119,7 +119,7 @@ def needed(steps: Sequence[Step], read: set[Buffer] | None = None) -> list[Any]:
     for step in reversed(steps):
         if isinstance(step, Loop):
             step = Loop([needed(part, read) for part in reversed(step.parts)][::-1], step.trips)
-        elif isinstance(step, HostCall):
+        elif isinstance(step, HostCallback):
             read.update(x.buffer for x in step.operands)
         else:
             made = step.arrays[-1].buffer
@@ -131,7 +131,7 @@ def needed(steps: Sequence[Step], read: set[Buffer] | None = None) -> list[Any]:
     return kept[::-1]
 
 
-class Draft:
+class CommandList:
     """Where lowering puts its calls."""
 
     def __init__(self, alone: bool = False) -> None:

@@ -17,7 +17,7 @@ from mlrt_ops.core.dtypes import F32, F64, DType
 from mlrt_ops.core.scalar_expr import Expr, Unsupported
 from mlrt_ops.core.sliding_window import Axis, axes_of
 from mlrt_ops.cpu import gemm, winograd
-from mlrt_ops.cpu.commands import Draft
+from mlrt_ops.cpu.commands import CommandList
 from mlrt_ops.cpu.elementwise import compute, copy
 from mlrt_ops.cpu.gemm import FEW_COLUMNS, I16, I32, Terms, combine, in_panels, routine_for
 from mlrt_ops.cpu.microkernels import Combining
@@ -39,7 +39,7 @@ def channels_first(x: View) -> View:
 
 
 def padded(
-    draft: Draft,
+    draft: CommandList,
     x: View,
     margins: Sequence[tuple[int, int]],
     fill: Any,
@@ -59,7 +59,7 @@ def _margins(x: View, axes: Sequence[Axis]) -> list[tuple[int, int]]:
     return list(map(Axis.margins, axes, x.shape[1:-1]))
 
 
-def _image(draft: Draft, x: View, axes: Sequence[Axis], fill: Any, overread: bool) -> View:
+def _image(draft: CommandList, x: View, axes: Sequence[Axis], fill: Any, overread: bool) -> View:
     """`x` with its channels side by side, and padded so that every window is whole."""
     margins = _margins(x, axes)
     apart = x.shape[-1] > 1 and x.strides[-1] != x.dtype.itemsize
@@ -96,7 +96,7 @@ def _terms(x: View, axes: Sequence[Axis], channels: int | None) -> Terms:
 
 
 def _depthwise(
-    draft: Draft, shape: Sizes, x: View, w: View, w_zero: View | None, axes: Sequence[Axis]
+    draft: CommandList, shape: Sizes, x: View, w: View, w_zero: View | None, axes: Sequence[Axis]
 ) -> View:
     routine = routine_for("taps", shape[1])
     terms, order = _terms(x, axes, None), [*range(1, len(shape)), 0]
@@ -107,7 +107,7 @@ def _depthwise(
 
 
 def _filter(
-    draft: Draft, x: View, w: View, w_zero: View | None, axes: Sequence[Axis], result: View
+    draft: CommandList, x: View, w: View, w_zero: View | None, axes: Sequence[Axis], result: View
 ) -> View:
     """`w` is (groups, taps..., channels, filters), and `result` has its channels first."""
     groups, *_, channels, filters = w.shape
@@ -128,7 +128,7 @@ def _filter(
 
 
 def _filtered(
-    draft: Draft,
+    draft: CommandList,
     shape: Sizes,
     x: View,
     w: View,
@@ -145,7 +145,7 @@ def _filtered(
     return _filter(draft, x, by_group(w), w_zero and by_group(w_zero), axes, channels_first(result))
 
 
-def conv(draft: Draft, shape: Sizes, x: View, w: View, groups: int, **window: Any) -> View:
+def conv(draft: CommandList, shape: Sizes, x: View, w: View, groups: int, **window: Any) -> View:
     if x.dtype != F32:
         raise Unsupported
     axes, x = axes_of(x.shape, w.shape[2:], **window), channels_last(x)
@@ -181,7 +181,7 @@ def _phases(axis: Axis, size: int, crop: int, length: int) -> list[tuple[slice, 
 
 
 def conv_transpose(
-    draft: Draft, shape: Sizes, x: View, w: View, groups: int, **window: Any
+    draft: CommandList, shape: Sizes, x: View, w: View, groups: int, **window: Any
 ) -> View:
     axes, crops, _ = spread(x.shape, w.shape[2:], **window)
     phases = list(map(_phases, axes, x.shape[2:], crops, shape[2:]))
@@ -220,7 +220,7 @@ def _whole(x: Expr) -> Expr:
 
 
 def conv_integer(
-    draft: Draft,
+    draft: CommandList,
     shape: Sizes,
     x: View,
     w: View,
@@ -245,7 +245,7 @@ def conv_integer(
     return _filtered(draft, shape, x, w, w_zero, axes, groups)
 
 
-def _pooled(draft: Draft, shape: Sizes, x: View, combining: Combining, **window: Any) -> View:
+def _pooled(draft: CommandList, shape: Sizes, x: View, combining: Combining, **window: Any) -> View:
     if x.dtype not in (F32, F64):
         raise Unsupported
     if draft.alone and x.strides[1] != x.dtype.itemsize:
@@ -268,7 +268,7 @@ _NARROWED = {
 }
 
 
-def max_pool(draft: Draft, shape: Sizes, x: View, **window: Any) -> View:
+def max_pool(draft: CommandList, shape: Sizes, x: View, **window: Any) -> View:
     if x.dtype not in _NARROWED:
         return _pooled(draft, shape, x, "max", **window)
     axes = axes_of(x.shape, **window)
@@ -279,11 +279,13 @@ def max_pool(draft: Draft, shape: Sizes, x: View, **window: Any) -> View:
     return compute(draft, _NARROWED[x.dtype], View.new(x.dtype, shape, wide.order), wide)
 
 
-def sum_pool(draft: Draft, shape: Sizes, x: View, **window: Any) -> View:
+def sum_pool(draft: CommandList, shape: Sizes, x: View, **window: Any) -> View:
     return _pooled(draft, shape, x, "sum", **window)
 
 
-def average_pool(draft: Draft, shape: Sizes, x: View, count_padding: bool, **window: Any) -> View:
+def average_pool(
+    draft: CommandList, shape: Sizes, x: View, count_padding: bool, **window: Any
+) -> View:
     total, counts = _pooled(draft, shape, x, "sum", **window), np.ones((), x.dtype)
     for sizes in window_sizes(x.shape, axes_of(x.shape, **window), count_padding):
         even = sizes[:1] if (sizes == sizes[0]).all() else sizes

@@ -11,7 +11,7 @@ import numpy as np
 
 from mlrt_ops.core.dtypes import DType
 from mlrt_ops.core.scalar_expr import REDUCTIONS, Expr, Node, Unsupported, flatten
-from mlrt_ops.cpu.commands import Access, Call, Draft
+from mlrt_ops.cpu.commands import Access, Call, CommandList
 from mlrt_ops.cpu.encoding import MAX_ARRAYS
 from mlrt_ops.cpu.microkernels import ROW_LANES, Formula, Reading, Transpose
 from mlrt_ops.lowering.views import Sizes, View
@@ -108,7 +108,7 @@ def _word(x: View) -> int:
     return int.from_bytes(x.value.tobytes().ljust(8, b"\0"), "little", signed=True)
 
 
-def _call(draft: Draft, recipe: Recipe, inputs: Sequence[View], result: View) -> None:
+def _call(draft: CommandList, recipe: Recipe, inputs: Sequence[View], result: View) -> None:
     """The inputs are those that the recipe reads, broadcast to one shape, as is `result`."""
     given = [x.known and x.buffer.size <= 8 and not any(x.strides) for x in inputs]
     arrays = [*(x for x, fixed in zip(inputs, given, strict=True) if not fixed), result]
@@ -140,7 +140,7 @@ def _call(draft: Draft, recipe: Recipe, inputs: Sequence[View], result: View) ->
 
 
 def apply(
-    draft: Draft, recipe: Recipe, operands: Sequence[View], dtype: DType, shape: Sizes
+    draft: CommandList, recipe: Recipe, operands: Sequence[View], dtype: DType, shape: Sizes
 ) -> View:
     """`shape` is the result's. Where a reduction gives it, its last axis has size 1."""
     inputs = [operands[position] for position in recipe.positions]
@@ -174,14 +174,16 @@ def _small(function: Callable[..., Expr], *dtypes: DType) -> Recipe:
     return Recipe.of(function(*(Expr.input(at, dtype, 1) for at, dtype in enumerate(dtypes))))
 
 
-def compute(draft: Draft, function: Callable[..., Expr], result: View, *operands: View) -> View:
+def compute(
+    draft: CommandList, function: Callable[..., Expr], result: View, *operands: View
+) -> View:
     """Writes an elementwise function of `operands` to `result`. It is remembered by identity."""
     recipe = _small(function, *(x.dtype for x in operands))
     _call(draft, recipe, [operands[at].broadcast(result.shape) for at in recipe.positions], result)
     return result
 
 
-def reduce_rows(draft: Draft, function: Callable[..., Expr], x: View) -> View:
+def reduce_rows(draft: CommandList, function: Callable[..., Expr], x: View) -> View:
     return apply(draft, _small(function, x.dtype), [x], x.dtype, (*x.shape[:-1], 1))
 
 
@@ -189,7 +191,7 @@ def _same(x: Expr) -> Expr:
     return x
 
 
-def _transpose(draft: Draft, source: View, target: View) -> bool:
+def _transpose(draft: CommandList, source: View, target: View) -> bool:
     """Copies by squares, if the two have their elements side by side along different axes."""
     sides = [
         [axis for axis, size in enumerate(x.shape) if x.strides[axis] == 4 and size >= _BLOCK]
@@ -206,7 +208,7 @@ def _transpose(draft: Draft, source: View, target: View) -> bool:
     return True
 
 
-def copy(draft: Draft, source: View, target: View) -> View:
+def copy(draft: CommandList, source: View, target: View) -> View:
     if target.dtype.itemsize not in (1, 2, 4, 8) or target.dtype.hasobject:
         raise Unsupported
     if target.size and not _transpose(draft, source.broadcast(target.shape), target):
@@ -215,11 +217,11 @@ def copy(draft: Draft, source: View, target: View) -> View:
     return target
 
 
-def contiguous(draft: Draft, x: View) -> View:
+def contiguous(draft: CommandList, x: View) -> View:
     return x if x.is_contiguous else copy(draft, x, View.new(x.dtype, x.shape))
 
 
-def reshape(draft: Draft, x: View, shape: Sequence[int]) -> View:
+def reshape(draft: CommandList, x: View, shape: Sequence[int]) -> View:
     result = x.reshaped(shape) or contiguous(draft, x).reshaped(shape)
     assert result is not None
     return result

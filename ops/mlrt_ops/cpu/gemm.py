@@ -14,7 +14,7 @@ from mlrt_ops.core.dtypes import F32, Array, DType
 from mlrt_ops.core.scalar_expr import Expr, Unsupported
 from mlrt_ops.cpu import microkernels
 from mlrt_ops.cpu.arena import LINE, to_line
-from mlrt_ops.cpu.commands import Access, Call, Draft
+from mlrt_ops.cpu.commands import Access, Call, CommandList
 from mlrt_ops.cpu.elementwise import compute, contiguous, copy, reshape
 from mlrt_ops.cpu.microkernels import Combining, Product
 from mlrt_ops.lowering.data_movement import zero
@@ -124,7 +124,7 @@ def packed(
 
 
 def in_panels(
-    draft: Draft, w: View, zero_point: View | None, lead: int, terms: Terms, routine: Product
+    draft: CommandList, w: View, zero_point: View | None, lead: int, terms: Terms, routine: Product
 ) -> View:
     """B, as `_pack` lays it out. Constants are packed once, and anything else at each run."""
     batch, columns, runs, width = w.shape[:lead], w.shape[-1], len(terms.starts), routine.width
@@ -164,7 +164,7 @@ def _blocks(terms: Terms, most: int) -> list[list[tuple[int, int]]]:
 
 
 def combine(
-    draft: Draft, routine: Product, a: View, terms: Terms, b: View | None, result: View
+    draft: CommandList, routine: Product, a: View, terms: Terms, b: View | None, result: View
 ) -> View:
     """One call. `a` has the rows of `result`, and `b` has some leading ones and three more axes.
 
@@ -228,7 +228,7 @@ def _centre(x: Expr, zero_point: Expr) -> Expr:
     return x.cast(I16) - zero_point.cast(I16)
 
 
-def centre(draft: Draft, x: View, zero_point: View, target: View) -> View:
+def centre(draft: CommandList, x: View, zero_point: View, target: View) -> View:
     target.buffer.overread = True  # By half a pair, whose weight is zero.
     return compute(draft, _centre, target, x, zero_point)
 
@@ -240,7 +240,7 @@ def check_bytes(x: View, w: View, dtype: DType) -> None:
         raise Unsupported
 
 
-def multiply(draft: Draft, a: View, b: View, zero_point: View | None = None) -> View:
+def multiply(draft: CommandList, a: View, b: View, zero_point: View | None = None) -> View:
     """Of matrices, or stacks of them. With a zero point for `b`, `a` is centred integers."""
     batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]) if b.shape[2:] else a.shape[:-2]
     (height, depth), columns, lead = a.shape[-2:], b.shape[-1], len(batch)
@@ -285,7 +285,7 @@ def _at_rank(numbers: Sizes, rank: int, fill: int) -> Sizes:
     return (fill,) * (rank - len(numbers)) + numbers
 
 
-def _matrices(draft: Draft, a: View, b: View) -> tuple[View, View]:
+def _matrices(draft: CommandList, a: View, b: View) -> tuple[View, View]:
     return (
         a if a.shape[1:] else reshape(draft, a, (1, a.size)),
         b if b.shape[1:] else reshape(draft, b, (b.size, 1)),
@@ -300,7 +300,7 @@ def _suits_blas(a: View, b: View, alone: bool) -> bool:
     return alone or products > _LARGE_PRODUCT or (moved > _CACHED and products < _USES * moved)
 
 
-def matmul(draft: Draft, shape: Sizes, a: View, b: View) -> View:
+def matmul(draft: CommandList, shape: Sizes, a: View, b: View) -> View:
     if not a.dtype == b.dtype == F32:
         raise Unsupported
     a, b = _matrices(draft, a, b)
@@ -310,7 +310,7 @@ def matmul(draft: Draft, shape: Sizes, a: View, b: View) -> View:
 
 
 def matmul_integer(
-    draft: Draft, shape: Sizes, x: View, w: View, x_zero: View, w_zero: View, **given: Any
+    draft: CommandList, shape: Sizes, x: View, w: View, x_zero: View, w_zero: View, **given: Any
 ) -> View:
     check_bytes(x, w, given["dtype"])
     if len(w.shape) < 2:

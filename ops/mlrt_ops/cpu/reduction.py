@@ -11,7 +11,7 @@ import numpy as np
 
 from mlrt_ops.core.dtypes import F32, F64
 from mlrt_ops.core.scalar_expr import Expr, Unsupported
-from mlrt_ops.cpu.commands import Draft
+from mlrt_ops.cpu.commands import CommandList
 from mlrt_ops.cpu.elementwise import compute, copy, reduce_rows, reshape
 from mlrt_ops.cpu.gemm import Terms, combine, routine_for
 from mlrt_ops.lowering.views import Sizes, View, merged
@@ -30,7 +30,7 @@ _OF_ALL = {
 }
 
 
-def _last_axis(draft: Draft, x: View, kind: Kind) -> View:
+def _last_axis(draft: CommandList, x: View, kind: Kind) -> View:
     """Reduces and drops it."""
     *kept, length = x.shape
     rest = x.along(-1, 0)
@@ -59,7 +59,7 @@ def _last_axis(draft: Draft, x: View, kind: Kind) -> View:
     return result
 
 
-def _reduce(draft: Draft, x: View, axis: Sequence[int] | None, kind: Kind) -> View:
+def _reduce(draft: CommandList, x: View, axis: Sequence[int] | None, kind: Kind) -> View:
     """Without the reduced axes."""
     if x.dtype not in (F32, F64):
         raise Unsupported
@@ -82,25 +82,25 @@ def _reduce(draft: Draft, x: View, axis: Sequence[int] | None, kind: Kind) -> Vi
 
 
 def reduction(kind: Kind) -> Callable[..., View]:
-    def lower(draft: Draft, shape: Sizes, x: View, axis: Sizes | None, **_: Any) -> View:
+    def lower(draft: CommandList, shape: Sizes, x: View, axis: Sizes | None, **_: Any) -> View:
         return reshape(draft, _reduce(draft, x, axis, kind), shape)
 
     return lower
 
 
-def mean(draft: Draft, shape: Sizes, x: View, axis: Sizes | None, **_: Any) -> View:
+def mean(draft: CommandList, shape: Sizes, x: View, axis: Sizes | None, **_: Any) -> View:
     total = reshape(draft, _reduce(draft, x, axis, "sum"), shape)
     count = View.of(x.dtype.type(x.size // math.prod(shape)))
     return compute(draft, Expr.__truediv__, View.new(x.dtype, shape, total.order), total, count)
 
 
-def sum_to(draft: Draft, shape: Sizes, x: View, /, **_: Any) -> View:
+def sum_to(draft: CommandList, shape: Sizes, x: View, /, **_: Any) -> View:
     whole = (1,) * (len(x.shape) - len(shape)) + shape
     axes = [axis for axis, size in enumerate(whole) if size == 1]
     return reshape(draft, _reduce(draft, x, axes, "sum"), shape)
 
 
-def extent(draft: Draft, shape: Sizes, x: View, axis: Sizes | None) -> View:
+def extent(draft: CommandList, shape: Sizes, x: View, axis: Sizes | None) -> View:
     result, zero = View.new(x.dtype, shape), View.of(np.zeros((), x.dtype))
     ends: tuple[Kind, ...] = ("min", "max")
     for at, kind in enumerate(ends):

@@ -10,11 +10,11 @@ from mlrt_ops.core.fusion import Member
 from mlrt_ops.core.kernel import Tuned
 from mlrt_ops.core.layout_cache import finish, remember
 from mlrt_ops.cpu import llvm
-from mlrt_ops.cpu.thread_pool import Team, heed
+from mlrt_ops.cpu.thread_pool import IntraOpPool, check_cancelled
 
 if TYPE_CHECKING:
     from mlrt_ops.cpu.commands import Step
-    from mlrt_ops.cpu.native_plan import Tape
+    from mlrt_ops.cpu.native_plan import NativePlan
     from mlrt_ops.lowering.groups import Effort
     from mlrt_ops.lowering.views import View
 
@@ -42,13 +42,13 @@ def draft_of(
         views.View.operand(slot, *layout) if constant is None else views.View.of(constant)
         for slot, (layout, constant) in enumerate(zip(layouts, constants, strict=True))
     ]
-    draft = commands.Draft(alone)
+    draft = commands.CommandList(alone)
     try:
         result, effort = groups.lower(draft, groups.group_of(members), operands)
         if not draft.steps or not all(isinstance(step, commands.Call) for step in draft.steps):
             return None
         return draft.steps, groups.as_result(draft, result, len(operands), in_order=False), effort
-    except groups.Declined:
+    except groups.NotNative:
         return None
 
 
@@ -66,19 +66,19 @@ class Lone:
         otherwise: Tuned | None = None,
     ) -> None:
         self._members, self._constants, self._otherwise = members, constants, otherwise
-        self._tapes: dict[object, Tape | None] = {}
+        self._tapes: dict[object, NativePlan | None] = {}
 
-    def __call__(self, team: Team, *operands: Array) -> Any:
-        key: Any = (team.size, *[(x.dtype, x.shape, x.strides) for x in operands])
+    def __call__(self, threads: IntraOpPool, *operands: Array) -> Any:
+        key: Any = (threads.size, *[(x.dtype, x.shape, x.strides) for x in operands])
         tape = self._tapes.get(key, _NEW)
         if tape is _NEW:
-            tape = remember(self._tapes, key, team.workers.run_protected(self._plan, *key))
-        if tape is not None and (results := tape.run(team, operands)):
+            tape = remember(self._tapes, key, threads.workers.run_protected(self._plan, *key))
+        if tape is not None and (results := tape.run(threads, operands)):
             return results[0]
-        heed(team.halt)
-        return self._otherwise and self._otherwise(team, *operands)
+        check_cancelled(threads.cancel_flag)
+        return self._otherwise and self._otherwise(threads, *operands)
 
-    def _plan(self, workers: int, *layouts: Any) -> Tape | None:
+    def _plan(self, workers: int, *layouts: Any) -> NativePlan | None:
         from mlrt_ops.cpu.assembler import assemble
 
         if (found := draft_of(self._members, self._constants, layouts)) is None:

@@ -23,19 +23,19 @@ if TYPE_CHECKING:
 
 Result = TypeVar("Result")
 
-Halt = ctypes.c_int64 * 1  # Once its word is set, native code stops at its next tile.
-NEVER = Halt()
+CancelFlag = ctypes.c_int64 * 1  # Once its word is set, native code stops at its next tile.
+NEVER_CANCELLED = CancelFlag()
 LONG_SEGMENT_NS = 100_000_000  # The main thread does not go this long without seeing signals.
 _SIGNAL_PERIOD_S = 0.05
 
 
-class Halted(Exception):
+class KernelCancelled(Exception):
     """The call was cancelled while one of its kernels was being planned or run."""
 
 
-def heed(halt: Any) -> None:
-    if halt[0]:
-        raise Halted
+def check_cancelled(cancel_flag: Any) -> None:
+    if cancel_flag[0]:
+        raise KernelCancelled
 
 
 class Workers(Protocol):
@@ -86,26 +86,34 @@ class _Board:
             serve(self._words, ctypes.byref(demand), _scratch.memory)
 
 
-class Team:
-    """What kernels see of their runtime. Each call that can be cancelled has its own `halt`."""
+class IntraOpPool:
+    """What kernels see of their runtime. Each call that can be cancelled has its own `cancel_flag`."""
 
-    __slots__ = ("workers", "size", "arenas", "halt", "_board")
+    __slots__ = ("workers", "size", "arenas", "cancel_flag", "_board")
 
     def __init__(self, workers: Workers) -> None:
-        self.workers, self.size, self.halt = workers, workers.size, NEVER
+        self.workers, self.size, self.cancel_flag = workers, workers.size, NEVER_CANCELLED
         self.arenas, self._board = Arenas(workers.size), _Board(workers)
 
-    def for_one_call(self) -> Team:
-        team = object.__new__(Team)
-        team.workers, team.size, team.halt = self.workers, self.size, Halt()
-        team.arenas, team._board = self.arenas, self._board
-        return team
+    def for_one_call(self) -> IntraOpPool:
+        threads = object.__new__(IntraOpPool)
+        threads.workers, threads.size, threads.cancel_flag = self.workers, self.size, CancelFlag()
+        threads.arenas, threads._board = self.arenas, self._board
+        return threads
 
     def launch(self, words: bytes, arrays: tuple[Array, ...], segment: Segment, times: Any) -> int:
         """Runs a segment of a tape, with the GIL released. Nonzero if it failed or was halted."""
         run = _entry_points()[0]
         board = self._board.ask(segment.helpers) if segment.helpers else None
-        arguments = (words, id(arrays), segment.words, board, self.halt, times, _scratch.memory)
+        arguments = (
+            words,
+            id(arrays),
+            segment.words,
+            board,
+            self.cancel_flag,
+            times,
+            _scratch.memory,
+        )
         if segment.ns > LONG_SEGMENT_NS and threading.current_thread() is threading.main_thread():
             return self.workers.run_protected(_on_another_thread, run, arguments)
         return run(*arguments)
@@ -123,7 +131,7 @@ class Team:
             except IndexError:
                 return False
             try:
-                heed(self.halt)
+                check_cancelled(self.cancel_flag)
                 piece(index)
             except Exception as error:
                 errors.append(error)

@@ -18,10 +18,10 @@ from typing import Any
 import attrs
 
 from mlrt_ops.cpu.arena import Allocator
-from mlrt_ops.cpu.commands import Access, Call, HostCall, Loop, Step, native
+from mlrt_ops.cpu.commands import Access, Call, HostCallback, Loop, Step, native
 from mlrt_ops.cpu.encoding import SCRATCH_BYTES
 from mlrt_ops.cpu.microkernels import MAX_TILE_ROWS, ROW_LANES, Product
-from mlrt_ops.cpu.thread_pool import NEVER, heed
+from mlrt_ops.cpu.thread_pool import NEVER_CANCELLED, check_cancelled
 from mlrt_ops.lowering.views import Buffer
 
 _FIRST_LEVEL, _SECOND_LEVEL = 24 << 10, 128 << 10  # What a tile may fill of each cache.
@@ -188,35 +188,35 @@ class Repeat:
     trips: int
 
 
-Scheduled = Wave | HostCall | Repeat
+Scheduled = Wave | HostCallback | Repeat
 
 
 def _touched(steps: Sequence[Step]) -> Iterator[Buffer]:
     for step in steps:
         if isinstance(step, Call):
             yield from {x.buffer for x in step.arrays}
-        elif isinstance(step, HostCall):
+        elif isinstance(step, HostCallback):
             yield from {x.buffer for x in (*step.operands, step.result)}
         else:
             yield from _touched(list(native([step])))
 
 
 class _Scheduler:
-    def __init__(self, steps: Sequence[Step], workers: int, frugal: bool, halt: Any) -> None:
-        self._workers, self._frugal, self._halt = workers, frugal, halt
+    def __init__(self, steps: Sequence[Step], workers: int, frugal: bool, cancel_flag: Any) -> None:
+        self._workers, self._frugal, self._halt = workers, frugal, cancel_flag
         self._users = Counter(_touched(steps))
 
     def run(self, steps: Sequence[Step]) -> list[Scheduled]:
-        order: list[Stage | HostCall | Repeat] = []
+        order: list[Stage | HostCallback | Repeat] = []
         writers: dict[Buffer, list[tuple[int, Call | None]]] = {}  # Each list is by place.
         fence = 0  # No call moves up past this, since a loop writes its buffers again.
         for step in steps:
-            heed(self._halt)
+            check_cancelled(self._halt)
             if isinstance(step, Loop):
                 waves = [wave for part in step.parts for wave in self.run(part)]
                 order.append(Repeat([w for w in waves if isinstance(w, Wave)], step.trips))
                 fence = len(order)
-            elif isinstance(step, HostCall):
+            elif isinstance(step, HostCallback):
                 writers[step.result.buffer] = [(len(order), None)]
                 order.append(step)
             else:
@@ -235,7 +235,7 @@ class _Scheduler:
         result: list[Scheduled] = []
         written: set[Buffer] = set()
         for item in order:
-            heed(self._halt)
+            check_cancelled(self._halt)
             if not isinstance(item, Stage):
                 result.append(item)
                 continue
@@ -256,7 +256,7 @@ class _Scheduler:
     def _sink(
         self,
         call: Call,
-        order: list[Stage | HostCall | Repeat],
+        order: list[Stage | HostCallback | Repeat],
         writers: dict[Buffer, list[tuple[int, Call | None]]],
         fence: int,
     ) -> bool:
@@ -288,7 +288,7 @@ class _Scheduler:
     def _join(
         self,
         call: Call,
-        order: Sequence[Stage | HostCall | Repeat],
+        order: Sequence[Stage | HostCallback | Repeat],
         writers: dict[Buffer, list[tuple[int, Call | None]]],
         fence: int,
     ) -> int | None:
@@ -331,7 +331,7 @@ class _Scheduler:
 
 
 def schedule(
-    steps: Sequence[Step], workers: int, frugal: bool = False, halt: Any = NEVER
+    steps: Sequence[Step], workers: int, frugal: bool = False, cancel_flag: Any = NEVER_CANCELLED
 ) -> list[Scheduled]:
     """If `frugal`, no more is ever live than if the calls ran one by one."""
-    return _Scheduler(steps, workers, frugal, halt).run(steps)
+    return _Scheduler(steps, workers, frugal, cancel_flag).run(steps)

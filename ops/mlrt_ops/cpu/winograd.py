@@ -17,7 +17,7 @@ import numpy as np
 from mlrt_ops.core.dtypes import F32, Array
 from mlrt_ops.core.scalar_expr import Expr
 from mlrt_ops.core.sliding_window import Axis
-from mlrt_ops.cpu.commands import Draft
+from mlrt_ops.cpu.commands import CommandList
 from mlrt_ops.cpu.elementwise import compute
 from mlrt_ops.cpu.gemm import Terms, combine, packed, routine_for
 from mlrt_ops.lowering.views import Sizes, View
@@ -63,7 +63,7 @@ def _output(down: Expr, across: Expr, *nine: Expr) -> Expr:
     return total.provided(abs(total) < math.inf)
 
 
-def convolve(draft: Draft, shape: Sizes, x: View, w: View) -> View:
+def convolve(draft: CommandList, shape: Sizes, x: View, w: View) -> View:
     """`x` has its channels last, as has the result, and is padded for whole squares."""
     batch, filters, channels = shape[0], shape[1], x.shape[-1]
     down, across = (-(-size // 2) for size in shape[2:])

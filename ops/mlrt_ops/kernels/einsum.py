@@ -19,7 +19,7 @@ from mlrt_ops.core.dtypes import Array, DType
 from mlrt_ops.core.kernel import define, example, tensor_rule
 from mlrt_ops.core.types import RuleError, TensorType
 from mlrt_ops.core.work import Work, traffic
-from mlrt_ops.cpu.thread_pool import Team, heed
+from mlrt_ops.cpu.thread_pool import IntraOpPool, check_cancelled
 from mlrt_ops.gradients import products as gradients
 from mlrt_ops.host import blas
 from mlrt_ops.kernels.linalg import shared_matmul
@@ -97,7 +97,7 @@ def _einsum(*operands: Array, subscripts: str) -> Any:
 
 
 def _gram(
-    team: Team, x: Array, terms: Sequence[Sequence[Label]], output: Sequence[Label]
+    threads: IntraOpPool, x: Array, terms: Sequence[Sequence[Label]], output: Sequence[Label]
 ) -> Array | None:
     """A matrix times its own transpose, which `matmul` does in half the time. Else None."""
     summed = [
@@ -106,11 +106,11 @@ def _gram(
     if x.ndim != 2 or len(summed) != 1 or len(output) != 2 or len({*terms[0], *terms[1]}) != 3:
         return None
     rows = x if summed[0] else x.T
-    product: Array | None = shared_matmul(team, rows, rows.T)
+    product: Array | None = shared_matmul(threads, rows, rows.T)
     return product
 
 
-def _in_pieces(team: Team, *operands: Array, subscripts: str) -> Array | None:
+def _in_pieces(threads: IntraOpPool, *operands: Array, subscripts: str) -> Array | None:
     """A large product of two operands, cut along its result's longest axis, or else None.
 
     Idle workers can take pieces, and a cancelled call stops between them.
@@ -123,7 +123,10 @@ def _in_pieces(team: Team, *operands: Array, subscripts: str) -> Array | None:
     if not output or steps < 2 * _PIECE_STEPS:
         return None
     terms, _ = labels(subscripts, [x.ndim for x in operands])
-    if operands[0] is operands[1] and (gram := _gram(team, operands[0], terms, output)) is not None:
+    if (
+        operands[0] is operands[1]
+        and (gram := _gram(threads, operands[0], terms, output)) is not None
+    ):
         return gram
     cut = max(output, key=sizes.__getitem__)
     length = max(_PIECE_ROWS, sizes[cut] * _PIECE_STEPS // steps)
@@ -138,14 +141,14 @@ def _in_pieces(team: Team, *operands: Array, subscripts: str) -> Array | None:
         parts = [part(x, term, index) for x, term in zip(operands, terms, strict=True)]
         part(result, output, index)[...] = _einsum(*parts, subscripts=subscripts)
 
-    team.each(multiply, -(-sizes[cut] // length))
+    threads.each(multiply, -(-sizes[cut] // length))
     return result
 
 
-def _pair_by_pair(team: Team, *operands: Array, subscripts: str) -> Array | None:
+def _pair_by_pair(threads: IntraOpPool, *operands: Array, subscripts: str) -> Array | None:
     """A chain of products as `_einsum` orders it, each `_in_pieces`. None if it has no order."""
     if len(operands) < 3:
-        return _in_pieces(team, *operands, subscripts=subscripts)
+        return _in_pieces(threads, *operands, subscripts=subscripts)
     dtype = _dtype(*[x.dtype for x in operands])
     if dtype not in (dtypes.F32, dtypes.F64):
         return None
@@ -155,7 +158,7 @@ def _pair_by_pair(team: Team, *operands: Array, subscripts: str) -> Array | None
     letters = dict(zip(dict.fromkeys(itertools.chain(*terms)), string.ascii_letters, strict=False))
     left = [(term, x.astype(dtype, copy=False)) for term, x in zip(terms, operands, strict=True)]
     for positions in path[1:]:
-        heed(team.halt)
+        check_cancelled(threads.cancel_flag)
         taken, arrays = zip(*[left.pop(at) for at in sorted(positions)[::-1]], strict=True)
         needed = {*output, *(label for term, _ in left for label in term)}
         kept = (
@@ -163,7 +166,7 @@ def _pair_by_pair(team: Team, *operands: Array, subscripts: str) -> Array | None
         )
         *inputs, result = ("".join(letters[x] for x in term) for term in (*taken, kept))
         step = f"{','.join(inputs)}->{result}"
-        product = _in_pieces(team, *arrays, subscripts=step)
+        product = _in_pieces(threads, *arrays, subscripts=step)
         left.append((kept, _einsum(*arrays, subscripts=step) if product is None else product))
     return np.asarray(left[0][1])
 

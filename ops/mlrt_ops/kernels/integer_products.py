@@ -29,7 +29,7 @@ from mlrt_ops.core.types import (
     is_tensor,
 )
 from mlrt_ops.core.work import Work, traffic
-from mlrt_ops.cpu.thread_pool import Team
+from mlrt_ops.cpu.thread_pool import IntraOpPool
 from mlrt_ops.kernels import linalg, window  # noqa: F401 - they define the float kernels.
 from mlrt_ops.kernels.quantization import check_fit, fitted
 
@@ -163,7 +163,9 @@ class _Tuned:
         assert product.floats.tune is not None
         self._tuned = product.floats.tune([None, None], **attributes)
 
-    def __call__(self, team: Team, x: Array, w: Array, x_zero: Array, w_zero: Array) -> Any:
+    def __call__(
+        self, threads: IntraOpPool, x: Array, w: Array, x_zero: Array, w_zero: Array
+    ) -> Any:
         _check_dtypes(x.dtype, w.dtype, x_zero.dtype, w_zero.dtype, self._dtype)
         if not (x.size and w.size and w.ndim):
             return None
@@ -176,7 +178,7 @@ class _Tuned:
             w, parts = self._prepared[x.dtype]
         x = _centred(x, x_zero, w.dtype)
         return self._product.add_up(
-            x, w, parts, functools.partial(self._multiply, team), self._dtype
+            x, w, parts, functools.partial(self._multiply, threads), self._dtype
         )
 
     def _prepare(self, span: int, w: Array, zero: Array) -> tuple[Array, list[slice]]:
@@ -190,8 +192,8 @@ class _Tuned:
             exact, parts = self._product.cuts(w, span * int(np.abs(w).max()), self._attributes)
         return w.astype(exact, copy=False), parts
 
-    def _multiply(self, team: Team, x: Array, w: Array) -> Any:
-        result = self._tuned(team, x, w)
+    def _multiply(self, threads: IntraOpPool, x: Array, w: Array) -> Any:
+        result = self._tuned(threads, x, w)
         return self._product.floats.run(x, w, **self._attributes) if result is None else result
 
 

@@ -14,7 +14,7 @@ from mlrt_ops.core.dtypes import F32, Array
 from mlrt_ops.core.kernel import define, example, tensor_rule
 from mlrt_ops.core.types import RuleError, TensorType
 from mlrt_ops.core.work import Work, traffic
-from mlrt_ops.cpu.thread_pool import Team, heed
+from mlrt_ops.cpu.thread_pool import IntraOpPool, check_cancelled
 from mlrt_ops.gradients.products import MATMUL
 from mlrt_ops.host import blas
 
@@ -60,15 +60,15 @@ def _work(operands: Sequence[TensorType], result: TensorType, attributes: Attrib
     return Work(flops, traffic(*operands, result), "matrix")
 
 
-def shared_matmul(team: Team, a: Array, b: Array) -> Any:
+def shared_matmul(threads: IntraOpPool, a: Array, b: Array) -> Any:
     """BLAS in tiles that idle workers can take, or None if the product is too small for that."""
     if a.ndim < 2 or b.ndim < 1 or a.shape[-1] != b.shape[-2:][0]:
         return None
     if b.ndim == 1:
         large = a.size >= _SPLIT_ELEMENTS and a.ndim == 2
-        return _in_tiles(team, a, b[:, None]).reshape(-1) if large else None
+        return _in_tiles(threads, a, b[:, None]).reshape(-1) if large else None
     products = max(a.size * b.shape[-1], b.size * a.shape[-2])
-    return _in_tiles(team, a, b) if products >= _SPLIT_PRODUCTS else None
+    return _in_tiles(threads, a, b) if products >= _SPLIT_PRODUCTS else None
 
 
 def _cuts(size: int, parts: int) -> list[slice]:
@@ -76,7 +76,7 @@ def _cuts(size: int, parts: int) -> list[slice]:
     return [slice(start, start + step) for start in range(0, size, step)]
 
 
-def _in_tiles(team: Team, a: Array, b: Array) -> Array:
+def _in_tiles(threads: IntraOpPool, a: Array, b: Array) -> Array:
     """BLAS on each tile of the result. The tiles follow from the shapes alone."""
     shape: Any = _shape(a.shape, b.shape)
     result = np.empty(shape, _dtype(a.dtype, b.dtype))
@@ -104,23 +104,23 @@ def _in_tiles(team: Team, a: Array, b: Array) -> Array:
         left, right, tile = tiles[index]
         if direct:
             with blas.one_thread:
-                _in_steps(team, a[left], b[right], result[tile])
+                _in_steps(threads, a[left], b[right], result[tile])
         else:
             result[tile] = matmul(a[left], b[right])
         if mirrored and tile[1] != tile[2]:
             result.T[tile] = result[tile]
 
-    team.each(multiply, len(tiles))
+    threads.each(multiply, len(tiles))
     return result
 
 
-def _in_steps(team: Team, a: Array, b: Array, out: Array) -> None:
+def _in_steps(threads: IntraOpPool, a: Array, b: Array, out: Array) -> None:
     """A deep product is summed in parts, so that a cancelled call need not wait for all of it."""
     most = _STEP_PRODUCTS if out.dtype.kind in "fc" else _STEP_INTEGER_PRODUCTS
     step = max(_TILE // 2, most // max(1, out.size))
     np.matmul(a[..., :step], b[..., :step, :], out=out)
     for start in range(step, a.shape[-1], step):
-        heed(team.halt)
+        check_cancelled(threads.cancel_flag)
         out += np.matmul(a[..., start : start + step], b[..., start : start + step, :])
 
 

@@ -15,7 +15,7 @@ from mlrt_ops.core.dtypes import Array, DType
 from mlrt_ops.core.kernel import define, example, tensor_rule
 from mlrt_ops.core.types import RuleError, TensorType
 from mlrt_ops.core.work import Work
-from mlrt_ops.cpu.thread_pool import NEVER, heed
+from mlrt_ops.cpu.thread_pool import NEVER_CANCELLED, check_cancelled
 from mlrt_ops.gradients import images as gradients
 
 _BOXES = np.array([[0, 0, 3, 2], [1, 0.5, 2, 4]], np.float32)
@@ -143,7 +143,13 @@ def _suppressed_shape(boxes: Shape, scores: Shape, *limits: Shape) -> Shape:
 
 
 def _suppress(
-    boxes: Array, scores: Array, most: Array, overlap: Array, least: Array, *, halt: Any = NEVER
+    boxes: Array,
+    scores: Array,
+    most: Array,
+    overlap: Array,
+    least: Array,
+    *,
+    cancel_flag: Any = NEVER_CANCELLED,
 ) -> Array:
     _suppressed_shape(boxes.shape, scores.shape, most.shape, overlap.shape, least.shape)
     kept = []
@@ -156,7 +162,7 @@ def _suppress(
             for _ in range(min(int(most), len(left))):
                 if not len(left):
                     break
-                heed(halt)
+                check_cancelled(cancel_flag)
                 kept.append((batch, kind, left[0]))
                 best, others = table[:, left[:1]], table.take(left := left[1:], 1)
                 sides = np.minimum(best[2:4], others[2:4]) - np.maximum(best[:2], others[:2])
@@ -179,6 +185,8 @@ define(
     rule=tensor_rule(_suppressed_shape, lambda *_: dtypes.I64),
     arity=(5, 5),
     work=_suppress_work,
-    tune=lambda constants: lambda team, *operands: _suppress(*operands, halt=team.halt),
+    tune=lambda constants: (
+        lambda threads, *operands: _suppress(*operands, cancel_flag=threads.cancel_flag)
+    ),
     examples=[example(_BOXES[None], (1, 3, 2), np.int64(2), np.float32(0.1), np.float32(-1))],
 )

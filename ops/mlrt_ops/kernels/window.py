@@ -19,7 +19,7 @@ from mlrt_ops.core.layout_cache import PlanCache
 from mlrt_ops.core.sliding_window import WINDOW, Axis, axes_of, planned, windows
 from mlrt_ops.core.types import RuleError, TensorType
 from mlrt_ops.core.work import Work, per_operand, per_result, traffic
-from mlrt_ops.cpu.thread_pool import Team, heed
+from mlrt_ops.cpu.thread_pool import IntraOpPool, check_cancelled
 from mlrt_ops.gradients import images as gradients
 from mlrt_ops.kernels.linalg import matmul, shared_matmul
 
@@ -71,16 +71,16 @@ def _unfolding(x: Array, weights: Array, groups: int, **window: Any) -> Callable
     return run
 
 
-def _multiply(team: Team, a: Array, b: Array) -> Any:
-    heed(team.halt)
-    product = shared_matmul(team, a, b)
+def _multiply(threads: IntraOpPool, a: Array, b: Array) -> Any:
+    check_cancelled(threads.cancel_flag)
+    product = shared_matmul(threads, a, b)
     return matmul(a, b) if product is None else product
 
 
 def _tune_conv(constants: Sequence[Array | None], **attributes: Any) -> Tuned:
     plans = PlanCache(functools.partial(_unfolding, **attributes))
-    return lambda team, *operands: plans.get(operands)(
-        *operands, functools.partial(_multiply, team)
+    return lambda threads, *operands: plans.get(operands)(
+        *operands, functools.partial(_multiply, threads)
     )
 
 
@@ -197,9 +197,9 @@ def _conv_transpose(
 
 
 def _tune_transposed(constants: Sequence[Array | None], **attributes: Any) -> Tuned:
-    def run(team: Team, x: Array, weights: Array, *size: Array) -> Array:
+    def run(threads: IntraOpPool, x: Array, weights: Array, *size: Array) -> Array:
         late: dict[str, Any] = {"size": tuple(size[0].ravel().tolist())} if size else {}
-        multiply = functools.partial(_multiply, team)
+        multiply = functools.partial(_multiply, threads)
         return _conv_transpose(x, weights, multiply=multiply, **attributes | late)
 
     return run

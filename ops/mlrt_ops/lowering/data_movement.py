@@ -10,7 +10,7 @@ import numpy as np
 
 from mlrt_ops.core import index_expr
 from mlrt_ops.core.scalar_expr import Unsupported
-from mlrt_ops.cpu.commands import Access, Call, Draft
+from mlrt_ops.cpu.commands import Access, Call, CommandList
 from mlrt_ops.cpu.elementwise import contiguous, copy, reshape
 from mlrt_ops.cpu.microkernels import Gather
 from mlrt_ops.kernels.layout import slices
@@ -19,25 +19,25 @@ from mlrt_ops.lowering.views import Sizes, View
 _NS_PER_LOOKUP, _NS_PER_BYTE = 2.0, 0.06
 
 
-def reshaped(draft: Draft, shape: Sizes, x: View, /, **_: Any) -> View:
+def reshaped(draft: CommandList, shape: Sizes, x: View, /, **_: Any) -> View:
     return reshape(draft, x, shape)
 
 
-def broadcast(draft: Draft, shape: Sizes, x: View, /, **_: Any) -> View:
+def broadcast(draft: CommandList, shape: Sizes, x: View, /, **_: Any) -> View:
     return x.broadcast(shape)
 
 
-def transposed(draft: Draft, shape: Sizes, x: View, axes: Sizes | None) -> View:
+def transposed(draft: CommandList, shape: Sizes, x: View, axes: Sizes | None) -> View:
     return x.transposed(range(len(shape))[::-1] if axes is None else axes)
 
 
-def sliced(draft: Draft, shape: Sizes, x: View, **bounds: Any) -> View:
+def sliced(draft: CommandList, shape: Sizes, x: View, **bounds: Any) -> View:
     for axis, part in enumerate(slices(x.shape, **bounds)):
         x = x.along(axis, part)
     return x
 
 
-def take(draft: Draft, shape: Sizes, x: View, indices: View, axis: int | None) -> View:
+def take(draft: CommandList, shape: Sizes, x: View, indices: View, axis: int | None) -> View:
     if axis is None:
         x, axis = reshape(draft, x, [x.size]), 0
     axis %= len(x.shape)
@@ -70,7 +70,7 @@ def take(draft: Draft, shape: Sizes, x: View, indices: View, axis: int | None) -
     return reshape(draft, result, shape)
 
 
-def getitem(draft: Draft, shape: Sizes, x: View, *indices: View, key: str) -> View:
+def getitem(draft: CommandList, shape: Sizes, x: View, *indices: View, key: str) -> View:
     """Slices and integers, and at most one index that is not known yet."""
     late = [index for index in indices if index.shape or not index.known]
     parts = index_expr.parse(key)
@@ -103,7 +103,7 @@ def getitem(draft: Draft, shape: Sizes, x: View, *indices: View, key: str) -> Vi
     return reshape(draft, x, shape)
 
 
-def concatenate(draft: Draft, shape: Sizes, *parts: View, axis: int) -> View:
+def concatenate(draft: CommandList, shape: Sizes, *parts: View, axis: int) -> View:
     if any(part.dtype != parts[0].dtype for part in parts):
         raise Unsupported
     if len(parts) == 1:
@@ -115,14 +115,14 @@ def concatenate(draft: Draft, shape: Sizes, *parts: View, axis: int) -> View:
     return result
 
 
-def stack(draft: Draft, shape: Sizes, *parts: View, axis: int) -> View:
+def stack(draft: CommandList, shape: Sizes, *parts: View, axis: int) -> View:
     one = list(shape)
     one[axis] = 1
     return concatenate(draft, shape, *(reshape(draft, part, one) for part in parts), axis=axis)
 
 
 def surround(
-    draft: Draft,
+    draft: CommandList,
     target: View,
     margins: Sequence[tuple[int, int]],
     inside: Callable[[View], object],
@@ -143,7 +143,7 @@ def surround(
 
 
 def pad(
-    draft: Draft, shape: Sizes, x: View, fill: View, before: Sizes, after: Sizes, mode: str
+    draft: CommandList, shape: Sizes, x: View, fill: View, before: Sizes, after: Sizes, mode: str
 ) -> View:
     margins = list(zip(before, after, strict=True))
     if mode == "constant":
@@ -171,11 +171,11 @@ def pad(
     return x
 
 
-def full(draft: Draft, shape: Sizes, fill: View, /, **_: Any) -> View:
+def full(draft: CommandList, shape: Sizes, fill: View, /, **_: Any) -> View:
     return fill.broadcast(shape)
 
 
-def zeros_like(draft: Draft, shape: Sizes, x: View) -> View:
+def zeros_like(draft: CommandList, shape: Sizes, x: View) -> View:
     return zero(x).broadcast(shape)
 
 

@@ -17,9 +17,9 @@ from mlrt_ops.core.scalar_expr import Unsupported
 from mlrt_ops.core.types import RuleError, TensorType, Type
 from mlrt_ops.core.work import free
 from mlrt_ops.cpu import conv, elementwise, gemm, reduction
-from mlrt_ops.cpu.commands import Draft, HostCall
+from mlrt_ops.cpu.commands import CommandList, HostCallback
 from mlrt_ops.cpu.elementwise import Recipe
-from mlrt_ops.cpu.thread_pool import Team
+from mlrt_ops.cpu.thread_pool import IntraOpPool
 from mlrt_ops.lowering import data_movement
 from mlrt_ops.lowering.views import View
 
@@ -56,7 +56,7 @@ RULES: dict[str, Callable[..., View]] = {
 }
 
 
-class Declined(Exception):
+class NotNative(Exception):
     """No tape can do this. Ordinary code will, or else will say what is wrong."""
 
 
@@ -86,9 +86,9 @@ class Group:
             try:
                 (result,) = kernel.infer(given, member.attributes)
             except RuleError:
-                raise Declined from None
+                raise NotNative from None
             if not isinstance(result, TensorType) or dims.static_size(result.shape) is None:
-                raise Declined
+                raise NotNative
             known.append(result)
             data, attributes = kernel.resolve(given, member.attributes)
             work = kernel.work(data, result, attributes)  # type: ignore[arg-type]
@@ -177,7 +177,7 @@ def _bounds(x: View) -> tuple[int, int] | None:
     return None if low < 0 else (31, 62) if 31 <= low <= high <= 62 else (0, 2**63)
 
 
-def _by_formula(draft: Draft, group: Group, operands: Sequence[View], result: Any) -> View:
+def _by_formula(draft: CommandList, group: Group, operands: Sequence[View], result: Any) -> View:
     loose = tuple([_loose_type(x.dtype, len(x.shape)) for x in operands])
     ranges = tuple(map(_bounds, operands))
     # Scalars are read at run time if the formula allows, so that one routine serves any.
@@ -197,7 +197,7 @@ def _by_formula(draft: Draft, group: Group, operands: Sequence[View], result: An
     return elementwise.reshape(draft, made, result.shape)
 
 
-def _by_rule(draft: Draft, member: Member, operands: Sequence[View], known: Any) -> View:
+def _by_rule(draft: CommandList, member: Member, operands: Sequence[View], known: Any) -> View:
     kernel, given = member.kernel, [operands[index] for index in member.operands]
     data, attributes = kernel.resolve([known[at] for at in member.operands], member.attributes)
     if kernel.name not in RULES or not all(x.known for x in given[len(data) :]):
@@ -209,12 +209,12 @@ def _on_host(kernel: Kernel, operands: Sequence[View], given: Any) -> Callable[.
     known = list(map(type_of, operands))
     plain = kernel.link(known, given)
     if kernel.tune is None:
-        return lambda team, *arrays: plain(*arrays)
+        return lambda threads, *arrays: plain(*arrays)
     constants = [x.value if x.known else None for x in operands]
     tuned = kernel.tune(constants, **kernel.resolve(known, given)[1])
 
-    def run(team: Team, *arrays: Array) -> Any:
-        result = tuned(team, *arrays)
+    def run(threads: IntraOpPool, *arrays: Array) -> Any:
+        result = tuned(threads, *arrays)
         return plain(*arrays) if result is None else result
 
     return run
@@ -227,7 +227,7 @@ def _folded(group: Group, operands: Sequence[View], known: Sequence[TensorType])
     try:
         return View.of(group.plain(known[: len(operands)])(*values))
     except Exception:
-        raise Declined from None
+        raise NotNative from None
 
 
 def _is_settled(group: Group, operands: Sequence[View], result: TensorType) -> bool:
@@ -242,12 +242,12 @@ def _is_settled(group: Group, operands: Sequence[View], result: TensorType) -> b
     return repeats and (dims.static_size(result.shape) or 0) <= _FOLDED_ELEMENTS
 
 
-def lower(draft: Draft, group: Group, operands: Sequence[View]) -> tuple[View, Effort]:
+def lower(draft: CommandList, group: Group, operands: Sequence[View]) -> tuple[View, Effort]:
     known, effort = group.infer(*map(type_of, operands))
     result: Any = known[-1]
     first = group.members[0]
     if any(type.dtype == dtypes.STRING for type in known):
-        raise Declined
+        raise NotNative
     if result.values is not None and dims.static_size(result.values) is not None:
         return View.of(np.array(result.values, result.dtype).reshape(result.shape)), effort
     if _is_settled(group, operands, result):
@@ -281,13 +281,13 @@ def lower(draft: Draft, group: Group, operands: Sequence[View]) -> tuple[View, E
     given, made = [operands[at] for at in first.operands], View.new(result.dtype, result.shape)
     changes_part = first.kernel.overwrite and not isinstance(first.kernel.run, np.ufunc)
     if changes_part and made.buffer.size > _COPIED_BYTES:
-        raise Declined  # Ordinary code may change a few elements in place, where a tape would copy.
+        raise NotNative  # Ordinary code may change a few elements in place, where a tape would copy.
     run = _on_host(first.kernel, given, first.attributes)
-    draft.steps.append(HostCall(run, given, made, effort.ns, draft.origin))
+    draft.steps.append(HostCallback(run, given, made, effort.ns, draft.origin))
     return made, effort
 
 
-def as_result(draft: Draft, x: View, slot: int, in_order: bool) -> View:
+def as_result(draft: CommandList, x: View, slot: int, in_order: bool) -> View:
     """`x` as the whole of a buffer that the caller gets: in C order, or else in any."""
     buffer = x.buffer
     laid = x if in_order else x.transposed(x.order)
@@ -296,6 +296,6 @@ def as_result(draft: Draft, x: View, slot: int, in_order: bool) -> View:
         try:
             x = elementwise.copy(draft, x, View.new(x.dtype, x.shape))
         except Unsupported:
-            raise Declined from None
+            raise NotNative from None
     x.buffer.slot = slot
     return x

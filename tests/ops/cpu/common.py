@@ -11,13 +11,13 @@ from mlrt_ops.cpu.single_kernel import Lone
 from mlrt_ops.kernels import KERNELS
 
 
-def native(team, name, *operands, constant=(), **given):
+def native(threads, name, *operands, constant=(), **given):
     """One kernel as a tape. Scalars are constants, as are the operands at `constant`."""
     kernel = KERNELS[name]
     given = attributes.normalize(given, kernel.attributes)
     member = Member(kernel, given, tuple(range(len(operands))))
     known = [x if at in constant or not x.ndim else None for at, x in enumerate(operands)]
-    return Lone([member], known)(team, *operands)
+    return Lone([member], known)(threads, *operands)
 
 
 def layouts(x):

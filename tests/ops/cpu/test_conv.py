@@ -16,13 +16,13 @@ pytestmark = pytest.mark.usefixtures("tapes")
 
 
 @pytest.fixture
-def check(team, monkeypatch):
+def check(threads, monkeypatch):
     monkeypatch.setattr(
         single_kernel, "draft_of", functools.partial(single_kernel.draft_of, alone=False)
     )
 
     def check(name, *operands, constant=(), **given):
-        got = native(team, name, *operands, constant=constant, **given)
+        got = native(threads, name, *operands, constant=constant, **given)
         with np.errstate(invalid="ignore"):
             want = KERNELS[name].bind(operands, given)(*operands)
         tolerances = (1e-4, 1e-3) if want.dtype.kind == "f" else (0, 0)

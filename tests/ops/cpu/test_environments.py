@@ -16,9 +16,9 @@ only_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 MODEL = """
 import sys, threading
 import numpy as np, mlrt
-from mlrt_ops.cpu.thread_pool import Team
-launches, launch = [], Team.launch
-Team.launch = lambda *arguments: launches.append(1) or launch(*arguments)
+from mlrt_ops.cpu.thread_pool import IntraOpPool
+launches, launch = [], IntraOpPool.launch
+IntraOpPool.launch = lambda *arguments: launches.append(1) or launch(*arguments)
 rng = np.random.default_rng(0)
 shapes = (384, 1536), (1536, 384), (256, 384)
 a, b, x = (rng.standard_normal(shape, np.float32) / 20 for shape in shapes)

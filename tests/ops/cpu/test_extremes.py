@@ -53,19 +53,19 @@ def test_an_unsigned_index_past_int64_is_reported_at_its_place(tapes):
         mlrt.Program(sketch.module(row))(*sketch.inputs)
 
 
-def test_an_empty_result_does_not_fail_the_tape(tapes, team):
+def test_an_empty_result_does_not_fail_the_tape(tapes, threads):
     sketch, y = layer()
     none = sketch.op("np.exp", sketch.op("np.getitem", y, key=":0"))
     mlrt.Program(sketch.module(y, none))(*sketch.inputs)
-    assert tapes[0].run(team, sketch.inputs)[1].shape == (0, 24)
+    assert tapes[0].run(threads, sketch.inputs)[1].shape == (0, 24)
 
 
-def test_a_kernels_result_is_not_cast_to_fit(tapes, team, monkeypatch):
-    monkeypatch.setattr(groups, "_on_host", lambda *_: lambda team, x: x.astype("f8"))
+def test_a_kernels_result_is_not_cast_to_fit(tapes, threads, monkeypatch):
+    monkeypatch.setattr(groups, "_on_host", lambda *_: lambda threads, x: x.astype("f8"))
     sketch, y = layer()
     module = sketch.module(y, sketch.op("np.arctan", sketch.input(W[:1])))
     assert np.array_equal(mlrt.Program(module)(*sketch.inputs)["y1"], np.arctan(W[:1]))
-    assert tapes[0].run(team, sketch.inputs) is None
+    assert tapes[0].run(threads, sketch.inputs) is None
 
 
 def test_a_wide_row_with_many_live_values_fits_scratch_memory():
@@ -116,14 +116,14 @@ def test_a_loops_body_uses_its_memory_again(budgeted):
 
 
 @pytest.mark.parametrize("columns", [1, 5])
-def test_a_long_product_keeps_its_digits(team, columns):
+def test_a_long_product_keeps_its_digits(threads, columns):
     a, b = (np.full(shape, 0.1, "f4") for shape in [(2, 500_003), (500_003, columns)])
-    np.testing.assert_allclose(native(team, "np.matmul", a, b, constant=[1]), 5000.03, 2e-5)
+    np.testing.assert_allclose(native(threads, "np.matmul", a, b, constant=[1]), 5000.03, 2e-5)
 
 
-def test_a_large_window_keeps_its_digits(team):
+def test_a_large_window_keeps_its_digits(threads):
     x = np.full((1, 500, 600, 2), 0.1, "f4").transpose(0, 3, 1, 2)
-    np.testing.assert_allclose(native(team, "nn.sum_pool", x, window=[500, 600]), 30_000, 5e-5)
+    np.testing.assert_allclose(native(threads, "nn.sum_pool", x, window=[500, 600]), 30_000, 5e-5)
 
 
 async def test_cancellation_stops_planning_and_forgets_it(monkeypatch, tapes):

@@ -10,7 +10,7 @@ import threadpoolctl
 
 import mlrt
 from mlrt_ops.cpu.native_plan import Segment
-from mlrt_ops.cpu.thread_pool import Halted, Team
+from mlrt_ops.cpu.thread_pool import IntraOpPool, KernelCancelled
 from mlrt_ops.host import blas
 from mlrt_ops.kernels import KERNELS, einsum, linalg
 from mlrt_ops.kernels.linalg import shared_matmul
@@ -38,7 +38,7 @@ def awkward(dtype):
 
 
 @pytest.mark.parametrize("name", [n for n, k in KERNELS.items() if k.formula and not k.attributes])
-def test_formula_means_what_the_kernel_does(team, name):
+def test_formula_means_what_the_kernel_does(threads, name):
     kernel = KERNELS[name]
     count = kernel.arity[0]
     mixes = [[dtype] * count for dtype in DTYPES] + [
@@ -49,7 +49,7 @@ def test_formula_means_what_the_kernel_does(team, name):
     for mix in mixes:
         # Each operand varies along its own axis, so every combination of values occurs.
         operands = [awkward(d).reshape(-1, *[1] * axis) for axis, d in enumerate(mix)]
-        if (got := native(team, name, *operands)) is not None:
+        if (got := native(threads, name, *operands)) is not None:
             compiled += 1
             with np.errstate(all="ignore"):
                 want = kernel.bind(operands, {})(*operands)
@@ -65,15 +65,17 @@ def test_formula_means_what_the_kernel_does(team, name):
 
 @pytest.mark.parametrize("name", NEED_A_CONSTANT)
 @pytest.mark.parametrize("dtype", ["i1", "i4", "u1", "u8"])
-def test_formulas_that_need_a_constant(team, name, dtype):
+def test_formulas_that_need_a_constant(threads, name, dtype):
     x = np.concatenate([awkward(dtype), -awkward(dtype)])
-    got = native(team, f"np.{name}", x, np.array(3, dtype))
+    got = native(threads, f"np.{name}", x, np.array(3, dtype))
     np.testing.assert_array_equal(got, getattr(np, name)(x, 3), strict=True)
-    assert native(team, f"np.{name}", x, np.array(0 if "shift" not in name else 64, dtype)) is None
+    assert (
+        native(threads, f"np.{name}", x, np.array(0 if "shift" not in name else 64, dtype)) is None
+    )
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
-def test_every_16_bit_float_is_read_rounded_and_written_exactly(team, dtype):
+def test_every_16_bit_float_is_read_rounded_and_written_exactly(threads, dtype):
     every = np.arange(1 << 16, dtype=np.uint16).view(dtype)
     shuffled = np.random.default_rng(0).permutation(every)
     with np.errstate(all="ignore"):
@@ -81,27 +83,27 @@ def test_every_16_bit_float_is_read_rounded_and_written_exactly(team, dtype):
         between = wide[1:] / 2 + wide[:-1] / 2
         ties = np.concatenate([between, np.nextafter(between, np.inf), np.float32([65520, 3e38])])
         pairs = [
-            (native(team, "np.astype", every, dtype=wide.dtype), wide),
-            (native(team, "np.astype", ties, dtype=every.dtype), ties.astype(dtype)),
-            (native(team, "np.multiply", every, shuffled), every * shuffled),
-            (native(team, "np.less", every, shuffled), every < shuffled),
+            (native(threads, "np.astype", every, dtype=wide.dtype), wide),
+            (native(threads, "np.astype", ties, dtype=every.dtype), ties.astype(dtype)),
+            (native(threads, "np.multiply", every, shuffled), every * shuffled),
+            (native(threads, "np.less", every, shuffled), every < shuffled),
         ]
         for got, want in pairs:
             numbers = want == want
             assert got.dtype == want.dtype and np.array_equal(got == got, numbers)
             assert got[numbers].tobytes() == want[numbers].tobytes()
     assert (
-        native(team, "np.astype", np.ones(20), dtype=every.dtype) is None
+        native(threads, "np.astype", np.ones(20), dtype=every.dtype) is None
     )  # It would round twice.
 
 
 @pytest.mark.parametrize("target", DTYPES)
-def test_casts(team, target):
+def test_casts(threads, target):
     for source in DTYPES:
         x = awkward(source)
         if x.dtype == target:
             continue
-        got = native(team, "np.astype", x, dtype=np.dtype(target))
+        got = native(threads, "np.astype", x, dtype=np.dtype(target))
         if x.dtype.kind == "f" and target == "u8":
             assert got is None
             continue
@@ -115,7 +117,7 @@ def test_casts(team, target):
     + [("nn.erf", np.vectorize(math.erf), d) for d in ("f4", "f8")]
     + [("np.log10", np.log10, "f4")],
 )
-def test_transcendentals_are_within_four_ulps(team, name, exact, dtype):
+def test_transcendentals_are_within_four_ulps(threads, name, exact, dtype):
     info = np.finfo(dtype)
     sizes = np.geomspace(float(info.smallest_subnormal), float(info.max) / 2, 20_000)
     x = np.concatenate([sizes, -sizes, np.linspace(-110, 110, 20_001), np.linspace(-5, 5, 20_001)])
@@ -124,31 +126,31 @@ def test_transcendentals_are_within_four_ulps(team, name, exact, dtype):
     with np.errstate(all="ignore"):
         want = exact(x.astype(np.float64)).astype(dtype)
     np.testing.assert_allclose(
-        native(team, name, x), want, 4 * info.eps, 2 * info.smallest_subnormal
+        native(threads, name, x), want, 4 * info.eps, 2 * info.smallest_subnormal
     )
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
-def test_values_that_people_count_on_are_exact(team, dtype):
+def test_values_that_people_count_on_are_exact(threads, dtype):
     zeros = np.array([0.0, -0.0], dtype)
     for name in ("sin", "cos", "tan", "exp", "expm1", "log1p", "tanh"):
-        assert native(team, f"np.{name}", zeros).tobytes() == getattr(np, name)(zeros).tobytes()
+        assert native(threads, f"np.{name}", zeros).tobytes() == getattr(np, name)(zeros).tobytes()
     whole = np.arange(-120, 120).astype(dtype)
-    assert np.array_equal(native(team, "np.log2", 2**whole), whole)
-    assert native(team, "np.log10", np.float32(10) ** np.float32(range(11))).tolist() == [
+    assert np.array_equal(native(threads, "np.log2", 2**whole), whole)
+    assert native(threads, "np.log10", np.float32(10) ** np.float32(range(11))).tolist() == [
         *range(11)
     ]
 
 
-def test_a_long_sum_is_as_accurate_as_numpys(team):
+def test_a_long_sum_is_as_accurate_as_numpys(threads):
     x = np.full(4_000_000, 0.1)
-    assert native(team, "np.sum", x) == pytest.approx(math.fsum(x), rel=5e-14)
+    assert native(threads, "np.sum", x) == pytest.approx(math.fsum(x), rel=5e-14)
 
 
 @pytest.mark.parametrize(
     "shape", [(1,), (15,), (3, 16), (5, 1), (9001, 3), (2, 3, 4, 33), (70_001,), (500, 301)]
 )
-def test_rows_of_any_length_and_layout(team, tapes, shape):
+def test_rows_of_any_length_and_layout(threads, tapes, shape):
     x = floats(*shape) * 4
     scale, bias = floats(shape[-1], seed=1), floats(*shape[:-1], 1, seed=2)
     for name, operands, given in [
@@ -164,18 +166,18 @@ def test_rows_of_any_length_and_layout(team, tapes, shape):
         wide = [operand.astype(np.float64) for operand in (x, *operands)]
         want = KERNELS[name].bind(wide, given)(*wide)
         for view in layouts(x):
-            got = native(team, name, view, *operands, **given)
+            got = native(threads, name, view, *operands, **given)
             np.testing.assert_allclose(got, want, 1e-5, 1e-4 if name == "np.sum" else 1e-5)
             assert got.shape == want.shape
 
 
-def test_nan_and_infinity_in_rows(team):
+def test_nan_and_infinity_in_rows(threads):
     x = np.tile(floats(40), (4, 1))
     x[0, 3], x[1, 39], x[2], x[3, :20] = np.nan, np.inf, -np.inf, -np.inf
     for name, given in [("nn.softmax", {}), ("np.max", {"axis": (1,), "keepdims": True})]:
         with np.errstate(all="ignore"):
             want = KERNELS[name].bind([x], given)(x)
-        np.testing.assert_allclose(native(team, name, x, **given), want, 1e-6)
+        np.testing.assert_allclose(native(threads, name, x, **given), want, 1e-6)
 
 
 def test_values_that_cross_several_reductions(launches):
@@ -207,13 +209,13 @@ def test_values_that_cross_several_reductions(launches):
         ((4, 1, 9), (4, 9, 3)),
     ],
 )
-def test_matrix_products(team, tapes, left, right):
+def test_matrix_products(threads, tapes, left, right):
     a, b = floats(*left), floats(*right, seed=1)
     want = a.astype(np.float64) @ b
     for x, y in zip(layouts(a), layouts(b), strict=True):
         for constant in ([], [1]):
             stack = (None,) * (x.ndim == 2)  # Two plain matrices would go to BLAS.
-            got = native(team, "np.matmul", x[stack], y, constant=constant).reshape(want.shape)
+            got = native(threads, "np.matmul", x[stack], y, constant=constant).reshape(want.shape)
             np.testing.assert_allclose(got, want.astype("f4"), 1e-4, 1e-4, strict=True)
 
 
@@ -226,21 +228,21 @@ def test_matrix_products(team, tapes, left, right):
         ((1100, 1999), (1999,)),
     ],
 )
-def test_blas_products_in_tiles(team, left, right):
+def test_blas_products_in_tiles(threads, left, right):
     a, b = floats(*left, dtype="f8"), floats(*right, seed=1, dtype="f8")
-    np.testing.assert_allclose(shared_matmul(team, a, b), a @ b, 1e-9, 1e-9, strict=True)
+    np.testing.assert_allclose(shared_matmul(threads, a, b), a @ b, 1e-9, 1e-9, strict=True)
 
 
 @pytest.mark.parametrize("dtype", ["f8", "i4", "?"])
-def test_a_deep_product_is_summed_in_steps_that_can_be_cancelled(team, dtype, monkeypatch):
+def test_a_deep_product_is_summed_in_steps_that_can_be_cancelled(threads, dtype, monkeypatch):
     monkeypatch.setattr(linalg, "_STEP_PRODUCTS", 1)
     monkeypatch.setattr(linalg, "_STEP_INTEGER_PRODUCTS", 1)
     a, b = floats(2, 9, 700, dtype=dtype), floats(700, 5, seed=1, dtype=dtype)
-    linalg._in_steps(team := team.for_one_call(), a, b, out := np.empty((2, 9, 5), dtype))
+    linalg._in_steps(threads := threads.for_one_call(), a, b, out := np.empty((2, 9, 5), dtype))
     np.testing.assert_allclose(out, a @ b, 1e-9, 1e-9)
-    team.halt[0] = 1
-    with pytest.raises(Halted):
-        linalg._in_steps(team, a, b, out)
+    threads.cancel_flag[0] = 1
+    with pytest.raises(KernelCancelled):
+        linalg._in_steps(threads, a, b, out)
 
 
 @pytest.mark.parametrize(
@@ -255,21 +257,21 @@ def test_a_deep_product_is_summed_in_steps_that_can_be_cancelled(team, dtype, mo
     ],
 )
 @pytest.mark.parametrize("dtype", ["f2", "f8", "i4"])
-def test_einsum_in_pieces(team, subscripts, left, right, dtype, monkeypatch):
+def test_einsum_in_pieces(threads, subscripts, left, right, dtype, monkeypatch):
     monkeypatch.setattr(einsum, "_PIECE_STEPS", 1)
     monkeypatch.setattr(einsum, "_PIECE_ROWS", 5)
     a, b = floats(*left, dtype=dtype), floats(*right, seed=1, dtype=dtype)
     tuned = KERNELS["np.einsum"].tune([None, None], subscripts=subscripts)
     want = np.einsum(subscripts, a, b)
-    np.testing.assert_allclose(tuned(team, a, b), want, 1e-2, 1e-2, strict=True)
+    np.testing.assert_allclose(tuned(threads, a, b), want, 1e-2, 1e-2, strict=True)
 
 
 @pytest.mark.parametrize("subscripts", ["ij,kj->ik", "ji,jk->ki", "ij,jk->ik", "ij,kj->ij"])
-def test_einsum_of_a_matrix_with_itself(team, subscripts, monkeypatch):
+def test_einsum_of_a_matrix_with_itself(threads, subscripts, monkeypatch):
     monkeypatch.setattr(einsum, "_PIECE_STEPS", 1)
     a = floats(400, 400)
     tuned = KERNELS["np.einsum"].tune([None, None], subscripts=subscripts)
-    np.testing.assert_allclose(tuned(team, a, a), np.einsum(subscripts, a, a), 1e-3, 1e-3)
+    np.testing.assert_allclose(tuned(threads, a, a), np.einsum(subscripts, a, a), 1e-3, 1e-3)
 
 
 @pytest.mark.parametrize(
@@ -281,13 +283,13 @@ def test_einsum_of_a_matrix_with_itself(team, subscripts, monkeypatch):
         ("bi,ijk,bj->bk", [(60, 20), (20, 30, 40), (1, 30)]),
     ],
 )
-def test_einsum_of_several_operands_in_pieces(team, subscripts, shapes, monkeypatch):
+def test_einsum_of_several_operands_in_pieces(threads, subscripts, shapes, monkeypatch):
     monkeypatch.setattr(einsum, "_PIECE_STEPS", 1)
     monkeypatch.setattr(einsum, "_PIECE_ROWS", 7)
     operands = [floats(*shape, seed=at, dtype="f8") for at, shape in enumerate(shapes)]
     tuned = KERNELS["np.einsum"].tune([None] * len(shapes), subscripts=subscripts)
     want = np.einsum(subscripts, *operands)
-    np.testing.assert_allclose(tuned(team, *operands), want, 1e-9, 1e-9, strict=True)
+    np.testing.assert_allclose(tuned(threads, *operands), want, 1e-9, 1e-9, strict=True)
 
 
 @pytest.mark.parametrize(
@@ -301,19 +303,19 @@ def test_einsum_of_several_operands_in_pieces(team, subscripts, shapes, monkeypa
         ),
     ],
 )
-def test_kernels_of_many_steps_stop_when_cancelled(team, kernel, options, operands):
-    tuned, own = KERNELS[kernel].tune([None] * len(operands), **options), team.for_one_call()
+def test_kernels_of_many_steps_stop_when_cancelled(threads, kernel, options, operands):
+    tuned, own = KERNELS[kernel].tune([None] * len(operands), **options), threads.for_one_call()
     np.testing.assert_allclose(
         tuned(own, *operands), KERNELS[kernel].run(*operands, **options), 1e-3, 1e-3
     )
-    own.halt[0] = 1
-    with pytest.raises(Halted):
+    own.cancel_flag[0] = 1
+    with pytest.raises(KernelCancelled):
         tuned(own, *operands)
 
 
-def test_a_matrix_times_its_transpose_is_exactly_symmetric(team):
+def test_a_matrix_times_its_transpose_is_exactly_symmetric(threads):
     a = floats(1100, 20)
-    got = shared_matmul(team, a, a.T)
+    got = shared_matmul(threads, a, a.T)
     np.testing.assert_allclose(got, a @ a.T, 1e-4, 1e-4)
     assert np.array_equal(got, got.T)
 
@@ -348,33 +350,33 @@ def test_erf_is_native_as_soon_as_going_element_by_element_is_slower(launches):
     assert launches == [0]
 
 
-def test_an_error_in_a_shared_piece_reaches_the_owner(team):
+def test_an_error_in_a_shared_piece_reaches_the_owner(threads):
     def piece(index):
         if index == 5:
             raise ZeroDivisionError
 
     with pytest.raises(ZeroDivisionError):
-        team.each(piece, 40)
+        threads.each(piece, 40)
 
 
 def test_blas_is_limited_only_while_in_use():
-    def threads():
+    def blas_threads():
         return {
             entry["num_threads"]
             for entry in threadpoolctl.threadpool_info()
             if entry["user_api"] == "blas"
         }
 
-    if not threads():
+    if not blas_threads():
         pytest.skip("this NumPy's BLAS cannot be controlled")
     with threadpoolctl.threadpool_limits(2):
         with blas.one_thread:
-            assert threads() == {1}
+            assert blas_threads() == {1}
         seen = []
 
         def use():
             with blas.one_thread:
-                seen.append(threads())
+                seen.append(blas_threads())
 
         worker = threading.Thread(target=use)  # threadpoolctl itself ignores a second thread.
         worker.start()
@@ -382,12 +384,12 @@ def test_blas_is_limited_only_while_in_use():
         assert seen == [{1}]
         a = floats(200, 200, dtype="f8")
         check(function_of("%r = np.matmul(%a, %a) return %r", a), a, tolerance=1e-9)
-        assert threads() == {2}
+        assert blas_threads() == {2}
 
 
 def test_a_helper_that_is_leaving_comes_back_for_the_next_tape(monkeypatch):
     pool, served = Pool(2), []
-    team, leaving, asked, back = Team(pool), *(threading.Event() for _ in range(3))
+    threads, leaving, asked, back = IntraOpPool(pool), *(threading.Event() for _ in range(3))
 
     def serve(*_):
         served.append(1)
@@ -395,9 +397,9 @@ def test_a_helper_that_is_leaving_comes_back_for_the_next_tape(monkeypatch):
         asked.wait()
 
     monkeypatch.setattr("mlrt_ops.cpu.thread_pool._entry_points", lambda: (lambda *_: 0, serve))
-    team.launch(b"", (), Segment(b"", 1, 0, range(0)), None)
+    threads.launch(b"", (), Segment(b"", 1, 0, range(0)), None)
     leaving.wait()
-    team.launch(b"", (), Segment(b"", 1, 0, range(0)), None)
+    threads.launch(b"", (), Segment(b"", 1, 0, range(0)), None)
     asked.set()
     assert back.wait(60)
     pool.close()

@@ -1,6 +1,6 @@
 """Runs a tape's waves, and shares their pieces with helper threads, all without the GIL.
 
-A team's *board* has a few slots. The thread that owns a tape takes a free one and posts each wave
+A threads's *board* has a few slots. The thread that owns a tape takes a free one and posts each wave
 in it; it and any helpers take pieces by counting the slot's LEFT word down. The owner goes on only
 when DONE equals the number of pieces, so a helper that holds a piece can trust the slot's other
 words, and the arrays are alive. The owner takes pieces from the front and helpers from the back,
@@ -160,13 +160,13 @@ def _share(code: Code, run_piece: Value, slot: Int, wave: Int, state: Int, scrat
 
 def _emit_run(code: Code, run_piece: Value) -> None:
     """Gives nonzero if the tape failed or was halted."""
-    words, arrays, segment, board, halt, times, scratch = code.parameters
+    words, arrays, segment, board, cancel_flag, times, scratch = code.parameters
     count = (arrays + LENGTH).word(0)
     # It is not on the stack, since nothing bounds the number of arrays.
     state = Int(code, code.call("malloc", I64, ((count + (_BASES - SCRATCH)) * 8).value))
     with code.ir.if_then(state.equals(0), likely=False):
         code.ir.ret(I64(1))
-    for word, value in ((_HALT, halt), (_TIMES, times)):
+    for word, value in ((_HALT, cancel_flag), (_TIMES, times)):
         code.store(state + 8 * word, value.value)
     for word in (_FAILED, _BASES, _BASES + 1):
         code.store(state + 8 * word, I64(0))
@@ -226,7 +226,7 @@ def _emit_serve(code: Code, run_piece: Value) -> None:
 
 
 def driver() -> ir.Module:
-    """The module of `run(words, arrays, segment, board, halt, times, scratch)`, for a tape's
+    """The module of `run(words, arrays, segment, board, cancel_flag, times, scratch)`, for a tape's
     owner, and of `serve(board, demand, scratch)`, for its helpers."""
     module = ir.Module()
     call, piece = Code(module, "call", 7), Code(module, "piece", 4)
