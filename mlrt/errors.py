@@ -69,7 +69,7 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 
-def abridged(text: str) -> str:
+def abridge(text: str) -> str:
     """`text` without the middle of any endless name or list that it quotes from a file."""
     text = re.sub(r"(?<!\S)(\S{200})\S{100,}(\S{100})", r"\1...\2", text)
     return text if len(text) <= 4000 else f"{text[:3000]} ... {text[-900:]}"

@@ -10,8 +10,8 @@ from mlrt import files, passes
 from mlrt.bytecode import layout, reader, writer
 from mlrt.errors import ProgramError, printable
 from mlrt.extras import needs_extra
-from mlrt.frontends.shapes import InputShapes
-from mlrt.frontends.weights import Weights
+from mlrt.frontends.input_shapes import InputShapes
+from mlrt.frontends.trainable import TrainableWeights
 from mlrt.ir import registry
 from mlrt.ir.graph import Module
 from mlrt.text import parser, printer
@@ -21,7 +21,7 @@ _SUFFIXES = (".mlrt", ".mlir", ".onnx", ".tflite")
 
 @attrs.frozen
 class LoadOptions:
-    weights: Weights = attrs.Factory(Weights)
+    weights: TrainableWeights = attrs.Factory(TrainableWeights)
     shapes: InputShapes = attrs.Factory(InputShapes)
     mmap: bool = False
     placeholders: bool = False  # For unregistered kernels, in a module that is only shown.
@@ -49,7 +49,7 @@ def compile_file(path: Path, options: LoadOptions) -> Module:
         raise _problem(path, f"cannot read it: {error.strerror or error}") from error
     except MemoryError as error:
         raise _problem(path, "it does not fit in memory") from error
-    options.weights.check()
+    options.weights.check_patterns_matched()
     return module
 
 
@@ -57,7 +57,7 @@ def _compile(path: Path, suffix: str, options: LoadOptions) -> Module:
     with path.open("rb") as file:
         start = file.read(len(files.LFS_POINTER))
     is_compiled = start.startswith(layout.MAGIC) or suffix in (".mlrt", ".mlir")
-    if options.shapes.given and is_compiled:
+    if options.shapes.by_name and is_compiled:
         raise _problem(
             path,
             "its code may rely on the shapes that it declares, so they cannot be replaced; "

@@ -15,7 +15,7 @@ from mlrt.api.variables import Variable
 from mlrt.batching import wrapper
 from mlrt.codegen.linker import LinkedModule
 from mlrt.errors import InputError, printable
-from mlrt.frontends.weights import Weights
+from mlrt.frontends.trainable import TrainableWeights
 from mlrt.ir import labels
 from mlrt.ir.effects import EffectAnalysis
 from mlrt.ir.graph import ENTRY, Module
@@ -211,7 +211,9 @@ def load(
         ProgramError: The file cannot be read, or its model does not fit `shapes`.
         InputError: An option is malformed, or names something that the model lacks.
     """
-    options = LoadOptions(Weights(trainable), input_shapes({} if shapes is None else shapes), mmap)
+    options = LoadOptions(
+        TrainableWeights(trainable), input_shapes({} if shapes is None else shapes), mmap
+    )
     return Program(compile_file(Path(path), options))
 
 

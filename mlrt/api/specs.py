@@ -10,7 +10,7 @@ import attrs
 import numpy as np
 
 from mlrt.errors import InputError, ProgramError, printable
-from mlrt.frontends.shapes import InputShapes
+from mlrt.frontends.input_shapes import InputShapes
 from mlrt_ops.core import dims, dtypes
 from mlrt_ops.core.dims import Shape
 from mlrt_ops.core.types import TensorType, Type, UnrankedType

@@ -14,7 +14,7 @@ import numpy as np
 from mlrt import files
 from mlrt.bytecode import layout
 from mlrt.bytecode.layout import AttributeTag, FunctionFlag, TypeTag
-from mlrt.errors import ProgramError, abridged, printable
+from mlrt.errors import ProgramError, abridge, printable
 from mlrt.ir import registry
 from mlrt.ir.builder import Builder
 from mlrt.ir.cells import Cell
@@ -70,7 +70,7 @@ def decode(whole: memoryview, kernels: Mapping[str, Kernel], placeholders: bool 
     try:
         decoded = _Decoder(*_sections(whole)).functions()
     except ValueError as error:
-        raise ProgramError(abridged(printable(str(error)))) from None
+        raise ProgramError(abridge(printable(str(error)))) from None
     signatures = {function.signature.name: function.signature for function in decoded}
     if len(signatures) < len(decoded):
         raise ProgramError("two functions have the same name")

@@ -12,7 +12,7 @@ import typer
 from mlrt.api.program import Program
 from mlrt.cli import options, summary, tensors
 from mlrt.cli.options import File, Function, Inputs, Json, Kernels, Shapes, Timeout, Workers, app
-from mlrt.errors import InputError, abridged, printable
+from mlrt.errors import InputError, abridge, printable
 from mlrt.ir.graph import Module
 from mlrt.loading import save_module, unregistered_kernels
 from mlrt.runtime.engine import Engine
@@ -125,5 +125,5 @@ def _shown(file: Path, kernels: list[str] | None) -> Module:
             f"note: running this needs --kernels for {', '.join(missing)}. "
             "Without them it is shown as it is in the file."
         )
-        print(abridged(printable(note)), file=sys.stderr)
+        print(abridge(printable(note)), file=sys.stderr)
     return module

@@ -8,7 +8,7 @@ from mlrt_ops.core.types import RuleError, TensorType, Type
 MAX_BYTES = 1 << 36
 
 
-def refuse_enormous(type: Type) -> None:
+def check_tensor_size(type: Type) -> None:
     if isinstance(type, TensorType):
         size = dims.static_size(type.shape) or 0
         if size * type.dtype.itemsize > MAX_BYTES:

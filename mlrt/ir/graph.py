@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import attrs
 
-from mlrt.errors import ProgramError, abridged, printable
+from mlrt.errors import ProgramError, abridge, printable
 from mlrt.ir import cells
 from mlrt_ops.core.attributes import Attributes, FunctionRef
 from mlrt_ops.core.dtypes import Array
@@ -38,7 +38,7 @@ class Location:
         return f"{place}, node {quote(self.node)}" if self.node else place
 
     def error(self, message: str) -> ProgramError:
-        return ProgramError(abridged(f"{self}: {printable(message)}"))
+        return ProgramError(abridge(f"{self}: {printable(message)}"))
 
 
 @attrs.define(eq=False, repr=False)

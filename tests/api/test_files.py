@@ -10,7 +10,7 @@ import pytest
 import mlrt
 from mlrt import files
 from mlrt.cli import tensors
-from tests.frontends.onnx.graphs import model_of, node
+from tests.frontends.onnx.builders import model_of, node
 from tests.helpers import assert_same, floats
 
 X, W = floats(200, 200), floats(200, 200) + 1

@@ -19,7 +19,7 @@ from mlrt_ops.cpu import thread_pool
 from mlrt_ops.kernels import regions
 from mlrt_scheduler import call, turns
 from tests.faults import Strike, handling, run_script
-from tests.frontends.onnx.graphs import load, model_of, node
+from tests.frontends.onnx.builders import load, model_of, node
 from tests.helpers import I64, floats, forever, function_of, program
 
 pytestmark = pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs POSIX signals")

@@ -7,7 +7,7 @@ import onnx.parser
 import pytest
 
 import mlrt
-from tests.frontends.onnx.graphs import load
+from tests.frontends.onnx.builders import load
 
 ORDERS = (None, 1, 2, 3, 1.5, 0.5, -1, math.inf)
 # Each has a result for each row of a (rows, 2, 4) array.

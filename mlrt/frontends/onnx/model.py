@@ -14,15 +14,15 @@ from google.protobuf.message import DecodeError
 
 from mlrt import files
 from mlrt.errors import ProgramError
-from mlrt.frontends.onnx import flow, skeleton, tensors
-from mlrt.frontends.onnx.external import ExternalData
-from mlrt.frontends.onnx.graphs import Importer
-from mlrt.frontends.onnx.library import opsets_of
+from mlrt.frontends.input_shapes import InputShapes
+from mlrt.frontends.onnx import control_flow, lazy_parser, tensors
+from mlrt.frontends.onnx.definitions import opsets_of
+from mlrt.frontends.onnx.external_data import ExternalData
+from mlrt.frontends.onnx.importer import Importer
 from mlrt.frontends.onnx.registry import NEWEST_OPSET, OLDEST_OPSET, Node
 from mlrt.frontends.onnx.scope import Functions, Mismatch, Scope
 from mlrt.frontends.onnx.tensors import text
-from mlrt.frontends.shapes import InputShapes
-from mlrt.frontends.weights import Weights
+from mlrt.frontends.trainable import TrainableWeights
 from mlrt.ir.graph import ENTRY, Location, Module, Value
 from mlrt.ir.labels import Labeller
 from mlrt.ir.verify import verify
@@ -46,7 +46,7 @@ _LARGE_BYTES = 1 << 24
 
 def load(
     path: Path,
-    weights: Weights | None = None,
+    weights: TrainableWeights | None = None,
     shapes: InputShapes | None = None,
     mmap: bool = False,
 ) -> Module:
@@ -64,7 +64,7 @@ def _parse(file: BinaryIO, place: Location) -> onnx.ModelProto:
     if kind := _IDENTIFIERS.get(head[4:8], "".join(other)):
         raise place.error(f"not an ONNX model: it is {kind}")
     try:
-        return skeleton.parse(file)
+        return lazy_parser.parse(file)
     except DecodeError:
         raise place.error("not an ONNX model, or a truncated one: it does not parse") from None
 
@@ -73,7 +73,7 @@ def convert(
     model: onnx.ModelProto,
     name: str,
     external: ExternalData | None = None,
-    weights: Weights | None = None,
+    weights: TrainableWeights | None = None,
     shapes: InputShapes | None = None,
 ) -> Module:
     """`name` is for locations."""
@@ -86,7 +86,7 @@ def convert(
         raise place.error(f"its opset is {opset}; mlrt reads {OLDEST_OPSET} to {NEWEST_OPSET}")
     functions = Functions()
     try:
-        importer = Importer(model, name, external, weights or Weights())
+        importer = Importer(model, name, external, weights or TrainableWeights())
         _main(Node(Scope(functions, place), place, ()), importer, model, shapes or InputShapes())
     except RuleError as error:
         raise place.error(str(error)) from None
@@ -110,11 +110,11 @@ def _main(node: Node, importer: Importer, model: onnx.ModelProto, shapes: InputS
             if info.name in inputs:
                 raise RuleError("it is an input twice")
             type = tensors.declared(info.type)
-            if (name := text(info.name)) in shapes.given:
-                type = shapes.replace(name, type)
+            if (name := text(info.name)) in shapes.by_name:
+                type = shapes.input_type(name, type)
             else:
                 type = labeller.distinct(type)
-            tensors.refuse_enormous(type)
+            tensors.check_tensor_size(type)
             if info.name in stored:
                 type = OptionalType(types.anonymous(type))
         except RuleError as error:
@@ -136,7 +136,9 @@ def _main(node: Node, importer: Importer, model: onnx.ModelProto, shapes: InputS
     given = [node.emit("mlrt.optional_has", x) for name, x in inputs.items() if name in stored]
     if given:
         anything = node.emit("np.any", node.emit("np.stack", *given))
-        results = flow.choose(node, anything, [functools.partial(build, o) for o in (False, True)])
+        results = control_flow.choose(
+            node, anything, [functools.partial(build, o) for o in (False, True)]
+        )
     else:
         results = build(False, node)
     # Declared output shapes are often stale, so inferred ones stand in for them.

@@ -8,8 +8,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from mlrt.frontends.limits import refuse_enormous as refuse_enormous
-from mlrt.frontends.onnx.external import ExternalData
+from mlrt.frontends.limits import check_tensor_size as check_tensor_size
+from mlrt.frontends.onnx.external_data import ExternalData
 from mlrt_ops.core import dims, dtypes, types
 from mlrt_ops.core.dims import UNKNOWN, Dim
 from mlrt_ops.core.dtypes import Array, DType
@@ -83,7 +83,7 @@ def describe(type: Type | None) -> onnx.TypeProto:
 
 def read_tensor(tensor: onnx.TensorProto, external: ExternalData | None) -> Array:
     type = TensorType(dtype_of(tensor.data_type), tuple(tensor.dims))
-    refuse_enormous(type)
+    check_tensor_size(type)
     count, is_external = math.prod(tensor.dims), tensor.data_location == onnx.TensorProto.EXTERNAL
     needed = -(-count * bits(type.dtype) // 8)
     if is_external or tensor.HasField("raw_data"):

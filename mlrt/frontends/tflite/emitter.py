@@ -16,7 +16,7 @@ from typing import Any, TypeAlias
 import attrs
 import numpy as np
 
-from mlrt.frontends.limits import refuse_enormous
+from mlrt.frontends.limits import check_tensor_size
 from mlrt.ir.builder import Builder
 from mlrt.ir.graph import Location, Value
 from mlrt_ops.core import dims, dtypes, index_expr, type_rules, types
@@ -119,7 +119,7 @@ class Emitter:
         if any(map(_sizes_beneath, loose)) and all(dtype(x) == I32 for x in loose):
             return self.cast(self.emit(name, *map(self.wide, values), **given), I32)
         (result,) = self.builder.emit(kernel, values, given, self.location)
-        refuse_enormous(result.type)
+        check_tensor_size(result.type)
         return self._settled(result)
 
     def _settled(self, x: Value) -> Value:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from mlrt.errors import InputError, printable
-from mlrt.frontends.shapes import InputShapes
+from mlrt.frontends.input_shapes import InputShapes
 from mlrt.frontends.tflite import tensors
 from mlrt.frontends.tflite.records import Model, SignatureDef, Subgraph
 from mlrt_ops.core.types import RuleError, Type, UnrankedType
@@ -30,8 +30,8 @@ def input_types(
             declared[index] = tensors.declared_type(graph.tensors[index])
         except RuleError as error:
             raise RuleError(f"input {name!r}: {error}") from None
-        if name in shapes.given:
-            type = shapes.replace(name, declared[index])
+        if name in shapes.by_name:
+            type = shapes.input_type(name, declared[index])
             if resized.setdefault(index, type) != type:
                 same = " and ".join(dict.fromkeys(repr(n) for n, i in ports if i == index))
                 raise InputError(printable(f"shapes: {same} are one input, but have two shapes"))

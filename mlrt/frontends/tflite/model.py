@@ -11,11 +11,11 @@ import attrs
 
 from mlrt import files
 from mlrt.errors import ProgramError
-from mlrt.frontends.shapes import InputShapes
+from mlrt.frontends.input_shapes import InputShapes
 from mlrt.frontends.tflite import inputs, reader, registry, tensors
 from mlrt.frontends.tflite.records import Model, SignatureDef
 from mlrt.frontends.tflite.subgraphs import Frame, Held, Importer
-from mlrt.frontends.weights import Weights
+from mlrt.frontends.trainable import TrainableWeights
 from mlrt.ir import control
 from mlrt.ir.builder import Builder
 from mlrt.ir.graph import ENTRY, Location, Module, Port, Value
@@ -33,7 +33,7 @@ _HINTS = {
 
 def load(
     path: Path,
-    weights: Weights | None = None,
+    weights: TrainableWeights | None = None,
     shapes: InputShapes | None = None,
     mmap: bool = False,
 ) -> Module:
@@ -41,7 +41,7 @@ def load(
     try:
         model = reader.read(data)
         _refuse_unsupported(model)
-        importer = Importer(model, path.name, len(data), weights or Weights())
+        importer = Importer(model, path.name, len(data), weights or TrainableWeights())
         entries, shapes = _entries(model), shapes or InputShapes()
         shapes.check_names(dict.fromkeys(name for entry in entries for name, _ in entry.inputs))
         for subgraph in dict.fromkeys(entry.subgraph for entry in entries):

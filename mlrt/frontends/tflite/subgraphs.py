@@ -15,7 +15,7 @@ from mlrt.frontends.tflite.emitter import UnknownRank, dtype
 from mlrt.frontends.tflite.functions import Functions
 from mlrt.frontends.tflite.records import Model, Subgraph, Tensor
 from mlrt.frontends.tflite.registry import Node, Operand, Resource, Translator
-from mlrt.frontends.weights import Weights
+from mlrt.frontends.trainable import TrainableWeights
 from mlrt.ir import control
 from mlrt.ir.builder import Builder
 from mlrt.ir.cells import Cell
@@ -37,7 +37,7 @@ _signature_of = functools.cache(inspect.signature)
 class Importer:
     """What all of a model's subgraphs share."""
 
-    def __init__(self, model: Model, file: str, file_size: int, weights: Weights) -> None:
+    def __init__(self, model: Model, file: str, file_size: int, weights: TrainableWeights) -> None:
         self.model, self.file, self.weights = model, file, weights
         self.functions = Functions()
         self.constants = tensors.Constants(file_size)
@@ -130,7 +130,7 @@ class Frame:
         if tensors.is_constant(tensor):
             array = self.importer.constants.get(tensor)
             place = attrs.evolve(place, node=tensor.name)
-            if cell := self.importer.weights.cell((self.path[-1], index), tensor.name, array):
+            if cell := self.importer.weights.cell_for((self.path[-1], index), tensor.name, array):
                 given = {"variable": cell}
                 (self.values[index],) = self.builder.emit("mlrt.read_variable", [], given, place)
             else:

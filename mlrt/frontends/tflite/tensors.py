@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from mlrt.frontends.limits import refuse_enormous
+from mlrt.frontends.limits import check_tensor_size
 from mlrt.frontends.tflite.records import Sparsity, Tensor
 from mlrt_ops.core import dtypes
 from mlrt_ops.core.dims import UNKNOWN
@@ -28,7 +28,7 @@ def dtype_of(tensor: Tensor) -> DType:
 def declared_type(tensor: Tensor) -> TensorType:
     shape = tuple(UNKNOWN if size == -1 else size for size in tensor.shape_signature)
     type = TensorType(dtype_of(tensor), shape)
-    refuse_enormous(type)
+    check_tensor_size(type)
     return type
 
 

@@ -5,7 +5,7 @@ import pytest
 from onnx import AttributeProto, helper
 
 import mlrt
-from tests.frontends.onnx.graphs import KNOWLEDGE, graph_of, load, matches_peer, model_of, node
+from tests.frontends.onnx.builders import KNOWLEDGE, graph_of, load, matches_peer, model_of, node
 from tests.helpers import assert_same, floats
 
 X = floats(2, 3)

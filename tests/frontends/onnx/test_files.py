@@ -10,8 +10,8 @@ import pytest
 from onnx import helper, numpy_helper
 
 import mlrt
-from mlrt.frontends.onnx import skeleton
-from tests.frontends.onnx.graphs import graph_of, load, model_of, node
+from mlrt.frontends.onnx import lazy_parser
+from tests.frontends.onnx.builders import graph_of, load, model_of, node
 from tests.helpers import assert_same, floats
 
 X = floats(2, 4, 9, 8)
@@ -228,7 +228,7 @@ def test_weights_are_read_once(tmp_path):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     with open(tmp_path / "m.onnx", "rb") as file:
-        assert skeleton.parse(file).ByteSize() < 1000 and peak < 1.2 * stored["w"].nbytes
+        assert lazy_parser.parse(file).ByteSize() < 1000 and peak < 1.2 * stored["w"].nbytes
 
 
 def test_damage_around_large_tensors_raises_only_mlrt_errors(tmp_path):

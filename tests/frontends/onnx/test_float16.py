@@ -8,7 +8,7 @@ from onnx import numpy_helper
 
 from mlrt.frontends.onnx.model import convert
 from mlrt.passes.simplify import simplify
-from tests.frontends.onnx.graphs import load
+from tests.frontends.onnx.builders import load
 
 NARROW = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
 X = 300 + 2 * np.random.default_rng(0).permutation(32).reshape(2, 4, 2, 2)  # Exact in both.

@@ -6,7 +6,7 @@ import pytest
 import trio
 
 import mlrt
-from tests.frontends.onnx.graphs import load, matches_peer, peer
+from tests.frontends.onnx.builders import load, matches_peer, peer
 from tests.helpers import assert_same, floats
 
 

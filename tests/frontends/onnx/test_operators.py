@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import mlrt
-from tests.frontends.onnx.graphs import KNOWLEDGE, load, model_of, node, peer
-from tests.frontends.onnx.uses import USES, Draw
+from tests.frontends.onnx.builders import KNOWLEDGE, load, model_of, node, peer
+from tests.frontends.onnx.operator_cases import USES, Draw
 from tests.helpers import assert_same, floats
 
 

@@ -10,7 +10,7 @@ import pytest
 from onnx import helper
 
 import mlrt
-from tests.frontends.onnx.graphs import load, matches_peer, model_of, node
+from tests.frontends.onnx.builders import load, matches_peer, model_of, node
 
 F32 = np.float32
 ROUNDINGS = ["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"]

@@ -8,7 +8,7 @@ from onnxruntime import quantization
 from onnxruntime.quantization import QuantFormat, QuantType
 
 import mlrt
-from tests.frontends.onnx.graphs import info, load, model_of, node, peer
+from tests.frontends.onnx.builders import info, load, model_of, node, peer
 from tests.helpers import floats
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import mlrt
-from tests.frontends.onnx.graphs import peer
+from tests.frontends.onnx.builders import peer
 from tests.helpers import floats
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from onnx import helper
 from onnxruntime.capi import onnxruntime_pybind11_state as failures
 
-from tests.frontends.onnx.graphs import load, model_of, node, peer
+from tests.frontends.onnx.builders import load, model_of, node, peer
 from tests.helpers import assert_same
 
 SIZES = [(1, 1), (3, 1), (1, 4), (2, 2), (5, 7), (0, 3), (2, 0)]

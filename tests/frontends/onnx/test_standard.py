@@ -13,7 +13,7 @@ from onnx.backend.test.runner import Runner
 import mlrt
 import mlrt.backend
 from mlrt.frontends.onnx.registry import NEWEST_OPSET
-from tests.frontends.onnx.graphs import model_of, node
+from tests.frontends.onnx.builders import model_of, node
 
 REFUSED = {"ai.onnx.ml", "ai.onnx.preview.training"}
 DIFFERENT = {

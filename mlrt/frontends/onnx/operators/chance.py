@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from mlrt.frontends.onnx import flow
+from mlrt.frontends.onnx import control_flow
 from mlrt.frontends.onnx.operators.casts import output_dtype
 from mlrt.frontends.onnx.registry import Node, dtype, operator
 from mlrt.ir.graph import Value
@@ -102,4 +102,4 @@ def dropout_12(
         return [inner.narrowed(y, dtype(x)), kept]
 
     mode = training or node.constant(False, dtypes.BOOL)
-    return flow.choose(node, mode, [lambda inner: _all_kept(inner, x), drop])
+    return control_flow.choose(node, mode, [lambda inner: _all_kept(inner, x), drop])

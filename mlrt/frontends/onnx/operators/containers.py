@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import onnx
 
-from mlrt.frontends.onnx import flow, tensors
-from mlrt.frontends.onnx.graphs import Subgraph
+from mlrt.frontends.onnx import control_flow, tensors
+from mlrt.frontends.onnx.importer import Subgraph
 from mlrt.frontends.onnx.registry import Node, operator, shape
 from mlrt.ir.graph import Value
 from mlrt_ops.core import dtypes, type_rules, types
@@ -72,14 +72,14 @@ def sequence_map(node: Node, items: Value, *others: Value, body: Subgraph) -> Se
             same = node.equal(count, sequence_length(node, other))
             node.require(same, "its sequences differ in length")
 
-    def trip(inner: Node, index: Value, carried: Sequence[Value]) -> flow.Trip:
+    def trip(inner: Node, index: Value, carried: Sequence[Value]) -> control_flow.Trip:
         arguments = [
             sequence_at(inner, x, index) if isinstance(x.type, ListType) else x
             for x in (items, *others)
         ]
-        return flow.Trip((), body(inner, *arguments))
+        return control_flow.Trip((), body(inner, *arguments))
 
-    return [rows.items for rows in flow.repeat(node, trip, (), count, stacks=False)[1]]
+    return [rows.items for rows in control_flow.repeat(node, trip, (), count, stacks=False)[1]]
 
 
 @operator("Optional", moves=True)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from mlrt.frontends.onnx import flow
-from mlrt.frontends.onnx.flow import Trip
-from mlrt.frontends.onnx.graphs import Subgraph
+from mlrt.frontends.onnx import control_flow
+from mlrt.frontends.onnx.control_flow import Trip
+from mlrt.frontends.onnx.importer import Subgraph
 from mlrt.frontends.onnx.registry import Ints, Node, dtype, operator
 from mlrt.ir.graph import Value
 from mlrt_ops.core import dtypes
@@ -18,7 +18,7 @@ def if_(
     node: Node, condition: Value, *, then_branch: Subgraph, else_branch: Subgraph
 ) -> Sequence[Value]:
     condition = node.checked(condition, UnrankedType(dtypes.BOOL))
-    return flow.choose(node, condition, [else_branch, then_branch])
+    return control_flow.choose(node, condition, [else_branch, then_branch])
 
 
 @operator("Loop")
@@ -40,7 +40,7 @@ def loop(
         return Trip(results[: len(initial)], results[len(initial) :], again)
 
     most = count and node.cast(node.scalar(count), dtypes.I64)
-    finals, rows = flow.repeat(node, trip, initial, most, condition)
+    finals, rows = control_flow.repeat(node, trip, initial, most, condition)
     first = 1 + len(initial)
     stacks = [r.stacked(node, 0, body.declared("output", at)) for at, r in enumerate(rows, first)]
     return [*finals, *stacks]
@@ -88,7 +88,7 @@ def scan_9(
         results = body(inner, *carried, *(_index(inner, x, "?", index, axis=a) for x, a in sources))
         return Trip(results[: len(initial)], results[len(initial) :])
 
-    finals, rows = flow.repeat(node, trip, initial, count)
+    finals, rows = control_flow.repeat(node, trip, initial, count)
     axes = _each("scan_output_axes", scan_output_axes, len(rows))
     backwards = _each("scan_output_directions", scan_output_directions, len(rows))
     results = list(finals)
@@ -129,4 +129,7 @@ def scan_8(
             padded.append(inner.narrowed(inner.emit("np.setitem", zeros, y, count, key=":?"), kind))
         return Trip((), [*results[: len(initial)], *padded])
 
-    return [rows.stacked(node) for rows in flow.repeat(node, trip, (), node.size(scanned[0], 0))[1]]
+    return [
+        rows.stacked(node)
+        for rows in control_flow.repeat(node, trip, (), node.size(scanned[0], 0))[1]
+    ]

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 import attrs
 
-from mlrt.frontends.onnx import flow
+from mlrt.frontends.onnx import control_flow
 from mlrt.frontends.onnx.operators import activations
 from mlrt.frontends.onnx.operators.indexing import reverse_sequence
 from mlrt.frontends.onnx.registry import Node, choice, dtype, operator
@@ -178,15 +178,15 @@ def _pass(
         node.require(within, "a sequence length is out of range")
         states = [node.emit("np.where", node.emit("np.greater", ends, 0), s, 0) for s in states]
 
-    def trip(inner: Node, index: Value, before: Sequence[Value]) -> flow.Trip:
+    def trip(inner: Node, index: Value, before: Sequence[Value]) -> control_flow.Trip:
         after = step(inner, inner.index(projected, "?", index), before)
         if ends is None:
-            return flow.Trip(after, after[:1])
+            return control_flow.Trip(after, after[:1])
         live = inner.emit("np.less", index, ends)
         kept = [inner.emit("np.where", live, *pair) for pair in zip(after, before, strict=True)]
-        return flow.Trip(kept, [inner.emit("np.where", live, after[0], 0)])
+        return control_flow.Trip(kept, [inner.emit("np.where", live, after[0], 0)])
 
-    finals, (rows,) = flow.repeat(node, trip, states, steps)
+    finals, (rows,) = control_flow.repeat(node, trip, states, steps)
     sizes = node.sizes(states[0])
     empty = node.emit("np.full", node.zero(dtype(x)), node.vector(0, sizes))
     y = node.reshape(node.emit("mlrt.list_stack", rows.items, empty), steps, sizes)

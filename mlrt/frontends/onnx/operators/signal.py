@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mlrt.frontends.onnx import flow, tensors
+from mlrt.frontends.onnx import control_flow, tensors
 from mlrt.frontends.onnx.registry import Node, dtype, last_size, operator, shape
 from mlrt.ir.graph import Value
 from mlrt_ops.core import type_rules
@@ -65,7 +65,9 @@ def dft_20(
         raise RuleError(f"needs at least two dimensions, got {x.type}")
     axis = node.scalar(axis or node.constant(-2))
     axis = node.emit("np.where", node.emit("np.less", axis, 0), node.add(axis, count), axis)
-    return flow.choose(node, axis, [functools.partial(along, at) for at in range(count - 1)])
+    return control_flow.choose(
+        node, axis, [functools.partial(along, at) for at in range(count - 1)]
+    )
 
 
 @operator("STFT", wide=True)

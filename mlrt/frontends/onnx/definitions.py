@@ -11,9 +11,9 @@ import onnx
 from onnx import defs
 
 from mlrt.frontends.onnx import registry, tensors
-from mlrt.frontends.onnx.ordering import subgraphs
 from mlrt.frontends.onnx.registry import NEWEST_OPSET, OLDEST_OPSET, Translator
 from mlrt.frontends.onnx.tensors import text
+from mlrt.frontends.onnx.topological_sort import subgraphs
 from mlrt_ops.core.types import RuleError, Type
 
 Opsets: TypeAlias = Mapping[str, int]  # By domain. The standard one is "".

@@ -12,14 +12,14 @@ import attrs
 import onnx
 from onnx import defs
 
-from mlrt.frontends.onnx import flow, library, tensors
-from mlrt.frontends.onnx.external import ExternalData
-from mlrt.frontends.onnx.library import MAX_NESTING, Library, Opsets
-from mlrt.frontends.onnx.ordering import in_order
+from mlrt.frontends.onnx import control_flow, definitions, tensors
+from mlrt.frontends.onnx.definitions import MAX_NESTING, Library, Opsets
+from mlrt.frontends.onnx.external_data import ExternalData
 from mlrt.frontends.onnx.registry import Node, Translator, Undecided
 from mlrt.frontends.onnx.scope import Mismatch, Scope
 from mlrt.frontends.onnx.tensors import text
-from mlrt.frontends.weights import Weights
+from mlrt.frontends.onnx.topological_sort import in_order
+from mlrt.frontends.trainable import TrainableWeights
 from mlrt.ir.graph import Location, Value
 from mlrt_ops.core.dtypes import Array
 from mlrt_ops.core.types import RuleError, Type, UnrankedType
@@ -95,13 +95,17 @@ def _settings(nodes: Iterable[onnx.NodeProto]) -> set[str]:
 
 class Importer:
     def __init__(
-        self, model: onnx.ModelProto, name: str, external: ExternalData | None, weights: Weights
+        self,
+        model: onnx.ModelProto,
+        name: str,
+        external: ExternalData | None,
+        weights: TrainableWeights,
     ) -> None:
         self._name, self._external, self._weights = name, external, weights
         # Some exporters keep the weights in Constant nodes.
         self._has_initializers = any(tensor.dims for tensor in model.graph.initializer)
         self._library = Library(model)
-        self.frame = Frame(self, library.opsets_of(model.opset_import))
+        self.frame = Frame(self, definitions.opsets_of(model.opset_import))
         size = self._library.survey(model.graph, self.frame.opsets)
         self._steps_left = size * _STEPS_PER_NODE + _SPARE_STEPS
         self._depth = 0
@@ -126,7 +130,7 @@ class Importer:
     def _variable(
         self, scope: Scope, key: Hashable, name: str, array: Array, is_setting: bool
     ) -> Value | None:
-        if (cell := self._weights.cell(key, text(name), array, is_setting)) is None:
+        if (cell := self._weights.cell_for(key, text(name), array, is_setting)) is None:
             return None
         return scope.emit("mlrt.read_variable", [], {"variable": cell}, self.place(name))[0]
 
@@ -187,7 +191,7 @@ class Importer:
             except Undecided as undecided:
                 results = self._for_each_case(node, frame, proto, inputs, undecided)
             for result in filter(None, results):
-                tensors.refuse_enormous(result.type)
+                tensors.check_tensor_size(result.type)
         except RuleError as error:
             raise Mismatch(str(node.location.error(f"{name}: {error}"))) from None
         except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
@@ -220,7 +224,9 @@ class Importer:
             f"{text(proto.op_type)} takes at most {len(cases) - 1} dimensions "
             "when the model does not fix how many",
         )
-        results = iter(flow.choose(node, selector, [functools.partial(case, t) for t in cases]))
+        results = iter(
+            control_flow.choose(node, selector, [functools.partial(case, t) for t in cases])
+        )
         return [next(results) if name else None for name in proto.output]
 
     def _defined(
@@ -260,10 +266,10 @@ class Importer:
         for name, attribute in given.items():
             whole.attribute.append(attribute.proto)
             whole.attribute[-1].name = name
-        library.check_node(schema, whole)
+        definitions.check_node(schema, whole)
         opset = frame.opsets[schema.domain]
         try:
-            body = library.standard_body(
+            body = definitions.standard_body(
                 schema, whole, opset, [getattr(x, "type", None) for x in inputs]
             )
         except RuleError:
@@ -286,7 +292,9 @@ class Importer:
         if any(inputs[len(body.input) :]):
             raise ValueError(f"takes {len(body.input)} inputs, not {len(inputs)}")
         frame.values.update(zip(body.input, [*inputs, *[None] * len(body.input)], strict=False))
-        frame = attrs.evolve(frame, opsets={**frame.opsets, **library.opsets_of(body.opset_import)})
+        frame = attrs.evolve(
+            frame, opsets={**frame.opsets, **definitions.opsets_of(body.opset_import)}
+        )
         wanted = [own if name else "" for own, name in zip(body.output, node.outputs, strict=False)]
         results = iter(self.run(node, frame, body.node, list(filter(None, wanted))))
         return [next(results) if name else None for name in wanted]

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 import onnx
 from google.protobuf.message import DecodeError
 
-from mlrt.frontends.onnx.external import MODEL_FILE
+from mlrt.frontends.onnx.external_data import MODEL_FILE
 
 _LARGE_BYTES = 1 << 16
 _MAX_DEPTH = 100  # Protobuf's own limit.

@@ -11,7 +11,7 @@ from mlrt_ops.core import dtypes
 from mlrt_ops.core.dtypes import Array
 
 
-class Weights:
+class TrainableWeights:
     def __init__(self, trainable: bool | str | Iterable[str] = False) -> None:
         """True takes every array of floats. A pattern has `*` and `?`, and takes scalars too."""
         self._all = trainable is True
@@ -28,7 +28,9 @@ class Weights:
     def __bool__(self) -> bool:
         return self._all or bool(self._patterns)
 
-    def cell(self, key: Hashable, name: str, array: Array, is_setting: bool = False) -> Cell | None:
+    def cell_for(
+        self, key: Hashable, name: str, array: Array, is_setting: bool = False
+    ) -> Cell | None:
         """The variable for this constant, if it is chosen. A setting must be asked for by name."""
         if not self or not dtypes.is_float(array.dtype):
             return None
@@ -42,7 +44,7 @@ class Weights:
             self._cells[key] = Cell.of(name, array.copy())
         return self._cells[key]
 
-    def check(self) -> None:
+    def check_patterns_matched(self) -> None:
         """After the import."""
         for pattern in self._patterns:
             if pattern not in self._matched:
