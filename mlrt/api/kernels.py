@@ -20,9 +20,9 @@ from mlrt.values import conversion, ownership
 from mlrt.values.active_trace import RECORDER
 from mlrt_ops.core import types
 from mlrt_ops.core.attributes import Attributes
+from mlrt_ops.core.gradient_rule import CustomVJP
 from mlrt_ops.core.kernel import Effects, Kernel
 from mlrt_ops.core.types import RuleError, TensorList, Type
-from mlrt_ops.gradients.terms import Custom
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -100,7 +100,7 @@ def kernel(
             cost=DEFAULT_COST_NS if cost is None else int(cost),
             effects=Effects(pure, resource, loop if is_async else "thread" if blocking else None),
             builtin=False,
-            gradient=None if gradient is None else Custom(gradient),
+            gradient=None if gradient is None else CustomVJP(gradient),
         )
         return cast(Function, _Registered(function, definition, declared))
 

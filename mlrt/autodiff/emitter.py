@@ -16,9 +16,9 @@ from mlrt_ops.core import dims, dtypes, types
 from mlrt_ops.core.attributes import Attributes
 from mlrt_ops.core.dims import Dim, Sym
 from mlrt_ops.core.dtypes import Array
+from mlrt_ops.core.gradient_rule import Term, rt, xp
 from mlrt_ops.core.kernel import Kernel
 from mlrt_ops.core.types import OptionalType, TensorType, Type
-from mlrt_ops.gradients.terms import Term, rt, xp
 from mlrt_ops.kernels.shapes import CONST, DIMS
 
 

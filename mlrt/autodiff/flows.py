@@ -17,9 +17,9 @@ from mlrt.ir.cells import Cell
 from mlrt.ir.graph import Function, Op, Value
 from mlrt.tracing.scope import Trace
 from mlrt_ops.core import dtypes, types
+from mlrt_ops.core.gradient_rule import NotDifferentiable, ZeroGradient
 from mlrt_ops.core.kernel import Kernel
 from mlrt_ops.core.types import FUTURE, PROMISE, TENSOR, is_inexact
-from mlrt_ops.gradients.terms import Flat, Refused
 
 
 @attrs.frozen
@@ -63,7 +63,7 @@ def _can_disguise(value: Value) -> bool:
 def _disguise(op: Op) -> str | None:
     """Why the integers or text that this kernel makes of floats are no constants, if so."""
     assert isinstance(op.definition, Kernel)
-    if isinstance(rule := op.definition.gradient, Refused):
+    if isinstance(rule := op.definition.gradient, NotDifferentiable):
         return rule.reason
     if not op.definition.builtin:
         return UNDEFINED if rule is None else None
@@ -291,7 +291,7 @@ class Region:
         return [(key, inputs) for key in (*outputs, *[written] * (op.definition in _WRITES))]
 
     def _kernel_links(self, op: Op, kernel: Kernel) -> list[Link]:
-        if isinstance(kernel.gradient, Flat) or not kernel.reads_data:
+        if isinstance(kernel.gradient, ZeroGradient) or not kernel.reads_data:
             return []
         given = [value for value in op.operands if carries(value) or value in self.disguised]
         origin = next((self.disguised[value] for value in given if value in self.disguised), None)

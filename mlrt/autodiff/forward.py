@@ -33,9 +33,9 @@ from mlrt.ir.cells import Cell
 from mlrt.ir.graph import Op, Value
 from mlrt_ops.core import types
 from mlrt_ops.core.attributes import FunctionRef
+from mlrt_ops.core.gradient_rule import LinearRule, Term, rt
 from mlrt_ops.core.kernel import Kernel
 from mlrt_ops.core.types import FUTURE, PROMISE, Type
-from mlrt_ops.gradients.terms import Linear, Term, rt
 
 
 class Forward:
@@ -102,7 +102,7 @@ class Forward:
         if not positions:
             return
         results, operands = (list(map(emitter.term, each)) for each in (op.results, op.operands))
-        if isinstance(kernel.gradient, Linear):
+        if isinstance(kernel.gradient, LinearRule):
             summands = kernel.gradient.summands or range(len(operands))
             given = [
                 self.tangent(value) if at in summands else operands[at]

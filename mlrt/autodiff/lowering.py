@@ -11,8 +11,8 @@ from mlrt.ir.graph import Function, Op, Value
 from mlrt.tracing.scope import Scope, Trace
 from mlrt_ops.core import dtypes, types
 from mlrt_ops.core.dims import UNKNOWN
+from mlrt_ops.core.gradient_rule import Term, rt
 from mlrt_ops.core.types import TensorType, Type
-from mlrt_ops.gradients.terms import Term, rt
 
 
 def _is_pipelined(op: Op) -> bool:

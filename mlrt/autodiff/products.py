@@ -24,7 +24,7 @@ from mlrt.tracing.lists import stand_in
 from mlrt.tracing.refusals import refuse, user_location
 from mlrt.tracing.scope import ACTIVE, current, observed
 from mlrt.values import pytrees
-from mlrt_ops.gradients.terms import Term
+from mlrt_ops.core.gradient_rule import Term
 
 _PULLBACK = "pullback"
 

@@ -19,8 +19,8 @@ from mlrt.tracing.scope import Scope, current, observed
 from mlrt.tracing.tracer import Tracer, Weak, fitted
 from mlrt.values import pytrees
 from mlrt_ops.core import dims, types
+from mlrt_ops.core.gradient_rule import Term, rt
 from mlrt_ops.core.types import FUTURE, PROMISE, RuleError, TensorType, is_inexact
-from mlrt_ops.gradients.terms import Term, rt
 
 
 class Stretch:

@@ -24,10 +24,10 @@ from mlrt.ir.cells import Cell
 from mlrt.ir.graph import Location, Op, Value
 from mlrt.tracing.scope import Scope
 from mlrt_ops.core import dims
+from mlrt_ops.core.gradient_rule import SparseCotangent, Term, rt, xp
 from mlrt_ops.core.kernel import Kernel
 from mlrt_ops.core.types import FUTURE, PROMISE, TensorType
-from mlrt_ops.gradients.common import zeros
-from mlrt_ops.gradients.terms import Term, Update, rt, xp
+from mlrt_ops.gradients.array_ops import zeros
 
 
 class Reverse:
@@ -38,7 +38,7 @@ class Reverse:
         self.ahead = ScopeEmitter(home, home.location)
         self.back = ScopeEmitter(scope, home.location)
         self._totals: dict[Key, Term] = {}
-        self._updates: dict[Key, list[tuple[Update, Location]]] = {}
+        self._updates: dict[Key, list[tuple[SparseCotangent, Location]]] = {}
         self._given: dict[Key, Term] = {}
 
     def primal(self, value: Value) -> Term:
@@ -47,11 +47,11 @@ class Reverse:
     def has(self, key: Key) -> bool:
         return key in self._totals or key in self._updates
 
-    def add(self, key: Key, found: Term | Update | None) -> None:
+    def add(self, key: Key, found: Term | SparseCotangent | None) -> None:
         if found is None:
             return
         assert not isinstance(key, Written)
-        if isinstance(found, Update):
+        if isinstance(found, SparseCotangent):
             self._updates.setdefault(key, []).append((found, self.back.location))
             return
         found = self.back.conformed(found, key.type)

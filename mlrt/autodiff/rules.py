@@ -14,9 +14,9 @@ from mlrt.tracing.lists import stand_in
 from mlrt.tracing.tracer import Tracer, fitted
 from mlrt.values import pytrees
 from mlrt_ops.core import dims, types
+from mlrt_ops.core.gradient_rule import CustomVJP, NotDifferentiable, SparseCotangent, Term
 from mlrt_ops.core.kernel import Kernel
 from mlrt_ops.core.types import RuleError, TensorType
-from mlrt_ops.gradients.terms import Custom, Refused, Term, Update
 
 
 def partials(
@@ -26,15 +26,15 @@ def partials(
     given: Sequence[Term],
     results: Sequence[Term],
     operands: Sequence[Term],
-) -> list[Term | Update | None]:
+) -> list[Term | SparseCotangent | None]:
     """The gradients of the operands at these positions, if `given` are those of the results."""
     kernel = op.definition
     assert isinstance(kernel, Kernel)
     rule = kernel.gradient
-    if isinstance(rule, Custom):
+    if isinstance(rule, CustomVJP):
         found = _custom(emitter, op, rule, given, results, operands)
         return [found[at] for at in positions]
-    if isinstance(rule, Refused):
+    if isinstance(rule, NotDifferentiable):
         if rule.unless is None:
             raise no_gradient(op, rule.reason)
         rule = rule.unless
@@ -56,7 +56,7 @@ def partials(
 def _custom(
     emitter: ScopeEmitter,
     op: Op,
-    rule: Custom,
+    rule: CustomVJP,
     given: Sequence[Term],
     results: Sequence[Term],
     operands: Sequence[Term],

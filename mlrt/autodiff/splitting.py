@@ -20,8 +20,8 @@ from mlrt.ir.graph import Op, Value
 from mlrt.passes.simplify import live_ops
 from mlrt_ops.core import dtypes, types
 from mlrt_ops.core.attributes import FunctionRef
+from mlrt_ops.core.gradient_rule import Term, rt
 from mlrt_ops.core.types import TENSOR, Type
-from mlrt_ops.gradients.terms import Term, rt
 
 if TYPE_CHECKING:
     from mlrt.autodiff.reverse import Reverse

@@ -12,8 +12,8 @@ import mlrt
 from mlrt.tracing.lists import stand_in
 from mlrt.tracing.tracer import emit
 from mlrt_ops.core import attributes, types
+from mlrt_ops.core.gradient_rule import NotDifferentiable, ZeroGradient
 from mlrt_ops.core.types import RuleError, TensorList, is_inexact
-from mlrt_ops.gradients.terms import Flat, Refused
 from mlrt_ops.kernels import KERNELS
 from tests.autodiff import differences
 from tests.autodiff.cases import CASES
@@ -133,7 +133,9 @@ def cases(source, way, label):
     return [
         pytest.param(way, *as_function(kernel, *trial), id=f"{name}-{index}{label}")
         for name, kernel in KERNELS.items()
-        if callable(kernel.gradient) or isinstance(kernel.gradient, Flat) or name == "np.view"
+        if callable(kernel.gradient)
+        or isinstance(kernel.gradient, ZeroGradient)
+        or name == "np.view"
         if name != "mlrt.stop_gradient"
         for index, trial in enumerate(source(kernel))
     ]
@@ -168,7 +170,11 @@ def takes_floats_to_floats(kernel):
 def test_every_float_kernel_has_a_rule_or_a_reason():
     lacking = [n for n, k in KERNELS.items() if k.gradient is None and takes_floats_to_floats(k)]
     assert lacking == []
-    assert all(k.gradient.reason for k in KERNELS.values() if type(k.gradient) in (Flat, Refused))
+    assert all(
+        k.gradient.reason
+        for k in KERNELS.values()
+        if type(k.gradient) in (ZeroGradient, NotDifferentiable)
+    )
 
 
 def test_every_rule_is_tried():

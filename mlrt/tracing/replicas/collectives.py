@@ -13,8 +13,8 @@ from mlrt.errors import TraceError
 from mlrt_ops.core import types
 from mlrt_ops.core.attributes import BOOL, INT, STRING
 from mlrt_ops.core.dims import UNKNOWN, Shape
+from mlrt_ops.core.gradient_rule import LinearRule, Term, xp
 from mlrt_ops.core.kernel import Effects, Kernel, tensor_rule
-from mlrt_ops.gradients.terms import Linear, Term, xp
 
 
 def _never(*_: object, **__: object) -> NoReturn:
@@ -54,7 +54,7 @@ SUM = Kernel(
     rule=lambda operands, _: (types.map_dims(operands[0], lambda dim: dim),),
     attributes={"tag": STRING},
     effects=Effects(pure=False),
-    gradient=Linear(_sum_gradient),
+    gradient=LinearRule(_sum_gradient),
 )
 GATHER = Kernel(
     name="mlrt.all_gather",
@@ -62,5 +62,5 @@ GATHER = Kernel(
     rule=tensor_rule(_gathered),
     attributes={"tag": STRING, "axis": INT, "index": INT, "count": INT, "even": BOOL},
     effects=Effects(pure=False),
-    gradient=Linear(_gather_gradient),
+    gradient=LinearRule(_gather_gradient),
 )

@@ -17,8 +17,8 @@ from mlrt_ops.core.types import TENSOR, RuleError, TensorType, Type, UnrankedTyp
 from mlrt_ops.core.work import WorkRule, copies
 
 if TYPE_CHECKING:
+    from mlrt_ops.core.gradient_rule import CustomVJP, NotDifferentiable, VJPRule, ZeroGradient
     from mlrt_ops.core.scalar_expr import Expr
-    from mlrt_ops.gradients.terms import Custom, Flat, Refused, Rule
 
 TypeRule: TypeAlias = Callable[[Sequence[Type], Attributes], tuple[Type, ...]]
 # Takes a threads and the operands. Gives None where the plain implementation is the better one.
@@ -75,7 +75,7 @@ class Kernel:
     # are the same; or None. None marks a variable operand.
     forwards: Callable[..., int | None] | None = None
     # See `mlrt_ops.gradients`. A kernel that gives no floats needs none.
-    gradient: Rule | Flat | Refused | Custom | None = None
+    gradient: VJPRule | ZeroGradient | NotDifferentiable | CustomVJP | None = None
     examples: Sequence[Example] = ()
 
     def dynamic_names(self, count: int, given: Attributes) -> list[str]:

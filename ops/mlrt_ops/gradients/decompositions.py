@@ -11,8 +11,20 @@ from typing import Any
 
 from mlrt_ops.core import dims, dtypes
 from mlrt_ops.core.dims import Dim, Shape
-from mlrt_ops.gradients.common import each, eye, indices, inverse, least, sum_to, zeros
-from mlrt_ops.gradients.terms import Rule, Term, xp
+from mlrt_ops.core.gradient_rule import (
+    Term,
+    VJPRule,
+    xp,
+)
+from mlrt_ops.gradients.array_ops import (
+    eye,
+    indices,
+    inverse,
+    least,
+    sum_to,
+    zeros,
+)
+from mlrt_ops.gradients.combinators import from_partials
 
 
 def _factors(packed: Term, shapes: Sequence[Shape]) -> list[Term]:
@@ -189,17 +201,17 @@ def least_squares(at: int, g: Term, y: Term, a: Term, b: Term, rcond: Term) -> T
     return found + (u * _real(g_singular)) @ vh
 
 
-RULES: dict[str, Rule] = {
-    "det": each(lambda g, y, a: (g * y.conj())[..., None, None] * xp.linalg.inv(a).H),
-    "slogdet": each(_slogdet),
-    "inv": each(lambda g, y, a: -y.H @ g @ y.H),
-    "cholesky": each(_cholesky),
+RULES: dict[str, VJPRule] = {
+    "det": from_partials(lambda g, y, a: (g * y.conj())[..., None, None] * xp.linalg.inv(a).H),
+    "slogdet": from_partials(_slogdet),
+    "inv": from_partials(lambda g, y, a: -y.H @ g @ y.H),
+    "cholesky": from_partials(_cholesky),
     "solve": _solve,
-    "eigh": each(_eigh),
-    "eigvalsh": each(_eigvalsh),
-    "eig": each(_eig),
-    "eigvals": each(_eigvals),
-    "qr": each(_qr),
-    "svd": each(_svd),
-    "svdvals": each(_svdvals),
+    "eigh": from_partials(_eigh),
+    "eigvalsh": from_partials(_eigvalsh),
+    "eig": from_partials(_eig),
+    "eigvals": from_partials(_eigvals),
+    "qr": from_partials(_qr),
+    "svd": from_partials(_svd),
+    "svdvals": from_partials(_svdvals),
 }

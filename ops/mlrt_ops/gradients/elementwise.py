@@ -1,19 +1,27 @@
-"""Rules of the elementwise kernels, activations and normalisations."""
+"""Gradient rules: elementwise."""
 
 from __future__ import annotations
 
 import math
 from typing import Any
 
-from mlrt_ops.core import dtypes
-from mlrt_ops.gradients.common import each, holomorphic, quotient, sum_to
-from mlrt_ops.gradients.terms import STEPS, Flat, Rule, Term, nn, xp
+from mlrt_ops.core.gradient_rule import (
+    PIECEWISE_CONSTANT,
+    Term,
+    VJPRule,
+    ZeroGradient,
+    xp,
+)
+from mlrt_ops.gradients.array_ops import (
+    quotient,
+    sum_to,
+)
+from mlrt_ops.gradients.combinators import holomorphic
 
 _LN2 = math.log(2)
-_TANH_SCALE = math.sqrt(2 / math.pi)
 
 
-def broadcasting(*partials: Rule | None) -> Rule:
+def broadcasting(*partials: VJPRule | None) -> VJPRule:
     """Each partial is for operands of one shape. It gets `g` as it was before any broadcasting,
     so that the gradient of a sum or a mean stays a scalar until it meets an array."""
 
@@ -31,10 +39,10 @@ def broadcasting(*partials: Rule | None) -> Rule:
     return rule
 
 
-def smooth(*partials: Rule | None) -> Rule:
+def smooth(*partials: VJPRule | None) -> VJPRule:
     """As `broadcasting`, with the operands in the result's dtype, which may be complex."""
 
-    def promoting(partial: Rule) -> Rule:
+    def promoting(partial: VJPRule) -> VJPRule:
         def promoted(at: int, g: Term, y: Term, /, *operands: Term, **given: Any) -> Any:
             return partial(g, y, *map(y.like, operands), **given)
 
@@ -61,7 +69,7 @@ def _by_exponent(g: Term, y: Term, x: Term, exponent: Term) -> Term:
     return g * y * xp.log(xp.where(xp.equal(x, 0), 1, x))
 
 
-def _choosing(wins: Any) -> Rule:
+def _choosing(wins: Any) -> VJPRule:
     """A tie is shared, so that `maximum(x, 0) + minimum(x, 0)` has the gradient of `x`."""
 
     def first(g: Term, y: Term, a: Term, b: Term) -> Term:
@@ -87,9 +95,10 @@ def _signs(x: Term) -> Term:
 _POWER = smooth(_by_base, _by_exponent)
 _ABSOLUTE = broadcasting(lambda g, y, x: g * xp.sign(x))
 DIVIDE = smooth(lambda g, y, a, b: g / b, lambda g, y, a, b: -g * y / b)
-
-UFUNCS: dict[str, Rule | Flat] = {
-    **dict.fromkeys(["floor", "ceil", "rint", "trunc", "floor_divide", "spacing"], STEPS),
+UFUNCS: dict[str, VJPRule | ZeroGradient] = {
+    **dict.fromkeys(
+        ["floor", "ceil", "rint", "trunc", "floor_divide", "spacing"], PIECEWISE_CONSTANT
+    ),
     **dict.fromkeys(["absolute", "abs", "fabs"], _ABSOLUTE),
     **dict.fromkeys(["power", "float_power"], _POWER),
     **dict.fromkeys(["remainder", "fmod"], smooth(_same, _left_over)),
@@ -158,58 +167,3 @@ CLIP = smooth(
     lambda g, y, x, low, high: xp.where((x < low) & (low <= high), g, 0),
     lambda g, y, x, low, high: xp.where((x > high) | (low > high), g, 0),
 )
-ERF = smooth(lambda g, y, x: g * (2 / math.sqrt(math.pi)) * xp.exp(-(x * x)))
-SIGMOID = smooth(lambda g, y, x: g * y * (1 - y))
-RELU = smooth(lambda g, y, x: xp.where(y > 0, g, 0))
-
-
-def _wide(x: Term) -> Term:
-    return x.astype(dtypes.F32) if x.dtype.itemsize < 4 else x
-
-
-def _root(g: Term, y: Term, x: Term, degree: float) -> Term:
-    """A norm is least at zero, so 0 is a subgradient there, and the one that PyTorch takes.
-
-    The operand is made safe as well as the result, or the second derivative would be NaN.
-    """
-    is_zero = xp.equal(x, 0)
-    if degree == 2:
-        return xp.where(is_zero, 0, g / xp.where(is_zero, 1, y + y))
-    return xp.where(is_zero, 0, g / degree * xp.power(xp.where(is_zero, 1, x), 1 / degree - 1))
-
-
-def _gelu(g: Term, y: Term, x: Term, approximate: str) -> Term:
-    x = _wide(x)
-    if approximate == "tanh":
-        curve = xp.tanh((x + x * x * x * 0.044715) * _TANH_SCALE)
-        slope = (1 - curve * curve) * (1 + x * x * (3 * 0.044715))
-    else:
-        curve, slope = nn.erf(x * math.sqrt(0.5)), xp.exp(x * x * -0.5)
-    return _wide(g) * 0.5 * (1 + curve + x * slope * _TANH_SCALE)
-
-
-def _softmax(g: Term, y: Term, x: Term, axis: int) -> Term:
-    return y * (g - xp.sum(g * y, axis=[axis], keepdims=True))
-
-
-def layer_norm(
-    at: int, g: Term, y: Term, x: Term, scale: Term, bias: Term, axis: int, epsilon: float
-) -> Term:
-    if at == 2:
-        return sum_to(g, bias)
-
-    def mean(term: Term) -> Term:
-        return xp.mean(term, axis=list(range(axis, 0 if axis < 0 else x.rank)), keepdims=True)
-
-    g, centred = _wide(g), _wide(x) - mean(_wide(x))
-    steepness = 1 / xp.sqrt(mean(centred * centred) + epsilon)
-    normal = centred * steepness
-    if at == 1:
-        return sum_to(g * normal, scale)
-    g = g * _wide(scale)
-    return (g - mean(g) - normal * mean(g * normal)) * steepness
-
-
-ROOT = smooth(_root)
-GELU = smooth(_gelu)
-SOFTMAX = each(_softmax)

@@ -1,16 +1,60 @@
-"""Rules of reductions and running totals."""
+"""Gradient rules: reduction."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from mlrt_ops.core import dims, dtypes
-from mlrt_ops.gradients.common import each, fitted, holomorphic, indices, known_axes, share, zeros
-from mlrt_ops.gradients.elementwise import UFUNCS
-from mlrt_ops.gradients.terms import Rule, Term, Update, rt, xp
+from mlrt_ops.core.gradient_rule import (
+    SparseCotangent,
+    Term,
+    xp,
+)
+from mlrt_ops.core.types import RuleError
+from mlrt_ops.gradients.array_ops import (
+    indices,
+    inverse,
+    known_axes,
+)
+from mlrt_ops.gradients.combinators import from_partials
 
+
+def share(ufunc: str, item: Term, result: Term, over: Callable[[Term, str], Term]) -> Term:
+    """The derivative by each item, where groups of them are combined into one result each.
+
+    `over(f, ufunc)` combines `f` of the items likewise. It and `result` give each item its group's.
+    """
+    if ufunc == "multiply":
+        is_zero = xp.equal(item, 0)
+        safe = xp.where(is_zero, 1, item)
+        others = over(item.like(is_zero), "add") - item.like(is_zero)
+        # Another's zero stays a factor, so that there is a second derivative by it.
+        nothing = xp.where(is_zero, item, 0)
+        factor = xp.where(xp.equal(others, 1), over(nothing, "add") - nothing, 1)
+        return xp.where(others < 2, factor * over(safe, "multiply") / safe, 0).conj()
+    if ufunc in ("maximum", "minimum", "fmax", "fmin"):
+        won = item.like(xp.equal(item, result))
+        return won * inverse(over(won, "add"))
+    if ufunc == "hypot":
+        return item * inverse(result)
+    if ufunc == "logaddexp":
+        return xp.exp(item - result)
+    if ufunc == "logaddexp2":
+        return xp.exp2(item - result)
+    raise RuleError(f"it has no gradient for {ufunc!r}")
+
+
+BINCOUNT = from_partials(None, lambda g, y, bins, weights: xp.take(g, bins))
+
+
+def _histogram(g: Term, y: Term, x: Term, edges: Term, weights: Term) -> Term:
+    on_last_edge = xp.equal(x, edges[-1]).astype(dtypes.I64)
+    return xp.take(g.padded(0, 1, 1), xp.searchsorted(edges, x, side="right") - on_last_edge)
+
+
+HISTOGRAM = from_partials(None, None, _histogram)
 Axes = Sequence[int] | Term | None
 
 
@@ -43,49 +87,6 @@ def _extreme(g: Term, y: Term, x: Term, axis: Axes, keepdims: bool, **given: Any
     return xp.where(won, _kept(g, axis, keepdims).core / ties, 0)
 
 
-def _backwards(x: Term, axis: int) -> Term:
-    return x.part(axis, step=-1)
-
-
-def _delayed(x: Term, axis: int) -> Term:
-    """Each element one place later, after a zero."""
-    return x.padded(axis, 1, 0).part(axis, stop=x.shape[axis])
-
-
-def _recurred_backwards(factors: Term, g: Term, axis: int) -> Term:
-    """`total[t] = g[t] + factors[t + 1] * total[t + 1]`."""
-    delayed = _delayed(_backwards(factors, axis), axis)
-    return _backwards(rt.recur(delayed, _backwards(g, axis), axis=axis), axis)
-
-
-def _recur(at: int, g: Term, y: Term, factors: Term, terms: Term, axis: int) -> Term:
-    total = _recurred_backwards(factors, g, axis)
-    return total if at else total * _delayed(y, axis)
-
-
-def _accumulate(g: Term, y: Term, x: Term, axis: Axes, ufunc: str) -> Term | None:
-    (along,) = known_axes(axis, x.rank)
-    if ufunc == "add":
-        return _backwards(xp.cumsum(_backwards(g, along), axis=[along]), along)
-    rule = UFUNCS[ufunc]
-    steps = y.part(along, 1), y.part(along, stop=-1), y.like(x).part(along, 1)
-    shape = [*x.shape[:along], *steps[0].shape[along:]]
-    result, *pair = (step.reshape(shape) for step in steps)  # So that they are known to be alike.
-
-    def slopes(at: int, first: int) -> Term:
-        found: Any = rule(at, zeros(result) + 1, result, *pair) if callable(rule) else None
-        later = zeros(result) if found is None else found
-        before = [int(axis == along) for axis in range(x.rank)]
-        whole = xp.pad(later, first, before=before, after=[0] * x.rank)
-        return fitted(whole, along, x.shape[along])
-
-    return _recurred_backwards(slopes(0, 0), g, along) * slopes(1, 1)
-
-
-def scan(ufunc: str) -> Rule:
-    return each(functools.partial(_accumulate, ufunc=ufunc))
-
-
 def _reduce(g: Term, y: Term, x: Term, axis: Axes, keepdims: bool, ufunc: str) -> Any:
     if ufunc == "add":
         return _sum(g, y, x, axis, keepdims)
@@ -102,7 +103,7 @@ def _reduce(g: Term, y: Term, x: Term, axis: Axes, keepdims: bool, ufunc: str) -
     return x.emitter.pull(running, x, g.reshape(outer))
 
 
-def _reduce_at(g: Term, y: Term, x: Term, starts: Term, axis: int, ufunc: str) -> Update:
+def _reduce_at(g: Term, y: Term, x: Term, starts: Term, axis: int, ufunc: str) -> SparseCotangent:
     axis, starts = axis % x.rank, starts.astype(dtypes.I64)
     ends = xp.concatenate(starts, starts.like(x.length(axis))[None])[1:]
     lengths = xp.maximum(ends - starts, 1)
@@ -123,14 +124,14 @@ def _reduce_at(g: Term, y: Term, x: Term, starts: Term, axis: int, ufunc: str) -
     elif ufunc != "add":
         g = g * share(ufunc, y.like(xp.take(x, places, axis=axis)), spread(y), over)
     key = ":, " * axis + "?"
-    return Update(lambda total: xp.setitem(total, x.like(g), places, key=key, combine="add"))
+    return SparseCotangent(
+        lambda total: xp.setitem(total, x.like(g), places, key=key, combine="add")
+    )
 
 
-SUM = each(_sum)
-MEAN = each(_mean)
-EXTREME = each(_extreme)
-PROD = each(functools.partial(_reduce, ufunc="multiply"))
-REDUCE = each(_reduce)
-ACCUMULATE = each(_accumulate)
-REDUCE_AT = each(_reduce_at)
-RECUR = holomorphic(_recur)
+SUM = from_partials(_sum)
+MEAN = from_partials(_mean)
+EXTREME = from_partials(_extreme)
+PROD = from_partials(functools.partial(_reduce, ufunc="multiply"))
+REDUCE = from_partials(_reduce)
+REDUCE_AT = from_partials(_reduce_at)

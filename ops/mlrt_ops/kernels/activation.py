@@ -17,7 +17,8 @@ from mlrt_ops.core.kernel import define, example, tensor_rule
 from mlrt_ops.core.scalar_expr import Expr, Unsupported
 from mlrt_ops.core.types import RuleError, TensorType
 from mlrt_ops.core.work import Work, per_result, traffic
-from mlrt_ops.gradients import elementwise as gradients
+from mlrt_ops.gradients import activation as gradients
+from mlrt_ops.gradients import normalization as normalization_gradients
 
 _NATIVE_CALL_FLOPS = 48_500
 _TANH_SCALE = math.sqrt(2 / math.pi)
@@ -161,7 +162,7 @@ _activation(
     work=_softmax_work,
     attributes={"axis": INT(-1)},
     formula=_softmax_formula,
-    gradient=gradients.SOFTMAX,
+    gradient=normalization_gradients.SOFTMAX,
     examples=[example((2, 3)), example((2, 3, 4), axis=1), example((2, 0))],
 )
 _activation(
@@ -172,7 +173,7 @@ _activation(
     arity=(3, 3),
     attributes={"axis": INT(-1), "epsilon": FLOAT(1e-5)},
     formula=_layer_norm_formula,
-    gradient=gradients.layer_norm,
+    gradient=normalization_gradients.layer_norm,
     examples=[example((2, 3), (3,), (3,)), example((2, 3, 4), (3, 4), (4,), axis=1)],
 )
 define(

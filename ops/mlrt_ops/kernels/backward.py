@@ -11,12 +11,13 @@ from mlrt_ops.core import dims, dtypes, type_rules, types
 from mlrt_ops.core.attributes import INT, SIZES, Attributes
 from mlrt_ops.core.dims import Shape
 from mlrt_ops.core.dtypes import Array
+from mlrt_ops.core.gradient_rule import SHAPE_ONLY, LinearRule, ZeroGradient
 from mlrt_ops.core.kernel import define, example, tensor_rule
 from mlrt_ops.core.types import RuleError, TensorList, TensorType, Type
 from mlrt_ops.core.work import free, per_operand, per_result
-from mlrt_ops.gradients import containers, reduction
-from mlrt_ops.gradients.common import each, passed
-from mlrt_ops.gradients.terms import SHAPES, Flat, Linear
+from mlrt_ops.gradients.combinators import from_partials, pass_through
+from mlrt_ops.gradients.optionals import SELECT
+from mlrt_ops.gradients.scans import RECUR
 
 _ITEMS = TensorList([np.ones((2, 3), np.float32), np.zeros((2, 3), np.float32)])
 
@@ -37,7 +38,7 @@ STOP_GRADIENT = define(
     aliases=True,
     formula=lambda x: x,
     widens=True,
-    gradient=Flat("that is its purpose"),
+    gradient=ZeroGradient("that is its purpose"),
     examples=[example((2, 3)), example(_ITEMS)],
 )
 
@@ -62,7 +63,7 @@ define(
     rule=_numbers_like_first,
     work=free,
     aliases=True,  # So that nothing writes to them.
-    gradient=SHAPES,
+    gradient=SHAPE_ONLY,
     examples=[example((2, 3)), example(_ITEMS)],
 )
 
@@ -83,7 +84,7 @@ define(
     rule=_numbers_like_first,
     arity=(2, 2),
     work=per_result(1),
-    gradient=Linear(passed),
+    gradient=LinearRule(pass_through),
     examples=[example((2, 3), (2, 3)), example(_ITEMS, _ITEMS)],
 )
 
@@ -100,7 +101,7 @@ define(
     arity=(3, 3),
     work=free,
     aliases=True,
-    gradient=containers.SELECT,
+    gradient=SELECT,
     examples=[example(np.True_, (2, 3), (4, 3)), example(np.False_, _ITEMS, _ITEMS)],
 )
 
@@ -128,7 +129,7 @@ define(
     work=per_operand(1),
     aliases=True,
     forwards=lambda x, *shape: 0,
-    gradient=each(lambda g, y, x, shape: g.broadcast_like(x)),
+    gradient=from_partials(lambda g, y, x, shape: g.broadcast_like(x)),
     examples=[example((2, 3, 4), shape=[3, 1]), example((2, 3), np.array([2, 3]))],
 )
 
@@ -163,6 +164,6 @@ define(
     arity=(2, 2),
     attributes={"axis": INT(0)},
     work=per_result(100),
-    gradient=reduction.RECUR,
+    gradient=RECUR,
     examples=[example((5, 2), (5, 2)), example((2, 3), (2, 3), axis=-1)],
 )

@@ -20,7 +20,7 @@ from mlrt_ops.core.kernel import define, example, tensor_rule
 from mlrt_ops.core.types import RuleError, TensorType
 from mlrt_ops.core.work import Work, traffic
 from mlrt_ops.cpu.thread_pool import IntraOpPool, check_cancelled
-from mlrt_ops.gradients import products as gradients
+from mlrt_ops.gradients import einsum as gradients
 from mlrt_ops.host import blas
 from mlrt_ops.kernels.linalg import shared_matmul
 

@@ -18,7 +18,7 @@ from mlrt_ops.core.scalar_expr import Expr, Unsupported
 from mlrt_ops.core.types import RuleError, TensorType
 from mlrt_ops.core.work import Work, WorkRule, free, per_result, traffic
 from mlrt_ops.gradients import elementwise as gradients
-from mlrt_ops.gradients.common import passed
+from mlrt_ops.gradients.combinators import pass_through
 
 Formula = Callable[..., Expr]
 _WORTH_REUSING = 4096  # NumPy makes an array of fewer elements sooner than it checks for overlap.
@@ -343,7 +343,7 @@ define(
     widens=True,
     prepare=_prepare_cast,
     forwards=lambda x: 0,
-    gradient=passed,
+    gradient=pass_through,
     examples=[example(_INTEGERS[0], dtype=dtypes.F32), example((2, 3), dtype=STRING)],
 )
 

@@ -13,7 +13,7 @@ from mlrt_ops.core.dtypes import Array
 from mlrt_ops.core.kernel import define, example, tensor_rule
 from mlrt_ops.core.types import RuleError
 from mlrt_ops.core.work import per_result
-from mlrt_ops.gradients import products as gradients
+from mlrt_ops.gradients import fft as gradients
 
 
 def _transform(name: str) -> None:

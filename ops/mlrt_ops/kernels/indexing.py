@@ -19,7 +19,7 @@ from mlrt_ops.core.dtypes import Array, DType
 from mlrt_ops.core.kernel import define, example, tensor_rule
 from mlrt_ops.core.types import RuleError, TensorType, Type
 from mlrt_ops.core.work import Work, traffic
-from mlrt_ops.gradients import layout as gradients
+from mlrt_ops.gradients import indexing as gradients
 
 COMBINERS: dict[str, np.ufunc] = {
     "add": np.add,

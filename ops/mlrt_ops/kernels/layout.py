@@ -12,11 +12,12 @@ from mlrt_ops.core import dims, type_rules
 from mlrt_ops.core.attributes import BOOL, INT, INTS, SIZES, Attributes
 from mlrt_ops.core.dims import UNKNOWN, Dim, Shape, Sym
 from mlrt_ops.core.dtypes import Array
+from mlrt_ops.core.gradient_rule import LinearRule
 from mlrt_ops.core.kernel import define, example, tensor_rule
 from mlrt_ops.core.types import RuleError, TensorType
 from mlrt_ops.core.work import Work, free, traffic
+from mlrt_ops.gradients import indexing as indexing_gradients
 from mlrt_ops.gradients import layout as gradients
-from mlrt_ops.gradients.terms import Linear
 
 _FIRST = slice(1)
 _FAR = 2**62  # Exporters write "to the end" as a number past this, which no size reaches.
@@ -209,7 +210,7 @@ for _join, _shape in ((np.concatenate, _concatenated), (np.stack, _stacked)):
         arity=(1, None),
         attributes={"axis": INT(0)},
         symbolic=slice(None),
-        gradient=Linear(getattr(gradients, _join.__name__)),
+        gradient=LinearRule(getattr(gradients, _join.__name__)),
         examples=[example((2, 3), (2, 3), (2, 3), axis=-1)],
     )
 
@@ -253,7 +254,7 @@ define(
     attributes={"axis": INT(None)},
     work=_take_work,
     symbolic=_FIRST,
-    gradient=gradients.TAKE,
+    gradient=indexing_gradients.TAKE,
     examples=[example((4, 3), np.array([[0, -1]]), axis=0), example((4, 3), np.int32(7))],
 )
 
@@ -317,7 +318,7 @@ define(
     work=free,
     aliases=True,
     symbolic=_FIRST,
-    gradient=gradients.SLICE,
+    gradient=indexing_gradients.SLICE,
     examples=[
         example((4, 5), starts=[1], ends=[99]),
         example((4, 5), np.array([-1]), np.array([0]), axes=[1], steps=[-2]),

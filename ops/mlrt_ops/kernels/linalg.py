@@ -15,7 +15,7 @@ from mlrt_ops.core.kernel import define, example, tensor_rule
 from mlrt_ops.core.types import RuleError, TensorType
 from mlrt_ops.core.work import Work, traffic
 from mlrt_ops.cpu.thread_pool import IntraOpPool, check_cancelled
-from mlrt_ops.gradients.products import MATMUL
+from mlrt_ops.gradients.matmul import MATMUL
 from mlrt_ops.host import blas
 
 _SPLIT_PRODUCTS = 1 << 24

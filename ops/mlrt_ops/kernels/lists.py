@@ -17,7 +17,7 @@ from mlrt_ops.core.dtypes import Array
 from mlrt_ops.core.kernel import define, example, tensor_rule
 from mlrt_ops.core.types import TENSOR, ListType, RuleError, TensorList, TensorType, Type
 from mlrt_ops.core.work import free
-from mlrt_ops.gradients import containers as gradients
+from mlrt_ops.gradients import lists as gradients
 
 _PAIR = TensorList([np.zeros((2, 3), np.float32), np.ones((2, 3), np.float32)])
 

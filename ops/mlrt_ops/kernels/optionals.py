@@ -12,7 +12,7 @@ from mlrt_ops.core.attributes import TYPE, Attributes
 from mlrt_ops.core.kernel import define, example
 from mlrt_ops.core.types import OptionalType, RuleError, TensorType, Type
 from mlrt_ops.core.work import free
-from mlrt_ops.gradients import containers as gradients
+from mlrt_ops.gradients import optionals as gradients
 
 
 def _content(type: Type) -> Type:

@@ -14,7 +14,8 @@ from mlrt_ops.core.dtypes import F64, I64, Array, DType
 from mlrt_ops.core.kernel import define, example, tensor_rule
 from mlrt_ops.core.types import RuleError
 from mlrt_ops.core.work import Work, WorkRule, per_result, traffic
-from mlrt_ops.gradients import layout as gradients
+from mlrt_ops.gradients import indexing as gradients
+from mlrt_ops.gradients import reduction as reduction_gradients
 
 _STABLE_FLOPS = 400  # No stable sort is vectorised.
 _REPEATS = np.array([[3, 1, 3], [0, 1, 1], [3, 1, 3]], np.int32)
@@ -59,7 +60,7 @@ def _reordering(name: str, run: Callable[..., Any], flops: int, **attributes: An
         work=lambda operands, result, given: per_result(
             _STABLE_FLOPS if given.get("stable") else flops
         )(operands, result, given),
-        gradient=None if name.startswith("arg") else gradients.REORDERED,
+        gradient=None if name.startswith("arg") else gradients.SORT,
         examples=[example((2, 5), **given), example(_REPEATS, axis=0, **given)],
     )
 
@@ -189,6 +190,6 @@ define(
     rule=tensor_rule(_bincount_shape, _bincount_dtype),
     arity=(1, 2),
     work=_scans(20),
-    gradient=gradients.BINCOUNT,
+    gradient=reduction_gradients.BINCOUNT,
     examples=[example(_REPEATS[0]), example(_REPEATS[0], (3,))],
 )

@@ -16,7 +16,7 @@ from mlrt_ops.core.dtypes import Array, DType
 from mlrt_ops.core.kernel import define, example, tensor_rule
 from mlrt_ops.core.types import RuleError, TensorType, Type
 from mlrt_ops.core.work import Work, per_result, traffic
-from mlrt_ops.gradients import layout as gradients
+from mlrt_ops.gradients import padding as gradients
 
 _GATHERED = 8192  # Up to this many elements, a gather ends before `np.pad` has set up.
 

@@ -18,7 +18,7 @@ from mlrt_ops.core.kernel import define, example, tensor_rule
 from mlrt_ops.core.sliding_window import WINDOW, Axis, axes_of, planned, windows
 from mlrt_ops.core.types import RuleError, TensorType
 from mlrt_ops.core.work import Work, traffic
-from mlrt_ops.gradients import images as gradients
+from mlrt_ops.gradients import pool as gradients
 
 _POOL = {"window": INTS, **WINDOW, "ceil_mode": BOOL(False)}
 _FEW_TAPS = 16  # Up to this, a pass for each tap beats NumPy's reduction of short rows.

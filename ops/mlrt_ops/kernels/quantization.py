@@ -17,11 +17,11 @@ from mlrt_ops.core import dims, dtypes, type_rules
 from mlrt_ops.core.attributes import BOOL, INT, INTS, Attributes, at_least, one_of
 from mlrt_ops.core.dims import Shape
 from mlrt_ops.core.dtypes import F32, F64, I64, Array, DType
+from mlrt_ops.core.gradient_rule import NotDifferentiable
 from mlrt_ops.core.kernel import define, example, tensor_rule
 from mlrt_ops.core.scalar_expr import Expr, Unsupported
 from mlrt_ops.core.types import RuleError, TensorType
 from mlrt_ops.core.work import Work, per_operand, per_result
-from mlrt_ops.gradients.terms import Refused
 
 _I32: DType = np.dtype(np.int32)
 _LAYOUT = {"axis": INT(None), "block_size": at_least(1)(None)}
@@ -153,7 +153,7 @@ def _conversion_work(
     return per_result(3 if native else 40)(operands, result, attributes)
 
 
-_QUANTIZED = Refused("quantized numbers move in steps; differentiate the float model")
+_QUANTIZED = NotDifferentiable("quantized numbers move in steps; differentiate the float model")
 
 define(
     "nn.quantize",

@@ -26,7 +26,7 @@ from mlrt_ops.core.dtypes import F32, F64, Array, DType
 from mlrt_ops.core.kernel import define, example, tensor_rule
 from mlrt_ops.core.types import RuleError, TensorType
 from mlrt_ops.core.work import Work, traffic
-from mlrt_ops.gradients import images as gradients
+from mlrt_ops.gradients import resize as gradients
 
 _ROUNDINGS: dict[str, Any] = {
     "round_prefer_floor": lambda at: np.ceil(at - 0.5),

@@ -16,7 +16,7 @@ from mlrt_ops.core.dtypes import Array, DType
 from mlrt_ops.core.kernel import define, example, tensor_rule
 from mlrt_ops.core.types import RuleError, TensorType
 from mlrt_ops.core.work import Work, traffic
-from mlrt_ops.gradients import images as gradients
+from mlrt_ops.gradients import sampling as gradients
 from mlrt_ops.kernels.resize import cubic_weight
 
 _TAPS = {"linear": 2, "nearest": 1, "cubic": 4}

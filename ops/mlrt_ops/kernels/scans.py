@@ -11,11 +11,12 @@ from mlrt_ops.core import index_expr, type_rules
 from mlrt_ops.core.attributes import BOOL, INT, SIZES, Attributes, one_of
 from mlrt_ops.core.dims import Shape
 from mlrt_ops.core.dtypes import Array
+from mlrt_ops.core.gradient_rule import VJPRule
 from mlrt_ops.core.kernel import KERNELS, define, example, tensor_rule
 from mlrt_ops.core.types import RuleError, TensorType
 from mlrt_ops.core.work import Work
-from mlrt_ops.gradients import reduction as gradients
-from mlrt_ops.gradients.terms import Rule
+from mlrt_ops.gradients import reduction as reduction_gradients
+from mlrt_ops.gradients import scans as gradients
 from mlrt_ops.kernels.reduction import reduced_shape
 
 UFUNCS = (
@@ -44,7 +45,7 @@ def _scan_work(operands: Sequence[TensorType], result: TensorType, given: Attrib
 
 
 def _scan(
-    name: str, run: Callable[..., Any], gradient: Rule, examples: Any, **attributes: Any
+    name: str, run: Callable[..., Any], gradient: VJPRule, examples: Any, **attributes: Any
 ) -> None:
     define(
         name,
@@ -102,7 +103,7 @@ define(
     arity=(2, 2),
     attributes={"axis": INT(0), "ufunc": one_of(*UFUNCS)},
     work=lambda operands, result, given: _steps(operands[0], given, 15),
-    gradient=gradients.REDUCE_AT,
+    gradient=reduction_gradients.REDUCE_AT,
     examples=[example((5, 3), np.array([0, 3, 1])), example(_SMALL, np.array([1]), axis=1)],
 )
 
@@ -120,6 +121,6 @@ define(
     ),
     attributes={"axis": SIZES(None), "keepdims": BOOL(False), "ufunc": one_of(*UFUNCS)},
     work=lambda operands, result, given: _steps(operands[0], given, 3),
-    gradient=gradients.REDUCE,
+    gradient=reduction_gradients.REDUCE,
     examples=[example((2, 3), ufunc="fmax"), example(_SMALL, axis=0, ufunc="bitwise_xor")],
 )

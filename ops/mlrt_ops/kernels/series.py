@@ -14,7 +14,9 @@ from mlrt_ops.core.dtypes import Array, DType
 from mlrt_ops.core.kernel import define, example, tensor_rule
 from mlrt_ops.core.types import RuleError, TensorType
 from mlrt_ops.core.work import Work, per_operand, per_result, traffic
-from mlrt_ops.gradients import products as gradients
+from mlrt_ops.gradients import conv as conv_gradients
+from mlrt_ops.gradients import reduction as reduction_gradients
+from mlrt_ops.gradients import sampling as gradients
 from mlrt_ops.host import blas
 
 _COUNTED = 1 << 17  # From this many float64s, working out each one's bin beats sorting them.
@@ -71,7 +73,7 @@ def _sliding(function: Any) -> None:
         arity=(2, 2),
         attributes={"mode": one_of("full", "same", "valid")},
         work=_sliding_work,
-        gradient=gradients.sliding(function is np.correlate),
+        gradient=conv_gradients.convolve_or_correlate(function is np.correlate),
         examples=[example((3,), (6,), mode=mode) for mode in ("full", "same", "valid")],
     )
 
@@ -106,7 +108,7 @@ define(
     rule=tensor_rule(_binned, lambda *each: type_rules.probed(_histogram, *each)),
     arity=(2, 3),
     work=per_operand(50),
-    gradient=gradients.HISTOGRAM,
+    gradient=reduction_gradients.HISTOGRAM,
     examples=[example((9,), _EDGES), example((9,), _EDGES, (9,))],
 )
 

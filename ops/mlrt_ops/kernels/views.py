@@ -14,6 +14,7 @@ from mlrt_ops.core.dtypes import Array, DType
 from mlrt_ops.core.kernel import define, example, tensor_rule
 from mlrt_ops.core.types import RuleError, Type
 from mlrt_ops.core.work import Work, free
+from mlrt_ops.gradients import indexing as indexing_gradients
 from mlrt_ops.gradients import layout as gradients
 
 
@@ -70,7 +71,7 @@ define(
     attributes={"offset": INT(0)},
     work=free,
     aliases=True,
-    gradient=gradients.DIAGONAL,
+    gradient=indexing_gradients.DIAGONAL,
     examples=[example((3, 3)), example((2, 3, 5), offset=-1)],
 )
 

@@ -1,12 +1,18 @@
-"""Rules of the kernels on lists and optionals. The gradient of either is built like it."""
+"""Gradient rules: lists."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from mlrt_ops.core import dtypes
-from mlrt_ops.gradients.common import each, linear
-from mlrt_ops.gradients.terms import Linear, Term, Update, rt, xp
+from mlrt_ops.core.gradient_rule import (
+    LinearRule,
+    SparseCotangent,
+    Term,
+    rt,
+    xp,
+)
+from mlrt_ops.gradients.combinators import linear
 
 
 def _position(x: Term, index: int) -> Term:
@@ -30,13 +36,13 @@ def _new(at: int, g: Term, *_: Term, **given: Any) -> Term:
     return rt.list_get(g, _position(g, at))
 
 
-def _get(g: Term, y: Term, items: Term, index: Term) -> Update:
-    return Update(
+def _get(g: Term, y: Term, items: Term, index: Term) -> SparseCotangent:
+    return SparseCotangent(
         lambda total: rt.list_set(total, index, rt.accumulate(rt.list_get(total, index), g))
     )
 
 
-NEW = Linear(_new)
+NEW = LinearRule(_new)
 APPEND = linear(
     lambda g, *_: rt.list_erase(g, _position(g, -1)), lambda g, *_: rt.list_get(g, _position(g, -1))
 )
@@ -60,20 +66,4 @@ STACK = linear(lambda g, y, *_, axis: rt.list_unstack(g.moveaxis(axis, 0) if axi
 CONCATENATE = linear(
     lambda g, y, items, *_, axis: rt.list_split(g, rt.list_sizes(items, axis=axis), axis=axis),
     _unused,
-)
-
-
-def _if(condition: Term, g: Term, x: Term) -> Term:
-    return rt.select(condition, g, rt.zeros_like(x))
-
-
-OPTIONAL = each(lambda g, *_, element: rt.optional_get(g))
-OPTIONAL_GET = each(
-    lambda g, y, x, *_: _if(rt.optional_has(x), g, x),
-    lambda g, y, x, default: _if(~rt.optional_has(x), g, default),
-)
-SELECT = each(
-    None,
-    lambda g, y, condition, yes, no: _if(condition, g, yes),
-    lambda g, y, condition, yes, no: _if(~condition, g, no),
 )

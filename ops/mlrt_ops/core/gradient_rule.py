@@ -24,56 +24,58 @@ class Emitter(Protocol):
 
     def sizes(self, wanted: Sequence[Dim], scalar: bool = False) -> Term: ...
 
-    def pull(self, function: Callable[[Term], Term], x: Term, g: Term) -> Term | Update | None:
+    def pull(
+        self, function: Callable[[Term], Term], x: Term, g: Term
+    ) -> Term | SparseCotangent | None:
         """The gradient of `x`, if `g` is that of `function(x)`."""
 
 
 @attrs.frozen
-class Update:
+class SparseCotangent:
     """A gradient that is mostly zeros, as the way to add it to a total. So a loop that reads one
     row in each trip does not pay for all rows in each."""
 
     add_to: Callable[[Term], Term]
 
 
-Rule: TypeAlias = Callable[..., "Term | Update | None"]
+VJPRule: TypeAlias = Callable[..., "Term | SparseCotangent | None"]
 
 
 @attrs.frozen
-class Linear:
+class LinearRule:
     """The rule of a kernel that is linear in its floats, so that it is its own forward mode."""
 
-    rule: Rule
+    rule: VJPRule
     summands: Container[int] | None = None  # The operands that are no indices, if some are.
 
-    def __call__(self, at: int, /, *terms: Term, **given: Any) -> Term | Update | None:
+    def __call__(self, at: int, /, *terms: Term, **given: Any) -> Term | SparseCotangent | None:
         return self.rule(at, *terms, **given)
 
 
 @attrs.frozen
-class Flat:
+class ZeroGradient:
     """In place of a rule: the gradient is truly zero, wherever there is one."""
 
     reason: str
 
 
 @attrs.frozen
-class Refused:
+class NotDifferentiable:
     """In place of a rule: asking for the gradient is an error, whatever the result's dtype."""
 
     reason: str
-    unless: Rule | None = None  # A rule for some cases, which raises for the others.
+    unless: VJPRule | None = None  # A rule for some cases, which raises for the others.
 
 
 @attrs.frozen
-class Custom:
+class CustomVJP:
     """In place of a rule: a user's NumPy function, which gives all the operands' gradients."""
 
     function: Callable[..., Any]
 
 
-STEPS = Flat("it is constant between its steps")
-SHAPES = Flat("it reads only shapes")
+PIECEWISE_CONSTANT = ZeroGradient("it is constant between its steps")
+SHAPE_ONLY = ZeroGradient("it reads only shapes")
 
 
 def along(axis: int, index: Any) -> tuple[Any, ...]:

@@ -1,4 +1,4 @@
-"""What the rules of several families share."""
+"""Gradient rules: array_ops."""
 
 from __future__ import annotations
 
@@ -7,37 +7,12 @@ from typing import Any
 
 from mlrt_ops.core import dims, dtypes, type_rules
 from mlrt_ops.core.dims import Dim, Shape
+from mlrt_ops.core.gradient_rule import (
+    Term,
+    rt,
+    xp,
+)
 from mlrt_ops.core.types import RuleError
-from mlrt_ops.gradients.terms import Linear, Rule, Term, Update, rt, xp
-
-
-def each(*partials: Rule | None) -> Rule:
-    """A rule from one function of `(g, y, *operands)` for each operand. The rest get zero."""
-
-    def rule(at: int, /, *terms: Term, **given: Any) -> Term | Update | None:
-        partial = partials[at] if at < len(partials) else None
-        return None if partial is None else partial(*terms, **given)
-
-    return rule
-
-
-def linear(*partials: Rule | None) -> Rule:
-    return Linear(each(*partials), [at for at, partial in enumerate(partials) if partial])
-
-
-def holomorphic(rule: Rule) -> Rule:
-    """Extends a rule that is written for real numbers to complex ones."""
-
-    def extended(at: int, g: Term, /, *terms: Term, **given: Any) -> Any:
-        found = rule(at, g.conj(), *terms, **given)
-        return found.conj() if isinstance(found, Term) else found
-
-    return extended
-
-
-def passed(at: int, g: Term, /, *terms: Term, **given: Any) -> Term:
-    """The rule of a kernel that hands on, or adds up, operands of its result's shape."""
-    return g
 
 
 def sum_to(g: Term, x: Term, whole: Shape | None = None) -> Term:
@@ -128,33 +103,5 @@ def moved(move: Callable[[Term], Term], g: Term, x: Term) -> Term:
     return scattered(g, move(indices(x, x.count()).reshape(x.extent)), x)
 
 
-def moves(name: str) -> Rule:
-    def rule(g: Term, y: Term, x: Term, /, *others: Term, **given: Any) -> Term:
-        return moved(lambda places: x.emitter.emit(name, [places, *others], given), g, x)
-
-    return each(rule)
-
-
-def share(ufunc: str, item: Term, result: Term, over: Callable[[Term, str], Term]) -> Term:
-    """The derivative by each item, where groups of them are combined into one result each.
-
-    `over(f, ufunc)` combines `f` of the items likewise. It and `result` give each item its group's.
-    """
-    if ufunc == "multiply":
-        is_zero = xp.equal(item, 0)
-        safe = xp.where(is_zero, 1, item)
-        others = over(item.like(is_zero), "add") - item.like(is_zero)
-        # Another's zero stays a factor, so that there is a second derivative by it.
-        nothing = xp.where(is_zero, item, 0)
-        factor = xp.where(xp.equal(others, 1), over(nothing, "add") - nothing, 1)
-        return xp.where(others < 2, factor * over(safe, "multiply") / safe, 0).conj()
-    if ufunc in ("maximum", "minimum", "fmax", "fmin"):
-        won = item.like(xp.equal(item, result))
-        return won * inverse(over(won, "add"))
-    if ufunc == "hypot":
-        return item * inverse(result)
-    if ufunc == "logaddexp":
-        return xp.exp(item - result)
-    if ufunc == "logaddexp2":
-        return xp.exp2(item - result)
-    raise RuleError(f"it has no gradient for {ufunc!r}")
+def widen(x: Term) -> Term:
+    return x.astype(dtypes.F32) if x.dtype.itemsize < 4 else x
