@@ -40,10 +40,10 @@ if typing.TYPE_CHECKING:
     from mlrt.profiler.profiles import Profile, profile
     from mlrt.remat.budget import MemoryReport, fit_memory
     from mlrt.tracing.batching import batch_function
-    from mlrt.tracing.control import case, cond, map, try_call, while_loop
+    from mlrt.tracing.control_flow import case, cond, map, try_call, while_loop
     from mlrt.tracing.function import Function, export, function, trace
     from mlrt.tracing.replicas.group import Replicas
-    from mlrt.tracing.replicas.parallel import ParallelTensor
+    from mlrt.tracing.replicas.parallel_tensor import ParallelTensor
     from mlrt.tracing.streams import promise, spawn
 
 __all__ = [
@@ -113,10 +113,10 @@ _LAZY = {
     "profiler.profiles": "Profile profile",
     "remat.budget": "MemoryReport fit_memory",
     "tracing.batching": "batch_function",
-    "tracing.control": "case cond map try_call while_loop",
+    "tracing.control_flow": "case cond map try_call while_loop",
     "tracing.function": "Function export function trace",
     "tracing.replicas.group": "Replicas",
-    "tracing.replicas.parallel": "ParallelTensor",
+    "tracing.replicas.parallel_tensor": "ParallelTensor",
     "tracing.streams": "promise spawn",
 }
 

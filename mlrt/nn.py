@@ -16,7 +16,7 @@ import numpy as np
 
 from mlrt.autodiff.functions import stop_gradient
 from mlrt.errors import InputError
-from mlrt.tracing import scope, table, tracer
+from mlrt.tracing import dispatch, scope, tracer
 from mlrt_ops.core import attributes, dtypes, types
 from mlrt_ops.kernels import KERNELS
 
@@ -40,7 +40,7 @@ def _public(function: _Function) -> _Function:
     @functools.wraps(function)
     def call(*args: Any, **named: Any) -> Any:
         if scope.ACTIVE.get() is not None and tracer.holds_tracers([*args, *named.values()]):
-            result = table.call(name, function, args, named)
+            result = dispatch.call(name, function, args, named)
             return tracer.copy(result) if isinstance(result, tracer.Tracer) else result
         try:
             with np.errstate(all="ignore"):

@@ -10,7 +10,7 @@ import pytest
 
 import mlrt
 import mlrt.tracing.numpy
-from mlrt.tracing import table
+from mlrt.tracing import dispatch
 from mlrt_ops.core import attributes, types
 from mlrt_ops.kernels import KERNELS
 
@@ -48,16 +48,16 @@ def listing(title, names):
 
 def traceable():
     def ufuncs(method):
-        return [ufunc.__name__ for ufunc, how in table.UFUNCS if how == method]
+        return [ufunc.__name__ for ufunc, how in dispatch.UFUNCS if how == method]
 
     yield listing("Ufuncs", ufuncs("__call__")).rstrip() + "\n"
     yield "Every elementwise one of two operands has `.outer`.\n"
     yield listing("With `.reduce`, `.accumulate` and `.reduceat`", ufuncs("reduce"))
     yield listing("With `.at`", ufuncs("at"))
-    for module in sorted({function.__module__ for function in table.FUNCTIONS}):
-        names = [f.__name__ for f in table.FUNCTIONS if f.__module__ == module]
+    for module in sorted({function.__module__ for function in dispatch.FUNCTIONS}):
+        names = [f.__name__ for f in dispatch.FUNCTIONS if f.__module__ == module]
         yield listing(f"In `{module}`", names)
-    yield listing("Methods and attributes", (n for n in table.METHODS if not n.startswith("_")))
+    yield listing("Methods and attributes", (n for n in dispatch.METHODS if not n.startswith("_")))
     yield "| in `mlrt.nn` | |\n|---|---|"
     for name in sorted(mlrt.nn.__all__):
         function = getattr(mlrt.nn, name)

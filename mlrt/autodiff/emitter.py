@@ -45,7 +45,7 @@ class ScopeEmitter:
         value, home = term.handle
         if home is not self.scope and value.constant is not None:
             return self.scope.builder.emit(CONST, (), {"value": value.constant}, self.location)[0]
-        return self.scope.reach(value, home)
+        return self.scope.resolve(value, home)
 
     def values(self, terms: Iterable[Term]) -> list[Value]:
         return list(map(self.value, terms))

@@ -14,12 +14,12 @@ from mlrt.api.variables import Variable, current_values
 from mlrt.autodiff import recorded
 from mlrt.errors import InputError, printable
 from mlrt.ir import labels
-from mlrt.tracing.bodies import invoke, lifted
+from mlrt.tracing.errors import trace_error
 from mlrt.tracing.function import MAX_TRACES, Function
-from mlrt.tracing.lists import stand_in
-from mlrt.tracing.refusals import refuse
+from mlrt.tracing.lists import make_tracer
 from mlrt.tracing.scope import ACTIVE, current
-from mlrt.tracing.tracer import Tracer, Weak
+from mlrt.tracing.tracer import Tracer, WeakScalar
+from mlrt.tracing.user_functions import invoke, lift
 from mlrt.values import pytrees
 from mlrt_ops.core import dims, types
 from mlrt_ops.core.dims import Dim
@@ -132,15 +132,15 @@ def _place(names: list[str], wanted: int | str, given: dict[Any, Any], count: in
     for choice in choices:
         if choice in given:
             return choice
-    raise refuse(printable(f"argnums has {wanted!r}, but the call gives no such argument"))
+    raise trace_error(printable(f"argnums has {wanted!r}, but the call gives no such argument"))
 
 
 def _target(result: Any, has_aux: bool) -> Any:
     if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
-        raise refuse("with has_aux, the function must return a pair: one number, and anything")
+        raise trace_error("with has_aux, the function must return a pair: one number, and anything")
     target = result[0] if has_aux else result
     if pytrees.parts(target):
-        raise refuse(
+        raise trace_error(
             f"a gradient is of one number, but the function returns a {type(target).__name__}",
             "Pick the number out, or return `(number, rest)` and pass has_aux=True.",
         )
@@ -149,8 +149,8 @@ def _target(result: Any, has_aux: bool) -> Any:
         scalar = TensorType(value.type.dtype, ())
         (value,) = current().emit("np.reshape", [value], {"shape": ()}, [scalar])
     if value is None or not recorded.is_one_number(value) or types.dtype_of(value.type).kind == "c":  # type: ignore[union-attr]
-        shown = getattr(lifted(target), "type", type(target).__name__)
-        raise refuse(
+        shown = getattr(lift(target), "type", type(target).__name__)
+        raise trace_error(
             f"a gradient is of one real float, but the function returns a {shown}",
             "Sum it, or use mlrt.vjp.",
         )
@@ -165,7 +165,7 @@ def stop_gradient(x: Any, /) -> Any:
         if ACTIVE.get() is None or not isinstance(leaf, Tracer):
             return leaf
         (value,) = current().emit(STOP_GRADIENT, [leaf.value], {})
-        return stand_in(value, weak=isinstance(leaf, Weak))
+        return make_tracer(value, weak=isinstance(leaf, WeakScalar))
 
     leaves, structure = pytrees.flatten(x)
     return pytrees.build(structure, map(stopped, leaves))

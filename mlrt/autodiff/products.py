@@ -18,11 +18,11 @@ from mlrt.autodiff.functions import Python, as_python
 from mlrt.autodiff.splitting import gradient_type
 from mlrt.errors import InputError
 from mlrt.ir.graph import output_name
-from mlrt.tracing.bodies import invoke
+from mlrt.tracing.errors import trace_error, user_location
 from mlrt.tracing.function import function as compiled
-from mlrt.tracing.lists import stand_in
-from mlrt.tracing.refusals import refuse, user_location
-from mlrt.tracing.scope import ACTIVE, current, observed
+from mlrt.tracing.lists import make_tracer
+from mlrt.tracing.scope import ACTIVE, call_with_observation, current
+from mlrt.tracing.user_functions import invoke
 from mlrt.values import pytrees
 from mlrt_ops.core.gradient_rule import Term
 
@@ -55,7 +55,7 @@ def jvp(function: Python, primals: Sequence[Any], tangents: Sequence[Any], /) ->
     flows, ops, targets = Flows(scope.trace), stretch.ops(), list(filter(None, outputs))
     recorded.refuse_detours(flows, ops, seeds, targets)
     sweep = Forward(flows, emitter, seeds)
-    observed(False, sweep.run, ops, targets)
+    call_with_observation(False, sweep.run, ops, targets)
     return result, recorded.traced([x and emitter.value(sweep.tangent(x)) for x in outputs], result)
 
 
@@ -72,7 +72,7 @@ def vjp(function: Python, /, *primals: Any, has_aux: bool = False) -> tuple[Any,
     stretch = recorded.Stretch()
     result = invoke(python, *given)
     if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
-        raise refuse("with has_aux, the function must return a pair: its result, and anything")
+        raise trace_error("with has_aux, the function must return a pair: its result, and anything")
     result, *aux = result if has_aux else (result,)
     outputs, structure = recorded.outputs(result), pytrees.flatten(result)[1]
     stretch.close()
@@ -99,7 +99,7 @@ def _halves(python: Python, has_aux: bool, *primals: Any) -> Any:
         found = list(filter(None, recorded.outputs(pullback(recorded.traced(seeds, result)))))
     params = [*filter(None, seeds), *back.captures.values()]
     back.finish(_PULLBACK, params, found, [output_name(index) for index in range(len(found))])
-    return result, aux, [bool(value) for value in outputs], list(map(stand_in, back.captures))
+    return result, aux, [bool(value) for value in outputs], list(map(make_tracer, back.captures))
 
 
 def _vjp_now(python: Python, primals: Sequence[Any], has_aux: bool) -> tuple[Any, ...]:

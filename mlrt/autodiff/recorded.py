@@ -12,11 +12,11 @@ from mlrt.autodiff.reverse import Reverse
 from mlrt.ir import control
 from mlrt.ir.cells import Cell
 from mlrt.ir.graph import Op, Value
-from mlrt.tracing.bodies import lifted
-from mlrt.tracing.lists import stand_in
-from mlrt.tracing.refusals import refuse, user_location
-from mlrt.tracing.scope import Scope, current, observed
-from mlrt.tracing.tracer import Tracer, Weak, fitted
+from mlrt.tracing.errors import trace_error, user_location
+from mlrt.tracing.lists import make_tracer
+from mlrt.tracing.scope import Scope, call_with_observation, current
+from mlrt.tracing.tracer import Tracer, WeakScalar, coerce, is_scalar
+from mlrt.tracing.user_functions import lift
 from mlrt.values import pytrees
 from mlrt_ops.core import dims, types
 from mlrt_ops.core.gradient_rule import Term, rt
@@ -48,13 +48,13 @@ class Stretch:
 
 
 def checked_source(leaf: Any, what: str) -> Tracer | Variable:
-    source = leaf if isinstance(leaf, Variable) else lifted(leaf)
+    source = leaf if isinstance(leaf, Variable) else lift(leaf)
     if isinstance(source, Variable) and not source.mutable:
-        raise refuse(f"{what} is a variable that is not mutable, which is a constant")
+        raise trace_error(f"{what} is a variable that is not mutable, which is a constant")
     kind = source._cell.type if isinstance(source, Variable) else getattr(source, "type", None)
     if kind is None or not is_inexact(kind):
         shown = kind or type(leaf).__name__
-        raise refuse(
+        raise trace_error(
             f"only floats have gradients, but {what} is a {shown}", "Convert it to a float."
         )
     return source
@@ -78,8 +78,8 @@ def sources(tree: Any, what: str) -> tuple[Any, list[Value | Cell | None]]:
             keys.append(source._cell)
         else:
             keys.append(value := distinct(source))
-            owner = "an argument" * (not source._is_scalar)
-            leaves[index] = stand_in(value, owner, isinstance(source, Weak))
+            owner = "an argument" * (not is_scalar(source))
+            leaves[index] = make_tracer(value, owner, isinstance(source, WeakScalar))
     return pytrees.build(structure, iter(leaves)), keys
 
 
@@ -87,12 +87,12 @@ def alike(tree: Any, structure: pytrees.Structure, what: str) -> list[Any]:
     try:
         return pytrees.leaves_like(structure, tree)
     except ValueError as error:
-        raise refuse(f"{what} must nest like the values that they are for: {error}") from None
+        raise trace_error(f"{what} must nest like the values that they are for: {error}") from None
 
 
 def derivative(emitter: ScopeEmitter, given: Any, like: Term, what: str) -> Term:
     """What the user gives as the derivative of `like`, checked and in its dtype."""
-    term = emitter.term(fitted(lifted(given), like.type).value)
+    term = emitter.term(coerce(lift(given), like.type).value)
     try:
         if term.is_ranked and like.is_ranked:
             if term.rank != like.rank or any(map(dims.differ, term.shape, like.shape)):
@@ -105,7 +105,7 @@ def derivative(emitter: ScopeEmitter, given: Any, like: Term, what: str) -> Term
         else:
             types.implies(term.type, types.anonymous(like.type))
     except RuleError:
-        raise refuse(f"{what} for a {like.type} must be like it, not a {term.type}") from None
+        raise trace_error(f"{what} for a {like.type} must be like it, not a {term.type}") from None
     return rt.accumulate(rt.zeros_like(like), term)  # Which checks the sizes in the run.
 
 
@@ -163,9 +163,11 @@ def gradients(
         elif types.is_tensor(target.type):
             sweep.add(target, like.like(1).broadcast_like(like))
         else:
-            raise refuse("a TensorList has no gradient of ones: stack it, or give its gradient")
+            raise trace_error(
+                "a TensorList has no gradient of ones: stack it, or give its gradient"
+            )
     refuse_detours(sweep.flows, ops, filter(None, keys), targets)
-    observed(False, sweep.run, ops, filter(None, keys))
+    call_with_observation(False, sweep.run, ops, filter(None, keys))
     back.location = location
     return [
         back.value(sweep.total(key)) if key and (fill or sweep.has(key)) else None for key in keys
@@ -176,12 +178,14 @@ def traced(values: Sequence[Value | None], like: Any) -> Any:
     """These values, nested as `like` is."""
     leaves, structure = pytrees.flatten(like)
     pairs = zip(values, leaves, strict=True)
-    return pytrees.build(structure, (x and stand_in(x, weak=isinstance(y, Weak)) for x, y in pairs))
+    return pytrees.build(
+        structure, (x and make_tracer(x, weak=isinstance(y, WeakScalar)) for x, y in pairs)
+    )
 
 
 def outputs(tree: Any) -> list[Value | None]:
     """For each leaf that can have a derivative, its value."""
-    leaves = [lifted(leaf) for leaf in pytrees.flatten(tree)[0]]
+    leaves = [lift(leaf) for leaf in pytrees.flatten(tree)[0]]
     return [x.value if isinstance(x, Tracer) and is_inexact(x.type) else None for x in leaves]
 
 

@@ -9,9 +9,9 @@ from mlrt.autodiff.emitter import ScopeEmitter
 from mlrt.autodiff.flows import UNDEFINED, no_gradient
 from mlrt.errors import TraceError, printable
 from mlrt.ir.graph import Op
-from mlrt.tracing.bodies import invoke, lifted
-from mlrt.tracing.lists import stand_in
-from mlrt.tracing.tracer import Tracer, fitted
+from mlrt.tracing.lists import make_tracer
+from mlrt.tracing.tracer import Tracer, coerce
+from mlrt.tracing.user_functions import invoke, lift
 from mlrt.values import pytrees
 from mlrt_ops.core import dims, types
 from mlrt_ops.core.gradient_rule import CustomVJP, NotDifferentiable, SparseCotangent, Term
@@ -62,7 +62,7 @@ def _custom(
     operands: Sequence[Term],
 ) -> list[Term | None]:
     def traced(terms: Sequence[Term]) -> tuple[Tracer, ...]:
-        return tuple(stand_in(value, "an argument") for value in emitter.values(terms))
+        return tuple(make_tracer(value, "an argument") for value in emitter.values(terms))
 
     def problem(text: str) -> TraceError:
         return TraceError(printable(f"{op.location}: the gradient of {op.name} {text}"))
@@ -71,7 +71,7 @@ def _custom(
         if found is None:
             return None
         operand = operands[index]
-        term = emitter.term(fitted(lifted(found), operand.type).value)
+        term = emitter.term(coerce(lift(found), operand.type).value)
         if not (isinstance(term.type, TensorType) and isinstance(operand.type, TensorType)):
             return term
         if term.rank != operand.rank or any(map(dims.differ, term.shape, operand.shape)):

@@ -10,7 +10,7 @@ from mlrt.autodiff.flows import Flows, Key, Region
 from mlrt.errors import InputError
 from mlrt.ir.cells import Cell
 from mlrt.ir.graph import Op, Value
-from mlrt.tracing.refusals import refuse
+from mlrt.tracing.errors import trace_error
 from mlrt.tracing.scope import ACTIVE, Scope, current
 from mlrt.tracing.tracer import Tracer
 from mlrt.values import pytrees
@@ -41,7 +41,7 @@ class GradientTape:
     def __enter__(self) -> Self:
         self._check_scope()
         if self._open is not None:
-            raise refuse("this tape is already recording")
+            raise trace_error("this tape is already recording")
         self._open = recorded.Stretch()
         self._scope.trace.open_tapes += 1
         return self
@@ -91,15 +91,15 @@ class GradientTape:
         """
         self._check_scope()
         if unconnected_gradients not in ("none", "zero"):
-            raise refuse(
+            raise trace_error(
                 f'unconnected_gradients is "none" or "zero", not {unconnected_gradients!r}'
             )
         if self._is_spent:
-            raise refuse("this tape has given its gradient", "For more, pass persistent=True.")
+            raise trace_error("this tape has given its gradient", "For more, pass persistent=True.")
         self._is_spent = not self._persistent
         targets = recorded.outputs(target)
         if None in targets:
-            raise refuse("only floats have gradients, and the target has something else")
+            raise trace_error("only floats have gradients, and the target has something else")
         given = [None] * len(targets)
         if output_gradients is not None:
             given = recorded.alike(output_gradients, pytrees.flatten(target)[1], "output_gradients")
@@ -133,7 +133,7 @@ class GradientTape:
     @staticmethod
     def _source(leaf: Any) -> Tracer | Variable:
         if not isinstance(leaf, Tracer | Variable):
-            raise refuse(
+            raise trace_error(
                 f"a tape follows traced arrays and variables, not a {type(leaf).__name__}",
                 "Pass it as an argument, or make it an mlrt.Variable.",
             )
@@ -141,4 +141,6 @@ class GradientTape:
 
     def _check_scope(self) -> None:
         if current() is not self._scope:
-            raise refuse("a tape is used only in the function, branch or loop body that made it")
+            raise trace_error(
+                "a tape is used only in the function, branch or loop body that made it"
+            )

@@ -13,11 +13,11 @@ from mlrt.batching.wrapper import Assumed, Pad
 from mlrt.errors import InputError
 from mlrt.ir import control
 from mlrt.ir.graph import Port, Value
-from mlrt.tracing.bodies import invoke_inner, lifted
-from mlrt.tracing.lists import stand_in
-from mlrt.tracing.refusals import refuse
+from mlrt.tracing.errors import trace_error
+from mlrt.tracing.lists import make_tracer
 from mlrt.tracing.scope import ACTIVE, current
 from mlrt.tracing.tracer import Tracer
+from mlrt.tracing.user_functions import invoke_inner, lift
 from mlrt.values import pytrees
 from mlrt_ops.core import dims, types
 from mlrt_ops.core.dims import Dim, Sym
@@ -46,20 +46,20 @@ def batch_function(
     values, params, ports, arguments = [], [], [], []
     for name, operand in zip(_names(function, len(operands)), operands, strict=True):
         leaves, structure = pytrees.flatten(operand)
-        leaves = list(map(lifted, leaves))
+        leaves = list(map(lift, leaves))
         for at, leaf in enumerate(leaves):
             if isinstance(leaf, Tracer) and isinstance(leaf.type, TensorType) and leaf.type.rank:
                 values.append(leaf.value)
                 ports.append(Port(name, TensorType(leaf.type.dtype, (rows, *leaf.type.shape[1:]))))
                 with scope.recording():
                     params.append(scope.builder.parameter(ports[-1].type))
-                    leaves[at] = stand_in(params[-1], "an operand of mlrt.batch_function")
+                    leaves[at] = make_tracer(params[-1], "an operand of mlrt.batch_function")
         arguments.append(pytrees.build(structure, iter(leaves)))
     if not params:
-        raise refuse("mlrt.batch_function needs an operand with rows, after its function")
+        raise trace_error("mlrt.batch_function needs an operand with rows, after its function")
     with scope.recording():
         leaves, structure = pytrees.flatten(invoke_inner(function, *arguments))
-        leaves = list(map(lifted, leaves))
+        leaves = list(map(lift, leaves))
         returns = [leaf.value for leaf in leaves if isinstance(leaf, Tracer)]
     labels = _labels(ports, pad or {})
     renamed = _symbols_to_pad(labels, pad or {}, [*params, *scope.captures])
@@ -72,12 +72,12 @@ def batch_function(
         given["axes"] = (0,) * len(params) + (SHARED,) * len(scope.captures)
     try:
         labelled = [Port(port.name, _labelled(port.type, labels)) for port in ports]
-        fills = [lifted(fill).value for fill in wrapper.fills(labelled, pad)]
+        fills = [lift(fill).value for fill in wrapper.fills(labelled, pad)]
     except InputError as error:
-        raise refuse(str(error)) from None
+        raise trace_error(str(error)) from None
     results = iter(outer.emit(control.BATCH, [*values, *scope.captures, *fills], given))
     return pytrees.build(
-        structure, (stand_in(next(results)) if isinstance(x, Tracer) else x for x in leaves)
+        structure, (make_tracer(next(results)) if isinstance(x, Tracer) else x for x in leaves)
     )
 
 

@@ -19,10 +19,10 @@ from mlrt.errors import InputError
 from mlrt.ir.graph import ENTRY
 from mlrt.runtime.entry import Checked
 from mlrt.tracing import record
+from mlrt.tracing.captured_state import MAX_PLACES, CapturedState
 from mlrt.tracing.guards import Guard
 from mlrt.tracing.record import Arguments, Output
-from mlrt.tracing.scope import Trace, leaked
-from mlrt.tracing.surroundings import MAX_PLACES, Survey
+from mlrt.tracing.scope import Trace, leaked_tracer_error
 from mlrt.tracing.tracer import Tracer
 from mlrt.values import pytrees
 from mlrt_ops.core import dtypes
@@ -80,7 +80,7 @@ def _rare(leaf: Any, inputs: Checked) -> Any:
     if kind is Variable:
         return leaf._cell
     if isinstance(leaf, Tracer):
-        raise leaked()
+        raise leaked_tracer_error()
     if isinstance(leaf, Future | TensorSpec):
         raise InputError(
             f"a {kind.__name__} has no elements to run on: a spec belongs in `signatures` or in "
@@ -119,7 +119,7 @@ def _guard(trace: Trace, function: Callable[..., Any], arguments: Arguments) -> 
     before, needed = trace.surroundings, trace.context_variables
     assert before is not None
     unread = {id(variable) for variable in before.context_variables if variable not in needed}
-    after = Survey(function, [*arguments.others(), *needed], unread)
+    after = CapturedState(function, [*arguments.others(), *needed], unread)
     if not after.is_whole:
         _log.warning(
             "%s can reach more than %d Python values, and a change to the rest will go unnoticed. "

@@ -16,11 +16,11 @@ from mlrt.ir.graph import Function, Module, Op, Signature, Value
 from mlrt.passes.rejoin import rejoin
 from mlrt.runtime.entry import Entry
 from mlrt.tracing import size_names
-from mlrt.tracing.bodies import invoke_inner
-from mlrt.tracing.lists import new_list, stand_in
+from mlrt.tracing.lists import make_tracer, new_list
 from mlrt.tracing.scope import Trace, current
-from mlrt.tracing.scope import final_refusal as refuse
-from mlrt.tracing.tracer import Tracer, emit, fitted
+from mlrt.tracing.scope import uncatchable_error as refuse
+from mlrt.tracing.tracer import Tracer, coerce, emit
+from mlrt.tracing.user_functions import invoke_inner
 from mlrt.values import pytrees
 from mlrt_ops.core import types
 from mlrt_ops.core.attributes import FunctionRef
@@ -38,9 +38,9 @@ def operand(given: Any, declared: Type) -> Value:
     listed = isinstance(declared, ListType) and isinstance(given, list | tuple)
     if listed or isinstance(given, TensorList):
         element = declared.element if isinstance(declared, ListType) else None
-        items = [fitted(item, element or TENSOR) for item in given]
+        items = [coerce(item, element or TENSOR) for item in given]
         return emit("mlrt.list", *items, element=None if items else element).value
-    return fitted(given, declared).value
+    return coerce(given, declared).value
 
 
 def call_kernel(kernel: Kernel, args: Sequence[Any], declared: Sequence[Type]) -> Any:
@@ -48,7 +48,7 @@ def call_kernel(kernel: Kernel, args: Sequence[Any], declared: Sequence[Type]) -
     values = current().emit(kernel, inputs, {})
     size_names.equate(values, [[type] for type in declared])
     size_names.declare(values, declared)
-    results = pytrees.Several(map(stand_in, values))
+    results = pytrees.Several(map(make_tracer, values))
     return results[0] if len(results) == 1 else results
 
 
@@ -74,7 +74,7 @@ def call_program(
             continue
         results = _call(program._module, entry.name, inputs, proved)
         size_names.declare(results, [port.type for port in entry.signature.results])
-        return dict(zip(entry.outputs, map(stand_in, results), strict=True))
+        return dict(zip(entry.outputs, map(make_tracer, results), strict=True))
     raise refuse("; ".join(problems))
 
 
@@ -83,7 +83,7 @@ def _inputs(entry: Entry, args: Sequence[Any], kwargs: Mapping[str, Any]) -> lis
     inputs = [operand(x, port.type) for x, port in zip(given, entry.signature.params, strict=True)]
     for index in entry.scalar_inputs:
         if getattr(inputs[index].type, "shape", None) == (1,):
-            inputs[index] = stand_in(inputs[index]).reshape(()).value
+            inputs[index] = make_tracer(inputs[index]).reshape(()).value
     return inputs
 
 
@@ -172,4 +172,4 @@ def update_variable(cell: Cell, change: Callable[[Any], Any]) -> Tracer:
 
 
 def _held(value: Value) -> Tracer:
-    return stand_in(value, "the value of a variable")
+    return make_tracer(value, "the value of a variable")

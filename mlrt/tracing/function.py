@@ -24,13 +24,13 @@ from mlrt.runtime import engine
 from mlrt.runtime.engine import check_count
 from mlrt.runtime.entry import Checked
 from mlrt.tracing import calls, record
-from mlrt.tracing.bodies import invoke
 from mlrt.tracing.cache import FLOATS, Cache, Compiled, Key, describe, name_of
-from mlrt.tracing.lists import stand_in
+from mlrt.tracing.errors import trace_error
+from mlrt.tracing.lists import make_tracer
 from mlrt.tracing.record import Arguments, Input
-from mlrt.tracing.refusals import refuse
 from mlrt.tracing.scope import Trace
 from mlrt.tracing.tracer import Tracer
+from mlrt.tracing.user_functions import invoke
 from mlrt.values import conversion, pytrees
 from mlrt.values.active_trace import RECORDER
 from mlrt_ops.core import dtypes, types
@@ -230,7 +230,7 @@ class Function(Options):
             else:
                 return index, inputs
         message = f"the arguments fit no signature of {name_of(self._traced)}:{''.join(problems)}"
-        raise refuse(message) if RECORDER.get() else InputError(printable(message))
+        raise trace_error(message) if RECORDER.get() else InputError(printable(message))
 
     def _inline(self, args: Any, kwargs: Any) -> Any:
         calls.refuse_options(self)
@@ -252,7 +252,7 @@ def _converted(leaf: Any, wanted: Input, sizes: dict[str, int]) -> Any:
 def _checked(leaf: Any, wanted: Input, sizes: dict[str, Dim]) -> Tracer:
     value = calls.operand(leaf, wanted.type)
     types.implies(value.type, wanted.type, sizes)
-    return stand_in(value, "an argument" * wanted.mutable, wanted.weak)
+    return make_tracer(value, "an argument" * wanted.mutable, wanted.weak)
 
 
 def _remember(notes: dict[Key, Any], key: Key, note: Any) -> None:

@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from mlrt.tracing.surroundings import Key, Survey, all_same, contents, same
+from mlrt.tracing.captured_state import CapturedState, Key, all_same, contents, same
 from mlrt_ops.core.dtypes import Array
 from mlrt_scheduler import forks
 
@@ -106,7 +106,9 @@ class Guard:
     `tallies` are what the function itself changes, such as a count of its runs.
     """
 
-    def __init__(self, survey: Survey, borrowed: Sequence[Array], tallies: Container[Key]) -> None:
+    def __init__(
+        self, survey: CapturedState, borrowed: Sequence[Array], tallies: Container[Key]
+    ) -> None:
         places = [
             place
             for key, place in survey.places.items()

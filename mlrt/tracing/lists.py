@@ -8,9 +8,9 @@ from typing import Any, NoReturn
 from mlrt.api.lists import TensorList
 from mlrt.api.specs import TensorSpec, type_of_spec
 from mlrt.ir.graph import Value
-from mlrt.tracing.refusals import refuse
+from mlrt.tracing.errors import trace_error
 from mlrt.tracing.scope import current
-from mlrt.tracing.tracer import Memory, Tracer, Weak, asarray, emit, fitted
+from mlrt.tracing.tracer import Memory, Tracer, WeakScalar, asarray, coerce, emit
 from mlrt_ops.core import types
 from mlrt_ops.core.types import ListType
 
@@ -31,7 +31,7 @@ class TracedList(Tracer):
         self.write(emit("mlrt.list_set", self, _position(index), self._item(item)))
 
     def length(self) -> Tracer:
-        return Weak(emit("mlrt.list_length", self).value)
+        return WeakScalar(emit("mlrt.list_length", self).value)
 
     def stack(self, axis: int = 0) -> Tracer:
         return emit("mlrt.list_stack", self, axis=axis)
@@ -53,18 +53,18 @@ class TracedList(Tracer):
 
     def _item(self, item: Any) -> Tracer:
         assert isinstance(self.type, ListType)
-        return fitted(item, self.type.element)
+        return coerce(item, self.type.element)
 
 
 def _position(index: Any) -> Tracer:
     if isinstance(index, slice | tuple):
-        raise refuse("a traced TensorList takes one integer as its index")
+        raise trace_error("a traced TensorList takes one integer as its index")
     return asarray(index)
 
 
 def new_list(items: Sequence[Any], element: TensorSpec | None) -> TracedList:
     if not items and element is None:
-        raise refuse(
+        raise trace_error(
             "an empty TensorList needs the type of its items",
             'Give it: mlrt.TensorList(element=mlrt.TensorSpec((4,), "float32")).',
         )
@@ -72,7 +72,7 @@ def new_list(items: Sequence[Any], element: TensorSpec | None) -> TracedList:
     return TracedList(emit("mlrt.list", *items, element=declared).value)
 
 
-def stand_in(value: Value, owner: str = "", weak: bool = False) -> Tracer:
+def make_tracer(value: Value, owner: str = "", weak: bool = False) -> Tracer:
     """The right kind of tracer for `value`. If it has an `owner`, it cannot be written to."""
-    kind = TracedList if isinstance(value.type, ListType) else Weak if weak else Tracer
+    kind = TracedList if isinstance(value.type, ListType) else WeakScalar if weak else Tracer
     return kind(value, Memory(current(), owner))

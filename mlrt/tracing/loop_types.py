@@ -14,7 +14,7 @@ from typing import TypeAlias
 import numpy as np
 
 from mlrt.ir.graph import Module
-from mlrt.tracing.refusals import user_location
+from mlrt.tracing.errors import user_location
 from mlrt.tracing.scope import Scope
 from mlrt_ops.core import types
 from mlrt_ops.core.dims import UNKNOWN

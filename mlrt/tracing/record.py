@@ -25,14 +25,17 @@ from mlrt.batching.batcher import Tally
 from mlrt.errors import InputError, ProgramError, TraceError, printable
 from mlrt.ir.graph import ENTRY, Function, Module, Op, output_name
 from mlrt.ir.verify import verify
-from mlrt.tracing import calls, table  # noqa: F401 - it gives tracers their operators.
-from mlrt.tracing.bodies import invoke, lifted
-from mlrt.tracing.lists import stand_in
+from mlrt.tracing import (
+    calls,
+    dispatch,  # noqa: F401 - it gives tracers their operators.
+)
+from mlrt.tracing.errors import defined_at, trace_error
+from mlrt.tracing.lists import make_tracer
 from mlrt.tracing.observation.observer import Observer
-from mlrt.tracing.refusals import defined_at, refuse
 from mlrt.tracing.scope import Scope, Trace
 from mlrt.tracing.side_effects import PASS_IT_IN, Watch
-from mlrt.tracing.tracer import Tracer, Weak, asarray
+from mlrt.tracing.tracer import Tracer, WeakScalar, asarray
+from mlrt.tracing.user_functions import invoke, lift
 from mlrt.values import conversion, pytrees
 from mlrt.values.active_trace import RECORDER, Recorder
 from mlrt.values.pytrees import NUMBERS, PLAIN
@@ -265,7 +268,7 @@ def _run(
                 if isinstance(leaf := given[index], Input):
                     params.append(scope.builder.parameter(leaf.type))
                     params[-1].name = label
-                    given[index] = stand_in(params[-1], "an argument" * leaf.mutable, leaf.weak)
+                    given[index] = make_tracer(params[-1], "an argument" * leaf.mutable, leaf.weak)
             args, kwargs = pytrees.build(arguments.structure, iter(given))
             result = observer.run(functools.partial(invoke, function, *args, **kwargs))
             leaves, structure = pytrees.flatten(result)
@@ -288,7 +291,9 @@ def _run(
     outputs = [n for n, leaf in zip(labels, leaves, strict=True) if isinstance(leaf, Tracer)]
     scope.finish(name, params, returns, outputs)
     slots = [
-        Output(isinstance(x, Weak), isinstance(x.type, ListType)) if isinstance(x, Tracer) else x
+        Output(isinstance(x, WeakScalar), isinstance(x.type, ListType))
+        if isinstance(x, Tracer)
+        else x
         for x in leaves
     ]
     return Recording(list(trace.functions.values())[known:], structure, slots)
@@ -298,7 +303,7 @@ def _check_untouched(
     now: tuple[list[Any], pytrees.Structure], given: list[Any], structure: pytrees.Structure
 ) -> None:
     if now[1] != structure or any(a is not b for a, b in zip(now[0], given, strict=True)):
-        raise refuse(
+        raise trace_error(
             "the traced function changes a list, dict or dataclass that it was given, "
             "which a program cannot do to its caller's",
             "Make a new one and return it, as with `{**batch, key: value}`.",
@@ -307,8 +312,8 @@ def _check_untouched(
 
 def _result(leaf: Any, whole: bool) -> Any:
     if whole and isinstance(leaf, str):
-        return asarray(lifted(leaf))
-    return leaf if not whole and type(leaf) in NUMBERS else lifted(leaf)
+        return asarray(lift(leaf))
+    return leaf if not whole and type(leaf) in NUMBERS else lift(leaf)
 
 
 def _output_names(structure: pytrees.Structure) -> list[str]:

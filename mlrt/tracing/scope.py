@@ -24,9 +24,9 @@ from mlrt.ir import control
 from mlrt.ir.builder import Builder, dims_operands
 from mlrt.ir.control import Control
 from mlrt.ir.graph import Function, Location, Module, Op, Port, Signature, Value, output_name
-from mlrt.tracing.observation.hook import ProfileHook
-from mlrt.tracing.refusals import refuse, user_location
-from mlrt.tracing.surroundings import Survey
+from mlrt.tracing.captured_state import CapturedState
+from mlrt.tracing.errors import trace_error, user_location
+from mlrt.tracing.observation.profile_hook import ProfileHook
 from mlrt_ops.core import dims, dtypes, types
 from mlrt_ops.core.attributes import Attributes, FunctionRef
 from mlrt_ops.core.dims import UNKNOWN, Dim, Sym
@@ -44,11 +44,13 @@ ACTIVE: contextvars.ContextVar[Scope | None] = contextvars.ContextVar("mlrt.scop
 def current() -> Scope:
     scope = ACTIVE.get()
     if scope is None or not scope.is_open or scope.trace.thread != threading.get_ident():
-        raise leaked()
+        raise leaked_tracer_error()
     return scope
 
 
-def observed(on: bool, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def call_with_observation(
+    on: bool, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
     """Call `function`, with its calls observed or not: mlrt's own work is faster without."""
     scope = ACTIVE.get()
     if scope is None or scope.trace.hook is None or scope.trace.thread != threading.get_ident():
@@ -56,16 +58,16 @@ def observed(on: bool, function: Callable[..., Any], /, *args: Any, **kwargs: An
     return scope.trace.hook.switched(on, function, *args, **kwargs)
 
 
-def leaked() -> TraceError:
-    return refuse(
+def leaked_tracer_error() -> TraceError:
+    return trace_error(
         "this traced value is used outside the function, branch or thread that made it",
         "Return it from there instead of storing it; to keep it between calls, use mlrt.Variable.",
     )
 
 
-def final_refusal(problem: str, instead: str = "") -> TraceError:
+def uncatchable_error(problem: str, instead: str = "") -> TraceError:
     """For what NumPy would have done: a handler in the traced code must not take another path."""
-    error = current().trace.refused = refuse(problem, instead)
+    error = current().trace.refused = trace_error(problem, instead)
     return error
 
 
@@ -81,7 +83,9 @@ class Trace:
         self.adopted: dict[tuple[Module, str], FunctionRef] = {}
         self.batchers: dict[str, Batcher] = {}  # Of adopted programs, by their callees' new names.
         self.size_names: dict[Dim, set[str]] = {}  # See the module of that name.
-        self.surroundings: Survey | None = None  # Of the exported function that is being recorded.
+        self.surroundings: CapturedState | None = (
+            None  # Of the exported function that is being recorded.
+        )
         self.context_variables: Sequence[contextvars.ContextVar[Any]] = ()  # That it depends on.
         self.hook: ProfileHook | None = None  # Through which the running function is observed.
         self.open_tapes = 0
@@ -110,12 +114,12 @@ class Trace:
         if (modes := np.geterr()) != self._errors and not {"raise", "call"}.isdisjoint(
             modes.values()
         ):
-            raise refuse(
+            raise trace_error(
                 "a program gives infinity or NaN, so it cannot raise as np.errstate asks",
                 "Test the result with np.isfinite.",
             )
 
-    def has_order(self, callee: FunctionRef) -> bool:
+    def has_ordered_effects(self, callee: FunctionRef) -> bool:
         functions = Module(self.functions).bottom_up([callee.name])
         return any(_is_ordered(op) for function in functions for op in function.ops)
 
@@ -166,19 +170,19 @@ class Scope:
         try:
             return self.builder.emit(definition, operands, given, location, declared)
         except ProgramError as error:
-            raise refuse(str(error).removeprefix(f"{location}: ")) from None
+            raise trace_error(str(error).removeprefix(f"{location}: ")) from None
 
     def constant(self, array: Array) -> Value:
         """`array` is read-only, and is kept as it is: passes know large constants by id."""
         return self.emit(CONST, (), {"value": array})[0]
 
-    def reach(self, value: Value, home: Scope) -> Value:
+    def resolve(self, value: Value, home: Scope) -> Value:
         """`value`, which belongs to `home`, as a value of this scope."""
         if home is self:
             return value
         if self.parent is None:
-            raise leaked()
-        outer = self.parent.reach(value, home)
+            raise leaked_tracer_error()
+        outer = self.parent.resolve(value, home)
         if outer.constant is not None:
             return self.constant(outer.constant)
         return self.capture(outer)
@@ -195,7 +199,7 @@ class Scope:
         """
         assert other.parent is not None
         for outer, param in other.captures.items():
-            new[param] = self.reach(outer, other.parent)
+            new[param] = self.resolve(outer, other.parent)
         for op in other.builder.ops:
             try:
                 results = self.builder.copy(op, [new[value] for value in op.operands])
@@ -214,30 +218,30 @@ class Scope:
         if name in self.builder.sources:
             return self.builder.sources[name]
         if self.parent is None:
-            raise leaked()
+            raise leaked_tracer_error()
         value, axis = self.parent.source(name)
         return self.capture(value), axis
 
-    def visible(self, type: Type) -> Type:
+    def visible_type(self, type: Type) -> Type:
         """`type`, without the sizes that were found only in scopes that have ended."""
         return types.map_dims(type, lambda dim: dim if all(map(self._sees, dim.names)) else UNKNOWN)
 
     def _sees(self, name: str) -> bool:
         return name in self.builder.sources or (self.parent is not None and self.parent._sees(name))
 
-    def knowing(self, value: Value, type: Type) -> Value:
+    def refine_result_type(self, value: Value, type: Type) -> Value:
         """Give the result of a control op the sizes that it is known to have."""
         made = value.op is not None and isinstance(value.op.definition, Control)
-        known, old = self.visible(type), value.type
+        known, old = self.visible_type(type), value.type
         if made and isinstance(known, TensorType) and isinstance(old, TensorType):
             value.type = types.refine(old, known)
         return value
 
-    def has_order(self) -> bool:
+    def has_ordered_effects(self) -> bool:
         """Whether it does anything so far whose order others could see."""
         ops = self.builder.ops
         return any(map(_is_ordered, ops)) or any(
-            self.trace.has_order(FunctionRef(name)) for op in ops for name in op.callees()
+            self.trace.has_ordered_effects(FunctionRef(name)) for op in ops for name in op.callees()
         )
 
     def finish(

@@ -13,11 +13,11 @@ import numpy as np
 
 from mlrt.api.variables import Variable
 from mlrt.errors import TraceError, printable
-from mlrt.tracing.observation import readings
+from mlrt.tracing.captured_state import CapturedState, Key
+from mlrt.tracing.errors import defined_at, trace_error
+from mlrt.tracing.observation import dependencies
 from mlrt.tracing.observation.observer import Observer
-from mlrt.tracing.refusals import defined_at, refuse
 from mlrt.tracing.scope import current
-from mlrt.tracing.surroundings import Key, Survey
 from mlrt.tracing.tracer import Tracer
 
 PASS_IT_IN = "Pass it as an argument, or get it from an @mlrt.kernel or an mlrt.Variable."
@@ -36,7 +36,7 @@ class Watch:
         arguments: Iterable[Any],
         covered: Iterable[CodeType] = (),
     ) -> None:
-        self.survey = Survey(function, arguments)
+        self.survey = CapturedState(function, arguments)
         self.observer = Observer(self.survey.is_library_package, covered)
         self._function = function
         self._checksums = self.survey.checksums()
@@ -53,15 +53,15 @@ class Watch:
         """Those that the program may depend on."""
         if self.observer.hook.has_missed_events or self.observer.copies_context:
             return [*self.survey.context_variables, *self.observer.context_reads]
-        return readings.context_variables(self.observer)
+        return dependencies.context_variables(self.observer)
 
     def suspect_functions(self) -> set[CodeType]:
         """Those through which a reading may reach the program, depending on the branches taken."""
-        return {code for each in readings.frozen_readings(self.observer) for code in each.codes}
+        return {code for each in dependencies.frozen_readings(self.observer) for code in each.codes}
 
     def refuse_frozen_readings(self) -> None:
         """Raises if a reading reaches the program, and warns if one may."""
-        found = readings.frozen_readings(self.observer)
+        found = dependencies.frozen_readings(self.observer)
         if frozen := max(found, key=lambda each: each.is_certain, default=None):
             verb = "is" if frozen.is_certain else "may be"
             message = printable(
@@ -92,13 +92,13 @@ class Watch:
 def contained(body: Callable[..., Any], operands: Iterable[Any] = ()) -> Iterator[None]:
     """A branch or a loop's body must leave the Python values of the code around it alone."""
     outside = current().trace.surroundings  # The whole function's `Watch` answers for these.
-    survey = Survey(body, operands, outside.data if outside else ())
+    survey = CapturedState(body, operands, outside.data if outside else ())
     before = survey.checksums() | survey.generator_states()
     yield
     after = survey.checksums() | survey.generator_states()
     for key in [*survey.changes(), *_differing(before, after)]:
         if outside is None or key not in outside.places:
-            raise refuse(
+            raise trace_error(
                 f"the function at {defined_at(body)} changes `{key[1]}`, which would happen once, "
                 "whether it runs never or many times",
                 "Return the new value instead; in a loop, carry it in the state.",

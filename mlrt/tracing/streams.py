@@ -11,11 +11,11 @@ from mlrt.errors import InputError
 from mlrt.ir import control
 from mlrt.ir.graph import Value
 from mlrt.tracing import size_names
-from mlrt.tracing.bodies import invoke, lifted
-from mlrt.tracing.lists import stand_in
-from mlrt.tracing.refusals import refuse
+from mlrt.tracing.errors import trace_error
+from mlrt.tracing.lists import make_tracer
 from mlrt.tracing.scope import ACTIVE, current
-from mlrt.tracing.tracer import Tracer, Weak, fitted
+from mlrt.tracing.tracer import Tracer, WeakScalar, coerce
+from mlrt.tracing.user_functions import invoke, lift
 from mlrt.values import pytrees
 from mlrt_ops.core import types
 from mlrt_ops.core.types import Type
@@ -36,10 +36,10 @@ class TracedFuture:
         return self._wait()
 
     def done(self) -> NoReturn:
-        raise refuse("a program cannot ask whether a future is ready", "Use mlrt.try_call.")
+        raise trace_error("a program cannot ask whether a future is ready", "Use mlrt.try_call.")
 
     def __array__(self, *_: object, **__: object) -> NoReturn:
-        raise refuse("a future is not an array", "Use its result().")
+        raise trace_error("a future is not an array", "Use its result().")
 
 
 class TracedPromise:
@@ -51,30 +51,30 @@ class TracedPromise:
     def set(self, value: Any) -> None:
         """Exactly one `set` must run."""
         scope = current()
-        given = fitted(value, self._declared or types.TENSOR)
+        given = coerce(value, self._declared or types.TENSOR)
         try:
             if self._declared is not None:
                 types.implies(given.type, types.anonymous(self._declared))
             else:  # Each branch of a cond has its own `set`.
                 self._type = types.either(self._type or given.type, given.type)
         except types.RuleError as error:
-            raise refuse(f"this does not fit the promise: {error}") from None
-        scope.emit(control.SET_PROMISE, [scope.reach(self._promise, self._home), given.value], {})
+            raise trace_error(f"this does not fit the promise: {error}") from None
+        scope.emit(control.SET_PROMISE, [scope.resolve(self._promise, self._home), given.value], {})
 
     def fail(self, error: Exception) -> NoReturn:
-        raise refuse("a program cannot fail a promise", "Raise the error in a kernel.")
+        raise trace_error("a program cannot fail a promise", "Raise the error in a kernel.")
 
     def _receive(self, weak: bool = False) -> Tracer:
         if self._type is None:
-            raise refuse(
+            raise trace_error(
                 "this future is awaited before its promise is set, so its type is not known",
                 "Give it: mlrt.promise(mlrt.TensorSpec(shape, dtype)).",
             )
         scope = current()
-        known, future = scope.visible(self._type), scope.reach(self._future, self._home)
+        known, future = scope.visible_type(self._type), scope.resolve(self._future, self._home)
         (value,) = scope.emit(control.AWAIT, [future], {}, [types.public(known)])
-        size_names.inherit([scope.knowing(value, known)], [[self._type]])
-        return stand_in(value, weak=weak)
+        size_names.inherit([scope.refine_result_type(value, known)], [[self._type]])
+        return make_tracer(value, weak=weak)
 
 
 def promise(spec: TensorSpec | None = None) -> tuple[Any, Any]:
@@ -88,7 +88,7 @@ def promise(spec: TensorSpec | None = None) -> tuple[Any, Any]:
             raise InputError("a promise takes a spec only in traced code")
         return futures.promise()
     if spec is not None and not isinstance(spec, TensorSpec):
-        raise refuse(f"a promise takes an mlrt.TensorSpec, not {spec!r}")
+        raise trace_error(f"a promise takes an mlrt.TensorSpec, not {spec!r}")
     made = TracedPromise(None if spec is None else type_of_spec(spec))
     return made, TracedFuture(made._receive)
 
@@ -104,7 +104,7 @@ def spawn(function: Callable[..., Any], /, *operands: Any) -> TracedFuture:
     scope = outer.inner()
     with scope.recording():
         leaves, structure = pytrees.flatten(invoke(function, *operands))
-        leaves = [lifted(leaf) for leaf in leaves]
+        leaves = [lift(leaf) for leaf in leaves]
         promises: dict[int, TracedPromise] = {}
         for index, leaf in enumerate(leaves):
             if isinstance(leaf, Tracer):
@@ -113,7 +113,7 @@ def spawn(function: Callable[..., Any], /, *operands: Any) -> TracedFuture:
                 promises[index].set(leaf)
         # Whoever has its results must also see its effects. That costs overlap, so only if needed.
         ended: Value | None = None
-        if not promises or scope.has_order():
+        if not promises or scope.has_ordered_effects():
             signal, ended = outer.emit(control.ALLOCATE_CONTROL, [], {"num": 1})
             scope.emit(control.PROMISE_CONTROL, [scope.capture(signal)], {})
     callee = scope.finish(function, list(scope.captures.values()), [])
@@ -121,9 +121,9 @@ def spawn(function: Callable[..., Any], /, *operands: Any) -> TracedFuture:
 
     def wait() -> Any:
         if ended is not None:
-            current().emit(control.AWAIT_CONTROL, [current().reach(ended, outer)], {})
+            current().emit(control.AWAIT_CONTROL, [current().resolve(ended, outer)], {})
         results = [
-            promises[index]._receive(isinstance(leaf, Weak)) if index in promises else leaf
+            promises[index]._receive(isinstance(leaf, WeakScalar)) if index in promises else leaf
             for index, leaf in enumerate(leaves)
         ]
         received = [results[index].value for index in promises]

@@ -13,8 +13,8 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from mlrt.api.variables import Variable
 from mlrt.ir import control, registry
 from mlrt.ir.graph import Value
-from mlrt.tracing.refusals import asked_by_user, refuse, user_location
-from mlrt.tracing.scope import Scope, current, final_refusal
+from mlrt.tracing.errors import asked_by_user, trace_error, user_location
+from mlrt.tracing.scope import Scope, current, uncatchable_error
 from mlrt.values import conversion
 from mlrt_ops.core import dims, dtypes, types
 from mlrt_ops.core.dims import UNKNOWN, Dim, Shape, Sym
@@ -66,10 +66,10 @@ class Tracer(NDArrayOperatorsMixin):
     def value(self) -> Value:
         """What it holds now, as a value of the function that is being recorded."""
         if self._seen == self._memory.writes:
-            return current().reach(self._value, self._scope)
+            return current().resolve(self._value, self._scope)
         if self._view is not None:
             return self._view.take(self._view.base).value
-        raise refuse(
+        raise trace_error(
             f"this array may share memory with one written to at {self._memory.last_write}",
             "Take a `.copy()` of one of the two before that write.",
         )
@@ -78,12 +78,12 @@ class Tracer(NDArrayOperatorsMixin):
         """Replace every element. `new` has the same dtype and shape."""
         memory = self._memory
         if memory.owner:
-            raise final_refusal(
+            raise uncatchable_error(
                 f"this writes to {memory.owner}, which a program cannot change", _COPY_FIRST
             )
         if memory.scope is not current():
             self.value  # noqa: B018 - it may have leaked, which is the better message.
-            raise final_refusal(
+            raise uncatchable_error(
                 "this writes to an array from outside the branch or loop", _COPY_FIRST
             )
         if self._view is None:
@@ -92,7 +92,7 @@ class Tracer(NDArrayOperatorsMixin):
             memory.note_write()
             self._seen = memory.writes
         elif self._view.put is None:
-            raise refuse("this writes to a view that cannot be written to", _COPY_FIRST)
+            raise trace_error("this writes to a view that cannot be written to", _COPY_FIRST)
         else:
             self._view.base.write(self._view.put(self._view.base, new))
 
@@ -109,13 +109,13 @@ class Tracer(NDArrayOperatorsMixin):
     @property
     def dtype(self) -> DType:
         if (dtype := types.dtype_of(self.type)) is None:
-            raise refuse(f"this needs an array of a known dtype, not a {self.type}")
+            raise trace_error(f"this needs an array of a known dtype, not a {self.type}")
         return dtype
 
     @property
     def dims(self) -> Shape:
         if not isinstance(self.type, TensorType):
-            raise refuse(
+            raise trace_error(
                 f"this needs an array with a known number of dimensions, not a {self.type}",
                 "Reshape it; or give an argument a shape, with None for each size that varies.",
             )
@@ -148,7 +148,7 @@ class Tracer(NDArrayOperatorsMixin):
 
     def _refuse(self, problem: str, instead: str) -> NoReturn:
         self.value  # noqa: B018 - it may have leaked, which is the better message.
-        raise final_refusal(problem, instead)
+        raise uncatchable_error(problem, instead)
 
     def __bool__(self) -> NoReturn:
         self._refuse(
@@ -184,12 +184,7 @@ class Tracer(NDArrayOperatorsMixin):
         return self._stands_for() if asked_by_user() else type(self)
 
     def _stands_for(self) -> Any:
-        return self.dtype.type if self._is_scalar and self.dtype != dtypes.STRING else np.ndarray
-
-    @property
-    def _is_scalar(self) -> bool:
-        """NumPy gives scalars, which never change, for results of no dimensions."""
-        return getattr(self.type, "shape", None) == () and self._memory.owner != "an argument"
+        return self.dtype.type if is_scalar(self) and self.dtype != dtypes.STRING else np.ndarray
 
     def __await__(self) -> Generator[Any, None, Tracer]:
         """So that `async def` code can await an async kernel, as it does when it is not traced."""
@@ -208,7 +203,7 @@ class Tracer(NDArrayOperatorsMixin):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(f"a traced array has no attribute {name!r}")
-        raise final_refusal(
+        raise uncatchable_error(
             f"`.{name}` cannot be traced", "Wrap code that needs it in @mlrt.kernel."
         )
 
@@ -219,7 +214,7 @@ class Tracer(NDArrayOperatorsMixin):
         def __setitem__(self, key: Any, new: Any) -> None: ...
 
 
-class Weak(Tracer):
+class WeakScalar(Tracer):
     """Stands for a Python number, which takes the dtype of the array that it meets."""
 
     __slots__ = ()
@@ -228,7 +223,7 @@ class Weak(Tracer):
         return type(self.dtype.type().item())
 
     def write(self, new: Tracer) -> None:
-        raise refuse("this writes to a number, which is not an array")
+        raise trace_error("this writes to a number, which is not an array")
 
     def _refuse(self, problem: str, instead: str) -> NoReturn:
         fix = " If it is an argument that never changes, bind it with functools.partial."
@@ -242,7 +237,7 @@ class Weak(Tracer):
         return super().__format__(spec) if plain else self._as_number()
 
 
-class Size(Weak):
+class Size(WeakScalar):
     """A size that is known only at run time. Arithmetic on sizes keeps track of which they are."""
 
     __slots__ = ("dim",)
@@ -255,16 +250,21 @@ class Size(Weak):
     def value(self) -> Value:
         scope = current()
         if scope.trace is not self._scope.trace:
-            return scope.reach(self._value, self._scope)  # Which refuses.
+            return scope.resolve(self._value, self._scope)  # Which refuses.
         return scope.sizes([self.dim], scalar=True)
 
     def __repr__(self) -> str:
         return f"<traced size {self.dim}>"
 
 
+def is_scalar(x: Tracer) -> bool:
+    """Whether `x` stands for an immutable scalar, as NumPy's results of no dimensions are."""
+    return getattr(x.type, "shape", None) == () and x._memory.owner != "an argument"
+
+
 def size_of(dim: Dim) -> int | Size:
     if dim is UNKNOWN:
-        raise refuse("this size is too involved to keep track of")
+        raise trace_error("this size is too involved to keep track of")
     return dim if isinstance(dim, int) else Size(dim)
 
 
@@ -289,14 +289,14 @@ def asarray(x: Any, dtype: Any = None) -> Tracer:
     if isinstance(x, Tracer):
         if dtype is not None and x.dtype != dtype:
             return copy(emit("np.astype", copy(x), dtype=np.dtype(dtype)))
-        return copy(x) if isinstance(x, Weak) else x
+        return copy(x) if isinstance(x, WeakScalar) else x
     if holds_tracers(x):
         return emit("np.stack", *(asarray(item, dtype) for item in x))
     scope = current()
     try:
         array = conversion.convert(x if dtype is None else np.asarray(x, dtype), types.TENSOR, {})
     except (RuleError, OverflowError) as error:
-        raise refuse(f"this cannot be used as an array: {error}") from None
+        raise trace_error(f"this cannot be used as an array: {error}") from None
     if array is not x:
         return Tracer(scope.constant(_frozen(array)))
     return Tracer(scope.constant(scope.trace.snapshot(array)), Memory(scope, _OUTSIDE))
@@ -308,27 +308,27 @@ def _frozen(array: Array) -> Array:
     return result
 
 
-def fitted(x: Any, declared: Type) -> Tracer:
+def coerce(x: Any, declared: Type) -> Tracer:
     """`x` for a place of this type. Python numbers take its dtype; an array keeps its own."""
     dtype = types.dtype_of(declared)
-    if isinstance(x, Weak) and dtype is not None and dtype != dtypes.STRING:
+    if isinstance(x, WeakScalar) and dtype is not None and dtype != dtypes.STRING:
         kinds = ["b", "i", "f", "c"]
         wanted = "f" if dtypes.is_float(dtype) else "i" if dtypes.is_integer(dtype) else dtype.kind
         if (known := constant_of(x)) is not None:
-            return fitted(known.item(), declared)
+            return coerce(known.item(), declared)
         return asarray(x, dtype if kinds.index(x.dtype.kind) <= kinds.index(wanted) else None)
     if dtype is None or isinstance(x, np.ndarray) or holds_tracers(x):
         return asarray(x)
     try:
         return asarray(conversion.convert(x, UnrankedType(dtype), {}))
     except RuleError as error:
-        raise refuse(str(error)) from None
+        raise trace_error(str(error)) from None
 
 
 def operand_type(x: Any) -> Any:
     if type(x) in (int, float, complex):
         return type(x)
-    if isinstance(x, Weak):
+    if isinstance(x, WeakScalar):
         return _PYTHON_TYPES[x.dtype.kind]
     if isinstance(x, np.ndarray | np.generic) and x.dtype in dtypes.NAMES:
         return x.dtype
@@ -373,14 +373,14 @@ def view(
     return result
 
 
-def perhaps_view(value: Value, base: Tracer) -> Tracer:
-    return Tracer(value, None if isinstance(base, Weak) else base._memory)
+def possible_view(value: Value, base: Tracer) -> Tracer:
+    return Tracer(value, None if isinstance(base, WeakScalar) else base._memory)
 
 
-def may_be(results: Sequence[Any], candidates: Sequence[Any]) -> None:
+def mark_possible_aliases(results: Sequence[Any], candidates: Sequence[Any]) -> None:
     """In NumPy each result could be its candidate, so a write to one makes the other stale."""
     for pair in zip(results, candidates, strict=True):
-        if all(isinstance(x, Tracer) and not x._is_scalar for x in pair):
+        if all(isinstance(x, Tracer) and not is_scalar(x) for x in pair):
             first, second = (x._memory for x in pair)
             first.maybe_same.append(second)
             second.maybe_same.append(first)
@@ -400,9 +400,9 @@ def emit(kernel: str | Kernel, /, *operands: Any, **given: Any) -> Tracer:
         elif name in definition.attributes and definition.attributes[name].dynamic:
             inputs.append(_sizes(setting))
         else:
-            raise refuse(f"`{name}` of {definition.name} must be known while tracing")
+            raise trace_error(f"`{name}` of {definition.name} must be known while tracing")
     (result,) = current().emit(definition, inputs, fixed)
-    return perhaps_view(result, arrays[0]) if definition.aliases and arrays else Tracer(result)
+    return possible_view(result, arrays[0]) if definition.aliases and arrays else Tracer(result)
 
 
 def _plain(setting: Any) -> Any:
@@ -418,7 +418,7 @@ def _sizes(setting: Sequence[Any] | Tracer | Sym) -> Value:
     if any(dim is UNKNOWN for dim in known):
         for size in setting:
             if isinstance(size, Tracer) and not dtypes.is_integer(size.dtype):
-                raise refuse(f"a size or an index must be an integer, not {size.dtype}")
+                raise trace_error(f"a size or an index must be an integer, not {size.dtype}")
         return asarray(setting, dtypes.I64).value
     if any(isinstance(dim, Sym) for dim in known):
         return current().sizes(known)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import mlrt
-from mlrt.tracing.lists import stand_in
+from mlrt.tracing.lists import make_tracer
 from mlrt.tracing.tracer import emit
 from mlrt_ops.core import attributes, types
 from mlrt_ops.core.gradient_rule import NotDifferentiable, ZeroGradient
@@ -95,7 +95,7 @@ def as_function(kernel, operands, given):
         result = emit(kernel, *(new.get(at, x) for at, x in enumerate(operands)), **given)
         if isinstance(result.type, types.OptionalType):
             result = emit("mlrt.optional_get", result)
-        return (stand_in(result.value),)
+        return (make_tracer(result.value),)
 
     def blurred(names):
         """The weights of a convolution keep their shape."""

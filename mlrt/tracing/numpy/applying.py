@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mlrt.tracing import control
+from mlrt.tracing import control_flow
 from mlrt.tracing.numpy.common import (
     array,
     axis_of,
@@ -24,7 +24,7 @@ def apply_along_axis(func1d: Any, axis: int, arr: Any, *args: Any, **kwargs: Any
     axis = axis_of(axis, arr.ndim)
     x = np.moveaxis(arr, axis, -1)
     rows = reshaped(x, [product(x.shape[:-1]), x.shape[-1]])
-    results = control.map(lambda row: array(func1d(row, *args, **kwargs)), rows)
+    results = control_flow.map(lambda row: array(func1d(row, *args, **kwargs)), rows)
     results = reshaped(results, [*x.shape[:-1], *results.shape[1:]])
     new = range(x.ndim - 1, results.ndim)
     return np.moveaxis(results, new, range(axis, axis + len(new)))

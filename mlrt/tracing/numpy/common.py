@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from mlrt.tracing import table, tracer
-from mlrt.tracing.tracer import Tracer, Weak
+from mlrt.tracing import dispatch, tracer
+from mlrt.tracing.tracer import Tracer, WeakScalar
 from mlrt_ops.core import dims, dtypes
 from mlrt_ops.core.dims import UNKNOWN
 from mlrt_ops.core.dtypes import DType
@@ -37,8 +37,8 @@ def implements(
             return _apart(implementation(*args, **kwargs))
 
         chosen = implementation if shares else fresh
-        table.function(*functions)(chosen)
-        table.method(*method.split())(chosen)
+        dispatch.function(*functions)(chosen)
+        dispatch.method(*method.split())(chosen)
         return implementation
 
     return register
@@ -47,7 +47,7 @@ def implements(
 def _apart(result: Any) -> Any:
     if isinstance(result, tuple | list):
         return getattr(result, "_make", type(result))(map(_apart, result))
-    is_array = isinstance(result, Tracer) and not isinstance(result, Weak)
+    is_array = isinstance(result, Tracer) and not isinstance(result, WeakScalar)
     return tracer.copy(result) if is_array else result
 
 
@@ -66,7 +66,7 @@ def cast(x: Any, dtype: Any) -> Any:
         return array(x)
     dtype = dtype_of(dtype)
     if (
-        isinstance(x, Weak)
+        isinstance(x, WeakScalar)
         and x.dtype.kind == "i"
         and dtypes.is_integer(dtype)
         and dtype != x.dtype
@@ -152,7 +152,7 @@ def integer(size: Any) -> Any:
     if size.ndim or not dtypes.is_integer(size.dtype):
         raise TypeError(f"an integer is needed, not {size.type}")
     dim = tracer.dim_of(size)
-    return Weak(array(size, dtypes.I64).value) if dim is UNKNOWN else tracer.size_of(dim)
+    return WeakScalar(array(size, dtypes.I64).value) if dim is UNKNOWN else tracer.size_of(dim)
 
 
 def integers(sizes: Any) -> tuple[Any, ...]:

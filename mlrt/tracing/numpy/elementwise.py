@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mlrt.tracing import table, tracer
+from mlrt.tracing import dispatch, tracer
 from mlrt.tracing.numpy.common import (
     MISSING,
     any_layout,
@@ -107,13 +107,13 @@ implements(np.isrealobj)(lambda x: not is_complex(array(x)))
 implements(method="conj conjugate", shares=True)(lambda x: np.conj(x) if is_complex(x) else x)
 
 
-@table.attribute("real")
+@dispatch.attribute("real")
 @implements(np.real, shares=True)
 def real(val: Any) -> Any:
     return emit("np.real", val) if is_complex(val) else val
 
 
-@table.attribute("imag")
+@dispatch.attribute("imag")
 @implements(np.imag, shares=True)
 def imag(val: Any) -> Any:
     return emit("np.imag", val) if is_complex(val) else filled(val.shape, 0, val.dtype)
@@ -146,13 +146,13 @@ def nan_to_num(
             (x == -math.inf, low if neginf is None else neginf),
         ):
             result = where(mask, cast(value, x.dtype), result)
-    return tracer.copy(result) if copy else table.store(x, result)
+    return tracer.copy(result) if copy else dispatch.store(x, result)
 
 
 @implements(np.isclose)
 def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Any:
     a, b = (
-        x if type(x) in (int, float, complex) or isinstance(x, tracer.Weak) else array(x)
+        x if type(x) in (int, float, complex) or isinstance(x, tracer.WeakScalar) else array(x)
         for x in (a, b)
     )
     b = b * 1.0 if not isinstance(b, tracer.Tracer) or not is_inexact(b) else b
@@ -214,7 +214,7 @@ def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) ->
     if not np.can_cast(src.dtype, dst.dtype, casting):
         raise TypeError(f"cannot cast from {src.dtype} to {dst.dtype} by the rule {casting!r}")
     src = stretched(cast(src, dst.dtype), dst.shape)
-    table.store(dst, src if where is True else np.where(where, src, dst))
+    dispatch.store(dst, src if where is True else np.where(where, src, dst))
 
 
 def _stand_in(x: Any) -> Any:
@@ -230,5 +230,5 @@ def _about_dtypes(function: Any) -> None:
 
 for _function in (np.result_type, np.can_cast, np.common_type):
     _about_dtypes(_function)
-table.attribute("itemsize")(lambda x: x.dtype.itemsize)
-table.attribute("nbytes")(lambda x: x.size * x.dtype.itemsize)
+dispatch.attribute("itemsize")(lambda x: x.dtype.itemsize)
+dispatch.attribute("nbytes")(lambda x: x.size * x.dtype.itemsize)

@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from mlrt.tracing import table, tracer
+from mlrt.tracing import dispatch, tracer
 from mlrt.tracing.numpy.common import (
     along,
     array,
@@ -30,7 +30,7 @@ from mlrt.tracing.numpy.common import (
     smaller,
     stretched,
 )
-from mlrt.tracing.tracer import Tracer, Weak
+from mlrt.tracing.tracer import Tracer, WeakScalar
 from mlrt_ops.core import dims, dtypes, index_expr
 from mlrt_ops.kernels.indexing import COMBINERS
 
@@ -59,7 +59,7 @@ class _Key:
             index = array(part, dtypes.I64 if empty else None)
             scalar = isinstance(part, Tracer) and not index.ndim and index.dtype != dtypes.BOOL
             self.copies |= not scalar
-            self.ambiguous |= not isinstance(part, Weak)
+            self.ambiguous |= not isinstance(part, WeakScalar)
             self.parts.append(self._operand(index))
 
     def _bound(self, bound: Any) -> Any:
@@ -119,7 +119,7 @@ def _is_fixed_mask(part: Any) -> bool:
     return isinstance(part, np.ndarray) and part.dtype == dtypes.BOOL and part.ndim > 0
 
 
-@table.method("__getitem__")
+@dispatch.method("__getitem__")
 def getitem(x: Any, given: Any) -> Any:
     key = _key(given)
     result = key.read(x)
@@ -133,7 +133,7 @@ def getitem(x: Any, given: Any) -> Any:
     return _Picked(result, x, key) if key.ambiguous else tracer.view(x, key.read, key.written)
 
 
-@table.method("__setitem__")
+@dispatch.method("__setitem__")
 def setitem(x: Any, given: Any, values: Any) -> None:
     key = _key(given)
     if isinstance(values, _Picked):
@@ -148,7 +148,7 @@ def setitem(x: Any, given: Any, values: Any) -> None:
         x.write(key.written(x, values))
 
 
-@table.attribute("flat")
+@dispatch.attribute("flat")
 def _flat(x: Any) -> Any:
     """Stands for NumPy's iterator, as far as reading goes."""
     return tracer.view(x, flat)
@@ -157,11 +157,11 @@ def _flat(x: Any) -> Any:
 def _at(combine: str, a: Any, indices: Any, b: Any) -> None:
     if not np.can_cast(dtype := tracer.result_type(a, b), a.dtype, "same_kind"):
         raise TypeError(f"cannot combine {dtype} into {a.dtype}")
-    table.store(a, _key(indices).written(a, cast(b, a.dtype), combine))
+    dispatch.store(a, _key(indices).written(a, cast(b, a.dtype), combine))
 
 
 for _name, _ufunc in COMBINERS.items():
-    table.ufunc(_ufunc, method="at")(functools.partial(_at, _name))
+    dispatch.ufunc(_ufunc, method="at")(functools.partial(_at, _name))
 
 
 def _within(indices: Any, size: Any, mode: Any) -> Any:
@@ -190,14 +190,14 @@ def take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Any:
 def put_along_axis(arr: Any, indices: Any, values: Any, axis: Any) -> None:
     x, axis = flat_or_along(arr, axis)
     changed = emit("np.put_along_axis", x, indices, cast(values, x.dtype), axis=axis)
-    table.store(arr, reshaped(changed, arr.shape))
+    dispatch.store(arr, reshaped(changed, arr.shape))
 
 
 def _put_flat(target: Any, places: Any, values: Any, picks: Any) -> None:
     """Write `values[picks]`, with the values repeated as often as it takes."""
     x, values = flat(target), flat(cast(values, target.dtype))
     values = values if values.dims == (1,) else take(values, picks, mode="wrap")
-    table.store(target, reshaped(_key(places).written(x, values), target.shape))
+    dispatch.store(target, reshaped(_key(places).written(x, values), target.shape))
 
 
 @implements(np.put, method="put")

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from mlrt.tracing import table, tracer
+from mlrt.tracing import dispatch, tracer
 from mlrt.tracing.numpy import creation, ordering, shapes
 from mlrt.tracing.numpy.common import any_layout, array, cast, count_up, implements, integer
 
@@ -35,9 +35,9 @@ class _Namespace(types.ModuleType):
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(self._module, name)
-        if not callable(found) or found not in table.FUNCTIONS:
+        if not callable(found) or found not in dispatch.FUNCTIONS:
             return found
-        traced = _routed(name, table.FUNCTIONS[found])
+        traced = _routed(name, dispatch.FUNCTIONS[found])
 
         def either(*args: Any, **named: Any) -> Any:
             given = [*args, *named.values()]
@@ -51,7 +51,7 @@ class _Namespace(types.ModuleType):
 
 
 def _routed(name: str, function: Any) -> Any:
-    return lambda *args, **named: table.call(f"xp.{name}", function, args, named)
+    return lambda *args, **named: dispatch.call(f"xp.{name}", function, args, named)
 
 
 def _frequencies(
@@ -107,4 +107,4 @@ def _to_device(x: Any, device: Any, /, *, stream: None = None) -> Any:
     return x
 
 
-table.attribute("device")(lambda x: "cpu")
+dispatch.attribute("device")(lambda x: "cpu")

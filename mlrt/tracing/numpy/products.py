@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mlrt.tracing import table, tracer
+from mlrt.tracing import dispatch, tracer
 from mlrt.tracing.numpy.common import (
     any_layout,
     array,
@@ -32,7 +32,7 @@ def _product(a: Any, b: Any, dtype: Any) -> Any:
     return emit("np.matmul", cast(a, dtype), cast(b, dtype))
 
 
-@table.ufunc(np.matmul)
+@dispatch.ufunc(np.matmul)
 def matmul(
     a: Any, b: Any, /, *, dtype: Any = None, casting: Any = "same_kind", axes: Any = None
 ) -> Any:
@@ -45,7 +45,7 @@ def matmul(
 implements(np.linalg.matmul)(lambda x1, x2, /: matmul(x1, x2))
 
 
-@table.ufunc(np.vecdot)
+@dispatch.ufunc(np.vecdot)
 @implements(np.linalg.vecdot)
 def vecdot(
     x1: Any, x2: Any, /, *, axis: int = -1, dtype: Any = None, keepdims: bool = False
@@ -57,11 +57,11 @@ def vecdot(
 
 if hasattr(np, "matvec"):  # Since NumPy 2.2.
 
-    @table.ufunc(np.matvec)
+    @dispatch.ufunc(np.matvec)
     def matvec(x1: Any, x2: Any, /, *, dtype: Any = None) -> Any:
         return matmul(array(x1).mT.mT, array(x2)[..., :, None], dtype=dtype)[..., 0]
 
-    @table.ufunc(np.vecmat)
+    @dispatch.ufunc(np.vecmat)
     def vecmat(x1: Any, x2: Any, /, *, dtype: Any = None) -> Any:
         return matmul(array(x1).conj()[..., None, :], array(x2).mT.mT, dtype=dtype)[..., 0, :]
 

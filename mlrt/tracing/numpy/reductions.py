@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from mlrt.tracing import table
+from mlrt.tracing import dispatch
 from mlrt.tracing.numpy.common import (
     MISSING,
     array,
@@ -104,9 +104,9 @@ def _reduce_at(ufunc: np.ufunc, a: Any, indices: Any, axis: int = 0, dtype: Any 
 
 
 for _ufunc in (getattr(np, name) for name in UFUNCS):
-    table.ufunc(_ufunc, method="reduce")(functools.partial(reduce, _ufunc))
-    table.ufunc(_ufunc, method="reduceat")(functools.partial(_reduce_at, _ufunc))
-    table.ufunc(_ufunc, method="accumulate")(functools.partial(accumulate, _ufunc))
+    dispatch.ufunc(_ufunc, method="reduce")(functools.partial(reduce, _ufunc))
+    dispatch.ufunc(_ufunc, method="reduceat")(functools.partial(_reduce_at, _ufunc))
+    dispatch.ufunc(_ufunc, method="accumulate")(functools.partial(accumulate, _ufunc))
 
 
 def _without_nan(a: Any, instead: Any) -> Any:

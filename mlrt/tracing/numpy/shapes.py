@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from mlrt.ir.control import CAST
-from mlrt.tracing import table, tracer
+from mlrt.tracing import dispatch, tracer
 from mlrt.tracing.numpy.common import (
     array,
     axes_of,
@@ -48,7 +48,7 @@ def reshape(a: Any, /, shape: Any, order: Any = "C", *, copy: bool | None = None
     if isinstance(result.type, UnrankedType):  # Such as a model's output, which this makes usable.
         known = (size if isinstance(size, int) and size >= 0 else UNKNOWN for size in sizes)
         ranked = TensorType(result.dtype, tuple(known))
-        return tracer.perhaps_view(current().emit(CAST, [result.value], {}, [ranked])[0], result)
+        return tracer.possible_view(current().emit(CAST, [result.value], {}, [ranked])[0], result)
     return result
 
 
@@ -86,7 +86,7 @@ def _transpose(a: Any, *axes: Any) -> Any:
     return transpose(a, axes[0] if len(axes) == 1 else axes or None)
 
 
-table.attribute("T")(lambda a: transpose(a))
+dispatch.attribute("T")(lambda a: transpose(a))
 
 
 @shared(np.swapaxes, method="swapaxes")
@@ -97,7 +97,7 @@ def swapaxes(a: Any, axis1: int, axis2: int) -> Any:
     return transpose(a, order)
 
 
-@table.attribute("mT")
+@dispatch.attribute("mT")
 @shared(np.matrix_transpose, np.linalg.matrix_transpose)
 def matrix_transpose(x: Any, /) -> Any:
     return swapaxes(x, -1, -2)

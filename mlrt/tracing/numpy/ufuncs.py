@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from mlrt.tracing import table, tracer
+from mlrt.tracing import dispatch, tracer
 from mlrt.tracing.numpy.common import (
     any_layout,
     array,
@@ -18,7 +18,7 @@ from mlrt.tracing.numpy.common import (
     implements,
     is_inexact,
 )
-from mlrt.tracing.tracer import Tracer, Weak
+from mlrt.tracing.tracer import Tracer, WeakScalar
 from mlrt_ops.core import dtypes
 from mlrt_ops.core.dtypes import DType
 from mlrt_ops.kernels import KERNELS
@@ -44,7 +44,7 @@ def _comparable(x: Any, other: Any) -> Any:
     kind = tracer.operand_type(other)
     if not isinstance(kind, np.dtype) or kind.kind not in "iu":
         return x
-    if isinstance(x, Weak):
+    if isinstance(x, WeakScalar):
         return array(x)
     low, high = dtypes.limits(kind)
     return x if low <= x <= high else np.float64(math.inf if x > 0 else -math.inf)
@@ -119,7 +119,7 @@ def _call(
         result = tuple(
             np.where(mask, cast(new, old.dtype), old) for new, old in zip(results, out, strict=True)
         )
-    return result if out is None else table.store(out, result, casting)
+    return result if out is None else dispatch.store(out, result, casting)
 
 
 def _outer(ufunc: np.ufunc, a: Any, b: Any, **options: Any) -> Any:
@@ -128,9 +128,9 @@ def _outer(ufunc: np.ufunc, a: Any, b: Any, **options: Any) -> Any:
 
 
 for _ufunc in ELEMENTWISE:
-    table.ufunc(_ufunc)(functools.partial(_call, _ufunc))
+    dispatch.ufunc(_ufunc)(functools.partial(_call, _ufunc))
     if _ufunc.nin == 2:
-        table.ufunc(_ufunc, method="outer")(functools.partial(_outer, _ufunc))
+        dispatch.ufunc(_ufunc, method="outer")(functools.partial(_outer, _ufunc))
 
 
 @implements(method="__pow__")

@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-from mlrt.tracing import table
+from mlrt.tracing import dispatch
 from mlrt.tracing.observation.coverage import Coverage
-from mlrt.tracing.observation.hook import ProfileHook
+from mlrt.tracing.observation.profile_hook import ProfileHook
 from mlrt.tracing.scope import Scope
 from mlrt_scheduler.packages import OURS, package_of
 
@@ -55,7 +55,7 @@ _FORWARDING = {"random", "secrets", "uuid"}
 # Nothing that happens inside these packages reaches the program, or happens again.
 _IGNORED = {"logging", "warnings", "loguru", "structlog", "importlib", "_frozen_importlib"}
 # Each op is recorded under one of these. Code objects are slow to hash.
-_RECORDING = {id(Scope.emit.__code__), id(table.call.__code__)}
+_RECORDING = {id(Scope.emit.__code__), id(dispatch.call.__code__)}
 
 
 def _is_cleanup(frame: FrameType) -> bool:

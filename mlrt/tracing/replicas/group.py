@@ -14,13 +14,13 @@ import numpy as np
 from mlrt.api.variables import Variable
 from mlrt.runtime.engine import check_count
 from mlrt.tracing import record
-from mlrt.tracing.bodies import invoke, lifted
 from mlrt.tracing.function import function
-from mlrt.tracing.lists import stand_in
+from mlrt.tracing.lists import make_tracer
 from mlrt.tracing.replicas import collectives, lowering
-from mlrt.tracing.replicas.parallel import ParallelTensor, mapped, mistake
+from mlrt.tracing.replicas.parallel_tensor import ParallelTensor, mapped, mistake
 from mlrt.tracing.scope import ACTIVE, Scope, Trace, current
-from mlrt.tracing.tracer import Tracer, Weak, asarray, emit
+from mlrt.tracing.tracer import Tracer, WeakScalar, asarray, emit
+from mlrt.tracing.user_functions import invoke, lift
 from mlrt.values import pytrees
 from mlrt.values.pytrees import NUMBERS
 from mlrt_ops.core import dtypes, types
@@ -115,7 +115,7 @@ class Replicas:
             try:
                 with scope.recording():
                     leaves, structure = pytrees.flatten(invoke(function, *own, **named))
-                    leaves = list(map(lifted, leaves))
+                    leaves = list(map(lift, leaves))
                     values = [leaf.value for leaf in leaves if isinstance(leaf, Tracer)]
             except Exception as error:
                 error.add_note(f"while tracing replica {index}")
@@ -228,7 +228,7 @@ def _component(leaf: Any) -> Any:
         return leaf
     if not record.is_array(leaf):
         raise mistake(f"a component is an array or a number, not a {type(leaf).__name__}")
-    return record.as_tensor(leaf) if ACTIVE.get() is None else lifted(leaf)
+    return record.as_tensor(leaf) if ACTIVE.get() is None else lift(leaf)
 
 
 def _axis(axis: Any, rank: int, who: str) -> int:
@@ -250,8 +250,8 @@ def _collective(each: Callable[[Tracer], Any], tree: Any) -> Any:
         if not types.is_tensor(part.type):
             raise mistake(f"a collective takes tensors, not a {part.type}")
         whole = each(part)
-        is_number = type(leaf) in NUMBERS or isinstance(leaf, Weak)
-        return Weak(whole.value) if is_number and not whole.ndim else whole
+        is_number = type(leaf) in NUMBERS or isinstance(leaf, WeakScalar)
+        return WeakScalar(whole.value) if is_number and not whole.ndim else whole
 
     return mapped(one, tree)
 
@@ -263,7 +263,9 @@ def _received(
     return pytrees.build(
         structure,
         (
-            stand_in(outer.knowing(next(supply), leaf.type), weak=isinstance(leaf, Weak))
+            make_tracer(
+                outer.refine_result_type(next(supply), leaf.type), weak=isinstance(leaf, WeakScalar)
+            )
             if isinstance(leaf, Tracer)
             else leaf
             for leaf in leaves

@@ -8,7 +8,7 @@ import pytest
 
 import mlrt
 import mlrt.tracing.numpy
-from mlrt.tracing import table
+from mlrt.tracing import dispatch
 from mlrt.tracing.numpy.namespace import NAMESPACE
 from mlrt.tracing.record import record
 from tests.tracing.numpy import cases, oracle
@@ -63,7 +63,7 @@ def test_a_large_histogram_puts_values_on_edges_where_numpy_does():
 
 
 def test_everything_that_can_be_traced_has_a_case(monkeypatch):
-    used, call, inside = set(), table.call, []
+    used, call, inside = set(), dispatch.call, []
 
     def spy(label, implementation, args, kwargs):
         if not inside:  # What an implementation calls for itself does not count.
@@ -74,15 +74,15 @@ def test_everything_that_can_be_traced_has_a_case(monkeypatch):
         finally:
             inside.pop()
 
-    monkeypatch.setattr(table, "call", spy)
+    monkeypatch.setattr(dispatch, "call", spy)
     for case in cases.ALL:
         arrays, _ = oracle.draw(case, np.random.default_rng(1), plain=True)
         with contextlib.suppress(mlrt.TraceError):
             record(lambda *traced, case=case: oracle.leaves(case.function()(*traced)), *arrays)
     wanted = {
-        *(f"{f.__module__}.{f.__name__}".replace("numpy", "np", 1) for f in table.FUNCTIONS),
-        *(f"np.{f.__name__}.{how}".removesuffix(".__call__") for f, how in table.UFUNCS),
-        *("indexing" if name.endswith("item__") else f"`.{name}`" for name in table.METHODS),
+        *(f"{f.__module__}.{f.__name__}".replace("numpy", "np", 1) for f in dispatch.FUNCTIONS),
+        *(f"np.{f.__name__}.{how}".removesuffix(".__call__") for f, how in dispatch.UFUNCS),
+        *("indexing" if name.endswith("item__") else f"`.{name}`" for name in dispatch.METHODS),
     }
     assert sorted(wanted - used) == []
 
@@ -92,5 +92,5 @@ def test_the_array_api_standard_is_covered(prefix):
     space = operator.attrgetter(prefix.strip("."))(NAMESPACE) if prefix else NAMESPACE
     for name in STANDARD[prefix].split():
         function = operator.attrgetter(prefix + name)(np)
-        traced = function in table.FUNCTIONS or (function, "__call__") in table.UFUNCS
+        traced = function in dispatch.FUNCTIONS or (function, "__call__") in dispatch.UFUNCS
         assert traced or name in vars(space), name

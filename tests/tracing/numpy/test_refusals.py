@@ -6,7 +6,7 @@ from numpy.testing import overrides
 
 import mlrt
 import mlrt.tracing.numpy
-from mlrt.tracing import table
+from mlrt.tracing import dispatch
 
 TABLE = np.arange(5.0)
 
@@ -62,14 +62,16 @@ def test_an_argument_is_either_supported_or_refused():
     """No implementation takes `**options` only to drop them."""
     hand_them_on = {np.piecewise, np.apply_along_axis, np.fromfunction}
     x = np.ones((2, 2))
-    for function in table.FUNCTIONS.keys() - hand_them_on:
+    for function in dispatch.FUNCTIONS.keys() - hand_them_on:
         with pytest.raises(mlrt.TraceError):
             options = {"unheard_of": 1}
-            mlrt.trace(lambda x, f=function, o=options: table.array_function(x, f, (), (x,), o), x)
+            mlrt.trace(
+                lambda x, f=function, o=options: dispatch.array_function(x, f, (), (x,), o), x
+            )
 
 
 def test_every_other_function_of_numpys_is_refused():
-    for function in overrides.get_overridable_numpy_array_functions() - table.FUNCTIONS.keys():
+    for function in overrides.get_overridable_numpy_array_functions() - dispatch.FUNCTIONS.keys():
         with pytest.raises(mlrt.TraceError, match="cannot be traced"):
             mlrt.trace(lambda x, f=function: x.__array_function__(f, (), (x,), {}), TABLE)
 

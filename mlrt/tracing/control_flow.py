@@ -15,13 +15,21 @@ from mlrt.errors import InputError
 from mlrt.ir import control
 from mlrt.ir.graph import Value
 from mlrt.tracing import size_names
-from mlrt.tracing.bodies import invoke, invoke_inner, lifted
-from mlrt.tracing.lists import TracedList, stand_in
+from mlrt.tracing.errors import trace_error
+from mlrt.tracing.lists import TracedList, make_tracer
 from mlrt.tracing.loop_types import Kind, Kinds, LoopTypes
-from mlrt.tracing.refusals import refuse
 from mlrt.tracing.scope import ACTIVE, Scope, current
 from mlrt.tracing.side_effects import contained
-from mlrt.tracing.tracer import Tracer, Weak, asarray, emit, fitted, may_be, result_type
+from mlrt.tracing.tracer import (
+    Tracer,
+    WeakScalar,
+    asarray,
+    coerce,
+    emit,
+    mark_possible_aliases,
+    result_type,
+)
+from mlrt.tracing.user_functions import invoke, invoke_inner, lift
 from mlrt.values import pytrees
 from mlrt_ops.core import dims, dtypes, types
 from mlrt_ops.core.attributes import FunctionRef
@@ -60,7 +68,7 @@ def try_call(
     if ACTIVE.get() is None:
         raise InputError("mlrt.try_call belongs in traced code: decorate with @mlrt.function")
     if isinstance(timeout, Tracer | Variable):
-        raise refuse("a timeout must be a Python number that is known while tracing")
+        raise trace_error("a timeout must be a Python number that is known while tracing")
     second = fallback if callable(fallback) else lambda *_: fallback
     (attempt, instead), inputs, results = _alternatives([function, second], operands)
     given: dict[str, Any] = {"callee": attempt, "fallback": instead}
@@ -79,22 +87,24 @@ def _call(function: Function, operands: Sequence[Any]) -> Any:
 
 def _like(structure: pytrees.Structure, tree: Any, who: str) -> list[Any]:
     try:
-        return [lifted(leaf) for leaf in pytrees.leaves_like(structure, tree)]
+        return [lift(leaf) for leaf in pytrees.leaves_like(structure, tree)]
     except ValueError as error:
-        raise refuse(f"{who}: {error}") from None
+        raise trace_error(f"{who}: {error}") from None
 
 
 def _common(leaves: Sequence[Any], who: str) -> Kind:
     """The type that takes in these leaves, and whether it is weak. None if none is traced."""
     if not all(isinstance(leaf, Tracer) for leaf in leaves):
         if any(isinstance(leaf, Tracer) or leaf != leaves[0] for leaf in leaves):
-            raise refuse(f"{who}: got {' and '.join(builtins.map(repr, leaves))} in one place")
+            raise trace_error(f"{who}: got {' and '.join(builtins.map(repr, leaves))} in one place")
         return None
-    weak = [leaf for leaf in leaves if isinstance(leaf, Weak)]
+    weak = [leaf for leaf in leaves if isinstance(leaf, WeakScalar)]
     found = [types.map_dims(leaf.type, lambda dim: dim) for leaf in leaves]
     if weak:
         scalar = TensorType(result_type(*leaves), ())
-        found = [scalar if isinstance(x, Weak) else t for x, t in zip(leaves, found, strict=True)]
+        found = [
+            scalar if isinstance(x, WeakScalar) else t for x, t in zip(leaves, found, strict=True)
+        ]
     common = found[0]
     for other in found[1:]:
         try:
@@ -102,7 +112,7 @@ def _common(leaves: Sequence[Any], who: str) -> Kind:
             if isinstance(other, TensorType) and not isinstance(common, TensorType):
                 raise RuleError
         except RuleError:
-            raise refuse(
+            raise trace_error(
                 f"{who}: got {found[0]} and {other} in one place",
                 "Make their dtypes and numbers of dimensions agree: see astype and np.zeros_like.",
             ) from None
@@ -122,14 +132,16 @@ def _assemble(
     def replaced(kind: tuple[Type, bool]) -> Tracer:
         # A list is the loop's own to append to, and `+=` makes a new scalar.
         shared = isinstance(kind[0], TensorType) and kind[0].rank > 0
-        return stand_in(current().knowing(next(supply), kind[0]), owner * shared, kind[1])
+        return make_tracer(
+            current().refine_result_type(next(supply), kind[0]), owner * shared, kind[1]
+        )
 
     pairs = zip(leaves, kinds, strict=True)
     return pytrees.build(structure, iter([replaced(kind) if kind else x for x, kind in pairs]))
 
 
 def _values(leaves: Sequence[Any], kinds: Sequence[Kind]) -> list[Value]:
-    return [fitted(leaf, kind[0]).value for leaf, kind in zip(leaves, kinds, strict=True) if kind]
+    return [coerce(leaf, kind[0]).value for leaf, kind in zip(leaves, kinds, strict=True) if kind]
 
 
 def _alternatives(
@@ -138,7 +150,7 @@ def _alternatives(
     """Functions that take the same operands, those operands, and a way to nest their results."""
     outer, who = current(), "the branches must return alike"
     if not branches:
-        raise refuse("this needs at least one branch")
+        raise trace_error("this needs at least one branch")
     scopes = [outer.inner() for _ in branches]
     originals: list[list[Any]] = []
     returned: list[list[Any]] = []
@@ -174,13 +186,17 @@ def _one_of(originals: Sequence[Sequence[Any]], result: Any) -> Any:
     """`result`, whose leaves may be any of these lists'."""
     leaves = pytrees.flatten(result)[0]
     for candidates in originals:
-        may_be(leaves, candidates)
+        mark_possible_aliases(leaves, candidates)
     return result
 
 
 def _pinned(leaf: Any) -> Any:
     """What `leaf` holds now, as a value of this scope."""
-    return stand_in(leaf.value, weak=isinstance(leaf, Weak)) if isinstance(leaf, Tracer) else leaf
+    return (
+        make_tracer(leaf.value, weak=isinstance(leaf, WeakScalar))
+        if isinstance(leaf, Tracer)
+        else leaf
+    )
 
 
 def while_loop(condition: Function, body: Function, state: Any, /) -> Any:
@@ -198,7 +214,7 @@ def while_loop(condition: Function, body: Function, state: Any, /) -> Any:
         return state
     outer, who = current(), "the body must return a state like the one that it takes"
     given, structure = pytrees.flatten(state)
-    leaves = [_pinned(lifted(leaf)) for leaf in given]
+    leaves = [_pinned(lift(leaf)) for leaf in given]
     start = [_common([leaf], who) for leaf in leaves]
     params: list[Value] = []
     after: list[Any] = []
@@ -214,7 +230,7 @@ def while_loop(condition: Function, body: Function, state: Any, /) -> Any:
             taken = [_pinned(leaf) for leaf in pytrees.flatten(before)[0]]
             after = _like(structure, _trip(body, before), who)
             found = [_common(pair, who) for pair in zip(taken, after, strict=True)]
-        return [kind and (outer.visible(kind[0]), kind[1]) for kind in found]
+        return [kind and (outer.visible_type(kind[0]), kind[1]) for kind in found]
 
     def trace_condition(kinds: Kinds) -> Callable[[Sequence[Value]], Value]:
         """Traced once, it can be copied both in front of the loop and to the end of the body."""
@@ -279,18 +295,18 @@ def map(function: Function, items: Any, /, *, limit: int = 32) -> Any:
     if ACTIVE.get() is None:
         return _map_now(function, columns, structure)
     outer = current()
-    columns = [lifted(column) for column in columns]
+    columns = [lift(column) for column in columns]
     count = _length(columns)
     scope = outer.inner()
     with scope.recording():
         index = Tracer(scope.builder.parameter(control.INDEX))
         rows = [_row(column, index) for column in columns]
         leaves, shape = pytrees.flatten(_trip(function, pytrees.build(structure, iter(rows))))
-        leaves = [_pinned(lifted(leaf)) for leaf in leaves]
+        leaves = [_pinned(lift(leaf)) for leaf in leaves]
         params, returns = [index.value], [x.value for x in leaves if isinstance(x, Tracer)]
     callee = scope.finish(function, [*params, *scope.captures.values()], returns)
     # Rows that write to a variable, or use a queue, must take their turns in order.
-    given = {"body": callee, "limit": 1 if outer.trace.has_order(callee) else limit}
+    given = {"body": callee, "limit": 1 if outer.trace.has_ordered_effects(callee) else limit}
     lists = iter(outer.emit(control.MAP_FN, [asarray(count).value, *scope.captures], given))
     stacked = [
         _stacked(TracedList(next(lists)), x.type, count) if isinstance(x, Tracer) else x
@@ -302,13 +318,15 @@ def map(function: Function, items: Any, /, *, limit: int = 32) -> Any:
 def _length(columns: list[Any]) -> Any:
     for column in columns:
         if not isinstance(column, Tracer) or not (isinstance(column, TracedList) or column.ndim):
-            raise refuse(f"mlrt.map goes over arrays with rows, or TensorLists, not {column!r}")
+            raise trace_error(
+                f"mlrt.map goes over arrays with rows, or TensorLists, not {column!r}"
+            )
     lengths = [x.length() if isinstance(x, TracedList) else x.shape[0] for x in columns]
     count = next((n for n in lengths if isinstance(n, int)), lengths[0])
     for length in lengths:
         if length is not count and (same := length == count) is not True:
             if same is False:
-                raise refuse(f"mlrt.map needs as many rows in each array, not {lengths}")
+                raise trace_error(f"mlrt.map needs as many rows in each array, not {lengths}")
             # Only the run can tell: the cast fails unless the difference is 0.
             gap = emit("np.broadcast_to", False, shape=[abs(length - count)])
             current().emit(control.CAST, [gap.value], {}, [TensorType(dtypes.BOOL, (0,))])
@@ -319,11 +337,11 @@ def _row(column: Tracer, index: Tracer) -> Tracer:
     if isinstance(column, TracedList):
         return column[index]
     row = emit("np.take", column, index, axis=0)
-    return stand_in(row.value, "a row of mlrt.map" * bool(row.ndim))
+    return make_tracer(row.value, "a row of mlrt.map" * bool(row.ndim))
 
 
 def _stacked(rows: TracedList, row: Type, count: Any) -> Tracer:
-    known = current().visible(row)
+    known = current().visible_type(row)
     if not isinstance(known, TensorType) or dims.UNKNOWN in known.shape:
         return rows.stack()
     shape = [count, *known.shape]

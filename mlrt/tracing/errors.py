@@ -43,7 +43,7 @@ def defined_at(function: Any) -> Location:
     return Location(os.path.basename(code.co_filename), code.co_firstlineno)
 
 
-def refuse(
+def trace_error(
     problem: str, instead: str = "", frame: FrameType | None = None, line: int = 0
 ) -> TraceError:
     frame = frame or _user_frame()

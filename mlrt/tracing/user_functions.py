@@ -12,11 +12,11 @@ import numpy as np
 
 from mlrt.api.lists import TensorList
 from mlrt.api.variables import Variable
+from mlrt.tracing.errors import trace_error
 from mlrt.tracing.lists import new_list
-from mlrt.tracing.refusals import refuse
-from mlrt.tracing.scope import observed
+from mlrt.tracing.scope import call_with_observation
 from mlrt.tracing.side_effects import contained
-from mlrt.tracing.tracer import Tracer, Weak, asarray
+from mlrt.tracing.tracer import Tracer, WeakScalar, asarray
 from mlrt.values.pytrees import NUMBERS, PLAIN
 
 _EVENT_LOOPS = ("asyncio", "trio", "anyio")
@@ -30,14 +30,14 @@ _WAITS = (
 def invoke(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """An `async def` is run to its end: what it may await is there at once."""
     if not callable(function):
-        raise refuse(f"this needs a function, not a {type(function).__name__}")
-    result = observed(True, function, *args, **kwargs)
+        raise trace_error(f"this needs a function, not a {type(function).__name__}")
+    result = call_with_observation(True, function, *args, **kwargs)
     if not inspect.iscoroutine(result):
         return result
     try:
-        observed(True, result.send, None)
+        call_with_observation(True, result.send, None)
         # Thrown in, so that the traceback shows the line that waits.
-        result.throw(refuse(*_WAITS, result.cr_frame))
+        result.throw(trace_error(*_WAITS, result.cr_frame))
     except StopIteration as finished:
         return finished.value
     except (RuntimeError, TypeError) as error:
@@ -45,9 +45,9 @@ def invoke(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             traceback.walk_tb(error.__traceback__)
         ):
             if str(called.f_globals.get("__name__")).partition(".")[0] in _EVENT_LOOPS:
-                raise refuse(*_WAITS, frame, line) from error
+                raise trace_error(*_WAITS, frame, line) from error
         raise
-    raise refuse("this function went on waiting, which traced code cannot do")
+    raise trace_error("this function went on waiting, which traced code cannot do")
 
 
 def invoke_inner(body: Callable[..., Any], /, *operands: Any) -> Any:
@@ -56,24 +56,24 @@ def invoke_inner(body: Callable[..., Any], /, *operands: Any) -> Any:
         return invoke(body, *operands)
 
 
-def lifted(leaf: Any) -> Any:
+def lift(leaf: Any) -> Any:
     """A tracer for a leaf that holds numbers. None, a string and their like stay as they are."""
     if isinstance(leaf, Tracer):
         return leaf
     if type(leaf) in NUMBERS:
-        return Weak(asarray(leaf).value)
+        return WeakScalar(asarray(leaf).value)
     if isinstance(leaf, TensorList):
         return new_list(leaf, leaf.element)
     if isinstance(leaf, np.ndarray | np.generic | Variable) or hasattr(leaf, "__dlpack__"):
         return asarray(leaf)
     if isinstance(leaf, str) and "<traced " in leaf:
-        raise refuse(
+        raise trace_error(
             "this string was formatted from a traced value, which is not known yet",
             "Format it after the call, or in an @mlrt.kernel.",
         )
     if isinstance(leaf, PLAIN):
         return leaf
-    raise refuse(
+    raise trace_error(
         f"a program cannot hand on a {type(leaf).__name__}",
         "Use arrays and numbers, alone or in tuples, lists, dicts and dataclasses. "
         "For a future, use its result().",

@@ -9,14 +9,14 @@ from typing import Any, NoReturn
 import numpy as np
 
 from mlrt.errors import Error, InputError, printable
-from mlrt.tracing.refusals import refuse
+from mlrt.tracing.errors import trace_error
 from mlrt.tracing.tracer import dim_of
 from mlrt.values import pytrees
 from mlrt.values.active_trace import RECORDER
 
 
 def mistake(problem: str) -> Error:
-    return refuse(problem) if RECORDER.get() else InputError(printable(problem))
+    return trace_error(problem) if RECORDER.get() else InputError(printable(problem))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -79,7 +79,7 @@ def all_same(a: list[Any], b: list[Any]) -> bool:
     return len(a) == len(b) and all(map(same, a, b))
 
 
-class Survey:
+class CapturedState:
     """The surroundings of a function as they are now, apart from the things with `skipped` ids."""
 
     def __init__(

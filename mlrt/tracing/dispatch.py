@@ -12,9 +12,9 @@ import numpy as np
 
 from mlrt.api.variables import Variable, current_values
 from mlrt.tracing import tracer
-from mlrt.tracing.refusals import refuse, user_location
-from mlrt.tracing.scope import current, final_refusal, observed
-from mlrt.tracing.tracer import Size, Tracer, Weak
+from mlrt.tracing.errors import trace_error, user_location
+from mlrt.tracing.scope import call_with_observation, current, uncatchable_error
+from mlrt.tracing.tracer import Size, Tracer, WeakScalar, is_scalar
 from mlrt_ops.core import dims
 from mlrt_ops.core.dims import UNKNOWN, Dim
 
@@ -65,7 +65,7 @@ def call(label: str, implementation: Callable[..., Any], args: Any, kwargs: dict
     """Run an implementation, dealing with `out=` unless it does so, and reporting its errors."""
     items = (x for arg in (*args, *kwargs.values()) for x in _items(arg))
     runs_user_code = any(map(callable, items))  # As np.piecewise does.
-    return observed(runs_user_code, _call, label, implementation, args, kwargs)
+    return call_with_observation(runs_user_code, _call, label, implementation, args, kwargs)
 
 
 def _items(argument: Any) -> Sequence[Any]:
@@ -82,7 +82,7 @@ def _call(label: str, implementation: Callable[..., Any], args: Any, kwargs: dic
     try:
         signature.bind(*args, **kwargs)
     except TypeError as error:
-        raise final_refusal(
+        raise uncatchable_error(
             f"{label} cannot be traced with these arguments: {error}", _KERNEL_HINT
         ) from None
     try:
@@ -90,14 +90,14 @@ def _call(label: str, implementation: Callable[..., Any], args: Any, kwargs: dic
         if out is not None:
             return store(out, result, kwargs.get("casting", "same_kind"))
     except (TypeError, ValueError, IndexError, OverflowError) as error:
-        raise refuse(f"{label}: {error}") from error
+        raise trace_error(f"{label}: {error}") from error
     if (
         isinstance(result, Tracer)
-        and not isinstance(result, Weak)
+        and not isinstance(result, WeakScalar)
         and kwargs.get("out") is None
         and any(result is x for x in args)
     ):
-        return tracer.perhaps_view(result.value, result)  # NumPy may have made a copy.
+        return tracer.possible_view(result.value, result)  # NumPy may have made a copy.
     return result
 
 
@@ -108,9 +108,9 @@ def store(out: Any, result: Any, casting: Any = "same_kind") -> Any:
         stored = tuple(new if old is None else store(old, new, casting) for old, new in pairs)
         return stored if len(stored) > 1 else stored[0]
     if isinstance(out, Variable):
-        raise refuse("a variable is not written to in place", "Use its assign or assign_add.")
+        raise trace_error("a variable is not written to in place", "Use its assign or assign_add.")
     if not isinstance(out, Tracer):
-        raise final_refusal(
+        raise uncatchable_error(
             "this writes a traced value into a NumPy array",
             "Write `a = a + x` for `a += x`, or make the array with `like=`: np.zeros(n, like=x).",
         )
@@ -127,14 +127,14 @@ def store(out: Any, result: Any, casting: Any = "same_kind") -> Any:
 def array_function(self: Any, func: Any, kinds: Any, args: Any, kwargs: Any) -> Any:
     label = f"{getattr(func, '__module__', 'numpy')}.{func.__name__}".replace("numpy", "np", 1)
     if func not in FUNCTIONS:
-        raise final_refusal(f"{label} cannot be traced", _KERNEL_HINT)
+        raise uncatchable_error(f"{label} cannot be traced", _KERNEL_HINT)
     return call(label, FUNCTIONS[func], args, {k: v for k, v in kwargs.items() if k != "like"})
 
 
 def array_ufunc(self: Any, func: np.ufunc, how: str, *args: Any, **kwargs: Any) -> Any:
     label = f"np.{func.__name__}" + f".{how}" * (how != "__call__")
     if (func, how) not in UFUNCS:
-        raise final_refusal(f"{label} cannot be traced", _KERNEL_HINT)
+        raise uncatchable_error(f"{label} cannot be traced", _KERNEL_HINT)
     trace = current().trace
     if trace.refused is not None and str(trace.refused).startswith(f"{user_location()}: "):
         trace.refused = None  # NumPy's operators try an operand as a number before they come here.
@@ -145,7 +145,7 @@ def _in_place(name: str) -> Callable[..., Any]:
     written = getattr(Tracer, f"__i{name}__")
 
     def apply(self: Tracer, other: Any) -> Any:
-        if self._is_scalar:
+        if is_scalar(self):
             return getattr(self, f"__{name}__")(other)
         return written(self, other)
 
@@ -164,7 +164,7 @@ _ON_SIZES: dict[str, Callable[..., Any]] = {
 
 
 def _on_numbers(name: str, reflected: bool = False) -> Callable[..., Any]:
-    """An operator of `Weak`: between Python numbers, the result is a Python number too."""
+    """An operator of `WeakScalar`: between Python numbers, the result is a Python number too."""
     on_arrays = getattr(Tracer, f"__{'r' * reflected}{name}__")
 
     def apply(*operands: Any) -> Any:
@@ -172,15 +172,21 @@ def _on_numbers(name: str, reflected: bool = False) -> Callable[..., Any]:
             known = _ON_SIZES[name](*map(tracer.dim_of, operands[:: -1 if reflected else 1]))
             if known is not UNKNOWN:
                 return tracer.size_of(known)
-        if not all(isinstance(x, Weak) or type(x) in (bool, int, float, complex) for x in operands):
+        if not all(
+            isinstance(x, WeakScalar) or type(x) in (bool, int, float, complex) for x in operands
+        ):
             return on_arrays(*operands)
         first, *rest = operands
         if name == "pow" and not reflected and type(rest[0]) is int and rest[0] < 0:
             rest = [float(rest[0])]
         if first.dtype == bool and name not in ("and", "or", "xor"):  # In Python, True + True is 2.
-            first = Weak(tracer.asarray(first, np.int64).value)
+            first = WeakScalar(tracer.asarray(first, np.int64).value)
         result = on_arrays(first, *rest)
-        return tuple(Weak(x.value) for x in result) if name == "divmod" else Weak(result.value)
+        return (
+            tuple(WeakScalar(x.value) for x in result)
+            if name == "divmod"
+            else WeakScalar(result.value)
+        )
 
     return apply
 
@@ -192,9 +198,9 @@ def _install() -> None:
     for name in binary:
         setattr(Tracer, f"__i{name}__", _in_place(name))
     for name in (*binary, "divmod"):
-        setattr(Weak, f"__r{name}__", _on_numbers(name, reflected=True))
+        setattr(WeakScalar, f"__r{name}__", _on_numbers(name, reflected=True))
     for name in (*binary, "divmod", "neg", "pos", "abs", "eq", "ne", "lt", "le", "gt", "ge"):
-        setattr(Weak, f"__{name}__", _on_numbers(name))
+        setattr(WeakScalar, f"__{name}__", _on_numbers(name))
 
 
 _install()

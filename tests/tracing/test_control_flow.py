@@ -159,9 +159,9 @@ def test_a_promise_is_set_exactly_once_and_cycles_are_reported():
         promise.set(future.result())
 
     for function in (never, twice):
-        with pytest.raises(mlrt.TraceError, match="test_control.py.*promise"):
+        with pytest.raises(mlrt.TraceError, match="test_control_flow.py.*promise"):
             mlrt.trace(function, X)
-    with pytest.raises(mlrt.DeadlockError, match="test_control.py"):
+    with pytest.raises(mlrt.DeadlockError, match="test_control_flow.py"):
         mlrt.function(cycle)(X)
 
 
@@ -178,7 +178,7 @@ def test_loaded_programs_and_kernels_compile_into_one(tmp_path):
         return norm(v=square(even)["y"] + square.run_sync({"x": odd})["y"])["unit"]
 
     everywhere(f, tmp_path)
-    with pytest.raises(mlrt.TraceError, match="test_control.py.*f32.*f64"):
+    with pytest.raises(mlrt.TraceError, match="test_control_flow.py.*f32.*f64"):
         mlrt.trace(lambda x: square(x), np.ones(2))
     with pytest.raises(mlrt.TraceError, match="mlrt.try_call"):
         mlrt.trace(lambda x: square.with_options(timeout=1)(x), VECTOR)
