@@ -37,7 +37,7 @@ class Future:
         if not self._signal.done:
             on_thread.wait(self._signal, timeout)
             if not self._signal.done:
-                raise DeadlineError(f"waited {timeout} s for {self._signal.what}")
+                raise DeadlineError(f"waited {timeout} s for {self._signal.description}")
         if (error := self._signal.error) is not None:
             if self._seen is not None:
                 self._seen(error)
@@ -50,7 +50,7 @@ class Future:
 
     def __repr__(self) -> str:
         state = "pending" if not self.done() else "failed" if self._signal.error else "ready"
-        return f"<mlrt.Future for {self._signal.what}: {state}>"
+        return f"<mlrt.Future for {self._signal.description}: {state}>"
 
 
 class Promise:

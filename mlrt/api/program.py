@@ -12,7 +12,9 @@ from typing import TYPE_CHECKING, Any, Self
 
 from mlrt.api.specs import input_shapes
 from mlrt.api.variables import Variable
-from mlrt.batching import wrapper
+from mlrt.batching import totals, wrapper
+from mlrt.batching.batcher import BatchStatistics
+from mlrt.batching.options import Assumed, Pad, batch_attributes
 from mlrt.codegen.linker import LinkedModule
 from mlrt.errors import InputError, printable
 from mlrt.frontends.trainable import TrainableWeights
@@ -122,9 +124,9 @@ class Program(Options):
         self,
         max_batch_size: int = 32,
         max_delay: float = 0.002,
-        pad: wrapper.Pad = None,
+        pad: Pad = None,
         *,
-        assume_independent: wrapper.Assumed = False,
+        assume_independent: Assumed = False,
     ) -> Program:
         """The same program, whose concurrent calls merge into batches of rows.
 
@@ -133,7 +135,7 @@ class Program(Options):
         different lengths merge. A program whose rows may affect one another is refused, unless
         `assume_independent` is True, or lists the kernels of yours that it is unsure of.
         """
-        given = wrapper.settings(max_batch_size, max_delay, pad, assume_independent)
+        given = batch_attributes(max_batch_size, max_delay, pad, assume_independent)
         module, names = self._module, []
         for entry in self._chosen or [self._entry]:
             names.append(entry.name)
@@ -146,9 +148,9 @@ class Program(Options):
         other._timeout, other._engine = self._timeout, self._engine
         return other
 
-    def batch_statistics(self) -> wrapper.BatchStatistics:
+    def batch_statistics(self) -> BatchStatistics:
         """How many requests have been batched so far, and in how many batches."""
-        return wrapper.statistics(self._module, [entry.name for entry in self._chosen])
+        return totals.module_statistics(self._module, [entry.name for entry in self._chosen])
 
     def text(self) -> str:
         """The compiled program, whole, as text that `mlrt.parse` reads."""

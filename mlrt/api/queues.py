@@ -103,6 +103,6 @@ def _drive_sync(steps: Steps, timeout: float | None) -> Any:
                 signal = next(steps)
                 on_thread.wait(signal, None if deadline is None else deadline - monotonic())
                 if not signal.done:
-                    raise DeadlineError(f"waited {timeout} s for {signal.what}")
+                    raise DeadlineError(f"waited {timeout} s for {signal.description}")
         except StopIteration as returned:
             return returned.value

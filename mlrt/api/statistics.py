@@ -69,9 +69,9 @@ def _of_call(call: Request) -> CallStatistics:
             if blocked.wait is not None:
                 yield blocked.wait
             elif isinstance(awaited, Signal):  # An input, or admission: no op is waiting yet.
-                yield Wait(name, place, awaited.what)
+                yield Wait(name, place, awaited.description)
         for child in part.children.copy():
             yield from waits(child)
 
-    queued = call.turn is not None and not call.turn.signal.done
+    queued = call.permit is not None and not call.permit.signal.done
     return CallStatistics(name, perf_counter() - call.began, queued, tuple(waits(call)))

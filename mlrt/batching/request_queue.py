@@ -23,7 +23,8 @@ from mlrt.eventlog.recording import Recording
 from mlrt.execution.context import QUIET, CallContext
 from mlrt_scheduler import hosts
 from mlrt_scheduler.futures import Frame, Signal
-from mlrt_scheduler.tasks import Place, Task
+from mlrt_scheduler.runners.dispatch import start_task
+from mlrt_scheduler.tasks import RunnerKind, Task
 
 _HORIZON = 8  # A batch is chosen from at most this many batches' worth of the oldest requests.
 
@@ -39,7 +40,7 @@ def batch_function(
     request = batcher.layout.request(operands)
     operands = operands[: len(batcher.layout.signature.params)]
     # A kernel that calls a program holds a seat, which the batch might have to wait for.
-    seated = call.heavy == math.inf and call.choose is None
+    seated = call.heavy_ns == math.inf and call.choose is None
     if request is None or request.rows >= batcher.limit or seated:
         with batcher.lock:
             batcher.requests += 1
@@ -47,7 +48,7 @@ def batch_function(
         return (yield callee(call, depth, *operands))
     member = _Member(call, request)
     # The threads stands for the runtime, and is new in the child of a fork.
-    key = (call.services.threads, call.loops, callee)
+    key = (call.services.threads, call.event_loops, callee)
     with batcher.lock:
         if (lane := batcher.lanes.get(key)) is None:
             lane = batcher.lanes[key] = _Lane(batcher, key, call, callee)
@@ -94,8 +95,10 @@ class _Lane:
     ) -> None:
         self._batcher, self._key, self._callee = batcher, key, callee
         self._keeper = CallContext(call.services)  # It owns the lane's tasks, and never stops.
-        self._keeper.loops = call.loops
-        self._place: Place = "asyncio" if call.loops and call.loops.asyncio else "trio"
+        self._keeper.event_loops = call.event_loops
+        self._place: RunnerKind = (
+            "asyncio" if call.event_loops and call.event_loops.asyncio else "trio"
+        )
         self._traced = call.trace is not None
         self._slots = math.inf if batcher.waits else call.pool.size
         self._waiting: dict[Request, _Member] = {}
@@ -106,7 +109,7 @@ class _Lane:
         """Whether the request must wait."""
         call = member.task.call
         self._batcher.requests += 1
-        if call.loops is None and not (self._waiting or self._running):
+        if call.event_loops is None and not (self._waiting or self._running):
             # A thread has no other tasks that are about to ask too.
             self._running.add(member)
             self._batcher.batches += 1
@@ -141,7 +144,7 @@ class _Lane:
         """`on_exit` is called even if the loop ends before the task can begin."""
         task = Task(self._keeper, function, QUIET.copy(), "mlrt.batch_function", on_exit)
         task.is_awaited = False
-        task.start(self._place)
+        start_task(task, self._place)
 
     def _leave(self, member: _Member) -> None:
         """Its call has stopped. The last to leave a batch stops that, and stays to see it end."""
@@ -209,7 +212,7 @@ class _Lane:
             members[0].task.finish(None, None)
             return
         call = CallContext(self._keeper.services)
-        call.loops, call.ticket = self._keeper.loops, members[0].task.call.ticket
+        call.event_loops, call.priority = self._keeper.event_loops, members[0].task.call.priority
         call.program = members[0].task.call.program
         if self._traced:
             call.log_to(Recording())  # A profile shows the wait for a batch, not its kernels.

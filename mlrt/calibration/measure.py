@@ -30,7 +30,7 @@ from mlrt.runtime.engine import Engine
 from mlrt_ops.core import types
 from mlrt_ops.core.work import free
 from mlrt_ops.kernels import KERNELS
-from mlrt_scheduler import budget
+from mlrt_scheduler import cpu_limits
 
 BUDGET_S = 20.0  # A slow machine makes fewer rounds,
 _OVERRUN = 1.25  # and by this share of the budget leaves the remaining kernels to their work rules.
@@ -111,7 +111,7 @@ def _crowding(pair: _Trial) -> float:
 
 def measure(progress: Progress, budget_s: float = BUDGET_S) -> Calibration:
     began = monotonic()
-    engines = [Engine(workers) for workers in range(1, min(2, budget.usable_cpus()) + 1)]
+    engines = [Engine(workers) for workers in range(1, min(2, cpu_limits.usable_cpus()) + 1)]
 
     def spent() -> float:
         return (monotonic() - began) / budget_s

@@ -22,8 +22,8 @@ from mlrt_ops.core import attributes, dims, types
 from mlrt_ops.core.attributes import Attributes, FunctionRef
 from mlrt_ops.core.kernel import Kernel, Tuned
 from mlrt_ops.core.types import FUTURE, PROMISE, TENSOR, TensorType, Type
-from mlrt_scheduler.call import LAP
 from mlrt_scheduler.futures import PENDING, new_future
+from mlrt_scheduler.policy import BACK_EDGE
 
 _ARRAYS = (np.ndarray, np.generic)
 _LIGHT_TRIPS = 4  # So many trips of a direct form fit in one of the scheduler's slices.
@@ -181,13 +181,13 @@ class ControlWriter:
                 attempt = f"{source.refer(direct)}(call, {carried})"
                 with source.block(f"if not call.attention and (t := {attempt})"):
                     source.line(f"{carried}c, = t; t = None; n += 1")
-                    source.line(f"if not n % {_LIGHT_TRIPS}: yield {source.refer(LAP)}")
+                    source.line(f"if not n % {_LIGHT_TRIPS}: yield {source.refer(BACK_EDGE)}")
                     source.line("continue")
             source.line(f"t = {body}(call, depth + 1, {carried})")
             source.release(op.results)
             source.line("t = yield t")
             source.line(f"{carried}c, = t; t.clear()")
-            source.line(f"yield {source.refer(LAP)}")
+            source.line(f"yield {source.refer(BACK_EDGE)}")
 
     def _cast(self, instruction: Instruction, given: Attributes) -> None:
         (operand,), (result,) = instruction.op.operands, instruction.op.results

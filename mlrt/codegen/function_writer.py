@@ -25,7 +25,7 @@ from mlrt_ops.core import dims
 from mlrt_ops.core.dims import Dim
 from mlrt_ops.core.types import TensorType
 from mlrt_ops.core.work import DISPATCH_NS
-from mlrt_scheduler.call import HEAVY_NS
+from mlrt_scheduler.policy import HEAVY_NS
 
 _MAKE_FUTURES = (control.ALLOCATE, control.ALLOCATE_CONTROL, control.MAP_FN, control.ASYNC_WHILE)
 _SILENT_NS = 50_000  # A frame may do this much without telling the scheduler.

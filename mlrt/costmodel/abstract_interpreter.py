@@ -286,7 +286,7 @@ class AbstractInterpreter(abc.ABC):
         effects, turn = op.definition.effects, Future()
         if effects.resource is not None:
             earlier, self._resources[effects.resource] = self._resources.get(effects.resource), turn
-            self.simulation.stream.turn = turn
+            self.simulation.stream.resource_released = turn
             if earlier is not None:
                 yield from self.wait(earlier)
         if effects.waits_on is None:

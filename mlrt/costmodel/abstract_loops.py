@@ -19,7 +19,7 @@ from mlrt.ir.graph import Op
 from mlrt_ops.core import types
 from mlrt_ops.core.attributes import Attributes
 from mlrt_ops.core.types import TensorList
-from mlrt_scheduler.call import LAP
+from mlrt_scheduler.policy import BACK_EDGE
 
 ASSUMED_TRIPS = 10
 _PLAYED = 12  # Trips of a `while` before it is sampled, and then samples.
@@ -51,7 +51,7 @@ def _standing_for(play: AbstractInterpreter, weight: float, frame: Frame) -> Fra
     yield Busy(play.overheads.lap)
     results = yield frame
     stream.scale = scale
-    yield LAP
+    yield BACK_EDGE
     return results
 
 

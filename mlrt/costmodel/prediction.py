@@ -20,7 +20,7 @@ from mlrt.plan.inline import UNSPLIT_NS
 from mlrt.runtime.entry import Entry
 from mlrt.runtime.inline_call import BRIEF_NS
 from mlrt_ops.core.types import TensorType
-from mlrt_scheduler.call import HEAVY_NS
+from mlrt_scheduler.policy import HEAVY_NS
 
 
 @attrs.frozen

@@ -18,7 +18,7 @@ import attrs
 
 from mlrt.costmodel.machine import Overheads
 from mlrt.ir.op_ids import OpId
-from mlrt_scheduler.call import HEAVY_NS, LAP, SLICE_S
+from mlrt_scheduler.policy import BACK_EDGE, HEAVY_NS, SLICE_S
 from mlrt_scheduler.trace import Mark
 
 Frame: TypeAlias = Generator[Any, Any, Any]
@@ -55,7 +55,7 @@ class Chain:
     """The longest chain of kernels up to some point: what no number of workers would shorten."""
 
     ns: float = 0
-    site: OpId | None = None
+    op_id: OpId | None = None
     before: Chain | None = attrs.field(default=None, repr=False, eq=False)
 
 
@@ -74,7 +74,7 @@ class Stream(Future):
     thread: int = _HOME
     attempt: Attempt | None = None
     outside: Outside | None = None  # What it is waiting for.
-    turn: Future | None = None  # At a resource: the next in line waits for this.
+    resource_released: Future | None = None  # At a resource: the next in line waits for this.
 
 
 @attrs.define(eq=False)
@@ -255,13 +255,15 @@ class Simulation:
                 self._mark(Mark.OUTSIDE, thread, stream, request.what)
                 stream.outside = request
                 return self._later(request.ns, self._wake(stream))
-            elif request is not LAP and request >= HEAVY_NS and (self._ready or not seated):
+            elif request is not BACK_EDGE and request >= HEAVY_NS and (self._ready or not seated):
                 return heavy.append(stream)
-            elif (request is LAP or not seated) and self.now > began + _SLICE_NS * stream.scale:
+            elif (
+                request is BACK_EDGE or not seated
+            ) and self.now > began + _SLICE_NS * stream.scale:
                 return self._make_ready(stream, thread)
-        if stream.turn is not None:
+        if stream.resource_released is not None:
             self.stream = stream
-            self.fulfil(stream.turn, None)
+            self.fulfil(stream.resource_released, None)
 
     def _wake(self, stream: Stream) -> Thread:
         self._mark(Mark.WOKEN, _TIMER, stream)

@@ -14,9 +14,10 @@ from mlrt.execution.context import CallContext
 from mlrt.ir.graph import Location
 from mlrt.values.ownership import copied
 from mlrt_ops.core.kernel import Kernel
-from mlrt_scheduler import queues, turns
+from mlrt_scheduler import queues, semaphores
 from mlrt_scheduler.call import Call, Expired
 from mlrt_scheduler.futures import PENDING, Frame, Future, Signal
+from mlrt_scheduler.runners.dispatch import start_task
 from mlrt_scheduler.tasks import Task
 
 
@@ -30,25 +31,25 @@ def user_kernel(
     kernel: Kernel, run: Callable[..., Any], cost: int, call: CallContext, *operands: Any
 ) -> Frame:
     place, resource = kernel.effects.waits_on, kernel.effects.resource
-    held: list[turns.Turn] = []
+    held: list[semaphores.Permit] = []
 
-    def release(turns: list[turns.Turn]) -> None:
-        while turns:
-            turns.pop().leave()
+    def release(permits: list[semaphores.Permit]) -> None:
+        while permits:
+            permits.pop().release()
 
-    lines = [] if resource is None else [turns.resource(resource)]
+    limits = [] if resource is None else [semaphores.resource(resource)]
     if place == "thread":
-        lines.append(turns.blocking_threads())
+        limits.append(semaphores.blocking_threads())
         operands = tuple(map(copied, operands))  # If abandoned, it outlives the borrowed inputs.
     try:
-        for line in lines:
-            held.append(line.join())
+        for limit in limits:
+            held.append(limit.request())
             if not held[-1].signal.done:
                 yield held[-1].signal
         yield 0 if place else cost
         if place is None:
             return call.run_kernel(kernel.name, run, *operands)
-        # From here the task holds the turns, until its function has really ended.
+        # From here the task holds the permits, until its function has really ended.
         on_exit, held = functools.partial(release, held), []
         task = Task(
             call,
@@ -57,7 +58,7 @@ def user_kernel(
             f"kernel {kernel.name}",
             on_exit,
         )
-        yield task.start(place)
+        yield start_task(task, place)
         if task.signal.error is not None:
             raise task.signal.error
         return task.signal.value
@@ -79,8 +80,12 @@ def try_call(
     from mlrt_scheduler.hosts import on_trio
 
     attempt = CallContext(call.services)
-    attempt.caller, attempt.loops, attempt.heavy = call.caller, call.loops, call.heavy
-    attempt.program, attempt.ticket = call.program, call.ticket
+    attempt.caller, attempt.event_loops, attempt.heavy_ns = (
+        call.caller,
+        call.event_loops,
+        call.heavy_ns,
+    )
+    attempt.program, attempt.priority = call.program, call.priority
     if call.trace:
         attempt.log_to(call.trace)
     attempt.begin(callee(attempt, depth, *operands))
@@ -92,9 +97,8 @@ def try_call(
         await on_trio.run(attempt, None if timeout is None else on_trio.now() + timeout)
 
     call.children.add(attempt)
-    Task(call, home, call.caller.copy(), "try_call", lambda: call.children.discard(attempt)).start(
-        "trio"
-    )
+    task = Task(call, home, call.caller.copy(), "try_call", lambda: call.children.discard(attempt))
+    start_task(task, "trio")
     yield stopped
     results, error = attempt.outcome()
     if error is None:

@@ -82,7 +82,7 @@ def _wait(stream: Stream, site: FramePosition, seated: bool | None) -> Wait:
         )
         return Wait(site.function, str(site.location), what)
     if isinstance(awaited, Signal):
-        return Wait(site.function, str(site.location), awaited.what)
+        return Wait(site.function, str(site.location), awaited.description)
     values = site.op.operands if site.op else ()
     name = next((v.name for v, x in zip(values, site.operands, strict=False) if x is awaited), None)
     if site.added:

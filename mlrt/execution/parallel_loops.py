@@ -13,8 +13,9 @@ from mlrt.ir import control
 from mlrt.ir.failures import kernel_error
 from mlrt.ir.graph import Op
 from mlrt_ops.core.types import RuleError, TensorList
-from mlrt_scheduler.call import LAP, Call
+from mlrt_scheduler.call import Call
 from mlrt_scheduler.futures import PENDING, Frame, Future, Stream, new_future
+from mlrt_scheduler.policy import BACK_EDGE
 
 
 class _Chain:
@@ -66,7 +67,7 @@ def map_fn(
                     column.append(None)
             for column, value in zip(columns, (yield frame) or (), strict=True):
                 column[index] = value
-            yield LAP
+            yield BACK_EDGE
 
     yield from _values([call.spawn(lane()) for _ in range(min(limit, count))])
     return [*(yield from _values(chain.futures)), *map(TensorList, columns)]
@@ -100,7 +101,7 @@ def async_while(
                 again = control.selected(condition.value, "b")
             except RuleError as error:  # No linked frame is below this one to say where.
                 raise kernel_error(op.name, op.location, (), error) from error
-            yield LAP
+            yield BACK_EDGE
         yield from _values(list(running))
         for promise, value in zip(promises, (yield from _values(chain.futures)), strict=True):
             call.fulfil(promise, value)

@@ -7,8 +7,9 @@ from typing import Any
 
 from mlrt.ir.cells import Cell
 from mlrt.values import ownership
-from mlrt_scheduler.call import LAP, Call
+from mlrt_scheduler.call import Call
 from mlrt_scheduler.futures import Frame
+from mlrt_scheduler.policy import BACK_EDGE
 
 
 def assign(call: Call, depth: int, operands: list[Any], *, variable: Cell) -> Frame:
@@ -27,4 +28,4 @@ def update(
         new = variable.admit(*ownership.detach(computed, operands))
         if variable.swap(new, unless=lambda: variable.value is not old or call.stopped):  # noqa: B023
             return [new]
-        yield LAP
+        yield BACK_EDGE

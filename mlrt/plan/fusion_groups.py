@@ -22,7 +22,7 @@ from mlrt_ops.core.types import RuleError, TensorList, TensorType, Type
 from mlrt_ops.core.work import free
 from mlrt_ops.cpu.single_kernel import HEAVY, Lone
 from mlrt_ops.kernels.shapes import CONST
-from mlrt_scheduler.call import HEAVY_NS
+from mlrt_scheduler.policy import HEAVY_NS
 
 TUNING_NS = 5_000  # Less work than this is left to NumPy, and compiles nothing.
 _LONE_KERNEL_NS = 30_000  # The same for products and windows, whose routines are larger.

@@ -24,7 +24,7 @@ from mlrt_ops.core.types import TensorType
 from mlrt_ops.cpu import llvm
 from mlrt_ops.cpu.thread_pool import NEVER_CANCELLED, KernelCancelled
 from mlrt_ops.kernels.shapes import CONST
-from mlrt_scheduler.call import HEAVY_NS
+from mlrt_scheduler.policy import HEAVY_NS
 
 if TYPE_CHECKING:
     from mlrt.ir.op_ids import OpId

@@ -130,8 +130,8 @@ def _call(call: Observed, history: History, positions: dict[OpId, int]) -> recor
         return min(max(0, time - call.began), call.wall)
 
     def span(s: timeline.Span) -> records.Span:
-        kernel = positions.get(s.site)
-        return records.Span(s.stream, s.state, since(s.start), since(s.end), kernel, s.what)
+        kernel = positions.get(s.op_id)
+        return records.Span(s.stream, s.state, since(s.start), since(s.end), kernel, s.waiting_for)
 
     lanes, names = history.timeline.lanes, history.stream_names
     return records.Call(

@@ -23,11 +23,15 @@ def spans(given: Sequence[Span], wall: int) -> Sequence[Span]:
         if (span.start, span.start * _SLOTS // wall) != (end, slot):
             stretches.append((span.start, Counter()))
         end, slot = span.end, span.start * _SLOTS // wall
-        stretches[-1][1][span.stream, span.state, span.site, span.what] += span.end - span.start
+        stretches[-1][1][span.stream, span.state, span.op_id, span.waiting_for] += (
+            span.end - span.start
+        )
     gathered = []
     for start, totals in stretches:
         for (stream, state, site, what), length in totals.items():
-            gathered.append(Span(stream, state, start, start + length, site=site, what=what))
+            gathered.append(
+                Span(stream, state, start, start + length, op_id=site, waiting_for=what)
+            )
             start += length
     return gathered
 

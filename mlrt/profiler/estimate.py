@@ -85,8 +85,8 @@ def _facts(prediction: Prediction) -> dict[str, Any]:
     critical: Counter[OpId] = Counter()
     link: Chain = prediction.chain
     while link.before is not None:
-        if link.site is not None:
-            critical[link.site] += round(link.ns - link.before.ns)
+        if link.op_id is not None:
+            critical[link.op_id] += round(link.ns - link.before.ns)
         link = link.before
     tallies = sorted(rehearsal.tallies.items(), key=lambda pair: -pair[1].work_ns)
     work, waiting = (

@@ -25,13 +25,14 @@ from mlrt.runtime.instrumentation import Observed, profilers
 from mlrt_ops.cpu import llvm
 from mlrt_ops.cpu.thread_pool import IntraOpPool
 from mlrt_ops.host import blas
-from mlrt_scheduler import budget, forks, hosts, interrupts
+from mlrt_scheduler import cpu_limits, forks, hosts, interrupts
 from mlrt_scheduler.call import Abandoned, Expired
 from mlrt_scheduler.futures import Frame, Signal
-from mlrt_scheduler.hosts import background, on_thread
+from mlrt_scheduler.hosts import on_thread
 from mlrt_scheduler.pool import Pool
 from mlrt_scheduler.queues import Queue
-from mlrt_scheduler.turns import ADMISSION, Line, Turn
+from mlrt_scheduler.runners import background
+from mlrt_scheduler.semaphores import ADMISSION, FifoSemaphore, Permit
 
 MAX_WORKERS = 4096
 DEFAULT_CAPACITY = 16
@@ -47,19 +48,19 @@ def check_count(name: str, value: Any, low: int, high: int = 2**62) -> int:
 def default_workers() -> int:
     text = os.environ.get("MLRT_WORKERS", "").strip()
     if not text:
-        return budget.usable_cpus()
+        return cpu_limits.usable_cpus()
     return check_count("MLRT_WORKERS", int(text) if text.isdecimal() else text, 1, MAX_WORKERS)
 
 
 class Request(CallContext):
     """A call that a user made."""
 
-    __slots__ = ("entry", "arguments", "timeout", "turn", "began", "eager")
+    __slots__ = ("entry", "arguments", "timeout", "permit", "began", "eager")
 
     entry: Entry
     arguments: Sequence[Any]
     timeout: float | None
-    turn: Turn | None
+    permit: Permit | None
     began: float
     eager: bool
 
@@ -99,7 +100,7 @@ class Engine:
         self.calls: dict[Request, None] = {}
         self.idle: Signal | None = None  # Set when the last call ends.
         limit = self._max_in_flight
-        self.admission = None if limit is None else Line(ADMISSION, limit)
+        self.admission = None if limit is None else FifoSemaphore(ADMISSION, limit)
 
     def find_queue(self, name: str, capacity: int | None) -> Queue:
         queue = self.queues.get(name)
@@ -199,7 +200,7 @@ class Engine:
     ) -> Request:
         """A call that is ready for its home to run it, and then `dismiss` it."""
         call = Request(self)
-        call.entry, call.arguments, call.timeout, call.turn = entry, arguments, timeout, None
+        call.entry, call.arguments, call.timeout, call.permit = entry, arguments, timeout, None
         call.program = entry.signature
         call.began, call.eager = perf_counter(), deferred or outputs is not None
         if entry.effects.user_code or entry.effects.waits:
@@ -212,14 +213,14 @@ class Engine:
         else:
             frame = entry.generator(call, 0, *arguments)
         if self.admission is not None:
-            call.turn = self.admission.try_join(self._max_queued)
-            if call.turn is None:
+            call.permit = self.admission.try_request(self._max_queued)
+            if call.permit is None:
                 raise OverloadedError(
                     f"the runtime is full, with {self.admission.serving} calls in flight "
                     f"and {self.admission.waiting} queued"
                 )
-            if not call.turn.signal.done:
-                frame = _after(call.turn.signal, frame)
+            if not call.permit.signal.done:
+                frame = _after(call.permit.signal, frame)
         if log is not None:
             log.begin(arguments)
             call.log_to(log)
@@ -231,8 +232,8 @@ class Engine:
         return call
 
     def dismiss(self, call: Request) -> None:
-        if call.turn is not None:
-            call.turn.leave()
+        if call.permit is not None:
+            call.permit.release()
         if isinstance(call.trace, Observed):
             call.trace.end(failed=not call.succeeded)
         self.calls.pop(call, None)

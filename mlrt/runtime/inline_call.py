@@ -16,8 +16,8 @@ from mlrt.ir import control
 from mlrt.ir.graph import Module
 from mlrt_ops.core.kernel import Kernel
 from mlrt_scheduler import interrupts
-from mlrt_scheduler.call import HEAVY_NS, LAP
 from mlrt_scheduler.futures import Frame
+from mlrt_scheduler.policy import BACK_EDGE, HEAVY_NS
 
 if TYPE_CHECKING:
     from mlrt.runtime.entry import Entry
@@ -46,7 +46,7 @@ def run_briefly(services: Services, entry: Entry, arguments: Sequence[Any]) -> l
     call = _BriefCall(services, entry)
     frames = [entry.generator(call, 0, *arguments)]
     try:
-        return call.run(frames, services.pool.seated())
+        return call.run(frames, services.pool.holds_slot())
     except _HasStreams:
         entry.is_brief &= call.announced < HEAVY_NS
         return None
@@ -81,7 +81,7 @@ class _BriefCall:
                 continue
             if type(request) is GeneratorType:
                 frames.append(request)
-            if type(request) is GeneratorType or request is LAP:
+            if type(request) is GeneratorType or request is BACK_EDGE:
                 if (perf_counter() - self._began) * 1e9 > BRIEF_NS:
                     self._entry.is_brief = False
                     break
@@ -96,14 +96,14 @@ class _BriefCall:
 
     @interrupts.protect  # Light work holds nothing, and so is spared the cost of this.
     def _run_seated(self, frames: list[Frame]) -> list[Any] | None:
-        if not self._pool.take_seat():
+        if not self._pool.try_acquire_slot():
             return None
         try:
             self.threads = self.threads.for_one_call()
             interrupts.on_interrupt(self._abandon)
             return self.run(frames, seated=True)
         finally:
-            self._pool.exchange(None, (), None)
+            self._pool.release_slot()
 
     def _abandon(self) -> None:
         self.attention = True

@@ -41,7 +41,7 @@ def root(
     def receive(index: int, given: HostFuture) -> Frame:
         name = entry.inputs[index]
         if not given.done():
-            arrived = Signal(f"input {name!r}, from {given._signal.what}")
+            arrived = Signal(f"input {name!r}, from {given._signal.description}")
             given._signal.subscribe(arrived.set)
             try:
                 yield arrived

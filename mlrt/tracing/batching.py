@@ -7,9 +7,8 @@ import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from mlrt.batching import wrapper
 from mlrt.batching.batch_axis import SHARED
-from mlrt.batching.wrapper import Assumed, Pad
+from mlrt.batching.options import Assumed, Pad, batch_attributes, fill_constants
 from mlrt.errors import InputError
 from mlrt.ir import control
 from mlrt.ir.graph import Port, Value
@@ -38,7 +37,7 @@ def batch_function(
     The operands' first axes are the batch. The options are those of `Program.batched`.
     Outside a trace it is a plain call.
     """
-    given = wrapper.settings(max_batch_size, max_delay, pad, assume_independent)
+    given = batch_attributes(max_batch_size, max_delay, pad, assume_independent)
     if ACTIVE.get() is None:
         return function(*operands)
     outer = current()
@@ -72,7 +71,7 @@ def batch_function(
         given["axes"] = (0,) * len(params) + (SHARED,) * len(scope.captures)
     try:
         labelled = [Port(port.name, _labelled(port.type, labels)) for port in ports]
-        fills = [lift(fill).value for fill in wrapper.fills(labelled, pad)]
+        fills = [lift(fill).value for fill in fill_constants(labelled, pad)]
     except InputError as error:
         raise trace_error(str(error)) from None
     results = iter(outer.emit(control.BATCH, [*values, *scope.captures, *fills], given))

@@ -29,7 +29,7 @@ from mlrt.values.pytrees import PLAIN
 from mlrt_ops.core.dtypes import Array
 from mlrt_ops.core.types import RuleError
 from mlrt_scheduler import forks
-from mlrt_scheduler.packages import OURS
+from mlrt_scheduler.packages import MLRT_PACKAGES
 
 MAX_PLACES = 20_000
 ABSENT: Any = object()
@@ -122,7 +122,7 @@ class CapturedState:
         return self.is_library_package(_package(thing))
 
     def is_library_package(self, package: str) -> bool:
-        return package in OURS or (package != self._home and _is_installed(package))
+        return package in MLRT_PACKAGES or (package != self._home and _is_installed(package))
 
     def _place(self, holder: Any, name: str, read: Callable[[], Any]) -> None:
         if (id(holder), name) not in self.places:
@@ -137,7 +137,7 @@ class CapturedState:
             return
         self._seen[id(thing)] = thing
         inside: Iterable[Any] = ()
-        if _package(kind) in OURS and not issubclass(kind, _CONTAINERS):
+        if _package(kind) in MLRT_PACKAGES and not issubclass(kind, _CONTAINERS):
             inside = (getattr(thing, "__dict__", {}).get("_traced"),)  # Of an `mlrt.Function`.
         elif issubclass(kind, np.ndarray):
             self.arrays[key] = thing
@@ -172,7 +172,7 @@ class CapturedState:
         self._pending.extend((item, name) for item in inside)
 
     def _function(self, function: types.FunctionType) -> None:
-        if not self._home and _package(function) not in OURS:
+        if not self._home and _package(function) not in MLRT_PACKAGES:
             self._home = _package(function)
         self._pending.append((vars(function).get("__wrapped__"), function.__name__))
         if self._is_library(function):

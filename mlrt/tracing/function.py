@@ -17,7 +17,8 @@ import numpy as np
 
 from mlrt.api.futures import Future
 from mlrt.api.program import Options, Program
-from mlrt.batching import wrapper
+from mlrt.batching import totals
+from mlrt.batching.batcher import BatchStatistics
 from mlrt.errors import InputError, printable
 from mlrt.ir.graph import ENTRY
 from mlrt.runtime import engine
@@ -137,12 +138,12 @@ class Function(Options):
         """Write the program for its signatures, as `Program.save` does."""
         export({ENTRY: self}).save(path)
 
-    def batch_statistics(self) -> wrapper.BatchStatistics:
+    def batch_statistics(self) -> BatchStatistics:
         """How many requests its calls have batched so far, and in how many batches.
 
         The totals are over all its traces, including those that it has dropped.
         """
-        return wrapper.total(self._cache.batchers.copy().values())
+        return totals.sum_statistics(self._cache.batchers.copy().values())
 
     @property
     def cached_traces(self) -> int:

@@ -20,7 +20,7 @@ from mlrt import passes
 from mlrt.api.lists import TensorList
 from mlrt.api.program import Program
 from mlrt.api.specs import TensorSpec, type_of_spec
-from mlrt.batching import wrapper
+from mlrt.batching import totals
 from mlrt.batching.batcher import Tally
 from mlrt.errors import InputError, ProgramError, TraceError, printable
 from mlrt.ir.graph import ENTRY, Function, Module, Op, output_name
@@ -339,7 +339,7 @@ def module_of(trace: Trace) -> Module:
 def program_of(trace: Trace, *tallies: Tally) -> Program:
     """Compile the trace. The requests that the program batches also count in `tallies`."""
     program = Program(module := passes.optimize(module_of(trace)))
-    wrapper.share_statistics(module, trace.batchers, *tallies)
+    totals.share_statistics(module, trace.batchers, *tallies)
     return program
 
 

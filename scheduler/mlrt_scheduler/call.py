@@ -5,7 +5,7 @@ A stream's frame is a generator, which any thread may resume. It yields:
 | yields     | meaning                                                           |
 |------------|-------------------------------------------------------------------|
 | an integer | the next run of kernels will take this many nanoseconds           |
-| `LAP`      | a loop is about to repeat                                         |
+| `BACK_EDGE`      | a loop is about to repeat                                         |
 | a `Future` | resume when it is fulfilled (a `Stream` is one: this is a join)   |
 | a `Signal` | resume when something outside the call has resolved it            |
 | a frame    | run that frame in this stream, and send back what it returns      |
@@ -31,15 +31,13 @@ from types import GeneratorType
 from typing import TYPE_CHECKING, Any
 
 from mlrt_scheduler.futures import PENDING, Frame, Future, Signal, Stream
+from mlrt_scheduler.policy import BACK_EDGE, HEAVY_NS, SLICE_S
 from mlrt_scheduler.pool import Job, Pool
 from mlrt_scheduler.trace import LoggedQueue, Mark, Trace
 
 if TYPE_CHECKING:
-    from mlrt_scheduler.tasks import Loops, Task
+    from mlrt_scheduler.tasks import EventLoops, Task
 
-HEAVY_NS = 100_000  # Several times the cost of handing a stream to a thread.
-SLICE_S = 0.0007  # Light work gives the event loop a turn this often: with overshoot, each ms.
-LAP: Any = object()
 _END: Any = object()
 _BURSTS = (0, 0, 0, 1, 1, 2, 4, 16)  # Steps in one turn of `explore`: calls overtake each other.
 _BREATH_S = 0.004
@@ -76,11 +74,11 @@ class Call:
         "diagnose",
         "may_cycle",
         "moved",
-        "ticket",
-        "heavy",
-        "ring",
+        "priority",
+        "heavy_ns",
+        "notify",
         "on_stop",
-        "loops",
+        "event_loops",
         "choose",
         "trace",
         "stopped",
@@ -104,11 +102,11 @@ class Call:
         self.diagnose = diagnose  # Reports a deadlock. Its flag says that there is certainly one.
         self.may_cycle = False  # A frame sets it before it makes futures that could. See `watch`.
         self.moved = False
-        self.ticket = self._breathed = perf_counter()  # Its place in the pool's queue.
-        self.heavy: float = HEAVY_NS
-        self.ring: Callable[[], object] = _silence  # Wakes the home, from any thread.
+        self.priority = self._breathed = perf_counter()  # Its place in the pool's queue.
+        self.heavy_ns: float = HEAVY_NS
+        self.notify: Callable[[], object] = _silence  # Wakes the home, from any thread.
         self.on_stop: Callable[[], object] = _silence
-        self.loops: Loops | None = None
+        self.event_loops: EventLoops | None = None
         self.choose: Callable[[int], int] | None = None  # See `explore`.
         self.trace: Trace | None = None
         self.stopped = self.succeeded = False
@@ -122,7 +120,7 @@ class Call:
 
     def explore(self, choose: Callable[[int], int]) -> None:
         """Run everything at home, a kernel at a time, in the order that `choose(count)` picks."""
-        self.choose, self.attention, self.heavy = choose, True, math.inf
+        self.choose, self.attention, self.heavy_ns = choose, True, math.inf
 
     def log_to(self, trace: Trace) -> None:
         self.ready = LoggedQueue()
@@ -165,7 +163,7 @@ class Call:
                 for stream in self.streams.copy():
                     self.trace.mark(Mark.CUT, stream)
             self.on_stop()
-            self.ring()
+            self.notify()
 
     def abandon(self) -> None:
         self.stop(Abandoned())
@@ -209,7 +207,7 @@ class Call:
     def left(self) -> None:
         """A job or task is over; wake the home if that leaves it something to do."""
         if self.stopped or self.ready or self.moved or not self.activity:
-            self.ring()
+            self.notify()
 
     def _compute(self, heavy: list[Stream]) -> None:
         job = None
@@ -286,16 +284,16 @@ class Call:
                     return
                 elif kind is Signal:
                     self._wait_outside(stream, request)
-                elif kind is int and request >= self.heavy and (ready or not seated):
+                elif kind is int and request >= self.heavy_ns and (ready or not seated):
                     heavy.append(stream)
                 else:
                     if kind is GeneratorType:
                         callers.append(frame)
                         frame = stream.frame = request
-                    if (seated and request is not LAP) or (now := perf_counter()) < until:
+                    if (seated and request is not BACK_EDGE) or (now := perf_counter()) < until:
                         continue
-                    if request is LAP:
-                        self.ticket = max(self.ticket, now - _SENIORITY_S)
+                    if request is BACK_EDGE:
+                        self.priority = max(self.priority, now - _SENIORITY_S)
                     ready.append(stream)
                 break
             if seated or perf_counter() > until:
@@ -304,7 +302,7 @@ class Call:
 
     def _wait_outside(self, stream: Stream, signal: Signal) -> None:
         if self.trace:
-            self.trace.mark(Mark.OUTSIDE, stream, signal.what)
+            self.trace.mark(Mark.OUTSIDE, stream, signal.description)
         stream.waiting = signal
         self.outside[stream] = wake = functools.partial(self._wake, stream)
         signal.subscribe(wake)
@@ -313,7 +311,7 @@ class Call:
         if self.trace:
             self.trace.mark(Mark.WOKEN, stream)
         self._woken.append(stream)
-        self.ring()
+        self.notify()
 
     def _wind_down(self) -> State:
         if self.activity:
@@ -337,5 +335,5 @@ class Call:
         self.streams.clear()
         self.ready.clear()
         self._woken.clear()
-        self.ring = self.on_stop = _silence
+        self.notify = self.on_stop = _silence
         return State.ENDED

@@ -17,7 +17,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from mlrt_scheduler.packages import OURS, package_of
+from mlrt_scheduler.packages import MLRT_PACKAGES, package_of
 
 Value = TypeVar("Value")
 
@@ -70,7 +70,7 @@ def _imports_for_mlrt(thread: int) -> bool:
     frame, is_importing = sys._current_frames().get(thread), False
     while frame is not None:
         is_importing |= frame.f_globals is vars(importlib._bootstrap)
-        if is_importing and package_of(frame) in OURS:
+        if is_importing and package_of(frame) in MLRT_PACKAGES:
             return True
         frame = frame.f_back
     return False

@@ -59,10 +59,10 @@ class Stream(Future):
 class Signal:
     """A value or an error that comes from outside a call, set from any thread."""
 
-    __slots__ = ("what", "done", "value", "error", "_unset", "_callbacks")
+    __slots__ = ("description", "done", "value", "error", "_unset", "_callbacks")
 
-    def __init__(self, what: str) -> None:
-        self.what = what  # Completes "waiting for ..." in reports.
+    def __init__(self, description: str) -> None:
+        self.description = description  # Completes "waiting for ..." in reports.
         self.done = False
         self.value: Any = None
         self.error: BaseException | None = None

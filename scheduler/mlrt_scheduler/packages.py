@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from types import FrameType
 
-OURS = {"mlrt", "mlrt_ops", "mlrt_scheduler"}
+MLRT_PACKAGES = {"mlrt", "mlrt_ops", "mlrt_scheduler"}
 
 
 def package_of(frame: FrameType) -> str:

@@ -89,7 +89,7 @@ class Pool:
         self._monitor: Monitor | None = None
         self.demand.value = 0
 
-    def seated(self) -> bool:
+    def holds_slot(self) -> bool:
         return threading.get_ident() in self._seats
 
     @property
@@ -103,12 +103,15 @@ class Pool:
     def has_started(self, job: Job) -> bool:
         return job not in self._queued
 
-    def take_seat(self) -> bool:
+    def try_acquire_slot(self) -> bool:
         """Seat this thread, if one is free. `exchange` gives it up."""
         with self._lock:
             if free := len(self._seats) < self.size:
                 self._seats.add(threading.get_ident())
             return free
+
+    def release_slot(self) -> None:
+        self.exchange(None, (), None)
 
     def submit(self, call: Call, streams: Sequence[Stream]) -> None:
         with self._lock:
@@ -161,7 +164,7 @@ class Pool:
     def _lend(self, job: Callable[[], object], count: int) -> None:
         with self._lock:
             # A caller with no seat is doing light work, but it computes all the same.
-            for _ in range(min(count, self.size - len(self._seats) - (not self.seated()))):
+            for _ in range(min(count, self.size - len(self._seats) - (not self.holds_slot()))):
                 self._wake(job)
 
     @interrupts.protect
@@ -205,7 +208,7 @@ class Pool:
                 call.trace.mark(Mark.QUEUED, stream)
             # The box is emptied when the job leaves, so that the heap keeps no tensor alive.
             self._queued[job] = box = [job]
-            heapq.heappush(self._queue, (call.ticket, next(self._order), box))
+            heapq.heappush(self._queue, (call.priority, next(self._order), box))
 
     def _front(self) -> Job | None:
         while self._queue:
@@ -275,4 +278,4 @@ class Pool:
         if wanted:
             assert self._monitor is not None
             self._monitor.report(holders[0].name)
-            self._wake(min(wanted, key=lambda job: job.call.ticket))
+            self._wake(min(wanted, key=lambda job: job.call.priority))

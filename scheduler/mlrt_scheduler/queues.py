@@ -13,7 +13,7 @@ from collections.abc import Callable, Generator
 from typing import Any
 
 from mlrt_scheduler.futures import Signal
-from mlrt_scheduler.turns import Line
+from mlrt_scheduler.semaphores import FifoSemaphore
 
 CLOSED: Any = object()
 _NOT_YET: Any = object()
@@ -29,9 +29,9 @@ class Queue:
     def reset(self) -> None:
         """Forget every waiter, as the child of a fork must."""
         self._lock = threading.Lock()
-        self._putters = Line(f"room in queue {self.name!r}")
-        self._getters = Line(f"an item from queue {self.name!r}")
-        self._watchers: dict[Line, Signal] = {}
+        self._putters = FifoSemaphore(f"room in queue {self.name!r}")
+        self._getters = FifoSemaphore(f"an item from queue {self.name!r}")
+        self._watchers: dict[FifoSemaphore, Signal] = {}
 
     def put(self, item: Any) -> Generator[Signal, None, bool]:
         """Returns False if the queue is closed."""
@@ -62,9 +62,9 @@ class Queue:
             watcher.set()
 
     def _when_possible(
-        self, attempt: Callable[[], Any], line: Line, others: Line
+        self, attempt: Callable[[], Any], line: FifoSemaphore, others: FifoSemaphore
     ) -> Generator[Signal, None, Any]:
-        turn = line.join()
+        turn = line.request()
         try:
             if not turn.signal.done:
                 yield turn.signal
@@ -73,10 +73,10 @@ class Queue:
                     if (result := attempt()) is not _NOT_YET:
                         watcher = self._watchers.pop(others, None)
                         break
-                    changed = self._watchers[line] = Signal(line.what)
+                    changed = self._watchers[line] = Signal(line.description)
                 yield changed
             if watcher is not None:
                 watcher.set()
             return result
         finally:
-            turn.leave()
+            turn.release()

@@ -11,7 +11,7 @@ import attrs
 from mlrt_scheduler.call import Call
 from mlrt_scheduler.futures import Signal
 
-Place: TypeAlias = Literal["trio", "asyncio", "thread"]
+RunnerKind: TypeAlias = Literal["trio", "asyncio", "thread"]
 
 
 class Task:
@@ -36,8 +36,8 @@ class Task:
         # Set by the runner before it checks that the call has not stopped.
         self.interrupt: Callable[[], object] | None = None
 
-    def start(self, place: Place) -> Signal:
-        loops = self.call.loops or Loops()
+    def start(self, place: RunnerKind) -> Signal:
+        loops = self.call.event_loops or EventLoops()
         runner = loops.runner(place)
         self.call.activity.add(self)
         try:
@@ -60,7 +60,7 @@ class Task:
         self.call.activity.discard(self)
         if not self.call.stopped:
             self.signal.set(value, error)
-        self.call.ring()
+        self.call.notify()
 
 
 class Runner(Protocol):
@@ -83,16 +83,16 @@ class _Threads:
 
 
 @attrs.frozen
-class Loops:
+class EventLoops:
     """The caller's own event loop, if any. Background loops stand in for the rest."""
 
     trio: Runner | None = None
     asyncio: Runner | None = None
 
-    def runner(self, place: Place) -> Runner:
+    def runner(self, place: RunnerKind) -> Runner:
         if place == "thread":
             return _Threads()
-        from mlrt_scheduler.hosts import background
+        from mlrt_scheduler.runners import background
 
         own = self.trio if place == "trio" else self.asyncio
         return own or background.runner(place)

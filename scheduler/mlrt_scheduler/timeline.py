@@ -9,8 +9,8 @@ from typing import Any, Literal, TypeAlias
 
 import attrs
 
+from mlrt_scheduler.semaphores import ADMISSION
 from mlrt_scheduler.trace import Mark
-from mlrt_scheduler.turns import ADMISSION
 
 # "blocked" is waiting for another stream, and "ready" for a thread: neither is on a critical path.
 State: TypeAlias = Literal["compute", "io", "worker", "scheduling", "ready", "blocked"]
@@ -24,8 +24,8 @@ class Span:
     start: int
     end: int
     thread: int | None = None
-    site: Any = None
-    what: str = ""  # What it waits for outside.
+    op_id: Any = None
+    waiting_for: str = ""  # What it waits for outside.
     cause: int | None = None  # The stream that ended its wait.
 
 
@@ -83,7 +83,7 @@ class Timeline:
         elif lane.number in self._cut:
             pass
         elif mark is Mark.OUTSIDE:
-            self._enter(lane, "worker" if detail == ADMISSION else "io", time).what = detail
+            self._enter(lane, "worker" if detail == ADMISSION else "io", time).waiting_for = detail
         elif mark in (Mark.QUEUED, Mark.SEATED):
             if last.state == "blocked":  # It stopped for want of a seat.
                 last.state = "ready"
@@ -101,7 +101,7 @@ class Timeline:
         lane.spans.append(Span(lane.number, state, last.end, last.end))
         return lane.spans[-1]
 
-    def claim(self, lane: Lane, site: Any, start: int, end: int, computes: bool) -> int:
+    def claim(self, lane: Lane, op_id: Any, start: int, end: int, computes: bool) -> int:
         """Mark an op that has just ended. Returns how long it computed, or else last waited."""
         spans = lane.spans
         first = len(spans) - 1
@@ -112,15 +112,15 @@ class Timeline:
             running = spans[-1]
             if running.state != _RUNNING:
                 return 0
-            self._enter(lane, "compute", start).site = site
+            self._enter(lane, "compute", start).op_id = op_id
             self._enter(lane, _RUNNING, end)
             spans[-2].thread = spans[-1].thread = running.thread
             return spans[-2].end - spans[-2].start
         # Its earlier waits were for a resource or a thread, and keep those names.
-        wait = next((span for span in reversed(spans[first:]) if span.what), None)
+        wait = next((span for span in reversed(spans[first:]) if span.waiting_for), None)
         if wait is None:
             return 0
-        wait.site = site
+        wait.op_id = op_id
         return wait.end - wait.start
 
     def close(self, ended: int) -> None:

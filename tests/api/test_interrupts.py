@@ -17,7 +17,7 @@ from mlrt.api.queues import Queue
 from mlrt.runtime.engine import Engine
 from mlrt_ops.cpu import thread_pool
 from mlrt_ops.kernels import regions
-from mlrt_scheduler import call, turns
+from mlrt_scheduler import call, semaphores
 from tests.faults import Strike, handling, run_script
 from tests.frontends.onnx.builders import load, model_of, node
 from tests.helpers import I64, floats, forever, function_of, program
@@ -98,7 +98,7 @@ def subject(request):
         yield compiled, check
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     engine.pool.close()
-    assert (engine.pool.busy, engine.pool.queued, turns.resource("test").serving) == (0, 0, 0)
+    assert (engine.pool.busy, engine.pool.queued, semaphores.resource("test").serving) == (0, 0, 0)
 
 
 def test_ctrl_c_at_each_moment_of_a_blocking_call_is_raised_and_harms_nothing(subject):

@@ -28,13 +28,13 @@ async def test_heavy_work_needs_a_seat_and_gives_it_back(scheduled, monkeypatch)
     pick = mlrt.trace(lambda x, i: np.sqrt(x)[i], x, COUNT)
     async with mlrt.open_runtime(1) as runtime:
         pick, pool, seats = pick.with_options(runtime=runtime), runtime._engine.pool, []
-        take = pool.take_seat
-        monkeypatch.setattr(pool, "take_seat", lambda: seats.append(1) or take())
+        take = pool.try_acquire_slot
+        monkeypatch.setattr(pool, "try_acquire_slot", lambda: seats.append(1) or take())
         assert pick(x, 9)["output_0"] == 3
         with pytest.raises(mlrt.KernelError, match="test_brief.py.*out of bounds"):
             pick(x, 10**9)
         assert (len(seats), pool.busy, scheduled) == (2, 0, [])
-        monkeypatch.setattr(pool, "take_seat", lambda: False)
+        monkeypatch.setattr(pool, "try_acquire_slot", lambda: False)
         assert pick(x, 16)["output_0"] == 4 and len(scheduled) == 1
 
 

@@ -3,12 +3,13 @@ import threading
 
 import pytest
 
-from mlrt_scheduler import budget
-from mlrt_scheduler.call import HEAVY_NS, Call, State
+from mlrt_scheduler import cpu_limits
+from mlrt_scheduler.call import Call, State
 from mlrt_scheduler.futures import Signal
 from mlrt_scheduler.hosts import on_thread
+from mlrt_scheduler.policy import HEAVY_NS
 from mlrt_scheduler.pool import Pool
-from mlrt_scheduler.turns import Line
+from mlrt_scheduler.semaphores import FifoSemaphore
 
 
 def call_of(pool, frame):
@@ -71,11 +72,11 @@ def test_a_signal_wakes_each_subscriber_once():
 
 
 def test_a_line_serves_in_order_and_skips_those_who_left():
-    line = Line("test")
-    first, second, third = line.join(), line.join(), line.join()
-    second.leave()
+    line = FifoSemaphore("test")
+    first, second, third = line.request(), line.request(), line.request()
+    second.release()
     assert first.signal.done and not third.signal.done
-    first.leave()
+    first.release()
     assert third.signal.done and not second.signal.done
 
 
@@ -102,4 +103,4 @@ def test_the_budget_follows_affinity_and_cgroup_quota(
     }.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    assert budget.usable_cpus(tmp_path) == want
+    assert cpu_limits.usable_cpus(tmp_path) == want

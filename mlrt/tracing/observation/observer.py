@@ -15,7 +15,7 @@ from mlrt.tracing import dispatch
 from mlrt.tracing.observation.coverage import Coverage
 from mlrt.tracing.observation.profile_hook import ProfileHook
 from mlrt.tracing.scope import Scope
-from mlrt_scheduler.packages import OURS, package_of
+from mlrt_scheduler.packages import MLRT_PACKAGES, package_of
 
 
 class Site(NamedTuple):
@@ -119,7 +119,7 @@ class Observer:
         if (module := frame.f_globals.get("__name__")) not in self._owners:
             package = package_of(frame)
             other = _LIBRARY if self._is_library(package) else _USER
-            self._owners[module] = _MLRT if package in OURS else other
+            self._owners[module] = _MLRT if package in MLRT_PACKAGES else other
         return self._owners[module]
 
     def _call(self, frame: FrameType) -> None:

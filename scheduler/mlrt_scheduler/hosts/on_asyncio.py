@@ -13,9 +13,9 @@ import attrs
 
 from mlrt_scheduler import interrupts
 from mlrt_scheduler.call import Call, Expired, State
+from mlrt_scheduler.deadlock_watch import Watch
 from mlrt_scheduler.futures import Signal
-from mlrt_scheduler.tasks import Loops, Task
-from mlrt_scheduler.watch import Watch
+from mlrt_scheduler.tasks import EventLoops, Task
 
 Result = TypeVar("Result")
 
@@ -47,7 +47,7 @@ class AsyncioRunner:
             else:
                 task.finish(*((None, done.exception()) if done.exception() else done.result()))
 
-        running = self._loop.create_task(run(), name=task.signal.what, context=task.context)
+        running = self._loop.create_task(run(), name=task.signal.description, context=task.context)
         running.add_done_callback(finish)
         task.interrupt = lambda: self._loop.call_soon_threadsafe(running.cancel)
 
@@ -85,8 +85,8 @@ class _Bell:
 async def run(call: Call, deadline: float | None) -> None:
     loop = asyncio.get_running_loop()
     bell = _Bell()
-    call.ring = bell.ring
-    call.loops = call.loops or Loops(asyncio=AsyncioRunner(loop))
+    call.notify = bell.ring
+    call.event_loops = call.event_loops or EventLoops(asyncio=AsyncioRunner(loop))
     timer = None if deadline is None else loop.call_at(deadline, call.stop, Expired())
     state, watch = State.RUNNABLE, Watch(call)
 

@@ -10,8 +10,8 @@ from time import monotonic
 
 from mlrt_scheduler import interrupts
 from mlrt_scheduler.call import Call, Expired, State
+from mlrt_scheduler.deadlock_watch import Watch
 from mlrt_scheduler.futures import Signal
-from mlrt_scheduler.watch import Watch
 
 _LONGEST_NAP_S = 0.2  # A signal that another thread received is handled when this one wakes.
 
@@ -21,10 +21,10 @@ def run(call: Call, timeout: float | None, waits: bool) -> None:
     deadline = math.inf if timeout is None else monotonic() + timeout
     # A home that has a clock or the outside to watch must stay free to do so.
     compute = timeout is None and not waits
-    if call.pool.seated():
-        call.heavy = math.inf  # A kernel is calling a program: it uses the seat that it has.
+    if call.pool.holds_slot():
+        call.heavy_ns = math.inf  # A kernel is calling a program: it uses the seat that it has.
     bell: queue.SimpleQueue[None] = queue.SimpleQueue()
-    call.ring = lambda: bell.put(None)
+    call.notify = lambda: bell.put(None)
     interrupts.on_interrupt(call.abandon)
     interruption, watch = None, Watch(call)
     while True:

@@ -11,9 +11,9 @@ import attrs
 import trio
 
 from mlrt_scheduler.call import Abandoned, Call, Expired, State
+from mlrt_scheduler.deadlock_watch import Watch
 from mlrt_scheduler.futures import Signal
-from mlrt_scheduler.tasks import Loops, Task
-from mlrt_scheduler.watch import Watch
+from mlrt_scheduler.tasks import EventLoops, Task
 
 Result = TypeVar("Result")
 
@@ -32,7 +32,7 @@ class TrioRunner:
 
     def _spawn(self, task: Task) -> None:
         trio.lowlevel.spawn_system_task(
-            self._run, task, name=task.signal.what, context=task.context
+            self._run, task, name=task.signal.description, context=task.context
         )
 
     async def _run(self, task: Task) -> None:
@@ -88,8 +88,10 @@ class _Bell:
 @trio.lowlevel.enable_ki_protection
 async def run(call: Call, deadline: float | None) -> None:
     bell = _Bell()
-    call.ring = bell.ring
-    call.loops = call.loops or Loops(trio=TrioRunner(trio.lowlevel.current_trio_token()))
+    call.notify = bell.ring
+    call.event_loops = call.event_loops or EventLoops(
+        trio=TrioRunner(trio.lowlevel.current_trio_token())
+    )
     deadline = math.inf if deadline is None else deadline
 
     def stop() -> None:

@@ -12,27 +12,27 @@ MAX_BLOCKING_THREADS = 1024
 ADMISSION = "a place among the calls in flight"
 
 
-class Turn:
+class Permit:
     """A place in a line. Its signal is set when the turn comes."""
 
     __slots__ = ("signal", "_line")
 
-    def __init__(self, line: Line) -> None:
-        self.signal = Signal(line.what)
+    def __init__(self, line: FifoSemaphore) -> None:
+        self.signal = Signal(line.description)
         self._line = line
 
-    def leave(self) -> None:
+    def release(self) -> None:
         """End the turn, or stop waiting for it. Leaving twice does nothing."""
         self._line.remove(self)
 
 
-class Line:
+class FifoSemaphore:
     """Serves `width` turns at a time."""
 
-    def __init__(self, what: str, width: int = 1) -> None:
-        self.what, self.width = what, width
-        self._serving: set[Turn] = set()
-        self._waiting: OrderedDict[Turn, None] = OrderedDict()
+    def __init__(self, description: str, width: int = 1) -> None:
+        self.description, self.width = description, width
+        self._serving: set[Permit] = set()
+        self._waiting: OrderedDict[Permit, None] = OrderedDict()
         self._lock = threading.RLock()  # A frame that is collected leaves from a finalizer.
 
     @property
@@ -43,14 +43,14 @@ class Line:
     def waiting(self) -> int:
         return len(self._waiting)
 
-    def join(self) -> Turn:
-        turn = self.try_join(None)
+    def request(self) -> Permit:
+        turn = self.try_request(None)
         assert turn is not None
         return turn
 
-    def try_join(self, most_waiting: int | None) -> Turn | None:
+    def try_request(self, most_waiting: int | None) -> Permit | None:
         """None if the turn would have to wait behind `most_waiting` others."""
-        turn = Turn(self)
+        turn = Permit(self)
         with self._lock:
             if len(self._serving) < self.width:
                 self._serving.add(turn)
@@ -61,7 +61,7 @@ class Line:
                 return None
         return turn
 
-    def remove(self, turn: Turn) -> None:
+    def remove(self, turn: Permit) -> None:
         with self._lock:
             self._waiting.pop(turn, None)
             self._serving.discard(turn)
@@ -72,17 +72,17 @@ class Line:
         following.signal.set()
 
 
-_lines: dict[str | None, Line] = {}
+_lines: dict[str | None, FifoSemaphore] = {}
 
 
-def resource(name: str) -> Line:
+def resource(name: str) -> FifoSemaphore:
     """Resources belong to the process, since what they guard does."""
-    return _lines.get(name) or _lines.setdefault(name, Line(f"resource {name!r}"))
+    return _lines.get(name) or _lines.setdefault(name, FifoSemaphore(f"resource {name!r}"))
 
 
-def blocking_threads() -> Line:
+def blocking_threads() -> FifoSemaphore:
     return _lines.get(None) or _lines.setdefault(
-        None, Line("a thread for a blocking kernel", MAX_BLOCKING_THREADS)
+        None, FifoSemaphore("a thread for a blocking kernel", MAX_BLOCKING_THREADS)
     )
 
 

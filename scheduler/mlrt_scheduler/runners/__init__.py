@@ -1,0 +1,1 @@
+"""Runs the tasks of async and blocking kernels."""
