@@ -290,5 +290,5 @@ def test_python_state_is_refused():
         (lambda x: x if rng.random() < 2 else -x, "reads `rng`"),
         (lambda x: buffer.fill(1), "writes to `buffer`"),
     ]:
-        with pytest.raises(mlrt.TraceError, match=f"(?s)surroundings.py:.*{message}.*Variable"):
+        with pytest.raises(mlrt.TraceError, match=f"(?s)captured_state.py:.*{message}.*Variable"):
             mlrt.function(function)(X)
