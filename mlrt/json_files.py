@@ -21,7 +21,7 @@ Record = TypeVar("Record")
 _LARGEST = 2**63
 
 
-def problem(path: Path, message: str) -> InputError:
+def file_error(path: Path, message: str) -> InputError:
     return InputError(printable(f"{path}: {message}"))
 
 
@@ -37,7 +37,7 @@ def write_text(path: Path, text: str) -> None:
         with files.atomic_write(path) as file:
             file.write(text.encode(errors="replace"))
     except OSError as error:
-        raise problem(path, f"cannot write it: {error.strerror or error}") from error
+        raise file_error(path, f"cannot write it: {error.strerror or error}") from error
 
 
 def encode(kind: str, version: int, record: Any, findings: Mapping[str, Any] = {}) -> str:
@@ -51,20 +51,22 @@ def read(path: Path, kind: str, version: int, cls: type[Record]) -> Record:
     try:
         content = json.loads(files.decode_text(path.read_bytes()))
     except OSError as error:
-        raise problem(path, f"cannot read it: {error.strerror or error}") from error
+        raise file_error(path, f"cannot read it: {error.strerror or error}") from error
     except (ValueError, RecursionError) as error:
-        raise problem(path, f"not a {kind}, or a damaged one: it is not JSON ({error})") from None
+        raise file_error(
+            path, f"not a {kind}, or a damaged one: it is not JSON ({error})"
+        ) from None
     if not isinstance(content, dict) or content.pop("format", None) != f"mlrt {kind}":
-        raise problem(path, f"not a {kind} that mlrt saved")
+        raise file_error(path, f"not a {kind} that mlrt saved")
     found = content.pop("version", None)
     if type(found) is int and found > version:
-        raise problem(path, f"its format version is {found}, newer than this mlrt's {version}")
+        raise file_error(path, f"its format version is {found}, newer than this mlrt's {version}")
     try:
         if found != version or content.pop("checksum", None) != _checksum(content):
             raise ValueError("its checksum does not match")
         record: Record = _converter(typing.cast(Any, cls))(content.get("record"))
     except (ValueError, RecursionError) as error:
-        raise problem(path, f"the {kind} is damaged: {error}") from None
+        raise file_error(path, f"the {kind} is damaged: {error}") from None
     return record
 
 

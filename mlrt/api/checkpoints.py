@@ -133,11 +133,11 @@ def _cells(variables: Any) -> dict[str, Cell]:
     result: dict[str, Cell] = {}
     for leaf, path in zip(leaves, pytrees.paths(structure), strict=True):
         if isinstance(leaf, Program):
-            found = {pytrees.dotted((*path, n)): v._cell for n, v in leaf.variables.items()}
+            found = {pytrees.format_path((*path, n)): v._cell for n, v in leaf.variables.items()}
         elif isinstance(leaf, Variable):
             if leaf.name and not (path and isinstance(path[-1], str)):
                 path = (*path[:-1], leaf.name)  # In a list, its name says more than its place.
-            found = {pytrees.dotted(path) or "variable_0": leaf._cell}
+            found = {pytrees.format_path(path) or "variable_0": leaf._cell}
         else:
             raise InputError(
                 "a checkpoint is of variables or programs, alone or in dicts and lists, "

@@ -188,7 +188,7 @@ def _wrap(
         for index, (item, type) in enumerate(zip(items, declared, strict=True)):
             try:
                 # A copy, because the kernel may keep its buffer and write to it again.
-                results.append(ownership.copied(conversion.convert(item, type, sizes)))
+                results.append(ownership.copy_value(conversion.convert(item, type, sizes)))
             except RuleError as error:
                 raise RuleError(f"result {index}: {error}") from None
         return tuple(results)

@@ -22,7 +22,7 @@ from mlrt.ir import labels
 from mlrt.ir.effects import EffectAnalysis
 from mlrt.ir.graph import ENTRY, Module
 from mlrt.loading import LoadOptions, compile_file, compile_text, save_module
-from mlrt.passes.tie import with_tied_signature
+from mlrt.passes.tie_dims import with_tied_signature
 from mlrt.runtime import engine
 from mlrt.runtime.entry import Entry, overloaded_name
 from mlrt.text.printer import print_module

@@ -70,7 +70,7 @@ class Queue:
 
     def _put(self, item: Any) -> Steps:
         try:
-            value = ownership.copied(conversion.convert(item, TENSOR, {}))
+            value = ownership.copy_value(conversion.convert(item, TENSOR, {}))
         except RuleError as error:
             raise InputError(f"cannot put this in queue {self._queue.name!r}: {error}") from None
         if not (yield from self._queue.put(value)):

@@ -9,8 +9,7 @@ import numpy as np
 
 from mlrt.ir import control, registry
 from mlrt.ir.builder import dims_operands
-from mlrt.ir.control import Control
-from mlrt.ir.graph import Location, Op, Value
+from mlrt.ir.graph import Control, Location, Op, Value
 from mlrt.tracing.scope import Scope
 from mlrt_ops.core import dims, dtypes, types
 from mlrt_ops.core.attributes import Attributes

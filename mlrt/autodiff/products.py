@@ -95,7 +95,7 @@ def _halves(python: Python, has_aux: bool, *primals: Any) -> Any:
         seeds = [value and back.builder.parameter(gradient_type(value)) for value in outputs]
         for value, path in zip(seeds, pytrees.paths(pytrees.flatten(result)[1]), strict=True):
             if value:
-                value.name = pytrees.dotted(("gradient", *path))
+                value.name = pytrees.format_path(("gradient", *path))
         found = list(filter(None, recorded.outputs(pullback(recorded.traced(seeds, result)))))
     params = [*filter(None, seeds), *back.captures.values()]
     back.finish(_PULLBACK, params, found, [output_name(index) for index in range(len(found))])

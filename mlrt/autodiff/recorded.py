@@ -73,7 +73,7 @@ def sources(tree: Any, what: str) -> tuple[Any, list[Value | Cell | None]]:
         if leaves[index] is None:
             keys.append(None)
             continue
-        source = checked_source(leaves[index], pytrees.dotted((what, *path)))
+        source = checked_source(leaves[index], pytrees.format_path((what, *path)))
         if isinstance(source, Variable):
             keys.append(source._cell)
         else:

@@ -85,7 +85,7 @@ def _custom(
     with emitter.scope.recording():
         pair = [each[0] if len(each) == 1 else each for each in map(traced, (given, results))]
         returned = invoke(rule.function, *pair, *traced(operands))
-        is_several = isinstance(returned, tuple | list | pytrees.Several)
+        is_several = isinstance(returned, tuple | list | pytrees.AwaitableTuple)
         items = list(returned) if is_several else [returned]
         if len(items) != len(operands):
             raise problem(f"must give one for each of {len(operands)} operands, not {len(items)}")

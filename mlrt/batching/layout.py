@@ -13,7 +13,7 @@ from mlrt.batching import batch_axis as rows
 from mlrt.batching.batch_axis import EVERYTHING, SHARED
 from mlrt.ir import control
 from mlrt.ir.graph import Location, Module
-from mlrt.values.ownership import copied
+from mlrt.values.ownership import copy_value
 from mlrt_ops.core import dims, dtypes, types
 from mlrt_ops.core.attributes import Attributes
 from mlrt_ops.core.dims import UNKNOWN, Dim, Sym
@@ -106,7 +106,7 @@ class Layout:
         for index, axis in enumerate(self._axes):
             parts = [request.operands[index] for request in requests]
             if axis == SHARED:
-                joined.append(copied(parts[0]) if _is_compared(parts[0]) else parts[0])
+                joined.append(copy_value(parts[0]) if _is_compared(parts[0]) else parts[0])
             elif index in fills:
                 joined.append(_padded(parts, axis, fills[index]))
             else:
@@ -132,7 +132,7 @@ class Layout:
                 key = [own if at == axis else slice(None) for at in range(value.ndim)]
                 for at, size in trims.items():
                     key[at] = slice(self._size(size, request))
-                answer.append(copied(np.asarray(value)[(*key, ...)]))
+                answer.append(copy_value(np.asarray(value)[(*key, ...)]))
             if self._guessed:  # A wrong cut must fail the batch, and not its requests.
                 sizes = dict(request.sizes)
                 for value, port in zip(answer, self.signature.results, strict=True):

@@ -37,7 +37,7 @@ def run(
     """Run a program once."""
     if output is not None and output.suffix.lower() != ".npz":
         raise InputError(f"{output}: outputs are saved as .npz; for JSON, use --json")
-    program = options.entered(file, kernels, function).with_options(timeout=timeout)
+    program = options.load_program(file, kernels, function).with_options(timeout=timeout)
     given = tensors.read_inputs(inputs or [], program.input_names)
     outputs = Engine(workers).run_sync(program._entry_for((), given), (), given, program._timeout)
     if output is not None:
@@ -76,7 +76,7 @@ def compile_(
         raise InputError(f"{output}: this would overwrite the source")
     if memory_budget is None and (shapes or inputs or function or as_json):
         raise InputError("--shape, --input, --function and --json go with --memory-budget")
-    sizes, module = options.shapes(shapes), options.compiled(file, kernels)
+    sizes, module = options.parse_shapes(shapes), options.load_module(file, kernels)
     if profile is not None:
         from mlrt.profiler.profiles import Profile
 
@@ -119,7 +119,7 @@ def info(file: File, kernels: Kernels = None, as_json: Json = False) -> None:
 
 def _shown(file: Path, kernels: list[str] | None) -> Module:
     """A module to look at, for which users' kernels need not be registered."""
-    module = options.compiled(file, kernels, placeholders=True)
+    module = options.load_module(file, kernels, placeholders=True)
     if missing := unregistered_kernels(module):
         note = (
             f"note: running this needs --kernels for {', '.join(missing)}. "

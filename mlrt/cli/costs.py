@@ -46,7 +46,7 @@ def calibrate(as_json: Json = False) -> None:
         )
     calibration.save(path)
     facts = calibration.headlines() | {"path": str(path)}
-    print(json.dumps(facts) if as_json else text_reports.of_calibration(facts))
+    print(json.dumps(facts) if as_json else text_reports.format_calibration(facts))
 
 
 @app.command()
@@ -75,11 +75,14 @@ def cost(
     """Predict a call's latency and memory, without running it."""
     from mlrt.profiler import estimate
 
-    sizes, changes = options.shapes(shapes), options.settings("time", times, str, "np.matmul=0.5x")
-    counts = options.settings(
+    sizes, changes = (
+        options.parse_shapes(shapes),
+        options.parse_assignments("time", times, str, "np.matmul=0.5x"),
+    )
+    counts = options.parse_assignments(
         "trips", [t if "=" in t else f"*={t}" for t in trips or ()], int, "step=100"
     )
-    program = options.entered(file, kernels, function)
+    program = options.load_program(file, kernels, function)
     given = tensors.read_inputs(inputs or [], program.input_names)
     found = estimate.cost(
         program, shapes=sizes, inputs=given, workers=workers, times=changes, trips=counts
@@ -117,8 +120,8 @@ def profile(
     writers = (Profile.save, output), (Profile.save_trace, trace), (Profile.save_html, html)
     _check_targets(file, [path for _, path in writers if path is not None])
     if file.suffix.lower() != ".json":
-        sizes = options.shapes(shapes)
-        program = options.entered(file, kernels, function).with_options(timeout=timeout)
+        sizes = options.parse_shapes(shapes)
+        program = options.load_program(file, kernels, function).with_options(timeout=timeout)
         given = tensors.read_inputs(inputs or [], program.input_names)
         taken = profile_runs(program, Engine(workers), given, sizes, runs)
     elif inputs or shapes or runs or workers or function or timeout is not None:
@@ -157,4 +160,4 @@ def compare(
     from mlrt.profiler.profiles import Profile
 
     facts = Profile.load(before)._comparison(Profile.load(after), by_name)
-    print(json.dumps(facts) if as_json else text_reports.of_comparison(facts))
+    print(json.dumps(facts) if as_json else text_reports.format_comparison(facts))

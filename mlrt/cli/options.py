@@ -77,7 +77,7 @@ Shapes = Annotated[
 ]
 
 
-def settings(
+def parse_assignments(
     option: str, given: list[str] | None, parse: Callable[[str], Setting], example: str
 ) -> dict[str, Setting]:
     found: dict[str, Setting] = {}
@@ -94,15 +94,15 @@ def settings(
     return found
 
 
-def shapes(given: list[str] | None) -> dict[str, tuple[int, ...]]:
+def parse_shapes(given: list[str] | None) -> dict[str, tuple[int, ...]]:
     def parse(text: str) -> tuple[int, ...]:
         sizes = text.strip("[](),")
         return tuple(map(int, re.split("[xX,\N{MULTIPLICATION SIGN}]", sizes))) if sizes else ()
 
-    return settings("shape", given, parse, "input_ids=1x128")
+    return parse_assignments("shape", given, parse, "input_ids=1x128")
 
 
-def compiled(file: Path, kernels: list[str] | None, placeholders: bool = False) -> Module:
+def load_module(file: Path, kernels: list[str] | None, placeholders: bool = False) -> Module:
     for module in kernels or ():
         is_file = module.lower().endswith(".py")
         sys.path.insert(0, str(Path(module).parent.resolve() if is_file else Path.cwd()))
@@ -118,6 +118,6 @@ def compiled(file: Path, kernels: list[str] | None, placeholders: bool = False) 
     return compile_file(file, LoadOptions(placeholders=placeholders))
 
 
-def entered(file: Path, kernels: list[str] | None, function: str | None) -> Program:
-    program = Program(compiled(file, kernels))
+def load_program(file: Path, kernels: list[str] | None, function: str | None) -> Program:
+    program = Program(load_module(file, kernels))
     return program if function is None else program[function]

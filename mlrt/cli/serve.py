@@ -80,7 +80,7 @@ def serve(
         raise InputError(f"--function: there is no model {min(unknown)!r}")
     fills = {size: _fill(size, text) for size, text in _pairs(pad, "--pad DIMENSION=FILL").items()}
     programs = {
-        name: options.entered(Path(file), None if index else kernels, functions.get(name))
+        name: options.load_program(Path(file), None if index else kernels, functions.get(name))
         for index, (name, file) in enumerate(files.items())
     }
     sizes = {name: _sizes(program) for name, program in programs.items()}

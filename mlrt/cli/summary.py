@@ -13,7 +13,7 @@ from mlrt.cli import tensors
 from mlrt.errors import printable
 from mlrt.ir.graph import Module, Port
 from mlrt.loading import unregistered_kernels
-from mlrt.passes.tie import labelled_signature
+from mlrt.passes.tie_dims import labelled_signature
 from mlrt_ops.core import dims, dtypes, types
 from mlrt_ops.core.dtypes import Array
 from mlrt_ops.core.types import TensorType

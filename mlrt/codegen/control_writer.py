@@ -15,7 +15,7 @@ from mlrt.codegen.source import Source
 from mlrt.execution import async_ops, parallel_loops, variable_ops
 from mlrt.execution.context import MAX_DEPTH
 from mlrt.ir import control
-from mlrt.ir.graph import Module, Op, Signature, Value
+from mlrt.ir.graph import Control, Module, Op, Signature, Value
 from mlrt.plan.fusion_groups import FusionGroup
 from mlrt.plan.native_regions import Taped
 from mlrt_ops.core import attributes, dims, types
@@ -69,7 +69,7 @@ class ControlWriter:
         checked = [type for _, type in self._unproved] + [
             result.type
             for op in function.ops
-            if isinstance(op.definition, control.Control)
+            if isinstance(op.definition, Control)
             and (op.definition.receives or op.definition is control.BATCH)
             for result in op.results
         ]
@@ -150,7 +150,7 @@ class ControlWriter:
         selector = source.name(op.operands[0])
         if op.definition is control.COND:
             branches = (given["else"], given["then"])
-            index = f"{source.refer(control.selected)}({selector}, 'b')"
+            index = f"{source.refer(control.selector_value)}({selector}, 'b')"
         else:
             branches = given["branches"]
             index = f"{source.refer(control.branch_index)}({selector}, {len(branches)})"
@@ -174,7 +174,7 @@ class ControlWriter:
         for position in self._linkage.owned.get(function, ()):
             name = source.name(op.results[position])
             source.line(f"{name} = {source.refer(np.array)}({name})")
-        scalar, selected = source.refer(np.True_), source.refer(control.selected)
+        scalar, selected = source.refer(np.True_), source.refer(control.selector_value)
         source.line("n = 0")
         with source.block(f"while c is {scalar} or {selected}(c, 'b')"):
             if direct is not None:
@@ -321,7 +321,7 @@ class ControlWriter:
             source.assign(op.results, f"yield from {frame}(call, {operands})")
 
 
-_WRITERS: dict[control.Control, Callable[[ControlWriter, Instruction, Attributes], None]] = {
+_WRITERS: dict[Control, Callable[[ControlWriter, Instruction, Attributes], None]] = {
     control.CALL: ControlWriter._call,
     control.COND: ControlWriter._branch,
     control.CASE: ControlWriter._branch,

@@ -68,7 +68,7 @@ class FunctionWriter:
                     source.line(f"yield {_SILENT_NS}")
                     source.line("return t")
             makers = (op for op in self._function.ops if op.definition in _MAKE_FUTURES)
-            if not all(map(source.family.added, makers)):  # The compiler's make no cycle.
+            if not all(map(source.family.is_compiler_op, makers)):  # The compiler's make no cycle.
                 source.line("call.may_cycle = True")
             self._enter()
             index = 0

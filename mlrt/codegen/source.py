@@ -106,5 +106,5 @@ def position_of(frame: FrameType, line: int, running: bool = False) -> FramePosi
             family.name, "return", function.return_location, None, operands, promises
         )
     return FramePosition(
-        family.name, op.name, op.location, op, operands, promises, family.added(op)
+        family.name, op.name, op.location, op, operands, promises, family.is_compiler_op(op)
     )

@@ -10,7 +10,7 @@ from mlrt.costmodel.abstract_interpreter import AbstractInterpreter, Scope
 from mlrt.costmodel.abstract_values import AbstractValue
 from mlrt.costmodel.simulator import Attempt, Busy, Frame, Future
 from mlrt.ir import control
-from mlrt.ir.graph import Op
+from mlrt.ir.graph import Control, Op
 from mlrt_ops.core import attributes
 from mlrt_ops.core.attributes import Attributes, FunctionRef
 
@@ -136,7 +136,7 @@ def _batch(
 def _queue(
     play: AbstractInterpreter, op: Op, given: Attributes, operands: list[Any], scope: Scope
 ) -> Frame:
-    if isinstance(op.definition, control.Control) and op.definition.waits:
+    if isinstance(op.definition, Control) and op.definition.waits:
         play.log(op, (yield from play.outside(op, play.overheads.promise, scope)), None)
     return [play.guess(op, value.type, operands, scope) for value in op.results]
 

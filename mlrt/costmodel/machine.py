@@ -130,7 +130,7 @@ def prepare_calibration_path() -> Path:
         tempfile.TemporaryFile(dir=path.parent).close()
     except OSError as error:
         advice = "set MLRT_CACHE_DIR to another folder"
-        raise json_files.problem(path, f"cannot write it: {error.strerror}; {advice}") from error
+        raise json_files.file_error(path, f"cannot write it: {error.strerror}; {advice}") from error
     return path
 
 

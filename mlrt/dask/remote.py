@@ -22,7 +22,7 @@ from mlrt.api.program import Program
 from mlrt.api.runtime import checked_program
 from mlrt.dask import parcels, plugins
 from mlrt.errors import Error, InputError, printable
-from mlrt.passes.tie import labelled_signature
+from mlrt.passes.tie_dims import labelled_signature
 from mlrt.runtime.engine import check_count
 from mlrt.values import pytrees
 from mlrt_ops.core import types

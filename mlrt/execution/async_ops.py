@@ -12,7 +12,7 @@ from mlrt.errors import QueueClosedError
 from mlrt.execution import diagnostics
 from mlrt.execution.context import CallContext
 from mlrt.ir.graph import Location
-from mlrt.values.ownership import copied
+from mlrt.values.ownership import copy_value
 from mlrt_ops.core.kernel import Kernel
 from mlrt_scheduler import queues, semaphores
 from mlrt_scheduler.call import Call, Expired
@@ -40,7 +40,7 @@ def user_kernel(
     limits = [] if resource is None else [semaphores.resource(resource)]
     if place == "thread":
         limits.append(semaphores.blocking_threads())
-        operands = tuple(map(copied, operands))  # If abandoned, it outlives the borrowed inputs.
+        operands = tuple(map(copy_value, operands))  # It may outlive the borrowed inputs.
     try:
         for limit in limits:
             held.append(limit.request())
@@ -116,7 +116,9 @@ def try_call(
 def _enqueue(
     call: CallContext, depth: int, operands: list[Any], *, queue: str, capacity: int | None
 ) -> Frame:
-    item = copied(operands.pop())  # It may outlive the call, and so the inputs that it borrowed.
+    item = copy_value(
+        operands.pop()
+    )  # It may outlive the call, and so the inputs that it borrowed.
     if not (yield from call.services.find_queue(queue, capacity).put(item)):
         raise QueueClosedError(f"queue {queue!r} is closed")
 

@@ -49,7 +49,7 @@ def map_fn(
     results: int,
     limit: int,
 ) -> Frame:
-    count = control.selected(operands[0], "iu")
+    count = control.selector_value(operands[0], "iu")
     chain, invariants = _Chain(call, operands[1 : 1 + carried]), operands[1 + carried :]
     del operands
     columns: list[list[Any]] = [[] for _ in range(results - carried)]
@@ -98,7 +98,7 @@ def async_while(
                     call.spawn(body(call, depth, condition, *chain.extend(), *invariants))
                 )
                 yield condition
-                again = control.selected(condition.value, "b")
+                again = control.selector_value(condition.value, "b")
             except RuleError as error:  # No linked frame is below this one to say where.
                 raise kernel_error(op.name, op.location, (), error) from error
             yield BACK_EDGE
@@ -106,4 +106,4 @@ def async_while(
         for promise, value in zip(promises, (yield from _values(chain.futures)), strict=True):
             call.fulfil(promise, value)
 
-    return [*promises, call.spawn(launch(control.selected(operands[0], "b")))]
+    return [*promises, call.spawn(launch(control.selector_value(operands[0], "b")))]

@@ -15,7 +15,7 @@ from mlrt_scheduler.policy import BACK_EDGE
 def assign(call: Call, depth: int, operands: list[Any], *, variable: Cell) -> Frame:
     yield getattr(operands[0], "nbytes", 0) // 16
     # A copy, because it outlives the borrowed inputs, and may also be handed out as a result.
-    variable.swap(variable.admit(ownership.copied(operands.pop())), unless=lambda: call.stopped)
+    variable.swap(variable.admit(ownership.copy_value(operands.pop())), unless=lambda: call.stopped)
 
 
 def update(

@@ -13,8 +13,7 @@ from typing import Any
 import numpy as np
 
 from mlrt.ir import control, registry
-from mlrt.ir.control import Control
-from mlrt.ir.graph import Function, Location, Op, Signature, Value
+from mlrt.ir.graph import Control, Function, Location, Op, Signature, Value
 from mlrt_ops.core import attributes, dims, types
 from mlrt_ops.core.attributes import Attributes
 from mlrt_ops.core.dims import UNKNOWN, Dim, Sym

@@ -6,10 +6,8 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
-import attrs
-
 from mlrt.ir.cells import VARIABLE
-from mlrt.ir.graph import Signature
+from mlrt.ir.graph import Control, Signature
 from mlrt_ops.core import dims, dtypes, types
 from mlrt_ops.core.attributes import (
     FLOAT,
@@ -19,7 +17,6 @@ from mlrt_ops.core.attributes import (
     STRING,
     STRINGS,
     Attributes,
-    Kind,
     at_least,
 )
 from mlrt_ops.core.attributes import FunctionRef as Ref
@@ -42,18 +39,6 @@ INDEX = TensorType(dtypes.I64, ())
 FLAG = TensorType(dtypes.BOOL, ())
 _MAX_FUTURES = 1_000_000
 MAX_DELAY_S = 86_400
-
-
-@attrs.frozen(eq=False)
-class Control:
-    name: str
-    rule: Callable[[Types, Attributes, Signatures], Types]
-    attributes: Mapping[str, Kind] = attrs.Factory(dict)
-    # Its tensors come from elsewhere, so their types are as declared, and checked on arrival.
-    receives: bool = False
-    barrier: bool = False  # Effects before it stay before it, and those after, after.
-    waits: bool = False  # It can wait for something outside the call.
-    order: str | None = None  # Ops that share this keep their program order.
 
 
 CONTROLS: dict[str, Control] = {}
@@ -363,7 +348,7 @@ UPDATE_VARIABLE = _define(
 WRITES = (ASSIGN_VARIABLE, UPDATE_VARIABLE)
 
 
-def selected(value: object, kinds: str) -> int:
+def selector_value(value: object, kinds: str) -> int:
     """The run-time value of a condition (`kinds` is "b") or of an index or a count ("iu")."""
     if getattr(value, "size", 0) != 1 or value.dtype.kind not in kinds:  # type: ignore[attr-defined]
         what = "an i1 condition" if kinds == "b" else "an integer"
@@ -372,7 +357,7 @@ def selected(value: object, kinds: str) -> int:
 
 
 def branch_index(value: object, count: int) -> int:
-    index = selected(value, "iu")
+    index = selector_value(value, "iu")
     if not 0 <= index < count:
         raise IndexError(f"index {index} is out of range for {count} branches")
     return index

@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import attrs
 
 from mlrt.errors import ProgramError, abridge, printable
 from mlrt.ir import cells
-from mlrt_ops.core.attributes import Attributes, FunctionRef
+from mlrt_ops.core.attributes import Attributes, FunctionRef, Kind
 from mlrt_ops.core.dtypes import Array
 from mlrt_ops.core.kernel import Kernel
 from mlrt_ops.core.types import Type, quote
 from mlrt_ops.kernels.shapes import CONST
-
-if TYPE_CHECKING:
-    from mlrt.ir.control import Control
 
 ENTRY = "main"
 SCHEDULED = 2**62  # The cost threshold of a function that no pass may change.
@@ -51,6 +47,18 @@ class Value:
     def constant(self) -> Array | None:
         is_constant = self.op is not None and self.op.definition is CONST
         return self.op.attributes["value"] if self.op and is_constant else None
+
+
+@attrs.frozen(eq=False)
+class Control:
+    name: str
+    rule: Callable[[Sequence[Type], Attributes, Mapping[str, Signature]], Sequence[Type]]
+    attributes: Mapping[str, Kind] = attrs.Factory(dict)
+    # Its tensors come from elsewhere, so their types are as declared, and checked on arrival.
+    receives: bool = False
+    barrier: bool = False  # Effects before it stay before it, and those after, after.
+    waits: bool = False  # It can wait for something outside the call.
+    order: str | None = None  # Ops that share this keep their program order.
 
 
 @attrs.define(eq=False, repr=False)

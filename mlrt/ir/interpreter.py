@@ -16,7 +16,7 @@ import numpy as np
 from mlrt.errors import DeadlockError, Error, QueueClosedError
 from mlrt.ir import control
 from mlrt.ir.failures import kernel_error
-from mlrt.ir.graph import Module, Op, Value
+from mlrt.ir.graph import Control, Module, Op, Value
 from mlrt_ops.core import attributes, types
 from mlrt_ops.core.kernel import Kernel
 from mlrt_ops.core.types import TensorList
@@ -106,7 +106,7 @@ class _Interpreter:
                 count = len(self._module.functions[names[0]].params)
                 return (yield from self._call(names[0], args[:count]))
             case control.COND:
-                branch = given["then" if control.selected(args[0], "b") else "else"]
+                branch = given["then" if control.selector_value(args[0], "b") else "else"]
                 return (yield from self._call(branch.name, args[1:]))
             case control.CASE:
                 return (
@@ -116,7 +116,7 @@ class _Interpreter:
                 )
             case control.WHILE:
                 condition, *carried = args
-                while control.selected(condition, "b"):
+                while control.selector_value(condition, "b"):
                     *carried, condition = yield from self._call(names[0], carried)
                 return carried
             case control.CAST:
@@ -171,7 +171,7 @@ class _Interpreter:
 
     def _map(self, body: str, args: list[Any], carried: int, results: int) -> Steps:
         futures, rows = [[value] for value in args[1 : carried + 1]], []
-        for index in range(control.selected(args[0], "iu")):
+        for index in range(control.selector_value(args[0], "iu")):
             futures, pairs = self._iteration(futures)
             rows.append(
                 (yield from self._call(body, [*pairs, np.int64(index), *args[carried + 1 :]]))
@@ -183,14 +183,14 @@ class _Interpreter:
 
     def _pipeline(self, body: str, args: list[Any], results: list[Cell]) -> Steps:
         condition, futures = args[0], [[value] for value in args[1 : len(results) + 1]]
-        while control.selected(condition, "b"):
+        while control.selector_value(condition, "b"):
             futures, pairs = self._iteration(futures)
             again: Cell = []
             yield from self._call(body, [again, *pairs, *args[len(results) + 1 :]])
             condition = yield from _wait(again)
         return (yield from self._forward(results, futures))
 
-    def _use_queue(self, definition: control.Control, name: str, args: list[Any]) -> Steps:
+    def _use_queue(self, definition: Control, name: str, args: list[Any]) -> Steps:
         queue = self._queues[name]
         if definition is control.CLOSE_QUEUE:
             self._closed.add(name)

@@ -59,7 +59,8 @@ def _own_units(module: Module, roots: list[str]) -> dict[str, list[list[Op]]]:
         found[family.name] += [
             unit
             for unit in function.units()
-            if _kind(unit[0]) in ("computes", "waits", "calls") and not family.added(unit[0])
+            if _kind(unit[0]) in ("computes", "waits", "calls")
+            and not family.is_compiler_op(unit[0])
         ]
     return {name: sorted(units, key=lambda unit: unit[0].origin) for name, units in found.items()}
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import difflib
 from collections.abc import Sequence
 
-from mlrt.ir.control import CONTROLS, Control
+from mlrt.ir.control import CONTROLS
+from mlrt.ir.graph import Control
 from mlrt_ops.core.kernel import Kernel
 from mlrt_ops.core.types import RuleError, Type
 from mlrt_ops.kernels import KERNELS

@@ -17,7 +17,7 @@ class SourceFunction:
     split: bool = False
     started: bool = False  # Its parameters are futures and promises for the real ones.
 
-    def added(self, op: Op) -> bool:
+    def is_compiler_op(self, op: Op) -> bool:
         """Whether the compiler made `op`, to pass values between the family's functions."""
         on_ports = self.started and any(value.op is None for value in op.operands[:1])
         return (self.split and not op.origin) or (on_ports and op.name.startswith("mlrt.await"))

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from mlrt.ir.graph import Module
-from mlrt.passes.costs import estimate_costs
 from mlrt.passes.fuse import fuse
-from mlrt.passes.rejoin import unmarked
+from mlrt.passes.nominal_costs import estimate_costs
+from mlrt.passes.rejoin import copy_without_origins
 from mlrt.passes.simplify import simplify
 from mlrt.passes.streams import split_into_streams
 
@@ -18,6 +18,6 @@ def optimize(module: Module, fusion: bool = True) -> Module:
     if fusion:
         fuse(module)
     for name in scheduled.keys() & module.functions.keys():
-        module.functions[name] = unmarked(scheduled[name], signatures)
+        module.functions[name] = copy_without_origins(scheduled[name], signatures)
     estimate_costs(module)
     return split_into_streams(module)

@@ -26,14 +26,14 @@ def unsplit(module: Module) -> Module:
     signatures = module.signatures
     return Module(
         {
-            name: unmarked(rejoin(module, name), signatures)
+            name: copy_without_origins(rejoin(module, name), signatures)
             for name, signature in signatures.items()
             if not signature.is_stream
         }
     )
 
 
-def unmarked(function: Function, signatures: Mapping[str, Signature]) -> Function:
+def copy_without_origins(function: Function, signatures: Mapping[str, Signature]) -> Function:
     """A copy that has no trace of a split."""
     builder = Builder(function.signature, signatures)
     new = dict(zip(function.params, builder.params, strict=True))
@@ -53,7 +53,7 @@ def _is_split(module: Module, function: Function) -> bool:
     )
 
 
-def in_order(module: Module, function: Function) -> tuple[list[Op], Callable[[Value], Value]]:
+def original_order(module: Module, function: Function) -> tuple[list[Op], Callable[[Value], Value]]:
     """The ops of a function and its streams as they were, and where each operand comes from."""
     if not _is_split(module, function):
         return function.ops, lambda value: value
@@ -80,7 +80,7 @@ def in_order(module: Module, function: Function) -> tuple[list[Op], Callable[[Va
 
 
 def _rejoin(module: Module, function: Function) -> Function:
-    ops, source = in_order(module, function)
+    ops, source = original_order(module, function)
     builder = Builder(function.signature, module.signatures)
     new = dict(zip(function.params, builder.params, strict=True))
     for op in ops:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 
 from mlrt.ir.graph import Module, Op
-from mlrt.passes.costs import estimate_costs
+from mlrt.passes.nominal_costs import estimate_costs
 from mlrt.passes.rejoin import unsplit
 from mlrt.passes.streams import split_into_streams
 from mlrt_ops.core import dims

@@ -13,7 +13,7 @@ import numpy as np
 
 from mlrt.ir import control
 from mlrt.ir.builder import Builder, dims_operands
-from mlrt.ir.effects import droppable
+from mlrt.ir.effects import is_droppable
 from mlrt.ir.graph import Function, Module, Op, Signature, Value
 from mlrt_ops.core import dims, dtypes, types
 from mlrt_ops.core.dims import UNKNOWN
@@ -69,7 +69,7 @@ class _Simplifier:
             operands[0].type, types.public(op.results[0].type)
         ):
             return operands
-        if not droppable(op):
+        if not is_droppable(op):
             return self._builder.copy(op, operands)
         return self._pure(*_sizes_as_attributes(op, operands))
 
@@ -168,7 +168,7 @@ def live_ops(ops: Sequence[Op], returns: Iterable[Value]) -> list[Op]:
     needed = set(returns)
     kept = []
     for op in reversed(ops):
-        if not droppable(op) or not needed.isdisjoint(op.results):
+        if not is_droppable(op) or not needed.isdisjoint(op.results):
             kept.append(op)
             needed.update(op.operands)
     return kept[::-1]

@@ -24,7 +24,7 @@ from mlrt_ops.core.types import FUTURE, PROMISE, TensorType
 from mlrt_ops.kernels.shapes import CONST, DIMS
 
 
-def with_eager_outputs(module: Module, name: str) -> tuple[Module, str]:
+def with_streaming_outputs(module: Module, name: str) -> tuple[Module, str]:
     """`module` with one more function, and its name. It takes a future for each input of
     function `name`, a future for each of its `shared_sizes`, then a promise for each output."""
     signatures = module.signatures

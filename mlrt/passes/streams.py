@@ -17,7 +17,7 @@ from collections.abc import Iterator, Sequence
 import attrs
 
 from mlrt.ir import control
-from mlrt.ir.effects import NOTHING, EffectAnalysis
+from mlrt.ir.effects import NO_EFFECTS, EffectAnalysis
 from mlrt.ir.graph import Function, Module, Op
 from mlrt.passes.outline import Placement, Plan, outline
 from mlrt_ops.core import dims, types
@@ -197,7 +197,7 @@ def _ordering(function: Function, effects: EffectAnalysis) -> Iterator[tuple[Op,
     since: list[Op] = []
     for op in function.ops:
         summary = effects.of(op)
-        if summary is NOTHING:
+        if summary is NO_EFFECTS:
             continue
         for key in sorted(summary.orders):
             if key in last:

@@ -15,14 +15,14 @@ import attrs
 
 from mlrt.ir import control
 from mlrt.ir.graph import Function, Op, Value
-from mlrt.ir.merging import Mergeable
+from mlrt.ir.union_find import UnionFindNode
 from mlrt_ops.core.dims import UNKNOWN
 from mlrt_ops.core.kernel import Kernel
 from mlrt_ops.core.types import TensorType
 
 
 @attrs.define(eq=False)
-class _Memory(Mergeable):
+class _Memory(UnionFindNode):
     """Stands for all the values that may share a buffer."""
 
     last_use: Op | None = None

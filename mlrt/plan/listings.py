@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import attrs
 
 from mlrt.ir.graph import Module, Op, Value
-from mlrt.passes.rejoin import in_order
+from mlrt.passes.rejoin import original_order
 from mlrt.plan import fusion_groups
 from mlrt_ops.kernels.shapes import CONST
 from mlrt_ops.lowering.groups import Group, group_of
@@ -34,7 +34,7 @@ class Listing:
 
 def listing(module: Module, name: str) -> Listing:
     function = module.functions[name]
-    ordered, source = in_order(module, function)
+    ordered, source = original_order(module, function)
     constants = {
         op.results[0]: View.of(op.attributes["value"]) for op in ordered if op.definition is CONST
     }

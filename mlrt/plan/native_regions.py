@@ -52,7 +52,11 @@ def candidates(
     reading: set[str] = set()  # A variable is an operand of a tape, so only its root may read one.
     for function in functions:
         family, callees = family_of[function.name], {n for op in function.ops for n in op.callees()}
-        own = [op for op in function.ops if not family.added(op) and op.definition is not CONST]
+        own = [
+            op
+            for op in function.ops
+            if not family.is_compiler_op(op) and op.definition is not CONST
+        ]
         reads = [op.definition is control.READ_VARIABLE for op in own]
         followed = all(
             read or op.definition in _FOLLOWED or (fusion_groups.builtin(op) and not op.fixed_cost)

@@ -217,7 +217,7 @@ def _count_trips(body: Listing, initial: Sequence[Any]) -> int:
         for trips in range(1, MAX_TRIPS + 1):
             for line, run in runs:
                 values[line.results[0]] = run(*[values[value] for value in line.operands])
-            if not control.selected(values[body.returns[-1]], "b"):
+            if not control.selector_value(values[body.returns[-1]], "b"):
                 return trips
             values.update([(param, values[returned]) for param, returned in updates])
     except Exception:

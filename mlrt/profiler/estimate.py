@@ -17,7 +17,7 @@ from mlrt.costmodel.simulator import Chain
 from mlrt.errors import InputError
 from mlrt.ir.op_ids import OpId
 from mlrt.profiler import text_reports
-from mlrt.profiler.records import split_of
+from mlrt.profiler.records import time_breakdown
 from mlrt.runtime.engine import MAX_WORKERS, check_count, default_workers
 
 
@@ -36,7 +36,7 @@ class Estimate:
         return copy.deepcopy(self._facts)
 
     def __str__(self) -> str:
-        return text_reports.of_estimate(self._facts)
+        return text_reports.format_estimate(self._facts)
 
     __repr__ = __str__
 
@@ -102,7 +102,7 @@ def _facts(prediction: Prediction) -> dict[str, Any]:
         "parallelism": (work + waiting) / path if path else 1.0,
         "peak_bytes": history.peak_bytes,
         "constant_bytes": rehearsal.script.constant_bytes,
-        "split": split_of(history.timeline.critical_path()),
+        "split": time_breakdown(history.timeline.critical_path()),
         "kernels": [
             {
                 "name": site.name,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any
 
-from mlrt.profiler.records import Call, Kernel, Percentiles, Record, Subject, split_of
+from mlrt.profiler.records import Call, Kernel, Percentiles, Record, Subject, time_breakdown
 
 _NOTICEABLE = 1.25  # A prediction this many times off is a misprediction,
 _NOTICEABLE_SHARE = 0.002  # if that amounts to this much of the call.
@@ -23,7 +23,7 @@ def _spread(times: Percentiles) -> dict[str, float]:
 def split(call: Call) -> dict[str, float]:
     """Its values add up to the call's wall time."""
     rest = {"unrecorded_s": call.unrecorded / 1e9} if call.unrecorded else {}
-    return split_of(call.path) | rest
+    return time_breakdown(call.path) | rest
 
 
 def _call(call: Call) -> dict[str, Any]:

@@ -72,7 +72,7 @@ class Profile:
 
     def compare(self, later: Profile, *, by_name: bool = False) -> str:
         """Tables of what changed. With `by_name`, the programs may differ."""
-        return text_reports.of_comparison(self._comparison(later, by_name))
+        return text_reports.format_comparison(self._comparison(later, by_name))
 
     def repartition(self, program: Program) -> Program:
         """The same program, split into streams again from the costs that were measured."""
@@ -82,7 +82,7 @@ class Profile:
         return tuned
 
     def __str__(self) -> str:
-        return text_reports.of_profile(self.to_dict())
+        return text_reports.format_profile(self.to_dict())
 
     def __repr__(self) -> str:
         return str(self) if self._summary or self._calls else "<mlrt.Profile of no calls>"

@@ -141,7 +141,7 @@ class _Timed(Protocol):
     def end(self) -> int: ...
 
 
-def split_of(path: Iterable[_Timed]) -> dict[str, float]:
+def time_breakdown(path: Iterable[_Timed]) -> dict[str, float]:
     parts = dict.fromkeys(PARTS, 0)
     for span in path:
         parts[span.state if span.state in PARTS else "scheduling"] += span.end - span.start

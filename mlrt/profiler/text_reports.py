@@ -60,7 +60,7 @@ def _split(title: str, calls: Mapping[str, Facts]) -> list[str]:
     return section(title, table(header, rows, "l" + "rr" * len(calls)))
 
 
-def of_calibration(facts: Facts) -> str:
+def format_calibration(facts: Facts) -> str:
     rows = [(name.replace("_", " "), _time(seconds)) for name, seconds in facts["times_s"].items()]
     rows.append(("memory bandwidth", f"{size(facts['bytes_per_s'])}/s"))
     rows += [(name, f"{amount(rate)}flop/s") for name, rate in facts["flops_per_s"].items()]
@@ -69,7 +69,7 @@ def of_calibration(facts: Facts) -> str:
     return "\n".join([*paragraph(measured), "", *table([], rows, "lr"), "", saved])
 
 
-def of_estimate(facts: Facts) -> str:
+def format_estimate(facts: Facts) -> str:
     workers, kernels = plural(facts["workers"], "worker"), facts["kernels"]
     lines = paragraph(f"@{facts['function']} on {workers}: {_time(facts['predicted_s'])} predicted")
     lines += _inputs(facts["inputs"]) + paragraph(facts["note"]) + [""]
@@ -127,7 +127,7 @@ def _assumptions(facts: Facts) -> list[str]:
     return section("Assumed", lines, len(sentences) - _ROWS) if sentences else []
 
 
-def of_profile(facts: Facts) -> str:
+def format_profile(facts: Facts) -> str:
     blocks = ["\n".join(_subject(subject)) for subject in (facts, *facts["others"])]
     if facts["skipped"]:
         blocks.append(f"The profile was full, and left out {plural(facts['skipped'], 'call')}.")
@@ -181,7 +181,7 @@ def _subject(facts: Facts) -> list[str]:
     return lines
 
 
-def of_comparison(facts: Facts) -> str:
+def format_comparison(facts: Facts) -> str:
     before, after = facts["before"], facts["after"]
     lines = paragraph(f"Before: {_heading(before)}") + paragraph(f"After: {_heading(after)}")
     if before["inputs"] != after["inputs"]:

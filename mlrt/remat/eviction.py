@@ -17,7 +17,7 @@ from collections.abc import Iterable, Sequence
 
 import attrs
 
-from mlrt.ir.merging import Mergeable
+from mlrt.ir.union_find import UnionFindNode
 from mlrt.remat.steps import Buffer, Step
 
 _REPEATS, _SPARE_REPEATS = 4, 2000  # For each step, and in all. More is thrashing.
@@ -39,7 +39,7 @@ class _DoesNotFit(Exception):
 
 
 @attrs.define(eq=False)
-class _Cluster(Mergeable):
+class _Cluster(UnionFindNode):
     """Owed buffers that touch. One that comes back takes away its cost, but splits nothing."""
 
     ns: int

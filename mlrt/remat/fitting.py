@@ -21,7 +21,7 @@ _MAX_DEPTH = 64  # Functions nested deeper are counted, but not changed.
 
 
 @attrs.frozen
-class Sizes:
+class CallSizes:
     """What is known of one call, for the shapes that are planned for."""
 
     footprints: Mapping[Op, Footprint]  # Ops that it does not reach have none.
@@ -46,7 +46,7 @@ class _Plan:
 class Fitter:
     """`module` has no streams of the compiler's. Each `fit` only ever lowers a function's peak."""
 
-    def __init__(self, module: Module, entry: str, sizes: Sizes) -> None:
+    def __init__(self, module: Module, entry: str, sizes: CallSizes) -> None:
         self._module, self._entry, self._sizes = module, entry, sizes
         self._effects, self._signatures = EffectAnalysis(module), module.signatures
         self._lanes = dict(sizes.trips)

@@ -20,7 +20,7 @@ from mlrt.errors import DeadlockError, printable
 from mlrt.ir import control
 from mlrt.ir.graph import Module, Op
 from mlrt.plan.fusion_groups import FusionGroup
-from mlrt.remat.fitting import Sizes
+from mlrt.remat.fitting import CallSizes
 from mlrt.remat.steps import Footprint
 from mlrt.runtime.engine import MAX_WORKERS
 from mlrt_ops.core.types import ListType, TensorList
@@ -30,7 +30,7 @@ _UNFUSED_TEMPORARIES = 2
 
 @attrs.frozen
 class Measured:
-    sizes: Sizes
+    sizes: CallSizes
     guesses: Sequence[Assumption]
     tape_bytes: int | None  # What the entry holds, if it runs as one tape.
 
@@ -54,7 +54,7 @@ def measure(module: Module, name: str, inputs: Sequence[AbstractValue]) -> Measu
     unsplit = frozenset(each.name for each in module.bottom_up(taped)) if taped else frozenset()
     tapes = [script.tape(name, inputs, workers) for workers in (1, MAX_WORKERS) if name in taped]
     return Measured(
-        Sizes(survey.footprints, survey.trips, runs, copied, unsplit),
+        CallSizes(survey.footprints, survey.trips, runs, copied, unsplit),
         survey.guesses,
         max(
             (tape.priced.arena_bytes + sum(map(_bytes, outputs)) for tape in tapes if tape),

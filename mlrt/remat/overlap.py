@@ -8,9 +8,8 @@ from collections.abc import Iterator, Sequence
 
 import attrs
 
-from mlrt.ir.control import Control
 from mlrt.ir.effects import EffectAnalysis
-from mlrt.ir.graph import Function, Op, Value
+from mlrt.ir.graph import Control, Function, Op, Value
 from mlrt.passes import streams
 from mlrt.passes.outline import Placement, Plan
 from mlrt.remat.steps import Buffer, Step, profile

@@ -14,9 +14,9 @@ import numpy as np
 from mlrt.api.futures import Future
 from mlrt.codegen.linker import LinkedModule
 from mlrt.errors import InputError, printable
-from mlrt.ir.effects import Summary
+from mlrt.ir.effects import EffectSummary
 from mlrt.ir.graph import Module
-from mlrt.passes.streaming_outputs import with_eager_outputs
+from mlrt.passes.streaming_outputs import with_streaming_outputs
 from mlrt.runtime import inline_call
 from mlrt.values import conversion, ownership, pytrees
 from mlrt_ops.core import dtypes, types
@@ -42,7 +42,9 @@ class Checked(list[Any]):
 
 
 class Entry:
-    def __init__(self, module: Module, name: str, linked: LinkedModule, effects: Summary) -> None:
+    def __init__(
+        self, module: Module, name: str, linked: LinkedModule, effects: EffectSummary
+    ) -> None:
         function = module.functions[name]
         self.name, self.effects, self.signature = name, effects, function.signature
         self.generator = linked.generators[name]
@@ -56,7 +58,7 @@ class Entry:
         self._optional = {p.name for p in self.signature.params if isinstance(p.type, OptionalType)}
         self._module = module
         whole = linked.unsplit.get(name, function)  # An await hides where its value came from.
-        self._fresh = ownership.fresh_results(whole) and all(
+        self._fresh = ownership.has_fresh_results(whole) and all(
             types.is_tensor(value.type) for value in function.returns
         )
         # The dtypes and shapes of the last arrays that passed, so that a repeat passes quickly.
@@ -87,7 +89,7 @@ class Entry:
     @forks.cached_property
     def eager(self) -> Callable[..., Frame]:
         """The form that takes futures, and fulfils a promise for each output."""
-        module, name = with_eager_outputs(self._module, self.name)
+        module, name = with_streaming_outputs(self._module, self.name)
         return LinkedModule(module, [name]).generators[name]
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Sequence[Any], bool]:

@@ -13,7 +13,7 @@ from mlrt.eventlog.history import History
 from mlrt.eventlog.recording import Recording
 from mlrt.execution.context import QUIET
 from mlrt.ir.graph import Module
-from mlrt.passes.streaming_outputs import with_eager_outputs
+from mlrt.passes.streaming_outputs import with_streaming_outputs
 from mlrt.runtime.entry import Entry
 from mlrt_ops.core import types
 from mlrt_ops.cpu.thread_pool import IntraOpPool
@@ -34,7 +34,7 @@ class Relinked(Entry):
 
     @forks.cached_property
     def eager(self) -> Callable[..., Frame]:
-        module, name = with_eager_outputs(self._module, self.name)
+        module, name = with_streaming_outputs(self._module, self.name)
         return LinkedModule(module, [name], self._traced).generators[name]
 
 

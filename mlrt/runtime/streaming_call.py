@@ -69,7 +69,7 @@ def root(
             raise kernel_error("return", entry.signature.location, [value], error) from error
         yield getattr(value, "nbytes", 0) // 16
         # Always a copy: other kernels may still be reading the value when the caller writes to it.
-        outputs[index].set(ownership.exported(value))
+        outputs[index].set(ownership.copy_for_user(value))
 
     streams = []
     for index, given in enumerate(arguments):

@@ -12,8 +12,7 @@ import numpy as np
 
 from mlrt.ir import cells
 from mlrt.ir.cells import Cell
-from mlrt.ir.control import Control
-from mlrt.ir.graph import ENTRY, Function, Location, Module, Op, Value, output_name
+from mlrt.ir.graph import ENTRY, Control, Function, Location, Module, Op, Value, output_name
 from mlrt_ops.core import dtypes, types
 from mlrt_ops.core.attributes import FunctionRef
 from mlrt_ops.core.dtypes import Array

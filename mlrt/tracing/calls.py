@@ -48,7 +48,7 @@ def call_kernel(kernel: Kernel, args: Sequence[Any], declared: Sequence[Type]) -
     values = current().emit(kernel, inputs, {})
     size_names.equate(values, [[type] for type in declared])
     size_names.declare(values, declared)
-    results = pytrees.Several(map(make_tracer, values))
+    results = pytrees.AwaitableTuple(map(make_tracer, values))
     return results[0] if len(results) == 1 else results
 
 

@@ -135,7 +135,7 @@ class Arguments:
         for named, first, *path in pytrees.paths(self.structure):
             if not named:
                 first = plain[first] if first < len(plain) else f"{rest}_{first - len(plain)}"
-            names.append(pytrees.dotted((first, *path)))
+            names.append(pytrees.format_path((first, *path)))
         return _distinct(names)
 
 
@@ -319,7 +319,7 @@ def _result(leaf: Any, whole: bool) -> Any:
 def _output_names(structure: pytrees.Structure) -> list[str]:
     return _distinct(
         [
-            pytrees.dotted((output_name(first) if type(first) is int else first, *rest))
+            pytrees.format_path((output_name(first) if type(first) is int else first, *rest))
             for first, *rest in (path or (0,) for path in pytrees.paths(structure))
         ]
     )

@@ -22,8 +22,17 @@ from mlrt.batching.batcher import Batcher
 from mlrt.errors import ProgramError, TraceError
 from mlrt.ir import control
 from mlrt.ir.builder import Builder, dims_operands
-from mlrt.ir.control import Control
-from mlrt.ir.graph import Function, Location, Module, Op, Port, Signature, Value, output_name
+from mlrt.ir.graph import (
+    Control,
+    Function,
+    Location,
+    Module,
+    Op,
+    Port,
+    Signature,
+    Value,
+    output_name,
+)
 from mlrt.tracing.captured_state import CapturedState
 from mlrt.tracing.errors import trace_error, user_location
 from mlrt.tracing.observation.profile_hook import ProfileHook

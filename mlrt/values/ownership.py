@@ -16,18 +16,22 @@ from mlrt_ops.core.kernel import Kernel
 from mlrt_ops.core.types import TensorList
 
 
-def copied(value: Any) -> Any:
+def copy_value(value: Any) -> Any:
     if isinstance(value, TensorList):
-        return TensorList([copied(item) for item in value.items()])
+        return TensorList([copy_value(item) for item in value.items()])
     return None if value is None else np.array(value, order="C")
 
 
-def exported(value: Any) -> Any:
+def copy_for_user(value: Any) -> Any:
     """A copy, in the form that users get."""
-    return list(map(exported, value.items())) if isinstance(value, TensorList) else copied(value)
+    return (
+        list(map(copy_for_user, value.items()))
+        if isinstance(value, TensorList)
+        else copy_value(value)
+    )
 
 
-def fresh_results(function: Function) -> bool:
+def has_fresh_results(function: Function) -> bool:
     """Whether each result is certainly a new buffer that no other shares."""
     return len(set(function.returns)) == len(function.returns) and all(
         value.op is not None
@@ -60,7 +64,7 @@ def detach(results: Sequence[Any], arguments: Sequence[Any]) -> list[Any]:
         ):
             taken.add(id(owner))
             return value
-        return copied(value)
+        return copy_value(value)
 
     return [own(value) for value in results]
 

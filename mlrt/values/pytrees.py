@@ -22,7 +22,7 @@ Structure: TypeAlias = "tuple[type, tuple[Any, ...], tuple[Structure, ...]] | No
 Path: TypeAlias = tuple[Any, ...]
 
 
-class Several(tuple[Any, ...]):
+class AwaitableTuple(tuple[Any, ...]):
     """The results of a traced kernel, which `async def` code awaits. It counts as a tuple."""
 
     def __await__(self) -> Any:
@@ -32,7 +32,7 @@ class Several(tuple[Any, ...]):
 
 def parts(tree: Any) -> tuple[type, tuple[Any, ...], Iterable[Any]] | None:
     """A container's class, keys and items."""
-    kind = tuple if type(tree) is Several else type(tree)
+    kind = tuple if type(tree) is AwaitableTuple else type(tree)
     if kind is tuple or kind is list:
         return kind, tuple(range(len(tree))), tree
     if kind is dict or kind is OrderedDict:
@@ -97,7 +97,7 @@ def leaves_like(structure: Structure, tree: Any, path: Path = ()) -> list[Any]:
     items = dict(zip(found[1], found[2], strict=True)) if found else None
     if items is None or items.keys() != set(keys):
         got = _sketch(*found[:2]) if found else "one value"
-        place = f" at {dotted(path)}" * bool(path)
+        place = f" at {format_path(path)}" * bool(path)
         raise ValueError(printable(f"expected {_sketch(*structure[:2])}{place}, got {got}"))
     pairs = zip(keys, children, strict=True)
     return [leaf for key, child in pairs for leaf in leaves_like(child, items[key], (*path, key))]
@@ -115,5 +115,5 @@ def paths(structure: Structure) -> list[Path]:
     return [(key, *rest) for key, child in pairs for rest in paths(child)]
 
 
-def dotted(path: Path) -> str:
+def format_path(path: Path) -> str:
     return ".".join(map(str, path))

@@ -61,7 +61,9 @@ def test_a_calibration_covers_every_family_and_survives_saving(cache):
     assert set(measured.dispatch) >= set(KERNELS)
     sampled = {sample.load.kernel for sample in measured.samples}
     assert sampled >= {"np.matmul", "nn.conv", "native", "relayout", "np.take"}
-    assert "memory bandwidth" in text_reports.of_calibration(measured.headlines() | {"path": ""})
+    assert "memory bandwidth" in text_reports.format_calibration(
+        measured.headlines() | {"path": ""}
+    )
 
 
 def test_the_built_in_costs_name_real_kernels():

@@ -15,7 +15,7 @@ import numpy as np
 
 from mlrt.errors import ProgramError
 from mlrt.ir.builder import Builder
-from mlrt.ir.effects import droppable
+from mlrt.ir.effects import is_droppable
 from mlrt.ir.graph import Function, Location, Op, Port, Signature, Value, output_name
 from mlrt_ops.core import dims, types
 from mlrt_ops.core.attributes import Attributes, FunctionRef
@@ -54,7 +54,7 @@ def _evaluated(
 ) -> Array | None:
     """The result of `op`, if its operands are known and it keeps within both limits."""
     kernel, result = op.definition, op.results[0].type
-    if not (isinstance(kernel, Kernel) and droppable(op) and _is_within(result, elements)):
+    if not (isinstance(kernel, Kernel) and is_droppable(op) and _is_within(result, elements)):
         return None
     if any(array is None for array in arrays):
         return None
@@ -184,7 +184,7 @@ class Scope:
 
     @staticmethod
     def _folded(op: Op) -> Array | None:
-        if not droppable(op):
+        if not is_droppable(op):
             return None
         if (array := known(op.results[0])) is not None:
             return array

@@ -15,7 +15,7 @@ from mlrt.errors import ProgramError
 from mlrt.frontends.tflite.emitter import Emitter, dtype
 from mlrt.ir import control
 from mlrt.ir.builder import Builder
-from mlrt.ir.effects import droppable
+from mlrt.ir.effects import is_droppable
 from mlrt.ir.graph import Function, Location, Op, Port, Signature, Value, output_name
 from mlrt_ops.core import dims, types
 from mlrt_ops.core.attributes import FunctionRef
@@ -42,7 +42,7 @@ class _Draft:
 
 def _from_constants(x: Value, depth: int = _CONSTANT_DEPTH) -> bool:
     """Such values are computed again inside the function, where they then fold."""
-    if x.op is None or not depth or not droppable(x.op) or len(x.op.operands) > 4:
+    if x.op is None or not depth or not is_droppable(x.op) or len(x.op.operands) > 4:
         return False
     return all(_from_constants(operand, depth - 1) for operand in x.op.operands)
 

@@ -14,7 +14,7 @@ from mlrt.frontends.tflite.registry import Node, Resource, operator
 from mlrt.frontends.tflite.subgraphs import Held
 from mlrt.ir import control
 from mlrt.ir.cells import Cell
-from mlrt.ir.effects import droppable
+from mlrt.ir.effects import is_droppable
 from mlrt.ir.graph import Op, Value
 from mlrt_ops.core import dims, types
 from mlrt_ops.core.dtypes import I64, Array
@@ -115,7 +115,7 @@ def call_once(node: Node, *, init_subgraph_index: int) -> None:
 def _evaluate(node: Node, ops: Sequence[Op]) -> dict[Value, Array]:
     arrays: dict[Value, Array] = {}
     for op in ops:
-        type = op.results[0].type if droppable(op) else None
+        type = op.results[0].type if is_droppable(op) else None
         if not isinstance(type, TensorType) or (size := dims.static_size(type.shape)) is None:
             raise RuleError("it may compute only tensors of fixed shape, with no branch or loop")
         assert isinstance(op.definition, Kernel)

@@ -8,7 +8,7 @@ import attrs
 
 
 @attrs.define(eq=False)
-class Mergeable:
+class UnionFindNode:
     merged_into: Self | None = attrs.field(default=None, init=False)
 
     def root(self) -> Self:

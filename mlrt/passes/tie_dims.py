@@ -7,9 +7,9 @@ import itertools
 import attrs
 
 from mlrt import passes
-from mlrt.ir import control, labels
+from mlrt.ir import labels
 from mlrt.ir.builder import Builder
-from mlrt.ir.graph import Function, Module, Port, Signature
+from mlrt.ir.graph import Control, Function, Module, Port, Signature
 from mlrt.passes.rejoin import rejoin, unsplit
 from mlrt_ops.core import types
 
@@ -20,7 +20,7 @@ def tied_function(module: Module, name: str) -> Function:
     builder = Builder(labels.tied_signature(function.signature), module.signatures)
     new = dict(zip(function.params, builder.params, strict=True))
     for op in function.ops:
-        receives = isinstance(op.definition, control.Control) and op.definition.receives
+        receives = isinstance(op.definition, Control) and op.definition.receives
         declared = [labels.tied(value.type) for value in op.results] if receives else None
         operands = [new[value] for value in op.operands]
         marks = attrs.evolve(op, origin=0)
