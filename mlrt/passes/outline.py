@@ -22,13 +22,16 @@ from mlrt_ops.core.attributes import FunctionRef
 from mlrt_ops.core.types import FUTURE, PROMISE, Type
 from mlrt_ops.kernels.shapes import CONST
 
-Message: TypeAlias = Value | Op  # A value, or the fact that an op has run.
-End: TypeAlias = tuple[Type, Message]  # The promise or the future for a message.
+Message: TypeAlias = Value | Op  # What one stream tells another: a value, or that an op has run.
+Endpoint: TypeAlias = tuple[Type, Message]  # The promise or the future that carries a message.
 
 
 @attrs.define(eq=False)
 class Placement:
-    """A stream, which `parent` launches right after the op `after`. None: the root; its start."""
+    """One stream, which the stream `parent` launches right after the op `after`.
+
+    A `parent` of None is the root stream, and an `after` of None is the function's start.
+    """
 
     parent: Placement | None
     after: Op | None
@@ -36,162 +39,186 @@ class Placement:
 
 @attrs.define
 class Plan:
+    """Which stream runs each op of one function."""
+
     streams: list[Placement]  # Parents first.
     placement: dict[Op, Placement]  # Ops that are not here stay in the root.
-    ordering: list[tuple[Op, Op]]
+    ordering: list[tuple[Op, Op]]  # Pairs of ops whose effects must keep their order.
+    # Runs of adjacent ops that no await or promise may interrupt. The default is the fusion groups.
+    blocks: Sequence[Sequence[Op]] | None = None
 
 
 def outline(function: Function, plan: Plan, signatures: dict[str, Signature]) -> list[Function]:
-    """The root and its streams. Their signatures are added to `signatures`."""
-    return _Outliner(function, plan, signatures).run()
+    """Build the root function and one for each stream, and add those to `signatures`."""
+    routes = _Routes(function, plan)
+    unused_names = (
+        name
+        for number in itertools.count(1)
+        if (name := f"{function.name}_stream_{number}") not in signatures
+    )
+    names = dict(zip(plan.streams, unused_names, strict=False))
+    for stream, name in names.items():
+        ports = tuple(itertools.starmap(_port, enumerate(routes.params[stream])))
+        location = routes.blocks[stream][0][0].location
+        signatures[name] = Signature(name, ports, (), location, is_stream=True)
+    return [
+        _StreamBuilder(function, stream, routes, names, signatures).build()
+        for stream in (None, *plan.streams)
+    ]
 
 
-class _Outliner:
-    def __init__(self, function: Function, plan: Plan, signatures: dict[str, Signature]) -> None:
-        self._function, self._plan, self._signatures = function, plan, signatures
-        self._position: dict[Op | None, int] = {op: i for i, op in enumerate(function.ops, 1)}
-        self._position[None] = 0
-        self._units: defaultdict[Placement | None, list[list[Op]]] = defaultdict(list)
-        self._params: dict[Placement, dict[Value | End, None]] = {s: {} for s in plan.streams}
-        self._sent: dict[Message, None] = {}
-        self._signals: defaultdict[Op, list[Op]] = defaultdict(list)  # What each op waits for.
-        self._launches: defaultdict[Op | None, list[Placement]] = defaultdict(list)
-        self._names: dict[Placement, str] = {}
+def _port(index: int, param: Value | Endpoint) -> Port:
+    if isinstance(param, Value):
+        return Port(param.name or str(index), types.public(param.type))
+    return Port(str(index), param[0])
 
-    def run(self) -> list[Function]:
-        function, plan = self._function, self._plan
-        for unit in function.units():
-            if unit[0].definition is not CONST:
-                stream = plan.placement.get(unit[0])
-                self._units[stream].append(unit)
-                for value in (value for op in unit for value in op.operands):
+
+class _Routes:
+    """How each value and each ordering constraint reaches the stream that needs it."""
+
+    def __init__(self, function: Function, plan: Plan) -> None:
+        self._placement = plan.placement
+        self.position: dict[Op | None, int] = {op: i for i, op in enumerate(function.ops, 1)}
+        self.position[None] = 0
+        self.blocks: defaultdict[Placement | None, list[Sequence[Op]]] = defaultdict(list)
+        self.params: dict[Placement, dict[Value | Endpoint, None]] = {s: {} for s in plan.streams}
+        self.sent: dict[Message, None] = {}  # The messages that travel through a future.
+        self.waits_for: defaultdict[Op, list[Op]] = defaultdict(list)  # Ops of other streams.
+        self.launches: defaultdict[Op | None, list[Placement]] = defaultdict(list)
+        for block in plan.blocks or function.units():
+            if block[0].definition is not CONST:
+                stream = plan.placement.get(block[0])
+                self.blocks[stream].append(block)
+                for value in (value for op in block for value in op.operands):
                     self._route(value, stream)
         for value in function.returns:
             self._route(value, None)
         for earlier, later in plan.ordering:
             if self._route(earlier, plan.placement.get(later)):
-                self._signals[later].append(earlier)
-        free_names = (
-            name
-            for number in itertools.count(1)
-            if (name := f"{function.name}_stream_{number}") not in self._signatures
-        )
+                self.waits_for[later].append(earlier)
         for stream in plan.streams:
-            self._launches[stream.after].append(stream)
-            name = self._names[stream] = next(free_names)
-            ports = (
-                Port(item.name or str(index), types.public(item.type))
-                if isinstance(item, Value)
-                else Port(str(index), item[0])
-                for index, item in enumerate(self._params[stream])
-            )
-            location = self._units[stream][0][0].location
-            self._signatures[name] = Signature(name, tuple(ports), (), location, is_stream=True)
-        return [self._build(stream) for stream in (None, *plan.streams)]
+            self.launches[stream.after].append(stream)
 
-    def _route(self, message: Message, user: Placement | None) -> bool:
-        """Arrange for `user` to get `message`. Returns whether that takes a future."""
+    def _route(self, message: Message, consumer: Placement | None) -> bool:
+        """Arrange for `consumer` to get `message`. Returns whether that takes a future."""
         op = message.op if isinstance(message, Value) else message
-        maker = None if op is None else self._plan.placement.get(op)
-        if maker is user or (op is not None and op.definition is CONST):
+        producer = None if op is None else self._placement.get(op)
+        if producer is consumer or (op is not None and op.definition is CONST):
             return False
-        path = list(itertools.takewhile(lambda stream: stream is not maker, _lineage(user)))
-        descends = bool(path) and path[-1].parent is maker
-        if descends and self._position[op] <= self._position[path[-1].after]:
-            for stream in path if isinstance(message, Value) else ():
-                self._params[stream][message] = None  # type: ignore[index]
+        path = list(itertools.takewhile(lambda stream: stream is not producer, _lineage(consumer)))
+        descends = bool(path) and path[-1].parent is producer
+        if descends and self.position[op] <= self.position[path[-1].after]:
+            if isinstance(message, Value):
+                for stream in path:
+                    self.params[stream][message] = None
             return False
-        self._sent[message] = None
-        for kind, holder in ((FUTURE, user), (PROMISE, maker)):
+        self.sent[message] = None
+        for kind, holder in ((FUTURE, consumer), (PROMISE, producer)):
             for stream in _lineage(holder):
-                self._params[stream][kind, message] = None
+                self.params[stream][kind, message] = None
         return True
 
-    def _build(self, stream: Placement | None) -> Function:
-        function = self._function
-        signature = function.signature if stream is None else self._signatures[self._names[stream]]
-        builder = Builder(signature, self._signatures)
-        known: dict[Message | End, Value] = {}
-        known.update(
-            zip(
-                function.params if stream is None else self._params[stream],
-                builder.params,
-                strict=True,
-            )
+
+class _StreamBuilder:
+    """Builds the function of one stream, or of the root if `stream` is None."""
+
+    def __init__(
+        self,
+        function: Function,
+        stream: Placement | None,
+        routes: _Routes,
+        names: dict[Placement, str],
+        signatures: dict[str, Signature],
+    ) -> None:
+        self._function, self._stream, self._routes = function, stream, routes
+        self._names, self._signatures = names, signatures
+        signature = function.signature if stream is None else signatures[names[stream]]
+        self._builder = Builder(signature, signatures)
+        params = function.params if stream is None else routes.params[stream]
+        # From the original function's values, and from endpoints, to this function's values.
+        self._values: dict[Message | Endpoint, Value] = dict(
+            zip(params, self._builder.params, strict=True)
         )
-        handles: list[Value] = []
-        heard: set[Op] = set()
+        self._handles: list[Value] = []
+        self._awaited_ops: set[Op] = set()
 
-        def fetch(values: Sequence[Value], location: Location) -> None:
-            for value in values:
-                if value in known:
-                    continue
-                if value.op is not None and value.op.definition is CONST:
-                    copy(value.op)
-                else:
-                    declared = [types.public(value.type)]
-                    (known[value],) = builder.emit(
-                        control.AWAIT, [known[FUTURE, value]], {}, location, declared
-                    )
-                    known[value].name = value.name
-
-        def copy(op: Op) -> None:
-            known.update(
-                zip(op.results, builder.copy(op, [known[v] for v in op.operands]), strict=True)
-            )
-            builder.ops[-1].origin = self._position[op]
-
-        def launch(after: Op | None) -> None:
-            for child in self._launches.get(after, ()):
-                name = self._names[child]
-                arguments = [known[item] for item in self._params[child]]
-                callee = {"callee": FunctionRef(name)}
-                handles.extend(
-                    builder.emit(control.ASYNC, arguments, callee, self._signatures[name].location)
-                )
-
-        if stream is None:
-            for definition, kind in ((control.ALLOCATE, Value), (control.ALLOCATE_CONTROL, Op)):
-                if messages := [message for message in self._sent if isinstance(message, kind)]:
-                    ends = builder.emit(definition, [], {"num": len(messages)}, signature.location)
-                    known.update(
-                        zip(itertools.product((PROMISE, FUTURE), messages), ends, strict=True)
-                    )
-            launch(None)
-        for unit in self._units[stream]:
-            first, last = unit[0], unit[-1]
-            for earlier in self._signals.get(first, ()):
-                if earlier not in heard:
-                    heard.add(earlier)
-                    builder.emit(
-                        control.AWAIT_CONTROL, [known[FUTURE, earlier]], {}, first.location
-                    )
-            inside = set(unit)
-            for op in unit:  # All of them first, so that a fused group stays in one piece.
-                fetch([value for value in op.operands if value.op not in inside], op.location)
-            for op in unit:
-                copy(op)
-            for value in last.results:
-                if value in self._sent:
-                    builder.emit(
-                        control.SET_PROMISE,
-                        [known[PROMISE, value], known[value]],
-                        {},
-                        last.location,
-                    )
-            if last in self._sent:
-                builder.emit(control.PROMISE_CONTROL, [known[PROMISE, last]], {}, last.location)
-            launch(last)
-        returns = function.returns if stream is None else []
-        end = function.return_location if stream is None else self._units[stream][-1][-1].location
-        fetch(returns, end)
+    def build(self) -> Function:
+        function, builder, handles = self._function, self._builder, self._handles
+        blocks = self._routes.blocks[self._stream]
+        if self._stream is None:
+            self._allocate_futures()
+            self._launch_streams(None)
+            returns, end = function.returns, function.return_location
+        else:
+            returns, end = [], blocks[-1][-1].location
+        for block in blocks:
+            self._await_inputs(block)
+            for op in block:
+                self._copy(op)
+            self._send_outputs(block)
+            self._launch_streams(block[-1])
+        self._receive(returns, end)
         if handles:
-            builder.emit(
-                control.AWAIT_ALL_HANDLE if handles[1:] else control.AWAIT_HANDLE, handles, {}, end
-            )
+            join = control.AWAIT_ALL_HANDLE if len(handles) > 1 else control.AWAIT_HANDLE
+            builder.emit(join, handles, {}, end)
         for op in builder.ops:
             op.cost = op.cost if op.origin else 1
-        return builder.finish([known[value] for value in returns], end)
+        return builder.finish([self._values[value] for value in returns], end)
+
+    def _allocate_futures(self) -> None:
+        location = self._function.signature.location
+        for definition, kind in ((control.ALLOCATE, Value), (control.ALLOCATE_CONTROL, Op)):
+            if messages := [message for message in self._routes.sent if isinstance(message, kind)]:
+                results = self._builder.emit(definition, [], {"num": len(messages)}, location)
+                endpoints = itertools.product((PROMISE, FUTURE), messages)
+                self._values.update(zip(endpoints, results, strict=True))
+
+    def _await_inputs(self, block: Sequence[Op]) -> None:
+        for op in block:
+            for earlier in self._routes.waits_for.get(op, ()):
+                if earlier not in self._awaited_ops:
+                    self._awaited_ops.add(earlier)
+                    future = self._values[FUTURE, earlier]
+                    self._builder.emit(control.AWAIT_CONTROL, [future], {}, op.location)
+        inside = set(block)
+        for op in block:
+            self._receive([value for value in op.operands if value.op not in inside], op.location)
+
+    def _receive(self, values: Sequence[Value], location: Location) -> None:
+        """Make `values` available in this stream: copy constants, and await the others."""
+        for value in values:
+            if value in self._values:
+                continue
+            if value.op is not None and value.op.definition is CONST:
+                self._copy(value.op)
+            else:
+                future, declared = self._values[FUTURE, value], [types.public(value.type)]
+                (awaited,) = self._builder.emit(control.AWAIT, [future], {}, location, declared)
+                awaited.name = value.name
+                self._values[value] = awaited
+
+    def _copy(self, op: Op) -> None:
+        results = self._builder.copy(op, [self._values[value] for value in op.operands])
+        self._values.update(zip(op.results, results, strict=True))
+        self._builder.ops[-1].origin = self._routes.position[op]
+
+    def _send_outputs(self, block: Sequence[Op]) -> None:
+        emit, sent = self._builder.emit, self._routes.sent
+        for op in block:
+            for value in op.results:
+                if value in sent:
+                    operands = [self._values[PROMISE, value], self._values[value]]
+                    emit(control.SET_PROMISE, operands, {}, op.location)
+            if op in sent:
+                emit(control.PROMISE_CONTROL, [self._values[PROMISE, op]], {}, op.location)
+
+    def _launch_streams(self, after: Op | None) -> None:
+        for child in self._routes.launches.get(after, ()):
+            name = self._names[child]
+            arguments = [self._values[param] for param in self._routes.params[child]]
+            location = self._signatures[name].location
+            callee = {"callee": FunctionRef(name)}
+            self._handles += self._builder.emit(control.ASYNC, arguments, callee, location)
 
 
 def _lineage(stream: Placement | None) -> Iterator[Placement]:

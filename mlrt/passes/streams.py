@@ -25,21 +25,22 @@ from mlrt_ops.core.work import DISPATCH_NS
 from mlrt_ops.kernels.shapes import CONST
 
 THRESHOLD_NS = 200_000  # Handing a stream to a worker and joining it takes some 50 µs.
-_SCANNED = 64  # Longer streams are not searched for neighbours, so that the pass stays linear.
+# Streams with more nodes are not searched for neighbours, so that the pass stays linear.
+_MAX_SCANNED_NODES = 64
 
 
 @attrs.define(eq=False)
 class _Node:
-    """A fused group or one op; or, with no ops, the function's entry or its return."""
+    """A block of ops that stay together; or, with no ops, the function's entry or its return."""
 
     ops: Sequence[Op]
     cost: int
     index: int
     pinned: bool = False
-    path: int = 0
+    path: int = 0  # The cost of the costliest path from the entry, this node included.
     children: list[_Node] = attrs.Factory(list)
-    neighbours: list[_Node] = attrs.Factory(list)
-    after: _Node | None = None  # Its parent, be that pinned or not.
+    neighbours: list[_Node] = attrs.Factory(list)  # Its producers and consumers.
+    after: _Node | None = None  # The producer on its costliest path.
     stream: _Stream | None = None
 
 
@@ -51,6 +52,7 @@ class _Stream:
     after: _Node | None = None  # The node whose end launches it.
 
     def absorb(self, other: _Stream) -> _Stream:
+        """Merge the two streams, and return the one that remains."""
         large, small = (self, other) if len(self.nodes) >= len(other.nodes) else (other, self)
         for node in small.nodes:
             node.stream = large
@@ -73,17 +75,21 @@ def split_into_streams(module: Module) -> Module:
     return Module(functions)
 
 
-def analyse(function: Function, effects: EffectAnalysis) -> Plan:
+def analyse(
+    function: Function, effects: EffectAnalysis, blocks: Sequence[Sequence[Op]] | None = None
+) -> Plan:
+    """Assign each op to a stream. The ops of a block, by default a fusion group, share one."""
     if function.signature.scheduled:
         return Plan([], {}, [])
     threshold = function.signature.cost_threshold or THRESHOLD_NS
-    entry, *nodes = _forward(function, effects, threshold)
+    blocks = blocks or function.units()
+    entry, *nodes = _build_nodes(function, blocks, effects, threshold)
     for node in (*reversed(nodes), entry):
         if not node.pinned:
-            _backward(node, threshold, is_entry=node is entry)
+            _assign_stream(node, threshold, is_entry=node is entry)
     root = entry.stream
     placements: dict[_Stream | None, Placement] = {}
-    plan = Plan([], {}, list(_ordering(function, effects)))
+    plan = Plan([], {}, list(_ordered_effects(function, effects)), blocks)
     for node in nodes:
         stream = node.stream
         if stream is None or stream is root:
@@ -99,6 +105,7 @@ def analyse(function: Function, effects: EffectAnalysis) -> Plan:
 
 
 def is_pinned(op: Op, effects: EffectAnalysis) -> bool:
+    """Whether `op` has to stay in the root stream."""
     if op.definition is control.CAST:  # It compares sizes with names that the root has bound.
         return any(map(dims.public_name, getattr(op.results[0].type, "shape", ())))
     return (
@@ -114,7 +121,10 @@ def _weight(op: Op, effects: EffectAnalysis, threshold: int) -> int:
     return max(weight, threshold) if effects.of(op).waits else weight
 
 
-def _forward(function: Function, effects: EffectAnalysis, threshold: int) -> list[_Node]:
+def _build_nodes(
+    function: Function, blocks: Sequence[Sequence[Op]], effects: EffectAnalysis, threshold: int
+) -> list[_Node]:
+    """The forward pass: a node for the entry, for each block and for the return, with parents."""
     entry = _Node((), 1, 0, path=1)
     nodes = [entry]
     node_of: dict[Op | None, _Node] = {}
@@ -131,70 +141,76 @@ def _forward(function: Function, effects: EffectAnalysis, threshold: int) -> lis
         node_of.update(dict.fromkeys(node.ops, node))
         nodes.append(node)
 
-    for unit in function.units():
-        if unit[0].definition is not CONST:  # Constants are copied to wherever they are used.
-            cost = sum(_weight(op, effects, threshold) for op in unit)
-            node = _Node(unit, cost, len(nodes), is_pinned(unit[0], effects))
-            add(node, (value.op for op in unit for value in op.operands))
+    for block in blocks:
+        if block[0].definition is not CONST:  # Constants are copied to wherever they are used.
+            cost = sum(_weight(op, effects, threshold) for op in block)
+            node = _Node(block, cost, len(nodes), is_pinned(block[0], effects))
+            add(node, (value.op for op in block for value in op.operands))
     add(_Node((), 1, len(nodes)), (value.op for value in function.returns))
     nodes[-1].stream = _Stream([], is_root=True)
     return nodes
 
 
-def _backward(node: _Node, threshold: int, is_entry: bool) -> None:
+def _assign_stream(node: _Node, threshold: int, is_entry: bool) -> None:
+    """One step of the backward pass: put `node` in a stream of one of its children."""
     if len(node.children) == 1:
-        own = node.children[0].stream
+        stream = node.children[0].stream
     elif node.children:
-        own = _choose(node, threshold, is_entry)
+        stream = _pack_child_streams(node, threshold, is_entry)
     else:
-        own = node.stream or _Stream([])
-    assert own is not None
-    own.nodes.append(node)
-    own.cost += node.cost
-    own.after = node.after
-    node.stream = own
+        stream = node.stream or _Stream([])
+    assert stream is not None
+    stream.nodes.append(node)
+    stream.cost += node.cost
+    stream.after = node.after
+    node.stream = stream
 
 
-def _choose(node: _Node, threshold: int, is_entry: bool) -> _Stream:
-    """Pack the streams of `node`'s children, and return the one that it joins."""
+def _child_streams(node: _Node) -> dict[_Stream, None]:
+    return {child.stream: None for child in node.children if child.stream is not None}
 
-    def current() -> dict[_Stream, None]:
-        return {child.stream: None for child in node.children if child.stream is not None}
 
-    siblings = current()
-    # Cheap streams that trade values belong together.
+def _merge_cheap_neighbours(node: _Node, threshold: int) -> None:
+    """Merge the cheap streams of `node`'s children that pass values to one another."""
+    siblings = _child_streams(node)
     for stream in list(siblings):
-        if stream.cost >= threshold or len(stream.nodes) > _SCANNED:
+        if stream.cost >= threshold or len(stream.nodes) > _MAX_SCANNED_NODES:
             continue
         for neighbour in [other for member in stream.nodes for other in member.neighbours]:
             other = neighbour.stream
-            cheap = other is not None and max(stream.cost, other.cost) < threshold
-            if other is not None and cheap and other is not stream and other in siblings:
+            if other is None or other is stream or other not in siblings:
+                continue
+            if max(stream.cost, other.cost) < threshold:
                 stream = stream.absorb(other)
-    apart: list[_Stream] = []
-    leftover = None
-    for stream in current():
+
+
+def _pack_child_streams(node: _Node, threshold: int, is_entry: bool) -> _Stream:
+    """Pack the cheap streams of `node`'s children together, and return the stream that it joins."""
+    _merge_cheap_neighbours(node, threshold)
+    costly: list[_Stream] = []
+    leftover = None  # The cheap streams that do not yet add up to the threshold.
+    for stream in _child_streams(node):
         if stream.cost < threshold:
             stream = leftover = stream if leftover is None else leftover.absorb(stream)
             if stream.cost < threshold:
                 continue
             leftover = None
-        apart.append(stream)
-    candidates = [*apart, *filter(None, [leftover])]
-    own = max(candidates, key=lambda stream: (stream.is_root, stream.cost))
-    if leftover is not None and own is not leftover:
-        return own.absorb(leftover)
-    if is_entry and own.cost < threshold and apart:
+        costly.append(stream)
+    candidates = costly if leftover is None else [*costly, leftover]
+    chosen = max(candidates, key=lambda stream: (stream.is_root, stream.cost))
+    if leftover is not None and chosen is not leftover:
+        return chosen.absorb(leftover)
+    if is_entry and chosen.cost < threshold and costly:
         # The root would only wait, so it may as well do the costliest part itself.
-        return own.absorb(max(apart, key=lambda stream: stream.cost))
-    return own
+        return chosen.absorb(max(costly, key=lambda stream: stream.cost))
+    return chosen
 
 
-def _ordering(function: Function, effects: EffectAnalysis) -> Iterator[tuple[Op, Op]]:
+def _ordered_effects(function: Function, effects: EffectAnalysis) -> Iterator[tuple[Op, Op]]:
     """Pairs of ops whose effects must keep their order."""
     last: dict[str, Op] = {}
     barrier: Op | None = None
-    since: list[Op] = []
+    since_barrier: list[Op] = []
     for op in function.ops:
         summary = effects.of(op)
         if summary is NO_EFFECTS:
@@ -205,9 +221,9 @@ def _ordering(function: Function, effects: EffectAnalysis) -> Iterator[tuple[Op,
             last[key] = op
         # A stream that is started here sees the effects that come before it.
         if summary.barrier or (summary.impure and op.definition is control.ASYNC):
-            yield from ((earlier, op) for earlier in since)
-            barrier, since = op, []
+            yield from ((earlier, op) for earlier in since_barrier)
+            barrier, since_barrier = op, []
         elif summary.impure:
-            since.append(op)
+            since_barrier.append(op)
             if barrier is not None:
                 yield barrier, op
