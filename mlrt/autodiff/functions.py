@@ -24,7 +24,7 @@ from mlrt.values import pytrees
 from mlrt_ops.core import dims, types
 from mlrt_ops.core.dims import Dim
 from mlrt_ops.core.types import TensorType, UnrankedType
-from mlrt_ops.kernels.backward import STOP_GRADIENT
+from mlrt_ops.kernels.polymorphic import STOP_GRADIENT
 
 Python: TypeAlias = Callable[..., Any]
 Argnums: TypeAlias = int | str | Sequence[int | str]

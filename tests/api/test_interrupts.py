@@ -16,7 +16,7 @@ import mlrt
 from mlrt.api.queues import Queue
 from mlrt.runtime.engine import Engine
 from mlrt_ops.cpu import thread_pool
-from mlrt_ops.kernels import regions
+from mlrt_ops.kernels import detection
 from mlrt_scheduler import call, semaphores
 from tests.faults import Strike, handling, run_script
 from tests.frontends.onnx.builders import load, model_of, node
@@ -190,14 +190,14 @@ def test_ctrl_c_is_raised_inside_a_built_in_kernel_that_loops():
     compiled = load(model_of([node("NonMaxSuppression", "b s most overlap")], inputs))
 
     def strike_in_the_kernel(number, frame):
-        if frame.f_code.co_filename == regions.__file__:
+        if frame.f_code.co_filename == detection.__file__:
             signal.setitimer(signal.ITIMER_REAL, 0)
             raise KeyboardInterrupt
 
     with handling(signal.SIGALRM, strike_in_the_kernel), pytest.raises(KeyboardInterrupt) as raised:
         signal.setitimer(signal.ITIMER_REAL, 0.05, 0.001)
         compiled.run_sync(inputs)
-    assert any(str(entry.path) == regions.__file__ for entry in raised.traceback)
+    assert any(str(entry.path) == detection.__file__ for entry in raised.traceback)
 
 
 def test_a_handler_may_make_a_call_and_then_interrupt_the_one_in_progress():

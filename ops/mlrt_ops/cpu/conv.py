@@ -21,8 +21,8 @@ from mlrt_ops.cpu.commands import CommandList
 from mlrt_ops.cpu.elementwise import compute, copy
 from mlrt_ops.cpu.gemm import FEW_COLUMNS, I16, I32, Terms, combine, in_panels, routine_for
 from mlrt_ops.cpu.microkernels import Combining
-from mlrt_ops.kernels.pooling import window_sizes
-from mlrt_ops.kernels.window import spread
+from mlrt_ops.kernels.conv import spread
+from mlrt_ops.kernels.pool import window_sizes
 from mlrt_ops.lowering.data_movement import surround, zero
 from mlrt_ops.lowering.views import Sizes, View
 

@@ -22,7 +22,7 @@ from mlrt_ops.core.work import Work, traffic
 from mlrt_ops.cpu.thread_pool import IntraOpPool, check_cancelled
 from mlrt_ops.gradients import einsum as gradients
 from mlrt_ops.host import blas
-from mlrt_ops.kernels.linalg import shared_matmul
+from mlrt_ops.kernels.matmul import shared_matmul
 
 _TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
 _PLANNED_STEPS = 1 << 16  # Below this, one plain loop ends before a better order is found.

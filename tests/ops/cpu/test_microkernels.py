@@ -12,8 +12,8 @@ import mlrt
 from mlrt_ops.cpu.native_plan import Segment
 from mlrt_ops.cpu.thread_pool import IntraOpPool, KernelCancelled
 from mlrt_ops.host import blas
-from mlrt_ops.kernels import KERNELS, einsum, linalg
-from mlrt_ops.kernels.linalg import shared_matmul
+from mlrt_ops.kernels import KERNELS, einsum, matmul
+from mlrt_ops.kernels.matmul import shared_matmul
 from mlrt_scheduler.pool import Pool
 from tests.helpers import check, floats, function_of
 from tests.ops.cpu.common import layouts, native
@@ -235,14 +235,14 @@ def test_blas_products_in_tiles(threads, left, right):
 
 @pytest.mark.parametrize("dtype", ["f8", "i4", "?"])
 def test_a_deep_product_is_summed_in_steps_that_can_be_cancelled(threads, dtype, monkeypatch):
-    monkeypatch.setattr(linalg, "_STEP_PRODUCTS", 1)
-    monkeypatch.setattr(linalg, "_STEP_INTEGER_PRODUCTS", 1)
+    monkeypatch.setattr(matmul, "_STEP_PRODUCTS", 1)
+    monkeypatch.setattr(matmul, "_STEP_INTEGER_PRODUCTS", 1)
     a, b = floats(2, 9, 700, dtype=dtype), floats(700, 5, seed=1, dtype=dtype)
-    linalg._in_steps(threads := threads.for_one_call(), a, b, out := np.empty((2, 9, 5), dtype))
+    matmul._in_steps(threads := threads.for_one_call(), a, b, out := np.empty((2, 9, 5), dtype))
     np.testing.assert_allclose(out, a @ b, 1e-9, 1e-9)
     threads.cancel_flag[0] = 1
     with pytest.raises(KernelCancelled):
-        linalg._in_steps(threads, a, b, out)
+        matmul._in_steps(threads, a, b, out)
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ from mlrt_ops.core.types import RuleError, TensorType
 from mlrt_ops.core.work import Work, per_operand, per_result, traffic
 from mlrt_ops.cpu.thread_pool import IntraOpPool, check_cancelled
 from mlrt_ops.gradients import conv as gradients
-from mlrt_ops.kernels.linalg import matmul, shared_matmul
+from mlrt_ops.kernels.matmul import matmul, shared_matmul
 
 _PATCH_ELEMENTS = 1 << 22  # A convolution unfolds about this much of its input at a time.
 _SPREAD_ELEMENTS = 1 << 18  # Its transpose makes this much at a time, or as much as its input.

@@ -30,7 +30,10 @@ from mlrt_ops.core.types import (
 )
 from mlrt_ops.core.work import Work, traffic
 from mlrt_ops.cpu.thread_pool import IntraOpPool
-from mlrt_ops.kernels import linalg, window  # noqa: F401 - they define the float kernels.
+from mlrt_ops.kernels import (
+    conv,  # noqa: F401 - they define the float kernels.
+    matmul,  # noqa: F401
+)
 from mlrt_ops.kernels.quantization import check_fit, fitted
 
 _I32: DType = np.dtype(np.int32)
