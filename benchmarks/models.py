@@ -28,7 +28,7 @@ from llvmlite import ir
 import mlrt
 from benchmarks import harness
 from mlrt_ops.cpu.llvm import jit
-from mlrt_ops.cpu.llvm.builder import Code, Variable
+from mlrt_ops.cpu.llvm.builder import FunctionBuilder, Variable
 from mlrt_ops.cpu.microkernels import vector_unit
 from tests.frontends.onnx import large_models
 
@@ -45,7 +45,7 @@ def peak_flops() -> float:
     """Of one core: float32 multiply-adds that need no memory and do not wait for each other."""
     lanes, chains, trips = vector_unit().lanes, 12, 5_000_000
     module, vector = ir.Module(), ir.VectorType(ir.FloatType(), lanes)
-    code = Code(module, "spin", 1)
+    code = FunctionBuilder(module, "spin", 1)
     (memory,) = code.parameters
     x, *starts = (code.load(memory + 64 * at, vector) for at in range(chains + 1))
     sums = [Variable(code, start) for start in starts]

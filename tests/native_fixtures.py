@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from mlrt.plan import native_regions
-from mlrt_ops.cpu.arena import Arenas
-from mlrt_ops.cpu.native_plan import NativePlan
+from mlrt_ops.cpu.arena import ArenaCache
+from mlrt_ops.cpu.native_plan import Allocation, NativePlan
 from mlrt_ops.cpu.thread_pool import IntraOpPool
 from mlrt_scheduler.pool import Pool
 from tests.ops.cpu.common import fenced
@@ -16,7 +16,7 @@ def threads():
     pool.close()
 
 
-def fence_tapes(monkeypatch):
+def fence_native_plans(monkeypatch):
     """Tapes get memory full of NaN, between pages that cannot be touched. Returns those run."""
     allocate, seen = NativePlan.allocate, []
 
@@ -28,15 +28,15 @@ def fence_tapes(monkeypatch):
                 x.reshape(-1).view(np.uint8).fill(255)
             if x.flags.c_contiguous and x.size:
                 arrays[at] = fenced(x, at_start=len(seen) % 4 == 0)
-        return tuple(arrays) if self.spare is None else arrays
+        return tuple(arrays) if self.allocation is Allocation.ARENA else arrays
 
     monkeypatch.setattr(NativePlan, "allocate", guarded)
-    monkeypatch.setattr(Arenas, "give_back", lambda self, arena: None)
+    monkeypatch.setattr(ArenaCache, "give_back", lambda self, arena: None)
     monkeypatch.setattr(native_regions, "LEAST_NS", 0)
     monkeypatch.setattr(native_regions, "_PAUSE_NS", 0)
     return seen
 
 
 @pytest.fixture
-def tapes(monkeypatch):
-    return fence_tapes(monkeypatch)
+def native_plans(monkeypatch):
+    return fence_native_plans(monkeypatch)

@@ -171,9 +171,9 @@ class AbstractInterpreter(abc.ABC):
         scope, scale = Scope(name), stream.scale
         for origin, (op, runs) in enumerate(drafter.origins):
             if self.script.sites[op].kind == "computes":
-                load = priced.loads.get(origin)
+                load = priced.by_origin.get(origin)
                 busy = self._price(op, Plan([load] if load else [], 0))
-                busy = attrs.evolve(busy, serial=1) if origin in priced.serial else busy
+                busy = attrs.evolve(busy, serial=1) if origin in priced.serial_origins else busy
                 stream.scale = scale * runs
                 start = yield from self._compute(op, busy, scope, [load] if load else [])
                 stream.scale = scale

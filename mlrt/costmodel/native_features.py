@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import attrs
 
 from mlrt.costmodel.features import LONE, NATIVE, TAPED, CostFeatures
 from mlrt_ops.core import dtypes
 from mlrt_ops.cpu import assembler
-from mlrt_ops.cpu.commands import Call, HostCallback, Step
+from mlrt_ops.cpu.commands import Call, CommandList, HostCallback
 from mlrt_ops.cpu.microkernels import Product
 from mlrt_ops.cpu.tiling import Repeat, Stage, schedule
-from mlrt_ops.lowering.groups import Effort
+from mlrt_ops.lowering.groups import NumpyCost
 
 _LARGE_WEIGHTS = 1 << 14
 
 
 @attrs.frozen
-class Priced:
-    loads: dict[int, CostFeatures]  # By origin, for one run of it.
-    serial: set[int]  # The origins that no helper can share.
+class PlanFeatures:
+    by_origin: dict[int, CostFeatures]  # By origin, for one run of it.
+    serial_origins: set[int]  # The origins that no helper can share.
     arena_bytes: int
     ns: float  # What the scheduler is told.
 
@@ -32,11 +32,14 @@ def _moved(call: Call, stage: Stage | None) -> int:
     return sum(min(x.buffer.size, call.count * x.width * x.itemsize + call.reused) for x in arrays)
 
 
-def price(
-    steps: Sequence[Step], workers: int, describe: Callable[[int], tuple[str, Effort]], weights: int
-) -> Priced:
+def plan_features(
+    commands: CommandList,
+    workers: int,
+    describe: Callable[[int], tuple[str, NumpyCost]],
+    weights: int,
+) -> PlanFeatures:
     """`describe` gives an origin's kernel and work; `weights` is the program's constant bytes."""
-    scheduled = schedule(steps, workers)
+    scheduled = schedule(commands.steps, workers)
     found: defaultdict[int, list[tuple[Call, Stage]]] = defaultdict(list)
     loads: dict[int, CostFeatures] = {}
     shared: set[int] = set()
@@ -47,10 +50,10 @@ def price(
             loads[item.origin] = CostFeatures(name, dtype, work.flops, work.bytes, item.ns)
             continue
         for wave in item.waves if isinstance(item, Repeat) else [item]:
-            for stage in wave.stages:
-                for call in stage.calls:
+            for stage in wave.nests:
+                for call in stage.commands:
                     found[call.origin].append((call, stage))
-                    if workers == 1 or wave.is_shared:
+                    if workers == 1 or wave.is_parallel:
                         shared.add(call.origin)
     for origin, calls in found.items():
         (name, work), main = describe(origin), max((c for c, _ in calls), key=lambda c: c.ns)
@@ -73,4 +76,4 @@ def price(
         )
     total = assembler.total_ns(scheduled)
     serial = found.keys() - (shared if total >= assembler.WORTH_HELP_NS else set())
-    return Priced(loads, serial, assembler.lay_out(scheduled)[1], total)
+    return PlanFeatures(loads, serial, assembler.plan_arena(scheduled)[1], total)

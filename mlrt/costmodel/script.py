@@ -28,9 +28,8 @@ from mlrt_ops.core.kernel import Kernel
 from mlrt_ops.core.types import RuleError, TensorType, Type
 from mlrt_ops.core.work import free
 from mlrt_ops.cpu import single_kernel
-from mlrt_ops.cpu.assembler import lay_out
-from mlrt_ops.cpu.tiling import schedule
-from mlrt_ops.lowering.groups import Effort
+from mlrt_ops.cpu.assembler import temporary_bytes
+from mlrt_ops.lowering.groups import NumpyCost
 from mlrt_ops.lowering.views import View, dense_strides
 
 # Gives a ghost for an op's result, from what its type rule said, or the error that it raised.
@@ -49,7 +48,7 @@ class Plan:
 class Taped:
     drafter: Drafter
     results: Sequence[View | int]
-    priced: native_features.Priced
+    priced: native_features.PlanFeatures
 
 
 def _layout(type: Any, strided: bool = False) -> tuple[Any, ...]:
@@ -112,10 +111,12 @@ class Script:
             return None
         drafter, results = found
 
-        def describe(origin: int) -> tuple[str, Effort]:
-            return drafter.origins[origin][0].name, drafter.efforts.get(origin, Effort())
+        def describe(origin: int) -> tuple[str, NumpyCost]:
+            return drafter.origins[origin][0].name, drafter.efforts.get(origin, NumpyCost())
 
-        priced = native_features.price(drafter.draft.steps, workers, describe, self.constant_bytes)
+        priced = native_features.plan_features(
+            drafter.commands, workers, describe, self.constant_bytes
+        )
         return Taped(drafter, results, priced)
 
     def scratch(self, unit: FusionGroup, inputs: Sequence[AbstractValue]) -> int:
@@ -132,7 +133,7 @@ class Script:
             for strided in {expected, (False,) * len(inputs), (True,) * len(inputs)}:
                 layouts = list(map(_layout, (x.type for x in inputs), strided))
                 if found := single_kernel.draft_of(unit.members, constants, layouts, alone=False):
-                    most = max(most, lay_out(schedule(found[0], 1, frugal=True))[1])
+                    most = max(most, temporary_bytes(found[0]))
             self._scratch[key] = most
         return self._scratch[key]
 
@@ -152,9 +153,11 @@ class Script:
         )
         if found is None:
             return members
-        described = unit.members[0].kernel.name, found[2]
+        described = unit.members[0].kernel.name, found[1]
         return [
-            native_features.price(found[0], 1, lambda _: described, self.constant_bytes).loads[0]
+            native_features.plan_features(
+                found[0], 1, lambda _: described, self.constant_bytes
+            ).by_origin[0]
         ]
 
     def plan(

@@ -57,21 +57,22 @@ class Recording(Trace):
                 owner = array.base if type(array.base) is _ARRAY else array
                 self._buffers[id(owner)] = weakref.ref(owner)
 
-    def playing(self, tape: NativePlan, ledger: Ledger, made: Sequence[Any]) -> Callable[..., bool]:
+    def playing(self, tape: NativePlan, ledger: Ledger, made: Sequence[Any]) -> Callable[..., None]:
         """As `tape.advance`, but logging. `made` is the run's new buffers."""
         run, clock = object(), ctypes.c_int64 * len(ledger.origins)
         for array in made:
             self._made(array, perf_counter_ns())
 
-        def advance(threads: IntraOpPool, part: Any, arrays: Any, no_times: None) -> bool:
+        def advance(threads: IntraOpPool, part: Any, arrays: Any, no_times: None) -> None:
             times, start = clock(), perf_counter_ns()
-            succeeded = tape.advance(threads, part, arrays, times)
-            if part.counters:
-                played = Played(ledger, run, part.counters)
-                self.note((played, perf_counter_ns(), get_ident(), start, times))
-            for position, *_ in getattr(part, "made", ()):
+            try:
+                tape.advance(threads, part, arrays, times)
+            finally:
+                if part.counters:
+                    played = Played(ledger, run, part.counters)
+                    self.note((played, perf_counter_ns(), get_ident(), start, times))
+            for position, *_ in getattr(part, "allocated", ()):
                 self._made(arrays[position], start)
-            return succeeded
 
         return advance
 

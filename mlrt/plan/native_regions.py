@@ -21,7 +21,9 @@ from mlrt_ops.core import dims, types
 from mlrt_ops.core.dims import Dim
 from mlrt_ops.core.layout_cache import finish, remember
 from mlrt_ops.core.types import TensorType
-from mlrt_ops.cpu import llvm
+from mlrt_ops.cpu.failure import NativeFailure
+from mlrt_ops.cpu.native_plan import Allocation, NativePlan
+from mlrt_ops.cpu.single_kernel import is_available
 from mlrt_ops.cpu.thread_pool import NEVER_CANCELLED, KernelCancelled
 from mlrt_ops.kernels.shapes import CONST
 from mlrt_scheduler.policy import HEAVY_NS
@@ -30,7 +32,6 @@ if TYPE_CHECKING:
     from mlrt.ir.op_ids import OpId
     from mlrt.plan.listings import Listing
     from mlrt.plan.specialization import Drafter
-    from mlrt_ops.cpu.native_plan import NativePlan
     from mlrt_ops.lowering.views import View
 
 LEAST_NS = 30_000  # A function that NumPy does sooner is left to it, and compiles nothing.
@@ -129,8 +130,7 @@ class Drafts:
     ) -> tuple[Drafter, list[View | int]] | None:
         """`layouts` has each operand's dtype, shape and strides. None if no tape is worth it."""
         from mlrt.plan.specialization import draft_of
-        from mlrt_ops.cpu import commands, microkernels
-        from mlrt_ops.lowering import groups, views
+        from mlrt_ops.lowering import errors, views
 
         if _grows(self.listing(name)) or any(dtype.hasobject for dtype, _, _ in layouts):
             return None
@@ -139,23 +139,21 @@ class Drafts:
             drafter, results = draft_of(
                 self._module, self.listing, name, operands, cells, cancel_flag
             )
-        except groups.NotNative:
+        except errors.NotNative:
             return None
-        steps = drafter.draft.steps = commands.needed(drafter.draft.steps)
-        if self.frugal and any(isinstance(step, commands.Loop) for step in steps):
+        commands = drafter.commands
+        if self.frugal and commands.has_loop:
             return None  # A native loop cannot free its buffers, but its body's own tape does.
-        compiled = list(commands.native(steps))
-        hosted = [step.ns for step in steps if isinstance(step, commands.HostCallback)]
+        hosted = [callback.ns for callback in commands.host_callbacks]
         dispatch_ns, compute_ns = drafter.kernels * KERNEL_NS, drafter.compute_ns
-        formulas = {c.routine for c in compiled if isinstance(c.routine, microkernels.Formula)}
         # Streams overlap what a tape would do in turn, and a lone kernel knows its own best way.
         worth = (
             dispatch_ns + compute_ns >= LEAST_NS
-            and (len({call.origin for call in compiled}) > 1 or dispatch_ns >= LEAST_NS)
+            and (commands.native_kernel_count > 1 or dispatch_ns >= LEAST_NS)
             and sum(ns for ns in hosted if ns > HEAVY_NS) <= compute_ns / 8
             and sum(hosted) <= compute_ns / 2 + dispatch_ns
             and len(hosted) * _PAUSE_NS <= dispatch_ns / 2 + compute_ns / 4
-            and sum(len(each.nodes) for each in formulas) <= _FREE_NODES + compute_ns / 1000
+            and commands.scalar_expr_nodes <= _FREE_NODES + compute_ns / 1000
         )
         return (drafter, results) if worth else None
 
@@ -188,8 +186,10 @@ class Taped:
             return True
         if planned.ledger is not None:
             return finish(self._play(call, planned, operands)) or True
-        results = planned.tape.run(call.threads, operands)
-        return True if results is None else _with_passed(results, planned, operands)
+        try:
+            return _with_passed(planned.tape.run(call.threads, operands), planned, operands)
+        except NativeFailure:
+            return True
 
     def run(self, call: Any, *operands: Any) -> Generator[int, None, list[Any] | None]:
         """The results, or None if the ordinary code is to run."""
@@ -233,17 +233,15 @@ class Taped:
             return None
         drafter, results = found
         yield HEAVY_NS  # It may have to compile.
-        if not llvm.is_available():
+        if not is_available():
             return None
-        made = [x for x in results if not isinstance(x, int)]
-        tape = yield from assemble(
-            drafter.draft.steps, made, workers, self._drafts.frugal, cancel_flag
-        )
+        allocation = Allocation.PER_BUFFER if self._drafts.frugal else Allocation.ARENA
+        tape = yield from assemble(drafter.commands, workers, allocation, cancel_flag)
         passed = [(at, x) for at, x in enumerate(results) if isinstance(x, int)]
         ledger = None
         if self._sites:
             sites = [(self._sites[op], runs) for op, runs in drafter.origins]
-            ledger = Ledger(sites, drafter.entries, tape.origins)
+            ledger = Ledger(sites, drafter.entries, tape.counter_origins)
         return Planned(tape, passed, ledger)
 
     def _play(
@@ -252,19 +250,18 @@ class Taped:
         tape = planned.tape
         try:
             arrays = tape.allocate(call.threads, operands)
-        except (MemoryError, ValueError):
+            advance = tape.advance
+            if planned.ledger is not None:
+                advance = call.trace.playing(
+                    tape, planned.ledger, [arrays[0], *arrays[1 + len(operands) :]]
+                )
+            for part in tape.parts:
+                advance(call.threads, part, arrays, None)
+                if len(tape.parts) > 1:
+                    yield 0
+        except NativeFailure:
             return None
-        advance = tape.advance
-        if planned.ledger is not None:
-            advance = call.trace.playing(
-                tape, planned.ledger, [arrays[0], *arrays[1 + len(operands) :]]
-            )
-        for part in tape.parts:
-            if not advance(call.threads, part, arrays, None):
-                return None
-            if len(tape.parts) > 1:
-                yield 0
-        return _with_passed(tape.outcome(call.threads, arrays), planned, operands)
+        return _with_passed(tape.collect_results(call.threads, arrays), planned, operands)
 
 
 _NEW: Any = object()

@@ -20,11 +20,11 @@ from mlrt_ops.core import dims, types
 from mlrt_ops.core.attributes import with_defaults
 from mlrt_ops.core.scalar_expr import Unsupported
 from mlrt_ops.core.types import ListType, OptionalType, RuleError, TensorType, Type
-from mlrt_ops.cpu import elementwise
-from mlrt_ops.cpu.commands import Call, CommandList, Loop
+from mlrt_ops.cpu.commands import CommandList
+from mlrt_ops.cpu.emitter import CpuEmitter
 from mlrt_ops.cpu.thread_pool import check_cancelled
 from mlrt_ops.lowering import data_movement, groups
-from mlrt_ops.lowering.groups import NotNative
+from mlrt_ops.lowering.errors import NotNative
 from mlrt_ops.lowering.views import View
 
 MAX_LINES, MAX_DEPTH, MAX_TRIPS = 20_000, 32, 8192
@@ -42,10 +42,11 @@ class _Items:
 class Drafter:
     def __init__(self, module: Module, listing: Callable[[str], Listing], cancel_flag: Any) -> None:
         self._module, self._listing, self._halt = module, listing, cancel_flag
-        self.draft = CommandList()
+        self.draft = CpuEmitter()
+        self.commands = CommandList()  # Set by `draft_of`.
         self.variables: dict[object, View] = {}
         self.origins: list[tuple[Op, int]] = []  # Each line that is followed, and its runs.
-        self.efforts: dict[int, groups.Effort] = {}
+        self.efforts: dict[int, groups.NumpyCost] = {}
         self.entries: Counter[str] = Counter()
         self.kernels, self.compute_ns = 0, 0.0  # Without a tape.
         self._depth, self._trips = 0, 1
@@ -55,7 +56,7 @@ class Drafter:
         self._depth += 1
         self.entries[name] += self._trips
         if self._depth > MAX_DEPTH or len(self.origins) + len(code.lines) > MAX_LINES:
-            raise NotNative
+            raise NotNative("it has too many ops or nested calls")
         sizes: dict[str, Any] = {}
         for argument, port in zip(arguments, signature.params, strict=True):
             _check(argument, port.type, sizes)
@@ -86,7 +87,7 @@ class Drafter:
         if container := _CONTAINERS.get(line.op.name):
             return container(self.draft, *operands, **line.op.attributes)
         if not all(type(x) is View for x in operands):
-            raise NotNative
+            raise NotNative(f"{line.op.name} takes a list or an optional")
         result, effort = groups.lower(self.draft, line.group, operands)
         self.compute_ns += effort.ns * self._trips
         self.efforts[self.draft.origin] = effort
@@ -106,7 +107,7 @@ class Drafter:
             return self.function(given["then" if _settled(selector, "b") else "else"].name, rest)
         if op.definition is control.CASE:
             if not 0 <= (index := _settled(selector, "iu")) < len(given["branches"]):
-                raise NotNative
+                raise NotNative("its branch index is out of range")
             return self.function(given["branches"][index].name, rest)
         body = given["body"].name
         trips = _settled(selector, "b") and _count_trips(self._listing(body), rest)
@@ -120,53 +121,29 @@ class Drafter:
         """Carried tensors get buffers of their own, and lists grow in place."""
         draft, code = self.draft, self._listing(body)
         if self._trips > 1 or any(x is None for x in initial):
-            raise NotNative
+            raise NotNative("it has a nested loop, or one that carries an empty optional")
         carried = list(initial)
         changing = [at for at, param in enumerate(code.params) if code.returns[at] is not param]
-        for at in changing:
-            if isinstance(x := initial[at], _Items):
-                carried[at] = _Items((), at)
-            else:
-                carried[at] = elementwise.copy(draft, x, View.new(x.dtype, x.shape))
-                carried[at].buffer.pinned = True
-        outer, origin, draft.steps, self._trips = draft.steps, draft.origin, [], trips
-        *returned, _ = self.function(body, carried)
-        own = {carried[at].buffer for at in changing if isinstance(carried[at], View)}
-        updates = []
-        draft.origin = len(self.origins) - 1
-        for at in changing:
-            old, new = carried[at], returned[at]
-            if isinstance(old, _Items):
-                if not isinstance(new, _Items) or new.carried != at:
-                    raise NotNative
-                carried[at] = _Items((*initial[at].parts, *self._stacked(new.parts, trips)))
-            elif type(new) is not View or (new.dtype, new.shape) != (old.dtype, old.shape):
-                raise NotNative
-            elif new.buffer in own:  # It may be written before it is read.
-                updates.append((elementwise.copy(draft, new, View.new(new.dtype, new.shape)), old))
-            else:
-                updates.append((new, old))
-        work, draft.steps = draft.steps, []
-        for new, old in updates:
-            elementwise.copy(draft, new, old)
-        if not all(isinstance(step, Call) for step in work):
-            raise NotNative
-        outer.append(Loop([work, draft.steps], trips))  # type: ignore[list-item]
-        draft.steps, draft.origin, self._trips = outer, origin, 1
+        tensors = [at for at in changing if not isinstance(initial[at], _Items)]
+        with draft.loop(trips, [initial[at] for at in tensors]) as loop:
+            variables = dict(zip(tensors, loop.variables, strict=True))
+            for at in changing:
+                carried[at] = variables.get(at) or _Items((), at)
+            self._trips = trips
+            *returned, _ = self.function(body, carried)
+            self._trips, draft.origin = 1, len(self.origins) - 1
+            for at in changing:
+                old, new = carried[at], returned[at]
+                if isinstance(old, _Items):
+                    if not isinstance(new, _Items) or new.carried != at:
+                        raise NotNative("its loop replaces a list")
+                    added = [loop.concatenate_trips(_joined(draft, new.parts))] if new.parts else []
+                    carried[at] = _Items((*initial[at].parts, *added))
+                elif type(new) is View:
+                    loop.update(old, new)
+                else:
+                    raise NotNative("its loop replaces a tensor by a list or an optional")
         return carried
-
-    def _stacked(self, added: Sequence[View], trips: int) -> list[View]:
-        """What every trip adds to a list."""
-        if not added:
-            return []
-        each = _joined(self.draft, added)
-        whole = View.new(each.dtype, (trips * each.shape[0], *each.shape[1:]))
-        whole.buffer.pinned, start = True, len(self.draft.steps)
-        elementwise.copy(self.draft, each, whole.along(0, slice(each.shape[0])))
-        for call in self.draft.steps[start:]:
-            assert isinstance(call, Call)
-            call.arrays[-1].trip = whole.buffer.size // trips
-        return [whole]
 
 
 def _check(x: Any, declared: Type, sizes: dict[str, Any]) -> None:
@@ -174,7 +151,7 @@ def _check(x: Any, declared: Type, sizes: dict[str, Any]) -> None:
         return None if x is None else _check(x, declared.element, {})
     if isinstance(x, _Items) and isinstance(declared, ListType):
         for part in x.parts:
-            _check(part.along(0, 0), declared.element, {})
+            _check(part.index(0, 0), declared.element, {})
         return
     try:
         if type(x) is View and types.implies(
@@ -183,12 +160,12 @@ def _check(x: Any, declared: Type, sizes: dict[str, Any]) -> None:
             return
     except RuleError:
         pass
-    raise NotNative
+    raise NotNative(f"a value does not fit its declared type, {declared}")
 
 
 def _settled(x: Any, kinds: str) -> int:
-    if type(x) is not View or not x.known or x.size != 1 or x.dtype.kind not in kinds:
-        raise NotNative
+    if type(x) is not View or not x.is_constant or x.size != 1 or x.dtype.kind not in kinds:
+        raise NotNative("a branch or a loop depends on the data")
     return int(x.value.item())
 
 
@@ -205,12 +182,14 @@ def _count_trips(body: Listing, initial: Sequence[Any]) -> int:
     given = {value: x for value, x in given.items() if value in needed}
     small = all(dims.static_size(getattr(v.type, "shape", (dims.UNKNOWN,))) == 1 for v in needed)
     if not (small and all(line.group and line.group.is_pure for line in lines)):
-        raise NotNative
-    if not all(type(x) is View and x.known for x in given.values()):
-        raise NotNative
+        raise NotNative("its trip count depends on more than scalars")
+    if not all(type(x) is View and x.is_constant for x in given.values()):
+        raise NotNative("its trip count depends on the data")
     values = {value: x.value for value, x in given.items()}
     runs = [
-        (line, line.group.plain([v.type for v in line.operands])) for line in lines if line.group
+        (line, line.group.link_numpy([v.type for v in line.operands]))
+        for line in lines
+        if line.group
     ]
     updates = [(p, r) for p, r in zip(body.params, body.returns, strict=False) if p in needed]
     try:
@@ -222,39 +201,39 @@ def _count_trips(body: Listing, initial: Sequence[Any]) -> int:
             values.update([(param, values[returned]) for param, returned in updates])
     except Exception:
         pass
-    raise NotNative
+    raise NotNative(f"its loop fails, or has over {MAX_TRIPS} trips")
 
 
-def _joined(draft: CommandList, parts: Sequence[View]) -> View:
+def _joined(draft: CpuEmitter, parts: Sequence[View]) -> View:
     if len({(x.dtype, x.shape[1:]) for x in parts}) != 1 or not all(x.size for x in parts):
-        raise NotNative
+        raise NotNative("its list is empty, or has items of different shapes")
     shape = (sum(x.shape[0] for x in parts), *parts[0].shape[1:])
     return data_movement.concatenate(draft, shape, *parts, axis=0)
 
 
-def _append(draft: CommandList, items: Any, *added: Any, **_: Any) -> _Items:
+def _append(draft: CpuEmitter, items: Any, *added: Any, **_: Any) -> _Items:
     if not isinstance(items, _Items) or not all(type(x) is View for x in added):
-        raise NotNative
-    parts = (x.restrided((1, *x.shape), (0, *x.strides)) for x in added)
+        raise NotNative("its list holds more than tensors")
+    parts = (x.as_strided((1, *x.shape), (0, *x.strides)) for x in added)
     return _Items((*items.parts, *parts), items.carried)
 
 
-def _stack(draft: CommandList, items: Any, *empty: Any, axis: int = 0) -> View:
+def _stack(draft: CpuEmitter, items: Any, *empty: Any, axis: int = 0) -> View:
     if not isinstance(items, _Items) or items.carried is not None:
-        raise NotNative
+        raise NotNative("it stacks a list inside the loop that builds it")
     whole = _joined(draft, items.parts)
     order = list(range(1, rank := len(whole.shape)))
     if not -rank <= axis < rank:
-        raise NotNative
+        raise NotNative("its stacking axis is out of range")
     order.insert(axis % rank, 0)
-    return whole.transposed(order)
+    return whole.transpose(order)
 
 
-def _content(draft: CommandList, *choices: Any) -> Any:
+def _content(draft: CpuEmitter, *choices: Any) -> Any:
     for choice in choices:
         if choice is not None:
             return choice
-    raise NotNative
+    raise NotNative("it reads an empty optional")
 
 
 _CONTAINERS: dict[str, Callable[..., Any]] = {
@@ -282,19 +261,17 @@ def draft_of(
     results: list[View | int] = []
     try:
         found = drafter.function(name, operands[:count])
-        drafter.draft.origin = max(
-            (step.origin for step in drafter.draft.steps[-1:] if not isinstance(step, Loop)),
-            default=len(drafter.origins) - 1,
-        )
+        drafter.draft.origin = len(drafter.origins) - 1
         slot = len(operands)
         for value, x in zip(code.returns, found, strict=True):
             if value in code.params:
                 results.append(code.params.index(value))
             elif type(x) is View:
-                results.append(groups.as_result(drafter.draft, x, slot, in_order=True))
+                results.append(drafter.draft.output(x, slot))
                 slot += 1
             else:
-                raise NotNative
-    except Unsupported:
-        raise NotNative from None
+                raise NotNative("it returns a list or an optional")
+    except Unsupported as error:
+        raise NotNative(error.reason) from None
+    drafter.commands = drafter.draft.finish()
     return drafter, results

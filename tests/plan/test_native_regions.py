@@ -9,8 +9,8 @@ import mlrt
 import mlrt.nn
 from mlrt.plan.native_regions import Drafts
 from mlrt_ops.core import layout_cache
-from mlrt_ops.cpu.arena import Arenas
-from mlrt_ops.cpu.assembler import lay_out, stages_of
+from mlrt_ops.cpu.arena import ArenaCache
+from mlrt_ops.cpu.assembler import loop_nests, plan_arena
 from mlrt_ops.cpu.thread_pool import IntraOpPool, KernelCancelled
 from mlrt_ops.cpu.tiling import schedule
 from tests.helpers import assert_same, floats
@@ -30,7 +30,7 @@ def agrees(function, *inputs, like=None):
 def scheduled(function, *inputs, workers=1):
     layouts = [(x.dtype, x.shape, x.strides) for x in inputs]
     drafter, _ = Drafts(mlrt.trace(function, *inputs)._module).draft("main", layouts, [])
-    return schedule(drafter.draft.steps, workers)
+    return schedule(drafter.commands.steps, workers)
 
 
 def test_a_product_shares_its_stage_with_bias_activation_and_norm():
@@ -39,8 +39,8 @@ def test_a_product_shares_its_stage_with_bias_activation_and_norm():
         return mlrt.nn.softmax(y @ W)
 
     plan = scheduled(layer, floats(5000, 24))
-    assert [len(stage.calls) for stage in stages_of(plan)] == [4]
-    assert lay_out(plan)[1] == 0
+    assert [len(stage.commands) for stage in loop_nests(plan)] == [4]
+    assert plan_arena(plan)[1] == 0
 
 
 @pytest.mark.parametrize("heads_apart", [True, False])
@@ -55,22 +55,22 @@ def test_attention_never_stores_its_scores(heads_apart):
 
     inputs = *(floats(2, 3, 300, 16, seed=n) for n in range(3)), floats(2, 1, 1, 300)
     agrees(attend, *inputs)
-    assert lay_out(scheduled(attend, *inputs))[1] < 6 * 300 * 300 * 4 / 4
+    assert plan_arena(scheduled(attend, *inputs))[1] < 6 * 300 * 300 * 4 / 4
 
 
-def test_independent_towers_run_in_one_wave(tapes):
+def test_independent_towers_run_in_one_wave(native_plans):
     def towers(x):
         a, b, c, d = (np.tanh(np.tanh(x @ (W * n)) @ W) for n in range(4))
         return a + b + c + d
 
     waves = scheduled(towers, floats(300, 24), workers=2)
-    assert [len(wave.stages) for wave in waves] == [4, 1] and waves[0].is_shared
-    assert not scheduled(towers, floats(1, 24), workers=2)[0].is_shared
+    assert [len(wave.nests) for wave in waves] == [4, 1] and waves[0].is_parallel
+    assert not scheduled(towers, floats(1, 24), workers=2)[0].is_parallel
 
 
 def test_calls_take_turns_at_one_arena(monkeypatch):
-    take, taken = Arenas.take, []
-    monkeypatch.setattr(Arenas, "take", lambda *given: taken.append(take(*given)) or taken[-1])
+    take, taken = ArenaCache.take, []
+    monkeypatch.setattr(ArenaCache, "take", lambda *given: taken.append(take(*given)) or taken[-1])
     program = mlrt.trace(lambda x: np.tanh(x @ W)[::-1] @ W, mlrt.TensorSpec(("n", 24), "f4"))
     x = floats(10_000, 24)
     first = program(x)["output_0"]
@@ -103,7 +103,7 @@ def test_a_place_in_the_arena_is_used_again():
 
 
 @pytest.mark.parametrize("trips", [0, 1, 2, 3, 40])
-def test_a_counted_loop_is_part_of_the_tape(trips, tapes, launches):
+def test_a_counted_loop_is_part_of_the_tape(trips, native_plans, launches):
     def recur(xs, a, b):
         def trip(state):
             at, a, b = state
@@ -113,59 +113,59 @@ def test_a_counted_loop_is_part_of_the_tape(trips, tapes, launches):
         return np.sin(a) @ W, b
 
     agrees(recur, floats(40, 5, 24), floats(5, 24, seed=2), floats(5, 24, seed=3))
-    assert len(tapes) == 1 and len(launches) <= 3  # Before the loop, in it, and after it.
+    assert len(native_plans) == 1 and len(launches) <= 3  # Before the loop, in it, and after it.
 
 
-def test_a_loop_that_the_data_ends_is_left_to_ordinary_code(tapes):
+def test_a_loop_that_the_data_ends_is_left_to_ordinary_code(native_plans):
     def halve(x):
         return mlrt.while_loop(lambda x: x.max() > 1, lambda x: np.abs(x @ W) / 9, x)
 
     agrees(halve, floats(5, 24) * 1000)
-    assert len(tapes) > 1  # Its body has one.
+    assert len(native_plans) > 1  # Its body has one.
 
 
 @pytest.mark.parametrize("rows", [3, 4])
-def test_branches_on_shapes_are_settled(rows, tapes):
+def test_branches_on_shapes_are_settled(rows, native_plans):
     def choose(x):
         return mlrt.cond(x.shape[0] > 3, lambda: np.sin(x @ W), lambda: np.cos(x @ W)) @ W
 
     agrees(choose, floats(rows, 24), like=[mlrt.TensorSpec(("rows", 24), "float32")])
-    assert len(tapes) == 1
+    assert len(native_plans) == 1
 
 
 @pytest.mark.parametrize("index", [24, -25, 2**40, -(2**63)])
-def test_an_index_out_of_range_is_reported_at_its_place(index, tapes):
+def test_an_index_out_of_range_is_reported_at_its_place(index, native_plans):
     program = mlrt.trace(
         lambda ids: np.sin(np.take(np.asarray(W, like=ids), ids, 0) @ W), np.arange(5)
     )
     assert program(np.array([0, -24, 23, 1, 1]))
     with pytest.raises(mlrt.KernelError, match=r"test_native_regions.py.*np.take.*out of bounds"):
         program(np.array([0, 1, index, 1, 1]))
-    assert len(tapes) >= 2
+    assert len(native_plans) >= 2
 
 
-def test_results_share_memory_with_nothing(tapes):
+def test_results_share_memory_with_nothing(native_plans):
     def aliases(x):
         y = np.sin(x @ W)
         return y, y, y.T, y[1:], x, x[0], np.take(x, 1, 0), W
 
     got = agrees(aliases, x := floats(5, 24))
-    assert tapes
+    assert native_plans
     for at, one in enumerate(got):
         assert one.flags.writeable and one.flags.c_contiguous
         assert not any(np.shares_memory(one, other) for other in (x, W, *got[:at]))
 
 
-def test_variables_are_read_at_each_call(tapes):
+def test_variables_are_read_at_each_call(native_plans):
     weights = mlrt.Variable(W)
     program = mlrt.trace(lambda x: np.sin(x @ weights.read()), x := floats(5, 24))
     for scale in (1, 2):
         weights.assign(W * scale)
         np.testing.assert_allclose(program(x)["output_0"], np.sin(x @ (W * scale)), atol=1e-5)
-    assert len(tapes) == 2
+    assert len(native_plans) == 2
 
 
-def test_a_gradient_needs_no_pause_to_undo_broadcasting(tapes):
+def test_a_gradient_needs_no_pause_to_undo_broadcasting(native_plans):
     def slope(x, bias):
         return mlrt.grad(lambda bias: np.sum(np.sin(x @ W + bias) * bias))(bias)
 
@@ -173,24 +173,24 @@ def test_a_gradient_needs_no_pause_to_undo_broadcasting(tapes):
     program = mlrt.trace(slope, *(mlrt.TensorSpec((None, 24), "float32") for _ in "xb"))
     want = np.sum(np.cos(x @ W + bias) * bias + np.sin(x @ W + bias), 0, keepdims=True)
     np.testing.assert_allclose(program(x, bias)["output_0"], want, atol=1e-5)
-    assert "mlrt.sum_to" in program.text() and [len(tape.parts) for tape in tapes] == [1]
+    assert "mlrt.sum_to" in program.text() and [len(tape.parts) for tape in native_plans] == [1]
 
 
-def test_a_cache_that_grows_makes_no_tape_for_each_length(tapes):
+def test_a_cache_that_grows_makes_no_tape_for_each_length(native_plans):
     def decode(cache, x):
         cache = np.concatenate([cache, np.sin(x)])
         return cache, np.cos(cache)
 
     agrees(decode, floats(3, 4), floats(1, 4), like=[mlrt.TensorSpec(("n", 4), "f4"), floats(1, 4)])
-    assert not tapes
+    assert not native_plans
 
 
-def test_old_tapes_are_forgotten(monkeypatch, tapes):
+def test_old_tapes_are_forgotten(monkeypatch, native_plans):
     monkeypatch.setattr(layout_cache, "MAX_PLANS", 8)
     program = mlrt.trace(lambda x: np.sin(x @ W), mlrt.TensorSpec(("rows", 24), "float32"))
     for rows in (*range(1, 12), 11, 1):
         np.testing.assert_allclose(program(W[:rows])["output_0"], np.sin(W[:rows] @ W), atol=1e-5)
-    assert tapes[-2] is tapes[-3] and tapes[-1] is not tapes[0]
+    assert native_plans[-2] is native_plans[-3] and native_plans[-1] is not native_plans[0]
 
 
 async def test_cancellation_stops_a_tape_within_its_native_call(monkeypatch):
@@ -208,7 +208,7 @@ async def test_cancellation_stops_a_lone_kernel_and_nothing_runs_in_its_place(ke
         "convolution": lambda x: mlrt.nn.conv(x.reshape(-1, 24, 30), filters),
     }[kernel]
     program, instead = mlrt.trace(function, x := floats(9000, 24)), []
-    monkeypatch.setattr(IntraOpPool, "each", lambda *_: instead.append(1))
+    monkeypatch.setattr(IntraOpPool, "parallel_for", lambda *_: instead.append(1))
     assert (
         await cancel_inside(monkeypatch, IntraOpPool, "launch", program, x) == [1] and not instead
     )
@@ -222,16 +222,16 @@ def test_a_halted_team_starts_no_more_tiles(threads):
         threads.cancel_flag[0] = 1
 
     with pytest.raises(KernelCancelled):
-        threads.each(piece, 1000)
+        threads.parallel_for(piece, 1000)
     assert 1 <= len(started) <= threads.size
 
 
-async def test_a_started_call_with_one_output_uses_the_same_tape(tapes):
+async def test_a_started_call_with_one_output_uses_the_same_tape(native_plans):
     program = mlrt.trace(lambda x: np.sin(x @ W), x := floats(5, 24))
     async with mlrt.open_runtime(2) as runtime:
         want = (await runtime.run(program, x))["output_0"]
         assert (await runtime.start(program, x)["output_0"]).tobytes() == want.tobytes()
-    assert tapes == [tapes[0]] * 2
+    assert native_plans == [native_plans[0]] * 2
 
 
 def test_a_profile_names_every_kernel_of_a_tape(launches):

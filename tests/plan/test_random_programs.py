@@ -18,7 +18,7 @@ from mlrt.passes.rejoin import unsplit
 from mlrt.remat import rewriting
 from mlrt.runtime.engine import Engine
 from tests.helpers import floats
-from tests.native_fixtures import fence_tapes
+from tests.native_fixtures import fence_native_plans
 from tests.ops.cpu.common import layouts
 
 SIZES = [1, 2, 3, 7, 8, 16, 17, 24, 33, 50]
@@ -154,11 +154,11 @@ def check_many(seeds):
             engine.pool.close()
 
 
-def test_results_are_right_and_the_same_however_they_are_scheduled(tapes):
+def test_results_are_right_and_the_same_however_they_are_scheduled(native_plans):
     check_many(range(120))
-    assert sum(len(tape.origins) > 4 for tape in tapes) > 150
+    assert sum(len(tape.counter_origins) > 4 for tape in native_plans) > 150
 
 
 if __name__ == "__main__":
-    fence_tapes(pytest.MonkeyPatch())
+    fence_native_plans(pytest.MonkeyPatch())
     check_many(range(int(sys.argv[1])))

@@ -39,12 +39,12 @@ def apply_formula(
     """If this has a higher rank than the kernel's result, its last axis, of 1, is dropped."""
     data, attributes = kernel.resolve(operands, given)
     if kernel.formula is None or len(data) < len(operands):
-        raise Unsupported
+        raise Unsupported(f"{kernel.name} has no fixed elementwise form")
     (result,) = kernel.infer(operands, given)
     assert isinstance(result, TensorType)
     if not kernel.widens and any(dtype_of(x) in float16_expr.HALVES for x in (*operands, result)):
-        raise Unsupported
+        raise Unsupported(f"native {kernel.name} does not take 16-bit floats")
     expr, is_half = kernel.formula(*exprs, **attributes), result.dtype in float16_expr.HALVES
     if expr.dtype != (F32 if is_half else result.dtype):
-        raise Unsupported
+        raise Unsupported(f"native {kernel.name} cannot give {result.dtype}")
     return float16_expr.rounded(expr, result.dtype) if is_half else expr

@@ -28,7 +28,14 @@ _KINDS = {
 
 
 class Unsupported(Exception):
-    """Native code does not cover these dtypes or attributes, so NumPy will do the work."""
+    """Native code does not cover these dtypes or attributes, so NumPy will do the work.
+
+    `reason` is a clause that can be shown to a user, such as "np.sort has no native form".
+    """
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.reason = reason
 
 
 class Expr:
@@ -40,7 +47,7 @@ class Expr:
         self, op: str, args: tuple[Expr, ...], dtype: DType, detail: Any = None, rank: int = 0
     ) -> None:
         if dtype.kind not in "iub" and dtype not in (F32, F64):
-            raise Unsupported
+            raise Unsupported(f"native code does not compute in {dtype}")
         self.op, self.args, self.dtype, self.detail = op, args, dtype, detail
         self.rank: int = max((arg.rank for arg in args), default=rank)
         self.bounds: tuple[int, int] | None = None  # Of an integer input, if they are known.
@@ -64,14 +71,16 @@ class Expr:
     def apply(self, op: str, *others: Operand) -> Expr:
         args = (self, *map(self.like, others))
         if self.dtype.kind not in _KINDS[op] or any(arg.dtype != self.dtype for arg in args):
-            raise Unsupported
+            raise Unsupported(f"native code has no {op!r} for these {self.dtype} operands")
         return Expr(op, args, BOOL if op[0] in "<>=!" else self.dtype)
 
     def cast(self, dtype: DType) -> Expr:
         if dtype == self.dtype:
             return self
         if self.dtype.kind == "f" and dtype.kind == "u" and dtype.itemsize >= 4:
-            raise Unsupported  # With no one instruction for it, compilers differ out of range.
+            raise Unsupported(
+                f"native code does not cast floats to {dtype}"
+            )  # With no one instruction for it, compilers differ out of range.
         if self.op == "literal":
             return Expr.literal(self.constant.astype(dtype), dtype)
         return self.apply("!=", 0) if dtype == BOOL else Expr("cast", (self,), dtype)
@@ -100,7 +109,7 @@ class Expr:
     def along(self, *axes: int) -> Expr:
         """Itself, if `axes` is just the last one: native code reduces along rows only."""
         if self.rank == 0 or axes not in ((-1,), (self.rank - 1,)):
-            raise Unsupported
+            raise Unsupported("fused native code works along the last axis only")
         return self
 
     def row_mean(self) -> Expr:

@@ -35,7 +35,7 @@ _TURNS_LIMIT = 2.0**20  # Up to here, a count of quarter turns times 33 bits of 
 def _format(x: Expr) -> tuple[DType, int, int]:
     """The integer type as wide as `x`, its mantissa's bits, and its exponent's bias."""
     if x.dtype.kind != "f":
-        raise Unsupported
+        raise Unsupported(f"native transcendental functions take floats, not {x.dtype}")
     info = np.finfo(x.dtype)
     return np.dtype(f"int{info.bits}"), int(info.nmant), int(info.maxexp) - 1
 
@@ -128,7 +128,9 @@ def log2(x: Expr) -> Expr:
 
 def log10(x: Expr) -> Expr:
     if x.dtype != F32:
-        raise Unsupported  # Without bits to spare, powers of ten would not give whole numbers.
+        raise Unsupported(
+            "native log10 takes only float32"
+        )  # Without bits to spare, powers of ten would not give whole numbers.
     return (log(x.cast(F64)) * (1 / math.log(10))).cast(F32)
 
 

@@ -25,7 +25,7 @@ def to_line(memory: Array) -> int:
     return int(-memory.__array_interface__["data"][0] % LINE)
 
 
-class Arenas:
+class ArenaCache:
     """Keeps up to `count` arenas between runs, since the system is slow to give fresh pages."""
 
     def __init__(self, count: int) -> None:

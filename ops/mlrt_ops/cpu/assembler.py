@@ -13,14 +13,23 @@ import numpy as np
 
 from mlrt_ops.core.dtypes import Array
 from mlrt_ops.cpu import arena
-from mlrt_ops.cpu.commands import Call, HostCallback, Step
+from mlrt_ops.cpu.commands import Call, CommandList, HostCallback
 from mlrt_ops.cpu.encoding import ABSOLUTE, ARENA, SCRATCH
 from mlrt_ops.cpu.microkernels import Product
-from mlrt_ops.cpu.native_plan import BYTE, Exchange, HostStep, NativePlan, Part, Segment
-from mlrt_ops.cpu.thread_pool import NEVER_CANCELLED, check_cancelled
+from mlrt_ops.cpu.native_plan import (
+    BYTE,
+    Allocation,
+    HostStep,
+    MemoryStep,
+    NativePlan,
+    NewArray,
+    Part,
+    ResultLayout,
+)
+from mlrt_ops.cpu.thread_pool import NEVER_CANCELLED, Segment, check_cancelled
 from mlrt_ops.cpu.tiling import Repeat, Scheduled, Stage, Wave, schedule
 from mlrt_ops.host import mapped_pages
-from mlrt_ops.lowering.views import Buffer, View, dense_strides
+from mlrt_ops.lowering.views import Buffer, dense_strides
 
 # A tape returns to Python this often: to see Ctrl-C, and to ask again for idle workers. Any more
 # often, and it would wait for the GIL beside a busy thread. A cancel_flag takes effect within a tile.
@@ -39,10 +48,10 @@ class _Packed:
     source: object  # Held so that its identity, in the key, stays its own.
 
 
-def stages_of(scheduled: Sequence[Scheduled]) -> Iterator[Stage]:
+def loop_nests(scheduled: Sequence[Scheduled]) -> Iterator[Stage]:
     for item in scheduled:
         for wave in item.waves if isinstance(item, Repeat) else [item]:
-            yield from wave.stages if isinstance(wave, Wave) else ()
+            yield from wave.nests if isinstance(wave, Wave) else ()
 
 
 def total_ns(scheduled: Sequence[Scheduled]) -> float:
@@ -58,8 +67,8 @@ def _touched(item: Scheduled) -> list[Buffer]:
     else:
         touched = [
             x.buffer
-            for stage in stages_of([item])
-            for call in stage.calls
+            for stage in loop_nests([item])
+            for call in stage.commands
             for x in call.arrays
             if x.buffer not in stage.local
         ]
@@ -70,7 +79,7 @@ def _buffers(item: Scheduled) -> list[Buffer]:
     return [buffer for buffer in _touched(item) if buffer.is_temporary]
 
 
-def lay_out(scheduled: Sequence[Scheduled]) -> tuple[dict[Buffer, int], int]:
+def plan_arena(scheduled: Sequence[Scheduled]) -> tuple[dict[Buffer, int], int]:
     """Each temporary buffer's place in the arena, and the bytes to allocate for it."""
     moments: list[list[Buffer]] = []
     born: set[Buffer] = set()
@@ -84,6 +93,11 @@ def lay_out(scheduled: Sequence[Scheduled]) -> tuple[dict[Buffer, int], int]:
         born.update(buffers)
     offsets, size = arena.place(moments)
     return offsets, size and size + arena.LINE + arena.SLACK
+
+
+def temporary_bytes(commands: CommandList) -> int:
+    """The memory that the temporaries need when scheduled for `Allocation.PER_BUFFER`."""
+    return plan_arena(schedule(commands.steps, 1, frugal=True))[1]
 
 
 class _Writer:
@@ -101,7 +115,7 @@ class _Writer:
         """Compiles the routines that `stages` need, and then packs their weights."""
         from mlrt_ops.cpu.llvm import jit, library
 
-        calls = [call for stage in stages for call in stage.calls]
+        calls = [call for stage in stages for call in stage.commands]
         for routine in dict.fromkeys(call.routine for call in calls):
             loaded = library.routine(routine)
             self.addresses[routine], self.kept[id(loaded)] = loaded.entry, loaded
@@ -110,7 +124,7 @@ class _Writer:
         if arena_bytes + sum(buffer.size for buffer in weights) >= _WORTH_RELEASING_BYTES:
             jit.release_compiler()
         for stage in stages:
-            for call in stage.calls:
+            for call in stage.commands:
                 self._pack_weights(call)
             yield 0
 
@@ -148,7 +162,7 @@ class _Writer:
 
     def close(self, trips: int = 1) -> None:
         """Makes segments of the waves since the last."""
-        shared = [(sum(s.pieces for s in w.stages), w.ns) for w in self._open if w.is_shared]
+        shared = [(sum(s.pieces for s in w.nests), w.ns) for w in self._open if w.is_parallel]
         each = max(1, int(SEGMENT_NS // max(1, self._ns)))
         for trip in range(0, trips if self._open else 0, each):
             end = min(trips, trip + each)
@@ -166,13 +180,13 @@ class _Writer:
 
     def _wave(self, wave: Wave) -> None:
         words, start = self.words, len(self.words)
-        words += [0, sum(stage.pieces for stage in wave.stages), wave.is_shared, self._counter(-1)]
-        for stage in wave.stages:
+        words += [0, sum(stage.pieces for stage in wave.nests), wave.is_parallel, self._counter(-1)]
+        for stage in wave.nests:
             at, down = len(words), -(-stage.period // stage.height)
             width, across = stage.width, -(-stage.columns // stage.width)
             words += [0, stage.pieces, stage.tiles, stage.grain, stage.period, stage.height, down]
             words += [width if stage.by_columns else 1 << 62, across]
-            for call in stage.calls:
+            for call in stage.commands:
                 self._call(call, stage)
             words[at] = len(words) - at
         words[start] = len(words) - start
@@ -211,8 +225,8 @@ class _Writer:
 
 
 def _exchanges(
-    scheduled: Sequence[Scheduled], layouts: dict[Buffer, tuple[Any, ...]], first: int
-) -> tuple[list[Exchange], int]:
+    scheduled: Sequence[Scheduled], layouts: dict[Buffer, ResultLayout], first: int
+) -> tuple[list[MemoryStep], int]:
     """What to free and make before each item, and how many slots from `first` that takes.
 
     Fresh pages are slow, so an idle array is kept for another buffer while the peak allows.
@@ -251,8 +265,8 @@ def _exchanges(
                 count += not free
                 buffer.slot = free.pop() if free else first + count - 1
             shape, dtype, *_ = layouts.get(buffer) or (buffer.size + arena.LINE + arena.SLACK, BYTE)
-            made.append((1 + buffer.slot, shape, dtype))
-        exchanges.append(Exchange([1 + slot for slot in freed], made))
+            made.append(NewArray(1 + buffer.slot, shape, dtype))
+        exchanges.append(MemoryStep([1 + slot for slot in freed], made))
         for buffer in (b for b in buffers if lives[b][1] == time and b not in layouts):
             if isinstance(scheduled[lives[buffer][0]], HostCallback):  # Its array lacks the slack.
                 spent.append(buffer.slot or 0)
@@ -263,10 +277,9 @@ def _exchanges(
 
 
 def assemble(
-    steps: Sequence[Step],
-    results: Sequence[View],
+    commands: CommandList,
     workers: int,
-    frugal: bool = False,
+    allocation: Allocation = Allocation.ARENA,
     cancel_flag: Any = NEVER_CANCELLED,
 ) -> Generator[int, None, NativePlan]:
     """It yields between the slow parts, compiling and packing, so that it can be cancelled.
@@ -274,20 +287,21 @@ def assemble(
     A `frugal` tape has no arena: each buffer is made when it is written and freed after its last
     use, which is what a memory budget was planned for.
     """
-    scheduled = schedule(steps, workers, frugal, cancel_flag)
+    frugal, results = allocation is Allocation.PER_BUFFER, commands.results
+    scheduled = schedule(commands.steps, workers, frugal, cancel_flag)
     layouts = {}
     for x in results:
         back = None if x.order == sorted(x.order) else np.argsort(x.order).tolist()
-        layouts[x.buffer] = x.transposed(x.order).shape, x.dtype, back
-    exchanges: list[Exchange] = []
-    spare = None
+        layouts[x.buffer] = ResultLayout(x.transpose(x.order).shape, x.dtype, back)
+    exchanges: list[MemoryStep] = []
+    spare = 0
     if frugal and results and all(x.size for x in results):
         exchanges, spare = _exchanges(scheduled, layouts, (results[-1].buffer.slot or 0) + 1)
-    offsets, size = lay_out(scheduled)
+    offsets, size = plan_arena(scheduled)
     writer = _Writer(offsets, workers)
-    yield from writer.prepare(list(stages_of(scheduled)), size)
+    yield from writer.prepare(list(loop_nests(scheduled)), size)
     for item, exchange in itertools.zip_longest(scheduled, exchanges):
-        if exchange is not None and (exchange.freed or exchange.made):
+        if exchange is not None and (exchange.freed or exchange.allocated):
             writer.close()
             writer.parts.append(exchange)
         check_cancelled(cancel_flag)
@@ -296,5 +310,13 @@ def assemble(
     words, kept = array.array("q", writer.words).tobytes(), tuple(writer.kept.values())
     ns = int(total_ns(scheduled))
     return NativePlan(
-        words, writer.parts, size, [*layouts.values()], ns, writer.origins, kept, spare
+        words,
+        writer.parts,
+        size,
+        [*layouts.values()],
+        ns,
+        writer.origins,
+        kept,
+        Allocation.PER_BUFFER if exchanges else Allocation.ARENA,
+        spare,
     )

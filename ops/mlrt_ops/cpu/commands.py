@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeAlias
 
 import attrs
 
-from mlrt_ops.cpu.microkernels import Gather, Routine
+from mlrt_ops.cpu.microkernels import Formula, Gather, Routine
 from mlrt_ops.lowering.views import Buffer, Sizes, View, merged
 
 # For each element of its result, a call touches that element of an array, or its row, or more.
@@ -90,6 +90,7 @@ class HostCallback:
     operands: Sequence[View]
     result: View
     ns: float
+    reason: str  # Why the kernel runs in NumPy, as a clause.
     origin: int
 
 
@@ -137,8 +138,28 @@ class CommandList:
     def __init__(self, alone: bool = False) -> None:
         self.alone = alone  # It is for one kernel, and so has nothing to gain by fusing.
         self.steps: list[Step] = []
+        self.results: list[View] = []
         self.origin = 0
 
     def add(self, call: Call) -> None:
         call.origin = self.origin
         self.steps.append(call)
+
+    @property
+    def native_kernel_count(self) -> int:
+        """The number of origins that have at least one command."""
+        return len({command.origin for command in native(self.steps)})
+
+    @property
+    def host_callbacks(self) -> list[HostCallback]:
+        return [step for step in self.steps if isinstance(step, HostCallback)]
+
+    @property
+    def scalar_expr_nodes(self) -> int:
+        """The nodes of all distinct elementwise microkernels. Compile time is proportional."""
+        microkernels = {command.routine for command in native(self.steps)}
+        return sum(len(kernel.nodes) for kernel in microkernels if isinstance(kernel, Formula))
+
+    @property
+    def has_loop(self) -> bool:
+        return any(isinstance(step, Loop) for step in self.steps)

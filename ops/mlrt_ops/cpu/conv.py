@@ -31,11 +31,11 @@ _EXACT_TAPS = 2**24 // 255**2  # Products of bytes add up exactly in float32 thi
 
 
 def channels_last(x: View) -> View:
-    return x.transposed([0, *range(2, len(x.shape)), 1])
+    return x.transpose([0, *range(2, len(x.shape)), 1])
 
 
 def channels_first(x: View) -> View:
-    return x.transposed([0, -1, *range(1, len(x.shape) - 1)])
+    return x.transpose([0, -1, *range(1, len(x.shape) - 1)])
 
 
 def padded(
@@ -72,7 +72,7 @@ def _image(draft: CommandList, x: View, axes: Sequence[Axis], fill: Any, overrea
 def _corners(x: View, axes: Sequence[Axis], shape: Sizes) -> View:
     """The first pixel of each window."""
     steps = (axis.stride * step for axis, step in zip(axes, x.strides[1:], strict=False))
-    return x.restrided((shape[0], *shape[2:], x.shape[-1]), (x.strides[0], *steps, x.strides[-1]))
+    return x.as_strided((shape[0], *shape[2:], x.shape[-1]), (x.strides[0], *steps, x.strides[-1]))
 
 
 def _terms(x: View, axes: Sequence[Axis], channels: int | None) -> Terms:
@@ -88,7 +88,7 @@ def _terms(x: View, axes: Sequence[Axis], channels: int | None) -> Terms:
     while taps and taps[-1][1] == length * step:
         length *= taps.pop()[0]
     if math.prod(count for count, _ in taps) > _MOST_RUNS:
-        raise Unsupported
+        raise Unsupported("its window has too many taps")
     each = itertools.product(
         *(range(0, count * gap, gap) if gap else [0] * count for count, gap in taps)
     )
@@ -100,8 +100,8 @@ def _depthwise(
 ) -> View:
     routine = routine_for("taps", shape[1])
     terms, order = _terms(x, axes, None), [*range(1, len(shape)), 0]
-    w_zero = w_zero and w_zero.broadcast(w.shape).transposed(order)
-    panels = in_panels(draft, w.transposed(order), w_zero, 0, terms, routine)
+    w_zero = w_zero and w_zero.broadcast(w.shape).transpose(order)
+    panels = in_panels(draft, w.transpose(order), w_zero, 0, terms, routine)
     result = View.new(F32, (shape[0], *shape[2:], shape[1]))
     return channels_first(combine(draft, routine, _corners(x, axes, shape), terms, panels, result))
 
@@ -117,7 +117,7 @@ def _filter(
         combining, terms = "pairs", Terms(terms.starts, -(-terms.length // 2), 4)
     routine = routine_for(combining, filters)
     a, target = (
-        y.restrided((groups, *y.shape[:-1], count), (count * y.dtype.itemsize, *y.strides))
+        y.as_strided((groups, *y.shape[:-1], count), (count * y.dtype.itemsize, *y.strides))
         for y, count in (
             (_corners(x, axes, result.shape), channels),
             (channels_last(result), filters),
@@ -138,8 +138,8 @@ def _filtered(
 ) -> View:
     def by_group(y: View) -> View:
         y, filters = y.broadcast(w.shape), shape[1] // groups
-        y = y.restrided((groups, filters, *w.shape[1:]), (y.strides[0] * filters, *y.strides))
-        return y.transposed([0, *range(3, len(y.shape)), 2, 1])
+        y = y.as_strided((groups, filters, *w.shape[1:]), (y.strides[0] * filters, *y.strides))
+        return y.transpose([0, *range(3, len(y.shape)), 2, 1])
 
     result = View.new(F32 if w_zero is None else I32, (shape[0], *shape[2:], shape[1]))
     return _filter(draft, x, by_group(w), w_zero and by_group(w_zero), axes, channels_first(result))
@@ -147,7 +147,7 @@ def _filtered(
 
 def conv(draft: CommandList, shape: Sizes, x: View, w: View, groups: int, **window: Any) -> View:
     if x.dtype != F32:
-        raise Unsupported
+        raise Unsupported("native convolution takes only float32")
     axes, x = axes_of(x.shape, w.shape[2:], **window), channels_last(x)
     if groups == shape[1] == x.shape[-1] > 1:
         overread = bool(groups % routine_for("taps", groups).width)
@@ -186,9 +186,11 @@ def conv_transpose(
     axes, crops, _ = spread(x.shape, w.shape[2:], **window)
     phases = list(map(_phases, axes, x.shape[2:], crops, shape[2:]))
     if x.dtype != F32 or not all(phases) or math.prod(a.stride for a in axes) > _MOST_PHASES:
-        raise Unsupported
-    if not (w.known and np.isfinite(w.value).all()):
-        raise Unsupported  # A zero of the padding would turn an infinite weight into NaN.
+        raise Unsupported("its dtype or strides have no native form")
+    if not (w.is_constant and np.isfinite(w.value).all()):
+        raise Unsupported(
+            "its weights are not finite constants"
+        )  # A zero of the padding would turn an infinite weight into NaN.
     margins = [
         (max(0, *(a.before for _, _, a in each)), max(0, *(a.after for _, _, a in each)))
         for each in phases
@@ -196,18 +198,18 @@ def conv_transpose(
     image = padded(draft, channels_last(x), margins, F32.type(0))
     result = channels_first(View.new(F32, (shape[0], *shape[2:], shape[1])))
     channels = w.shape[0] // groups
-    w = w.restrided((groups, channels, *w.shape[1:]), (w.strides[0] * channels, *w.strides))
+    w = w.as_strided((groups, channels, *w.shape[1:]), (w.strides[0] * channels, *w.strides))
     for phase in itertools.product(*phases):
         seen, taps, target = image, w, result
         for at, ((place, chosen, axis), (margin, _)) in enumerate(zip(phase, margins, strict=True)):
-            seen = seen.along(1 + at, slice(margin - axis.before, None))
-            taps, target = taps.along(3 + at, chosen), target.along(2 + at, place)
-        filters = taps.transposed([0, *range(3, len(taps.shape)), 1, 2])
+            seen = seen.index(1 + at, slice(margin - axis.before, None))
+            taps, target = taps.index(3 + at, chosen), target.index(2 + at, place)
+        filters = taps.transpose([0, *range(3, len(taps.shape)), 1, 2])
         _filter(draft, seen, filters, None, [axis for _, _, axis in phase], target)
     for at, each in enumerate(phases):
         reached = {place.start for place, _, _ in each}
         for start in set(range(min(axes[at].stride, shape[2 + at]))) - reached:
-            copy(draft, zero(x), result.along(2 + at, slice(start, None, axes[at].stride)))
+            copy(draft, zero(x), result.index(2 + at, slice(start, None, axes[at].stride)))
     return result
 
 
@@ -247,9 +249,11 @@ def conv_integer(
 
 def _pooled(draft: CommandList, shape: Sizes, x: View, combining: Combining, **window: Any) -> View:
     if x.dtype not in (F32, F64):
-        raise Unsupported
+        raise Unsupported("native pooling takes only floats and small integers")
     if draft.alone and x.strides[1] != x.dtype.itemsize:
-        raise Unsupported  # NumPy pools it sooner than its channels can be put innermost.
+        raise Unsupported(
+            "NumPy pools this layout sooner"
+        )  # NumPy pools it sooner than its channels can be put innermost.
     axes, routine = axes_of(x.shape, **window), routine_for(combining, shape[1], x.dtype)
     fill, overread = -np.inf if combining == "max" else 0, bool(shape[1] % routine.width)
     x = _image(draft, channels_last(x), axes, fill, overread)
@@ -273,7 +277,9 @@ def max_pool(draft: CommandList, shape: Sizes, x: View, **window: Any) -> View:
         return _pooled(draft, shape, x, "max", **window)
     axes = axes_of(x.shape, **window)
     if not all(sizes.all() for sizes in window_sizes(x.shape, axes, False)):
-        raise Unsupported  # Such a window would give minus infinity.
+        raise Unsupported(
+            "a window lies wholly in the padding"
+        )  # Such a window would give minus infinity.
     wide = compute(draft, _widened, View.new(F32, x.shape, x.order), x)
     wide = _pooled(draft, shape, wide, "max", **window)
     return compute(draft, _NARROWED[x.dtype], View.new(x.dtype, shape, wide.order), wide)

@@ -94,7 +94,7 @@ def _as_rows(arrays: list[View]) -> list[View]:
     elif length < _NARROW and len(axes) > 1 and axes[-2][0] >= ROW_LANES:
         axes[-2:] = axes[:-3:-1]
     shape, *each = zip(*axes, strict=True)
-    return [x.restrided(shape, strides) for x, strides in zip(arrays, each, strict=True)]
+    return [x.as_strided(shape, strides) for x, strides in zip(arrays, each, strict=True)]
 
 
 def _reading(x: View) -> Reading:
@@ -110,10 +110,10 @@ def _word(x: View) -> int:
 
 def _call(draft: CommandList, recipe: Recipe, inputs: Sequence[View], result: View) -> None:
     """The inputs are those that the recipe reads, broadcast to one shape, as is `result`."""
-    given = [x.known and x.buffer.size <= 8 and not any(x.strides) for x in inputs]
+    given = [x.is_constant and x.buffer.size <= 8 and not any(x.strides) for x in inputs]
     arrays = [*(x for x, fixed in zip(inputs, given, strict=True) if not fixed), result]
     if len(arrays) > MAX_ARRAYS:
-        raise Unsupported
+        raise Unsupported("it has too many operands")
     if not recipe.reductions:
         arrays = _as_rows(arrays)
     *rows, columns = arrays[-1].shape
@@ -133,7 +133,7 @@ def _call(draft: CommandList, recipe: Recipe, inputs: Sequence[View], result: Vi
             columns,
             [Access(x, "row" if recipe.reductions else "cell") for x in arrays],
             count * (columns * each + _NS_PER_ROW * (1 + 10 * recipe.reductions)),
-            [_word(x.restrided((), ())) for x, g in zip(inputs, given, strict=True) if g],
+            [_word(x.as_strided((), ())) for x, g in zip(inputs, given, strict=True) if g],
             by_columns=not recipe.reductions,
         )
     )
@@ -148,7 +148,9 @@ def apply(
     if recipe.reductions:
         lengths = {shape[-1], *(x.shape[-1] for x in inputs if x.shape)} - {1}
         if len(lengths) > 1:
-            raise Unsupported  # A reduction's rows have another length than the rest.
+            raise Unsupported(
+                "its rows differ in length"
+            )  # A reduction's rows have another length than the rest.
         space = (*shape[:-1], *(lengths or [1]))
         # Such a row is read several times, and one that repeats an element has no length.
         inputs = [
@@ -164,7 +166,7 @@ def apply(
     result = View.new(dtype, shape, order)
     target = result.broadcast(space)
     if recipe.reductions:
-        inputs, target = [x.transposed(order) for x in inputs], target.transposed(order)
+        inputs, target = [x.transpose(order) for x in inputs], target.transpose(order)
     _call(draft, recipe, inputs, target)
     return result
 
@@ -201,7 +203,7 @@ def _transpose(draft: CommandList, source: View, target: View) -> bool:
         return False
     inner = [sides[0][0], sides[1][0]]
     order = [*(axis for axis in target.order if axis not in inner), *inner]
-    source, target = source.transposed(order), target.transposed(order)
+    source, target = source.transpose(order), target.transpose(order)
     arrays = [Access(source, "any"), Access(target, "cell")]
     ns = target.size * 8 * _NS_PER_BYTE
     draft.add(Call(Transpose(), target.shape[:-1], target.shape[-1], arrays, ns, grain=(16, 16)))
@@ -210,7 +212,7 @@ def _transpose(draft: CommandList, source: View, target: View) -> bool:
 
 def copy(draft: CommandList, source: View, target: View) -> View:
     if target.dtype.itemsize not in (1, 2, 4, 8) or target.dtype.hasobject:
-        raise Unsupported
+        raise Unsupported(f"native code does not copy {target.dtype}")
     if target.size and not _transpose(draft, source.broadcast(target.shape), target):
         bits = np.dtype(f"u{target.dtype.itemsize}")
         compute(draft, _same, target.retyped(bits), source.retyped(bits))

@@ -129,24 +129,24 @@ def in_panels(
     """B, as `_pack` lays it out. Constants are packed once, and anything else at each run."""
     batch, columns, runs, width = w.shape[:lead], w.shape[-1], len(terms.starts), routine.width
     shape = (*batch, -(-columns // width), runs * terms.length, width)
-    if w.known and (zero_point is None or zero_point.known):
+    if w.is_constant and (zero_point is None or zero_point.is_constant):
         change: Any = np.asarray if zero_point is None else _Centred(zero_point)
         return packed(w, change, batch, shape[-2], columns, runs, routine)
     if zero_point is not None:
-        raise Unsupported
+        raise Unsupported("its weights are not constant")
     w = reshape(draft, w, (*batch, shape[-2], columns))
     if width == 1:
-        across = w.transposed([*range(lead), -1, -2])
+        across = w.transpose([*range(lead), -1, -2])
         across = across if across.strides[-1] == 4 else contiguous(draft, across)
-        return across.restrided(shape, (*across.strides, 4))
+        return across.as_strided(shape, (*across.strides, 4))
     panels, (whole, extra) = View.new(F32, shape), divmod(columns, width)
     *outer, down, step = w.strides
-    source = w.restrided(shape, (*outer, step * width, down, step))
-    copy(draft, source.along(-3, slice(whole)), panels.along(-3, slice(whole)))
+    source = w.as_strided(shape, (*outer, step * width, down, step))
+    copy(draft, source.index(-3, slice(whole)), panels.index(-3, slice(whole)))
     if extra:
-        last = panels.along(-3, whole)
-        copy(draft, source.along(-3, whole).along(-1, slice(extra)), last.along(-1, slice(extra)))
-        copy(draft, zero(w), last.along(-1, slice(extra, None)))  # Subnormals there would be slow.
+        last = panels.index(-3, whole)
+        copy(draft, source.index(-3, whole).index(-1, slice(extra)), last.index(-1, slice(extra)))
+        copy(draft, zero(w), last.index(-1, slice(extra, None)))  # Subnormals there would be slow.
     return panels
 
 
@@ -194,7 +194,7 @@ def combine(
 
     left = Access(a, "row" if mixes and not walks and list(terms.starts) == [0] else "any")
     left.strides, left.slides = tuple(a_strides), not mixes
-    right = Access(b.restrided(result.shape, (*b_strides, column_step)), "any")
+    right = Access(b.as_strided(result.shape, (*b_strides, column_step)), "any")
     panel = routine.width
     most = _PANEL_BYTES // (4 * panel) if routine.combining in ("matrix", "pairs") else 1 << 62
     if not mixes and terms.length > _STREAMS and abs(terms.step) > 2 * LINE:
@@ -235,26 +235,26 @@ def centre(draft: CommandList, x: View, zero_point: View, target: View) -> View:
 
 def check_bytes(x: View, w: View, dtype: DType) -> None:
     if x.dtype.kind not in "iu" or w.dtype.kind not in "iu" or dtype != I32:
-        raise Unsupported
+        raise Unsupported("native integer matmul takes only bytes")
     if x.dtype.itemsize > 1 or w.dtype.itemsize > 1:
-        raise Unsupported
+        raise Unsupported("native integer matmul takes only bytes")
 
 
 def multiply(draft: CommandList, a: View, b: View, zero_point: View | None = None) -> View:
     """Of matrices, or stacks of them. With a zero point for `b`, `a` is centred integers."""
     batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]) if b.shape[2:] else a.shape[:-2]
     (height, depth), columns, lead = a.shape[-2:], b.shape[-1], len(batch)
-    b = b.restrided(_at_rank(b.shape, lead + 2, 1), _at_rank(b.strides, lead + 2, 0))
+    b = b.as_strided(_at_rank(b.shape, lead + 2, 1), _at_rank(b.strides, lead + 2, 0))
     if zero_point is None or len(zero_point.shape) <= 2:
         b = _unrepeated(b, lead)
     if depth > 1 and a.strides[-1] != a.dtype.itemsize:
         a = contiguous(draft, _unrepeated(a, len(a.shape) - 1))
     a = a.broadcast((*batch, height, depth))
     order = list(range(lead + 2))
-    if b.size == depth * columns and not a.known:  # Then the rows may lie in any order.
+    if b.size == depth * columns and not a.is_constant:  # Then the rows may lie in any order.
         order[:-1] = [axis for axis in a.order if axis <= lead]
-    a = a.transposed(order)
-    few_rows = not b.known and a.size // depth * depth * columns <= 4 * b.size
+    a = a.transpose(order)
+    few_rows = not b.is_constant and a.size // depth * depth * columns <= 4 * b.size
     if zero_point is not None:
         routine, terms = routine_for("pairs", columns), Terms([0], -(-depth // 2), 4)
     else:
@@ -264,21 +264,21 @@ def multiply(draft: CommandList, a: View, b: View, zero_point: View | None = Non
     if few_rows and routine.combining == "matrix" and b.strides[-1] == 4 and not columns % width:
         # Packing would take longer than the product.
         routine = attrs.evolve(routine, strided=True)
-        panels = b.restrided(
+        panels = b.as_strided(
             (*b.shape[:-2], columns // width, depth, width),
             (*b.strides[:-2], 4 * width, b.strides[-2], 4),
         )
     else:
         panels = in_panels(draft, b, zero_point, lead, terms, routine)
     result = View.new(F32 if zero_point is None else I32, (*batch, height, columns), order)
-    combine(draft, routine, a, terms, panels, result.transposed(order))
+    combine(draft, routine, a, terms, panels, result.transpose(order))
     return result
 
 
 def _unrepeated(x: View, axes: int) -> View:
     """Undoes broadcasting along the first `axes`, so that a matrix is copied just once."""
     sizes = [size if step else 1 for size, step in zip(x.shape[:axes], x.strides, strict=False)]
-    return x.restrided((*sizes, *x.shape[axes:]), x.strides)
+    return x.as_strided((*sizes, *x.shape[axes:]), x.strides)
 
 
 def _at_rank(numbers: Sizes, rank: int, fill: int) -> Sizes:
@@ -302,10 +302,10 @@ def _suits_blas(a: View, b: View, alone: bool) -> bool:
 
 def matmul(draft: CommandList, shape: Sizes, a: View, b: View) -> View:
     if not a.dtype == b.dtype == F32:
-        raise Unsupported
+        raise Unsupported(f"native matmul has no {a.dtype} microkernel, so BLAS runs it")
     a, b = _matrices(draft, a, b)
-    if not b.known and len(a.shape) == len(b.shape) == 2 and _suits_blas(a, b, draft.alone):
-        raise Unsupported
+    if not b.is_constant and len(a.shape) == len(b.shape) == 2 and _suits_blas(a, b, draft.alone):
+        raise Unsupported("BLAS multiplies two large variable matrices sooner")
     return reshape(draft, multiply(draft, a, b), shape)
 
 
@@ -314,6 +314,6 @@ def matmul_integer(
 ) -> View:
     check_bytes(x, w, given["dtype"])
     if len(w.shape) < 2:
-        raise Unsupported
+        raise Unsupported("its weights are a vector")
     x, w = _matrices(draft, centre(draft, x, x_zero, View.new(I16, x.shape)), w)
     return reshape(draft, multiply(draft, x, w, w_zero), shape)

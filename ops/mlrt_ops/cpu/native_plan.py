@@ -1,131 +1,193 @@
-"""A finished tape: its words, the code and constants that they point to, and how it is run."""
+"""A native plan: a region compiled for one layout of its operands, and how it is run.
+
+A plan is a sequence of *parts*. A segment runs in native code without the GIL; the other parts run
+in Python. All parts of a run share one sequence of arrays:
+
+    arena, operands..., results..., temporaries... (only with `Allocation.PER_BUFFER`)
+
+So the buffer whose `slot` is n has position n + 1.
+"""
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import attrs
 import numpy as np
 
-from mlrt_ops.core.dtypes import Array
+from mlrt_ops.core.dtypes import Array, DType
 from mlrt_ops.cpu import arena
 from mlrt_ops.cpu.commands import HostCallback
-from mlrt_ops.cpu.thread_pool import IntraOpPool
-from mlrt_ops.lowering.views import Buffer, View
+from mlrt_ops.cpu.failure import FailureKind, NativeFailure, Status, failure_of
+from mlrt_ops.cpu.thread_pool import IntraOpPool, KernelCancelled, Segment
+from mlrt_ops.lowering.views import Buffer, Sizes, View
 
 BYTE = np.dtype(np.uint8)
 
 
-@attrs.frozen
-class Segment:
-    words: bytes
-    helpers: int
-    ns: float
-    counters: range
+class Allocation(enum.Enum):
+    """Where a plan keeps its temporary buffers."""
+
+    ARENA = enum.auto()  # In one block, allocated when the run starts. This is the fastest.
+    # Each is allocated before its first write and freed after its last use, and no more is live
+    # than if the kernels ran one by one. That is what a memory budget is planned for.
+    PER_BUFFER = enum.auto()
+
+
+class ResultLayout(NamedTuple):
+    shape: Sizes  # With the axes in memory order.
+    dtype: DType
+    permutation: Sequence[int] | None  # Restores the axes, unless they are in order already.
+
+
+class NewArray(NamedTuple):
+    position: int
+    shape: Sizes | int  # A temporary has just a number of bytes.
+    dtype: DType
 
 
 @attrs.frozen
 class HostStep:
-    """A host call, with each temporary buffer's place in the arena."""
+    """The part that runs a host callback."""
 
-    call: HostCallback
-    offsets: dict[Buffer, int]
+    callback: HostCallback
+    arena_offsets: dict[Buffer, int]  # Of the temporaries that the callback reads or writes.
     counters: range
 
     def run(self, threads: IntraOpPool, arrays: Sequence[Array]) -> None:
-        def seen(x: View) -> Array:
-            if x.known:
+        def as_array(x: View) -> Array:
+            if x.is_constant:
                 return x.value
             if x.buffer.slot is not None:
                 return x.over(arrays[1 + x.buffer.slot])
-            return x.over(arrays[0], start + self.offsets[x.buffer])
+            return x.over(arrays[0], arena_start + self.arena_offsets[x.buffer])
 
-        start = arena.to_line(arrays[0])
-        operands, target = list(map(seen, self.call.operands)), self.call.result
-        if not isinstance(arrays, list) or target.buffer.slot is None or target.buffer.overread:
-            seen(target)[...] = self._result(threads, operands)
-            return
-        # A frugal tape has no room for the result twice, so it takes the kernel's own array.
-        position = 1 + target.buffer.slot
-        shape, is_result = arrays[position].shape, arrays[position].nbytes == target.buffer.size
+        arena_start = arena.to_line(arrays[0])
+        operands, target = list(map(as_array, self.callback.operands)), self.callback.result
+        is_per_buffer = isinstance(arrays, list)
+        if not is_per_buffer or target.buffer.slot is None or target.buffer.overread:
+            as_array(target)[...] = self._compute(threads, operands)
+        else:
+            self._adopt_result(threads, operands, arrays, 1 + target.buffer.slot)
+
+    def _adopt_result(
+        self, threads: IntraOpPool, operands: Sequence[Array], arrays: Any, position: int
+    ) -> None:
+        """Replaces an array by the kernel's own result: a budget has no room for both."""
+        target = self.callback.result
+        is_plan_result = arrays[position].nbytes == target.buffer.size  # Temporaries have slack.
+        shape = arrays[position].shape if is_plan_result else target.shape
         arrays[position] = arrays[0]
-        made = np.require(self._result(threads, operands), None, ["C", "O", "W"])
-        arrays[position] = made.reshape(shape if is_result else target.shape)
+        result = np.require(self._compute(threads, operands), None, ["C", "O", "W"])
+        arrays[position] = result.reshape(shape)
 
-    def _result(self, threads: IntraOpPool, operands: Sequence[Array]) -> Any:
-        made, target = self.call.run(threads, *operands), self.call.result
-        if (made.dtype, made.shape) != (target.dtype, target.shape):
-            raise TypeError  # Storing it would cast or broadcast it silently.
-        return made
+    def _compute(self, threads: IntraOpPool, operands: Sequence[Array]) -> Any:
+        try:
+            result = self.callback.run(threads, *operands)
+        except (KernelCancelled, MemoryError):
+            raise
+        except Exception as error:
+            reason = f"a NumPy kernel raised {type(error).__name__}: {error}"
+            raise NativeFailure(FailureKind.KERNEL_ERROR, reason) from error
+        target = self.callback.result
+        if (result.dtype, result.shape) != (target.dtype, target.shape):
+            # Storing it would cast or broadcast it silently.
+            raise NativeFailure(
+                FailureKind.INTERNAL,
+                f"a NumPy kernel gave {result.dtype}{list(result.shape)}, "
+                f"but its type rule says {target.dtype}{list(target.shape)}",
+            )
+        return result
 
 
 @attrs.frozen
-class Exchange:
-    """In a frugal tape: frees some arrays, then makes others, each as (position, shape, dtype)."""
+class MemoryStep:
+    """The part that frees some arrays and then allocates others, with `Allocation.PER_BUFFER`."""
 
-    freed: Sequence[int]
-    made: Sequence[tuple[int, Any, Any]]
+    freed: Sequence[int]  # Positions.
+    allocated: Sequence[NewArray]
     counters = range(0)
 
     def run(self, threads: IntraOpPool, arrays: Any) -> None:
         for position in self.freed:
             arrays[position] = arrays[0]
-        for position, shape, dtype in self.made:
-            made = np.empty(shape, dtype)
-            # A temporary is just so many bytes, which start on a cache line as in an arena.
-            arrays[position] = made[arena.to_line(made) :] if isinstance(shape, int) else made
+        for position, shape, dtype in self.allocated:
+            try:
+                array = np.empty(shape, dtype)
+            except ValueError:  # NumPy's error for a size that overflows.
+                raise MemoryError from None
+            # A temporary starts on a cache line, as it would in an arena.
+            arrays[position] = array[arena.to_line(array) :] if isinstance(shape, int) else array
 
 
-Part: TypeAlias = Segment | HostStep | Exchange
+Part: TypeAlias = Segment | HostStep | MemoryStep
 
 
 @attrs.frozen(eq=False)
 class NativePlan:
-    words: bytes
+    """Call `run`; or, to do something between parts, `allocate`, `advance` and `collect_results`.
+
+    All but the last raise `NativeFailure`. A plan has no state, so threads can share it.
+    """
+
+    encoding: bytes  # The phases of all segments. See `encoding`.
     parts: Sequence[Part]
     arena_bytes: int
-    results: Sequence[tuple[Any, Any, Any]]  # Each one's shape in memory, dtype, and transpose.
-    ns: int
-    origins: Any  # For each counter: the kernel that a call is for, or -1 for the next wave.
-    kept: Sequence[object]
-    spare: int | None = None  # If it is frugal: how many buffers it has at once, and no arena.
+    results: Sequence[ResultLayout]
+    ns: int  # Estimated, for one core of the reference machine.
+    # For each profiling counter: the origin of the command that it times, or -1 if it times the
+    # phase of the commands that follow.
+    counter_origins: Sequence[int]
+    keep_alive: Sequence[object]  # The code and constants whose addresses are in `encoding`.
+    allocation: Allocation = Allocation.ARENA
+    temporary_slots: int = 0  # With PER_BUFFER: the most temporaries that exist at once.
 
     def allocate(self, threads: IntraOpPool, operands: Sequence[Any]) -> Sequence[Array]:
-        """The arena, the operands and the results."""
-        if self.spare is not None:
-            blank = np.empty(0, BYTE)
-            return [blank, *map(np.asarray, operands), *[blank] * (len(self.results) + self.spare)]
-        made = [np.empty(shape, dtype) for shape, dtype, _ in self.results]
-        return (threads.arenas.take(self.arena_bytes), *map(np.asarray, operands), *made)
+        """The arrays of a new run."""
+        try:
+            if self.allocation is _PER_BUFFER:
+                empty, later = np.empty(0, BYTE), len(self.results) + self.temporary_slots
+                return [empty, *map(np.asarray, operands), *[empty] * later]
+            results = [np.empty(shape, dtype) for shape, dtype, _ in self.results]
+            return (threads.arenas.take(self.arena_bytes), *map(np.asarray, operands), *results)
+        except (MemoryError, ValueError):  # NumPy raises ValueError for a size that overflows.
+            raise failure_of(Status.OUT_OF_MEMORY) from None
 
     def advance(
         self, threads: IntraOpPool, part: Part, arrays: Sequence[Array], times: Any
-    ) -> bool:
-        """False if the part failed, or was halted."""
+    ) -> None:
+        """Runs one part. `times` is None, or an int64 for each counter to add nanoseconds to."""
         if isinstance(part, Segment):
-            return not threads.launch(self.words, tuple(arrays), part, times)
+            if status := threads.launch(self.encoding, tuple(arrays), part, times):
+                raise failure_of(status)
+            return
         try:
             part.run(threads, arrays)
-        except Exception:
-            return False
-        return True
+        except NativeFailure:
+            raise
+        except KernelCancelled:
+            raise failure_of(Status.CANCELLED) from None
+        except MemoryError:
+            raise failure_of(Status.OUT_OF_MEMORY) from None
+        except Exception as error:
+            raise NativeFailure(FailureKind.INTERNAL, f"a host step raised {error!r}") from error
 
-    def outcome(self, threads: IntraOpPool, arrays: Sequence[Array]) -> list[Array]:
-        """The results. The arena goes back to the threads."""
+    def collect_results(self, threads: IntraOpPool, arrays: Sequence[Array]) -> list[Array]:
+        """Returns a finished run's results, and gives its arena back for reuse."""
         threads.arenas.give_back(arrays[0])
-        made = arrays[len(arrays) - len(self.results) - (self.spare or 0) :]
+        results = arrays[len(arrays) - len(self.results) - self.temporary_slots :]
         return [
-            x if back is None else x.transpose(back)
-            for x, (_, _, back) in zip(made, self.results)  # noqa: B905 - strict is slow.
+            x if permutation is None else x.transpose(permutation)
+            for x, (_, _, permutation) in zip(results, self.results)  # noqa: B905 - strict is slow.
         ]
 
-    def run(self, threads: IntraOpPool, operands: Sequence[Any]) -> list[Array] | None:
-        try:
-            arrays = self.allocate(threads, operands)
-        except (MemoryError, ValueError):
-            return None
+    def run(self, threads: IntraOpPool, operands: Sequence[Any]) -> list[Array]:
+        arrays = self.allocate(threads, operands)
         for part in self.parts:
-            if not self.advance(threads, part, arrays, None):
-                return None
-        return self.outcome(threads, arrays)
+            self.advance(threads, part, arrays, None)
+        return self.collect_results(threads, arrays)
+
+
+_PER_BUFFER = Allocation.PER_BUFFER  # Looking up an enum's member is slow for every run.

@@ -33,20 +33,20 @@ _OF_ALL = {
 def _last_axis(draft: CommandList, x: View, kind: Kind) -> View:
     """Reduces and drops it."""
     *kept, length = x.shape
-    rest = x.along(-1, 0)
+    rest = x.index(-1, 0)
     if length <= _SHORT_ROW:
-        parts = [x.along(-1, at) for at in range(length)]
+        parts = [x.index(-1, at) for at in range(length)]
         return compute(draft, _OF_ALL[kind], View.new(x.dtype, rest.shape, rest.order), *parts)
     itemsize = x.dtype.itemsize
     lanes = [axis for axis, size in enumerate(kept) if size > 1 and x.strides[axis] == itemsize]
     if x.strides[-1] == itemsize or not lanes:
-        return reduce_rows(draft, _ALONG[kind], x).along(-1, 0)
+        return reduce_rows(draft, _ALONG[kind], x).index(-1, 0)
     if length > 2 * _CHUNK:  # One running sum would lose too many digits.
         count, step = length // _CHUNK, x.strides[-1]
-        chunks = x.restrided((*kept, count, _CHUNK), (*x.strides[:-1], step * _CHUNK, step))
+        chunks = x.as_strided((*kept, count, _CHUNK), (*x.strides[:-1], step * _CHUNK, step))
         parts = [_last_axis(draft, _last_axis(draft, chunks, kind), kind)]
         if length % _CHUNK:
-            parts.append(_last_axis(draft, x.along(-1, slice(count * _CHUNK, None)), kind))
+            parts.append(_last_axis(draft, x.index(-1, slice(count * _CHUNK, None)), kind))
         return compute(draft, _OF_ALL[kind], View.new(x.dtype, rest.shape, rest.order), *parts)
     routine = routine_for(kind, kept[lanes[0]], x.dtype)
     if kept[lanes[0]] % routine.width:
@@ -55,24 +55,24 @@ def _last_axis(draft: CommandList, x: View, kind: Kind) -> View:
         x.buffer.overread = True
     order = [*(axis for axis in rest.order if axis != lanes[0]), lanes[0]]
     result, terms = View.new(x.dtype, rest.shape, order), Terms([0], length, x.strides[-1])
-    combine(draft, routine, rest.transposed(order), terms, None, result.transposed(order))
+    combine(draft, routine, rest.transpose(order), terms, None, result.transpose(order))
     return result
 
 
 def _reduce(draft: CommandList, x: View, axis: Sequence[int] | None, kind: Kind) -> View:
     """Without the reduced axes."""
     if x.dtype not in (F32, F64):
-        raise Unsupported
+        raise Unsupported(f"native reductions do not take {x.dtype}")
     rank = len(x.shape)
     gone = set(range(rank) if axis is None else (at % rank for at in axis))
-    x = x.transposed([*sorted(set(range(rank)) - gone), *(at for at in x.order if at in gone)])
+    x = x.transpose([*sorted(set(range(rank)) - gone), *(at for at in x.order if at in gone)])
     split = rank - len(gone)
     axes = merged(x.shape[split:], x.strides[split:])
     width = x.buffer.width
     if len(axes) == 1 and not split and _SHORT_ROW < width < axes[0][0] and not axes[0][0] % width:
         # Row by row first, so that it can share the stage that writes them.
         axes = [(axes[0][0] // width, axes[0][1] * width), (width, axes[0][1])]
-    x = x.restrided(
+    x = x.as_strided(
         (*x.shape[:split], *(size for size, _ in axes)),
         (*x.strides[:split], *(stride for _, stride in axes)),
     )
@@ -105,5 +105,5 @@ def extent(draft: CommandList, shape: Sizes, x: View, axis: Sizes | None) -> Vie
     ends: tuple[Kind, ...] = ("min", "max")
     for at, kind in enumerate(ends):
         end = reshape(draft, _reduce(draft, x, axis, kind), shape[1:])
-        compute(draft, _OF_ALL[kind], result.along(0, at), end, zero)
+        compute(draft, _OF_ALL[kind], result.index(0, at), end, zero)
     return result

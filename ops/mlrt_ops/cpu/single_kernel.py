@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import logging
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -9,14 +12,15 @@ from mlrt_ops.core.dtypes import Array
 from mlrt_ops.core.fusion import Member
 from mlrt_ops.core.kernel import Tuned
 from mlrt_ops.core.layout_cache import finish, remember
-from mlrt_ops.cpu import llvm
+from mlrt_ops.cpu.availability import unavailable_reason
+from mlrt_ops.cpu.failure import NativeFailure
 from mlrt_ops.cpu.thread_pool import IntraOpPool, check_cancelled
+from mlrt_ops.lowering.errors import NotNative
 
 if TYPE_CHECKING:
-    from mlrt_ops.cpu.commands import Step
+    from mlrt_ops.cpu.commands import CommandList
     from mlrt_ops.cpu.native_plan import NativePlan
-    from mlrt_ops.lowering.groups import Effort
-    from mlrt_ops.lowering.views import View
+    from mlrt_ops.lowering.groups import NumpyCost
 
 # Kernels with no formula that are worth a tape even alone.
 HEAVY = frozenset(
@@ -33,23 +37,34 @@ def draft_of(
     constants: Sequence[Array | None],
     layouts: Sequence[Any],
     alone: bool = True,
-) -> tuple[list[Step], View, Effort] | None:
+) -> tuple[CommandList, NumpyCost] | None:
     """`layouts` has each operand's dtype, shape and strides."""
-    from mlrt_ops.cpu import commands
+    from mlrt_ops.cpu.emitter import CpuEmitter
     from mlrt_ops.lowering import groups, views
 
     operands = [
         views.View.operand(slot, *layout) if constant is None else views.View.of(constant)
         for slot, (layout, constant) in enumerate(zip(layouts, constants, strict=True))
     ]
-    draft = commands.CommandList(alone)
+    emitter = CpuEmitter(alone)
     try:
-        result, effort = groups.lower(draft, groups.group_of(members), operands)
-        if not draft.steps or not all(isinstance(step, commands.Call) for step in draft.steps):
+        result, effort = groups.lower(emitter, groups.group_of(members), operands)
+        if emitter.is_empty:
             return None
-        return draft.steps, groups.as_result(draft, result, len(operands), in_order=False), effort
-    except groups.NotNative:
+        emitter.output(result, len(operands), c_order=False)
+    except NotNative:
         return None
+    commands = emitter.finish()
+    return None if commands.host_callbacks else (commands, effort)
+
+
+_warn_once = functools.cache(logging.getLogger("mlrt").warning)
+
+
+def is_available() -> bool:
+    if (reason := unavailable_reason()) is not None:
+        _warn_once("native code is off, so kernels run in NumPy, more slowly: %s", reason)
+    return reason is None
 
 
 class Lone:
@@ -73,8 +88,9 @@ class Lone:
         tape = self._tapes.get(key, _NEW)
         if tape is _NEW:
             tape = remember(self._tapes, key, threads.workers.run_protected(self._plan, *key))
-        if tape is not None and (results := tape.run(threads, operands)):
-            return results[0]
+        if tape is not None:
+            with contextlib.suppress(NativeFailure):
+                return tape.run(threads, operands)[0]
         check_cancelled(threads.cancel_flag)
         return self._otherwise and self._otherwise(threads, *operands)
 
@@ -83,5 +99,4 @@ class Lone:
 
         if (found := draft_of(self._members, self._constants, layouts)) is None:
             return None
-        steps, result, _ = found
-        return finish(assemble(steps, [result], workers)) if llvm.is_available() else None
+        return finish(assemble(found[0], workers)) if is_available() else None

@@ -12,14 +12,13 @@ import functools
 import mmap
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
+
+import attrs
 
 from mlrt_ops.core.dtypes import Array
-from mlrt_ops.cpu.arena import SLACK, Arenas
+from mlrt_ops.cpu.arena import SLACK, ArenaCache
 from mlrt_ops.cpu.encoding import BOARD_WORDS, SCRATCH_BYTES
-
-if TYPE_CHECKING:
-    from mlrt_ops.cpu.native_plan import Segment
 
 Result = TypeVar("Result")
 
@@ -36,6 +35,14 @@ class KernelCancelled(Exception):
 def check_cancelled(cancel_flag: Any) -> None:
     if cancel_flag[0]:
         raise KernelCancelled
+
+
+@attrs.frozen
+class Segment:
+    words: bytes
+    helpers: int
+    ns: float
+    counters: range
 
 
 class Workers(Protocol):
@@ -93,7 +100,7 @@ class IntraOpPool:
 
     def __init__(self, workers: Workers) -> None:
         self.workers, self.size, self.cancel_flag = workers, workers.size, NEVER_CANCELLED
-        self.arenas, self._board = Arenas(workers.size), _Board(workers)
+        self.arenas, self._board = ArenaCache(workers.size), _Board(workers)
 
     def for_one_call(self) -> IntraOpPool:
         threads = object.__new__(IntraOpPool)
@@ -118,7 +125,7 @@ class IntraOpPool:
             return self.workers.run_protected(_on_another_thread, run, arguments)
         return run(*arguments)
 
-    def each(self, piece: Callable[[int], None], count: int) -> None:
+    def parallel_for(self, piece: Callable[[int], None], count: int) -> None:
         """Call `piece(0)` to `piece(count - 1)`, which should release the GIL."""
         left = list(range(count))
         errors: list[Exception] = []

@@ -46,7 +46,7 @@ def _even(extent: int, most: int, multiple: int) -> int:
 
 class Stage:
     def __init__(self, call: Call) -> None:
-        self.calls = [call]
+        self.commands = [call]
         self.count, self.columns, self.by_columns = call.count, call.columns, call.by_columns
         self.ns, self.reused = call.ns, call.reused
         self.row_bytes = _row_bytes(call)
@@ -65,7 +65,7 @@ class Stage:
     def admit(self, call: Call, shared: Sequence[Access], workers: int) -> bool:
         """Adds `call`, which reads `shared` row by row from this stage, if that is worth it."""
         row_bytes = self.row_bytes + _row_bytes(call)
-        if len(self.calls) >= _MOST_CALLS:
+        if len(self.commands) >= _MOST_CALLS:
             return False
         by_cells = call.by_columns and all(x.reach == "cell" for x in shared)
         if not (by_cells and self.by_columns and call.columns == self.columns):
@@ -73,7 +73,7 @@ class Stage:
             live = sum(x.width * x.itemsize for x in (*shared, call.arrays[-1]))
             # Weights that the tape has just packed are near at hand, and not worth a tall tile.
             far = any(
-                c.reused and c.arrays[1].buffer.constant is not None for c in (*self.calls, call)
+                c.reused and c.arrays[1].buffer.constant is not None for c in (*self.commands, call)
             )
             tall = rows if rows < _LOW else _TALL if far else _LOW // 3
             wanted = min(workers * _PIECES_EACH, ns // _PIECE_NS) if workers > 1 else 1
@@ -82,13 +82,13 @@ class Stage:
             if self.count // rows < wanted and self.by_columns:
                 return False  # Whole rows would leave too few pieces to share.
             self.by_columns = False
-        self.calls.append(call)
+        self.commands.append(call)
         self.ns, self.reused = self.ns + call.ns, self.reused + call.reused
         self.row_bytes = row_bytes
         return True
 
     def cut(self, local: Sequence[Buffer], workers: int) -> None:
-        calls = self.calls
+        calls = self.commands
         tall = max(call.grain[0] for call in calls)
         wide = math.lcm(*(call.grain[1] for call in calls))
         # A block that straddled two sets of weights would read both for a few rows.
@@ -146,9 +146,9 @@ class Stage:
         self.grain = max(1, min(grain, self.tiles // max(1, wanted)))
 
     def _place(self, local: Sequence[Buffer]) -> None:
-        last = {x.buffer: call for call in self.calls for x in call.arrays}
+        last = {x.buffer: call for call in self.commands for x in call.arrays}
         scratch, self.local = Allocator(), {}
-        for call in self.calls:
+        for call in self.commands:
             made = call.arrays[-1]
             if made.buffer in local:
                 columns = min(made.width, self.width) if self.by_columns else made.width
@@ -170,16 +170,16 @@ def _row_bytes(call: Call) -> int:
 class Wave:
     """Stages that need nothing of each other."""
 
-    stages: list[Stage]
+    nests: list[Stage]
 
     @property
     def ns(self) -> float:
-        return sum(stage.ns for stage in self.stages)
+        return sum(stage.ns for stage in self.nests)
 
     @property
-    def is_shared(self) -> bool:
+    def is_parallel(self) -> bool:
         """Whether a helper could save more than it takes to move rows between caches."""
-        return self.ns - max(stage.ns / stage.pieces for stage in self.stages) >= _LEAST_PIECE_NS
+        return self.ns - max(stage.ns / stage.pieces for stage in self.nests) >= _LEAST_PIECE_NS
 
 
 @attrs.frozen(eq=False)
@@ -241,16 +241,16 @@ class _Scheduler:
                 continue
             item.cut(self._local(item), self._workers)
             wave = result[-1] if result and self._workers > 1 and not self._frugal else None
-            read = (x.buffer for call in item.calls for x in call.arrays[:-1])
-            short = isinstance(wave, Wave) and max(item.ns, wave.stages[-1].ns) < _SHORT_NS
+            read = (x.buffer for call in item.commands for x in call.arrays[:-1])
+            short = isinstance(wave, Wave) and max(item.ns, wave.nests[-1].ns) < _SHORT_NS
             joins = short and written.isdisjoint(read)
             # The driver goes through a wave's stages to find each piece.
-            if isinstance(wave, Wave) and joins and len(wave.stages) < _MOST_STAGES:
-                wave.stages.append(item)
+            if isinstance(wave, Wave) and joins and len(wave.nests) < _MOST_STAGES:
+                wave.nests.append(item)
             else:
                 result.append(Wave([item]))
                 written.clear()
-            written.update(call.arrays[-1].buffer for call in item.calls)
+            written.update(call.arrays[-1].buffer for call in item.commands)
         return result
 
     def _sink(
@@ -272,8 +272,8 @@ class _Scheduler:
         stage, packing = order[place], [item for item in later if isinstance(item, Stage)]
         if not isinstance(stage, Stage) or len(packing) < len(later):
             return False
-        made = {each.arrays[-1].buffer for each in stage.calls}
-        for each in (each for other in packing for each in other.calls):
+        made = {each.arrays[-1].buffer for each in stage.commands}
+        for each in (each for other in packing for each in other.commands):
             if each.arrays[-1].buffer is not packed or any(x.buffer in made for x in each.arrays):
                 return False
         order.append(order.pop(place))
@@ -320,8 +320,8 @@ class _Scheduler:
         return place if stage.admit(call, [x for x, _ in shared], self._workers) else None
 
     def _local(self, stage: Stage) -> list[Buffer]:
-        inside = Counter(_touched(stage.calls))
-        made = Counter(call.arrays[-1].buffer for call in stage.calls)
+        inside = Counter(_touched(stage.commands))
+        made = Counter(call.arrays[-1].buffer for call in stage.commands)
         return [
             buffer
             for buffer, times in made.items()

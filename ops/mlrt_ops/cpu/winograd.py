@@ -32,7 +32,7 @@ _SIGNS = {sign: View.of(F32.type(sign)) for sign in (1, -1)}
 
 def suits(shape: Sizes, w: View, axes: Sequence[Axis]) -> bool:
     plain = [(axis.taps, axis.stride, axis.dilation) for axis in axes] == [(3, 1, 1)] * 2
-    if not (plain and w.known and min(w.shape[:2]) >= _LEAST_CHANNELS):
+    if not (plain and w.is_constant and min(w.shape[:2]) >= _LEAST_CHANNELS):
         return False
     squares = shape[0] * math.prod(-(-size // 2) for size in shape[2:])
     pixels = shape[0] * math.prod(shape[2:])
@@ -69,8 +69,8 @@ def convolve(draft: CommandList, shape: Sizes, x: View, w: View) -> View:
     down, across = (-(-size // 2) for size in shape[2:])
 
     def every_other(image: View, row: int, column: int) -> View:
-        lines = image.along(1, slice(row, row + 2 * down, 2))
-        return lines.along(2, slice(column, column + 2 * across, 2))
+        lines = image.index(1, slice(row, row + 2 * down, 2))
+        return lines.index(2, slice(column, column + 2 * across, 2))
 
     routine, terms, sums = routine_for("matrix", filters), Terms([0], channels, 4), {}
     for row, column in itertools.product(range(4), repeat=2):
@@ -86,4 +86,4 @@ def convolve(draft: CommandList, shape: Sizes, x: View, w: View) -> View:
         nine = (sums[row + i, column + j] for i, j in itertools.product(range(3), repeat=2))
         signs = _SIGNS[1 - 2 * row], _SIGNS[1 - 2 * column]
         compute(draft, _output, every_other(result, row, column), *signs, *nine)
-    return result.along(1, slice(shape[2])).along(2, slice(shape[3]))
+    return result.index(1, slice(shape[2])).index(2, slice(shape[3]))

@@ -68,7 +68,7 @@ def _root(x: Array, degree: float) -> Any:
 
 def _root_formula(x: Expr, degree: float) -> Expr:
     if degree not in (1, 2):
-        raise Unsupported
+        raise Unsupported("native code takes only first and second roots")
     return x.apply("sqrt") if degree == 2 else x
 
 

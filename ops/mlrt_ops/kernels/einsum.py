@@ -141,7 +141,7 @@ def _in_pieces(threads: IntraOpPool, *operands: Array, subscripts: str) -> Array
         parts = [part(x, term, index) for x, term in zip(operands, terms, strict=True)]
         part(result, output, index)[...] = _einsum(*parts, subscripts=subscripts)
 
-    threads.each(multiply, -(-sizes[cut] // length))
+    threads.parallel_for(multiply, -(-sizes[cut] // length))
     return result
 
 

@@ -106,7 +106,7 @@ def _logical(op: str) -> Formula:
 
 def _power(x: Expr, exponent: Expr) -> Expr:
     if exponent.constant not in (1, 2, 3, 4):
-        raise Unsupported
+        raise Unsupported("a native power needs a constant exponent of 1, 2, 3 or 4")
     result = x
     for _ in range(int(exponent.constant) - 1):
         result = result * x
@@ -116,7 +116,7 @@ def _power(x: Expr, exponent: Expr) -> Expr:
 def _floor_divide(x: Expr, divisor: Expr) -> Expr:
     """Only a positive constant becomes a multiplication, and can never trap."""
     if divisor.constant is None or not divisor.constant > 0:
-        raise Unsupported
+        raise Unsupported("native floor division needs a positive constant divisor")
     quotient = x.apply("quotient", divisor)
     return quotient - (x < quotient * divisor).cast(x.dtype)
 
@@ -124,7 +124,7 @@ def _floor_divide(x: Expr, divisor: Expr) -> Expr:
 def _shift(op: str) -> Formula:
     def shifted(x: Expr, count: Expr) -> Expr:
         if count.constant not in range(8 * x.dtype.itemsize):
-            raise Unsupported
+            raise Unsupported("a native shift needs a constant count below the dtype's width")
         return x.apply(op, count)
 
     return shifted

@@ -110,7 +110,7 @@ def _in_tiles(threads: IntraOpPool, a: Array, b: Array) -> Array:
         if mirrored and tile[1] != tile[2]:
             result.T[tile] = result[tile]
 
-    threads.each(multiply, len(tiles))
+    threads.parallel_for(multiply, len(tiles))
     return result
 
 

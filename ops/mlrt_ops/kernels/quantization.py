@@ -75,7 +75,7 @@ def _spread(x: Array, parameter: Array, axis: int | None, block_size: int | None
 def _require_broadcast(x: Expr, *parameters: Expr, axis: int | None, block_size: Any) -> None:
     if axis is not None and any(parameter.rank for parameter in parameters):
         if block_size is not None:
-            raise Unsupported
+            raise Unsupported("blocked quantization has no native form")
         x.along(axis)
 
 
@@ -129,7 +129,7 @@ def _quantize_formula(
     _require_broadcast(x, scale, zero_point, **layout)
     dtype = zero_point.dtype
     if dtype.kind not in "iu" or dtype.itemsize > 2:
-        raise Unsupported
+        raise Unsupported(f"native code does not quantize to {dtype}")
     steps: Expr = x / scale
     if rounding == "even":
         steps = steps.apply("rint")

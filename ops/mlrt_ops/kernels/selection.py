@@ -63,7 +63,7 @@ def _extreme(name: str, combine: np.ufunc, start: int) -> None:
 
     def formula(x: Expr, axis: tuple[int, ...] | None, keepdims: bool) -> Expr:
         if not keepdims:
-            raise Unsupported
+            raise Unsupported("a reduction that drops its axis cannot be fused")
         return x.along(*(range(x.rank) if axis is None else axis)).apply(f"row_{name}")
 
     define(

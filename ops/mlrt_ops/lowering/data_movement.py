@@ -28,12 +28,12 @@ def broadcast(draft: CommandList, shape: Sizes, x: View, /, **_: Any) -> View:
 
 
 def transposed(draft: CommandList, shape: Sizes, x: View, axes: Sizes | None) -> View:
-    return x.transposed(range(len(shape))[::-1] if axes is None else axes)
+    return x.transpose(range(len(shape))[::-1] if axes is None else axes)
 
 
 def sliced(draft: CommandList, shape: Sizes, x: View, **bounds: Any) -> View:
     for axis, part in enumerate(slices(x.shape, **bounds)):
-        x = x.along(axis, part)
+        x = x.index(axis, part)
     return x
 
 
@@ -42,20 +42,22 @@ def take(draft: CommandList, shape: Sizes, x: View, indices: View, axis: int | N
         x, axis = reshape(draft, x, [x.size]), 0
     axis %= len(x.shape)
     if indices.dtype.kind not in "iu" or x.dtype.itemsize not in (1, 2, 4, 8):
-        raise Unsupported
-    if indices.known and indices.size == 1:
+        raise Unsupported("this index has no native form")
+    if indices.is_constant and indices.size == 1:
         if not -x.shape[axis] <= (index := indices.value.item()) < x.shape[axis]:
-            raise Unsupported
-        return reshape(draft, x.along(axis, index), shape)
+            raise Unsupported("this index has no native form")
+        return reshape(draft, x.index(axis, index), shape)
     outer, columns = x.shape[:axis], math.prod(x.shape[axis + 1 :])
     table = x.reshaped([*outer, x.shape[axis], columns])
     if table is None or table.strides[-1] != x.dtype.itemsize:
         if x.size > math.prod(shape):
-            raise Unsupported  # Rearranging the table would cost more than the lookups.
+            raise Unsupported(
+                "this index has no native form"
+            )  # Rearranging the table would cost more than the lookups.
         table = reshape(draft, contiguous(draft, x), [*outer, x.shape[axis], columns])
     result = View.new(x.dtype, space := (*outer, *indices.shape, columns))
-    source = table.restrided(space, (*table.strides[:axis], *[0] * (len(space) - axis)))
-    picks = indices.restrided((*indices.shape, 1), (*indices.strides, 0)).broadcast(space)
+    source = table.as_strided(space, (*table.strides[:axis], *[0] * (len(space) - axis)))
+    picks = indices.as_strided((*indices.shape, 1), (*indices.strides, 0)).broadcast(space)
     draft.add(
         Call(
             Gather(indices.dtype, x.dtype.itemsize if columns == 1 else None),
@@ -72,19 +74,21 @@ def take(draft: CommandList, shape: Sizes, x: View, indices: View, axis: int | N
 
 def getitem(draft: CommandList, shape: Sizes, x: View, *indices: View, key: str) -> View:
     """Slices and integers, and at most one index that is not known yet."""
-    late = [index for index in indices if index.shape or not index.known]
+    late = [index for index in indices if index.shape or not index.is_constant]
     parts = index_expr.parse(key)
     if any(index.dtype.kind not in "iu" for index in indices):
-        raise Unsupported
+        raise Unsupported("this index has no native form")
     if not late:
         try:
             parts = index_expr.filler(key)([index.value for index in indices])
         except IndexError:
-            raise Unsupported from None
+            raise Unsupported("this index has no native form") from None
     elif len(indices) > 1 or index_expr.HOLE not in parts:
-        raise Unsupported
+        raise Unsupported("this index has no native form")
     elif late[0].shape and any(isinstance(part, int) for part in parts):
-        raise Unsupported  # NumPy would then move the index's axes.
+        raise Unsupported(
+            "this index has no native form"
+        )  # NumPy would then move the index's axes.
     used = sum(part is not None and part is not ... for part in parts)
     axis, skipped, picked = 0, len(x.shape) - used, None
     for part in parts:
@@ -94,8 +98,8 @@ def getitem(draft: CommandList, shape: Sizes, x: View, *indices: View, key: str)
             axis, picked = axis + 1, axis
         elif part is not None:
             if isinstance(part, int) and not -x.shape[axis] <= part < x.shape[axis]:
-                raise Unsupported
-            x = x.along(axis, part)
+                raise Unsupported("this index has no native form")
+            x = x.index(axis, part)
             axis += isinstance(part, slice)
     if picked is not None:
         taken = (*x.shape[:picked], *late[0].shape, *x.shape[picked + 1 :])
@@ -105,13 +109,13 @@ def getitem(draft: CommandList, shape: Sizes, x: View, *indices: View, key: str)
 
 def concatenate(draft: CommandList, shape: Sizes, *parts: View, axis: int) -> View:
     if any(part.dtype != parts[0].dtype for part in parts):
-        raise Unsupported
+        raise Unsupported("this index has no native form")
     if len(parts) == 1:
         return parts[0]
-    largest = max(parts, key=lambda part: (not part.known, part.size))
+    largest = max(parts, key=lambda part: (not part.is_constant, part.size))
     result, start = View.new(largest.dtype, shape, largest.order), 0
     for part in parts:
-        copy(draft, part, result.along(axis, slice(start, start := start + part.shape[axis])))
+        copy(draft, part, result.index(axis, slice(start, start := start + part.shape[axis])))
     return result
 
 
@@ -133,9 +137,9 @@ def surround(
     for axis in target.order:
         before, after = margins[axis]
         end = target.shape[axis] - after
-        borders += [rest.along(axis, slice(before))] if before else []
-        borders += [rest.along(axis, slice(end, None))] if after else []
-        rest = rest.along(axis, slice(before, end))
+        borders += [rest.index(axis, slice(before))] if before else []
+        borders += [rest.index(axis, slice(end, None))] if after else []
+        rest = rest.index(axis, slice(before, end))
     inside(rest)
     for border in borders:
         copy(draft, fill, border)
@@ -152,19 +156,19 @@ def pad(
     for axis, (first, last) in enumerate(margins):
         size = x.shape[axis]
         if mode != "edge" and max(first, last) >= size:
-            raise Unsupported
+            raise Unsupported("its padding is as long as the axis that it repeats")
         if mode == "edge":
-            ends = [x.along(axis, slice(1)), x.along(axis, slice(-1, None))]
+            ends = [x.index(axis, slice(1)), x.index(axis, slice(-1, None))]
             ends = [
                 end.broadcast((*x.shape[:axis], count, *x.shape[axis + 1 :]))
                 for end, count in zip(ends, (first, last), strict=True)
             ]
         else:
             # The tensor is continued by copies of itself, and the nearest parts of those are kept.
-            copied, skip = x if mode == "wrap" else x.along(axis, slice(None, None, -1)), 0
+            copied, skip = x if mode == "wrap" else x.index(axis, slice(None, None, -1)), 0
             skip += mode == "reflect"
             parts = slice(size - skip - first, size - skip), slice(skip, skip + last)
-            ends = [copied.along(axis, part) for part in parts]
+            ends = [copied.index(axis, part) for part in parts]
         if first or last:
             longer = (*x.shape[:axis], first + size + last, *x.shape[axis + 1 :])
             x = concatenate(draft, longer, ends[0], x, ends[1], axis=axis)

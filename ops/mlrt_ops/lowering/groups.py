@@ -21,6 +21,7 @@ from mlrt_ops.cpu.commands import CommandList, HostCallback
 from mlrt_ops.cpu.elementwise import Recipe
 from mlrt_ops.cpu.thread_pool import IntraOpPool
 from mlrt_ops.lowering import data_movement
+from mlrt_ops.lowering.errors import NotNative
 from mlrt_ops.lowering.views import View
 
 _COPIED_BYTES = 1 << 16
@@ -56,11 +57,7 @@ RULES: dict[str, Callable[..., View]] = {
 }
 
 
-class NotNative(Exception):
-    """No tape can do this. Ordinary code will, or else will say what is wrong."""
-
-
-class Effort(NamedTuple):
+class NumpyCost(NamedTuple):
     """What NumPy would do."""
 
     ns: float = 0
@@ -78,7 +75,7 @@ class Group:
         self.recipe = functools.lru_cache(64)(self._recipe)
         self.alone = functools.cache(self._alone)
 
-    def _infer(self, *operands: TensorType) -> tuple[list[TensorType], Effort]:
+    def _infer(self, *operands: TensorType) -> tuple[list[TensorType], NumpyCost]:
         """The operands' and the members' types."""
         known, works = list(operands), []
         for member in self.members:
@@ -86,15 +83,15 @@ class Group:
             try:
                 (result,) = kernel.infer(given, member.attributes)
             except RuleError:
-                raise NotNative from None
+                raise NotNative("its operands do not fit its type rule") from None
             if not isinstance(result, TensorType) or dims.static_size(result.shape) is None:
-                raise NotNative
+                raise NotNative("its result's shape depends on the data")
             known.append(result)
             data, attributes = kernel.resolve(given, member.attributes)
             work = kernel.work(data, result, attributes)  # type: ignore[arg-type]
             if isinstance(work.picoseconds, int):
                 works.append((work.picoseconds / 1000, work.flops, work.bytes))
-        return known, Effort(*map(sum, zip(*works, strict=True)))
+        return known, NumpyCost(*map(sum, zip(*works, strict=True)))
 
     def _recipe(
         self, operands: tuple[TensorType, ...], literals: tuple[bytes | None, ...], ranges: Any
@@ -127,7 +124,7 @@ class Group:
         member = self.members[index]
         return group_of([Member(member.kernel, member.attributes, (*range(len(member.operands)),))])
 
-    def plain(self, operands: Sequence[Type]) -> Callable[..., Any]:
+    def link_numpy(self, operands: Sequence[Type]) -> Callable[..., Any]:
         """With NumPy."""
         known, runs = list(operands), []
         for member in self.members:
@@ -164,14 +161,14 @@ def _loose_type(dtype: DType, rank: int) -> TensorType:
 
 
 def type_of(x: View) -> TensorType:
-    if x.known and x.dtype.kind in "iu" and x.size <= types.MAX_KNOWN_VALUES:
+    if x.is_constant and x.dtype.kind in "iu" and x.size <= types.MAX_KNOWN_VALUES:
         return types.constant_type(x.value)
     return _plain_type(x.dtype, x.shape)
 
 
 def _bounds(x: View) -> tuple[int, int] | None:
     """A range that holds a constant's integers, coarse so that few formulas differ by it."""
-    if not (x.known and x.dtype.kind == "i" and x.size <= 1 << 16):
+    if not (x.is_constant and x.dtype.kind == "i" and x.size <= 1 << 16):
         return None
     low, high = int(x.value.min()), int(x.value.max())
     return None if low < 0 else (31, 62) if 31 <= low <= high <= 62 else (0, 2**63)
@@ -183,16 +180,18 @@ def _by_formula(draft: CommandList, group: Group, operands: Sequence[View], resu
     # Scalars are read at run time if the formula allows, so that one routine serves any.
     found = group.recipe(loose, (None,) * len(operands), ranges)
     if found is None:
-        literals = [x.value.tobytes() if x.known and not x.shape else None for x in operands]
+        literals = [x.value.tobytes() if x.is_constant and not x.shape else None for x in operands]
         found = group.recipe(loose, tuple(literals), ranges)
     if found is None:
-        raise Unsupported
+        raise Unsupported("these dtypes or attributes have no native form")
     recipe, rank = found
     shape = (*result.shape, 1) if rank > result.rank else result.shape
     if recipe.reductions and len(recipe.nodes) < 12:
         read = (operands[position] for position in recipe.positions)
         if any(x.shape and x.shape[-1] > 1 and x.strides[-1] != x.dtype.itemsize for x in read):
-            raise Unsupported  # Reducing across memory is quicker than rearranging it.
+            raise Unsupported(
+                "its rows are strided"
+            )  # Reducing across memory is quicker than rearranging it.
     made = elementwise.apply(draft, recipe, operands, result.dtype, shape)
     return elementwise.reshape(draft, made, result.shape)
 
@@ -200,8 +199,8 @@ def _by_formula(draft: CommandList, group: Group, operands: Sequence[View], resu
 def _by_rule(draft: CommandList, member: Member, operands: Sequence[View], known: Any) -> View:
     kernel, given = member.kernel, [operands[index] for index in member.operands]
     data, attributes = kernel.resolve([known[at] for at in member.operands], member.attributes)
-    if kernel.name not in RULES or not all(x.known for x in given[len(data) :]):
-        raise Unsupported
+    if kernel.name not in RULES or not all(x.is_constant for x in given[len(data) :]):
+        raise Unsupported(f"{kernel.name} has no native form")
     return RULES[kernel.name](draft, known[-1].shape, *given[: len(data)], **attributes)
 
 
@@ -210,7 +209,7 @@ def _on_host(kernel: Kernel, operands: Sequence[View], given: Any) -> Callable[.
     plain = kernel.link(known, given)
     if kernel.tune is None:
         return lambda threads, *arrays: plain(*arrays)
-    constants = [x.value if x.known else None for x in operands]
+    constants = [x.value if x.is_constant else None for x in operands]
     tuned = kernel.tune(constants, **kernel.resolve(known, given)[1])
 
     def run(threads: IntraOpPool, *arrays: Array) -> Any:
@@ -222,12 +221,12 @@ def _on_host(kernel: Kernel, operands: Sequence[View], given: Any) -> Callable[.
 
 def _folded(group: Group, operands: Sequence[View], known: Sequence[TensorType]) -> View:
     values: list[Any] = [
-        x.value if x.known else np.broadcast_to(x.dtype.type(0), x.shape) for x in operands
+        x.value if x.is_constant else np.broadcast_to(x.dtype.type(0), x.shape) for x in operands
     ]
     try:
-        return View.of(group.plain(known[: len(operands)])(*values))
+        return View.of(group.link_numpy(known[: len(operands)])(*values))
     except Exception:
-        raise NotNative from None
+        raise NotNative("it fails on its constant operands") from None
 
 
 def _is_settled(group: Group, operands: Sequence[View], result: TensorType) -> bool:
@@ -235,43 +234,46 @@ def _is_settled(group: Group, operands: Sequence[View], result: TensorType) -> b
     kernel = group.members[0].kernel
     if not kernel.reads_data:
         return True
-    if not all(x.known for x in operands) or (kernel.work is free and kernel.name in RULES):
+    if not all(x.is_constant for x in operands) or (kernel.work is free and kernel.name in RULES):
         return False
     # An impure kernel with no effect but to fail is a check, and passes once and for all.
     repeats = group.is_pure or (result.dtype == dtypes.BOOL and not result.rank)
     return repeats and (dims.static_size(result.shape) or 0) <= _FOLDED_ELEMENTS
 
 
-def lower(draft: CommandList, group: Group, operands: Sequence[View]) -> tuple[View, Effort]:
+def lower(draft: CommandList, group: Group, operands: Sequence[View]) -> tuple[View, NumpyCost]:
     known, effort = group.infer(*map(type_of, operands))
     result: Any = known[-1]
     first = group.members[0]
     if any(type.dtype == dtypes.STRING for type in known):
-        raise NotNative
+        raise NotNative("native code does not handle strings")
     if result.values is not None and dims.static_size(result.values) is not None:
         return View.of(np.array(result.values, result.dtype).reshape(result.shape)), effort
     if _is_settled(group, operands, result):
         return _folded(group, operands, known), effort
     if first.kernel.forwards is not None and len(group.members) == 1:
         given = [operands[at] for at in first.operands]
-        same = first.kernel.forwards(*(x.value if x.known else None for x in given))
+        same = first.kernel.forwards(*(x.value if x.is_constant else None for x in given))
         if same is not None and (given[same].dtype, given[same].shape) == (
             result.dtype,
             result.shape,
         ):
             return given[same], effort
+    reason = "it has an empty operand or result"
     has_elements = all(0 not in type.shape for type in known)
     if has_elements or (first.kernel.name == "np.concatenate" and 0 not in result.shape):
         mark = len(draft.steps)
         try:
             if first.kernel.formula is not None:
                 return _by_formula(draft, group, operands, result), effort
-        except Unsupported:
+        except Unsupported as error:
+            reason = error.reason
             del draft.steps[mark:]
         try:
             if len(group.members) == 1:
                 return _by_rule(draft, first, operands, known), effort
-        except Unsupported:
+        except Unsupported as error:
+            reason = error.reason
             del draft.steps[mark:]
     if len(group.members) > 1:
         values = list(operands)
@@ -281,21 +283,9 @@ def lower(draft: CommandList, group: Group, operands: Sequence[View]) -> tuple[V
     given, made = [operands[at] for at in first.operands], View.new(result.dtype, result.shape)
     changes_part = first.kernel.overwrite and not isinstance(first.kernel.run, np.ufunc)
     if changes_part and made.buffer.size > _COPIED_BYTES:
-        raise NotNative  # Ordinary code may change a few elements in place, where a tape would copy.
+        raise NotNative(
+            "it updates part of a large tensor, which NumPy can do in place"
+        )  # Ordinary code may change a few elements in place, where a tape would copy.
     run = _on_host(first.kernel, given, first.attributes)
-    draft.steps.append(HostCallback(run, given, made, effort.ns, draft.origin))
+    draft.steps.append(HostCallback(run, given, made, effort.ns, reason, draft.origin))
     return made, effort
-
-
-def as_result(draft: CommandList, x: View, slot: int, in_order: bool) -> View:
-    """`x` as the whole of a buffer that the caller gets: in C order, or else in any."""
-    buffer = x.buffer
-    laid = x if in_order else x.transposed(x.order)
-    whole = laid.is_contiguous and x.size * x.dtype.itemsize == buffer.size and not x.offset
-    if not (whole and buffer.is_temporary) or buffer.overread:
-        try:
-            x = elementwise.copy(draft, x, View.new(x.dtype, x.shape))
-        except Unsupported:
-            raise NotNative from None
-    x.buffer.slot = slot
-    return x

@@ -91,7 +91,7 @@ class View:
         return math.prod(self.shape)
 
     @property
-    def known(self) -> bool:
+    def is_constant(self) -> bool:
         return self.buffer.constant is not None
 
     @property
@@ -114,28 +114,28 @@ class View:
         address = memory.__array_interface__["data"][0] + start + self.offset
         return np.asarray(_Alias(memory, address, self)).view(self.dtype)
 
-    def restrided(self, shape: Sequence[int], strides: Sequence[int], skip: int = 0) -> View:
+    def as_strided(self, shape: Sequence[int], strides: Sequence[int], skip: int = 0) -> View:
         return View(self.buffer, self.offset + skip, self.dtype, tuple(shape), tuple(strides))
 
     def retyped(self, dtype: DType) -> View:
         return View(self.buffer, self.offset, dtype, self.shape, self.strides)
 
-    def transposed(self, axes: Sequence[int]) -> View:
-        return self.restrided([self.shape[a] for a in axes], [self.strides[a] for a in axes])
+    def transpose(self, axes: Sequence[int]) -> View:
+        return self.as_strided([self.shape[a] for a in axes], [self.strides[a] for a in axes])
 
     def broadcast(self, shape: Sequence[int]) -> View:
         own = [step if size > 1 else 0 for size, step in zip(self.shape, self.strides, strict=True)]
-        return self.restrided(shape, [0] * (len(shape) - len(own)) + own)
+        return self.as_strided(shape, [0] * (len(shape) - len(own)) + own)
 
-    def along(self, axis: int, part: slice | int) -> View:
+    def index(self, axis: int, part: slice | int) -> View:
         """Sliced, or indexed and so without that axis. An index must be in range."""
         shape, strides = list(self.shape), list(self.strides)
         chosen, stride = range(shape[axis])[part], strides[axis]
         if isinstance(chosen, int):
             del shape[axis], strides[axis]
-            return self.restrided(shape, strides, chosen * stride)
+            return self.as_strided(shape, strides, chosen * stride)
         shape[axis], strides[axis] = len(chosen), stride * (chosen.step if chosen[1:] else 1)
-        return self.restrided(shape, strides, chosen.start * stride if chosen else 0)
+        return self.as_strided(shape, strides, chosen.start * stride if chosen else 0)
 
     def reshaped(self, shape: Sequence[int]) -> View | None:
         """None if the elements would have to move."""
@@ -148,7 +148,7 @@ class View:
                 return None
             strides.append(step)
             left, step = left // size, step * size
-        return self.restrided(shape, strides[::-1])
+        return self.as_strided(shape, strides[::-1])
 
     @property
     def order(self) -> list[int]:

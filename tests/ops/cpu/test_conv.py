@@ -12,7 +12,7 @@ from mlrt_ops.kernels import KERNELS
 from tests.helpers import floats
 from tests.ops.cpu.common import native
 
-pytestmark = pytest.mark.usefixtures("tapes")
+pytestmark = pytest.mark.usefixtures("native_plans")
 
 
 @pytest.fixture
@@ -115,14 +115,14 @@ def test_pooling_bytes(check):
 
 @pytest.mark.parametrize("size", [(12, 12), (13, 17), (7, 40)])
 @pytest.mark.parametrize("odd", [0.0, np.nan, np.inf, 3e38])
-def test_winograds_method_keeps_what_is_not_finite(size, odd, tapes):
+def test_winograds_method_keeps_what_is_not_finite(size, odd, native_plans):
     x, w = floats(1, 50, *size), floats(49, 50, 3, 3) / 20
     x[0, 3, 4:6, 4:6] = odd
     program = mlrt.trace(lambda x: mlrt.nn.conv(x, w, padding=1), x)
     with np.errstate(all="ignore"):
         want = KERNELS["nn.conv"].bind([x, w], {"pads": (1, 1, 1, 1)})(x, w)
     np.testing.assert_allclose(program(x)["output_0"], want, 1e-4, 1e-4)
-    assert len(tapes[0].origins) > 36  # The calls of its transforms and products.
+    assert len(native_plans[0].counter_origins) > 36  # The calls of its transforms and products.
 
 
 def test_many_blocks_of_filters_channels_and_windows(check, launches):

@@ -86,7 +86,7 @@ def test_a_library_is_unloaded_once_it_is_dropped_and_not_before():
 def test_a_large_tape_releases_the_compiler_which_still_works():
     script = f"""{MODEL}
 import ctypes, llvmlite.binding as llvm
-from mlrt_ops import pages
+from mlrt_ops.host import mapped_pages as pages
 released, release = [], pages.release_code
 pages.release_code = lambda addresses: released.append(addresses) or release(addresses)
 check()

@@ -11,8 +11,9 @@ from mlrt.calibration.probes import Sketch
 from mlrt.passes.rejoin import unsplit
 from mlrt.plan.native_regions import Drafts
 from mlrt.remat import rewriting
-from mlrt_ops.cpu.assembler import stages_of
+from mlrt_ops.cpu.assembler import loop_nests
 from mlrt_ops.cpu.encoding import SCRATCH_BYTES
+from mlrt_ops.cpu.failure import FailureKind, NativeFailure
 from mlrt_ops.cpu.tiling import schedule
 from mlrt_ops.lowering import groups
 from tests.helpers import floats
@@ -36,7 +37,7 @@ def peak(program, *inputs):
         tracemalloc.stop()
 
 
-def test_constant_strings_are_not_copied_as_bits(tapes):
+def test_constant_strings_are_not_copied_as_bits(native_plans):
     sketch, y = layer()
     labels = sketch.constant(np.array([f"label {n}" for n in range(3)], object))
     program, held = mlrt.Program(sketch.module(y, labels)), [labels.constant[0]] * 9
@@ -46,26 +47,28 @@ def test_constant_strings_are_not_copied_as_bits(tapes):
     assert after >= before
 
 
-def test_an_unsigned_index_past_int64_is_reported_at_its_place(tapes):
+def test_an_unsigned_index_past_int64_is_reported_at_its_place(native_plans):
     sketch, y = layer()
     row = sketch.op("np.getitem", y, sketch.constant(np.uint64(2**63)), key="?")
     with pytest.raises(mlrt.KernelError, match="np.getitem failed"):
         mlrt.Program(sketch.module(row))(*sketch.inputs)
 
 
-def test_an_empty_result_does_not_fail_the_tape(tapes, threads):
+def test_an_empty_result_does_not_fail_the_tape(native_plans, threads):
     sketch, y = layer()
     none = sketch.op("np.exp", sketch.op("np.getitem", y, key=":0"))
     mlrt.Program(sketch.module(y, none))(*sketch.inputs)
-    assert tapes[0].run(threads, sketch.inputs)[1].shape == (0, 24)
+    assert native_plans[0].run(threads, sketch.inputs)[1].shape == (0, 24)
 
 
-def test_a_kernels_result_is_not_cast_to_fit(tapes, threads, monkeypatch):
+def test_a_kernels_result_is_not_cast_to_fit(native_plans, threads, monkeypatch):
     monkeypatch.setattr(groups, "_on_host", lambda *_: lambda threads, x: x.astype("f8"))
     sketch, y = layer()
     module = sketch.module(y, sketch.op("np.arctan", sketch.input(W[:1])))
     assert np.array_equal(mlrt.Program(module)(*sketch.inputs)["y1"], np.arctan(W[:1]))
-    assert tapes[0].run(threads, sketch.inputs) is None
+    with pytest.raises(NativeFailure, match="gave float64") as raised:
+        native_plans[0].run(threads, sketch.inputs)
+    assert raised.value.kind is FailureKind.INTERNAL
 
 
 def test_a_wide_row_with_many_live_values_fits_scratch_memory():
@@ -78,22 +81,22 @@ def test_a_wide_row_with_many_live_values_fits_scratch_memory():
         total = sketch.op("np.add", total, value)
     layout = W.dtype, (1, 24), W.strides
     drafter, _ = Drafts(sketch.module(total)).draft("main", [layout], [])
-    (stage,) = stages_of(schedule(drafter.draft.steps, 1))
+    (stage,) = loop_nests(schedule(drafter.commands.steps, 1))
     assert stage.scratch <= SCRATCH_BYTES
 
 
 def test_a_wave_has_few_stages():
     plan = scheduled(lambda x: np.stack([*np.sin(x)][::-1]), floats(200, 8), workers=2)
-    assert len(list(stages_of(plan))) > 200 and max(len(wave.stages) for wave in plan) <= 64
+    assert len(list(loop_nests(plan))) > 200 and max(len(wave.nests) for wave in plan) <= 64
 
 
-def test_a_broadcast_matrix_is_packed_once(tapes):
+def test_a_broadcast_matrix_is_packed_once(native_plans):
     def product(x, w):
         return np.sin(x @ np.broadcast_to(w, (200, 64, 50)))
 
     inputs = floats(200, 1, 64), floats(64, 50) / 8
     agrees(product, *inputs)
-    assert tapes[0].arena_bytes < 4 * inputs[1].nbytes
+    assert native_plans[0].arena_bytes < 4 * inputs[1].nbytes
 
 
 @pytest.mark.parametrize("budgeted", [False, True])
@@ -126,7 +129,7 @@ def test_a_large_window_keeps_its_digits(threads):
     np.testing.assert_allclose(native(threads, "nn.sum_pool", x, window=[500, 600]), 30_000, 5e-5)
 
 
-async def test_cancellation_stops_planning_and_forgets_it(monkeypatch, tapes):
+async def test_cancellation_stops_planning_and_forgets_it(monkeypatch, native_plans):
     def deep(x):
         for _ in range(40):
             x = np.tanh(x @ W)
@@ -134,6 +137,6 @@ async def test_cancellation_stops_planning_and_forgets_it(monkeypatch, tapes):
 
     program = mlrt.trace(deep, x := floats(5, 24))
     lowered = await cancel_inside(monkeypatch, groups, "lower", program, x)
-    assert len(lowered) == 1 and not tapes
+    assert len(lowered) == 1 and not native_plans
     await program.run(x)
-    assert len(tapes) == 1
+    assert len(native_plans) == 1

@@ -9,8 +9,7 @@ import pytest
 import threadpoolctl
 
 import mlrt
-from mlrt_ops.cpu.native_plan import Segment
-from mlrt_ops.cpu.thread_pool import IntraOpPool, KernelCancelled
+from mlrt_ops.cpu.thread_pool import IntraOpPool, KernelCancelled, Segment
 from mlrt_ops.host import blas
 from mlrt_ops.kernels import KERNELS, einsum, matmul
 from mlrt_ops.kernels.matmul import shared_matmul
@@ -150,7 +149,7 @@ def test_a_long_sum_is_as_accurate_as_numpys(threads):
 @pytest.mark.parametrize(
     "shape", [(1,), (15,), (3, 16), (5, 1), (9001, 3), (2, 3, 4, 33), (70_001,), (500, 301)]
 )
-def test_rows_of_any_length_and_layout(threads, tapes, shape):
+def test_rows_of_any_length_and_layout(threads, native_plans, shape):
     x = floats(*shape) * 4
     scale, bias = floats(shape[-1], seed=1), floats(*shape[:-1], 1, seed=2)
     for name, operands, given in [
@@ -209,7 +208,7 @@ def test_values_that_cross_several_reductions(launches):
         ((4, 1, 9), (4, 9, 3)),
     ],
 )
-def test_matrix_products(threads, tapes, left, right):
+def test_matrix_products(threads, native_plans, left, right):
     a, b = floats(*left), floats(*right, seed=1)
     want = a.astype(np.float64) @ b
     for x, y in zip(layouts(a), layouts(b), strict=True):
@@ -356,7 +355,7 @@ def test_an_error_in_a_shared_piece_reaches_the_owner(threads):
             raise ZeroDivisionError
 
     with pytest.raises(ZeroDivisionError):
-        threads.each(piece, 40)
+        threads.parallel_for(piece, 40)
 
 
 def test_blas_is_limited_only_while_in_use():

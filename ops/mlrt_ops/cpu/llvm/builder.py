@@ -21,7 +21,7 @@ VOID = ir.VoidType()
 class Int:
     """A 64-bit integer in the function being built. Comparisons give LLVM conditions."""
 
-    def __init__(self, code: Code, value: Value) -> None:
+    def __init__(self, code: FunctionBuilder, value: Value) -> None:
         self.code, self.value = code, value
 
     def _binary(self, name: str, other: Index) -> Int:
@@ -67,7 +67,7 @@ def raw(index: Index) -> Value:
 
 
 class Variable:
-    def __init__(self, code: Code, initial: Value) -> None:
+    def __init__(self, code: FunctionBuilder, initial: Value) -> None:
         self._code = code
         self._slot = code.stack(initial.type)
         self.set(initial)
@@ -82,7 +82,7 @@ class Variable:
 class Counter(Variable):
     """A variable that holds an `Int`."""
 
-    def __init__(self, code: Code, initial: Index) -> None:
+    def __init__(self, code: FunctionBuilder, initial: Index) -> None:
         super().__init__(code, raw(initial))
 
     @property
@@ -93,7 +93,7 @@ class Counter(Variable):
         self.set(raw(index))
 
 
-class Code:
+class FunctionBuilder:
     """One function of 64-bit integer parameters."""
 
     def __init__(self, module: Value, name: str, parameters: int, result: Value = VOID) -> None:

@@ -5,15 +5,16 @@ from __future__ import annotations
 from llvmlite import ir
 
 from mlrt_ops.core.dtypes import I64 as INDEX
+from mlrt_ops.cpu.failure import Status
 from mlrt_ops.cpu.llvm import primitives
-from mlrt_ops.cpu.llvm.builder import I32, I64, Code, Int, Value
-from mlrt_ops.cpu.llvm.microkernel_abi import Frame
+from mlrt_ops.cpu.llvm.builder import I32, I64, FunctionBuilder, Int, Value
+from mlrt_ops.cpu.llvm.microkernel_abi import Frame, report
 from mlrt_ops.cpu.microkernels import Gather, Transpose
 
 _SIDE = 8
 
 
-def _transposed(code: Code, vectors: list[Value]) -> list[Value]:
+def _transposed(code: FunctionBuilder, vectors: list[Value]) -> list[Value]:
     def mix(a: Value, b: Value, lanes: list[int]) -> Value:
         return code.ir.shuffle_vector(a, b, ir.VectorType(I32, _SIDE)(lanes))
 
@@ -61,7 +62,7 @@ def gather(routine: Gather) -> ir.Module:
         if routine.index.kind == "i":
             index = code.choose(index < 0, index + size, index)
         with code.ir.if_then(code.ir.icmp_unsigned(">=", index.value, size.value), likely=False):
-            code.store(frame.failed, I64(1))
+            report(code, frame.failed, Status.INDEX_OUT_OF_RANGE)
             code.ir.ret_void()
         if routine.itemsize:
             code.store(target, code.load(table + index * stride, ir.IntType(8 * routine.itemsize)))

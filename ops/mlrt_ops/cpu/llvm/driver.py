@@ -28,8 +28,19 @@ from mlrt_ops.cpu.encoding import (
     StageWord,
     WaveWord,
 )
+from mlrt_ops.cpu.failure import Status
 from mlrt_ops.cpu.llvm import microkernel_abi
-from mlrt_ops.cpu.llvm.builder import I32, I64, VOID, Code, Counter, Index, Int, Value, raw
+from mlrt_ops.cpu.llvm.builder import (
+    I32,
+    I64,
+    VOID,
+    Counter,
+    FunctionBuilder,
+    Index,
+    Int,
+    Value,
+    raw,
+)
 
 _OWNED, _LEFT, _DONE, _BACK, _WAVE, _STATE = range(0, 48, 8)
 _SLOT_BYTES = 128
@@ -39,20 +50,20 @@ _PATIENCE = 300
 _SPINS = 40  # Most waits are over by then. After it, the thread offers its core to others.
 
 
-def _read(code: Code, address: Int) -> Int:
+def _read(code: FunctionBuilder, address: Int) -> Int:
     return Int(code, code.ir.load_atomic(code.pointer(address, I64), "acquire", 8))
 
 
-def _change(code: Code, how: str, address: Int, value: Index) -> Int:
+def _change(code: FunctionBuilder, how: str, address: Int, value: Index) -> Int:
     return Int(code, code.ir.atomic_rmw(how, code.pointer(address, I64), raw(value), "seq_cst"))
 
 
-def _swap(code: Code, address: Int, old: Index, new: Index) -> Value:
+def _swap(code: FunctionBuilder, address: Int, old: Index, new: Index) -> Value:
     result = code.ir.cmpxchg(code.pointer(address, I64), raw(old), raw(new), "seq_cst")
     return code.ir.extract_value(result, 1)
 
 
-def _pause(code: Code, waited: Counter) -> None:
+def _pause(code: FunctionBuilder, waited: Counter) -> None:
     if platform.machine().lower() in ("x86_64", "amd64"):
         code.call("llvm.x86.sse2.pause", VOID)
     waited.assign(waited.now + 1)
@@ -61,7 +72,7 @@ def _pause(code: Code, waited: Counter) -> None:
             code.call("sched_yield", I32)
 
 
-def _add_time(code: Code, times: Int, index: Int, sign: int) -> None:
+def _add_time(code: FunctionBuilder, times: Int, index: Int, sign: int) -> None:
     """In a profile, adds the clock's reading to a counter, or takes it away."""
     if hasattr(time, "CLOCK_MONOTONIC"):
         with code.ir.if_then(times > 0, likely=False):
@@ -70,7 +81,7 @@ def _add_time(code: Code, times: Int, index: Int, sign: int) -> None:
             _change(code, "add", times + index * 8, (clock.word(0) * 10**9 + clock.word(1)) * sign)
 
 
-def _emit_call(code: Code) -> None:
+def _emit_call(code: FunctionBuilder) -> None:
     """One call of a stage, on a tile: the routine runs once for each even stretch of rows."""
     call, state, scratch, first, last, column, columns = code.parameters
     count, rank, multiple = map(call.word, (CallWord.ARRAYS, CallWord.RANK, CallWord.MULTIPLE))
@@ -115,7 +126,7 @@ def _emit_call(code: Code) -> None:
     code.ir.ret_void()
 
 
-def _emit_piece(code: Code, run_call: Value) -> None:
+def _emit_piece(code: FunctionBuilder, run_call: Value) -> None:
     wave, state, piece, scratch = code.parameters
     found, index = Counter(code, wave + 8 * len(WaveWord)), Counter(code, piece)
     with code.repeat(lambda: index.now > found.now.word(StageWord.PIECES) - 1):
@@ -126,7 +137,7 @@ def _emit_piece(code: Code, run_call: Value) -> None:
     start, period = index.now * get[StageWord.GRAIN], get[StageWord.PERIOD]
     with code.range(start, (start + get[StageWord.GRAIN]).min(get[StageWord.TILES])) as tile:
         with code.ir.if_then(_read(code, state.word(_HALT)) > 0, likely=False):
-            code.store(state + 8 * _FAILED, I64(1))
+            microkernel_abi.report(code, state + 8 * _FAILED, Status.CANCELLED)
         with code.ir.if_then(state.word(_FAILED) > 0, likely=False):
             code.ir.ret_void()
         block, across, down = tile // get[StageWord.ACROSS], StageWord.ACROSS, StageWord.DOWN
@@ -143,7 +154,9 @@ def _emit_piece(code: Code, run_call: Value) -> None:
     code.ir.ret_void()
 
 
-def _share(code: Code, run_piece: Value, slot: Int, wave: Int, state: Int, scratch: Int) -> None:
+def _share(
+    code: FunctionBuilder, run_piece: Value, slot: Int, wave: Int, state: Int, scratch: Int
+) -> None:
     pieces, mine, waited = wave.word(WaveWord.PIECES), Counter(code, 0), Counter(code, 0)
     for word, value in ((_WAVE, wave), (_STATE, state), (_DONE, 0), (_BACK, pieces)):
         code.store(slot + word, raw(value))
@@ -158,14 +171,14 @@ def _share(code: Code, run_piece: Value, slot: Int, wave: Int, state: Int, scrat
         _pause(code, waited)
 
 
-def _emit_run(code: Code, run_piece: Value) -> None:
+def _emit_run(code: FunctionBuilder, run_piece: Value) -> None:
     """Gives nonzero if the tape failed or was halted."""
     words, arrays, segment, board, cancel_flag, times, scratch = code.parameters
     count = (arrays + LENGTH).word(0)
     # It is not on the stack, since nothing bounds the number of arrays.
     state = Int(code, code.call("malloc", I64, ((count + (_BASES - SCRATCH)) * 8).value))
     with code.ir.if_then(state.equals(0), likely=False):
-        code.ir.ret(I64(1))
+        code.ir.ret(raw(Status.OUT_OF_MEMORY))
     for word, value in ((_HALT, cancel_flag), (_TIMES, times)):
         code.store(state + 8 * word, value.value)
     for word in (_FAILED, _BASES, _BASES + 1):
@@ -203,7 +216,7 @@ def _emit_run(code: Code, run_piece: Value) -> None:
     code.ir.ret(failed.value)
 
 
-def _emit_serve(code: Code, run_piece: Value) -> None:
+def _emit_serve(code: FunctionBuilder, run_piece: Value) -> None:
     board, demand, scratch = code.parameters
     waited, since = Counter(code, 0), Counter(code, 0)
     with code.forever() as after:
@@ -229,9 +242,9 @@ def driver() -> ir.Module:
     """The module of `run(words, arrays, segment, board, cancel_flag, times, scratch)`, for a tape's
     owner, and of `serve(board, demand, scratch)`, for its helpers."""
     module = ir.Module()
-    call, piece = Code(module, "call", 7), Code(module, "piece", 4)
+    call, piece = FunctionBuilder(module, "call", 7), FunctionBuilder(module, "piece", 4)
     _emit_call(call)
     _emit_piece(piece, call.function)
-    _emit_run(Code(module, "run", 7, I64), piece.function)
-    _emit_serve(Code(module, "serve", 3), piece.function)
+    _emit_run(FunctionBuilder(module, "run", 7, I64), piece.function)
+    _emit_serve(FunctionBuilder(module, "serve", 3), piece.function)
     return module

@@ -15,9 +15,10 @@ from llvmlite import ir
 from mlrt_ops.core.dtypes import F64, DType
 from mlrt_ops.core.scalar_expr import REDUCTIONS, Node
 from mlrt_ops.cpu.elementwise import uniform_nodes
+from mlrt_ops.cpu.failure import Status
 from mlrt_ops.cpu.llvm import primitives
-from mlrt_ops.cpu.llvm.builder import I64, Int, Value, Variable
-from mlrt_ops.cpu.llvm.microkernel_abi import Frame
+from mlrt_ops.cpu.llvm.builder import Int, Value, Variable
+from mlrt_ops.cpu.llvm.microkernel_abi import Frame, report
 from mlrt_ops.cpu.microkernels import Formula
 
 _BLOCK = 4096
@@ -75,7 +76,7 @@ class _Row:
             with self._code.ir.if_then(
                 primitives.any_of(self._code, self._code.ir.not_(args[0])), likely=False
             ):
-                self._code.store(self._failed, I64(1))
+                report(self._code, self._failed, Status.GUARD_FAILED)
             return args[1]
         operand = self._nodes[node[1][0]][2] if node[1] else node[2]
         return primitives.emit(self._code, node, args, operand)

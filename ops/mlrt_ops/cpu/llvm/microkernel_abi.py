@@ -9,16 +9,23 @@ from __future__ import annotations
 
 from llvmlite import ir
 
-from mlrt_ops.cpu.llvm.builder import Code, Int
+from mlrt_ops.cpu.failure import Status
+from mlrt_ops.cpu.llvm.builder import FunctionBuilder, Int
 
 NAME = "routine"
 PARAMETERS = 5
 
 
+def report(code: FunctionBuilder, address: Int, status: Status) -> None:
+    """Stores a run's status, unless it has failed already: a later failure may be a consequence."""
+    earlier = address.word(0)
+    code.store(address, code.choose(earlier.equals(Status.OK), status, earlier).value)
+
+
 class Frame:
     def __init__(self, arrays: int) -> None:
         self.module = ir.Module()
-        self.code = Code(self.module, NAME, PARAMETERS)
+        self.code = FunctionBuilder(self.module, NAME, PARAMETERS)
         addresses, words, self.row, self.rows, self.columns = self.code.parameters
         self.starts = [addresses.word(index) for index in range(arrays)]
         self.row_strides = [words.word(index) for index in range(arrays)]

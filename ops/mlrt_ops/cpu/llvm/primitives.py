@@ -9,7 +9,7 @@ from llvmlite import ir
 
 from mlrt_ops.core.dtypes import BOOL, F64, DType
 from mlrt_ops.core.scalar_expr import Node
-from mlrt_ops.cpu.llvm.builder import BIT, I32, Code, Int, Value, Variable
+from mlrt_ops.cpu.llvm.builder import BIT, I32, FunctionBuilder, Int, Value, Variable
 
 _BYTE = ir.IntType(8)
 _INTRINSICS = {"fma": "fmuladd", "abs": "fabs"}
@@ -31,14 +31,18 @@ def lanes_of(value: Value) -> int | None:
     return value.type.count if isinstance(value.type, ir.VectorType) else None
 
 
-def load(code: Code, address: Int, dtype: DType, lanes: int | None, mask: Value = None) -> Value:
+def load(
+    code: FunctionBuilder, address: Int, dtype: DType, lanes: int | None, mask: Value = None
+) -> Value:
     if dtype != BOOL:
         return code.load(address, _wide(element(dtype), lanes), mask)
     stored = code.load(address, _wide(_BYTE, lanes), mask)
     return code.ir.icmp_unsigned("!=", stored, stored.type(None))
 
 
-def store(code: Code, address: Int, dtype: DType, value: Value, mask: Value = None) -> None:
+def store(
+    code: FunctionBuilder, address: Int, dtype: DType, value: Value, mask: Value = None
+) -> None:
     if dtype == BOOL:
         value = code.ir.zext(value, _wide(_BYTE, lanes_of(value)))
     code.store(address, value, mask)
@@ -52,7 +56,7 @@ def _lane_addresses(address: Int, stride: Int, lanes: int, count: Int | None) ->
 
 
 def gather(
-    code: Code, address: Int, stride: Int, dtype: DType, lanes: int, count: Int | None
+    code: FunctionBuilder, address: Int, stride: Int, dtype: DType, lanes: int, count: Int | None
 ) -> Value:
     vector = _wide(element(dtype), lanes)(None)
     for lane, each in enumerate(_lane_addresses(address, stride, lanes, count)):
@@ -61,20 +65,22 @@ def gather(
 
 
 def scatter(
-    code: Code, address: Int, stride: Int, dtype: DType, value: Value, count: Int | None
+    code: FunctionBuilder, address: Int, stride: Int, dtype: DType, value: Value, count: Int | None
 ) -> None:
     # Backwards, so that the last real lane overwrites those past it.
     for lane, each in [*enumerate(_lane_addresses(address, stride, value.type.count, count))][::-1]:
         store(code, each, dtype, code.ir.extract_element(value, I32(lane)))
 
 
-def any_of(code: Code, conditions: Value) -> Value:
+def any_of(code: FunctionBuilder, conditions: Value) -> Value:
     lanes = lanes_of(conditions)
     mask = conditions if lanes is None else code.ir.bitcast(conditions, ir.IntType(lanes))
     return code.ir.icmp_unsigned("!=", mask, mask.type(0))
 
 
-def _by_library(code: Code, name: str, dtype: DType, rare: Value, x: Value, usual: Value) -> Value:
+def _by_library(
+    code: FunctionBuilder, name: str, dtype: DType, rare: Value, x: Value, usual: Value
+) -> Value:
     lanes, result = lanes_of(x), Variable(code, usual)
     with code.ir.if_then(any_of(code, rare), likely=False):
         wide = convert(code, x, dtype, F64)
@@ -87,7 +93,7 @@ def _by_library(code: Code, name: str, dtype: DType, rare: Value, x: Value, usua
     return result.get()
 
 
-def convert(code: Code, x: Value, source: DType, target: DType) -> Value:
+def convert(code: FunctionBuilder, x: Value, source: DType, target: DType) -> Value:
     type = _wide(element(target), lanes_of(x))
     if source.kind == "f" and target.kind != "f":
         # As a C compiler does it for NumPy, so that what is out of range comes out the same.
@@ -102,7 +108,7 @@ def convert(code: Code, x: Value, source: DType, target: DType) -> Value:
     return (code.ir.sext if source.kind == "i" else code.ir.zext)(x, type)
 
 
-def emit(code: Code, node: Node, args: Sequence[Value], operand: DType) -> Value:
+def emit(code: FunctionBuilder, node: Node, args: Sequence[Value], operand: DType) -> Value:
     """One node, whose first argument has the dtype `operand`. No flag relaxes IEEE rules."""
     op, _, dtype, detail = node
     builder = code.ir
