@@ -34,7 +34,7 @@ def exported(**options):
 
 
 def converted(folder, weights):
-    from tests.frontends.tflite.building import Model
+    from tests.frontends.tflite.model_builder import Model
 
     graph = Model().graph()
     y = graph.op("ADD", graph.input(shape=X.shape), graph.constant(weights))

@@ -3,7 +3,7 @@
     python -m tests.fuzzing CASES [FIRST_SEED]
 
 Only `mlrt.Error` may come out. What loads must also print, and what is saved must load again. It
-is run too, if it is cheap. The first seeds are the texts of `large`. Each fault is printed once,
+is run too, if it is cheap. The first seeds are the texts of `large_programs`. Each fault is printed once,
 with its seed; to see that seed's input, ask for one case.
 """
 
@@ -25,7 +25,7 @@ import numpy as np
 
 import mlrt
 from mlrt_ops.core import dims, types
-from tests.fuzzing import large, mutations
+from tests.fuzzing import large_programs, mutations
 
 MEMORY_BYTES = 1 << 29  # Of address space, beyond what the process has after its imports.
 CASE_SECONDS = 5  # Of CPU time, so that a busy machine makes no difference.
@@ -86,8 +86,8 @@ def sample(type):
 
 
 def case(seed):
-    if seed < len(large.TEXTS):
-        return "large", large.TEXTS[seed](LARGE)
+    if seed < len(large_programs.TEXTS):
+        return "large", large_programs.TEXTS[seed](LARGE)
     kind = ("text", "bytecode", "text", "marks", "text")[seed % 5]
     return kind, getattr(mutations, f"damaged_{kind}")(random.Random(seed))
 

@@ -6,7 +6,7 @@ import attrs
 import ml_dtypes
 import numpy as np
 
-from tests.frontends.tflite.building import Model, interpreter, invoke
+from tests.frontends.tflite.model_builder import Model, interpreter, invoke
 
 _seeds = itertools.count()
 

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import mlrt
-from tests.frontends.tflite.building import (
+from tests.frontends.tflite.cases import real, whole
+from tests.frontends.tflite.model_builder import (
     RESOURCE,
     Model,
     assert_close,
@@ -13,7 +14,6 @@ from tests.frontends.tflite.building import (
     invoke,
     load,
 )
-from tests.frontends.tflite.cases import real, whole
 
 F32, I32, I64 = np.float32, np.int32, np.int64
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import mlrt
-from tests.frontends.tflite.building import OPTIMIZED, assert_close, compare, load
 from tests.frontends.tflite.cases import CASES, FORMS, Bias, Fixed, Weights, case, real, whole
+from tests.frontends.tflite.model_builder import OPTIMIZED, assert_close, compare, load
 
 I32, I64, F32 = np.int32, np.int64, np.float32
 BYTES, SIGNED, ALL = "int8 uint8", "int8 int16", "int8 uint8 int16"

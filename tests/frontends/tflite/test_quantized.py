@@ -4,7 +4,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tests.frontends.tflite.building import (
+from tests.frontends.tflite.cases import real, whole
+from tests.frontends.tflite.model_builder import (
     OPTIMIZED,
     Model,
     assert_close,
@@ -13,7 +14,6 @@ from tests.frontends.tflite.building import (
     load,
     schema,
 )
-from tests.frontends.tflite.cases import real, whole
 
 I8, I16, F32 = np.int8, np.int16, np.float32
 

@@ -3,8 +3,15 @@
 import numpy as np
 import pytest
 
-from tests.frontends.tflite.building import Model, assert_close, compare, interpreter, invoke, load
 from tests.frontends.tflite.cases import quantize, quantize_weights, real
+from tests.frontends.tflite.model_builder import (
+    Model,
+    assert_close,
+    compare,
+    interpreter,
+    invoke,
+    load,
+)
 
 F32, I8, I16 = np.float32, np.int8, np.int16
 BATCH, STEPS, WIDTH, CELLS = 2, 5, 6, 4

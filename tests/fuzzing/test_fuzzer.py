@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 import mlrt
-from tests.fuzzing import large
+from tests.fuzzing import large_programs
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="its caps need Linux")
 def test_only_mlrt_errors_come_out():
-    command = [sys.executable, "-m", "tests.fuzzing", "300", str(len(large.TEXTS))]
+    command = [sys.executable, "-m", "tests.fuzzing", "300", str(len(large_programs.TEXTS))]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     outcomes = json.loads(done.stdout.splitlines()[-1])
@@ -21,7 +21,9 @@ def test_only_mlrt_errors_come_out():
         assert outcomes[f"{kind} refused by the rules"] and outcomes[f"{kind} ran"]
 
 
-@pytest.mark.parametrize("text", [large.millions_of_futures, large.many_results_of_many_calls])
+@pytest.mark.parametrize(
+    "text", [large_programs.millions_of_futures, large_programs.many_results_of_many_calls]
+)
 def test_a_short_text_cannot_define_endless_values(text):
     with pytest.raises(mlrt.ProgramError, match="too many values: the limit"):
         mlrt.parse(text(250))
@@ -30,7 +32,7 @@ def test_a_short_text_cannot_define_endless_values(text):
 def test_folding_has_one_allowance_for_all_functions():
     tracemalloc.start()
     try:
-        mlrt.parse(large.folds_in_many_functions(50))
+        mlrt.parse(large_programs.folds_in_many_functions(50))
         assert tracemalloc.get_traced_memory()[1] < 100e6  # Each of the ten could take 32 MB.
     finally:
         tracemalloc.stop()
@@ -38,12 +40,12 @@ def test_folding_has_one_allowance_for_all_functions():
 
 def test_calls_that_double_do_not_make_the_proof_of_a_batch_endless():
     with pytest.raises(mlrt.ProgramError, match="nested too deeply"):
-        mlrt.parse(large.batched_doubling_calls(50))
+        mlrt.parse(large_programs.batched_doubling_calls(50))
 
 
 def test_an_endless_name_is_abridged():
     with pytest.raises(mlrt.ProgramError, match=r"x\.\.\.x+ is not defined") as raised:
-        mlrt.parse(large.long_name(1000))
+        mlrt.parse(large_programs.long_name(1000))
     assert len(str(raised.value)) < 1000
 
 

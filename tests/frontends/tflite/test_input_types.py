@@ -4,7 +4,14 @@ import numpy as np
 import pytest
 
 import mlrt
-from tests.frontends.tflite.building import Model, assert_close, compare, interpreter, invoke, load
+from tests.frontends.tflite.model_builder import (
+    Model,
+    assert_close,
+    compare,
+    interpreter,
+    invoke,
+    load,
+)
 from tests.helpers import floats
 
 

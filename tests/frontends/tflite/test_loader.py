@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import mlrt
-from tests.frontends.tflite.building import Model, assert_close, interpreter, invoke, load
 from tests.frontends.tflite.cases import real, whole
+from tests.frontends.tflite.model_builder import Model, assert_close, interpreter, invoke, load
 
 F32 = np.float32
 SAMPLES = """cifar_resnet_int8 conformer_f32 face_detect_f16 hello_world_f32 kws_int8

@@ -53,7 +53,9 @@ def page():
 def test_the_table_is_current():
     if len(reader.OPERATORS) != 209:
         pytest.skip("the table is for the schema of tflite 2.18")
-    assert PAGE.read_text("utf-8") == page(), "run python -m tests.frontends.tflite.test_table"
+    assert PAGE.read_text("utf-8") == page(), (
+        "run python -m tests.frontends.tflite.test_operator_table"
+    )
 
 
 def test_every_operator_has_a_test():

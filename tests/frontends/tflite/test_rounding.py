@@ -6,8 +6,8 @@ Round scales put many results on a tie, where those bits decide. Random scales a
 import numpy as np
 import pytest
 
-from tests.frontends.tflite.building import Model, compare
 from tests.frontends.tflite.cases import quantize_weights
+from tests.frontends.tflite.model_builder import Model, compare
 
 I8, U8, I16, F32 = np.int8, np.uint8, np.int16, np.float32
 
