@@ -102,9 +102,9 @@ def attribute(name, kind):
 def row(kernel):
     low, high = kernel.arity
     notes = {
-        "fuses": kernel.formula,
+        "fuses": kernel.scalar_expr,
         "may give a view": kernel.aliases,
-        "reuses memory": kernel.overwrite,
+        "reuses memory": kernel.in_place,
         "tuned": kernel.tune,
     }
     cells = [

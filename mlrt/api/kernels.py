@@ -95,7 +95,7 @@ def kernel(
         registry.USER_KERNELS[name] = definition = Kernel(
             name=name,
             run=_wrap(function, declared, loop if is_async else None),
-            rule=_rule(declared),
+            type_rule=_rule(declared),
             arity=_arity(function),
             cost=DEFAULT_COST_NS if cost is None else int(cost),
             effects=Effects(pure, resource, loop if is_async else "thread" if blocking else None),

@@ -138,7 +138,7 @@ def measure(progress: Progress, budget_s: float = BUDGET_S) -> Calibration:
             for _ in range(len(waiting) // max(1, _LEAST_ROUNDS - number)):
                 kernel = waiting.pop()
                 progress("other kernels", spent())
-                shares = kernel.tune is not None or kernel.formula is not None
+                shares = kernel.tune is not None or kernel.scalar_expr is not None
                 for rungs in probes.grown(kernel) if spent() < _OVERRUN else ():
                     samples += _ladder(rungs, engines[: 1 + shares])
             if not waiting and spent() + one_round > 1:

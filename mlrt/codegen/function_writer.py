@@ -180,7 +180,7 @@ class FunctionWriter:
     def _measured(self, unit: FusionGroup) -> None:
         source, op = self._source, unit.instructions[0].op
         measure = f"{source.refer(unit.measurer())}({source.names(unit.inputs)})"
-        if unit.members[0].kernel.formula is not None:
+        if unit.members[0].kernel.scalar_expr is not None:
             elements = " + ".join(f"{source.name(value)}.size" for value in unit.inputs)
             measure = f"0 if {elements} < {_FEW_ELEMENTS} else {measure}"
         source.line(f"w = {measure}")

@@ -74,7 +74,7 @@ def without_copy(load: CostFeatures) -> CostFeatures:
 
 
 def is_elementwise(kernel: Kernel) -> bool:
-    fusable = kernel.formula is not None and "axis" not in kernel.attributes
+    fusable = kernel.scalar_expr is not None and "axis" not in kernel.attributes
     return fusable or isinstance(kernel.run, np.ufunc)
 
 

@@ -25,7 +25,7 @@ def placeholder(name: str, results: Sequence[Type]) -> Kernel:
     return Kernel(
         name=name,
         run=lambda *_: lookup(name),  # Which raises.
-        rule=lambda *_: tuple(results),
+        type_rule=lambda *_: tuple(results),
         arity=(0, None),
         builtin=False,
     )

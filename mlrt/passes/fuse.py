@@ -13,7 +13,7 @@ import attrs
 
 from mlrt.ir.graph import Function, Module, Op, Value
 from mlrt_ops.core import dtypes, types
-from mlrt_ops.core.fusion import apply_formula, stand_in
+from mlrt_ops.core.fusion import kernel_expr, operand_expr
 from mlrt_ops.core.kernel import Kernel
 from mlrt_ops.core.scalar_expr import Unsupported
 from mlrt_ops.core.types import TensorType, Type
@@ -95,7 +95,7 @@ def _fits(op: Op, group: _Group) -> bool:
 
 def _role(op: Op, answers: dict[object, _Role]) -> _Role:
     kernel = op.definition
-    if not isinstance(kernel, Kernel) or kernel.formula is None or op.fixed_cost:
+    if not isinstance(kernel, Kernel) or kernel.scalar_expr is None or op.fixed_cost:
         return None
     scalars = [v if v.constant is not None and not v.constant.ndim else v.type for v in op.operands]
     key = (kernel, *scalars, *op.attributes.items())
@@ -109,9 +109,9 @@ def _role(op: Op, answers: dict[object, _Role]) -> _Role:
         ]
         try:
             exprs = list(
-                map(stand_in, range(len(guesses)), guesses, [v.constant for v in op.operands])
+                map(operand_expr, range(len(guesses)), guesses, [v.constant for v in op.operands])
             )
-            rank = apply_formula(kernel, op.attributes, guesses, exprs).rank
+            rank = kernel_expr(kernel, op.attributes, guesses, exprs).rank
             drops = rank > getattr(kernel.infer(guesses, op.attributes)[0], "rank", 0)
             certain = guesses == list(op.operand_types)
             answers[key] = "any" if not drops else "last" if certain else None

@@ -134,9 +134,13 @@ class _Simplifier:
 
 def _forwarded(op: Op) -> Sequence[Value] | None:
     """The operand, if the op does nothing to it."""
-    if not isinstance(op.definition, Kernel) or op.definition.forwards is None or op.fixed_cost:
+    if (
+        not isinstance(op.definition, Kernel)
+        or op.definition.identity_operand is None
+        or op.fixed_cost
+    ):
         return None
-    position = op.definition.forwards(*(value.constant for value in op.operands))
+    position = op.definition.identity_operand(*(value.constant for value in op.operands))
     if position is None or not isinstance(type := op.results[0].type, TensorType):
         return None
     return [op.operands[position]] if op.operands[position].type == type else None

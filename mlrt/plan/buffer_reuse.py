@@ -87,7 +87,7 @@ class _Buffers:
                 if _fits(value, op.results[0])
             ]
             for op in self._function.ops
-            if (kernel := _plain_kernel(op)) and kernel.overwrite
+            if (kernel := _plain_kernel(op)) and kernel.in_place
         }
 
 
@@ -112,6 +112,6 @@ def _worth_owning(body: Function) -> list[int]:
         op.operands[position]
         for op, positions in spare_operands(body, private).items()
         for position in positions
-        if not getattr(op.definition, "formula", None)
+        if not getattr(op.definition, "scalar_expr", None)
     }
     return [at for at in private if body.params[at] in written]

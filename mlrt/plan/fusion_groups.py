@@ -86,7 +86,7 @@ class FusionGroup:
     def least_native_ns(self, least_ns: int) -> int | None:
         """The work from which it runs as a tape of its own, if it ever does."""
         kernel = self.members[0].kernel
-        if kernel.formula is None:
+        if kernel.scalar_expr is None:
             return _LONE_KERNEL_NS if kernel.name in HEAVY else None
         is_ufunc = len(self.members) == 1 and isinstance(kernel.run, np.ufunc)
         return max(least_ns, _LONE_UFUNC_NS) if is_ufunc else least_ns
@@ -207,7 +207,7 @@ def run_from(
 def is_closed(ops: Sequence[Op], uses: Counter[Value]) -> bool:
     """Whether a file's marks make a real group. If not, its members run one by one."""
     inner = Counter(value for op in ops for value in op.operands)
-    return all(getattr(builtin(op), "formula", None) for op in ops) and all(
+    return all(getattr(builtin(op), "scalar_expr", None) for op in ops) and all(
         0 < uses[op.results[0]] == inner[op.results[0]] for op in ops[:-1]
     )
 

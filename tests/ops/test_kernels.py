@@ -58,7 +58,7 @@ def test_linked_forms_agree_and_new_results_can_be_reused(kernel, example):
             return
         assert kernel.aliases or want.flags.writeable
         np.testing.assert_array_equal(kernel.link(kinds, given)(*operands), want, strict=True)
-        if kernel.overwrite and kinds[0] == types.type_of(want):
+        if kernel.in_place and kinds[0] == types.type_of(want):
             got = kernel.link(kinds, given, [0])(operands[0].copy(), *operands[1:])
             np.testing.assert_array_equal(got, want, strict=True)
 

@@ -9,9 +9,10 @@ import mlrt
 import mlrt.nn
 from mlrt.plan.native_regions import Drafts
 from mlrt_ops.core import layout_cache
+from mlrt_ops.core.threads import KernelCancelled
 from mlrt_ops.cpu.arena import ArenaCache
 from mlrt_ops.cpu.assembler import loop_nests, plan_arena
-from mlrt_ops.cpu.thread_pool import IntraOpPool, KernelCancelled
+from mlrt_ops.cpu.thread_pool import IntraOpPool
 from mlrt_ops.cpu.tiling import schedule
 from tests.helpers import assert_same, floats
 from tests.ops.cpu.common import cancel_inside

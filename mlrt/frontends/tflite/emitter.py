@@ -115,7 +115,7 @@ class Emitter:
         given = {key: value for key, value in attributes.items() if value is not None}
         data = len(present) - len(kernel.dynamic_names(len(present), given))
         values = [*self._values(present[:data]), *map(self.wide, self._values(present[data:]))]
-        loose = values[:data][kernel.symbolic or slice(0)]
+        loose = values[:data][kernel.symbolic_operands or slice(0)]
         if any(map(_sizes_beneath, loose)) and all(dtype(x) == I32 for x in loose):
             return self.cast(self.emit(name, *map(self.wide, values), **given), I32)
         (result,) = self.builder.emit(kernel, values, given, self.location)

@@ -51,7 +51,7 @@ def _gather_gradient(
 SUM = Kernel(
     name="mlrt.all_reduce",
     run=_never,
-    rule=lambda operands, _: (types.map_dims(operands[0], lambda dim: dim),),
+    type_rule=lambda operands, _: (types.map_dims(operands[0], lambda dim: dim),),
     attributes={"tag": STRING},
     effects=Effects(pure=False),
     gradient=LinearRule(_sum_gradient),
@@ -59,7 +59,7 @@ SUM = Kernel(
 GATHER = Kernel(
     name="mlrt.all_gather",
     run=_never,
-    rule=tensor_rule(_gathered),
+    type_rule=tensor_rule(_gathered),
     attributes={"tag": STRING, "axis": INT, "index": INT, "count": INT, "even": BOOL},
     effects=Effects(pure=False),
     gradient=LinearRule(_gather_gradient),

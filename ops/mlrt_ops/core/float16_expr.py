@@ -14,7 +14,7 @@ from mlrt_ops.core.dtypes import F32, DType
 from mlrt_ops.core.scalar_expr import Expr
 
 _F16, _BF16 = dtypes.BY_NAME["f16"], dtypes.BY_NAME["bf16"]
-HALVES = frozenset([_F16, _BF16])
+FLOAT16_DTYPES = frozenset([_F16, _BF16])
 STORED, _WORD = np.dtype(np.uint16), np.dtype(np.uint32)
 
 _EXPONENT = 0x7F800000  # Of a float32.

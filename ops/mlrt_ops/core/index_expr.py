@@ -19,6 +19,7 @@ from mlrt_ops.core.dtypes import Array
 from mlrt_ops.core.types import RuleError, TensorType
 
 HOLE = "?"
+PAST_THE_END = 2**62  # Exporters write "to the end" as a number past this, which no size reaches.
 _WORDS = {"None": None, "...": ..., HOLE: HOLE}
 _INTEGER = re.compile(r"-?[0-9]{1,19}")
 
@@ -122,6 +123,14 @@ def sliced(size: Dim, start: Dim | None, stop: Dim | None, step: Dim | None) -> 
         if all(map(dims.nonnegative, (low, high - low, size - high))):
             return high - low
     return UNKNOWN
+
+
+def is_whole_slice(size: Dim, start: Any, stop: Any, step: Any) -> bool:
+    """Whether `start:stop:step` certainly selects all of an axis of `size`, in order."""
+    to_end = (
+        stop is None or (isinstance(stop, int) and stop > PAST_THE_END) or dims.same(stop, size)
+    )
+    return start in (0, None) and step in (1, None) and to_end
 
 
 def _offset(size: Dim, bound: Dim | None, default: Dim) -> Dim:

@@ -117,17 +117,20 @@ def windows(x: Array, axes: Sequence[Axis], fill: Any) -> Callable[[Array], Arra
     return view
 
 
-def planned(plan: Callable[..., Callable[..., Array]]) -> dict[str, Any]:
+@attrs.frozen
+class Planner:
     """The `run` and `prepare` of a kernel whose geometry takes longer than a small input does.
 
-    `plan(*operands, **attributes)` gives a function for any operands of that layout.
+    `plan(*operands, **attributes)` works out the geometry. It returns a function that computes the
+    result from any operands of the same layout.
     """
 
-    def prepare(*types: Type, **given: Any) -> Callable[..., Array]:
-        plans = PlanCache(functools.partial(plan, **given))
-        return lambda *operands: plans.get(operands)(*operands)
+    plan: Callable[..., Callable[..., Array]]
 
-    return {
-        "run": lambda *operands, **given: plan(*operands, **given)(*operands),
-        "prepare": prepare,
-    }
+    def run(self, *operands: Array, **attributes: Any) -> Array:
+        return self.plan(*operands, **attributes)(*operands)
+
+    def prepare(self, *types: Type, **attributes: Any) -> Callable[..., Array]:
+        """Like `run`, but the function keeps a plan for each layout that it has seen."""
+        plans = PlanCache(functools.partial(self.plan, **attributes))
+        return lambda *operands: plans.get(operands)(*operands)

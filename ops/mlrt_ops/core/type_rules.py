@@ -99,6 +99,12 @@ def numeric(*operands: DType) -> tuple[DType, ...]:
     return operands
 
 
+def ordered(x: DType, **attributes: Any) -> DType:
+    if x.kind in "cO":
+        raise RuleError(f"needs real numbers, got {listed([x])}")
+    return x
+
+
 def one_float(*operands: DType, **attributes: Any) -> DType:
     if len(set(operands)) > 1 or not dtypes.is_float(operands[0]):
         raise RuleError(f"needs floats of one type, got {listed(operands)}")
@@ -107,3 +113,8 @@ def one_float(*operands: DType, **attributes: Any) -> DType:
 
 def listed(operands: Sequence[DType]) -> str:
     return " and ".join(dtypes.NAMES.get(dtype, str(dtype)) for dtype in operands)
+
+
+def require_vectors(*shapes: Shape) -> None:
+    if any(len(shape) != 1 for shape in shapes):
+        raise RuleError(f"needs one dimension, got shapes {[list(shape) for shape in shapes]}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
@@ -29,6 +30,18 @@ class Work:
         return self.flops * _PS_PER_FLOP[self.family] + self.bytes * _PS_PER_BYTE
 
 
+class Sweep(enum.Enum):
+    """A grid of shapes on which calibration times the kernels that dominate real models."""
+
+    MATMUL = enum.auto()
+    INTEGER_MATMUL = enum.auto()
+    CONV = enum.auto()
+    INTEGER_CONV = enum.auto()
+    POOL = enum.auto()
+    REDUCTION = enum.auto()
+    GATHER = enum.auto()
+
+
 WorkRule: TypeAlias = Callable[[Sequence[TensorType], TensorType, Attributes], Work]
 
 
@@ -43,6 +56,11 @@ def per_result(flops: int) -> WorkRule:
 
 def per_operand(flops: int) -> WorkRule:
     return lambda operands, result, _: Work(operands[0].size * flops, traffic(*operands, result))
+
+
+def per_operand_read(flops: int) -> WorkRule:
+    """Like `per_operand`, but ignores the result, whose size depends on the data."""
+    return lambda operands, *_: Work(operands[0].size * flops, traffic(*operands))
 
 
 def copies(operands: Sequence[TensorType], result: TensorType, attributes: Attributes) -> Work:

@@ -12,6 +12,7 @@ import attrs
 import numpy as np
 
 from mlrt_ops.core.dtypes import Array
+from mlrt_ops.core.threads import NEVER_CANCELLED, check_cancelled
 from mlrt_ops.cpu import arena
 from mlrt_ops.cpu.commands import Call, CommandList, HostCallback
 from mlrt_ops.cpu.encoding import ABSOLUTE, ARENA, SCRATCH
@@ -26,7 +27,7 @@ from mlrt_ops.cpu.native_plan import (
     Part,
     ResultLayout,
 )
-from mlrt_ops.cpu.thread_pool import NEVER_CANCELLED, Segment, check_cancelled
+from mlrt_ops.cpu.thread_pool import Segment
 from mlrt_ops.cpu.tiling import Repeat, Scheduled, Stage, Wave, schedule
 from mlrt_ops.host import mapped_pages
 from mlrt_ops.lowering.views import Buffer, dense_strides

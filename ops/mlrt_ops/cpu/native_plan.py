@@ -18,10 +18,11 @@ import attrs
 import numpy as np
 
 from mlrt_ops.core.dtypes import Array, DType
+from mlrt_ops.core.threads import KernelCancelled
 from mlrt_ops.cpu import arena
 from mlrt_ops.cpu.commands import HostCallback
 from mlrt_ops.cpu.failure import FailureKind, NativeFailure, Status, failure_of
-from mlrt_ops.cpu.thread_pool import IntraOpPool, KernelCancelled, Segment
+from mlrt_ops.cpu.thread_pool import IntraOpPool, Segment
 from mlrt_ops.lowering.views import Buffer, Sizes, View
 
 BYTE = np.dtype(np.uint8)

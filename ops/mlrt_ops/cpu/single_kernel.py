@@ -12,9 +12,10 @@ from mlrt_ops.core.dtypes import Array
 from mlrt_ops.core.fusion import Member
 from mlrt_ops.core.kernel import Tuned
 from mlrt_ops.core.layout_cache import finish, remember
+from mlrt_ops.core.threads import check_cancelled
 from mlrt_ops.cpu.availability import unavailable_reason
 from mlrt_ops.cpu.failure import NativeFailure
-from mlrt_ops.cpu.thread_pool import IntraOpPool, check_cancelled
+from mlrt_ops.cpu.thread_pool import IntraOpPool
 from mlrt_ops.lowering.errors import NotNative
 
 if TYPE_CHECKING:

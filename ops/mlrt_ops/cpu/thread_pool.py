@@ -17,24 +17,14 @@ from typing import Any, Protocol, TypeVar
 import attrs
 
 from mlrt_ops.core.dtypes import Array
+from mlrt_ops.core.threads import NEVER_CANCELLED, CancelFlag, check_cancelled
 from mlrt_ops.cpu.arena import SLACK, ArenaCache
 from mlrt_ops.cpu.encoding import BOARD_WORDS, SCRATCH_BYTES
 
 Result = TypeVar("Result")
 
-CancelFlag = ctypes.c_int64 * 1  # Once its word is set, native code stops at its next tile.
-NEVER_CANCELLED = CancelFlag()
 LONG_SEGMENT_NS = 100_000_000  # The main thread does not go this long without seeing signals.
 _SIGNAL_PERIOD_S = 0.05
-
-
-class KernelCancelled(Exception):
-    """The call was cancelled while one of its kernels was being planned or run."""
-
-
-def check_cancelled(cancel_flag: Any) -> None:
-    if cancel_flag[0]:
-        raise KernelCancelled
 
 
 @attrs.frozen

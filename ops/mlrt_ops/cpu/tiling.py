@@ -17,11 +17,11 @@ from typing import Any
 
 import attrs
 
+from mlrt_ops.core.threads import NEVER_CANCELLED, check_cancelled
 from mlrt_ops.cpu.arena import Allocator
 from mlrt_ops.cpu.commands import Access, Call, HostCallback, Loop, Step, native
 from mlrt_ops.cpu.encoding import SCRATCH_BYTES
 from mlrt_ops.cpu.microkernels import MAX_TILE_ROWS, ROW_LANES, Product
-from mlrt_ops.cpu.thread_pool import NEVER_CANCELLED, check_cancelled
 from mlrt_ops.lowering.views import Buffer
 
 _FIRST_LEVEL, _SECOND_LEVEL = 24 << 10, 128 << 10  # What a tile may fill of each cache.

@@ -1,15 +1,15 @@
-"""The kernel that stops a run."""
+"""Kernels that fail a call unless a condition holds."""
 
 from __future__ import annotations
 
 import numpy as np
 
-from mlrt_ops.core import dtypes
+from mlrt_ops.core import dtypes, type_rules
 from mlrt_ops.core.attributes import STRING
 from mlrt_ops.core.dtypes import Array
-from mlrt_ops.core.kernel import Effects, define, example, tensor_rule
+from mlrt_ops.core.kernel import Effects, KernelKind, define, example, tensor_rule
 from mlrt_ops.core.types import RuleError
-from mlrt_ops.core.work import per_operand
+from mlrt_ops.core.work import Work, per_operand
 
 
 def _assert(condition: Array, message: str) -> np.bool_:
@@ -20,10 +20,32 @@ def _assert(condition: Array, message: str) -> np.bool_:
 
 define(
     "mlrt.assert",  # It fails unless every element is true, even if nothing uses its result.
+    kind=KernelKind.CHECK,
     run=_assert,
-    rule=tensor_rule(lambda x, message: (), lambda x, message: dtypes.BOOL),
+    type_rule=tensor_rule(lambda x, message: (), lambda x, message: dtypes.BOOL),
     attributes={"message": STRING("the assertion is false")},
     effects=Effects(pure=False),
     work=per_operand(1),
     examples=[example(np.array([True, True]))],
+)
+
+
+def _ensure(x: Array, condition: Array, message: str) -> Array:
+    if not (condition.all() if condition.ndim else condition):
+        raise ValueError(message)
+    return x
+
+
+ENSURE = define(
+    "mlrt.ensure",  # Its first operand, if the second is true everywhere.
+    kind=KernelKind.CHECK,
+    run=_ensure,
+    type_rule=tensor_rule(type_rules.same_shape),
+    arity=(2, 2),
+    attributes={"message": STRING},
+    work=lambda operands, *_: Work(operands[1].size),
+    identity_operand=lambda x, condition: 0 if condition is not None and condition.all() else None,
+    aliases=True,
+    gradient=lambda at, g, *_, message: None if at else g,
+    examples=[example((2, 3), np.True_, message="never shown")],
 )

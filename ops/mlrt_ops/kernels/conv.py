@@ -10,16 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from mlrt_ops.core import dims, dtypes, type_rules
+from mlrt_ops.core import axis_maps, dims, dtypes, type_rules
 from mlrt_ops.core.attributes import INTS, SIZES, Attributes, at_least
+from mlrt_ops.core.axis_maps import AxisMap, KernelUse
 from mlrt_ops.core.dims import UNKNOWN, Dim, Shape
 from mlrt_ops.core.dtypes import Array
-from mlrt_ops.core.kernel import Tuned, define, example, tensor_rule
+from mlrt_ops.core.kernel import KernelKind, Tuned, define, example, tensor_rule
 from mlrt_ops.core.layout_cache import PlanCache
-from mlrt_ops.core.sliding_window import WINDOW, Axis, axes_of, planned, windows
+from mlrt_ops.core.sliding_window import WINDOW, Axis, Planner, axes_of, windows
+from mlrt_ops.core.threads import Threads, check_cancelled
 from mlrt_ops.core.types import RuleError, TensorType
-from mlrt_ops.core.work import Work, per_operand, per_result, traffic
-from mlrt_ops.cpu.thread_pool import IntraOpPool, check_cancelled
+from mlrt_ops.core.work import Sweep, Work, per_operand, per_result, traffic
 from mlrt_ops.gradients import conv as gradients
 from mlrt_ops.kernels.matmul import matmul, shared_matmul
 
@@ -71,7 +72,7 @@ def _unfolding(x: Array, weights: Array, groups: int, **window: Any) -> Callable
     return run
 
 
-def _multiply(threads: IntraOpPool, a: Array, b: Array) -> Any:
+def _multiply(threads: Threads, a: Array, b: Array) -> Any:
     check_cancelled(threads.cancel_flag)
     product = shared_matmul(threads, a, b)
     return matmul(a, b) if product is None else product
@@ -92,14 +93,22 @@ def _conv_work(operands: Sequence[TensorType], result: TensorType, attributes: A
     return Work(result.size * depth * (2 if native else 4), moved, "matrix")
 
 
-define(
+def _batch_axis_map(use: KernelUse) -> list[AxisMap]:
+    return [axis_maps.leading(use.rank, 1), *use.unmapped(1)]
+
+
+CONV = define(
     "nn.conv",
-    **planned(_unfolding),
-    rule=tensor_rule(_conv_shape, type_rules.one_float),
+    kind=KernelKind.WINDOW,
+    run=Planner(_unfolding).run,
+    prepare=Planner(_unfolding).prepare,
+    type_rule=tensor_rule(_conv_shape, type_rules.one_float),
     arity=(2, 2),
     attributes={**WINDOW, "groups": at_least(1)(1)},
     work=_conv_work,
     tune=_tune_conv,
+    axis_map=_batch_axis_map,
+    sweep=Sweep.CONV,
     gradient=gradients.conv,
     examples=[
         example((2, 4, 7, 6), (6, 2, 3, 2), groups=2, strides=[2, 1], pads=[1, 0, 0, 2]),
@@ -197,7 +206,7 @@ def _conv_transpose(
 
 
 def _tune_transposed(constants: Sequence[Array | None], **attributes: Any) -> Tuned:
-    def run(threads: IntraOpPool, x: Array, weights: Array, *size: Array) -> Array:
+    def run(threads: Threads, x: Array, weights: Array, *size: Array) -> Array:
         late: dict[str, Any] = {"size": tuple(size[0].ravel().tolist())} if size else {}
         multiply = functools.partial(_multiply, threads)
         return _conv_transpose(x, weights, multiply=multiply, **attributes | late)
@@ -217,8 +226,9 @@ def _transposed_work(
 
 define(
     "nn.conv_transpose",
+    kind=KernelKind.WINDOW,
     run=_conv_transpose,
-    rule=tensor_rule(_transposed_shape, type_rules.one_float),
+    type_rule=tensor_rule(_transposed_shape, type_rules.one_float),
     arity=(2, 2),
     # `size` is the result's spatial shape. With it, explicit pads only say where that starts.
     attributes={
@@ -229,6 +239,7 @@ define(
     },
     work=_transposed_work,
     tune=_tune_transposed,
+    axis_map=_batch_axis_map,
     gradient=gradients.conv_transpose,
     examples=[
         example((2, 4, 3, 2), (4, 3, 3, 2), groups=2, strides=[2, 1], pads=[1, 0, 0, 1]),
@@ -258,10 +269,12 @@ def _fold(x: Array, block: tuple[int, ...], size: tuple[int, ...], **window: Any
 
 define(
     "nn.fold",
+    kind=KernelKind.WINDOW,
     run=_fold,
-    rule=tensor_rule(_folded_shape, lambda x, **_: type_rules.numeric(x)[0]),
+    type_rule=tensor_rule(_folded_shape, lambda x, **_: type_rules.numeric(x)[0]),
     attributes={**WINDOW, "size": SIZES, "block": SIZES},
     work=per_operand(10),
+    axis_map=_batch_axis_map,
     gradient=gradients.FOLD,
     examples=[example((2, 12, 6), size=[3, 4], block=[2, 2])],
 )
@@ -282,8 +295,9 @@ def _unfold(x: Array, block: tuple[int, ...], **window: Any) -> Array:
 
 define(
     "nn.unfold",  # Each window as a column: what `nn.fold` takes.
+    kind=KernelKind.WINDOW,
     run=_unfold,
-    rule=tensor_rule(_unfolded_shape, lambda x, **_: type_rules.numeric(x)[0]),
+    type_rule=tensor_rule(_unfolded_shape, lambda x, **_: type_rules.numeric(x)[0]),
     attributes={**WINDOW, "block": SIZES},
     work=per_result(5),
     aliases=True,

@@ -9,16 +9,17 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from mlrt_ops.core import dims, dtypes, type_rules
-from mlrt_ops.core.attributes import BOOL, Attributes, one_of
+from mlrt_ops.core import axis_maps, dims, dtypes, type_rules
+from mlrt_ops.core.attributes import BOOL, Attributes, Kind, one_of
+from mlrt_ops.core.axis_maps import AxisMapRule
 from mlrt_ops.core.dims import Dim, Shape
 from mlrt_ops.core.dtypes import Array, DType
-from mlrt_ops.core.kernel import define, example, tensor_rule
+from mlrt_ops.core.kernel import Example, KernelKind, define, example, tensor_rule
 from mlrt_ops.core.types import RuleError, TensorType
 from mlrt_ops.core.work import Work, traffic
 from mlrt_ops.gradients import decompositions as gradients
@@ -87,7 +88,11 @@ def _lapack(
     shape: Callable[..., Shape] | None = None,
     dtype: Callable[..., DType] = _inexact,
     square: bool = True,
-    **facts: Any,
+    *,
+    arity: tuple[int, int] = (1, 1),
+    attributes: Mapping[str, Kind] | None = None,
+    axis_map: AxisMapRule | None = None,
+    examples: Sequence[Example] | None = None,
 ) -> None:
     """`flops` is for each element and column, at the speed of a matrix product."""
     function = getattr(np.linalg, name)
@@ -130,10 +135,21 @@ def _lapack(
             (each + operands[0].size * 300) * flops + _CALL_FLOPS, traffic(*operands), "matrix"
         )
 
-    facts.setdefault("examples", [example(_POSITIVE)] + [example((2, 4, 3))] * (not square))
-    facts["gradient"] = gradients.RULES[name]
-    rule = tensor_rule(shaped, dtype)
-    define(f"np.linalg.{name}", run=run, rule=rule, prepare=prepare, work=work, **facts)
+    if examples is None:
+        examples = [example(_POSITIVE)] if square else [example(_POSITIVE), example((2, 4, 3))]
+    define(
+        f"np.linalg.{name}",
+        kind=KernelKind.LINEAR_ALGEBRA,
+        run=run,
+        type_rule=tensor_rule(shaped, dtype),
+        arity=arity,
+        attributes=attributes or {},
+        work=work,
+        prepare=prepare,
+        axis_map=axis_map,
+        gradient=gradients.RULES[name],
+        examples=examples,
+    )
 
 
 def _solved(a: Shape, b: Shape) -> Shape:
@@ -170,8 +186,9 @@ def _fitting_work(operands: Sequence[TensorType], result: TensorType, given: Att
 
 define(
     "np.linalg.lstsq",
+    kind=KernelKind.LINEAR_ALGEBRA,
     run=_least_squares,
-    rule=tensor_rule(_fitted, lambda a, b, rcond: _inexact(a, b)),
+    type_rule=tensor_rule(_fitted, lambda a, b, rcond: _inexact(a, b)),
     arity=(3, 3),
     work=_fitting_work,
     gradient=gradients.least_squares,
@@ -179,16 +196,31 @@ define(
 )
 
 _TRIANGLE = {"UPLO": one_of("L", "U")}
-_lapack("det", 3, lambda x: x[:-2])
+_lapack("det", 3, lambda x: x[:-2], axis_map=axis_maps.over_matrices)
 _lapack("slogdet", 3)
-_lapack("inv", 10, type_rules.same_shape)
-_lapack("cholesky", 2, type_rules.same_shape, attributes={"upper": BOOL(False)})
+_lapack("inv", 10, type_rules.same_shape, axis_map=axis_maps.over_matrices)
+_lapack(
+    "cholesky",
+    2,
+    type_rules.same_shape,
+    attributes={"upper": BOOL(False)},
+    axis_map=axis_maps.over_matrices,
+)
 _lapack("solve", 4, _solved, arity=(2, 2), examples=[example(_POSITIVE, s) for s in ((2,), (2, 4))])
 _lapack("eigh", 30, attributes=_TRIANGLE)
-_lapack("eigvalsh", 12, lambda x: x[:-1], _real, attributes=_TRIANGLE)
+_lapack(
+    "eigvalsh", 12, lambda x: x[:-1], _real, attributes=_TRIANGLE, axis_map=axis_maps.over_matrices
+)
 # NumPy gives real eigenvalues where it can, but a type cannot depend on the data.
 _lapack("eig", 150, dtype=_complex)
 _lapack("eigvals", 90, lambda x: x[:-1], _complex)
 _lapack("qr", 15, square=False, attributes={"mode": one_of("reduced", "complete", "r")})
 _lapack("svd", 70, square=False, attributes={"full_matrices": BOOL(True)})
-_lapack("svdvals", 25, lambda x: (*x[:-2], dims.least(*x[-2:])), _real, square=False)
+_lapack(
+    "svdvals",
+    25,
+    lambda x: (*x[:-2], dims.least(*x[-2:])),
+    _real,
+    square=False,
+    axis_map=axis_maps.over_matrices,
+)

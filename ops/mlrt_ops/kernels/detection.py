@@ -12,10 +12,10 @@ from mlrt_ops.core import dims, dtypes, type_rules
 from mlrt_ops.core.attributes import FLOAT, INTS, Attributes, at_least, one_of
 from mlrt_ops.core.dims import UNKNOWN, Shape
 from mlrt_ops.core.dtypes import Array, DType
-from mlrt_ops.core.kernel import define, example, tensor_rule
+from mlrt_ops.core.kernel import KernelKind, define, example, tensor_rule
+from mlrt_ops.core.threads import NEVER_CANCELLED, check_cancelled
 from mlrt_ops.core.types import RuleError, TensorType
 from mlrt_ops.core.work import Work
-from mlrt_ops.cpu.thread_pool import NEVER_CANCELLED, check_cancelled
 from mlrt_ops.gradients import pool as gradients
 
 _BOXES = np.array([[0, 0, 3, 2], [1, 0.5, 2, 4]], np.float32)
@@ -110,8 +110,9 @@ def _pool_work(operands: Sequence[TensorType], result: TensorType, attributes: A
 
 define(
     "nn.roi_align",
+    kind=KernelKind.RESAMPLING,
     run=_over_regions(_align),
-    rule=tensor_rule(_pooled_shape, _pooled_dtype),
+    type_rule=tensor_rule(_pooled_shape, _pooled_dtype),
     arity=(3, 3),
     attributes={
         "size": INTS,
@@ -125,8 +126,9 @@ define(
 )
 define(
     "nn.roi_max_pool",
+    kind=KernelKind.RESAMPLING,
     run=_over_regions(_max_pool),
-    rule=tensor_rule(_pooled_shape, _pooled_dtype),
+    type_rule=tensor_rule(_pooled_shape, _pooled_dtype),
     arity=(3, 3),
     attributes={"size": INTS},
     work=_pool_work,
@@ -181,12 +183,14 @@ define(
     # Takes (batch, box, two corners), (batch, class, box) scores, the most boxes to keep in a
     # class, the overlap that is allowed and the score to beat. Gives (batch, class, box) rows.
     "nn.non_max_suppression",
+    kind=KernelKind.SEARCH,
     run=_suppress,
-    rule=tensor_rule(_suppressed_shape, lambda *_: dtypes.I64),
+    type_rule=tensor_rule(_suppressed_shape, lambda *_: dtypes.I64),
     arity=(5, 5),
     work=_suppress_work,
     tune=lambda constants: (
         lambda threads, *operands: _suppress(*operands, cancel_flag=threads.cancel_flag)
     ),
+    shape_operands=slice(None),
     examples=[example(_BOXES[None], (1, 3, 2), np.int64(2), np.float32(0.1), np.float32(-1))],
 )

@@ -14,12 +14,13 @@ import numpy as np
 
 from mlrt_ops.core import dims, dtypes, type_rules
 from mlrt_ops.core.attributes import STRING, Attributes
+from mlrt_ops.core.axis_maps import AxisMap, KernelUse
 from mlrt_ops.core.dims import Dim, Shape
 from mlrt_ops.core.dtypes import Array, DType
-from mlrt_ops.core.kernel import define, example, tensor_rule
+from mlrt_ops.core.kernel import KernelKind, define, example, tensor_rule
+from mlrt_ops.core.threads import Threads, check_cancelled
 from mlrt_ops.core.types import RuleError, TensorType
 from mlrt_ops.core.work import Work, traffic
-from mlrt_ops.cpu.thread_pool import IntraOpPool, check_cancelled
 from mlrt_ops.gradients import einsum as gradients
 from mlrt_ops.host import blas
 from mlrt_ops.kernels.matmul import shared_matmul
@@ -97,7 +98,7 @@ def _einsum(*operands: Array, subscripts: str) -> Any:
 
 
 def _gram(
-    threads: IntraOpPool, x: Array, terms: Sequence[Sequence[Label]], output: Sequence[Label]
+    threads: Threads, x: Array, terms: Sequence[Sequence[Label]], output: Sequence[Label]
 ) -> Array | None:
     """A matrix times its own transpose, which `matmul` does in half the time. Else None."""
     summed = [
@@ -110,7 +111,7 @@ def _gram(
     return product
 
 
-def _in_pieces(threads: IntraOpPool, *operands: Array, subscripts: str) -> Array | None:
+def _in_pieces(threads: Threads, *operands: Array, subscripts: str) -> Array | None:
     """A large product of two operands, cut along its result's longest axis, or else None.
 
     Idle workers can take pieces, and a cancelled call stops between them.
@@ -145,7 +146,7 @@ def _in_pieces(threads: IntraOpPool, *operands: Array, subscripts: str) -> Array
     return result
 
 
-def _pair_by_pair(threads: IntraOpPool, *operands: Array, subscripts: str) -> Array | None:
+def _pair_by_pair(threads: Threads, *operands: Array, subscripts: str) -> Array | None:
     """A chain of products as `_einsum` orders it, each `_in_pieces`. None if it has no order."""
     if len(operands) < 3:
         return _in_pieces(threads, *operands, subscripts=subscripts)
@@ -210,16 +211,23 @@ def _work(operands: Sequence[TensorType], result: TensorType, attributes: Attrib
     )
 
 
+def _axis_map(use: KernelUse) -> list[AxisMap]:
+    terms, output = labels(use.attributes["subscripts"], [x.rank for x in use.operands])
+    return [[output.index(label) if label in output else None for label in term] for term in terms]
+
+
 define(
     "np.einsum",
+    kind=KernelKind.CONTRACTION,
     run=_einsum,
     prepare=_prepare,
-    rule=tensor_rule(_shape, _dtype),
+    type_rule=tensor_rule(_shape, _dtype),
     arity=(1, 32),
     attributes={"subscripts": STRING},
     work=_work,
     tune=lambda constants, **given: functools.partial(_pair_by_pair, **given),
     aliases=True,
+    axis_map=_axis_map,
     gradient=gradients.einsum(labels),
     examples=[
         example((2, 3, 4), (4, 5), subscripts="...j,jk"),

@@ -9,18 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from mlrt_ops.core import dtypes, transcendental, type_rules
-from mlrt_ops.core.attributes import DTYPE, Attributes, one_of
+from mlrt_ops.core import axis_maps, dtypes, transcendental, type_rules
+from mlrt_ops.core.attributes import Attributes, one_of
 from mlrt_ops.core.dtypes import BOOL, STRING, Array, DType
-from mlrt_ops.core.float16_expr import HALVES
-from mlrt_ops.core.kernel import define, example, tensor_rule
+from mlrt_ops.core.kernel import Example, Kernel, KernelKind, define, example, tensor_rule
 from mlrt_ops.core.scalar_expr import Expr, Unsupported
 from mlrt_ops.core.types import RuleError, TensorType
 from mlrt_ops.core.work import Work, WorkRule, free, per_result, traffic
 from mlrt_ops.gradients import elementwise as gradients
-from mlrt_ops.gradients.combinators import pass_through
 
-Formula = Callable[..., Expr]
+ExprBuilder = Callable[..., Expr]
 _WORTH_REUSING = 4096  # NumPy makes an array of fewer elements sooner than it checks for overlap.
 _OPERATORS = {
     "add": operator.add,
@@ -28,6 +26,7 @@ _OPERATORS = {
     "less": operator.lt,
     "greater": operator.gt,
 }
+_FLOAT_SHAPES = ((2, 3), (3,))
 _INTEGERS = (np.array([[7, -7, 0], [3, 1, -128]], np.int8), np.array([2, 3, 5], np.int32))
 
 
@@ -50,7 +49,14 @@ def _work(flops: int) -> WorkRule:
     return work
 
 
-def ufunc(name: str, formula: Formula | None = None, flops: int = 1, **facts: Any) -> None:
+def ufunc(
+    name: str,
+    scalar_expr: ExprBuilder | None = None,
+    flops: int = 1,
+    *,
+    symbolic_operands: slice | None = None,
+    examples: Sequence[Example] | None = None,
+) -> Kernel:
     """Define `np.<name>`, with the promotion rules of the NumPy ufunc."""
     function: np.ufunc = getattr(np, name)
 
@@ -63,9 +69,9 @@ def ufunc(name: str, formula: Formula | None = None, flops: int = 1, **facts: An
             raise RuleError(f"is not defined for {type_rules.listed(operands)}") from None
 
     def promoting(*operands: Expr) -> Expr:
-        assert formula is not None
+        assert scalar_expr is not None
         wanted = loop(*(x.dtype for x in operands))
-        return formula(*(x.cast(dtype) for x, dtype in zip(operands, wanted, strict=False)))
+        return scalar_expr(*(x.cast(dtype) for x, dtype in zip(operands, wanted, strict=False)))
 
     def into(position: int, *operands: TensorType) -> Callable[..., Any] | None:
         if isinstance(size := operands[position].size, int) and size < _WORTH_REUSING:
@@ -79,28 +85,33 @@ def ufunc(name: str, formula: Formula | None = None, flops: int = 1, **facts: An
             return None
         return lambda a, b: apply(a if type(a) is np.int64 else a[()], b[()])
 
-    operands = [_INTEGERS] if "bitwise" in name or name == "invert" else [_INTEGERS, ((2, 3), (3,))]
-    facts.setdefault("examples", [example(*each[: function.nin]) for each in operands])
-    define(
+    if examples is None:
+        examples = [example(*_INTEGERS[: function.nin])]
+        if "bitwise" not in name and name != "invert":
+            examples.append(example(*_FLOAT_SHAPES[: function.nin]))
+    return define(
         f"np.{name}",
+        kind=KernelKind.ELEMENTWISE,
         run=function,
-        rule=tensor_rule(type_rules.broadcast, lambda *operands: loop(*operands)[-1]),
+        type_rule=tensor_rule(type_rules.broadcast, lambda *operands: loop(*operands)[-1]),
         arity=(function.nin, function.nin),
         work=_work(flops),
-        formula=promoting if formula else None,
-        widens=True,
-        overwrite=into,
+        scalar_expr=promoting if scalar_expr else None,
+        widens_float16=True,
+        in_place=into,
         prepare=on_scalars,
+        symbolic_operands=symbolic_operands,
+        axis_map=axis_maps.elementwise,
         gradient=gradients.UFUNCS.get(name),
-        **facts,
+        examples=examples,
     )
 
 
-def _primitive(op: str) -> Formula:
+def _primitive(op: str) -> ExprBuilder:
     return lambda x, *others: x.apply(op, *others)
 
 
-def _logical(op: str) -> Formula:
+def _logical(op: str) -> ExprBuilder:
     return lambda a, b: a.cast(BOOL).apply(op, b.cast(BOOL))
 
 
@@ -121,7 +132,7 @@ def _floor_divide(x: Expr, divisor: Expr) -> Expr:
     return quotient - (x < quotient * divisor).cast(x.dtype)
 
 
-def _shift(op: str) -> Formula:
+def _shift(op: str) -> ExprBuilder:
     def shifted(x: Expr, count: Expr) -> Expr:
         if count.constant not in range(8 * x.dtype.itemsize):
             raise Unsupported("a native shift needs a constant count below the dtype's width")
@@ -134,10 +145,10 @@ def _sign(x: Expr) -> Expr:
     return (x > 0).where(x.like(1), (x < 0).where(-x.like(1), abs(x)))
 
 
-ufunc("add", operator.add, symbolic=slice(None))
-ufunc("subtract", operator.sub, symbolic=slice(None))
-ufunc("multiply", operator.mul, symbolic=slice(None))
-ufunc("negative", operator.neg, symbolic=slice(None))
+ADD = ufunc("add", operator.add, symbolic_operands=slice(None))
+ufunc("subtract", operator.sub, symbolic_operands=slice(None))
+MULTIPLY = ufunc("multiply", operator.mul, symbolic_operands=slice(None))
+ufunc("negative", operator.neg, symbolic_operands=slice(None))
 ufunc("divide", operator.truediv, 3)
 ufunc("reciprocal", lambda x: x.like(1) / x, 3)
 ufunc("power", _power, 60)
@@ -172,7 +183,7 @@ for _name in ("sinh", "cosh", "arctan", "arcsinh", "arctanh", "cbrt"):
     ufunc(_name, flops=130)
 for _name in ("arcsin", "arccos", "arccosh", "exp2", "spacing"):
     ufunc(_name, flops=70)
-ufunc("floor_divide", _floor_divide, 60)
+FLOOR_DIVIDE = ufunc("floor_divide", _floor_divide, 60)
 ufunc("remainder", lambda x, divisor: x - _floor_divide(x, divisor) * divisor, 60)
 for _name in ("fmod", "heaviside", "nextafter"):
     ufunc(_name, flops=60)
@@ -208,10 +219,12 @@ def _two_results(function: np.ufunc, *parts: str) -> None:
 
     define(
         f"np.{function.__name__}",
+        kind=KernelKind.ELEMENTWISE,
         run=lambda x, part: function(x)[parts.index(part)],
-        rule=tensor_rule(type_rules.same_shape, dtype),
+        type_rule=tensor_rule(type_rules.same_shape, dtype),
         attributes={"part": one_of(*parts)},
         work=per_result(40),
+        axis_map=axis_maps.elementwise,
         gradient=gradients.UFUNCS[function.__name__],
         examples=[example((2, 3), part=part) for part in parts],
     )
@@ -223,10 +236,14 @@ _two_results(np.modf, "fraction", "whole")
 for _name in ("real", "imag"):
     define(
         f"np.{_name}",
+        kind=KernelKind.ELEMENTWISE,
         run=operator.attrgetter(_name),
-        rule=tensor_rule(type_rules.same_shape, lambda x: dtypes.real_part(*type_rules.numeric(x))),
+        type_rule=tensor_rule(
+            type_rules.same_shape, lambda x: dtypes.real_part(*type_rules.numeric(x))
+        ),
         work=free,
         aliases=True,
+        axis_map=axis_maps.elementwise,
         gradient=gradients.UFUNCS[_name],
         examples=[example(np.array([1 + 2j], np.complex64)), example((2, 3))],
     )
@@ -240,34 +257,42 @@ def _strings(*operands: DType) -> DType:
 
 define(
     "np.strings.add",
+    kind=KernelKind.ELEMENTWISE,
     run=lambda a, b: np.asarray(np.add(a, b), object),
-    rule=tensor_rule(type_rules.broadcast, _strings),
+    type_rule=tensor_rule(type_rules.broadcast, _strings),
     arity=(2, 2),
     work=per_result(400),
+    axis_map=axis_maps.elementwise,
     examples=[example(np.array(["a", ""], object), np.array("é", object))],
 )
 
 
-def _where_formula(condition: Expr, yes: Expr, no: Expr) -> Expr:
+def _where_expr(condition: Expr, yes: Expr, no: Expr) -> Expr:
     dtype = type_rules.promoted(yes.dtype, no.dtype)
     return condition.where(yes.cast(dtype), no.cast(dtype))
 
 
 define(
     "np.where",
+    kind=KernelKind.ELEMENTWISE,
     run=np.where,
-    rule=tensor_rule(type_rules.broadcast, lambda condition, *both: type_rules.promoted(*both)),
+    type_rule=tensor_rule(
+        type_rules.broadcast, lambda condition, *both: type_rules.promoted(*both)
+    ),
     arity=(3, 3),
     work=per_result(5),
-    formula=_where_formula,
-    widens=True,
-    forwards=lambda choice, *_: None if choice is None or choice.ndim else 1 if choice else 2,
+    scalar_expr=_where_expr,
+    widens_float16=True,
+    identity_operand=lambda choice, *_: (
+        None if choice is None or choice.ndim else 1 if choice else 2
+    ),
+    axis_map=axis_maps.elementwise,
     gradient=gradients.WHERE,
     examples=[example(np.array([True, False, True]), (2, 1), (3,))],
 )
 
 
-def _clip_formula(*operands: Expr) -> Expr:
+def _clip_expr(*operands: Expr) -> Expr:
     dtype = type_rules.promoted(*(x.dtype for x in operands))
     x, low, high = (x.cast(dtype) for x in operands)
     return x.maximum(low).minimum(high)
@@ -286,65 +311,19 @@ def _prepare_clip(*operands: TensorType) -> Callable[..., Any] | None:
 
 define(
     "np.clip",
+    kind=KernelKind.ELEMENTWISE,
     run=_clip,
-    rule=tensor_rule(
+    type_rule=tensor_rule(
         type_rules.broadcast, lambda *each: type_rules.promoted(*type_rules.numeric(*each))
     ),
     arity=(3, 3),
     work=per_result(2),
-    formula=_clip_formula,
-    widens=True,
+    scalar_expr=_clip_expr,
+    widens_float16=True,
     prepare=_prepare_clip,
+    axis_map=axis_maps.elementwise,
     gradient=gradients.CLIP,
     examples=[example((2, 3), np.float32(-0.5), (3,))],
-)
-
-
-def _astype(x: Array, dtype: DType) -> Array:
-    x = np.asarray(x)
-    if x.dtype == dtype:
-        return x
-    if dtype == STRING:
-        return np.array([str(item) for item in x.flat], object).reshape(x.shape)
-    if x.dtype == STRING:
-        return np.array([_parse_number(item, dtype) for item in x.flat], dtype).reshape(x.shape)
-    if x.dtype.kind == "c" and dtype.kind not in "cb":
-        x = x.real
-    if not np.can_cast(x.dtype, dtype, "unsafe"):  # ml_dtypes lacks some pairs of its own types.
-        x = x.astype(dtypes.F32)
-    return x.astype(dtype)
-
-
-def _cast_formula(x: Expr, dtype: DType) -> Expr:
-    # From float64, going through float32 would round twice.
-    return x.cast(dtypes.F32 if dtype in HALVES and x.dtype != dtypes.F64 else dtype)
-
-
-def _prepare_cast(x: TensorType, dtype: DType) -> Callable[..., Any] | None:
-    plain = all(d.kind in "biuf" and not dtypes.is_extension(d) for d in (x.dtype, dtype))
-    return operator.methodcaller("astype", dtype) if plain and x.dtype != dtype else None
-
-
-def _parse_number(text: str, dtype: DType) -> complex:
-    if dtype.kind == "c":
-        return complex(text)
-    whole = dtypes.is_integer(dtype) and text.strip().lstrip("+-").isdigit()
-    return int(text) if whole else float(text)  # Through a float, long integers lose digits.
-
-
-define(
-    "np.astype",
-    run=_astype,
-    rule=tensor_rule(type_rules.same_shape, lambda x, dtype: dtype),
-    attributes={"dtype": DTYPE},
-    work=per_result(1),
-    aliases=True,
-    formula=_cast_formula,
-    widens=True,
-    prepare=_prepare_cast,
-    forwards=lambda x: 0,
-    gradient=pass_through,
-    examples=[example(_INTEGERS[0], dtype=dtypes.F32), example((2, 3), dtype=STRING)],
 )
 
 
@@ -362,14 +341,16 @@ def _one_number(a: DType, b: DType) -> DType:
     return a
 
 
-define(
+TRUNCATING_DIVIDE = define(
     "nn.divide",
+    kind=KernelKind.ELEMENTWISE,
     run=_truncate_divide,
-    rule=tensor_rule(type_rules.broadcast, _one_number),
+    type_rule=tensor_rule(type_rules.broadcast, _one_number),
     arity=(2, 2),
     work=per_result(3),
-    formula=operator.truediv,
-    widens=True,
+    scalar_expr=operator.truediv,
+    widens_float16=True,
+    axis_map=axis_maps.elementwise,
     gradient=gradients.DIVIDE,
     examples=[example(_INTEGERS[0], np.int8(-2)), example((2, 3), (3,))],
 )

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from mlrt_ops.core import dtypes, type_rules
+from mlrt_ops.core import axis_maps, dtypes, type_rules
 from mlrt_ops.core.attributes import INT, SIZES, one_of
 from mlrt_ops.core.dims import UNKNOWN, Shape
 from mlrt_ops.core.dtypes import Array
-from mlrt_ops.core.kernel import define, example, tensor_rule
+from mlrt_ops.core.kernel import KernelKind, define, example, tensor_rule
 from mlrt_ops.core.types import RuleError
 from mlrt_ops.core.work import per_result
 from mlrt_ops.gradients import fft as gradients
@@ -35,8 +35,9 @@ def _transform(name: str) -> None:
 
     define(
         f"np.fft.{name}",
+        kind=KernelKind.LINEAR_ALGEBRA,
         run=run,
-        rule=tensor_rule(
+        type_rule=tensor_rule(
             shape, lambda x, **_: type_rules.probed(lambda x: run(x, (2,), 0, "backward"), x)
         ),
         attributes={
@@ -45,6 +46,7 @@ def _transform(name: str) -> None:
             "norm": one_of("backward", "ortho", "forward"),
         },
         work=per_result(80),
+        axis_map=axis_maps.along_axis,
         gradient=gradients.fourier(name),
         examples=[example((2, 6)), example((5, 2), np.int64(7), axis=0, norm="ortho")],
     )

@@ -12,7 +12,7 @@ from mlrt_ops.core import dims
 from mlrt_ops.core.attributes import STRING
 from mlrt_ops.core.dims import UNKNOWN, Shape
 from mlrt_ops.core.dtypes import F32, Array, DType
-from mlrt_ops.core.kernel import define, example, tensor_rule
+from mlrt_ops.core.kernel import KernelKind, define, example, tensor_rule
 from mlrt_ops.core.types import RuleError
 from mlrt_ops.core.work import per_result
 
@@ -149,8 +149,9 @@ def _decode(data: Array, format: str) -> Any:
 
 define(
     "nn.decode_gguf",
+    kind=KernelKind.CODING,
     run=_decode,
-    rule=tensor_rule(_shape, _dtype),
+    type_rule=tensor_rule(_shape, _dtype),
     attributes={"format": STRING},
     work=per_result(50),
     examples=[example(np.arange(18, dtype=np.uint8), format="q4_0")],

@@ -10,7 +10,7 @@ import numpy as np
 from mlrt_ops.core.attributes import BOOL
 from mlrt_ops.core.dims import UNKNOWN
 from mlrt_ops.core.dtypes import Array, DType
-from mlrt_ops.core.kernel import define, example, tensor_rule
+from mlrt_ops.core.kernel import KernelKind, define, example, tensor_rule
 from mlrt_ops.core.types import RuleError
 from mlrt_ops.core.work import per_operand
 
@@ -37,9 +37,11 @@ def _bytes(data: DType, gray: bool) -> DType:
 
 define(
     "nn.decode_image",  # To (height, width, channel). What is no image gives no pixels.
+    kind=KernelKind.CODING,
     run=_decode,
-    rule=tensor_rule(lambda data, gray: (UNKNOWN, UNKNOWN, 1 if gray else 3), _bytes),
+    type_rule=tensor_rule(lambda data, gray: (UNKNOWN, UNKNOWN, 1 if gray else 3), _bytes),
     attributes={"gray": BOOL(False)},
     work=per_operand(500),
+    shape_operands=slice(1),
     examples=[example(np.zeros(0, np.uint8))],
 )

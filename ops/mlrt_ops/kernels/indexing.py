@@ -12,11 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from mlrt_ops.core import dims, dtypes, index_expr, type_rules, types
-from mlrt_ops.core.attributes import BOOL, INT, STRING, Attributes, one_of
+from mlrt_ops.core import axis_maps, dims, dtypes, index_expr, type_rules, types
+from mlrt_ops.core.attributes import STRING, Attributes, one_of
+from mlrt_ops.core.axis_maps import AxisMap, KernelUse
 from mlrt_ops.core.dims import Dim, Shape
 from mlrt_ops.core.dtypes import Array, DType
-from mlrt_ops.core.kernel import define, example, tensor_rule
+from mlrt_ops.core.kernel import KernelKind, define, example, tensor_rule
 from mlrt_ops.core.types import RuleError, TensorType, Type
 from mlrt_ops.core.work import Work, traffic
 from mlrt_ops.gradients import indexing as gradients
@@ -31,7 +32,7 @@ COMBINERS: dict[str, np.ufunc] = {
     "or": np.bitwise_or,
     "xor": np.bitwise_xor,
 }
-_COMBINE = one_of("set", *COMBINERS)
+COMBINE = one_of("set", *COMBINERS)
 _overlap = np.may_share_memory
 _ROWS = np.array([[2, 0, -1], [0, 0, 1]])
 
@@ -83,16 +84,73 @@ def _prepare_getitem(x: TensorType, *indices: TensorType, key: str) -> Callable[
     return lambda x, *indices: x[fill(indices)]
 
 
-define(
+def _index_axes_position(key: Sequence[Any]) -> int | None:
+    """The position in `key` at which the index arrays' axes enter the result.
+
+    As in NumPy, those axes come first if the arrays and integers are not adjacent. Then, and if
+    the key has neither, this returns None.
+    """
+    positions = [
+        at for at, part in enumerate(key) if part == index_expr.HOLE or isinstance(part, int)
+    ]
+    adjacent = bool(positions) and positions[-1] - positions[0] < len(positions)
+    return positions[0] if adjacent else None
+
+
+def _keeps_whole_axis(part: slice) -> bool:
+    return part.stop != 0 and index_expr.is_whole_slice(0, part.start, part.stop, part.step)
+
+
+def _selection_axis_maps(use: KernelUse, first_index: int) -> list[AxisMap]:
+    """The maps of `x` and then of each index into `x[key]`. The indices start at `first_index`."""
+    key, indices = index_expr.parse(use.attributes["key"]), use.operands[first_index:]
+    index_maps = use.unmapped(first_index)
+    if any(index.dtype == dtypes.BOOL for index in indices):
+        return [[None] * use.rank, *index_maps]
+    # From the position of an index array in the key to its position in `indices`.
+    arrays = {
+        at: index_expr.holes(key[:at]) for at, part in enumerate(key) if part == index_expr.HOLE
+    }
+    index_rank = max((indices[index].rank for index in arrays.values()), default=0)
+    index_position = _index_axes_position(key)
+    ellipsis_rank = use.rank - (len(key) - key.count(None) - key.count(...))
+    x_map: AxisMap = []
+    next_axis = index_end = index_rank if index_position is None else 0
+    for position, part in enumerate(key if ... in key else (*key, ...)):
+        if position == index_position:
+            next_axis = index_end = next_axis + index_rank
+        if position in arrays:
+            index = arrays[position]
+            index_maps[index] = axis_maps.right_aligned(indices[index].rank, index_end)
+            counting_axis = use.counting_indices.get(first_index + index)
+            x_map.append(None if counting_axis is None else index_maps[index][counting_axis])
+        elif isinstance(part, int):
+            x_map.append(None)
+        elif isinstance(part, slice):
+            x_map.append(next_axis if _keeps_whole_axis(part) else None)
+            next_axis += 1
+        elif part is None:
+            next_axis += 1
+        else:
+            x_map += range(next_axis, next_axis + ellipsis_rank)
+            next_axis += ellipsis_rank
+    return [x_map, *index_maps]
+
+
+GETITEM = define(
     "np.getitem",
+    kind=KernelKind.GATHER,
     run=lambda x, *indices, key: np.asarray(x)[index_expr.filler(key)(indices)],
     prepare=_prepare_getitem,
-    rule=_getitem_rule,
+    type_rule=_getitem_rule,
     arity=(1, None),
     attributes={"key": STRING},
     work=_getitem_work,
     aliases=True,
-    symbolic=slice(1),
+    symbolic_operands=slice(1),
+    shape_operands=slice(1, None),
+    axis_map=lambda use: _selection_axis_maps(use, 1),
+    copies_elements=True,
     gradient=gradients.GETITEM,
     examples=[
         example((4, 5), key="None, ::-2, 1"),
@@ -107,7 +165,7 @@ def _is_basic(key: Any) -> bool:
     return not any(isinstance(part, np.ndarray | np.generic) for part in key)
 
 
-def _write(x: Array, key: Any, values: Array, combine: str) -> Array:
+def write(x: Array, key: Any, values: Array, combine: str) -> Array:
     if combine == "set":
         x[key] = values
     elif _is_basic(key) and np.ndim(part := x[key]) >= max(1, values.ndim):
@@ -117,7 +175,7 @@ def _write(x: Array, key: Any, values: Array, combine: str) -> Array:
     return x
 
 
-def _apart(x: Array, other: Array) -> Array:
+def copy_if_overlapping(x: Array, other: Array) -> Array:
     """`other`, safe from writes to `x`. NumPy sees to that for only some kinds of key."""
     return other.copy() if other is x or (other.base is not None and _overlap(x, other)) else other
 
@@ -126,7 +184,7 @@ def _setitem(x: Array, values: Array, *indices: Array, key: str, combine: str) -
     filled = index_expr.filler(key)(indices)
     # NumPy's fast loops take no `...`, but without one an array of strings would be nested.
     plain = filled[-1] is ... and x.dtype.kind != "O"
-    return _write(np.array(x), filled[:-1] if plain else filled, values, combine)
+    return write(np.array(x), filled[:-1] if plain else filled, values, combine)
 
 
 def _setitem_into(
@@ -138,16 +196,23 @@ def _setitem_into(
     fixed = None if indices else fill(())
 
     def assign(x: Array, values: Array) -> Array:
-        x[fixed] = values if values.base is None and values is not x else _apart(x, values)
+        x[fixed] = (
+            values if values.base is None and values is not x else copy_if_overlapping(x, values)
+        )
         return x
 
     def run(x: Array, values: Array, *indices: Array) -> Array:
-        return _write(x, fill([_apart(x, i) for i in indices]), _apart(x, values), combine)
+        return write(
+            x,
+            fill([copy_if_overlapping(x, i) for i in indices]),
+            copy_if_overlapping(x, values),
+            combine,
+        )
 
     return run if indices or combine != "set" else assign
 
 
-def _written(x: DType, values: DType, combine: str) -> DType:
+def written_dtype(x: DType, values: DType, combine: str) -> DType:
     if x != values:
         raise RuleError(
             f"the target and the values need one type, got {type_rules.listed([x, values])}"
@@ -157,7 +222,7 @@ def _written(x: DType, values: DType, combine: str) -> DType:
     return x
 
 
-def _check_fit(values: Shape, place: Shape) -> None:
+def check_values_fit(values: Shape, place: Shape) -> None:
     extra = max(0, len(values) - len(place))
     pairs = zip(reversed(values), reversed((1,) * extra + place), strict=False)
     if any(dims.differ(given, 1) and dims.differ(given, room) for given, room in pairs):
@@ -169,10 +234,10 @@ def _setitem_rule(operands: Sequence[Type], attributes: Attributes) -> tuple[Typ
     _check_count(attributes["key"], indices)
 
     def shape(x: Shape, values: Shape, *_: Shape, key: str, combine: str) -> Shape:
-        _check_fit(values, index_expr.selected(x, key, indices))
+        check_values_fit(values, index_expr.selected(x, key, indices))
         return x
 
-    rule = tensor_rule(shape, lambda x, values, *_, key, combine: _written(x, values, combine))
+    rule = tensor_rule(shape, lambda x, values, *_, key, combine: written_dtype(x, values, combine))
     (result,) = rule(operands, attributes)
     return (result if isinstance(result, TensorType) else types.map_dims(operands[0], lambda d: d),)
 
@@ -183,86 +248,31 @@ def _setitem_work(operands: Sequence[TensorType], result: TensorType, given: Att
     return Work(_moved(x, given["key"], indices) * each, traffic(x, x))
 
 
+def _setitem_axis_map(use: KernelUse) -> list[AxisMap]:
+    """Map each operand into `x[key]`, and from there back into `x`."""
+    x, values, *indices = use.operands
+    selection_rank = len(index_expr.selected(x.shape, use.attributes["key"], indices))
+    x_map, *index_maps = _selection_axis_maps(use, 2)
+    inverse: dict[int | None, int] = {
+        to: axis for axis, to in enumerate(x_map) if to is not None and x_map.count(to) == 1
+    }
+    maps = [x_map, axis_maps.right_aligned(values.rank, selection_rank), *index_maps]
+    return [[inverse.get(to) for to in axis_map] for axis_map in maps]
+
+
 define(
     "np.setitem",
+    kind=KernelKind.SCATTER,
     run=_setitem,
-    overwrite=_setitem_into,
-    rule=_setitem_rule,
+    in_place=_setitem_into,
+    type_rule=_setitem_rule,
     arity=(2, None),
-    attributes={"key": STRING, "combine": _COMBINE},
+    attributes={"key": STRING, "combine": COMBINE},
     work=_setitem_work,
+    axis_map=_setitem_axis_map,
     gradient=gradients.setitem,
     examples=[
         example((4, 5), (5,), key="1:3"),
         example((3, 4), (2, 3), _ROWS, np.array([1, 2, 3]), key="?, ?", combine="add"),
-    ],
-)
-
-
-def _along(x: Shape, indices: Shape, axis: int, broadcast: bool) -> Shape:
-    """The shape that is picked. Without `broadcast` it is that of the indices, as in ONNX."""
-    if len(x) != len(indices):
-        raise RuleError(f"indices of shape {list(indices)} do not have the rank of {list(x)}")
-    axis = type_rules.normalize_axis(axis, len(x))
-    return type_rules.broadcast((*x[:axis], 1, *x[axis + 1 :]), indices) if broadcast else indices
-
-
-def _key_along(x: Array, indices: Array, axis: int, broadcast: bool) -> tuple[Array, ...]:
-    rank = x.ndim
-    if indices.ndim != rank or indices.dtype.kind == "b":
-        type_rules.indexed(x.dtype, indices.dtype)
-        _along(x.shape, indices.shape, axis, broadcast)
-    key = [
-        np.arange(size).reshape((size,) + (1,) * (rank - 1 - at))
-        for at, size in enumerate(x.shape if broadcast else indices.shape)
-    ]
-    key[axis] = index_expr.positions(indices)
-    return tuple(key)
-
-
-define(
-    "np.take_along_axis",
-    run=lambda x, indices, axis, broadcast: x[_key_along(x, indices, axis, broadcast)],
-    rule=tensor_rule(_along, type_rules.indexed),
-    arity=(2, 2),
-    attributes={"axis": INT(-1), "broadcast": BOOL(True)},
-    work=lambda operands, result, _: Work(result.size * 40, traffic(result, result)),
-    gradient=gradients.TAKE_ALONG,
-    examples=[example((2, 3), _ROWS[:1]), example((4, 5), _ROWS, axis=0, broadcast=False)],
-)
-
-
-def _put_along(x: Array, indices: Array, values: Array, combine: str, **along: Any) -> Array:
-    return _write(np.array(x), _key_along(x, indices, **along), values, combine)
-
-
-def _put_along_into(position: int, *types: TensorType, combine: str, **along: Any) -> Any:
-    def run(x: Array, indices: Array, values: Array) -> Array:
-        return _write(x, _key_along(x, _apart(x, indices), **along), _apart(x, values), combine)
-
-    return None if position else run
-
-
-def _put_shape(x: Shape, indices: Shape, values: Shape, combine: str, **along: Any) -> Shape:
-    _check_fit(values, _along(x, indices, **along))
-    return x
-
-
-def _put_dtype(x: DType, indices: DType, values: DType, combine: str, **along: Any) -> DType:
-    return _written(type_rules.indexed(x, indices), values, combine)
-
-
-define(
-    "np.put_along_axis",
-    run=_put_along,
-    overwrite=_put_along_into,
-    rule=tensor_rule(_put_shape, _put_dtype),
-    arity=(3, 3),
-    attributes={"axis": INT(-1), "broadcast": BOOL(True), "combine": _COMBINE},
-    work=lambda operands, result, _: Work(operands[1].size * 80, traffic(result, result)),
-    gradient=gradients.put_along,
-    examples=[
-        example((2, 3), _ROWS, ()),
-        example((4, 5), _ROWS, (2, 3), axis=0, broadcast=False, combine="max"),
     ],
 )

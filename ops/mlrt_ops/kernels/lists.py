@@ -14,7 +14,7 @@ from mlrt_ops.core import dims, dtypes, type_rules, types
 from mlrt_ops.core.attributes import INT, TYPE, Attributes
 from mlrt_ops.core.dims import UNKNOWN, Shape
 from mlrt_ops.core.dtypes import Array
-from mlrt_ops.core.kernel import define, example, tensor_rule
+from mlrt_ops.core.kernel import Kernel, KernelKind, define, example, tensor_rule
 from mlrt_ops.core.types import TENSOR, ListType, RuleError, TensorList, TensorType, Type
 from mlrt_ops.core.work import free
 from mlrt_ops.gradients import lists as gradients
@@ -140,7 +140,7 @@ def _unstack_rule(operands: Sequence[Type], attributes: Attributes) -> tuple[Typ
     return (ListType(element),)
 
 
-def _join(name: str, function: Any, adds_axis: bool) -> None:
+def _join(name: str, function: Any, adds_axis: bool) -> Kernel:
     def rule(operands: Sequence[Type], attributes: Attributes) -> tuple[Type, ...]:
         element = _tensors(operands[0])
         if not isinstance(element, TensorType):
@@ -161,22 +161,24 @@ def _join(name: str, function: Any, adds_axis: bool) -> None:
                 return np.empty(shape, result.dtype)
         raise RuleError("the list is empty, and the shape of its elements is not known")
 
-    define(
+    return define(
         name,
+        kind=KernelKind.LIST,
         run=run,
-        rule=rule,
+        type_rule=rule,
         arity=(1, 2),  # A second operand is the result for an empty list.
         attributes={"axis": INT(0)},
-        typed=True,
+        takes_result_type=True,
         gradient=gradients.STACK if adds_axis else gradients.CONCATENATE,
         examples=[example(_PAIR), example(_PAIR, axis=-1)],
     )
 
 
-define(
+NEW_LIST = define(
     "mlrt.list",
+    kind=KernelKind.LIST,
     run=lambda *items, element: TensorList(list(items)),
-    rule=_new_rule,
+    type_rule=_new_rule,
     arity=(0, None),
     attributes={"element": TYPE(None)},
     work=free,
@@ -184,89 +186,103 @@ define(
     gradient=gradients.NEW,
     examples=[example((2, 3), (4, 3)), example(element=TensorType(dtypes.F32, (2,)))],
 )
-define(
+APPEND = define(
     "mlrt.list_append",
+    kind=KernelKind.LIST,
     run=TensorList.append,
-    rule=_store_rule,
+    type_rule=_store_rule,
     arity=(2, 2),
     work=free,
     aliases=True,
     gradient=gradients.APPEND,
     examples=[example(_PAIR, (2, 3))],
 )
-define(
+GET = define(
     "mlrt.list_get",
+    kind=KernelKind.LIST,
     run=lambda items, index: items[operator.index(index)],
-    rule=_get_rule,
+    type_rule=_get_rule,
     arity=(2, 2),
     work=free,
     aliases=True,
+    shape_operands=slice(1, 2),
     gradient=gradients.GET,
     examples=[example(_PAIR, np.int64(-1))],
 )
-define(
+SET = define(
     "mlrt.list_set",
+    kind=KernelKind.LIST,
     run=_set,
-    rule=_store_rule,
+    type_rule=_store_rule,
     arity=(3, 3),
     work=free,
     aliases=True,
+    shape_operands=slice(1, 2),
     gradient=gradients.SET,
     examples=[example(_PAIR, np.int64(1), (5, 3))],
 )
-define(
+INSERT = define(
     "mlrt.list_insert",
+    kind=KernelKind.LIST,
     run=_insert,
-    rule=_store_rule,
+    type_rule=_store_rule,
     arity=(3, 3),
     work=free,
     aliases=True,
+    shape_operands=slice(1, 2),
     gradient=gradients.INSERT,
     examples=[example(_PAIR, np.int64(-1), (5, 3))],
 )
-define(
+ERASE = define(
     "mlrt.list_erase",
+    kind=KernelKind.LIST,
     run=_erase,
-    rule=lambda operands, given: (ListType(_get_rule(operands, given)[0]),),
+    type_rule=lambda operands, given: (ListType(_get_rule(operands, given)[0]),),
     arity=(2, 2),
     work=free,
     aliases=True,
+    shape_operands=slice(1, 2),
     gradient=gradients.ERASE,
     examples=[example(_PAIR, np.int64(0))],
 )
 define(
     "mlrt.list_split",
+    kind=KernelKind.LIST,
     run=_split,
-    rule=_split_rule,
+    type_rule=_split_rule,
     arity=(2, 2),
     attributes={"axis": INT(0)},
     work=free,
     aliases=True,
+    shape_operands=slice(1, 2),
     gradient=gradients.SPLIT,
     examples=[example((5, 2), np.int64(2)), example((2, 3), np.array([1, 0, 2]), axis=-1)],
 )
-define(
+LENGTH = define(
     "mlrt.list_length",
+    kind=KernelKind.LIST,
     run=lambda items: np.int64(len(items)),
-    rule=_length_rule,
+    type_rule=_length_rule,
     work=free,
     examples=[example(_PAIR)],
 )
 define(
     "mlrt.list_sizes",  # Of each item, along one axis.
+    kind=KernelKind.LIST,
     run=lambda items, axis: np.array([item.shape[axis] for item in items.items()], dtypes.I64),
-    rule=_sizes_rule,
+    type_rule=_sizes_rule,
     attributes={"axis": INT(0)},
     work=free,
     examples=[example(_PAIR, axis=-1)],
 )
-define(
+UNSTACK = define(
     "mlrt.list_unstack",
+    kind=KernelKind.LIST,
     run=lambda x: TensorList([x[index, ...] for index in range(len(x))]),
-    rule=_unstack_rule,
+    type_rule=_unstack_rule,
     aliases=True,
     gradient=gradients.UNSTACK,
     examples=[example((3, 2))],
 )
-_join("mlrt.list_stack", np.stack, adds_axis=True)
+STACK = _join("mlrt.list_stack", np.stack, adds_axis=True)
 _join("mlrt.list_concatenate", np.concatenate, adds_axis=False)

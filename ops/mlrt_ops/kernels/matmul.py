@@ -7,15 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from mlrt_ops.core import dims, dtypes, type_rules
+from mlrt_ops.core import axis_maps, dims, dtypes, type_rules
 from mlrt_ops.core.attributes import Attributes
+from mlrt_ops.core.axis_maps import AxisMap, KernelUse
 from mlrt_ops.core.dims import Shape
 from mlrt_ops.core.dtypes import F32, Array
-from mlrt_ops.core.kernel import define, example, tensor_rule
+from mlrt_ops.core.kernel import KernelKind, define, example, tensor_rule
+from mlrt_ops.core.threads import Threads, check_cancelled
 from mlrt_ops.core.types import RuleError, TensorType
-from mlrt_ops.core.work import Work, traffic
-from mlrt_ops.cpu.thread_pool import IntraOpPool, check_cancelled
-from mlrt_ops.gradients.matmul import MATMUL
+from mlrt_ops.core.work import Sweep, Work, traffic
+from mlrt_ops.gradients import matmul as gradients
 from mlrt_ops.host import blas
 
 _SPLIT_PRODUCTS = 1 << 24
@@ -60,7 +61,7 @@ def _work(operands: Sequence[TensorType], result: TensorType, attributes: Attrib
     return Work(flops, traffic(*operands, result), "matrix")
 
 
-def shared_matmul(threads: IntraOpPool, a: Array, b: Array) -> Any:
+def shared_matmul(threads: Threads, a: Array, b: Array) -> Any:
     """BLAS in tiles that idle workers can take, or None if the product is too small for that."""
     if a.ndim < 2 or b.ndim < 1 or a.shape[-1] != b.shape[-2:][0]:
         return None
@@ -76,7 +77,7 @@ def _cuts(size: int, parts: int) -> list[slice]:
     return [slice(start, start + step) for start in range(0, size, step)]
 
 
-def _in_tiles(threads: IntraOpPool, a: Array, b: Array) -> Array:
+def _in_tiles(threads: Threads, a: Array, b: Array) -> Array:
     """BLAS on each tile of the result. The tiles follow from the shapes alone."""
     shape: Any = _shape(a.shape, b.shape)
     result = np.empty(shape, _dtype(a.dtype, b.dtype))
@@ -114,7 +115,7 @@ def _in_tiles(threads: IntraOpPool, a: Array, b: Array) -> Array:
     return result
 
 
-def _in_steps(threads: IntraOpPool, a: Array, b: Array, out: Array) -> None:
+def _in_steps(threads: Threads, a: Array, b: Array, out: Array) -> None:
     """A deep product is summed in parts, so that a cancelled call need not wait for all of it."""
     most = _STEP_PRODUCTS if out.dtype.kind in "fc" else _STEP_INTEGER_PRODUCTS
     step = max(_TILE // 2, most // max(1, out.size))
@@ -130,14 +131,28 @@ def _prepare(a: TensorType, b: TensorType) -> Any:
     return np.matmul if small and a.dtype.itemsize >= 4 else None
 
 
-define(
+def matmul_axis_map(use: KernelUse) -> list[AxisMap]:
+    """The maps of the first two operands. A vector's only axis is the reduction axis."""
+    a, b = use.operands[:2]
+    stack_rank = use.result.rank - (a.rank > 1) - (b.rank > 1)
+    a_stack, b_stack = (axis_maps.right_aligned(x.rank - 2, stack_rank) for x in (a, b))
+    return [
+        [*a_stack, stack_rank, None] if a.rank > 1 else [None],
+        [*b_stack, None, use.result.rank - 1] if b.rank > 1 else [None],
+    ]
+
+
+MATMUL = define(
     "np.matmul",
+    kind=KernelKind.CONTRACTION,
     run=matmul,
     prepare=_prepare,
-    rule=tensor_rule(_shape, _dtype),
+    type_rule=tensor_rule(_shape, _dtype),
     arity=(2, 2),
     work=_work,
     tune=lambda constants: shared_matmul,
-    gradient=MATMUL,
+    axis_map=matmul_axis_map,
+    sweep=Sweep.MATMUL,
+    gradient=gradients.MATMUL,
     examples=[example((2, 3), (3, 4)), example((5, 1, 2, 3), (4, 3, 2)), example((3,), (2, 3, 4))],
 )

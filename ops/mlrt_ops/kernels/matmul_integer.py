@@ -15,10 +15,12 @@ from typing import Any
 import attrs
 import numpy as np
 
-from mlrt_ops.core import dims, dtypes, type_rules
+from mlrt_ops.core import axis_maps, dims, dtypes, type_rules
 from mlrt_ops.core.attributes import DTYPE, Attributes
+from mlrt_ops.core.axis_maps import AxisMap, AxisMapRule, KernelUse
 from mlrt_ops.core.dtypes import F32, F64, I64, Array, DType
-from mlrt_ops.core.kernel import KERNELS, Kernel, Tuned, define, example
+from mlrt_ops.core.kernel import Example, Kernel, Tuned, define, example
+from mlrt_ops.core.threads import Threads
 from mlrt_ops.core.types import (
     TENSOR,
     RuleError,
@@ -28,12 +30,9 @@ from mlrt_ops.core.types import (
     dtype_of,
     is_tensor,
 )
-from mlrt_ops.core.work import Work, traffic
-from mlrt_ops.cpu.thread_pool import IntraOpPool
-from mlrt_ops.kernels import (
-    conv,  # noqa: F401 - they define the float kernels.
-    matmul,  # noqa: F401
-)
+from mlrt_ops.core.work import Sweep, Work, traffic
+from mlrt_ops.kernels.conv import CONV
+from mlrt_ops.kernels.matmul import MATMUL, matmul_axis_map
 from mlrt_ops.kernels.quantization import check_fit, fitted
 
 _I32: DType = np.dtype(np.int32)
@@ -92,7 +91,7 @@ class _Product:
         for x, zero_point in zip(operands[:2], operands[2:], strict=True):
             if isinstance(x, TensorType) and isinstance(zero_point, TensorType):
                 fitted(x.shape, zero_point.shape)
-        (result,) = self.floats.rule(list(map(_as_float, operands[:2])), given)
+        (result,) = self.floats.type_rule(list(map(_as_float, operands[:2])), given)
         return (
             TensorType(dtype, result.shape)
             if isinstance(result, TensorType)
@@ -166,9 +165,7 @@ class _Tuned:
         assert product.floats.tune is not None
         self._tuned = product.floats.tune([None, None], **attributes)
 
-    def __call__(
-        self, threads: IntraOpPool, x: Array, w: Array, x_zero: Array, w_zero: Array
-    ) -> Any:
+    def __call__(self, threads: Threads, x: Array, w: Array, x_zero: Array, w_zero: Array) -> Any:
         _check_dtypes(x.dtype, w.dtype, x_zero.dtype, w_zero.dtype, self._dtype)
         if not (x.size and w.size and w.ndim):
             return None
@@ -195,7 +192,7 @@ class _Tuned:
             exact, parts = self._product.cuts(w, span * int(np.abs(w).max()), self._attributes)
         return w.astype(exact, copy=False), parts
 
-    def _multiply(self, threads: IntraOpPool, x: Array, w: Array) -> Any:
+    def _multiply(self, threads: Threads, x: Array, w: Array) -> Any:
         result = self._tuned(threads, x, w)
         return self._product.floats.run(x, w, **self._attributes) if result is None else result
 
@@ -208,16 +205,44 @@ def _as_float(x: Type) -> Type:
     return TensorType(F32, x.shape) if isinstance(x, TensorType) else UnrankedType(F32)
 
 
-def _define(name: str, product: _Product, **facts: Any) -> None:
-    define(
+def _matmul_axis_map(use: KernelUse) -> list[AxisMap]:
+    """Each zero point broadcasts against its operand, and so shares the end of that one's map."""
+    operand_maps = matmul_axis_map(use)
+    zero_point_maps = [
+        ([None] * zero_point.rank + operand_map)[len(operand_map) :]
+        for operand_map, zero_point in zip(operand_maps, use.operands[2:], strict=True)
+    ]
+    return operand_maps + zero_point_maps
+
+
+def _conv_axis_map(use: KernelUse) -> list[AxisMap]:
+    """Only the batch axis is mapped: that of the input, and of its zero point if it has one."""
+    maps = use.unmapped(0)
+    maps[0] = axis_maps.leading(use.rank, 1)
+    maps[2] = axis_maps.right_aligned(use.operands[2].rank, use.rank, range(1, use.rank))
+    return maps
+
+
+def _define(
+    name: str,
+    product: _Product,
+    *,
+    axis_map: AxisMapRule,
+    sweep: Sweep,
+    examples: Sequence[Example],
+) -> Kernel:
+    return define(
         name,
+        kind=product.floats.kind,
         run=product.run,
-        rule=product.rule,
+        type_rule=product.rule,
         arity=(4, 4),
         attributes={**product.floats.attributes, "dtype": DTYPE(_I32)},
         work=product.work,
+        sweep=sweep,
         tune=product.tune,
-        **facts,
+        axis_map=axis_map,
+        examples=examples,
     )
 
 
@@ -227,7 +252,9 @@ def _bytes(*shape: int) -> Array:
 
 _define(
     "nn.matmul_integer",
-    _Product(KERNELS["np.matmul"], -1, lambda rank: (max(0, rank - 2),)),
+    _Product(MATMUL, -1, lambda rank: (max(0, rank - 2),)),
+    axis_map=_matmul_axis_map,
+    sweep=Sweep.INTEGER_MATMUL,
     examples=[
         example(_bytes(2, 3), _bytes(3, 4), _bytes(2, 1), _bytes(4)),
         example(_bytes(5, 2, 3), _bytes(3), np.uint8(7), np.uint8(0), dtype=I64),
@@ -235,7 +262,9 @@ _define(
 )
 _define(
     "nn.conv_integer",
-    _Product(KERNELS["nn.conv"], 1, lambda rank: tuple(range(1, rank)) or (0,)),
+    _Product(CONV, 1, lambda rank: tuple(range(1, rank)) or (0,)),
+    axis_map=_conv_axis_map,
+    sweep=Sweep.INTEGER_CONV,
     examples=[
         example(
             _bytes(1, 4, 5), _bytes(2, 2, 3), np.uint8(9), _bytes(2, 1, 1), groups=2, pads=[1, 0]

@@ -9,7 +9,7 @@ import numpy as np
 
 from mlrt_ops.core import dtypes, types
 from mlrt_ops.core.attributes import TYPE, Attributes
-from mlrt_ops.core.kernel import define, example
+from mlrt_ops.core.kernel import KernelKind, define, example
 from mlrt_ops.core.types import OptionalType, RuleError, TensorType, Type
 from mlrt_ops.core.work import free
 from mlrt_ops.gradients import optionals as gradients
@@ -43,8 +43,9 @@ def _has_rule(operands: Sequence[Type], attributes: Attributes) -> tuple[Type, .
 
 define(
     "mlrt.optional",
+    kind=KernelKind.WHOLE_VALUE,
     run=lambda content=None, *, element: content,
-    rule=_new_rule,
+    type_rule=_new_rule,
     arity=(0, 1),
     attributes={"element": TYPE(None)},
     work=free,
@@ -54,15 +55,17 @@ define(
 )
 define(
     "mlrt.optional_has",
+    kind=KernelKind.WHOLE_VALUE,
     run=lambda content: np.bool_(content is not None),
-    rule=_has_rule,
+    type_rule=_has_rule,
     work=free,
     examples=[example((2,))],
 )
 define(
     "mlrt.optional_get",  # A second operand is the default.
+    kind=KernelKind.WHOLE_VALUE,
     run=_get,
-    rule=lambda operands, _: (types.either(_content(operands[0]), _content(operands[-1])),),
+    type_rule=lambda operands, _: (types.either(_content(operands[0]), _content(operands[-1])),),
     arity=(1, 2),
     work=free,
     aliases=True,

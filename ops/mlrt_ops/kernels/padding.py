@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from mlrt_ops.core import dims, dtypes, index_expr, type_rules
+from mlrt_ops.core import axis_maps, dims, dtypes, index_expr, type_rules
 from mlrt_ops.core.attributes import INT, SIZES, Attributes, one_of
+from mlrt_ops.core.axis_maps import AxisMap, KernelUse
 from mlrt_ops.core.dims import UNKNOWN, Dim, Shape
 from mlrt_ops.core.dtypes import Array, DType
-from mlrt_ops.core.kernel import define, example, tensor_rule
+from mlrt_ops.core.kernel import KernelKind, define, example, tensor_rule
 from mlrt_ops.core.types import RuleError, TensorType, Type
 from mlrt_ops.core.work import Work, per_result, traffic
 from mlrt_ops.gradients import padding as gradients
@@ -68,16 +69,23 @@ def _filled(x: DType, fill: DType, **attributes: Any) -> DType:
     return x
 
 
+def _pad_axis_map(use: KernelUse) -> list[AxisMap]:
+    widths = zip(use.attributes["before"], use.attributes["after"], strict=True)
+    return [[axis if pair == (0, 0) else None for axis, pair in enumerate(widths)], []]
+
+
 define(
     "np.pad",
+    kind=KernelKind.COPY,
     run=_pad,
-    rule=tensor_rule(_padded, _filled),
+    type_rule=tensor_rule(_padded, _filled),
     arity=(2, 2),  # Only the constant mode reads the fill value.
     attributes={
         "before": SIZES,
         "after": SIZES,
         "mode": one_of("constant", "edge", "reflect", "symmetric", "wrap"),
     },
+    axis_map=_pad_axis_map,
     gradient=gradients.pad,
     examples=[
         example((2, 3), (), before=[1, 0], after=[0, 2]),
@@ -94,9 +102,13 @@ def _tiled(x: Shape, reps: Shape) -> Shape:
 
 define(
     "np.tile",
-    run=lambda x, reps: np.tile(x, reps) if x.size else np.empty(_tiled(x.shape, reps), x.dtype),  # type: ignore[type-var]
-    rule=tensor_rule(_tiled),
+    kind=KernelKind.COPY,
+    run=lambda x, reps: np.tile(x, reps) if x.size else np.empty(_tiled(x.shape, reps), x.dtype),
+    type_rule=tensor_rule(_tiled),
     attributes={"reps": SIZES},
+    axis_map=axis_maps.elementwise,  # A repeated axis changes its size, which voids its map.
+    replicates=True,
+    size_attribute="reps",
     gradient=gradients.TILE,
     examples=[example((2, 3), reps=[2]), example((3,), np.array([2, 1])), example((0,), reps=[1])],
 )
@@ -126,11 +138,14 @@ def _repeat_work(operands: Sequence[TensorType], result: TensorType, given: Attr
 
 define(
     "np.repeat",
+    kind=KernelKind.COPY,
     run=lambda x, repeats, axis: x.repeat(index_expr.positions(repeats), axis),
-    rule=_repeat_rule,
+    type_rule=_repeat_rule,
     arity=(2, 2),
     attributes={"axis": INT(0)},
     work=_repeat_work,
+    shape_operands=slice(1, 2),
+    axis_map=axis_maps.along_axis,
     gradient=gradients.REPEAT,
     examples=[example((2, 3), np.int64(2), axis=-1), example((2, 3), np.array([0, 3]))],
 )
@@ -155,10 +170,12 @@ def _triangle(x: Array, k: Shape, lower: bool) -> Array:
 for _name in ("tril", "triu"):
     define(
         f"np.{_name}",
+        kind=KernelKind.COPY,
         run=lambda x, k, lower=_name == "tril": _triangle(x, k, lower),
-        rule=tensor_rule(_matrices),
+        type_rule=tensor_rule(_matrices),
         attributes={"k": SIZES((0,))},
         work=per_result(8),
+        axis_map=axis_maps.over_matrices,
         gradient=gradients.triangle(f"np.{_name}"),
         examples=[example((3, 4)), example((2, 3, 3), np.int64(-1))],
     )

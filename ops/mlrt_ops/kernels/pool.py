@@ -10,14 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from mlrt_ops.core import dims, dtypes, type_rules
+from mlrt_ops.core import axis_maps, dims, dtypes, type_rules
 from mlrt_ops.core.attributes import BOOL, INTS, Attributes
+from mlrt_ops.core.axis_maps import AxisMap, KernelUse
 from mlrt_ops.core.dims import Shape
 from mlrt_ops.core.dtypes import Array, DType
-from mlrt_ops.core.kernel import define, example, tensor_rule
-from mlrt_ops.core.sliding_window import WINDOW, Axis, axes_of, planned, windows
+from mlrt_ops.core.kernel import KernelKind, define, example, tensor_rule
+from mlrt_ops.core.sliding_window import WINDOW, Axis, Planner, axes_of, windows
 from mlrt_ops.core.types import RuleError, TensorType
-from mlrt_ops.core.work import Work, traffic
+from mlrt_ops.core.work import Sweep, Work, traffic
 from mlrt_ops.gradients import pool as gradients
 
 _POOL = {"window": INTS, **WINDOW, "ceil_mode": BOOL(False)}
@@ -160,38 +161,54 @@ def _indices_work(
     return Work(result.size * math.prod(attributes["window"]) * 130, traffic(*operands, result))
 
 
+def _axis_map(use: KernelUse) -> list[AxisMap]:
+    return [axis_maps.leading(use.rank, 2)]  # The batch and the channels.
+
+
 define(
     "nn.max_pool",
-    **planned(_max_pool),
-    rule=tensor_rule(_shape, _real),
+    kind=KernelKind.WINDOW,
+    run=Planner(_max_pool).run,
+    prepare=Planner(_max_pool).prepare,
+    type_rule=tensor_rule(_shape, _real),
     attributes=_POOL,
     work=_work,
+    axis_map=_axis_map,
+    sweep=Sweep.POOL,
     gradient=gradients.MAX_POOL,
     examples=[example((2, 3, 7, 6), window=[2, 3], strides=[2, 2], ceil_mode=True)],
 )
 define(
     "nn.max_pool_indices",
+    kind=KernelKind.WINDOW,
     run=_max_pool_indices,
-    rule=tensor_rule(_shape, lambda x, **_: dtypes.I64),
+    type_rule=tensor_rule(_shape, lambda x, **_: dtypes.I64),
     attributes={**_POOL, "column_major": BOOL(False)},
     work=_indices_work,
     examples=[example((2, 3, 7, 6), window=[2, 3], pads=[1, 1, 0, 0], column_major=True)],
 )
 define(
     "nn.sum_pool",
-    **planned(_sum_pool),
-    rule=tensor_rule(_shape, _real),
+    kind=KernelKind.WINDOW,
+    run=Planner(_sum_pool).run,
+    prepare=Planner(_sum_pool).prepare,
+    type_rule=tensor_rule(_shape, _real),
     attributes=_POOL,
     work=_work,
+    axis_map=_axis_map,
     gradient=gradients.SUM_POOL,
     examples=[example((2, 3, 7), window=[2], dilations=[2])],
 )
 define(
     "nn.average_pool",
-    **planned(_average_pool),
-    rule=tensor_rule(_shape, type_rules.one_float),
+    kind=KernelKind.WINDOW,
+    run=Planner(_average_pool).run,
+    prepare=Planner(_average_pool).prepare,
+    type_rule=tensor_rule(_shape, type_rules.one_float),
     attributes={**_POOL, "count_padding": BOOL(False)},
     work=_work,
+    axis_map=_axis_map,
+    sweep=Sweep.POOL,
     gradient=gradients.AVERAGE_POOL,
     examples=[
         example((2, 3, 7, 6), window=[2, 3], strides=[2, 2], padding="same_upper"),

@@ -13,12 +13,13 @@ from typing import Any
 
 import numpy as np
 
-from mlrt_ops.core import dims, dtypes, type_rules
+from mlrt_ops.core import axis_maps, dims, dtypes, type_rules
 from mlrt_ops.core.attributes import BOOL, INT, INTS, Attributes, at_least, one_of
+from mlrt_ops.core.axis_maps import AxisMap, KernelUse
 from mlrt_ops.core.dims import Shape
 from mlrt_ops.core.dtypes import F32, F64, I64, Array, DType
 from mlrt_ops.core.gradient_rule import NotDifferentiable
-from mlrt_ops.core.kernel import define, example, tensor_rule
+from mlrt_ops.core.kernel import KernelKind, define, example, tensor_rule
 from mlrt_ops.core.scalar_expr import Expr, Unsupported
 from mlrt_ops.core.types import RuleError, TensorType
 from mlrt_ops.core.work import Work, per_operand, per_result
@@ -123,7 +124,7 @@ def _quantize(
     return np.minimum(np.fmax(steps, low), high).astype(dtype)
 
 
-def _quantize_formula(
+def _quantize_expr(
     x: Expr, scale: Expr, zero_point: Expr, rounding: str, saturate: bool, **layout: Any
 ) -> Expr:
     _require_broadcast(x, scale, zero_point, **layout)
@@ -153,16 +154,28 @@ def _conversion_work(
     return per_result(3 if native else 40)(operands, result, attributes)
 
 
+def _conversion_axis_map(use: KernelUse) -> list[AxisMap]:
+    if use.attributes["axis"] is None:
+        return axis_maps.elementwise(use)
+    if use.attributes["block_size"] is not None:
+        return [axis_maps.right_aligned(x.rank, use.rank, use.axes()) for x in use.operands]
+    vector_map: AxisMap = [*use.axes()]
+    parameter_maps = [vector_map if parameter.rank else [] for parameter in use.operands[1:]]
+    return [list(range(use.rank)), *parameter_maps]
+
+
 _QUANTIZED = NotDifferentiable("quantized numbers move in steps; differentiate the float model")
 
 define(
     "nn.quantize",
+    kind=KernelKind.ELEMENTWISE,
     run=_quantize,
-    rule=tensor_rule(fitted, _quantized_dtype),
+    type_rule=tensor_rule(fitted, _quantized_dtype),
     arity=(3, 3),
     attributes={**_LAYOUT, "rounding": one_of("even", "away"), "saturate": BOOL(True)},
     work=_conversion_work,
-    formula=_quantize_formula,
+    scalar_expr=_quantize_expr,
+    axis_map=_conversion_axis_map,
     gradient=_QUANTIZED,
     examples=[
         example((2, 3), np.float32(0.01), np.uint8(100)),
@@ -189,7 +202,7 @@ def _dequantize(x: Array, scale: Array, zero_point: Array, **layout: Any) -> Any
     return (steps.astype(wide.dtype, copy=False) * wide).astype(dtype, copy=False)
 
 
-def _dequantize_formula(x: Expr, scale: Expr, zero_point: Expr, **layout: Any) -> Expr:
+def _dequantize_expr(x: Expr, scale: Expr, zero_point: Expr, **layout: Any) -> Expr:
     _require_broadcast(x, scale, zero_point, **layout)
     exact = F64 if x.dtype.itemsize > 2 else F32
     return (x.cast(exact) - zero_point.cast(exact)).cast(scale.dtype) * scale
@@ -197,12 +210,14 @@ def _dequantize_formula(x: Expr, scale: Expr, zero_point: Expr, **layout: Any) -
 
 define(
     "nn.dequantize",
+    kind=KernelKind.ELEMENTWISE,
     run=_dequantize,
-    rule=tensor_rule(fitted, _real_dtype),
+    type_rule=tensor_rule(fitted, _real_dtype),
     arity=(3, 3),
     attributes=_LAYOUT,
     work=_conversion_work,
-    formula=_dequantize_formula,
+    scalar_expr=_dequantize_expr,
+    axis_map=_conversion_axis_map,
     gradient=_QUANTIZED,
     examples=[
         example(_BYTES, np.float32(0.5), np.int8(3)),
@@ -236,8 +251,9 @@ def _dequantize_range(
 
 define(
     "nn.dequantize_range",
+    kind=KernelKind.ELEMENTWISE,
     run=_dequantize_range,
-    rule=tensor_rule(fitted, _ranged_dtype),
+    type_rule=tensor_rule(fitted, _ranged_dtype),
     arity=(3, 3),
     attributes={
         "mode": one_of("min_combined", "min_first", "scaled"),
@@ -267,10 +283,11 @@ def _extent(x: Array, axis: tuple[int, ...] | None) -> Array:
     return np.array(ends, type_rules.one_float(x.dtype))
 
 
-define(
+EXTENT = define(
     "nn.extent",
+    kind=KernelKind.REDUCTION,
     run=_extent,
-    rule=tensor_rule(_extent_shape, type_rules.one_float),
+    type_rule=tensor_rule(_extent_shape, type_rules.one_float),
     attributes={"axis": INTS(None)},
     work=per_operand(2),
     gradient=_QUANTIZED,
@@ -303,7 +320,7 @@ def multiply_fixed(x: Array, multiplier: Array, shift: Array, rounding: str) -> 
     return value.astype(_I32)
 
 
-def _fixed_formula(x: Expr, multiplier: Expr, shift: Expr, rounding: str) -> Expr:
+def _fixed_expr(x: Expr, multiplier: Expr, shift: Expr, rounding: str) -> Expr:
     def half(bits: Expr) -> Expr:
         return bits.like(1).apply("shl", bits).apply("shr", 1)
 
@@ -327,12 +344,14 @@ def _fixed_formula(x: Expr, multiplier: Expr, shift: Expr, rounding: str) -> Exp
 
 define(
     "nn.multiply_fixed",
+    kind=KernelKind.ELEMENTWISE,
     run=multiply_fixed,
-    rule=tensor_rule(type_rules.broadcast, _fixed_dtype),
+    type_rule=tensor_rule(type_rules.broadcast, _fixed_dtype),
     arity=(3, 3),
     attributes={"rounding": one_of("once", "twice")},
     work=per_result(10),
-    formula=_fixed_formula,
+    scalar_expr=_fixed_expr,
+    axis_map=axis_maps.elementwise,
     examples=[
         example(_BYTES, np.int32(3), np.int32(1)),
         example(_BYTES, np.int32(2**30), np.array([30, 31, 33]), rounding="twice"),

@@ -8,7 +8,7 @@ import numpy as np
 
 from mlrt_ops.core import dtypes
 from mlrt_ops.core.attributes import INT, SIZES, one_of
-from mlrt_ops.core.kernel import Effects, define, example, tensor_rule
+from mlrt_ops.core.kernel import Effects, KernelKind, define, example, tensor_rule
 from mlrt_ops.core.work import Work
 
 
@@ -20,8 +20,9 @@ def _random(shape: tuple[int, ...], distribution: str, seed: int | None) -> Any:
 
 define(
     "nn.random",  # Without a seed it differs each time that it runs, and with one it never does.
+    kind=KernelKind.RANDOM,
     run=_random,
-    rule=tensor_rule(lambda shape, **_: shape, lambda **_: dtypes.F64),
+    type_rule=tensor_rule(lambda shape, **_: shape, lambda **_: dtypes.F64),
     arity=(0, 0),
     attributes={"shape": SIZES, "distribution": one_of("uniform", "normal"), "seed": INT(None)},
     effects=Effects(pure=False),

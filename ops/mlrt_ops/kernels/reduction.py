@@ -2,24 +2,35 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from mlrt_ops.core import dims, dtypes, type_rules
-from mlrt_ops.core.attributes import BOOL, INT, SIZES, Attributes
+from mlrt_ops.core import axis_maps, dims, dtypes, type_rules
+from mlrt_ops.core.attributes import BOOL, INT, SIZES, Attributes, Kind
 from mlrt_ops.core.dims import UNKNOWN, Shape
 from mlrt_ops.core.dtypes import Array, DType
-from mlrt_ops.core.kernel import define, example, tensor_rule
-from mlrt_ops.core.scalar_expr import Expr
-from mlrt_ops.core.types import TensorType
-from mlrt_ops.core.work import Work, per_operand
+from mlrt_ops.core.kernel import (
+    Gradient,
+    Kernel,
+    KernelKind,
+    Specializer,
+    define,
+    example,
+    tensor_rule,
+)
+from mlrt_ops.core.scalar_expr import Expr, Unsupported
+from mlrt_ops.core.types import RuleError, TensorType
+from mlrt_ops.core.work import Sweep, Work, WorkRule, per_operand
 from mlrt_ops.gradients import reduction as gradients
+from mlrt_ops.gradients.combinators import from_partials
 
 Axes = tuple[int, ...] | None
 _AXES = {"axis": SIZES(None), "keepdims": BOOL(False)}
+_REDUCTION_WORK = per_operand(3)
 _add_up: Callable[..., Any] = np.add.reduce
 
 
@@ -31,30 +42,46 @@ def reduced_shape(x: Shape, axis: Shape | int | None, keepdims: bool, **others: 
     return tuple(1 if i in axes else dim for i, dim in enumerate(x) if keepdims or i not in axes)
 
 
-def _reduction(
-    name: str, run: Callable[..., Any], row: Callable[[Expr], Expr] | None = None, **facts: Any
-) -> None:
+def _define_reduction(
+    name: str,
+    run: Callable[..., Any],
+    row_expr: Callable[[Expr], Expr] | None = None,
+    *,
+    attributes: Mapping[str, Kind] = _AXES,
+    work: WorkRule = _REDUCTION_WORK,
+    prepare: Specializer | None = None,
+    symbolic_operands: slice | None = None,
+    sweep: Sweep | None = None,
+    gradient: Gradient | None = None,
+) -> Kernel:
+    """Define `np.<name>`. `row_expr` builds the scalar expression that reduces the last axis."""
+
     def dtype(x: DType, **attributes: Any) -> DType:
         return type_rules.probed(lambda x: run(x, **attributes | {"axis": None}), x)
 
-    def formula(x: Expr, axis: Axes, keepdims: bool, **others: Any) -> Expr:
-        assert row is not None
-        return row(x.along(*(range(x.rank) if axis is None else axis)))
+    def scalar_expr(x: Expr, axis: Axes, keepdims: bool, **others: Any) -> Expr:
+        assert row_expr is not None
+        return row_expr(x.along(*(range(x.rank) if axis is None else axis)))
 
-    facts.setdefault("attributes", _AXES)
-    facts.setdefault("work", per_operand(3))
-    define(
+    return define(
         f"np.{name}",
+        kind=KernelKind.REDUCTION,
         run=run,
-        rule=tensor_rule(reduced_shape, dtype),
-        formula=formula if row else None,
-        widens=True,
+        type_rule=tensor_rule(reduced_shape, dtype),
+        attributes=attributes,
+        work=work,
+        sweep=sweep,
+        scalar_expr=scalar_expr if row_expr else None,
+        widens_float16=True,
+        prepare=prepare,
+        symbolic_operands=symbolic_operands,
+        axis_map=axis_maps.reduction,
+        gradient=gradient,
         examples=[
             example((2, 3)),
             example((2, 3, 4), axis=-1, keepdims=True),
             example(np.arange(6, dtype=np.int16).reshape(2, 3), axis=0),
         ],
-        **facts,
     )
 
 
@@ -97,7 +124,7 @@ def _method(name: str) -> Callable[..., Any]:
     return lambda x, axis, keepdims: getattr(x, name)(axis, keepdims=keepdims)
 
 
-def _extreme(name: str, ufunc: Any) -> None:
+def _define_extreme(name: str, ufunc: Any, sweep: Sweep | None = None) -> None:
     """With `allow_empty`, no elements give the value that every other beats."""
 
     def run(x: Array, axis: Axes, keepdims: bool, allow_empty: bool) -> Any:
@@ -107,26 +134,104 @@ def _extreme(name: str, ufunc: Any) -> None:
         return ufunc.reduce(x, axis, None, None, keepdims)
 
     attributes = {**_AXES, "allow_empty": BOOL(False)}
-    _reduction(
+    _define_reduction(
         name,
         run,
         lambda x: x.apply(f"row_{name}"),
         attributes=attributes,
+        sweep=sweep,
         gradient=gradients.EXTREME,
     )
 
 
-_reduction("sum", _sum, lambda x: x.apply("row_sum"), prepare=_prepare_sum, gradient=gradients.SUM)
-_reduction("mean", _mean, Expr.row_mean, prepare=_prepare_mean, gradient=gradients.MEAN)
-_extreme("max", np.maximum)
-_extreme("min", np.minimum)
-_reduction("prod", np.multiply.reduce, symbolic=slice(None), gradient=gradients.PROD)
-_reduction("any", _method("any"))
-_reduction("all", _method("all"))
+_define_reduction(
+    "sum",
+    _sum,
+    lambda x: x.apply("row_sum"),
+    prepare=_prepare_sum,
+    sweep=Sweep.REDUCTION,
+    gradient=gradients.SUM,
+)
+_define_reduction("mean", _mean, Expr.row_mean, prepare=_prepare_mean, gradient=gradients.MEAN)
+_define_extreme("max", np.maximum, Sweep.REDUCTION)
+_define_extreme("min", np.minimum)
+_define_reduction(
+    "prod", np.multiply.reduce, symbolic_operands=slice(None), gradient=gradients.PROD
+)
+_define_reduction("any", _method("any"))
+ALL = _define_reduction("all", _method("all"))
 for _name in ("argmax", "argmin"):
-    _reduction(
+    _define_reduction(
         _name,
         _method(_name),
         attributes={"axis": INT(None), "keepdims": BOOL(False)},
         work=_position_work,
     )
+
+
+@functools.cache
+def _bounds(dtype: DType) -> tuple[Any, Any]:
+    if dtypes.is_float(type_rules.ordered(dtype)):
+        return -np.inf, np.inf
+    return (False, True) if dtype == dtypes.BOOL else dtypes.limits(dtype)
+
+
+def _define_total_extreme(name: str, combine: np.ufunc, start: int) -> None:
+    """Like `np.max` and `np.min`, but of no elements it is the far end of the dtype."""
+
+    def run(x: Array, axis: tuple[int, ...] | None, keepdims: bool) -> Any:
+        initial = _bounds(x.dtype)[start]
+        found = combine.reduce(dtypes.widened(x), axis, keepdims=keepdims, initial=initial)
+        return found.astype(x.dtype, copy=False)
+
+    def scalar_expr(x: Expr, axis: tuple[int, ...] | None, keepdims: bool) -> Expr:
+        if not keepdims:
+            raise Unsupported("a reduction that drops its axis cannot be fused")
+        return x.along(*(range(x.rank) if axis is None else axis)).apply(f"row_{name}")
+
+    define(
+        f"nn.reduce_{name}",
+        kind=KernelKind.REDUCTION,
+        run=run,
+        type_rule=tensor_rule(reduced_shape, type_rules.ordered),
+        attributes={"axis": SIZES(None), "keepdims": BOOL(False)},
+        work=_REDUCTION_WORK,
+        scalar_expr=scalar_expr,
+        axis_map=axis_maps.reduction,
+        gradient=gradients.EXTREME,
+        examples=[example((2, 3), axis=-1, keepdims=True), example(np.zeros((2, 0), np.int8))],
+    )
+
+
+_define_total_extreme("max", np.maximum, 0)
+_define_total_extreme("min", np.minimum, 1)
+
+
+def _summed_shape(x: Shape, shape: Shape) -> Shape:
+    pairs = zip(reversed(shape), reversed(x), strict=False)
+    if len(shape) > len(x) or any(dims.differ(own, 1) and dims.differ(own, n) for own, n in pairs):
+        raise RuleError(f"shape {list(shape)} does not broadcast to {list(x)}")
+    return shape
+
+
+def _sum_to(x: Array, shape: tuple[int, ...]) -> Any:
+    if x.shape == shape:
+        return x
+    whole = (1,) * (x.ndim - len(shape)) + _summed_shape(x.shape, shape)
+    axes = tuple(axis for axis, size in enumerate(whole) if size == 1)
+    return np.add.reduce(dtypes.widened(x), axes).astype(x.dtype, copy=False).reshape(shape)
+
+
+define(
+    "mlrt.sum_to",  # Adds up along the axes over which `shape` broadcasts to the operand's.
+    kind=KernelKind.REDUCTION,
+    run=_sum_to,
+    type_rule=tensor_rule(_summed_shape, lambda x, shape: type_rules.numeric(x)[0]),
+    attributes={"shape": SIZES},
+    work=per_operand(1),
+    aliases=True,
+    identity_operand=lambda x, *shape: 0,
+    size_attribute="shape",
+    gradient=from_partials(lambda g, y, x, shape: g.broadcast_like(x)),
+    examples=[example((2, 3, 4), shape=[3, 1]), example((2, 3), np.array([2, 3]))],
+)

@@ -19,11 +19,12 @@ from typing import Any
 import attrs
 import numpy as np
 
-from mlrt_ops.core import dtypes, type_rules
+from mlrt_ops.core import axis_maps, dtypes, type_rules
 from mlrt_ops.core.attributes import BOOL, FLOAT, INTS, SIZES, Attributes, one_of
+from mlrt_ops.core.axis_maps import AxisMap, KernelUse
 from mlrt_ops.core.dims import Shape
 from mlrt_ops.core.dtypes import F32, F64, Array, DType
-from mlrt_ops.core.kernel import define, example, tensor_rule
+from mlrt_ops.core.kernel import KernelKind, define, example, tensor_rule
 from mlrt_ops.core.types import RuleError, TensorType
 from mlrt_ops.core.work import Work, traffic
 from mlrt_ops.gradients import resize as gradients
@@ -234,12 +235,26 @@ def _work(operands: Sequence[TensorType], result: TensorType, attributes: Attrib
     return Work(elements * taps * 8 + 100_000 * taps, traffic(operands[0], result))
 
 
+def _axis_map(use: KernelUse) -> list[AxisMap]:
+    """An axis that keeps its size is left alone, unless a scale or a region moves it."""
+    moved_axes: list[int] = []
+    if len(use.operands) > 1:
+        moved_axes, scales = use.axes("axes"), use.constants[1]
+        if scales is not None and use.attributes["coordinates"] != "tf_crop_and_resize":
+            scaled = zip(moved_axes, scales.flat, strict=False)
+            moved_axes = [axis for axis, scale in scaled if scale != 1]
+    return [axis_maps.right_aligned(use.rank, use.rank, moved_axes), *use.unmapped(1)]
+
+
 define(
     "nn.resize",
+    kind=KernelKind.RESAMPLING,
     run=_resize,
-    rule=tensor_rule(_shape),
+    type_rule=tensor_rule(_shape),
     attributes=_ATTRIBUTES,
     work=_work,
+    axis_map=_axis_map,
+    size_attribute="size",
     gradient=gradients.resize,
     examples=[
         example((1, 3, 4, 2), np.array([5, 3]), axes=[1, 2], mode="linear"),
@@ -249,18 +264,22 @@ define(
 )
 define(
     "nn.rescale",
+    kind=KernelKind.RESAMPLING,
     run=_resize,
-    rule=tensor_rule(_shape),
+    type_rule=tensor_rule(_shape),
     arity=(3, 3),
     attributes=_ATTRIBUTES,
     work=_work,
+    axis_map=_axis_map,
+    size_attribute="size",
     gradient=gradients.resize,
     examples=[example((3, 4), np.array([1, 0.6]), (0,), size=[3, 2], mode="linear")],
 )
 define(
     "nn.rescale_transpose",  # Of the linear map by which `nn.rescale` gets from `size` to here.
+    kind=KernelKind.RESAMPLING,
     run=_resize_transpose,
-    rule=tensor_rule(_shape, _inexact),
+    type_rule=tensor_rule(_shape, _inexact),
     arity=(3, 3),
     attributes=_ATTRIBUTES,
     work=lambda operands, result, given: _work([result], operands[0], given),

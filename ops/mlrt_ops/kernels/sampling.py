@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from mlrt_ops.core import dims, dtypes, type_rules
+from mlrt_ops.core import axis_maps, dims, dtypes, type_rules
 from mlrt_ops.core.attributes import BOOL, Attributes, one_of
 from mlrt_ops.core.dims import Shape
 from mlrt_ops.core.dtypes import Array, DType
-from mlrt_ops.core.kernel import define, example, tensor_rule
+from mlrt_ops.core.kernel import KernelKind, define, example, tensor_rule
 from mlrt_ops.core.types import RuleError, TensorType
-from mlrt_ops.core.work import Work, traffic
+from mlrt_ops.core.work import Work, per_result, traffic
 from mlrt_ops.gradients import sampling as gradients
 from mlrt_ops.kernels.resize import cubic_weight
 
@@ -91,8 +91,9 @@ def _work(operands: Sequence[TensorType], result: TensorType, given: Attributes)
 
 define(
     "nn.sample",
+    kind=KernelKind.RESAMPLING,
     run=_sample,
-    rule=tensor_rule(_shape, _dtype),
+    type_rule=tensor_rule(_shape, _dtype),
     arity=(2, 2),
     attributes={
         "mode": one_of(*_TAPS),
@@ -100,9 +101,30 @@ define(
         "align_corners": BOOL(False),  # Reflect about the outer pixels' centres, not their edges.
     },
     work=_work,
+    axis_map=lambda use: [axis_maps.leading(x.rank, 1) for x in use.operands],
     gradient=gradients.sample,
     examples=[
         example((2, 3, 4, 5), (2, 6, 2)),
         example((1, 2, 4), (1, 2, 3, 1), mode="cubic", padding="reflection"),
     ],
+)
+
+
+def _interpolated(x: Shape, points: Shape, values: Shape) -> Shape:
+    type_rules.require_vectors(points, values)
+    if dims.differ(points[0], values[0]):
+        raise RuleError(f"got {points[0]} points, but {values[0]} values")
+    return x
+
+
+define(
+    "np.interp",
+    kind=KernelKind.RESAMPLING,
+    run=np.interp,
+    type_rule=tensor_rule(_interpolated, lambda *each: type_rules.probed(np.interp, *each)),
+    arity=(3, 3),
+    work=per_result(300),
+    axis_map=axis_maps.table_lookup(0),
+    gradient=gradients.interp,
+    examples=[example((2, 3), np.array([-1.0, 0.0, 0.25, 2.0]), (4,))],
 )

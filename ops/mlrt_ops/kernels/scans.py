@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from mlrt_ops.core import index_expr, type_rules
-from mlrt_ops.core.attributes import BOOL, INT, SIZES, Attributes, one_of
+from mlrt_ops.core import axis_maps, dims, dtypes, index_expr, type_rules
+from mlrt_ops.core.attributes import BOOL, INT, SIZES, Attributes, Kind, one_of
 from mlrt_ops.core.dims import Shape
 from mlrt_ops.core.dtypes import Array
 from mlrt_ops.core.gradient_rule import VJPRule
-from mlrt_ops.core.kernel import KERNELS, define, example, tensor_rule
+from mlrt_ops.core.kernel import KERNELS, Example, KernelKind, define, example, tensor_rule
 from mlrt_ops.core.types import RuleError, TensorType
-from mlrt_ops.core.work import Work
+from mlrt_ops.core.work import Work, per_result
 from mlrt_ops.gradients import reduction as reduction_gradients
 from mlrt_ops.gradients import scans as gradients
 from mlrt_ops.kernels.reduction import reduced_shape
@@ -45,16 +45,22 @@ def _scan_work(operands: Sequence[TensorType], result: TensorType, given: Attrib
 
 
 def _scan(
-    name: str, run: Callable[..., Any], gradient: VJPRule, examples: Any, **attributes: Any
+    name: str,
+    run: Callable[..., Any],
+    gradient: VJPRule,
+    examples: Sequence[Example],
+    **attributes: Kind,
 ) -> None:
     define(
         name,
+        kind=KernelKind.SCAN,
         run=run,
-        rule=tensor_rule(
+        type_rule=tensor_rule(
             _scanned, lambda x, axis, **given: type_rules.probed(lambda x: run(x, (0,), **given), x)
         ),
         attributes={"axis": SIZES((0,)), **attributes},
         work=_scan_work,
+        axis_map=axis_maps.along_axis,
         gradient=gradient,
         examples=examples,
     )
@@ -93,8 +99,9 @@ def _segments(x: Shape, starts: Shape, axis: int, ufunc: str) -> Shape:
 
 define(
     "np.reduceat",
+    kind=KernelKind.REDUCTION,
     run=_reduce_at,
-    rule=tensor_rule(
+    type_rule=tensor_rule(
         _segments,
         lambda x, starts, axis, ufunc: type_rules.probed(
             getattr(np, ufunc).reduce, type_rules.indexed(x, starts)
@@ -103,6 +110,7 @@ define(
     arity=(2, 2),
     attributes={"axis": INT(0), "ufunc": one_of(*UFUNCS)},
     work=lambda operands, result, given: _steps(operands[0], given, 15),
+    axis_map=axis_maps.along_axis,
     gradient=reduction_gradients.REDUCE_AT,
     examples=[example((5, 3), np.array([0, 3, 1])), example(_SMALL, np.array([1]), axis=1)],
 )
@@ -114,13 +122,51 @@ def _reduce(x: Array, axis: Shape | None, keepdims: bool, ufunc: str) -> Any:
 
 define(
     "np.reduce",
+    kind=KernelKind.REDUCTION,
     run=_reduce,
-    rule=tensor_rule(
+    type_rule=tensor_rule(
         reduced_shape,
         lambda x, ufunc, **_: type_rules.probed(getattr(np, ufunc).reduce, x),
     ),
     attributes={"axis": SIZES(None), "keepdims": BOOL(False), "ufunc": one_of(*UFUNCS)},
     work=lambda operands, result, given: _steps(operands[0], given, 3),
+    axis_map=axis_maps.reduction,
     gradient=reduction_gradients.REDUCE,
     examples=[example((2, 3), ufunc="fmax"), example(_SMALL, axis=0, ufunc="bitwise_xor")],
+)
+
+
+def _recurred_shape(factors: Shape, terms: Shape, axis: int) -> Shape:
+    type_rules.normalize_axis(axis, len(terms))
+    if len(factors) != len(terms) or any(map(dims.differ, factors, terms)):
+        raise RuleError(f"needs operands of one shape, got {list(factors)} and {list(terms)}")
+    return terms
+
+
+def _recur(factors: Array, terms: Array, axis: int) -> Array:
+    """Each round doubles how far back an element has looked."""
+    _recurred_shape(factors.shape, terms.shape, axis)
+    dtype = type_rules.promoted(factors.dtype, terms.dtype)
+    result = dtypes.widened(terms.astype(dtype))
+    a, total = factors.astype(result.dtype).swapaxes(0, axis), result.swapaxes(0, axis)
+    reach = 1
+    while reach < len(total):
+        total[reach:] += a[reach:] * total[:-reach]
+        a[reach:] = a[reach:] * a[:-reach]
+        reach *= 2
+    return result.astype(dtype, copy=False)
+
+
+define(
+    "mlrt.recur",  # y[t] = factors[t] * y[t - 1] + terms[t], where y[0] = terms[0].
+    kind=KernelKind.SCAN,
+    run=_recur,
+    type_rule=tensor_rule(
+        _recurred_shape, lambda *both, axis: type_rules.promoted(*type_rules.numeric(*both))
+    ),
+    arity=(2, 2),
+    attributes={"axis": INT(0)},
+    work=per_result(100),
+    gradient=gradients.RECUR,
+    examples=[example((5, 2), (5, 2)), example((2, 3), (2, 3), axis=-1)],
 )

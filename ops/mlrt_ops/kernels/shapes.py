@@ -14,15 +14,16 @@ from mlrt_ops.core import dims, dtypes, type_rules, types
 from mlrt_ops.core.attributes import BOOL, DENSE, SIZES, STRINGS, Attributes
 from mlrt_ops.core.dims import UNKNOWN, Dim, Shape
 from mlrt_ops.core.dtypes import I64, Array
-from mlrt_ops.core.kernel import define, example, tensor_rule
+from mlrt_ops.core.kernel import KernelKind, define, example, tensor_rule
 from mlrt_ops.core.types import RuleError, TensorType, Type
 from mlrt_ops.core.work import free
 from mlrt_ops.gradients import layout as gradients
 
 CONST = define(
     "np.const",
+    kind=KernelKind.CREATION,
     run=lambda value: value,
-    rule=lambda _, attributes: (types.constant_type(attributes["value"]),),
+    type_rule=lambda _, attributes: (types.constant_type(attributes["value"]),),
     arity=(0, 0),
     attributes={"value": DENSE},
     cost=1,
@@ -42,8 +43,9 @@ def _shape_rule(operands: Sequence[Type], attributes: Attributes) -> tuple[Type,
 
 define(
     "np.shape",
+    kind=KernelKind.SHAPE,
     run=lambda x: np.array(x.shape, I64),
-    rule=_shape_rule,
+    type_rule=_shape_rule,
     work=free,
     reads_data=False,
     examples=[example((2, 3)), example(())],
@@ -109,9 +111,10 @@ def _dims_rule(operands: Sequence[Type], attributes: Attributes) -> tuple[Type, 
 
 DIMS = define(
     "mlrt.dims",
+    kind=KernelKind.SHAPE,
     run=_dims,
     prepare=_prepare_dims,
-    rule=_dims_rule,
+    type_rule=_dims_rule,
     arity=(1, None),
     attributes={"sizes": STRINGS, "scalar": BOOL(False)},
     work=free,
@@ -128,9 +131,12 @@ def _full_shape(fill: Shape, shape: Shape) -> Shape:
 
 define(
     "np.full",
+    kind=KernelKind.CREATION,
     run=lambda fill, shape: np.full(shape, fill, fill.dtype),
-    rule=tensor_rule(_full_shape),
+    type_rule=tensor_rule(_full_shape),
     attributes={"shape": SIZES},
+    replicates=True,
+    size_attribute="shape",
     gradient=gradients.FULL,
     examples=[example((), shape=[2, 3])],
 )
@@ -155,11 +161,13 @@ def _arange_rule(operands: Sequence[Type], attributes: Attributes) -> tuple[Type
     return tensor_rule(shape, dtype)(operands, attributes)
 
 
-define(
+ARANGE = define(
     "np.arange",
+    kind=KernelKind.CREATION,
     run=lambda *bounds: np.arange(*(x.item() for x in bounds), dtype=bounds[0].dtype),
-    rule=_arange_rule,
+    type_rule=_arange_rule,
     arity=(3, 3),
+    shape_operands=slice(None),
     gradient=gradients.ARANGE,
     examples=[example(*np.array([7, 0, -2]))],
 )

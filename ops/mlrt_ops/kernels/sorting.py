@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from mlrt_ops.core import dims, dtypes, index_expr, type_rules
-from mlrt_ops.core.attributes import BOOL, INT, SIZES, one_of
+from mlrt_ops.core import axis_maps, dims, dtypes, type_rules
+from mlrt_ops.core.attributes import BOOL, INT, SIZES, Attributes, Kind, one_of
 from mlrt_ops.core.dims import UNKNOWN, Shape
-from mlrt_ops.core.dtypes import F64, I64, Array, DType
-from mlrt_ops.core.kernel import define, example, tensor_rule
-from mlrt_ops.core.types import RuleError
-from mlrt_ops.core.work import Work, WorkRule, per_result, traffic
+from mlrt_ops.core.dtypes import I64, Array, DType
+from mlrt_ops.core.kernel import KernelKind, define, example, tensor_rule
+from mlrt_ops.core.types import RuleError, TensorType
+from mlrt_ops.core.work import (
+    Work,
+    per_operand_read,
+    per_result,
+    traffic,
+)
 from mlrt_ops.gradients import indexing as gradients
-from mlrt_ops.gradients import reduction as reduction_gradients
 
+_PARTITIONED = 256  # From this length, finding the cut-off first beats sorting everything.
 _STABLE_FLOPS = 400  # No stable sort is vectorised.
 _REPEATS = np.array([[3, 1, 3], [0, 1, 1], [3, 1, 3]], np.int32)
 
@@ -24,11 +29,6 @@ _REPEATS = np.array([[3, 1, 3], [0, 1, 1], [3, 1, 3]], np.int32)
 def _comparable(x: Array) -> Array:
     """`x` in a type of NumPy's own, as those of ml_dtypes do not sort NaN last."""
     return x.astype(dtypes.F32) if dtypes.is_extension(x.dtype) else x
-
-
-def _scans(flops: int) -> WorkRule:
-    """For results whose size is not known beforehand."""
-    return lambda operands, *_: Work(operands[0].size * flops, traffic(*operands))
 
 
 def _along(x: Shape, axis: int, **attributes: Any) -> Shape:
@@ -50,16 +50,18 @@ def _partition(x: Array, kth: Any, axis: int) -> Array:
     return np.partition(_comparable(x), kth, axis).astype(x.dtype, copy=False)
 
 
-def _reordering(name: str, run: Callable[..., Any], flops: int, **attributes: Any) -> None:
+def _reordering(name: str, run: Callable[..., Any], flops: int, **attributes: Kind) -> None:
     given = {"kth": [1]} if "kth" in attributes else {}
     define(
         f"np.{name}",
+        kind=KernelKind.SEARCH,
         run=run,
-        rule=tensor_rule(_along, _indices) if name.startswith("arg") else tensor_rule(_along),
+        type_rule=tensor_rule(_along, _indices) if name.startswith("arg") else tensor_rule(_along),
         attributes={**attributes, "axis": INT(-1)},
         work=lambda operands, result, given: per_result(
             _STABLE_FLOPS if given.get("stable") else flops
         )(operands, result, given),
+        axis_map=axis_maps.along_axis,
         gradient=None if name.startswith("arg") else gradients.SORT,
         examples=[example((2, 5), **given), example(_REPEATS, axis=0, **given)],
     )
@@ -91,20 +93,24 @@ def _compared(result: DType, *operands: DType) -> DType:
 
 define(
     "np.searchsorted",
+    kind=KernelKind.SEARCH,
     run=lambda table, values, side: _comparable(table).searchsorted(_comparable(values), side),
-    rule=tensor_rule(_searched, lambda *both, side: _compared(I64, *both)),
+    type_rule=tensor_rule(_searched, lambda *both, side: _compared(I64, *both)),
     arity=(2, 2),
     attributes={"side": one_of("left", "right")},
     work=lambda operands, result, _: Work(result.size * 400, traffic(result, result)),
+    axis_map=axis_maps.table_lookup(1),
     examples=[example(np.array([-1.0, 0.0, 0.5]), (2, 3), side="right")],
 )
 
 define(
     "np.isin",
+    kind=KernelKind.SEARCH,
     run=lambda x, among: np.isin(_comparable(x), _comparable(among)),
-    rule=tensor_rule(type_rules.same_shape, lambda *both: _compared(dtypes.BOOL, *both)),
+    type_rule=tensor_rule(type_rules.same_shape, lambda *both: _compared(dtypes.BOOL, *both)),
     arity=(2, 2),
     work=lambda operands, *_: Work(dims.total(x.size for x in operands) * 700),
+    axis_map=axis_maps.table_lookup(0),
     examples=[example(_REPEATS, np.array([1, 7]))],
 )
 
@@ -127,9 +133,11 @@ def _nonzero(x: Array) -> Array:
 
 define(
     "np.nonzero",  # One row of indices for each dimension.
+    kind=KernelKind.SEARCH,
     run=_nonzero,
-    rule=tensor_rule(lambda x: (len(x), UNKNOWN), _indices),
-    work=_scans(30),
+    type_rule=tensor_rule(lambda x: (len(x), UNKNOWN), _indices),
+    work=per_operand_read(30),
+    shape_operands=slice(1),
     examples=[example(_REPEATS), example((4,)), example(())],
 )
 
@@ -156,10 +164,12 @@ def _unique_shape(x: Shape, part: str, axis: int | None, equal_nan: bool) -> Sha
 
 define(
     "np.unique",  # Sorted; the inverse has one dimension.
+    kind=KernelKind.SEARCH,
     run=_unique,
-    rule=tensor_rule(_unique_shape, lambda x, part, **_: x if part == "values" else I64),
+    type_rule=tensor_rule(_unique_shape, lambda x, part, **_: x if part == "values" else I64),
     attributes={"part": one_of(*_PARTS), "axis": INT(None), "equal_nan": BOOL(True)},
-    work=_scans(300),
+    work=per_operand_read(300),
+    shape_operands=slice(1),
     gradient=gradients.UNIQUE,
     examples=[
         example(_REPEATS, part=part, **axis) for part in _PARTS for axis in ({}, {"axis": 0})
@@ -167,29 +177,49 @@ define(
 )
 
 
-def _bincount(x: Array, *weights: Array) -> Array:
-    counts = np.bincount(index_expr.positions(x), *(w.astype(F64, copy=False) for w in weights))
-    return counts.astype(F64, copy=False) if weights else counts
+def _top_shape(x: Shape, k: Shape, axis: int, largest: bool) -> Shape:
+    axis, count = type_rules.normalize_axis(axis, len(x)), type_rules.single("k", k)
+    size = x[axis]
+    if isinstance(count, int) and (count < 0 or (isinstance(size, int) and count > size)):
+        raise RuleError(f"cannot pick {count} of {size} elements")
+    return (*x[:axis], count, *x[axis + 1 :])
 
 
-def _bincount_shape(x: Shape, *weights: Shape) -> Shape:
-    if len(x) != 1 or any(len(w) != 1 or dims.differ(w[0], x[0]) for w in weights):
-        raise RuleError("needs one dimension, and as many weights as values")
-    return (UNKNOWN,)
+def _top_k(x: Array, k: tuple[int], axis: int, largest: bool) -> Array:
+    type_rules.ordered(x.dtype)
+    count: Any = _top_shape(x.shape, k, axis, largest)[axis]
+    keys = np.moveaxis(x.astype(dtypes.F32) if dtypes.is_extension(x.dtype) else x, axis, -1)
+    if largest:
+        keys = -keys if keys.dtype.kind == "f" else ~keys
+    size = keys.shape[-1]
+    if size >= _PARTITIONED and 0 < count < size // 2:
+        cut = np.partition(keys, count - 1)[..., count - 1 : count]
+        if (cut == cut).all():  # NaN compares with nothing.
+            chosen = keys <= cut
+            if np.count_nonzero(chosen) > cut.size * count:
+                spare = chosen.sum(-1, keepdims=True) - count
+                tied = keys == cut
+                chosen &= ~tied | (tied[..., ::-1].cumsum(-1)[..., ::-1] > spare)
+            places = (np.flatnonzero(chosen) % size).reshape(*keys.shape[:-1], count)
+            order = np.take_along_axis(keys, places, -1).argsort(kind="stable")
+            return np.moveaxis(np.take_along_axis(places, order, -1), -1, axis)
+    return np.moveaxis(keys.argsort(kind="stable")[..., :count], -1, axis).copy()
 
 
-def _bincount_dtype(x: DType, *weights: DType) -> DType:
-    if any(w.kind in "cO" for w in weights):
-        raise RuleError(f"weights must be real, got {type_rules.listed(weights)}")
-    return type_rules.indexed(F64 if weights else I64, x)
+def _top_work(operands: Sequence[TensorType], result: TensorType, given: Attributes) -> Work:
+    (x,) = operands
+    length = x.shape[given["axis"]]
+    each = 250 if isinstance(length, int) and length < _PARTITIONED else 40
+    return Work(x.size * each + result.size * 400 + 100_000, traffic(x))
 
 
 define(
-    "np.bincount",
-    run=_bincount,
-    rule=tensor_rule(_bincount_shape, _bincount_dtype),
-    arity=(1, 2),
-    work=_scans(20),
-    gradient=reduction_gradients.BINCOUNT,
-    examples=[example(_REPEATS[0]), example(_REPEATS[0], (3,))],
+    "nn.top_k",  # The indices, best first. Of equal elements the earlier wins, and NaN comes last.
+    kind=KernelKind.SEARCH,
+    run=_top_k,
+    type_rule=tensor_rule(_top_shape, lambda x, **_: dtypes.I64),
+    attributes={"k": SIZES, "axis": INT(-1), "largest": BOOL(True)},
+    work=_top_work,
+    axis_map=axis_maps.along_axis,
+    examples=[example((2, 5), k=2), example((5, 2), np.int64(3), axis=0, largest=False)],
 )

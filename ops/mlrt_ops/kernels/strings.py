@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from mlrt_ops.core import dtypes, type_rules
+from mlrt_ops.core import axis_maps, dtypes, type_rules
 from mlrt_ops.core.attributes import INT, STRING, at_least, one_of
 from mlrt_ops.core.dims import UNKNOWN, Shape
 from mlrt_ops.core.dtypes import Array, DType
-from mlrt_ops.core.kernel import define, example, tensor_rule
+from mlrt_ops.core.kernel import KernelKind, define, example, tensor_rule
 from mlrt_ops.core.types import RuleError
 from mlrt_ops.core.work import per_operand, per_result
 
@@ -37,18 +37,22 @@ def _each(function: Callable[[str], Any], x: Array, dtype: DType) -> Array:
 
 define(
     "nn.string_concat",
+    kind=KernelKind.ELEMENTWISE,
     run=lambda a, b: np.asarray(np.add(a, b), object),
-    rule=tensor_rule(type_rules.broadcast, _from_strings(dtypes.STRING)),
+    type_rule=tensor_rule(type_rules.broadcast, _from_strings(dtypes.STRING)),
     arity=(2, 2),
     work=per_result(400),
+    axis_map=axis_maps.elementwise,
     examples=[example(_WORDS, _WORDS[0])],
 )
 define(
     "nn.string_case",
+    kind=KernelKind.ELEMENTWISE,
     run=lambda x, case: _each(getattr(str, case), x, dtypes.STRING),
-    rule=tensor_rule(type_rules.same_shape, _from_strings(dtypes.STRING)),
+    type_rule=tensor_rule(type_rules.same_shape, _from_strings(dtypes.STRING)),
     attributes={"case": one_of("lower", "upper")},
     work=per_result(700),
+    axis_map=axis_maps.elementwise,
     examples=[example(_WORDS, case="upper")],
 )
 
@@ -71,10 +75,12 @@ def _matched(x: DType, pattern: str) -> DType:
 
 define(
     "nn.string_match",  # Whether the whole string matches.
+    kind=KernelKind.ELEMENTWISE,
     run=lambda x, pattern: _each(_compiled(pattern).fullmatch, x, dtypes.BOOL),
-    rule=tensor_rule(type_rules.same_shape, _matched),
+    type_rule=tensor_rule(type_rules.same_shape, _matched),
     attributes={"pattern": STRING},
     work=per_result(3000),
+    axis_map=axis_maps.elementwise,
     examples=[example(_WORDS, pattern=r"\w+")],
 )
 
@@ -92,13 +98,15 @@ def _split(x: Array, delimiter: str, most: int, part: str) -> Array:
 
 define(
     "nn.string_split",  # With no delimiter, at runs of white space. Short rows end in "".
+    kind=KernelKind.CODING,
     run=_split,
-    rule=tensor_rule(
+    type_rule=tensor_rule(
         lambda x, part, **_: x if part == "counts" else (*x, UNKNOWN),
         lambda x, part, **_: _from_strings(dtypes.I64 if part == "counts" else x)(x),
     ),
     attributes={"delimiter": STRING(""), "most": INT(-1), "part": one_of("pieces", "counts")},
     work=per_operand(16000),
+    shape_operands=slice(1),
     examples=[example(_WORDS), example(_WORDS, delimiter=" ", part="counts")],
 )
 
@@ -129,8 +137,9 @@ define(
     # How often each row of the second operand occurs in each row of the first, with its tokens
     # evenly spaced and up to `skip` others between them.
     "nn.count_ngrams",
+    kind=KernelKind.REDUCTION,
     run=_count_ngrams,
-    rule=tensor_rule(_counted_shape, lambda *both, skip: dtypes.I64),
+    type_rule=tensor_rule(_counted_shape, lambda *both, skip: dtypes.I64),
     arity=(2, 2),
     attributes={"skip": at_least(0)(0)},
     work=per_operand(4000),

@@ -11,7 +11,7 @@ import numpy as np
 from mlrt_ops.core import dtypes, types
 from mlrt_ops.core.attributes import Kind
 from mlrt_ops.core.dtypes import BOOL, STRING, Array, DType
-from mlrt_ops.core.kernel import define, example
+from mlrt_ops.core.kernel import KernelKind, define, example
 from mlrt_ops.core.types import RuleError, TensorType
 from mlrt_ops.core.work import free
 
@@ -187,8 +187,9 @@ def _array(tensor_proto: str) -> Array:
 
 define(
     "mlrt.const_tensor_proto",
+    kind=KernelKind.CREATION,
     run=_array,
-    rule=lambda _, attributes: (types.constant_type(_array(**attributes)),),
+    type_rule=lambda _, attributes: (types.constant_type(_array(**attributes)),),
     arity=(0, 0),
     attributes={"tensor_proto": Kind('bytes in hexadecimal, "0x..."', _serialized)},
     work=free,

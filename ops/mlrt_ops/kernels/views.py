@@ -1,4 +1,4 @@
-"""Kernels that look at the same memory in another way, and one that only checks."""
+"""Views that reinterpret a tensor's bytes, or take its diagonals or its sliding windows."""
 
 from __future__ import annotations
 
@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from mlrt_ops.core import dims, index_expr, type_rules, types
-from mlrt_ops.core.attributes import DTYPE, INT, SIZES, STRING, Attributes
+from mlrt_ops.core import axis_maps, dims, index_expr, type_rules, types
+from mlrt_ops.core.attributes import DTYPE, INT, SIZES, Attributes
 from mlrt_ops.core.dims import UNKNOWN, Shape
 from mlrt_ops.core.dtypes import Array, DType
-from mlrt_ops.core.kernel import define, example, tensor_rule
+from mlrt_ops.core.kernel import KernelKind, define, example, tensor_rule
 from mlrt_ops.core.types import RuleError, Type
-from mlrt_ops.core.work import Work, free
+from mlrt_ops.core.work import free
 from mlrt_ops.gradients import indexing as indexing_gradients
 from mlrt_ops.gradients import layout as gradients
 
@@ -44,11 +44,13 @@ def _view(x: Array, dtype: DType) -> Any:
 
 define(
     "np.view",
+    kind=KernelKind.VIEW,
     run=_view,
-    rule=_viewed,
+    type_rule=_viewed,
     attributes={"dtype": DTYPE},
     work=free,
     aliases=True,
+    axis_map=axis_maps.along_last_axis,
     gradient=gradients.VIEW,
     examples=[example((2, 4), dtype=np.dtype(name)) for name in ("int32", "uint8", "complex64")],
 )
@@ -66,11 +68,13 @@ def _diagonal(x: Shape, offset: int) -> Shape:
 
 define(
     "np.diagonal",  # Of the last two axes.
+    kind=KernelKind.VIEW,
     run=lambda x, offset: x.diagonal(offset, -2, -1),
-    rule=tensor_rule(_diagonal),
+    type_rule=tensor_rule(_diagonal),
     attributes={"offset": INT(0)},
     work=free,
     aliases=True,
+    axis_map=axis_maps.over_matrices,
     gradient=indexing_gradients.DIAGONAL,
     examples=[example((3, 3)), example((2, 3, 5), offset=-1)],
 )
@@ -93,31 +97,13 @@ def _windows(x: Array, size: Shape, axis: int) -> Array:
 
 define(
     "np.sliding_window_view",
+    kind=KernelKind.VIEW,
     run=_windows,
-    rule=tensor_rule(_windowed),
+    type_rule=tensor_rule(_windowed),
     attributes={"size": SIZES, "axis": INT(-1)},
     work=free,
     aliases=True,
+    axis_map=axis_maps.along_axis,
     gradient=gradients.WINDOWS,
     examples=[example((5, 2), size=3, axis=0)],
-)
-
-
-def _ensure(x: Array, condition: Array, message: str) -> Array:
-    if not (condition.all() if condition.ndim else condition):
-        raise ValueError(message)
-    return x
-
-
-define(
-    "mlrt.ensure",  # Its first operand, if the second is true everywhere.
-    run=_ensure,
-    rule=tensor_rule(type_rules.same_shape),
-    arity=(2, 2),
-    attributes={"message": STRING},
-    work=lambda operands, *_: Work(operands[1].size),
-    forwards=lambda x, condition: 0 if condition is not None and condition.all() else None,
-    aliases=True,
-    gradient=lambda at, g, *_, message: None if at else g,
-    examples=[example((2, 3), np.True_, message="never shown")],
 )

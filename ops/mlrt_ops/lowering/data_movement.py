@@ -13,7 +13,7 @@ from mlrt_ops.core.scalar_expr import Unsupported
 from mlrt_ops.cpu.commands import Access, Call, CommandList
 from mlrt_ops.cpu.elementwise import contiguous, copy, reshape
 from mlrt_ops.cpu.microkernels import Gather
-from mlrt_ops.kernels.layout import slices
+from mlrt_ops.kernels.slicing import slices
 from mlrt_ops.lowering.views import Sizes, View
 
 _NS_PER_LOOKUP, _NS_PER_BYTE = 2.0, 0.06

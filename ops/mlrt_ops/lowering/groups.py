@@ -10,7 +10,7 @@ import numpy as np
 
 from mlrt_ops.core import dims, dtypes, float16_expr, types
 from mlrt_ops.core.dtypes import Array, DType
-from mlrt_ops.core.fusion import Member, apply_formula, stand_in
+from mlrt_ops.core.fusion import Member, kernel_expr, operand_expr
 from mlrt_ops.core.kernel import Kernel
 from mlrt_ops.core.layout_cache import remember
 from mlrt_ops.core.scalar_expr import Unsupported
@@ -103,7 +103,7 @@ class Group:
             for x, literal in zip(operands, literals, strict=True)
         ]
         try:
-            exprs = list(map(stand_in, range(len(known)), known, scalars))
+            exprs = list(map(operand_expr, range(len(known)), known, scalars))
             for expr, bounds in zip(exprs, ranges, strict=True):
                 expr.bounds = bounds
             for member in self.members:
@@ -111,13 +111,13 @@ class Group:
                 args = [exprs[index] for index in member.operands]
                 if any(x.rank > type.rank for x, type in zip(args, given, strict=True)):
                     return None  # Only the last member may drop an axis.
-                exprs.append(apply_formula(member.kernel, member.attributes, given, args))
+                exprs.append(kernel_expr(member.kernel, member.attributes, given, args))
                 known += member.kernel.infer(given, member.attributes)  # type: ignore[arg-type]
         except (RuleError, Unsupported):
             return None
         root, dtype = exprs[-1], known[-1].dtype
         return Recipe.of(
-            float16_expr.stored(root, dtype) if dtype in float16_expr.HALVES else root
+            float16_expr.stored(root, dtype) if dtype in float16_expr.FLOAT16_DTYPES else root
         ), root.rank
 
     def _alone(self, index: int) -> Group:
@@ -251,9 +251,9 @@ def lower(draft: CommandList, group: Group, operands: Sequence[View]) -> tuple[V
         return View.of(np.array(result.values, result.dtype).reshape(result.shape)), effort
     if _is_settled(group, operands, result):
         return _folded(group, operands, known), effort
-    if first.kernel.forwards is not None and len(group.members) == 1:
+    if first.kernel.identity_operand is not None and len(group.members) == 1:
         given = [operands[at] for at in first.operands]
-        same = first.kernel.forwards(*(x.value if x.is_constant else None for x in given))
+        same = first.kernel.identity_operand(*(x.value if x.is_constant else None for x in given))
         if same is not None and (given[same].dtype, given[same].shape) == (
             result.dtype,
             result.shape,
@@ -264,7 +264,7 @@ def lower(draft: CommandList, group: Group, operands: Sequence[View]) -> tuple[V
     if has_elements or (first.kernel.name == "np.concatenate" and 0 not in result.shape):
         mark = len(draft.steps)
         try:
-            if first.kernel.formula is not None:
+            if first.kernel.scalar_expr is not None:
                 return _by_formula(draft, group, operands, result), effort
         except Unsupported as error:
             reason = error.reason
@@ -281,7 +281,7 @@ def lower(draft: CommandList, group: Group, operands: Sequence[View]) -> tuple[V
             values.append(lower(draft, group.alone(index), [values[i] for i in member.operands])[0])
         return values[-1], effort
     given, made = [operands[at] for at in first.operands], View.new(result.dtype, result.shape)
-    changes_part = first.kernel.overwrite and not isinstance(first.kernel.run, np.ufunc)
+    changes_part = first.kernel.in_place and not isinstance(first.kernel.run, np.ufunc)
     if changes_part and made.buffer.size > _COPIED_BYTES:
         raise NotNative(
             "it updates part of a large tensor, which NumPy can do in place"

@@ -9,7 +9,8 @@ import pytest
 import threadpoolctl
 
 import mlrt
-from mlrt_ops.cpu.thread_pool import IntraOpPool, KernelCancelled, Segment
+from mlrt_ops.core.threads import KernelCancelled
+from mlrt_ops.cpu.thread_pool import IntraOpPool, Segment
 from mlrt_ops.host import blas
 from mlrt_ops.kernels import KERNELS, einsum, matmul
 from mlrt_ops.kernels.matmul import shared_matmul
@@ -36,7 +37,9 @@ def awkward(dtype):
     return np.array([info.min, info.max, info.min + 1, *range(17)], dtype)
 
 
-@pytest.mark.parametrize("name", [n for n, k in KERNELS.items() if k.formula and not k.attributes])
+@pytest.mark.parametrize(
+    "name", [n for n, k in KERNELS.items() if k.scalar_expr and not k.attributes]
+)
 def test_formula_means_what_the_kernel_does(threads, name):
     kernel = KERNELS[name]
     count = kernel.arity[0]

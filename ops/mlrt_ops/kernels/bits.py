@@ -1,0 +1,43 @@
+"""Packs booleans into bytes, and unpacks them, along the last axis."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from mlrt_ops.core import axis_maps, dtypes, type_rules
+from mlrt_ops.core.attributes import one_of
+from mlrt_ops.core.dims import UNKNOWN, Shape
+from mlrt_ops.core.dtypes import DType
+from mlrt_ops.core.kernel import KernelKind, define, example, tensor_rule
+from mlrt_ops.core.work import per_operand
+
+
+def _packed(x: Shape, bitorder: str) -> Shape:
+    type_rules.normalize_axis(-1, len(x))
+    return (*x[:-1], -(-x[-1] // 8) if isinstance(x[-1], int) else UNKNOWN)
+
+
+def _unpacked(x: Shape, bitorder: str) -> Shape:
+    return (*x[:-1], x[type_rules.normalize_axis(-1, len(x))] * 8)
+
+
+def _bits(function: Any, shape: Any) -> None:
+    def dtype(x: DType, bitorder: str) -> DType:
+        return type_rules.probed(function, x)
+
+    define(
+        f"np.{function.__name__}",  # Along the last axis.
+        kind=KernelKind.CODING,
+        run=lambda x, bitorder: function(x, -1, bitorder=bitorder),
+        type_rule=tensor_rule(shape, dtype),
+        attributes={"bitorder": one_of("big", "little")},
+        work=per_operand(2),
+        axis_map=axis_maps.along_last_axis,
+        examples=[example(np.eye(2, 9, dtype=dtypes.BY_NAME["ui8"]))],
+    )
+
+
+_bits(np.packbits, _packed)
+_bits(np.unpackbits, _unpacked)

@@ -1,0 +1,80 @@
+"""Joins tensors along an existing axis or a new one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from mlrt_ops.core import axis_maps, dims, type_rules
+from mlrt_ops.core.attributes import INT
+from mlrt_ops.core.axis_maps import AxisMap, KernelUse
+from mlrt_ops.core.dims import Dim, Shape
+from mlrt_ops.core.gradient_rule import LinearRule
+from mlrt_ops.core.kernel import KernelKind, define, example, tensor_rule
+from mlrt_ops.core.types import RuleError
+from mlrt_ops.gradients import layout as gradients
+
+
+def _agreed(shapes: Sequence[Shape], skip: int | None = None) -> list[Dim]:
+    """The one shape that all have, apart from the axis `skip`."""
+    result = list(shapes[0])
+    for shape in shapes[1:]:
+        if len(shape) != len(result) or any(
+            dims.differ(a, b)
+            for i, (a, b) in enumerate(zip(result, shape, strict=True))
+            if i != skip
+        ):
+            raise RuleError(f"cannot join shape {list(shapes[0])} with {list(shape)}")
+        result = [b if isinstance(b, int) else a for a, b in zip(result, shape, strict=True)]
+    return result
+
+
+def _concatenated(*shapes: Shape, axis: int) -> Sequence[Dim]:
+    axis = type_rules.normalize_axis(axis, len(shapes[0]))
+    result = _agreed(shapes, axis)
+    result[axis] = dims.total(shape[axis] for shape in shapes)
+    return result
+
+
+def _stacked(*shapes: Shape, axis: int) -> Sequence[Dim]:
+    result = _agreed(shapes)
+    result.insert(type_rules.normalize_axis(axis, len(result) + 1), len(shapes))
+    return result
+
+
+def _concatenate_axis_map(use: KernelUse) -> list[AxisMap]:
+    joined = use.axes() if len(use.operands) > 1 else []
+    return [axis_maps.right_aligned(use.rank, use.rank, joined) for _ in use.operands]
+
+
+def _stack_axis_map(use: KernelUse) -> list[AxisMap]:
+    new_axis = use.attributes["axis"] % use.result.rank
+    return [[axis + (axis >= new_axis) for axis in range(use.rank)] for _ in use.operands]
+
+
+CONCATENATE = define(
+    "np.concatenate",
+    kind=KernelKind.COPY,
+    run=lambda *parts, axis: np.concatenate(parts, axis),
+    type_rule=tensor_rule(_concatenated, type_rules.promoted),
+    arity=(1, None),
+    attributes={"axis": INT(0)},
+    symbolic_operands=slice(None),
+    axis_map=_concatenate_axis_map,
+    gradient=LinearRule(gradients.concatenate),
+    examples=[example((2, 3), (2, 3), (2, 3), axis=-1)],
+)
+
+define(
+    "np.stack",
+    kind=KernelKind.COPY,
+    run=lambda *parts, axis: np.stack(parts, axis),
+    type_rule=tensor_rule(_stacked, type_rules.promoted),
+    arity=(1, None),
+    attributes={"axis": INT(0)},
+    symbolic_operands=slice(None),
+    axis_map=_stack_axis_map,
+    gradient=LinearRule(gradients.stack),
+    examples=[example((2, 3), (2, 3), (2, 3), axis=-1)],
+)

@@ -1,0 +1,177 @@
+"""Reads and writes along one axis, at the positions that an index tensor holds."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mlrt_ops.core import axis_maps, dims, index_expr, type_rules
+from mlrt_ops.core.attributes import BOOL, INT, Attributes
+from mlrt_ops.core.axis_maps import AxisMap, KernelUse
+from mlrt_ops.core.dims import Shape
+from mlrt_ops.core.dtypes import Array, DType
+from mlrt_ops.core.kernel import KernelKind, define, example, tensor_rule
+from mlrt_ops.core.types import RuleError, TensorType
+from mlrt_ops.core.work import Sweep, Work, traffic
+from mlrt_ops.gradients import indexing as gradients
+from mlrt_ops.kernels.indexing import (
+    COMBINE,
+    check_values_fit,
+    copy_if_overlapping,
+    write,
+    written_dtype,
+)
+
+_ROWS = np.array([[2, 0, -1], [0, 0, 1]])
+
+
+def _take(x: Array, indices: Array, axis: int | None) -> Array:
+    type_rules.indexed(x.dtype, indices.dtype)
+    shape = _taken(x.shape, indices.shape, axis)
+    if indices.size and (indices.dtype == np.uint64 or not x.size):
+        # NumPy would wrap the first, and checks nothing for the second.
+        size = x.size if axis is None else x.shape[axis]
+        for index in (int(indices.min()), int(indices.max())):
+            if not -size <= index < size:
+                raise IndexError(f"index {index} is out of bounds for an axis of size {size}")
+    return x.take(indices.reshape(-1).astype(np.intp, copy=False), axis).reshape(shape)  # type: ignore[arg-type]
+
+
+def _prepare_take(x: TensorType, indices: TensorType, axis: int | None) -> Any:
+    """Where nothing is left for `_take` to guard against."""
+    if not (indices.rank and indices.dtype.kind == "i" and dims.static_size(x.shape)):
+        return None
+    return lambda x, indices: x.take(indices, axis)
+
+
+def _taken(x: Shape, indices: Shape, axis: int | None) -> Shape:
+    if axis is None:
+        return indices
+    axis = type_rules.normalize_axis(axis, len(x))
+    return (*x[:axis], *indices, *x[axis + 1 :])
+
+
+def _take_work(operands: Sequence[TensorType], result: TensorType, attributes: Attributes) -> Work:
+    return Work(operands[1].size * 20, traffic(result, result))
+
+
+def _take_axis_map(use: KernelUse) -> list[AxisMap]:
+    index_rank = use.operands[1].rank
+    if use.attributes["axis"] is None:
+        return [[None] * use.rank, list(range(index_rank))]
+    (axis,) = use.axes()
+    target = axis + use.counting_indices[1] if 1 in use.counting_indices else None
+    x_map = [*range(axis), target, *range(axis + index_rank, use.result.rank)]
+    return [x_map, list(range(axis, axis + index_rank))]
+
+
+define(
+    "np.take",
+    kind=KernelKind.GATHER,
+    run=_take,
+    prepare=_prepare_take,
+    type_rule=tensor_rule(_taken, type_rules.indexed),
+    arity=(2, 2),
+    attributes={"axis": INT(None)},
+    work=_take_work,
+    symbolic_operands=slice(1),
+    sweep=Sweep.GATHER,
+    axis_map=_take_axis_map,
+    gradient=gradients.TAKE,
+    examples=[example((4, 3), np.array([[0, -1]]), axis=0), example((4, 3), np.int32(7))],
+)
+
+
+def _along(x: Shape, indices: Shape, axis: int, broadcast: bool) -> Shape:
+    """The shape that is picked. Without `broadcast` it is that of the indices, as in ONNX."""
+    if len(x) != len(indices):
+        raise RuleError(f"indices of shape {list(indices)} do not have the rank of {list(x)}")
+    axis = type_rules.normalize_axis(axis, len(x))
+    return type_rules.broadcast((*x[:axis], 1, *x[axis + 1 :]), indices) if broadcast else indices
+
+
+def _key_along(x: Array, indices: Array, axis: int, broadcast: bool) -> tuple[Array, ...]:
+    rank = x.ndim
+    if indices.ndim != rank or indices.dtype.kind == "b":
+        type_rules.indexed(x.dtype, indices.dtype)
+        _along(x.shape, indices.shape, axis, broadcast)
+    key = [
+        np.arange(size).reshape((size,) + (1,) * (rank - 1 - at))
+        for at, size in enumerate(x.shape if broadcast else indices.shape)
+    ]
+    key[axis] = index_expr.positions(indices)
+    return tuple(key)
+
+
+def _take_along_axis_map(use: KernelUse) -> list[AxisMap]:
+    return [axis_maps.right_aligned(use.rank, use.rank, use.axes()), list(range(use.rank))]
+
+
+define(
+    "np.take_along_axis",
+    kind=KernelKind.GATHER,
+    run=lambda x, indices, axis, broadcast: x[_key_along(x, indices, axis, broadcast)],
+    type_rule=tensor_rule(_along, type_rules.indexed),
+    arity=(2, 2),
+    attributes={"axis": INT(-1), "broadcast": BOOL(True)},
+    work=lambda operands, result, _: Work(result.size * 40, traffic(result, result)),
+    axis_map=_take_along_axis_map,
+    gradient=gradients.TAKE_ALONG,
+    examples=[example((2, 3), _ROWS[:1]), example((4, 5), _ROWS, axis=0, broadcast=False)],
+)
+
+
+def _put_along(x: Array, indices: Array, values: Array, combine: str, **along: Any) -> Array:
+    return write(np.array(x), _key_along(x, indices, **along), values, combine)
+
+
+def _put_along_into(position: int, *types: TensorType, combine: str, **along: Any) -> Any:
+    def run(x: Array, indices: Array, values: Array) -> Array:
+        return write(
+            x,
+            _key_along(x, copy_if_overlapping(x, indices), **along),
+            copy_if_overlapping(x, values),
+            combine,
+        )
+
+    return None if position else run
+
+
+def _put_shape(x: Shape, indices: Shape, values: Shape, combine: str, **along: Any) -> Shape:
+    check_values_fit(values, _along(x, indices, **along))
+    return x
+
+
+def _put_dtype(x: DType, indices: DType, values: DType, combine: str, **along: Any) -> DType:
+    return written_dtype(type_rules.indexed(x, indices), values, combine)
+
+
+def _put_along_axis_map(use: KernelUse) -> list[AxisMap]:
+    x, indices, values = use.operands
+    mixed_axes = use.axes()
+    if not use.attributes["broadcast"]:
+        # Indices that are shorter than the tensor write only to its first slices.
+        sizes = enumerate(zip(x.shape, indices.shape, strict=True))
+        mixed_axes += [axis for axis, (size, index_size) in sizes if size != index_size]
+    x_map = axis_maps.right_aligned(use.rank, use.rank, mixed_axes)
+    return [x_map, x_map, axis_maps.right_aligned(values.rank, use.rank, mixed_axes)]
+
+
+define(
+    "np.put_along_axis",
+    kind=KernelKind.SCATTER,
+    run=_put_along,
+    in_place=_put_along_into,
+    type_rule=tensor_rule(_put_shape, _put_dtype),
+    arity=(3, 3),
+    attributes={"axis": INT(-1), "broadcast": BOOL(True), "combine": COMBINE},
+    work=lambda operands, result, _: Work(operands[1].size * 80, traffic(result, result)),
+    axis_map=_put_along_axis_map,
+    gradient=gradients.put_along,
+    examples=[
+        example((2, 3), _ROWS, ()),
+        example((4, 5), _ROWS, (2, 3), axis=0, broadcast=False, combine="max"),
+    ],
+)

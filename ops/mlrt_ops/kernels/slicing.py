@@ -1,0 +1,102 @@
+"""ONNX's Slice, whose bounds may be operands. Python's slices are in `indexing`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mlrt_ops.core import axis_maps, dims, index_expr, type_rules
+from mlrt_ops.core.attributes import SIZES
+from mlrt_ops.core.axis_maps import AxisMap, KernelUse
+from mlrt_ops.core.dims import UNKNOWN, Dim, Shape, Sym
+from mlrt_ops.core.dtypes import Array
+from mlrt_ops.core.kernel import KernelKind, define, example, tensor_rule
+from mlrt_ops.core.types import RuleError
+from mlrt_ops.core.work import free
+from mlrt_ops.gradients import indexing as gradients
+
+
+def _slice_axes(rank: int, starts: Shape, ends: Shape, axes: Any, steps: Any) -> list[Any] | None:
+    """(axis, start, end, step) for each sliced axis; None if the axes are not known yet."""
+    axes = range(len(starts)) if axes is None else axes
+    steps = (1,) * len(starts) if steps is None else steps
+    if not len(starts) == len(ends) == len(axes) == len(steps):
+        raise RuleError("starts, ends, axes and steps must be equally long")
+    if 0 in steps:
+        raise RuleError("a step cannot be 0")
+    known = type_rules.normalize_axes(axes, rank)
+    return None if known is None else list(zip(known, starts, ends, steps, strict=True))
+
+
+def _bounds(size: int, start: int, end: int, step: int) -> slice:
+    # Going backwards from before the first element still yields it, unlike in Python.
+    return slice(max(start, -size) if step < 0 else start, end, step)
+
+
+def slices(x: Sequence[int], starts: Shape, ends: Shape, axes: Any, steps: Any) -> list[slice]:
+    index = [slice(None)] * len(x)
+    for axis, *bounds in _slice_axes(len(x), starts, ends, axes, steps) or ():
+        index[axis] = _bounds(x[axis], *bounds)
+    return index
+
+
+def _slice(x: Array, **bounds: Any) -> Any:
+    index: Any = (*slices(x.shape, **bounds), ...)
+    return np.asarray(x)[index]
+
+
+def _sliced_dim(size: Dim, start: Dim, end: Dim, step: Dim) -> Dim:
+    if all(isinstance(number, int) for number in (size, start, end, step)):
+        return len(range(size)[_bounds(size, start, end, step)])  # type: ignore[arg-type]
+    if (start, step) == (0, 1):
+        if dims.same(end, size) or (isinstance(end, int) and end > index_expr.PAST_THE_END):
+            return size
+        for loose, limit in ((size, end), (end, size)):
+            if isinstance(loose, Sym) and dims.nonnegative(loose) and isinstance(limit, int):
+                return dims.at_most(loose, limit) if limit > 0 else UNKNOWN
+    return UNKNOWN
+
+
+def _sliced(x: Shape, starts: Shape, ends: Shape, axes: Any, steps: Any) -> Sequence[Dim]:
+    sliced = _slice_axes(len(x), starts, ends, axes, steps)
+    if sliced is None:
+        return (UNKNOWN,) * len(x)
+    result = list(x)
+    for axis, *bounds in sliced:
+        result[axis] = _sliced_dim(x[axis], *bounds)
+    return result
+
+
+def _slice_axis_map(use: KernelUse) -> list[AxisMap]:
+    starts, ends, axes, steps = (use.attributes[key] for key in ("starts", "ends", "axes", "steps"))
+    axes = range(len(starts)) if axes is None else axes
+    if not all(isinstance(axis, int) for axis in axes):
+        return use.unmapped(0)
+    shape = use.operands[0].shape
+    cut_axes = [
+        axis % use.rank
+        for axis, *bounds in zip(axes, starts, ends, steps or [1] * len(starts), strict=True)
+        if not index_expr.is_whole_slice(shape[axis], *bounds)
+    ]
+    return [axis_maps.right_aligned(use.rank, use.rank, cut_axes)]
+
+
+SLICE = define(
+    "nn.slice",
+    kind=KernelKind.VIEW,
+    run=_slice,
+    type_rule=tensor_rule(_sliced),
+    attributes={"starts": SIZES, "ends": SIZES, "axes": SIZES(None), "steps": SIZES(None)},
+    work=free,
+    aliases=True,
+    symbolic_operands=slice(1),
+    axis_map=_slice_axis_map,
+    size_attribute="ends",
+    gradient=gradients.SLICE,
+    examples=[
+        example((4, 5), starts=[1], ends=[99]),
+        example((4, 5), np.array([-1]), np.array([0]), axes=[1], steps=[-2]),
+    ],
+)
