@@ -33,9 +33,9 @@ from mlrt.values.dlpack import to_dlpack
 if typing.TYPE_CHECKING:
     from mlrt import nn
     from mlrt.api.checkpoints import load_checkpoint, save_checkpoint
-    from mlrt.autodiff.functions import grad, stop_gradient, value_and_grad
-    from mlrt.autodiff.products import jvp, vjp
-    from mlrt.autodiff.tape import GradientTape
+    from mlrt.autodiff.grad import grad, stop_gradient, value_and_grad
+    from mlrt.autodiff.gradient_tape import GradientTape
+    from mlrt.autodiff.jvp_vjp import jvp, vjp
     from mlrt.profiler.estimate import Estimate, cost
     from mlrt.profiler.profiles import Profile, profile
     from mlrt.remat.budget import MemoryReport, fit_memory
@@ -106,9 +106,9 @@ __all__ = [
 # These load on first use, so that a process which only runs programs starts sooner.
 _LAZY = {
     "api.checkpoints": "load_checkpoint save_checkpoint",
-    "autodiff.functions": "grad stop_gradient value_and_grad",
-    "autodiff.products": "jvp vjp",
-    "autodiff.tape": "GradientTape",
+    "autodiff.grad": "grad stop_gradient value_and_grad",
+    "autodiff.jvp_vjp": "jvp vjp",
+    "autodiff.gradient_tape": "GradientTape",
     "profiler.estimate": "Estimate cost",
     "profiler.profiles": "Profile profile",
     "remat.budget": "MemoryReport fit_memory",

@@ -14,7 +14,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from mlrt.autodiff.functions import stop_gradient
+from mlrt.autodiff.grad import stop_gradient
 from mlrt.errors import InputError
 from mlrt.tracing import dispatch, scope, tracer
 from mlrt_ops.core import attributes, dtypes, types

@@ -96,7 +96,7 @@ class ScopeEmitter:
         )[0]
 
     def pull(self, function: Callable[[Term], Term], x: Term, g: Term) -> Term | None:
-        from mlrt.autodiff.reverse import pull
+        from mlrt.autodiff.reverse_mode import pull
 
         source, location = xp.positive(x), self.location
         start = len(self.scope.builder.ops)

@@ -11,7 +11,6 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import attrs
-from mlrt_ops.cpu.failure import NativeFailure
 
 from mlrt.eventlog.native_counters import Ledger
 from mlrt.ir import control
@@ -23,6 +22,7 @@ from mlrt_ops.core.dims import Dim
 from mlrt_ops.core.layout_cache import finish, remember
 from mlrt_ops.core.threads import NEVER_CANCELLED, KernelCancelled
 from mlrt_ops.core.types import TensorType
+from mlrt_ops.cpu.failure import NativeFailure
 from mlrt_ops.cpu.native_plan import Allocation, NativePlan
 from mlrt_ops.cpu.single_kernel import is_available
 from mlrt_ops.kernels.shapes import CONST

@@ -12,8 +12,6 @@ from typing import Any
 
 import attrs
 import numpy as np
-from mlrt_ops.cpu.emitter import CpuEmitter
-from mlrt_ops.lowering.errors import NotNative
 
 from mlrt.ir import control
 from mlrt.ir.graph import Module, Op, Value
@@ -24,7 +22,9 @@ from mlrt_ops.core.scalar_expr import Unsupported
 from mlrt_ops.core.threads import check_cancelled
 from mlrt_ops.core.types import ListType, OptionalType, RuleError, TensorType, Type
 from mlrt_ops.cpu.commands import CommandList
+from mlrt_ops.cpu.emitter import CpuEmitter
 from mlrt_ops.lowering import data_movement, groups
+from mlrt_ops.lowering.errors import NotNative
 from mlrt_ops.lowering.views import View
 
 MAX_LINES, MAX_DEPTH, MAX_TRIPS = 20_000, 32, 8192

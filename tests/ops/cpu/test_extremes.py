@@ -5,7 +5,6 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from mlrt_ops.cpu.failure import FailureKind, NativeFailure
 
 import mlrt
 from mlrt.calibration.probes import Sketch
@@ -14,6 +13,7 @@ from mlrt.plan.native_regions import Drafts
 from mlrt.remat import rewriting
 from mlrt_ops.cpu.assembler import loop_nests
 from mlrt_ops.cpu.encoding import SCRATCH_BYTES
+from mlrt_ops.cpu.failure import FailureKind, NativeFailure
 from mlrt_ops.cpu.tiling import schedule
 from mlrt_ops.lowering import groups
 from tests.helpers import floats

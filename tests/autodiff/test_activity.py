@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import mlrt
-from mlrt.autodiff.flows import Flows, Region
+from mlrt.autodiff.activity import Flows, Region
 from mlrt.ir import control
 from mlrt.tracing.scope import current
 from tests.autodiff import differences, test_control
@@ -91,7 +91,7 @@ def test_an_unknown_control_op_is_named(results):
         scope.emit(new, [x.value], {})
         Region(Flows(scope.trace), scope.builder.ops)
 
-    with pytest.raises(mlrt.TraceError, match=r"test_flows.py:\d+: mlrt.new has no gradient"):
+    with pytest.raises(mlrt.TraceError, match=r"test_activity.py:\d+: mlrt.new has no gradient"):
         mlrt.trace(function, X)
 
 
@@ -110,7 +110,7 @@ def fixed_point(x):
     ],
 )
 def test_floats_in_disguise_are_refused(slope, function, name):
-    with pytest.raises(mlrt.TraceError, match=rf"test_flows.py:\d+: {name} has no gradient"):
+    with pytest.raises(mlrt.TraceError, match=rf"test_activity.py:\d+: {name} has no gradient"):
         slope(lambda x: function(x).sum(), X)
     same(slope(lambda x: np.sum(x + function(mlrt.stop_gradient(x))), X), 3)
 

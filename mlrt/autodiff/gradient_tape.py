@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any, Literal, Self
 
 from mlrt.api.variables import Variable
-from mlrt.autodiff import recorded
-from mlrt.autodiff.flows import Flows, Key, Region
+from mlrt.autodiff import boundary
+from mlrt.autodiff.activity import Flows, Key, Region
 from mlrt.errors import InputError
 from mlrt.ir.cells import Cell
 from mlrt.ir.graph import Op, Value
@@ -31,8 +31,8 @@ class GradientTape:
             )
         self._scope: Scope = current()
         self._persistent, self._sees_variables = persistent, watch_accessed_variables
-        self._closed: list[recorded.Stretch] = []
-        self._open: recorded.Stretch | None = None
+        self._closed: list[boundary.Stretch] = []
+        self._open: boundary.Stretch | None = None
         self._arrays: dict[int, tuple[Tracer, Value]] = {}
         self._cells: dict[Cell, None] = {}
         self._borrowed: list[tuple[Tracer, Any]] = []  # From outside this branch or loop.
@@ -42,7 +42,7 @@ class GradientTape:
         self._check_scope()
         if self._open is not None:
             raise trace_error("this tape is already recording")
-        self._open = recorded.Stretch()
+        self._open = boundary.Stretch()
         self._scope.trace.open_tapes += 1
         return self
 
@@ -67,7 +67,7 @@ class GradientTape:
             elif id(source) not in self._arrays:
                 value = source.value
                 if value.op not in made or value.constant is not None:
-                    before = source.rebind(value := recorded.distinct(source), self._scope)
+                    before = source.rebind(value := boundary.distinct(source), self._scope)
                     if before[1] is not self._scope:
                         self._borrowed.append((source, before))
                 self._arrays[id(source)] = source, value
@@ -97,12 +97,12 @@ class GradientTape:
         if self._is_spent:
             raise trace_error("this tape has given its gradient", "For more, pass persistent=True.")
         self._is_spent = not self._persistent
-        targets = recorded.outputs(target)
+        targets = boundary.outputs(target)
         if None in targets:
             raise trace_error("only floats have gradients, and the target has something else")
         given = [None] * len(targets)
         if output_gradients is not None:
-            given = recorded.alike(output_gradients, pytrees.flatten(target)[1], "output_gradients")
+            given = boundary.alike(output_gradients, pytrees.flatten(target)[1], "output_gradients")
         ops = self._recorded()
         region = Region(Flows(self._scope.trace), ops)
         watched: list[Key] = [
@@ -113,10 +113,10 @@ class GradientTape:
         region.spread(marks)
         keys = [self._key(self._source(leaf)) for leaf in pytrees.flatten(sources)[0]]
         known = [key if marks.get(key) else None for key in keys]
-        found = recorded.gradients(self._scope, ops, known, targets, given, fill=False)
+        found = boundary.gradients(self._scope, ops, known, targets, given, fill=False)
         if unconnected_gradients == "zero":
-            found = [value or recorded.zeros(key) for value, key in zip(found, keys, strict=True)]
-        return recorded.traced(found, sources)
+            found = [value or boundary.zeros(key) for value, key in zip(found, keys, strict=True)]
+        return boundary.traced(found, sources)
 
     def _recorded(self) -> list[Op]:
         return [op for each in (*self._closed, self._open) if each for op in each.ops()]
@@ -137,7 +137,7 @@ class GradientTape:
                 f"a tape follows traced arrays and variables, not a {type(leaf).__name__}",
                 "Pass it as an argument, or make it an mlrt.Variable.",
             )
-        return recorded.checked_source(leaf, "a source")
+        return boundary.checked_source(leaf, "a source")
 
     def _check_scope(self) -> None:
         if current() is not self._scope:

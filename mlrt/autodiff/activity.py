@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 import attrs
 
-from mlrt.autodiff.lowering import lowered, unbatch
+from mlrt.autodiff.loop_lowering import lowered, unbatch
 from mlrt.errors import TraceError, printable
 from mlrt.ir import control
 from mlrt.ir.cells import Cell

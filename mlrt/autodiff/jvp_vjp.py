@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from mlrt.api.program import Program
-from mlrt.autodiff import recorded
+from mlrt.autodiff import boundary
+from mlrt.autodiff.activity import Flows, Key
 from mlrt.autodiff.emitter import ScopeEmitter
-from mlrt.autodiff.flows import Flows, Key
-from mlrt.autodiff.forward import Forward
-from mlrt.autodiff.functions import Python, as_python
-from mlrt.autodiff.splitting import gradient_type
+from mlrt.autodiff.forward_mode import Forward
+from mlrt.autodiff.grad import Python, as_python
+from mlrt.autodiff.residuals import gradient_type
 from mlrt.errors import InputError
 from mlrt.ir.graph import output_name
 from mlrt.tracing.errors import trace_error, user_location
@@ -42,21 +42,21 @@ def jvp(function: Python, primals: Sequence[Any], tangents: Sequence[Any], /) ->
         return outside(tuple(primals), tuple(tangents))  # type: ignore[no-any-return]
     scope = current()
     emitter = ScopeEmitter(scope, user_location())
-    given, keys = recorded.sources(tuple(primals), "primals")
-    leaves = recorded.alike(tuple(tangents), pytrees.flatten(given)[1], "tangents")
+    given, keys = boundary.sources(tuple(primals), "primals")
+    leaves = boundary.alike(tuple(tangents), pytrees.flatten(given)[1], "tangents")
     seeds: dict[Key, Term] = {}
     for key, leaf in zip(keys, leaves, strict=True):
         if key is not None and leaf is not None:
-            like = emitter.term(recorded.read(key))
-            seeds[key] = recorded.derivative(emitter, leaf, like, "the tangent")
-    stretch = recorded.Stretch()
+            like = emitter.term(boundary.read(key))
+            seeds[key] = boundary.derivative(emitter, leaf, like, "the tangent")
+    stretch = boundary.Stretch()
     result = invoke(python, *given)
-    outputs = recorded.outputs(result)
+    outputs = boundary.outputs(result)
     flows, ops, targets = Flows(scope.trace), stretch.ops(), list(filter(None, outputs))
-    recorded.refuse_detours(flows, ops, seeds, targets)
+    boundary.refuse_detours(flows, ops, seeds, targets)
     sweep = Forward(flows, emitter, seeds)
     call_with_observation(False, sweep.run, ops, targets)
-    return result, recorded.traced([x and emitter.value(sweep.tangent(x)) for x in outputs], result)
+    return result, boundary.traced([x and emitter.value(sweep.tangent(x)) for x in outputs], result)
 
 
 def vjp(function: Python, /, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
@@ -67,22 +67,22 @@ def vjp(function: Python, /, *primals: Any, has_aux: bool = False) -> tuple[Any,
     python = as_python(function)
     if ACTIVE.get() is None:
         return _vjp_now(python, primals, has_aux)
-    given, keys = recorded.sources(primals, "primals")
-    like = recorded.snapshot(given)
-    stretch = recorded.Stretch()
+    given, keys = boundary.sources(primals, "primals")
+    like = boundary.snapshot(given)
+    stretch = boundary.Stretch()
     result = invoke(python, *given)
     if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
         raise trace_error("with has_aux, the function must return a pair: its result, and anything")
     result, *aux = result if has_aux else (result,)
-    outputs, structure = recorded.outputs(result), pytrees.flatten(result)[1]
+    outputs, structure = boundary.outputs(result), pytrees.flatten(result)[1]
     stretch.close()
 
     def pullback(gradient: Any, /) -> Any:
-        leaves = recorded.alike(gradient, structure, "gradients")
+        leaves = boundary.alike(gradient, structure, "gradients")
         pairs = [(x, g) for x, g in zip(outputs, leaves, strict=True) if x and g is not None]
         targets, seeds = [x for x, _ in pairs], [g for _, g in pairs]
-        found = recorded.gradients(stretch.scope, stretch.ops(), keys, targets, seeds)
-        return recorded.traced(found, like)
+        found = boundary.gradients(stretch.scope, stretch.ops(), keys, targets, seeds)
+        return boundary.traced(found, like)
 
     return (result, pullback, *aux)
 
@@ -90,13 +90,13 @@ def vjp(function: Python, /, *primals: Any, has_aux: bool = False) -> tuple[Any,
 def _halves(python: Python, has_aux: bool, *primals: Any) -> Any:
     """Exports the pullback beside the function that is being traced, which gives what it needs."""
     result, pullback, *aux = vjp(python, *primals, has_aux=has_aux)
-    outputs, back = recorded.outputs(result), current().inner()
+    outputs, back = boundary.outputs(result), current().inner()
     with back.recording():
         seeds = [value and back.builder.parameter(gradient_type(value)) for value in outputs]
         for value, path in zip(seeds, pytrees.paths(pytrees.flatten(result)[1]), strict=True):
             if value:
                 value.name = pytrees.format_path(("gradient", *path))
-        found = list(filter(None, recorded.outputs(pullback(recorded.traced(seeds, result)))))
+        found = list(filter(None, boundary.outputs(pullback(boundary.traced(seeds, result)))))
     params = [*filter(None, seeds), *back.captures.values()]
     back.finish(_PULLBACK, params, found, [output_name(index) for index in range(len(found))])
     return result, aux, [bool(value) for value in outputs], list(map(make_tracer, back.captures))

@@ -11,9 +11,9 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from mlrt.autodiff import lowering
+from mlrt.autodiff import loop_lowering
+from mlrt.autodiff.activity import End, Key, Written, arguments, no_gradient, outlets, outlets_of
 from mlrt.autodiff.emitter import ScopeEmitter
-from mlrt.autodiff.flows import End, Key, Written, arguments, no_gradient, outlets, outlets_of
 from mlrt.ir import control
 from mlrt.ir.cells import Cell
 from mlrt.ir.graph import Op, Value
@@ -24,14 +24,14 @@ from mlrt_ops.core.gradient_rule import Term, rt
 from mlrt_ops.core.types import TENSOR, Type
 
 if TYPE_CHECKING:
-    from mlrt.autodiff.reverse import Reverse
+    from mlrt.autodiff.reverse_mode import Reverse
 
 
 class Split:
     def __init__(self, caller: Reverse, op: Op, name: str) -> None:
         self._caller, self._op, self._name = caller, op, name
         function = caller.flows.function(name)
-        self.ahead, self.params, self.returns = lowering.copied(caller.flows.trace, function)
+        self.ahead, self.params, self.returns = loop_lowering.copied(caller.flows.trace, function)
         self.outlets = outlets(self.returns, self.params)
 
     def key(self, end: End) -> Key:
@@ -175,7 +175,7 @@ def _keep_in_futures(
     for promise, value in zip(params, saved, strict=True):
         split.ahead.add(control.SET_PROMISE, [promise, split.ahead.term(value)])
     with before(caller, op):
-        promises, futures = lowering.futures(caller, len(saved))
+        promises, futures = loop_lowering.futures(caller, len(saved))
     callee = split.finish(split.ahead.values(params), [])
     caller.reissue(op, [*op.operands, *caller.values(promises)], {"callee": callee})
     pairs = zip(futures, saved, strict=True)
@@ -243,7 +243,7 @@ def through_loop(sweep: Reverse, op: Op, active: set[Key]) -> None:
     returns = [index, *split.replay(body, seeds, supply), index > 0]
     count = rt.list_length(sweep.back.adopt(lists[saved[0]])).astype(dtypes.I64)
     begin = [count, *start, count > 0]
-    found = lowering.loop(sweep.back, body, "backward", begin, [left, *params], returns)
+    found = loop_lowering.loop(sweep.back, body, "backward", begin, [left, *params], returns)
     _give(sweep, op, state, found[1:])
 
 

@@ -10,10 +10,10 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
-from mlrt.autodiff import lowering
+from mlrt.autodiff import loop_lowering
+from mlrt.autodiff.activity import Flows, Region
 from mlrt.autodiff.emitter import ScopeEmitter
-from mlrt.autodiff.flows import Flows, Region
-from mlrt.autodiff.splitting import before
+from mlrt.autodiff.residuals import before
 from mlrt.ir import control
 from mlrt.ir.graph import Function, Op, Value
 from mlrt.tracing.scope import Scope
@@ -75,7 +75,7 @@ def _stage(flows: Flows, home: ScopeEmitter, op: Op) -> list[Op]:
     with before(home, op):
         promises, futures = (
             dict(zip(carried, home.values(ends), strict=True))
-            for ends in lowering.futures(home, len(carried))
+            for ends in loop_lowering.futures(home, len(carried))
         )
         previous: list[Value] = []
         for stage, taken in zip(stages, received, strict=True):

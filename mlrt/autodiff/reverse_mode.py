@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from mlrt.autodiff import splitting
-from mlrt.autodiff.emitter import ScopeEmitter
-from mlrt.autodiff.flows import (
+from mlrt.autodiff import residuals
+from mlrt.autodiff.activity import (
     CALLS,
     LOOPS,
     Flows,
@@ -17,8 +16,9 @@ from mlrt.autodiff.flows import (
     check_passes,
     no_gradient,
 )
-from mlrt.autodiff.rules import partials
-from mlrt.autodiff.staging import staged
+from mlrt.autodiff.emitter import ScopeEmitter
+from mlrt.autodiff.kernel_vjp import partials
+from mlrt.autodiff.stream_splitting import staged
 from mlrt.ir import control
 from mlrt.ir.cells import Cell
 from mlrt.ir.graph import Location, Op, Value
@@ -132,9 +132,9 @@ class Reverse:
         if isinstance(op.definition, Kernel):
             self._kernel(op, wanted)
         elif op.definition in LOOPS:
-            splitting.through_loop(self, op, active)
+            residuals.through_loop(self, op, active)
         elif op.definition in CALLS:
-            splitting.through_call(self, op, active, wanted)
+            residuals.through_call(self, op, active, wanted)
         else:
             self._control(op, links, wanted)
 

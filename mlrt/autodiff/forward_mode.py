@@ -8,9 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from mlrt.autodiff import lowering
-from mlrt.autodiff.emitter import ScopeEmitter
-from mlrt.autodiff.flows import (
+from mlrt.autodiff import loop_lowering
+from mlrt.autodiff.activity import (
     CALLS,
     LOOPS,
     End,
@@ -25,9 +24,10 @@ from mlrt.autodiff.flows import (
     no_gradient,
     outlets_of,
 )
-from mlrt.autodiff.reverse import Reverse
-from mlrt.autodiff.rules import partials
-from mlrt.autodiff.splitting import callees, ends_of, gradient_type, naming, trip_ends
+from mlrt.autodiff.emitter import ScopeEmitter
+from mlrt.autodiff.kernel_vjp import partials
+from mlrt.autodiff.residuals import callees, ends_of, gradient_type, naming, trip_ends
+from mlrt.autodiff.reverse_mode import Reverse
 from mlrt.ir import control
 from mlrt.ir.cells import Cell
 from mlrt.ir.graph import Op, Value
@@ -52,7 +52,7 @@ class Forward:
         if value.type != FUTURE:
             return rt.zeros_like(term)
         (held,) = self._emitter.add(control.AWAIT, [term])
-        return lowering.fulfilled(self._emitter, [rt.zeros_like(held)])[0]
+        return loop_lowering.fulfilled(self._emitter, [rt.zeros_like(held)])[0]
 
     def run(self, ops: Sequence[Op], targets: Sequence[Key], state: Sequence[Written] = ()) -> None:
         """`ops` are the last of the scope. Only what `targets` depend on gets a tangent."""
@@ -89,7 +89,7 @@ class Forward:
     def _twin(self, promises: Sequence[Value], wanted: set[Key]) -> None:
         for promise in promises:
             if (future := channel(promise)) in wanted:
-                (self.tangents[promise],), (self.tangents[future],) = lowering.futures(
+                (self.tangents[promise],), (self.tangents[future],) = loop_lowering.futures(
                     self._emitter, 1
                 )
 
@@ -185,7 +185,7 @@ class Forward:
         state: Sequence[Written],
         wanted: Sequence[int],
     ) -> FunctionRef:
-        inner, params, returns = lowering.copied(self._flows.trace, self._flows.function(name))
+        inner, params, returns = loop_lowering.copied(self._flows.trace, self._flows.function(name))
         keys: list[Key] = [params[end] if isinstance(end, int) else end for end in ends]
         kinds = list(map(_tangent_type, keys))
         twins = list(map(inner.parameter, kinds))

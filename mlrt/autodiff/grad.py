@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 from mlrt.api.program import Program
 from mlrt.api.specs import TensorSpec
 from mlrt.api.variables import Variable, current_values
-from mlrt.autodiff import recorded
+from mlrt.autodiff import boundary
 from mlrt.errors import InputError, printable
 from mlrt.ir import labels
 from mlrt.tracing.errors import trace_error
@@ -59,15 +59,15 @@ def _differentiated(function: Python, argnums: Argnums, has_aux: bool, keep: Pyt
         places = [_place(names, each, given, len(args)) for each in chosen]
         keys = {}
         for place in dict.fromkeys(places):
-            given[place], keys[place] = recorded.sources(given[place], f"argument {place}")
-        stretch = recorded.Stretch()
-        taken = [recorded.snapshot(given[place]) for place in places]
+            given[place], keys[place] = boundary.sources(given[place], f"argument {place}")
+        stretch = boundary.Stretch()
+        taken = [boundary.snapshot(given[place]) for place in places]
         positional = [given.pop(index) for index in range(len(args))]
         result = invoke(python, *positional, **given)
         target = _target(result, has_aux)
         wanted = [key for place in places for key in keys[place]]
-        found = recorded.gradients(stretch.scope, stretch.ops(), wanted, [target], [None])
-        nested = recorded.traced(found, tuple(taken))
+        found = boundary.gradients(stretch.scope, stretch.ops(), wanted, [target], [None])
+        nested = boundary.traced(found, tuple(taken))
         return keep(result, nested if isinstance(argnums, list | tuple) else nested[0])
 
     functools.update_wrapper(differentiated, python, updated=())
@@ -144,11 +144,11 @@ def _target(result: Any, has_aux: bool) -> Any:
             f"a gradient is of one number, but the function returns a {type(target).__name__}",
             "Pick the number out, or return `(number, rest)` and pass has_aux=True.",
         )
-    (value,) = recorded.outputs(target)
+    (value,) = boundary.outputs(target)
     if value is not None and isinstance(value.type, UnrankedType):  # The run checks its size.
         scalar = TensorType(value.type.dtype, ())
         (value,) = current().emit("np.reshape", [value], {"shape": ()}, [scalar])
-    if value is None or not recorded.is_one_number(value) or types.dtype_of(value.type).kind == "c":  # type: ignore[union-attr]
+    if value is None or not boundary.is_one_number(value) or types.dtype_of(value.type).kind == "c":  # type: ignore[union-attr]
         shown = getattr(lift(target), "type", type(target).__name__)
         raise trace_error(
             f"a gradient is of one real float, but the function returns a {shown}",

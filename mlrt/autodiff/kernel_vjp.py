@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from mlrt.autodiff.activity import UNDEFINED, no_gradient
 from mlrt.autodiff.emitter import ScopeEmitter
-from mlrt.autodiff.flows import UNDEFINED, no_gradient
 from mlrt.errors import TraceError, printable
 from mlrt.ir.graph import Op
 from mlrt.tracing.lists import make_tracer

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from mlrt.api.variables import Variable
+from mlrt.autodiff.activity import Flows, Key, Region, no_gradient
 from mlrt.autodiff.emitter import ScopeEmitter
-from mlrt.autodiff.flows import Flows, Key, Region, no_gradient
-from mlrt.autodiff.reverse import Reverse
+from mlrt.autodiff.reverse_mode import Reverse
 from mlrt.ir import control
 from mlrt.ir.cells import Cell
 from mlrt.ir.graph import Op, Value
