@@ -1,4 +1,4 @@
-"""The errors that mlrt raises."""
+"""mlrt's exception classes, and helpers that make untrusted text safe to put in a message."""
 
 from __future__ import annotations
 
@@ -7,19 +7,39 @@ from collections.abc import Sequence
 
 
 class Error(Exception):
-    """The base of every error that mlrt raises."""
+    """The base class of every error that mlrt raises.
+
+    Example:
+        >>> issubclass(mlrt.InputError, mlrt.Error)
+        True
+    """
 
 
 class ProgramError(Error):
-    """A program could not be parsed, verified, imported, loaded or saved."""
+    """A program could not be parsed, verified, imported, loaded or saved.
+
+    Example:
+        >>> try:
+        ...     mlrt.parse("not a program")
+        ... except mlrt.ProgramError:
+        ...     print("refused")
+        refused
+    """
 
 
 class TraceError(ProgramError):
-    """A Python function did something that a program cannot. It names the line."""
+    """A traced Python function did something that a program cannot express.
+
+    The message names the line of Python.
+    """
 
 
 class MemoryBudgetError(ProgramError):
-    """A program cannot be made to fit a memory budget. It can be for `lowest_peak_bytes`."""
+    """A program cannot be made to fit a memory budget.
+
+    Attributes:
+        lowest_peak_bytes: The lowest peak that was reached, which is a budget that can be met.
+    """
 
     def __init__(self, message: str, lowest_peak_bytes: int = 0) -> None:
         super().__init__(message)
@@ -27,11 +47,20 @@ class MemoryBudgetError(ProgramError):
 
 
 class InputError(Error):
-    """A call's inputs or options do not fit the program."""
+    """A call's inputs or options do not fit the program.
+
+    For example, an input is missing, or has the wrong dtype or shape.
+    """
 
 
 class KernelError(Error):
-    """A kernel failed. Its own exception is the `__cause__`."""
+    """A kernel failed while a program ran. The kernel's exception is the `__cause__`.
+
+    Attributes:
+        kernel: The kernel's name, such as "np.matmul".
+        location: The source line or the model's node that the op came from.
+        operand_types: The types of the op's data operands, as text.
+    """
 
     def __init__(
         self, message: str, kernel: str = "", location: str = "", operand_types: Sequence[str] = ()
@@ -43,23 +72,23 @@ class KernelError(Error):
 
 
 class BrokenPromiseError(Error):
-    """A promise was dropped without being set."""
+    """A promise was dropped without being set, or failed with an exception that is not mlrt's."""
 
 
 class DeadlockError(Error):
-    """Every stream of a call waits for another."""
+    """A call cannot finish, because its streams wait for one another."""
 
 
 class DeadlineError(Error, TimeoutError):
-    """A call ran out of time."""
+    """A call or a wait did not finish within its timeout. This is also a `TimeoutError`."""
 
 
 class OverloadedError(Error):
-    """A runtime has as many calls in flight and queued as it allows."""
+    """A runtime refused a call, because it has as many in flight and queued as it allows."""
 
 
 class QueueClosedError(Error):
-    """A queue is closed: it takes no more items, or has none left to give."""
+    """An item was put into a closed queue, or requested from a closed queue that is empty."""
 
 
 def printable(text: str) -> str:
@@ -70,6 +99,10 @@ def printable(text: str) -> str:
 
 
 def abridge(text: str) -> str:
-    """`text` without the middle of any endless name or list that it quotes from a file."""
+    """Shorten a message that quotes a very long name or list from a file.
+
+    Cuts the middle out of each word of 400 characters or more, and then out of the whole text if
+    that is over 4,000.
+    """
     text = re.sub(r"(?<!\S)(\S{200})\S{100,}(\S{100})", r"\1...\2", text)
     return text if len(text) <= 4000 else f"{text[:3000]} ... {text[-900:]}"

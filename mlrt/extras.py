@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import shlex
 
-# As in pyproject.toml. Advice names these packages, because "mlrt" on PyPI is not this project.
+# The packages of each extra, as in pyproject.toml. Messages name them, and not `mlrt[extra]`,
+# because "mlrt" on PyPI is not this project.
 REQUIREMENTS = {
     "dask": ["cloudpickle>=3", "dask[array]>=2025.5", "distributed>=2025.5"],
     "serve": ["hypercorn>=0.18,<0.19", "prometheus_client>=0.20", "starlette>=0.47"],
@@ -13,5 +14,5 @@ REQUIREMENTS = {
 
 
 def needs_extra(extra: str) -> str:
-    """The end of a sentence about a feature whose packages are missing."""
+    """The text "needs an extra: pip install ...", to follow the name of a feature in a message."""
     return f"needs an extra: pip install {shlex.join(REQUIREMENTS[extra])}"

@@ -1,4 +1,4 @@
-"""Reading and writing users' files."""
+"""File I/O for models and data: consistent reads, aligned buffers and atomic writes."""
 
 from __future__ import annotations
 
@@ -13,28 +13,30 @@ from typing import BinaryIO, TypeAlias
 
 import numpy as np
 
-LFS_POINTER = b"version https://git-lfs"  # How a file starts that Git LFS has not fetched.
+LFS_POINTER = b"version https://git-lfs"  # The start of a file that Git LFS has not fetched.
 _ALIGNMENT = 64  # A cache line, which is enough for any element type.
 _CHANGED = "it changed while it was being read"
 
+# A file's inode, size and modification time.
 Version: TypeAlias = tuple[int, int, int] | None
 
 
 def version_of(file: BinaryIO) -> Version:
-    """What changes when a file is written to or replaced. A pipe has none."""
+    """A stamp that changes when the file is written to or replaced. None for a pipe or a device."""
     status = os.fstat(file.fileno())
     is_regular = stat.S_ISREG(status.st_mode)
     return (status.st_ino, status.st_size, status.st_mtime_ns) if is_regular else None
 
 
 def check_version(file: BinaryIO, version: Version) -> None:
+    """Raise `OSError` if the file's stamp differs from `version`."""
     if version_of(file) != version:
         raise OSError(_CHANGED)
 
 
 @contextlib.contextmanager
 def open_unchanging(path: Path) -> Iterator[BinaryIO]:
-    """Opens for reading. Raises OSError at the end if what was read may mix two versions."""
+    """Open a file for reading, and raise `OSError` on exit if the file changed in the meantime."""
     with path.open("rb") as file:
         version = version_of(file)
         yield file
@@ -47,13 +49,16 @@ def read_bytes(path: Path) -> bytes:
 
 
 def read_aligned(path: Path, mmap: bool = False) -> memoryview:
-    """A whole file, read-only, for arrays to be views of: a private copy, or else its mapping."""
+    """A whole file as a read-only buffer, aligned so that arrays can be views of it.
+
+    The buffer is a private copy, or with `mmap` a memory mapping of the file.
+    """
     with open_unchanging(path) as file:
         return map_file(file) if mmap else read_range(file, 0, file.seek(0, os.SEEK_END))
 
 
 def read_range(file: BinaryIO, offset: int, length: int) -> memoryview:
-    """A private copy, aligned and read-only."""
+    """Copy part of a file into an aligned, read-only buffer."""
     memory = aligned_memory(length)
     file.seek(offset)
     if file.readinto(memory) != length:  # type: ignore[attr-defined]
@@ -62,19 +67,21 @@ def read_range(file: BinaryIO, offset: int, length: int) -> memoryview:
 
 
 def map_file(file: BinaryIO) -> memoryview:
+    """Map a whole file into memory, read-only."""
     if not os.fstat(file.fileno()).st_size:  # An empty file cannot be mapped.
         return memoryview(b"")
     return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
 
 
 def aligned_memory(length: int) -> memoryview:
-    room = np.empty(length + _ALIGNMENT, np.uint8)
-    return room[-room.ctypes.data % _ALIGNMENT :][:length].data
+    """Allocate `length` uninitialised bytes that start on a cache line."""
+    buffer = np.empty(length + _ALIGNMENT, np.uint8)
+    return buffer[-buffer.ctypes.data % _ALIGNMENT :][:length].data
 
 
 @contextlib.contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """A file that replaces `path` only once it is complete and on disk."""
+    """Open a temporary file that replaces `path` only once it is complete and on disk."""
     if path.exists() and not path.is_file():  # A pipe or a device must not be replaced.
         with path.open("wb") as file:
             yield file
@@ -94,6 +101,6 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
 
 
 def decode_text(data: bytes) -> str:
-    """UTF-8, or UTF-16 with a byte order mark, which is what PowerShell's `>` writes."""
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return data.decode("utf-16" if wide else "utf-8-sig")
+    """Decode UTF-8, or UTF-16 with a byte order mark, which is what PowerShell's `>` writes."""
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return data.decode("utf-16" if is_utf16 else "utf-8-sig")

@@ -1,4 +1,4 @@
-"""From files and text to compiled modules, and back."""
+"""Loads a file or text as a compiled module, whatever its format, and saves a module to a file."""
 
 from __future__ import annotations
 
@@ -21,62 +21,60 @@ _SUFFIXES = (".mlrt", ".mlir", ".onnx", ".tflite")
 
 @attrs.frozen
 class LoadOptions:
+    """The options of `mlrt.load` and of the command line that affect how a file is read."""
+
     weights: TrainableWeights = attrs.Factory(TrainableWeights)
     shapes: InputShapes = attrs.Factory(InputShapes)
-    mmap: bool = False
-    placeholders: bool = False  # For unregistered kernels, in a module that is only shown.
+    mmap: bool = False  # Map weights from the file instead of copying them.
+    # Accept unregistered kernels as placeholders, for a module that is only to be inspected.
+    placeholders: bool = False
 
 
 def compile_text(text: str, file: str = "<text>", placeholders: bool = False) -> Module:
+    """Parse and optimise a program's text. `file` names the text in error messages."""
     if not isinstance(text, str):
         raise ProgramError(
             f"parse takes text, not {type(text).__name__}; for a file, use mlrt.load"
         )
     module = parser.parse(text, file, placeholders)
-    # The passes would need the effects and costs that only registering a kernel gives.
+    # The passes need each kernel's effects and cost, which a placeholder lacks.
     return module if placeholders and unregistered_kernels(module) else passes.optimize(module)
 
 
 def unregistered_kernels(module: Module) -> list[str]:
+    """The sorted names of the module's placeholder kernels."""
     names = {op.name for function in module.functions.values() for op in function.ops}
     return sorted(filter(registry.is_unregistered, names))
 
 
 def compile_file(path: Path, options: LoadOptions) -> Module:
+    """Read, and if necessary compile, a .mlrt, .mlir, .onnx or .tflite file."""
     try:
-        module = _compile(path, path.suffix.lower(), options)
+        module = _compile_by_format(path, path.suffix.lower(), options)
     except OSError as error:
-        raise _problem(path, f"cannot read it: {error.strerror or error}") from error
+        raise _file_error(path, f"cannot read it: {error.strerror or error}") from error
     except MemoryError as error:
-        raise _problem(path, "it does not fit in memory") from error
+        raise _file_error(path, "it does not fit in memory") from error
     options.weights.check_patterns_matched()
     return module
 
 
-def _compile(path: Path, suffix: str, options: LoadOptions) -> Module:
+def _compile_by_format(path: Path, suffix: str, options: LoadOptions) -> Module:
+    """Choose the reader: bytecode is recognised by its magic number, the rest by their suffix."""
     with path.open("rb") as file:
-        start = file.read(len(files.LFS_POINTER))
-    is_compiled = start.startswith(layout.MAGIC) or suffix in (".mlrt", ".mlir")
-    if options.shapes.by_name and is_compiled:
-        raise _problem(
-            path,
-            "its code may rely on the shapes that it declares, so they cannot be replaced; "
-            "load the .onnx or .tflite file with `shapes`, and save that",
-        )
-    if options.weights and is_compiled:
-        raise _problem(
-            path,
-            "compiling has folded its weights, so they cannot become variables; "
-            "load the .onnx or .tflite file with `trainable`, and save that",
-        )
-    if start.startswith(layout.MAGIC):
+        header = file.read(len(files.LFS_POINTER))
+    if header.startswith(layout.MAGIC) or suffix in (".mlrt", ".mlir"):
+        _refuse_import_options(path, options)
+    if header.startswith(layout.MAGIC):
         return reader.read(path, options.mmap, options.placeholders)
     if suffix not in _SUFFIXES:
-        raise _problem(path, f"unknown kind of file; mlrt loads {', '.join(_SUFFIXES)}")
-    if not start:
-        raise _problem(path, "the file is empty")
-    if start == files.LFS_POINTER:
-        raise _problem(path, "this is a Git LFS pointer, not the file itself; run `git lfs pull`")
+        raise _file_error(path, f"unknown kind of file; mlrt loads {', '.join(_SUFFIXES)}")
+    if not header:
+        raise _file_error(path, "the file is empty")
+    if header == files.LFS_POINTER:
+        raise _file_error(
+            path, "this is a Git LFS pointer, not the file itself; run `git lfs pull`"
+        )
     if suffix == ".mlrt":
         return reader.read(path, options.mmap, options.placeholders)
     if suffix == ".onnx":
@@ -89,9 +87,25 @@ def _compile(path: Path, suffix: str, options: LoadOptions) -> Module:
         text = files.decode_text(files.read_bytes(path))
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
-        raise _problem(path, f"line {line} is not UTF-8 text") from None
-    # Locations are saved with the program, so they hold no folder of this machine.
+        raise _file_error(path, f"line {line} is not UTF-8 text") from None
+    # Only the file's name: locations are saved with the program, and must not hold local paths.
     return compile_text(text, path.name, options.placeholders)
+
+
+def _refuse_import_options(path: Path, options: LoadOptions) -> None:
+    """Raise if `options` asks for something that a compiled program cannot provide."""
+    if options.shapes.by_name:
+        raise _file_error(
+            path,
+            "its code may rely on the shapes that it declares, so they cannot be replaced; "
+            "load the .onnx or .tflite file with `shapes`, and save that",
+        )
+    if options.weights:
+        raise _file_error(
+            path,
+            "compiling has folded its weights, so they cannot become variables; "
+            "load the .onnx or .tflite file with `trainable`, and save that",
+        )
 
 
 def _import_tflite(path: Path, options: LoadOptions) -> Module:
@@ -100,14 +114,15 @@ def _import_tflite(path: Path, options: LoadOptions) -> Module:
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] not in ("tflite", "flatbuffers"):
             raise
-        raise _problem(path, f"reading TFLite {needs_extra('tflite')}") from None
+        raise _file_error(path, f"reading TFLite {needs_extra('tflite')}") from None
     return tflite.load(path, options.weights, options.shapes, options.mmap)
 
 
 def save_module(module: Module, path: Path) -> None:
+    """Write a module atomically: as text if the suffix is .mlir, and otherwise as bytecode."""
     suffix = path.suffix.lower()
     if suffix in (".onnx", ".tflite"):
-        raise _problem(path, "mlrt saves programs as .mlrt, or as .mlir text")
+        raise _file_error(path, "mlrt saves programs as .mlrt, or as .mlir text")
     try:
         with files.atomic_write(path) as file:
             if suffix == ".mlir":
@@ -115,10 +130,10 @@ def save_module(module: Module, path: Path) -> None:
             else:
                 writer.write(module, file)
     except OSError as error:
-        raise _problem(path, f"cannot write it: {error.strerror or error}") from error
+        raise _file_error(path, f"cannot write it: {error.strerror or error}") from error
     except UnicodeEncodeError as error:
-        raise _problem(path, f"a string cannot be written as UTF-8: {error.reason}") from None
+        raise _file_error(path, f"a string cannot be written as UTF-8: {error.reason}") from None
 
 
-def _problem(path: Path, message: str) -> ProgramError:
+def _file_error(path: Path, message: str) -> ProgramError:
     return ProgramError(printable(f"{path}: {message}"))

@@ -1,1 +1,1 @@
-"""Importers of other formats. They only translate; the passes do the rest."""
+"""Importers that translate other model formats into mlrt's IR. They leave optimising to passes."""

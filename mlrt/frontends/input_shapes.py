@@ -1,4 +1,4 @@
-"""The shapes that a user gives for a model's inputs, in place of the declared ones."""
+"""The `shapes` option of `mlrt.load`, which overrides the input shapes that a model declares."""
 
 from __future__ import annotations
 
@@ -15,21 +15,27 @@ from mlrt_ops.core.types import OptionalType, RuleError, TensorType, Type, Unran
 
 @attrs.frozen
 class InputShapes:
-    by_name: Mapping[str, Shape | None] = attrs.Factory(dict)  # None is any rank.
+    """The shapes that a user gives for some of a model's inputs."""
+
+    by_name: Mapping[str, Shape | None] = attrs.Factory(dict)  # None allows any rank.
 
     @property
     def dimension_names(self) -> set[str]:
+        """The names of the symbolic dimensions in these shapes."""
         sizes = (size for shape in self.by_name.values() for size in shape or ())
         return {name for size in sizes if (name := dims.public_name(size))}
 
     def check_names(self, inputs: Collection[str]) -> None:
+        """Raise `InputError` if a shape is given for a name that is not in `inputs`."""
         for name in self.by_name:
             if name not in inputs:
-                listed = ", ".join(map(repr, inputs)) or "no inputs"
-                raise InputError(printable(f"shapes: unknown input {name!r}: it takes {listed}"))
+                input_list = ", ".join(map(repr, inputs)) or "no inputs"
+                raise InputError(
+                    printable(f"shapes: unknown input {name!r}: it takes {input_list}")
+                )
 
     def input_type(self, name: str, declared: Type) -> Type:
-        """The type of an input that is among those given."""
+        """The `declared` type of input `name`, with the shape that `by_name` gives for it."""
         if isinstance(declared, OptionalType):
             return OptionalType(types.anonymous(self.input_type(name, declared.element)))
         try:
