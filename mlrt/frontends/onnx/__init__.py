@@ -1,4 +1,8 @@
-"""Imports ONNX models."""
+"""Imports ONNX models.
+
+`model` has the entry points. `importer` walks a graph and calls a translator for each node.
+The translators are in `operators`: they register with `registry`, and emit IR through `node`.
+"""
 
 from mlrt.frontends.onnx import operators
 from mlrt.frontends.onnx.model import convert, load

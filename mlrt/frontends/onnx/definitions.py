@@ -1,4 +1,8 @@
-"""Finds what defines each node: a function of the model's, a translator, or a standard body."""
+"""Finds the definition of each node's operator.
+
+In order of preference, that is a local function of the model, a registered translator, or the
+operator's function body in the ONNX standard (its *standard body*).
+"""
 
 from __future__ import annotations
 
@@ -10,54 +14,57 @@ from typing import Any, TypeAlias
 import onnx
 from onnx import defs
 
-from mlrt.frontends.onnx import registry, tensors
-from mlrt.frontends.onnx.registry import NEWEST_OPSET, OLDEST_OPSET, Translator
-from mlrt.frontends.onnx.tensors import text
+from mlrt.frontends.onnx import registry, type_protos
+from mlrt.frontends.onnx.node import Translator
+from mlrt.frontends.onnx.registry import NEWEST_OPSET, OLDEST_OPSET
 from mlrt.frontends.onnx.topological_sort import subgraphs
+from mlrt.frontends.onnx.type_protos import decode_name
 from mlrt_ops.core.types import RuleError, Type
 
-Opsets: TypeAlias = Mapping[str, int]  # By domain. The standard one is "".
+Opsets: TypeAlias = Mapping[str, int]  # The version of each domain. The standard domain is "".
 
+# Functions that call functions can multiply a tiny file into any number of nodes.
 MAX_NODES = 1_000_000
-MAX_NESTING = 40
+MAX_NESTING = 40  # The importer recurses, and must stay within Python's recursion limit.
 
 
-def _domain(name: str) -> str:
-    return "" if name == "ai.onnx" else text(name)
+def _canonical_domain(name: str) -> str:
+    return "" if name == "ai.onnx" else decode_name(name)
 
 
 def opsets_of(entries: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    """The version of each imported domain. If a domain is listed twice, the higher one counts."""
     ascending = sorted(entries, key=lambda entry: entry.version)
-    return {_domain(entry.domain): entry.version for entry in ascending}
+    return {_canonical_domain(entry.domain): entry.version for entry in ascending}
 
 
 @functools.lru_cache(maxsize=1024)
-def standard(name: str, domain: str, opset: int) -> Translator | defs.OpSchema | None:
-    """An operator's translator, or else its schema if that has a function body."""
+def builtin_definition(name: str, domain: str, opset: int) -> Translator | defs.OpSchema | None:
+    """An operator's translator; or else its schema, if that has a function body; or else None."""
     if not 0 < opset <= NEWEST_OPSET:
         return None
-    # An old opset is fine if the operator has not changed since.
-    if (
-        not domain
-        and opset < OLDEST_OPSET
-        and (not defs.has(name, opset) or defs.get_schema(name, OLDEST_OPSET).since_version > opset)
-    ):
+    if not domain and opset < OLDEST_OPSET and not _is_unchanged_since(name, opset):
         return None
     translator = registry.translator_for(f"{domain}.{name}" if domain else name, opset)
-    # The schemas come last, since the first look at them loads them all: 8 MB.
+    # The schemas come last, because the first lookup loads all of them, which takes 8 MB.
     if translator is not None or not defs.has(name, opset, domain):
         return translator
     schema: Any = defs.get_schema(name, opset, domain)
     return schema if schema.has_function or schema.has_context_dependent_function else None
 
 
-def check_node(schema: Any, node: onnx.NodeProto) -> None:
-    """A body ignores what it does not know, so that is refused beforehand."""
-    given = {attribute.name for attribute in node.attribute}
-    if unknown := given - schema.attributes.keys():
+def _is_unchanged_since(name: str, opset: int) -> bool:
+    """Whether a standard operator means the same at an old `opset` as at `OLDEST_OPSET`."""
+    return defs.has(name, opset) and defs.get_schema(name, OLDEST_OPSET).since_version <= opset
+
+
+def check_against_schema(schema: Any, node: onnx.NodeProto) -> None:
+    """Refuse unknown or missing attributes and missing inputs, which a body would ignore."""
+    attribute_names = {attribute.name for attribute in node.attribute}
+    if unknown := attribute_names - schema.attributes.keys():
         raise ValueError(f"unknown attribute {min(unknown)!r}")
     for name, attribute in schema.attributes.items():
-        if attribute.required and name not in given:
+        if attribute.required and name not in attribute_names:
             raise ValueError(f"attribute {name!r} is missing")
     for index, formal in enumerate(schema.inputs):
         if formal.option.name == "Single" and not any(node.input[index : index + 1]):
@@ -67,19 +74,22 @@ def check_node(schema: Any, node: onnx.NodeProto) -> None:
 def standard_body(
     schema: Any, node: onnx.NodeProto, opset: int, inputs: Sequence[Type | None]
 ) -> onnx.FunctionProto:
-    """The body that suits the opset. Some depend on the node's attributes and input types."""
-    fixed = schema.function_opset_versions
-    versions = [*fixed, *schema.context_dependent_function_opset_versions]
-    version = max((each for each in versions if each <= opset), default=min(versions))
-    if version in fixed:
+    """The standard's function body for `node` at `opset`.
+
+    Some bodies are generated from the node's attributes and its input types.
+    """
+    fixed_versions = schema.function_opset_versions
+    versions = [*fixed_versions, *schema.context_dependent_function_opset_versions]
+    version = max((v for v in versions if v <= opset), default=min(versions))
+    if version in fixed_versions:
         data = schema.get_function_with_opset_version(version)
     else:
-        described = [tensors.describe(type).SerializeToString() for type in inputs]
+        type_data = [type_protos.to_proto(type).SerializeToString() for type in inputs]
         try:
             data = schema.get_context_dependent_function_with_opset_version(
-                version, node.SerializeToString(), described
+                version, node.SerializeToString(), type_data
             )
-        except Exception as error:  # The C++ behind it raises several kinds.
+        except Exception as error:  # ONNX's C++ raises several kinds.
             raise RuleError(str(error)) from None
     body: onnx.FunctionProto = onnx.FunctionProto.FromString(data)
     if not body.node:
@@ -87,51 +97,74 @@ def standard_body(
     return body
 
 
-class Library:
-    def __init__(self, model: onnx.ModelProto) -> None:
-        self._functions = {(_domain(f.domain), f.name, f.overload): f for f in model.functions}
-        self._sizes: dict[int, int | None] = {}  # None while a function is being counted.
-        self._missing: Counter[str] = Counter()
+class OperatorResolver:
+    """Resolves the operators of one model, which may define functions of its own."""
 
-    def find(
+    def __init__(self, model: onnx.ModelProto) -> None:
+        self._functions = {
+            (_canonical_domain(f.domain), f.name, f.overload): f for f in model.functions
+        }
+        self._function_sizes: dict[int, int | None] = {}  # By id. None while being counted.
+        self._unsupported: Counter[str] = Counter()
+
+    def resolve(
         self, node: onnx.NodeProto, opsets: Opsets
     ) -> onnx.FunctionProto | Translator | defs.OpSchema | None:
-        domain = _domain(node.domain)
-        own = self._functions.get((domain, node.op_type, node.overload))
-        return own or standard(text(node.op_type), domain, opsets.get(domain, 0))
+        domain = _canonical_domain(node.domain)
+        local_function = self._functions.get((domain, node.op_type, node.overload))
+        return local_function or builtin_definition(
+            decode_name(node.op_type), domain, opsets.get(domain, 0)
+        )
 
-    def survey(self, graph: onnx.GraphProto, opsets: Opsets) -> int:
-        """The number of nodes with functions inlined. Names every missing operator at once."""
-        count = self._count(graph.node, opsets, 0)
-        if self._missing:
-            missing = sorted(self._missing.items())
-            listed = ", ".join(f"{name} ({n} node{'s' * (n > 1)})" for name, n in missing)
-            opset = opsets.get("", NEWEST_OPSET)
-            old = f"; mlrt reads opsets {OLDEST_OPSET} to {NEWEST_OPSET}" * (opset < OLDEST_OPSET)
-            raise RuleError(f"unsupported operators at opset {opset}: {listed}{old}")
+    def check_and_count(self, graph: onnx.GraphProto, opsets: Opsets) -> int:
+        """Check that a graph can be imported, and count its nodes with local functions inlined.
+
+        Raises `RuleError` for a graph that is too large, too deep or recursive, or that has
+        unsupported operators. The message lists all of those at once.
+        """
+        count = self._count_nodes(graph.node, opsets, 0)
+        if self._unsupported:
+            raise RuleError(self._unsupported_message(opsets.get("", NEWEST_OPSET)))
         if count > MAX_NODES:
             raise RuleError(f"with its functions inlined it has over {MAX_NODES:,} nodes")
         return count
 
-    def _count(self, nodes: Sequence[onnx.NodeProto], opsets: Opsets, depth: int) -> int:
+    def _unsupported_message(self, opset: int) -> str:
+        entries = [
+            f"{name} ({count} {'node' if count == 1 else 'nodes'})"
+            for name, count in sorted(self._unsupported.items())
+        ]
+        message = f"unsupported operators at opset {opset}: {', '.join(entries)}"
+        if opset < OLDEST_OPSET:
+            message += f"; mlrt reads opsets {OLDEST_OPSET} to {NEWEST_OPSET}"
+        return message
+
+    def _count_nodes(self, nodes: Sequence[onnx.NodeProto], opsets: Opsets, depth: int) -> int:
+        """Count nodes through functions and subgraphs, and record the unsupported operators."""
         if depth > MAX_NESTING:
             raise RuleError(f"its graphs and functions nest more than {MAX_NESTING} deep")
         count = len(nodes)
         for node in nodes:
-            found = self.find(node, opsets)
-            if found is None:
-                self._missing[f"{_domain(node.domain)}.{text(node.op_type)}".lstrip(".")] += 1
-            elif isinstance(found, onnx.FunctionProto):
-                count += self._function_size(found, opsets, depth + 1)
-            count += sum(self._count(graph.node, opsets, depth + 1) for graph in subgraphs(node))
+            definition = self.resolve(node, opsets)
+            if definition is None:
+                name = f"{_canonical_domain(node.domain)}.{decode_name(node.op_type)}"
+                self._unsupported[name.lstrip(".")] += 1
+            elif isinstance(definition, onnx.FunctionProto):
+                count += self._function_size(definition, opsets, depth + 1)
+            count += sum(
+                self._count_nodes(graph.node, opsets, depth + 1) for graph in subgraphs(node)
+            )
         return count
 
     def _function_size(self, function: onnx.FunctionProto, opsets: Opsets, depth: int) -> int:
+        """The number of nodes in a local function, counted only once. Refuses recursion."""
         key = id(function)
-        if key not in self._sizes:
-            self._sizes[key] = None
-            inner = {**opsets, **opsets_of(function.opset_import)}
-            self._sizes[key] = self._count(function.node, inner, depth)
-        if (size := self._sizes[key]) is None:
-            raise RuleError(f"function {text(function.name)!r} calls itself, which is a cycle")
+        if key not in self._function_sizes:
+            self._function_sizes[key] = None
+            body_opsets = {**opsets, **opsets_of(function.opset_import)}
+            self._function_sizes[key] = self._count_nodes(function.node, body_opsets, depth)
+        if (size := self._function_sizes[key]) is None:
+            raise RuleError(
+                f"function {decode_name(function.name)!r} calls itself, which is a cycle"
+            )
         return size

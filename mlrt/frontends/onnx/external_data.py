@@ -1,4 +1,8 @@
-"""Finds and reads the tensor data that a parsed model refers to."""
+"""Reads a model's external data: tensors that it refers to by file, offset and length.
+
+A model is untrusted, so a location must not lead outside the model's folder. Symbolic links are
+followed only within the folders that `_resolve_location` allows.
+"""
 
 from __future__ import annotations
 
@@ -11,12 +15,14 @@ from typing import BinaryIO
 from mlrt import files
 from mlrt_ops.core.types import RuleError
 
-# The location of data in the model's own file. No path can hold this character.
+# The location that `lazy_parser` gives to data in the model's own file. No path can be this.
 MODEL_FILE = "\0"
-_HUB_STORE_MARKER = ".huggingface-shared-blobs"
+_HUB_STORE_MARKER = ".huggingface-shared-blobs"  # Marks a blob folder that repositories share.
 
 
 class ExternalData:
+    """Reads byte ranges for one model, as copies or, with `mmap`, as views of mapped files."""
+
     def __init__(self, model: Path, model_file: BinaryIO, mmap: bool) -> None:
         self._model, self._model_file, self._mmap = model, model_file, mmap
         self._paths: dict[str, Path] = {}
@@ -24,7 +30,7 @@ class ExternalData:
         self._mapped: dict[str, memoryview] = {}
 
     def read(self, location: str, offset: int, length: int) -> memoryview:
-        """Read-only bytes. Only mapped ones may be misaligned."""
+        """Read-only bytes from the file at `location`. A copy is aligned; a mapping may not be."""
         try:
             with self._open(location) as file:
                 size = os.fstat(file.fileno()).st_size
@@ -46,12 +52,15 @@ class ExternalData:
 
     @contextlib.contextmanager
     def _open(self, location: str) -> Iterator[BinaryIO]:
-        """Opens a file anew for each tensor, since a model may have thousands of files."""
+        """Open a data file, and check that it has not changed since it was first read.
+
+        A file is opened anew for each tensor, since a model may have thousands of files.
+        """
         if location == MODEL_FILE:
             yield self._model_file
             return
         if location not in self._paths:
-            self._paths[location] = _find(location, self._model)
+            self._paths[location] = _resolve_location(location, self._model)
         path = self._paths[location]
         with files.open_unchanging(path) as file:
             files.check_version(file, self._versions.setdefault(path, files.version_of(file)))
@@ -62,23 +71,29 @@ def _describe(location: str) -> str:
     return "the model's file" if location == MODEL_FILE else f"external data {location!r}"
 
 
-def _find(location: str, model: Path) -> Path:
-    """The real path of `location`. `onnx.load` refuses links, which a model cache is made of."""
-    pure = PureWindowsPath(location)  # It splits at both kinds of slash.
-    if not location or "\0" in location or pure.anchor or ".." in pure.parts:
+def _resolve_location(location: str, model: Path) -> Path:
+    """The real path of a data file, which must lie in a folder that belongs to the model.
+
+    Unlike `onnx.load`, this follows symbolic links, because a model cache is made of them.
+    """
+    relative = PureWindowsPath(location)  # This class splits at both kinds of slash.
+    if not location or "\0" in location or relative.anchor or ".." in relative.parts:
         raise RuleError(f"external data {location!r} must be a relative path without '..'")
-    folders = _folders(model)
-    allowed = [*folders, *(store for folder in folders for store in _hub_stores(folder))]
+    folders = _model_folders(model)
+    allowed = list(folders)
     for folder in folders:
-        if (path := folder.joinpath(*pure.parts)).is_file():
-            if not any(map((path := path.resolve()).is_relative_to, allowed)):
+        allowed += _hugging_face_blob_folders(folder)
+    for folder in folders:
+        if (path := folder.joinpath(*relative.parts)).is_file():
+            path = path.resolve()
+            if not any(map(path.is_relative_to, allowed)):
                 raise RuleError(f"external data {location!r} leads outside the model's folder")
             return path
     raise RuleError(f"external data {location!r} is missing from the model's folder")
 
 
-def _folders(model: Path) -> list[Path]:
-    """The model's folder, and that of each link on the way to its file."""
+def _model_folders(model: Path) -> list[Path]:
+    """The model's folder and, if the model is a symbolic link, the folder of each link target."""
     folders = [model.parent.resolve()]
     while model.is_symlink():  # The model has been opened, so its links do not loop.
         model = folders[-1] / model.readlink()
@@ -86,14 +101,15 @@ def _folders(model: Path) -> list[Path]:
     return folders
 
 
-def _hub_stores(folder: Path) -> Iterator[Path]:
-    """Where a Hugging Face cache keeps the contents of its files, if `folder` is in one.
+def _hugging_face_blob_folders(folder: Path) -> Iterator[Path]:
+    """The folders that hold the files' contents, if `folder` is inside a Hugging Face cache.
 
     CACHE/REPO/snapshots/REVISION/NAME links to REPO/blobs, and that may link on to CACHE/blobs.
-    The stores are not resolved, so one that is itself a link to elsewhere admits nothing.
+    These folders are not resolved, so one that is itself a link to elsewhere allows nothing.
     """
     for parent in folder.parents:
         if parent.name == "snapshots" and "--" in parent.parent.name:
             yield parent.parent / "blobs"
-            if ((shared := parent.parent.parent / "blobs") / _HUB_STORE_MARKER).is_file():
+            shared = parent.parent.parent / "blobs"
+            if (shared / _HUB_STORE_MARKER).is_file():
                 yield shared

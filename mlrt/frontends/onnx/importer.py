@@ -1,4 +1,8 @@
-"""Walks graphs and function bodies, and runs the translators over their nodes."""
+"""Walks ONNX graphs and function bodies, and emits the IR for each node.
+
+A node is handed to its translator, or replaced by a function body: one of the model's local
+functions, or the standard's definition of the operator. Function bodies are always inlined.
+"""
 
 from __future__ import annotations
 
@@ -6,194 +10,228 @@ import functools
 import inspect
 from collections import ChainMap
 from collections.abc import Container, Hashable, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import attrs
 import onnx
 from onnx import defs
 
-from mlrt.frontends.onnx import control_flow, definitions, tensors
-from mlrt.frontends.onnx.definitions import MAX_NESTING, Library, Opsets
+from mlrt.frontends.limits import check_tensor_size
+from mlrt.frontends.onnx import definitions, tensor_protos, type_protos
+from mlrt.frontends.onnx.branches import emit_branches
+from mlrt.frontends.onnx.definitions import MAX_NESTING, OperatorResolver, Opsets
 from mlrt.frontends.onnx.external_data import ExternalData
-from mlrt.frontends.onnx.registry import Node, Translator, Undecided
-from mlrt.frontends.onnx.scope import Mismatch, Scope
-from mlrt.frontends.onnx.tensors import text
-from mlrt.frontends.onnx.topological_sort import in_order
+from mlrt.frontends.onnx.node import Node, Translator, as_sequence
+from mlrt.frontends.onnx.scope import OperandMismatch, Scope
+from mlrt.frontends.onnx.static_info import NeedsStaticShape
+from mlrt.frontends.onnx.topological_sort import sort_nodes
+from mlrt.frontends.onnx.type_protos import decode_name
 from mlrt.frontends.trainable import TrainableWeights
 from mlrt.ir.graph import Location, Value
 from mlrt_ops.core.dtypes import Array
 from mlrt_ops.core.types import RuleError, Type, UnrankedType
 
 _signature_of = functools.cache(inspect.signature)
-# Standard bodies multiply nodes, and so do nested loops, whose bodies are built more than once.
-_STEPS_PER_NODE, _SPARE_STEPS = 300, 20_000
+# The budget of node visits, which bounds the time of an import. A node can cost many visits,
+# because standard bodies expand it, and because the bodies of nested loops are built repeatedly.
+_VISITS_PER_NODE, _SPARE_VISITS = 300, 20_000
+_MAX_DEPTH = MAX_NESTING + 8  # Standard bodies add levels to the model's own nesting.
+_MAX_CALL_PATH = 200  # Characters of the path of function calls that a location keeps.
 # From this input on, an operator's floats are sizes, bounds or statistics, and not weights.
-_FIRST_SETTING = {
+_FIRST_HYPERPARAMETER = {
     **dict.fromkeys(["Resize", "Upsample", "Clip", "Pow", "Pad", "OneHot", "Dropout"], 1),
     **dict.fromkeys(["QuantizeLinear", "DequantizeLinear", "NonMaxSuppression"], 1),
     "BatchNormalization": 3,
 }
 
-Inputs = Sequence[Value | None]
+Values: TypeAlias = Sequence[Value | None]  # A node's inputs or outputs. An omitted one is None.
 
 
 @attrs.frozen
-class Attribute:
-    """An attribute as written, and where: a graph sees the names around it."""
+class BoundAttribute:
+    """An attribute, and the environment in which it was written, whose names a graph can use."""
 
     proto: onnx.AttributeProto
-    frame: Frame
+    env: Environment
 
 
 @attrs.frozen
-class Frame:
+class Environment:
     """What the nodes of one graph or function body can refer to."""
 
     importer: Importer
     opsets: Opsets
+    # By name. The first map is this graph's, and the rest belong to the graphs around it.
     values: ChainMap[str, Value | None] = attrs.Factory(ChainMap)
-    attributes: dict[str, Attribute] = attrs.Factory(dict)  # Those of the enclosing function.
-    prefix: str = ""  # The nodes that called it.
-    standard: Location | None = None  # The one place that all of a standard body counts as.
+    # The attributes of the enclosing function, which a node can refer to by `ref_attr_name`.
+    attributes: dict[str, BoundAttribute] = attrs.Factory(dict)
+    call_path: str = ""  # The names of the nodes that called this function, each followed by "/".
+    # Inside a standard body: the location of the node that it replaces, which all its ops take.
+    expansion_location: Location | None = None
 
-    def place(self, node: onnx.NodeProto) -> Location:
-        name = node.name or f"{text(node.op_type)} -> {text(next(iter(node.output), ''))}"
-        return self.standard or self.importer.place(self.prefix + text(name))
+    def nest(self, values: dict[str, Value | None]) -> Environment:
+        """The environment of a graph inside this one, which starts with these values."""
+        return attrs.evolve(self, values=self.values.new_child(values))
+
+    def locate(self, node: onnx.NodeProto) -> Location:
+        """The location of a node. One without a name is called "OpType -> first_output"."""
+        first_output = next(iter(node.output), "")
+        name = node.name or f"{decode_name(node.op_type)} -> {decode_name(first_output)}"
+        return self.expansion_location or self.importer.locate(self.call_path + decode_name(name))
 
 
 @attrs.frozen
 class Subgraph:
-    """A graph attribute, as translators get it."""
+    """A graph attribute as a translator receives it: calling it emits the graph's nodes."""
 
     graph: onnx.GraphProto
-    frame: Frame
+    env: Environment
 
     def __call__(self, node: Node, *arguments: Value) -> list[Value]:
-        """Build it in the scope of `node`."""
-        importer = self.frame.importer
-        given: dict[str, Value | None] = {**importer.initializers(node.scope, self.graph)}
+        """Emit the graph on `arguments` into the scope of `node`, and return its outputs."""
+        importer = self.env.importer
+        values: dict[str, Value | None] = {**importer.emit_initializers(node.scope, self.graph)}
         names = [info.name for info in self.graph.input]
-        if len(names) != len(arguments):
-            names = [name for name in names if name not in given]
+        if len(names) != len(arguments):  # Initializers may be listed among the inputs.
+            names = [name for name in names if name not in values]
         if len(names) != len(arguments):
             raise ValueError(f"its graph takes {len(names)} inputs, but gets {len(arguments)}")
-        given.update(zip(names, arguments, strict=True))
-        frame = attrs.evolve(self.frame, values=self.frame.values.new_child(given))
-        return importer.run(node, frame, self.graph.node, [info.name for info in self.graph.output])
+        values.update(zip(names, arguments, strict=True))
+        outputs = [info.name for info in self.graph.output]
+        return importer.emit_nodes(node, self.env.nest(values), self.graph.node, outputs)
 
-    def declared(self, side: str, index: int) -> Type | None:
-        """The stated type of an "input" or an "output". It may be missing, or stale."""
+    def declared_type(self, side: str, index: int) -> Type | None:
+        """The type that the graph states for an "input" or an "output", if any. It may be stale."""
         try:
-            return tensors.declared(getattr(self.graph, side)[index].type)
+            return type_protos.from_proto(getattr(self.graph, side)[index].type)
         except (RuleError, IndexError):
             return None
 
 
-def _settings(nodes: Iterable[onnx.NodeProto]) -> set[str]:
-    return {name for n in nodes for name in n.input[_FIRST_SETTING.get(n.op_type, len(n.input)) :]}
-
-
 class Importer:
+    """The state of one model's import. Creating it checks that all the operators are supported."""
+
     def __init__(
         self,
         model: onnx.ModelProto,
-        name: str,
+        file_name: str,
         external: ExternalData | None,
-        weights: TrainableWeights,
+        trainable: TrainableWeights,
     ) -> None:
-        self._name, self._external, self._weights = name, external, weights
-        # Some exporters keep the weights in Constant nodes.
-        self._has_initializers = any(tensor.dims for tensor in model.graph.initializer)
-        self._library = Library(model)
-        self.frame = Frame(self, definitions.opsets_of(model.opset_import))
-        size = self._library.survey(model.graph, self.frame.opsets)
-        self._steps_left = size * _STEPS_PER_NODE + _SPARE_STEPS
+        self._file_name, self._external, self._trainable = file_name, external, trainable
+        # Some exporters keep the weights in Constant nodes instead.
+        self._weights_are_initializers = any(tensor.dims for tensor in model.graph.initializer)
+        self._resolver = OperatorResolver(model)
+        self.root_env = Environment(self, definitions.opsets_of(model.opset_import))
+        node_count = self._resolver.check_and_count(model.graph, self.root_env.opsets)
+        self._visits_left = node_count * _VISITS_PER_NODE + _SPARE_VISITS
         self._depth = 0
+        # By the proto's id. Each entry holds its proto, so that the id is not reused.
         self._arrays: dict[int, tuple[object, Array]] = {}
 
-    def place(self, name: str) -> Location:
-        return Location(self._name, node=text(name))
+    def locate(self, name: str) -> Location:
+        return Location(self._file_name, node=decode_name(name))
 
-    def stored(self, graph: onnx.GraphProto) -> dict[str, Array]:
+    def read_initializers(self, graph: onnx.GraphProto) -> dict[str, Array]:
         protos: dict[str, Any] = {tensor.name: tensor for tensor in graph.initializer}
         protos |= {sparse.values.name: sparse for sparse in graph.sparse_initializer}
-        return {name: self._array(proto, self.place(name)) for name, proto in protos.items()}
+        return {name: self._read_array(proto, self.locate(name)) for name, proto in protos.items()}
 
-    def initializers(self, scope: Scope, graph: onnx.GraphProto) -> dict[str, Value]:
-        settings = _settings(graph.node) if self._weights else ()
+    def emit_initializers(self, scope: Scope, graph: onnx.GraphProto) -> dict[str, Value]:
+        """Emit each initializer as a constant, or if it is trainable, as a read of a variable."""
+        hyperparameters = _hyperparameter_names(graph.node) if self._trainable else ()
         return {
-            name: self._variable(scope, id(array), name, array, name in settings)
-            or scope.constant(array, self.place(name))
-            for name, array in self.stored(graph).items()
+            name: self._read_if_trainable(scope, id(array), name, array, name in hyperparameters)
+            or scope.constant(array, self.locate(name))
+            for name, array in self.read_initializers(graph).items()
         }
 
-    def _variable(
-        self, scope: Scope, key: Hashable, name: str, array: Array, is_setting: bool
-    ) -> Value | None:
-        if (cell := self._weights.cell_for(key, text(name), array, is_setting)) is None:
-            return None
-        return scope.emit("mlrt.read_variable", [], {"variable": cell}, self.place(name))[0]
-
-    def _held(self, scope: Scope, name: str, value: Value, settings: Container[str]) -> Value:
-        """The result of a Constant node, or else the variable that it starts."""
-        if (array := value.constant) is None:
-            return value
-        is_setting = self._has_initializers or array.size == 1 or name in settings
-        return self._variable(scope, (name, array.tobytes()), name, array, is_setting) or value
-
-    def run(
-        self, caller: Node, frame: Frame, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]
+    def emit_nodes(
+        self,
+        caller: Node,
+        env: Environment,
+        nodes: Sequence[onnx.NodeProto],
+        output_names: Sequence[str],
     ) -> list[Value]:
-        """Build `nodes` in the caller's scope, and give the values of `outputs`."""
-        scope, values = caller.scope, frame.values
-        self._steps_left -= len(nodes)
-        if self._steps_left < 0 or self._depth > MAX_NESTING + 8:
+        """Emit a graph's nodes into the caller's scope, and return the values of its outputs."""
+        self._visits_left -= len(nodes)
+        if self._visits_left < 0 or self._depth > _MAX_DEPTH:
             raise caller.location.error("its loops and functions nest too deeply to import")
         self._depth += 1
-        trains = bool(self._weights) and frame.standard is None
-        settings = _settings(nodes) if trains else ()
         try:
-            for proto in in_order(list(nodes), values.maps[0], values, frame.place):
-                node = Node(scope, frame.place(proto), proto.output)
-                inputs = [values[name] if name else None for name in proto.input]
-                results = self._node(node, frame, proto, [x and scope.local(x) for x in inputs])
-                if trains and proto.op_type == "Constant" and proto.output and results[0]:
-                    results = [self._held(scope, proto.output[0], results[0], settings)]
-                values.update(zip(proto.output, results, strict=False))
+            self._emit_in_order(caller.scope, env, nodes)
         finally:
             self._depth -= 1
-        found = []
-        for name in outputs:
-            if (value := values.get(name) if name else None) is None:
+        outputs = []
+        for name in output_names:
+            if (value := env.values.get(name) if name else None) is None:
                 raise caller.location.error(f"nothing computes output {name!r}")
-            found.append(scope.local(value))
-        return found
+            outputs.append(caller.scope.capture(value))
+        return outputs
 
-    def _array(self, proto: Any, place: Location) -> Array:
-        """Read once, however often its graph is built. Holding the proto keeps its id."""
+    def _emit_in_order(
+        self, scope: Scope, env: Environment, nodes: Sequence[onnx.NodeProto]
+    ) -> None:
+        """Emit the nodes in topological order, and add their outputs to `env.values`."""
+        values = env.values
+        may_train = bool(self._trainable) and env.expansion_location is None
+        hyperparameters = _hyperparameter_names(nodes) if may_train else ()
+        for proto in sort_nodes(list(nodes), values.maps[0], values, env.locate):
+            node = Node(scope, env.locate(proto), proto.output)
+            inputs = [values[name] if name else None for name in proto.input]
+            results = self._emit_node(node, env, proto, [x and scope.capture(x) for x in inputs])
+            if may_train and proto.op_type == "Constant" and proto.output and results[0]:
+                name = proto.output[0]
+                results = [self._constant_or_variable(scope, name, results[0], hyperparameters)]
+            values.update(zip(proto.output, results, strict=False))
+
+    def _read_if_trainable(
+        self, scope: Scope, key: Hashable, name: str, array: Array, is_hyperparameter: bool
+    ) -> Value | None:
+        """Emit a read of the variable that replaces a constant. None if it is not trainable."""
+        cell = self._trainable.cell_for(key, decode_name(name), array, is_hyperparameter)
+        if cell is None:
+            return None
+        return scope.emit("mlrt.read_variable", [], {"variable": cell}, self.locate(name))[0]
+
+    def _constant_or_variable(
+        self, scope: Scope, name: str, value: Value, hyperparameters: Container[str]
+    ) -> Value:
+        """`value`, the result of a Constant node; or if it is trainable, a read of a variable."""
+        if (array := value.constant) is None:
+            return value
+        is_hyperparameter = (
+            self._weights_are_initializers or array.size == 1 or name in hyperparameters
+        )
+        key = name, array.tobytes()
+        return self._read_if_trainable(scope, key, name, array, is_hyperparameter) or value
+
+    def _read_array(self, proto: Any, location: Location) -> Array:
+        """Read a dense or sparse tensor: only once, however often its graph is built."""
         if id(proto) not in self._arrays:
-            sparse = isinstance(proto, onnx.SparseTensorProto)
-            read = tensors.read_sparse if sparse else tensors.read_tensor
+            is_sparse = isinstance(proto, onnx.SparseTensorProto)
+            read = tensor_protos.read_sparse if is_sparse else tensor_protos.read_dense
             try:
                 array = read(proto, self._external)
             except RuleError as error:
-                raise place.error(str(error)) from None
+                raise location.error(str(error)) from None
             self._arrays[id(proto)] = proto, array
         return self._arrays[id(proto)][1]
 
-    def _node(
-        self, node: Node, frame: Frame, proto: onnx.NodeProto, inputs: Inputs
-    ) -> Sequence[Value | None]:
-        name = text(proto.op_type)
+    def _emit_node(
+        self, node: Node, env: Environment, proto: onnx.NodeProto, inputs: Values
+    ) -> Values:
+        """Emit one node, and turn any failure into a `ProgramError` at its location."""
+        name = decode_name(proto.op_type)
         try:
             try:
-                results = self._defined(node, frame, proto, inputs)
-            except Undecided as undecided:
-                results = self._for_each_case(node, frame, proto, inputs, undecided)
+                results = self._emit_definition(node, env, proto, inputs)
+            except NeedsStaticShape as request:
+                results = self._emit_specialisations(node, env, proto, inputs, request)
             for result in filter(None, results):
-                tensors.check_tensor_size(result.type)
+                check_tensor_size(result.type)
         except RuleError as error:
-            raise Mismatch(str(node.location.error(f"{name}: {error}"))) from None
+            raise OperandMismatch(str(node.location.error(f"{name}: {error}"))) from None
         except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
             # Attributes of the wrong kind show up as any of these.
             raise node.location.error(f"{name}: {error}") from error
@@ -203,125 +241,164 @@ class Importer:
             )
         return results
 
-    def _for_each_case(
-        self, node: Node, frame: Frame, proto: onnx.NodeProto, inputs: Inputs, undecided: Undecided
-    ) -> Sequence[Value | None]:
-        x, cases = undecided.value, undecided.cases()
-        if x not in inputs:
-            raise RuleError(f"needs to know more of the shape of {x.type}")
-        wanted = [index for index, name in enumerate(proto.output) if name]
-
-        def case(type: Type, inner: Node) -> Sequence[Any]:
-            exact = inner.checked(inner.scope.local(x), type)
-            given = [exact if each is x else each and inner.scope.local(each) for each in inputs]
-            results = self._node(inner, frame, proto, given)
-            return [results[index] for index in wanted]
-
-        axis = undecided.axis
-        selector = node.size(node.sizes(x), 0) if axis is None else node.size(x, axis)
-        node.require(
-            node.emit("np.less", selector, len(cases)),
-            f"{text(proto.op_type)} takes at most {len(cases) - 1} dimensions "
-            "when the model does not fix how many",
-        )
-        results = iter(
-            control_flow.choose(node, selector, [functools.partial(case, t) for t in cases])
-        )
-        return [next(results) if name else None for name in proto.output]
-
-    def _defined(
-        self, node: Node, frame: Frame, proto: onnx.NodeProto, inputs: Inputs
-    ) -> Sequence[Value | None]:
-        given = {}
-        for attribute in proto.attribute:
-            if not attribute.ref_attr_name:
-                given[attribute.name] = Attribute(attribute, frame)
-            elif attribute.ref_attr_name in frame.attributes:
-                given[attribute.name] = frame.attributes[attribute.ref_attr_name]
-        definition = self._library.find(proto, frame.opsets)
-        if definition is None:  # Only a standard body gets here: the survey saw the rest.
-            raise ValueError("the operator is not supported")
-        if isinstance(definition, onnx.FunctionProto):
-            defaults = {a.name: Attribute(a, frame) for a in definition.attribute_proto}
-            inner = Frame(self, frame.opsets, ChainMap(), defaults | given)
-            prefix = f"{node.location.node}/"[-200:]
-            return self._inline(node, attrs.evolve(inner, prefix=prefix), definition, inputs)
-        if isinstance(definition, defs.OpSchema):
-            return self._expand(node, frame, proto, definition, inputs, given)
-        values = {name: self._value(each, node.location) for name, each in given.items()}
-        return _translate(node, definition, list(inputs), values)
-
-    def _expand(
+    def _emit_specialisations(
         self,
         node: Node,
-        frame: Frame,
+        env: Environment,
+        proto: onnx.NodeProto,
+        inputs: Values,
+        request: NeedsStaticShape,
+    ) -> Values:
+        """Emit the node once for each rank or size that an input may have, and a branch on it."""
+        dynamic_input, candidates = request.value, request.candidate_types()
+        if dynamic_input not in inputs:
+            raise RuleError(f"needs to know more of the shape of {dynamic_input.type}")
+        output_indices = [index for index, name in enumerate(proto.output) if name]
+
+        def emit_case(type: Type, inner: Node) -> Sequence[Any]:
+            capture = inner.scope.capture
+            static_input = inner.with_type(capture(dynamic_input), type)
+            case_inputs = [static_input if x is dynamic_input else x and capture(x) for x in inputs]
+            results = self._emit_node(inner, env, proto, case_inputs)
+            return [results[index] for index in output_indices]
+
+        if request.axis is None:
+            selector = node.rank_of(dynamic_input)
+        else:
+            selector = node.dim(dynamic_input, request.axis)
+        node.require(
+            node.emit("np.less", selector, len(candidates)),
+            f"{decode_name(proto.op_type)} takes at most {len(candidates) - 1} dimensions "
+            "when the model does not fix how many",
+        )
+        builders = [functools.partial(emit_case, type) for type in candidates]
+        results = iter(emit_branches(node, selector, builders))
+        return [next(results) if name else None for name in proto.output]
+
+    def _emit_definition(
+        self, node: Node, env: Environment, proto: onnx.NodeProto, inputs: Values
+    ) -> Values:
+        """Emit whatever defines the node: a local function, a standard body or a translator."""
+        attributes = _bind_attributes(proto, env)
+        definition = self._resolver.resolve(proto, env.opsets)
+        if definition is None:  # Only in a standard body: the model's own nodes have been checked.
+            raise ValueError("the operator is not supported")
+        if isinstance(definition, onnx.FunctionProto):
+            defaults = {a.name: BoundAttribute(a, env) for a in definition.attribute_proto}
+            call_path = f"{node.location.node}/"[-_MAX_CALL_PATH:]
+            body_env = Environment(self, env.opsets, ChainMap(), defaults | attributes, call_path)
+            return self._inline(node, body_env, definition, inputs)
+        if isinstance(definition, defs.OpSchema):
+            return self._inline_standard_body(node, env, proto, definition, inputs, attributes)
+        keywords = {
+            name: self._attribute_value(attribute, node.location)
+            for name, attribute in attributes.items()
+        }
+        return _call_translator(node, definition, list(inputs), keywords)
+
+    def _inline_standard_body(
+        self,
+        node: Node,
+        env: Environment,
         proto: onnx.NodeProto,
         schema: Any,
-        inputs: Inputs,
-        given: dict[str, Attribute],
-    ) -> Sequence[Value | None]:
-        whole = onnx.NodeProto(
+        inputs: Values,
+        attributes: dict[str, BoundAttribute],
+    ) -> Values:
+        """Expand an operator that has no translator into the standard's function body."""
+        # ONNX builds some bodies from the node, so it gets a copy without attribute references.
+        resolved_node = onnx.NodeProto(
             op_type=proto.op_type, domain=schema.domain, input=proto.input, output=proto.output
         )
-        for name, attribute in given.items():
-            whole.attribute.append(attribute.proto)
-            whole.attribute[-1].name = name
-        definitions.check_node(schema, whole)
-        opset = frame.opsets[schema.domain]
+        for name, attribute in attributes.items():
+            resolved_node.attribute.append(attribute.proto)
+            resolved_node.attribute[-1].name = name
+        definitions.check_against_schema(schema, resolved_node)
+        opset = env.opsets[schema.domain]
+        input_types = [None if x is None else x.type for x in inputs]
         try:
-            body = definitions.standard_body(
-                schema, whole, opset, [getattr(x, "type", None) for x in inputs]
-            )
+            body = definitions.standard_body(schema, resolved_node, opset, input_types)
         except RuleError:
-            for x in inputs:
+            for x in inputs:  # The body may depend on a rank.
                 if x is not None and isinstance(x.type, UnrankedType):
-                    raise Undecided(x, None) from None
+                    raise NeedsStaticShape(x, None) from None
             raise
         defaults = {
-            name: Attribute(attribute.default_value, frame)
+            name: BoundAttribute(attribute.default_value, env)
             for name, attribute in schema.attributes.items()
             if attribute.default_value.type
         }
-        # The body may embed one of the node's graphs, which sees the names around the node.
-        inner = Frame(self, frame.opsets, frame.values.new_child(), defaults | given)
-        return self._inline(node, attrs.evolve(inner, standard=node.location), body, inputs)
+        # The body may embed one of the node's graphs, which uses the names around the node.
+        values = env.values.new_child()
+        body_env = Environment(
+            self, env.opsets, values, defaults | attributes, expansion_location=node.location
+        )
+        return self._inline(node, body_env, body, inputs)
 
     def _inline(
-        self, node: Node, frame: Frame, body: onnx.FunctionProto, inputs: Inputs
-    ) -> Sequence[Value | None]:
+        self, node: Node, env: Environment, body: onnx.FunctionProto, inputs: Values
+    ) -> Values:
+        """Emit a function's body in place of `node`. `env` is a new environment for the body."""
         if any(inputs[len(body.input) :]):
             raise ValueError(f"takes {len(body.input)} inputs, not {len(inputs)}")
-        frame.values.update(zip(body.input, [*inputs, *[None] * len(body.input)], strict=False))
-        frame = attrs.evolve(
-            frame, opsets={**frame.opsets, **definitions.opsets_of(body.opset_import)}
-        )
-        wanted = [own if name else "" for own, name in zip(body.output, node.outputs, strict=False)]
-        results = iter(self.run(node, frame, body.node, list(filter(None, wanted))))
-        return [next(results) if name else None for name in wanted]
+        omitted_inputs = [None] * len(body.input)
+        env.values.update(zip(body.input, [*inputs, *omitted_inputs], strict=False))
+        env = attrs.evolve(env, opsets={**env.opsets, **definitions.opsets_of(body.opset_import)})
+        # The body's name for each of the node's outputs, or "" where the node omits the output.
+        output_names = [
+            formal if actual else ""
+            for formal, actual in zip(body.output, node.outputs, strict=False)
+        ]
+        results = iter(self.emit_nodes(node, env, body.node, list(filter(None, output_names))))
+        return [next(results) if name else None for name in output_names]
 
-    def _value(self, attribute: Attribute, place: Location) -> Any:
+    def _attribute_value(self, attribute: BoundAttribute, location: Location) -> Any:
+        """An attribute as translators take it, with arrays, `Subgraph`s and `str`s for protos."""
+
         def convert(value: Any) -> Any:
             if isinstance(value, list):
                 return list(map(convert, value))
             if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
-                return self._array(value, place)
+                return self._read_array(value, location)
             if isinstance(value, onnx.GraphProto):
-                return Subgraph(value, attribute.frame)
+                return Subgraph(value, attribute.env)
             return value.decode() if isinstance(value, bytes) else value
 
         return convert(onnx.helper.get_attribute_value(attribute.proto))
 
 
-def _translate(
-    node: Node, translator: Translator, inputs: list[Value | None], given: dict[str, Any]
+def _hyperparameter_names(nodes: Iterable[onnx.NodeProto]) -> set[str]:
+    """The values that these nodes use as sizes, bounds or statistics."""
+    names: set[str] = set()
+    for node in nodes:
+        if node.op_type in _FIRST_HYPERPARAMETER:
+            names.update(node.input[_FIRST_HYPERPARAMETER[node.op_type] :])
+    return names
+
+
+def _bind_attributes(proto: onnx.NodeProto, env: Environment) -> dict[str, BoundAttribute]:
+    """A node's attributes. One that refers to an unset attribute of its function is left out."""
+    attributes = {}
+    for attribute in proto.attribute:
+        if not attribute.ref_attr_name:
+            attributes[attribute.name] = BoundAttribute(attribute, env)
+        elif attribute.ref_attr_name in env.attributes:
+            attributes[attribute.name] = env.attributes[attribute.ref_attr_name]
+    return attributes
+
+
+def _call_translator(
+    node: Node, translator: Translator, inputs: list[Value | None], attributes: dict[str, Any]
 ) -> Sequence[Value]:
+    """Call a translator, after checking the node against the translator's signature.
+
+    An input may be omitted only if its parameter defaults to None.
+    """
     while inputs and inputs[-1] is None:
         inputs.pop()
     signature = _signature_of(translator)
-    for name, value in signature.bind(node, *inputs, **given).arguments.items():
-        if signature.parameters[name].default is not None and (
-            value is None or (isinstance(value, tuple) and None in value)
-        ):
+    for name, value in signature.bind(node, *inputs, **attributes).arguments.items():
+        is_omitted = value is None or (isinstance(value, tuple) and None in value)
+        if is_omitted and signature.parameters[name].default is not None:
             raise ValueError(f"its input {name!r} is required")
-    results = translator(node, *inputs, **given)
-    return [results] if isinstance(results, Value) else results
+    return as_sequence(translator(node, *inputs, **attributes))

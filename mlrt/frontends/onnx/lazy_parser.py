@@ -1,8 +1,9 @@
-"""Parses a model without its large tensors' data, which becomes external data in the same file.
+"""Parses a model, but leaves the data of its large tensors in the file, to be read later.
 
 Protobuf copies what it parses, and copies it again when a field is read. So parsing a whole file
-would hold the weights twice and move them three times. This walks the wire format instead, only
-into the messages that are large, and leaves all the rest to protobuf.
+would hold the weights twice and move them three times. This module walks the wire format of the
+large messages, and replaces each large `raw_data` with an external-data reference into the model's
+own file. Protobuf then parses what is left.
 """
 
 from __future__ import annotations
@@ -15,49 +16,56 @@ from google.protobuf.message import DecodeError
 
 from mlrt.frontends.onnx.external_data import MODEL_FILE
 
-_LARGE_BYTES = 1 << 16
+_LARGE_BYTES = 1 << 16  # A smaller message is cheaper to copy than to walk in Python.
 _MAX_DEPTH = 100  # Protobuf's own limit.
 _VARINT, _LENGTH_DELIMITED = 0, 2  # Wire types.
 _FIXED_BYTES = {1: 8, 5: 4}  # By wire type.
+_FIELD_NUMBER_MASK = 0x1FFFFFFF  # A tag is a 29-bit field number above a 3-bit wire type.
 _RAW_DATA = "onnx.TensorProto.raw_data"
 
 
 def parse(file: BinaryIO) -> onnx.ModelProto:
-    """Raises `DecodeError`."""
+    """Parse a model, whose large tensors then refer to `file`. Raises `DecodeError`."""
     size = file.seek(0, os.SEEK_END)
     file.seek(0)
     model: onnx.ModelProto = onnx.ModelProto.FromString(
-        _message(file, size, onnx.ModelProto.DESCRIPTOR, 0)
+        _strip_message(file, size, onnx.ModelProto.DESCRIPTOR, 0)
     )
     return model
 
 
-def _message(file: BinaryIO, length: int, descriptor: Any, depth: int) -> bytes:
-    """The encoding of the next `length` bytes, with references in place of large data."""
+def _strip_message(file: BinaryIO, length: int, descriptor: Any, depth: int) -> bytes:
+    """Read a message of `length` bytes, and encode it again with references for large data.
+
+    `descriptor` is the message's type, or None for bytes that are not a known message.
+    """
     if length < _LARGE_BYTES or descriptor is None or depth > _MAX_DEPTH:
         return file.read(length)
     end, parts, reference = file.tell() + length, [], b""
     while file.tell() < end:
         tag = _read_varint(file)
-        field, wire_type = descriptor.fields_by_number.get(tag >> 3 & 0x1FFFFFFF), tag & 7
+        field = descriptor.fields_by_number.get(tag >> 3 & _FIELD_NUMBER_MASK)
+        wire_type = tag & 7
         if wire_type == _VARINT:
-            parts += [_varint(tag), _varint(_read_varint(file))]
+            parts += [_encode_varint(tag), _encode_varint(_read_varint(file))]
         elif wire_type in _FIXED_BYTES:
-            parts += [_varint(tag), file.read(_FIXED_BYTES[wire_type])]
+            parts += [_encode_varint(tag), file.read(_FIXED_BYTES[wire_type])]
         elif wire_type != _LENGTH_DELIMITED or (size := _read_varint(file)) > end - file.tell():
             raise DecodeError
         elif field is not None and field.full_name == _RAW_DATA:
-            reference = _reference(file.tell(), size)
+            reference = _encode_reference(file.tell(), size)
             file.seek(size, os.SEEK_CUR)
         else:
-            content = _message(file, size, field and field.message_type, depth + 1)
-            parts += [_varint(tag), _varint(len(content)), content]
+            content = _strip_message(file, size, field and field.message_type, depth + 1)
+            parts += [_encode_varint(tag), _encode_varint(len(content)), content]
     if file.tell() != end:
         raise DecodeError
-    return b"".join([*parts, reference])  # Last, to override the tensor's own `data_location`.
+    # The reference comes last, to override the tensor's own `data_location`.
+    return b"".join([*parts, reference])
 
 
-def _reference(offset: int, length: int) -> bytes:
+def _encode_reference(offset: int, length: int) -> bytes:
+    """The encoded `TensorProto` fields that point to a range of the model's own file."""
     tensor = onnx.TensorProto(data_location=onnx.TensorProto.EXTERNAL)
     for key, value in (("location", MODEL_FILE), ("offset", offset), ("length", length)):
         tensor.external_data.add(key=key, value=str(value))
@@ -76,7 +84,7 @@ def _read_varint(file: BinaryIO) -> int:
     raise DecodeError
 
 
-def _varint(number: int) -> bytes:
+def _encode_varint(number: int) -> bytes:
     encoded = bytearray()
     while number >= 0x80:
         encoded.append(number & 0x7F | 0x80)

@@ -1,4 +1,4 @@
-"""Puts a graph's nodes in an order that can run: some tools leave them unsorted."""
+"""Sorts a graph's nodes so that producers come first, since some tools leave them unsorted."""
 
 from __future__ import annotations
 
@@ -18,47 +18,64 @@ def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
         yield from attribute.graphs
 
 
-def _needs(node: onnx.NodeProto) -> Iterator[str]:
-    """Its inputs, and what its subgraphs take from around them."""
-    yield from filter(None, node.input)
-    for graph in subgraphs(node):
-        own = {item.name for item in (*graph.input, *graph.initializer)}
-        own.update(sparse.values.name for sparse in graph.sparse_initializer)
-        own.update(name for inner in graph.node for name in inner.output)
-        used = [name for inner in graph.node for name in _needs(inner)]
-        used += [info.name for info in graph.output]
-        yield from (name for name in dict.fromkeys(used) if name not in own)
-
-
-def in_order(
+def sort_nodes(
     nodes: Sequence[onnx.NodeProto],
-    given: Iterable[str],
-    outside: Container[str],
-    place: Callable[[onnx.NodeProto], Location],
+    graph_inputs: Iterable[str],
+    outer_names: Container[str],
+    locate: Callable[[onnx.NodeProto], Location],
 ) -> Iterator[onnx.NodeProto]:
-    """As written, except that producers come first."""
-    given, made = set(given), set[str]()
+    """Yield the nodes in their written order, except that each waits for its producers.
+
+    `graph_inputs` includes initializers. A node may shadow one of `outer_names`, but not one of
+    those. Raises `ProgramError` for a value that is undefined or defined twice, and for a cycle.
+    """
+    graph_inputs = set(graph_inputs)
+    node_outputs = _collect_outputs(nodes, graph_inputs, locate)
+    consumers: defaultdict[str, list[int]] = defaultdict(list)
+    pending_inputs = [0] * len(nodes)
+    for index, node in enumerate(nodes):
+        for name in _dependencies(node):
+            if name in node_outputs:
+                consumers[name].append(index)
+                pending_inputs[index] += 1
+            elif name not in graph_inputs and name not in outer_names:
+                raise locate(node).error(f"nothing computes its input {name!r}")
+    ready = [index for index, count in enumerate(pending_inputs) if not count]  # A heap.
+    while ready:
+        node = nodes[heapq.heappop(ready)]
+        yield node
+        for name in node.output:
+            for index in consumers.pop(name, ()):
+                pending_inputs[index] -= 1
+                if not pending_inputs[index]:
+                    heapq.heappush(ready, index)
+    for node, count in zip(nodes, pending_inputs, strict=True):
+        if count:
+            raise locate(node).error("the graph has a cycle, which this node waits for")
+
+
+def _collect_outputs(
+    nodes: Sequence[onnx.NodeProto],
+    graph_inputs: Container[str],
+    locate: Callable[[onnx.NodeProto], Location],
+) -> set[str]:
+    """The names of all the nodes' outputs. Raises for a name that is defined twice."""
+    outputs: set[str] = set()
     for node in nodes:
         for name in filter(None, node.output):
-            if name in made or name in given:
-                raise place(node).error(f"value {name!r} is defined twice")
-            made.add(name)
-    waiting: defaultdict[str, list[int]] = defaultdict(list)
-    lacks = [0] * len(nodes)
-    for index, node in enumerate(nodes):
-        for name in _needs(node):
-            if name in made:
-                waiting[name].append(index)
-                lacks[index] += 1
-            elif name not in given and name not in outside:
-                raise place(node).error(f"nothing computes its input {name!r}")
-    ready = [index for index, count in enumerate(lacks) if not count]
-    while ready:
-        yield (node := nodes[heapq.heappop(ready)])
-        for index in (index for name in node.output for index in waiting.pop(name, ())):
-            lacks[index] -= 1
-            if not lacks[index]:
-                heapq.heappush(ready, index)
-    for node, count in zip(nodes, lacks, strict=True):
-        if count:
-            raise place(node).error("the graph has a cycle, which this node waits for")
+            if name in outputs or name in graph_inputs:
+                raise locate(node).error(f"value {name!r} is defined twice")
+            outputs.add(name)
+    return outputs
+
+
+def _dependencies(node: onnx.NodeProto) -> Iterator[str]:
+    """The names of a node's inputs, and of the outer values that its subgraphs use."""
+    yield from filter(None, node.input)
+    for graph in subgraphs(node):
+        local_names = {item.name for item in (*graph.input, *graph.initializer)}
+        local_names.update(sparse.values.name for sparse in graph.sparse_initializer)
+        local_names.update(name for inner in graph.node for name in inner.output)
+        uses = [name for inner in graph.node for name in _dependencies(inner)]
+        uses += [info.name for info in graph.output]
+        yield from (name for name in dict.fromkeys(uses) if name not in local_names)

@@ -8,8 +8,8 @@ from onnx import helper, numpy_helper
 import mlrt.backend
 from tests.helpers import assert_same
 
-# What a model may declare of an input's shape.
-KNOWLEDGE = {
+# How much of an input's shape a model declares: all of it, only the rank, or nothing.
+SHAPE_INFO = {
     "static": lambda x: x.shape,
     "dynamic": lambda x: [None] * x.ndim,
     "unranked": lambda x: None,
@@ -17,32 +17,40 @@ KNOWLEDGE = {
 
 
 def node(name, inputs, outputs="y", **attributes):
-    """Names are separated by spaces, and "_" is an omitted one."""
+    """Make a node. `inputs` and `outputs` are names separated by spaces, and "_" omits one."""
     sides = ([n.strip("_") for n in names.split()] for names in (inputs, outputs))
     return helper.make_node(name, *sides, **attributes)
 
 
-def info(name, like=None, knowledge="static"):
+def value_info(name, like=None, shape_info="static"):
+    """Declare a value with the type of the example `like`, or with no type."""
     if like is None:
         return onnx.ValueInfoProto(name=name)
     if isinstance(like, list):
-        element = info(name, like[0], "unranked").type
+        element = value_info(name, like[0], "unranked").type
         return helper.make_value_info(name, helper.make_sequence_type_proto(element))
     like = np.asarray(like)
     code = helper.np_dtype_to_tensor_dtype(like.dtype)
-    return helper.make_tensor_value_info(name, code, KNOWLEDGE[knowledge](like))
+    return helper.make_tensor_value_info(name, code, SHAPE_INFO[shape_info](like))
 
 
-def graph_of(nodes, inputs=None, outputs="y", stored=None, knowledge="static"):
-    infos = [info(name, x, knowledge) for name, x in (inputs or {}).items()]
-    tensors = [numpy_helper.from_array(np.asarray(x), name) for name, x in (stored or {}).items()]
-    return helper.make_graph(nodes, "g", infos, list(map(info, outputs.split())), tensors)
+def graph_of(nodes, inputs=None, outputs="y", initializers=None, shape_info="static"):
+    """Make a graph. `inputs` maps names to examples, and `initializers` maps names to arrays."""
+    infos = [value_info(name, x, shape_info) for name, x in (inputs or {}).items()]
+    tensors = [
+        numpy_helper.from_array(np.asarray(x), name) for name, x in (initializers or {}).items()
+    ]
+    return helper.make_graph(nodes, "g", infos, list(map(value_info, outputs.split())), tensors)
 
 
-def model_of(*graph, opset=17, functions=(), ir_version=10, **more):
+def model_of(*graph, opset=17, functions=(), ir_version=10, **graph_options):
+    """Make a model. The arguments that are not named here go to `graph_of`."""
     opsets = [helper.make_opsetid("", opset), helper.make_opsetid("local", 1)]
     return helper.make_model(
-        graph_of(*graph, **more), ir_version=ir_version, opset_imports=opsets, functions=functions
+        graph_of(*graph, **graph_options),
+        ir_version=ir_version,
+        opset_imports=opsets,
+        functions=functions,
     )
 
 
@@ -50,7 +58,8 @@ def load(model):
     return mlrt.backend.prepare(model).program
 
 
-def peer(model):
+def onnxruntime_session(model):
+    """A quiet, single-threaded session without graph optimisations, for a model or a path."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, 1
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -58,8 +67,8 @@ def peer(model):
     return onnxruntime.InferenceSession(source, options)
 
 
-def matches_peer(model, *feeds):
-    program, session = load(model), peer(model)
+def assert_matches_onnxruntime(model, *feeds):
+    program, session = load(model), onnxruntime_session(model)
     for feed in feeds:
         feed = {name: x if isinstance(x, list) else np.asarray(x) for name, x in feed.items()}
         assert_same(list(program.run_sync(feed).values()), session.run(None, feed), 1e-4)

@@ -19,7 +19,7 @@ from huggingface_hub import hf_hub_download
 import mlrt
 from benchmarks import harness
 
-CHANCE = np.random.default_rng(0)
+RNG = np.random.default_rng(0)
 SENTENCES = [
     "The ferry leaves at nine, unless the fog has not lifted by then.",
     "How long should bread dough rest before it goes into the oven?",
@@ -29,24 +29,24 @@ SENTENCES = [
 
 
 def tokens(batch, length):
-    """Every row but the first is padded."""
+    """Random token ids and a mask, in which every row but the first is padded."""
     mask = np.ones((batch, length), "i8")
     mask[1:, length * 2 // 3 :] = 0
-    return {"input_ids": CHANCE.integers(1000, 30000, mask.shape), "attention_mask": mask}
+    return {"input_ids": RNG.integers(1000, 30000, mask.shape), "attention_mask": mask}
 
 
 def noise(*shape):
-    return CHANCE.standard_normal(shape, "f4")
+    return RNG.standard_normal(shape, "f4")
 
 
-def within_range(got, want):
-    """Whether it passes, what to say of it, and how bad it is."""
+def compare_by_range(got, want):
+    """Returns (passed, description, badness). The error is relative to the range of `want`."""
     error = np.abs(got - want).max() / np.ptp(want) if want.size else 0
     return error <= 1e-3, f"error {error:.1e} of the range", error
 
 
-def same_direction(got, want):
-    """A rounding that goes the other way grows through the layers of a quantized network."""
+def compare_by_cosine(got, want):
+    """A looser comparison, since one flipped rounding grows through a quantized network."""
     cosines = np.vecdot(got, want) / np.linalg.norm(got, axis=-1) / np.linalg.norm(want, axis=-1)
     least, mean = cosines.min(), cosines.mean()
     detail = f"cosine {least:.4f} at least, {mean:.4f} on average"
@@ -57,13 +57,13 @@ def piper(folder):
     voice = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
     feeds = [
         {
-            "input": CHANCE.integers(3, 100, (1, length)),
+            "input": RNG.integers(3, 100, (1, length)),
             "input_lengths": np.array([length]),
             "scales": np.array([0, 1, 0], "f4"),  # No noise.
         }
         for length in (7, 60)
     ]
-    return hf_hub_download("rhasspy/piper-voices", voice), feeds, within_range
+    return hf_hub_download("rhasspy/piper-voices", voice), feeds, compare_by_range
 
 
 def minilm_quantized(folder):
@@ -72,11 +72,11 @@ def minilm_quantized(folder):
     fetch = functools.partial(hf_hub_download, "Xenova/all-MiniLM-L6-v2")
     tokenize = BertTokenizer("Xenova/all-MiniLM-L6-v2", max_length=128)
     feeds = [tokenize(texts) for texts in (SENTENCES[:1], SENTENCES, [" ".join(SENTENCES)])]
-    return fetch("onnx/model_quantized.onnx"), feeds, same_direction
+    return fetch("onnx/model_quantized.onnx"), feeds, compare_by_cosine
 
 
 def whisper_decoder(folder):
-    """Its two graphs, with a cache and without, are the branches of one If."""
+    """A decoder whose two graphs, with a cache and without, are the branches of one If."""
     path = hf_hub_download("Xenova/whisper-tiny", "onnx/decoder_model_merged.onnx")
 
     def feed(length, past):
@@ -92,7 +92,7 @@ def whisper_decoder(folder):
             "use_cache_branch": np.array([past > 0]),
         }
 
-    return path, [feed(4, 0), feed(1, 4)], within_range
+    return path, [feed(4, 0), feed(1, 4)], compare_by_range
 
 
 def _images(batch):
@@ -108,7 +108,8 @@ def _speech(batch, length):
     return {"input_features": noise(batch, 80, 3000), "decoder_input_ids": ids}
 
 
-# The repository, its class in transformers, its inputs, and their sizes: first for the export.
+# The repository, its task in transformers, a function that makes inputs, and that function's
+# arguments. The first arguments make the example for the export.
 PYTORCH = {
     "resnet": ("microsoft/resnet-50", "ImageClassification", _images, [[2], [3], [1]]),
     "vit": ("google/vit-base-patch16-224", "ImageClassification", _images, [[2], [3], [1]]),
@@ -137,11 +138,13 @@ def _export(path, repository, task, example, dynamo):
         def forward(self, *inputs):
             return self.inner(**dict(zip(example, inputs, strict=True))).logits
 
-    free = {
+    dynamic_axes = {
         name: {0: "batch"} | ({1: f"{name}_length"} if x.ndim == 2 else {})
         for name, x in example.items()
     }
-    shapes = (tuple(dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for axes in free.values()),)
+    shapes = (
+        tuple(dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for axes in dynamic_axes.values()),
+    )
     torch.onnx.export(
         Logits().eval(),
         tuple(map(torch.from_numpy, example.values())),
@@ -149,17 +152,22 @@ def _export(path, repository, task, example, dynamo):
         input_names=list(example),
         output_names=["logits"],
         dynamo=dynamo,
-        **({"dynamic_shapes": shapes, "verbose": False} if dynamo else {"dynamic_axes": free}),
+        **(
+            {"dynamic_shapes": shapes, "verbose": False}
+            if dynamo
+            else {"dynamic_axes": dynamic_axes}
+        ),
     )
 
 
 def exported(name, dynamo, folder):
+    """Export a PyTorch model unless `folder` has it. Returns (path, feeds, comparison)."""
     repository, task, inputs, sizes = PYTORCH[name]
-    example, *feeds = (inputs(*each) for each in sizes)
+    example, *feeds = (inputs(*entry) for entry in sizes)
     path = folder / f"{name}{'' if dynamo else '-torchscript'}.onnx"
     if not path.exists():
         _export(path, repository, task, example, dynamo)
-    return path, feeds, within_range
+    return path, feeds, compare_by_range
 
 
 MODELS = {
@@ -175,20 +183,22 @@ MODELS = {
 }
 
 
-def check(name, path, feeds, judge):
+def check(name, path, feeds, compare):
     with tempfile.TemporaryDirectory() as scratch:
         start = time.perf_counter()
         program = mlrt.load(path)
         loading = time.perf_counter() - start
         program.save(Path(scratch, "saved.mlrt"))
-        program, peer = mlrt.load(Path(scratch, "saved.mlrt")), harness.session(str(path), 1)
+        program, session = mlrt.load(Path(scratch, "saved.mlrt")), harness.session(str(path), 1)
         verdicts = []
         for feed in feeds:
             for got, want in zip(
-                program.run_sync(feed).values(), peer.run(None, feed), strict=True
+                program.run_sync(feed).values(), session.run(None, feed), strict=True
             ):
-                alike = (got.dtype, got.shape) == (want.dtype, want.shape)
-                verdicts.append(judge(got, want) if alike else (False, f"shape {got.shape}", 0))
+                same_type = (got.dtype, got.shape) == (want.dtype, want.shape)
+                verdicts.append(
+                    compare(got, want) if same_type else (False, f"shape {got.shape}", 0)
+                )
     passed = all(good for good, *_ in verdicts)
     details = max(verdicts, key=lambda verdict: (not verdict[0], verdict[2]))[1]
     print(
@@ -201,13 +211,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(MODELS))
     parser.add_argument("--exports", type=Path, help="keep the exports here, and reuse them")
-    given = parser.parse_args()
-    if unknown := set(given.names) - MODELS.keys():
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - MODELS.keys():
         parser.error(f"{min(unknown)} is not one of {', '.join(MODELS)}")
     with tempfile.TemporaryDirectory() as scratch:
-        folder = given.exports or Path(scratch)
+        folder = arguments.exports or Path(scratch)
         folder.mkdir(parents=True, exist_ok=True)
-        results = [check(name, *MODELS[name](folder)) for name in given.names or MODELS]
+        results = [check(name, *MODELS[name](folder)) for name in arguments.names or MODELS]
     sys.exit(not all(results))
 
 

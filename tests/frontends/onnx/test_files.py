@@ -1,4 +1,4 @@
-"""What a file may hold, and what is said of one that is broken."""
+"""Reading .onnx files: external data, large tensors, and the errors for broken files."""
 
 import io
 import tracemalloc
@@ -15,11 +15,11 @@ from tests.frontends.onnx.builders import graph_of, load, model_of, node
 from tests.helpers import assert_same, floats
 
 X = floats(2, 4, 9, 8)
-ADD = model_of([node("Add", "x w")], {"x": X}, stored={"w": X})
+ADD = model_of([node("Add", "x w")], {"x": X}, initializers={"w": X})
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12\n"
 
 
-def zipped():
+def zip_archive():
     with zipfile.ZipFile(data := io.BytesIO(), "w") as archive:
         archive.writestr("data.pkl", "")
     return data.getvalue()
@@ -31,7 +31,7 @@ def zipped():
         (b"", "empty"),
         (ADD.SerializeToString()[:999], "truncated"),
         (LFS_POINTER, "Git LFS pointer"),
-        (zipped(), "a zip archive"),
+        (zip_archive(), "a zip archive"),
         (b"\x1c\0\0\0TFL3", "a TFLite model"),
         (b"\n<!DOCTYPE html>", "a web page"),
         (b'{"model": 1}', "not an ONNX model"),
@@ -40,7 +40,7 @@ def zipped():
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_files_that_are_no_model(tmp_path, data, message):
+def test_files_that_are_not_models(tmp_path, data, message):
     (tmp_path / "m.onnx").write_bytes(data)
     with pytest.raises(mlrt.ProgramError, match=f"m.onnx: .*{message}"):
         mlrt.load(tmp_path / "m.onnx")
@@ -59,7 +59,7 @@ def test_all_unsupported_operators_are_listed_at_once():
     ("nodes", "message"),
     [
         ([node("Add", "x b"), node("Relu", "y", "b")], "cycle"),
-        ([node("Add", "x ghost")], "nothing computes its input 'ghost'"),
+        ([node("Add", "x missing")], "nothing computes its input 'missing'"),
         ([node("Relu", "x", "z")], "nothing computes output 'y'"),
         ([node("Relu", "x"), node("Neg", "x")], "'y' is defined twice"),
         ([node("Add", "x")], "missing a required argument"),
@@ -90,7 +90,7 @@ def test_a_tiny_file_that_declares_an_enormous_tensor(side, message, data):
 
 def test_a_tiny_file_that_computes_an_enormous_tensor():
     with pytest.raises(mlrt.ProgramError, match="too large"):
-        load(model_of([node("ConstantOfShape", "s")], stored={"s": [10**6, 10**6]}))
+        load(model_of([node("ConstantOfShape", "s")], initializers={"s": [10**6, 10**6]}))
 
 
 def test_sparse_initializers():
@@ -101,7 +101,7 @@ def test_sparse_initializers():
 
 
 def save_external(path, location):
-    """The model alone. Its weights are 8 bytes into the file at `location`."""
+    """Save a model without its weights, which it expects 8 bytes into the file at `location`."""
     model = onnx.ModelProto.FromString(ADD.SerializeToString())
     weights = model.graph.initializer[0]
     weights.ClearField("raw_data")
@@ -190,20 +190,20 @@ def test_external_data_that_cannot_be_read(tmp_path, location, message):
         mlrt.load(path)
 
 
-LARGE = floats(150, 150)  # Enough to be read apart from the rest of the model.
+LARGE = floats(150, 150)  # Large enough for `lazy_parser` to leave its data in the file.
 
 
-def large_everywhere():
-    """With large tensors as initializers, in a Constant node, and in branches."""
-    held = numpy_helper.from_array(LARGE + 1)
-    branch = graph_of([node("Add", "sum inner", "z")], {}, "z", stored={"inner": LARGE + 2})
+def model_with_large_tensors():
+    """A model with large tensors as initializers, in a Constant node, and in branches."""
+    constant = numpy_helper.from_array(LARGE + 1)
+    branch = graph_of([node("Add", "sum inner", "z")], {}, "z", initializers={"inner": LARGE + 2})
     nodes = [
-        node("Constant", "", "c", value=held),
+        node("Constant", "", "c", value=constant),
         node("Where", "mask w c", "sum"),
         node("If", "go", then_branch=branch, else_branch=branch),
     ]
     model = model_of(
-        nodes, {"go": True}, stored={"w": LARGE, "mask": np.tile(LARGE, (4, 1, 1)) > 0}
+        nodes, {"go": True}, initializers={"w": LARGE, "mask": np.tile(LARGE, (4, 1, 1)) > 0}
     )
     model.graph.initializer[0].data_location = onnx.TensorProto.DEFAULT  # As `onnx.load` sets it.
     return model
@@ -212,27 +212,30 @@ def large_everywhere():
 @pytest.mark.parametrize("mmap", [False, True])
 @pytest.mark.parametrize("shift", range(4))
 def test_large_tensors_anywhere_in_a_file(tmp_path, shift, mmap):
-    model = large_everywhere()
+    model = model_with_large_tensors()
     model.producer_name = "x" * shift
     onnx.save(model, tmp_path / "m.onnx")
-    found = mlrt.load(tmp_path / "m.onnx", mmap=mmap).run_sync(True)
-    assert_same([found["y"]], [load(model).run_sync(True)["y"]])
+    outputs = mlrt.load(tmp_path / "m.onnx", mmap=mmap).run_sync(True)
+    assert_same([outputs["y"]], [load(model).run_sync(True)["y"]])
 
 
 def test_weights_are_read_once(tmp_path):
-    stored = {"w": floats(1000, 1000)}
-    onnx.save(model_of([node("Add", "x w")], {"x": floats(1)}, stored=stored), tmp_path / "m.onnx")
+    initializers = {"w": floats(1000, 1000)}
+    onnx.save(
+        model_of([node("Add", "x w")], {"x": floats(1)}, initializers=initializers),
+        tmp_path / "m.onnx",
+    )
     mlrt.load(tmp_path / "m.onnx")  # So that imports do not count.
     tracemalloc.start()
     mlrt.load(tmp_path / "m.onnx")
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     with open(tmp_path / "m.onnx", "rb") as file:
-        assert lazy_parser.parse(file).ByteSize() < 1000 and peak < 1.2 * stored["w"].nbytes
+        assert lazy_parser.parse(file).ByteSize() < 1000 and peak < 1.2 * initializers["w"].nbytes
 
 
 def test_damage_around_large_tensors_raises_only_mlrt_errors(tmp_path):
-    data, refused = large_everywhere().SerializeToString(), 0
+    data, refused = model_with_large_tensors().SerializeToString(), 0
     starts = [data.index((LARGE + n).tobytes()) for n in range(3)]
     for at in (at for start in starts for at in range(start - 24, start)):
         for damaged in (data[:at], data[:at] + bytes([data[at] ^ 0x81]) + data[at + 1 :]):
@@ -251,8 +254,8 @@ def test_damaged_models_raise_only_mlrt_errors(tmp_path):
         node("Reshape", "p shape", "r"),
         node("Softmax", "r", axis=1),
     ]
-    stored = {"w": floats(1, 4, 1, 1), "shape": [0, -1]}
-    data, refused = model_of(nodes, {"x": X}, stored=stored).SerializeToString(), 0
+    initializers = {"w": floats(1, 4, 1, 1), "shape": [0, -1]}
+    data, refused = model_of(nodes, {"x": X}, initializers=initializers).SerializeToString(), 0
     for at in range(len(data)):
         flipped = (data[:at] + bytes([data[at] ^ bit]) + data[at + 1 :] for bit in (1, 8, 128))
         for damaged in (data[:at], *flipped):

@@ -21,13 +21,13 @@ INTEGERS = {
     "pads": [0, 1, 0, 0, 0, 0, 1, 0],
     "order": [1, 0],
     "rows": [[1], [0]],
-    "places": np.zeros((1, 4, 2, 2), np.int64),
+    "indices": np.zeros((1, 4, 2, 2), np.int64),
     "lengths": [1, 2, 2, 1],
     "larger": [2, 2, 4, 2, 2],
     "sides": [2, 4, 4, 3],
     "kept": [True, False],
 }
-# Each makes `u` from `s`, the squares of the input. `w` is a weight, and `c` is true.
+# Each snippet computes `u` from `s`, the squared input. `w` is a weight, and `c` is true.
 BETWEEN = [
     "u = Reshape(s, flat)",
     "n = Shape(s) u = Reshape(s, n)",
@@ -47,10 +47,10 @@ BETWEEN = [
     "u = SpaceToDepth<blocksize=2>(s)",
     "u = CenterCropPad(s, sides)",
     "u = Gather(s, order)",
-    "u = GatherElements(s, places)",
+    "u = GatherElements(s, indices)",
     "u = GatherND(s, rows)",
     "u = ScatterND(w, rows, s)",
-    "t = Slice(x, zero, one) u = ScatterElements(s, places, t)",
+    "t = Slice(x, zero, one) u = ScatterElements(s, indices, t)",
     "u = TensorScatter(w, s)",
     "u = ReverseSequence(s, lengths)",
     "u = Compress<axis=0>(s, kept)",
@@ -83,26 +83,28 @@ AVERAGES = [
 ]
 
 
-def model(signature, body, **stored):
-    made = onnx.parser.parse_model(
+def parse_model(signature, body, **initializers):
+    proto = onnx.parser.parse_model(
         f'<ir_version: 10, opset_import: ["" : 24]> g {signature} {{ {body} }}'
     )
-    made.graph.initializer.extend(
-        numpy_helper.from_array(np.asarray(value), name) for name, value in stored.items()
+    proto.graph.initializer.extend(
+        numpy_helper.from_array(np.asarray(value), name) for name, value in initializers.items()
     )
-    return made
+    return proto
 
 
 @pytest.mark.parametrize("shape", ["[2, 4, 2, 2]", "[]"], ids=["static", "unranked"])
 @pytest.mark.parametrize("name", NARROW)
 @pytest.mark.parametrize("between", BETWEEN + AVERAGES)
 def test_squares_pass_unrounded(between, name, shape):
-    """They overflow float16, and bfloat16 has too few bits for them."""
+    """The squares overflow float16, and bfloat16 has too few bits for them."""
 
     def run(name, dtype):
         body = f"s = Mul(x, x) {between} y = Cast<to=1>(u)"
-        stored = {"w": np.full(X.shape, 4, dtype), **INTEGERS}
-        program = load(model(f"({name}{shape} x, bool c) => (float[] y)", body, **stored))
+        initializers = {"w": np.full(X.shape, 4, dtype), **INTEGERS}
+        program = load(
+            parse_model(f"({name}{shape} x, bool c) => (float[] y)", body, **initializers)
+        )
         return program.run_sync(X.astype(dtype), True)["y"]
 
     want = run("float", np.float32)
@@ -114,20 +116,22 @@ def test_outputs_casts_and_comparisons_see_the_rounded_value():
     body = """s = Add(x, small) t = Transpose(s) moved = Concat<axis=0>(t, x) same = Equal(t, x)
               wide = Cast<to=1>(t) narrow = Cast<to=10>(wide) cast = Cast<to=1>(narrow)"""
     signature = "(float16[1] x) => (float16[2] moved, bool[1] same, float[1] wide, float[1] cast)"
-    got = load(model(signature, body, small=np.float16(0.25))).run_sync(np.float16([2048]))
+    got = load(parse_model(signature, body, small=np.float16(0.25))).run_sync(np.float16([2048]))
     assert got["moved"].dtype == np.float16
     assert [y.tolist() for y in got.values()] == [[2048, 2048], [True], [2048.25], [2048]]
 
 
-def ops_of(made):
-    functions = simplify(convert(made, "model")).functions.values()
+def ops_of(proto):
+    functions = simplify(convert(proto, "model")).functions.values()
     return [op for function in functions for op in function.ops]
 
 
 def test_a_table_of_weights_stays_narrow():
     body = "t = Transpose(table) r = Gather(t, ids) y = Mul(r, r)"
-    made = model("(int64[n] ids) => (float16[] y)", body, table=np.ones((8, 500), np.float16))
-    constants = [op.results[0].constant for op in ops_of(made) if op.name == "np.const"]
+    proto = parse_model(
+        "(int64[n] ids) => (float16[] y)", body, table=np.ones((8, 500), np.float16)
+    )
+    constants = [op.results[0].constant for op in ops_of(proto) if op.name == "np.const"]
     assert [x.dtype for x in constants if x.size > 100] == [np.float16]
 
 
@@ -136,5 +140,5 @@ def test_a_cache_that_is_only_extended_stays_narrow():
     body = """present = If(c) <
         then_branch = a () => (v) { k = Mul(x, x) v = Concat<axis=0>(past, k) },
         else_branch = b () => (v) { v = Mul(x, x) }>"""
-    joins = [op for op in ops_of(model(signature, body)) if op.name == "np.concatenate"]
+    joins = [op for op in ops_of(parse_model(signature, body)) if op.name == "np.concatenate"]
     assert [op.results[0].type.dtype for op in joins] == [np.float16]

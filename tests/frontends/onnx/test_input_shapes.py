@@ -1,4 +1,4 @@
-"""Names that exporters give to sizes that differ, scalars, and shapes given at load."""
+"""Input shapes: dimension names that are shared by unequal sizes, scalars, and `shapes=`."""
 
 import numpy as np
 import onnx.parser
@@ -6,21 +6,21 @@ import pytest
 import trio
 
 import mlrt
-from tests.frontends.onnx.builders import load, matches_peer, peer
+from tests.frontends.onnx.builders import assert_matches_onnxruntime, load, onnxruntime_session
 from tests.helpers import assert_same, floats
 
 
-def parsed(text):
+def parse_model(text):
     return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : 18]> g {text}')
 
 
-def saved(model, folder):
+def save_model(model, folder):
     onnx.save(model, folder / "m.onnx")
     return folder / "m.onnx"
 
 
-# All that would fold away, were the sizes equal.
-ARITHMETIC = parsed("""(float[n, n] a, float[n, 2] b) => (int64[] d, bool[] same, float[] y) {
+# Shape arithmetic that would be folded away if dimensions with one name were taken to be equal.
+ARITHMETIC = parse_model("""(float[n, n] a, float[n, 2] b) => (int64[] d, bool[] same, float[] y) {
     sa = Shape(a)
     sb = Shape(b)
     zero = Constant <value_ints = [0, 0]> ()
@@ -33,23 +33,25 @@ ARITHMETIC = parsed("""(float[n, n] a, float[n, 2] b) => (int64[] d, bool[] same
     y = Concat <axis = 0> (fa, fb)
 }""")
 # As in a diffusion model, where one timestep serves the whole batch.
-DENOISER = parsed("""(float[batch, seq, 2] x, float[batch] step) => (float[batch, seq, 2] y) {
+DENOISER = parse_model("""(float[batch, seq, 2] x, float[batch] step) => (float[batch, seq, 2] y) {
     axes = Constant <value_ints = [1, 2]> ()
     s = Unsqueeze(step, axes)
     y = Mul(x, s)
 }""")
-TIME_MAJOR = parsed("(float[t, n] a, float[t, n] b) => (float[] y) { y = Add(a, b) }")
+TIME_MAJOR = parse_model("(float[t, n] a, float[t, n] b) => (float[] y) { y = Add(a, b) }")
 
 
 def test_nothing_is_folded_on_a_shared_name(tmp_path):
     sizes = [(3, 3, 3), (3, 4, 5), (1, 4, 4), (4, 4, 0)]
     feeds = [{"a": floats(i, j), "b": floats(k, 2)} for i, j, k in sizes]
-    matches_peer(ARITHMETIC, *feeds)
+    assert_matches_onnxruntime(ARITHMETIC, *feeds)
     load(ARITHMETIC).save(tmp_path / "m.mlrt")
     program = mlrt.load(tmp_path / "m.mlrt")
     for other in (program, mlrt.parse(program.text()), mlrt.function(lambda a, b: program(a, b))):
         for feed in feeds:
-            assert_same(list(other(**feed).values()), peer(ARITHMETIC).run(None, feed))
+            assert_same(
+                list(other(**feed).values()), onnxruntime_session(ARITHMETIC).run(None, feed)
+            )
 
 
 def test_sizes_that_an_operator_cannot_combine_are_its_error():
@@ -73,7 +75,7 @@ async def test_calls_whose_sizes_agree_are_batched_and_the_rest_run_alone(tmp_pa
 
 def test_gradients_where_sizes_agree_and_where_they_do_not():
     program = load(
-        parsed("""(float[n] a, float[n] b) => (float y) {
+        parse_model("""(float[n] a, float[n] b) => (float y) {
         p = Mul(a, b)
         y = ReduceSum <keepdims = 0> (p)
     }""")
@@ -90,7 +92,9 @@ def test_a_cost_takes_the_missing_sizes_from_their_labels(shapes):
 
 @pytest.mark.parametrize("default", ["", "= {5.0}"])
 def test_a_scalar_may_have_shape_1(default):
-    program = load(parsed(f"(float[2] x, float k {default}) => (float[] y) {{ y = Mul(x, k) }}"))
+    program = load(
+        parse_model(f"(float[2] x, float k {default}) => (float[] y) {{ y = Mul(x, k) }}")
+    )
     x, traced = floats(2), mlrt.function(lambda x, k: program(x, k))
     for run, k in [(program, [2]), *((run, np.float32([2])) for run in (program, program, traced))]:
         assert_same([run(x, k)["y"]], [2 * x])
@@ -99,18 +103,18 @@ def test_a_scalar_may_have_shape_1(default):
             program(x, k)
 
 
-FIXED = parsed("(float[1, 3] a, float[n, 3] b) => (float[] y) { y = Add(a, b) }")
+FIXED = parse_model("(float[1, 3] a, float[n, 3] b) => (float[] y) { y = Add(a, b) }")
 
 
 @pytest.mark.parametrize("shape", [(4, 1, 3), [None, 1, "n"], None])
 def test_shapes_replace_the_declared_ones(tmp_path, shape):
-    mlrt.load(saved(FIXED, tmp_path), shapes={"a": shape}).save(tmp_path / "m.mlrt")
+    mlrt.load(save_model(FIXED, tmp_path), shapes={"a": shape}).save(tmp_path / "m.mlrt")
     a, b = floats(4, 1, 3), floats(2, 3)
     assert_same([mlrt.load(tmp_path / "m.mlrt")(a, b)["y"]], [a + b])
 
 
 def test_names_that_a_user_gives_are_equal_sizes(tmp_path):
-    program = mlrt.load(saved(FIXED, tmp_path), shapes={"a": ("n", 3), "b": ("n", 3)})
+    program = mlrt.load(save_model(FIXED, tmp_path), shapes={"a": ("n", 3), "b": ("n", 3)})
     with pytest.raises(mlrt.InputError, match='named "n", which is 1 elsewhere'):
         program(floats(1, 3), floats(2, 3))
 
@@ -129,7 +133,7 @@ def test_names_that_a_user_gives_are_equal_sizes(tmp_path):
 )
 def test_shapes_that_are_refused(tmp_path, shapes, error, message):
     with pytest.raises(error, match=message):
-        mlrt.load(saved(FIXED, tmp_path), shapes=shapes)
+        mlrt.load(save_model(FIXED, tmp_path), shapes=shapes)
 
 
 @pytest.mark.parametrize("name", ["m.mlrt", "m.mlir"])

@@ -1,4 +1,4 @@
-"""Operators against onnxruntime, at old opsets too, however little is declared of the shapes.
+"""Operators against onnxruntime, at old and new opsets, with static, dynamic and unranked inputs.
 
 `python -m tests.frontends.onnx.test_operators 500` is the long form.
 """
@@ -9,46 +9,49 @@ import numpy as np
 import pytest
 
 import mlrt
-from tests.frontends.onnx.builders import KNOWLEDGE, load, model_of, node, peer
-from tests.frontends.onnx.operator_cases import USES, Draw
+from tests.frontends.onnx.builders import SHAPE_INFO, load, model_of, node, onnxruntime_session
+from tests.frontends.onnx.operator_cases import CASE_GENERATORS, Draw
 from tests.helpers import assert_same, floats
 
 
 def check(family, seed):
+    """Compare one random case with onnxruntime. Its later inputs may become initializers."""
     draw = Draw(seed)
-    name, opset, operands, given, count = USES[family](draw)
+    name, opset, operands, attributes, count = CASE_GENERATORS[family](draw)
     while operands[-1] is None:
         operands.pop()
     names = ["_" if x is None else f"x{index}" for index, x in enumerate(operands)]
     inputs = {n: np.array(x, order="C") for n, x in zip(names, operands, strict=True) if n != "_"}
     outputs = " ".join(f"y{index}" for index in range(count))
-    nodes = [node(name, " ".join(names), outputs, **given)]
-    stored = {n: inputs.pop(n) for n in list(inputs)[1:]} if draw.flag() else {}
-    knowledge = draw.choice(list(KNOWLEDGE))
+    nodes = [node(name, " ".join(names), outputs, **attributes)]
+    initializers = {n: inputs.pop(n) for n in list(inputs)[1:]} if draw.flag() else {}
+    shape_info = draw.choice(list(SHAPE_INFO))
     try:
-        want = peer(model_of(nodes, inputs, outputs, stored, opset=opset)).run(None, inputs)
-        program = load(model_of(nodes, inputs, outputs, stored, knowledge, opset=opset))
+        want = onnxruntime_session(model_of(nodes, inputs, outputs, initializers, opset=opset)).run(
+            None, inputs
+        )
+        program = load(model_of(nodes, inputs, outputs, initializers, shape_info, opset=opset))
         assert_same(list(program.run_sync(inputs).values()), want, 1e-4)
     except Exception as error:
         shown = [x if x is None or x.size < 9 else x.shape for x in operands]
-        error.add_note(f"seed {seed}, {knowledge}: {name}-{opset} {given} of {shown}")
+        error.add_note(f"seed {seed}, {shape_info}: {name}-{opset} {attributes} of {shown}")
         raise
 
 
-@pytest.mark.parametrize("family", USES)
-def test_random_uses_match_onnxruntime(family):
+@pytest.mark.parametrize("family", CASE_GENERATORS)
+def test_random_cases_match_onnxruntime(family):
     for seed in range(25):
         check(family, seed)
 
 
-def run(name, *operands, opset=22, outputs="y", **given):
+def run(name, *operands, opset=22, outputs="y", **attributes):
     inputs = {f"x{index}": np.asarray(x) for index, x in enumerate(operands)}
-    nodes = [node(name, " ".join(inputs), outputs, **given)]
+    nodes = [node(name, " ".join(inputs), outputs, **attributes)]
     return load(model_of(nodes, inputs, outputs, {}, "dynamic", opset=opset)).run_sync(inputs)["y"]
 
 
 @pytest.mark.parametrize(
-    ("name", "shapes", "given", "wanted"),
+    ("name", "shapes", "attributes", "result_shape"),
     [
         ("Conv", [(0, 2, 5), (3, 2, 2)], {}, (0, 3, 4)),
         ("Conv", [(1, 2, 0), (2, 1, 3)], {"pads": [1, 1], "group": 2}, (1, 2, 0)),
@@ -63,9 +66,9 @@ def run(name, *operands, opset=22, outputs="y", **given):
         ("GRU", [(4, 0, 3), (1, 6, 3), (1, 6, 2)], {"hidden_size": 2}, (4, 1, 0, 2)),
     ],
 )
-def test_empty_tensors(name, shapes, given, wanted):
-    got = run(name, *(floats(*shape) for shape in shapes), **given)
-    assert_same([got], [np.zeros(wanted, "f4")])
+def test_empty_tensors(name, shapes, attributes, result_shape):
+    got = run(name, *(floats(*shape) for shape in shapes), **attributes)
+    assert_same([got], [np.zeros(result_shape, "f4")])
 
 
 def test_one_hot_wraps_negative_indices_only_from_opset_11():
@@ -75,8 +78,8 @@ def test_one_hot_wraps_negative_indices_only_from_opset_11():
 
 
 def test_what_ceil_mode_adds_is_not_padding():
-    given = {"kernel_shape": [2], "strides": [2], "ceil_mode": 1, "count_include_pad": 1}
-    assert run("AveragePool", np.float32([[[1, 3, 8]]]), **given).tolist() == [[[2, 8]]]
+    attributes = {"kernel_shape": [2], "strides": [2], "ceil_mode": 1, "count_include_pad": 1}
+    assert run("AveragePool", np.float32([[[1, 3, 8]]]), **attributes).tolist() == [[[2, 8]]]
 
 
 def test_zero_padding_is_zero_beside_an_infinity():
@@ -89,12 +92,14 @@ def test_an_operator_that_needs_a_size_gets_it_in_float16_too():
 
 
 def test_random_operators_follow_their_distributions():
-    chances = np.float32([0, 0.2, 1]) * np.ones((4000, 1), "f4")
-    np.testing.assert_allclose(run("Bernoulli", chances, seed=1.0).mean(0), chances[0], atol=0.03)
-    normal = run("RandomNormalLike", chances, mean=3.0, scale=2.0, seed=1.0)
+    probabilities = np.float32([0, 0.2, 1]) * np.ones((4000, 1), "f4")
+    np.testing.assert_allclose(
+        run("Bernoulli", probabilities, seed=1.0).mean(0), probabilities[0], atol=0.03
+    )
+    normal = run("RandomNormalLike", probabilities, mean=3.0, scale=2.0, seed=1.0)
     np.testing.assert_allclose([normal.mean(), normal.std()], [3, 2], atol=0.1)
-    drawn = run("Multinomial", np.log(np.float32([[1, 3]])), sample_size=4000, seed=1.0)
-    assert drawn.mean() == pytest.approx(0.75, abs=0.03)
+    samples = run("Multinomial", np.log(np.float32([[1, 3]])), sample_size=4000, seed=1.0)
+    assert samples.mean() == pytest.approx(0.75, abs=0.03)
 
 
 def test_unseeded_draws_are_neither_folded_nor_merged():
@@ -119,6 +124,6 @@ def test_bad_values_fail_the_run_and_name_the_node(name, operands, message):
 
 
 if __name__ == "__main__":
-    for family in sys.argv[2:] or USES:
+    for family in sys.argv[2:] or CASE_GENERATORS:
         for seed in range(int(sys.argv[1])):
             check(family, seed)

@@ -1,6 +1,6 @@
-"""Operators in which the last bits of a position or a scale pick an integer.
+"""Operators that round a position or a scale to an integer, where the last bits decide.
 
-Round numbers put many results on a tie, where those bits decide. Random numbers almost never do.
+The inputs are round numbers, which put many results on a tie. Random numbers almost never do.
 """
 
 from fractions import Fraction
@@ -10,7 +10,7 @@ import pytest
 from onnx import helper
 
 import mlrt
-from tests.frontends.onnx.builders import load, matches_peer, model_of, node
+from tests.frontends.onnx.builders import assert_matches_onnxruntime, load, model_of, node
 
 F32 = np.float32
 ROUNDINGS = ["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"]
@@ -20,9 +20,9 @@ SCALES = [n / d for d in (3, 7, 10) for n in range(1, 3 * d) if n != d]
 
 def check(name, feeds, inputs=None, opset=20, **attributes):
     nodes = [node(name, inputs or " ".join(feeds[0]), **attributes)]
-    model = model_of(nodes, feeds[0], opset=opset, knowledge="unranked")
+    model = model_of(nodes, feeds[0], opset=opset, shape_info="unranked")
     model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
-    matches_peer(model, *feeds)
+    assert_matches_onnxruntime(model, *feeds)
 
 
 def ramp(*shape):
@@ -35,12 +35,12 @@ def nearest(coordinates, rounding):
 
 @pytest.mark.parametrize("scale", [Fraction(1, 5), Fraction(1, 3), Fraction(4, 5)], ids=str)
 def test_a_constant_scale_and_its_gradient_pick_the_pixels_that_were_meant(scale):
-    x, places = ramp(60), [at // scale for at in range(int(60 * scale))]
+    x, indices = ramp(60), [at // scale for at in range(int(60 * scale))]
     nodes = [node("Resize", "x _ s", **nearest("asymmetric", "floor"))]
-    program = load(model_of(nodes, {"x": x}, stored={"s": F32([float(scale)])}))
-    np.testing.assert_array_equal(program.run_sync(x)["y"], x[places])
+    program = load(model_of(nodes, {"x": x}, initializers={"s": F32([float(scale)])}))
+    np.testing.assert_array_equal(program.run_sync(x)["y"], x[indices])
     gradient = mlrt.grad(lambda x: program(x)["y"].sum())(x)
-    np.testing.assert_array_equal(gradient, np.bincount(places, minlength=60))
+    np.testing.assert_array_equal(gradient, np.bincount(indices, minlength=60))
 
 
 @pytest.mark.parametrize("rounding", ROUNDINGS)
@@ -63,21 +63,27 @@ def test_resize_that_keeps_the_aspect_ratio(policy):
     check("Resize", feeds, "x _ _ s", keep_aspect_ratio_policy=policy)
 
 
-@pytest.mark.parametrize("how", [{"nearest_mode": "ceil"}, {"mode": "linear"}])
-def test_crop_and_resize(how):
+@pytest.mark.parametrize("attributes", [{"nearest_mode": "ceil"}, {"mode": "linear"}])
+def test_crop_and_resize(attributes):
     feeds = [
         {"x": ramp(1, 31), "r": F32([0, start / 10, 1, end / 10]), "s": np.array([1, size])}
         for start in range(-2, 5)
         for end in range(6, 13)
         for size in (1, 7, 13)
     ]
-    check("Resize", feeds, "x r _ s", coordinate_transformation_mode="tf_crop_and_resize", **how)
+    check(
+        "Resize",
+        feeds,
+        "x r _ s",
+        coordinate_transformation_mode="tf_crop_and_resize",
+        **attributes,
+    )
 
 
 def test_resize_to_sizes_is_exact():
     """onnxruntime divides by a float32 scale, so that from 14 to 2 it takes pixel 6 for 7."""
     nodes = [node("Resize", "x _ _ s", **nearest("asymmetric", "floor"))]
-    program = load(model_of(nodes, {"x": ramp(1), "s": np.array([1])}, knowledge="dynamic"))
+    program = load(model_of(nodes, {"x": ramp(1), "s": np.array([1])}, shape_info="dynamic"))
     for old in (2, 14, 62):
         for new in range(1, 100):
             y = program.run_sync(ramp(old), [new])["y"]
@@ -121,11 +127,14 @@ def test_range_has_the_same_length():
     check("Range", feeds)
 
 
-@pytest.mark.parametrize("real", [F32, np.float16])
-@pytest.mark.parametrize("whole", [np.int8, np.uint16])
-def test_quantize_on_ties(real, whole):
+@pytest.mark.parametrize("float_type", [F32, np.float16])
+@pytest.mark.parametrize("integer_type", [np.int8, np.uint16])
+def test_quantize_on_ties(float_type, integer_type):
     steps = np.arange(-130, 3000) + 0.5
-    feeds = [{"x": real(steps * s), "s": real(s), "zero": whole(3)} for s in (0.01, 0.03, 0.07)]
+    feeds = [
+        {"x": float_type(steps * s), "s": float_type(s), "zero": integer_type(3)}
+        for s in (0.01, 0.03, 0.07)
+    ]
     check("QuantizeLinear", feeds, opset=21)
 
 

@@ -7,17 +7,19 @@ import numpy as np
 import pytest
 
 import mlrt
-from tests.frontends.onnx.builders import peer
+from tests.frontends.onnx.builders import onnxruntime_session
 from tests.helpers import floats
 
 
 @pytest.fixture
-def both(models, tmp_path):
-    def both(name):
-        mlrt.load(models / name).save(tmp_path / "saved.mlrt")
-        return mlrt.load(tmp_path / "saved.mlrt"), peer(models / name)
+def load_both(models, tmp_path):
+    """A function that loads a sample model as an mlrt program and an onnxruntime session."""
 
-    return both
+    def load_both(name):
+        mlrt.load(models / name).save(tmp_path / "saved.mlrt")
+        return mlrt.load(tmp_path / "saved.mlrt"), onnxruntime_session(models / name)
+
+    return load_both
 
 
 def assert_close(got, want):
@@ -42,26 +44,26 @@ def voice(seconds, rate):
     ],
     ids=["mnist", "basic_pitch"],
 )
-def test_models_of_one_input(both, name, x):
-    program, session = both(name)
+def test_models_of_one_input(load_both, name, x):
+    program, session = load_both(name)
     assert_close(program.run_sync(x).values(), session.run(None, {session.get_inputs()[0].name: x}))
 
 
-def test_silero_vad_over_a_stream(both):
-    program, session = both("silero_vad.onnx")
+def test_silero_vad_over_a_stream(load_both):
+    program, session = load_both("silero_vad.onnx")
 
     def listen(run, rate, step, batch):
         sound, state = voice(1.5 * batch, rate).reshape(batch, -1), np.zeros((2, batch, 128), "f4")
-        chances, width = [], step + step // 8
+        probabilities, width = [], step + step // 8
         for at in range(0, sound.shape[1] - width, step):
             feed = {"input": sound[:, at : at + width], "state": state, "sr": np.array(rate)}
-            chance, state = run(feed)
-            chances.append(chance)
-        return np.array(chances), state
+            probability, state = run(feed)
+            probabilities.append(probability)
+        return np.array(probabilities), state
 
     for stream in ((16000, 512, 1), (8000, 256, 1), (16000, 512, 3)):
         want = listen(lambda feed: session.run(None, feed), *stream)
-        assert np.ptp(want[0]) > 0.05  # It hears something.
+        assert np.ptp(want[0]) > 0.05  # The model detects some speech.
         assert_close(listen(lambda feed: program.run_sync(feed).values(), *stream), want)
 
 
@@ -78,17 +80,17 @@ assert "onnx" not in sys.modules
 
 
 def test_minilm_from_saved_bytecode_in_a_new_process(minilm, tmp_path):
-    loaded, session = mlrt.load(minilm), peer(minilm)
+    loaded, session = mlrt.load(minilm), onnxruntime_session(minilm)
     loaded.save(tmp_path / "minilm.mlrt")
-    chance = np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     shapes = [(1, 1), (1, 2), (1, 17), (3, 7), (5, 33), (1, 128), (16, 40), (1, 512)]
     for index, (batch, length) in enumerate(shapes):
-        mask = (np.arange(length) < chance.integers(1, length + 1, (batch, 1))).astype("i8")
+        mask = (np.arange(length) < rng.integers(1, length + 1, (batch, 1))).astype("i8")
         mask[1:2] = 0  # A row that is all padding.
         inputs = {
-            "input_ids": chance.integers(0, 30522, mask.shape) * mask,
+            "input_ids": rng.integers(0, 30522, mask.shape) * mask,
             "attention_mask": mask,
-            "token_type_ids": chance.integers(0, 2, mask.shape),
+            "token_type_ids": rng.integers(0, 2, mask.shape),
         }
         np.savez(tmp_path / f"{index}.npz", want=session.run(None, inputs)[0], **inputs)
     subprocess.run([sys.executable, "-c", IN_A_NEW_PROCESS, tmp_path, str(len(shapes))], check=True)

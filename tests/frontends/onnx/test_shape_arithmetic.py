@@ -1,4 +1,4 @@
-"""Random graphs of the shape arithmetic that exporters write, which the compiler works out early.
+"""Random graphs of the shape arithmetic that exporters write, which is folded at compile time.
 
 `python -m tests.frontends.onnx.test_shape_arithmetic 5000` is the long form.
 """
@@ -10,41 +10,41 @@ import numpy as np
 from onnx import helper
 from onnxruntime.capi import onnxruntime_pybind11_state as failures
 
-from tests.frontends.onnx.builders import load, model_of, node, peer
+from tests.frontends.onnx.builders import load, model_of, node, onnxruntime_session
 from tests.helpers import assert_same
 
 SIZES = [(1, 1), (3, 1), (1, 4), (2, 2), (5, 7), (0, 3), (2, 0)]
 
 
-class Graph:
-    """Holds matrices and vectors of one integer, and makes more of each from those it has."""
+class RandomGraph:
+    """A graph in which each new matrix or one-element vector is computed from earlier ones."""
 
     def __init__(self, seed):
-        self.chance, self.nodes, self.stored = random.Random(seed), [], {}
+        self.random, self.nodes, self.initializers = random.Random(seed), [], {}
         self.matrices, self.numbers = ["x"], []
         self.numbers += [self.size("x", axis) for axis in (0, 1)]
         for _ in range(10):
-            self.numbers.append(self.chance.choice(self.ways_to_a_number())())
-            self.matrices.append(self.chance.choice(self.ways_to_a_matrix())())
+            self.numbers.append(self.random.choice(self.number_makers())())
+            self.matrices.append(self.random.choice(self.matrix_makers())())
 
-    def op(self, name, *inputs, **given):
+    def op(self, name, *inputs, **attributes):
         names = [x if isinstance(x, str) else self.constant(x) for x in inputs]
-        self.nodes.append(node(name, " ".join(names), f"v{len(self.nodes)}", **given))
+        self.nodes.append(node(name, " ".join(names), f"v{len(self.nodes)}", **attributes))
         return self.nodes[-1].output[0]
 
     def constant(self, value):
-        self.stored[name := f"c{len(self.stored)}"] = value
+        self.initializers[name := f"c{len(self.initializers)}"] = value
         return name
 
     def size(self, x, axis):
         return self.op("Gather", self.op("Shape", x), [axis])
 
     def number(self):
-        pick = self.chance.choice
-        return pick(self.numbers) if self.chance.random() < 0.7 else [pick([-2, -1, 0, 1, 2, 3])]
+        pick = self.random.choice
+        return pick(self.numbers) if self.random.random() < 0.7 else [pick([-2, -1, 0, 1, 2, 3])]
 
-    def ways_to_a_number(self):
-        op, pick, x = self.op, self.chance.choice, self.chance.choice(self.matrices)
+    def number_makers(self):
+        op, pick, x = self.op, self.random.choice, self.random.choice(self.matrices)
         a, b, c = self.number(), self.number(), self.number()
         return [
             lambda: self.size(x, pick([0, -1])),
@@ -56,44 +56,44 @@ class Graph:
             lambda: op("ReduceProd", op("Shape", x)),
         ]
 
-    def ways_to_a_matrix(self):
-        op, pick, x = self.op, self.chance.choice, self.chance.choice(self.matrices)
+    def matrix_makers(self):
+        op, pick, x = self.op, self.random.choice, self.random.choice(self.matrices)
         a, b, axis = self.number(), self.number(), pick([0, 1])
 
-        def joined(*parts):
+        def concat(*parts):
             return op("Concat", *parts, axis=0)
 
-        def small(n):
+        def clamp(n):
             return op("Min", op("Abs", n), [9])
 
-        def counted():
+        def make_range():
             ends = [op("Squeeze", n) for n in (a, b)]
             return op("Unsqueeze", op("Range", *ends, pick([1, 2, -1])), [axis])
 
-        def widened():
-            return op("Expand", op("ReduceSum", x, [0]), joined(self.size(x, axis), [1]))
+        def make_expand():
+            return op("Expand", op("ReduceSum", x, [0]), concat(self.size(x, axis), [1]))
 
         return [
             lambda: op("Slice", x, a, pick([b, [2**62], [-(2**62)]]), [axis], [pick([1, 2, -1])]),
             lambda: op("Slice", x, [0], a, [axis]),
-            lambda: op("Reshape", x, joined(op("Max", self.size(x, axis), [1]), [-1])),
+            lambda: op("Reshape", x, concat(op("Max", self.size(x, axis), [1]), [-1])),
             lambda: op("Concat", x, x, axis=axis),
             lambda: op("Transpose", x),
-            lambda: op("Pad", x, joined(small(a), [0, 1], self.size(x, axis))),
-            lambda: op("Tile", x, joined(small(a), [1])),
+            lambda: op("Pad", x, concat(clamp(a), [0, 1], self.size(x, axis))),
+            lambda: op("Tile", x, concat(clamp(a), [1])),
             lambda: op("Add", op("ReduceSum", x, [axis]), x),
-            counted,
-            widened,
+            make_range,
+            make_expand,
         ]
 
 
 def check(seed):
-    """The number of sizes at which onnxruntime could run the graph."""
-    graph = Graph(seed)
+    """Compare one graph with onnxruntime, and return the number of sizes that both could run."""
+    graph = RandomGraph(seed)
     outputs = " ".join(graph.numbers + graph.matrices[1:])
-    model = model_of(graph.nodes, {}, outputs, graph.stored)
+    model = model_of(graph.nodes, {}, outputs, graph.initializers)
     model.graph.input.append(helper.make_tensor_value_info("x", 7, ["rows", "columns"]))
-    program, session, compared = load(model), peer(model), 0
+    program, session, compared = load(model), onnxruntime_session(model), 0
     for rows, columns in SIZES:
         feed = {"x": np.arange(rows * columns).reshape(rows, columns)}
         try:

@@ -1,4 +1,4 @@
-"""ONNX's own node cases, through its backend interface."""
+"""ONNX's own conformance cases for single nodes, and the rest of `mlrt.backend`."""
 
 import re
 import warnings
@@ -15,7 +15,9 @@ import mlrt.backend
 from mlrt.frontends.onnx.registry import NEWEST_OPSET
 from tests.frontends.onnx.builders import model_of, node
 
+# The domains that mlrt does not support.
 REFUSED = {"ai.onnx.ml", "ai.onnx.preview.training"}
+# Patterns for the cases where mlrt gives another result on purpose, with the reasons.
 DIFFERENT = {
     "bernoulli": "its expected output comes from one random generator",
     "logsoftmax_small_log_probability.*_expanded(_ver18)?$": "ONNX's reference fails it too",
@@ -58,7 +60,7 @@ def test_node_cases():
             continue
         if any(entry.version > NEWEST_OPSET for entry in case.model.opset_import):
             continue
-        if domains := REFUSED & {each.domain for each in case.model.graph.node}:
+        if domains := REFUSED & {entry.domain for entry in case.model.graph.node}:
             with pytest.raises(mlrt.ProgramError, match=f"unsupported.*{min(domains)}"):
                 check(case)
             continue

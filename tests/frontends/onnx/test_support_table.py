@@ -7,7 +7,7 @@ from pathlib import Path
 
 from onnx import defs
 
-from mlrt.frontends.onnx.definitions import standard
+from mlrt.frontends.onnx.definitions import builtin_definition
 from mlrt.frontends.onnx.registry import NEWEST_OPSET, OLDEST_OPSET
 
 PAGE = Path(__file__).parents[3] / "docs/onnx.md"
@@ -16,6 +16,7 @@ OPSETS = range(OLDEST_OPSET, NEWEST_OPSET + 1)
 
 
 def family(definition):
+    """The row of an operator in the table: the name of its translator's module."""
     if isinstance(definition, defs.OpSchema):
         return "expanded from the standard's function body"
     function = inspect.unwrap(definition)
@@ -24,23 +25,25 @@ def family(definition):
 
 def operators():
     """Each operator of the standard, with its definition at each opset that has it."""
-    for name in sorted({each.name for each in defs.get_all_schemas() if not each.domain}):
-        if found := {at: standard(name, "", at) for at in OPSETS if defs.has(name, at)}:
-            yield name, found
+    for name in sorted({entry.name for entry in defs.get_all_schemas() if not entry.domain}):
+        if definitions := {
+            opset: builtin_definition(name, "", opset) for opset in OPSETS if defs.has(name, opset)
+        }:
+            yield name, definitions
 
 
 def table():
     rows = defaultdict(list)
-    for name, found in operators():
-        since = f" ({min(found)})" if min(found) > OLDEST_OPSET else ""
-        rows[family(found[NEWEST_OPSET])].append(name + since)
+    for name, definitions in operators():
+        since = f" ({min(definitions)})" if min(definitions) > OLDEST_OPSET else ""
+        rows[family(definitions[NEWEST_OPSET])].append(name + since)
     ordered = sorted(rows, key=lambda name: (" " in name, name))
     lines = [f"| {name} | {', '.join(rows[name])} |\n" for name in ordered]
     return "".join(["| family | operators |\n|---|---|\n", *lines])
 
 
 def test_every_operator_is_supported_at_every_opset():
-    assert [name for name, found in operators() if None in found.values()] == []
+    assert [name for name, definitions in operators() if None in definitions.values()] == []
 
 
 def test_the_table_is_current():

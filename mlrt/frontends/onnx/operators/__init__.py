@@ -1,4 +1,8 @@
-"""Translators for ONNX's operators, by family. Importing them fills the registry."""
+"""Translators for ONNX's operators, a module for each family. Importing them fills the registry.
+
+A translator's keyword parameters are the operator's attributes, under ONNX's own names. A number
+in a translator's name, as in `clip_11`, is the opset whose form of the operator it translates.
+"""
 
 import importlib
 import pkgutil

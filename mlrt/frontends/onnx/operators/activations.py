@@ -1,98 +1,117 @@
-"""Activations. The standard's own bodies serve for Celu, HardSigmoid and most others."""
+"""Activations and softmax. Celu, HardSigmoid and others are expanded from their standard bodies."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from typing import TypeAlias
 
-from mlrt.frontends.onnx.operators.layout import flatten
-from mlrt.frontends.onnx.registry import Node, dtype, operator, rank, same_dtype
+from mlrt.frontends.onnx.node import Node
+from mlrt.frontends.onnx.operators.shape import flatten
+from mlrt.frontends.onnx.registry import operator
+from mlrt.frontends.onnx.static_info import check_same_dtype, dtype, rank
 from mlrt.ir.graph import Value
 from mlrt_ops.core import dtypes, type_rules
 
 
-@operator("Gelu", since=20, wide=True)
+@operator("Relu", float32=True)
+def relu(node: Node, x: Value, /) -> Value:
+    return node.emit("nn.relu", x)
+
+
+@operator("Sigmoid", float32=True)
+def sigmoid(node: Node, x: Value, /) -> Value:
+    return node.emit("nn.sigmoid", x)
+
+
+@operator("Gelu", since=20, float32=True)
 def gelu(node: Node, x: Value, *, approximate: str = "none") -> Value:
     return node.emit("nn.gelu", x, approximate=approximate)
 
 
-@operator("PRelu", wide=True)
+@operator("PRelu", float32=True)
 def prelu(node: Node, x: Value, slope: Value) -> Value:
-    same_dtype(x, slope)
+    check_same_dtype(x, slope)
     return node.emit("np.where", node.emit("np.less", x, 0), node.multiply(x, slope), x)
 
 
-@operator("LeakyRelu", wide=True)
+@operator("LeakyRelu", float32=True)
 def leaky_relu(node: Node, x: Value, *, alpha: float = 0.01) -> Value:
     return prelu(node, x, node.constant(alpha, dtype(x)))
 
 
-@operator("Elu", wide=True)
+@operator("Elu", float32=True)
 def elu(node: Node, x: Value, *, alpha: float = 1.0) -> Value:
-    """The standard's body overflows for large inputs, which would spoil their gradient."""
-    curve = node.multiply(node.emit("np.expm1", node.emit("np.minimum", x, 0)), alpha)
-    return node.emit("np.where", node.emit("np.less", x, 0), curve, x)
+    """Replaces the standard body, which overflows for large inputs and so spoils their gradient."""
+    negative_part = node.multiply(node.emit("np.expm1", node.emit("np.minimum", x, 0)), alpha)
+    return node.emit("np.where", node.emit("np.less", x, 0), negative_part, x)
 
 
-@operator("Selu", wide=True)
+@operator("Selu", float32=True)
 def selu(
     node: Node, x: Value, *, alpha: float = 1.6732632423543772, gamma: float = 1.0507009873554805
 ) -> Value:
     return node.multiply(elu(node, x, alpha=alpha), gamma)
 
 
-@operator("Softplus", wide=True)
+@operator("Softplus", float32=True)
 def softplus(node: Node, x: Value) -> Value:
-    """At 0, the gradient of `np.maximum` is the half that this needs."""
+    """`max(x, 0) + log1p(exp(-|x|))`, which cannot overflow.
+
+    At 0, `np.maximum` has a gradient of 0.5, which is the right one for softplus.
+    """
     tail = node.emit("np.exp", node.emit("np.negative", node.emit("np.abs", x)))
     return node.add(node.emit("np.maximum", x, 0), node.emit("np.log1p", tail))
 
 
-@operator("Shrink", wide=True)
+@operator("Shrink", float32=True)
 def shrink(node: Node, x: Value, *, bias: float = 0.0, lambd: float = 0.5) -> Value:
-    """The standard's body would round the attributes for an input of integers."""
-    real = x if dtypes.is_float(dtype(x)) else node.cast(x, dtypes.F64)
-    y = node.emit("np.where", node.emit("np.greater", real, lambd), node.subtract(real, bias), 0)
-    y = node.emit("np.where", node.emit("np.less", real, -lambd), node.add(real, bias), y)
+    """Replaces the standard body, which would round the attributes for an input of integers."""
+    floats = x if dtypes.is_float(dtype(x)) else node.cast(x, dtypes.F64)
+    y = node.emit(
+        "np.where", node.emit("np.greater", floats, lambd), node.subtract(floats, bias), 0
+    )
+    y = node.emit("np.where", node.emit("np.less", floats, -lambd), node.add(floats, bias), y)
     return node.cast(y, dtype(x))
 
 
 def _softmax(node: Node, x: Value, axis: int) -> Value:
-    return node.narrowed(node.emit("nn.softmax", node.widened(x), axis=axis), dtype(x))
+    return node.narrow(node.emit("nn.softmax", node.widen(x), axis=axis), dtype(x))
 
 
 def _log_softmax(node: Node, x: Value, axis: int) -> Value:
-    wide, over = node.widened(x), {"axis": axis, "keepdims": True}
-    shifted = node.subtract(wide, node.emit("nn.reduce_max", wide, **over))
-    # The largest element adds 1 to the sum, which would swamp the others if they are tiny.
-    top = node.cast(node.emit("np.equal", shifted, 0), dtype(wide))
-    rest = node.emit("np.sum", node.subtract(node.emit("np.exp", shifted), top), **over)
-    rest = node.add(rest, node.subtract(node.emit("np.sum", top, **over), 1))
-    return node.narrowed(node.subtract(shifted, node.emit("np.log1p", rest)), dtype(x))
+    wide, reduction = node.widen(x), {"axis": axis, "keepdims": True}
+    shifted = node.subtract(wide, node.emit("nn.reduce_max", wide, **reduction))
+    # The maximum adds 1 to the sum, which would swamp tiny terms. `log1p` adds that 1 instead.
+    is_max = node.cast(node.emit("np.equal", shifted, 0), dtype(wide))
+    rest = node.emit("np.sum", node.subtract(node.emit("np.exp", shifted), is_max), **reduction)
+    rest = node.add(rest, node.subtract(node.emit("np.sum", is_max, **reduction), 1))
+    return node.narrow(node.subtract(shifted, node.emit("np.log1p", rest)), dtype(x))
 
 
 def _hardmax(node: Node, x: Value, axis: int) -> Value:
-    kind, x = dtype(x), node.unrounded(x)
-    best = node.emit("np.equal", x, node.emit("nn.reduce_max", x, axis=axis, keepdims=True))
-    best = node.emit("np.logical_or", best, node.emit("np.isnan", x))
-    first = node.emit("np.equal", node.emit("np.cumsum", best, axis=axis), 1)
-    return node.cast(node.emit("np.logical_and", best, first), kind)
+    """1 at the first maximum along `axis`, and 0 elsewhere. NaN counts as the maximum."""
+    element, x = dtype(x), node.skip_rounding(x)
+    is_max = node.emit("np.equal", x, node.emit("nn.reduce_max", x, axis=axis, keepdims=True))
+    is_max = node.emit("np.logical_or", is_max, node.emit("np.isnan", x))
+    is_first = node.emit("np.equal", node.emit("np.cumsum", is_max, axis=axis), 1)
+    return node.cast(node.emit("np.logical_and", is_max, is_first), element)
 
 
-Rowwise = Callable[[Node, Value, int], Value]
+AxisFunction: TypeAlias = Callable[[Node, Value, int], Value]
 
 
-def _from_axis_on(function: Rowwise, node: Node, x: Value, /, *, axis: int = 1) -> Value:
-    """Before opset 13, over all the axes from `axis` on, taken together."""
-    count = rank(x)
-    if axis == -1 or (count is not None and type_rules.normalize_axis(axis, count) == count - 1):
+def _over_trailing_axes(function: AxisFunction, node: Node, x: Value, /, *, axis: int = 1) -> Value:
+    """Apply `function` as before opset 13: over all the axes from `axis` on, flattened into one."""
+    ndim = rank(x)
+    if axis == -1 or (ndim is not None and type_rules.normalize_axis(axis, ndim) == ndim - 1):
         return function(node, x, -1)
-    wide = node.widened(x)
+    wide = node.widen(x)
     rows = function(node, flatten(node, wide, axis=axis), -1)
-    return node.narrowed(node.reshape(rows, node.sizes(wide)), dtype(x))
+    return node.narrow(node.reshape(rows, node.shape_of(wide)), dtype(x))
 
 
-def _along_axis(function: Rowwise, node: Node, x: Value, /, *, axis: int = -1) -> Value:
+def _over_one_axis(function: AxisFunction, node: Node, x: Value, /, *, axis: int = -1) -> Value:
     return function(node, x, axis)
 
 
@@ -101,5 +120,5 @@ for _name, _function in {
     "LogSoftmax": _log_softmax,
     "Hardmax": _hardmax,
 }.items():
-    operator(_name)(functools.partial(_from_axis_on, _function))
-    operator(_name, since=13)(functools.partial(_along_axis, _function))
+    operator(_name)(functools.partial(_over_trailing_axes, _function))
+    operator(_name, since=13)(functools.partial(_over_one_axis, _function))

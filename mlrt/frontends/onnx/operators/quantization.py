@@ -1,4 +1,8 @@
-"""Conversions to and from quantized types, and products of quantized tensors."""
+"""Conversions to and from quantized types, and matmul and convolution of quantized tensors.
+
+A quantized element `q` stands for `scale * (q - zero_point)`. A scale or a zero point is called a
+*parameter* here. It applies to the whole tensor, or along an axis, or to blocks.
+"""
 
 from __future__ import annotations
 
@@ -7,31 +11,41 @@ from typing import Any
 
 import numpy as np
 
-from mlrt.frontends.onnx import tensors
-from mlrt.frontends.onnx.registry import Node, dtype, length, operator, rank
+from mlrt.frontends.onnx import type_protos
+from mlrt.frontends.onnx.attributes import Ints, decode_enum
+from mlrt.frontends.onnx.node import Node
+from mlrt.frontends.onnx.operators.conv import check_kernel_shape
+from mlrt.frontends.onnx.registry import operator
+from mlrt.frontends.onnx.static_info import dtype, rank, static_length
 from mlrt.ir.graph import Value
-from mlrt_ops.core import dims, dtypes
+from mlrt_ops.core import dtypes
 from mlrt_ops.core.dtypes import F32, F64, DType
 from mlrt_ops.core.types import RuleError
+from mlrt_ops.kernels import gguf
 
-Ints = list[int] | None
 _U8: DType = np.dtype(np.uint8)
 
 
-def _is_single(x: Value) -> bool:
-    return rank(x) == 0 or length(x) == 1
+def _is_per_tensor(x: Value) -> bool:
+    return rank(x) == 0 or static_length(x) == 1
 
 
-def _layout(axis: int, block_size: int, *parameters: Value) -> dict[str, Any]:
-    return (
-        {} if all(map(_is_single, parameters)) else {"axis": axis, "block_size": block_size or None}
-    )
+def _granularity(axis: int, block_size: int, *parameters: Value) -> dict[str, Any]:
+    """The kernel attributes that say whether the parameters are per tensor, axis or block."""
+    if all(map(_is_per_tensor, parameters)):
+        return {}
+    return {"axis": axis, "block_size": block_size or None}
 
 
-def _or_zero(node: Node, zero_point: Value | None, element: DType) -> Value:
+def _zero_point_or_default(node: Node, zero_point: Value | None, element: DType) -> Value:
+    """The zero point, as a scalar if it has one element. If omitted, a 0 of dtype `element`."""
     if zero_point is None:
         return node.constant(0, element)
-    return node.emit("np.reshape", zero_point, shape=[]) if length(zero_point) == 1 else zero_point
+    return (
+        node.emit("np.reshape", zero_point, shape=[])
+        if static_length(zero_point) == 1
+        else zero_point
+    )
 
 
 @operator("QuantizeLinear", since=10)
@@ -47,21 +61,25 @@ def quantize(
     precision: int = 0,
     saturate: int = 1,
 ) -> Value:
-    zero = _or_zero(node, y_zero_point, tensors.dtype_of(output_dtype) if output_dtype else _U8)
-    if output_dtype and tensors.dtype_of(output_dtype) != dtype(zero):
+    zero = _zero_point_or_default(
+        node, y_zero_point, type_protos.dtype_of(output_dtype) if output_dtype else _U8
+    )
+    if output_dtype and type_protos.dtype_of(output_dtype) != dtype(zero):
         raise RuleError(f"output_dtype is not the type of the zero point, {zero.type}")
-    real = tensors.dtype_of(precision) if precision else dtype(y_scale)
-    if dtypes.is_integer(real):
-        real = F64
-    elif real.itemsize < (2 if precision else 4):  # A float16 quotient could be many steps off.
-        real = F32
+    float_dtype = type_protos.dtype_of(precision) if precision else dtype(y_scale)
+    if dtypes.is_integer(float_dtype):
+        float_dtype = F64
+    elif float_dtype.itemsize < (
+        2 if precision else 4
+    ):  # A float16 quotient could be many steps off.
+        float_dtype = F32
     return node.emit(
         "nn.quantize",
-        node.cast(x, real),
-        node.cast(y_scale, real),
+        node.cast(x, float_dtype),
+        node.cast(y_scale, float_dtype),
         zero,
         saturate=None if saturate else False,
-        **_layout(axis, block_size, y_scale, zero),
+        **_granularity(axis, block_size, y_scale, zero),
     )
 
 
@@ -76,15 +94,16 @@ def dequantize(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Value:
-    real = tensors.dtype_of(output_dtype) if output_dtype else dtype(x_scale)
-    scale = x_scale if dtype(x_scale) == real else node.cast(x_scale, F32)
-    zero = _or_zero(node, x_zero_point, dtype(x))
-    layout = _layout(axis, block_size, scale, zero)
-    return node.cast(node.emit("nn.dequantize", x, scale, zero, **layout), real)
+    float_dtype = type_protos.dtype_of(output_dtype) if output_dtype else dtype(x_scale)
+    scale = x_scale if dtype(x_scale) == float_dtype else node.cast(x_scale, F32)
+    zero = _zero_point_or_default(node, x_zero_point, dtype(x))
+    granularity = _granularity(axis, block_size, scale, zero)
+    return node.cast(node.emit("nn.dequantize", x, scale, zero, **granularity), float_dtype)
 
 
 @operator("DynamicQuantizeLinear", since=11)
 def dynamic_quantize(node: Node, x: Value) -> Sequence[Value]:
+    """Quantize to uint8 over the range of `x` and 0. Also gives the scale and the zero point."""
     extent = node.emit("nn.extent", x)
     low, high = (node.emit("np.take", extent, node.constant(end)) for end in (0, 1))
     step = node.emit("np.divide", node.emit("np.subtract", high, low), node.constant(255, F32))
@@ -93,11 +112,25 @@ def dynamic_quantize(node: Node, x: Value) -> Sequence[Value]:
     return [node.emit("nn.quantize", x, scale, zero), scale, zero]
 
 
-def _by_row(node: Node, parameter: Value) -> Value:
-    """A vector of parameters for a product's left operand has one for each row."""
+@operator("DequantizePacked")
+def dequantize_packed(
+    node: Node, x: Value, *, format: str, shape: list[int], output_dtype: int = 1
+) -> Value:
+    """Decode bytes that hold blocks in one of GGUF's quantized formats."""
+    name = decode_enum("format", format, {f"gguf:{name}": name for name in gguf.FORMATS})
+    if not shape or min(shape) < 0 or shape[-1] % gguf.FORMATS[name][0]:
+        raise RuleError(f"rows of shape {shape} are not whole blocks of {format}")
+    y = node.emit("np.reshape", node.emit("nn.decode_gguf", x, format=name), shape=shape)
+    return node.cast(y, type_protos.dtype_of(output_dtype))
+
+
+def _reshape_per_row(node: Node, parameter: Value) -> Value:
+    """Reshape a parameter of a matmul's left operand: a vector has an element for each row."""
     if rank(parameter) != 1:
         return parameter
-    return node.emit("np.reshape", parameter, shape=[] if length(parameter) == 1 else [-1, 1])
+    return node.emit(
+        "np.reshape", parameter, shape=[] if static_length(parameter) == 1 else [-1, 1]
+    )
 
 
 @operator("MatMulInteger", since=10)
@@ -108,20 +141,24 @@ def matmul_integer(
     a_zero_point: Value | None = None,
     b_zero_point: Value | None = None,
 ) -> Value:
-    a_zero = _by_row(node, _or_zero(node, a_zero_point, dtype(a)))
-    return node.emit("nn.matmul_integer", a, b, a_zero, _or_zero(node, b_zero_point, dtype(b)))
+    a_zero = _reshape_per_row(node, _zero_point_or_default(node, a_zero_point, dtype(a)))
+    return node.emit(
+        "nn.matmul_integer", a, b, a_zero, _zero_point_or_default(node, b_zero_point, dtype(b))
+    )
 
 
-def sum_scale(node: Node, left: Value, right: Value) -> Value:
-    """The scale of the sums in a product of two quantized tensors."""
-    each = (node.emit("np.reshape", x, shape=[]) if length(x) == 1 else x for x in (left, right))
-    return node.emit("np.multiply", *(node.cast(x, F32) for x in each))
+def accumulator_scale(node: Node, left: Value, right: Value) -> Value:
+    """The scale of the integer sums in a matmul or convolution, from its operands' scales."""
+    scales = (
+        node.emit("np.reshape", x, shape=[]) if static_length(x) == 1 else x for x in (left, right)
+    )
+    return node.emit("np.multiply", *(node.cast(x, F32) for x in scales))
 
 
 def requantize(node: Node, sums: Value, scale: Value, y_scale: Value, y_zero: Value) -> Value:
-    """`sums`, whose scale is `scale`, with the result's own scale and zero point."""
+    """Convert `sums`, whose scale is `scale`, to the output's scale and zero point."""
     one = node.constant(1, F32)
-    ratio = node.emit("np.divide", scale, sum_scale(node, y_scale, one))
+    ratio = node.emit("np.divide", scale, accumulator_scale(node, y_scale, one))
     return quantize(node, node.emit("np.multiply", node.cast(sums, F32), ratio), one, y_zero)
 
 
@@ -141,19 +178,23 @@ def qlinear_matmul(
         sums = matmul_integer(node, a, b, a_zero_point, b_zero_point)
     else:
         one = node.constant(1, F32)
-        left = node.emit("nn.dequantize", a, one, _by_row(node, a_zero_point))
+        left = node.emit("nn.dequantize", a, one, _reshape_per_row(node, a_zero_point))
         sums = node.emit("np.matmul", left, node.emit("nn.dequantize", b, one, b_zero_point))
-    scale = sum_scale(node, _by_row(node, a_scale), b_scale)
+    scale = accumulator_scale(node, _reshape_per_row(node, a_scale), b_scale)
     return requantize(node, sums, scale, y_scale, y_zero_point)
 
 
-def _by_filter(node: Node, parameter: Value, w: Value, trailing: int) -> Value:
-    """A vector with an entry for each filter, then an axis of 1 for `w`'s from `trailing` on."""
-    if _is_single(parameter):
+def _reshape_per_filter(node: Node, parameter: Value, w: Value, first_axis: int) -> Value:
+    """Reshape a vector with an element per filter to (filters, 1, ...), so that it broadcasts.
+
+    There is a 1 for each axis of `w` from `first_axis` on. So `first_axis` is 1 to broadcast with
+    the weights, and 2 to broadcast with the output.
+    """
+    if _is_per_tensor(parameter):
         return parameter
-    if (count := rank(w)) is None:
+    if (ndim := rank(w)) is None:
         raise RuleError("parameters for each filter need weights of known rank")
-    return node.emit("np.reshape", parameter, shape=[-1, *[1] * (count - trailing)])
+    return node.emit("np.reshape", parameter, shape=[-1, *[1] * (ndim - first_axis)])
 
 
 @operator("ConvInteger", since=10)
@@ -171,25 +212,19 @@ def conv_integer(
     pads: Ints = None,
     strides: Ints = None,
 ) -> Value:
-    taps = getattr(w.type, "shape", ())[2:]
-    if (
-        kernel_shape
-        and taps
-        and (len(taps) != len(kernel_shape) or any(map(dims.differ, taps, kernel_shape)))
-    ):
-        raise RuleError(f"kernel_shape {kernel_shape} does not match the weights, {w.type}")
-    explicit = auto_pad in ("NOTSET", "")
+    check_kernel_shape(w, kernel_shape)
+    has_explicit_pads = auto_pad in ("NOTSET", "")
     return node.emit(
         "nn.conv_integer",
         x,
         w,
-        node.emit("np.reshape", _or_zero(node, x_zero_point, dtype(x)), shape=[]),
-        _by_filter(node, _or_zero(node, w_zero_point, dtype(w)), w, 1),
+        node.emit("np.reshape", _zero_point_or_default(node, x_zero_point, dtype(x)), shape=[]),
+        _reshape_per_filter(node, _zero_point_or_default(node, w_zero_point, dtype(w)), w, 1),
         strides=strides,
         dilations=dilations,
         groups=group,
-        pads=pads if explicit else None,
-        padding=None if explicit or auto_pad == "VALID" else auto_pad.lower(),
+        pads=pads if has_explicit_pads else None,
+        padding=None if has_explicit_pads or auto_pad == "VALID" else auto_pad.lower(),
     )
 
 
@@ -209,6 +244,6 @@ def qlinear_conv(
 ) -> Value:
     sums = conv_integer(node, x, w, x_zero_point, w_zero_point, **window)
     if b is not None:
-        sums = node.emit("np.add", sums, _by_filter(node, b, w, 2))
-    scale = sum_scale(node, x_scale, _by_filter(node, w_scale, w, 2))
+        sums = node.emit("np.add", sums, _reshape_per_filter(node, b, w, 2))
+    scale = accumulator_scale(node, x_scale, _reshape_per_filter(node, w_scale, w, 2))
     return requantize(node, sums, scale, y_scale, y_zero_point)

@@ -1,6 +1,10 @@
 """RNN, GRU and LSTM, as a loop over time for each direction.
 
-The input's share of every gate is one product before the loop, for all steps at once.
+The input's contribution to every gate is one matmul before the loop, for all time steps at once.
+Each operator supplies only its *cell*, which emits one time step.
+
+The inputs have ONNX's names: `x` is the sequence, `w` the input weights, `r` the recurrent weights,
+`b` both biases, and `h` and `c` the initial hidden and cell states.
 """
 
 from __future__ import annotations
@@ -10,27 +14,35 @@ from typing import Any, TypeAlias
 
 import attrs
 
-from mlrt.frontends.onnx import control_flow
+from mlrt.frontends.onnx.attributes import decode_enum
+from mlrt.frontends.onnx.loops import Iteration, emit_loop
+from mlrt.frontends.onnx.node import Node
 from mlrt.frontends.onnx.operators import activations
 from mlrt.frontends.onnx.operators.indexing import reverse_sequence
-from mlrt.frontends.onnx.registry import Node, choice, dtype, operator
+from mlrt.frontends.onnx.registry import operator
+from mlrt.frontends.onnx.static_info import dtype
 from mlrt.ir.graph import Value
 from mlrt_ops.core import dtypes
 from mlrt_ops.core.dims import UNKNOWN
+from mlrt_ops.core.dtypes import DType
 from mlrt_ops.core.types import TensorType
 
 Activation: TypeAlias = Callable[[Node, Value], Value]
+
+# For each value of the `direction` attribute: whether each of its directions runs backwards.
+_IS_REVERSED = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 
 
 def _affine(node: Node, x: Value, alpha: float, beta: float) -> Value:
     return node.add(node.multiply(x, alpha), beta)
 
 
-def _above(node: Node, x: Value, limit: float, otherwise: Value | float) -> Value:
+def _keep_above(node: Node, x: Value, limit: float, otherwise: Value | float) -> Value:
     return node.emit("np.where", node.emit("np.greater", x, limit), x, otherwise)
 
 
-# Each function, and the defaults of the alpha and the beta that it takes.
+# By lowercase name: a function of (node, x, alpha, beta), and the defaults of the parameters that
+# it takes. A function may take no parameters, or only alpha.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[float, ...]]] = {
     "relu": (lambda node, x: node.emit("nn.relu", x), ()),
     "tanh": (lambda node, x: node.emit("np.tanh", x), ()),
@@ -39,13 +51,13 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[float, ...]]] = {
     "softsign": (lambda node, x: node.divide(x, node.add(node.emit("np.abs", x), 1)), ()),
     "affine": (_affine, (1.0, 0.0)),
     "leakyrelu": (lambda node, x, a: activations.leaky_relu(node, x, alpha=a), (0.01,)),
-    "thresholdedrelu": (lambda node, x, a: _above(node, x, a, 0), (1.0,)),
+    "thresholdedrelu": (lambda node, x, a: _keep_above(node, x, a, 0), (1.0,)),
     "elu": (
-        lambda node, x, a: _above(node, x, 0, node.multiply(node.emit("np.expm1", x), a)),
+        lambda node, x, a: _keep_above(node, x, 0, node.multiply(node.emit("np.expm1", x), a)),
         (1.0,),
     ),
     "hardsigmoid": (
-        lambda node, *given: node.emit("np.clip", _affine(node, *given), 0, 1),
+        lambda node, x, a, b: node.emit("np.clip", _affine(node, x, a, b), 0, 1),
         (0.2, 0.5),
     ),
     "scaledtanh": (
@@ -56,50 +68,59 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[float, ...]]] = {
 
 
 @attrs.frozen
-class _Layer:
-    """One direction's weights and functions."""
+class _Direction:
+    """The weights and activations for one direction of a recurrent operator."""
 
-    weights: Value  # (input, gates * hidden)
-    recurrence: Value  # (hidden, gates * hidden)
-    biases: tuple[Value, Value]  # The input's and the recurrence's.
-    functions: Sequence[Activation]
+    index: int  # Along the first axis of the operator's weights.
+    is_reversed: bool
+    input_weights: Value  # (input, gates * hidden)
+    recurrent_weights: Value  # (hidden, gates * hidden)
+    input_bias: Value
+    recurrent_bias: Value
+    activations: Sequence[Activation]
     clip: float | None
-    direction: int
 
-    def apply(self, node: Node, which: int, x: Value) -> Value:
-        bounded = x if self.clip is None else node.emit("np.clip", x, -self.clip, self.clip)
-        return self.functions[which](node, bounded)
+    def activate(self, node: Node, number: int, x: Value) -> Value:
+        """Clip `x` if the operator asks for that, and apply the activation with this number."""
+        clipped = x if self.clip is None else node.emit("np.clip", x, -self.clip, self.clip)
+        return self.activations[number](node, clipped)
 
     def gates(self, node: Node, x: Value, first: int, count: int = 1) -> Value:
-        hidden = node.size(self.recurrence, 0)
-        edges = (node.multiply(hidden, at) for at in (first, first + count))
+        """Slice `count` gates, from number `first` on, out of the last axis of `x`."""
+        hidden = node.dim(self.recurrent_weights, 0)
+        edges = (node.multiply(hidden, gate) for gate in (first, first + count))
         return node.index(x, "?:?", *edges, axis=-1)
 
 
-# Gives the bias to add before the loop, and the step from that sum and the states to new states.
+# Emits one time step. Takes that step's projected input and the states, and gives the new states.
 Step: TypeAlias = Callable[[Node, Value, Sequence[Value]], Sequence[Value]]
-Cell: TypeAlias = Callable[[Node, _Layer], tuple[Value, Step]]
+# Runs before the loop. Gives the bias to add to the projected input, and the step function.
+Cell: TypeAlias = Callable[[Node, _Direction], tuple[Value, Step]]
 
 
-def _functions(names: list[str], alphas: list[float], betas: list[float]) -> list[Activation]:
-    """Each takes the next alpha and beta only if it uses them."""
-    supplies = iter(alphas), iter(betas)
+def _bind_activations(
+    names: list[str], alphas: list[float], betas: list[float]
+) -> list[Activation]:
+    """Look up activations by name. Each consumes the next alpha and beta only if it uses them."""
+    iterators = iter(alphas), iter(betas)
 
-    def bound(name: str) -> Activation:
-        function, defaults = choice("an activation", name.lower(), _ACTIVATIONS)
-        given = [next(supply, default) for supply, default in zip(supplies, defaults, strict=False)]
-        return lambda node, x: function(node, x, *given)
+    def bind(name: str) -> Activation:
+        function, defaults = decode_enum("an activation", name.lower(), _ACTIVATIONS)
+        parameters = [
+            next(values, default) for values, default in zip(iterators, defaults, strict=False)
+        ]
+        return lambda node, x: function(node, x, *parameters)
 
-    return list(map(bound, names))
+    return list(map(bind, names))
 
 
-def _recur(
+def _emit_recurrence(
     node: Node,
     cell: Cell,
     gate_count: int,
-    usual: list[str],
+    default_activations: list[str],
     inputs: tuple[Value, Value, Value, Value | None, Value | None],
-    initial: Sequence[Value | None],
+    initial_states: Sequence[Value | None],
     /,
     *,
     activation_alpha: list[float] | None = None,
@@ -110,90 +131,117 @@ def _recur(
     hidden_size: int | None = None,
     layout: int = 0,
 ) -> Sequence[Value]:
-    def time_major(x: Value) -> Value:
-        return node.emit("np.transpose", x, axes=[1, 0, 2]) if layout else x
+    """Emit a recurrent operator. Returns the output of every time step, and the final states.
 
-    def shaped(x: Value, *sizes: Any) -> Value:
-        return node.checked(x, TensorType(dtype(inputs[0]), sizes))
+    `inputs` is (x, w, r, b, lengths). The keywords are the attributes that all three operators
+    have. A `layout` of 1 puts the batch axis first.
+    """
+    reversals = decode_enum("direction", direction, _IS_REVERSED)
+    direction_count, per_direction = len(reversals), len(default_activations)
+    names = activations or default_activations * direction_count
+    if len(names) < (needed := per_direction * direction_count):
+        raise ValueError(f"needs {needed} activations, got {len(names)}")
+    functions = _bind_activations(names, activation_alpha or [], activation_beta or [])
 
-    ways = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
-    backwards = choice("direction", direction, ways)
-    count, each = len(backwards), len(usual)
-    names = activations or usual * count
-    if len(names) < each * count:
-        raise ValueError(f"needs {each * count} activations, got {len(names)}")
-    functions = _functions(names, activation_alpha or [], activation_beta or [])
     x, w, r, b, lengths = inputs
-    hidden = hidden_size or UNKNOWN
-    x = time_major(node.with_rank(x, 3))
-    w, r = (shaped(v, count, gate_count * hidden, n) for v, n in ((w, UNKNOWN), (r, hidden)))
-    b = b or node.emit(
-        "np.full", node.zero(dtype(x)), node.vector(count, node.multiply(node.size(r, 1), 2))
-    )
-    b = node.reshape(b, count, 2, node.size(r, 1))
-    blank = node.vector(count, node.size(x, 1), node.size(r, 2))
-    starts = []
-    for state in initial:
-        if state is None:
-            starts.append(node.emit("np.full", node.zero(dtype(x)), blank))
-            continue
-        state = time_major(node.with_rank(state, 3))
-        node.require(node.equal(node.sizes(state), blank), "an initial state has the wrong shape")
-        starts.append(node.reshape(state, blank))
-    passes = []
-    for at, back in enumerate(backwards):
-        weights, recurrence = (node.emit("np.transpose", node.index(v, str(at))) for v in (w, r))
-        biases = node.index(b, f"{at}, 0"), node.index(b, f"{at}, 1")
-        layer = _Layer(weights, recurrence, biases, functions[at * each :], clip, at)
-        states = [node.index(state, str(at)) for state in starts]
-        passes.append(_pass(node, cell, layer, x, states, lengths, back))
-    outputs, *finals = zip(*passes, strict=True)
+    x = _batch_second(node, x, layout)
+    hidden: Any = hidden_size or UNKNOWN
+    w = node.with_type(w, TensorType(dtype(x), (direction_count, gate_count * hidden, UNKNOWN)))
+    r = node.with_type(r, TensorType(dtype(x), (direction_count, gate_count * hidden, hidden)))
+    if b is None:
+        zero = node.zero(dtype(x))
+        bias_shape = node.int_vector(direction_count, node.multiply(node.dim(r, 1), 2))
+        b = node.emit("np.full", zero, bias_shape)
+    b = node.reshape(b, direction_count, 2, node.dim(r, 1))
+    state_shape = node.int_vector(direction_count, node.dim(x, 1), node.dim(r, 2))
+    states = [_initial_state(node, s, state_shape, dtype(x), layout) for s in initial_states]
+
+    results = []
+    for index, is_reversed in enumerate(reversals):
+        parameters = _Direction(
+            index,
+            is_reversed,
+            input_weights=node.emit("np.transpose", node.index(w, str(index))),
+            recurrent_weights=node.emit("np.transpose", node.index(r, str(index))),
+            input_bias=node.index(b, f"{index}, 0"),
+            recurrent_bias=node.index(b, f"{index}, 1"),
+            activations=functions[index * per_direction :],
+            clip=clip,
+        )
+        direction_states = [node.index(state, str(index)) for state in states]
+        results.append(_emit_direction(node, cell, parameters, x, direction_states, lengths))
+    outputs, *finals = zip(*results, strict=True)
     y = node.emit("np.stack", *outputs, axis=1)
     y = node.emit("np.transpose", y, axes=[2, 0, 1, 3]) if layout else y
-    return [y, *(node.emit("np.stack", *state, axis=int(bool(layout))) for state in finals)]
+    return [y, *(node.emit("np.stack", *state, axis=1 if layout else 0) for state in finals)]
 
 
-def _pass(
+def _batch_second(node: Node, x: Value, layout: int) -> Value:
+    """An input or a state of rank 3, with its batch as axis 1."""
+    x = node.with_rank(x, 3)
+    return node.emit("np.transpose", x, axes=[1, 0, 2]) if layout else x
+
+
+def _initial_state(
+    node: Node, state: Value | None, shape: Value, element: DType, layout: int
+) -> Value:
+    """An initial state, checked against `shape`: (directions, batch, hidden). Zeros if omitted."""
+    if state is None:
+        return node.emit("np.full", node.zero(element), shape)
+    state = _batch_second(node, state, layout)
+    node.require(node.equal(node.shape_of(state), shape), "an initial state has the wrong shape")
+    return node.reshape(state, shape)
+
+
+def _emit_direction(
     node: Node,
     cell: Cell,
-    layer: _Layer,
+    direction: _Direction,
     x: Value,
     states: Sequence[Value],
     lengths: Value | None,
-    backwards: bool,
 ) -> Sequence[Value]:
-    """Every step's output, and the last states. Past a sequence's length, its output is 0."""
+    """Loop over time in one direction. Returns every step's output, and the final states.
 
-    def directed(v: Value) -> Value:
-        if not backwards:
+    Past the end of a sequence, its output is 0 and its states stop changing. A sequence of length 0
+    has final states of 0.
+    """
+
+    def flip_if_reversed(v: Value) -> Value:
+        if not direction.is_reversed:
             return v
         return node.index(v, "::-1") if lengths is None else reverse_sequence(node, v, lengths)
 
-    steps = node.size(x, 0)
-    bias, step = cell(node, layer)
-    projected = node.add(node.emit("np.matmul", directed(x), layer.weights), bias)
-    ends = lengths and node.reshape(node.cast(lengths, dtypes.I64), node.size(x, 1), 1)
+    steps = node.dim(x, 0)
+    bias, step = cell(node, direction)
+    projected_input = node.add(
+        node.emit("np.matmul", flip_if_reversed(x), direction.input_weights), bias
+    )
+    ends = lengths and node.reshape(node.cast(lengths, dtypes.I64), node.dim(x, 1), 1)
     if ends is not None:
-        within = node.emit("np.equal", ends, node.emit("np.clip", ends, 0, steps))
-        node.require(within, "a sequence length is out of range")
+        in_range = node.emit("np.equal", ends, node.emit("np.clip", ends, 0, steps))
+        node.require(in_range, "a sequence length is out of range")
         states = [node.emit("np.where", node.emit("np.greater", ends, 0), s, 0) for s in states]
 
-    def trip(inner: Node, index: Value, before: Sequence[Value]) -> control_flow.Trip:
-        after = step(inner, inner.index(projected, "?", index), before)
+    def build_body(inner: Node, index: Value, old_states: Sequence[Value]) -> Iteration:
+        new_states = step(inner, inner.index(projected_input, "?", index), old_states)
         if ends is None:
-            return control_flow.Trip(after, after[:1])
-        live = inner.emit("np.less", index, ends)
-        kept = [inner.emit("np.where", live, *pair) for pair in zip(after, before, strict=True)]
-        return control_flow.Trip(kept, [inner.emit("np.where", live, after[0], 0)])
+            return Iteration(new_states, new_states[:1])
+        is_active = inner.emit("np.less", index, ends)
+        next_states = [
+            inner.emit("np.where", is_active, *pair)
+            for pair in zip(new_states, old_states, strict=True)
+        ]
+        return Iteration(next_states, [inner.emit("np.where", is_active, new_states[0], 0)])
 
-    finals, (rows,) = control_flow.repeat(node, trip, states, steps)
-    sizes = node.sizes(states[0])
-    empty = node.emit("np.full", node.zero(dtype(x)), node.vector(0, sizes))
-    y = node.reshape(node.emit("mlrt.list_stack", rows.items, empty), steps, sizes)
-    return [directed(y), *(node.reshape(final, sizes) for final in finals)]
+    finals, (outputs,) = emit_loop(node, build_body, states, steps)
+    state_shape = node.shape_of(states[0])
+    empty = node.emit("np.full", node.zero(dtype(x)), node.int_vector(0, state_shape))
+    y = node.reshape(node.emit("mlrt.list_stack", outputs.items, empty), steps, state_shape)
+    return [flip_if_reversed(y), *(node.reshape(final, state_shape) for final in finals)]
 
 
-@operator("RNN", wide=True)
+@operator("RNN", float32=True)
 def rnn(
     node: Node,
     x: Value,
@@ -202,19 +250,21 @@ def rnn(
     b: Value | None = None,
     lengths: Value | None = None,
     h: Value | None = None,
-    **common: Any,
+    **attributes: Any,
 ) -> Sequence[Value]:
-    def cell(node: Node, layer: _Layer) -> tuple[Value, Step]:
-        def step(node: Node, given: Value, states: Sequence[Value]) -> Sequence[Value]:
-            total = node.add(given, node.emit("np.matmul", states[0], layer.recurrence))
-            return [layer.apply(node, 0, total)]
+    def cell(node: Node, direction: _Direction) -> tuple[Value, Step]:
+        def step(node: Node, projected: Value, states: Sequence[Value]) -> Sequence[Value]:
+            preactivation = node.add(
+                projected, node.emit("np.matmul", states[0], direction.recurrent_weights)
+            )
+            return [direction.activate(node, 0, preactivation)]
 
-        return node.add(*layer.biases), step
+        return node.add(direction.input_bias, direction.recurrent_bias), step
 
-    return _recur(node, cell, 1, ["Tanh"], (x, w, r, b, lengths), [h], **common)
+    return _emit_recurrence(node, cell, 1, ["Tanh"], (x, w, r, b, lengths), [h], **attributes)
 
 
-@operator("GRU", wide=True)
+@operator("GRU", float32=True)
 def gru(
     node: Node,
     x: Value,
@@ -225,35 +275,46 @@ def gru(
     h: Value | None = None,
     *,
     linear_before_reset: int = 0,
-    **common: Any,
+    **attributes: Any,
 ) -> Sequence[Value]:
-    def cell(node: Node, layer: _Layer) -> tuple[Value, Step]:
-        gates = layer.gates
-        for_gates, for_new = gates(node, layer.recurrence, 0, 2), gates(node, layer.recurrence, 2)
-        early, late = layer.biases
+    """The gates are in the order update, reset, candidate."""
 
-        def step(node: Node, given: Value, states: Sequence[Value]) -> Sequence[Value]:
+    def cell(node: Node, direction: _Direction) -> tuple[Value, Step]:
+        gates = direction.gates
+        gate_weights = gates(node, direction.recurrent_weights, 0, 2)
+        candidate_weights = gates(node, direction.recurrent_weights, 2)
+
+        def step(node: Node, projected: Value, states: Sequence[Value]) -> Sequence[Value]:
             (state,) = states
             if linear_before_reset:
-                product = node.add(node.emit("np.matmul", state, layer.recurrence), late)
-                recurrent = gates(node, product, 0, 2)
+                linear = node.add(
+                    node.emit("np.matmul", state, direction.recurrent_weights),
+                    direction.recurrent_bias,
+                )
+                recurrent = gates(node, linear, 0, 2)
             else:
-                recurrent = node.emit("np.matmul", state, for_gates)
-            both = layer.apply(node, 0, node.add(gates(node, given, 0, 2), recurrent))
-            update, reset = gates(node, both, 0), gates(node, both, 1)
+                recurrent = node.emit("np.matmul", state, gate_weights)
+            update_and_reset = direction.activate(
+                node, 0, node.add(gates(node, projected, 0, 2), recurrent)
+            )
+            update, reset = gates(node, update_and_reset, 0), gates(node, update_and_reset, 1)
             if linear_before_reset:
-                recurrent = node.multiply(reset, gates(node, product, 2))
+                recurrent = node.multiply(reset, gates(node, linear, 2))
             else:
-                recurrent = node.emit("np.matmul", node.multiply(reset, state), for_new)
-            new = layer.apply(node, 1, node.add(gates(node, given, 2), recurrent))
-            return [node.add(new, node.multiply(update, node.subtract(state, new)))]
+                recurrent = node.emit("np.matmul", node.multiply(reset, state), candidate_weights)
+            candidate = direction.activate(node, 1, node.add(gates(node, projected, 2), recurrent))
+            return [node.add(candidate, node.multiply(update, node.subtract(state, candidate)))]
 
-        return early if linear_before_reset else node.add(early, late), step
+        if linear_before_reset:  # The reset gate scales the recurrent bias, so the step adds it.
+            return direction.input_bias, step
+        return node.add(direction.input_bias, direction.recurrent_bias), step
 
-    return _recur(node, cell, 3, ["Sigmoid", "Tanh"], (x, w, r, b, lengths), [h], **common)
+    return _emit_recurrence(
+        node, cell, 3, ["Sigmoid", "Tanh"], (x, w, r, b, lengths), [h], **attributes
+    )
 
 
-@operator("LSTM", wide=True)
+@operator("LSTM", float32=True)
 def lstm(
     node: Node,
     x: Value,
@@ -266,32 +327,50 @@ def lstm(
     peepholes: Value | None = None,
     *,
     input_forget: int = 0,
-    recalled: Activation = lambda node, state: state,  # No attribute: it is for quantized LSTMs.
-    **common: Any,
+    transform_state: Activation = lambda node, hidden: hidden,
+    **attributes: Any,
 ) -> Sequence[Value]:
-    def cell(node: Node, layer: _Layer) -> tuple[Value, Step]:
-        own = peepholes and node.index(peepholes, str(layer.direction))
-        peeks = own and [layer.gates(node, own, at) for at in range(3)]
+    """The gates are in the order input, output, forget, candidate.
 
-        def step(node: Node, given: Value, states: Sequence[Value]) -> Sequence[Value]:
-            state, memory = recalled(node, states[0]), states[1]
-            total = node.add(given, node.emit("np.matmul", state, layer.recurrence))
-            together = layer.apply(node, 0, layer.gates(node, total, 0, 3))
+    `transform_state` is not an ONNX attribute. The quantized LSTM uses it to round the hidden state
+    before each step.
+    """
 
-            def gate(at: int, seen: Value) -> Value:
-                """The input, output and forget gates are 0, 1 and 2."""
-                if not peeks:
-                    return layer.gates(node, together, at)
-                peek = node.multiply(peeks[at], seen)
-                return layer.apply(node, 0, node.add(layer.gates(node, total, at), peek))
+    def cell(node: Node, direction: _Direction) -> tuple[Value, Step]:
+        peephole_weights = []
+        if peepholes is not None:
+            row = node.index(peepholes, str(direction.index))
+            peephole_weights = [direction.gates(node, row, number) for number in range(3)]
 
-            admit = gate(0, memory)
-            keep = node.subtract(1, admit) if input_forget else gate(2, memory)
-            new = layer.apply(node, 1, layer.gates(node, total, 3))
-            memory = node.add(node.multiply(keep, memory), node.multiply(admit, new))
-            return [node.multiply(gate(1, memory), layer.functions[2](node, memory)), memory]
+        def step(node: Node, projected: Value, states: Sequence[Value]) -> Sequence[Value]:
+            hidden, cell_state = transform_state(node, states[0]), states[1]
+            preactivations = node.add(
+                projected, node.emit("np.matmul", hidden, direction.recurrent_weights)
+            )
+            plain_gates = direction.activate(node, 0, direction.gates(node, preactivations, 0, 3))
 
-        return node.add(*layer.biases), step
+            def gate(number: int, observed_state: Value) -> Value:
+                """The input (0), output (1) or forget (2) gate, with its peephole if any."""
+                if not peephole_weights:
+                    return direction.gates(node, plain_gates, number)
+                peephole = node.multiply(peephole_weights[number], observed_state)
+                return direction.activate(
+                    node, 0, node.add(direction.gates(node, preactivations, number), peephole)
+                )
 
-    usual = ["Sigmoid", "Tanh", "Tanh"]
-    return _recur(node, cell, 4, usual, (x, w, r, b, lengths), [h, c], **common)
+            input_gate = gate(0, cell_state)
+            forget_gate = node.subtract(1, input_gate) if input_forget else gate(2, cell_state)
+            candidate = direction.activate(node, 1, direction.gates(node, preactivations, 3))
+            cell_state = node.add(
+                node.multiply(forget_gate, cell_state), node.multiply(input_gate, candidate)
+            )
+            output_gate = gate(1, cell_state)
+            hidden = node.multiply(output_gate, direction.activations[2](node, cell_state))
+            return [hidden, cell_state]
+
+        return node.add(direction.input_bias, direction.recurrent_bias), step
+
+    default_activations = ["Sigmoid", "Tanh", "Tanh"]
+    return _emit_recurrence(
+        node, cell, 4, default_activations, (x, w, r, b, lengths), [h, c], **attributes
+    )

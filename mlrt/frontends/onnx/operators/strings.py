@@ -7,7 +7,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mlrt.frontends.onnx.registry import Ints, Node, choice, dtype, operator
+from mlrt.frontends.onnx.attributes import Ints, decode_enum
+from mlrt.frontends.onnx.node import Node
+from mlrt.frontends.onnx.registry import operator
+from mlrt.frontends.onnx.static_info import dtype
 from mlrt.ir.graph import Value
 from mlrt_ops.core.dtypes import F32, I64, STRING
 
@@ -26,8 +29,10 @@ def regex_full_match(node: Node, x: Value, *, pattern: str) -> Value:
 def string_split(
     node: Node, x: Value, *, delimiter: str = "", maxsplit: int = -1
 ) -> Sequence[Value]:
-    given = {"delimiter": delimiter, "most": maxsplit}
-    return [node.emit("nn.string_split", x, part=part, **given) for part in ("pieces", "counts")]
+    attributes = {"delimiter": delimiter, "most": maxsplit}
+    return [
+        node.emit("nn.string_split", x, part=part, **attributes) for part in ("pieces", "counts")
+    ]
 
 
 @operator("StringNormalizer")
@@ -40,20 +45,22 @@ def string_normalizer(
     locale: str = "",
     stopwords: list[str] | None = None,
 ) -> Value:
-    """Case follows Unicode's general rules, whatever the locale."""
+    """Remove stopwords, and change case by Unicode's general rules, whatever the locale."""
     cases = {"NONE": None, "LOWER": "lower", "UPPER": "upper"}
     if stopwords:
-        words = node.reshape(x, node.size(x, -1))
-        both = [words, node.constant(stopwords, STRING)]
-        compared = both if is_case_sensitive else [node.emit("nn.string_case", v) for v in both]
-        kept = node.index(words, "?", node.emit("np.logical_not", node.emit("np.isin", *compared)))
+        words = node.reshape(x, node.dim(x, -1))
+        operands = [words, node.constant(stopwords, STRING)]
+        if not is_case_sensitive:
+            operands = [node.emit("nn.string_case", v) for v in operands]
+        is_stopword = node.emit("np.isin", *operands)
+        remaining = node.index(words, "?", node.emit("np.logical_not", is_stopword))
         # If nothing is left, the result is one empty string.
-        count = node.emit("np.maximum", node.size(kept, 0), 1)
-        kept = node.index(
-            node.emit("np.concatenate", kept, node.constant([""], STRING)), ":?", count
+        count = node.emit("np.maximum", node.dim(remaining, 0), 1)
+        remaining = node.index(
+            node.emit("np.concatenate", remaining, node.constant([""], STRING)), ":?", count
         )
-        x = node.reshape(kept, node.sizes(x, end=-1), count)
-    case = choice("case_change_action", case_change_action, cases)
+        x = node.reshape(remaining, node.shape_of(x, end=-1), count)
+    case = decode_enum("case_change_action", case_change_action, cases)
     return node.emit("nn.string_case", x, case=case) if case else x
 
 
@@ -72,20 +79,26 @@ def tf_idf_vectorizer(
     pool_strings: list[str] | None = None,
     weights: list[float] | None = None,
 ) -> Value:
+    """Count the n-grams of a pool in each row of tokens.
+
+    The pool holds the 1-grams, then the 2-grams, and so on, and `ngram_counts` says where each
+    length starts. `ngram_indexes` gives the output column of each n-gram.
+    """
     if (dtype(x) == STRING) != bool(pool_strings):
         raise ValueError(f"its pool does not hold the kind of token that {x.type} does")
     pool = np.array(pool_strings, STRING) if pool_strings else np.array(pool_int64s, I64)
-    rows = node.sizes(x, end=-1)
-    result = node.emit("np.full", node.zero(F32), node.vector(rows, max(ngram_indexes) + 1))
+    rows = node.shape_of(x, end=-1)
+    result = node.emit("np.full", node.zero(F32), node.int_vector(rows, max(ngram_indexes) + 1))
     first = 0
-    for size, (start, end) in enumerate(itertools.pairwise([*ngram_counts, len(pool)]), 1):
-        grams = pool[start:end].reshape(-1, size)
-        places = ngram_indexes[first : (first := first + len(grams))]
-        if min_gram_length <= size <= max_gram_length and len(grams):
-            sought = node.constant(grams, grams.dtype)
-            counts = node.cast(node.emit("nn.count_ngrams", x, sought, skip=max_skip_count), F32)
-            result = node.emit("np.setitem", result, counts, places, key="..., ?", combine="add")
-    if choice("mode", mode, {"TF": False, "IDF": True, "TFIDF": False}):
+    for gram_length, (start, end) in enumerate(itertools.pairwise([*ngram_counts, len(pool)]), 1):
+        grams = pool[start:end].reshape(-1, gram_length)
+        columns = ngram_indexes[first : first + len(grams)]
+        first += len(grams)
+        if min_gram_length <= gram_length <= max_gram_length and len(grams):
+            patterns = node.constant(grams, grams.dtype)
+            counts = node.cast(node.emit("nn.count_ngrams", x, patterns, skip=max_skip_count), F32)
+            result = node.emit("np.setitem", result, counts, columns, key="..., ?", combine="add")
+    if decode_enum("mode", mode, {"TF": False, "IDF": True, "TFIDF": False}):
         result = node.emit("np.minimum", result, 1)
     return (
         node.multiply(result, node.constant(weights, F32)) if weights and mode != "TF" else result
