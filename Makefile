@@ -16,7 +16,7 @@ test: .venv/has-test
 test-lowest: $(LOWEST)/installed
 	$(LOWEST)/bin/pytest -n auto --maxprocesses 4 --dist worksteal -W ignore::DeprecationWarning \
 		tests/api tests/bytecode tests/cli/test_commands.py tests/dask tests/test_nn.py \
-		tests/frontends/onnx/test_standard.py tests/frontends/tflite/test_recurrent.py \
+		tests/frontends/onnx/test_conformance.py tests/frontends/tflite/test_recurrent.py \
 		tests/serving/test_command.py tests/ops/cpu/test_code_cache.py \
 		tests/tracing/test_checkpoints.py tests/tracing/test_types.py
 
