@@ -1,7 +1,6 @@
 """mlrt behind ONNX's standard backend interface, `onnx.backend.base`.
 
 The module itself can stand in for the class, as in `onnx.backend.test.BackendTest(mlrt.backend)`.
-Of its functions, `run_model(model, inputs)` is ONNX's own: it calls `prepare`, and then `run`.
 """
 
 from __future__ import annotations
@@ -127,6 +126,28 @@ class Backend(base.Backend):
                 f"prepare takes a ModelProto, not {type(model).__name__}; for a file, use mlrt.load"
             )
         return BackendRep(Program(passes.optimize(convert(model, _FILE_NAME))))
+
+    @classmethod
+    def run_model(
+        cls, model: onnx.ModelProto, inputs: Any, device: str = "CPU", **kwargs: Any
+    ) -> tuple[Any, ...]:
+        """Compile a model and run it once. To run it again without compiling, use `prepare`.
+
+        Args:
+            model: The model, with any external data already loaded.
+            inputs: A list of arrays in the model's order, a mapping from input names, or one array.
+            device: A device in ONNX's notation, which must be the CPU.
+            **kwargs: Ignored.
+
+        Returns:
+            A tuple of the outputs, which can also be indexed by output name.
+
+        Raises:
+            ProgramError: The model is invalid or unsupported, or the device is not the CPU.
+            InputError: The inputs do not fit the model.
+            KernelError: An operator failed.
+        """
+        return cls.prepare(model, device, **kwargs).run(inputs)
 
     @classmethod
     def run_node(

@@ -25,11 +25,8 @@ _CONSTANT_DTYPES = {
 
 @operator("Constant")
 def constant(node: Node, **attributes: Any) -> Value:
-    if len(attributes) != 1 or not attributes.keys() <= {
-        "value",
-        "sparse_value",
-        *_CONSTANT_DTYPES,
-    }:
+    value_attributes = {"value", "sparse_value", *_CONSTANT_DTYPES}
+    if len(attributes) != 1 or not attributes.keys() <= value_attributes:
         raise RuleError(f"needs exactly one value attribute, got {sorted(attributes)}")
     ((name, value),) = attributes.items()
     array = np.array(value, _CONSTANT_DTYPES[name]) if name in _CONSTANT_DTYPES else value

@@ -37,15 +37,15 @@ def _granularity(axis: int, block_size: int, *parameters: Value) -> dict[str, An
     return {"axis": axis, "block_size": block_size or None}
 
 
+def _scalar_if_single(node: Node, x: Value) -> Value:
+    return node.emit("np.reshape", x, shape=[]) if static_length(x) == 1 else x
+
+
 def _zero_point_or_default(node: Node, zero_point: Value | None, element: DType) -> Value:
     """The zero point, as a scalar if it has one element. If omitted, a 0 of dtype `element`."""
     if zero_point is None:
         return node.constant(0, element)
-    return (
-        node.emit("np.reshape", zero_point, shape=[])
-        if static_length(zero_point) == 1
-        else zero_point
-    )
+    return _scalar_if_single(node, zero_point)
 
 
 @operator("QuantizeLinear", since=10)
@@ -67,11 +67,11 @@ def quantize(
     if output_dtype and type_protos.dtype_of(output_dtype) != dtype(zero):
         raise RuleError(f"output_dtype is not the type of the zero point, {zero.type}")
     float_dtype = type_protos.dtype_of(precision) if precision else dtype(y_scale)
+    # A float16 quotient could be many steps off, so it is used only if `precision` asks for it.
+    min_itemsize = 2 if precision else 4
     if dtypes.is_integer(float_dtype):
         float_dtype = F64
-    elif float_dtype.itemsize < (
-        2 if precision else 4
-    ):  # A float16 quotient could be many steps off.
+    elif float_dtype.itemsize < min_itemsize:
         float_dtype = F32
     return node.emit(
         "nn.quantize",
@@ -149,9 +149,7 @@ def matmul_integer(
 
 def accumulator_scale(node: Node, left: Value, right: Value) -> Value:
     """The scale of the integer sums in a matmul or convolution, from its operands' scales."""
-    scales = (
-        node.emit("np.reshape", x, shape=[]) if static_length(x) == 1 else x for x in (left, right)
-    )
+    scales = (_scalar_if_single(node, x) for x in (left, right))
     return node.emit("np.multiply", *(node.cast(x, F32) for x in scales))
 
 
