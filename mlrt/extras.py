@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shlex
 
-# The packages of each extra, as in pyproject.toml. Messages name them, and not `mlrt[extra]`,
+# The packages of each extra, as in pyproject.toml. Messages name these and not the extra,
 # because "mlrt" on PyPI is not this project.
 REQUIREMENTS = {
     "dask": ["cloudpickle>=3", "dask[array]>=2025.5", "distributed>=2025.5"],
