@@ -26,7 +26,7 @@ def traced(suffix):
 
 def exported(**options):
     def save(folder, weights):
-        model = model_of([node("Add", "x w")], {"x": X}, stored={"w": weights})
+        model = model_of([node("Add", "x w")], {"x": X}, initializers={"w": weights})
         onnx.save(model, folder / "m.onnx", **options)
         return folder / "m.onnx"
 
