@@ -66,10 +66,10 @@ def batch_function(
 class _Member:
     """A request. Its task keeps its call from ending while the lane has it."""
 
-    __slots__ = ("request", "task", "due", "batch")
+    __slots__ = ("call", "request", "task", "due", "batch")
 
     def __init__(self, call: CallContext, request: Request) -> None:
-        self.request = request
+        self.call, self.request = call, request
         self.task = Task(call, _nothing, QUIET, "its batch")
         self.due = math.inf
         self.batch: _Batch | None = None
@@ -107,7 +107,7 @@ class _Lane:
 
     def enter(self, member: _Member) -> bool:
         """Whether the request must wait."""
-        call = member.task.call
+        call = member.call
         self._batcher.requests += 1
         if call.event_loops is None and not (self._waiting or self._running):
             # A thread has no other tasks that are about to ask too.
@@ -212,8 +212,8 @@ class _Lane:
             members[0].task.finish(None, None)
             return
         call = CallContext(self._keeper.services)
-        call.event_loops, call.priority = self._keeper.event_loops, members[0].task.call.priority
-        call.program = members[0].task.call.program
+        call.event_loops, call.priority = self._keeper.event_loops, members[0].call.priority
+        call.program = members[0].call.program
         if self._traced:
             call.log_to(Recording())  # A profile shows the wait for a batch, not its kernels.
         call.begin(self._batcher.frame(call, self._callee, [each.request for each in members]))

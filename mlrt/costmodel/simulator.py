@@ -1,7 +1,13 @@
-"""The scheduler's policy, in virtual time. It logs as a real call does, for the same analysis.
+"""A discrete-event simulation of the scheduler, which runs one call in virtual time.
 
-Each method mirrors the one of its name in `mlrt_scheduler`. A thread is a generator that yields
-how long it is busy. A frame yields what a real one does, or else a `Busy` or an `Outside`.
+Every scheduling decision comes from `mlrt_scheduler.policy`, as it does for a real call. This
+module adds what threads and the clock provide there: how long work takes, contention for the GIL
+and for cores, and the delay in waking a thread. It logs the same events as a real call does, so one
+analysis serves both.
+
+A simulated frame yields the requests of a real one (see `mlrt_scheduler.call`), but with this
+module's `Future`, and with an `Outside` in place of a signal. It yields a `Busy` where a real frame
+would spend time. All times are in nanoseconds.
 """
 
 from __future__ import annotations
@@ -18,35 +24,43 @@ import attrs
 
 from mlrt.costmodel.machine import Overheads
 from mlrt.ir.op_ids import OpId
-from mlrt_scheduler.policy import BACK_EDGE, HEAVY_NS, SLICE_S
+from mlrt_scheduler import policy
 from mlrt_scheduler.trace import Mark
 
 Frame: TypeAlias = Generator[Any, Any, Any]
-Thread: TypeAlias = Iterator[float | None]  # None waits for the bell.
-_SLICE_NS = SLICE_S * 1e9
-_HOME, _TIMER = 0, -1
-_STRETCHES = 16
+# A simulated thread yields how long it is busy. The owner yields None to sleep until notified.
+Thread: TypeAlias = Iterator[float | None]
+_OWNER, _TIMER = 0, -1  # Thread ids in the log. Workers count up from 1.
+_MAX_STEPS = 16  # A kernel's speed is revised at most this often, which bounds the events.
+_PRIORITY = 0  # There is only one call, so its jobs start in order of arrival.
 
 
 @attrs.frozen
 class Busy:
-    fixed_ns: float  # Under the GIL.
-    compute_ns: float = 0
-    serial: float | None = None  # What workers cannot share. None for a time that is just stated.
+    """A request to spend time on the current thread."""
+
+    fixed_ns: float  # Spent holding the GIL.
+    compute_ns: float = 0  # Spent without the GIL, as timed on one worker.
+    # The fraction of `compute_ns` that more workers do not shorten. None for a time that holds
+    # whatever the other workers do, such as one that the user stated.
+    serial: float | None = None
 
     @property
     def ns(self) -> float:
         return self.fixed_ns + self.compute_ns
 
     def lasting(self, ns: float, stated: bool) -> Busy:
-        fixed = self.fixed_ns * min(1, ns / self.ns) if self.ns else 0
-        return Busy(fixed, ns - fixed, None if stated else self.serial)
+        """This work, resized to take `ns`. A `stated` time is not shortened by more workers."""
+        fixed_ns = self.fixed_ns * min(1, ns / self.ns) if self.ns else 0
+        return Busy(fixed_ns, ns - fixed_ns, None if stated else self.serial)
 
 
 @attrs.frozen
 class Outside:
+    """A request to wait for something outside the call, which occupies no thread."""
+
     ns: float
-    what: str
+    description: str
     cancellable: bool = True
 
 
@@ -54,8 +68,8 @@ class Outside:
 class Chain:
     """The longest chain of kernels up to some point: what no number of workers would shorten."""
 
-    ns: float = 0
-    op_id: OpId | None = None
+    ns: float = 0  # The length of the whole chain.
+    op_id: OpId | None = None  # Its last op.
     before: Chain | None = attrs.field(default=None, repr=False, eq=False)
 
 
@@ -64,62 +78,67 @@ class Future:
     done: bool = False
     value: Any = None
     waiters: list[Stream] = attrs.Factory(list)
-    chain: Chain = Chain()
+    chain: Chain = Chain()  # The kernels that the value had to wait for.
 
 
 @attrs.define(eq=False)
 class Stream(Future):
+    """A stack of frames. As a future, it is done when the stack empties."""
+
     frames: list[Frame] = attrs.Factory(list)
     scale: float = 1  # How many real trips of its loops each simulated one stands for.
-    thread: int = _HOME
+    thread: int = _OWNER  # The thread that ran it last.
     attempt: Attempt | None = None
     outside: Outside | None = None  # What it is waiting for.
-    resource_released: Future | None = None  # At a resource: the next in line waits for this.
+    # The next user of the resource that this stream last asked for waits for this future.
+    resource_released: Future | None = None
 
 
 @attrs.define(eq=False)
 class Attempt(Future):
-    """Its streams stop once it is done."""
+    """The outcome of the function that a `try_call` tries. Its streams stop once it is done."""
 
     streams: list[Stream] = attrs.Factory(list)
 
 
 class Simulation:
+    """One call on `workers` worker slots. `computes` says whether its owner does heavy work."""
+
     def __init__(self, overheads: Overheads, workers: int, computes: bool) -> None:
-        """`computes` says whether the caller's own thread does heavy work."""
         self.now = 0.0
-        self.events: list[Any] = []
-        self.stream = Stream()  # The one whose frame is running.
-        self._overheads, self.workers, self._computes = overheads, workers, computes
-        self._agenda: list[tuple[float, int, Thread]] = []
-        self._order = itertools.count()
+        self.events: list[Any] = []  # In the format of `mlrt_scheduler.trace`.
+        self.stream = Stream()  # The stream whose frame is running.
+        self.workers = workers
+        self._overheads, self._owner_computes = overheads, computes
+        self._agenda: list[tuple[float, int, Thread]] = []  # A heap of when each thread resumes.
+        self._tie_breakers = itertools.count()
         self._ready: deque[Stream] = deque()
         self._woken: list[Stream] = []
-        self._queue: deque[Stream] = deque()
-        self._seats = 0
-        self._idle: list[int] = []
-        self._threads = itertools.count(_HOME + 1)
-        self._sleeping: Thread | None = None
-        self._gil_until = 0.0
-        self._over = False
+        self._slots: policy.SlotTable[Stream] = policy.SlotTable(workers)
+        self._idle_workers: list[int] = []
+        self._new_workers = itertools.count(_OWNER + 1)
+        self._sleeping_owner: Thread | None = None
+        self._gil_free_at = 0.0
+        self._ended = False
 
     def run(self, frame: Frame) -> Stream:
-        """The root stream, which is not done if the call deadlocks."""
+        """Simulate a call of `frame`. Returns the root stream, which a deadlock leaves undone."""
         root = self.spawn(frame)
-        self._later(0, self._home(root))
-        while self._agenda and not self._over:
+        self._schedule(0, self._owner_thread(root))
+        while self._agenda and not self._ended:
             self.now, _, thread = heapq.heappop(self._agenda)
-            for delay in thread:
+            for delay in thread:  # It keeps running until another thread is due.
                 if delay is None:
-                    self._sleeping = thread
+                    self._sleeping_owner = thread
                     break
                 if self._agenda and self._agenda[0][0] <= self.now + delay:
-                    self._later(delay, thread)
+                    self._schedule(delay, thread)
                     break
                 self.now += delay
         return root
 
     def spawn(self, frame: Frame, attempt: Attempt | None = None) -> Stream:
+        """Start a child of the running stream, as part of `attempt` or else of the parent's."""
         parent = self.stream
         attempt = attempt or parent.attempt
         stream = Stream(chain=parent.chain, frames=[frame], scale=parent.scale, attempt=attempt)
@@ -141,7 +160,7 @@ class Simulation:
                 for stream in attempt.waiters + cancelled:
                     yield from self._wake(stream)
 
-        self._later(ns, timer())
+        self._schedule(ns, timer())
 
     def fulfil(self, future: Future, value: Any) -> None:
         future.done, future.value, future.chain = True, value, self.stream.chain
@@ -149,92 +168,100 @@ class Simulation:
             self._make_ready(waiter, self.stream.thread)
         future.waiters.clear()
 
-    def log(self, what: object, subject: object = None, detail: object = None) -> None:
-        """An event of the running stream's."""
-        self.events.append((what, round(self.now), self.stream.thread, subject, detail))
+    def log(self, kind: object, subject: object = None, detail: object = None) -> None:
+        """Log an event on the thread of the running stream."""
+        self.events.append((kind, round(self.now), self.stream.thread, subject, detail))
 
-    def _mark(self, mark: Mark, thread: int, stream: object = None, what: object = None) -> None:
-        self.events.append((mark, round(self.now), thread, stream, what))
+    def _mark(self, mark: Mark, thread: int, stream: object = None, detail: object = None) -> None:
+        self.events.append((mark, round(self.now), thread, stream, detail))
 
-    def _later(self, delay: float, thread: Thread) -> None:
-        heapq.heappush(self._agenda, (self.now + delay, next(self._order), thread))
+    def _schedule(self, delay: float, thread: Thread) -> None:
+        heapq.heappush(self._agenda, (self.now + delay, next(self._tie_breakers), thread))
 
     def _make_ready(self, stream: Stream, thread: int) -> None:
         self._mark(Mark.READY, thread, stream)
         self._ready.append(stream)
 
-    def _ring(self, scale: float) -> None:
-        if self._sleeping is not None:
-            self._later(self._overheads.wake * scale, self._sleeping)
-            self._sleeping = None
+    def _notify_owner(self, scale: float) -> None:
+        """Wake the owner if it sleeps, which takes `scale` times the delay of one wakeup."""
+        if self._sleeping_owner is not None:
+            self._schedule(self._overheads.wake * scale, self._sleeping_owner)
+            self._sleeping_owner = None
 
-    def _home(self, root: Stream) -> Thread:
-        while not root.done or self._seats:  # An abandoned kernel still has to end.
+    def _owner_thread(self, root: Stream) -> Thread:
+        """The counterpart of a host that loops over `Call.poll`."""
+        while not root.done or self._slots.holders:  # An abandoned kernel still has to end.
             while self._woken:
-                self._make_ready(self._woken.pop(0), _HOME)
+                self._make_ready(self._woken.pop(0), _OWNER)
             if self._ready:
-                self._push((yield from self._drain(_HOME, None)), _HOME)
-                if self._computes and self._queue and self._seats < self.workers:
-                    self._seats += 1
-                    yield from self._serve(_HOME, self._take(_HOME), 0)
-                self._dispatch(_HOME)
+                self._queue_jobs((yield from self._drain(_OWNER, None)), _OWNER)
+                if self._owner_computes and (job := self._take_job(_OWNER)):
+                    yield from self._run_jobs(_OWNER, job, 0)
+                self._dispatch(_OWNER)
             else:
                 yield None
-        self._over = True
+        self._ended = True
 
-    def _push(self, streams: list[Stream], thread: int) -> None:
+    def _queue_jobs(self, streams: list[Stream], thread: int) -> None:
         for stream in streams:
             self._mark(Mark.QUEUED, thread, stream)
-        self._queue += streams
+            self._slots.push(stream, _PRIORITY)
 
-    def _take(self, thread: int) -> Stream:
-        self._mark(Mark.SEATED, thread, self._queue[0])
-        return self._queue.popleft()
+    def _take_job(self, thread: int) -> Stream | None:
+        """Keep or take a slot for the next job on `thread`, or else give its slot up."""
+        if job := self._slots.exchange(thread):
+            self._mark(Mark.SEATED, thread, job)
+        return job
 
     def _dispatch(self, thread: int) -> None:
-        while self._queue and self._seats < self.workers:
-            self._seats += 1
-            worker, job = (
-                self._idle.pop() if self._idle else next(self._threads),
-                self._take(thread),
-            )
-            self._later(0, self._serve(worker, job, self._overheads.wake * job.scale))
+        """Have `thread` start queued jobs on other workers, for as long as slots are free."""
+        while job := self._slots.next_job():
+            worker = self._idle_workers.pop() if self._idle_workers else next(self._new_workers)
+            self._mark(Mark.SEATED, thread, job)
+            self._slots.start(job, worker)
+            self._schedule(0, self._run_jobs(worker, job, self._overheads.wake * job.scale))
 
-    def _serve(self, thread: int, job: Stream, wake_ns: float) -> Thread:
+    def _run_jobs(self, thread: int, job: Stream, wake_ns: float) -> Thread:
+        """Run `job` on a thread that holds a slot, and then more jobs until none is left."""
         yield wake_ns
         while True:
             self._dispatch(thread)
-            self._push((yield from self._drain(thread, job)), thread)
+            self._queue_jobs((yield from self._drain(thread, job)), thread)
             yield self._overheads.stream * 2 * job.scale  # Trading jobs, under the pool's lock.
             if self._ready:
-                self._ring(job.scale)
-            if not self._queue:
+                self._notify_owner(job.scale)
+            if (next_job := self._take_job(thread)) is None:
                 break
-            job = self._take(thread)
-        self._seats -= 1
-        if thread != _HOME:
-            self._idle.append(thread)
-            if not self._seats:
-                self._ring(job.scale)
+            job = next_job
+        if thread != _OWNER:
+            self._idle_workers.append(thread)
+            if not self._slots.holders:
+                self._notify_owner(job.scale)
 
-    def _drain(self, thread: int, seated: Stream | None) -> Generator[float, None, list[Stream]]:
+    def _drain(self, thread: int, job: Stream | None) -> Generator[float, None, list[Stream]]:
+        """Run `job`, if any, and then ready streams for one slice. Returns those needing a slot."""
         heavy: list[Stream] = []
-        if seated is not None:
-            yield from self._advance(thread, seated, heavy, self.now, True)
-        began = self.now
+        if job is not None:
+            yield from self._advance(thread, job, heavy, self.now, True)
+        slice_start = self.now
         while self._ready:
             stream = self._ready.popleft()
-            yield from self._advance(thread, stream, heavy, began, False)
-            if self.now > began + _SLICE_NS * stream.scale:
+            yield from self._advance(thread, stream, heavy, slice_start, False)
+            if self._slice_has_ended(slice_start, stream):
                 break
         self._mark(Mark.PAUSED, thread)
         return heavy
 
+    def _slice_has_ended(self, slice_start: float, stream: Stream) -> bool:
+        return self.now > slice_start + policy.SLICE_S * 1e9 * stream.scale
+
     def _advance(
-        self, thread: int, stream: Stream, heavy: list[Stream], began: float, seated: bool
+        self, thread: int, stream: Stream, heavy: list[Stream], slice_start: float, holds_slot: bool
     ) -> Iterator[float]:
+        """Run `stream` until it ends, waits, is preempted, or joins `heavy` to get a slot."""
         self._mark(Mark.RUNS, thread, stream)
         stream.thread, stream.outside, sent = thread, None, None
+        unpreemptible = policy.unpreemptible_requests(holds_slot)
         while stream.attempt is None or not stream.attempt.done:
             self.stream = stream
             try:
@@ -246,48 +273,55 @@ class Simulation:
                     continue
                 return self.fulfil(stream, None)
             if isinstance(request, Busy):
-                yield from self._work(request, stream.scale, seated)
-            elif isinstance(request, GeneratorType):
-                stream.frames.append(request)
-            elif isinstance(request, Future):
+                yield from self._spend(request, stream.scale, holds_slot)
+                continue
+            if isinstance(request, Future):
                 return request.waiters.append(stream)
-            elif isinstance(request, Outside):
-                self._mark(Mark.OUTSIDE, thread, stream, request.what)
+            if isinstance(request, Outside):
+                self._mark(Mark.OUTSIDE, thread, stream, request.description)
                 stream.outside = request
-                return self._later(request.ns, self._wake(stream))
-            elif request is not BACK_EDGE and request >= HEAVY_NS and (self._ready or not seated):
+                return self._schedule(request.ns, self._wake(stream))
+            if isinstance(request, GeneratorType):
+                stream.frames.append(request)
+            elif policy.needs_slot(request, policy.HEAVY_NS, holds_slot, bool(self._ready)):
                 return heavy.append(stream)
-            elif (
-                request is BACK_EDGE or not seated
-            ) and self.now > began + _SLICE_NS * stream.scale:
+            if type(request) not in unpreemptible and self._slice_has_ended(slice_start, stream):
                 return self._make_ready(stream, thread)
-        if stream.resource_released is not None:
+        if stream.resource_released is not None:  # Its attempt has timed out.
             self.stream = stream
             self.fulfil(stream.resource_released, None)
 
     def _wake(self, stream: Stream) -> Thread:
+        """A thread that only ends the wait of `stream` for the outside."""
         self._mark(Mark.WOKEN, _TIMER, stream)
         self._woken.append(stream)
-        self._ring(0)  # The cost of an async kernel includes this wake.
+        self._notify_owner(0)  # The cost of an async kernel includes this wakeup.
         yield from ()
 
-    def _work(self, busy: Busy, scale: float, seated: bool) -> Iterator[float]:
-        if scale == 1:  # A stretch that stands for many would keep others out for far too long.
-            while self._gil_until > self.now:
-                yield self._gil_until - self.now + self._overheads.wake
-            self._gil_until = self.now + busy.fixed_ns
+    def _spend(self, busy: Busy, scale: float, holds_slot: bool) -> Iterator[float]:
+        """Spend the time of `busy`, `scale` times over: first with the GIL, and then without."""
+        if scale == 1:  # Work that stands for many trips would hold the GIL for far too long.
+            while self._gil_free_at > self.now:
+                yield self._gil_free_at - self.now + self._overheads.wake
+            self._gil_free_at = self.now + busy.fixed_ns
         yield busy.fixed_ns * scale
-        left = whole = busy.compute_ns * scale
-        while left > 0:  # Its pace changes as other workers come and go.
-            pace = self._pace(busy, self._seats + (not seated))
-            calm = self._agenda[0][0] - self.now + 1 if self._agenda else math.inf
-            done = min(left, max(calm / pace, whole / _STRETCHES)) if self.workers > 1 else left
-            left -= done
-            yield done * pace
+        remaining = total = busy.compute_ns * scale
+        while remaining > 0:  # In steps, since its speed changes as other workers come and go.
+            slowdown = self._slowdown(busy, len(self._slots.holders) + (not holds_slot))
+            step = remaining
+            if self.workers > 1:
+                to_next_event = self._agenda[0][0] - self.now + 1 if self._agenda else math.inf
+                step = min(remaining, max(to_next_event / slowdown, total / _MAX_STEPS))
+            remaining -= step
+            yield step * slowdown
 
-    def _pace(self, busy: Busy, working: int) -> float:
+    def _slowdown(self, busy: Busy, busy_threads: int) -> float:
+        """The kernel's time now, over its time alone on one worker, by Amdahl's law.
+
+        Idle workers help with the running kernels, unless jobs are waiting for them.
+        """
         if busy.serial is None:
             return 1
-        share = 1 if self._queue else max(1, self.workers / working)
-        crowding = self._overheads.crowding if working > 1 else 1
-        return crowding * (busy.serial + (1 - busy.serial) / share)
+        workers = 1 if self._slots.queued else max(1, self.workers / busy_threads)
+        crowding = self._overheads.crowding if busy_threads > 1 else 1
+        return crowding * (busy.serial + (1 - busy.serial) / workers)

@@ -1,22 +1,21 @@
-"""One call of a program: its streams, and the policy that decides where each runs.
+"""One call of a program: runs its streams, by the rules in `policy`.
 
-A stream's frame is a generator, which any thread may resume. It yields:
+A stream's frame is a generator, which any thread may resume. What it yields is a *request*:
 
-| yields     | meaning                                                           |
-|------------|-------------------------------------------------------------------|
-| an integer | the next run of kernels will take this many nanoseconds           |
-| `BACK_EDGE`      | a loop is about to repeat                                         |
-| a `Future` | resume when it is fulfilled (a `Stream` is one: this is a join)   |
-| a `Signal` | resume when something outside the call has resolved it            |
-| a frame    | run that frame in this stream, and send back what it returns      |
+| request     | meaning                                                           |
+|-------------|-------------------------------------------------------------------|
+| an integer  | the next run of kernels will take this many nanoseconds           |
+| `BACK_EDGE` | a loop is about to repeat                                         |
+| a `Future`  | resume when it is fulfilled (a `Stream` is one: this is a join)   |
+| a `Signal`  | resume when something outside the call has resolved it            |
+| a frame     | run that frame in this stream, and send back what it returns      |
 
-Light runs execute on whichever thread finds them, since under the GIL moving them gains
-nothing. A heavy run needs a seat in the pool. A thread drains the ready queue before it starts
-a heavy run, so other streams are never stuck behind one.
+Light runs execute on whichever thread finds them. A stream that reaches a heavy run becomes a job,
+which waits for a worker slot in the pool.
 
-The thread or task that made the call is its *home*. Only the home calls `poll`, which notices
+The thread or task that made the call is its *owner*. Only the owner calls `poll`, which notices
 deadlock and cleans up. `activity` holds whatever may still touch the call's buffers: jobs and
-async tasks. A call ends only when it is empty.
+async tasks. A call ends only when that set is empty.
 """
 
 from __future__ import annotations
@@ -28,24 +27,23 @@ from collections import deque
 from collections.abc import Callable
 from time import perf_counter, sleep
 from types import GeneratorType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from mlrt_scheduler import policy
 from mlrt_scheduler.futures import PENDING, Frame, Future, Signal, Stream
-from mlrt_scheduler.policy import BACK_EDGE, HEAVY_NS, SLICE_S
 from mlrt_scheduler.pool import Job, Pool
+from mlrt_scheduler.tasks import EventLoops, Task
 from mlrt_scheduler.trace import LoggedQueue, Mark, Trace
 
-if TYPE_CHECKING:
-    from mlrt_scheduler.tasks import EventLoops, Task
-
-_END: Any = object()
-_BURSTS = (0, 0, 0, 1, 1, 2, 4, 16)  # Steps in one turn of `explore`: calls overtake each other.
-_BREATH_S = 0.004
-_SENIORITY_S = 0.02  # A looping call outranks only calls that are this much younger.
+_END: Any = object()  # Stands for the request of a stream whose outermost frame has returned.
+_FUTURE_TYPES = frozenset({Future, Stream})
+# How many steps one `poll` takes under `explore`. The spread lets calls overtake each other.
+_EXPLORE_STEPS = (0, 0, 0, 1, 1, 2, 4, 16)
+_GIL_RELEASE_PERIOD_S = 0.004  # Just under Python's own switch interval of 5 ms.
 
 
 class Deadlock(Exception):
-    """Streams wait for one another. The argument is what `Call.diagnose` said of them."""
+    """Streams wait for one another. The argument is the report from `Call.diagnose`."""
 
 
 class Expired(Exception):
@@ -53,27 +51,38 @@ class Expired(Exception):
 
 
 class Abandoned(Exception):
-    """The call's home was cancelled or interrupted."""
+    """The call's owner was cancelled or interrupted."""
 
 
 class State(enum.Enum):
-    RUNNABLE = enum.auto()
-    WAITING = enum.auto()  # The bell will ring.
-    ENDED = enum.auto()
+    """What the owner should do after a `poll`."""
+
+    RUNNABLE = enum.auto()  # Poll again soon.
+    WAITING = enum.auto()  # Sleep until `Call.notify` is called.
+    ENDED = enum.auto()  # Take the outcome.
 
 
-def _silence() -> None:
+def _do_nothing() -> None:
     pass
 
 
 class Call:
+    """The streams of one call, and its outcome.
+
+    Args:
+        pool: Runs the call's heavy work.
+        context: Frames are resumed in copies of this `contextvars.Context`.
+        diagnose: Returns the report of a deadlock, or None if it finds no cycle of waits. Its
+            second argument is True when the call is certainly deadlocked.
+    """
+
     __slots__ = (
         "pool",
         "program",
         "context",
         "diagnose",
         "may_cycle",
-        "moved",
+        "needs_cycle_check",
         "priority",
         "heavy_ns",
         "notify",
@@ -87,8 +96,8 @@ class Call:
         "ready",
         "streams",
         "activity",
-        "outside",
-        "_breathed",
+        "_signal_waits",
+        "_gil_released_at",
         "_woken",
         "_outcomes",
     )
@@ -97,37 +106,44 @@ class Call:
         self, pool: Pool, context: Any, diagnose: Callable[[Call, bool], str | None]
     ) -> None:
         self.pool = pool
-        self.program: object = None  # `stalls` compares it, to find other programs' calls.
-        self.context = context  # Frames are resumed in copies of it.
-        self.diagnose = diagnose  # Reports a deadlock. Its flag says that there is certainly one.
-        self.may_cycle = False  # A frame sets it before it makes futures that could. See `watch`.
-        self.moved = False
-        self.priority = self._breathed = perf_counter()  # Its place in the pool's queue.
-        self.heavy_ns: float = HEAVY_NS
-        self.notify: Callable[[], object] = _silence  # Wakes the home, from any thread.
-        self.on_stop: Callable[[], object] = _silence
-        self.event_loops: EventLoops | None = None
+        self.program: object = None  # `stalls` compares this, to find other programs' calls.
+        self.context = context
+        self.diagnose = diagnose
+        # A frame sets `may_cycle` before it makes futures that could form a cycle of waits.
+        # From then on, running any stream sets `needs_cycle_check`, for `deadlock_watch`.
+        self.may_cycle = self.needs_cycle_check = False
+        self.priority = self._gil_released_at = perf_counter()  # The earliest call's jobs go first.
+        self.heavy_ns: float = policy.HEAVY_NS  # Infinite if no run may leave the owner's thread.
+        self.notify: Callable[[], object] = _do_nothing  # Wakes the owner, from any thread.
+        self.on_stop: Callable[[], object] = _do_nothing
+        self.event_loops: EventLoops | None = None  # None if the owner is a plain thread.
         self.choose: Callable[[int], int] | None = None  # See `explore`.
         self.trace: Trace | None = None
         self.stopped = self.succeeded = False
-        self.attention = False  # While set, frames yield before every kernel.
+        self.attention = False  # While this is set, frames yield before every kernel.
         self.ready: deque[Stream] = deque()
-        self.streams: dict[Stream, None] = {}
+        self.streams: dict[Stream, None] = {}  # An ordered set of those that have not ended.
         self.activity: set[Job | Task] = set()
-        self.outside: dict[Stream, Callable[[], None]] = {}  # Those that wait for a signal.
-        self._woken: deque[Stream] = deque()  # Only the home moves these from `outside`.
-        self._outcomes: list[tuple[Any, BaseException | None]] = []  # The first one counts.
+        # Each stream that waits for a signal, with the callback that it subscribed.
+        self._signal_waits: dict[Stream, Callable[[], None]] = {}
+        self._woken: deque[Stream] = deque()  # Their signals are set. The owner makes them ready.
+        self._outcomes: list[tuple[Any, BaseException | None]] = []  # Only the first counts.
 
     def explore(self, choose: Callable[[int], int]) -> None:
-        """Run everything at home, a kernel at a time, in the order that `choose(count)` picks."""
+        """Run all work on the owner, a kernel at a time, in the order that `choose` picks.
+
+        `choose(count)` returns an index below `count`.
+        """
         self.choose, self.attention, self.heavy_ns = choose, True, math.inf
 
     def log_to(self, trace: Trace) -> None:
+        """Log the scheduler's events to `trace`. This must come before `begin`."""
         self.ready = LoggedQueue()
         self.trace = self.ready.trace = trace
 
     def begin(self, frame: Frame) -> None:
-        self.spawn(self._root(frame))
+        """Spawn the root stream. The call succeeds with whatever `frame` returns."""
+        self.spawn(self._root_frame(frame))
 
     def spawn(self, frame: Frame) -> Stream:
         stream = Stream()
@@ -138,18 +154,19 @@ class Call:
         return stream
 
     def fulfil(self, future: Future, value: Any) -> None:
+        """Set `future`, and make its waiters ready in the order in which they began to wait."""
         future.value = value
         waiters = future.waiters
         if len(waiters) > 1:
-            waiters.reverse()  # First come, first woken.
+            waiters.reverse()
         try:
             while waiters:
                 self.ready.append(waiters.pop())
-        except IndexError:  # Another thread took the last one.
+        except IndexError:  # Another thread took the last waiter.
             pass
 
     def stop(self, error: BaseException | None, result: Any = None) -> None:
-        """End the call with `error`, from any thread. No kernel starts afterwards.
+        """End the call with `error`, or with `result`, from any thread. No kernel starts later.
 
         The first outcome counts, except that a request to exit is never dropped.
         """
@@ -169,95 +186,101 @@ class Call:
         self.stop(Abandoned())
 
     def outcome(self) -> tuple[Any, BaseException | None]:
-        """The result and the error. It can be taken once, so that no cycle holds either."""
+        """Take the result and the error. The call forgets both, so that no cycle holds them."""
         first = self._outcomes[0]
         self._outcomes.clear()
         return first
 
     def poll(self, compute: bool = False) -> State:
-        """Run light work for one slice and, with `compute`, heavy work while there is a seat."""
+        """Run light work for one slice and, with `compute`, heavy work while a slot is free."""
         while self._woken:
-            if self.outside.pop(stream := self._woken.popleft(), None):
+            if self._signal_waits.pop(stream := self._woken.popleft(), None):
                 self.ready.append(stream)
         if self.ready and not self.stopped:
             heavy = self.context.copy().run(self._drain, None)
             if heavy and not compute:
                 self.pool.submit(self, heavy)
             elif heavy:
-                self._compute(heavy)
-        # A job fills `outside` and `ready`, or stops the call, before it leaves `activity`.
-        if not (self.activity or self.outside or self.ready or self.stopped):
+                self._run_jobs_on_owner(heavy)
+        # A job fills `_signal_waits` and `ready`, or stops the call, before it leaves `activity`.
+        # So reading them in this order never mistakes a job that is just ending for a deadlock.
+        if not (self.activity or self._signal_waits or self.ready or self.stopped):
             self.stop(Deadlock(self.diagnose(self, True)))
         if self.stopped:
             return self._wind_down()
         if not self.ready:
             return State.WAITING
-        if (now := perf_counter()) > self._breathed + _BREATH_S:
+        if (now := perf_counter()) > self._gil_released_at + _GIL_RELEASE_PERIOD_S:
             # An event loop lets go of the GIL too briefly for another thread to take it, and
             # yet often enough that Python never forces a switch.
-            self._breathed = now
+            self._gil_released_at = now
             sleep(1e-6)
         return State.RUNNABLE
 
     def run_job(self, job: Job) -> list[Stream]:
-        """Run `job` on a seated thread. Returns the streams that need a seat next."""
+        """Run `job` on a thread that holds a slot. Returns the streams that need a slot next."""
         heavy: list[Stream] = self.context.copy().run(self._drain, job.stream)
         return heavy
 
-    def left(self) -> None:
-        """A job or task is over; wake the home if that leaves it something to do."""
-        if self.stopped or self.ready or self.moved or not self.activity:
+    def job_finished(self) -> None:
+        """Wake the owner, if the job that a worker has just finished left it something to do."""
+        if self.stopped or self.ready or self.needs_cycle_check or not self.activity:
             self.notify()
 
-    def _compute(self, heavy: list[Stream]) -> None:
+    def _run_jobs_on_owner(self, heavy: list[Stream]) -> None:
         job = None
         while job := self.pool.exchange(self, heavy, job):
             heavy = self.run_job(job)
 
-    def _root(self, frame: Frame) -> Frame:
+    def _root_frame(self, frame: Frame) -> Frame:
         self.stop(None, (yield frame))
 
-    def _drain(self, seated: Stream | None) -> list[Stream]:
-        """Run `seated`, then ready streams for one slice. Returns those that need a seat."""
+    def _drain(self, job_stream: Stream | None) -> list[Stream]:
+        """Run `job_stream`, if any, and then ready streams for one slice.
+
+        Returns the streams that stopped at a heavy run, and so need a slot.
+        """
         heavy: list[Stream] = []
-        until = perf_counter() + SLICE_S
         try:
-            if seated is not None:
+            if job_stream is not None:
                 if self.trace:
-                    self.trace.mark(Mark.RUNS, seated)
-                self._advance(seated, heavy, until, True)
-                until = perf_counter() + SLICE_S
-            if self.choose is None:
-                self._advance(None, heavy, until, False)
-            else:
-                for _ in range(_BURSTS[self.choose(len(_BURSTS))]):
-                    if self.ready:
-                        self.ready.rotate(-self.choose(len(self.ready)))
-                        self._advance(None, heavy, -math.inf, False)
+                    self.trace.mark(Mark.RUNS, job_stream)
+                self._advance([job_stream].pop, heavy, perf_counter() + policy.SLICE_S, True)
+            if self.choose is not None:
+                self._explore_steps(self.choose, heavy)
+            elif self.ready:
+                self._advance(self.ready.popleft, heavy, perf_counter() + policy.SLICE_S, False)
         except BaseException as error:
             self.stop(error)
         if self.trace:
             self.trace.mark(Mark.PAUSED)
-        self.moved = self.may_cycle
+        self.needs_cycle_check = self.may_cycle
         return heavy
 
-    def _advance(
-        self, stream: Stream | None, heavy: list[Stream], until: float, seated: bool
-    ) -> None:
-        """Resume the seated stream, or else ready ones in turn, each as far as it can go.
+    def _explore_steps(self, choose: Callable[[int], int], heavy: list[Stream]) -> None:
+        """Run a few ready streams that `choose` picks, each only as far as its next request."""
+        for _ in range(_EXPLORE_STEPS[choose(len(_EXPLORE_STEPS))]):
+            if self.ready:
+                self.ready.rotate(-choose(len(self.ready)))
+                self._advance(self.ready.popleft, heavy, -math.inf, False)
 
-        This is the hot loop, and so it is one function.
+    def _advance(
+        self, pop: Callable[[], Stream], heavy: list[Stream], slice_end: float, holds_slot: bool
+    ) -> None:
+        """Resume streams from `pop`, each as far as it can go, until the time `slice_end`.
+
+        Streams that need a slot are added to `heavy`. This is the hot loop: it is one function,
+        and it calls helpers only on its rare branches.
         """
-        ready = self.ready
+        heavy_ns, unpreemptible = self.heavy_ns, policy.unpreemptible_requests(holds_slot)
         while not self.stopped:
-            if stream is None:
-                try:
-                    stream = ready.popleft()
-                except IndexError:
-                    return
+            try:
+                stream = pop()
+            except IndexError:
+                return
             frame, callers = stream.frame, stream.callers
-            stream.waiting = sent = None
-            while True:
+            stream.waiting = sent = request = None  # The last request may hold a tensor.
+            while True:  # `continue` resumes this stream, and `break` goes on to the next.
                 if sent is None and not callers:
                     request = next(frame, _END)  # A stream returns nothing: spare the exception.
                 else:
@@ -270,10 +293,10 @@ class Call:
                             continue
                         request = _END
                 kind = type(request)
-                if kind is Future or kind is Stream:
+                if kind in _FUTURE_TYPES:
                     stream.waiting = request
                     request.waiters.append(stream)
-                    if request.value is not PENDING:
+                    if request.value is not PENDING:  # Another thread has just fulfilled it.
                         self.fulfil(request, request.value)
                 elif request is _END:
                     del self.streams[stream]
@@ -283,50 +306,53 @@ class Call:
                 elif self.stopped:
                     return
                 elif kind is Signal:
-                    self._wait_outside(stream, request)
-                elif kind is int and request >= self.heavy_ns and (ready or not seated):
-                    heavy.append(stream)
+                    self._wait_for_signal(stream, request)
                 else:
                     if kind is GeneratorType:
                         callers.append(frame)
                         frame = stream.frame = request
-                    if (seated and request is not BACK_EDGE) or (now := perf_counter()) < until:
+                    elif request >= heavy_ns and policy.needs_slot(
+                        request, heavy_ns, holds_slot, bool(self.ready)
+                    ):
+                        heavy.append(stream)
+                        break
+                    if kind in unpreemptible or (now := perf_counter()) < slice_end:
                         continue
-                    if request is BACK_EDGE:
-                        self.priority = max(self.priority, now - _SENIORITY_S)
-                    ready.append(stream)
+                    self.priority = policy.priority_after_slice(self.priority, request, now)
+                    self.ready.append(stream)
                 break
-            if seated or perf_counter() > until:
+            if perf_counter() > slice_end:
                 return
-            stream = request = None
 
-    def _wait_outside(self, stream: Stream, signal: Signal) -> None:
+    def _wait_for_signal(self, stream: Stream, signal: Signal) -> None:
         if self.trace:
             self.trace.mark(Mark.OUTSIDE, stream, signal.description)
         stream.waiting = signal
-        self.outside[stream] = wake = functools.partial(self._wake, stream)
+        self._signal_waits[stream] = wake = functools.partial(self._wake, stream)
         signal.subscribe(wake)
 
     def _wake(self, stream: Stream) -> None:
+        """Called on whichever thread sets the signal that `stream` waits for."""
         if self.trace:
             self.trace.mark(Mark.WOKEN, stream)
         self._woken.append(stream)
         self.notify()
 
     def _wind_down(self) -> State:
+        """Cancel a stopped call's jobs and tasks. Once none is left, close its streams."""
         if self.activity:
             self.pool.withdraw(self)
         for task in self.activity.copy():
             if not isinstance(task, Job):
                 task.cancel()
-        quiet = not self.activity
+        is_idle = not self.activity
         # These give up their places in queues at once, not when the running kernels end.
-        while self.outside:
-            stream, wake = self.outside.popitem()
+        while self._signal_waits:
+            stream, wake = self._signal_waits.popitem()
             assert isinstance(stream.waiting, Signal)
             stream.waiting.unsubscribe(wake)
             stream.close()
-        if not quiet:
+        if not is_idle:
             return State.WAITING
         for stream in self.streams:
             if stream.waiting is not None and not isinstance(stream.waiting, Signal):
@@ -335,5 +361,5 @@ class Call:
         self.streams.clear()
         self.ready.clear()
         self._woken.clear()
-        self.notify = self.on_stop = _silence
+        self.notify = self.on_stop = _do_nothing
         return State.ENDED

@@ -12,16 +12,17 @@ from pathlib import Path
 def usable_cpus(root: Path = Path("/")) -> int:
     """The size of the affinity mask, or the tightest cgroup quota, rounded up, if smaller."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, min([allowed or 1, *map(math.ceil, _quotas(root))]))
+    return max(1, min([allowed or 1, *map(math.ceil, _cgroup_quotas(root))]))
 
 
-def _quotas(root: Path) -> Iterator[float]:
+def _cgroup_quotas(root: Path) -> Iterator[float]:
+    """Each CPU quota, in cores, of the process's cgroups (version 1 or 2) and their ancestors."""
     try:
         memberships = (root / "proc/self/cgroup").read_text().splitlines()
     except OSError:
         return
     for line in memberships:
-        _, controllers, path = line.split(":", 2)
+        _, controllers, path = line.split(":", 2)  # Version 2 names no controllers.
         if controllers and "cpu" not in controllers.split(","):
             continue
         files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
@@ -29,7 +30,8 @@ def _quotas(root: Path) -> Iterator[float]:
         # Every ancestor's limit applies, and a container sees its own group as the root.
         for level in (group, *group.parents):
             folder = root / "sys/fs/cgroup" / controllers / level
-            with contextlib.suppress(OSError, ValueError):  # Absent, or "max".
-                quota, period = map(int, " ".join((folder / f).read_text() for f in files).split())
-                if quota > 0 < period:
+            with contextlib.suppress(OSError, ValueError):  # The file is absent, or says "max".
+                text = " ".join((folder / name).read_text() for name in files)
+                quota, period = map(int, text.split())
+                if quota > 0 and period > 0:
                     yield quota / period

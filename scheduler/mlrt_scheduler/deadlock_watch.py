@@ -1,7 +1,7 @@
 """Finds a cycle of waits in a call whose other streams still wait for something outside.
 
-A call in which nothing at all can happen is found at once, by `Call.poll`. This rarer kind takes
-a search of every stream, so the home makes one only now and then, and only after streams moved.
+`Call.poll` notices at once when nothing at all can happen in a call. This rarer kind of deadlock
+takes a search of every stream, so the owner searches only now and then, and only after streams ran.
 """
 
 from __future__ import annotations
@@ -12,32 +12,37 @@ from time import perf_counter
 from mlrt_scheduler.call import Call, Deadlock
 from mlrt_scheduler.pool import Job
 
-_PATIENCE_S = 0.1
-_SHARE = 0.05  # The most of the home's time that searches may take.
+_MIN_DELAY_S = 0.1  # Most waits end sooner, and then no search is needed.
+_MAX_TIME_SHARE = 0.05  # The most of the owner's time that searches may take.
 
 
-class Watch:
+class DeadlockWatch:
+    """Schedules the searches of one call. Only the call's owner uses it."""
+
     def __init__(self, call: Call) -> None:
         self._call = call
-        self._due = math.inf
-        self._patience = _PATIENCE_S
+        self._next_search = math.inf
+        self._delay_s = _MIN_DELAY_S
 
-    def due(self, now: float) -> float:
-        """For a home that is about to wait: when, on its clock, to ask again at the latest."""
+    def check(self, now: float) -> float:
+        """Search if a search is due. The owner calls this before it sleeps.
+
+        Returns the latest time at which to check again, on the same clock as `now`.
+        """
         call = self._call
-        if call.moved and not call.stopped:
-            self._due = min(self._due, now + self._patience)
-        if now >= self._due:
-            self._due, call.moved = math.inf, False
+        if call.needs_cycle_check and not call.stopped:
+            self._next_search = min(self._next_search, now + self._delay_s)
+        if now >= self._next_search:
+            self._next_search, call.needs_cycle_check = math.inf, False
             self._search()
-        return self._due
+        return self._next_search
 
     def _search(self) -> None:
         call = self._call
-        # A job that is running will move streams again, and then ring.
-        if any(isinstance(each, Job) for each in call.activity.copy()) or call.ready:
+        # A job or a ready stream will run, and so ask for another check.
+        if any(isinstance(work, Job) for work in call.activity.copy()) or call.ready:
             return
         began = perf_counter()
         if report := call.diagnose(call, False):
             call.stop(Deadlock(report))
-        self._patience = max(_PATIENCE_S, (perf_counter() - began) / _SHARE)
+        self._delay_s = max(_MIN_DELAY_S, (perf_counter() - began) / _MAX_TIME_SHARE)

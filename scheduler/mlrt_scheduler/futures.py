@@ -1,8 +1,8 @@
 """Two kinds of one-shot result: `Future` inside one call, `Signal` across any boundary.
 
-Neither takes a lock. A waiter registers and then looks again; a setter stores and then takes
-waiters with an atomic pop. One of the two sees the other, so each waiter wakes exactly once,
-and a finalizer may set a signal wherever the collector happens to run it.
+Neither takes a lock, so a finalizer may set a signal wherever the collector happens to run it.
+A waiter registers, and then checks the result again. A setter stores the result, and then takes
+each waiter with an atomic pop. At least one side sees the other, so each waiter wakes exactly once.
 """
 
 from __future__ import annotations
@@ -12,25 +12,25 @@ from typing import Any, TypeAlias
 
 PENDING: Any = object()
 
-# A resumable function call. `call` says what it may yield.
+# A resumable function call. The module `call` lists what it may yield.
 Frame: TypeAlias = Generator[Any, Any, Any]
 
 
 class Future:
-    """A value that one stream gives to others of its call. It is its own promise.
+    """A value that one stream gives to others of its call. It serves as the promise too.
 
-    It never holds an error, because the first error stops the whole call.
+    A future never holds an error, because the first error stops the whole call.
     """
 
     __slots__ = ("value", "waiters", "setter")
 
     value: Any
     waiters: list[Stream]
-    setter: object  # Only a traced call sets it, to match awaits with their promise.
+    setter: object  # Set only in a traced call, to match awaits with their promise.
 
 
 def new_future() -> Future:
-    """Twice as quick as an `__init__`, which shows in the cost of a hand-off."""
+    """A pending future. This is twice as quick as an `__init__`, which shows in a hand-off."""
     future = Future()
     future.value = PENDING
     future.waiters = []
@@ -40,14 +40,14 @@ def new_future() -> Future:
 class Stream(Future):
     """A call stack that runs in order. As a future, it resolves when the stack empties.
 
-    `Call.spawn` makes them.
+    `Call.spawn` makes streams.
     """
 
     __slots__ = ("frame", "callers", "waiting")
 
-    frame: Frame
-    callers: list[Frame]
-    waiting: Future | Signal | None
+    frame: Frame  # The innermost frame.
+    callers: list[Frame]  # The rest of the stack, outermost first.
+    waiting: Future | Signal | None  # What the stream is suspended on.
 
     def close(self) -> None:
         self.frame.close()
@@ -66,11 +66,11 @@ class Signal:
         self.done = False
         self.value: Any = None
         self.error: BaseException | None = None
-        self._unset = [True]
+        self._unset = [True]  # The one setter that pops this item wins.
         self._callbacks: dict[Callable[[], object], bool] = {}
 
     def set(self, value: Any = None, error: BaseException | None = None) -> bool:
-        """Resolve it, unless it is resolved already. Returns whether this call did."""
+        """Resolve the signal. Returns False, and changes nothing, if it was resolved already."""
         try:
             self._unset.pop()
         except IndexError:
@@ -82,7 +82,7 @@ class Signal:
         return True
 
     def subscribe(self, callback: Callable[[], object]) -> None:
-        """Call `callback` once, when resolved, on whichever thread resolves it."""
+        """Call `callback` once: on the thread that resolves the signal, or now if it is done."""
         self._callbacks[callback] = True
         if self.done:
             self._fire(callback)

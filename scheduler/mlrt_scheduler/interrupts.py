@@ -29,8 +29,10 @@ Result = TypeVar("Result")
 _Handler: TypeAlias = Callable[[int, FrameType | None], object]
 
 # The signals that programs use to stop or time out work. Looking at all 64 would slow each call.
-_NAMES = "INT BREAK TERM HUP QUIT ABRT ALRM VTALRM PROF XCPU USR1 USR2"
-_SIGNALS = [number for name in _NAMES.split() if (number := getattr(_signal, f"SIG{name}", None))]
+_SIGNAL_NAMES = "INT BREAK TERM HUP QUIT ABRT ALRM VTALRM PROF XCPU USR1 USR2"
+_SIGNALS = [
+    number for name in _SIGNAL_NAMES.split() if (number := getattr(_signal, f"SIG{name}", None))
+]
 
 if sys.platform != "win32":
     _libc = ctypes.PyDLL(None)  # Unlike CDLL, it keeps the GIL.
@@ -38,20 +40,22 @@ if sys.platform != "win32":
 
 
 class _Section:
-    """One stay of the main thread in protected code."""
+    """One outermost call of protected code on the main thread."""
 
-    error: BaseException | None = None  # The first that a handler raised.
-    cancel: Callable[[], object] | None = None
+    error: BaseException | None = None  # The first exception that a handler raised.
+    cancel: Callable[[], object] | None = None  # See `on_interrupt`.
 
 
-class _Wrapper:
+class _DeferringHandler:
+    """A signal handler that runs the user's `handler`, and defers what that raises."""
+
     def __init__(self, handler: _Handler) -> None:
         self.handler = handler
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        section = _current
+        section = _current_section
         try:
-            unprotected(self.handler, number, frame)  # It may make a call of its own.
+            unprotected(self.handler, number, frame)  # It may call a program itself.
         except BaseException as error:
             if section is None:
                 raise
@@ -59,28 +63,30 @@ class _Wrapper:
                 section.error = error
                 if section.cancel is not None:
                     section.cancel()
-            if _is_allowed(frame):
+            if _is_interruptible(frame):
                 raise
 
 
-_main = threading.main_thread().ident
-_current: _Section | None = None
-_allowed: dict[str, str] = {}
+_main_thread = threading.main_thread().ident
+_current_section: _Section | None = None
+_interruptible: dict[str, str] = {}  # From `allow_in`: each package's prefix, and its library.
 
 
 def allow_in(package: str, library: str) -> None:
-    """Let exceptions strike at once in `package`, and in `library` when `package` has called it.
+    """Let handlers raise at once inside `package`, and inside `library` when `package` called it.
 
-    That suits code that holds nothing, and that may loop for long. The section still raises too.
+    This suits code that holds no lock and may loop for long. The protected section still raises
+    the exception when it ends.
     """
-    _allowed[f"{package}."] = library
+    _interruptible[f"{package}."] = library
 
 
-def _is_allowed(frame: FrameType | None) -> bool:
+def _is_interruptible(frame: FrameType | None) -> bool:
+    """Whether `allow_in` covers `frame`. Library frames defer to the nearest other caller."""
     while frame is not None:
         module = str(frame.f_globals.get("__name__"))
-        if module.partition(".")[0] not in _allowed.values():
-            return module.startswith(tuple(_allowed))
+        if module.partition(".")[0] not in _interruptible.values():
+            return module.startswith(tuple(_interruptible))
         frame = frame.f_back
     return False
 
@@ -90,20 +96,20 @@ def protect(function: Callable[Parameters, Result]) -> Callable[Parameters, Resu
 
     @functools.wraps(function)
     def protected(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
-        global _current
-        if _current is not None or get_ident() != _main:
+        global _current_section
+        if _current_section is not None or get_ident() != _main_thread:
             return function(*args, **kwargs)
         section = _Section()
-        wrappers: dict[int, _Wrapper] = {}
+        wrappers: dict[int, _DeferringHandler] = {}
         try:
             _wrap_handlers(wrappers)
-            _current = section
+            _current_section = section
             return function(*args, **kwargs)
         finally:
             try:
                 _restore_handlers(wrappers)
             finally:
-                _current = None
+                _current_section = None
             if section.error is not None:
                 try:
                     raise section.error from None
@@ -115,22 +121,22 @@ def protect(function: Callable[Parameters, Result]) -> Callable[Parameters, Resu
 
 def unprotected(function: Callable[..., Result], *args: Any) -> Result:
     """Call `function` from protected code, letting signal handlers raise inside it."""
-    global _current
-    if _current is None or get_ident() != _main:
+    global _current_section
+    if _current_section is None or get_ident() != _main_thread:
         return function(*args)
-    section, _current = _current, None
+    section, _current_section = _current_section, None
     try:
         return function(*args)
     finally:
-        _current = section
+        _current_section = section
 
 
 def on_interrupt(cancel: Callable[[], object]) -> None:
     """Have `cancel` cut the current section short, as soon as an exception is deferred.
 
-    It is called from a signal handler, so it must take no lock.
+    `cancel` is called from a signal handler, so it must take no lock.
     """
-    if (section := _current) is not None and get_ident() == _main:
+    if (section := _current_section) is not None and get_ident() == _main_thread:
         section.cancel = cancel
         if section.error is not None:
             cancel()
@@ -138,14 +144,18 @@ def on_interrupt(cancel: Callable[[], object]) -> None:
 
 def is_pending() -> bool:
     """Whether this thread has an exception deferred."""
-    return (section := _current) is not None and section.error is not None and get_ident() == _main
+    return (
+        (section := _current_section) is not None
+        and section.error is not None
+        and get_ident() == _main_thread
+    )
 
 
 def _replace_handler(number: int, handler: _Handler) -> None:
-    """Changes Python's handler alone.
+    """Change Python's handler of a signal, and leave the operating system's action as it is.
 
-    `signal` also resets the system's action, which would undo `signal.siginterrupt`, and drop a
-    handler in C that passes the signal on, such as that of `faulthandler.register`.
+    `signal.signal` also resets the system's action, which would undo `signal.siginterrupt`, and
+    drop a handler in C that passes the signal on, such as that of `faulthandler.register`.
     """
     if sys.platform == "win32":
         _signal.signal(number, handler)
@@ -157,18 +167,22 @@ def _replace_handler(number: int, handler: _Handler) -> None:
         _libc.sigaction(number, action, None)
 
 
-def _wrap_handlers(wrappers: dict[int, _Wrapper]) -> None:
-    global _main
+def _wrap_handlers(wrappers: dict[int, _DeferringHandler]) -> None:
+    """Wrap each Python handler. `wrappers` is filled step by step, since a handler may raise."""
+    global _main_thread
     for number in _SIGNALS:
-        if callable(handler := _signal.getsignal(number)) and type(handler) is not _Wrapper:
-            wrappers[number] = wrapper = _Wrapper(handler)
+        if (
+            callable(handler := _signal.getsignal(number))
+            and type(handler) is not _DeferringHandler
+        ):
+            wrappers[number] = wrapper = _DeferringHandler(handler)
             try:
                 _replace_handler(number, wrapper)
             except ValueError:  # In an embedded Python, `threading` may name the wrong thread.
-                _main = None
+                _main_thread = None
 
 
-def _restore_handlers(wrappers: dict[int, _Wrapper]) -> None:
+def _restore_handlers(wrappers: dict[int, _DeferringHandler]) -> None:
     for number, wrapper in wrappers.items():
         if _signal.getsignal(number) is wrapper:  # A kernel may have set a handler of its own.
             _replace_handler(number, wrapper.handler)
@@ -176,10 +190,10 @@ def _restore_handlers(wrappers: dict[int, _Wrapper]) -> None:
 
 @forks.in_child
 def _adopt_main_thread() -> None:
-    """The thread that forks is the child's main thread. Another's section did not come along."""
-    global _main, _current
-    if get_ident() != _main:
-        _main, _current = get_ident(), None
+    """Make the thread that forked the main thread, and drop the old main thread's section."""
+    global _main_thread, _current_section
+    if get_ident() != _main_thread:
+        _main_thread, _current_section = get_ident(), None
         for number in _SIGNALS:
-            if isinstance(wrapper := _signal.getsignal(number), _Wrapper):
+            if isinstance(wrapper := _signal.getsignal(number), _DeferringHandler):
                 _replace_handler(number, wrapper.handler)

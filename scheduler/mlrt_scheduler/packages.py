@@ -8,4 +8,5 @@ MLRT_PACKAGES = {"mlrt", "mlrt_ops", "mlrt_scheduler"}
 
 
 def package_of(frame: FrameType) -> str:
+    """The top-level package of the module that `frame` is running."""
     return str(frame.f_globals.get("__name__")).partition(".")[0]

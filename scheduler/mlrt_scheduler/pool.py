@@ -1,9 +1,9 @@
-"""Worker threads under one budget.
+"""The worker threads of one runtime, which share one compute budget.
 
-A pool has `size` *seats*, and a thread does heavy work only while it holds one. The pool's own
-threads take seats for queued jobs or to help with a kernel; a thread that is blocked in a call
-may take one too, which saves it two hand-offs. Jobs run oldest call first, so that a burst of
-calls finishes one by one and does not hold every call's intermediates at once.
+A pool has `size` *worker slots*, and a thread does heavy work only while it holds one. The pool's
+own threads take slots to run queued jobs, or to help with one kernel. A thread that is blocked in a
+call may take a slot too. `policy.SlotTable` decides which job starts next; this module adds the
+threads and the lock.
 
 The main thread enters only from code that `interrupts` protects.
 """
@@ -12,77 +12,99 @@ from __future__ import annotations
 
 import contextvars
 import ctypes
-import heapq
-import itertools
 import threading
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from mlrt_scheduler import interrupts
 from mlrt_scheduler.futures import Stream
+from mlrt_scheduler.policy import SlotTable
 from mlrt_scheduler.stalls import KernelRun, Monitor
-from mlrt_scheduler.trace import Mark
-
-if TYPE_CHECKING:
-    from mlrt_scheduler.call import Call
+from mlrt_scheduler.trace import Mark, Trace
 
 Result = TypeVar("Result")
 
 
+class JobSource(Protocol):
+    """What the pool needs of a `Call`, which documents these members."""
+
+    program: object
+    priority: float
+    stopped: bool
+    trace: Trace | None
+    activity: set[Any]
+
+    def run_job(self, job: Job) -> list[Stream]: ...
+
+    def job_finished(self) -> None: ...
+
+
 class Job:
-    """A stream that is about to do heavy work. It counts as its call's activity until done."""
+    """A stream that is about to do heavy work. It stays in its call's `activity` until done."""
 
     __slots__ = ("call", "stream")
 
-    def __init__(self, call: Call, stream: Stream) -> None:
+    def __init__(self, call: JobSource, stream: Stream) -> None:
         self.call = call
         self.stream = stream
 
 
 def start_detached(thread: threading.Thread) -> None:
-    """On free-threaded Python, it would otherwise keep its starter's context variables for life."""
+    """Start `thread` in an empty context.
+
+    On free-threaded Python, a thread otherwise keeps its starter's context variables for life.
+    """
     contextvars.Context().run(thread.start)
 
 
 class _Worker:
+    """A thread that sleeps until it is assigned a job, or a function that helps with a kernel."""
+
     def __init__(self, pool: Pool) -> None:
-        self.work: Job | Callable[[], object] | None = None
-        self.alarm = threading.Lock()  # Released once for each piece of work, and to end.
-        self.alarm.acquire()
+        self._work: Job | Callable[[], object] | None = None
+        self._wakeup = threading.Lock()  # Released once for each assignment.
+        self._wakeup.acquire()
         self.thread = threading.Thread(
             target=self._serve, args=(pool,), name="mlrt-worker", daemon=True
         )
         start_detached(self.thread)
 
-    def _serve(self, pool: Pool) -> None:
-        while self.alarm.acquire() and self.work is not None:
-            self._do(pool)
+    def assign(self, work: Job | Callable[[], object] | None) -> None:
+        """Wake the thread to run `work`. None ends the thread."""
+        self._work = work
+        self._wakeup.release()
 
-    def _do(self, pool: Pool) -> None:
-        work, self.work = self.work, None
+    def _serve(self, pool: Pool) -> None:
+        while self._wakeup.acquire() and self._work is not None:
+            self._run_work(pool)
+
+    def _run_work(self, pool: Pool) -> None:
+        """A function of its own, so that no local keeps a call alive while the thread sleeps."""
+        work, self._work = self._work, None
         if isinstance(work, Job):
             call = work.call
             pool.exchange(call, call.run_job(work), work, self)
-            call.left()
+            call.job_finished()
         elif work is not None:
             work()
             pool.exchange(None, (), None, self)
 
 
 class Pool:
+    """Runs jobs on at most `size` threads at a time. Threads start when they are first needed."""
+
     def __init__(self, size: int) -> None:
         self.size = size
-        self.demand = ctypes.c_int64()  # Nonzero while jobs wait. Native helpers poll it.
-        self._order = itertools.count()
+        # Nonzero while jobs wait or the pool is closing. Helpers poll it, also from native code,
+        # to know when to give their slots back.
+        self.demand = ctypes.c_int64()
         self._closed = False
         self.reset()
 
     def reset(self) -> None:
         """Forget every thread and job, as the child of a fork must."""
-        self._lock = threading.RLock()  # Not for re-entry, but a finalizer may run under it.
-        self._seats: set[int] = set()  # Identities of the threads that hold one.
-        self._queue: list[tuple[float, int, list[Job]]] = []
-        self._queued: dict[Job, list[Job]] = {}
+        self._lock = threading.RLock()  # Re-entrant only because a finalizer may run under it.
+        self._slots: SlotTable[Job] = SlotTable(self.size)
         self._idle: list[_Worker] = []
         self._workers: list[_Worker] = []
         self._kernels: dict[int, KernelRun] = {}  # Users' kernels that are running, by thread.
@@ -90,103 +112,114 @@ class Pool:
         self.demand.value = 0
 
     def holds_slot(self) -> bool:
-        return threading.get_ident() in self._seats
+        """Whether the current thread holds a worker slot."""
+        return threading.get_ident() in self._slots.holders
 
     @property
     def busy(self) -> int:
-        return len(self._seats)
+        """How many slots are held."""
+        return len(self._slots.holders)
 
     @property
     def queued(self) -> int:
-        return len(self._queued)
+        """How many jobs wait for a slot."""
+        return len(self._slots.queued)
 
     def has_started(self, job: Job) -> bool:
-        return job not in self._queued
+        return job not in self._slots.queued
 
     def try_acquire_slot(self) -> bool:
-        """Seat this thread, if one is free. `exchange` gives it up."""
+        """Give the current thread a slot, if one is free. `release_slot` gives it back."""
         with self._lock:
-            if free := len(self._seats) < self.size:
-                self._seats.add(threading.get_ident())
-            return free
+            holders = self._slots.holders
+            if is_free := len(holders) < self.size:
+                holders.add(threading.get_ident())
+            return is_free
 
     def release_slot(self) -> None:
-        self.exchange(None, (), None)
+        with self._lock:
+            self._slots.holders.discard(threading.get_ident())
+            self._dispatch()
 
-    def submit(self, call: Call, streams: Sequence[Stream]) -> None:
+    def submit(self, call: JobSource, streams: Sequence[Stream]) -> None:
+        """Queue a job for each of `streams`, for the pool's own threads to run."""
         with self._lock:
             self._push(call, streams)
             self._dispatch()
 
     def exchange(
         self,
-        call: Call | None,
+        call: JobSource | None,
         streams: Sequence[Stream],
         finished: Job | None,
         worker: _Worker | None = None,
     ) -> Job | None:
-        """Queue `streams`, then keep or take a seat for the next job, or else give the seat up.
+        """Queue `streams` of `call`, retire `finished`, and take the next job for this thread.
 
-        A worker takes any job. A calling thread takes only a job of `call`, and gets it back.
+        A `worker` takes any job, but a call's owner takes only a job of that `call`. Returns the
+        job, for which the thread then holds a slot, or else None, and the thread holds no slot.
         """
-        me = threading.get_ident()
+        accepts = None if worker else lambda job: job.call is call
         with self._lock:
             if call is not None:
                 self._push(call, streams)
                 if finished is not None:
                     call.activity.discard(finished)
-            job = self._front()
-            self._seats.discard(me)
-            if job is not None and len(self._seats) < self.size and (worker or job.call is call):
-                self._seats.add(me)
-                self._take(job)
-            else:
-                job = None
+            job = self._slots.exchange(threading.get_ident(), accepts)
+            if job is not None and job.call.trace:
+                job.call.trace.mark(Mark.SEATED, job.stream)
             if worker is not None:
-                self._assign(worker, job)
+                if job is None and not self._closed:
+                    self._idle.append(worker)
+                else:
+                    worker.assign(job)
             self._dispatch()
             return job
 
-    def withdraw(self, call: Call) -> None:
-        """For a stopped call's home: drop the jobs that have not started."""
+    def withdraw(self, call: JobSource) -> None:
+        """Drop the jobs of a stopped call that have not started. Only its owner may do this."""
         with self._lock:
             for job in call.activity.copy():
-                if isinstance(job, Job) and job in self._queued:
-                    self._queued.pop(job).clear()
+                if job in self._slots.queued:
+                    self._slots.remove(job)
                     call.activity.discard(job)
             self._dispatch()
 
-    def lend(self, job: Callable[[], object], count: int) -> None:
-        if len(self._seats) < self.size:
-            self._lend(job, count)
+    def lend(self, helper: Callable[[], object], count: int) -> None:
+        """Run `helper` on up to `count` workers, as far as slots are free. This does not wait."""
+        if len(self._slots.holders) < self.size:
+            self._lend(helper, count)
 
     @interrupts.protect  # The shortest calls run kernels with no protection of their own.
-    def _lend(self, job: Callable[[], object], count: int) -> None:
+    def _lend(self, helper: Callable[[], object], count: int) -> None:
         with self._lock:
-            # A caller with no seat is doing light work, but it computes all the same.
-            for _ in range(min(count, self.size - len(self._seats) - (not self.holds_slot()))):
-                self._wake(job)
+            free = self.size - len(self._slots.holders)
+            if not self.holds_slot():  # The caller is doing light work, but it uses a core too.
+                free -= 1
+            for _ in range(min(count, free)):
+                self._start_on_worker(helper)
 
     @interrupts.protect
     def run_protected(self, function: Callable[..., Result], *args: Any) -> Result:
+        """Call `function` with Ctrl-C deferred, for packages that cannot import `interrupts`."""
         return function(*args)
 
     def run_kernel(
-        self, call: Call, name: str, function: Callable[..., Result], *args: Any
+        self, call: JobSource, name: str, function: Callable[..., Result], *args: Any
     ) -> Result:
-        """Run a user's plain kernel on this thread, where `stalls` can see it."""
-        me, kernels = threading.get_ident(), self._kernels
-        outer, kernels[me] = kernels.get(me), KernelRun(call, name)
+        """Run a user's plain kernel on this thread, and watch it for stalls (see `stalls`)."""
+        thread, kernels = threading.get_ident(), self._kernels
+        outer, kernels[thread] = kernels.get(thread), KernelRun(call, name)
         try:
-            if self._queued:
+            if self._slots.queued:
                 with self._lock:
-                    self._watch()
+                    self._wake_monitor()
             return interrupts.unprotected(function, *args)
         finally:
             if outer is None:
-                del kernels[me]
+                del kernels[thread]
             else:
-                kernels[me] = outer
+                kernels[thread] = outer
 
     def close(self) -> None:
         """End the threads. No call may be running."""
@@ -194,63 +227,51 @@ class Pool:
             self._closed = True
             self.demand.value = 1
             while self._idle:
-                self._idle.pop().alarm.release()
+                self._idle.pop().assign(None)
         for worker in self._workers:
             worker.thread.join()
         if self._monitor is not None:
             self._monitor.close()
 
-    def _push(self, call: Call, streams: Sequence[Stream]) -> None:
-        for stream in () if call.stopped else streams:
+    # The methods below need the lock to be held, but for `_sample_kernels`, which takes it.
+
+    def _push(self, call: JobSource, streams: Sequence[Stream]) -> None:
+        if call.stopped:
+            return
+        for stream in streams:
             job = Job(call, stream)
             call.activity.add(job)
             if call.trace:
                 call.trace.mark(Mark.QUEUED, stream)
-            # The box is emptied when the job leaves, so that the heap keeps no tensor alive.
-            self._queued[job] = box = [job]
-            heapq.heappush(self._queue, (call.priority, next(self._order), box))
-
-    def _front(self) -> Job | None:
-        while self._queue:
-            if box := self._queue[0][2]:
-                return box[0]
-            heapq.heappop(self._queue)
-        return None
-
-    def _take(self, job: Job) -> None:
-        if job.call.trace:
-            job.call.trace.mark(Mark.SEATED, job.stream)
-        self._queued.pop(job).clear()
+            self._slots.push(job, call.priority)
 
     def _dispatch(self) -> None:
-        while (job := self._front()) is not None and len(self._seats) < self.size:
-            self._wake(job)
-        if job is not None and self._kernels:
-            self._watch()
+        """Start queued jobs on workers, for as long as slots are free."""
+        slots = self._slots
+        while (job := slots.next_job()) is not None:
+            self._start_on_worker(job)
+        if slots.queued and self._kernels:
+            self._wake_monitor()
             self._relieve_stall()
-        self.demand.value = len(self._queued) + self._closed
+        self.demand.value = len(slots.queued) + self._closed
 
-    def _assign(self, worker: _Worker, job: Job | None) -> None:
-        if job is None and not self._closed:
-            self._idle.append(worker)
-        else:
-            worker.work = job
-            worker.alarm.release()
-
-    def _wake(self, work: Job | Callable[[], object]) -> None:
+    def _start_on_worker(self, work: Job | Callable[[], object]) -> None:
+        """Give a slot and `work` to an idle worker, or to a new one."""
         if not self._idle:
             self._idle.append(_Worker(self))
             self._workers += self._idle
         worker = self._idle.pop()
         assert worker.thread.ident is not None
-        self._seats.add(worker.thread.ident)
         if isinstance(work, Job):
-            self._take(work)
-        worker.work = work
-        worker.alarm.release()
+            if work.call.trace:
+                work.call.trace.mark(Mark.SEATED, work.stream)
+            self._slots.start(work, worker.thread.ident)
+        else:
+            self._slots.holders.add(worker.thread.ident)
+        worker.assign(work)
 
-    def _watch(self) -> None:
-        """Jobs are queued behind a user's kernel, which might be waiting for one of them."""
+    def _wake_monitor(self) -> None:
+        """Begin to sample: jobs are queued behind a user's kernel, which might wait for them."""
         if self._monitor is None:
             monitor = Monitor(self._sample_kernels)
             start_detached(monitor.thread)
@@ -261,21 +282,28 @@ class Pool:
     def _sample_kernels(self) -> None:
         with self._lock:
             assert self._monitor is not None
-            self._monitor.is_awake = bool(self._queued)
+            self._monitor.is_awake = bool(self._slots.queued)
             for thread, kernel in self._kernels.copy().items():
-                if thread in self._seats:
+                if thread in self._slots.holders:
                     kernel.sample(thread)
             self._dispatch()
 
     def _relieve_stall(self) -> None:
-        """If every seat is stalled, start the oldest job that a holder may be waiting for."""
-        holders = []
-        for thread in self._seats:
+        """If a stalled kernel holds every slot, start the oldest job that they may all wait for.
+
+        That job gets an extra slot, beyond the pool's size.
+        """
+        stalled = []
+        for thread in self._slots.holders:
             if (kernel := self._kernels.get(thread)) is None or not kernel.is_stalled:
                 return
-            holders.append(kernel)
-        wanted = [job for job in self._queued if all(k.may_wait_for(job.call) for k in holders)]
-        if wanted:
+            stalled.append(kernel)
+        candidates = [
+            job
+            for job in self._slots.queued
+            if all(kernel.may_wait_for(job.call) for kernel in stalled)
+        ]
+        if candidates:
             assert self._monitor is not None
-            self._monitor.report(holders[0].name)
-            self._wake(min(wanted, key=lambda job: job.call.priority))
+            self._monitor.report(stalled[0].name)
+            self._start_on_worker(min(candidates, key=lambda job: job.call.priority))

@@ -1,8 +1,9 @@
 """A bounded FIFO queue between streams, tasks and threads.
 
-`put` and `get` are frames that yield signals, so a stream and a host drive the same code. Only
-the first in each line touches the items, and it does so while it is running. So a waiter that is
-cancelled, which closes its frame, never takes an item with it.
+`put` and `get` are frames that yield signals, so a stream and a caller outside any program drive
+the same code. Putters take turns, and so do getters. Only the one whose turn it is touches the
+items, and only while its frame is running. So a waiter that is cancelled, which closes its frame,
+never takes an item with it.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from mlrt_scheduler.futures import Signal
 from mlrt_scheduler.semaphores import FifoSemaphore
 
 CLOSED: Any = object()
-_NOT_YET: Any = object()
+_WOULD_BLOCK: Any = object()
 
 
 class Queue:
@@ -31,52 +32,56 @@ class Queue:
         self._lock = threading.Lock()
         self._putters = FifoSemaphore(f"room in queue {self.name!r}")
         self._getters = FifoSemaphore(f"an item from queue {self.name!r}")
-        self._watchers: dict[FifoSemaphore, Signal] = {}
+        # For the putters and for the getters: the signal that the first of them is blocked on.
+        self._blocked: dict[FifoSemaphore, Signal] = {}
 
     def put(self, item: Any) -> Generator[Signal, None, bool]:
-        """Returns False if the queue is closed."""
+        """A frame that appends `item`. It returns False if the queue is closed."""
 
-        def attempt() -> Any:
+        def try_put() -> Any:
             if self.closed:
                 return False
             if len(self.items) >= self.capacity:
-                return _NOT_YET
+                return _WOULD_BLOCK
             self.items.append(item)
             return True
 
-        return self._when_possible(attempt, self._putters, self._getters)
+        return self._retry(try_put, self._putters, self._getters)
 
     def get(self) -> Generator[Signal, None, Any]:
-        """Returns CLOSED once the queue is closed and empty."""
+        """A frame that returns the oldest item, or `CLOSED` once the queue is closed and empty."""
 
-        def attempt() -> Any:
-            return self.items.popleft() if self.items else CLOSED if self.closed else _NOT_YET
+        def try_get() -> Any:
+            if self.items:
+                return self.items.popleft()
+            return CLOSED if self.closed else _WOULD_BLOCK
 
-        return self._when_possible(attempt, self._getters, self._putters)
+        return self._retry(try_get, self._getters, self._putters)
 
     def close(self) -> None:
         with self._lock:
             self.closed = True
-            watchers, self._watchers = self._watchers, {}
-        for watcher in watchers.values():
-            watcher.set()
+            blocked, self._blocked = self._blocked, {}
+        for signal in blocked.values():
+            signal.set()
 
-    def _when_possible(
-        self, attempt: Callable[[], Any], line: FifoSemaphore, others: FifoSemaphore
+    def _retry(
+        self, attempt: Callable[[], Any], this_side: FifoSemaphore, other_side: FifoSemaphore
     ) -> Generator[Signal, None, Any]:
-        turn = line.request()
+        """Wait to be first on `this_side`, repeat `attempt` until it works, wake `other_side`."""
+        permit = this_side.request()
         try:
-            if not turn.signal.done:
-                yield turn.signal
+            if not permit.signal.done:
+                yield permit.signal
             while True:
                 with self._lock:
-                    if (result := attempt()) is not _NOT_YET:
-                        watcher = self._watchers.pop(others, None)
+                    if (result := attempt()) is not _WOULD_BLOCK:
+                        unblocked = self._blocked.pop(other_side, None)
                         break
-                    changed = self._watchers[line] = Signal(line.description)
+                    changed = self._blocked[this_side] = Signal(this_side.description)
                 yield changed
-            if watcher is not None:
-                watcher.set()
+            if unblocked is not None:
+                unblocked.set()
             return result
         finally:
-            turn.release()
+            permit.release()

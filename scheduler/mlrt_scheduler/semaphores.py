@@ -1,4 +1,7 @@
-"""First-come, first-served access to something limited, from any thread, stream or task."""
+"""First-come, first-served semaphores, for use from any thread, stream or task.
+
+Nothing here blocks. A request returns a `Permit`, whose signal is set once it has been granted.
+"""
 
 from __future__ import annotations
 
@@ -8,82 +11,91 @@ from collections import OrderedDict
 from mlrt_scheduler import forks
 from mlrt_scheduler.futures import Signal
 
-MAX_BLOCKING_THREADS = 1024
-ADMISSION = "a place among the calls in flight"
+MAX_BLOCKING_THREADS = 1024  # Bounds a burst of blocking kernels, which take a thread each.
+ADMISSION = "a place among the calls in flight"  # Describes the wait for `max_in_flight`.
 
 
 class Permit:
-    """A place in a line. Its signal is set when the turn comes."""
+    """A request for a semaphore. Its signal is set when the request is granted."""
 
-    __slots__ = ("signal", "_line")
+    __slots__ = ("signal", "_semaphore")
 
-    def __init__(self, line: FifoSemaphore) -> None:
-        self.signal = Signal(line.description)
-        self._line = line
+    def __init__(self, semaphore: FifoSemaphore) -> None:
+        self.signal = Signal(semaphore.description)
+        self._semaphore = semaphore
 
     def release(self) -> None:
-        """End the turn, or stop waiting for it. Leaving twice does nothing."""
-        self._line.remove(self)
+        """Give the permit back, or stop waiting for it. Releasing twice does nothing."""
+        self._semaphore.release(self)
 
 
 class FifoSemaphore:
-    """Serves `width` turns at a time."""
+    """Grants at most `capacity` permits at a time, in the order of the requests.
 
-    def __init__(self, description: str, width: int = 1) -> None:
-        self.description, self.width = description, width
-        self._serving: set[Permit] = set()
+    `description` completes "waiting for ..." in reports.
+    """
+
+    def __init__(self, description: str, capacity: int = 1) -> None:
+        self.description, self.capacity = description, capacity
+        self._granted: set[Permit] = set()
         self._waiting: OrderedDict[Permit, None] = OrderedDict()
-        self._lock = threading.RLock()  # A frame that is collected leaves from a finalizer.
+        self._lock = threading.RLock()  # A collected frame releases its permit from a finalizer.
 
     @property
     def serving(self) -> int:
-        return len(self._serving)
+        """How many permits are granted and not yet released."""
+        return len(self._granted)
 
     @property
     def waiting(self) -> int:
         return len(self._waiting)
 
     def request(self) -> Permit:
-        turn = self.try_request(None)
-        assert turn is not None
-        return turn
+        permit = self.try_request(None)
+        assert permit is not None
+        return permit
 
-    def try_request(self, most_waiting: int | None) -> Permit | None:
-        """None if the turn would have to wait behind `most_waiting` others."""
-        turn = Permit(self)
+    def try_request(self, max_waiting: int | None) -> Permit | None:
+        """Like `request`, but returns None rather than wait behind `max_waiting` others."""
+        permit = Permit(self)
         with self._lock:
-            if len(self._serving) < self.width:
-                self._serving.add(turn)
-                turn.signal.set()
-            elif most_waiting is None or len(self._waiting) < most_waiting:
-                self._waiting[turn] = None
+            if len(self._granted) < self.capacity:
+                self._granted.add(permit)
+                permit.signal.set()
+            elif max_waiting is None or len(self._waiting) < max_waiting:
+                self._waiting[permit] = None
             else:
                 return None
-        return turn
+        return permit
 
-    def remove(self, turn: Permit) -> None:
+    def release(self, permit: Permit) -> None:
+        """Forget `permit`, and grant the oldest waiting request if that makes room."""
         with self._lock:
-            self._waiting.pop(turn, None)
-            self._serving.discard(turn)
-            if not self._waiting or len(self._serving) >= self.width:
+            self._waiting.pop(permit, None)
+            self._granted.discard(permit)
+            if not self._waiting or len(self._granted) >= self.capacity:
                 return
-            following, _ = self._waiting.popitem(last=False)
-            self._serving.add(following)
-        following.signal.set()
+            successor, _ = self._waiting.popitem(last=False)
+            self._granted.add(successor)
+        successor.signal.set()
 
 
-_lines: dict[str | None, FifoSemaphore] = {}
+# By the name of a resource. The key None is for the threads of blocking kernels.
+_semaphores: dict[str | None, FifoSemaphore] = {}
 
 
 def resource(name: str) -> FifoSemaphore:
-    """Resources belong to the process, since what they guard does."""
-    return _lines.get(name) or _lines.setdefault(name, FifoSemaphore(f"resource {name!r}"))
+    """The mutex of a kernel's `resource=`. It is process-wide, like the thing that it guards."""
+    return _semaphores.get(name) or _semaphores.setdefault(
+        name, FifoSemaphore(f"resource {name!r}")
+    )
 
 
 def blocking_threads() -> FifoSemaphore:
-    return _lines.get(None) or _lines.setdefault(
+    """The process-wide limit on blocking kernels that run at once."""
+    return _semaphores.get(None) or _semaphores.setdefault(
         None, FifoSemaphore("a thread for a blocking kernel", MAX_BLOCKING_THREADS)
     )
 
 
-forks.in_child(_lines.clear)  # Their holders did not come along.
+forks.in_child(_semaphores.clear)  # The threads that hold permits do not exist in the child.

@@ -1,8 +1,8 @@
-"""Notices when every seat of a pool is held by a user's kernel that waits instead of computing.
+"""Notices when every worker slot is held by a user's kernel that waits instead of computing.
 
-Such a kernel may be waiting for another call, which is queued for that very seat. The pool then
-runs the calls of other programs on one extra thread. The kernel's own program stays queued, so a
-kernel that merely waits for a subprocess still runs no more often at once than there are workers.
+Such a kernel may be waiting for another call, which is queued for that very slot. The pool then
+runs the calls of other programs on one extra thread. Calls of the kernel's own program stay queued,
+so a kernel that merely waits for a subprocess never has more runs at once than there are workers.
 """
 
 from __future__ import annotations
@@ -12,14 +12,18 @@ import queue
 import threading
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import Protocol
 
-if TYPE_CHECKING:
-    from mlrt_scheduler.call import Call
-
-PERIOD_S = 0.25
+PERIOD_S = 0.25  # Between samples. Long enough that a short wait for a lock is no stall.
 _IDLE_SHARE = 0.1  # A thread that uses less of a core than this is waiting, though it may poll.
 _log = logging.getLogger("mlrt")
+
+
+class CallStatus(Protocol):
+    """What stall detection reads of a `Call`."""
+
+    program: object
+    stopped: bool
 
 
 class KernelRun:
@@ -27,18 +31,21 @@ class KernelRun:
 
     __slots__ = ("call", "name", "cpu_s", "is_stalled")
 
-    def __init__(self, call: Call, name: str) -> None:
+    def __init__(self, call: CallStatus, name: str) -> None:
         self.call, self.name = call, name
         self.cpu_s: float | None = None
         self.is_stalled = False
 
     def sample(self, thread: int) -> None:
-        """Called once a period, while `thread` is certain to be alive."""
-        before, self.cpu_s = self.cpu_s, _cpu_seconds(thread)
-        self.is_stalled = before is not None and self.cpu_s - before < PERIOD_S * _IDLE_SHARE
+        """Update `is_stalled`. Call this once a period, while `thread` is certain to be alive."""
+        previous_s, self.cpu_s = self.cpu_s, _cpu_seconds(thread)
+        self.is_stalled = (
+            previous_s is not None and self.cpu_s - previous_s < PERIOD_S * _IDLE_SHARE
+        )
 
-    def may_wait_for(self, call: Call) -> bool:
-        # Once its own call has stopped, only the kernel keeps the caller from leaving.
+    def may_wait_for(self, call: CallStatus) -> bool:
+        """Whether to suppose that this kernel, if stalled, is waiting for `call`."""
+        # Once the kernel's call has stopped, nothing but the kernel keeps its caller waiting.
         return call.program is not self.call.program or self.call.stopped
 
 
@@ -54,27 +61,28 @@ class Monitor:
     def __init__(self, check: Callable[[], None]) -> None:
         self._check = check
         self.thread = threading.Thread(target=self._serve, name="mlrt-monitor", daemon=True)
-        self._orders: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self._wakeups: queue.SimpleQueue[bool] = queue.SimpleQueue()  # False ends the thread.
         self._reported: set[str] = set()
         self.is_awake = False
 
     def wake(self) -> None:
         self.is_awake = True
-        self._orders.put(True)
+        self._wakeups.put(True)
 
     def close(self) -> None:
-        self._orders.put(False)
+        self._wakeups.put(False)
         self.thread.join()
 
     def _serve(self) -> None:
         while True:
             try:
-                if not self._orders.get(timeout=PERIOD_S if self.is_awake else None):
+                if not self._wakeups.get(timeout=PERIOD_S if self.is_awake else None):
                     return
             except queue.Empty:
                 self._check()
 
     def report(self, name: str) -> None:
+        """Warn, once for each kernel `name`, that the kernel has stalled."""
         if name not in self._reported:
             self._reported.add(name)
             _log.warning(

@@ -1,4 +1,7 @@
-"""Work that waits outside the compute budget: coroutines on an event loop, blocking functions."""
+"""Work that waits outside the compute budget: coroutines on an event loop, blocking functions.
+
+A `Task` is one such piece of work. A `Runner` executes it; the runners are in `runners`.
+"""
 
 from __future__ import annotations
 
@@ -8,37 +11,51 @@ from typing import Any, Literal, Protocol, TypeAlias
 
 import attrs
 
-from mlrt_scheduler.call import Call
 from mlrt_scheduler.futures import Signal
 
 RunnerKind: TypeAlias = Literal["trio", "asyncio", "thread"]
 
 
+class TaskSource(Protocol):
+    """What a task needs of its `Call`, which documents these members."""
+
+    stopped: bool
+    activity: set[Any]
+    event_loops: EventLoops | None
+    notify: Callable[[], object]
+
+    def stop(self, error: BaseException | None) -> None: ...
+
+
 class Task:
-    """Runs `function()` for a call, and resolves `signal` with what came of it."""
+    """Runs `function()` in `context` for a call, and resolves `signal` with its result or error.
+
+    The task is in the call's `activity` from `start` until `finish`, so the call cannot end before.
+    `on_exit` is called when the function has really ended, even if the call has abandoned it.
+    """
 
     __slots__ = ("call", "function", "context", "signal", "on_exit", "interrupt", "is_awaited")
 
     def __init__(
         self,
-        call: Call,
+        call: TaskSource,
         function: Callable[[], Any],
         context: contextvars.Context,
-        what: str,
+        description: str,
         on_exit: Callable[[], None] | None = None,
     ) -> None:
         self.call = call
         self.function = function
         self.context = context
-        self.signal = Signal(what)
-        self.on_exit = on_exit  # Called when the function has really ended, even if abandoned.
-        self.is_awaited = True  # Whether its error, if any, will reach a caller.
-        # Set by the runner before it checks that the call has not stopped.
+        self.signal = Signal(description)
+        self.on_exit = on_exit
+        self.is_awaited = True  # Whether the function's error, if any, will reach a caller.
+        # Cancels the function. A runner sets this before it checks that the call has not stopped,
+        # so either the runner sees the stop, or the owner sees this.
         self.interrupt: Callable[[], object] | None = None
 
-    def start(self, place: RunnerKind) -> Signal:
-        loops = self.call.event_loops or EventLoops()
-        runner = loops.runner(place)
+    def start(self, runner: Runner) -> Signal:
+        """Hand the task to `runner`, and return the task's signal."""
         self.call.activity.add(self)
         try:
             runner.start(self)
@@ -52,6 +69,7 @@ class Task:
             interrupt()
 
     def finish(self, value: Any, error: BaseException | None) -> None:
+        """Report that the function has ended, from any thread, and wake the call's owner."""
         if self.on_exit is not None:
             self.on_exit()
         if self.call.stopped and isinstance(error, KeyboardInterrupt | SystemExit):
@@ -65,34 +83,12 @@ class Task:
 
 class Runner(Protocol):
     def start(self, task: Task) -> None:
-        """Arrange, from any thread, for `task` to run and then finish."""
-
-
-class _Threads:
-    def start(self, task: Task) -> None:
-        import trio
-
-        def work() -> Any:
-            task.interrupt = lambda: task.call.activity.discard(task)
-            return None if task.call.stopped else task.context.run(task.function)
-
-        def deliver(outcome: Any) -> None:
-            task.finish(getattr(outcome, "value", None), getattr(outcome, "error", None))
-
-        trio.lowlevel.start_thread_soon(work, deliver, "mlrt-blocking")
+        """Arrange, from any thread, for `task.function` to run and `task.finish` to be called."""
 
 
 @attrs.frozen
 class EventLoops:
-    """The caller's own event loop, if any. Background loops stand in for the rest."""
+    """The runner for the event loop of a call's owner. Background loops stand in for any None."""
 
     trio: Runner | None = None
     asyncio: Runner | None = None
-
-    def runner(self, place: RunnerKind) -> Runner:
-        if place == "thread":
-            return _Threads()
-        from mlrt_scheduler.runners import background
-
-        own = self.trio if place == "trio" else self.asyncio
-        return own or background.runner(place)

@@ -12,21 +12,24 @@ import attrs
 from mlrt_scheduler.semaphores import ADMISSION
 from mlrt_scheduler.trace import Mark
 
-# "blocked" is waiting for another stream, and "ready" for a thread: neither is on a critical path.
+# "io" is a wait for the outside, and "worker" for a worker slot or for admission. "blocked" is a
+# wait for another stream, and "ready" for a thread: neither of those two is on a critical path.
 State: TypeAlias = Literal["compute", "io", "worker", "scheduling", "ready", "blocked"]
-_RUNNING = "running"  # Becomes compute where an op claims it, and scheduling elsewhere.
+_RUNNING = "running"  # Becomes "compute" where an op claims the time, and "scheduling" elsewhere.
 
 
 @attrs.define
 class Span:
+    """An interval, in nanoseconds, that one stream spent in one `State`."""
+
     stream: int
     state: Any
     start: int
     end: int
     thread: int | None = None
     op_id: Any = None
-    waiting_for: str = ""  # What it waits for outside.
-    cause: int | None = None  # The stream that ended its wait.
+    waiting_for: str = ""  # The description of the signal, in a wait for the outside.
+    cause: int | None = None  # The stream that ended this wait.
 
 
 @attrs.define
@@ -34,89 +37,91 @@ class Lane:
     """One stream's spans, which follow one another with no gap."""
 
     number: int
-    parent: int | None
+    parent: int | None  # The stream that spawned this one.
     spans: list[Span]
 
 
 class Timeline:
-    """Give it each of the scheduler's events, tell it of ops with `claim`, and then `close` it."""
+    """The lanes of one call.
+
+    To build one, pass it the scheduler's events with `add` and the ops with `claim`, in the order
+    of the log, and then `close` it.
+    """
 
     def __init__(self, began: int) -> None:
         self.began = self.ended = began
         self.lanes: list[Lane] = []
-        self._lanes: dict[object, Lane] = {}
-        self._running: dict[int, Lane] = {}
-        self._cut: set[int] = set()
-        self._last_cut: dict[int, Lane] = {}  # By thread: what held up the call that it stopped.
+        self._lanes_by_stream: dict[object, Lane] = {}
+        self._running_by_thread: dict[int, Lane] = {}
+        self._cut_streams: set[int] = set()
+        # For a thread whose last event stopped a call: the lane that was holding that call up.
+        self._cut_by_thread: dict[int, Lane] = {}
 
     def running(self, thread: int) -> Lane | None:
-        return self._running.get(thread)
+        """The lane of the stream that `thread` is running, as of the last event."""
+        return self._running_by_thread.get(thread)
 
     def lane(self, stream: object) -> Lane | None:
-        return self._lanes.get(stream)
+        return self._lanes_by_stream.get(stream)
 
     def add(self, mark: Mark, time: int, thread: int, stream: object, detail: Any) -> None:
-        actor, cut = self._running.get(thread), self._last_cut.pop(thread, None)
+        """Apply one of the scheduler's events."""
+        running = self._running_by_thread.get(thread)
+        just_cut = self._cut_by_thread.pop(thread, None)
         if mark in (Mark.RUNS, Mark.PAUSED):
-            self._running.pop(thread, None)
-            if actor is not None and actor.spans[-1].thread == thread:  # Else it has moved on.
-                self._enter(actor, "blocked", time)
+            self._running_by_thread.pop(thread, None)
+            # The stream that this thread was running may already be in a later state.
+            if running is not None and running.spans[-1].thread == thread:
+                _begin_span(running, "blocked", time)
             if mark is Mark.PAUSED:
                 return
-        lane = self._lanes.get(stream)
-        if lane is None:
-            lane = Lane(len(self.lanes), None if actor is None else actor.number, [])
-            start = time if self.lanes else self.began
-            lane.spans.append(Span(lane.number, "scheduling", start, start))
-            self.lanes.append(lane)
-            self._lanes[stream] = lane
-        last = lane.spans[-1]
+        lane = self._lanes_by_stream.get(stream) or self._new_lane(stream, running, time)
         if mark is Mark.RUNS:
-            self._running[thread] = lane
-            self._enter(lane, _RUNNING, time).thread = thread
+            self._running_by_thread[thread] = lane
+            _begin_span(lane, _RUNNING, time).thread = thread
         elif mark is Mark.CUT:
-            self._cut.add(lane.number)
-            if cut := cut if last.state == "blocked" else lane:
-                self._last_cut[thread] = cut
-            if last.state not in ("blocked", _RUNNING):  # A running kernel goes on to its end.
-                self._enter(lane, "blocked", time)
-        elif lane.number in self._cut:
-            pass
-        elif mark is Mark.OUTSIDE:
-            self._enter(lane, "worker" if detail == ADMISSION else "io", time).waiting_for = detail
-        elif mark in (Mark.QUEUED, Mark.SEATED):
-            if last.state == "blocked":  # It stopped for want of a seat.
-                last.state = "ready"
-            self._enter(lane, "worker" if mark is Mark.QUEUED else "scheduling", time)
-        else:
-            actor = actor or (cut if mark is Mark.WOKEN else None)
-            if last.state in ("blocked", "io") and actor is not None and actor is not lane:
-                last.state, last.cause = "blocked", actor.number
-            self._enter(lane, "ready", time)
+            self._cut(lane, time, thread, just_cut)
+        elif lane.number not in self._cut_streams:
+            # A call that times out wakes its caller, which was really waiting for the cut lane.
+            waker = running or (just_cut if mark is Mark.WOKEN else None)
+            _begin_wait(lane, mark, time, detail, waker)
 
-    @staticmethod
-    def _enter(lane: Lane, state: str, time: int) -> Span:
-        last = lane.spans[-1]
-        last.end = max(last.start, time)  # Threads may log a little out of order.
-        lane.spans.append(Span(lane.number, state, last.end, last.end))
-        return lane.spans[-1]
+    def _new_lane(self, stream: object, parent: Lane | None, time: int) -> Lane:
+        number, start = len(self.lanes), time if self.lanes else self.began
+        first_span = Span(number, "scheduling", start, start)
+        lane = Lane(number, None if parent is None else parent.number, [first_span])
+        self.lanes.append(lane)
+        self._lanes_by_stream[stream] = lane
+        return lane
+
+    def _cut(self, lane: Lane, time: int, thread: int, previously_cut: Lane | None) -> None:
+        """End a lane whose call has stopped. A thread logs the cuts of one call in a row."""
+        self._cut_streams.add(lane.number)
+        state = lane.spans[-1].state
+        if culprit := previously_cut if state == "blocked" else lane:
+            self._cut_by_thread[thread] = culprit
+        if state not in ("blocked", _RUNNING):  # A running kernel goes on to its end.
+            _begin_span(lane, "blocked", time)
 
     def claim(self, lane: Lane, op_id: Any, start: int, end: int, computes: bool) -> int:
-        """Mark an op that has just ended. Returns how long it computed, or else last waited."""
+        """Attribute time on `lane` to an op that has just ended.
+
+        Returns how long the op computed or, without `computes`, how long its last wait took.
+        """
         spans = lane.spans
-        first = len(spans) - 1
-        while first and spans[first].start > start:
-            first -= 1
         if computes:
-            # What comes before its last turn on a thread is its wait for that turn.
+            # Any time before the stream was last resumed was a wait for a thread.
             running = spans[-1]
             if running.state != _RUNNING:
                 return 0
-            self._enter(lane, "compute", start).op_id = op_id
-            self._enter(lane, _RUNNING, end)
+            _begin_span(lane, "compute", start).op_id = op_id
+            _begin_span(lane, _RUNNING, end)
             spans[-2].thread = spans[-1].thread = running.thread
             return spans[-2].end - spans[-2].start
-        # Its earlier waits were for a resource or a thread, and keep those names.
+        first = len(spans) - 1
+        while first and spans[first].start > start:
+            first -= 1
+        # The op's earlier waits were for a resource or a thread, and keep those descriptions.
         wait = next((span for span in reversed(spans[first:]) if span.waiting_for), None)
         if wait is None:
             return 0
@@ -124,10 +129,11 @@ class Timeline:
         return wait.end - wait.start
 
     def close(self, ended: int) -> None:
+        """End every lane at the time `ended`, and drop empty spans."""
         self.ended = ended
         for lane in self.lanes:
             lane.spans[-1].end = max(lane.spans[-1].start, ended)
-            if lane.spans[-1].state == "blocked":  # It has returned, or will never go on.
+            if lane.spans[-1].state == "blocked":  # The stream has returned, or will never go on.
                 lane.spans.pop()
             lane.spans = [span for span in lane.spans if span.end > span.start]
             for span in lane.spans:
@@ -135,36 +141,69 @@ class Timeline:
 
     def critical_path(self) -> list[Span]:
         """Spans that cover the call exactly, each of which the next had to wait for."""
-        busy = _union([s for lane in self.lanes for s in lane.spans if s.state == "compute"])
-        starts = [[span.start for span in lane.spans] for lane in self.lanes]
+        spans = (span for lane in self.lanes for span in lane.spans)
+        compute_edges = _union_edges([span for span in spans if span.state == "compute"])
         path: list[Span] = []
-        live = (lane for lane in self.lanes if lane.spans)
-        lane = max(live, key=lambda lane: lane.spans[-1].end, default=None)
-        now, tried = self.ended, set()
+        for span in reversed(list(self._walk_back())):
+            if span.state in ("ready", "blocked"):
+                path += _split_wait(span, compute_edges)
+            else:
+                path.append(span)
+        return path
+
+    def _walk_back(self) -> Iterator[Span]:
+        """The critical path, last span first.
+
+        The walk follows one lane back in time. At the end of a wait it moves to the stream that
+        ended the wait, and at the start of a lane to the stream's parent. Gaps are "scheduling".
+        """
+        starts = [[span.start for span in lane.spans] for lane in self.lanes]
+        nonempty = (lane for lane in self.lanes if lane.spans)
+        lane = max(nonempty, key=lambda lane: lane.spans[-1].end, default=None)
+        now = self.ended
+        followed = set()  # Two waits that end at the same moment may name each other as the cause.
         while now > self.began:
-            index = -1 if lane is None else bisect.bisect_left(starts[lane.number], now) - 1
             if lane is None:
                 span = Span(0, "scheduling", self.began, now)
-            elif index < 0:
+            elif (index := bisect.bisect_left(starts[lane.number], now) - 1) < 0:
                 lane = None if lane.parent is None else self.lanes[lane.parent]
                 continue
             elif (span := lane.spans[index]).end < now:
                 span = Span(lane.number, "scheduling", span.end, now)
-            elif span.cause is not None and span.end == now and (lane.number, now) not in tried:
-                tried.add((lane.number, now))
+            elif span.cause is not None and span.end == now and (lane.number, now) not in followed:
+                followed.add((lane.number, now))
                 lane = self.lanes[span.cause]
                 continue
             span = attrs.evolve(span, start=max(span.start, self.began), end=now)
-            if span.state in ("ready", "blocked"):
-                path += reversed(list(_behind_compute(span, busy)))
-            else:
-                path.append(span)
+            yield span
             now = span.start
-        return path[::-1]
 
 
-def _union(spans: list[Span]) -> list[int]:
-    """The times at which some span starts, and then none goes on, in turn."""
+def _begin_span(lane: Lane, state: str, time: int) -> Span:
+    """End the lane's last span at `time`, and append an empty span in `state`."""
+    last = lane.spans[-1]
+    last.end = max(last.start, time)  # Threads may log a little out of order.
+    lane.spans.append(Span(lane.number, state, last.end, last.end))
+    return lane.spans[-1]
+
+
+def _begin_wait(lane: Lane, mark: Mark, time: int, detail: Any, waker: Lane | None) -> None:
+    """Apply an event after which the stream waits: for the outside, a slot or a thread."""
+    last = lane.spans[-1]
+    if mark is Mark.OUTSIDE:
+        _begin_span(lane, "worker" if detail == ADMISSION else "io", time).waiting_for = detail
+    elif mark in (Mark.QUEUED, Mark.SEATED):
+        if last.state == "blocked":  # The stream stopped only because it needed a slot.
+            last.state = "ready"
+        _begin_span(lane, "worker" if mark is Mark.QUEUED else "scheduling", time)
+    else:
+        if last.state in ("blocked", "io") and waker is not None and waker is not lane:
+            last.state, last.cause = "blocked", waker.number
+        _begin_span(lane, "ready", time)
+
+
+def _union_edges(spans: list[Span]) -> list[int]:
+    """The union of the spans' intervals, as a sorted list: start, end, start, end, ..."""
     edges: list[int] = []
     for span in sorted(spans, key=lambda span: span.start):
         if edges and span.start <= edges[-1]:
@@ -174,8 +213,10 @@ def _union(spans: list[Span]) -> list[int]:
     return edges
 
 
-def _behind_compute(span: Span, busy: list[int]) -> Iterator[Span]:
-    """A ready stream waits for a worker while others of its call compute."""
-    low, high = bisect.bisect_right(busy, span.start), bisect.bisect_left(busy, span.end)
-    for index, edges in enumerate(itertools.pairwise([span.start, *busy[low:high], span.end]), low):
-        yield Span(span.stream, "worker" if index % 2 else "scheduling", *edges)
+def _split_wait(span: Span, compute_edges: list[int]) -> Iterator[Span]:
+    """Split a wait into "worker" while any stream of the call computes, and else "scheduling"."""
+    low = bisect.bisect_right(compute_edges, span.start)
+    high = bisect.bisect_left(compute_edges, span.end)
+    intervals = itertools.pairwise([span.start, *compute_edges[low:high], span.end])
+    for edges_passed, (start, end) in enumerate(intervals, low):
+        yield Span(span.stream, "worker" if edges_passed % 2 else "scheduling", start, end)

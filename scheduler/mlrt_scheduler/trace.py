@@ -1,10 +1,11 @@
-"""A log of what one call's streams do. `timeline` makes sense of it afterwards.
+"""The event log of one call. `timeline` turns it into spans afterwards.
 
-The scheduler's hot loop has no hook. A traced call gets a ready queue that logs, so a call that
-is not traced pays nothing.
+The scheduler's hot loop has no logging hook. Instead a traced call gets a ready queue that logs,
+so a call that is not traced pays nothing.
 
-An event is `(what, nanoseconds, thread, subject, detail)`. The scheduler logs a `Mark`, about a
-stream. Frames log anything else, for an op that has just ended; its subject is when it began.
+An event is a tuple `(kind, nanoseconds, thread, subject, detail)`. In the scheduler's events,
+`kind` is a `Mark` and `subject` is a stream. Frames log events of any other kind, each for an op
+that has just ended, and their `subject` is the time at which the op began.
 """
 
 from __future__ import annotations
@@ -18,22 +19,26 @@ from typing import Any
 
 from mlrt_scheduler.futures import Stream
 
-MAX_EVENTS = 1_000_000
+MAX_EVENTS = 1_000_000  # Bounds the memory that the log of a long call takes.
 
 
 class Mark(enum.Enum):
-    READY = enum.auto()
-    RUNS = enum.auto()
-    PAUSED = enum.auto()  # Whichever stream this thread was running.
-    QUEUED = enum.auto()  # It needs a seat.
-    SEATED = enum.auto()
-    OUTSIDE = enum.auto()  # The detail says what it waits for.
-    WOKEN = enum.auto()
+    """What has just happened to a stream."""
+
+    READY = enum.auto()  # It joined the ready queue.
+    RUNS = enum.auto()  # The logging thread resumed it.
+    PAUSED = enum.auto()  # The logging thread stopped running streams. There is no subject.
+    QUEUED = enum.auto()  # It became a job, and waits for a worker slot.
+    SEATED = enum.auto()  # Its job got a worker slot.
+    OUTSIDE = enum.auto()  # It waits for a signal, which the event's detail describes.
+    WOKEN = enum.auto()  # That signal was set.
     CUT = enum.auto()  # Its call has failed or timed out, so it starts nothing more.
-    FULL = enum.auto()  # Nothing later is logged.
+    FULL = enum.auto()  # The log is full, and nothing later is logged. There is no subject.
 
 
 class Trace:
+    """A list of events, to which any thread may add with `note(event)` or `mark`."""
+
     def __init__(self) -> None:
         self.events: list[Any] = []
         self.note: Callable[[Any], object] = self.events.append
@@ -47,6 +52,8 @@ class Trace:
 
 
 class LoggedQueue(deque[Stream]):
+    """A ready queue that logs when a stream becomes ready and when it runs."""
+
     trace: Trace
 
     def append(self, stream: Stream) -> None:

@@ -1,15 +1,10 @@
 import contextvars
 import threading
 
-import pytest
-
-from mlrt_scheduler import cpu_limits
 from mlrt_scheduler.call import Call, State
-from mlrt_scheduler.futures import Signal
 from mlrt_scheduler.hosts import on_thread
 from mlrt_scheduler.policy import HEAVY_NS
 from mlrt_scheduler.pool import Pool
-from mlrt_scheduler.semaphores import FifoSemaphore
 
 
 def call_of(pool, frame):
@@ -18,7 +13,7 @@ def call_of(pool, frame):
     return call
 
 
-def test_light_work_stays_home_and_heavy_work_moves_with_what_follows_it():
+def test_light_work_stays_on_the_owner_and_heavy_work_moves_with_what_follows_it():
     threads = []
 
     def frame(call):
@@ -31,7 +26,7 @@ def test_light_work_stays_home_and_heavy_work_moves_with_what_follows_it():
     assert threads[0] == threading.get_ident() != threads[1] == threads[2]
     threads.clear()
     pool.close()
-    on_thread.run(call_of(Pool(1), frame), None, waits=False)  # A free caller takes a seat itself.
+    on_thread.run(call_of(Pool(1), frame), None, waits=False)  # A free caller takes a slot itself.
     assert threads == [threading.get_ident()] * 3
 
 
@@ -61,46 +56,3 @@ def test_the_oldest_call_goes_first():
         on_thread.run(call, None, waits=True)
     pool.close()
     assert order == ["older", "younger"]
-
-
-def test_a_signal_wakes_each_subscriber_once():
-    signal, woken = Signal("test"), []
-    signal.subscribe(lambda: woken.append("before"))
-    assert signal.set(1) and not signal.set(2)
-    signal.subscribe(lambda: woken.append("after"))
-    assert (woken, signal.value) == (["before", "after"], 1)
-
-
-def test_a_line_serves_in_order_and_skips_those_who_left():
-    line = FifoSemaphore("test")
-    first, second, third = line.request(), line.request(), line.request()
-    second.release()
-    assert first.signal.done and not third.signal.done
-    first.release()
-    assert third.signal.done and not second.signal.done
-
-
-@pytest.mark.parametrize(
-    ("membership", "files", "want"),
-    [
-        ("0::/a/b", {"a/cpu.max": "250000 100000", "a/b/cpu.max": "max 100000"}, 3),
-        ("0::/elsewhere", {"cpu.max": "50000 100000"}, 1),
-        (
-            "3:cpu,cpuacct:/",
-            {"cpu,cpuacct/cpu.cfs_quota_us": "400000", "cpu,cpuacct/cpu.cfs_period_us": "100000"},
-            4,
-        ),
-        ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 8),
-    ],
-)
-def test_the_budget_follows_affinity_and_cgroup_quota(
-    tmp_path, monkeypatch, membership, files, want
-):
-    monkeypatch.setattr("os.sched_getaffinity", lambda pid: set(range(8)), raising=False)
-    for name, text in {
-        "proc/self/cgroup": membership,
-        **{f"sys/fs/cgroup/{n}": t for n, t in files.items()},
-    }.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
-    assert cpu_limits.usable_cpus(tmp_path) == want

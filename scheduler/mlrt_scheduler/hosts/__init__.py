@@ -1,7 +1,7 @@
-"""The homes of a call: a blocked thread, a trio task, or an asyncio task.
+"""Hosts, which drive a call from its owner: a blocked thread, a trio task, or an asyncio task.
 
-Each polls the call until it ends, and never leaves before, even when cancelled: running kernels
-hold the caller's inputs. The modules load on demand, since trio and asyncio import slowly.
+A host polls the call until it ends. It never returns sooner, even when cancelled, because running
+kernels hold the caller's inputs. The async hosts load on demand: trio and asyncio import slowly.
 """
 
 from __future__ import annotations
@@ -24,21 +24,28 @@ class Nursery(Protocol):
 
 
 class AsyncHost(Protocol):
-    def now(self) -> float: ...
+    """What mlrt needs from an async library. The modules `on_trio` and `on_asyncio` provide it."""
 
-    async def run(self, call: Call, deadline: float | None) -> None: ...
+    def now(self) -> float:
+        """The time on the event loop's clock, which all deadlines here use."""
 
-    async def wait(self, signal: Signal, until: float = ...) -> None: ...
+    async def run(self, call: Call, deadline: float | None) -> None:
+        """Poll `call` until it has ended. The deadline, or a cancellation, stops the call."""
 
-    async def checkpoint(self) -> None: ...
+    async def wait(self, signal: Signal, until: float = ...) -> None:
+        """Wait until `signal` is set, or until the time `until`."""
+
+    async def checkpoint(self) -> None:
+        """Let other tasks run, and raise any pending cancellation."""
 
     def protect(self, function: Callable[..., Awaitable[Result]], *args: Any) -> Awaitable[Result]:
-        """Await `function(*args)`, which the library's Ctrl-C reaches only where it waits."""
+        """Await `function(*args)`, letting the library deliver Ctrl-C only at its awaits."""
 
-    async def despite_cancellation(self, function: Callable[[], Awaitable[None]]) -> None: ...
+    async def despite_cancellation(self, function: Callable[[], Awaitable[None]]) -> None:
+        """Await `function()` to its end, even if the task is cancelled."""
 
     def open_nursery(self) -> AbstractAsyncContextManager[Nursery]:
-        """It only waits for its tasks. The block's own exception comes out unwrapped."""
+        """A nursery that only waits for its tasks. The block's exception is raised unwrapped."""
 
 
 def current() -> AsyncHost:

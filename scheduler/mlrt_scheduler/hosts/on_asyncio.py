@@ -1,4 +1,4 @@
-"""A call whose home is an asyncio task, and async kernels that run on an asyncio loop."""
+"""Drives a call whose owner is an asyncio task. This module implements `hosts.AsyncHost`."""
 
 from __future__ import annotations
 
@@ -9,13 +9,12 @@ import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, TypeVar
 
-import attrs
-
 from mlrt_scheduler import interrupts
 from mlrt_scheduler.call import Call, Expired, State
-from mlrt_scheduler.deadlock_watch import Watch
+from mlrt_scheduler.deadlock_watch import DeadlockWatch
 from mlrt_scheduler.futures import Signal
-from mlrt_scheduler.tasks import EventLoops, Task
+from mlrt_scheduler.runners.asyncio_runner import AsyncioRunner
+from mlrt_scheduler.tasks import EventLoops
 
 Result = TypeVar("Result")
 
@@ -24,44 +23,16 @@ def now() -> float:
     return asyncio.get_running_loop().time()
 
 
-@attrs.define(unsafe_hash=True)
-class AsyncioRunner:
-    _loop: asyncio.AbstractEventLoop  # Runners for one loop are equal.
-
-    def start(self, task: Task) -> None:
-        self._loop.call_soon_threadsafe(self._spawn, task)
-
-    def _spawn(self, task: Task) -> None:
-        async def run() -> tuple[Any, BaseException | None]:
-            try:
-                return None if task.call.stopped else await task.function(), None
-            except (SystemExit, KeyboardInterrupt) as error:  # asyncio would end the whole loop.
-                if not task.is_awaited:
-                    raise
-                return None, error
-
-        @interrupts.protect
-        def finish(done: asyncio.Task[Any]) -> None:
-            if done.cancelled():
-                task.finish(None, RuntimeError("its asyncio task was cancelled"))
-            else:
-                task.finish(*((None, done.exception()) if done.exception() else done.result()))
-
-        running = self._loop.create_task(run(), name=task.signal.description, context=task.context)
-        running.add_done_callback(finish)
-        task.interrupt = lambda: self._loop.call_soon_threadsafe(running.cancel)
-
-
-class _Bell:
-    """Wakes one task from any thread. A ring before the wait is not lost."""
+class _Wakeup:
+    """Wakes one task from any thread. A notification that comes before the wait is not lost."""
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._sleeper: asyncio.Future[None] | None = None
-        self._rung = False
+        self._notified = False
 
-    def ring(self) -> None:
-        self._rung = True
+    def notify(self) -> None:
+        self._notified = True
         if self._sleeper is not None:
             with contextlib.suppress(RuntimeError):  # The loop has closed.
                 self._loop.call_soon_threadsafe(self._wake)
@@ -72,41 +43,44 @@ class _Bell:
 
     async def wait(self, until: float = math.inf) -> None:
         self._sleeper = self._loop.create_future()
-        alarm = None if until == math.inf else self._loop.call_at(until, self._wake)
+        timer = None if until == math.inf else self._loop.call_at(until, self._wake)
         try:
-            await (asyncio.sleep(0) if self._rung else self._sleeper)
+            await (asyncio.sleep(0) if self._notified else self._sleeper)
         finally:
             self._sleeper = None
-            self._rung = False
-            if alarm is not None:
-                alarm.cancel()
+            self._notified = False
+            if timer is not None:
+                timer.cancel()
 
 
 async def run(call: Call, deadline: float | None) -> None:
     loop = asyncio.get_running_loop()
-    bell = _Bell()
-    call.notify = bell.ring
+    wakeup = _Wakeup()
+    call.notify = wakeup.notify
     call.event_loops = call.event_loops or EventLoops(asyncio=AsyncioRunner(loop))
     timer = None if deadline is None else loop.call_at(deadline, call.stop, Expired())
-    state, watch = State.RUNNABLE, Watch(call)
+    state, watch = State.RUNNABLE, DeadlockWatch(call)
 
-    async def until_ended() -> None:
+    async def poll_until_ended() -> None:
         nonlocal state
         while state is not State.ENDED:
-            await (asyncio.sleep(0) if state is State.RUNNABLE else bell.wait(watch.due(now())))
+            if state is State.RUNNABLE:
+                await asyncio.sleep(0)
+            else:
+                await wakeup.wait(watch.check(now()))
             if deadline is not None and loop.time() >= deadline:
                 call.stop(Expired())
-            state = _poll(call)
+            state = _protected_poll(call)
 
     try:
-        await until_ended()
+        await poll_until_ended()
     except GeneratorExit:  # The coroutine is being closed, and can wait no more.
         call.abandon()
         raise
     except BaseException:
         call.abandon()
-        if (state := _poll(call)) is not State.ENDED:
-            await despite_cancellation(until_ended)
+        if (state := _protected_poll(call)) is not State.ENDED:
+            await despite_cancellation(poll_until_ended)
         raise
     finally:
         if timer is not None:
@@ -114,17 +88,17 @@ async def run(call: Call, deadline: float | None) -> None:
 
 
 @interrupts.protect  # Only `asyncio.run` turns Ctrl-C into a cancellation, and only the first.
-def _poll(call: Call) -> State:
+def _protected_poll(call: Call) -> State:
     return call.poll()
 
 
 async def wait(signal: Signal, until: float = math.inf) -> None:
-    bell = _Bell()
-    signal.subscribe(bell.ring)
+    wakeup = _Wakeup()
+    signal.subscribe(wakeup.notify)
     try:
-        await bell.wait(until)
+        await wakeup.wait(until)
     finally:
-        signal.unsubscribe(bell.ring)
+        signal.unsubscribe(wakeup.notify)
 
 
 async def checkpoint() -> None:
@@ -138,7 +112,7 @@ def protect(function: Callable[..., Awaitable[Result]], *args: Any) -> Awaitable
 async def despite_cancellation(function: Callable[[], Awaitable[None]]) -> None:
     """Call `function` until it returns, and only then pass on a cancellation."""
     interruption = None
-    # Unless it is told not to, anyio cancels again on every turn of the loop, which spins a core.
+    # Unless it is told not to, anyio cancels again on each iteration of the loop, which spins.
     shield = getattr(sys.modules.get("anyio"), "CancelScope", None)
     with shield(shield=True) if shield else contextlib.nullcontext():
         while True:

@@ -1,4 +1,4 @@
-"""A call whose home is a blocked thread. No event loop is involved."""
+"""Drives a call whose owner is a blocked thread. No event loop is involved."""
 
 from __future__ import annotations
 
@@ -8,25 +8,28 @@ import math
 import queue
 from time import monotonic
 
-from mlrt_scheduler import interrupts
+from mlrt_scheduler import interrupts, policy
 from mlrt_scheduler.call import Call, Expired, State
-from mlrt_scheduler.deadlock_watch import Watch
+from mlrt_scheduler.deadlock_watch import DeadlockWatch
 from mlrt_scheduler.futures import Signal
 
-_LONGEST_NAP_S = 0.2  # A signal that another thread received is handled when this one wakes.
+# If another thread receives an OS signal, Python handles it only when the main thread wakes.
+_MAX_SLEEP_S = 0.2
 
 
 def run(call: Call, timeout: float | None, waits: bool) -> None:
-    """For protected code. `waits` says whether the call can wait for anything outside itself."""
+    """Poll `call` until it has ended. Only code that `interrupts` protects may call this.
+
+    `waits` says whether the call can wait for anything outside itself.
+    """
     deadline = math.inf if timeout is None else monotonic() + timeout
-    # A home that has a clock or the outside to watch must stay free to do so.
-    compute = timeout is None and not waits
-    if call.pool.holds_slot():
-        call.heavy_ns = math.inf  # A kernel is calling a program: it uses the seat that it has.
-    bell: queue.SimpleQueue[None] = queue.SimpleQueue()
-    call.notify = lambda: bell.put(None)
+    compute = policy.owner_computes(timeout is not None, waits)
+    if call.pool.holds_slot():  # A kernel is calling a program, which runs in the kernel's slot.
+        call.heavy_ns = math.inf
+    wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
+    call.notify = lambda: wakeups.put(None)
     interrupts.on_interrupt(call.abandon)
-    interruption, watch = None, Watch(call)
+    interruption, watch = None, DeadlockWatch(call)
     while True:
         if timeout is not None and monotonic() >= deadline:
             call.stop(Expired())
@@ -35,9 +38,9 @@ def run(call: Call, timeout: float | None, waits: bool) -> None:
         if state is State.ENDED:
             break
         if state is State.WAITING:
-            nap = min(deadline, watch.due(now := monotonic())) - now
+            sleep_s = min(deadline, watch.check(now := monotonic())) - now
             try:
-                interrupts.unprotected(bell.get, True, max(0.0, min(_LONGEST_NAP_S, nap)))
+                interrupts.unprotected(wakeups.get, True, max(0.0, min(_MAX_SLEEP_S, sleep_s)))
             except queue.Empty:
                 pass
             except BaseException as error:
@@ -51,14 +54,19 @@ def run(call: Call, timeout: float | None, waits: bool) -> None:
 
 @interrupts.protect
 def wait(signal: Signal, timeout: float | None) -> None:
-    """Returns early if Ctrl-C has been deferred, so that its protected caller can end."""
+    """Block until `signal` is set or `timeout` has passed.
+
+    This returns early if Ctrl-C has been deferred, so that a protected caller can end.
+    """
     deadline = math.inf if timeout is None else monotonic() + timeout
-    bell: queue.SimpleQueue[None] = queue.SimpleQueue()
-    signal.subscribe(ring := functools.partial(bell.put, None))
-    interrupts.on_interrupt(ring)
+    wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
+    signal.subscribe(notify := functools.partial(wakeups.put, None))
+    interrupts.on_interrupt(notify)
     try:
-        while not (signal.done or interrupts.is_pending()) and (left := deadline - monotonic()) > 0:
+        while not (signal.done or interrupts.is_pending()):
+            if (remaining_s := deadline - monotonic()) <= 0:
+                break
             with contextlib.suppress(queue.Empty):
-                interrupts.unprotected(bell.get, True, min(_LONGEST_NAP_S, left))
+                interrupts.unprotected(wakeups.get, True, min(_MAX_SLEEP_S, remaining_s))
     finally:
-        signal.unsubscribe(ring)
+        signal.unsubscribe(notify)

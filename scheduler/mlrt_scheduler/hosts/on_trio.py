@@ -1,4 +1,4 @@
-"""A call whose home is a trio task, and async kernels that run on a trio loop."""
+"""Drives a call whose owner is a trio task. This module implements `hosts.AsyncHost`."""
 
 from __future__ import annotations
 
@@ -7,13 +7,13 @@ import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, TypeVar
 
-import attrs
 import trio
 
 from mlrt_scheduler.call import Abandoned, Call, Expired, State
-from mlrt_scheduler.deadlock_watch import Watch
+from mlrt_scheduler.deadlock_watch import DeadlockWatch
 from mlrt_scheduler.futures import Signal
-from mlrt_scheduler.tasks import EventLoops, Task
+from mlrt_scheduler.runners.trio_runner import TrioRunner
+from mlrt_scheduler.tasks import EventLoops
 
 Result = TypeVar("Result")
 
@@ -21,43 +21,16 @@ now = trio.current_time
 checkpoint = trio.lowlevel.checkpoint
 
 
-@attrs.define(unsafe_hash=True)
-class TrioRunner:
-    """Starts system tasks: the call's home, not a nursery, is what waits for them."""
-
-    _token: trio.lowlevel.TrioToken  # Runners for one loop are equal.
-
-    def start(self, task: Task) -> None:
-        self._token.run_sync_soon(self._spawn, task)
-
-    def _spawn(self, task: Task) -> None:
-        trio.lowlevel.spawn_system_task(
-            self._run, task, name=task.signal.description, context=task.context
-        )
-
-    async def _run(self, task: Task) -> None:
-        value = None
-        try:
-            with trio.CancelScope() as scope:
-                task.interrupt = lambda: self._token.run_sync_soon(scope.cancel)
-                if not task.call.stopped:
-                    value = await task.function()
-        except BaseException as error:
-            task.finish(None, error)
-        else:
-            task.finish(value, None)
-
-
-class _Bell:
-    """Wakes one task from any thread. A ring before the wait is not lost."""
+class _Wakeup:
+    """Wakes one task from any thread. A notification that comes before the wait is not lost."""
 
     def __init__(self) -> None:
         self._token = trio.lowlevel.current_trio_token()
         self._sleeper: trio.lowlevel.Task | None = None
-        self._rung = False
+        self._notified = False
 
-    def ring(self) -> None:
-        self._rung = True
+    def notify(self) -> None:
+        self._notified = True
         if self._sleeper is not None:
             with contextlib.suppress(trio.RunFinishedError):
                 self._token.run_sync_soon(self._wake, idempotent=True)
@@ -68,7 +41,11 @@ class _Bell:
             trio.lowlevel.reschedule(sleeper)
 
     async def wait(self, on_cancel: Callable[[], None] | None = None) -> None:
-        """`on_cancel` runs inside `cancel()` itself, a turn of the loop before this task does."""
+        """Sleep until notified.
+
+        If the wait is cancelled, `on_cancel` runs inside the scope's `cancel()` itself, which is
+        one iteration of the event loop before this task resumes.
+        """
 
         def abort(raise_cancel: object) -> trio.lowlevel.Abort:
             self._sleeper = None
@@ -77,18 +54,18 @@ class _Bell:
             return trio.lowlevel.Abort.SUCCEEDED
 
         self._sleeper = trio.lowlevel.current_task()
-        if self._rung:
+        if self._notified:
             self._sleeper = None
             await trio.lowlevel.checkpoint()
         else:
             await trio.lowlevel.wait_task_rescheduled(abort)
-        self._rung = False
+        self._notified = False
 
 
 @trio.lowlevel.enable_ki_protection
 async def run(call: Call, deadline: float | None) -> None:
-    bell = _Bell()
-    call.notify = bell.ring
+    wakeup = _Wakeup()
+    call.notify = wakeup.notify
     call.event_loops = call.event_loops or EventLoops(
         trio=TrioRunner(trio.lowlevel.current_trio_token())
     )
@@ -97,35 +74,35 @@ async def run(call: Call, deadline: float | None) -> None:
     def stop() -> None:
         call.stop(Expired() if now() >= deadline else Abandoned())
 
-    state, watch = State.RUNNABLE, Watch(call)
+    state, watch = State.RUNNABLE, DeadlockWatch(call)
     try:
         with trio.CancelScope(deadline=deadline):
             while state is not State.ENDED:
                 if state is State.RUNNABLE:
                     await trio.lowlevel.checkpoint()
-                elif (due := watch.due(now())) == math.inf:
-                    await bell.wait(stop)
+                elif (next_check := watch.check(now())) == math.inf:
+                    await wakeup.wait(stop)
                 else:
-                    with trio.move_on_at(due) as nap:
-                        await bell.wait(lambda: None if nap.cancel_called else stop())
+                    with trio.move_on_at(next_check) as until_check:
+                        await wakeup.wait(lambda: None if until_check.cancel_called else stop())
                 state = call.poll()
     finally:
-        if state is not State.ENDED:
+        if state is not State.ENDED:  # Cancelled or timed out: wait for the running kernels.
             stop()
             with trio.CancelScope(shield=True):
                 while call.poll() is not State.ENDED:
-                    await bell.wait()
+                    await wakeup.wait()
 
 
 @trio.lowlevel.enable_ki_protection
 async def wait(signal: Signal, until: float = math.inf) -> None:
-    bell = _Bell()
-    signal.subscribe(bell.ring)
+    wakeup = _Wakeup()
+    signal.subscribe(wakeup.notify)
     try:
         with trio.move_on_at(until):
-            await bell.wait()
+            await wakeup.wait()
     finally:
-        signal.unsubscribe(bell.ring)
+        signal.unsubscribe(wakeup.notify)
 
 
 @trio.lowlevel.enable_ki_protection

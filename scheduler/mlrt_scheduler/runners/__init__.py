@@ -1,1 +1,5 @@
-"""Runs the tasks of async and blocking kernels."""
+"""Runners, which execute a call's tasks: on a trio loop, on an asyncio loop, or on a thread.
+
+`dispatch.start_task` picks the runner. The modules that import trio or asyncio load on demand,
+since both libraries import slowly.
+"""

@@ -11,12 +11,13 @@ from mlrt_scheduler.pool import start_detached
 from mlrt_scheduler.tasks import Runner
 
 _runners: dict[str, Runner] = {}
-_threads: set[int | None] = set()
+_thread_ids: set[int | None] = set()
 _lock = forks.new_lock()
 _log = logging.getLogger("mlrt")
 
 
 def runner(library: str) -> Runner:
+    """The runner for the process's "trio" or "asyncio" background loop, started on first use."""
     with _lock:
         if library not in _runners:
             started: queue.SimpleQueue[Runner] = queue.SimpleQueue()
@@ -25,19 +26,20 @@ def runner(library: str) -> Runner:
                 target=serve, args=(started,), name=f"mlrt-{library}", daemon=True
             )
             start_detached(thread)
-            _threads.add(thread.ident)
+            _thread_ids.add(thread.ident)
             _runners[library] = started.get()
         return _runners[library]
 
 
 def on_background_loop() -> bool:
-    return threading.get_ident() in _threads
+    """Whether the current thread runs a background loop, and so must never block on a call."""
+    return threading.get_ident() in _thread_ids
 
 
 def _serve_trio(started: queue.SimpleQueue[Runner]) -> None:
     import trio
 
-    from mlrt_scheduler.hosts.on_trio import TrioRunner
+    from mlrt_scheduler.runners.trio_runner import TrioRunner
 
     async def serve() -> None:
         started.put(TrioRunner(trio.lowlevel.current_trio_token()))
@@ -49,7 +51,7 @@ def _serve_trio(started: queue.SimpleQueue[Runner]) -> None:
 def _serve_asyncio(started: queue.SimpleQueue[Runner]) -> None:
     import asyncio
 
-    from mlrt_scheduler.hosts.on_asyncio import AsyncioRunner
+    from mlrt_scheduler.runners.asyncio_runner import AsyncioRunner
 
     loop = asyncio.new_event_loop()
     started.put(AsyncioRunner(loop))
@@ -60,12 +62,13 @@ def _serve_asyncio(started: queue.SimpleQueue[Runner]) -> None:
             _log.warning("%r escaped from an asyncio task or callback that a kernel began", error)
 
 
-# The parent's loops, kept so that their finalizers never touch descriptors that it still uses.
-_inherited: list[Runner] = []
+# A forked child keeps its parent's loops alive, so that their finalizers never touch descriptors
+# that the parent still uses.
+_parent_runners: list[Runner] = []
 
 
 @forks.in_child
 def _forget_loops() -> None:
-    _inherited.extend(_runners.values())
+    _parent_runners.extend(_runners.values())
     _runners.clear()
-    _threads.clear()
+    _thread_ids.clear()

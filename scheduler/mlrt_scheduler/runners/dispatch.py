@@ -1,8 +1,21 @@
-"""Starts a task on the runner of its kind."""
+"""Picks the runner for a task."""
+
+from __future__ import annotations
 
 from mlrt_scheduler.futures import Signal
+from mlrt_scheduler.runners import background
+from mlrt_scheduler.runners.thread_runner import ThreadRunner
 from mlrt_scheduler.tasks import RunnerKind, Task
 
 
 def start_task(task: Task, kind: RunnerKind) -> Signal:
-    return task.start(kind)
+    """Start `task`, and return its signal.
+
+    A coroutine runs on the owner's event loop if that is of this `kind`, or else in the background.
+    """
+    if kind == "thread":
+        return task.start(ThreadRunner())
+    runner = None
+    if (loops := task.call.event_loops) is not None:
+        runner = loops.trio if kind == "trio" else loops.asyncio
+    return task.start(runner or background.runner(kind))
