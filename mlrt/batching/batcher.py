@@ -23,69 +23,84 @@ from mlrt_scheduler import forks
 from mlrt_scheduler.futures import Frame
 
 _log = logging.getLogger("mlrt")
+# A rough rate at which joining and splitting copy memory, to announce their cost to the scheduler.
+_COPIED_BYTES_PER_NS = 16
 
 
 @attrs.frozen
 class BatchStatistics:
-    """Totals since the program was made. A request that ran alone counts as a batch."""
+    """The batching totals of a program or function, since it was made.
+
+    Attributes:
+        requests: Calls of a batched function.
+        batches: Batches that were started. A request that ran alone counts as a batch.
+        failed_batches: Batches that failed, so that their requests ran again, each alone.
+        padding_differs: Whether padding has changed an answer. If so, only equal lengths merge.
+    """
 
     requests: int = 0
     batches: int = 0
-    failed_batches: int = 0  # Their requests ran again, alone.
-    padding_differs: bool = False  # If so, only equal lengths merge now.
+    failed_batches: int = 0
+    padding_differs: bool = False
 
 
-# The batchers whose statistics add up; or, for one that has gone, its last statistics.
+# Batchers whose statistics are added up (see `totals`). A batcher whose function has been freed is
+# replaced with its final statistics.
 Tally: TypeAlias = "dict[object, Batcher | BatchStatistics]"
 
 
 class Batcher:
-    def __init__(self, module: Module, given: Attributes, location: Location) -> None:
-        name = given["callee"].name
+    """The options, statistics and request queues of one op. Get it from `batcher_of`."""
+
+    def __init__(self, module: Module, op_attributes: Attributes, location: Location) -> None:
+        name = op_attributes["callee"].name
         ops = [op for function in module.bottom_up([name]) for op in function.ops]
         if any(op.definition is control.BATCH and name in op.callees() for op in ops):
             raise location.error(f"@{name} cannot be batched from inside itself")
-        self.layout, self.location = Layout(module, given, location), location
-        self.limit: int = given["max_batch_size"]
-        self.delay: float = given["max_delay"]
-        self.waits = any(map(_waits, ops))
-        self.lock = forks.new_lock()  # A frame that is collected re-enters it from a finalizer.
-        self.lanes: dict[Hashable, Any] = {}
-        self.trust = padding.Trust()
+        self.layout, self.location = Layout(module, op_attributes, location), location
+        self.max_rows: int = op_attributes["max_batch_size"]
+        self.max_delay: float = op_attributes["max_delay"]
+        self.waits_outside = any(map(_waits_outside, ops))
+        # Guards the queues and the counters. A collected frame re-enters it from a finalizer.
+        self.lock = forks.new_lock()
+        self.queues: dict[Hashable, Any] = {}  # They belong to `request_queue`.
+        self.padding_checker = padding.PaddingChecker()
         self.requests = self.batches = self.failed_batches = 0
-        # Tracing a call of a program copies its ops, whose requests count as the program's too.
-        self.copies: Tally = {}
-        self.counted_in: list[Tally] = []
+        self.copies: Tally = {}  # The batchers of this op's copies in traced code.
+        self.counted_in: list[Tally] = []  # The `copies` of each op that this op was copied from.
 
     def statistics(self) -> BatchStatistics:
-        return BatchStatistics(self.requests, self.batches, self.failed_batches, self.trust.lost)
+        padding_differs = self.padding_checker.failed
+        return BatchStatistics(self.requests, self.batches, self.failed_batches, padding_differs)
 
-    def frame(
+    def run_batch(
         self, call: CallContext, callee: Callable[..., Frame], requests: Sequence[Request]
     ) -> Frame:
-        """Returns each request's results, or None if they must run alone after all."""
-        layout = self.layout
-        size = sum(getattr(x, "nbytes", 0) for x in requests[0].operands) * len(requests)
-        yield size // 16
+        """A frame that returns each request's results, or None if each must run alone after all."""
+        layout, checker = self.layout, self.padding_checker
+        request_bytes = sum(getattr(operand, "nbytes", 0) for operand in requests[0].operands)
+        yield request_bytes * len(requests) // _COPIED_BYTES_PER_NS
         results = (yield callee(call, 0, *layout.join(requests))) or ()
-        yield sum(value.nbytes for value in results) // 16
+        yield sum(value.nbytes for value in results) // _COPIED_BYTES_PER_NS
         answers = layout.split(results, requests)
         del results
-        for at in self.trust.to_check(requests) if layout.pad else ():
-            plain = (yield callee(call, 0, *layout.alone(requests[at]))) or ()
-            for got, wanted, port in zip(answers[at], plain, layout.signature.results, strict=True):
-                if problem := padding.difference(got, wanted):
-                    self._distrust(f"{port.name!r} {problem}", requests[at])
+        for index in checker.to_check(requests) if layout.pad else ():
+            request, ports = requests[index], layout.signature.results
+            unpadded = (yield callee(call, 0, *layout.unbatched_operands(request))) or ()
+            for actual, expected, port in zip(answers[index], unpadded, ports, strict=True):
+                if problem := padding.describe_difference(actual, expected):
+                    self._give_up_padding(f"{port.name!r} {problem}", request)
                     return None
-            self.trust.passed(requests[at], requests)
-        # Another batch may have found out meanwhile.
-        padded = any(request.lengths != requests[0].lengths for request in requests)
-        return None if padded and self.trust.lost else answers
+            checker.record_pass(request, requests)
+        # Another batch may have failed its check meanwhile.
+        was_padded = any(request.lengths != requests[0].lengths for request in requests)
+        return None if was_padded and checker.failed else answers
 
-    def _distrust(self, problem: str, request: Request) -> None:
+    def _give_up_padding(self, problem: str, request: Request) -> None:
+        """Merge only equal lengths from here on, and warn of that once."""
         with self.lock:
-            known, self.trust.lost = self.trust.lost, True
-        if known:
+            already_failed, self.padding_checker.failed = self.padding_checker.failed, True
+        if already_failed:
             return
         sizes = ", ".join(f"{name} = {request.sizes[name]}" for name in self.layout.pad)
         message = printable(
@@ -95,23 +110,26 @@ class Batcher:
         )
         try:
             warnings.warn(message, RuntimeWarning, stacklevel=1)
-        except RuntimeWarning:  # As an error, it would have no caller of its own to go to.
+        except RuntimeWarning:  # Warnings are errors here, and a batch has no caller to tell.
             _log.warning("%s", message)
 
 
-def _waits(op: Op) -> bool:
+def _waits_outside(op: Op) -> bool:
     definition = op.definition
     return bool(definition.effects.waits_on if isinstance(definition, Kernel) else definition.waits)
 
 
-# A function is linked again for profiles and for `runtime.start`. All links share what it learns.
+# A function is linked again for profiles and for `runtime.start`. All its links share batchers.
 _batchers: weakref.WeakKeyDictionary[Function, dict[Hashable, Batcher]] = (
     weakref.WeakKeyDictionary()
 )
 
 
 def batcher_of(module: Module, op: Op) -> Batcher:
-    given = attributes.with_defaults(op.attributes, op.definition.attributes)
-    known = _batchers.setdefault(module.functions[given["callee"].name], {})
-    key = tuple(given.items())
-    return known.get(key) or known.setdefault(key, Batcher(module, given, op.location))
+    """The batcher of `op`. Ops with the same callee and the same attributes share one."""
+    op_attributes = attributes.with_defaults(op.attributes, op.definition.attributes)
+    batchers = _batchers.setdefault(module.functions[op_attributes["callee"].name], {})
+    key = tuple(op_attributes.items())
+    return batchers.get(key) or batchers.setdefault(
+        key, Batcher(module, op_attributes, op.location)
+    )

@@ -1,4 +1,4 @@
-"""Puts a program's function behind `mlrt.batch_function`, and checks the options of one."""
+"""Checks the options of `Program.batched` and `mlrt.batch_function`, and converts them."""
 
 from __future__ import annotations
 
@@ -16,57 +16,83 @@ from mlrt_ops.core import dims
 from mlrt_ops.core.dtypes import Array
 from mlrt_ops.core.types import RuleError, TensorType
 
+# By a dimension's name: one fill value, or a mapping with a fill for each input's name.
 Pad: TypeAlias = Mapping[str, Any] | None
+# `assume_independent`: the names of kernels that keep rows apart, or True for the whole function.
 Assumed: TypeAlias = bool | Collection[str]
 
 
 def batch_attributes(
     max_batch_size: int, max_delay: float, pad: Pad, assumed: Assumed
 ) -> dict[str, Any]:
-    """The op's attributes."""
+    """The attributes of an `mlrt.batch_function` op. Raises `InputError` for a wrong option."""
     if not (isinstance(max_delay, numbers.Real) and 0 <= max_delay <= control.MAX_DELAY_S):
         raise InputError(
             f"max_delay must be from 0 to {control.MAX_DELAY_S} seconds, not {max_delay!r}"
         )
     if pad is not None and not (isinstance(pad, Mapping) and all(type(k) is str for k in pad)):
         raise InputError(f"pad must map the names of dimensions to their fills, not {pad!r}")
-    names = [EVERYTHING] * assumed if isinstance(assumed, bool) else assumed
-    if not isinstance(names, list | tuple | set | frozenset) or not all(
-        isinstance(name, str) for name in names
+    kernel_names = _assumed_kernels(assumed)
+    attributes: dict[str, Any] = {
+        "max_batch_size": check_count("max_batch_size", max_batch_size, 1),
+        "max_delay": float(max_delay),
+    }
+    if pad:
+        attributes["pad"] = tuple(pad)
+    if kernel_names:
+        attributes["assume_independent"] = kernel_names
+    return attributes
+
+
+def _assumed_kernels(assumed: Assumed) -> tuple[str, ...]:
+    if isinstance(assumed, bool):
+        return (EVERYTHING,) if assumed else ()
+    if not isinstance(assumed, list | tuple | set | frozenset) or not all(
+        isinstance(name, str) for name in assumed
     ):
         raise InputError(
             f"assume_independent must be True, False or a list of kernels' names, not {assumed!r}"
         )
-    lists = {"pad": tuple(pad or ()), "assume_independent": tuple(sorted(names))}
-    return {
-        "max_batch_size": check_count("max_batch_size", max_batch_size, 1),
-        "max_delay": float(max_delay),
-        **{name: items for name, items in lists.items() if items},
-    }
+    return tuple(sorted(assumed))
 
 
 def fill_constants(ports: Sequence[Port], pad: Pad) -> list[Array]:
-    """One for each input that has a padded dimension."""
-    found: dict[int, Array] = {}
-    named = [set(map(dims.public_name, getattr(port.type, "shape", ()))) for port in ports]
-    for size, fill in (pad or {}).items():
-        having = {at: port for at, port in enumerate(ports) if size in named[at]}
-        if not having:
-            known = sorted({name for each in named for name in each if name and name[0] != "#"})
+    """A scalar fill for each of `ports` that has a padded dimension, in the order of the ports."""
+    fills: dict[int, Array] = {}
+    for dimension, fill in (pad or {}).items():
+        padded_ports = _ports_with_dimension(ports, dimension)
+        names = sorted({port.name for port in padded_ports.values()})
+        if isinstance(fill, Mapping) and set(fill) != set(names):
             raise InputError(
-                printable(f"no input has a dimension named {size!r} to pad; there are {known}")
+                printable(
+                    f"padding {dimension!r} needs a fill for each of {names}, not {list(fill)}"
+                )
             )
-        wanted = sorted({port.name for port in having.values()})
-        if isinstance(fill, Mapping) and set(fill) != set(wanted):
-            raise InputError(
-                printable(f"padding {size!r} needs a fill for each of {wanted}, not {list(fill)}")
-            )
-        for at, port in having.items():
-            given = fill[port.name] if isinstance(fill, Mapping) else fill
-            try:
-                array = conversion.convert(given, TensorType(port.type.dtype, ()), {})  # type: ignore[union-attr]
-            except RuleError as error:
-                raise InputError(printable(f"the fill for {port.name!r}: {error}")) from None
-            if repr(found.setdefault(at, array.copy())) != repr(array):
+        for index, port in padded_ports.items():
+            scalar = _convert_fill(fill[port.name] if isinstance(fill, Mapping) else fill, port)
+            # Comparing the text makes NaN equal to NaN.
+            if repr(fills.setdefault(index, scalar.copy())) != repr(scalar):
                 raise InputError(printable(f"input {port.name!r} cannot have two fills"))
-    return [found[at] for at in sorted(found)]
+    return [fills[index] for index in sorted(fills)]
+
+
+def _ports_with_dimension(ports: Sequence[Port], dimension: str) -> dict[int, Port]:
+    """The ports whose shapes name `dimension`, by index. Raises `InputError` if there are none."""
+    names_by_port = [set(map(dims.public_name, getattr(port.type, "shape", ()))) for port in ports]
+    matches = {
+        index: ports[index] for index, names in enumerate(names_by_port) if dimension in names
+    }
+    if not matches:
+        choices = sorted(name for name in set().union(*names_by_port) if name and name[0] != "#")
+        raise InputError(
+            printable(f"no input has a dimension named {dimension!r} to pad; there are {choices}")
+        )
+    return matches
+
+
+def _convert_fill(fill: Any, port: Port) -> Array:
+    try:
+        scalar: Array = conversion.convert(fill, TensorType(port.type.dtype, ()), {})  # type: ignore[union-attr]
+    except RuleError as error:
+        raise InputError(printable(f"the fill for {port.name!r}: {error}")) from None
+    return scalar

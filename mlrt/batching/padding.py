@@ -1,4 +1,4 @@
-"""Which lengths are worth padding to one another, and whether padding can be trusted."""
+"""Chooses which lengths to pad to one another, and checks that padding changes no answer."""
 
 from __future__ import annotations
 
@@ -12,97 +12,130 @@ import numpy as np
 from mlrt.batching.layout import Request
 from mlrt_ops.core import dtypes
 
-_OVERHEAD_ROWS = 2  # A batch is taken to cost this many more rows than it has.
-_CHOICE = 16  # Of requests of different lengths, at least so many are chosen from.
-_PROBATION = 16  # So many padded requests are all compared with their unpadded selves,
-_SAMPLED = 256  # and afterwards one in so many.
-# Sums of other lengths round otherwise: this much of an element, and of the largest one.
-_OWN_ERROR, _COMMON_ERROR = 1e-4, 1e-5
+_OVERHEAD_ROWS = 2  # The fixed cost of a batch, counted as this many extra rows.
+_MIN_CANDIDATES = 16  # Under a backlog, a batch is still chosen from this many requests.
+_INITIAL_CHECKS = 16  # The first so many padded requests also run unpadded, for comparison.
+_CHECK_INTERVAL = 256  # After those, one padded request in this many does.
+# Sums of different lengths round differently. These are the errors allowed for that: relative to
+# the element itself, and relative to the largest element.
+_RELATIVE_ERROR, _SCALE_ERROR = 1e-4, 1e-5
 
 
-def group(waiting: Sequence[Request], limit: int) -> list[Request]:
-    """The first request, with those around its length that give the most work for the cost."""
-    first = waiting[0]
-    backlog = len(waiting) > _CHOICE and any(each.lengths != first.lengths for each in waiting)
-    if backlog:
+def choose_batch(waiting: Sequence[Request], max_rows: int) -> list[Request]:
+    """The oldest request, with those of similar lengths that make its batch more efficient.
+
+    `waiting` is in order of arrival. Lengths are tried nearest first, and each is taken if it does
+    not lower the fraction of the batch's cost that is useful work.
+    """
+    oldest = waiting[0]
+    has_backlog = len(waiting) > _MIN_CANDIDATES and any(
+        request.lengths != oldest.lengths for request in waiting
+    )
+    if has_backlog:
         # A newcomer of the right length would overtake others, whose waits make the worst case.
-        waiting = waiting[: max(_CHOICE, len(waiting) // 2)]
+        waiting = waiting[: max(_MIN_CANDIDATES, len(waiting) // 2)]
     by_lengths: dict[tuple[int, ...], list[Request]] = {}
     for request in waiting[1:]:
         by_lengths.setdefault(request.lengths, []).append(request)
-    nearest = sorted(by_lengths.values(), key=lambda same: _distance(same[0], first))
-    chosen, rows, useful, widest = [first], first.rows, first.rows * first.area, first.lengths
-    for same in nearest:
-        added, more = [], 0
-        for request in same:
-            if rows + more + request.rows <= limit:
-                added.append(request)
-                more += request.rows
-        wider = tuple(map(max, widest, same[0].lengths))
-        gained = more * same[0].area
-        before = useful / ((rows + _OVERHEAD_ROWS) * math.prod(widest))
-        if (
-            added
-            and (useful + gained) / ((rows + more + _OVERHEAD_ROWS) * math.prod(wider)) >= before
-        ):
-            chosen += added
-            rows, useful, widest = rows + more, useful + gained, wider
-    if backlog and len(chosen) < len(waiting):
-        # Each new shape costs a plan. The youngest may as well go with those who are left.
-        kept = set(sorted(chosen, key=waiting.index)[: _rounded(len(chosen))])
-        return [request for request in chosen if request in kept]
-    return chosen
+    batch, rows, useful, lengths = [oldest], oldest.rows, oldest.rows * oldest.area, oldest.lengths
+    for group in sorted(by_lengths.values(), key=lambda group: _distance(group[0], oldest)):
+        added, added_rows = _requests_that_fit(group, max_rows - rows)
+        new_rows, new_useful = rows + added_rows, useful + added_rows * group[0].area
+        new_lengths = tuple(map(max, lengths, group[0].lengths))
+        before = _efficiency(useful, rows, lengths)
+        if added and _efficiency(new_useful, new_rows, new_lengths) >= before:
+            batch += added
+            rows, useful, lengths = new_rows, new_useful, new_lengths
+    if has_backlog and len(batch) < len(waiting):
+        # Each new shape costs a native plan, so use few sizes. The youngest go in a later batch.
+        older = set(sorted(batch, key=waiting.index)[: _round_batch_size(len(batch))])
+        return [request for request in batch if request in older]
+    return batch
 
 
-def _rounded(count: int) -> int:
-    """Down to one of 1, 2, 3, 4, 6, 8, 12, 16, 24 and so on."""
-    dropped = max(0, count.bit_length() - 2)
-    return count >> dropped << dropped
+def _requests_that_fit(requests: Sequence[Request], max_rows: int) -> tuple[list[Request], int]:
+    """Take each request in turn that still fits in `max_rows`. Returns those, and their rows."""
+    taken, rows = [], 0
+    for request in requests:
+        if rows + request.rows <= max_rows:
+            taken.append(request)
+            rows += request.rows
+    return taken, rows
+
+
+def _efficiency(useful_elements: int, rows: int, lengths: Sequence[int]) -> float:
+    """The fraction of a padded batch's cost that is neither padding nor overhead."""
+    return useful_elements / ((rows + _OVERHEAD_ROWS) * math.prod(lengths))
+
+
+def _round_batch_size(count: int) -> int:
+    """Round down to one of 1, 2, 3, 4, 6, 8, 12, 16, 24 and so on: keep the top two bits."""
+    low_bits = max(0, count.bit_length() - 2)
+    return count >> low_bits << low_bits
 
 
 def _distance(a: Request, b: Request) -> float:
+    """How far apart two requests' lengths are, on a logarithmic scale."""
     return sum(abs(math.log(x / y)) for x, y in zip(a.lengths, b.lengths, strict=True))
 
 
-class Trust:
-    """Padding is on trial with real requests, since made-up ones would prove nothing of masks."""
+def _padded_area(batch: Sequence[Request]) -> int:
+    """The `area` of each request of `batch` once it is padded."""
+    return math.prod(map(max, zip(*(request.lengths for request in batch), strict=True)))
+
+
+class PaddingChecker:
+    """Decides which padded requests also run unpadded, to compare the two answers.
+
+    The check uses real requests, because made-up inputs would prove nothing about masks.
+    """
 
     def __init__(self) -> None:
-        self.lost = False
-        self._passed = self._unchecked = self._most = 0
+        self.failed = False  # Padding has changed an answer.
+        self._passed = 0
+        self._since_last_check = 0
+        self._most_padding_checked = 0  # In elements of one row.
 
-    def to_check(self, requests: Sequence[Request]) -> list[int]:
-        """Which of a batch must also run unpadded, before any of it is answered."""
-        full = math.prod(map(max, zip(*(request.lengths for request in requests), strict=True)))
-        padded = [at for at, request in enumerate(requests) if request.area < full]
-        padded.sort(key=lambda at: requests[at].area)
-        if not padded or self._passed < _PROBATION:
-            return padded[:_PROBATION]
-        self._unchecked += len(padded)
-        if self._unchecked < _SAMPLED and full - requests[padded[0]].area <= self._most:
+    def to_check(self, batch: Sequence[Request]) -> list[int]:
+        """Indices of the requests that must also run unpadded, before `batch` is answered."""
+        full_area = _padded_area(batch)
+        padded = [index for index, request in enumerate(batch) if request.area < full_area]
+        padded.sort(key=lambda index: batch[index].area)  # The most padding first.
+        if not padded or self._passed < _INITIAL_CHECKS:
+            return padded[:_INITIAL_CHECKS]
+        self._since_last_check += len(padded)
+        most_padding = full_area - batch[padded[0]].area
+        if self._since_last_check < _CHECK_INTERVAL and most_padding <= self._most_padding_checked:
             return []
-        self._unchecked = 0
+        self._since_last_check = 0
         return padded[:1]
 
-    def passed(self, request: Request, batch: Sequence[Request]) -> None:
-        full = math.prod(map(max, zip(*(each.lengths for each in batch), strict=True)))
+    def record_pass(self, request: Request, batch: Sequence[Request]) -> None:
+        """Note that `request` got the same answer in `batch` as it did unpadded."""
         self._passed += 1
-        self._most = max(self._most, full - request.area)
+        padding = _padded_area(batch) - request.area
+        self._most_padding_checked = max(self._most_padding_checked, padding)
 
 
-def difference(padded: Any, plain: Any) -> str | None:
-    """In words, if it is more than rounding."""
-    if padded.shape != plain.shape:
-        return f"has shape {list(padded.shape)} where it should have {list(plain.shape)}"
-    if not (dtypes.is_float(plain.dtype) or plain.dtype.kind == "c"):
-        wrong = np.count_nonzero(padded != plain)
-        return f"differs in {wrong} of {plain.size} elements" if wrong else None
-    step = 4 * float(ml_dtypes.finfo(plain.dtype).eps)  # type: ignore[no-untyped-call]
-    got, wanted = (
-        np.asarray(x).astype(np.result_type(dtypes.widened(x), float)) for x in (padded, plain)
+def describe_difference(padded: Any, unpadded: Any) -> str | None:
+    """How two results of one request differ, or None if they differ only by rounding."""
+    if padded.shape != unpadded.shape:
+        return f"has shape {list(padded.shape)} where it should have {list(unpadded.shape)}"
+    if not (dtypes.is_float(unpadded.dtype) or unpadded.dtype.kind == "c"):
+        wrong = np.count_nonzero(padded != unpadded)
+        return f"differs in {wrong} of {unpadded.size} elements" if wrong else None
+    # Narrow floats round more coarsely than the usual tolerances allow.
+    min_error = 4 * float(ml_dtypes.finfo(unpadded.dtype).eps)  # type: ignore[no-untyped-call]
+    actual, expected = (
+        np.asarray(x).astype(np.result_type(dtypes.widened(x), float)) for x in (padded, unpadded)
     )
-    sizes = np.unique(np.abs(wanted[np.isfinite(wanted) & (wanted != 0)]))
-    # A mask's one huge number must not excuse errors in the other elements.
-    scale = min(sizes[-1], 100 * sizes[(len(sizes) - 1) // 2]) if len(sizes) else 0
-    close = np.isclose(got, wanted, max(_OWN_ERROR, step), max(_COMMON_ERROR, step) * scale, True)
-    return None if close.all() else f"is off by up to {np.abs(got - wanted)[~close].max():.3g}"
+    magnitudes = np.unique(np.abs(expected[np.isfinite(expected) & (expected != 0)]))
+    scale = 0
+    if len(magnitudes):  # A mask's one huge number must not excuse errors in the other elements.
+        median = magnitudes[(len(magnitudes) - 1) // 2]
+        scale = min(magnitudes[-1], 100 * median)
+    rtol, atol = max(_RELATIVE_ERROR, min_error), max(_SCALE_ERROR, min_error) * scale
+    close = np.isclose(actual, expected, rtol, atol, equal_nan=True)
+    if close.all():
+        return None
+    return f"is off by up to {np.abs(actual - expected)[~close].max():.3g}"

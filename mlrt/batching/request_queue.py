@@ -1,12 +1,13 @@
 """Gathers concurrent requests into batches.
 
-A *lane* holds the requests of one op that share a runtime and an event loop; threads count as one
-loop. A batch is a call of its own, at home on that loop, so it outlives any request that leaves.
-A request that is left alone, or whose batch failed, runs in its own call, and gets its own error.
+Each op has one request queue for each runtime and event loop; all plain threads count as one loop.
+A batch is a call of its own, owned by a task on that loop, so it outlives any request that is
+cancelled. A request that merges with no other, or whose batch failed, runs in its own call instead,
+and so gets its own error.
 
-A batch starts at once if the lane has none running. Otherwise it starts when it is full or its
-oldest request has waited `max_delay`, but not while every worker has one: it would only wait in
-the pool, where it could not grow.
+A batch starts at once if its queue has none running. Otherwise it starts when it is full or its
+oldest request has waited `max_delay`. But no batch starts while every worker has one: it would only
+wait in the pool, where it could not grow.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ from mlrt_scheduler.futures import Frame, Signal
 from mlrt_scheduler.runners.dispatch import start_task
 from mlrt_scheduler.tasks import RunnerKind, Task
 
-_HORIZON = 8  # A batch is chosen from at most this many batches' worth of the oldest requests.
+_LOOKAHEAD = 8  # A batch is chosen from at most this many batches' worth of the oldest requests.
 
 
 def batch_function(
@@ -37,45 +38,50 @@ def batch_function(
     *,
     batcher: Batcher,
 ) -> Frame:
+    """The frame of an `mlrt.batch_function` op. `operands` are the callee's, and then the fills."""
     request = batcher.layout.request(operands)
     operands = operands[: len(batcher.layout.signature.params)]
-    # A kernel that calls a program holds a seat, which the batch might have to wait for.
-    seated = call.heavy_ns == math.inf and call.choose is None
-    if request is None or request.rows >= batcher.limit or seated:
+    # A kernel that calls a program holds a worker slot, which the batch might have to wait for.
+    holds_slot = call.heavy_ns == math.inf and call.choose is None
+    if request is None or request.rows >= batcher.max_rows or holds_slot:
         with batcher.lock:
             batcher.requests += 1
             batcher.batches += 1
         return (yield callee(call, depth, *operands))
     member = _Member(call, request)
-    # The threads stands for the runtime, and is new in the child of a fork.
+    # The intra-op pool identifies the runtime, and is new in the child of a fork.
     key = (call.services.threads, call.event_loops, callee)
     with batcher.lock:
-        if (lane := batcher.lanes.get(key)) is None:
-            lane = batcher.lanes[key] = _Lane(batcher, key, call, callee)
-        queued = lane.enter(member)
+        if (queue := batcher.queues.get(key)) is None:
+            queue = batcher.queues[key] = _RequestQueue(batcher, key, call, callee)
+        queued = queue.enter(member)
     try:
         if queued:
             yield member.task.signal
-            if member.task.signal.value is not None:
+            if member.task.signal.value is not None:  # None tells it to run alone.
                 return member.task.signal.value
         return (yield callee(call, depth, *operands))
     finally:
-        lane.release(member)
+        queue.release(member)
 
 
 class _Member:
-    """A request. Its task keeps its call from ending while the lane has it."""
+    """A request in a queue or in a batch.
+
+    Its task is never started. The task only keeps the request's call from ending while a batch may
+    read its operands, tells the queue when that call stops, and delivers the answer.
+    """
 
     __slots__ = ("call", "request", "task", "due", "batch")
 
     def __init__(self, call: CallContext, request: Request) -> None:
         self.call, self.request = call, request
-        self.task = Task(call, _nothing, QUIET, "its batch")
-        self.due = math.inf
+        self.task = Task(call, _do_nothing, QUIET, "its batch")
+        self.due = math.inf  # When `max_delay` is over. The dispatcher sets it, on its own clock.
         self.batch: _Batch | None = None
 
 
-def _nothing() -> None:
+def _do_nothing() -> None:
     pass
 
 
@@ -84,33 +90,37 @@ class _Batch:
 
     def __init__(self, call: CallContext, members: Sequence[_Member]) -> None:
         self.call = call
-        self.members = set(members)  # Those that still want it.
+        self.members = set(members)  # Those whose calls have not stopped.
 
 
-class _Lane:
-    """Every method that touches its state holds the batcher's lock."""
+class _RequestQueue:
+    """The waiting requests and running batches of one op, on one runtime and one event loop.
+
+    A *dispatcher* task starts the batches, and exists only while requests wait. The batcher's lock
+    guards all the state here.
+    """
 
     def __init__(
         self, batcher: Batcher, key: Hashable, call: CallContext, callee: Callable[..., Frame]
     ) -> None:
         self._batcher, self._key, self._callee = batcher, key, callee
-        self._keeper = CallContext(call.services)  # It owns the lane's tasks, and never stops.
-        self._keeper.event_loops = call.event_loops
-        self._place: RunnerKind = (
+        self._task_holder = CallContext(call.services)  # Holds the queue's tasks, and never stops.
+        self._task_holder.event_loops = call.event_loops
+        self._runner_kind: RunnerKind = (
             "asyncio" if call.event_loops and call.event_loops.asyncio else "trio"
         )
         self._traced = call.trace is not None
-        self._slots = math.inf if batcher.waits else call.pool.size
+        self._max_running = math.inf if batcher.waits_outside else call.pool.size
         self._waiting: dict[Request, _Member] = {}
-        self._running: set[_Batch | _Member] = set()
-        self._changed: Signal | None = None  # None unless the dispatcher is there.
+        self._running: set[_Batch | _Member] = set()  # A member here is running alone.
+        self._changed: Signal | None = None  # Wakes the dispatcher. None while there is none.
 
     def enter(self, member: _Member) -> bool:
-        """Whether the request must wait."""
+        """Add a request, under the batcher's lock. Returns False if it should run alone now."""
         call = member.call
         self._batcher.requests += 1
         if call.event_loops is None and not (self._waiting or self._running):
-            # A thread has no other tasks that are about to ask too.
+            # Unlike an event loop, a thread has no other tasks that are about to make requests.
             self._running.add(member)
             self._batcher.batches += 1
             return False
@@ -122,32 +132,37 @@ class _Lane:
             finished = Signal("the dispatcher")
             self._start(
                 functools.partial(self._dispatch, finished),
-                functools.partial(self._abandon, finished),
+                functools.partial(self._on_dispatcher_exit, finished),
             )
         else:
             self._changed.set()
         return True
 
     def release(self, running: _Batch | _Member) -> None:
+        """Note that a batch, or a request that ran alone, has ended."""
         with self._batcher.lock:
             if running in self._running:
                 self._running.remove(running)
                 self._notify()
 
     def _notify(self) -> None:
+        """Wake the dispatcher. If there is none and nothing is running, discard this queue."""
         if self._changed is not None:
             self._changed.set()
         elif not self._running:
-            self._batcher.lanes.pop(self._key, None)
+            self._batcher.queues.pop(self._key, None)
 
     def _start(self, function: Callable[[], Any], on_exit: Callable[[], None]) -> None:
-        """`on_exit` is called even if the loop ends before the task can begin."""
-        task = Task(self._keeper, function, QUIET.copy(), "mlrt.batch_function", on_exit)
+        """Run `function` on the event loop. `on_exit` is called even if the loop ends first."""
+        task = Task(self._task_holder, function, QUIET.copy(), "mlrt.batch_function", on_exit)
         task.is_awaited = False
-        start_task(task, self._place)
+        start_task(task, self._runner_kind)
 
     def _leave(self, member: _Member) -> None:
-        """Its call has stopped. The last to leave a batch stops that, and stays to see it end."""
+        """Remove a member whose call has stopped.
+
+        The last member to leave a batch stops the batch, and stays until the batch has ended.
+        """
         with self._batcher.lock:
             batch = member.batch
             if batch is not None and batch.members == {member}:
@@ -160,7 +175,11 @@ class _Lane:
         member.task.finish(None, None)
 
     async def _dispatch(self, finished: Signal) -> None:
-        """It starts a turn of the loop after the first request, so a burst has all arrived."""
+        """The dispatcher: starts batches until no request waits, and then sets `finished`.
+
+        It begins one iteration of the event loop after the first request, so that all of a burst
+        has arrived.
+        """
         host = hosts.current()
         while True:
             with self._batcher.lock:
@@ -173,8 +192,8 @@ class _Lane:
                 changed = self._changed = Signal("requests")
             await host.wait(changed, due)
 
-    def _abandon(self, finished: Signal) -> None:
-        """If the dispatcher was cancelled, those who wait for it go alone."""
+    def _on_dispatcher_exit(self, finished: Signal) -> None:
+        """If the dispatcher was cancelled, tell the waiting requests to run alone."""
         if not finished.done:
             with self._batcher.lock:
                 members, self._waiting, self._changed = self._waiting.values(), {}, None
@@ -183,56 +202,61 @@ class _Lane:
                 member.task.finish(None, None)
 
     def _launch_all(self, now: float) -> float:
-        """Starts what is ready. Returns when to look again, if nothing else changes."""
+        """Start the batches that are ready. Returns when to look again, if nothing changes."""
         for member in reversed(self._waiting.values()):
             if member.due != math.inf:
                 break
-            member.due = now + self._batcher.delay
-        while self._waiting and len(self._running) < self._slots:
+            member.due = now + self._batcher.max_delay
+        while self._waiting and len(self._running) < self._max_running:
             due = next(iter(self._waiting.values())).due
-            if (requests := self._ready(overdue=due <= now or not self._running)) is None:
+            if (requests := self._next_batch(overdue=due <= now or not self._running)) is None:
                 return due
             self._launch([self._waiting.pop(request) for request in requests])
         return math.inf
 
-    def _ready(self, overdue: bool) -> list[Request] | None:
-        limit, exact = self._batcher.limit, self._batcher.trust.lost
-        kinds: dict[Hashable, list[Request]] = {}
-        for request, _ in zip(self._waiting, range(_HORIZON * limit), strict=False):
-            kinds.setdefault((request.kind, exact and request.lengths), []).append(request)
-        for requests in kinds.values():
-            if overdue or sum(request.rows for request in requests) >= limit:
-                return padding.group(requests, limit)
+    def _next_batch(self, overdue: bool) -> list[Request] | None:
+        """The requests of a batch that is full or, if `overdue`, of the oldest request's batch."""
+        max_rows, equal_lengths_only = self._batcher.max_rows, self._batcher.padding_checker.failed
+        mergeable: dict[Hashable, list[Request]] = {}
+        for request, _ in zip(self._waiting, range(_LOOKAHEAD * max_rows), strict=False):
+            key = request.merge_key, request.lengths if equal_lengths_only else None
+            mergeable.setdefault(key, []).append(request)
+        for requests in mergeable.values():
+            if overdue or sum(request.rows for request in requests) >= max_rows:
+                return padding.choose_batch(requests, max_rows)
         return None
 
     def _launch(self, members: list[_Member]) -> None:
         self._batcher.batches += 1
-        if not members[1:]:
+        if len(members) == 1:
             self._running.add(members[0])
             members[0].task.finish(None, None)
             return
-        call = CallContext(self._keeper.services)
-        call.event_loops, call.priority = self._keeper.event_loops, members[0].call.priority
+        call = CallContext(self._task_holder.services)
+        call.event_loops, call.priority = self._task_holder.event_loops, members[0].call.priority
         call.program = members[0].call.program
         if self._traced:
             call.log_to(Recording())  # A profile shows the wait for a batch, not its kernels.
-        call.begin(self._batcher.frame(call, self._callee, [each.request for each in members]))
+        requests = [member.request for member in members]
+        call.begin(self._batcher.run_batch(call, self._callee, requests))
         batch = _Batch(call, members)
         for member in members:
             member.batch = batch
         self._running.add(batch)
         self._start(
-            lambda: hosts.current().run(call, None), functools.partial(self._answer, batch, members)
+            lambda: hosts.current().run(call, None),
+            functools.partial(self._on_batch_exit, batch, members),
         )
 
-    def _answer(self, batch: _Batch, members: list[_Member]) -> None:
+    def _on_batch_exit(self, batch: _Batch, members: list[_Member]) -> None:
+        """Give each remaining member its results, or None if the batch failed."""
         answers = batch.call.outcome()[0] if batch.call.stopped else None
         with self._batcher.lock:
-            staying, batch.members = batch.members, set()
-            if answers is None and not all(each.task.call.stopped for each in staying):
+            remaining, batch.members = batch.members, set()
+            if answers is None and not all(member.call.stopped for member in remaining):
                 self._batcher.failed_batches += 1
             self.release(batch)
-        for at, member in enumerate(members):
+        for index, member in enumerate(members):
             member.batch = None
-            if member in staying:
-                member.task.finish(answers and answers[at], None)
+            if member in remaining:
+                member.task.finish(answers[index] if answers else None, None)

@@ -1,4 +1,8 @@
-"""Puts a program's function behind `mlrt.batch_function`, and checks the options of one."""
+"""Adds up batching statistics over a program's batchers, and over their copies in traced code.
+
+Tracing a call of a batched program copies its ops, and each copy gets a batcher of its own. The
+requests of a copy also count as requests of the original, even after the trace has been freed.
+"""
 
 from __future__ import annotations
 
@@ -11,18 +15,19 @@ from mlrt.ir.graph import Module
 
 
 def module_statistics(module: Module, names: list[str]) -> BatchStatistics:
-    batchers = _batchers(module, names)
+    """The totals of every batcher that the functions `names` reach, and of its copies."""
+    batchers = _reachable_batchers(module, names)
     copies = [copy for batcher in batchers for copy in batcher.copies.copy().values()]
     return sum_statistics([*batchers, *copies])
 
 
-def sum_statistics(parts: Iterable[Batcher | BatchStatistics]) -> BatchStatistics:
-    each = [part.statistics() if isinstance(part, Batcher) else part for part in parts]
+def sum_statistics(sources: Iterable[Batcher | BatchStatistics]) -> BatchStatistics:
+    parts = [source.statistics() if isinstance(source, Batcher) else source for source in sources]
     return BatchStatistics(
-        sum(x.requests for x in each),
-        sum(x.batches for x in each),
-        sum(x.failed_batches for x in each),
-        any(x.padding_differs for x in each),
+        sum(part.requests for part in parts),
+        sum(part.batches for part in parts),
+        sum(part.failed_batches for part in parts),
+        any(part.padding_differs for part in parts),
     )
 
 
@@ -31,24 +36,25 @@ def share_statistics(module: Module, originals: Mapping[str, Batcher], *tallies:
 
     `originals` has the batcher that each copied op came from, by the name of the op's callee.
     """
-    for batcher, callee in _batchers(module, module.exports).items():
+    for batcher, callee in _reachable_batchers(module, module.exports).items():
         if original := originals.get(callee):
             batcher.counted_in = [original.copies, *original.counted_in]
-        key, counting = object(), [*batcher.counted_in, *tallies]
-        for tally in counting:
+        key, all_tallies = object(), [*batcher.counted_in, *tallies]
+        for tally in all_tallies:
             tally[key] = batcher
-        if counting:
-            weakref.finalize(module.functions[callee], _retire, batcher, key, counting)
+        if all_tallies:
+            weakref.finalize(module.functions[callee], _freeze_totals, batcher, key, all_tallies)
 
 
-def _retire(batcher: Batcher, key: object, tallies: Iterable[Tally]) -> None:
-    last = batcher.statistics()
+def _freeze_totals(batcher: Batcher, key: object, tallies: Iterable[Tally]) -> None:
+    """Replace a batcher whose function was freed with its final statistics, to free it too."""
+    final = batcher.statistics()
     for tally in tallies:
-        tally[key] = last
+        tally[key] = final
 
 
-def _batchers(module: Module, names: list[str]) -> dict[Batcher, str]:
-    """Those that these functions reach, each with the name of its callee."""
+def _reachable_batchers(module: Module, names: list[str]) -> dict[Batcher, str]:
+    """The batchers that the functions `names` reach, each with the name of its callee."""
     return {
         batcher_of(module, op): op.attributes["callee"].name
         for function in module.bottom_up(names)

@@ -1,8 +1,9 @@
-"""Puts a program's function behind `mlrt.batch_function`, and checks the options of one."""
+"""Implements `Program.batched`: puts a whole function behind one `mlrt.batch_function` op."""
 
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 
 import attrs
 
@@ -17,52 +18,79 @@ from mlrt_ops.core.attributes import Attributes, FunctionRef
 from mlrt_ops.core.dims import UNKNOWN, Shape, Sym
 
 
-def wrap(module: Module, name: str, given: Attributes, pad: Pad) -> Module:
-    """`module`, in which function `name` batches what it did before. The rest is shared."""
+def wrap(module: Module, name: str, attributes: Attributes, pad: Pad) -> Module:
+    """A copy of `module` in which function `name` is a batched call of its former body.
+
+    `attributes` come from `options.batch_attributes`. The other functions are shared, not copied.
+    """
     function = module.functions[name]
-    signature, place = function.signature, function.signature.location
-    constants = fill_constants(signature.params, pad)
-    axes = _batch_axes(module, signature, given)
-    names = (f"{name}_batch{number or ''}" for number in itertools.count())
-    body = next(each for each in names if each not in module.functions)
-    inner = attrs.evolve(function, signature=attrs.evolve(signature, name=body, exported=False))
-    functions = module.functions | {body: inner}
+    signature, location = function.signature, function.signature.location
+    fills = fill_constants(signature.params, pad)
+    axes = _infer_batch_axes(module, signature, attributes)
+    candidates = (f"{name}_batch{number or ''}" for number in itertools.count())
+    body_name = next(candidate for candidate in candidates if candidate not in module.functions)
+    body = attrs.evolve(function, signature=attrs.evolve(signature, name=body_name, exported=False))
+    functions = module.functions | {body_name: body}
     builder = Builder(attrs.evolve(signature, cost_threshold=None), Module(functions).signatures)
-    operands = [*builder.params, *(builder.constant(fill, place) for fill in constants)]
-    given = {"callee": FunctionRef(body), **given, **({"axes": axes} if any(axes) else {})}
-    results = builder.emit(control.BATCH, operands, given, place)
+    operands = [*builder.params, *(builder.constant(fill, location) for fill in fills)]
+    op_attributes = {"callee": FunctionRef(body_name), **attributes}
+    if any(axes):  # The default is 0 for every parameter.
+        op_attributes["axes"] = axes
+    results = builder.emit(control.BATCH, operands, op_attributes, location)
     builder.ops[-1].cost = min(2**62, 1 + sum(op.cost for op in function.ops))
     functions[name] = builder.finish(results, function.return_location)
     return Module(functions)
 
 
-def _batch_axes(module: Module, signature: Signature, given: Attributes) -> tuple[int, ...]:
-    """The first free leading size is the batch's. Another may be it too, under another name."""
+def _infer_batch_axes(
+    module: Module, signature: Signature, attributes: Attributes
+) -> tuple[int, ...]:
+    """The batch axis of each parameter, or `SHARED` for a parameter that has none.
+
+    The first parameter whose leading size is free names the batch. Another parameter may lead with
+    the batch under a different name, so this tries each reading until the analysis accepts one.
+    """
     shapes: list[Shape] = [getattr(port.type, "shape", ()) for port in signature.params]
-    free = [
-        bool(x) and isinstance(x[0], Sym) and x[0].name not in given.get("pad", ()) for x in shapes
+    padded = attributes.get("pad", ())
+    free_leading = [
+        index
+        for index, shape in enumerate(shapes)
+        if shape and isinstance(shape[0], Sym) and shape[0].name not in padded
     ]
-    if not any(free):
+    if not free_leading:
         ports = ", ".join(f"{port.name!r} is a {port.type}" for port in signature.params)
         raise signature.location.error(
             f"@{signature.name} has no input whose first size is free to hold a batch: "
             f"{ports or 'it takes none'}"
         )
-    batch = shapes[free.index(True)][0]
-    named = [x.index(batch) if batch is not UNKNOWN and batch in x else SHARED for x in shapes]
-    leading = [0 if at == SHARED and own else at for at, own in zip(named, free, strict=True)]
-    # An input that leads with another name is more likely a table than a part of the batch.
-    strict = [
-        0 if at == SHARED and x[:1] == (UNKNOWN,) else at
-        for at, x in zip(named, shapes, strict=True)
+    unnamed_leading = [index for index, shape in enumerate(shapes) if shape[:1] == (UNKNOWN,)]
+    readings = [
+        _batch_axes(shapes, free_leading[0], batched_too)
+        for batched_too in (free_leading, unnamed_leading, free_leading[:1])
     ]
-    first = [0 if at == free.index(True) else axis for at, axis in enumerate(named)]
-    candidates = list(dict.fromkeys(map(tuple, (leading, strict, first))))
-    assumed = set(given.get("assume_independent", ())) - {EVERYTHING}
-    for axes in candidates if candidates[1:] else ():
-        try:
-            batch_axis.analyse(module, signature.name, axes, assumed)
-        except ProgramError:
-            continue
-        return axes
-    return tuple(strict)
+    distinct = list(dict.fromkeys(readings))
+    if len(distinct) > 1:
+        assumed = set(attributes.get("assume_independent", ())) - {EVERYTHING}
+        for axes in distinct:
+            try:
+                batch_axis.analyse(module, signature.name, axes, assumed)
+            except ProgramError:
+                continue
+            return axes
+    # An input that leads with another name is more likely a table than a part of the batch.
+    return readings[1]
+
+
+def _batch_axes(shapes: Sequence[Shape], first: int, batched_too: Sequence[int]) -> tuple[int, ...]:
+    """Each shape's axis that has the name of `shapes[first][0]`.
+
+    A shape without that name gets axis 0 if its index is in `batched_too`, and else `SHARED`.
+    """
+    batch = shapes[first][0]
+    axes = []
+    for index, shape in enumerate(shapes):
+        if batch is not UNKNOWN and batch in shape:
+            axes.append(shape.index(batch))
+        else:
+            axes.append(0 if index in batched_too else SHARED)
+    return tuple(axes)

@@ -68,7 +68,9 @@ def test_while_another_thread_traces_the_same_function():
 def test_while_another_thread_holds_a_lock_of_the_program(doing, monkeypatch):
     gate, compiled = Gate(), mlrt.trace(lambda x: x * 2, ROWS).batched()
     owner, name = (
-        (entry, "with_streaming_outputs") if doing == "linking" else (request_queue._Lane, "enter")
+        (entry, "with_streaming_outputs")
+        if doing == "linking"
+        else (request_queue._RequestQueue, "enter")
     )
     monkeypatch.setattr(owner, name, gate.before(getattr(owner, name)))
 

@@ -18,8 +18,8 @@ def requests(*lengths):
     return [(floats(1, n, seed=n), np.ones((1, n), "f4")) for n in lengths]
 
 
-async def check(program, batched, given):
-    for got, inputs in zip(await gather(batched, given), given, strict=True):
+async def check(program, batched, calls):
+    for got, inputs in zip(await gather(batched, calls), calls, strict=True):
         helpers.assert_same(got.values(), program.run_sync(*inputs).values(), 1e-5)
 
 
@@ -65,29 +65,29 @@ async def test_a_warning_that_is_an_error_is_logged_and_harms_no_request(caplog)
     assert "padding changes the answer" in caplog.text
 
 
-def test_comparing_goes_on_after_probation():
+def test_comparing_goes_on_after_the_initial_checks():
     def batch(*lengths):
         return [Request([], 1, (n,), {}, None) for n in lengths]
 
-    trust, usual, checks = padding.Trust(), batch(9, 10), []
+    checker, usual, checks = padding.PaddingChecker(), batch(9, 10), []
     for _ in range(600):
-        checks.append(trust.to_check(usual))
-        for at in checks[-1]:
-            trust.passed(usual[at], usual)
-    assert [turn for turn, check in enumerate(checks) if check] == [*range(16), 271, 527]
-    assert trust.to_check(batch(10, 8, 9)) == [1]  # More padding than was ever compared.
+        checks.append(checker.to_check(usual))
+        for index in checks[-1]:
+            checker.record_pass(usual[index], usual)
+    assert [number for number, check in enumerate(checks) if check] == [*range(16), 271, 527]
+    assert checker.to_check(batch(10, 8, 9)) == [1]  # More padding than was ever compared.
 
 
 def test_far_lengths_are_not_padded_to_one_another():
     waiting = [Request([], 1, (n,), {}, None) for n in (10, 200, 11, 10, 190, 10)]
-    assert [each.area for each in padding.group(waiting, 32)] == [10, 10, 10, 11]
-    assert [each.area for each in padding.group(waiting[1:], 32)] == [200, 190]
+    assert [request.area for request in padding.choose_batch(waiting, 32)] == [10, 10, 10, 11]
+    assert [request.area for request in padding.choose_batch(waiting[1:], 32)] == [200, 190]
 
 
 def test_under_a_backlog_the_older_half_goes_first_in_batches_of_few_sizes():
-    waiting = [Request([], 1, (10 if at % 2 else 100,), {}, None) for at in range(1, 45)]
-    assert padding.group(waiting, 32) == waiting[:16:2]  # Of eleven in that half.
-    assert padding.group(waiting[::2], 32) == waiting[::2]
+    waiting = [Request([], 1, (10 if index % 2 else 100,), {}, None) for index in range(1, 45)]
+    assert padding.choose_batch(waiting, 32) == waiting[:16:2]  # Of eleven in that half.
+    assert padding.choose_batch(waiting[::2], 32) == waiting[::2]
 
 
 async def test_two_dimensions():
@@ -118,7 +118,7 @@ async def test_a_traced_step_pads_a_program_by_its_inputs_names():
     def outer(a, b):
         return mlrt.batch_function(inner, a + 1, b, pad={"n": {"x": 3, "mask": 0}})
 
-    batched, given = mlrt.trace(outer, SEQUENCE, SEQUENCE), requests(5, 6)
-    for got, inputs in zip(await gather(batched, given), given, strict=True):
+    batched, calls = mlrt.trace(outer, SEQUENCE, SEQUENCE), requests(5, 6)
+    for got, inputs in zip(await gather(batched, calls), calls, strict=True):
         helpers.assert_same(got.values(), outer(*inputs).values(), 1e-6)
     assert batched.batch_statistics().batches == 1

@@ -80,6 +80,6 @@ async def test_two_calls_give_two_sizes():
     await check(mlrt.trace(f, COUNT, COUNT), [(5, 9), (6, 8), (6, 9)])
 
 
-def test_an_unknown_name_is_refused_with_those_that_there_are():
+def test_an_unknown_name_is_refused_with_a_list_of_the_names():
     with pytest.raises(mlrt.TraceError, match=r"named 'width' to pad; there are \['length'\]"):
         mlrt.trace(lambda n: mlrt.batch_function(masked, *count_up(n), pad={"width": 0}), COUNT)

@@ -58,14 +58,14 @@ async def test_an_idle_runtime_adds_no_delay_and_a_busy_one_at_most_max_delay(au
 async def test_a_full_batch_does_not_wait_and_none_is_too_large(autojump_clock):
     remote = Remote(max_batch_size=4, max_delay=0.5)
     answers = await gather(remote.program, [[n] for n in range(10)])
-    assert [each["output_0"].tolist() for each in answers] == [[2 * n] for n in range(10)]
+    assert [answer["output_0"].tolist() for answer in answers] == [[2 * n] for n in range(10)]
     assert [(when, len(rows)) for when, rows in remote.log] == [(0, 4), (0, 4), (0.5, 2)]
 
 
 async def test_large_and_empty_requests_run_alone(autojump_clock):
     remote = Remote(max_batch_size=4)
     answers = await gather(remote.program, [[1] * 9, np.zeros(0, int), [2], [3, 4]])
-    assert [len(each["output_0"]) for each in answers] == [9, 0, 1, 2]
+    assert [len(answer["output_0"]) for answer in answers] == [9, 0, 1, 2]
     assert sorted(rows for _, rows in remote.log) == [[], [1] * 9, [2, 3, 4]]
 
 
@@ -101,10 +101,10 @@ async def test_work_that_nobody_wants_is_cancelled_or_never_started(autojump_clo
                 nursery.start_soon(remote.ask, number, after)
     assert (remote.log, remote.cancelled) == ([(0, [0, 1])], [[0, 1]])
     await wait_all_tasks_blocked()
-    assert not any(x.lanes for known in batcher._batchers.values() for x in known.values())
+    assert not any(x.queues for by_key in batcher._batchers.values() for x in by_key.values())
 
 
-def gated():
+def gated_program():
     """A program whose first batch holds its worker until the gate opens."""
     entered, gate, sizes = threading.Event(), threading.Event(), []
 
@@ -120,7 +120,7 @@ def gated():
 
 
 async def test_threads_merge_while_the_workers_are_busy():
-    program, entered, gate, sizes = gated()
+    program, entered, gate, sizes = gated_program()
     async with mlrt.open_runtime(workers=1) as runtime:
         with ThreadPoolExecutor(6) as pool:
             run = program.with_options(runtime=runtime).run_sync
@@ -130,19 +130,21 @@ async def test_threads_merge_while_the_workers_are_busy():
             while program.batch_statistics().requests < 6:
                 await trio.sleep(0.001)
             gate.set()
-    assert [each.result()["output_0"].tolist() for each in futures] == [[n + 1] for n in range(6)]
+    assert [future.result()["output_0"].tolist() for future in futures] == [
+        [n + 1] for n in range(6)
+    ]
     assert sizes == [1, 5]
 
 
 def test_asyncio_merges_on_its_own_loop_and_survives_a_cancelled_task():
-    seen = []
+    batches = []
 
     async def main():
         loop, started, go = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event()
 
         @mlrt.kernel("app.wait", results=[ANY_ROWS], loop="asyncio")
         async def wait(x):
-            seen.append((asyncio.get_running_loop() is loop, len(x)))
+            batches.append((asyncio.get_running_loop() is loop, len(x)))
             started.set()
             await go.wait()
             return -x
@@ -153,18 +155,18 @@ def test_asyncio_merges_on_its_own_loop_and_survives_a_cancelled_task():
         first.cancel()
         await asyncio.wait([first])
         go.set()
-        return [each["output_0"].item() for each in await asyncio.gather(*rest)]
+        return [answer["output_0"].item() for answer in await asyncio.gather(*rest)]
 
-    assert asyncio.run(main()) == [-1, -2, -3] and seen == [(True, 4)]
+    assert asyncio.run(main()) == [-1, -2, -3] and batches == [(True, 4)]
 
 
-@pytest.mark.parametrize("turns", range(9))
-def test_an_asyncio_loop_may_end_at_any_point(turns):
+@pytest.mark.parametrize("iterations", range(9))
+def test_an_asyncio_loop_may_end_at_any_point(iterations):
     program = mlrt.trace(lambda x: -x, ROWS).batched()
 
     async def main():
         tasks = [asyncio.create_task(program.run([n])) for n in range(3)]
-        for _ in range(turns):
+        for _ in range(iterations):
             await asyncio.sleep(0)
         return tasks
 
@@ -202,16 +204,16 @@ async def test_inputs_without_rows_merge_only_where_they_are_equal():
     query = mlrt.TensorSpec(("batch", 2), "float32")
     program = mlrt.trace(lambda k, q, t: k * (q @ t.T), np.float32(1), query, table)
     tables = [floats(3, 2), floats(3, 2, seed=1)]
-    given = [(k, floats(1, 2, seed=n), t.copy()) for k in (1, 2) for t in tables for n in (3, 4)]
+    calls = [(k, floats(1, 2, seed=n), t.copy()) for k in (1, 2) for t in tables for n in (3, 4)]
     batched = program.batched()
-    for got, inputs in zip(await gather(batched, given), given, strict=True):
+    for got, inputs in zip(await gather(batched, calls), calls, strict=True):
         helpers.assert_same(got.values(), program.run_sync(*inputs).values(), 1e-6)
     assert batched.batch_statistics().batches == 4
 
 
 async def test_answers_share_no_memory():
     program = mlrt.trace(lambda x: (x, np.arange(3)), ROWS).batched()
-    arrays = [x for each in await gather(program, [[1], [2]]) for x in each.values()]
+    arrays = [x for answer in await gather(program, [[1], [2]]) for x in answer.values()]
     assert all(x.base is None and x.flags.writeable for x in arrays)
     assert len(set(map(id, arrays))) == 4
 
@@ -242,7 +244,7 @@ async def test_the_op_is_written_and_saved(suffix, tmp_path):
     helpers.program(TEXT).save(tmp_path / f"saved{suffix}")
     loaded = mlrt.load(tmp_path / f"saved{suffix}")
     answers = await gather(loaded, [([[1, 2, 3]], 2), ([[1, 2, 3, 4]], 2)])
-    assert [each["output_0"].tolist() for each in answers] == [[12], [20]]
+    assert [answer["output_0"].tolist() for answer in answers] == [[12], [20]]
     assert loaded.batch_statistics().batches == 1
 
 
@@ -288,8 +290,8 @@ async def test_one_step_of_a_traced_function(tmp_path):
         return mlrt.batch_function(lambda d: {"y": d["x"] @ weights}, {"x": centred})["y"].sum(0)
 
     mlrt.trace(pipeline, floats(2, 3)).save(tmp_path / "saved.mlrt")
-    program, given = mlrt.load(tmp_path / "saved.mlrt"), [floats(2, 3, seed=n) for n in range(5)]
-    for got, x in zip(await gather(program, given), given, strict=True):
+    program, calls = mlrt.load(tmp_path / "saved.mlrt"), [floats(2, 3, seed=n) for n in range(5)]
+    for got, x in zip(await gather(program, calls), calls, strict=True):
         np.testing.assert_allclose(got["output_0"], pipeline(x), atol=1e-5)
     assert program.batch_statistics().batches == 1
 
@@ -305,7 +307,7 @@ async def test_started_profiled_and_predicted_calls():
     program = mlrt.trace(lambda x: x + 1, ROWS).batched()
     async with mlrt.open_runtime(workers=1) as runtime:
         started = [runtime.start(program, [n])["output_0"] for n in range(3)]
-        assert [(await each).item() for each in started] == [1, 2, 3]
+        assert [(await future).item() for future in started] == [1, 2, 3]
         with mlrt.profile() as profile:
             await gather(program.with_options(runtime=runtime), [[1], [2]])
     assert program.batch_statistics().batches == 2 and "Critical path" in str(profile)
