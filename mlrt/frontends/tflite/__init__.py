@@ -1,6 +1,10 @@
-"""Imports TFLite models. It needs the `tflite` extra, which holds the format's schema."""
+"""Imports TFLite models. Needs the `tflite` extra, which provides the flatbuffer schema.
+
+`reader` decodes the file into the records of `schema`. `loader` then exports a function for each
+entry point, `subgraphs` walks its operators, and the translators in `operators` emit mlrt kernels.
+"""
 
 from mlrt.frontends.tflite import operators
-from mlrt.frontends.tflite.model import load
+from mlrt.frontends.tflite.loader import load
 
 __all__ = ["load", "operators"]

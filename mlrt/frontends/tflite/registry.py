@@ -1,97 +1,47 @@
-"""The table of TFLite's operators, and what their translators work with.
+"""The registry of operator translators.
 
-A translator takes a `Node`, then the operator's inputs by position (None for an omitted one), then
-by name whichever of its options it needs. An operator that has a quantized input goes first to its
-`quantized` translator, if it has one, which takes `Operand`s and may decline by giving None.
+A translator takes a `Node`, then the operator's inputs by position (None for an omitted input),
+then whichever of the operator's options it needs, as keyword-only parameters with the schema's
+names. An input is required unless its annotation includes None.
+
+An operator with a quantized input goes first to its `@quantized` translator, if it has one. That
+translator takes `Operand`s, and may return None to fall back to the `@operator` translator.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar
-
-import attrs
-
-from mlrt.frontends.tflite import emitter, tensors
-from mlrt.frontends.tflite.emitter import Emitter
-from mlrt.frontends.tflite.records import Operator, Scheme, Tensor
-from mlrt.ir.graph import Value
-from mlrt_ops.core.dtypes import DType
-
-if TYPE_CHECKING:
-    from mlrt.frontends.tflite.subgraphs import Frame
+from collections.abc import Callable
+from typing import Any, Literal, TypeAlias, TypeVar
 
 Translator: TypeAlias = Callable[..., Any]
-Given = TypeVar("Given", bound=Translator)
+TranslatorT = TypeVar("TranslatorT", bound=Translator)
 
-# What a translator's inputs are where the model's are quantized: dequantized "reals", the
-# "integers" as they are, `Operand`s, or integers as they are and also `Resource`s.
-Takes: TypeAlias = Literal["reals", "integers", "operands", "resources"]
+# How a translator receives its inputs:
+# - "floats": quantized inputs are dequantized first, and its results are quantized afterwards.
+# - "integers": quantized inputs are passed as their stored integers.
+# - "operands": each input is an `Operand`, which has the value and its quantization.
+# - "resources": as for "integers", but an input may also be a `Resource`.
+InputKind: TypeAlias = Literal["floats", "integers", "operands", "resources"]
 
-OPERATORS: dict[str, tuple[Translator, Takes]] = {}
+OPERATORS: dict[str, tuple[Translator, InputKind]] = {}
 QUANTIZED: dict[str, Translator] = {}
 
 
-def operator(*names: str, takes: Takes = "reals") -> Callable[[Given], Given]:
-    def register(translator: Given) -> Given:
+def operator(*names: str, takes: InputKind = "floats") -> Callable[[TranslatorT], TranslatorT]:
+    """Register the general translator of the named operators."""
+
+    def register(translator: TranslatorT) -> TranslatorT:
         OPERATORS.update(dict.fromkeys(names, (translator, takes)))
         return translator
 
     return register
 
 
-def quantized(*names: str) -> Callable[[Given], Given]:
-    def register(translator: Given) -> Given:
+def quantized(*names: str) -> Callable[[TranslatorT], TranslatorT]:
+    """Register the translator that is tried first when one of the inputs is quantized."""
+
+    def register(translator: TranslatorT) -> TranslatorT:
         QUANTIZED.update(dict.fromkeys(names, translator))
         return translator
 
     return register
-
-
-@attrs.frozen
-class Resource:
-    """A variable or a table. Which one an operator uses is settled at import."""
-
-    kind: str
-    name: str
-
-
-@attrs.frozen
-class Operand:
-    value: Value
-    scheme: Scheme
-
-    @property
-    def dtype(self) -> DType:
-        return emitter.dtype(self.value)
-
-    @property
-    def scale(self) -> float:
-        return float(self.scheme.scale)
-
-
-@attrs.frozen
-class Node(Emitter):
-    operator: Operator
-    frame: Frame
-
-    @property
-    def name(self) -> str:
-        return self.operator.name
-
-    @property
-    def outputs(self) -> Sequence[Tensor]:
-        return [self.frame.subgraph.tensors[index] for index in self.operator.outputs]
-
-    @property
-    def dtype(self) -> DType:
-        """That of the first output, as are `scheme` and `scale`."""
-        return tensors.dtype_of(self.outputs[0])
-
-    @property
-    def scheme(self) -> Scheme:
-        return self.outputs[0].scheme
-
-    @property
-    def scale(self) -> float:
-        return float(self.scheme.scale)

@@ -1,4 +1,4 @@
-"""Translators for TFLite's operators, by family. Importing them fills the registry."""
+"""Translators for TFLite's operators, by family. Importing this package fills the registry."""
 
 import importlib
 import pkgutil

@@ -1,4 +1,4 @@
-"""What a TFLite file holds, as plain records."""
+"""Plain records for the tables of a TFLite file. Tensors are referred to by index."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ from mlrt_ops.core.types import RuleError
 
 
 @attrs.frozen(eq=False)
-class Scheme:
-    """How a tensor is quantized. It is false for one that is not."""
+class Quantization:
+    """A tensor's quantization: `real = scale * (integer - zero_point)`. False if it has none."""
 
     scales: Array = attrs.Factory(lambda: np.empty(0, F32))
     zero_points: Array = attrs.Factory(lambda: np.empty(0, I64))
-    axis: int = 0
-    block_size: int = 0  # If set, each run of this many along the last axis has its own scale.
+    axis: int = 0  # The axis along which scales vary, if there are several.
+    block_size: int = 0  # If nonzero, each block of this size along the last axis has a scale.
 
     def __bool__(self) -> bool:
         return bool(self.scales.size)
@@ -36,26 +36,27 @@ class Scheme:
             raise RuleError("needs a tensor quantized with one zero point")
         return int(self.zero_points.flat[0]) if self else 0
 
-    def equals(self, other: Scheme) -> bool:
+    def equals(self, other: Quantization) -> bool:
         return np.array_equal(self.scales, other.scales) and np.array_equal(
             self.zero_points, other.zero_points
         )
 
 
 @attrs.frozen(eq=False)
-class Level:
-    """One dimension of a sparse tensor: whole, or compressed as the rows of a CSR matrix are."""
+class SparseLevel:
+    """One dimension of a sparse tensor: dense, or compressed like the rows of a CSR matrix."""
 
     size: int
-    segments: Array | None = None
+    segments: Array | None = None  # None if the dimension is dense, as is `indices`.
     indices: Array | None = None
 
 
 @attrs.frozen(eq=False)
 class Sparsity:
-    order: Sequence[int]  # The dimension of each level. Those past the rank lie within a block.
-    blocked: Sequence[int]  # The dimensions that are cut into blocks.
-    levels: Sequence[Level]
+    # The dimension that each level stores. Dimension `rank + i` runs within block `i`.
+    traversal_order: Sequence[int]
+    block_map: Sequence[int]  # The dimensions that are cut into blocks.
+    levels: Sequence[SparseLevel]
 
 
 @attrs.frozen(eq=False)
@@ -64,8 +65,8 @@ class Tensor:
     dtype: DType | None  # None for a resource or a variant.
     shape: tuple[int, ...]
     shape_signature: tuple[int, ...]  # -1 where any size will do.
-    data: Array  # Bytes; none unless it is a constant.
-    scheme: Scheme
+    data: Array  # Raw bytes. Empty unless the tensor is a constant.
+    quantization: Quantization
     sparsity: Sparsity | None
     is_variable: bool
     has_rank: bool  # Tells a scalar from a tensor of any rank. Old converters never set it.
@@ -74,7 +75,7 @@ class Tensor:
 @attrs.frozen(eq=False)
 class Operator:
     name: str
-    inputs: Sequence[int]  # -1 for an omitted one.
+    inputs: Sequence[int]  # -1 for an omitted input.
     outputs: Sequence[int]
     intermediates: Sequence[int]
     options: Mapping[str, Any]
@@ -91,9 +92,11 @@ class Subgraph:
 
 @attrs.frozen(eq=False)
 class SignatureDef:
+    """A named entry point: a subgraph, with names for its inputs and outputs."""
+
     key: str
     subgraph: int
-    inputs: Sequence[tuple[str, int]]  # Each name, and its tensor.
+    inputs: Sequence[tuple[str, int]]  # (name, tensor index) pairs.
     outputs: Sequence[tuple[str, int]]
 
 

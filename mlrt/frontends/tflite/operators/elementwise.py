@@ -1,0 +1,183 @@
+"""Elementwise arithmetic, comparisons and casts."""
+
+from __future__ import annotations
+
+import functools
+
+import numpy as np
+
+from mlrt.frontends.tflite.context import Node, Operand
+from mlrt.frontends.tflite.emitter import I32, dtype, rank
+from mlrt.frontends.tflite.fused_activation import activation_range, apply_activation
+from mlrt.frontends.tflite.quantized_math import rescale, saturate_to_output, subtract_zero_point
+from mlrt.frontends.tflite.registry import operator, quantized
+from mlrt.ir.graph import Value
+from mlrt_ops.core import dtypes
+from mlrt_ops.core.dtypes import F32
+
+# The name of the NumPy function for each unary operator.
+_UNARY = {
+    **{name.upper(): name for name in ("abs", "ceil", "cos", "exp", "floor", "imag", "log")},
+    **{name.upper(): name for name in ("logical_not", "real", "sign", "sin", "sqrt", "square")},
+    "COMPLEX_ABS": "abs",
+    "NEG": "negative",
+    "ROUND": "rint",
+}
+_COMPARISONS = ("EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL")
+# The kernel for each binary operator.
+_BINARY = {
+    **{name: f"np.{name.lower()}" for name in (*_COMPARISONS, "LOGICAL_AND", "LOGICAL_OR")},
+    "ADD": "np.add",
+    "SUB": "np.subtract",
+    "MUL": "np.multiply",
+    "DIV": "nn.divide",
+    "POW": "np.power",
+    "ATAN2": "np.arctan2",
+    "BITWISE_XOR": "np.bitwise_xor",
+    "STABLEHLO_ADD": "np.add",
+    "STABLEHLO_AND": "np.bitwise_and",
+    "STABLEHLO_MULTIPLY": "np.multiply",
+    "STABLEHLO_SHIFT_LEFT": "np.left_shift",
+}
+
+
+@operator(*_UNARY)
+def unary(node: Node, x: Value) -> Value:
+    return node.elementwise(f"np.{_UNARY[node.name]}", x)
+
+
+@operator(*_BINARY)
+def binary(node: Node, a: Value, b: Value, *, fused_activation_function: int = 0) -> Value:
+    return apply_activation(
+        node, node.elementwise(_BINARY[node.name], a, b), fused_activation_function
+    )
+
+
+@operator("MAXIMUM", "STABLEHLO_MAXIMUM", takes="integers")
+def maximum(node: Node, a: Value, b: Value) -> Value:
+    return node.elementwise("np.maximum", a, b)
+
+
+@operator("MINIMUM", "STABLEHLO_MINIMUM", takes="integers")
+def minimum(node: Node, a: Value, b: Value) -> Value:
+    return node.elementwise("np.minimum", a, b)
+
+
+@operator("RSQRT")
+def rsqrt(node: Node, x: Value) -> Value:
+    return node.elementwise("np.reciprocal", node.elementwise("np.sqrt", x))
+
+
+@operator("SQUARED_DIFFERENCE")
+def squared_difference(node: Node, a: Value, b: Value) -> Value:
+    return node.elementwise("np.square", node.elementwise("np.subtract", a, b))
+
+
+@operator("ADD_N")
+def add_n(node: Node, first: Value, *others: Value) -> Value:
+    return functools.reduce(functools.partial(node.elementwise, "np.add"), others, first)
+
+
+@operator("FLOOR_DIV", "FLOOR_MOD")
+def floor_division(node: Node, a: Value, b: Value) -> Value:
+    wants_quotient = node.name == "FLOOR_DIV"
+    if not dtypes.is_integer(dtype(a)) or (b.constant is not None and b.constant.all()):
+        return node.elementwise("np.floor_divide" if wants_quotient else "np.remainder", a, b)
+    # NumPy gives 0 for an integer divisor of 0, which must be an error. So the result is built from
+    # `nn.divide`, which fails on 0 but rounds towards zero.
+    truncated = node.elementwise("nn.divide", a, b)
+    was_rounded_up = node.elementwise(
+        "np.not_equal", node.elementwise("np.fmod", a, b), node.elementwise("np.remainder", a, b)
+    )
+    quotient = node.elementwise("np.subtract", truncated, node.cast(was_rounded_up, dtype(a)))
+    return (
+        quotient
+        if wants_quotient
+        else node.elementwise("np.subtract", a, node.elementwise("np.multiply", quotient, b))
+    )
+
+
+@operator("RIGHT_SHIFT")
+def right_shift(node: Node, x: Value, bits: Value) -> Value:
+    return node.elementwise(
+        "np.right_shift", x, node.elementwise("np.clip", bits, 0, dtype(x).itemsize * 8 - 1)
+    )
+
+
+@operator("CAST", takes="integers")
+def cast(node: Node, x: Value) -> Value:
+    return node.cast(x, node.dtype)
+
+
+@operator("BITCAST", takes="integers")
+def bitcast(node: Node, x: Value) -> Value:
+    """A cast to narrower elements adds a last axis, and a cast to wider ones removes it."""
+    old_size, new_size = dtype(x).itemsize, node.dtype.itemsize
+    x = node.emit("np.expand_dims", x, axis=-1) if new_size < old_size else x
+    x = node.emit("np.view", x, dtype=node.dtype)
+    return node.emit("np.squeeze", x, axis=-1) if new_size > old_size else x
+
+
+@operator("SELECT", "SELECT_V2", takes="integers")
+def select(node: Node, condition: Value, if_true: Value, if_false: Value) -> Value:
+    if node.name == "SELECT" and rank(condition) == 1 < rank(if_true):  # Whole rows are chosen.
+        condition = node.reshape(condition, [-1, *[1] * (rank(if_true) - 1)])
+    return node.elementwise("np.where", condition, if_true, if_false)
+
+
+@operator("BUCKETIZE")
+def bucketize(node: Node, x: Value, *, boundaries: list[float]) -> Value:
+    return node.cast(node.emit("np.searchsorted", np.array(boundaries, F32), x, side="right"), I32)
+
+
+def _to_common_scale(node: Node, x: Operand, extra_bits: int, scale: float) -> Value:
+    """Convert `x` to int32 steps of `scale / 2**extra_bits`, to combine it with another operand."""
+    steps = node.elementwise("np.multiply", subtract_zero_point(node, x), 1 << extra_bits)
+    return rescale(node, steps, x.scale / scale)
+
+
+@quantized("ADD", "SUB")
+def add_quantized(
+    node: Node, a: Operand, b: Operand, *, fused_activation_function: int = 0
+) -> Value:
+    bits = 20 if a.dtype.itemsize == 1 else 15  # LiteRT's left shift before rescaling.
+    scale = 2 * max(a.scale, b.scale)
+    total = node.elementwise(
+        _BINARY[node.name], *(_to_common_scale(node, x, bits, scale) for x in (a, b))
+    )
+    steps = rescale(node, total, scale / (2**bits * node.scale))
+    return saturate_to_output(node, steps, activation_range(fused_activation_function))
+
+
+@quantized("MUL")
+def multiply_quantized(
+    node: Node, a: Operand, b: Operand, *, fused_activation_function: int = 0
+) -> Value:
+    product = node.elementwise(
+        "np.multiply", subtract_zero_point(node, a), subtract_zero_point(node, b)
+    )
+    ratio = a.scale * b.scale / node.scale
+    steps = rescale(node, product, ratio)
+    return saturate_to_output(node, steps, activation_range(fused_activation_function))
+
+
+@quantized("SQUARED_DIFFERENCE")
+def squared_difference_quantized(node: Node, a: Operand, b: Operand) -> Value:
+    bits = 7 if a.dtype.itemsize == 1 else 0  # LiteRT's left shift before rescaling.
+    scale = 2 * max(a.scale, b.scale)
+    square = squared_difference(node, *(_to_common_scale(node, x, bits, scale) for x in (a, b)))
+    return saturate_to_output(node, rescale(node, square, scale**2 / (4**bits * node.scale)))
+
+
+@quantized(*_COMPARISONS)
+def compare_quantized(node: Node, a: Operand, b: Operand) -> Value | None:
+    """LiteRT rounds both sides to multiples of 1/256, so nearby numbers count as equal."""
+    if not all(x.quantization and x.dtype.itemsize == 1 for x in (a, b)):
+        return None
+    return node.elementwise(_BINARY[node.name], *(_to_common_scale(node, x, 8, 1) for x in (a, b)))
+
+
+@quantized("ABS")
+def abs_quantized(node: Node, x: Operand) -> Value:
+    magnitude = node.elementwise("np.abs", subtract_zero_point(node, x))
+    return saturate_to_output(node, rescale(node, magnitude, x.scale / node.scale))
