@@ -22,17 +22,35 @@ __all__ = ["explore", "replay"]
 
 Result = TypeVar("Result")
 
-_STEP_S = 1e-5  # The most that the clock moves in one step.
+_MAX_STEP_S = 1e-5  # The most that the clock moves in one step.
 
 
 def replay(test: Callable[[Runtime], Awaitable[Result]], seed: int) -> Result:
-    """Run `await test(runtime)` under trio, in the one order that `seed` stands for."""
-    chance = random.Random(seed)
+    """Run an async test under trio, in the one order that `seed` stands for.
+
+    Blocking and asyncio kernels run on real threads, which no seed controls.
+
+    Args:
+        test: An async function of a runtime. While it runs, that runtime is also the default one.
+        seed: Picks the order of kernels and of trio's tasks, and the steps of the mock clock.
+
+    Returns:
+        What `test` returns. Any exception of the test is raised as it is.
+
+    Example:
+        >>> import mlrt.testing
+        >>> double = mlrt.trace(lambda x: {"y": x * 2}, np.int64(0))
+        >>> async def test(runtime):
+        ...     return int((await runtime.run(double, 21))["y"])
+        >>> mlrt.testing.replay(test, seed=7)
+        42
+    """
+    rng = random.Random(seed)
     clock = trio.testing.MockClock(autojump_threshold=0)
 
     def choose(count: int) -> int:
-        clock.jump(chance.random() * _STEP_S)
-        return chance.randrange(count)
+        clock.jump(rng.random() * _MAX_STEP_S)
+        return rng.randrange(count)
 
     async def main() -> Result:
         seeded = engine.Engine(workers=1)
@@ -48,7 +66,26 @@ def replay(test: Callable[[Runtime], Awaitable[Result]], seed: int) -> Result:
 def explore(
     test: Callable[[Runtime], Awaitable[Result]], seeds: int | Iterable[int] = 100
 ) -> list[Result]:
-    """`replay` under many seeds. The first exception comes out with a note that names its seed."""
+    """Run an async test once for each of many seeds, with `replay`.
+
+    Args:
+        test: An async function of a runtime.
+        seeds: The seeds to use, or how many to use, counting from 0.
+
+    Returns:
+        What `test` returned for each seed.
+
+    Raises:
+        BaseException: The first exception of the test, with a note that names its seed.
+
+    Example:
+        >>> import mlrt.testing
+        >>> double = mlrt.trace(lambda x: {"y": x * 2}, np.int64(0))
+        >>> async def test(runtime):
+        ...     return int((await runtime.run(double, 21))["y"])
+        >>> mlrt.testing.explore(test, seeds=3)
+        [42, 42, 42]
+    """
     results = []
     for seed in range(seeds) if isinstance(seeds, int) else seeds:
         try:
@@ -61,7 +98,7 @@ def explore(
 
 @contextlib.contextmanager
 def _seeded_trio(seed: int) -> Iterator[None]:
-    """Trio shuffles its tasks on purpose. These two names are its hook for Hypothesis."""
+    """Seed the shuffle that trio gives its tasks, through the hook that it has for Hypothesis."""
     internals = vars(trio._core._run)
     allowed, state = internals["_ALLOW_DETERMINISTIC_SCHEDULING"], internals["_r"].getstate()
     internals["_ALLOW_DETERMINISTIC_SCHEDULING"] = True

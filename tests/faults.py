@@ -17,7 +17,7 @@ needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 
 
 class Strike:
-    """Inside its block, sends this thread a real signal at the `moment`th chance.
+    """Inside its block, sends this thread a real signal at the `moment`th point where one can land.
 
     Python looks for signals on entering a function, and after calling a built-in one. Moments in
     the tests' own code do not count, since that is not written to survive them. With `within`,
@@ -25,7 +25,7 @@ class Strike:
     """
 
     def __init__(self, moment, number=signal.SIGINT, within=""):
-        self.left, self.number, self.within = moment, number, within
+        self.remaining, self.number, self.within = moment, number, within
         self.struck_at = None
 
     def __enter__(self):
@@ -38,11 +38,11 @@ class Strike:
         gc.enable()
 
     def _count(self, frame, event, _):
-        is_chance = event == "c_return" or (event == "call" and not _resumes_an_await(frame))
+        can_land = event == "c_return" or (event == "call" and not _resumes_an_await(frame))
         path = frame.f_code.co_filename
-        if is_chance and self.within in path and not path.startswith(_TESTS):
-            self.left -= 1
-            if self.left == -1:
+        if can_land and self.within in path and not path.startswith(_TESTS):
+            self.remaining -= 1
+            if self.remaining == -1:
                 self.struck_at = f"{frame.f_code.co_filename}:{frame.f_lineno}"
                 signal.raise_signal(self.number)
 

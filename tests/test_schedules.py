@@ -22,6 +22,7 @@ from mlrt.execution.context import FREE_THREADED
 from mlrt.ir.interpreter import interpret
 from mlrt.runtime.engine import Engine
 from mlrt.text import parser
+from mlrt_ops.core.dims import ceil_div
 from tests import random_programs
 from tests.faults import Strike, handling, succeeds_in_child
 from tests.random_programs import Injected
@@ -38,6 +39,8 @@ MODES = {
 
 
 class Case:
+    """A random program, with the interpreter's results by fault number: None where it fails."""
+
     def __init__(self, seed):
         text = random_programs.generate(seed)
         self.program, module = mlrt.parse(text), parser.parse(text)
@@ -49,11 +52,11 @@ class Case:
                 assert isinstance(error.__cause__, Injected)
                 self.expected[fault] = None
 
-    async def call(self, runtime, chance, outcomes):
+    async def call(self, runtime, rng, outcomes):
         """One call, made in a random way, which may fail or be cut short."""
-        fault = chance.choice(sorted(self.expected))
-        limit = chance.choice([None, None, chance.random() * 1e-3])
-        style = chance.choice(["run", "timeout", "start", "thread"])
+        fault = rng.choice(sorted(self.expected))
+        limit = rng.choice([None, None, rng.random() * 1e-3])
+        style = rng.choice(["run", "timeout", "start", "thread"])
         program = self.program.with_options(
             runtime=runtime, timeout=None if style == "run" else limit
         )
@@ -61,7 +64,7 @@ class Case:
             if style == "start":
                 promise, future = mlrt.promise()
                 futures = runtime.start(program, X, future)
-                await trio.sleep(chance.random() * 1e-4)
+                await trio.sleep(rng.random() * 1e-4)
                 promise.set(fault)
                 outputs = {name: await future for name, future in futures.items()}
                 if self.expected[fault] is None or limit is not None:
@@ -87,7 +90,7 @@ class Case:
             outcomes["right result"] += 1
 
     async def scenario(self, runtime, seed, outcomes):
-        chance = random.Random(seed)
+        rng = random.Random(seed)
 
         async def bystander():
             outputs = await runtime.run(self.program, X, 0)
@@ -96,7 +99,7 @@ class Case:
         tasks = trio.lowlevel.current_statistics().tasks_living
         async with trio.open_nursery() as nursery:
             nursery.start_soon(bystander)
-            nursery.start_soon(self.call, runtime, random.Random(chance.random()), outcomes)
+            nursery.start_soon(self.call, runtime, random.Random(rng.random()), outcomes)
         await runtime._drain()
         assert not random_programs.running
         await trio.testing.wait_all_tasks_blocked()
@@ -107,10 +110,10 @@ class Case:
 
     def disturb(self, seed, outcomes):
         """Ctrl-C or a fork on the main thread, while another thread's call shares the runtime."""
-        chance, engine = random.Random(seed), Engine(1 + seed % 4)
-        program = self.program.with_options(timeout=chance.choice([None, 60]))
+        rng, engine = random.Random(seed), Engine(1 + seed % 4)
+        program = self.program.with_options(timeout=rng.choice([None, 60]))
         program._engine = engine
-        fault = chance.choice(sorted(self.expected))
+        fault = rng.choice(sorted(self.expected))
 
         def check(run=program.run_sync):
             np.testing.assert_equal(list(run(X, 0).values()), self.expected[0])
@@ -124,15 +127,15 @@ class Case:
                 return await program.run(X, fault)
 
         with ThreadPoolExecutor(1) as other, handling(signal.SIGINT, signal.default_int_handler):
-            run = chance.choice([program.run_sync, lambda *inputs: trio.run(program.run, *inputs)])
+            run = rng.choice([program.run_sync, lambda *inputs: trio.run(program.run, *inputs)])
             bystander = other.submit(check, run)
-            strike = Strike(int(2 ** chance.uniform(0, 11)))
+            strike = Strike(int(2 ** rng.uniform(0, 11)))
             try:
-                if hasattr(os, "fork") and chance.random() < 0.1:
-                    threading.Event().wait(chance.random() * 1e-3)
+                if hasattr(os, "fork") and rng.random() < 0.1:
+                    threading.Event().wait(rng.random() * 1e-3)
                     assert succeeds_in_child(in_child)
                     outcomes["forked"] += 1
-                elif chance.random() < 0.3:
+                elif rng.random() < 0.3:
                     trio.run(under_trio, strike)
                 else:
                     with strike:
@@ -196,6 +199,10 @@ def test_random_programs_under_random_schedules(mode):
 
 
 if __name__ == "__main__":
-    share = -(-int(sys.argv[1]) // (SCHEDULES_PER_PROGRAM * len(MODES)))
+    programs_per_mode = ceil_div(int(sys.argv[1]), SCHEDULES_PER_PROGRAM * len(MODES))
     for index, mode in enumerate(MODES):
-        print(f"{mode}:", dict(run_schedules(index * share, share, mode)), flush=True)
+        print(
+            f"{mode}:",
+            dict(run_schedules(index * programs_per_mode, programs_per_mode, mode)),
+            flush=True,
+        )

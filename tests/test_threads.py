@@ -1,4 +1,4 @@
-"""Many threads share programs whose caches are cold. It bites hardest on free-threaded Python."""
+"""Many threads share programs whose caches are cold. Races show most without a GIL."""
 
 import contextvars
 import sys
@@ -45,12 +45,12 @@ async def test_threads_that_race_through_cold_caches_all_get_right_answers(monke
     async with mlrt.open_runtime(3, feedback=True) as runtime:
         traced = mlrt.function(plain, max_traces=4).with_options(runtime=runtime)
         programs = [mlrt.trace(counted, ROWS), mlrt.trace(plain, ROWS).batched(512)]
-        programs = [each.with_options(runtime=runtime) for each in programs]
+        programs = [program.with_options(runtime=runtime) for program in programs]
 
         def work(number):
             start.wait()
             for x in inputs[number % 2 :: 2] * 2 + inputs:
-                for got in (*(each(x)["output_0"] for each in programs), traced(x)):
+                for got in (*(program(x)["output_0"] for program in programs), traced(x)):
                     np.testing.assert_allclose(got, plain(x), atol=1e-5)
             return len(inputs[number % 2 :: 2]) * 2 + len(inputs)
 

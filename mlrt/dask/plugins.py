@@ -1,4 +1,4 @@
-"""What runs on the cluster. Dask gives a plugin to every worker, also one that joins later."""
+"""The code that runs on the cluster: the plugins that hold programs, and the task of one call."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import cloudpickle
 from distributed import Scheduler, SchedulerPlugin, Worker, WorkerPlugin, get_worker
 
 from mlrt.api.program import Program
-from mlrt.dask import parcels
+from mlrt.dask import serialisation
 from mlrt.errors import Error, ProgramError, printable
 from mlrt.runtime.engine import Engine
 
@@ -20,11 +20,11 @@ from mlrt.runtime.engine import Engine
 _engines: weakref.WeakKeyDictionary[Worker, Engine] = weakref.WeakKeyDictionary()
 
 
-class Resident(WorkerPlugin):
-    """One program, linked on one worker."""
+class ProgramPlugin(WorkerPlugin):
+    """Holds one linked program. Dask gives a copy to every worker, even one that joins later."""
 
-    def __init__(self, parcel: parcels.Parcel) -> None:
-        self._parcel = parcel
+    def __init__(self, serialised: serialisation.SerialisedProgram) -> None:
+        self._serialised = serialised
         self.loaded: Program | Error = ProgramError("the program is not loaded yet")
 
     async def setup(self, worker: Worker) -> None:
@@ -32,18 +32,18 @@ class Resident(WorkerPlugin):
             _engines[worker] = Engine(worker.state.nthreads)
             weakref.finalize(worker, _engines[worker].pool.close).atexit = False
         try:
-            # Off the loop, which must go on sending heartbeats.
-            program = await asyncio.to_thread(parcels.unpack, self._parcel)
+            # On a thread, because the worker's loop must go on sending heartbeats.
+            program = await asyncio.to_thread(serialisation.deserialise, self._serialised)
         except Error as error:
-            self.loaded = _portable(error)  # For the calls on a worker that joined later.
+            self.loaded = _make_picklable(error)  # Calls on a late worker raise this.
             raise
         finally:
-            del self._parcel
+            del self._serialised
         program._engine = _engines[worker]
         self.loaded = program
 
 
-class Lease(SchedulerPlugin):
+class CleanupPlugin(SchedulerPlugin):
     """Frees a client's programs when it leaves, as Dask frees its futures."""
 
     name = "mlrt-leases"
@@ -51,45 +51,49 @@ class Lease(SchedulerPlugin):
 
     def remove_client(self, scheduler: Scheduler, client: str) -> None:
         for name in scheduler.worker_plugins:
-            if name.startswith(prefix_of(client)):
+            if name.startswith(plugin_prefix(client)):
                 scheduler.loop.add_callback(scheduler.unregister_worker_plugin, None, name)
 
 
-def prefix_of(client: str) -> str:
+def plugin_prefix(client: str) -> str:
+    """How the names of all the worker plugins of one client begin."""
     return f"mlrt-{client}-"
 
 
-def call(name: str, inputs: list[Any], named: dict[str, Any], note: str) -> dict[str, Any]:
-    """The task of one call."""
-    resident = get_worker().plugins.get(name)
-    if not isinstance(resident, Resident):
+def run_call(name: str, inputs: list[Any], named: dict[str, Any], note: str) -> dict[str, Any]:
+    """The Dask task of one call, to the program of the plugin `name`. An error gets `note`."""
+    plugin = get_worker().plugins.get(name)
+    if not isinstance(plugin, ProgramPlugin):
         raise Error("the program has left the cluster: it was closed before this call could run")
-    if isinstance(resident.loaded, Error):
-        raise copy.copy(resident.loaded)
+    if isinstance(plugin.loaded, Error):
+        raise copy.copy(plugin.loaded)
     try:
-        return resident.loaded.run_sync(*inputs, **named)
+        return plugin.loaded.run_sync(*inputs, **named)
     except Error as error:
         if note:
             error.add_note(note)
-        _portable(error)
+        _make_picklable(error)
         raise
 
 
-def _portable(error: Error) -> Error:
-    """Dask makes a bare Exception of an error whose cause cannot be pickled, so replace that."""
+def _make_picklable(error: Error) -> Error:
+    """Replace, in place, the first cause of `error` that cannot be pickled. Returns `error`.
+
+    Otherwise Dask would turn the whole error into a bare `Exception`.
+    """
     error.__context__ = None
     link: BaseException = error
-    seen = {id(error)}
+    visited_ids = {id(error)}
     while (cause := link.__cause__) is not None:
-        if id(cause) in seen or not _survives(cause):
+        if id(cause) in visited_ids or not _survives_pickling(cause):
             link.__cause__ = RuntimeError(printable(f"{type(cause).__name__}: {cause}"))
             break
-        seen.add(id(cause))
+        visited_ids.add(id(cause))
         cause.__context__, link = None, cause
     return error
 
 
-def _survives(error: BaseException) -> bool:
+def _survives_pickling(error: BaseException) -> bool:
     try:
         pickle.loads(cloudpickle.dumps((type(error), error.args, vars(error))))
         pickle.loads(cloudpickle.dumps(error))

@@ -20,7 +20,7 @@ from rich.console import Console
 
 from mlrt.api.program import Program
 from mlrt.api.runtime import checked_program
-from mlrt.dask import parcels, plugins
+from mlrt.dask import plugins, serialisation
 from mlrt.errors import Error, InputError, printable
 from mlrt.passes.tie_dims import labelled_signature
 from mlrt.runtime.engine import check_count
@@ -34,16 +34,45 @@ _CALLS_PER_THREAD = 4  # Enough to hide the round trips between client, schedule
 
 
 def ship(program: Program, client: Client | None = None, **options: Any) -> RemoteProgram:
-    """Send `program` to every worker of the client's cluster, and to each that joins later.
+    """Send `program` to every worker of a Dask cluster, and to each that joins later.
 
-    `client` defaults to Dask's current one. `options` go to `Client.submit` for every call:
-    `retries`, `priority`, `resources`, `workers` and `allow_other_workers`.
+    Args:
+        program: The program. It may use no mutable variable and no queue.
+        client: An open, synchronous client of the cluster. It defaults to Dask's current client.
+        **options: Passed to `Client.submit` for every call: `retries`, `priority`, `resources`,
+            `workers` and `allow_other_workers`.
+
+    Returns:
+        A handle through which to call the program, and to free it.
+
+    Raises:
+        InputError: An option is unknown, or there is no usable client.
+        ProgramError: The program has mutable state, is over 4 GiB, or has a kernel that cannot be
+            sent to the workers or loaded there.
+
+    Example:
+        >>> import mlrt.dask
+        >>> from distributed import Client, LocalCluster
+        >>> double = mlrt.trace(lambda x: {"y": x * 2}, mlrt.TensorSpec((None,), "int64"))
+        >>> cluster = LocalCluster(
+        ...     n_workers=1,
+        ...     processes=False,
+        ...     protocol="tcp",
+        ...     host="127.0.0.1",
+        ...     dashboard_address=None,
+        ...     scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
+        ... )
+        >>> with cluster, Client(cluster) as client, mlrt.dask.ship(double, client) as remote:
+        ...     print(remote.submit([1, 2]).result()["y"].tolist())
+        ...     print([outputs["y"].tolist() for outputs in remote.map([[1], [2, 3]])])
+        [2, 4]
+        [[2], [4, 6]]
     """
     program = checked_program(program)
-    known = ("retries", "priority", "resources", "workers", "allow_other_workers")
-    if unknown := options.keys() - known:
-        raise InputError(f"unknown option {min(unknown)!r}: ship takes {', '.join(known)}")
-    parcel = parcels.pack(program)
+    option_names = ("retries", "priority", "resources", "workers", "allow_other_workers")
+    if unknown := options.keys() - option_names:
+        raise InputError(f"unknown option {min(unknown)!r}: ship takes {', '.join(option_names)}")
+    serialised = serialisation.serialise(program)
     if client is None:
         with contextlib.suppress(ValueError):
             client = Client.current()
@@ -51,8 +80,8 @@ def ship(program: Program, client: Client | None = None, **options: Any) -> Remo
         raise InputError(f"ship needs an open, synchronous distributed.Client, not {client!r}")
     remote = RemoteProgram(program, client, options)
     try:
-        client.register_plugin(plugins.Lease())
-        client.register_plugin(plugins.Resident(parcel), name=remote._name)
+        client.register_plugin(plugins.CleanupPlugin())
+        client.register_plugin(plugins.ProgramPlugin(serialised), name=remote._plugin_name)
     except BaseException:
         remote.close()
         raise
@@ -62,24 +91,43 @@ def ship(program: Program, client: Client | None = None, **options: Any) -> Remo
 class RemoteProgram:
     """A program on a Dask cluster. Get one from `mlrt.dask.ship`.
 
-    As a context manager it waits for its calls, or cancels them if the block raises, and closes.
+    As a context manager, it waits for its calls when the block ends, or cancels them if the block
+    raises, and then closes. Once it or its client is closed, starting a call raises `mlrt.Error`.
+    See `ship` for an example.
     """
 
     def __init__(self, program: Program, client: Client, options: Mapping[str, Any]) -> None:
         self._entry = program._entry
-        self._labelled = labelled_signature(program._module, self._entry.name)
+        self._labelled_signature = labelled_signature(program._module, self._entry.name)
         self._client, self._options = client, options
-        self._name = plugins.prefix_of(client.id) + uuid.uuid4().hex
-        self._label = "mlrt-" + re.sub(r"\W", "_", self._entry.name[:40], flags=re.ASCII)
+        self._plugin_name = plugins.plugin_prefix(client.id) + uuid.uuid4().hex
+        self._key_prefix = "mlrt-" + re.sub(r"\W", "_", self._entry.name[:40], flags=re.ASCII)
         self._futures: weakref.WeakValueDictionary[Any, Future[Any]] = weakref.WeakValueDictionary()
         self._closed = False
 
     def submit(self, /, *inputs: Any, **named: Any) -> Future[dict[str, Any]]:
-        """Start a call, and return a Dask future of its outputs. Any input may be a Dask future."""
+        """Start one call on the cluster.
+
+        Args:
+            *inputs: Inputs by position, as for `Program.run_sync`. Any input may be a Dask future,
+                array or delayed value.
+            **named: Inputs by name.
+
+        Returns:
+            A Dask future of the outputs by name. It holds the call's error, if there is one.
+        """
         return self._submit(inputs, named, "")
 
     def start(self, /, *inputs: Any, **named: Any) -> dict[str, Future[Any]]:
-        """As `submit`, but with a future for each output, to pass to other programs and tasks."""
+        """Start one call, like `submit`, but get its outputs separately.
+
+        Args:
+            *inputs: Inputs by position, as for `submit`.
+            **named: Inputs by name.
+
+        Returns:
+            A Dask future for each output, by name, to pass to other programs and tasks.
+        """
         call = self.submit(*inputs, **named)
         return {
             name: self._track(self._client.submit(operator.getitem, call, name))
@@ -94,13 +142,24 @@ class RemoteProgram:
         max_in_flight: int | None = None,
         progress: bool | None = None,
     ) -> Iterator[dict[str, Any]]:
-        """The outputs for each item, in order. The first error is raised, and cancels the rest.
+        """Call the program on each item, reading the items only a little ahead of the results.
 
-        An item is a tuple of inputs, a mapping of them, or the only one. No more than
-        `max_in_flight` are taken ahead of the results that have been read. `progress` shows a
-        bar, by default on a terminal or in a notebook.
+        Args:
+            items: The calls' inputs, which may be endless. An item is a tuple of inputs, a mapping
+                of them by name, or the only input.
+            max_in_flight: The most items that are read ahead of the results. It defaults to four
+                for each of the cluster's threads.
+            progress: Whether to show a progress bar. By default, a terminal or a notebook gets one.
+
+        Returns:
+            An iterator over each item's outputs, in order. It raises the first call's error that it
+            meets, which cancels the later calls.
+
+        Raises:
+            InputError: `items` is a mapping, a string, a Dask array or not iterable, or
+                `max_in_flight` is not a positive integer.
         """
-        return _results(self._map(items, None, max_in_flight, progress))
+        return _fetch_results(self._map(items, None, max_in_flight, progress))
 
     def map_futures(
         self,
@@ -110,48 +169,74 @@ class RemoteProgram:
         max_in_flight: int | None = None,
         progress: bool | None = None,
     ) -> Iterator[Future[dict[str, Any]]]:
-        """As `map`, but yields finished futures: results stay on the cluster, errors in them."""
-        return _finished(self._map(items, None, max_in_flight, progress))
+        """Call the program on each item, like `map`, but leave the results on the cluster.
+
+        Args:
+            items: As for `map`.
+            max_in_flight: As for `map`.
+            progress: As for `map`.
+
+        Returns:
+            An iterator over a finished Dask future for each item, in order. An error stays in its
+            future, and does not stop the other calls.
+
+        Raises:
+            InputError: As for `map`.
+        """
+        return _wait_for_each(self._map(items, None, max_in_flight, progress))
 
     def map_chunks(
         self, inputs: Any, /, *, max_in_flight: int | None = None, progress: bool | None = None
     ) -> dict[str, da.Array]:
-        """Call it on each chunk of rows of Dask arrays, and join each output into a Dask array.
+        """Call the program on each chunk of rows of Dask arrays, and wait for all the calls.
 
-        `inputs` is like an item of `map`. Those that are not Dask arrays go whole to every call.
-        It returns when every chunk is done, with the results on the cluster.
+        Args:
+            inputs: One item, as for `map`, with at least one Dask array. Inputs that are not Dask
+                arrays go whole to every call.
+            max_in_flight: As for `map`.
+            progress: As for `map`.
+
+        Returns:
+            Each output, by name, joined into a Dask array whose chunks stay on the cluster.
+
+        Raises:
+            InputError: The Dask arrays cannot be cut into the same rows, an output is not a
+                tensor, or the chunks of an output cannot be joined.
+            Error: The first error of any call.
         """
         from mlrt.dask import chunks  # Every worker imports this module, and few need dask.array.
 
         self._check_open()
-        given = self._entry.in_order(_arguments(inputs), {})
-        named = dict(zip(self._entry.inputs, given, strict=True))
+        in_order = self._entry.in_order(_item_arguments(inputs), {})
+        named = dict(zip(self._entry.inputs, in_order, strict=True))
         for port in self._entry.signature.results:
             if not types.is_tensor(port.type):
                 raise InputError(printable(f"output {port.name!r} is a {port.type}: use map"))
-        arrays = chunks.aligned(named)
-        whole = {
-            name: self._client.submit(_same, self._sendable(value), pure=False)
+        arrays = chunks.align_chunks(named)
+        unchunked = {
+            name: self._client.submit(_identity, self._prepare_input(value), pure=False)
             for name, value in named.items()
             if name not in arrays
         }
-        items = (whole | chunk for chunk in chunks.computed(self._client, arrays))
+        items = (unchunked | chunk for chunk in chunks.chunk_futures(self._client, arrays))
         count = next(iter(arrays.values())).numblocks[0]
         calls = []
         with contextlib.closing(self._map(items, count, max_in_flight, progress)) as running:
-            for call in _finished(running):
+            for call in _wait_for_each(running):
                 if call.status == "error":
                     call.result()
                 calls.append(call)
-        return chunks.joined(self._client, calls, chunks.row_axes(self._labelled, arrays))
+        return chunks.join_outputs(
+            self._client, calls, chunks.row_axes(self._labelled_signature, arrays)
+        )
 
     def close(self) -> None:
         """Free the program on every worker. Calls that have not started will fail."""
         closed, self._closed = self._closed, True
         if not closed and self._client.status == "running":
-            # It may never have arrived, and a worker may be dying.
+            # The plugin may never have been registered, and a worker may be dying.
             with contextlib.suppress(ValueError, OSError):
-                self._client.unregister_worker_plugin(self._name)
+                self._client.unregister_worker_plugin(self._plugin_name)
 
     def __enter__(self) -> Self:
         return self
@@ -161,14 +246,16 @@ class RemoteProgram:
             pending = [future for future in self._futures.values() if not future.done()]
             if pending and self._client.status == "running":
                 if kind is None:
-                    collections.deque(distributed.as_completed(pending, loop=self._client.loop), 0)
+                    for _future in distributed.as_completed(pending, loop=self._client.loop):
+                        pass
                 else:
                     self._client.cancel(pending)
         finally:
             self.close()
 
     def __repr__(self) -> str:
-        return printable(f"<mlrt.dask.RemoteProgram @{self._entry.name}{' closed' * self._closed}>")
+        state = " closed" if self._closed else ""
+        return printable(f"<mlrt.dask.RemoteProgram @{self._entry.name}{state}>")
 
     def _check_open(self) -> None:
         if self._closed or self._client.status != "running":
@@ -176,11 +263,11 @@ class RemoteProgram:
 
     def _submit(self, inputs: Sequence[Any], named: Mapping[str, Any], note: str) -> Future[Any]:
         self._check_open()
-        arguments = self._sendable(list(inputs)), self._sendable(dict(named))
-        key = f"{self._label}-{uuid.uuid4().hex}"
+        arguments = self._prepare_input(list(inputs)), self._prepare_input(dict(named))
+        key = f"{self._key_prefix}-{uuid.uuid4().hex}"
         return self._track(
             self._client.submit(
-                plugins.call, self._name, *arguments, note, key=key, **self._options
+                plugins.run_call, self._plugin_name, *arguments, note, key=key, **self._options
             )
         )
 
@@ -188,15 +275,18 @@ class RemoteProgram:
         self._futures[future.key] = future
         return future
 
-    def _sendable(self, value: Any, depth: int = 0) -> Any:
-        """`value` as Dask may keep it: it sends buffers later, when they may have been reused."""
+    def _prepare_input(self, value: Any, depth: int = 0) -> Any:
+        """`value` with its arrays copied, and its Dask collections turned into futures.
+
+        Dask sends a buffer later, by which time the caller may have reused it.
+        """
         pytrees.check_depth(depth)
         if isinstance(value, np.ndarray):
             return value.copy()
         if isinstance(value, Mapping):
-            return {key: self._sendable(item, depth + 1) for key, item in value.items()}
+            return {key: self._prepare_input(item, depth + 1) for key, item in value.items()}
         if type(value) in (list, tuple):
-            return type(value)(self._sendable(item, depth + 1) for item in value)
+            return type(value)(self._prepare_input(item, depth + 1) for item in value)
         if isinstance(value, pytrees.PLAIN) or not is_dask_collection(value):
             return value
         return self._client.compute(value)
@@ -204,6 +294,7 @@ class RemoteProgram:
     def _map(
         self, items: Iterable[Any], count: int | None, limit: int | None, progress: bool | None
     ) -> Generator[Future[Any]]:
+        """Check the arguments at once, and return a generator of the calls' futures."""
         self._check_open()
         if is_dask_collection(items) and hasattr(items, "chunks"):
             raise InputError("for a Dask array, use map_chunks, or map over its .blocks.ravel()")
@@ -212,15 +303,18 @@ class RemoteProgram:
         if limit is not None:
             limit = check_count("max_in_flight", limit, 1)
         count = operator.length_hint(items) if count is None else count
-        return self._window(items, limit, _bar(count or None, progress))
+        return self._submit_in_window(items, limit, _progress_bar(count or None, progress))
 
-    def _window(
+    def _submit_in_window(
         self,
         items: Iterable[Any],
         limit: int | None,
         bar: contextlib.AbstractContextManager[Callable[[], None]],
     ) -> Generator[Future[Any]]:
-        """Calls in order, while later ones run. Dask cancels those whose futures are dropped."""
+        """Yield the calls' futures in order, keeping up to `limit` calls submitted.
+
+        Closing the generator drops the remaining futures, and so Dask cancels their calls.
+        """
         window: collections.deque[Future[Any]] = collections.deque()
         size = limit or 1
         with bar as advance, contextlib.ExitStack() as stack:
@@ -228,7 +322,9 @@ class RemoteProgram:
             for index, item in enumerate(items):
                 if limit is None and index % 64 == 0:  # The cluster may have grown.
                     size = _CALLS_PER_THREAD * max(1, sum(self._client.nthreads().values()))
-                window.append(self._submit(_arguments(item), {}, f"It was item {index} of a map."))
+                window.append(
+                    self._submit(_item_arguments(item), {}, f"It was item {index} of a map.")
+                )
                 while len(window) >= size:
                     yield window.popleft()
                     advance()
@@ -237,21 +333,21 @@ class RemoteProgram:
                 advance()
 
 
-def _arguments(item: Any) -> Sequence[Any]:
+def _item_arguments(item: Any) -> Sequence[Any]:
     return item if isinstance(item, tuple) else (item,)
 
 
-def _same(value: Any) -> Any:
+def _identity(value: Any) -> Any:
     return value
 
 
-def _results(calls: Generator[Future[Any]]) -> Iterator[dict[str, Any]]:
+def _fetch_results(calls: Generator[Future[Any]]) -> Iterator[dict[str, Any]]:
     with contextlib.closing(calls):
         for call in calls:
             yield call.result()
 
 
-def _finished(calls: Generator[Future[Any]]) -> Iterator[Future[Any]]:
+def _wait_for_each(calls: Generator[Future[Any]]) -> Iterator[Future[Any]]:
     with contextlib.closing(calls):
         for call in calls:
             call.exception()  # Waits, without fetching the result.
@@ -259,12 +355,19 @@ def _finished(calls: Generator[Future[Any]]) -> Iterator[Future[Any]]:
 
 
 @contextlib.contextmanager
-def _bar(total: int | None, shown: bool | None) -> Iterator[Callable[[], None]]:
+def _progress_bar(total: int | None, shown: bool | None) -> Iterator[Callable[[], None]]:
+    """Yield a function that advances a progress bar by one, or does nothing if none is shown."""
     console = Console(stderr=True)
-    if not (console.is_terminal or console.is_jupyter if shown is None else shown):
+    if shown is None:
+        shown = console.is_terminal or console.is_jupyter
+    if not shown:
         yield lambda: None
         return
-    columns = bars.BarColumn(), bars.MofNCompleteColumn(), bars.TimeRemainingColumn(False, True)
+    columns = (
+        bars.BarColumn(),
+        bars.MofNCompleteColumn(),
+        bars.TimeRemainingColumn(elapsed_when_finished=True),
+    )
     with bars.Progress(*columns, console=console, redirect_stdout=False) as bar:
         task = bar.add_task("", total=total)
         yield lambda: bar.advance(task)

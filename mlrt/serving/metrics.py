@@ -12,10 +12,20 @@ from starlette.types import Scope
 from mlrt.api.program import Program
 from mlrt.api.runtime import Runtime
 
+# The bounds of the latency histogram, in seconds: from 1 ms to 50 s.
 _BUCKETS = [float(f"{step}e{power}") for power in range(-3, 2) for step in (1, 2.5, 5)]
+# Each metric's type, its name, its field of `BatchStatistics`, and its help text.
+_BATCH_METRICS = (
+    (CounterMetricFamily, "batched_requests", "requests", "Requests put up for batching."),
+    (CounterMetricFamily, "batches", "batches", "Batches, counting those of one request."),
+    (CounterMetricFamily, "failed_batches", "failed_batches", "Their requests ran again."),
+    (GaugeMetricFamily, "padding_differs", "padding_differs", "1 if padding was given up."),
+)
 
 
 class Metrics(Collector):
+    """The server's metrics. `record` counts requests, and `collect` reads the rest on a scrape."""
+
     def __init__(
         self, models: Mapping[str, Program], runtime: Runtime, in_flight: Callable[[], int]
     ) -> None:
@@ -35,6 +45,7 @@ class Metrics(Collector):
         registry.register(self)
 
     def record(self, scope: Scope, status: int, seconds: float) -> None:
+        """Count a finished request, if it asked for an inference."""
         if scope["method"] == "POST":
             name = scope["path"].removeprefix("/v2/models/").partition("/")[0]
             model = name if name in self._models else ""  # Clients must not make up labels.
@@ -47,14 +58,9 @@ class Metrics(Collector):
         yield GaugeMetricFamily("mlrt_requests_in_flight", "Not yet answered.", self._in_flight())
         yield GaugeMetricFamily("mlrt_workers", "The compute budget.", pool.size)
         yield GaugeMetricFamily("mlrt_busy_workers", "Workers that are computing.", pool.busy)
-        counts = {name: program.batch_statistics() for name, program in self._models.items()}
-        for kind, name, field, meaning in (
-            (CounterMetricFamily, "batched_requests", "requests", "Requests put up for batching."),
-            (CounterMetricFamily, "batches", "batches", "Batches, counting those of one request."),
-            (CounterMetricFamily, "failed_batches", "failed_batches", "Their requests ran again."),
-            (GaugeMetricFamily, "padding_differs", "padding_differs", "1 if padding was given up."),
-        ):
-            family = kind(f"mlrt_{name}", meaning, labels=["model"])
-            for model, each in counts.items():
-                family.add_metric([model], getattr(each, field))
+        statistics = {name: program.batch_statistics() for name, program in self._models.items()}
+        for family_type, name, field, help_text in _BATCH_METRICS:
+            family = family_type(f"mlrt_{name}", help_text, labels=["model"])
+            for model, totals in statistics.items():
+                family.add_metric([model], getattr(totals, field))
             yield family

@@ -17,28 +17,32 @@ from mlrt_ops.core import types
 from mlrt_ops.core.dtypes import Array
 from mlrt_ops.core.types import OptionalType, RuleError
 
-JSON_LENGTH = "inference-header-content-length"
-VERSION = "1"  # Each model's only one.
-# To ignore one of these would give another answer than the client means.
-_UNSUPPORTED = ("classification", "shared_memory_region", "sequence_id")
-_KINDS = {str: "a string", list: "a list", dict: "an object", bool: "true or false", int: "a count"}
+JSON_LENGTH_HEADER = "inference-header-content-length"  # Binary data follows that many bytes.
+VERSION = "1"  # Each model has only this version.
+# These are refused, since ignoring one would give another answer than the client means.
+_UNSUPPORTED_PARAMETERS = ("classification", "shared_memory_region", "sequence_id")
+_TYPE_NAMES = {
+    str: "a string",
+    list: "a list",
+    dict: "an object",
+    bool: "true or false",
+    int: "a count",
+}
 
 
 @attrs.frozen
-class Inference:
-    """A request."""
-
+class InferenceRequest:
     id: str | None
     inputs: dict[str, Array]
-    outputs: dict[str, bool]  # Whether each is wanted in binary.
-    timeout: float | None
+    outputs: dict[str, bool]  # The outputs to return, and whether each is wanted in binary.
+    timeout: float | None  # In seconds.
 
 
-def metadata(name: str, program: Program) -> dict[str, Any]:
-    """Raises `ProgramError` for a program whose values the protocol cannot carry."""
+def model_metadata(name: str, program: Program) -> dict[str, Any]:
+    """A model's metadata. Raises `ProgramError` if the protocol cannot carry its values."""
 
-    def tensor(port: Port, takes: bool) -> dict[str, Any]:
-        type = port.type.element if takes and isinstance(port.type, OptionalType) else port.type
+    def tensor_metadata(port: Port, is_input: bool) -> dict[str, Any]:
+        type = port.type.element if is_input and isinstance(port.type, OptionalType) else port.type
         dtype = types.dtype_of(type)
         if not types.is_tensor(type) or (dtype is not None and dtype not in tensors.DATATYPES):
             raise ProgramError(
@@ -55,37 +59,46 @@ def metadata(name: str, program: Program) -> dict[str, Any]:
         "name": name,
         "versions": [VERSION],
         "platform": "mlrt",
-        "inputs": [tensor(port, True) for port in signature.params],
-        "outputs": [tensor(port, False) for port in signature.results],
+        "inputs": [tensor_metadata(port, is_input=True) for port in signature.params],
+        "outputs": [tensor_metadata(port, is_input=False) for port in signature.results],
     }
 
 
-def _field(holder: Any, key: str, kind: type, where: str, default: Any = ...) -> Any:
-    if not isinstance(holder, dict):
-        raise InputError(f"{where} must be an object, not {reprlib.repr(holder)}")
-    value = holder.get(key)
+def _field(message: Any, key: str, kind: type, where: str, default: Any = ...) -> Any:
+    """`message[key]`, checked to be of type `kind`. It is required unless it has a `default`.
+
+    `where` names the message in errors.
+    """
+    if not isinstance(message, dict):
+        raise InputError(f"{where} must be an object, not {reprlib.repr(message)}")
+    value = message.get(key)
     if value is None and default is not ...:
         return default
     if type(value) is not kind or (kind is int and not 0 <= value < 2**64):  # type: ignore[operator]
-        found = "it has none" if value is None else f"not {reprlib.repr(value)}"
-        raise InputError(f"{where} needs {_KINDS[kind]} as its {key!r}, but {found}")
+        problem = "it has none" if value is None else f"not {reprlib.repr(value)}"
+        raise InputError(f"{where} needs {_TYPE_NAMES[kind]} as its {key!r}, but {problem}")
     return value
 
 
-def _parameters(holder: Any, where: str) -> dict[str, Any]:
-    parameters: dict[str, Any] = _field(holder, "parameters", dict, where, {})
-    for key in _UNSUPPORTED:
+def _parameters(message: Any, where: str) -> dict[str, Any]:
+    parameters: dict[str, Any] = _field(message, "parameters", dict, where, {})
+    for key in _UNSUPPORTED_PARAMETERS:
         if parameters.get(key):
             raise InputError(f"{where} has the parameter {key!r}, which this server lacks")
     return parameters
 
 
-def parse(body: bytes, json_length: str | None, output_names: tuple[str, ...]) -> Inference:
-    """Raises `InputError`."""
+def parse_request(
+    body: bytes, json_length: str | None, output_names: tuple[str, ...]
+) -> InferenceRequest:
+    """Decode an inference request, or raise `InputError`.
+
+    `json_length` is the value of `JSON_LENGTH_HEADER`, and `output_names` are the model's outputs.
+    """
     length = len(body)
     if json_length is not None:
-        plain = json_length.isascii() and json_length.isdigit() and len(json_length) < 20
-        if not plain or (length := int(json_length)) > len(body):
+        is_number = json_length.isascii() and json_length.isdigit() and len(json_length) < 20
+        if not is_number or (length := int(json_length)) > len(body):
             raise InputError(
                 f"Inference-Header-Content-Length is {reprlib.repr(json_length)}, "
                 f"but the body has {len(body)} bytes"
@@ -98,28 +111,29 @@ def parse(body: bytes, json_length: str | None, output_names: tuple[str, ...]) -
     parameters = _parameters(request, where)
     binary = _field(parameters, "binary_data_output", bool, where, False)
     microseconds = _field(parameters, "timeout", int, where, 0)
-    return Inference(
+    return InferenceRequest(
         _field(request, "id", str, where, None),
-        _inputs(_field(request, "inputs", list, where), memoryview(body)[length:]),
-        _outputs(_field(request, "outputs", list, where, []), binary, output_names)
+        _parse_inputs(_field(request, "inputs", list, where), memoryview(body)[length:]),
+        _parse_outputs(_field(request, "outputs", list, where, []), binary, output_names)
         or dict.fromkeys(output_names, binary),
         microseconds / 1e6 or None,
     )
 
 
-def _inputs(given: list[Any], rest: memoryview) -> dict[str, Array]:
+def _parse_inputs(messages: list[Any], rest: memoryview) -> dict[str, Array]:
+    """Decode the inputs. Binary ones take their data in order from `rest`, the body's tail."""
     inputs = {}
-    for each in given:
-        name = _field(each, "name", str, "an input")
+    for message in messages:
+        name = _field(message, "name", str, "an input")
         where = f"input {reprlib.repr(name)}"
         if name in inputs:
             raise InputError(f"{where} is given twice")
-        size = _field(_parameters(each, where), "binary_data_size", int, where, None)
+        size = _field(_parameters(message, where), "binary_data_size", int, where, None)
         try:
-            dtype, shape = tensors.checked_type(each.get("datatype"), each.get("shape"))
+            dtype, shape = tensors.parse_type(message.get("datatype"), message.get("shape"))
             if size is None:
-                inputs[name] = tensors.from_json(each.get("data"), dtype, shape)
-            elif each.get("data"):
+                inputs[name] = tensors.from_json(message.get("data"), dtype, shape)
+            elif message.get("data"):
                 raise RuleError("it has both data and a binary_data_size")
             elif size > len(rest):
                 raise RuleError(f"its binary_data_size is {size}, but {len(rest)} bytes are left")
@@ -132,21 +146,25 @@ def _inputs(given: list[Any], rest: memoryview) -> dict[str, Array]:
     return inputs
 
 
-def _outputs(given: list[Any], binary: bool, known: tuple[str, ...]) -> dict[str, bool]:
+def _parse_outputs(
+    messages: list[Any], binary: bool, output_names: tuple[str, ...]
+) -> dict[str, bool]:
     outputs = {}
-    for each in given:
-        name = _field(each, "name", str, "an output")
+    for message in messages:
+        name = _field(message, "name", str, "an output")
         where = f"output {reprlib.repr(name)}"
-        if name not in known:
-            raise InputError(f"there is no {where}: the model gives {list(known)}")
-        outputs[name] = _field(_parameters(each, where), "binary_data", bool, where, binary)
+        if name not in output_names:
+            raise InputError(f"there is no {where}: the model gives {list(output_names)}")
+        outputs[name] = _field(_parameters(message, where), "binary_data", bool, where, binary)
     return outputs
 
 
-def answer(model: str, asked: Inference, results: Mapping[str, Any]) -> tuple[bytes, int | None]:
-    """The body, and the length of its JSON if binary data follows that."""
+def encode_response(
+    model: str, request: InferenceRequest, results: Mapping[str, Any]
+) -> tuple[bytes, int | None]:
+    """The response's body, and the length of its JSON part if binary data follows that."""
     outputs, blocks = [], []
-    for name, binary in asked.outputs.items():
+    for name, binary in request.outputs.items():
         array = results[name]
         if (datatype := tensors.DATATYPES.get(array.dtype)) is None:
             raise Error(f"the protocol has no type for output {name!r}, a {types.type_of(array)}")
@@ -156,7 +174,7 @@ def answer(model: str, asked: Inference, results: Mapping[str, Any]) -> tuple[by
             outputs[-1]["parameters"] = {"binary_data_size": len(blocks[-1])}
         else:
             outputs[-1]["data"] = tensors.to_json(array)
-    named = {} if asked.id is None else {"id": asked.id}
-    response = {"model_name": model, "model_version": VERSION, **named, "outputs": outputs}
+    id_field = {} if request.id is None else {"id": request.id}
+    response = {"model_name": model, "model_version": VERSION, **id_field, "outputs": outputs}
     text = json.dumps(response, separators=(",", ":")).encode()
     return b"".join([text, *blocks]), len(text) if blocks else None

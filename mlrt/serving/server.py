@@ -16,12 +16,14 @@ from mlrt.errors import InputError
 from mlrt.serving import connections
 from mlrt.serving.routes import Service
 
-_BACKLOG = 4096
-_LAST_WORDS_S = 2  # After the drain, to tell the requests that were cancelled.
+_BACKLOG = 4096  # Room for a burst of connections, which would otherwise be dropped.
+_CLOSE_GRACE_S = 2  # Time after the drain in which to send 503 to the cancelled requests.
 
 
 @attrs.frozen(kw_only=True)
 class Settings:
+    """The options of `mlrt serve` that apply to the whole server. Times are in seconds."""
+
     host: str
     port: int
     workers: int | None
@@ -47,7 +49,7 @@ async def serve(
     started: Callable[[str], object],
     stopped: Callable[[], Awaitable[object]],
 ) -> None:
-    """`started` gets the address. Draining begins when `stopped` returns."""
+    """Serve `models` until `stopped()` returns, and then drain. `started` gets the server's URL."""
     async with open_runtime(settings.workers) as runtime:
         service = Service(
             models, runtime, settings.timeout, settings.max_requests, settings.max_request_bytes
@@ -55,26 +57,29 @@ async def serve(
 
         async def drain() -> None:
             await stopped()
-            service.gate.drain(settings.drain_timeout)
+            service.app.drain(settings.drain_timeout)
 
         listener = _listen(settings.host, settings.port)
         host, port = listener.getsockname()[:2]
-        started(f"http://{f'[{host}]' if ':' in host else host}:{port}")
-        grace = settings.drain_timeout + _LAST_WORDS_S
-        await connections.serve(service.gate, listener, drain, grace)
+        url_host = f"[{host}]" if ":" in host else host
+        started(f"http://{url_host}:{port}")
+        grace = settings.drain_timeout + _CLOSE_GRACE_S
+        await connections.serve(service.app, listener, drain, grace)
 
 
 def serve_until_signalled(
     models: Mapping[str, Program], settings: Settings, started: Callable[[str], object]
 ) -> None:
+    """Run `serve` under trio until SIGTERM or Ctrl-C."""
+
     async def main() -> None:
-        stops = (signal.SIGTERM, signal.SIGINT)
-        with trio.open_signal_receiver(*stops) as signals:
+        stop_signals = (signal.SIGTERM, signal.SIGINT)
+        with trio.open_signal_receiver(*stop_signals) as signals:
 
             async def stopped() -> None:
                 await anext(signals)
-                for each in stops:  # A second one ends the process at once.
-                    signal.signal(each, signal.SIG_DFL)
+                for number in stop_signals:  # A second signal ends the process at once.
+                    signal.signal(number, signal.SIG_DFL)
 
             await serve(models, settings, started, stopped)
 

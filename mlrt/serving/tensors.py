@@ -1,4 +1,7 @@
-"""Tensors as the protocol writes them: lists in JSON, or bytes after it."""
+"""Encodes and decodes the protocol's tensors: as lists in the JSON, or as bytes after the JSON.
+
+The decoding functions raise `RuleError` for malformed data.
+"""
 
 from __future__ import annotations
 
@@ -24,26 +27,28 @@ DTYPES: dict[str, DType] = {
     "BYTES": dtypes.STRING,
 }
 DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
+# The JSON values that a dtype accepts, by its `kind`. Other kinds accept int and float.
 _JSON_TYPES: dict[str, set[type]] = {"O": {str}, "b": {bool, int}}
-_LENGTH = struct.Struct("<I")  # Before each string.
-_MAX_EMPTY = 2**24  # An empty tensor's other sizes cost no bytes to send, but may to compute on.
+_LENGTH = struct.Struct("<I")  # Each string's length in bytes comes before it.
+# Limits the product of an empty tensor's other sizes, which are free to send but not to compute on.
+_MAX_EMPTY_ELEMENTS = 2**24
 
 
-def checked_type(datatype: Any, shape: Any) -> tuple[DType, tuple[int, ...]]:
-    """Like the rest of this module, it raises `RuleError`."""
+def parse_type(datatype: Any, shape: Any) -> tuple[DType, tuple[int, ...]]:
+    """The dtype and shape for a tensor's "datatype" and "shape" fields."""
     if not isinstance(datatype, str) or datatype not in DTYPES:
         raise RuleError(f"datatype {reprlib.repr(datatype)} is not one of {', '.join(DTYPES)}")
     if not isinstance(shape, list) or not all(type(n) is int and n >= 0 for n in shape):
         raise RuleError(f"shape {reprlib.repr(shape)} is not a list of sizes")
     if len(shape) > types.MAX_RANK:
         raise RuleError(f"it has {len(shape)} dimensions; the limit is {types.MAX_RANK}")
-    if math.prod(filter(None, shape)) > (_MAX_EMPTY if 0 in shape else types.MAX_ELEMENTS):
+    if math.prod(filter(None, shape)) > (_MAX_EMPTY_ELEMENTS if 0 in shape else types.MAX_ELEMENTS):
         raise RuleError(f"shape {reprlib.repr(shape)} is too large")
     return DTYPES[datatype], tuple(shape)
 
 
 def from_json(data: Any, dtype: DType, shape: tuple[int, ...]) -> Array:
-    """`data` is flat, or nested as the shape says."""
+    """Decode `data`, which is a flat list, or is nested as `shape` says."""
     if not isinstance(data, list):
         raise RuleError("its data must be a list")
     count = math.prod(shape)
@@ -66,9 +71,10 @@ def from_json(data: Any, dtype: DType, shape: tuple[int, ...]) -> Array:
 
 
 def from_bytes(data: memoryview, dtype: DType, shape: tuple[int, ...]) -> Array:
+    """Decode little-endian elements in row-major order, or else length-prefixed strings."""
     count = math.prod(shape)
     if dtype == dtypes.STRING:
-        strings = _strings(data)
+        strings = _decode_strings(data)
         if len(strings) != count:
             raise RuleError(f"shape {list(shape)} has {count} strings, but got {len(strings)}")
         return np.array(strings, object).reshape(shape)
@@ -83,15 +89,16 @@ def from_bytes(data: memoryview, dtype: DType, shape: tuple[int, ...]) -> Array:
     return raw.view(dtype).reshape(shape)
 
 
-def _strings(data: memoryview) -> list[str]:
+def _decode_strings(data: memoryview) -> list[str]:
     strings: list[str] = []
-    at = 0
-    while at < len(data):
-        start = at + _LENGTH.size
-        if start > len(data) or (at := start + _LENGTH.unpack_from(data, at)[0]) > len(data):
+    offset = 0
+    while offset < len(data):
+        start = offset + _LENGTH.size
+        length = _LENGTH.unpack_from(data, offset)[0] if start <= len(data) else 0
+        if (offset := start + length) > len(data):
             raise RuleError(f"string {len(strings)} runs past the end of its data")
         try:
-            strings.append(str(data[start:at], "utf-8"))
+            strings.append(str(data[start:offset], "utf-8"))
         except UnicodeDecodeError:
             raise RuleError(f"string {len(strings)} is not UTF-8") from None
     return strings

@@ -18,7 +18,7 @@ from distributed import Client, Event, LocalCluster
 
 import mlrt
 import mlrt.dask
-from mlrt.dask import parcels
+from mlrt.dask import serialisation
 from tests.helpers import I64, floats, program
 
 ROWS = mlrt.TensorSpec(("rows", 4), "float32")
@@ -46,12 +46,12 @@ def layer():
     return mlrt.trace(lambda x: {"y": np.tanh(x @ WEIGHTS), "total": x.sum()}, ROWS)
 
 
-def through(function, **options):
+def program_calling(function, **options):
     kernel = mlrt.kernel("test.f", results=[I64], **options)(function)
     return mlrt.trace(lambda x: kernel(x), I64)
 
 
-def residents(client):
+def programs_per_worker(client):
     def count(dask_worker):
         return sum(name.startswith("mlrt-") for name in dask_worker.plugins)
 
@@ -101,34 +101,34 @@ def test_a_killed_worker_loses_and_repeats_no_result(tmp_path, monkeypatch):
 
 
 def test_each_worker_links_a_program_once_and_frees_it(client, monkeypatch):
-    linked, unpack = [], parcels.unpack
-    monkeypatch.setattr(parcels, "unpack", lambda parcel: linked.append(1) or unpack(parcel))
+    linked, deserialise = [], serialisation.deserialise
+    monkeypatch.setattr(serialisation, "deserialise", lambda x: linked.append(1) or deserialise(x))
     local, inputs = layer(), [floats(rows, 4) for rows in range(12)]
     with mlrt.dask.ship(local, client) as remote:
         for outputs, x in zip(remote.map(inputs), inputs, strict=True):
             np.testing.assert_equal(outputs, local.run_sync(x))
         pending = remote.submit(x=inputs[3])
-        assert len(linked) == 2 and residents(client) == [1, 1]
-    assert pending.result()["y"].shape == (3, 3) and residents(client) == [0, 0]
+        assert len(linked) == 2 and programs_per_worker(client) == [1, 1]
+    assert pending.result()["y"].shape == (3, 3) and programs_per_worker(client) == [0, 0]
     with pytest.raises(mlrt.Error, match="closed"):
         remote.submit(inputs[0])
 
 
 def test_a_client_that_leaves_takes_only_its_own_programs(client):
-    with mlrt.dask.ship(layer(), client) as kept:
+    with mlrt.dask.ship(layer(), client) as remote:
         with Client(client.scheduler.address, set_as_default=False) as other:
             mlrt.dask.ship(layer(), other)
-            assert residents(client) == [2, 2]
-        eventually(lambda: residents(client) == [1, 1])
-        assert kept.submit(np.ones((1, 4), "f4")).result()["total"] == 4
+            assert programs_per_worker(client) == [2, 2]
+        eventually(lambda: programs_per_worker(client) == [1, 1])
+        assert remote.submit(np.ones((1, 4), "f4")).result()["total"] == 4
 
 
 def test_futures_go_in_and_come_out(client):
     negate = mlrt.trace(lambda key: -key, mlrt.TensorSpec((None, 3), "float32"))
     x = floats(5, 4)
     with mlrt.dask.ship(layer(), client) as first, mlrt.dask.ship(negate, client) as second:
-        for given in (client.submit(np.copy, x), dask.delayed(np.copy)(x), da.from_array(x, 2)):
-            negated = second.start(key=first.start(given)["y"])["output_0"]
+        for source in (client.submit(np.copy, x), dask.delayed(np.copy)(x), da.from_array(x, 2)):
+            negated = second.start(key=first.start(source)["y"])["output_0"]
             np.testing.assert_allclose(negated.result(), -np.tanh(x @ WEIGHTS), atol=1e-6)
 
 
@@ -161,12 +161,12 @@ def test_chunks_are_aligned_mapped_and_joined(client, capsys):
     x, scale = floats(23, 4), floats(23)
     traced = mlrt.trace(function, ROWS, mlrt.TensorSpec(("rows",), "float32"), WEIGHTS)
     with mlrt.dask.ship(traced, client) as remote:
-        lazy, held = da.from_array(x, (5, 2)) * 1, client.persist(da.from_array(scale, 7))
-        joined = remote.map_chunks((lazy, held, WEIGHTS), progress=True)
+        lazy, persisted = da.from_array(x, (5, 2)) * 1, client.persist(da.from_array(scale, 7))
+        joined = remote.map_chunks((lazy, persisted, WEIGHTS), progress=True)
         with pytest.raises(mlrt.InputError, match="'scale' has 22 rows, but 'x' has 23"):
-            remote.map_chunks({"x": lazy, "scale": held[1:], "weights": WEIGHTS})
+            remote.map_chunks({"x": lazy, "scale": persisted[1:], "weights": WEIGHTS})
         with pytest.raises(mlrt.InputError, match="needs dtype float32"):
-            remote.map_chunks((lazy.astype("f8"), held, WEIGHTS))
+            remote.map_chunks((lazy.astype("f8"), persisted, WEIGHTS))
     assert "5/5" in capsys.readouterr().err and joined["y"].chunks == ((5, 5, 5, 5, 3), (3,))
     got, want = client.compute(joined).result(), function(x, scale, WEIGHTS)
     np.testing.assert_allclose(got["y"], want["y"], atol=1e-5)
@@ -174,12 +174,15 @@ def test_chunks_are_aligned_mapped_and_joined(client, capsys):
     assert got["rows"].tolist() == [20, 20, 20, 20, 12]
 
 
-def test_held_chunks_are_taken_and_outputs_join_where_their_rows_are(client):
+def test_persisted_chunks_are_taken_and_outputs_join_where_their_rows_are(client):
     x = floats(4, 4)
-    held = client.persist(da.from_array(x, (2, 4)))
+    persisted = client.persist(da.from_array(x, (2, 4)))
     with mlrt.dask.ship(mlrt.trace(lambda x: {"y": x.T}, ROWS), client) as remote:
-        for given, wanted in ((held, x), (da.concatenate([held, held]), np.tile(x, (2, 1)))):
-            got = client.compute(remote.map_chunks(given)["y"]).result()
+        for source, wanted in (
+            (persisted, x),
+            (da.concatenate([persisted, persisted]), np.tile(x, (2, 1))),
+        ):
+            got = client.compute(remote.map_chunks(source)["y"]).result()
             np.testing.assert_array_equal(got, wanted.T, strict=True)
 
 
@@ -203,7 +206,7 @@ def test_errors_keep_their_class_place_and_cause(client):
             raise KeyError("one") if x == 1 else Stubborn(503, "busy")
         return x
 
-    with mlrt.dask.ship(through(fussy).with_options(timeout=0.3), client) as remote:
+    with mlrt.dask.ship(program_calling(fussy).with_options(timeout=0.3), client) as remote:
         errors = [call.exception() for call in remote.map_futures([0, 1, 2, 3, "four"])]
         with pytest.raises(mlrt.KernelError, match="item 2 of a map"):
             list(remote.map([0, 0, 1, 0]))
@@ -216,7 +219,7 @@ def test_errors_keep_their_class_place_and_cause(client):
 
 
 def test_each_program_keeps_its_own_kernels(client):
-    old, new = through(lambda x: x + 1), through(lambda x: x + 2, blocking=True)
+    old, new = program_calling(lambda x: x + 1), program_calling(lambda x: x + 2, blocking=True)
     with mlrt.dask.ship(old, client) as first, mlrt.dask.ship(new, client) as second:
         assert [r.submit(0).result()["output_0"] for r in (first, second)] == [1, 2]
     with pytest.raises(mlrt.ProgramError, match="two kernels"):
@@ -228,10 +231,10 @@ def test_kernels_that_cannot_travel_are_named(client):
         def __reduce__(self):
             return __import__, ("a_module_that_workers_lack",)
 
-    for held, message in ((threading.Lock(), "cannot be sent"), (Unloadable(), "workers_lack")):
+    for captured, message in ((threading.Lock(), "cannot be sent"), (Unloadable(), "workers_lack")):
         with pytest.raises(mlrt.ProgramError, match=f"kernel test.f.*{message}"):
-            mlrt.dask.ship(through(lambda x, held=held: x), client)
-        assert residents(client) == [0, 0]
+            mlrt.dask.ship(program_calling(lambda x, captured=captured: x), client)
+        assert programs_per_worker(client) == [0, 0]
         assert "mlrt" not in "".join(client.cluster.scheduler.worker_plugins)
 
 
@@ -251,7 +254,7 @@ def test_mutable_state_is_refused_only_where_it_is_reached(client):
         }
     )
     queued = program('func.func @main(%x: I) { mlrt.enqueue(%x) {queue = "q"} return }')
-    hidden = through(lambda x: x + np.asarray(count))
+    hidden = program_calling(lambda x: x + np.asarray(count))
     for stateful in (both["reads"], queued, hidden):
         with pytest.raises(mlrt.ProgramError, match="""uses (variable "count"|queue 'q')"""):
             mlrt.dask.ship(stateful, client)
@@ -266,7 +269,7 @@ def test_a_block_that_raises_cancels_its_calls(client):
         waiting = remote.submit(client.submit(gate.wait))
         raise KeyError
     gate.set()
-    assert waiting.cancelled() and residents(client) == [0, 0]
+    assert waiting.cancelled() and programs_per_worker(client) == [0, 0]
 
 
 def test_a_missing_extra_is_named(monkeypatch):

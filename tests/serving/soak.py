@@ -33,8 +33,8 @@ _MOST_GROWTH_MB, _MOST_SLOWDOWN = 8, 1.5
 
 
 @contextlib.contextmanager
-def running():
-    """The server's process, and its port."""
+def running_server():
+    """Start a server in a process of its own, and yield its port."""
     ids = mlrt.TensorSpec(("batch", "length"), "int64")
     program = mlrt.trace(lambda ids: mlrt.nn.embedding(ids, TABLE).sum(2).cumsum(1), ids)
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as log:
@@ -56,32 +56,32 @@ def running():
 
 class Soak:
     def __init__(self, port):
-        self.port, self.chance, self.numbers = port, random.Random(0), itertools.count()
+        self.port, self.rng, self.numbers = port, random.Random(0), itertools.count()
         self.outcomes = collections.Counter()
 
     def request(self, last=None):
-        """Its bytes, and the answer that is right for it alone."""
-        ids = [self.chance.randrange(1, 1000) for _ in range(self.chance.randint(5, 16))]
+        """A random request's body, and the id and data that its response must have."""
+        ids = [self.rng.randrange(1, 1000) for _ in range(self.rng.randint(5, 16))]
         sums, name = TABLE[ids].sum(1).cumsum().tolist(), str(next(self.numbers))
         ids[-1] = last or ids[-1]
         return {"id": name, "inputs": [wire.tensor("ids", [ids])]}, (name, sums)
 
     async def exchange(self, stream, kind, overloaded=False):
-        """Whether the connection can still be used."""
+        """Make one request of this `kind`. Returns whether the connection is still usable."""
         body, answer = self.request(5000 if kind == "out of range" else None)
         if kind == "late":
             body["parameters"] = {"timeout": 1}
         sent = wire.message(INFER, body)
         if kind == "malformed":
             text = sent.partition(b"\r\n\r\n")[2]
-            sent = wire.message(INFER, text[: self.chance.randrange(len(text))])
+            sent = wire.message(INFER, text[: self.rng.randrange(len(text))])
         elif kind in ("oversized", "not HTTP"):
             sent = wire.message(INFER, bytes(30_000)) if kind == "oversized" else b"\1\2\r\n\r\n"
         elif kind == "left while sending":
-            sent = sent[: self.chance.randrange(1, len(sent))]
+            sent = sent[: self.rng.randrange(1, len(sent))]
         await stream.send_all(sent)
         if kind.startswith("left"):
-            if self.chance.random() < 0.5:  # A reset, and not a polite close.
+            if self.rng.random() < 0.5:  # A reset, and not a polite close.
                 stream.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             self.outcomes[kind] += 1
             return False
@@ -97,15 +97,15 @@ class Soak:
         return kind != "not HTTP"
 
     async def load(self, count, clients, faults=0.0):
-        """The median latency."""
-        turns, latencies = iter(range(count)), []
+        """Make `count` requests, a fraction `faults` of them faulty. Returns the median latency."""
+        remaining, latencies = iter(range(count)), []
         kinds = ["malformed", "out of range", "oversized", "late", "not HTTP"]
         kinds += ["left while sending", "left while waiting"]
 
         async def client():
             stream = await wire.connect(self.port)
-            for _ in turns:
-                kind = self.chance.choice(kinds) if self.chance.random() < faults else "good"
+            for _ in remaining:
+                kind = self.rng.choice(kinds) if self.rng.random() < faults else "good"
                 began = time.perf_counter()
                 # A client that left holds its place until the server has noticed.
                 if not await self.exchange(stream, kind, overloaded=faults > 0):
@@ -119,31 +119,33 @@ class Soak:
                 nursery.start_soon(client)
         return statistics.median(latencies)
 
-    async def settled(self):
+    async def idle_metrics(self):
         """The metrics that have no labels, once nothing is in flight."""
         with trio.fail_after(10):
             while True:
                 lines = (await wire.ask(self.port, "/metrics"))[1].decode().splitlines()
-                found = {x.split()[0]: float(x.split()[1]) for x in lines if x[0] != "#"}
-                if not found["mlrt_requests_in_flight"]:
-                    return found
+                samples = {x.split()[0]: float(x.split()[1]) for x in lines if x[0] != "#"}
+                if not samples["mlrt_requests_in_flight"]:
+                    return samples
 
 
 async def soak(port, count):
-    """What came of the requests, the latency before and after, and the memory along the way."""
+    """Returns the outcomes, the latency before and after, and the memory along the way."""
     run, tenth, memory = Soak(port), count // 10, []
     await run.load(tenth // 2, CLIENTS)
     before = await run.load(tenth // 2, CLIENTS)
-    for turn in range(8):  # The first burst sets the high-water mark; later ones must not raise it.
-        await run.load(tenth, 5 * CAPACITY if turn % 3 == 0 else CLIENTS, faults=0.1)
-        memory.append((await run.settled()).get("process_resident_memory_bytes", 0) / 1e6)
+    for phase in range(
+        8
+    ):  # The first burst sets the high-water mark; later ones must not raise it.
+        await run.load(tenth, 5 * CAPACITY if phase % 3 == 0 else CLIENTS, faults=0.1)
+        memory.append((await run.idle_metrics()).get("process_resident_memory_bytes", 0) / 1e6)
     after = await run.load(tenth, CLIENTS)
     assert run.outcomes.total() == tenth * 9 + tenth // 2 * 2
     return run.outcomes, before, after, memory
 
 
 def main():
-    with running() as port:
+    with running_server() as port:
         outcomes, before, after, memory = trio.run(soak, port, int((sys.argv[1:] or [100_000])[0]))
     for outcome, count in sorted(outcomes.items()):
         print(f"{count:8} {outcome}")

@@ -13,14 +13,14 @@ from tests.serving import soak
 
 
 def test_a_short_soak_that_sigterm_ends():
-    with soak.running() as port:
+    with soak.running_server() as port:
         outcomes = trio.run(soak.soak, port, 400)[0]
     assert outcomes["good: 200"] > 100 and outcomes["left while waiting"]
 
 
 @pytest.fixture
 def command(tmp_path, monkeypatch, capsys):
-    """Gives the exit status, and what went to stderr."""
+    """A function that runs `mlrt serve`, and returns its exit status and stderr."""
     monkeypatch.chdir(tmp_path)
     rows = mlrt.TensorSpec(("batch", "n"), "float32")
     mlrt.trace(lambda x: x + 1, rows).save("apart.mlrt")
@@ -41,7 +41,7 @@ def command(tmp_path, monkeypatch, capsys):
 )
 def test_models_are_batched_where_that_is_safe(flags, batched, command, monkeypatch):
     calls = []
-    monkeypatch.setattr(server, "serve_until_signalled", lambda *given: calls.append(given))
+    monkeypatch.setattr(server, "serve_until_signalled", lambda *args: calls.append(args))
     status, printed = command(f"a=apart.mlrt b=mixed.mlrt {flags}")
     ((models, settings, _),) = calls
     assert (status, settings.host, settings.port) == (0, "127.0.0.1", 8000)

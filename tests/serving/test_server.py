@@ -29,13 +29,13 @@ SETTINGS = {"timeout": None, "max_requests": 8, "max_request_bytes": 1 << 20, "d
 async def serving(models=None, **settings):
     """Besides `models`, "tens" looks numbers up, and "slow" waits to be let go."""
     started, left = trio.Semaphore(0), trio.Semaphore(0)
-    own = types.SimpleNamespace(started=started, left=left, go=trio.Event(), stop=trio.Event())
+    service = types.SimpleNamespace(started=started, left=left, go=trio.Event(), stop=trio.Event())
 
     @mlrt.kernel("app.slow", results=[mlrt.TensorSpec((None,), "int64")])
     async def slow(x):
         started.release()
         try:
-            await own.go.wait()
+            await service.go.wait()
         finally:
             left.release()
         return x[:: int(x[0])]
@@ -48,10 +48,10 @@ async def serving(models=None, **settings):
     urls, addresses = trio.open_memory_channel(1)
     with trio.fail_after(120):
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(server.serve, models, settings, urls.send_nowait, own.stop.wait)
-            own.port = int((await addresses.receive()).rpartition(":")[2])
-            yield own
-            own.stop.set()
+            nursery.start_soon(server.serve, models, settings, urls.send_nowait, service.stop.wait)
+            service.port = int((await addresses.receive()).rpartition(":")[2])
+            yield service
+            service.stop.set()
 
 
 async def with_triton(port, use):
@@ -86,11 +86,11 @@ async def test_tritonclient_gets_metadata_and_minilms_results(minilm):
         assert client.is_server_live() and client.is_server_ready()
         assert client.is_model_ready("minilm") and not client.is_model_ready("other")
         assert client.get_server_metadata()["extensions"] == ["binary_tensor_data"]
-        found = client.get_model_metadata("minilm", "1")
-        assert found["inputs"] == [
+        metadata = client.get_model_metadata("minilm", "1")
+        assert metadata["inputs"] == [
             {"name": n, "datatype": "INT64", "shape": [-1, -1]} for n in feed
         ]
-        assert found["outputs"] == [{"name": name, "datatype": "FP32", "shape": [-1, -1, 384]}]
+        assert metadata["outputs"] == [{"name": name, "datatype": "FP32", "shape": [-1, -1, 384]}]
         for binary in (False, True):
             wanted = [triton.InferRequestedOutput(name, binary)]
             result = client.infer("minilm", inputs_of(feed, binary), outputs=wanted, request_id="7")
@@ -98,11 +98,11 @@ async def test_tritonclient_gets_metadata_and_minilms_results(minilm):
             assert ("data" in result.get_output(name)) != binary
             np.testing.assert_allclose(result.as_numpy(name), session.run(None, feed)[0], atol=1e-4)
 
-    async with serving({"minilm": batched}) as own:
-        await with_triton(own.port, use)
+    async with serving({"minilm": batched}) as service:
+        await with_triton(service.port, use)
 
 
-async def test_every_datatype_comes_back_as_it_went():
+async def test_every_datatype_comes_back_unchanged():
     def extremes(dtype):
         if dtype.kind in "Ob":
             return np.array([["", "é\0☃"]] if dtype.kind == "O" else [[True, False]], dtype)
@@ -112,15 +112,15 @@ async def test_every_datatype_comes_back_as_it_went():
 
     arrays = {name: extremes(dtype) for name, dtype in tensors.DTYPES.items()}
     arrays |= {"scalar": np.array(3), "empty": np.zeros((0, 2))}
-    echo = mlrt.trace(lambda **given: {name: x.T for name, x in given.items()}, **arrays)
+    echo = mlrt.trace(lambda **inputs: {name: x.T for name, x in inputs.items()}, **arrays)
 
     def use(client):
         for binary, compression in ((True, "gzip"), (False, "deflate")):
             # The client itself can do bfloat16 only in binary.
-            given = [x for n in arrays for x in inputs_of({n: arrays[n]}, binary or n == "BF16")]
+            inputs = [x for n in arrays for x in inputs_of({n: arrays[n]}, binary or n == "BF16")]
             wanted = [triton.InferRequestedOutput(n, binary or n == "BF16") for n in arrays]
             result = client.infer(
-                "echo", given, outputs=wanted, request_compression_algorithm=compression
+                "echo", inputs, outputs=wanted, request_compression_algorithm=compression
             )
             for name, x in arrays.items():
                 got = result.as_numpy(name)
@@ -133,8 +133,8 @@ async def test_every_datatype_comes_back_as_it_went():
                         x.tobytes(),
                     )
 
-    async with serving({"echo": echo}) as own:
-        await with_triton(own.port, use)
+    async with serving({"echo": echo}) as service:
+        await with_triton(service.port, use)
 
 
 def binary(size, data, datatype="INT64", shape=(1,)):
@@ -143,7 +143,7 @@ def binary(size, data, datatype="INT64", shape=(1,)):
     return text + data, {"inference-header-content-length": len(text)}
 
 
-def one(**changes):
+def request_with(**changes):
     return ({"inputs": [tensor("x", [1, 2]) | changes]},)
 
 
@@ -161,19 +161,19 @@ BAD = [
     ((GOOD | {"outputs": [{"name": "z"}]},), "no output 'z'"),
     ((GOOD | {"outputs": [{"name": "y", "parameters": {"classification": 3}}]},), "lacks"),
     ((GOOD | {"parameters": {"timeout": -1}},), "'timeout'"),
-    (one(name="\ud800"), "unknown input"),
-    (one(datatype="FP32"), "needs dtype int64"),
-    (one(datatype=["INT64"]), "is not one of"),
-    (one(shape=[3]), "has 3 elements, but its data has 2"),
-    (one(shape=[-1]), "not a list of sizes"),
-    (one(shape=[1, 2]), "expected tensor<?xi64"),
-    (one(shape=[0, 2**40], data=[]), "too large"),
-    (one(shape=[2, 2], data=[[1, 2, 3], [4]]), "not nested as"),
-    (one(data=[1, 2.5]), "2.5 cannot be converted"),
-    (one(data=[1, 2**63]), "cannot be converted"),
-    (one(data=[1, "2"]), "'2' is not of datatype INT64"),
-    (one(data=[1, None]), "None is not"),
-    (one(data=[1, 99]), "index 99 is out of bounds"),
+    (request_with(name="\ud800"), "unknown input"),
+    (request_with(datatype="FP32"), "needs dtype int64"),
+    (request_with(datatype=["INT64"]), "is not one of"),
+    (request_with(shape=[3]), "has 3 elements, but its data has 2"),
+    (request_with(shape=[-1]), "not a list of sizes"),
+    (request_with(shape=[1, 2]), "expected tensor<?xi64"),
+    (request_with(shape=[0, 2**40], data=[]), "too large"),
+    (request_with(shape=[2, 2], data=[[1, 2, 3], [4]]), "not nested as"),
+    (request_with(data=[1, 2.5]), "2.5 cannot be converted"),
+    (request_with(data=[1, 2**63]), "cannot be converted"),
+    (request_with(data=[1, "2"]), "'2' is not of datatype INT64"),
+    (request_with(data=[1, None]), "None is not"),
+    (request_with(data=[1, 99]), "index 99 is out of bounds"),
     (binary(8, bytes(7)), "7 bytes are left"),
     (binary(7, bytes(7)), "takes 8 bytes"),
     (binary(8, bytes(9)), "belong to no input"),
@@ -187,7 +187,7 @@ BAD = [
 
 
 async def test_bad_requests_get_400_and_leave_the_connection_usable():
-    async with serving() as own, await wire.connect(own.port) as stream:
+    async with serving() as service, await wire.connect(service.port) as stream:
         for request, reason in BAD:
             await stream.send_all(wire.message(INFER, *request))
             status, body = await wire.response(stream)
@@ -195,13 +195,13 @@ async def test_bad_requests_get_400_and_leave_the_connection_usable():
         await stream.send_all(wire.message(INFER, GOOD | {"outputs": [{"name": "y"}]}))
         wanted = {"model_name": "tens", "model_version": "1", "outputs": [tensor("y", [10, 20])]}
         assert await wire.response(stream) == (200, wanted)
-        assert (await metrics(own.port))["mlrt_requests_total", "400", "tens"] == len(BAD)
+        assert (await metrics(service.port))["mlrt_requests_total", "400", "tens"] == len(BAD)
 
 
 async def test_other_errors_have_the_protocols_form(caplog):
     large = bytes(8 << 20)
-    async with serving() as own:
-        own.go.set()
+    async with serving() as service:
+        service.go.set()
         for wanted, *request in [
             (404, "/v2/models/other/infer", GOOD),
             (404, "/v2/models/tens/versions/2"),
@@ -210,32 +210,32 @@ async def test_other_errors_have_the_protocols_form(caplog):
             (413, INFER, large),
             (413, INFER, gzip.compress(large), {"content-encoding": "gzip"}),
             (415, INFER, GOOD, {"content-encoding": "br"}),
-            (500, SLOW, *one(data=[0, 0])),
+            (500, SLOW, *request_with(data=[0, 0])),
         ]:
-            status, body = await ask(own.port, *request)
+            status, body = await ask(service.port, *request)
             assert (status, list(body)) == (wanted, ["error"])
-        assert (await metrics(own.port))["mlrt_requests_total", "404", ""] == 2
+        assert (await metrics(service.port))["mlrt_requests_total", "404", ""] == 2
     assert "app.slow failed" in caplog.text
 
 
 async def test_overload_gets_503_until_a_client_leaves_which_cancels_its_work():
-    async with serving(max_requests=1) as own:
-        async with await wire.connect(own.port) as stream:
+    async with serving(max_requests=1) as service:
+        async with await wire.connect(service.port) as stream:
             await stream.send_all(wire.message(SLOW, GOOD))
-            await own.started.acquire()
-            status, body = await ask(own.port, INFER, bytes(1 << 20))
+            await service.started.acquire()
+            status, body = await ask(service.port, INFER, bytes(1 << 20))
             assert status == 503 and "overloaded" in body["error"]
-            assert (await ask(own.port, INFER, bytes(2 << 20)))[0] == 413  # Not worth a retry.
-            assert (await ask(own.port, "/v2/health/live"))[0] == 200
-        await own.left.acquire()
-        async with await wire.connect(own.port) as stream:
+            assert (await ask(service.port, INFER, bytes(2 << 20)))[0] == 413  # Not worth a retry.
+            assert (await ask(service.port, "/v2/health/live"))[0] == 200
+        await service.left.acquire()
+        async with await wire.connect(service.port) as stream:
             await stream.send_all(wire.message(INFER, GOOD)[:-5])
-        while sum(n for key, n in (await metrics(own.port)).items() if "tens" in key[2:]) < 3:
+        while sum(n for key, n in (await metrics(service.port)).items() if "tens" in key[2:]) < 3:
             pass
-        assert (await ask(own.port, INFER, GOOD))[0] == 200
-        found = await metrics(own.port)
-        assert found["mlrt_requests_total", "499", "slow"] == 1
-        assert found[("mlrt_requests_in_flight",)] == 0
+        assert (await ask(service.port, INFER, GOOD))[0] == 200
+        samples = await metrics(service.port)
+        assert samples["mlrt_requests_total", "499", "slow"] == 1
+        assert samples[("mlrt_requests_in_flight",)] == 0
 
 
 async def test_a_deadline_cancels_the_work():
@@ -243,33 +243,36 @@ async def test_a_deadline_cancels_the_work():
         with pytest.raises(InferenceServerException, match=r"\[504\].*timeout of 0.05 s"):
             client.infer("slow", inputs_of({"x": np.array([1])}, True), timeout=50_000)
 
-    async with serving(timeout=0.1) as own:
-        await with_triton(own.port, use)
-        status, body = await ask(own.port, SLOW, GOOD | {"parameters": {"timeout": 10**9}})
+    async with serving(timeout=0.1) as service:
+        await with_triton(service.port, use)
+        status, body = await ask(service.port, SLOW, GOOD | {"parameters": {"timeout": 10**9}})
         assert status == 504 and "0.1 s" in body["error"]
-        assert own.left.value == own.started.value > 0
+        assert service.left.value == service.started.value > 0
 
 
 @pytest.mark.parametrize(("seconds", "wanted"), [(30, 200), (0, 503)])
 async def test_draining_closes_the_port_and_answers_what_is_in_flight(seconds, wanted):
-    async with serving(drain_timeout=seconds) as own, await wire.connect(own.port) as stream:
+    async with (
+        serving(drain_timeout=seconds) as service,
+        await wire.connect(service.port) as stream,
+    ):
         await stream.send_all(wire.message(SLOW, GOOD))
-        await own.started.acquire()
-        own.stop.set()
+        await service.started.acquire()
+        service.stop.set()
         with contextlib.suppress(OSError):
             while True:
-                await (await wire.connect(own.port)).aclose()
-        own.go.set()
+                await (await wire.connect(service.port)).aclose()
+        service.go.set()
         assert (await wire.response(stream))[0] == wanted
 
 
 async def test_a_client_that_does_not_read_cannot_hold_up_the_drain(monkeypatch):
-    monkeypatch.setattr(server, "_LAST_WORDS_S", 0)
+    monkeypatch.setattr(server, "_CLOSE_GRACE_S", 0)
     large = {"large": mlrt.trace(lambda x: np.tile(x, 1 << 20), ROWS)}
     request = GOOD | {"parameters": {"binary_data_output": True}}
     async with contextlib.AsyncExitStack() as outliving:
-        async with serving(large, drain_timeout=0) as own:
-            stream = await outliving.enter_async_context(await wire.connect(own.port))
+        async with serving(large, drain_timeout=0) as service:
+            stream = await outliving.enter_async_context(await wire.connect(service.port))
             await stream.send_all(wire.message("/v2/models/large/infer", request))
             assert b" 200 " in await stream.receive_some(20)
         assert sum([len(part) async for part in stream]) < 16 << 20
@@ -280,15 +283,15 @@ async def test_a_connection_that_breaks_the_http_layer_harms_no_other(caplog):
         {"upgrade": "h2c", "http2-settings": "A"},
         {"upgrade": "websocket", "sec-websocket-protocol": "\xff"},
     ]
-    async with serving() as own, await wire.connect(own.port) as waiting:
+    async with serving() as service, await wire.connect(service.port) as waiting:
         await waiting.send_all(wire.message(SLOW, GOOD))
         for headers in upgrades:
             message = wire.message("/v2", None, headers | {"connection": "upgrade"})
-            async with await wire.connect(own.port) as stream:
+            async with await wire.connect(service.port) as stream:
                 await stream.send_all(message.replace(b"content-length: 0\r\n", b""))
                 async for _ in stream:
                     pass
-        own.go.set()
+        service.go.set()
         assert (await wire.response(waiting))[0] == 200
     assert caplog.text.count("a connection was dropped") == len(upgrades)
 
@@ -299,9 +302,9 @@ async def test_a_client_cannot_forge_a_line_of_the_log(caplog):
         raise ValueError(text[0])
 
     quoting = mlrt.trace(lambda x: quote(x), mlrt.TensorSpec(("batch",), "str"))
-    async with serving({"quote": quoting}) as own:
+    async with serving({"quote": quoting}) as service:
         request = {"inputs": [tensor("x", ["\x1b[2J\nforged"], "BYTES")]}
-        assert (await ask(own.port, "/v2/models/quote/infer", request))[0] == 500
+        assert (await ask(service.port, "/v2/models/quote/infer", request))[0] == 500
     assert caplog.messages[0].endswith(r"\x1b[2J\nforged")
 
 

@@ -112,7 +112,7 @@ def protect(function: Callable[..., Awaitable[Result]], *args: Any) -> Awaitable
 async def despite_cancellation(function: Callable[[], Awaitable[None]]) -> None:
     """Call `function` until it returns, and only then pass on a cancellation."""
     interruption = None
-    # Unless it is told not to, anyio cancels again on each iteration of the loop, which spins.
+    # Unless it is told not to, anyio cancels again on each iteration of the loop, a busy wait.
     shield = getattr(sys.modules.get("anyio"), "CancelScope", None)
     with shield(shield=True) if shield else contextlib.nullcontext():
         while True:

@@ -1,4 +1,4 @@
-"""A program as it travels: bytecode, and users' kernels pickled as Dask pickles functions."""
+"""Serialises a program for workers: its bytecode, and users' kernels as pickles."""
 
 from __future__ import annotations
 
@@ -22,73 +22,74 @@ from mlrt_ops.core.dims import UNKNOWN
 from mlrt_ops.core.kernel import Kernel
 
 MAX_BYTES = 2**32 - 2**20  # Dask sends a plugin as one msgpack field, whose size has 32 bits.
-_COPIES = "each worker would have a copy of its own"
+_WHY_NO_STATE = "each worker would have a copy of its own"
 
 
 @attrs.frozen(repr=False)
-class Parcel:
-    """Only plain data, since a worker that cannot unpickle a plugin fails to start."""
+class SerialisedProgram:
+    """This holds only plain data, since a worker that cannot unpickle a plugin fails to start."""
 
     bytecode: bytes
-    kernels: dict[str, bytes]
-    functions: tuple[str, ...]  # The signatures of the function that calls enter.
+    kernels: dict[str, bytes]  # Pickles, by the kernels' names.
+    functions: tuple[str, ...]  # The entry function: one name for each of its signatures.
     timeout: float | None
 
 
-def pack(program: Program) -> Parcel:
-    """Only what the program's chosen function can reach goes in."""
+def serialise(program: Program) -> SerialisedProgram:
+    """Serialise what the program's entry function can reach, or raise `ProgramError`."""
     names = [entry.name for entry in program._chosen or [program._entry]]
     module = Module({f.name: f for f in program._module.bottom_up(names)})
     kernels: dict[str, Op] = {}
     for op in (op for function in module.functions.values() for op in function.ops):
-        _refuse_state(op)
-        is_users = isinstance(op.definition, Kernel) and not op.definition.builtin
-        if is_users and kernels.setdefault(op.name, op).definition is not op.definition:
+        _refuse_mutable_state(op)
+        is_user_kernel = isinstance(op.definition, Kernel) and not op.definition.builtin
+        if is_user_kernel and kernels.setdefault(op.name, op).definition is not op.definition:
             raise op.location.error(f"the program uses two kernels that are both named {op.name}")
     try:
         writer.write(module, file := io.BytesIO())
     except UnicodeEncodeError as error:
         raise ProgramError(f"a string cannot be sent as UTF-8: {error.reason}") from None
-    pickled = {name: _pickled(op) for name, op in kernels.items()}
+    pickled = {name: _pickle_kernel(op) for name, op in kernels.items()}
     if (size := file.tell() + sum(map(len, pickled.values()))) > MAX_BYTES:
         raise ProgramError(f"the program takes {size:,} bytes, and Dask can ship {MAX_BYTES:,}")
-    return Parcel(file.getvalue(), pickled, tuple(names), program._timeout)
+    return SerialisedProgram(file.getvalue(), pickled, tuple(names), program._timeout)
 
 
-def unpack(parcel: Parcel) -> Program:
+def deserialise(serialised: SerialisedProgram) -> Program:
     kernels = {}
-    for name, pickled in parcel.kernels.items():
+    for name, pickled in serialised.kernels.items():
         try:
             kernels[name] = pickle.loads(pickled)
         except Exception as error:
             raise ProgramError(
                 printable(f"a worker cannot load kernel {name}: {type(error).__name__}: {error}")
             ) from error
-    program = Program(reader.decode(_aligned(parcel.bytecode), kernels))
-    program._chosen = [program._entries[name] for name in parcel.functions]
-    return program.with_options(timeout=parcel.timeout)
+    program = Program(reader.decode(_aligned_copy(serialised.bytecode), kernels))
+    program._chosen = [program._entries[name] for name in serialised.functions]
+    return program.with_options(timeout=serialised.timeout)
 
 
-def _refuse_state(op: Op) -> None:
+def _refuse_mutable_state(op: Op) -> None:
     if (cell := op.attributes.get("variable")) is not None:
         raise op.location.error(
-            f"a program with mutable state cannot be shipped: it uses {cell}, and {_COPIES}. "
+            f"a program with mutable state cannot be shipped: it uses {cell}, and {_WHY_NO_STATE}. "
             "Pass the value in and out, or if it never changes, give it mutable=False"
         )
     if (queue := op.attributes.get("queue")) is not None:
         raise op.location.error(
             f"a program with mutable state cannot be shipped: it uses queue {queue!r}, "
-            f"and {_COPIES}"
+            f"and {_WHY_NO_STATE}"
         )
 
 
-def _aligned(data: bytes) -> memoryview:
+def _aligned_copy(data: bytes) -> memoryview:
+    """A read-only copy, aligned so that the constants in it can be used in place."""
     copy = files.aligned_memory(len(data))
     copy[:] = data
     return copy.toreadonly()
 
 
-def _pickled(op: Op) -> bytes:
+def _pickle_kernel(op: Op) -> bytes:
     try:
         _Pickler(file := io.BytesIO()).dump(op.definition)
     except Exception as error:
@@ -100,26 +101,29 @@ def _pickled(op: Op) -> bytes:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles as Dask does, but keeps importable kernels by name and refuses mutable state."""
+
     def reducer_override(self, value: Any) -> Any:
-        if value is UNKNOWN:  # It is known by its identity.
+        if value is UNKNOWN:  # Code tests for this object by identity.
             return pkgutil.resolve_name, ("mlrt_ops.core.dims:UNKNOWN",)
         if isinstance(value, Variable) and value._cell.mutable:
-            raise pickle.PicklingError(f"it uses {value._cell}, and {_COPIES}")
-        if isinstance(value, FunctionType) and (name := _decorated_name(value)):
+            raise pickle.PicklingError(f"it uses {value._cell}, and {_WHY_NO_STATE}")
+        if isinstance(value, FunctionType) and (name := _import_name(value)):
             return pkgutil.resolve_name, (name,)
         return super().reducer_override(value)
 
 
-def _decorated_name(function: FunctionType) -> str | None:
-    """Where a worker can import `function`, whose own name `@mlrt.kernel` has taken.
+def _import_name(function: FunctionType) -> str | None:
+    """The name by which a worker can import a function that `@mlrt.kernel` has wrapped, if any.
 
-    Else it would go by value, with copies of the module's connections, locks and caches.
+    The wrapper has taken the function's own name. So cloudpickle would send the function by value,
+    with copies of the module's connections, locks and caches.
     """
     module = function.__module__ or ""
     by_value = cloudpickle.list_registry_pickle_by_value()
     if module == "__main__" or any(f"{module}.".startswith(f"{name}.") for name in by_value):
         return None
-    found = getattr(sys.modules.get(module), function.__qualname__, None)
-    if getattr(found, "__wrapped__", None) is not function:
+    wrapper = getattr(sys.modules.get(module), function.__qualname__, None)
+    if getattr(wrapper, "__wrapped__", None) is not function:
         return None
     return f"{module}:{function.__qualname__}.__wrapped__"
