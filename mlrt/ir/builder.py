@@ -1,7 +1,8 @@
-"""Builds functions, inferring and checking types as it goes. All IR is made here.
+"""Builds functions, inferring and checking types op by op. All IR is created here.
 
-Every dimension of every value gets an identity: a size that inference cannot name becomes a
-fresh hidden symbol, whose *source* is the first value that has it.
+Every dimension of every value has an identity: a size that inference cannot name becomes a fresh
+hidden symbol (`?0`, `?1`, ...). A symbol's *source* is the first value that has it in its shape,
+from which its size can be read at run time.
 """
 
 from __future__ import annotations
@@ -23,33 +24,44 @@ from mlrt_ops.kernels.shapes import CONST
 
 
 def dims_operands(
-    wanted: Sequence[Dim], source: Callable[[str], tuple[Value, int]]
+    sizes: Sequence[Dim], source: Callable[[str], tuple[Value, int]]
 ) -> tuple[list[Value], list[str]]:
-    """The operands and `sizes` of an `mlrt.dims` that gives `wanted`."""
-    offsets: dict[Value, int] = {}
-    spelled: dict[str, str] = {}
-    for name in sorted({n for dim in wanted if isinstance(dim, Sym) for n in dim.names}):
+    """Return the operands and the `sizes` attribute of an `mlrt.dims` op that computes `sizes`.
+
+    `source` maps a symbol's name to a value and an axis that have that size. The op numbers the
+    axes of all its operands consecutively, as d0, d1 and so on.
+    """
+    first_axis: dict[Value, int] = {}
+    axis_names: dict[str, str] = {}
+    for name in sorted({name for dim in sizes if isinstance(dim, Sym) for name in dim.names}):
         value, axis = source(name)
-        offset = offsets.setdefault(value, sum(getattr(v.type, "rank", 0) for v in offsets))
-        spelled[name] = f"d{offset + axis}"
-    return list(offsets), [dims.spell(dim, spelled) for dim in wanted]
+        if value not in first_axis:
+            first_axis[value] = sum(getattr(earlier.type, "rank", 0) for earlier in first_axis)
+        axis_names[name] = f"d{first_axis[value] + axis}"
+    return list(first_axis), [dims.spell(dim, axis_names) for dim in sizes]
 
 
 class Builder:
+    """Builds one function: `emit` appends ops, and `finish` returns the function."""
+
     def __init__(
         self,
         signature: Signature,
         signatures: Mapping[str, Signature],
         numbers: Iterator[int] | None = None,
     ) -> None:
-        """Builders that share `numbers` never give two sizes the same hidden symbol."""
+        """Start a function with `signature`, which may call the functions in `signatures`.
+
+        Hidden symbols are numbered from `numbers`, so builders that share the iterator never give
+        two sizes the same symbol.
+        """
         self.signature = signature
         self._numbers = numbers or itertools.count()
         self.ops: list[Op] = []
         self.sources: dict[str, tuple[Value, int]] = {}  # A symbol's first value, and its axis.
         self._signatures = signatures
-        self._inferred: dict[object, Sequence[Type]] = {}
-        self.params = [self._value(port.type, None) for port in signature.params]
+        self._inference_cache: dict[object, Sequence[Type]] = {}
+        self.params = [self._new_value(port.type, None) for port in signature.params]
         for value, port in zip(self.params, signature.params, strict=True):
             value.name = port.name
 
@@ -57,14 +69,15 @@ class Builder:
         self,
         definition: Kernel | Control | str,
         operands: Sequence[Value],
-        given: Attributes,
+        op_attributes: Attributes,
         location: Location,
         declared: Sequence[Type] | None = None,
         like: Op | None = None,
     ) -> tuple[Value, ...]:
-        """Add an op. A `declared` result type that inference cannot prove gets a run-time check.
+        """Append an op, and return its results. Raises ProgramError if the op is not valid.
 
-        The op takes its cost, group and origin from `like`.
+        A `declared` result type that inference cannot prove gets a run-time check. The new op takes
+        its cost, group and origin from the op `like`.
         """
         try:
             if isinstance(definition, str):
@@ -75,18 +88,18 @@ class Builder:
             op = Op(
                 definition,
                 tuple(operands),
-                attributes.normalize(given, definition.attributes),
+                attributes.normalize(op_attributes, definition.attributes),
                 location,
             )
             if like is not None:
                 op.cost, op.fixed_cost = like.cost, like.fixed_cost
                 op.group, op.origin = like.group, like.origin
-            return self._add(op, declared)
+            return self._append(op, declared)
         except RuleError as error:
             raise location.error(f"{definition.name}: {error}") from None
 
     def copy(self, op: Op, operands: Sequence[Value]) -> tuple[Value, ...]:
-        """Add an op like `op`, which belongs to another function."""
+        """Append a copy of `op`, an op of another function, applied to `operands`."""
         receives = isinstance(op.definition, Control) and op.definition.receives
         declared = [types.public(result.type) for result in op.results] if receives else None
         results = self.emit(op.definition, operands, op.attributes, op.location, declared, op)
@@ -95,15 +108,17 @@ class Builder:
         return results
 
     def constant(self, value: Any, location: Location) -> Value:
+        """Append a constant that shares the memory of `value`, read-only."""
         array = np.asarray(value).view()
         array.flags.writeable = False
         return self.emit(CONST, (), {"value": array}, location)[0]
 
     def parameter(self, type: Type) -> Value:
-        """A value that no op makes, for a function whose signature is not known yet."""
-        return self._value(type, None)
+        """Return a new parameter, for a function whose signature is not known yet."""
+        return self._new_value(type, None)
 
     def finish(self, returns: Sequence[Value], location: Location) -> Function:
+        """Check `returns` against the signature, and return the finished function."""
         ports = self.signature.results
         if len(returns) != len(ports):
             raise location.error(
@@ -119,16 +134,17 @@ class Builder:
     def _infer(self, op: Op) -> Sequence[Type]:
         definition = op.definition
         if isinstance(definition, Control):
-            filled = attributes.with_defaults(op.attributes, definition.attributes)
-            return definition.rule(op.operand_types, filled, self._signatures)
-        if definition is CONST:
+            all_attributes = attributes.with_defaults(op.attributes, definition.attributes)
+            return definition.rule(op.operand_types, all_attributes, self._signatures)
+        if definition is CONST:  # Its attribute is an array, which cannot be a cache key.
             return definition.infer(op.operand_types, op.attributes)
         key = (definition, *op.operand_types, *op.attributes.items())
-        if key not in self._inferred:
-            self._inferred[key] = definition.infer(op.operand_types, op.attributes)
-        return self._inferred[key]
+        if key not in self._inference_cache:
+            self._inference_cache[key] = definition.infer(op.operand_types, op.attributes)
+        return self._inference_cache[key]
 
-    def _add(self, op: Op, declared: Sequence[Type] | None) -> tuple[Value, ...]:
+    def _append(self, op: Op, declared: Sequence[Type] | None) -> tuple[Value, ...]:
+        """Give `op` its results and append it, with a cast for each unproved declared type."""
         inferred = self._infer(op)
         if op.definition is control.READ_VARIABLE and not op.attributes["variable"].mutable:
             op.definition, op.attributes = CONST, {"value": op.attributes["variable"].value}
@@ -136,26 +152,30 @@ class Builder:
         if declared is not None and len(declared) != len(inferred):
             raise RuleError(f"gives {len(inferred)} results, but {len(declared)} are declared")
         if declared is not None and isinstance(op.definition, Control) and op.definition.receives:
-            inferred = [self._received(op, *pair) for pair in zip(inferred, declared, strict=True)]
-            declared = None
-        op.results = tuple([self._value(type, op) for type in inferred])
+            pairs = zip(inferred, declared, strict=True)
+            inferred = [self._received_type(op, *pair) for pair in pairs]
+            declared = None  # The op checks its own results, so it needs no casts.
+        op.results = tuple([self._new_value(type, op) for type in inferred])
         self.ops.append(op)
         if declared is None:
             return op.results
-        return tuple(
-            value
-            if types.implies(value.type, type)
-            else self.emit(control.CAST, [value], {}, op.location, [type])[0]
-            for value, type in zip(op.results, declared, strict=True)
-        )
+        results = list(op.results)
+        for index, type in enumerate(declared):
+            if not types.implies(results[index].type, type):
+                (results[index],) = self.emit(
+                    control.CAST, [results[index]], {}, op.location, [type]
+                )
+        return tuple(results)
 
     @staticmethod
-    def _received(op: Op, inferred: Type, declared: Type) -> Type:
+    def _received_type(op: Op, inferred: Type, declared: Type) -> Type:
+        """Return the type of a result that `op` checks against `declared` at run time."""
         if op.definition is not control.CAST and inferred == TENSOR and types.is_data(declared):
             return declared  # Futures and queues carry lists too.
         return inferred if types.implies(inferred, declared) else types.refine(inferred, declared)
 
-    def _value(self, type: Type, op: Op | None) -> Value:
+    def _new_value(self, type: Type, op: Op | None) -> Value:
+        """Create a value, giving each unknown size a hidden symbol and recording new sources."""
         value = Value(type, op)
         if not isinstance(type, TensorType):
             return value

@@ -1,7 +1,7 @@
-"""The storage of variables. An op names its variable by holding the `Cell` as an attribute.
+"""The storage of variables. An op refers to a variable by holding its `Cell` as an attribute.
 
-A cell's array is read-only and never changes: a write swaps in another. So a read takes no lock
-and no copy, and an atomic update is a compare-and-swap, which holds nothing while it computes.
+A cell's array is read-only and never changes: a write swaps in another array. So a read needs no
+lock and no copy, and an atomic update is a compare-and-swap that holds no lock while it computes.
 """
 
 from __future__ import annotations
@@ -22,18 +22,21 @@ from mlrt_scheduler import forks, interrupts
 
 _serials = itertools.count()
 # One lock for all cells, so that a checkpoint or a fork sees them at one instant.
-_swapping = forks.wait_for(threading.RLock())
+_swap_lock = forks.wait_for(threading.RLock())
 
 
 @attrs.define(eq=False, repr=False)
 class Cell:
-    """Raises RuleError unless `value`, which it keeps, is a `type`."""
+    """The current value of one variable.
 
-    name: str  # May be empty, and need not be unique: see `named`.
+    The constructor takes ownership of `value`, and raises RuleError if it does not have `type`.
+    """
+
+    name: str  # May be empty, and need not be unique: see `by_unique_name`.
     type: Type
     value: Array
     mutable: bool = True
-    serial: int = attrs.field(init=False, factory=lambda: next(_serials))
+    serial: int = attrs.field(init=False, factory=lambda: next(_serials))  # Creation order.
 
     def __attrs_post_init__(self) -> None:
         if types.dtype_of(self.type) is None:
@@ -43,22 +46,28 @@ class Cell:
 
     @classmethod
     def of(cls, name: str, value: Array, mutable: bool = True) -> Cell:
-        """A variable that keeps the shape of its first value."""
+        """Return a variable whose dtype and shape are fixed to those of `value`."""
         return cls(name, TensorType(value.dtype, value.shape), value, mutable)
 
     def admit(self, value: Any) -> Array:
-        """`value`, which nothing else may write to, checked and ready to swap in."""
+        """Check `value` against the cell's type, and return it read-only, ready for `swap`.
+
+        No copy is made, so the caller must hold the only writable reference.
+        """
         try:
             types.check(value, self.type, {})
         except RuleError as error:
             raise RuleError(f"{self}: {error}") from None
         array = np.asarray(value)
         array.flags.writeable = False
-        return array.view()  # Which cannot be made writable again.
+        return array.view()  # A view of a read-only array cannot be made writable.
 
     def swap(self, new: Array, unless: Callable[[], bool] = bool) -> bool:
-        """Store what `admit` gave, unless the test holds at that very moment."""
-        with _swapping:
+        """Store an array that `admit` returned, and return whether it was stored.
+
+        `unless` is called under the lock, and prevents the store by returning true.
+        """
+        with _swap_lock:
             if unless():
                 return False
             self.value = new
@@ -71,27 +80,29 @@ class Cell:
 VARIABLE = Kind("a variable's name", lambda value: value if isinstance(value, Cell) else None)
 
 
-def named(cells: Iterable[Cell]) -> dict[str, Cell]:
-    """Each under a name of its own, in the order in which they were made."""
+def by_unique_name(cells: Iterable[Cell]) -> dict[str, Cell]:
+    """Return the cells by name, in creation order. Empty and repeated names get a number."""
     ordered = sorted(set(cells), key=lambda cell: cell.serial)
-    given = {cell.name for cell in ordered}
-    result: dict[str, Cell] = {}
+    declared_names = {cell.name for cell in ordered}
+    by_name: dict[str, Cell] = {}
     numbers = itertools.count()
     for cell in ordered:
         name = cell.name
-        while not name or name in result or (name != cell.name and name in given):
+        while not name or name in by_name or (name != cell.name and name in declared_names):
             name = f"{cell.name or 'variable'}_{next(numbers)}"
-        result[name] = cell
-    return result
+        by_name[name] = cell
+    return by_name
 
 
 def read_all(cells: Mapping[str, Cell]) -> dict[str, Array]:
-    with _swapping:
+    """Return the values that the cells have at one instant."""
+    with _swap_lock:
         return {name: cell.value for name, cell in cells.items()}
 
 
 @interrupts.protect
 def swap_all(admitted: Mapping[Cell, Array]) -> None:
-    with _swapping:
+    """Store several arrays that `Cell.admit` returned, as one atomic step."""
+    with _swap_lock:
         for cell, new in admitted.items():
             cell.value = new

@@ -1,4 +1,4 @@
-"""What an op may do besides computing its results, including through the functions it calls."""
+"""Effect analysis: what an op may do besides computing its results, directly or in its callees."""
 
 from __future__ import annotations
 
@@ -14,11 +14,13 @@ from mlrt_ops.core.kernel import Kernel
 
 @attrs.frozen
 class EffectSummary:
-    impure: bool = False  # It has effects, which barriers order.
-    barrier: bool = False
-    waits: bool = False  # It can wait for something outside the call.
-    user_code: bool = False
-    orders: frozenset[str] = frozenset()  # Ops that share one of these keep their program order.
+    """The effects of an op or a function. `|` combines two summaries."""
+
+    impure: bool = False  # Has side effects, which must not move across a barrier.
+    barrier: bool = False  # Is, or contains, a barrier.
+    waits: bool = False  # Can wait for something outside the call.
+    user_code: bool = False  # Runs a user's kernel.
+    orders: frozenset[str] = frozenset()  # Ops that share an ordering key keep their program order.
 
     def __or__(self, other: EffectSummary) -> EffectSummary:
         return EffectSummary(
@@ -34,29 +36,44 @@ NO_EFFECTS = EffectSummary()
 
 
 def is_droppable(op: Op) -> bool:
-    """Whether `op` may be folded, merged or removed. Control ops check, wait or loop: they stay."""
+    """Whether `op` may be folded, merged with an equal op, or removed if unused.
+
+    Control ops never may, since they check types, wait or loop.
+    """
     return isinstance(op.definition, Kernel) and op.definition.effects.pure
 
 
-def _own(op: Op, written: set[Cell]) -> EffectSummary:
+def _direct_effects(op: Op, written: set[Cell]) -> EffectSummary:
+    """Return the effects of `op` without its callees'. The module writes the cells `written`."""
     definition = op.definition
     if isinstance(definition, Kernel):
         if definition.builtin:
             return NO_EFFECTS
         effects = definition.effects
-        held = effects.resource is not None
-        orders = frozenset([f"resource {effects.resource}"] * held)
-        return EffectSummary(not effects.pure, False, held or bool(effects.waits_on), True, orders)
-    if (cell := op.attributes.get("variable")) is not None:
-        # Reads of a variable that the program never writes need no order.
+        has_resource = effects.resource is not None
         return EffectSummary(
-            True, orders=frozenset([f"variable {cell.serial:020}"] * (cell in written))
+            impure=not effects.pure,
+            waits=has_resource or bool(effects.waits_on),
+            user_code=True,
+            orders=frozenset([f"resource {effects.resource}"] if has_resource else []),
         )
-    orders = frozenset(filter(None, [definition.order]))
-    return EffectSummary(bool(orders), definition.barrier, definition.waits, False, orders)
+    if (cell := op.attributes.get("variable")) is not None:
+        # Reads of a variable that the program never writes need no order. The serial is padded
+        # so that the keys sort in creation order.
+        keys = [f"variable {cell.serial:020}"] if cell in written else []
+        return EffectSummary(impure=True, orders=frozenset(keys))
+    keys = [definition.order] if definition.order else []
+    return EffectSummary(
+        impure=bool(keys),
+        barrier=definition.barrier,
+        waits=definition.waits,
+        orders=frozenset(keys),
+    )
 
 
 class EffectAnalysis:
+    """The effects of a module's functions (`functions`, by name) and of its ops (`of`)."""
+
     def __init__(self, module: Module) -> None:
         self.functions = dict.fromkeys(module.functions, NO_EFFECTS)
         self._written = {
@@ -68,21 +85,23 @@ class EffectAnalysis:
         callers: defaultdict[str, set[str]] = defaultdict(set)
         for name, function in module.functions.items():
             for op in function.ops:
-                if (own := _own(op, self._written)) is not NO_EFFECTS:
-                    self.functions[name] |= own
+                if (direct := _direct_effects(op, self._written)) is not NO_EFFECTS:
+                    self.functions[name] |= direct
                 for callee in op.callees():
                     callers[callee].add(name)
-        changed = list(module.functions)
-        while changed:
-            callee = changed.pop()
+        # Propagate from callees to callers until nothing changes, since calls may be recursive.
+        worklist = list(module.functions)
+        while worklist:
+            callee = worklist.pop()
             for caller in callers[callee]:
                 merged = self.functions[caller] | self.functions[callee]
                 if merged != self.functions[caller]:
                     self.functions[caller] = merged
-                    changed.append(caller)
+                    worklist.append(caller)
 
     def of(self, op: Op) -> EffectSummary:
-        summary = _own(op, self._written)
+        """Return the effects of `op`, including those of the functions that it calls."""
+        summary = _direct_effects(op, self._written)
         for callee in op.callees():
             summary |= self.functions[callee]
         return summary

@@ -1,4 +1,8 @@
-"""Modules, functions, ops and values. A function is one block; control flow calls functions."""
+"""The IR's data structures: modules, functions, ops and values.
+
+A function is one block of ops in SSA form. There are no nested regions: a control op, such as a
+branch or a loop, names the functions that it calls in its attributes.
+"""
 
 from __future__ import annotations
 
@@ -14,8 +18,9 @@ from mlrt_ops.core.kernel import Kernel
 from mlrt_ops.core.types import Type, quote
 from mlrt_ops.kernels.shapes import CONST
 
-ENTRY = "main"
-SCHEDULED = 2**62  # The cost threshold of a function that no pass may change.
+ENTRY = "main"  # The name of the default entry point.
+# A `Signature.cost_threshold` that no op reaches. It marks a function that no pass may change.
+SCHEDULED = 2**62
 
 
 @attrs.frozen
@@ -28,51 +33,61 @@ class Location:
     node: str = ""
 
     def __str__(self) -> str:
-        place = printable(self.file) or "<unknown>"
+        text = printable(self.file) or "<unknown>"
         if self.line:
-            place += f":{self.line}" + f":{self.column}" * bool(self.column)
-        return f"{place}, node {quote(self.node)}" if self.node else place
+            text += f":{self.line}:{self.column}" if self.column else f":{self.line}"
+        return f"{text}, node {quote(self.node)}" if self.node else text
 
     def error(self, message: str) -> ProgramError:
+        """Return an error whose message starts with this location."""
         return ProgramError(abridge(f"{self}: {printable(message)}"))
 
 
 @attrs.define(eq=False, repr=False)
 class Value:
+    """An SSA value: a function's parameter, or one result of an op."""
+
     type: Type
     op: Op | None = None  # None for a parameter.
     name: str = ""  # As written in text, for messages.
 
     @property
     def constant(self) -> Array | None:
+        """The value's elements if a constant op defines it, else None."""
         is_constant = self.op is not None and self.op.definition is CONST
         return self.op.attributes["value"] if self.op and is_constant else None
 
 
 @attrs.frozen(eq=False)
 class Control:
+    """The definition of a control op, which the runtime executes itself. See `mlrt.ir.control`."""
+
     name: str
+    # Checks the operand types and attributes, and returns the result types.
     rule: Callable[[Sequence[Type], Attributes, Mapping[str, Signature]], Sequence[Type]]
     attributes: Mapping[str, Kind] = attrs.Factory(dict)
-    # Its tensors come from elsewhere, so their types are as declared, and checked on arrival.
+    # Inference cannot see where the results come from (a future or a queue, say). They take their
+    # declared types, which are checked at run time.
     receives: bool = False
-    barrier: bool = False  # Effects before it stay before it, and those after, after.
-    waits: bool = False  # It can wait for something outside the call.
-    order: str | None = None  # Ops that share this keep their program order.
+    barrier: bool = False  # No op with effects may move across this op.
+    waits: bool = False  # The op can wait for something outside the call.
+    order: str | None = None  # Ops with the same ordering key keep their program order.
 
 
 @attrs.define(eq=False, repr=False)
 class Op:
+    """One application of a kernel or a control op."""
+
     definition: Kernel | Control
     operands: tuple[Value, ...]
     attributes: Attributes
     location: Location
     results: tuple[Value, ...] = ()
-    cost: int = 0  # Nanoseconds: given if `fixed_cost`, else estimated for nominal shapes.
-    fixed_cost: bool = False
-    group: int = 0  # Neighbours that share a nonzero group are fused.
-    # Its position, from 1, before the function was split into streams. 0 on the ops that
-    # splitting added. With it the split can be undone exactly.
+    cost: int = 0  # Nanoseconds, estimated for nominal shapes unless `fixed_cost`.
+    fixed_cost: bool = False  # The cost was declared or measured, and is not estimated again.
+    group: int = 0  # Adjacent ops with the same nonzero number form a fusion group.
+    # The op's position, from 1, before its function was split into streams, or 0 if splitting
+    # added the op. `rejoin` uses the positions to undo the split exactly.
     origin: int = 0
 
     @property
@@ -84,6 +99,7 @@ class Op:
         return [value.type for value in self.operands]
 
     def callees(self) -> Iterator[str]:
+        """Yield the names of the functions that the op's attributes refer to."""
         for value in self.attributes.values():
             for item in value if isinstance(value, tuple) else (value,):
                 if isinstance(item, FunctionRef):
@@ -100,17 +116,22 @@ class Port:
 
 @attrs.frozen
 class Signature:
+    """What callers know of a function, and the attributes that steer its compilation."""
+
     name: str
     params: tuple[Port, ...]
     results: tuple[Port, ...]
     location: Location = Location()
     exported: bool = False
-    cost_threshold: int | None = None  # Overrides the cost that earns a stream of its own.
-    is_stream: bool = False  # The compiler split it from its one caller.
+    cost_threshold: int | None = None  # Overrides the least cost that is worth a separate stream.
+    is_stream: bool = False  # The compiler outlined this function from its only caller.
 
     @property
     def scheduled(self) -> bool:
-        """Its order, repeated ops, fused groups and streams were planned, as for a budget."""
+        """Whether passes must keep the function's op order, duplicates, groups and streams.
+
+        `mlrt.fit_memory` marks the functions that it has planned in this way.
+        """
         return self.cost_threshold == SCHEDULED
 
 
@@ -127,14 +148,14 @@ class Function:
         return self.signature.name
 
     def units(self) -> list[list[Op]]:
-        """The ops in order, with each fused group together and every other op alone."""
-        result: list[list[Op]] = []
+        """Return the ops in order, with one list for each fusion group or unfused op."""
+        groups: list[list[Op]] = []
         for op in self.ops:
-            if op.group and result and result[-1][-1].group == op.group:
-                result[-1].append(op)
+            if op.group and groups and groups[-1][-1].group == op.group:
+                groups[-1].append(op)
             else:
-                result.append([op])
-        return result
+                groups.append([op])
+        return groups
 
 
 @attrs.define(eq=False, repr=False)
@@ -151,23 +172,35 @@ class Module:
 
     @property
     def variables(self) -> dict[str, cells.Cell]:
+        """The variables that the module's ops use, each under a unique name."""
         ops = (op for function in self.functions.values() for op in function.ops)
-        return cells.named(op.attributes["variable"] for op in ops if "variable" in op.attributes)
+        return cells.by_unique_name(
+            op.attributes["variable"] for op in ops if "variable" in op.attributes
+        )
 
     def bottom_up(self, roots: list[str] | None = None) -> list[Function]:
-        """The functions reachable from `roots` (default: all), callees first but for cycles."""
+        """Return the functions reachable from `roots` (default: all), in post-order.
+
+        Callees come before their callers, except in a cycle of calls.
+        """
         order: list[Function] = []
-        seen: set[str] = set()
+        visited: set[str] = set()
+        # Each entry is a function's name and its remaining callees. The roots have no caller.
         stack: list[tuple[str | None, Iterator[str]]] = [(None, iter(roots or self.functions))]
         while stack:
-            name = next((callee for callee in stack[-1][1] if callee not in seen), None)
+            caller, callees = stack[-1]
+            name = next((callee for callee in callees if callee not in visited), None)
             if name is not None:
-                seen.add(name)
-                stack.append((name, (c for op in self.functions[name].ops for c in op.callees())))
-            elif (finished := stack.pop()[0]) is not None:
-                order.append(self.functions[finished])
+                visited.add(name)
+                ops = self.functions[name].ops
+                stack.append((name, (callee for op in ops for callee in op.callees())))
+            else:
+                stack.pop()
+                if caller is not None:
+                    order.append(self.functions[caller])
         return order
 
 
 def output_name(index: int) -> str:
+    """Return the default name of a function's result."""
     return f"output_{index}"

@@ -1,7 +1,8 @@
-"""Dimensions that share a label, but need not be equal.
+"""Dimension labels: names that several dimensions share without having to be equal.
 
-Exporters give one name to sizes that differ, so an importer numbers each repeat of a name:
-"batch", "batch#1", "batch#2". To the compiler these are unrelated. To a user they are all "batch".
+Exporters give one name to sizes that differ, so an importer numbers each repeat of a name: "batch",
+"batch#1", "batch#2". To the compiler these are unrelated symbols. To a user they all have the
+*label* "batch". To *tie* dimensions is to require that those with one label are equal.
 """
 
 from __future__ import annotations
@@ -17,31 +18,35 @@ from mlrt_ops.core import dims, types
 from mlrt_ops.core.dims import Dim, Sym
 from mlrt_ops.core.types import Type
 
-_NUMBER = re.compile(r"(?<=.)#[0-9]+\Z")
+_REPEAT_SUFFIX = re.compile(r"(?<=.)#[0-9]+\Z")
 
 
 def label_of(dim: Dim) -> str | None:
+    """Return the dimension's name without its repeat number, or None if it has no name."""
     name = dims.public_name(dim)
-    return name and _NUMBER.sub("", name)
+    return name and _REPEAT_SUFFIX.sub("", name)
 
 
 def likely_size(dim: Dim, sizes: Mapping[str, int]) -> Dim:
-    """Its own size if that is known, or else that of a dimension with its label."""
-    alike = (size for name, size in sizes.items() if _NUMBER.sub("", name) == label_of(dim))
-    return dims.substitute(dim, sizes, next(alike, dims.UNKNOWN))
+    """Return the size of `dim` in `sizes`, or else that of a dimension with the same label."""
+    same_label = (
+        size for name, size in sizes.items() if _REPEAT_SUFFIX.sub("", name) == label_of(dim)
+    )
+    return dims.substitute(dim, sizes, next(same_label, dims.UNKNOWN))
 
 
 class Labeller:
-    """Gives every dimension a name of its own."""
+    """Gives every dimension a unique name, by numbering the repeats of each label."""
 
     def __init__(self, taken: Iterable[str] = ()) -> None:
         self._taken = set(taken)
         self._numbers: dict[str, itertools.count[int]] = {}
 
     def distinct(self, type: Type) -> Type:
-        return types.map_dims(type, self._distinct)
+        """Return `type` with each named dimension renamed to a name that is not yet taken."""
+        return types.map_dims(type, self._distinct_dim)
 
-    def _distinct(self, dim: Sym) -> Dim:
+    def _distinct_dim(self, dim: Sym) -> Dim:
         if (label := dims.public_name(dim)) is None:
             return dim
         name = label
@@ -51,20 +56,22 @@ class Labeller:
         return dims.symbol(name)
 
 
-def tied(type: Type) -> Type:
-    """`type` with its labels as dimension names, so that sizes with one label must be equal."""
+def tied_type(type: Type) -> Type:
+    """Return `type` with labels as its dimension names, so sizes with one label are equal."""
     return types.map_dims(
         type, lambda dim: dims.symbol(label) if (label := label_of(dim)) else dims.UNKNOWN
     )
 
 
 def has_repeats(signature: Signature) -> bool:
-    return any(tied(port.type) != port.type for port in signature.params)
+    """Whether tying the dimensions would change the type of a parameter."""
+    return any(tied_type(port.type) != port.type for port in signature.params)
 
 
 def tied_signature(signature: Signature) -> Signature:
+    """Return `signature` with the dimensions of every parameter and result tied."""
     params, results = (
-        tuple(attrs.evolve(port, type=tied(port.type)) for port in ports)
+        tuple(attrs.evolve(port, type=tied_type(port.type)) for port in ports)
         for ports in (signature.params, signature.results)
     )
     return attrs.evolve(signature, params=params, results=results)

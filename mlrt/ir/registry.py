@@ -11,20 +11,20 @@ from mlrt_ops.core.kernel import Kernel
 from mlrt_ops.core.types import RuleError, Type
 from mlrt_ops.kernels import KERNELS
 
-RESERVED = ("np.", "nn.", "mlrt.", "func.", "builtin.")
+RESERVED = ("np.", "nn.", "mlrt.", "func.", "builtin.")  # Prefixes that users' kernels cannot have.
 USER_KERNELS: dict[str, Kernel] = {}
 
 
 def is_unregistered(name: str) -> bool:
-    """Whether `name` could be a user's kernel, which this process has not registered."""
+    """Whether `name` is valid for a user's kernel, but is not registered in this process."""
     return "." in name and not name.startswith(RESERVED) and name not in USER_KERNELS
 
 
 def placeholder(name: str, results: Sequence[Type]) -> Kernel:
-    """Stands for an unregistered kernel in a module that is only shown."""
+    """Return a stand-in for an unregistered kernel, so that a module can be shown but not run."""
     return Kernel(
         name=name,
-        run=lambda *_: lookup(name),  # Which raises.
+        run=lambda *_: lookup(name),  # Raises the "unknown kernel" error.
         type_rule=lambda *_: tuple(results),
         arity=(0, None),
         builtin=False,
@@ -32,12 +32,15 @@ def placeholder(name: str, results: Sequence[Type]) -> Kernel:
 
 
 def lookup(name: str) -> Kernel | Control:
+    """Return the definition of op `name`. Raises RuleError, with a hint, if there is none."""
     definition = KERNELS.get(name) or CONTROLS.get(name) or USER_KERNELS.get(name)
     if definition is not None:
         return definition
-    close = difflib.get_close_matches(name[:80], [*KERNELS, *CONTROLS, *USER_KERNELS], 1, 0.8)
-    if close:
-        hint = f"did you mean {close[0]}?"
+    similar = difflib.get_close_matches(
+        name[:80], [*KERNELS, *CONTROLS, *USER_KERNELS], n=1, cutoff=0.8
+    )
+    if similar:
+        hint = f"did you mean {similar[0]}?"
     elif name.startswith(RESERVED):
         hint = "this version of mlrt does not have it"
     else:

@@ -1,7 +1,7 @@
-"""Which of the program's own functions each linked function is a part of.
+"""Maps each compiled function to the *source function*, as the user wrote it, that it is part of.
 
-The compiler splits a function into streams, and gives `runtime.start` a form of its own. Users
-wrote neither, so reports speak of the function that they came from.
+The compiler splits a function into streams, and derives a form with streaming outputs for
+`runtime.start`. Users wrote neither, so reports name the source function.
 """
 
 from __future__ import annotations
@@ -13,26 +13,35 @@ from mlrt.ir.graph import Function, Module, Op
 
 @attrs.frozen
 class SourceFunction:
+    """A function as the user wrote it, shared by all the functions compiled from it."""
+
     name: str
-    split: bool = False
-    started: bool = False  # Its parameters are futures and promises for the real ones.
+    split: bool = False  # The compiler split it into streams.
+    # It was compiled for `runtime.start`, and so takes futures for inputs and promises for outputs.
+    started: bool = False
 
     def is_compiler_op(self, op: Op) -> bool:
-        """Whether the compiler made `op`, to pass values between the family's functions."""
-        on_ports = self.started and any(value.op is None for value in op.operands[:1])
-        return (self.split and not op.origin) or (on_ports and op.name.startswith("mlrt.await"))
+        """Whether the compiler added `op`, to pass values between streams or to await an input."""
+        if self.split and not op.origin:
+            return True
+        reads_parameter = self.started and bool(op.operands) and op.operands[0].op is None
+        return reads_parameter and op.name.startswith("mlrt.await")
 
 
 def source_functions(
     module: Module, functions: list[Function], roots: list[str]
 ) -> dict[str, SourceFunction]:
-    """`functions` come callees first."""
-    result: dict[str, SourceFunction] = {}
+    """Return the source function of each of `functions`, by name.
+
+    `functions` must list callees before callers. `roots` names the entry points: one that is not
+    exported is the streaming form of an exported function.
+    """
+    sources: dict[str, SourceFunction] = {}
     for function in reversed(functions):
         callees = (module.functions[name] for op in function.ops for name in op.callees())
-        parts = [callee.name for callee in callees if callee.signature.is_stream]
+        streams = [callee.name for callee in callees if callee.signature.is_stream]
         started = function.name in roots and not function.signature.exported
         name = function.name.rpartition("_started")[0] if started else function.name
-        family = result.setdefault(function.name, SourceFunction(name, bool(parts), started))
-        result.update(dict.fromkeys(parts, family))
-    return result
+        source = sources.setdefault(function.name, SourceFunction(name, bool(streams), started))
+        sources.update(dict.fromkeys(streams, source))
+    return sources

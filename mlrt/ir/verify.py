@@ -1,4 +1,4 @@
-"""The rules that span ops. `Builder` has checked each op's types by the time these run."""
+"""Checks the rules that span several ops. `Builder` has already checked each op's types."""
 
 from __future__ import annotations
 
@@ -11,10 +11,12 @@ from mlrt.ir.graph import ENTRY, Function, Location, Module, Signature, Value
 from mlrt_ops.core import types
 from mlrt_ops.core.types import HANDLE, PROMISE, Type
 
+# Values of these types must be consumed exactly once. Each has a noun and a verb, for messages.
 _LINEAR: dict[Type, tuple[str, str]] = {PROMISE: ("promise", "set"), HANDLE: ("handle", "joined")}
 
 
 def verify(module: Module) -> None:
+    """Raise ProgramError if the module's entry points, uses or atomic updates are not valid."""
     if not module.exports:
         raise ProgramError(
             f"the program has no entry point: name a function @{ENTRY}, "
@@ -28,7 +30,7 @@ def verify(module: Module) -> None:
 
 
 def _verify_updates(module: Module) -> None:
-    """An update runs its function again if another call got there first."""
+    """Check that atomic updates are pure, since one is retried if another call writes first."""
     ops = (op for function in module.functions.values() for op in function.ops)
     updates = [op for op in ops if op.definition is control.UPDATE_VARIABLE]
     summaries = EffectAnalysis(module).functions if updates else {}
@@ -41,42 +43,45 @@ def _verify_updates(module: Module) -> None:
 
 
 def _verify_export(signature: Signature) -> None:
-    for what, ports in (("input", signature.params), ("output", signature.results)):
+    """Check that an exported function has only data as inputs and outputs, uniquely named."""
+    for role, ports in (("input", signature.params), ("output", signature.results)):
         for port in ports:
             if not types.is_data(port.type):
                 raise signature.location.error(
-                    f"{what} {port.name!r} of @{signature.name} is a {port.type}; "
+                    f"{role} {port.name!r} of @{signature.name} is a {port.type}; "
                     "an exported function takes and returns only tensors and lists"
                 )
         for name, count in Counter(port.name for port in ports).items():
             if count > 1:
-                raise signature.location.error(f"@{signature.name} has two {what}s named {name!r}")
+                raise signature.location.error(f"@{signature.name} has two {role}s named {name!r}")
 
 
 def _verify_uses(function: Function) -> None:
-    """Values are defined before use, and each promise and handle is consumed exactly once."""
+    """Check that definitions precede uses, and each promise and handle is consumed exactly once."""
     defined: set[Value] = set()
-    owed: dict[Value, Location] = {}
-    spent: dict[Value, Location] = {}
+    unconsumed: dict[Value, Location] = {}  # With where each was defined.
+    consumed: dict[Value, Location] = {}  # With where each was consumed.
 
-    def label(value: Value) -> str:
-        return f"{_LINEAR[value.type][0]} {f'%{value.name} ' * bool(value.name)}in @{function.name}"
+    def describe(value: Value) -> str:
+        name = f" %{value.name}" if value.name else ""
+        return f"{_LINEAR[value.type][0]}{name} in @{function.name}"
 
     def define(value: Value, location: Location) -> None:
         defined.add(value)
         if value.type is PROMISE or value.type is HANDLE:
-            owed[value] = location
+            unconsumed[value] = location
 
     def use(value: Value, location: Location) -> None:
         if value not in defined:
             raise location.error(f"a value is used in @{function.name} before it is defined")
-        if value in spent:
+        if value in consumed:
             verb = _LINEAR[value.type][1]
             raise location.error(
-                f"{label(value)} is {verb} twice: already {verb} or passed on at {spent[value]}"
+                f"{describe(value)} is {verb} twice: "
+                f"already {verb} or passed on at {consumed[value]}"
             )
-        if owed.pop(value, None) is not None:
-            spent[value] = location
+        if unconsumed.pop(value, None) is not None:
+            consumed[value] = location
 
     for value in function.params:
         define(value, function.signature.location)
@@ -87,6 +92,6 @@ def _verify_uses(function: Function) -> None:
             define(value, op.location)
     for value in function.returns:
         use(value, function.return_location)
-    for value, location in owed.items():
+    for value, location in unconsumed.items():
         verb = _LINEAR[value.type][1]
-        raise location.error(f"{label(value)} is never {verb}, nor passed on")
+        raise location.error(f"{describe(value)} is never {verb}, nor passed on")

@@ -1,4 +1,4 @@
-"""The compiler: from a module as written to one that is folded, fused, costed and split."""
+"""The optimiser: simplification, fusion, cost estimation and splitting into streams."""
 
 from __future__ import annotations
 
@@ -11,12 +11,18 @@ from mlrt.passes.streams import split_into_streams
 
 
 def optimize(module: Module, fusion: bool = True) -> Module:
-    """`module` itself is left as it was."""
+    """Run the whole pipeline of passes, and return a new module. `module` is not changed."""
     signatures = module.signatures
-    scheduled = {n: f for n, f in module.functions.items() if f.signature.scheduled}
+    scheduled = {
+        name: function
+        for name, function in module.functions.items()
+        if function.signature.scheduled
+    }
     module = simplify(module)
     if fusion:
         fuse(module)
+    # Restore the functions that were planned for a memory budget: merging their recomputed ops,
+    # or fusing differently, would undo the plan.
     for name in scheduled.keys() & module.functions.keys():
         module.functions[name] = copy_without_origins(scheduled[name], signatures)
     estimate_costs(module)

@@ -14,29 +14,43 @@ from mlrt_ops.core.kernel import Kernel
 from mlrt_ops.core.types import TensorType
 from mlrt_ops.core.work import DISPATCH_NS
 
-_WRONG = 2  # An estimate is overruled for good only if it is this many times too small.
+# A measurement permanently replaces a built-in kernel's estimate only if it is this many times
+# larger, and by a margin that timing noise does not explain.
+_UNDERESTIMATE_FACTOR = 2
+_UNDERESTIMATE_MARGIN_NS = 50_000
 
 
 def repartition(module: Module, measure: Callable[[Module], Mapping[Op, int]]) -> Module:
-    """`measure` gets the module unsplit, and gives the nanoseconds of ops or their groups."""
-    whole = unsplit(module)
-    measured = measure(whole)
-    estimate_costs(whole)
+    """Return a copy of `module` that is split into streams by measured costs.
+
+    `measure` takes the rejoined module, and returns nanoseconds by op. Each member of a fusion
+    group has the time of the whole group.
+    """
+    rejoined = unsplit(module)
+    measured = measure(rejoined)
+    estimate_costs(rejoined)
     costs: dict[Op, int] = {}
-    for function in whole.functions.values():
-        members = Counter(op.group for op in function.ops if op.group)
+    for function in rejoined.functions.values():
+        group_sizes = Counter(op.group for op in function.ops if op.group)
         for op in function.ops:
             if op in measured and isinstance(op.definition, Kernel):
-                costs[op] = max(DISPATCH_NS, measured[op] // members.get(op.group, 1))
-                op.fixed_cost = op.fixed_cost or _holds_always(op, op.definition, costs[op])
-    estimate_costs(whole, costs)
-    return split_into_streams(whole)
+                costs[op] = max(DISPATCH_NS, measured[op] // group_sizes.get(op.group, 1))
+                op.fixed_cost = op.fixed_cost or _should_fix_cost(op, op.definition, costs[op])
+    estimate_costs(rejoined, costs)
+    return split_into_streams(rejoined)
 
 
-def _holds_always(op: Op, kernel: Kernel, cost: int) -> bool:
-    """A built-in kernel's cost otherwise follows each call's shapes, as it should."""
-    static = all(
+def _should_fix_cost(op: Op, kernel: Kernel, measured_ns: int) -> bool:
+    """Whether the measured cost should apply to every call, whatever its shapes.
+
+    A user's kernel has no work rule. A built-in kernel's cost should go on following each call's
+    shapes, unless those are static and the estimate was far too low.
+    """
+    if not kernel.builtin:
+        return True
+    has_static_shapes = all(
         isinstance(value.type, TensorType) and dims.static_size(value.type.shape) is not None
         for value in (*op.operands, *op.results)
     )
-    return not kernel.builtin or (static and not op.group and cost > _WRONG * op.cost + 50_000)
+    is_underestimated = measured_ns > _UNDERESTIMATE_FACTOR * op.cost + _UNDERESTIMATE_MARGIN_NS
+    return has_static_shapes and not op.group and is_underestimated

@@ -1,6 +1,6 @@
-"""Folds constants and shape arithmetic, merges repeated ops, and removes dead ones.
+"""Constant folding, shape folding, common subexpression elimination and dead code removal.
 
-An error that only a removed op would have raised is not raised.
+If an op is removed, so is any error that only that op would have raised.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from mlrt.ir import control
 from mlrt.ir.builder import Builder, dims_operands
 from mlrt.ir.effects import is_droppable
 from mlrt.ir.graph import Function, Module, Op, Signature, Value
-from mlrt_ops.core import dims, dtypes, types
+from mlrt_ops.core import constant_folding, dims, dtypes, types
 from mlrt_ops.core.dims import UNKNOWN
 from mlrt_ops.core.dtypes import Array
 from mlrt_ops.core.kernel import Kernel
@@ -23,166 +23,195 @@ from mlrt_ops.core.types import TensorType
 from mlrt_ops.kernels.shapes import CONST, DIMS
 
 # Folding must not turn a small file into a large one, or a load into a long computation.
-_FREE_BYTES = 1 << 16
-_SPARE_BYTES = 1 << 26
-_MAX_FOLD_PS = 200 * 10**9
-_MERGED_BYTES = 1024  # Larger constants are rarely equal, and slow to compare.
+_MAX_GROWTH = 4  # Folded results may take this many times the bytes of the constants they replace,
+_OP_ALLOWANCE_BYTES = 1 << 16  # plus this much for any one op,
+_MODULE_ALLOWANCE_BYTES = 1 << 26  # and this much in the whole module.
+_MAX_FOLD_PS = 200 * 10**9  # The most work to fold one op: 0.2 s.
+_MAX_MERGED_BYTES = 1024  # Larger constants are rarely equal, and slow to compare.
 
 
 def simplify(module: Module) -> Module:
+    """Return a simplified copy of `module`, without the functions that no export reaches."""
     signatures = module.signatures
-    functions, spare = {}, _SPARE_BYTES  # All the functions share it.
+    functions, allowance = {}, _MODULE_ALLOWANCE_BYTES  # All the functions share it.
     for name, function in module.functions.items():
-        simplifier = _Simplifier(function, signatures, spare)
+        simplifier = _Simplifier(function, signatures, allowance)
         functions[name] = simplifier.run()
-        spare = min(spare, simplifier.budget)
+        allowance = min(allowance, simplifier.budget_bytes)
     live = {function.name for function in Module(functions).bottom_up(module.exports)}
     return Module({name: function for name, function in functions.items() if name in live})
 
 
 def _stored_bytes(array: Array | None) -> int:
+    """Return the bytes that a constant takes in a file, where broadcast axes are stored once."""
     return 0 if array is None else dtypes.compact(array).nbytes
 
 
 class _Simplifier:
-    def __init__(self, function: Function, signatures: Mapping[str, Signature], spare: int) -> None:
+    """Rebuilds one function in a single forward pass, simplifying each op as it is copied."""
+
+    def __init__(
+        self, function: Function, signatures: Mapping[str, Signature], allowance: int
+    ) -> None:
         self._function = function
         self._builder = Builder(function.signature, signatures)
-        self._seen: dict[object, Sequence[Value]] = {}
-        held = sum(_stored_bytes(r.constant) for op in function.ops for r in op.results)
-        self.budget = 4 * held + spare
+        # The results of each distinct constant and pure op so far, for merging duplicates.
+        self._emitted: dict[object, Sequence[Value]] = {}
+        results = (result for op in function.ops for result in op.results)
+        constant_bytes = sum(_stored_bytes(result.constant) for result in results)
+        self.budget_bytes = _MAX_GROWTH * constant_bytes + allowance  # Left for folded results.
 
     def run(self) -> Function:
-        old = self._function
-        new = dict(zip(old.params, self._builder.params, strict=True))
-        for op in old.ops:
-            results = self._rewrite(op, [new[value] for value in op.operands])
-            new.update(zip(op.results, results, strict=True))
-        function = self._builder.finish([new[v] for v in old.returns], old.return_location)
-        function.ops = _shape_reads_first(live_ops(function.ops, function.returns))
+        original = self._function
+        value_map = dict(zip(original.params, self._builder.params, strict=True))
+        for op in original.ops:
+            results = self._rewrite(op, [value_map[value] for value in op.operands])
+            value_map.update(zip(op.results, results, strict=True))
+        function = self._builder.finish(
+            [value_map[value] for value in original.returns], original.return_location
+        )
+        function.ops = _hoist_shape_reads(live_ops(function.ops, function.returns))
         return function
 
     def _rewrite(self, op: Op, operands: list[Value]) -> Sequence[Value]:
+        """Return the values that replace the results of `op`, given its new operands."""
         if op.definition is CONST:
-            return [self._constant(op.attributes["value"], op)]
+            return [self._emit_constant(op.attributes["value"], op)]
         if op.definition is control.CAST and types.implies(
             operands[0].type, types.public(op.results[0].type)
         ):
             return operands
         if not is_droppable(op):
             return self._builder.copy(op, operands)
-        return self._pure(*_sizes_as_attributes(op, operands))
+        return self._emit_pure(*_sizes_as_attributes(op, operands))
 
-    def _constant(self, array: Array, op: Op) -> Value:
-        small = array.nbytes <= _MERGED_BYTES
+    def _emit_constant(self, array: Array, op: Op) -> Value:
+        """Return a constant for `array` in place of `op`, reusing an equal one if there is one."""
+        small = array.nbytes <= _MAX_MERGED_BYTES
+        # The bytes of an array of strings are pointers, so compare the strings themselves.
         content = (*array.flat,) if small and array.dtype == dtypes.STRING else None
         key = (array.dtype, array.shape, content or array.tobytes()) if small else id(array)
-        if key not in self._seen:
+        if key not in self._emitted:
             like = op if op.definition is CONST else None
-            self._seen[key] = self._builder.emit(
+            self._emitted[key] = self._builder.emit(
                 CONST, (), {"value": array}, op.location, like=like
             )
-            self._seen[key][0].name = op.results[0].name
-        return self._seen[key][0]
+            self._emitted[key][0].name = op.results[0].name
+        return self._emitted[key][0]
 
-    def _pure(self, op: Op, operands: Sequence[Value]) -> Sequence[Value]:
+    def _emit_pure(self, op: Op, operands: Sequence[Value]) -> Sequence[Value]:
+        """Return the results of a pure op: an equal op's, folded ones, or else those of a copy."""
         key = (op.definition, *operands, *op.attributes.items())
-        if key not in self._seen:
+        if key not in self._emitted:
+            # Copying infers types from the new operands. If the copy folds, `live_ops` removes it.
             results = self._builder.copy(op, operands)
-            made = self._builder.ops[-1]
-            self._seen[key] = self._known(made) or self._folded(made) or _forwarded(made) or results
-        return self._seen[key]
+            copy = self._builder.ops[-1]
+            self._emitted[key] = (
+                self._fold_inferred(copy)
+                or self._fold_constants(copy)
+                or _fold_identity(copy)
+                or results
+            )
+        return self._emitted[key]
 
-    def _known(self, op: Op) -> Sequence[Value] | None:
-        """The result, if inference knows its elements, as a constant or one read of shapes."""
+    def _fold_inferred(self, op: Op) -> Sequence[Value] | None:
+        """Replace an op whose elements inference knows, if only as symbolic sizes.
+
+        Numbers become a constant, and symbolic sizes become one `mlrt.dims` op.
+        """
         type = op.results[0].type if len(op.results) == 1 else None
         if not isinstance(type, TensorType) or type.values is None or op.definition is DIMS:
             return None
-        if dims.static_size(type.values) is not None:
-            shape: Any = type.shape
-            return [self._constant(_frozen(np.array(type.values, type.dtype).reshape(shape)), op)]
+        if (elements := constant_folding.inferred_elements(type)) is not None:
+            return [self._emit_constant(_read_only_view(elements), op)]
         if type.rank > 1 or any(value is UNKNOWN for value in type.values):
             return None
         operands, sizes = dims_operands(type.values, self._builder.sources.__getitem__)
-        given: dict[str, Any] = {"sizes": tuple(sizes)}
+        attributes: dict[str, Any] = {"sizes": tuple(sizes)}
         if type.rank == 0:
-            given["scalar"] = True
-        return self._pure(Op(DIMS, (), given, op.location, op.results), operands)
+            attributes["scalar"] = True
+        return self._emit_pure(Op(DIMS, (), attributes, op.location, op.results), operands)
 
-    def _folded(self, op: Op) -> Sequence[Value] | None:
+    def _fold_constants(self, op: Op) -> Sequence[Value] | None:
+        """Replace a built-in kernel on constants by its result, if that is small and quick."""
         kernel = op.definition
-        arrays = [value.constant for value in op.operands]
-        if not isinstance(kernel, Kernel) or not kernel.builtin or any(a is None for a in arrays):
+        if not isinstance(kernel, Kernel) or not kernel.builtin:
             return None
-        result = op.results[0].type
-        if not isinstance(result, TensorType) or (size := dims.static_size(result.shape)) is None:
+        constants = {position: value.constant for position, value in enumerate(op.operands)}
+        if any(constant is None for constant in constants.values()):
             return None
-        data, attributes = kernel.resolve(op.operand_types, op.attributes)
-        work = kernel.work(data, result, attributes).picoseconds  # type: ignore[arg-type]
-        size *= result.dtype.itemsize
-        allowed = min(self.budget, _FREE_BYTES + 4 * sum(map(_stored_bytes, arrays)))
-        if size > allowed or not isinstance(work, int) or work > _MAX_FOLD_PS:
+        type = op.results[0].type
+        if not isinstance(type, TensorType) or (size := dims.static_size(type.shape)) is None:
             return None
-        try:
-            with np.errstate(all="ignore"):
-                value = kernel.bind(op.operand_types, op.attributes)(*arrays)
-        except Exception:
-            return None  # If the op ever runs, it reports this itself.
-        self.budget -= size
-        return [self._constant(_frozen(np.asarray(value, order="C")), op)]
+        data_types, attributes = kernel.resolve(op.operand_types, op.attributes)
+        work_ps = kernel.work(data_types, type, attributes).picoseconds  # type: ignore[arg-type]
+        if not isinstance(work_ps, int) or work_ps > _MAX_FOLD_PS:
+            return None
+        result_bytes = size * type.dtype.itemsize
+        operand_bytes = sum(map(_stored_bytes, constants.values()))
+        if result_bytes > min(self.budget_bytes, _OP_ALLOWANCE_BYTES + _MAX_GROWTH * operand_bytes):
+            return None
+        folded = constant_folding.fold_kernel(kernel, op.attributes, op.operand_types, constants)
+        if folded is None:
+            return None
+        self.budget_bytes -= result_bytes
+        return [self._emit_constant(_read_only_view(np.asarray(folded.value, order="C")), op)]
 
 
-def _forwarded(op: Op) -> Sequence[Value] | None:
-    """The operand, if the op does nothing to it."""
-    if (
-        not isinstance(op.definition, Kernel)
-        or op.definition.identity_operand is None
-        or op.fixed_cost
-    ):
+def _fold_identity(op: Op) -> Sequence[Value] | None:
+    """Replace an op that returns an operand unchanged, such as `x * 1`, by that operand."""
+    if not isinstance(op.definition, Kernel) or op.definition.forwards is None or op.fixed_cost:
         return None
-    position = op.definition.identity_operand(*(value.constant for value in op.operands))
-    if position is None or not isinstance(type := op.results[0].type, TensorType):
-        return None
-    return [op.operands[position]] if op.operands[position].type == type else None
+    constants = [value.constant for value in op.operands]
+    position = constant_folding.forwarded_operand(
+        op.definition, op.operand_types, constants, op.results[0].type
+    )
+    return None if position is None else [op.operands[position]]
 
 
-def _frozen(array: Array) -> Array:
+def _read_only_view(array: Array) -> Array:
     view = array.view()
     view.flags.writeable = False
     return view
 
 
 def _sizes_as_attributes(op: Op, operands: list[Value]) -> tuple[Op, list[Value]]:
-    """`op` with each constant operand that stands for an attribute turned into that attribute."""
+    """Turn each constant operand that stands for an attribute, such as a shape, into that
+    attribute.
+
+    Returns the op with its new attributes, and its remaining operands.
+    """
     assert isinstance(op.definition, Kernel)
     names = op.definition.dynamic_names(len(operands), op.attributes)
     if not names:
         return op, operands
-    kept, given = operands[: -len(names)], dict(op.attributes)
+    remaining, attributes = operands[: -len(names)], dict(op.attributes)
     for name, value in zip(names, operands[-len(names) :], strict=True):
         sizes = None if value.constant is None else tuple(value.constant.ravel().tolist())
         if sizes is None or op.definition.attributes[name].convert(sizes) is None:
-            kept.append(value)
+            remaining.append(value)
         else:
-            given[name] = sizes
-    return attrs.evolve(op, attributes=given), kept
+            attributes[name] = sizes
+    return attrs.evolve(op, attributes=attributes), remaining
 
 
 def live_ops(ops: Sequence[Op], returns: Iterable[Value]) -> list[Op]:
-    needed = set(returns)
-    kept = []
+    """Return `ops` without the pure ops that nothing uses (dead code elimination)."""
+    live_values = set(returns)
+    live = []
     for op in reversed(ops):
-        if not is_droppable(op) or not needed.isdisjoint(op.results):
-            kept.append(op)
-            needed.update(op.operands)
-    return kept[::-1]
+        if not is_droppable(op) or not live_values.isdisjoint(op.results):
+            live.append(op)
+            live_values.update(op.operands)
+    return live[::-1]
 
 
-def _shape_reads_first(ops: list[Op]) -> list[Op]:
+def _hoist_shape_reads(ops: list[Op]) -> list[Op]:
     """Move ops that only read shapes up to their operands, so that they keep no tensor alive."""
-    place: dict[Op | None, tuple[int, int]] = {None: (-1, 0)}
+    # A hoisted op sorts right after the op that defines the last of its operands.
+    sort_key: dict[Op | None, tuple[int, int]] = {None: (-1, 0)}
     for index, op in enumerate(ops):
-        place[op] = (index, 0)
+        sort_key[op] = (index, 0)
         if isinstance(op.definition, Kernel) and not op.definition.reads_data:
-            place[op] = (max(place[value.op] for value in op.operands)[0], index + 1)
-    return sorted(ops, key=place.__getitem__)
+            sort_key[op] = (max(sort_key[value.op] for value in op.operands)[0], index + 1)
+    return sorted(ops, key=sort_key.__getitem__)

@@ -1,4 +1,4 @@
-"""Makes the form of a function that `runtime.start` runs: futures in, promises out.
+"""Derives the form of a function that `runtime.start` runs: futures in, promises out.
 
 Two ops share a stream only if they depend on the same inputs and feed the same outputs, so no
 output waits for an input, or for work, that it does not need.
@@ -14,7 +14,7 @@ import attrs
 from mlrt.ir import control
 from mlrt.ir.builder import Builder, dims_operands
 from mlrt.ir.effects import EffectAnalysis
-from mlrt.ir.graph import Function, Module, Op, Port, Signature, Value
+from mlrt.ir.graph import Function, Location, Module, Op, Port, Signature, Value
 from mlrt.passes import streams
 from mlrt.passes.outline import Placement, Plan, outline
 from mlrt.passes.rejoin import rejoin
@@ -25,25 +25,28 @@ from mlrt_ops.kernels.shapes import CONST, DIMS
 
 
 def with_streaming_outputs(module: Module, name: str) -> tuple[Module, str]:
-    """`module` with one more function, and its name. It takes a future for each input of
-    function `name`, a future for each of its `shared_sizes`, then a promise for each output."""
+    """Return `module` with a streaming form of function `name` added, and the new function's name.
+
+    The new function takes a future for each input, a future for each of the `shared_sizes`, and
+    then a promise for each output.
+    """
     signatures = module.signatures
     names = (f"{name}_started{number or ''}" for number in itertools.count())
-    function = _wrap(
-        rejoin(module, name), next(n for n in names if n not in signatures), signatures
-    )
+    new_name = next(candidate for candidate in names if candidate not in signatures)
+    function = _wrap_with_futures(rejoin(module, name), new_name, signatures)
     if function.signature.scheduled:  # More streams would hold more memory than was planned.
         return Module(module.functions | {function.name: function}), function.name
     effects = EffectAnalysis(module)
-    plan = _refine(function, streams.analyse(function, effects), effects)
+    plan = _split_by_dependencies(function, streams.analyse(function, effects), effects)
     parts = {part.name: part for part in outline(function, plan, signatures)}
     return Module(module.functions | parts), function.name
 
 
 def shared_sizes(signature: Signature) -> list[str]:
-    """The sizes that several inputs have, and so the first of them to arrive can tell.
+    """Return the names of the dimensions that several inputs have.
 
-    The future of one holds any i1 tensor of that length.
+    Each gets a future of its own, so that whichever input arrives first can provide the size. That
+    future holds any i1 tensor of that length.
     """
     counts = Counter(
         name
@@ -53,87 +56,104 @@ def shared_sizes(signature: Signature) -> list[str]:
     return [name for name, count in counts.items() if name and count > 1]
 
 
-def _wrap(function: Function, name: str, signatures: dict[str, Signature]) -> Function:
-    old = function.signature
-    shared = shared_sizes(old)
-    ports = [
-        *(Port(p.name, FUTURE) for p in old.params),
+def _wrap_with_futures(function: Function, name: str, signatures: dict[str, Signature]) -> Function:
+    """Return a copy of `function` that awaits its inputs, and sets a promise for each output.
+
+    The copy's signature is added to `signatures`, under `name`.
+    """
+    original = function.signature
+    shared = shared_sizes(original)
+    ports = (
+        *(Port(port.name, FUTURE) for port in original.params),
         *(Port(size, FUTURE) for size in shared),
-        *(Port(p.name, PROMISE) for p in old.results),
-    ]
-    signatures[name] = attrs.evolve(old, name=name, params=tuple(ports), results=(), exported=False)
+        *(Port(port.name, PROMISE) for port in original.results),
+    )
+    signatures[name] = attrs.evolve(original, name=name, params=ports, results=(), exported=False)
     builder = Builder(signatures[name], signatures)
+    params = iter(builder.params)
+    input_futures = [next(params) for _ in original.params]
+    size_futures = [next(params) for _ in shared]
     outputs: defaultdict[Value, list[tuple[Value, Port]]] = defaultdict(list)
-    for value, promise, port in zip(
-        function.returns, builder.params[len(old.params) + len(shared) :], old.results, strict=True
-    ):
+    for value, promise, port in zip(function.returns, params, original.results, strict=True):
         outputs[value].append((promise, port))
-    new: dict[Value, Value] = {}
+    value_map: dict[Value, Value] = {}
 
-    def define(value: Value, made: Value) -> None:
-        new[value] = made
+    def define(value: Value, copy: Value) -> None:
+        value_map[value] = copy
         for promise, port in outputs.get(value, ()):
-            place = function.return_location
-            checked = made
-            if not types.implies(made.type, port.type):
-                # The host compares named sizes: here that would tie the outputs together.
-                (checked,) = builder.emit(
-                    control.CAST, [made], {}, place, [types.anonymous(port.type)]
-                )
-            builder.emit(control.SET_PROMISE, [promise, checked], {}, place)
+            _emit_output(builder, copy, promise, port, function.return_location)
 
-    measures = any(op.definition is DIMS for op in function.ops)
-    for size, future in zip(shared * measures, builder.params[len(old.params) :], strict=False):
-        ruler = TensorType(dtypes.BOOL, (dims.symbol(size),))
-        builder.emit(control.AWAIT, [future], {}, old.location, [ruler])
-    for value, future, port in zip(function.params, builder.params, old.params, strict=False):
-        define(value, *builder.emit(control.AWAIT, [future], {}, old.location, [port.type]))
+    # Awaiting the size futures first makes them the builder's sources of those sizes.
+    if any(op.definition is DIMS for op in function.ops):
+        for size, future in zip(shared, size_futures, strict=True):
+            size_type = TensorType(dtypes.BOOL, (dims.symbol(size),))
+            builder.emit(control.AWAIT, [future], {}, original.location, [size_type])
+    for value, future, port in zip(function.params, input_futures, original.params, strict=True):
+        define(value, *builder.emit(control.AWAIT, [future], {}, original.location, [port.type]))
     for op in function.ops:
-        results = builder.copy(op, [new[value] for value in op.operands])
+        results = builder.copy(op, [value_map[value] for value in op.operands])
         if op.definition is DIMS and shared:
-            results = _from_sources(builder)
-        for pair in zip(op.results, results, strict=True):
-            define(*pair)
+            results = _read_dims_from_sources(builder)
+        for result, copy in zip(op.results, results, strict=True):
+            define(result, copy)
     return builder.finish([], function.return_location)
 
 
-def _from_sources(builder: Builder) -> tuple[Value, ...]:
+def _emit_output(
+    builder: Builder, value: Value, promise: Value, port: Port, location: Location
+) -> None:
+    """Set an output's promise to `value`, after a cast if the output's type is not proved."""
+    if not types.implies(value.type, port.type):
+        # The host compares named sizes. Doing that here would make outputs wait for each other.
+        (value,) = builder.emit(control.CAST, [value], {}, location, [types.anonymous(port.type)])
+    builder.emit(control.SET_PROMISE, [promise, value], {}, location)
+
+
+def _read_dims_from_sources(builder: Builder) -> tuple[Value, ...]:
     """Make the last op, an `mlrt.dims`, read each size from the first value that has it."""
     op = builder.ops[-1]
-    wanted = getattr(op.results[0].type, "values", None)
-    if wanted is None or dims.UNKNOWN in wanted or not any(isinstance(d, Sym) for d in wanted):
+    elements = getattr(op.results[0].type, "values", None)
+    if (
+        elements is None
+        or dims.UNKNOWN in elements
+        or not any(isinstance(dim, Sym) for dim in elements)
+    ):
         return op.results
-    operands, sizes = dims_operands(wanted, builder.sources.__getitem__)
+    operands, sizes = dims_operands(elements, builder.sources.__getitem__)
     builder.ops.pop()
     return builder.emit(DIMS, operands, {**op.attributes, "sizes": sizes}, op.location, like=op)
 
 
-def _refine(function: Function, plan: Plan, effects: EffectAnalysis) -> Plan:
-    earlier: defaultdict[Op, list[Op]] = defaultdict(list)
+def _split_by_dependencies(function: Function, plan: Plan, effects: EffectAnalysis) -> Plan:
+    """Split the streams of `plan` further, by the inputs that ops need and the outputs they feed.
+
+    The root starts all the new streams at once.
+    """
+    predecessors: defaultdict[Op, list[Op]] = defaultdict(list)
     for first, second in plan.ordering:
-        earlier[second].append(first)
+        predecessors[second].append(first)
     bit = {value: 1 << index for index, value in enumerate(function.params)}
-    # Sets of parameters, as bits: the futures that an op depends on, and the promises it feeds.
-    needs: dict[Op, int] = {}
-    feeds: defaultdict[Op, int] = defaultdict(int)
+    # Bit sets of parameters: the futures that an op depends on, and the promises that it feeds.
+    inputs_needed: dict[Op, int] = {}
+    outputs_fed: defaultdict[Op, int] = defaultdict(int)
     for op in function.ops:
-        earlier[op] += [value.op for value in op.operands if value.op is not None]
-        needs[op] = 0
+        predecessors[op] += [value.op for value in op.operands if value.op is not None]
+        inputs_needed[op] = 0
         for value in op.operands:
             if value.op is None and value.type is FUTURE:
-                needs[op] |= bit[value]
+                inputs_needed[op] |= bit[value]
             elif value.op is None:
-                feeds[op] |= bit[value]
-        for other in earlier[op]:
-            needs[op] |= needs[other]
+                outputs_fed[op] |= bit[value]
+        for predecessor in predecessors[op]:
+            inputs_needed[op] |= inputs_needed[predecessor]
     for op in reversed(function.ops):
-        for other in earlier[op]:
-            feeds[other] |= feeds[op]
-    classes: defaultdict[object, Placement] = defaultdict(lambda: Placement(None, None))
+        for predecessor in predecessors[op]:
+            outputs_fed[predecessor] |= outputs_fed[op]
+    stream_of: defaultdict[object, Placement] = defaultdict(lambda: Placement(None, None))
     placement: dict[Op, Placement] = {}
-    for unit in function.units():
-        last = unit[-1]
+    for group in function.units():
+        last = group[-1]
         if last.definition is not CONST and not streams.is_pinned(last, effects):
-            key = (plan.placement.get(last), needs[last], feeds[last])
-            placement.update(dict.fromkeys(unit, classes[key]))
-    return Plan(list(classes.values()), placement, plan.ordering)
+            key = (plan.placement.get(last), inputs_needed[last], outputs_fed[last])
+            placement.update(dict.fromkeys(group, stream_of[key]))
+    return Plan(list(stream_of.values()), placement, plan.ordering)

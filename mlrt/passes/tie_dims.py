@@ -1,4 +1,7 @@
-"""Specialises a function for calls in which the sizes that share a label are equal."""
+"""Specialises a function for calls in which dimensions with the same label are equal.
+
+`mlrt.ir.labels` explains labels, and why an imported model does not assume that they are equal.
+"""
 
 from __future__ import annotations
 
@@ -15,38 +18,45 @@ from mlrt_ops.core import types
 
 
 def tied_function(module: Module, name: str) -> Function:
-    """A copy without streams, whose results have the types that the equal sizes imply."""
+    """Return a rejoined copy of function `name`, with types inferred from the tied dimensions."""
     function = rejoin(module, name)
     builder = Builder(labels.tied_signature(function.signature), module.signatures)
-    new = dict(zip(function.params, builder.params, strict=True))
+    value_map = dict(zip(function.params, builder.params, strict=True))
     for op in function.ops:
         receives = isinstance(op.definition, Control) and op.definition.receives
-        declared = [labels.tied(value.type) for value in op.results] if receives else None
-        operands = [new[value] for value in op.operands]
-        marks = attrs.evolve(op, origin=0)
-        results = builder.emit(op.definition, operands, op.attributes, op.location, declared, marks)
-        new.update(zip(op.results, results, strict=True))
-    returns = [new[value] for value in function.returns]
-    ports = tuple(
+        declared = [labels.tied_type(value.type) for value in op.results] if receives else None
+        operands = [value_map[value] for value in op.operands]
+        template = attrs.evolve(op, origin=0)
+        results = builder.emit(
+            op.definition, operands, op.attributes, op.location, declared, template
+        )
+        value_map.update(zip(op.results, results, strict=True))
+    returns = [value_map[value] for value in function.returns]
+    result_ports = tuple(
         Port(port.name, types.public(value.type)) if types.implies(value.type, port.type) else port
         for port, value in zip(builder.signature.results, returns, strict=True)
     )
-    builder.signature = attrs.evolve(builder.signature, results=ports)
+    builder.signature = attrs.evolve(builder.signature, results=result_ports)
     return builder.finish(returns, function.return_location)
 
 
 def labelled_signature(module: Module, name: str) -> Signature:
-    """The signature as the model's author meant it, with labels on results where they reach."""
+    """Return the signature as the model's author meant it, with labels inferred for the results."""
     signature = module.functions[name].signature
     return tied_function(module, name).signature if labels.has_repeats(signature) else signature
 
 
 def with_tied_signature(module: Module, name: str) -> tuple[Module, str]:
-    """`module` with `name` tied, and the name of a further signature that takes the other calls."""
+    """Return `module` with the dimensions of function `name` tied.
+
+    The original function is kept under a new name, for calls whose sizes differ. That name is the
+    second result.
+    """
     stem = name.rpartition("#")[0] or name
-    general = next(n for i in itertools.count(1) if (n := f"{stem}#{i}") not in module.functions)
+    candidates = (f"{stem}#{number}" for number in itertools.count(1))
+    untied_name = next(candidate for candidate in candidates if candidate not in module.functions)
     functions = unsplit(module).functions
-    signature = attrs.evolve(functions[name].signature, name=general)
-    functions[general] = attrs.evolve(functions[name], signature=signature)
+    signature = attrs.evolve(functions[name].signature, name=untied_name)
+    functions[untied_name] = attrs.evolve(functions[name], signature=signature)
     functions[name] = tied_function(module, name)
-    return passes.optimize(Module(functions)), general
+    return passes.optimize(Module(functions)), untied_name

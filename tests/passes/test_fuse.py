@@ -10,8 +10,8 @@ from tests.helpers import check, floats, function_of
 def groups(body, *arguments, results=1):
     text = function_of(body, *arguments, results=results)
     check(text, *arguments, tolerance=1e-4)
-    units = mlrt.parse(text)._module.functions["main"].units()
-    return [[op.name[3:] for op in unit] for unit in units if unit[0].name != "np.const"]
+    fusion_groups = mlrt.parse(text)._module.functions["main"].units()
+    return [[op.name[3:] for op in group] for group in fusion_groups if group[0].name != "np.const"]
 
 
 def test_a_written_out_layer_norm_is_one_native_kernel(launches):

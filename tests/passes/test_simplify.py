@@ -7,7 +7,7 @@ from tests.helpers import I64, check, floats, function_of, op_names, program
 BATCH = 'tensor<?x?x6xf32, ["batch", "seq", ""]>'
 
 
-def simplified(body, *arguments, types=None, results=1):
+def simplified_op_names(body, *arguments, types=None, results=1):
     text = function_of(body, *arguments, types=types, results=results)
     check(text, *arguments)
     return op_names(program(text))
@@ -22,7 +22,7 @@ def test_constants_fold_repeats_merge_and_dead_ops_go():
       %y = np.add(%a, %four)
       %r = np.multiply(%x, %y)
       return %r"""
-    assert simplified(body, floats(3)) == ["np.add", "np.multiply"]
+    assert simplified_op_names(body, floats(3)) == ["np.add", "np.multiply"]
 
 
 def test_different_ops_do_not_merge():
@@ -34,7 +34,7 @@ def test_different_ops_do_not_merge():
       %s = np.sum(%a) {axis = [0]}
       %t = np.sum(%a) {axis = [1]}
       return %p, %q, %s, %t"""
-    assert len(simplified(body, floats(2, 2), results=4)) == 4
+    assert len(simplified_op_names(body, floats(2, 2), results=4)) == 4
 
 
 @pytest.mark.parametrize("shape", [(2, 5, 6), (1, 1, 6), (0, 5, 6)])
@@ -51,7 +51,11 @@ def test_shape_arithmetic_becomes_one_read_of_the_input(shape):
       %target = np.concatenate(%rows, %tail)
       %r = np.reshape(%e, %target)
       return %r"""
-    assert simplified(body, floats(*shape), types=[BATCH]) == ["mlrt.dims", "np.exp", "np.reshape"]
+    assert simplified_op_names(body, floats(*shape), types=[BATCH]) == [
+        "mlrt.dims",
+        "np.exp",
+        "np.reshape",
+    ]
 
 
 def test_sizes_that_may_broadcast_are_not_taken_as_equal():
@@ -89,9 +93,9 @@ def test_a_declared_type_is_checked_even_if_only_its_shape_is_used():
 
 @pytest.mark.parametrize(("pure", "calls"), [(False, 3), (True, 1)])
 def test_users_kernels_stay_unless_pure(pure, calls):
-    seen = []
-    mlrt.kernel("test.note", results=[I64], pure=pure)(lambda x: seen.append(x) or x)
+    arguments = []
+    mlrt.kernel("test.note", results=[I64], pure=pure)(lambda x: arguments.append(x) or x)
     body = """%u = test.note(%a) %v = test.note(%a) %n = np.negative(%a) %w = test.note(%n)
         %r = np.add(%u, %v) return %r"""
     assert program(function_of(body, np.int64(0))).run_sync(4)["output_0"] == 8
-    assert len(seen) == calls
+    assert len(arguments) == calls
