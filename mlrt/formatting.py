@@ -1,4 +1,7 @@
-"""Plain text of at most 80 columns, which reads the same in a terminal and in a pipe."""
+"""Formats numbers, paragraphs and tables for reports.
+
+The output is plain text of at most 80 columns, which reads the same in a terminal and in a pipe.
+"""
 
 from __future__ import annotations
 
@@ -10,61 +13,73 @@ from rich.cells import cell_len
 from mlrt.errors import printable
 
 WIDTH = 80
-_GAP = 2
-_NARROWEST = 12
+_GAP = 2  # Spaces before each column of a table.
+_MIN_COLUMN_WIDTH = 6  # Cutting a column further would leave little but the "..".
 
 
-def _scaled(number: float, units: Sequence[str], step: int = 1000) -> str:
+def _with_unit(number: float, units: Sequence[str]) -> str:
+    """Format `number` to three significant digits. Each of `units` is 1000 of the one before."""
     power = 0
     while abs(number) >= 999.5 and power < len(units) - 1:
-        number, power = number / step, power + 1
-    digits = 0 if abs(number) >= 99.95 or not power else 1 if abs(number) >= 9.995 else 2
-    return f"{number:.{digits}f} {units[power]}".rstrip()
+        number, power = number / 1000, power + 1
+    if abs(number) >= 99.95 or power == 0:
+        decimals = 0
+    elif abs(number) >= 9.995:
+        decimals = 1
+    else:
+        decimals = 2
+    return f"{number:.{decimals}f} {units[power]}".rstrip()
 
 
 def duration(ns: float) -> str:
-    return _scaled(ns, ("ns", "us", "ms", "s"))
+    return _with_unit(ns, ("ns", "us", "ms", "s"))
 
 
 def size(count: float) -> str:
-    return _scaled(count, ("B", "kB", "MB", "GB", "TB"))
+    """Format a number of bytes, as in "1.50 MB"."""
+    return _with_unit(count, ("B", "kB", "MB", "GB", "TB"))
 
 
 def amount(count: float) -> str:
-    return _scaled(count, ("", "k", "M", "G", "T")).replace(" ", "")
+    """Format a count, as in "1.50M"."""
+    return _with_unit(count, ("", "k", "M", "G", "T")).replace(" ", "")
 
 
 def share(part: float, whole: float) -> str:
+    """Format a fraction as a percentage, or as "-" if `whole` is zero."""
     return f"{part / whole:.0%}" if whole else "-"
 
 
 def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def one_line(text: str) -> str:
+    """Escape the control characters and line breaks in `text`."""
     return printable(text).replace("\n", "\\n")
 
 
 def paragraph(text: str, indent: str = "") -> list[str]:
+    """Wrap `text` into lines. Lines after the first are indented twice by `indent`."""
     text = one_line(text)
-    wide = cell_len(text) > len(text)
+    has_wide_characters = cell_len(text) > len(text)
     return textwrap.wrap(
         text,
-        WIDTH // 2 if wide else WIDTH,
+        WIDTH // 2 if has_wide_characters else WIDTH,
         initial_indent=indent,
         subsequent_indent=indent * 2,
         break_on_hyphens=False,
     )
 
 
-def place(location: str) -> str:
-    """A location without the file of a model, whose nodes say more."""
-    _, found, node = location.partition(', node "')
-    return node.removesuffix('"') if found else location
+def short_location(location: str) -> str:
+    """Return only the node's name if `location` is a node of a model, else all of `location`."""
+    _, separator, node = location.partition(', node "')
+    return node.removesuffix('"') if separator else location
 
 
-def _cut(text: str, width: int, keep_end: bool) -> str:
+def _truncate(text: str, width: int, keep_end: bool) -> str:
+    """Cut `text` to `width` terminal cells, marking the cut with ".."."""
     if cell_len(text) <= width:
         return text
     text = text[-width:] if keep_end else text[:width]
@@ -74,25 +89,31 @@ def _cut(text: str, width: int, keep_end: bool) -> str:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]], align: str) -> list[str]:
-    """`align` has a letter for each column: l for names, r for numbers, and p for places.
+    """Return the lines of a table that fits the page. `header` may be empty.
 
-    Names lose their ends to fit, and places their starts. Numbers are never cut.
+    `align` has a letter for each column:
+      l  a name: aligned left, and cut at its end if the table is too wide;
+      p  a path or a location: aligned left, and cut at its start;
+      r  a number: aligned right, and never cut.
     """
     cells = [[one_line(cell) for cell in row] for row in (header, *rows) if row]
     widths = [min(WIDTH, max(map(cell_len, column))) for column in zip(*cells, strict=True)]
-    texts = [index for index, kind in enumerate(align) if kind != "r"]
-    for _ in range(sum(widths) + _GAP * len(widths) - WIDTH):
-        widest = max(texts, key=lambda index: widths[index])
-        widths[widest] -= widths[widest] > _NARROWEST // 2
+    text_columns = [index for index, kind in enumerate(align) if kind != "r"]
+    excess = sum(widths) + _GAP * len(widths) - WIDTH
+    for _ in range(excess):
+        widest = max(text_columns, key=lambda index: widths[index])
+        if widths[widest] > _MIN_COLUMN_WIDTH:
+            widths[widest] -= 1
 
-    def fitted(cell: str, width: int, kind: str) -> str:
-        cell = _cut(cell, width, kind == "p")
+    def format_cell(cell: str, width: int, kind: str) -> str:
+        cell = _truncate(cell, width, keep_end=kind == "p")
         padding = " " * (width - cell_len(cell))
         return " " * _GAP + (padding + cell if kind == "r" else cell + padding)
 
-    return ["".join(map(fitted, row, widths, align)).rstrip() for row in cells]
+    return ["".join(map(format_cell, row, widths, align)).rstrip() for row in cells]
 
 
-def section(title: str, lines: Sequence[str], more: int = 0) -> list[str]:
-    rest = [f"  and {more:,} more; --json has them all"] if more > 0 else []
-    return ["", *paragraph(title), *lines, *rest]
+def section(title: str, lines: Sequence[str], omitted: int = 0) -> list[str]:
+    """Return `lines` under a title, with a note if `omitted` rows were left out."""
+    footer = [f"  and {omitted:,} more; --json has them all"] if omitted > 0 else []
+    return ["", *paragraph(title), *lines, *footer]

@@ -1,4 +1,7 @@
-"""Versioned JSON files, read into attrs classes whose annotations say what is valid."""
+"""Versioned, checksummed JSON files, such as profiles and calibrations.
+
+A file is read into attrs classes, whose annotations say which values are valid.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,7 @@ from mlrt import files
 from mlrt.errors import InputError, printable
 
 Record = TypeVar("Record")
-_LARGEST = 2**63
+_NUMBER_LIMIT = 2**63  # Larger numbers would overflow NumPy's integers.
 
 
 def file_error(path: Path, message: str) -> InputError:
@@ -26,13 +29,14 @@ def file_error(path: Path, message: str) -> InputError:
 
 
 def _checksum(content: object) -> int:
-    """Of the values, not of the bytes, so that an editor may reformat the file."""
+    """Return a checksum of the values, not of the bytes, so that the file may be reformatted."""
     # Some tools write 2.0 as 2.
-    plain = json.loads(json.dumps(content), parse_int=float)
-    return zlib.crc32(json.dumps(plain, sort_keys=True).encode())
+    normalized = json.loads(json.dumps(content), parse_int=float)
+    return zlib.crc32(json.dumps(normalized, sort_keys=True).encode())
 
 
 def write_text(path: Path, text: str) -> None:
+    """Replace the file atomically. Raises InputError if it cannot be written."""
     try:
         with files.atomic_write(path) as file:
             file.write(text.encode(errors="replace"))
@@ -41,13 +45,18 @@ def write_text(path: Path, text: str) -> None:
 
 
 def encode(kind: str, version: int, record: Any, findings: Mapping[str, Any] = {}) -> str:
-    """`findings` are for other readers. They follow from `record`, and are never read back."""
+    """Return the text of a file that holds `record`, an attrs instance.
+
+    `findings` are added at the top level for other tools. They are derived from `record`, and
+    `read` ignores them.
+    """
     content = json.loads(json.dumps({**findings, "record": attrs.asdict(record)}))
-    whole = {"format": f"mlrt {kind}", "version": version, "checksum": _checksum(content)}
-    return json.dumps(whole | content, separators=(",", ":"))
+    header = {"format": f"mlrt {kind}", "version": version, "checksum": _checksum(content)}
+    return json.dumps(header | content, separators=(",", ":"))
 
 
 def read(path: Path, kind: str, version: int, cls: type[Record]) -> Record:
+    """Read a file that `encode` wrote into a `cls`. Raises InputError if it is not valid."""
     try:
         content = json.loads(files.decode_text(path.read_bytes()))
     except OSError as error:
@@ -58,11 +67,13 @@ def read(path: Path, kind: str, version: int, cls: type[Record]) -> Record:
         ) from None
     if not isinstance(content, dict) or content.pop("format", None) != f"mlrt {kind}":
         raise file_error(path, f"not a {kind} that mlrt saved")
-    found = content.pop("version", None)
-    if type(found) is int and found > version:
-        raise file_error(path, f"its format version is {found}, newer than this mlrt's {version}")
+    file_version = content.pop("version", None)
+    if type(file_version) is int and file_version > version:
+        raise file_error(
+            path, f"its format version is {file_version}, newer than this mlrt's {version}"
+        )
     try:
-        if found != version or content.pop("checksum", None) != _checksum(content):
+        if file_version != version or content.pop("checksum", None) != _checksum(content):
             raise ValueError("its checksum does not match")
         record: Record = _converter(typing.cast(Any, cls))(content.get("record"))
     except (ValueError, RecursionError) as error:
@@ -72,44 +83,64 @@ def read(path: Path, kind: str, version: int, cls: type[Record]) -> Record:
 
 @functools.cache
 def _converter(hint: Any) -> Callable[[Any], Any]:
-    """Checks a JSON value against `hint`. Every number in these files is finite, and 0 or more."""
-    origin, parts = typing.get_origin(hint), typing.get_args(hint)
+    """Return a function that converts a JSON value to the type `hint`, or raises ValueError."""
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if attrs.has(hint):
+        return _record_converter(hint)
+    if origin in (types.UnionType, typing.Union):  # The only unions are `T | None`.
+        convert = _converter(arguments[0])
+        return lambda value: None if value is None else convert(value)
+    if origin in (dict, list, tuple):
+        return _container_converter(hint)
+    return _scalar_converter(hint)
 
-    def wrong(value: Any) -> ValueError:
-        return ValueError(f"expected {getattr(hint, '__name__', hint)}, got {repr(value)[:40]}")
 
-    def record(value: Any) -> Any:
+def _mismatch(hint: Any, value: Any) -> ValueError:
+    return ValueError(f"expected {getattr(hint, '__name__', hint)}, got {repr(value)[:40]}")
+
+
+def _record_converter(cls: Any) -> Callable[[Any], Any]:
+    fields = {name: _converter(hint) for name, hint in typing.get_type_hints(cls).items()}
+
+    def convert_record(value: Any) -> Any:
         if not isinstance(value, dict) or value.keys() != fields.keys():
-            raise wrong(value)
-        return hint(**{name: convert(value[name]) for name, convert in fields.items()})
+            raise _mismatch(cls, value)
+        return cls(**{name: convert(value[name]) for name, convert in fields.items()})
 
-    def container(value: Any) -> Any:
+    return convert_record
+
+
+def _container_converter(hint: Any) -> Callable[[Any], Any]:
+    origin = typing.get_origin(hint)
+    converters = list(map(_converter, typing.get_args(hint)))
+
+    def convert_container(value: Any) -> Any:
         if origin is dict and isinstance(value, dict):
-            return {key: inner[1](item) for key, item in value.items()}
+            return {key: converters[1](item) for key, item in value.items()}
         if origin is list and isinstance(value, list):
-            return list(map(inner[0], value))
-        if origin is tuple and isinstance(value, list) and len(value) == len(inner):
-            return tuple(convert(item) for convert, item in zip(inner, value, strict=True))
-        raise wrong(value)
+            return list(map(converters[0], value))
+        if origin is tuple and isinstance(value, list) and len(value) == len(converters):
+            return tuple(convert(item) for convert, item in zip(converters, value, strict=True))
+        raise _mismatch(hint, value)
 
-    def scalar(value: Any) -> Any:
+    return convert_container
+
+
+def _scalar_converter(hint: Any) -> Callable[[Any], Any]:
+    """Every number in these files must be finite and not negative."""
+    origin, choices = typing.get_origin(hint), typing.get_args(hint)
+
+    def check_scalar(value: Any) -> Any:
         if origin is typing.Literal:
-            valid = isinstance(value, str) and value in parts
+            valid = isinstance(value, str) and value in choices
         elif hint in (int, float):
-            valid = type(value) in (int, hint) and 0 <= value < _LARGEST and math.isfinite(value)
+            valid = (
+                type(value) in (int, hint) and 0 <= value < _NUMBER_LIMIT and math.isfinite(value)
+            )
         else:
             valid = type(value) is hint
         if not valid:
-            raise wrong(value)
+            raise _mismatch(hint, value)
         return value
 
-    if attrs.has(hint):
-        fields = {name: _converter(each) for name, each in typing.get_type_hints(hint).items()}
-        return record
-    if origin in (types.UnionType, typing.Union):
-        present = _converter(parts[0])
-        return lambda value: None if value is None else present(value)
-    if origin in (dict, list, tuple):
-        inner = list(map(_converter, parts))
-        return container
-    return scalar
+    return check_scalar

@@ -112,7 +112,7 @@ def _can_join(op: Op, group: _Group) -> bool:
 
 def _fusion_role(op: Op, role_cache: dict[object, _Role]) -> _Role:
     kernel = op.definition
-    if not isinstance(kernel, Kernel) or kernel.formula is None or op.fixed_cost:
+    if not isinstance(kernel, Kernel) or kernel.scalar_expr is None or op.fixed_cost:
         return None
     # A scalar constant becomes a literal in the scalar expression, so its value matters too.
     operand_keys = [

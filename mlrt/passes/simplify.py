@@ -160,10 +160,14 @@ class _Simplifier:
 
 def _fold_identity(op: Op) -> Sequence[Value] | None:
     """Replace an op that returns an operand unchanged, such as `x * 1`, by that operand."""
-    if not isinstance(op.definition, Kernel) or op.definition.forwards is None or op.fixed_cost:
+    if (
+        not isinstance(op.definition, Kernel)
+        or op.definition.identity_operand is None
+        or op.fixed_cost
+    ):
         return None
     constants = [value.constant for value in op.operands]
-    position = constant_folding.forwarded_operand(
+    position = constant_folding.identity_operand(
         op.definition, op.operand_types, constants, op.results[0].type
     )
     return None if position is None else [op.operands[position]]

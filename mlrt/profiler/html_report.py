@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from pathlib import Path
 
-from mlrt.formatting import duration, place, plural, share
+from mlrt.formatting import duration, plural, share, short_location
 from mlrt.profiler import json_summary, svg_charts
 from mlrt.profiler.records import PARTS, Call, Record, Subject
 from mlrt.profiler.svg_charts import Markup, element
@@ -90,7 +90,7 @@ def _kernels(subject: Subject) -> Markup:
     rows = [
         (
             k.name,
-            place(k.location),
+            short_location(k.location),
             f"{k.runs:g}",
             *map(_time, (k.total, k.predicted, k.measured, k.each.p90, k.each.p99)),
         )

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 from mlrt import formatting
-from mlrt.formatting import amount, paragraph, place, plural, section, share, size, table
+from mlrt.formatting import amount, paragraph, plural, section, share, short_location, size, table
 from mlrt.profiler.records import PARTS
 
 Facts: TypeAlias = Mapping[str, Any]
@@ -100,7 +100,7 @@ def format_estimate(facts: Facts) -> str:
     header = ("kernel", "runs", "cost", "share", "critical", "flops", "traffic")
     lines += section("By kernel", table(header, rows, "lrrrrrr"), len(named) - _ROWS)
     costliest = [
-        (k["name"], place(k["location"]), _runs(k["runs"]), _time(k["cost_s"]))
+        (k["name"], short_location(k["location"]), _runs(k["runs"]), _time(k["cost_s"]))
         for k in kernels[:_FEW]
     ]
     lines += section("Costliest", table(("kernel", "where", "runs", "cost"), costliest, "lprr"))
@@ -118,7 +118,7 @@ def _assumptions(facts: Facts) -> list[str]:
     """Those that can be overridden come first, and repeats are counted."""
     places: defaultdict[tuple[str, str, str], list[str]] = defaultdict(list)
     for each in sorted(facts["assumptions"], key=lambda each: each["option"] or "", reverse=True):
-        places[each["name"], each["what"], each["option"]].append(place(each["location"]))
+        places[each["name"], each["what"], each["option"]].append(short_location(each["location"]))
     sentences = [f"Unknown sizes of {name} are 1 (--shape)" for name in facts["assumed_inputs"]]
     for (name, what, option), where in places.items():
         others = f" and {len(where) - 1} more" * (len(where) > 1)
@@ -170,7 +170,12 @@ def _subject(facts: Facts) -> list[str]:
     header = ("kernel", "where", "predicted", "measured")
 
     def row(k: Facts) -> tuple[str, ...]:
-        return k["name"], place(k["location"]), _time(k["predicted_s"]), _time(k["measured_s"])
+        return (
+            k["name"],
+            short_location(k["location"]),
+            _time(k["predicted_s"]),
+            _time(k["measured_s"]),
+        )
 
     costliest = [(*row(k), _time(k["p99_s"])) for k in kernels[:_ROWS]]
     each = table((*header, "p99"), costliest, "lprrr")
@@ -197,7 +202,7 @@ def format_comparison(facts: Facts) -> str:
     lines += ["", *table(("", *header), [*wall, memory], "lrrr")]
     lines += _split("Critical path", {"before": before["split"], "after": after["split"]})
     rows = [
-        (k["name"], place(k["location"]), *cells(k["before_s"], k["after_s"]))
+        (k["name"], short_location(k["location"]), *cells(k["before_s"], k["after_s"]))
         for k in facts["kernels"][:_ROWS]
     ]
     if any(row[1] for row in rows):

@@ -1,7 +1,11 @@
-"""Fits a module into a memory budget.
+"""Rematerialisation: fits a module into a memory budget.
 
-`steps` reads a function as steps that make and read buffers. `recompute` finds an order of them,
-with repeats, that stays within a budget in one stream. `overlap` then gives streams to the
-stretches that have room for them. `fitting` shares a budget among functions, and marks them as
-scheduled, so that no later pass undoes the plan.
+- `budget` is the public function, `mlrt.fit_memory`.
+- `footprints` finds the memory and time of each op, for the shapes of the largest call.
+- `steps` models a function as steps that write and read buffers.
+- `recompute` searches for a serial order of the steps, with repeats, that stays within a budget.
+  `eviction` produces its candidates.
+- `overlap` then finds the segments of that order that have room for concurrent streams.
+- `fitting` divides the budget among a function and its callees.
+- `rewriting` turns the plan into IR, marked as scheduled so that no later pass undoes it.
 """

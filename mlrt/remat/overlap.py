@@ -1,4 +1,8 @@
-"""Finds the stretches of a function whose streams fit a budget however they are scheduled."""
+"""Finds the segments of a function that can run as concurrent streams within a memory budget.
+
+A segment qualifies only if it fits under every possible schedule of its streams. Time is the index
+of a step in the serial order.
+"""
 
 from __future__ import annotations
 
@@ -12,51 +16,60 @@ from mlrt.ir.effects import EffectAnalysis
 from mlrt.ir.graph import Control, Function, Op, Value
 from mlrt.passes import streams
 from mlrt.passes.outline import Placement, Plan
-from mlrt.remat.steps import Buffer, Step, profile
+from mlrt.remat.steps import Buffer, Step, memory_curve, peak_bytes
 from mlrt_ops.core import types
 
 
 @attrs.frozen
-class Stretch:
-    """Consecutive steps that have streams, all of which end before the next step begins."""
+class Segment:
+    """The steps from `start` to before `stop`, run as streams that all end before the next step."""
 
     start: int
     stop: int
-    peak: int
+    peak: int  # The most bytes that the function can have live during the segment.
 
 
-class Overlap:
+class OverlapPlanner:
+    """Bounds the memory of segments of one function, whose steps are in their final order."""
+
     def __init__(self, function: Function, steps: Sequence[Step], effects: EffectAnalysis) -> None:
         self._function, self._steps, self._effects = function, steps, effects
-        self.held = profile(steps)
-        self._made: dict[Buffer, int] = {}
+        self.memory_curve = memory_curve(steps)
+        self._write_time: dict[Buffer, int] = {}
         self._last_use: dict[Buffer | Value, int] = {}
         for time, step in enumerate(steps):
-            self._made.update(dict.fromkeys(step.makes, time))
-            self._last_use.update(dict.fromkeys([*step.reads, *step.makes, *step.inputs], time))
+            self._write_time.update(dict.fromkeys(step.writes, time))
+            self._last_use.update(dict.fromkeys([*step.reads, *step.writes, *step.inputs], time))
 
-    def whole(self) -> Stretch | None:
-        """The function as the compiler would split it. None if it would not."""
-        return self._stretch(0, len(self._steps))
+    def whole_function(self) -> Segment | None:
+        """Return the whole function as one segment, or None if the compiler would give it no
+        streams.
+        """
+        return self._segment(0, len(self._steps))
 
-    def within(self, budget: int) -> Iterator[Stretch]:
-        whole = self.whole()
-        if whole is None or whole.peak <= budget:
-            yield from filter(None, [whole])
+    def segments_within(self, budget: int) -> Iterator[Segment]:
+        """Yield disjoint segments, in order, that each fit `budget`."""
+        whole = self.whole_function()
+        if whole is None:
             return
-        times = range(len(self._steps))
-        for stays, run in itertools.groupby(times, lambda time: self._stays(self._steps[time])):
-            if not stays and (found := list(run)):
-                yield from self._halved(found[0], found[-1] + 1, budget)
+        if whole.peak <= budget:
+            yield whole
+            return
+        runs = itertools.groupby(range(len(self._steps)), lambda t: self._is_pinned(self._steps[t]))
+        for is_pinned, run in runs:
+            if not is_pinned:
+                times = list(run)
+                yield from self._bisect(times[0], times[-1] + 1, budget)
 
     def outputs(self, start: int, stop: int) -> list[Value]:
-        made = (
+        """Return the values that these steps define and that later steps use."""
+        results = (
             value for step in self._steps[start:stop] for op in step.ops for value in op.results
         )
-        return [value for value in made if self._last_use.get(value, 0) >= stop]
+        return [value for value in results if self._last_use.get(value, 0) >= stop]
 
-    def _stays(self, step: Step) -> bool:
-        """Whether it would mean something else in another function."""
+    def _is_pinned(self, step: Step) -> bool:
+        """Whether moving `step` into another function would change its meaning."""
         return not step.ops or any(
             streams.is_pinned(op, self._effects)
             or (isinstance(op.definition, Control) and op.definition.receives)
@@ -64,94 +77,110 @@ class Overlap:
             for op in step.ops
         )
 
-    def _halved(self, start: int, stop: int, budget: int) -> Iterator[Stretch]:
-        stretch = self._stretch(start, stop)
-        if stretch is not None and stretch.peak <= budget:
-            yield stretch
-        elif stretch is not None and stop - start > 2:
-            # Where least is held, independent pieces of work are most likely to end.
+    def _bisect(self, start: int, stop: int, budget: int) -> Iterator[Segment]:
+        """Yield these steps as one segment if that fits, or else the segments of their two halves."""
+        segment = self._segment(start, stop)
+        if segment is not None and segment.peak <= budget:
+            yield segment
+        elif segment is not None and stop - start > 2:
+            # Cut in the middle third, where least is live: independent work likely ends there.
             third, middle = (stop - start) // 3, (start + stop) // 2
             cuts = range(start + third, stop - third + 1)
-            cut = min(cuts, key=lambda time: (self._held_before(time), abs(time - middle)))
-            yield from self._halved(start, cut, budget)
-            yield from self._halved(cut, stop, budget)
+            cut = min(cuts, key=lambda time: (self._live_before(time), abs(time - middle)))
+            yield from self._bisect(start, cut, budget)
+            yield from self._bisect(cut, stop, budget)
 
-    def _held_before(self, time: int) -> int:
-        return self.held[time] - self._steps[time].needs
+    def _live_before(self, time: int) -> int:
+        return self.memory_curve[time] - self._steps[time].allocated_bytes
 
-    def _stretch(self, start: int, stop: int) -> Stretch | None:
+    def _segment(self, start: int, stop: int) -> Segment | None:
+        """Return these steps as a segment, or None if the compiler would give them no streams."""
         steps, part = self._steps[start:stop], self._function
         if len(steps) < len(self._steps):
             outputs = self.outputs(start, stop)
-            part = attrs.evolve(part, ops=[op for s in steps for op in s.ops], returns=outputs)
-            touched = {buffer: None for step in steps for buffer in (*step.reads, *step.makes)}
-            kept = [buffer for buffer in touched if self._last_use[buffer] >= stop]
-            steps = [*steps, Step((), outputs, kept)]
+            part = attrs.evolve(
+                part, ops=[op for step in steps for op in step.ops], returns=outputs
+            )
+            touched = {buffer: None for step in steps for buffer in (*step.reads, *step.writes)}
+            live_out = [buffer for buffer in touched if self._last_use[buffer] >= stop]
+            steps = [*steps, Step((), outputs, live_out)]
         plan = streams.analyse(part, self._effects)
         if not plan.streams:
             return None
-        earlier = {b for step in steps for b in step.reads if self._made[b] < start}
-        aside = self._held_before(start) - sum(buffer.size for buffer in earlier)
-        return Stretch(start, stop, aside + _worst_peak(steps, plan))
+        live_in = {
+            buffer for step in steps for buffer in step.reads if self._write_time[buffer] < start
+        }
+        untouched_bytes = self._live_before(start) - sum(buffer.size for buffer in live_in)
+        return Segment(start, stop, untouched_bytes + _worst_peak(steps, plan))
 
 
 def _worst_peak(steps: Sequence[Step], plan: Plan) -> int:
-    """The most that any schedule of these streams, on any number of workers, could hold.
+    """Return the most bytes that any schedule of the plan's streams could have live.
 
-    Time is the root's position. Each step has a first and a last time at which it may run.
+    Time is the position of the root stream. Each step has a first and a last time at which it may
+    run, on any number of workers. A buffer that several streams use counts over all the times of
+    its users. The buffers that are private to one stream count together, at their serial peak.
     """
-    stream_of = {s: plan.placement.get(s.ops[0]) if s.ops else None for s in steps}
-    first, last = _spans(steps, stream_of)
+    stream_of = {step: plan.placement.get(step.ops[0]) if step.ops else None for step in steps}
+    first, last = _time_windows(steps, stream_of)
     changes = [0] * (len(steps) + 1)
 
-    def hold(size: int, start: int, end: int) -> None:
+    def add_live_range(size: int, start: int, end: int) -> None:
         changes[start] += size
         changes[end + 1] -= size
 
-    users: defaultdict[Buffer, list[Step]] = defaultdict(list)
+    users_of: defaultdict[Buffer, list[Step]] = defaultdict(list)
     for step in steps:
-        for buffer in (*step.makes, *step.reads):
-            users[buffer].append(step)
+        for buffer in (*step.writes, *step.reads):
+            users_of[buffer].append(step)
     private: set[Buffer] = set()
-    for buffer, found in users.items():
-        inside = found[0] is buffer.maker
-        if inside and stream_of[found[0]] and len({stream_of[step] for step in found}) == 1:
+    for buffer, users in users_of.items():
+        is_written_here = users[0] is buffer.producer
+        user_streams = {stream_of[step] for step in users}
+        if is_written_here and len(user_streams) == 1 and None not in user_streams:
             private.add(buffer)
         else:
-            hold(buffer.size, first[found[0]] if inside else 0, max(last[s] for s in found))
-    members: defaultdict[Placement | None, list[Step]] = defaultdict(list)
+            start = first[users[0]] if is_written_here else 0
+            add_live_range(buffer.size, start, max(last[step] for step in users))
+    steps_by_stream: defaultdict[Placement | None, list[Step]] = defaultdict(list)
     for step, stream in stream_of.items():
-        members[stream].append(step)
-    for step in members.pop(None):
-        hold(step.scratch, first[step], last[step])
-    for own in members.values():
-        alone = [
-            attrs.evolve(
-                s, reads=[*private.intersection(s.reads)], makes=[*private.intersection(s.makes)]
-            )
-            for s in own
-        ]
-        hold(max(profile(alone)), first[own[0]], last[own[-1]])
+        steps_by_stream[stream].append(step)
+    for step in steps_by_stream.pop(None):
+        add_live_range(step.scratch, first[step], last[step])
+    for stream_steps in steps_by_stream.values():
+        private_peak = peak_bytes([_restrict(step, private) for step in stream_steps])
+        add_live_range(private_peak, first[stream_steps[0]], last[stream_steps[-1]])
     return max(itertools.accumulate(changes))
 
 
-def _spans(
+def _restrict(step: Step, buffers: set[Buffer]) -> Step:
+    """Return a copy of `step` that reads and writes only those of its buffers in `buffers`."""
+    reads, writes = buffers.intersection(step.reads), buffers.intersection(step.writes)
+    return attrs.evolve(step, reads=list(reads), writes=list(writes))
+
+
+def _time_windows(
     steps: Sequence[Step], stream_of: dict[Step, Placement | None]
 ) -> tuple[dict[Step, int], dict[Step, int]]:
+    """Return the first and the last time at which each step may run.
+
+    A step of the root, whose stream is None, runs at its own index. A step of another stream may
+    run at any time between its predecessors and its successors.
+    """
     step_of: dict[Op | None, Step] = {op: step for step in steps for op in step.ops}
-    before: dict[Step, list[Step]] = {}
-    latest: dict[Placement | None, Step] = {}
+    predecessors: dict[Step, list[Step]] = {}
+    previous_in_stream: dict[Placement | None, Step] = {}
     for step, stream in stream_of.items():
         ops = [value.op for value in step.inputs] + ([stream.after] if stream else [])
-        before[step] = [step_of[op] for op in ops if op in step_of]
-        before[step] += [latest[stream]] if stream in latest else []
-        latest[stream] = step
+        predecessors[step] = [step_of[op] for op in ops if op in step_of]
+        predecessors[step] += [previous_in_stream[stream]] if stream in previous_in_stream else []
+        previous_in_stream[stream] = step
     first: dict[Step, int] = {}
     for time, step in enumerate(steps):
-        earliest = max((first[other] for other in before[step]), default=0)
+        earliest = max((first[predecessor] for predecessor in predecessors[step]), default=0)
         first[step] = earliest if stream_of[step] else time
     last = {step: len(steps) - 1 if stream_of[step] else first[step] for step in steps}
     for step in reversed(steps):
-        for other in before[step]:
-            last[other] = min(last[other], last[step])
+        for predecessor in predecessors[step]:
+            last[predecessor] = min(last[predecessor], last[step])
     return first, last

@@ -10,81 +10,106 @@ import numpy as np
 from mlrt.ir.graph import Op
 from mlrt.remat import eviction
 from mlrt.remat.eviction import Policy
-from mlrt.remat.steps import Buffer, Step, peak, profile
+from mlrt.remat.steps import Buffer, Step, memory_curve, peak_bytes
 
 # The problem is NP-hard, and no one policy wins on chains, residual blocks and attention alike.
 _POLICIES = (
-    Policy(1, 1, False),
-    Policy(1, 1, True),
-    Policy(0.1, 0.5, True),
-    Policy(0.02, 0.2, False),
+    Policy(neighbour_weight=1, distance_exponent=1, keeps_checkpoints=False),
+    Policy(neighbour_weight=1, distance_exponent=1, keeps_checkpoints=True),
+    Policy(neighbour_weight=0.1, distance_exponent=0.5, keeps_checkpoints=True),
+    Policy(neighbour_weight=0.02, distance_exponent=0.2, keeps_checkpoints=False),
 )
 _PRECISION = 32  # The search for the lowest peak ends within one part in this many.
-_ROUNDS = 4
-_TIGHTER = 0.7
+_PRUNING_ROUNDS = 4  # Each round of removing repeats can make room to remove more.
+_TIGHTENING_FACTOR = 0.7  # How `best_effort` lowers the budget between attempts.
 
 
-class Search:
-    """Orders leave out views, which cost nothing, and so are taken where they are needed."""
+class OrderSearch:
+    """Searches the orders of one function's steps. `without_repeats` only reorders them.
+
+    Orders leave out views: a view costs nothing, so `rewriting` takes it wherever it is needed.
+    """
 
     def __init__(self, steps: Sequence[Step]) -> None:
-        given = [step for step in steps if not step.is_view]
-        hoisted = [step for step in _hoisted(steps) if not step.is_view]
-        self.plain = min(given, hoisted, key=peak)
-        self._floor = max(s.needs + sum(b.size for b in s.reads) for s in self.plain)
+        original = [step for step in steps if not step.is_view]
+        hoisted = [step for step in _hoist_freeing_steps(steps) if not step.is_view]
+        self.without_repeats = min(original, hoisted, key=peak_bytes)
+        # No order can go below what one step reads and allocates.
+        self._min_peak = max(
+            step.allocated_bytes + sum(buffer.size for buffer in step.reads)
+            for step in self.without_repeats
+        )
 
-    def cheapest(self, budget: int) -> list[Step] | None:
-        if peak(self.plain) <= budget:
-            return self.plain
-        if budget < self._floor:
+    def cheapest_within(self, budget: int) -> list[Step] | None:
+        """Return the quickest order that any policy finds within `budget`, or None."""
+        if peak_bytes(self.without_repeats) <= budget:
+            return self.without_repeats
+        if budget < self._min_peak:
             return None
-        found = (eviction.within(self.plain, budget, policy) for policy in _POLICIES)
-        return min((thrifty(order, budget) for order in found if order), key=cost, default=None)
+        orders = (eviction.find_order(self.without_repeats, budget, policy) for policy in _POLICIES)
+        pruned = (_remove_needless_repeats(order, budget) for order in orders if order)
+        return min(pruned, key=total_ns, default=None)
 
-    def lowest(self) -> list[Step]:
-        best, low = self.plain, self._floor
-        high, budget = peak(best), low
+    def lowest_peak(self) -> list[Step]:
+        """Return the order with the lowest peak, found by geometric bisection of the budget."""
+        best, low = self.without_repeats, self._min_peak
+        high, budget = peak_bytes(best), low
         while (high - low) * _PRECISION > high:
-            found = (eviction.within(self.plain, budget, policy) for policy in _POLICIES[:2])
-            if order := next(filter(None, found), None):
-                best = _without_unread(order)
-                high = peak(best)
+            orders = (
+                eviction.find_order(self.without_repeats, budget, policy)
+                for policy in _POLICIES[:2]
+            )
+            if order := next(filter(None, orders), None):
+                best = _remove_unread_writes(order)
+                high = peak_bytes(best)
             else:
                 low = budget + 1
             budget = int((low * high) ** 0.5)
-        return min(thrifty(best, high), self.cheapest(high) or best, key=cost)
+        return min(
+            _remove_needless_repeats(best, high), self.cheapest_within(high) or best, key=total_ns
+        )
 
-    def nearest(self, budget: int) -> list[Step]:
-        """For where `cheapest` fails. With much room, a policy may begin to drop buffers only once
-        they are too far from what they were made of. So it can succeed with less."""
-        lowest, tighter = self.lowest(), budget
-        if (least := peak(lowest)) >= budget:
+    def best_effort(self, budget: int) -> list[Step]:
+        """Return an order within `budget` if possible, else the lowest, once `cheapest_within`
+        fails.
+
+        With a generous budget, a policy may start to evict so late that the buffers are too far
+        from their resident ancestors to recompute. So a tighter budget can succeed where a looser
+        one failed.
+        """
+        lowest, tighter = self.lowest_peak(), budget
+        if (lowest_bytes := peak_bytes(lowest)) >= budget:
             return lowest
-        found = None
-        while not found and (tighter := int(tighter * _TIGHTER)) > least:
-            found = self.cheapest(tighter)
-        return thrifty(found or lowest, budget)
+        order = None
+        while not order and (tighter := int(tighter * _TIGHTENING_FACTOR)) > lowest_bytes:
+            order = self.cheapest_within(tighter)
+        return _remove_needless_repeats(order or lowest, budget)
 
 
-def cost(order: Sequence[Step]) -> int:
+def total_ns(order: Sequence[Step]) -> int:
     return sum(step.ns for step in order)
 
 
-def _hoisted(steps: Sequence[Step]) -> list[Step]:
-    """Each step that helps to free as much as it takes runs as soon as it can."""
+def _hoist_freeing_steps(steps: Sequence[Step]) -> list[Step]:
+    """Reorder the steps so that one which frees as much as it allocates runs as early as it can.
+
+    A step is credited with an equal share of each buffer among that buffer's remaining readers.
+    """
     step_of: dict[Op | None, Step] = {op: step for step in steps for op in step.ops}
     readers = Counter(buffer for step in steps if not step.is_view for buffer in step.reads)
     users: defaultdict[Step, list[Step]] = defaultdict(list)
-    waits: Counter[Step] = Counter()
+    unmet_inputs: Counter[Step] = Counter()
     for step in steps:
         for value in step.inputs:
             if value.op in step_of:
                 users[step_of[value.op]].append(step)
-                waits[step] += 1
+                unmet_inputs[step] += 1
     order: dict[Step, None] = {}
 
-    def frees(step: Step) -> bool:
-        return step.is_view or step.needs <= sum(b.size / readers[b] for b in step.reads)
+    def frees_memory(step: Step) -> bool:
+        return step.is_view or step.allocated_bytes <= sum(
+            buffer.size / readers[buffer] for buffer in step.reads
+        )
 
     for first in steps:
         pending = [first]
@@ -93,41 +118,53 @@ def _hoisted(steps: Sequence[Step]) -> list[Step]:
                 continue
             order[step] = None
             readers.subtract(() if step.is_view else step.reads)
-            waits.subtract(users[step])
-            pending += [u for u in users[step][::-1] if u.movable and not waits[u] and frees(u)]
+            unmet_inputs.subtract(users[step])
+            pending += [
+                user
+                for user in users[step][::-1]
+                if user.movable and not unmet_inputs[user] and frees_memory(user)
+            ]
     return list(order)
 
 
-def _without_unread(order: Sequence[Step]) -> list[Step]:
-    """A buffer that was dropped before any use has only moved."""
-    read: set[Buffer] = set()
-    ever = {buffer for step in order for buffer in step.reads}
-    kept = []
+def _remove_unread_writes(order: Sequence[Step]) -> list[Step]:
+    """Remove each computation of a buffer that is evicted before it is read.
+
+    The buffer is computed again later, so its step has in effect only moved.
+    """
+    read_later: set[Buffer] = set()
+    ever_read = {buffer for step in order for buffer in step.reads}
+    remaining = []
     for step in reversed(order):
-        if not step.repeatable or step.makes[0] in read or step.makes[0] not in ever:
-            kept.append(step)
-            read.difference_update(step.makes)
-            read.update(step.reads)
-    return kept[::-1]
+        if not step.repeatable or step.writes[0] in read_later or step.writes[0] not in ever_read:
+            remaining.append(step)
+            read_later.difference_update(step.writes)
+            read_later.update(step.reads)
+    return remaining[::-1]
 
 
-def thrifty(order: Sequence[Step], budget: int) -> list[Step]:
-    """Without the repeats that there turns out to be room to avoid, the dearest first."""
-    kept = _without_unread(order)
-    for _ in range(_ROUNDS):
-        held = np.array(profile(kept))
-        last_seen: dict[Buffer, int] = {}
-        gaps = []
-        for time, step in enumerate(kept):
-            if step.repeatable and (buffer := step.makes[0]) in last_seen:
-                gaps.append((step.ns / buffer.size, last_seen[buffer] + 1, time, buffer.size))
-            last_seen.update(dict.fromkeys([*step.reads, *step.makes], time))
+def _remove_needless_repeats(order: Sequence[Step], budget: int) -> list[Step]:
+    """Remove the recomputations of buffers that `budget` has room to keep.
+
+    The most expensive per byte are removed first.
+    """
+    pruned = _remove_unread_writes(order)
+    for _ in range(_PRUNING_ROUNDS):
+        curve = np.array(memory_curve(pruned))
+        last_access: dict[Buffer, int] = {}
+        gaps = []  # For each repeat: ns per byte, the times when the buffer is absent, its size.
+        for time, step in enumerate(pruned):
+            if step.repeatable and (buffer := step.writes[0]) in last_access:
+                gaps.append((step.ns / buffer.size, last_access[buffer] + 1, time, buffer.size))
+            last_access.update(dict.fromkeys([*step.reads, *step.writes], time))
         needless = set()
         for _, start, end, size in sorted(gaps, reverse=True):
-            if held[start:end].max(initial=0) + size <= budget:
-                held[start:end] += size
+            if curve[start:end].max(initial=0) + size <= budget:
+                curve[start:end] += size
                 needless.add(end)
         if not needless:
             break
-        kept = _without_unread([step for time, step in enumerate(kept) if time not in needless])
-    return kept
+        pruned = _remove_unread_writes(
+            [step for time, step in enumerate(pruned) if time not in needless]
+        )
+    return pruned

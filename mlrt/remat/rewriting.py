@@ -1,4 +1,4 @@
-"""Writes a plan back as IR."""
+"""Turns a memory plan into IR: reorders and repeats ops, outlines segments, and adds streams."""
 
 from __future__ import annotations
 
@@ -20,131 +20,162 @@ from mlrt_ops.core.dims import UNKNOWN, Dim, Sym
 
 
 class _Copier:
+    """Builds a function from copies of another's ops, each of which may be copied repeatedly."""
+
     def __init__(
         self, signature: Signature, params: Sequence[Value], signatures: Mapping[str, Signature]
     ) -> None:
         self.builder = Builder(signature, signatures)
-        self.new = dict(zip(params, self.builder.params, strict=True))
-        self.sources: dict[Op, Op] = {}
+        self.value_map = dict(zip(params, self.builder.params, strict=True))
+        self.sources: dict[Op, Op] = {}  # The op that each new op is a copy of.
         self._groups = itertools.count(1)
 
-    def get(self, values: Iterable[Value]) -> list[Value]:
+    def lookup(self, values: Iterable[Value]) -> list[Value]:
+        """Return the latest copy of each value. A constant is copied at its first use."""
         values = list(values)
         for value in values:
-            if value not in self.new and value.op is not None and value.constant is not None:
+            if value not in self.value_map and value.op is not None and value.constant is not None:
                 self.copy([value.op])
-        return [self.new[value] for value in values]
+        return [self.value_map[value] for value in values]
 
-    def copy(self, unit: Sequence[Op]) -> None:
-        # Constants first, so that a fused group stays in one piece.
-        self.get(value for op in unit for value in op.operands if value.constant is not None)
-        group = next(self._groups) if unit[1:] else 0
-        for op in unit:
-            results = self.builder.copy(op, self.get(op.operands))
-            self.new.update(zip(op.results, results, strict=True))
-            self.builder.ops[-1].group = group
+    def copy(self, group: Sequence[Op]) -> None:
+        """Copy one op, or a fusion group under a new group number."""
+        # Copy the constants first, so that they do not come between the group's members.
+        self.lookup(value for op in group for value in op.operands if value.constant is not None)
+        group_number = next(self._groups) if len(group) > 1 else 0
+        for op in group:
+            results = self.builder.copy(op, self.lookup(op.operands))
+            self.value_map.update(zip(op.results, results, strict=True))
+            self.builder.ops[-1].group = group_number
             self.sources[self.builder.ops[-1]] = op
 
 
-def reordered(
+def reorder(
     function: Function,
     steps: Sequence[Step],
     order: Sequence[Step],
     signatures: Mapping[str, Signature],
 ) -> tuple[Function, dict[Op, Op]]:
-    """The function with its steps in this order, and the op that each new one is a copy of."""
+    """Return `function` with its steps in `order`, and the op that each new op is a copy of.
+
+    `order` has no views. Each view among `steps` is taken just before the first step that needs it.
+    """
     copier = _Copier(function.signature, function.params, signatures)
     views = {step.ops[-1].results[0]: step for step in steps if step.is_view}
-    taken_of: dict[Value, list[Value]] = {}  # The views that were taken of each value.
+    views_of: dict[Value, list[Value]] = {}  # The views that were taken of each value.
 
     def copy(step: Step) -> None:
+        # Forget the views of an earlier copy of this result, which would keep that copy alive.
         stale = list(step.ops[-1].results)
         while stale:
-            copier.new.pop(value := stale.pop(), None)
-            stale += taken_of.pop(value, ())
+            copier.value_map.pop(value := stale.pop(), None)
+            stale += views_of.pop(value, ())
         copier.copy(step.ops)
 
     for step in order:
         pending = list(step.inputs)
         while pending:
             view = views.get(pending[-1])
-            if view is None or pending[-1] in copier.new:
+            if view is None or pending[-1] in copier.value_map:
                 pending.pop()
-            elif missing := [v for v in view.inputs if v in views and v not in copier.new]:
+            elif missing := [
+                operand
+                for operand in view.inputs
+                if operand in views and operand not in copier.value_map
+            ]:
                 pending += missing
             else:
                 copy(view)
                 for value in view.inputs:
-                    taken_of.setdefault(value, []).append(pending[-1])
+                    views_of.setdefault(value, []).append(pending[-1])
         if step.ops:
             copy(step)
-    returns = copier.get(function.returns)
+    returns = copier.lookup(function.returns)
     return copier.builder.finish(returns, function.return_location), copier.sources
 
 
-def extracted(
+def outline_segments(
     function: Function,
     steps: Sequence[Step],
-    parts: Mapping[int, tuple[int, Sequence[Value]]],
+    segments: Mapping[int, tuple[int, Sequence[Value]]],
     signatures: dict[str, Signature],
 ) -> list[Function]:
-    """The function, and one that it calls for each part: a start, its stop and its outputs."""
+    """Move each segment into a function of its own. Returns the caller, then those functions.
+
+    `segments` maps the index of a segment's first step to its stop index and its outputs. The new
+    functions' signatures are added to `signatures`.
+    """
     root = _Copier(function.signature, function.params, signatures)
     names = (f"{function.name}_part_{number}" for number in itertools.count(1))
-    made, time = [], 0
+    callees, time = [], 0
     while steps[time].ops:
-        if time not in parts:
+        if time not in segments:
             root.copy(steps[time].ops)
             time += 1
             continue
-        stop, outputs = parts[time]
-        inside = {op for step in steps[time:stop] for op in step.ops}
-        used = (value for step in steps[time:stop] for value in step.inputs)
-        inputs = list({v: None for v in used if v.op not in inside and v.constant is None})
-        name = next(name for name in names if name not in signatures)
-        place = steps[time].ops[0].location
-        threshold = function.signature.cost_threshold
-        signature = Signature(name, *_ports(inputs, outputs), place, cost_threshold=threshold)
-        signatures[name] = signature
-        part = _Copier(signature, inputs, signatures)
-        for step in steps[time:stop]:
-            part.copy(step.ops)
-        made.append(part.builder.finish(part.get(outputs), place))
-        results = root.builder.emit(
-            control.CALL, root.get(inputs), {"callee": FunctionRef(name)}, place
+        stop, outputs = segments[time]
+        segment_ops = {op for step in steps[time:stop] for op in step.ops}
+        operands = (value for step in steps[time:stop] for value in step.inputs)
+        inputs = list(
+            {
+                value: None
+                for value in operands
+                if value.op not in segment_ops and value.constant is None
+            }
         )
-        root.builder.ops[-1].cost = 1 + sum(op.cost for op in inside)
-        root.new.update(zip(outputs, results, strict=True))
+        name = next(name for name in names if name not in signatures)
+        location = steps[time].ops[0].location
+        threshold = function.signature.cost_threshold
+        signature = Signature(
+            name, *_segment_ports(inputs, outputs), location, cost_threshold=threshold
+        )
+        signatures[name] = signature
+        callee = _Copier(signature, inputs, signatures)
+        for step in steps[time:stop]:
+            callee.copy(step.ops)
+        callees.append(callee.builder.finish(callee.lookup(outputs), location))
+        results = root.builder.emit(
+            control.CALL, root.lookup(inputs), {"callee": FunctionRef(name)}, location
+        )
+        root.builder.ops[-1].cost = 1 + sum(op.cost for op in segment_ops)
+        root.value_map.update(zip(outputs, results, strict=True))
         time = stop
-    return [root.builder.finish(root.get(function.returns), function.return_location), *made]
+    return [root.builder.finish(root.lookup(function.returns), function.return_location), *callees]
 
 
-def _ports(
+def _segment_ports(
     inputs: Sequence[Value], outputs: Sequence[Value]
 ) -> tuple[tuple[Port, ...], tuple[Port, ...]]:
-    """Every size that comes in is named, so that the caller still knows it on the way out."""
+    """Return the parameters and results of a segment's function.
+
+    Every incoming symbolic size gets a name, so that the caller can still infer the results' sizes.
+    """
     names: dict[Sym, Dim] = {}
 
-    def named(dim: Sym) -> Dim:
+    def name_dim(dim: Sym) -> Dim:
         return dim if dim is UNKNOWN else names.setdefault(dim, dims.symbol(f"#{len(names)}"))
 
-    params = [types.map_dims(value.type, named) for value in inputs]
-    results = [types.map_dims(v.type, lambda dim: names.get(dim, UNKNOWN)) for v in outputs]
+    params = [types.map_dims(value.type, name_dim) for value in inputs]
+    results = [types.map_dims(value.type, lambda dim: names.get(dim, UNKNOWN)) for value in outputs]
     return (
         tuple(Port(f"arg{index}", type) for index, type in enumerate(params)),
         tuple(Port(output_name(index), type) for index, type in enumerate(results)),
     )
 
 
-def scheduled(module: Module, planned: Mapping[str, bool]) -> Module:
-    """Split the `planned` functions, if true, or leave them whole. Then nothing may change them."""
+def split_and_freeze(module: Module, planned: Mapping[str, bool]) -> Module:
+    """Split functions into streams, and mark the planned ones as scheduled.
+
+    `planned` says, for each function that has a memory plan, whether it may have streams. Other
+    functions are split as usual.
+    """
     effects, signatures = EffectAnalysis(module), module.signatures
     functions: dict[str, Function] = {}
     for name, function in module.functions.items():
         plan = analyse(function, effects) if planned.get(name, True) else None
         for part in outline(function, plan, signatures) if plan and plan.streams else [function]:
             functions[part.name] = part
-            if name in planned:  # Its streams become its own, which cannot be rejoined.
+            if name in planned:  # Erase the marks of the split, so that `rejoin` cannot undo it.
                 part.signature = attrs.evolve(
                     part.signature, cost_threshold=SCHEDULED, is_stream=False
                 )

@@ -1,7 +1,7 @@
-"""Turns what users pass into values of a declared type, never changing a meaning.
+"""Converts what users pass into values of a declared type, without changing its meaning.
 
-An array keeps its dtype, so the wrong one is an error. Python numbers and lists have none, and
-convert if every element survives; floats may round, as they do when written in source.
+An array keeps its dtype, so the wrong dtype is an error. Python numbers and lists have no dtype,
+and convert if every element is preserved; floats may round, as they do when written in source.
 """
 
 from __future__ import annotations
@@ -17,61 +17,78 @@ from mlrt_ops.core.dtypes import BOOL, STRING, Array, DType
 from mlrt_ops.core.types import ListType, OptionalType, RuleError, TensorList, Type
 from mlrt_ops.kernels import tensor_proto
 
+# What may be converted to the declared dtype. An array must already have that dtype.
+_LITERALS = (np.generic, list, tuple, range, int, float, complex, str)
 
-def convert(given: Any, declared: Type, sizes: dict[str, int]) -> Any:
-    """Raises RuleError. Named sizes are bound in `sizes`."""
+
+def convert(argument: Any, declared: Type, sizes: dict[str, int]) -> Any:
+    """Return `argument` as a value of type `declared`, or raise RuleError.
+
+    `sizes` has the sizes of the named dimensions that are bound so far, and gains those of this
+    value.
+    """
     value: Any
     if isinstance(declared, OptionalType):
-        return None if given is None else convert(given, declared.element, {})
+        return None if argument is None else convert(argument, declared.element, {})
     if isinstance(declared, ListType):
-        if not isinstance(given, list | tuple):
-            raise RuleError(f"expected a list for {declared}, got {_kind(given)}")
-        value = TensorList([convert(item, declared.element, {}) for item in given])
+        if not isinstance(argument, list | tuple):
+            raise RuleError(f"expected a list for {declared}, got {_describe(argument)}")
+        value = TensorList([convert(item, declared.element, {}) for item in argument])
     else:
-        value = _tensor(given, types.dtype_of(declared))
+        value = _to_array(argument, types.dtype_of(declared))
     types.check(value, declared, sizes)
     return value
 
 
 def from_tensor_proto(data: bytes) -> Array:
-    """The read-only array that a serialized TensorFlow `TensorProto` holds."""
+    """Decode a serialized TensorFlow `TensorProto`. TensorFlow need not be installed.
+
+    Args:
+        data: The result of the proto's `SerializeToString()`.
+
+    Returns:
+        The tensor, as a read-only NumPy array.
+
+    Raises:
+        InputError: If `data` is not bytes, or is not a valid `TensorProto` of a supported dtype.
+
+    Example:
+        >>> mlrt.from_tensor_proto(bytes.fromhex("0803 120412020802 3a020407"))
+        array([4, 7], dtype=int32)
+    """
     if not isinstance(data, bytes | bytearray | memoryview):
-        raise InputError(f"expected a TensorProto's SerializeToString(), got {_kind(data)}")
+        raise InputError(f"expected a TensorProto's SerializeToString(), got {_describe(data)}")
     try:
         return tensor_proto.decode(bytes(data))
     except RuleError as error:
         raise InputError(str(error)) from None
 
 
-def _kind(given: Any) -> str:
-    return "None" if given is None else f"a {type(given).__name__}"
+def _describe(argument: Any) -> str:
+    return "None" if argument is None else f"a {type(argument).__name__}"
 
 
-def _tensor(given: Any, dtype: DType | None) -> Array:
-    if not isinstance(given, np.ndarray) and hasattr(given, "__dlpack__"):
-        given = dlpack.borrow(given)
-    plain = isinstance(given, np.generic | list | tuple | range | int | float | complex | str)
-    if not plain and not hasattr(given, "__array__"):
-        raise RuleError(f"expected an array, a number or a list, got {_kind(given)}")
-    if type(given).__name__ == "MaskedArray":
+def _to_array(argument: Any, dtype: DType | None) -> Array:
+    """Return `argument` as an array. Only Python data and NumPy scalars are cast to `dtype`."""
+    if not isinstance(argument, np.ndarray) and hasattr(argument, "__dlpack__"):
+        argument = dlpack.borrow(argument)
+    is_literal = isinstance(argument, _LITERALS)
+    if not is_literal and not hasattr(argument, "__array__"):
+        raise RuleError(f"expected an array, a number or a list, got {_describe(argument)}")
+    if type(argument).__name__ == "MaskedArray":  # By name, since `numpy.ma` is slow to import.
         raise RuleError("a masked array would lose its mask; pass its .filled(value)")
     try:
-        array = np.asarray(given)
+        array = np.asarray(argument)
     except (ValueError, TypeError, RuntimeError) as error:
-        ragged = plain and "inhomogeneous" in str(error)
-        raise RuleError("its rows differ in length" if ragged else str(error)) from None
+        raise _not_an_array(error, is_literal) from None
     if array.ndim > types.MAX_RANK:
         raise RuleError(f"it has {array.ndim} dimensions; the limit is {types.MAX_RANK}")
-    if plain and dtype is not None and dtype != STRING:  # To NumPy, float64 equals None.
-        return _numbers(given, array, dtype)
-    if array.dtype.kind in "UTO" or (plain and dtype == STRING):
-        # NumPy would turn the number in ["a", 1] into text, so look at what was given.
-        array = np.asarray(given if plain else array, object)
-        for item in array.flat:
-            if not isinstance(item, str):
-                raise RuleError(
-                    f"expected only numbers or only strings, but it holds {_kind(item)}"
-                )
+    if is_literal and dtype is not None:  # Test with `is`: to NumPy, float64 equals None.
+        if dtype == STRING:
+            return _to_strings(argument)
+        return _cast_numbers(argument, array, dtype)
+    if array.dtype.kind in "UTO":
+        return _to_strings(argument if is_literal else array)
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))
     if array.dtype not in dtypes.NAMES:
@@ -79,27 +96,55 @@ def _tensor(given: Any, dtype: DType | None) -> Array:
     return array
 
 
-def _numbers(given: Any, array: Array, dtype: DType) -> Array:
-    whole = dtype == BOOL or dtypes.is_integer(dtype)
+def _not_an_array(error: Exception, is_literal: bool) -> RuleError:
+    is_ragged = is_literal and "inhomogeneous" in str(error)
+    return RuleError("its rows differ in length" if is_ragged else str(error))
+
+
+def _to_strings(argument: Any) -> Array:
+    # Convert to objects, because NumPy would otherwise turn the number in ["a", 1] into text.
+    array = np.asarray(argument, object)
+    for item in array.flat:
+        if not isinstance(item, str):
+            raise RuleError(
+                f"expected only numbers or only strings, but it holds {_describe(item)}"
+            )
+    return array
+
+
+def _cast_numbers(argument: Any, array: Array, dtype: DType) -> Array:
+    """Cast `array`, which NumPy made from `argument`, to `dtype`, unless a value would be lost."""
     if array.dtype == dtype:
         return array
-    if array.dtype.kind in "OUSMm" or (whole and array.dtype.kind not in "iub"):
-        # NumPy may have rounded large integers to floats, so go back to the elements.
-        array = np.asarray(given, object)
+    to_integers = dtype == BOOL or dtypes.is_integer(dtype)
+    if array.dtype.kind in "OUSMm" or (to_integers and array.dtype.kind not in "iub"):
+        # NumPy may have rounded large integers to floats, so go back to the original elements.
+        array = np.asarray(argument, object)
         for item in array.flat:
-            number = isinstance(item, int | float | np.bool_ | np.integer | np.floating)
-            if not number or (
-                whole and isinstance(item, float | np.floating) and not float(item).is_integer()
+            if not isinstance(item, int | float | np.bool_ | np.integer | np.floating):
+                raise _lossy_conversion(item, dtype)
+            if (
+                to_integers
+                and isinstance(item, float | np.floating)
+                and not float(item).is_integer()
             ):
-                raise _lost(item, dtype)
+                raise _lossy_conversion(item, dtype)
     if array.dtype.kind == "c" and dtype.kind != "c":
-        raise _lost(array.flat[0], dtype)
-    if whole:
-        low, high = (0, 1) if dtype == BOOL else dtypes.limits(dtype)
-        for item in (array.min(), array.max()) if array.size else ():
-            if not low <= int(item) <= high:
-                raise _lost(item, dtype)
-        return array.astype(dtype)
+        raise _lossy_conversion(array.flat[0], dtype)
+    return _cast_to_integers(array, dtype) if to_integers else _cast_to_floats(array, dtype)
+
+
+def _cast_to_integers(array: Array, dtype: DType) -> Array:
+    low, high = (0, 1) if dtype == BOOL else dtypes.limits(dtype)
+    if array.size:
+        for extreme in (array.min(), array.max()):
+            if not low <= int(extreme) <= high:
+                raise _lossy_conversion(extreme, dtype)
+    return array.astype(dtype)
+
+
+def _cast_to_floats(array: Array, dtype: DType) -> Array:
+    """Rounding is allowed, but a finite number must stay finite."""
     try:
         wide = array.astype(np.complex128 if dtype.kind == "c" else np.float64)
     except OverflowError:
@@ -107,10 +152,10 @@ def _numbers(given: Any, array: Array, dtype: DType) -> Array:
     with np.errstate(all="ignore"):
         result = wide.astype(dtype)
     if (overflowed := np.isfinite(wide) != np.isfinite(result)).any():
-        raise _lost(wide[overflowed][0], dtype)
+        raise _lossy_conversion(wide[overflowed][0], dtype)
     return result
 
 
-def _lost(item: Any, dtype: DType) -> RuleError:
-    shown = repr(item.item() if isinstance(item, np.generic) else item)[:60]
-    return RuleError(f"{shown} cannot be converted to {dtype} without changing its meaning")
+def _lossy_conversion(item: Any, dtype: DType) -> RuleError:
+    text = repr(item.item() if isinstance(item, np.generic) else item)[:60]
+    return RuleError(f"{text} cannot be converted to {dtype} without changing its meaning")

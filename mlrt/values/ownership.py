@@ -1,7 +1,8 @@
-"""Keeps results apart from inputs, constants and each other.
+"""Ensures that a call's results share no memory with its inputs, constants or each other.
 
-Kernels write only to spare operands (see `reuse`), so inside a call values may share memory freely.
-Copies are made only where a value crosses to or from user code.
+A kernel writes only to an operand that nothing else can read (see `mlrt.plan.buffer_reuse`), so
+inside a call values may share memory freely. Copies are made only where a value crosses to or from
+user code.
 """
 
 from __future__ import annotations
@@ -17,13 +18,14 @@ from mlrt_ops.core.types import TensorList
 
 
 def copy_value(value: Any) -> Any:
+    """Return a C-contiguous deep copy of a tensor, a list or an optional."""
     if isinstance(value, TensorList):
         return TensorList([copy_value(item) for item in value.items()])
     return None if value is None else np.array(value, order="C")
 
 
 def copy_for_user(value: Any) -> Any:
-    """A copy, in the form that users get."""
+    """Return a deep copy in the form that users get, with Python lists for `TensorList`s."""
     return (
         list(map(copy_for_user, value.items()))
         if isinstance(value, TensorList)
@@ -42,34 +44,35 @@ def has_fresh_results(function: Function) -> bool:
 
 
 def detach(results: Sequence[Any], arguments: Sequence[Any]) -> list[Any]:
-    """The results of a finished call, copied unless nothing else can see their memory."""
-    taken: set[int] = set()
+    """Return the results of a finished call, copying each unless it is its memory's only user."""
+    owners_in_use: set[int] = set()
     for argument in arguments:
         for array in argument.items() if isinstance(argument, TensorList) else (argument,):
-            taken.add(id(_owner(array)))
+            owners_in_use.add(id(_memory_owner(array)))
 
-    def own(value: Any) -> Any:
+    def detach_value(value: Any) -> Any:
         if value is None:
             return None
         if isinstance(value, TensorList):
-            return [own(item) for item in value.items()]
-        owner = _owner(value)
-        # Constants are read-only. A small view is copied so that it keeps no large buffer alive.
-        alone = value.flags.writeable and value.flags.c_contiguous and id(owner) not in taken
+            return [detach_value(item) for item in value.items()]
+        owner = _memory_owner(value)
         if (
-            alone
+            value.flags.writeable  # Constants and variables are read-only.
+            and value.flags.c_contiguous
+            and id(owner) not in owners_in_use
             and isinstance(owner, np.ndarray)
             and owner.flags.owndata
-            and owner.size == value.size
+            and owner.size == value.size  # A small view would keep a large buffer alive.
         ):
-            taken.add(id(owner))
+            owners_in_use.add(id(owner))
             return value
         return copy_value(value)
 
-    return [own(value) for value in results]
+    return [detach_value(value) for value in results]
 
 
-def _owner(array: Any) -> Any:
+def _memory_owner(array: Any) -> Any:
+    """Return the array at the end of a chain of views."""
     while isinstance(getattr(array, "base", None), np.ndarray):
         array = array.base
     return array

@@ -56,7 +56,7 @@ def test_an_operand_is_forwarded_only_if_the_result_has_its_type():
     def forwarded(shape, constant):
         operand_types = [TensorType(F32, shape), type_of(constant)]
         (result_type,) = multiply.infer(operand_types, {})
-        return constant_folding.forwarded_operand(
+        return constant_folding.identity_operand(
             multiply, operand_types, [None, constant], result_type
         )
 

@@ -93,9 +93,9 @@ def test_a_declared_type_is_checked_even_if_only_its_shape_is_used():
 
 @pytest.mark.parametrize(("pure", "calls"), [(False, 3), (True, 1)])
 def test_users_kernels_stay_unless_pure(pure, calls):
-    arguments = []
-    mlrt.kernel("test.note", results=[I64], pure=pure)(lambda x: arguments.append(x) or x)
+    received = []
+    mlrt.kernel("test.note", results=[I64], pure=pure)(lambda x: received.append(x) or x)
     body = """%u = test.note(%a) %v = test.note(%a) %n = np.negative(%a) %w = test.note(%n)
         %r = np.add(%u, %v) return %r"""
     assert program(function_of(body, np.int64(0))).run_sync(4)["output_0"] == 8
-    assert len(arguments) == calls
+    assert len(received) == calls

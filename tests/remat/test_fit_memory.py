@@ -12,8 +12,8 @@ from mlrt.runtime.feedback import with_costs
 from tests.helpers import assert_same, floats
 
 ROWS, WIDTH = 2048, 16
-UNIT = ROWS * WIDTH * 4  # The bytes of one activation.
-SLACK = 3 * UNIT // 4  # For Python's objects, and the 32 kB buffers of NumPy's loops.
+ACTIVATION = ROWS * WIDTH * 4  # The bytes of one activation.
+SLACK = 3 * ACTIVATION // 4  # For Python's objects, and the 32 kB buffers of NumPy's loops.
 X = floats(ROWS, WIDTH)
 
 
@@ -25,15 +25,15 @@ def backward(x, ws):
     hs = [x]
     for w in ws:
         hs.append(np.tanh(hs[-1] @ w))
-    d, found = hs[-1], []
+    d, gradients = hs[-1], []
     for w, before, after in zip(ws[::-1], hs[-2::-1], hs[:0:-1], strict=True):
         d = d * (1 - after * after)
-        found.append(before.T @ d)
+        gradients.append(before.T @ d)
         d = d @ w.T
-    return found
+    return gradients
 
 
-def deep(layers=16, x=X):
+def deep_gradient(layers=16, x=X):
     return mlrt.trace(lambda x: backward(x, weights(layers)), x)
 
 
@@ -48,7 +48,7 @@ def peak_of(call):
 
 
 def check(program, budget, *inputs, **options):
-    """It fits by its report and by measurement, and gives the same bits."""
+    """Fit `program`, and check its reported peak, its measured peak and its exact results."""
     fitted, report = mlrt.fit_memory(program, budget, **options)
     assert_same(list(fitted(*inputs).values()), list(program(*inputs).values()))
     assert peak_of(lambda: fitted(*inputs)) - SLACK <= report.peak_after_bytes <= budget
@@ -64,57 +64,57 @@ def test_the_gradient_of_a_wide_convolution_stays_near_its_budget():
     x, w = floats(1, 8, 8192, dtype=np.float64), floats(1, 8, 129, dtype=np.float64)
     gradient = mlrt.grad(lambda x: convolve(x, w)["output_0"].sum()).program(x)
     fitted, _ = mlrt.fit_memory(gradient, 2 * x.nbytes)
-    assert peak_of(lambda: fitted(x)) < 16 * x.nbytes  # All its taps at once take 129 times.
+    assert peak_of(lambda: fitted(x)) < 16 * x.nbytes  # Expanding the filter would take 129 times.
     want = np.array([np.convolve(np.ones(8064), taps) for taps in w[0]])
     np.testing.assert_allclose(fitted(x)["output_0"][0], want, atol=1e-9)
 
 
 def test_room_is_used_even_if_every_policy_fails_with_it(monkeypatch):
-    """As they do with hundreds of residual layers, which would take too long here."""
-    within = eviction.within
+    """The policies fail like this with hundreds of residual layers, which are too slow to test."""
+    find_order = eviction.find_order
 
     def only_if_tight(steps, budget, policy):
-        return within(steps, budget, policy) if budget < 10 * UNIT else None
+        return find_order(steps, budget, policy) if budget < 10 * ACTIVATION else None
 
-    monkeypatch.setattr(eviction, "within", only_if_tight)
-    _, least = mlrt.fit_memory(deep(), lowest(deep()))
-    _, roomy = check(deep(), 12 * UNIT, X)
-    assert roomy.peak_after_bytes > 10 * UNIT
+    monkeypatch.setattr(eviction, "find_order", only_if_tight)
+    _, least = mlrt.fit_memory(deep_gradient(), lowest_peak(deep_gradient()))
+    _, roomy = check(deep_gradient(), 12 * ACTIVATION, X)
+    assert roomy.peak_after_bytes > 10 * ACTIVATION
     assert roomy.added_work_s < least.added_work_s / 2
 
 
-def lowest(program, **options):
+def lowest_peak(program, **options):
     with pytest.raises(mlrt.MemoryBudgetError, match="the lowest peak") as caught:
         mlrt.fit_memory(program, 0, **options)
     return caught.value.lowest_peak_bytes
 
 
 def test_a_chain_repeats_only_the_layers_that_it_has_no_room_for():
-    program = deep()
+    program = deep_gradient()
     _, roomy = mlrt.fit_memory(program, "1GB")
     assert roomy.peak_after_bytes == roomy.peak_before_bytes and not roomy.added_work_s
     assert not roomy.overlap_limited
-    assert 16 * UNIT < roomy.serial_peak_before_bytes < 19 * UNIT
+    assert 16 * ACTIVATION < roomy.serial_peak_before_bytes < 19 * ACTIVATION
     for dropped in (3, 9):
-        _, report = check(program, roomy.serial_peak_before_bytes - dropped * UNIT, X)
+        _, report = check(program, roomy.serial_peak_before_bytes - dropped * ACTIVATION, X)
         assert 2 * (dropped - 1) <= report.recomputed_kernels <= 2 * (dropped + 1)
         assert 0 < report.added_work_s < 0.4 * report.work_s
 
 
 def test_the_lowest_peak_can_be_asked_for():
-    program = deep(12)
-    assert lowest(program) < 5 * UNIT
-    check(program, lowest(program), X)
+    program = deep_gradient(12)
+    assert lowest_peak(program) < 5 * ACTIVATION
+    check(program, lowest_peak(program), X)
 
 
-def test_cheap_values_are_dropped_before_dear_ones():
+def test_cheap_values_are_evicted_before_expensive_ones():
     def f(x):
-        dear, cheap = np.sort(x, 0), x[::-1] + 1
-        first = np.cumsum(np.sum(dear * cheap, 0))
+        expensive, cheap = np.sort(x, 0), x[::-1] + 1
+        first = np.cumsum(np.sum(expensive * cheap, 0))
         last = np.cumsum(np.cumsum(x * first, 0), 1).max()
-        return np.sum(dear * last + cheap, 0)
+        return np.sum(expensive * last + cheap, 0)
 
-    text = check(mlrt.trace(f, X), 3.2 * UNIT, X)[0].text()
+    text = check(mlrt.trace(f, X), 3.2 * ACTIVATION, X)[0].text()
     assert text.count("np.sort(") == 1
     assert text.count("np.add(") == 3  # The sum, and `cheap` twice.
 
@@ -124,30 +124,30 @@ def test_a_small_view_holds_all_that_it_is_a_view_of():
         columns = [np.cumsum(x + n, 0)[:, n] for n in range(4)]
         return np.stack(columns)
 
-    assert lowest(mlrt.trace(f, X)) > 4 * UNIT
+    assert lowest_peak(mlrt.trace(f, X)) > 4 * ACTIVATION
 
 
 def test_a_better_order_costs_nothing():
     def f(x):
-        every = [np.cumsum(x + n, 0) for n in range(8)]
-        return [each.max(0) for each in every]
+        totals = [np.cumsum(x + n, 0) for n in range(8)]
+        return [total.max(0) for total in totals]
 
-    _, report = check(mlrt.trace(f, X), 3 * UNIT, X)
-    assert report.serial_peak_before_bytes > 8 * UNIT and report.added_work_s == 0
+    _, report = check(mlrt.trace(f, X), 3 * ACTIVATION, X)
+    assert report.serial_peak_before_bytes > 8 * ACTIVATION and report.added_work_s == 0
 
 
 def test_the_plan_survives_saving_and_every_later_pass(tmp_path):
-    fitted, report = mlrt.fit_memory(deep(), 10 * UNIT)
+    fitted, report = mlrt.fit_memory(deep_gradient(), 10 * ACTIVATION)
     fitted.save(tmp_path / "p.mlrt")
     module = fitted._module
-    dear = {site.key: 10**9 for site in op_ids_of(module, ["main"]).values()}
+    expensive = {op_id.key: 10**9 for op_id in op_ids_of(module, ["main"]).values()}
     forms = {
         "bytecode": mlrt.load(tmp_path / "p.mlrt"),
         "text": mlrt.parse(fitted.text()),
         "called": mlrt.trace(lambda x: fitted(x), X),
         "exported": mlrt.export({"main": fitted}),
-        "partitioned again": mlrt.Program(with_costs(module, dear)),
-        "fitted again": mlrt.fit_memory(fitted, 10 * UNIT)[0],
+        "partitioned again": mlrt.Program(with_costs(module, expensive)),
+        "fitted again": mlrt.fit_memory(fitted, 10 * ACTIVATION)[0],
     }
     for name, form in forms.items():
         assert_same(list(form(X).values()), list(fitted(X).values()), 1e-4)
@@ -177,7 +177,7 @@ async def test_overlap_is_limited_only_as_far_as_is_needed(room, at_once, autoju
     def f():
         return [np.cumsum(fetch(np.int64(n)), 0).sum(0) for n in range(8)]
 
-    fitted, report = mlrt.fit_memory(mlrt.trace(f), room * UNIT)
+    fitted, report = mlrt.fit_memory(mlrt.trace(f), room * ACTIVATION)
     async with mlrt.open_runtime(2) as runtime:
         await runtime.run(fitted)
     assert (len(most), max(most), report.overlap_limited) == (8, at_once, at_once < 8)
@@ -185,7 +185,7 @@ async def test_overlap_is_limited_only_as_far_as_is_needed(room, at_once, autoju
 
 def test_a_map_runs_fewer_rows_at_once():
     program = mlrt.trace(lambda x, ns: mlrt.map(lambda n: np.cumsum(x + n, 0).sum(0), ns), X, X[0])
-    fitted, report = check(program, 9 * UNIT, X, X[0])
+    fitted, report = check(program, 9 * ACTIVATION, X, X[0])
     assert "limit = 4" in fitted.text() and report.overlap_limited and not report.added_work_s
 
 
@@ -198,7 +198,7 @@ def test_what_has_effects_is_never_repeated():
         return x + 1
 
     program = mlrt.trace(lambda x: backward(noise(x), weights(8)), X)
-    mlrt.fit_memory(program, lowest(program))[0](X)
+    mlrt.fit_memory(program, lowest_peak(program))[0](X)
     assert calls == [1]
 
 
@@ -217,17 +217,17 @@ def test_functions_that_are_called_share_the_budget(place):
             return mlrt.while_loop(lambda state: state[0] < 2, trip, (0, x[:WIDTH]))[1]
         return two.unpack(two.run(lambda x: two.all_reduce(work(x)), two.split(x)))[0]
 
-    _, report = check(mlrt.trace(f, X), 10 * UNIT, X)
-    assert report.serial_peak_before_bytes > 16 * UNIT
+    _, report = check(mlrt.trace(f, X), 10 * ACTIVATION, X)
+    assert report.serial_peak_before_bytes > 16 * ACTIVATION
     assert 0 < report.added_work_s < 0.6 * report.work_s
     assert len(report.assumptions) == (place == "branch")
 
 
 def test_named_sizes_are_planned_for_their_largest_and_still_vary():
-    program = deep(12, mlrt.TensorSpec(("rows", WIDTH), "float32"))
+    program = deep_gradient(12, mlrt.TensorSpec(("rows", WIDTH), "float32"))
     with pytest.raises(mlrt.InputError, match="sizes that 'x' can vary in"):
         mlrt.fit_memory(program, "1MB")
-    fitted, _ = check(program, 8 * UNIT, X, shapes={"rows": ROWS})
+    fitted, _ = check(program, 8 * ACTIVATION, X, shapes={"rows": ROWS})
     assert_same(list(fitted(X[:5]).values()), list(program(X[:5]).values()), 1e-5)
 
 
@@ -245,9 +245,9 @@ def test_an_imported_model(minilm):
 
 def random_function(seed):
     def f(x):
-        chance, values = random.Random(seed), [x]
+        rng, values = random.Random(seed), [x]
         for _ in range(24):
-            a, b = chance.choice(values[-3:]), chance.choice(values)
+            a, b = rng.choice(values[-3:]), rng.choice(values)
             moves = [
                 lambda a, b: np.tanh(a * b),
                 lambda a, b: np.sin(a @ (b[:WIDTH] / 4)),
@@ -259,11 +259,11 @@ def random_function(seed):
                 lambda a, b: mlrt.cond(a[0, 0] > 0, lambda: np.cos(b), lambda: np.sin(b)),
                 lambda a, b: mlrt.spawn(np.cos, a).result(),
             ]
-            values.append(chance.choices(moves, [4, 4, 2, 2, 3, 2, 2, 1, 1])[0](a, b))
+            values.append(rng.choices(moves, [4, 4, 2, 2, 3, 2, 2, 1, 1])[0](a, b))
         total = values[-1]
         for value in values[::-2]:
             total = np.tanh(total @ (value.T @ total / ROWS))
-        return total, chance.choice(values).T
+        return total, rng.choice(values).T
 
     return f
 
@@ -271,7 +271,7 @@ def random_function(seed):
 @pytest.mark.parametrize("seed", [3, 9])
 def test_random_programs(seed):
     program = mlrt.trace(random_function(seed), X)
-    low, high = lowest(program), mlrt.fit_memory(program, "1GB")[1].peak_before_bytes
+    low, high = lowest_peak(program), mlrt.fit_memory(program, "1GB")[1].peak_before_bytes
     for budget in (low, (3 * low + high) // 4):
         check(program, budget, X)
 

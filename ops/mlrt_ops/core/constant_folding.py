@@ -85,7 +85,7 @@ def fold_group(
     return Folded(values[-1])
 
 
-def forwarded_operand(
+def identity_operand(
     kernel: Kernel,
     operand_types: Sequence[Type],
     constants: Sequence[Array | None],
@@ -96,9 +96,9 @@ def forwarded_operand(
     `constants` has None for each operand whose elements are not known. Returns None if there is no
     such operand, or if the kernel would cast or broadcast it.
     """
-    if kernel.forwards is None or not isinstance(result_type, TensorType):
+    if kernel.identity_operand is None or not isinstance(result_type, TensorType):
         return None
-    position = kernel.forwards(*constants)
+    position = kernel.identity_operand(*constants)
     if position is None or not isinstance(operand := operand_types[position], TensorType):
         return None
     is_unchanged = (operand.dtype, operand.shape) == (result_type.dtype, result_type.shape)
