@@ -159,7 +159,7 @@ class _Simplifier:
 
 
 def _fold_identity(op: Op) -> Sequence[Value] | None:
-    """Replace an op that returns an operand unchanged, such as `x * 1`, by that operand."""
+    """Replace an op that returns an operand unchanged, such as a needless cast, by that operand."""
     if (
         not isinstance(op.definition, Kernel)
         or op.definition.identity_operand is None

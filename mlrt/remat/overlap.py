@@ -78,7 +78,7 @@ class OverlapPlanner:
         )
 
     def _bisect(self, start: int, stop: int, budget: int) -> Iterator[Segment]:
-        """Yield these steps as one segment if that fits, or else the segments of their two halves."""
+        """Yield these steps as one segment if they fit, or else the segments of each half."""
         segment = self._segment(start, stop)
         if segment is not None and segment.peak <= budget:
             yield segment

@@ -98,7 +98,7 @@ def steps_of(
         if usage.is_view and step.movable and _is_plain_view(last, step.reads, buffers(inputs[:1])):
             step.is_view = True
             if len(step.reads) > _MAX_SHARED_BUFFERS:
-                escape(step.reads, for_good=True)
+                escape(step.reads, until_end=True)
             else:
                 buffers_of[last.results[0]] = step.reads
             continue
@@ -107,9 +107,9 @@ def steps_of(
         step.writes = buffers(last.results)
         if last.definition is control.ASYNC:  # The stream keeps its arguments until it is joined.
             buffers_of[last.results[0]] = [*step.writes, *step.reads]
-            escape(step.reads, for_good=False)
+            escape(step.reads, until_end=False)
         elif last.definition in (control.SET_PROMISE, control.ASYNC_WHILE):
-            escape([*step.reads, *step.writes], for_good=True)
+            escape([*step.reads, *step.writes], until_end=True)
     reads = list(dict.fromkeys([*buffers(function.returns), *live_to_end]))
     return [*steps, Step((), function.returns, reads, scratch=copied_bytes)]
 

@@ -50,16 +50,15 @@ def test_floating_point_errors_neither_warn_nor_raise():
         assert fold("np.divide", np.float32([1]), np.float32([0])).value.tolist() == [np.inf]
 
 
-def test_an_operand_is_forwarded_only_if_the_result_has_its_type():
-    multiply, one = KERNELS["np.multiply"], np.ones((1, 1), np.float32)
+def test_an_operand_is_the_result_only_if_their_types_are_the_same():
+    where = KERNELS["np.where"]
+    operand_types = [type_of(np.True_), TensorType(F32, (2, 3)), TensorType(F32, (3,))]
+    (result_type,) = where.infer(operand_types, {})
 
-    def forwarded(shape, constant):
-        operand_types = [TensorType(F32, shape), type_of(constant)]
-        (result_type,) = multiply.infer(operand_types, {})
-        return constant_folding.identity_operand(
-            multiply, operand_types, [None, constant], result_type
-        )
+    def identity(condition):
+        constants = [condition, None, None]
+        return constant_folding.identity_operand(where, operand_types, constants, result_type)
 
-    assert forwarded((2, 3), one) == 0
-    assert forwarded((3,), one) is None
-    assert forwarded((2, 3), one * 2) is None
+    assert identity(np.array(True)) == 1
+    assert identity(np.array(False)) is None  # That operand would be broadcast.
+    assert identity(None) is None

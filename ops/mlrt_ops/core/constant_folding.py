@@ -91,10 +91,10 @@ def identity_operand(
     constants: Sequence[Array | None],
     result_type: Type,
 ) -> int | None:
-    """Return the position of the operand that the kernel returns unchanged, as in `x * 1`.
+    """Return the position of an operand that the kernel returns unchanged, or None.
 
-    `constants` has None for each operand whose elements are not known. Returns None if there is no
-    such operand, or if the kernel would cast or broadcast it.
+    An example is a cast to the operand's own dtype. `constants` has None for each operand whose
+    elements are not known.
     """
     if kernel.identity_operand is None or not isinstance(result_type, TensorType):
         return None
