@@ -1,4 +1,8 @@
-"""The traces that an `mlrt.Function` keeps, and the keys that find them."""
+"""The compiled traces that an `mlrt.Function` keeps, and the keys that find them.
+
+A cached trace serves a call if the arguments give the same key, and the trace's guard holds. The
+key has the arguments' nesting, the types of the inputs, and every other leaf by value or by id.
+"""
 
 from __future__ import annotations
 
@@ -19,9 +23,10 @@ from mlrt.errors import InputError
 from mlrt.ir.graph import ENTRY
 from mlrt.runtime.entry import Checked
 from mlrt.tracing import record
-from mlrt.tracing.captured_state import MAX_PLACES, CapturedState
+from mlrt.tracing.arguments import Arguments, as_tensor, describe_leaf, is_array
+from mlrt.tracing.captured_state import MAX_WATCHED, CapturedState
 from mlrt.tracing.guards import Guard
-from mlrt.tracing.record import Arguments, Output
+from mlrt.tracing.record import Output
 from mlrt.tracing.scope import Trace, leaked_tracer_error
 from mlrt.tracing.tracer import Tracer
 from mlrt.values import pytrees
@@ -31,147 +36,173 @@ from mlrt_scheduler import forks
 Key: TypeAlias = tuple[Any, ...]
 
 FLOATS = (float, complex)
-_NUMERIC = frozenset(dtypes.NAMES) - {dtypes.STRING}
+_NUMERIC_DTYPES = frozenset(dtypes.NAMES) - {dtypes.STRING}
 _log = logging.getLogger("mlrt")
-_ticks = itertools.count()
+_ticks = itertools.count()  # A logical clock, for finding the least recently used trace.
 
 
-def describe(
-    items: Iterable[Any], key: list[Any], inputs: Checked, floats: tuple[type, ...], depth: int = 0
+def extend_key(
+    items: Iterable[Any],
+    key: list[Any],
+    inputs: Checked,
+    input_numbers: tuple[type, ...],
+    depth: int = 0,
 ) -> None:
-    """Add what a trace depends on to `key`, and the leaves that it takes as inputs to `inputs`.
+    """Append to `key` what a trace depends on in `items`, and to `inputs` the program's inputs.
 
-    Every call pays for this, so the usual kinds come first.
+    `input_numbers` has the classes of the Python numbers that are inputs, and not constants. Every
+    call pays for this function, so the usual classes come first.
     """
     for item in items:
-        kind = type(item)
-        if kind is np.ndarray and item.dtype in _NUMERIC:
+        cls = type(item)
+        if cls is np.ndarray and item.dtype in _NUMERIC_DTYPES:
             key += (item.dtype, item.shape)
             inputs.append(item)
-        elif kind in floats:
-            key.append(kind)
+        elif cls in input_numbers:
+            key.append(cls)
             inputs.append(np.array(item))
-        elif kind is int or kind is str or kind is bool or item is None:
-            key += (kind, item)
-        elif kind is dict and depth < pytrees.MAX_DEPTH:
-            key += (kind, tuple(item))
-            describe(item.values(), key, inputs, floats, depth + 1)
-        elif parts := pytrees.parts(item):
+        elif cls is int or cls is str or cls is bool or item is None:
+            key += (cls, item)
+        elif cls is dict and depth < pytrees.MAX_DEPTH:
+            key += (cls, tuple(item))
+            extend_key(item.values(), key, inputs, input_numbers, depth + 1)
+        elif parts := pytrees.parts(item):  # The container's class, keys and items.
             pytrees.check_depth(depth)
             key += parts[:2]
-            describe(parts[2], key, inputs, floats, depth + 1)
+            extend_key(parts[2], key, inputs, input_numbers, depth + 1)
         else:
-            key.append(_rare(item, inputs))
+            key.append(_uncommon_leaf_key(item, inputs))
 
 
-def _rare(leaf: Any, inputs: Checked) -> Any:
-    kind = type(leaf)
-    if kind is TensorList:
-        described = record.described(leaf)
-        inputs.append(record.as_tensor(leaf, described.type))
-        return described
-    if record.is_array(leaf):
-        inputs.append(array := record.as_tensor(leaf))
+def _uncommon_leaf_key(leaf: Any, inputs: Checked) -> Any:
+    """The part of a key for any other leaf. If the leaf is an input, it is added to `inputs`."""
+    cls = type(leaf)
+    if cls is TensorList:
+        list_input = describe_leaf(leaf)
+        inputs.append(as_tensor(leaf, list_input.type))
+        return list_input
+    if is_array(leaf):
+        inputs.append(array := as_tensor(leaf))
         return array.dtype, array.shape, isinstance(leaf, np.generic)
-    if kind in (*FLOATS, slice):
-        return kind, repr(leaf)  # So that -0.0 is not 0.0.
-    if isinstance(leaf, pytrees.PLAIN) or kind is MethodType:
-        return kind, leaf
-    if kind is Variable:
+    if cls in (*FLOATS, slice):
+        return cls, repr(leaf)  # So that -0.0 is not 0.0.
+    if isinstance(leaf, pytrees.PLAIN) or cls is MethodType:
+        return cls, leaf
+    if cls is Variable:
         return leaf._cell
     if isinstance(leaf, Tracer):
         raise leaked_tracer_error()
     if isinstance(leaf, Future | TensorSpec):
         raise InputError(
-            f"a {kind.__name__} has no elements to run on: a spec belongs in `signatures` or in "
+            f"a {cls.__name__} has no elements to run on: a spec belongs in `signatures` or in "
             "mlrt.trace, and a future needs a function with `signatures`"
         )
-    return kind, id(leaf)
+    return cls, id(leaf)
 
 
-class Compiled:
+class CompiledTrace:
+    """A function, traced and compiled for one key, with the guard of its captured state."""
+
     def __init__(
         self, key: Key, function: Callable[..., Any], arguments: Arguments, batchers: Tally
     ) -> None:
         trace = Trace()
-        recording = record.add_function(trace, ENTRY, function, arguments, whole=False)
-        self.key, self.guard = key, _guard(trace, function, arguments)
+        recording = record.add_function(trace, ENTRY, function, arguments, output_literals=False)
+        self.key, self.guard = key, _make_guard(trace, function, arguments)
         self.entry = record.program_of(trace, batchers)._entry
-        self.used = next(_ticks)
+        self.last_used = next(_ticks)
         self._structure, self._leaves = recording.structure, recording.leaves
         self._only_arrays = all(type(x) is Output and x == Output() for x in self._leaves)
-        self._kept = (function, arguments)  # What the key holds the ids of.
+        # The key has the ids of objects in these, which must not be reused while it is cached.
+        self._keep_alive = (function, arguments)
 
-    def result(self, outputs: dict[str, Any]) -> Any:
-        found = iter(outputs.values())
+    def build_result(self, outputs: dict[str, Any]) -> Any:
+        """What the Python function would have returned, from the program's flat outputs."""
+        leaves = iter(outputs.values())
         if not self._only_arrays:
-            found = iter(
-                [_returned(next(found), x) if type(x) is Output else x for x in self._leaves]
+            leaves = iter(
+                [_to_python(next(leaves), x) if type(x) is Output else x for x in self._leaves]
             )
-        return next(found) if self._structure is None else pytrees.build(self._structure, found)
+        return next(leaves) if self._structure is None else pytrees.build(self._structure, leaves)
 
 
-def _returned(value: Any, output: Output) -> Any:
-    return value.item() if output.weak else TensorList(value) if output.is_list else value
+def _to_python(value: Any, output: Output) -> Any:
+    if output.weak:
+        return value.item()
+    return TensorList(value) if output.is_list else value
 
 
-def _guard(trace: Trace, function: Callable[..., Any], arguments: Arguments) -> Guard:
-    before, needed = trace.surroundings, trace.context_variables
+def _make_guard(trace: Trace, function: Callable[..., Any], arguments: Arguments) -> Guard:
+    """A guard for the captured state as it is after tracing, which may have set some of it up."""
+    before, used_variables = trace.captured_state, trace.context_variables
     assert before is not None
-    unread = {id(variable) for variable in before.context_variables if variable not in needed}
-    after = CapturedState(function, [*arguments.others(), *needed], unread)
-    if not after.is_whole:
+    unused_ids = {id(x) for x in before.context_variables if x not in used_variables}
+    after = CapturedState(function, [*arguments.static_leaves(), *used_variables], unused_ids)
+    if not after.is_complete:
         _log.warning(
             "%s can reach more than %d Python values, and a change to the rest will go unnoticed. "
             "Pass what it needs as arguments, or use mlrt.trace.",
-            *(name_of(function), MAX_PLACES),
+            name_of(function),
+            MAX_WATCHED,
         )
-    tallies = {key for key in before.changes() if not before.is_read(key[1])}
-    return Guard(after, trace.borrowed_arrays(), tallies)
+    write_only = {key for key in before.changes() if not before.is_read(key.name)}
+    return Guard(after, trace.snapshot_sources(), write_only)
 
 
 def name_of(function: Callable[..., Any]) -> str:
     return str(getattr(function, "__qualname__", function))
 
 
-class Cache:
-    """At most `limit` traces; the one that has been unused for longest goes first."""
+class TraceCache:
+    """Keeps at most `limit` traces, and evicts the least recently used. `find` takes no lock."""
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
-        self.traces: dict[Key, Compiled] = {}
-        self.batchers: Tally = {}
+        # The latest trace for a key is under that key. One for another value of a context variable
+        # or a thread-local is under `(key, id(trace))`.
+        self.traces: dict[Key, CompiledTrace] = {}
+        self.batchers: Tally = {}  # Of all the traces, so that statistics survive an eviction.
         self._has_evicted = False
-        self._tracing = forks.new_lock()
+        self._compile_lock = forks.new_lock()
 
-    def find(self, key: Key) -> Compiled | None:
+    def find(self, key: Key) -> CompiledTrace | None:
+        """A trace for `key` whose guard holds, if there is one."""
         compiled = self.traces.get(key)
         if compiled is None:
             return None
         if not compiled.guard.holds():
             others = (x for x in self.traces.copy().values() if x.key == key and x is not compiled)
-            if (found := next((x for x in others if x.guard.holds()), None)) is None:
+            if (other := next((x for x in others if x.guard.holds()), None)) is None:
                 return None
-            compiled = found
-        compiled.used = next(_ticks)
+            compiled = other
+        compiled.last_used = next(_ticks)
         return compiled
 
-    def compile(self, key: Key, function: Callable[..., Any], arguments: Arguments) -> Compiled:
-        with self._tracing:
+    def compile(
+        self, key: Key, function: Callable[..., Any], arguments: Arguments
+    ) -> CompiledTrace:
+        """Trace and compile `function`, and keep the result under `key`."""
+        with self._compile_lock:
             if compiled := self.find(key):  # Another thread got there first.
                 return compiled
             stale = self.traces.pop(key, None)
             if stale and stale.guard.is_for_another_context():  # Its callers may well be back.
                 self.traces[key, id(stale)] = stale
-            del stale  # It may hold arrays read-only.
-            compiled = self.traces[key] = Compiled(key, function, arguments, self.batchers)
-            if len(traces := self.traces.copy()) > self.limit:
-                self.traces.pop(min(traces, key=lambda each: traces[each].used), None)
-                if not self._has_evicted:
-                    self._has_evicted = True
-                    _log.warning(
-                        "%s has been traced more than %d times. Give it signatures with named "
-                        "sizes, or pass ints and strings that keep changing as arrays.",
-                        *(name_of(function), self.limit),
-                    )
+            del stale  # Its guard may keep arrays read-only.
+            compiled = self.traces[key] = CompiledTrace(key, function, arguments, self.batchers)
+            self._evict_if_full(function)
             return compiled
+
+    def _evict_if_full(self, function: Callable[..., Any]) -> None:
+        traces = self.traces.copy()  # Another thread may clear the cache.
+        if len(traces) <= self.limit:
+            return
+        self.traces.pop(min(traces, key=lambda key: traces[key].last_used), None)
+        if not self._has_evicted:
+            self._has_evicted = True
+            _log.warning(
+                "%s has been traced more than %d times. Give it signatures with named "
+                "sizes, or pass ints and strings that keep changing as arrays.",
+                name_of(function),
+                self.limit,
+            )

@@ -1,7 +1,9 @@
-"""What a function reads besides its arguments: globals, closures, attributes and their arrays.
+"""Finds what a function can read besides its arguments: globals, closures, attributes and arrays.
 
-A trace holds these as constants, so it is good only while they stay as they were. They are found
-by following, from the function, each name that its code mentions.
+A trace holds these values as constants, so it is good only while they stay as they were. They are
+found without running the function, by a walk over the objects that it can reach: from a function to
+the globals and cells that its code mentions, from an object to those of its attributes that any
+such code mentions, and from a container to its items. The walk stops at installed libraries.
 """
 
 from __future__ import annotations
@@ -20,7 +22,7 @@ import weakref
 import zlib
 from collections.abc import Callable, Container, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -31,44 +33,48 @@ from mlrt_ops.core.types import RuleError
 from mlrt_scheduler import forks
 from mlrt_scheduler.packages import MLRT_PACKAGES
 
-MAX_PLACES = 20_000
-ABSENT: Any = object()
-_STANDARD = random.__file__.removesuffix("random.py")
+MAX_WATCHED = 20_000  # Bindings and containers. A guard checks each of them at every call.
+_ABSENT: Any = object()  # The value of a binding that is not set.
+_STDLIB_FOLDER = random.__file__.removesuffix("random.py")
 _CONTAINERS = (list, dict, set, collections.deque, bytearray)
-_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
-# Each of these shows another container, which is the only thing that it refers to.
-_VIEWS: tuple[type, ...] = (
+_RANDOM_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+_BOUND_METHODS = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
+_DESCRIPTORS = (property, functools.cached_property, staticmethod, classmethod)
+# Each of these shows a dict, which is the only object that it refers to.
+_DICT_VIEWS: tuple[type, ...] = (
     types.MappingProxyType,
     type({}.keys()),
     type({}.values()),
     type({}.items()),
 )
 # NumPy and pandas read the clock in compiled code, whose calls cannot be observed.
-_UNOBSERVED = {"now", "today"}
+_UNOBSERVED_CLOCKS = {"now", "today"}
 # Code that mentions one of these may read attributes that it does not name.
 _REFLECTION = {"getattr", "vars", "__dict__", "asdict", "astuple", "attrgetter"}
 _LOADS = ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD")
 
-Key = tuple[int, str]  # The id of a container, an array or a place's holder; and the name for it.
+
+class StateKey(NamedTuple):
+    """Identifies one part of the captured state."""
+
+    object_id: int  # Of the container, array or generator, or of the object that has the binding.
+    name: str  # The variable or attribute through which the code reaches it.
 
 
-def _package(thing: Any) -> str:
-    name = thing.__name__ if isinstance(thing, types.ModuleType) else thing.__module__
-    return str(name).partition(".")[0]
+class Binding(NamedTuple):
+    """Anything that can be pointed at another object: a global, a cell, an attribute."""
 
-
-def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _codes(constant)
+    read: Callable[[], Any]  # Returns the current value.
+    value: Any  # The value at the time of the walk.
 
 
 def contents(container: Any) -> list[Any]:
+    """The items of a container; for a dict, its keys and then its values."""
     return [*container, *container.values()] if isinstance(container, dict) else [*container]
 
 
-def same(a: Any, b: Any) -> bool:
+def is_same(a: Any, b: Any) -> bool:
+    """Whether these are one object, or equal numbers or strings of one class."""
     # By `repr`, so that -0.0 is not 0.0.
     return a is b or (
         type(a) is type(b) and type(a) in (int, float, complex, str) and repr(a) == repr(b)
@@ -76,210 +82,269 @@ def same(a: Any, b: Any) -> bool:
 
 
 def all_same(a: list[Any], b: list[Any]) -> bool:
-    return len(a) == len(b) and all(map(same, a, b))
+    return len(a) == len(b) and all(map(is_same, a, b))
 
 
 class CapturedState:
-    """The surroundings of a function as they are now, apart from the things with `skipped` ids."""
+    """The state that a function and its `arguments` can reach, as it is now.
+
+    The walk does not enter the objects that have `skipped_ids`.
+    """
 
     def __init__(
-        self, function: Any, arguments: Iterable[Any], skipped: Container[int] = ()
+        self, function: Any, arguments: Iterable[Any], skipped_ids: Container[int] = ()
     ) -> None:
-        self.places: dict[Key, tuple[Callable[[], Any], Any]] = {}  # How to read it; its value.
-        self.containers: dict[Key, tuple[Any, list[Any]]] = {}
-        self.arrays: dict[Key, Array] = {}
-        self.generators: dict[Key, Any] = {}  # Of random numbers, or iterators.
+        self.bindings: dict[StateKey, Binding] = {}
+        self.containers: dict[StateKey, tuple[Any, list[Any]]] = {}  # Each with its `contents`.
+        self.arrays: dict[StateKey, Array] = {}
+        self.generators: dict[StateKey, Any] = {}  # Of random numbers, or iterators.
         self.context_variables: list[contextvars.ContextVar[Any]] = []
         self.thread_locals: list[threading.local] = []
-        self._seen: dict[int, Any] = {}
-        self._skipped = skipped
-        self._home = ""
-        self._codes: list[types.CodeType] = []
-        self._names: set[str] = set()
-        self._holders: list[tuple[Any, set[str]]] = []  # With the names that were looked up.
+        self._visited: dict[int, Any] = {}  # By id. The objects are kept so that their ids last.
+        self._skipped_ids = skipped_ids
+        self._user_package = ""  # That of the first function. It is walked even if it is installed.
+        self._codes: list[types.CodeType] = []  # Of the user's functions.
+        self._mentioned_names: set[str] = set()  # In those codes.
+        # The objects whose attributes are followed, each with the names that have been so far.
+        self._attribute_owners: list[tuple[Any, set[str]]] = []
         self._pending = collections.deque((x, "an argument") for x in (function, *arguments))
-        while self._pending and len(self.places) + len(self.containers) < MAX_PLACES:
+        while self._pending and len(self.bindings) + len(self.containers) < MAX_WATCHED:
             self._visit(*self._pending.popleft())
             if not self._pending:  # New code may have mentioned more attributes.
-                for holder, done in self._holders:
-                    self._attributes(holder, done)
-        self.is_whole = not self._pending
-        if "random" in self._names:
+                for owner, followed in self._attribute_owners:
+                    self._visit_attributes(owner, followed)
+        self.is_complete = not self._pending
+        if "random" in self._mentioned_names:  # The global generators are inside libraries.
             for draw in (random.random, np.random.normal):
                 self._visit(getattr(draw, "__self__", None), "random")
 
     @property
     def may_vary(self) -> bool:
-        """Whether the function can reach something that varies in a way that no call shows."""
-        return bool(self.generators) or not self._names.isdisjoint(_UNOBSERVED)
+        """Whether the function can reach something that varies without a call that is observed."""
+        return bool(self.generators) or not self._mentioned_names.isdisjoint(_UNOBSERVED_CLOCKS)
 
     @forks.cached_property
-    def data(self) -> set[int]:
-        """The ids of its containers, arrays and generators."""
-        return {key[0] for key in (*self.containers, *self.arrays, *self.generators)}
-
-    def _is_library(self, thing: Any) -> bool:
-        return self.is_library_package(_package(thing))
+    def mutable_ids(self) -> set[int]:
+        """The ids of the containers, arrays and generators."""
+        return {key.object_id for key in (*self.containers, *self.arrays, *self.generators)}
 
     def is_library_package(self, package: str) -> bool:
-        return package in MLRT_PACKAGES or (package != self._home and _is_installed(package))
-
-    def _place(self, holder: Any, name: str, read: Callable[[], Any]) -> None:
-        if (id(holder), name) not in self.places:
-            self.places[id(holder), name] = read, (value := read())
-            self._pending.append((value, name))
-
-    def _visit(self, thing: Any, name: str) -> None:
-        kind, key = type(thing), (id(thing), name)
-        if issubclass(kind, PLAIN) and not issubclass(kind, type):
-            return
-        if id(thing) in self._seen or id(thing) in self._skipped:
-            return
-        self._seen[id(thing)] = thing
-        inside: Iterable[Any] = ()
-        if _package(kind) in MLRT_PACKAGES and not issubclass(kind, _CONTAINERS):
-            inside = (getattr(thing, "__dict__", {}).get("_traced"),)  # Of an `mlrt.Function`.
-        elif issubclass(kind, np.ndarray):
-            self.arrays[key] = thing
-        elif hasattr(kind, "__dlpack__") and (array := _memory_of(thing)) is not None:
-            self.arrays[key] = array
-        elif kind is types.FunctionType:
-            self._function(thing)
-        elif issubclass(kind, (*_GENERATORS, Iterator)) and not hasattr(kind, "write"):
-            self.generators[key] = thing
-        elif kind in (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType):
-            inside = (getattr(thing, "__func__", None), thing.__self__)
-        elif issubclass(kind, (functools.partial, functools.partialmethod)):
-            inside = (thing.func, *thing.args, thing.keywords)
-        elif kind in _VIEWS:
-            inside = gc.get_referents(thing)
-        elif kind is weakref.ref:
-            self._place(thing, name, thing)
-        elif kind is contextvars.ContextVar:
-            self.context_variables.append(thing)
-            self._place(thing, name, functools.partial(_current_value, thing))
-        elif issubclass(kind, (property, functools.cached_property, staticmethod, classmethod)):
-            inside = [getattr(thing, each, None) for each in ("fget", "func", "__func__")]
-        elif not (issubclass(kind, (types.ModuleType, type)) and self._is_library(thing)):
-            if issubclass(kind, _CONTAINERS):
-                self.containers[key] = thing, (inside := contents(thing))
-            elif issubclass(kind, tuple):
-                inside = thing
-            if kind not in (tuple, object, *_CONTAINERS):
-                self._holders.append((thing, set()))
-            if issubclass(kind, threading.local):
-                self.thread_locals.append(thing)
-        self._pending.extend((item, name) for item in inside)
-
-    def _function(self, function: types.FunctionType) -> None:
-        if not self._home and _package(function) not in MLRT_PACKAGES:
-            self._home = _package(function)
-        self._pending.append((vars(function).get("__wrapped__"), function.__name__))
-        if self._is_library(function):
-            return
-        codes, scope = list(_codes(function.__code__)), function.__globals__
-        self._codes += codes
-        self._holders.append((function, set()))
-        for code in codes:
-            self._names.update(code.co_names)
-            self._names.update(x for x in code.co_consts if type(x) is str and x.isidentifier())
-            for name in code.co_names:
-                if name in scope:
-                    self._place(scope, name, functools.partial(scope.get, name, ABSENT))
-                elif name in sys.modules and _imports(code, name):
-                    self._pending.append((sys.modules[name], name))
-        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-        for name, cell in cells:
-            self._place(cell, name, functools.partial(_cell_contents, cell))
-        for name in ("__defaults__", "__kwdefaults__"):
-            if getattr(function, name):
-                label = f"{function.__name__}.{name}"
-                self._place(function, label, functools.partial(getattr, function, name))
-
-    def _attributes(self, holder: Any, done: set[str]) -> None:
-        is_class = isinstance(holder, type)
-        classes = holder.__mro__ if is_class else type(holder).__mro__
-        tables = [vars(each) for each in classes if not self._is_library(each)]
-        own = {} if is_class else getattr(holder, "__dict__", {})
-        is_per_thread = isinstance(holder, threading.local)
-        # Operators run methods that no code names. Those never change, so they are not places.
-        self._pending.extend(
-            (method, name)
-            for table in tables
-            for name, method in table.items()
-            if not done and name.startswith("__") and type(method) is types.FunctionType
+        """Whether a top-level package is mlrt or an installed library, and not the user's code."""
+        return package in MLRT_PACKAGES or (
+            package != self._user_package and _is_installed(package)
         )
-        reflects = not self._names.isdisjoint(_REFLECTION) and _is_instance(holder)
-        unnamed = reflects or hasattr(type(holder), "__getattr__") or hasattr(holder, "keys")
-        present = {*own, *itertools.chain(*tables)}
-        names = (present & self._names).union(own if unnamed else ()) - done
-        done |= {"", *names}
-        for name in sorted(names, key=str):
-            table = next((table for table in tables if name in table), None)
-            if is_per_thread:
-                self._place(holder, name, functools.partial(_of_thread, holder, table or {}, name))
-            elif table is None:
-                self._place(holder, name, functools.partial(own.get, name, ABSENT))
-            elif isinstance(table[name], types.MemberDescriptorType):
-                self._place(holder, name, functools.partial(getattr, holder, name, ABSENT))
-            else:
-                self._place(holder, name, functools.partial(_attribute, own, table, name))
-        if is_per_thread:  # Another thread may have set an attribute that this one lacks.
-            self._place(holder, "__dict__", functools.partial(_mentioned, holder, self._names))
 
-    def changes(self) -> dict[Key, tuple[list[Any], list[Any]]]:
-        """What has changed since the survey: the items that it had, and those that it has."""
-        pairs = {key: ([old], [read()]) for key, (read, old) in self.places.items()}
-        pairs |= {key: (old, contents(now)) for key, (now, old) in self.containers.items()}
+    def changes(self) -> dict[StateKey, tuple[list[Any], list[Any]]]:
+        """The old and new items of each container that has changed since the walk.
+
+        A binding counts as a container of one item.
+        """
+        pairs = {key: ([old], [read()]) for key, (read, old) in self.bindings.items()}
+        for key, (container, old_items) in self.containers.items():
+            pairs[key] = old_items, contents(container)
         return {key: pair for key, pair in pairs.items() if not all_same(*pair)}
 
     def is_read(self, name: str) -> bool:
         """Whether the code does more with `name` than to count in it, or to append to it."""
         return not name.isidentifier() or any(_reads(code, name) for code in self._codes)
 
-    def checksums(self) -> dict[Key, int]:
-        return {
-            key: zlib.crc32(np.asarray(x).tobytes() if x.dtype.hasobject else _bytes_of(x))
-            for key, x in self.arrays.items()
-            if x.flags.writeable
-        }
+    def checksums(self) -> dict[StateKey, int]:
+        """A checksum of the current contents of each writable array."""
+        return {key: _checksum(x) for key, x in self.arrays.items() if x.flags.writeable}
 
-    def generator_states(self) -> dict[Key, Any]:
-        return {key: _state_of(generator) for key, generator in self.generators.items()}
+    def generator_states(self) -> dict[StateKey, Any]:
+        """For each generator, a value that changes when it is advanced."""
+        return {key: _generator_state(generator) for key, generator in self.generators.items()}
+
+    def _is_library(self, definition: Any) -> bool:
+        return self.is_library_package(_package(definition))
+
+    def _add_binding(self, owner: Any, name: str, read: Callable[[], Any]) -> None:
+        if (key := StateKey(id(owner), name)) not in self.bindings:
+            self.bindings[key] = Binding(read, value := read())
+            self._pending.append((value, name))
+
+    def _visit(self, obj: Any, name: str) -> None:
+        """Record `obj`, which the code reaches through `name`, and queue what it refers to."""
+        cls = type(obj)
+        if issubclass(cls, PLAIN) and not issubclass(cls, type):
+            return
+        if id(obj) in self._visited or id(obj) in self._skipped_ids:
+            return
+        self._visited[id(obj)] = obj
+        key = StateKey(id(obj), name)
+        children: Iterable[Any] = ()
+        if _package(cls) in MLRT_PACKAGES and not issubclass(cls, _CONTAINERS):
+            children = (getattr(obj, "__dict__", {}).get("_traced"),)  # Of an `mlrt.Function`.
+        elif (array := _as_array(obj)) is not None:
+            self.arrays[key] = array
+        elif cls is types.FunctionType:
+            self._visit_function(obj)
+        elif _is_generator_class(cls):
+            self.generators[key] = obj
+        elif cls is weakref.ref:
+            self._add_binding(obj, name, obj)
+        elif cls is contextvars.ContextVar:
+            self.context_variables.append(obj)
+            self._add_binding(obj, name, functools.partial(_read_context_variable, obj))
+        elif (wrapped := _wrapped_objects(obj)) is not None:
+            children = wrapped
+        elif not (issubclass(cls, (types.ModuleType, type)) and self._is_library(obj)):
+            children = self._visit_object(obj, key)
+        self._pending.extend((child, name) for child in children)
+
+    def _visit_object(self, obj: Any, key: StateKey) -> Iterable[Any]:
+        """Record a container or an object with attributes. Returns its items, if it has any."""
+        cls = type(obj)
+        if cls not in (tuple, object, *_CONTAINERS):
+            self._attribute_owners.append((obj, set()))
+        if issubclass(cls, threading.local):
+            self.thread_locals.append(obj)
+        if issubclass(cls, _CONTAINERS):
+            items = contents(obj)
+            self.containers[key] = obj, items
+            return items
+        return obj if issubclass(cls, tuple) else ()
+
+    def _visit_function(self, function: types.FunctionType) -> None:
+        """Record the globals, imported modules, cells and defaults of a function of the user's."""
+        if not self._user_package and _package(function) not in MLRT_PACKAGES:
+            self._user_package = _package(function)
+        self._pending.append((vars(function).get("__wrapped__"), function.__name__))
+        if self._is_library(function):
+            return
+        codes, namespace = list(_nested_codes(function.__code__)), function.__globals__
+        self._codes += codes
+        self._attribute_owners.append((function, set()))
+        for code in codes:
+            strings = (x for x in code.co_consts if type(x) is str and x.isidentifier())
+            self._mentioned_names.update(code.co_names, strings)
+            for name in code.co_names:
+                if name in namespace:
+                    read = functools.partial(namespace.get, name, _ABSENT)
+                    self._add_binding(namespace, name, read)
+                elif name in sys.modules and _imports(code, name):
+                    self._pending.append((sys.modules[name], name))
+        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        for name, cell in cells:
+            self._add_binding(cell, name, functools.partial(_read_cell, cell))
+        for name in ("__defaults__", "__kwdefaults__"):
+            if getattr(function, name):
+                label = f"{function.__name__}.{name}"
+                self._add_binding(function, label, functools.partial(getattr, function, name))
+
+    def _visit_attributes(self, owner: Any, followed: set[str]) -> None:
+        """Record the attributes of `owner` that the code may read, and add them to `followed`."""
+        is_class = isinstance(owner, type)
+        classes = owner.__mro__ if is_class else type(owner).__mro__
+        class_dicts = [vars(cls) for cls in classes if not self._is_library(cls)]
+        instance_dict = {} if is_class else getattr(owner, "__dict__", {})
+        if not followed:
+            followed.add("")  # Marks the first visit, which may find no attribute.
+            # Operators run methods that no code names. Those never change, so they get no binding.
+            self._pending.extend(_special_methods(class_dicts))
+        names = {*instance_dict, *itertools.chain(*class_dicts)} & self._mentioned_names
+        if self._may_read_any_attribute(owner):
+            names.update(instance_dict)
+        names -= followed
+        followed |= names
+        for name in sorted(names, key=str):
+            class_dict = next((x for x in class_dicts if name in x), None)
+            read = _attribute_reader(owner, instance_dict, class_dict, name)
+            self._add_binding(owner, name, read)
+        if isinstance(owner, threading.local):
+            # Another thread may have set an attribute that this one lacks.
+            read = functools.partial(_count_attributes, owner, self._mentioned_names)
+            self._add_binding(owner, "__dict__", read)
+
+    def _may_read_any_attribute(self, owner: Any) -> bool:
+        """Whether the code may read attributes of `owner` without naming them."""
+        is_instance = not isinstance(owner, types.ModuleType | types.FunctionType)
+        if is_instance and not self._mentioned_names.isdisjoint(_REFLECTION):
+            return True
+        return hasattr(type(owner), "__getattr__") or hasattr(owner, "keys")
+
+
+def _package(definition: Any) -> str:
+    """The top-level package of a module, a class or a function."""
+    is_module = isinstance(definition, types.ModuleType)
+    return str(definition.__name__ if is_module else definition.__module__).partition(".")[0]
 
 
 @functools.cache
 def _is_installed(package: str) -> bool:
+    """Whether an imported package is in the standard library, or was put there by an installer."""
     file = getattr(sys.modules.get(package), "__file__", None) or ""
-    standard = package in sys.stdlib_module_names and (not file or file.startswith(_STANDARD))
-    if standard or "site-packages" in file or "dist-packages" in file:
+    is_stdlib = package in sys.stdlib_module_names and (not file or file.startswith(_STDLIB_FOLDER))
+    if is_stdlib or "site-packages" in file or "dist-packages" in file:
         return True
     return bool(file) and any(Path(file).parent.parent.glob(f"{package}-*.dist-info"))
 
 
-def _is_instance(holder: Any) -> bool:
-    return not isinstance(holder, types.ModuleType | types.FunctionType)
-
-
-def _memory_of(tensor: Any) -> Array | None:
+def _as_array(obj: Any) -> Array | None:
+    """`obj` if it is an array, or a view of its memory if it is another library's CPU tensor."""
+    if issubclass(type(obj), np.ndarray):
+        array: Array = obj
+        return array
+    if not hasattr(type(obj), "__dlpack__"):
+        return None
     try:
-        return dlpack.borrow(tensor.detach() if hasattr(tensor, "detach") else tensor)
+        return dlpack.borrow(obj.detach() if hasattr(obj, "detach") else obj)
     except RuleError:
         return None
 
 
-def _bytes_of(array: Array) -> Any:
-    return np.asarray(array).ravel("K").view(np.uint8).data
+def _is_generator_class(cls: type) -> bool:
+    """Whether it is a random generator or an iterator. A file, as for a log, does not count."""
+    return issubclass(cls, (*_RANDOM_GENERATORS, Iterator)) and not hasattr(cls, "write")
 
 
-def _state_of(generator: Any) -> Any:
+def _wrapped_objects(obj: Any) -> Iterable[Any] | None:
+    """What a bound method, partial, dict view or descriptor wraps. None for any other object."""
+    cls = type(obj)
+    if cls in _BOUND_METHODS:
+        return getattr(obj, "__func__", None), obj.__self__
+    if issubclass(cls, (functools.partial, functools.partialmethod)):
+        return obj.func, *obj.args, obj.keywords
+    if cls in _DICT_VIEWS:
+        return gc.get_referents(obj)
+    if issubclass(cls, _DESCRIPTORS):
+        return [getattr(obj, name, None) for name in ("fget", "func", "__func__")]
+    return None
+
+
+def _special_methods(class_dicts: Iterable[Any]) -> Iterator[tuple[Any, str]]:
+    """Each method such as `__add__`, with its name."""
+    for class_dict in class_dicts:
+        for name, method in class_dict.items():
+            if name.startswith("__") and type(method) is types.FunctionType:
+                yield method, name
+
+
+def _checksum(array: Array) -> int:
+    plain = np.asarray(array)
+    if array.dtype.hasobject:
+        return zlib.crc32(plain.tobytes())
+    return zlib.crc32(plain.ravel("K").view(np.uint8).data)  # Copies only if it is not contiguous.
+
+
+def _generator_state(generator: Any) -> Any:
     if isinstance(generator, np.random.Generator):
         return repr(generator.bit_generator.state)
     if isinstance(generator, np.random.RandomState):
         return [np.asarray(part).tobytes() for part in generator.get_state()]
     if type(generator) is random.Random:
         return generator.getstate()
+    # `itertools.count` shows its state in its repr, and a list's iterator in its length hint.
     return repr(generator), getattr(generator, "__length_hint__", int)()
+
+
+def _nested_codes(code: types.CodeType) -> Iterator[types.CodeType]:
+    """`code`, and that of the functions and comprehensions that are defined in it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _nested_codes(constant)
 
 
 def _imports(code: types.CodeType, name: str) -> bool:
@@ -287,42 +352,60 @@ def _imports(code: types.CodeType, name: str) -> bool:
 
 
 def _reads(code: types.CodeType, name: str) -> bool:
-    steps = list(dis.get_instructions(code))
+    """Whether `code` loads `name`, other than for `name += x`, `name.append` or `name.add`."""
+    instructions = list(dis.get_instructions(code))
 
-    def start(step: dis.Instruction) -> object:
-        return step.positions and (step.positions.lineno, step.positions.col_offset)
+    def start(instruction: dis.Instruction) -> object:
+        positions = instruction.positions
+        return positions and (positions.lineno, positions.col_offset)
 
-    counts = {start(step) for step in steps if step.opname == "BINARY_OP" and step.argrepr == "+="}
+    increments = {start(x) for x in instructions if x.opname == "BINARY_OP" and x.argrepr == "+="}
     return any(
-        step.opname in _LOADS
-        and step.argval == name
-        and start(step) not in counts
+        instruction.opname in _LOADS
+        and instruction.argval == name
+        and start(instruction) not in increments
         and following.argval not in ("append", "add")
-        for step, following in itertools.pairwise(steps)
+        for instruction, following in itertools.pairwise(instructions)
     )
 
 
-def _cell_contents(cell: types.CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return ABSENT
+def _attribute_reader(
+    owner: Any, instance_dict: Any, class_dict: Any, name: str
+) -> Callable[[], Any]:
+    """A function that reads an attribute without running a property or `__getattr__`.
+
+    `class_dict` is that of the nearest class that defines `name`, or None.
+    """
+    if isinstance(owner, threading.local):  # Its `__dict__` depends on the thread that asks.
+        return functools.partial(_read_thread_local, owner, class_dict or {}, name)
+    if class_dict is None:
+        return functools.partial(instance_dict.get, name, _ABSENT)
+    if isinstance(class_dict[name], types.MemberDescriptorType):  # A slot.
+        return functools.partial(getattr, owner, name, _ABSENT)
+    return functools.partial(_read_attribute, instance_dict, class_dict, name)
 
 
-def _attribute(own: Any, table: Any, name: str) -> Any:
-    return own[name] if name in own else table.get(name, ABSENT)
+def _read_attribute(instance_dict: Any, class_dict: Any, name: str) -> Any:
+    return instance_dict[name] if name in instance_dict else class_dict.get(name, _ABSENT)
 
 
-def _of_thread(local: threading.local, table: Any, name: str) -> Any:
-    return _attribute(vars(local), table, name)
+def _read_thread_local(local: threading.local, class_dict: Any, name: str) -> Any:
+    return _read_attribute(vars(local), class_dict, name)
 
 
-def _mentioned(local: threading.local, names: set[str]) -> int:
+def _count_attributes(local: threading.local, names: set[str]) -> int:
     return len(vars(local).keys() & names)
 
 
-def _current_value(variable: contextvars.ContextVar[Any]) -> Any:
+def _read_cell(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return _ABSENT
+
+
+def _read_context_variable(variable: contextvars.ContextVar[Any]) -> Any:
     try:
         return variable.get()
     except LookupError:
-        return ABSENT
+        return _ABSENT

@@ -1,11 +1,16 @@
-"""Branches and loops that depend on traced values. Outside a trace they are plain Python."""
+"""`mlrt.cond`, `case`, `try_call`, `while_loop` and `map`: control flow on traced values.
+
+Each traces the user's functions in inner scopes, and emits one control op that calls them. Outside
+a trace, all but `try_call` are plain Python. Results and loop states are trees (see `pytrees`).
+Their traced leaves pass through the op; any other leaf, such as None, must be the same on each path.
+"""
 
 from __future__ import annotations
 
 import builtins
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -17,9 +22,9 @@ from mlrt.ir.graph import Value
 from mlrt.tracing import size_names
 from mlrt.tracing.errors import trace_error
 from mlrt.tracing.lists import TracedList, make_tracer
-from mlrt.tracing.loop_types import Kind, Kinds, LoopTypes
+from mlrt.tracing.loop_types import LeafType, LeafTypes, LoopTypes
 from mlrt.tracing.scope import ACTIVE, Scope, current
-from mlrt.tracing.side_effects import contained
+from mlrt.tracing.side_effects import forbid_side_effects
 from mlrt.tracing.tracer import (
     Tracer,
     WeakScalar,
@@ -32,302 +37,465 @@ from mlrt.tracing.tracer import (
 from mlrt.tracing.user_functions import invoke, invoke_inner, lift
 from mlrt.values import pytrees
 from mlrt_ops.core import dims, dtypes, types
-from mlrt_ops.core.attributes import FunctionRef
 from mlrt_ops.core.types import RuleError, TensorType, Type
 
-Function = Callable[..., Any]
+UserFunction: TypeAlias = Callable[..., Any]
+
+# The rules that errors quote.
+_BRANCH_RULE = "the branches must return alike"
+_LOOP_RULE = "the body must return a state like the one that it takes"
 
 
-def cond(condition: Any, then: Function, otherwise: Function, /, *operands: Any) -> Any:
-    """`then(*operands)` if the condition, of one element, holds; else `otherwise(*operands)`."""
+def cond(condition: Any, then: UserFunction, otherwise: UserFunction, /, *operands: Any) -> Any:
+    """Run one of two functions, depending on a condition that may be traced.
+
+    If the condition is traced, both functions are traced, and the program runs only one.
+
+    Args:
+        condition: A truth value, or an array of one element.
+        then: The function to call if the condition holds.
+        otherwise: The function to call if it does not.
+        *operands: The arguments for either function.
+
+    Returns:
+        The chosen function's result.
+
+    Raises:
+        TraceError: The two results differ in nesting, dtype or rank, or a function changes a Python
+            value of the code around it.
+
+    Example:
+        >>> flip = mlrt.function(lambda x: mlrt.cond(x.sum() < 0, np.negative, np.positive, x))
+        >>> flip(np.array([1, -3])).tolist()
+        [-1, 3]
+    """
     if not _is_traced(condition):
-        return _call(then if condition else otherwise, operands)
+        return _call_directly(then if condition else otherwise, operands)
     flag = asarray(condition, dtypes.BOOL).value
-    (yes, no), inputs, results = _alternatives([then, otherwise], operands)
-    return results(current().emit(control.COND, [flag, *inputs], {"then": yes, "else": no}))
+    branches = _Branches([then, otherwise], operands)
+    attributes = {"then": branches.callees[0], "else": branches.callees[1]}
+    return branches.build_result(current().emit(control.COND, [flag, *branches.inputs], attributes))
 
 
-def case(index: Any, branches: Sequence[Function], /, *operands: Any) -> Any:
-    """`branches[index](*operands)`. An index that is negative or too large is an error."""
+def case(index: Any, branches: Sequence[UserFunction], /, *operands: Any) -> Any:
+    """Run one of several functions, chosen by an index that may be traced.
+
+    Args:
+        index: An integer from 0 to `len(branches) - 1`. Any other is an error when it is used.
+        branches: The functions to choose from.
+        *operands: The arguments for any of them.
+
+    Returns:
+        `branches[index](*operands)`.
+
+    Raises:
+        InputError: The index is not traced, and is out of range.
+        TraceError: The branches' results differ in nesting, dtype or rank, or a branch changes a
+            Python value of the code around it.
+
+    Example:
+        >>> reduce = mlrt.function(lambda i, x: mlrt.case(i, [np.min, np.max, np.sum], x))
+        >>> int(reduce(np.array(2), np.array([1, 2, 3])))
+        6
+    """
     if not _is_traced(index):
         if not 0 <= operator.index(index) < len(branches):
             raise InputError(f"index {index} is out of range for {len(branches)} branches")
-        return _call(branches[index], operands)
-    chosen = asarray(index).value
-    callees, inputs, results = _alternatives(branches, operands)
-    return results(current().emit(control.CASE, [chosen, *inputs], {"branches": callees}))
+        return _call_directly(branches[index], operands)
+    selector = asarray(index).value
+    traced = _Branches(branches, operands)
+    attributes = {"branches": traced.callees}
+    return traced.build_result(current().emit(control.CASE, [selector, *traced.inputs], attributes))
 
 
 def try_call(
-    function: Function, fallback: Any, /, *operands: Any, timeout: float | None = None
+    function: UserFunction, fallback: Any, /, *operands: Any, timeout: float | None = None
 ) -> Any:
-    """`function(*operands)`, unless it fails or takes more than `timeout` seconds.
+    """In traced code, call a function, and fall back if it fails or takes too long at run time.
 
-    Then it is cancelled, and the result is `fallback(*operands)`, or `fallback` if that is a value.
+    The function is then cancelled. The writes to variables that it has already made remain.
+
+    Args:
+        function: The function to try.
+        fallback: A function of the same arguments, or a value to use as the result.
+        *operands: The arguments for either function.
+        timeout: The seconds that `function` may take, or None for no limit.
+
+    Returns:
+        `function(*operands)`, or else the fallback's result.
+
+    Raises:
+        InputError: It is called outside traced code.
+        TraceError: The timeout is traced, or the two results differ in nesting, dtype or rank.
+
+    Example:
+        >>> get = mlrt.function(lambda x, i: mlrt.try_call(lambda: x[i], -1))
+        >>> int(get(np.array([10, 20]), np.array(5)))
+        -1
     """
     if ACTIVE.get() is None:
         raise InputError("mlrt.try_call belongs in traced code: decorate with @mlrt.function")
     if isinstance(timeout, Tracer | Variable):
         raise trace_error("a timeout must be a Python number that is known while tracing")
-    second = fallback if callable(fallback) else lambda *_: fallback
-    (attempt, instead), inputs, results = _alternatives([function, second], operands)
-    given: dict[str, Any] = {"callee": attempt, "fallback": instead}
+    fallback_function = fallback if callable(fallback) else lambda *_: fallback
+    branches = _Branches([function, fallback_function], operands)
+    attributes: dict[str, Any] = {"callee": branches.callees[0], "fallback": branches.callees[1]}
     if timeout is not None:
-        given["timeout"] = float(timeout)
-    return results(current().emit(control.TRY, inputs, given))
+        attributes["timeout"] = float(timeout)
+    return branches.build_result(current().emit(control.TRY, branches.inputs, attributes))
 
 
 def _is_traced(x: Any) -> bool:
     return isinstance(x, Tracer) or (isinstance(x, Variable) and ACTIVE.get() is not None)
 
 
-def _call(function: Function, operands: Sequence[Any]) -> Any:
+def _call_directly(function: UserFunction, operands: Sequence[Any]) -> Any:
+    """Call a branch that Python has chosen. In a trace, its ops go to the active scope."""
     return function(*operands) if ACTIVE.get() is None else invoke(function, *operands)
 
 
-def _like(structure: pytrees.Structure, tree: Any, who: str) -> list[Any]:
+class _Branches:
+    """Traces functions of which the program runs one, and gives them the same signature.
+
+    Attributes:
+        callees: The IR function for each branch.
+        inputs: The values that any branch captures. Every callee takes all of them.
+    """
+
+    def __init__(self, branches: Sequence[UserFunction], operands: Sequence[Any]) -> None:
+        outer = current()
+        if not branches:
+            raise trace_error("this needs at least one branch")
+        scopes = [outer.inner() for _ in branches]
+        self._leaves: list[list[Any]] = []  # Of each branch's result.
+        snapshots: list[list[Any]] = []  # The same, unaffected by the later branches.
+        for scope, branch in zip(scopes, branches, strict=True):
+            with scope.recording():
+                result = invoke_inner(branch, *operands)
+                if not snapshots:
+                    self._structure = pytrees.flatten(result)[1]
+                self._leaves.append(_lift_leaves(self._structure, result, _BRANCH_RULE))
+                snapshots.append([_snapshot(leaf) for leaf in self._leaves[-1]])
+        self._leaf_types = [
+            _common_type(leaves, _BRANCH_RULE) for leaves in zip(*snapshots, strict=True)
+        ]
+        self._returns: list[list[Value]] = []
+        for scope, leaves in zip(scopes, snapshots, strict=True):
+            with scope.recording():
+                self._returns.append(_traced_values(leaves, self._leaf_types))
+        self.inputs = list({value: None for scope in scopes for value in scope.captures})
+        self.callees = [
+            scope.finish(branch, [scope.capture(value) for value in self.inputs], returns)
+            for scope, branch, returns in zip(scopes, branches, self._returns, strict=True)
+        ]
+
+    def build_result(self, op_results: Sequence[Value]) -> Any:
+        """The tree for the user's code, from the results of the op that calls the branches."""
+        origins = [[value.type for value in values] for values in zip(*self._returns, strict=True)]
+        size_names.equate(op_results, origins)
+        tree = _build_tree(self._structure, self._leaves[0], self._leaf_types, op_results)
+        size_names.inherit(op_results, origins)
+        _mark_aliases(tree, self._leaves)
+        return tree
+
+
+def _lift_leaves(structure: pytrees.Structure, tree: Any, rule: str) -> list[Any]:
+    """The leaves of `tree` as tracers. If it does not nest as `structure`, `rule` is broken."""
     try:
         return [lift(leaf) for leaf in pytrees.leaves_like(structure, tree)]
     except ValueError as error:
-        raise trace_error(f"{who}: {error}") from None
+        raise trace_error(f"{rule}: {error}") from None
 
 
-def _common(leaves: Sequence[Any], who: str) -> Kind:
-    """The type that takes in these leaves, and whether it is weak. None if none is traced."""
+def _snapshot(leaf: Any) -> Any:
+    """A tracer of the active scope for the contents of `leaf`, which later writes leave alone."""
+    if not isinstance(leaf, Tracer):
+        return leaf
+    return make_tracer(leaf.value, weak=isinstance(leaf, WeakScalar))
+
+
+def _common_type(leaves: Sequence[Any], rule: str) -> LeafType | None:
+    """The type that covers all of `leaves`, or None if they are equal and not traced.
+
+    If there is no such type, the error quotes `rule`.
+    """
     if not all(isinstance(leaf, Tracer) for leaf in leaves):
         if any(isinstance(leaf, Tracer) or leaf != leaves[0] for leaf in leaves):
-            raise trace_error(f"{who}: got {' and '.join(builtins.map(repr, leaves))} in one place")
+            raise trace_error(
+                f"{rule}: got {' and '.join(builtins.map(repr, leaves))} in one place"
+            )
         return None
-    weak = [leaf for leaf in leaves if isinstance(leaf, WeakScalar)]
-    found = [types.map_dims(leaf.type, lambda dim: dim) for leaf in leaves]
-    if weak:
-        scalar = TensorType(result_type(*leaves), ())
-        found = [
-            scalar if isinstance(x, WeakScalar) else t for x, t in zip(leaves, found, strict=True)
-        ]
-    common = found[0]
-    for other in found[1:]:
+    first, *others = _promoted_types(leaves)
+    common = first
+    for other in others:
         try:
             common = types.either(common, other)
             if isinstance(other, TensorType) and not isinstance(common, TensorType):
                 raise RuleError
         except RuleError:
             raise trace_error(
-                f"{who}: got {found[0]} and {other} in one place",
+                f"{rule}: got {first} and {other} in one place",
                 "Make their dtypes and numbers of dimensions agree: see astype and np.zeros_like.",
             ) from None
-    return common, len(weak) == len(leaves)
+    return LeafType(common, weak=all(isinstance(leaf, WeakScalar) for leaf in leaves))
 
 
-def _assemble(
+def _promoted_types(leaves: Sequence[Tracer]) -> list[Type]:
+    """The leaves' types, without known values. A Python number takes the leaves' common dtype."""
+    return [
+        TensorType(result_type(*leaves), ())
+        if isinstance(leaf, WeakScalar)
+        else types.map_dims(leaf.type, lambda dim: dim)
+        for leaf in leaves
+    ]
+
+
+def _traced_values(leaves: Sequence[Any], leaf_types: LeafTypes) -> list[Value]:
+    """The values of the traced leaves, with Python numbers converted to their `leaf_types`."""
+    pairs = zip(leaves, leaf_types, strict=True)
+    return [coerce(leaf, leaf_type.type).value for leaf, leaf_type in pairs if leaf_type]
+
+
+def _build_tree(
     structure: pytrees.Structure,
     leaves: Sequence[Any],
-    kinds: Sequence[Kind],
+    leaf_types: LeafTypes,
     values: Sequence[Value],
     owner: str = "",
 ) -> Any:
-    """The tree with `values` in place of its traced leaves."""
-    supply = iter(values)
+    """The tree of `leaves`, with tracers for `values` in place of its traced leaves.
 
-    def replaced(kind: tuple[Type, bool]) -> Tracer:
-        # A list is the loop's own to append to, and `+=` makes a new scalar.
-        shared = isinstance(kind[0], TensorType) and kind[0].rank > 0
-        return make_tracer(
-            current().refine_result_type(next(supply), kind[0]), owner * shared, kind[1]
-        )
-
-    pairs = zip(leaves, kinds, strict=True)
-    return pytrees.build(structure, iter([replaced(kind) if kind else x for x, kind in pairs]))
-
-
-def _values(leaves: Sequence[Any], kinds: Sequence[Kind]) -> list[Value]:
-    return [coerce(leaf, kind[0]).value for leaf, kind in zip(leaves, kinds, strict=True) if kind]
-
-
-def _alternatives(
-    branches: Sequence[Function], operands: Sequence[Any]
-) -> tuple[list[FunctionRef], list[Value], Callable[[Sequence[Value]], Any]]:
-    """Functions that take the same operands, those operands, and a way to nest their results."""
-    outer, who = current(), "the branches must return alike"
-    if not branches:
-        raise trace_error("this needs at least one branch")
-    scopes = [outer.inner() for _ in branches]
-    originals: list[list[Any]] = []
-    returned: list[list[Any]] = []
-    for scope, branch in zip(scopes, branches, strict=True):
-        with scope.recording():
-            tree = invoke_inner(branch, *operands)
-            if not returned:
-                structure = pytrees.flatten(tree)[1]
-            originals.append(_like(structure, tree, who))
-            returned.append([_pinned(leaf) for leaf in originals[-1]])
-    kinds = [_common(leaves, who) for leaves in zip(*returned, strict=True)]
-    returns = []
-    for scope, leaves in zip(scopes, returned, strict=True):
-        with scope.recording():
-            returns.append(_values(leaves, kinds))
-    inputs = list({value: None for scope in scopes for value in scope.captures})
-    callees = [
-        scope.finish(branch, [scope.capture(value) for value in inputs], values)
-        for scope, branch, values in zip(scopes, branches, returns, strict=True)
-    ]
-
-    def nested(results: Sequence[Value]) -> Any:
-        origins = [[value.type for value in values] for values in zip(*returns, strict=True)]
-        size_names.equate(results, origins)
-        tree = _assemble(structure, returned[0], kinds, results)
-        size_names.inherit(results, origins)
-        return _one_of(originals, tree)
-
-    return callees, inputs, nested
-
-
-def _one_of(originals: Sequence[Sequence[Any]], result: Any) -> Any:
-    """`result`, whose leaves may be any of these lists'."""
-    leaves = pytrees.flatten(result)[0]
-    for candidates in originals:
-        mark_possible_aliases(leaves, candidates)
-    return result
-
-
-def _pinned(leaf: Any) -> Any:
-    """What `leaf` holds now, as a value of this scope."""
-    return (
-        make_tracer(leaf.value, weak=isinstance(leaf, WeakScalar))
-        if isinstance(leaf, Tracer)
-        else leaf
-    )
-
-
-def while_loop(condition: Function, body: Function, state: Any, /) -> Any:
-    """`while condition(state): state = body(state)`, and then the state.
-
-    The state may nest. Its sizes may change from one trip to the next; its dtypes may not.
+    With an `owner`, its arrays are read-only (see `make_tracer`).
     """
-    if ACTIVE.get() is None:
-        leaves, structure = pytrees.flatten(
-            state
-        )  # As in a program, the containers are the loop's.
-        state = pytrees.build(structure, (x.copy() if type(x) is TensorList else x for x in leaves))
-        while condition(state):
-            state = body(state)
-        return state
-    outer, who = current(), "the body must return a state like the one that it takes"
-    given, structure = pytrees.flatten(state)
-    leaves = [_pinned(lift(leaf)) for leaf in given]
-    start = [_common([leaf], who) for leaf in leaves]
-    params: list[Value] = []
-    after: list[Any] = []
+    remaining = iter(values)
 
-    def state_in(scope: Scope, kinds: Kinds) -> tuple[list[Value], Any]:
-        values = [scope.builder.parameter(kind[0]) for kind in kinds if kind]
-        return values, _assemble(structure, leaves, kinds, values, "the state of a loop")
+    def next_tracer(leaf_type: LeafType) -> Tracer:
+        # A loop may append to its lists, and `+=` makes a new scalar, so neither is read-only.
+        is_array = isinstance(leaf_type.type, TensorType) and leaf_type.type.rank > 0
+        value = current().refine_result_type(next(remaining), leaf_type.type)
+        return make_tracer(value, owner if is_array else "", leaf_type.weak)
 
-    def trace_body(scope: Scope, kinds: Kinds) -> Kinds:
-        nonlocal params, after
+    pairs = zip(leaves, leaf_types, strict=True)
+    new_leaves = [next_tracer(leaf_type) if leaf_type else leaf for leaf, leaf_type in pairs]
+    return pytrees.build(structure, iter(new_leaves))
+
+
+def _mark_aliases(tree: Any, candidates: Sequence[Sequence[Any]]) -> None:
+    """Note that, untraced, the leaves of `tree` could be those of any list in `candidates`."""
+    leaves = pytrees.flatten(tree)[0]
+    for candidate_leaves in candidates:
+        mark_possible_aliases(leaves, candidate_leaves)
+
+
+def while_loop(condition: UserFunction, body: UserFunction, state: Any, /) -> Any:
+    """Run `while condition(state): state = body(state)`, where the condition may be traced.
+
+    Args:
+        condition: A function of the state that returns a truth value.
+        body: A function of the state that returns the next state.
+        state: Arrays, numbers and `TensorList`s, which may nest. Their sizes may change from one
+            trip to the next, but their dtypes and ranks may not. A Python number takes the dtype
+            of the array that the body returns in its place.
+
+    Returns:
+        The final state.
+
+    Raises:
+        TraceError: The body returns another nesting, dtype or rank than it takes, writes to an
+            array of the state, or changes a Python value of the code around it.
+
+    Example:
+        >>> @mlrt.function
+        ... def shrink(x):
+        ...     return mlrt.while_loop(lambda s: s.max() > 1, lambda s: s / 2, x)
+        >>> shrink(np.array([2.0, 8.0])).tolist()
+        [0.25, 1.0]
+    """
+    if ACTIVE.get() is not None:
+        return _WhileLoop(condition, body, state).emit()
+    # The loop gets containers of its own, as it does in a program.
+    leaves, structure = pytrees.flatten(state)
+    state = pytrees.build(structure, (x.copy() if type(x) is TensorList else x for x in leaves))
+    while condition(state):
+        state = body(state)
+    return state
+
+
+class _WhileLoop:
+    """Traces one `while_loop`.
+
+    The op takes the first value of the condition, the state and the captures. Its body takes the
+    state and the captures, and returns them with the next value of the condition.
+    """
+
+    def __init__(self, condition: UserFunction, body: UserFunction, state: Any) -> None:
+        self._condition, self._body = condition, body
+        self._outer = current()
+        self._user_leaves, self._structure = pytrees.flatten(state)
+        self._initial_leaves = [_snapshot(lift(leaf)) for leaf in self._user_leaves]
+        # The body's parameters and the leaves of its result, from the last time it was traced.
+        self._params: list[Value] = []
+        self._next_leaves: list[Any] = []
+
+    def emit(self) -> Any:
+        """Add the loop to the scope around it, and return the final state."""
+        outer = self._outer
+        initial_types = [_common_type([leaf], _LOOP_RULE) for leaf in self._initial_leaves]
+        loop = LoopTypes.for_current_loop(outer, initial_types)
+        scope, state_types = loop.find_fixed_point(outer, initial_types, self._trace_body)
         with scope.recording():
-            params, before = state_in(scope, kinds)
-            taken = [_pinned(leaf) for leaf in pytrees.flatten(before)[0]]
-            after = _like(structure, _trip(body, before), who)
-            found = [_common(pair, who) for pair in zip(taken, after, strict=True)]
-        return [kind and (outer.visible_type(kind[0]), kind[1]) for kind in found]
+            returns = _traced_values(self._next_leaves, state_types)
+        initial = _traced_values(self._initial_leaves, state_types)
 
-    def trace_condition(kinds: Kinds) -> Callable[[Sequence[Value]], Value]:
-        """Traced once, it can be copied both in front of the loop and to the end of the body."""
-        test = outer.inner()
-        with test.recording():
-            taken, state = state_in(test, kinds)
-            flag = asarray(_trip(condition, state), dtypes.BOOL).value
+        # The condition runs in two places, and sees the sizes that are fixed in each.
+        types_after_body = _with_fixed_sizes(state_types, returns)
+        emit_condition = self._trace_condition(types_after_body)
+        with scope.recording():
+            next_flag = emit_condition(returns)
+        if types_after_body != state_types:
+            emit_condition = self._trace_condition(_with_fixed_sizes(state_types, initial))
+        first_flag = emit_condition(initial)
 
-        def copied(values: Sequence[Value]) -> Value:
-            current().splice(test, new := dict(zip(taken, values, strict=True)))
-            return new[flag]
+        captured = list(scope.captures.values())
+        callee = scope.finish(
+            self._body, [*self._params, *captured], [*returns, *captured, next_flag]
+        )
+        operands = [first_flag, *initial, *scope.captures]
+        results = outer.emit(control.WHILE, operands, {"body": callee})
 
-        return copied
+        tree = _build_tree(self._structure, self._initial_leaves, state_types, results)
+        origins = [[start.type, end.type] for start, end in zip(initial, returns, strict=True)]
+        size_names.inherit(results[: len(origins)], origins)
+        # A loop that makes no trip returns the user's own arrays, but copies of the lists.
+        arrays = [None if isinstance(leaf, TracedList) else leaf for leaf in self._user_leaves]
+        _mark_aliases(tree, [arrays, self._next_leaves])
+        return tree
 
-    scope, kinds = LoopTypes.of(outer, start).settle(outer, start, trace_body)
-    with scope.recording():
-        returns = _values(after, kinds)
-    initial = _values(leaves, kinds)
-    holds = trace_condition(exact := _with_fixed_sizes(kinds, returns))
-    with scope.recording():
-        again = holds(returns)
-    if exact != kinds:
-        holds = trace_condition(_with_fixed_sizes(kinds, initial))
-    first = holds(initial)
-    kept = list(scope.captures.values())
-    callee = scope.finish(body, [*params, *kept], [*returns, *kept, again])
-    results = outer.emit(control.WHILE, [first, *initial, *scope.captures], {"body": callee})
-    given = [None if isinstance(leaf, TracedList) else leaf for leaf in given]
-    tree = _assemble(structure, leaves, kinds, results)
-    origins = [[start.type, end.type] for start, end in zip(initial, returns, strict=True)]
-    size_names.inherit(results[: len(origins)], origins)
-    return _one_of([given, after], tree)
+    def _state_parameters(self, scope: Scope, state_types: LeafTypes) -> tuple[list[Value], Any]:
+        """Add parameters for the state to `scope`. Returns them, and the state made of them."""
+        params = [scope.builder.parameter(leaf.type) for leaf in state_types if leaf]
+        owner = "the state of a loop"
+        state = _build_tree(self._structure, self._initial_leaves, state_types, params, owner)
+        return params, state
+
+    def _trace_body(self, scope: Scope, state_types: LeafTypes) -> LeafTypes:
+        """Trace the body in `scope`. Returns types that cover both its state and its result."""
+        with scope.recording():
+            self._params, state = self._state_parameters(scope, state_types)
+            leaves = [_snapshot(leaf) for leaf in pytrees.flatten(state)[0]]
+            next_state = _invoke_trip(self._body, state)
+            self._next_leaves = _lift_leaves(self._structure, next_state, _LOOP_RULE)
+            pairs = zip(leaves, self._next_leaves, strict=True)
+            common = [_common_type(pair, _LOOP_RULE) for pair in pairs]
+        visible_type = self._outer.visible_type
+        return [leaf and LeafType(visible_type(leaf.type), leaf.weak) for leaf in common]
+
+    def _trace_condition(self, state_types: LeafTypes) -> Callable[[Sequence[Value]], Value]:
+        """Trace the condition once, in a scope of its own.
+
+        Returns a function that copies its ops into the active scope, for the given values of the
+        state, and returns the flag.
+        """
+        scope = self._outer.inner()
+        with scope.recording():
+            params, state = self._state_parameters(scope, state_types)
+            flag = asarray(_invoke_trip(self._condition, state), dtypes.BOOL).value
+
+        def emit_condition(values: Sequence[Value]) -> Value:
+            value_map = dict(zip(params, values, strict=True))
+            current().splice(scope, value_map)
+            return value_map[flag]
+
+        return emit_condition
 
 
-def _trip(function: Function, state: Any) -> Any:
-    """The containers of `state` were made for this trip, so the function may change them."""
-    with contained(function):
+def _invoke_trip(function: UserFunction, state: Any) -> Any:
+    """As `invoke_inner`, but `function` may change the containers of `state`, which are new."""
+    with forbid_side_effects(function):
         return invoke(function, state)
 
 
-def _with_fixed_sizes(kinds: Kinds, values: Sequence[Value]) -> Kinds:
-    """`kinds`, with the sizes that vary in the loop but are fixed in these values of the state."""
-    supply = iter(values)
+def _with_fixed_sizes(state_types: LeafTypes, values: Sequence[Value]) -> LeafTypes:
+    """`state_types`, with the sizes that vary in the loop but are fixed in these `values`."""
+    remaining = iter(values)
 
-    def refined(loose: Type, actual: Type) -> Type:
+    def refine(loose: Type, actual: Type) -> Type:
         if isinstance(loose, TensorType) and isinstance(actual, TensorType):
             pairs = zip(loose.shape, actual.shape, strict=True)
             return TensorType(loose.dtype, tuple(b if type(b) is int else a for a, b in pairs))
         return loose
 
-    return [kind and (refined(kind[0], next(supply).type), kind[1]) for kind in kinds]
+    return [
+        leaf and LeafType(refine(leaf.type, next(remaining).type), leaf.weak)
+        for leaf in state_types
+    ]
 
 
-def map(function: Function, items: Any, /, *, limit: int = 32) -> Any:
-    """`function` of each row of `items`, stacked. In a program, `limit` rows run at once.
+def map(function: UserFunction, items: Any, /, *, limit: int = 32) -> Any:
+    """Apply a function to each row of `items`, and stack the results.
 
-    `items` is an array or a `TensorList`; or a tuple or dict of them, of one length.
+    In a program the function is traced once, and rows run concurrently. They run one at a time, in
+    order, if the function writes to a variable or uses a resource.
+
+    Args:
+        function: A function of one row. Its result may nest.
+        items: An array or a `TensorList`, or a tuple or dict of them that have one length.
+        limit: The most rows that a program runs at once.
+
+    Returns:
+        The function's result, with a new first axis on each array.
+
+    Raises:
+        InputError: `items` has no array. Outside a trace, also if the lengths differ or are 0.
+        TraceError: An item has no rows, the lengths differ, or the function changes a Python value
+            of the code around it.
+
+    Example:
+        >>> row_maxima = mlrt.function(lambda x: mlrt.map(np.max, x))
+        >>> row_maxima(np.array([[1, 2], [4, 3]])).tolist()
+        [2, 4]
     """
     columns, structure = pytrees.flatten(items)
     if not columns:
         raise InputError("mlrt.map needs an array or a TensorList to go over")
     if ACTIVE.get() is None:
-        return _map_now(function, columns, structure)
+        return _map_eagerly(function, columns, structure)
     outer = current()
     columns = [lift(column) for column in columns]
-    count = _length(columns)
+    count = _row_count(columns)
     scope = outer.inner()
     with scope.recording():
         index = Tracer(scope.builder.parameter(control.INDEX))
-        rows = [_row(column, index) for column in columns]
-        leaves, shape = pytrees.flatten(_trip(function, pytrees.build(structure, iter(rows))))
-        leaves = [_pinned(lift(leaf)) for leaf in leaves]
-        params, returns = [index.value], [x.value for x in leaves if isinstance(x, Tracer)]
+        row = pytrees.build(structure, iter([_row(column, index) for column in columns]))
+        leaves, result_structure = pytrees.flatten(_invoke_trip(function, row))
+        leaves = [_snapshot(lift(leaf)) for leaf in leaves]
+        params = [index.value]
+        returns = [leaf.value for leaf in leaves if isinstance(leaf, Tracer)]
     callee = scope.finish(function, [*params, *scope.captures.values()], returns)
-    # Rows that write to a variable, or use a queue, must take their turns in order.
-    given = {"body": callee, "limit": 1 if outer.trace.has_ordered_effects(callee) else limit}
-    lists = iter(outer.emit(control.MAP_FN, [asarray(count).value, *scope.captures], given))
+    attributes = {"body": callee, "limit": 1 if outer.trace.has_ordered_effects(callee) else limit}
+    lists = iter(outer.emit(control.MAP_FN, [asarray(count).value, *scope.captures], attributes))
     stacked = [
-        _stacked(TracedList(next(lists)), x.type, count) if isinstance(x, Tracer) else x
-        for x in leaves
+        _stack_rows(TracedList(next(lists)), leaf.type, count) if isinstance(leaf, Tracer) else leaf
+        for leaf in leaves
     ]
-    return pytrees.build(shape, iter(stacked))
+    return pytrees.build(result_structure, iter(stacked))
 
 
-def _length(columns: list[Any]) -> Any:
+def _row_count(columns: list[Any]) -> Any:
+    """The common length of `columns`. Lengths that may differ are checked when the program runs."""
     for column in columns:
         if not isinstance(column, Tracer) or not (isinstance(column, TracedList) or column.ndim):
             raise trace_error(
                 f"mlrt.map goes over arrays with rows, or TensorLists, not {column!r}"
             )
     lengths = [x.length() if isinstance(x, TracedList) else x.shape[0] for x in columns]
-    count = next((n for n in lengths if isinstance(n, int)), lengths[0])
+    count = next((length for length in lengths if isinstance(length, int)), lengths[0])
     for length in lengths:
-        if length is not count and (same := length == count) is not True:
-            if same is False:
-                raise trace_error(f"mlrt.map needs as many rows in each array, not {lengths}")
-            # Only the run can tell: the cast fails unless the difference is 0.
+        is_equal = length is count or length == count  # A tracer, if only the run can tell.
+        if is_equal is False:
+            raise trace_error(f"mlrt.map needs as many rows in each array, not {lengths}")
+        if is_equal is not True:
+            # This cast fails unless the difference is 0.
             gap = emit("np.broadcast_to", False, shape=[abs(length - count)])
             current().emit(control.CAST, [gap.value], {}, [TensorType(dtypes.BOOL, (0,))])
     return count
@@ -337,27 +505,28 @@ def _row(column: Tracer, index: Tracer) -> Tracer:
     if isinstance(column, TracedList):
         return column[index]
     row = emit("np.take", column, index, axis=0)
-    return make_tracer(row.value, "a row of mlrt.map" * bool(row.ndim))
+    return make_tracer(row.value, "a row of mlrt.map" if row.ndim else "")
 
 
-def _stacked(rows: TracedList, row: Type, count: Any) -> Tracer:
-    known = current().visible_type(row)
-    if not isinstance(known, TensorType) or dims.UNKNOWN in known.shape:
+def _stack_rows(rows: TracedList, row_type: Type, count: Any) -> Tracer:
+    """Stack `count` results of type `row_type`, keeping the sizes that the trace knows."""
+    row_type = current().visible_type(row_type)
+    if not isinstance(row_type, TensorType) or dims.UNKNOWN in row_type.shape:
         return rows.stack()
-    shape = [count, *known.shape]
-
-    if dims.static_size(known.shape) is not None:
+    shape = [count, *row_type.shape]
+    if dims.static_size(row_type.shape) is not None:
         return emit("np.reshape", rows.stack(), shape=shape)
     # An empty list cannot say how large its rows would have been.
-    nothing = np.empty(0, known.dtype)
-    result = cond(count > 0, rows.stack, lambda: emit("np.reshape", nothing, shape=shape))
+    empty = np.empty(0, row_type.dtype)
+    result = cond(count > 0, rows.stack, lambda: emit("np.reshape", empty, shape=shape))
     return emit("np.reshape", result, shape=shape)
 
 
-def _map_now(function: Function, columns: list[Any], structure: pytrees.Structure) -> Any:
+def _map_eagerly(function: UserFunction, columns: list[Any], structure: pytrees.Structure) -> Any:
     if len({len(column) for column in columns}) > 1 or not len(columns[0]):
         raise InputError("outside a trace, mlrt.map needs as many rows in each array, and some")
     results = [function(pytrees.build(structure, iter(row))) for row in zip(*columns, strict=True)]
-    shape = pytrees.flatten(results[0])[1]
-    by_leaf = zip(*(pytrees.leaves_like(shape, result) for result in results), strict=True)
-    return pytrees.build(shape, (None if rows[0] is None else np.stack(rows) for rows in by_leaf))
+    result_structure = pytrees.flatten(results[0])[1]
+    by_leaf = zip(*(pytrees.leaves_like(result_structure, x) for x in results), strict=True)
+    stacked = (None if rows[0] is None else np.stack(rows) for rows in by_leaf)
+    return pytrees.build(result_structure, stacked)

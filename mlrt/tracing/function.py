@@ -1,4 +1,8 @@
-"""`mlrt.trace`, `@mlrt.function` and `mlrt.export`."""
+"""The public API of tracing: `mlrt.trace`, `@mlrt.function` and `mlrt.export`.
+
+`trace` and `export` compile a `Program` at once. `function` gives a `Function`, which traces when
+it is called, and caches a trace for each kind of arguments or each declared signature.
+"""
 
 from __future__ import annotations
 
@@ -9,9 +13,19 @@ import itertools
 import operator
 import os
 import pkgutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from types import MethodType
-from typing import Any, TypeAlias, overload
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Concatenate,
+    Generic,
+    ParamSpec,
+    Self,
+    TypeAlias,
+    TypeVar,
+    overload,
+)
 
 import numpy as np
 
@@ -24,11 +38,10 @@ from mlrt.ir.graph import ENTRY
 from mlrt.runtime import engine
 from mlrt.runtime.engine import check_count
 from mlrt.runtime.entry import Checked
-from mlrt.tracing import calls, record
-from mlrt.tracing.cache import FLOATS, Cache, Compiled, Key, describe, name_of
+from mlrt.tracing import calls, linking, record
+from mlrt.tracing.arguments import Arguments, Input, bind_arguments, describe_leaf, is_array
+from mlrt.tracing.cache import FLOATS, CompiledTrace, Key, TraceCache, extend_key, name_of
 from mlrt.tracing.errors import trace_error
-from mlrt.tracing.lists import make_tracer
-from mlrt.tracing.record import Arguments, Input
 from mlrt.tracing.scope import Trace
 from mlrt.tracing.tracer import Tracer
 from mlrt.tracing.user_functions import invoke
@@ -38,64 +51,119 @@ from mlrt_ops.core import dtypes, types
 from mlrt_ops.core.dims import Dim
 from mlrt_ops.core.types import RuleError
 
-Python: TypeAlias = Callable[..., Any]
+AnyFunction: TypeAlias = Callable[..., Any]
 
-MAX_TRACES = 64
-_REMEMBERED = 256  # Notes on kinds of arguments.
+# The defaults make a bare `Function` mean `Function[..., Any]`. `typing` has them only from Python
+# 3.13 on, but every type checker knows `typing_extensions`, even where it is not installed.
+if TYPE_CHECKING:
+    import typing_extensions
+
+    _Params = typing_extensions.ParamSpec("_Params", default=...)
+    _Result = typing_extensions.TypeVar("_Result", default=Any, covariant=True)
+else:
+    _Params = ParamSpec("_Params")
+    _Result = TypeVar("_Result", covariant=True)
+_MethodParams = ParamSpec("_MethodParams")
+_Instance = TypeVar("_Instance")
+_Awaited = TypeVar("_Awaited")
+
+MAX_TRACES = 64  # The default. More usually means that a changing size or int needs a signature.
+_MAX_MEMO_SIZE = 256  # Bounds the tables by which a `Function` remembers kinds of arguments.
 
 
-def trace(function: Python, /, *examples: Any, **named: Any) -> Program:
-    """Compile a NumPy function, for arguments like these: arrays, numbers or `TensorSpec`s.
+def trace(function: AnyFunction, /, *examples: Any, **named: Any) -> Program:
+    """Compile a NumPy function into a program, for arguments like the examples.
 
-    Each becomes an input; they may nest. Whatever else the function reads is copied as it is now.
+    Whatever else the function reads, such as a global array, is copied as it is now.
+
+    Args:
+        function: The function to trace. docs/tracing.md says what it may do.
+        *examples: Arrays, numbers or `TensorSpec`s, which may nest. Each becomes an input.
+        **named: The same, for arguments by name.
+
+    Returns:
+        A program whose inputs and outputs are the leaves of the arguments and of the result, named
+        by their paths.
+
+    Raises:
+        InputError: The examples do not fit the function's parameters, or cannot be traced.
+        TraceError: The function does something that a program cannot.
+
+    Example:
+        >>> program = mlrt.trace(lambda x: x.sum(axis=1), mlrt.TensorSpec(("n", 3), "float64"))
+        >>> program.run_sync(np.ones((2, 3)))
+        {'output_0': array([3., 3.])}
     """
-    return record.program_of(record.traced(_python(function), *examples, **named))
-
-
-def _python(function: Python) -> Python:
     if isinstance(function, Function) and not function._signatures:
-        return function._traced  # So that errors name the user's line.
-    return function
+        function = function._traced  # So that errors name the user's line.
+    return record.program_of(record.trace_of(function, *examples, **named))
 
 
-class Function(Options):
+class Function(Options, Generic[_Params, _Result]):
     """A Python function that is traced and compiled for each kind of arguments that it gets.
 
-    Get one from `@mlrt.function`.
+    Get one from `@mlrt.function`. It has the name, docstring and signature of the Python function.
+    For a type checker, `Function[[np.ndarray], float]` takes an array and returns a float, and a
+    bare `Function` takes and returns anything.
+
+    Called from traced code, it becomes part of the caller's program.
+
+    Example:
+        >>> double = mlrt.function(lambda x: x * 2)
+        >>> double(np.arange(3)).tolist()
+        [0, 2, 4]
+        >>> double.cached_traces
+        1
     """
 
     __name__: str
-    __wrapped__: Python
+    __wrapped__: AnyFunction
 
-    def __init__(self, function: Python, signatures: Sequence[Any], max_traces: int) -> None:
+    def __init__(
+        self, function: Callable[_Params, _Result], signatures: Sequence[Any], max_traces: int
+    ) -> None:
         if not callable(function):
             raise InputError(f"mlrt.function takes a function, not a {type(function).__name__}")
         functools.update_wrapper(self, function, updated=())
-        self._traced, self._signatures = function, signatures
+        self._traced: AnyFunction = function  # The module `captured_state` reads this by name.
+        self._signatures = signatures
         self._is_async = inspect.iscoroutinefunction(function)
-        self._owner: int | None = None  # The id of `self`, for a method.
-        # Copies with other options, and the methods of all instances, share these.
-        self._cache = Cache(max_traces)
-        self._declared: list[Arguments] = []
-        self._needs_floats: dict[Key, bool] = {}  # Python looks at them, so they are no inputs.
-        self._matched: dict[Key, int] = {}  # The signature that such arrays fit as they are.
+        self._instance_id: int | None = None  # For a bound method. It is part of each cache key.
+        # Copies with other options, and the methods of all instances, share the next four.
+        self._cache = TraceCache(max_traces)
+        self._declared: list[Arguments] = []  # See `_declared_arguments`.
+        # The keys under which tracing failed with floats as inputs, so they must be constants.
+        self._needs_float_values: dict[Key, bool] = {}
+        # From the dtypes and shapes of arrays to the signature that they fit without conversion.
+        self._signature_indices: dict[Key, int] = {}
 
-    def __get__(self, instance: Any, owner: type | None = None) -> Function:
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+    @overload
+    def __get__(
+        self: Function[Concatenate[_Instance, _MethodParams], _Result],
+        instance: _Instance,
+        owner: type | None = None,
+    ) -> Function[_MethodParams, _Result]: ...
+    # Type checkers apply `__get__` also to a static method and to a dataclass's field.
+    @overload
+    def __get__(self, instance: object, owner: type | None = None) -> Self: ...
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
         if instance is None:
             return self
         method = self.__copy__()
         method._traced = method.__wrapped__ = MethodType(self._traced, instance)
-        method._owner = id(instance)
+        method._instance_id = id(instance)
         return method
 
-    def __copy__(self) -> Function:
+    def __copy__(self) -> Function[_Params, _Result]:
         other = object.__new__(Function)
         other.__dict__ = self.__dict__.copy()
         return other
 
     def __reduce__(self) -> Any:
-        """By name if it has one, as for any function. Its traces and its runtime stay behind."""
-        if isinstance(self._traced, MethodType) and self._owner is not None:
+        """Pickle by name if possible, as for any function, and without traces or a runtime."""
+        if isinstance(self._traced, MethodType) and self._instance_id is not None:
             return _with_timeout, (getattr, (self._traced.__self__, self.__name__), self._timeout)
         name = f"{self.__module__}:{name_of(self._traced)}"
         with contextlib.suppress(ValueError, AttributeError, ImportError):
@@ -104,141 +172,223 @@ class Function(Options):
         arguments = (self._traced, self._signatures, self._cache.limit)
         return _with_timeout, (Function, arguments, self._timeout)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        """As `run` for an `async def`, and as `run_sync` for any other."""
-        return self.run(*args, **kwargs) if self._is_async else self._run_sync(args, kwargs)
+    def __call__(self, /, *args: _Params.args, **kwargs: _Params.kwargs) -> _Result:
+        """Call `run` if the Python function is an `async def`, and `run_sync` otherwise."""
+        result: Any = self.run(*args, **kwargs) if self._is_async else self._run_sync(args, kwargs)
+        return result  # type: ignore[no-any-return]
 
+    @overload
+    def run_sync(
+        self: Function[_Params, Coroutine[Any, Any, _Awaited]],
+        /,
+        *args: _Params.args,
+        **kwargs: _Params.kwargs,
+    ) -> _Awaited: ...
+    @overload
+    def run_sync(self, /, *args: _Params.args, **kwargs: _Params.kwargs) -> _Result: ...
     def run_sync(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Run it, blocking this thread. The result nests as the Python function's does."""
+        """Run the function, blocking this thread. It is traced first if no cached trace fits.
+
+        Args:
+            *args: The Python function's arguments.
+            **kwargs: Its arguments by name.
+
+        Returns:
+            The result, which nests as the Python function's does.
+
+        Raises:
+            InputError: The arguments fit none of its signatures, or cannot be traced.
+            TraceError: The function does something that a program cannot.
+            KernelError: A kernel fails.
+            DeadlineError: The timeout from `with_options` runs out.
+        """
         return self._run_sync(args, kwargs)
 
     def _run_sync(self, args: Any, kwargs: Any) -> Any:
         if RECORDER.get():
             return self._inline(args, kwargs)
-        compiled, inputs = self._find(args, kwargs)
+        compiled, inputs = self._find_trace(args, kwargs)
         runner = self._engine or engine.default_engine()
-        return compiled.result(runner.run_sync(compiled.entry, inputs, {}, self._timeout))
+        return compiled.build_result(runner.run_sync(compiled.entry, inputs, {}, self._timeout))
 
+    @overload
+    async def run(
+        self: Function[_Params, Coroutine[Any, Any, _Awaited]],
+        /,
+        *args: _Params.args,
+        **kwargs: _Params.kwargs,
+    ) -> _Awaited: ...
+    @overload
+    async def run(self, /, *args: _Params.args, **kwargs: _Params.kwargs) -> _Result: ...
     async def run(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Run it under trio or asyncio."""
+        """Run the function under trio or asyncio.
+
+        The arguments, the result and the errors are those of `run_sync`. Tracing blocks the event
+        loop, so make the first call at start-up.
+
+        Example:
+            >>> import trio
+            >>> trio.run(mlrt.function(np.negative).run, np.arange(3)).tolist()
+            [0, -1, -2]
+        """
         if RECORDER.get():
             return self._inline(args, kwargs)
-        compiled, inputs = self._find(args, kwargs)
+        compiled, inputs = self._find_trace(args, kwargs)
         runner = self._engine or engine.substitute.get() or engine.default_engine()
-        return compiled.result(await runner.run(compiled.entry, inputs, {}, self._timeout))
+        return compiled.build_result(await runner.run(compiled.entry, inputs, {}, self._timeout))
 
     def program(self, /, *examples: Any, **named: Any) -> Program:
-        """A `Program` for these examples, as from `mlrt.trace`; without any, for its signatures."""
-        bare = examples or named or not self._signatures
-        program = trace(self._traced, *examples, **named) if bare else export({ENTRY: self})
+        """Compile the function into a `Program`, which has the same timeout and runtime.
+
+        Args:
+            *examples: As for `mlrt.trace`. Without any, the program is for the `signatures`.
+            **named: The same, for arguments by name.
+
+        Returns:
+            The program. It has copies of what the function reads from outside.
+
+        Raises:
+            InputError: The examples do not fit the function's parameters, or cannot be traced.
+            TraceError: The function does something that a program cannot.
+        """
+        if examples or named or not self._signatures:
+            program = trace(self._traced, *examples, **named)
+        else:
+            program = export({ENTRY: self})
         program._timeout, program._engine = self._timeout, self._engine
         return program
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the program for its signatures, as `Program.save` does."""
+        """Write the program for the function's signatures, as `Program.save` does.
+
+        Args:
+            path: The file to write.
+
+        Raises:
+            InputError: The function needs arguments, but has no `signatures`.
+            TraceError: The function does something that a program cannot.
+        """
         export({ENTRY: self}).save(path)
 
     def batch_statistics(self) -> BatchStatistics:
-        """How many requests its calls have batched so far, and in how many batches.
+        """Count the requests that its calls have batched so far, and the batches.
 
-        The totals are over all its traces, including those that it has dropped.
+        Returns:
+            The totals over all its traces, including those that it has evicted.
         """
         return totals.sum_statistics(self._cache.batchers.copy().values())
 
     @property
     def cached_traces(self) -> int:
+        """The number of compiled traces that the function keeps."""
         return len(self._cache.traces)
 
     def clear_cache(self) -> None:
-        """Forget every trace, which also lets go of the arrays that they kept read-only."""
+        """Forget every trace. Arrays that the traces kept read-only become writable again."""
         self._cache.traces.clear()
 
-    def _find(
-        self, args: Any, kwargs: Any, floats: tuple[type, ...] = FLOATS
-    ) -> tuple[Compiled, Sequence[Any]]:
-        """Floats are inputs, so that a new one costs no trace, unless Python needs their values."""
-        if self._signatures:
-            return self._find_declared(args, kwargs)
-        parts: list[Any] = [self._owner]
-        inputs = Checked()
-        describe(args, parts, inputs, floats)
-        if kwargs:
-            parts.append(...)
-            describe([kwargs], parts, inputs, floats)
-        if compiled := self._cache.find(key := tuple(parts)):
-            return compiled, inputs
-        if key not in self._needs_floats:
-            record.bound(self._traced, args, kwargs)
-            leaves, structure = pytrees.flatten((args, kwargs))
-            given = [
-                record.described(x) if type(x) in floats or record.is_array(x) else x
-                for x in leaves
-            ]
-            try:
-                return self._cache.compile(key, self._traced, Arguments(structure, given)), inputs
-            except Exception:
-                if not any(type(leaf) in floats for leaf in leaves):
-                    raise
-            _remember(self._needs_floats, key, True)
-        return self._find(args, kwargs, ())
+    def _find_trace(
+        self, args: Any, kwargs: Any, input_numbers: tuple[type, ...] = FLOATS
+    ) -> tuple[CompiledTrace, Sequence[Any]]:
+        """The trace for a call, compiled now if need be, and the inputs of its program.
 
-    def _find_declared(self, args: Any, kwargs: Any) -> tuple[Compiled, Sequence[Any]]:
-        kinds = tuple([(x.dtype, x.shape) if type(x) is np.ndarray else None for x in args])
-        if kwargs or (index := self._matched.get(kinds)) is None:
-            index, inputs = self._match(args, kwargs, _converted)
-            plain = all(kind and kind[0] != dtypes.STRING for kind in kinds)
-            if plain and not kwargs and all(map(operator.is_, inputs, args)):
-                _remember(self._matched, kinds, index)
+        Floats are inputs, so that a new value costs no trace. If tracing fails that way, perhaps
+        because Python branches on one, it is tried again with no `input_numbers`.
+        """
+        if self._signatures:
+            return self._find_declared_trace(args, kwargs)
+        key_parts: list[Any] = [self._instance_id]
+        inputs = Checked()
+        extend_key(args, key_parts, inputs, input_numbers)
+        if kwargs:
+            key_parts.append(...)  # Tells keywords from a last argument that is a dict.
+            extend_key([kwargs], key_parts, inputs, input_numbers)
+        if compiled := self._cache.find(key := tuple(key_parts)):
+            return compiled, inputs
+        if key not in self._needs_float_values:
+            bind_arguments(self._traced, args, kwargs)  # Raises if they do not fit.
+            leaves, structure = pytrees.flatten((args, kwargs))
+            arguments = Arguments(
+                structure,
+                [
+                    describe_leaf(x) if type(x) in input_numbers or is_array(x) else x
+                    for x in leaves
+                ],
+            )
+            try:
+                return self._cache.compile(key, self._traced, arguments), inputs
+            except Exception:
+                if not any(type(leaf) in input_numbers for leaf in leaves):
+                    raise
+            _memoize(self._needs_float_values, key, True)
+        return self._find_trace(args, kwargs, ())
+
+    def _find_declared_trace(self, args: Any, kwargs: Any) -> tuple[CompiledTrace, Sequence[Any]]:
+        """As `_find_trace`, for a function that has signatures. Each has one trace."""
+        array_types = tuple([(x.dtype, x.shape) if type(x) is np.ndarray else None for x in args])
+        if kwargs or (index := self._signature_indices.get(array_types)) is None:
+            index, inputs = self._match_signature(args, kwargs, _convert_input)
+            all_numeric = all(pair and pair[0] != dtypes.STRING for pair in array_types)
+            if all_numeric and not kwargs and all(map(operator.is_, inputs, args)):
+                _memoize(self._signature_indices, array_types, index)
             if not any(isinstance(x, Future) for x in inputs):
                 inputs = Checked(inputs)
-            else:
+            else:  # The engine checks these again, so lists go back to the form that callers give.
                 inputs = [x.items() if type(x) is types.TensorList else x for x in inputs]
         else:
             inputs = Checked(args)
-        key, cache = (self._owner, index), self._cache
+        key, cache = (self._instance_id, index), self._cache
         return cache.find(key) or cache.compile(key, self._traced, self._declared[index]), inputs
 
-    def _arguments(self) -> list[Arguments]:
-        if not self._declared:  # Not before now, when a method has its instance.
+    def _declared_arguments(self) -> list[Arguments]:
+        """The `Arguments` of each signature. They are made late, once a method has its instance."""
+        if not self._declared:
             self._declared[:] = [
-                Arguments.like(self._traced, *(((), s) if isinstance(s, Mapping) else (s, {})))
-                for s in self._signatures
+                Arguments.from_examples(self._traced, (), specs)
+                if isinstance(specs, Mapping)
+                else Arguments.from_examples(self._traced, specs, {})
+                for specs in self._signatures
             ]
         return self._declared
 
-    def _match(
-        self, args: Any, kwargs: Any, fit: Callable[[Any, Input, dict[str, Any]], Any]
+    def _match_signature(
+        self, args: Any, kwargs: Any, convert: Callable[[Any, Input, dict[str, Any]], Any]
     ) -> tuple[int, list[Any]]:
-        """The first signature that the arguments fit, and what `fit` makes of its inputs."""
-        irregular = kwargs or any(x is None for x in args)
-        given = record.bound(self._traced, args, kwargs) if irregular else (args, kwargs)
+        """The index of the first signature that the arguments fit, and its converted inputs.
+
+        `convert(leaf, input, sizes)` raises ValueError if a leaf does not fit. It binds named sizes
+        in `sizes`, which all the leaves share.
+        """
+        needs_binding = kwargs or any(x is None for x in args)
+        tree = bind_arguments(self._traced, args, kwargs) if needs_binding else (args, kwargs)
         problems = []
-        for index, declared in enumerate(self._arguments()):
+        for index, declared in enumerate(self._declared_arguments()):
             inputs: list[Any] = []
             sizes: dict[str, Any] = {}
             position = None
             try:
-                leaves = pytrees.leaves_like(declared.structure, given)
-                for position, wanted in enumerate(declared.leaves):
-                    if type(wanted) is Input:
-                        inputs.append(fit(leaves[position], wanted, sizes))
-                    elif leaves[position] is not wanted:
-                        raise RuleError(f"expected {wanted!r}")
+                leaves = pytrees.leaves_like(declared.structure, tree)
+                for position, expected in enumerate(declared.leaves):
+                    if type(expected) is Input:
+                        inputs.append(convert(leaves[position], expected, sizes))
+                    elif leaves[position] is not expected:
+                        raise RuleError(f"expected {expected!r}")
             except ValueError as error:
                 names = declared.names(self._traced)
-                what = f"it takes {', '.join(names)}" if position is None else names[position]
-                problems.append(f"\n  {index}: {what}: {error}")
+                culprit = f"it takes {', '.join(names)}" if position is None else names[position]
+                problems.append(f"\n  {index}: {culprit}: {error}")
             else:
                 return index, inputs
         message = f"the arguments fit no signature of {name_of(self._traced)}:{''.join(problems)}"
         raise trace_error(message) if RECORDER.get() else InputError(printable(message))
 
     def _inline(self, args: Any, kwargs: Any) -> Any:
-        calls.refuse_options(self)
+        """Serve a call from traced code, by tracing the Python function into the caller's scope."""
+        calls.check_no_options(self)
         if self._signatures:
-            index, inputs = self._match(args, kwargs, _checked)
-            declared, supply = self._declared[index], iter(inputs)
-            leaves = (next(supply) if type(x) is Input else x for x in declared.leaves)
+            index, inputs = self._match_signature(args, kwargs, _convert_traced_input)
+            declared, remaining = self._declared[index], iter(inputs)
+            leaves = (next(remaining) if type(x) is Input else x for x in declared.leaves)
             args, kwargs = pytrees.build(declared.structure, leaves)
         return invoke(self._traced, *args, **kwargs)
 
@@ -246,70 +396,115 @@ class Function(Options):
         return printable(f"<mlrt.Function {name_of(self._traced)}>")
 
 
-def _converted(leaf: Any, wanted: Input, sizes: dict[str, int]) -> Any:
-    return leaf if isinstance(leaf, Future) else conversion.convert(leaf, wanted.type, sizes)
+def _convert_input(leaf: Any, expected: Input, sizes: dict[str, int]) -> Any:
+    return leaf if isinstance(leaf, Future) else conversion.convert(leaf, expected.type, sizes)
 
 
-def _checked(leaf: Any, wanted: Input, sizes: dict[str, Dim]) -> Tracer:
-    value = calls.operand(leaf, wanted.type)
-    types.implies(value.type, wanted.type, sizes)
-    return make_tracer(value, "an argument" * wanted.mutable, wanted.weak)
+def _convert_traced_input(leaf: Any, expected: Input, sizes: dict[str, Dim]) -> Tracer:
+    value = calls.as_operand(leaf, expected.type)
+    types.implies(value.type, expected.type, sizes)  # Raises if it can never fit.
+    return expected.tracer_for(value)
 
 
-def _remember(notes: dict[Key, Any], key: Key, note: Any) -> None:
-    if len(notes) >= _REMEMBERED:
-        notes.clear()
-    notes[key] = note
+def _memoize(memo: dict[Key, Any], key: Key, value: Any) -> None:
+    if len(memo) >= _MAX_MEMO_SIZE:
+        memo.clear()
+    memo[key] = value
 
 
-def _with_timeout(make: Python, arguments: Sequence[Any], timeout: float | None) -> Any:
+def _with_timeout(make: AnyFunction, arguments: Sequence[Any], timeout: float | None) -> Any:
+    """Unpickles a `Function`."""
     return make(*arguments).with_options(timeout=timeout)
 
 
 @overload
-def function(python: Python, /, *, signatures: Any = ..., max_traces: int = ...) -> Function: ...
-@overload
-def function(*, signatures: Any = ..., max_traces: int = ...) -> Callable[[Python], Function]: ...
 def function(
-    python: Python | None = None, /, *, signatures: Any = (), max_traces: int = MAX_TRACES
+    python: Callable[_Params, _Result], /, *, signatures: Any = ..., max_traces: int = ...
+) -> Function[_Params, _Result]: ...
+@overload
+def function(
+    *, signatures: Any = ..., max_traces: int = ...
+) -> Callable[[Callable[_Params, _Result]], Function[_Params, _Result]]: ...
+def function(
+    python: AnyFunction | None = None, /, *, signatures: Any = (), max_traces: int = MAX_TRACES
 ) -> Any:
-    """Compile a NumPy function when it is called. docs/tracing.md has the rules.
+    """Decorate a NumPy function or method, so that it is traced and compiled when it is called.
 
-    A signature is a tuple of `TensorSpec`s, or a dict of them by name; a call takes the first that
-    it fits. Without any, each new dtype or shape is traced, and the last `max_traces` are kept.
+    docs/tracing.md says what the function may do. Type checkers still see its signature.
+
+    Args:
+        python: The function. Leave it out to get a decorator with the other options.
+        signatures: A list of signatures, each a tuple of `TensorSpec`s or a dict of them by name. A
+            call takes the first that it fits. Without any, each new dtype or shape is traced.
+        max_traces: How many traces to keep. The least recently used is evicted.
+
+    Returns:
+        A `Function`; or, without `python`, a decorator that makes one.
+
+    Raises:
+        InputError: `python` is not callable, or an option is not valid.
+
+    Example:
+        >>> @mlrt.function(signatures=[(mlrt.TensorSpec(("n",), "float64"),)])
+        ... def centre(x):
+        ...     return x - x.mean()
+        >>> centre([1, 2, 6]).tolist()
+        [-2.0, -1.0, 3.0]
     """
     if not isinstance(signatures, list | tuple) or not all(
-        isinstance(each, list | tuple | Mapping) for each in signatures
+        isinstance(signature, list | tuple | Mapping) for signature in signatures
     ):
         raise InputError("signatures is a list of tuples, such as [(mlrt.TensorSpec(...),)]")
     limit = check_count("max_traces", max_traces, 1)
-    make = functools.partial(Function, signatures=list(signatures), max_traces=limit)
-    return make if python is None else make(python)
+    decorate = functools.partial(Function, signatures=list(signatures), max_traces=limit)
+    return decorate if python is None else decorate(python)
 
 
 def export(functions: Mapping[str, Function | Program], /) -> Program:
-    """One program with each of these under its name. They share variables and constants.
+    """Put several functions and programs in one program, where they share variables and constants.
 
-    A `Function` needs `signatures`, unless it takes no arguments.
+    Args:
+        functions: What to export, by name. A `Function` needs `signatures`, unless it takes no
+            arguments. Its second signature is exported as "name#1", and so on.
+
+    Returns:
+        A program in which `program[name]` selects a function.
+
+    Raises:
+        InputError: A name is empty or has a "#", or a value cannot be exported.
+        TraceError: A function does something that a program cannot.
+
+    Example:
+        >>> vector = mlrt.TensorSpec(("n",), "int64")
+        >>> total = mlrt.function(lambda x: x.sum(), signatures=[(vector,)])
+        >>> both = mlrt.export({"total": total, "negate": mlrt.trace(lambda x: -x, vector)})
+        >>> both["negate"].run_sync([1, 2])
+        {'output_0': array([-1, -2])}
     """
     if not isinstance(functions, Mapping) or not functions:
         raise InputError('export takes a dict, such as {"encode": encode, "decode": decode}')
-    state = Trace(reserved=functions)
-    for name, each in functions.items():
+    combined = Trace(reserved_names=functions)
+    for name, callee in functions.items():
         if not isinstance(name, str) or not name or "#" in name:
             raise InputError(f"{name!r} cannot name a function: use a string without '#'")
-        names = itertools.chain([name], (f"{name}#{n}" for n in itertools.count(1)))
-        if isinstance(each, Program):
-            for entry in each._chosen or [each._entry]:
-                calls.adopt(state, each._module, entry.name, next(names))
-        elif isinstance(each, Function):
-            try:
-                declared = each._arguments() or [Arguments.like(each._traced, (), {})]
-            except InputError as error:
-                hint = "" if each._signatures else ": give it `signatures`, or use mlrt.trace"
-                raise InputError(f"{name!r} cannot be exported: {error}{hint}") from None
-            for arguments in declared:
-                record.add_function(state, next(names), each._traced, arguments)
+        overload_names = itertools.chain([name], (f"{name}#{n}" for n in itertools.count(1)))
+        if isinstance(callee, Program):
+            for entry in callee._chosen or [callee._entry]:
+                linking.link(combined, callee._module, entry.name, next(overload_names))
+        elif isinstance(callee, Function):
+            for arguments in _arguments_to_export(name, callee):
+                record.add_function(combined, next(overload_names), callee._traced, arguments)
         else:
-            raise InputError(f"{name!r} must be a Function or a Program, not {type(each).__name__}")
-    return record.program_of(state)
+            raise InputError(
+                f"{name!r} must be a Function or a Program, not {type(callee).__name__}"
+            )
+    return record.program_of(combined)
+
+
+def _arguments_to_export(name: str, function: Function) -> list[Arguments]:
+    """The `Arguments` of each of the function's signatures, or else of a call with none."""
+    try:
+        return function._declared_arguments() or [Arguments.from_examples(function._traced, (), {})]
+    except InputError as error:
+        hint = "" if function._signatures else ": give it `signatures`, or use mlrt.trace"
+        raise InputError(f"{name!r} cannot be exported: {error}{hint}") from None

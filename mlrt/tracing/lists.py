@@ -1,4 +1,4 @@
-"""The stand-in for an `mlrt.TensorList`."""
+"""The tracer for an `mlrt.TensorList`, and `make_tracer`, which picks the class for a value."""
 
 from __future__ import annotations
 
@@ -16,19 +16,19 @@ from mlrt_ops.core.types import ListType
 
 
 class TracedList(Tracer):
-    """Its items are values: one that is taken out, or was put in, shares nothing with the list."""
+    """Stands for a `TensorList`. An item that is read or stored shares no memory with the list."""
 
     __slots__ = ()
 
     def append(self, item: Any) -> None:
-        self.write(emit("mlrt.list_append", self, self._item(item)))
+        self.write(emit("mlrt.list_append", self, self._coerce_item(item)))
 
     def __getitem__(self, index: Any) -> Tracer:
-        item = emit("mlrt.list_get", self, _position(index))
+        item = emit("mlrt.list_get", self, _list_index(index))
         return Tracer(item.value, Memory(current(), "an item of a TensorList"))
 
     def __setitem__(self, index: Any, item: Any) -> None:
-        self.write(emit("mlrt.list_set", self, _position(index), self._item(item)))
+        self.write(emit("mlrt.list_set", self, _list_index(index), self._coerce_item(item)))
 
     def length(self) -> Tracer:
         return WeakScalar(emit("mlrt.list_length", self).value)
@@ -43,26 +43,27 @@ class TracedList(Tracer):
         return TracedList(self.value)
 
     def __len__(self) -> NoReturn:
-        self._refuse(
+        self._raise_uncatchable(
             "the length of a TensorList is not known until the program runs",
             "Use its length(), stack() or concatenate(), or go over it with mlrt.map.",
         )
 
-    def _stands_for(self) -> Any:
+    def _untraced_class(self) -> Any:
         return TensorList
 
-    def _item(self, item: Any) -> Tracer:
+    def _coerce_item(self, item: Any) -> Tracer:
         assert isinstance(self.type, ListType)
         return coerce(item, self.type.element)
 
 
-def _position(index: Any) -> Tracer:
+def _list_index(index: Any) -> Tracer:
     if isinstance(index, slice | tuple):
         raise trace_error("a traced TensorList takes one integer as its index")
     return asarray(index)
 
 
 def new_list(items: Sequence[Any], element: TensorSpec | None) -> TracedList:
+    """What `mlrt.TensorList(items, element)` gives in traced code."""
     if not items and element is None:
         raise trace_error(
             "an empty TensorList needs the type of its items",
@@ -73,6 +74,11 @@ def new_list(items: Sequence[Any], element: TensorSpec | None) -> TracedList:
 
 
 def make_tracer(value: Value, owner: str = "", weak: bool = False) -> Tracer:
-    """The right kind of tracer for `value`. If it has an `owner`, it cannot be written to."""
-    kind = TracedList if isinstance(value.type, ListType) else WeakScalar if weak else Tracer
-    return kind(value, Memory(current(), owner))
+    """A tracer of the class that suits `value`. `weak` says that it stands for a Python number.
+
+    With an `owner`, the tracer is read-only, and the error for a write describes it in those words.
+    """
+    memory = Memory(current(), owner)
+    if isinstance(value.type, ListType):
+        return TracedList(value, memory)
+    return WeakScalar(value, memory) if weak else Tracer(value, memory)

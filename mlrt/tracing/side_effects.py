@@ -1,4 +1,8 @@
-"""Refuses what Python code does once, while it is traced, but means to do at every run."""
+"""Rejects what Python code does once, while it is traced, but means to do at every call.
+
+`SideEffectChecker` checks a whole traced function, for changes to its captured state and for reads
+of the clock or of random numbers. `forbid_side_effects` checks a branch or a loop's body.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +17,7 @@ import numpy as np
 
 from mlrt.api.variables import Variable
 from mlrt.errors import TraceError, printable
-from mlrt.tracing.captured_state import CapturedState, Key
+from mlrt.tracing.captured_state import CapturedState, StateKey
 from mlrt.tracing.errors import defined_at, trace_error
 from mlrt.tracing.observation import dependencies
 from mlrt.tracing.observation.observer import Observer
@@ -22,13 +26,17 @@ from mlrt.tracing.tracer import Tracer
 
 PASS_IT_IN = "Pass it as an argument, or get it from an @mlrt.kernel or an mlrt.Variable."
 _USE_A_VARIABLE = "For state that outlives a call, use an mlrt.Variable, with its assign or `+=`."
-_STATE = (np.ndarray, np.generic, int, float, Variable)
+# Code that stores a tracer over one of these means to keep it for the next call.
+_NUMERIC_STATE = (np.ndarray, np.generic, int, float, Variable)
 
 _log = logging.getLogger("mlrt")
 
 
-class Watch:
-    """Notes the surroundings of a whole function before it runs, and judges what the run did."""
+class SideEffectChecker:
+    """Notes a function's captured state before one run, and judges afterwards what the run did.
+
+    The run must be made through `observer`, which records the branches taken in `covered`.
+    """
 
     def __init__(
         self,
@@ -36,74 +44,96 @@ class Watch:
         arguments: Iterable[Any],
         covered: Iterable[CodeType] = (),
     ) -> None:
-        self.survey = CapturedState(function, arguments)
-        self.observer = Observer(self.survey.is_library_package, covered)
+        self.captured_state = CapturedState(function, arguments)
+        self.observer = Observer(self.captured_state.is_library_package, covered)
         self._function = function
-        self._checksums = self.survey.checksums()
-        self._generators = self.survey.generator_states()
+        self._checksums = self.captured_state.checksums()
+        self._generator_states = self.captured_state.generator_states()
 
     @property
     def may_vary(self) -> bool:
-        """Whether another run could give another program, though nothing around it changes."""
-        return (
-            self.survey.may_vary or self.observer.may_vary or self.observer.hook.has_missed_events
-        )
+        """Whether another run could give another program, even with the same captured state."""
+        observer = self.observer
+        return self.captured_state.may_vary or observer.may_vary or observer.hook.has_missed_events
 
     def context_variables(self) -> list[contextvars.ContextVar[Any]]:
-        """Those that the program may depend on."""
+        """The context variables that the program may depend on."""
         if self.observer.hook.has_missed_events or self.observer.copies_context:
-            return [*self.survey.context_variables, *self.observer.context_reads]
+            return [*self.captured_state.context_variables, *self.observer.context_reads]
         return dependencies.context_variables(self.observer)
 
     def suspect_functions(self) -> set[CodeType]:
-        """Those through which a reading may reach the program, depending on the branches taken."""
-        return {code for each in dependencies.frozen_readings(self.observer) for code in each.codes}
+        """The functions through which a nondeterministic value may reach the program.
 
-    def refuse_frozen_readings(self) -> None:
-        """Raises if a reading reaches the program, and warns if one may."""
-        found = dependencies.frozen_readings(self.observer)
-        if frozen := max(found, key=lambda each: each.is_certain, default=None):
-            verb = "is" if frozen.is_certain else "may be"
+        Whether it does depends on the branches that they take, which a second run can record.
+        """
+        return {code for read in dependencies.frozen_reads(self.observer) for code in read.codes}
+
+    def check_nondeterministic_reads(self) -> None:
+        """Raise if the time or a random number reaches the program, and warn if one may."""
+        reads = dependencies.frozen_reads(self.observer)
+        if read := max(reads, key=lambda read: read.is_certain, default=None):
+            verb = "is" if read.is_certain else "may be"
             message = printable(
-                f"{frozen.read}: this reads {frozen.source.value}, which {verb} used at "
-                f"{frozen.used}, and the program would keep one value\n{PASS_IT_IN}"
+                f"{read.read_at}: this reads {read.source.value}, which {verb} used at "
+                f"{read.used_at}, and the program would keep one value\n{PASS_IT_IN}"
             )
-            if frozen.is_certain:
+            if read.is_certain:
                 raise TraceError(message)
             _log.warning("%s", message)
 
-    def changes_that_matter(self) -> list[str]:
-        """The names of what the function has changed and also reads. A mere tally is harmless."""
-        for _, name in _differing(self._checksums, self.survey.checksums()):
-            raise self.refuse(f"the function writes to `{name}`, an array from outside it")
-        changes = self.survey.changes()
-        for (_, name), (old, new) in changes.items():
-            pairs = zip(old, new, strict=True) if len(old) == len(new) else ()
-            if any(isinstance(a, _STATE) and isinstance(b, Tracer) for a, b in pairs):
-                raise self.refuse(f"the function stores a traced value in `{name}`")
-        drawn = _differing(self._generators, self.survey.generator_states())
-        return [key[1] for key in (*changes, *drawn) if key in drawn or self.survey.is_read(key[1])]
+    def changed_state_names(self) -> list[str]:
+        """The names of the state that the run changed and that the function also reads.
 
-    def refuse(self, problem: str) -> TraceError:
+        A counter that is only incremented is harmless, and is left out. Raises for the changes that
+        are never right: a write to a captured array, and a tracer stored in place of a number.
+        """
+        state = self.captured_state
+        if written := _changed_keys(self._checksums, state.checksums()):
+            raise self.state_error(
+                f"the function writes to `{written[0].name}`, an array from outside it"
+            )
+        changes = state.changes()
+        for key, (old_items, new_items) in changes.items():
+            if _replaces_number_with_tracer(old_items, new_items):
+                raise self.state_error(f"the function stores a traced value in `{key.name}`")
+        advanced = _changed_keys(self._generator_states, state.generator_states())
+        keys = (*changes, *advanced)
+        return [key.name for key in keys if key in advanced or state.is_read(key.name)]
+
+    def state_error(self, problem: str) -> TraceError:
+        """An error at the function's definition, which advises an `mlrt.Variable`."""
         return TraceError(printable(f"{defined_at(self._function)}: {problem}\n{_USE_A_VARIABLE}"))
 
 
 @contextlib.contextmanager
-def contained(body: Callable[..., Any], operands: Iterable[Any] = ()) -> Iterator[None]:
-    """A branch or a loop's body must leave the Python values of the code around it alone."""
-    outside = current().trace.surroundings  # The whole function's `Watch` answers for these.
-    survey = CapturedState(body, operands, outside.data if outside else ())
-    before = survey.checksums() | survey.generator_states()
+def forbid_side_effects(body: Callable[..., Any], operands: Iterable[Any] = ()) -> Iterator[None]:
+    """Raise afterwards if the block, which runs `body`, changed what `body` or `operands` reach.
+
+    This is for a branch or a loop's body. State that the whole traced function captures is left to
+    that function's `SideEffectChecker`.
+    """
+    outer_state = current().trace.captured_state
+    state = CapturedState(body, operands, outer_state.mutable_ids if outer_state else ())
+    before = state.checksums() | state.generator_states()
     yield
-    after = survey.checksums() | survey.generator_states()
-    for key in [*survey.changes(), *_differing(before, after)]:
-        if outside is None or key not in outside.places:
+    after = state.checksums() | state.generator_states()
+    for key in [*state.changes(), *_changed_keys(before, after)]:
+        if outer_state is None or key not in outer_state.bindings:
             raise trace_error(
-                f"the function at {defined_at(body)} changes `{key[1]}`, which would happen once, "
-                "whether it runs never or many times",
+                f"the function at {defined_at(body)} changes `{key.name}`, which would happen "
+                "once, whether it runs never or many times",
                 "Return the new value instead; in a loop, carry it in the state.",
             )
 
 
-def _differing(before: dict[Key, Any], after: dict[Key, Any]) -> list[Key]:
+def _replaces_number_with_tracer(old_items: list[Any], new_items: list[Any]) -> bool:
+    return len(old_items) == len(new_items) and any(
+        isinstance(old, _NUMERIC_STATE) and isinstance(new, Tracer)
+        for old, new in zip(old_items, new_items, strict=True)
+    )
+
+
+def _changed_keys(before: dict[StateKey, Any], after: dict[StateKey, Any]) -> list[StateKey]:
+    """The keys that both have, with different values."""
     return [key for key in before if before[key] != after.get(key, before[key])]

@@ -16,17 +16,21 @@ from mlrt_ops.core.types import TensorType, Type
 
 
 def declare(results: Sequence[Value], declared: Sequence[Type]) -> None:
-    """Note the names in the `declared` types of a call's results."""
+    """Remember the names that the `declared` types of a call's results give to their sizes."""
     size_names = current().trace.size_names
-    for value, axis, (size,) in _axes(results, [[type] for type in declared]):
+    for value, axis, (size,) in _symbolic_axes(results, [[type] for type in declared]):
         if name := dims.public_name(size):
             size_names.setdefault(_shape(value)[axis], set()).add(name)
 
 
 def inherit(results: Sequence[Value], origins: Sequence[Sequence[Type]]) -> None:
-    """Pass names on to the results of a control op. Each result has one of its `origins`' types."""
+    """Pass names on to the results of a control op.
+
+    `origins` has, for each result, the types of the values that it can come from: one for each
+    branch, for example.
+    """
     size_names = current().trace.size_names
-    for value, axis, sizes in _axes(results, origins):
+    for value, axis, sizes in _symbolic_axes(results, origins):
         for size in sizes:
             size_names.setdefault(_shape(value)[axis], set()).update(size_names.get(size, ()))
 
@@ -34,23 +38,24 @@ def inherit(results: Sequence[Value], origins: Sequence[Sequence[Type]]) -> None
 def equate(results: Sequence[Value], origins: Sequence[Sequence[Type]]) -> None:
     """Give one symbol to those new sizes of an op's results that are equal in all their origins.
 
-    Otherwise `ids * mask` would have a third size, with no name.
+    `origins` is as for `inherit`. Without this, a tokenizer's `ids` and `mask` would have different
+    symbols for one length, and `ids * mask` would have a third, with no name.
     """
     sources = current().builder.sources
-    first: dict[Hashable, Dim] = {}
-    for value, axis, sizes in _axes(results, origins):
+    symbols: dict[Hashable, Dim] = {}  # By the sizes in the origins.
+    for value, axis, sizes in _symbolic_axes(results, origins):
         assert isinstance(value.type, TensorType)
         shape = list(value.type.shape)
         is_new = sources.get(getattr(shape[axis], "name", None) or "") == (value, axis)
         if is_new and not any(size is UNKNOWN for size in sizes):
-            shape[axis] = first.setdefault(sizes, shape[axis])
+            shape[axis] = symbols.setdefault(sizes, shape[axis])
             value.type = TensorType(value.type.dtype, tuple(shape))
 
 
-def _axes(
+def _symbolic_axes(
     results: Sequence[Value], origins: Sequence[Sequence[Type]]
 ) -> Iterator[tuple[Value, int, tuple[Dim, ...]]]:
-    """Each result's axes whose size varies, with the size of that axis in each origin."""
+    """For each axis of symbolic size: the result, the axis, and its size in each origin."""
     for value, types in zip(results, origins, strict=True):
         shapes = [getattr(type, "shape", ()) for type in types]
         if all(len(shape) == len(_shape(value)) for shape in shapes):

@@ -1,11 +1,12 @@
-"""Streams, promises and futures that traced code makes itself."""
+"""`mlrt.spawn` and `mlrt.promise`: streams, promises and futures that traced code makes itself."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Generator
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 from mlrt.api import futures
+from mlrt.api.futures import Future, Promise
 from mlrt.api.specs import TensorSpec, type_of_spec
 from mlrt.errors import InputError
 from mlrt.ir import control
@@ -22,18 +23,19 @@ from mlrt_ops.core.types import Type
 
 
 class TracedFuture:
-    """Stands for a value that another stream provides."""
+    """Stands for a `Future`, whose value another stream of the program provides."""
 
-    def __init__(self, wait: Callable[[], Any]) -> None:
-        self._wait = wait
+    def __init__(self, emit_wait: Callable[[], Any]) -> None:
+        """`emit_wait` adds the ops that wait for the value, and returns tracers for it."""
+        self._emit_wait = emit_wait
 
     def result(self) -> Any:
-        """Make this stream wait for the value."""
-        return self._wait()
+        """Make the current stream wait for the value, and return it."""
+        return self._emit_wait()
 
     def __await__(self) -> Generator[Any, None, Any]:
         yield from ()
-        return self._wait()
+        return self._emit_wait()
 
     def done(self) -> NoReturn:
         raise trace_error("a program cannot ask whether a future is ready", "Use mlrt.try_call.")
@@ -43,45 +45,68 @@ class TracedFuture:
 
 
 class TracedPromise:
+    """Stands for a `Promise`. Unless its type is `declared`, it takes that of the values set."""
+
     def __init__(self, declared: Type | None) -> None:
-        self._home = current()
-        self._promise, self._future = self._home.emit(control.ALLOCATE, [], {"num": 1})
+        self._scope = current()
+        self._promise, self._future = self._scope.emit(control.ALLOCATE, [], {"num": 1})
         self._declared = self._type = declared
 
     def set(self, value: Any) -> None:
-        """Exactly one `set` must run."""
+        """Give the future its value. Exactly one `set` must run in each call of the program."""
         scope = current()
-        given = coerce(value, self._declared or types.TENSOR)
+        tracer = coerce(value, self._declared or types.TENSOR)
         try:
             if self._declared is not None:
-                types.implies(given.type, types.anonymous(self._declared))
+                types.implies(tracer.type, types.anonymous(self._declared))
             else:  # Each branch of a cond has its own `set`.
-                self._type = types.either(self._type or given.type, given.type)
+                self._type = types.either(self._type or tracer.type, tracer.type)
         except types.RuleError as error:
             raise trace_error(f"this does not fit the promise: {error}") from None
-        scope.emit(control.SET_PROMISE, [scope.resolve(self._promise, self._home), given.value], {})
+        operands = [scope.resolve(self._promise, self._scope), tracer.value]
+        scope.emit(control.SET_PROMISE, operands, {})
 
     def fail(self, error: Exception) -> NoReturn:
         raise trace_error("a program cannot fail a promise", "Raise the error in a kernel.")
 
-    def _receive(self, weak: bool = False) -> Tracer:
+    def _emit_wait(self, weak: bool = False) -> Tracer:
+        """Make the active scope wait for the value. `weak` says that it is a Python number."""
         if self._type is None:
             raise trace_error(
                 "this future is awaited before its promise is set, so its type is not known",
                 "Give it: mlrt.promise(mlrt.TensorSpec(shape, dtype)).",
             )
         scope = current()
-        known, future = scope.visible_type(self._type), scope.resolve(self._future, self._home)
-        (value,) = scope.emit(control.AWAIT, [future], {}, [types.public(known)])
-        size_names.inherit([scope.refine_result_type(value, known)], [[self._type]])
+        value_type = scope.visible_type(self._type)
+        future = scope.resolve(self._future, self._scope)
+        (value,) = scope.emit(control.AWAIT, [future], {}, [types.public(value_type)])
+        size_names.inherit([scope.refine_result_type(value, value_type)], [[self._type]])
         return make_tracer(value, weak=weak)
 
 
-def promise(spec: TensorSpec | None = None) -> tuple[Any, Any]:
-    """A promise and its future. The future can be any input of a call.
+def promise(spec: TensorSpec | None = None) -> tuple[Promise, Future]:
+    """Make a promise, and the future that receives its value.
 
-    In traced code they join streams of the program, and `spec` is needed if the future is awaited
-    earlier in the code than the promise is set.
+    Outside traced code, the future can be any input of a call. In traced code the two connect
+    streams of the program: the promise must be set exactly once and cannot be failed, and the
+    future has no `done()` and no timeout.
+
+    Args:
+        spec: The type of the value. It is for traced code only, which needs it if the future is
+            awaited earlier in the code than the promise is set.
+
+    Returns:
+        The promise and its future.
+
+    Raises:
+        InputError: A spec is given outside traced code.
+        TraceError: `spec` is not a `TensorSpec`.
+
+    Example:
+        >>> promise, future = mlrt.promise()
+        >>> promise.set(42)
+        >>> future.result()
+        42
     """
     if ACTIVE.get() is None:
         if spec is not None:
@@ -89,14 +114,33 @@ def promise(spec: TensorSpec | None = None) -> tuple[Any, Any]:
         return futures.promise()
     if spec is not None and not isinstance(spec, TensorSpec):
         raise trace_error(f"a promise takes an mlrt.TensorSpec, not {spec!r}")
-    made = TracedPromise(None if spec is None else type_of_spec(spec))
-    return made, TracedFuture(made._receive)
+    traced = TracedPromise(None if spec is None else type_of_spec(spec))
+    # Type checkers see what these stand for, as they see an array where there is a tracer.
+    return cast(Promise, traced), cast(Future, TracedFuture(traced._emit_wait))
 
 
 def spawn(function: Callable[..., Any], /, *operands: Any) -> TracedFuture:
-    """In traced code, start `function(*operands)` as a stream, and give a future of its result.
+    """In traced code, start a function as a stream that runs concurrently with its caller.
 
     The stream ends before the function, branch or loop body that started it does.
+
+    Args:
+        function: The function to run. Its result may nest.
+        *operands: Its arguments.
+
+    Returns:
+        A future of `function(*operands)`. Await it, or call its `result()`.
+
+    Raises:
+        InputError: It is called outside traced code.
+
+    Example:
+        >>> @mlrt.function
+        ... def spread(x):
+        ...     lowest = mlrt.spawn(np.min, x)
+        ...     return x.max() - lowest.result()
+        >>> int(spread(np.array([3, 9, 4])))
+        6
     """
     if ACTIVE.get() is None:
         raise InputError("mlrt.spawn belongs in traced code: decorate with @mlrt.function")
@@ -105,29 +149,29 @@ def spawn(function: Callable[..., Any], /, *operands: Any) -> TracedFuture:
     with scope.recording():
         leaves, structure = pytrees.flatten(invoke(function, *operands))
         leaves = [lift(leaf) for leaf in leaves]
-        promises: dict[int, TracedPromise] = {}
+        promises: dict[int, TracedPromise] = {}  # For each traced leaf, by its index.
         for index, leaf in enumerate(leaves):
             if isinstance(leaf, Tracer):
                 with outer.recording():
                     promises[index] = TracedPromise(None)
                 promises[index].set(leaf)
-        # Whoever has its results must also see its effects. That costs overlap, so only if needed.
-        ended: Value | None = None
+        # Code that has the results must also see the stream's effects, so it waits for a signal
+        # that the stream has ended. That costs overlap, so there is a signal only if it is needed.
+        end_future: Value | None = None
         if not promises or scope.has_ordered_effects():
-            signal, ended = outer.emit(control.ALLOCATE_CONTROL, [], {"num": 1})
-            scope.emit(control.PROMISE_CONTROL, [scope.capture(signal)], {})
+            end_promise, end_future = outer.emit(control.ALLOCATE_CONTROL, [], {"num": 1})
+            scope.emit(control.PROMISE_CONTROL, [scope.capture(end_promise)], {})
     callee = scope.finish(function, list(scope.captures.values()), [])
     outer.handles += outer.emit(control.ASYNC, list(scope.captures), {"callee": callee})
 
-    def wait() -> Any:
-        if ended is not None:
-            current().emit(control.AWAIT_CONTROL, [current().resolve(ended, outer)], {})
-        results = [
-            promises[index]._receive(isinstance(leaf, WeakScalar)) if index in promises else leaf
-            for index, leaf in enumerate(leaves)
-        ]
+    def emit_wait() -> Any:
+        if end_future is not None:
+            current().emit(control.AWAIT_CONTROL, [current().resolve(end_future, outer)], {})
+        results = list(leaves)
+        for index, leaf_promise in promises.items():
+            results[index] = leaf_promise._emit_wait(isinstance(leaves[index], WeakScalar))
         received = [results[index].value for index in promises]
         size_names.equate(received, [[leaves[index].type] for index in promises])
         return pytrees.build(structure, iter(results))
 
-    return TracedFuture(wait)
+    return TracedFuture(emit_wait)

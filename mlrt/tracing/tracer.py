@@ -1,4 +1,15 @@
-"""The stand-ins for arrays and numbers, and the ways to make them. The package has the guide."""
+"""Tracers, which stand for arrays and numbers while a function is traced, and ways to make them.
+
+IR values are immutable, but NumPy code writes to arrays. So `Tracer.write` makes a tracer stand
+for a new value, and tracers that would share a buffer in NumPy share a `Memory`, which counts its
+writes. What a write means for the other tracers of that memory depends on how they were made:
+
+    view(base, take, put)       follows writes in both directions
+    possible_view(value, base)  NumPy may have copied, so after a write to one the other is an error
+    copy(x)                     shares nothing
+
+The result of a kernel that `aliases` is a possible view of its first operand.
+"""
 
 from __future__ import annotations
 
@@ -22,50 +33,67 @@ from mlrt_ops.core.dtypes import Array, DType
 from mlrt_ops.core.kernel import Kernel
 from mlrt_ops.core.types import RuleError, TensorType, Type, UnrankedType
 
-_PYTHON_TYPES: dict[str, Any] = {"i": int, "f": float, "c": complex, "b": dtypes.BOOL}
-_OUTSIDE = "an array from outside the trace"
+# Values of `Memory.owner`.
+ARGUMENT = "an argument"
+_OUTSIDE_ARRAY = "an array from outside the trace"
+
+# How a `WeakScalar` of each dtype kind promotes. NumPy treats a Python bool as its own bool.
+_WEAK_OPERAND_TYPES: dict[str, Any] = {"i": int, "f": float, "c": complex, "b": dtypes.BOOL}
+_KIND_ORDER = "bifc"  # A Python number converts to its own kind of dtype, or to a later one.
 _COPY_FIRST = "Work on a copy: `x = x.copy()`. For state that outlives a call, use mlrt.Variable."
 
 
 @attrs.define(eq=False)
 class Memory:
-    """What NumPy would hold in one buffer."""
+    """The buffer that NumPy would use for an array and its views."""
 
-    scope: Scope
-    owner: str = ""  # Whose it is, unless it is the traced code's own to write to.
-    writes: int = 0
-    last_write: str = ""
-    maybe_same: list[Memory] = attrs.Factory(list)  # It depends on the branch that is taken.
+    scope: Scope  # Only code in this scope may write to it.
+    owner: str = ""  # If not empty, the buffer is read-only, and errors describe it in these words.
+    write_count: int = 0
+    last_write: str = ""  # The location, for errors.
+    # Buffers that may be this same one, depending on the branch that the program takes.
+    possible_aliases: list[Memory] = attrs.Factory(list)
 
     def note_write(self) -> None:
-        place, reached = str(user_location()), [self]
-        for memory in reached:
-            memory.writes, memory.last_write = memory.writes + 1, place
-            reached += [other for other in dict.fromkeys(memory.maybe_same) if other not in reached]
+        """Count a write to this buffer, and to every buffer that may be the same."""
+        location, affected = str(user_location()), [self]
+        for memory in affected:
+            memory.write_count += 1
+            memory.last_write = location
+            aliases = dict.fromkeys(memory.possible_aliases)
+            affected += [alias for alias in aliases if alias not in affected]
 
 
 @attrs.define(eq=False)
 class _View:
+    """The arguments of `view`."""
+
     base: Tracer
     take: Callable[[Tracer], Tracer]
     put: Callable[[Tracer, Tracer], Tracer] | None
 
 
 class Tracer(NDArrayOperatorsMixin):
-    """Stands for an array while a function is traced."""
+    """Stands for an array while a function is traced.
 
-    __slots__ = ("_value", "_scope", "_memory", "_seen", "_view")
+    The module `dispatch` attaches NumPy's protocols and `ndarray`'s methods to this class.
+    """
+
+    __slots__ = ("_value", "_scope", "_memory", "_write_count", "_view")
 
     def __init__(self, value: Value, memory: Memory | None = None) -> None:
         self._value, self._scope = value, current()
         self._memory = memory or Memory(self._scope)
-        self._seen = self._memory.writes
+        self._write_count = self._memory.write_count  # `_value` is stale once the two differ.
         self._view: _View | None = None
 
     @property
     def value(self) -> Value:
-        """What it holds now, as a value of the function that is being recorded."""
-        if self._seen == self._memory.writes:
+        """The array's current contents, as a value of the active scope.
+
+        Raises if the tracer has leaked from its scope, or if a write to an alias has made it stale.
+        """
+        if self._write_count == self._memory.write_count:
             return current().resolve(self._value, self._scope)
         if self._view is not None:
             return self._view.take(self._view.base).value
@@ -75,32 +103,35 @@ class Tracer(NDArrayOperatorsMixin):
         )
 
     def write(self, new: Tracer) -> None:
-        """Replace every element. `new` has the same dtype and shape."""
+        """Replace every element with those of `new`, which has the same dtype and shape.
+
+        Every write goes through here, and one that a program cannot make is an error.
+        """
         memory = self._memory
         if memory.owner:
             raise uncatchable_error(
                 f"this writes to {memory.owner}, which a program cannot change", _COPY_FIRST
             )
         if memory.scope is not current():
-            self.value  # noqa: B018 - it may have leaked, which is the better message.
+            self.value  # noqa: B018 - raises if this tracer has leaked, the better message.
             raise uncatchable_error(
                 "this writes to an array from outside the branch or loop", _COPY_FIRST
             )
         if self._view is None:
-            self.value  # noqa: B018 - it must not be stale.
-            self._value = _own_value(new)
+            self.value  # noqa: B018 - raises if this tracer is stale.
+            self._value = _distinct_value(new)
             memory.note_write()
-            self._seen = memory.writes
+            self._write_count = memory.write_count
         elif self._view.put is None:
             raise trace_error("this writes to a view that cannot be written to", _COPY_FIRST)
         else:
             self._view.base.write(self._view.put(self._view.base, new))
 
     def rebind(self, value: Value, scope: Scope) -> tuple[Value, Scope]:
-        """Stand for an equal value from now on. Gives what it stood for."""
-        before = self._value, self._scope
-        self._value, self._scope, self._seen = value, scope, self._memory.writes
-        return before
+        """Stand for `value`, which has the same elements. Returns the previous value and scope."""
+        previous = self._value, self._scope
+        self._value, self._scope, self._write_count = value, scope, self._memory.write_count
+        return previous
 
     @property
     def type(self) -> Type:
@@ -114,6 +145,7 @@ class Tracer(NDArrayOperatorsMixin):
 
     @property
     def dims(self) -> Shape:
+        """The shape as the IR has it, with symbols where `shape` has `Size`s."""
         if not isinstance(self.type, TensorType):
             raise trace_error(
                 f"this needs an array with a known number of dimensions, not a {self.type}",
@@ -137,7 +169,7 @@ class Tracer(NDArrayOperatorsMixin):
         if not self.dims:
             raise TypeError("len() of unsized object")
         if not isinstance(self.dims[0], int):
-            self._refuse(
+            self._raise_uncatchable(
                 "the length of this array is not known until the program runs",
                 "Use `x.shape[0]` for the size, and mlrt.map to go over the rows.",
             )
@@ -146,29 +178,29 @@ class Tracer(NDArrayOperatorsMixin):
     def __iter__(self) -> Iterator[Tracer]:
         return (self[index] for index in range(len(self)))
 
-    def _refuse(self, problem: str, instead: str) -> NoReturn:
-        self.value  # noqa: B018 - it may have leaked, which is the better message.
+    def _raise_uncatchable(self, problem: str, instead: str) -> NoReturn:
+        self.value  # noqa: B018 - raises if this tracer has leaked, which is the better message.
         raise uncatchable_error(problem, instead)
 
     def __bool__(self) -> NoReturn:
-        self._refuse(
+        self._raise_uncatchable(
             "Python cannot branch on a traced value, which is not known until the program runs",
             "Use np.where(c, a, b), mlrt.cond(c, then, otherwise) or mlrt.while_loop; "
             "for `and`, `or` and `not`, use &, | and ~.",
         )
 
-    def _as_number(self, *_: object) -> NoReturn:
-        self._refuse(
+    def _raise_not_a_number(self, *_: object) -> NoReturn:
+        self._raise_uncatchable(
             "this needs a Python number, but a traced value is not known until the program runs",
             "Keep it an array: use `x.astype(...)`, NumPy's functions in place of math's, and "
             "mlrt.while_loop in place of range. To make an array of a traced size, or one to "
             "write traced values to, pass `like=`: np.zeros(n, like=x).",
         )
 
-    __int__ = __index__ = __float__ = __complex__ = item = tolist = _as_number
+    __int__ = __index__ = __float__ = __complex__ = item = tolist = _raise_not_a_number
 
     def __array__(self, *_: object, **__: object) -> NoReturn:
-        self._refuse(
+        self._raise_uncatchable(
             "a traced value cannot become a NumPy array: it is not known until the program runs",
             "Leave out np.asarray, or pass `like=`: np.asarray([a, b], like=a), "
             "np.asarray(table, like=ids)[ids], np.zeros(n, like=x). "
@@ -176,18 +208,19 @@ class Tracer(NDArrayOperatorsMixin):
         )
 
     def __format__(self, spec: str) -> str:
-        return self._as_number() if spec else repr(self)
+        return self._raise_not_a_number() if spec else repr(self)
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
-        """To the user's code it is what it stands for, so that `isinstance` branches the same."""
-        return self._stands_for() if asked_by_user() else type(self)
+        """Makes `isinstance` in the user's code answer as it would without tracing."""
+        return self._untraced_class() if asked_by_user() else type(self)
 
-    def _stands_for(self) -> Any:
+    def _untraced_class(self) -> Any:
+        """The class of the object that this tracer stands for."""
         return self.dtype.type if is_scalar(self) and self.dtype != dtypes.STRING else np.ndarray
 
     def __await__(self) -> Generator[Any, None, Tracer]:
-        """So that `async def` code can await an async kernel, as it does when it is not traced."""
+        """Lets `async def` code await an async kernel's result, as it does without tracing."""
         yield from ()
         return self
 
@@ -207,7 +240,7 @@ class Tracer(NDArrayOperatorsMixin):
             f"`.{name}` cannot be traced", "Wrap code that needs it in @mlrt.kernel."
         )
 
-    if TYPE_CHECKING:  # The table adds these.
+    if TYPE_CHECKING:  # The module `dispatch` adds these.
 
         def __array_ufunc__(self, *args: Any, **kwargs: Any) -> Any: ...
         def __getitem__(self, key: Any) -> Tracer: ...
@@ -215,30 +248,36 @@ class Tracer(NDArrayOperatorsMixin):
 
 
 class WeakScalar(Tracer):
-    """Stands for a Python number, which takes the dtype of the array that it meets."""
+    """Stands for a Python number, which is weakly typed: it takes the other operand's dtype."""
 
     __slots__ = ()
 
-    def _stands_for(self) -> Any:
+    def _untraced_class(self) -> Any:
         return type(self.dtype.type().item())
 
     def write(self, new: Tracer) -> None:
         raise trace_error("this writes to a number, which is not an array")
 
-    def _refuse(self, problem: str, instead: str) -> NoReturn:
-        fix = " If it is an argument that never changes, bind it with functools.partial."
-        super()._refuse(problem, instead + fix * (not isinstance(self, Size)))
+    def _raise_uncatchable(self, problem: str, instead: str) -> NoReturn:
+        if not isinstance(self, Size):
+            instead += " If it is an argument that never changes, bind it with functools.partial."
+        super()._raise_uncatchable(problem, instead)
+
+    # The user's code may compute with a number's digits, so formatting one needs its value.
 
     def __str__(self) -> str:
-        return repr(self) if isinstance(self, Size) or not asked_by_user() else self._as_number()
+        if isinstance(self, Size) or not asked_by_user():
+            return repr(self)
+        self._raise_not_a_number()
 
     def __format__(self, spec: str) -> str:
-        plain = isinstance(self, Size) or not asked_by_user()
-        return super().__format__(spec) if plain else self._as_number()
+        if isinstance(self, Size) or not asked_by_user():
+            return super().__format__(spec)
+        self._raise_not_a_number()
 
 
 class Size(WeakScalar):
-    """A size that is known only at run time. Arithmetic on sizes keeps track of which they are."""
+    """A size that is known only at run time. Arithmetic on sizes stays symbolic where it can."""
 
     __slots__ = ("dim",)
 
@@ -248,10 +287,11 @@ class Size(WeakScalar):
 
     @property
     def value(self) -> Value:
+        """Emits the op that reads the size, so a size that is used only in shapes costs none."""
         scope = current()
         if scope.trace is not self._scope.trace:
-            return scope.resolve(self._value, self._scope)  # Which refuses.
-        return scope.sizes([self.dim], scalar=True)
+            return scope.resolve(self._value, self._scope)  # Raises, as for any leaked tracer.
+        return scope.emit_sizes([self.dim], scalar=True)
 
     def __repr__(self) -> str:
         return f"<traced size {self.dim}>"
@@ -259,31 +299,36 @@ class Size(WeakScalar):
 
 def is_scalar(x: Tracer) -> bool:
     """Whether `x` stands for an immutable scalar, as NumPy's results of no dimensions are."""
-    return getattr(x.type, "shape", None) == () and x._memory.owner != "an argument"
+    return getattr(x.type, "shape", None) == () and x._memory.owner != ARGUMENT
 
 
 def size_of(dim: Dim) -> int | Size:
+    """What the user's code sees for a dimension of the IR."""
     if dim is UNKNOWN:
         raise trace_error("this size is too involved to keep track of")
     return dim if isinstance(dim, int) else Size(dim)
 
 
 def dim_of(size: Any) -> Dim:
-    """The dimension that an integer stands for: UNKNOWN if only its run can tell."""
+    """The dimension that an integer stands for. It is UNKNOWN for a traced one of unknown value."""
     if isinstance(size, Tracer):
-        known = size.type.values if isinstance(size.type, TensorType) and not size.dims else None
-        return known[0] if known else UNKNOWN
+        values = size.type.values if isinstance(size.type, TensorType) and not size.dims else None
+        return values[0] if values else UNKNOWN
     return size if isinstance(size, Sym) else operator.index(size)
 
 
 def holds_tracers(x: Any) -> bool:
+    """Whether `x`, or an item of nested lists and tuples, is known only when the program runs."""
     if isinstance(x, list | tuple):
         return any(map(holds_tracers, x))
     return isinstance(x, Tracer | Sym | Variable)
 
 
 def asarray(x: Any, dtype: Any = None) -> Tracer:
-    """`x` itself, if it is a traced array of that dtype. A number that does not fit is refused."""
+    """`np.asarray` for traced code: a traced array of that dtype is returned as it is.
+
+    A Python number that does not fit `dtype` is an error.
+    """
     if isinstance(x, Sym | Variable):
         x = size_of(x) if isinstance(x, Sym) else x.read()
     if isinstance(x, Tracer):
@@ -298,25 +343,27 @@ def asarray(x: Any, dtype: Any = None) -> Tracer:
     except (RuleError, OverflowError) as error:
         raise trace_error(f"this cannot be used as an array: {error}") from None
     if array is not x:
-        return Tracer(scope.constant(_frozen(array)))
-    return Tracer(scope.constant(scope.trace.snapshot(array)), Memory(scope, _OUTSIDE))
+        return Tracer(scope.constant(_read_only_copy(array)))
+    return Tracer(scope.constant(scope.trace.snapshot(array)), Memory(scope, _OUTSIDE_ARRAY))
 
 
-def _frozen(array: Array) -> Array:
+def _read_only_copy(array: Array) -> Array:
     result = np.array(array, order="C")
     result.flags.writeable = False
     return result
 
 
 def coerce(x: Any, declared: Type) -> Tracer:
-    """`x` for a place of this type. Python numbers take its dtype; an array keeps its own."""
+    """`x` as a tracer, for a parameter or a variable of the `declared` type.
+
+    Python numbers take the declared dtype. An array keeps its own, which the caller then checks.
+    """
     dtype = types.dtype_of(declared)
     if isinstance(x, WeakScalar) and dtype is not None and dtype != dtypes.STRING:
-        kinds = ["b", "i", "f", "c"]
-        wanted = "f" if dtypes.is_float(dtype) else "i" if dtypes.is_integer(dtype) else dtype.kind
-        if (known := constant_of(x)) is not None:
-            return coerce(known.item(), declared)
-        return asarray(x, dtype if kinds.index(x.dtype.kind) <= kinds.index(wanted) else None)
+        if (constant := constant_of(x)) is not None:
+            return coerce(constant.item(), declared)
+        converts = _KIND_ORDER.index(x.dtype.kind) <= _KIND_ORDER.index(_number_kind(dtype))
+        return asarray(x, dtype if converts else None)
     if dtype is None or isinstance(x, np.ndarray) or holds_tracers(x):
         return asarray(x)
     try:
@@ -325,33 +372,46 @@ def coerce(x: Any, declared: Type) -> Tracer:
         raise trace_error(str(error)) from None
 
 
+def _number_kind(dtype: DType) -> str:
+    """The letter in `_KIND_ORDER` for `dtype`, which may be unsigned or from `ml_dtypes`."""
+    if dtypes.is_float(dtype):
+        return "f"
+    return "i" if dtypes.is_integer(dtype) else dtype.kind
+
+
 def operand_type(x: Any) -> Any:
+    """The dtype of `x`, or the class of a Python number, as `ufunc.resolve_dtypes` takes them."""
     if type(x) in (int, float, complex):
         return type(x)
     if isinstance(x, WeakScalar):
-        return _PYTHON_TYPES[x.dtype.kind]
+        return _WEAK_OPERAND_TYPES[x.dtype.kind]
     if isinstance(x, np.ndarray | np.generic) and x.dtype in dtypes.NAMES:
         return x.dtype
     return int if isinstance(x, Sym) else asarray(x).dtype
 
 
 def result_type(*operands: Any) -> DType:
+    """The operands' common dtype, by the rules of NumPy 2."""
     kinds = map(operand_type, operands)
     return np.result_type(*(kind if isinstance(kind, np.dtype) else kind() for kind in kinds))
 
 
 def promote(*operands: Any) -> list[Tracer]:
+    """The operands, cast to their common dtype."""
     dtype = result_type(*operands)
     return [asarray(x, dtype) for x in operands]
 
 
 def copy(x: Tracer) -> Tracer:
-    """The same elements, in memory of their own. It costs nothing when the program runs."""
-    return Tracer(_own_value(x))
+    """A tracer with the same elements and a `Memory` of its own. It costs nothing at run time."""
+    return Tracer(_distinct_value(x))
 
 
-def _own_value(x: Tracer) -> Value:
-    """For another array with the elements of `x`. A tape tells arrays apart by their values."""
+def _distinct_value(x: Tracer) -> Value:
+    """The value for another array that has the elements of `x`.
+
+    A `GradientTape` tells arrays apart by their values, so under one this adds an identity cast.
+    """
     value, scope = x.value, current()
     if scope.trace.open_tapes and value.constant is None and types.is_inexact(value.type):
         return scope.emit(control.CAST, [value], {})[0]
@@ -363,10 +423,10 @@ def view(
     take: Callable[[Tracer], Tracer],
     put: Callable[[Tracer, Tracer], Tracer] | None = None,
 ) -> Tracer:
-    """`take(base)`, which follows writes to `base`.
+    """`take(base)` as a view, which is computed again after a write to `base`.
 
-    `put(base, new)` gives `base` as it is once the view holds `new`; without it, the view is
-    read-only.
+    `put(base, new)` returns the contents of `base` after `new` is written to the view. Without
+    `put`, the view is read-only.
     """
     result = Tracer(take(base).value, base._memory)
     result._view = _View(base, take, put)
@@ -374,57 +434,69 @@ def view(
 
 
 def possible_view(value: Value, base: Tracer) -> Tracer:
+    """A tracer for `value`, which in NumPy may be either a view of `base` or a copy."""
     return Tracer(value, None if isinstance(base, WeakScalar) else base._memory)
 
 
 def mark_possible_aliases(results: Sequence[Any], candidates: Sequence[Any]) -> None:
-    """In NumPy each result could be its candidate, so a write to one makes the other stale."""
+    """Note that in NumPy each result could be the same array as its candidate.
+
+    A write to either then makes the other stale.
+    """
     for pair in zip(results, candidates, strict=True):
         if all(isinstance(x, Tracer) and not is_scalar(x) for x in pair):
             first, second = (x._memory for x in pair)
-            first.maybe_same.append(second)
-            second.maybe_same.append(first)
+            first.possible_aliases.append(second)
+            second.possible_aliases.append(first)
 
 
-def emit(kernel: str | Kernel, /, *operands: Any, **given: Any) -> Tracer:
+def emit(kernel: str | Kernel, /, *operands: Any, **attributes: Any) -> Tracer:
+    """Add a kernel that has one result at the user's line.
+
+    An attribute of None is left out. A dynamic attribute, such as a shape, may hold `Size`s,
+    symbols or traced integers, and then becomes an extra operand.
+    """
     definition = registry.lookup(kernel) if isinstance(kernel, str) else kernel
     assert isinstance(definition, Kernel)
     arrays = list(map(asarray, operands))
     inputs = [x.value for x in arrays]
-    fixed = {}
-    for name in sorted(given, key=[*definition.attributes, *given].index):
-        setting = given[name]
+    static_attributes = {}
+    # The extra operands must be in the order in which the kernel declares its attributes.
+    for name in sorted(attributes, key=[*definition.attributes, *attributes].index):
+        setting = attributes[name]
         if not holds_tracers(setting):
             if setting is not None:
-                fixed[name] = _plain(setting)
+                static_attributes[name] = _static_attribute(setting)
         elif name in definition.attributes and definition.attributes[name].dynamic:
-            inputs.append(_sizes(setting))
+            inputs.append(_dynamic_attribute(setting))
         else:
             raise trace_error(f"`{name}` of {definition.name} must be known while tracing")
-    (result,) = current().emit(definition, inputs, fixed)
+    (result,) = current().emit(definition, inputs, static_attributes)
     return possible_view(result, arrays[0]) if definition.aliases and arrays else Tracer(result)
 
 
-def _plain(setting: Any) -> Any:
+def _static_attribute(setting: Any) -> Any:
+    """`setting` with tuples for sequences, and Python numbers for NumPy's scalars."""
     if isinstance(setting, list | tuple | range):
-        return tuple(map(_plain, setting))
+        return tuple(map(_static_attribute, setting))
     return setting.item() if isinstance(setting, np.generic) else setting
 
 
-def _sizes(setting: Sequence[Any] | Tracer | Sym) -> Value:
+def _dynamic_attribute(setting: Sequence[Any] | Tracer | Sym) -> Value:
+    """The integer operand that holds `setting`. Sizes stay symbolic if all of them can."""
     if not isinstance(setting, list | tuple):
         return asarray(setting).value
-    known = [dim_of(size) for size in setting]
-    if any(dim is UNKNOWN for dim in known):
+    sizes = [dim_of(size) for size in setting]
+    if any(dim is UNKNOWN for dim in sizes):
         for size in setting:
             if isinstance(size, Tracer) and not dtypes.is_integer(size.dtype):
                 raise trace_error(f"a size or an index must be an integer, not {size.dtype}")
         return asarray(setting, dtypes.I64).value
-    if any(isinstance(dim, Sym) for dim in known):
-        return current().sizes(known)
-    return current().constant(_frozen(np.array(known, dtypes.I64)))
+    if any(isinstance(dim, Sym) for dim in sizes):
+        return current().emit_sizes(sizes)
+    return current().constant(_read_only_copy(np.array(sizes, dtypes.I64)))
 
 
 def constant_of(x: Tracer) -> Array | None:
-    """The elements, if they are those of an array or a number from outside the trace."""
+    """The elements of `x`, if it stands for an array or a number from outside the trace."""
     return x.value.constant

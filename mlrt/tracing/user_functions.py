@@ -1,4 +1,4 @@
-"""Calls the user's functions while tracing, and sorts what they return."""
+"""Calls the user's functions while tracing, and turns what they return into tracers."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ from mlrt.api.variables import Variable
 from mlrt.tracing.errors import trace_error
 from mlrt.tracing.lists import new_list
 from mlrt.tracing.scope import call_with_observation
-from mlrt.tracing.side_effects import contained
+from mlrt.tracing.side_effects import forbid_side_effects
 from mlrt.tracing.tracer import Tracer, WeakScalar, asarray
 from mlrt.values.pytrees import NUMBERS, PLAIN
 
 _EVENT_LOOPS = ("asyncio", "trio", "anyio")
-_WAITS = (
+_CANNOT_WAIT = (  # The problem, and what to write instead.
     "traced code has no event loop, and can await only kernels, programs and what mlrt.spawn gives",
     "Independent steps overlap by themselves. For a timeout, use mlrt.try_call; put other waiting "
     "in a kernel.",
@@ -28,7 +28,11 @@ _WAITS = (
 
 
 def invoke(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """An `async def` is run to its end: what it may await is there at once."""
+    """Call a function of the user's, with its calls observed.
+
+    A coroutine is run to its end. All that traced code may await is ready at once, so a coroutine
+    that suspends is an error.
+    """
     if not callable(function):
         raise trace_error(f"this needs a function, not a {type(function).__name__}")
     result = call_with_observation(True, function, *args, **kwargs)
@@ -37,27 +41,33 @@ def invoke(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     try:
         call_with_observation(True, result.send, None)
         # Thrown in, so that the traceback shows the line that waits.
-        result.throw(trace_error(*_WAITS, result.cr_frame))
+        result.throw(trace_error(*_CANNOT_WAIT, result.cr_frame))
     except StopIteration as finished:
         return finished.value
     except (RuntimeError, TypeError) as error:
-        for (frame, line), (called, _) in itertools.pairwise(
-            traceback.walk_tb(error.__traceback__)
-        ):
-            if str(called.f_globals.get("__name__")).partition(".")[0] in _EVENT_LOOPS:
-                raise trace_error(*_WAITS, frame, line) from error
+        # An event loop's function fails in these ways when no loop is running.
+        frames = traceback.walk_tb(error.__traceback__)
+        for (frame, line), (callee, _) in itertools.pairwise(frames):
+            if str(callee.f_globals.get("__name__")).partition(".")[0] in _EVENT_LOOPS:
+                raise trace_error(*_CANNOT_WAIT, frame, line) from error
         raise
     raise trace_error("this function went on waiting, which traced code cannot do")
 
 
 def invoke_inner(body: Callable[..., Any], /, *operands: Any) -> Any:
-    """For a function that the program may run any number of times, or none."""
-    with contained(body, operands):
+    """`invoke` for a branch or a body, which the program may run any number of times, or none.
+
+    Such a function must not change the Python values of the code around it.
+    """
+    with forbid_side_effects(body, operands):
         return invoke(body, *operands)
 
 
 def lift(leaf: Any) -> Any:
-    """A tracer for a leaf that holds numbers. None, a string and their like stay as they are."""
+    """A tracer for an array, a number, a variable or a `TensorList`.
+
+    Other immutable leaves, such as None and strings, are returned as they are.
+    """
     if isinstance(leaf, Tracer):
         return leaf
     if type(leaf) in NUMBERS:

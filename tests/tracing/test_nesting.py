@@ -97,5 +97,5 @@ def outcome(seed):
 @pytest.mark.parametrize("seed", range(30, 70))
 def test_remembering_does_not_change_the_types(seed, monkeypatch):
     remembered = outcome(seed)
-    monkeypatch.setattr(LoopTypes, "of", lambda *_: LoopTypes(None))
+    monkeypatch.setattr(LoopTypes, "for_current_loop", lambda *_: LoopTypes(None))
     assert remembered == outcome(seed)

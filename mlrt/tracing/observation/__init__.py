@@ -1,7 +1,13 @@
-"""Finds the clock readings, random draws and context variables that a trace depends on.
+"""Finds the clock reads, random draws and context variables that a trace depends on.
 
-A *reading* is the result of a call that may give something else next time. Two runs can agree on
-one by chance, and timing a function for a log is harmless. So `observer` notes the calls that are
-made while a function is traced, `taint` follows each reading through the bytecode of the functions
-that ran, and `readings` judges where it got to.
+A *nondeterministic read* is a call that may return something else next time: it reads the clock,
+or the system's entropy. Running the function twice is not enough to judge one, because two runs can
+agree by luck. Forbidding them all is too much, because timing a function for a log is harmless. So
+this package finds out where each value goes:
+
+    observer        notes the calls that are made while a function is traced, through `profile_hook`
+    coverage        records the branches that some of those functions take
+    flowgraph       joins those notes to the functions' `bytecode`
+    taint           follows a value through that bytecode
+    dependencies    decides which values the program depends on
 """

@@ -15,11 +15,13 @@ Callback: TypeAlias = Callable[[FrameType, str, Any], None]
 
 
 class ProfileHook:
+    """Sends the profile events of one run to `callback`."""
+
     def __init__(self, callback: Callback) -> None:
-        self.has_missed_events = False
+        self.has_missed_events = False  # Another profiler had the hook for some of the run.
         self._callback = callback
-        # While it has the hook: what it sets there to get events, and to get none.
-        self._states: dict[bool, Callback | None] = {}
+        # During `run`: the profile function to set with our events on (True), and off (False).
+        self._profile_functions: dict[bool, Callback | None] = {}
 
     def run(self, function: Callable[[], Any]) -> Any:
         """Call `function`. A profiler that is written in Python goes on getting its events."""
@@ -31,35 +33,44 @@ class ProfileHook:
             return function()
         chained, callback = None if is_cprofile else previous, self._callback
 
-        def both(frame: FrameType, event: str, argument: Any) -> None:
+        def call_both(frame: FrameType, event: str, argument: Any) -> None:
             chained(frame, event, argument)  # type: ignore[misc]
             callback(frame, event, argument)
 
-        self._states = {True: callback if chained is None else both, False: chained}
+        self._profile_functions = {True: callback if chained is None else call_both, False: chained}
         try:
-            sys.setprofile(self._states[True])
+            sys.setprofile(self._profile_functions[True])
             return function()
         finally:
             # The traced code may have started or stopped a profiler of its own.
-            now, ours, self._states = sys.getprofile(), self._states[True], {}
-            self.has_missed_events = now is not ours
-            if now is ours or now is None:
-                previous.enable() if is_cprofile else sys.setprofile(previous)
+            installed, ours = sys.getprofile(), self._profile_functions[True]
+            self._profile_functions = {}
+            self.has_missed_events = installed is not ours
+            if installed is ours or installed is None:
+                if is_cprofile:
+                    previous.enable()
+                else:
+                    sys.setprofile(previous)
 
-    def switched(self, on: bool, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def call_with_events(
+        self, enabled: bool, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
         """Within `run`, call `function` with events on or off. They slow Python code a lot."""
-        if not self._states or sys.getprofile() is not self._states[not on]:
+        if (
+            not self._profile_functions
+            or sys.getprofile() is not self._profile_functions[not enabled]
+        ):
             return function(*args, **kwargs)
         try:
-            sys.setprofile(self._states[on])
+            sys.setprofile(self._profile_functions[enabled])
             return function(*args, **kwargs)
         finally:
-            if sys.getprofile() is self._states[on]:
-                sys.setprofile(self._states[not on])
+            if sys.getprofile() is self._profile_functions[enabled]:
+                sys.setprofile(self._profile_functions[not enabled])
 
 
 def _is_taken_by_c_code(profiler: Any) -> bool:
-    """Python code could neither call such a profiler nor set it again."""
+    """Whether a profiler in C has the hook. Python code can neither call it nor set it again."""
     if profiler is not None:
         return not callable(profiler)
     yappi = sys.modules.get("yappi")  # It leaves nothing for `sys.getprofile` to show.

@@ -1,12 +1,12 @@
-"""Follows a reading through the bytecode of the functions that ran: a forward taint analysis.
+"""Follows a call's result through the bytecode of the functions that ran: a forward taint analysis.
 
-Whatever is computed from a reading is followed too: through variables, attributes and containers,
-into calls of the user's functions, and out of them. It *reaches the program* if it is an operand
-where an op was recorded, decides a branch around ops, or is returned to mlrt. It is followed no
-further than a call that prints or logs.
+Whatever is computed from a tainted value is tainted too, and is followed through variables,
+attributes and containers, into calls of the user's functions, and out of them. A value *reaches the
+program* at a sink: where it is an operand of an instruction that recorded an op, decides a branch
+around ops, or is returned to mlrt. It is followed no further than a call that prints or logs.
 
-Some steps are guesses, such as taking two attributes of one name for the same. What is found past
-one is marked as not certain.
+Some steps are guesses, such as taking two attributes of one name for the same. A sink that is found
+past a guess is marked as not certain.
 """
 
 from __future__ import annotations
@@ -17,262 +17,309 @@ from typing import Any, NamedTuple
 
 from mlrt.tracing.observation.bytecode import Instruction
 from mlrt.tracing.observation.flowgraph import FlowGraph, Position
-from mlrt.tracing.observation.observer import Site
+from mlrt.tracing.observation.observer import CodeOffset
 
-# These add the top of the stack to the container that their argument says how far down to find.
+# These add the top of the stack to a container. Their argument is the container's depth.
 _COLLECTS = (
     *("LIST_APPEND", "LIST_EXTEND", "SET_ADD", "SET_UPDATE"),
     *("MAP_ADD", "DICT_UPDATE", "DICT_MERGE"),
 )
-# Of the instructions that pop operands, those whose names start so push no result.
+# The prefixes of the instructions that pop operands and push no result.
 _CONSUMES = ("STORE_", "DELETE_", "POP_", "END_FOR", "RETURN_", "RAISE_", "RERAISE", *_COLLECTS)
+# After one of these, the truth value on top of the stack still does not depend on the timestamp.
 _KEEPS_TRUTH = ("TO_BOOL", "UNARY_NOT", "NOP", "EXTENDED_ARG", "KW_NAMES", "JUMP_FORWARD")
-_STORES_OUTSIDE = ("STORE_ATTR", "STORE_SUBSCR", "STORE_GLOBAL", "STORE_DEREF")
+_NONLOCAL_STORES = ("STORE_ATTR", "STORE_SUBSCR", "STORE_GLOBAL", "STORE_DEREF")
+# These push one value and pop none, so each is a whole expression.
 _SINGLE_LOADS = ("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL")
-_WHOLE, _SOME_ITEM = object(), object()
+
+# Values of `_Taint.item`.
+_WHOLE = object()  # The value itself is tainted.
+_SOME_ITEM = object()  # It is a container, and which of its items is tainted is not known.
 
 
-class _Value(NamedTuple):
-    """A reading, or something computed from one, on the stack before an instruction runs."""
+class _Taint(NamedTuple):
+    """A tainted value on the stack, just before an instruction runs."""
 
     code: CodeType
-    at: int
+    at: int  # The instruction's index.
     depth: int = 0  # How many values lie above it.
-    is_timestamp: bool = False  # It is a clock's reading itself, so it is always truthy.
+    is_timestamp: bool = False  # It is what a clock returned, so it is always truthy.
     is_certain: bool = True
-    item: Any = _WHOLE  # In a container: the index or key of the tainted item, or `_SOME_ITEM`.
+    item: Any = _WHOLE  # `_WHOLE`, `_SOME_ITEM`, or the index or key of the tainted item.
 
-    def on_top(self, code: CodeType, at: int) -> _Value:
+    @property
+    def position(self) -> Position:
+        return Position(self.code, self.at)
+
+    def on_top(self, code: CodeType, at: int) -> _Taint:
+        """The same value, on top of the stack before another instruction."""
         return self._replace(code=code, at=at, depth=0)
 
 
-class Search:
-    """Where some readings go."""
+class Sink(NamedTuple):
+    """An instruction at which a tainted value reaches the program."""
+
+    position: Position
+    is_certain: bool
+
+
+class TaintAnalysis:
+    """Finds where the results of some calls go. The subtractions at `durations` end a taint.
+
+    Each private method that takes a `_Taint` yields the taints that follow from it.
+    """
 
     def __init__(self, graph: FlowGraph, durations: Container[Position] = ()) -> None:
-        self.sinks: list[tuple[Position, bool]] = []  # Where they reach the program; if certain.
-        self.has_escaped = False  # They may have gone where they cannot be followed.
-        self.subtracted: set[tuple[Position, int]] = set()  # Timestamps, with their depths.
-        self.codes: set[CodeType] = set()  # The functions that they went through.
+        self.sinks: list[Sink] = []
+        self.has_escaped = False  # A value may have gone where it cannot be followed.
+        # The subtractions that took a timestamp, each with the depth of that operand.
+        self.subtraction_operands: set[tuple[Position, int]] = set()
+        self.codes: set[CodeType] = set()  # The functions that the values went through.
         self._graph, self._durations = graph, durations
 
-    def follow(self, sites: list[Site], is_timestamp: bool = False) -> Search:
-        pending = [self._result(site, _Value(site.code, 0, 0, is_timestamp)) for site in sites]
-        seen = set()
+    def follow(self, calls: list[CodeOffset], is_timestamp: bool = False) -> TaintAnalysis:
+        """Follow the results of `calls`, and fill in the attributes. Returns this analysis."""
+        pending = [
+            self._as_call_result(call, _Taint(call.code, 0, is_timestamp=is_timestamp))
+            for call in calls
+        ]
+        visited = set()
         while pending:
-            if (value := pending.pop()) not in seen:
-                seen.add(value)
-                pending += self._step(value)
-        self.codes = {value.code for value in seen}
+            if (taint := pending.pop()) not in visited:
+                visited.add(taint)
+                pending += self._step(taint)
+        self.codes = {taint.code for taint in visited}
         return self
 
-    def _result(self, site: Site, value: _Value) -> _Value:
-        """`value`, as what the call at `site` returns."""
-        code, at = self._graph.position(site)
+    def _as_call_result(self, call: CodeOffset, taint: _Taint) -> _Taint:
+        """`taint`, moved to where `call` leaves its result."""
+        code, at = self._graph.position(call)
         bytecode = self._graph.bytecode(code)
         is_await = bytecode.instructions[at].name == "SEND"  # It jumps once it has the result.
-        following = [index for index, _ in bytecode.successors(at)]
-        return value.on_top(code, following[-1] if is_await else at + 1)
+        successors = [index for index, _ in bytecode.successors(at)]
+        return taint.on_top(code, successors[-1] if is_await else at + 1)
 
-    def _step(self, value: _Value) -> Iterator[_Value]:
-        """What becomes of `value` when its instruction runs."""
-        bytecode = self._graph.bytecode(value.code)
-        instruction, depth = bytecode.instructions[value.at], value.depth
+    def _step(self, taint: _Taint) -> Iterator[_Taint]:
+        """Run one instruction, which either uses the value or leaves it on the stack."""
+        bytecode = self._graph.bytecode(taint.code)
+        instruction, depth = bytecode.instructions[taint.at], taint.depth
         name, argument = instruction.name, instruction.argument
         if name == "SWAP":
             swapped = {0: argument - 1, argument - 1: 0}.get(depth, depth)
-            yield value._replace(at=value.at + 1, depth=swapped)
+            yield taint._replace(at=taint.at + 1, depth=swapped)
         elif depth < _operand_count(instruction):
-            yield from self._use(value, instruction)
+            yield from self._step_operand(taint, instruction)
         else:
-            for following, effect in bytecode.taken(value.at):
+            for successor, effect in bytecode.taken_successors(taint.at):
                 if depth + effect >= 0:
-                    yield value._replace(at=following, depth=depth + effect)
+                    yield taint._replace(at=successor, depth=depth + effect)
             if name == "COPY" and depth == argument - 1:
-                yield value._replace(at=value.at + 1, depth=0)
+                yield taint._replace(at=taint.at + 1, depth=0)
 
-    def _use(self, value: _Value, instruction: Instruction) -> Iterator[_Value]:
-        """As `_step`, for an operand of the instruction."""
-        here, name = Position(value.code, value.at), instruction.name
-        if instruction.is_call and (parameters := self._parameters(value)):
+    def _step_operand(self, taint: _Taint, instruction: Instruction) -> Iterator[_Taint]:
+        """Run an instruction that has the value as an operand."""
+        position, name = taint.position, instruction.name
+        if instruction.is_call and (parameters := self._receiving_parameters(taint)):
             for code, parameter in parameters:
-                yield from self._variable(value, code, parameter, 0)
+                yield from self._variable_uses(taint, code, parameter, 0)
         elif name == "FOR_ITER":
-            yield self._iterate(value)
-        elif here in self._graph.op_positions:
-            self.sinks.append((here, value.is_certain))
+            yield self._step_iteration(taint)
+        elif position in self._graph.op_positions:
+            self.sinks.append(Sink(position, taint.is_certain))
         elif instruction.is_branch:
-            yield from self._branch(value, instruction)
+            yield from self._step_branch(taint, instruction)
         elif name in ("RETURN_VALUE", "YIELD_VALUE"):
-            yield from self._return(value, here)
+            yield from self._step_return(taint, position)
             self.has_escaped |= name == "YIELD_VALUE"
         elif name.startswith("STORE_"):
-            yield from self._store(value, instruction)
+            yield from self._step_store(taint, instruction)
         elif name in _COLLECTS:
-            yield value._replace(at=value.at + 1, depth=instruction.argument - 1, item=_SOME_ITEM)
+            yield taint._replace(at=taint.at + 1, depth=instruction.argument - 1, item=_SOME_ITEM)
         elif not name.startswith(_CONSUMES):
-            yield from self._compute(value, instruction)
+            yield from self._step_computation(taint, instruction)
 
-    def _iterate(self, value: _Value) -> _Value:
-        """Taints the variable of a `for` loop over `value`.
+    def _step_iteration(self, taint: _Taint) -> _Taint:
+        """Taint the variable of a `for` loop over the value.
 
         If the iterable is itself tainted, and not just one of its items, so is the trip count.
         """
-        successors = self._graph.bytecode(value.code).successors(value.at)
-        body = range(value.at + 1, max(index for index, _ in successors))
-        has_ops = any(Position(value.code, at) in self._graph.op_positions for at in body)
-        if has_ops and value.item is _WHOLE:
-            self.sinks.append((Position(value.code, value.at), value.is_certain))
+        successors = self._graph.bytecode(taint.code).successors(taint.at)
+        body = range(taint.at + 1, max(index for index, _ in successors))
+        has_ops = any(Position(taint.code, at) in self._graph.op_positions for at in body)
+        if has_ops and taint.item is _WHOLE:
+            self.sinks.append(Sink(taint.position, taint.is_certain))
         self.has_escaped = True
-        return value._replace(at=value.at + 1)
+        return taint._replace(at=taint.at + 1)
 
-    def _branch(self, value: _Value, instruction: Instruction) -> Iterator[_Value]:
-        here, bytecode = Position(value.code, value.at), self._graph.bytecode(value.code)
-        if instruction.name.endswith("OR_POP"):
-            yield value._replace(at=max(index for index, _ in bytecode.successors(value.at)))
-        if bytecode.only_logs(value.at):
+    def _step_branch(self, taint: _Taint, instruction: Instruction) -> Iterator[_Taint]:
+        """Run a conditional jump on the value."""
+        bytecode = self._graph.bytecode(taint.code)
+        if instruction.name.endswith("OR_POP"):  # `and` or `or`, whose result may be the value.
+            yield taint._replace(at=max(index for index, _ in bytecode.successors(taint.at)))
+        if bytecode.only_logs(taint.at):
             return
         self.has_escaped = True
-        if value.is_timestamp or instruction.name.endswith("NONE"):
-            return  # It goes the same way whatever was read.
+        if taint.is_timestamp or instruction.name.endswith("NONE"):
+            return  # The branch goes the same way whatever was read.
         # A check that raises, such as of a deadline, changes no result. But it is made only once.
-        is_certain = value.is_certain and not bytecode.only_raises(value.at)
-        is_certain &= value.item is _WHOLE  # It may only test whether a container is empty.
-        if value.code in self._graph.codes_with_ops:
-            self.sinks.append((here, is_certain))
+        is_certain = taint.is_certain and not bytecode.only_raises(taint.at)
+        is_certain &= taint.item is _WHOLE  # It may only test whether a container is empty.
+        if taint.code in self._graph.codes_with_ops:
+            self.sinks.append(Sink(taint.position, is_certain))
             return
-        # Elsewhere the branch decides what its function returns, or stores outside itself.
-        if any(each.name in _STORES_OUTSIDE for each in bytecode.instructions):
-            self.sinks.append((here, False))
+        # In a function with no ops, the branch decides what it returns, or stores outside itself.
+        if any(other.name in _NONLOCAL_STORES for other in bytecode.instructions):
+            self.sinks.append(Sink(taint.position, is_certain=False))
         for position in self._graph.callers:
-            if position.code == value.code:
-                yield from self._return(value._replace(is_certain=is_certain), position)
+            if position.code == taint.code:
+                yield from self._step_return(taint._replace(is_certain=is_certain), position)
 
-    def _return(self, value: _Value, position: Position) -> Iterator[_Value]:
-        for site in self._graph.callers.get(position, ()):
-            if site is None:
-                self.sinks.append((position, value.is_certain))
+    def _step_return(self, taint: _Taint, position: Position) -> Iterator[_Taint]:
+        """Hand the value to each call that the return or yield at `position` went back to."""
+        for call in self._graph.callers.get(position, ()):
+            if call is None:
+                self.sinks.append(Sink(position, taint.is_certain))
             else:
-                yield self._result(site, value)
+                yield self._as_call_result(call, taint)
 
-    def _compute(self, value: _Value, instruction: Instruction) -> Iterator[_Value]:
-        here, bytecode = Position(value.code, value.at), self._graph.bytecode(value.code)
-        if instruction.is_call and value.at in bytecode.logging:
-            if value.at + 1 not in bytecode.logging:
-                return  # It has been logged.
+    def _step_computation(self, taint: _Taint, instruction: Instruction) -> Iterator[_Taint]:
+        """Run an instruction that pushes results which it computes from the value."""
+        position, bytecode = taint.position, self._graph.bytecode(taint.code)
+        if instruction.is_call and taint.at in bytecode.logging_indices:
+            if taint.at + 1 not in bytecode.logging_indices:
+                return  # This is the logging call itself, not a call in one of its arguments.
         elif instruction.is_call:
             # A result is followed. But a call that is made for its effect may keep its argument.
-            self.has_escaped |= bytecode.is_discarded(value.at) or here in self._graph.callees
-        if value.is_timestamp and (instruction.name, instruction.argument) == ("BINARY_OP", "-"):
-            self.subtracted.add((here, value.depth))
-            if here in self._durations:
+            self.has_escaped |= bytecode.is_discarded(taint.at) or position in self._graph.callees
+        if taint.is_timestamp and (instruction.name, instruction.argument) == ("BINARY_OP", "-"):
+            self.subtraction_operands.add((position, taint.depth))
+            if position in self._durations:
                 return
-        if instruction.name == "UNPACK_SEQUENCE" and type(value.item) is int:
-            yield value._replace(at=value.at + 1, depth=value.item, item=_WHOLE)
-        elif (result := self._taint_of_result(value, instruction)) is not None:
-            for following, effect in bytecode.successors(value.at):
+        if instruction.name == "UNPACK_SEQUENCE" and type(taint.item) is int:
+            yield taint._replace(at=taint.at + 1, depth=taint.item, item=_WHOLE)
+        elif (result := self._result_taint(taint, instruction)) is not None:
+            for successor, effect in bytecode.successors(taint.at):
                 for depth in range(max(effect, 0) + 1):
-                    yield result._replace(at=following, depth=depth)
+                    yield result._replace(at=successor, depth=depth)
 
-    def _taint_of_result(self, value: _Value, instruction: Instruction) -> _Value | None:
-        """What is tainted in the instruction's result. None if it takes another item."""
-        bytecode, name = self._graph.bytecode(value.code), instruction.name
-        result = value._replace(is_timestamp=value.is_timestamp and name in _KEEPS_TRUTH)
+    def _result_taint(self, taint: _Taint, instruction: Instruction) -> _Taint | None:
+        """What is tainted in the instruction's result. None if it selects an untainted item."""
+        bytecode, name = self._graph.bytecode(taint.code), instruction.name
+        result = taint._replace(is_timestamp=taint.is_timestamp and name in _KEEPS_TRUTH)
         if name == "BUILD_TUPLE":
-            return result._replace(item=instruction.argument - 1 - value.depth)
-        if name == "BUILD_CONST_KEY_MAP":
-            return result._replace(item=bytecode.instructions[value.at - 1].argument[-value.depth])
+            return result._replace(item=instruction.argument - 1 - taint.depth)
+        if name == "BUILD_CONST_KEY_MAP":  # The instruction before it loads the tuple of keys.
+            return result._replace(item=bytecode.instructions[taint.at - 1].argument[-taint.depth])
         if name in ("BUILD_LIST", "BUILD_SET", "BUILD_MAP"):
             return result._replace(item=_SOME_ITEM)
-        if value.item is _WHOLE:
-            # Text seldom gets back into arithmetic, and an option may be only a label.
+        if taint.item is _WHOLE:
+            # Text seldom gets back into arithmetic, and a keyword argument may be only a label.
             is_text = name.startswith("FORMAT_") or (
-                instruction.is_call and bytecode.callee(value.at) == "str"
+                instruction.is_call and bytecode.callee(taint.at) == "str"
             )
-            is_option = isinstance(bytecode.argument(value.at, value.depth), str)
-            return result._replace(is_certain=value.is_certain and not (is_text or is_option))
+            is_keyword = isinstance(bytecode.argument_at(taint.at, taint.depth), str)
+            return result._replace(is_certain=taint.is_certain and not (is_text or is_keyword))
+        # From here on, the operand is a container with a tainted item.
         if name == "COMPARE_OP":
             return result._replace(item=_WHOLE)
-        if instruction.is_subscript and value.depth == 1:
-            key = self._key(value)
-            if _SOME_ITEM not in (key, value.item):
-                return result._replace(item=_WHOLE) if key == value.item else None
+        if instruction.is_subscript and taint.depth == 1:
+            key = self._constant_key(taint)
+            if _SOME_ITEM not in (key, taint.item):
+                return result._replace(item=_WHOLE) if key == taint.item else None
         selects = instruction.is_subscript or name.startswith(("UNPACK_", "LOAD_"))
-        return result._replace(item=_SOME_ITEM, is_certain=value.is_certain and not selects)
+        return result._replace(item=_SOME_ITEM, is_certain=taint.is_certain and not selects)
 
-    def _key(self, value: _Value) -> Any:
-        """The `k` of a subscript `c[k]`, if it is a constant string or non-negative index."""
-        load = self._graph.bytecode(value.code).instructions[value.at - 1]
+    def _constant_key(self, taint: _Taint) -> Any:
+        """The `k` of a subscript `c[k]`: a constant string or index from 0, else `_SOME_ITEM`."""
+        load = self._graph.bytecode(taint.code).instructions[taint.at - 1]
         key = load.argument if load.name in ("LOAD_CONST", "LOAD_SMALL_INT") else None
         return key if type(key) is str or (type(key) is int and key >= 0) else _SOME_ITEM
 
-    def _store(self, value: _Value, instruction: Instruction) -> Iterator[_Value]:
-        name, variable, code = instruction.name, instruction.argument, value.code
+    def _step_store(self, taint: _Taint, instruction: Instruction) -> Iterator[_Taint]:
+        """Run a store, and go on at the loads that may read the value back."""
+        name, code = instruction.name, taint.code
         if name in ("STORE_FAST", "STORE_DEREF"):
-            yield from self._variable(value, code, variable, value.at + 1)
+            yield from self._variable_uses(taint, code, instruction.argument, taint.at + 1)
             return
         self.has_escaped = True
-        if name == "STORE_SUBSCR" and value.depth == 2:
-            container, key = self._graph.bytecode(code).instructions[value.at - 2 : value.at]
+        if name == "STORE_SUBSCR" and taint.depth == 2:  # `container[key] = value`
+            container, key = self._graph.bytecode(code).instructions[taint.at - 2 : taint.at]
             if container.name in ("LOAD_FAST", "LOAD_DEREF") and key.name in _SINGLE_LOADS:
-                holder = value._replace(is_timestamp=False, item=self._key(value))
-                yield from self._variable(holder, code, container.argument, value.at + 1)
-        elif name == "STORE_GLOBAL" or (name == "STORE_ATTR" and value.depth == 1):
-            for reader in self._graph.codes:
-                # Outside the module or the class, the name may well be another's.
-                is_near = reader.co_filename == code.co_filename and (
-                    name == "STORE_GLOBAL" or _owner(reader) == _owner(code)
-                )
-                read = value._replace(is_certain=value.is_certain and is_near)
-                loads = self._graph.bytecode(reader).loads(name.replace("STORE", "LOAD"), variable)
-                yield from (read.on_top(reader, at + 1) for at in loads)
+                item_taint = taint._replace(is_timestamp=False, item=self._constant_key(taint))
+                yield from self._variable_uses(item_taint, code, container.argument, taint.at + 1)
+        elif name == "STORE_GLOBAL" or (name == "STORE_ATTR" and taint.depth == 1):
+            yield from self._loads_by_name(taint, instruction)
 
-    def _variable(self, value: _Value, code: CodeType, name: str, start: int) -> Iterator[_Value]:
-        """The uses of a variable that holds `value` from the instruction at `start` on."""
+    def _loads_by_name(self, taint: _Taint, store: Instruction) -> Iterator[_Taint]:
+        """The loads, in any function that ran, of the global or the attribute that `store` sets."""
+        load_name = store.name.replace("STORE", "LOAD")
+        for reader in self._graph.codes:
+            # Outside the module or the class, the same name may well mean something else.
+            is_near = reader.co_filename == taint.code.co_filename and (
+                store.name == "STORE_GLOBAL" or _parent_name(reader) == _parent_name(taint.code)
+            )
+            loaded = taint._replace(is_certain=taint.is_certain and is_near)
+            for at in self._graph.bytecode(reader).loads(load_name, store.argument):
+                yield loaded.on_top(reader, at + 1)
+
+    def _variable_uses(
+        self, taint: _Taint, code: CodeType, name: str, start: int
+    ) -> Iterator[_Taint]:
+        """The loads of a variable of `code` that holds the value from instruction `start` on."""
         graph = self._graph
         if name in (*code.co_cellvars, *code.co_freevars):
-            family = [each for each in graph.codes if _root(each) == _root(code)]
-            uses = [(x, at) for x in family for at in graph.bytecode(x).loads("LOAD_DEREF", name)]
+            # The order in which closures run is not known, so any of their loads may see it.
+            closures = [x for x in graph.codes if _outermost(x) == _outermost(code)]
+            uses = [(x, at) for x in closures for at in graph.bytecode(x).loads("LOAD_DEREF", name)]
             if any(graph.reseeds(*use) for use in uses):
                 uses = []
         else:
             loads = graph.bytecode(code).uses(name, start, lambda at: graph.reseeds(code, at))
             uses = [(code, at) for at in loads]
-        return (value.on_top(each, at + 1) for each, at in uses)
+        return (taint.on_top(reader, at + 1) for reader, at in uses)
 
-    def _parameters(self, value: _Value) -> list[tuple[CodeType, str]]:
-        """The user's functions that a call passed `value` to, and what they call it, if known."""
-        bytecode = self._graph.bytecode(value.code)
-        argument = bytecode.argument(value.at, value.depth)
+    def _receiving_parameters(self, taint: _Taint) -> list[tuple[CodeType, str]]:
+        """The user's functions that a call passed the value to, each with its parameter's name.
+
+        The list is empty unless that is known for every function that the call ran.
+        """
+        bytecode = self._graph.bytecode(taint.code)
+        argument = bytecode.argument_at(taint.at, taint.depth)
         # A C function, such as `sorted`, may also have called some of the user's functions.
-        expected = (bytecode.callee(value.at), "__init__", "__call__")
+        expected_names = (bytecode.callee(taint.at), "__init__", "__call__")
         parameters = []
-        for code in self._graph.callees.get(Position(value.code, value.at), ()):
-            positional = code.co_varnames[: code.co_argcount]
-            keywords = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-            is_method = positional[:1] in (("self",), ("cls",))
-            names = dict(enumerate(positional[is_method:])) | {x: x for x in keywords}
-            if code.co_name not in expected or argument not in names:
+        for code in self._graph.callees.get(taint.position, ()):
+            names = _parameter_names(code)
+            if code.co_name not in expected_names or argument not in names:
                 return []
             parameters.append((code, names[argument]))
         return parameters
 
 
+def _parameter_names(code: CodeType) -> dict[Any, str]:
+    """The parameter that takes an argument, by the argument's position and by its keyword."""
+    positional = code.co_varnames[: code.co_argcount]
+    keywords = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    if positional[:1] in (("self",), ("cls",)):
+        positional = positional[1:]
+    return dict(enumerate(positional)) | {keyword: keyword for keyword in keywords}
+
+
 def _operand_count(instruction: Instruction) -> int:
-    """How many values from the top of the stack it uses."""
+    """How many values from the top of the stack the instruction uses."""
     name = instruction.name
     if name in ("FOR_ITER", "BEFORE_WITH", "LOAD_METHOD") or name.startswith("UNPACK_"):
         return 1
     if name.startswith(_CONSUMES) or name.endswith("OR_POP"):
-        return max(-instruction.effect, name == "RETURN_VALUE")
+        return max(-instruction.effect, 1 if name == "RETURN_VALUE" else 0)
     return 1 - instruction.effect
 
 
-def _root(code: CodeType) -> tuple[str, str]:
+def _outermost(code: CodeType) -> tuple[str, str]:
     """The outermost function around this one. Only functions in the same one share variables."""
     return code.co_filename, code.co_qualname.partition(".<locals>")[0]
 
 
-def _owner(code: CodeType) -> str:
+def _parent_name(code: CodeType) -> str:
     """The class or the function in which this one is defined."""
     return code.co_qualname.rpartition(".")[0]

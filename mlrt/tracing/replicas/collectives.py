@@ -1,8 +1,11 @@
-"""The collectives, as they are while a replica is traced.
+"""Placeholder kernels for the collectives, which are recorded while a replica is traced.
 
 They are kernels so that they can be differentiated like any other. `lowering` replaces them, so
-they never run, and are never saved. Replicas' collectives are paired in order, and their tags must
-agree. That of a gradient has a prime.
+they never run, and are never saved. The replicas' collectives are paired in order, and their `tag`s
+must agree. The gradient of a collective has the same tag with a prime (') added.
+
+`GATHER` also has its replica's `index`, the `count` of replicas, and `even`, which says that all
+their parts have one length.
 """
 
 from __future__ import annotations
@@ -17,40 +20,50 @@ from mlrt_ops.core.gradient_rule import LinearRule, Term, xp
 from mlrt_ops.core.kernel import Effects, Kernel, tensor_rule
 
 
-def _never(*_: object, **__: object) -> NoReturn:
+def _refuse_to_run(*_: object, **__: object) -> NoReturn:
     raise TraceError("a collective can run only in the Replicas.run that it was traced in")
 
 
-def _gathered(x: Shape, axis: int, count: int, even: bool, **_: object) -> Shape:
+def _gathered_shape(x: Shape, axis: int, count: int, even: bool, **_: object) -> Shape:
     return (*x[:axis], x[axis] * count if even else UNKNOWN, *x[axis + 1 :])
 
 
-def _emit(kernel: Kernel, x: Term, **given: Any) -> Term:
+def _emit(kernel: Kernel, x: Term, **attributes: Any) -> Term:
+    """Add a collective to the gradient's program."""
     emitter: Any = x.emitter  # Its `emit` knows only the kernels that have public names.
-    made: Term = emitter.add(kernel, [x], given)[0]
-    return made
+    result: Term = emitter.add(kernel, [x], attributes)[0]
+    return result
 
 
-def _sum_gradient(at: int, g: Term, y: Term, x: Term, tag: str) -> Term:
-    """Every replica uses the whole, so a part's gradient is the sum of all of theirs."""
-    return _emit(SUM, g, tag=f"{tag}'")
+def _sum_gradient(operand_index: int, cotangent: Term, y: Term, x: Term, tag: str) -> Term:
+    """Every replica uses the result, so a part's cotangent is the sum of all their cotangents."""
+    return _emit(SUM, cotangent, tag=f"{tag}'")
 
 
 def _gather_gradient(
-    at: int, g: Term, y: Term, x: Term, tag: str, axis: int, index: int, count: int, even: bool
+    operand_index: int,
+    cotangent: Term,
+    y: Term,
+    x: Term,
+    tag: str,
+    axis: int,
+    index: int,
+    count: int,
+    even: bool,
 ) -> Term:
+    """This replica's slice of the sum of all the replicas' cotangents."""
     start = x.length(axis) * index
-    if not even:
+    if not even:  # The slice starts where the earlier replicas' parts end.
         length = xp.shape(x)[axis : axis + 1]
         lengths = _emit(GATHER, length, tag=f"{tag}'", axis=0, index=index, count=count, even=True)
         start = xp.sum(lengths[:index])
-    own = _sum_gradient(at, g, y, x, tag).part(axis, start, start + x.length(axis))
-    return own.reshape(x.shape)
+    total = _sum_gradient(operand_index, cotangent, y, x, tag)
+    return total.part(axis, start, start + x.length(axis)).reshape(x.shape)
 
 
 SUM = Kernel(
     name="mlrt.all_reduce",
-    run=_never,
+    run=_refuse_to_run,
     type_rule=lambda operands, _: (types.map_dims(operands[0], lambda dim: dim),),
     attributes={"tag": STRING},
     effects=Effects(pure=False),
@@ -58,8 +71,8 @@ SUM = Kernel(
 )
 GATHER = Kernel(
     name="mlrt.all_gather",
-    run=_never,
-    type_rule=tensor_rule(_gathered),
+    run=_refuse_to_run,
+    type_rule=tensor_rule(_gathered_shape),
     attributes={"tag": STRING, "axis": INT, "index": INT, "count": INT, "even": BOOL},
     effects=Effects(pure=False),
     gradient=LinearRule(_gather_gradient),

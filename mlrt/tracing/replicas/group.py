@@ -1,9 +1,12 @@
-"""`mlrt.Replicas`. docs/replicas.md has the rules."""
+"""`mlrt.Replicas`, a group of copies of one computation. docs/replicas.md has the rules.
+
+`Replicas.run` traces the user's function once for each replica, one after another. A collective is
+recorded as a placeholder kernel (see `collectives`). Then `lowering` connects the replicas.
+"""
 
 from __future__ import annotations
 
 import contextvars
-import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -12,42 +15,86 @@ import attrs
 import numpy as np
 
 from mlrt.api.variables import Variable
+from mlrt.ir.graph import Value
 from mlrt.runtime.engine import check_count
-from mlrt.tracing import record
+from mlrt.tracing.arguments import as_tensor, is_array
 from mlrt.tracing.function import function
 from mlrt.tracing.lists import make_tracer
 from mlrt.tracing.replicas import collectives, lowering
-from mlrt.tracing.replicas.parallel_tensor import ParallelTensor, mapped, mistake
-from mlrt.tracing.scope import ACTIVE, Scope, Trace, current
+from mlrt.tracing.replicas.parallel_tensor import (
+    ParallelTensor,
+    has_parallel_tensor,
+    map_leaves,
+    merge_replicas,
+    select_replica,
+    usage_error,
+)
+from mlrt.tracing.scope import ACTIVE, Trace, current
 from mlrt.tracing.tracer import Tracer, WeakScalar, asarray, emit
 from mlrt.tracing.user_functions import invoke, lift
 from mlrt.values import pytrees
 from mlrt.values.pytrees import NUMBERS
 from mlrt_ops.core import dtypes, types
 
-MAX_REPLICAS = 256
-_REDUCTIONS: dict[str, Any] = {"max": np.max, "min": np.min, "prod": np.prod}
+MAX_REPLICAS = 256  # Each replica is traced and compiled, so a program grows with their number.
+# These are an all-gather, and then a reduction in each replica.
+_GATHERED_REDUCTIONS: dict[str, Any] = {"max": np.max, "min": np.min, "prod": np.prod}
 
 
 @attrs.define
-class _Inside:
+class _ReplicaContext:
     """The replica that is being traced."""
 
     group: Replicas
     trace: Trace
     index: int
-    alike: bool  # Nothing that it has seen so far can make its shapes differ from the others'.
-    numbers: Iterator[int] = attrs.Factory(itertools.count)
+    # Nothing that the replica has seen so far can make its shapes differ from the others'.
+    has_uniform_shapes: bool
+    collective_numbers: Iterator[int] = attrs.Factory(itertools.count)
 
 
-_INSIDE: contextvars.ContextVar[_Inside | None] = contextvars.ContextVar("replica", default=None)
+_CURRENT_REPLICA: contextvars.ContextVar[_ReplicaContext | None] = contextvars.ContextVar(
+    "replica", default=None
+)
+
+
+@attrs.frozen
+class _TracedReplica:
+    """One replica's function, and the tree that it returned."""
+
+    replica: lowering.Replica
+    structure: pytrees.Structure
+    leaves: Sequence[Any]
+
+    def build_result(self, values: Sequence[Value]) -> Any:
+        """The tree in the caller's scope, which has received `values` for its traced leaves."""
+        leaves, remaining = list(self.leaves), iter(values)
+        for index, leaf in enumerate(leaves):
+            if isinstance(leaf, Tracer):
+                value = current().refine_result_type(next(remaining), leaf.type)
+                leaves[index] = make_tracer(value, weak=isinstance(leaf, WeakScalar))
+        return pytrees.build(self.structure, iter(leaves))
 
 
 class Replicas:
-    """So many copies of a computation, which run at once on the workers of one runtime.
+    """A number of copies of a computation, which run at once on the workers of one runtime.
 
     Its methods work in traced code and outside it. Wherever one takes a tensor, tensors may be
-    nested in tuples, lists, dicts and dataclasses.
+    nested in tuples, lists, dicts and dataclasses. Where a method is said to raise `InputError`, in
+    traced code it raises `TraceError`.
+
+    Args:
+        count: The number of replicas, from 1 to 256.
+
+    Raises:
+        InputError: `count` is out of range.
+
+    Example:
+        >>> replicas = mlrt.Replicas(2)
+        >>> parts = replicas.split(np.arange(5))
+        >>> totals = replicas.run(lambda x: replicas.all_reduce(x.sum()), parts)
+        >>> [int(total) for total in replicas.unpack(totals)]
+        [10, 10]
     """
 
     __slots__ = ("_count",)
@@ -57,103 +104,160 @@ class Replicas:
 
     @property
     def count(self) -> int:
+        """The number of replicas."""
         return self._count
 
     def __repr__(self) -> str:
         return f"mlrt.Replicas({self._count})"
 
     def pack(self, components: Sequence[Any], /) -> Any:
-        """A parallel tensor of these, one for each replica. Their shapes may differ."""
-        if not isinstance(components, list | tuple) or len(components) != self._count:
-            got = (
-                len(components)
-                if isinstance(components, list | tuple)
-                else type(components).__name__
+        """Make a parallel tensor from its components.
+
+        Args:
+            components: A list or a tuple with a tensor for each replica. Their shapes may differ.
+
+        Returns:
+            A `ParallelTensor`, or a tree of them that nests as each component does.
+
+        Raises:
+            InputError: There is not one component for each replica, or they nest differently.
+        """
+        is_sequence = isinstance(components, list | tuple)
+        if not is_sequence or len(components) != self._count:
+            got = len(components) if is_sequence else type(components).__name__
+            raise usage_error(
+                f"pack takes a list of {self._count}, one for each replica, not {got}"
             )
-            raise mistake(f"pack takes a list of {self._count}, one for each replica, not {got}")
-        return _zipped([mapped(_component, each) for each in components], "is given")
+        return merge_replicas([map_leaves(_as_component, tree) for tree in components], "is given")
 
     def unpack(self, parallel: Any, /) -> list[Any]:
-        """What each replica has, in order."""
-        if not self._holds_parallel(parallel):
-            raise mistake(f"unpack takes a parallel tensor, not a {type(parallel).__name__}")
-        return [self._share(parallel, index) for index in range(self._count)]
+        """Take a parallel tensor apart.
+
+        Args:
+            parallel: A `ParallelTensor`, or a tree that has some.
+
+        Returns:
+            What each replica has, in order.
+
+        Raises:
+            InputError: There is no parallel tensor, or one is for another number of replicas.
+        """
+        if not has_parallel_tensor(parallel):
+            raise usage_error(f"unpack takes a parallel tensor, not a {type(parallel).__name__}")
+        return [select_replica(parallel, index, self._count) for index in range(self._count)]
 
     def broadcast(self, x: Any, /) -> Any:
-        """A parallel tensor that has `x` for every component. Nothing is copied."""
-        return self.pack([mapped(_component, x)] * self._count)
+        """Give every replica the same tensor. Nothing is copied.
+
+        Args:
+            x: The tensor.
+
+        Returns:
+            A parallel tensor that has `x` for every component.
+        """
+        return self.pack([map_leaves(_as_component, x)] * self._count)
 
     def split(self, x: Any, /, axis: int = 0) -> Any:
-        """A parallel tensor of consecutive parts of `x`, sized as by `np.array_split`."""
+        """Give each replica a consecutive part of a tensor, sized as by `np.array_split`.
 
-        def parts(leaf: Any) -> Any:
-            if (array := _component(leaf)) is None:
+        Args:
+            x: The tensor. Its length may be known only at run time.
+            axis: The axis to split.
+
+        Returns:
+            A parallel tensor of the parts.
+
+        Raises:
+            InputError: `x` has no such axis.
+        """
+
+        def split_leaf(leaf: Any) -> Any:
+            if (array := _as_component(leaf)) is None:
                 return None
-            at = _axis(axis, np.ndim(array), "split")
-            each, more = array.shape[at] // self._count, array.shape[at] % self._count
-            least = min if isinstance(more, int) else np.minimum
-            bounds = [0, *(n * each + least(n, more) for n in range(1, self._count)), None]
-            keys = ((*[slice(None)] * at, slice(*pair)) for pair in itertools.pairwise(bounds))
-            return ParallelTensor(tuple(array[key] for key in keys))
+            split_axis = _normalize_axis(axis, np.ndim(array), "split")
+            part_size = array.shape[split_axis] // self._count
+            remainder = array.shape[split_axis] % self._count  # So many parts are longer by one.
+            minimum = min if isinstance(remainder, int) else np.minimum
+            starts = [n * part_size + minimum(n, remainder) for n in range(1, self._count)]
+            leading = (slice(None),) * split_axis
+            bounds = itertools.pairwise([0, *starts, None])
+            return ParallelTensor(tuple(array[(*leading, slice(*pair))] for pair in bounds))
 
-        return mapped(parts, x)
+        return map_leaves(split_leaf, x)
 
     def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """`function` in every replica at once. Each tensor that it returns becomes a parallel one.
+        """Run a function in every replica at once.
 
-        A replica gets its component of each parallel tensor, and other arguments as they are.
+        Outside traced code, this compiles and caches as `@mlrt.function` does.
+
+        Args:
+            function: The function, which is traced once for each replica.
+            *args: Its arguments. A replica gets its component of each parallel tensor, and any
+                other argument as it is.
+            **kwargs: The same, by name.
+
+        Returns:
+            The function's result, with a parallel tensor in place of each tensor.
+
+        Raises:
+            TraceError: The replicas do not take part in the same collectives in the same order, or
+                their results nest differently.
         """
         if ACTIVE.get() is None:
             return _compiled_run(self, function, args, kwargs)
         outer = current()
-        shares = [self._share((args, kwargs), index) for index in range(self._count)]
-        kinds = [list(map(_kind, pytrees.flatten(share)[0])) for share in shares]
-        alike = all(each == kinds[0] for each in kinds)
-        replicas, returned = [], []
-        for index, (own, named) in enumerate(shares):
-            scope, token = outer.inner(), _INSIDE.set(_Inside(self, outer.trace, index, alike))
-            try:
-                with scope.recording():
-                    leaves, structure = pytrees.flatten(invoke(function, *own, **named))
-                    leaves = list(map(lift, leaves))
-                    values = [leaf.value for leaf in leaves if isinstance(leaf, Tracer)]
-            except Exception as error:
-                error.add_note(f"while tracing replica {index}")
-                raise
-            finally:
-                _INSIDE.reset(token)
-            callee = scope.finish(function, list(scope.captures.values()), values)
-            replicas.append(lowering.Replica(callee, list(scope.captures)))
-            returned.append((structure, leaves))
-        results = lowering.launch(outer, replicas)
-        return _zipped(
-            [_received(outer, *a, b) for a, b in zip(returned, results, strict=True)], "returns"
-        )
+        arguments = [select_replica((args, kwargs), i, self._count) for i in range(self._count)]
+        keys = [list(map(_trace_key, pytrees.flatten(tree)[0])) for tree in arguments]
+        is_uniform = all(key == keys[0] for key in keys)
+        traced = [
+            _trace_replica(_ReplicaContext(self, outer.trace, index, is_uniform), function, *tree)
+            for index, tree in enumerate(arguments)
+        ]
+        results = lowering.launch(outer, [x.replica for x in traced])
+        trees = [x.build_result(values) for x, values in zip(traced, results, strict=True)]
+        return merge_replicas(trees, "returns")
 
     def index(self) -> int:
-        """Inside `run`: which replica this is, from 0."""
-        if (inside := self._inside()) is None:
-            raise mistake("index belongs in the function that the same Replicas runs")
-        inside.alike = False
-        return inside.index
+        """Tell the function that `run` runs which replica it is in.
+
+        Returns:
+            A Python integer, from 0.
+
+        Raises:
+            InputError: It is called outside this object's `run`.
+        """
+        if (replica := self._current_replica()) is None:
+            raise usage_error("index belongs in the function that the same Replicas runs")
+        replica.has_uniform_shapes = False
+        return replica.index
 
     def all_reduce(self, x: Any, /, reduction: str = "sum") -> Any:
-        """The "sum", "mean", "max", "min" or "prod" of every replica's `x`, for each of them.
+        """Combine every replica's tensor elementwise, and give the result to each of them.
 
-        Outside `run`, it takes a parallel tensor and gives one.
+        Args:
+            x: Inside `run`, this replica's tensor; outside, a parallel tensor. All the replicas'
+                must have one shape and dtype.
+            reduction: "sum", "mean", "max", "min" or "prod".
+
+        Returns:
+            The combined tensor; outside `run`, a parallel tensor of it.
+
+        Raises:
+            InputError: The reduction is unknown, or outside `run` there is no parallel tensor.
         """
-        if not isinstance(reduction, str) or reduction not in ("sum", "mean", *_REDUCTIONS):
-            raise mistake(f"a reduction is sum, mean, max, min or prod, not {reduction!r}")
-        if (inside := self._inside()) is None:
-            return self._around(Replicas.all_reduce, x, reduction)
+        reductions = ("sum", "mean", *_GATHERED_REDUCTIONS)
+        if not isinstance(reduction, str) or reduction not in reductions:
+            raise usage_error(f"a reduction is sum, mean, max, min or prod, not {reduction!r}")
+        if (replica := self._current_replica()) is None:
+            return self._run_collective(Replicas.all_reduce, x, reduction)
 
         def reduce(part: Tracer) -> Any:
-            tag = f"all_reduce {reduction} {next(inside.numbers)}"
-            if reduction in _REDUCTIONS:
-                every = self._gather(inside, part[None], tag, 0, even=True)
-                return _REDUCTIONS[reduction](every, axis=0).astype(part.dtype)
+            tag = f"all_reduce {reduction} {next(replica.collective_numbers)}"
+            if reduction in _GATHERED_REDUCTIONS:
+                stacked = _emit_gather(replica, part[None], tag, 0, even=True)
+                return _GATHERED_REDUCTIONS[reduction](stacked, axis=0).astype(part.dtype)
             if part.dtype.kind in "bO":
-                raise mistake(f"all_reduce adds numbers, not {part.type}")
+                raise usage_error(f"all_reduce adds numbers, not {part.type}")
             if reduction == "sum":
                 return emit(collectives.SUM, part, tag=tag)
             # As in np.mean, so that the sum does not overflow where the mean would not.
@@ -161,59 +265,51 @@ class Replicas:
             wide = part.astype(dtypes.F32 if dtype.itemsize < 4 else dtype)
             return (emit(collectives.SUM, wide, tag=tag) / self._count).astype(dtype)
 
-        return _collective(reduce, x)
+        return _apply_collective(reduce, x)
 
     def all_gather(self, x: Any, /, axis: int = 0) -> Any:
-        """Every replica's `x`, concatenated in order, for each of them. It undoes `split`.
+        """Concatenate every replica's tensor in order, and give the result to each of them.
 
-        Outside `run`, it takes a parallel tensor and gives one.
+        This undoes `split`.
+
+        Args:
+            x: Inside `run`, this replica's tensor; outside, a parallel tensor. The lengths along
+                `axis` may differ, and scalars make a vector.
+            axis: The axis along which to concatenate.
+
+        Returns:
+            The whole tensor; outside `run`, a parallel tensor of it.
+
+        Raises:
+            InputError: `x` has no such axis, or outside `run` there is no parallel tensor.
         """
-        if (inside := self._inside()) is None:
-            return self._around(Replicas.all_gather, x, axis)
+        if (replica := self._current_replica()) is None:
+            return self._run_collective(Replicas.all_gather, x, axis)
 
         def gather(part: Tracer) -> Tracer:
             part = part if part.ndim else part[None]
-            at = _axis(axis, part.ndim, "all_gather")
-            even = inside.alike and isinstance(part.dims[at], int)
-            return self._gather(inside, part, f"all_gather {next(inside.numbers)}", at, even)
+            gather_axis = _normalize_axis(axis, part.ndim, "all_gather")
+            even = replica.has_uniform_shapes and isinstance(part.dims[gather_axis], int)
+            tag = f"all_gather {next(replica.collective_numbers)}"
+            return _emit_gather(replica, part, tag, gather_axis, even)
 
-        return _collective(gather, x)
+        return _apply_collective(gather, x)
 
-    def _gather(self, inside: _Inside, part: Tracer, tag: str, axis: int, even: bool) -> Tracer:
-        where = {"index": inside.index, "count": self._count}
-        return emit(collectives.GATHER, part, tag=tag, axis=axis, even=even, **where)
+    def _current_replica(self) -> _ReplicaContext | None:
+        """The replica that is being traced, if it is one of this group's, in the active trace."""
+        replica, scope = _CURRENT_REPLICA.get(), ACTIVE.get()
+        if replica and scope and replica.group is self and replica.trace is scope.trace:
+            return replica
+        return None
 
-    def _inside(self) -> _Inside | None:
-        inside, scope = _INSIDE.get(), ACTIVE.get()
-        ours = inside and scope and inside.group is self and inside.trace is scope.trace
-        return inside if ours else None
-
-    def _around(self, collective: Callable[..., Any], x: Any, setting: Any) -> Any:
-        if not self._holds_parallel(x):
-            raise mistake(
+    def _run_collective(self, collective: Callable[..., Any], x: Any, option: Any) -> Any:
+        """Serve a collective that is called outside `run`, by running it in every replica."""
+        if not has_parallel_tensor(x):
+            raise usage_error(
                 f"{collective.__name__} takes a parallel tensor, "
                 "except in the function that the same Replicas runs"
             )
-        return self.run(collective, self, x, setting)
-
-    @staticmethod
-    def _holds_parallel(tree: Any) -> bool:
-        found: list[bool] = []
-        mapped(lambda leaf: found.append(isinstance(leaf, ParallelTensor)), tree)
-        return any(found)
-
-    def _share(self, tree: Any, index: int) -> Any:
-        def own(leaf: Any) -> Any:
-            if not isinstance(leaf, ParallelTensor):
-                return leaf
-            if len(leaf.components) != self._count:
-                raise mistake(
-                    f"a parallel tensor has {len(leaf.components)} components, "
-                    f"but there are {self._count} replicas"
-                )
-            return leaf.components[index]
-
-        return mapped(own, tree)
+        return self.run(collective, self, x, option)
 
 
 @function
@@ -221,75 +317,66 @@ def _compiled_run(group: Replicas, body: Callable[..., Any], args: Any, kwargs: 
     return group.run(body, *args, **kwargs)
 
 
-def _component(leaf: Any) -> Any:
+def _trace_replica(
+    context: _ReplicaContext, body: Callable[..., Any], args: Any, kwargs: Any
+) -> _TracedReplica:
+    """Trace `body` for one replica, as a function of its own."""
+    scope, token = current().inner(), _CURRENT_REPLICA.set(context)
+    try:
+        with scope.recording():
+            leaves, structure = pytrees.flatten(invoke(body, *args, **kwargs))
+            leaves = list(map(lift, leaves))
+            returns = [leaf.value for leaf in leaves if isinstance(leaf, Tracer)]
+    except Exception as error:
+        error.add_note(f"while tracing replica {context.index}")
+        raise
+    finally:
+        _CURRENT_REPLICA.reset(token)
+    callee = scope.finish(body, list(scope.captures.values()), returns)
+    return _TracedReplica(lowering.Replica(callee, list(scope.captures)), structure, leaves)
+
+
+def _trace_key(leaf: Any) -> object:
+    """A value that is equal for two arguments if they must give traces with the same shapes."""
+    return leaf.type if isinstance(leaf, Tracer) else id(leaf)
+
+
+def _as_component(leaf: Any) -> Any:
+    """`leaf` as a component of a parallel tensor: an array, a tracer or a number. None stays."""
     if isinstance(leaf, Variable):
         return leaf.read()
     if leaf is None or isinstance(leaf, Tracer) or type(leaf) in NUMBERS:
         return leaf
-    if not record.is_array(leaf):
-        raise mistake(f"a component is an array or a number, not a {type(leaf).__name__}")
-    return record.as_tensor(leaf) if ACTIVE.get() is None else lift(leaf)
+    if not is_array(leaf):
+        raise usage_error(f"a component is an array or a number, not a {type(leaf).__name__}")
+    return as_tensor(leaf) if ACTIVE.get() is None else lift(leaf)
 
 
-def _axis(axis: Any, rank: int, who: str) -> int:
+def _normalize_axis(axis: Any, rank: int, method_name: str) -> int:
     if not isinstance(axis, int | np.integer) or not -rank <= axis < rank:
-        raise mistake(f"{who} cannot use axis {axis!r} of a tensor with {rank} dimensions")
+        raise usage_error(
+            f"{method_name} cannot use axis {axis!r} of a tensor with {rank} dimensions"
+        )
     return int(axis) % rank
 
 
-def _kind(leaf: Any) -> object:
-    """Equal for arguments that lead a trace the same way."""
-    return leaf.type if isinstance(leaf, Tracer) else id(leaf)
+def _emit_gather(replica: _ReplicaContext, part: Tracer, tag: str, axis: int, even: bool) -> Tracer:
+    """Record an all-gather. `even` says that all the replicas' parts have one length."""
+    index, count = replica.index, replica.group.count
+    return emit(collectives.GATHER, part, tag=tag, axis=axis, even=even, index=index, count=count)
 
 
-def _collective(each: Callable[[Tracer], Any], tree: Any) -> Any:
-    def one(leaf: Any) -> Any:
+def _apply_collective(collective: Callable[[Tracer], Any], tree: Any) -> Any:
+    """`tree` with `collective` applied to each tensor. A Python number stays one if it can."""
+
+    def apply(leaf: Any) -> Any:
         if leaf is None:
             return None
         part = asarray(leaf)
         if not types.is_tensor(part.type):
-            raise mistake(f"a collective takes tensors, not a {part.type}")
-        whole = each(part)
+            raise usage_error(f"a collective takes tensors, not a {part.type}")
+        result = collective(part)
         is_number = type(leaf) in NUMBERS or isinstance(leaf, WeakScalar)
-        return WeakScalar(whole.value) if is_number and not whole.ndim else whole
+        return WeakScalar(result.value) if is_number and not result.ndim else result
 
-    return mapped(one, tree)
-
-
-def _received(
-    outer: Scope, structure: pytrees.Structure, leaves: Sequence[Any], values: Sequence[Any]
-) -> Any:
-    supply = iter(values)
-    return pytrees.build(
-        structure,
-        (
-            make_tracer(
-                outer.refine_result_type(next(supply), leaf.type), weak=isinstance(leaf, WeakScalar)
-            )
-            if isinstance(leaf, Tracer)
-            else leaf
-            for leaf in leaves
-        ),
-    )
-
-
-def _zipped(each: Sequence[Any], verb: str) -> Any:
-    """One tree of parallel tensors from a tree for each replica."""
-    structure, rows = pytrees.flatten(each[0])[1], []
-    for index, tree in enumerate(each):
-        try:
-            rows.append(pytrees.leaves_like(structure, tree))
-            if any(map(pytrees.parts, rows[-1])):
-                raise ValueError("expected one value, got several")
-        except ValueError as error:
-            raise mistake(f"replica {index} {verb} other nesting than replica 0: {error}") from None
-    return pytrees.build(structure, map(functools.partial(_joined, verb), zip(*rows, strict=True)))
-
-
-def _joined(verb: str, column: tuple[Any, ...]) -> Any:
-    """What is not a tensor, such as None, must be the same in all."""
-    tensors = [isinstance(x, Tracer) or record.is_array(x) or type(x) in NUMBERS for x in column]
-    for index, leaf in enumerate(column):
-        if tensors[index] != tensors[0] or not (tensors[0] or leaf == column[0]):
-            raise mistake(f"replica 0 {verb} {column[0]!r} where replica {index} {verb} {leaf!r}")
-    return ParallelTensor(column) if tensors[0] else column[0]
+    return map_leaves(apply, tree)

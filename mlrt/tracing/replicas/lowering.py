@@ -1,14 +1,15 @@
-"""Turns a function for each replica into streams that are joined by promises and futures.
+"""Turns a traced function for each replica into streams that promises and futures connect.
 
-A collective becomes a promise of the replica's part and a wait for the whole. The caller's stream
-combines the parts, in the order of the replicas, so each gets the same bits in every run.
+In a replica, a collective becomes two steps: set a promise to this replica's part, and await the
+combined result. The caller's stream awaits the parts and combines them. It does so in the order of
+the replicas, so each replica gets the same bits in every run.
 """
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 
@@ -16,6 +17,7 @@ from mlrt.errors import TraceError, printable
 from mlrt.ir import control
 from mlrt.ir.builder import Builder
 from mlrt.ir.graph import Function, Location, Module, Op, Port, Value
+from mlrt.tracing.linking import rename_callees
 from mlrt.tracing.replicas.collectives import GATHER, SUM
 from mlrt.tracing.scope import Scope, Trace
 from mlrt_ops.core import dims, types
@@ -32,70 +34,98 @@ class Replica:
     arguments: Sequence[Value]
 
 
+class _Channel(NamedTuple):
+    """A promise, and the future that gets its value."""
+
+    promise: Value
+    future: Value
+
+
 def launch(scope: Scope, replicas: Sequence[Replica]) -> list[list[Value]]:
-    """Run the replicas at once. Returns each one's results, once all have ended."""
-    lowered = [_Lowering(scope.trace, index, each.callee) for index, each in enumerate(replicas)]
-    _check_alike([each.collectives for each in lowered])
-    rounds = len(lowered[0].collectives)
-    wholes = _channels(scope, rounds)
+    """Emit the ops that run the replicas at once, and wait for all. Returns each one's results."""
+    streams = [_ReplicaStream(scope.trace, index, x.callee) for index, x in enumerate(replicas)]
+    _check_collectives_match([stream.collectives for stream in streams])
+    collective_count = len(streams[0].collectives)
+    combined = _allocate_channels(scope, collective_count)
     handles: list[Value] = []
-    parts, results = [], []
-    for replica, each in zip(replicas, lowered, strict=True):
-        own = _channels(scope, rounds + len(each.traced.returns))
-        ends = [*(future for _, future in wholes), *(promise for promise, _ in own)]
-        handles += scope.emit(control.ASYNC, [*replica.arguments, *ends], {"callee": each.callee})
-        parts.append([future for _, future in own[:rounds]])
-        found = control.match([x.type for x in replica.arguments], each.traced.signature)[1]
-        results.append(list(zip((future for _, future in own[rounds:]), found, strict=True)))
-    for number, (promise, _) in enumerate(wholes):
-        ops = [each.collectives[number] for each in lowered]
-        whole = _combine(scope.builder, ops, [futures[number] for futures in parts])
-        scope.builder.emit(control.SET_PROMISE, [promise, whole], {}, ops[0].location)
-    values = [
-        [scope.emit(control.AWAIT, [future], {}, [types.public(type)])[0] for future, type in each]
-        for each in results
+    part_channels, result_channels = [], []  # For each replica.
+    for replica, stream in zip(replicas, streams, strict=True):
+        outgoing = _allocate_channels(scope, collective_count + len(stream.traced.returns))
+        operands = [
+            *replica.arguments,
+            *(channel.future for channel in combined),
+            *(channel.promise for channel in outgoing),
+        ]
+        handles += scope.emit(control.ASYNC, operands, {"callee": stream.callee})
+        part_channels.append(outgoing[:collective_count])
+        result_channels.append(outgoing[collective_count:])
+    for number, channel in enumerate(combined):
+        ops = [stream.collectives[number] for stream in streams]
+        value = _combine_parts(scope.builder, ops, [x[number].future for x in part_channels])
+        scope.builder.emit(control.SET_PROMISE, [channel.promise, value], {}, ops[0].location)
+    results = [
+        _await_results(scope, replica, stream.traced, channels)
+        for replica, stream, channels in zip(replicas, streams, result_channels, strict=True)
     ]
     scope.emit(control.AWAIT_ALL_HANDLE, handles, {})
-    return values
+    return results
 
 
-def _channels(scope: Scope, count: int) -> list[tuple[Value, Value]]:
-    ends = scope.emit(control.ALLOCATE, [], {"num": count}) if count else ()
-    return list(zip(ends[:count], ends[count:], strict=True))
+def _allocate_channels(scope: Scope, count: int) -> list[_Channel]:
+    values = scope.emit(control.ALLOCATE, [], {"num": count}) if count else ()
+    return list(map(_Channel, values[:count], values[count:]))
 
 
-def _problem(op: Op, message: str) -> TraceError:
+def _await_results(
+    scope: Scope, replica: Replica, traced: Function, channels: Sequence[_Channel]
+) -> list[Value]:
+    """Await a replica's results, with the types that a call of `traced` would give them."""
+    result_types = control.match([x.type for x in replica.arguments], traced.signature)[1]
+    return [
+        scope.emit(control.AWAIT, [channel.future], {}, [types.public(type)])[0]
+        for channel, type in zip(channels, result_types, strict=True)
+    ]
+
+
+def _error_at(op: Op, message: str) -> TraceError:
     return TraceError(printable(f"{op.location}: {message}"))
 
 
-def _check_alike(collectives: Sequence[Sequence[Op]]) -> None:
-    def identity(op: Op | None) -> object:
-        return op and (op.definition, op.attributes["tag"], op.attributes.get("axis"))
-
-    def deed(op: Op | None) -> str:
-        if op is None:
-            return "has no more"
-        gradient = "the gradient of " * op.attributes["tag"].endswith("'")
-        return f"has {gradient}the {op.attributes['tag'].split()[0]} at {op.location}"
-
+def _check_collectives_match(collectives: Sequence[Sequence[Op]]) -> None:
+    """Raise unless the replicas have the same collectives in order, with parts that can combine."""
     for ops in itertools.zip_longest(*collectives):
         for index, op in enumerate(ops):
-            if identity(op) != identity(ops[0]):
-                raise _problem(
+            if _collective_key(op) != _collective_key(ops[0]):
+                raise _error_at(
                     op or ops[0],
                     "every replica must take part in the same collectives, in the same order, "
-                    f"but where replica 0 {deed(ops[0])}, replica {index} {deed(op)}",
+                    f"but where replica 0 {_describe(ops[0])}, replica {index} {_describe(op)}",
                 )
         for index, op in enumerate(ops):
             try:
-                types.implies(_agreed(op), _agreed(ops[0]))
+                types.implies(_part_type(op), _part_type(ops[0]))
             except types.RuleError:
-                given = f"replica 0 gives {ops[0].operands[0].type}"
-                raise _problem(op, f"{given}, but replica {index} {op.operands[0].type}") from None
+                first, other = ops[0].operands[0].type, op.operands[0].type
+                message = f"replica 0 gives {first}, but replica {index} {other}"
+                raise _error_at(op, message) from None
 
 
-def _agreed(op: Op) -> Type:
-    """What every replica's part must be."""
+def _collective_key(op: Op | None) -> object:
+    """What must be equal in the collectives that are paired."""
+    return op and (op.definition, op.attributes["tag"], op.attributes.get("axis"))
+
+
+def _describe(op: Op | None) -> str:
+    """Completes "replica 1 ...", for a collective or for the lack of one."""
+    if op is None:
+        return "has no more"
+    tag = op.attributes["tag"]
+    prefix = "the gradient of " if tag.endswith("'") else ""
+    return f"has {prefix}the {tag.split()[0]} at {op.location}"
+
+
+def _part_type(op: Op) -> Type:
+    """The type of a collective's operand, without the sizes in which replicas may differ."""
     type = types.anonymous(op.operands[0].type)
     if op.definition is GATHER and isinstance(type, TensorType):
         axis = op.attributes["axis"]
@@ -103,22 +133,22 @@ def _agreed(op: Op) -> Type:
     return type
 
 
-def _combine(builder: Builder, ops: Sequence[Op], futures: Sequence[Value]) -> Value:
-    def emit(name: Any, *operands: Value, **given: Any) -> Value:
-        return builder.emit(name, operands, given, ops[0].location)[0]
+def _combine_parts(builder: Builder, ops: Sequence[Op], futures: Sequence[Value]) -> Value:
+    """Await the parts of one collective, whose op in each replica is in `ops`, and combine them."""
 
-    parts = [
-        builder.emit(
-            control.AWAIT, [future], {}, op.location, [types.anonymous(op.operands[0].type)]
-        )[0]
-        for op, future in zip(ops, futures, strict=True)
-    ]
+    def emit(name: Any, *operands: Value, **attributes: Any) -> Value:
+        return builder.emit(name, operands, attributes, ops[0].location)[0]
+
+    parts: list[Value] = []
+    for op, future in zip(ops, futures, strict=True):
+        part_type = types.anonymous(op.operands[0].type)
+        parts += builder.emit(control.AWAIT, [future], {}, op.location, [part_type])
     if ops[0].definition is GATHER:
         return emit("np.concatenate", *parts, axis=ops[0].attributes["axis"])
+    shapes_vary = any(dims.static_size(getattr(x.type, "shape", (UNKNOWN,))) is None for x in parts)
     total, *rest = parts
     for index, part in enumerate(rest, 1):
-        if any(dims.static_size(getattr(x.type, "shape", (UNKNOWN,))) is None for x in parts):
-            # Otherwise a size of 1 would broadcast.
+        if shapes_vary:  # Without this check, a size of 1 would broadcast.
             same = emit("np.equal", emit("np.shape", parts[0]), emit("np.shape", part))
             message = f"replica {index} gives all_reduce another shape than replica 0 does"
             part = emit("mlrt.ensure", part, same, message=message)
@@ -126,108 +156,122 @@ def _combine(builder: Builder, ops: Sequence[Op], futures: Sequence[Value]) -> V
     return total
 
 
-class _Lowering:
-    """A copy of a function, and of those that it calls, whose locations name the replica.
+class _ReplicaStream:
+    """Adds to the trace the function that one replica's stream runs.
 
-    After the function's own parameters, it takes a future of each collective's whole, a promise
-    for each of its parts, and a promise for each result.
+    That is a copy of the traced function, whose locations name the replica. After the traced
+    parameters, it takes a future of each collective's result, a promise for its part in each
+    collective, and a promise for each of its results. Callees that contain a collective are
+    inlined, and the others are copied.
+
+    Attributes:
+        traced: The function as it was traced.
+        collectives: Its collective ops, with those of its callees, in order.
+        callee: The new function.
     """
 
     def __init__(self, trace: Trace, index: int, callee: FunctionRef) -> None:
         self._trace, self._label = trace, f"replica {index}"
         self.traced = trace.functions[callee.name]
-        self._collective: set[str] = set()  # The functions that have one, however deep.
+        self._functions_with_collectives: set[str] = set()  # Directly, or in a callee.
         functions = Module(trace.functions).bottom_up([callee.name])
         for function in functions:
-            if any(map(self._is_collective, function.ops)):
-                self._collective.add(function.name)
-        self.collectives = list(self._find(self.traced))
-        plain = [f for f in functions[:-1] if f.name not in self._collective]
-        self._names = {f.name: trace.unused_name(f"{f.name}_replica{index}") for f in plain}
-        for function in plain:
-            name = self._names[function.name]
-            trace.signatures[name] = attrs.evolve(function.signature, name=name)
-        for function in plain:
-            builder = Builder(trace.signatures[self._names[function.name]], trace.signatures)
-            returns = self._copy(function, builder, builder.params, iter(()))
-            trace.add(builder.finish(returns, self._named(function.return_location)))
-        self.callee = self._stream(
-            trace.unused_name(f"{callee.name.rpartition('_')[0]}_replica{index}")
-        )
+            if any(map(self._has_collective, function.ops)):
+                self._functions_with_collectives.add(function.name)
+        self.collectives = list(self._find_collectives(self.traced))
+        copied = [f for f in functions[:-1] if f.name not in self._functions_with_collectives]
+        self._new_names = {f.name: trace.unused_name(f"{f.name}_replica{index}") for f in copied}
+        self._copy_callees(copied)
+        stem = callee.name.rpartition("_")[0]
+        self.callee = self._add_stream_function(trace.unused_name(f"{stem}_replica{index}"))
 
-    def _is_collective(self, op: Op) -> bool:
-        return op.definition in (SUM, GATHER) or not self._collective.isdisjoint(op.callees())
+    def _has_collective(self, op: Op) -> bool:
+        if op.definition in (SUM, GATHER):
+            return True
+        return not self._functions_with_collectives.isdisjoint(op.callees())
 
-    def _find(self, function: Function) -> Iterator[Op]:
-        for op in filter(self._is_collective, function.ops):
+    def _find_collectives(self, function: Function) -> Iterator[Op]:
+        for op in filter(self._has_collective, function.ops):
             if op.definition in (SUM, GATHER):
                 yield op
             elif op.definition is control.CALL:
-                yield from self._find(self._trace.functions[op.attributes["callee"].name])
+                callee = self._trace.functions[op.attributes["callee"].name]
+                yield from self._find_collectives(callee)
             else:
-                raise _problem(
+                raise _error_at(
                     op,
                     f"a collective runs once in each replica, so it cannot be inside {op.name}\n"
                     "Put the branch or loop around Replicas.run instead.",
                 )
 
-    def _named(self, place: Location) -> Location:
-        return attrs.evolve(place, node="/".join(filter(None, [self._label, place.node])))
+    def _with_label(self, location: Location) -> Location:
+        return attrs.evolve(location, node="/".join(filter(None, [self._label, location.node])))
 
-    def _stream(self, name: str) -> FunctionRef:
-        traced, rounds = self.traced, len(self.collectives)
-        kinds = [FUTURE] * rounds + [PROMISE] * (rounds + len(traced.returns))
-        ports = (Port(f"channel{index}", kind) for index, kind in enumerate(kinds))
+    def _copy_callees(self, functions: Sequence[Function]) -> None:
+        """Add copies of functions that have no collective, under their new names."""
+        signatures = self._trace.signatures
+        for function in functions:
+            name = self._new_names[function.name]
+            signatures[name] = attrs.evolve(function.signature, name=name)
+        for function in functions:
+            builder = Builder(signatures[self._new_names[function.name]], signatures)
+            returns = self._copy_ops(function, builder, builder.params, iter(()))
+            self._trace.add(builder.finish(returns, self._with_label(function.return_location)))
+
+    def _add_stream_function(self, name: str) -> FunctionRef:
+        traced, count = self.traced, len(self.collectives)
+        channel_types = [FUTURE] * count + [PROMISE] * (count + len(traced.returns))
+        ports = (Port(f"channel{index}", type) for index, type in enumerate(channel_types))
         signature = attrs.evolve(
             traced.signature, name=name, params=(*traced.signature.params, *ports), results=()
         )
-        builder, end = (
-            Builder(signature, self._trace.signatures),
-            self._named(traced.return_location),
-        )
-        own, ends = builder.params[: len(traced.params)], builder.params[len(traced.params) :]
-        results = self._copy(traced, builder, own, zip(ends[:rounds], ends[rounds:], strict=False))
-        for promise, value in zip(ends[2 * rounds :], results, strict=True):
-            builder.emit(control.SET_PROMISE, [promise, value], {}, end)
-        self._trace.add(builder.finish([], end))
+        builder = Builder(signature, self._trace.signatures)
+        inputs, ends = builder.params[: len(traced.params)], builder.params[len(traced.params) :]
+        futures, part_promises = ends[:count], ends[count : 2 * count]
+        results = self._copy_ops(traced, builder, inputs, zip(futures, part_promises, strict=True))
+        return_location = self._with_label(traced.return_location)
+        for promise, value in zip(ends[2 * count :], results, strict=True):
+            builder.emit(control.SET_PROMISE, [promise, value], {}, return_location)
+        self._trace.add(builder.finish([], return_location))
         return FunctionRef(name)
 
-    def _copy(
+    def _copy_ops(
         self,
         function: Function,
         builder: Builder,
         inputs: Sequence[Value],
-        channels: Iterator[tuple[Value, Value]],
+        collective_ends: Iterator[tuple[Value, Value]],
     ) -> list[Value]:
-        new = dict(zip(function.params, inputs, strict=True))
-        awaited: dict[Value, tuple[Value, Type, Location]] = {}
+        """Add the ops of `function`, applied to `inputs`, to `builder`. Returns what it returns.
 
-        def get(value: Value) -> Value:
-            if value not in new:  # As late as can be, so that all parts are on their way by then.
-                future, type, place = awaited[value]
-                (new[value],) = builder.emit(control.AWAIT, [future], {}, place, [type])
-            return new[value]
+        `collective_ends` gives, for each collective in turn, the future of its result and the
+        promise for this replica's part.
+        """
+        value_map = dict(zip(function.params, inputs, strict=True))
+        pending: dict[Value, tuple[Value, Type, Location]] = {}  # How to await each result.
+
+        def resolve(value: Value) -> Value:
+            # A result is awaited at its first use, so that later parts are on their way by then.
+            if value not in value_map:
+                future, type, location = pending[value]
+                (value_map[value],) = builder.emit(control.AWAIT, [future], {}, location, [type])
+            return value_map[value]
 
         for op in function.ops:
-            operands, place = list(map(get, op.operands)), self._named(op.location)
+            operands, location = list(map(resolve, op.operands)), self._with_label(op.location)
             if op.definition in (SUM, GATHER):
-                future, promise = next(channels)
-                builder.emit(control.SET_PROMISE, [promise, *operands], {}, place)
+                future, promise = next(collective_ends)
+                builder.emit(control.SET_PROMISE, [promise, *operands], {}, location)
                 (type,) = op.definition.infer([operands[0].type], op.attributes)
-                awaited[op.results[0]] = future, types.public(type), place
+                pending[op.results[0]] = future, types.public(type), location
                 continue
-            if self._is_collective(op):
+            results: Sequence[Value]
+            if self._has_collective(op):
                 callee = self._trace.functions[op.attributes["callee"].name]
-                results: Sequence[Value] = self._copy(callee, builder, operands, channels)
+                results = self._copy_ops(callee, builder, operands, collective_ends)
             else:
-                given = {key: self._renamed(setting) for key, setting in op.attributes.items()}
-                results = builder.copy(attrs.evolve(op, attributes=given, location=place), operands)
-            new.update(zip(op.results, results, strict=True))
-        return list(map(get, function.returns))
-
-    def _renamed(self, setting: Any) -> Any:
-        if isinstance(setting, tuple):
-            return tuple(map(self._renamed, setting))
-        return (
-            FunctionRef(self._names[setting.name]) if isinstance(setting, FunctionRef) else setting
-        )
+                attributes = rename_callees(op.attributes, self._new_names)
+                template = attrs.evolve(op, attributes=attributes, location=location)
+                results = builder.copy(template, operands)
+            value_map.update(zip(op.results, results, strict=True))
+        return list(map(resolve, function.returns))
