@@ -19,6 +19,7 @@ from mlrt.autodiff.residuals import gradient_type
 from mlrt.errors import InputError
 from mlrt.ir.graph import output_name
 from mlrt.tracing.errors import trace_error, user_location
+from mlrt.tracing.function import compiled_module
 from mlrt.tracing.function import function as compiled
 from mlrt.tracing.lists import make_tracer
 from mlrt.tracing.scope import ACTIVE, call_with_observation, current
@@ -39,7 +40,7 @@ def jvp(function: Python, primals: Sequence[Any], tangents: Sequence[Any], /) ->
     python = as_python(function)
     if ACTIVE.get() is None:
         outside = compiled(functools.partial(jvp, python))
-        return outside(tuple(primals), tuple(tangents))  # type: ignore[no-any-return]
+        return outside(tuple(primals), tuple(tangents))
     scope = current()
     emitter = ScopeEmitter(scope, user_location())
     given, keys = boundary.sources(tuple(primals), "primals")
@@ -105,7 +106,7 @@ def _halves(python: Python, has_aux: bool, *primals: Any) -> Any:
 def _vjp_now(python: Python, primals: Sequence[Any], has_aux: bool) -> tuple[Any, ...]:
     forward = compiled(functools.partial(_halves, python, has_aux))
     result, aux, floats, kept = forward(*primals)
-    backward = Program(forward._find(primals, {})[0].entry._module)[_PULLBACK]
+    backward = Program(compiled_module(forward, primals))[_PULLBACK]
     (results, structure), (sources, nesting) = (
         pytrees.flatten(result),
         pytrees.flatten(tuple(primals)),

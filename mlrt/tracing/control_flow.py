@@ -2,7 +2,7 @@
 
 Each traces the user's functions in inner scopes, and emits one control op that calls them. Outside
 a trace, all but `try_call` are plain Python. Results and loop states are trees (see `pytrees`).
-Their traced leaves pass through the op; any other leaf, such as None, must be the same on each path.
+Their traced leaves pass through the op; any other leaf, such as None, must be equal on each path.
 """
 
 from __future__ import annotations

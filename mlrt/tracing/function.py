@@ -34,7 +34,7 @@ from mlrt.api.program import Options, Program
 from mlrt.batching import totals
 from mlrt.batching.batcher import BatchStatistics
 from mlrt.errors import InputError, printable
-from mlrt.ir.graph import ENTRY
+from mlrt.ir.graph import ENTRY, Module
 from mlrt.runtime import engine
 from mlrt.runtime.engine import check_count
 from mlrt.runtime.entry import Checked
@@ -394,6 +394,12 @@ class Function(Options, Generic[_Params, _Result]):
 
     def __repr__(self) -> str:
         return printable(f"<mlrt.Function {name_of(self._traced)}>")
+
+
+def compiled_module(function: Function, args: Sequence[Any]) -> Module:
+    """The module that `function(*args)` runs, from the function's cache if it is there."""
+    compiled, _ = function._find_trace(args, {})
+    return compiled.entry._module
 
 
 def _convert_input(leaf: Any, expected: Input, sizes: dict[str, int]) -> Any:

@@ -297,6 +297,28 @@ class Size(WeakScalar):
         return f"<traced size {self.dim}>"
 
 
+class IndexedItem(Tracer):
+    """A possible view of `base` that can be stored back in it, as by `base[i] += y`."""
+
+    __slots__ = ("_initial_write_count",)
+
+    def __init__(self, value: Value, base: Tracer) -> None:
+        super().__init__(value, base._memory)
+        self._initial_write_count = self._write_count
+
+    def _revalidate(self, base: Tracer) -> None:
+        """Make `base` usable again, if only writes to this item have made it stale.
+
+        Call this just before the item is stored where it came from. After that store it does not
+        matter whether NumPy made a view or a copy.
+        """
+        while base._view is not None:
+            base = base._view.base
+        is_current = self._write_count == self._memory.write_count
+        if base._write_count == self._initial_write_count and is_current:
+            base._write_count = self._write_count
+
+
 def is_scalar(x: Tracer) -> bool:
     """Whether `x` stands for an immutable scalar, as NumPy's results of no dimensions are."""
     return getattr(x.type, "shape", None) == () and x._memory.owner != ARGUMENT

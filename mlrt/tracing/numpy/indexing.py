@@ -88,24 +88,21 @@ class _Key:
         return emit("np.setitem", x, values, *self.operands, key=key, combine=combine)
 
 
-class _Picked(Tracer):
+class _Picked(tracer.IndexedItem):
     """`x[i]` for a traced integer, which NumPy may or may not make a view."""
 
-    __slots__ = ("_base", "_key", "_start")
+    __slots__ = ("_base", "_key")
 
     def __init__(self, result: Tracer, base: Tracer, key: _Key) -> None:
-        super().__init__(result.value, base._memory)
-        self._base, self._key, self._start = base, key, self._seen
+        super().__init__(result.value, base)
+        self._base, self._key = base, key
 
     def rejoin(self, x: Tracer, key: _Key) -> None:
         """In the last step of `x[i] += y`, it no longer matters whether `x` saw the write."""
         same_operands = [i.value for i in key.operands] == [i.value for i in self._key.operands]
         if x is not self._base or key.parts != self._key.parts or not same_operands:
             return
-        while x._view is not None:
-            x = x._view.base
-        if x._seen == self._start and self._seen == self._memory.writes:
-            x._seen = self._seen
+        self._revalidate(x)
 
 
 def _key(given: Any) -> _Key:

@@ -161,7 +161,7 @@ class Bytecode:
         return self.instructions[call + 1].name == "POP_TOP"
 
     def _expression(self, last: int) -> range:
-        """The instructions of the expression that ends with `last`, by their place in the source."""
+        """The instructions of the expression that ends with `last`, by source position."""
         first, start = last, self.instructions[last].start
         while first and self.instructions[first - 1].start >= start:
             first -= 1
