@@ -19,6 +19,7 @@ from mlrt.ir.op_ids import OpId
 from mlrt.profiler import text_reports
 from mlrt.profiler.records import time_breakdown
 from mlrt.runtime.engine import MAX_WORKERS, check_count, default_workers
+from mlrt_scheduler.policy import owner_computes
 
 
 class Estimate:
@@ -66,7 +67,7 @@ def cost(
     workers = check_count("workers", workers, 1, MAX_WORKERS)
     entry, (ghosts, assumed) = shaping.fit(program, inputs, shapes)
     script, machine = Script(entry._module, entry.name), Machine.current()
-    computes = program._timeout is None and not entry.effects.waits
+    computes = owner_computes(program._timeout is not None, entry.effects.waits)
     stage = Stage(entry, script, machine, what_if(script.sites, times, trips), workers, computes)
     try:
         prediction = stage.predict(ghosts)

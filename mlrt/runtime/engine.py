@@ -29,6 +29,7 @@ from mlrt_scheduler import cpu_limits, forks, hosts, interrupts
 from mlrt_scheduler.call import Abandoned, Expired
 from mlrt_scheduler.futures import Frame, Signal
 from mlrt_scheduler.hosts import on_thread
+from mlrt_scheduler.policy import owner_computes
 from mlrt_scheduler.pool import Pool
 from mlrt_scheduler.queues import Queue
 from mlrt_scheduler.runners import background
@@ -164,7 +165,7 @@ class Engine:
     ) -> dict[str, Any]:
         call = self.admit(entry, arguments, timeout, deferred, log)
         if log is not None:
-            log.computes = timeout is None and not waits
+            log.computes = owner_computes(timeout is not None, waits)
         try:
             on_thread.run(call, timeout, waits)
         finally:
