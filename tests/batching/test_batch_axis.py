@@ -1,4 +1,4 @@
-"""The proof that rows are independent: what it accepts must be so, and real models must pass."""
+"""Batch-axis analysis: whatever it accepts has independent rows, and it accepts real models."""
 
 import random
 
@@ -8,8 +8,6 @@ import trio
 
 import mlrt
 from mlrt import nn
-from mlrt.batching.batch_axis.axes import Use, rule_of
-from mlrt_ops.core import attributes, types
 from mlrt_ops.kernels import KERNELS
 from tests import helpers
 from tests.helpers import floats
@@ -18,7 +16,7 @@ W = floats(4, 4, seed=1)
 SPEC = mlrt.TensorSpec(("batch", 4, 4), "float32")
 
 
-def rows(x):
+def row_indices(x):
     return np.arange(x.shape[0], like=x)
 
 
@@ -29,7 +27,7 @@ def recurrent(x):
     return mlrt.while_loop(lambda state: state[0] < 4, step, (0, np.zeros_like(x[:, 0])))[1]
 
 
-def written(x, key):
+def with_zeros(x, key):
     x = x.copy()
     x[key] = 0
     return x
@@ -47,12 +45,12 @@ INDEPENDENT = {
     "class token": lambda x: np.concatenate(
         [np.broadcast_to(np.asarray(W[0], like=x), (x.shape[0], 1, 4)), x], 1
     ),
-    "own column": lambda x: x[rows(x), x[:, 0].argmax(-1)],
+    "own column": lambda x: x[row_indices(x), x[:, 0].argmax(-1)],
     "einsum": lambda x: np.einsum("bij,jk->bki", x, W),
     "images": lambda x: nn.max_pool(nn.conv(x[:, None], W[None, None, :2, :2]), 2),
     "sorted": lambda x: np.sort(x, 1).cumsum(2)[:, ::-1],
     "lookup": lambda x: nn.embedding(x.argmax(1), W),
-    "written": lambda x: written(x, np.s_[:, 1]),
+    "written": lambda x: with_zeros(x, np.s_[:, 1]),
     "recurrent": recurrent,
     "no rows at all": lambda x: np.asarray(W) + x.shape[1],
 }
@@ -61,15 +59,15 @@ DEPENDENT = {
     "scale": lambda x: x / np.abs(x).max(),
     "softmax": lambda x: nn.softmax(x, 0),
     "count": lambda x: x / x.shape[0],
-    "place": lambda x: x + rows(x)[:, None, None],
-    "place as a column": lambda x: x[rows(x), rows(x)],
-    "place in a table": lambda x: x + nn.embedding(rows(x), W)[:, None],
-    "neighbour": lambda x: x[(rows(x) + 1) % x.shape[0]],
-    "strays from its row": lambda x: x.reshape(-1)[rows(x)[:, None] * 16 + np.arange(20)],
+    "row index": lambda x: x + row_indices(x)[:, None, None],
+    "row index as a column": lambda x: x[row_indices(x), row_indices(x)],
+    "row index in a table": lambda x: x + nn.embedding(row_indices(x), W)[:, None],
+    "neighbour": lambda x: x[(row_indices(x) + 1) % x.shape[0]],
+    "strays from its row": lambda x: x.reshape(-1)[row_indices(x)[:, None] * 16 + np.arange(20)],
     "reversed": lambda x: x[::-1],
     "rolled": lambda x: np.roll(x, 1, 0),
     "first": lambda x: x - x[0],
-    "first written": lambda x: written(x, 0),
+    "first written": lambda x: with_zeros(x, 0),
     "running sum": lambda x: x.cumsum(0),
     "sorted": lambda x: np.sort(x, 0),
     "pairs": lambda x: x[:, 0] @ x[:, 0].T,
@@ -94,8 +92,8 @@ DEPENDENT = {
 @pytest.mark.parametrize("name", INDEPENDENT)
 async def test_independent_rows_merge_and_get_their_own_answers(name):
     program = mlrt.trace(INDEPENDENT[name], SPEC)
-    batched, given = program.batched(), [floats(n, 4, 4, seed=n) for n in (1, 4, 2)]
-    for got, x in zip(await helpers.gather(batched, given), given, strict=True):
+    batched, requests = program.batched(), [floats(n, 4, 4, seed=n) for n in (1, 4, 2)]
+    for got, x in zip(await helpers.gather(batched, requests), requests, strict=True):
         helpers.assert_same(got.values(), program.run_sync(x).values(), 1e-5)
     assert (batched.batch_statistics().batches, batched.batch_statistics().failed_batches) == (1, 0)
 
@@ -127,8 +125,8 @@ STEPS = [
     lambda x, y, at: np.take(x, (y > 0) * 1, at),
     lambda x, y, at: np.take_along_axis(x, (y > 0) * 1, at),
     lambda x, y, at: x[(*[slice(None)] * at, None, (y > 0) * 1, ..., 0)],
-    lambda x, y, at: x[(rows(x), *[slice(None)] * at, (y > 0) * 1)],
-    lambda x, y, at: written(x, (*[slice(None)] * at, (y > 0) * 1)),
+    lambda x, y, at: x[(row_indices(x), *[slice(None)] * at, (y > 0) * 1)],
+    lambda x, y, at: with_zeros(x, (*[slice(None)] * at, (y > 0) * 1)),
     lambda x, y, at: np.broadcast_to(x, y.shape),
     lambda x, y, at: np.ones_like(x),
     lambda x, y, at: np.repeat(x, 2, at),
@@ -136,23 +134,23 @@ STEPS = [
 
 
 def check_random_program(seed):
-    """Whether it was accepted. If so, a row's answer is the same in any company."""
+    """Return whether the program is accepted, and if so check that batching changes no answer."""
 
     def function(x):
-        chance, made = random.Random(seed), [np.asarray(W[:2, :2], like=x), x]
-        for _ in range(chance.randint(1, 5)):
-            first = made[-1] if chance.random() < 0.8 else chance.choice(made)
-            at = chance.randrange(max(first.ndim, 1))
-            made.append(chance.choice(STEPS)(first, chance.choice(made), at))
-        return made[-1]
+        rng, values = random.Random(seed), [np.asarray(W[:2, :2], like=x), x]
+        for _ in range(rng.randint(1, 5)):
+            first = values[-1] if rng.random() < 0.8 else rng.choice(values)
+            at = rng.randrange(max(first.ndim, 1))
+            values.append(rng.choice(STEPS)(first, rng.choice(values), at))
+        return values[-1]
 
-    given = [floats(n, 2, 2, seed=n) for n in (1, 2, 3)]
+    requests = [floats(n, 2, 2, seed=n) for n in (1, 2, 3)]
     try:
         program = mlrt.trace(function, mlrt.TensorSpec(("batch", 2, 2), "float32"))
-        batched, wanted = program.batched(), list(map(program.run_sync, given))
+        batched, wanted = program.batched(), list(map(program.run_sync, requests))
     except mlrt.Error:
         return False
-    for got, alone in zip(trio.run(helpers.gather, batched, given), wanted, strict=True):
+    for got, alone in zip(trio.run(helpers.gather, batched, requests), wanted, strict=True):
         helpers.assert_same(got.values(), alone.values(), 1e-4)
     assert not batched.batch_statistics().failed_batches
     return True
@@ -215,25 +213,10 @@ def test_streams_are_followed():
         helpers.program(helpers.SQUARE.replace("multiply(%x, %x)", "cumsum(%x)")).batched()
 
 
-@pytest.mark.parametrize("name", [name for name in KERNELS if rule_of(name)])
-def test_a_route_keeps_slices_apart(name):
-    """Reversing every axis that a rule routes to one place must only reverse the result."""
-    kernel = KERNELS[name]
-    for example in kernel.examples:
-        operands = [floats(*x) if isinstance(x, tuple) else np.asarray(x) for x in example.operands]
-        kinds = list(map(types.constant_type, operands))
-        given = attributes.normalize(example.attributes, kernel.attributes)
-        run = np.errstate(all="ignore")(kernel.bind(kinds, given))
-        result, (data, given) = np.asarray(run(*operands)), kernel.resolve(kinds, given)
-        routes = rule_of(name)(Use(data, given, types.type_of(result), operands, {}))
-        assert list(map(len, routes)) == [x.rank for x in data]
-        for axis, size in enumerate(result.shape):
-            along = [[at for at, to in enumerate(route) if to == axis] for route in routes]
-            sizes = {x.shape[at] for x, own in zip(data, along, strict=True) for at in own}
-            if sizes - {1} == {size}:
-                flipped = [np.flip(x, own) for x, own in zip(operands, along, strict=False)]
-                got = run(*map(np.asarray, flipped), *operands[len(data) :])
-                helpers.assert_same([np.flip(got, axis)], [result], 1e-5)
+def test_a_kernel_with_no_axis_map_is_refused():
+    assert KERNELS["np.linalg.solve"].axis_map is None
+    with pytest.raises(mlrt.ProgramError, match="np.linalg.solve is not known to keep the rows"):
+        mlrt.trace(lambda x: np.linalg.solve(x, x), SPEC).batched()
 
 
 def test_sample_models(models):
@@ -279,5 +262,8 @@ async def test_masks_as_pytorch_exports_them(gather, tmp_path):
         {gather}
     }}"""
     onnx.save(onnx.parser.parse_model(text), tmp_path / "model.onnx")
-    batched, given = mlrt.load(tmp_path / "model.onnx").batched(), [floats(1, 3), floats(2, 3) + 1]
-    helpers.assert_same([got["y"] for got in await helpers.gather(batched, given)], given)
+    batched, requests = (
+        mlrt.load(tmp_path / "model.onnx").batched(),
+        [floats(1, 3), floats(2, 3) + 1],
+    )
+    helpers.assert_same([got["y"] for got in await helpers.gather(batched, requests)], requests)

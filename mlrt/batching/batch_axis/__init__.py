@@ -1,5 +1,5 @@
-"""Proves that a function computes each row of a batch from that row alone."""
+"""Batch-axis analysis: proves that a function computes each row of a batch from that row alone."""
 
-from mlrt.batching.batch_axis.walk import EVERYTHING, SHARED, Found, analyse
+from mlrt.batching.batch_axis.analysis import EVERYTHING, SHARED, ResultAxis, analyse
 
-__all__ = ["EVERYTHING", "SHARED", "Found", "analyse"]
+__all__ = ["EVERYTHING", "SHARED", "ResultAxis", "analyse"]

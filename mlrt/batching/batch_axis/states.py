@@ -1,4 +1,4 @@
-"""What can be known of how a value depends on the batch."""
+"""The abstract states of batch-axis analysis: how a value depends on the rows of a batch."""
 
 from __future__ import annotations
 
@@ -11,57 +11,71 @@ from mlrt.ir.graph import Op
 from mlrt_ops.core import dims
 from mlrt_ops.core.dims import UNKNOWN, Dim, Sym
 
-BATCH = dims.symbol("#rows")
-PLACES = "uses a row's place in the batch"
+BATCH_SIZE = dims.symbol("#rows")
+
+# Reasons for `RowsMayMix` that several rules give.
+ACROSS_ROWS = "works across the rows of a batch"
+USES_BATCH_SIZE = "uses the number of rows in the batch"
+USES_ROW_INDEX = "uses a row's place in the batch"
+MOVES_BATCH_AXIS = "does not keep the rows in one place"
+NO_RULE = "is not known to keep the rows of a batch apart"
 
 
-class Plain(enum.Enum):
-    SAME = enum.auto()  # It is the same for any batch.
-    SIZES = enum.auto()  # Its type has its elements, and some follow from the number of rows.
-    EVERY = enum.auto()  # A condition that holds for a batch only if it holds for each row.
-    EMPTY = enum.auto()  # A list that nothing is in yet.
+class Unbatched(enum.Enum):
+    """The state of a value that has no batch axis."""
+
+    INVARIANT = enum.auto()  # The value is the same for every batch.
+    SIZES = enum.auto()  # The value's type lists its elements, and some depend on the batch size.
+    ALL_ROWS = enum.auto()  # A condition that holds for a batch only if it holds for each row.
+    EMPTY_LIST = enum.auto()  # A list with no items yet, which can take any batch axis.
 
 
-SAME, SIZES, EVERY, EMPTY = Plain
+INVARIANT, SIZES, ALL_ROWS, EMPTY_LIST = Unbatched
 
 
 @attrs.frozen
-class Rows:
-    """Read as (outer, rows, rest), one axis has each row's own part. For a list: in each item."""
+class Batched:
+    """The value, or each item of a list, has a separate part for each row along `axis`.
+
+    A reshape may have merged other axes into that one. It is then read as (outer, rows, rest).
+    """
 
     axis: int
     outer: Dim = 1
 
 
 @attrs.frozen
-class Numbers:
-    """As `Rows`, but each element is `stride` times its row's place, plus less than `span`."""
+class RowIndices:
+    """Batched indices: each is `stride` times its row's index, plus less than `span`."""
 
-    rows: Rows
+    batched: Batched
     stride: Dim = 1
     span: Dim = 1
 
 
 @attrs.frozen
 class Mixed:
-    """It may depend on other rows, from this op on."""
+    """One row's part of the value may depend on other rows. `op` is the first op to blame."""
 
     op: Op
     reason: str
 
 
-State: TypeAlias = Plain | Rows | Numbers | Mixed
+State: TypeAlias = Unbatched | Batched | RowIndices | Mixed
 
 
-class Mixes(Exception):
-    """Raised by a rule. Its text follows the op's name."""
+class RowsMayMix(Exception):
+    """An op may mix rows.
+
+    The argument is a reason, worded to follow the op's name, or the `Mixed` state of an operand.
+    """
 
 
-def counts_rows(size: object) -> bool:
-    return isinstance(size, Sym) and BATCH.name in size.names
+def depends_on_batch_size(size: object) -> bool:
+    return isinstance(size, Sym) and BATCH_SIZE.name in size.names
 
 
-def per_row(size: Dim) -> Dim:
-    """`size` over the number of rows, if it is a multiple of it."""
-    quotient = dims.exact_quotient(size, BATCH)
-    return UNKNOWN if counts_rows(quotient) else quotient
+def size_per_row(size: Dim) -> Dim:
+    """`size / BATCH_SIZE` if `size` is proportional to the batch size, else UNKNOWN."""
+    quotient = dims.exact_quotient(size, BATCH_SIZE)
+    return UNKNOWN if depends_on_batch_size(quotient) else quotient
