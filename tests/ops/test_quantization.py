@@ -27,7 +27,7 @@ def run(kernel, *operands, attributes="", fixed=()):
     return check(function_of("\n".join(lines), *arrays), *arrays)[0]
 
 
-def anything(dtype, *shape):
+def random_integers(dtype, *shape):
     info = ml_dtypes.iinfo(dtype)
     return np.random.default_rng(shape).integers(info.min, info.max + 1, shape).astype(dtype)
 
@@ -49,8 +49,8 @@ def test_ties_and_saturation(rounding, want, repeats):
 )
 def test_a_round_trip_loses_nothing(dtype, layout, shape):
     q, zeros, scales = (
-        anything(dtype, 4, 7),
-        anything(dtype, *shape),
+        random_integers(dtype, 4, 7),
+        random_integers(dtype, *shape),
         np.abs(floats(*shape)) + F32(0.1),
     )
     spread = (
@@ -99,9 +99,9 @@ def test_fixed_point_products(rounding, shift):
 
     want = list(map(exact, x.tolist()))
     for shifts, rows in ((np.int32(shift), 1), (np.full(x.shape, shift), 200)):
-        given = np.tile(x, (rows, 1)), np.int32(multiplier), shifts
+        operands = np.tile(x, (rows, 1)), np.int32(multiplier), shifts
         assert (
-            run("nn.multiply_fixed", *given, attributes=f'rounding = "{rounding}"')[-1].tolist()
+            run("nn.multiply_fixed", *operands, attributes=f'rounding = "{rounding}"')[-1].tolist()
             == want
         )
 
@@ -113,9 +113,9 @@ def test_fixed_point_products(rounding, shift):
 @pytest.mark.parametrize(
     ("rows", "depth", "columns"), [(3, 4, 5), (7, 1801, 45), (0, 300, 300), (3, 0, 2)]
 )
-def test_integer_products_are_exact(left, right, rows, depth, columns, fixed):
-    x, w = anything(left, 2, rows, depth), anything(right, depth, columns)
-    x_zero, w_zero = anything(left, rows, 1), anything(right, columns)
+def test_integer_matmuls_are_exact(left, right, rows, depth, columns, fixed):
+    x, w = random_integers(left, 2, rows, depth), random_integers(right, depth, columns)
+    x_zero, w_zero = random_integers(left, rows, 1), random_integers(right, columns)
     got = run("nn.matmul_integer", x, w, x_zero, w_zero, fixed=fixed if depth else ())
     want = (x.astype(int) - x_zero) @ (w.astype(int) - w_zero.astype(int))
     np.testing.assert_array_equal(got, want.astype(np.int32), strict=True)
