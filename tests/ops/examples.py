@@ -66,6 +66,14 @@ _POINTS = floats(1, 4, 3, 2) * 3 + 2  # Some lie outside the image.
 _BOXES = np.float32([[[0, 0, 2, 2], [0, 0.2, 2, 2.2], [5, 5, 6, 6], [6, 6, 5, 5.1], [9, 0, 8, 1]]])
 _POSITIVE = np.abs(floats(2, 3)) + np.float32(0.1)
 _EXTRA_EXAMPLES = {
+    # Native code takes these only with a constant second operand.
+    **{
+        f"np.{name}": [example(np.int32([7, -7, 0, 100]), np.int32(3))]
+        for name in ("power", "floor_divide", "remainder", "left_shift", "right_shift")
+    },
+    # These are large enough to be shared among threads.
+    "np.matmul": [example(floats(300, 256, dtype=float), floats(256, 260, dtype=float))],
+    "np.einsum": [example(*floats(3, 20, 20, dtype=float), subscripts="ij,jk,kl")],
     "nn.root": [example(_POSITIVE), example(_POSITIVE, degree=3.0)],
     "np.any": [example(np.array([[True, False], [False, False]]), axis=1)],
     "np.all": [example(np.array([[True, False], [True, True]]), axis=1)],
@@ -95,11 +103,17 @@ _EXTRA_EXAMPLES = {
 }
 
 
+def cases_of(kernel):
+    return [
+        Case(kernel, call) for call in (*kernel.examples, *_EXTRA_EXAMPLES.get(kernel.name, ()))
+    ]
+
+
 def cases(predicate=lambda case: True):
     """A pytest parameter for each example that satisfies `predicate`."""
     return [
         pytest.param(case, id=f"{name}-{index}")
         for name, kernel in KERNELS.items()
-        for index, call in enumerate([*kernel.examples, *_EXTRA_EXAMPLES.get(name, ())])
-        if predicate(case := Case(kernel, call))
+        for index, case in enumerate(cases_of(kernel))
+        if predicate(case)
     ]

@@ -372,11 +372,14 @@ def decode_image(data, gray):
 
 
 def string_split(x, delimiter, most, part):
-    outputs = 2 if part == "counts" else 1
-    limit = None if most < 0 else most
-    result = onnx_op("StringSplit", x, outputs=outputs, delimiter=delimiter, maxsplit=limit)
-    # Python splits an empty string into one empty piece, where onnxruntime finds none.
-    return result + (x == "") if part == "counts" and delimiter else result
+    assert most < 0
+    rows = [
+        re.split(re.escape(delimiter), s) if delimiter else re.findall(r"\S+", s) for s in x.flat
+    ]
+    if part == "counts":
+        return np.reshape(list(map(len, rows)), x.shape)
+    columns = list(itertools.zip_longest(*rows, fillvalue=""))
+    return np.array(columns, object).T.reshape(*x.shape, -1)
 
 
 def count_ngrams(x, grams, skip):

@@ -14,7 +14,7 @@ from mlrt_ops.core.kernel import KernelKind, example
 from mlrt_ops.core.types import TensorList
 from mlrt_ops.kernels import KERNELS
 from tests.ops.cpu.common import native
-from tests.ops.examples import Case, cases
+from tests.ops.examples import Case, cases, cases_of
 from tests.ops.references import REFERENCES
 
 NUMPY_ITSELF = {
@@ -126,27 +126,31 @@ def test_in_place_forms_agree_with_the_oracle(case):
     assert_matches(got, expected(case))
 
 
-@pytest.mark.parametrize("case", cases(lambda case: case.kernel.tune))
-def test_threaded_forms_agree_with_the_oracle(threads, case):
-    attributes = case.kernel.resolve(case.types, case.attributes)[1]
-    for constants in (case.operands, [None] * len(case.operands)):
-        got = case.kernel.tune(constants, **attributes)(threads, *case.operands)
-        if got is None:
-            pytest.skip("too small to share among threads; see tests/ops/cpu for large operands")
+def assert_accepted_cases_match(name, run):
+    """`run(case)` returns None if it declines a case, which it may not do for all of them."""
+    results = [(run(case), case) for case in cases_of(KERNELS[name])]
+    accepted = [(got, case) for got, case in results if got is not None]
+    assert accepted, "every example was declined, so add one that is not"
+    for got, case in accepted:
         assert_matches(got, expected(case))
 
 
-def has_scalar_expr(case):
-    return case.kernel.scalar_expr and all(isinstance(x, np.ndarray) for x in case.operands)
+@pytest.mark.parametrize("are_constant", [False, True])
+@pytest.mark.parametrize("name", [name for name, kernel in KERNELS.items() if kernel.tune])
+def test_threaded_forms_agree_with_the_oracle(threads, name, are_constant):
+    def run(case):
+        attributes = case.kernel.resolve(case.types, case.attributes)[1]
+        constants = [x if are_constant else None for x in case.operands]
+        return case.kernel.tune(constants, **attributes)(threads, *case.operands)
+
+    assert_accepted_cases_match(name, run)
 
 
 @pytest.mark.parametrize("name", [name for name, kernel in KERNELS.items() if kernel.scalar_expr])
 def test_native_code_agrees_with_the_oracle(threads, name):
-    compiled = 0
-    for param in cases(lambda case: case.kernel.name == name and has_scalar_expr(case)):
-        (case,) = param.values
-        got = native(threads, name, *case.operands, **case.example.attributes)
-        if got is not None:
-            compiled += 1
-            assert_matches(got, expected(case))
-    assert compiled, "native code declined every example"
+    def run(case):
+        if not all(isinstance(x, np.ndarray) for x in case.operands):
+            return None
+        return native(threads, name, *case.operands, **case.example.attributes)
+
+    assert_accepted_cases_match(name, run)

@@ -1,4 +1,4 @@
-"""The kinds of attribute that ops declare, and how given values are checked against them."""
+"""The kinds of attribute that ops declare, and the checking of attribute values against them."""
 
 from __future__ import annotations
 
@@ -11,29 +11,34 @@ import numpy as np
 from mlrt_ops.core.types import RuleError, Type
 
 Attributes: TypeAlias = Mapping[str, Any]
-REQUIRED: Any = object()
+REQUIRED: Any = object()  # The `default` of an attribute that has none.
 
 
 @attrs.frozen
 class FunctionRef:
+    """The value of an attribute that names a function of the module, as `@name` does in text."""
+
     name: str
 
 
 @attrs.frozen
 class Kind:
-    """A kind of attribute. `convert` gives a value's normal form, or None for a wrong one."""
+    """A kind of attribute. `convert` returns a value's normal form, or None if the value is
+    invalid.
+    """
 
     description: str
     convert: Callable[[Any], Any]
     default: Any = REQUIRED
-    dynamic: bool = False  # Whether an integer operand may stand in for it.
+    dynamic: bool = False  # Whether an integer operand may stand in for the attribute.
 
     def __call__(self, default: Any) -> Kind:
+        """This kind with a default value: `INT(0)`."""
         return attrs.evolve(self, default=default)
 
 
-def _instance(kind: Any) -> Callable[[Any], Any]:
-    return lambda value: value if isinstance(value, kind) else None
+def _instance_of(cls: Any) -> Callable[[Any], Any]:
+    return lambda value: value if isinstance(value, cls) else None
 
 
 def _integer(value: Any) -> int | None:
@@ -44,15 +49,18 @@ def _float(value: Any) -> float | None:
     return float(value) if type(value) is float or _integer(value) is not None else None
 
 
-def _each(convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    def each(value: Any) -> tuple[Any, ...] | None:
+def _list_of(convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """A converter to a tuple. A single value counts as a list of one."""
+
+    def convert_items(value: Any) -> tuple[Any, ...] | None:
         items = tuple(map(convert, value if isinstance(value, tuple | list) else [value]))
         return None if None in items else items
 
-    return each
+    return convert_items
 
 
 def one_of(*choices: str) -> Kind:
+    """A string among `choices`. The first is the default."""
     return Kind(
         " or ".join(f'"{choice}"' for choice in choices),
         lambda value: value if isinstance(value, str) and value in choices else None,
@@ -68,34 +76,35 @@ def at_least(low: int) -> Kind:
 
 
 INT = Kind("an integer", _integer)
-INTS = Kind("a list of integers", _each(_integer))
-SIZES = Kind("a list of integers", _each(_integer), dynamic=True)
+INTS = Kind("a list of integers", _list_of(_integer))
+SIZES = Kind("a list of integers", _list_of(_integer), dynamic=True)
 FLOAT = Kind("a number", _float)
-BOOL = Kind("true or false", _instance(bool))
-STRING = Kind("a string", _instance(str))
-STRINGS = Kind("a list of strings", _each(_instance(str)))
-DTYPE = Kind("an element type, such as f32", _instance(np.dtype))
-TYPE = Kind("a type, such as tensor<4xf32>", _instance(Type))
-DENSE = Kind("a dense<...> tensor", _instance(np.ndarray))
-FUNCTION = Kind("a function, such as @f", _instance(FunctionRef))
-FUNCTIONS = Kind("a list of functions", _each(_instance(FunctionRef)))
+BOOL = Kind("true or false", _instance_of(bool))
+STRING = Kind("a string", _instance_of(str))
+STRINGS = Kind("a list of strings", _list_of(_instance_of(str)))
+DTYPE = Kind("an element type, such as f32", _instance_of(np.dtype))
+TYPE = Kind("a type, such as tensor<4xf32>", _instance_of(Type))
+DENSE = Kind("a dense<...> tensor", _instance_of(np.ndarray))
+FUNCTION = Kind("a function, such as @f", _instance_of(FunctionRef))
+FUNCTIONS = Kind("a list of functions", _list_of(_instance_of(FunctionRef)))
 
 
-def normalize(given: Attributes, declared: Mapping[str, Kind]) -> dict[str, Any]:
-    """The given attributes in normal form, without their defaults."""
+def normalize(attributes: Attributes, declared: Mapping[str, Kind]) -> dict[str, Any]:
+    """Check `attributes` against the `declared` kinds, and convert them. Defaults are not added."""
     result = {}
-    for name, value in given.items():
+    for name, value in attributes.items():
         if name not in declared:
-            known = ", ".join(declared) or "none"
-            raise RuleError(f"unknown attribute {name!r} (it takes: {known})")
+            names = ", ".join(declared) or "none"
+            raise RuleError(f"unknown attribute {name!r} (it takes: {names})")
         result[name] = declared[name].convert(value)
         if result[name] is None:
             raise RuleError(f"attribute {name!r} must be {declared[name].description}")
     return result
 
 
-def with_defaults(given: Attributes, declared: Mapping[str, Kind]) -> dict[str, Any]:
-    result = {name: given.get(name, kind.default) for name, kind in declared.items()}
+def with_defaults(attributes: Attributes, declared: Mapping[str, Kind]) -> dict[str, Any]:
+    """Every declared attribute's value. Raises `RuleError` if a required one is missing."""
+    result = {name: attributes.get(name, kind.default) for name, kind in declared.items()}
     for name, value in result.items():
         if value is REQUIRED:
             raise RuleError(f"attribute {name!r} is missing: {declared[name].description}")

@@ -12,7 +12,7 @@ from typing import TypeAlias
 
 import attrs
 
-Monomial: TypeAlias = tuple[str, ...]
+Monomial: TypeAlias = tuple[str, ...]  # A product of named sizes, sorted.
 Dim: TypeAlias = "int | Sym"
 Shape: TypeAlias = "tuple[Dim, ...]"
 
@@ -24,10 +24,13 @@ _MAX_COEFFICIENT = 2**63 - 1
 
 @attrs.frozen(cache_hash=True, repr=False)
 class Sym:
-    """A size known only at run time. With no terms it is UNKNOWN, which absorbs arithmetic."""
+    """A size known only at run time: a sum of (monomial, coefficient) terms.
+
+    The one with no terms is UNKNOWN. Arithmetic on UNKNOWN gives UNKNOWN, except that times 0 is 0.
+    """
 
     terms: tuple[tuple[Monomial, int], ...]
-    clamps: Sym | None = attrs.field(default=None, eq=False)  # See `at_most`.
+    clamps: Sym | None = attrs.field(default=None, eq=False)  # Set by `at_most`: what it limits.
 
     @property
     def name(self) -> str | None:
@@ -81,24 +84,30 @@ def terms_of(dim: Dim) -> tuple[tuple[Monomial, int], ...]:
 
 
 def _collect(terms: Iterable[tuple[Monomial, int]]) -> Dim:
-    total: dict[Monomial, int] = {}
+    """The sum of `terms` in normal form: an int if constant, or UNKNOWN if too large."""
+    coefficients: dict[Monomial, int] = {}
     for monomial, coefficient in terms:
-        total[monomial] = total.get(monomial, 0) + coefficient
-    kept = sorted(term for term in total.items() if term[1])
-    if len(kept) > _MAX_TERMS or any(
+        coefficients[monomial] = coefficients.get(monomial, 0) + coefficient
+    nonzero = sorted(term for term in coefficients.items() if term[1])
+    if len(nonzero) > _MAX_TERMS or any(
         len(monomial) > _MAX_DEGREE or abs(coefficient) > _MAX_COEFFICIENT
-        for monomial, coefficient in kept
+        for monomial, coefficient in nonzero
     ):
         return UNKNOWN
-    return Sym(tuple(kept)) if any(monomial for monomial, _ in kept) else total.get((), 0)
+    return (
+        Sym(tuple(nonzero)) if any(monomial for monomial, _ in nonzero) else coefficients.get((), 0)
+    )
 
 
 def spell(dim: Dim, names: Mapping[str, str]) -> str:
     """Write `dim` as a sum of products, with each symbol as `names` gives it."""
-    return " + ".join(
-        "*".join([str(factor)] * (factor != 1 or not monomial) + [names[n] for n in monomial])
-        for monomial, factor in terms_of(dim)
-    )
+    terms = []
+    for monomial, coefficient in terms_of(dim):
+        factors = [names[name] for name in monomial]
+        if coefficient != 1 or not factors:
+            factors.insert(0, str(coefficient))
+        terms.append("*".join(factors))
+    return " + ".join(terms)
 
 
 def public_name(dim: Dim) -> str | None:
@@ -126,16 +135,17 @@ def total(dims: Iterable[Dim]) -> Dim:
 
 
 def same(a: Dim, b: Dim) -> bool:
-    """Whether the two are equal in every run."""
+    """Whether `a` and `b` are equal in every run."""
     return a == b and a is not UNKNOWN
 
 
 def differ(a: Dim, b: Dim) -> bool:
-    """Whether the two are certainly unequal."""
+    """Whether `a` and `b` are certainly unequal."""
     return isinstance(a, int) and isinstance(b, int) and a != b
 
 
 def nonnegative(dim: Dim) -> bool:
+    """Whether `dim` is provably at least 0, given that named sizes are."""
     return dim is not UNKNOWN and all(factor >= 0 for _, factor in terms_of(dim))
 
 
@@ -165,10 +175,12 @@ def at_most(dim: Sym, limit: int) -> Sym:
 
 
 def least(a: Dim, b: Dim) -> Dim:
+    """The smaller of `a` and `b` if that is provable, else UNKNOWN."""
     return a if nonnegative(b - a) else b if nonnegative(a - b) else UNKNOWN
 
 
 def substitute(dim: Dim, sizes: Mapping[str, Dim], default: Dim = UNKNOWN) -> Dim:
+    """`dim` with each name replaced by its entry in `sizes`, or by `default` if it has none."""
     if isinstance(dim, int):
         return dim
     if dim is UNKNOWN:
@@ -183,5 +195,5 @@ def substitute(dim: Dim, sizes: Mapping[str, Dim], default: Dim = UNKNOWN) -> Di
 
 def static_size(shape: Shape) -> int | None:
     """The number of elements, if every dimension is an integer."""
-    known = [dim for dim in shape if isinstance(dim, int)]
-    return math.prod(known) if len(known) == len(shape) else None
+    sizes = [dim for dim in shape if isinstance(dim, int)]
+    return math.prod(sizes) if len(sizes) == len(shape) else None

@@ -52,12 +52,12 @@ def is_integer(dtype: DType) -> bool:
 
 
 def is_extension(dtype: DType) -> bool:
-    """Whether `dtype` is one of ml_dtypes', for which NumPy has only some of its loops."""
+    """Whether `dtype` comes from ml_dtypes, so that NumPy has only some loops for it."""
     return dtype.isbuiltin == 2
 
 
 def real_part(dtype: DType) -> DType:
-    """The type of the real part of a `dtype`."""
+    """The dtype of the real part of a `dtype` number."""
     return np.dtype(f"f{dtype.itemsize // 2}") if dtype.kind == "c" else dtype
 
 
@@ -69,7 +69,7 @@ def limits(dtype: DType) -> tuple[Any, Any]:
 
 
 def extremes(dtype: DType) -> tuple[Any, Any]:
-    """The values that sort first and last, NaN apart."""
+    """The values of `dtype` that sort first and last, not counting NaN."""
     if dtype == BOOL:
         return False, True
     if dtype.kind == "c":
@@ -84,7 +84,7 @@ def widened(x: Array) -> Array:
 
 
 def compact(array: Array) -> Array:
-    """The one element that `array` repeats in memory, as a 0-d array, or else `array` itself."""
+    """If `array` is a broadcast of one element, that element as a 0-d array. Otherwise `array`."""
     repeats = array.size > 1 and all(
         stride == 0 or size == 1 for stride, size in zip(array.strides, array.shape, strict=True)
     )

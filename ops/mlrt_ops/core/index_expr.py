@@ -1,6 +1,7 @@
 """NumPy's index expressions as text, such as `"1:, ?, None"`, and the shapes that they select.
 
-Each `?` stands for an operand: a bound of a slice, or by itself an index array or a mask.
+Each `?` is a hole that an operand fills: a bound of a slice or, by itself, an index array or a
+mask. A parsed expression is called a key, as in `x[key]`.
 """
 
 from __future__ import annotations
@@ -20,53 +21,61 @@ from mlrt_ops.core.types import RuleError, TensorType
 
 HOLE = "?"
 PAST_THE_END = 2**62  # Exporters write "to the end" as a number past this, which no size reaches.
-_WORDS = {"None": None, "...": ..., HOLE: HOLE}
+_TOKENS = {"None": None, "...": ..., HOLE: HOLE}
 _INTEGER = re.compile(r"-?[0-9]{1,19}")
 
 
 @functools.lru_cache(maxsize=4096)
 def parse(text: str) -> tuple[Any, ...]:
-    """The key as Python has it, with HOLE for each operand."""
+    """The key as a tuple of Python indices, with HOLE for each operand."""
 
-    def number(word: str) -> int | str:
-        if word != HOLE and not _INTEGER.fullmatch(word):
+    def parse_integer(token: str) -> int | str:
+        if token != HOLE and not _INTEGER.fullmatch(token):
             raise RuleError(f'key {text[:80]!r} is not an index, such as "1:, ?, None, ..."')
-        return word if word == HOLE else int(word)
+        return token if token == HOLE else int(token)
 
-    def item(word: str) -> Any:
-        if 1 <= word.count(":") <= 2:
+    def parse_part(token: str) -> Any:
+        if 1 <= token.count(":") <= 2:
             return slice(
-                *(number(part.strip()) if part.strip() else None for part in word.split(":"))
+                *(
+                    parse_integer(part.strip()) if part.strip() else None
+                    for part in token.split(":")
+                )
             )
-        return _WORDS[word] if word in _WORDS else number(word)
+        return _TOKENS[token] if token in _TOKENS else parse_integer(token)
 
-    return tuple(item(word.strip()) for word in text.split(",")) if text.strip() else ()
+    return tuple(parse_part(token.strip()) for token in text.split(",")) if text.strip() else ()
 
 
 def spell(key: Sequence[Any]) -> str:
-    def item(part: Any) -> str:
+    """The text of `key`: the inverse of `parse`."""
+
+    def format_part(part: Any) -> str:
         if not isinstance(part, slice):
             return "..." if part is ... else str(part)
         bounds = _bounds(part)[: 2 if part.step is None else 3]
         return ":".join("" if bound is None else str(bound) for bound in bounds)
 
-    return ", ".join(map(item, key))
+    return ", ".join(map(format_part, key))
 
 
 def _bounds(part: slice) -> tuple[Any, Any, Any]:
     return part.start, part.stop, part.step
 
 
-def holes(key: Sequence[Any]) -> int:
+def count_holes(key: Sequence[Any]) -> int:
     return sum(_bounds(p).count(HOLE) if isinstance(p, slice) else p == HOLE for p in key)
 
 
-def positions(index: Array) -> Array:
-    """An index array that NumPy reads rightly: it wraps uint64, and refuses ml_dtypes' types."""
+def as_index_array(index: Array) -> Array:
+    """`index` in a dtype that NumPy indexes with correctly.
+
+    NumPy would wrap large uint64 values around, and refuses the integers of ml_dtypes.
+    """
     if index.dtype.kind in "ib":
         return index
     if not dtypes.is_integer(index.dtype):
-        raise RuleError(f"indices must be integers, got {type_rules.listed([index.dtype])}")
+        raise RuleError(f"indices must be integers, got {type_rules.format_dtypes([index.dtype])}")
     if index.dtype == np.uint64 and index.size and index.max() >= 2**63:
         raise IndexError(f"index {index.max()} is out of bounds")
     return index.astype(np.intp)
@@ -74,18 +83,23 @@ def positions(index: Array) -> Array:
 
 @functools.lru_cache(maxsize=4096)
 def filler(text: str) -> Callable[[Sequence[Array]], tuple[Any, ...]]:
-    """A function from the operands to the key. It ends in `...`, so that arrays come out."""
+    """A function that fills the key's holes with operands.
+
+    Its key always includes `...`, so that indexing gives an array and never a scalar.
+    """
     key = parse(text)
     key = key if ... in key else (*key, ...)
-    open_parts = [(at, part) for at, part in enumerate(key) if holes([part])]
+    parts_with_holes = [(at, part) for at, part in enumerate(key) if count_holes([part])]
 
     def fill(operands: Sequence[Array]) -> tuple[Any, ...]:
-        filled, rest = list(key), iter(operands)
-        for at, part in open_parts:
+        filled, remaining = list(key), iter(operands)
+        for at, part in parts_with_holes:
             if isinstance(part, slice):
-                filled[at] = slice(*[int(next(rest)) if b == HOLE else b for b in _bounds(part)])
+                filled[at] = slice(
+                    *[int(next(remaining)) if b == HOLE else b for b in _bounds(part)]
+                )
             else:
-                index = positions(next(rest))
+                index = as_index_array(next(remaining))
                 # As a Python integer it selects a view, where an array would copy.
                 filled[at] = (
                     index if index.ndim or index.dtype.kind == "b" else operator.index(index)
@@ -95,14 +109,14 @@ def filler(text: str) -> Callable[[Sequence[Array]], tuple[Any, ...]]:
     return fill
 
 
-def _scalar(operand: TensorType) -> Dim:
+def _slice_bound(operand: TensorType) -> Dim:
     if operand.rank or not dtypes.is_integer(operand.dtype):
         raise RuleError(f"the bounds of a slice must be integers, got {operand}")
     return UNKNOWN if operand.values is None else operand.values[0]
 
 
-def sliced(size: Dim, start: Dim | None, stop: Dim | None, step: Dim | None) -> Dim:
-    """The length of a Python slice."""
+def slice_length(size: Dim, start: Dim | None, stop: Dim | None, step: Dim | None) -> Dim:
+    """The length of a Python slice of an axis of `size`, or UNKNOWN."""
     if step == 0:
         raise RuleError("a step cannot be 0")
     if not any(isinstance(number, Sym) for number in (size, start, stop, step)):
@@ -114,15 +128,22 @@ def sliced(size: Dim, start: Dim | None, stop: Dim | None, step: Dim | None) -> 
             return size
         if dims.nonnegative(stop) and dims.nonnegative(size - stop):
             return stop
-        for loose, limit in ((size, stop), (stop, size)):
-            if isinstance(loose, Sym) and dims.nonnegative(loose) and isinstance(limit, int):
-                return dims.at_most(loose, limit) if limit > 0 else UNKNOWN
+        if (length := clamped_length(size, stop)) is not None:
+            return length
     if step in (None, 1):
         # Where the bounds are provably inside the axis and in order, nothing is clamped.
         low, high = _offset(size, start, 0), _offset(size, stop, size)
         if all(map(dims.nonnegative, (low, high - low, size - high))):
             return high - low
     return UNKNOWN
+
+
+def clamped_length(size: Dim, stop: Dim) -> Dim | None:
+    """The length of `[:stop]` if one of `size` and `stop` is symbolic and one is not, else None."""
+    for symbolic, limit in ((size, stop), (stop, size)):
+        if isinstance(symbolic, Sym) and dims.nonnegative(symbolic) and isinstance(limit, int):
+            return dims.at_most(symbolic, limit) if limit > 0 else UNKNOWN
+    return None
 
 
 def is_whole_slice(size: Dim, start: Any, stop: Any, step: Any) -> bool:
@@ -134,6 +155,7 @@ def is_whole_slice(size: Dim, start: Any, stop: Any, step: Any) -> bool:
 
 
 def _offset(size: Dim, bound: Dim | None, default: Dim) -> Dim:
+    """A slice's bound counted from the start of the axis, before clamping."""
     if bound is None:
         return default
     if isinstance(bound, int) and bound < 0:
@@ -141,10 +163,11 @@ def _offset(size: Dim, bound: Dim | None, default: Dim) -> Dim:
     return bound if dims.nonnegative(bound) else UNKNOWN
 
 
-def _typed(key: Sequence[Any], operands: Iterator[TensorType]) -> Iterator[Any]:
+def _with_operand_types(key: Sequence[Any], operands: Iterator[TensorType]) -> Iterator[Any]:
+    """The key, with each hole replaced by its operand's type, or by its value in a slice."""
     for part in key:
         if isinstance(part, slice):
-            yield slice(*[_scalar(next(operands)) if b == HOLE else b for b in _bounds(part)])
+            yield slice(*[_slice_bound(next(operands)) if b == HOLE else b for b in _bounds(part)])
         elif part != HOLE:
             yield part
         elif (index := next(operands)).dtype == dtypes.BOOL or dtypes.is_integer(index.dtype):
@@ -159,38 +182,41 @@ def _axes_used(part: Any) -> int:
     return 0 if part is None or part is ... else 1
 
 
-def selected(x: Shape, text: str, operands: Sequence[TensorType]) -> Shape:
+def selection_shape(x: Shape, text: str, operands: Sequence[TensorType]) -> Shape:
     """The shape of `x[key]`."""
-    key = list(_typed(parse(text), iter(operands)))
-    spare = len(x) - sum(map(_axes_used, key))
-    if spare < 0:
-        raise RuleError(f"too many indices for shape {list(x)}: {len(x) - spare} were given")
+    key = list(_with_operand_types(parse(text), iter(operands)))
+    ellipsis_rank = len(x) - sum(map(_axes_used, key))
+    if ellipsis_rank < 0:
+        raise RuleError(
+            f"too many indices for shape {list(x)}: {len(x) - ellipsis_rank} were given"
+        )
     if key.count(...) > 1:
         raise RuleError("an index can have only one '...'")
-    kept: list[Dim] = []
-    arrays: list[Shape] = []
-    places: list[int] = []  # Of the index arrays and integers, in the key.
-    axis = first = 0
-    for place, part in enumerate(key):
-        used = spare if part is ... else _axes_used(part)
+    basic_dims: list[Dim] = []
+    index_shapes: list[Shape] = []
+    index_positions: list[int] = []  # Where the index arrays and integers are in the key.
+    axis = first_index_axis = 0
+    for position, part in enumerate(key):
+        used = ellipsis_rank if part is ... else _axes_used(part)
         sizes, axis = x[axis : axis + used], axis + used
         if part is None or part is ...:
-            kept += sizes if part is ... else [1]
+            basic_dims += sizes if part is ... else [1]
         elif isinstance(part, slice):
-            kept.append(sliced(sizes[0], *_bounds(part)))
+            basic_dims.append(slice_length(sizes[0], *_bounds(part)))
         else:
-            first = first if places else len(kept)
-            places.append(place)
-            arrays.append(_picked(part, sizes))
-    kept += x[axis:]
-    if not arrays:
-        return tuple(kept)
-    # Index arrays that stand apart put their dimensions first.
-    at = first if places[-1] - places[0] < len(places) else 0
-    return (*kept[:at], *type_rules.broadcast(*arrays), *kept[at:])
+            first_index_axis = first_index_axis if index_positions else len(basic_dims)
+            index_positions.append(position)
+            index_shapes.append(_index_shape(part, sizes))
+    basic_dims += x[axis:]
+    if not index_shapes:
+        return tuple(basic_dims)
+    # As in NumPy, the index arrays' dimensions come first unless the arrays are adjacent.
+    at = first_index_axis if index_positions[-1] - index_positions[0] < len(index_positions) else 0
+    return (*basic_dims[:at], *type_rules.broadcast(*index_shapes), *basic_dims[at:])
 
 
-def _picked(index: int | TensorType, sizes: Shape) -> Shape:
+def _index_shape(index: int | TensorType, sizes: Shape) -> Shape:
+    """The shape that one integer, index array or mask selects from axes of these `sizes`."""
     if isinstance(index, int):
         if isinstance(sizes[0], int) and not -sizes[0] <= index < sizes[0]:
             raise RuleError(f"index {index} is out of bounds for an axis of size {sizes[0]}")

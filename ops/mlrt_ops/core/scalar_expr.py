@@ -1,7 +1,8 @@
-"""Formulas: what a fusable kernel computes for one element, as a graph of primitives.
+"""Scalar expressions: what a fusable kernel computes for one element, as a graph of primitives.
 
-A formula is plain data. Passes build one to learn whether a kernel can be fused, and
-`native.rows` turns one into vector code. Operands of a primitive have one dtype.
+An expression is plain data. Passes build one to learn whether a kernel can be fused, and a backend
+turns it into vector code. The arguments of a primitive all have one dtype. A primitive in
+`REDUCTIONS` reduces along the last axis.
 """
 
 from __future__ import annotations
@@ -39,7 +40,11 @@ class Unsupported(Exception):
 
 
 class Expr:
-    """One node. `detail` is an input's position, a literal's bytes or a function's name."""
+    """One node of a scalar expression.
+
+    `detail` is an input's position, a literal's bytes or a C function's name. `rank` is the highest
+    rank among the inputs that the node depends on.
+    """
 
     __slots__ = ("op", "args", "dtype", "detail", "rank", "bounds")
 
@@ -50,7 +55,7 @@ class Expr:
             raise Unsupported(f"native code does not compute in {dtype}")
         self.op, self.args, self.dtype, self.detail = op, args, dtype, detail
         self.rank: int = max((arg.rank for arg in args), default=rank)
-        self.bounds: tuple[int, int] | None = None  # Of an integer input, if they are known.
+        self.bounds: tuple[int, int] | None = None  # The range of an integer input, if it is known.
 
     @staticmethod
     def input(position: int, dtype: DType, rank: int) -> Expr:
@@ -66,9 +71,11 @@ class Expr:
         return np.frombuffer(self.detail, self.dtype)[0] if self.op == "literal" else None
 
     def like(self, value: Operand) -> Expr:
+        """`value` as an expression. A Python number becomes a literal of this node's dtype."""
         return value if isinstance(value, Expr) else Expr.literal(value, self.dtype)
 
     def apply(self, op: str, *others: Operand) -> Expr:
+        """The primitive `op` of this node and `others`. A comparison gives a boolean."""
         args = (self, *map(self.like, others))
         if self.dtype.kind not in _KINDS[op] or any(arg.dtype != self.dtype for arg in args):
             raise Unsupported(f"native code has no {op!r} for these {self.dtype} operands")
@@ -78,36 +85,43 @@ class Expr:
         if dtype == self.dtype:
             return self
         if self.dtype.kind == "f" and dtype.kind == "u" and dtype.itemsize >= 4:
-            raise Unsupported(
-                f"native code does not cast floats to {dtype}"
-            )  # With no one instruction for it, compilers differ out of range.
+            # No single instruction does this, so compilers disagree on values out of range.
+            raise Unsupported(f"native code does not cast floats to {dtype}")
         if self.op == "literal":
             return Expr.literal(self.constant.astype(dtype), dtype)
         return self.apply("!=", 0) if dtype == BOOL else Expr("cast", (self,), dtype)
 
     def reinterpret(self, dtype: DType) -> Expr:
+        """The same bits, read as `dtype`."""
         return Expr("bits", (self,), dtype)
 
     def where(self, yes: Expr, no: Operand) -> Expr:
+        """`yes` where this node is true, and `no` elsewhere."""
         return Expr("select", (self.cast(BOOL), yes, yes.like(no)), yes.dtype)
 
     def by_library(self, name: str, x: Expr, otherwise: Expr) -> Expr:
-        """Where this is true, which should be rare, the C library's function of `x`."""
+        """The C library's `name(x)` where this node is true, which should be rare, else
+        `otherwise`.
+        """
         return Expr("library", (self, x, otherwise), x.dtype, name)
 
     def provided(self, condition: Expr) -> Expr:
-        """Itself. Where `condition` is false, which should be rare, the whole tape fails."""
+        """This value. If `condition` is false anywhere, which should be rare, the native plan
+        fails.
+        """
         return Expr("provided", (condition, self), self.dtype)
 
     def maximum(self, other: Operand) -> Expr:
-        """The larger; NaN if either is."""
+        """The larger of the two, or NaN if either is NaN."""
         return ((self > other) | self.apply("!=", self)).where(self, other)
 
     def minimum(self, other: Operand) -> Expr:
         return ((self < other) | self.apply("!=", self)).where(self, other)
 
     def along(self, *axes: int) -> Expr:
-        """Itself, if `axes` is just the last one: native code reduces along rows only."""
+        """This node, after checking that `axes` is just the last axis, the only one that can be
+        reduced.
+        """
         if self.rank == 0 or axes not in ((-1,), (self.rank - 1,)):
             raise Unsupported("fused native code works along the last axis only")
         return self
@@ -143,12 +157,12 @@ class Expr:
         return self.apply("or", other)
 
 
-# A formula in a form that hashes: nodes in dependency order, with arguments as positions.
+# A node of a flattened, hashable expression: (op, positions of its arguments, dtype, detail).
 Node: TypeAlias = tuple[str, tuple[int, ...], DType, Any]
 
 
 def flatten(root: Expr) -> tuple[Node, ...]:
-    """The nodes that `root` needs, equal ones merged. The root is the last."""
+    """The nodes that `root` needs, in dependency order, with equal ones merged."""
     nodes: dict[Node, int] = {}
     position: dict[int, int] = {}
     stack = [root]

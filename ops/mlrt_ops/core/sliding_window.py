@@ -16,7 +16,7 @@ from mlrt_ops.core.dtypes import Array
 from mlrt_ops.core.layout_cache import PlanCache
 from mlrt_ops.core.types import RuleError, Type
 
-WINDOW = {
+WINDOW = {  # The attributes that every sliding-window kernel takes.
     "strides": INTS(None),
     "dilations": INTS(None),
     "pads": INTS(None),  # Before each axis, and then after each.
@@ -28,20 +28,21 @@ WINDOW = {
 class Axis:
     """How the window moves along one spatial axis."""
 
-    taps: int
+    taps: int  # The number of elements that a window reads.
     stride: int
     dilation: int
-    before: int
+    before: int  # The explicit padding at each end.
     after: int
     padding: str
     ceil_mode: bool
 
     @property
     def span(self) -> int:
+        """The distance from a window's first tap to its last, both included."""
         return (self.taps - 1) * self.dilation + 1
 
     def count(self, size: Dim) -> Dim:
-        """The number of windows."""
+        """The number of windows along an axis of `size`."""
         if self.padding != "explicit":
             slack = size - 1
         else:
@@ -59,7 +60,7 @@ class Axis:
         return count - (self.ceil_mode and (count - 1) * self.stride >= size + self.before)
 
     def margins(self, size: int) -> tuple[int, int]:
-        """The padding that makes every window whole."""
+        """The padding before and after an axis of `size` that makes every window whole."""
         count = self.count(size)
         assert isinstance(count, int)
         needed = max(0, (count - 1) * self.stride + self.span - size)
@@ -78,6 +79,7 @@ def axes_of(
     padding: str,
     ceil_mode: bool = False,
 ) -> list[Axis]:
+    """The `Axis` for each spatial axis of shape `x`. `window` has the taps along each."""
     rank = len(window)
     if rank < 1 or len(x) != rank + 2:
         raise RuleError(f"a window of {list(window)} needs {rank + 2} dimensions, got {list(x)}")
@@ -87,32 +89,40 @@ def axes_of(
         raise RuleError(f"needs {rank} strides, {rank} dilations and {2 * rank} pads")
     if min(*window, *strides, *dilations) < 1 or min(pads) < 0:
         raise RuleError("windows, strides and dilations must be positive, and pads not negative")
-    each = zip(window, strides, dilations, pads[:rank], pads[rank:], strict=True)
-    return [Axis(*numbers, padding, ceil_mode) for numbers in each]
+    per_axis = zip(window, strides, dilations, pads[:rank], pads[rank:], strict=True)
+    return [Axis(*numbers, padding, ceil_mode) for numbers in per_axis]
 
 
-def windows(x: Array, axes: Sequence[Axis], fill: Any) -> Callable[[Array], Array]:
-    """Views an array like `x`, padded with `fill`, as (batch, channel, taps..., windows...)."""
+def window_viewer(x: Array, axes: Sequence[Axis], fill: Any) -> Callable[[Array], Array]:
+    """A function that pads an array with `fill` and views it as windows.
+
+    It takes arrays with the shape and dtype of `x`. The view is
+    (batch, channel, taps..., windows...).
+    """
     sizes, dtype = x.shape[2:], x.dtype
-    margins = [axis.margins(size) for axis, size in zip(axes, sizes, strict=True)]
-    whole = (*x.shape[:2], *(size + sum(each) for size, each in zip(sizes, margins, strict=True)))
-    inside: Any = (..., *(slice(at, at + n) for (at, _), n in zip(margins, sizes, strict=True)))
-    dense = [dtype.itemsize * math.prod(whole[at + 1 :]) for at in range(x.ndim)]
-    steps = list(zip(axes, dense[2:], strict=True))
+    padded_shape, interior = x.shape[:2], [slice(None), slice(None)]
+    for axis, size in zip(axes, sizes, strict=True):
+        before, after = axis.margins(size)
+        padded_shape += (before + size + after,)
+        interior.append(slice(before, before + size))
+    interior_key = tuple(interior)
+    byte_strides = [dtype.itemsize * math.prod(padded_shape[at + 1 :]) for at in range(x.ndim)]
+    spatial = list(zip(axes, byte_strides[2:], strict=True))
     shape: Any = (*x.shape[:2], *(axis.taps for axis in axes), *map(Axis.count, axes, sizes))
-    # A step that is never taken may be too large for NumPy.
-    taps = (axis.dilation * step * (axis.taps > 1) for axis, step in steps)
-    strides = (*dense[:2], *taps, *(min(axis.stride, max(whole)) * step for axis, step in steps))
+    # A dilation or a stride that is never used may be too large for NumPy, so both are limited.
+    tap_strides = (axis.dilation * step if axis.taps > 1 else 0 for axis, step in spatial)
+    window_strides = (min(axis.stride, max(padded_shape)) * step for axis, step in spatial)
+    strides = (*byte_strides[:2], *tap_strides, *window_strides)
 
     def view(x: Array) -> Array:
-        if whole == x.shape:
+        if padded_shape == x.shape:
             padded = np.ascontiguousarray(x)
         else:
-            padded = np.full(whole, fill, dtype) if fill else np.zeros(whole, dtype)
-            padded[inside] = x
-        return (
-            np.ndarray(shape, dtype, padded, 0, strides) if padded.size else np.empty(shape, dtype)
-        )
+            padded = np.full(padded_shape, fill, dtype) if fill else np.zeros(padded_shape, dtype)
+            padded[interior_key] = x
+        if not padded.size:
+            return np.empty(shape, dtype)
+        return np.ndarray(shape, dtype, padded, 0, strides)
 
     return view
 

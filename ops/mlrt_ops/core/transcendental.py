@@ -1,4 +1,4 @@
-"""Exponentials, logarithms, sines and erf as formulas, within a few units in the last place."""
+"""Scalar expressions for exp, log, sin, erf and the like, within a few units in the last place."""
 
 from __future__ import annotations
 
@@ -32,8 +32,8 @@ _HALF_PI = Fraction("1.5707963267948966192313216916397514420985846996875529")
 _TURNS_LIMIT = 2.0**20  # Up to here, a count of quarter turns times 33 bits of π/2 is exact.
 
 
-def _format(x: Expr) -> tuple[DType, int, int]:
-    """The integer type as wide as `x`, its mantissa's bits, and its exponent's bias."""
+def _float_format(x: Expr) -> tuple[DType, int, int]:
+    """The integer dtype as wide as `x`, the number of mantissa bits, and the exponent bias."""
     if x.dtype.kind != "f":
         raise Unsupported(f"native transcendental functions take floats, not {x.dtype}")
     info = np.finfo(x.dtype)
@@ -41,6 +41,7 @@ def _format(x: Expr) -> tuple[DType, int, int]:
 
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+    """Horner's rule. The constant term comes first in `coefficients`."""
     result = x.like(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         result = result.apply("fma", x, coefficient)
@@ -48,14 +49,14 @@ def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
 
 
 def _clamp(x: Expr, low: float, high: float) -> Expr:
-    """NaN passes through."""
+    """`x` limited to the range from `low` to `high`. NaN passes through."""
     x = (x < low).where(x.like(low), x)
     return (x > high).where(x.like(high), x)
 
 
 def _split_exp(x: Expr) -> tuple[Expr, Expr]:
     """An integer n and a float p such that exp(x) = 2**n * (1 + p)."""
-    integer, mantissa, _ = _format(x)
+    integer, mantissa, _ = _float_format(x)
     # Adding this rounds to an integer, and leaves that integer in the low bits.
     shifter = x.like(1.5 * 2**mantissa)
     shifted = x.apply("fma", 1 / math.log(2), shifter)
@@ -67,30 +68,31 @@ def _split_exp(x: Expr) -> tuple[Expr, Expr]:
 
 
 def _power_of_two(n: Expr, like: Expr) -> Expr:
-    _, mantissa, bias = _format(like)
+    """`2**n` in the dtype of `like`. `n` must be the exponent of a normal number."""
+    _, mantissa, bias = _float_format(like)
     return (n + bias).apply("shl", mantissa).reinterpret(like.dtype)
 
 
 def exp(x: Expr) -> Expr:
-    _, mantissa, bias = _format(x)
+    _, mantissa, bias = _float_format(x)
     vanishes = x < -(bias + mantissa + 1) * math.log(2)
     high = (bias + 2) * math.log(2)
-    # Masked attention scores all vanish. Computing with 0 spares them a slow underflow.
+    # Masked attention scores all vanish. Computing on 0 instead avoids a slow underflow.
     n, p = _split_exp(vanishes.where(x.like(0), (x > high).where(x.like(high), x)))
     half = n.apply("shr", 1)  # Two factors reach subnormals and infinity, which one cannot.
     return vanishes.where(x.like(0), (p + 1) * _power_of_two(half, x) * _power_of_two(n - half, x))
 
 
 def expm1(x: Expr) -> Expr:
-    _, mantissa, bias = _format(x)
+    _, mantissa, bias = _float_format(x)
     n, p = _split_exp(_clamp(x, -40, (bias + 1.2) * math.log(2)))
-    half = _power_of_two(n - 1, x)  # The whole might overflow where the result does not.
+    half = _power_of_two(n - 1, x)  # 2**n might overflow where the result does not.
     return (abs(x) < 2.0 ** -(mantissa + 2)).where(x, p.apply("fma", half, half - 0.5) * 2)
 
 
 def tanh(x: Expr) -> Expr:
-    size = abs(x)
-    n, p = _split_exp((size > 20).where(x.like(20), size) * 2)
+    magnitude = abs(x)
+    n, p = _split_exp((magnitude > 20).where(x.like(20), magnitude) * 2)
     scale = _power_of_two(n, x)
     expm1 = p.apply("fma", scale, scale - 1)
     return (expm1 / (expm1 + 2)).apply("copysign", x)
@@ -98,7 +100,7 @@ def tanh(x: Expr) -> Expr:
 
 def _split_log(x: Expr) -> tuple[Expr, Expr]:
     """Floats n and f such that log(x) = n log(2) + f, for a positive and finite x."""
-    integer, mantissa, _ = _format(x)
+    integer, mantissa, _ = _float_format(x)
     subnormal = x < float(np.finfo(x.dtype).smallest_normal)
     bits = subnormal.where(x * 2.0**mantissa, x).reinterpret(integer)
     # x = 2**n * (1 + f), with 1 + f between sqrt(1/2) and sqrt(2).
@@ -112,31 +114,31 @@ def _split_log(x: Expr) -> tuple[Expr, Expr]:
 
 
 def _with_log_limits(x: Expr, result: Expr) -> Expr:
+    """`result`, corrected where `x` is zero, negative, infinite or NaN."""
     at_most_zero = x.apply("==", 0).where(x.like(-math.inf), math.nan)
     return (x > 0).where((x < math.inf).where(result, x), at_most_zero)
 
 
 def log(x: Expr) -> Expr:
-    n, near = _split_log(x)
-    return _with_log_limits(x, n.apply("fma", _LN2_HIGH, n.apply("fma", _LN2_LOW, near)))
+    n, fraction = _split_log(x)
+    return _with_log_limits(x, n.apply("fma", _LN2_HIGH, n.apply("fma", _LN2_LOW, fraction)))
 
 
 def log2(x: Expr) -> Expr:
-    n, near = _split_log(x)
-    return _with_log_limits(x, near.apply("fma", 1 / math.log(2), n))
+    n, fraction = _split_log(x)
+    return _with_log_limits(x, fraction.apply("fma", 1 / math.log(2), n))
 
 
 def log10(x: Expr) -> Expr:
     if x.dtype != F32:
-        raise Unsupported(
-            "native log10 takes only float32"
-        )  # Without bits to spare, powers of ten would not give whole numbers.
+        # Without a wider type to compute in, powers of ten would not give whole numbers.
+        raise Unsupported("native log10 takes only float32")
     return (log(x.cast(F64)) * (1 / math.log(10))).cast(F32)
 
 
 def log1p(x: Expr) -> Expr:
     total = x + 1
-    lost = (x - (total - 1)) / total  # To rounding, in that sum.
+    lost = (x - (total - 1)) / total  # The part of x that rounding dropped from the sum.
     return (log(total) + (abs(lost) < 1).where(lost, 0)).apply("copysign", x)
 
 
@@ -148,7 +150,7 @@ def _half_pi_parts(count: int) -> list[float]:
 
 def _split_angle(x: Expr) -> tuple[Expr, Expr, Expr]:
     """An integer n, and the sine and cosine of x - nπ/2."""
-    integer, _, _ = _format(x)
+    integer, _, _ = _float_format(x)
     rest = x.cast(F64)
     shifted = rest.apply("fma", 2 / math.pi, 1.5 * 2**52)
     for part in _half_pi_parts(2 if x.dtype == F32 else 4):
@@ -160,9 +162,10 @@ def _split_angle(x: Expr) -> tuple[Expr, Expr, Expr]:
 
 
 def _sine(name: str, x: Expr, quarter_turns: int) -> Expr:
+    """`sin(x + quarter_turns * π/2)`. For very large `x`, it calls the C function `name`."""
     n, sine, cosine = _split_angle(x)
-    size = (n + quarter_turns).apply("and", 1).where(cosine, sine)
-    result = (n + quarter_turns).apply("and", 2).where(-size, size)
+    magnitude = (n + quarter_turns).apply("and", 1).where(cosine, sine)
+    result = (n + quarter_turns).apply("and", 2).where(-magnitude, magnitude)
     return (abs(x) > _TURNS_LIMIT).by_library(name, x, result)
 
 
@@ -182,12 +185,14 @@ def tan(x: Expr) -> Expr:
 
 
 def _double_erf(x: Expr) -> Expr:
-    _format(x)
-    scale, size = 2 / math.sqrt(math.pi), _clamp(abs(x), 0, 6)
+    _float_format(x)
+    scale, magnitude = 2 / math.sqrt(math.pi), _clamp(abs(x), 0, 6)
     series = [scale * (-1) ** k / (math.factorial(k) * (2 * k + 1)) for k in range(18)]
-    near = size * _polynomial(size * size, series)
-    far = x.like(1) - exp(-size * size) * _polynomial((size - 3) / (size + 3), _ERFC_P)
-    return (size < 1).where(near, far).apply("copysign", x)
+    near = magnitude * _polynomial(magnitude * magnitude, series)
+    far = x.like(1) - exp(-magnitude * magnitude) * _polynomial(
+        (magnitude - 3) / (magnitude + 3), _ERFC_P
+    )
+    return (magnitude < 1).where(near, far).apply("copysign", x)
 
 
 def erf(x: Expr) -> Expr:

@@ -1,4 +1,8 @@
-"""Pieces of type rules that several kernel families share."""
+"""Shape and dtype rules that several kernel families share.
+
+A function that takes `**attributes` can be passed to `tensor_rule` as it is. A `require_` function
+raises `RuleError`, or else returns the dtype of a kernel's usual result.
+"""
 
 from __future__ import annotations
 
@@ -14,6 +18,7 @@ from mlrt_ops.core.types import RuleError
 
 
 def broadcast(*shapes: Shape, **attributes: Any) -> Shape:
+    """The shape that `shapes` broadcast to, as in NumPy."""
     result = shapes[0]
     for shape in shapes[1:]:
         if shape == result or not shape:
@@ -52,66 +57,69 @@ def normalize_axis(axis: int, rank: int) -> int:
 
 def normalize_axes(axes: Sequence[Dim], rank: int) -> list[int] | None:
     """Non-negative axes in the order given, or None if some are known only at run time."""
-    known = [normalize_axis(axis, rank) for axis in axes if isinstance(axis, int)]
-    if len(set(known)) < len(known) or len(axes) > rank:
+    static = [normalize_axis(axis, rank) for axis in axes if isinstance(axis, int)]
+    if len(set(static)) < len(static) or len(axes) > rank:
         raise RuleError(f"axes {list(axes)} name a dimension twice")
-    return known if len(known) == len(axes) else None
+    return static if len(static) == len(axes) else None
 
 
-def single(name: str, sizes: Sequence[Dim]) -> Any:
-    """The one integer of an attribute that is a list so that an operand may stand in for it."""
+def single_size(name: str, sizes: Sequence[Dim]) -> Any:
+    """The only integer of attribute `name`, which is a list so that an operand may give it."""
     if len(sizes) != 1:
         raise RuleError(f"{name} must be one integer, got {list(sizes)}")
     return sizes[0]
 
 
-def indexed(x: DType, indices: DType, *others: DType, **attributes: Any) -> DType:
+def require_integer_indices(x: DType, indices: DType, *others: DType, **attributes: Any) -> DType:
+    """The dtype rule of a kernel that takes `x` and then indices into it."""
     if not dtypes.is_integer(indices):
-        raise RuleError(f"indices must be integers, got {listed([indices])}")
+        raise RuleError(f"indices must be integers, got {format_dtypes([indices])}")
     return x
 
 
-def probed(run: Callable[..., Any], *operands: DType) -> DType:
-    """The dtype that `run` gives for operands of one element."""
+def probe_dtype(run: Callable[..., Any], *operands: DType) -> DType:
+    """The dtype of the result when `run` is called on one-element arrays of these dtypes."""
     try:
         with np.errstate(all="ignore"):
-            result: DType = run(*(np.ones(1, dtype) for dtype in numeric(*operands))).dtype
+            result: DType = run(*(np.ones(1, dtype) for dtype in require_numeric(*operands))).dtype
     except TypeError:
-        raise RuleError(f"is not defined for {listed(operands)}") from None
+        raise RuleError(f"is not defined for {format_dtypes(operands)}") from None
     if result not in dtypes.NAMES:
-        raise RuleError(f"is not defined for {listed(operands)}")
+        raise RuleError(f"is not defined for {format_dtypes(operands)}")
     return result
 
 
-def promoted(*operands: DType, **attributes: Any) -> DType:
-    """NumPy's common type. Strings mix with nothing."""
+def promote(*operands: DType, **attributes: Any) -> DType:
+    """NumPy's common dtype of `operands`. Strings mix with no other dtype."""
     if len(set(operands)) == 1:
         return operands[0]
     try:
-        return np.result_type(*numeric(*operands))
+        return np.result_type(*require_numeric(*operands))
     except TypeError:
-        raise RuleError(f"{listed(operands)} have no common type") from None
+        raise RuleError(f"{format_dtypes(operands)} have no common type") from None
 
 
-def numeric(*operands: DType) -> tuple[DType, ...]:
+def require_numeric(*operands: DType) -> tuple[DType, ...]:
     if dtypes.STRING in operands:
         raise RuleError("needs numbers, got strings")
     return operands
 
 
-def ordered(x: DType, **attributes: Any) -> DType:
+def require_real(x: DType, **attributes: Any) -> DType:
     if x.kind in "cO":
-        raise RuleError(f"needs real numbers, got {listed([x])}")
+        raise RuleError(f"needs real numbers, got {format_dtypes([x])}")
     return x
 
 
-def one_float(*operands: DType, **attributes: Any) -> DType:
+def require_one_float(*operands: DType, **attributes: Any) -> DType:
+    """The float dtype that all `operands` have."""
     if len(set(operands)) > 1 or not dtypes.is_float(operands[0]):
-        raise RuleError(f"needs floats of one type, got {listed(operands)}")
+        raise RuleError(f"needs floats of one type, got {format_dtypes(operands)}")
     return operands[0]
 
 
-def listed(operands: Sequence[DType]) -> str:
+def format_dtypes(operands: Sequence[DType]) -> str:
+    """The dtypes' names, for an error message."""
     return " and ".join(dtypes.NAMES.get(dtype, str(dtype)) for dtype in operands)
 
 

@@ -1,4 +1,4 @@
-"""The types of values, and the two ways to compare them: at load and at run time."""
+"""The types of values, and their checking: statically (`implies`) and at run time (`check`)."""
 
 from __future__ import annotations
 
@@ -13,9 +13,10 @@ from mlrt_ops.core import dims, dtypes
 from mlrt_ops.core.dims import UNKNOWN, Dim, Shape, Sym
 from mlrt_ops.core.dtypes import Array, DType
 
+# Limits, so that a malformed file cannot make the compiler do unbounded work.
 MAX_RANK = 32
 MAX_ELEMENTS = 2**48
-MAX_KNOWN_VALUES = 64
+MAX_KNOWN_VALUES = 64  # The most elements in `TensorType.values`.
 MAX_LIST_DEPTH = 64
 
 
@@ -25,6 +26,8 @@ class RuleError(ValueError):
 
 @attrs.frozen(cache_hash=True)
 class TensorType:
+    """A tensor of known dtype and rank."""
+
     dtype: DType
     shape: Shape
     # The elements of a small integer tensor, where known, so that shape arithmetic folds.
@@ -60,6 +63,8 @@ class TensorType:
 
 @attrs.frozen
 class UnrankedType:
+    """A tensor of known dtype and unknown rank."""
+
     dtype: DType
 
     def __str__(self) -> str:
@@ -95,6 +100,8 @@ class OptionalType:
 
 @attrs.frozen
 class NamedType:
+    """A type with no parameters. `NAMED_TYPES` lists them."""
+
     name: str
 
     def __str__(self) -> str:
@@ -116,17 +123,18 @@ class TensorList:
     Lists that extend one another share storage; each sees only its first `length` items.
     """
 
-    __slots__ = ("_items", "_length", "_tip", "checked")
+    __slots__ = ("_items", "_length", "_append_token", "checked")
 
     def __init__(self, items: list[Array]) -> None:
         self._items = items
         self._length = len(items)
-        self._tip = [True]  # Whoever pops this, atomically, may extend the storage.
-        self.checked: tuple[Type | None, int] = (None, 0)  # So many items are of this type.
+        self._append_token = [True]  # The caller that pops this, atomically, may extend `_items`.
+        # (type, count): `check` has verified that the first `count` items have this type.
+        self.checked: tuple[Type | None, int] = (None, 0)
 
     def append(self, item: Array) -> TensorList:
         try:
-            self._tip.pop()
+            self._append_token.pop()
         except IndexError:
             return TensorList([*self.items(), item])
         self._items.append(item)
@@ -136,7 +144,7 @@ class TensorList:
 
     def without_last(self) -> TensorList:
         shorter = TensorList(self._items)
-        shorter._length, shorter._tip = self._length - 1, []
+        shorter._length, shorter._append_token = self._length - 1, []
         shorter.checked = (self.checked[0], min(self.checked[1], shorter._length))
         return shorter
 
@@ -161,7 +169,9 @@ def _name(dtype: DType) -> str:
 
 
 def quote(text: str) -> str:
-    """An MLIR string literal, in which nothing can act on a terminal."""
+    """`text` as an MLIR string literal, with control characters escaped so that it is safe to
+    print.
+    """
     if text.isprintable():
         return json.dumps(text, ensure_ascii=False)
     data = text.encode("utf-8", "replace")
@@ -174,6 +184,7 @@ def is_tensor(type: Type) -> bool:
 
 
 def is_inexact(type: Type) -> bool:
+    """Whether `type` holds floats or complex numbers, directly or in lists and optionals."""
     dtype = dtype_of(innermost(type))
     return dtype is not None and (dtypes.is_float(dtype) or dtype.kind == "c")
 
@@ -188,7 +199,7 @@ def dtype_of(type: Type) -> DType | None:
 
 
 def innermost(type: Type) -> Type:
-    """What lists and optionals hold in the end."""
+    """The type inside any nesting of lists and optionals."""
     return innermost(type.element) if isinstance(type, ListType | OptionalType) else type
 
 
@@ -202,6 +213,7 @@ def type_of(value: object) -> Type:
 
 
 def constant_type(array: Array) -> TensorType:
+    """The type of `array`, with its elements if it is a small integer tensor."""
     small = array.dtype.kind in "iu" and array.size <= MAX_KNOWN_VALUES
     return TensorType(array.dtype, array.shape, tuple(array.ravel().tolist()) if small else None)
 
@@ -218,18 +230,20 @@ def map_dims(type: Type, change: Callable[[Sym], Dim]) -> Type:
 
 
 def public(type: Type) -> Type:
-    """What text and bytecode can say of `type`."""
+    """`type` as text and bytecode hold it: only sizes that the program named stay symbolic."""
     return map_dims(type, lambda dim: dim if dims.public_name(dim) else UNKNOWN)
 
 
 def anonymous(type: Type) -> Type:
+    """`type` with every symbolic dimension replaced by UNKNOWN."""
     return map_dims(type, lambda _: UNKNOWN)
 
 
 def implies(actual: Type, declared: Type, sizes: dict[str, Dim] | None = None) -> bool:
-    """Whether every `actual` is a `declared`; raises if none is.
+    """Whether every value of type `actual` has type `declared`. Raises `RuleError` if none has.
 
-    With `sizes`, the names in `declared` belong to another function, and are bound there.
+    False means that a run-time check is needed. With `sizes`, the names in `declared` belong to
+    another function, and each is bound in `sizes` where it first occurs.
     """
     if isinstance(declared, OptionalType):
         content = actual.element if isinstance(actual, OptionalType) else actual
@@ -240,10 +254,10 @@ def implies(actual: Type, declared: Type, sizes: dict[str, Dim] | None = None) -
         if actual != declared:
             raise RuleError(f"expected {declared}, got {actual}")
         return True
-    have, want = dtype_of(actual), dtype_of(declared)
-    if have is None or want is None:
-        return want is None
-    if have != want:
+    actual_dtype, declared_dtype = dtype_of(actual), dtype_of(declared)
+    if actual_dtype is None or declared_dtype is None:
+        return declared_dtype is None
+    if actual_dtype != declared_dtype:
         raise RuleError(f"expected {declared}, got {actual}")
     if not (isinstance(actual, TensorType) and isinstance(declared, TensorType)):
         return not isinstance(declared, TensorType)
@@ -262,7 +276,7 @@ def implies(actual: Type, declared: Type, sizes: dict[str, Dim] | None = None) -
 
 
 def refine(actual: Type, declared: Type) -> Type:
-    """The type of an `actual` that has passed a check against `declared`."""
+    """The type of a value of type `actual` after it has passed a check against `declared`."""
     if isinstance(actual, TensorType) and isinstance(declared, TensorType):
         pairs = zip(actual.shape, declared.shape, strict=True)
         shape = tuple(got if wanted is UNKNOWN else wanted for got, wanted in pairs)
@@ -271,7 +285,7 @@ def refine(actual: Type, declared: Type) -> Type:
 
 
 def covering(a: Type, b: Type) -> Type:
-    """The most exact type that takes in two tensor types of one dtype."""
+    """The most precise type that includes two tensor types of one dtype."""
     if isinstance(a, TensorType) and isinstance(b, TensorType) and a.rank == b.rank:
         pairs = zip(a.shape, b.shape, strict=True)
         return TensorType(a.dtype, tuple(x if x == y else UNKNOWN for x, y in pairs))
@@ -280,7 +294,7 @@ def covering(a: Type, b: Type) -> Type:
 
 
 def either(a: Type, b: Type) -> Type:
-    """The type of a value that comes from one of two places."""
+    """The type of a value that has type `a` or type `b`. Raises `RuleError` if there is none."""
     if isinstance(a, OptionalType) or isinstance(b, OptionalType):
         contents = (x.element if isinstance(x, OptionalType) else x for x in (a, b))
         return OptionalType(anonymous(either(*contents)))
@@ -288,14 +302,17 @@ def either(a: Type, b: Type) -> Type:
         return ListType(either(a.element, b.element))
     if a == b:
         return a
-    known = {dtype_of(type) for type in (a, b) if type != TENSOR}
-    if not (is_tensor(a) and is_tensor(b)) or len(known) > 1:
+    known_dtypes = {dtype_of(type) for type in (a, b) if type != TENSOR}
+    if not (is_tensor(a) and is_tensor(b)) or len(known_dtypes) > 1:
         raise RuleError(f"one branch gives {a} where another gives {b}")
     return covering(a, b)
 
 
 def check(value: object, declared: Type, sizes: dict[str, int]) -> None:
-    """Raise unless `value` is a `declared`. Named sizes are bound in `sizes` on first sight."""
+    """Raise `RuleError` unless `value` has type `declared`.
+
+    Each named size is bound in `sizes` where it first occurs, and must agree from then on.
+    """
     if isinstance(declared, OptionalType):
         return None if value is None else check(value, declared.element, {})
     if isinstance(declared, ListType) and isinstance(value, TensorList):

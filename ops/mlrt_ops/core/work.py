@@ -1,4 +1,4 @@
-"""How much a kernel has to do, and how long that takes on the reference machine."""
+"""Cost models of kernels: how much work one call does, and how long the reference machine takes."""
 
 from __future__ import annotations
 
@@ -13,17 +13,19 @@ from mlrt_ops.core.attributes import Attributes
 from mlrt_ops.core.dims import Dim
 from mlrt_ops.core.types import TensorType
 
-# One core of an AVX2 server.
-DISPATCH_NS = 500
+# Rates of the reference machine, one core of an AVX2 server.
+DISPATCH_NS = 500  # To call a kernel from Python.
 _PS_PER_BYTE = 30
 _PS_PER_FLOP = {"elementwise": 100, "matrix": 14}
 
 
 @attrs.frozen
 class Work:
+    """The arithmetic and the memory traffic of one call of a kernel."""
+
     flops: Dim = 0
     bytes: Dim = 0
-    family: str = "elementwise"
+    family: str = "elementwise"  # Or "matrix", whose flops run at the rate of a GEMM.
 
     @property
     def picoseconds(self) -> Dim:
@@ -46,15 +48,17 @@ WorkRule: TypeAlias = Callable[[Sequence[TensorType], TensorType, Attributes], W
 
 
 def traffic(*tensors: TensorType) -> Dim:
+    """The bytes that reading or writing each of `tensors` once moves."""
     return dims.total(tensor.size * tensor.dtype.itemsize for tensor in tensors)
 
 
 def per_result(flops: int) -> WorkRule:
-    """Reads every operand, and spends `flops` on each element of the result."""
+    """The rule of a kernel that reads every operand and spends `flops` on each result element."""
     return lambda operands, result, _: Work(result.size * flops, traffic(*operands, result))
 
 
 def per_operand(flops: int) -> WorkRule:
+    """Like `per_result`, but `flops` is for each element of the first operand."""
     return lambda operands, result, _: Work(operands[0].size * flops, traffic(*operands, result))
 
 
@@ -64,8 +68,10 @@ def per_operand_read(flops: int) -> WorkRule:
 
 
 def copies(operands: Sequence[TensorType], result: TensorType, attributes: Attributes) -> Work:
+    """The rule of a kernel that reads and writes as much as its result holds."""
     return Work(0, traffic(result, result))
 
 
 def free(operands: Sequence[TensorType], result: TensorType, attributes: Attributes) -> Work:
+    """The rule of a kernel that touches no elements, such as a view."""
     return Work()

@@ -20,7 +20,7 @@ from mlrt_ops.core.types import RuleError, TensorType
 from mlrt_ops.core.work import Work, WorkRule, per_result, traffic
 from mlrt_ops.gradients import activation as gradients
 
-_NATIVE_CALL_FLOPS = 48_500
+_NATIVE_CALL_FLOPS = 48_500  # As long as one call of native code takes.
 _ANY_MATRIX = example((2, 3))
 _TANH_SCALE = math.sqrt(2 / math.pi)
 
@@ -42,7 +42,7 @@ def define_float_kernel(
     """Define a kernel on floats of one dtype. `run` never sees a dtype narrower than float32."""
 
     def run_widened(x: Array, *others: Array, **attributes: Any) -> Any:
-        type_rules.one_float(x.dtype, *(other.dtype for other in others))
+        type_rules.require_one_float(x.dtype, *(other.dtype for other in others))
         wide = run(*map(dtypes.widened, (x, *others)), **attributes)
         return wide.astype(x.dtype, copy=False)
 
@@ -53,7 +53,7 @@ def define_float_kernel(
         name,
         kind=kind,
         run=run_widened,
-        type_rule=tensor_rule(shape, type_rules.one_float),
+        type_rule=tensor_rule(shape, type_rules.require_one_float),
         arity=arity,
         attributes=attributes or {},
         work=work,
@@ -71,13 +71,17 @@ def _erf(x: Array) -> Array:
 
 
 def _erf_work(operands: Sequence[TensorType], result: TensorType, attributes: Attributes) -> Work:
-    """NumPy has no erf. Going element by element, a hundred take as long as a call of native code,
-    so that call is counted in, and native code is chosen from about there."""
+    """NumPy has no erf, so `_erf` loops in Python, and a hundred elements take as long as a native
+    call.
+
+    Counting that call in makes the planner choose native code from about that size.
+    """
     flops = {1: 700, 8: 40}.get(result.dtype.itemsize, 12)
     return Work(result.size * flops + _NATIVE_CALL_FLOPS, traffic(*operands, result))
 
 
 def _gelu(x: Any, approximate: str, erf: Any = _erf, tanh: Any = np.tanh) -> Any:
+    """GELU of an array or, with other `erf` and `tanh` functions, of a scalar expression."""
     if approximate == "tanh":
         return x * 0.5 * (tanh((x + x * x * x * 0.044715) * _TANH_SCALE) + 1)
     return x * 0.5 * (erf(x * math.sqrt(0.5)) + 1)
@@ -99,12 +103,12 @@ def _root_shape(x: Shape, degree: float) -> Shape:
     return x
 
 
-def _root_work(operands: Sequence[TensorType], result: TensorType, given: Attributes) -> Work:
-    return per_result(4 if given["degree"] in (1, 2) else 60)(operands, result, given)
+def _root_work(operands: Sequence[TensorType], result: TensorType, attributes: Attributes) -> Work:
+    return per_result(4 if attributes["degree"] in (1, 2) else 60)(operands, result, attributes)
 
 
 define_float_kernel(
-    "nn.root",  # The last step of a norm. Unlike a plain power, it has a gradient of 0 at 0.
+    "nn.root",  # x ** (1 / degree), the last step of a norm. Its gradient at 0 is 0.
     _root,
     shape=_root_shape,
     attributes={"degree": FLOAT(2.0)},
@@ -138,7 +142,7 @@ define(
     "nn.relu",
     kind=KernelKind.ELEMENTWISE,
     run=lambda x: np.maximum(x, x.dtype.type(0)),
-    type_rule=tensor_rule(type_rules.same_shape, lambda x: type_rules.numeric(x)[0]),
+    type_rule=tensor_rule(type_rules.same_shape, lambda x: type_rules.require_numeric(x)[0]),
     work=per_result(1),
     scalar_expr=lambda x: x.maximum(0),
     widens_float16=True,

@@ -40,15 +40,15 @@ def _cast_expr(x: Expr, dtype: DType) -> Expr:
 
 
 def _prepare_cast(x: TensorType, dtype: DType) -> Callable[..., Any] | None:
-    plain = all(d.kind in "biuf" and not dtypes.is_extension(d) for d in (x.dtype, dtype))
-    return operator.methodcaller("astype", dtype) if plain and x.dtype != dtype else None
+    are_numpy_reals = all(d.kind in "biuf" and not dtypes.is_extension(d) for d in (x.dtype, dtype))
+    return operator.methodcaller("astype", dtype) if are_numpy_reals and x.dtype != dtype else None
 
 
 def _parse_number(text: str, dtype: DType) -> complex:
     if dtype.kind == "c":
         return complex(text)
-    whole = dtypes.is_integer(dtype) and text.strip().lstrip("+-").isdigit()
-    return int(text) if whole else float(text)  # Through a float, long integers lose digits.
+    is_integer = dtypes.is_integer(dtype) and text.strip().lstrip("+-").isdigit()
+    return int(text) if is_integer else float(text)  # Through a float, long integers lose digits.
 
 
 ASTYPE = define(

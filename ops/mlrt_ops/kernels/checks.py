@@ -19,7 +19,7 @@ def _assert(condition: Array, message: str) -> np.bool_:
 
 
 define(
-    "mlrt.assert",  # It fails unless every element is true, even if nothing uses its result.
+    "mlrt.assert",  # Fails unless every element is true, even if nothing uses the result.
     kind=KernelKind.CHECK,
     run=_assert,
     type_rule=tensor_rule(lambda x, message: (), lambda x, message: dtypes.BOOL),
@@ -37,7 +37,7 @@ def _ensure(x: Array, condition: Array, message: str) -> Array:
 
 
 ENSURE = define(
-    "mlrt.ensure",  # Its first operand, if the second is true everywhere.
+    "mlrt.ensure",  # Returns the first operand, and fails unless the second is all true.
     kind=KernelKind.CHECK,
     run=_ensure,
     type_rule=tensor_rule(type_rules.same_shape),

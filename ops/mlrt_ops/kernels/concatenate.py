@@ -16,8 +16,8 @@ from mlrt_ops.core.types import RuleError
 from mlrt_ops.gradients import layout as gradients
 
 
-def _agreed(shapes: Sequence[Shape], skip: int | None = None) -> list[Dim]:
-    """The one shape that all have, apart from the axis `skip`."""
+def _common_shape(shapes: Sequence[Shape], skip: int | None = None) -> list[Dim]:
+    """The shape that all of `shapes` have, ignoring axis `skip`. Static sizes win over symbols."""
     result = list(shapes[0])
     for shape in shapes[1:]:
         if len(shape) != len(result) or any(
@@ -30,15 +30,15 @@ def _agreed(shapes: Sequence[Shape], skip: int | None = None) -> list[Dim]:
     return result
 
 
-def _concatenated(*shapes: Shape, axis: int) -> Sequence[Dim]:
+def _concatenate_shape(*shapes: Shape, axis: int) -> Sequence[Dim]:
     axis = type_rules.normalize_axis(axis, len(shapes[0]))
-    result = _agreed(shapes, axis)
+    result = _common_shape(shapes, axis)
     result[axis] = dims.total(shape[axis] for shape in shapes)
     return result
 
 
-def _stacked(*shapes: Shape, axis: int) -> Sequence[Dim]:
-    result = _agreed(shapes)
+def _stack_shape(*shapes: Shape, axis: int) -> Sequence[Dim]:
+    result = _common_shape(shapes)
     result.insert(type_rules.normalize_axis(axis, len(result) + 1), len(shapes))
     return result
 
@@ -57,7 +57,7 @@ CONCATENATE = define(
     "np.concatenate",
     kind=KernelKind.COPY,
     run=lambda *parts, axis: np.concatenate(parts, axis),
-    type_rule=tensor_rule(_concatenated, type_rules.promoted),
+    type_rule=tensor_rule(_concatenate_shape, type_rules.promote),
     arity=(1, None),
     attributes={"axis": INT(0)},
     symbolic_operands=slice(None),
@@ -70,7 +70,7 @@ define(
     "np.stack",
     kind=KernelKind.COPY,
     run=lambda *parts, axis: np.stack(parts, axis),
-    type_rule=tensor_rule(_stacked, type_rules.promoted),
+    type_rule=tensor_rule(_stack_shape, type_rules.promote),
     arity=(1, None),
     attributes={"axis": INT(0)},
     symbolic_operands=slice(None),

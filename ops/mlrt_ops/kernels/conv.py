@@ -1,4 +1,4 @@
-"""Convolution and its transpose, over (batch, channel, spatial...) tensors."""
+"""Convolution, its transpose, and im2col and col2im, over (batch, channel, spatial...) tensors."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from mlrt_ops.core.dims import UNKNOWN, Dim, Shape
 from mlrt_ops.core.dtypes import Array
 from mlrt_ops.core.kernel import KernelKind, Tuned, define, example, tensor_rule
 from mlrt_ops.core.layout_cache import PlanCache
-from mlrt_ops.core.sliding_window import WINDOW, Axis, Planner, axes_of, windows
+from mlrt_ops.core.sliding_window import WINDOW, Axis, Planner, axes_of, window_viewer
 from mlrt_ops.core.threads import Threads, check_cancelled
 from mlrt_ops.core.types import RuleError, TensorType
 from mlrt_ops.core.work import Sweep, Work, per_operand, per_result, traffic
@@ -25,7 +25,7 @@ from mlrt_ops.gradients import conv as gradients
 from mlrt_ops.kernels.matmul import matmul, shared_matmul
 
 _PATCH_ELEMENTS = 1 << 22  # A convolution unfolds about this much of its input at a time.
-_SPREAD_ELEMENTS = 1 << 18  # Its transpose makes this much at a time, or as much as its input.
+_SLAB_ELEMENTS = 1 << 18  # Its transpose computes this much at a time, or its input's size.
 
 
 def _conv_shape(x: Shape, weights: Shape, groups: int, **window: Any) -> Shape:
@@ -43,27 +43,32 @@ def _conv_shape(x: Shape, weights: Shape, groups: int, **window: Any) -> Shape:
     return (x[0], weights[0], *map(Axis.count, axes_of(x, taps, **window), x[2:]))
 
 
-def _unfolding(x: Array, weights: Array, groups: int, **window: Any) -> Callable[..., Array]:
-    """Convolves by copying each window into a column, and multiplying."""
+def _plan_conv(x: Array, weights: Array, groups: int, **window: Any) -> Callable[..., Array]:
+    """A function that convolves operands of this layout, by im2col and a matmul."""
     shape: Any = _conv_shape(x.shape, weights.shape, groups, **window)
-    dtype, depth = type_rules.one_float(x.dtype, weights.dtype), math.prod(weights.shape[1:])
+    dtype, depth = (
+        type_rules.require_one_float(x.dtype, weights.dtype),
+        math.prod(weights.shape[1:]),
+    )
     if not math.prod(shape):
         return lambda *_: np.empty(shape, dtype)
-    view = windows(x, axes_of(x.shape, weights.shape[2:], **window), 0)
+    view = window_viewer(x, axes_of(x.shape, weights.shape[2:], **window), 0)
     # Unfolding multiplies memory by the window's size, so take a few images or lines at a time.
-    lines = max(1, _PATCH_ELEMENTS // max(1, groups * depth * math.prod(shape[3:])))
-    images, whole = max(1, lines // shape[2]), [slice(None)] * (x.ndim - 1)
+    lines_per_step = max(1, _PATCH_ELEMENTS // max(1, groups * depth * math.prod(shape[3:])))
+    images_per_step, inner_axes = max(1, lines_per_step // shape[2]), [slice(None)] * (x.ndim - 1)
 
     def run(x: Array, weights: Array, multiply: Callable[..., Any] = matmul) -> Any:
         patches, filters = view(x), weights.reshape(groups, shape[1] // groups, depth)
-        if lines >= shape[0] * shape[2]:
+        if lines_per_step >= shape[0] * shape[2]:
             columns = patches.reshape(shape[0], groups, depth, math.prod(shape[2:]))
             return multiply(filters, columns).reshape(shape)
         result = np.empty(shape, dtype)
-        for image, line in itertools.product(range(0, shape[0], images), range(0, shape[2], lines)):
-            batch, band = slice(image, image + images), slice(line, line + lines)
+        for image, line in itertools.product(
+            range(0, shape[0], images_per_step), range(0, shape[2], lines_per_step)
+        ):
+            batch, band = slice(image, image + images_per_step), slice(line, line + lines_per_step)
             target = result[batch, :, band]
-            columns = patches[(batch, *whole, band)].reshape(
+            columns = patches[(batch, *inner_axes, band)].reshape(
                 len(target), groups, depth, math.prod(target.shape[2:])
             )
             target[...] = multiply(filters, columns).reshape(target.shape)
@@ -72,25 +77,25 @@ def _unfolding(x: Array, weights: Array, groups: int, **window: Any) -> Callable
     return run
 
 
-def _multiply(threads: Threads, a: Array, b: Array) -> Any:
+def _threaded_matmul(threads: Threads, a: Array, b: Array) -> Any:
     check_cancelled(threads.cancel_flag)
     product = shared_matmul(threads, a, b)
     return matmul(a, b) if product is None else product
 
 
 def _tune_conv(constants: Sequence[Array | None], **attributes: Any) -> Tuned:
-    plans = PlanCache(functools.partial(_unfolding, **attributes))
+    plans = PlanCache(functools.partial(_plan_conv, **attributes))
     return lambda threads, *operands: plans.get(operands)(
-        *operands, functools.partial(_multiply, threads)
+        *operands, functools.partial(_threaded_matmul, threads)
     )
 
 
 def _conv_work(operands: Sequence[TensorType], result: TensorType, attributes: Attributes) -> Work:
     depth = dims.product(operands[1].shape[1:])
     unfolded = depth * dims.product(result.shape[2:]) * result.shape[0] * attributes["groups"]
-    native = result.dtype == dtypes.F32  # Then the windows are only read, and never copied.
-    moved = traffic(*operands, result) + unfolded * (1 if native else 8) * result.dtype.itemsize
-    return Work(result.size * depth * (2 if native else 4), moved, "matrix")
+    is_native = result.dtype == dtypes.F32  # Then the windows are only read, and never copied.
+    moved = traffic(*operands, result) + unfolded * (1 if is_native else 8) * result.dtype.itemsize
+    return Work(result.size * depth * (2 if is_native else 4), moved, "matrix")
 
 
 def _batch_axis_map(use: KernelUse) -> list[AxisMap]:
@@ -100,9 +105,9 @@ def _batch_axis_map(use: KernelUse) -> list[AxisMap]:
 CONV = define(
     "nn.conv",
     kind=KernelKind.WINDOW,
-    run=Planner(_unfolding).run,
-    prepare=Planner(_unfolding).prepare,
-    type_rule=tensor_rule(_conv_shape, type_rules.one_float),
+    run=Planner(_plan_conv).run,
+    prepare=Planner(_plan_conv).prepare,
+    type_rule=tensor_rule(_conv_shape, type_rules.require_one_float),
     arity=(2, 2),
     attributes={**WINDOW, "groups": at_least(1)(1)},
     work=_conv_work,
@@ -120,26 +125,27 @@ CONV = define(
 def _overlap_add(
     slabs: Iterable[Array], like: Array, axes: Sequence[Axis], before: Sequence[int], size: Any
 ) -> Array:
-    """Undoes `windows`, adding up what lands in one place, and then crops to `size`.
+    """The transpose of `window_viewer`: add each tap into the input position that it would read.
 
-    There is a slab for each tap, with the shape and dtype of `like`.
+    `slabs` has one array for each tap, with the shape and dtype of `like`. The sum is then cropped
+    to the spatial shape `size`, starting at `before`.
     """
     counts = like.shape[2:]
-    whole = [
+    uncropped = [
         max((count - 1) * axis.stride + axis.span, at + length)
         for axis, count, at, length in zip(axes, counts, before, size, strict=True)
     ]
-    total = dtypes.widened(np.zeros((*like.shape[:2], *whole), like.dtype))
+    total = dtypes.widened(np.zeros((*like.shape[:2], *uncropped), like.dtype))
     taps = np.ndindex(*(axis.taps for axis in axes))
     for tap, slab in zip(taps, slabs, strict=True) if like.size else ():
-        places: Any = (
+        landing: Any = (
             slice(at * axis.dilation, at * axis.dilation + count * axis.stride, axis.stride)
             for at, axis, count in zip(tap, axes, counts, strict=True)
         )
-        target = total[(..., *places)]
+        target = total[(..., *landing)]
         target += slab
-    kept: Any = (slice(at, at + length) for at, length in zip(before, size, strict=True))
-    return np.ascontiguousarray(total[(..., *kept)], like.dtype)
+    crop: Any = (slice(at, at + length) for at, length in zip(before, size, strict=True))
+    return np.ascontiguousarray(total[(..., *crop)], like.dtype)
 
 
 def spread(
@@ -149,20 +155,24 @@ def spread(
     size: Shape | None,
     **window: Any,
 ) -> tuple[list[Axis], list[Any], list[Any]]:
-    """A transposed convolution's axes, what it crops from the start of each, and their sizes."""
+    """The geometry of a transposed convolution of shape `x`.
+
+    Returns, for the spatial axes: their `Axis`, how much is cropped from the start of each, and the
+    result's sizes.
+    """
     axes = axes_of(x, taps, **window)
     extras = output_padding or (0,) * len(axes)
     if len(extras) != len(axes) or min(extras) < 0 or (size and len(size) != len(axes)):
         raise RuleError(f"needs {len(axes)} sizes, and as many output paddings, none negative")
     before, sizes = [], []
     for index, (axis, count, extra) in enumerate(zip(axes, x[2:], extras, strict=True)):
-        whole = (count - 1) * axis.stride + axis.span + extra
+        uncropped = (count - 1) * axis.stride + axis.span + extra
         explicit = axis.padding == "explicit"
-        length: Dim = whole - axis.before - axis.after if explicit else count * axis.stride
+        length: Dim = uncropped - axis.before - axis.after if explicit else count * axis.stride
         sizes.append(length := size[index] if size else length)
         if isinstance(length, int) and length < 0:
             raise RuleError(f"spatial axis {index} of the result would have size {length}")
-        excess = whole - length
+        excess = uncropped - length
         if explicit or not isinstance(excess, int):
             before.append(axis.before)
         else:
@@ -187,18 +197,22 @@ def _conv_transpose(
     x: Array, weights: Array, groups: int, multiply: Callable[..., Any] = matmul, **window: Any
 ) -> Array:
     shape: Any = _transposed_shape(x.shape, weights.shape, groups, **window)
-    dtype = type_rules.one_float(x.dtype, weights.dtype)
+    dtype = type_rules.require_one_float(x.dtype, weights.dtype)
     depth, taps = x.shape[1] // groups, weights.shape[2:]
     filters = dtypes.widened(weights).reshape(groups, depth, weights.shape[1], math.prod(taps))
     columns = dtypes.widened(x).reshape(len(x), groups, depth, math.prod(x.shape[2:]))
     like = np.broadcast_to(np.zeros((), columns.dtype), (*shape[:2], *x.shape[2:]))
 
     def slabs() -> Iterator[Array]:
-        """All taps at once would multiply memory by the window's size."""
-        step = max(1, max(_SPREAD_ELEMENTS, x.size) // like.size)
+        """Compute a few taps at a time, since all at once would multiply memory by the window's
+        size.
+        """
+        step = max(1, max(_SLAB_ELEMENTS, x.size) // like.size)
         for first in range(0, filters.shape[3], step):
-            some = filters[..., first : first + step]
-            rows = some.reshape(groups, depth, math.prod(some.shape[2:])).swapaxes(1, 2)
+            tap_filters = filters[..., first : first + step]
+            rows = tap_filters.reshape(groups, depth, math.prod(tap_filters.shape[2:])).swapaxes(
+                1, 2
+            )
             patches = multiply(rows, columns).reshape(*shape[:2], -1, *x.shape[2:])
             yield from np.moveaxis(patches, 2, 0)
 
@@ -207,9 +221,9 @@ def _conv_transpose(
 
 def _tune_transposed(constants: Sequence[Array | None], **attributes: Any) -> Tuned:
     def run(threads: Threads, x: Array, weights: Array, *size: Array) -> Array:
-        late: dict[str, Any] = {"size": tuple(size[0].ravel().tolist())} if size else {}
-        multiply = functools.partial(_multiply, threads)
-        return _conv_transpose(x, weights, multiply=multiply, **attributes | late)
+        dynamic: dict[str, Any] = {"size": tuple(size[0].ravel().tolist())} if size else {}
+        multiply = functools.partial(_threaded_matmul, threads)
+        return _conv_transpose(x, weights, multiply=multiply, **attributes | dynamic)
 
     return run
 
@@ -218,17 +232,17 @@ def _transposed_work(
     operands: Sequence[TensorType], result: TensorType, attributes: Attributes
 ) -> Work:
     x, weights = operands
-    reach = dims.product(weights.shape[1:])
-    patches = reach * dims.product(x.shape[2:]) * x.shape[0] * attributes["groups"]
+    outputs_per_input = dims.product(weights.shape[1:])
+    patches = outputs_per_input * dims.product(x.shape[2:]) * x.shape[0] * attributes["groups"]
     moved = traffic(*operands, result) + patches * 22 * result.dtype.itemsize
-    return Work(x.size * reach * 2, moved, "matrix")
+    return Work(x.size * outputs_per_input * 2, moved, "matrix")
 
 
 define(
     "nn.conv_transpose",
     kind=KernelKind.WINDOW,
     run=_conv_transpose,
-    type_rule=tensor_rule(_transposed_shape, type_rules.one_float),
+    type_rule=tensor_rule(_transposed_shape, type_rules.require_one_float),
     arity=(2, 2),
     # `size` is the result's spatial shape. With it, explicit pads only say where that starts.
     attributes={
@@ -268,10 +282,10 @@ def _fold(x: Array, block: tuple[int, ...], size: tuple[int, ...], **window: Any
 
 
 define(
-    "nn.fold",
+    "nn.fold",  # col2im: the transpose of `nn.unfold`.
     kind=KernelKind.WINDOW,
     run=_fold,
-    type_rule=tensor_rule(_folded_shape, lambda x, **_: type_rules.numeric(x)[0]),
+    type_rule=tensor_rule(_folded_shape, lambda x, **_: type_rules.require_numeric(x)[0]),
     attributes={**WINDOW, "size": SIZES, "block": SIZES},
     work=per_operand(10),
     axis_map=_batch_axis_map,
@@ -290,14 +304,14 @@ def _unfolded_shape(x: Shape, block: Shape, **window: Any) -> Shape:
 
 def _unfold(x: Array, block: tuple[int, ...], **window: Any) -> Array:
     shape: Any = _unfolded_shape(x.shape, block, **window)
-    return windows(x, axes_of(x.shape, block, **window), 0)(x).reshape(shape)
+    return window_viewer(x, axes_of(x.shape, block, **window), 0)(x).reshape(shape)
 
 
 define(
-    "nn.unfold",  # Each window as a column: what `nn.fold` takes.
+    "nn.unfold",  # im2col: each window becomes a column.
     kind=KernelKind.WINDOW,
     run=_unfold,
-    type_rule=tensor_rule(_unfolded_shape, lambda x, **_: type_rules.numeric(x)[0]),
+    type_rule=tensor_rule(_unfolded_shape, lambda x, **_: type_rules.require_numeric(x)[0]),
     attributes={**WINDOW, "block": SIZES},
     work=per_result(5),
     aliases=True,

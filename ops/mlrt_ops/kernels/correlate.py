@@ -18,20 +18,20 @@ from mlrt_ops.gradients import conv as gradients
 from mlrt_ops.host import blas
 
 
-def _slid(a: Shape, v: Shape, mode: str) -> Shape:
+def _shape(a: Shape, v: Shape, mode: str) -> Shape:
     type_rules.require_vectors(a, v)
     if 0 in (*a, *v):
         raise RuleError("neither operand can be empty")
-    whole, shorter = a[0] + v[0], dims.least(a[0], v[0])
-    return ({"full": whole - 1, "same": whole - shorter, "valid": whole - 2 * shorter + 1}[mode],)
+    total, shorter = a[0] + v[0], dims.least(a[0], v[0])
+    return ({"full": total - 1, "same": total - shorter, "valid": total - 2 * shorter + 1}[mode],)
 
 
-def _sliding_work(operands: Sequence[TensorType], result: TensorType, given: Attributes) -> Work:
+def _work(operands: Sequence[TensorType], result: TensorType, attributes: Attributes) -> Work:
     a, v = operands
     return Work(a.size * v.size * 10 + (a.size + v.size) * 40, 2 * traffic(a, v), "matrix")
 
 
-def _sliding(function: Any) -> None:
+def _define_correlation(function: Any) -> None:
     def run(a: Array, v: Array, mode: str) -> Any:
         if min(a.size, v.size) < blas.THREADLESS_ELEMENTS:
             return function(a, v, mode)
@@ -42,14 +42,14 @@ def _sliding(function: Any) -> None:
         f"np.{function.__name__}",
         kind=KernelKind.WINDOW,
         run=run,
-        type_rule=tensor_rule(_slid, lambda a, v, mode: type_rules.probed(function, a, v)),
+        type_rule=tensor_rule(_shape, lambda a, v, mode: type_rules.probe_dtype(function, a, v)),
         arity=(2, 2),
         attributes={"mode": one_of("full", "same", "valid")},
-        work=_sliding_work,
+        work=_work,
         gradient=gradients.convolve_or_correlate(function is np.correlate),
         examples=[example((3,), (6,), mode=mode) for mode in ("full", "same", "valid")],
     )
 
 
-_sliding(np.convolve)
-_sliding(np.correlate)
+_define_correlation(np.convolve)
+_define_correlation(np.correlate)

@@ -1,4 +1,4 @@
-"""Kernels of object detection: pooling over regions of images, and choosing among boxes."""
+"""Kernels of object detection: RoIAlign, RoI max pooling and non-maximum suppression."""
 
 from __future__ import annotations
 
@@ -19,11 +19,11 @@ from mlrt_ops.core.work import Work
 from mlrt_ops.gradients import pool as gradients
 
 _BOXES = np.array([[0, 0, 3, 2], [1, 0.5, 2, 4]], np.float32)
-_MAX_SAMPLES = 1 << 16  # Along one side of a region.
+_MAX_SAMPLES = 1 << 16  # Along one side of a box, so that a huge box cannot exhaust memory.
 
 
 def _pooled_shape(x: Shape, boxes: Shape, images: Shape, size: Sequence[int], **_: Any) -> Shape:
-    """Each box is (left, top, right, bottom) in pixels, and `images` says which it lies in."""
+    """Each box is (left, top, right, bottom) in pixels. `images` has each box's batch index."""
     ranked = (len(x), len(boxes), len(images), len(size)) == (4, 2, 1, 2)
     if not ranked or dims.differ(boxes[1], 4) or dims.differ(boxes[0], images[0]) or min(size) < 1:
         raise RuleError(
@@ -33,61 +33,71 @@ def _pooled_shape(x: Shape, boxes: Shape, images: Shape, size: Sequence[int], **
 
 
 def _pooled_dtype(x: DType, boxes: DType, images: DType, **attributes: Any) -> DType:
-    return type_rules.indexed(type_rules.one_float(x, boxes), images)
+    return type_rules.require_integer_indices(type_rules.require_one_float(x, boxes), images)
 
 
-def _over_regions(pool: Any) -> Any:
-    def run(x: Array, boxes: Array, images: Array, size: Sequence[int], **given: Any) -> Array:
+def _for_each_box(pool: Any) -> Any:
+    """A kernel's `run` that calls `pool(image, box, size, **attributes)` for each box."""
+
+    def run(x: Array, boxes: Array, images: Array, size: Sequence[int], **attributes: Any) -> Array:
         shape: Any = _pooled_shape(x.shape, boxes.shape, images.shape, size)
         if images.size and not 0 <= images.min() <= images.max() < len(x):
             raise IndexError(f"a box names an image that is not among the {len(x)}")
         result, wide = np.empty(shape, x.dtype), dtypes.widened(x)
         for target, box, image in zip(result, dtypes.widened(boxes), images, strict=True):
-            target[...] = pool(wide[image], box, size, **given)
+            target[...] = pool(wide[image], box, size, **attributes)
         return result
 
     return run
 
 
-def _samples(
-    start: Any, length: Any, bins: int, each: int, size: int
+def _sample_taps(
+    start: Any, length: Any, bins: int, per_bin: int, size: int
 ) -> tuple[list[tuple[Array, Array]], int]:
-    """The (indices, weights) on either side of every sample, and how many are in a bin."""
-    each = max(1, each or math.ceil(length / bins))
-    if bins * each > _MAX_SAMPLES:
+    """Linear interpolation along one side of a box, in an image axis of `size`.
+
+    Returns the (indices, weights) of the pixels before and after every sample, and the number of
+    samples in a bin. If `per_bin` is 0, there is about one sample for each pixel.
+    """
+    per_bin = max(1, per_bin or math.ceil(length / bins))
+    if bins * per_bin > _MAX_SAMPLES:
         raise RuleError(f"a side of a box has over {_MAX_SAMPLES} samples")
     # Summed in onnxruntime's order, since the last bit decides whether a sample is inside.
     step = length / bins
     edges = start + np.arange(bins, dtype=start.dtype) * step
-    at = np.add.outer(edges, (np.arange(each, dtype=start.dtype) + 0.5) * step / each).ravel()
-    inside = (at >= -1) & (at <= size)
-    at = at.clip(0, size - 1)
-    low = np.floor(at)
-    sides = [(low, 1 - (at - low)), (np.minimum(low + 1, size - 1), at - low)]
-    return [(place.astype(np.intp), weight * inside) for place, weight in sides], each
+    positions = np.add.outer(
+        edges, (np.arange(per_bin, dtype=start.dtype) + 0.5) * step / per_bin
+    ).ravel()
+    inside = (positions >= -1) & (positions <= size)
+    positions = positions.clip(0, size - 1)
+    low = np.floor(positions)
+    sides = [(low, 1 - (positions - low)), (np.minimum(low + 1, size - 1), positions - low)]
+    return [(index.astype(np.intp), weight * inside) for index, weight in sides], per_bin
 
 
-def _align(
+def _roi_align(
     image: Array, box: Array, size: Sequence[int], mode: str, samples: int, least: float
 ) -> Any:
     left, top, right, bottom = box
     height, width = (np.maximum(side, least) for side in (bottom - top, right - left))
     if not samples and min(height, width) <= 0:
         return 0
-    rows, tall = _samples(top, height, size[0], samples, image.shape[1])
-    columns, wide = _samples(left, width, size[1], samples, image.shape[2])
+    rows, samples_down = _sample_taps(top, height, size[0], samples, image.shape[1])
+    columns, samples_across = _sample_taps(left, width, size[1], samples, image.shape[2])
     combine = np.add if mode == "average" else np.maximum
     corners = [
         band.take(x, 2) * np.outer(down, across)
         for band, down in ((image.take(y, 1), down) for y, down in rows)
         for x, across in columns
     ]
-    grid = combine.reduce(corners).reshape(len(image), size[0], tall, size[1], wide)
+    grid = combine.reduce(corners).reshape(
+        len(image), size[0], samples_down, size[1], samples_across
+    )
     pooled = combine.reduce(combine.reduce(grid, 2), 3)
-    return pooled / (tall * wide) if mode == "average" else pooled
+    return pooled / (samples_down * samples_across) if mode == "average" else pooled
 
 
-def _max_pool(image: Array, box: Array, size: Sequence[int]) -> Array:
+def _roi_max_pool(image: Array, box: Array, size: Sequence[int]) -> Array:
     left, top, right, bottom = np.trunc(box + np.copysign(0.5, box, dtype=box.dtype))
     empty = np.zeros(size, bool)
     for axis, first, last in ((1, top, bottom), (2, left, right)):
@@ -111,7 +121,7 @@ def _pool_work(operands: Sequence[TensorType], result: TensorType, attributes: A
 define(
     "nn.roi_align",
     kind=KernelKind.RESAMPLING,
-    run=_over_regions(_align),
+    run=_for_each_box(_roi_align),
     type_rule=tensor_rule(_pooled_shape, _pooled_dtype),
     arity=(3, 3),
     attributes={
@@ -127,7 +137,7 @@ define(
 define(
     "nn.roi_max_pool",
     kind=KernelKind.RESAMPLING,
-    run=_over_regions(_max_pool),
+    run=_for_each_box(_roi_max_pool),
     type_rule=tensor_rule(_pooled_shape, _pooled_dtype),
     arity=(3, 3),
     attributes={"size": INTS},
@@ -137,44 +147,48 @@ define(
 )
 
 
-def _suppressed_shape(boxes: Shape, scores: Shape, *limits: Shape) -> Shape:
+def _nms_shape(boxes: Shape, scores: Shape, *limits: Shape) -> Shape:
     ranked = len(boxes) == len(scores) == 3 and not any(limits)
     if not ranked or any(map(dims.differ, boxes, (scores[0], scores[2], 4))):
         raise RuleError(f"scores {list(scores)} do not fit boxes {list(boxes)}")
     return (UNKNOWN, 3)
 
 
-def _suppress(
+def _nms(
     boxes: Array,
     scores: Array,
-    most: Array,
-    overlap: Array,
-    least: Array,
+    max_boxes: Array,
+    max_overlap: Array,
+    min_score: Array,
     *,
     cancel_flag: Any = NEVER_CANCELLED,
 ) -> Array:
-    _suppressed_shape(boxes.shape, scores.shape, most.shape, overlap.shape, least.shape)
-    kept = []
-    for batch, (corners, classes) in enumerate(zip(boxes, scores, strict=True)):
+    """For each class, select the best box, drop those that overlap it too much, and repeat."""
+    _nms_shape(boxes.shape, scores.shape, max_boxes.shape, max_overlap.shape, min_score.shape)
+    selected = []
+    for batch, (corners, class_scores) in enumerate(zip(boxes, scores, strict=True)):
         low, high = (f(corners[:, :2], corners[:, 2:]).T for f in (np.minimum, np.maximum))
+        # One column for each box: its low corner, its high corner and its area.
         table = np.vstack([low, high, (high - low).prod(0)])
-        for kind, score in enumerate(classes):
-            left = np.flatnonzero(score > least)
-            left = left[np.argsort(-score[left], kind="stable")]
-            for _ in range(min(int(most), len(left))):
-                if not len(left):
+        for class_index, score in enumerate(class_scores):
+            candidates = np.flatnonzero(score > min_score)
+            candidates = candidates[np.argsort(-score[candidates], kind="stable")]
+            for _ in range(min(int(max_boxes), len(candidates))):
+                if not len(candidates):
                     break
                 check_cancelled(cancel_flag)
-                kept.append((batch, kind, left[0]))
-                best, others = table[:, left[:1]], table.take(left := left[1:], 1)
+                selected.append((batch, class_index, candidates[0]))
+                best, candidates = table[:, candidates[:1]], candidates[1:]
+                others = table.take(candidates, 1)
                 sides = np.minimum(best[2:4], others[2:4]) - np.maximum(best[:2], others[:2])
-                shared = np.maximum(sides, 0).prod(0)
-                left = left[~(shared / (best[4] + others[4] - shared) > overlap)]
-    return np.array(kept, dtypes.I64).reshape(-1, 3)
+                intersection = np.maximum(sides, 0).prod(0)
+                overlap = intersection / (best[4] + others[4] - intersection)
+                candidates = candidates[~(overlap > max_overlap)]
+    return np.array(selected, dtypes.I64).reshape(-1, 3)
 
 
-def _suppress_work(operands: Sequence[TensorType], result: TensorType, given: Attributes) -> Work:
-    """It depends on the scores. This is for a few kept boxes, each compared with all the rest."""
+def _nms_work(operands: Sequence[TensorType], result: TensorType, attributes: Attributes) -> Work:
+    """The true work depends on the scores. This assumes that a few boxes are selected."""
     boxes, scores = operands[:2]
     return Work(scores.size * 500 + boxes.size * 2500 + 1_000_000)
 
@@ -184,12 +198,12 @@ define(
     # class, the overlap that is allowed and the score to beat. Gives (batch, class, box) rows.
     "nn.non_max_suppression",
     kind=KernelKind.SEARCH,
-    run=_suppress,
-    type_rule=tensor_rule(_suppressed_shape, lambda *_: dtypes.I64),
+    run=_nms,
+    type_rule=tensor_rule(_nms_shape, lambda *_: dtypes.I64),
     arity=(5, 5),
-    work=_suppress_work,
+    work=_nms_work,
     tune=lambda constants: (
-        lambda threads, *operands: _suppress(*operands, cancel_flag=threads.cancel_flag)
+        lambda threads, *operands: _nms(*operands, cancel_flag=threads.cancel_flag)
     ),
     shape_operands=slice(None),
     examples=[example(_BOXES[None], (1, 3, 2), np.int64(2), np.float32(0.1), np.float32(-1))],

@@ -1,4 +1,4 @@
-"""Sums of products, written with Einstein's subscripts."""
+"""Einstein summation, with the subscripts of `np.einsum`."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ import numpy as np
 from mlrt_ops.core import dims, dtypes, type_rules
 from mlrt_ops.core.attributes import STRING, Attributes
 from mlrt_ops.core.axis_maps import AxisMap, KernelUse
-from mlrt_ops.core.dims import Dim, Shape
+from mlrt_ops.core.dims import Dim, Shape, ceil_div
 from mlrt_ops.core.dtypes import Array, DType
 from mlrt_ops.core.kernel import KernelKind, define, example, tensor_rule
 from mlrt_ops.core.threads import Threads, check_cancelled
@@ -26,10 +26,10 @@ from mlrt_ops.host import blas
 from mlrt_ops.kernels.matmul import shared_matmul
 
 _TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
-_PLANNED_STEPS = 1 << 16  # Below this, one plain loop ends before a better order is found.
-_NOMINAL_SIZE = 64  # Stands for an unknown one, in choosing an order.
-_PIECE_STEPS, _PIECE_ROWS = 1 << 29, 256  # A large product is cut into pieces of at least both.
-Label = str | int  # A letter, or a place in the `...`, counted from its end.
+_PLANNED_STEPS = 1 << 16  # With fewer multiplications, a plain loop beats finding a path.
+_NOMINAL_SIZE = 64  # Stands for a symbolic size when choosing a contraction order.
+_TASK_STEPS, _TASK_ROWS = 1 << 29, 256  # A task has at least this many of each.
+Label = str | int  # A letter, or an axis of the `...`, counted from its end.
 
 
 def labels(subscripts: str, ranks: Sequence[int]) -> tuple[list[list[Label]], list[Label]]:
@@ -39,7 +39,7 @@ def labels(subscripts: str, ranks: Sequence[int]) -> tuple[list[list[Label]], li
     if not all(map(_TERM.fullmatch, [*terms, right])) or len(terms) != len(ranks):
         raise RuleError(f"{subscripts[:80]!r} are not subscripts for {len(ranks)} operands")
 
-    def spread(term: str, count: int) -> list[Label]:
+    def expand_term(term: str, count: int) -> list[Label]:
         before, dots, after = term.partition("...")
         if count < 0 or (count and not dots):
             raise RuleError(
@@ -48,15 +48,16 @@ def labels(subscripts: str, ranks: Sequence[int]) -> tuple[list[list[Label]], li
         return [*before, *range(-count, 0), *after]
 
     counts = [rank - len(term.replace("...", "")) for term, rank in zip(terms, ranks, strict=True)]
-    inputs = list(map(spread, terms, counts))
+    inputs = list(map(expand_term, terms, counts))
     if not arrow:
         right = "..." + "".join(sorted(c for c in left if c.isalpha() and left.count(c) == 1))
     if any(c not in left or right.count(c) > 1 for c in right if c.isalpha()):
         raise RuleError(f"the result's subscripts {right!r} must each name one input subscript")
-    return inputs, spread(right, max(counts))
+    return inputs, expand_term(right, max(counts))
 
 
-def _sizes(shapes: Sequence[Shape], subscripts: str) -> tuple[dict[Label, Dim], list[Label]]:
+def _label_sizes(shapes: Sequence[Shape], subscripts: str) -> tuple[dict[Label, Dim], list[Label]]:
+    """The size of each label's axis, and the labels of the result."""
     inputs, output = labels(subscripts, list(map(len, shapes)))
     sizes: dict[Label, Dim] = {}
     for term, shape in zip(inputs, shapes, strict=True):
@@ -68,14 +69,14 @@ def _sizes(shapes: Sequence[Shape], subscripts: str) -> tuple[dict[Label, Dim], 
 
 
 def _shape(*shapes: Shape, subscripts: str) -> Shape:
-    sizes, output = _sizes(shapes, subscripts)
+    sizes, output = _label_sizes(shapes, subscripts)
     return tuple(sizes[label] for label in output)
 
 
 @functools.lru_cache(maxsize=1024)
-def _path(subscripts: str, *shapes: Any) -> Any:
+def _contraction_path(subscripts: str, *shapes: Any) -> Any:
     """The order in which to contract pairs with BLAS, or False for one plain loop."""
-    sizes: Any = _sizes(shapes, subscripts)[0].values()
+    sizes: Any = _label_sizes(shapes, subscripts)[0].values()
     steps: Any = dims.product(sizes)
     largest = max(dims.static_size(shape) or 0 for shape in shapes)
     if len(shapes) == 1 or steps < max(_PLANNED_STEPS, 8 * largest):
@@ -88,7 +89,7 @@ def _einsum(*operands: Array, subscripts: str) -> Any:
     if dtypes.is_extension(dtype) or dtype == np.float16:
         wide = dtypes.F32 if dtypes.is_float(dtype) else dtypes.I64
         return _einsum(*[x.astype(wide) for x in operands], subscripts=subscripts).astype(dtype)
-    path = dtype.kind in "fc" and _path(subscripts, *[x.shape for x in operands])
+    path = dtype.kind in "fc" and _contraction_path(subscripts, *[x.shape for x in operands])
     if not path:
         return np.einsum(subscripts, *operands)
     with blas.one_thread:
@@ -100,7 +101,10 @@ def _einsum(*operands: Array, subscripts: str) -> Any:
 def _gram(
     threads: Threads, x: Array, terms: Sequence[Sequence[Label]], output: Sequence[Label]
 ) -> Array | None:
-    """A matrix times its own transpose, which `matmul` does in half the time. Else None."""
+    """If the terms multiply matrix `x` by its own transpose, that product, else None.
+
+    `matmul` computes it in half the time of a general one.
+    """
     summed = [
         at for at, (a, b) in enumerate(zip(*terms, strict=True)) if a == b and a not in output
     ]
@@ -111,17 +115,18 @@ def _gram(
     return product
 
 
-def _in_pieces(threads: Threads, *operands: Array, subscripts: str) -> Array | None:
-    """A large product of two operands, cut along its result's longest axis, or else None.
+def _parallel_contraction(threads: Threads, *operands: Array, subscripts: str) -> Array | None:
+    """Contract two large operands in tasks, split along the result's longest axis.
 
-    Idle workers can take pieces, and a cancelled call stops between them.
+    Idle workers can take tasks, and a cancelled call stops between them. Returns None if the
+    contraction is too small, or does not have two operands.
     """
-    if len(operands) != 2 or operands[0].size * operands[1].size < 2 * _PIECE_STEPS:
+    if len(operands) != 2 or operands[0].size * operands[1].size < 2 * _TASK_STEPS:
         return None
     sizes: Any
-    sizes, output = _sizes([x.shape for x in operands], subscripts)
+    sizes, output = _label_sizes([x.shape for x in operands], subscripts)
     steps = math.prod(sizes.values())
-    if not output or steps < 2 * _PIECE_STEPS:
+    if not output or steps < 2 * _TASK_STEPS:
         return None
     terms, _ = labels(subscripts, [x.ndim for x in operands])
     if (
@@ -129,47 +134,56 @@ def _in_pieces(threads: Threads, *operands: Array, subscripts: str) -> Array | N
         and (gram := _gram(threads, operands[0], terms, output)) is not None
     ):
         return gram
-    cut = max(output, key=sizes.__getitem__)
-    length = max(_PIECE_ROWS, sizes[cut] * _PIECE_STEPS // steps)
+    split_label = max(output, key=sizes.__getitem__)
+    length = max(_TASK_ROWS, sizes[split_label] * _TASK_STEPS // steps)
     result = np.empty([sizes[label] for label in output], _dtype(*[x.dtype for x in operands]))
 
-    def part(x: Array, term: Sequence[Label], index: int) -> Array:
+    def task_slice(x: Array, term: Sequence[Label], index: int) -> Array:
         span = slice(index * length, (index + 1) * length)
-        is_cut = [label == cut and size > 1 for label, size in zip(term, x.shape, strict=True)]
-        return x[(..., *[span if each else slice(None) for each in is_cut])]
+        split_axes = [
+            label == split_label and size > 1 for label, size in zip(term, x.shape, strict=True)
+        ]
+        return x[(..., *[span if is_split else slice(None) for is_split in split_axes])]
 
     def multiply(index: int) -> None:
-        parts = [part(x, term, index) for x, term in zip(operands, terms, strict=True)]
-        part(result, output, index)[...] = _einsum(*parts, subscripts=subscripts)
+        parts = [task_slice(x, term, index) for x, term in zip(operands, terms, strict=True)]
+        task_slice(result, output, index)[...] = _einsum(*parts, subscripts=subscripts)
 
-    threads.parallel_for(multiply, -(-sizes[cut] // length))
+    threads.parallel_for(multiply, ceil_div(sizes[split_label], length))
     return result
 
 
-def _pair_by_pair(threads: Threads, *operands: Array, subscripts: str) -> Array | None:
-    """A chain of products as `_einsum` orders it, each `_in_pieces`. None if it has no order."""
+def _parallel_einsum(threads: Threads, *operands: Array, subscripts: str) -> Array | None:
+    """Contract pairs in the order that `_einsum` would, each in parallel if it is large.
+
+    Returns None where `_einsum` should run instead.
+    """
     if len(operands) < 3:
-        return _in_pieces(threads, *operands, subscripts=subscripts)
+        return _parallel_contraction(threads, *operands, subscripts=subscripts)
     dtype = _dtype(*[x.dtype for x in operands])
     if dtype not in (dtypes.F32, dtypes.F64):
         return None
-    if not (path := _path(subscripts, *[x.shape for x in operands])):
+    if not (path := _contraction_path(subscripts, *[x.shape for x in operands])):
         return None
     terms, output = labels(subscripts, [x.ndim for x in operands])
     letters = dict(zip(dict.fromkeys(itertools.chain(*terms)), string.ascii_letters, strict=False))
-    left = [(term, x.astype(dtype, copy=False)) for term, x in zip(terms, operands, strict=True)]
+    pending = [(term, x.astype(dtype, copy=False)) for term, x in zip(terms, operands, strict=True)]
     for positions in path[1:]:
         check_cancelled(threads.cancel_flag)
-        taken, arrays = zip(*[left.pop(at) for at in sorted(positions)[::-1]], strict=True)
-        needed = {*output, *(label for term, _ in left for label in term)}
-        kept = (
-            [x for x in dict.fromkeys(itertools.chain(*taken)) if x in needed] if left else output
+        step_terms, arrays = zip(*[pending.pop(at) for at in sorted(positions)[::-1]], strict=True)
+        needed = {*output, *(label for term, _ in pending for label in term)}
+        step_output = (
+            [x for x in dict.fromkeys(itertools.chain(*step_terms)) if x in needed]
+            if pending
+            else output
         )
-        *inputs, result = ("".join(letters[x] for x in term) for term in (*taken, kept))
+        *inputs, result = ("".join(letters[x] for x in term) for term in (*step_terms, step_output))
         step = f"{','.join(inputs)}->{result}"
-        product = _in_pieces(threads, *arrays, subscripts=step)
-        left.append((kept, _einsum(*arrays, subscripts=step) if product is None else product))
-    return np.asarray(left[0][1])
+        product = _parallel_contraction(threads, *arrays, subscripts=step)
+        pending.append(
+            (step_output, _einsum(*arrays, subscripts=step) if product is None else product)
+        )
+    return np.asarray(pending[0][1])
 
 
 def _prepare(*operands: TensorType, subscripts: str) -> Callable[..., Any] | None:
@@ -178,25 +192,27 @@ def _prepare(*operands: TensorType, subscripts: str) -> Callable[..., Any] | Non
         dims.static_size, shapes
     ):
         return None
-    return None if _path(subscripts, *shapes) else functools.partial(np.einsum, subscripts)
+    return (
+        None if _contraction_path(subscripts, *shapes) else functools.partial(np.einsum, subscripts)
+    )
 
 
 def _dtype(*operands: DType, **attributes: Any) -> DType:
-    return type_rules.promoted(*type_rules.numeric(*operands))
+    return type_rules.promote(*type_rules.require_numeric(*operands))
 
 
-def _steps(shapes: Sequence[Shape], subscripts: str) -> Dim:
-    """Multiplications, if the cheapest pair of operands is always contracted first."""
-    sizes, output = _sizes(shapes, subscripts)
+def _count_multiplications(shapes: Sequence[Shape], subscripts: str) -> Dim:
+    """The multiplications needed if the cheapest pair of operands is always contracted first."""
+    sizes, output = _label_sizes(shapes, subscripts)
     terms = list(map(set, labels(subscripts, list(map(len, shapes)))[0]))
 
-    def nominal(pair: tuple[int, int]) -> int:
+    def nominal_steps(pair: tuple[int, int]) -> int:
         joined = terms[pair[0]] | terms[pair[1]]
         return math.prod(dims.static_size((sizes[label],)) or _NOMINAL_SIZE for label in joined)
 
     steps = []
     while len(terms) > 2:
-        first, second = min(itertools.combinations(range(len(terms)), 2), key=nominal)
+        first, second = min(itertools.combinations(range(len(terms)), 2), key=nominal_steps)
         joined = terms.pop(second) | terms.pop(first)
         steps.append(joined)
         terms.append(joined & set(output).union(*terms))
@@ -205,7 +221,7 @@ def _steps(shapes: Sequence[Shape], subscripts: str) -> Dim:
 
 
 def _work(operands: Sequence[TensorType], result: TensorType, attributes: Attributes) -> Work:
-    steps = _steps([x.shape for x in operands], attributes["subscripts"])
+    steps = _count_multiplications([x.shape for x in operands], attributes["subscripts"])
     return Work(
         steps * (4 if result.dtype.kind in "fc" else 40), 2 * traffic(*operands, result), "matrix"
     )
@@ -225,7 +241,7 @@ define(
     arity=(1, 32),
     attributes={"subscripts": STRING},
     work=_work,
-    tune=lambda constants, **given: functools.partial(_pair_by_pair, **given),
+    tune=lambda constants, **attributes: functools.partial(_parallel_einsum, **attributes),
     aliases=True,
     axis_map=_axis_map,
     gradient=gradients.einsum(labels),

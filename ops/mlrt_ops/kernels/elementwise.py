@@ -19,8 +19,8 @@ from mlrt_ops.core.work import Work, WorkRule, free, per_result, traffic
 from mlrt_ops.gradients import elementwise as gradients
 
 ExprBuilder = Callable[..., Expr]
-_WORTH_REUSING = 4096  # NumPy makes an array of fewer elements sooner than it checks for overlap.
-_OPERATORS = {
+_MIN_IN_PLACE_ELEMENTS = 4096  # For fewer, NumPy allocates faster than it checks for overlap.
+_SCALAR_OPERATORS = {
     "add": operator.add,
     "subtract": operator.sub,
     "less": operator.lt,
@@ -31,25 +31,27 @@ _INTEGERS = (np.array([[7, -7, 0], [3, 1, -128]], np.int8), np.array([2, 3, 5], 
 
 
 def _work(flops: int) -> WorkRule:
-    """`flops` is for NumPy's loop on float32 or integers. Other dtypes have slower loops."""
+    """The rule of a ufunc that takes `flops` on float32 or integers. Other dtypes are slower."""
 
     def work(operands: Sequence[TensorType], result: TensorType, attributes: Attributes) -> Work:
-        given = {x.dtype for x in operands}
-        each = flops
-        if STRING in given:
-            each = 200
-        elif any(dtype.kind == "c" for dtype in given):
-            each = min(flops * 10, 300) + 10 * (flops > 1)
-        elif any(dtype == np.float16 or dtypes.is_extension(dtype) for dtype in given):
-            each = flops + (15 if result.dtype == BOOL else 60)  # Each element is converted.
+        operand_dtypes = {x.dtype for x in operands}
+        flops_per_element = flops
+        if STRING in operand_dtypes:
+            flops_per_element = 200
+        elif any(dtype.kind == "c" for dtype in operand_dtypes):
+            flops_per_element = min(flops * 10, 300) + 10 * (flops > 1)
+        elif any(dtype == np.float16 or dtypes.is_extension(dtype) for dtype in operand_dtypes):
+            flops_per_element = flops + (
+                15 if result.dtype == BOOL else 60
+            )  # Each element is converted.
         elif result.dtype == dtypes.F64 and 1 < flops < 50:
-            each = flops * 2
-        return Work(result.size * each, traffic(*operands, result))
+            flops_per_element = flops * 2
+        return Work(result.size * flops_per_element, traffic(*operands, result))
 
     return work
 
 
-def ufunc(
+def _define_ufunc(
     name: str,
     scalar_expr: ExprBuilder | None = None,
     flops: int = 1,
@@ -60,27 +62,28 @@ def ufunc(
     """Define `np.<name>`, with the promotion rules of the NumPy ufunc."""
     function: np.ufunc = getattr(np, name)
 
-    def loop(*operands: DType) -> tuple[DType, ...]:
+    def loop_dtypes(*operands: DType) -> tuple[DType, ...]:
+        """The dtypes to which NumPy casts the operands, and then that of the result."""
         if not name.endswith(("equal", "less", "greater")) or set(operands) != {STRING}:
-            type_rules.numeric(*operands)
+            type_rules.require_numeric(*operands)
         try:
             return function.resolve_dtypes((*operands, None))
         except TypeError:
-            raise RuleError(f"is not defined for {type_rules.listed(operands)}") from None
+            raise RuleError(f"is not defined for {type_rules.format_dtypes(operands)}") from None
 
-    def promoting(*operands: Expr) -> Expr:
+    def promoted_expr(*operands: Expr) -> Expr:
         assert scalar_expr is not None
-        wanted = loop(*(x.dtype for x in operands))
-        return scalar_expr(*(x.cast(dtype) for x, dtype in zip(operands, wanted, strict=False)))
+        targets = loop_dtypes(*(x.dtype for x in operands))
+        return scalar_expr(*(x.cast(dtype) for x, dtype in zip(operands, targets, strict=False)))
 
-    def into(position: int, *operands: TensorType) -> Callable[..., Any] | None:
-        if isinstance(size := operands[position].size, int) and size < _WORTH_REUSING:
+    def in_place(position: int, *operands: TensorType) -> Callable[..., Any] | None:
+        if isinstance(size := operands[position].size, int) and size < _MIN_IN_PLACE_ELEMENTS:
             return None
         return lambda *arrays: function(*arrays, out=arrays[position])
 
-    def on_scalars(*operands: TensorType) -> Callable[..., Any] | None:
-        """A loop's counter: NumPy's scalars have operators of their own, which are much faster."""
-        apply = _OPERATORS.get(name)
+    def prepare_for_scalars(*operands: TensorType) -> Callable[..., Any] | None:
+        """For loop counters: the operators of NumPy's scalars are much faster than ufuncs."""
+        apply = _SCALAR_OPERATORS.get(name)
         if apply is None or any(x.rank or x.dtype != dtypes.I64 for x in operands):
             return None
         return lambda a, b: apply(a if type(a) is np.int64 else a[()], b[()])
@@ -93,13 +96,13 @@ def ufunc(
         f"np.{name}",
         kind=KernelKind.ELEMENTWISE,
         run=function,
-        type_rule=tensor_rule(type_rules.broadcast, lambda *operands: loop(*operands)[-1]),
+        type_rule=tensor_rule(type_rules.broadcast, lambda *operands: loop_dtypes(*operands)[-1]),
         arity=(function.nin, function.nin),
         work=_work(flops),
-        scalar_expr=promoting if scalar_expr else None,
+        scalar_expr=promoted_expr if scalar_expr else None,
         widens_float16=True,
-        in_place=into,
-        prepare=on_scalars,
+        in_place=in_place,
+        prepare=prepare_for_scalars,
         symbolic_operands=symbolic_operands,
         axis_map=axis_maps.elementwise,
         gradient=gradients.UFUNCS.get(name),
@@ -115,7 +118,7 @@ def _logical(op: str) -> ExprBuilder:
     return lambda a, b: a.cast(BOOL).apply(op, b.cast(BOOL))
 
 
-def _power(x: Expr, exponent: Expr) -> Expr:
+def _power_expr(x: Expr, exponent: Expr) -> Expr:
     if exponent.constant not in (1, 2, 3, 4):
         raise Unsupported("a native power needs a constant exponent of 1, 2, 3 or 4")
     result = x
@@ -124,8 +127,8 @@ def _power(x: Expr, exponent: Expr) -> Expr:
     return result
 
 
-def _floor_divide(x: Expr, divisor: Expr) -> Expr:
-    """Only a positive constant becomes a multiplication, and can never trap."""
+def _floor_divide_expr(x: Expr, divisor: Expr) -> Expr:
+    """Needs a positive constant divisor, which compiles to a multiplication and cannot trap."""
     if divisor.constant is None or not divisor.constant > 0:
         raise Unsupported("native floor division needs a positive constant divisor")
     quotient = x.apply("quotient", divisor)
@@ -133,89 +136,89 @@ def _floor_divide(x: Expr, divisor: Expr) -> Expr:
 
 
 def _shift(op: str) -> ExprBuilder:
-    def shifted(x: Expr, count: Expr) -> Expr:
+    def shift_expr(x: Expr, count: Expr) -> Expr:
         if count.constant not in range(8 * x.dtype.itemsize):
             raise Unsupported("a native shift needs a constant count below the dtype's width")
         return x.apply(op, count)
 
-    return shifted
+    return shift_expr
 
 
-def _sign(x: Expr) -> Expr:
+def _sign_expr(x: Expr) -> Expr:
     return (x > 0).where(x.like(1), (x < 0).where(-x.like(1), abs(x)))
 
 
-ADD = ufunc("add", operator.add, symbolic_operands=slice(None))
-ufunc("subtract", operator.sub, symbolic_operands=slice(None))
-MULTIPLY = ufunc("multiply", operator.mul, symbolic_operands=slice(None))
-ufunc("negative", operator.neg, symbolic_operands=slice(None))
-ufunc("divide", operator.truediv, 3)
-ufunc("reciprocal", lambda x: x.like(1) / x, 3)
-ufunc("power", _power, 60)
-ufunc("square", lambda x: x * x)
-ufunc("absolute", abs)
-ufunc("abs", abs)
-ufunc("sign", _sign)
-ufunc("sqrt", _primitive("sqrt"), 4)
-ufunc("maximum", Expr.maximum)
-ufunc("minimum", Expr.minimum)
-ufunc("exp", transcendental.exp, 18)
-ufunc("log", transcendental.log, 20)
-ufunc("tanh", transcendental.tanh, 30)
-ufunc("isnan", lambda x: x.apply("!=", x))
-ufunc("isinf", lambda x: abs(x.cast(dtypes.F64)).apply("==", math.inf))
-ufunc("isfinite", lambda x: abs(x.cast(dtypes.F64)) < math.inf)
-ufunc("logical_not", lambda x: x.apply("==", 0))
-ufunc("invert", lambda x: x.apply("xor", x.like(np.invert(x.dtype.type(0)))))
+ADD = _define_ufunc("add", operator.add, symbolic_operands=slice(None))
+_define_ufunc("subtract", operator.sub, symbolic_operands=slice(None))
+MULTIPLY = _define_ufunc("multiply", operator.mul, symbolic_operands=slice(None))
+_define_ufunc("negative", operator.neg, symbolic_operands=slice(None))
+_define_ufunc("divide", operator.truediv, 3)
+_define_ufunc("reciprocal", lambda x: x.like(1) / x, 3)
+_define_ufunc("power", _power_expr, 60)
+_define_ufunc("square", lambda x: x * x)
+_define_ufunc("absolute", abs)
+_define_ufunc("abs", abs)
+_define_ufunc("sign", _sign_expr)
+_define_ufunc("sqrt", _primitive("sqrt"), 4)
+_define_ufunc("maximum", Expr.maximum)
+_define_ufunc("minimum", Expr.minimum)
+_define_ufunc("exp", transcendental.exp, 18)
+_define_ufunc("log", transcendental.log, 20)
+_define_ufunc("tanh", transcendental.tanh, 30)
+_define_ufunc("isnan", lambda x: x.apply("!=", x))
+_define_ufunc("isinf", lambda x: abs(x.cast(dtypes.F64)).apply("==", math.inf))
+_define_ufunc("isfinite", lambda x: abs(x.cast(dtypes.F64)) < math.inf)
+_define_ufunc("logical_not", lambda x: x.apply("==", 0))
+_define_ufunc("invert", lambda x: x.apply("xor", x.like(np.invert(x.dtype.type(0)))))
 for _name in ("floor", "ceil", "rint", "trunc"):
-    ufunc(_name, _primitive(_name))
+    _define_ufunc(_name, _primitive(_name))
 for _name in ("and", "or", "xor"):
-    ufunc(f"logical_{_name}", _logical(_name))
-    ufunc(f"bitwise_{_name}", _primitive(_name))
+    _define_ufunc(f"logical_{_name}", _logical(_name))
+    _define_ufunc(f"bitwise_{_name}", _primitive(_name))
 for _name, _op in {"less": "<", "greater": ">"}.items():
-    ufunc(_name, _primitive(_op))
-    ufunc(f"{_name}_equal", _primitive(f"{_op}="))
-ufunc("equal", _primitive("=="))
-ufunc("not_equal", _primitive("!="))
+    _define_ufunc(_name, _primitive(_op))
+    _define_ufunc(f"{_name}_equal", _primitive(f"{_op}="))
+_define_ufunc("equal", _primitive("=="))
+_define_ufunc("not_equal", _primitive("!="))
 for _name in ("sin", "cos", "tan", "expm1", "log1p", "log2", "log10"):
-    ufunc(_name, getattr(transcendental, _name), 25 if _name in ("sin", "cos") else 45)
+    _define_ufunc(_name, getattr(transcendental, _name), 25 if _name in ("sin", "cos") else 45)
 for _name in ("sinh", "cosh", "arctan", "arcsinh", "arctanh", "cbrt"):
-    ufunc(_name, flops=130)
+    _define_ufunc(_name, flops=130)
 for _name in ("arcsin", "arccos", "arccosh", "exp2", "spacing"):
-    ufunc(_name, flops=70)
-FLOOR_DIVIDE = ufunc("floor_divide", _floor_divide, 60)
-ufunc("remainder", lambda x, divisor: x - _floor_divide(x, divisor) * divisor, 60)
+    _define_ufunc(_name, flops=70)
+FLOOR_DIVIDE = _define_ufunc("floor_divide", _floor_divide_expr, 60)
+_define_ufunc("remainder", lambda x, divisor: x - _floor_divide_expr(x, divisor) * divisor, 60)
 for _name in ("fmod", "heaviside", "nextafter"):
-    ufunc(_name, flops=60)
+    _define_ufunc(_name, flops=60)
 for _name in ("arctan2", "hypot", "logaddexp", "logaddexp2", "float_power"):
-    ufunc(_name, flops=150)
+    _define_ufunc(_name, flops=150)
 for _name in ("gcd", "lcm"):
-    ufunc(_name, flops=150, examples=[example(*_INTEGERS)])
+    _define_ufunc(_name, flops=150, examples=[example(*_INTEGERS)])
 for _name, _op in {"left_shift": "shl", "right_shift": "shr"}.items():
-    ufunc(_name, _shift(_op), examples=[example(*_INTEGERS)])
-ufunc("ldexp", flops=40, examples=[example((2, 3), _INTEGERS[1])])
-ufunc("bitwise_count", flops=5)
-ufunc("positive", lambda x: x)
-ufunc("conjugate", lambda x: x)
-ufunc("fabs", abs, 8)
-ufunc("copysign", _primitive("copysign"), 5)
-ufunc("signbit", lambda x: x.like(1).apply("copysign", x) < 0)
-ufunc("fmax", lambda a, b: ((a > b) | b.apply("!=", b)).where(a, b))
-ufunc("fmin", lambda a, b: ((a < b) | b.apply("!=", b)).where(a, b))
-ufunc("deg2rad", lambda x: x * (x.dtype.type(math.pi) / 180), 10)
-ufunc("rad2deg", lambda x: x * (180 / x.dtype.type(math.pi)), 10)
+    _define_ufunc(_name, _shift(_op), examples=[example(*_INTEGERS)])
+_define_ufunc("ldexp", flops=40, examples=[example((2, 3), _INTEGERS[1])])
+_define_ufunc("bitwise_count", flops=5)
+_define_ufunc("positive", lambda x: x)
+_define_ufunc("conjugate", lambda x: x)
+_define_ufunc("fabs", abs, 8)
+_define_ufunc("copysign", _primitive("copysign"), 5)
+_define_ufunc("signbit", lambda x: x.like(1).apply("copysign", x) < 0)
+_define_ufunc("fmax", lambda a, b: ((a > b) | b.apply("!=", b)).where(a, b))
+_define_ufunc("fmin", lambda a, b: ((a < b) | b.apply("!=", b)).where(a, b))
+_define_ufunc("deg2rad", lambda x: x * (x.dtype.type(math.pi) / 180), 10)
+_define_ufunc("rad2deg", lambda x: x * (180 / x.dtype.type(math.pi)), 10)
 
 
-def _two_results(function: np.ufunc, *parts: str) -> None:
-    """A kernel has one result, so `part` says which of the ufunc's."""
+def _define_two_result_ufunc(function: np.ufunc, *parts: str) -> None:
+    """A kernel has one result, so its attribute `part` selects one of the ufunc's two."""
 
     def dtype(x: DType, part: str) -> DType:
         try:
-            return function.resolve_dtypes((*type_rules.numeric(x), None, None))[
+            return function.resolve_dtypes((*type_rules.require_numeric(x), None, None))[
                 1 + parts.index(part)
             ]
         except TypeError:
-            raise RuleError(f"is not defined for {type_rules.listed([x])}") from None
+            raise RuleError(f"is not defined for {type_rules.format_dtypes([x])}") from None
 
     define(
         f"np.{function.__name__}",
@@ -230,8 +233,8 @@ def _two_results(function: np.ufunc, *parts: str) -> None:
     )
 
 
-_two_results(np.frexp, "mantissa", "exponent")
-_two_results(np.modf, "fraction", "whole")
+_define_two_result_ufunc(np.frexp, "mantissa", "exponent")
+_define_two_result_ufunc(np.modf, "fraction", "whole")
 
 for _name in ("real", "imag"):
     define(
@@ -239,7 +242,7 @@ for _name in ("real", "imag"):
         kind=KernelKind.ELEMENTWISE,
         run=operator.attrgetter(_name),
         type_rule=tensor_rule(
-            type_rules.same_shape, lambda x: dtypes.real_part(*type_rules.numeric(x))
+            type_rules.same_shape, lambda x: dtypes.real_part(*type_rules.require_numeric(x))
         ),
         work=free,
         aliases=True,
@@ -249,9 +252,9 @@ for _name in ("real", "imag"):
     )
 
 
-def _strings(*operands: DType) -> DType:
+def _string_dtype(*operands: DType) -> DType:
     if set(operands) != {STRING}:
-        raise RuleError(f"needs strings, got {type_rules.listed(operands)}")
+        raise RuleError(f"needs strings, got {type_rules.format_dtypes(operands)}")
     return STRING
 
 
@@ -259,7 +262,7 @@ define(
     "np.strings.add",
     kind=KernelKind.ELEMENTWISE,
     run=lambda a, b: np.asarray(np.add(a, b), object),
-    type_rule=tensor_rule(type_rules.broadcast, _strings),
+    type_rule=tensor_rule(type_rules.broadcast, _string_dtype),
     arity=(2, 2),
     work=per_result(400),
     axis_map=axis_maps.elementwise,
@@ -268,24 +271,26 @@ define(
 
 
 def _where_expr(condition: Expr, yes: Expr, no: Expr) -> Expr:
-    dtype = type_rules.promoted(yes.dtype, no.dtype)
+    dtype = type_rules.promote(yes.dtype, no.dtype)
     return condition.where(yes.cast(dtype), no.cast(dtype))
+
+
+def _where_identity(condition: Array | None, *choices: Array | None) -> int | None:
+    if condition is None or condition.ndim:
+        return None
+    return 1 if condition else 2
 
 
 define(
     "np.where",
     kind=KernelKind.ELEMENTWISE,
     run=np.where,
-    type_rule=tensor_rule(
-        type_rules.broadcast, lambda condition, *both: type_rules.promoted(*both)
-    ),
+    type_rule=tensor_rule(type_rules.broadcast, lambda condition, *both: type_rules.promote(*both)),
     arity=(3, 3),
     work=per_result(5),
     scalar_expr=_where_expr,
     widens_float16=True,
-    identity_operand=lambda choice, *_: (
-        None if choice is None or choice.ndim else 1 if choice else 2
-    ),
+    identity_operand=_where_identity,
     axis_map=axis_maps.elementwise,
     gradient=gradients.WHERE,
     examples=[example(np.array([True, False, True]), (2, 1), (3,))],
@@ -293,20 +298,20 @@ define(
 
 
 def _clip_expr(*operands: Expr) -> Expr:
-    dtype = type_rules.promoted(*(x.dtype for x in operands))
+    dtype = type_rules.promote(*(x.dtype for x in operands))
     x, low, high = (x.cast(dtype) for x in operands)
     return x.maximum(low).minimum(high)
 
 
 def _clip(*operands: Array) -> Any:
-    dtype = type_rules.promoted(*(x.dtype for x in operands))
+    dtype = type_rules.promote(*(x.dtype for x in operands))
     return np.minimum(np.maximum(*operands[:2], dtype=dtype), operands[2], dtype=dtype)
 
 
 def _prepare_clip(*operands: TensorType) -> Callable[..., Any] | None:
     x, low, high = operands
-    plain = x.rank and x.dtype == low.dtype == high.dtype and x.dtype.kind in "iuf"
-    return np.ndarray.clip if plain and not dtypes.is_extension(x.dtype) else None
+    has_fast_path = x.rank and x.dtype == low.dtype == high.dtype and x.dtype.kind in "iuf"
+    return np.ndarray.clip if has_fast_path and not dtypes.is_extension(x.dtype) else None
 
 
 define(
@@ -314,7 +319,8 @@ define(
     kind=KernelKind.ELEMENTWISE,
     run=_clip,
     type_rule=tensor_rule(
-        type_rules.broadcast, lambda *each: type_rules.promoted(*type_rules.numeric(*each))
+        type_rules.broadcast,
+        lambda *operands: type_rules.promote(*type_rules.require_numeric(*operands)),
     ),
     arity=(3, 3),
     work=per_result(2),
@@ -335,17 +341,17 @@ def _truncate_divide(a: Array, b: Array) -> Any:
     return np.floor_divide(np.subtract(a, np.fmod(a, b)), b)
 
 
-def _one_number(a: DType, b: DType) -> DType:
+def _divide_dtype(a: DType, b: DType) -> DType:
     if a != b or a in (BOOL, STRING):
-        raise RuleError(f"needs numbers of one type, got {type_rules.listed([a, b])}")
+        raise RuleError(f"needs numbers of one type, got {type_rules.format_dtypes([a, b])}")
     return a
 
 
 TRUNCATING_DIVIDE = define(
-    "nn.divide",
+    "nn.divide",  # As in ONNX: integers keep their dtype, and round towards zero.
     kind=KernelKind.ELEMENTWISE,
     run=_truncate_divide,
-    type_rule=tensor_rule(type_rules.broadcast, _one_number),
+    type_rule=tensor_rule(type_rules.broadcast, _divide_dtype),
     arity=(2, 2),
     work=per_result(3),
     scalar_expr=operator.truediv,

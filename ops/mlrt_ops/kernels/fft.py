@@ -16,17 +16,17 @@ from mlrt_ops.core.work import per_result
 from mlrt_ops.gradients import fft as gradients
 
 
-def _transform(name: str) -> None:
+def _define_transform(name: str) -> None:
     def run(x: Array, n: Shape | None, axis: int, norm: str) -> Any:
         x = x.astype(dtypes.F32) if dtypes.is_extension(x.dtype) else x
         return getattr(np.fft, name)(
-            x, None if n is None else type_rules.single("n", n), axis, norm
+            x, None if n is None else type_rules.single_size("n", n), axis, norm
         )
 
     def shape(x: Shape, n: Shape | None, axis: int, norm: str) -> Shape:
         axis = type_rules.normalize_axis(axis, len(x))
-        usual = 2 * (x[axis] - 1) if name == "irfft" else x[axis]
-        size = usual if n is None else type_rules.single("n", n)
+        default_size = 2 * (x[axis] - 1) if name == "irfft" else x[axis]
+        size = default_size if n is None else type_rules.single_size("n", n)
         if isinstance(size, int) and size < 1:
             raise RuleError(f"cannot transform {size} points")
         if name == "rfft":
@@ -38,7 +38,7 @@ def _transform(name: str) -> None:
         kind=KernelKind.LINEAR_ALGEBRA,
         run=run,
         type_rule=tensor_rule(
-            shape, lambda x, **_: type_rules.probed(lambda x: run(x, (2,), 0, "backward"), x)
+            shape, lambda x, **_: type_rules.probe_dtype(lambda x: run(x, (2,), 0, "backward"), x)
         ),
         attributes={
             "n": SIZES(None),
@@ -53,4 +53,4 @@ def _transform(name: str) -> None:
 
 
 for _name in ("fft", "ifft", "rfft", "irfft"):
-    _transform(_name)
+    _define_transform(_name)

@@ -28,10 +28,10 @@ _ROWS = np.array([[2, 0, -1], [0, 0, 1]])
 
 
 def _take(x: Array, indices: Array, axis: int | None) -> Array:
-    type_rules.indexed(x.dtype, indices.dtype)
-    shape = _taken(x.shape, indices.shape, axis)
+    type_rules.require_integer_indices(x.dtype, indices.dtype)
+    shape = _take_shape(x.shape, indices.shape, axis)
     if indices.size and (indices.dtype == np.uint64 or not x.size):
-        # NumPy would wrap the first, and checks nothing for the second.
+        # NumPy wraps large uint64 indices around, and checks no index into an empty array.
         size = x.size if axis is None else x.shape[axis]
         for index in (int(indices.min()), int(indices.max())):
             if not -size <= index < size:
@@ -40,13 +40,13 @@ def _take(x: Array, indices: Array, axis: int | None) -> Array:
 
 
 def _prepare_take(x: TensorType, indices: TensorType, axis: int | None) -> Any:
-    """Where nothing is left for `_take` to guard against."""
+    """NumPy's plain `take`, if the types rule out every case that `_take` guards against."""
     if not (indices.rank and indices.dtype.kind == "i" and dims.static_size(x.shape)):
         return None
     return lambda x, indices: x.take(indices, axis)
 
 
-def _taken(x: Shape, indices: Shape, axis: int | None) -> Shape:
+def _take_shape(x: Shape, indices: Shape, axis: int | None) -> Shape:
     if axis is None:
         return indices
     axis = type_rules.normalize_axis(axis, len(x))
@@ -72,7 +72,7 @@ define(
     kind=KernelKind.GATHER,
     run=_take,
     prepare=_prepare_take,
-    type_rule=tensor_rule(_taken, type_rules.indexed),
+    type_rule=tensor_rule(_take_shape, type_rules.require_integer_indices),
     arity=(2, 2),
     attributes={"axis": INT(None)},
     work=_take_work,
@@ -84,8 +84,8 @@ define(
 )
 
 
-def _along(x: Shape, indices: Shape, axis: int, broadcast: bool) -> Shape:
-    """The shape that is picked. Without `broadcast` it is that of the indices, as in ONNX."""
+def _along_axis_shape(x: Shape, indices: Shape, axis: int, broadcast: bool) -> Shape:
+    """The shape that the indices select. Without `broadcast` it is their own, as in ONNX."""
     if len(x) != len(indices):
         raise RuleError(f"indices of shape {list(indices)} do not have the rank of {list(x)}")
     axis = type_rules.normalize_axis(axis, len(x))
@@ -93,15 +93,16 @@ def _along(x: Shape, indices: Shape, axis: int, broadcast: bool) -> Shape:
 
 
 def _key_along(x: Array, indices: Array, axis: int, broadcast: bool) -> tuple[Array, ...]:
+    """The key that has `indices` for `axis`, and counts along every other axis."""
     rank = x.ndim
     if indices.ndim != rank or indices.dtype.kind == "b":
-        type_rules.indexed(x.dtype, indices.dtype)
-        _along(x.shape, indices.shape, axis, broadcast)
+        type_rules.require_integer_indices(x.dtype, indices.dtype)
+        _along_axis_shape(x.shape, indices.shape, axis, broadcast)
     key = [
         np.arange(size).reshape((size,) + (1,) * (rank - 1 - at))
         for at, size in enumerate(x.shape if broadcast else indices.shape)
     ]
-    key[axis] = index_expr.positions(indices)
+    key[axis] = index_expr.as_index_array(indices)
     return tuple(key)
 
 
@@ -113,7 +114,7 @@ define(
     "np.take_along_axis",
     kind=KernelKind.GATHER,
     run=lambda x, indices, axis, broadcast: x[_key_along(x, indices, axis, broadcast)],
-    type_rule=tensor_rule(_along, type_rules.indexed),
+    type_rule=tensor_rule(_along_axis_shape, type_rules.require_integer_indices),
     arity=(2, 2),
     attributes={"axis": INT(-1), "broadcast": BOOL(True)},
     work=lambda operands, result, _: Work(result.size * 40, traffic(result, result)),
@@ -123,15 +124,15 @@ define(
 )
 
 
-def _put_along(x: Array, indices: Array, values: Array, combine: str, **along: Any) -> Array:
-    return write(np.array(x), _key_along(x, indices, **along), values, combine)
+def _put_along(x: Array, indices: Array, values: Array, combine: str, **attributes: Any) -> Array:
+    return write(np.array(x), _key_along(x, indices, **attributes), values, combine)
 
 
-def _put_along_into(position: int, *types: TensorType, combine: str, **along: Any) -> Any:
+def _put_along_in_place(position: int, *types: TensorType, combine: str, **attributes: Any) -> Any:
     def run(x: Array, indices: Array, values: Array) -> Array:
         return write(
             x,
-            _key_along(x, copy_if_overlapping(x, indices), **along),
+            _key_along(x, copy_if_overlapping(x, indices), **attributes),
             copy_if_overlapping(x, values),
             combine,
         )
@@ -139,13 +140,13 @@ def _put_along_into(position: int, *types: TensorType, combine: str, **along: An
     return None if position else run
 
 
-def _put_shape(x: Shape, indices: Shape, values: Shape, combine: str, **along: Any) -> Shape:
-    check_values_fit(values, _along(x, indices, **along))
+def _put_shape(x: Shape, indices: Shape, values: Shape, combine: str, **attributes: Any) -> Shape:
+    check_values_fit(values, _along_axis_shape(x, indices, **attributes))
     return x
 
 
-def _put_dtype(x: DType, indices: DType, values: DType, combine: str, **along: Any) -> DType:
-    return written_dtype(type_rules.indexed(x, indices), values, combine)
+def _put_dtype(x: DType, indices: DType, values: DType, combine: str, **attributes: Any) -> DType:
+    return written_dtype(type_rules.require_integer_indices(x, indices), values, combine)
 
 
 def _put_along_axis_map(use: KernelUse) -> list[AxisMap]:
@@ -163,7 +164,7 @@ define(
     "np.put_along_axis",
     kind=KernelKind.SCATTER,
     run=_put_along,
-    in_place=_put_along_into,
+    in_place=_put_along_in_place,
     type_rule=tensor_rule(_put_shape, _put_dtype),
     arity=(3, 3),
     attributes={"axis": INT(-1), "broadcast": BOOL(True), "combine": COMBINE},

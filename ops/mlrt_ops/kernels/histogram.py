@@ -12,16 +12,16 @@ from mlrt_ops.core.types import RuleError
 from mlrt_ops.core.work import per_operand, per_operand_read
 from mlrt_ops.gradients import reduction as gradients
 
-_COUNTED = 1 << 17  # From this many float64s, working out each one's bin beats sorting them.
+_MIN_DIRECT_BINNING = 1 << 17  # From this many float64s, computing bins beats sorting.
 _EDGES = np.array([-1.0, 0.0, 0.25, 2.0])
 
 
-def _binned(x: Shape, edges: Shape, *weights: Shape) -> Shape:
+def _histogram_shape(x: Shape, edges: Shape, *weights: Shape) -> Shape:
     type_rules.require_vectors(x, edges, *weights)
     return (UNKNOWN if edges[0] == 0 else edges[0] - 1,)
 
 
-def _are_even(edges: Array) -> bool:
+def _are_evenly_spaced(edges: Array) -> bool:
     even = np.linspace(edges[0], edges[-1], edges.size)
     return bool(edges.size > 1 and (even[1:] > even[:-1]).all() and (even == edges).all())
 
@@ -31,16 +31,22 @@ def _histogram(x: Array, edges: Array, *weights: Array) -> Array:
         raise RuleError("needs at least one edge")
     x = x.astype(np.uint8) if x.dtype == dtypes.BOOL else x  # NumPy would, with a warning.
     weight = weights[0] if weights else None
-    if x.size >= _COUNTED and x.dtype == edges.dtype == dtypes.F64 and _are_even(edges):
+    if (
+        x.size >= _MIN_DIRECT_BINNING
+        and x.dtype == edges.dtype == dtypes.F64
+        and _are_evenly_spaced(edges)
+    ):
         return np.histogram(x, edges.size - 1, (edges[0], edges[-1]), weights=weight)[0]
     return np.histogram(x, edges, weights=weight)[0]
 
 
 define(
-    "np.histogram",  # Of values, the edges of the bins, and perhaps weights.
+    "np.histogram",  # Takes values, the edges of the bins, and optional weights.
     kind=KernelKind.REDUCTION,
     run=_histogram,
-    type_rule=tensor_rule(_binned, lambda *each: type_rules.probed(_histogram, *each)),
+    type_rule=tensor_rule(
+        _histogram_shape, lambda *operands: type_rules.probe_dtype(_histogram, *operands)
+    ),
     arity=(2, 3),
     work=per_operand(50),
     gradient=gradients.HISTOGRAM,
@@ -49,7 +55,9 @@ define(
 
 
 def _bincount(x: Array, *weights: Array) -> Array:
-    counts = np.bincount(index_expr.positions(x), *(w.astype(F64, copy=False) for w in weights))
+    counts = np.bincount(
+        index_expr.as_index_array(x), *(w.astype(F64, copy=False) for w in weights)
+    )
     return counts.astype(F64, copy=False) if weights else counts
 
 
@@ -61,8 +69,8 @@ def _bincount_shape(x: Shape, *weights: Shape) -> Shape:
 
 def _bincount_dtype(x: DType, *weights: DType) -> DType:
     if any(w.kind in "cO" for w in weights):
-        raise RuleError(f"weights must be real, got {type_rules.listed(weights)}")
-    return type_rules.indexed(F64 if weights else I64, x)
+        raise RuleError(f"weights must be real, got {type_rules.format_dtypes(weights)}")
+    return type_rules.require_integer_indices(F64 if weights else I64, x)
 
 
 define(

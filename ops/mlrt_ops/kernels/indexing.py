@@ -1,7 +1,8 @@
-"""Reads and writes through indices. A write gives a changed copy.
+"""Reads and writes through NumPy's index expressions. A write returns a changed copy.
 
 `np.getitem(x, operands...) {key}` is `x[key]`, and `np.setitem(x, values, operands...) {key}` is
-`x[key] = values`; `keys` has the syntax. With `combine`, repeated indices all count.
+`x[key] = values`. `core.index_expr` has the syntax of `key`. With `combine`, a write accumulates as
+`ufunc.at` does, so an index that repeats counts each time.
 """
 
 from __future__ import annotations
@@ -33,38 +34,40 @@ COMBINERS: dict[str, np.ufunc] = {
     "xor": np.bitwise_xor,
 }
 COMBINE = one_of("set", *COMBINERS)
-_overlap = np.may_share_memory
+_may_overlap = np.may_share_memory
 _ROWS = np.array([[2, 0, -1], [0, 0, 1]])
 
 
 def _check_count(key: str, indices: Sequence[Type]) -> None:
-    if (count := index_expr.holes(index_expr.parse(key))) != len(indices):
+    if (count := index_expr.count_holes(index_expr.parse(key))) != len(indices):
         raise RuleError(f"key {key!r} needs {count} index operands, got {len(indices)}")
 
 
 def _getitem_rule(operands: Sequence[Type], attributes: Attributes) -> tuple[Type, ...]:
     indices: Any = operands[1:]
     _check_count(attributes["key"], indices)
-    rule = tensor_rule(lambda x, *_, key: index_expr.selected(x, key, indices))
+    rule = tensor_rule(lambda x, *_, key: index_expr.selection_shape(x, key, indices))
     return rule(operands, attributes)
 
 
-def _moved(x: TensorType, key: str, indices: Sequence[TensorType]) -> Dim:
-    """How many elements the key selects. For a mask, the most that it can."""
-    count = dims.product(index_expr.selected(x.shape, key, indices))
+def _selected_count(x: TensorType, key: str, indices: Sequence[TensorType]) -> Dim:
+    """The number of elements that the key selects. For a mask, the most that it can select."""
+    count = dims.product(index_expr.selection_shape(x.shape, key, indices))
     return x.size if count is dims.UNKNOWN else count
 
 
-def _getitem_work(operands: Sequence[TensorType], result: TensorType, given: Attributes) -> Work:
+def _getitem_work(
+    operands: Sequence[TensorType], result: TensorType, attributes: Attributes
+) -> Work:
     x, *indices = operands
     if not any(index.rank for index in indices):
         return Work()
     lookups = dims.total(index.size for index in indices)
-    return Work(lookups * 20, _moved(x, given["key"], indices) * x.dtype.itemsize * 2)
+    return Work(lookups * 20, _selected_count(x, attributes["key"], indices) * x.dtype.itemsize * 2)
 
 
-def _filler(x: TensorType, key: str, indices: Sequence[TensorType]) -> Callable[..., Any]:
-    """As `keys.filler`, but where it is safe without the `...` that NumPy's fast loops refuse."""
+def _fast_key_builder(x: TensorType, key: str, indices: Sequence[TensorType]) -> Callable[..., Any]:
+    """Like `index_expr.filler`, but omits the `...` where that is safe, for NumPy's fast loops."""
     parts = index_expr.parse(key)
     if x.dtype == dtypes.STRING or not all(i.rank and i.dtype.kind in "ib" for i in indices):
         return index_expr.filler(key)
@@ -78,7 +81,7 @@ def _prepare_getitem(x: TensorType, *indices: TensorType, key: str) -> Callable[
         return None
     if not indices:
         return operator.itemgetter(index_expr.filler(key)(()))
-    fill = _filler(x, key, indices)
+    fill = _fast_key_builder(x, key, indices)
     if fill is tuple and len(indices) == 1:
         return operator.getitem
     return lambda x, *indices: x[fill(indices)]
@@ -109,7 +112,9 @@ def _selection_axis_maps(use: KernelUse, first_index: int) -> list[AxisMap]:
         return [[None] * use.rank, *index_maps]
     # From the position of an index array in the key to its position in `indices`.
     arrays = {
-        at: index_expr.holes(key[:at]) for at, part in enumerate(key) if part == index_expr.HOLE
+        at: index_expr.count_holes(key[:at])
+        for at, part in enumerate(key)
+        if part == index_expr.HOLE
     }
     index_rank = max((indices[index].rank for index in arrays.values()), default=0)
     index_position = _index_axes_position(key)
@@ -162,37 +167,43 @@ GETITEM = define(
 
 
 def _is_basic(key: Any) -> bool:
+    """Whether `key` has no index arrays, so that `x[key]` is a view."""
     return not any(isinstance(part, np.ndarray | np.generic) for part in key)
 
 
 def write(x: Array, key: Any, values: Array, combine: str) -> Array:
+    """Set `x[key]` to `values`, or combine the two, in place. Returns `x`."""
     if combine == "set":
         x[key] = values
     elif _is_basic(key) and np.ndim(part := x[key]) >= max(1, values.ndim):
-        COMBINERS[combine](part, values, out=part)  # No place repeats, and `at` is slow.
+        COMBINERS[combine](
+            part, values, out=part
+        )  # No element is selected twice, and `at` is slow.
     else:
         COMBINERS[combine].at(x, key, values)
     return x
 
 
 def copy_if_overlapping(x: Array, other: Array) -> Array:
-    """`other`, safe from writes to `x`. NumPy sees to that for only some kinds of key."""
-    return other.copy() if other is x or (other.base is not None and _overlap(x, other)) else other
+    """`other`, or a copy if writing to `x` could change it. NumPy copies for only some keys."""
+    return (
+        other.copy() if other is x or (other.base is not None and _may_overlap(x, other)) else other
+    )
 
 
 def _setitem(x: Array, values: Array, *indices: Array, key: str, combine: str) -> Array:
     filled = index_expr.filler(key)(indices)
     # NumPy's fast loops take no `...`, but without one an array of strings would be nested.
-    plain = filled[-1] is ... and x.dtype.kind != "O"
-    return write(np.array(x), filled[:-1] if plain else filled, values, combine)
+    can_drop_ellipsis = filled[-1] is ... and x.dtype.kind != "O"
+    return write(np.array(x), filled[:-1] if can_drop_ellipsis else filled, values, combine)
 
 
-def _setitem_into(
+def _setitem_in_place(
     position: int, x: TensorType, values: TensorType, *indices: TensorType, key: str, combine: str
 ) -> Callable[..., Any] | None:
     if position:
         return None
-    fill = _filler(x, key, indices)
+    fill = _fast_key_builder(x, key, indices)
     fixed = None if indices else fill(())
 
     def assign(x: Array, values: Array) -> Array:
@@ -213,20 +224,22 @@ def _setitem_into(
 
 
 def written_dtype(x: DType, values: DType, combine: str) -> DType:
+    """The dtype rule of a write of `values` into `x`."""
     if x != values:
         raise RuleError(
-            f"the target and the values need one type, got {type_rules.listed([x, values])}"
+            f"the target and the values need one type, got {type_rules.format_dtypes([x, values])}"
         )
     if combine != "set":
-        type_rules.probed(COMBINERS[combine], x, x)
+        type_rules.probe_dtype(COMBINERS[combine], x, x)
     return x
 
 
-def check_values_fit(values: Shape, place: Shape) -> None:
-    extra = max(0, len(values) - len(place))
-    pairs = zip(reversed(values), reversed((1,) * extra + place), strict=False)
-    if any(dims.differ(given, 1) and dims.differ(given, room) for given, room in pairs):
-        raise RuleError(f"cannot write values of shape {list(values)} into shape {list(place)}")
+def check_values_fit(values: Shape, target: Shape) -> None:
+    """Raise `RuleError` unless shape `values` broadcasts to `target`, ignoring leading 1s."""
+    extra = max(0, len(values) - len(target))
+    pairs = zip(reversed(values), reversed((1,) * extra + target), strict=False)
+    if any(dims.differ(size, 1) and dims.differ(size, target_size) for size, target_size in pairs):
+        raise RuleError(f"cannot write values of shape {list(values)} into shape {list(target)}")
 
 
 def _setitem_rule(operands: Sequence[Type], attributes: Attributes) -> tuple[Type, ...]:
@@ -234,7 +247,7 @@ def _setitem_rule(operands: Sequence[Type], attributes: Attributes) -> tuple[Typ
     _check_count(attributes["key"], indices)
 
     def shape(x: Shape, values: Shape, *_: Shape, key: str, combine: str) -> Shape:
-        check_values_fit(values, index_expr.selected(x, key, indices))
+        check_values_fit(values, index_expr.selection_shape(x, key, indices))
         return x
 
     rule = tensor_rule(shape, lambda x, values, *_, key, combine: written_dtype(x, values, combine))
@@ -242,16 +255,21 @@ def _setitem_rule(operands: Sequence[Type], attributes: Attributes) -> tuple[Typ
     return (result if isinstance(result, TensorType) else types.map_dims(operands[0], lambda d: d),)
 
 
-def _setitem_work(operands: Sequence[TensorType], result: TensorType, given: Attributes) -> Work:
+def _setitem_work(
+    operands: Sequence[TensorType], result: TensorType, attributes: Attributes
+) -> Work:
     x, _, *indices = operands
-    each = 60 if given["combine"] != "set" else 20 if any(i.rank for i in indices) else 1
-    return Work(_moved(x, given["key"], indices) * each, traffic(x, x))
+    if attributes["combine"] != "set":
+        flops = 60
+    else:
+        flops = 20 if any(index.rank for index in indices) else 1
+    return Work(_selected_count(x, attributes["key"], indices) * flops, traffic(x, x))
 
 
 def _setitem_axis_map(use: KernelUse) -> list[AxisMap]:
     """Map each operand into `x[key]`, and from there back into `x`."""
     x, values, *indices = use.operands
-    selection_rank = len(index_expr.selected(x.shape, use.attributes["key"], indices))
+    selection_rank = len(index_expr.selection_shape(x.shape, use.attributes["key"], indices))
     x_map, *index_maps = _selection_axis_maps(use, 2)
     inverse: dict[int | None, int] = {
         to: axis for axis, to in enumerate(x_map) if to is not None and x_map.count(to) == 1
@@ -264,7 +282,7 @@ define(
     "np.setitem",
     kind=KernelKind.SCATTER,
     run=_setitem,
-    in_place=_setitem_into,
+    in_place=_setitem_in_place,
     type_rule=_setitem_rule,
     arity=(2, None),
     attributes={"key": STRING, "combine": COMBINE},

@@ -18,38 +18,44 @@ from mlrt_ops.core.types import RuleError, TensorType
 from mlrt_ops.core.work import free
 from mlrt_ops.gradients import layout as gradients
 
-_FIRST = slice(1)
-
 
 def _reshape(x: Array, shape: tuple[int, ...], copy_zeros: bool) -> Array:
     if min(shape, default=1) < 1:  # NumPy would take any negative size as -1.
-        shape = _reshaped(x.shape, shape, copy_zeros)  # type: ignore[assignment]
+        shape = _reshape_shape(x.shape, shape, copy_zeros)  # type: ignore[assignment]
     return x.reshape(shape)
 
 
-def _reshaped(x: Shape, shape: Shape, copy_zeros: bool) -> Shape:
+def _requested_sizes(x: Shape, shape: Shape, copy_zeros: bool) -> list[Dim]:
+    """`shape` with zeros copied from `x`, and UNKNOWN for a symbol that could be -1 or such a 0."""
+    # A symbol that turns out to be 0 would copy a size, unless that could only fail.
+    one_unsettled = sum(not (isinstance(dim, int) and dim > 0) for dim in shape) == 1
+    zero_is_literal = not copy_zeros or (
+        one_unsettled and dims.same(dims.product(x), dims.product(shape))
+    )
+    sizes: list[Dim] = []
+    for index, dim in enumerate(shape):
+        if isinstance(dim, int):
+            sizes.append(x[index] if copy_zeros and dim == 0 else dim)
+        elif dims.nonnegative(dim) and (zero_is_literal or x[index : index + 1] == (dim,)):
+            sizes.append(dim)
+        else:
+            sizes.append(UNKNOWN)
+    return sizes
+
+
+def _reshape_shape(x: Shape, shape: Shape, copy_zeros: bool) -> Shape:
+    """One size may be -1, and is then inferred. With `copy_zeros`, 0 copies a size, as in ONNX."""
     problem = f"cannot reshape {list(x)} to {list(shape)}"
     if shape.count(-1) > 1 or any(isinstance(dim, int) and dim < -1 for dim in shape):
         raise RuleError(f"{problem}: only one size may be negative, and it must be -1")
     if copy_zeros and 0 in shape[len(x) :]:
         raise RuleError(f"{problem}: a 0 has no dimension to copy")
-    size = dims.product(x)
-    # A symbol that turns out to be 0 would copy a size, unless that could only fail.
-    lone = sum(not (isinstance(dim, int) and dim > 0) for dim in shape) == 1
-    trusted = not copy_zeros or (lone and dims.same(size, dims.product(shape)))
-    result: list[Dim] = []
-    for index, dim in enumerate(shape):
-        if isinstance(dim, int):
-            result.append(x[index] if copy_zeros and dim == 0 else dim)
-        elif dims.nonnegative(dim) and (trusted or x[index : index + 1] == (dim,)):
-            result.append(dim)
-        else:
-            result.append(UNKNOWN)
+    size, result = dims.product(x), _requested_sizes(x, shape, copy_zeros)
     if -1 in result:
-        rest = dims.product(dim for dim in result if dim != -1)
-        missing = dims.exact_quotient(size, rest)
-        if missing is UNKNOWN and isinstance(size, int) and isinstance(rest, int):
-            raise RuleError(f"{problem}: {size} elements do not divide by {rest}")
+        others = dims.product(dim for dim in result if dim != -1)
+        missing = dims.exact_quotient(size, others)
+        if missing is UNKNOWN and isinstance(size, int) and isinstance(others, int):
+            raise RuleError(f"{problem}: {size} elements do not divide by {others}")
         result[result.index(-1)] = missing
     elif dims.differ(size, dims.product(result)):
         raise RuleError(f"{problem}: {size} elements are not {dims.product(result)}")
@@ -60,10 +66,12 @@ def _prepare_reshape(x: TensorType, shape: Shape, copy_zeros: bool) -> Callable[
     return None if 0 in shape else operator.methodcaller("reshape", shape)
 
 
-def _prepare_expand(x: TensorType, axis: Shape) -> Callable[..., Any]:
+def _prepare_expand_dims(x: TensorType, axis: Shape) -> Callable[..., Any]:
     rank = x.rank + len(axis)
-    new = type_rules.normalize_axes(axis, rank) or ()
-    return operator.itemgetter((*(None if at in new else slice(None) for at in range(rank)), ...))
+    new_axes = type_rules.normalize_axes(axis, rank) or ()
+    return operator.itemgetter(
+        (*(None if at in new_axes else slice(None) for at in range(rank)), ...)
+    )
 
 
 RESHAPE = define(
@@ -72,11 +80,11 @@ RESHAPE = define(
     run=_reshape,
     prepare=_prepare_reshape,
     identity_operand=lambda x, *shape: None if shape else 0,
-    type_rule=tensor_rule(_reshaped),
+    type_rule=tensor_rule(_reshape_shape),
     attributes={"shape": SIZES, "copy_zeros": BOOL(False)},
     work=free,
     aliases=True,
-    symbolic_operands=_FIRST,
+    symbolic_operands=slice(1),
     reshapes=True,
     copies_elements=True,
     size_attribute="shape",
@@ -88,7 +96,7 @@ RESHAPE = define(
 )
 
 
-def _transposed(x: Shape, axes: tuple[int, ...] | None) -> Shape:
+def _transpose_shape(x: Shape, axes: tuple[int, ...] | None) -> Shape:
     if axes is None:
         return x[::-1]
     if len(axes) != len(x):
@@ -106,11 +114,11 @@ define(
     kind=KernelKind.VIEW,
     run=lambda x, axes: x.transpose(axes),
     prepare=lambda x, axes: operator.methodcaller("transpose", axes),
-    type_rule=tensor_rule(_transposed),
+    type_rule=tensor_rule(_transpose_shape),
     attributes={"axes": INTS(None)},
     work=free,
     aliases=True,
-    symbolic_operands=_FIRST,
+    symbolic_operands=slice(1),
     axis_map=_transpose_axis_map,
     copies_elements=True,
     gradient=gradients.TRANSPOSE,
@@ -118,7 +126,7 @@ define(
 )
 
 
-def _expanded(x: Shape, axis: Shape) -> Shape:
+def _expand_dims_shape(x: Shape, axis: Shape) -> Shape:
     rank = len(x) + len(axis)
     axes = type_rules.normalize_axes(axis, rank)
     if axes is None:
@@ -130,13 +138,13 @@ def _expanded(x: Shape, axis: Shape) -> Shape:
 define(
     "np.expand_dims",
     kind=KernelKind.VIEW,
-    run=lambda x, axis: x.reshape(_expanded(x.shape, axis)),
-    prepare=_prepare_expand,
-    type_rule=tensor_rule(_expanded),
+    run=lambda x, axis: x.reshape(_expand_dims_shape(x.shape, axis)),
+    prepare=_prepare_expand_dims,
+    type_rule=tensor_rule(_expand_dims_shape),
     attributes={"axis": SIZES},
     work=free,
     aliases=True,
-    symbolic_operands=_FIRST,
+    symbolic_operands=slice(1),
     reshapes=True,
     copies_elements=True,
     gradient=gradients.RESHAPE,
@@ -144,7 +152,7 @@ define(
 )
 
 
-def _squeezed(x: Shape, axis: Shape | None) -> Shape | None:
+def _squeeze_shape(x: Shape, axis: Shape | None) -> Shape | None:
     if axis is None:
         return None if dims.static_size(x) is None else tuple(dim for dim in x if dim != 1)
     axes = type_rules.normalize_axes(axis, len(x))
@@ -159,11 +167,11 @@ define(
     "np.squeeze",
     kind=KernelKind.VIEW,
     run=lambda x, axis: x.squeeze(axis),
-    type_rule=tensor_rule(_squeezed),
+    type_rule=tensor_rule(_squeeze_shape),
     attributes={"axis": SIZES(None)},
     work=free,
     aliases=True,
-    symbolic_operands=_FIRST,
+    symbolic_operands=slice(1),
     reshapes=True,
     copies_elements=True,
     gradient=gradients.RESHAPE,
@@ -171,9 +179,9 @@ define(
 )
 
 
-def _broadcast_to(x: Shape, shape: Shape) -> Shape:
-    whole = type_rules.broadcast(x, shape)
-    if len(whole) > len(shape) or any(map(dims.differ, whole, shape)):
+def _broadcast_to_shape(x: Shape, shape: Shape) -> Shape:
+    broadcast = type_rules.broadcast(x, shape)
+    if len(broadcast) > len(shape) or any(map(dims.differ, broadcast, shape)):
         raise RuleError(f"cannot broadcast shape {list(x)} to {list(shape)}")
     return shape
 
@@ -183,7 +191,7 @@ define(
     kind=KernelKind.VIEW,
     run=np.broadcast_to,
     identity_operand=lambda x, *shape: None if shape else 0,
-    type_rule=tensor_rule(_broadcast_to),
+    type_rule=tensor_rule(_broadcast_to_shape),
     attributes={"shape": SIZES},
     work=free,
     aliases=True,
@@ -197,8 +205,8 @@ define(
 
 
 def _expand(x: Array, shape: tuple[int, ...]) -> Array:
-    whole = np.broadcast_shapes(x.shape, shape)
-    return x if whole == x.shape else np.broadcast_to(x, whole)
+    broadcast = np.broadcast_shapes(x.shape, shape)
+    return x if broadcast == x.shape else np.broadcast_to(x, broadcast)
 
 
 define(

@@ -1,4 +1,4 @@
-"""Kernels on tensor lists. Lists are values: each kernel gives a new one."""
+"""Kernels on tensor lists. Lists are immutable: a kernel that changes one returns a new list."""
 
 from __future__ import annotations
 
@@ -28,17 +28,19 @@ def _element(type: Type) -> Type:
     return type.element
 
 
-def _tensors(type: Type) -> Type:
+def _tensor_element(type: Type) -> Type:
     if not types.is_tensor(element := _element(type)):
         raise RuleError(f"needs a list of tensors, got {type}")
     return element
 
 
-def _covering(a: Type, b: Type) -> Type:
-    """The most exact element type that takes in both. Lists nest where a gradient keeps the
-    values of a loop inside a loop."""
+def _common_element(a: Type, b: Type) -> Type:
+    """The most precise element type that includes `a` and `b`.
+
+    Lists nest where a gradient saves the values of a loop inside a loop.
+    """
     if isinstance(a, ListType) and isinstance(b, ListType):
-        return ListType(_covering(a.element, b.element))
+        return ListType(_common_element(a.element, b.element))
     for type in (a, b):
         if not types.is_tensor(type):
             raise RuleError(f"a list holds tensors, got {type}")
@@ -48,7 +50,7 @@ def _covering(a: Type, b: Type) -> Type:
     return types.anonymous(types.covering(a, b))
 
 
-def _position(type: Type) -> None:
+def _check_position(type: Type) -> None:
     dtype = types.dtype_of(type)
     scalar = not isinstance(type, TensorType) or type.rank == 0
     if type != TENSOR and (dtype is None or not dtypes.is_integer(dtype) or not scalar):
@@ -56,21 +58,21 @@ def _position(type: Type) -> None:
 
 
 def _new_rule(operands: Sequence[Type], attributes: Attributes) -> tuple[Type, ...]:
-    given = [*operands, *filter(None, [attributes["element"]])]
-    if not given:
+    element_types = [*operands, *filter(None, [attributes["element"]])]
+    if not element_types:
         raise RuleError("an empty list needs its type, such as {element = tensor<4xf32>}")
-    return (ListType(functools.reduce(_covering, given, given[0])),)
+    return (ListType(functools.reduce(_common_element, element_types, element_types[0])),)
 
 
 def _get_rule(operands: Sequence[Type], attributes: Attributes) -> tuple[Type, ...]:
-    _position(operands[1])
+    _check_position(operands[1])
     return (_element(operands[0]),)
 
 
 def _store_rule(operands: Sequence[Type], attributes: Attributes) -> tuple[Type, ...]:
     for position in operands[1:-1]:
-        _position(position)
-    return (ListType(_covering(_element(operands[0]), operands[-1])),)
+        _check_position(position)
+    return (ListType(_common_element(_element(operands[0]), operands[-1])),)
 
 
 def _set(items: TensorList, index: Any, item: Array) -> TensorList:
@@ -83,14 +85,14 @@ def _set(items: TensorList, index: Any, item: Array) -> TensorList:
 def _insert(items: TensorList, index: Any, item: Array) -> TensorList:
     if index == len(items):
         return items.append(item)
-    items[operator.index(index)]
+    items[operator.index(index)]  # Raises if it is out of range.
     changed = items.items()
     changed.insert(index, item)
     return TensorList(changed)
 
 
 def _erase(items: TensorList, index: Any) -> TensorList:
-    items[operator.index(index)]
+    items[operator.index(index)]  # Raises if it is out of range.
     if index in (-1, len(items) - 1):
         return items.without_last()
     changed = items.items()
@@ -99,7 +101,7 @@ def _erase(items: TensorList, index: Any) -> TensorList:
 
 
 def _split(x: Array, sizes: Array, axis: int) -> TensorList:
-    """One size is that of every part but the last. A vector gives the size of each."""
+    """A scalar `sizes` is the size of every part but the last. A vector has each size."""
     axis = type_rules.normalize_axis(axis, x.ndim)
     length = x.shape[axis]
     if sizes.ndim == 0 and sizes > 0:
@@ -113,12 +115,16 @@ def _split(x: Array, sizes: Array, axis: int) -> TensorList:
 
 
 def _split_rule(operands: Sequence[Type], attributes: Attributes) -> tuple[Type, ...]:
-    def part(x: Shape, sizes: Shape, axis: int) -> Shape:
+    def part_shape(x: Shape, sizes: Shape, axis: int) -> Shape:
         axis = type_rules.normalize_axis(axis, len(x))
         return (*x[:axis], UNKNOWN, *x[axis + 1 :])
 
     return (
-        ListType(types.anonymous(tensor_rule(part, type_rules.indexed)(operands, attributes)[0])),
+        ListType(
+            types.anonymous(
+                tensor_rule(part_shape, type_rules.require_integer_indices)(operands, attributes)[0]
+            )
+        ),
     )
 
 
@@ -128,21 +134,23 @@ def _length_rule(operands: Sequence[Type], attributes: Attributes) -> tuple[Type
 
 
 def _sizes_rule(operands: Sequence[Type], attributes: Attributes) -> tuple[Type, ...]:
-    _tensors(operands[0])
+    _tensor_element(operands[0])
     return (TensorType(dtypes.I64, (UNKNOWN,)),)
 
 
 def _unstack_rule(operands: Sequence[Type], attributes: Attributes) -> tuple[Type, ...]:
-    element = _tensors(ListType(_covering(operands[0], operands[0])))
+    element = _tensor_element(ListType(_common_element(operands[0], operands[0])))
     if isinstance(element, TensorType):
         type_rules.normalize_axis(0, element.rank)
         element = TensorType(element.dtype, element.shape[1:])
     return (ListType(element),)
 
 
-def _join(name: str, function: Any, adds_axis: bool) -> Kernel:
+def _define_join(name: str, function: Any, adds_axis: bool) -> Kernel:
+    """Define a kernel that joins a list's items with `function`: `np.stack` or `np.concatenate`."""
+
     def rule(operands: Sequence[Type], attributes: Attributes) -> tuple[Type, ...]:
-        element = _tensors(operands[0])
+        element = _tensor_element(operands[0])
         if not isinstance(element, TensorType):
             return (element,)
         axis = type_rules.normalize_axis(attributes["axis"], element.rank + adds_axis)
@@ -237,7 +245,7 @@ ERASE = define(
     "mlrt.list_erase",
     kind=KernelKind.LIST,
     run=_erase,
-    type_rule=lambda operands, given: (ListType(_get_rule(operands, given)[0]),),
+    type_rule=lambda operands, attributes: (ListType(_get_rule(operands, attributes)[0]),),
     arity=(2, 2),
     work=free,
     aliases=True,
@@ -267,7 +275,7 @@ LENGTH = define(
     examples=[example(_PAIR)],
 )
 define(
-    "mlrt.list_sizes",  # Of each item, along one axis.
+    "mlrt.list_sizes",  # The size of each item along `axis`.
     kind=KernelKind.LIST,
     run=lambda items, axis: np.array([item.shape[axis] for item in items.items()], dtypes.I64),
     type_rule=_sizes_rule,
@@ -284,5 +292,5 @@ UNSTACK = define(
     gradient=gradients.UNSTACK,
     examples=[example((3, 2))],
 )
-STACK = _join("mlrt.list_stack", np.stack, adds_axis=True)
-_join("mlrt.list_concatenate", np.concatenate, adds_axis=False)
+STACK = _define_join("mlrt.list_stack", np.stack, adds_axis=True)
+_define_join("mlrt.list_concatenate", np.concatenate, adds_axis=False)

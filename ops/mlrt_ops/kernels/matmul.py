@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Matrix multiplication through NumPy's BLAS, in tiles where threads can share it."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 from mlrt_ops.core import axis_maps, dims, dtypes, type_rules
 from mlrt_ops.core.attributes import Attributes
 from mlrt_ops.core.axis_maps import AxisMap, KernelUse
-from mlrt_ops.core.dims import Shape
+from mlrt_ops.core.dims import Shape, ceil_div
 from mlrt_ops.core.dtypes import F32, Array
 from mlrt_ops.core.kernel import KernelKind, define, example, tensor_rule
 from mlrt_ops.core.threads import Threads, check_cancelled
@@ -19,14 +19,19 @@ from mlrt_ops.core.work import Sweep, Work, traffic
 from mlrt_ops.gradients import matmul as gradients
 from mlrt_ops.host import blas
 
-_SPLIT_PRODUCTS = 1 << 24
-_SPLIT_ELEMENTS = 1 << 21  # Of a matrix that multiplies a vector.
-_TILE = 512
-# A call can be cancelled after this many products of a tile. NumPy has no BLAS for integers.
+_SPLIT_MULTIPLICATIONS = (
+    1 << 24
+)  # From this many multiplications, sharing a matmul among threads pays.
+_SPLIT_ELEMENTS = 1 << 21  # Likewise for the elements of a matrix that multiplies a vector.
+_TILE = (
+    512  # The longest side of a tile. BLAS packs the operands of each tile anew, so it is large.
+)
+# The multiplications between checks for cancellation. Integers have no BLAS, and are far slower.
 _STEP_PRODUCTS, _STEP_INTEGER_PRODUCTS = 1 << 31, 1 << 26
 
 
 def matmul(a: Array, b: Array) -> Any:
+    """`np.matmul` on one BLAS thread, keeping the operands' dtype even if that is narrow."""
     if a.dtype.itemsize < 4 and dtypes.is_float(a.dtype) and a.dtype == b.dtype:
         return matmul(a.astype(F32), b.astype(F32)).astype(a.dtype)  # NumPy has no fast loop.
     if a.itemsize == 1 and a.dtype == b.dtype and dtypes.is_extension(a.dtype):
@@ -50,65 +55,66 @@ def _shape(a: Shape, b: Shape) -> Shape:
 
 
 def _dtype(a: dtypes.DType, b: dtypes.DType) -> dtypes.DType:
-    type_rules.numeric(a, b)
+    type_rules.require_numeric(a, b)
     return a if a == b else np.matmul.resolve_dtypes((a, b, None))[-1]
 
 
 def _work(operands: Sequence[TensorType], result: TensorType, attributes: Attributes) -> Work:
-    # Only float32 runs at the full rate, and NumPy's integer product is a plain loop.
+    # Only float32 runs at the full rate, and NumPy's integer matmul is a plain loop.
     slowdown = 1 if result.dtype == F32 else 40 if result.dtype.kind in "iub" else 2
     flops = result.size * operands[0].shape[-1] * 2 * slowdown
     return Work(flops, traffic(*operands, result), "matrix")
 
 
 def shared_matmul(threads: Threads, a: Array, b: Array) -> Any:
-    """BLAS in tiles that idle workers can take, or None if the product is too small for that."""
+    """`a @ b` in tiles that idle workers can take, or None if it is too small for that."""
     if a.ndim < 2 or b.ndim < 1 or a.shape[-1] != b.shape[-2:][0]:
         return None
     if b.ndim == 1:
         large = a.size >= _SPLIT_ELEMENTS and a.ndim == 2
-        return _in_tiles(threads, a, b[:, None]).reshape(-1) if large else None
-    products = max(a.size * b.shape[-1], b.size * a.shape[-2])
-    return _in_tiles(threads, a, b) if products >= _SPLIT_PRODUCTS else None
+        return _tiled_matmul(threads, a, b[:, None]).reshape(-1) if large else None
+    multiplications = max(a.size * b.shape[-1], b.size * a.shape[-2])
+    return _tiled_matmul(threads, a, b) if multiplications >= _SPLIT_MULTIPLICATIONS else None
 
 
-def _cuts(size: int, parts: int) -> list[slice]:
-    step = -(-size // (parts * 16)) * 16 if size >= parts * 16 else -(-size // parts)
+def _split_range(size: int, parts: int) -> list[slice]:
+    """Split `range(size)` into about `parts` slices, at multiples of 16 if they are long enough."""
+    step = ceil_div(size, parts * 16) * 16 if size >= parts * 16 else ceil_div(size, parts)
     return [slice(start, start + step) for start in range(0, size, step)]
 
 
-def _in_tiles(threads: Threads, a: Array, b: Array) -> Array:
-    """BLAS on each tile of the result. The tiles follow from the shapes alone."""
+def _tiled_matmul(threads: Threads, a: Array, b: Array) -> Array:
+    """Call BLAS for each tile of the result. The tiles depend only on the shapes."""
     shape: Any = _shape(a.shape, b.shape)
     result = np.empty(shape, _dtype(a.dtype, b.dtype))
     *stack, height, width = shape
-    direct = result.dtype.itemsize >= 4 and not dtypes.is_extension(result.dtype)
-    # BLAS halves the work of a matrix times its own transpose, and so do we.
-    mirrored = not stack and a.T.__array_interface__ == b.__array_interface__
+    has_blas_dtype = result.dtype.itemsize >= 4 and not dtypes.is_extension(result.dtype)
+    # A matrix times its own transpose is symmetric, so only the upper tiles are computed.
+    is_symmetric = not stack and a.T.__array_interface__ == b.__array_interface__
     if stack and stack[0] > 1:
         a, b = (np.broadcast_to(x, (*stack, *x.shape[-2:])) for x in (a, b))
-        parts = min(stack[0], 2 + result.size * a.shape[-1] // _SPLIT_PRODUCTS)
-        tiles: list[Any] = [(part, part, part) for part in _cuts(stack[0], parts)]
+        parts = min(stack[0], 2 + result.size * a.shape[-1] // _SPLIT_MULTIPLICATIONS)
+        tiles: list[Any] = [(part, part, part) for part in _split_range(stack[0], parts)]
     else:
-        # Each tile packs its operands anew, so they are large; but two workers get one each.
-        down, across = -(-height // _TILE), -(-width // _TILE)
-        if down == across == 1 and not mirrored:
+        # Even a small result gets two tiles, so that two workers have one each.
+        down, across = ceil_div(height, _TILE), ceil_div(width, _TILE)
+        if down == across == 1 and not is_symmetric:
             down, across = (2, 1) if height >= width else (1, 2)
         tiles = [
             ((..., rows, slice(None)), (..., columns), (..., rows, columns))
-            for rows in _cuts(height, down)
-            for columns in _cuts(width, across)
-            if not mirrored or rows.start <= columns.start
+            for rows in _split_range(height, down)
+            for columns in _split_range(width, across)
+            if not is_symmetric or rows.start <= columns.start
         ]
 
     def multiply(index: int) -> None:
         left, right, tile = tiles[index]
-        if direct:
+        if has_blas_dtype:
             with blas.one_thread:
                 _in_steps(threads, a[left], b[right], result[tile])
         else:
             result[tile] = matmul(a[left], b[right])
-        if mirrored and tile[1] != tile[2]:
+        if is_symmetric and tile[1] != tile[2]:
             result.T[tile] = result[tile]
 
     threads.parallel_for(multiply, len(tiles))
@@ -116,9 +122,9 @@ def _in_tiles(threads: Threads, a: Array, b: Array) -> Array:
 
 
 def _in_steps(threads: Threads, a: Array, b: Array, out: Array) -> None:
-    """A deep product is summed in parts, so that a cancelled call need not wait for all of it."""
-    most = _STEP_PRODUCTS if out.dtype.kind in "fc" else _STEP_INTEGER_PRODUCTS
-    step = max(_TILE // 2, most // max(1, out.size))
+    """`a @ b` into `out`, in parts along the reduction axis, so that cancellation is prompt."""
+    limit = _STEP_PRODUCTS if out.dtype.kind in "fc" else _STEP_INTEGER_PRODUCTS
+    step = max(_TILE // 2, limit // max(1, out.size))
     np.matmul(a[..., :step], b[..., :step, :], out=out)
     for start in range(step, a.shape[-1], step):
         check_cancelled(threads.cancel_flag)

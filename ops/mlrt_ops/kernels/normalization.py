@@ -31,9 +31,11 @@ def _softmax_expr(x: Expr, axis: int) -> Expr:
     return powers * (x.like(1) / powers.apply("row_sum"))
 
 
-def _softmax_work(operands: Sequence[TensorType], result: TensorType, given: Attributes) -> Work:
-    native = given["axis"] in (-1, result.rank - 1)
-    return per_result(12 if native else 5 * result.dtype.itemsize)(operands, result, given)
+def _softmax_work(
+    operands: Sequence[TensorType], result: TensorType, attributes: Attributes
+) -> Work:
+    is_native = attributes["axis"] in (-1, result.rank - 1)
+    return per_result(12 if is_native else 5 * result.dtype.itemsize)(operands, result, attributes)
 
 
 def _softmax_shape(x: Shape, axis: int) -> Shape:
@@ -58,8 +60,8 @@ def _layer_norm_expr(x: Expr, scale: Expr, bias: Expr, axis: int, epsilon: float
 
 def _layer_norm_shape(x: Shape, scale: Shape, bias: Shape, axis: int, epsilon: float) -> Shape:
     type_rules.normalize_axis(axis, len(x))
-    whole = type_rules.broadcast(x, scale, bias)
-    if len(whole) > len(x) or any(map(dims.differ, whole, x)):
+    broadcast = type_rules.broadcast(x, scale, bias)
+    if len(broadcast) > len(x) or any(map(dims.differ, broadcast, x)):
         raise RuleError(f"scale {list(scale)} and bias {list(bias)} do not fit shape {list(x)}")
     return x
 

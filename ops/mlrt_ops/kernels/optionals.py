@@ -23,10 +23,12 @@ def _content(type: Type) -> Type:
 
 
 def _new_rule(operands: Sequence[Type], attributes: Attributes) -> tuple[Type, ...]:
-    given = [*operands, *filter(None, [attributes["element"]])]
-    if not given:
+    contents = [*operands, *filter(None, [attributes["element"]])]
+    if not contents:
         raise RuleError("an empty optional needs its type, such as {element = tensor<4xf32>}")
-    return (OptionalType(types.anonymous(types.either(_content(given[0]), _content(given[-1])))),)
+    return (
+        OptionalType(types.anonymous(types.either(_content(contents[0]), _content(contents[-1])))),
+    )
 
 
 def _get(*choices: Any) -> Any:

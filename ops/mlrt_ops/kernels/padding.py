@@ -1,4 +1,4 @@
-"""Kernels that extend, repeat or blank out parts of a tensor."""
+"""Kernels that pad a tensor, repeat it, or blank out a triangle of it."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from mlrt_ops.core.types import RuleError, TensorType, Type
 from mlrt_ops.core.work import Work, per_result, traffic
 from mlrt_ops.gradients import padding as gradients
 
-_GATHERED = 8192  # Up to this many elements, a gather ends before `np.pad` has set up.
+_MAX_GATHERED = 8192  # Up to this many elements, a gather is faster than `np.pad`.
 
 
 def _refuse_negative(name: str, sizes: Shape) -> None:
@@ -27,7 +27,7 @@ def _refuse_negative(name: str, sizes: Shape) -> None:
         raise RuleError(f"{name} cannot be negative, got {list(sizes)}")
 
 
-def _padded(x: Shape, fill: Shape, before: Shape, after: Shape, mode: str) -> Shape:
+def _pad_shape(x: Shape, fill: Shape, before: Shape, after: Shape, mode: str) -> Shape:
     if fill:
         raise RuleError(f"the fill value must be a scalar, got shape {list(fill)}")
     if not len(x) == len(before) == len(after):
@@ -37,18 +37,19 @@ def _padded(x: Shape, fill: Shape, before: Shape, after: Shape, mode: str) -> Sh
 
 
 @functools.lru_cache(maxsize=64)
-def _sources(size: int, widths: tuple[int, int], mode: Any) -> Array:
+def _source_indices(size: int, widths: tuple[int, int], mode: Any) -> Array:
+    """For each element of a padded axis, the index of the element that it copies."""
     return np.pad(np.arange(size), widths, mode)
 
 
 def _pad(x: Array, fill: Array, before: Any, after: Any, mode: Any) -> Array:
-    shape: Any = _padded(x.shape, fill.shape, before, after, mode)
+    shape: Any = _pad_shape(x.shape, fill.shape, before, after, mode)
     if mode != "constant" and x.ndim:
-        if not x.size or x.shape == shape or math.prod(shape) > _GATHERED:
+        if not x.size or x.shape == shape or math.prod(shape) > _MAX_GATHERED:
             return np.pad(x, list(zip(before, after, strict=True)), mode)
         for axis, widths in enumerate(zip(before, after, strict=True)):
             if any(widths):
-                x = x.take(_sources(x.shape[axis], widths, mode), axis)
+                x = x.take(_source_indices(x.shape[axis], widths, mode), axis)
         return x
     result = np.empty(shape, x.dtype)
     inner: Any = ()
@@ -61,10 +62,11 @@ def _pad(x: Array, fill: Array, before: Any, after: Any, mode: Any) -> Array:
     return result
 
 
-def _filled(x: DType, fill: DType, **attributes: Any) -> DType:
+def _pad_dtype(x: DType, fill: DType, **attributes: Any) -> DType:
     if x != fill:
         raise RuleError(
-            f"the tensor and the fill value need one type, got {type_rules.listed([x, fill])}"
+            "the tensor and the fill value need one type, "
+            f"got {type_rules.format_dtypes([x, fill])}"
         )
     return x
 
@@ -78,7 +80,7 @@ define(
     "np.pad",
     kind=KernelKind.COPY,
     run=_pad,
-    type_rule=tensor_rule(_padded, _filled),
+    type_rule=tensor_rule(_pad_shape, _pad_dtype),
     arity=(2, 2),  # Only the constant mode reads the fill value.
     attributes={
         "before": SIZES,
@@ -94,7 +96,7 @@ define(
 )
 
 
-def _tiled(x: Shape, reps: Shape) -> Shape:
+def _tile_shape(x: Shape, reps: Shape) -> Shape:
     _refuse_negative("repetitions", reps)
     x, reps = (1,) * (len(reps) - len(x)) + x, (1,) * (len(x) - len(reps)) + reps
     return tuple(size * count for size, count in zip(x, reps, strict=True))
@@ -103,8 +105,10 @@ def _tiled(x: Shape, reps: Shape) -> Shape:
 define(
     "np.tile",
     kind=KernelKind.COPY,
-    run=lambda x, reps: np.tile(x, reps) if x.size else np.empty(_tiled(x.shape, reps), x.dtype),
-    type_rule=tensor_rule(_tiled),
+    run=lambda x, reps: (
+        np.tile(x, reps) if x.size else np.empty(_tile_shape(x.shape, reps), x.dtype)
+    ),
+    type_rule=tensor_rule(_tile_shape),
     attributes={"reps": SIZES},
     axis_map=axis_maps.elementwise,  # A repeated axis changes its size, which voids its map.
     replicates=True,
@@ -128,18 +132,18 @@ def _repeat_rule(operands: Sequence[Type], attributes: Attributes) -> tuple[Type
             size = counts[0] * x[axis] if len(counts) == 1 else dims.total(counts)
         return (*x[:axis], size, *x[axis + 1 :])
 
-    return tensor_rule(shape, type_rules.indexed)(operands, attributes)
+    return tensor_rule(shape, type_rules.require_integer_indices)(operands, attributes)
 
 
 def _repeat_work(operands: Sequence[TensorType], result: TensorType, given: Attributes) -> Work:
-    made = operands[0] if result.size is UNKNOWN else result
-    return Work(made.size * 10, traffic(made, made))
+    estimate = operands[0] if result.size is UNKNOWN else result
+    return Work(estimate.size * 10, traffic(estimate, estimate))
 
 
 define(
     "np.repeat",
     kind=KernelKind.COPY,
-    run=lambda x, repeats, axis: x.repeat(index_expr.positions(repeats), axis),
+    run=lambda x, repeats, axis: x.repeat(index_expr.as_index_array(repeats), axis),
     type_rule=_repeat_rule,
     arity=(2, 2),
     attributes={"axis": INT(0)},
@@ -151,17 +155,18 @@ define(
 )
 
 
-def _matrices(x: Shape, k: Shape) -> Shape:
-    type_rules.single("k", k)
+def _triangle_shape(x: Shape, k: Shape) -> Shape:
+    type_rules.single_size("k", k)
     if len(x) < 2:
         raise RuleError(f"needs matrices, got shape {list(x)}")
     return x
 
 
 def _triangle(x: Array, k: Shape, lower: bool) -> Array:
-    _matrices(x.shape, k)
+    """`np.tril` if `lower`, else `np.triu`, for any dtype and any `k`."""
+    _triangle_shape(x.shape, k)
     rows, columns = x.shape[-2:]
-    offset = min(max(type_rules.single("k", k), -rows - 1), columns + 1)
+    offset = min(max(type_rules.single_size("k", k), -rows - 1), columns + 1)
     below = np.tri(rows, columns, offset - (not lower), np.bool_)
     blank = np.array("", object) if x.dtype == dtypes.STRING else np.zeros((), x.dtype)
     return np.where(below, x, blank) if lower else np.where(below, blank, x)
@@ -172,7 +177,7 @@ for _name in ("tril", "triu"):
         f"np.{_name}",
         kind=KernelKind.COPY,
         run=lambda x, k, lower=_name == "tril": _triangle(x, k, lower),
-        type_rule=tensor_rule(_matrices),
+        type_rule=tensor_rule(_triangle_shape),
         attributes={"k": SIZES((0,))},
         work=per_result(8),
         axis_map=axis_maps.over_matrices,

@@ -19,7 +19,8 @@ from mlrt_ops.gradients.optionals import SELECT
 _ITEMS = TensorList([np.ones((2, 3), np.float32), np.zeros((2, 3), np.float32)])
 
 
-def _like_first(operands: Sequence[Type], attributes: Attributes) -> tuple[Type, ...]:
+def _first_operand_type(operands: Sequence[Type], attributes: Attributes) -> tuple[Type, ...]:
+    """The first operand's type without its known elements. The others must be compatible."""
     for operand in operands:
         if not types.is_data(operand):
             raise RuleError(f"needs a tensor, a list or an optional, got {operand}")
@@ -28,10 +29,10 @@ def _like_first(operands: Sequence[Type], attributes: Attributes) -> tuple[Type,
 
 
 STOP_GRADIENT = define(
-    "mlrt.stop_gradient",  # It stays in a compiled program, which may yet be differentiated.
+    "mlrt.stop_gradient",  # Compilation keeps it, as a program may be differentiated later.
     kind=KernelKind.ELEMENTWISE,
     run=lambda x: x,
-    type_rule=_like_first,
+    type_rule=_first_operand_type,
     work=free,
     aliases=True,
     scalar_expr=lambda x: x,
@@ -50,17 +51,17 @@ def _zeros_like(x: Any) -> Any:
     return np.ndarray(x.shape, x.dtype, bytes(x.itemsize), 0, (0,) * x.ndim)
 
 
-def _numbers_like_first(operands: Sequence[Type], attributes: Attributes) -> tuple[Type, ...]:
+def _first_numeric_type(operands: Sequence[Type], attributes: Attributes) -> tuple[Type, ...]:
     if any(types.dtype_of(types.innermost(x)) == dtypes.STRING for x in operands):
         raise RuleError("needs numbers, got strings")
-    return _like_first(operands, attributes)
+    return _first_operand_type(operands, attributes)
 
 
 define(
-    "mlrt.zeros_like",  # Of a tensor, a list or an optional. The zeros take no memory.
+    "mlrt.zeros_like",  # The zeros are a broadcast, and take no memory.
     kind=KernelKind.WHOLE_VALUE,
     run=_zeros_like,
-    type_rule=_numbers_like_first,
+    type_rule=_first_numeric_type,
     work=free,
     aliases=True,  # So that nothing writes to them.
     gradient=SHAPE_ONLY,
@@ -79,10 +80,10 @@ def _accumulate(a: Any, b: Any) -> Any:
 
 
 define(
-    "mlrt.accumulate",  # The sum of two tensors, lists or optionals that are alike.
+    "mlrt.accumulate",  # The sum of two values of the same structure, dtype and shape.
     kind=KernelKind.WHOLE_VALUE,
     run=_accumulate,
-    type_rule=_numbers_like_first,
+    type_rule=_first_numeric_type,
     arity=(2, 2),
     work=per_result(1),
     gradient=LinearRule(pass_through),
@@ -90,16 +91,16 @@ define(
 )
 
 
-def _selected(operands: Sequence[Type], attributes: Attributes) -> tuple[Type, ...]:
+def _select_rule(operands: Sequence[Type], attributes: Attributes) -> tuple[Type, ...]:
     types.implies(operands[0], TensorType(dtypes.BOOL, ()))
-    return (types.either(*(_like_first([x], {})[0] for x in operands[1:])),)
+    return (types.either(*(_first_operand_type([x], {})[0] for x in operands[1:])),)
 
 
 define(
-    "mlrt.select",  # The second operand or the third, whole. They may differ in shape.
+    "mlrt.select",  # The second operand if the first is true, else the third. Shapes may differ.
     kind=KernelKind.WHOLE_VALUE,
     run=lambda condition, yes, no: yes if condition else no,
-    type_rule=_selected,
+    type_rule=_select_rule,
     arity=(3, 3),
     work=free,
     aliases=True,

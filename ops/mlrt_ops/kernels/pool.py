@@ -1,4 +1,4 @@
-"""Kernels that reduce each window of a (batch, channel, spatial...) tensor."""
+"""Max, sum and average pooling of (batch, channel, spatial...) tensors."""
 
 from __future__ import annotations
 
@@ -13,10 +13,10 @@ import numpy as np
 from mlrt_ops.core import axis_maps, dims, dtypes, type_rules
 from mlrt_ops.core.attributes import BOOL, INTS, Attributes
 from mlrt_ops.core.axis_maps import AxisMap, KernelUse
-from mlrt_ops.core.dims import Shape
+from mlrt_ops.core.dims import Shape, ceil_div
 from mlrt_ops.core.dtypes import Array, DType
 from mlrt_ops.core.kernel import KernelKind, define, example, tensor_rule
-from mlrt_ops.core.sliding_window import WINDOW, Axis, Planner, axes_of, windows
+from mlrt_ops.core.sliding_window import WINDOW, Axis, Planner, axes_of, window_viewer
 from mlrt_ops.core.types import RuleError, TensorType
 from mlrt_ops.core.work import Sweep, Work, traffic
 from mlrt_ops.gradients import pool as gradients
@@ -31,75 +31,85 @@ def _shape(
     return (*x[:2], *map(Axis.count, axes_of(x, **window), x[2:]))
 
 
-def _real(x: DType, **attributes: Any) -> DType:
+def _real_dtype(x: DType, **attributes: Any) -> DType:
     if not (dtypes.is_float(x) or dtypes.is_integer(x)):
-        raise RuleError(f"needs real numbers, got {type_rules.listed([x])}")
+        raise RuleError(f"needs real numbers, got {type_rules.format_dtypes([x])}")
     return x
 
 
-def _along(
-    combine: np.ufunc, fill: Any, place: int, axis: Axis, size: int
+def _plan_axis(
+    combine: np.ufunc, fill: Any, dimension: int, axis: Axis, size: int
 ) -> Callable[[Array], Array]:
-    """Pools one axis, in whichever takes fewer steps: tap by tap, or window by window."""
+    """A function that pools one dimension, of `size`, with `combine`, whose identity is `fill`.
+
+    It makes a pass for each tap, over all windows, or else for each window, over all taps:
+    whichever takes fewer passes.
+    """
     count: Any = axis.count(size)
-    before, outer = axis.margins(size)[0], (slice(None),) * place
+    before, outer = axis.margins(size)[0], (slice(None),) * dimension
     by_tap = axis.taps <= max(count, _FEW_TAPS)
-    turns, (steps, step), gap = axis.taps, (count, axis.stride), axis.dilation
-    if not by_tap:
-        turns, (steps, step), gap = count, (axis.taps, axis.dilation), axis.stride
-    passes = []
-    for turn in range(turns):
-        start = turn * gap - before
-        first, last = max(0, -(start // step)), min(steps, -((start - size) // step))
-        if first < last:  # The rest is padding.
+    # A pass reads `length` elements that are `step` apart, and starts `gap` after the previous one.
+    if by_tap:
+        pass_count, gap, length, step = axis.taps, axis.dilation, count, axis.stride
+    else:
+        pass_count, gap, length, step = count, axis.stride, axis.taps, axis.dilation
+    passes = []  # (key into the result, key into the input)
+    for index in range(pass_count):
+        start = index * gap - before
+        # Only the elements from `first` to `last` are inside the input. The rest are padding.
+        first, last = max(0, ceil_div(-start, step)), min(length, ceil_div(size - start, step))
+        if first < last:
             source = slice(start + first * step, start + (last - 1) * step + 1, step)
-            target = slice(first, last) if by_tap else slice(turn, turn + 1)
+            target = slice(first, last) if by_tap else slice(index, index + 1)
             passes.append(((*outer, target), (*outer, source)))
-    # A tap that no window misses can start the result.
-    passes.sort(key=lambda each: each[0][-1] != slice(0, count))
-    starts = by_tap and bool(passes) and passes[0][0][-1] == slice(0, count)
+    # A tap that is inside the input for every window can initialise the result.
+    every_window = (*outer, slice(0, count))
+    passes.sort(key=lambda keys: keys[0] != every_window)
+    initial = passes.pop(0)[1] if by_tap and passes and passes[0][0] == every_window else None
 
     def run(x: Array) -> Array:
-        if starts:
-            result = x[passes[0][1]].copy()
+        if initial is not None:
+            result = x[initial].copy()
         else:
-            result = np.full((*x.shape[:place], count, *x.shape[place + 1 :]), fill, x.dtype)
-        for target, source in passes[starts:]:
+            shape = (*x.shape[:dimension], count, *x.shape[dimension + 1 :])
+            result = np.full(shape, fill, x.dtype)
+        for target, source in passes:
             if by_tap:
                 combine(part := result[target], x[source], out=part)
             else:
-                combine.reduce(x[source], place, x.dtype, result[target], keepdims=True)
+                combine.reduce(x[source], dimension, x.dtype, result[target], keepdims=True)
         return result
 
     return run
 
 
-def _pooling(combine: np.ufunc, fill: Any, x: Array, **window: Any) -> Callable[[Array], Array]:
-    """One axis at a time, so that the passes are the sum of the window's sides, not the product.
+def _plan_pool(combine: np.ufunc, fill: Any, x: Array, **window: Any) -> Callable[[Array], Array]:
+    """A function that pools arrays shaped like `x`. Narrow floats come out as float32.
 
-    Narrow floats come out widened.
+    It pools one axis at a time, so that the passes are the sum of the window's sides, not their
+    product.
     """
     sides = zip(itertools.count(2), axes_of(x.shape, **window), x.shape[2:])
-    steps = [dtypes.widened, *(_along(combine, fill, *side) for side in sides)]
+    steps = [dtypes.widened, *(_plan_axis(combine, fill, *side) for side in sides)]
     return lambda x: functools.reduce(lambda y, step: step(y), steps, x)
 
 
-def _max_pool(x: Array, **window: Any) -> Callable[[Array], Array]:
-    lowest = -np.inf if dtypes.is_float(_real(x.dtype)) else dtypes.limits(x.dtype)[0]
-    pooled = _pooling(np.maximum, lowest, x, **window)
-    return lambda x: pooled(x).astype(x.dtype, copy=False)
+def _plan_max_pool(x: Array, **window: Any) -> Callable[[Array], Array]:
+    lowest = -np.inf if dtypes.is_float(_real_dtype(x.dtype)) else dtypes.limits(x.dtype)[0]
+    pool = _plan_pool(np.maximum, lowest, x, **window)
+    return lambda x: pool(x).astype(x.dtype, copy=False)
 
 
-def _sum_pool(x: Array, **window: Any) -> Callable[[Array], Array]:
-    pooled = _pooling(np.add, 0, x, **window)
-    return lambda x: pooled(x).astype(x.dtype, copy=False)
+def _plan_sum_pool(x: Array, **window: Any) -> Callable[[Array], Array]:
+    pool = _plan_pool(np.add, 0, x, **window)
+    return lambda x: pool(x).astype(x.dtype, copy=False)
 
 
 def window_sizes(x: Sequence[int], axes: Sequence[Axis], count_padding: bool) -> Iterator[Array]:
-    """Along each axis, how many taps of each window count."""
+    """For each spatial axis, the number of taps that each window's average divides by."""
     for axis, size in zip(axes, x[2:], strict=True):
         before, after = axis.margins(size)
-        # What rounding up adds beyond the padding never counts.
+        # What `ceil_mode` adds beyond the padding never counts.
         after = axis.after if axis.padding == "explicit" else after
         low, high = (-before, size + after) if count_padding else (0, size)
         count: Any = axis.count(size)
@@ -110,40 +120,46 @@ def window_sizes(x: Sequence[int], axes: Sequence[Axis], count_padding: bool) ->
         yield last - first
 
 
-def _average_pool(x: Array, count_padding: bool, **window: Any) -> Callable[[Array], Array]:
-    wide = type_rules.one_float(x.dtype) if x.itemsize >= 4 else dtypes.F32
-    pooled, axes = _pooling(np.add, 0, x, **window), axes_of(x.shape, **window)
+def _plan_average_pool(x: Array, count_padding: bool, **window: Any) -> Callable[[Array], Array]:
+    wide = type_rules.require_one_float(x.dtype) if x.itemsize >= 4 else dtypes.F32
+    pool, axes = _plan_pool(np.add, 0, x, **window), axes_of(x.shape, **window)
     counts = [sizes.astype(wide) for sizes in window_sizes(x.shape, axes, count_padding)]
 
     def run(x: Array) -> Array:
-        total = pooled(x)
+        total = pool(x)
         total /= functools.reduce(np.multiply.outer, counts)
         return total.astype(x.dtype, copy=False)
 
     return run
 
 
-def _taps(x: Array, fill: Any, **window: Any) -> Iterator[Array]:
-    """For each position in the window, what it sees in every window."""
-    patches = windows(x, axes_of(x.shape, **window), fill)(x)
+def _tap_views(x: Array, fill: Any, **window: Any) -> Iterator[Array]:
+    """For each tap, an array of the element that it reads in every window."""
+    patches = window_viewer(x, axes_of(x.shape, **window), fill)(x)
     return (patches[:, :, *tap] for tap in np.ndindex(window["window"]))
 
 
 def _max_pool_indices(x: Array, column_major: bool, **window: Any) -> Array:
-    """The first tap that sees the maximum has the highest mark. Only padding gives -1."""
-    best, count = _max_pool(x, **window)(x), math.prod(window["window"])
+    """The flat index into `x` of each window's first maximum, or -1 if it holds only padding.
+
+    Each tap marks the windows whose maximum it reads. Earlier taps have higher marks, and the
+    highest mark wins.
+    """
+    best, count = _plan_max_pool(x, **window)(x), math.prod(window["window"])
     marks, has_nan = np.zeros(best.shape, np.min_scalar_type(count)), (best != best).any()
-    inside = _taps(np.ones((1, 1, *x.shape[2:]), marks.dtype), 0, **window)
-    for mark, tap, is_real in zip(range(count, 0, -1), _taps(x, 0, **window), inside, strict=True):
+    inside = _tap_views(np.ones((1, 1, *x.shape[2:]), marks.dtype), 0, **window)
+    for mark, tap, is_inside in zip(
+        range(count, 0, -1), _tap_views(x, 0, **window), inside, strict=True
+    ):
         hit = (tap == best) | (tap != tap) if has_nan else tap == best
-        np.maximum(marks, hit * (is_real * mark), out=marks)
+        np.maximum(marks, hit * (is_inside * mark), out=marks)
     plane = x.shape[2:]
     starts = np.arange(x.shape[0] * x.shape[1]).reshape(x.shape[:2]) * math.prod(plane)
     offsets = np.zeros((), dtypes.I64)
     for at, (axis, size) in enumerate(zip(axes_of(x.shape, **window), plane, strict=True)):
         step = math.prod(plane[:at] if column_major else plane[at + 1 :])
-        firsts = np.arange(best.shape[2 + at]) * axis.stride - axis.margins(size)[0]
-        starts = np.add.outer(starts, firsts * step)
+        window_starts = np.arange(best.shape[2 + at]) * axis.stride - axis.margins(size)[0]
+        starts = np.add.outer(starts, window_starts * step)
         offsets = np.add.outer(offsets, np.arange(axis.taps) * axis.dilation * step)
     starts += np.append(0, offsets.ravel()[::-1]).take(marks)
     return starts if marks.all() else np.where(marks, starts, -1)
@@ -168,9 +184,9 @@ def _axis_map(use: KernelUse) -> list[AxisMap]:
 define(
     "nn.max_pool",
     kind=KernelKind.WINDOW,
-    run=Planner(_max_pool).run,
-    prepare=Planner(_max_pool).prepare,
-    type_rule=tensor_rule(_shape, _real),
+    run=Planner(_plan_max_pool).run,
+    prepare=Planner(_plan_max_pool).prepare,
+    type_rule=tensor_rule(_shape, _real_dtype),
     attributes=_POOL,
     work=_work,
     axis_map=_axis_map,
@@ -190,9 +206,9 @@ define(
 define(
     "nn.sum_pool",
     kind=KernelKind.WINDOW,
-    run=Planner(_sum_pool).run,
-    prepare=Planner(_sum_pool).prepare,
-    type_rule=tensor_rule(_shape, _real),
+    run=Planner(_plan_sum_pool).run,
+    prepare=Planner(_plan_sum_pool).prepare,
+    type_rule=tensor_rule(_shape, _real_dtype),
     attributes=_POOL,
     work=_work,
     axis_map=_axis_map,
@@ -202,9 +218,9 @@ define(
 define(
     "nn.average_pool",
     kind=KernelKind.WINDOW,
-    run=Planner(_average_pool).run,
-    prepare=Planner(_average_pool).prepare,
-    type_rule=tensor_rule(_shape, type_rules.one_float),
+    run=Planner(_plan_average_pool).run,
+    prepare=Planner(_plan_average_pool).prepare,
+    type_rule=tensor_rule(_shape, type_rules.require_one_float),
     attributes={**_POOL, "count_padding": BOOL(False)},
     work=_work,
     axis_map=_axis_map,

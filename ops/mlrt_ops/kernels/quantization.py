@@ -16,7 +16,7 @@ import numpy as np
 from mlrt_ops.core import axis_maps, dims, dtypes, type_rules
 from mlrt_ops.core.attributes import BOOL, INT, INTS, Attributes, at_least, one_of
 from mlrt_ops.core.axis_maps import AxisMap, KernelUse
-from mlrt_ops.core.dims import Shape
+from mlrt_ops.core.dims import Dim, Shape, ceil_div
 from mlrt_ops.core.dtypes import F32, F64, I64, Array, DType
 from mlrt_ops.core.gradient_rule import NotDifferentiable
 from mlrt_ops.core.kernel import KernelKind, define, example, tensor_rule
@@ -29,41 +29,49 @@ _LAYOUT = {"axis": INT(None), "block_size": at_least(1)(None)}
 _BYTES = np.array([[-128, -3, 0], [1, 90, 127]], np.int8)
 
 
-def fitted(
+def _parameter_shape(
+    x: Shape, parameter: Shape, axis: int | None, block_size: int | None
+) -> list[Dim]:
+    """The shape that a scale or a zero point of more than one element must have."""
+    if axis is None:
+        pairs = zip(reversed(parameter), reversed(x), strict=False)
+        return [1 if size == 1 else x_size for size, x_size in pairs][::-1]
+    size = x[type_rules.normalize_axis(axis, len(x))]
+    if block_size is None:
+        return [size]
+    shape = list(x)
+    shape[axis] = ceil_div(size, block_size) if isinstance(size, int) else dims.UNKNOWN
+    return shape
+
+
+def check_parameters(
     x: Shape, *parameters: Shape, axis: int | None = None, block_size: int | None = None, **_: Any
 ) -> Shape:
-    """The shape `x`, if each of the parameters is laid out for it."""
-    for given in parameters:
-        if len(given) <= 1 and not any(dims.differ(size, 1) for size in given):
+    """Raise `RuleError` unless each scale or zero point in `parameters` fits `x`. Returns `x`."""
+    for parameter in parameters:
+        if len(parameter) <= 1 and not any(dims.differ(size, 1) for size in parameter):
             continue
-        if axis is None:
-            wanted = [
-                1 if mine == 1 else size for mine, size in zip(given[::-1], x[::-1], strict=False)
-            ][::-1]
-        elif block_size is None:
-            wanted = [x[type_rules.normalize_axis(axis, len(x))]]
-        else:
-            wanted = list(x)
-            size = x[type_rules.normalize_axis(axis, len(x))]
-            wanted[axis] = -(-size // block_size) if isinstance(size, int) else dims.UNKNOWN
-        if len(given) != len(wanted) or any(map(dims.differ, given, wanted)):
+        expected = _parameter_shape(x, parameter, axis, block_size)
+        if len(parameter) != len(expected) or any(map(dims.differ, parameter, expected)):
             raise RuleError(
-                f"a scale or zero point of shape {list(given)} does not fit shape {list(x)}: "
-                f"it needs one element, or shape {wanted}"
+                f"a scale or zero point of shape {list(parameter)} does not fit shape {list(x)}: "
+                f"it needs one element, or shape {expected}"
             )
     return x
 
 
 # On small tensors, checking again at every call would take longer than the arithmetic.
-_remembered = functools.lru_cache(256)
-check_fit = _remembered(fitted)
+_cached = functools.lru_cache(256)
+check_parameters_cached = _cached(check_parameters)
 
 
-def _spread(x: Array, parameter: Array, axis: int | None, block_size: int | None = None) -> Array:
+def _broadcastable(
+    x: Array, parameter: Array, axis: int | None, block_size: int | None = None
+) -> Array:
     """`parameter` in a shape that broadcasts to that of `x`."""
     if parameter.ndim == 0:
         return parameter
-    check_fit(x.shape, parameter.shape, axis=axis, block_size=block_size)
+    check_parameters_cached(x.shape, parameter.shape, axis=axis, block_size=block_size)
     if parameter.size == 1:
         return parameter.reshape(())
     if axis is None:
@@ -74,6 +82,7 @@ def _spread(x: Array, parameter: Array, axis: int | None, block_size: int | None
 
 
 def _require_broadcast(x: Expr, *parameters: Expr, axis: int | None, block_size: Any) -> None:
+    """Raise `Unsupported` unless plain broadcasting lines the parameters up with `x`."""
     if axis is not None and any(parameter.rank for parameter in parameters):
         if block_size is not None:
             raise Unsupported("blocked quantization has no native form")
@@ -85,39 +94,41 @@ def _is_real(dtype: DType) -> bool:
 
 
 @functools.cache
-def _under_half(dtype: DType) -> Any:
-    """Adding a whole half would carry the largest number below a half up to 1."""
+def _just_under_half(dtype: DType) -> Any:
+    """The largest number below 0.5. Rounding by adding 0.5 would carry that number up to 1."""
     return np.nextafter(dtype.type(0.5), dtype.type(0))
 
 
 def round_away(x: Array | np.floating[Any]) -> Any:
-    """To the nearest integer, and halves away from zero, as C's `round` does."""
-    return np.trunc(x + np.copysign(_under_half(x.dtype), x))
+    """Round to the nearest integer, and ties away from zero, as C's `round` does."""
+    return np.trunc(x + np.copysign(_just_under_half(x.dtype), x))
 
 
 def _quantized_dtype(x: DType, scale: DType, zero_point: DType, **attributes: Any) -> DType:
-    type_rules.one_float(x, scale)
+    type_rules.require_one_float(x, scale)
     if not _is_real(zero_point) or zero_point.itemsize > 4:
-        raise RuleError(f"cannot quantize to {type_rules.listed([zero_point])}")
+        raise RuleError(f"cannot quantize to {type_rules.format_dtypes([zero_point])}")
     return zero_point
 
 
-@_remembered
-def _grid(x: DType, scale: DType, zero_point: DType) -> tuple[DType, Any, Any, bool]:
-    """A float type that holds the result's numbers, their limits, and whether they are whole."""
+@_cached
+def _quantized_range(x: DType, scale: DType, zero_point: DType) -> tuple[DType, Any, Any, bool]:
+    """A float dtype that holds the quantized values, their limits, and if they are integers."""
     dtype = _quantized_dtype(x, scale, zero_point)
-    exact = F64 if dtype.itemsize > 2 or x == F64 else F32
-    low, high = (np.array(limit, exact) for limit in dtypes.limits(dtype))
-    return exact, low, high, dtypes.is_integer(dtype)
+    exact_dtype = F64 if dtype.itemsize > 2 or x == F64 else F32
+    low, high = (np.array(limit, exact_dtype) for limit in dtypes.limits(dtype))
+    return exact_dtype, low, high, dtypes.is_integer(dtype)
 
 
 def _quantize(
     x: Array, scale: Array, zero_point: Array, rounding: str, saturate: bool, **layout: Any
 ) -> Any:
-    exact, low, high, whole = _grid(x.dtype, scale.dtype, dtype := zero_point.dtype)
-    steps = dtypes.widened(x / _spread(x, scale, **layout))
-    offset = _spread(x, zero_point, **layout).astype(exact)
-    if not whole:
+    exact_dtype, low, high, is_integer = _quantized_range(
+        x.dtype, scale.dtype, dtype := zero_point.dtype
+    )
+    steps = dtypes.widened(x / _broadcastable(x, scale, **layout))
+    offset = _broadcastable(x, zero_point, **layout).astype(exact_dtype)
+    if not is_integer:
         steps = steps - (0 - offset)  # Unlike adding 0, this keeps the sign of a zero.
         return (np.clip(steps, low, high) if saturate else steps).astype(dtype)
     steps = (np.rint if rounding == "even" else round_away)(steps) + offset
@@ -135,12 +146,14 @@ def _quantize_expr(
     if rounding == "even":
         steps = steps.apply("rint")
     else:
-        steps = (steps + steps.like(_under_half(x.dtype)).apply("copysign", steps)).apply("trunc")
+        steps = (steps + steps.like(_just_under_half(x.dtype)).apply("copysign", steps)).apply(
+            "trunc"
+        )
     steps = steps + zero_point.cast(x.dtype)
     low, high = dtypes.limits(dtype)
     steps = (steps > low).where(steps, low)
     steps = (steps < high).where(steps, high)
-    # Formulas cannot cast floats to integers, but this sum has the integer as its low bits.
+    # Adding this bias leaves the integer in the low bits, which avoids a cast from float.
     bias, bits = (3 * 2.0**22, _I32) if x.dtype == F32 else (3 * 2.0**51, I64)
     biased: Expr = steps + bias
     return biased.reinterpret(bits).cast(dtype)
@@ -164,19 +177,19 @@ def _conversion_axis_map(use: KernelUse) -> list[AxisMap]:
     return [list(range(use.rank)), *parameter_maps]
 
 
-_QUANTIZED = NotDifferentiable("quantized numbers move in steps; differentiate the float model")
+_NO_GRADIENT = NotDifferentiable("quantized numbers move in steps; differentiate the float model")
 
 define(
     "nn.quantize",
     kind=KernelKind.ELEMENTWISE,
     run=_quantize,
-    type_rule=tensor_rule(fitted, _quantized_dtype),
+    type_rule=tensor_rule(check_parameters, _quantized_dtype),
     arity=(3, 3),
     attributes={**_LAYOUT, "rounding": one_of("even", "away"), "saturate": BOOL(True)},
     work=_conversion_work,
     scalar_expr=_quantize_expr,
     axis_map=_conversion_axis_map,
-    gradient=_QUANTIZED,
+    gradient=_NO_GRADIENT,
     examples=[
         example((2, 3), np.float32(0.01), np.uint8(100)),
         example((2, 3), (2,), np.array([1, -2], np.int16), axis=0, rounding="away"),
@@ -185,40 +198,41 @@ define(
 )
 
 
-@_remembered
-def _real_dtype(x: DType, scale: DType, zero_point: DType, **attributes: Any) -> DType:
+@_cached
+def _dequantized_dtype(x: DType, scale: DType, zero_point: DType, **attributes: Any) -> DType:
     if x != zero_point or not _is_real(x):
         raise RuleError(
-            f"needs numbers and zero points of one type, got {type_rules.listed([x, zero_point])}"
+            "needs numbers and zero points of one type, "
+            f"got {type_rules.format_dtypes([x, zero_point])}"
         )
-    return type_rules.one_float(scale)
+    return type_rules.require_one_float(scale)
 
 
 def _dequantize(x: Array, scale: Array, zero_point: Array, **layout: Any) -> Any:
-    dtype = _real_dtype(x.dtype, scale.dtype, zero_point.dtype)
-    exact = F64 if x.dtype.itemsize > 2 else F32
-    steps = x.astype(exact) - _spread(x, zero_point, **layout).astype(exact)
-    wide = _spread(x, dtypes.widened(scale), **layout)
+    dtype = _dequantized_dtype(x.dtype, scale.dtype, zero_point.dtype)
+    exact_dtype = F64 if x.dtype.itemsize > 2 else F32
+    steps = x.astype(exact_dtype) - _broadcastable(x, zero_point, **layout).astype(exact_dtype)
+    wide = _broadcastable(x, dtypes.widened(scale), **layout)
     return (steps.astype(wide.dtype, copy=False) * wide).astype(dtype, copy=False)
 
 
 def _dequantize_expr(x: Expr, scale: Expr, zero_point: Expr, **layout: Any) -> Expr:
     _require_broadcast(x, scale, zero_point, **layout)
-    exact = F64 if x.dtype.itemsize > 2 else F32
-    return (x.cast(exact) - zero_point.cast(exact)).cast(scale.dtype) * scale
+    exact_dtype = F64 if x.dtype.itemsize > 2 else F32
+    return (x.cast(exact_dtype) - zero_point.cast(exact_dtype)).cast(scale.dtype) * scale
 
 
 define(
     "nn.dequantize",
     kind=KernelKind.ELEMENTWISE,
     run=_dequantize,
-    type_rule=tensor_rule(fitted, _real_dtype),
+    type_rule=tensor_rule(check_parameters, _dequantized_dtype),
     arity=(3, 3),
     attributes=_LAYOUT,
     work=_conversion_work,
     scalar_expr=_dequantize_expr,
     axis_map=_conversion_axis_map,
-    gradient=_QUANTIZED,
+    gradient=_NO_GRADIENT,
     examples=[
         example(_BYTES, np.float32(0.5), np.int8(3)),
         example(_BYTES, (2, 2), np.int8(0), axis=-1, block_size=2),
@@ -226,34 +240,37 @@ define(
 )
 
 
-def _ranged_dtype(x: DType, low: DType, high: DType, **attributes: Any) -> DType:
+def _range_dtype(x: DType, low: DType, high: DType, **attributes: Any) -> DType:
     if not dtypes.is_integer(x):
-        raise RuleError(f"needs integers, got {type_rules.listed([x])}")
-    return type_rules.one_float(low, high)
+        raise RuleError(f"needs integers, got {type_rules.format_dtypes([x])}")
+    return type_rules.require_one_float(low, high)
 
 
 def _dequantize_range(
     x: Array, low: Array, high: Array, mode: str, narrow_range: bool, axis: int | None
 ) -> Any:
-    dtype = _ranged_dtype(x.dtype, low.dtype, high.dtype)
-    least, most = dtypes.limits(x.dtype)
-    low, high = (_spread(x, bound, axis).astype(F64) for bound in (low, high))
+    """TensorFlow's Dequantize, which takes the real range in place of a scale and a zero point."""
+    dtype = _range_dtype(x.dtype, low.dtype, high.dtype)
+    lowest, highest = dtypes.limits(x.dtype)
+    low, high = (_broadcastable(x, bound, axis).astype(F64) for bound in (low, high))
     if mode == "scaled":
-        step = np.maximum(low / (least + narrow_range), high / most) if least else high / most
+        step = (
+            np.maximum(low / (lowest + narrow_range), high / highest) if lowest else high / highest
+        )
         return (x.astype(F64) * step).astype(dtype)
-    step = (high - low) / (most - least)
+    step = (high - low) / (highest - lowest)
     if mode == "min_first":
         # In float32, as TensorFlow does: a symmetric range puts this quotient on a tie.
         narrow = step.astype(F32)
         low = np.where(narrow == 0, low, round_away(low.astype(F32) / narrow) * narrow)
-    return (low + (x.astype(F64) - least) * step).astype(dtype)
+    return (low + (x.astype(F64) - lowest) * step).astype(dtype)
 
 
 define(
     "nn.dequantize_range",
     kind=KernelKind.ELEMENTWISE,
     run=_dequantize_range,
-    type_rule=tensor_rule(fitted, _ranged_dtype),
+    type_rule=tensor_rule(check_parameters, _range_dtype),
     arity=(3, 3),
     attributes={
         "mode": one_of("min_combined", "min_first", "scaled"),
@@ -261,7 +278,7 @@ define(
         "axis": INT(None),
     },
     work=per_result(20),
-    gradient=_QUANTIZED,
+    gradient=_NO_GRADIENT,
     examples=[
         example(_BYTES, np.float32(-1), np.float32(2), mode="min_first"),
         example(_BYTES, (2,), (2,), mode="scaled", axis=0),
@@ -278,41 +295,41 @@ def _extent_shape(x: Shape, axis: tuple[int, ...] | None) -> Shape:
 
 def _extent(x: Array, axis: tuple[int, ...] | None) -> Array:
     """The least and the greatest of `x` and zero: the range that dynamic quantization covers."""
-    keep: Any = axis is not None
-    ends = [end.reduce(x, axis, keepdims=keep, initial=0) for end in (np.minimum, np.maximum)]
-    return np.array(ends, type_rules.one_float(x.dtype))
+    keepdims: Any = axis is not None
+    ends = [end.reduce(x, axis, keepdims=keepdims, initial=0) for end in (np.minimum, np.maximum)]
+    return np.array(ends, type_rules.require_one_float(x.dtype))
 
 
 EXTENT = define(
     "nn.extent",
     kind=KernelKind.REDUCTION,
     run=_extent,
-    type_rule=tensor_rule(_extent_shape, type_rules.one_float),
+    type_rule=tensor_rule(_extent_shape, type_rules.require_one_float),
     attributes={"axis": INTS(None)},
     work=per_operand(2),
-    gradient=_QUANTIZED,
+    gradient=_NO_GRADIENT,
     examples=[example((2, 0)), example((2, 3, 4), axis=[1, -1])],
 )
 
 
-@_remembered
+@_cached
 def _fixed_dtype(*operands: DType, rounding: str) -> DType:
     if any(dtype.kind != "i" for dtype in operands):
-        raise RuleError(f"needs signed integers, got {type_rules.listed(operands)}")
+        raise RuleError(f"needs signed integers, got {type_rules.format_dtypes(operands)}")
     return _I32
 
 
 def multiply_fixed(x: Array, multiplier: Array, shift: Array, rounding: str) -> Any:
     """`x * multiplier / 2**shift` in integers, for shifts from 0 to 62.
 
-    Rounded "once", halves go up. Rounded "twice", as gemmlowp does, halves go up after the
+    Rounded "once", ties go up. Rounded "twice", as gemmlowp does, ties go up after the
     first 31 bits of the shift, and away from zero after the rest.
     """
     _fixed_dtype(x.dtype, multiplier.dtype, shift.dtype, rounding=rounding)
-    # One shift for all is worked on as a Python number, which is many times quicker.
-    least: Any = np.minimum if shift.ndim else min
-    bits = least(np.maximum(shift, 0, dtype=I64) if shift.ndim else max(int(shift), 0), 62)
-    first = bits if rounding == "once" else least(bits, 31)
+    # A scalar shift is handled as a Python number, which is many times quicker.
+    minimum: Any = np.minimum if shift.ndim else min
+    bits = minimum(np.maximum(shift, 0, dtype=I64) if shift.ndim else max(int(shift), 0), 62)
+    first = bits if rounding == "once" else minimum(bits, 31)
     value = (np.multiply(x, multiplier, dtype=I64) + (1 << first >> 1)) >> first
     if rounding == "twice":
         second = bits - first
@@ -321,6 +338,8 @@ def multiply_fixed(x: Array, multiplier: Array, shift: Array, rounding: str) -> 
 
 
 def _fixed_expr(x: Expr, multiplier: Expr, shift: Expr, rounding: str) -> Expr:
+    """The scalar expression of `multiply_fixed`."""
+
     def half(bits: Expr) -> Expr:
         return bits.like(1).apply("shl", bits).apply("shr", 1)
 
@@ -330,8 +349,8 @@ def _fixed_expr(x: Expr, multiplier: Expr, shift: Expr, rounding: str) -> Expr:
         high = (x.cast(I64) * multiplier.cast(I64) + 2**30).apply("shr", 31).cast(_I32)
         bits = shift.cast(_I32) - 31
         mask = bits.like(1).apply("shl", bits) - 1
-        most = mask.apply("shr", 1) - high.apply("shr", 31)
-        return high.apply("shr", bits) + (high.apply("and", mask) > most).cast(_I32)
+        threshold = mask.apply("shr", 1) - high.apply("shr", 31)
+        return high.apply("shr", bits) + (high.apply("and", mask) > threshold).cast(_I32)
     shift = shift.cast(I64).maximum(0).minimum(62)
     first = shift if rounding == "once" else shift.minimum(31)
     value = (x.cast(I64) * multiplier.cast(I64) + half(first)).apply("shr", first)

@@ -14,20 +14,24 @@ from mlrt_ops.core.work import Work
 
 def _random(shape: tuple[int, ...], distribution: str, seed: int | None) -> Any:
     # Only the old generator promises the same numbers from a seed in every NumPy.
-    source: Any = np.random.default_rng() if seed is None else np.random.RandomState(seed % 2**32)
-    return source.random(shape) if distribution == "uniform" else source.standard_normal(shape)
+    generator: Any = (
+        np.random.default_rng() if seed is None else np.random.RandomState(seed % 2**32)
+    )
+    return (
+        generator.random(shape) if distribution == "uniform" else generator.standard_normal(shape)
+    )
 
 
 define(
-    "nn.random",  # Without a seed it differs each time that it runs, and with one it never does.
+    "nn.random",  # With a seed, every run gives the same numbers. Without one, each differs.
     kind=KernelKind.RANDOM,
     run=_random,
     type_rule=tensor_rule(lambda shape, **_: shape, lambda **_: dtypes.F64),
     arity=(0, 0),
     attributes={"shape": SIZES, "distribution": one_of("uniform", "normal"), "seed": INT(None)},
     effects=Effects(pure=False),
-    work=lambda _, result, given: Work(
-        result.size * (40 if given["distribution"] == "uniform" else 120) + 200_000
+    work=lambda _, result, attributes: Work(
+        result.size * (40 if attributes["distribution"] == "uniform" else 120) + 200_000
     ),
     examples=[example(shape=[2, 3]), example(np.array([4]), distribution="normal", seed=1)],
 )

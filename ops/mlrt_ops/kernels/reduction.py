@@ -31,14 +31,17 @@ from mlrt_ops.gradients.combinators import from_partials
 Axes = tuple[int, ...] | None
 _AXES = {"axis": SIZES(None), "keepdims": BOOL(False)}
 _REDUCTION_WORK = per_operand(3)
-_add_up: Callable[..., Any] = np.add.reduce
+_add_reduce: Callable[..., Any] = np.add.reduce
 
 
 def reduced_shape(x: Shape, axis: Shape | int | None, keepdims: bool, **others: Any) -> Shape:
-    given = range(len(x)) if axis is None else (axis,) if isinstance(axis, int) else axis
-    axes = type_rules.normalize_axes(given, len(x))
+    """The shape rule of a reduction along `axis`, or along every axis if that is None."""
+    requested = (axis,) if isinstance(axis, int) else axis
+    if requested is None:
+        requested = tuple(range(len(x)))
+    axes = type_rules.normalize_axes(requested, len(x))
     if axes is None:
-        return (UNKNOWN,) * (len(x) if keepdims else len(x) - len(given))
+        return (UNKNOWN,) * (len(x) if keepdims else len(x) - len(requested))
     return tuple(1 if i in axes else dim for i, dim in enumerate(x) if keepdims or i not in axes)
 
 
@@ -57,7 +60,7 @@ def _define_reduction(
     """Define `np.<name>`. `row_expr` builds the scalar expression that reduces the last axis."""
 
     def dtype(x: DType, **attributes: Any) -> DType:
-        return type_rules.probed(lambda x: run(x, **attributes | {"axis": None}), x)
+        return type_rules.probe_dtype(lambda x: run(x, **attributes | {"axis": None}), x)
 
     def scalar_expr(x: Expr, axis: Axes, keepdims: bool, **others: Any) -> Expr:
         assert row_expr is not None
@@ -86,13 +89,13 @@ def _define_reduction(
 
 
 def _sum(x: Array, axis: Axes, keepdims: bool) -> Any:
-    total = _add_up(dtypes.widened(x), axis, keepdims=keepdims)
+    total = _add_reduce(dtypes.widened(x), axis, keepdims=keepdims)
     return total.astype(x.dtype, copy=False) if dtypes.is_float(x.dtype) else total
 
 
 def _mean(x: Array, axis: Axes, keepdims: bool) -> Any:
     dtype = dtypes.F64 if x.dtype.kind in "iub" else x.dtype
-    total = _add_up(dtypes.widened(x.astype(dtype, copy=False)), axis, keepdims=keepdims)
+    total = _add_reduce(dtypes.widened(x.astype(dtype, copy=False)), axis, keepdims=keepdims)
     count = x.size if axis is None else math.prod(x.shape[i] for i in axis)
     return np.divide(total, count).astype(dtype, copy=False)
 
@@ -102,7 +105,7 @@ def _prepare_sum(x: TensorType, axis: Axes, keepdims: bool) -> Callable[..., Any
         return lambda x: np.int64(np.count_nonzero(x))
     if dtypes.is_float(x.dtype) and x.dtype.itemsize < 4:
         return None
-    return lambda x: _add_up(x, axis, None, None, keepdims)
+    return lambda x: _add_reduce(x, axis, None, None, keepdims)
 
 
 def _prepare_mean(x: TensorType, axis: Axes, keepdims: bool) -> Callable[..., Any] | None:
@@ -110,27 +113,29 @@ def _prepare_mean(x: TensorType, axis: Axes, keepdims: bool) -> Callable[..., An
     if count is None or x.dtype not in (dtypes.F32, dtypes.F64):
         return None
     divisor = x.dtype.type(count)
-    return lambda x: _add_up(x, axis, None, None, keepdims) / divisor
+    return lambda x: _add_reduce(x, axis, None, None, keepdims) / divisor
 
 
-def _position_work(operands: Sequence[TensorType], result: TensorType, given: Attributes) -> Work:
+def _arg_extreme_work(
+    operands: Sequence[TensorType], result: TensorType, attributes: Attributes
+) -> Work:
     """Along any axis but the last, NumPy first makes a transposed copy."""
-    along_rows = given["axis"] in (None, -1, operands[0].rank - 1)
-    return per_operand(1 if along_rows else 25)(operands, result, given)
+    along_rows = attributes["axis"] in (None, -1, operands[0].rank - 1)
+    return per_operand(1 if along_rows else 25)(operands, result, attributes)
 
 
 def _method(name: str) -> Callable[..., Any]:
-    """NumPy's function of this name would only call the method, and slowly."""
+    """A `run` that calls the array's method `name`, which is quicker than NumPy's function."""
     return lambda x, axis, keepdims: getattr(x, name)(axis, keepdims=keepdims)
 
 
 def _define_extreme(name: str, ufunc: Any, sweep: Sweep | None = None) -> None:
-    """With `allow_empty`, no elements give the value that every other beats."""
+    """Define `np.max` or `np.min`. With `allow_empty`, reducing no elements gives the identity."""
 
     def run(x: Array, axis: Axes, keepdims: bool, allow_empty: bool) -> Any:
         if allow_empty and not x.size:
-            worst = dtypes.extremes(x.dtype)[name == "min"]
-            return ufunc.reduce(x, axis, None, None, keepdims, worst)
+            identity = dtypes.extremes(x.dtype)[name == "min"]
+            return ufunc.reduce(x, axis, None, None, keepdims, identity)
         return ufunc.reduce(x, axis, None, None, keepdims)
 
     attributes = {**_AXES, "allow_empty": BOOL(False)}
@@ -165,24 +170,28 @@ for _name in ("argmax", "argmin"):
         _name,
         _method(_name),
         attributes={"axis": INT(None), "keepdims": BOOL(False)},
-        work=_position_work,
+        work=_arg_extreme_work,
     )
 
 
 @functools.cache
-def _bounds(dtype: DType) -> tuple[Any, Any]:
-    if dtypes.is_float(type_rules.ordered(dtype)):
+def _identities(dtype: DType) -> tuple[Any, Any]:
+    """The identities of max and of min: the lowest and the highest value of `dtype`."""
+    if dtypes.is_float(type_rules.require_real(dtype)):
         return -np.inf, np.inf
     return (False, True) if dtype == dtypes.BOOL else dtypes.limits(dtype)
 
 
-def _define_total_extreme(name: str, combine: np.ufunc, start: int) -> None:
-    """Like `np.max` and `np.min`, but of no elements it is the far end of the dtype."""
+def _define_onnx_extreme(name: str, combine: np.ufunc, start: int) -> None:
+    """Define `nn.reduce_max` or `nn.reduce_min`, which reduce no elements to the identity.
+
+    `start` is the position of that identity in `_identities`.
+    """
 
     def run(x: Array, axis: tuple[int, ...] | None, keepdims: bool) -> Any:
-        initial = _bounds(x.dtype)[start]
-        found = combine.reduce(dtypes.widened(x), axis, keepdims=keepdims, initial=initial)
-        return found.astype(x.dtype, copy=False)
+        initial = _identities(x.dtype)[start]
+        extreme = combine.reduce(dtypes.widened(x), axis, keepdims=keepdims, initial=initial)
+        return extreme.astype(x.dtype, copy=False)
 
     def scalar_expr(x: Expr, axis: tuple[int, ...] | None, keepdims: bool) -> Expr:
         if not keepdims:
@@ -193,7 +202,7 @@ def _define_total_extreme(name: str, combine: np.ufunc, start: int) -> None:
         f"nn.reduce_{name}",
         kind=KernelKind.REDUCTION,
         run=run,
-        type_rule=tensor_rule(reduced_shape, type_rules.ordered),
+        type_rule=tensor_rule(reduced_shape, type_rules.require_real),
         attributes={"axis": SIZES(None), "keepdims": BOOL(False)},
         work=_REDUCTION_WORK,
         scalar_expr=scalar_expr,
@@ -203,13 +212,15 @@ def _define_total_extreme(name: str, combine: np.ufunc, start: int) -> None:
     )
 
 
-_define_total_extreme("max", np.maximum, 0)
-_define_total_extreme("min", np.minimum, 1)
+_define_onnx_extreme("max", np.maximum, 0)
+_define_onnx_extreme("min", np.minimum, 1)
 
 
-def _summed_shape(x: Shape, shape: Shape) -> Shape:
+def _sum_to_shape(x: Shape, shape: Shape) -> Shape:
     pairs = zip(reversed(shape), reversed(x), strict=False)
-    if len(shape) > len(x) or any(dims.differ(own, 1) and dims.differ(own, n) for own, n in pairs):
+    if len(shape) > len(x) or any(
+        dims.differ(size, 1) and dims.differ(size, n) for size, n in pairs
+    ):
         raise RuleError(f"shape {list(shape)} does not broadcast to {list(x)}")
     return shape
 
@@ -217,8 +228,8 @@ def _summed_shape(x: Shape, shape: Shape) -> Shape:
 def _sum_to(x: Array, shape: tuple[int, ...]) -> Any:
     if x.shape == shape:
         return x
-    whole = (1,) * (x.ndim - len(shape)) + _summed_shape(x.shape, shape)
-    axes = tuple(axis for axis, size in enumerate(whole) if size == 1)
+    aligned = (1,) * (x.ndim - len(shape)) + _sum_to_shape(x.shape, shape)
+    axes = tuple(axis for axis, size in enumerate(aligned) if size == 1)
     return np.add.reduce(dtypes.widened(x), axes).astype(x.dtype, copy=False).reshape(shape)
 
 
@@ -226,7 +237,7 @@ define(
     "mlrt.sum_to",  # Adds up along the axes over which `shape` broadcasts to the operand's.
     kind=KernelKind.REDUCTION,
     run=_sum_to,
-    type_rule=tensor_rule(_summed_shape, lambda x, shape: type_rules.numeric(x)[0]),
+    type_rule=tensor_rule(_sum_to_shape, lambda x, shape: type_rules.require_numeric(x)[0]),
     attributes={"shape": SIZES},
     work=per_operand(1),
     aliases=True,

@@ -30,8 +30,8 @@ from mlrt_ops.core.work import Work, traffic
 from mlrt_ops.gradients import resize as gradients
 
 _ROUNDINGS: dict[str, Any] = {
-    "round_prefer_floor": lambda at: np.ceil(at - 0.5),
-    "round_prefer_ceil": lambda at: np.floor(at + 0.5),
+    "round_prefer_floor": lambda positions: np.ceil(positions - 0.5),
+    "round_prefer_ceil": lambda positions: np.floor(positions + 0.5),
     "floor": np.floor,
     "ceil": np.ceil,
 }
@@ -52,7 +52,7 @@ _ATTRIBUTES = {
 }
 
 
-def _axes(rank: int, size: Shape, axes: Sequence[int] | None) -> list[int]:
+def _resized_axes(rank: int, size: Shape, axes: Sequence[int] | None) -> list[int]:
     chosen = type_rules.normalize_axes(range(rank) if axes is None else axes, rank) or []
     if len(chosen) != len(size) or any(isinstance(dim, int) and dim < 0 for dim in size):
         raise RuleError(f"needs a size for each of {len(chosen)} axes, got {list(size)}")
@@ -60,45 +60,52 @@ def _axes(rank: int, size: Shape, axes: Sequence[int] | None) -> list[int]:
 
 
 def _shape(x: Shape, *_: Shape, size: Shape, axes: Sequence[int] | None, **others: Any) -> Shape:
-    changed = dict(zip(_axes(len(x), size, axes), size, strict=True))
+    changed = dict(zip(_resized_axes(len(x), size, axes), size, strict=True))
     return tuple(changed.get(axis, dim) for axis, dim in enumerate(x))
 
 
-def _sources(
-    old: int, new: int, scale: float | None, region: Array, coordinates: str, precision: DType
+def _source_positions(
+    old_size: int,
+    new_size: int,
+    scale: float | None,
+    region: Array,
+    coordinates: str,
+    precision: DType,
 ) -> Any:
-    """Where in the input each element of the result lies."""
+    """The position in the input, along one axis, of each element of the result."""
 
-    def unscaled(at: Any) -> Any:
-        return at * old / new if scale is None else at / scale
+    def divide_by_scale(positions: Any) -> Any:
+        return positions * old_size / new_size if scale is None else positions / scale
 
-    at = np.arange(new, dtype=precision)
+    positions = np.arange(new_size, dtype=precision)
     match coordinates:
         case "asymmetric":
-            return unscaled(at)
+            return divide_by_scale(positions)
         case "tf_half_pixel_for_nn":
-            return unscaled(at + 0.5)
+            return divide_by_scale(positions + 0.5)
         case "align_corners":
-            return at * (old - 1) / max(new - 1, 1)
+            return positions * (old_size - 1) / max(new_size - 1, 1)
         case "tf_crop_and_resize":
             start, end = region.astype(precision)
-            if new == 1:
-                return at + (start + end) / 2 * (old - 1)
-            return start * (old - 1) + at * (end - start) * (old - 1) / (new - 1)
-        case "pytorch_half_pixel" if new == 1:
-            return at
+            if new_size == 1:
+                return positions + (start + end) / 2 * (old_size - 1)
+            return start * (old_size - 1) + positions * (end - start) * (old_size - 1) / (
+                new_size - 1
+            )
+        case "pytorch_half_pixel" if new_size == 1:
+            return positions
         case "half_pixel_symmetric" if scale is not None:
-            offset = old / 2 * (1 - new / (precision.type(scale) * old))
-            return (offset + unscaled(at.astype(F64) + 0.5) - 0.5).astype(precision)
-    return unscaled(at + 0.5) - 0.5
+            offset = old_size / 2 * (1 - new_size / (precision.type(scale) * old_size))
+            return (offset + divide_by_scale(positions.astype(F64) + 0.5) - 0.5).astype(precision)
+    return divide_by_scale(positions + 0.5) - 0.5
 
 
-def _nearest(at: Array, rounding: str, shrinks: bool) -> Array:
-    if at.dtype == F32 and rounding.startswith("round"):
-        half = np.floor(at) + 0.5
-        at = np.where(np.abs(at - half) <= _TIE_TOLERANCE, half, at)
+def _nearest_indices(positions: Array, rounding: str, shrinks: bool) -> Array:
+    if positions.dtype == F32 and rounding.startswith("round"):
+        half = np.floor(positions) + 0.5
+        positions = np.where(np.abs(positions - half) <= _TIE_TOLERANCE, half, positions)
     rounded = _ROUNDINGS.get(rounding, np.ceil if shrinks else np.floor)
-    return np.asarray(rounded(at.astype(F64)), np.intp)
+    return np.asarray(rounded(positions.astype(F64)), np.intp)
 
 
 def cubic_weight(distance: Array, a: float) -> Array:
@@ -108,124 +115,163 @@ def cubic_weight(distance: Array, a: float) -> Array:
     return np.where(distance <= 1, near, np.where(distance < 2, far, 0))
 
 
-def _filter(old: int, at: Array, squeeze: float, given: Attributes) -> tuple[Array, Array]:
-    """The places and weights of each tap. `squeeze` below 1 widens it, against aliasing."""
-    reach = math.ceil((1 if given["mode"] == "linear" else 2) / squeeze)
-    places = np.floor(at).astype(np.intp) + np.arange(1 - reach, reach + 1)[:, None]
-    distance = np.abs(places - at) * squeeze
-    if given["mode"] == "linear":
+def _filter_taps(
+    old_size: int, positions: Array, filter_scale: float, attributes: Attributes
+) -> tuple[Array, Array]:
+    """The indices and the weights of each tap. A `filter_scale` below 1 widens it, to antialias."""
+    reach = math.ceil((1 if attributes["mode"] == "linear" else 2) / filter_scale)
+    indices = np.floor(positions).astype(np.intp) + np.arange(1 - reach, reach + 1)[:, None]
+    distance = np.abs(indices - positions) * filter_scale
+    if attributes["mode"] == "linear":
         weights = np.maximum(1 - distance, 0)
     else:
-        weights = cubic_weight(distance, given["cubic_coefficient"])
-    if given["exclude_outside"]:
-        weights *= (places >= 0) & (places < old)
+        weights = cubic_weight(distance, attributes["cubic_coefficient"])
+    if attributes["exclude_outside"]:
+        weights *= (indices >= 0) & (indices < old_size)
     total = weights.sum(0)
-    return places, weights / np.where(total, total, 1)
+    return indices, weights / np.where(total, total, 1)
 
 
 @attrs.frozen
-class _Step:
-    """How one axis is resized."""
+class _AxisResize:
+    """The resizing of one axis: a weighted sum of gathers."""
 
     axis: int
-    places: Array  # A row for each tap.
+    indices: Array  # Into the input, with a row for each tap and a column for each result element.
     weights: Array | None  # None where the nearest element is taken.
-    outside: Any  # The key of what a crop fills in, if it may.
+    outside: (
+        Any  # For a crop, the key of the result elements that lie outside the input, else None.
+    )
 
     def apply(self, x: Array) -> Any:
         if self.weights is None:
-            return x.take(self.places[0], self.axis, mode="clip")
+            return x.take(self.indices[0], self.axis, mode="clip")
         result = None
-        for place, weight in zip(self.places, self.weights.astype(x.dtype), strict=True):
-            term = x.take(place, self.axis, mode="clip")
+        for index, weight in zip(self.indices, self.weights.astype(x.dtype), strict=True):
+            term = x.take(index, self.axis, mode="clip")
             term *= weight.reshape(-1, *[1] * (x.ndim - self.axis - 1))
             result = term if result is None else np.add(result, term, out=result)
         return result
 
-    def transposed(self, g: Array, size: int) -> Array:
-        lines = np.array(np.moveaxis(g, self.axis, 0), order="C")
+    def apply_transpose(self, cotangent: Array, size: int) -> Array:
+        """The transpose of `apply`, for an input whose axis has `size`."""
+        lines = np.array(np.moveaxis(cotangent, self.axis, 0), order="C")
         if self.outside is not None:
             lines[self.outside[-1]] = 0
-        total = np.zeros((size, *lines.shape[1:]), g.dtype)
-        for tap, places in enumerate(self.places.clip(0, size - 1)):
-            weight = 1 if self.weights is None else self.weights[tap].astype(g.dtype)
+        total = np.zeros((size, *lines.shape[1:]), cotangent.dtype)
+        for tap, indices in enumerate(self.indices.clip(0, size - 1)):
+            weight = 1 if self.weights is None else self.weights[tap].astype(cotangent.dtype)
             weighted = (lines.T * weight).T
-            # Neighbours that read one place are summed first. No place comes up again later.
-            starts = np.flatnonzero(np.diff(places, prepend=-1))
-            total[places[starts]] += np.add.reduceat(weighted, starts)
+            # Neighbours that read the same index are summed first. Indices are monotonic, so
+            # none repeats after that.
+            starts = np.flatnonzero(np.diff(indices, prepend=-1))
+            total[indices[starts]] += np.add.reduceat(weighted, starts)
         return np.moveaxis(total, 0, self.axis)
 
 
-def _steps(
+def _plan_axis(
+    axis: int,
+    old_size: int,
+    new_size: int,
+    scale: float | None,
+    region: Array,
+    precision: DType,
+    attributes: Attributes,
+) -> _AxisResize:
+    """`region` is the axis's (start, end), and `precision` is the dtype of source positions."""
+    coordinates = attributes["coordinates"]
+    sources = functools.partial(_source_positions, old_size, new_size, scale, region, coordinates)
+    positions, ratio = sources(precision), scale or new_size / old_size
+    outside = None
+    if coordinates == "tf_crop_and_resize":
+        outside = (*[slice(None)] * axis, (positions < 0) | (positions > old_size - 1))
+    if attributes["mode"] == "nearest":
+        indices = _nearest_indices(positions, attributes["rounding"], ratio < 1)
+        return _AxisResize(axis, indices[None], None, outside)
+    if precision != F64:
+        positions = sources(F64)  # Weights are continuous in the position, so no tie can flip.
+    filter_scale = min(1, ratio) if attributes["antialias"] else 1
+    return _AxisResize(axis, *_filter_taps(old_size, positions, filter_scale, attributes), outside)
+
+
+def _scales_and_regions(
+    count: int, scales: Array | None, region: Array | None, crops: bool
+) -> tuple[Sequence[float | None], Array, DType]:
+    """For `count` axes: the scale and the (start, end) of each, and the dtype of positions.
+
+    An empty operand counts as one that is left out.
+    """
+    if scales is None or not scales.size:
+        scales = None
+    elif scales.shape != (count,) or scales.min() <= 0:
+        raise RuleError(f"needs a positive scale for each of {count} axes")
+    if not crops or region is None or not region.size:
+        region = np.repeat([0.0, 1.0], count)
+    inexact = region if crops else scales
+    precision = F32 if inexact is not None and inexact.dtype == F32 else F64
+    factors = [None] * count if scales is None else list(map(float, scales))
+    return factors, region.reshape(2, count).T, precision
+
+
+def _plan_resize(
     before: Sequence[int],
     after: Sequence[int],
     scales: Array | None,
     region: Array | None,
-    given: Attributes,
-) -> list[_Step]:
-    axes = _axes(len(before), given["size"], given["axes"])
-    crops = given["coordinates"] == "tf_crop_and_resize"
-    if scales is not None and scales.size and (scales.shape != (len(axes),) or scales.min() <= 0):
-        raise RuleError(f"needs a positive scale for each of {len(axes)} axes")
-    if not crops or region is None or not region.size:
-        region = np.repeat([0.0, 1.0], len(axes))
-    inexact = region if crops else scales
-    precision = F32 if inexact is not None and inexact.size and inexact.dtype == F32 else F64
-    regions, steps = region.reshape(2, len(axes)).T, []
+    attributes: Attributes,
+) -> list[_AxisResize]:
+    """The steps that resize shape `before` to shape `after`, in the order in which they run."""
+    axes = _resized_axes(len(before), attributes["size"], attributes["axes"])
+    crops = attributes["coordinates"] == "tf_crop_and_resize"
+    factors, regions, precision = _scales_and_regions(len(axes), scales, region, crops)
     if not math.prod(after):
         return []
     if not math.prod(before):
         raise RuleError(f"cannot resize an empty tensor to shape {list(after)}")
     # Inner axes are the slow ones to gather along, so they go while the tensor is small.
     grows = math.prod(after) > math.prod(before)
+    steps = []
     for index in sorted(range(len(axes)), key=axes.__getitem__, reverse=grows):
-        axis, new, old = axes[index], after[axes[index]], before[axes[index]]
-        scale = float(scales[index]) if scales is not None and scales.size else None
-        if new == old and scale in (None, 1) and regions[index].tolist() == [0, 1]:
-            continue
-        sources = functools.partial(_sources, old, new, scale, regions[index], given["coordinates"])
-        at, ratio = sources(precision), scale or new / old
-        outside = (*[slice(None)] * axis, (at < 0) | (at > old - 1)) if crops else None
-        if given["mode"] == "nearest":
-            places = _nearest(at, given["rounding"], ratio < 1)
-            steps.append(_Step(axis, places[None], None, outside))
-        else:
-            at = at if precision == F64 else sources(F64)  # Weights do not jump.
-            squeeze = min(1, ratio) if given["antialias"] else 1
-            steps.append(_Step(axis, *_filter(old, at, squeeze, given), outside))
+        axis, scale, span = axes[index], factors[index], regions[index]
+        old_size, new_size = before[axis], after[axis]
+        if new_size != old_size or scale not in (None, 1) or span.tolist() != [0, 1]:
+            steps.append(_plan_axis(axis, old_size, new_size, scale, span, precision, attributes))
     return steps
 
 
 def _resize(
-    x: Array, scales: Array | None = None, region: Array | None = None, **given: Any
+    x: Array, scales: Array | None = None, region: Array | None = None, **attributes: Any
 ) -> Array:
-    shape: Any = _shape(x.shape, **given)
-    steps, nearest = _steps(x.shape, shape, scales, region, given), given["mode"] == "nearest"
+    shape: Any = _shape(x.shape, **attributes)
+    steps, nearest = (
+        _plan_resize(x.shape, shape, scales, region, attributes),
+        attributes["mode"] == "nearest",
+    )
     if not math.prod(shape):
         return np.empty(shape, x.dtype)
     result = x
     if not nearest:
-        inexact = dtypes.is_float(type_rules.numeric(x.dtype)[0]) or x.dtype.kind == "c"
+        inexact = dtypes.is_float(type_rules.require_numeric(x.dtype)[0]) or x.dtype.kind == "c"
         result = dtypes.widened(x) if inexact else x.astype(F64)
     for step in steps:
         result = step.apply(result)
     for where in filter(None, (step.outside for step in steps)):
-        result[where] = given["fill"]
+        result[where] = attributes["fill"]
     if not nearest and dtypes.is_integer(x.dtype):
         result = np.rint(result).clip(*dtypes.limits(x.dtype))
     return result.astype(x.dtype, copy=result is x)
 
 
-def _resize_transpose(g: Array, scales: Array, region: Array, **given: Any) -> Array:
-    shape: Any = _shape(g.shape, **given)
-    result = dtypes.widened(g) if g.size else np.zeros(shape, g.dtype)
-    for step in reversed(_steps(shape, g.shape, scales, region, given)):
-        result = step.transposed(result, shape[step.axis])
-    return np.array(result, g.dtype, order="C")
+def _resize_transpose(cotangent: Array, scales: Array, region: Array, **attributes: Any) -> Array:
+    shape: Any = _shape(cotangent.shape, **attributes)
+    result = dtypes.widened(cotangent) if cotangent.size else np.zeros(shape, cotangent.dtype)
+    for step in reversed(_plan_resize(shape, cotangent.shape, scales, region, attributes)):
+        result = step.apply_transpose(result, shape[step.axis])
+    return np.array(result, cotangent.dtype, order="C")
 
 
-def _inexact(x: DType, *others: DType, **given: Any) -> DType:
-    return x if x.kind == "c" else type_rules.one_float(x)
+def _inexact_dtype(x: DType, *others: DType, **attributes: Any) -> DType:
+    return x if x.kind == "c" else type_rules.require_one_float(x)
 
 
 def _work(operands: Sequence[TensorType], result: TensorType, attributes: Attributes) -> Work:
@@ -276,13 +322,13 @@ define(
     examples=[example((3, 4), np.array([1, 0.6]), (0,), size=[3, 2], mode="linear")],
 )
 define(
-    "nn.rescale_transpose",  # Of the linear map by which `nn.rescale` gets from `size` to here.
+    "nn.rescale_transpose",  # The transpose of `nn.rescale` from `size` to the operand's shape.
     kind=KernelKind.RESAMPLING,
     run=_resize_transpose,
-    type_rule=tensor_rule(_shape, _inexact),
+    type_rule=tensor_rule(_shape, _inexact_dtype),
     arity=(3, 3),
     attributes=_ATTRIBUTES,
-    work=lambda operands, result, given: _work([result], operands[0], given),
+    work=lambda operands, result, attributes: _work([result], operands[0], attributes),
     gradient=gradients.resize_transpose,
     examples=[example((3, 2), np.array([1, 0.6]), (0,), size=[3, 4], mode="linear")],
 )

@@ -1,4 +1,4 @@
-"""Reads a (batch, channel, spatial...) tensor at fractional positions."""
+"""Interpolation at arbitrary positions: in a (batch, channel, spatial...) tensor, or in a table."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from mlrt_ops.gradients import sampling as gradients
 from mlrt_ops.kernels.resize import cubic_weight
 
 _TAPS = {"linear": 2, "nearest": 1, "cubic": 4}
-_FAR = 2.0**31  # Beyond every image, and still an index.
+_FAR = 2.0**31  # Outside every image, yet small enough to convert to an index.
 
 
 def _shape(x: Shape, points: Shape, **attributes: Any) -> Shape:
@@ -32,32 +32,35 @@ def _shape(x: Shape, points: Shape, **attributes: Any) -> Shape:
 
 
 def _dtype(x: DType, points: DType, **attributes: Any) -> DType:
-    type_rules.one_float(points)
-    return type_rules.one_float(x)
+    type_rules.require_one_float(points)
+    return type_rules.require_one_float(x)
 
 
-def _reflected(at: Any, size: int, align_corners: bool) -> Any:
+def _reflect(positions: Any, size: int, align_corners: bool) -> Any:
+    """Mirror `positions` into an axis of `size`."""
     low, span = (0.0, size - 1) if align_corners else (-0.5, size)
     if not span:
-        return np.zeros_like(at)
-    return low + span - np.abs((at - low) % (2 * span) - span)
+        return np.zeros_like(positions)
+    return low + span - np.abs((positions - low) % (2 * span) - span)
 
 
 def _neighbours(
-    at: Array, size: int, mode: str, padding: str, align_corners: bool
+    positions: Array, size: int, mode: str, padding: str, align_corners: bool
 ) -> list[tuple[Array, Array]]:
-    """The index and the weight of each tap along one axis. Zeros lie at index `size`."""
-    at = np.where(at == at, at.clip(-_FAR, _FAR), -_FAR)
+    """The indices and the weights of each tap along one axis. Index `size` means zero padding."""
+    positions = np.where(positions == positions, positions.clip(-_FAR, _FAR), -_FAR)
     if padding == "reflection" and mode == "linear":
-        at = _reflected(at, size, align_corners)
+        positions = _reflect(positions, size, align_corners)
     reach = _TAPS[mode] // 2
     taps = []
-    for place in [np.floor(at) + n for n in range(1 - reach, reach + 1)] or [np.rint(at)]:
-        distance = np.abs(place - at)
+    for position in [np.floor(positions) + n for n in range(1 - reach, reach + 1)] or [
+        np.rint(positions)
+    ]:
+        distance = np.abs(position - positions)
         weight = cubic_weight(distance, -0.75) if reach == 2 else 1 - distance * reach
         if padding == "reflection" and mode != "linear":  # A tie is rounded before it is mirrored.
-            place = _reflected(place, size, align_corners)
-        index = place.astype(np.intp)
+            position = _reflect(position, size, align_corners)
+        index = position.astype(np.intp)
         inside = index.clip(0, size - 1)
         taps.append(
             (np.where(index == inside, index, size) if padding == "zeros" else inside, weight)
@@ -65,27 +68,32 @@ def _neighbours(
     return taps
 
 
-def _sample(x: Array, points: Array, **given: Any) -> Array:
+def _sample(x: Array, points: Array, **attributes: Any) -> Array:
     shape: Any = _shape(x.shape, points.shape)
     wide, sizes = dtypes.widened(x), x.shape[2:]
     result = np.zeros((*shape[:2], math.prod(shape[2:])), wide.dtype)
-    for image, spots, total in zip(wide, dtypes.widened(points), result, strict=True):
+    for image, image_points, total in zip(wide, dtypes.widened(points), result, strict=True):
         if not image.size:
             break
-        if given["padding"] == "zeros":  # A weight of 0 would not hide an infinity at the edge.
+        if (
+            attributes["padding"] == "zeros"
+        ):  # A weight of 0 would not hide an infinity at the edge.
             image = np.pad(image, [(0, 0), *[(0, 1)] * len(sizes)])
-        flat, spots = image.reshape(len(image), -1), spots.reshape(-1, len(sizes))
-        axes = [_neighbours(at, size, **given) for at, size in zip(spots.T, sizes, strict=True)]
+        flat, image_points = image.reshape(len(image), -1), image_points.reshape(-1, len(sizes))
+        axes = [
+            _neighbours(positions, size, **attributes)
+            for positions, size in zip(image_points.T, sizes, strict=True)
+        ]
         for corner in itertools.product(*axes):
-            places, weights = zip(*corner, strict=True)
-            term = flat.take(np.ravel_multi_index(places, image.shape[1:]), 1)
+            indices, weights = zip(*corner, strict=True)
+            term = flat.take(np.ravel_multi_index(indices, image.shape[1:]), 1)
             term *= math.prod(weights)
             total += term
     return result.reshape(shape).astype(x.dtype, copy=False)
 
 
-def _work(operands: Sequence[TensorType], result: TensorType, given: Attributes) -> Work:
-    corners = _TAPS[given["mode"]] ** (operands[0].rank - 2)
+def _work(operands: Sequence[TensorType], result: TensorType, attributes: Attributes) -> Work:
+    corners = _TAPS[attributes["mode"]] ** (operands[0].rank - 2)
     return Work((result.size * 25 + operands[1].size * 120) * corners, traffic(*operands, result))
 
 
@@ -110,7 +118,7 @@ define(
 )
 
 
-def _interpolated(x: Shape, points: Shape, values: Shape) -> Shape:
+def _interp_shape(x: Shape, points: Shape, values: Shape) -> Shape:
     type_rules.require_vectors(points, values)
     if dims.differ(points[0], values[0]):
         raise RuleError(f"got {points[0]} points, but {values[0]} values")
@@ -121,7 +129,9 @@ define(
     "np.interp",
     kind=KernelKind.RESAMPLING,
     run=np.interp,
-    type_rule=tensor_rule(_interpolated, lambda *each: type_rules.probed(np.interp, *each)),
+    type_rule=tensor_rule(
+        _interp_shape, lambda *operands: type_rules.probe_dtype(np.interp, *operands)
+    ),
     arity=(3, 3),
     work=per_result(300),
     axis_map=axis_maps.table_lookup(0),

@@ -1,4 +1,4 @@
-"""Running totals, and reductions by any binary ufunc."""
+"""Scans along an axis, and reductions by any binary ufunc."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from mlrt_ops.gradients import reduction as reduction_gradients
 from mlrt_ops.gradients import scans as gradients
 from mlrt_ops.kernels.reduction import reduced_shape
 
-UFUNCS = (
+UFUNCS = (  # The binary ufuncs that can accumulate and reduce.
     *("add", "subtract", "multiply", "divide", "floor_divide", "remainder", "fmod", "power"),
     *("maximum", "minimum", "fmax", "fmin", "logaddexp", "logaddexp2", "hypot", "gcd", "lcm"),
     *("logical_and", "logical_or", "logical_xor", "bitwise_and", "bitwise_or", "bitwise_xor"),
@@ -28,23 +28,23 @@ UFUNCS = (
 _SMALL = np.arange(6, dtype=np.int16).reshape(2, 3)
 
 
-def _scanned(x: Shape, axis: Shape, **attributes: Any) -> Shape:
-    type_rules.normalize_axes([type_rules.single("axis", axis)], len(x))
+def _scan_shape(x: Shape, axis: Shape, **attributes: Any) -> Shape:
+    type_rules.normalize_axes([type_rules.single_size("axis", axis)], len(x))
     return x
 
 
-def _steps(x: TensorType, given: Attributes, least: int) -> Work:
-    """One step of the ufunc for each element, which takes at least so many flops."""
-    own = KERNELS[f"np.{given.get('ufunc', 'add')}"].work([x], x, {})
-    return Work(own.flops + x.size * least, own.bytes)
+def _ufunc_work(x: TensorType, attributes: Attributes, overhead_flops: int) -> Work:
+    """The work of applying the ufunc to each element of `x`, plus `overhead_flops` for each."""
+    one_pass = KERNELS[f"np.{attributes.get('ufunc', 'add')}"].work([x], x, {})
+    return Work(one_pass.flops + x.size * overhead_flops, one_pass.bytes)
 
 
-def _scan_work(operands: Sequence[TensorType], result: TensorType, given: Attributes) -> Work:
-    along_rows = given["axis"] in ((-1,), (result.rank - 1,))
-    return _steps(operands[0], given, 25 if along_rows else 70)
+def _scan_work(operands: Sequence[TensorType], result: TensorType, attributes: Attributes) -> Work:
+    along_rows = attributes["axis"] in ((-1,), (result.rank - 1,))
+    return _ufunc_work(operands[0], attributes, 25 if along_rows else 70)
 
 
-def _scan(
+def _define_scan(
     name: str,
     run: Callable[..., Any],
     gradient: VJPRule,
@@ -56,7 +56,8 @@ def _scan(
         kind=KernelKind.SCAN,
         run=run,
         type_rule=tensor_rule(
-            _scanned, lambda x, axis, **given: type_rules.probed(lambda x: run(x, (0,), **given), x)
+            _scan_shape,
+            lambda x, axis, **others: type_rules.probe_dtype(lambda x: run(x, (0,), **others), x),
         ),
         attributes={"axis": SIZES((0,)), **attributes},
         work=_scan_work,
@@ -67,17 +68,17 @@ def _scan(
 
 
 def _accumulate(x: Array, axis: Shape, ufunc: str) -> Any:
-    return getattr(np, ufunc).accumulate(x, type_rules.single("axis", axis))
+    return getattr(np, ufunc).accumulate(x, type_rules.single_size("axis", axis))
 
 
 for _name, _ufunc in (("np.cumsum", "add"), ("np.cumprod", "multiply")):
-    _scan(
+    _define_scan(
         _name,
         lambda x, axis, ufunc=_ufunc: _accumulate(x, axis, ufunc),
         gradients.scan(_ufunc),
         [example((2, 3), axis=-1), example(_SMALL, np.int64(1))],
     )
-_scan(
+_define_scan(
     "np.accumulate",
     _accumulate,
     gradients.ACCUMULATE,
@@ -87,10 +88,10 @@ _scan(
 
 
 def _reduce_at(x: Array, starts: Array, axis: int, ufunc: str) -> Any:
-    return getattr(np, ufunc).reduceat(x, index_expr.positions(starts), axis)
+    return getattr(np, ufunc).reduceat(x, index_expr.as_index_array(starts), axis)
 
 
-def _segments(x: Shape, starts: Shape, axis: int, ufunc: str) -> Shape:
+def _reduce_at_shape(x: Shape, starts: Shape, axis: int, ufunc: str) -> Shape:
     axis = type_rules.normalize_axis(axis, len(x))
     if len(starts) != 1:
         raise RuleError(f"the indices must have one dimension, got shape {list(starts)}")
@@ -102,14 +103,14 @@ define(
     kind=KernelKind.REDUCTION,
     run=_reduce_at,
     type_rule=tensor_rule(
-        _segments,
-        lambda x, starts, axis, ufunc: type_rules.probed(
-            getattr(np, ufunc).reduce, type_rules.indexed(x, starts)
+        _reduce_at_shape,
+        lambda x, starts, axis, ufunc: type_rules.probe_dtype(
+            getattr(np, ufunc).reduce, type_rules.require_integer_indices(x, starts)
         ),
     ),
     arity=(2, 2),
     attributes={"axis": INT(0), "ufunc": one_of(*UFUNCS)},
-    work=lambda operands, result, given: _steps(operands[0], given, 15),
+    work=lambda operands, result, attributes: _ufunc_work(operands[0], attributes, 15),
     axis_map=axis_maps.along_axis,
     gradient=reduction_gradients.REDUCE_AT,
     examples=[example((5, 3), np.array([0, 3, 1])), example(_SMALL, np.array([1]), axis=1)],
@@ -126,43 +127,43 @@ define(
     run=_reduce,
     type_rule=tensor_rule(
         reduced_shape,
-        lambda x, ufunc, **_: type_rules.probed(getattr(np, ufunc).reduce, x),
+        lambda x, ufunc, **_: type_rules.probe_dtype(getattr(np, ufunc).reduce, x),
     ),
     attributes={"axis": SIZES(None), "keepdims": BOOL(False), "ufunc": one_of(*UFUNCS)},
-    work=lambda operands, result, given: _steps(operands[0], given, 3),
+    work=lambda operands, result, attributes: _ufunc_work(operands[0], attributes, 3),
     axis_map=axis_maps.reduction,
     gradient=reduction_gradients.REDUCE,
     examples=[example((2, 3), ufunc="fmax"), example(_SMALL, axis=0, ufunc="bitwise_xor")],
 )
 
 
-def _recurred_shape(factors: Shape, terms: Shape, axis: int) -> Shape:
-    type_rules.normalize_axis(axis, len(terms))
-    if len(factors) != len(terms) or any(map(dims.differ, factors, terms)):
-        raise RuleError(f"needs operands of one shape, got {list(factors)} and {list(terms)}")
-    return terms
+def _recur_shape(factors: Shape, addends: Shape, axis: int) -> Shape:
+    type_rules.normalize_axis(axis, len(addends))
+    if len(factors) != len(addends) or any(map(dims.differ, factors, addends)):
+        raise RuleError(f"needs operands of one shape, got {list(factors)} and {list(addends)}")
+    return addends
 
 
-def _recur(factors: Array, terms: Array, axis: int) -> Array:
-    """Each round doubles how far back an element has looked."""
-    _recurred_shape(factors.shape, terms.shape, axis)
-    dtype = type_rules.promoted(factors.dtype, terms.dtype)
-    result = dtypes.widened(terms.astype(dtype))
+def _recur(factors: Array, addends: Array, axis: int) -> Array:
+    """A parallel scan: each round doubles the number of earlier elements that each one includes."""
+    _recur_shape(factors.shape, addends.shape, axis)
+    dtype = type_rules.promote(factors.dtype, addends.dtype)
+    result = dtypes.widened(addends.astype(dtype))
     a, total = factors.astype(result.dtype).swapaxes(0, axis), result.swapaxes(0, axis)
-    reach = 1
-    while reach < len(total):
-        total[reach:] += a[reach:] * total[:-reach]
-        a[reach:] = a[reach:] * a[:-reach]
-        reach *= 2
+    distance = 1
+    while distance < len(total):
+        total[distance:] += a[distance:] * total[:-distance]
+        a[distance:] = a[distance:] * a[:-distance]
+        distance *= 2
     return result.astype(dtype, copy=False)
 
 
 define(
-    "mlrt.recur",  # y[t] = factors[t] * y[t - 1] + terms[t], where y[0] = terms[0].
+    "mlrt.recur",  # y[t] = factors[t] * y[t - 1] + addends[t], where y[0] = addends[0].
     kind=KernelKind.SCAN,
     run=_recur,
     type_rule=tensor_rule(
-        _recurred_shape, lambda *both, axis: type_rules.promoted(*type_rules.numeric(*both))
+        _recur_shape, lambda *both, axis: type_rules.promote(*type_rules.require_numeric(*both))
     ),
     arity=(2, 2),
     attributes={"axis": INT(0)},

@@ -12,7 +12,7 @@ import numpy as np
 
 from mlrt_ops.core import dims, dtypes, type_rules, types
 from mlrt_ops.core.attributes import BOOL, DENSE, SIZES, STRINGS, Attributes
-from mlrt_ops.core.dims import UNKNOWN, Dim, Shape
+from mlrt_ops.core.dims import UNKNOWN, Dim, Shape, ceil_div
 from mlrt_ops.core.dtypes import I64, Array
 from mlrt_ops.core.kernel import KernelKind, define, example, tensor_rule
 from mlrt_ops.core.types import RuleError, TensorType, Type
@@ -56,7 +56,7 @@ _FACTOR = re.compile(r"d[0-9]{1,6}|-?[0-9]{1,19}")
 
 @functools.lru_cache(maxsize=1024)
 def _parse_size(text: str) -> tuple[tuple[int, tuple[int, ...]], ...]:
-    """A sum of products, as (coefficient, positions of sizes) terms."""
+    """Parse a sum of products into (coefficient, positions of dimensions) terms."""
     terms = []
     for term in text.split("+"):
         factors = [factor.strip() for factor in term.split("*")]
@@ -67,14 +67,14 @@ def _parse_size(text: str) -> tuple[tuple[int, tuple[int, ...]], ...]:
     return tuple(terms)
 
 
-def _evaluate(sizes: Sequence[str], given: Shape) -> list[Dim]:
+def _evaluate(sizes: Sequence[str], dimensions: Shape) -> list[Dim]:
     result: list[Dim] = []
     for size in sizes:
         total: Dim = 0
         for coefficient, positions in _parse_size(size):
             term: Dim = coefficient
             for position in positions:
-                term = term * given[position]
+                term = term * dimensions[position]
             total = total + term
         result.append(total)
     return result
@@ -86,7 +86,9 @@ def _dims(*operands: Array, sizes: Sequence[str], scalar: bool) -> Array:
 
 
 def _prepare_dims(*operands: TensorType, sizes: Sequence[str], scalar: bool) -> Any:
-    """The usual case: each size is a number, or one of the only operand's."""
+    """A fast form for the usual case: one operand, and each size a number or a multiple of a
+    dimension.
+    """
     terms = [_parse_size(size) for size in sizes]
     picks = [term for term, *rest in terms if not rest and len(term[1]) <= 1]
     if len(operands) > 1 or scalar or len(picks) < len(terms):
@@ -105,11 +107,12 @@ def _dims_rule(operands: Sequence[Type], attributes: Attributes) -> tuple[Type, 
         raise RuleError("a size names a dimension that the operands do not have") from None
     if any(isinstance(value, int) and abs(value) >= 2**63 for value in values):
         raise RuleError("a size does not fit in 64 bits")
-    known = tuple(values) if len(values) <= types.MAX_KNOWN_VALUES else None
-    return (TensorType(I64, () if scalar else (len(sizes),), known),)
+    elements = tuple(values) if len(values) <= types.MAX_KNOWN_VALUES else None
+    return (TensorType(I64, () if scalar else (len(sizes),), elements),)
 
 
 DIMS = define(
+    # Evaluates `sizes`, which are polynomials in d0, d1, ...: the operands' dimensions, in order.
     "mlrt.dims",
     kind=KernelKind.SHAPE,
     run=_dims,
@@ -148,15 +151,17 @@ def _arange_rule(operands: Sequence[Type], attributes: Attributes) -> tuple[Type
             raise RuleError("start, stop and step must be scalars")
         match [x.values for x in operands if isinstance(x, TensorType)]:
             case [(int(start),), (int(stop),), (int(step),)] if step:
-                return (max(0, -((start - stop) // step)),)
+                return (max(0, ceil_div(stop - start, step)),)
             case [(0,), (stop,), (1,)] if dims.nonnegative(stop):
                 return (stop,)
         return (UNKNOWN,)
 
-    def dtype(*each: dtypes.DType) -> dtypes.DType:
-        if len(set(each)) > 1 or each[0].kind not in "iuf":
-            raise RuleError(f"needs real numbers of one type, got {type_rules.listed(each)}")
-        return each[0]
+    def dtype(*bounds: dtypes.DType) -> dtypes.DType:
+        if len(set(bounds)) > 1 or bounds[0].kind not in "iuf":
+            raise RuleError(
+                f"needs real numbers of one type, got {type_rules.format_dtypes(bounds)}"
+            )
+        return bounds[0]
 
     return tensor_rule(shape, dtype)(operands, attributes)
 

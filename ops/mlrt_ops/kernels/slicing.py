@@ -10,7 +10,7 @@ import numpy as np
 from mlrt_ops.core import axis_maps, dims, index_expr, type_rules
 from mlrt_ops.core.attributes import SIZES
 from mlrt_ops.core.axis_maps import AxisMap, KernelUse
-from mlrt_ops.core.dims import UNKNOWN, Dim, Shape, Sym
+from mlrt_ops.core.dims import UNKNOWN, Dim, Shape
 from mlrt_ops.core.dtypes import Array
 from mlrt_ops.core.kernel import KernelKind, define, example, tensor_rule
 from mlrt_ops.core.types import RuleError
@@ -26,19 +26,20 @@ def _slice_axes(rank: int, starts: Shape, ends: Shape, axes: Any, steps: Any) ->
         raise RuleError("starts, ends, axes and steps must be equally long")
     if 0 in steps:
         raise RuleError("a step cannot be 0")
-    known = type_rules.normalize_axes(axes, rank)
-    return None if known is None else list(zip(known, starts, ends, steps, strict=True))
+    normalized = type_rules.normalize_axes(axes, rank)
+    return None if normalized is None else list(zip(normalized, starts, ends, steps, strict=True))
 
 
-def _bounds(size: int, start: int, end: int, step: int) -> slice:
+def _python_slice(size: int, start: int, end: int, step: int) -> slice:
     # Going backwards from before the first element still yields it, unlike in Python.
     return slice(max(start, -size) if step < 0 else start, end, step)
 
 
 def slices(x: Sequence[int], starts: Shape, ends: Shape, axes: Any, steps: Any) -> list[slice]:
+    """The Python slice for each axis of shape `x`."""
     index = [slice(None)] * len(x)
     for axis, *bounds in _slice_axes(len(x), starts, ends, axes, steps) or ():
-        index[axis] = _bounds(x[axis], *bounds)
+        index[axis] = _python_slice(x[axis], *bounds)
     return index
 
 
@@ -47,25 +48,24 @@ def _slice(x: Array, **bounds: Any) -> Any:
     return np.asarray(x)[index]
 
 
-def _sliced_dim(size: Dim, start: Dim, end: Dim, step: Dim) -> Dim:
+def _slice_length(size: Dim, start: Dim, end: Dim, step: Dim) -> Dim:
     if all(isinstance(number, int) for number in (size, start, end, step)):
-        return len(range(size)[_bounds(size, start, end, step)])  # type: ignore[arg-type]
+        return len(range(size)[_python_slice(size, start, end, step)])  # type: ignore[arg-type]
     if (start, step) == (0, 1):
         if dims.same(end, size) or (isinstance(end, int) and end > index_expr.PAST_THE_END):
             return size
-        for loose, limit in ((size, end), (end, size)):
-            if isinstance(loose, Sym) and dims.nonnegative(loose) and isinstance(limit, int):
-                return dims.at_most(loose, limit) if limit > 0 else UNKNOWN
+        if (length := index_expr.clamped_length(size, end)) is not None:
+            return length
     return UNKNOWN
 
 
-def _sliced(x: Shape, starts: Shape, ends: Shape, axes: Any, steps: Any) -> Sequence[Dim]:
+def _slice_shape(x: Shape, starts: Shape, ends: Shape, axes: Any, steps: Any) -> Sequence[Dim]:
     sliced = _slice_axes(len(x), starts, ends, axes, steps)
     if sliced is None:
         return (UNKNOWN,) * len(x)
     result = list(x)
     for axis, *bounds in sliced:
-        result[axis] = _sliced_dim(x[axis], *bounds)
+        result[axis] = _slice_length(x[axis], *bounds)
     return result
 
 
@@ -87,7 +87,7 @@ SLICE = define(
     "nn.slice",
     kind=KernelKind.VIEW,
     run=_slice,
-    type_rule=tensor_rule(_sliced),
+    type_rule=tensor_rule(_slice_shape),
     attributes={"starts": SIZES, "ends": SIZES, "axes": SIZES(None), "steps": SIZES(None)},
     work=free,
     aliases=True,

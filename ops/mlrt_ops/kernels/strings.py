@@ -22,16 +22,18 @@ from mlrt_ops.core.work import per_operand, per_result
 _WORDS = np.array([["a b", "Cd"], ["", "e  f g"]], object)
 
 
-def _from_strings(result: DType) -> Callable[..., DType]:
+def _string_dtype_rule(result: DType) -> Callable[..., DType]:
+    """The dtype rule of a kernel from strings to `result`."""
+
     def dtype(*operands: DType, **attributes: Any) -> DType:
         if set(operands) != {dtypes.STRING}:
-            raise RuleError(f"needs strings, got {type_rules.listed(operands)}")
+            raise RuleError(f"needs strings, got {type_rules.format_dtypes(operands)}")
         return result
 
     return dtype
 
 
-def _each(function: Callable[[str], Any], x: Array, dtype: DType) -> Array:
+def _map_strings(function: Callable[[str], Any], x: Array, dtype: DType) -> Array:
     return np.fromiter(map(function, x.flat), dtype, x.size).reshape(x.shape)
 
 
@@ -39,7 +41,7 @@ define(
     "nn.string_concat",
     kind=KernelKind.ELEMENTWISE,
     run=lambda a, b: np.asarray(np.add(a, b), object),
-    type_rule=tensor_rule(type_rules.broadcast, _from_strings(dtypes.STRING)),
+    type_rule=tensor_rule(type_rules.broadcast, _string_dtype_rule(dtypes.STRING)),
     arity=(2, 2),
     work=per_result(400),
     axis_map=axis_maps.elementwise,
@@ -48,8 +50,8 @@ define(
 define(
     "nn.string_case",
     kind=KernelKind.ELEMENTWISE,
-    run=lambda x, case: _each(getattr(str, case), x, dtypes.STRING),
-    type_rule=tensor_rule(type_rules.same_shape, _from_strings(dtypes.STRING)),
+    run=lambda x, case: _map_strings(getattr(str, case), x, dtypes.STRING),
+    type_rule=tensor_rule(type_rules.same_shape, _string_dtype_rule(dtypes.STRING)),
     attributes={"case": one_of("lower", "upper")},
     work=per_result(700),
     axis_map=axis_maps.elementwise,
@@ -58,8 +60,8 @@ define(
 
 
 @functools.lru_cache(maxsize=256)
-def _compiled(pattern: str) -> re.Pattern[str]:
-    """Classes such as `\\w` hold ASCII alone, as in RE2."""
+def _compile(pattern: str) -> re.Pattern[str]:
+    """Compile `pattern`. Classes such as `\\w` match only ASCII, as in RE2."""
     if re.search(r"\[:\^?[a-z]+:\]", pattern):  # Python would read these as plain characters.
         raise RuleError("named classes such as [:alpha:] are not supported")
     try:
@@ -68,16 +70,16 @@ def _compiled(pattern: str) -> re.Pattern[str]:
         raise RuleError(f"pattern {pattern[:80]!r} is not supported: {error}") from None
 
 
-def _matched(x: DType, pattern: str) -> DType:
-    _compiled(pattern)
-    return _from_strings(dtypes.BOOL)(x)
+def _match_dtype(x: DType, pattern: str) -> DType:
+    _compile(pattern)
+    return _string_dtype_rule(dtypes.BOOL)(x)
 
 
 define(
     "nn.string_match",  # Whether the whole string matches.
     kind=KernelKind.ELEMENTWISE,
-    run=lambda x, pattern: _each(_compiled(pattern).fullmatch, x, dtypes.BOOL),
-    type_rule=tensor_rule(type_rules.same_shape, _matched),
+    run=lambda x, pattern: _map_strings(_compile(pattern).fullmatch, x, dtypes.BOOL),
+    type_rule=tensor_rule(type_rules.same_shape, _match_dtype),
     attributes={"pattern": STRING},
     work=per_result(3000),
     axis_map=axis_maps.elementwise,
@@ -102,7 +104,7 @@ define(
     run=_split,
     type_rule=tensor_rule(
         lambda x, part, **_: x if part == "counts" else (*x, UNKNOWN),
-        lambda x, part, **_: _from_strings(dtypes.I64 if part == "counts" else x)(x),
+        lambda x, part, **_: _string_dtype_rule(dtypes.I64 if part == "counts" else x)(x),
     ),
     attributes={"delimiter": STRING(""), "most": INT(-1), "part": one_of("pieces", "counts")},
     work=per_operand(16000),
@@ -111,25 +113,25 @@ define(
 )
 
 
-def _counted_shape(x: Shape, grams: Shape, skip: int) -> Shape:
+def _ngram_counts_shape(x: Shape, grams: Shape, skip: int) -> Shape:
     if not x or len(grams) != 2:
         raise RuleError(f"needs rows of tokens and a matrix, got {list(x)} and {list(grams)}")
     return (*x[:-1], grams[0])
 
 
 def _count_ngrams(x: Array, grams: Array, skip: int) -> Array:
-    shape: Any = _counted_shape(x.shape, grams.shape, skip)
+    shape: Any = _ngram_counts_shape(x.shape, grams.shape, skip)
     size = grams.shape[1]
-    places: dict[tuple[Any, ...], list[int]] = {}
+    columns: dict[tuple[Any, ...], list[int]] = {}
     for index, gram in enumerate(grams.tolist()):
-        places.setdefault(tuple(gram), []).append(index)
+        columns.setdefault(tuple(gram), []).append(index)
     counts = np.zeros((math.prod(shape[:-1]), len(grams)), dtypes.I64)
     for target, row in zip(counts, x.reshape(len(counts), x.shape[-1]).tolist(), strict=True):
-        seen: Counter[tuple[Any, ...]] = Counter()
+        occurrences: Counter[tuple[Any, ...]] = Counter()
         for step in range(1, min(skip, len(row)) + 2 if size > 1 else 2):
-            seen.update(zip(*(row[at * step :] for at in range(size)), strict=False))
-        for gram in seen.keys() & places.keys():
-            target[places[gram]] = seen[gram]
+            occurrences.update(zip(*(row[at * step :] for at in range(size)), strict=False))
+        for gram in occurrences.keys() & columns.keys():
+            target[columns[gram]] = occurrences[gram]
     return counts.reshape(shape)
 
 
@@ -139,7 +141,7 @@ define(
     "nn.count_ngrams",
     kind=KernelKind.REDUCTION,
     run=_count_ngrams,
-    type_rule=tensor_rule(_counted_shape, lambda *both, skip: dtypes.I64),
+    type_rule=tensor_rule(_ngram_counts_shape, lambda *both, skip: dtypes.I64),
     arity=(2, 2),
     attributes={"skip": at_least(0)(0)},
     work=per_operand(4000),

@@ -15,7 +15,7 @@ from mlrt_ops.core.kernel import KernelKind, define, example
 from mlrt_ops.core.types import RuleError, TensorType
 from mlrt_ops.core.work import free
 
-_MAX_FILLED_BYTES = 2**31  # Of a tensor that a short list is stretched to fill.
+_MAX_FILLED_BYTES = 2**31  # The largest tensor that a short list of values may fill.
 # The fields that list values, by number: protobuf's type, and the dtype that holds it.
 _FIELDS = {
     5: ("FLOAT", "f4"),
@@ -30,7 +30,8 @@ _FIELDS = {
     16: ("UINT32", "u4"),
     17: ("UINT64", "u8"),
 }
-_HALF, _FLOAT8 = 13, 18  # These hold bit patterns.
+_STRINGS = 8
+_HALF, _FLOAT8 = 13, 18  # The numbers of the fields that hold bit patterns.
 # TensorFlow's dtypes, by number, and the field of each. Quantized types read as their integers.
 _DTYPES = {
     1: ("f32", 5),
@@ -79,18 +80,18 @@ def _message_class() -> Any:
         ],
     }
     for message, fields in schema.items():
-        described = file.message_type.add(name=message)
+        descriptor = file.message_type.add(name=message)
         for name, number, kind, repeated in fields:
-            typed = {"type_name": kind} if kind in schema else {"type": f"TYPE_{kind}"}
+            type_field = {"type_name": kind} if kind in schema else {"type": f"TYPE_{kind}"}
             label = "LABEL_REPEATED" if repeated else "LABEL_OPTIONAL"
-            described.field.add(name=name, number=number, label=label, **typed)
+            descriptor.field.add(name=name, number=number, label=label, **type_field)
     pool = descriptor_pool.DescriptorPool()
     pool.Add(file)
     return message_factory.GetMessageClass(pool.FindMessageTypeByName("Tensor"))
 
 
 def decode(data: bytes) -> Array:
-    """The tensor, read-only. Raises RuleError."""
+    """The tensor in a serialized TensorProto, read-only. Raises `RuleError` if it is invalid."""
     from google.protobuf.message import DecodeError
 
     try:
@@ -101,27 +102,28 @@ def decode(data: bytes) -> Array:
             raise ValueError("its rank is unknown")
         name, field = _DTYPES[proto.dtype]
         dtype, shape = dtypes.BY_NAME[name], tuple(dim.size for dim in proto.shape.dim)
-        TensorType(dtype, shape)  # Which checks the shape.
+        TensorType(dtype, shape)  # Raises if the shape is invalid.
         if content := proto.content:
-            array = _raw(content, dtype, math.prod(shape)).reshape(shape)
+            array = _from_bytes(content, dtype, math.prod(shape)).reshape(shape)
         else:
-            array = _filled(_listed(getattr(proto, f"values{field}"), field, dtype), shape)
+            array = _fill_shape(_from_values(getattr(proto, f"values{field}"), field, dtype), shape)
     except (DecodeError, ValueError, OverflowError) as error:
         raise RuleError(f"not a valid TensorProto: {error}") from None
     array.flags.writeable = False
     return array
 
 
-def _raw(content: bytes, dtype: DType, size: int) -> Array:
+def _from_bytes(content: bytes, dtype: DType, size: int) -> Array:
+    """The `size` elements in the message's raw `tensor_content`."""
     if dtype == STRING:
-        return _listed(_split(content, size), 8, dtype)
+        return _from_values(_split_strings(content, size), _STRINGS, dtype)
     if len(content) != size * dtype.itemsize:
         raise ValueError(f"its {len(content)} bytes do not make {size} elements of {dtype}")
     return np.frombuffer(content, np.uint8) != 0 if dtype == BOOL else np.frombuffer(content, dtype)
 
 
-def _split(content: bytes, count: int) -> list[bytes]:
-    """Raw strings: each one's length as a varint, and then all their bytes."""
+def _split_strings(content: bytes, count: int) -> list[bytes]:
+    """Split raw content into `count` strings. Each one's length comes first, as a varint."""
     lengths: list[int] = []
     at = length = shift = 0
     while len(lengths) < count and at < len(content) and shift < 64:
@@ -135,7 +137,8 @@ def _split(content: bytes, count: int) -> list[bytes]:
     return [content[at : (at := at + length)] for length in lengths]
 
 
-def _listed(values: Any, field: int, dtype: DType) -> Array:
+def _from_values(values: Any, field: int, dtype: DType) -> Array:
+    """The elements in `values`, which is the message's field number `field`."""
     if dtype == STRING:
         return np.array([text.decode() for text in values], object)
     if field == _FLOAT8:
@@ -148,8 +151,10 @@ def _listed(values: Any, field: int, dtype: DType) -> Array:
     return flat.astype(dtype)
 
 
-def _filled(flat: Array, shape: tuple[int, ...]) -> Array:
-    """A short list repeats its last value, an empty one gives zeros, and a long one is cut."""
+def _fill_shape(flat: Array, shape: tuple[int, ...]) -> Array:
+    """`flat` in `shape`. A short list repeats its last value, an empty one gives zeros, and a long
+    one is cut.
+    """
     size = math.prod(shape)
     if len(flat) >= size:
         return flat[:size].reshape(shape)
@@ -162,12 +167,12 @@ def _filled(flat: Array, shape: tuple[int, ...]) -> Array:
 
 
 class _Serialized(str):
-    """The attribute, which is printed and saved as it was given, and decoded only once."""
+    """The attribute's text, which is printed and saved unchanged, with its decoded `array`."""
 
     array: Array
 
 
-def _serialized(text: Any) -> _Serialized | None:
+def _convert_attribute(text: Any) -> _Serialized | None:
     if isinstance(text, _Serialized):
         return text
     try:
@@ -180,7 +185,7 @@ def _serialized(text: Any) -> _Serialized | None:
 
 
 def _array(tensor_proto: str) -> Array:
-    serialized = _serialized(tensor_proto)
+    serialized = _convert_attribute(tensor_proto)
     assert serialized is not None
     return serialized.array
 
@@ -191,7 +196,7 @@ define(
     run=_array,
     type_rule=lambda _, attributes: (types.constant_type(_array(**attributes)),),
     arity=(0, 0),
-    attributes={"tensor_proto": Kind('bytes in hexadecimal, "0x..."', _serialized)},
+    attributes={"tensor_proto": Kind('bytes in hexadecimal, "0x..."', _convert_attribute)},
     work=free,
     cost=1,
     aliases=True,

@@ -18,7 +18,7 @@ from mlrt_ops.gradients import indexing as indexing_gradients
 from mlrt_ops.gradients import layout as gradients
 
 
-def _viewed(operands: Sequence[Type], attributes: Attributes) -> tuple[Type, ...]:
+def _view_rule(operands: Sequence[Type], attributes: Attributes) -> tuple[Type, ...]:
     source, target = types.dtype_of(operands[0]), attributes["dtype"]
 
     def shape(x: Shape, dtype: DType) -> Shape:
@@ -28,11 +28,11 @@ def _viewed(operands: Sequence[Type], attributes: Attributes) -> tuple[Type, ...
         last = dims.exact_quotient(x[-1] * source.itemsize, target.itemsize) if x else UNKNOWN
         if last is UNKNOWN and (not x or isinstance(x[-1], int)):
             raise RuleError(
-                f"rows of {operands[0]} do not divide into {type_rules.listed([target])}"
+                f"rows of {operands[0]} do not divide into {type_rules.format_dtypes([target])}"
             )
         return (*x[:-1], last)
 
-    return tensor_rule(shape, lambda x, dtype: type_rules.numeric(x, dtype)[1])(
+    return tensor_rule(shape, lambda x, dtype: type_rules.require_numeric(x, dtype)[1])(
         operands, attributes
     )
 
@@ -46,7 +46,7 @@ define(
     "np.view",
     kind=KernelKind.VIEW,
     run=_view,
-    type_rule=_viewed,
+    type_rule=_view_rule,
     attributes={"dtype": DTYPE},
     work=free,
     aliases=True,
@@ -56,12 +56,12 @@ define(
 )
 
 
-def _diagonal(x: Shape, offset: int) -> Shape:
+def _diagonal_shape(x: Shape, offset: int) -> Shape:
     if len(x) < 2:
         raise RuleError(f"needs matrices, got shape {list(x)}")
     rows, columns = (
-        index_expr.sliced(x[-2], max(-offset, 0), None, 1),
-        index_expr.sliced(x[-1], max(offset, 0), None, 1),
+        index_expr.slice_length(x[-2], max(-offset, 0), None, 1),
+        index_expr.slice_length(x[-1], max(offset, 0), None, 1),
     )
     return (*x[:-2], dims.least(rows, columns))
 
@@ -70,7 +70,7 @@ define(
     "np.diagonal",  # Of the last two axes.
     kind=KernelKind.VIEW,
     run=lambda x, offset: x.diagonal(offset, -2, -1),
-    type_rule=tensor_rule(_diagonal),
+    type_rule=tensor_rule(_diagonal_shape),
     attributes={"offset": INT(0)},
     work=free,
     aliases=True,
@@ -80,9 +80,9 @@ define(
 )
 
 
-def _windowed(x: Shape, size: Shape, axis: int) -> Shape:
+def _windows_shape(x: Shape, size: Shape, axis: int) -> Shape:
     axis = type_rules.normalize_axis(axis, len(x))
-    width = type_rules.single("size", size)
+    width = type_rules.single_size("size", size)
     count = x[axis] - width + 1
     if (isinstance(width, int) and width < 0) or (isinstance(count, int) and count < 1):
         raise RuleError(f"a window of {width} does not fit an axis of {x[axis]}")
@@ -90,7 +90,7 @@ def _windowed(x: Shape, size: Shape, axis: int) -> Shape:
 
 
 def _windows(x: Array, size: Shape, axis: int) -> Array:
-    shape: Any = _windowed(x.shape, size, axis)
+    shape: Any = _windows_shape(x.shape, size, axis)
     strides = (*x.strides, x.strides[axis])
     return np.lib.stride_tricks.as_strided(x, shape, strides, writeable=False)
 
@@ -99,7 +99,7 @@ define(
     "np.sliding_window_view",
     kind=KernelKind.VIEW,
     run=_windows,
-    type_rule=tensor_rule(_windowed),
+    type_rule=tensor_rule(_windows_shape),
     attributes={"size": SIZES, "axis": INT(-1)},
     work=free,
     aliases=True,
