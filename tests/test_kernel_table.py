@@ -67,7 +67,8 @@ def traceable():
             else f"{p.name}={getattr(p.default, '__name__', repr(p.default))}"
             for p in inspect.signature(function).parameters.values()
         )
-        yield f"| `{name}({parameters})` | {' '.join((function.__doc__ or '').split())} |"
+        summary = function.__doc__.partition("Args:")[0]
+        yield f"| `{name}({parameters})` | {' '.join(summary.split())} |"
     yield ""
 
 

@@ -44,8 +44,8 @@ def conv_transpose(x, weight, stride):
 
 
 def resized(x, width):
-    places = (np.arange(width) + 0.5) * x.shape[-1] / width - 0.5
-    return np.apply_along_axis(lambda row: np.interp(places, range(len(row)), row), -1, x)
+    positions = (np.arange(width) + 0.5) * x.shape[-1] / width - 0.5
+    return np.apply_along_axis(lambda row: np.interp(positions, range(len(row)), row), -1, x)
 
 
 def attention(x):

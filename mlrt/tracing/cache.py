@@ -109,7 +109,8 @@ class CompiledTrace:
         trace = Trace()
         recording = record.add_function(trace, ENTRY, function, arguments, output_literals=False)
         self.key, self.guard = key, _make_guard(trace, function, arguments)
-        self.entry = record.program_of(trace, batchers)._entry
+        program = record.program_of(trace, batchers)
+        self.entry, self.module = program._entry, program._module
         self.last_used = next(_ticks)
         self._structure, self._leaves = recording.structure, recording.leaves
         self._only_arrays = all(type(x) is Output and x == Output() for x in self._leaves)

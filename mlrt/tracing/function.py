@@ -399,7 +399,7 @@ class Function(Options, Generic[_Params, _Result]):
 def compiled_module(function: Function, args: Sequence[Any]) -> Module:
     """The module that `function(*args)` runs, from the function's cache if it is there."""
     compiled, _ = function._find_trace(args, {})
-    return compiled.entry._module
+    return compiled.module
 
 
 def _convert_input(leaf: Any, expected: Input, sizes: dict[str, int]) -> Any:

@@ -1,4 +1,4 @@
-"""A decorated function follows what it reads from outside, or refuses: it is never stale."""
+"""A decorated function follows changes to its captured state, or raises: it is never stale."""
 
 import functools
 import itertools
@@ -21,7 +21,7 @@ def helper(x):
     return x * SCALE
 
 
-def follows(function, *changes):
+def check_follows_changes(function, *changes):
     compiled = mlrt.function(function)
     assert_alike(compiled(X), function(X))
     for change in changes:
@@ -32,7 +32,9 @@ def follows(function, *changes):
 
 
 def test_a_global_of_a_helper(monkeypatch):
-    follows(lambda x: helper(x) + 1, lambda: monkeypatch.setitem(globals(), "SCALE", 3))
+    check_follows_changes(
+        lambda x: helper(x) + 1, lambda: monkeypatch.setitem(globals(), "SCALE", 3)
+    )
 
 
 def test_a_closure():
@@ -42,7 +44,7 @@ def test_a_closure():
         nonlocal bias
         bias = bias + 1
 
-    follows(lambda x: x + bias * 2, rebind, lambda: bias.fill(7))
+    check_follows_changes(lambda x: x + bias * 2, rebind, lambda: bias.fill(7))
 
 
 def test_attributes_and_containers():
@@ -58,7 +60,7 @@ def test_attributes_and_containers():
         __array_ufunc__ = None
 
     config = Config()
-    follows(
+    check_follows_changes(
         lambda x: sum(x * layer["w"] for layer in config.layers) ** config.power - config,
         lambda: config.layers.append({"w": np.ones(3)}),
         lambda: config.layers[0].update(w=np.full(3, 5.0)),
@@ -71,7 +73,7 @@ def test_attributes_and_containers():
 
 def test_attributes_that_the_code_does_not_name():
     space = types.SimpleNamespace(w0=1, w1=2)
-    follows(
+    check_follows_changes(
         lambda x: x * sum(getattr(space, f"w{i}") for i in range(2)),
         lambda: setattr(space, "w1", 5),
     )
@@ -79,9 +81,11 @@ def test_attributes_that_the_code_does_not_name():
 
 def test_a_long_dict_a_partial_and_a_module(monkeypatch):
     vocabulary = {f"word {i}": i for i in range(5000)}
-    follows(lambda x: x + vocabulary["word 4000"], lambda: vocabulary.update({"word 4000": 1}))
+    check_follows_changes(
+        lambda x: x + vocabulary["word 4000"], lambda: vocabulary.update({"word 4000": 1})
+    )
     bias = np.ones(3)
-    follows(functools.partial(np.add, bias), lambda: bias.fill(2))
+    check_follows_changes(functools.partial(np.add, bias), lambda: bias.fill(2))
     monkeypatch.setitem(sys.modules, "my_settings", settings := types.ModuleType("my_settings"))
     settings.level = 1
 
@@ -90,7 +94,7 @@ def test_a_long_dict_a_partial_and_a_module(monkeypatch):
 
         return x + my_settings.level
 
-    follows(imports, lambda: setattr(settings, "level", 2))
+    check_follows_changes(imports, lambda: setattr(settings, "level", 2))
 
 
 def test_defaults_and_bound_keywords():
@@ -101,16 +105,18 @@ def test_defaults_and_bound_keywords():
         scale = 2
         apply = functools.partialmethod(lambda self, x, shift: x * self.scale + shift, shift=1)
 
-    follows(
+    check_follows_changes(
         affine,
         lambda: setattr(affine, "__defaults__", (2,)),
         lambda: affine.__kwdefaults__.update(shift=1),
         lambda: setattr(affine, "__kwdefaults__", {"shift": 2}),
     )
     bound = functools.partial(affine)
-    follows(bound, lambda: bound.keywords.update(scale=3), lambda: bound.keywords.update(scale=4))
+    check_follows_changes(
+        bound, lambda: bound.keywords.update(scale=3), lambda: bound.keywords.update(scale=4)
+    )
     keywords = vars(Layer)["apply"].keywords
-    follows(lambda x: Layer().apply(x), lambda: keywords.update(shift=2))
+    check_follows_changes(lambda x: Layer().apply(x), lambda: keywords.update(shift=2))
 
 
 def test_views_of_a_dict_and_weak_references():
@@ -123,9 +129,9 @@ def test_views_of_a_dict_and_weak_references():
         settings.values(),
         weakref.ref(config),
     )
-    follows(lambda x: x * proxy["scale"], lambda: settings.update(scale=2))
-    follows(lambda x: x * sum(values), lambda: settings.update(other=2))
-    follows(lambda x: x * reference().scale, lambda: setattr(config, "scale", 2))
+    check_follows_changes(lambda x: x * proxy["scale"], lambda: settings.update(scale=2))
+    check_follows_changes(lambda x: x * sum(values), lambda: settings.update(other=2))
+    check_follows_changes(lambda x: x * reference().scale, lambda: setattr(config, "scale", 2))
 
 
 def test_a_large_array_is_read_only_while_a_trace_depends_on_it():
@@ -214,10 +220,10 @@ def unpickled(columns):
 
 def test_an_array_that_could_not_be_made_writable_again_is_compared_whole():
     weights = unpickled(10_000)
-    follows(lambda x: x @ weights, lambda: weights.__setitem__((1, 7), 5))
+    check_follows_changes(lambda x: x @ weights, lambda: weights.__setitem__((1, 7), 5))
 
 
-def test_a_very_large_one_of_those_is_read_only_for_good():
+def test_a_very_large_unpickled_array_stays_read_only():
     weights = unpickled(100_000)
     f = mlrt.function(lambda x: x @ weights)
     f(X)
@@ -240,10 +246,10 @@ def test_an_array_that_is_reused_while_tracing_counts_as_it_was_then():
             x = x * 2 + step
         return x
 
-    follows(f)
+    check_follows_changes(f)
 
 
-def test_setting_up_on_first_use_and_tallies_are_harmless():
+def test_setting_up_on_first_use_and_counters_are_harmless():
     tables, runs = {}, [0]
 
     @mlrt.function

@@ -13,7 +13,7 @@ TALL = np.linspace(-1, 3, 15, dtype=np.float32).reshape(5, 3)
 
 @pytest.fixture
 def wait():
-    """A kernel that gives its operand back, after that many seconds."""
+    """A kernel that returns its operand, after that many seconds."""
 
     @mlrt.kernel("test.wait", results=[I64])
     async def wait(seconds):
@@ -93,13 +93,18 @@ def test_map(tmp_path):
 def test_tensor_lists(tmp_path):
     def f(x):
         def step(state):
-            i, found = state
-            found.append(x[i][x[i] > 0])
-            return i + 1, found
+            i, positives = state
+            positives.append(x[i][x[i] > 0])
+            return i + 1, positives
 
         empty = mlrt.TensorList(element=TensorSpec((None,), "float32"))
-        found = mlrt.while_loop(lambda s: s[0] < x.shape[0], step, (0, empty))[1]
-        return found.concatenate(), found.length(), empty.length(), mlrt.map(np.sum, found)
+        positives = mlrt.while_loop(lambda s: s[0] < x.shape[0], step, (0, empty))[1]
+        return (
+            positives.concatenate(),
+            positives.length(),
+            empty.length(),
+            mlrt.map(np.sum, positives),
+        )
 
     everywhere(f, tmp_path)
 

@@ -29,17 +29,17 @@ class Foreign:
 @pytest.fixture
 def spy():
     """Runs a program on a tensor. Gives the array that a kernel saw, and the result."""
-    seen = []
-    mlrt.kernel("test.spy", results=[mlrt.TensorSpec((), "bool")])(lambda x: not seen.append(x))
+    received = []
+    mlrt.kernel("test.spy", results=[mlrt.TensorSpec((), "bool")])(lambda x: not received.append(x))
     program = mlrt.parse(ANY)
-    return lambda tensor: (program(tensor)["output_0"], seen.pop())[::-1]
+    return lambda tensor: (program(tensor)["output_0"], received.pop())[::-1]
 
 
 @pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn])
 def test_in_and_out_without_a_copy(spy, dtype):
     array = X.astype(dtype)[:, ::-2]
-    seen, result = spy(Foreign(mlrt.to_dlpack(array)))
-    assert seen.ctypes.data == array.ctypes.data and not np.shares_memory(result, array)
+    received, result = spy(Foreign(mlrt.to_dlpack(array)))
+    assert received.ctypes.data == array.ctypes.data and not np.shares_memory(result, array)
     assert_alike(result, array)
 
 
@@ -59,12 +59,12 @@ def test_another_device_is_named(spy):
 def test_pytorch(spy, name):
     torch = pytest.importorskip("torch")
     tensor = torch.arange(6).reshape(2, 3).to(getattr(torch, name)).T
-    seen, result = spy(tensor)
-    assert seen.ctypes.data == tensor.data_ptr() and result.dtype.name == name
-    back, address = torch.from_dlpack(mlrt.to_dlpack(result)), result.ctypes.data
+    received, result = spy(tensor)
+    assert received.ctypes.data == tensor.data_ptr() and result.dtype.name == name
+    round_trip, address = torch.from_dlpack(mlrt.to_dlpack(result)), result.ctypes.data
     del result
     gc.collect()
-    assert back.data_ptr() == address and back.tolist() == tensor.tolist()
+    assert round_trip.data_ptr() == address and round_trip.tolist() == tensor.tolist()
 
 
 def test_pytorch_tensors_that_are_not_plain(spy):
@@ -90,6 +90,6 @@ def test_a_function_follows_the_pytorch_weights_that_it_reads():
 def test_jax(spy, name):
     jnp = pytest.importorskip("jax.numpy")
     tensor = jnp.arange(6).reshape(2, 3).astype(name)
-    seen, result = spy(tensor)
-    assert seen.ctypes.data == tensor.unsafe_buffer_pointer() and result.dtype.name == name
+    received, result = spy(tensor)
+    assert received.ctypes.data == tensor.unsafe_buffer_pointer() and result.dtype.name == name
     assert jnp.from_dlpack(mlrt.to_dlpack(result)).tolist() == tensor.tolist()

@@ -135,11 +135,11 @@ def a_branch_sets_a_local(x):
     return x * scale
 
 
-@case("changes `seen`.*carry it in the state")
+@case("changes `trips`.*carry it in the state")
 def a_loop_appends(x):
-    seen = []
-    mlrt.while_loop(lambda n: n < 3, lambda n: seen.append(1) or n + 1, 0)  # here
-    return x * len(seen)
+    trips = []
+    mlrt.while_loop(lambda n: n < 3, lambda n: trips.append(1) or n + 1, 0)  # here
+    return x * len(trips)
 
 
 @case("changes `rng`")
@@ -205,14 +205,14 @@ def test_refused(function, advice):
 
 
 def test_a_leaked_value_is_refused_outside_and_in_another_trace():
-    kept = []
-    mlrt.trace(lambda x: kept.append(x) or x, X)
+    leaked = []
+    mlrt.trace(lambda x: leaked.append(x) or x, X)
     for use in (
-        lambda: kept[0] + 1,
-        lambda: np.asarray(kept[0]),
-        lambda: mlrt.trace(lambda x: x + kept[0], X),
-        lambda: mlrt.trace(lambda x: kept[0], X),
-        lambda: mlrt.function(np.negative)(kept[0]),
+        lambda: leaked[0] + 1,
+        lambda: np.asarray(leaked[0]),
+        lambda: mlrt.trace(lambda x: x + leaked[0], X),
+        lambda: mlrt.trace(lambda x: leaked[0], X),
+        lambda: mlrt.function(np.negative)(leaked[0]),
     ):
         with pytest.raises(mlrt.TraceError, match="outside the function"):
             use()

@@ -97,10 +97,10 @@ def test_threads_share_one_trace():
 def test_results_are_the_callers_own():
     constant = np.ones(3)
     f = mlrt.function(lambda x: (x, x, x.T, constant))
-    given = X.copy()
-    for result in f(given):
+    argument = X.copy()
+    for result in f(argument):
         result[...] = 9
-    assert_alike(f(given), (X, X, X.T, np.ones(3)))
+    assert_alike(f(argument), (X, X, X.T, np.ones(3)))
 
 
 def test_methods_follow_their_instance():
@@ -170,7 +170,7 @@ def test_what_cannot_be_an_argument():
     nested = X
     for _ in range(100):
         nested = {"in": nested}
-    for given, message in [
+    for argument, message in [
         (nested, "more than 64 deep"),
         (np.ma.array(X), "mask"),
         (X.view(np.matrix), "np.matrix"),
@@ -178,4 +178,4 @@ def test_what_cannot_be_an_argument():
         (ROWS, "belongs in `signatures`"),
     ]:
         with pytest.raises(mlrt.InputError, match=message):
-            doubled(given)
+            doubled(argument)

@@ -69,14 +69,14 @@ def random_nest(rng, depth):
     """Loops whose Python numbers meet arrays of several dtypes, and the outer loops' state."""
     inner = random_nest(rng, depth - 1) if depth else lambda values: values[-1]
     starts = [rng.choice([0, 0.0]) for _ in range(2)]
-    terms = [(rng.choice([np.abs, abs, abs]), rng.randrange(-4, 3)) for _ in starts]
+    addends = [(rng.choice([np.abs, abs, abs]), rng.randrange(-4, 3)) for _ in starts]
     result = rng.randrange(2)
 
     def loop(values):
         def step(state):
-            seen = [*values, *state]
-            seen.append(inner(seen))
-            return [s + apply(seen[at]) for s, (apply, at) in zip(state, terms, strict=True)]
+            visible = [*values, *state]
+            visible.append(inner(visible))
+            return [s + apply(visible[at]) for s, (apply, at) in zip(state, addends, strict=True)]
 
         return once(step, starts)[result]
 

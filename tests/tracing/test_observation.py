@@ -26,7 +26,7 @@ import mlrt
 from tests.tracing.common import ROWS, X, agree, assert_alike, refused
 
 log = logging.getLogger(__name__)
-ERA = 10**12  # No clock gets to the end of the first, so two runs agree.
+ERA = 10**12  # A clock divided by this is always 0, so two runs agree.
 FROZEN, DOUBTFUL, HARMLESS = [], [], []
 
 
@@ -280,13 +280,13 @@ def through_an_option(x):
 
 
 @pytest.mark.parametrize("function", DOUBTFUL)
-def test_a_reading_that_may_reach_the_program_is_warned_of(function, caplog):
+def test_a_nondeterministic_read_that_may_reach_the_program_is_warned_of(function, caplog):
     agree(function, (X,), (X,))
     assert caplog.text.count("reads the time, which may be used at test_observation.py") == 1
 
 
 @pytest.mark.parametrize("function", FROZEN)
-def test_a_reading_that_reaches_the_program_is_refused(function):
+def test_a_nondeterministic_read_that_reaches_the_program_is_refused(function):
     with refused(function, "this reads (the time|a random number).*used at.*argument"):
         mlrt.trace(function, X)
 
@@ -380,8 +380,8 @@ def draws_from_seeds(x):
 def draws_only_in_training(x, training=False, rng=None):
     rng = np.random.default_rng(rng)
     if training:
-        kept = rng.random(x.shape) < 0.9
-        x = x * kept
+        keep_mask = rng.random(x.shape) < 0.9
+        x = x * keep_mask
     return x + 1
 
 
@@ -428,7 +428,7 @@ def draws_in_a_branch_that_is_not_taken(x, rate=0):
 
 
 @pytest.mark.parametrize("function", HARMLESS)
-def test_a_reading_that_does_not_reach_the_program_is_harmless(function, caplog):
+def test_a_nondeterministic_read_that_does_not_reach_the_program_is_harmless(function, caplog):
     assert agree(function, (X,), (X,)).cached_traces == 1
     assert "this reads" not in caplog.text
 
@@ -524,7 +524,7 @@ def test_cprofile_goes_on_afterwards():
 
 
 def test_a_profiler_in_c_is_left_alone(monkeypatch, caplog):
-    monkeypatch.setattr(sys, "getprofile", object)  # What it shows of one cannot be called.
+    monkeypatch.setattr(sys, "getprofile", object)  # A profiler in C shows as a non-callable.
     monkeypatch.setattr(sys, "setprofile", lambda _: pytest.fail("the profiler was replaced"))
     with pytest.raises(mlrt.TraceError, match="differs from run to run"):
         mlrt.trace(lambda x: x + np.random.default_rng().random(), X)

@@ -14,7 +14,7 @@ ROWS = mlrt.TensorSpec(("rows", 4), "float64")
 
 
 class Alone:
-    """What the collectives mean, for the whole batch in one piece."""
+    """What the collectives mean, computed on the whole batch without replicas."""
 
     all_reduce = all_gather = staticmethod(lambda x, *_: x)
 
@@ -54,11 +54,11 @@ def close(got, want):
 )
 def test_gradients_pass_through_collectives_from_inside_and_outside(loss, x):
     def inside(w, x):
-        def own(x):
+        def replica_gradient(x):
             dw, dx = mlrt.grad(lambda w, x: loss(THREE, w, x), (0, 1))(w, x)
             return THREE.all_reduce(dw), THREE.all_gather(dx)
 
-        return THREE.unpack(THREE.run(own, THREE.split(x)))[1]
+        return THREE.unpack(THREE.run(replica_gradient, THREE.split(x)))[1]
 
     want = mlrt.grad(lambda w, x: loss(Alone, w, x), (0, 1))(W, X)
     for function in (inside, mlrt.grad(spread(loss), (0, 1))):
@@ -82,8 +82,8 @@ def test_forward_mode_from_inside_and_outside():
         return mlrt.jvp(loss, (W,), (W.T,))[1]
 
     def inside():
-        own = THREE.run(lambda x: slope(lambda w: contrastive(THREE, w, x)), THREE.split(X))
-        return sum(THREE.unpack(own))
+        slopes = THREE.run(lambda x: slope(lambda w: contrastive(THREE, w, x)), THREE.split(X))
+        return sum(THREE.unpack(slopes))
 
     want = slope(lambda w: contrastive(Alone, w, X))
     close([inside(), slope(lambda w: spread(contrastive)(w, X))], [want, want])
@@ -127,8 +127,8 @@ def test_the_digits_example(capsys):
     batch = (digits.data[:101] / 16).astype(np.float32), digits.target[:101]
     want = mlrt.grad(example["total_loss"])(weights, *batch)
     got = example["loss_and_gradients"](example["replicas"], weights, *batch)[1]
-    for name, each in want.items():
-        np.testing.assert_allclose(got[name], each, 0, 1e-5 * np.abs(each).max())
+    for name, expected in want.items():
+        np.testing.assert_allclose(got[name], expected, 0, 1e-5 * np.abs(expected).max())
     example["main"]()
     printed = capsys.readouterr().out
     assert "100%" in printed and float(printed.split()[-1].rstrip("%")) > 95

@@ -22,7 +22,7 @@ def test_pack_unpack_split_and_broadcast_nest():
     x, w = floats(7, 3), floats(3)
     parts = THREE.split({"x": x, "none": None})
     assert parts["none"] is None and parts["x"].dtype == np.float32
-    same([each["x"] for each in THREE.unpack(parts)], np.array_split(x, 3))
+    same([part["x"] for part in THREE.unpack(parts)], np.array_split(x, 3))
     same(TWO.unpack(TWO.split(x, axis=-1)), np.array_split(x, 2, 1))
     same(TWO.pack([(x, w), (w, x)])[1].components, [w, x])
     assert TWO.broadcast(w).shape == (3,)
@@ -181,7 +181,7 @@ def test_replicas_nest_and_go_inside_loops():
     @mlrt.function
     def repeated(x):
         def step(state):
-            return state[0] + 1, TWO.run(lambda own: own + node(own), state[1])
+            return state[0] + 1, TWO.run(lambda part: part + node(part), state[1])
 
         return mlrt.while_loop(lambda state: state[0] < 2, step, (0, TWO.split(x)))[1]
 

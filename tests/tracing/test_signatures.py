@@ -102,8 +102,8 @@ def test_exported_names_share_a_file_and_info_shows_them(tmp_path, monkeypatch, 
     shown = info()
     for part in ("@model.look", "@score#1", "float32[rows, 3]", "int64[?]"):
         assert part in shown
-    facts = json.loads(info("--json"))
-    assert facts["functions"]["score"]["outputs"][0]["shape"] == ["rows", 5000]
+    summary = json.loads(info("--json"))
+    assert summary["functions"]["score"]["outputs"][0]["shape"] == ["rows", 5000]
 
 
 def test_exported_functions_store_a_constant_once(tmp_path):

@@ -28,27 +28,29 @@ def test_every_type_survives_inputs_constants_variables_and_files(dtype, tmp_pat
     state = mlrt.Variable(values)
 
     def f(x):
-        kept = state.read()
+        previous = state.read()
         state.assign(x)
-        return np.concatenate([x[::-1], values, kept]), mlrt.TensorList([x, x[:1]])
+        return np.concatenate([x[::-1], values, previous]), mlrt.TensorList([x, x[:1]])
 
-    given = np.roll(values, 1)
-    want = np.concatenate([given[::-1], values, values])
+    argument = np.roll(values, 1)
+    want = np.concatenate([argument[::-1], values, values])
     program = mlrt.trace(f, mlrt.TensorSpec((None,), dtype))
-    for each in [reloaded(program, tmp_path), reloaded(program, tmp_path, ".mlir"), program]:
-        joined, (whole, head) = each(given).values()
-        assert [*map(exactly, (joined, whole, head))] == [*map(exactly, (want, given, given[:1]))]
+    for variant in [reloaded(program, tmp_path), reloaded(program, tmp_path, ".mlir"), program]:
+        joined, (whole, head) = variant(argument).values()
+        assert [*map(exactly, (joined, whole, head))] == [
+            *map(exactly, (want, argument, argument[:1]))
+        ]
     mlrt.save_checkpoint(tmp_path / "state", state)
     state.assign(values)
     mlrt.load_checkpoint(tmp_path / "state", state)
-    assert exactly(state.read()) == exactly(given)
+    assert exactly(state.read()) == exactly(argument)
 
 
 @pytest.mark.parametrize("dtype", [d for d in dtypes.NAMES if d != dtypes.STRING], ids=str)
 def test_python_numbers_take_every_numeric_type(dtype):
     echo = mlrt.trace(lambda x: x, mlrt.TensorSpec((2,), dtype))
-    for given in ([1, 1], [1.0, 1.0], [True, True]):
-        assert exactly(echo(given)["output_0"]) == exactly(np.ones(2, dtype))
+    for argument in ([1, 1], [1.0, 1.0], [True, True]):
+        assert exactly(echo(argument)["output_0"]) == exactly(np.ones(2, dtype))
 
 
 def test_strings_in_any_of_numpys_forms():

@@ -13,7 +13,7 @@ from tests.tracing.common import VECTOR, X, assert_alike, reloaded
 
 
 def slow_kernel():
-    """Gives its operand back. It is costly enough for a stream and a worker of its own."""
+    """Returns its operand. It is costly enough for a stream and a worker of its own."""
     return mlrt.kernel("test.slow", results=[I64], cost=10**7, pure=True)(lambda x: x)
 
 
@@ -38,15 +38,15 @@ def test_traced_code_does_what_eager_code_does():
 async def test_a_thousand_concurrent_calls_add_a_thousand():
     count = Variable(0)
     add = mlrt.function(lambda: count.assign_add(1))
-    seen = []
+    counts = []
 
     async def call():
-        seen.append(int(await add.run()))
+        counts.append(int(await add.run()))
 
     async with trio.open_nursery() as nursery:
         for _ in range(1000):
             nursery.start_soon(call)
-    assert count.read() == 1000 and sorted(seen) == list(range(1, 1001))
+    assert count.read() == 1000 and sorted(counts) == list(range(1, 1001))
 
 
 def test_updates_from_threads_are_atomic_even_while_they_compute():
@@ -111,16 +111,16 @@ def test_an_immutable_variable_folds_and_a_mutable_one_does_not():
 
 
 def test_nothing_shares_a_variables_memory():
-    given = X.copy()
-    v = Variable(given)
+    source = X.copy()
+    v = Variable(source)
     swap = mlrt.function(lambda x: (v.read(), v.assign(x), v.update(lambda old: x))[::2])
-    for result in swap(given):
+    for result in swap(source):
         result[...] = 7
-    given[...] = 9
+    source[...] = 9
     assert_alike(v.read(), X)
     with pytest.raises(ValueError, match="read-only"):
         v.read()[0] = 1
-    copy.deepcopy(v).assign(given)
+    copy.deepcopy(v).assign(source)
     assert_alike(v.read(), X)
 
 
