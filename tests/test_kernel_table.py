@@ -16,7 +16,7 @@ from mlrt_ops.kernels import KERNELS
 
 COMMAND = "python -m tests.test_kernel_table"
 PAGE = Path(__file__).parent.parent / "docs" / "kernel-table.md"
-KINDS = {"b": "?", "i": "i4", "f": "f4", "c": "c8", "s": object}
+DTYPE_LETTERS = {"b": "?", "i": "i4", "f": "f4", "c": "c8", "s": object}
 INTRODUCTION = f"""\
 # Functions and kernels
 
@@ -34,11 +34,11 @@ These are the ops of [text](text.md) and of `.mlrt` files. An attribute marked `
 given as a trailing integer operand, and the first of several choices is the default.
 *Takes* lists the dtypes that the first operand, and any others of its dtype, may have: **b**ool,
 **i**nt32, **f**loat32, **c**omplex64 or **s**tring. A kernel that *fuses* joins its neighbours in
-one native loop, where its dtypes and attributes allow; a *tuned* one has native code of its own,
-or is shared among the workers.
+one native loop, where its dtypes and attributes allow. A *tuned* kernel has an implementation that
+uses the intra-op pool. A *data-dependent shape* may depend on the elements of an operand.
 
-| kernel | operands | attributes | takes | notes |
-|---|---|---|---|---|"""
+| kernel | kind | operands | attributes | takes | notes |
+|---|---|---|---|---|---|"""
 
 
 def listing(title, names):
@@ -46,7 +46,7 @@ def listing(title, names):
     return textwrap.fill(f"**{title}:** {spelled}", 100) + "\n"
 
 
-def traceable():
+def traceable_sections():
     def ufuncs(method):
         return [ufunc.__name__ for ufunc, how in dispatch.UFUNCS if how == method]
 
@@ -73,25 +73,29 @@ def traceable():
 
 
 def accepts(kernel, dtype):
+    """Whether some example is valid with its first operand, and those of that dtype, in `dtype`."""
     for example in kernel.examples:
-        given = [np.empty(x, "f4") if isinstance(x, tuple) else x for x in example.operands]
-        if not given or not isinstance(given[0], np.ndarray | np.generic):
+        operands = [np.empty(x, "f4") if isinstance(x, tuple) else x for x in example.operands]
+        if not operands or not isinstance(operands[0], np.ndarray | np.generic):
             continue
-        kinds = [types.type_of(x) for x in given]
-        alike = [getattr(kind, "dtype", None) is kinds[0].dtype for kind in kinds]
-        kinds = [
-            attrs.evolve(k, dtype=dtype) if a else k for k, a in zip(kinds, alike, strict=True)
+        operand_types = [types.type_of(x) for x in operands]
+        has_first_dtype = [
+            getattr(x, "dtype", None) is operand_types[0].dtype for x in operand_types
+        ]
+        operand_types = [
+            attrs.evolve(x, dtype=dtype) if retype else x
+            for x, retype in zip(operand_types, has_first_dtype, strict=True)
         ]
         try:
-            kernel.infer(kinds, attributes.normalize(example.attributes, kernel.attributes))
+            kernel.infer(operand_types, attributes.normalize(example.attributes, kernel.attributes))
         except types.RuleError:
             continue
         return True
     return False
 
 
-def attribute(name, kind):
-    text = name + "*" * kind.dynamic
+def format_attribute(name, kind):
+    text = f"{name}*" if kind.dynamic else name
     if kind.default is attributes.REQUIRED:
         return f"`{text}`"
     default = list(kind.default) if isinstance(kind.default, tuple) else kind.default
@@ -100,27 +104,36 @@ def attribute(name, kind):
     return f"`{text}={default}`"
 
 
-def row(kernel):
-    low, high = kernel.arity
+def format_arity(fewest, most):
+    if most is None:
+        return f"{fewest}+"
+    return str(fewest) if fewest == most else f"{fewest} to {most}"
+
+
+def kernel_row(kernel):
     notes = {
         "fuses": kernel.scalar_expr,
         "may give a view": kernel.aliases,
         "reuses memory": kernel.in_place,
         "tuned": kernel.tune,
+        "data-dependent shape": kernel.shape_operands,
     }
     cells = [
         f"`{kernel.name}`",
-        str(low) if low == high else f"{low}+" if high is None else f"{low} to {high}",
-        " ".join(attribute(name, kind) for name, kind in kernel.attributes.items()),
-        "".join(letter for letter, dtype in KINDS.items() if accepts(kernel, np.dtype(dtype))),
+        kernel.kind.name.lower().replace("_", " "),
+        format_arity(*kernel.arity),
+        " ".join(format_attribute(name, kind) for name, kind in kernel.attributes.items()),
+        "".join(
+            letter for letter, dtype in DTYPE_LETTERS.items() if accepts(kernel, np.dtype(dtype))
+        ),
         ", ".join(note for note, applies in notes.items() if applies),
     ]
     return f"| {' | '.join(cells)} |"
 
 
 def page():
-    rows = [row(KERNELS[name]) for name in sorted(KERNELS)]
-    return "\n".join([INTRODUCTION, *traceable(), LEGEND, *rows, ""])
+    rows = [kernel_row(KERNELS[name]) for name in sorted(KERNELS)]
+    return "\n".join([INTRODUCTION, *traceable_sections(), LEGEND, *rows, ""])
 
 
 @pytest.mark.skipif(not hasattr(np, "matvec"), reason="the table lists functions of NumPy 2.2")

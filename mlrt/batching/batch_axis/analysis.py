@@ -121,14 +121,20 @@ def _guess_axis(signature: Signature, axes: Sequence[int], result: Type) -> int:
     return (batch_sized or symbolic or [0])[0]
 
 
+def _blame(op: Op, error: RowsMayMix | RuleError) -> Mixed:
+    """The state of the results of `op`, whose interpretation raised `error`."""
+    if isinstance(error, RuleError):
+        return Mixed(op, f"fails on a batch: {error}")
+    (cause,) = error.args
+    return cause if isinstance(cause, Mixed) else Mixed(op, cause)
+
+
 def _refusal(mixed: Mixed) -> ProgramError:
     kernel = mixed.op.definition
-    is_user_kernel = mixed.reason.startswith(_USER_KERNEL)
-    advice = (
-        f"[{kernel.name!r}] if it keeps rows apart"
-        if is_user_kernel
-        else "True to batch it all the same"
-    )
+    if mixed.reason.startswith(_USER_KERNEL):
+        advice = f"[{kernel.name!r}] if it keeps rows apart"
+    else:
+        advice = "True to batch it all the same"
     return mixed.op.location.error(
         f"an answer could depend on its batch-mates, because {kernel.name} {mixed.reason}. "
         f"Give assume_independent={advice}."
@@ -149,18 +155,16 @@ class _Interpreter:
         self._symbol_ids = itertools.count()
         self._builder = Builder(Signature("", (), ()), module.signatures, self._symbol_ids)
         self._functions: dict[str, Function] = {}
-        self._futures: dict[
-            Value, Value
-        ] = {}  # A future -> its promise -> the value it was set to.
+        self._futures: dict[Value, Value] = {}  # From future to promise, and promise to value.
         self._concatenated: dict[Op, list[Value]] = {}  # Each concatenation's latest operands.
         self._budget = _MAX_VISITS * sum(len(f.ops) for f in module.functions.values())
         self.states: dict[Value, State] = {}
 
     def new_input(self, type: Type, state: State) -> Value:
         """A new value of `type`, whose batch axis, if it has one, has size `BATCH_SIZE`."""
-        return self._new_value(
-            _with_batch_size(type, state.axis) if isinstance(state, Batched) else type, state
-        )
+        if isinstance(state, Batched):
+            type = _with_batch_size(type, state.axis)
+        return self._new_value(type, state)
 
     def visit_function(self, name: str, arguments: Sequence[Value], depth: int) -> list[Value]:
         """Interpret function `name` on `arguments`, and return its results."""
@@ -179,10 +183,7 @@ class _Interpreter:
             try:
                 results = self._visit_op(op, operands, depth + 1)
             except (RowsMayMix, RuleError) as error:
-                mixed = (
-                    error.args[0] if isinstance(error, RowsMayMix) else f"fails on a batch: {error}"
-                )
-                mixed = mixed if isinstance(mixed, Mixed) else Mixed(op, mixed)
+                mixed = _blame(op, error)
                 if not (isinstance(op.definition, Kernel) and op.definition.effects.pure):
                     raise _refusal(mixed) from None
                 results = [self.new_input(types.anonymous(x.type), mixed) for x in op.results]
@@ -293,9 +294,8 @@ class _Interpreter:
         if kernel.name not in self._assumed:
             raise RowsMayMix(f"{_USER_KERNEL}, which mlrt cannot see into")
         for value, state in zip(operands, states, strict=True):
-            batch_axis_is_first = state == Batched(0) and getattr(
-                value.type, "shape", (BATCH_SIZE,)
-            )[:1] == (BATCH_SIZE,)
+            shape = getattr(value.type, "shape", (BATCH_SIZE,))
+            batch_axis_is_first = state == Batched(0) and shape[:1] == (BATCH_SIZE,)
             if not (batch_axis_is_first or state is INVARIANT):
                 raise RowsMayMix("takes a tensor whose first axis is not the batch")
         if not all(types.is_tensor(type) and getattr(type, "rank", 1) for type in results):

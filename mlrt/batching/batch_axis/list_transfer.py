@@ -33,8 +33,9 @@ def list_result_state(op: Op, kernel: Kernel, states: Sequence[State]) -> State:
         return INVARIANT
     batched = _common_axis(kernel, states)
     for x, state in zip(op.operand_types, states, strict=True):
-        is_batched_tensor = isinstance(x, TensorType) and isinstance(state, Batched)
-        if is_batched_tensor and x.shape[state.axis] != BATCH_SIZE:  # type: ignore[union-attr]
+        if not (isinstance(x, TensorType) and isinstance(state, Batched)):
+            continue
+        if x.shape[state.axis] != BATCH_SIZE:
             raise RowsMayMix(NO_RULE)
     if kernel in _KEEP_ITEMS:
         return batched

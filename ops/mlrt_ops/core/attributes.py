@@ -23,9 +23,7 @@ class FunctionRef:
 
 @attrs.frozen
 class Kind:
-    """A kind of attribute. `convert` returns a value's normal form, or None if the value is
-    invalid.
-    """
+    """A kind of attribute. `convert` returns a value in normal form, or None if it is invalid."""
 
     description: str
     convert: Callable[[Any], Any]

@@ -91,9 +91,7 @@ class Kernel:
     name: str
 
     # What the kernel computes.
-    run: Callable[
-        ..., Any
-    ]  # run(*operands, **attributes), in NumPy. It never writes to an operand.
+    run: Callable[..., Any]  # run(*operands, **attributes), in NumPy. Never writes to an operand.
     type_rule: TypeRule  # Raises `RuleError` for invalid operands or attributes.
     kind: KernelKind = KernelKind.OPAQUE
     arity: tuple[int, int | None] = (1, 1)  # The fewest and the most data operands.

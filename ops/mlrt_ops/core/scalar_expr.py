@@ -106,8 +106,9 @@ class Expr:
         return Expr("library", (self, x, otherwise), x.dtype, name)
 
     def provided(self, condition: Expr) -> Expr:
-        """This value. If `condition` is false anywhere, which should be rare, the native plan
-        fails.
+        """This value, unless `condition` is false anywhere: then the native plan fails.
+
+        A failure is costly, so it should be rare.
         """
         return Expr("provided", (condition, self), self.dtype)
 
@@ -119,9 +120,7 @@ class Expr:
         return ((self < other) | self.apply("!=", self)).where(self, other)
 
     def along(self, *axes: int) -> Expr:
-        """This node, after checking that `axes` is just the last axis, the only one that can be
-        reduced.
-        """
+        """This node, after checking that `axes` is just the last axis. No other can be reduced."""
         if self.rank == 0 or axes not in ((-1,), (self.rank - 1,)):
             raise Unsupported("fused native code works along the last axis only")
         return self

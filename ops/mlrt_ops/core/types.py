@@ -169,9 +169,7 @@ def _name(dtype: DType) -> str:
 
 
 def quote(text: str) -> str:
-    """`text` as an MLIR string literal, with control characters escaped so that it is safe to
-    print.
-    """
+    """`text` as an MLIR string literal, with control characters escaped for safe printing."""
     if text.isprintable():
         return json.dumps(text, ensure_ascii=False)
     data = text.encode("utf-8", "replace")

@@ -71,10 +71,10 @@ def _erf(x: Array) -> Array:
 
 
 def _erf_work(operands: Sequence[TensorType], result: TensorType, attributes: Attributes) -> Work:
-    """NumPy has no erf, so `_erf` loops in Python, and a hundred elements take as long as a native
-    call.
+    """The work of a kernel that needs erf, which NumPy lacks.
 
-    Counting that call in makes the planner choose native code from about that size.
+    `_erf` loops in Python, so a hundred elements take as long as a call of native code. Counting
+    that call in makes the planner choose native code from about that size.
     """
     flops = {1: 700, 8: 40}.get(result.dtype.itemsize, 12)
     return Work(result.size * flops + _NATIVE_CALL_FLOPS, traffic(*operands, result))

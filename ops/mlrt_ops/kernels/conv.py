@@ -46,10 +46,8 @@ def _conv_shape(x: Shape, weights: Shape, groups: int, **window: Any) -> Shape:
 def _plan_conv(x: Array, weights: Array, groups: int, **window: Any) -> Callable[..., Array]:
     """A function that convolves operands of this layout, by im2col and a matmul."""
     shape: Any = _conv_shape(x.shape, weights.shape, groups, **window)
-    dtype, depth = (
-        type_rules.require_one_float(x.dtype, weights.dtype),
-        math.prod(weights.shape[1:]),
-    )
+    dtype = type_rules.require_one_float(x.dtype, weights.dtype)
+    depth = math.prod(weights.shape[1:])
     if not math.prod(shape):
         return lambda *_: np.empty(shape, dtype)
     view = window_viewer(x, axes_of(x.shape, weights.shape[2:], **window), 0)
@@ -204,9 +202,7 @@ def _conv_transpose(
     like = np.broadcast_to(np.zeros((), columns.dtype), (*shape[:2], *x.shape[2:]))
 
     def slabs() -> Iterator[Array]:
-        """Compute a few taps at a time, since all at once would multiply memory by the window's
-        size.
-        """
+        """Compute a few taps at a time, to keep memory from growing with the window's size."""
         step = max(1, max(_SLAB_ELEMENTS, x.size) // like.size)
         for first in range(0, filters.shape[3], step):
             tap_filters = filters[..., first : first + step]

@@ -152,11 +152,9 @@ def _define_lapack(
         )
 
     if examples is None:
-        examples = (
-            [example(_POSITIVE_DEFINITE)]
-            if square
-            else [example(_POSITIVE_DEFINITE), example((2, 4, 3))]
-        )
+        examples = [example(_POSITIVE_DEFINITE)]
+        if not square:
+            examples.append(example((2, 4, 3)))
     define(
         f"np.linalg.{name}",
         kind=KernelKind.LINEAR_ALGEBRA,

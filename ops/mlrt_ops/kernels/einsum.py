@@ -28,7 +28,7 @@ from mlrt_ops.kernels.matmul import shared_matmul
 _TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
 _PLANNED_STEPS = 1 << 16  # With fewer multiplications, a plain loop beats finding a path.
 _NOMINAL_SIZE = 64  # Stands for a symbolic size when choosing a contraction order.
-_TASK_STEPS, _TASK_ROWS = 1 << 29, 256  # A task has at least this many of each.
+_TASK_STEPS, _TASK_ROWS = 1 << 29, 256  # The fewest multiplications and rows in a task.
 Label = str | int  # A letter, or an axis of the `...`, counted from its end.
 
 
@@ -172,29 +172,25 @@ def _parallel_einsum(threads: Threads, *operands: Array, subscripts: str) -> Arr
         check_cancelled(threads.cancel_flag)
         step_terms, arrays = zip(*[pending.pop(at) for at in sorted(positions)[::-1]], strict=True)
         needed = {*output, *(label for term, _ in pending for label in term)}
-        step_output = (
-            [x for x in dict.fromkeys(itertools.chain(*step_terms)) if x in needed]
-            if pending
-            else output
-        )
+        step_labels = dict.fromkeys(itertools.chain(*step_terms))
+        step_output = [label for label in step_labels if label in needed] if pending else output
         *inputs, result = ("".join(letters[x] for x in term) for term in (*step_terms, step_output))
         step = f"{','.join(inputs)}->{result}"
         product = _parallel_contraction(threads, *arrays, subscripts=step)
-        pending.append(
-            (step_output, _einsum(*arrays, subscripts=step) if product is None else product)
-        )
+        if product is None:
+            product = _einsum(*arrays, subscripts=step)
+        pending.append((step_output, product))
     return np.asarray(pending[0][1])
 
 
 def _prepare(*operands: TensorType, subscripts: str) -> Callable[..., Any] | None:
+    """NumPy's plain loop, if the operands are floats of static shapes that need no path."""
     shapes = [x.shape for x in operands]
-    if {x.dtype for x in operands} - {dtypes.F32, dtypes.F64} or None in map(
-        dims.static_size, shapes
-    ):
-        return None
-    return (
-        None if _contraction_path(subscripts, *shapes) else functools.partial(np.einsum, subscripts)
-    )
+    are_floats = all(x.dtype in (dtypes.F32, dtypes.F64) for x in operands)
+    are_static = all(dims.static_size(shape) is not None for shape in shapes)
+    if are_floats and are_static and not _contraction_path(subscripts, *shapes):
+        return functools.partial(np.einsum, subscripts)
+    return None
 
 
 def _dtype(*operands: DType, **attributes: Any) -> DType:

@@ -39,11 +39,10 @@ def _work(flops: int) -> WorkRule:
         if STRING in operand_dtypes:
             flops_per_element = 200
         elif any(dtype.kind == "c" for dtype in operand_dtypes):
-            flops_per_element = min(flops * 10, 300) + 10 * (flops > 1)
+            flops_per_element = min(flops * 10, 300) + (10 if flops > 1 else 0)
         elif any(dtype == np.float16 or dtypes.is_extension(dtype) for dtype in operand_dtypes):
-            flops_per_element = flops + (
-                15 if result.dtype == BOOL else 60
-            )  # Each element is converted.
+            conversion = 15 if result.dtype == BOOL else 60
+            flops_per_element = flops + conversion
         elif result.dtype == dtypes.F64 and 1 < flops < 50:
             flops_per_element = flops * 2
         return Work(result.size * flops_per_element, traffic(*operands, result))

@@ -13,6 +13,7 @@ from mlrt_ops.core.work import per_operand, per_operand_read
 from mlrt_ops.gradients import reduction as gradients
 
 _MIN_DIRECT_BINNING = 1 << 17  # From this many float64s, computing bins beats sorting.
+_BINS = np.array([3, 1, 3], np.int32)
 _EDGES = np.array([-1.0, 0.0, 0.25, 2.0])
 
 
@@ -29,7 +30,7 @@ def _are_evenly_spaced(edges: Array) -> bool:
 def _histogram(x: Array, edges: Array, *weights: Array) -> Array:
     if not edges.size:
         raise RuleError("needs at least one edge")
-    x = x.astype(np.uint8) if x.dtype == dtypes.BOOL else x  # NumPy would, with a warning.
+    x = x.astype(np.uint8) if x.dtype == dtypes.BOOL else x  # NumPy converts too, but warns.
     weight = weights[0] if weights else None
     if (
         x.size >= _MIN_DIRECT_BINNING
@@ -82,5 +83,5 @@ define(
     work=per_operand_read(20),
     shape_operands=slice(1),
     gradient=gradients.BINCOUNT,
-    examples=[example(np.array([3, 1, 3], np.int32)), example(np.array([3, 1, 3], np.int32), (3,))],
+    examples=[example(_BINS), example(_BINS, (3,))],
 )

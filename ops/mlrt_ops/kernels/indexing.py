@@ -176,9 +176,8 @@ def write(x: Array, key: Any, values: Array, combine: str) -> Array:
     if combine == "set":
         x[key] = values
     elif _is_basic(key) and np.ndim(part := x[key]) >= max(1, values.ndim):
-        COMBINERS[combine](
-            part, values, out=part
-        )  # No element is selected twice, and `at` is slow.
+        # A view selects no element twice, so the slow `at` is not needed.
+        COMBINERS[combine](part, values, out=part)
     else:
         COMBINERS[combine].at(x, key, values)
     return x

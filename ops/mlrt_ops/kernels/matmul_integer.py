@@ -93,14 +93,11 @@ class _IntegerKernel:
         for x, zero_point in zip(operands[:2], operands[2:], strict=True):
             if isinstance(x, TensorType) and isinstance(zero_point, TensorType):
                 check_parameters(x.shape, zero_point.shape)
-        (result,) = self.float_kernel.type_rule(
-            list(map(_as_float, operands[:2])), float_attributes
-        )
-        return (
-            TensorType(dtype, result.shape)
-            if isinstance(result, TensorType)
-            else UnrankedType(dtype),
-        )
+        float_operands = list(map(_as_float, operands[:2]))
+        (result,) = self.float_kernel.type_rule(float_operands, float_attributes)
+        if isinstance(result, TensorType):
+            return (TensorType(dtype, result.shape),)
+        return (UnrankedType(dtype),)
 
     def work(
         self, operands: Sequence[TensorType], result: TensorType, attributes: Attributes
@@ -125,16 +122,11 @@ class _IntegerKernel:
         length = w.shape[axes[0]]
         if attributes.get("groups", 1) > 1:
             return F64, [slice(None)]
-        dtype = (
-            F32
-            if _MAX_EXACT_INTEGER[F32] // max_term
-            >= max(_MIN_PART_LENGTH, reduction_size // length)
-            else F64
-        )
-        count = ceil_div(
-            length, max(1, _MAX_EXACT_INTEGER[dtype] // max_term // (reduction_size // length))
-        )
-        step = ceil_div(length, count)
+        slice_size = reduction_size // length  # Only the first reduction axis is split.
+        fits_f32 = _MAX_EXACT_INTEGER[F32] // max_term >= max(_MIN_PART_LENGTH, slice_size)
+        dtype = F32 if fits_f32 else F64
+        max_length = max(1, _MAX_EXACT_INTEGER[dtype] // max_term // slice_size)
+        step = ceil_div(length, ceil_div(length, max_length))  # Make the parts about equal.
         return dtype, [slice(at, at + step) for at in range(0, length, step)]
 
     def sum_parts(
@@ -145,9 +137,7 @@ class _IntegerKernel:
         multiply: Callable[[Array, Array], Any],
         dtype: DType,
     ) -> Any:
-        """Call `multiply` on each of the `parts` of the reduction axis, and add the results in
-        `dtype`.
-        """
+        """The sum, in `dtype`, of `multiply` on each of the `parts` of the reduction axis."""
         total = None
         if len(parts) == 1:
             parts = [slice(None)]
@@ -170,16 +160,13 @@ class _IntegerKernel:
             w, _value_range(x.dtype) * _value_range(w.dtype), attributes
         )
         multiply = functools.partial(self.float_kernel.run, **attributes)
-        x, w = (
-            _subtract_zero_point(x, x_zero, float_dtype),
-            _subtract_zero_point(w, w_zero, float_dtype),
-        )
+        x = _subtract_zero_point(x, x_zero, float_dtype)
+        w = _subtract_zero_point(w, w_zero, float_dtype)
         return self.sum_parts(x, w, parts, multiply, dtype)
 
     def tune(self, constants: Sequence[Array | None], dtype: DType, **attributes: Any) -> Tuned:
-        return _ThreadedRun(
-            self, constants[1] is not None and constants[3] is not None, dtype, attributes
-        )
+        _, w, _, w_zero = constants
+        return _ThreadedRun(self, w is not None and w_zero is not None, dtype, attributes)
 
 
 class _ThreadedRun:
@@ -284,7 +271,7 @@ def _define_integer_kernel(
     )
 
 
-def _example_bytes(*shape: int) -> Array:
+def _bytes(*shape: int) -> Array:
     return (np.arange(math.prod(shape)) * 37).astype(np.uint8).reshape(shape)
 
 
@@ -294,10 +281,8 @@ _define_integer_kernel(
     axis_map=_matmul_axis_map,
     sweep=Sweep.INTEGER_MATMUL,
     examples=[
-        example(
-            _example_bytes(2, 3), _example_bytes(3, 4), _example_bytes(2, 1), _example_bytes(4)
-        ),
-        example(_example_bytes(5, 2, 3), _example_bytes(3), np.uint8(7), np.uint8(0), dtype=I64),
+        example(_bytes(2, 3), _bytes(3, 4), _bytes(2, 1), _bytes(4)),
+        example(_bytes(5, 2, 3), _bytes(3), np.uint8(7), np.uint8(0), dtype=I64),
     ],
 )
 _define_integer_kernel(
@@ -307,12 +292,7 @@ _define_integer_kernel(
     sweep=Sweep.INTEGER_CONV,
     examples=[
         example(
-            _example_bytes(1, 4, 5),
-            _example_bytes(2, 2, 3),
-            np.uint8(9),
-            _example_bytes(2, 1, 1),
-            groups=2,
-            pads=[1, 0],
+            _bytes(1, 4, 5), _bytes(2, 2, 3), np.uint8(9), _bytes(2, 1, 1), groups=2, pads=[1, 0]
         )
     ],
 )

@@ -135,7 +135,9 @@ def _repeat_rule(operands: Sequence[Type], attributes: Attributes) -> tuple[Type
     return tensor_rule(shape, type_rules.require_integer_indices)(operands, attributes)
 
 
-def _repeat_work(operands: Sequence[TensorType], result: TensorType, given: Attributes) -> Work:
+def _repeat_work(
+    operands: Sequence[TensorType], result: TensorType, attributes: Attributes
+) -> Work:
     estimate = operands[0] if result.size is UNKNOWN else result
     return Work(estimate.size * 10, traffic(estimate, estimate))
 

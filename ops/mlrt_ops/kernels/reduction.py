@@ -218,9 +218,8 @@ _define_onnx_extreme("min", np.minimum, 1)
 
 def _sum_to_shape(x: Shape, shape: Shape) -> Shape:
     pairs = zip(reversed(shape), reversed(x), strict=False)
-    if len(shape) > len(x) or any(
-        dims.differ(size, 1) and dims.differ(size, n) for size, n in pairs
-    ):
+    mismatch = any(dims.differ(size, 1) and dims.differ(size, x_size) for size, x_size in pairs)
+    if len(shape) > len(x) or mismatch:
         raise RuleError(f"shape {list(shape)} does not broadcast to {list(x)}")
     return shape
 
@@ -243,6 +242,6 @@ define(
     aliases=True,
     identity_operand=lambda x, *shape: 0,
     size_attribute="shape",
-    gradient=from_partials(lambda g, y, x, shape: g.broadcast_like(x)),
+    gradient=from_partials(lambda cotangent, y, x, shape: cotangent.broadcast_like(x)),
     examples=[example((2, 3, 4), shape=[3, 1]), example((2, 3), np.array([2, 3]))],
 )

@@ -35,7 +35,7 @@ _ROUNDINGS: dict[str, Any] = {
     "floor": np.floor,
     "ceil": np.ceil,
 }
-_TIE_TOLERANCE = 1e-6  # A float32 position this near to a half is one, as in onnxruntime.
+_TIE_TOLERANCE = 1e-6  # A float32 position this near to a tie counts as one, as in onnxruntime.
 _ATTRIBUTES = {
     "size": SIZES,
     "axes": INTS(None),
@@ -89,9 +89,8 @@ def _source_positions(
             start, end = region.astype(precision)
             if new_size == 1:
                 return positions + (start + end) / 2 * (old_size - 1)
-            return start * (old_size - 1) + positions * (end - start) * (old_size - 1) / (
-                new_size - 1
-            )
+            offsets = positions * (end - start) * (old_size - 1) / (new_size - 1)
+            return start * (old_size - 1) + offsets
         case "pytorch_half_pixel" if new_size == 1:
             return positions
         case "half_pixel_symmetric" if scale is not None:
@@ -139,9 +138,7 @@ class _AxisResize:
     axis: int
     indices: Array  # Into the input, with a row for each tap and a column for each result element.
     weights: Array | None  # None where the nearest element is taken.
-    outside: (
-        Any  # For a crop, the key of the result elements that lie outside the input, else None.
-    )
+    outside: Any  # For a crop, the key of the result elements outside the input. Else None.
 
     def apply(self, x: Array) -> Any:
         if self.weights is None:
@@ -243,10 +240,8 @@ def _resize(
     x: Array, scales: Array | None = None, region: Array | None = None, **attributes: Any
 ) -> Array:
     shape: Any = _shape(x.shape, **attributes)
-    steps, nearest = (
-        _plan_resize(x.shape, shape, scales, region, attributes),
-        attributes["mode"] == "nearest",
-    )
+    steps = _plan_resize(x.shape, shape, scales, region, attributes)
+    nearest = attributes["mode"] == "nearest"
     if not math.prod(shape):
         return np.empty(shape, x.dtype)
     result = x

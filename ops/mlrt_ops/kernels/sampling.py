@@ -75,9 +75,8 @@ def _sample(x: Array, points: Array, **attributes: Any) -> Array:
     for image, image_points, total in zip(wide, dtypes.widened(points), result, strict=True):
         if not image.size:
             break
-        if (
-            attributes["padding"] == "zeros"
-        ):  # A weight of 0 would not hide an infinity at the edge.
+        if attributes["padding"] == "zeros":
+            # Real zeros, since a weight of 0 would not hide an infinity at the edge.
             image = np.pad(image, [(0, 0), *[(0, 1)] * len(sizes)])
         flat, image_points = image.reshape(len(image), -1), image_points.reshape(-1, len(sizes))
         axes = [

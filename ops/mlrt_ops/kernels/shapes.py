@@ -86,9 +86,7 @@ def _dims(*operands: Array, sizes: Sequence[str], scalar: bool) -> Array:
 
 
 def _prepare_dims(*operands: TensorType, sizes: Sequence[str], scalar: bool) -> Any:
-    """A fast form for the usual case: one operand, and each size a number or a multiple of a
-    dimension.
-    """
+    """A fast form for one operand, where each size is a number or a multiple of one dimension."""
     terms = [_parse_size(size) for size in sizes]
     picks = [term for term, *rest in terms if not rest and len(term[1]) <= 1]
     if len(operands) > 1 or scalar or len(picks) < len(terms):

@@ -11,14 +11,9 @@ from mlrt_ops.core import axis_maps, dims, dtypes, type_rules
 from mlrt_ops.core.attributes import BOOL, INT, SIZES, Attributes, Kind, one_of
 from mlrt_ops.core.dims import UNKNOWN, Shape
 from mlrt_ops.core.dtypes import I64, Array, DType
-from mlrt_ops.core.kernel import KernelKind, define, example, tensor_rule
+from mlrt_ops.core.kernel import KernelKind, define, example, first_dtype, tensor_rule
 from mlrt_ops.core.types import RuleError, TensorType
-from mlrt_ops.core.work import (
-    Work,
-    per_operand_read,
-    per_result,
-    traffic,
-)
+from mlrt_ops.core.work import Work, per_operand_read, per_result, traffic
 from mlrt_ops.gradients import indexing as gradients
 
 _MIN_PARTITION_LENGTH = 256  # From this length, finding the cut-off first beats sorting everything.
@@ -52,20 +47,22 @@ def _partition(x: Array, kth: Any, axis: int) -> Array:
 
 def _define_sort(name: str, run: Callable[..., Any], flops: int, **attributes: Kind) -> None:
     """Define `np.<name>`, which reorders one axis, or gives the indices that would."""
+    gives_indices = name.startswith("arg")
     required = {"kth": [1]} if "kth" in attributes else {}
+
+    def work(operands: Sequence[TensorType], result: TensorType, attributes: Attributes) -> Work:
+        rule = per_result(_STABLE_FLOPS if attributes.get("stable") else flops)
+        return rule(operands, result, attributes)
+
     define(
         f"np.{name}",
         kind=KernelKind.SEARCH,
         run=run,
-        type_rule=tensor_rule(_sort_shape, _index_dtype)
-        if name.startswith("arg")
-        else tensor_rule(_sort_shape),
+        type_rule=tensor_rule(_sort_shape, _index_dtype if gives_indices else first_dtype),
         attributes={**attributes, "axis": INT(-1)},
-        work=lambda operands, result, resolved: per_result(
-            _STABLE_FLOPS if resolved.get("stable") else flops
-        )(operands, result, resolved),
+        work=work,
         axis_map=axis_maps.along_axis,
-        gradient=None if name.startswith("arg") else gradients.SORT,
+        gradient=None if gives_indices else gradients.SORT,
         examples=[example((2, 5), **required), example(_REPEATS, axis=0, **required)],
     )
 
@@ -154,7 +151,7 @@ _PARTS = ("values", "index", "inverse", "counts")
 
 def _unique(x: Array, part: str, axis: int | None, equal_nan: bool) -> Any:
     options: Any = {} if part == "values" else {f"return_{part}": True}
-    if axis is not None and x.dtype == dtypes.STRING:  # NumPy compares no rows of objects.
+    if axis is not None and x.dtype == dtypes.STRING:  # NumPy cannot compare rows of objects.
         strings, codes = np.unique(x, return_inverse=True)
         result = _unique(codes.reshape(x.shape), part, axis, equal_nan)
         return strings[result] if part == "values" else result

@@ -152,8 +152,9 @@ def _from_values(values: Any, field: int, dtype: DType) -> Array:
 
 
 def _fill_shape(flat: Array, shape: tuple[int, ...]) -> Array:
-    """`flat` in `shape`. A short list repeats its last value, an empty one gives zeros, and a long
-    one is cut.
+    """The elements of `flat` in `shape`.
+
+    A short list repeats its last value, an empty one gives zeros, and a long one is cut.
     """
     size = math.prod(shape)
     if len(flat) >= size:

@@ -59,10 +59,8 @@ define(
 def _diagonal_shape(x: Shape, offset: int) -> Shape:
     if len(x) < 2:
         raise RuleError(f"needs matrices, got shape {list(x)}")
-    rows, columns = (
-        index_expr.slice_length(x[-2], max(-offset, 0), None, 1),
-        index_expr.slice_length(x[-1], max(offset, 0), None, 1),
-    )
+    rows = index_expr.slice_length(x[-2], max(-offset, 0), None, 1)
+    columns = index_expr.slice_length(x[-1], max(offset, 0), None, 1)
     return (*x[:-2], dims.least(rows, columns))
 
 
