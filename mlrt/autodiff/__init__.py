@@ -1,7 +1,20 @@
-"""Differentiation, as a transformation of the ops that a trace has recorded.
+"""Automatic differentiation, as a transformation of the ops that a trace has recorded.
 
-`flows` finds what depends on what. `reverse` and `forward` each sweep over a run of ops and add
-those of its derivative, from the rules in the kernels' records, which `emitter` serves. A control
-op is given new functions that compute more; nothing is computed twice, so effects happen once.
-`functions` and `tape` are the public faces.
+A *primal* is a value of the original computation. Forward mode (JVP) gives a primal a *tangent*,
+and reverse mode (VJP) gives it a *cotangent*. *Residuals* are the primals that the backward pass
+reads. A value is *active* if it depends on a *source*, which is an input to differentiate by.
+
+| module | job |
+|---|---|
+| `grad`, `jvp_vjp`, `gradient_tape` | the public API |
+| `boundary`, `op_span` | convert the user's tracers to IR values, and delimit the recorded ops |
+| `activity`, `nodes`, `control_ops` | activity analysis: which values depend on which |
+| `forward_mode` | JVP; a kernel's JVP is the transpose of its VJP rule |
+| `reverse_mode`, `cotangents` | VJP: the backward sweep, and the sums that it accumulates |
+| `kernel_vjp`, `control_flow_vjp`, `residuals` | the VJP of one op |
+| `loop_lowering`, `stream_splitting` | rewrite concurrent code into forms that the sweeps handle |
+| `emitter`, `errors` | shared by all of these |
+
+Invariant: no primal is computed twice, so effects happen once. A control op is instead given new
+callees, which also return tangents or residuals.
 """

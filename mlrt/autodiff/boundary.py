@@ -1,4 +1,8 @@
-"""Between traced code's arrays and the sweeps' values: what is differentiated, and by what."""
+"""The boundary between the public API, which handles pytrees of tracers, and the sweeps.
+
+The sweeps handle flat lists of IR values. These functions convert in both directions, and check
+the sources, tangents and cotangents that the user supplies.
+"""
 
 from __future__ import annotations
 
@@ -6,9 +10,12 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from mlrt.api.variables import Variable
-from mlrt.autodiff.activity import Flows, Key, Region, no_gradient
+from mlrt.autodiff.activity import ActivityAnalysis, DependencyGraph
+from mlrt.autodiff.cotangents import Cotangents
 from mlrt.autodiff.emitter import ScopeEmitter
-from mlrt.autodiff.reverse_mode import Reverse
+from mlrt.autodiff.errors import no_gradient_error
+from mlrt.autodiff.nodes import Node
+from mlrt.autodiff.reverse_mode import backpropagate
 from mlrt.ir import control
 from mlrt.ir.cells import Cell
 from mlrt.ir.graph import Op, Value
@@ -20,184 +27,175 @@ from mlrt.tracing.user_functions import lift
 from mlrt.values import pytrees
 from mlrt_ops.core import dims, types
 from mlrt_ops.core.gradient_rule import Term, rt
-from mlrt_ops.core.types import FUTURE, PROMISE, RuleError, TensorType, is_inexact
+from mlrt_ops.core.types import FUTURE, PROMISE, RuleError, is_inexact
 
 
-class Stretch:
-    """The ops that a scope records from now on, until it is closed."""
-
-    def __init__(self) -> None:
-        self.scope = current()
-        # Not a position: a gradient may put ops in front of earlier ones.
-        self._before = next(reversed(self.scope.builder.ops), None)
-        self._after: Stretch | None = None
-
-    def close(self) -> None:
-        self._after = Stretch()
-
-    def ops(self) -> list[Op]:
-        ops = self.scope.builder.ops
-        return ops[self._start() : self._after._start() if self._after else None]
-
-    def _start(self) -> int:
-        ops = self.scope.builder.ops
-        start = len(ops)
-        while start and ops[start - 1] is not self._before:
-            start -= 1
-        return start
-
-
-def checked_source(leaf: Any, what: str) -> Tracer | Variable:
+def check_source(leaf: Any, description: str) -> Tracer | Variable:
+    """Return `leaf` as a tracer or a variable. Raises if it cannot be differentiated by."""
     source = leaf if isinstance(leaf, Variable) else lift(leaf)
     if isinstance(source, Variable) and not source.mutable:
-        raise trace_error(f"{what} is a variable that is not mutable, which is a constant")
-    kind = source._cell.type if isinstance(source, Variable) else getattr(source, "type", None)
-    if kind is None or not is_inexact(kind):
-        shown = kind or type(leaf).__name__
+        raise trace_error(f"{description} is a variable that is not mutable, which is a constant")
+    source_type = (
+        source._cell.type if isinstance(source, Variable) else getattr(source, "type", None)
+    )
+    if source_type is None or not is_inexact(source_type):
+        shown = source_type or type(leaf).__name__
         raise trace_error(
-            f"only floats have gradients, but {what} is a {shown}", "Convert it to a float."
+            f"only floats have gradients, but {description} is a {shown}", "Convert it to a float."
         )
     return source
 
 
-def distinct(x: Tracer) -> Value:
-    """A value of its own for the elements of `x`, which other arrays may hold too."""
+def fresh_value(x: Tracer) -> Value:
+    """Emit an identity op on `x`, to tell its uses from those of arrays that share its value."""
     return current().emit(control.CAST, [x.value], {})[0]
 
 
-def sources(tree: Any, what: str) -> tuple[Any, list[Value | Cell | None]]:
-    """`tree` with arrays to hand to the function, and for each leaf what its gradient is of."""
+def prepare_sources(tree: Any, description: str) -> tuple[Any, list[Value | Cell | None]]:
+    """Make a source of each leaf of `tree`.
+
+    Returns the tree to pass to the differentiated function, in which each array has a fresh value,
+    and each leaf's node: that value, a variable's cell, or None for a leaf that is None.
+    """
     leaves, structure = pytrees.flatten(tree)
-    keys: list[Value | Cell | None] = []
+    nodes: list[Value | Cell | None] = []
     for index, path in enumerate(pytrees.paths(structure)):
         if leaves[index] is None:
-            keys.append(None)
+            nodes.append(None)
             continue
-        source = checked_source(leaves[index], pytrees.format_path((what, *path)))
+        source = check_source(leaves[index], pytrees.format_path((description, *path)))
         if isinstance(source, Variable):
-            keys.append(source._cell)
+            nodes.append(source._cell)
         else:
-            keys.append(value := distinct(source))
-            owner = "an argument" * (not is_scalar(source))
+            value = fresh_value(source)
+            nodes.append(value)
+            owner = "" if is_scalar(source) else "an argument"  # An owner forbids writes.
             leaves[index] = make_tracer(value, owner, isinstance(source, WeakScalar))
-    return pytrees.build(structure, iter(leaves)), keys
+    return pytrees.build(structure, iter(leaves)), nodes
 
 
-def alike(tree: Any, structure: pytrees.Structure, what: str) -> list[Any]:
+def flatten_like(tree: Any, structure: pytrees.Structure, description: str) -> list[Any]:
+    """The leaves of a tree of tangents or cotangents, which must have its primals' `structure`."""
     try:
         return pytrees.leaves_like(structure, tree)
     except ValueError as error:
-        raise trace_error(f"{what} must nest like the values that they are for: {error}") from None
+        raise trace_error(
+            f"{description} must nest like the values that they are for: {error}"
+        ) from None
 
 
-def derivative(emitter: ScopeEmitter, given: Any, like: Term, what: str) -> Term:
-    """What the user gives as the derivative of `like`, checked and in its dtype."""
-    term = emitter.term(coerce(lift(given), like.type).value)
+def check_seed(emitter: ScopeEmitter, leaf: Any, primal: Term, description: str) -> Term:
+    """Convert the user's tangent or cotangent for `primal` to its dtype, and check the shape."""
+    seed = emitter.term(coerce(lift(leaf), primal.type).value)
     try:
-        if term.is_ranked and like.is_ranked:
-            if term.rank != like.rank or any(map(dims.differ, term.shape, like.shape)):
+        if seed.is_ranked and primal.is_ranked:
+            if seed.rank != primal.rank or any(map(dims.differ, seed.shape, primal.shape)):
                 raise RuleError
-            if term.is_complex and not like.is_complex:
+            if seed.is_complex and not primal.is_complex:
                 raise RuleError
-            term = term.astype(like.dtype)
-            if term.shape == like.shape:
-                return term
+            seed = seed.astype(primal.dtype)
+            if seed.shape == primal.shape:
+                return seed
         else:
-            types.implies(term.type, types.anonymous(like.type))
+            types.implies(seed.type, types.anonymous(primal.type))  # Raises if they conflict.
     except RuleError:
-        raise trace_error(f"{what} for a {like.type} must be like it, not a {term.type}") from None
-    return rt.accumulate(rt.zeros_like(like), term)  # Which checks the sizes in the run.
+        raise trace_error(
+            f"{description} for a {primal.type} must be like it, not a {seed.type}"
+        ) from None
+    return rt.accumulate(rt.zeros_like(primal), seed)  # This kernel checks the sizes at run time.
 
 
-def is_one_number(value: Value) -> bool:
-    type = value.type
-    return isinstance(type, TensorType) and all(size == 1 for size in type.shape)
-
-
-def refuse_detours(
-    flows: Flows, ops: Sequence[Op], keys: Iterable[Key], targets: Iterable[Key]
+def check_no_path_through_outer_streams(
+    analysis: ActivityAnalysis, ops: Sequence[Op], sources: Iterable[Node], targets: Iterable[Node]
 ) -> None:
-    """What `ops` send to an outside stream may come back in its future, and is not followed."""
+    """Raise if `ops` send an active value to an outer stream, and then await an outer future.
+
+    The future may depend on the value through ops outside `ops`, which the sweeps do not see.
+    """
     inside = set(ops)
-    if not any(x.type == PROMISE and x.op not in inside for op in ops for x in op.operands):
+    operands = (value for op in ops for value in op.operands)
+    if not any(value.type == PROMISE and value.op not in inside for value in operands):
         return
-    region, marks = Region(flows, ops), dict.fromkeys(keys, 1)
-    region.spread(marks)
-    needed = region.needed_for(targets)
-    makers = {key: op for op, links in region.links.items() for key, _ in links}
+    graph, masks = DependencyGraph(analysis, ops), dict.fromkeys(sources, 1)
+    graph.propagate(masks)
+    needed, producers = graph.needed_for(targets), graph.producers()
     senders = [
         op
-        for key, op in makers.items()
-        if isinstance(key, Value) and key.op not in inside and marks.get(key)
+        for node, op in producers.items()
+        if isinstance(node, Value) and node.op not in inside and masks.get(node)
     ]
     if not senders:
         return
-    for op in ops[0 if region.is_concurrent else ops.index(senders[0]) :]:
-        if any(x.type == FUTURE and x in needed and x not in makers for x in op.operands):
-            raise no_gradient(
+    # With streams among the ops, even an op that is written earlier may run after the sender.
+    for op in ops if graph.is_concurrent else ops[ops.index(senders[0]) :]:
+        if any(x.type == FUTURE and x in needed and x not in producers for x in op.operands):
+            raise no_gradient_error(
                 senders[0],
                 f"it sends a value out of the differentiated code, and {op.location} waits for a "
                 "future from there, which may depend on it; start that stream inside",
             )
 
 
-def gradients(
-    home: Scope,
+def emit_gradients(
+    primal_scope: Scope,
     ops: Sequence[Op],
-    keys: Sequence[Key | None],
+    sources: Sequence[Node | None],
     targets: Sequence[Any],
-    given: Sequence[Any],
-    fill: bool = True,
+    seeds: Sequence[Any],
+    instantiate_zeros: bool = True,
 ) -> list[Value | None]:
-    """The gradients of `keys`, in the current scope. A target's own is ones if `given` has None.
+    """Emit the backward pass of `ops` into the current scope, and return each source's cotangent.
 
-    Without `fill`, it is None where no target depends on the key.
+    `seeds` has the user's cotangent for each target value, where None means ones. A source that no
+    target depends on gets zeros if `instantiate_zeros`, or else None. A None source gets None.
     """
-    sweep = Reverse(Flows(home.trace), home, current())
-    back = sweep.back
-    back.location = location = user_location()
-    for target, g in zip(targets, given, strict=True):
-        like = sweep.primal(target)
-        if g is not None:
-            sweep.add(target, derivative(back, g, like, "the gradient"))
+    cotangents = Cotangents(ActivityAnalysis(primal_scope.trace), primal_scope, current())
+    emitter = cotangents.emitter
+    emitter.location = location = user_location()
+    for target, seed in zip(targets, seeds, strict=True):
+        primal = cotangents.primal(target)
+        if seed is not None:
+            cotangents.add(target, check_seed(emitter, seed, primal, "the gradient"))
         elif types.is_tensor(target.type):
-            sweep.add(target, like.like(1).broadcast_like(like))
+            cotangents.add(target, primal.coerce(1).broadcast_like(primal))
         else:
             raise trace_error(
                 "a TensorList has no gradient of ones: stack it, or give its gradient"
             )
-    refuse_detours(sweep.flows, ops, filter(None, keys), targets)
-    call_with_observation(False, sweep.run, ops, filter(None, keys))
-    back.location = location
+    nodes = list(filter(None, sources))
+    check_no_path_through_outer_streams(cotangents.analysis, ops, nodes, targets)
+    call_with_observation(False, backpropagate, cotangents, ops, nodes)
+    emitter.location = location
     return [
-        back.value(sweep.total(key)) if key and (fill or sweep.has(key)) else None for key in keys
+        emitter.value(cotangents.total(node))
+        if node is not None and (instantiate_zeros or cotangents.has(node))
+        else None
+        for node in sources
     ]
 
 
-def traced(values: Sequence[Value | None], like: Any) -> Any:
-    """These values, nested as `like` is."""
-    leaves, structure = pytrees.flatten(like)
-    pairs = zip(values, leaves, strict=True)
-    return pytrees.build(
-        structure, (x and make_tracer(x, weak=isinstance(y, WeakScalar)) for x, y in pairs)
+def tracers_like(values: Sequence[Value | None], tree: Any) -> Any:
+    """Wrap `values` in tracers, nested like `tree`. A weak scalar's derivative is weak too."""
+    leaves, structure = pytrees.flatten(tree)
+    tracers = (
+        None if value is None else make_tracer(value, weak=isinstance(leaf, WeakScalar))
+        for value, leaf in zip(values, leaves, strict=True)
     )
+    return pytrees.build(structure, tracers)
 
 
-def outputs(tree: Any) -> list[Value | None]:
-    """For each leaf that can have a derivative, its value."""
+def inexact_values(tree: Any) -> list[Value | None]:
+    """The value of each leaf of `tree`, or None for a leaf that cannot have a derivative."""
     leaves = [lift(leaf) for leaf in pytrees.flatten(tree)[0]]
     return [x.value if isinstance(x, Tracer) and is_inexact(x.type) else None for x in leaves]
 
 
-def read(key: Value | Cell) -> Value:
-    return Variable._of(key).read().value if isinstance(key, Cell) else key
+def read_source(source: Value | Cell) -> Value:
+    """The source's value. For a variable, this emits a read."""
+    return Variable._of(source).read().value if isinstance(source, Cell) else source
 
 
-def zeros(key: Value | Cell) -> Value:
-    return current().emit("mlrt.zeros_like", [read(key)], {})[0]
-
-
-def snapshot(tree: Any) -> Any:
-    """The same leaves in containers of their own, since a function may change those it gets."""
+def copy_containers(tree: Any) -> Any:
+    """The same leaves in new containers, since a function may mutate the containers it is given."""
     leaves, structure = pytrees.flatten(tree)
     return pytrees.build(structure, iter(leaves))

@@ -1,8 +1,9 @@
-"""Adds the ops of a derivative to a scope, at the location of the op that they come from."""
+"""`ScopeEmitter` adds the ops of a derivative to a scope of the trace."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,29 +23,37 @@ from mlrt_ops.kernels.shapes import CONST, DIMS
 
 
 class ScopeEmitter:
-    """A term's handle is its value, and the scope that has it: this one, or one around it."""
+    """Implements the `Emitter` protocol of gradient rules, on a `Scope`.
+
+    A term's handle is `(value, owner)`, where the owner is this scope or an enclosing one. A value
+    of an enclosing scope is captured only when an op uses it.
+
+    New ops get `location`, which a sweep sets to that of the primal op being differentiated.
+    """
 
     def __init__(self, scope: Scope, location: Location) -> None:
         self.scope, self.location = scope, location
 
     def inner(self) -> ScopeEmitter:
+        """An emitter for a new function nested in this scope, such as a loop body."""
         return ScopeEmitter(Scope(self.scope.trace, self.location, self.scope), self.location)
 
-    def term(self, value: Value, home: Scope | None = None) -> Term:
-        return Term(self, (value, home or self.scope), value.type, value.constant)
+    def term(self, value: Value, owner: Scope | None = None) -> Term:
+        return Term(self, (value, owner or self.scope), value.type, value.constant)
 
     def adopt(self, term: Term) -> Term:
-        """A term of an enclosing scope, for use here."""
+        """Rebind a term of another emitter, so that operations on it are emitted here."""
         return self.term(*term.handle)
 
     def parameter(self, type: Type) -> Term:
         return self.term(self.scope.builder.parameter(type))
 
     def value(self, term: Term) -> Value:
-        value, home = term.handle
-        if home is not self.scope and value.constant is not None:
+        """The term's value in this scope. An outer value is captured, or copied if constant."""
+        value, owner = term.handle
+        if owner is not self.scope and value.constant is not None:
             return self.scope.builder.emit(CONST, (), {"value": value.constant}, self.location)[0]
-        return self.scope.resolve(value, home)
+        return self.scope.resolve(value, owner)
 
     def values(self, terms: Iterable[Term]) -> list[Value]:
         return list(map(self.value, terms))
@@ -53,30 +62,36 @@ class ScopeEmitter:
         self,
         definition: Kernel | Control,
         operands: Iterable[Term],
-        given: Attributes | None = None,
-        declared: Sequence[Type] | None = None,
+        attributes: Attributes | None = None,
+        result_types: Sequence[Type] | None = None,
     ) -> list[Term]:
-        inputs = self.values(operands)
-        made = self.scope.builder.emit(definition, inputs, given or {}, self.location, declared)
-        return list(map(self.term, made))
+        """Append an op, and return its results. `result_types` is for ops that declare them."""
+        results = self.scope.builder.emit(
+            definition, self.values(operands), attributes or {}, self.location, result_types
+        )
+        return list(map(self.term, results))
 
-    def emit(self, name: str, operands: Sequence[Term], given: Mapping[str, Any]) -> Term:
-        kernel, inputs, fixed = registry.lookup(name), list(operands), {}
-        for key in sorted(given, key=list(kernel.attributes).index):
-            setting = given[key]
+    def emit(self, name: str, operands: Sequence[Term], attributes: Mapping[str, Any]) -> Term:
+        kernel, inputs, static_attributes = registry.lookup(name), list(operands), {}
+        # Attributes computed at run time become trailing operands, in the kernel's order.
+        for key in sorted(attributes, key=list(kernel.attributes).index):
+            setting = attributes[key]
             if isinstance(setting, list | tuple) and not all(type(n) is int for n in setting):
-                setting = self._vector(setting)
+                setting = self._size_vector(setting)
             if isinstance(setting, Term):
                 inputs.append(setting)
             elif setting is not None:
-                fixed[key] = setting
-        return self.add(kernel, inputs, fixed)[0]
+                static_attributes[key] = setting
+        return self.add(kernel, inputs, static_attributes)[0]
 
-    def _vector(self, sizes: Sequence[Any]) -> Term:
+    def _size_vector(self, sizes: Sequence[Any]) -> Term:
+        """An int64 vector from a mix of ints, symbols and scalar terms."""
         if not any(isinstance(size, Term) for size in sizes):
             return self.sizes(sizes)
-        each = [size if isinstance(size, Term) else self.sizes([size], True) for size in sizes]
-        return xp.stack(*(size.astype(dtypes.I64) for size in each))
+        scalars = [
+            size if isinstance(size, Term) else self.sizes([size], scalar=True) for size in sizes
+        ]
+        return xp.stack(*(scalar.astype(dtypes.I64) for scalar in scalars))
 
     def constant(self, array: Array) -> Term:
         return self.term(self.scope.builder.constant(array, self.location))
@@ -84,64 +99,90 @@ class ScopeEmitter:
     def integer(self, number: int) -> Term:
         return self.constant(np.array(number, dtypes.I64))
 
-    def sizes(self, wanted: Sequence[Dim], scalar: bool = False) -> Term:
-        if dims.UNKNOWN in wanted:
+    def sizes(self, shape: Sequence[Dim], scalar: bool = False) -> Term:
+        if dims.UNKNOWN in shape:
             raise types.RuleError("its gradient needs a size that is too involved to keep track of")
-        if not any(isinstance(dim, Sym) for dim in wanted):
-            return self.constant(np.array(wanted[0] if scalar else wanted, dtypes.I64))
-        operands, sizes = dims_operands(wanted, self.scope.source)
-        given: dict[str, Any] = {"sizes": sizes}
-        return self.add(
-            DIMS, map(self.term, operands), given | {"scalar": True} if scalar else given
-        )[0]
-
-    def pull(self, function: Callable[[Term], Term], x: Term, g: Term) -> Term | None:
-        from mlrt.autodiff.reverse_mode import pull
-
-        source, location = xp.positive(x), self.location
-        start = len(self.scope.builder.ops)
-        target = function(source)
-        (found,) = pull(self.scope, self.scope.builder.ops[start:], [source], [target], [g])
-        self.location = location
-        return found and self.adopt(found)
+        if not any(isinstance(dim, Sym) for dim in shape):
+            return self.constant(np.array(shape[0] if scalar else shape, dtypes.I64))
+        operands, sizes = dims_operands(shape, self.scope.source)
+        attributes: dict[str, Any] = {"sizes": sizes}
+        if scalar:
+            attributes["scalar"] = True
+        return self.add(DIMS, map(self.term, operands), attributes)[0]
 
     def cast(self, term: Term, type: Type) -> Term:
-        """`term`, known to have the dtype, rank and fixed sizes of `type`."""
-        wanted = types.anonymous(type)
-        if types.implies(term.type, wanted):
+        target = types.anonymous(type)
+        if types.implies(term.type, target):
             return term
-        return self.add(control.CAST, [term], {}, [wanted])[0]
+        return self.add(control.CAST, [term], {}, [target])[0]
 
-    def conformed(self, term: Term, type: Type) -> Term:
-        """`term`, as the derivative of a value of this type."""
-        if isinstance(term.type, OptionalType) and not isinstance(type, OptionalType):
-            term = rt.optional_get(term)
-        dtype, own = types.dtype_of(type), types.dtype_of(term.type)
-        if dtype is not None and own is not None and own != dtype:
-            narrow = term.core.astype(dtype)
-            term = narrow if term.core is term else narrow.broadcast_like(term)
-        is_known = isinstance(type, TensorType) and isinstance(term.type, TensorType)
-        return term if is_known or not types.is_data(type) else self.cast(term, type)
+    def conform(self, derivative: Term, primal_type: Type) -> Term:
+        """Convert a tangent or a cotangent to its primal's dtype and kind of type."""
+        if isinstance(derivative.type, OptionalType) and not isinstance(primal_type, OptionalType):
+            derivative = rt.optional_get(derivative)
+        dtype, current_dtype = types.dtype_of(primal_type), types.dtype_of(derivative.type)
+        if dtype is not None and current_dtype is not None and current_dtype != dtype:
+            converted = derivative.unbroadcast.astype(dtype)
+            if derivative.is_broadcast:
+                converted = converted.broadcast_like(derivative)
+            derivative = converted
+        both_ranked = isinstance(primal_type, TensorType) and derivative.is_ranked
+        if both_ranked or not types.is_data(primal_type):
+            return derivative
+        return self.cast(derivative, primal_type)
 
-    def replay(self, ops: Iterable[Op], new: dict[Value, Value]) -> None:
-        """Copy ops of another function here. `new` maps its values to ours, and is kept so."""
+    def allocate_futures(self, count: int) -> tuple[list[Term], list[Term]]:
+        """Return `count` new promises, and their futures."""
+        results = self.add(control.ALLOCATE, [], {"num": count}) if count else []
+        return results[:count], results[count:]
+
+    def ready_futures(self, terms: Sequence[Term]) -> list[Term]:
+        """Return futures that already hold these terms."""
+        promises, futures = self.allocate_futures(len(terms))
+        for promise, term in zip(promises, terms, strict=True):
+            self.add(control.SET_PROMISE, [promise, term])
+        return futures
+
+    def await_future(self, future: Term, type: Type) -> Term:
+        """Wait for a future whose value is known to have this type."""
+        return self.add(control.AWAIT, [future], {}, [types.anonymous(type)])[0]
+
+    def copy_ops(self, ops: Iterable[Op], value_map: dict[Value, Value]) -> None:
+        """Append copies of another function's ops.
+
+        `value_map` maps that function's values to this scope's, and gains the ops' results.
+        """
         for op in ops:
-            receives = isinstance(op.definition, Control) and op.definition.receives
-            declared = [types.anonymous(value.type) for value in op.results] if receives else None
-            operands = [new[value] for value in op.operands]
-            made = self.scope.builder.emit(
-                op.definition, operands, op.attributes, op.location, declared
+            result_types = None
+            if isinstance(op.definition, Control) and op.definition.receives:
+                result_types = [types.anonymous(value.type) for value in op.results]
+            operands = [value_map[value] for value in op.operands]
+            results = self.scope.builder.emit(
+                op.definition, operands, op.attributes, op.location, result_types
             )
-            new.update(zip(op.results, made, strict=True))
+            value_map.update(zip(op.results, results, strict=True))
 
-    def reissue(self, op: Op, operands: Sequence[Value], given: Attributes) -> list[Term]:
-        """Make `op` take these operands and attributes, and give the results that it gains. Those
-        that it had stay the same values, because traced code may hold them."""
-        builder, count = self.scope.builder, len(op.results)
-        gained = builder.emit(op.definition, operands, {**op.attributes, **given}, op.location)
-        made = builder.ops.pop()
-        op.operands, op.attributes = made.operands, made.attributes
-        op.results += gained[count:]
-        for value in gained[count:]:
+    def extend_op(self, op: Op, operands: Sequence[Value], attributes: Attributes) -> list[Term]:
+        """Change `op` in place to take these operands and attributes; return the results it gains.
+
+        The existing results remain the same objects, because traced code may hold them.
+        """
+        builder, old_count = self.scope.builder, len(op.results)
+        # A temporary op has the builder check the operands and infer the results' types.
+        merged = {**op.attributes, **attributes}
+        new_results = builder.emit(op.definition, operands, merged, op.location)[old_count:]
+        temporary = builder.ops.pop()
+        op.operands, op.attributes = temporary.operands, temporary.attributes
+        op.results += new_results
+        for value in new_results:
             value.op = op
-        return list(map(self.term, gained[count:]))
+        return list(map(self.term, new_results))
+
+    @contextlib.contextmanager
+    def inserting_before(self, op: Op) -> Iterator[None]:
+        """Move the ops that the `with` block emits in front of `op`, when the block ends."""
+        ops = self.scope.builder.ops
+        start = len(ops)
+        yield
+        position = next(index for index in reversed(range(start)) if ops[index] is op)
+        ops[position:] = [*ops[start:], *ops[position:start]]

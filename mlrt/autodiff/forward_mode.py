@@ -1,35 +1,35 @@
-"""Forward mode: after each op come those that compute the tangents of its results.
+"""Forward mode: follows each active op with the ops that compute the tangents of its results.
 
-A function takes and gives tangents beside its values, and each promise has a twin for the tangent.
-So nothing is kept for later, however long a loop runs.
+A callee takes and returns tangents beside its primals. A promise and its future get a *tangent
+promise* and a *tangent future*, through which the tangent travels. So forward mode needs no
+residuals, however long a loop runs.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from mlrt.autodiff import loop_lowering
-from mlrt.autodiff.activity import (
+from mlrt.autodiff.activity import ActivityAnalysis, Dependency, DependencyGraph
+from mlrt.autodiff.control_ops import (
     CALLS,
     LOOPS,
-    End,
-    Flows,
-    Key,
-    Link,
-    Region,
-    Written,
-    arguments,
-    channel,
-    check_passes,
-    no_gradient,
-    outlets_of,
+    active_loop_inputs,
+    call_arguments,
+    call_outputs,
+    callee_attributes,
+    callee_names,
+    check_loop_takes_no_promise,
+    future_of,
+    input_endpoints,
 )
+from mlrt.autodiff.cotangents import Cotangents
 from mlrt.autodiff.emitter import ScopeEmitter
-from mlrt.autodiff.kernel_vjp import partials
-from mlrt.autodiff.residuals import callees, ends_of, gradient_type, naming, trip_ends
-from mlrt.autodiff.reverse_mode import Reverse
+from mlrt.autodiff.errors import check_no_flow_through_state
+from mlrt.autodiff.kernel_vjp import operand_cotangents
+from mlrt.autodiff.loop_lowering import copy_function
+from mlrt.autodiff.nodes import Endpoint, Node, WrittenState, cotangent_type, node_at
+from mlrt.autodiff.reverse_mode import backpropagate, expand_composite
 from mlrt.ir import control
-from mlrt.ir.cells import Cell
 from mlrt.ir.graph import Op, Value
 from mlrt_ops.core import types
 from mlrt_ops.core.attributes import FunctionRef
@@ -38,175 +38,247 @@ from mlrt_ops.core.kernel import Kernel
 from mlrt_ops.core.types import FUTURE, PROMISE, Type
 
 
-class Forward:
-    def __init__(self, flows: Flows, emitter: ScopeEmitter, tangents: dict[Key, Term]) -> None:
-        """`tangents` has those of the sources, and gains the rest. That of a promise, or of a
-        future, is its twin."""
-        self._flows, self._emitter, self.tangents = flows, emitter, tangents
+class ForwardSweep:
+    """Computes tangents in one scope. `tangents` starts with the sources', and gains the others."""
 
-    def tangent(self, value: Value) -> Term:
-        """Zeros, if it has none."""
-        if value in self.tangents:
-            return self.tangents[value]
-        term = self._emitter.term(value)
-        if value.type != FUTURE:
-            return rt.zeros_like(term)
-        (held,) = self._emitter.add(control.AWAIT, [term])
-        return loop_lowering.fulfilled(self._emitter, [rt.zeros_like(held)])[0]
+    def __init__(
+        self, analysis: ActivityAnalysis, emitter: ScopeEmitter, tangents: dict[Node, Term]
+    ) -> None:
+        self._analysis, self._emitter, self._tangents = analysis, emitter, tangents
 
-    def run(self, ops: Sequence[Op], targets: Sequence[Key], state: Sequence[Written] = ()) -> None:
-        """`ops` are the last of the scope. Only what `targets` depend on gets a tangent."""
-        region, emitter = Region(self._flows, ops), self._emitter
-        sources = [key for key in self.tangents if getattr(key, "type", None) != PROMISE]
-        marks: dict[Key, int] = dict.fromkeys([*sources, *state], 1)
-        active, needed = region.spread(marks), region.needed_for(targets)
-        recorded = emitter.scope.builder.ops
-        del recorded[len(recorded) - len(ops) :]
-        flowing = {key for key in needed if marks.get(key)}
-        # A promise that was made before these ops needs a twin too.
-        used = (x for op in ops for x in op.operands if x.type == PROMISE)
-        self._twin([x for x in used if x.op is not None and x.op not in region.links], flowing)
+    def tangent(self, node: Node) -> Term:
+        """The node's tangent. A value that has none gets zeros, or a future of zeros."""
+        if not isinstance(node, Value) or node in self._tangents:
+            return self._tangents[node]
+        primal = self._emitter.term(node)
+        if node.type != FUTURE:
+            return rt.zeros_like(primal)
+        (awaited,) = self._emitter.add(control.AWAIT, [primal])
+        return self._emitter.ready_futures([rt.zeros_like(awaited)])[0]
+
+    def run(
+        self, ops: Sequence[Op], targets: Sequence[Node], active_state: Sequence[WrittenState] = ()
+    ) -> None:
+        """Interleave tangent ops with `ops`, which must be the last ops of the scope.
+
+        Only the values that `targets` depend on get tangents. `active_state` is the state to which
+        a caller has written active values.
+        """
+        graph = DependencyGraph(self._analysis, ops)
+        sources = [node for node in self._tangents if not _is_promise(node)]
+        masks: dict[Node, int] = dict.fromkeys([*sources, *active_state], 1)
+        active_inputs, needed = graph.propagate(masks), graph.needed_for(targets)
+        needs_tangent = {node for node in needed if masks.get(node)}
+        # The ops are removed here, and put back one by one among their tangent ops.
+        scope_ops = self._emitter.scope.builder.ops
+        del scope_ops[len(scope_ops) - len(ops) :]
+        earlier_promises = [
+            value
+            for op in ops
+            for value in op.operands
+            if value.type == PROMISE and value.op is not None and value.op not in graph.dependencies
+        ]
+        self._allocate_tangent_futures(earlier_promises, needs_tangent)
         for op in ops:
-            emitter.location = op.location
-            links = [link for link in region.links[op] if link[0] in needed]
-            moving = {key for _, inputs in links for key in inputs if key in active.get(op, ())}
-            region.refuse_disguised(moving)
-            twinned = any(x.type == PROMISE and x in self.tangents for x in op.operands)
-            if op.definition in (*CALLS, *LOOPS) and (moving or twinned):
-                self._call(op, active.get(op, set()), moving, needed)
-                continue
-            recorded.append(op)
+            self._emitter.location = op.location
+            self._apply_jvp(graph, op, active_inputs.get(op, set()), needed)
             if op.definition is control.ALLOCATE:
-                self._twin(op.results[: len(op.results) // 2], flowing)
-            elif twinned:
-                emitter.add(op.definition, map(self.tangent, op.operands))
-            elif moving and isinstance(op.definition, Kernel):
-                region.refuse_disguised(output for output, _ in links)
-                self._kernel(op, op.definition, moving)
-            elif moving:
-                self._control(op, links, moving)
+                self._allocate_tangent_futures(op.results[: len(op.results) // 2], needs_tangent)
 
-    def _twin(self, promises: Sequence[Value], wanted: set[Key]) -> None:
+    def _apply_jvp(
+        self, graph: DependencyGraph, op: Op, active_inputs: set[Node], needed: set[Node]
+    ) -> None:
+        """Put `op` back in the scope, with whatever computes the tangents of its needed outputs."""
+        dependencies = [
+            dependency for dependency in graph.dependencies[op] if dependency.output in needed
+        ]
+        # The active inputs that a needed output depends on.
+        wanted = {node for _, inputs in dependencies for node in inputs if node in active_inputs}
+        graph.check_not_encoded(wanted)
+        # A tangent promise must be set even if the tangent is zero, or its future would hang.
+        takes_tangent_promise = any(map(self._has_tangent_promise, op.operands))
+        if op.definition in (*CALLS, *LOOPS) and (wanted or takes_tangent_promise):
+            self._call_jvp(op, active_inputs, wanted, needed)
+            return
+        self._emitter.scope.builder.ops.append(op)
+        if takes_tangent_promise:
+            self._emitter.add(op.definition, map(self.tangent, op.operands))
+        elif wanted and isinstance(op.definition, Kernel):
+            graph.check_not_encoded(output for output, _ in dependencies)
+            self._kernel_jvp(op, op.definition, wanted)
+        elif wanted:
+            self._forwarding_jvp(op, dependencies, wanted)
+
+    def _has_tangent_promise(self, value: Value) -> bool:
+        return value.type == PROMISE and value in self._tangents
+
+    def _allocate_tangent_futures(
+        self, promises: Sequence[Value], needs_tangent: set[Node]
+    ) -> None:
         for promise in promises:
-            if (future := channel(promise)) in wanted:
-                (self.tangents[promise],), (self.tangents[future],) = loop_lowering.futures(
-                    self._emitter, 1
-                )
+            if (future := future_of(promise)) in needs_tangent:
+                (tangent_promise,), (tangent_future,) = self._emitter.allocate_futures(1)
+                self._tangents[promise], self._tangents[future] = tangent_promise, tangent_future
 
-    def _set(self, value: Value, tangent: Term) -> None:
-        self.tangents[value] = self._emitter.conformed(tangent, value.type)
+    def _set_tangent(self, value: Value, tangent: Term) -> None:
+        self._tangents[value] = self._emitter.conform(tangent, value.type)
 
-    def _kernel(self, op: Op, kernel: Kernel, moving: set[Key]) -> None:
-        emitter = self._emitter
-        positions = [at for at, x in enumerate(op.operands) if x in moving and x in self.tangents]
+    def _kernel_jvp(self, op: Op, kernel: Kernel, wanted: set[Node]) -> None:
+        positions = [
+            index
+            for index, value in enumerate(op.operands)
+            if value in wanted and value in self._tangents
+        ]
         if not positions:
             return
-        results, operands = (list(map(emitter.term, each)) for each in (op.results, op.operands))
-        if isinstance(kernel.gradient, LinearRule):
-            summands = kernel.gradient.summands or range(len(operands))
-            given = [
-                self.tangent(value) if at in summands else operands[at]
-                for at, value in enumerate(op.operands)
-            ]
-            self._set(op.results[0], *emitter.add(kernel, given, op.attributes))
+        if not isinstance(kernel.gradient, LinearRule):
+            self._transpose_vjp(op, positions)
             return
-        # The rule is linear in the result's gradient, so its own gradient is its transpose.
-        dummies = [rt.zeros_like(result) for result in results]
-        ops = emitter.scope.builder.ops
-        start, first = len(ops), Reverse(self._flows, emitter.scope, emitter.scope)
-        first.back.location = op.location
-        found = partials(emitter, op, positions, dummies, results, operands)
-        for at, partial in zip(positions, found, strict=True):
-            first.add(op.operands[at], partial)
-        keys = [key for key in dict.fromkeys(op.operands[at] for at in positions) if first.has(key)]
-        totals = emitter.values(map(first.total, keys))
-        rule, second = ops[start:], Reverse(self._flows, emitter.scope, emitter.scope)
-        second.back.location = op.location
-        for key, total in zip(keys, totals, strict=True):
-            second.add(total, self.tangents[key])
-        second.run(rule, emitter.values(dummies))
-        for value, dummy in zip(op.results, emitter.values(dummies), strict=True):
-            if second.has(dummy):
-                self._set(value, emitter.adopt(second.total(dummy)))
+        # The JVP of a linear kernel is the kernel itself, applied to the tangents.
+        linear_positions = kernel.gradient.linear_operands or range(len(op.operands))
+        operands = [
+            self.tangent(value) if index in linear_positions else self._emitter.term(value)
+            for index, value in enumerate(op.operands)
+        ]
+        self._set_tangent(op.results[0], *self._emitter.add(kernel, operands, op.attributes))
 
-    def _control(self, op: Op, links: Sequence[Link], moving: set[Key]) -> None:
+    def _transpose_vjp(self, op: Op, positions: Sequence[int]) -> None:
+        """Compute a kernel's JVP, by its operands at `positions`, as the transpose of its VJP.
+
+        The VJP is emitted on placeholder cotangents. It is linear in them, so backpropagating the
+        operands' tangents through it gives the results' tangents, whatever the placeholders hold.
+        """
+        emitter = self._emitter
+        results = list(map(emitter.term, op.results))
+        operands = list(map(emitter.term, op.operands))
+        placeholders = [rt.zeros_like(result) for result in results]
+        scope_ops = emitter.scope.builder.ops
+        start = len(scope_ops)
+
+        vjp = self._new_cotangents(op)
+        contributions = operand_cotangents(
+            emitter, op, positions, placeholders, results, operands, expand_composite
+        )
+        for position, contribution in zip(positions, contributions, strict=True):
+            vjp.add(op.operands[position], contribution)
+        inputs = list(filter(vjp.has, dict.fromkeys(op.operands[index] for index in positions)))
+        vjp_results = emitter.values(map(vjp.total, inputs))
+        vjp_ops = scope_ops[start:]
+
+        transpose = self._new_cotangents(op)
+        for value, vjp_result in zip(inputs, vjp_results, strict=True):
+            transpose.add(vjp_result, self._tangents[value])
+        sources = emitter.values(placeholders)
+        backpropagate(transpose, vjp_ops, sources)
+        for result, source in zip(op.results, sources, strict=True):
+            if transpose.has(source):
+                self._set_tangent(result, emitter.adopt(transpose.total(source)))
+
+    def _new_cotangents(self, op: Op) -> Cotangents:
+        cotangents = Cotangents(self._analysis, self._emitter.scope, self._emitter.scope)
+        cotangents.emitter.location = op.location
+        return cotangents
+
+    def _forwarding_jvp(
+        self, op: Op, dependencies: Sequence[Dependency], wanted: set[Node]
+    ) -> None:
+        """The JVP of a control op that passes values on unchanged, such as `await` or a read."""
         emitter = self._emitter
         if not op.results:
             return
-        check_passes(op, moving)
-        for output, inputs in links:
-            for key in moving.intersection(inputs).intersection(self.tangents):
+        check_no_flow_through_state(op, wanted)
+        for output, inputs in dependencies:
+            for node in wanted.intersection(inputs).intersection(self._tangents):
                 assert isinstance(output, Value)
-                found = self.tangents[key]
+                tangent = self._tangents[node]
                 if op.definition in (control.AWAIT, control.AWAIT_ALL):
-                    (found,) = emitter.add(
-                        control.AWAIT, [found], {}, [types.anonymous(output.type)]
-                    )
+                    tangent = emitter.await_future(tangent, output.type)
                 elif op.definition is control.DEQUEUE_OR:
-                    blank = rt.zeros_like(emitter.term(output))
-                    found = rt.select(emitter.term(op.results[1]), blank, found)
-                self._set(output, found)
+                    # The default's tangent applies only if no item was taken from the queue.
+                    zeros = rt.zeros_like(emitter.term(output))
+                    tangent = rt.select(emitter.term(op.results[1]), zeros, tangent)
+                self._set_tangent(output, tangent)
 
-    def _call(self, op: Op, active: set[Key], moving: set[Key], needed: set[Key]) -> None:
-        emitter, taken, outputs = self._emitter, arguments(op), outlets_of(op)
-        summary = self._flows.of_callees(op)
-        ends = trip_ends(summary, op, active) if op.definition in LOOPS else ends_of(op, active)
-        count = len(outputs) - sum(value.type == PROMISE for value in taken)
-        wanted = [
-            at for at in range(count) if outputs[at] in needed and not summary[at].isdisjoint(ends)
-        ]
-        state = [end for end in ends if isinstance(end, Written)]
-        if op.definition is control.WHILE:
-            if any(value.type == PROMISE for value in taken):
-                raise no_gradient(op, "it carries a promise")
-            used = {end for at in wanted for end in summary[at]}
-            ends = [end for end in ends if end in used and not isinstance(end, Written)]
+    def _call_jvp(
+        self, op: Op, active_inputs: set[Node], wanted: set[Node], needed: set[Node]
+    ) -> None:
+        """Give a call, a branch or a loop callees that take and return tangents, and append it."""
+        arguments, outputs = call_arguments(op), call_outputs(op)
+        summary = self._analysis.call_summary(op)
+        if op.definition in LOOPS:
+            active = active_loop_inputs(op, summary, active_inputs)
         else:
-            keys = {key for key in moving if key in self.tangents}
-            ends = ends_of(
-                op, keys | {x for x in taken if x.type == PROMISE and x in self.tangents}
-            )
-        given = [self.tangent(taken[e]) if isinstance(e, int) else self.tangents[e] for e in ends]
-        functions = [self._function(op, name, ends, state, wanted) for name in callees(op)]
-        operands = [*op.operands, *emitter.values(given)]
-        gained = emitter.reissue(op, operands, naming(op.definition, functions))
-        emitter.scope.builder.ops.append(op)
-        for at, tangent in zip(
-            ends if op.definition is control.WHILE else wanted, gained, strict=True
-        ):
-            if isinstance(at, int):
-                self._set(outputs[at], tangent)
+            active = input_endpoints(op, active_inputs)
+        active_state = [endpoint for endpoint in active if isinstance(endpoint, WrittenState)]
+        num_results = len(outputs) - sum(map(_is_promise, arguments))
+        tangent_outputs: list[Endpoint] = [
+            index
+            for index in range(num_results)
+            if outputs[index] in needed and not summary[index].isdisjoint(active)
+        ]
+        if op.definition is control.WHILE:
+            # The tangents join the loop's state, so the body returns the same ones that it takes.
+            check_loop_takes_no_promise(op)
+            used = set().union(*(summary[index] for index in tangent_outputs)) - set(active_state)
+            tangent_inputs = tangent_outputs = [endpoint for endpoint in active if endpoint in used]
+        else:
+            promises = {value for value in arguments if self._has_tangent_promise(value)}
+            tangent_inputs = input_endpoints(op, wanted.intersection(self._tangents) | promises)
+        self._extend_call(op, tangent_inputs, tangent_outputs, active_state)
 
-    def _function(
+    def _extend_call(
+        self,
+        op: Op,
+        tangent_inputs: Sequence[Endpoint],
+        tangent_outputs: Sequence[Endpoint],
+        active_state: Sequence[WrittenState],
+    ) -> None:
+        """Append `op`, changed to take and return the tangents of these endpoints."""
+        emitter, arguments, outputs = self._emitter, call_arguments(op), call_outputs(op)
+        tangents = [self.tangent(node_at(endpoint, arguments)) for endpoint in tangent_inputs]
+        callees = [
+            self._callee_jvp(op, name, tangent_inputs, tangent_outputs, active_state)
+            for name in callee_names(op)
+        ]
+        operands = [*op.operands, *emitter.values(tangents)]
+        new_results = emitter.extend_op(op, operands, callee_attributes(op.definition, callees))
+        emitter.scope.builder.ops.append(op)
+        for endpoint, tangent in zip(tangent_outputs, new_results, strict=True):
+            if isinstance(endpoint, int):
+                self._set_tangent(outputs[endpoint], tangent)
+
+    def _callee_jvp(
         self,
         op: Op,
         name: str,
-        ends: Sequence[End],
-        state: Sequence[Written],
-        wanted: Sequence[int],
+        tangent_inputs: Sequence[Endpoint],
+        tangent_outputs: Sequence[Endpoint],
+        active_state: Sequence[WrittenState],
     ) -> FunctionRef:
-        inner, params, returns = loop_lowering.copied(self._flows.trace, self._flows.function(name))
-        keys: list[Key] = [params[end] if isinstance(end, int) else end for end in ends]
-        kinds = list(map(_tangent_type, keys))
-        twins = list(map(inner.parameter, kinds))
-        sweep = Forward(self._flows, inner, dict(zip(keys, twins, strict=True)))
-        is_loop = op.definition is control.WHILE
-        targets: list[Key] = [
-            returns[end] if isinstance(end, int) else end for end in (ends if is_loop else wanted)
-        ]
-        promises = [key for key, kind in zip(keys, kinds, strict=True) if kind == PROMISE]
-        with self._flows.inside(name, op):
-            sweep.run(list(inner.scope.builder.ops), [*targets, *promises], state)
-        found = inner.values(
-            sweep.tangents[key] if isinstance(key, Cell) else sweep.tangent(key)  # type: ignore[arg-type]
-            for key in targets
-        )
-        split = len(returns) - is_loop  # A loop's condition stays last.
-        every = [*returns[:split], *found, *returns[split:]]
-        return inner.scope.finish(name, [*params, *inner.values(twins)], every)
+        """Build a copy of a callee that also takes and returns the tangents of these endpoints."""
+        analysis = self._analysis
+        emitter, params, returns = copy_function(analysis.trace, analysis.function(name))
+        sources = [node_at(endpoint, params) for endpoint in tangent_inputs]
+        tangent_params = [emitter.parameter(_tangent_type(source)) for source in sources]
+        sweep = ForwardSweep(analysis, emitter, dict(zip(sources, tangent_params, strict=True)))
+        targets = [node_at(endpoint, returns) for endpoint in tangent_outputs]
+        promises = filter(_is_promise, sources)
+        with analysis.differentiating(name, op):
+            sweep.run(list(emitter.scope.builder.ops), [*targets, *promises], active_state)
+        tangents = emitter.values(map(sweep.tangent, targets))
+        if op.definition is control.WHILE:  # The condition stays last.
+            new_returns = [*returns[:-1], *tangents, returns[-1]]
+        else:
+            new_returns = [*returns, *tangents]
+        return emitter.scope.finish(name, [*params, *emitter.values(tangent_params)], new_returns)
 
 
-def _tangent_type(key: Key) -> Type:
-    return (
-        key.type if isinstance(key, Value) and not types.is_data(key.type) else gradient_type(key)
-    )
+def _is_promise(node: Node) -> bool:
+    return isinstance(node, Value) and node.type == PROMISE
+
+
+def _tangent_type(node: Node) -> Type:
+    """The tangent of a promise is a promise, and the tangent of a future is a future."""
+    if isinstance(node, Value) and not types.is_data(node.type):
+        return node.type
+    return cotangent_type(node)

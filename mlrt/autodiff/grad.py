@@ -1,4 +1,4 @@
-"""`mlrt.grad`, `value_and_grad` and `stop_gradient`."""
+"""`mlrt.grad`, `mlrt.value_and_grad` and `mlrt.stop_gradient`."""
 
 from __future__ import annotations
 
@@ -12,8 +12,10 @@ from mlrt.api.program import Program
 from mlrt.api.specs import TensorSpec
 from mlrt.api.variables import Variable, current_values
 from mlrt.autodiff import boundary
+from mlrt.autodiff.op_span import OpSpan
 from mlrt.errors import InputError, printable
 from mlrt.ir import labels
+from mlrt.ir.graph import Value
 from mlrt.tracing.errors import trace_error
 from mlrt.tracing.function import MAX_TRACES, Function
 from mlrt.tracing.lists import make_tracer
@@ -21,82 +23,102 @@ from mlrt.tracing.scope import ACTIVE, current
 from mlrt.tracing.tracer import Tracer, WeakScalar
 from mlrt.tracing.user_functions import invoke, lift
 from mlrt.values import pytrees
-from mlrt_ops.core import dims, types
+from mlrt_ops.core import dims
 from mlrt_ops.core.dims import Dim
-from mlrt_ops.core.types import TensorType, UnrankedType
+from mlrt_ops.core.types import TensorType, Type, UnrankedType
 from mlrt_ops.kernels.polymorphic import STOP_GRADIENT
 
-Python: TypeAlias = Callable[..., Any]
 Argnums: TypeAlias = int | str | Sequence[int | str]
 
 
-def grad(function: Python, /, argnums: Argnums = 0, *, has_aux: bool = False) -> Function:
-    """The gradient of a function that gives one number, as a function of the same arguments.
+def grad(
+    function: Callable[..., Any], /, argnums: Argnums = 0, *, has_aux: bool = False
+) -> Function:
+    """Make a function that computes the gradient of `function`, in reverse mode.
 
-    `argnums` has the position or name of the argument to differentiate by, or is a tuple of them.
-    With `has_aux`, the function gives `(number, anything)`, and this `(gradient, anything)`.
+    Args:
+        function: A traceable function, or a `Program` with one output, that returns one real float.
+        argnums: The position or name of the argument to differentiate by, or a tuple of them. Such
+            an argument may nest. Its leaves are floats, complex numbers, `TensorList`s of them,
+            variables or None.
+        has_aux: Whether `function` returns `(number, aux)`. Only the number is differentiated.
+
+    Returns:
+        A `Function` of the same arguments. It returns the gradient, which has the argument's
+        nesting, shapes and dtypes, or a tuple of gradients if `argnums` is a tuple. With `has_aux`,
+        it returns `(gradient, aux)`.
+
+    Raises:
+        InputError: If `function` is not callable, or `argnums` is malformed.
+        TraceError: When the returned function is traced, if the result is not one real float, or
+            depends on the argument through an op that has no gradient.
+
+    Example:
+        >>> mlrt.grad(lambda x: np.sum(x * x))(np.array([1.0, 2.0]))
+        array([2., 4.])
     """
 
-    def keep(value: Any, gradient: Any) -> Any:
+    def make_result(value: Any, gradient: Any) -> Any:
         return (gradient, value[1]) if has_aux else gradient
 
-    return _differentiated(function, argnums, has_aux, keep)
+    return _gradient_function(function, argnums, has_aux, make_result)
 
 
-def value_and_grad(function: Python, /, argnums: Argnums = 0, *, has_aux: bool = False) -> Function:
-    """As `grad`, but it gives `(result, gradient)`."""
-    return _differentiated(function, argnums, has_aux, lambda *both: both)
+def value_and_grad(
+    function: Callable[..., Any], /, argnums: Argnums = 0, *, has_aux: bool = False
+) -> Function:
+    """Make a function that computes both the result of `function` and its gradient.
+
+    Args:
+        function: A traceable function, or a `Program` with one output, that returns one real float.
+        argnums: The position or name of the argument to differentiate by, or a tuple of them.
+        has_aux: Whether `function` returns `(number, aux)`. Only the number is differentiated.
+
+    Returns:
+        A `Function` of the same arguments that returns `(result, gradient)`, with the gradient as
+        for `grad`. With `has_aux`, the result is `(number, aux)`.
+
+    Raises:
+        InputError: If `function` is not callable, or `argnums` is malformed.
+        TraceError: When the returned function is traced, in the same cases as for `grad`.
+
+    Example:
+        >>> value, gradient = mlrt.value_and_grad(lambda x: np.sum(x * x))(np.array([1.0, 2.0]))
+        >>> float(value), gradient.tolist()
+        (5.0, [2.0, 4.0])
+    """
+    return _gradient_function(function, argnums, has_aux, lambda value, gradient: (value, gradient))
 
 
-def _differentiated(function: Python, argnums: Argnums, has_aux: bool, keep: Python) -> Function:
-    chosen: list[Any] = list(argnums) if isinstance(argnums, list | tuple) else [argnums]
-    if not chosen or not all(type(each) in (int, str) for each in chosen):
-        raise InputError(f"argnums is a position, a name, or a tuple of them, not {argnums!r}")
-    python, names = as_python(function), _names(function)
+def stop_gradient(x: Any, /) -> Any:
+    """Treat `x` as a constant, so that no derivative flows through it.
 
-    def differentiated(*args: Any, **kwargs: Any) -> Any:
-        given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
-        places = [_place(names, each, given, len(args)) for each in chosen]
-        keys = {}
-        for place in dict.fromkeys(places):
-            given[place], keys[place] = boundary.sources(given[place], f"argument {place}")
-        stretch = boundary.Stretch()
-        taken = [boundary.snapshot(given[place]) for place in places]
-        positional = [given.pop(index) for index in range(len(args))]
-        result = invoke(python, *positional, **given)
-        target = _target(result, has_aux)
-        wanted = [key for place in places for key in keys[place]]
-        found = boundary.gradients(stretch.scope, stretch.ops(), wanted, [target], [None])
-        nested = boundary.traced(found, tuple(taken))
-        return keep(result, nested if isinstance(argnums, list | tuple) else nested[0])
+    The marker stays in a compiled or saved program, which may be differentiated later.
 
-    functools.update_wrapper(differentiated, python, updated=())
-    signatures = getattr(function, "_signatures", [])
-    if isinstance(function, Program) and (specs := _specs(function)):
-        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-        parameters = [inspect.Parameter(name, kind) for name in names]
-        vars(differentiated)["__signature__"] = inspect.Signature(parameters)
-        # Equal sizes spare the gradient its checks for broadcasting, so they are tried first.
-        signatures = list(dict.fromkeys([_specs(function, labels.label_of), specs]))
-    return Function(differentiated, signatures, MAX_TRACES)
+    Args:
+        x: An array or a variable, or nested containers of them.
+
+    Returns:
+        The same values with the same nesting. A variable is replaced by its current value.
+
+    Example:
+        >>> mlrt.grad(lambda x: np.sum(x * mlrt.stop_gradient(x)))(np.array([1.0, 2.0]))
+        array([1., 2.])
+    """
+
+    def stop_leaf(leaf: Any) -> Any:
+        leaf = current_values(leaf) if isinstance(leaf, Variable) else leaf
+        if ACTIVE.get() is None or not isinstance(leaf, Tracer):
+            return leaf
+        (value,) = current().emit(STOP_GRADIENT, [leaf.value], {})
+        return make_tracer(value, weak=isinstance(leaf, WeakScalar))
+
+    leaves, structure = pytrees.flatten(x)
+    return pytrees.build(structure, map(stop_leaf, leaves))
 
 
-def _specs(
-    program: Program, name_of: Callable[[Dim], str | None] = dims.public_name
-) -> tuple[TensorSpec, ...]:
-    """Of its inputs, if Python can name them. With these, one trace serves every size."""
-    specs = []
-    for port in program._entry.signature.params if len(program._chosen) == 1 else ():
-        is_name = port.name.isidentifier() and not keyword.iskeyword(port.name)
-        if not is_name or not isinstance(port.type, TensorType):
-            return ()
-        shape = [n if isinstance(n, int) else name_of(n) for n in port.type.shape]
-        specs.append(TensorSpec(shape, port.type.dtype))
-    return tuple(specs)
-
-
-def as_python(function: Python) -> Python:
-    """For a program, a function of its inputs that gives its output, or else a tuple of them."""
+def as_python_function(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a `Program` to return its only output, or a tuple of them. Other callables pass."""
     if not callable(function):
         raise InputError(f"only a function has a derivative, not a {type(function).__name__}")
     if not isinstance(function, Program):
@@ -109,33 +131,100 @@ def as_python(function: Python) -> Python:
     return program
 
 
-def _names(function: Python) -> list[str]:
-    """Of the arguments that a call may give by position."""
+def _gradient_function(
+    function: Callable[..., Any],
+    argnums: Argnums,
+    has_aux: bool,
+    make_result: Callable[[Any, Any], Any],
+) -> Function:
+    """Build the `Function` that returns `make_result(function's result, gradient)`."""
+    is_tuple = isinstance(argnums, list | tuple)
+    selectors: list[Any] = list(argnums) if isinstance(argnums, list | tuple) else [argnums]
+    if not selectors or not all(type(selector) in (int, str) for selector in selectors):
+        raise InputError(f"argnums is a position, a name, or a tuple of them, not {argnums!r}")
+    primal_function, names = as_python_function(function), _positional_names(function)
+
+    def differentiated(*args: Any, **kwargs: Any) -> Any:
+        arguments: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
+        keys = [_argument_key(selector, names, arguments, len(args)) for selector in selectors]
+        sources_by_key = {}
+        for key in dict.fromkeys(keys):
+            arguments[key], sources_by_key[key] = boundary.prepare_sources(
+                arguments[key], f"argument {key}"
+            )
+        span = OpSpan()
+        primals = tuple(boundary.copy_containers(arguments[key]) for key in keys)
+        positional = [arguments.pop(index) for index in range(len(args))]
+        result = invoke(primal_function, *positional, **arguments)
+        target = _scalar_target(result, has_aux)
+        sources = [source for key in keys for source in sources_by_key[key]]
+        values = boundary.emit_gradients(span.scope, span.ops(), sources, [target], [None])
+        gradients = boundary.tracers_like(values, primals)
+        return make_result(result, gradients if is_tuple else gradients[0])
+
+    functools.update_wrapper(differentiated, primal_function, updated=())
+    signatures = getattr(function, "_signatures", [])
+    if isinstance(function, Program) and (specs := _input_specs(function)):
+        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        parameters = [inspect.Parameter(name, kind) for name in names]
+        vars(differentiated)["__signature__"] = inspect.Signature(parameters)
+        # The first signature takes sizes with the same label to be equal, which spares the gradient
+        # its run-time checks for broadcasting. The second accepts whatever the program does.
+        signatures = list(dict.fromkeys([_input_specs(function, labels.label_of), specs]))
+    return Function(differentiated, signatures, MAX_TRACES)
+
+
+def _input_specs(
+    program: Program, name_of: Callable[[Dim], str | None] = dims.public_name
+) -> tuple[TensorSpec, ...]:
+    """Specs of the program's inputs, with which one trace serves every size.
+
+    Empty unless the program has one entry point, whose inputs are ranked tensors with names that
+    Python allows for parameters.
+    """
+    if len(program._chosen) != 1:
+        return ()
+    specs = []
+    for port in program._entry.signature.params:
+        is_identifier = port.name.isidentifier() and not keyword.iskeyword(port.name)
+        if not is_identifier or not isinstance(port.type, TensorType):
+            return ()
+        shape = [dim if isinstance(dim, int) else name_of(dim) for dim in port.type.shape]
+        specs.append(TensorSpec(shape, port.type.dtype))
+    return tuple(specs)
+
+
+def _positional_names(function: Callable[..., Any]) -> list[str]:
+    """The names of the parameters that a call may give by position."""
     if isinstance(function, Program):
         return list(function.input_names)
     try:
         parameters = inspect.signature(function).parameters.values()
-    except (TypeError, ValueError):  # Some built-in functions have none.
+    except (TypeError, ValueError):  # Some built-in functions have no signature.
         return []
     return [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
 
 
-def _place(names: list[str], wanted: int | str, given: dict[Any, Any], count: int) -> int | str:
-    """Where a call has this argument, which it may give by position or by name."""
-    choices: list[int | str] = [wanted]
-    if isinstance(wanted, str):
-        choices += [names.index(wanted)] if wanted in names else []
-    elif -count <= wanted < 0:
-        choices.append(wanted + count)
-    elif 0 <= wanted < len(names):
-        choices.append(names[wanted])
-    for choice in choices:
-        if choice in given:
-            return choice
-    raise trace_error(printable(f"argnums has {wanted!r}, but the call gives no such argument"))
+def _argument_key(
+    selector: int | str, names: list[str], arguments: dict[Any, Any], num_positional: int
+) -> int | str:
+    """The key in `arguments`, a position or a keyword, that an item of `argnums` refers to."""
+    candidates: list[int | str] = [selector]
+    if isinstance(selector, str):
+        if selector in names:
+            candidates.append(names.index(selector))
+    elif -num_positional <= selector < 0:
+        candidates.append(selector + num_positional)
+    elif 0 <= selector < len(names):
+        candidates.append(names[selector])
+    for key in candidates:
+        if key in arguments:
+            return key
+    raise trace_error(printable(f"argnums has {selector!r}, but the call gives no such argument"))
 
 
-def _target(result: Any, has_aux: bool) -> Any:
+def _scalar_target(result: Any, has_aux: bool) -> Value:
+    """The value to differentiate in a function's result. Raises unless it is one real float."""
     if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
         raise trace_error("with has_aux, the function must return a pair: one number, and anything")
     target = result[0] if has_aux else result
@@ -144,11 +233,11 @@ def _target(result: Any, has_aux: bool) -> Any:
             f"a gradient is of one number, but the function returns a {type(target).__name__}",
             "Pick the number out, or return `(number, rest)` and pass has_aux=True.",
         )
-    (value,) = boundary.outputs(target)
-    if value is not None and isinstance(value.type, UnrankedType):  # The run checks its size.
-        scalar = TensorType(value.type.dtype, ())
+    (value,) = boundary.inexact_values(target)
+    if value is not None and isinstance(value.type, UnrankedType):
+        scalar = TensorType(value.type.dtype, ())  # The reshape checks the size at run time.
         (value,) = current().emit("np.reshape", [value], {"shape": ()}, [scalar])
-    if value is None or not boundary.is_one_number(value) or types.dtype_of(value.type).kind == "c":  # type: ignore[union-attr]
+    if value is None or not _is_one_real_number(value.type):
         shown = getattr(lift(target), "type", type(target).__name__)
         raise trace_error(
             f"a gradient is of one real float, but the function returns a {shown}",
@@ -157,15 +246,9 @@ def _target(result: Any, has_aux: bool) -> Any:
     return value
 
 
-def stop_gradient(x: Any, /) -> Any:
-    """`x`, which may nest, as a constant: no derivative flows through it."""
-
-    def stopped(leaf: Any) -> Any:
-        leaf = current_values(leaf) if isinstance(leaf, Variable) else leaf
-        if ACTIVE.get() is None or not isinstance(leaf, Tracer):
-            return leaf
-        (value,) = current().emit(STOP_GRADIENT, [leaf.value], {})
-        return make_tracer(value, weak=isinstance(leaf, WeakScalar))
-
-    leaves, structure = pytrees.flatten(x)
-    return pytrees.build(structure, map(stopped, leaves))
+def _is_one_real_number(type: Type) -> bool:
+    return (
+        isinstance(type, TensorType)
+        and all(size == 1 for size in type.shape)
+        and type.dtype.kind != "c"
+    )

@@ -1,9 +1,13 @@
-"""Rewrites the loops whose trips hand values on through futures as plain loops."""
+"""Lowers pipelined loops to plain `while` loops, and batched calls to plain calls.
+
+A pipelined loop (`async_while`, or `map_fn` with carried values) passes state from trip to trip
+through futures. The sweeps differentiate only the plain forms, so they work on lowered copies.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from mlrt.autodiff.emitter import ScopeEmitter
 from mlrt.ir import control
@@ -15,13 +19,22 @@ from mlrt_ops.core.gradient_rule import Term, rt
 from mlrt_ops.core.types import TensorType, Type
 
 
+class FunctionCopy(NamedTuple):
+    """A function's ops in an unfinished scope, to which more ops can be added."""
+
+    emitter: ScopeEmitter
+    params: list[Value]
+    returns: list[Value]
+
+
 def _is_pipelined(op: Op) -> bool:
-    carries = op.definition is control.MAP_FN and op.attributes.get("carried")
-    return bool(carries) or op.definition is control.ASYNC_WHILE
+    if op.definition is control.MAP_FN:
+        return bool(op.attributes.get("carried"))
+    return op.definition is control.ASYNC_WHILE
 
 
-def unbatch(trace: Trace, ops: Sequence[Op]) -> None:
-    """Make plain calls of batched ones: what the backward half keeps has no rows to cut apart."""
+def unbatch_calls(trace: Trace, ops: Sequence[Op]) -> None:
+    """Turn batched calls into plain calls, in place: residuals have no batch axis to split."""
     for op in ops:
         if op.definition is control.BATCH:
             callee = op.attributes["callee"]
@@ -29,99 +42,119 @@ def unbatch(trace: Trace, ops: Sequence[Op]) -> None:
             op.operands = op.operands[: len(trace.signatures[callee.name].params)]
 
 
-def lowered(trace: Trace, function: Function) -> Function:
+def lower_function(trace: Trace, function: Function) -> Function:
+    """Return `function` if it has no pipelined loop, and otherwise a lowered copy."""
     if not any(map(_is_pipelined, function.ops)):
         return function
-    emitter, params, returns = copied(trace, function)
+    emitter, params, returns = copy_function(trace, function)
     ops = emitter.scope.builder.ops
     return Function(function.signature, params, ops, returns, function.return_location)
 
 
-def copied(trace: Trace, function: Function) -> tuple[ScopeEmitter, list[Value], list[Value]]:
-    """A scope of its own with the function's ops, and its parameters and results there."""
-    unbatch(trace, function.ops)
+def copy_function(trace: Trace, function: Function) -> FunctionCopy:
+    """Copy `function` into a new scope, lowering its pipelined loops and batched calls."""
+    unbatch_calls(trace, function.ops)
     location = function.signature.location
     emitter = ScopeEmitter(Scope(trace, location), location)
     builder = emitter.scope.builder
     params = [builder.parameter(port.type) for port in function.signature.params]
-    new = dict(zip(function.params, params, strict=True))
+    value_map = dict(zip(function.params, params, strict=True))
     for op in function.ops:
-        operands = [new[value] for value in op.operands]
+        operands = [value_map[value] for value in op.operands]
+        results: Sequence[Value]
         if _is_pipelined(op):
             emitter.location = op.location
-            lower = _map if op.definition is control.MAP_FN else _pipeline
-            results: Sequence[Value] = emitter.values(
-                lower(emitter, op, list(map(emitter.term, operands)))
-            )
+            lower = _lower_map if op.definition is control.MAP_FN else _lower_async_while
+            results = emitter.values(lower(emitter, op, list(map(emitter.term, operands))))
         else:
             results = builder.copy(op, operands)
-        new.update(zip(op.results, results, strict=True))
+        value_map.update(zip(op.results, results, strict=True))
     emitter.location = function.return_location
-    pairs = zip(function.returns, function.signature.results, strict=True)
-    returns = [emitter.cast(emitter.term(new[value]), port.type) for value, port in pairs]
-    return emitter, params, emitter.values(returns)
+    returns = [
+        emitter.cast(emitter.term(value_map[value]), port.type)
+        for value, port in zip(function.returns, function.signature.results, strict=True)
+    ]
+    return FunctionCopy(emitter, params, emitter.values(returns))
 
 
-def futures(emitter: ScopeEmitter, count: int) -> tuple[list[Term], list[Term]]:
-    """So many promises, and their futures."""
-    made = emitter.add(control.ALLOCATE, [], {"num": count}) if count else []
-    return made[:count], made[count:]
-
-
-def fulfilled(emitter: ScopeEmitter, values: Sequence[Term]) -> list[Term]:
-    promises, results = futures(emitter, len(values))
-    for pair in zip(promises, values, strict=True):
-        emitter.add(control.SET_PROMISE, pair)
-    return results
-
-
-def _trip(
-    body: ScopeEmitter, op: Op, first: Sequence[Term], state: Sequence[Term], last: Sequence[Term]
-) -> tuple[list[Term], list[Term]]:
-    """Calls the op's body. Gives the next state, and what the body returned."""
-    promises, coming = futures(body, len(state))
-    pairs = [x for pair in zip(fulfilled(body, state), promises, strict=True) for x in pair]
-    rows = body.add(control.CALL, [*first, *pairs, *last], {"callee": op.attributes["body"]})
-    return body.add(control.AWAIT_ALL, coming, {}, [types.anonymous(x.type) for x in state]), rows
-
-
-def loop(
+def emit_while(
     emitter: ScopeEmitter,
     body: ScopeEmitter,
     name: str,
-    start: Sequence[Term],
+    initial: Sequence[Term],
     params: Sequence[Term],
     returns: Sequence[Term],
 ) -> list[Term]:
-    """A `while` of `body`, an inner scope. `start` and `returns` end with the condition."""
-    *state, again = body.values(returns)
-    kept = list(body.scope.captures.values())
-    callee = body.scope.finish(name, [*body.values(params), *kept], [*state, *kept, again])
-    operands = [start[-1], *start[:-1], *map(emitter.term, body.scope.captures)]
+    """Emit a `while` op whose body is an inner scope of `emitter`, and return its final state.
+
+    `initial` and `returns` hold the state followed by the condition. The values that the body has
+    captured are passed along as extra state.
+    """
+    *state, condition = body.values(returns)
+    captured = list(body.scope.captures.values())
+    callee = body.scope.finish(
+        name, [*body.values(params), *captured], [*state, *captured, condition]
+    )
+    operands = [initial[-1], *initial[:-1], *map(emitter.term, body.scope.captures)]
     return emitter.add(control.WHILE, operands, {"body": callee})[: len(state)]
 
 
-def _map(emitter: ScopeEmitter, op: Op, operands: Sequence[Term]) -> list[Term]:
-    carried, count = op.attributes["carried"], operands[0].reshape([]).astype(dtypes.I64)
-    kinds: list[Any] = [value.type for value in op.results[carried:]]
-    lists = [emitter.emit("mlrt.list", [], {"element": kind.element}) for kind in kinds]
-    start = [emitter.integer(0), *operands[1 : carried + 1], *lists]
+def _call_pipelined_body(
+    body: ScopeEmitter,
+    op: Op,
+    leading: Sequence[Term],
+    state: Sequence[Term],
+    trailing: Sequence[Term],
+) -> tuple[list[Term], list[Term]]:
+    """Emit one trip of `op` as a plain call. Return the next state, and the call's results.
+
+    Between its `leading` and `trailing` arguments, the callee takes a future and a promise for
+    each value of the state.
+    """
+    promises, next_futures = body.allocate_futures(len(state))
+    pairs = zip(body.ready_futures(state), promises, strict=True)
+    arguments = [*leading, *(term for pair in pairs for term in pair), *trailing]
+    results = body.add(control.CALL, arguments, {"callee": op.attributes["body"]})
+    state_types = [types.anonymous(term.type) for term in state]
+    return body.add(control.AWAIT_ALL, next_futures, {}, state_types), results
+
+
+def _lower_map(emitter: ScopeEmitter, op: Op, operands: Sequence[Term]) -> list[Term]:
+    """Emit a `while` whose state is the index, the carried values, and the lists of rows so far."""
+    num_carried = op.attributes["carried"]
+    trip_count = operands[0].reshape([]).astype(dtypes.I64)
+    carried, invariants = operands[1 : num_carried + 1], operands[num_carried + 1 :]
+    list_types: list[Any] = [value.type for value in op.results[num_carried:]]
+    lists = [emitter.emit("mlrt.list", [], {"element": type.element}) for type in list_types]
+    initial = [emitter.integer(0), *carried, *lists]
+
     body = emitter.inner()
-    index, *state = params = [body.parameter(types.anonymous(x.type)) for x in start]
-    after, rows = _trip(body, op, [], state[:carried], [index, *operands[carried + 1 :]])
-    returns = [index + 1, *after, *map(rt.list_append, state[carried:], rows), index + 1 < count]
-    return loop(emitter, body, "map", [*start, count > 0], params, returns)[1:]
+    params = [body.parameter(types.anonymous(term.type)) for term in initial]
+    index, *state = params
+    next_carried, rows = _call_pipelined_body(
+        body, op, [], state[:num_carried], [index, *invariants]
+    )
+    returns = [
+        index + 1,
+        *next_carried,
+        *map(rt.list_append, state[num_carried:], rows),
+        index + 1 < trip_count,
+    ]
+    return emit_while(emitter, body, "map", [*initial, trip_count > 0], params, returns)[1:]
 
 
-def _sizeless(type: Type) -> Type:
+def _without_sizes(type: Type) -> Type:
     return TensorType(type.dtype, (UNKNOWN,) * type.rank) if isinstance(type, TensorType) else type
 
 
-def _pipeline(emitter: ScopeEmitter, op: Op, operands: Sequence[Term]) -> list[Term]:
-    condition, *start = operands[: len(op.results) + 1]
+def _lower_async_while(emitter: ScopeEmitter, op: Op, operands: Sequence[Term]) -> list[Term]:
+    """Emit a `while` that finishes each trip before the next. Return futures, as `op` does."""
+    condition, *initial = operands[: len(op.results) + 1]
+    invariants = operands[len(op.results) + 1 :]
     body = emitter.inner()
-    params = [body.parameter(_sizeless(x.type)) for x in start]
-    promise, again = futures(body, 1)
-    after, _ = _trip(body, op, promise, params, operands[len(op.results) + 1 :])
-    returns = [*after, *body.add(control.AWAIT, again)]
-    return fulfilled(emitter, loop(emitter, body, "pipeline", [*start, condition], params, returns))
+    params = [body.parameter(_without_sizes(term.type)) for term in initial]
+    (condition_promise,), (condition_future,) = body.allocate_futures(1)
+    next_state, _ = _call_pipelined_body(body, op, [condition_promise], params, invariants)
+    returns = [*next_state, *body.add(control.AWAIT, [condition_future])]
+    final_state = emit_while(emitter, body, "pipeline", [*initial, condition], params, returns)
+    return emitter.ready_futures(final_state)

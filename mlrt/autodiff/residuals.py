@@ -1,265 +1,185 @@
-"""Reverse mode through the ops that call functions.
+"""Splits a callee into a primal function that outputs residuals, and a backward pass.
 
-A function is split in two. The first half is the function itself, made to hand out the values that
-the gradient needs: as results, in lists (of one item for each trip, or of one if the branch is
-taken), or through promises. The second half is copied into the caller's gradient.
+Residuals are the callee's values that its backward pass reads. How they reach the caller depends
+on the op, and each `save_*` function implements one way:
+
+| op | the residuals leave the callee as |
+|---|---|
+| `call` | extra results |
+| `map_fn` | extra results, which the op collects in lists with one item per trip |
+| `async` | values sent through extra promises |
+| `cond`, `case`, `try_call` | extra lists, with one item if that branch ran and otherwise none |
+| `while` | extra lists in the loop's state, with one item per trip |
 """
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
 
-from mlrt.autodiff import loop_lowering
-from mlrt.autodiff.activity import End, Key, Written, arguments, no_gradient, outlets, outlets_of
+from mlrt.autodiff.activity import ActivityAnalysis
+from mlrt.autodiff.control_ops import callee_attributes, output_values
+from mlrt.autodiff.cotangents import Backpropagate, Cotangents
 from mlrt.autodiff.emitter import ScopeEmitter
+from mlrt.autodiff.loop_lowering import copy_function
+from mlrt.autodiff.nodes import Endpoint, Node, cotangent_type, node_at
 from mlrt.ir import control
-from mlrt.ir.cells import Cell
 from mlrt.ir.graph import Op, Value
 from mlrt.passes.simplify import live_ops
-from mlrt_ops.core import dtypes, types
+from mlrt_ops.core import types
 from mlrt_ops.core.attributes import FunctionRef
 from mlrt_ops.core.gradient_rule import Term, rt
-from mlrt_ops.core.types import TENSOR, Type
-
-if TYPE_CHECKING:
-    from mlrt.autodiff.reverse_mode import Reverse
 
 
-class Split:
-    def __init__(self, caller: Reverse, op: Op, name: str) -> None:
-        self._caller, self._op, self._name = caller, op, name
-        function = caller.flows.function(name)
-        self.ahead, self.params, self.returns = loop_lowering.copied(caller.flows.trace, function)
-        self.outlets = outlets(self.returns, self.params)
+class SplitCallee:
+    """A copy of one callee of an op, and its backward pass.
 
-    def key(self, end: End) -> Key:
-        return self.params[end] if isinstance(end, int) else end
+    Call `differentiate` first. Then a `save_*` function finishes the primal copy and makes the op
+    call it, and `emit_backward` inlines the backward pass into the caller's.
+    """
+
+    def __init__(self, analysis: ActivityAnalysis, op: Op, name: str) -> None:
+        self._analysis, self._op, self._name = analysis, op, name
+        self.primal_emitter, self.params, self.returns = copy_function(
+            analysis.trace, analysis.function(name)
+        )
+        self.outputs = output_values(self.returns, self.params)
+        # The backward pass: its parameters, ops and results, and the primals that it reads.
+        self.cotangent_params: list[Value] = []
+        self._backward_ops: Sequence[Op] = ()
+        self._backward_results: list[Value | None] = []
+        self._captures: dict[Value, Value] = {}
 
     def differentiate(
-        self, active: Sequence[End], seeded: Sequence[Key], wanted: Sequence[End], fill: bool = True
+        self,
+        backpropagate: Backpropagate,
+        active_inputs: Sequence[Endpoint],
+        seeded_nodes: Sequence[Node],
+        wanted_inputs: Sequence[Endpoint],
+        instantiate_zeros: bool = True,
     ) -> None:
-        """The second half takes gradients for `seeded` and gives those of `wanted`: all of them
-        with `fill`, and else None for zeros."""
-        flows, back = self._caller.flows, self.ahead.inner()
-        sweep = type(self._caller)(flows, self.ahead.scope, back.scope)
-        seeds = [sweep.back.parameter(gradient_type(key)) for key in seeded]
-        for key, seed in zip(seeded, seeds, strict=True):
-            sweep.add(key, seed)
-        with flows.inside(self._name, self._op):
-            sweep.run(list(self.ahead.scope.builder.ops), map(self.key, active))
-        keys = list(map(self.key, wanted))
-        self.seeds = back.values(seeds)
-        self._found = [back.value(sweep.total(k)) if fill or sweep.has(k) else None for k in keys]
-        self._ops = live_ops(back.scope.builder.ops, filter(None, self._found))
-        used = {*self._found, *(value for op in self._ops for value in op.operands)}
-        self._needs = {old: new for old, new in back.scope.captures.items() if new in used}
+        """Build a backward pass from the cotangents of `seeded_nodes` to those of `wanted_inputs`.
 
-    def saved(self, fixed: Sequence[Value]) -> list[Value]:
-        """What the second half needs from the first, besides parameters that the caller has."""
-        known = set(fixed)
-        return [value for value in self._needs if value not in known]
+        An input that gets no cotangent has zeros if `instantiate_zeros`, and otherwise None.
+        """
+        primal_scope, backward = self.primal_emitter.scope, self.primal_emitter.inner()
+        cotangents = Cotangents(self._analysis, primal_scope, backward.scope)
+        seeds = [cotangents.emitter.parameter(cotangent_type(node)) for node in seeded_nodes]
+        for node, seed in zip(seeded_nodes, seeds, strict=True):
+            cotangents.add(node, seed)
+        sources = [node_at(endpoint, self.params) for endpoint in active_inputs]
+        with self._analysis.differentiating(self._name, self._op):
+            backpropagate(cotangents, list(primal_scope.builder.ops), sources)
 
-    def finish(self, params: Sequence[Value], returns: Sequence[Value]) -> FunctionRef:
-        return self.ahead.scope.finish(self._name, [*self.params, *params], returns)
+        self.cotangent_params = backward.values(seeds)
+        results: list[Value | None] = []
+        for endpoint in wanted_inputs:
+            node = node_at(endpoint, self.params)
+            has_result = instantiate_zeros or cotangents.has(node)
+            results.append(backward.value(cotangents.total(node)) if has_result else None)
+        self._backward_results = results
+        # Dead ops are dropped first, so that they cause no residuals.
+        self._backward_ops = live_ops(backward.scope.builder.ops, filter(None, results))
+        used = {*results, *(value for op in self._backward_ops for value in op.operands)}
+        self._captures = {
+            primal: param for primal, param in backward.scope.captures.items() if param in used
+        }
 
-    def replay(
-        self, emitter: ScopeEmitter, seeds: Sequence[Term], supply: Callable[[Value], Term]
-    ) -> list[Any]:
-        pairs = [*zip(self.seeds, seeds, strict=True)]
-        pairs += [(new, supply(old)) for old, new in self._needs.items()]
-        new = {own: emitter.value(emitter.cast(emitter.adopt(x), own.type)) for own, x in pairs}
-        emitter.replay(self._ops, new)
-        return [value and emitter.term(new[value]) for value in self._found]
+    def residuals(self, available: Sequence[Value]) -> list[Value]:
+        """The primals that the backward pass reads, except those `available` to the caller."""
+        excluded = set(available)
+        return [value for value in self._captures if value not in excluded]
 
+    def finish_primal(self, extra_params: Sequence[Value], returns: Sequence[Value]) -> FunctionRef:
+        return self.primal_emitter.scope.finish(self._name, [*self.params, *extra_params], returns)
 
-def gradient_type(key: Key) -> Type:
-    assert not isinstance(key, Written)
-    return types.map_dims(key.type, lambda dim: dim) if types.is_data(key.type) else TENSOR
+    def emit_backward(
+        self,
+        emitter: ScopeEmitter,
+        seeds: Sequence[Term],
+        fetch_primal: Callable[[Value], Term],
+    ) -> list[Term | None]:
+        """Inline the backward pass into `emitter`, and return the wanted inputs' cotangents.
 
-
-@contextlib.contextmanager
-def before(emitter: ScopeEmitter, op: Op) -> Iterator[None]:
-    """What is emitted meanwhile goes in front of `op`."""
-    ops = emitter.scope.builder.ops
-    start = len(ops)
-    yield
-    added, at = ops[start:], next(at for at in range(start - 1, -1, -1) if ops[at] is op)
-    ops[at:] = [*added, *ops[at:start]]
-
-
-def _empty(emitter: ScopeEmitter, like: Value) -> Term:
-    return emitter.emit("mlrt.list", [], {"element": types.anonymous(like.type)})
-
-
-def ends_of(op: Op, keys: set[Key]) -> list[End]:
-    """The arguments' positions and the state among `keys`, in an order that repeats."""
-    cells = sorted((key for key in keys if isinstance(key, Cell)), key=lambda cell: cell.serial)
-    positions = [at for at, value in enumerate(arguments(op)) if value in keys]
-    return [*positions, *cells, *(key for key in keys if isinstance(key, Written))]
-
-
-def _give(sweep: Reverse, op: Op, ends: Sequence[End], found: Sequence[Term | None]) -> None:
-    taken = arguments(op)
-    for end, term in zip(ends, found, strict=True):
-        sweep.add(taken[end] if isinstance(end, int) else end, term)
+        `seeds` are the cotangents of the seeded nodes. `fetch_primal` returns the caller's term
+        for a residual or a parameter of the callee.
+        """
+        bindings = [*zip(self.cotangent_params, seeds, strict=True)]
+        bindings += [(param, fetch_primal(primal)) for primal, param in self._captures.items()]
+        value_map = {
+            param: emitter.value(emitter.cast(emitter.adopt(term), param.type))
+            for param, term in bindings
+        }
+        emitter.copy_ops(self._backward_ops, value_map)
+        return [
+            None if value is None else emitter.term(value_map[value])
+            for value in self._backward_results
+        ]
 
 
-def through_call(sweep: Reverse, op: Op, active: set[Key], wanted: set[Key]) -> None:
-    outputs, taken = outlets_of(op), arguments(op)
-    seeded = [at for at, key in enumerate(outputs) if sweep.is_given(key)]
-    seeds = [sweep.given(outputs[at]) for at in seeded]
-    ends = [end for end in ends_of(op, wanted) if not isinstance(end, Written)]
-    splits = [Split(sweep, op, name) for name in callees(op)]
-    is_plain = op.definition in (control.CALL, control.ASYNC)
-    for split in splits:
-        keys = [split.outlets[at] for at in seeded]
-        split.differentiate(ends_of(op, active), keys, ends, fill=not is_plain)
-    saved = [value for split in splits for value in split.saved(split.params)]
-    keep: dict[Any, Any] = {control.CALL: _keep_in_results, control.ASYNC: _keep_in_futures}
-    kept = keep.get(op.definition, _keep_in_lists)(sweep.ahead, op, splits, saved)
-    known = dict(zip(saved, kept, strict=False))
+def save_as_results(
+    caller: ScopeEmitter, op: Op, callee: SplitCallee, residuals: Sequence[Value]
+) -> list[Term]:
+    """Make a `call` return the residuals, or a `map_fn` a list of each. Return those results."""
+    attribute = "body" if op.definition is control.MAP_FN else "callee"
+    primal = callee.finish_primal([], [*callee.returns, *residuals])
+    return caller.extend_op(op, op.operands, {attribute: primal})
 
-    def second_half(split: Split, emitter: ScopeEmitter) -> list[Any]:
-        operands = dict(zip(split.params, map(sweep.primal, taken), strict=True))
 
-        def supply(value: Value) -> Term:
-            if value in operands or is_plain:
-                return operands.get(value) or known[value]
-            return rt.list_get(emitter.adopt(known[value]), emitter.integer(0))
-
-        return split.replay(emitter, seeds, supply)
-
-    if is_plain:
-        return _give(sweep, op, ends, second_half(splits[0], sweep.back))
-    branches = [sweep.back.inner() for _ in splits]
-    returns = [e.values(second_half(s, e)) for s, e in zip(splits, branches, strict=True)]
-    inputs = list({value: None for branch in branches for value in branch.scope.captures})
-    halves = [
-        branch.scope.finish("backward", list(map(branch.scope.capture, inputs)), values)
-        for branch, values in zip(branches, returns, strict=True)
+def save_through_promises(
+    caller: ScopeEmitter, op: Op, callee: SplitCallee, residuals: Sequence[Value]
+) -> list[Term]:
+    """Make an `async` op's stream send the residuals through promises. Return them, awaited."""
+    emitter = callee.primal_emitter
+    params = [emitter.parameter(types.PROMISE) for _ in residuals]
+    for promise, residual in zip(params, residuals, strict=True):
+        emitter.add(control.SET_PROMISE, [promise, emitter.term(residual)])
+    with caller.inserting_before(op):
+        promises, futures = caller.allocate_futures(len(residuals))
+    primal = callee.finish_primal(emitter.values(params), [])
+    caller.extend_op(op, [*op.operands, *caller.values(promises)], {"callee": primal})
+    return [
+        caller.await_future(future, residual.type)
+        for future, residual in zip(futures, residuals, strict=True)
     ]
-    chooser = kept[-1] if op.definition is control.TRY else sweep.primal(op.operands[0])
-    definition = control.COND if op.definition is control.COND else control.CASE
-    operands = [chooser, *map(sweep.back.term, inputs)]
-    _give(sweep, op, ends, sweep.back.add(definition, operands, naming(definition, halves)))
 
 
-def callees(op: Op) -> list[str]:
-    """In the order of the op's definition, which need not be that of its attributes."""
-    settings = (op.attributes.get(name) for name in op.definition.attributes)
-    flat = (ref for each in settings for ref in (each if isinstance(each, tuple) else (each,)))
-    return [ref.name for ref in flat if isinstance(ref, FunctionRef)]
-
-
-def naming(definition: Any, functions: Sequence[FunctionRef]) -> dict[str, Any]:
-    """The attributes that give a control op these functions."""
-    if definition is control.CASE:
-        return {"branches": tuple(functions)}
-    return dict(zip(definition.attributes, functions, strict=False))
-
-
-def _keep_in_results(
-    caller: ScopeEmitter, op: Op, splits: Sequence[Split], saved: Sequence[Value]
+def save_from_branches(
+    caller: ScopeEmitter, op: Op, branches: Sequence[SplitCallee], residuals: Sequence[Value]
 ) -> list[Term]:
-    (split,) = splits
-    return caller.reissue(op, op.operands, {"callee": split.finish([], [*split.returns, *saved])})
+    """Make every branch return a list for each residual of any branch. Return those lists.
+
+    All branches must have the same result types, so a branch returns an empty list for the
+    residual of another. A `try_call` gains one more result: the index of the callee that succeeded.
+    """
+    primals = []
+    for index, branch in enumerate(branches):
+        emitter, branch_residuals = branch.primal_emitter, set(branch.residuals(branch.params))
+        extra_results = [
+            rt.list(emitter.term(value))
+            if value in branch_residuals
+            else _empty_list(emitter, value)
+            for value in residuals
+        ]
+        if op.definition is control.TRY:
+            extra_results.append(emitter.integer(index))
+        primals.append(branch.finish_primal([], [*branch.returns, *emitter.values(extra_results)]))
+    return caller.extend_op(op, op.operands, callee_attributes(op.definition, primals))
 
 
-def _keep_in_futures(
-    caller: ScopeEmitter, op: Op, splits: Sequence[Split], saved: Sequence[Value]
+def save_in_loop_state(
+    caller: ScopeEmitter, op: Op, body: SplitCallee, residuals: Sequence[Value]
 ) -> list[Term]:
-    (split,) = splits
-    params = [split.ahead.parameter(types.PROMISE) for _ in saved]
-    for promise, value in zip(params, saved, strict=True):
-        split.ahead.add(control.SET_PROMISE, [promise, split.ahead.term(value)])
-    with before(caller, op):
-        promises, futures = loop_lowering.futures(caller, len(saved))
-    callee = split.finish(split.ahead.values(params), [])
-    caller.reissue(op, [*op.operands, *caller.values(promises)], {"callee": callee})
-    pairs = zip(futures, saved, strict=True)
-    return [caller.add(control.AWAIT, [f], {}, [types.anonymous(x.type)])[0] for f, x in pairs]
+    """Make each trip of a `while` append its residuals to lists. Return the final lists."""
+    with caller.inserting_before(op):
+        empty_lists = [_empty_list(caller, value) for value in residuals]
+    emitter = body.primal_emitter
+    *state, condition = body.returns
+    params = [emitter.parameter(items.type) for items in empty_lists]
+    appended = emitter.values(map(rt.list_append, params, map(emitter.term, residuals)))
+    primal = body.finish_primal(emitter.values(params), [*state, *appended, condition])
+    return caller.extend_op(op, [*op.operands, *caller.values(empty_lists)], {"body": primal})
 
 
-def _keep_in_lists(
-    caller: ScopeEmitter, op: Op, splits: Sequence[Split], saved: Sequence[Value]
-) -> list[Term]:
-    """A `try_call` also says, last, which of its functions gave the results."""
-    halves = []
-    for index, split in enumerate(splits):
-        own, ahead = set(split.saved(split.params)), split.ahead
-        lists = [rt.list(ahead.term(x)) if x in own else _empty(ahead, x) for x in saved]
-        lists += [ahead.integer(index)] if op.definition is control.TRY else []
-        halves.append(split.finish([], [*split.returns, *ahead.values(lists)]))
-    return caller.reissue(op, op.operands, naming(op.definition, halves))
-
-
-def trip_ends(summary: dict[End, set[End]], op: Op, active: set[Key]) -> list[End]:
-    """What is active as some trip begins."""
-    first = ends_of(op, active)
-    later = [end for end, inputs in summary.items() if not inputs.isdisjoint(first)]
-    if op.definition is control.MAP_FN:
-        later = [end for end in later if not isinstance(end, int)]
-    return list(dict.fromkeys([*first, *later]))
-
-
-def through_loop(sweep: Reverse, op: Op, active: set[Key]) -> None:
-    summary, taken = sweep.flows.of_callees(op), arguments(op)
-    if any(value.type == types.PROMISE for value in taken):
-        raise no_gradient(op, "it carries a promise")
-    ends = trip_ends(summary, op, active)
-    seeded = [at for at, result in enumerate(op.results) if sweep.is_given(result)]
-    needed = {end for at in seeded for end in summary[at]}
-    state = [end for end in ends if end in needed and not isinstance(end, Written)]
-    split, is_map = Split(sweep, op, op.attributes["body"].name), op.definition is control.MAP_FN
-    if is_map:
-        rows = [sweep.given(op.results[at]) for at in seeded]
-        start = [sweep.take(taken[end] if isinstance(end, int) else end) for end in state]
-        keys = [*map(split.key, state), *(split.returns[at] for at in seeded)]
-        fixed = split.params
-    else:
-        rows = []
-        start = [sweep.given(op.results[e]) if isinstance(e, int) else sweep.take(e) for e in state]
-        keys = [split.returns[end] if isinstance(end, int) else end for end in state]
-        fixed = [old for old, new in zip(split.params, split.returns, strict=False) if old is new]
-    split.differentiate(ends, keys, state)
-    saved = split.saved(fixed) or [split.ahead.value(split.ahead.integer(0))]  # To count trips.
-    keep = _keep_in_results_of_map if is_map else _keep_in_state
-    lists = dict(zip(saved, keep(sweep.ahead, op, split, saved), strict=True))
-    operands = dict(zip(split.params, map(sweep.primal, taken), strict=True))
-
-    body = sweep.back.inner()
-    left = body.parameter(control.INDEX)
-    params = [body.parameter(types.anonymous(seed.type)) for seed in split.seeds[: len(state)]]
-    index = left - 1
-
-    def supply(value: Value) -> Term:
-        if value in lists:
-            return rt.list_get(body.adopt(lists[value]), index)
-        return index if is_map and value is split.params[0] else operands[value]
-
-    seeds = [*params, *(rt.list_get(body.adopt(row), index) for row in rows)]
-    returns = [index, *split.replay(body, seeds, supply), index > 0]
-    count = rt.list_length(sweep.back.adopt(lists[saved[0]])).astype(dtypes.I64)
-    begin = [count, *start, count > 0]
-    found = loop_lowering.loop(sweep.back, body, "backward", begin, [left, *params], returns)
-    _give(sweep, op, state, found[1:])
-
-
-def _keep_in_results_of_map(
-    caller: ScopeEmitter, op: Op, split: Split, saved: Sequence[Value]
-) -> list[Term]:
-    return caller.reissue(op, op.operands, {"body": split.finish([], [*split.returns, *saved])})
-
-
-def _keep_in_state(
-    caller: ScopeEmitter, op: Op, split: Split, saved: Sequence[Value]
-) -> list[Term]:
-    with before(caller, op):
-        empty = [_empty(caller, value) for value in saved]
-    ahead, (*state, again) = split.ahead, split.returns
-    params = [ahead.parameter(items.type) for items in empty]
-    longer = ahead.values(map(rt.list_append, params, map(ahead.term, saved)))
-    body = split.finish(ahead.values(params), [*state, *longer, again])
-    return caller.reissue(op, [*op.operands, *caller.values(empty)], {"body": body})
+def _empty_list(emitter: ScopeEmitter, item: Value) -> Term:
+    """An empty list whose elements have the type of `item`."""
+    return emitter.emit("mlrt.list", [], {"element": types.anonymous(item.type)})

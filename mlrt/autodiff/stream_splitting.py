@@ -1,8 +1,10 @@
-"""Cuts streams that wait for each other in turn, such as replicas, into stages that do not.
+"""Splits streams that wait for each other in turn, such as replicas, into segments that do not.
 
-The sweep takes a stream as one op, so it would pass again over all of one that sends a value and
-then waits for the answer. Each stage is a stream of its own, which joins the one before it and gets
-what it needs of the earlier ones through futures. So they do what the stream did, in its order.
+The backward sweep treats a stream as one op. If a stream sends a value and then waits for the
+answer, the dependency graph has a cycle, and the sweep would cover the whole stream repeatedly.
+
+Each segment becomes a stream of its own. It first joins the previous segment, and receives the
+values of earlier segments through futures. So the segments do what the stream did, in its order.
 """
 
 from __future__ import annotations
@@ -10,127 +12,164 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
-from mlrt.autodiff import loop_lowering
-from mlrt.autodiff.activity import Flows, Region
+import attrs
+
+from mlrt.autodiff.activity import ActivityAnalysis, DependencyGraph
 from mlrt.autodiff.emitter import ScopeEmitter
-from mlrt.autodiff.residuals import before
 from mlrt.ir import control
 from mlrt.ir.graph import Function, Op, Value
-from mlrt.tracing.scope import Scope
+from mlrt.tracing.scope import Scope, Trace
 from mlrt_ops.core import types
 from mlrt_ops.core.attributes import FunctionRef
 from mlrt_ops.core.types import FUTURE, HANDLE, PROMISE
 
 
-def staged(flows: Flows, home: ScopeEmitter, ops: Sequence[Op]) -> Region:
-    """The region of these ops of `home`, with the stages that had to be added to it."""
-    region = Region(flows, ops)
-    if not _has_cycle(region):
-        return region
-    longer: list[Op] = []
+@attrs.frozen
+class _Segment:
+    """Consecutive ops of a stream's function, with the function's values that enter and leave."""
+
+    ops: Sequence[Op]
+    params: Sequence[Value]  # The function's parameters that the segment takes.
+    received: Sequence[Value]  # From earlier segments.
+    sent: Sequence[Value]  # To later segments.
+
+
+def split_cyclic_streams(
+    analysis: ActivityAnalysis, emitter: ScopeEmitter, ops: Sequence[Op]
+) -> DependencyGraph:
+    """Return the graph of `ops`, after splitting their streams if the graph has a cycle.
+
+    `ops` belong to the emitter's scope, where the added ops are inserted. The graph includes those.
+    """
+    graph = DependencyGraph(analysis, ops)
+    if not _has_cycle(graph):
+        return graph
+    new_ops: list[Op] = []
     for op in ops:
         if op.definition is control.ASYNC:
-            longer += _stage(flows, home, op)
-        longer.append(op)
-    return Region(flows, longer)
+            new_ops += _split_stream(analysis, emitter, op)
+        new_ops.append(op)
+    return DependencyGraph(analysis, new_ops)
 
 
-def _has_cycle(region: Region) -> bool:
+def _has_cycle(graph: DependencyGraph) -> bool:
+    """Whether some value is used before it is produced, even in dependency order."""
+    if not graph.is_concurrent:
+        return False
     used: set[object] = set()
-    for op in region.in_order() if region.is_concurrent else ():
-        used.update(key for _, inputs in region.links[op] for key in inputs)
-        if any(type(key) is Value and key in used for key, _ in region.links[op]):
+    for op in graph.dependency_order():
+        dependencies = graph.dependencies[op]
+        used.update(node for _, inputs in dependencies for node in inputs)
+        if any(isinstance(output, Value) and output in used for output, _ in dependencies):
             return True
     return False
 
 
-def _cuts(function: Function) -> list[int]:
-    """Before each wait for the outside that follows a promise to it."""
-    last_use = {value: at for at, op in enumerate(function.ops) for value in op.operands}
-    cuts, has_sent, busy_until = [], False, -1
-    for at, op in enumerate(function.ops):
-        given = {value.type for value in op.operands if value.op is None}
-        # Its own handles and promises must be used up first.
-        if FUTURE in given and has_sent and busy_until < at:
-            cuts.append(at)
+def _split_points(function: Function) -> list[int]:
+    """Indices of the ops that use a caller's future after a caller's promise has been set."""
+    last_use = {value: index for index, op in enumerate(function.ops) for value in op.operands}
+    points, has_sent = [], False
+    # The function's own handles, promises and futures cannot pass between segments, so no split
+    # falls at or before the last use of one.
+    blocked_until = -1
+    for index, op in enumerate(function.ops):
+        param_types = {value.type for value in op.operands if value.op is None}
+        if FUTURE in param_types and has_sent and blocked_until < index:
+            points.append(index)
             has_sent = False
-        has_sent |= PROMISE in given
+        has_sent |= PROMISE in param_types
         for value in op.results:
             if not types.is_data(value.type):
-                busy_until = max(busy_until, last_use.get(value, at))
-    return cuts
+                blocked_until = max(blocked_until, last_use.get(value, index))
+    return points
 
 
-def _stage(flows: Flows, home: ScopeEmitter, op: Op) -> list[Op]:
-    """Makes `op` the last stage, and returns the ops that are put in front of it."""
-    function = flows.function(op.attributes["callee"].name)
-    if not (cuts := _cuts(function)):
+def _segments(function: Function, split_points: Sequence[int]) -> list[_Segment]:
+    bounds = itertools.pairwise([0, *split_points, len(function.ops)])
+    op_runs = [function.ops[start:stop] for start, stop in bounds]
+    received_by_run = list(map(_values_from_earlier_ops, op_runs))
+    crossing = {value for received in received_by_run for value in received}
+    segments = []
+    for ops, received in zip(op_runs, received_by_run, strict=True):
+        used = {value for op in ops for value in op.operands}
+        params = [param for param in function.params if param in used or types.is_data(param.type)]
+        sent = [value for op in ops for value in op.results if value in crossing]
+        segments.append(_Segment(ops, params, received, sent))
+    return segments
+
+
+def _values_from_earlier_ops(ops: Sequence[Op]) -> list[Value]:
+    """The operands of `ops` that other ops compute, except constants, which are copied."""
+    inside = set(ops)
+    operands = dict.fromkeys(value for op in ops for value in op.operands)
+    return [
+        value
+        for value in operands
+        if value.op is not None and value.op not in inside and value.constant is None
+    ]
+
+
+def _split_stream(analysis: ActivityAnalysis, emitter: ScopeEmitter, op: Op) -> list[Op]:
+    """Make an `async` op run only its last segment. Return the ops that are inserted before it."""
+    function = analysis.function(op.attributes["callee"].name)
+    if not (split_points := _split_points(function)):
         return []
-    stages = [function.ops[a:b] for a, b in itertools.pairwise([0, *cuts, len(function.ops)])]
-    received = [_taken_by(stage) for stage in stages]
-    carried = list(dict.fromkeys(value for each in received for value in each))
-    argument = dict(zip(function.params, op.operands, strict=True))
-    recorded, home.location = home.scope.builder.ops, op.location
-    start = len(recorded)
-    with before(home, op):
-        promises, futures = (
-            dict(zip(carried, home.values(ends), strict=True))
-            for ends in loop_lowering.futures(home, len(carried))
-        )
-        previous: list[Value] = []
-        for stage, taken in zip(stages, received, strict=True):
-            used = {value for each in stage for value in each.operands}
-            params = [x for x in function.params if x in used or types.is_data(x.type)]
-            sent = [value for each in stage for value in each.results if value in promises]
-            callee = _function(flows, function, stage, params, taken, sent, bool(previous))
+    segments = _segments(function, split_points)
+    crossing = list(dict.fromkeys(value for segment in segments for value in segment.received))
+    arguments = dict(zip(function.params, op.operands, strict=True))
+    emitter.location = op.location
+    scope_ops = emitter.scope.builder.ops
+    start = len(scope_ops)
+    with emitter.inserting_before(op):
+        new_promises, new_futures = emitter.allocate_futures(len(crossing))
+        promises = dict(zip(crossing, emitter.values(new_promises), strict=True))
+        futures = dict(zip(crossing, emitter.values(new_futures), strict=True))
+        previous_handle: list[Value] = []  # Empty for the first segment.
+        for segment in segments:
+            callee = _segment_function(analysis.trace, function, segment, bool(previous_handle))
             operands = [
-                *(argument[value] for value in params),
-                *(futures[value] for value in taken),
-                *(promises[value] for value in sent),
-                *previous,
+                *(arguments[value] for value in segment.params),
+                *(futures[value] for value in segment.received),
+                *(promises[value] for value in segment.sent),
+                *previous_handle,
             ]
-            if stage is not stages[-1]:
-                inputs = map(home.term, operands)
-                previous = home.values(home.add(control.ASYNC, inputs, {"callee": callee}))
-        added = recorded[start:]
-    home.reissue(op, operands, {"callee": callee})
-    return added
+            if segment is not segments[-1]:
+                handle = emitter.add(control.ASYNC, map(emitter.term, operands), {"callee": callee})
+                previous_handle = emitter.values(handle)
+        inserted = scope_ops[start:]
+    emitter.extend_op(op, operands, {"callee": callee})
+    return inserted
 
 
-def _taken_by(stage: Sequence[Op]) -> list[Value]:
-    """What earlier stages have computed for it."""
-    inside = set(stage)
-    used = dict.fromkeys(value for op in stage for value in op.operands)
-    return [x for x in used if x.op is not None and x.op not in inside and x.constant is None]
-
-
-def _function(
-    flows: Flows,
-    whole: Function,
-    ops: Sequence[Op],
-    params: Sequence[Value],
-    taken: Sequence[Value],
-    sent: Sequence[Value],
-    follows: bool,
+def _segment_function(
+    trace: Trace, original: Function, segment: _Segment, joins_previous: bool
 ) -> FunctionRef:
-    place = ops[0].location
-    scope = Scope(flows.trace, place)
+    """Build the function that runs one segment of `original`.
+
+    It takes the segment's parameters, a future for each value received, a promise for each value
+    sent and, if `joins_previous`, the handle of the previous segment.
+    """
+    location = segment.ops[0].location
+    scope = Scope(trace, location)
     builder = scope.builder
-    declared = dict(zip(whole.params, whole.signature.params, strict=True))
-    new = {value: builder.parameter(declared[value].type) for value in params}
-    futures = [builder.parameter(FUTURE) for _ in taken]
-    promises = [builder.parameter(PROMISE) for _ in sent]
-    handles = [builder.parameter(HANDLE)] if follows else []
-    ports = [*new.values(), *futures, *promises, *handles]
-    if follows:
-        builder.emit(control.AWAIT_HANDLE, handles, {}, place)
-    for value, future in zip(taken, futures, strict=True):
-        (new[value],) = builder.emit(control.AWAIT, [future], {}, place, [types.public(value.type)])
-    for op in ops:
+    ports = dict(zip(original.params, original.signature.params, strict=True))
+    value_map = {value: builder.parameter(ports[value].type) for value in segment.params}
+    futures = [builder.parameter(FUTURE) for _ in segment.received]
+    promises = [builder.parameter(PROMISE) for _ in segment.sent]
+    handles = [builder.parameter(HANDLE)] if joins_previous else []
+    params = [*value_map.values(), *futures, *promises, *handles]
+    if joins_previous:
+        builder.emit(control.AWAIT_HANDLE, handles, {}, location)
+    for value, future in zip(segment.received, futures, strict=True):
+        (value_map[value],) = builder.emit(
+            control.AWAIT, [future], {}, location, [types.public(value.type)]
+        )
+    for op in segment.ops:
         for value in op.operands:
-            if value not in new and value.op is not None:
-                (new[value],) = builder.copy(value.op, [])
-        new.update(zip(op.results, builder.copy(op, [new[x] for x in op.operands]), strict=True))
-    for value, promise in zip(sent, promises, strict=True):
-        builder.emit(control.SET_PROMISE, [promise, new[value]], {}, place)
-    return scope.finish(f"{whole.name}_stage", ports, [])
+            if value not in value_map and value.op is not None:  # An earlier segment's constant.
+                (value_map[value],) = builder.copy(value.op, [])
+        results = builder.copy(op, [value_map[value] for value in op.operands])
+        value_map.update(zip(op.results, results, strict=True))
+    for value, promise in zip(segment.sent, promises, strict=True):
+        builder.emit(control.SET_PROMISE, [promise, value_map[value]], {}, location)
+    return scope.finish(f"{original.name}_stage", params, [])

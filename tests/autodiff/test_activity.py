@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import mlrt
-from mlrt.autodiff.activity import Flows, Region
+from mlrt.autodiff.activity import ActivityAnalysis, DependencyGraph
 from mlrt.ir import control
 from mlrt.tracing.scope import current
 from tests.autodiff import differences, test_control
@@ -89,7 +89,7 @@ def test_an_unknown_control_op_is_named(results):
     def function(x):
         scope = current()
         scope.emit(new, [x.value], {})
-        Region(Flows(scope.trace), scope.builder.ops)
+        DependencyGraph(ActivityAnalysis(scope.trace), scope.builder.ops)
 
     with pytest.raises(mlrt.TraceError, match=r"test_activity.py:\d+: mlrt.new has no gradient"):
         mlrt.trace(function, X)

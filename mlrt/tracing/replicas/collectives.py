@@ -58,7 +58,7 @@ def _gather_gradient(
         lengths = _emit(GATHER, length, tag=f"{tag}'", axis=0, index=index, count=count, even=True)
         start = xp.sum(lengths[:index])
     total = _sum_gradient(operand_index, cotangent, y, x, tag)
-    return total.part(axis, start, start + x.length(axis)).reshape(x.shape)
+    return total.slice_axis(axis, start, start + x.length(axis)).reshape(x.shape)
 
 
 SUM = Kernel(

@@ -1,4 +1,14 @@
-"""Terms stand for values of a program that is being built. An `Emitter` does the building."""
+"""What a kernel's `gradient` field may hold, and the `Term`s that VJP rules are written in.
+
+A VJP rule is called as `rule(position, g, y, *operands, **attributes)`, where `y` is the kernel's
+result and `g` is the cotangent of `y`. The rule builds the cotangent of the operand at `position`
+from other kernels, or returns None for zero. The caller converts that to the operand's dtype.
+
+A rule must be linear in `g`, because forward mode is computed as its transpose. The cotangent of a
+complex number is the gradient by its real part plus `1j` times the gradient by its imaginary part.
+
+Rules reach the program only through an `Emitter`, so kernels need not import the IR.
+"""
 
 from __future__ import annotations
 
@@ -15,53 +25,71 @@ from mlrt_ops.core.types import RuleError, TensorType, Type
 
 
 class Emitter(Protocol):
-    def emit(self, name: str, operands: Sequence[Term], given: Mapping[str, Any]) -> Term:
-        """A list of sizes may be a term, or hold terms and symbols. None is left out."""
+    """Adds ops to the program that is being built."""
+
+    def emit(self, name: str, operands: Sequence[Term], attributes: Mapping[str, Any]) -> Term:
+        """Call the kernel of this name. Attributes that are None are left out.
+
+        An attribute that lists sizes may be a term, or may contain terms and symbols.
+        """
 
     def constant(self, array: Array) -> Term: ...
 
-    def cast(self, term: Term, type: Type) -> Term: ...
+    def cast(self, term: Term, type: Type) -> Term:
+        """Return `term`, asserted to have the dtype, the rank and the fixed sizes of `type`."""
 
-    def sizes(self, wanted: Sequence[Dim], scalar: bool = False) -> Term: ...
-
-    def pull(
-        self, function: Callable[[Term], Term], x: Term, g: Term
-    ) -> Term | SparseCotangent | None:
-        """The gradient of `x`, if `g` is that of `function(x)`."""
+    def sizes(self, shape: Sequence[Dim], scalar: bool = False) -> Term:
+        """The run-time values of these sizes as an int64 vector, or of one size as a `scalar`."""
 
 
 @attrs.frozen
 class SparseCotangent:
-    """A gradient that is mostly zeros, as the way to add it to a total. So a loop that reads one
-    row in each trip does not pay for all rows in each."""
+    """A cotangent that is mostly zeros, as a function that adds it to a dense total.
+
+    With it, a loop that reads one row in each trip does not pay for all rows in each trip.
+    """
 
     add_to: Callable[[Term], Term]
 
 
-VJPRule: TypeAlias = Callable[..., "Term | SparseCotangent | None"]
+@attrs.frozen
+class CompositeVJP:
+    """A rule's request to differentiate an equivalent of the kernel, made of simpler kernels.
+
+    It stands for the cotangent of `operand`, if `cotangent` is that of `function(operand)`.
+    """
+
+    function: Callable[[Term], Term]
+    operand: Term
+    cotangent: Term
+
+
+RuleResult: TypeAlias = "Term | SparseCotangent | CompositeVJP | None"
+VJPRule: TypeAlias = Callable[..., RuleResult]
 
 
 @attrs.frozen
 class LinearRule:
-    """The rule of a kernel that is linear in its floats, so that it is its own forward mode."""
+    """The VJP rule of a kernel that is linear in its float operands, and so is its own JVP."""
 
     rule: VJPRule
-    summands: Container[int] | None = None  # The operands that are no indices, if some are.
+    # The positions of the float operands, if there are others such as indices.
+    linear_operands: Container[int] | None = None
 
-    def __call__(self, at: int, /, *terms: Term, **given: Any) -> Term | SparseCotangent | None:
-        return self.rule(at, *terms, **given)
+    def __call__(self, position: int, /, *terms: Term, **attributes: Any) -> RuleResult:
+        return self.rule(position, *terms, **attributes)
 
 
 @attrs.frozen
 class ZeroGradient:
-    """In place of a rule: the gradient is truly zero, wherever there is one."""
+    """In place of a rule: the derivative is zero wherever it exists."""
 
     reason: str
 
 
 @attrs.frozen
 class NotDifferentiable:
-    """In place of a rule: asking for the gradient is an error, whatever the result's dtype."""
+    """In place of a rule: differentiating through the kernel is an error, whatever its dtype."""
 
     reason: str
     unless: VJPRule | None = None  # A rule for some cases, which raises for the others.
@@ -69,7 +97,7 @@ class NotDifferentiable:
 
 @attrs.frozen
 class CustomVJP:
-    """In place of a rule: a user's NumPy function, which gives all the operands' gradients."""
+    """In place of a rule: a user's NumPy function, which returns all the operands' cotangents."""
 
     function: Callable[..., Any]
 
@@ -78,24 +106,36 @@ PIECEWISE_CONSTANT = ZeroGradient("it is constant between its steps")
 SHAPE_ONLY = ZeroGradient("it reads only shapes")
 
 
-def along(axis: int, index: Any) -> tuple[Any, ...]:
-    """The key that indexes one axis, whatever the rank."""
-    whole = [slice(None)] * (-1 - axis if axis < 0 else axis)
-    return (..., index, *whole) if axis < 0 else (*whole, index)
+def axis_index(axis: int, index: Any) -> tuple[Any, ...]:
+    """The index expression that applies `index` to one axis, whatever the rank."""
+    if axis < 0:
+        return (..., index, *[slice(None)] * (-1 - axis))
+    return (*[slice(None)] * axis, index)
 
 
-def _binary(name: str, swapped: bool = False) -> Callable[[Term, Any], Term]:
-    return lambda a, b: call(name, b, a) if swapped else call(name, a, b)
+def _operator(name: str, reflected: bool = False) -> Callable[[Term, Any], Term]:
+    return lambda a, b: call_kernel(name, b, a) if reflected else call_kernel(name, a, b)
 
 
 class Term:
-    __slots__ = ("emitter", "handle", "type", "constant", "core")
+    """A value of the program that is being built. Its operators and methods emit ops.
+
+    Attributes:
+        emitter: Where operations on this term are emitted.
+        handle: The emitter's own reference to the value.
+        type: The value's type.
+        constant: The value's contents, if they are known while tracing.
+        unbroadcast: The term that `broadcast_like` made this one from, or else this term. Rules
+            use it to keep a uniform cotangent small for as long as they can.
+    """
+
+    __slots__ = ("emitter", "handle", "type", "constant", "unbroadcast")
 
     def __init__(
         self, emitter: Emitter, handle: Any, type: Type, constant: Array | None = None
     ) -> None:
         self.emitter, self.handle, self.type, self.constant = emitter, handle, type, constant
-        self.core = self  # What it was broadcast from.
+        self.unbroadcast = self
 
     @property
     def dtype(self) -> DType:
@@ -112,6 +152,15 @@ class Term:
         return self.dtype.kind == "c"
 
     @property
+    def is_broadcast(self) -> bool:
+        return self.unbroadcast is not self
+
+    @property
+    def is_uniform(self) -> bool:
+        """Whether this is known to be a scalar, or a broadcast of one."""
+        return self.unbroadcast.is_ranked and self.unbroadcast.rank == 0
+
+    @property
     def shape(self) -> Shape:
         if not isinstance(self.type, TensorType):
             raise RuleError(f"its gradient needs to know how many dimensions a {self.type} has")
@@ -121,33 +170,35 @@ class Term:
     def rank(self) -> int:
         return len(self.shape)
 
-    @property
-    def extent(self) -> Shape | Term:
-        """Its shape, for an attribute, even if its rank is not known."""
+    def shape_attribute(self) -> Shape | Term:
+        """The shape, to pass as an attribute. If the rank is unknown, it is read at run time."""
         return self.shape if self.is_ranked else xp.shape(self)
 
-    def number(self, dim: Dim | Term) -> Any:
-        """An int, or else a term."""
+    def dim_value(self, dim: Dim | Term) -> Any:
+        """Turn a symbolic size into a scalar term. An int or a term is returned as it is."""
         return self.emitter.sizes([dim], scalar=True) if isinstance(dim, Sym) else dim
 
     def length(self, axis: int) -> Any:
-        return self.number(self.shape[axis]) if self.is_ranked else xp.shape(self)[axis]
+        """The size of an axis: an int if it is fixed, and otherwise a scalar term."""
+        return self.dim_value(self.shape[axis]) if self.is_ranked else xp.shape(self)[axis]
 
-    def count(self) -> Any:
-        """The number of elements."""
+    def size(self) -> Any:
+        """The number of elements: an int if it is fixed, and otherwise a scalar term."""
         size = dims.product(self.shape) if self.is_ranked else dims.UNKNOWN
-        return xp.prod(xp.shape(self)) if size is dims.UNKNOWN else self.number(size)
+        return xp.prod(xp.shape(self)) if size is dims.UNKNOWN else self.dim_value(size)
 
-    def like(self, value: Any, dtype: DType | None = None) -> Term:
-        """A number or a term, in this one's dtype unless another is given."""
+    def coerce(self, value: Any, dtype: DType | None = None) -> Term:
+        """Convert a number, an array or a term to a term of `dtype`, by default this term's."""
         dtype = self.dtype if dtype is None else dtype
         if isinstance(value, Term):
             return value.astype(dtype)
         return self.emitter.constant(np.array(value, dtype))
 
     def astype(self, dtype: DType) -> Term:
-        own = types.dtype_of(self.type)  # To NumPy, None equals float64.
-        return self if own is not None and own == dtype else xp.astype(self, dtype=dtype)
+        current = types.dtype_of(self.type)
+        if current is not None and current == dtype:  # To NumPy, None equals float64.
+            return self
+        return xp.astype(self, dtype=dtype)
 
     def reshape(self, shape: Sequence[Dim | Term] | Term) -> Term:
         if isinstance(shape, Term):
@@ -157,15 +208,15 @@ class Term:
         ranked = TensorType(self.dtype, (dims.UNKNOWN,) * len(shape))
         return self.emitter.cast(xp.reshape(self, shape=shape), ranked)
 
-    def flat(self) -> Term:
-        return self.reshape([self.count()])
+    def ravel(self) -> Term:
+        return self.reshape([self.size()])
 
     def broadcast_like(self, other: Term) -> Term:
         if self.is_ranked and other.is_ranked and self.shape == other.shape:
             return self
-        wide = xp.broadcast_to(self.core, shape=other.extent)
-        wide.core = self.core
-        return wide
+        result = xp.broadcast_to(self.unbroadcast, shape=other.shape_attribute())
+        result.unbroadcast = self.unbroadcast
+        return result
 
     def conj(self) -> Term:
         return xp.conjugate(self) if self.is_complex else self
@@ -177,37 +228,40 @@ class Term:
 
     @property
     def T(self) -> Term:
-        """With its last two axes swapped."""
+        """The matrix transpose, which swaps the last two axes."""
         return self.moveaxis(-1, -2)
 
     @property
     def H(self) -> Term:
+        """The conjugate transpose."""
         return self.T.conj()
 
     def __getitem__(self, key: Any) -> Term:
         """Basic indexing. The bounds of a slice may be symbols or terms."""
         operands = []
 
-        def bound(number: Any) -> Any:
-            if not isinstance(number, Sym | Term):
-                return number
-            operands.append(self.number(number))
+        def static_bound(bound: Any) -> Any:
+            """Move a bound that is known only at run time to the operands."""
+            if not isinstance(bound, Sym | Term):
+                return bound
+            operands.append(self.dim_value(bound))
             return index_expr.HOLE
 
-        parts = [
-            slice(bound(p.start), bound(p.stop), bound(p.step)) if isinstance(p, slice) else p
-            for p in (key if isinstance(key, tuple) else (key,))
-        ]
+        parts = []
+        for part in key if isinstance(key, tuple) else (key,):
+            if isinstance(part, slice):
+                part = slice(*map(static_bound, (part.start, part.stop, part.step)))
+            parts.append(part)
         return xp.getitem(self, *operands, key=index_expr.spell(parts))
 
-    def part(self, axis: int, start: Any = None, stop: Any = None, step: Any = None) -> Term:
-        return self[along(axis, slice(start, stop, step))]
+    def slice_axis(self, axis: int, start: Any = None, stop: Any = None, step: Any = None) -> Term:
+        return self[axis_index(axis, slice(start, stop, step))]
 
-    def padded(self, axis: int, before: Any, after: Any) -> Term:
-        """With zeros added along one axis."""
-        widths = [[0] * self.rank, [0] * self.rank]
-        widths[0][axis], widths[1][axis] = before, after
-        return xp.pad(self, 0, before=widths[0], after=widths[1])
+    def pad_axis(self, axis: int, before: Any, after: Any) -> Term:
+        """Pad one axis with zeros."""
+        all_before, all_after = [0] * self.rank, [0] * self.rank
+        all_before[axis], all_after[axis] = before, after
+        return xp.pad(self, 0, before=all_before, after=all_after)
 
     def __neg__(self) -> Term:
         return xp.negative(self)
@@ -215,41 +269,44 @@ class Term:
     def __invert__(self) -> Term:
         return xp.logical_not(self)
 
-    __add__, __radd__ = _binary("np.add"), _binary("np.add", True)
-    __sub__, __rsub__ = _binary("np.subtract"), _binary("np.subtract", True)
-    __mul__, __rmul__ = _binary("np.multiply"), _binary("np.multiply", True)
-    __truediv__, __rtruediv__ = _binary("np.divide"), _binary("np.divide", True)
-    __floordiv__, __mod__ = _binary("np.floor_divide"), _binary("np.remainder")
-    __lt__, __le__ = _binary("np.less"), _binary("np.less_equal")
-    __gt__, __ge__ = _binary("np.greater"), _binary("np.greater_equal")
-    __and__, __or__ = _binary("np.logical_and"), _binary("np.logical_or")
-    __matmul__ = _binary("np.matmul")
+    __add__, __radd__ = _operator("np.add"), _operator("np.add", reflected=True)
+    __sub__, __rsub__ = _operator("np.subtract"), _operator("np.subtract", reflected=True)
+    __mul__, __rmul__ = _operator("np.multiply"), _operator("np.multiply", reflected=True)
+    __truediv__, __rtruediv__ = _operator("np.divide"), _operator("np.divide", reflected=True)
+    __floordiv__, __mod__ = _operator("np.floor_divide"), _operator("np.remainder")
+    __lt__, __le__ = _operator("np.less"), _operator("np.less_equal")
+    __gt__, __ge__ = _operator("np.greater"), _operator("np.greater_equal")
+    __and__, __or__ = _operator("np.logical_and"), _operator("np.logical_or")
+    __matmul__ = _operator("np.matmul")
 
 
-def call(name: str, /, *operands: Any, **given: Any) -> Term:
-    """Python's numbers take the dtype of the first term that is not boolean."""
+def call_kernel(name: str, /, *operands: Any, **attributes: Any) -> Term:
+    """Emit a kernel on terms, arrays and numbers, of which at least one must be a term.
+
+    Python numbers take the dtype of the first term that is not boolean.
+    """
     terms = [x for x in operands if isinstance(x, Term)]
-    model = next((x for x in terms if types.dtype_of(x.type) != dtypes.BOOL), terms[0])
+    reference = next((x for x in terms if types.dtype_of(x.type) != dtypes.BOOL), terms[0])
 
-    def term(x: Any) -> Term:
+    def as_term(x: Any) -> Term:
         if isinstance(x, np.ndarray | np.generic):
-            return model.emitter.constant(np.asarray(x))
-        return x if isinstance(x, Term) else model.like(x)
+            return reference.emitter.constant(np.asarray(x))
+        return x if isinstance(x, Term) else reference.coerce(x)
 
-    return model.emitter.emit(name, list(map(term, operands)), given)
+    return reference.emitter.emit(name, list(map(as_term, operands)), attributes)
 
 
 @attrs.frozen
-class _Kernels:
+class _KernelNamespace:
     """Kernels as functions of terms: `xp.linalg.inv(a)` emits `np.linalg.inv`."""
 
     prefix: str
 
-    def __getattr__(self, name: str) -> _Kernels:
-        return _Kernels(f"{self.prefix}.{name}")
+    def __getattr__(self, name: str) -> _KernelNamespace:
+        return _KernelNamespace(f"{self.prefix}.{name}")
 
-    def __call__(self, /, *operands: Any, **given: Any) -> Term:
-        return call(self.prefix, *operands, **given)
+    def __call__(self, /, *operands: Any, **attributes: Any) -> Term:
+        return call_kernel(self.prefix, *operands, **attributes)
 
 
-xp, nn, rt = _Kernels("np"), _Kernels("nn"), _Kernels("mlrt")
+xp, nn, rt = _KernelNamespace("np"), _KernelNamespace("nn"), _KernelNamespace("mlrt")

@@ -1,8 +1,8 @@
-"""The gradient rules that kernels' records hold, and the terms that they are written in.
+"""The VJP rules of the built-in kernels, in one module for each family of kernels.
 
-A rule is called as `rule(at, g, y, *operands, **attributes)`. From `g`, the gradient of the result
-`y`, it builds the gradient of operand `at` out of other kernels. It must be linear in `g`, because
-forward mode is its transpose. It gives None for zero. The caller converts the dtype.
+`mlrt_ops.core.gradient_rule` defines the contract of a rule. Throughout this package `y` is the
+kernel's result, `g` is the cotangent of `y`, and `position` selects the operand whose cotangent is
+wanted. A *partial* is the rule for one operand, which takes no `position`.
 
-The gradient of a complex number is that of its real part plus `1j` times that of the other.
+`combinators` builds rules from partials, and `array_ops` has the operations that rules share.
 """

@@ -1,4 +1,4 @@
-"""Gradient rules: activation."""
+"""VJP rules of the activation functions."""
 
 from __future__ import annotations
 
@@ -12,18 +12,17 @@ from mlrt_ops.core.gradient_rule import (
 from mlrt_ops.gradients.array_ops import (
     widen,
 )
-from mlrt_ops.gradients.elementwise import smooth
+from mlrt_ops.gradients.elementwise import promoting
 
-_TANH_SCALE = math.sqrt(2 / math.pi)
-ERF = smooth(lambda g, y, x: g * (2 / math.sqrt(math.pi)) * xp.exp(-(x * x)))
-SIGMOID = smooth(lambda g, y, x: g * y * (1 - y))
-RELU = smooth(lambda g, y, x: xp.where(y > 0, g, 0))
+# GELU's approximation is `0.5 * x * (1 + tanh(_SQRT_2_OVER_PI * (x + _GELU_CUBIC * x**3)))`.
+_SQRT_2_OVER_PI = math.sqrt(2 / math.pi)
+_GELU_CUBIC = 0.044715
 
 
 def _root(g: Term, y: Term, x: Term, degree: float) -> Term:
-    """A norm is least at zero, so 0 is a subgradient there, and the one that PyTorch takes.
+    """The partial of the root in a norm. At zero it is 0, the subgradient that PyTorch takes.
 
-    The operand is made safe as well as the result, or the second derivative would be NaN.
+    Zeros are masked in the operand as well as the result, or the second derivative would be NaN.
     """
     is_zero = xp.equal(x, 0)
     if degree == 2:
@@ -32,14 +31,18 @@ def _root(g: Term, y: Term, x: Term, degree: float) -> Term:
 
 
 def _gelu(g: Term, y: Term, x: Term, approximate: str) -> Term:
+    """Both forms are `0.5 * x * (1 + gate)`. The gate's derivative is `slope * _SQRT_2_OVER_PI`."""
     x = widen(x)
     if approximate == "tanh":
-        curve = xp.tanh((x + x * x * x * 0.044715) * _TANH_SCALE)
-        slope = (1 - curve * curve) * (1 + x * x * (3 * 0.044715))
+        gate = xp.tanh((x + x * x * x * _GELU_CUBIC) * _SQRT_2_OVER_PI)
+        slope = (1 - gate * gate) * (1 + x * x * (3 * _GELU_CUBIC))
     else:
-        curve, slope = nn.erf(x * math.sqrt(0.5)), xp.exp(x * x * -0.5)
-    return widen(g) * 0.5 * (1 + curve + x * slope * _TANH_SCALE)
+        gate, slope = nn.erf(x * math.sqrt(0.5)), xp.exp(x * x * -0.5)
+    return widen(g) * 0.5 * (1 + gate + x * slope * _SQRT_2_OVER_PI)
 
 
-ROOT = smooth(_root)
-GELU = smooth(_gelu)
+ERF = promoting(lambda g, y, x: g * (2 / math.sqrt(math.pi)) * xp.exp(-(x * x)))
+SIGMOID = promoting(lambda g, y, x: g * y * (1 - y))
+RELU = promoting(lambda g, y, x: xp.where(y > 0, g, 0))
+ROOT = promoting(_root)
+GELU = promoting(_gelu)

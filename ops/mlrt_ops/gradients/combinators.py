@@ -1,4 +1,4 @@
-"""Gradient rules: combinators."""
+"""Builds VJP rules from simpler ones."""
 
 from __future__ import annotations
 
@@ -6,38 +6,44 @@ from typing import Any
 
 from mlrt_ops.core.gradient_rule import (
     LinearRule,
-    SparseCotangent,
+    RuleResult,
     Term,
     VJPRule,
 )
 
 
 def from_partials(*partials: VJPRule | None) -> VJPRule:
-    """A rule from one function of `(g, y, *operands)` for each operand. The rest get zero."""
+    """Make a rule from one function of `(g, y, *operands, **attributes)` for each operand.
 
-    def rule(at: int, /, *terms: Term, **given: Any) -> Term | SparseCotangent | None:
-        partial = partials[at] if at < len(partials) else None
-        return None if partial is None else partial(*terms, **given)
+    An operand whose partial is None or missing gets a zero cotangent.
+    """
+
+    def rule(position: int, /, *terms: Term, **attributes: Any) -> RuleResult:
+        partial = partials[position] if position < len(partials) else None
+        return None if partial is None else partial(*terms, **attributes)
 
     return rule
 
 
 def linear(*partials: VJPRule | None) -> VJPRule:
-    return LinearRule(
-        from_partials(*partials), [at for at, partial in enumerate(partials) if partial]
-    )
+    """Like `from_partials`, for a kernel that is linear in the operands that have a partial."""
+    positions = [position for position, partial in enumerate(partials) if partial]
+    return LinearRule(from_partials(*partials), positions)
 
 
 def holomorphic(rule: VJPRule) -> VJPRule:
-    """Extends a rule that is written for real numbers to complex ones."""
+    """Extend a rule that is written for real numbers to complex ones.
 
-    def extended(at: int, g: Term, /, *terms: Term, **given: Any) -> Any:
-        found = rule(at, g.conj(), *terms, **given)
-        return found.conj() if isinstance(found, Term) else found
+    The complex VJP is `conj(f'(x)) * g`, which equals `conj(f'(x) * conj(g))`.
+    """
 
-    return extended
+    def complex_rule(position: int, g: Term, /, *terms: Term, **attributes: Any) -> RuleResult:
+        cotangent = rule(position, g.conj(), *terms, **attributes)
+        return cotangent.conj() if isinstance(cotangent, Term) else cotangent
+
+    return complex_rule
 
 
-def pass_through(at: int, g: Term, /, *terms: Term, **given: Any) -> Term:
-    """The rule of a kernel that hands on, or adds up, operands of its result's shape."""
+def pass_through(position: int, g: Term, /, *terms: Term, **attributes: Any) -> Term:
+    """The rule of a kernel that returns, or adds up, operands of its result's shape."""
     return g

@@ -1,4 +1,4 @@
-"""Gradient rules: conv."""
+"""VJP rules of convolutions, of `fold` and `unfold`, and of NumPy's 1-D convolutions."""
 
 from __future__ import annotations
 
@@ -15,37 +15,39 @@ from mlrt_ops.core.gradient_rule import (
 )
 from mlrt_ops.core.sliding_window import axes_of
 from mlrt_ops.gradients.array_ops import (
-    fitted,
-    least,
-    most,
-    static,
+    max_size,
+    min_size,
+    pad_or_crop,
+    static_shape,
 )
 from mlrt_ops.gradients.combinators import from_partials
 
 
-def _of_weights(g: Term, x: Term, weights: Term, groups: int, **window: Any) -> Term:
-    """For the convolution of `x` whose result has the gradient `g`."""
-    shape = static("the shape of the weights", weights.shape)
-    batch, depth, places = x.shape[0], math.prod(shape[1:]), dims.product(g.shape[2:])
-    patches = nn.unfold(x, block=shape[2:], **window).reshape([batch, groups, depth, places])
-    rows = g.reshape([batch, groups, shape[0] // groups, places])
-    if isinstance(places, int) and places < depth:  # A product for each image would be the larger.
+def _weights_cotangent(g: Term, x: Term, weights: Term, groups: int, **window: Any) -> Term:
+    """The cotangent of the weights of `conv(x, weights)`: `g` times the im2col patches of `x`."""
+    shape = static_shape("the shape of the weights", weights.shape)
+    batch, patch_size, pixels = x.shape[0], math.prod(shape[1:]), dims.product(g.shape[2:])
+    patches = nn.unfold(x, block=shape[2:], **window).reshape([batch, groups, patch_size, pixels])
+    rows = g.reshape([batch, groups, shape[0] // groups, pixels])
+    if isinstance(pixels, int) and pixels < patch_size:
+        # A matmul for each image would give more data than it reads, so the batch joins the
+        # reduction axis instead.
         rows, patches = (
-            xp.transpose(t, axes=[1, 2, 0, 3]).reshape([*t.shape[1:3], batch * places])
-            for t in (rows, patches)
+            xp.transpose(term, axes=[1, 2, 0, 3]).reshape([*term.shape[1:3], batch * pixels])
+            for term in (rows, patches)
         )
         return (rows @ patches.T).reshape(shape)
     return xp.sum(rows @ patches.T, axis=[0]).reshape(shape)
 
 
-def conv(at: int, g: Term, y: Term, x: Term, weights: Term, **given: Any) -> Term:
-    if at:
-        return _of_weights(g, x, weights, **given)
-    return nn.conv_transpose(g, weights, size=x.shape[2:], **given)
+def conv(position: int, g: Term, y: Term, x: Term, weights: Term, **attributes: Any) -> Term:
+    if position == 1:
+        return _weights_cotangent(g, x, weights, **attributes)
+    return nn.conv_transpose(g, weights, size=x.shape[2:], **attributes)
 
 
 def conv_transpose(
-    at: int,
+    position: int,
     g: Term,
     y: Term,
     x: Term,
@@ -55,35 +57,41 @@ def conv_transpose(
     size: Any,
     **window: Any,
 ) -> Term:
-    """With what was cropped put back as zeros, it is a plain convolution."""
-    taps = static("the shape of the weights", weights.shape[2:])
-    for index, axis in enumerate(axes_of(x.shape, taps, **window), 2):
-        whole = (x.shape[index] - 1) * axis.stride + axis.span
+    """With `g` zero-padded where the kernel cropped its result, the VJP is a plain convolution."""
+    window_shape = static_shape("the shape of the weights", weights.shape[2:])
+    for index, axis in enumerate(axes_of(x.shape, window_shape, **window), 2):
+        uncropped = (x.shape[index] - 1) * axis.stride + axis.span
         before = axis.before
         if axis.padding != "explicit":
             extra = output_padding[index - 2] if output_padding else 0
-            excess = x.number(whole + extra - y.shape[index])
-            before = most((excess + int(axis.padding == "same_lower")) // 2, 0)
-        g = fitted(g if before == 0 else g.padded(index, before, 0), index, whole)
-    plain = {"strides": window["strides"], "dilations": window["dilations"], "groups": groups}
-    return _of_weights(x, g, weights, **plain) if at else nn.conv(g, weights, **plain)
+            cropped = x.dim_value(uncropped + extra - y.shape[index])
+            before = max_size((cropped + int(axis.padding == "same_lower")) // 2, 0)
+        g = pad_or_crop(g if before == 0 else g.pad_axis(index, before, 0), index, uncropped)
+    unpadded = {"strides": window["strides"], "dilations": window["dilations"], "groups": groups}
+    if position == 1:
+        return _weights_cotangent(x, g, weights, **unpadded)
+    return nn.conv(g, weights, **unpadded)
 
 
 FOLD = from_partials(lambda g, y, x, size, **window: nn.unfold(g, **window))
 UNFOLD = from_partials(lambda g, y, x, **window: nn.fold(g, size=x.shape[2:], **window))
 
 
-def convolve_or_correlate(correlates: bool) -> VJPRule:
-    def rule(at: int, g: Term, y: Term, a: Term, v: Term, mode: str) -> Term:
-        first, second = a.length(0), v.length(0)
-        shorter = least(first, second)
-        # NumPy swaps the operands of a correlation if the second is longer, and reverses it.
-        swapped = least(second - shorter, 1) if correlates else 0
+def convolve_or_correlate(is_correlation: bool) -> VJPRule:
+    """The rule of `np.correlate` or `np.convolve`. It pads `g` to the "full" mode's length."""
+
+    def rule(position: int, g: Term, y: Term, a: Term, v: Term, mode: str) -> Term:
+        a_length, v_length = a.length(0), v.length(0)
+        shorter = min_size(a_length, v_length)
+        # If `v` is longer, NumPy swaps a correlation's operands and reverses the result, which
+        # moves the "same" window. This is 1 in that case, and otherwise 0.
+        swapped = min_size(v_length - shorter, 1) if is_correlation else 0
         before = {"full": 0, "same": (shorter - 1 + swapped) // 2, "valid": shorter - 1}[mode]
-        whole = g.padded(0, before, first + second - 1 - y.length(0) - before)
-        if at == 0:
-            return xp.correlate(whole, y.like(v[::-1].conj() if correlates else v), mode="valid")
-        found = xp.correlate(whole, y.like(a), mode="valid")
-        return found[::-1].conj() if correlates else found
+        g_full = g.pad_axis(0, before, a_length + v_length - 1 - y.length(0) - before)
+        if position == 0:
+            taps = v[::-1].conj() if is_correlation else v
+            return xp.correlate(g_full, y.coerce(taps), mode="valid")
+        g_v = xp.correlate(g_full, y.coerce(a), mode="valid")
+        return g_v[::-1].conj() if is_correlation else g_v
 
     return rule

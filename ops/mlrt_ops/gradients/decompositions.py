@@ -1,7 +1,10 @@
-"""Rules of the LAPACK kernels. A decomposition's result has its factors flattened and joined.
+"""VJP rules of the LAPACK kernels.
+
+A decomposition returns one packed array, in which its factors are flattened and concatenated.
+`g_u` is the cotangent of the factor `u`, and so on.
 
 Where a factor is not unique (vectors of equal values, the phase of a complex vector, the extra
-columns of a complete factor), the gradient is right for whatever does not depend on the choice.
+columns of a complete factor), the gradient is right for a loss that does not depend on the choice.
 """
 
 from __future__ import annotations
@@ -17,54 +20,58 @@ from mlrt_ops.core.gradient_rule import (
     xp,
 )
 from mlrt_ops.gradients.array_ops import (
+    arange,
     eye,
-    indices,
-    inverse,
-    least,
+    min_size,
+    safe_reciprocal,
     sum_to,
-    zeros,
+    zeros_like,
 )
 from mlrt_ops.gradients.combinators import from_partials
 
 
-def _factors(packed: Term, shapes: Sequence[Shape]) -> list[Term]:
+def _unpack(packed: Term, shapes: Sequence[Shape]) -> list[Term]:
+    """Split a packed result, or its cotangent, into factors of these shapes."""
     start: Dim = 0
-    result = []
+    factors = []
     for shape in shapes:
         end = start + dims.product(shape)
-        result.append(packed[..., start:end].reshape([*packed.shape[:-1], *shape]))
+        factors.append(packed[..., start:end].reshape([*packed.shape[:-1], *shape]))
         start = end
-    return result
+    return factors
 
 
-def _sides(a: Term) -> tuple[Dim, Dim, Dim]:
+def _matrix_sizes(a: Term) -> tuple[Dim, Dim, Dim]:
+    """The rows `m`, the columns `n`, and `k = min(m, n)`."""
     m, n = a.shape[-2:]
     if (k := dims.least(m, n)) is dims.UNKNOWN:
-        (k,) = indices(a, least(a.length(-2), a.length(-1))).shape  # Which gives it a symbol.
+        # The length of an `arange` gets a symbol, which later shapes can refer to.
+        (k,) = arange(a, min_size(a.length(-2), a.length(-1))).shape
     return m, n, k
 
 
 def _real(x: Term) -> Term:
-    return x.like(xp.real(x)) if x.is_complex else x
+    """The real part, in the dtype of `x`."""
+    return x.coerce(xp.real(x)) if x.is_complex else x
 
 
-def _diagonal(values: Term) -> Term:
+def _diagonal_matrix(values: Term) -> Term:
     return xp.where(eye(values, values.shape[-1]), values[..., None], 0)
 
 
-def _gaps(values: Term) -> Term:
-    """`1 / (values[j] - values[i])`, but 0 between equal ones."""
-    return inverse(values[..., None, :] - values[..., None])
+def _inverse_gaps(values: Term) -> Term:
+    """The matrix `1 / (values[j] - values[i])`, but 0 where the two values are equal."""
+    return safe_reciprocal(values[..., None, :] - values[..., None])
 
 
-def _of_triangle(g: Term, lower: bool) -> Term:
-    """From the gradient of a Hermitian matrix, that of the triangle which stands for it."""
-    both = g + g.H
-    strict = xp.tril(both, k=[-1]) if lower else xp.triu(both, k=[1])
+def _triangle_cotangent(g: Term, lower: bool) -> Term:
+    """Fold the cotangent of a Hermitian matrix onto the one triangle that the kernel reads."""
+    symmetrized = g + g.H
+    strict = xp.tril(symmetrized, k=[-1]) if lower else xp.triu(symmetrized, k=[1])
     return xp.where(eye(g, g.shape[-1]), _real(g), strict)
 
 
-def _over(a: Term, b: Term) -> Term:
+def _solve_right(a: Term, b: Term) -> Term:
     """`a @ inv(b)`."""
     return xp.linalg.solve(b.T, a.T).T
 
@@ -72,108 +79,113 @@ def _over(a: Term, b: Term) -> Term:
 def _slogdet(g: Term, y: Term, a: Term) -> Term:
     scale = _real(g[..., 1])
     if a.is_complex:
-        scale = scale + a.like(xp.imag(g[..., 0] * y[..., 0].conj())) * 1j
+        scale = scale + a.coerce(xp.imag(g[..., 0] * y[..., 0].conj())) * 1j
     return scale[..., None, None] * xp.linalg.inv(a).H
 
 
-def _solve(at: int, g: Term, y: Term, a: Term, b: Term) -> Term:
+def _solve(position: int, g: Term, y: Term, a: Term, b: Term) -> Term:
     if b.rank == 1:
         g, y = g[..., None], y[..., None]
-    found = xp.linalg.solve(a.H, g)
-    if at:
-        return sum_to(found[..., 0] if b.rank == 1 else found, b)
-    return sum_to(-found @ y.H, a)
+    g_b = xp.linalg.solve(a.H, g)
+    if position == 1:
+        return sum_to(g_b[..., 0] if b.rank == 1 else g_b, b)
+    return sum_to(-g_b @ y.H, a)
 
 
 def _cholesky(g: Term, y: Term, a: Term, upper: bool) -> Term:
     g, y = (g.H, y.H) if upper else (g, y)
     inner = xp.tril(y.H @ xp.tril(g))
     inner = xp.where(eye(a, a.shape[-1]), inner * 0.5, inner)
-    return _of_triangle(_over(xp.linalg.solve(y.H, inner), y), not upper)
+    return _triangle_cotangent(_solve_right(xp.linalg.solve(y.H, inner), y), not upper)
 
 
 def _eigh(g: Term, y: Term, a: Term, UPLO: str) -> Term:
     n = a.shape[-1]
-    (values, v), (g_values, g_v) = (_factors(x, [(n,), (n, n)]) for x in (y, g))
-    inner = _diagonal(_real(g_values)) + (v.H @ g_v) * _gaps(values)
-    return _of_triangle(v @ inner @ v.H, UPLO == "L")
+    (values, v), (g_values, g_v) = (_unpack(x, [(n,), (n, n)]) for x in (y, g))
+    inner = _diagonal_matrix(_real(g_values)) + (v.H @ g_v) * _inverse_gaps(values)
+    return _triangle_cotangent(v @ inner @ v.H, UPLO == "L")
 
 
 def _eigvalsh(g: Term, y: Term, a: Term, UPLO: str) -> Term:
     n = a.shape[-1]
-    v = _factors(xp.linalg.eigh(a, UPLO=UPLO), [(n,), (n, n)])[1]
-    return _of_triangle((v * g[..., None, :]) @ v.H, UPLO == "L")
+    v = _unpack(xp.linalg.eigh(a, UPLO=UPLO), [(n,), (n, n)])[1]
+    return _triangle_cotangent((v * g[..., None, :]) @ v.H, UPLO == "L")
 
 
 def _eig(g: Term, y: Term, a: Term) -> Term:
     n = a.shape[-1]
-    (values, v), (g_values, g_v) = (_factors(x, [(n,), (n, n)]) for x in (y, g))
-    # LAPACK gives each vector a length of 1, and turns it so that its largest element is real.
-    along = xp.sum(v.conj() * g_v, axis=[-2], keepdims=True)
-    largest = xp.equal(indices(a, n)[:, None], xp.argmax(xp.absolute(v), axis=-2, keepdims=True))
-    turning = xp.where(largest, (along - _real(along)) * inverse(v), 0)
-    inner = (v.H @ (g_v - v * _real(along) - turning)) * _gaps(values).conj()
-    return xp.linalg.solve(v.H, (inner + _diagonal(g_values)) @ v.H)
+    (values, v), (g_values, g_v) = (_unpack(x, [(n,), (n, n)]) for x in (y, g))
+    # LAPACK gives each vector a length of 1, and a phase that makes its largest element real.
+    overlap = xp.sum(v.conj() * g_v, axis=[-2], keepdims=True)
+    largest = xp.equal(arange(a, n)[:, None], xp.argmax(xp.absolute(v), axis=-2, keepdims=True))
+    phase_part = xp.where(largest, (overlap - _real(overlap)) * safe_reciprocal(v), 0)
+    inner = (v.H @ (g_v - v * _real(overlap) - phase_part)) * _inverse_gaps(values).conj()
+    return xp.linalg.solve(v.H, (inner + _diagonal_matrix(g_values)) @ v.H)
 
 
 def _eigvals(g: Term, y: Term, a: Term) -> Term:
     n = a.shape[-1]
-    values, v = _factors(xp.linalg.eig(a), [(n,), (n, n)])
-    # The two kernels need not give the values in one order.
-    own = xp.argmin(xp.absolute(values[..., None] - y[..., None, :]), axis=-1)
-    near = xp.absolute(values - y) <= xp.absolute(values - xp.take_along_axis(y, own))
-    matched = xp.where(near, g, xp.take_along_axis(g, own))
+    values, v = _unpack(xp.linalg.eig(a), [(n,), (n, n)])
+    # `eig` and `eigvals` may order the values differently, so each is matched to the nearest.
+    nearest = xp.argmin(xp.absolute(values[..., None] - y[..., None, :]), axis=-1)
+    in_order = xp.absolute(values - y) <= xp.absolute(values - xp.take_along_axis(y, nearest))
+    matched = xp.where(in_order, g, xp.take_along_axis(g, nearest))
     return xp.linalg.solve(v.H, matched[..., None] * v.H)
 
 
-def _reduced(full: Term, g: Term, k: Dim) -> tuple[Term, Term]:
-    """The first `k` columns, and their gradient. The rest matter as they stay orthogonal."""
+def _thin_factor(full: Term, g: Term, k: Dim) -> tuple[Term, Term]:
+    """The first `k` columns of a complete orthogonal factor, and their cotangent.
+
+    The other columns must stay orthogonal to the first `k`, so their cotangent contributes too.
+    """
     if full.shape[-1] == k:
         return full, g
-    first, rest = (full.part(-1, *bounds) for bounds in ((None, k), (k, None)))
+    first, rest = full.slice_axis(-1, stop=k), full.slice_axis(-1, start=k)
     first = first.reshape([*full.shape[:-1], k])
-    return first, g.part(-1, stop=k) - rest @ (g.part(-1, k).H @ first)
+    return first, g.slice_axis(-1, stop=k) - rest @ (g.slice_axis(-1, k).H @ first)
 
 
 def _qr(g: Term, y: Term, a: Term, mode: str) -> Term:
-    m, n, k = _sides(a)
+    m, n, k = _matrix_sizes(a)
     if mode == "r":
-        q, r = _factors(xp.linalg.qr(a), [(m, k), (k, n)])
-        g_q, g_r = zeros(q), g.reshape(r.shape)
+        q, r = _unpack(xp.linalg.qr(a), [(m, k), (k, n)])
+        g_q, g_r = zeros_like(q), g.reshape(r.shape)
     else:
         inner = m if mode == "complete" else k
-        (q, r), (g_q, g_r) = (_factors(x, [(m, inner), (inner, n)]) for x in (y, g))
-        (q, g_q), r, g_r = _reduced(q, g_q, k), r.part(-2, stop=k), g_r.part(-2, stop=k)
-    if k != n:  # The columns beyond the square part are only turned.
-        g_rest = g_r.part(-1, k)
-        g_q = g_q + a.part(-1, k) @ g_rest.H
-    r, g_r = r.part(-1, stop=k), xp.triu(g_r.part(-1, stop=k))
+        (q, r), (g_q, g_r) = (_unpack(x, [(m, inner), (inner, n)]) for x in (y, g))
+        q, g_q = _thin_factor(q, g_q, k)
+        r, g_r = r.slice_axis(-2, stop=k), g_r.slice_axis(-2, stop=k)
+    if k != n:  # In a wide matrix, the columns of `r` beyond the square part are `q.H @ a[:, k:]`.
+        g_rest = g_r.slice_axis(-1, k)
+        g_q = g_q + a.slice_axis(-1, k) @ g_rest.H
+    r, g_r = r.slice_axis(-1, stop=k), xp.triu(g_r.slice_axis(-1, stop=k))
     middle = r @ g_r.H - g_q.H @ q
     below = xp.tril(middle, k=[-1])
-    found = _over(g_q + q @ xp.where(eye(a, k), _real(middle), below + below.H), r.H)
-    return found if k == n else xp.concatenate(found, q @ g_rest, axis=-1)
+    g_square = _solve_right(g_q + q @ xp.where(eye(a, k), _real(middle), below + below.H), r.H)
+    return g_square if k == n else xp.concatenate(g_square, q @ g_rest, axis=-1)
 
 
 def _svd(g: Term, y: Term, a: Term, full_matrices: bool) -> Term:
-    m, n, k = _sides(a)
+    m, n, k = _matrix_sizes(a)
     shapes: Any = [(m, m), (k,), (n, n)] if full_matrices else [(m, k), (k,), (k, n)]
-    (u, s, vh), (g_u, g_s, g_vh) = (_factors(x, shapes) for x in (y, g))
-    (u, g_u), (v, g_v) = _reduced(u, g_u, k), _reduced(vh.H, g_vh.H, k)
-    left, right, rows, columns = u.H @ g_u, v.H @ g_v, s[..., None], s[..., None, :]
-    inner = _gaps(s * s) * ((left - left.H) * columns + rows * (right - right.H))
-    inner = inner + _diagonal(_real(g_s))
+    (u, s, vh), (g_u, g_s, g_vh) = (_unpack(x, shapes) for x in (y, g))
+    (u, g_u), (v, g_v) = _thin_factor(u, g_u, k), _thin_factor(vh.H, g_vh.H, k)
+    left, right = u.H @ g_u, v.H @ g_v
+    s_i, s_j = s[..., None], s[..., None, :]
+    inner = _inverse_gaps(s * s) * ((left - left.H) * s_j + s_i * (right - right.H))
+    inner = inner + _diagonal_matrix(_real(g_s))
     if a.is_complex:
-        inner = inner + xp.where(eye(a, k), (left - left.H) * inverse(2 * rows), 0)
-    found = u @ inner
-    if m != k:
-        found = found + (g_u - u @ left) * inverse(columns)
-    found = found @ v.H
-    return found if n == k else found + u @ ((g_v - v @ right) * inverse(columns)).H
+        inner = inner + xp.where(eye(a, k), (left - left.H) * safe_reciprocal(2 * s_i), 0)
+    g_a = u @ inner
+    if m != k:  # The part of `g_u` outside the span of `u`. Likewise for `v`, below.
+        g_a = g_a + (g_u - u @ left) * safe_reciprocal(s_j)
+    g_a = g_a @ v.H
+    return g_a if n == k else g_a + u @ ((g_v - v @ right) * safe_reciprocal(s_j)).H
 
 
 def _thin_svd(a: Term) -> list[Term]:
-    m, n, k = _sides(a)
-    return _factors(xp.linalg.svd(a, full_matrices=False), [(m, k), (k,), (k, n)])
+    m, n, k = _matrix_sizes(a)
+    return _unpack(xp.linalg.svd(a, full_matrices=False), [(m, k), (k,), (k, n)])
 
 
 def _svdvals(g: Term, y: Term, a: Term) -> Term:
@@ -181,26 +193,30 @@ def _svdvals(g: Term, y: Term, a: Term) -> Term:
     return (u * g[..., None, :]) @ vh
 
 
-def least_squares(at: int, g: Term, y: Term, a: Term, b: Term, rcond: Term) -> Term | None:
-    if at == 2:
+def least_squares(position: int, g: Term, y: Term, a: Term, b: Term, rcond: Term) -> Term | None:
+    """The rule of `lstsq`, whose result packs the solution, residuals, rank and singular values."""
+    if position == 2:
         return None
-    a, b = y.like(a), y.like(b)
-    (_, n, k), count = _sides(a), b.shape[1]
-    shapes: Any = [(n, count), (count,), (), (k,)]
-    (x, _, rank, _), (g_x, g_residuals, _, g_singular) = (_factors(t, shapes) for t in (y, g))
+    a, b = y.coerce(a), y.coerce(b)
+    _, n, k = _matrix_sizes(a)
+    num_rhs = b.shape[1]
+    shapes: Any = [(n, num_rhs), (num_rhs,), (), (k,)]
+    (x, _, rank, _), (g_x, g_residuals, _, g_singular) = (_unpack(t, shapes) for t in (y, g))
     u, s, vh = _thin_svd(a)
     rank = rank.astype(dtypes.F64)
-    pseudo = (vh.H * xp.where(indices(a, k) < rank, inverse(s), 0)) @ u.H
-    residual, through = b - a @ x, pseudo.H @ g_x
-    is_given = xp.equal(rank, a.length(1)) & (rank < a.length(0))
-    g_b = through + xp.where(is_given, residual * _real(g_residuals) * 2, 0)
-    if at:
+    pinv = (vh.H * xp.where(arange(a, k) < rank, safe_reciprocal(s), 0)) @ u.H
+    residual, g_b_via_x = b - a @ x, pinv.H @ g_x
+    # NumPy returns residuals only for an overdetermined system of full rank.
+    has_residuals = xp.equal(rank, a.length(1)) & (rank < a.length(0))
+    g_b = g_b_via_x + xp.where(has_residuals, residual * _real(g_residuals) * 2, 0)
+    if position == 1:
         return g_b
-    unseen = g_x - pseudo @ (a @ g_x)
-    found = residual @ (pseudo @ through).H + (pseudo.H @ x) @ unseen.H - g_b @ x.H
-    return found + (u * _real(g_singular)) @ vh
+    g_x_null = g_x - pinv @ (a @ g_x)
+    g_a = residual @ (pinv @ g_b_via_x).H + (pinv.H @ x) @ g_x_null.H - g_b @ x.H
+    return g_a + (u * _real(g_singular)) @ vh
 
 
+# By the name of the function in `np.linalg`.
 RULES: dict[str, VJPRule] = {
     "det": from_partials(lambda g, y, a: (g * y.conj())[..., None, None] * xp.linalg.inv(a).H),
     "slogdet": from_partials(_slogdet),

@@ -1,4 +1,4 @@
-"""Gradient rules: fft."""
+"""VJP rules of the Fourier transforms: the opposite transform, with the opposite normalisation."""
 
 from __future__ import annotations
 
@@ -8,31 +8,38 @@ from mlrt_ops.core import type_rules
 from mlrt_ops.core.gradient_rule import (
     Term,
     VJPRule,
-    call,
+    call_kernel,
     xp,
 )
 from mlrt_ops.gradients.array_ops import (
-    fitted,
-    indices,
+    arange,
+    pad_or_crop,
 )
 from mlrt_ops.gradients.combinators import from_partials
 
+_OPPOSITE_NORM = {"backward": "forward", "forward": "backward"}
+
 
 def fourier(name: str) -> VJPRule:
-    def rule(g: Term, y: Term, x: Term, n: Any, axis: int, norm: str) -> Term:
-        norm = {"backward": "forward", "forward": "backward"}.get(norm, norm)
-        if name != "irfft":
-            points = [x.shape[axis]] if n is None else n
-            back = call(
-                f"np.fft.{'fft' if name == 'ifft' else 'ifft'}", g, n=points, axis=axis, norm=norm
-            )
-            return fitted(back, axis, x.shape[axis])
-        back = xp.fft.rfft(g, axis=axis, norm=norm)
-        # All but the first and the middle frequency stand for two.
-        twice = indices(x, back.shape[axis]) * 2
-        mirrored = (twice > 0) & (twice < y.length(axis))
-        after = x.rank - 1 - type_rules.normalize_axis(axis, x.rank)
-        back = xp.where(mirrored.reshape([-1, *[1] * after]), back * 2, back)
-        return fitted(back, axis, x.shape[axis])
+    """The rule of `np.fft.<name>`, for "fft", "ifft", "rfft" or "irfft"."""
 
-    return from_partials(rule)
+    def partial(g: Term, y: Term, x: Term, n: Any, axis: int, norm: str) -> Term:
+        norm = _OPPOSITE_NORM.get(norm, norm)
+        if name == "irfft":
+            cotangent = _irfft_cotangent(g, y, x, axis, norm)
+        else:
+            opposite = "np.fft.fft" if name == "ifft" else "np.fft.ifft"
+            length = [x.shape[axis]] if n is None else n
+            cotangent = call_kernel(opposite, g, n=length, axis=axis, norm=norm)
+        return pad_or_crop(cotangent, axis, x.shape[axis])
+
+    return from_partials(partial)
+
+
+def _irfft_cotangent(g: Term, y: Term, x: Term, axis: int, norm: str) -> Term:
+    """Every frequency but zero and Nyquist also stands for its conjugate, and so counts twice."""
+    spectrum = xp.fft.rfft(g, axis=axis, norm=norm)
+    doubled_index = arange(x, spectrum.shape[axis]) * 2
+    has_conjugate = (doubled_index > 0) & (doubled_index < y.length(axis))
+    num_later_axes = x.rank - 1 - type_rules.normalize_axis(axis, x.rank)
+    return xp.where(has_conjugate.reshape([-1, *[1] * num_later_axes]), spectrum * 2, spectrum)

@@ -1,147 +1,194 @@
-"""Gradient rules: indexing."""
+"""VJP rules of gathers, scatters and sorts.
+
+A gather's VJP is a scatter-add, and a scatter's VJP gathers. In an index expression (`key`), each
+"?" stands for the next index operand.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import attrs
+
 from mlrt_ops.core import dtypes, index_expr
+from mlrt_ops.core.dims import Shape
 from mlrt_ops.core.gradient_rule import (
     SparseCotangent,
     Term,
-    along,
+    axis_index,
     nn,
     xp,
 )
 from mlrt_ops.gradients.array_ops import (
-    indices,
-    moved,
+    arange,
+    gather_vjp,
     sum_to,
-    zeros,
+    zeros_like,
 )
 from mlrt_ops.gradients.combinators import from_partials, linear
-from mlrt_ops.gradients.reduction import share
+from mlrt_ops.gradients.reduction import grouped_reduction_partials
 
-_UFUNCS = {"max": "maximum", "min": "minimum"}
-
-
-def _added(g: Term, key: str, *places: Term) -> SparseCotangent:
-    return SparseCotangent(lambda total: xp.setitem(total, g, *places, key=key, combine="add"))
+# For the `combine` modes of a scatter that are not named after their ufunc.
+_COMBINE_UFUNCS = {"max": "maximum", "min": "minimum"}
 
 
-def take(g: Term, y: Term, x: Term, places: Term, axis: int | None) -> Term | SparseCotangent:
+def _scatter_add(g: Term, key: str, *indices: Term) -> SparseCotangent:
+    return SparseCotangent(lambda total: xp.setitem(total, g, *indices, key=key, combine="add"))
+
+
+def take(g: Term, y: Term, x: Term, indices: Term, axis: int | None) -> Term | SparseCotangent:
+    """The partial of `np.take` by `x`."""
     if axis is None:
-        return moved(lambda own: xp.take(own, places), g, x)
-    return _added(g, index_expr.spell(along(axis, index_expr.HOLE)), places)
+        return gather_vjp(lambda source: xp.take(source, indices), g, x)
+    return _scatter_add(g, index_expr.spell(axis_index(axis, index_expr.HOLE)), indices)
 
 
-def _slice(g: Term, y: Term, x: Term, **given: Any) -> Term | SparseCotangent:
-    starts, ends, axes, steps = given.values()
-    if isinstance(axes, Term) or isinstance(steps, Term) or min(steps or [1]) < 0:
-        return moved(lambda own: nn.slice(own, **given), g, x)
-    bounds = next((len(each) for each in given.values() if isinstance(each, tuple)), None)
-    if bounds is None or not x.is_ranked:
-        return moved(lambda own: nn.slice(own, **given), g, x)
-    key, places = [slice(None)] * x.rank, []
-    for axis, at in sorted((a % x.rank, at) for at, a in enumerate(axes or range(bounds))):
-        pair = [side.flat()[at] if isinstance(side, Term) else side[at] for side in (starts, ends)]
-        places += [bound for bound in pair if isinstance(bound, Term)]
-        start, end = (index_expr.HOLE if isinstance(bound, Term) else bound for bound in pair)
-        key[axis] = slice(start, end, steps and steps[at])
-    return _added(g, index_expr.spell(key), *places)
+def _slice(g: Term, y: Term, x: Term, **attributes: Any) -> Term | SparseCotangent:
+    """Scatter `g` into the slice if an index expression can describe it, or else by element."""
+    starts, ends, axes, steps = attributes.values()
+    num_axes = next((len(v) for v in attributes.values() if isinstance(v, tuple)), None)
+    is_dynamic = isinstance(axes, Term) or isinstance(steps, Term)
+    if is_dynamic or min(steps or [1]) < 0 or num_axes is None or not x.is_ranked:
+        return gather_vjp(lambda source: nn.slice(source, **attributes), g, x)
+    key, dynamic_bounds = [slice(None)] * x.rank, []
+
+    def static_bound(bounds: Sequence[int] | Term, index: int) -> Any:
+        """Return `bounds[index]`, or a hole for it if it is known only at run time."""
+        if not isinstance(bounds, Term):
+            return bounds[index]
+        dynamic_bounds.append(bounds.ravel()[index])
+        return index_expr.HOLE
+
+    # The operands that fill the holes must be in the order of the axes.
+    sliced_axes = enumerate(axes or range(num_axes))
+    for axis, index in sorted((axis % x.rank, index) for index, axis in sliced_axes):
+        start, end = static_bound(starts, index), static_bound(ends, index)
+        key[axis] = slice(start, end, steps[index] if steps else None)
+    return _scatter_add(g, index_expr.spell(key), *dynamic_bounds)
 
 
-def _take_along(g: Term, y: Term, x: Term, places: Term, **given: Any) -> SparseCotangent:
+def _take_along(g: Term, y: Term, x: Term, indices: Term, **attributes: Any) -> SparseCotangent:
     return SparseCotangent(
-        lambda total: xp.put_along_axis(total, places, g, combine="add", **given)
+        lambda total: xp.put_along_axis(total, indices, g, combine="add", **attributes)
     )
+
+
+def _diagonal(g: Term, y: Term, x: Term, offset: int) -> SparseCotangent:
+    indices = arange(x, y.shape[-1])
+    return _scatter_add(g, "..., ?, ?", indices + max(-offset, 0), indices + max(offset, 0))
 
 
 TAKE = linear(take)
 SLICE = linear(_slice)
-GETITEM = linear(lambda g, y, x, *places, key: _added(g, key, *places))
+GETITEM = linear(lambda g, y, x, *indices, key: _scatter_add(g, key, *indices))
 TAKE_ALONG = linear(_take_along)
+DIAGONAL = linear(_diagonal)
 
 
-def _written(
-    of_values: bool,
-    g: Term,
-    y: Term,
-    x: Term,
-    values: Term,
-    read: Callable[[Term], Term],
-    write: Callable[[Term, Term, str], Term],
-    combine: str,
-    may_repeat: bool,
-) -> Term:
-    """The gradient of the target or of the values. `read` and `write` apply the key."""
-    if not of_values and combine in ("set", "add", "subtract"):
-        return write(g, g.like(0), "set") if combine == "set" else g
-    picked = read(g)
-    if combine == "subtract":
-        picked = -picked
-    elif combine == "set" and may_repeat:  # Only the last write to a place counts.
-        turns = indices(g, picked.count()).reshape(picked.shape)
-        last = write(xp.full(g.like(0, dtypes.I64), shape=x.shape), turns, "set")
-        picked = xp.where(xp.equal(read(last), turns), picked, 0)
-    elif combine not in ("set", "add"):
-        count, flat = x.count(), read(indices(x, x.count()).reshape(x.shape))
-        groups = xp.concatenate(indices(x, count), flat.flat())
-        spread = values.reshape(values.shape[max(0, values.rank - flat.rank) :])
-        items = xp.concatenate(x.flat(), spread.broadcast_like(flat).flat())
+@attrs.frozen
+class _Scatter:
+    """The primal op `y = write(x, values, combine)`, whichever way it is indexed."""
 
-        def over(f: Term, ufunc: str) -> Term:
-            start = xp.full(f.like(ufunc == "multiply"), shape=[count])
-            return xp.take(xp.setitem(start, f, groups, key="?", combine=ufunc), groups)
+    y: Term
+    x: Term
+    values: Term
+    combine: str
+    read: Callable[[Term], Term]  # Gathers the indexed elements from an array shaped like `x`.
+    write: Callable[[Term, Term, str], Term]
+    may_repeat: bool  # Whether two values may go to the same element.
 
-        shares = share(_UFUNCS.get(combine, combine), items, xp.take(y, groups), over)
-        if not of_values:
-            return g * shares[:count].reshape(x.shape)
-        picked = picked * shares[count:].reshape(flat.shape)
-    extra = (1,) * (values.rank - picked.rank)
-    return sum_to(picked.reshape((*extra, *picked.shape)), values)
+    def target_cotangent(self, g: Term) -> Term:
+        if self.combine == "set":
+            return self.write(g, g.coerce(0), "set")
+        if self.combine in ("add", "subtract"):
+            return g
+        partials, num_target, _ = self._reduction_partials()
+        return g * partials[:num_target].reshape(self.x.shape)
+
+    def values_cotangent(self, g: Term) -> Term:
+        cotangent = self.read(g)
+        if self.combine == "subtract":
+            cotangent = -cotangent
+        elif self.combine == "set" and self.may_repeat:
+            # Only the last write to an element counts. Writing serial numbers shows which that is.
+            serials = arange(g, cotangent.size()).reshape(cotangent.shape)
+            zeros = xp.full(g.coerce(0, dtypes.I64), shape=self.x.shape)
+            last_serials = self.write(zeros, serials, "set")
+            cotangent = xp.where(xp.equal(self.read(last_serials), serials), cotangent, 0)
+        elif self.combine not in ("set", "add"):
+            partials, num_target, indexed_shape = self._reduction_partials()
+            cotangent = cotangent * partials[num_target:].reshape(indexed_shape)
+        leading_ones = (1,) * (self.values.rank - cotangent.rank)
+        return sum_to(cotangent.reshape((*leading_ones, *cotangent.shape)), self.values)
+
+    def _reduction_partials(self) -> tuple[Term, Any, Shape]:
+        """View the scatter as a reduction: each element of `x`, with the values written to it.
+
+        Returns a vector of the partial derivatives by the elements of `x` and then by the written
+        values, the number of the former, and the shape of the latter.
+        """
+        x, values = self.x, self.values
+        num_target = x.size()
+        destinations = self.read(arange(x, x.size()).reshape(x.shape))
+        groups = xp.concatenate(arange(x, num_target), destinations.ravel())
+        values = values.reshape(values.shape[max(0, values.rank - destinations.rank) :])
+        items = xp.concatenate(x.ravel(), values.broadcast_like(destinations).ravel())
+
+        def reduce_groups(per_item: Term, ufunc: str) -> Term:
+            identity = xp.full(per_item.coerce(1 if ufunc == "multiply" else 0), shape=[num_target])
+            return xp.take(xp.setitem(identity, per_item, groups, key="?", combine=ufunc), groups)
+
+        ufunc = _COMBINE_UFUNCS.get(self.combine, self.combine)
+        partials = grouped_reduction_partials(ufunc, items, xp.take(self.y, groups), reduce_groups)
+        return partials, num_target, destinations.shape
 
 
 def setitem(
-    at: int, g: Term, y: Term, x: Term, values: Term, *places: Term, key: str, combine: str
+    position: int, g: Term, y: Term, x: Term, values: Term, *indices: Term, key: str, combine: str
 ) -> Term:
-    def write(target: Term, new: Term, combine: str) -> Term:
-        return xp.setitem(target, new, *places, key=key, combine=combine)
+    def write(target: Term, updates: Term, combine: str) -> Term:
+        return xp.setitem(target, updates, *indices, key=key, combine=combine)
 
     def read(source: Term) -> Term:
-        return xp.getitem(source, *places, key=key)
+        return xp.getitem(source, *indices, key=key)
 
-    may_repeat = any(place.dtype != dtypes.BOOL and place.rank for place in places)
-    return _written(at == 1, g, y, x, values, read, write, combine, may_repeat)
+    may_repeat = any(index.dtype != dtypes.BOOL and index.rank for index in indices)
+    scatter = _Scatter(y, x, values, combine, read, write, may_repeat)
+    return scatter.values_cotangent(g) if position == 1 else scatter.target_cotangent(g)
 
 
 def put_along(
-    at: int, g: Term, y: Term, x: Term, places: Term, values: Term, combine: str, **given: Any
+    position: int,
+    g: Term,
+    y: Term,
+    x: Term,
+    indices: Term,
+    values: Term,
+    combine: str,
+    **attributes: Any,
 ) -> Term:
-    def write(target: Term, new: Term, combine: str) -> Term:
-        return xp.put_along_axis(target, places, new, combine=combine, **given)
+    def write(target: Term, updates: Term, combine: str) -> Term:
+        return xp.put_along_axis(target, indices, updates, combine=combine, **attributes)
 
     def read(source: Term) -> Term:
-        return xp.take_along_axis(source, places, **given)
+        return xp.take_along_axis(source, indices, **attributes)
 
-    return _written(at == 2, g, y, x, values, read, write, combine, True)
-
-
-def _diagonal(g: Term, y: Term, x: Term, offset: int) -> SparseCotangent:
-    steps = indices(x, y.shape[-1])
-    return _added(g, "..., ?, ?", steps + max(-offset, 0), steps + max(offset, 0))
+    scatter = _Scatter(y, x, values, combine, read, write, may_repeat=True)
+    return scatter.values_cotangent(g) if position == 2 else scatter.target_cotangent(g)
 
 
-def _reordered(g: Term, y: Term, x: Term, axis: int, **given: Any) -> Term:
-    if "kth" in given:  # The order within the parts is NumPy's own, so sorting matches them up.
+def _sort(g: Term, y: Term, x: Term, axis: int, **attributes: Any) -> Term:
+    """The partial of `sort` and of `partition`, which moves `g` back to the original order."""
+    if "kth" in attributes:  # A partition's order is unspecified, so `g` is put in sorted order.
         g = xp.take_along_axis(g, xp.argsort(y, axis=axis), axis=axis)
-    return xp.put_along_axis(zeros(x), xp.argsort(x, axis=axis), g, axis=axis)
+    return xp.put_along_axis(zeros_like(x), xp.argsort(x, axis=axis), g, axis=axis)
 
 
-def _unique(g: Term, y: Term, x: Term, part: str, **given: Any) -> Term | SparseCotangent:
-    return take(g, y, x, xp.unique(x, part="index", **given), given["axis"])
+def _unique(g: Term, y: Term, x: Term, part: str, **attributes: Any) -> Term | SparseCotangent:
+    """Of equal elements, the first gets the whole cotangent."""
+    return take(g, y, x, xp.unique(x, part="index", **attributes), attributes["axis"])
 
 
-DIAGONAL = linear(_diagonal)
-SORT = from_partials(_reordered)
+SORT = from_partials(_sort)
 UNIQUE = from_partials(_unique)

@@ -1,4 +1,4 @@
-"""Gradient rules: lists."""
+"""VJP rules of the kernels on tensor lists. A list's cotangent is a list of the same length."""
 
 from __future__ import annotations
 
@@ -15,25 +15,26 @@ from mlrt_ops.core.gradient_rule import (
 from mlrt_ops.gradients.combinators import linear
 
 
-def _position(x: Term, index: int) -> Term:
-    return x.like(index, dtypes.I64)
+def _index_constant(anchor: Term, index: int) -> Term:
+    return anchor.coerce(index, dtypes.I64)
 
 
-def _from_start(items: Term, index: Term) -> Term:
+def _non_negative_index(items: Term, index: Term) -> Term:
+    """Resolve a negative index against `items`, for use on a list of another length."""
     index = index.astype(dtypes.I64)
     return xp.where(index < 0, index + rt.list_length(items), index)
 
 
-def _blank(items: Term, index: Term) -> Term:
+def _zero_item(items: Term, index: Term) -> Term:
     return rt.zeros_like(rt.list_get(items, index))
 
 
-def _unused(*_: Term, axis: int) -> None:
-    """For the operand that stands in for an empty list's result, and has no elements."""
+def _empty_result_partial(*_: Term, axis: int) -> None:
+    """The partial for the operand that an empty list yields instead. It has no elements."""
 
 
-def _new(at: int, g: Term, *_: Term, **given: Any) -> Term:
-    return rt.list_get(g, _position(g, at))
+def _new(position: int, g: Term, *_: Term, **attributes: Any) -> Term:
+    return rt.list_get(g, _index_constant(g, position))
 
 
 def _get(g: Term, y: Term, items: Term, index: Term) -> SparseCotangent:
@@ -42,28 +43,34 @@ def _get(g: Term, y: Term, items: Term, index: Term) -> SparseCotangent:
     )
 
 
+def _erase(g: Term, y: Term, items: Term, index: Term) -> Term:
+    return rt.list_insert(g, _non_negative_index(items, index), _zero_item(items, index))
+
+
 NEW = LinearRule(_new)
 APPEND = linear(
-    lambda g, *_: rt.list_erase(g, _position(g, -1)), lambda g, *_: rt.list_get(g, _position(g, -1))
+    lambda g, *_: rt.list_erase(g, _index_constant(g, -1)),
+    lambda g, *_: rt.list_get(g, _index_constant(g, -1)),
 )
 GET = linear(_get)
 SET = linear(
-    lambda g, y, items, index, item: rt.list_set(g, index, _blank(items, index)),
+    lambda g, y, items, index, item: rt.list_set(g, index, _zero_item(items, index)),
     None,
     lambda g, y, items, index, item: rt.list_get(g, index),
 )
 INSERT = linear(
-    lambda g, y, items, index, item: rt.list_erase(g, _from_start(items, index)),
+    lambda g, y, items, index, item: rt.list_erase(g, _non_negative_index(items, index)),
     None,
-    lambda g, y, items, index, item: rt.list_get(g, _from_start(items, index)),
+    lambda g, y, items, index, item: rt.list_get(g, _non_negative_index(items, index)),
 )
-ERASE = linear(
-    lambda g, y, items, index: rt.list_insert(g, _from_start(items, index), _blank(items, index))
-)
+ERASE = linear(_erase)
 SPLIT = linear(lambda g, y, x, sizes, axis: rt.list_concatenate(g, x, axis=axis))
 UNSTACK = linear(lambda g, y, x: rt.list_stack(g, x))
-STACK = linear(lambda g, y, *_, axis: rt.list_unstack(g.moveaxis(axis, 0) if axis else g), _unused)
+STACK = linear(
+    lambda g, y, *_, axis: rt.list_unstack(g.moveaxis(axis, 0) if axis else g),
+    _empty_result_partial,
+)
 CONCATENATE = linear(
     lambda g, y, items, *_, axis: rt.list_split(g, rt.list_sizes(items, axis=axis), axis=axis),
-    _unused,
+    _empty_result_partial,
 )

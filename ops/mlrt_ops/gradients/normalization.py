@@ -1,4 +1,4 @@
-"""Gradient rules: normalization."""
+"""VJP rules of softmax and layer normalisation."""
 
 from __future__ import annotations
 
@@ -17,22 +17,23 @@ def _softmax(g: Term, y: Term, x: Term, axis: int) -> Term:
     return y * (g - xp.sum(g * y, axis=[axis], keepdims=True))
 
 
+SOFTMAX = from_partials(_softmax)
+
+
 def layer_norm(
-    at: int, g: Term, y: Term, x: Term, scale: Term, bias: Term, axis: int, epsilon: float
+    position: int, g: Term, y: Term, x: Term, scale: Term, bias: Term, axis: int, epsilon: float
 ) -> Term:
-    if at == 2:
+    """The kernel normalises over `axis` and all later axes. Its statistics are recomputed here."""
+    if position == 2:
         return sum_to(g, bias)
 
     def mean(term: Term) -> Term:
         return xp.mean(term, axis=list(range(axis, 0 if axis < 0 else x.rank)), keepdims=True)
 
     g, centred = widen(g), widen(x) - mean(widen(x))
-    steepness = 1 / xp.sqrt(mean(centred * centred) + epsilon)
-    normal = centred * steepness
-    if at == 1:
-        return sum_to(g * normal, scale)
+    inverse_std = 1 / xp.sqrt(mean(centred * centred) + epsilon)
+    normalized = centred * inverse_std
+    if position == 1:
+        return sum_to(g * normalized, scale)
     g = g * widen(scale)
-    return (g - mean(g) - normal * mean(g * normal)) * steepness
-
-
-SOFTMAX = from_partials(_softmax)
+    return (g - mean(g) - normalized * mean(g * normalized)) * inverse_std

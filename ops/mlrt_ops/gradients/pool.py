@@ -1,4 +1,4 @@
-"""Gradient rules: pool."""
+"""VJP rules of pooling, over sliding windows and over regions of interest."""
 
 from __future__ import annotations
 
@@ -16,65 +16,83 @@ from mlrt_ops.core.gradient_rule import (
 )
 from mlrt_ops.core.types import RuleError
 from mlrt_ops.gradients.array_ops import (
-    indices,
-    scattered,
-    zeros,
+    arange,
+    scatter_add_flat,
+    zeros_like,
 )
 from mlrt_ops.gradients.combinators import from_partials
 
 
 def _max_pool(g: Term, y: Term, x: Term, **window: Any) -> Term:
-    """The first of equal elements takes all."""
-    places = nn.max_pool_indices(x, **window)
-    return scattered(xp.where(places >= 0, g, 0), places, x)
+    """In a tie, the first of the equal elements gets the whole cotangent."""
+    argmax = nn.max_pool_indices(x, **window)  # Negative for a window that is all padding.
+    return scatter_add_flat(xp.where(argmax >= 0, g, 0), argmax, x)
 
 
 def _sum_pool(
-    g: Term, y: Term, x: Term, window: Sequence[int], ceil_mode: bool, **given: Any
+    g: Term, y: Term, x: Term, window: Sequence[int], ceil_mode: bool, **attributes: Any
 ) -> Term:
+    """Sum pooling convolves each plane with ones, so its VJP is a transposed convolution."""
     planes = g.reshape([x.shape[0] * x.shape[1], 1, *y.shape[2:]])
-    ones = g.like(np.ones((1, 1, *window)))
-    return nn.conv_transpose(planes, ones, size=x.shape[2:], **given).reshape(x.shape)
+    ones = g.coerce(np.ones((1, 1, *window)))
+    return nn.conv_transpose(planes, ones, size=x.shape[2:], **attributes).reshape(x.shape)
 
 
 def _average_pool(g: Term, y: Term, x: Term, count_padding: bool, **window: Any) -> Term:
-    ones = xp.full(g.like(1), shape=[1, 1, *x.shape[2:]])
-    filled = nn.average_pool(ones, count_padding=count_padding, **window)
-    seen = nn.sum_pool(ones, **window)
-    return _sum_pool(g * xp.where(seen > 0, filled / xp.maximum(seen, 1), 0), y, x, **window)
+    """Scale the VJP of sum pooling. Pooling ones both ways gives each window's divisor."""
+    ones = xp.full(g.coerce(1), shape=[1, 1, *x.shape[2:]])
+    averages = nn.average_pool(ones, count_padding=count_padding, **window)
+    counts = nn.sum_pool(ones, **window)
+    return _sum_pool(g * xp.where(counts > 0, averages / xp.maximum(counts, 1), 0), y, x, **window)
 
 
 def roi_align(
-    at: int, g: Term, y: Term, x: Term, boxes: Term, images: Term, least: float, **given: Any
+    position: int,
+    g: Term,
+    y: Term,
+    x: Term,
+    boxes: Term,
+    images: Term,
+    least: float,
+    **attributes: Any,
 ) -> SparseCotangent:
-    """Each box is a matrix on either side of its image. Pooling an identity gives that matrix."""
-    if at or given["mode"] != "average":
+    """Average pooling of a box is separable: `rows.T @ image @ columns` for two weight matrices.
+
+    Pooling an identity matrix along one axis yields that axis's weights. `images` has the batch
+    index of each box, and `least` is the minimum length of a box's side.
+    """
+    if position != 0 or attributes["mode"] != "average":
         raise RuleError('it has a gradient only by its images, and only in mode "average"')
 
-    def matrices(axis: int) -> Term:
+    def axis_weights(axis: int) -> Term:
+        """Shaped (box, 1, pixel, bin). `axis` is 0 for the height, and 1 for the width."""
         start, end, size = boxes[:, 1 - axis], boxes[:, 3 - axis], x.shape[2 + axis]
-        steps, nothing = indices(x, size), zeros(start)
-        identity = x.like(xp.equal(steps[:, None], steps))[None, :, :, None]
-        spans = xp.stack(nothing, start, nothing + 1, xp.maximum(end, start + least), axis=1)
-        settings = given | {"size": [given["size"][axis], 1]}
-        return nn.roi_align(identity, spans, zeros(images), **settings)[:, None, :, :, 0]
+        pixels, zeros = arange(x, size), zeros_like(start)
+        identity = x.coerce(xp.equal(pixels[:, None], pixels))[None, :, :, None]
+        spans = xp.stack(zeros, start, zeros + 1, xp.maximum(end, start + least), axis=1)
+        settings = attributes | {"size": [attributes["size"][axis], 1]}
+        return nn.roi_align(identity, spans, zeros_like(images), **settings)[:, None, :, :, 0]
 
-    spread = matrices(0) @ g @ matrices(1).T
-    return SparseCotangent(lambda total: xp.setitem(total, spread, images, key="?", combine="add"))
+    per_box = axis_weights(0) @ g @ axis_weights(1).T
+    return SparseCotangent(lambda total: xp.setitem(total, per_box, images, key="?", combine="add"))
 
 
 def _roi_max_pool(g: Term, y: Term, x: Term, boxes: Term, images: Term, size: Any) -> Term:
-    """Pooling each pixel's rank in its plane tells which one won. An empty bin gives 0."""
-    wide = dtypes.F32 if x.dtype.itemsize < 4 else x.dtype
-    planes = [*x.shape[:2], dims.product(x.shape[2:])]
-    order = xp.argsort(x.reshape(planes))
-    ranks = (xp.argsort(order) + 1).astype(wide).reshape(x.shape)
-    won = nn.roi_max_pool(ranks, boxes.astype(wide), images, size=size).astype(dtypes.I64)
-    image, channel = images[:, None, None, None], indices(x, x.shape[1])[:, None, None]
-    places = xp.getitem(order, image, channel, won - 1, key="?, ?, ?")
-    nothing, kept = xp.full(g.like(0), shape=planes), xp.where(won > 0, g, 0)
-    found = xp.setitem(nothing, kept, image, channel, places, key="?, ?, ?", combine="add")
-    return found.reshape(x.shape)
+    """Find each bin's largest pixel, by pooling the pixels' sorted ranks within their plane.
+
+    Ranks start at 1, because an empty bin gives 0.
+    """
+    rank_dtype = dtypes.F32 if x.dtype.itemsize < 4 else x.dtype
+    flat_shape = [*x.shape[:2], dims.product(x.shape[2:])]
+    order = xp.argsort(x.reshape(flat_shape))
+    ranks = (xp.argsort(order) + 1).astype(rank_dtype).reshape(x.shape)
+    top_ranks = nn.roi_max_pool(ranks, boxes.astype(rank_dtype), images, size=size)
+    top_ranks = top_ranks.astype(dtypes.I64)
+    image, channel = images[:, None, None, None], arange(x, x.shape[1])[:, None, None]
+    argmax = xp.getitem(order, image, channel, top_ranks - 1, key="?, ?, ?")
+    zeros, g = xp.full(g.coerce(0), shape=flat_shape), xp.where(top_ranks > 0, g, 0)
+    total = xp.setitem(zeros, g, image, channel, argmax, key="?, ?, ?", combine="add")
+    return total.reshape(x.shape)
 
 
 MAX_POOL = from_partials(_max_pool)

@@ -1,91 +1,118 @@
-"""Gradient rules: sampling."""
+"""VJP rules of grid sampling and `np.interp`.
+
+Each rule restates its kernel as gathers and arithmetic, and has that differentiated.
+"""
 
 from __future__ import annotations
 
 import functools
 import itertools
 import operator
+from collections.abc import Callable
 from typing import Any
 
 from mlrt_ops.core import dtypes
 from mlrt_ops.core.gradient_rule import (
-    SparseCotangent,
+    CompositeVJP,
     Term,
+    VJPRule,
     xp,
 )
 from mlrt_ops.gradients.array_ops import (
-    indices,
-    zeros,
+    arange,
+    widen,
+    zeros_like,
 )
 
-_FAR = 2.0**31
+# As in the kernel, coordinates are clamped to this, which is beyond any image and fits an int64.
+_MAX_COORDINATE = 2.0**31
 
 
-def _reflected(at: Term, size: Term, align_corners: bool) -> Term:
+def _reflect(coordinate: Term, size: Term, align_corners: bool) -> Term:
+    """Mirror a coordinate at the image's borders until it lies inside."""
     low, span = (0.0, size - 1) if align_corners else (-0.5, size)
     return xp.where(
-        span > 0, low + span - xp.absolute((at - low) % xp.maximum(2 * span, 1) - span), 0
+        span > 0, low + span - xp.absolute((coordinate - low) % xp.maximum(2 * span, 1) - span), 0
     )
 
 
-def _neighbours(
-    at: Term, size: Term, mode: str, padding: str, align_corners: bool
-) -> list[tuple[Term, Term]]:
-    """The index and the weight of each tap along one axis, as `nn.sample` has them."""
-    at = xp.where(xp.isnan(at), -_FAR, xp.clip(at, -_FAR, _FAR))
-    if padding == "reflection" and mode == "linear":
-        at = _reflected(at, size, align_corners)
-    floor = xp.floor(at)
-    part = at - floor
+def _interpolation_taps(coordinate: Term, mode: str) -> list[tuple[Term, Term]]:
+    """The position and the weight of each pixel that contributes, ignoring the image's borders."""
+    floor = xp.floor(coordinate)
+    fraction = coordinate - floor
     if mode == "nearest":
-        taps = [(xp.rint(at), zeros(at) + 1)]
-    elif mode == "linear":
-        taps = [(floor, 1 - part), (floor + 1, part)]
-    else:
-        near = [(1.25 * d - 2.25) * d * d + 1 for d in (part, 1 - part)]
-        far = [(((d - 5) * d + 8) * d - 4) * -0.75 for d in (part + 1, 2 - part)]
-        taps = [(floor - 1, far[0]), (floor, near[0]), (floor + 1, near[1]), (floor + 2, far[1])]
-    result = []
-    for place, weight in taps:
+        return [(xp.rint(coordinate), zeros_like(coordinate) + 1)]
+    if mode == "linear":
+        return [(floor, 1 - fraction), (floor + 1, fraction)]
+    # Cubic convolution with a coefficient of -0.75, at a distance `d` below 1 and above 1.
+    near = [(1.25 * d - 2.25) * d * d + 1 for d in (fraction, 1 - fraction)]
+    far = [(((d - 5) * d + 8) * d - 4) * -0.75 for d in (fraction + 1, 2 - fraction)]
+    return [(floor - 1, far[0]), (floor, near[0]), (floor + 1, near[1]), (floor + 2, far[1])]
+
+
+def _axis_taps(
+    coordinate: Term, size: Term, mode: str, padding: str, align_corners: bool
+) -> list[tuple[Term, Term]]:
+    """The in-bounds index and the weight of each tap along one axis, as `nn.sample` has them."""
+    coordinate = xp.where(
+        xp.isnan(coordinate),
+        -_MAX_COORDINATE,
+        xp.clip(coordinate, -_MAX_COORDINATE, _MAX_COORDINATE),
+    )
+    if padding == "reflection" and mode == "linear":
+        coordinate = _reflect(coordinate, size, align_corners)
+    taps = []
+    for index, weight in _interpolation_taps(coordinate, mode):
         if padding == "reflection" and mode != "linear":
-            place = _reflected(place, size, align_corners)
-        inside = xp.clip(place, 0, size - 1)
-        weight = xp.where(xp.equal(place, inside), weight, 0) if padding == "zeros" else weight
-        result.append((inside.astype(dtypes.I64), weight))
-    return result
+            index = _reflect(index, size, align_corners)
+        clamped = xp.clip(index, 0, size - 1)
+        if padding == "zeros":
+            weight = xp.where(xp.equal(index, clamped), weight, 0)
+        taps.append((clamped.astype(dtypes.I64), weight))
+    return taps
 
 
-def sample(
-    at: int, g: Term, y: Term, *operands: Term, **given: Any
-) -> Term | SparseCotangent | None:
-    def sampled(own: Term) -> Term:
-        x, points = (operands[0], own) if at else (own, operands[1])
-        points = points.astype(dtypes.F32) if points.dtype.itemsize < 4 else points
-        images = indices(x, x.shape[0]).reshape([-1, *[1] * (points.rank - 2)])
-        axes = [
-            _neighbours(points[..., axis], points.like(x.length(axis + 2)), **given)
-            for axis in range(x.rank - 2)
-        ]
-        terms = []
-        for corner in itertools.product(*axes):
-            places, weights = zip(*corner, strict=True)
-            pixels = xp.getitem(x, images, *places, key="?, :" + ", ?" * len(places))
-            terms.append(pixels * functools.reduce(operator.mul, weights)[..., None])
-        total: Term = functools.reduce(operator.add, terms)
-        return total.moveaxis(-1, 1)
-
-    return g.emitter.pull(sampled, operands[at], g)
+def _sample_by_gathering(x: Term, points: Term, **attributes: Any) -> Term:
+    """Compute `nn.sample` as a weighted sum over all combinations of the axes' taps."""
+    points = widen(points)
+    images = arange(x, x.shape[0]).reshape([-1, *[1] * (points.rank - 2)])
+    taps_by_axis = [
+        _axis_taps(points[..., axis], points.coerce(x.length(axis + 2)), **attributes)
+        for axis in range(x.rank - 2)
+    ]
+    contributions = []
+    for corner in itertools.product(*taps_by_axis):
+        indices, weights = zip(*corner, strict=True)
+        pixels = xp.getitem(x, images, *indices, key="?, :" + ", ?" * len(indices))
+        contributions.append(pixels * functools.reduce(operator.mul, weights)[..., None])
+    total: Term = functools.reduce(operator.add, contributions)
+    return total.moveaxis(-1, 1)
 
 
-def interp(at: int, g: Term, y: Term, *operands: Term) -> Any:
-    def interpolated(own: Term) -> Term:
-        x, points, values = (own if n == at else other for n, other in enumerate(operands))
-        x, points = x.astype(dtypes.F64), points.astype(dtypes.F64)
-        found = xp.searchsorted(points, x, side="right")
-        low, high = xp.maximum(found - 1, 0), xp.minimum(found, points.length(0) - 1)
-        start, between = xp.take(points, low), high > low
-        width = xp.where(between, xp.take(points, high) - start, 1)
-        part = xp.where(between, x - start, 0) / width
-        return xp.take(values, low) * (1 - part) + xp.take(values, high) * part
+def _interp_by_gathering(x: Term, knots: Term, values: Term) -> Term:
+    """Compute `np.interp` as a blend of the values at the knots on either side."""
+    x, knots = x.astype(dtypes.F64), knots.astype(dtypes.F64)
+    above = xp.searchsorted(knots, x, side="right")
+    low, high = xp.maximum(above - 1, 0), xp.minimum(above, knots.length(0) - 1)
+    start, is_inside = xp.take(knots, low), high > low
+    width = xp.where(is_inside, xp.take(knots, high) - start, 1)
+    fraction = xp.where(is_inside, x - start, 0) / width
+    return xp.take(values, low) * (1 - fraction) + xp.take(values, high) * fraction
 
-    return g.emitter.pull(interpolated, operands[at], g)
+
+def _differentiate_through(equivalent: Callable[..., Term]) -> VJPRule:
+    """The rule that differentiates `equivalent(*operands, **attributes)` in the kernel's place."""
+
+    def rule(position: int, g: Term, y: Term, *operands: Term, **attributes: Any) -> CompositeVJP:
+        def of_operand(operand: Term) -> Term:
+            return equivalent(
+                *operands[:position], operand, *operands[position + 1 :], **attributes
+            )
+
+        return CompositeVJP(of_operand, operands[position], g)
+
+    return rule
+
+
+sample = _differentiate_through(_sample_by_gathering)
+interp = _differentiate_through(_interp_by_gathering)

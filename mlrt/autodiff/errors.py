@@ -1,0 +1,39 @@
+"""The errors for ops that cannot be differentiated."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from mlrt.autodiff.nodes import Node, WrittenState
+from mlrt.errors import TraceError, printable
+from mlrt.ir import control
+from mlrt.ir.cells import Cell
+from mlrt.ir.graph import Op
+from mlrt_ops.core import types
+
+NO_CUSTOM_RULE = "none is defined; give it one with @mlrt.kernel(..., gradient=...)"
+
+
+def no_gradient_error(op: Op, reason: str) -> TraceError:
+    return TraceError(
+        printable(
+            f"{op.location}: {op.name} has no gradient: {reason}\n"
+            "To treat its result as a constant, pass that through mlrt.stop_gradient."
+        )
+    )
+
+
+def check_no_flow_through_state(op: Op, active_inputs: Iterable[Node]) -> None:
+    """Raise if the result of `op` depends on a source through a variable or a queue.
+
+    `op` is a control op other than a call or a loop.
+    """
+    locations = [node.location for node in active_inputs if isinstance(node, WrittenState)]
+    if op.definition is control.UPDATE_VARIABLE:
+        locations.append(op.attributes["variable"])
+    if locations:
+        location = locations[0]
+        name = str(location) if isinstance(location, Cell) else f"queue {types.quote(location)}"
+        raise no_gradient_error(
+            op, f"{name} has been written to, and gradients do not flow through state"
+        )
