@@ -16,7 +16,7 @@ import attrs
 from mlrt.errors import ProgramError
 from mlrt.frontends.tflite.context import ImportContext, Scope, ValueOrResource
 from mlrt.frontends.tflite.input_types import unranked_inputs_are_scalars
-from mlrt.frontends.tflite.schema import Model, SignatureDef
+from mlrt.frontends.tflite.schema import Model, SignatureDef, Subgraph
 from mlrt.frontends.tflite.subgraphs import translate_subgraph
 from mlrt.frontends.tflite.tensors import declared_type
 from mlrt.ir import control
@@ -37,12 +37,8 @@ def list_entry_points(model: Model) -> Sequence[SignatureDef]:
         if count > 1:
             raise RuleError(f"it has {count} signatures named {key!r}")
     first = model.subgraphs[0]
-    inputs, outputs = (
-        list(
-            zip(_unique_names((first.tensors[i].name for i in indices), role), indices, strict=True)
-        )
-        for indices, role in ((first.inputs, "input"), (first.outputs, "output"))
-    )
+    inputs = _named_ports(first, first.inputs, "input")
+    outputs = _named_ports(first, first.outputs, "output")
     main = [] if ENTRY in key_counts else [SignatureDef(ENTRY, 0, inputs, outputs)]
     return [*main, *(signature for signature in model.signatures if signature.key)]
 
@@ -66,11 +62,15 @@ def export_subgraph(
         define(scalar_types)
     except ProgramError:
         return define(unranked_types)
-    if not unranked_inputs_are_scalars(
-        context.model.subgraphs[entries[0].subgraph], unranked_types
-    ):
+    subgraph = context.model.subgraphs[entries[0].subgraph]
+    if not unranked_inputs_are_scalars(subgraph, unranked_types):
         with contextlib.suppress(ProgramError):  # Some operator accepts only a scalar.
             define(unranked_types, "#1")
+
+
+def _named_ports(graph: Subgraph, indices: Sequence[int], default: str) -> list[tuple[str, int]]:
+    names = _unique_names((graph.tensors[index].name for index in indices), default)
+    return list(zip(names, indices, strict=True))
 
 
 def _unique_names(names: Iterable[str], default: str) -> list[str]:
@@ -96,6 +96,7 @@ class _Exporter:
         """`types` has the input types by tensor index. `suffix` is added to function names."""
         self._context, self._index, self._types, self._suffix = context, index, types, suffix
         self._subgraph = subgraph = context.model.subgraphs[index]
+        # The indices of the variable tensors.
         self._states = [
             number
             for number, tensor in enumerate(subgraph.tensors)
@@ -140,7 +141,9 @@ class _Exporter:
         if entry.key in module.functions:
             raise RuleError(f"two of its functions would be named {entry.key!r}")
         self._context.charge(len(self._subgraph.inputs) // _INPUTS_PER_OPERATOR + len(self._states))
-        builder = module.start(entry.key, [self._port(*x) for x in entry.inputs], location, True)
+        builder = module.start(
+            entry.key, [self._port(*x) for x in entry.inputs], location, exported=True
+        )
         values: dict[int, ValueOrResource] = {
             index: value for (_, index), value in zip(entry.inputs, builder.params, strict=True)
         }

@@ -134,9 +134,8 @@ class ModuleBuilder:
         region = attrs.evolve(region, returns=[*next_values, *captured, next_condition])
         attributes = {"body": self._outline(emitter, "body", region, captured)}
         operands = [condition, *carried, *captured]
-        return emitter.builder.emit(control.WHILE, operands, attributes, emitter.location)[
-            : len(carried)
-        ]
+        results = emitter.builder.emit(control.WHILE, operands, attributes, emitter.location)
+        return results[: len(carried)]
 
     def _record(self, emitter: Emitter, params: Sequence[Type], body: LoopBody) -> _Region:
         """Run `body` on new values of types `params`, and take out the ops that it emits."""
@@ -159,13 +158,14 @@ class ModuleBuilder:
         params = [*region.params, *captured]
         ports = [Port(f"arg{i}", types.anonymous(value.type)) for i, value in enumerate(params)]
         # No signature's key has a slash, so no exported function can have this name.
-        builder = self.start(f"{role}/{next(self._next_id)}", ports, emitter.location, False)
+        builder = self.start(
+            f"{role}/{next(self._next_id)}", ports, emitter.location, exported=False
+        )
         copies = dict(zip(params, builder.params, strict=True))
 
         def copy_op(op: Op) -> None:
-            copies.update(
-                zip(op.results, builder.copy(op, [*map(copy_of, op.operands)]), strict=True)
-            )
+            results = builder.copy(op, [*map(copy_of, op.operands)])
+            copies.update(zip(op.results, results, strict=True))
 
         def copy_of(value: Value) -> Value:
             if value not in copies:  # It derives from constants, so it is recomputed here.

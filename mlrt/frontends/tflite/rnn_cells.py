@@ -262,12 +262,9 @@ class IntegerLstm:
     def step(self, projected: Value, states: Sequence[Value]) -> list[Value]:
         node, lstm, cell_scale = self._node, self._lstm, 2.0**-self._cell_bits
         cell = node.cast(states[1], I32)
-        total = self._saturating_sum(
-            projected,
-            self._gate_inputs(
-                Operand(states[0], self._output_quantization), lstm.recurrent_weights, None
-            ),
-        )
+        previous = Operand(states[0], self._output_quantization)
+        recurrent = self._gate_inputs(previous, lstm.recurrent_weights, None)
+        total = self._saturating_sum(projected, recurrent)
 
         def gate_value(gate: int) -> Value:
             x = lstm.slice_gate(total, gate)
@@ -290,30 +287,21 @@ class IntegerLstm:
         cell = self._saturating_sum(retained, added)
         cell = self._clip(cell, lstm.option("cell_clip") / cell_scale, _Q15_ONE - 1)
         cell_tanh = self._look_up(lstm_tables.tanh(self._cell_bits), cell)
-        steps = self._multiply_and_rescale(
-            gate_value(_OUTPUT_GATE),
-            cell_tanh,
-            float(1 / self._hidden_quantization.scale) / _Q15_ONE**2,
-        )
+        ratio = float(1 / self._hidden_quantization.scale) / _Q15_ONE**2
+        steps = self._multiply_and_rescale(gate_value(_OUTPUT_GATE), cell_tanh, ratio)
         output = saturate(node, steps, I8, self._hidden_quantization.zero_point)
         if lstm.projection:
-            total = dense(
-                node,
-                Operand(output, self._hidden_quantization),
-                lstm.projection,
-                lstm.projection_bias,
-            )
-            ratio = (
-                lstm.projection.quantization.scale
-                * self._hidden_quantization.scale
-                / self._output_quantization.scale
-            )
-            steps = rescale(node, total, float(ratio))
-            output = saturate(node, steps, I8, self._output_quantization.zero_point)
-            output = self._clip(
-                output, float(lstm.option("proj_clip") / node.quantization.scale), 127
-            )
+            output = self._project_output(output, lstm.projection)
         return [output, node.cast(cell, I16)]
+
+    def _project_output(self, hidden: Value, weights: Operand) -> Value:
+        """Apply the projection layer to the hidden state, and requantize to the output."""
+        node, source, target = self._node, self._hidden_quantization, self._output_quantization
+        total = dense(node, Operand(hidden, source), weights, self._lstm.projection_bias)
+        ratio = weights.quantization.scale * source.scale / target.scale
+        output = saturate(node, rescale(node, total, float(ratio)), I8, target.zero_point)
+        limit = float(self._lstm.option("proj_clip") / node.quantization.scale)
+        return self._clip(output, limit, 127)
 
     def _clip(self, x: Value, steps: float, max_steps: int) -> Value:
         """Clip `x` to plus or minus `min(steps, max_steps)`. A limit of 0 means no clipping."""
