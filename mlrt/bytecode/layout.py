@@ -1,4 +1,8 @@
-"""The constants of the `.mlrt` file, which the writer and the reader share."""
+"""The constants of the `.mlrt` file format, which the writer and the reader share.
+
+A file is a header, then a section of *words* (signed 64-bit integers) that encodes the tables and
+the functions, then a data section with the bytes of strings and constants.
+"""
 
 from __future__ import annotations
 
@@ -8,13 +12,16 @@ import zlib
 from collections.abc import Iterable
 from typing import Any
 
-MAGIC = b"\x89MLRT\r\n\x1a"  # As PNG's: a transfer in text mode breaks it visibly.
+MAGIC = b"\x89MLRT\r\n\x1a"  # Like PNG's, it is visibly corrupted by a text-mode transfer.
 VERSION = 1
-ALIGNMENT = 64
-# Magic, version, checksum, the file's size, the number of words, where the data starts.
+ALIGNMENT = 64  # Of the data section and of each constant: a cache line, and enough for SIMD.
+WORD_BYTES = 8
+# Magic, version, checksum, file size, number of words, offset of the data section.
 HEADER = struct.Struct("<8sIIQQQ24x")
 CHECKED_FROM = 16  # The checksum covers every byte from here on.
-ANONYMOUS = -1  # A dimension: its size, or this, or `ANONYMOUS - 1 - string` for a name.
+# A dimension is encoded as its size, as ANONYMOUS_DIM if it is unknown and has no name, or as
+# `ANONYMOUS_DIM - 1 - i` if its name is string `i`.
+ANONYMOUS_DIM = -1
 
 
 class TypeTag(enum.IntEnum):
@@ -43,12 +50,13 @@ class FunctionFlag(enum.IntFlag):
     STREAM = 2
 
 
-def aligned(offset: int) -> int:
+def align_up(offset: int) -> int:
     return offset + -offset % ALIGNMENT
 
 
 def checksum(parts: Iterable[Any]) -> int:
-    result = 0
+    """The CRC-32 of the concatenated buffers."""
+    crc = 0
     for part in parts:
-        result = zlib.crc32(part, result)
-    return result
+        crc = zlib.crc32(part, crc)
+    return crc

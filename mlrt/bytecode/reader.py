@@ -1,4 +1,7 @@
-"""Decodes a `.mlrt` file, trusting nothing in it."""
+"""Decodes a `.mlrt` file into a verified module.
+
+Nothing in the file is trusted: every word is range-checked, and every op is type-checked again.
+"""
 
 from __future__ import annotations
 
@@ -31,63 +34,69 @@ from mlrt_ops.kernels.shapes import CONST
 
 Item = TypeVar("Item")
 
+_MAX_LINE_OR_COLUMN = 10**9  # Exclusive. The text format allows nine digits.
+
 
 @attrs.frozen
-class _Instruction:
+class _DecodedInstruction:
     name: str
-    marks: Op  # Holds the location, cost, group and origin.
+    metadata: Op  # A dummy op that carries the location, cost, fusion group and origin.
     operands: list[tuple[int, int]]  # Register and last-use flag.
     results: list[tuple[int, Type, str]]  # Register, type and name.
     attributes: dict[str, Any]
 
 
 @attrs.frozen
-class _Function:
+class _DecodedFunction:
     signature: Signature
-    instructions: list[_Instruction]
-    returns: list[int]
+    instructions: list[_DecodedInstruction]
+    returns: list[int]  # Registers.
     return_location: Location
 
 
 def read(path: Path, mmap: bool = False, placeholders: bool = False) -> Module:
-    whole = files.read_aligned(path, mmap)
+    """Load the file at `path`. With `mmap`, constants are views of the mapped file."""
+    contents = files.read_aligned(path, mmap)
     try:
-        module = decode(whole, {}, placeholders)
+        module = decode(contents, {}, placeholders)
     except ProgramError as error:
         raise ProgramError(f"{printable(str(path))}: {error}") from None
     if mmap:
-        mapped_pages.release(
-            np.frombuffer(whole, np.uint8)
-        )  # The checksum read even what no call will.
+        # The checksum touched every page, including those that no call will need.
+        mapped_pages.release(np.frombuffer(contents, np.uint8))
     return module
 
 
-def decode(whole: memoryview, kernels: Mapping[str, Kernel], placeholders: bool = False) -> Module:
-    """`kernels` come before the registered ones. Constants are views of `whole`.
+def decode(
+    contents: memoryview, kernels: Mapping[str, Kernel], placeholders: bool = False
+) -> Module:
+    """Decode a file's bytes. Constants are views of `contents`.
 
-    With `placeholders`, a user's kernel need not be registered, and the module cannot be run.
+    `kernels` take precedence over registered kernels of the same name. With `placeholders`, a
+    user's kernel need not be registered, but the module cannot be run.
     """
     try:
-        decoded = _Decoder(*_sections(whole)).functions()
+        decoded = _Decoder(*_split_sections(contents)).functions()
     except ValueError as error:
         raise ProgramError(abridge(printable(str(error)))) from None
     signatures = {function.signature.name: function.signature for function in decoded}
     if len(signatures) < len(decoded):
         raise ProgramError("two functions have the same name")
     module = Module(
-        {f.signature.name: _build(f, signatures, kernels, placeholders) for f in decoded}
+        {f.signature.name: _build_function(f, signatures, kernels, placeholders) for f in decoded}
     )
     verify(module)
     return module
 
 
-def _sections(whole: memoryview) -> tuple[list[int], memoryview]:
-    header = bytes(whole[: layout.HEADER.size])
+def _split_sections(contents: memoryview) -> tuple[list[int], memoryview]:
+    """Check the header and the checksum, and return the words and the data section."""
+    header = bytes(contents[: layout.HEADER.size])
     if not layout.MAGIC.startswith(header[: len(layout.MAGIC)]):
         raise ValueError("not a .mlrt file, or a damaged one: its magic number is wrong")
     if len(header) < layout.HEADER.size:
         raise ValueError(f"the file is truncated: it has only {len(header)} bytes")
-    _, version, checksum, size, count, start = layout.HEADER.unpack(header)
+    _, version, checksum, size, word_count, data_start = layout.HEADER.unpack(header)
     if version > layout.VERSION:
         raise ValueError(
             f"its format version is {version}, newer than this mlrt reads ({layout.VERSION}): "
@@ -95,43 +104,57 @@ def _sections(whole: memoryview) -> tuple[list[int], memoryview]:
         )
     if version < 1:
         raise ValueError("the file is damaged: there is no format version 0")
-    if size != len(whole):
-        problem = "truncated" if size > len(whole) else "damaged"
+    if size != len(contents):
+        problem = "truncated" if size > len(contents) else "damaged"
         raise ValueError(
-            f"the file is {problem}: it has {len(whole)} bytes, but should have {size}"
+            f"the file is {problem}: it has {len(contents)} bytes, but should have {size}"
         )
-    if checksum != layout.checksum([whole[layout.CHECKED_FROM :]]):
+    if checksum != layout.checksum([contents[layout.CHECKED_FROM :]]):
         raise ValueError("the file is damaged: its checksum does not match")
-    if start % layout.ALIGNMENT or not layout.HEADER.size + 8 * count <= start <= size:
+    if (
+        data_start % layout.ALIGNMENT
+        or not layout.HEADER.size + layout.WORD_BYTES * word_count <= data_start <= size
+    ):
         raise ValueError("the file is malformed: its sections overlap or are misaligned")
-    return np.frombuffer(whole, "<i8", count, layout.HEADER.size).tolist(), whole[start:]
+    return np.frombuffer(contents, "<i8", word_count, layout.HEADER.size).tolist(), contents[
+        data_start:
+    ]
 
 
 class _Decoder:
+    """Reads the words in order. The constructor reads the four tables, and `functions` the rest.
+
+    A `_read_*_entry` method decodes an entry of a table. `_string` and `_type` read an index into
+    one.
+    """
+
     def __init__(self, words: list[int], data: memoryview) -> None:
         self._words, self._data = words, data
-        self._at = 0
-        self._unclaimed = len(data)  # Overlapping entries could make a small file decode hugely.
-        self._strings = self._list(self._new_string)
-        self._types: list[Type] = []
-        self._list(lambda: self._types.append(self._new_type()))
-        self._constants = self._list(self._new_constant)
-        self._variables = self._list(self._new_variable)
+        self._position = 0
+        # The entries' lengths may not add up to more than the data section. Otherwise, overlapping
+        # entries could make a small file decode to a huge module.
+        self._unclaimed_bytes = len(data)
+        self._strings = self._list(self._read_string_entry)
+        self._types: list[Type] = []  # Filled one at a time, since a type may use earlier ones.
+        self._list(lambda: self._types.append(self._read_type_entry()))
+        self._constants = self._list(self._read_constant_entry)
+        self._variables = self._list(self._read_variable_entry)
 
-    def functions(self) -> list[_Function]:
+    def functions(self) -> list[_DecodedFunction]:
         functions = self._list(self._function)
-        if self._at != len(self._words):
+        if self._position != len(self._words):
             raise self._malformed("words are left over")
         return functions
 
     def _malformed(self, problem: str) -> ValueError:
-        return ValueError(f"the file is malformed at word {self._at - 1}: {problem}")
+        return ValueError(f"the file is malformed at word {self._position - 1}: {problem}")
 
     def _word(self, what: str = "a number", low: int = 0, high: int = 2**63) -> int:
-        self._at += 1
-        if self._at > len(self._words):
+        """Read one word, which must be in `range(low, high)`. `what` names it in the error."""
+        self._position += 1
+        if self._position > len(self._words):
             raise self._malformed("it ends too soon")
-        word = self._words[self._at - 1]
+        word = self._words[self._position - 1]
         if not low <= word < high:
             raise self._malformed(f"{word} is out of range for {what}")
         return word
@@ -139,17 +162,21 @@ class _Decoder:
     def _signed(self) -> int:
         return self._word(low=-(2**63))
 
-    def _list(self, item: Callable[[], Item]) -> list[Item]:
-        return [item() for _ in range(self._word("a count", 0, len(self._words) - self._at))]
+    def _list(self, read_item: Callable[[], Item]) -> list[Item]:
+        """Read a count, and then that many items."""
+        return [
+            read_item() for _ in range(self._word("a count", 0, len(self._words) - self._position))
+        ]
 
-    def _entry(self, table: Sequence[Item], what: str) -> Item:
+    def _table_entry(self, table: Sequence[Item], what: str) -> Item:
+        """Read an index, and return that entry of `table`."""
         return table[self._word(what, 0, len(table))]
 
     def _string(self) -> str:
-        return self._entry(self._strings, "a string")
+        return self._table_entry(self._strings, "a string")
 
     def _type(self) -> Type:
-        return self._entry(self._types, "a type")
+        return self._table_entry(self._types, "a type")
 
     def _dtype(self) -> DType:
         name = self._string()
@@ -158,29 +185,30 @@ class _Decoder:
         return dtypes.BY_NAME[name]
 
     def _bytes(self, alignment: int) -> memoryview:
+        """Read an offset and a length, and return those bytes of the data section."""
         offset = self._word("an offset", 0, len(self._data) + 1)
-        length = self._word("a length", 0, min(self._unclaimed, len(self._data) - offset) + 1)
+        length = self._word("a length", 0, min(self._unclaimed_bytes, len(self._data) - offset) + 1)
         if offset % alignment:
             raise self._malformed("a constant is misaligned")
-        self._unclaimed -= length
+        self._unclaimed_bytes -= length
         return self._data[offset : offset + length]
 
-    def _new_string(self) -> str:
+    def _read_string_entry(self) -> str:
         try:
             return str(self._bytes(1), "utf-8")
         except UnicodeDecodeError:
             raise self._malformed("a string is not UTF-8") from None
 
     def _dimension(self) -> Dim:
-        word = self._word("a dimension", layout.ANONYMOUS - len(self._strings))
-        if word >= layout.ANONYMOUS:
-            return UNKNOWN if word == layout.ANONYMOUS else word
-        dim = dims.symbol(self._strings[layout.ANONYMOUS - 1 - word])
+        word = self._word("a dimension", layout.ANONYMOUS_DIM - len(self._strings))
+        if word >= layout.ANONYMOUS_DIM:
+            return UNKNOWN if word == layout.ANONYMOUS_DIM else word
+        dim = dims.symbol(self._strings[layout.ANONYMOUS_DIM - 1 - word])
         if not dims.public_name(dim):
             raise self._malformed("a dimension's name is empty or starts with ?")
         return dim
 
-    def _new_type(self) -> Type:
+    def _read_type_entry(self) -> Type:
         match self._word("a type's tag", 0, len(TypeTag)):
             case TypeTag.TENSOR:
                 return TensorType(self._dtype(), tuple(self._list(self._dimension)))
@@ -196,33 +224,38 @@ class _Decoder:
                 return types.NAMED_TYPES[name]
         raise self._malformed("unknown type")
 
-    def _new_constant(self) -> Array:
+    def _read_constant_entry(self) -> Array:
         type, data = self._type(), self._bytes(layout.ALIGNMENT)
         if not isinstance(type, TensorType) or dims.static_size(type.shape) is None:
             raise self._malformed(f"a constant cannot be a {type}")
         shape: Any = type.shape
-        strings = type.dtype == dtypes.STRING
-        width = 8 if strings else type.dtype.itemsize
+        is_string = type.dtype == dtypes.STRING
+        width = layout.WORD_BYTES if is_string else type.dtype.itemsize
         if len(data) not in (width, width * math.prod(shape)):
             raise self._malformed(f"{len(data)} bytes do not make a {type}")
-        flat = np.frombuffer(data, "<u8" if strings else type.dtype)
-        if strings:
+        flat = np.frombuffer(data, "<u8" if is_string else type.dtype)
+        if is_string:
             if flat.max(initial=0) >= len(self._strings):
                 raise self._malformed("a constant names a string that is not there")
             flat = np.array([self._strings[index] for index in flat], object)
             flat.flags.writeable = False
-        whole = flat.size == math.prod(shape)
-        return flat.reshape(shape) if whole else np.broadcast_to(flat.reshape(()), shape)
+        has_all_elements = flat.size == math.prod(shape)
+        return flat.reshape(shape) if has_all_elements else np.broadcast_to(flat.reshape(()), shape)
 
-    def _new_variable(self) -> Cell:
-        name, type, value = self._string(), self._type(), self._entry(self._constants, "a constant")
+    def _read_variable_entry(self) -> Cell:
+        name, type, value = (
+            self._string(),
+            self._type(),
+            self._table_entry(self._constants, "a constant"),
+        )
         try:
             return Cell(name, type, value)
         except types.RuleError as error:
             raise self._malformed(str(error)) from None
 
-    def _attribute(self, tags: int = len(AttributeTag)) -> Any:
-        match self._word("an attribute's tag", 0, tags):
+    def _attribute(self, tag_limit: int = len(AttributeTag)) -> Any:
+        """Read an attribute's value. Only tags below `tag_limit` are allowed."""
+        match self._word("an attribute's tag", 0, tag_limit):
             case AttributeTag.INT:
                 return self._signed()
             case AttributeTag.FLOAT:
@@ -236,81 +269,83 @@ class _Decoder:
             case AttributeTag.TYPE:
                 return self._type()
             case AttributeTag.CONSTANT:
-                return self._entry(self._constants, "a constant")
+                return self._table_entry(self._constants, "a constant")
             case AttributeTag.FUNCTION:
                 return FunctionRef(self._string())
             case AttributeTag.VARIABLE:
-                return self._entry(self._variables, "a variable")
-        return self._list(lambda: self._attribute(tags=AttributeTag.LIST))  # Lists don't nest.
+                return self._table_entry(self._variables, "a variable")
+        # The tag is LIST. Lists do not nest.
+        return self._list(lambda: self._attribute(tag_limit=AttributeTag.LIST))
 
     def _location(self) -> Location:
         return Location(
             self._string(),
-            self._word("a line", 0, 10**9),
-            self._word("a column", 0, 10**9),
+            self._word("a line", 0, _MAX_LINE_OR_COLUMN),
+            self._word("a column", 0, _MAX_LINE_OR_COLUMN),
             self._string(),
         )
 
     def _ports(self) -> tuple[Port, ...]:
         return tuple(self._list(lambda: Port(self._string(), self._type())))
 
-    def _function(self) -> _Function:
+    def _function(self) -> _DecodedFunction:
         name, flags, threshold = self._string(), self._word("flags", 0, 4), self._word()
-        location, registers = self._location(), self._word()
+        location, register_count = self._location(), self._word()
         params, results = self._ports(), self._ports()
         exported, is_stream = (bool(flags & flag) for flag in FunctionFlag)
         signature = Signature(
             name, params, results, location, exported, threshold or None, is_stream
         )
-        if registers < len(params):
+        if register_count < len(params):
             raise self._malformed(f"@{name} has more parameters than registers")
-        instructions = self._list(lambda: self._instruction(registers))
-        returns = [self._word("a register", 0, registers) for _ in results]
-        return _Function(signature, instructions, returns, self._location())
+        instructions = self._list(lambda: self._instruction(register_count))
+        returns = [self._word("a register", 0, register_count) for _ in results]
+        return _DecodedFunction(signature, instructions, returns, self._location())
 
-    def _instruction(self, registers: int) -> _Instruction:
-        name, cost, fixed = self._string(), self._word("a cost"), bool(self._word("a flag", 0, 2))
+    def _instruction(self, register_count: int) -> _DecodedInstruction:
+        def read_operand() -> tuple[int, int]:
+            return self._word("a register", 0, register_count), self._word("a flag", 0, 2)
+
+        def read_result() -> tuple[int, Type, str]:
+            return self._word("a register", 0, register_count), self._type(), self._string()
+
+        name, cost = self._string(), self._word("a cost")
+        fixed_cost = bool(self._word("a flag", 0, 2))
         group, origin = self._word(), self._word()
-        marks = Op(CONST, (), {}, self._location(), (), cost, fixed, group, origin)
-        return _Instruction(
-            name,
-            marks,
-            self._list(
-                lambda: (self._word("a register", 0, registers), self._word("a flag", 0, 2))
-            ),
-            self._list(
-                lambda: (self._word("a register", 0, registers), self._type(), self._string())
-            ),
-            dict(self._list(lambda: (self._string(), self._attribute()))),
-        )
+        metadata = Op(CONST, (), {}, self._location(), (), cost, fixed_cost, group, origin)
+        operands, results = self._list(read_operand), self._list(read_result)
+        attributes = dict(self._list(lambda: (self._string(), self._attribute())))
+        return _DecodedInstruction(name, metadata, operands, results, attributes)
 
 
-def _build(
-    function: _Function,
+def _build_function(
+    function: _DecodedFunction,
     signatures: Mapping[str, Signature],
     kernels: Mapping[str, Kernel],
     placeholders: bool,
 ) -> Function:
-    """Back from registers to values, which checks every instruction's types again."""
+    """Convert registers back to SSA values. The builder checks each instruction's types."""
     builder = Builder(function.signature, signatures)
-    held = dict(enumerate(builder.params))
+    registers = dict(enumerate(builder.params))
 
-    def read(register: int, last_use: int, location: Location) -> Value:
-        if register not in held:
+    def read_register(register: int, last_use: int, location: Location) -> Value:
+        if register not in registers:
             raise location.error(f"register {register} is read while it holds nothing")
-        return held.pop(register) if last_use else held[register]
+        return registers.pop(register) if last_use else registers[register]
 
     for instruction in function.instructions:
-        marks = instruction.marks
-        operands = [read(*operand, marks.location) for operand in instruction.operands]
+        metadata = instruction.metadata
+        operands = [read_register(*operand, metadata.location) for operand in instruction.operands]
         declared = [type for _, type, _ in instruction.results]
         definition = kernels.get(instruction.name, instruction.name)
         if placeholders and registry.is_unregistered(instruction.name):
             definition = registry.placeholder(instruction.name, declared)
         results = builder.emit(
-            definition, operands, instruction.attributes, marks.location, declared, marks
+            definition, operands, instruction.attributes, metadata.location, declared, metadata
         )
         for (register, _, name), value in zip(instruction.results, results, strict=True):
-            held[register], value.name = value, name
+            registers[register], value.name = value, name
     end = function.return_location
-    return builder.finish([read(register, False, end) for register in function.returns], end)
+    return builder.finish(
+        [read_register(register, False, end) for register in function.returns], end
+    )

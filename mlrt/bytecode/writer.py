@@ -10,10 +10,10 @@ import numpy as np
 
 from mlrt.bytecode import layout
 from mlrt.bytecode.layout import AttributeTag, FunctionFlag, TypeTag
-from mlrt.bytecode.registers import allocate
+from mlrt.bytecode.registers import Instruction, allocate
 from mlrt.ir import cells
 from mlrt.ir.cells import Cell
-from mlrt.ir.graph import Function, Location, Module, Port
+from mlrt.ir.graph import Function, Location, Module, Port, Value
 from mlrt_ops.core import dims, dtypes, types
 from mlrt_ops.core.attributes import FunctionRef
 from mlrt_ops.core.dtypes import Array
@@ -22,25 +22,28 @@ from mlrt_ops.core.types import ListType, OptionalType, TensorType, Type, Unrank
 
 def write(module: Module, file: BinaryIO) -> None:
     encoder = _Encoder(module.variables)
-    functions = _counted([encoder.function(function) for function in module.functions.values()])
-    tables = [word for table in encoder.tables for word in _counted(list(table.rows))]
-    words = np.array(tables + functions, "<i8").tobytes()
-    start = layout.aligned(layout.HEADER.size + len(words))
-    body = [words, bytes(start - layout.HEADER.size - len(words)), *encoder.data]
+    functions = _with_count([encoder.function(function) for function in module.functions.values()])
+    tables = [word for table in encoder.tables for word in _with_count(list(table.rows))]
+    word_bytes = np.array(tables + functions, "<i8").tobytes()
+    data_start = layout.align_up(layout.HEADER.size + len(word_bytes))
+    body = [word_bytes, bytes(data_start - layout.HEADER.size - len(word_bytes)), *encoder.data]
 
     def header(checksum: int) -> bytes:
-        sizes = (start + encoder.size, len(words) // 8, start)
+        sizes = (data_start + encoder.data_size, len(word_bytes) // layout.WORD_BYTES, data_start)
         return layout.HEADER.pack(layout.MAGIC, layout.VERSION, checksum, *sizes)
 
     file.write(header(layout.checksum([header(0)[layout.CHECKED_FROM :], *body])))
     file.writelines(body)
 
 
-def _counted(rows: Sequence[Iterable[int]]) -> list[int]:
+def _with_count(rows: Sequence[Iterable[int]]) -> list[int]:
+    """Encode a list: its length, and then the words of each row."""
     return [len(rows), *(word for row in rows for word in row)]
 
 
 class _Table:
+    """One of the file's tables: its encoded rows, and the index of the row for each key."""
+
     def __init__(self) -> None:
         self.rows: list[Sequence[int]] = []
         self.index: dict[Any, int] = {}
@@ -51,53 +54,70 @@ class _Table:
 
 
 class _Encoder:
+    """Encodes functions as words, and collects the tables and the data that they refer to.
+
+    `_string`, `_type` and `_constant` return a table index, and add the entry if it is new.
+    """
+
     def __init__(self, variables: Mapping[str, Cell]) -> None:
         self.tables = [_Table() for _ in range(4)]
         self._strings, self._types, self._constants, self._variables = self.tables
-        self.data: list[Any] = []
-        self.size = 0
-        self._values = cells.read_all(variables)  # Held, since constants are known by their ids.
+        self.data: list[Any] = []  # The buffers that make up the data section.
+        self.data_size = 0
+        # Constants are deduplicated by id(), so these arrays must stay alive.
+        self._variable_values = cells.read_all(variables)
         for name, cell in variables.items():
-            row = [self._string(name), self._type(cell.type), self._constant(self._values[name])]
+            row = [
+                self._string(name),
+                self._type(cell.type),
+                self._constant(self._variable_values[name]),
+            ]
             self._variables.add(cell, row)
 
     def function(self, function: Function) -> list[int]:
         signature, bytecode = function.signature, allocate(function)
         register = bytecode.register
-        flags = (
-            FunctionFlag.EXPORTED * signature.exported | FunctionFlag.STREAM * signature.is_stream
-        )
+        flags = FunctionFlag(0)
+        if signature.exported:
+            flags |= FunctionFlag.EXPORTED
+        if signature.is_stream:
+            flags |= FunctionFlag.STREAM
         words = [self._string(signature.name), flags, signature.cost_threshold or 0]
         words += [*self._location(signature.location), bytecode.count]
         words += [*self._ports(signature.params), *self._ports(signature.results)]
         words.append(len(bytecode.instructions))
         for instruction in bytecode.instructions:
-            op = instruction.op
-            words += [self._string(op.name), op.cost, op.fixed_cost, op.group, op.origin]
-            words += self._location(op.location)
-            uses = zip(op.operands, instruction.last_uses, strict=True)
-            words += _counted([(register[value], last) for value, last in uses])
-            words += _counted(
-                [(register[v], self._type(v.type), self._string(v.name)) for v in op.results]
-            )
-            words += _counted(
-                [(self._string(k), *self._attribute(v)) for k, v in op.attributes.items()]
-            )
+            words += self._instruction(instruction, register)
         return [
             *words,
             *(register[v] for v in function.returns),
             *self._location(function.return_location),
         ]
 
-    def _store(self, data: Any, alignment: int) -> tuple[int, int]:
-        padding = -self.size % alignment
+    def _instruction(self, instruction: Instruction, register: Mapping[Value, int]) -> list[int]:
+        op = instruction.op
+        words = [self._string(op.name), op.cost, op.fixed_cost, op.group, op.origin]
+        words += self._location(op.location)
+        uses = zip(op.operands, instruction.last_uses, strict=True)
+        words += _with_count([(register[value], last) for value, last in uses])
+        words += _with_count(
+            [(register[v], self._type(v.type), self._string(v.name)) for v in op.results]
+        )
+        words += _with_count(
+            [(self._string(k), *self._attribute(v)) for k, v in op.attributes.items()]
+        )
+        return words
+
+    def _append_data(self, data: Any, alignment: int) -> tuple[int, int]:
+        """Append bytes to the data section, and return their offset and length."""
+        padding = -self.data_size % alignment
         self.data += [bytes(padding), data]
-        self.size += padding + len(data)
-        return self.size - len(data), len(data)
+        self.data_size += padding + len(data)
+        return self.data_size - len(data), len(data)
 
     def _string(self, text: str) -> int:
         if text not in self._strings.index:
-            self._strings.add(text, self._store(text.encode(errors="replace"), 1))
+            self._strings.add(text, self._append_data(text.encode(errors="replace"), 1))
         return self._strings.index[text]
 
     def _location(self, location: Location) -> list[int]:
@@ -109,14 +129,15 @@ class _Encoder:
         ]
 
     def _ports(self, ports: Sequence[Port]) -> list[int]:
-        return _counted([(self._string(port.name), self._type(port.type)) for port in ports])
+        return _with_count([(self._string(port.name), self._type(port.type)) for port in ports])
 
     def _type(self, type: Type) -> int:
+        # Internal dimension names are dropped. A type that is already in the table has none.
         if type not in self._types.index and (type := types.public(type)) not in self._types.index:
             row: list[int]
             if isinstance(type, TensorType):
                 sizes = [(self._dimension(dim),) for dim in type.shape]
-                row = [TypeTag.TENSOR, self._string(dtypes.NAMES[type.dtype]), *_counted(sizes)]
+                row = [TypeTag.TENSOR, self._string(dtypes.NAMES[type.dtype]), *_with_count(sizes)]
             elif isinstance(type, UnrankedType):
                 row = [TypeTag.UNRANKED, self._string(dtypes.NAMES[type.dtype])]
             elif isinstance(type, ListType):
@@ -131,17 +152,22 @@ class _Encoder:
     def _dimension(self, dim: dims.Dim) -> int:
         if isinstance(dim, int):
             return dim
-        return layout.ANONYMOUS - (0 if dim.name is None else 1 + self._string(dim.name))
+        if dim.name is None:
+            return layout.ANONYMOUS_DIM
+        return layout.ANONYMOUS_DIM - 1 - self._string(dim.name)
 
     def _constant(self, array: Array) -> int:
         if id(array) not in self._constants.index:
             stored = dtypes.compact(array).reshape(-1)
             if array.dtype == dtypes.STRING:
-                "".join(stored).encode()  # A name may lose a lone surrogate; data may not.
+                # Raise on a lone surrogate, which `_string` would silently replace in the data.
+                "".join(stored).encode()
                 stored = np.array([self._string(text) for text in stored], "<i8")
-            place = self._store(np.ascontiguousarray(stored).view(np.uint8).data, layout.ALIGNMENT)
+            offset_and_length = self._append_data(
+                np.ascontiguousarray(stored).view(np.uint8).data, layout.ALIGNMENT
+            )
             self._constants.add(
-                id(array), [self._type(TensorType(array.dtype, array.shape)), *place]
+                id(array), [self._type(TensorType(array.dtype, array.shape)), *offset_and_length]
             )
         return self._constants.index[id(array)]
 
@@ -164,5 +190,5 @@ class _Encoder:
             case Cell():
                 return AttributeTag.VARIABLE, self._variables.index[value]
             case tuple():
-                return AttributeTag.LIST, *_counted([self._attribute(item) for item in value])
+                return AttributeTag.LIST, *_with_count([self._attribute(item) for item in value])
         return AttributeTag.TYPE, self._type(value)

@@ -1,4 +1,8 @@
-"""Parses functions. It reads them all before building any, since a callee may come later."""
+"""Parses a text into a verified module.
+
+There are two passes, since a function may call one that comes later: the first reads the syntax of
+every function, and the second resolves names and builds the ops.
+"""
 
 from __future__ import annotations
 
@@ -31,13 +35,15 @@ from mlrt_ops.core.attributes import BOOL, DENSE, STRING, TYPE, Kind, at_least
 from mlrt_ops.core.kernel import Kernel
 from mlrt_ops.core.types import TENSOR, RuleError, Type
 
-_USE = re.compile(r"%([\w$.-]+)(?:#([0-9]{1,9}))?", re.ASCII)
-_DEFINITION = re.compile(r"%([\w$.-]+)(?::([0-9]{1,9}))?", re.ASCII)
+# The groups are a value's name, and the index in `%r#1` or the count in `%r:3`.
+_VALUE_USE = re.compile(r"%([\w$.-]+)(?:#([0-9]{1,9}))?", re.ASCII)
+_VALUE_DEFINITION = re.compile(r"%([\w$.-]+)(?::([0-9]{1,9}))?", re.ASCII)
 _LINE_AND_COLUMN = re.compile(r":([0-9]{1,9}):([0-9]{1,9})")
-# Beyond one for each character. A few characters, such as `%r:9999`, can define many values.
+# A text may define this many values, plus one for each of its characters. There is a limit because
+# a few characters, such as `%r:9999`, can define many values.
 _SPARE_VALUES = 50_000
-_ALLOCATING = (control.ALLOCATE.name, control.ALLOCATE_CONTROL.name)
-_RETURN = ("return", "func.return")
+_ALLOCATE_OPS = (control.ALLOCATE.name, control.ALLOCATE_CONTROL.name)
+_RETURN_OPS = ("return", "func.return")
 _FUNCTION_ATTRIBUTES = {
     "exported": BOOL,
     "mlrt.cost_threshold": at_least(1),
@@ -48,7 +54,9 @@ _VARIABLE_ATTRIBUTES = {"name": STRING, "value": DENSE, "type": TYPE(None), "mut
 
 @attrs.define
 class _Statement:
-    start: int
+    """An op as written. Its results and operands are still tokens."""
+
+    start: int  # Its position in the text.
     location: Location
     name: str
     results: list[re.Match[str]]
@@ -59,18 +67,23 @@ class _Statement:
 
 
 @attrs.define
-class _Source:
+class _ParsedFunction:
     signature: Signature
     params: list[re.Match[str]]
     body: list[_Statement]  # The last is the return.
 
 
 def parse(text: str, file: str = "<text>", placeholders: bool = False) -> Module:
-    """With `placeholders`, a user's kernel need not be registered, and the module cannot be run."""
+    """Parse and verify a module. Errors are ProgramErrors that name `file`, a line and a column.
+
+    With `placeholders`, a user's kernel need not be registered, but the module cannot be run.
+    """
     parser = _Parser(Scanner(text, file), _SPARE_VALUES + len(text), placeholders)
-    sources = parser.module()
-    signatures = {name: source.signature for name, source in sources.items()}
-    module = Module({name: parser.build(source, signatures) for name, source in sources.items()})
+    functions = parser.parse_module()
+    signatures = {name: parsed.signature for name, parsed in functions.items()}
+    module = Module(
+        {name: parser.build_function(parsed, signatures) for name, parsed in functions.items()}
+    )
     verify(module)
     return module
 
@@ -80,33 +93,34 @@ class _Parser:
         self._scanner, self._values_left, self._placeholders = scanner, max_values, placeholders
         self._variables: dict[str, Cell] = {}
 
-    def module(self) -> dict[str, _Source]:
+    def parse_module(self) -> dict[str, _ParsedFunction]:
+        """Read the functions, by name, and define the variables. `module {}` is optional."""
         scanner = self._scanner
-        wrapped = scanner.keyword("module", "builtin.module")
-        if wrapped:
-            if scanner.sees("@"):
+        has_wrapper = scanner.accept_keyword("module", "builtin.module")
+        if has_wrapper:
+            if scanner.peek("@"):
                 parse_symbol(scanner)
             scanner.expect("{")
-        sources: dict[str, _Source] = {}
-        while not sources or not (scanner.accept("}") if wrapped else scanner.ended):
-            start = scanner.at
-            if scanner.sees(("mlrt.variable", '"mlrt.variable"')):
-                self._variable(self._statement())
+        functions: dict[str, _ParsedFunction] = {}
+        while not functions or not (scanner.accept("}") if has_wrapper else scanner.at_end):
+            start = scanner.position
+            if scanner.peek(("mlrt.variable", '"mlrt.variable"')):
+                self._define_variable(self._parse_statement())
                 continue
-            source = self._function()
-            if sources.setdefault(source.signature.name, source) is not source:
-                raise scanner.error(f"function @{source.signature.name} is defined twice", start)
-        if not scanner.ended:
-            raise scanner.expected("the end")
-        return sources
+            parsed = self._parse_function()
+            if functions.setdefault(parsed.signature.name, parsed) is not parsed:
+                raise scanner.error(f"function @{parsed.signature.name} is defined twice", start)
+        if not scanner.at_end:
+            raise scanner.expected_error("the end")
+        return functions
 
-    def _variable(self, statement: _Statement) -> None:
+    def _define_variable(self, statement: _Statement) -> None:
         try:
             if statement.name != "mlrt.variable" or statement.operands:
                 raise RuleError("expected mlrt.variable(), with no operands")
-            given = attributes.normalize(statement.attributes, _VARIABLE_ATTRIBUTES)
+            variable_attributes = attributes.normalize(statement.attributes, _VARIABLE_ATTRIBUTES)
             name, value, type, mutable = attributes.with_defaults(
-                given, _VARIABLE_ATTRIBUTES
+                variable_attributes, _VARIABLE_ATTRIBUTES
             ).values()
             if name in self._variables:
                 raise RuleError(f"variable {name!r} is defined twice")
@@ -114,128 +128,149 @@ class _Parser:
         except RuleError as error:
             raise self._scanner.error(str(error), statement.start) from None
 
-    def _function(self) -> _Source:
+    def _parse_function(self) -> _ParsedFunction:
         scanner = self._scanner
-        start = scanner.at
-        if not scanner.keyword("func.func"):
-            raise scanner.expected("'func.func'")
-        scanner.keyword("private", "public")
+        start = scanner.position
+        if not scanner.accept_keyword("func.func"):
+            raise scanner.expected_error("'func.func'")
+        scanner.accept_keyword("private", "public")
         name = parse_symbol(scanner)
-        params = scanner.items("(", self._parameter, ")")
-        results: list[tuple[str | None, Type]] = []
-        if scanner.accept("->"):
-            bracketed = scanner.sees("(")
-            results = scanner.items("(", self._port, ")") if bracketed else [(None, self._type())]
-        given = self._dictionary(_FUNCTION_ATTRIBUTES) if scanner.keyword("attributes") else {}
+        params = scanner.bracketed_list("(", self._parse_parameter, ")")
+        results = self._parse_results() if scanner.accept("->") else ()
+        options = {}
+        if scanner.accept_keyword("attributes"):
+            options = self._parse_attributes(_FUNCTION_ATTRIBUTES)
         scanner.expect("{")
-        body = [self._statement()]
-        while body[-1].name not in _RETURN:
-            body.append(self._statement())
+        body = [self._parse_statement()]
+        while body[-1].name not in _RETURN_OPS:
+            body.append(self._parse_statement())
         scanner.expect("}")
+        is_scheduled = options.get("mlrt.scheduled")
         signature = Signature(
             name,
-            tuple(Port(value[1] if n is None else n, type) for value, (n, type) in params),
-            tuple(Port(output_name(i) if n is None else n, t) for i, (n, t) in enumerate(results)),
-            self._location(start),
-            exported=name == ENTRY or given.get("exported", False),
-            cost_threshold=SCHEDULED
-            if given.get("mlrt.scheduled")
-            else given.get("mlrt.cost_threshold"),
+            tuple(port for _, port in params),
+            results,
+            self._parse_location(start),
+            exported=name == ENTRY or options.get("exported", False),
+            cost_threshold=SCHEDULED if is_scheduled else options.get("mlrt.cost_threshold"),
         )
-        return _Source(signature, [value for value, _ in params], body)
+        return _ParsedFunction(signature, [token for token, _ in params], body)
 
-    def _type(self) -> Type:
+    def _parse_results(self) -> tuple[Port, ...]:
+        """Parse what follows `->`: one type, or a list of types with optional names."""
+        if not self._scanner.peek("("):
+            return (Port(output_name(0), self._parse_type()),)
+        results = self._scanner.bracketed_list("(", self._parse_named_type, ")")
+        return tuple(
+            Port(output_name(index) if name is None else name, type)
+            for index, (name, type) in enumerate(results)
+        )
+
+    def _parse_type(self) -> Type:
         return parse_type(self._scanner)
 
-    def _dictionary(self, declared: Mapping[str, Kind]) -> dict[str, Any]:
-        start = self._scanner.at
+    def _parse_attributes(self, declared: Mapping[str, Kind]) -> dict[str, Any]:
+        """Parse a dictionary, and check it against the `declared` names and kinds."""
+        start = self._scanner.position
         try:
             return attributes.normalize(parse_dictionary(self._scanner), declared)
         except RuleError as error:
             raise self._scanner.error(str(error), start) from None
 
-    def _port(self) -> tuple[str | None, Type]:
-        type = self._type()
-        given = self._dictionary({"mlrt.name": STRING}) if self._scanner.sees("{") else {}
-        return given.get("mlrt.name"), type
+    def _parse_named_type(self) -> tuple[str | None, Type]:
+        """Parse a type and its optional `{mlrt.name = ...}`. Returns the name, or None, first."""
+        type = self._parse_type()
+        options = self._parse_attributes({"mlrt.name": STRING}) if self._scanner.peek("{") else {}
+        return options.get("mlrt.name"), type
 
-    def _parameter(self) -> tuple[re.Match[str], tuple[str | None, Type]]:
-        value = self._use()
+    def _parse_parameter(self) -> tuple[re.Match[str], Port]:
+        """Parse `%x: type`, and return the value's token and its port."""
+        token = self._parse_use()
         self._scanner.expect(":")
-        return value, self._port()
+        name, type = self._parse_named_type()
+        return token, Port(token[1] if name is None else name, type)
 
-    def _use(self) -> re.Match[str]:
-        return self._scanner.require(_USE, "a value, such as %x")
+    def _parse_use(self) -> re.Match[str]:
+        return self._scanner.require(_VALUE_USE, "a value, such as %x")
 
-    def _separated(self, item: Any) -> list[Any]:
-        items = [item()]
+    def _parse_comma_separated(self, parse_item: Any) -> list[Any]:
+        """Parse one or more items, separated by commas and with no brackets."""
+        items = [parse_item()]
         while self._scanner.accept(","):
-            items.append(item())
+            items.append(parse_item())
         return items
 
-    def _statement(self) -> _Statement:
+    def _parse_statement(self) -> _Statement:
         scanner = self._scanner
-        start = scanner.at
+        start = scanner.position
         results = []
-        if scanner.sees("%"):
-            results = self._separated(lambda: scanner.require(_DEFINITION, "a value, such as %x"))
+        if scanner.peek("%"):
+            results = self._parse_comma_separated(
+                lambda: scanner.require(_VALUE_DEFINITION, "a value, such as %x")
+            )
             scanner.expect("=")
         name = scanner.name("an op's name" if results else "an op, or the function's 'return'")
         statement = _Statement(start, Location(), name, results, [])
-        if name in _RETURN and not scanner.sees("("):
-            if scanner.sees("%"):
-                statement.operands = self._separated(self._use)
+        if name in _RETURN_OPS and not scanner.peek("("):
+            if scanner.peek("%"):
+                statement.operands = self._parse_comma_separated(self._parse_use)
                 statement.operand_types = (
-                    self._separated(self._type) if scanner.accept(":") else None
+                    self._parse_comma_separated(self._parse_type) if scanner.accept(":") else None
                 )
         else:
-            statement.operands = scanner.items("(", self._use, ")")
-            if scanner.accept("<"):
+            statement.operands = scanner.bracketed_list("(", self._parse_use, ")")
+            if scanner.accept("<"):  # MLIR's properties, which are attributes here.
                 statement.attributes = parse_dictionary(scanner)
                 scanner.expect(">")
-            if scanner.sees("{"):
+            if scanner.peek("{"):
                 statement.attributes |= parse_dictionary(scanner)
             if scanner.accept(":"):
-                self._trailing_types(statement)
-        statement.location = self._location(start)
+                self._parse_trailing_types(statement)
+        statement.location = self._parse_location(start)
         return statement
 
-    def _trailing_types(self, statement: _Statement) -> None:
-        """`(operands) -> results`, or for short the results alone."""
+    def _parse_trailing_types(self, statement: _Statement) -> None:
+        """Parse `(operand types) -> result types`, or the result types alone."""
         scanner = self._scanner
-        if scanner.sees("("):
-            statement.operand_types = scanner.items("(", self._type, ")")
+        if scanner.peek("("):
+            statement.operand_types = scanner.bracketed_list("(", self._parse_type, ")")
             scanner.expect("->")
-        bracketed = scanner.sees("(")
+        is_bracketed = scanner.peek("(")
         statement.result_types = (
-            scanner.items("(", self._type, ")") if bracketed else self._separated(self._type)
+            scanner.bracketed_list("(", self._parse_type, ")")
+            if is_bracketed
+            else self._parse_comma_separated(self._parse_type)
         )
 
-    def _location(self, start: int) -> Location:
-        """An explicit `loc(...)`, or else the place in this text."""
+    def _parse_location(self, start: int) -> Location:
+        """Parse a `loc(...)` if there is one. The default is position `start` of this text."""
         scanner = self._scanner
-        if not scanner.keyword("loc"):
+        if not scanner.accept_keyword("loc"):
             return scanner.location(start)
         scanner.expect("(")
-        if scanner.keyword("unknown"):
+        if scanner.accept_keyword("unknown"):
             location = scanner.location(start)
         else:
             node, file = "", scanner.string()
-            if nested := scanner.accept("("):
+            if has_node := scanner.accept("("):
                 node, file = file, scanner.string()
-            place = scanner.match(_LINE_AND_COLUMN)
-            location = Location(file, *(map(int, place.groups()) if place else (0, 0)), node=node)  # type: ignore[misc]
-            if nested:
+            numbers = scanner.match(_LINE_AND_COLUMN)
+            line, column = map(int, numbers.groups()) if numbers else (0, 0)
+            location = Location(file, line, column, node=node)
+            if has_node:
                 scanner.expect(")")
         scanner.expect(")")
         return location
 
-    def build(self, source: _Source, signatures: Mapping[str, Signature]) -> Function:
-        builder = Builder(source.signature, signatures)
+    def build_function(
+        self, parsed: _ParsedFunction, signatures: Mapping[str, Signature]
+    ) -> Function:
+        """The second pass: resolve a function's value names, and emit and type-check its ops."""
+        builder = Builder(parsed.signature, signatures)
         values: dict[str, tuple[Value, ...]] = {}
-        for token, param in zip(source.params, builder.params, strict=True):
+        for token, param in zip(parsed.params, builder.params, strict=True):
             self._define(values, token, (param,))
-        for statement in source.body:
+        for statement in parsed.body:
             operands = [self._resolve(values, token) for token in statement.operands]
             try:
                 _check_operand_types(statement, operands)
@@ -243,11 +278,11 @@ class _Parser:
                     if name not in self._variables:
                         raise statement.location.error(f"there is no variable {name!r}")
                     statement.attributes["variable"] = self._variables[name]
-                if statement is source.body[-1]:
+                if statement is parsed.body[-1]:
                     return builder.finish(operands, statement.location)
-                self._afford(statement, _promised(statement))
-                results = _emit(builder, statement, self._definition(statement), operands)
-                self._afford(statement, len(results))
+                self._check_value_limit(statement, _allocated_count(statement))
+                results = _emit(builder, statement, self._op_definition(statement), operands)
+                self._check_value_limit(statement, len(results))
                 self._values_left -= len(results)
             except ProgramError as error:
                 raise self._scanner.with_excerpt(error, statement.start) from None
@@ -258,14 +293,16 @@ class _Parser:
                 position += count
         raise AssertionError("a body ends with its return")
 
-    def _definition(self, statement: _Statement) -> Kernel | str:
+    def _op_definition(self, statement: _Statement) -> Kernel | str:
+        """The op's name, or a placeholder kernel if it is unregistered and those are allowed."""
         if not (self._placeholders and registry.is_unregistered(statement.name)):
             return statement.name
-        self._afford(statement, count := _named_results(statement))
+        self._check_value_limit(statement, count := _named_result_count(statement))
         return registry.placeholder(statement.name, statement.result_types or [TENSOR] * count)
 
-    def _afford(self, statement: _Statement, values: int) -> None:
-        if values > self._values_left:
+    def _check_value_limit(self, statement: _Statement, count: int) -> None:
+        """Raise if the text may not define `count` more values."""
+        if count > self._values_left:
             raise statement.location.error(
                 f"{statement.name} makes too many values: the limit for a text is "
                 f"{_SPARE_VALUES:,}, and one more for each of its characters"
@@ -274,6 +311,7 @@ class _Parser:
     def _define(
         self, values: dict[str, tuple[Value, ...]], token: re.Match[str], group: tuple[Value, ...]
     ) -> None:
+        """Bind the token's name to a group of values, which `%name#i` indexes."""
         if token[1] in values:
             raise self._scanner.error(f"%{token[1]} is defined twice", token.start())
         values[token[1]] = group
@@ -287,10 +325,10 @@ class _Parser:
             raise self._scanner.error(f"{token[0]} is not defined here", token.start()) from None
 
 
-def _promised(statement: _Statement) -> int:
-    """How many promises and futures it asks for, which is known before they are made."""
+def _allocated_count(statement: _Statement) -> int:
+    """The number of promises and futures that an allocate op asks for, or 0 for any other op."""
     count = statement.attributes.get("num")
-    return 2 * count if statement.name in _ALLOCATING and isinstance(count, int) else 0
+    return 2 * count if statement.name in _ALLOCATE_OPS and isinstance(count, int) else 0
 
 
 def _check_operand_types(statement: _Statement, operands: list[Value]) -> None:
@@ -304,13 +342,14 @@ def _check_operand_types(statement: _Statement, operands: list[Value]) -> None:
         raise statement.location.error(f"{statement.name}: {error}") from None
 
 
-def _named_results(statement: _Statement) -> int:
+def _named_result_count(statement: _Statement) -> int:
     return sum(int(token[2] or 1) for token in statement.results)
 
 
 def _emit(
     builder: Builder, statement: _Statement, definition: Kernel | str, operands: list[Value]
 ) -> tuple[Value, ...]:
+    """Emit a statement's op. The attributes `cost` and `mlrt.fused` become fields of the op."""
     name, location = statement.name, statement.location
     cost = statement.attributes.pop("cost", None)
     if cost is not None and at_least(0).convert(cost) is None:
@@ -325,7 +364,7 @@ def _emit(
     builder.ops[position].group = group
     if cost is not None:
         builder.ops[position].cost, builder.ops[position].fixed_cost = cost, True
-    named = _named_results(statement)
-    if statement.results and named != len(results):
-        raise location.error(f"{name} gives {len(results)} results, but {named} are named")
+    named_count = _named_result_count(statement)
+    if statement.results and named_count != len(results):
+        raise location.error(f"{name} gives {len(results)} results, but {named_count} are named")
     return results

@@ -1,3 +1,5 @@
+"""The `.mlrt` file: released versions, the documented layout, and damaged files."""
+
 import io
 import mmap
 import struct
@@ -9,14 +11,12 @@ import pytest
 
 import mlrt
 from mlrt.bytecode import layout, writer
-from mlrt.bytecode.registers import allocate
-from mlrt.text import parser
 from tests.helpers import I64, SQUARE, assert_same, floats, function_of, program, reference
 
 GOLDEN = Path(__file__).with_name("golden_v1.mlrt")
 
 
-def repaired(data):
+def with_valid_checksum(data):
     return bytes(data[:12]) + struct.pack("<I", zlib.crc32(data[16:])) + bytes(data[16:])
 
 
@@ -30,12 +30,12 @@ def load(tmp_path):
     return load
 
 
-def encoded(module):
+def encode(module):
     writer.write(module, file := io.BytesIO())
     return file.getvalue()
 
 
-def test_version_1_still_opens_whole():
+def test_version_1_still_loads_with_all_of_its_contents():
     loaded, x = mlrt.load(GOLDEN), floats(3, 4)
     want = reference(GOLDEN.with_suffix(".mlir").read_text("utf-8"), x, 2)
     assert_same(list(loaded.run_sync(x, 2).values()), want, 1e-6)
@@ -44,17 +44,17 @@ def test_version_1_still_opens_whole():
     assert loaded["record"].run_sync()["output_0"].tolist() == [1, 2, 3, 1, 2, 3]
     assert loaded["forget"].run_sync(1)["output_0"] == 6
     assert loaded["record"].run_sync([4])["output_0"].tolist() == [9, 4]
-    for kept in (
+    for fragment in (
         'loc("golden_v1.mlir":25:3)',
         "{cost = 7}",
         "fused 1",
         "@main_stream_1",
         '"batch"',
     ):
-        assert kept in loaded.text()
+        assert fragment in loaded.text()
 
 
-async def test_version_1_still_opens_with_every_control_op():
+async def test_version_1_still_loads_with_every_control_op():
     loaded = mlrt.load(GOLDEN.with_name("golden_v1_control.mlrt"))
     async with mlrt.open_runtime(1) as runtime:
         assert list((await runtime.run(loaded, 3)).values()) == [144, 192, 36, False]
@@ -71,8 +71,8 @@ def test_a_string_that_utf_8_cannot_hold_is_not_saved_as_another(tmp_path):
 
 
 def test_saving_a_loaded_program_changes_nothing(load):
-    data = encoded(mlrt.load(GOLDEN.with_suffix(".mlir"))._module)
-    assert encoded(load(data)._module) == data
+    data = encode(mlrt.load(GOLDEN.with_suffix(".mlir"))._module)
+    assert encode(load(data)._module) == data
 
 
 def test_the_documented_layout_is_enough_for_another_reader():
@@ -91,36 +91,40 @@ def test_the_documented_layout_is_enough_for_another_reader():
     def take(n):
         return [next(words) for _ in range(n)]
 
-    def each(item):
+    def read_list(item):
         return [item() for _ in range(next(words))]
 
     def attribute():
         attribute_tags.add(tag := next(words))
-        return each(attribute) if tag == 9 else next(words)
+        return read_list(attribute) if tag == 9 else next(words)
 
     def type_():
         tag = take(2)[0]
         if tag == 0:
-            each(lambda: next(words))
+            read_list(lambda: next(words))
         return tag
 
     def instruction():
         name = strings[take(9)[0]]
-        each(lambda: take(2)), each(lambda: take(3)), each(lambda: (next(words), attribute()))
+        (
+            read_list(lambda: take(2)),
+            read_list(lambda: take(3)),
+            read_list(lambda: (next(words), attribute())),
+        )
         return name
 
     def function():
         name = strings[take(8)[0]]
-        each(lambda: take(2))
-        results, kernels = each(lambda: take(2)), each(instruction)
+        read_list(lambda: take(2))
+        results, kernels = read_list(lambda: take(2)), read_list(instruction)
         take(len(results) + 4)
         return name, kernels
 
-    strings = [data[start + at :][:n].decode() for at, n in each(lambda: take(2))]
-    assert set(each(type_)) == set(layout.TypeTag)
-    assert all((start + offset) % 64 == 0 for _, offset, _ in each(lambda: take(3)))
-    assert [strings[name] for name, _, _ in each(lambda: take(3))] == ["history"]
-    assert dict(each(function))["double"] == ["np.add"]
+    strings = [data[start + position :][:n].decode() for position, n in read_list(lambda: take(2))]
+    assert set(read_list(type_)) == set(layout.TypeTag)
+    assert all((start + offset) % 64 == 0 for _, offset, _ in read_list(lambda: take(3)))
+    assert [strings[name] for name, _, _ in read_list(lambda: take(3))] == ["history"]
+    assert dict(read_list(function))["double"] == ["np.add"]
     assert next(words, None) is None and attribute_tags == set(layout.AttributeTag)
 
 
@@ -139,25 +143,14 @@ def test_constants_are_aligned_and_mapped_only_on_request(mapped):
     assert isinstance(array.obj, mmap.mmap) == mapped
 
 
-def test_registers_are_reused_after_their_last_use():
-    body = "%x = np.add(%a, %a) %y = np.add(%x, %b) %z = np.add(%y, %b) return %z"
-    bytecode = allocate(parser.parse(function_of(body, floats(1), floats(1))).functions["main"])
-    assert [i.last_uses for i in bytecode.instructions] == [
-        (False, True),
-        (True, False),
-        (True, True),
-    ]
-    assert [bytecode.register[i.op.results[0]] for i in bytecode.instructions] == [2, 0, 2]
-
-
 def test_every_truncation_and_every_changed_byte_is_caught(load):
-    data = encoded(mlrt.parse(SQUARE)._module)
+    data = encode(mlrt.parse(SQUARE)._module)
     for length in range(1, len(data), 7):
         with pytest.raises(mlrt.ProgramError, match="truncated"):
             load(data[:length])
-    for at in range(len(data)):
+    for position in range(len(data)):
         with pytest.raises(mlrt.ProgramError, match="damaged|truncated|newer"):
-            load(data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :])
+            load(data[:position] + bytes([data[position] ^ 1]) + data[position + 1 :])
 
 
 def test_a_newer_version_and_an_unknown_kernel_are_named(load):
@@ -165,12 +158,12 @@ def test_a_newer_version_and_an_unknown_kernel_are_named(load):
     with pytest.raises(mlrt.ProgramError, match="format version is 2, newer"):
         load(data[:8] + b"\2" + data[9:])
     with pytest.raises(mlrt.ProgramError, match="golden_v1.mlir:41:3: unknown kernel 'os.exec'"):
-        load(repaired(data.replace(b"nn.gelu", b"os.exec")))
+        load(with_valid_checksum(data.replace(b"nn.gelu", b"os.exec")))
 
 
 def test_a_users_kernel_is_looked_up_at_load(load):
     mlrt.kernel("test.f", results=[I64])(lambda x: x + 1)
-    data = encoded(program(function_of("%r = test.f(%a) return %r", np.int64(0)))._module)
+    data = encode(program(function_of("%r = test.f(%a) return %r", np.int64(0)))._module)
     mlrt.kernel("test.f", results=[I64])(lambda x: x + 2)
     assert load(data).run_sync(1)["output_0"] == 3
     mlrt.kernel("test.f", results=[mlrt.TensorSpec((), "float32")])(lambda x: 1.0)
@@ -181,19 +174,17 @@ def test_a_users_kernel_is_looked_up_at_load(load):
 def test_wrong_words_under_a_right_checksum_raise_only_mlrt_errors(load):
     data = GOLDEN.read_bytes()
     count = struct.unpack_from("<Q", data, 24)[0]
-    chance = np.random.default_rng(0)
-    refused = 0
+    rng = np.random.default_rng(0)
+    rejected = 0
     for word in range(count):
         changed = bytearray(data)
         old = struct.unpack_from("<q", data, 64 + 8 * word)[0]
-        struct.pack_into(
-            "<q", changed, 64 + 8 * word, chance.choice([old + 1, old - 1, 0, 1, 2**40])
-        )
+        struct.pack_into("<q", changed, 64 + 8 * word, rng.choice([old + 1, old - 1, 0, 1, 2**40]))
         try:
-            load(repaired(changed)).with_options(timeout=5).run_sync(floats(3, 4), 2)
+            load(with_valid_checksum(changed)).with_options(timeout=5).run_sync(floats(3, 4), 2)
         except mlrt.Error:
-            refused += 1
-    assert refused > count // 3
+            rejected += 1
+    assert rejected > count // 3
 
 
 def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):

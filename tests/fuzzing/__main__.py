@@ -2,9 +2,9 @@
 
     python -m tests.fuzzing CASES [FIRST_SEED]
 
-Only `mlrt.Error` may come out. What loads must also print, and what is saved must load again. It
-is run too, if it is cheap. The first seeds are the texts of `large_programs`. Each fault is printed once,
-with its seed; to see that seed's input, ask for one case.
+Any exception other than `mlrt.Error` is a fault. A program that loads must also print, save and
+load again, and it is run if it is cheap. The first seeds select the texts of `large_programs`. Each
+distinct fault is printed once, with its seed. To print a seed's input, run it with CASES = 1.
 """
 
 import collections
@@ -29,32 +29,34 @@ from tests.fuzzing import large_programs, mutations
 
 MEMORY_BYTES = 1 << 29  # Of address space, beyond what the process has after its imports.
 CASE_SECONDS = 5  # Of CPU time, so that a busy machine makes no difference.
-LARGE = 250
+LARGE_PROGRAM_SIZE = 250
 CHEAP_NS = 5_000_000
 
 
-def cap():
+def set_resource_limits():
+    """Limit this process's memory, and make a timeout or a crash print a traceback."""
     with open("/proc/self/statm") as sizes:
         limit = int(sizes.read().split()[0]) * resource.getpagesize() + MEMORY_BYTES
     resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
-    faulthandler.register(signal.SIGPROF, all_threads=False, chain=True)  # It then kills.
+    # With chain=True, the signal goes on to kill the process.
+    faulthandler.register(signal.SIGPROF, all_threads=False, chain=True)
     warnings.simplefilter("error")
     faulthandler.enable()
 
 
-def attempt(given, folder):
-    """How far the input got."""
+def try_input(source, folder):
+    """Load, save and run a text or a file's bytes. Returns the last stage that it reached."""
     path = folder / "case.mlrt"
     try:
-        if isinstance(given, bytes):
-            path.write_bytes(given)
-        program = mlrt.load(path) if isinstance(given, bytes) else mlrt.parse(given)
+        if isinstance(source, bytes):
+            path.write_bytes(source)
+        program = mlrt.load(path) if isinstance(source, bytes) else mlrt.parse(source)
     except mlrt.Error as error:
         assert str(error).replace("\n", "").isprintable(), "the message can act on a terminal"
         assert len(str(error)) < 5000, "the message is too long to read"
         assert not isinstance(error.__cause__, MemoryError), "it ran out of memory"
-        early = any(words in str(error) for words in ("the file is", ", found "))
-        return "malformed" if early else "refused by the rules"
+        is_syntax_error = any(phrase in str(error) for phrase in ("the file is", ", found "))
+        return "malformed" if is_syntax_error else "refused by the rules"
     program.text()
     program.save(path)
     mlrt.load(path)
@@ -63,7 +65,7 @@ def attempt(given, folder):
         return "loaded"
     for name, entry in program._entries.items():
         try:
-            inputs = [sample(port.type) for port in entry.signature.params]
+            inputs = [sample_input(port.type) for port in entry.signature.params]
             program[name].with_options(timeout=0.02).run_sync(*inputs)
         except mlrt.Error:
             return "loaded"
@@ -71,11 +73,13 @@ def attempt(given, folder):
 
 
 def is_small(op):
+    """Whether all of the op's tensors are small, counting unknown sizes as 2."""
     shapes = (getattr(value.type, "shape", ()) for value in (*op.operands, *op.results))
     return all(dims.product(dims.substitute(d, {}, 2) or 1 for d in s) < 10**5 for s in shapes)
 
 
-def sample(type):
+def sample_input(type):
+    """An input of this type, or None if there is no small one."""
     if not types.is_tensor(type):
         return [] if isinstance(type, types.ListType) else None
     shape = [dims.substitute(dim, {}, 2) for dim in getattr(type, "shape", ())]
@@ -85,41 +89,45 @@ def sample(type):
     return np.full(shape, "a" if dtype.kind == "O" else 1, dtype)
 
 
-def case(seed):
+def generate_case(seed):
+    """The kind of input for this seed, and the input."""
     if seed < len(large_programs.TEXTS):
-        return "large", large_programs.TEXTS[seed](LARGE)
-    kind = ("text", "bytecode", "text", "marks", "text")[seed % 5]
+        return "large", large_programs.TEXTS[seed](LARGE_PROGRAM_SIZE)
+    kind = ("text", "bytecode", "text", "metadata", "text")[seed % 5]
     return kind, getattr(mutations, f"damaged_{kind}")(random.Random(seed))
 
 
-def work(seeds, folder, reports):
-    cap()
-    seen = set()
+def run_cases(seeds, folder, reports):
+    """The child process: try each seed, and send its outcome to the pipe `reports`."""
+    set_resource_limits()
+    reported_faults = set()
     for seed in seeds:
         signal.setitimer(signal.ITIMER_PROF, CASE_SECONDS)
         try:
-            kind, given = case(seed)
-            reports.send(f"{kind} {attempt(given, folder)}")
+            kind, source = generate_case(seed)
+            reports.send(f"{kind} {try_input(source, folder)}")
         except Exception as error:
             frames = traceback.extract_tb(error.__traceback__)
             frames = [frame for frame in frames if "site-packages" not in frame.filename]
-            if (fault := (type(error), frames[-1].filename, frames[-1].lineno)) not in seen:
-                seen.add(fault)
+            if (
+                fault := (type(error), frames[-1].filename, frames[-1].lineno)
+            ) not in reported_faults:
+                reported_faults.add(fault)
                 print(f"seed {seed}: {error!r:.300}", file=sys.stderr)
                 print(*traceback.format_list(frames[-3:]), sep="", file=sys.stderr)
             reports.send("faults")
 
 
 def main(cases, first=0):
-    """A child does the work, and another takes over if a case kills it."""
+    """Run the cases in a child process, and start another whenever a case kills it."""
     if cases == 1:
-        print(ascii(case(first)[1]).replace("\\n", "\n"))
-    mutations.whole_files()
-    outcomes, forking = collections.Counter(), multiprocessing.get_context("fork")
+        print(ascii(generate_case(first)[1]).replace("\\n", "\n"))
+    mutations.valid_files()
+    outcomes, context = collections.Counter(), multiprocessing.get_context("fork")
     with tempfile.TemporaryDirectory() as folder:
         while seeds := range(first + outcomes.total(), first + cases):
-            reader, writer = forking.Pipe(duplex=False)
-            child = forking.Process(target=work, args=(seeds, Path(folder), writer))
+            reader, writer = context.Pipe(duplex=False)
+            child = context.Process(target=run_cases, args=(seeds, Path(folder), writer))
             child.start()
             writer.close()
             with reader, contextlib.suppress(EOFError):
@@ -127,8 +135,8 @@ def main(cases, first=0):
                     outcomes[reader.recv()] += 1
             child.join()
             if child.exitcode:
-                why = "too slow" if child.exitcode == -signal.SIGPROF else "a crash"
-                print(f"seed {first + outcomes.total()}: {why}\n", file=sys.stderr)
+                reason = "too slow" if child.exitcode == -signal.SIGPROF else "a crash"
+                print(f"seed {first + outcomes.total()}: {reason}\n", file=sys.stderr)
                 outcomes["faults"] += 1
     print(json.dumps(outcomes, sort_keys=True))
     return "faults" in outcomes

@@ -1,17 +1,18 @@
-"""Texts that are large in one direction, which mutation would never reach."""
+"""Generators of texts that grow with `n` in one respect, which mutation would never produce."""
 
 T = "tensor<?xf32>"
 BATCHED = "mlrt.batch_function(%x0) {callee = @f0}"
 
 
-def listed(pattern, count, separator=", "):
+def repeat(pattern, count, separator=", "):
+    """Join `count` copies of `pattern`, with N replaced by the index and M by the index plus 1."""
     return separator.join(
         pattern.replace("N", str(n)).replace("M", str(n + 1)) for n in range(count)
     )
 
 
 def lines(pattern, count):
-    return listed(pattern, count, "\n") + "\n"
+    return repeat(pattern, count, "\n") + "\n"
 
 
 def function(name, body, params=f"%x0: {T}", results=T):
@@ -19,6 +20,7 @@ def function(name, body, params=f"%x0: {T}", results=T):
 
 
 def chain(count, body):
+    """Functions @f0 to @fN, all but the last with `body`, and a @main to call @f0."""
     last = function(f"f{count}", "return %x0")
     main = function("main", "%y = mlrt.call(%x0) {callee = @f0} return %y")
     return lines(function("fN", body), count) + last + main
@@ -46,8 +48,8 @@ def long_fused_chain(n):
 
 
 def many_parameters(n):
-    body = f"%y = np.concatenate({listed('%xN', n)}) return %y"
-    return function("main", body, listed(f"%xN: {T}", n))
+    body = f"%y = np.concatenate({repeat('%xN', n)}) return %y"
+    return function("main", body, repeat(f"%xN: {T}", n))
 
 
 def many_branches(n):
@@ -56,11 +58,11 @@ def many_branches(n):
         "%yN = np.add(%x0, %cN) {cost = 1000000}",
         n,
     )
-    return function("main", f"{body} return {listed('%yN', n)}", results=listed(T, n))
+    return function("main", f"{body} return {repeat('%yN', n)}", results=repeat(T, n))
 
 
 def many_cases(n):
-    body = f"%y = mlrt.case(%i, %x0) {{branches = [{listed('@fN', n)}]}} return %y"
+    body = f"%y = mlrt.case(%i, %x0) {{branches = [{repeat('@fN', n)}]}} return %y"
     return lines(function("fN", "return %x0"), n) + function(
         "main", body, f"%i: tensor<i64>, %x0: {T}"
     )
@@ -69,7 +71,7 @@ def many_cases(n):
 def many_futures(n):
     body = f"%p:{n}, %f:{n} = mlrt.allocate_futures() {{num = {n}}}\n"
     body += lines("mlrt.promise(%p#N, %x0)", n)
-    return function("main", f"{body} %y:{n} = mlrt.await_all({listed('%f#N', n)}) return %y#0")
+    return function("main", f"{body} %y:{n} = mlrt.await_all({repeat('%f#N', n)}) return %y#0")
 
 
 def many_exports(n):
@@ -77,7 +79,7 @@ def many_exports(n):
 
 
 def many_results_of_many_calls(n):
-    wide = function("f", f"return {listed('%x0', n)}", results=listed(T, n))
+    wide = function("f", f"return {repeat('%x0', n)}", results=repeat(T, n))
     return wide + function("main", lines("mlrt.call(%x0) {callee = @f}", 2 * n) + "return %x0")
 
 
@@ -92,8 +94,8 @@ def growing_sizes(n):
 
 def many_splats(n):
     body = "%cN = np.const() {value = dense<N.0> : tensor<128x128xf32>} %dN = np.exp(%cN)"
-    results = listed("tensor<128x128xf32>", n)
-    return function("main", f"{lines(body, n)} return {listed('%dN', n)}", results=results)
+    results = repeat("tensor<128x128xf32>", n)
+    return function("main", f"{lines(body, n)} return {repeat('%dN', n)}", results=results)
 
 
 def folds_in_many_functions(n):

@@ -1,3 +1,5 @@
+"""A short run of the fuzzer, and regression tests for the faults that it has found."""
+
 import json
 import subprocess
 import sys
@@ -14,22 +16,22 @@ from tests.fuzzing import large_programs
 @pytest.mark.skipif(sys.platform != "linux", reason="its caps need Linux")
 def test_only_mlrt_errors_come_out():
     command = [sys.executable, "-m", "tests.fuzzing", "300", str(len(large_programs.TEXTS))]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    outcomes = json.loads(done.stdout.splitlines()[-1])
-    for kind in ("text", "bytecode", "marks"):
+    process = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert process.returncode == 0, process.stderr
+    outcomes = json.loads(process.stdout.splitlines()[-1])
+    for kind in ("text", "bytecode", "metadata"):
         assert outcomes[f"{kind} refused by the rules"] and outcomes[f"{kind} ran"]
 
 
 @pytest.mark.parametrize(
     "text", [large_programs.millions_of_futures, large_programs.many_results_of_many_calls]
 )
-def test_a_short_text_cannot_define_endless_values(text):
+def test_a_short_text_cannot_define_unlimited_values(text):
     with pytest.raises(mlrt.ProgramError, match="too many values: the limit"):
         mlrt.parse(text(250))
 
 
-def test_folding_has_one_allowance_for_all_functions():
+def test_folding_has_one_budget_for_all_functions():
     tracemalloc.start()
     try:
         mlrt.parse(large_programs.folds_in_many_functions(50))
@@ -38,12 +40,12 @@ def test_folding_has_one_allowance_for_all_functions():
         tracemalloc.stop()
 
 
-def test_calls_that_double_do_not_make_the_proof_of_a_batch_endless():
+def test_calls_that_double_do_not_hang_batch_axis_analysis():
     with pytest.raises(mlrt.ProgramError, match="nested too deeply"):
         mlrt.parse(large_programs.batched_doubling_calls(50))
 
 
-def test_an_endless_name_is_abridged():
+def test_a_very_long_name_is_abridged():
     with pytest.raises(mlrt.ProgramError, match=r"x\.\.\.x+ is not defined") as raised:
         mlrt.parse(large_programs.long_name(1000))
     assert len(str(raised.value)) < 1000

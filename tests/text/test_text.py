@@ -1,3 +1,5 @@
+"""The parser and the printer: round trips, MLIR compatibility and error messages."""
+
 import subprocess
 import sys
 
@@ -12,15 +14,15 @@ from tests.helpers import SQUARE, assert_same, expand, function_of
 from tests.random_programs import generate, register_kernels
 
 
-def constant(literal):
+def constant_program(literal):
     return mlrt.parse(function_of(f"%c = np.const() {{value = {literal}}} return %c"))
 
 
 def through_xdsl(text):
     command = [sys.executable, "-m", "xdsl.tools.xdsl_opt", "--allow-unregistered-dialect"]
-    done = subprocess.run(command, input=text, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-2000:]
-    return done.stdout
+    process = subprocess.run(command, input=text, capture_output=True, text=True)
+    assert process.returncode == 0, process.stderr[-2000:]
+    return process.stdout
 
 
 LITERALS = [
@@ -41,16 +43,16 @@ LITERALS = [
 
 @pytest.mark.parametrize(("literal", "want"), LITERALS)
 def test_constants_survive_printing_and_saving(literal, want, tmp_path):
-    first = constant(literal)
+    first = constant_program(literal)
     first.save(tmp_path / "c.mlrt")
-    strict = print_module(first._module, generic=True)
-    for each in (
+    generic = print_module(first._module, generic=True)
+    for program in (
         first,
         mlrt.parse(first.text()),
-        mlrt.parse(strict),
+        mlrt.parse(generic),
         mlrt.load(tmp_path / "c.mlrt"),
     ):
-        assert_same(list(each.run_sync().values()), [want])
+        assert_same(list(program.run_sync().values()), [want])
 
 
 def test_printing_is_stable():
@@ -58,7 +60,7 @@ def test_printing_is_stable():
     assert mlrt.parse(text).text() == text
 
 
-def test_strict_form_goes_through_xdsl_and_back():
+def test_generic_form_goes_through_xdsl_and_back():
     text = through_xdsl(print_module(mlrt.parse(SQUARE)._module, generic=True))
     assert mlrt.parse(text).run_sync([2, 3])["y"].tolist() == [5, 10]
 
@@ -66,7 +68,7 @@ def test_strict_form_goes_through_xdsl_and_back():
 def test_xdsl_takes_every_kind_of_op_and_constant():
     register_kernels()
     modules = [mlrt.parse(generate(seed))._module for seed in range(12)]
-    modules += [constant(literal)._module for literal, _ in LITERALS]
+    modules += [constant_program(literal)._module for literal, _ in LITERALS]
     named = 'func.func @main(%x: tensor<?x4xf32, ["a b", ""]>) -> tensor<*xf32> { return %x }'
     modules.append(mlrt.parse(named)._module)
     nested = "".join(f"module {{\n{print_module(module, generic=True)}}}\n" for module in modules)
@@ -74,13 +76,13 @@ def test_xdsl_takes_every_kind_of_op_and_constant():
 
 
 @pytest.mark.parametrize("encode", ["utf-8-sig", "utf-16"])
-def test_files_as_windows_saves_them(tmp_path, encode):
+def test_windows_encodings_and_line_endings(tmp_path, encode):
     path = tmp_path / "SQUARE.MLIR"
     path.write_bytes(SQUARE.replace("\n", "\r\n").encode(encode))
     assert mlrt.load(path).run_sync([3])["y"].tolist() == [10]
 
 
-def test_a_syntax_error_shows_its_place():
+def test_a_syntax_error_shows_its_position():
     with pytest.raises(mlrt.ProgramError) as caught:
         mlrt.parse("func.func @main(%x: tensor<f32>) {\n\t%y = np.add(%x %x)\n  return\n}")
     assert str(caught.value).splitlines() == [
@@ -116,12 +118,12 @@ def test_a_syntax_error_shows_its_place():
     ],
     ids=lambda value: value[:40],
 )
-def test_mistakes_are_named(body, message):
+def test_error_messages(body, message):
     with pytest.raises(mlrt.ProgramError, match=r"<text>:\d+:\d+: .*" + message):
         mlrt.parse(expand(function_of(body, types=["I"])))
 
 
-def test_hostile_names_stay_text():
+def test_special_characters_in_names_are_escaped():
     name = r"\1B[2J\22); __import__('os').abort(); (\22"
     type = f'tensor<?xf32, ["{name}"]>'
     text = f'func.func @main(%x: {type} {{mlrt.name = "{name}"}}) -> {type} {{'
@@ -138,14 +140,14 @@ def test_hostile_names_stay_text():
 
 def test_damaged_text_raises_only_program_errors():
     register_kernels()
-    chance = np.random.default_rng(0)
-    refused = 0
+    rng = np.random.default_rng(0)
+    rejected = 0
     for seed in range(600):
         text = list(generate(seed % 20, size=4))
-        for _ in range(chance.integers(1, 4)):
-            text[chance.integers(len(text))] = chance.choice(["", *'%@"{}<>[](),:=x0-?!#\0'])
+        for _ in range(rng.integers(1, 4)):
+            text[rng.integers(len(text))] = rng.choice(["", *'%@"{}<>[](),:=x0-?!#\0'])
         try:
             parser.parse("".join(text))
         except mlrt.ProgramError:
-            refused += 1
-    assert refused > 400
+            rejected += 1
+    assert rejected > 400

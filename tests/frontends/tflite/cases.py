@@ -1,4 +1,4 @@
-"""Single operators on floats, and the quantized forms that are derived from them."""
+"""Test cases of one operator on floats, and the quantized forms that are derived from them."""
 
 import itertools
 
@@ -11,17 +11,17 @@ from tests.frontends.tflite.model_builder import Model, interpreter, invoke
 _seeds = itertools.count()
 
 
-def real(*shape, spread=2.0):
+def random_floats(*shape, spread=2.0):
     return (np.random.default_rng(next(_seeds)).standard_normal(shape) * spread).astype(np.float32)
 
 
-def whole(low, high, *shape, dtype=np.int32):
+def random_ints(low, high, *shape, dtype=np.int32):
     return np.random.default_rng(next(_seeds)).integers(low, high, shape).astype(dtype)
 
 
 @attrs.frozen
-class Fixed:
-    """A constant array. Lists and numbers are constants anyway, and other arrays are inputs."""
+class Constant:
+    """An array that is a constant. Plain arrays are inputs, and lists and numbers are constants."""
 
     array: np.ndarray
 
@@ -39,6 +39,8 @@ class Bias:
 
 @attrs.frozen
 class Form:
+    """How a case is quantized: the dtypes, and whether weights have a scale for each channel."""
+
     activations: type = np.float32
     weights: type = np.float32
     per_axis: bool = False
@@ -59,6 +61,7 @@ FORMS = {
 
 
 def scheme_for(dtype, *arrays):
+    """The scale and zero point that cover all of the arrays. int16 is symmetric."""
     values = np.concatenate([[0], *map(np.ravel, arrays)])
     if dtype == np.int16:
         return np.abs(values).max() / 32767, 0
@@ -75,8 +78,8 @@ def quantize_weights(x, dtype, axis=None):
     if dtype == np.uint8:
         scheme = scheme_for(dtype, x)
         return quantize(x, dtype, *scheme), scheme
-    others = tuple(each for each in range(x.ndim) if each != axis)
-    scale = np.abs(x).max(others, keepdims=True) / ml_dtypes.iinfo(dtype).max
+    other_axes = tuple(dim for dim in range(x.ndim) if dim != axis)
+    scale = np.abs(x).max(other_axes, keepdims=True) / ml_dtypes.iinfo(dtype).max
     return quantize(x, dtype, scale), (scale.ravel(), 0, axis or 0)
 
 
@@ -87,57 +90,72 @@ class Case:
     options: dict
     outputs: tuple  # Their dtypes.
     forms: tuple
-    one_scheme: bool  # Whether all of its tensors must be quantized alike.
-    schemes: dict  # The output's, by dtype, where TFLite fixes it.
-    steps: int
+    shared_scheme: bool  # Whether all of its tensors must be quantized alike.
+    schemes: dict  # The output's scheme by dtype, for operators where TFLite fixes it.
+    steps: int  # How far integer results may be from LiteRT's.
 
     def build(self, form=FORMS["float"], dynamic=False):
-        """The model and its inputs. With `dynamic`, the size of each one's first axis is open."""
+        """The model and its inputs. With `dynamic`, each input's first axis has unknown size."""
         dtype, graph = form.activations, Model().graph()
-        integer = dtype != np.float32
-        results = invoke(interpreter((made := self.build())[0].bytes()), made[1]) if integer else []
+        is_integer = dtype != np.float32
+        float_results = self._float_results() if is_integer else []
         arrays = [getattr(x, "array", x) for x in self.operands]
-        together = [x for x in (*arrays, *results) if getattr(x, "dtype", None) == np.float32]
+        all_floats = [
+            x for x in (*arrays, *float_results) if getattr(x, "dtype", None) == np.float32
+        ]
 
         def scheme_of(x):
-            if integer and x.dtype == np.float32:
-                return scheme_for(dtype, *(together if self.one_scheme else [x]))
+            if is_integer and x.dtype == np.float32:
+                return scheme_for(dtype, *(all_floats if self.shared_scheme else [x]))
 
+        inputs, feeds = self._add_inputs(graph, form, scheme_of, dynamic)
+        outputs = [
+            graph.tensor(dtype, scheme=self.schemes.get(dtype) or scheme_of(float_results[index]))
+            if is_integer and output_type == np.float32
+            else graph.tensor(output_type, self.options.get("shape", ()))
+            for index, output_type in enumerate(self.outputs)
+        ]
+        options = {name: value for name, value in self.options.items() if name != "shape"}
+        return graph.returns(*graph.add(self.name, inputs, outputs, **options)), feeds
+
+    def _float_results(self):
+        """LiteRT's results for the float form, which calibrate the quantized outputs."""
+        model, feeds = self.build()
+        return invoke(interpreter(model.bytes()), feeds)
+
+    def _add_inputs(self, graph, form, scheme_of, dynamic):
+        """Quantize the operands and add their tensors. Returns those, and the arrays to feed."""
+        dtype = form.activations
         inputs, feeds, scales = [], [], []
-        for operand, x in zip(self.operands, arrays, strict=True):
-            scheme = None
+        for operand in self.operands:
+            x, scheme = getattr(operand, "array", operand), None
             if isinstance(operand, Weights) and form.weights != np.float32:
                 x, scheme = quantize_weights(
                     x, form.weights, operand.axis if form.per_axis else None
                 )
-            elif isinstance(operand, Bias) and integer:
+            elif isinstance(operand, Bias) and dtype != np.float32:
                 scheme = np.float32(scales[0]) * np.float32(scales[1]), 0
                 x = quantize(x, np.int64 if dtype == np.int16 else np.int32, *scheme)
             elif isinstance(x, np.ndarray) and (scheme := scheme_of(x)):
                 x = quantize(x, dtype, *scheme)
-            scales += [scheme[0]] if scheme else []
+            if scheme:
+                scales.append(scheme[0])
             if isinstance(operand, np.ndarray):
                 shape = (-1, *x.shape[1:]) if dynamic and x.ndim > 1 else x.shape
                 inputs.append(graph.input(x.dtype, shape, scheme))
                 feeds.append(x)
             else:
                 inputs.append(-1 if x is None else graph.constant(x, scheme))
-        outputs = [
-            graph.tensor(dtype, scheme=self.schemes.get(dtype) or scheme_of(results[at]))
-            if integer and kind == np.float32
-            else graph.tensor(kind, self.options.get("shape", ()))
-            for at, kind in enumerate(self.outputs)
-        ]
-        options = {name: value for name, value in self.options.items() if name != "shape"}
-        return graph.returns(*graph.add(self.name, inputs, outputs, **options)), feeds
+        return inputs, feeds
 
 
 CASES = []
 
 
 def case(
-    name, *operands, out=np.float32, forms="", one_scheme=False, schemes=None, steps=0, **options
+    name, *operands, out=np.float32, forms="", shared_scheme=False, schemes=None, steps=0, **options
 ):
+    """Add a case to CASES. `forms` names the quantized forms to test besides floats."""
     outputs = tuple(out) if isinstance(out, list) else (out,)
     forms = ("float", *forms.split())
-    CASES.append(Case(name, operands, options, outputs, forms, one_scheme, schemes or {}, steps))
+    CASES.append(Case(name, operands, options, outputs, forms, shared_scheme, schemes or {}, steps))

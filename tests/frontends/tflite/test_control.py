@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import mlrt
-from tests.frontends.tflite.cases import real, whole
+from tests.frontends.tflite.cases import random_floats, random_ints
 from tests.frontends.tflite.model_builder import (
     RESOURCE,
     Model,
@@ -26,7 +26,7 @@ def test_branches_may_give_different_shapes(flag, tmp_path):
     no.returns(no.op("TILE", no.input(F32, [2, 3]), no.constant([2, 1])))
     inputs = main.input(bool, [1]), main.input(F32, [2, 3])
     main.returns(main.op("IF", *inputs, then_subgraph_index=1, else_subgraph_index=2))
-    compare(model, tmp_path, np.array([flag]), real(2, 3))
+    compare(model, tmp_path, np.array([flag]), random_floats(2, 3))
 
 
 def counting_loop(change):
@@ -45,7 +45,7 @@ def counting_loop(change):
 @pytest.mark.parametrize("rows", [2, 0])
 @pytest.mark.parametrize("trips", [0, 1, 4])
 def test_a_loop_whose_tensor_grows(trips, rows, tmp_path):
-    row, x = real(1, 3), real(rows, 3)
+    row, x = random_floats(1, 3), random_floats(rows, 3)
     model = counting_loop(lambda body, x: body.op("CONCATENATION", x, body.constant(row)))
     want = [np.array(0, I32), np.concatenate([x, *[row] * trips])]
     assert_close(load(model, tmp_path).run_sync(I32(trips), x), want)
@@ -53,15 +53,17 @@ def test_a_loop_whose_tensor_grows(trips, rows, tmp_path):
 
 @pytest.mark.parametrize("trips", [0, 3])
 def test_a_loop_with_weights(trips, tmp_path):
-    model = counting_loop(lambda g, x: g.op("FULLY_CONNECTED", x, g.constant(real(3, 3)), -1))
-    compare(model, tmp_path, np.array(trips, I32), real(2, 3))
+    model = counting_loop(
+        lambda g, x: g.op("FULLY_CONNECTED", x, g.constant(random_floats(3, 3)), -1)
+    )
+    compare(model, tmp_path, np.array(trips, I32), random_floats(2, 3))
 
 
 def test_a_loop_that_never_ends_meets_its_deadline(tmp_path):
     model = counting_loop(lambda body, x: x)
     model.table.subgraphs[2].outputs = model.table.subgraphs[2].inputs
     with pytest.raises(mlrt.DeadlineError):
-        load(model, tmp_path).with_options(timeout=0.02).run_sync(I32(1), real(1, 3))
+        load(model, tmp_path).with_options(timeout=0.02).run_sync(I32(1), random_floats(1, 3))
 
 
 def test_a_composite_runs_its_decomposition(tmp_path):
@@ -70,7 +72,7 @@ def test_a_composite_runs_its_decomposition(tmp_path):
     inner.returns(inner.op("SIN", inner.input(F32, [4]), shape=[4]))
     options = {"decomposition_subgraph_index": 1, "composite_attributes": [0]}
     y = main.op("STABLEHLO_COMPOSITE", main.input(F32, [4]), shape=[4], name="sine", **options)
-    compare(main.returns(y), tmp_path, real(4))
+    compare(main.returns(y), tmp_path, random_floats(4))
 
 
 def with_body(name):
@@ -84,7 +86,7 @@ def with_body(name):
 @pytest.mark.parametrize("body", ["", "STABLEHLO_ADD", "STABLEHLO_MULTIPLY", "STABLEHLO_MAXIMUM"])
 def test_scatter(body, tmp_path):
     graph = with_body(body)
-    inputs = real(5, 4, 3), I32([[0, 2], [3, 0], [9, 1], [3, 1]]), real(4, 2, 3)
+    inputs = random_floats(5, 4, 3), I32([[0, 2], [3, 0], [9, 1], [3, 1]]), random_floats(4, 2, 3)
     y = graph.op(
         "STABLEHLO_SCATTER",
         *(graph.input(x.dtype, x.shape) for x in inputs),
@@ -100,7 +102,7 @@ def test_scatter(body, tmp_path):
 @pytest.mark.parametrize(("body", "start"), [("ADD", 0), ("MUL", 1), ("MAXIMUM", -np.inf)])
 @pytest.mark.parametrize("spacing", [1, 2])
 def test_reduce_window(body, start, spacing, tmp_path):
-    graph, x = with_body(body), real(2, 7, 6)
+    graph, x = with_body(body), random_floats(2, 7, 6)
     y = graph.op(
         "STABLEHLO_REDUCE_WINDOW",
         graph.input(F32, x.shape),
@@ -121,17 +123,17 @@ def test_signatures_are_functions_with_their_own_names(tmp_path):
         graph = model.graph()
         a, b = graph.input(F32, [-1]), graph.input(F32, [-1])
         graph.returns(y := graph.op(name, a, b), z := graph.op("NEG", a))
-        model.sign(key, graph, {"right": b, "left": a}, {"minus": z, "result": y})
-    program, peer, feeds = (
+        model.add_signature(key, graph, {"right": b, "left": a}, {"minus": z, "result": y})
+    program, reference, feeds = (
         load(model, tmp_path),
         interpreter(model.bytes()),
-        {"left": real(3), "right": real(3)},
+        {"left": random_floats(3), "right": random_floats(3)},
     )
     program.save(tmp_path / "saved.mlir")
     for key in ("first", "serve/second one"):
-        want = peer.get_signature_runner(key)(**feeds)
-        for each in (program, mlrt.load(tmp_path / "saved.mlir")):
-            got = each[key].run_sync(feeds)
+        want = reference.get_signature_runner(key)(**feeds)
+        for loaded in (program, mlrt.load(tmp_path / "saved.mlir")):
+            got = loaded[key].run_sync(feeds)
             assert list(got) == ["minus", "result"]
             assert_close(got, [want[name] for name in got])
     assert list(program.run_sync(t0=feeds["left"], t1=feeds["right"])) == ["t2", "t3"]
@@ -141,19 +143,19 @@ def test_a_variable_outlives_the_call(tmp_path):
     model = Model()
     main, start = model.graph(), model.graph()
     handles = [g.op("VAR_HANDLE", dtype=RESOURCE, shared_name="total") for g in (main, start)]
-    start.add("ASSIGN_VARIABLE", [handles[1], start.constant(real(3))], [])
+    start.add("ASSIGN_VARIABLE", [handles[1], start.constant(random_floats(3))], [])
     main.add("CALL_ONCE", [], [], init_subgraph_index=1)
     before = main.op("READ_VARIABLE", handles[0], shape=[3])
     main.add(
         "ASSIGN_VARIABLE", [handles[0], main.op("ADD", before, main.input(F32, [3]), shape=[3])], []
     )
     main.returns(before, main.op("READ_VARIABLE", handles[0], shape=[3]))
-    program, peer = load(model, tmp_path), interpreter(model.bytes())
-    for x in real(3, 3):
-        assert_close(program.run_sync(x), invoke(peer, [x]))
+    program, reference = load(model, tmp_path), interpreter(model.bytes())
+    for x in random_floats(3, 3):
+        assert_close(program.run_sync(x), invoke(reference, [x]))
 
 
-def test_a_table_of_words(tmp_path):
+def test_a_hash_table_with_string_keys(tmp_path):
     model = Model()
     main, start = model.graph(), model.graph()
     kinds = {"table_id": 7, "key_dtype": 5, "value_dtype": 4}
@@ -161,9 +163,9 @@ def test_a_table_of_words(tmp_path):
     entries = start.constant(["tea", "café", "ale"]), start.constant(I64([5, 6, 7]))
     start.add("HASHTABLE_IMPORT", [tables[1], *entries], [])
     main.add("CALL_ONCE", [], [], init_subgraph_index=1)
-    wanted = main.input(object, [4]), main.constant(I64([-1]))
-    found = main.op("HASHTABLE_FIND", tables[0], *wanted, dtype=I64)
-    main.returns(found, main.op("HASHTABLE_SIZE", tables[0], dtype=I64))
+    query = main.input(object, [4]), main.constant(I64([-1]))
+    values = main.op("HASHTABLE_FIND", tables[0], *query, dtype=I64)
+    main.returns(values, main.op("HASHTABLE_SIZE", tables[0], dtype=I64))
     words = np.array(["café", "zinc", "ale", ""], object)
     got = load(model, tmp_path).run_sync(words)
     assert_close(got, invoke(interpreter(model.bytes()), [np.char.encode(words.astype(str))]))
@@ -171,11 +173,11 @@ def test_a_table_of_words(tmp_path):
 
 def test_random_numbers_have_their_distributions_and_change(tmp_path):
     graph = Model().graph()
-    sizes, chances = graph.constant([100, 200]), F32([[0.2, 0.5, 0.3]])
-    drawn = [graph.op(name, sizes) for name in ("RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL")]
-    logits = graph.constant(np.log(chances) + 3)
-    drawn.append(graph.op("MULTINOMIAL", logits, graph.constant(20_000), dtype=I64))
-    model = graph.returns(*drawn)
+    sizes, probabilities = graph.constant([100, 200]), F32([[0.2, 0.5, 0.3]])
+    samples = [graph.op(name, sizes) for name in ("RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL")]
+    logits = graph.constant(np.log(probabilities) + 3)
+    samples.append(graph.op("MULTINOMIAL", logits, graph.constant(20_000), dtype=I64))
+    model = graph.returns(*samples)
     program, theirs = load(model, tmp_path), invoke(interpreter(model.bytes()), [])
     first, second = (program.run_sync().values() for _ in range(2))
     for ours, again, want in zip(first, second, theirs, strict=True):
@@ -185,14 +187,14 @@ def test_random_numbers_have_their_distributions_and_change(tmp_path):
 
 
 def test_shape_arithmetic_folds_away(tmp_path):
-    graph, x = Model().graph(), real(5, 4, 6)
-    given = graph.input(F32, [-1, -1, 6])
-    bounds = (graph.constant(each) for each in ([0], [2], [1]))
+    graph, x = Model().graph(), random_floats(5, 4, 6)
+    x_tensor = graph.input(F32, [-1, -1, 6])
+    bounds = (graph.constant(value) for value in ([0], [2], [1]))
     leading = graph.op(
-        "STRIDED_SLICE", graph.op("SHAPE", given, dtype=I32, out_type=2), *bounds, dtype=I32
+        "STRIDED_SLICE", graph.op("SHAPE", x_tensor, dtype=I32, out_type=2), *bounds, dtype=I32
     )
     sizes = graph.op("CONCATENATION", leading, graph.constant([2, 3]), dtype=I32)
-    model = graph.returns(graph.op("RESHAPE", given, sizes))
+    model = graph.returns(graph.op("RESHAPE", x_tensor, sizes))
     compare(model, tmp_path, x)
     assert "np.getitem" not in load(model, tmp_path).text()
 
@@ -201,9 +203,9 @@ def test_a_rank_that_inference_loses_is_taken_from_the_file(tmp_path):
     graph = Model().graph()
     squeezed = graph.op("SQUEEZE", graph.input(F32, [-1, 1, 3]), shape=[1, 3])
     model = graph.returns(graph.op("TRANSPOSE", squeezed, graph.constant([1, 0])))
-    compare(model, tmp_path, real(4, 1, 3))
+    compare(model, tmp_path, random_floats(4, 1, 3))
     with pytest.raises(mlrt.KernelError, match="SQUEEZE"):
-        load(model, tmp_path).run_sync(real(1, 1, 3))
+        load(model, tmp_path).run_sync(random_floats(1, 1, 3))
 
 
 @pytest.mark.parametrize(
@@ -218,7 +220,7 @@ def test_a_rank_that_inference_loses_is_taken_from_the_file(tmp_path):
     ],
 )
 def test_what_litert_refuses_at_run_time_is_an_error(name, operands, tmp_path):
-    graph, inputs = Model().graph(), [whole(1, 9, 4, 3), *operands]
+    graph, inputs = Model().graph(), [random_ints(1, 9, 4, 3), *operands]
     y = graph.op(name, *(graph.input(I32, x.shape) for x in inputs), dtype=I32)
     with pytest.raises(mlrt.KernelError, match=name):
         load(graph.returns(y), tmp_path).run_sync(*inputs)

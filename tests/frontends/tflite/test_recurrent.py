@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.frontends.tflite.cases import quantize, quantize_weights, real
+from tests.frontends.tflite.cases import quantize, quantize_weights, random_floats
 from tests.frontends.tflite.model_builder import (
     Model,
     assert_close,
@@ -24,11 +24,11 @@ class Layer:
         self.graph, self.hybrid = Model().graph(), hybrid
 
     def weights(self, *shape):
-        array = real(*shape, spread=0.4)
+        array = random_floats(*shape, spread=0.4)
         return self.graph.constant(*(quantize_weights(array, I8) if self.hybrid else [array]))
 
     def floats(self, size):
-        return self.graph.constant(real(size, spread=0.5))
+        return self.graph.constant(random_floats(size, spread=0.5))
 
     def state(self, size, dtype=F32, scheme=None):
         return self.graph.tensor(dtype, [BATCH, size], scheme, is_variable=True)
@@ -38,15 +38,18 @@ class Layer:
         return [*weights, self.floats(CELLS), self.state(CELLS)]
 
     def gates(self, make, coupled=False):
+        """One tensor from `make` for each gate. A coupled LSTM has none for its input gate."""
         return [-1 if coupled else make(), make(), make(), make()]
 
     def lstm(self, coupled=False, peepholes=False, projected=0):
-        """Its 17 weights and biases."""
-        looks = self.gates(lambda: self.weights(CELLS), coupled)[:3] if peepholes else [-1] * 3
+        """The 17 weights and biases of an LSTM, in TFLite's order."""
+        peephole_weights = (
+            self.gates(lambda: self.weights(CELLS), coupled)[:3] if peepholes else [-1] * 3
+        )
         return [
             *self.gates(lambda: self.weights(CELLS, WIDTH), coupled),
             *self.gates(lambda: self.weights(CELLS, projected or CELLS), coupled),
-            *looks,
+            *peephole_weights,
             *self.gates(lambda: self.floats(CELLS), coupled),
             *([self.weights(projected, CELLS), self.floats(projected)] if projected else [-1, -1]),
         ]
@@ -58,7 +61,7 @@ class Layer:
 
 
 def sequence(time_major):
-    return real(STEPS, BATCH, WIDTH) if time_major else real(BATCH, STEPS, WIDTH)
+    return random_floats(STEPS, BATCH, WIDTH) if time_major else random_floats(BATCH, STEPS, WIDTH)
 
 
 @hybrid_or_not
@@ -66,7 +69,7 @@ def sequence(time_major):
 def test_rnn(hybrid, time_major, tmp_path):
     layer, single = Layer(hybrid), time_major is None
     name, x = (
-        ("RNN", real(BATCH, WIDTH))
+        ("RNN", random_floats(BATCH, WIDTH))
         if single
         else ("UNIDIRECTIONAL_SEQUENCE_RNN", sequence(time_major))
     )
@@ -87,7 +90,7 @@ def test_bidirectional_rnn(merged, tmp_path):
 @pytest.mark.parametrize("name", ["LSTM", "UNIDIRECTIONAL_SEQUENCE_LSTM"])
 @pytest.mark.parametrize("feature", ["", "coupled", "peepholes", "projected", "normalized"])
 def test_lstm(hybrid, name, feature, tmp_path):
-    layer, x = Layer(hybrid), real(BATCH, WIDTH) if name == "LSTM" else sequence(False)
+    layer, x = Layer(hybrid), random_floats(BATCH, WIDTH) if name == "LSTM" else sequence(False)
     projected = 3 * (feature == "projected")
     operands = layer.lstm(feature == "coupled", feature == "peepholes", projected)
     operands += [layer.state(projected or CELLS), layer.state(CELLS)]
@@ -109,14 +112,16 @@ def test_bidirectional_lstm(hybrid, merged, tmp_path):
 @pytest.mark.parametrize("cell_step", [2**-11, 2**-13])
 def test_integer_lstm(cell_step, tmp_path):
     layer, source, hidden = Layer(hybrid=True), (0.05, 3), (0.007, -5)
-    graph, x = layer.graph, quantize(real(BATCH, 200, WIDTH), I8, *source)
+    graph, x = layer.graph, quantize(random_floats(BATCH, 200, WIDTH), I8, *source)
     operands = [graph.input(I8, x.shape, source), *layer.lstm()]
     for gate in range(4):
         scale = source[0] * graph.table.tensors[operands[1 + gate]].quantization.scale[0]
-        operands[12 + gate] = graph.constant(quantize(real(CELLS), np.int32, scale), (scale, 0))
+        operands[12 + gate] = graph.constant(
+            quantize(random_floats(CELLS), np.int32, scale), (scale, 0)
+        )
     operands += [layer.state(CELLS, I8, hidden), layer.state(CELLS, I16, (cell_step, 0)), *[-1] * 4]
-    inner = [*(graph.tensor(shape=[0]) for _ in range(4)), graph.tensor(I8, [0], hidden)]
-    options = {"intermediates": inner, "cell_clip": 10, **TANH}
+    intermediates = [*(graph.tensor(shape=[0]) for _ in range(4)), graph.tensor(I8, [0], hidden)]
+    options = {"intermediates": intermediates, "cell_clip": 10, **TANH}
     y = graph.op("UNIDIRECTIONAL_SEQUENCE_LSTM", *operands, dtype=I8, scheme=hidden, **options)
     compare(graph.returns(y), tmp_path, x)
 
@@ -139,16 +144,16 @@ def lstm(shape=(BATCH, STEPS, WIDTH)):
     [(svdf(), (BATCH, WIDTH)), (svdf(True), (BATCH, WIDTH)), (lstm(), (BATCH, STEPS, WIDTH))],
 )
 def test_state_is_carried_only_by_the_function_that_returns_it(model, shape, tmp_path):
-    program, peer, state = load(model, tmp_path), interpreter(model.bytes()), {}
-    for x in (real(*shape) for _ in range(4)):
+    program, reference, state = load(model, tmp_path), interpreter(model.bytes()), {}
+    for x in (random_floats(*shape) for _ in range(4)):
         y, *states = program["main_with_state"].run_sync(x, **state).items()
         state = dict(states)
-        assert_close([y[1]], invoke(peer, [x]))
+        assert_close([y[1]], invoke(reference, [x]))
         assert_close(program.run_sync(x), invoke(interpreter(model.bytes()), [x]))
 
 
 def test_any_batch_and_any_length(tmp_path):
-    program, x = load(lstm((-1, -1, WIDTH)), tmp_path), real(7, 9, WIDTH)
-    (whole,) = program.run_sync(x).values()
+    program, x = load(lstm((-1, -1, WIDTH)), tmp_path), random_floats(7, 9, WIDTH)
+    (full_output,) = program.run_sync(x).values()
     for rows, steps in ((1, 9), (3, 2), (3, 0), (0, 2)):
-        assert_close(program.run_sync(x[:rows, :steps]), [whole[:rows, :steps]])
+        assert_close(program.run_sync(x[:rows, :steps]), [full_output[:rows, :steps]])

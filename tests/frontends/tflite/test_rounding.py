@@ -1,6 +1,6 @@
-"""Operators whose integers hang on the last bits of a scale or a position.
+"""Operators whose integer results depend on the last bits of a scale or a position.
 
-Round scales put many results on a tie, where those bits decide. Random scales almost never do.
+Round scales put many results on a rounding tie, where those bits decide. Random scales rarely do.
 """
 
 import numpy as np
@@ -12,11 +12,11 @@ from tests.frontends.tflite.model_builder import Model, compare
 I8, U8, I16, F32 = np.int8, np.uint8, np.int16, np.float32
 
 
-def round_scales(count, each):
-    return np.random.default_rng(0).integers(1, 30, (count, each)) / 100
+def round_scales(count, per_case):
+    return np.random.default_rng(0).integers(1, 30, (count, per_case)) / 100
 
 
-def every(dtype):
+def all_integers(dtype):
     return np.arange(np.iinfo(dtype).min, np.iinfo(dtype).max + 1).astype(dtype)
 
 
@@ -24,19 +24,19 @@ def every(dtype):
 @pytest.mark.parametrize(
     "name", ["CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED"]
 )
-def test_products(name, dtype, tmp_path):
-    x, graph, results = every(dtype).reshape(1, 16, 16, 1), Model().graph(), []
+def test_convolution_and_fully_connected(name, dtype, tmp_path):
+    x, graph, results = all_integers(dtype).reshape(1, 16, 16, 1), Model().graph(), []
     shape = {"DEPTHWISE_CONV_2D": (1, 1, 1, 16), "FULLY_CONNECTED": (16, 1)}.get(
         name, (16, 1, 1, 1)
     )
     options = {"stride_h": 1, "stride_w": 1} if "CONV" in name else {}
     scales = round_scales(40, 3)
     for source, weight, target in scales:
-        given = graph.input(dtype, x.shape, (source, 100))
+        x_tensor = graph.input(dtype, x.shape, (source, 100))
         w = graph.constant(np.arange(1, 17, dtype=dtype).reshape(shape), (weight, 0))
         bias = graph.constant(np.arange(16, dtype=np.int32), (source * weight, 0))
         transposed = name == "TRANSPOSE_CONV"
-        operands = [graph.constant([1, 16, 16, 16]), w, given] if transposed else [given, w]
+        operands = [graph.constant([1, 16, 16, 16]), w, x_tensor] if transposed else [x_tensor, w]
         results.append(graph.op(name, *operands, bias, dtype=dtype, scheme=(target, 90), **options))
     compare(graph.returns(*results), tmp_path, *[x] * len(scales))
 
@@ -55,39 +55,39 @@ def test_products(name, dtype, tmp_path):
     ],
 )
 def test_rescaling(name, dtype, options, tmp_path):
-    x, graph, results, scales = every(dtype), Model().graph(), [], round_scales(60, 2)
+    x, graph, results, scales = all_integers(dtype), Model().graph(), [], round_scales(60, 2)
     zeros = (0, 0) if dtype == I16 else (30, 70)
     for source, target in (zip(pair, zeros, strict=True) for pair in scales):
-        given = graph.input(dtype, x.shape, source)
-        results.append(graph.op(name, given, dtype=dtype, scheme=target, **options))
+        x_tensor = graph.input(dtype, x.shape, source)
+        results.append(graph.op(name, x_tensor, dtype=dtype, scheme=target, **options))
     compare(graph.returns(*results), tmp_path, *[x] * len(scales))
 
 
 def test_prelu(tmp_path):
-    x, graph = every(I16), Model().graph()
+    x, graph = all_integers(I16), Model().graph()
     operands = graph.input(I16, x.shape, (0.0013, 0)), graph.constant(I8([77]), (0.0031, 0))
     compare(graph.returns(graph.op("PRELU", *operands, dtype=I16, scheme=(0.0017, 0))), tmp_path, x)
 
 
 @pytest.mark.parametrize(("source", "target"), [(0.08, 0.04), (0.32, 0.02), (0.04, 0.08)])
-def test_inverse_root(source, target, tmp_path):
-    x, graph = every(I8), Model().graph()
+def test_rsqrt(source, target, tmp_path):
+    x, graph = all_integers(I8), Model().graph()
     y = graph.op("RSQRT", graph.input(I8, x.shape, (source, -128)), dtype=I8, scheme=(target, -128))
     compare(graph.returns(y), tmp_path, x)
 
 
 @pytest.mark.parametrize("scale", [0.00021, 0.00047, 0.0009])
 def test_softmax_with_a_beta(scale, tmp_path):
-    x, graph = np.random.default_rng(0).choice(every(I16), (20_000, 4)), Model().graph()
-    given = graph.input(I16, x.shape, (scale, 0))
-    y = graph.op("SOFTMAX", given, dtype=I16, scheme=(2**-15, 0), beta=0.4)
+    x, graph = np.random.default_rng(0).choice(all_integers(I16), (20_000, 4)), Model().graph()
+    x_tensor = graph.input(I16, x.shape, (scale, 0))
+    y = graph.op("SOFTMAX", x_tensor, dtype=I16, scheme=(2**-15, 0), beta=0.4)
     compare(graph.returns(y), tmp_path, x)
 
 
 @pytest.mark.parametrize("dtype", [I8, U8])
 @pytest.mark.parametrize("name", ["EQUAL", "LESS", "GREATER_EQUAL"])
 def test_comparisons_of_different_scales(name, dtype, tmp_path):
-    a, b, graph = every(dtype)[:, None], every(dtype), Model().graph()
+    a, b, graph = all_integers(dtype)[:, None], all_integers(dtype), Model().graph()
     operands = graph.input(dtype, a.shape, (0.013, 9)), graph.input(dtype, b.shape, (0.002, 100))
     compare(graph.returns(graph.op(name, *operands, dtype=bool)), tmp_path, a, b)
 
@@ -102,16 +102,16 @@ def test_fake_quant_on_ties(tmp_path):
 @pytest.mark.parametrize("corners", [False, True])
 def test_nearest_resize(corners, centres, tmp_path):
     x, graph = np.arange(14 * 62, dtype=F32).reshape(1, 14, 62, 1), Model().graph()
-    given = graph.input(F32, x.shape)
+    x_tensor = graph.input(F32, x.shape)
     options = {"align_corners": corners, "half_pixel_centers": centres}
     sizes = [graph.constant([rows, 7 * rows - 6]) for rows in range(1, 30)]
-    results = [graph.op("RESIZE_NEAREST_NEIGHBOR", given, size, **options) for size in sizes]
+    results = [graph.op("RESIZE_NEAREST_NEIGHBOR", x_tensor, size, **options) for size in sizes]
     compare(graph.returns(*results), tmp_path, x)
 
 
 def test_svdf(tmp_path):
     rng, graph, results, scales = np.random.default_rng(0), Model().graph(), [], round_scales(40, 5)
-    x = rng.choice(every(I8), (200, 4))
+    x = rng.choice(all_integers(I8), (200, 4))
     for source, feature, time, state, target in scales / [1, 1, 10, 50, 1]:
         operands = [
             graph.input(I8, x.shape, (source, 3)),
@@ -127,9 +127,9 @@ def test_svdf(tmp_path):
 
 @pytest.mark.parametrize("projected", [False, True])
 def test_an_lstm_is_exact_over_many_cells(projected, tmp_path):
-    """Rounding a product twice in place of once changes about one in 2**16."""
+    """Rounding a product twice instead of once changes about one result in 2**16."""
     rng, graph, batch, cells = np.random.default_rng(0), Model().graph(), 1000, 64
-    x, hidden = rng.choice(every(I8), (batch, 40, cells)), (0.0071, 0)
+    x, hidden = rng.choice(all_integers(I8), (batch, 40, cells)), (0.0071, 0)
 
     def weights():
         return graph.constant(*quantize_weights(rng.normal(0, 0.1, (cells, cells)), I8))
@@ -141,7 +141,7 @@ def test_an_lstm_is_exact_over_many_cells(projected, tmp_path):
     operands += [*(bias() for _ in range(4)), *([weights(), bias()] if projected else [-1, -1])]
     for dtype, scheme in ((I8, hidden), (I16, (2**-11, 0))):
         operands.append(graph.tensor(dtype, [batch, cells], scheme, is_variable=True))
-    inner = [*(graph.tensor(shape=[0]) for _ in range(4)), graph.tensor(I8, [0], hidden)]
-    options = {"intermediates": inner, "fused_activation_function": 4, "scheme": hidden}
+    intermediates = [*(graph.tensor(shape=[0]) for _ in range(4)), graph.tensor(I8, [0], hidden)]
+    options = {"intermediates": intermediates, "fused_activation_function": 4, "scheme": hidden}
     y = graph.op("UNIDIRECTIONAL_SEQUENCE_LSTM", *operands, *[-1] * 4, dtype=I8, **options)
     compare(graph.returns(y), tmp_path, x)
