@@ -118,10 +118,9 @@ class _Parser:
         try:
             if statement.name != "mlrt.variable" or statement.operands:
                 raise RuleError("expected mlrt.variable(), with no operands")
-            variable_attributes = attributes.normalize(statement.attributes, _VARIABLE_ATTRIBUTES)
-            name, value, type, mutable = attributes.with_defaults(
-                variable_attributes, _VARIABLE_ATTRIBUTES
-            ).values()
+            options = attributes.normalize(statement.attributes, _VARIABLE_ATTRIBUTES)
+            options = attributes.with_defaults(options, _VARIABLE_ATTRIBUTES)
+            name, value, type, mutable = options.values()
             if name in self._variables:
                 raise RuleError(f"variable {name!r} is defined twice")
             self._variables[name] = Cell(name, type or types.type_of(value), value, mutable)

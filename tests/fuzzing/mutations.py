@@ -18,7 +18,7 @@ from mlrt.text.printer import print_module
 from mlrt_ops.core import dtypes, types
 from mlrt_ops.core.attributes import FunctionRef
 from mlrt_ops.kernels import KERNELS
-from tests.ops.test_kernels import operands_of
+from tests.ops.examples import Case
 
 TESTS = Path(__file__).parent.parent
 EDGE_INTEGERS = [0, 1, 2, 3, -1, -2, 5, 33, 65, 10**6, 2**31, 2**40, 2**48, 2**63 - 1, -(2**63)]
@@ -73,7 +73,7 @@ def single_kernel_program(rng):
     """A program that calls a kernel's example, with some constant operands and extra attributes."""
     kernel = rng.choice(list(KERNELS.values()))
     example = rng.choice(kernel.examples)
-    operands = operands_of(example)
+    operands = Case(kernel, example).operands
     is_constant = [isinstance(x, np.ndarray) and rng.random() < 0.4 for x in operands]
     ports = [Port(f"x{i}", types.type_of(x)) for i, x in enumerate(operands) if not is_constant[i]]
     builder = Builder(Signature("main", tuple(ports), ()), {})

@@ -95,9 +95,8 @@ def int16_sigmoid_table(scale: float, as_tanh: bool) -> Array:
     fraction_bits = 8 if as_tanh else 9
     knot, offset = np.divmod(np.abs(x), 1 << fraction_bits)
     clamped_knot = np.minimum(knot, 254)
-    y = (heights[clamped_knot] << fraction_bits) + offset * (
-        heights[clamped_knot + 1] - heights[clamped_knot]
-    )
+    rise = heights[clamped_knot + 1] - heights[clamped_knot]
+    y = (heights[clamped_knot] << fraction_bits) + offset * rise
     y = np.where(knot > 254, 0xFFFF << 8 if as_tanh else 0x7FFF << 10, y)
     # Negative inputs follow by symmetry.
     if as_tanh:

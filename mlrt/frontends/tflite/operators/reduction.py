@@ -131,12 +131,10 @@ def cumsum(
     x = node.index_axis(x, sum_axis, direction)
     if exclusive:  # Shift the input by one element.
         before = [int(dim == sum_axis) for dim in range(rank(x))]
-        x = node.index_axis(
-            node.emit("np.pad", x, 0, before=before, after=[0] * rank(x)), sum_axis, slice(-1)
-        )
-    return node.index_axis(
-        node.cast(node.emit("np.cumsum", x, axis=sum_axis), dtype(x)), sum_axis, direction
-    )
+        padded = node.emit("np.pad", x, 0, before=before, after=[0] * rank(x))
+        x = node.index_axis(padded, sum_axis, slice(-1))
+    sums = node.cast(node.emit("np.cumsum", x, axis=sum_axis), dtype(x))
+    return node.index_axis(sums, sum_axis, direction)
 
 
 def _reduce_segments(node: Node, x: Value, ids: Value, count: Size, kind: str) -> Value:

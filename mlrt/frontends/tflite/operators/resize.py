@@ -23,9 +23,9 @@ def _scale_fraction(
         return old_size, new_size
     # Both sizes are reduced by 1, unless the output has a single pixel and so no two corners.
     reduction = node.compute_size("np.minimum", node.compute_size("np.subtract", new_size, 1), 1)
-    return node.compute_size("np.subtract", old_size, reduction), node.compute_size(
-        "np.subtract", new_size, reduction
-    )
+    numerator = node.compute_size("np.subtract", old_size, reduction)
+    denominator = node.compute_size("np.subtract", new_size, reduction)
+    return numerator, denominator
 
 
 @operator("RESIZE_NEAREST_NEIGHBOR", takes="integers")
@@ -126,12 +126,7 @@ def _interpolate_axis(
         node.emit("np.take", x, node.emit("np.clip", index, 0, last), axis=axis)
         for index in (lower_index, node.emit("np.add", lower_index, 1))
     )
-    weight = node.emit(
-        "np.divide",
-        node.cast(node.emit("np.remainder", positions, _ONE_PIXEL), dtype(x)),
-        _ONE_PIXEL,
-    )
-    weight = node.reshape(weight, [-1, *[1] * (3 - axis)])
-    return node.emit(
-        "np.add", lower, node.emit("np.multiply", node.emit("np.subtract", upper, lower), weight)
-    )
+    fraction = node.cast(node.emit("np.remainder", positions, _ONE_PIXEL), dtype(x))
+    weight = node.reshape(node.emit("np.divide", fraction, _ONE_PIXEL), [-1, *[1] * (3 - axis)])
+    difference = node.emit("np.subtract", upper, lower)
+    return node.emit("np.add", lower, node.emit("np.multiply", difference, weight))
