@@ -1,4 +1,8 @@
-"""Times each kernel on its tiny examples: called again at once, and after other work."""
+"""Measures each kernel's dispatch time: the fixed cost of calling it on its tiny examples.
+
+A *warm* time is for calling the kernel again at once. A *cold* time is for calling it after other
+work has pushed its code out of the caches.
+"""
 
 from __future__ import annotations
 
@@ -17,59 +21,73 @@ from mlrt_ops.core import attributes, types
 from mlrt_ops.core.kernel import Kernel
 from mlrt_ops.kernels import KERNELS
 
-_REPEATS = 16
+_WARM_REPEATS = 16  # One warm call is too short for the clock.
+
+_BoundCall = tuple[Callable[..., Any], list[Any]]  # A kernel's implementation, and its operands.
 
 
-def _bound_examples(kernel: Kernel) -> Iterator[tuple[str, tuple[Callable[..., Any], list[Any]]]]:
-    """The first example under the kernel's name, and one of each other form."""
-    forms: dict[str, tuple[Callable[..., Any], list[Any]]] = {}
+def _bound_examples(kernel: Kernel) -> Iterator[tuple[str, _BoundCall]]:
+    """Yield a call for each form of the kernel, under its key in `Calibration.dispatch`.
+
+    The first form's key is the kernel's name. The others have the form added.
+    """
+    forms: dict[str, _BoundCall] = {}
     for example in probes.examples_of(kernel):
         operands = probes.operands_of(example)
-        tensors = all(isinstance(x, np.ndarray) for x in operands)
-        if tensors and features.is_elementwise(kernel) and not kernel.attributes:
+        all_tensors = all(isinstance(x, np.ndarray) for x in operands)
+        if all_tensors and features.is_elementwise(kernel) and not kernel.attributes:
+            # Give the operands one shape, since the cost of broadcasting is measured separately.
             ranked = np.broadcast_arrays(*(x for x in operands if x.ndim))
             shaped = iter(map(np.ascontiguousarray, ranked))
             operands = [next(shaped) if x.ndim else x for x in operands]
-        given = attributes.normalize(example.attributes, kernel.attributes)
-        known = list(map(types.type_of, operands))
+        example_attributes = attributes.normalize(example.attributes, kernel.attributes)
+        operand_types = list(map(types.type_of, operands))
         forms.setdefault(
-            features.form_of(kernel, known, given), (kernel.link(known, given), operands)
+            features.form_of(kernel, operand_types, example_attributes),
+            (kernel.link(operand_types, example_attributes), operands),
         )
         if kernel.prepare is not None:
-            forms.setdefault("general", (kernel.bind(known, given), operands))
+            forms.setdefault("general", (kernel.bind(operand_types, example_attributes), operands))
     for index, (form, bound) in enumerate(forms.items()):
         yield f"{kernel.name} {form}" if index else kernel.name, bound
 
 
-def _typical(times: Sequence[float]) -> float:
-    """A shared machine may have a fast pace and a slow one. A median would pick one of them."""
+def _typical_time(times: Sequence[float]) -> float:
+    """Return the geometric mean of all but the slowest time.
+
+    A shared machine may alternate between a fast pace and a slow one. A median would pick just one.
+    """
     return statistics.geometric_mean(sorted(times)[: max(1, len(times) - 1)])
 
 
 class DispatchTimer:
+    """Collects dispatch times over several rounds."""
+
     def __init__(self) -> None:
-        self._bound = dict(pair for kernel in KERNELS.values() for pair in _bound_examples(kernel))
-        self._bound[features.BROADCAST] = np.add, [probes.noise(2, 3), probes.noise(3)]
+        self._calls = dict(pair for kernel in KERNELS.values() for pair in _bound_examples(kernel))
+        self._calls[features.BROADCAST] = np.add, [probes.noise(2, 3), probes.noise(3)]
         self._times: defaultdict[str, list[tuple[float, float]]] = defaultdict(list)
 
     def measure(self) -> None:
-        other = probes.noise(COLD_BYTES // 8)
+        """Time every kernel once more."""
+        ballast = probes.noise(COLD_BYTES // 8)
         with np.errstate(all="ignore"):
-            for name, (run, operands) in self._bound.items():
+            for name, (run, operands) in self._calls.items():
                 run(*operands)
-                other.copy()
+                ballast.copy()  # Evicts the kernel from the caches.
                 start = perf_counter_ns()
                 run(*operands)
                 middle = perf_counter_ns()
-                for _ in range(_REPEATS):
+                for _ in range(_WARM_REPEATS):
                     run(*operands)
-                warm = (perf_counter_ns() - middle) / _REPEATS
+                warm = (perf_counter_ns() - middle) / _WARM_REPEATS
                 self._times[name].append((max(1, warm), max(1, middle - start)))
 
-    def dispatch(self) -> dict[str, tuple[float, float]]:
-        found: dict[str, tuple[float, float]] = {}
+    def results(self) -> dict[str, tuple[float, float]]:
+        """Return the warm and cold nanoseconds of each kernel, and those that broadcasting adds."""
+        by_name: dict[str, tuple[float, float]] = {}
         for name, times in self._times.items():
-            warm, cold = map(_typical, zip(*times, strict=True))
-            found[name] = round(warm), round(cold)
-        warm, cold = np.subtract(found[features.BROADCAST], found["np.add"]).clip(0).tolist()
-        return found | {features.BROADCAST: (warm, cold)}
+            warm, cold = map(_typical_time, zip(*times, strict=True))
+            by_name[name] = round(warm), round(cold)
+        warm, cold = np.subtract(by_name[features.BROADCAST], by_name["np.add"]).clip(0).tolist()
+        return by_name | {features.BROADCAST: (warm, cold)}

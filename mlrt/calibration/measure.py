@@ -1,4 +1,8 @@
-"""Measures this machine. Probes run as any program does, and the profiler's log times them."""
+"""Measures this machine, and returns its `Calibration`.
+
+A *probe* is a small program around one kernel. It runs as any program does, and the profiler's
+event log times it. Each time becomes a sample, together with the kernel's cost features.
+"""
 
 from __future__ import annotations
 
@@ -25,129 +29,161 @@ from mlrt.costmodel.scenario import Scenario
 from mlrt.costmodel.script import Script
 from mlrt.errors import Error
 from mlrt.ir.op_ids import OpId
-from mlrt.profiler.profiles import profile
+from mlrt.profiler.profiles import profile, recorded_calls
 from mlrt.runtime.engine import Engine
 from mlrt_ops.core import types
+from mlrt_ops.core.kernel import Kernel
 from mlrt_ops.core.work import free
 from mlrt_ops.kernels import KERNELS
 from mlrt_scheduler import cpu_limits
 
-BUDGET_S = 20.0  # A slow machine makes fewer rounds,
-_OVERRUN = 1.25  # and by this share of the budget leaves the remaining kernels to their work rules.
-_LEAST_ROUNDS, _ROUNDS = 2, 7
+BUDGET_S = 20.0  # A slow machine makes fewer rounds, to finish in about this time.
+_MAX_OVERRUN = 1.25  # Past this share of the budget, the remaining kernels get no samples.
+_MIN_ROUNDS, _MAX_ROUNDS = 2, 7
 _LONG_ENOUGH_NS = 600_000  # An example stops growing once it takes this long,
 _TOO_LONG_NS = 10_000_000  # and is not run if it is expected to take this long.
-_TIMED_NS = 2_000  # In a tape, anything shorter is mostly the time to read the clock.
-_BLANK = Machine(Calibration("", Overheads(*[1.0] * len(attrs.fields(Overheads))), {}, []))
+_MIN_NATIVE_NS = 2_000  # In a native plan, a shorter time is mostly that of reading the clock.
+# What a probe raises when growing an example has made it invalid.
+_INVALID_PROBE = (Error, ValueError, LookupError, AttributeError, ArithmeticError)
+# Only for finding a probe's cost features, which depend on no calibration.
+_BLANK_MACHINE = Machine(Calibration("", Overheads(*[1.0] * len(attrs.fields(Overheads))), {}, []))
 
 Progress = Callable[[str, float], object]  # Takes what is being measured, and the share done.
 
 
-class _Trial:
+class _ProbeTimer:
+    """Compiles one probe, and collects the times of its kernels on one and on two workers."""
+
     def __init__(self, probe: Probe) -> None:
         sketch = Sketch()
         module = passes.optimize(sketch.module(probe(sketch)))
         self._entry, self._inputs = Program(module)._entry, sketch.inputs
-        stage = Stage(self._entry, Script(module, self._entry.name), _BLANK, Scenario(), 1, True)
+        stage = Stage(
+            self._entry, Script(module, self._entry.name), _BLANK_MACHINE, Scenario(), 1, True
+        )
         tallies = stage.play(
             [AbstractValue(types.type_of(x)) for x in self._inputs], 0, 0
         ).rehearsal.tallies
-        working = {site: [x for x in t.loads if x.reference_ns] for site, t in tallies.items()}
-        # A group that runs kernel by kernel says nothing of any one of them.
-        self.loads: dict[OpId, CostFeatures] = {
-            site: each[0]
-            for site, each in working.items()
-            if len(each) == 1 and (each[0].form != TAPED or each[0].reference_ns > _TIMED_NS)
+        features_by_op = {
+            op_id: [x for x in tally.loads if x.reference_ns] for op_id, tally in tallies.items()
         }
+        # Leave out a fusion group that runs kernel by kernel: its time is not that of any one.
+        self.features: dict[OpId, CostFeatures] = {
+            op_id: candidates[0]
+            for op_id, candidates in features_by_op.items()
+            if len(candidates) == 1
+            and (candidates[0].form != TAPED or candidates[0].reference_ns > _MIN_NATIVE_NS)
+        }
+        # Nanoseconds, by cost features and number of workers.
         self.times: defaultdict[tuple[CostFeatures, int], list[float]] = defaultdict(list)
 
     def measure(self, engine: Engine, runs: int) -> None:
-        if not self.loads:
+        if not self.features:
             return
-        with profile() as taken:
+        with profile() as recording:
             for _ in range(runs + 1):
                 engine.run_sync(self._entry, self._inputs, {}, None)
-        for call in taken._calls[1:]:  # The first warms up.
+        for call in recorded_calls(recording)[1:]:  # The first warms up.
             times = call.history().times
-            for site, load in self.loads.items():
-                self.times[load, engine.pool.size] += times[site]
+            for op_id, features in self.features.items():
+                self.times[features, engine.pool.size] += times[op_id]
 
     def samples(self) -> Iterator[Sample]:
-        for load in dict.fromkeys(self.loads.values()):
-            alone = statistics.median(self.times[load, 1])
-            shared = statistics.median(self.times[load, 2] or [alone])
-            yield Sample(load, alone, round(min(1.5, max(0, 2 * shared / alone - 1)), 3))
+        for features in dict.fromkeys(self.features.values()):
+            one_worker = statistics.median(self.times[features, 1])
+            two_workers = statistics.median(self.times[features, 2] or [one_worker])
+            # Amdahl's law for two workers. Above 1, the second worker makes the kernel slower.
+            serial_fraction = min(1.5, max(0, 2 * two_workers / one_worker - 1))
+            yield Sample(features, one_worker, round(serial_fraction, 3))
 
 
-def _ladder(rungs: list[list[Probe]], engines: list[Engine]) -> Iterator[Sample]:
-    for ways in rungs:
+def _sample_growing_sizes(sizes: list[list[Probe]], engines: list[Engine]) -> Iterator[Sample]:
+    """Sample one example at growing sizes, until it takes long enough or cannot grow.
+
+    `sizes` has the ways to grow the example to each size. The first that is valid is used.
+    """
+    for alternatives in sizes:
         samples: list[Sample] = []
-        for probe in ways:
-            with contextlib.suppress(
-                Error, ValueError, LookupError, AttributeError, ArithmeticError
-            ):
-                trial = _Trial(probe)
-                if any(load.reference_ns > _TOO_LONG_NS for load in trial.loads.values()):
+        for probe in alternatives:
+            with contextlib.suppress(*_INVALID_PROBE):
+                timer = _ProbeTimer(probe)
+                if any(
+                    features.reference_ns > _TOO_LONG_NS for features in timer.features.values()
+                ):
                     return
                 for engine in engines:
-                    trial.measure(engine, 3)
-                samples = list(trial.samples())
+                    timer.measure(engine, runs=3)
+                samples = list(timer.samples())
                 break
         yield from samples
         if not samples or samples[0].ns > _LONG_ENOUGH_NS:
             return
 
 
-def _two_products(sketch: Sketch) -> Any:
-    halves = [sketch.op("np.matmul", sketch.noise(400, 400), sketch.noise(400, 400)) for _ in "ab"]
-    return sketch.op("np.concatenate", *halves)
+def _sample_kernel(kernel: Kernel, engines: list[Engine]) -> Iterator[Sample]:
+    """Sample the kernel's examples, on two workers as well if it can use a second."""
+    is_parallel = kernel.tune is not None or kernel.scalar_expr is not None
+    for sizes in probes.grown(kernel):
+        yield from _sample_growing_sizes(sizes, engines if is_parallel else engines[:1])
 
 
-def _crowding(pair: _Trial) -> float:
-    load = max(pair.loads.values(), key=lambda load: load.flops)
-    alone, together = pair.times[load, 1], pair.times[load, 2]
-    return max(1, statistics.median(together or alone) / statistics.median(alone))
+def _two_matmuls(sketch: Sketch) -> Any:
+    """A probe with two independent matmuls, which run at the same time on two workers."""
+    matmuls = [
+        sketch.op("np.matmul", sketch.noise(400, 400), sketch.noise(400, 400)) for _ in range(2)
+    ]
+    return sketch.op("np.concatenate", *matmuls)
+
+
+def _crowding(pair: _ProbeTimer) -> float:
+    """Return how many times longer a matmul takes while a second worker runs another."""
+    features = max(pair.features.values(), key=lambda features: features.flops)
+    one_worker, two_workers = pair.times[features, 1], pair.times[features, 2]
+    return max(1, statistics.median(two_workers or one_worker) / statistics.median(one_worker))
 
 
 def measure(progress: Progress, budget_s: float = BUDGET_S) -> Calibration:
+    """Calibrate this machine in about `budget_s` seconds, reporting to `progress` on the way."""
     began = monotonic()
     engines = [Engine(workers) for workers in range(1, min(2, cpu_limits.usable_cpus()) + 1)]
 
-    def spent() -> float:
+    def share_spent() -> float:
         return (monotonic() - began) / budget_s
 
     try:
         progress("dispatch", 0)
         dispatch, scheduler = DispatchTimer(), SchedulerTimer(engines[0])
-        trials = [(name, _Trial(p)) for name, each in probes.sweeps().items() for p in each]
-        pair = _Trial(_two_products)
-        waiting = [kernel for kernel in KERNELS.values() if kernel.work is not free][::-1]
+        sweeps = [
+            (name, _ProbeTimer(probe)) for name, sweep in probes.sweeps().items() for probe in sweep
+        ]
+        pair = _ProbeTimer(_two_matmuls)
+        unsampled = [kernel for kernel in KERNELS.values() if kernel.work is not free][::-1]
         samples: list[Sample] = []
-        # Rounds take turns with the examples, so that a noisy second spoils no sweep.
-        for number in range(_ROUNDS):
-            start = spent()
-            progress("dispatch", start)
+        # Every sweep is timed once in each round, so that a noisy second spoils none of them. The
+        # other kernels are timed only once, in the gaps after the first rounds.
+        for round_number in range(_MAX_ROUNDS):
+            round_start = share_spent()
+            progress("dispatch", round_start)
             dispatch.measure()
-            progress("hand-offs", spent())
+            progress("hand-offs", share_spent())
             scheduler.measure()
-            for family, trial in [("hand-offs", pair), *trials]:
-                progress(family, spent())
+            for name, timer in [("hand-offs", pair), *sweeps]:
+                progress(name, share_spent())
                 for engine in engines:
-                    trial.measure(engine, 1 if number else 2)
-            one_round = spent() - start
-            for _ in range(len(waiting) // max(1, _LEAST_ROUNDS - number)):
-                kernel = waiting.pop()
-                progress("other kernels", spent())
-                shares = kernel.tune is not None or kernel.scalar_expr is not None
-                for rungs in probes.grown(kernel) if spent() < _OVERRUN else ():
-                    samples += _ladder(rungs, engines[: 1 + shares])
-            if not waiting and spent() + one_round > 1:
+                    timer.measure(engine, runs=1 if round_number else 2)
+            round_share = share_spent() - round_start
+            for _ in range(len(unsampled) // max(1, _MIN_ROUNDS - round_number)):
+                kernel = unsampled.pop()
+                progress("other kernels", share_spent())
+                if share_spent() < _MAX_OVERRUN:
+                    samples += _sample_kernel(kernel, engines)
+            if not unsampled and share_spent() + round_share > 1:
                 break
     finally:
         for engine in engines:
             engine.pool.close()
         probes.forget_noise()
-    samples += [sample for _, trial in trials for sample in trial.samples()]
+    samples += [sample for _, timer in sweeps for sample in timer.samples()]
     return Calibration(
-        cpu_name(), scheduler.overheads(_crowding(pair)), dispatch.dispatch(), samples
+        cpu_name(), scheduler.overheads(_crowding(pair)), dispatch.results(), samples
     )

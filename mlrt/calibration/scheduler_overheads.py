@@ -1,4 +1,8 @@
-"""Times the scheduler itself, with programs that do next to nothing."""
+"""Measures the scheduler's own overheads, with programs that do next to nothing.
+
+Each overhead is the difference between two programs. In their text, `T` is `tensor<i64>`, and `#`
+is the number of the repeat.
+"""
 
 from __future__ import annotations
 
@@ -45,14 +49,14 @@ _LOOP = (
 )
 
 
-def _program(body: str, repeats: int = 1) -> Program:
-    """As written: the optimiser would remove most of it."""
+def _parse_program(body: str, repeats: int = 1) -> Program:
+    """Return a program that repeats `body`. It is not optimised, which would remove most of it."""
     lines = "\n".join(body.replace("#", str(number)) for number in range(repeats))
     text = f"{_HELPERS} func.func @main(%x: T) -> T {{ {lines} %y = np.negative(%x) return %y }}"
     return Program(parser.parse(text.replace("T", "tensor<i64>"), ""))
 
 
-def _programs() -> dict[str, Program]:
+def _test_programs() -> dict[str, Program]:
     async def waits(x: Any) -> Any:
         await trio.lowlevel.checkpoint()
         return x
@@ -61,33 +65,35 @@ def _programs() -> dict[str, Program]:
     kernel("calibration.plain", results=results, cost=0)(lambda x: x)
     kernel("calibration.waits", results=results, cost=0)(waits)
     try:
-        programs = {name: _program(body, _REPEATS) for name, body in _BODIES.items()}
+        programs = {name: _parse_program(body, _REPEATS) for name, body in _BODIES.items()}
     finally:
         del registry.USER_KERNELS["calibration.plain"], registry.USER_KERNELS["calibration.waits"]
-    heavy = _program("%v = np.negative(%x) {cost = 1000000}")
+    heavy = _parse_program("%v = np.negative(%x) {cost = 1000000}")
     return programs | {
-        "direct": _program(""),
-        "call": _program(_BODIES["function"]),
-        "loop": _program(_LOOP),
-        "at home": heavy,
+        "inline": _parse_program(""),
+        "call": _parse_program(_BODIES["function"]),
+        "loop": _parse_program(_LOOP),
+        "on the caller": heavy,
         "on a worker": heavy.with_options(timeout=60),
     }
 
 
 def _median_ns(run: Callable[[], object], count: int) -> float:
-    stamps = [perf_counter_ns()]
+    timestamps = [perf_counter_ns()]
     for _ in range(count):
         run()
-        stamps.append(perf_counter_ns())
-    return float(np.median(np.diff(stamps)))
+        timestamps.append(perf_counter_ns())
+    return float(np.median(np.diff(timestamps)))
 
 
 class SchedulerTimer:
+    """Collects the times of the test programs over several rounds."""
+
     def __init__(self, engine: Engine) -> None:
         x = np.array(_REPEATS + 1)
-        programs = _programs()
+        programs = _test_programs()
         for program in programs.values():
-            program._entry.is_brief = False  # It is the scheduler that is measured.
+            program._entry.is_brief = False  # Keep to the scheduler, which is what is measured.
         self._runs = {
             name: functools.partial(engine.run_sync, program._entry, (x,), {}, program._timeout)
             for name, program in programs.items()
@@ -95,25 +101,27 @@ class SchedulerTimer:
         self._times: dict[str, list[float]] = {name: [] for name in (*self._runs, "logged")}
 
     def measure(self) -> None:
+        """Time every program once more, and the loop again under the profiler."""
         for name, run in self._runs.items():
             self._times[name].append(_median_ns(run, 3 if name == "async_kernel" else 30))
         with profile():
             self._times["logged"].append(_median_ns(self._runs["loop"], 30))
 
     def overheads(self, crowding: float) -> Overheads:
+        """Return the overheads so far. `crowding` is measured elsewhere, and is passed through."""
         ns = {name: statistics.median(times) for name, times in self._times.items()}
-        each = {name: max(0, ns[name] - ns["call"]) / _REPEATS for name in (*_BODIES, "loop")}
-        one_kernel = each["kernels"] / 2
+        per_op = {name: max(0, ns[name] - ns["call"]) / _REPEATS for name in (*_BODIES, "loop")}
+        one_kernel = per_op["kernels"] / 2
         return Overheads(
-            direct_call=max(0, ns["direct"] - one_kernel),
-            call=max(0, ns["call"] - one_kernel - each["function"]),
-            function=each["function"],
-            stream=each["stream"],
-            promise=each["promise"],
-            lap=max(0, each["loop"] - each["kernels"]),
-            wake=max(0, ns["on a worker"] - ns["at home"]) / 2,
-            plain_kernel=each["plain_kernel"],
-            async_kernel=each["async_kernel"],
+            direct_call=max(0, ns["inline"] - one_kernel),
+            call=max(0, ns["call"] - one_kernel - per_op["function"]),
+            function=per_op["function"],
+            stream=per_op["stream"],
+            promise=per_op["promise"],
+            lap=max(0, per_op["loop"] - per_op["kernels"]),
+            wake=max(0, ns["on a worker"] - ns["on the caller"]) / 2,
+            plain_kernel=per_op["plain_kernel"],
+            async_kernel=per_op["async_kernel"],
             logging=max(0, ns["logged"] - ns["loop"]) / (3 * _REPEATS),
             crowding=crowding,
         )

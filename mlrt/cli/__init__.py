@@ -5,12 +5,13 @@ from __future__ import annotations
 import io
 import sys
 
-from mlrt.cli import commands, costs, serve  # noqa: F401 - they add themselves to the app.
+from mlrt.cli import commands, profiling, serve  # noqa: F401 - they add themselves to the app.
 from mlrt.cli.options import app
 from mlrt.errors import Error, printable
 
 
 def main() -> None:
+    """Run the command line. An mlrt error becomes one message on stderr, and exit status 1."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Names may not fit the locale.
     try:

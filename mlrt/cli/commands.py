@@ -1,4 +1,4 @@
-"""The commands that run, compile and show programs."""
+"""The commands `run`, `compile`, `dis` and `info`."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from mlrt.loading import save_module, unregistered_kernels
 from mlrt.runtime.engine import Engine
 from mlrt.text.printer import print_module
 
-_PRINTED_BYTES = 1 << 22
+_MAX_PRINTED_BYTES = 1 << 22  # Past this much in constants, `dis` leaves out the large ones.
 
 
 @app.command()
@@ -38,14 +38,16 @@ def run(
     if output is not None and output.suffix.lower() != ".npz":
         raise InputError(f"{output}: outputs are saved as .npz; for JSON, use --json")
     program = options.load_program(file, kernels, function).with_options(timeout=timeout)
-    given = tensors.read_inputs(inputs or [], program.input_names)
-    outputs = Engine(workers).run_sync(program._entry_for((), given), (), given, program._timeout)
+    input_values = tensors.read_inputs(inputs or [], program.input_names)
+    outputs = Engine(workers).run_sync(
+        program._entry_for((), input_values), (), input_values, program._timeout
+    )
     if output is not None:
         tensors.write_outputs(outputs, output)
     if as_json:
-        print(json.dumps({name: tensors.nested(value) for name, value in outputs.items()}))
+        print(json.dumps({name: tensors.to_json_value(value) for name, value in outputs.items()}))
     else:
-        print(summary.of_outputs(outputs), end="")
+        print(summary.format_outputs(outputs), end="")
 
 
 @app.command(name="compile")
@@ -78,16 +80,16 @@ def compile_(
         raise InputError("--shape, --input, --function and --json go with --memory-budget")
     sizes, module = options.parse_shapes(shapes), options.load_module(file, kernels)
     if profile is not None:
-        from mlrt.profiler.profiles import Profile
+        from mlrt.profiler.profiles import Profile, repartition_module
 
-        module = Profile.load(profile)._repartition(module)
+        module = repartition_module(Profile.load(profile), module)
     if memory_budget is None:
         return save_module(module, output)
     from mlrt.remat.budget import fit_memory
 
     program = Program(module) if function is None else Program(module)[function]
-    given = tensors.read_inputs(inputs or [], program.input_names)
-    fitted, report = fit_memory(program, memory_budget, shapes=sizes, inputs=given)
+    input_values = tensors.read_inputs(inputs or [], program.input_names)
+    fitted, report = fit_memory(program, memory_budget, shapes=sizes, inputs=input_values)
     fitted.save(output)
     print(json.dumps(report.to_dict()) if as_json else report)
 
@@ -105,20 +107,20 @@ def dis(
     kernels: Kernels = None,
 ) -> None:
     """Print a compiled program, with its streams, fused groups and costs."""
-    module = _shown(file, kernels)
-    bulky = sys.stdout.isatty() or summary.constant_bytes(module) > _PRINTED_BYTES
-    print(print_module(module, generic, elide=bulky and not constants), end="")
+    module = _load_for_display(file, kernels)
+    is_too_bulky = sys.stdout.isatty() or summary.constant_bytes(module) > _MAX_PRINTED_BYTES
+    print(print_module(module, generic, elide=is_too_bulky and not constants), end="")
 
 
 @app.command()
 def info(file: File, kernels: Kernels = None, as_json: Json = False) -> None:
     """Show a program's inputs, outputs and kernels."""
-    facts = summary.facts(_shown(file, kernels))
-    print(json.dumps(facts) if as_json else summary.of_program(facts))
+    description = summary.describe_program(_load_for_display(file, kernels))
+    print(json.dumps(description) if as_json else summary.format_program(description))
 
 
-def _shown(file: Path, kernels: list[str] | None) -> Module:
-    """A module to look at, for which users' kernels need not be registered."""
+def _load_for_display(file: Path, kernels: list[str] | None) -> Module:
+    """Load a module that is only shown, so that users' kernels need not be registered."""
     module = options.load_module(file, kernels, placeholders=True)
     if missing := unregistered_kernels(module):
         note = (

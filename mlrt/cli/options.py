@@ -1,4 +1,4 @@
-"""The application, and the options that several of its commands share."""
+"""The Typer application, and the options that several commands share, with their parsing."""
 
 from __future__ import annotations
 
@@ -28,8 +28,8 @@ app = typer.Typer(
 )
 
 
-def _print_version(wanted: bool) -> None:
-    if wanted:
+def _print_version(requested: bool) -> None:
+    if requested:
         from importlib import metadata  # Slow to import, and no command needs it.
 
         print(f"mlrt {metadata.version('mlrt')}")
@@ -78,46 +78,59 @@ Shapes = Annotated[
 
 
 def parse_assignments(
-    option: str, given: list[str] | None, parse: Callable[[str], Setting], example: str
+    option: str, arguments: list[str] | None, parse: Callable[[str], Setting], example: str
 ) -> dict[str, Setting]:
-    found: dict[str, Setting] = {}
-    for argument in given or ():
+    """Parse the NAME=VALUE `arguments` of a repeated option. Errors show `example`."""
+    values: dict[str, Setting] = {}
+    for argument in arguments or ():
         name, _, text = argument.rpartition("=")
-        if name in found:
+        if name in values:
             raise InputError(f"--{option} is given twice for {name!r}")
         try:
-            found[name] = parse(text.strip())
+            values[name] = parse(text.strip())
         except ValueError:
             name = ""
         if not name:
             raise InputError(f"--{option} {argument[:80]}: expected something like {example}")
-    return found
+    return values
 
 
-def parse_shapes(given: list[str] | None) -> dict[str, tuple[int, ...]]:
+def parse_shapes(arguments: list[str] | None) -> dict[str, tuple[int, ...]]:
+    """Parse `--shape` arguments, such as `x=1x128`, `x=[1,128]` or `batch=8`."""
+
     def parse(text: str) -> tuple[int, ...]:
         sizes = text.strip("[](),")
         return tuple(map(int, re.split("[xX,\N{MULTIPLICATION SIGN}]", sizes))) if sizes else ()
 
-    return parse_assignments("shape", given, parse, "input_ids=1x128")
+    return parse_assignments("shape", arguments, parse, "input_ids=1x128")
 
 
 def load_module(file: Path, kernels: list[str] | None, placeholders: bool = False) -> Module:
-    for module in kernels or ():
-        is_file = module.lower().endswith(".py")
-        sys.path.insert(0, str(Path(module).parent.resolve() if is_file else Path.cwd()))
-        try:
-            if is_file:
-                runpy.run_path(module, run_name=Path(module).stem)
-            else:
-                importlib.import_module(module)
-        except Error:
-            raise
-        except Exception as error:
-            raise ProgramError(f"--kernels {module}: {type(error).__name__}: {error}") from error
+    """Import the `--kernels` modules, then load and compile `file`.
+
+    With `placeholders`, kernels that are still not registered get stand-ins that cannot run.
+    """
+    for name in kernels or ():
+        _import_kernels(name)
     return compile_file(file, LoadOptions(placeholders=placeholders))
 
 
+def _import_kernels(name: str) -> None:
+    """Run a .py file, or import a module from the working directory or the environment."""
+    is_file = name.lower().endswith(".py")
+    sys.path.insert(0, str(Path(name).parent.resolve() if is_file else Path.cwd()))
+    try:
+        if is_file:
+            runpy.run_path(name, run_name=Path(name).stem)
+        else:
+            importlib.import_module(name)
+    except Error:
+        raise
+    except Exception as error:
+        raise ProgramError(f"--kernels {name}: {type(error).__name__}: {error}") from error
+
+
 def load_program(file: Path, kernels: list[str] | None, function: str | None) -> Program:
+    """Load `file` as a program that enters at `function`, or else at its default entry point."""
     program = Program(load_module(file, kernels))
     return program if function is None else program[function]

@@ -1,4 +1,4 @@
-"""The command that serves programs over HTTP."""
+"""The `serve` command, which serves programs over HTTP."""
 
 from __future__ import annotations
 
@@ -18,12 +18,12 @@ from mlrt.errors import Error, InputError, ProgramError, printable
 from mlrt.extras import needs_extra
 from mlrt.ir import control, labels
 
-_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
-_EXTRA = ("starlette", "hypercorn", "prometheus_client")
-_DAY_S = 86_400
+_MODEL_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")  # It is part of a URL's path.
+_EXTRA_PACKAGES = ("starlette", "hypercorn", "prometheus_client")  # Those of the `serve` extra.
+_MAX_TIMEOUT_S = 86_400
 
 
-def _list(metavar: str, help: str) -> Any:
+def _repeated_option(metavar: str, help: str) -> Any:
     return typer.Option(metavar=metavar, help=help)
 
 
@@ -33,7 +33,8 @@ def serve(
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
     function: Annotated[
-        list[str] | None, _list("NAME=F", "The exported function that a model enters at.")
+        list[str] | None,
+        _repeated_option("NAME=F", "The exported function that a model enters at."),
     ] = None,
     max_batch_size: Annotated[
         int, typer.Option(min=1, help="The most rows in a batch; 1 turns batching off.")
@@ -43,11 +44,15 @@ def serve(
     ] = 0.002,
     pad: Annotated[
         list[str] | None,
-        _list("DIMENSION=FILL", "Merge different lengths. FILL is JSON: a value, or one by input."),
+        _repeated_option(
+            "DIMENSION=FILL", "Merge different lengths. FILL is JSON: a value, or one by input."
+        ),
     ] = None,
     assume_independent: Annotated[
         list[str] | None,
-        _list("KERNEL", "A kernel of yours that keeps rows apart, or `all` to batch any model."),
+        _repeated_option(
+            "KERNEL", "A kernel of yours that keeps rows apart, or `all` to batch any model."
+        ),
     ] = None,
     max_requests: Annotated[
         int, typer.Option(min=1, help="The most requests in flight; others get 503.")
@@ -68,30 +73,31 @@ def serve(
     try:
         from mlrt.serving import server
     except ModuleNotFoundError as error:
-        if (error.name or "").partition(".")[0] not in _EXTRA:
+        if (error.name or "").partition(".")[0] not in _EXTRA_PACKAGES:
             raise
         raise Error(f"serving {needs_extra('serve')}") from None
-    if not all(0 <= seconds <= _DAY_S for seconds in (timeout or 0, drain_timeout)):
-        raise InputError(f"a timeout must be from 0 to {_DAY_S} seconds")
-    files, functions = _pairs(models, "NAME=FILE"), _pairs(function, "--function NAME=F")
-    if wrong := [name for name in files if not _NAME.fullmatch(name)]:
-        raise InputError(f"a model's name takes letters, digits and _.- only, not {wrong[0]!r}")
-    if unknown := functions.keys() - files.keys():
-        raise InputError(f"--function: there is no model {min(unknown)!r}")
-    fills = {size: _fill(size, text) for size, text in _pairs(pad, "--pad DIMENSION=FILL").items()}
-    programs = {
+    if not all(0 <= seconds <= _MAX_TIMEOUT_S for seconds in (timeout or 0, drain_timeout)):
+        raise InputError(f"a timeout must be from 0 to {_MAX_TIMEOUT_S} seconds")
+    files, functions = _parse_models(models, function)
+    fills = {
+        size: _parse_fill(size, text)
+        for size, text in _parse_pairs(pad, "--pad DIMENSION=FILL").items()
+    }
+    programs = {  # The kernel modules are imported once, with the first model.
         name: options.load_program(Path(file), None if index else kernels, functions.get(name))
         for index, (name, file) in enumerate(files.items())
     }
-    sizes = {name: _sizes(program) for name, program in programs.items()}
-    if unused := set(fills).difference(*sizes.values()):
-        known = sorted(set().union(*sizes.values()))
-        raise InputError(f"--pad: no input has a dimension {min(unused)!r}; there are {known}")
-    for name, program in programs.items() if max_batch_size > 1 else ():
-        own = {size: fill for size, fill in fills.items() if size in sizes[name]}
-        programs[name] = _batched(
-            name, program, max_batch_size, max_delay, own, assume_independent or []
-        )
+    fills_by_model = _fills_by_model(programs, fills)
+    if max_batch_size > 1:
+        for name, program in programs.items():
+            programs[name] = _with_batching(
+                name,
+                program,
+                max_batch_size,
+                max_delay,
+                fills_by_model[name],
+                assume_independent or [],
+            )
     settings = server.Settings(
         host=host,
         port=port,
@@ -106,9 +112,39 @@ def serve(
     )
 
 
-def _pairs(given: list[str] | None, form: str) -> dict[str, str]:
+def _parse_models(
+    models: list[str], function: list[str] | None
+) -> tuple[dict[str, str], dict[str, str]]:
+    """Return each model's file, and the entry function of those that `--function` names."""
+    files = _parse_pairs(models, "NAME=FILE")
+    functions = _parse_pairs(function, "--function NAME=F")
+    if invalid := [name for name in files if not _MODEL_NAME.fullmatch(name)]:
+        raise InputError(f"a model's name takes letters, digits and _.- only, not {invalid[0]!r}")
+    if unknown := functions.keys() - files.keys():
+        raise InputError(f"--function: there is no model {min(unknown)!r}")
+    return files, functions
+
+
+def _fills_by_model(
+    programs: dict[str, Program], fills: dict[str, Any]
+) -> dict[str, dict[str, Any]]:
+    """Give each model the `--pad` fills of the dimensions that it has. Each fill must be used."""
+    labels_of = {name: _dimension_labels(program) for name, program in programs.items()}
+    all_labels = set().union(*labels_of.values())
+    if unused := fills.keys() - all_labels:
+        raise InputError(
+            f"--pad: no input has a dimension {min(unused)!r}; there are {sorted(all_labels)}"
+        )
+    return {
+        name: {label: fill for label, fill in fills.items() if label in labels_of[name]}
+        for name in programs
+    }
+
+
+def _parse_pairs(arguments: list[str] | None, form: str) -> dict[str, str]:
+    """Parse KEY=VALUE `arguments`. `form` describes them in error messages."""
     pairs: dict[str, str] = {}
-    for text in given or ():
+    for text in arguments or ():
         key, _, value = text.partition("=")
         if not (key and value):
             raise InputError(f"expected {form}, got {text!r}")
@@ -118,31 +154,46 @@ def _pairs(given: list[str] | None, form: str) -> dict[str, str]:
     return pairs
 
 
-def _fill(size: str, text: str) -> Any:
+def _parse_fill(size: str, text: str) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
         raise InputError(f"--pad {size}: the fill is not JSON: {error}") from None
 
 
-def _sizes(program: Program) -> set[str]:
+def _dimension_labels(program: Program) -> set[str]:
+    """Return the labels of the named dimensions of the program's inputs."""
     shapes = (getattr(port.type, "shape", ()) for port in program._entry.signature.params)
     return {name for shape in shapes for size in shape if (name := labels.label_of(size))}
 
 
-def _batched(
-    name: str, program: Program, size: int, delay: float, pad: dict[str, Any], sure: Collection[str]
+def _with_batching(
+    name: str,
+    program: Program,
+    max_batch_size: int,
+    max_delay: float,
+    pad: dict[str, Any],
+    independent_kernels: Collection[str],
 ) -> Program:
-    """A model that cannot be batched is served as it is, unless it was to be padded."""
+    """Return `program` with batching.
+
+    A model that cannot be batched is returned as it is, with a note. If it was to be padded, that
+    is an error instead.
+    """
     functions = program._module.bottom_up([program._entry.name])
     try:
-        if any(op.definition is control.BATCH for each in functions for op in each.ops):
+        if any(op.definition is control.BATCH for function in functions for op in function.ops):
             raise ProgramError("it batches by itself, with the options that it was saved with")
-        return program.batched(size, delay, pad, assume_independent="all" in sure or sure)
+        return program.batched(
+            max_batch_size,
+            max_delay,
+            pad,
+            assume_independent="all" in independent_kernels or independent_kernels,
+        )
     except ProgramError as error:
-        reason = re.sub(
+        reason = re.sub(  # Reword the advice, which names a Python argument, for the command line.
             r"assume_independent=(?:True|\['(.*)'\])",
-            lambda found: f"--assume-independent {found[1] or 'all'}",
+            lambda match: f"--assume-independent {match[1] or 'all'}",
             str(error),
         )
         if pad:

@@ -1,4 +1,4 @@
-"""What the commands print for people: plain text, which reads the same when piped."""
+"""Describes programs and their outputs, for `mlrt info` and `mlrt run`."""
 
 from __future__ import annotations
 
@@ -19,82 +19,91 @@ from mlrt_ops.core.dtypes import Array
 from mlrt_ops.core.types import TensorType
 
 
-def of_outputs(outputs: Mapping[str, Array | list[Array]]) -> str:
+def format_outputs(outputs: Mapping[str, Array | list[Array]]) -> str:
     blocks = [
         f"{name}: {'None' if value is None else 'an empty list'}\n"
         for name, value in outputs.items()
         if value is None or (isinstance(value, list) and not value)
     ]
-    for name, array in tensors.flattened(outputs):
+    for name, array in tensors.flatten_outputs(outputs):
         values = np.array2string(array, max_line_width=78, threshold=200, separator=", ")
-        type = _spell(_port(Port(name, types.type_of(array))))
+        type = _format_type(_describe_port(Port(name, types.type_of(array))))
         blocks.append(f"{name}: {type}\n{textwrap.indent(values, '  ')}\n")
     return printable("".join(blocks))
 
 
 def constant_bytes(module: Module) -> int:
-    arrays = (r.constant for f in module.functions.values() for op in f.ops for r in op.results)
-    held = [*arrays, *(cell.value for cell in module.variables.values())]
-    return sum({id(a): dtypes.compact(a).nbytes for a in held if a is not None}.values())
+    """Return the stored size of the module's constants and variables, each array counted once."""
+    ops = (op for function in module.functions.values() for op in function.ops)
+    arrays = [result.constant for op in ops for result in op.results]
+    arrays += [cell.value for cell in module.variables.values()]
+    distinct = {id(array): array for array in arrays if array is not None}
+    return sum(dtypes.compact(array).nbytes for array in distinct.values())
 
 
-def facts(module: Module) -> dict[str, Any]:
+def describe_program(module: Module) -> dict[str, Any]:
+    """Return the data that `mlrt info --json` prints."""
     functions = module.functions.values()
     kernels = Counter(op.name for function in functions for op in function.ops)
     return {
         "functions": {
             signature.name: {
-                "inputs": [_port(port) for port in signature.params],
-                "outputs": [_port(port) for port in signature.results],
+                "inputs": [_describe_port(port) for port in signature.params],
+                "outputs": [_describe_port(port) for port in signature.results],
             }
             for signature in (labelled_signature(module, name) for name in module.exports)
         },
-        "variables": [_port(Port(name, cell.type)) for name, cell in module.variables.items()],
+        "variables": [
+            _describe_port(Port(name, cell.type)) for name, cell in module.variables.items()
+        ],
         "instructions": kernels.total(),
         "streams": sum(function.signature.is_stream for function in functions),
-        "fused_groups": sum(len(unit) > 1 for function in functions for unit in function.units()),
+        "fused_groups": sum(len(group) > 1 for function in functions for group in function.units()),
         "constant_bytes": constant_bytes(module),
         "kernels": dict(kernels.most_common()),
         "unregistered_kernels": unregistered_kernels(module),
     }
 
 
-def _port(port: Port) -> dict[str, Any]:
-    dtype = types.dtype_of(port.type)
-    shape = port.type.shape if isinstance(port.type, TensorType) else None
-    return {
-        "name": port.name,
-        "type": str(port.type),
-        "dtype": None if dtype is None else "string" if dtype == dtypes.STRING else dtype.name,
-        "shape": None
-        if shape is None
-        else [d if isinstance(d, int) else dims.public_name(d) for d in shape],
-    }
+def _describe_port(port: Port) -> dict[str, Any]:
+    """An unknown dtype or rank is None. A size is a number, a name, or None if it has neither."""
+    dtype_name = shape = None
+    if (dtype := types.dtype_of(port.type)) is not None:
+        dtype_name = "string" if dtype == dtypes.STRING else dtype.name
+    if isinstance(port.type, TensorType):
+        shape = [dim if isinstance(dim, int) else dims.public_name(dim) for dim in port.type.shape]
+    return {"name": port.name, "type": str(port.type), "dtype": dtype_name, "shape": shape}
 
 
-def _spell(port: Mapping[str, Any]) -> str:
+def _format_type(port: Mapping[str, Any]) -> str:
+    """Format the type of a described port, as in `float32[batch, 128]`."""
     if port["shape"] is None:
         return str(port["type"])
-    return f"{port['dtype']}[{', '.join('?' if d is None else str(d) for d in port['shape'])}]"
+    return (
+        f"{port['dtype']}[{', '.join('?' if dim is None else str(dim) for dim in port['shape'])}]"
+    )
 
 
-def _columns(rows: Sequence[Sequence[str]]) -> list[str]:
+def _align_columns(rows: Sequence[Sequence[str]]) -> list[str]:
     cells = [[printable(cell).replace("\n", "\\n") for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
 
 
-def of_program(facts: Mapping[str, Any]) -> str:
+def format_program(description: Mapping[str, Any]) -> str:
+    """Format the result of `describe_program`."""
     lines = []
-    for name, function in facts["functions"].items():
-        rows = [
-            (kind[:-1], port["name"], _spell(port)) for kind in function for port in function[kind]
-        ]
-        lines += [printable(f"@{name}"), *_columns(rows), ""]
-    if variables := [(port["name"], _spell(port)) for port in facts["variables"]]:
-        lines += ["variables", *_columns(variables), ""]
+    for name, function in description["functions"].items():
+        rows = [("input", port["name"], _format_type(port)) for port in function["inputs"]]
+        rows += [("output", port["name"], _format_type(port)) for port in function["outputs"]]
+        lines += [printable(f"@{name}"), *_align_columns(rows), ""]
+    if variables := [(port["name"], _format_type(port)) for port in description["variables"]]:
+        lines += ["variables", *_align_columns(variables), ""]
     lines.append(
-        f"instructions: {facts['instructions']}, fused groups: {facts['fused_groups']}, "
-        f"streams split off: {facts['streams']}, constants: {facts['constant_bytes']:,} bytes"
+        f"instructions: {description['instructions']}, "
+        f"fused groups: {description['fused_groups']}, "
+        f"streams split off: {description['streams']}, "
+        f"constants: {description['constant_bytes']:,} bytes"
     )
-    return "\n".join([*lines, *_columns([(name, str(n)) for name, n in facts["kernels"].items()])])
+    lines += _align_columns([(name, str(count)) for name, count in description["kernels"].items()])
+    return "\n".join(lines)

@@ -1,4 +1,4 @@
-"""Inputs from the command line, and outputs for it."""
+"""Reads tensors from `-i` arguments and files, and writes outputs as JSON or .npz."""
 
 from __future__ import annotations
 
@@ -16,22 +16,28 @@ from mlrt.errors import InputError
 from mlrt_ops.core import dtypes
 from mlrt_ops.core.dtypes import Array
 
-_BUNDLES = (".npz", ".json", ".safetensors")
+_BUNDLES = (".npz", ".json", ".safetensors")  # Files that hold several inputs, by name.
 
 
 def read_inputs(arguments: Sequence[str], names: Sequence[str]) -> dict[str, Any]:
-    result: dict[str, Any] = {}
+    """Return the inputs that the `-i` arguments give. `names` are the program's input names."""
+    inputs: dict[str, Any] = {}
     for argument in arguments:
         for name, value in _read_argument(argument, names).items():
-            if name in result:
+            if name in inputs:
                 raise InputError(f"input {name!r} is given twice")
-            result[name] = value
-    return result
+            inputs[name] = value
+    return inputs
 
 
 def _read_argument(argument: str, names: Sequence[str]) -> Mapping[str, Any]:
-    # Names and paths may hold "=" themselves, so known names come first.
-    name = max((n for n in names if argument.startswith(f"{n}=")), key=len, default=None)
+    """Read one `-i` argument: NAME=JSON, NAME=FILE, or a file of several inputs."""
+    # Names and paths may hold "=" themselves, so try the program's own names first.
+    name = max(
+        (candidate for candidate in names if argument.startswith(f"{candidate}=")),
+        key=len,
+        default=None,
+    )
     if (
         name is None
         and argument.lower().endswith(_BUNDLES)
@@ -61,13 +67,13 @@ def _read_argument(argument: str, names: Sequence[str]) -> Mapping[str, Any]:
 
 
 def _parse_json(text: str) -> Any:
-    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    def reject_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if len(result := dict(pairs)) < len(pairs):
             raise ValueError("an object gives the same name twice")
         return result
 
     try:
-        return json.loads(text, object_pairs_hook=unique)
+        return json.loads(text, object_pairs_hook=reject_duplicates)
     except RecursionError:
         raise ValueError("brackets nest too deeply") from None
 
@@ -90,8 +96,8 @@ def _read_file(path: Path) -> Any:
         raise InputError(f"{path}: not a valid {suffix} file: {error}") from error
 
 
-def _portable(array: Array) -> Array:
-    """The same values in a dtype that NumPy alone can store, without pickling."""
+def _to_portable_dtype(array: Array) -> Array:
+    """Return the same values in a dtype that NumPy alone can store, without pickling."""
     if array.dtype == dtypes.STRING:
         return array.astype(str)
     if array.dtype.type.__module__ == "numpy":
@@ -99,19 +105,19 @@ def _portable(array: Array) -> Array:
     return array.astype(np.float32 if dtypes.is_float(array.dtype) else np.int8)
 
 
-def nested(value: Array | list[Array] | None) -> Any:
-    """Nested lists, for JSON. A complex number is its two parts."""
+def to_json_value(value: Array | list[Array] | None) -> Any:
+    """Return an output as nested lists. A complex number becomes its two parts."""
     if value is None:
         return None
     if isinstance(value, list):
-        return [nested(item) for item in value]
+        return [to_json_value(item) for item in value]
     if value.dtype.kind == "c":
         return np.stack([value.real, value.imag], -1).tolist()
-    return (value if value.dtype == dtypes.STRING else _portable(value)).tolist()
+    return (value if value.dtype == dtypes.STRING else _to_portable_dtype(value)).tolist()
 
 
-def flattened(outputs: Mapping[str, Array | list[Array]]) -> list[tuple[str, Array]]:
-    """Each tensor of a list gets its own name, and an empty optional is left out."""
+def flatten_outputs(outputs: Mapping[str, Array | list[Array]]) -> list[tuple[str, Array]]:
+    """Return a name for each tensor, with `name[i]` for a list's. Empty optionals are left out."""
     result: list[tuple[str, Array]] = []
     for name, value in outputs.items():
         if isinstance(value, list):
@@ -122,11 +128,12 @@ def flattened(outputs: Mapping[str, Array | list[Array]]) -> list[tuple[str, Arr
 
 
 def write_outputs(outputs: Mapping[str, Array | list[Array]], path: Path) -> None:
+    """Write the outputs to a .npz file, atomically."""
     try:
         # Not `np.savez`, which takes names as keywords, and so refuses an output named "file".
         with files.atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
-            for name, array in flattened(outputs):
+            for name, array in flatten_outputs(outputs):
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    np.lib.format.write_array(member, _portable(array), allow_pickle=False)
+                    np.lib.format.write_array(member, _to_portable_dtype(array), allow_pickle=False)
     except OSError as error:
         raise InputError(f"{path}: cannot write it: {error.strerror or error}") from error

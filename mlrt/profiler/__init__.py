@@ -1,1 +1,5 @@
-"""Profiles and cost estimates as users hold them, and their reports."""
+"""Profiles of real calls, cost estimates of predicted ones, and their reports.
+
+`profiles` records calls, and `analysis` turns their event logs into `records`, the saved form.
+`json_summary`, `text_reports`, `html_report` and `chrome_trace` each present those records.
+"""

@@ -1,11 +1,11 @@
-"""From the logs of calls to a profile's records, with predictions beside the measurements."""
+"""Turns the event logs of calls into a profile's records, with predictions beside measurements."""
 
 from __future__ import annotations
 
 import itertools
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -24,7 +24,8 @@ from mlrt_ops.core.types import ListType, OptionalType, TensorType
 from mlrt_scheduler import timeline
 
 
-def subjects(calls: Sequence[Observed]) -> list[records.Subject]:
+def analyse_calls(calls: Sequence[Observed]) -> list[records.Subject]:
+    """Return a subject for each function and number of workers, the most time-consuming first."""
     groups: defaultdict[object, list[Observed]] = defaultdict(list)
     for call in calls:
         groups[call.entry, call.workers].append(call)
@@ -34,119 +35,166 @@ def subjects(calls: Sequence[Observed]) -> list[records.Subject]:
 
 
 def _percentiles(times: Sequence[int]) -> records.Percentiles:
-    found = np.percentile(times, [50, 90, 99, 100], method="inverted_cdf")
-    return records.Percentiles(*map(int, found))
+    values = np.percentile(times, [50, 90, 99, 100], method="inverted_cdf")
+    return records.Percentiles(*map(int, values))
 
 
-def _ghost(given: object) -> AbstractValue:
-    if isinstance(given, TensorType | ListType | OptionalType):
-        return AbstractValue(given)
-    return AbstractValue.of(given if isinstance(given, np.ndarray | np.generic) else None)
+def _abstract_value(argument: object) -> AbstractValue:
+    """Return the abstract value for a logged input, which is a type or a small array."""
+    if isinstance(argument, TensorType | ListType | OptionalType):
+        return AbstractValue(argument)
+    return AbstractValue.of(argument if isinstance(argument, np.ndarray | np.generic) else None)
 
 
-def _shapes(call: Observed) -> list[tuple[str, str]]:
-    described = (input_shapes.describe(_ghost(given).type) for given in call.inputs)
+def _input_types(call: Observed) -> list[tuple[str, str]]:
+    described = (input_shapes.describe(_abstract_value(argument).type) for argument in call.inputs)
     return list(zip(call.entry.inputs, described, strict=True))
 
 
-def predict(call: Observed, history: History, machine: Machine) -> Prediction:
-    """For this call's shapes, with its loops and branches as they really went."""
-    seen: dict[OpId | str, int] = {site: len(times) for site, times in history.times.items()}
-    scenario = Scenario(seen=seen | dict(history.entries))
+def _predict_call(call: Observed, history: History, machine: Machine) -> Prediction:
+    """Predict a call with these shapes, whose loops and branches go as they really did."""
+    run_counts: dict[OpId | str, int] = {
+        op_id: len(times) for op_id, times in history.times.items()
+    }
+    scenario = Scenario(seen=run_counts | dict(history.entries))
     script = Script(call.entry._module, call.entry.name)
     stage = Stage(call.entry, script, machine, scenario, call.workers, call.computes)
-    return stage.predict([_ghost(given) for given in call.inputs])
+    return stage.predict([_abstract_value(argument) for argument in call.inputs])
 
 
-def _overlap(calls: Sequence[Observed]) -> bool:
-    in_order = sorted(calls, key=lambda call: call.began)
-    return any(after.began < before.ended for before, after in itertools.pairwise(in_order))
+def _any_overlap(calls: Sequence[Observed]) -> bool:
+    by_start = sorted(calls, key=lambda call: call.began)
+    return any(after.began < before.ended for before, after in itertools.pairwise(by_start))
 
 
 def _subject(calls: list[Observed], machine: Machine) -> records.Subject:
-    # A call that failed has skipped work, so it is typical only if all did.
-    finished = sorted([c for c in calls if not c.failed] or calls, key=lambda call: call.wall)
-    typical, slowest = finished[(len(finished) - 1) // 2], max(calls, key=lambda call: call.wall)
-    times: defaultdict[OpId, list[int]] = defaultdict(list)
-    alike: defaultdict[OpId, list[float]] = defaultdict(list)
-    shown = {call: call.history() for call in {typical, slowest}}
-    usual = _shapes(typical)
-    for call in calls:
-        same = _shapes(call) == usual
-        for site, taken in (shown.get(call) or call.history()).times.items():
-            if site.kind != "calls":
-                times[site] += taken
-                if same:
-                    alike[site].append(statistics.fmean(taken))
-    history, notes = shown[typical], [machine.note]
-    if _overlap(calls):
+    # A call that failed has skipped work, so it can be the typical one only if all failed.
+    finished = sorted([call for call in calls if not call.failed] or calls, key=_wall_time)
+    typical, slowest = finished[(len(finished) - 1) // 2], max(calls, key=_wall_time)
+    histories = {call: call.history() for call in {typical, slowest}}
+    notes = [machine.note]
+    if _any_overlap(calls):
         notes.append("Calls overlapped, and the prediction is for one that has the runtime alone.")
-    foreseen: dict[OpId, float] = {}
-    predicted = None
     try:
-        if typical.deferred:
-            raise Error("its inputs were futures")
-        prediction = predict(typical, history, machine)
-        predicted = prediction.ns + machine.overheads.logging * len(typical.events)
-        foreseen = {
-            site: tally.taken_ns / tally.count
-            for site, tally in prediction.rehearsal.tallies.items()
-        }
-    except Exception as error:  # What was measured is worth having, whatever the model lacks.
+        predicted_ns, predicted_by_op = _predicted_times(typical, histories[typical], machine)
+    except Exception as error:  # The measurements are worth having, whatever the model lacks.
+        predicted_ns, predicted_by_op = None, {}
         notes.append(f"There is no prediction: {error}.")
-    totals = Counter({site: sum(taken) for site, taken in times.items()})
-    positions = {site: position for position, (site, _) in enumerate(totals.most_common())}
-    kernels = [
-        records.Kernel(
-            *(*site.key, site.name, site.location, site.kind == "waits"),
-            runs=len(times[site]) / len(calls),
-            total=totals[site] / len(calls),
-            each=_percentiles(times[site]),
-            measured=statistics.median(alike[site]) if alike[site] else None,
-            predicted=foreseen.get(site),
-        )
-        for site in positions
-    ]
-    entry, place = typical.entry, typical.entry.signature.location
+    kernels = _kernel_records(calls, typical, histories, predicted_by_op)
+    indices = {op_id: index for index, op_id in enumerate(kernels)}
+    timelines = {call: _call_record(call, history, indices) for call, history in histories.items()}
+    entry = typical.entry
+    location = entry.signature.location
     return records.Subject(
-        file=f"{place.file}:{place.line}" if place.line else place.file,
+        file=f"{location.file}:{location.line}" if location.line else location.file,
         function=entry.name,
         fingerprint=fingerprint(entry._module),
         workers=typical.workers,
         calls=len(calls),
         failed=sum(call.failed for call in calls),
         wall=_percentiles([call.wall for call in finished]),
-        predicted=predicted,
+        predicted=predicted_ns,
         calibrated=machine.calibrated,
         notes=notes,
-        kernels=kernels,
-        typical=_call(typical, history, positions),
-        slowest=None if slowest is typical else _call(slowest, shown[slowest], positions),
+        kernels=list(kernels.values()),
+        typical=timelines[typical],
+        slowest=None if slowest is typical else timelines[slowest],
     )
 
 
-def _call(call: Observed, history: History, positions: dict[OpId, int]) -> records.Call:
-    def since(time: int) -> int:
+def _wall_time(call: Observed) -> int:
+    return call.wall
+
+
+def _predicted_times(
+    call: Observed, history: History, machine: Machine
+) -> tuple[float, dict[OpId, float]]:
+    """Return the predicted nanoseconds of the call, with its logging, and of one run of each op."""
+    if call.deferred:
+        raise Error("its inputs were futures")
+    prediction = _predict_call(call, history, machine)
+    tallies = prediction.rehearsal.tallies
+    by_op = {op_id: tally.taken_ns / tally.count for op_id, tally in tallies.items()}
+    return prediction.ns + machine.overheads.logging * len(call.events), by_op
+
+
+def _kernel_records(
+    calls: Sequence[Observed],
+    typical: Observed,
+    histories: Mapping[Observed, History],
+    predicted_by_op: Mapping[OpId, float],
+) -> dict[OpId, records.Kernel]:
+    """Return the record of each op that ran, the most time-consuming first.
+
+    `histories` has the histories that are already built. The others are not kept, to save memory.
+    """
+    run_times: defaultdict[OpId, list[int]] = defaultdict(list)
+    # The mean time of a run, in each call that has the same shapes as the typical call.
+    comparable_means: defaultdict[OpId, list[float]] = defaultdict(list)
+    typical_inputs = _input_types(typical)
+    for call in calls:
+        is_comparable = _input_types(call) == typical_inputs
+        for op_id, times in (histories.get(call) or call.history()).times.items():
+            if op_id.kind != "calls":
+                run_times[op_id] += times
+                if is_comparable:
+                    comparable_means[op_id].append(statistics.fmean(times))
+    totals = Counter({op_id: sum(times) for op_id, times in run_times.items()})
+    kernels = {}
+    for op_id, total in totals.most_common():
+        means = comparable_means[op_id]
+        kernels[op_id] = records.Kernel(
+            function=op_id.function,
+            index=op_id.index,
+            name=op_id.name,
+            location=op_id.location,
+            waits=op_id.kind == "waits",
+            runs=len(run_times[op_id]) / len(calls),
+            total=total / len(calls),
+            each=_percentiles(run_times[op_id]),
+            measured=statistics.median(means) if means else None,
+            predicted=predicted_by_op.get(op_id),
+        )
+    return kernels
+
+
+def _call_record(call: Observed, history: History, kernel_indices: dict[OpId, int]) -> records.Call:
+    def relative(time: int) -> int:
         return min(max(0, time - call.began), call.wall)
 
-    def span(s: timeline.Span) -> records.Span:
-        kernel = positions.get(s.op_id)
-        return records.Span(s.stream, s.state, since(s.start), since(s.end), kernel, s.waiting_for)
+    def span_records(spans: Sequence[timeline.Span]) -> list[records.Span]:
+        return [
+            records.Span(
+                span.stream,
+                span.state,
+                relative(span.start),
+                relative(span.end),
+                kernel_indices.get(span.op_id),
+                span.waiting_for,
+            )
+            for span in downsampling.merge_spans(spans, call.wall)
+        ]
 
     lanes, names = history.timeline.lanes, history.stream_names
+    streams = [records.Stream(names.get(lane.number, ""), lane.parent) for lane in lanes]
+    handoffs = [
+        records.Handoff(
+            sent.stream,
+            relative(sent.time),
+            received.stream,
+            relative(received.time),
+            sent.site.location,
+        )
+        for sent, received in history.handoffs
+    ]
+    memory = downsampling.thin_memory(history.memory)
     return records.Call(
         wall=call.wall,
-        inputs=_shapes(call),
-        streams=[records.Stream(names.get(lane.number, ""), lane.parent) for lane in lanes]
-        or [records.Stream(call.entry.name, None)],
-        spans=list(
-            map(span, downsampling.spans([s for lane in lanes for s in lane.spans], call.wall))
-        ),
-        path=list(map(span, downsampling.spans(history.timeline.critical_path(), call.wall))),
-        handoffs=[
-            records.Handoff(a.stream, since(a.time), b.stream, since(b.time), a.site.location)
-            for a, b in history.handoffs
-        ],
-        memory=[(since(time), level) for time, level in downsampling.levels(history.memory)],
+        inputs=_input_types(call),
+        streams=streams or [records.Stream(call.entry.name, None)],
+        spans=span_records([span for lane in lanes for span in lane.spans]),
+        path=span_records(history.timeline.critical_path()),
+        handoffs=handoffs,
+        memory=[(relative(time), live_bytes) for time, live_bytes in memory],
         unrecorded=history.unrecorded,
     )

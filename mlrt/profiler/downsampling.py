@@ -1,45 +1,49 @@
-"""Keeps a long call's record small enough to save and to view, with its totals still exact."""
+"""Shrinks a long call's timeline so that it can be saved and viewed. Totals stay exact."""
 
 from __future__ import annotations
 
-import itertools
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 from mlrt_scheduler.timeline import Span
 
-MOST = 50_000
-_SLOTS = 2_000
+MAX_POINTS = 50_000  # Timelines with at most this many spans, or memory changes, are kept whole.
+_BUCKETS = 2_000  # A longer timeline is cut into this many parts: about one for each pixel.
 
 
-def spans(given: Sequence[Span], wall: int) -> Sequence[Span]:
-    """Within each short stretch of the call, neighbouring spans of one kind are gathered."""
-    if len(given) <= MOST:
-        return given
-    stretches: list[tuple[int, Counter[tuple[int, Any, Any, str]]]] = []
-    end = slot = -1
-    for span in given:
-        if (span.start, span.start * _SLOTS // wall) != (end, slot):
-            stretches.append((span.start, Counter()))
-        end, slot = span.end, span.start * _SLOTS // wall
-        stretches[-1][1][span.stream, span.state, span.op_id, span.waiting_for] += (
-            span.end - span.start
-        )
-    gathered = []
-    for start, totals in stretches:
-        for (stream, state, site, what), length in totals.items():
-            gathered.append(
-                Span(stream, state, start, start + length, op_id=site, waiting_for=what)
-            )
-            start += length
-    return gathered
+def merge_spans(spans: Sequence[Span], wall: int) -> Sequence[Span]:
+    """Merge the spans of each kind within each contiguous run of spans in one time bucket.
+
+    The merged spans are laid end to end, so they keep their total lengths but not their order.
+    """
+    if len(spans) <= MAX_POINTS:
+        return spans
+    runs: list[tuple[int, Counter[tuple[int, Any, Any, str]]]] = []  # Starts, and times by kind.
+    previous_end = previous_bucket = -1
+    for span in spans:
+        bucket = span.start * _BUCKETS // wall
+        if span.start != previous_end or bucket != previous_bucket:
+            runs.append((span.start, Counter()))
+        previous_end, previous_bucket = span.end, bucket
+        _, totals = runs[-1]
+        totals[span.stream, span.state, span.op_id, span.waiting_for] += span.end - span.start
+    merged = []
+    for start, totals in runs:
+        for (stream, state, op_id, waiting_for), length in totals.items():
+            end = start + length
+            merged.append(Span(stream, state, start, end, op_id=op_id, waiting_for=waiting_for))
+            start = end
+    return merged
 
 
-def levels(given: Sequence[tuple[int, int]]) -> Sequence[tuple[int, int]]:
-    """Of each run of (time, bytes), the highest and the last."""
-    if len(given) <= MOST:
-        return given
-    step = len(given) // _SLOTS
-    runs = (given[start : start + step] for start in range(0, len(given), step))
-    return list(itertools.chain(*((max(run, key=lambda x: x[1]), run[-1]) for run in runs)))
+def thin_memory(levels: Sequence[tuple[int, int]]) -> Sequence[tuple[int, int]]:
+    """Keep the highest and the last of each bucket of (time, bytes) points."""
+    if len(levels) <= MAX_POINTS:
+        return levels
+    step = len(levels) // _BUCKETS
+    thinned = []
+    for start in range(0, len(levels), step):
+        bucket = levels[start : start + step]
+        thinned += [max(bucket, key=lambda point: point[1]), bucket[-1]]
+    return thinned

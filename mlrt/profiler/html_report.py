@@ -1,4 +1,4 @@
-"""A profile as one page, which loads nothing and runs no script."""
+"""Renders a profile as one self-contained HTML page, which loads nothing and runs no script."""
 
 from __future__ import annotations
 
@@ -10,20 +10,23 @@ from mlrt.profiler import json_summary, svg_charts
 from mlrt.profiler.records import PARTS, Call, Record, Subject
 from mlrt.profiler.svg_charts import Markup, element
 
-_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
-_MOST_KERNELS = 500
-_ZOOMS = (1, 4, 16, 64)
+_CONTENT_SECURITY_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+_MAX_KERNEL_ROWS = 500
+_ZOOMS = (1, 4, 16, 64)  # page.css has a rule for each.
 
 
-def page(record: Record) -> str:
+def render(record: Record) -> str:
     head = element(
         "head",
         Markup('<meta charset="utf-8"><meta name="viewport" content="width=device-width">'),
-        Markup(f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'),
+        Markup(f'<meta http-equiv="Content-Security-Policy" content="{_CONTENT_SECURITY_POLICY}">'),
         element("title", f"Profile of {record.subjects[0].title}"),
         element("style", Markup(Path(__file__).with_name("page.css").read_text("utf-8"))),
     )
-    sections = (element("section", _subject(s, n)) for n, s in enumerate(record.subjects))
+    sections = (
+        element("section", _subject_section(subject, number))
+        for number, subject in enumerate(record.subjects)
+    )
     return f"<!doctype html>\n{element('html', head, element('body', sections), lang='en')}\n"
 
 
@@ -31,10 +34,12 @@ def _time(ns: float | None) -> str:
     return "-" if ns is None else duration(ns)
 
 
-def _subject(subject: Subject, number: int) -> Iterator[Markup]:
-    calls = plural(subject.calls, "call") + f" ({subject.failed} failed)" * bool(subject.failed)
+def _subject_section(subject: Subject, number: int) -> Iterator[Markup]:
+    calls = plural(subject.calls, "call")
+    if subject.failed:
+        calls += f" ({subject.failed} failed)"
     inputs = ", ".join(f"{name} {type}" for name, type in subject.typical.inputs) or "none"
-    about = [
+    sentences = [
         f"{calls} on {plural(subject.workers, 'worker')}.",
         f"Inputs: {inputs}.",
         *subject.notes,
@@ -42,61 +47,72 @@ def _subject(subject: Subject, number: int) -> Iterator[Markup]:
     figures = {"median": subject.typical.wall, "predicted": subject.predicted}
     figures |= {"p90": subject.wall.p90, "p99": subject.wall.p99}
     yield element("h1", subject.title)
-    yield element("p", " ".join(about), class_="quiet")
+    yield element("p", " ".join(sentences), class_="quiet")
     tiles = (element("div", element("b", _time(ns)), name) for name, ns in figures.items())
     yield element("div", tiles, class_="figures")
-    yield element("div", _call(subject, subject.typical, f"median{number}"))
+    yield element("div", _call_section(subject, subject.typical, f"median{number}"))
     if subject.slowest is not None:
         summary = element("summary", f"The slowest call: {duration(subject.slowest.wall)}")
-        yield element("details", summary, _call(subject, subject.slowest, f"slowest{number}"))
-    yield element("h2", "Kernels")
-    yield _kernels(subject)
-
-
-def _call(subject: Subject, call: Call, key: str) -> Iterator[Markup]:
-    split = {
-        name.removesuffix("_s"): seconds * 1e9 for name, seconds in json_summary.split(call).items()
-    }
-    parts = {part: f"{PARTS.get(part, part)} {duration(ns)}" for part, ns in split.items() if ns}
-    bars = (element("div", class_=part, style=f"flex:{split[part]:.0f}") for part in parts)
-    keys = (
-        element("span", element("b", class_=part), f"{words} ({share(split[part], call.wall)})")
-        for part, words in parts.items()
-    )
-    yield element("h2", "Critical path")
-    yield element("div", bars, class_="split")
-    yield element("p", keys, class_="legend")
-    zooms = (
-        element(
-            "label",
-            Markup(f'<input type="radio" name="{key}" value="{zoom}"{" checked" * (zoom == 1)}>'),
-            f"{zoom}\N{MULTIPLICATION SIGN}",
+        yield element(
+            "details", summary, _call_section(subject, subject.slowest, f"slowest{number}")
         )
-        for zoom in _ZOOMS
-    )
-    heading = element("h2", "Timeline and memory", element("span", "zoom", zooms, class_="zoom"))
+    yield element("h2", "Kernels")
+    yield _kernel_table(subject)
+
+
+def _call_section(subject: Subject, call: Call, zoom_group: str) -> Iterator[Markup]:
+    """Yield the charts of one call. `zoom_group` must be unique in the page."""
+    yield element("h2", "Critical path")
+    yield from _critical_path_bar(call)
+    heading = element("h2", "Timeline and memory", _zoom_buttons(zoom_group))
     yield element("div", heading, svg_charts.timeline(subject, call), class_="zoomed")
     yield svg_charts.legend()
     yield element("h2", "Streams")
     note = "Dashed arrows start a stream, and solid ones carry a value. The critical path is red."
-    if len(call.streams) > svg_charts.MOST_STREAMS:
-        note += f" Of {len(call.streams):,} streams, {svg_charts.MOST_STREAMS} are drawn."
+    if len(call.streams) > svg_charts.MAX_STREAMS:
+        note += f" Of {len(call.streams):,} streams, {svg_charts.MAX_STREAMS} are drawn."
     yield element("p", note, class_="quiet")
     yield svg_charts.stream_graph(call)
 
 
-def _kernels(subject: Subject) -> Markup:
+def _critical_path_bar(call: Call) -> Iterator[Markup]:
+    """Yield a bar that is divided as the critical path is, and its legend."""
+    bars, legend = [], []
+    for key, seconds in json_summary.call_breakdown(call).items():
+        part, ns = key.removesuffix("_s"), seconds * 1e9
+        if ns:
+            bars.append(element("div", class_=part, style=f"flex:{ns:.0f}"))
+            label = f"{PARTS.get(part, part)} {duration(ns)} ({share(ns, call.wall)})"
+            legend.append(element("span", element("b", class_=part), label))
+    yield element("div", bars, class_="split")
+    yield element("p", legend, class_="legend")
+
+
+def _zoom_buttons(group: str) -> Markup:
+    """Return radio buttons, which the style sheet turns into zoom levels without a script."""
+    buttons = []
+    for zoom in _ZOOMS:
+        checked = " checked" if zoom == 1 else ""
+        button = Markup(f'<input type="radio" name="{group}" value="{zoom}"{checked}>')
+        buttons.append(element("label", button, f"{zoom}\N{MULTIPLICATION SIGN}"))
+    return element("span", "zoom", buttons, class_="zoom")
+
+
+def _kernel_table(subject: Subject) -> Markup:
     header = ("kernel", "where", "runs", "in all", "predicted", "measured", "p90", "p99")
     rows = [
         (
-            k.name,
-            short_location(k.location),
-            f"{k.runs:g}",
-            *map(_time, (k.total, k.predicted, k.measured, k.each.p90, k.each.p99)),
+            kernel.name,
+            short_location(kernel.location),
+            f"{kernel.runs:g}",
+            *map(
+                _time,
+                (kernel.total, kernel.predicted, kernel.measured, kernel.each.p90, kernel.each.p99),
+            ),
         )
-        for k in subject.kernels[:_MOST_KERNELS]
+        for kernel in subject.kernels[:_MAX_KERNEL_ROWS]
     ]
-    if (more := len(subject.kernels) - _MOST_KERNELS) > 0:
-        rows.append((f"and {more:,} more",))
+    if (omitted := len(subject.kernels) - _MAX_KERNEL_ROWS) > 0:
+        rows.append((f"and {omitted:,} more",))
     lines = (element("tr", (element("td", cell) for cell in row)) for row in rows)
     return element("table", element("tr", (element("th", cell) for cell in header)), lines)

@@ -1,4 +1,7 @@
-"""A profile's findings as plain data: the commands' JSON, from which their tables are made."""
+"""Summarises a profile as plain data: the commands' JSON, from which their tables are made.
+
+Times here are in seconds, under keys that end in `_s`.
+"""
 
 from __future__ import annotations
 
@@ -7,37 +10,38 @@ from typing import Any
 
 from mlrt.profiler.records import Call, Kernel, Percentiles, Record, Subject, time_breakdown
 
-_NOTICEABLE = 1.25  # A prediction this many times off is a misprediction,
-_NOTICEABLE_SHARE = 0.002  # if that amounts to this much of the call.
+# A kernel is mispredicted if it is off by this factor, and by this share of the call's wall time.
+_MISPREDICTION_FACTOR = 1.25
+_MISPREDICTION_SHARE = 0.002
 
 
 def _seconds(ns: float | None) -> float | None:
     return None if ns is None else ns / 1e9
 
 
-def _spread(times: Percentiles) -> dict[str, float]:
-    found = {"p50_s": times.p50, "p90_s": times.p90, "p99_s": times.p99, "max_s": times.most}
-    return {name: ns / 1e9 for name, ns in found.items()}
+def _summarise_percentiles(times: Percentiles) -> dict[str, float]:
+    by_key = {"p50_s": times.p50, "p90_s": times.p90, "p99_s": times.p99, "max_s": times.most}
+    return {name: ns / 1e9 for name, ns in by_key.items()}
 
 
-def split(call: Call) -> dict[str, float]:
-    """Its values add up to the call's wall time."""
-    rest = {"unrecorded_s": call.unrecorded / 1e9} if call.unrecorded else {}
-    return time_breakdown(call.path) | rest
+def call_breakdown(call: Call) -> dict[str, float]:
+    """Return the seconds in each part of the critical path. They add up to the wall time."""
+    unrecorded = {"unrecorded_s": call.unrecorded / 1e9} if call.unrecorded else {}
+    return time_breakdown(call.path) | unrecorded
 
 
-def _call(call: Call) -> dict[str, Any]:
-    peak = max((level for _, level in call.memory), default=0)
+def _summarise_call(call: Call) -> dict[str, Any]:
+    peak = max((live_bytes for _, live_bytes in call.memory), default=0)
     return {
         "wall_s": call.wall / 1e9,
         "inputs": dict(call.inputs),
-        "split": split(call),
+        "split": call_breakdown(call),
         "streams": len(call.streams),
         "peak_bytes": peak,
     }
 
 
-def _kernel(kernel: Kernel, critical_ns: int) -> dict[str, Any]:
+def _summarise_kernel(kernel: Kernel, critical_ns: int) -> dict[str, Any]:
     return {
         "name": kernel.name,
         "location": kernel.location,
@@ -47,24 +51,34 @@ def _kernel(kernel: Kernel, critical_ns: int) -> dict[str, Any]:
         "critical_s": critical_ns / 1e9,
         "measured_s": _seconds(kernel.measured),
         "predicted_s": _seconds(kernel.predicted),
-    } | _spread(kernel.each)
+    } | _summarise_percentiles(kernel.each)
 
 
-def _error(kernel: Kernel, wall: int) -> float:
-    """How much of a call the misprediction of this kernel amounts to; 0 if it is slight."""
+def _misprediction_ns(kernel: Kernel, wall: int) -> float:
+    """Return the error in a call's time from mispredicting this kernel, or 0 if it is minor."""
     if kernel.measured is None or kernel.predicted is None:
         return 0
     low, high = sorted((kernel.measured, kernel.predicted))
     error = (high - low) * kernel.runs
-    return error if high > low * _NOTICEABLE and error > wall * _NOTICEABLE_SHARE else 0
+    return (
+        error if high > low * _MISPREDICTION_FACTOR and error > wall * _MISPREDICTION_SHARE else 0
+    )
 
 
-def of_subject(subject: Subject) -> dict[str, Any]:
-    critical: Counter[int | None] = Counter()
+def summarise_subject(subject: Subject) -> dict[str, Any]:
+    critical_ns: Counter[int | None] = Counter()
     for span in subject.typical.path:
-        critical[span.kernel] += span.end - span.start
-    kernels = [_kernel(kernel, critical[index]) for index, kernel in enumerate(subject.kernels)]
-    errors = Counter({i: _error(k, subject.typical.wall) for i, k in enumerate(subject.kernels)})
+        critical_ns[span.kernel] += span.end - span.start
+    kernels = [
+        _summarise_kernel(kernel, critical_ns[index])
+        for index, kernel in enumerate(subject.kernels)
+    ]
+    errors = Counter(
+        {
+            index: _misprediction_ns(kernel, subject.typical.wall)
+            for index, kernel in enumerate(subject.kernels)
+        }
+    )
     return {
         "file": subject.file,
         "function": subject.function,
@@ -74,9 +88,9 @@ def of_subject(subject: Subject) -> dict[str, Any]:
         "measured_s": subject.typical.wall / 1e9,
         "predicted_s": _seconds(subject.predicted),
         "unprofiled_s": _seconds(subject.unprofiled),
-        **_spread(subject.wall),
-        **_call(subject.typical),
-        "slowest": subject.slowest and _call(subject.slowest),
+        **_summarise_percentiles(subject.wall),
+        **_summarise_call(subject.typical),
+        "slowest": subject.slowest and _summarise_call(subject.slowest),
         "calibrated": subject.calibrated,
         "notes": list(subject.notes),
         "kernels": kernels,
@@ -84,23 +98,28 @@ def of_subject(subject: Subject) -> dict[str, Any]:
     }
 
 
-def of_record(record: Record) -> dict[str, Any]:
-    first, *others = map(of_subject, record.subjects)
+def summarise_record(record: Record) -> dict[str, Any]:
+    """Return the summary of the first subject, with those of the rest under "others"."""
+    first, *others = map(summarise_subject, record.subjects)
     return first | {"others": others, "skipped": record.skipped}
 
 
-def of_comparison(before: Subject, after: Subject, by_name: bool) -> dict[str, Any]:
+def summarise_comparison(before: Subject, after: Subject, by_name: bool) -> dict[str, Any]:
+    """Return both subjects' summaries, and each kernel's time per call, largest change first.
+
+    Kernels are matched by op id. With `by_name`, all those with one name are added up instead.
+    """
     rows: dict[object, dict[str, Any]] = {}
     for side, subject in (("before_s", before), ("after_s", after)):
         for kernel in subject.kernels:
             key = kernel.name if by_name else (kernel.function, kernel.index)
-            blank = {"name": kernel.name, "location": "" if by_name else kernel.location}
-            row = rows.setdefault(key, blank | {"before_s": 0.0, "after_s": 0.0})
+            names = {"name": kernel.name, "location": "" if by_name else kernel.location}
+            row = rows.setdefault(key, names | {"before_s": 0.0, "after_s": 0.0})
             # A median, so that one cold call does not look like a change.
-            each = kernel.each.p50 if kernel.measured is None else kernel.measured
-            row[side] += each * kernel.runs / 1e9
-    sides = [of_subject(subject) for subject in (before, after)]
-    for side_facts in sides:
-        del side_facts["kernels"], side_facts["mispredictions"]
+            run_ns = kernel.each.p50 if kernel.measured is None else kernel.measured
+            row[side] += run_ns * kernel.runs / 1e9
+    summaries = [summarise_subject(subject) for subject in (before, after)]
+    for summary in summaries:
+        del summary["kernels"], summary["mispredictions"]
     changes = sorted(rows.values(), key=lambda row: -abs(row["after_s"] - row["before_s"]))
-    return {"before": sides[0], "after": sides[1], "kernels": changes}
+    return {"before": summaries[0], "after": summaries[1], "kernels": changes}

@@ -1,4 +1,7 @@
-"""Profiles of live calls: taking one, and what can be done with it."""
+"""`mlrt.profile` and `mlrt.Profile`: records live calls, then reports, saves or compares them.
+
+The functions after `profile` are for mlrt's own commands, and are not public.
+"""
 
 from __future__ import annotations
 
@@ -20,136 +23,235 @@ from mlrt.runtime import instrumentation
 from mlrt.runtime.feedback import with_costs
 from mlrt.runtime.instrumentation import Observed, Watcher
 
-MAX_EVENTS = 2_000_000  # Some 400 MB. Calls that begin after so many run unwatched.
+MAX_EVENTS = 2_000_000  # About 400 MB. Calls that begin after this many are not recorded.
 
 
 class Profile:
-    """From `mlrt.profile` or `Profile.load`. Printing it gives the tables of `mlrt profile`."""
+    """The measurements of some calls, from `mlrt.profile` or `Profile.load`.
+
+    Printing a profile gives the tables of `mlrt profile`. Reading one that has no calls raises
+    `InputError`. See docs/profiling.md.
+
+    Example:
+        >>> program = mlrt.trace(np.sort, np.zeros(1000))
+        >>> with mlrt.profile() as profile:
+        ...     outputs = program.run_sync(np.ones(1000))
+        >>> [kernel["name"] for kernel in profile.to_dict()["kernels"]]
+        ['np.sort']
+    """
 
     def __init__(self) -> None:
-        self._calls: list[Observed] = []
-        self._events = self._skipped = 0
-        self._open = False
-        self._summary: records.Record | None = None
-        self._source = "the profile"
+        self._calls: list[Observed] = []  # Dropped once they are analysed for the last time.
+        self._event_count = self._skipped = 0
+        self._is_recording = False
+        self._cached_record: records.Record | None = None
+        self._source = "the profile"  # How messages refer to it.
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> Profile:
+        """Read a profile that `save` or `mlrt profile -o` wrote.
+
+        Args:
+            path: The JSON file.
+
+        Returns:
+            The profile.
+
+        Raises:
+            InputError: If the file cannot be read, is not a profile, is damaged or is too new.
+        """
         loaded = Profile()
-        loaded._summary = json_files.read(Path(path), "profile", records.VERSION, records.Record)
+        loaded._cached_record = json_files.read(
+            Path(path), "profile", records.VERSION, records.Record
+        )
         loaded._source = str(path)
         return loaded
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        json_files.write_text(Path(path), self._document() + "\n")
+        """Write the profile as JSON, for `Profile.load` and the `mlrt` commands.
+
+        Args:
+            path: The file to create or replace.
+
+        Raises:
+            InputError: If the file cannot be written.
+        """
+        json_files.write_text(Path(path), to_json(self) + "\n")
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
-        """Write a trace in Chrome's JSON format, which Perfetto opens."""
+        """Write the median and slowest calls in Chrome's trace format, which Perfetto opens.
+
+        Args:
+            path: The JSON file to create or replace.
+
+        Raises:
+            InputError: If the file cannot be written.
+        """
         from mlrt.profiler import chrome_trace
 
-        json_files.write_text(Path(path), chrome_trace.trace(self._record))
+        json_files.write_text(Path(path), chrome_trace.render(self._record))
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
-        """Write one page that needs nothing else."""
+        """Write a self-contained page with the timeline, memory use and graph of streams.
+
+        Args:
+            path: The HTML file to create or replace.
+
+        Raises:
+            InputError: If the file cannot be written.
+        """
         from mlrt.profiler import html_report
 
-        json_files.write_text(Path(path), html_report.page(self._record))
+        json_files.write_text(Path(path), html_report.render(self._record))
 
     @property
     def measured_s(self) -> float:
-        """The median call of the function that took the most time."""
+        """The seconds of the median call of the function that took the most time."""
         return self._record.subjects[0].typical.wall / 1e9
 
     @property
     def predicted_s(self) -> float | None:
-        """For that same call. None if it took futures as inputs."""
+        """The cost model's prediction of `measured_s`. None if that call's inputs were futures."""
         predicted = self._record.subjects[0].predicted
         return None if predicted is None else predicted / 1e9
 
     def to_dict(self) -> dict[str, Any]:
-        """The findings that `mlrt profile --json` prints."""
-        return json_summary.of_record(self._record)
+        """Return the findings as JSON-compatible data, as `mlrt profile --json` prints them."""
+        return json_summary.summarise_record(self._record)
 
     def compare(self, later: Profile, *, by_name: bool = False) -> str:
-        """Tables of what changed. With `by_name`, the programs may differ."""
-        return text_reports.format_comparison(self._comparison(later, by_name))
+        """Describe what changed between this profile and a later one.
+
+        Args:
+            later: A profile of the same program, though its weights, costs and streams may differ.
+            by_name: Match kernels by their names alone, so that the programs may differ.
+
+        Returns:
+            The tables that `mlrt compare` prints.
+
+        Raises:
+            InputError: If the profiles are of different programs, and `by_name` is false.
+        """
+        return text_reports.format_comparison(compare_profiles(self, later, by_name))
 
     def repartition(self, program: Program) -> Program:
-        """The same program, split into streams again from the costs that were measured."""
-        tuned = Program(self._repartition(program._module))
-        tuned._chosen = [tuned._entries[entry.name] for entry in program._chosen]
-        tuned._timeout, tuned._engine = program._timeout, program._engine
-        return tuned
+        """Split a program into streams again, by the costs that this profile measured.
+
+        Args:
+            program: The program that was profiled. It is not changed.
+
+        Returns:
+            A program with the same results and options.
+
+        Raises:
+            InputError: If the profile is of another program.
+        """
+        repartitioned = Program(repartition_module(self, program._module))
+        repartitioned._chosen = [repartitioned._entries[entry.name] for entry in program._chosen]
+        repartitioned._timeout, repartitioned._engine = program._timeout, program._engine
+        return repartitioned
 
     def __str__(self) -> str:
         return text_reports.format_profile(self.to_dict())
 
     def __repr__(self) -> str:
-        return str(self) if self._summary or self._calls else "<mlrt.Profile of no calls>"
+        return str(self) if self._cached_record or self._calls else "<mlrt.Profile of no calls>"
 
     @property
     def _record(self) -> records.Record:
-        record = self._summary
+        """The analysed calls. While recording goes on, each read analyses them again."""
+        record = self._cached_record
         if record is None:
             from mlrt.profiler import analysis
 
-            complete = not self._open
-            record = records.Record(analysis.subjects(self._calls.copy()), self._skipped)
-            if complete:
-                self._summary, self._calls = record, []
+            is_complete = not self._is_recording
+            record = records.Record(analysis.analyse_calls(self._calls.copy()), self._skipped)
+            if is_complete:
+                self._cached_record, self._calls = record, []
         if not record.subjects:
             raise InputError("the profile is empty: no call both began and ended inside its block")
         return record
 
-    def _document(self) -> str:
-        return json_files.encode("profile", records.VERSION, self._record, self.to_dict())
-
-    def _annotate(self, notes: list[str], unprofiled_ns: float) -> None:
-        subjects = self._record.subjects
-        first = subjects[0]
-        subjects[0] = attrs.evolve(first, notes=first.notes + notes, unprofiled=unprofiled_ns)
-
     def _watch(self) -> Watcher | None:
-        if self._events < MAX_EVENTS:
-            return self._keep
+        """Called as a call begins. Returns the callback for its end, or None to skip it."""
+        if self._event_count < MAX_EVENTS:
+            return self._add_call
         self._skipped += 1
         return None
 
-    def _keep(self, call: Observed) -> None:
-        if self._open:
-            self._events += len(call.events)
+    def _add_call(self, call: Observed) -> None:
+        if self._is_recording:
+            self._event_count += len(call.events)
             self._calls.append(call)
 
-    def _of(self, mark: str, other: str) -> list[records.Subject]:
+    def _subjects_with(self, program_fingerprint: str, hint: str) -> list[records.Subject]:
+        """Return the subjects of one program, or raise an InputError that ends with `hint`."""
         subjects = self._record.subjects
-        if not (found := [subject for subject in subjects if subject.fingerprint == mark]):
-            raise InputError(
-                printable(f"{self._source} is of another program ({subjects[0].title}){other}")
-            )
-        return found
-
-    def _repartition(self, module: Module) -> Module:
-        subjects = self._of(fingerprint(module), ", or of this one before it was changed")
-        kernels = (kernel for subject in reversed(subjects) for kernel in subject.kernels)
-        return with_costs(module, {(k.function, k.index): k.each.p50 for k in kernels})
-
-    def _comparison(self, later: Profile, by_name: bool) -> dict[str, Any]:
-        before, after = self._record.subjects[0], later._record.subjects[0]
-        if not by_name:
-            hint = f" than {self._source} ({before.title}); compare them by name (--by-name)"
-            found = later._of(before.fingerprint, hint)
-            after = max(found, key=lambda subject: subject.function == before.function)
-        return json_summary.of_comparison(before, after, by_name)
+        matching = [subject for subject in subjects if subject.fingerprint == program_fingerprint]
+        if not matching:
+            message = f"{self._source} is of another program ({subjects[0].title}){hint}"
+            raise InputError(printable(message))
+        return matching
 
 
 @contextlib.contextmanager
 def profile() -> Iterator[Profile]:
-    """Profile every call that begins and ends inside the block, on any thread or runtime."""
-    taken = Profile()
-    taken._open = True
-    instrumentation.profilers.append(watch := taken._watch)
+    """Profile every call that begins and ends inside the block, on any thread or runtime.
+
+    Outside such a block, no profiling code runs.
+
+    Yields:
+        The `Profile`, which is complete when the block ends.
+
+    Example:
+        >>> program = mlrt.trace(np.sort, np.zeros(1000))
+        >>> with mlrt.profile() as profile:
+        ...     for _ in range(3):
+        ...         outputs = program.run_sync(np.ones(1000))
+        >>> profile.to_dict()["calls"]
+        3
+    """
+    result = Profile()
+    result._is_recording = True
+    instrumentation.profilers.append(watch := result._watch)
     try:
-        yield taken
+        yield result
     finally:
         instrumentation.profilers.remove(watch)
-        taken._open = False
+        result._is_recording = False
+
+
+def recorded_calls(profile: Profile) -> list[Observed]:
+    """Return the raw calls of a profile that has not been read yet."""
+    return profile._calls
+
+
+def to_json(profile: Profile) -> str:
+    """Return the text of the profile's file."""
+    return json_files.encode("profile", records.VERSION, profile._record, profile.to_dict())
+
+
+def annotate(profile: Profile, notes: list[str], unprofiled_ns: float) -> None:
+    """Add notes, and the median time without profiling, to the profile's first subject."""
+    subjects = profile._record.subjects
+    first = subjects[0]
+    subjects[0] = attrs.evolve(first, notes=first.notes + notes, unprofiled=unprofiled_ns)
+
+
+def repartition_module(profile: Profile, module: Module) -> Module:
+    """Return `module` split into streams by the median time of each kernel in `profile`."""
+    subjects = profile._subjects_with(fingerprint(module), ", or of this one before it was changed")
+    # Reversed, so that the subject that took the most time decides a kernel that several have.
+    kernels = (kernel for subject in reversed(subjects) for kernel in subject.kernels)
+    costs = {(kernel.function, kernel.index): kernel.each.p50 for kernel in kernels}
+    return with_costs(module, costs)
+
+
+def compare_profiles(earlier: Profile, later: Profile, by_name: bool) -> dict[str, Any]:
+    """Return the data that `mlrt compare --json` prints."""
+    before, after = earlier._record.subjects[0], later._record.subjects[0]
+    if not by_name:
+        hint = f" than {earlier._source} ({before.title}); compare them by name (--by-name)"
+        candidates = later._subjects_with(before.fingerprint, hint)
+        after = max(candidates, key=lambda subject: subject.function == before.function)
+    return json_summary.summarise_comparison(before, after, by_name)

@@ -12,17 +12,19 @@ from mlrt.api.program import Program
 from mlrt.costmodel import input_shapes as shaping
 from mlrt.costmodel.input_shapes import Shapes
 from mlrt.errors import DeadlineError, KernelError
-from mlrt.profiler.profiles import Profile, profile
+from mlrt.profiler.profiles import Profile, annotate, profile
 from mlrt.runtime.engine import Engine
 
-_SECONDS = 1.0  # For each of the two series, unless the number of runs is given.
-_FEWEST, _MOST = 3, 200
+# Unless the number of runs is given, each series lasts this long, within these limits on its runs.
+_SERIES_S = 1.0
+_MIN_RUNS, _MAX_RUNS = 3, 200
 
 
-def _series(run: Callable[[], object], count: int | None) -> list[float]:
+def _time_series(run: Callable[[], object], count: int | None) -> list[float]:
+    """Call `run` repeatedly, and return the seconds that each call took."""
     times: list[float] = []
-    until = perf_counter() + _SECONDS
-    while len(times) < (count or (_MOST if perf_counter() < until else _FEWEST)):
+    deadline = perf_counter() + _SERIES_S
+    while len(times) < (count or (_MAX_RUNS if perf_counter() < deadline else _MIN_RUNS)):
         start = perf_counter()
         run()
         times.append(perf_counter() - start)
@@ -30,21 +32,35 @@ def _series(run: Callable[[], object], count: int | None) -> list[float]:
 
 
 def profile_runs(
-    program: Program, engine: Engine, given: Mapping[str, Any], shapes: Shapes, count: int | None
+    program: Program,
+    engine: Engine,
+    given_inputs: Mapping[str, Any],
+    shapes: Shapes,
+    count: int | None,
 ) -> Profile:
-    """Inputs that are not `given` are generated."""
-    entry, (ghosts, assumed) = shaping.fit(program, given, shapes)
-    missing = {name: x for name, x in zip(entry.inputs, ghosts, strict=True) if name not in given}
-    inputs = dict(given)
+    """Time a series of unprofiled calls, then return the profile of another series.
+
+    Inputs that are not among `given_inputs` are generated, with `shapes`.
+    """
+    entry, (abstract_inputs, unsized) = shaping.fit(program, given_inputs, shapes)
+    missing = {
+        name: abstract
+        for name, abstract in zip(entry.inputs, abstract_inputs, strict=True)
+        if name not in given_inputs
+    }
+    inputs = dict(given_inputs)
 
     def run() -> None:
         with contextlib.suppress(DeadlineError):  # Where such a call's time went is worth seeing.
             engine.run_sync(entry, (), inputs, program._timeout)
 
-    # Ones suit masks, counts and nearly all indices; zeros suit the other indices.
+    # Warm up, and find integers that the program accepts. Ones suit masks, counts and nearly all
+    # indices. Zeros suit the other indices.
     errors = []
-    for whole in (1, 0):
-        inputs |= {name: shaping.generate(ghost, whole) for name, ghost in missing.items()}
+    for integer_fill in (1, 0):
+        inputs |= {
+            name: shaping.generate(abstract, integer_fill) for name, abstract in missing.items()
+        }
         try:
             run()
             break
@@ -54,13 +70,16 @@ def profile_runs(
                 raise
     else:
         errors[0].args = (f"{errors[0]}\nInputs were generated: give valid ones with -i",)
-        raise shaping.with_hint(errors[0], assumed)
-    plain = _series(run, count)
+        raise shaping.with_hint(errors[0], unsized)
+    unprofiled_times = _time_series(run, count)
     with profile():
         run()  # Profiled calls run code of their own, which also has to warm up.
-    with profile() as taken:
-        _series(run, count)
-    notes = [f"Generated: {', '.join(missing)}."] * bool(missing)
-    notes += [f"Unknown sizes of {', '.join(assumed)} are 1; see --shape."] * bool(assumed)
-    taken._annotate(notes, statistics.median(plain) * 1e9)
-    return taken
+    with profile() as result:
+        _time_series(run, count)
+    notes = []
+    if missing:
+        notes.append(f"Generated: {', '.join(missing)}.")
+    if unsized:
+        notes.append(f"Unknown sizes of {', '.join(unsized)} are 1; see --shape.")
+    annotate(result, notes, statistics.median(unprofiled_times) * 1e9)
+    return result

@@ -1,4 +1,7 @@
-"""The pictures on a profile's page. Every text passes through `element`, which escapes it."""
+"""The charts of the HTML report: the timeline, memory over time, and the graph of streams.
+
+All text passes through `element`, which escapes it, since names come from untrusted model files.
+"""
 
 from __future__ import annotations
 
@@ -12,9 +15,14 @@ import attrs
 from mlrt.formatting import duration, one_line, size
 from mlrt.profiler.records import STATES, Call, Span, Subject
 
-MOST_STREAMS = 60  # Drawn. The trace has them all.
+MAX_STREAMS = 60  # The most that are drawn. The Chrome trace has them all.
 _RESOLUTION = 4000  # Spans shorter than this fraction of a call are merged.
-_BOX, _ROW, _COLUMN = (200, 38), 50, 290
+_MAX_TICKS = 12  # On the time axis.
+# The geometry of the stream graph, in pixels.
+_BOX_WIDTH, _BOX_HEIGHT = 200, 38
+_ROW_PITCH, _COLUMN_PITCH = 50, 290
+_MARGIN = 4
+_ARROW_BEND = 45  # How far an arrow's control points lie from its ends.
 
 
 class Markup(str):
@@ -22,38 +30,45 @@ class Markup(str):
 
 
 def element(tag: str, *children: str | Iterable[str], **attributes: object) -> Markup:
-    parts = (part for c in children for part in ([c] if isinstance(c, str) else c))
-    inner = "".join(p if isinstance(p, Markup) else html.escape(one_line(p)) for p in parts)
-    given = "".join(
+    """Return an HTML or SVG element. Children that are not `Markup`, and attributes, are escaped.
+
+    In an attribute's name, a trailing underscore is dropped, and other underscores become hyphens.
+    """
+    content = []
+    for child in children:
+        for item in [child] if isinstance(child, str) else child:
+            content.append(item if isinstance(item, Markup) else html.escape(one_line(item)))
+    attribute_text = "".join(
         f' {name.rstrip("_").replace("_", "-")}="{html.escape(one_line(str(value)))}"'
         for name, value in attributes.items()
     )
-    return Markup(f"<{tag}{given}>{inner}</{tag}>")
+    return Markup(f"<{tag}{attribute_text}>{''.join(content)}</{tag}>")
 
 
-def chosen_streams(call: Call) -> list[int]:
-    """The first, and those that matter most."""
-    critical, busy = _totals(call.path), _totals(s for s in call.spans if s.kernel is not None)
+def _streams_to_draw(call: Call) -> list[int]:
+    """Return the root stream, and those with the most time on the critical path or in kernels."""
+    critical = _time_by_stream(call.path)
+    busy = _time_by_stream(span for span in call.spans if span.kernel is not None)
     ranked = sorted(range(len(call.streams)), key=lambda n: (n > 0, -critical[n], -busy[n]))
-    return sorted(ranked[:MOST_STREAMS])
+    return sorted(ranked[:MAX_STREAMS])
 
 
-def _totals(spans: Iterable[Span]) -> Counter[int]:
+def _time_by_stream(spans: Iterable[Span]) -> Counter[int]:
     totals: Counter[int] = Counter()
     for span in spans:
         totals[span.stream] += span.end - span.start
     return totals
 
 
-def _coarse(spans: Sequence[Span], wall: int) -> Iterator[Span]:
-    """Short neighbours become one span, which looks like the longest of them."""
-    for _, group in itertools.groupby(spans, lambda s: _slot(s, wall)):
+def _merge_short_spans(spans: Sequence[Span], wall: int) -> Iterator[Span]:
+    """Merge neighbours too short to tell apart into one span, drawn like the longest of them."""
+    for _, group in itertools.groupby(spans, lambda span: _pixel_range(span, wall)):
         members = list(group)
         longest = max(members, key=lambda span: span.end - span.start)
         yield attrs.evolve(longest, start=members[0].start, end=members[-1].end)
 
 
-def _slot(span: Span, wall: int) -> tuple[int, int]:
+def _pixel_range(span: Span, wall: int) -> tuple[int, int]:
     return span.start * _RESOLUTION // wall, span.end * _RESOLUTION // wall
 
 
@@ -67,39 +82,41 @@ def _row(label: str, *content: str | Iterable[str], kind: str = "") -> Markup:
 
 
 def timeline(subject: Subject, call: Call) -> Markup:
-    """Streams and memory, on one time axis."""
+    """Return the critical path, the streams and the memory use, on one time axis."""
     wall = max(1, call.wall)
 
     def bar(span: Span) -> Markup:
         label, length = subject.label(span), span.end - span.start
         where = "" if span.kernel is None else f" at {subject.kernels[span.kernel].location}"
-        place = f"left:{_percent(span.start, wall)};width:{_percent(length, wall)}"
+        style = f"left:{_percent(span.start, wall)};width:{_percent(length, wall)}"
         title = f"{label}{where}: {duration(length)}"
         text = element("i", label) if span.state != "scheduling" else ""
-        return element("div", text, class_=f"bar {span.state}", style=place, title=title)
+        return element("div", text, class_=f"bar {span.state}", style=style, title=title)
 
     lanes: defaultdict[int, list[Span]] = defaultdict(list)
     for span in call.spans:
         lanes[span.stream].append(span)
-    step = next(n * 10**p for p in itertools.count() for n in (1, 2, 5) if n * 10**p * 12 >= wall)
+    round_steps = (digit * 10**power for power in itertools.count() for digit in (1, 2, 5))
+    step = next(step for step in round_steps if step * _MAX_TICKS >= wall)
     ticks = (
         element("span", duration(time), style=f"left:{_percent(time, wall)}")
         for time in range(0, wall - step // 2, step)
     )
     rows = [_row("", ticks, kind="axis")]
-    rows.append(_row("critical path", map(bar, _coarse(call.path, wall)), kind="path"))
-    for number in chosen_streams(call):
+    rows.append(_row("critical path", map(bar, _merge_short_spans(call.path, wall)), kind="path"))
+    for number in _streams_to_draw(call):
         label = f"{number} @{call.streams[number].function}"
-        rows.append(_row(label, map(bar, _coarse(lanes[number], wall))))
-    peak = max((level for _, level in call.memory), default=0)
-    rows.append(_row(f"memory, to {size(peak)}", _memory(call, wall, peak), kind="memory"))
+        rows.append(_row(label, map(bar, _merge_short_spans(lanes[number], wall))))
+    peak = max((live_bytes for _, live_bytes in call.memory), default=0)
+    rows.append(_row(f"memory, to {size(peak)}", _memory_chart(call, wall, peak), kind="memory"))
     return element("div", element("div", rows, class_="rows"), class_="timeline")
 
 
-def _memory(call: Call, wall: int, peak: int) -> Markup:
+def _memory_chart(call: Call, wall: int, peak: int) -> Markup:
+    """Return a step chart of live bytes. Each pixel column shows its peak and its last level."""
     points, height = ["0,100"], 100.0
     for x, group in itertools.groupby(call.memory, lambda change: change[0] * _RESOLUTION // wall):
-        heights = [100 - 96 * level / max(1, peak) for _, level in group]
+        heights = [100 - 96 * live_bytes / max(1, peak) for _, live_bytes in group]
         points += [f"{x},{y:.1f}" for y in (height, min(heights), heights[-1])]
         height = heights[-1]
     outline = " ".join([*points, f"{_RESOLUTION},{height:.1f} {_RESOLUTION},100"])
@@ -114,69 +131,96 @@ def _memory(call: Call, wall: int, peak: int) -> Markup:
 
 
 def legend() -> Markup:
-    keys = (element("span", element("b", class_=state), words) for state, words in STATES.items())
+    keys = (element("span", element("b", class_=state), label) for state, label in STATES.items())
     return element("p", keys, class_="legend")
 
 
-def _places(call: Call, streams: Sequence[int]) -> dict[int, tuple[int, int]]:
-    """Each stream is drawn one column to the right of the one that started it."""
+def _box_positions(call: Call, streams: Sequence[int]) -> dict[int, tuple[int, int]]:
+    """Return the top left corner of each stream's box, one column to the right of its parent."""
     depths: list[int] = []
     for stream in call.streams:
         depths.append(0 if stream.parent is None else depths[stream.parent] + 1)
-    columns = sorted({depths[number] for number in streams})
-    filled: Counter[int] = Counter()
-    places = {}
+    drawn_depths = sorted({depths[number] for number in streams})
+    rows_used: Counter[int] = Counter()
+    positions = {}
     for number in streams:
-        column = columns.index(depths[number])
-        places[number] = (4 + column * _COLUMN, 4 + filled[column] * _ROW)
-        filled[column] += 1
-    return places
+        column = drawn_depths.index(depths[number])
+        positions[number] = (
+            _MARGIN + column * _COLUMN_PITCH,
+            _MARGIN + rows_used[column] * _ROW_PITCH,
+        )
+        rows_used[column] += 1
+    return positions
 
 
-def _curve(source: tuple[int, int], target: tuple[int, int]) -> str:
-    """Between the facing sides of two boxes. Arrows to the left run lower, so that both show."""
-    (x, y), (to_x, to_y), (width, height) = source, target, _BOX
-    leaves_right, enters_right = to_x >= x, to_x <= x
-    drop = height * (1 + leaves_right * enters_right + 2 * (not leaves_right)) // 4
-    x, to_x, y, to_y = x + width * leaves_right, to_x + width * enters_right, y + drop, to_y + drop
-    out, back = (45 if right else -45 for right in (leaves_right, enters_right))
-    return f"M{x},{y} C{x + out},{y} {to_x + back},{to_y} {to_x},{to_y}"
+def _arrow_path(source: tuple[int, int], target: tuple[int, int]) -> str:
+    """Return the SVG path of a curve between the facing sides of two boxes.
+
+    Each direction attaches at its own height, so that arrows in both directions show.
+    """
+    (x, y), (to_x, to_y) = source, target
+    if to_x > x:  # From the right side to the left side.
+        x, quarters, out_bend, in_bend = x + _BOX_WIDTH, 1, _ARROW_BEND, -_ARROW_BEND
+    elif to_x < x:  # From the left side to the right side.
+        to_x, quarters, out_bend, in_bend = to_x + _BOX_WIDTH, 3, -_ARROW_BEND, _ARROW_BEND
+    else:  # In one column, a loop on the right.
+        x = to_x = x + _BOX_WIDTH
+        quarters, out_bend, in_bend = 2, _ARROW_BEND, _ARROW_BEND
+    offset = _BOX_HEIGHT * quarters // 4
+    y, to_y = y + offset, to_y + offset
+    return f"M{x},{y} C{x + out_bend},{y} {to_x + in_bend},{to_y} {to_x},{to_y}"
+
+
+def _edge_classes(call: Call) -> dict[tuple[int, int], str]:
+    """Return the CSS classes of the arrow between each pair of related streams."""
+    edges = {
+        (stream.parent, number): "starts"
+        for number, stream in enumerate(call.streams)
+        if stream.parent is not None
+    }
+    edges |= {(handoff.source, handoff.target): "promise" for handoff in call.handoffs}
+    path_streams = (number for number, _ in itertools.groupby(span.stream for span in call.path))
+    for pair in itertools.pairwise(path_streams):
+        edges[pair] = f"{edges.get(pair, 'promise')} critical"
+    return edges
+
+
+def _stream_boxes(call: Call, positions: dict[int, tuple[int, int]]) -> Iterator[Markup]:
+    critical = _time_by_stream(call.path)
+    compute = _time_by_stream(span for span in call.spans if span.state == "compute")
+    io = _time_by_stream(span for span in call.spans if span.state == "io")
+    for number, (x, y) in positions.items():
+        name = f"{number} @{call.streams[number].function}"
+        short_name = name if len(name) < 26 else f"{name[:11]}..{name[-12:]}"  # To fit the box.
+        times = f"{duration(compute[number])} compute"
+        if io[number]:
+            times += f", {duration(io[number])} I/O"
+        yield element(
+            "g",
+            element("title", f"{name}: {duration(critical[number])} on the critical path"),
+            element("rect", width=_BOX_WIDTH, height=_BOX_HEIGHT, rx=5),
+            element("text", short_name, x=8, y=16),
+            element("text", times, x=8, y=31, class_="small"),
+            class_="node critical" if critical[number] else "node",
+            transform=f"translate({x},{y})",
+        )
 
 
 def stream_graph(call: Call) -> Markup:
-    places = _places(call, chosen_streams(call))
-    edges = {(s.parent, n): "starts" for n, s in enumerate(call.streams) if s.parent is not None}
-    edges |= {(handoff.source, handoff.target): "promise" for handoff in call.handoffs}
-    turns = (number for number, _ in itertools.groupby(span.stream for span in call.path))
-    for pair in itertools.pairwise(turns):
-        edges[pair] = f"{edges.get(pair, 'promise')} critical"
-    shapes = [
-        element("path", d=_curve(places[a], places[b]), class_=f"edge {kind}")
-        for (a, b), kind in edges.items()
-        if a != b and a in places and b in places
-    ]
-    critical = _totals(call.path)
-    computed, waited = (_totals(s for s in call.spans if s.state == k) for k in ("compute", "io"))
-    for number, (x, y) in places.items():
-        name = f"{number} @{call.streams[number].function}"
-        times = f"{duration(computed[number])} compute"
-        times += f", {duration(waited[number])} I/O" * bool(waited[number])
-        shapes.append(
-            element(
-                "g",
-                element("title", f"{name}: {duration(critical[number])} on the critical path"),
-                element("rect", width=_BOX[0], height=_BOX[1], rx=5),
-                element(
-                    "text", name if len(name) < 26 else f"{name[:11]}..{name[-12:]}", x=8, y=16
-                ),
-                element("text", times, x=8, y=31, class_="small"),
-                class_="node critical" if critical[number] else "node",
-                transform=f"translate({x},{y})",
-            )
+    """Return a box for each stream, with arrows for starting streams and for passing values."""
+    positions = _box_positions(call, _streams_to_draw(call))
+    arrows = [
+        element(
+            "path", d=_arrow_path(positions[source], positions[target]), class_=f"edge {classes}"
         )
+        for (source, target), classes in _edge_classes(call).items()
+        if source != target and source in positions and target in positions
+    ]
     head = element("path", d="M0,0 L9,4 L0,8", fill="context-stroke")
     box = {"markerWidth": 9, "markerHeight": 8, "refX": 9, "refY": 4}
     marker = element("marker", head, id="head", orient="auto", markerUnits="userSpaceOnUse", **box)
-    width, height = (max((place[axis] for place in places.values()), default=0) for axis in (0, 1))
-    picture = element("svg", marker, shapes, width=width + _COLUMN, height=height + _ROW)
+    width = max((x for x, _ in positions.values()), default=0) + _COLUMN_PITCH
+    height = max((y for _, y in positions.values()), default=0) + _ROW_PITCH
+    boxes = _stream_boxes(call, positions)
+    picture = element("svg", marker, arrows, boxes, width=width, height=height)
     return element("div", picture, class_="graph")

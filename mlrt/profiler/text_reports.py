@@ -1,4 +1,7 @@
-"""The tables that the commands print, each made from that command's JSON."""
+"""The tables that `mlrt calibrate`, `cost`, `profile` and `compare` print.
+
+Each report is made from the summary that its command prints with `--json`, so the two agree.
+"""
 
 from __future__ import annotations
 
@@ -10,10 +13,13 @@ from mlrt import formatting
 from mlrt.formatting import amount, paragraph, plural, section, share, short_location, size, table
 from mlrt.profiler.records import PARTS
 
-Facts: TypeAlias = Mapping[str, Any]
-_ROWS = 12
-_FEW = 6
-_PARTS = {f"{part}_s": words for part, words in PARTS.items()} | {"unrecorded_s": "not recorded"}
+Summary: TypeAlias = Mapping[str, Any]  # A JSON object. Its times are in seconds.
+# The most rows in a table, and in a minor one, so that a report fits on about one screen.
+_MAX_ROWS = 12
+_MAX_MINOR_ROWS = 6
+_PART_LABELS = {f"{part}_s": label for part, label in PARTS.items()} | {
+    "unrecorded_s": "not recorded"
+}
 
 
 def _time(seconds: float | None) -> str:
@@ -25,169 +31,223 @@ def _runs(count: float) -> str:
 
 
 def _change(before: float | None, after: float | None) -> str:
+    """Format the change from `before` to `after` as a percentage, or as a factor if it is large."""
     if not before or after is None:
         return "-"
     return f"{after / before - 1:+.0%}" if after < 10 * before else f"{after / before:,.0f}x"
 
 
 def _inputs(inputs: Mapping[str, str]) -> list[str]:
-    shown = [f"{name} {type}" for name, type in list(inputs.items())[:_ROWS]]
-    return paragraph(f"Inputs: {', '.join(shown + ['...'] * (len(inputs) > _ROWS)) or 'none'}")
+    items = [f"{name} {type}" for name, type in list(inputs.items())[:_MAX_ROWS]]
+    if len(inputs) > _MAX_ROWS:
+        items.append("...")
+    return paragraph(f"Inputs: {', '.join(items) or 'none'}")
 
 
-def _by_name(kernels: Sequence[Facts], *columns: str) -> list[tuple[str, Counter[str]]]:
+def _name_and_location(kernel: Summary) -> tuple[str, str]:
+    return kernel["name"], short_location(kernel["location"])
+
+
+def _totals_by_name(kernels: Sequence[Summary], *columns: str) -> list[tuple[str, Counter[str]]]:
+    """Sum `columns` over the kernels of each name, and sort by the first column, largest first."""
     totals: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for kernel in kernels:
         totals[kernel["name"]].update({column: kernel[column] for column in columns})
     return sorted(totals.items(), key=lambda pair: -pair[1][columns[0]])
 
 
-def _split(title: str, calls: Mapping[str, Facts]) -> list[str]:
-    """`calls` has each call's split, by the heading of its column."""
-    walls = [sum(split.values()) for split in calls.values()]
+def _breakdown_section(title: str, breakdowns: Mapping[str, Summary]) -> list[str]:
+    """Tabulate critical paths side by side. `breakdowns` has each by the heading of its column."""
+    parts = [part for part in _PART_LABELS if any(part in times for times in breakdowns.values())]
+    header, footer = [""], ["wall time"]
+    rows = {part: [_PART_LABELS[part]] for part in parts}
+    for heading, times in breakdowns.items():
+        wall = sum(times.values())
+        header += [heading, ""]
+        for part, row in rows.items():
+            row += [_time(times.get(part, 0)), share(times.get(part, 0), wall)]
+        footer += [_time(wall), ""]
+    align = "l" + "rr" * len(breakdowns)
+    return section(title, table(header if any(header) else [], [*rows.values(), footer], align))
+
+
+def format_calibration(summary: Summary) -> str:
     rows = [
-        [words]
-        + [
-            cell
-            for split, wall in zip(calls.values(), walls, strict=True)
-            for cell in (_time(split.get(part, 0)), share(split.get(part, 0), wall))
-        ]
-        for part, words in _PARTS.items()
-        if any(part in split for split in calls.values())
+        (name.replace("_", " "), _time(seconds)) for name, seconds in summary["times_s"].items()
     ]
-    rows.append(["wall time", *(cell for wall in walls for cell in (_time(wall), ""))])
-    header = ["", *(cell for name in calls for cell in (name, ""))] if calls.keys() != {""} else []
-    return section(title, table(header, rows, "l" + "rr" * len(calls)))
-
-
-def format_calibration(facts: Facts) -> str:
-    rows = [(name.replace("_", " "), _time(seconds)) for name, seconds in facts["times_s"].items()]
-    rows.append(("memory bandwidth", f"{size(facts['bytes_per_s'])}/s"))
-    rows += [(name, f"{amount(rate)}flop/s") for name, rate in facts["flops_per_s"].items()]
-    measured = f"{facts['samples']:,} samples of {facts['kernels']} kernels, on {facts['cpu']}"
-    saved = f"Saved to {formatting.one_line(facts['path'])}"
+    rows.append(("memory bandwidth", f"{size(summary['bytes_per_s'])}/s"))
+    rows += [(name, f"{amount(rate)}flop/s") for name, rate in summary["flops_per_s"].items()]
+    measured = (
+        f"{summary['samples']:,} samples of {summary['kernels']} kernels, on {summary['cpu']}"
+    )
+    saved = f"Saved to {formatting.one_line(summary['path'])}"
     return "\n".join([*paragraph(measured), "", *table([], rows, "lr"), "", saved])
 
 
-def format_estimate(facts: Facts) -> str:
-    workers, kernels = plural(facts["workers"], "worker"), facts["kernels"]
-    lines = paragraph(f"@{facts['function']} on {workers}: {_time(facts['predicted_s'])} predicted")
-    lines += _inputs(facts["inputs"]) + paragraph(facts["note"]) + [""]
-    waiting = [("waiting", _time(facts["waiting_s"]), "for I/O, in all")] * bool(facts["waiting_s"])
-    summary = [
-        ("total work", _time(facts["work_s"]), "of kernels, on one worker"),
-        *waiting,
-        ("critical path", _time(facts["critical_path_s"]), "its longest chain of kernels"),
-        ("parallelism", f"{facts['parallelism']:.2f}", "all of them over that chain"),
-        ("peak memory", size(facts["peak_bytes"]), f"and {size(facts['constant_bytes'])} constant"),
+def format_estimate(summary: Summary) -> str:
+    workers, predicted = plural(summary["workers"], "worker"), _time(summary["predicted_s"])
+    lines = paragraph(f"@{summary['function']} on {workers}: {predicted} predicted")
+    lines += [*_inputs(summary["inputs"]), *paragraph(summary["note"]), ""]
+    lines += _estimate_totals(summary)
+    lines += _breakdown_section("Where the time would go", {"": summary["split"]})
+    lines += _estimate_kernel_sections(summary)
+    lines += _estimate_stream_section(summary["streams"])
+    return "\n".join(lines + _assumptions(summary))
+
+
+def _estimate_totals(summary: Summary) -> list[str]:
+    rows = [("total work", _time(summary["work_s"]), "of kernels, on one worker")]
+    if summary["waiting_s"]:
+        rows.append(("waiting", _time(summary["waiting_s"]), "for I/O, in all"))
+    rows += [
+        ("critical path", _time(summary["critical_path_s"]), "its longest chain of kernels"),
+        ("parallelism", f"{summary['parallelism']:.2f}", "all of them over that chain"),
+        (
+            "peak memory",
+            size(summary["peak_bytes"]),
+            f"and {size(summary['constant_bytes'])} constant",
+        ),
     ]
-    lines += table([], summary, "lrl")
-    lines += _split("Where the time would go", {"": facts["split"]})
-    whole = facts["work_s"] + facts["waiting_s"]
-    named = _by_name(kernels, "cost_s", "runs", "flops", "bytes", "critical_s")
+    return table([], rows, "lrl")
+
+
+def _estimate_kernel_sections(summary: Summary) -> list[str]:
+    kernels, total_s = summary["kernels"], summary["work_s"] + summary["waiting_s"]
+    by_name = _totals_by_name(kernels, "cost_s", "runs", "flops", "bytes", "critical_s")
     rows = [
         (
             name,
-            _runs(k["runs"]),
-            _time(k["cost_s"]),
-            share(k["cost_s"], whole),
-            _time(k["critical_s"]),
-            amount(k["flops"]),
-            size(k["bytes"]),
+            _runs(totals["runs"]),
+            _time(totals["cost_s"]),
+            share(totals["cost_s"], total_s),
+            _time(totals["critical_s"]),
+            amount(totals["flops"]),
+            size(totals["bytes"]),
         )
-        for name, k in named[:_ROWS]
+        for name, totals in by_name[:_MAX_ROWS]
     ]
     header = ("kernel", "runs", "cost", "share", "critical", "flops", "traffic")
-    lines += section("By kernel", table(header, rows, "lrrrrrr"), len(named) - _ROWS)
+    lines = section("By kernel", table(header, rows, "lrrrrrr"), len(by_name) - _MAX_ROWS)
     costliest = [
-        (k["name"], short_location(k["location"]), _runs(k["runs"]), _time(k["cost_s"]))
-        for k in kernels[:_FEW]
+        (*_name_and_location(kernel), _runs(kernel["runs"]), _time(kernel["cost_s"]))
+        for kernel in kernels[:_MAX_MINOR_ROWS]
     ]
-    lines += section("Costliest", table(("kernel", "where", "runs", "cost"), costliest, "lprr"))
-    streams = sorted(facts["streams"], key=lambda s: -s["compute_s"] - s["waiting_s"])
-    functions = [
-        (f"@{s['function']}", _runs(s["runs"]), _time(s["compute_s"]), _time(s["waiting_s"]))
-        for s in streams[:_ROWS]
+    return lines + section(
+        "Costliest", table(("kernel", "where", "runs", "cost"), costliest, "lprr")
+    )
+
+
+def _estimate_stream_section(streams: Sequence[Summary]) -> list[str]:
+    longest = sorted(streams, key=lambda stream: -stream["compute_s"] - stream["waiting_s"])
+    rows = [
+        (
+            f"@{stream['function']}",
+            _runs(stream["runs"]),
+            _time(stream["compute_s"]),
+            _time(stream["waiting_s"]),
+        )
+        for stream in longest[:_MAX_ROWS]
     ]
-    by_stream = table(("function", "runs", "compute", "waiting"), functions, "lrrr")
-    lines += section("By stream and function", by_stream, len(streams) - _ROWS)
-    return "\n".join(lines + _assumptions(facts))
+    lines = table(("function", "runs", "compute", "waiting"), rows, "lrrr")
+    return section("By stream and function", lines, len(streams) - _MAX_ROWS)
 
 
-def _assumptions(facts: Facts) -> list[str]:
-    """Those that can be overridden come first, and repeats are counted."""
-    places: defaultdict[tuple[str, str, str], list[str]] = defaultdict(list)
-    for each in sorted(facts["assumptions"], key=lambda each: each["option"] or "", reverse=True):
-        places[each["name"], each["what"], each["option"]].append(short_location(each["location"]))
-    sentences = [f"Unknown sizes of {name} are 1 (--shape)" for name in facts["assumed_inputs"]]
-    for (name, what, option), where in places.items():
-        others = f" and {len(where) - 1} more" * (len(where) > 1)
-        sentences.append(f"{name} at {where[0]}{others} {what}" + f" (--{option})" * bool(option))
-    lines = [line for sentence in sentences[:_ROWS] for line in paragraph(sentence, "  ")]
-    return section("Assumed", lines, len(sentences) - _ROWS) if sentences else []
+def _assumptions(summary: Summary) -> list[str]:
+    """List those that an option can override first, and merge those that differ only in place."""
+    locations_of: defaultdict[tuple[str, str, str], list[str]] = defaultdict(list)
+    ordered = sorted(summary["assumptions"], key=lambda item: item["option"] or "", reverse=True)
+    for assumption in ordered:
+        key = assumption["name"], assumption["what"], assumption["option"]
+        locations_of[key].append(short_location(assumption["location"]))
+    sentences = [f"Unknown sizes of {name} are 1 (--shape)" for name in summary["assumed_inputs"]]
+    for (name, claim, option), locations in locations_of.items():
+        others = f" and {len(locations) - 1} more" if len(locations) > 1 else ""
+        override = f" (--{option})" if option else ""
+        sentences.append(f"{name} at {locations[0]}{others} {claim}{override}")
+    lines = [line for sentence in sentences[:_MAX_ROWS] for line in paragraph(sentence, "  ")]
+    return section("Assumed", lines, len(sentences) - _MAX_ROWS) if sentences else []
 
 
-def format_profile(facts: Facts) -> str:
-    blocks = ["\n".join(_subject(subject)) for subject in (facts, *facts["others"])]
-    if facts["skipped"]:
-        blocks.append(f"The profile was full, and left out {plural(facts['skipped'], 'call')}.")
+def format_profile(summary: Summary) -> str:
+    blocks = ["\n".join(_subject(subject)) for subject in (summary, *summary["others"])]
+    if summary["skipped"]:
+        blocks.append(f"The profile was full, and left out {plural(summary['skipped'], 'call')}.")
     return f"\n\n{'-' * formatting.WIDTH}\n".join(blocks)
 
 
-def _heading(facts: Facts) -> str:
-    failed = f" ({facts['failed']:,} failed)" * bool(facts["failed"])
-    calls = f"{plural(facts['calls'], 'call')}{failed} on {plural(facts['workers'], 'worker')}"
-    return f"{facts['file']} @{facts['function']}: {calls}".strip()
+def _heading(summary: Summary) -> str:
+    failed = f" ({summary['failed']:,} failed)" if summary["failed"] else ""
+    calls = f"{plural(summary['calls'], 'call')}{failed} on {plural(summary['workers'], 'worker')}"
+    return f"{summary['file']} @{summary['function']}: {calls}".strip()
 
 
-def _subject(facts: Facts) -> list[str]:
-    lines = paragraph(_heading(facts)) + _inputs(facts["inputs"])
-    lines += [line for note in facts["notes"] for line in paragraph(note)] + [""]
-    columns = {"predicted": "predicted_s", "median": "measured_s", "p90": "p90_s", "p99": "p99_s"}
-    columns |= {"max": "max_s"} | ({"unprofiled": "unprofiled_s"} if facts["unprofiled_s"] else {})
-    cells = [*(_time(facts[key]) for key in columns.values()), size(facts["peak_bytes"])]
-    lines += table([*columns, "peak memory"], [cells], "r" * len(cells))
-    slowest = {"slowest": facts["slowest"]["split"]} if facts["slowest"] else {}
-    lines += _split("Critical path", {"median": facts["split"]} | slowest)
-    kernels = facts["kernels"]
-    typical = [
-        k | {key: (k[key] or 0) * k["runs"] for key in ("measured_s", "predicted_s")}
-        for k in kernels
+def _subject(summary: Summary) -> list[str]:
+    """Return the report of one function's calls."""
+    lines = paragraph(_heading(summary)) + _inputs(summary["inputs"])
+    lines += [line for note in summary["notes"] for line in paragraph(note)] + [""]
+    lines += _latency_table(summary)
+    breakdowns = {"median": summary["split"]}
+    if summary["slowest"]:
+        breakdowns["slowest"] = summary["slowest"]["split"]
+    lines += _breakdown_section("Critical path", breakdowns)
+    return lines + _per_call_section(summary) + _per_run_sections(summary)
+
+
+def _latency_table(summary: Summary) -> list[str]:
+    keys = {"predicted": "predicted_s", "median": "measured_s"}
+    keys |= {"p90": "p90_s", "p99": "p99_s", "max": "max_s"}
+    if summary["unprofiled_s"]:
+        keys["unprofiled"] = "unprofiled_s"
+    cells = [*(_time(summary[key]) for key in keys.values()), size(summary["peak_bytes"])]
+    return table([*keys, "peak memory"], [cells], "r" * len(cells))
+
+
+def _per_call_section(summary: Summary) -> list[str]:
+    """Tabulate the time of all the runs in one call, for each kernel name."""
+    per_call = [
+        kernel | {key: (kernel[key] or 0) * kernel["runs"] for key in ("measured_s", "predicted_s")}
+        for kernel in summary["kernels"]
     ]
-    named = _by_name(typical, "measured_s", "runs", "predicted_s", "critical_s")
+    by_name = _totals_by_name(per_call, "measured_s", "runs", "predicted_s", "critical_s")
     rows = [
         (
             name,
-            _runs(k["runs"]),
-            _time(k["predicted_s"] or None),
-            _time(k["measured_s"]),
-            share(k["critical_s"], facts["measured_s"]),
+            _runs(totals["runs"]),
+            _time(totals["predicted_s"] or None),
+            _time(totals["measured_s"]),
+            share(totals["critical_s"], summary["measured_s"]),
         )
-        for name, k in named[:_ROWS]
+        for name, totals in by_name[:_MAX_ROWS]
     ]
-    by_kernel = table(("kernel", "runs", "predicted", "measured", "critical"), rows, "lrrrr")
-    lines += section("By kernel, for one call", by_kernel, len(named) - _ROWS)
-    header = ("kernel", "where", "predicted", "measured")
+    lines = table(("kernel", "runs", "predicted", "measured", "critical"), rows, "lrrrr")
+    return section("By kernel, for one call", lines, len(by_name) - _MAX_ROWS)
 
-    def row(k: Facts) -> tuple[str, ...]:
+
+def _per_run_sections(summary: Summary) -> list[str]:
+    """Tabulate the time of one run of the costliest kernels, and of the worst predicted."""
+    kernels, header = summary["kernels"], ("kernel", "where", "predicted", "measured")
+
+    def cells(kernel: Summary) -> tuple[str, ...]:
         return (
-            k["name"],
-            short_location(k["location"]),
-            _time(k["predicted_s"]),
-            _time(k["measured_s"]),
+            *_name_and_location(kernel),
+            _time(kernel["predicted_s"]),
+            _time(kernel["measured_s"]),
         )
 
-    costliest = [(*row(k), _time(k["p99_s"])) for k in kernels[:_ROWS]]
-    each = table((*header, "p99"), costliest, "lprrr")
-    lines += section("Costliest, for one run", each, len(kernels) - _ROWS)
-    wrong = [(*row(k), _change(k["predicted_s"], k["measured_s"])) for k in facts["mispredictions"]]
-    if wrong:
-        lines += section("Worst mispredictions", table((*header, "by"), wrong[:_FEW], "lprrr"))
+    rows = [(*cells(kernel), _time(kernel["p99_s"])) for kernel in kernels[:_MAX_ROWS]]
+    costliest = table((*header, "p99"), rows, "lprrr")
+    lines = section("Costliest, for one run", costliest, len(kernels) - _MAX_ROWS)
+    mispredicted = [
+        (*cells(kernel), _change(kernel["predicted_s"], kernel["measured_s"]))
+        for kernel in summary["mispredictions"][:_MAX_MINOR_ROWS]
+    ]
+    if mispredicted:
+        lines += section("Worst mispredictions", table((*header, "by"), mispredicted, "lprrr"))
     return lines
 
 
-def format_comparison(facts: Facts) -> str:
-    before, after = facts["before"], facts["after"]
+def format_comparison(summary: Summary) -> str:
+    before, after = summary["before"], summary["after"]
     lines = paragraph(f"Before: {_heading(before)}") + paragraph(f"After: {_heading(after)}")
     if before["inputs"] != after["inputs"]:
         lines += paragraph("The median calls' inputs differ in shape.")
@@ -196,17 +256,24 @@ def format_comparison(facts: Facts) -> str:
         return _time(old), _time(new), _change(old, new)
 
     header = ("before", "after", "change")
-    wall = [(p, *cells(before[f"{p}_s"], after[f"{p}_s"])) for p in ("p50", "p90", "p99")]
+    wall = [
+        (percentile, *cells(before[f"{percentile}_s"], after[f"{percentile}_s"]))
+        for percentile in ("p50", "p90", "p99")
+    ]
     old, new = before["peak_bytes"], after["peak_bytes"]
     memory = ("peak memory", size(old), size(new), _change(old, new))
     lines += ["", *table(("", *header), [*wall, memory], "lrrr")]
-    lines += _split("Critical path", {"before": before["split"], "after": after["split"]})
+    lines += _breakdown_section(
+        "Critical path", {"before": before["split"], "after": after["split"]}
+    )
     rows = [
-        (k["name"], short_location(k["location"]), *cells(k["before_s"], k["after_s"]))
-        for k in facts["kernels"][:_ROWS]
+        (*_name_and_location(kernel), *cells(kernel["before_s"], kernel["after_s"]))
+        for kernel in summary["kernels"][:_MAX_ROWS]
     ]
     if any(row[1] for row in rows):
         changed = table(("kernel", "where", *header), rows, "lprrr")
     else:
         changed = table(("kernel", *header), [(row[0], *row[2:]) for row in rows], "lrrr")
-    return "\n".join(lines + section("Largest changes", changed, len(facts["kernels"]) - _ROWS))
+    return "\n".join(
+        lines + section("Largest changes", changed, len(summary["kernels"]) - _MAX_ROWS)
+    )

@@ -18,24 +18,27 @@ from tests.profiler.programs import ideal_machine
 GOLDEN = Path(__file__).with_name("golden_calibration_v1.json")
 
 
-def note():
+def calibration_note():
     estimate = mlrt.cost(mlrt.parse(SQUARE))
     return estimate.to_dict()["calibrated"], " ".join(str(estimate).split())
 
 
 def test_the_output_says_which_costs_serve(cache):
-    assert note()[0] is False
-    assert "built-in ones: this machine is not calibrated. Run `mlrt calibrate`" in note()[1]
+    assert calibration_note()[0] is False
+    assert (
+        "built-in ones: this machine is not calibrated. Run `mlrt calibrate`"
+        in calibration_note()[1]
+    )
     ideal_machine().save(cache)
-    assert note()[0] is True
+    assert calibration_note()[0] is True
     attrs.evolve(ideal_machine(), cpu="Z80").save(cache)
-    assert "built-in ones: the calibration is of another CPU (Z80)" in note()[1]
+    assert "built-in ones: the calibration is of another CPU (Z80)" in calibration_note()[1]
     cache.write_text(cache.read_text()[:100])
-    assert note()[0] is False
-    assert "damaged" in note()[1]
+    assert calibration_note()[0] is False
+    assert "damaged" in calibration_note()[1]
 
 
-def test_a_load_is_priced_like_the_samples_nearest_to_it():
+def test_a_kernel_is_priced_like_the_samples_nearest_to_it():
     small, large = (CostFeatures("np.sort", "f32", 0, n, n / 10, 100, 100) for n in (10**4, 10**8))
     samples = [Sample(small, 2 * small.reference_ns, 1), Sample(large, 8 * large.reference_ns, 0)]
     model = Machine(attrs.evolve(ideal_machine(), samples=samples))
@@ -52,7 +55,7 @@ def test_version_1_still_loads():
     assert price.warm_ns + price.compute_ns == approx(sample.ns, rel=0.2)
 
 
-def test_a_calibration_covers_every_family_and_survives_saving(cache):
+def test_a_calibration_covers_every_sweep_and_survives_saving(cache):
     steps = []
     measured = measure.measure(lambda what, done: steps.append(what), budget_s=1e-3)
     measured.save(cache)

@@ -49,7 +49,7 @@ func.func @main(%x: I) -> I {
 
 
 def register(slow=30 * MS, quick=10 * MS, remote=20 * MS):
-    """Returns the threads that the plain kernels have run on."""
+    """Register the kernels with these costs. Returns the threads that the plain ones run on."""
     threads = []
 
     def plain(x):
@@ -67,7 +67,7 @@ def register(slow=30 * MS, quick=10 * MS, remote=20 * MS):
     return threads
 
 
-def taken(text=FORK, calls=3):
+def profile_of(text=FORK, calls=3):
     register()
     compiled = program(text)
     with mlrt.profile() as profile:

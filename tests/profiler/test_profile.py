@@ -13,17 +13,17 @@ from mlrt.profiler import downsampling, json_summary, profiles, records
 from mlrt.runtime import instrumentation
 from mlrt_scheduler import trace
 from tests.helpers import SQUARE, floats, forever, program
-from tests.profiler.programs import FORK, PROMISES, register, taken
+from tests.profiler.programs import FORK, PROMISES, profile_of, register
 
 GOLDEN = Path(__file__).with_name("golden_profile_v1.json")
 
 
 def test_the_critical_path_covers_the_wall_time():
-    profile = taken(PROMISES)
-    found, subject = profile.to_dict(), profile._record.subjects[0]
-    assert (found["calls"], found["failed"], found["streams"]) == (3, 0, 3)
-    assert sum(found["split"].values()) == approx(profile.measured_s, abs=1e-9)
-    for call in subject.shown.values():
+    profile = profile_of(PROMISES)
+    summary, subject = profile.to_dict(), profile._record.subjects[0]
+    assert (summary["calls"], summary["failed"], summary["streams"]) == (3, 0, 3)
+    assert sum(summary["split"].values()) == approx(profile.measured_s, abs=1e-9)
+    for call in subject.timelines.values():
         edges = [edge for span in call.path for edge in (span.start, span.end)]
         assert (edges[0], edges[-1], edges[1:-1:2]) == (0, call.wall, edges[2::2])
         kernels = [
@@ -34,8 +34,8 @@ def test_the_critical_path_covers_the_wall_time():
 
 
 def test_kernels_have_locations_predictions_and_percentiles():
-    found = taken().to_dict()
-    slow = next(k for k in found["kernels"] if k["name"] == "app.slow")
+    summary = profile_of().to_dict()
+    slow = next(k for k in summary["kernels"] if k["name"] == "app.slow")
     assert (slow["location"], slow["runs"]) == ("fork.py:3", 1)
     assert slow["predicted_s"] == approx(0.030, rel=0.01)
     assert 0 < slow["p50_s"] <= slow["p90_s"] <= slow["p99_s"] <= slow["max_s"]
@@ -71,8 +71,8 @@ async def test_every_way_of_calling_is_seen_and_results_are_unchanged():
         np.testing.assert_array_equal(double(x), x * 2)
     square.run_sync(x)  # Too late.
     np.testing.assert_array_equal(results, [x * x + 1] * 3)
-    found = profile.to_dict()
-    assert sorted(each["calls"] for each in (found, *found["others"])) == [1, 3]
+    summary = profile.to_dict()
+    assert sorted(subject["calls"] for subject in (summary, *summary["others"])) == [1, 3]
 
 
 async def test_a_call_on_futures_waits_for_them_and_has_no_prediction():
@@ -92,10 +92,10 @@ def test_a_call_that_fails_is_profiled_as_far_as_it_got(monkeypatch):
     monkeypatch.setattr(trace, "MAX_EVENTS", 50)
     with mlrt.profile() as profile, pytest.raises(mlrt.DeadlineError):
         forever(1).with_options(timeout=0.3).run_sync(1)
-    found = profile.to_dict()
-    assert found["failed"] == 1
-    assert found["split"]["unrecorded_s"] > 0
-    assert sum(found["split"].values()) == approx(found["measured_s"], abs=1e-9)
+    summary = profile.to_dict()
+    assert summary["failed"] == 1
+    assert summary["split"]["unrecorded_s"] > 0
+    assert sum(summary["split"].values()) == approx(summary["measured_s"], abs=1e-9)
 
 
 def test_memory_is_followed_and_no_tensor_is_kept():
@@ -120,7 +120,7 @@ def test_when_off_no_call_is_logged_and_no_logging_code_exists():
 
 def test_a_full_profile_says_what_it_left_out(monkeypatch):
     monkeypatch.setattr(profiles, "MAX_EVENTS", 1)
-    assert "left out 2 calls" in str(taken(calls=3))
+    assert "left out 2 calls" in str(profile_of(calls=3))
 
 
 def test_an_empty_profile_says_so():
@@ -133,7 +133,7 @@ def test_an_empty_profile_says_so():
 def test_tables_fit_80_columns_and_hold_no_control_characters():
     name = "very/long/" * 30 + "\\1B[31m" + "\N{CJK UNIFIED IDEOGRAPH-4E2D}" * 50
     text = FORK.replace('"fork.py":3:0', f'"{name}"').replace("%x", "%" + "x" * 200)
-    profile = taken(text)
+    profile = profile_of(text)
     for shown in (str(profile), profile.compare(profile), str(mlrt.cost(program(text)))):
         assert "\x1b" not in shown
         assert max(len(line.encode("gbk")) for line in shown.splitlines()) <= 80
@@ -141,7 +141,7 @@ def test_tables_fit_80_columns_and_hold_no_control_characters():
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_saved_profile_loads_whole_however_an_editor_rewrote_it(tmp_path, encoding):
-    profile, path = taken(), tmp_path / "p.json"
+    profile, path = profile_of(), tmp_path / "p.json"
     profile.save(path)
     path.write_text(json.dumps(json.loads(path.read_text()), indent=2), encoding, newline="\r\n")
     assert mlrt.Profile.load(path)._record == profile._record
@@ -156,8 +156,8 @@ def test_version_1_still_loads(tmp_path):
     assert loaded.repartition(program(PROMISES)).run_sync(1)["output_0"] == 3
 
 
-def forged(change):
-    """With a checksum that matches."""
+def forge(change):
+    """Return a function that damages a profile's text, and makes its checksum match again."""
 
     def damage(text):
         content = json.loads(text)
@@ -177,10 +177,10 @@ def forged(change):
         (lambda text: '{"traceEvents": []}', "not a profile that mlrt saved"),
         (lambda text: text.replace('"calls":3', '"calls":4'), "checksum does not match"),
         (lambda text: text.replace('"version":1', f'"version":{records.VERSION + 1}'), "newer"),
-        (forged(lambda subject: subject.update(calls=-1)), "expected int, got -1"),
-        (forged(lambda subject: subject.pop("kernels")), "expected Subject"),
-        (forged(lambda subject: subject["kernels"].clear()), "a kernel that it does not have"),
-        (forged(lambda subject: subject["typical"]["streams"].pop()), "a stream that it does not"),
+        (forge(lambda subject: subject.update(calls=-1)), "expected int, got -1"),
+        (forge(lambda subject: subject.pop("kernels")), "expected Subject"),
+        (forge(lambda subject: subject["kernels"].clear()), "a kernel that it does not have"),
+        (forge(lambda subject: subject["typical"]["streams"].pop()), "a stream that it does not"),
     ],
 )
 def test_a_damaged_profile_is_refused(tmp_path, damage, message):
@@ -191,28 +191,28 @@ def test_a_damaged_profile_is_refused(tmp_path, damage, message):
 
 
 def test_another_programs_profile_is_refused():
-    fork, promises = taken(FORK), taken(PROMISES)
+    fork, promises = profile_of(FORK), profile_of(PROMISES)
     with pytest.raises(mlrt.InputError, match="of another program"):
         fork.repartition(program(PROMISES))
     with pytest.raises(mlrt.InputError, match="of another program"):
         fork.compare(promises)
-    changes = fork._comparison(promises, by_name=True)["kernels"]
+    changes = profiles.compare_profiles(fork, promises, by_name=True)["kernels"]
     assert next(k for k in changes if k["name"] == "app.slow")["after_s"] == 0
 
 
 def test_small_inputs_skip_the_streams_that_large_ones_need():
     square = mlrt.TensorSpec(("n", "n"), "float32")
     compiled = mlrt.trace(lambda x: np.sort(x @ x) + np.sort(x.T @ x), square)
-    seen = {}
+    keys_by_streams = {}
     for side in (2, 300):
         x = floats(side, side)
         with mlrt.profile() as profile:
             got = compiled.run_sync(x)["output_0"]
         np.testing.assert_allclose(got, np.sort(x @ x) + np.sort(x.T @ x), atol=1e-3)
         keys = {(k.function, k.index, k.name) for k in profile._record.subjects[0].kernels}
-        seen[profile.to_dict()["streams"]] = keys
-    assert seen.keys() == {1, 2}
-    assert seen[1] == seen[2]
+        keys_by_streams[profile.to_dict()["streams"]] = keys
+    assert keys_by_streams.keys() == {1, 2}
+    assert keys_by_streams[1] == keys_by_streams[2]
 
 
 def path_of(profile):
@@ -230,9 +230,9 @@ def test_the_path_goes_through_an_attempt_that_timed_out_and_then_its_fallback()
     with mlrt.profile() as profile:
         compiled.run_sync(1)
     assert path_of(profile) == [("app.hangs", "io"), ("app.spare", "compute")]
-    found = profile.to_dict()
-    assert found["kernels"][0]["name"] == "app.hangs"
-    assert found["kernels"][0]["total_s"] == approx(found["split"]["io_s"])
+    summary = profile.to_dict()
+    assert summary["kernels"][0]["name"] == "app.hangs"
+    assert summary["kernels"][0]["total_s"] == approx(summary["split"]["io_s"])
 
 
 def test_a_kernel_that_fails_or_meets_the_deadline_is_listed():
@@ -257,8 +257,8 @@ def test_the_prediction_mixes_branches_as_they_were_measured(ideal):
 
 
 def test_high_percentiles_of_few_calls_are_their_slowest():
-    found = taken(calls=5).to_dict()
-    assert found["p90_s"] == found["p99_s"] == found["max_s"]
+    summary = profile_of(calls=5).to_dict()
+    assert summary["p90_s"] == summary["p99_s"] == summary["max_s"]
 
 
 def test_a_long_call_is_thinned_with_its_totals_kept(monkeypatch):
@@ -268,9 +268,9 @@ def test_a_long_call_is_thinned_with_its_totals_kept(monkeypatch):
     with mlrt.profile() as profile:
         compiled.run_sync(np.zeros(200))
         whole = profile._record.subjects[0]
-        monkeypatch.setattr(downsampling, "MOST", 100)
-        monkeypatch.setattr(downsampling, "_SLOTS", 20)
+        monkeypatch.setattr(downsampling, "MAX_POINTS", 100)
+        monkeypatch.setattr(downsampling, "_BUCKETS", 20)
     thin = profile._record.subjects[0]
     assert len(thin.typical.path) < 500 < len(whole.typical.path)
     assert len(thin.typical.spans) < 500 and len(thin.typical.memory) < 100
-    assert json_summary.of_subject(thin) == json_summary.of_subject(whole)
+    assert json_summary.summarise_subject(thin) == json_summary.summarise_subject(whole)

@@ -1,4 +1,7 @@
-"""The commands that predict and explain latency. Each imports what it needs, to start quickly."""
+"""The commands that predict and explain latency: `calibrate`, `cost`, `profile` and `compare`.
+
+Each imports what it needs when it runs, so that the other commands start quickly.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +18,9 @@ from mlrt.cli.options import File, Function, Inputs, Json, Kernels, Shapes, Time
 from mlrt.errors import InputError
 from mlrt.runtime.engine import Engine
 
-_UNDISTURBED = 0.85  # Processor time over wall time. On an idle machine, calibrating exceeds 1.
+# Less processor time than this, over wall time, means that other work disturbed the calibration.
+# On an idle machine the ratio exceeds 1.
+_MIN_CPU_SHARE = 0.85
 
 
 @app.command()
@@ -24,29 +29,31 @@ def calibrate(as_json: Json = False) -> None:
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
-    from mlrt.calibration import measure as calibrating
+    from mlrt.calibration.measure import measure
     from mlrt.costmodel import machine
     from mlrt.profiler import text_reports
 
     path = machine.prepare_calibration_path()
     columns = ("Calibrating", BarColumn(), TaskProgressColumn(), TextColumn("{task.description}"))
-    began, used = time.monotonic(), time.process_time()
-    # No thread draws it, since that would disturb the timings.
+    wall_start, cpu_start = time.monotonic(), time.process_time()
+    # No background thread redraws the bar, since that would disturb the timings.
     with Progress(*columns, console=Console(stderr=True), auto_refresh=False) as bar:
         task = bar.add_task("", total=1)
-        calibration = calibrating.measure(
-            lambda what, done: bar.update(task, description=what, completed=done, refresh=True)
+        calibration = measure(
+            lambda stage, done: bar.update(task, description=stage, completed=done, refresh=True)
         )
         bar.update(task, description="", completed=1)
-    if (share := (time.process_time() - used) / (time.monotonic() - began)) < _UNDISTURBED:
+    if (
+        share := (time.process_time() - cpu_start) / (time.monotonic() - wall_start)
+    ) < _MIN_CPU_SHARE:
         print(
             f"warning: other work left only {share:.0%} of a processor, so predictions will be "
             "too slow. Calibrate again when the machine is idle.",
             file=sys.stderr,
         )
     calibration.save(path)
-    facts = calibration.headlines() | {"path": str(path)}
-    print(json.dumps(facts) if as_json else text_reports.format_calibration(facts))
+    summary = calibration.headlines() | {"path": str(path)}
+    print(json.dumps(summary) if as_json else text_reports.format_calibration(summary))
 
 
 @app.command()
@@ -75,19 +82,27 @@ def cost(
     """Predict a call's latency and memory, without running it."""
     from mlrt.profiler import estimate
 
-    sizes, changes = (
+    sizes, time_changes = (
         options.parse_shapes(shapes),
         options.parse_assignments("time", times, str, "np.matmul=0.5x"),
     )
-    counts = options.parse_assignments(
-        "trips", [t if "=" in t else f"*={t}" for t in trips or ()], int, "step=100"
+    trip_counts = options.parse_assignments(
+        "trips",
+        [argument if "=" in argument else f"*={argument}" for argument in trips or ()],
+        int,
+        "step=100",
     )
     program = options.load_program(file, kernels, function)
-    given = tensors.read_inputs(inputs or [], program.input_names)
-    found = estimate.cost(
-        program, shapes=sizes, inputs=given, workers=workers, times=changes, trips=counts
+    input_values = tensors.read_inputs(inputs or [], program.input_names)
+    result = estimate.cost(
+        program,
+        shapes=sizes,
+        inputs=input_values,
+        workers=workers,
+        times=time_changes,
+        trips=trip_counts,
     )
-    print(json.dumps(found.to_dict()) if as_json else found)
+    print(json.dumps(result.to_dict()) if as_json else result)
 
 
 @app.command()
@@ -114,36 +129,36 @@ def profile(
     as_json: Json = False,
 ) -> None:
     """Run a program, and explain where its time goes. Inputs not given are generated."""
-    from mlrt.profiler.profiles import Profile
+    from mlrt.profiler.profiles import Profile, to_json
     from mlrt.profiler.repeated_runs import profile_runs
 
     writers = (Profile.save, output), (Profile.save_trace, trace), (Profile.save_html, html)
-    _check_targets(file, [path for _, path in writers if path is not None])
+    _check_output_paths(file, [path for _, path in writers if path is not None])
     if file.suffix.lower() != ".json":
         sizes = options.parse_shapes(shapes)
         program = options.load_program(file, kernels, function).with_options(timeout=timeout)
-        given = tensors.read_inputs(inputs or [], program.input_names)
-        taken = profile_runs(program, Engine(workers), given, sizes, runs)
+        input_values = tensors.read_inputs(inputs or [], program.input_names)
+        result = profile_runs(program, Engine(workers), input_values, sizes, runs)
     elif inputs or shapes or runs or workers or function or timeout is not None:
         raise InputError(f"{file}: a saved profile is not run again, so it takes no such options")
     else:
-        taken = Profile.load(file)
+        result = Profile.load(file)
     for write, path in writers:
         if path is not None:
-            write(taken, path)
-    print(taken._document() if as_json else taken)
+            write(result, path)
+    print(to_json(result) if as_json else result)
 
 
-def _check_targets(source: Path, targets: list[Path]) -> None:
-    """Before the runs, so that a slip costs neither them nor a file."""
-    taken = {source.resolve()}
+def _check_output_paths(source: Path, targets: list[Path]) -> None:
+    """Refuse bad output paths before the runs, so that a typo loses neither time nor a file."""
+    paths_in_use = {source.resolve()}
     for path in targets:
-        if path.resolve() in taken:
+        if path.resolve() in paths_in_use:
             raise InputError(f"{path}: it is named twice, and would be overwritten")
         if path.is_dir() or not path.parent.is_dir():
             reason = "it is a folder" if path.is_dir() else "its folder does not exist"
             raise InputError(f"{path}: cannot write it: {reason}")
-        taken.add(path.resolve())
+        paths_in_use.add(path.resolve())
 
 
 @app.command()
@@ -157,7 +172,7 @@ def compare(
 ) -> None:
     """Show what changed between two saved profiles."""
     from mlrt.profiler import text_reports
-    from mlrt.profiler.profiles import Profile
+    from mlrt.profiler.profiles import Profile, compare_profiles
 
-    facts = Profile.load(before)._comparison(Profile.load(after), by_name)
-    print(json.dumps(facts) if as_json else text_reports.format_comparison(facts))
+    summary = compare_profiles(Profile.load(before), Profile.load(after), by_name)
+    print(json.dumps(summary) if as_json else text_reports.format_comparison(summary))
