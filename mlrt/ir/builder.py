@@ -103,8 +103,8 @@ class Builder:
         receives = isinstance(op.definition, Control) and op.definition.receives
         declared = [types.public(result.type) for result in op.results] if receives else None
         results = self.emit(op.definition, operands, op.attributes, op.location, declared, op)
-        for new, old in zip(results, op.results, strict=True):
-            new.name = old.name
+        for result, original in zip(results, op.results, strict=True):
+            result.name = original.name
         return results
 
     def constant(self, value: Any, location: Location) -> Value:

@@ -212,7 +212,7 @@ def _map_fn_rule(operands: Types, attributes: Attributes, signatures: Signatures
     results = match([*[FUTURE, PROMISE] * len(carried), INDEX, *invariants], body)[1]
     if not all(types.is_tensor(result) or isinstance(result, ListType) for result in results):
         raise RuleError(f"@{body.name} may return only tensors and lists")
-    return [*map(types.anonymous, carried), *(ListType(types.anonymous(r)) for r in results)]
+    return [*map(types.anonymous, carried), *(ListType(types.anonymous(row)) for row in results)]
 
 
 def _async_while_rule(operands: Types, attributes: Attributes, signatures: Signatures) -> Types:

@@ -55,7 +55,8 @@ class OverlapPlanner:
         if whole.peak <= budget:
             yield whole
             return
-        runs = itertools.groupby(range(len(self._steps)), lambda t: self._is_pinned(self._steps[t]))
+        pinned = [self._is_pinned(step) for step in self._steps]
+        runs = itertools.groupby(range(len(pinned)), pinned.__getitem__)
         for is_pinned, run in runs:
             if not is_pinned:
                 times = list(run)

@@ -118,12 +118,12 @@ def test_a_program_is_shown_without_its_kernels(mlrt):
     program = trace(pipeline, TensorSpec(("rows",), "int64"))
     for file in ("p.mlrt", "p.mlir"):
         program.save(file)
-    facts, code = json.loads(mlrt("info p.mlrt --json")), mlrt("dis p.mlrt")
+    description, code = json.loads(mlrt("info p.mlrt --json")), mlrt("dis p.mlrt")
     registry.USER_KERNELS.clear()
     assert mlrt("dis p.mlrt") == code
-    facts["unregistered_kernels"] = ["app.decay", "app.lookup"]
-    assert json.loads(mlrt("info p.mlrt --json")) == facts
-    assert json.loads(mlrt("info p.mlir --json"))["functions"] == facts["functions"]
+    description["unregistered_kernels"] = ["app.decay", "app.lookup"]
+    assert json.loads(mlrt("info p.mlrt --json")) == description
+    assert json.loads(mlrt("info p.mlir --json"))["functions"] == description["functions"]
     assert "unknown kernel 'app." in mlrt("run p.mlrt -i ids=[1]", 1)
 
 

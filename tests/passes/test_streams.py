@@ -59,7 +59,7 @@ def test_branches_really_run_at_once():
     assert program(function_of(body, np.int64(0))).run_sync(2)["output_0"] == 4
 
 
-def test_a_lone_branch_that_ends_in_a_promise_stays_in_its_function():
+def test_a_single_branch_that_ends_in_a_promise_stays_in_its_function():
     text = """
     func.func @work(%x: I, %p: P) {
       %y = np.square(%x) {cost = 9000000}
@@ -79,13 +79,13 @@ def test_a_lone_branch_that_ends_in_a_promise_stays_in_its_function():
 
 @pytest.mark.parametrize("seed", range(25))
 def test_random_graphs_keep_their_meaning(seed, tmp_path):
-    chance = np.random.default_rng(seed)
+    rng = np.random.default_rng(seed)
     lines = ["%v0 = np.abs(%a)"]
     for index in range(1, 60):
-        left, right = chance.integers(max(0, index - chance.choice([3, 60])), index, 2)
+        left, right = rng.integers(max(0, index - rng.choice([3, 60])), index, 2)
         name, cost = (
-            chance.choice(["add", "subtract", "multiply"]),
-            chance.choice([0, 60_000, 300_000]),
+            rng.choice(["add", "subtract", "multiply"]),
+            rng.choice([0, 60_000, 300_000]),
         )
         lines.append(f"%v{index} = np.{name}(%v{left}, %v{right}) {{cost = {cost}}}")
     lines.append(f"%r = np.stack({', '.join(f'%v{i}' for i in range(0, 60, 3))}) return %r, %v59")
