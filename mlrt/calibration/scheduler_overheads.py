@@ -57,6 +57,12 @@ def _parse_program(body: str, repeats: int = 1) -> Program:
 
 
 def _test_programs() -> dict[str, Program]:
+    """Return the programs to time, by name.
+
+    A heavy kernel runs on the calling thread unless the call has a timeout, so the difference
+    between the last two is the cost of waking a worker and of being woken by it.
+    """
+
     async def waits(x: Any) -> Any:
         await trio.lowlevel.checkpoint()
         return x

@@ -137,6 +137,8 @@ class Signature:
 
 @attrs.define(eq=False, repr=False)
 class Function:
+    """One block of ops, in execution order, and the values that it returns."""
+
     signature: Signature
     params: list[Value]
     ops: list[Op]
@@ -160,6 +162,8 @@ class Function:
 
 @attrs.define(eq=False, repr=False)
 class Module:
+    """A whole program: functions by name. The exported ones are its entry points."""
+
     functions: dict[str, Function]
 
     @property

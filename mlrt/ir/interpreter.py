@@ -89,6 +89,7 @@ class _Interpreter:
         return handle
 
     def _call(self, name: str, arguments: Sequence[Any]) -> Coroutine:
+        """Run a function's ops in order, checking each value against its type."""
         function = self._module.functions[name]
         values: dict[Value, Any] = {}
         sizes: dict[str, int] = {}

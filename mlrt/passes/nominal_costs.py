@@ -35,6 +35,7 @@ def estimate_costs(module: Module, measured: Mapping[Op, int] = {}) -> None:
 
 
 def _estimate_function(function: Function, function_costs: Mapping[str, int]) -> None:
+    """Propagate nominal types through `function`, and set the cost of each op from them."""
     sizes: dict[str, int] = {}
     nominal_types = {
         value: _nominal_type(value.type, sizes, NOMINAL_ELEMENTS) for value in function.params

@@ -180,8 +180,7 @@ def _read_only_view(array: Array) -> Array:
 
 
 def _sizes_as_attributes(op: Op, operands: list[Value]) -> tuple[Op, list[Value]]:
-    """Turn each constant operand that stands for an attribute, such as a shape, into that
-    attribute.
+    """Turn constant operands that stand for attributes, such as a shape, into those attributes.
 
     Returns the op with its new attributes, and its remaining operands.
     """

@@ -68,6 +68,7 @@ def _any_overlap(calls: Sequence[Observed]) -> bool:
 
 
 def _subject(calls: list[Observed], machine: Machine) -> records.Subject:
+    """Return the record of the calls of one function on one number of workers."""
     # A call that failed has skipped work, so it can be the typical one only if all failed.
     finished = sorted([call for call in calls if not call.failed] or calls, key=_wall_time)
     typical, slowest = finished[(len(finished) - 1) // 2], max(calls, key=_wall_time)
@@ -159,6 +160,8 @@ def _kernel_records(
 
 
 def _call_record(call: Observed, history: History, kernel_indices: dict[OpId, int]) -> records.Call:
+    """Return the timeline of one call, downsampled, with times counted from its start."""
+
     def relative(time: int) -> int:
         return min(max(0, time - call.began), call.wall)
 

@@ -60,12 +60,12 @@ def _misprediction_ns(kernel: Kernel, wall: int) -> float:
         return 0
     low, high = sorted((kernel.measured, kernel.predicted))
     error = (high - low) * kernel.runs
-    return (
-        error if high > low * _MISPREDICTION_FACTOR and error > wall * _MISPREDICTION_SHARE else 0
-    )
+    is_significant = high > low * _MISPREDICTION_FACTOR and error > wall * _MISPREDICTION_SHARE
+    return error if is_significant else 0
 
 
 def summarise_subject(subject: Subject) -> dict[str, Any]:
+    """Return one function's latency, critical path, kernels and mispredictions."""
     critical_ns: Counter[int | None] = Counter()
     for span in subject.typical.path:
         critical_ns[span.kernel] += span.end - span.start
@@ -73,12 +73,8 @@ def summarise_subject(subject: Subject) -> dict[str, Any]:
         _summarise_kernel(kernel, critical_ns[index])
         for index, kernel in enumerate(subject.kernels)
     ]
-    errors = Counter(
-        {
-            index: _misprediction_ns(kernel, subject.typical.wall)
-            for index, kernel in enumerate(subject.kernels)
-        }
-    )
+    errors = [_misprediction_ns(kernel, subject.typical.wall) for kernel in subject.kernels]
+    worst_first = sorted(range(len(errors)), key=errors.__getitem__, reverse=True)
     return {
         "file": subject.file,
         "function": subject.function,
@@ -94,7 +90,7 @@ def summarise_subject(subject: Subject) -> dict[str, Any]:
         "calibrated": subject.calibrated,
         "notes": list(subject.notes),
         "kernels": kernels,
-        "mispredictions": [kernels[index] for index, error in errors.most_common() if error],
+        "mispredictions": [kernels[index] for index in worst_first if errors[index]],
     }
 
 

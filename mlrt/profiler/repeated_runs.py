@@ -9,7 +9,7 @@ from time import perf_counter
 from typing import Any
 
 from mlrt.api.program import Program
-from mlrt.costmodel import input_shapes as shaping
+from mlrt.costmodel import input_shapes
 from mlrt.costmodel.input_shapes import Shapes
 from mlrt.errors import DeadlineError, KernelError
 from mlrt.profiler.profiles import Profile, annotate, profile
@@ -42,7 +42,7 @@ def profile_runs(
 
     Inputs that are not among `given_inputs` are generated, with `shapes`.
     """
-    entry, (abstract_inputs, unsized) = shaping.fit(program, given_inputs, shapes)
+    entry, (abstract_inputs, unsized) = input_shapes.fit(program, given_inputs, shapes)
     missing = {
         name: abstract
         for name, abstract in zip(entry.inputs, abstract_inputs, strict=True)
@@ -59,7 +59,8 @@ def profile_runs(
     errors = []
     for integer_fill in (1, 0):
         inputs |= {
-            name: shaping.generate(abstract, integer_fill) for name, abstract in missing.items()
+            name: input_shapes.generate(abstract, integer_fill)
+            for name, abstract in missing.items()
         }
         try:
             run()
@@ -70,7 +71,7 @@ def profile_runs(
                 raise
     else:
         errors[0].args = (f"{errors[0]}\nInputs were generated: give valid ones with -i",)
-        raise shaping.with_hint(errors[0], unsized)
+        raise input_shapes.with_hint(errors[0], unsized)
     unprofiled_times = _time_series(run, count)
     with profile():
         run()  # Profiled calls run code of their own, which also has to warm up.

@@ -12,7 +12,7 @@ import attrs
 
 from mlrt import formatting
 from mlrt.api.program import Program
-from mlrt.costmodel import input_shapes as shaping
+from mlrt.costmodel import input_shapes
 from mlrt.errors import InputError, MemoryBudgetError, printable
 from mlrt.passes.rejoin import unsplit
 from mlrt.remat import footprints
@@ -141,7 +141,7 @@ def fit_memory(
             "for a decorated function, pass function.program(*examples)"
         )
     budget_bytes = _parse_budget(budget)
-    entry, (abstract_inputs, unsized) = shaping.fit(program, inputs, shapes)
+    entry, (abstract_inputs, unsized) = input_shapes.fit(program, inputs, shapes)
     if unsized:
         raise InputError(
             printable(f"memory depends on sizes that {', '.join(map(repr, unsized))} can vary in: ")

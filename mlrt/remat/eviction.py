@@ -66,6 +66,8 @@ def find_order(steps: Sequence[Step], budget: int, policy: Policy) -> list[Step]
 
 
 class _Simulator:
+    """One attempt to order the steps. `run` raises `_DoesNotFit` if the attempt fails."""
+
     def __init__(self, steps: Sequence[Step], budget: int, policy: Policy) -> None:
         self._steps, self._free_bytes, self._policy = steps, budget, policy
         self._order: list[Step] = []

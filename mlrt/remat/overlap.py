@@ -42,9 +42,7 @@ class OverlapPlanner:
             self._last_use.update(dict.fromkeys([*step.reads, *step.writes, *step.inputs], time))
 
     def whole_function(self) -> Segment | None:
-        """Return the whole function as one segment, or None if the compiler would give it no
-        streams.
-        """
+        """Return the whole function as one segment, or None if it would get no streams."""
         return self._segment(0, len(self._steps))
 
     def segments_within(self, budget: int) -> Iterator[Segment]:

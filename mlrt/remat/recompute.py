@@ -70,12 +70,11 @@ class OrderSearch:
         )
 
     def best_effort(self, budget: int) -> list[Step]:
-        """Return an order within `budget` if possible, else the lowest, once `cheapest_within`
-        fails.
+        """Return an order within `budget` if possible, or else the one with the lowest peak.
 
-        With a generous budget, a policy may start to evict so late that the buffers are too far
-        from their resident ancestors to recompute. So a tighter budget can succeed where a looser
-        one failed.
+        This is for when `cheapest_within` has failed. With a generous budget, a policy may start to
+        evict so late that the buffers are too far from their resident ancestors to recompute. So a
+        tighter budget can succeed where a looser one failed.
         """
         lowest, tighter = self.lowest_peak(), budget
         if (lowest_bytes := peak_bytes(lowest)) >= budget:
@@ -107,9 +106,9 @@ def _hoist_freeing_steps(steps: Sequence[Step]) -> list[Step]:
     order: dict[Step, None] = {}
 
     def frees_memory(step: Step) -> bool:
-        return step.is_view or step.allocated_bytes <= sum(
-            buffer.size / readers[buffer] for buffer in step.reads
-        )
+        if step.is_view:
+            return True
+        return step.allocated_bytes <= sum(buffer.size / readers[buffer] for buffer in step.reads)
 
     for first in steps:
         pending = [first]

@@ -72,22 +72,21 @@ def reorder(
             stale += views_of.pop(value, ())
         copier.copy(step.ops)
 
+    def is_missing_view(value: Value) -> bool:
+        return value in views and value not in copier.value_map
+
     for step in order:
-        pending = list(step.inputs)
+        pending = list(step.inputs)  # A stack, since a view may be of other missing views.
         while pending:
-            view = views.get(pending[-1])
-            if view is None or pending[-1] in copier.value_map:
+            value = pending[-1]
+            if not is_missing_view(value):
                 pending.pop()
-            elif missing := [
-                operand
-                for operand in view.inputs
-                if operand in views and operand not in copier.value_map
-            ]:
+            elif missing := list(filter(is_missing_view, views[value].inputs)):
                 pending += missing
             else:
-                copy(view)
-                for value in view.inputs:
-                    views_of.setdefault(value, []).append(pending[-1])
+                copy(views[value])
+                for operand in views[value].inputs:
+                    views_of.setdefault(operand, []).append(value)
         if step.ops:
             copy(step)
     returns = copier.lookup(function.returns)
@@ -115,14 +114,10 @@ def outline_segments(
             continue
         stop, outputs = segments[time]
         segment_ops = {op for step in steps[time:stop] for op in step.ops}
-        operands = (value for step in steps[time:stop] for value in step.inputs)
-        inputs = list(
-            {
-                value: None
-                for value in operands
-                if value.op not in segment_ops and value.constant is None
-            }
-        )
+        operands = dict.fromkeys(value for step in steps[time:stop] for value in step.inputs)
+        inputs = [
+            value for value in operands if value.op not in segment_ops and value.constant is None
+        ]
         name = next(name for name in names if name not in signatures)
         location = steps[time].ops[0].location
         threshold = function.signature.cost_threshold
