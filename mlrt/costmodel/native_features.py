@@ -1,35 +1,39 @@
-"""Describes a tape's calls in the terms of a calibration. Nothing is compiled for it."""
+"""Describes a native plan's commands as cost features, for a calibration. Nothing is compiled."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import attrs
 
 from mlrt.costmodel.features import LONE, NATIVE, TAPED, CostFeatures
 from mlrt_ops.core import dtypes
-from mlrt_ops.cpu import assembler
-from mlrt_ops.cpu.commands import Call, CommandList, HostCallback
-from mlrt_ops.cpu.microkernels import Product
-from mlrt_ops.cpu.tiling import Repeat, Stage, schedule
+from mlrt_ops.cpu.commands import Command, CommandList
+from mlrt_ops.cpu.encoder import HELPER_WAKEUP_NS
+from mlrt_ops.cpu.memory_plan import plan_arena
+from mlrt_ops.cpu.microkernels import GemmKernel
+from mlrt_ops.cpu.scheduling import phases_of, schedule, total_ns
+from mlrt_ops.cpu.tiling import LoopNest
 from mlrt_ops.lowering.groups import NumpyCost
 
-_LARGE_WEIGHTS = 1 << 14
+_LARGE_WEIGHT_BYTES = 1 << 14  # The time to read more depends on which cache holds the model.
+# What saved calibrations call these modes of the GEMM microkernel. The others keep their names.
+_SAVED_MODE_NAMES = {"gemm": "matrix", "int16_gemm": "pairs", "gemv": "dots", "depthwise": "taps"}
 
 
 @attrs.frozen
 class PlanFeatures:
-    by_origin: dict[int, CostFeatures]  # By origin, for one run of it.
-    serial_origins: set[int]  # The origins that no helper can share.
+    by_origin: dict[int, CostFeatures]  # For one run of each kernel that has any work to do.
+    serial_origins: set[int]  # The kernels that no helper thread shares.
     arena_bytes: int
-    ns: float  # What the scheduler is told.
+    ns: float  # The plan's own estimate, which the scheduler is told.
 
 
-def _moved(call: Call, stage: Stage | None) -> int:
-    """The bytes that leave the stage's own tiles."""
-    arrays = (x for x in call.arrays if not stage or x.buffer not in stage.local)
-    return sum(min(x.buffer.size, call.count * x.width * x.itemsize + call.reused) for x in arrays)
+class _ScheduledCommand(NamedTuple):
+    command: Command
+    nest: LoopNest
 
 
 def plan_features(
@@ -38,42 +42,72 @@ def plan_features(
     describe: Callable[[int], tuple[str, NumpyCost]],
     weights: int,
 ) -> PlanFeatures:
-    """`describe` gives an origin's kernel and work; `weights` is the program's constant bytes."""
+    """Schedules `commands` for `workers`, and gives the features of each kernel in the plan.
+
+    `describe(origin)` gives a kernel's name and its cost in NumPy. `weights` is the bytes of all
+    the program's constants.
+    """
     scheduled = schedule(commands.steps, workers)
-    found: defaultdict[int, list[tuple[Call, Stage]]] = defaultdict(list)
-    loads: dict[int, CostFeatures] = {}
-    shared: set[int] = set()
-    for item in scheduled:
-        if isinstance(item, HostCallback):
-            name, work = describe(item.origin)
-            dtype = dtypes.NAMES[item.result.dtype]
-            loads[item.origin] = CostFeatures(name, dtype, work.flops, work.bytes, item.ns)
-            continue
-        for wave in item.waves if isinstance(item, Repeat) else [item]:
-            for stage in wave.nests:
-                for call in stage.commands:
-                    found[call.origin].append((call, stage))
-                    if workers == 1 or wave.is_parallel:
-                        shared.add(call.origin)
-    for origin, calls in found.items():
-        (name, work), main = describe(origin), max((c for c, _ in calls), key=lambda c: c.ns)
-        kind = main.routine.combining if isinstance(main.routine, Product) else ""
-        ns = sum(call.ns for call, _ in calls)
-        moved = sum(_moved(*pair) for pair in calls)
-        packed = main.reused > _LARGE_WEIGHTS and main.arrays[1].buffer.constant is not None
-        loads[origin] = CostFeatures(
-            name if main.reused else NATIVE,
-            kind or "tiled" * (len(found) > 1),
-            work.flops,
-            moved,
-            ns,
-            row=main.columns,
-            depth=main.reused // (4 * main.columns) or 2 - main.by_columns,
-            growth=moved / sum(_moved(call, None) for call, _ in calls),
-            terms=ns * 16 / (main.count * main.columns),
-            weights=weights * packed,
-            form=TAPED if len(found) > 1 else LONE,
-        )
-    total = assembler.total_ns(scheduled)
-    serial = found.keys() - (shared if total >= assembler.WORTH_HELP_NS else set())
-    return PlanFeatures(loads, serial, assembler.plan_arena(scheduled)[1], total)
+    native: defaultdict[int, list[_ScheduledCommand]] = defaultdict(list)
+    parallel: set[int] = set()
+    for phase in phases_of(scheduled):
+        for nest in phase.nests:
+            for command in nest.commands:
+                native[command.origin].append(_ScheduledCommand(command, nest))
+                if workers == 1 or phase.is_parallel:
+                    parallel.add(command.origin)
+    features: dict[int, CostFeatures] = {}
+    for callback in commands.host_callbacks:
+        name, cost = describe(callback.origin)
+        dtype = dtypes.NAMES[callback.result.dtype]
+        features[callback.origin] = CostFeatures(name, dtype, cost.flops, cost.bytes, callback.ns)
+    for origin, members in native.items():
+        features[origin] = _kernel_features(members, *describe(origin), weights, len(native) == 1)
+    ns = total_ns(scheduled)
+    serial = native.keys() - parallel if ns >= HELPER_WAKEUP_NS else set(native)
+    return PlanFeatures(features, serial, plan_arena(scheduled).size, ns)
+
+
+def _kernel_features(
+    members: Sequence[_ScheduledCommand],
+    name: str,
+    cost: NumpyCost,
+    weights: int,
+    is_single_kernel: bool,
+) -> CostFeatures:
+    """The features of one kernel's commands. The slowest command stands for their shape."""
+    main = max((member.command for member in members), key=lambda command: command.ns)
+    ns = sum(member.command.ns for member in members)
+    traffic = sum(_bytes_touched(command, nest) for command, nest in members)
+    unfused_traffic = sum(_bytes_touched(command, None) for command, _ in members)
+    if isinstance(main.microkernel, GemmKernel):
+        variant = _SAVED_MODE_NAMES.get(main.microkernel.mode, main.microkernel.mode)
+    else:
+        variant = "" if is_single_kernel else "tiled"
+    has_large_constant = (
+        main.reused_bytes > _LARGE_WEIGHT_BYTES and main.weights.buffer.constant is not None
+    )
+    # A contraction's depth is its reduction axis. For the rest, 2 marks work on whole rows.
+    depth = main.reused_bytes // (4 * main.columns) or (1 if main.splits_columns else 2)
+    return CostFeatures(
+        name if main.reused_bytes else NATIVE,
+        variant,
+        cost.flops,
+        traffic,
+        ns,
+        row=main.columns,
+        depth=depth,
+        growth=traffic / unfused_traffic,
+        terms=ns * 16 / (main.row_count * main.columns),  # At about 16 flops a nanosecond.
+        weights=weights if has_large_constant else 0,
+        form=LONE if is_single_kernel else TAPED,
+    )
+
+
+def _bytes_touched(command: Command, nest: LoopNest | None) -> int:
+    """The bytes that `command` reads and writes, but for the scratch tiles of `nest`."""
+    return sum(
+        min(x.buffer.size, command.row_count * x.columns * x.itemsize + command.reused_bytes)
+        for x in command.arrays
+        if nest is None or x.buffer not in nest.scratch_tiles
+    )

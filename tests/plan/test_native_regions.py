@@ -11,9 +11,9 @@ from mlrt.plan.native_regions import Drafts
 from mlrt_ops.core import layout_cache
 from mlrt_ops.core.threads import KernelCancelled
 from mlrt_ops.cpu.arena import ArenaCache
-from mlrt_ops.cpu.assembler import loop_nests, plan_arena
+from mlrt_ops.cpu.memory_plan import plan_arena
+from mlrt_ops.cpu.scheduling import loop_nests, schedule
 from mlrt_ops.cpu.thread_pool import IntraOpPool
-from mlrt_ops.cpu.tiling import schedule
 from tests.helpers import assert_same, floats
 from tests.ops.cpu.common import cancel_inside
 

@@ -12,6 +12,7 @@ DType: TypeAlias = np.dtype[Any]
 Array: TypeAlias = NDArray[Any]
 
 BOOL: DType = np.dtype(np.bool_)
+I32: DType = np.dtype(np.int32)
 I64: DType = np.dtype(np.int64)
 F32: DType = np.dtype(np.float32)
 F64: DType = np.dtype(np.float64)

@@ -129,6 +129,9 @@ class Kernel:
     # Faster implementations. Each must give the same result as `run`, up to rounding.
     # scalar_expr(*exprs, **attributes) builds the expression that fused native code computes.
     scalar_expr: Callable[..., Expr] | None = None
+    # lowering(emitter, result_shape, *views, **attributes) emits the kernel as native operations,
+    # where `scalar_expr` does not apply. See `mlrt_ops.lowering`.
+    lowering: Callable[..., Any] | None = None
     widens_float16: bool = False  # `run` computes on 16-bit floats in float32, and rounds once.
     # tune(constants, **attributes) makes an implementation that uses the intra-op pool.
     # `constants` has the value of each operand, or None if it is not constant.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import attrs
@@ -91,6 +91,53 @@ def axes_of(
         raise RuleError("windows, strides and dilations must be positive, and pads not negative")
     per_axis = zip(window, strides, dilations, pads[:rank], pads[rank:], strict=True)
     return [Axis(*numbers, padding, ceil_mode) for numbers in per_axis]
+
+
+def transposed_axes(
+    x: Shape,
+    taps: Sequence[int],
+    output_padding: Sequence[int] | None,
+    size: Shape | None,
+    **window: Any,
+) -> tuple[list[Axis], list[Any], list[Any]]:
+    """The geometry of a transposed convolution of shape `x`.
+
+    Returns, for the spatial axes: their `Axis`, how much is cropped from the start of each, and the
+    result's sizes.
+    """
+    axes = axes_of(x, taps, **window)
+    extras = output_padding or (0,) * len(axes)
+    if len(extras) != len(axes) or min(extras) < 0 or (size and len(size) != len(axes)):
+        raise RuleError(f"needs {len(axes)} sizes, and as many output paddings, none negative")
+    before, sizes = [], []
+    for index, (axis, count, extra) in enumerate(zip(axes, x[2:], extras, strict=True)):
+        uncropped = (count - 1) * axis.stride + axis.span + extra
+        explicit = axis.padding == "explicit"
+        length: Dim = uncropped - axis.before - axis.after if explicit else count * axis.stride
+        sizes.append(length := size[index] if size else length)
+        if isinstance(length, int) and length < 0:
+            raise RuleError(f"spatial axis {index} of the result would have size {length}")
+        excess = uncropped - length
+        if explicit or not isinstance(excess, int):
+            before.append(axis.before)
+        else:
+            before.append(max(0, (excess + (axis.padding == "same_lower")) // 2))
+    return axes, before, sizes
+
+
+def window_sizes(x: Sequence[int], axes: Sequence[Axis], count_padding: bool) -> Iterator[Array]:
+    """For each spatial axis, the number of taps that each window's average divides by."""
+    for axis, size in zip(axes, x[2:], strict=True):
+        before, after = axis.margins(size)
+        # What `ceil_mode` adds beyond the padding never counts.
+        after = axis.after if axis.padding == "explicit" else after
+        low, high = (-before, size + after) if count_padding else (0, size)
+        count: Any = axis.count(size)
+        starts = np.arange(count) * axis.stride - before
+        first, last = (
+            np.clip(-((starts - edge) // axis.dilation), 0, axis.taps) for edge in (low, high)
+        )
+        yield last - first
 
 
 def window_viewer(x: Array, axes: Sequence[Axis], fill: Any) -> Callable[[Array], Array]:

@@ -1,6 +1,14 @@
-"""Tapes: kernels turned into native calls over one arena, for operands of one layout.
+"""The CPU back end: compiles a lowered region into a native plan, and runs it without the GIL.
 
-`lowering` turns kernels into `calls` on `views`, `stages` groups the calls that can work on the
-same rows while those are in cache, `arena` gives buffers their places, and `assembly` writes
-the `words` of a `tape`, which `native.driver` runs. Nothing before `assembly` needs LLVM.
+1. `emitter` implements lowering's `Emitter`. Through `elementwise`, `matmul`, `conv`, `pool`,
+   `reduction`, `gather` and `copy`, it turns each operation into `commands`. A command applies one
+   of the `microkernels` to rows and columns of some arrays.
+2. `scheduling` fuses commands into loop nests and groups those into phases, and `tiling` cuts
+   each loop nest into tiles that stay in cache.
+3. `memory_plan` finds the liveness of the temporaries, and places them in an `arena`.
+4. `assembler` loads the microkernels and packs the weights, and has `encoder` write the commands
+   in the format of `encoding`. The outcome is a `native_plan`.
+5. The driver in `llvm` interprets that encoding, with the help of the `thread_pool`.
+
+Only the last two steps need LLVM.
 """

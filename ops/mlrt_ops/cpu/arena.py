@@ -1,4 +1,4 @@
-"""Gives each buffer a place in one block of memory, which later buffers use again."""
+"""The arena: one block of memory for a run's temporaries, which reuses dead buffers' space."""
 
 from __future__ import annotations
 
@@ -6,120 +6,139 @@ import bisect
 import contextlib
 import tracemalloc
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+from mlrt_ops.core.dims import ceil_div
 from mlrt_ops.core.dtypes import Array
 from mlrt_ops.lowering.views import Buffer
 
-LINE = 64
-SLACK = 512  # Routines may read this far past the end of a buffer.
+CACHE_LINE = 64
+OVERREAD_BYTES = 512  # A microkernel may read this far past the end of a temporary.
+
+# The quadratic placement is tried for an arena above this size, with at most so many buffers.
+_WORTH_COMPACTING_BYTES, _MAX_COMPACTED_BUFFERS = 1 << 22, 1000
+# malloc is quick to give a smaller arena, and a larger one is too much to hold while idle.
+_CACHED_SIZES = range(1 << 17, 1 << 26)
 
 
-_WORTH_PACKING, _MOST_PACKED = 1 << 22, 1000
-_KEPT_BYTES = range(1 << 17, 1 << 26)  # Less comes quickly from malloc, and more is not hoarded.
+def bytes_to_cache_line(memory: Array) -> int:
+    """The distance from the start of `memory` to its first whole cache line."""
+    return int(-memory.__array_interface__["data"][0] % CACHE_LINE)
 
 
-def to_line(memory: Array) -> int:
-    """The bytes from the start of `memory` to its first whole cache line."""
-    return int(-memory.__array_interface__["data"][0] % LINE)
+def with_slack(size: int) -> int:
+    """The bytes to allocate so that `size` of them can be aligned, and then overread."""
+    return size + CACHE_LINE + OVERREAD_BYTES
+
+
+def _whole_lines(size: int) -> int:
+    return ceil_div(size, CACHE_LINE) * CACHE_LINE
 
 
 class ArenaCache:
-    """Keeps up to `count` arenas between runs, since the system is slow to give fresh pages."""
+    """Keeps up to `capacity` arenas between runs, since the system is slow to give fresh pages."""
 
-    def __init__(self, count: int) -> None:
-        self._count = count
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
         self._idle: list[Array] = []
 
     def take(self, size: int) -> Array:
-        # tracemalloc knows only what is allocated while it watches, and would miss a kept arena.
-        if size not in _KEPT_BYTES or tracemalloc.is_tracing():
+        """Uninitialised bytes. They are a view if and only if they may be cached afterwards."""
+        # tracemalloc knows only what is allocated while it watches, and would miss a cached arena.
+        if size not in _CACHED_SIZES or tracemalloc.is_tracing():
             return np.empty(size, np.uint8)
         with contextlib.suppress(IndexError):
-            if len(kept := self._idle.pop()) >= size:
-                return kept[:size]
-            del kept
+            if len(cached := self._idle.pop()) >= size:
+                return cached[:size]
+            del cached  # Free the small arena before allocating the larger one.
         return np.empty(size, np.uint8)[:size]
 
     def give_back(self, arena: Array) -> None:
-        if arena.base is not None and len(self._idle) < self._count:
+        if arena.base is not None and len(self._idle) < self._capacity:
             self._idle.append(arena.base)
 
 
-class Allocator:
-    """Best fit, and at the end of the block if nothing fits."""
+class BestFitAllocator:
+    """Assigns offsets in a block that grows when no gap fits. Each is on a cache line."""
 
     def __init__(self) -> None:
         self.size = 0
-        self._gaps: list[tuple[int, int]] = []  # As (start, end), in order.
-        self._taken: dict[Buffer, tuple[int, int]] = {}
+        self._gaps: list[tuple[int, int]] = []  # Sorted (start, end) pairs, none adjacent.
+        self._extents: dict[Buffer, tuple[int, int]] = {}
 
-    def take(self, buffer: Buffer, size: int) -> int:
-        size = -(-size // LINE) * LINE
-        gaps = self._gaps
-        fitting = [(end - start, at) for at, (start, end) in enumerate(gaps) if end - start >= size]
+    def allocate(self, buffer: Buffer, size: int) -> int:
+        size, gaps = _whole_lines(size), self._gaps
+        fitting = [(end - start, i) for i, (start, end) in enumerate(gaps) if end - start >= size]
         if fitting:
-            at = min(fitting)[1]
-            start, end = gaps[at]
-            gaps[at : at + 1] = [(start + size, end)] if start + size < end else []
+            _, index = min(fitting)
+            start, end = gaps[index]
+            gaps[index : index + 1] = [(start + size, end)] if start + size < end else []
         else:
-            start = gaps.pop()[0] if gaps and gaps[-1][1] == self.size else self.size
+            ends_in_gap = gaps and gaps[-1][1] == self.size
+            start = gaps.pop()[0] if ends_in_gap else self.size
             self.size = start + size
-        self._taken[buffer] = start, start + size
+        self._extents[buffer] = start, start + size
         return start
 
-    def release(self, buffer: Buffer) -> None:
-        start, end = self._taken.pop(buffer, (0, 0))
+    def free(self, buffer: Buffer) -> None:
+        """Does nothing for a buffer that was not allocated here."""
+        start, end = self._extents.pop(buffer, (0, 0))
         if start == end:
             return
         gaps = self._gaps
-        at = bisect.bisect(gaps, (start, end))
-        if at < len(gaps) and gaps[at][0] == end:
-            end = gaps.pop(at)[1]
-        if at and gaps[at - 1][1] == start:
-            at -= 1
-            start = gaps.pop(at)[0]
-        gaps.insert(at, (start, end))
+        index = bisect.bisect(gaps, (start, end))
+        if index < len(gaps) and gaps[index][0] == end:
+            end = gaps.pop(index)[1]
+        if index and gaps[index - 1][1] == start:
+            index -= 1
+            start = gaps.pop(index)[0]
+        gaps.insert(index, (start, end))
 
 
-def lifetimes(moments: Sequence[Iterable[Buffer]]) -> dict[Buffer, tuple[int, int]]:
-    """The first moment that touches each buffer, and the last."""
-    lives: dict[Buffer, tuple[int, int]] = {}
-    for time, buffers in enumerate(moments):
+class Placement(NamedTuple):
+    offsets: dict[Buffer, int]
+    size: int
+
+
+def live_ranges(uses: Sequence[Iterable[Buffer]]) -> dict[Buffer, tuple[int, int]]:
+    """The first and the last time that each buffer is used. `uses` has the buffers by time."""
+    ranges: dict[Buffer, tuple[int, int]] = {}
+    for time, buffers in enumerate(uses):
         for buffer in buffers:
-            lives[buffer] = lives.get(buffer, (time,))[0], time
-    return lives
+            ranges[buffer] = (ranges[buffer][0] if buffer in ranges else time), time
+    return ranges
 
 
-def place(moments: Sequence[Iterable[Buffer]]) -> tuple[dict[Buffer, int], int]:
-    """The buffers' offsets and the block's size, given those that each moment touches."""
-    lives = lifetimes(moments)
-    allocator, offsets = Allocator(), {}
-    for time, buffers in enumerate(moments):
+def place(uses: Sequence[Iterable[Buffer]]) -> Placement:
+    """Offsets at which no two live buffers overlap. `uses` has the buffers used at each time."""
+    ranges = live_ranges(uses)
+    allocator, offsets = BestFitAllocator(), {}
+    for time, buffers in enumerate(uses):
         for buffer in buffers:
             if buffer not in offsets:
-                offsets[buffer] = allocator.take(buffer, buffer.size)
+                offsets[buffer] = allocator.allocate(buffer, buffer.size)
         for buffer in buffers:
-            if lives[buffer][1] == time:
-                allocator.release(buffer)
-    found = [(offsets, allocator.size)]
-    if allocator.size > _WORTH_PACKING and len(offsets) <= _MOST_PACKED:
-        found.append(_largest_first(lives))
-    return min(found, key=lambda each: each[1])
+            if ranges[buffer][1] == time:
+                allocator.free(buffer)
+    placement = Placement(offsets, allocator.size)
+    if placement.size > _WORTH_COMPACTING_BYTES and len(offsets) <= _MAX_COMPACTED_BUFFERS:
+        return min(placement, _place_largest_first(ranges), key=lambda p: p.size)
+    return placement
 
 
-def _largest_first(lives: dict[Buffer, tuple[int, int]]) -> tuple[dict[Buffer, int], int]:
-    """It leaves fewer gaps, but takes quadratic time."""
+def _place_largest_first(ranges: dict[Buffer, tuple[int, int]]) -> Placement:
+    """Greedy by size. It usually leaves fewer gaps, but takes quadratic time."""
     offsets: dict[Buffer, int] = {}
-    taken: list[tuple[int, int, int, int]] = []  # A start and an end in memory, and then in time.
-    for buffer in sorted(lives, key=lambda buffer: -buffer.size):
-        (born, dies), size, start = lives[buffer], -(-buffer.size // LINE) * LINE, 0
-        for low, high, since, until in taken:
-            if since <= dies and born <= until:
-                if start + size <= low:
+    placed: list[tuple[int, int, int, int]] = []  # Sorted (start, end, first use, last use).
+    for buffer in sorted(ranges, key=lambda buffer: -buffer.size):
+        (first, last), size, start = ranges[buffer], _whole_lines(buffer.size), 0
+        for other_start, other_end, other_first, other_last in placed:
+            if other_first <= last and first <= other_last:
+                if start + size <= other_start:
                     break
-                start = max(start, high)
+                start = max(start, other_end)
         offsets[buffer] = start
-        bisect.insort(taken, (start, start + size, born, dies))
-    return offsets, max(high for _, high, _, _ in taken)
+        bisect.insort(placed, (start, start + size, first, last))
+    return Placement(offsets, max(end for _, end, _, _ in placed))

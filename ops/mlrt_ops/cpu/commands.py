@@ -1,4 +1,8 @@
-"""A tape before it is scheduled: calls of routines, each over rows and columns of some arrays."""
+"""The command list: a native region after lowering and before scheduling.
+
+A command applies a microkernel over an iteration space of rows and columns. The rows may span
+several axes, and are numbered in C order. The columns are the innermost axis.
+"""
 
 from __future__ import annotations
 
@@ -8,83 +12,97 @@ from typing import Any, Literal, TypeAlias
 
 import attrs
 
-from mlrt_ops.cpu.microkernels import Formula, Gather, Routine
-from mlrt_ops.lowering.views import Buffer, Sizes, View, merged
+from mlrt_ops.cpu.microkernels import ElementwiseKernel, GatherKernel, Microkernel
+from mlrt_ops.lowering.views import Buffer, Sizes, View, coalesce_axes
 
-# For each element of its result, a call touches that element of an array, or its row, or more.
-Reach: TypeAlias = Literal["cell", "row", "any"]
+# What a command touches of an array to compute one element of its result: the same element, the
+# same row, or anything. It decides whether the command can be fused with the array's writer.
+Reach: TypeAlias = Literal["element", "row", "any"]
 
 
 class Access:
-    """An array of a call. It has the call's rows, but maybe another number of columns."""
+    """How a command addresses one array, which has its rows but maybe another number of columns."""
 
     __slots__ = (
         "buffer",
         "offset",
-        "strides",
-        "step",
-        "width",
+        "row_strides",
+        "column_stride",
+        "columns",
         "itemsize",
         "reach",
-        "slides",
-        "trip",
+        "follows_columns",
+        "trip_stride",
     )
 
     def __init__(self, view: View, reach: Reach) -> None:
         self.buffer: Buffer = view.buffer
         self.offset, self.itemsize, self.reach = view.offset, view.dtype.itemsize, reach
-        self.strides: Sizes = view.strides[:-1]
-        self.step = view.strides[-1]
-        self.width = view.shape[-1] if self.step else 1
-        self.slides = True  # Whether a tile starts further along it with each column.
-        self.trip = 0  # How far it moves on with each trip of a loop.
+        self.row_strides: Sizes = view.strides[:-1]
+        self.column_stride = view.strides[-1]
+        self.columns = view.shape[-1] if self.column_stride else 1
+        self.follows_columns = True  # Whether a tile starts at its first column, or else at 0.
+        self.trip_stride = 0  # How far the array moves with each trip of a loop.
 
-    def pattern(self, rows: Sizes) -> object:
-        """Equal for two accesses of a buffer if each row of one is that row of the other."""
-        return self.offset, merged(rows, self.strides), self.width, self.width > 1 and self.step
+    def row_pattern(self, rows: Sizes) -> object:
+        """A key that is equal for two accesses of a buffer whose rows are the same, one by one."""
+        column_stride = self.column_stride if self.columns > 1 else 0
+        return self.offset, coalesce_axes(rows, self.row_strides), self.columns, column_stride
 
 
 @attrs.define(eq=False)
-class Call:
-    routine: Routine
+class Command:
+    microkernel: Microkernel
     rows: Sizes
     columns: int
-    arrays: list[Access]  # The last one is written.
-    ns: float  # On one core of the reference machine.
-    words: Sequence[int] = ()  # The routine's own parameters.
-    by_columns: bool = True  # Whether it can do some columns without the others.
-    grain: tuple[int, int] = (1, 16)  # Tiles are best a multiple of this; columns have to be.
-    reused: int = 0  # The bytes that each block of rows reads again: a product's weights.
-    origin: int = 0  # The number of the kernel that it is for.
+    arrays: list[Access]  # The inputs, and then the output.
+    ns: float  # Estimated, for one core of the reference machine.
+    params: Sequence[int] = ()  # The microkernel's parameters. See `encoding`.
+    splits_columns: bool = True  # Whether a tile may have only some of the columns.
+    row_multiple: int = 1  # A tile is fastest with a multiple of this many rows,
+    column_multiple: int = 16  # and must start at a multiple of this many columns.
+    reused_bytes: int = 0  # What every block of rows reads again: a contraction's weights.
+    origin: int = 0  # The planner's number for the kernel that this command is part of.
+    inputs: list[Access] = attrs.field(init=False)
+    output: Access = attrs.field(init=False)
+    row_count: int = attrs.field(init=False)
 
     def __attrs_post_init__(self) -> None:
-        """Merges the axes that every array walks as one."""
+        self.inputs, self.output = self.arrays[:-1], self.arrays[-1]
+        self.row_count = math.prod(self.rows)
+        self._coalesce_rows()
+        output = self.output
+        if self.row_count * output.columns * output.itemsize == output.buffer.size:
+            output.buffer.row_length = output.columns
+
+    def _coalesce_rows(self) -> None:
+        """Merges the row axes that every array walks as one, and drops those of size 1."""
         sizes: list[int] = []
-        kept: list[int] = []
+        axes: list[int] = []  # The innermost original axis of each merged one.
         for axis, size in enumerate(self.rows):
             if size == 1:
                 continue
-            if kept and all(x.strides[kept[-1]] == x.strides[axis] * size for x in self.arrays):
+            if axes and all(
+                x.row_strides[axes[-1]] == x.row_strides[axis] * size for x in self.arrays
+            ):
                 sizes[-1] *= size
-                kept[-1] = axis
+                axes[-1] = axis
             else:
                 sizes.append(size)
-                kept.append(axis)
+                axes.append(axis)
         self.rows = tuple(sizes) or (1,)
         for x in self.arrays:
-            x.strides = tuple([x.strides[axis] for axis in kept]) or (0,)
-        made = self.arrays[-1]
-        if self.count * made.width * made.itemsize == made.buffer.size:
-            made.buffer.width = made.width
+            x.row_strides = tuple([x.row_strides[axis] for axis in axes]) or (0,)
 
     @property
-    def count(self) -> int:
-        return math.prod(self.rows)
+    def weights(self) -> Access:
+        """B, of a command whose microkernel is a `GemmKernel`."""
+        return self.arrays[1]
 
 
 @attrs.frozen(eq=False)
 class HostCallback:
-    """A kernel that has no routine. The tape pauses, and `run(threads, *operands)` does it."""
+    """A kernel with no native form. The plan returns to Python for `run(threads, *operands)`."""
 
     run: Callable[..., Any]
     operands: Sequence[View]
@@ -96,59 +114,45 @@ class HostCallback:
 
 @attrs.frozen(eq=False)
 class Loop:
-    """Each part of the body ends before the next begins."""
+    """A counted loop. In each trip, the body ends before the updates begin."""
 
-    parts: Sequence[Sequence[Call]]
+    body: Sequence[Command]
+    updates: Sequence[Command]  # They copy the next trip's values to the loop's variables.
     trips: int
 
 
-Step: TypeAlias = Call | HostCallback | Loop
-
-
-def native(steps: Sequence[Step]) -> Iterator[Call]:
-    for step in steps:
-        if isinstance(step, Loop):
-            yield from (call for part in step.parts for call in part)
-        elif isinstance(step, Call):
-            yield step
-
-
-def needed(steps: Sequence[Step], read: set[Buffer] | None = None) -> list[Any]:
-    """Without the calls that cannot fail and whose results nothing reads."""
-    kept: list[Step] = []
-    read = set() if read is None else read
-    for step in reversed(steps):
-        if isinstance(step, Loop):
-            step = Loop([needed(part, read) for part in reversed(step.parts)][::-1], step.trips)
-        elif isinstance(step, HostCallback):
-            read.update(x.buffer for x in step.operands)
-        else:
-            made = step.arrays[-1].buffer
-            unread = made.is_temporary and not made.pinned and made not in read
-            if unread and not isinstance(step.routine, Gather):
-                continue
-            read.update(x.buffer for x in step.arrays[:-1])
-        kept.append(step)
-    return kept[::-1]
+Step: TypeAlias = Command | HostCallback | Loop
 
 
 class CommandList:
-    """Where lowering puts its calls."""
+    """The steps of one region, in order, and the views that are its results."""
 
-    def __init__(self, alone: bool = False) -> None:
-        self.alone = alone  # It is for one kernel, and so has nothing to gain by fusing.
+    def __init__(self, single_kernel: bool = False) -> None:
+        # A region of one kernel has nothing to gain from fusion or from a layout's reuse.
+        self.single_kernel = single_kernel
         self.steps: list[Step] = []
         self.results: list[View] = []
-        self.origin = 0
+        self.origin = 0  # `add` tags commands with it.
 
-    def add(self, call: Call) -> None:
-        call.origin = self.origin
-        self.steps.append(call)
+    def add(self, command: Command) -> None:
+        command.origin = self.origin
+        self.steps.append(command)
+
+    def remove_dead_commands(self) -> None:
+        """Drops the commands that cannot fail and whose outputs nothing reads."""
+        self.steps = _live_steps(self.steps, set())
+
+    def _commands(self) -> Iterator[Command]:
+        for step in self.steps:
+            if isinstance(step, Command):
+                yield step
+            elif isinstance(step, Loop):
+                yield from (*step.body, *step.updates)
 
     @property
     def native_kernel_count(self) -> int:
         """The number of origins that have at least one command."""
-        return len({command.origin for command in native(self.steps)})
+        return len({command.origin for command in self._commands()})
 
     @property
     def host_callbacks(self) -> list[HostCallback]:
@@ -157,9 +161,28 @@ class CommandList:
     @property
     def scalar_expr_nodes(self) -> int:
         """The nodes of all distinct elementwise microkernels. Compile time is proportional."""
-        microkernels = {command.routine for command in native(self.steps)}
-        return sum(len(kernel.nodes) for kernel in microkernels if isinstance(kernel, Formula))
+        microkernels = {command.microkernel for command in self._commands()}
+        return sum(len(m.nodes) for m in microkernels if isinstance(m, ElementwiseKernel))
 
     @property
     def has_loop(self) -> bool:
         return any(isinstance(step, Loop) for step in self.steps)
+
+
+def _live_steps(steps: Sequence[Step], live: set[Buffer]) -> list[Any]:
+    """A backward liveness pass. `live` has the buffers that later steps read, and is added to."""
+    needed: list[Step] = []
+    for step in reversed(steps):
+        if isinstance(step, Loop):
+            updates = _live_steps(step.updates, live)
+            step = Loop(_live_steps(step.body, live), updates, step.trips)
+        elif isinstance(step, HostCallback):
+            live.update(x.buffer for x in step.operands)
+        else:
+            output = step.output.buffer
+            is_dead = output.is_temporary and not output.loop_carried and output not in live
+            if is_dead and not isinstance(step.microkernel, GatherKernel):
+                continue
+            live.update(x.buffer for x in step.inputs)
+        needed.append(step)
+    return needed[::-1]

@@ -1,4 +1,4 @@
-"""Calls that compute a formula, with their loops in the order that the operands lie in memory."""
+"""Emits commands that evaluate a scalar expression, with their loops in memory order."""
 
 from __future__ import annotations
 
@@ -6,224 +6,185 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
-import attrs
-import numpy as np
-
 from mlrt_ops.core.dtypes import DType
-from mlrt_ops.core.scalar_expr import REDUCTIONS, Expr, Node, Unsupported, flatten
-from mlrt_ops.cpu.commands import Access, Call, CommandList
-from mlrt_ops.cpu.encoding import MAX_ARRAYS
-from mlrt_ops.cpu.microkernels import ROW_LANES, Formula, Reading, Transpose
+from mlrt_ops.core.scalar_expr import Expr, Unsupported
+from mlrt_ops.cpu.commands import Access, Command, CommandList, Reach
+from mlrt_ops.cpu.encoding import MAX_ARRAYS, WORD_BYTES
+from mlrt_ops.cpu.microkernels import ROW_LANES, AccessMode, ElementwiseKernel
+from mlrt_ops.lowering.flat_expr import FlatExpr, trace_function
 from mlrt_ops.lowering.views import Sizes, View
 
-_NARROW = 4  # Shorter rows would leave most lanes idle.
-_BLOCK = 8  # `Transpose` moves squares of this side.
-# Relative to one vector addition.
-_WEIGHTS = {"literal": 0, "bits": 0, "div": 8, "sqrt": 10, "row_sum": 8, "row_max": 5, "row_min": 5}
-_NS_PER_STEP, _NS_PER_BYTE, _NS_PER_ROW, _NS_PER_GAP = 0.017, 0.02, 1.0, 0.4
+_MIN_COLUMNS = 4  # Shorter rows would leave most SIMD lanes idle.
+
+# The cost model, for the reference machine. An op's weight is relative to a float32 addition.
+_OP_WEIGHTS = {"literal": 0, "bits": 0, "div": 8, "sqrt": 10}
+_OP_WEIGHTS |= {"row_sum": 8, "row_max": 5, "row_min": 5}
+_REFERENCE_LANES = 8  # With fewer lanes, an op takes as long for fewer elements.
+_NS_PER_OP, _NS_PER_STRIDED_ELEMENT = 0.017, 0.4
+_NS_PER_ROW, _NS_PER_ROW_REDUCTION = 1.0, 10.0
+NS_PER_BYTE = 0.02
 
 
-@attrs.frozen(eq=False)
-class Recipe:
-    """A formula, with what planning needs to know of it."""
+def compute(
+    commands: CommandList, function: Callable[..., Expr], target: View, *operands: View
+) -> View:
+    """Writes `function` of the broadcast operands to `target`, and returns `target`.
 
-    nodes: tuple[Node, ...]
-    positions: tuple[int, ...]  # Of the operands that it reads.
-    reductions: int
-    steps: float  # For each element.
-
-    @staticmethod
-    def of(root: Expr) -> Recipe:
-        return _recipe(flatten(root))
-
-
-@functools.lru_cache(1024)
-def _recipe(nodes: tuple[Node, ...]) -> Recipe:
-    return Recipe(
-        nodes,
-        tuple(detail for op, _, _, detail in nodes if op == "input"),
-        sum(node[0] in REDUCTIONS for node in nodes),
-        sum(_WEIGHTS.get(op, 1) * max(1, dtype.itemsize // 4) for op, _, dtype, _ in nodes),
-    )
+    `function` has no reductions. It is cached by identity, so it must not be a fresh closure.
+    """
+    expr = trace_function(function, *(x.dtype for x in operands))
+    inputs = [operands[position].broadcast(target.shape) for position in expr.positions]
+    _emit(commands, expr, inputs, target)
+    return target
 
 
-def uniform_nodes(nodes: Sequence[Node], readings: Sequence[Reading]) -> list[bool]:
-    """Which nodes are the same all along a row."""
-    inputs = iter(readings)
-    result: list[bool] = []
-    for op, args, _, _ in nodes:
-        if op == "input":
-            result.append(next(inputs) in ("given", "once", "row"))
-        else:
-            result.append(op.startswith("row_") or all(result[arg] for arg in args))
+def evaluate(
+    commands: CommandList, expr: FlatExpr, inputs: Sequence[View], dtype: DType, shape: Sizes
+) -> View:
+    """Evaluates an expression with no reductions into a new buffer, in the inputs' memory order."""
+    inputs = [x.broadcast(shape) for x in inputs]
+    result = View.new(dtype, shape, _choose_order(inputs, shape))
+    _emit(commands, expr, inputs, result.broadcast(shape))
     return result
 
 
-@functools.lru_cache(4096)
-def _routine(recipe: Recipe, readings: tuple[Reading, ...], lanes: int) -> Formula:
-    return Formula(recipe.nodes, readings, lanes)
+def evaluate_rows(
+    commands: CommandList, expr: FlatExpr, inputs: Sequence[View], dtype: DType, shape: Sizes
+) -> View:
+    """Evaluates an expression that reduces along the last axis. No input may have strided rows.
+
+    `shape` is the result's, and ends in 1 if the result is itself a reduction.
+    """
+    lengths = {shape[-1], *(x.shape[-1] for x in inputs if x.shape)} - {1}
+    if len(lengths) > 1:
+        raise Unsupported("it reduces rows of another length than those of its result")
+    space, last = (*shape[:-1], max(lengths, default=1)), len(shape) - 1
+    inputs = [x.broadcast(space) for x in inputs]
+    order = [*(axis for axis in _choose_order(inputs, space) if axis != last), last]
+    result = View.new(dtype, shape, order)
+    target = result.broadcast(space).transpose(order)
+    _emit(commands, expr, [x.transpose(order) for x in inputs], target)
+    return result
 
 
-def _layout(inputs: Sequence[View], space: Sizes) -> Sequence[int]:
-    """The order of axes of the first whole input that the tape made, or else that of them all."""
-    whole = [
+def _choose_order(inputs: Sequence[View], space: Sizes) -> Sequence[int]:
+    """The memory order for a result, from the inputs that are not broadcast.
+
+    It is that of the first temporary, or else the one that they all share, or else C order.
+    """
+    full = [
         x
         for x in inputs
-        if all(step or size == 1 for size, step in zip(space, x.strides, strict=True))
+        if all(stride or size == 1 for size, stride in zip(space, x.strides, strict=True))
     ]
-    orders = [x.order for x in whole if x.buffer.is_temporary][:1] or [x.order for x in whole]
+    for x in full:
+        if x.buffer.is_temporary:
+            return x.order
+    orders = [x.order for x in full]
     return orders[0] if orders and orders[1:] == orders[:-1] else range(len(space))
 
 
-def _as_rows(arrays: list[View]) -> list[View]:
-    """For a formula with no reduction: the arrays with the best axis for columns last."""
-    first = arrays[-1]
-    axes: list[list[int]] = []  # A size, and then each array's stride.
-    for axis in first.order:
-        size, strides = first.shape[axis], [x.strides[axis] for x in arrays]
+def _choose_loops(arrays: list[View]) -> list[View]:
+    """Reshapes the arrays alike, so that the last axis is the best one to vectorise.
+
+    The axes follow the memory order of the last array, the output, and are merged where possible.
+    """
+    output = arrays[-1]
+    axes: list[list[int]] = []  # Each has a size, and then every array's stride.
+    for axis in output.order:
+        size, strides = output.shape[axis], [x.strides[axis] for x in arrays]
         if size > 1 and axes and axes[-1][1:] == [stride * size for stride in strides]:
             axes[-1] = [axes[-1][0] * size, *strides]
         elif size > 1:
             axes.append([size, *strides])
     axes = axes or [[1, *(x.dtype.itemsize for x in arrays)]]
-    length, *steps = axes[-1]
-    # In the rows that an input was written in, the two calls may share a stage.
-    width = max((x.buffer for x in arrays), key=lambda b: b.size * (b.width >= _NARROW)).width
-    if _NARROW <= width < length and not length % width:
-        axes[-1:] = [length // width, *(step * width for step in steps)], [width, *steps]
-    elif length < _NARROW and len(axes) > 1 and axes[-2][0] >= ROW_LANES:
-        axes[-2:] = axes[:-3:-1]
-    shape, *each = zip(*axes, strict=True)
-    return [x.as_strided(shape, strides) for x, strides in zip(arrays, each, strict=True)]
+    _choose_columns(axes, _producer_row_length(arrays))
+    shape, *strides_by_array = zip(*axes, strict=True)
+    return list(map(View.as_strided, arrays, [shape] * len(arrays), strides_by_array))
 
 
-def _reading(x: View) -> Reading:
-    step = x.strides[-1]
-    if step:
-        return "dense" if step == x.dtype.itemsize else "gaps"
-    return "row" if any(x.strides) else "once"
+def _producer_row_length(arrays: Sequence[View]) -> int:
+    """The row length that the largest array was written with, or 0 if none had useful rows."""
+    row_length = largest = 0
+    for x in arrays:
+        if x.buffer.row_length >= _MIN_COLUMNS and x.buffer.size > largest:
+            row_length, largest = x.buffer.row_length, x.buffer.size
+    return row_length
 
 
-def _word(x: View) -> int:
-    return int.from_bytes(x.value.tobytes().ljust(8, b"\0"), "little", signed=True)
+def _choose_columns(axes: list[list[int]], producer_row_length: int) -> None:
+    """Splits the innermost of `axes`, or swaps it with the next, if that makes better rows."""
+    length, *strides = axes[-1]
+    if 0 < producer_row_length < length and not length % producer_row_length:
+        # With its producer's rows, the command can join that loop nest as an epilogue.
+        outer = [length // producer_row_length, *(s * producer_row_length for s in strides)]
+        axes[-1:] = outer, [producer_row_length, *strides]
+    elif length < _MIN_COLUMNS and len(axes) > 1 and axes[-2][0] >= ROW_LANES:
+        axes[-2], axes[-1] = axes[-1], axes[-2]
 
 
-def _call(draft: CommandList, recipe: Recipe, inputs: Sequence[View], result: View) -> None:
-    """The inputs are those that the recipe reads, broadcast to one shape, as is `result`."""
-    given = [x.is_constant and x.buffer.size <= 8 and not any(x.strides) for x in inputs]
-    arrays = [*(x for x, fixed in zip(inputs, given, strict=True) if not fixed), result]
+def _access_mode(x: View, lanes: int) -> AccessMode:
+    stride = x.strides[-1]
+    if lanes == 1:
+        return "strided"  # One scalar microkernel then serves every layout.
+    if stride:
+        return "contiguous" if stride == x.dtype.itemsize else "strided"
+    return "per_row" if any(x.strides) else "invariant"
+
+
+def _encode_immediate(x: View) -> int:
+    scalar = x.as_strided((), ()).value
+    return int.from_bytes(scalar.tobytes().ljust(WORD_BYTES, b"\0"), "little", signed=True)
+
+
+@functools.lru_cache(4096)
+def _microkernel(
+    expr: FlatExpr, modes: tuple[AccessMode, ...], lanes: int
+) -> tuple[ElementwiseKernel, float]:
+    """The microkernel, and the nanoseconds that its arithmetic takes for each element."""
+    ops = sum(
+        _OP_WEIGHTS.get(op, 1) * max(1, dtype.itemsize // 4) for op, _, dtype, _ in expr.nodes
+    )
+    ns = ops * _NS_PER_OP * max(1, _REFERENCE_LANES // lanes)
+    return ElementwiseKernel(expr.nodes, modes, lanes), ns
+
+
+def _emit(commands: CommandList, expr: FlatExpr, inputs: Sequence[View], target: View) -> None:
+    """Adds the command. There is an input for each input node, with the shape of `target`."""
+    arrays, immediates = [], {}
+    for position, x in enumerate(inputs):
+        if x.is_constant and x.buffer.size <= WORD_BYTES and not any(x.strides):
+            immediates[position] = _encode_immediate(x)
+        else:
+            arrays.append(x)
+    arrays.append(target)
     if len(arrays) > MAX_ARRAYS:
-        raise Unsupported("it has too many operands")
-    if not recipe.reductions:
-        arrays = _as_rows(arrays)
-    *rows, columns = arrays[-1].shape
-    found = iter(map(_reading, arrays))
-    readings: tuple[Reading, ...] = (*("given" if g else next(found) for g in given), next(found))
-    lanes = ROW_LANES if recipe.reductions else min(ROW_LANES, 1 << columns.bit_length() - 1)
-    if lanes == 1:  # One routine then serves however the inputs lie.
-        readings = tuple(r if r == "given" else "gaps" for r in readings)
-    count = math.prod(rows)
-    moved = sum(x.dtype.itemsize for x in arrays if x.strides[-1] and x.size > columns)
-    each = recipe.steps * _NS_PER_STEP * max(1, 8 // lanes) + moved * _NS_PER_BYTE
-    each += readings.count("gaps") * _NS_PER_GAP
-    draft.add(
-        Call(
-            _routine(recipe, readings, lanes),
-            tuple(rows),
+        raise Unsupported(f"a native loop reads at most {MAX_ARRAYS - 1} tensors")
+    if expr.reductions:
+        lanes = ROW_LANES
+    else:
+        arrays = _choose_loops(arrays)
+        # The largest power of two that a row holds.
+        lanes = min(ROW_LANES, 1 << (arrays[-1].shape[-1].bit_length() - 1))
+    rows, columns = arrays[-1].shape[:-1], arrays[-1].shape[-1]
+    modes = [_access_mode(x, lanes) for x in arrays]
+    for position in immediates:
+        modes.insert(position, "immediate")
+    microkernel, element_ns = _microkernel(expr, tuple(modes), lanes)
+
+    streamed_bytes = sum(x.dtype.itemsize for x in arrays if x.strides[-1] and x.size > columns)
+    element_ns += streamed_bytes * NS_PER_BYTE
+    element_ns += modes.count("strided") * _NS_PER_STRIDED_ELEMENT
+    row_ns = columns * element_ns + (_NS_PER_ROW + _NS_PER_ROW_REDUCTION * expr.reductions)
+    reach: Reach = "row" if expr.reductions else "element"
+    commands.add(
+        Command(
+            microkernel,
+            rows,
             columns,
-            [Access(x, "row" if recipe.reductions else "cell") for x in arrays],
-            count * (columns * each + _NS_PER_ROW * (1 + 10 * recipe.reductions)),
-            [_word(x.as_strided((), ())) for x, g in zip(inputs, given, strict=True) if g],
-            by_columns=not recipe.reductions,
+            [Access(x, reach) for x in arrays],
+            math.prod(rows) * row_ns,
+            params=list(immediates.values()),
+            splits_columns=not expr.reductions,
         )
     )
-
-
-def apply(
-    draft: CommandList, recipe: Recipe, operands: Sequence[View], dtype: DType, shape: Sizes
-) -> View:
-    """`shape` is the result's. Where a reduction gives it, its last axis has size 1."""
-    inputs = [operands[position] for position in recipe.positions]
-    space = shape
-    if recipe.reductions:
-        lengths = {shape[-1], *(x.shape[-1] for x in inputs if x.shape)} - {1}
-        if len(lengths) > 1:
-            raise Unsupported(
-                "its rows differ in length"
-            )  # A reduction's rows have another length than the rest.
-        space = (*shape[:-1], *(lengths or [1]))
-        # Such a row is read several times, and one that repeats an element has no length.
-        inputs = [
-            contiguous(draft, x)
-            if x.shape and x.shape[-1] > 1 and x.strides[-1] != x.dtype.itemsize
-            else x
-            for x in inputs
-        ]
-    inputs = [x.broadcast(space) for x in inputs]
-    order = _layout(inputs, space)
-    if recipe.reductions:
-        order = [*(axis for axis in order if axis < len(space) - 1), len(space) - 1]
-    result = View.new(dtype, shape, order)
-    target = result.broadcast(space)
-    if recipe.reductions:
-        inputs, target = [x.transpose(order) for x in inputs], target.transpose(order)
-    _call(draft, recipe, inputs, target)
-    return result
-
-
-@functools.cache
-def _small(function: Callable[..., Expr], *dtypes: DType) -> Recipe:
-    return Recipe.of(function(*(Expr.input(at, dtype, 1) for at, dtype in enumerate(dtypes))))
-
-
-def compute(
-    draft: CommandList, function: Callable[..., Expr], result: View, *operands: View
-) -> View:
-    """Writes an elementwise function of `operands` to `result`. It is remembered by identity."""
-    recipe = _small(function, *(x.dtype for x in operands))
-    _call(draft, recipe, [operands[at].broadcast(result.shape) for at in recipe.positions], result)
-    return result
-
-
-def reduce_rows(draft: CommandList, function: Callable[..., Expr], x: View) -> View:
-    return apply(draft, _small(function, x.dtype), [x], x.dtype, (*x.shape[:-1], 1))
-
-
-def _same(x: Expr) -> Expr:
-    return x
-
-
-def _transpose(draft: CommandList, source: View, target: View) -> bool:
-    """Copies by squares, if the two have their elements side by side along different axes."""
-    sides = [
-        [axis for axis, size in enumerate(x.shape) if x.strides[axis] == 4 and size >= _BLOCK]
-        for x in (source, target)
-    ]
-    if source.dtype.itemsize != 4 or not all(sides) or sides[0][0] == sides[1][0]:
-        return False
-    inner = [sides[0][0], sides[1][0]]
-    order = [*(axis for axis in target.order if axis not in inner), *inner]
-    source, target = source.transpose(order), target.transpose(order)
-    arrays = [Access(source, "any"), Access(target, "cell")]
-    ns = target.size * 8 * _NS_PER_BYTE
-    draft.add(Call(Transpose(), target.shape[:-1], target.shape[-1], arrays, ns, grain=(16, 16)))
-    return True
-
-
-def copy(draft: CommandList, source: View, target: View) -> View:
-    if target.dtype.itemsize not in (1, 2, 4, 8) or target.dtype.hasobject:
-        raise Unsupported(f"native code does not copy {target.dtype}")
-    if target.size and not _transpose(draft, source.broadcast(target.shape), target):
-        bits = np.dtype(f"u{target.dtype.itemsize}")
-        compute(draft, _same, target.retyped(bits), source.retyped(bits))
-    return target
-
-
-def contiguous(draft: CommandList, x: View) -> View:
-    return x if x.is_contiguous else copy(draft, x, View.new(x.dtype, x.shape))
-
-
-def reshape(draft: CommandList, x: View, shape: Sequence[int]) -> View:
-    result = x.reshaped(shape) or contiguous(draft, x).reshaped(shape)
-    assert result is not None
-    return result

@@ -3,58 +3,162 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
 
-from mlrt_ops.core.scalar_expr import Unsupported
-from mlrt_ops.cpu import elementwise
-from mlrt_ops.cpu.commands import Call, CommandList, HostCallback, Loop, needed
+from mlrt_ops.core.dtypes import DType
+from mlrt_ops.core.scalar_expr import Expr, Unsupported
+from mlrt_ops.core.sliding_window import Axis
+from mlrt_ops.cpu import conv, conv_transpose, elementwise, gather, matmul, pool, reduction
+from mlrt_ops.cpu.commands import Command, CommandList, HostCallback, Loop
+from mlrt_ops.cpu.copy import copy, copy_to_new
+from mlrt_ops.lowering.emitter import ReduceOp, ZeroPoints
 from mlrt_ops.lowering.errors import NotNative
-from mlrt_ops.lowering.views import View
+from mlrt_ops.lowering.flat_expr import FlatExpr
+from mlrt_ops.lowering.views import Sizes, View
 
 
-class CpuEmitter(CommandList):
-    """Pass it to `lowering.groups.lower` for each kernel, then call `output` and `finish`.
+class CpuEmitter:
+    """Implements `lowering.emitter.Emitter`, which documents the operations.
 
-    Set `origin` to a number for the kernel that is being lowered; its commands are tagged with it.
+    Pass it to `lowering.groups.lower` for each kernel, then call `output` and `finish`.
     """
 
     def __init__(self, single_kernel: bool = False) -> None:
-        super().__init__(single_kernel)
+        self._commands = CommandList(single_kernel)
+
+    # For the planner.
+
+    @property
+    def origin(self) -> int:
+        """A number for the kernel that is being lowered. Its commands are tagged with it."""
+        return self._commands.origin
+
+    @origin.setter
+    def origin(self, origin: int) -> None:
+        self._commands.origin = origin
 
     @property
     def is_empty(self) -> bool:
         """Whether everything so far was a view or a constant."""
-        return not self.steps
+        return not self._commands.steps
 
     @contextlib.contextmanager
     def loop(self, trips: int, initial: Sequence[View]) -> Iterator[LoopBuilder]:
-        """Repeats what the block emits. The loop has a variable for each of `initial`."""
-        loop = LoopBuilder(self, trips, initial)
-        outer, origin, self.steps = self.steps, self.origin, []
+        """Repeats what the block emits. The loop has a variable for each of `initial`.
+
+        Loops do not nest. Raises `NotNative` if the block emits a host callback. After any
+        exception from the block, the emitter must be discarded.
+        """
+        commands = self._commands
+        loop = LoopBuilder(commands, trips, initial)
+        outer_steps, origin, commands.steps = commands.steps, commands.origin, []
         yield loop
-        outer.append(loop.finish())
-        self.steps, self.origin = outer, origin
+        outer_steps.append(loop.finish())
+        commands.steps, commands.origin = outer_steps, origin
 
     def output(self, x: View, slot: int, c_order: bool = True) -> View:
-        """Makes `x` the next result. Slots count the operands, and then the results."""
-        if self.steps and not isinstance(self.steps[-1], Loop):
-            self.origin = self.steps[-1].origin
-        buffer = x.buffer
-        laid = x if c_order else x.transpose(x.order)
-        whole = laid.is_contiguous and x.size * x.dtype.itemsize == buffer.size and not x.offset
-        if not (whole and buffer.is_temporary) or buffer.overread:
-            try:
-                x = elementwise.copy(self, x, View.new(x.dtype, x.shape))
-            except Unsupported as error:
-                raise NotNative(error.reason) from None
+        """Makes `x` the region's next result. Slots count the operands, and then the results.
+
+        A result is the whole of a buffer, in C order or else in any order of its axes. If `x` is
+        not, it is copied, and the copy counts towards the last command's kernel.
+        """
+        commands, buffer = self._commands, x.buffer
+        if commands.steps and not isinstance(commands.steps[-1], Loop):
+            commands.origin = commands.steps[-1].origin
+        is_dense = (x if c_order else x.transpose(x.order)).is_contiguous
+        fills_buffer = is_dense and x.size * x.dtype.itemsize == buffer.size and not x.offset
+        if not (fills_buffer and buffer.is_temporary) or buffer.overread:
+            x = _copy_or_decline(commands, x, View.new(x.dtype, x.shape))
         x.buffer.slot = slot
-        self.results.append(x)
+        commands.results.append(x)
         return x
 
     def finish(self) -> CommandList:
         """The command list, without dead commands."""
-        self.steps = needed(self.steps)
-        return self
+        self._commands.remove_dead_commands()
+        return self._commands
+
+    # For lowering rules.
+
+    def elementwise(
+        self, expr: FlatExpr, inputs: Sequence[View], dtype: DType, shape: Sizes
+    ) -> View:
+        if expr.reductions:
+            return reduction.evaluate_fused(self._commands, expr, inputs, dtype, shape)
+        return elementwise.evaluate(self._commands, expr, inputs, dtype, shape)
+
+    def elementwise_into(
+        self, function: Callable[..., Expr], target: View, *operands: View
+    ) -> View:
+        return elementwise.compute(self._commands, function, target, *operands)
+
+    def copy(self, source: View, target: View) -> View:
+        return copy(self._commands, source, target)
+
+    def gather(self, table: View, indices: View, axis: int, shape: Sizes) -> View:
+        return gather.gather(self._commands, table, indices, axis, shape)
+
+    def reduce(self, op: ReduceOp, x: View, axes: Collection[int]) -> View:
+        return reduction.reduce(self._commands, op, x, axes)
+
+    def matmul(self, a: View, b: View, zero_points: ZeroPoints | None = None) -> View:
+        if zero_points is None:
+            return matmul.float_matmul(self._commands, a, b)
+        return matmul.integer_matmul(self._commands, a, b, zero_points)
+
+    def conv(
+        self,
+        x: View,
+        weights: View,
+        window: Sequence[Axis],
+        groups: int,
+        shape: Sizes,
+        zero_points: ZeroPoints | None = None,
+    ) -> View:
+        if zero_points is None:
+            return conv.float_conv(self._commands, x, weights, window, groups, shape)
+        return conv.integer_conv(self._commands, x, weights, window, groups, shape, zero_points)
+
+    def conv_transpose(
+        self,
+        x: View,
+        weights: View,
+        window: Sequence[Axis],
+        crops: Sequence[int],
+        groups: int,
+        shape: Sizes,
+    ) -> View:
+        return conv_transpose.conv_transpose(
+            self._commands, x, weights, window, crops, groups, shape
+        )
+
+    def pool(self, op: ReduceOp, x: View, window: Sequence[Axis], shape: Sizes) -> View:
+        return pool.pool(self._commands, op, x, window, shape)
+
+    def host_callback(
+        self,
+        run: Callable[..., Any],
+        operands: Sequence[View],
+        target: View,
+        ns: float,
+        reason: str,
+    ) -> None:
+        self._commands.steps.append(HostCallback(run, operands, target, ns, reason, self.origin))
+
+    def checkpoint(self) -> int:
+        return len(self._commands.steps)
+
+    def rollback(self, checkpoint: int) -> None:
+        del self._commands.steps[checkpoint:]
+
+
+def _copy_or_decline(commands: CommandList, source: View, target: View) -> View:
+    """A copy that belongs to no kernel, and so cannot fall back to a host callback."""
+    try:
+        return copy(commands, source, target)
+    except Unsupported as error:
+        raise NotNative(error.reason) from None
 
 
 class LoopBuilder:
@@ -63,10 +167,10 @@ class LoopBuilder:
     def __init__(self, commands: CommandList, trips: int, initial: Sequence[View]) -> None:
         self._commands, self._trips = commands, trips
         self.variables = [
-            elementwise.copy(commands, x, View.new(x.dtype, x.shape)) for x in initial
+            _copy_or_decline(commands, x, View.new(x.dtype, x.shape)) for x in initial
         ]
         for variable in self.variables:
-            variable.buffer.pinned = True
+            variable.buffer.loop_carried = True
         self._updates: list[tuple[View, View]] = []
 
     def update(self, variable: View, value: View) -> None:
@@ -74,24 +178,33 @@ class LoopBuilder:
         if (value.dtype, value.shape) != (variable.dtype, variable.shape):
             raise NotNative("its loop changes a tensor's shape or dtype")
         if any(value.buffer is other.buffer for other in self.variables):
-            value = elementwise.copy(self._commands, value, View.new(value.dtype, value.shape))
+            value = copy_to_new(self._commands, value)  # Another update may overwrite it first.
         self._updates.append((value, variable))
 
     def concatenate_trips(self, value: View) -> View:
         """Every trip's `value`, joined along the first axis, for use after the loop."""
-        whole = View.new(value.dtype, (self._trips * value.shape[0], *value.shape[1:]))
-        whole.buffer.pinned, start = True, len(self._commands.steps)
-        elementwise.copy(self._commands, value, whole.index(0, slice(value.shape[0])))
-        for call in self._commands.steps[start:]:
-            assert isinstance(call, Call)
-            call.arrays[-1].trip = whole.buffer.size // self._trips
-        return whole
+        joined = View.new(value.dtype, (self._trips * value.shape[0], *value.shape[1:]))
+        joined.buffer.loop_carried, start = True, len(self._commands.steps)
+        _copy_or_decline(self._commands, value, joined.index(0, slice(value.shape[0])))
+        for command in self._commands.steps[start:]:
+            assert isinstance(command, Command)
+            command.output.trip_stride = joined.buffer.size // self._trips
+        return joined
 
     def finish(self) -> Loop:
-        body, self._commands.steps = self._commands.steps, []
-        for step in body:
+        """Ends the body. `CpuEmitter.loop` calls this."""
+        body = self._take_commands()
+        for value, variable in self._updates:
+            copy(self._commands, value, variable)
+        return Loop(body, self._take_commands(), self._trips)
+
+    def _take_commands(self) -> list[Command]:
+        steps, self._commands.steps = self._commands.steps, []
+        commands = []
+        for step in steps:
             if isinstance(step, HostCallback):
                 raise NotNative(f"its loop has a kernel that runs in NumPy: {step.reason}")
-        for value, variable in self._updates:
-            elementwise.copy(self._commands, value, variable)
-        return Loop([body, self._commands.steps], self._trips)  # type: ignore[list-item]
+            if isinstance(step, Loop):
+                raise NotNative("its loop contains another loop")
+            commands.append(step)
+        return commands

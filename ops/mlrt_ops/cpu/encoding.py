@@ -1,40 +1,153 @@
-"""The 64-bit words of a tape, as `tape` writes them and `native.driver` reads them.
+"""The native command format: the records that `encoder` writes and the LLVM code reads.
 
-A wave is followed by its stages, and a stage by its calls. A call is followed by the sizes of its
-axes of rows, its arrays, every array's stride along each axis, and then what its routine reads.
+Every field is one int64 *word*. Lengths count words, and offsets and strides count bytes. Each
+record is defined once, here. The encoder builds it with keywords, and generated code reads it
+through `llvm.builder.RecordPointer`, by the same names.
+
+A plan's encoding is a flat sequence of phases. A `SegmentRecord` selects a range of them.
+
+    PhaseRecord                 its loop nests are independent, and end before the next phase
+    ├─ LoopNestRecord           each tile goes through all of its commands
+    │  ├─ CommandRecord
+    │  │  ├─ row sizes          [rank], outermost axis first
+    │  │  ├─ ArrayRecord        [arrays], the output last
+    │  │  ├─ row strides        [rank][arrays]       <- a microkernel is given the last of these,
+    │  │  ├─ column strides     [arrays]                and reads on from there
+    │  │  └─ parameters         by microkernel:
+    │  │       elementwise        one word for each immediate
+    │  │       transpose          none
+    │  │       gather             GatherParams
+    │  │       GEMM               GemmParams
+    │  │                          ├─ GemmBlock
+    │  │                          │  └─ GemmRun [runs]
+    │  │                          └─ GemmBlock ...
+    │  └─ CommandRecord ...
+    └─ LoopNestRecord ...
+    PhaseRecord ...
+
+The last records here are not part of a plan. They are the driver's state while it runs one.
 """
 
 from __future__ import annotations
 
-import ctypes
-from enum import IntEnum
+from typing import NamedTuple
 
-import numpy as np
+WORD_BYTES = 8
+UNLIMITED = 1 << 62  # Larger than any size, but safe to add a size to.
+MAX_ARRAYS = 255  # Of one command. The driver has their addresses on its stack.
+SCRATCH_BYTES = 320 << 10  # Each thread's memory for tiles that never leave their loop nest.
 
-WaveWord = IntEnum("WaveWord", "LENGTH PIECES SHARED COUNTER", start=0)
-StageWord = IntEnum(
-    "StageWord", "LENGTH PIECES TILES GRAIN PERIOD HEIGHT DOWN WIDTH ACROSS", start=0
-)
-CallWord = IntEnum("CallWord", "LENGTH ROUTINE COUNTER ARRAYS RANK COLUMNS MULTIPLE", start=0)
-ArrayWord = IntEnum("ArrayWord", "SLOT OFFSET COLUMN TRIP", start=0)
-SegmentWord = IntEnum("SegmentWord", "FIRST END FIRST_TRIP END_TRIP", start=0)
 
-# What an array's offset counts from. The operands and the results follow the arena.
+class SegmentRecord(NamedTuple):
+    """The work of one call of the driver: a range of phases, repeated for a range of trips."""
+
+    first_phase: int  # A position in the encoding, in words.
+    end_phase: int
+    first_trip: int
+    end_trip: int
+
+
+class PhaseRecord(NamedTuple):
+    length: int  # With its loop nests.
+    tasks: int  # Of all its loop nests.
+    is_parallel: int  # Whether helper threads may take some of them.
+    counter: int  # The index of its profiling counter.
+
+
+class LoopNestRecord(NamedTuple):
+    """Tiles are numbered in C order over (period, row of tiles, column of tiles)."""
+
+    length: int  # With its commands.
+    tasks: int
+    tiles: int
+    tiles_per_task: int
+    period: int  # No tile spans a multiple of this many rows.
+    tile_rows: int
+    row_tiles: int  # In each period.
+    tile_columns: int  # UNLIMITED if each command does its whole rows.
+    column_tiles: int
+
+
+class CommandRecord(NamedTuple):
+    length: int  # Up to the end of its parameters.
+    microkernel: int  # The function's address.
+    counter: int  # The index of its profiling counter.
+    arrays: int
+    rank: int  # The number of row axes.
+    columns: int
+    column_multiple: int  # A tile's columns are rounded up to this, so that it stores whole panels.
+
+
+# Values of `ArrayRecord.base`. Those from ARENA up are positions among a run's arrays.
 SCRATCH, ABSOLUTE, ARENA = -2, -1, 0
-MAX_ARRAYS = 255
-BOARD_WORDS = 256
-SCRATCH_BYTES = 320 << 10  # Each thread's memory for the tiles that stay inside a stage.
-
-# Where CPython keeps a tuple's length and items, and NumPy an array's data pointer.
-LENGTH, ITEMS, DATA = object.__basicsize__, tuple.__basicsize__, object.__basicsize__
 
 
-def objects_lie_as_expected() -> bool:
-    probe = (np.empty(1),)
+class ArrayRecord(NamedTuple):
+    base: int  # What `offset` counts from.
+    offset: int
+    column_stride: int  # Times the tile's first column, it is added to the address.
+    trip_stride: int  # Times the trip's number, likewise.
 
-    def word(address: int) -> int:
-        return ctypes.c_uint64.from_address(address).value
 
-    if (word(id(probe) + LENGTH), word(id(probe) + ITEMS)) != (1, id(probe[0])):
-        return False
-    return bool(word(id(probe[0]) + DATA) == probe[0].ctypes.data)
+class GatherParams(NamedTuple):
+    table_rows: int
+    table_stride: int
+    row_bytes: int
+
+
+class GemmParams(NamedTuple):
+    # Unless `pixels` is 1, the rows of A are not evenly spaced. They are then numbered in C order
+    # over (images, lines, pixels), with these strides.
+    pixels: int
+    lines: int
+    images: int
+    pixel_stride: int
+    line_stride: int
+    image_stride: int
+    a_column_stride: int  # 0 for a contraction.
+    a_k_stride: int
+    b_k_stride: int  # Read only if B is not packed.
+    blocks: int
+
+
+class GemmBlock(NamedTuple):
+    """A part of the reduction axis k whose share of a panel of B stays in cache."""
+
+    runs: int
+    steps: int  # Along k: the sum of the runs' lengths.
+
+
+class GemmRun(NamedTuple):
+    """Steps of k that are evenly spaced in every row of A."""
+
+    offset: int  # From the row's address.
+    length: int
+
+
+class RunState(NamedTuple):
+    """What all threads of one segment share. An address for each `base` follows, SCRATCH first."""
+
+    cancel_flag: int  # Its address.
+    status: int  # A `failure.Status`.
+    trip: int
+    times: int  # The address of the profiling counters, or 0.
+
+
+class QueueSlot(NamedTuple):
+    """One entry of the work queue, where a segment's owner offers its current phase to helpers."""
+
+    is_owned: int
+    unclaimed: int  # The number of tasks that no thread has claimed yet.
+    helpers_done: int  # The number of tasks that helpers have finished.
+    helpers_next: int  # Helpers take tasks from the back. The next one is this, less 1.
+    phase: int  # The address of the `PhaseRecord`.
+    state: int  # The address of the `RunState`.
+
+
+QUEUE_SLOTS = 16  # Any further segment that runs at the same time gets no helpers.
+QUEUE_SLOT_BYTES = 128  # So that slots share no cache line, nor a prefetched pair of them.
+
+
+def size_in_bytes(record: type[NamedTuple]) -> int:
+    """The size of a record's own fields, without what follows them."""
+    return WORD_BYTES * len(record._fields)

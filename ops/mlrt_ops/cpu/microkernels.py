@@ -1,4 +1,8 @@
-"""Descriptions of the native routines. Each is compiled once, and serves every size."""
+"""Descriptions of the microkernels: the SIMD functions that commands call, and `llvm` generates.
+
+A description holds all that is compiled in, and is the key of the code cache. Sizes and strides
+are read at run time, so one microkernel serves every shape.
+"""
 
 from __future__ import annotations
 
@@ -12,12 +16,14 @@ from mlrt_ops.core.dtypes import DType
 from mlrt_ops.core.scalar_expr import Node
 
 ROW_LANES = 16  # The same on every CPU, so that a row's sum is taken in the same order.
-MAX_TILE_ROWS = 1024
+MAX_TILE_ROWS = 1024  # The GEMM microkernel has a table of row addresses on its stack.
+MICROKERNEL_SYMBOL = "microkernel"  # The function's name in its object code.
+TRANSPOSE_BLOCK = 8  # The side of the squares that are transposed in registers.
 
 
 @attrs.frozen
 class VectorUnit:
-    """Only speed depends on it: LLVM builds vectors of any width from those that the CPU has."""
+    """The CPU's SIMD registers. Only speed depends on them: LLVM legalises any vector width."""
 
     lanes: int  # Of 32 bits.
     registers: int
@@ -25,6 +31,7 @@ class VectorUnit:
 
 @functools.cache
 def vector_unit() -> VectorUnit:
+    """Asks NumPy and not LLVM, so that a plan's cost can be predicted without llvmlite."""
     features = getattr(np._core._multiarray_umath, "__cpu_features__", {})  # type: ignore[attr-defined]
     if features.get("AVX512_SKX"):
         return VectorUnit(16, 32)
@@ -33,53 +40,79 @@ def vector_unit() -> VectorUnit:
     return VectorUnit(8 if features.get("AVX", not features) else 4, 16)
 
 
-# How a formula reads an input: from the call's own words, once, once for each row, as vectors,
-# or element by element.
-Reading: TypeAlias = Literal["given", "once", "row", "dense", "gaps"]
+AccessMode: TypeAlias = Literal[
+    "immediate",  # A scalar constant in the command's parameters.
+    "invariant",  # One element of an array, loaded once.
+    "per_row",  # One element for each row.
+    "contiguous",  # SIMD loads or stores along the row.
+    "strided",  # Element by element along the row.
+]
 
 
 @attrs.frozen(cache_hash=True)
-class Formula:
-    """Its arrays are the inputs that are not given, and then the result."""
+class ElementwiseKernel:
+    """Evaluates a scalar expression. Its arrays are the non-immediate inputs and the result."""
 
     nodes: tuple[Node, ...]
-    readings: tuple[Reading, ...]  # For each input node, and then the result.
-    lanes: int  # With no reduction, rows are at least this long.
+    modes: tuple[AccessMode, ...]  # For each input node, and then for the result.
+    lanes: int  # Unless the expression has a reduction, rows must be at least this long.
 
 
-# What a product does with each term. The last four keep each column to itself.
-Combining: TypeAlias = Literal["matrix", "pairs", "dots", "taps", "sum", "max", "min"]
+# How C[i, j] accumulates over the reduction axis k.
+GemmMode: TypeAlias = Literal[
+    "gemm",  # The sum of A[i, k] * B[k, j], with SIMD lanes along j.
+    "int16_gemm",  # The same into int32, as dot products of int16 pairs. A pair is one step of k.
+    "gemv",  # As "gemm", but with SIMD lanes along k, for a B of very few columns.
+    # In the rest, each column of C reads its own column of A.
+    "depthwise",  # The sum of A[i, k, j] * B[k, j].
+    "sum",  # The sum, maximum or minimum of A[i, k, j]. B is unused.
+    "max",
+    "min",
+]
 
 
 @attrs.frozen
-class Product:
-    """Combines runs of terms from each row of A with the columns of B. See `native.products`."""
+class GemmKernel:
+    """Accumulates a register tile of C over a reduction axis. Its arrays are A, B and C.
 
-    combining: Combining
+    Besides matmul it serves convolution, pooling, and reductions across rows.
+    """
+
+    mode: GemmMode
     dtype: DType
-    height: int  # The rows,
-    vectors: int  # and the vectors of each, that it keeps in registers.
+    tile_rows: int
+    tile_vectors: int  # SIMD vectors in each row of the register tile.
     lanes: int
-    strided: bool = False  # B is as it was given, and not in panels.
-    blockwise: bool = False  # Each block of terms is summed apart, and then added to the result.
+    unpacked_b: bool = False  # B has its original layout, and is not packed into panels.
+    blockwise: bool = False  # Each block of k is summed apart, and then added to C, for accuracy.
 
     @property
-    def width(self) -> int:
-        """The columns of a panel."""
-        return 1 if self.combining == "dots" else self.vectors * self.lanes
+    def panel_width(self) -> int:
+        """The number of columns in a register tile, and so in a packed panel of B."""
+        return 1 if self.mode == "gemv" else self.tile_vectors * self.lanes
+
+    @property
+    def is_contraction(self) -> bool:
+        """Whether all columns of C read the same elements of A."""
+        return self.mode in ("gemm", "int16_gemm", "gemv")
+
+    @property
+    def is_outer_product(self) -> bool:
+        """Whether each step of k broadcasts elements of A against a row of B's panel."""
+        return self.mode in ("gemm", "int16_gemm")
 
 
 @attrs.frozen
-class Transpose:
-    """Copies 4-byte elements from a source whose rows, not columns, are side by side."""
+class TransposeKernel:
+    """Copies 4-byte elements from a column-major source to a row-major target."""
 
 
 @attrs.frozen
-class Gather:
-    """Copies the row of a table that each index names. An index out of range fails the tape."""
+class GatherKernel:
+    """Copies the row of a table that each index selects. An index out of range fails the run."""
 
-    index: DType
-    itemsize: int | None  # If a row is a single element.
+    index_dtype: DType
+    itemsize: int | None  # Set if a row is a single element, which needs no call of memcpy.
 
 
-Routine: TypeAlias = Formula | Product | Transpose | Gather
+Microkernel: TypeAlias = ElementwiseKernel | GemmKernel | TransposeKernel | GatherKernel

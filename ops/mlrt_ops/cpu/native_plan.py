@@ -4,8 +4,6 @@ A plan is a sequence of *parts*. A segment runs in native code without the GIL; 
 in Python. All parts of a run share one sequence of arrays:
 
     arena, operands..., results..., temporaries... (only with `Allocation.PER_BUFFER`)
-
-So the buffer whose `slot` is n has position n + 1.
 """
 
 from __future__ import annotations
@@ -26,6 +24,12 @@ from mlrt_ops.cpu.thread_pool import IntraOpPool, Segment
 from mlrt_ops.lowering.views import Buffer, Sizes, View
 
 BYTE = np.dtype(np.uint8)
+PHASE_ORIGIN = -1  # In `NativePlan.counter_origins`.
+
+
+def array_position(slot: int) -> int:
+    """The position among a run's arrays of the buffer in `slot`. The arena is at 0."""
+    return slot + 1
 
 
 class Allocation(enum.Enum):
@@ -62,16 +66,16 @@ class HostStep:
             if x.is_constant:
                 return x.value
             if x.buffer.slot is not None:
-                return x.over(arrays[1 + x.buffer.slot])
-            return x.over(arrays[0], arena_start + self.arena_offsets[x.buffer])
+                return x.as_array(arrays[array_position(x.buffer.slot)])
+            return x.as_array(arrays[0], arena_start + self.arena_offsets[x.buffer])
 
-        arena_start = arena.to_line(arrays[0])
+        arena_start = arena.bytes_to_cache_line(arrays[0])
         operands, target = list(map(as_array, self.callback.operands)), self.callback.result
         is_per_buffer = isinstance(arrays, list)
         if not is_per_buffer or target.buffer.slot is None or target.buffer.overread:
             as_array(target)[...] = self._compute(threads, operands)
         else:
-            self._adopt_result(threads, operands, arrays, 1 + target.buffer.slot)
+            self._adopt_result(threads, operands, arrays, array_position(target.buffer.slot))
 
     def _adopt_result(
         self, threads: IntraOpPool, operands: Sequence[Array], arrays: Any, position: int
@@ -120,7 +124,9 @@ class MemoryStep:
             except ValueError:  # NumPy's error for a size that overflows.
                 raise MemoryError from None
             # A temporary starts on a cache line, as it would in an arena.
-            arrays[position] = array[arena.to_line(array) :] if isinstance(shape, int) else array
+            arrays[position] = (
+                array[arena.bytes_to_cache_line(array) :] if isinstance(shape, int) else array
+            )
 
 
 Part: TypeAlias = Segment | HostStep | MemoryStep
@@ -138,8 +144,8 @@ class NativePlan:
     arena_bytes: int
     results: Sequence[ResultLayout]
     ns: int  # Estimated, for one core of the reference machine.
-    # For each profiling counter: the origin of the command that it times, or -1 if it times the
-    # phase of the commands that follow.
+    # For each profiling counter: the origin of the command that it times, or PHASE_ORIGIN if it
+    # times the phase of the commands that follow.
     counter_origins: Sequence[int]
     keep_alive: Sequence[object]  # The code and constants whose addresses are in `encoding`.
     allocation: Allocation = Allocation.ARENA

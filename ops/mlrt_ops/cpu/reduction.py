@@ -1,109 +1,129 @@
-"""Lowers reductions over any axes: along rows where those lie side by side, else across them."""
+"""Emits reductions, one axis at a time.
+
+An axis that is contiguous is reduced *along* rows, by an elementwise microkernel. Any other is
+reduced *across* rows by the GEMM microkernel, with SIMD lanes along a contiguous axis that is kept.
+"""
 
 from __future__ import annotations
 
 import functools
-import math
-from collections.abc import Callable, Sequence
-from typing import Any, Literal, TypeAlias
+from collections.abc import Callable, Collection, Sequence
 
-import numpy as np
-
-from mlrt_ops.core.dtypes import F32, F64
+from mlrt_ops.core.dtypes import F32, F64, DType
 from mlrt_ops.core.scalar_expr import Expr, Unsupported
+from mlrt_ops.cpu import gemm
 from mlrt_ops.cpu.commands import CommandList
-from mlrt_ops.cpu.elementwise import compute, copy, reduce_rows, reshape
-from mlrt_ops.cpu.gemm import Terms, combine, routine_for
-from mlrt_ops.lowering.views import Sizes, View, merged
+from mlrt_ops.cpu.copy import contiguous, copy
+from mlrt_ops.cpu.elementwise import compute, evaluate_rows
+from mlrt_ops.lowering.emitter import ReduceOp
+from mlrt_ops.lowering.flat_expr import FlatExpr, trace_function
+from mlrt_ops.lowering.views import Sizes, View, coalesce_axes
 
-Kind: TypeAlias = Literal["sum", "max", "min"]
-_SHORT_ROW, _CHUNK = 4, 256
-_ALONG: dict[Kind, Callable[[Expr], Expr]] = {
+_MAX_UNROLLED = 4  # An axis this short is reduced by an elementwise function of its slices.
+_CHUNK = 256  # A long axis is summed in chunks, since one running sum would lose too many digits.
+# An expression with fewer nodes does too little to repay a copy of its strided rows.
+_MIN_NODES_TO_COPY = 12
+
+
+def _fold_with(combine: Callable[[Expr, Expr], Expr]) -> Callable[..., Expr]:
+    return lambda *operands: functools.reduce(combine, operands)
+
+
+# These are made once, because expressions are cached by their functions' identity.
+_COMBINE_OPERANDS = {
+    "sum": _fold_with(Expr.__add__),
+    "max": _fold_with(Expr.maximum),
+    "min": _fold_with(Expr.minimum),
+}
+_REDUCE_ROW: dict[ReduceOp, Callable[[Expr], Expr]] = {
     "sum": lambda x: x.apply("row_sum"),
     "max": lambda x: x.apply("row_max"),
     "min": lambda x: x.apply("row_min"),
 }
-_PAIRWISE = {"sum": Expr.__add__, "max": Expr.maximum, "min": Expr.minimum}
-_OF_ALL = {
-    kind: lambda *parts, pair=pair: functools.reduce(pair, parts)
-    for kind, pair in _PAIRWISE.items()
-}
 
 
-def _last_axis(draft: CommandList, x: View, kind: Kind) -> View:
-    """Reduces and drops it."""
-    *kept, length = x.shape
-    rest = x.index(-1, 0)
-    if length <= _SHORT_ROW:
-        parts = [x.index(-1, at) for at in range(length)]
-        return compute(draft, _OF_ALL[kind], View.new(x.dtype, rest.shape, rest.order), *parts)
-    itemsize = x.dtype.itemsize
-    lanes = [axis for axis, size in enumerate(kept) if size > 1 and x.strides[axis] == itemsize]
-    if x.strides[-1] == itemsize or not lanes:
-        return reduce_rows(draft, _ALONG[kind], x).index(-1, 0)
-    if length > 2 * _CHUNK:  # One running sum would lose too many digits.
-        count, step = length // _CHUNK, x.strides[-1]
-        chunks = x.as_strided((*kept, count, _CHUNK), (*x.strides[:-1], step * _CHUNK, step))
-        parts = [_last_axis(draft, _last_axis(draft, chunks, kind), kind)]
-        if length % _CHUNK:
-            parts.append(_last_axis(draft, x.index(-1, slice(count * _CHUNK, None)), kind))
-        return compute(draft, _OF_ALL[kind], View.new(x.dtype, rest.shape, rest.order), *parts)
-    routine = routine_for(kind, kept[lanes[0]], x.dtype)
-    if kept[lanes[0]] % routine.width:
-        if not x.buffer.is_temporary:
-            return _last_axis(draft, copy(draft, x, View.new(x.dtype, x.shape, x.order)), kind)
-        x.buffer.overread = True
-    order = [*(axis for axis in rest.order if axis != lanes[0]), lanes[0]]
-    result, terms = View.new(x.dtype, rest.shape, order), Terms([0], length, x.strides[-1])
-    combine(draft, routine, rest.transpose(order), terms, None, result.transpose(order))
-    return result
+def evaluate_fused(
+    commands: CommandList, expr: FlatExpr, inputs: Sequence[View], dtype: DType, shape: Sizes
+) -> View:
+    """Evaluates a scalar expression that has reductions along the last axis, such as a softmax."""
+    if any(x.has_strided_rows for x in inputs):
+        if len(expr.nodes) < _MIN_NODES_TO_COPY:  # `reduce` is then faster.
+            raise Unsupported("the axis that it reduces is not contiguous")
+        inputs = [_with_contiguous_rows(commands, x) for x in inputs]
+    return evaluate_rows(commands, expr, inputs, dtype, shape)
 
 
-def _reduce(draft: CommandList, x: View, axis: Sequence[int] | None, kind: Kind) -> View:
-    """Without the reduced axes."""
+def _with_contiguous_rows(commands: CommandList, x: View) -> View:
+    """Strided rows are slow to read in several passes, and broadcast ones have no length."""
+    return contiguous(commands, x) if x.has_strided_rows else x
+
+
+def reduce(commands: CommandList, op: ReduceOp, x: View, axes: Collection[int]) -> View:
+    """Reduces and drops `axes`."""
     if x.dtype not in (F32, F64):
-        raise Unsupported(f"native reductions do not take {x.dtype}")
-    rank = len(x.shape)
-    gone = set(range(rank) if axis is None else (at % rank for at in axis))
-    x = x.transpose([*sorted(set(range(rank)) - gone), *(at for at in x.order if at in gone)])
-    split = rank - len(gone)
-    axes = merged(x.shape[split:], x.strides[split:])
-    width = x.buffer.width
-    if len(axes) == 1 and not split and _SHORT_ROW < width < axes[0][0] and not axes[0][0] % width:
-        # Row by row first, so that it can share the stage that writes them.
-        axes = [(axes[0][0] // width, axes[0][1] * width), (width, axes[0][1])]
+        raise Unsupported(f"native reductions have no {x.dtype} microkernel")
+    kept_axes = [axis for axis in range(len(x.shape)) if axis not in axes]
+    x = x.transpose([*kept_axes, *(axis for axis in x.order if axis in axes)])
+    split = len(kept_axes)
+    reduced = coalesce_axes(x.shape[split:], x.strides[split:])
+    if not kept_axes and len(reduced) == 1:
+        (size, stride), row_length = reduced[0], x.buffer.row_length
+        if _MAX_UNROLLED < row_length < size and not size % row_length:
+            # Reducing each of the producer's rows first can be fused into its loop nest.
+            reduced = [(size // row_length, stride * row_length), (row_length, stride)]
     x = x.as_strided(
-        (*x.shape[:split], *(size for size, _ in axes)),
-        (*x.strides[:split], *(stride for _, stride in axes)),
+        (*x.shape[:split], *(size for size, _ in reduced)),
+        (*x.strides[:split], *(stride for _, stride in reduced)),
     )
-    for _ in axes:
-        x = _last_axis(draft, x, kind)
+    for _ in reduced:
+        x = _reduce_last_axis(commands, op, x)
     return x
 
 
-def reduction(kind: Kind) -> Callable[..., View]:
-    def lower(draft: CommandList, shape: Sizes, x: View, axis: Sizes | None, **_: Any) -> View:
-        return reshape(draft, _reduce(draft, x, axis, kind), shape)
-
-    return lower
-
-
-def mean(draft: CommandList, shape: Sizes, x: View, axis: Sizes | None, **_: Any) -> View:
-    total = reshape(draft, _reduce(draft, x, axis, "sum"), shape)
-    count = View.of(x.dtype.type(x.size // math.prod(shape)))
-    return compute(draft, Expr.__truediv__, View.new(x.dtype, shape, total.order), total, count)
-
-
-def sum_to(draft: CommandList, shape: Sizes, x: View, /, **_: Any) -> View:
-    whole = (1,) * (len(x.shape) - len(shape)) + shape
-    axes = [axis for axis, size in enumerate(whole) if size == 1]
-    return reshape(draft, _reduce(draft, x, axes, "sum"), shape)
+def _reduce_last_axis(commands: CommandList, op: ReduceOp, x: View) -> View:
+    length, itemsize = x.shape[-1], x.dtype.itemsize
+    if length <= _MAX_UNROLLED:
+        return _combine(commands, op, x, [x.index(-1, index) for index in range(length)])
+    lane_axes = [
+        axis for axis, size in enumerate(x.shape[:-1]) if size > 1 and x.strides[axis] == itemsize
+    ]
+    if x.strides[-1] == itemsize or not lane_axes:
+        expr, rows = trace_function(_REDUCE_ROW[op], x.dtype), _with_contiguous_rows(commands, x)
+        return evaluate_rows(commands, expr, [rows], x.dtype, (*x.shape[:-1], 1)).index(-1, 0)
+    if length > 2 * _CHUNK:
+        return _reduce_in_chunks(commands, op, x)
+    return _reduce_across_rows(commands, op, x, lane_axes[0])
 
 
-def extent(draft: CommandList, shape: Sizes, x: View, axis: Sizes | None) -> View:
-    result, zero = View.new(x.dtype, shape), View.of(np.zeros((), x.dtype))
-    ends: tuple[Kind, ...] = ("min", "max")
-    for at, kind in enumerate(ends):
-        end = reshape(draft, _reduce(draft, x, axis, kind), shape[1:])
-        compute(draft, _OF_ALL[kind], result.index(0, at), end, zero)
+def _combine(commands: CommandList, op: ReduceOp, x: View, partials: Sequence[View]) -> View:
+    """Combines partial reductions of the last axis of `x`, keeping its memory order."""
+    first = x.index(-1, 0)
+    result = View.new(x.dtype, first.shape, first.order)
+    return compute(commands, _COMBINE_OPERANDS[op], result, *partials)
+
+
+def _reduce_in_chunks(commands: CommandList, op: ReduceOp, x: View) -> View:
+    (count, remainder), stride = divmod(x.shape[-1], _CHUNK), x.strides[-1]
+    chunks = x.as_strided(
+        (*x.shape[:-1], count, _CHUNK), (*x.strides[:-1], stride * _CHUNK, stride)
+    )
+    partials = [_reduce_last_axis(commands, op, _reduce_last_axis(commands, op, chunks))]
+    if remainder:
+        partials.append(_reduce_last_axis(commands, op, x.index(-1, slice(count * _CHUNK, None))))
+    return _combine(commands, op, x, partials)
+
+
+def _reduce_across_rows(commands: CommandList, op: ReduceOp, x: View, lane_axis: int) -> View:
+    """Reduces the last axis, with SIMD lanes along the contiguous `lane_axis`."""
+    microkernel = gemm.choose_microkernel(op, x.shape[lane_axis], x.dtype)
+    if x.shape[lane_axis] % microkernel.panel_width:
+        if not x.buffer.is_temporary:  # Only a temporary has slack after its end.
+            temporary = copy(commands, x, View.new(x.dtype, x.shape, x.order))
+            return _reduce_last_axis(commands, op, temporary)
+        x.buffer.overread = True
+    first = x.index(-1, 0)
+    order = [*(axis for axis in first.order if axis != lane_axis), lane_axis]
+    result = View.new(x.dtype, first.shape, order)
+    k = gemm.ReductionAxis([0], x.shape[-1], x.strides[-1])
+    gemm.emit(commands, microkernel, first.transpose(order), k, None, result.transpose(order))
     return result

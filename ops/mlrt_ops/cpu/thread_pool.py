@@ -1,7 +1,8 @@
-"""Splits one kernel over whichever workers are idle, and stops it when its call is cancelled.
+"""The intra-op pool: shares a kernel's tasks with idle workers, and stops it when it is cancelled.
 
-Pieces are claimed one at a time, so a helper that comes late, or never, costs nothing. How a
-kernel is cut never depends on who helps, and so neither do its results.
+The thread that runs a kernel is its *owner*, and the workers that join in are *helpers*. Tasks are
+claimed one at a time, so a helper that comes late, or never, costs nothing. How a kernel is cut
+into tasks never depends on who helps, and so neither do its results.
 """
 
 from __future__ import annotations
@@ -18,8 +19,8 @@ import attrs
 
 from mlrt_ops.core.dtypes import Array
 from mlrt_ops.core.threads import NEVER_CANCELLED, CancelFlag, check_cancelled
-from mlrt_ops.cpu.arena import SLACK, ArenaCache
-from mlrt_ops.cpu.encoding import BOARD_WORDS, SCRATCH_BYTES
+from mlrt_ops.cpu.arena import OVERREAD_BYTES, ArenaCache
+from mlrt_ops.cpu.encoding import QUEUE_SLOT_BYTES, QUEUE_SLOTS, SCRATCH_BYTES, WORD_BYTES
 
 Result = TypeVar("Result")
 
@@ -29,13 +30,17 @@ _SIGNAL_PERIOD_S = 0.05
 
 @attrs.frozen
 class Segment:
-    words: bytes
-    helpers: int
+    """The part of a native plan that one call of the driver runs."""
+
+    record: bytes  # An `encoding.SegmentRecord`.
+    helpers: int  # How many to ask for.
     ns: float
-    counters: range
+    counters: range  # The profiling counters that it adds to.
 
 
 class Workers(Protocol):
+    """The runtime's worker pool, which lends its idle workers."""
+
     size: int
     demand: ctypes.c_int64  # Nonzero while other work waits for a worker: helpers must leave.
 
@@ -55,107 +60,116 @@ class _Scratch(threading.local):
 
     def __init__(self) -> None:
         # A private mapping, so that only the pages in use are resident, and a fork copies them.
-        mapping = mmap.mmap(-1, SCRATCH_BYTES + SLACK, access=mmap.ACCESS_COPY)
+        mapping = mmap.mmap(-1, SCRATCH_BYTES + OVERREAD_BYTES, access=mmap.ACCESS_COPY)
         self.memory = (ctypes.c_char * len(mapping)).from_buffer(mapping)
 
 
 _scratch = _Scratch()
 
 
-class _Board:
-    """Where a runtime's tapes post their pieces for helpers. See `native.driver`."""
+class _WorkQueue:
+    """Where a runtime's native plans offer tasks to helpers. `llvm.driver` has the protocol."""
 
     def __init__(self, workers: Workers) -> None:
         self._workers = workers
-        self._asked = object()  # A new one each time that a tape asks for help.
-        self._words = (ctypes.c_int64 * BOARD_WORDS)()
+        self._last_request = object()  # A new token for each request.
+        self._slots = (ctypes.c_int64 * (QUEUE_SLOTS * QUEUE_SLOT_BYTES // WORD_BYTES))()
 
-    def ask(self, helpers: int) -> Any:
-        self._asked = object()
-        self._workers.lend(self._serve, helpers)
-        return self._words
+    def request_helpers(self, count: int) -> Any:
+        """Sends idle workers to the queue, and returns its memory."""
+        self._last_request = object()
+        self._workers.lend(self._serve, count)
+        return self._slots
 
     def _serve(self) -> None:
-        """A helper that is leaving still holds its seat, so it must see a new request itself."""
-        serve, demand, seen = _entry_points()[1], self._workers.demand, None
-        while seen is not self._asked and not demand.value:
-            seen = self._asked
-            serve(self._words, ctypes.byref(demand), _scratch.memory)
+        # A helper that is leaving still holds its worker slot, so `lend` cannot start it again. It
+        # must notice a new request itself.
+        (_, serve), demand, served_request = _entry_points(), self._workers.demand, None
+        while served_request is not self._last_request and not demand.value:
+            served_request = self._last_request
+            serve(self._slots, ctypes.byref(demand), _scratch.memory)
 
 
 class IntraOpPool:
-    """What kernels see of their runtime. Each call that can be cancelled has its own `cancel_flag`."""
+    """Implements `core.threads.Threads`, and also runs the segments of native plans."""
 
-    __slots__ = ("workers", "size", "arenas", "cancel_flag", "_board")
+    __slots__ = ("workers", "size", "arenas", "cancel_flag", "_queue")
 
     def __init__(self, workers: Workers) -> None:
         self.workers, self.size, self.cancel_flag = workers, workers.size, NEVER_CANCELLED
-        self.arenas, self._board = ArenaCache(workers.size), _Board(workers)
+        self.arenas, self._queue = ArenaCache(workers.size), _WorkQueue(workers)
 
     def for_one_call(self) -> IntraOpPool:
+        """The same pool with a cancel flag of its own."""
         threads = object.__new__(IntraOpPool)
         threads.workers, threads.size, threads.cancel_flag = self.workers, self.size, CancelFlag()
-        threads.arenas, threads._board = self.arenas, self._board
+        threads.arenas, threads._queue = self.arenas, self._queue
         return threads
 
-    def launch(self, words: bytes, arrays: tuple[Array, ...], segment: Segment, times: Any) -> int:
-        """Runs a segment of a tape, with the GIL released. Nonzero if it failed or was halted."""
+    def launch(
+        self, encoding: bytes, arrays: tuple[Array, ...], segment: Segment, times: Any
+    ) -> int:
+        """Runs a segment with the GIL released, and returns a `failure.Status`."""
         run = _entry_points()[0]
-        board = self._board.ask(segment.helpers) if segment.helpers else None
+        queue = self._queue.request_helpers(segment.helpers) if segment.helpers else None
         arguments = (
-            words,
+            encoding,
             id(arrays),
-            segment.words,
-            board,
+            segment.record,
+            queue,
             self.cancel_flag,
             times,
             _scratch.memory,
         )
         if segment.ns > LONG_SEGMENT_NS and threading.current_thread() is threading.main_thread():
-            return self.workers.run_protected(_on_another_thread, run, arguments)
+            return self.workers.run_protected(_run_on_another_thread, run, arguments)
         return run(*arguments)
 
-    def parallel_for(self, piece: Callable[[int], None], count: int) -> None:
-        """Call `piece(0)` to `piece(count - 1)`, which should release the GIL."""
-        left = list(range(count))
+    def parallel_for(self, task: Callable[[int], None], count: int) -> None:
+        """Calls `task(0)` to `task(count - 1)`, which should release the GIL, and waits for them.
+
+        Raises the first error of a task, or `KernelCancelled`.
+        """
+        unclaimed = list(range(count))
         errors: list[Exception] = []
-        helping: list[threading.Lock] = []
+        helper_locks: list[threading.Lock] = []  # Each helper holds its own while it works.
         context = contextvars.copy_context()  # It holds NumPy's error state.
 
-        def take() -> bool:
+        def run_next() -> bool:
+            """Runs a task if any is left, and returns whether to go on."""
             try:
-                index = left.pop()
+                index = unclaimed.pop()
             except IndexError:
                 return False
             try:
                 check_cancelled(self.cancel_flag)
-                piece(index)
+                task(index)
             except Exception as error:
                 errors.append(error)
             return not errors
 
-        def help_out() -> None:
-            with (busy := threading.Lock()):
-                helping.append(busy)
-                while not self.workers.demand.value and context.copy().run(take):
+        def serve() -> None:
+            with (lock := threading.Lock()):
+                helper_locks.append(lock)
+                while not self.workers.demand.value and context.copy().run(run_next):
                     pass
 
         try:
-            while left and not errors:
-                self.workers.lend(help_out, len(left) - 1)
-                take()
+            while unclaimed and not errors:
+                self.workers.lend(serve, len(unclaimed) - 1)
+                run_next()
         finally:
-            left.clear()
-            for busy in helping:
-                with busy:
+            unclaimed.clear()
+            for lock in helper_locks:
+                with lock:  # Waits for that helper's last task.
                     pass
         if errors:
             del errors[1:]
-            raise errors.pop()  # If the list kept it, its traceback would make a cycle.
+            raise errors.pop()  # If the list kept the error, its traceback would make a cycle.
 
 
-def _on_another_thread(run: Callable[..., int], arguments: tuple[Any, ...]) -> int:
-    """Python handles signals only on the main thread, and only outside native code."""
+def _run_on_another_thread(run: Callable[..., int], arguments: tuple[Any, ...]) -> int:
+    """Keeps the main thread in Python, the only place where signal handlers can run."""
     status: list[int] = []
     thread = threading.Thread(target=lambda: status.append(run(*arguments)), name="mlrt-native")
     try:
@@ -169,6 +183,7 @@ def _on_another_thread(run: Callable[..., int], arguments: tuple[Any, ...]) -> i
 
 @functools.cache
 def _entry_points() -> tuple[Callable[..., int], Callable[..., None]]:
+    """The driver's `run` and `serve`. Loading them imports llvmlite, so it waits for first use."""
     from mlrt_ops.cpu.llvm import library
 
     return library.entry_points()

@@ -1,337 +1,235 @@
-"""Schedules calls: which share a stage, how each stage is cut, and which stages run at once.
+"""Loop nests: commands that are fused over the same rows, and the tiles that they are cut into.
 
-A *stage* takes a block of rows through several calls while it is in cache. A call joins the stage
-that writes its input if it reads, for each row, just that row. So a product gets its bias and
-activation, and attention never stores its scores, however a model spells them. A buffer that
-only one stage touches shrinks to a tile in scratch memory. No cut changes any element's sum.
+A *tile* is a block of rows and columns. It goes through all the commands of its loop nest while it
+is in cache. A buffer that only one loop nest touches shrinks to a single tile, in the thread's
+scratch memory. A *task* is a run of tiles that one thread takes. Tiling never splits a reduction
+axis, so it changes no bit of any result.
 """
 
 from __future__ import annotations
 
-import bisect
 import math
-import operator
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
-import attrs
-
-from mlrt_ops.core.threads import NEVER_CANCELLED, check_cancelled
-from mlrt_ops.cpu.arena import Allocator
-from mlrt_ops.cpu.commands import Access, Call, HostCallback, Loop, Step, native
+from mlrt_ops.core.dims import ceil_div
+from mlrt_ops.cpu.arena import CACHE_LINE, BestFitAllocator
+from mlrt_ops.cpu.commands import Access, Command
 from mlrt_ops.cpu.encoding import SCRATCH_BYTES
-from mlrt_ops.cpu.microkernels import MAX_TILE_ROWS, ROW_LANES, Product
+from mlrt_ops.cpu.microkernels import MAX_TILE_ROWS, ROW_LANES, GemmKernel
 from mlrt_ops.lowering.views import Buffer
 
-_FIRST_LEVEL, _SECOND_LEVEL = 24 << 10, 128 << 10  # What a tile may fill of each cache.
-_TALL = 96  # Large weights are read once for this many rows,
-_LOW = 48  # and for no fewer than this, if that can be helped.
-_PIECE_NS, _LEAST_PIECE_NS = 30_000, 2_500
-_PIECES_EACH = 4  # For each worker, so that a slow one delays the rest little.
-_SHORT_NS = 300_000  # Neighbouring stages this short run at once, if they are independent.
-_MOST_CALLS, _MOST_STAGES, _PACKING_STAGES = 64, 64, 3
-_PLACE = operator.itemgetter(0)
+L1_BYTES, L2_BYTES = 24 << 10, 128 << 10  # What a tile may fill of each cache.
+# Large weights are read once for each tile. To repay that, a tile should have the first of these
+# numbers of rows, and at least the second.
+_TALL_ROWS, _MIN_TALL_ROWS = 96, 48
+_MIN_ROWS = 6  # With small weights, one register tile is enough.
+# A task should be long enough to repay claiming it, and short enough to balance the threads.
+_TASK_NS, MIN_TASK_NS = 30_000, 2_500
+_TASKS_PER_WORKER = 4  # So that a slow worker delays the rest little.
+_MAX_COMMANDS = 64  # Bounds the time for a tile, between checks for cancellation.
+_CONFLICT_STRIDE = 1024  # Rows that are a multiple of this apart compete for the same cache sets.
 
 
-def _rounded(number: int, multiple: int) -> int:
-    return -(-number // multiple) * multiple
+class ScratchTile(NamedTuple):
+    offset: int
+    row_stride: int
 
 
-def _even(extent: int, most: int, multiple: int) -> int:
-    """A block size near `most` that cuts `extent` into nearly equal parts."""
-    parts = -(-extent // max(most, multiple))
-    return min(extent, _rounded(-(-extent // parts), multiple))
+def _round_up(number: int, multiple: int) -> int:
+    return ceil_div(number, multiple) * multiple
 
 
-class Stage:
-    def __init__(self, call: Call) -> None:
-        self.commands = [call]
-        self.count, self.columns, self.by_columns = call.count, call.columns, call.by_columns
-        self.ns, self.reused = call.ns, call.reused
-        self.row_bytes = _row_bytes(call)
-        self.depth = 0  # The length of the longest chain of stages before it.
-        # These are set by `cut`. Blocks of rows start afresh at each multiple of `period`.
-        self.period = self.height = self.width = self.tiles = self.grain = self.scratch = 0
-        self.local: dict[Buffer, tuple[int, int]] = {}  # Each one's offset and row stride.
+def _balanced_size(extent: int, target: int, multiple: int) -> int:
+    """A block size near `target` that cuts `extent` into nearly equal blocks."""
+    blocks = ceil_div(extent, max(target, multiple))
+    return min(extent, _round_up(ceil_div(extent, blocks), multiple))
+
+
+def _scratch_row_bytes(command: Command) -> int:
+    """A bound on one row of the command's output in scratch memory, with all its padding."""
+    return _round_up(command.output.columns, 64) * command.output.itemsize + 2 * CACHE_LINE
+
+
+class LoopNest:
+    """Commands with the same number of rows. Add them with `try_fuse`, and then call `tile`."""
+
+    def __init__(self, command: Command) -> None:
+        self.commands = [command]
+        self.rows, self.columns = command.row_count, command.columns
+        self.splits_columns = command.splits_columns
+        self.ns, self.reused_bytes = command.ns, command.reused_bytes
+        self.depth = 0  # The length of the longest chain of loop nests that this one depends on.
+        self._row_bytes = _scratch_row_bytes(command)
+        # `tile` sets the rest. See `encoding.LoopNestRecord`.
+        self.period = self.tile_rows = self.tile_columns = self.tiles_per_task = self.tasks = 0
+        self.scratch_tiles: dict[Buffer, ScratchTile] = {}
+        self.scratch_bytes = 0
 
     @property
-    def pieces(self) -> int:
-        return -(-self.tiles // self.grain)
+    def row_tiles(self) -> int:
+        """The number of tiles down one period."""
+        return ceil_div(self.period, self.tile_rows)
 
-    def _least_rows(self, call: Call) -> int:
-        return min(self.count, _LOW if self.reused + call.reused > _SECOND_LEVEL else 6)
+    @property
+    def column_tiles(self) -> int:
+        return ceil_div(self.columns, self.tile_columns)
 
-    def admit(self, call: Call, shared: Sequence[Access], workers: int) -> bool:
-        """Adds `call`, which reads `shared` row by row from this stage, if that is worth it."""
-        row_bytes = self.row_bytes + _row_bytes(call)
-        if len(self.commands) >= _MOST_CALLS:
+    @property
+    def tiles(self) -> int:
+        return self.rows // self.period * self.row_tiles * self.column_tiles
+
+    def try_fuse(self, command: Command, fused_inputs: Sequence[Access], workers: int) -> bool:
+        """Adds `command`, which reads `fused_inputs` row by row from this nest, if that pays."""
+        if len(self.commands) >= _MAX_COMMANDS:
             return False
-        by_cells = call.by_columns and all(x.reach == "cell" for x in shared)
-        if not (by_cells and self.by_columns and call.columns == self.columns):
-            rows, ns = self._least_rows(call), self.ns + call.ns
-            live = sum(x.width * x.itemsize for x in (*shared, call.arrays[-1]))
-            # Weights that the tape has just packed are near at hand, and not worth a tall tile.
-            far = any(
-                c.reused and c.arrays[1].buffer.constant is not None for c in (*self.commands, call)
-            )
-            tall = rows if rows < _LOW else _TALL if far else _LOW // 3
-            wanted = min(workers * _PIECES_EACH, ns // _PIECE_NS) if workers > 1 else 1
-            if max(row_bytes, min(tall, self.count) * live) > SCRATCH_BYTES:
+        row_bytes = self._row_bytes + _scratch_row_bytes(command)
+        is_epilogue = (
+            command.splits_columns
+            and self.splits_columns
+            and command.columns == self.columns
+            and all(x.reach == "element" for x in fused_inputs)
+        )
+        if not is_epilogue:
+            if row_bytes > SCRATCH_BYTES or not self._suits_whole_rows(
+                command, fused_inputs, workers
+            ):
                 return False
-            if self.count // rows < wanted and self.by_columns:
-                return False  # Whole rows would leave too few pieces to share.
-            self.by_columns = False
-        self.commands.append(call)
-        self.ns, self.reused = self.ns + call.ns, self.reused + call.reused
-        self.row_bytes = row_bytes
+            self.splits_columns = False
+        self.commands.append(command)
+        self.ns += command.ns
+        self.reused_bytes += command.reused_bytes
+        self._row_bytes = row_bytes
         return True
 
-    def cut(self, local: Sequence[Buffer], workers: int) -> None:
-        calls = self.commands
-        tall = max(call.grain[0] for call in calls)
-        wide = math.lcm(*(call.grain[1] for call in calls))
-        # A block that straddled two sets of weights would read both for a few rows.
-        stacked = [c.rows[-1] for c in calls if c.reused and any(c.arrays[1].strides)]
-        self.period = period = min([n for n in stacked if n >= 4 * tall], default=self.count)
-        each = max(sum(x.itemsize for x in c.arrays if x.step and any(x.strides)) for c in calls)
-        each, width = max(each, 4), self.columns
-        cell = sum(c.arrays[-1].itemsize for c in calls if c.arrays[-1].buffer in local)
-        if self.by_columns and cell:  # One row of a tile has to fit scratch memory.
-            width = _even(width, SCRATCH_BYTES // (2 * cell), wide)
-        if self.reused > _FIRST_LEVEL:
-            height = period if period <= _TALL + _LOW else _TALL
-            if self.by_columns:
-                width = _even(width, _SECOND_LEVEL // (4 * height), wide)
-        else:
-            # A lone formula reads nothing twice, so it need not stay in cache.
-            room = _FIRST_LEVEL * (8 if len(calls) == 1 and tall == 1 else 1)
-            if self.by_columns:
-                width = _even(width, room // (each * min(tall, period)), wide)
-            height = max(tall, room // (width * each))
-        if any(isinstance(call.routine, Product) for call in calls):
-            height = min(height, MAX_TILE_ROWS - tall)
-        height = _even(period, height, tall)
-
-        wanted = min(workers * _PIECES_EACH, int(self.ns // _LEAST_PIECE_NS)) if workers > 1 else 1
-        blocks = self.count // period
-
-        def tiles() -> int:
-            return blocks * -(-period // height) * -(-self.columns // width)
-
-        if (
-            tiles() < wanted
-            and self.by_columns
-            and (self.reused > _FIRST_LEVEL or period < 4 * tall)
-        ):
-            parts = _rounded(-(-wanted // (blocks * -(-period // height))), workers)
-            width = _even(self.columns, -(-self.columns // parts), wide)
-        if tiles() < wanted:
-            parts = -(-wanted // (blocks * -(-self.columns // width)))
-            height = _even(period, -(-period // parts), tall)
-        # A formula does its last vector of a row again, so no tile may be narrower than one.
-        while 0 < self.columns % width < ROW_LANES and width < self.columns:
-            width += wide
-        self.width = min(width, self.columns)
-        while True:
-            self.height = height
-            self._place(local)
-            if self.scratch <= SCRATCH_BYTES:
-                break
-            assert height > 1, "`admit` and the width chosen above leave room for one row"
-            fitting = min(height - 1, height * SCRATCH_BYTES // self.scratch)
-            height = max(1, fitting - fitting % tall or fitting)
-        self.tiles = tiles()
-        grain = int(_PIECE_NS * self.tiles // max(1, self.ns))
-        self.grain = max(1, min(grain, self.tiles // max(1, wanted)))
-
-    def _place(self, local: Sequence[Buffer]) -> None:
-        last = {x.buffer: call for call in self.commands for x in call.arrays}
-        scratch, self.local = Allocator(), {}
-        for call in self.commands:
-            made = call.arrays[-1]
-            if made.buffer in local:
-                columns = min(made.width, self.width) if self.by_columns else made.width
-                if isinstance(call.routine, Product):
-                    columns = _rounded(columns, call.routine.width)  # It then stores whole panels.
-                pitch = columns * made.itemsize
-                pitch += 64 * (not pitch % 1024)  # Else its rows would share sets of the cache.
-                self.local[made.buffer] = scratch.take(made.buffer, pitch * self.height), pitch
-            for buffer in {x.buffer for x in call.arrays if last[x.buffer] is call}:
-                scratch.release(buffer)
-        self.scratch = scratch.size
-
-
-def _row_bytes(call: Call) -> int:
-    return _rounded(call.arrays[-1].width, 64) * call.arrays[-1].itemsize + 128
-
-
-@attrs.define(eq=False)
-class Wave:
-    """Stages that need nothing of each other."""
-
-    nests: list[Stage]
-
-    @property
-    def ns(self) -> float:
-        return sum(stage.ns for stage in self.nests)
-
-    @property
-    def is_parallel(self) -> bool:
-        """Whether a helper could save more than it takes to move rows between caches."""
-        return self.ns - max(stage.ns / stage.pieces for stage in self.nests) >= _LEAST_PIECE_NS
-
-
-@attrs.frozen(eq=False)
-class Repeat:
-    waves: list[Wave]
-    trips: int
-
-
-Scheduled = Wave | HostCallback | Repeat
-
-
-def _touched(steps: Sequence[Step]) -> Iterator[Buffer]:
-    for step in steps:
-        if isinstance(step, Call):
-            yield from {x.buffer for x in step.arrays}
-        elif isinstance(step, HostCallback):
-            yield from {x.buffer for x in (*step.operands, step.result)}
-        else:
-            yield from _touched(list(native([step])))
-
-
-class _Scheduler:
-    def __init__(self, steps: Sequence[Step], workers: int, frugal: bool, cancel_flag: Any) -> None:
-        self._workers, self._frugal, self._halt = workers, frugal, cancel_flag
-        self._users = Counter(_touched(steps))
-
-    def run(self, steps: Sequence[Step]) -> list[Scheduled]:
-        order: list[Stage | HostCallback | Repeat] = []
-        writers: dict[Buffer, list[tuple[int, Call | None]]] = {}  # Each list is by place.
-        fence = 0  # No call moves up past this, since a loop writes its buffers again.
-        for step in steps:
-            check_cancelled(self._halt)
-            if isinstance(step, Loop):
-                waves = [wave for part in step.parts for wave in self.run(part)]
-                order.append(Repeat([w for w in waves if isinstance(w, Wave)], step.trips))
-                fence = len(order)
-            elif isinstance(step, HostCallback):
-                writers[step.result.buffer] = [(len(order), None)]
-                order.append(step)
-            else:
-                place = self._join(step, order, writers, fence)
-                if place is None and self._sink(step, order, writers, fence):
-                    place = self._join(step, order, writers, fence)
-                if place is None:
-                    place = len(order)
-                    order.append(Stage(step))
-                sources = {at for x in step.arrays[:-1] for at, _ in writers.get(x.buffer, ())}
-                own: Any = order[place]
-                depths = (getattr(order[at], "depth", 0) + 1 for at in sources - {place})
-                own.depth = max([own.depth, *depths])
-                each = writers.setdefault(step.arrays[-1].buffer, [])
-                bisect.insort(each, (place, step), key=_PLACE)
-        result: list[Scheduled] = []
-        written: set[Buffer] = set()
-        for item in order:
-            check_cancelled(self._halt)
-            if not isinstance(item, Stage):
-                result.append(item)
-                continue
-            item.cut(self._local(item), self._workers)
-            wave = result[-1] if result and self._workers > 1 and not self._frugal else None
-            read = (x.buffer for call in item.commands for x in call.arrays[:-1])
-            short = isinstance(wave, Wave) and max(item.ns, wave.nests[-1].ns) < _SHORT_NS
-            joins = short and written.isdisjoint(read)
-            # The driver goes through a wave's stages to find each piece.
-            if isinstance(wave, Wave) and joins and len(wave.nests) < _MOST_STAGES:
-                wave.nests.append(item)
-            else:
-                result.append(Wave([item]))
-                written.clear()
-            written.update(call.arrays[-1].buffer for call in item.commands)
-        return result
-
-    def _sink(
-        self,
-        call: Call,
-        order: list[Stage | HostCallback | Repeat],
-        writers: dict[Buffer, list[tuple[int, Call | None]]],
-        fence: int,
+    def _suits_whole_rows(
+        self, command: Command, fused_inputs: Sequence[Access], workers: int
     ) -> bool:
-        """Moves the stage that writes a product's rows past those that only pack its weights."""
-        place, _ = writers.get(call.arrays[0].buffer, [(-1, None)])[-1]
-        if (
-            self._frugal
-            or not call.reused
-            or not max(fence, len(order) - 1 - _PACKING_STAGES) <= place < len(order) - 1
-        ):
+        """Whether tiles of whole rows could be tall enough, and many enough, with `command`."""
+        has_large_weights = self.reused_bytes + command.reused_bytes > L2_BYTES
+        min_rows = min(self.rows, _MIN_TALL_ROWS if has_large_weights else _MIN_ROWS)
+        if min_rows < _MIN_TALL_ROWS:
+            wanted_rows = min_rows
+        elif any(c.reused_bytes and _has_constant_weights(c) for c in (*self.commands, command)):
+            wanted_rows = _TALL_ROWS
+        else:  # Weights that the plan has just packed are still in cache.
+            wanted_rows = _MIN_TALL_ROWS // 3
+        live_row_bytes = sum(x.columns * x.itemsize for x in (*fused_inputs, command.output))
+        if min(wanted_rows, self.rows) * live_row_bytes > SCRATCH_BYTES:
             return False
-        later, packed = order[place + 1 :], call.arrays[1].buffer
-        stage, packing = order[place], [item for item in later if isinstance(item, Stage)]
-        if not isinstance(stage, Stage) or len(packing) < len(later):
-            return False
-        made = {each.arrays[-1].buffer for each in stage.commands}
-        for each in (each for other in packing for each in other.commands):
-            if each.arrays[-1].buffer is not packed or any(x.buffer in made for x in each.arrays):
-                return False
-        order.append(order.pop(place))
-        for buffer in (*made, packed):
-            writers[buffer] = [
-                (len(order) - 1 if at == place else at - (at > place), writer)
-                for at, writer in writers[buffer]
-            ]
-            writers[buffer].sort(key=_PLACE)
-        return True
+        wanted_tasks = _wanted_tasks(self.ns + command.ns, _TASK_NS, workers)
+        return not self.splits_columns or self.rows // min_rows >= wanted_tasks
 
-    def _join(
-        self,
-        call: Call,
-        order: Sequence[Stage | HostCallback | Repeat],
-        writers: dict[Buffer, list[tuple[int, Call | None]]],
-        fence: int,
-    ) -> int | None:
-        """Adds `call` to the last stage that it reads from, and gives that stage's place."""
-        inputs = [(x, writers[x.buffer]) for x in call.arrays[:-1] if x.buffer in writers]
-        place = max((each[-1][0] for _, each in inputs), default=-1)
-        if place < fence or not isinstance(stage := order[place], Stage):
-            return None
-        shared = [(x, each) for x, each in inputs if each[-1][0] == place]
-        for x, each in shared:
-            writer = each[0][1]
-            if len(each) > 1 or writer is None or x.reach == "any" or call.count != stage.count:
-                return None
-            if x.pattern(call.rows) != writer.arrays[-1].pattern(writer.rows):
-                return None
-        # Running early keeps its result for longer, so it must free as much or make little.
-        made = call.arrays[-1].buffer.size
-        freed = sum(x.buffer.size for x, _ in shared if self._users[x.buffer] == 2)
-        if place < len(order) - 1 and made > 2 * freed + 8 * stage.count:
-            return None
-        if call.reused > _SECOND_LEVEL and not freed:
-            return None  # Its own work dwarfs reading its rows, and more would be live at once.
-        others = [order[at] for _, each in inputs for at, _ in each if at != place]
-        beside = any(isinstance(x, Stage) and x.depth >= stage.depth for x in others)
-        if beside and self._workers > 1 and 2 * _LEAST_PIECE_NS < stage.ns < _SHORT_NS:
-            return None  # The stage would have to wait for one that it could have run beside.
-        if self._frugal and (place < len(order) - 1 or made > freed):
-            return None
-        return place if stage.admit(call, [x for x, _ in shared], self._workers) else None
+    def tile(self, local_buffers: Sequence[Buffer], workers: int) -> None:
+        """Chooses the tiles and tasks, and moves `local_buffers` to scratch memory."""
+        row_multiple = max(command.row_multiple for command in self.commands)
+        column_multiple = math.lcm(*(command.column_multiple for command in self.commands))
+        wanted_tasks = _wanted_tasks(self.ns, MIN_TASK_NS, workers)
+        self._choose_period(row_multiple)
+        self._fit_caches(local_buffers, row_multiple, column_multiple)
+        if self.tiles < wanted_tasks:
+            self._split_for_workers(wanted_tasks, workers, row_multiple, column_multiple)
+        # An elementwise row's last vector overlaps the one before, so no tile may be narrower.
+        while self.tile_columns < self.columns and 0 < self.columns % self.tile_columns < ROW_LANES:
+            self.tile_columns += column_multiple
+        self.tile_columns = min(self.tile_columns, self.columns)
+        if local_buffers:
+            self._fit_scratch(local_buffers, row_multiple)
+        tiles = self.tiles
+        tiles_in_task_time = int(_TASK_NS * tiles // max(1, self.ns))
+        self.tiles_per_task = max(1, min(tiles_in_task_time, tiles // max(1, wanted_tasks)))
+        self.tasks = ceil_div(tiles, self.tiles_per_task)
 
-    def _local(self, stage: Stage) -> list[Buffer]:
-        inside = Counter(_touched(stage.commands))
-        made = Counter(call.arrays[-1].buffer for call in stage.commands)
-        return [
-            buffer
-            for buffer, times in made.items()
-            if times == 1 and inside[buffer] == self._users[buffer]
-            if buffer.is_temporary and not buffer.pinned
+    def _choose_period(self, row_multiple: int) -> None:
+        """Keeps a tile within one matrix of a batched GEMM, so that it reads one set of weights."""
+        matrix_rows = [
+            command.rows[-1]
+            for command in self.commands
+            if command.reused_bytes and any(command.weights.row_strides)
         ]
+        self.period = min([n for n in matrix_rows if n >= 4 * row_multiple], default=self.rows)
+
+    def _fit_caches(
+        self, local_buffers: Sequence[Buffer], row_multiple: int, column_multiple: int
+    ) -> None:
+        """Sizes a tile for the L2 cache if the weights overflow L1, and otherwise for L1."""
+        commands, columns = self.commands, self.columns
+
+        def narrow(target: int) -> int:
+            if not self.splits_columns:
+                return columns
+            return _balanced_size(columns, target, column_multiple)
+
+        local_bytes = sum(c.output.itemsize for c in commands if c.output.buffer in local_buffers)
+        if local_bytes:  # At least one row of a tile has to fit scratch memory.
+            columns = narrow(SCRATCH_BYTES // (2 * local_bytes))
+        if self.reused_bytes > L1_BYTES:
+            rows = self.period if self.period <= _TALL_ROWS + _MIN_TALL_ROWS else _TALL_ROWS
+            columns = narrow(L2_BYTES // (4 * rows))
+        else:
+            # A single elementwise command reads nothing twice, so it need not stay in cache.
+            budget = 8 * L1_BYTES if len(commands) == 1 and row_multiple == 1 else L1_BYTES
+            element_bytes = max(4, *map(_bytes_per_element, commands))
+            columns = narrow(budget // (element_bytes * min(row_multiple, self.period)))
+            rows = max(row_multiple, budget // (columns * element_bytes))
+        if any(isinstance(command.microkernel, GemmKernel) for command in commands):
+            rows = min(rows, MAX_TILE_ROWS - row_multiple)
+        self.tile_rows, self.tile_columns = _balanced_size(self.period, rows, row_multiple), columns
+
+    def _split_for_workers(
+        self, wanted_tasks: int, workers: int, row_multiple: int, column_multiple: int
+    ) -> None:
+        """Makes more tiles: by columns if weights are large or rows are few, and then by rows."""
+        periods = self.rows // self.period
+        prefers_columns = self.reused_bytes > L1_BYTES or self.period < 4 * row_multiple
+        if self.splits_columns and prefers_columns:
+            parts = _round_up(ceil_div(wanted_tasks, periods * self.row_tiles), workers)
+            target = ceil_div(self.columns, parts)
+            self.tile_columns = _balanced_size(self.columns, target, column_multiple)
+        if self.tiles < wanted_tasks:
+            parts = ceil_div(wanted_tasks, periods * self.column_tiles)
+            self.tile_rows = _balanced_size(self.period, ceil_div(self.period, parts), row_multiple)
+
+    def _fit_scratch(self, local_buffers: Sequence[Buffer], row_multiple: int) -> None:
+        """Takes rows off the tile until the local buffers fit scratch memory."""
+        self._place_in_scratch(local_buffers)
+        while self.scratch_bytes > SCRATCH_BYTES:
+            assert self.tile_rows > 1, "`try_fuse` and `_fit_caches` leave room for one row"
+            rows = min(self.tile_rows - 1, self.tile_rows * SCRATCH_BYTES // self.scratch_bytes)
+            self.tile_rows = rows - rows % row_multiple if rows >= row_multiple else max(1, rows)
+            self._place_in_scratch(local_buffers)
+
+    def _place_in_scratch(self, local_buffers: Sequence[Buffer]) -> None:
+        last_user = {x.buffer: command for command in self.commands for x in command.arrays}
+        allocator, self.scratch_tiles = BestFitAllocator(), {}
+        for command in self.commands:
+            if (buffer := command.output.buffer) in local_buffers:
+                row_stride = self._scratch_row_stride(command)
+                offset = allocator.allocate(buffer, row_stride * self.tile_rows)
+                self.scratch_tiles[buffer] = ScratchTile(offset, row_stride)
+            for x in command.arrays:
+                if last_user[x.buffer] is command:
+                    allocator.free(x.buffer)
+        self.scratch_bytes = allocator.size
+
+    def _scratch_row_stride(self, command: Command) -> int:
+        columns = command.output.columns
+        if self.splits_columns:
+            columns = min(columns, self.tile_columns)
+        if isinstance(command.microkernel, GemmKernel):  # It then needs no masked stores.
+            columns = _round_up(columns, command.microkernel.panel_width)
+        stride = columns * command.output.itemsize
+        return stride if stride % _CONFLICT_STRIDE else stride + CACHE_LINE
 
 
-def schedule(
-    steps: Sequence[Step], workers: int, frugal: bool = False, cancel_flag: Any = NEVER_CANCELLED
-) -> list[Scheduled]:
-    """If `frugal`, no more is ever live than if the calls ran one by one."""
-    return _Scheduler(steps, workers, frugal, cancel_flag).run(steps)
+def _has_constant_weights(command: Command) -> bool:
+    return command.weights.buffer.constant is not None
+
+
+def _bytes_per_element(command: Command) -> int:
+    """The bytes that the command streams for each element of a tile."""
+    return sum(x.itemsize for x in command.arrays if x.column_stride and any(x.row_strides))
+
+
+def _wanted_tasks(ns: float, task_ns: int, workers: int) -> int:
+    return min(workers * _TASKS_PER_WORKER, int(ns // task_ns)) if workers > 1 else 1

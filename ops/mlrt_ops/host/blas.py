@@ -1,4 +1,8 @@
-"""Keeps BLAS inside the compute budget: one thread while our kernels use it, as found otherwise."""
+"""Limits BLAS to one thread while mlrt's kernels use it, so that it stays within their workers.
+
+Use `with one_thread:` around a call into BLAS. When the last user leaves, each library's own limit
+is restored.
+"""
 
 from __future__ import annotations
 
@@ -8,18 +12,20 @@ from typing import Any
 THREADLESS_ELEMENTS = 8192  # No BLAS starts threads for operands this small.
 
 
-def _controls(library: Any) -> tuple[Any, Any]:
+def _thread_controls(library: Any) -> tuple[Any, Any]:
     """The functions that read and set a library's number of threads."""
     # threadpoolctl 3.8 lets only one thread set OpenBLAS's, and ignores the others. Any of our
     # workers may be the first or the last user, and our lock keeps them from fighting.
-    limit = getattr(library, "_real_set_num_threads", library.set_num_threads)
-    return library.get_num_threads, limit
+    set_threads = getattr(library, "_real_set_num_threads", library.set_num_threads)
+    return library.get_num_threads, set_threads
 
 
-class _OneThread:
+class _SingleThreadLimit:
+    """A context manager that several threads can be inside at once."""
+
     def __init__(self) -> None:
-        self._libraries: list[Any] | None = None
-        self._saved: list[tuple[Any, int]] = []
+        self._libraries: list[Any] | None = None  # Found on first use, which is slow.
+        self._saved: list[tuple[Any, int]] = []  # Each library's setter, and its own limit.
         self._users: set[int] = set()
         self._lock = threading.Lock()
 
@@ -28,14 +34,14 @@ class _OneThread:
             if self._libraries is None:
                 import threadpoolctl
 
-                found = threadpoolctl.ThreadpoolController().select(user_api="blas")
-                self._libraries = list(map(_controls, found.lib_controllers))
+                controller = threadpoolctl.ThreadpoolController().select(user_api="blas")
+                self._libraries = list(map(_thread_controls, controller.lib_controllers))
             if not self._saved:
-                self._saved = [(limit, count()) for count, limit in self._libraries]
+                self._saved = [(set_threads, get()) for get, set_threads in self._libraries]
             # Every user sets it, since OpenMP builds keep the limit per thread.
-            for limit, threads in self._saved:
+            for set_threads, threads in self._saved:
                 if threads != 1:
-                    limit(1)
+                    set_threads(1)
             self._users.add(threading.get_ident())
 
     def __exit__(self, *exception: object) -> None:
@@ -45,15 +51,16 @@ class _OneThread:
                 self._restore()
 
     def _restore(self) -> None:
-        for limit, threads in self._saved:
+        for set_threads, threads in self._saved:
             if threads != 1:
-                limit(threads)
+                set_threads(threads)
         self._saved = []
 
     def after_fork(self) -> None:
+        """In a child process, forgets the users, whose threads do not exist there."""
         self._lock = threading.Lock()
         self._users.clear()
         self._restore()
 
 
-one_thread = _OneThread()
+one_thread = _SingleThreadLimit()

@@ -1,6 +1,6 @@
-"""Gives back pages that are mapped from a file.
+"""Releases file-backed pages to the system, to lower the process's resident memory.
 
-They stop counting as this process's memory, and come back from the file if they are read.
+Their contents do not change: a page that is read again is loaded from its file.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from mlrt_ops.core.dtypes import Array
 
 
 def release(array: Array) -> None:
-    """Gives back the pages of `array`, if it lies in a file that is mapped read-only."""
+    """Releases the pages of `array`, if it lies in a file that is mapped read-only."""
     owner: Any = array
     while isinstance(owner, np.ndarray | memoryview):
         owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
@@ -42,6 +42,6 @@ def code_ranges(library: str) -> list[range]:
 
 
 def release_code(addresses: range) -> None:
-    """Gives back a range from `code_ranges`. The loader never writes to code, so none is lost."""
+    """Releases a range from `code_ranges`. The loader never writes to code, so none is lost."""
     start, length = ctypes.c_void_p(addresses.start), ctypes.c_size_t(len(addresses))
     ctypes.CDLL(None).madvise(start, length, mmap.MADV_DONTNEED)

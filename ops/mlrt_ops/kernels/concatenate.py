@@ -14,6 +14,7 @@ from mlrt_ops.core.gradient_rule import LinearRule
 from mlrt_ops.core.kernel import KernelKind, define, example, tensor_rule
 from mlrt_ops.core.types import RuleError
 from mlrt_ops.gradients import layout as gradients
+from mlrt_ops.lowering import data_movement as lowering
 
 
 def _common_shape(shapes: Sequence[Shape], skip: int | None = None) -> list[Dim]:
@@ -62,6 +63,7 @@ CONCATENATE = define(
     attributes={"axis": INT(0)},
     symbolic_operands=slice(None),
     axis_map=_concatenate_axis_map,
+    lowering=lowering.concatenate,
     gradient=LinearRule(gradients.concatenate),
     examples=[example((2, 3), (2, 3), (2, 3), axis=-1)],
 )
@@ -75,6 +77,7 @@ define(
     attributes={"axis": INT(0)},
     symbolic_operands=slice(None),
     axis_map=_stack_axis_map,
+    lowering=lowering.stack,
     gradient=LinearRule(gradients.stack),
     examples=[example((2, 3), (2, 3), (2, 3), axis=-1)],
 )

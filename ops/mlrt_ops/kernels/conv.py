@@ -13,16 +13,24 @@ import numpy as np
 from mlrt_ops.core import axis_maps, dims, dtypes, type_rules
 from mlrt_ops.core.attributes import INTS, SIZES, Attributes, at_least
 from mlrt_ops.core.axis_maps import AxisMap, KernelUse
-from mlrt_ops.core.dims import UNKNOWN, Dim, Shape
+from mlrt_ops.core.dims import UNKNOWN, Shape
 from mlrt_ops.core.dtypes import Array
 from mlrt_ops.core.kernel import KernelKind, Tuned, define, example, tensor_rule
 from mlrt_ops.core.layout_cache import PlanCache
-from mlrt_ops.core.sliding_window import WINDOW, Axis, Planner, axes_of, window_viewer
+from mlrt_ops.core.sliding_window import (
+    WINDOW,
+    Axis,
+    Planner,
+    axes_of,
+    transposed_axes,
+    window_viewer,
+)
 from mlrt_ops.core.threads import Threads, check_cancelled
 from mlrt_ops.core.types import RuleError, TensorType
 from mlrt_ops.core.work import Sweep, Work, per_operand, per_result, traffic
 from mlrt_ops.gradients import conv as gradients
 from mlrt_ops.kernels.matmul import matmul, shared_matmul
+from mlrt_ops.lowering import conv as lowering
 
 _PATCH_ELEMENTS = 1 << 22  # A convolution unfolds about this much of its input at a time.
 _SLAB_ELEMENTS = 1 << 18  # Its transpose computes this much at a time, or its input's size.
@@ -112,6 +120,7 @@ CONV = define(
     tune=_tune_conv,
     axis_map=_batch_axis_map,
     sweep=Sweep.CONV,
+    lowering=lowering.conv,
     gradient=gradients.conv,
     examples=[
         example((2, 4, 7, 6), (6, 2, 3, 2), groups=2, strides=[2, 1], pads=[1, 0, 0, 2]),
@@ -146,38 +155,6 @@ def _overlap_add(
     return np.ascontiguousarray(total[(..., *crop)], like.dtype)
 
 
-def spread(
-    x: Shape,
-    taps: Sequence[int],
-    output_padding: Sequence[int] | None,
-    size: Shape | None,
-    **window: Any,
-) -> tuple[list[Axis], list[Any], list[Any]]:
-    """The geometry of a transposed convolution of shape `x`.
-
-    Returns, for the spatial axes: their `Axis`, how much is cropped from the start of each, and the
-    result's sizes.
-    """
-    axes = axes_of(x, taps, **window)
-    extras = output_padding or (0,) * len(axes)
-    if len(extras) != len(axes) or min(extras) < 0 or (size and len(size) != len(axes)):
-        raise RuleError(f"needs {len(axes)} sizes, and as many output paddings, none negative")
-    before, sizes = [], []
-    for index, (axis, count, extra) in enumerate(zip(axes, x[2:], extras, strict=True)):
-        uncropped = (count - 1) * axis.stride + axis.span + extra
-        explicit = axis.padding == "explicit"
-        length: Dim = uncropped - axis.before - axis.after if explicit else count * axis.stride
-        sizes.append(length := size[index] if size else length)
-        if isinstance(length, int) and length < 0:
-            raise RuleError(f"spatial axis {index} of the result would have size {length}")
-        excess = uncropped - length
-        if explicit or not isinstance(excess, int):
-            before.append(axis.before)
-        else:
-            before.append(max(0, (excess + (axis.padding == "same_lower")) // 2))
-    return axes, before, sizes
-
-
 def _transposed_shape(x: Shape, weights: Shape, groups: int, **window: Any) -> Shape:
     """The weights are (input channels, output channels / groups, taps...)."""
     if len(x) != len(weights) or len(x) < 3:
@@ -187,7 +164,11 @@ def _transposed_shape(x: Shape, weights: Shape, groups: int, **window: Any) -> S
             f"weights {list(weights)} in {groups} group(s) do not fit {x[1]} input channels"
         )
     taps = [dim for dim in weights[2:] if isinstance(dim, int)]
-    sizes = spread(x, taps, **window)[2] if len(taps) == len(x) - 2 else [UNKNOWN] * (len(x) - 2)
+    sizes = (
+        transposed_axes(x, taps, **window)[2]
+        if len(taps) == len(x) - 2
+        else [UNKNOWN] * (len(x) - 2)
+    )
     return (x[0], weights[1] * groups, *sizes)
 
 
@@ -212,7 +193,9 @@ def _conv_transpose(
             patches = multiply(rows, columns).reshape(*shape[:2], -1, *x.shape[2:])
             yield from np.moveaxis(patches, 2, 0)
 
-    return _overlap_add(slabs(), like, *spread(x.shape, taps, **window)).astype(dtype, copy=False)
+    return _overlap_add(slabs(), like, *transposed_axes(x.shape, taps, **window)).astype(
+        dtype, copy=False
+    )
 
 
 def _tune_transposed(constants: Sequence[Array | None], **attributes: Any) -> Tuned:
@@ -250,6 +233,7 @@ define(
     work=_transposed_work,
     tune=_tune_transposed,
     axis_map=_batch_axis_map,
+    lowering=lowering.conv_transpose,
     gradient=gradients.conv_transpose,
     examples=[
         example((2, 4, 3, 2), (4, 3, 3, 2), groups=2, strides=[2, 1], pads=[1, 0, 0, 1]),

@@ -23,6 +23,7 @@ from mlrt_ops.kernels.indexing import (
     write,
     written_dtype,
 )
+from mlrt_ops.lowering import data_movement as lowering
 
 _ROWS = np.array([[2, 0, -1], [0, 0, 1]])
 
@@ -79,6 +80,7 @@ define(
     symbolic_operands=slice(1),
     sweep=Sweep.GATHER,
     axis_map=_take_axis_map,
+    lowering=lowering.take,
     gradient=gradients.TAKE,
     examples=[example((4, 3), np.array([[0, -1]]), axis=0), example((4, 3), np.int32(7))],
 )

@@ -22,6 +22,7 @@ from mlrt_ops.core.kernel import KernelKind, define, example, tensor_rule
 from mlrt_ops.core.types import RuleError, TensorType, Type
 from mlrt_ops.core.work import Work, traffic
 from mlrt_ops.gradients import indexing as gradients
+from mlrt_ops.lowering import data_movement as lowering
 
 COMBINERS: dict[str, np.ufunc] = {
     "add": np.add,
@@ -156,6 +157,7 @@ GETITEM = define(
     shape_operands=slice(1, None),
     axis_map=lambda use: _selection_axis_maps(use, 1),
     copies_elements=True,
+    lowering=lowering.getitem,
     gradient=gradients.GETITEM,
     examples=[
         example((4, 5), key="None, ::-2, 1"),

@@ -17,6 +17,7 @@ from mlrt_ops.core.kernel import KernelKind, define, example, tensor_rule
 from mlrt_ops.core.types import RuleError, TensorType
 from mlrt_ops.core.work import free
 from mlrt_ops.gradients import layout as gradients
+from mlrt_ops.lowering import data_movement as lowering
 
 
 def _reshape(x: Array, shape: tuple[int, ...], copy_zeros: bool) -> Array:
@@ -88,6 +89,7 @@ RESHAPE = define(
     reshapes=True,
     copies_elements=True,
     size_attribute="shape",
+    lowering=lowering.reshape,
     gradient=gradients.RESHAPE,
     examples=[
         example((2, 6), shape=[3, -1]),
@@ -121,6 +123,7 @@ define(
     symbolic_operands=slice(1),
     axis_map=_transpose_axis_map,
     copies_elements=True,
+    lowering=lowering.transpose,
     gradient=gradients.TRANSPOSE,
     examples=[example((2, 3)), example((2, 3, 4), axes=[1, -1, 0])],
 )
@@ -147,6 +150,7 @@ define(
     symbolic_operands=slice(1),
     reshapes=True,
     copies_elements=True,
+    lowering=lowering.reshape,
     gradient=gradients.RESHAPE,
     examples=[example((2, 3), axis=[-1, 0])],
 )
@@ -174,6 +178,7 @@ define(
     symbolic_operands=slice(1),
     reshapes=True,
     copies_elements=True,
+    lowering=lowering.reshape,
     gradient=gradients.RESHAPE,
     examples=[example((1, 3, 1)), example((1, 3, 1), axis=-1)],
 )
@@ -199,6 +204,7 @@ define(
     replicates=True,
     copies_elements=True,
     size_attribute="shape",
+    lowering=lowering.broadcast,
     gradient=gradients.BROADCAST,
     examples=[example((3, 1), shape=[2, 3, 4])],
 )
@@ -221,6 +227,7 @@ define(
     replicates=True,
     copies_elements=True,
     size_attribute="shape",
+    lowering=lowering.broadcast,
     gradient=gradients.BROADCAST,
     examples=[example((3, 1), shape=[2, 1, 4])],
 )

@@ -18,6 +18,7 @@ from mlrt_ops.core.types import RuleError, TensorType
 from mlrt_ops.core.work import Sweep, Work, traffic
 from mlrt_ops.gradients import matmul as gradients
 from mlrt_ops.host import blas
+from mlrt_ops.lowering import matmul as lowering
 
 _SPLIT_MULTIPLICATIONS = (
     1 << 24
@@ -159,6 +160,7 @@ MATMUL = define(
     tune=lambda constants: shared_matmul,
     axis_map=matmul_axis_map,
     sweep=Sweep.MATMUL,
+    lowering=lowering.matmul,
     gradient=gradients.MATMUL,
     examples=[example((2, 3), (3, 4)), example((5, 1, 2, 3), (4, 3, 2)), example((3,), (2, 3, 4))],
 )

@@ -35,6 +35,8 @@ from mlrt_ops.core.work import Sweep, Work, traffic
 from mlrt_ops.kernels.conv import CONV
 from mlrt_ops.kernels.matmul import MATMUL, matmul_axis_map
 from mlrt_ops.kernels.quantization import check_parameters, check_parameters_cached
+from mlrt_ops.lowering.conv import conv_integer
+from mlrt_ops.lowering.matmul import matmul_integer
 
 _I32: DType = np.dtype(np.int32)
 _MAX_EXACT_INTEGER = {F32: 2**24, F64: 2**53}  # Every integer up to this is exact.
@@ -254,6 +256,7 @@ def _define_integer_kernel(
     *,
     axis_map: AxisMapRule,
     sweep: Sweep,
+    lowering: Callable[..., Any],
     examples: Sequence[Example],
 ) -> Kernel:
     return define(
@@ -265,6 +268,7 @@ def _define_integer_kernel(
         attributes={**kernel.float_kernel.attributes, "dtype": DTYPE(_I32)},
         work=kernel.work,
         sweep=sweep,
+        lowering=lowering,
         tune=kernel.tune,
         axis_map=axis_map,
         examples=examples,
@@ -280,6 +284,7 @@ _define_integer_kernel(
     _IntegerKernel(MATMUL, -1, lambda rank: (max(0, rank - 2),)),
     axis_map=_matmul_axis_map,
     sweep=Sweep.INTEGER_MATMUL,
+    lowering=matmul_integer,
     examples=[
         example(_bytes(2, 3), _bytes(3, 4), _bytes(2, 1), _bytes(4)),
         example(_bytes(5, 2, 3), _bytes(3), np.uint8(7), np.uint8(0), dtype=I64),
@@ -290,6 +295,7 @@ _define_integer_kernel(
     _IntegerKernel(CONV, 1, lambda rank: tuple(range(1, rank)) or (0,)),
     axis_map=_conv_axis_map,
     sweep=Sweep.INTEGER_CONV,
+    lowering=conv_integer,
     examples=[
         example(
             _bytes(1, 4, 5), _bytes(2, 2, 3), np.uint8(9), _bytes(2, 1, 1), groups=2, pads=[1, 0]

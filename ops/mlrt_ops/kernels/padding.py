@@ -18,6 +18,7 @@ from mlrt_ops.core.kernel import KernelKind, define, example, tensor_rule
 from mlrt_ops.core.types import RuleError, TensorType, Type
 from mlrt_ops.core.work import Work, per_result, traffic
 from mlrt_ops.gradients import padding as gradients
+from mlrt_ops.lowering import data_movement as lowering
 
 _MAX_GATHERED = 8192  # Up to this many elements, a gather is faster than `np.pad`.
 
@@ -88,6 +89,7 @@ define(
         "mode": one_of("constant", "edge", "reflect", "symmetric", "wrap"),
     },
     axis_map=_pad_axis_map,
+    lowering=lowering.pad,
     gradient=gradients.pad,
     examples=[
         example((2, 3), (), before=[1, 0], after=[0, 2]),

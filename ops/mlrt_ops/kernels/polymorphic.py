@@ -15,6 +15,7 @@ from mlrt_ops.core.types import RuleError, TensorList, TensorType, Type
 from mlrt_ops.core.work import free, per_result
 from mlrt_ops.gradients.combinators import pass_through
 from mlrt_ops.gradients.optionals import SELECT
+from mlrt_ops.lowering import data_movement as lowering
 
 _ITEMS = TensorList([np.ones((2, 3), np.float32), np.zeros((2, 3), np.float32)])
 
@@ -64,6 +65,7 @@ define(
     type_rule=_first_numeric_type,
     work=free,
     aliases=True,  # So that nothing writes to them.
+    lowering=lowering.zeros_like,
     gradient=SHAPE_ONLY,
     examples=[example((2, 3)), example(_ITEMS)],
 )

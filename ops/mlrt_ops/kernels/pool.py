@@ -16,10 +16,11 @@ from mlrt_ops.core.axis_maps import AxisMap, KernelUse
 from mlrt_ops.core.dims import Shape, ceil_div
 from mlrt_ops.core.dtypes import Array, DType
 from mlrt_ops.core.kernel import KernelKind, define, example, tensor_rule
-from mlrt_ops.core.sliding_window import WINDOW, Axis, Planner, axes_of, window_viewer
+from mlrt_ops.core.sliding_window import WINDOW, Axis, Planner, axes_of, window_sizes, window_viewer
 from mlrt_ops.core.types import RuleError, TensorType
 from mlrt_ops.core.work import Sweep, Work, traffic
 from mlrt_ops.gradients import pool as gradients
+from mlrt_ops.lowering import pool as lowering
 
 _POOL = {"window": INTS, **WINDOW, "ceil_mode": BOOL(False)}
 _FEW_TAPS = 16  # Up to this, a pass for each tap beats NumPy's reduction of short rows.
@@ -105,21 +106,6 @@ def _plan_sum_pool(x: Array, **window: Any) -> Callable[[Array], Array]:
     return lambda x: pool(x).astype(x.dtype, copy=False)
 
 
-def window_sizes(x: Sequence[int], axes: Sequence[Axis], count_padding: bool) -> Iterator[Array]:
-    """For each spatial axis, the number of taps that each window's average divides by."""
-    for axis, size in zip(axes, x[2:], strict=True):
-        before, after = axis.margins(size)
-        # What `ceil_mode` adds beyond the padding never counts.
-        after = axis.after if axis.padding == "explicit" else after
-        low, high = (-before, size + after) if count_padding else (0, size)
-        count: Any = axis.count(size)
-        starts = np.arange(count) * axis.stride - before
-        first, last = (
-            np.clip(-((starts - edge) // axis.dilation), 0, axis.taps) for edge in (low, high)
-        )
-        yield last - first
-
-
 def _plan_average_pool(x: Array, count_padding: bool, **window: Any) -> Callable[[Array], Array]:
     wide = type_rules.require_one_float(x.dtype) if x.itemsize >= 4 else dtypes.F32
     pool, axes = _plan_pool(np.add, 0, x, **window), axes_of(x.shape, **window)
@@ -191,6 +177,7 @@ define(
     work=_work,
     axis_map=_axis_map,
     sweep=Sweep.POOL,
+    lowering=lowering.max_pool,
     gradient=gradients.MAX_POOL,
     examples=[example((2, 3, 7, 6), window=[2, 3], strides=[2, 2], ceil_mode=True)],
 )
@@ -212,6 +199,7 @@ define(
     attributes=_POOL,
     work=_work,
     axis_map=_axis_map,
+    lowering=lowering.sum_pool,
     gradient=gradients.SUM_POOL,
     examples=[example((2, 3, 7), window=[2], dilations=[2])],
 )
@@ -225,6 +213,7 @@ define(
     work=_work,
     axis_map=_axis_map,
     sweep=Sweep.POOL,
+    lowering=lowering.average_pool,
     gradient=gradients.AVERAGE_POOL,
     examples=[
         example((2, 3, 7, 6), window=[2, 3], strides=[2, 2], padding="same_upper"),

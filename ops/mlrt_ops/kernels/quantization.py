@@ -23,6 +23,7 @@ from mlrt_ops.core.kernel import KernelKind, define, example, tensor_rule
 from mlrt_ops.core.scalar_expr import Expr, Unsupported
 from mlrt_ops.core.types import RuleError, TensorType
 from mlrt_ops.core.work import Work, per_operand, per_result
+from mlrt_ops.lowering import reduction as lowering
 
 _I32: DType = np.dtype(np.int32)
 _LAYOUT = {"axis": INT(None), "block_size": at_least(1)(None)}
@@ -307,6 +308,7 @@ EXTENT = define(
     type_rule=tensor_rule(_extent_shape, type_rules.require_one_float),
     attributes={"axis": INTS(None)},
     work=per_operand(2),
+    lowering=lowering.extent,
     gradient=_NO_GRADIENT,
     examples=[example((2, 0)), example((2, 3, 4), axis=[1, -1])],
 )

@@ -27,6 +27,8 @@ from mlrt_ops.core.types import RuleError, TensorType
 from mlrt_ops.core.work import Sweep, Work, WorkRule, per_operand
 from mlrt_ops.gradients import reduction as gradients
 from mlrt_ops.gradients.combinators import from_partials
+from mlrt_ops.lowering import reduction as lowering
+from mlrt_ops.lowering.emitter import ReduceOp
 
 Axes = tuple[int, ...] | None
 _AXES = {"axis": SIZES(None), "keepdims": BOOL(False)}
@@ -55,6 +57,7 @@ def _define_reduction(
     prepare: Specializer | None = None,
     symbolic_operands: slice | None = None,
     sweep: Sweep | None = None,
+    lowering: Callable[..., Any] | None = None,
     gradient: Gradient | None = None,
 ) -> Kernel:
     """Define `np.<name>`. `row_expr` builds the scalar expression that reduces the last axis."""
@@ -75,6 +78,7 @@ def _define_reduction(
         work=work,
         sweep=sweep,
         scalar_expr=scalar_expr if row_expr else None,
+        lowering=lowering,
         widens_float16=True,
         prepare=prepare,
         symbolic_operands=symbolic_operands,
@@ -129,7 +133,7 @@ def _method(name: str) -> Callable[..., Any]:
     return lambda x, axis, keepdims: getattr(x, name)(axis, keepdims=keepdims)
 
 
-def _define_extreme(name: str, ufunc: Any, sweep: Sweep | None = None) -> None:
+def _define_extreme(name: ReduceOp, ufunc: Any, sweep: Sweep | None = None) -> None:
     """Define `np.max` or `np.min`. With `allow_empty`, reducing no elements gives the identity."""
 
     def run(x: Array, axis: Axes, keepdims: bool, allow_empty: bool) -> Any:
@@ -145,6 +149,7 @@ def _define_extreme(name: str, ufunc: Any, sweep: Sweep | None = None) -> None:
         lambda x: x.apply(f"row_{name}"),
         attributes=attributes,
         sweep=sweep,
+        lowering=lowering.rule_for(name),
         gradient=gradients.EXTREME,
     )
 
@@ -155,9 +160,17 @@ _define_reduction(
     lambda x: x.apply("row_sum"),
     prepare=_prepare_sum,
     sweep=Sweep.REDUCTION,
+    lowering=lowering.rule_for("sum"),
     gradient=gradients.SUM,
 )
-_define_reduction("mean", _mean, Expr.row_mean, prepare=_prepare_mean, gradient=gradients.MEAN)
+_define_reduction(
+    "mean",
+    _mean,
+    Expr.row_mean,
+    prepare=_prepare_mean,
+    lowering=lowering.mean,
+    gradient=gradients.MEAN,
+)
 _define_extreme("max", np.maximum, Sweep.REDUCTION)
 _define_extreme("min", np.minimum)
 _define_reduction(
@@ -182,7 +195,7 @@ def _identities(dtype: DType) -> tuple[Any, Any]:
     return (False, True) if dtype == dtypes.BOOL else dtypes.limits(dtype)
 
 
-def _define_onnx_extreme(name: str, combine: np.ufunc, start: int) -> None:
+def _define_onnx_extreme(name: ReduceOp, combine: np.ufunc, start: int) -> None:
     """Define `nn.reduce_max` or `nn.reduce_min`, which reduce no elements to the identity.
 
     `start` is the position of that identity in `_identities`.
@@ -206,6 +219,7 @@ def _define_onnx_extreme(name: str, combine: np.ufunc, start: int) -> None:
         attributes={"axis": SIZES(None), "keepdims": BOOL(False)},
         work=_REDUCTION_WORK,
         scalar_expr=scalar_expr,
+        lowering=lowering.rule_for(name),
         axis_map=axis_maps.reduction,
         gradient=gradients.EXTREME,
         examples=[example((2, 3), axis=-1, keepdims=True), example(np.zeros((2, 0), np.int8))],
@@ -242,6 +256,7 @@ define(
     aliases=True,
     identity_operand=lambda x, *shape: 0,
     size_attribute="shape",
+    lowering=lowering.sum_to,
     gradient=from_partials(lambda cotangent, y, x, shape: cotangent.broadcast_like(x)),
     examples=[example((2, 3, 4), shape=[3, 1]), example((2, 3), np.array([2, 3]))],
 )

@@ -18,6 +18,7 @@ from mlrt_ops.core.kernel import KernelKind, define, example, tensor_rule
 from mlrt_ops.core.types import RuleError, TensorType, Type
 from mlrt_ops.core.work import free
 from mlrt_ops.gradients import layout as gradients
+from mlrt_ops.lowering import data_movement as lowering
 
 CONST = define(
     "np.const",
@@ -138,6 +139,7 @@ define(
     attributes={"shape": SIZES},
     replicates=True,
     size_attribute="shape",
+    lowering=lowering.broadcast,
     gradient=gradients.FULL,
     examples=[example((), shape=[2, 3])],
 )

@@ -7,50 +7,26 @@ from typing import Any
 
 import numpy as np
 
-from mlrt_ops.core import axis_maps, dims, index_expr, type_rules
+from mlrt_ops.core import axis_maps, dims, index_expr
 from mlrt_ops.core.attributes import SIZES
 from mlrt_ops.core.axis_maps import AxisMap, KernelUse
 from mlrt_ops.core.dims import UNKNOWN, Dim, Shape
 from mlrt_ops.core.dtypes import Array
 from mlrt_ops.core.kernel import KernelKind, define, example, tensor_rule
-from mlrt_ops.core.types import RuleError
+from mlrt_ops.core.slice_bounds import python_slice, sliced_axes, slices_from_bounds
 from mlrt_ops.core.work import free
 from mlrt_ops.gradients import indexing as gradients
-
-
-def _slice_axes(rank: int, starts: Shape, ends: Shape, axes: Any, steps: Any) -> list[Any] | None:
-    """(axis, start, end, step) for each sliced axis; None if the axes are not known yet."""
-    axes = range(len(starts)) if axes is None else axes
-    steps = (1,) * len(starts) if steps is None else steps
-    if not len(starts) == len(ends) == len(axes) == len(steps):
-        raise RuleError("starts, ends, axes and steps must be equally long")
-    if 0 in steps:
-        raise RuleError("a step cannot be 0")
-    normalized = type_rules.normalize_axes(axes, rank)
-    return None if normalized is None else list(zip(normalized, starts, ends, steps, strict=True))
-
-
-def _python_slice(size: int, start: int, end: int, step: int) -> slice:
-    # Going backwards from before the first element still yields it, unlike in Python.
-    return slice(max(start, -size) if step < 0 else start, end, step)
-
-
-def slices(x: Sequence[int], starts: Shape, ends: Shape, axes: Any, steps: Any) -> list[slice]:
-    """The Python slice for each axis of shape `x`."""
-    index = [slice(None)] * len(x)
-    for axis, *bounds in _slice_axes(len(x), starts, ends, axes, steps) or ():
-        index[axis] = _python_slice(x[axis], *bounds)
-    return index
+from mlrt_ops.lowering import data_movement as lowering
 
 
 def _slice(x: Array, **bounds: Any) -> Any:
-    index: Any = (*slices(x.shape, **bounds), ...)
+    index: Any = (*slices_from_bounds(x.shape, **bounds), ...)
     return np.asarray(x)[index]
 
 
 def _slice_length(size: Dim, start: Dim, end: Dim, step: Dim) -> Dim:
     if all(isinstance(number, int) for number in (size, start, end, step)):
-        return len(range(size)[_python_slice(size, start, end, step)])  # type: ignore[arg-type]
+        return len(range(size)[python_slice(size, start, end, step)])  # type: ignore[arg-type]
     if (start, step) == (0, 1):
         if dims.same(end, size) or (isinstance(end, int) and end > index_expr.PAST_THE_END):
             return size
@@ -60,7 +36,7 @@ def _slice_length(size: Dim, start: Dim, end: Dim, step: Dim) -> Dim:
 
 
 def _slice_shape(x: Shape, starts: Shape, ends: Shape, axes: Any, steps: Any) -> Sequence[Dim]:
-    sliced = _slice_axes(len(x), starts, ends, axes, steps)
+    sliced = sliced_axes(len(x), starts, ends, axes, steps)
     if sliced is None:
         return (UNKNOWN,) * len(x)
     result = list(x)
@@ -94,6 +70,7 @@ SLICE = define(
     symbolic_operands=slice(1),
     axis_map=_slice_axis_map,
     size_attribute="ends",
+    lowering=lowering.strided_slice,
     gradient=gradients.SLICE,
     examples=[
         example((4, 5), starts=[1], ends=[99]),

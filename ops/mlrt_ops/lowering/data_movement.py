@@ -1,187 +1,165 @@
-"""Lowers the kernels that view, join, pad or pick elements."""
+"""Lowering rules for the kernels that view, gather, join, pad or fill without arithmetic."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
-
-import numpy as np
 
 from mlrt_ops.core import index_expr
 from mlrt_ops.core.scalar_expr import Unsupported
-from mlrt_ops.cpu.commands import Access, Call, CommandList
-from mlrt_ops.cpu.elementwise import contiguous, copy, reshape
-from mlrt_ops.cpu.microkernels import Gather
-from mlrt_ops.kernels.slicing import slices
+from mlrt_ops.core.slice_bounds import slices_from_bounds
+from mlrt_ops.lowering.emitter import Emitter
 from mlrt_ops.lowering.views import Sizes, View
 
-_NS_PER_LOOKUP, _NS_PER_BYTE = 2.0, 0.06
+_OUT_OF_RANGE = "its constant index is out of range"
 
 
-def reshaped(draft: CommandList, shape: Sizes, x: View, /, **_: Any) -> View:
-    return reshape(draft, x, shape)
+def reshape(emitter: Emitter, shape: Sizes, x: View, /, **_: Any) -> View:
+    """A view of `x` if its strides allow, and otherwise of a contiguous copy."""
+    result = x.try_reshape(shape) or emitter.copy(x, View.new(x.dtype, x.shape)).try_reshape(shape)
+    assert result is not None
+    return result
 
 
-def broadcast(draft: CommandList, shape: Sizes, x: View, /, **_: Any) -> View:
+def broadcast(emitter: Emitter, shape: Sizes, x: View, /, **_: Any) -> View:
     return x.broadcast(shape)
 
 
-def transposed(draft: CommandList, shape: Sizes, x: View, axes: Sizes | None) -> View:
+def zeros_like(emitter: Emitter, shape: Sizes, x: View) -> View:
+    return View.zero(x.dtype).broadcast(shape)
+
+
+def transpose(emitter: Emitter, shape: Sizes, x: View, axes: Sizes | None) -> View:
     return x.transpose(range(len(shape))[::-1] if axes is None else axes)
 
 
-def sliced(draft: CommandList, shape: Sizes, x: View, **bounds: Any) -> View:
-    for axis, part in enumerate(slices(x.shape, **bounds)):
-        x = x.index(axis, part)
+def strided_slice(emitter: Emitter, shape: Sizes, x: View, **bounds: Any) -> View:
+    for axis, key in enumerate(slices_from_bounds(x.shape, **bounds)):
+        x = x.index(axis, key)
     return x
 
 
-def take(draft: CommandList, shape: Sizes, x: View, indices: View, axis: int | None) -> View:
+def take(emitter: Emitter, shape: Sizes, x: View, indices: View, axis: int | None) -> View:
+    """A view for a single constant index, and otherwise a gather."""
     if axis is None:
-        x, axis = reshape(draft, x, [x.size]), 0
+        x, axis = reshape(emitter, (x.size,), x), 0
     axis %= len(x.shape)
-    if indices.dtype.kind not in "iu" or x.dtype.itemsize not in (1, 2, 4, 8):
-        raise Unsupported("this index has no native form")
+    if indices.dtype.kind not in "iu":
+        raise Unsupported(f"native indices must be integers, not {indices.dtype}")
+    if x.dtype.itemsize not in (1, 2, 4, 8):
+        raise Unsupported(f"native code does not gather {x.dtype}")
     if indices.is_constant and indices.size == 1:
-        if not -x.shape[axis] <= (index := indices.value.item()) < x.shape[axis]:
-            raise Unsupported("this index has no native form")
-        return reshape(draft, x.index(axis, index), shape)
-    outer, columns = x.shape[:axis], math.prod(x.shape[axis + 1 :])
-    table = x.reshaped([*outer, x.shape[axis], columns])
-    if table is None or table.strides[-1] != x.dtype.itemsize:
-        if x.size > math.prod(shape):
-            raise Unsupported(
-                "this index has no native form"
-            )  # Rearranging the table would cost more than the lookups.
-        table = reshape(draft, contiguous(draft, x), [*outer, x.shape[axis], columns])
-    result = View.new(x.dtype, space := (*outer, *indices.shape, columns))
-    source = table.as_strided(space, (*table.strides[:axis], *[0] * (len(space) - axis)))
-    picks = indices.as_strided((*indices.shape, 1), (*indices.strides, 0)).broadcast(space)
-    draft.add(
-        Call(
-            Gather(indices.dtype, x.dtype.itemsize if columns == 1 else None),
-            space[:-1],
-            columns,
-            [Access(source, "any"), Access(picks, "row"), Access(result, "row")],
-            math.prod(space[:-1]) * _NS_PER_LOOKUP + result.buffer.size * _NS_PER_BYTE,
-            [x.shape[axis], table.strides[axis], columns * x.dtype.itemsize],
-            by_columns=False,
-        )
-    )
-    return reshape(draft, result, shape)
+        return reshape(emitter, shape, _index_checked(x, axis, indices.value.item()))
+    return emitter.gather(x, indices, axis, shape)
 
 
-def getitem(draft: CommandList, shape: Sizes, x: View, *indices: View, key: str) -> View:
-    """Slices and integers, and at most one index that is not known yet."""
-    late = [index for index in indices if index.shape or not index.is_constant]
-    parts = index_expr.parse(key)
-    if any(index.dtype.kind not in "iu" for index in indices):
-        raise Unsupported("this index has no native form")
-    if not late:
-        try:
-            parts = index_expr.filler(key)([index.value for index in indices])
-        except IndexError:
-            raise Unsupported("this index has no native form") from None
-    elif len(indices) > 1 or index_expr.HOLE not in parts:
-        raise Unsupported("this index has no native form")
-    elif late[0].shape and any(isinstance(part, int) for part in parts):
-        raise Unsupported(
-            "this index has no native form"
-        )  # NumPy would then move the index's axes.
-    used = sum(part is not None and part is not ... for part in parts)
-    axis, skipped, picked = 0, len(x.shape) - used, None
+def _index_checked(x: View, axis: int, key: slice | int) -> View:
+    if isinstance(key, int) and not -x.shape[axis] <= key < x.shape[axis]:
+        raise Unsupported(_OUT_OF_RANGE)
+    return x.index(axis, key)
+
+
+def getitem(emitter: Emitter, shape: Sizes, x: View, *indices: View, key: str) -> View:
+    """Slices and constant integers make a view. One array or variable index adds a gather."""
+    parts = _index_parts(key, indices)
+    ellipsis_axes = len(x.shape) - sum(part is not None and part is not ... for part in parts)
+    axis, gathered_axis = 0, None
     for part in parts:
         if part is ...:
-            axis += skipped
+            axis += ellipsis_axes
         elif part == index_expr.HOLE:
-            axis, picked = axis + 1, axis
-        elif part is not None:
-            if isinstance(part, int) and not -x.shape[axis] <= part < x.shape[axis]:
-                raise Unsupported("this index has no native form")
-            x = x.index(axis, part)
-            axis += isinstance(part, slice)
-    if picked is not None:
-        taken = (*x.shape[:picked], *late[0].shape, *x.shape[picked + 1 :])
-        x = take(draft, taken, x, late[0], picked)
-    return reshape(draft, x, shape)
+            gathered_axis = axis
+            axis += 1
+        elif part is not None:  # None only adds an axis, which the final reshape does.
+            x = _index_checked(x, axis, part)
+            if isinstance(part, slice):
+                axis += 1
+    if gathered_axis is not None:
+        (index,) = indices
+        gathered_shape = (*x.shape[:gathered_axis], *index.shape, *x.shape[gathered_axis + 1 :])
+        x = take(emitter, gathered_shape, x, index, gathered_axis)
+    return reshape(emitter, shape, x)
 
 
-def concatenate(draft: CommandList, shape: Sizes, *parts: View, axis: int) -> View:
+def _index_parts(key: str, indices: Sequence[View]) -> Sequence[Any]:
+    """The parsed index expression with constant scalars filled in, and at most one hole left."""
+    if any(index.dtype.kind not in "iu" for index in indices):
+        raise Unsupported("native code does not index with a mask")
+    if all(index.is_constant and not index.shape for index in indices):
+        try:
+            parts: Sequence[Any] = index_expr.filler(key)([index.value for index in indices])
+        except IndexError:
+            raise Unsupported(_OUT_OF_RANGE) from None
+        return parts
+    parts = index_expr.parse(key)
+    if len(indices) > 1:
+        raise Unsupported("native indexing takes at most one array or variable index")
+    if index_expr.HOLE not in parts:
+        raise Unsupported("a bound of its slice depends on the data")
+    if indices[0].shape and any(isinstance(part, int) for part in parts):
+        # NumPy may then move the index's axes to the front.
+        raise Unsupported("native indexing does not mix an array index with integers")
+    return parts
+
+
+def concatenate(emitter: Emitter, shape: Sizes, *parts: View, axis: int) -> View:
+    """Copies the parts into a buffer that has the memory order of the largest variable one."""
     if any(part.dtype != parts[0].dtype for part in parts):
-        raise Unsupported("this index has no native form")
+        raise Unsupported("native code joins only tensors of one dtype")
     if len(parts) == 1:
         return parts[0]
     largest = max(parts, key=lambda part: (not part.is_constant, part.size))
     result, start = View.new(largest.dtype, shape, largest.order), 0
     for part in parts:
-        copy(draft, part, result.index(axis, slice(start, start := start + part.shape[axis])))
+        end = start + part.shape[axis]
+        emitter.copy(part, result.index(axis, slice(start, end)))
+        start = end
     return result
 
 
-def stack(draft: CommandList, shape: Sizes, *parts: View, axis: int) -> View:
-    one = list(shape)
-    one[axis] = 1
-    return concatenate(draft, shape, *(reshape(draft, part, one) for part in parts), axis=axis)
+def stack(emitter: Emitter, shape: Sizes, *parts: View, axis: int) -> View:
+    part_shape = _with_size(shape, axis % len(shape), 1)
+    expanded = [reshape(emitter, part_shape, part) for part in parts]
+    return concatenate(emitter, shape, *expanded, axis=axis)
 
 
-def surround(
-    draft: CommandList,
-    target: View,
-    margins: Sequence[tuple[int, int]],
-    inside: Callable[[View], object],
-    fill: View,
-) -> View:
-    """Has `inside` write all of `target` but its margins, and fills those."""
-    borders, rest = [], target
-    for axis in target.order:
-        before, after = margins[axis]
-        end = target.shape[axis] - after
-        borders += [rest.index(axis, slice(before))] if before else []
-        borders += [rest.index(axis, slice(end, None))] if after else []
-        rest = rest.index(axis, slice(before, end))
-    inside(rest)
-    for border in borders:
-        copy(draft, fill, border)
-    return target
+def _with_size(shape: Sizes, axis: int, size: int) -> Sizes:
+    return (*shape[:axis], size, *shape[axis + 1 :])
 
 
 def pad(
-    draft: CommandList, shape: Sizes, x: View, fill: View, before: Sizes, after: Sizes, mode: str
+    emitter: Emitter, shape: Sizes, x: View, fill: View, before: Sizes, after: Sizes, mode: str
 ) -> View:
     margins = list(zip(before, after, strict=True))
     if mode == "constant":
-        target = View.new(x.dtype, shape, x.order)
-        return surround(draft, target, margins, lambda inner: copy(draft, x, inner), fill)
-    for axis, (first, last) in enumerate(margins):
-        size = x.shape[axis]
-        if mode != "edge" and max(first, last) >= size:
-            raise Unsupported("its padding is as long as the axis that it repeats")
-        if mode == "edge":
-            ends = [x.index(axis, slice(1)), x.index(axis, slice(-1, None))]
-            ends = [
-                end.broadcast((*x.shape[:axis], count, *x.shape[axis + 1 :]))
-                for end, count in zip(ends, (first, last), strict=True)
-            ]
-        else:
-            # The tensor is continued by copies of itself, and the nearest parts of those are kept.
-            copied, skip = x if mode == "wrap" else x.index(axis, slice(None, None, -1)), 0
-            skip += mode == "reflect"
-            parts = slice(size - skip - first, size - skip), slice(skip, skip + last)
-            ends = [copied.index(axis, part) for part in parts]
-        if first or last:
-            longer = (*x.shape[:axis], first + size + last, *x.shape[axis + 1 :])
-            x = concatenate(draft, longer, ends[0], x, ends[1], axis=axis)
+        result = View.new(x.dtype, shape, x.order)
+        interior, borders = result.split_margins(margins)
+        emitter.copy(x, interior)
+        for border in borders:
+            emitter.copy(fill, border)
+        return result
+    for axis, (head_size, tail_size) in enumerate(margins):
+        if head_size or tail_size:
+            head, tail = _padding_views(x, axis, head_size, tail_size, mode)
+            padded_shape = _with_size(x.shape, axis, head_size + x.shape[axis] + tail_size)
+            x = concatenate(emitter, padded_shape, head, x, tail, axis=axis)
     return x
 
 
-def full(draft: CommandList, shape: Sizes, fill: View, /, **_: Any) -> View:
-    return fill.broadcast(shape)
-
-
-def zeros_like(draft: CommandList, shape: Sizes, x: View) -> View:
-    return zero(x).broadcast(shape)
-
-
-def zero(like: View) -> View:
-    return View.of(np.zeros((), like.dtype))
+def _padding_views(x: View, axis: int, before: int, after: int, mode: str) -> tuple[View, View]:
+    """Views of `x` that hold the padding before and after one axis."""
+    if mode == "edge":
+        return (
+            x.index(axis, slice(1)).broadcast(_with_size(x.shape, axis, before)),
+            x.index(axis, slice(-1, None)).broadcast(_with_size(x.shape, axis, after)),
+        )
+    size = x.shape[axis]
+    if max(before, after) >= size:
+        raise Unsupported(f"native {mode} padding must be shorter than its axis")
+    # The padding is the nearest part of a copy of the tensor, which is mirrored unless it wraps.
+    neighbour = x if mode == "wrap" else x.index(axis, slice(None, None, -1))
+    skip = 1 if mode == "reflect" else 0  # A reflection does not repeat the edge.
+    return (
+        neighbour.index(axis, slice(size - skip - before, size - skip)),
+        neighbour.index(axis, slice(skip, skip + after)),
+    )

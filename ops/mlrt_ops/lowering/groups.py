@@ -1,291 +1,354 @@
-"""From kernels and fused groups, on operands of known layout, to a tape's calls."""
+"""Lowers one kernel, or one fusion group, for operands of a fixed layout.
+
+`lower` takes the first of these that applies:
+
+1. The result is a constant, or is one of the operands, so nothing is emitted.
+2. The members' scalar expressions are fused into one elementwise operation.
+3. A single kernel's `lowering` rule emits it.
+4. The members of a fusion group are lowered one by one.
+5. A single kernel becomes a host callback, which runs it in NumPy.
+"""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from mlrt_ops.core import dims, dtypes, float16_expr, types
+from mlrt_ops.core.attributes import Attributes
 from mlrt_ops.core.dtypes import Array, DType
 from mlrt_ops.core.fusion import Member, kernel_expr, operand_expr
 from mlrt_ops.core.kernel import Kernel
 from mlrt_ops.core.layout_cache import remember
-from mlrt_ops.core.scalar_expr import Unsupported
+from mlrt_ops.core.scalar_expr import Expr, Unsupported
+from mlrt_ops.core.threads import Threads
 from mlrt_ops.core.types import RuleError, TensorType, Type
 from mlrt_ops.core.work import free
-from mlrt_ops.cpu import conv, elementwise, gemm, reduction
-from mlrt_ops.cpu.commands import CommandList, HostCallback
-from mlrt_ops.cpu.elementwise import Recipe
-from mlrt_ops.cpu.thread_pool import IntraOpPool
 from mlrt_ops.lowering import data_movement
+from mlrt_ops.lowering.emitter import Emitter
 from mlrt_ops.lowering.errors import NotNative
+from mlrt_ops.lowering.flat_expr import FlatExpr
 from mlrt_ops.lowering.views import View
 
-_COPIED_BYTES = 1 << 16
-_FOLDED_ELEMENTS = 256  # Every tape keeps its own, so larger ones are computed at each run.
+# A host callback copies its whole result. Above this size, that is much slower than the in-place
+# update that a scatter may get outside a native region.
+_MAX_SCATTER_BYTES = 1 << 16
+# Every plan keeps its own folded constants, so larger ones are computed at each run.
+_MAX_FOLDED_ELEMENTS = 256
+_MAX_BOUNDED_ELEMENTS = 1 << 16  # Finding a larger constant's range would slow lowering.
 
-# Each takes the draft, the result's shape, the operands and the attributes. None is empty.
-RULES: dict[str, Callable[..., View]] = {
-    **dict.fromkeys(["np.reshape", "np.expand_dims", "np.squeeze"], data_movement.reshaped),
-    **dict.fromkeys(["np.broadcast_to", "nn.expand"], data_movement.broadcast),
-    "np.transpose": data_movement.transposed,
-    "nn.slice": data_movement.sliced,
-    "np.getitem": data_movement.getitem,
-    "np.take": data_movement.take,
-    "np.concatenate": data_movement.concatenate,
-    "np.stack": data_movement.stack,
-    "np.pad": data_movement.pad,
-    "np.full": data_movement.full,
-    "np.matmul": gemm.matmul,
-    "nn.matmul_integer": gemm.matmul_integer,
-    "nn.conv": conv.conv,
-    "nn.conv_transpose": conv.conv_transpose,
-    "nn.conv_integer": conv.conv_integer,
-    "nn.max_pool": conv.max_pool,
-    "nn.sum_pool": conv.sum_pool,
-    "nn.average_pool": conv.average_pool,
-    "np.sum": reduction.reduction("sum"),
-    **dict.fromkeys(["np.max", "nn.reduce_max"], reduction.reduction("max")),
-    **dict.fromkeys(["np.min", "nn.reduce_min"], reduction.reduction("min")),
-    "np.mean": reduction.mean,
-    "mlrt.sum_to": reduction.sum_to,
-    "mlrt.zeros_like": data_movement.zeros_like,
-    "nn.extent": reduction.extent,
-}
+Bounds: TypeAlias = tuple[int, int] | None
+# The static types of a group's operands, and then of each member's result.
+ValueTypes: TypeAlias = Sequence[Any]
 
 
 class NumpyCost(NamedTuple):
-    """What NumPy would do."""
+    """The estimated cost of running a group in NumPy."""
 
     ns: float = 0
     flops: int = 0
     bytes: int = 0
 
 
+class FusedExpr(NamedTuple):
+    expr: FlatExpr
+    rank: int  # One more than the result's, if the last member drops the axis that it reduces.
+
+
 class Group:
-    """A kernel, or fused ones, of which only the last is used outside. Equal ones are shared."""
+    """One kernel, or several fused ones of which only the last is used outside the group.
+
+    It caches what depends only on its operands' types. Get one from `group_of`.
+    """
 
     def __init__(self, members: Sequence[Member]) -> None:
         self.members = members
         self.is_pure = all(member.kernel.effects.pure for member in members)
         self.infer = functools.lru_cache(64)(self._infer)
-        self.recipe = functools.lru_cache(64)(self._recipe)
-        self.alone = functools.cache(self._alone)
+        self.fuse = functools.lru_cache(64)(self._fuse)
+        self.member_group = functools.cache(self._member_group)
 
-    def _infer(self, *operands: TensorType) -> tuple[list[TensorType], NumpyCost]:
-        """The operands' and the members' types."""
-        known, works = list(operands), []
+    def _infer(self, *operands: TensorType) -> tuple[ValueTypes, NumpyCost]:
+        value_types, costs = list(operands), []
         for member in self.members:
-            given, kernel = [known[index] for index in member.operands], member.kernel
+            inputs, kernel = [value_types[index] for index in member.operands], member.kernel
             try:
-                (result,) = kernel.infer(given, member.attributes)
-            except RuleError:
-                raise NotNative("its operands do not fit its type rule") from None
+                (result,) = kernel.infer(inputs, member.attributes)
+            except RuleError as error:
+                raise NotNative(f"its operands are invalid: {error}") from None
+            if not types.is_tensor(result):
+                raise NotNative("its result is not a tensor")
             if not isinstance(result, TensorType) or dims.static_size(result.shape) is None:
                 raise NotNative("its result's shape depends on the data")
-            known.append(result)
-            data, attributes = kernel.resolve(given, member.attributes)
+            value_types.append(result)
+            data, attributes = kernel.resolve(inputs, member.attributes)
             work = kernel.work(data, result, attributes)  # type: ignore[arg-type]
             if isinstance(work.picoseconds, int):
-                works.append((work.picoseconds / 1000, work.flops, work.bytes))
-        return known, NumpyCost(*map(sum, zip(*works, strict=True)))
+                costs.append((work.picoseconds / 1000, work.flops, work.bytes))
+        return value_types, NumpyCost(*map(sum, zip(*costs, strict=True)))
 
-    def _recipe(
-        self, operands: tuple[TensorType, ...], literals: tuple[bytes | None, ...], ranges: Any
-    ) -> tuple[Recipe, int] | None:
-        """The formula and its rank. It depends on the dtypes and ranks of `operands` alone."""
-        known = list(operands)
-        scalars = [
-            None if literal is None else np.frombuffer(literal, x.dtype).reshape(())
-            for x, literal in zip(operands, literals, strict=True)
-        ]
+    def _fuse(
+        self,
+        operands: tuple[TensorType, ...],
+        literals: tuple[bytes | None, ...],
+        bounds: tuple[Bounds, ...],
+    ) -> FusedExpr | str:
+        """The whole group as one scalar expression, or the reason why it is not one.
+
+        Only the dtypes and ranks of `operands` matter. `literals` has the bytes of each scalar
+        operand that is to be compiled in. The reason is returned so that it is cached too.
+        """
+        value_types: list[Any] = list(operands)
         try:
-            exprs = list(map(operand_expr, range(len(known)), known, scalars))
-            for expr, bounds in zip(exprs, ranges, strict=True):
-                expr.bounds = bounds
+            exprs = list(map(_input_expr, range(len(operands)), operands, literals, bounds))
             for member in self.members:
-                given = [known[index] for index in member.operands]
+                inputs = [value_types[index] for index in member.operands]
                 args = [exprs[index] for index in member.operands]
-                if any(x.rank > type.rank for x, type in zip(args, given, strict=True)):
-                    return None  # Only the last member may drop an axis.
-                exprs.append(kernel_expr(member.kernel, member.attributes, given, args))
-                known += member.kernel.infer(given, member.attributes)  # type: ignore[arg-type]
-        except (RuleError, Unsupported):
-            return None
-        root, dtype = exprs[-1], known[-1].dtype
-        return Recipe.of(
-            float16_expr.stored(root, dtype) if dtype in float16_expr.FLOAT16_DTYPES else root
-        ), root.rank
+                if any(arg.rank > type.rank for arg, type in zip(args, inputs, strict=True)):
+                    return "only the last of several fused kernels may drop an axis"
+                exprs.append(kernel_expr(member.kernel, member.attributes, inputs, args))
+                value_types += member.kernel.infer(inputs, member.attributes)
+        except (RuleError, Unsupported) as error:
+            return str(error)
+        root, dtype = exprs[-1], value_types[-1].dtype
+        stored = float16_expr.stored(root, dtype) if dtype in float16_expr.FLOAT16_DTYPES else root
+        return FusedExpr(FlatExpr.of(stored), root.rank)
 
-    def _alone(self, index: int) -> Group:
+    def _member_group(self, index: int) -> Group:
+        """One member as a group of its own."""
         member = self.members[index]
-        return group_of([Member(member.kernel, member.attributes, (*range(len(member.operands)),))])
+        operands = tuple(range(len(member.operands)))
+        return group_of([Member(member.kernel, member.attributes, operands)])
 
     def link_numpy(self, operands: Sequence[Type]) -> Callable[..., Any]:
-        """With NumPy."""
-        known, runs = list(operands), []
+        """A function that runs the group in NumPy, on arrays of these types."""
+        value_types, steps = list(operands), []
         for member in self.members:
-            given = [known[at] for at in member.operands]
-            runs.append((member.kernel.link(given, member.attributes), member.operands))
-            known += member.kernel.infer(given, member.attributes)
+            inputs = [value_types[index] for index in member.operands]
+            steps.append((member.kernel.link(inputs, member.attributes), member.operands))
+            value_types += member.kernel.infer(inputs, member.attributes)
 
         def run(*operands: Any) -> Any:
             values = list(operands)
-            for kernel, positions in runs:
-                values.append(kernel(*[values[at] for at in positions]))
+            for kernel, indices in steps:
+                values.append(kernel(*[values[index] for index in indices]))
             return values[-1]
 
         return run
+
+
+def _input_expr(position: int, type: TensorType, literal: bytes | None, bounds: Bounds) -> Expr:
+    scalar = None if literal is None else np.frombuffer(literal, type.dtype).reshape(())
+    expr = operand_expr(position, type, scalar)
+    expr.bounds = bounds
+    return expr
 
 
 _groups: dict[object, Group] = {}
 
 
 def group_of(members: Sequence[Member]) -> Group:
-    """The layers of a model repeat, and so can share what is worked out for them."""
+    """An interned `Group`, so that the repeated layers of a model share its caches."""
     key = tuple((m.kernel, m.operands, repr(m.attributes)) for m in members)
     return _groups.get(key) or remember(_groups, key, Group(members))
 
 
 @functools.lru_cache(4096)
-def _plain_type(dtype: DType, shape: tuple[int, ...]) -> TensorType:
+def _static_type(dtype: DType, shape: tuple[int, ...]) -> TensorType:
     return TensorType(dtype, shape)
 
 
 @functools.lru_cache(256)
-def _loose_type(dtype: DType, rank: int) -> TensorType:
+def _ranked_type(dtype: DType, rank: int) -> TensorType:
     return TensorType(dtype, (dims.UNKNOWN,) * rank)
 
 
 def type_of(x: View) -> TensorType:
+    """The type of `x`, with its values if they may be sizes."""
     if x.is_constant and x.dtype.kind in "iu" and x.size <= types.MAX_KNOWN_VALUES:
         return types.constant_type(x.value)
-    return _plain_type(x.dtype, x.shape)
+    return _static_type(x.dtype, x.shape)
 
 
-def _bounds(x: View) -> tuple[int, int] | None:
-    """A range that holds a constant's integers, coarse so that few formulas differ by it."""
-    if not (x.is_constant and x.dtype.kind == "i" and x.size <= 1 << 16):
+def lower(emitter: Emitter, group: Group, operands: Sequence[View]) -> tuple[View, NumpyCost]:
+    """Emits the operations of `group`, and returns its result and what NumPy would spend on it.
+
+    Raises `NotNative` if the group cannot be part of a native region.
+    """
+    value_types, cost = group.infer(*map(type_of, operands))
+    if any(type.dtype == dtypes.STRING for type in value_types):
+        raise NotNative("native code does not handle strings")
+    result = _fold(group, operands, value_types) or _find_identity(group, operands, value_types[-1])
+    return result or _emit(emitter, group, operands, value_types, cost), cost
+
+
+def _fold(group: Group, operands: Sequence[View], value_types: ValueTypes) -> View | None:
+    """The result as a constant, if it can be computed now."""
+    result = value_types[-1]
+    if result.values is not None and dims.static_size(result.values) is not None:
+        return View.of(np.array(result.values, result.dtype).reshape(result.shape))
+    if not _is_foldable(group, operands, result):
+        return None
+    # A variable operand gets here only if the kernel reads just its shape.
+    arrays = [
+        x.value if x.is_constant else np.broadcast_to(x.dtype.type(0), x.shape) for x in operands
+    ]
+    try:
+        return View.of(group.link_numpy(value_types[: len(operands)])(*arrays))
+    except Exception as error:
+        raise NotNative(f"it fails on its constant operands: {error}") from None
+
+
+def _is_foldable(group: Group, operands: Sequence[View], result: TensorType) -> bool:
+    kernel = group.members[0].kernel
+    if not kernel.reads_data:
+        return True
+    if not all(x.is_constant for x in operands):
+        return False
+    if kernel.work is free and kernel.lowering is not None:
+        return False  # Its rule gives a view of the same constant, whose packed copy plans share.
+    # An impure kernel that gives one bool is a check. If it passes now, it always will.
+    is_repeatable = group.is_pure or (result.dtype == dtypes.BOOL and not result.rank)
+    return is_repeatable and (dims.static_size(result.shape) or 0) <= _MAX_FOLDED_ELEMENTS
+
+
+def _find_identity(group: Group, operands: Sequence[View], result: TensorType) -> View | None:
+    """The operand that a single kernel returns unchanged, if there is one."""
+    member = group.members[0]
+    if member.kernel.identity_operand is None or len(group.members) > 1:
+        return None
+    inputs = [operands[index] for index in member.operands]
+    position = member.kernel.identity_operand(*map(_constant_or_none, inputs))
+    if position is None:
+        return None
+    x = inputs[position]
+    return x if (x.dtype, x.shape) == (result.dtype, result.shape) else None
+
+
+def _constant_or_none(x: View) -> Array | None:
+    return x.value if x.is_constant else None
+
+
+def _emit(
+    emitter: Emitter,
+    group: Group,
+    operands: Sequence[View],
+    value_types: ValueTypes,
+    cost: NumpyCost,
+) -> View:
+    """Tries each native form that the group has, and then falls back."""
+    kernel, is_single = group.members[0].kernel, len(group.members) == 1
+    forms = [] if kernel.scalar_expr is None else [_emit_fused]
+    if is_single and kernel.lowering is not None:
+        forms.append(_emit_by_rule)
+    reason, checkpoint = None, emitter.checkpoint()
+    for form in forms:
+        try:
+            _require_elements(kernel, value_types)
+            return form(emitter, group, operands, value_types)
+        except Unsupported as error:
+            reason = error.reason
+            emitter.rollback(checkpoint)
+    if is_single:
+        reason = reason or f"{kernel.name} has no native form"
+        return _emit_callback(emitter, group.members[0], operands, value_types[-1], cost, reason)
+    values = list(operands)
+    for index, member in enumerate(group.members):
+        inputs = [values[position] for position in member.operands]
+        values.append(lower(emitter, group.member_group(index), inputs)[0])
+    return values[-1]
+
+
+def _require_elements(kernel: Kernel, value_types: ValueTypes) -> None:
+    skips_empty_operands = kernel.lowering is data_movement.concatenate
+    for type in value_types[-1:] if skips_empty_operands else value_types:
+        if 0 in type.shape:
+            raise Unsupported("it has an empty operand or result")
+
+
+def _integer_bounds(x: View) -> Bounds:
+    """A range that holds a constant's integers, if none is negative.
+
+    The ranges are coarse, so that few expressions differ by them. They tell apart what fixed-point
+    requantization can exploit: that a multiplier is not negative, and that a shift is 31 to 62.
+    """
+    if not (x.is_constant and x.dtype.kind == "i" and x.size <= _MAX_BOUNDED_ELEMENTS):
         return None
     low, high = int(x.value.min()), int(x.value.max())
-    return None if low < 0 else (31, 62) if 31 <= low <= high <= 62 else (0, 2**63)
+    if low < 0:
+        return None
+    return (31, 62) if low >= 31 and high <= 62 else (0, 2**63)
 
 
-def _by_formula(draft: CommandList, group: Group, operands: Sequence[View], result: Any) -> View:
-    loose = tuple([_loose_type(x.dtype, len(x.shape)) for x in operands])
-    ranges = tuple(map(_bounds, operands))
-    # Scalars are read at run time if the formula allows, so that one routine serves any.
-    found = group.recipe(loose, (None,) * len(operands), ranges)
-    if found is None:
+def _emit_fused(
+    emitter: Emitter, group: Group, operands: Sequence[View], value_types: ValueTypes
+) -> View:
+    ranked = tuple([_ranked_type(x.dtype, len(x.shape)) for x in operands])
+    bounds = tuple(map(_integer_bounds, operands))
+    # Scalars are read at run time if the kernels allow, so that one microkernel serves any value.
+    fused = group.fuse(ranked, (None,) * len(operands), bounds)
+    if isinstance(fused, str):
         literals = [x.value.tobytes() if x.is_constant and not x.shape else None for x in operands]
-        found = group.recipe(loose, tuple(literals), ranges)
-    if found is None:
-        raise Unsupported("these dtypes or attributes have no native form")
-    recipe, rank = found
-    shape = (*result.shape, 1) if rank > result.rank else result.shape
-    if recipe.reductions and len(recipe.nodes) < 12:
-        read = (operands[position] for position in recipe.positions)
-        if any(x.shape and x.shape[-1] > 1 and x.strides[-1] != x.dtype.itemsize for x in read):
-            raise Unsupported(
-                "its rows are strided"
-            )  # Reducing across memory is quicker than rearranging it.
-    made = elementwise.apply(draft, recipe, operands, result.dtype, shape)
-    return elementwise.reshape(draft, made, result.shape)
+        fused = group.fuse(ranked, tuple(literals), bounds)
+    if isinstance(fused, str):
+        raise Unsupported(fused)
+    result = value_types[-1]
+    shape = (*result.shape, 1) if fused.rank > result.rank else result.shape
+    inputs = [operands[position] for position in fused.expr.positions]
+    computed = emitter.elementwise(fused.expr, inputs, result.dtype, shape)
+    return data_movement.reshape(emitter, result.shape, computed)
 
 
-def _by_rule(draft: CommandList, member: Member, operands: Sequence[View], known: Any) -> View:
-    kernel, given = member.kernel, [operands[index] for index in member.operands]
-    data, attributes = kernel.resolve([known[at] for at in member.operands], member.attributes)
-    if kernel.name not in RULES or not all(x.is_constant for x in given[len(data) :]):
-        raise Unsupported(f"{kernel.name} has no native form")
-    return RULES[kernel.name](draft, known[-1].shape, *given[: len(data)], **attributes)
+def _emit_by_rule(
+    emitter: Emitter, group: Group, operands: Sequence[View], value_types: ValueTypes
+) -> View:
+    (member,) = group.members
+    kernel, inputs = member.kernel, [operands[index] for index in member.operands]
+    input_types = [value_types[index] for index in member.operands]
+    data, attributes = kernel.resolve(input_types, member.attributes)
+    if not all(x.is_constant for x in inputs[len(data) :]):
+        raise Unsupported("its sizes or bounds depend on the data")
+    assert kernel.lowering is not None
+    result: View = kernel.lowering(
+        emitter, value_types[-1].shape, *inputs[: len(data)], **attributes
+    )
+    return result
 
 
-def _on_host(kernel: Kernel, operands: Sequence[View], given: Any) -> Callable[..., Any]:
-    known = list(map(type_of, operands))
-    plain = kernel.link(known, given)
+def _emit_callback(
+    emitter: Emitter,
+    member: Member,
+    operands: Sequence[View],
+    result_type: Any,
+    cost: NumpyCost,
+    reason: str,
+) -> View:
+    kernel, inputs = member.kernel, [operands[index] for index in member.operands]
+    result = View.new(result_type.dtype, result_type.shape)
+    updates_part = kernel.in_place is not None and not isinstance(kernel.run, np.ufunc)
+    if updates_part and result.buffer.size > _MAX_SCATTER_BYTES:
+        raise NotNative("it updates part of a large tensor, which NumPy can do in place")
+    run = _link_callback(kernel, inputs, member.attributes)
+    emitter.host_callback(run, inputs, result, cost.ns, reason)
+    return result
+
+
+def _link_callback(
+    kernel: Kernel, operands: Sequence[View], attributes: Attributes
+) -> Callable[..., Any]:
+    """The kernel's NumPy form as `run(threads, *arrays)`. It prefers a tuned implementation."""
+    operand_types = list(map(type_of, operands))
+    plain = kernel.link(operand_types, attributes)
     if kernel.tune is None:
         return lambda threads, *arrays: plain(*arrays)
-    constants = [x.value if x.is_constant else None for x in operands]
-    tuned = kernel.tune(constants, **kernel.resolve(known, given)[1])
+    constants = list(map(_constant_or_none, operands))
+    tuned = kernel.tune(constants, **kernel.resolve(operand_types, attributes)[1])
 
-    def run(threads: IntraOpPool, *arrays: Array) -> Any:
+    def run(threads: Threads, *arrays: Array) -> Any:
         result = tuned(threads, *arrays)
         return plain(*arrays) if result is None else result
 
     return run
-
-
-def _folded(group: Group, operands: Sequence[View], known: Sequence[TensorType]) -> View:
-    values: list[Any] = [
-        x.value if x.is_constant else np.broadcast_to(x.dtype.type(0), x.shape) for x in operands
-    ]
-    try:
-        return View.of(group.link_numpy(known[: len(operands)])(*values))
-    except Exception:
-        raise NotNative("it fails on its constant operands") from None
-
-
-def _is_settled(group: Group, operands: Sequence[View], result: TensorType) -> bool:
-    """Whether the result can be worked out now."""
-    kernel = group.members[0].kernel
-    if not kernel.reads_data:
-        return True
-    if not all(x.is_constant for x in operands) or (kernel.work is free and kernel.name in RULES):
-        return False
-    # An impure kernel with no effect but to fail is a check, and passes once and for all.
-    repeats = group.is_pure or (result.dtype == dtypes.BOOL and not result.rank)
-    return repeats and (dims.static_size(result.shape) or 0) <= _FOLDED_ELEMENTS
-
-
-def lower(draft: CommandList, group: Group, operands: Sequence[View]) -> tuple[View, NumpyCost]:
-    known, effort = group.infer(*map(type_of, operands))
-    result: Any = known[-1]
-    first = group.members[0]
-    if any(type.dtype == dtypes.STRING for type in known):
-        raise NotNative("native code does not handle strings")
-    if result.values is not None and dims.static_size(result.values) is not None:
-        return View.of(np.array(result.values, result.dtype).reshape(result.shape)), effort
-    if _is_settled(group, operands, result):
-        return _folded(group, operands, known), effort
-    if first.kernel.identity_operand is not None and len(group.members) == 1:
-        given = [operands[at] for at in first.operands]
-        same = first.kernel.identity_operand(*(x.value if x.is_constant else None for x in given))
-        if same is not None and (given[same].dtype, given[same].shape) == (
-            result.dtype,
-            result.shape,
-        ):
-            return given[same], effort
-    reason = "it has an empty operand or result"
-    has_elements = all(0 not in type.shape for type in known)
-    if has_elements or (first.kernel.name == "np.concatenate" and 0 not in result.shape):
-        mark = len(draft.steps)
-        try:
-            if first.kernel.scalar_expr is not None:
-                return _by_formula(draft, group, operands, result), effort
-        except Unsupported as error:
-            reason = error.reason
-            del draft.steps[mark:]
-        try:
-            if len(group.members) == 1:
-                return _by_rule(draft, first, operands, known), effort
-        except Unsupported as error:
-            reason = error.reason
-            del draft.steps[mark:]
-    if len(group.members) > 1:
-        values = list(operands)
-        for index, member in enumerate(group.members):
-            values.append(lower(draft, group.alone(index), [values[i] for i in member.operands])[0])
-        return values[-1], effort
-    given, made = [operands[at] for at in first.operands], View.new(result.dtype, result.shape)
-    changes_part = first.kernel.in_place and not isinstance(first.kernel.run, np.ufunc)
-    if changes_part and made.buffer.size > _COPIED_BYTES:
-        raise NotNative(
-            "it updates part of a large tensor, which NumPy can do in place"
-        )  # Ordinary code may change a few elements in place, where a tape would copy.
-    run = _on_host(first.kernel, given, first.attributes)
-    draft.steps.append(HostCallback(run, given, made, effort.ns, reason, draft.origin))
-    return made, effort

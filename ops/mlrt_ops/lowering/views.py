@@ -1,4 +1,8 @@
-"""Tensors as a tape sees them: strided views of buffers that have no address yet."""
+"""Tensors during lowering: strided views of buffers that have no address yet.
+
+Offsets and strides are in bytes. Slicing, transposing and broadcasting only make new views, and so
+cost nothing when the plan runs.
+"""
 
 from __future__ import annotations
 
@@ -11,23 +15,36 @@ import numpy as np
 from mlrt_ops.core.dtypes import Array, DType
 
 Sizes: TypeAlias = tuple[int, ...]
+Margins: TypeAlias = Sequence[tuple[int, int]]  # The padding before and after each axis.
 
 
 class Buffer:
-    """Unless it is a constant, an operand or a result, it lives in the arena or on a stack."""
+    """A block of memory: a constant, an operand or result of the region, or a temporary."""
 
-    __slots__ = ("size", "constant", "make", "key", "slot", "width", "overread", "pinned")
+    __slots__ = (
+        "size",
+        "constant",
+        "slot",
+        "loop_carried",
+        "pack",
+        "pack_key",
+        "row_length",
+        "overread",
+    )
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self.constant: Array | None = None  # Offsets count from its first element.
-        # With `make`, the buffer is a rearrangement of `constant`, shared by all with its `key`.
-        self.make: Callable[[], Array] | None = None
-        self.key: Hashable = None
-        self.slot: int | None = None  # Its position among the tape's operands, then results.
-        self.width = 0  # The length of its rows, if one call writes them all.
-        self.overread = False  # A routine reads a little past its end, as only the arena allows.
-        self.pinned = False  # A loop carries it from trip to trip.
+        self.constant: Array | None = None  # Offsets count from this array's first element.
+        self.slot: int | None = None  # The position among the region's operands, then results.
+
+        # The rest are the back end's notes, which lowering rules never read.
+        self.loop_carried = False  # The contents must survive from one trip of a loop to the next.
+        # If set, the contents are `pack()`, a rearrangement of `constant`. All buffers with the
+        # same `pack_key` share one packed copy.
+        self.pack: Callable[[], Array] | None = None
+        self.pack_key: Hashable = None
+        self.row_length = 0  # In elements, if a single command writes the whole buffer.
+        self.overread = False  # A microkernel reads a little past the end, so it needs slack.
 
     @property
     def is_temporary(self) -> bool:
@@ -35,6 +52,7 @@ class Buffer:
 
 
 def dense_strides(shape: Sequence[int], itemsize: int) -> Sizes:
+    """The strides of a C-contiguous array."""
     strides = []
     for size in reversed(shape):
         strides.append(itemsize)
@@ -42,8 +60,8 @@ def dense_strides(shape: Sequence[int], itemsize: int) -> Sizes:
     return tuple(strides[::-1])
 
 
-def merged(shape: Sequence[int], strides: Sequence[int]) -> list[tuple[int, int]]:
-    """The same walk over memory with the fewest axes, as (size, stride)."""
+def coalesce_axes(shape: Sequence[int], strides: Sequence[int]) -> list[tuple[int, int]]:
+    """The fewest (size, stride) axes that visit the same addresses in the same order."""
     axes: list[tuple[int, int]] = []
     for size, stride in zip(shape, strides, strict=True):
         if size == 1:
@@ -56,6 +74,8 @@ def merged(shape: Sequence[int], strides: Sequence[int]) -> list[tuple[int, int]
 
 
 class View:
+    """A strided tensor in a `Buffer`. Methods never change a view; they return a new one."""
+
     __slots__ = ("buffer", "offset", "dtype", "shape", "strides")
 
     def __init__(
@@ -66,7 +86,7 @@ class View:
 
     @staticmethod
     def new(dtype: DType, shape: Sizes, order: Sequence[int] | None = None) -> View:
-        """Of a new buffer. `order` lists the axes as they lie in memory, outermost first."""
+        """A dense view of a new temporary. `order` lists the axes in memory, outermost first."""
         strides, step = [0] * len(shape), dtype.itemsize
         for axis in reversed(order or range(len(shape))):
             strides[axis] = step
@@ -75,13 +95,19 @@ class View:
 
     @staticmethod
     def of(constant: Any) -> View:
+        """A view of a constant array or scalar."""
         array = np.asarray(constant)
         buffer = Buffer(array.nbytes)
         buffer.constant = array
         return View(buffer, 0, array.dtype, array.shape, array.strides)
 
     @staticmethod
+    def zero(dtype: DType) -> View:
+        return View.of(np.zeros((), dtype))
+
+    @staticmethod
     def operand(slot: int, dtype: DType, shape: Sizes, strides: Sizes) -> View:
+        """A view of the region's operand at position `slot`."""
         buffer = Buffer(math.prod(shape) * dtype.itemsize)
         buffer.slot = slot
         return View(buffer, 0, dtype, shape, strides)
@@ -95,75 +121,98 @@ class View:
         return self.buffer.constant is not None
 
     @property
+    def is_contiguous(self) -> bool:
+        return coalesce_axes(self.shape, self.strides) in ([], [(self.size, self.dtype.itemsize)])
+
+    @property
+    def has_strided_rows(self) -> bool:
+        """Whether the last axis has several elements, which are not adjacent in memory."""
+        return bool(self.shape) and self.shape[-1] > 1 and self.strides[-1] != self.dtype.itemsize
+
+    @property
+    def order(self) -> list[int]:
+        """The axes in memory order, outermost first. Axes of size 1 keep their positions."""
+        long_axes = [axis for axis, size in enumerate(self.shape) if size > 1]
+        by_stride = iter(sorted(long_axes, key=lambda axis: -abs(self.strides[axis])))
+        return [next(by_stride) if size > 1 else axis for axis, size in enumerate(self.shape)]
+
+    @property
     def value(self) -> Array:
-        """The elements of a view that is `known`."""
+        """The elements of a constant view."""
         whole = self.buffer.constant
         assert whole is not None
         layout = self.dtype, self.shape, self.strides
         if not self.offset and layout == (whole.dtype, whole.shape, whole.strides):
             return whole
-        return self.over(whole)
+        return self.as_array(whole)
 
-    def over(self, memory: Array, start: int = 0) -> Array:
-        """As an array, if the buffer begins `start` bytes after the first element of `memory`."""
+    def as_array(self, memory: Array, start: int = 0) -> Array:
+        """The view as an array, if its buffer begins `start` bytes after `memory[0, ..., 0]`."""
         if not self.size:
             return np.empty(self.shape, self.dtype)
         if memory.flags.c_contiguous:
             raw = memory.reshape(-1).view(np.uint8)
             return np.ndarray(self.shape, self.dtype, raw, start + self.offset, self.strides)
         address = memory.__array_interface__["data"][0] + start + self.offset
-        return np.asarray(_Alias(memory, address, self)).view(self.dtype)
+        return np.asarray(_ArrayInterface(memory, address, self)).view(self.dtype)
 
     def as_strided(self, shape: Sequence[int], strides: Sequence[int], skip: int = 0) -> View:
+        """Any other view of the buffer, which starts `skip` bytes after this one."""
         return View(self.buffer, self.offset + skip, self.dtype, tuple(shape), tuple(strides))
 
-    def retyped(self, dtype: DType) -> View:
+    def reinterpret(self, dtype: DType) -> View:
+        """The same bits as another dtype of the same size."""
         return View(self.buffer, self.offset, dtype, self.shape, self.strides)
 
     def transpose(self, axes: Sequence[int]) -> View:
         return self.as_strided([self.shape[a] for a in axes], [self.strides[a] for a in axes])
 
     def broadcast(self, shape: Sequence[int]) -> View:
-        own = [step if size > 1 else 0 for size, step in zip(self.shape, self.strides, strict=True)]
-        return self.as_strided(shape, [0] * (len(shape) - len(own)) + own)
+        axes = zip(self.shape, self.strides, strict=True)
+        strides = [stride if size > 1 else 0 for size, stride in axes]
+        return self.as_strided(shape, [0] * (len(shape) - len(strides)) + strides)
 
-    def index(self, axis: int, part: slice | int) -> View:
-        """Sliced, or indexed and so without that axis. An index must be in range."""
+    def index(self, axis: int, key: slice | int) -> View:
+        """Indexes one axis as NumPy would. An integer drops the axis, and must be in range."""
         shape, strides = list(self.shape), list(self.strides)
-        chosen, stride = range(shape[axis])[part], strides[axis]
-        if isinstance(chosen, int):
+        selected, stride = range(shape[axis])[key], strides[axis]
+        if isinstance(selected, int):
             del shape[axis], strides[axis]
-            return self.as_strided(shape, strides, chosen * stride)
-        shape[axis], strides[axis] = len(chosen), stride * (chosen.step if chosen[1:] else 1)
-        return self.as_strided(shape, strides, chosen.start * stride if chosen else 0)
+            return self.as_strided(shape, strides, selected * stride)
+        shape[axis] = len(selected)
+        if shape[axis] > 1:  # A step that is never taken may be too large for 64 bits.
+            strides[axis] = stride * selected.step
+        return self.as_strided(shape, strides, selected.start * stride if selected else 0)
 
-    def reshaped(self, shape: Sequence[int]) -> View | None:
-        """None if the elements would have to move."""
-        axes, strides = merged(self.shape, self.strides), []
-        left, step = 1, self.dtype.itemsize
+    def try_reshape(self, shape: Sequence[int]) -> View | None:
+        """The same elements in another shape, or None if that needs a copy."""
+        axes, strides = coalesce_axes(self.shape, self.strides), []
+        remaining, step = 1, self.dtype.itemsize
         for size in reversed(shape):
-            if left == 1 and size > 1:
-                left, step = axes.pop()
-            if left % size:
+            if remaining == 1 and size > 1:
+                remaining, step = axes.pop()
+            if remaining % size:
                 return None
             strides.append(step)
-            left, step = left // size, step * size
+            remaining, step = remaining // size, step * size
         return self.as_strided(shape, strides[::-1])
 
-    @property
-    def order(self) -> list[int]:
-        """The axes as they lie in memory, outermost first. Those of size 1 keep their places."""
-        spread = [axis for axis, size in enumerate(self.shape) if size > 1]
-        ranked = iter(sorted(spread, key=lambda axis: -abs(self.strides[axis])))
-        return [next(ranked) if size > 1 else axis for axis, size in enumerate(self.shape)]
+    def split_margins(self, margins: Margins) -> tuple[View, list[View]]:
+        """The interior of a padded tensor, and disjoint views that cover its margins."""
+        interior, borders = self, []
+        for axis in self.order:
+            before, after = margins[axis]
+            end = self.shape[axis] - after
+            if before:
+                borders.append(interior.index(axis, slice(before)))
+            if after:
+                borders.append(interior.index(axis, slice(end, None)))
+            interior = interior.index(axis, slice(before, end))
+        return interior, borders
 
-    @property
-    def is_contiguous(self) -> bool:
-        return merged(self.shape, self.strides) in ([], [(self.size, self.dtype.itemsize)])
 
-
-class _Alias:
-    """Shows NumPy a part of `owner`, and keeps that alive."""
+class _ArrayInterface:
+    """Presents a view of non-contiguous memory to NumPy, and keeps the memory's owner alive."""
 
     def __init__(self, owner: Array, address: int, view: View) -> None:
         self.owner = owner

@@ -22,5 +22,5 @@ def test_buffers_that_live_at_once_never_overlap_and_little_is_wasted(unit):
             live = [b for b, (born, dies) in lives.items() if born <= time <= dies]
             spans = sorted((offsets[b], offsets[b] + b.size) for b in live)
             assert all(a[1] <= b[0] for a, b in itertools.pairwise([*spans, (size, size)]))
-            needed = max(needed, sum(b.size + arena.LINE for b in live))
+            needed = max(needed, sum(b.size + arena.CACHE_LINE for b in live))
         assert size < (1.3 if unit > 1 else 1.6) * needed

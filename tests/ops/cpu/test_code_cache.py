@@ -96,7 +96,10 @@ def test_the_key_changes_with_any_source_file(tmp_path):
 
 
 def test_the_key_names_the_cpu():
-    assert jit.host_features() in library._version() and jit.target() in library._version()
+    assert (
+        jit.host_features() in library._cache_key_prefix()
+        and jit.target() in library._cache_key_prefix()
+    )
 
 
 @pytest.mark.parametrize(
@@ -115,6 +118,6 @@ def test_routines_compile_for_other_processors(triple, cpu, unit, monkeypatch):
         pytest.skip(f"this LLVM cannot compile for {triple}")
     monkeypatch.setattr(microkernels, "vector_unit", lambda: microkernels.VectorUnit(*unit))
     monkeypatch.setattr(driver.platform, "machine", lambda: triple.partition("-")[0])
-    wanted = [gemm.routine_for(kind, 64) for kind in ("matrix", "pairs")]
-    for module in (driver.driver(), *map(library.module_of, wanted)):
+    wanted = [gemm.choose_microkernel(mode, 64) for mode in ("gemm", "int16_gemm")]
+    for module in (driver.generate(), *map(library.generate_microkernel, wanted)):
         assert jit.compile(module, machine).startswith(b"\x7fELF")

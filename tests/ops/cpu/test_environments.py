@@ -73,12 +73,17 @@ check()
 
 
 def test_a_library_is_unloaded_once_it_is_dropped_and_not_before():
-    code = jit.compile(library.module_of(microkernels.Gather(np.dtype("int64"), 4)))
-    kept, dropped = jit.Library(code, "routine"), jit.Library(code, "routine")
+    code = jit.compile(
+        library.generate_microkernel(microkernels.GatherKernel(np.dtype("int64"), 4))
+    )
+    kept, dropped = (
+        jit.Library(code, microkernels.MICROKERNEL_SYMBOL),
+        jit.Library(code, microkernels.MICROKERNEL_SYMBOL),
+    )
     engine, watcher = dropped.engine, weakref.ref(dropped)
     del dropped
     gc.collect()
-    jit.Library(code, "routine")
+    jit.Library(code, microkernels.MICROKERNEL_SYMBOL)
     assert watcher() is None and engine.closed and not kept.engine.closed
 
 

@@ -11,10 +11,9 @@ from mlrt.calibration.probes import Sketch
 from mlrt.passes.rejoin import unsplit
 from mlrt.plan.native_regions import Drafts
 from mlrt.remat import rewriting
-from mlrt_ops.cpu.assembler import loop_nests
 from mlrt_ops.cpu.encoding import SCRATCH_BYTES
 from mlrt_ops.cpu.failure import FailureKind, NativeFailure
-from mlrt_ops.cpu.tiling import schedule
+from mlrt_ops.cpu.scheduling import loop_nests, schedule
 from mlrt_ops.lowering import groups
 from tests.helpers import floats
 from tests.ops.cpu.common import cancel_inside, native
@@ -62,7 +61,7 @@ def test_an_empty_result_does_not_fail_the_tape(native_plans, threads):
 
 
 def test_a_kernels_result_is_not_cast_to_fit(native_plans, threads, monkeypatch):
-    monkeypatch.setattr(groups, "_on_host", lambda *_: lambda threads, x: x.astype("f8"))
+    monkeypatch.setattr(groups, "_link_callback", lambda *_: lambda threads, x: x.astype("f8"))
     sketch, y = layer()
     module = sketch.module(y, sketch.op("np.arctan", sketch.input(W[:1])))
     assert np.array_equal(mlrt.Program(module)(*sketch.inputs)["y1"], np.arctan(W[:1]))
@@ -82,7 +81,7 @@ def test_a_wide_row_with_many_live_values_fits_scratch_memory():
     layout = W.dtype, (1, 24), W.strides
     drafter, _ = Drafts(sketch.module(total)).draft("main", [layout], [])
     (stage,) = loop_nests(schedule(drafter.commands.steps, 1))
-    assert stage.scratch <= SCRATCH_BYTES
+    assert stage.scratch_bytes <= SCRATCH_BYTES
 
 
 def test_a_wave_has_few_stages():

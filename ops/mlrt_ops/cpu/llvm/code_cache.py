@@ -1,8 +1,8 @@
-"""Keeps compiled routines on disk. Whatever goes wrong here costs only a compilation.
+"""The code cache, which keeps object code on disk. Any failure here costs only a compilation.
 
-A file's name is a digest of the routine, the CPU and the code that made it. It starts with a digest
-of that name and the rest, so a damaged or misplaced file is never loaded. Files appear by renaming,
-so processes that race write the same thing twice.
+A file's name is a digest of its key, which names the microkernel, the CPU and mlrt's source. The
+file starts with a checksum of the key and the code, so a damaged or misplaced file is never loaded.
+Files appear by an atomic rename, so processes that race just write the same thing twice.
 """
 
 from __future__ import annotations
@@ -15,34 +15,36 @@ from pathlib import Path
 from mlrt_ops.host import cache_dir
 
 MAX_FILES = 4096  # Some 20 MB. Past it, the older half is removed.
-_DIGEST = hashlib.sha256().digest_size
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
 def _path(key: str) -> Path | None:
+    """None if the cache is off, or if its folder would depend on the working directory."""
     folder = cache_dir.folder() / "code"
     if os.environ.get("MLRT_CODE_CACHE") == "0" or not folder.is_absolute():
         return None
     return folder / f"{hashlib.sha256(key.encode()).hexdigest()[:40]}.o"
 
 
-def _seal(key: str, code: bytes) -> bytes:
+def _checksum(key: str, code: bytes) -> bytes:
     return hashlib.sha256(key.encode() + code).digest()
 
 
-def _is_ours(status: os.stat_result) -> bool:
-    """We run what we read, so nobody else may have been able to write it."""
+def _is_trusted(status: os.stat_result) -> bool:
+    """Whether only this user or root could have written the file, whose contents will be run."""
     if not hasattr(os, "geteuid"):
         return True
     return status.st_uid in (os.geteuid(), 0) and not status.st_mode & 0o022
 
 
 def read(key: str) -> bytes | None:
+    """The object code for `key`, or None if there is no sound file for it."""
     with contextlib.suppress(OSError):
         if (path := _path(key)) is not None and path.is_file():
             with path.open("rb") as file:
-                data = file.read() if _is_ours(os.fstat(file.fileno())) else b""
-            if data[:_DIGEST] == _seal(key, data[_DIGEST:]):
-                return data[_DIGEST:]
+                data = file.read() if _is_trusted(os.fstat(file.fileno())) else b""
+            if data[:_CHECKSUM_BYTES] == _checksum(key, data[_CHECKSUM_BYTES:]):
+                return data[_CHECKSUM_BYTES:]
     return None
 
 
@@ -54,11 +56,11 @@ def write(key: str, code: bytes) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with open(partial, "xb", opener=lambda name, how: os.open(name, how, 0o644)) as file:
-                file.write(_seal(key, code) + code)
+                file.write(_checksum(key, code) + code)
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
-        if path.name[0] == "0":  # Listing the folder for every file would be slow.
+        if path.name[0] == "0":  # One write in 16, since listing the folder is slow.
             _trim(path.parent)
 
 

@@ -1,71 +1,78 @@
-"""The routines that only move elements: transposing, and gathering rows by index."""
+"""Generates the microkernels that only move elements: transpose and gather."""
 
 from __future__ import annotations
 
 from llvmlite import ir
 
-from mlrt_ops.core.dtypes import I64 as INDEX
+from mlrt_ops.core import dtypes
+from mlrt_ops.cpu.encoding import GatherParams
 from mlrt_ops.cpu.failure import Status
 from mlrt_ops.cpu.llvm import primitives
-from mlrt_ops.cpu.llvm.builder import I32, I64, FunctionBuilder, Int, Value
-from mlrt_ops.cpu.llvm.microkernel_abi import Frame, report
-from mlrt_ops.cpu.microkernels import Gather, Transpose
+from mlrt_ops.cpu.llvm.builder import I32, I64, FunctionBuilder, Int, RecordPointer, Value
+from mlrt_ops.cpu.llvm.microkernel_abi import MicrokernelModule
+from mlrt_ops.cpu.microkernels import TRANSPOSE_BLOCK as BLOCK
+from mlrt_ops.cpu.microkernels import GatherKernel
 
-_SIDE = 8
 
+def _transpose_registers(fn: FunctionBuilder, vectors: list[Value]) -> list[Value]:
+    """Transposes a square whose rows are `vectors`."""
 
-def _transposed(code: FunctionBuilder, vectors: list[Value]) -> list[Value]:
-    def mix(a: Value, b: Value, lanes: list[int]) -> Value:
-        return code.ir.shuffle_vector(a, b, ir.VectorType(I32, _SIDE)(lanes))
+    def interleave(a: Value, b: Value, lanes: list[int]) -> Value:
+        return fn.ir.shuffle_vector(a, b, ir.VectorType(I32, BLOCK)(lanes))
 
-    # Each round swaps the corners of squares twice as large as the last.
+    # Each round swaps the off-diagonal quarters of squares twice as large as the last round's.
     for size in (1, 2, 4):
-        low = [at + (_SIDE - size if at & size else 0) for at in range(_SIDE)]
-        for first in (at for at in range(_SIDE) if not at & size):
+        low_lanes = [lane + (BLOCK - size if lane & size else 0) for lane in range(BLOCK)]
+        high_lanes = [lane + size for lane in low_lanes]
+        for first in (row for row in range(BLOCK) if not row & size):
             pair = vectors[first], vectors[first + size]
-            vectors[first] = mix(*pair, low)
-            vectors[first + size] = mix(*pair, [lane + size for lane in low])
+            vectors[first] = interleave(*pair, low_lanes)
+            vectors[first + size] = interleave(*pair, high_lanes)
     return vectors
 
 
-def transpose(routine: Transpose) -> ir.Module:
-    frame = Frame(2)
-    code, (source, target) = frame.code, frame.starts
-    across, down = frame.column_strides[0], frame.row_strides[1]
-    vector = ir.VectorType(ir.FloatType(), _SIDE)
-    with code.ir.if_else(frame.rows.min(frame.columns) < _SIDE) as (small, large):
-        with small, code.range(0, frame.rows) as row, code.range(0, frame.columns) as column:
-            element = code.load(source + row * 4 + column * across, I32)
-            code.store(target + row * down + column * 4, element)
-        with large, code.range(0, frame.columns, _SIDE) as left:
-            column = left.min(frame.columns - _SIDE)  # The last squares overlap their neighbours.
-            with code.range(0, frame.rows, _SIDE) as top:
-                row = top.min(frame.rows - _SIDE)
-                corner = source + row * 4 + column * across
-                square = [code.load(corner + across * at, vector) for at in range(_SIDE)]
-                for at, line in enumerate(_transposed(code, square)):
-                    code.store(target + (row + at) * down + column * 4, line)
-    return frame.finish()
+def generate_transpose() -> ir.Module:
+    module = MicrokernelModule(2)
+    fn, (source, target), rows, columns = module.fn, module.arrays, module.rows, module.columns
+
+    def source_at(row: Int, column: Int) -> Int:
+        return source.start + row * 4 + column * source.column_stride
+
+    vector = ir.VectorType(ir.FloatType(), BLOCK)
+    with fn.ir.if_else(rows.min(columns) < BLOCK) as (small, large):
+        with small, fn.range(0, rows) as row, fn.range(0, columns) as column:
+            element = fn.load(source_at(row, column), I32)
+            fn.store(target.row(row) + column * 4, element)
+        with large, fn.range(0, columns, BLOCK) as left:
+            column = left.min(columns - BLOCK)  # The last squares overlap their neighbours.
+            with fn.range(0, rows, BLOCK) as top:
+                row = top.min(rows - BLOCK)
+                corner = source_at(row, column)
+                square = [fn.load(corner + source.column_stride * i, vector) for i in range(BLOCK)]
+                for i, line in enumerate(_transpose_registers(fn, square)):
+                    fn.store(target.row(row + i) + column * 4, line)
+    return module.finish()
 
 
-def gather(routine: Gather) -> ir.Module:
-    frame = Frame(3)
-    code, (size, stride, length) = frame.code, map(frame.own.word, range(3))
-    with code.range(0, frame.rows) as row:
-        table, pick, target = (
-            start + row * step for start, step in zip(frame.starts, frame.row_strides, strict=True)
-        )
-        given = primitives.load(code, pick, routine.index, None)
-        if routine.index.itemsize < 8:
-            given = primitives.convert(code, given, routine.index, INDEX)
-        index = Int(code, given)
-        if routine.index.kind == "i":
-            index = code.choose(index < 0, index + size, index)
-        with code.ir.if_then(code.ir.icmp_unsigned(">=", index.value, size.value), likely=False):
-            report(code, frame.failed, Status.INDEX_OUT_OF_RANGE)
-            code.ir.ret_void()
-        if routine.itemsize:
-            code.store(target, code.load(table + index * stride, ir.IntType(8 * routine.itemsize)))
+def generate_gather(kernel: GatherKernel) -> ir.Module:
+    module = MicrokernelModule(3)
+    fn, params = module.fn, RecordPointer(GatherParams, module.params)
+    table_rows, table_stride, row_bytes = params.table_rows, params.table_stride, params.row_bytes
+    with fn.range(0, module.rows) as row:
+        table, index_address, target = (array.row(row) for array in module.arrays)
+        loaded = primitives.load(fn, index_address, kernel.index_dtype, None)
+        if kernel.index_dtype.itemsize < 8:
+            loaded = primitives.convert(fn, loaded, kernel.index_dtype, dtypes.I64)
+        index = Int(fn, loaded)
+        if kernel.index_dtype.kind == "i":
+            index = fn.select(index < 0, index + table_rows, index)
+        # As unsigned, an index that is still negative is too large.
+        with fn.ir.if_then(fn.ir.icmp_unsigned(">=", index.value, table_rows.value), likely=False):
+            module.fail(Status.INDEX_OUT_OF_RANGE)
+            fn.ir.ret_void()
+        source = table + index * table_stride
+        if kernel.itemsize:
+            fn.store(target, fn.load(source, ir.IntType(8 * kernel.itemsize)))
         else:
-            code.call("memcpy", I64, target.value, (table + index * stride).value, length.value)
-    return frame.finish()
+            fn.call("memcpy", I64, target.value, source.value, row_bytes.value)
+    return module.finish()

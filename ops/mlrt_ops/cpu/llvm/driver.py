@@ -1,10 +1,15 @@
-"""Runs a tape's waves, and shares their pieces with helper threads, all without the GIL.
+"""Generates the driver, which interprets a plan's encoding and shares its tasks, without the GIL.
 
-A threads's *board* has a few slots. The thread that owns a tape takes a free one and posts each wave
-in it; it and any helpers take pieces by counting the slot's LEFT word down. The owner goes on only
-when DONE equals the number of pieces, so a helper that holds a piece can trust the slot's other
-words, and the arrays are alive. The owner takes pieces from the front and helpers from the back,
-so that from wave to wave each tends to meet rows that are in its own cache.
+It has two entry points, which both call `run_task`, which calls `run_command`:
+
+    run(encoding, arrays, segment, queue, cancel_flag, times, scratch) -> Status    for the owner
+    serve(queue, demand, scratch)                                                   for a helper
+
+The work queue is an array of `QueueSlot`. An owner takes a free slot for its segment, and offers
+each parallel phase in it. The owner and the helpers claim tasks by counting `unclaimed` down. The
+owner goes on only when all tasks are done, so a helper that has claimed one can trust the slot's
+other fields, and the arrays are alive. The owner takes tasks from the front and helpers from the
+back, so that from phase to phase each thread tends to meet rows that are in its own cache.
 """
 
 from __future__ import annotations
@@ -12,239 +17,304 @@ from __future__ import annotations
 import platform
 import sys
 import time
+from typing import NamedTuple
 
 from llvmlite import ir
 
+from mlrt_ops.cpu.arena import CACHE_LINE
 from mlrt_ops.cpu.encoding import (
-    BOARD_WORDS,
-    DATA,
-    ITEMS,
-    LENGTH,
+    ABSOLUTE,
+    ARENA,
     MAX_ARRAYS,
+    QUEUE_SLOT_BYTES,
+    QUEUE_SLOTS,
     SCRATCH,
-    ArrayWord,
-    CallWord,
-    SegmentWord,
-    StageWord,
-    WaveWord,
+    WORD_BYTES,
+    ArrayRecord,
+    CommandRecord,
+    LoopNestRecord,
+    PhaseRecord,
+    QueueSlot,
+    RunState,
+    SegmentRecord,
+    size_in_bytes,
 )
 from mlrt_ops.cpu.failure import Status
-from mlrt_ops.cpu.llvm import microkernel_abi
+from mlrt_ops.cpu.llvm import microkernel_abi, object_layout
 from mlrt_ops.cpu.llvm.builder import (
     I32,
     I64,
     VOID,
-    Counter,
     FunctionBuilder,
     Index,
     Int,
+    IntVariable,
+    RecordPointer,
     Value,
     raw,
 )
 
-_OWNED, _LEFT, _DONE, _BACK, _WAVE, _STATE = range(0, 48, 8)
-_SLOT_BYTES = 128
-_HALT, _FAILED, _TRIP, _TIMES, _BASES = range(5)  # The words of a run's state.
-# A helper waits this many looks at the board (some 200 µs) for the next tape, then sleeps.
-_PATIENCE = 300
-_SPINS = 40  # Most waits are over by then. After it, the thread offers its core to others.
+_QUEUE_BYTES = QUEUE_SLOTS * QUEUE_SLOT_BYTES
+_IDLE_POLLS = 3000  # A helper leaves after this many polls (some 200 µs) of a queue with no owner.
+_SPINS_PER_YIELD = 40  # Most waits are over by then. After it, a thread offers its core to others.
 
 
-def _read(code: FunctionBuilder, address: Int) -> Int:
-    return Int(code, code.ir.load_atomic(code.pointer(address, I64), "acquire", 8))
+class _Timespec(NamedTuple):
+    seconds: int
+    nanoseconds: int
 
 
-def _change(code: FunctionBuilder, how: str, address: Int, value: Index) -> Int:
-    return Int(code, code.ir.atomic_rmw(how, code.pointer(address, I64), raw(value), "seq_cst"))
-
-
-def _swap(code: FunctionBuilder, address: Int, old: Index, new: Index) -> Value:
-    result = code.ir.cmpxchg(code.pointer(address, I64), raw(old), raw(new), "seq_cst")
-    return code.ir.extract_value(result, 1)
-
-
-def _pause(code: FunctionBuilder, waited: Counter) -> None:
-    if platform.machine().lower() in ("x86_64", "amd64"):
-        code.call("llvm.x86.sse2.pause", VOID)
-    waited.assign(waited.now + 1)
-    if sys.platform != "win32":
-        with code.ir.if_then((waited.now % _SPINS).equals(0)):
-            code.call("sched_yield", I32)
-
-
-def _add_time(code: FunctionBuilder, times: Int, index: Int, sign: int) -> None:
-    """In a profile, adds the clock's reading to a counter, or takes it away."""
-    if hasattr(time, "CLOCK_MONOTONIC"):
-        with code.ir.if_then(times > 0, likely=False):
-            clock = code.address_of(code.stack(ir.ArrayType(I64, 2)))
-            code.call("clock_gettime", I32, I32(time.CLOCK_MONOTONIC), clock.value)
-            _change(code, "add", times + index * 8, (clock.word(0) * 10**9 + clock.word(1)) * sign)
-
-
-def _emit_call(code: FunctionBuilder) -> None:
-    """One call of a stage, on a tile: the routine runs once for each even stretch of rows."""
-    call, state, scratch, first, last, column, columns = code.parameters
-    count, rank, multiple = map(call.word, (CallWord.ARRAYS, CallWord.RANK, CallWord.MULTIPLE))
-    columns = columns.min(call.word(CallWord.COLUMNS) - column)
-    rounded = Counter(code, columns)
-    with code.ir.if_then(multiple > 1):
-        rounded.assign((columns + multiple - 1) // multiple * multiple)
-    columns = rounded.now
-    sizes = call + 8 * len(CallWord)
-    arrays = sizes + rank * 8
-    strides = arrays + count * (8 * len(ArrayWord))  # For each axis, the innermost last.
-    words, length = strides + (rank - 1) * count * 8, sizes.word(rank - 1)
-    addresses = code.address_of(code.stack(ir.ArrayType(I64, MAX_ARRAYS + 1)))
-    code.store(addresses + count * 8, (state + 8 * _FAILED).value)
-    routine = code.pointer(
-        call.word(CallWord.ROUTINE), ir.FunctionType(VOID, [I64] * microkernel_abi.PARAMETERS)
-    )
-    row = Counter(code, first)
-    with code.repeat(lambda: row.now < last):
-        rest, position = Counter(code, 0), Counter(code, row.now)
-        with code.ir.if_then(rank > 1):
-            rest.assign(row.now // length)
-            position.assign(row.now % length)
-        with code.range(0, count) as at:
-            array = arrays + at * (8 * len(ArrayWord))
-            slot, down, across = array.word(ArrayWord.SLOT), words.word(at), ArrayWord.COLUMN
-            base = code.choose(
-                slot.equals(SCRATCH), scratch - first * down, state.word(slot + (_BASES - SCRATCH))
-            )
-            base = base + array.word(ArrayWord.OFFSET) + column * array.word(across)
-            base = base + state.word(_TRIP) * array.word(ArrayWord.TRIP) + position.now * down
-            code.store(addresses + at * 8, base.value)
-        with code.range(2, rank + 1) as back:
-            size, steps = sizes.word(rank - back), strides + (rank - back) * count * 8
-            index = rest.now % size
-            rest.assign(rest.now // size)
-            with code.range(0, count) as at:
-                code.store(addresses + at * 8, (addresses.word(at) + index * steps.word(at)).value)
-        rows = (length - position.now).min(last - row.now)
-        code.ir.call(routine, [x.value for x in (addresses, words, row.now, rows, columns)])
-        row.assign(row.now + rows)
-    code.ir.ret_void()
-
-
-def _emit_piece(code: FunctionBuilder, run_call: Value) -> None:
-    wave, state, piece, scratch = code.parameters
-    found, index = Counter(code, wave + 8 * len(WaveWord)), Counter(code, piece)
-    with code.repeat(lambda: index.now > found.now.word(StageWord.PIECES) - 1):
-        index.assign(index.now - found.now.word(StageWord.PIECES))
-        found.assign(found.now + found.now.word(StageWord.LENGTH) * 8)
-    stage, times = found.now, state.word(_TIMES)
-    get = {word: stage.word(word) for word in StageWord}
-    start, period = index.now * get[StageWord.GRAIN], get[StageWord.PERIOD]
-    with code.range(start, (start + get[StageWord.GRAIN]).min(get[StageWord.TILES])) as tile:
-        with code.ir.if_then(_read(code, state.word(_HALT)) > 0, likely=False):
-            microkernel_abi.report(code, state + 8 * _FAILED, Status.CANCELLED)
-        with code.ir.if_then(state.word(_FAILED) > 0, likely=False):
-            code.ir.ret_void()
-        block, across, down = tile // get[StageWord.ACROSS], StageWord.ACROSS, StageWord.DOWN
-        column, origin = tile % get[across] * get[StageWord.WIDTH], block // get[down] * period
-        first = origin + block % get[down] * get[StageWord.HEIGHT]
-        last = (first + get[StageWord.HEIGHT]).min(origin + period)
-        call, end = Counter(code, stage + 8 * len(StageWord)), stage + get[StageWord.LENGTH] * 8
-        with code.repeat(lambda: call.now < end):
-            tiled = first, last, column, get[StageWord.WIDTH]
-            _add_time(code, times, call.now.word(CallWord.COUNTER), -1)
-            code.ir.call(run_call, [x.value for x in (call.now, state, scratch, *tiled)])
-            _add_time(code, times, call.now.word(CallWord.COUNTER), 1)
-            call.assign(call.now + call.now.word(CallWord.LENGTH) * 8)
-    code.ir.ret_void()
-
-
-def _share(
-    code: FunctionBuilder, run_piece: Value, slot: Int, wave: Int, state: Int, scratch: Int
-) -> None:
-    pieces, mine, waited = wave.word(WaveWord.PIECES), Counter(code, 0), Counter(code, 0)
-    for word, value in ((_WAVE, wave), (_STATE, state), (_DONE, 0), (_BACK, pieces)):
-        code.store(slot + word, raw(value))
-    _change(code, "xchg", slot + _LEFT, pieces)
-    with code.forever() as after:
-        left = _read(code, slot + _LEFT)
-        code.leave_if(left < 1, after)
-        with code.ir.if_then(_swap(code, slot + _LEFT, left, left - 1)):
-            code.ir.call(run_piece, [wave.value, state.value, mine.get(), scratch.value])
-            mine.assign(mine.now + 1)
-    with code.repeat(lambda: _read(code, slot + _DONE) + mine.now < pieces):
-        _pause(code, waited)
-
-
-def _emit_run(code: FunctionBuilder, run_piece: Value) -> None:
-    """Gives nonzero if the tape failed or was halted."""
-    words, arrays, segment, board, cancel_flag, times, scratch = code.parameters
-    count = (arrays + LENGTH).word(0)
-    # It is not on the stack, since nothing bounds the number of arrays.
-    state = Int(code, code.call("malloc", I64, ((count + (_BASES - SCRATCH)) * 8).value))
-    with code.ir.if_then(state.equals(0), likely=False):
-        code.ir.ret(raw(Status.OUT_OF_MEMORY))
-    for word, value in ((_HALT, cancel_flag), (_TIMES, times)):
-        code.store(state + 8 * word, value.value)
-    for word in (_FAILED, _BASES, _BASES + 1):
-        code.store(state + 8 * word, I64(0))
-    with code.range(0, count) as at:
-        data = ((arrays + ITEMS).word(at) + DATA).word(0)
-        code.store(state + (at + (_BASES - SCRATCH)) * 8, data.value)
-    arena = state + 8 * (_BASES - SCRATCH)
-    code.store(arena, ((arena.word(0) + 63) & -64).value)
-    slot, each = Counter(code, 0), Counter(code, board)
-    with code.ir.if_then(board > 0), code.repeat(lambda: each.now < board + BOARD_WORDS * 8):
-        with code.ir.if_then(slot.now.equals(0)), code.ir.if_then(_swap(code, each.now, 0, 1)):
-            slot.assign(each.now)
-        each.assign(each.now + _SLOT_BYTES)
-    first, end, start, stop = (segment.word(word) for word in SegmentWord)
-    with code.range(start, stop) as trip:
-        code.store(state + 8 * _TRIP, trip.value)
-        wave = Counter(code, words + first * 8)
-        with code.repeat(lambda: wave.now < words + end * 8):
-            pieces, counter = map(wave.now.word, (WaveWord.PIECES, WaveWord.COUNTER))
-            _add_time(code, times, counter, -1)
-            with code.ir.if_else(
-                code.ir.and_(slot.now > 0, wave.now.word(WaveWord.SHARED) > 0)
-            ) as (shared, alone):
-                with shared:
-                    _share(code, run_piece, slot.now, wave.now, state, scratch)
-                with alone, code.range(0, pieces) as piece:
-                    code.ir.call(run_piece, [wave.get(), state.value, piece.value, scratch.value])
-            _add_time(code, times, counter, 1)
-            wave.assign(wave.now + wave.now.word(WaveWord.LENGTH) * 8)
-    with code.ir.if_then(slot.now > 0):
-        _change(code, "xchg", slot.now + _OWNED, 0)
-    failed = state.word(_FAILED)
-    code.call("free", VOID, state.value)
-    code.ir.ret(failed.value)
-
-
-def _emit_serve(code: FunctionBuilder, run_piece: Value) -> None:
-    board, demand, scratch = code.parameters
-    waited, since = Counter(code, 0), Counter(code, 0)
-    with code.forever() as after:
-        code.leave_if(_read(code, demand) > 0, after)
-        code.leave_if(waited.now > since.now + _PATIENCE * _SPINS // 4, after)
-        with code.range(board, board + BOARD_WORDS * 8, _SLOT_BYTES) as slot:
-            left = _read(code, slot + _LEFT)
-            with code.ir.if_then(_read(code, slot + _OWNED) > 0):
-                since.assign(waited.now)
-            with (
-                code.ir.if_then(left > 0),
-                code.ir.if_then(_swap(code, slot + _LEFT, left, left - 1)),
-            ):
-                piece = _change(code, "sub", slot + _BACK, 1) - 1
-                posted = (_read(code, slot + word).value for word in (_WAVE, _STATE))
-                code.ir.call(run_piece, [*posted, piece.value, scratch.value])
-                _change(code, "add", slot + _DONE, 1)
-        _pause(code, waited)
-    code.ir.ret_void()
-
-
-def driver() -> ir.Module:
-    """The module of `run(words, arrays, segment, board, cancel_flag, times, scratch)`, for a tape's
-    owner, and of `serve(board, demand, scratch)`, for its helpers."""
+def generate() -> ir.Module:
     module = ir.Module()
-    call, piece = FunctionBuilder(module, "call", 7), FunctionBuilder(module, "piece", 4)
-    _emit_call(call)
-    _emit_piece(piece, call.function)
-    _emit_run(FunctionBuilder(module, "run", 7, I64), piece.function)
-    _emit_serve(FunctionBuilder(module, "serve", 3), piece.function)
+    run_command = FunctionBuilder(module, "run_command", 7)
+    run_task = FunctionBuilder(module, "run_task", 4)
+    _emit_run_command(run_command)
+    _emit_run_task(run_task, run_command)
+    _emit_run(FunctionBuilder(module, "run", 7, I64), run_task)
+    _emit_serve(FunctionBuilder(module, "serve", 3), run_task)
     return module
+
+
+def _atomic_load(fn: FunctionBuilder, address: Int) -> Int:
+    return Int(fn, fn.ir.load_atomic(fn.pointer(address, I64), "acquire", WORD_BYTES))
+
+
+def _atomic_update(fn: FunctionBuilder, op: str, address: Int, operand: Index) -> Int:
+    """Returns the old value."""
+    return Int(fn, fn.ir.atomic_rmw(op, fn.pointer(address, I64), raw(operand), "seq_cst"))
+
+
+def _compare_and_swap(fn: FunctionBuilder, address: Int, old: Index, new: Index) -> Value:
+    """Returns whether it swapped."""
+    result = fn.ir.cmpxchg(fn.pointer(address, I64), raw(old), raw(new), "seq_cst")
+    return fn.ir.extract_value(result, 1)
+
+
+def _spin_once(fn: FunctionBuilder, spins: IntVariable) -> None:
+    if platform.machine().lower() in ("x86_64", "amd64"):
+        fn.call("llvm.x86.sse2.pause", VOID)
+    spins.assign(spins.current + 1)
+    if sys.platform != "win32":
+        with fn.ir.if_then((spins.current % _SPINS_PER_YIELD).equals(0)):
+            fn.call("sched_yield", I32)
+
+
+def _add_clock(fn: FunctionBuilder, times: Int, counter: Int, sign: int) -> None:
+    """When profiling, adds `sign` times the clock to a counter: -1 before work, and 1 after."""
+    if hasattr(time, "CLOCK_MONOTONIC"):
+        with fn.ir.if_then(times > 0, likely=False):
+            clock = RecordPointer(_Timespec, fn.stack_words(len(_Timespec._fields)))
+            fn.call("clock_gettime", I32, I32(time.CLOCK_MONOTONIC), clock.address.value)
+            ns = clock.seconds * 10**9 + clock.nanoseconds
+            _atomic_update(fn, "add", times + counter * WORD_BYTES, ns * sign)
+
+
+def _base_entry(state: RecordPointer, base: Index) -> Int:
+    """The address at which a run's state keeps the address for an `ArrayRecord.base`."""
+    return state.end + (base - SCRATCH) * WORD_BYTES
+
+
+def _next_sibling(record: RecordPointer) -> Int:
+    """The address after a phase, loop nest or command, with all that it contains."""
+    return record.address + record.length * WORD_BYTES
+
+
+def _emit_run_command(fn: FunctionBuilder) -> None:
+    """Runs one command on one tile.
+
+    A microkernel takes evenly spaced rows, so it is called once for each part of the tile that
+    lies within one line of the innermost row axis.
+    """
+    command_address, state_address, scratch, first_row, end_row, column, max_columns = fn.parameters
+    command = RecordPointer(CommandRecord, command_address)
+    state = RecordPointer(RunState, state_address)
+    array_count, rank, multiple = command.arrays, command.rank, command.column_multiple
+    tile_columns = IntVariable(fn, max_columns.min(command.columns - column))
+    with fn.ir.if_then(multiple > 1):
+        tile_columns.assign((tile_columns.current + multiple - 1) // multiple * multiple)
+    row_sizes = command.end
+    arrays = row_sizes + rank * WORD_BYTES
+    row_strides = arrays + array_count * size_in_bytes(ArrayRecord)
+
+    def strides_of_axis(axis: Int) -> Int:
+        return row_strides + axis * array_count * WORD_BYTES
+
+    inner_strides, inner_size = strides_of_axis(rank - 1), row_sizes.word(rank - 1)
+    addresses = fn.stack_words(MAX_ARRAYS + 1)
+    addresses.set_word(array_count, state.address_of("status"))
+    microkernel = fn.pointer(command.microkernel, microkernel_abi.FUNCTION_TYPE)
+    row = IntVariable(fn, first_row)
+    with fn.while_loop(lambda: row.current < end_row):
+        outer_index, inner_index = IntVariable(fn, 0), IntVariable(fn, row.current)
+        with fn.ir.if_then(rank > 1):
+            outer_index.assign(row.current // inner_size)
+            inner_index.assign(row.current % inner_size)
+        with fn.range(0, array_count) as i:
+            array = RecordPointer(ArrayRecord, arrays + i * size_in_bytes(ArrayRecord))
+            base, stride = array.base, inner_strides.word(i)
+            # A scratch tile holds the tile's first row at its start.
+            address = fn.select(
+                base.equals(SCRATCH),
+                scratch - first_row * stride,
+                fn.load_word(_base_entry(state, base)),
+            )
+            address = address + array.offset + column * array.column_stride
+            address = address + state.trip * array.trip_stride + inner_index.current * stride
+            addresses.set_word(i, address)
+        with fn.range(2, rank + 1) as from_end:  # The outer row axes, innermost first.
+            size, strides = row_sizes.word(rank - from_end), strides_of_axis(rank - from_end)
+            index = outer_index.current % size
+            outer_index.assign(outer_index.current // size)
+            with fn.range(0, array_count) as i:
+                addresses.set_word(i, addresses.word(i) + index * strides.word(i))
+        rows = (inner_size - inner_index.current).min(end_row - row.current)
+        fn.invoke(microkernel, addresses, inner_strides, row.current, rows, tile_columns.current)
+        row.assign(row.current + rows)
+    fn.ir.ret_void()
+
+
+def _find_loop_nest(fn: FunctionBuilder, phase: Int, task: Int) -> tuple[RecordPointer, Int]:
+    """The loop nest that has a phase's task, and the task's number within that nest."""
+    cursor, index = IntVariable(fn, RecordPointer(PhaseRecord, phase).end), IntVariable(fn, task)
+
+    def nest() -> RecordPointer:
+        return RecordPointer(LoopNestRecord, cursor.current)
+
+    with fn.while_loop(lambda: index.current > nest().tasks - 1):
+        index.assign(index.current - nest().tasks)
+        cursor.assign(_next_sibling(nest()))
+    return nest(), index.current
+
+
+def _emit_run_task(fn: FunctionBuilder, run_command: FunctionBuilder) -> None:
+    """Takes each tile of one task through its loop nest. It stops if the run has failed."""
+    phase, state_address, task, scratch = fn.parameters
+    state = RecordPointer(RunState, state_address)
+    nest_record, task_in_nest = _find_loop_nest(fn, phase, task)
+    times, nest = state.times, nest_record.load_all()
+    first_tile = task_in_nest * nest.tiles_per_task
+    with fn.range(first_tile, (first_tile + nest.tiles_per_task).min(nest.tiles)) as tile:
+        with fn.ir.if_then(_atomic_load(fn, state.cancel_flag) > 0, likely=False):
+            microkernel_abi.report_failure(fn, state.address_of("status"), Status.CANCELLED)
+        with fn.ir.if_then(state.status > Status.OK, likely=False):
+            fn.ir.ret_void()
+        row_tile, column = tile // nest.column_tiles, tile % nest.column_tiles * nest.tile_columns
+        period_start = row_tile // nest.row_tiles * nest.period
+        first_row = period_start + row_tile % nest.row_tiles * nest.tile_rows
+        end_row = (first_row + nest.tile_rows).min(period_start + nest.period)
+        cursor, end = IntVariable(fn, nest_record.end), _next_sibling(nest_record)
+        with fn.while_loop(lambda: cursor.current < end):
+            command = RecordPointer(CommandRecord, cursor.current)
+            bounds = first_row, end_row, column, nest.tile_columns
+            _add_clock(fn, times, command.counter, -1)
+            fn.invoke(run_command.function, command.address, state_address, scratch, *bounds)
+            _add_clock(fn, times, command.counter, 1)
+            cursor.assign(_next_sibling(command))
+    fn.ir.ret_void()
+
+
+def _new_run_state(fn: FunctionBuilder, arrays: Int, cancel_flag: Int, times: Int) -> RecordPointer:
+    """Allocates the state, with the address of each array of the Python tuple `arrays`."""
+    count = fn.load_word(arrays + object_layout.TUPLE_LENGTH)
+    # It is not on the stack, since nothing bounds the number of arrays.
+    size = (count + (ARENA - SCRATCH)) * WORD_BYTES + size_in_bytes(RunState)
+    state = RecordPointer(RunState, Int(fn, fn.call("malloc", I64, size.value)))
+    with fn.ir.if_then(state.address.equals(0), likely=False):
+        fn.ir.ret(raw(Status.OUT_OF_MEMORY))
+    state.store(cancel_flag=cancel_flag, times=times, status=Status.OK)
+    for base in (SCRATCH, ABSOLUTE):
+        fn.store(_base_entry(state, base), raw(0))
+    with fn.range(0, count) as position:
+        array = (arrays + object_layout.TUPLE_ITEMS).word(position)
+        fn.store(_base_entry(state, position), fn.load_word(array + object_layout.ARRAY_DATA).value)
+    arena = _base_entry(state, ARENA)
+    fn.store(arena, ((fn.load_word(arena) + (CACHE_LINE - 1)) & -CACHE_LINE).value)
+    return state
+
+
+def _acquire_slot(fn: FunctionBuilder, queue: Int) -> RecordPointer:
+    """Takes a free slot of the work queue. Its address is 0 if there is no queue or free slot."""
+    acquired = IntVariable(fn, 0)
+    with fn.ir.if_then(queue > 0), fn.range(queue, queue + _QUEUE_BYTES, QUEUE_SLOT_BYTES) as slot:
+        is_owned = RecordPointer(QueueSlot, slot).address_of("is_owned")
+        with (
+            fn.ir.if_then(acquired.current.equals(0)),
+            fn.ir.if_then(_compare_and_swap(fn, is_owned, 0, 1)),
+        ):
+            acquired.assign(slot)
+    return RecordPointer(QueueSlot, acquired.current)
+
+
+def _run_with_helpers(
+    fn: FunctionBuilder,
+    run_task: FunctionBuilder,
+    slot: RecordPointer,
+    phase: RecordPointer,
+    state: Int,
+    scratch: Int,
+) -> None:
+    """The owner's side of a parallel phase: offers it, works on it, and waits for the helpers."""
+    tasks, done, spins = phase.tasks, IntVariable(fn, 0), IntVariable(fn, 0)
+    slot.store(phase=phase.address, state=state, helpers_done=0, helpers_next=tasks)
+    unclaimed = slot.address_of("unclaimed")
+    _atomic_update(fn, "xchg", unclaimed, tasks)  # This publishes the other fields.
+    with fn.endless_loop() as after_loop:
+        remaining = _atomic_load(fn, unclaimed)
+        fn.break_if(remaining < 1, after_loop)
+        with fn.ir.if_then(_compare_and_swap(fn, unclaimed, remaining, remaining - 1)):
+            fn.invoke(run_task.function, phase.address, state, done.current, scratch)
+            done.assign(done.current + 1)
+    helpers_done = slot.address_of("helpers_done")
+    with fn.while_loop(lambda: _atomic_load(fn, helpers_done) + done.current < tasks):
+        _spin_once(fn, spins)
+
+
+def _emit_run(fn: FunctionBuilder, run_task: FunctionBuilder) -> None:
+    """Runs a segment's phases for each of its trips, and returns the run's status."""
+    encoding, arrays, segment_address, queue, cancel_flag, times, scratch = fn.parameters
+    state, slot = _new_run_state(fn, arrays, cancel_flag, times), _acquire_slot(fn, queue)
+    segment = RecordPointer(SegmentRecord, segment_address).load_all()
+    with fn.range(segment.first_trip, segment.end_trip) as trip:
+        state.store(trip=trip)
+        cursor = IntVariable(fn, encoding + segment.first_phase * WORD_BYTES)
+        with fn.while_loop(lambda: cursor.current < encoding + segment.end_phase * WORD_BYTES):
+            phase = RecordPointer(PhaseRecord, cursor.current)
+            tasks, counter = phase.tasks, phase.counter
+            _add_clock(fn, times, counter, -1)
+            has_helpers = fn.ir.and_(slot.address > 0, phase.is_parallel > 0)
+            with fn.ir.if_else(has_helpers) as (parallel, serial):
+                with parallel:
+                    _run_with_helpers(fn, run_task, slot, phase, state.address, scratch)
+                with serial, fn.range(0, tasks) as task:
+                    fn.invoke(run_task.function, phase.address, state.address, task, scratch)
+            _add_clock(fn, times, counter, 1)
+            cursor.assign(_next_sibling(phase))
+    with fn.ir.if_then(slot.address > 0):
+        _atomic_update(fn, "xchg", slot.address_of("is_owned"), 0)
+    status = state.status
+    fn.call("free", VOID, state.address.value)
+    fn.ir.ret(status.value)
+
+
+def _emit_serve(fn: FunctionBuilder, run_task: FunctionBuilder) -> None:
+    """Takes tasks from any slot, until other work wants this worker or the queue stays idle."""
+    queue, demand, scratch = fn.parameters
+    polls, last_owned = IntVariable(fn, 0), IntVariable(fn, 0)
+    with fn.endless_loop() as after_loop:
+        fn.break_if(_atomic_load(fn, demand) > 0, after_loop)
+        fn.break_if(polls.current > last_owned.current + _IDLE_POLLS, after_loop)
+        with fn.range(queue, queue + _QUEUE_BYTES, QUEUE_SLOT_BYTES) as slot_address:
+            field = RecordPointer(QueueSlot, slot_address).address_of
+            remaining = _atomic_load(fn, field("unclaimed"))
+            with fn.ir.if_then(_atomic_load(fn, field("is_owned")) > 0):
+                last_owned.assign(polls.current)
+            with (
+                fn.ir.if_then(remaining > 0),
+                fn.ir.if_then(_compare_and_swap(fn, field("unclaimed"), remaining, remaining - 1)),
+            ):
+                task = _atomic_update(fn, "sub", field("helpers_next"), 1) - 1
+                phase, state = _atomic_load(fn, field("phase")), _atomic_load(fn, field("state"))
+                fn.invoke(run_task.function, phase, state, task, scratch)
+                _atomic_update(fn, "add", field("helpers_done"), 1)
+        _spin_once(fn, polls)
+    fn.ir.ret_void()

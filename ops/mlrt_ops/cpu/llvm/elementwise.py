@@ -1,8 +1,9 @@
-"""Vector code for a formula of elementwise primitives and reductions along the last axis.
+"""Generates the SIMD microkernel for a scalar expression, with any reductions along the last axis.
 
-A node is *uniform* if it is the same all along a row, and is then computed once, as a scalar.
-Each reduction takes one pass over the row, and a last pass writes the result. A pass may park
-one value in the result's row for later passes, which recompute whatever else they need.
+A node is *uniform* if it has one value all along a row. It is then computed once, as a scalar.
+Each reduction takes one pass over the row, and a last pass writes the result. A pass may *spill*
+one node to the result's row for later passes, which recompute whatever else they need. Softmax, for
+example, spills its exponentials.
 """
 
 from __future__ import annotations
@@ -14,211 +15,270 @@ from llvmlite import ir
 
 from mlrt_ops.core.dtypes import F64, DType
 from mlrt_ops.core.scalar_expr import REDUCTIONS, Node
-from mlrt_ops.cpu.elementwise import uniform_nodes
+from mlrt_ops.cpu.encoding import WORD_BYTES
 from mlrt_ops.cpu.failure import Status
 from mlrt_ops.cpu.llvm import primitives
-from mlrt_ops.cpu.llvm.builder import Int, Value, Variable
-from mlrt_ops.cpu.llvm.microkernel_abi import Frame, report
-from mlrt_ops.cpu.microkernels import Formula
+from mlrt_ops.cpu.llvm.builder import FunctionBuilder, Int, Value, Variable
+from mlrt_ops.cpu.llvm.microkernel_abi import MicrokernelModule
+from mlrt_ops.cpu.microkernels import ElementwiseKernel
 
-_BLOCK = 4096
-_RESULT = -1
+_SUM_BLOCK = 4096  # A float64 row is summed in blocks of this length, to keep rounding small.
+_RESULT = -1  # Arrays are keyed by their input node's operand position, and the result by this.
 
 
-class _Row:
-    """Emits the code for one row. Arrays go by the positions of their inputs, or _RESULT."""
+def generate(kernel: ElementwiseKernel) -> ir.Module:
+    keys = [*(position for op, _, _, position in kernel.nodes if op == "input"), _RESULT]
+    modes = dict(zip(keys, kernel.modes, strict=True))
+    array_keys = [key for key in keys if modes[key] != "immediate"]
+    immediate_keys = [key for key in keys if modes[key] == "immediate"]
+    module = MicrokernelModule(len(array_keys))
+    arrays = dict(zip(array_keys, module.arrays, strict=True))
+    strides = {key: x.column_stride for key, x in arrays.items() if modes[key] == "strided"}
+    invariants = {key: x.start for key, x in arrays.items() if modes[key] == "invariant"}
+    for index, key in enumerate(immediate_keys):
+        invariants[key] = module.params + index * WORD_BYTES
+    generator = _RowGenerator(module, kernel, strides)
+    generator.hoist_invariants(invariants)
+    with module.fn.range(0, module.rows) as row:
+        generator.emit_row({key: x.row(row) for key, x in arrays.items()})
+    return module.finish()
 
-    def __init__(self, frame: Frame, routine: Formula, strides: dict[int, Int]) -> None:
-        """Only arrays with gaps have `strides`."""
-        self._code, self._nodes, self._lanes = frame.code, routine.nodes, routine.lanes
-        self._uniform = uniform_nodes(routine.nodes, routine.readings)
-        self._reduces = any(node[0] in REDUCTIONS for node in routine.nodes)
-        self._has_row = routine.readings[-1] in ("dense", "gaps")
-        self._strides, self._length, self._failed = strides, frame.columns, frame.failed
-        self._starts: dict[int, Int] = {}
-        self._scalars: dict[int, Value] = {}
-        self._splats: dict[int, Value] = {}
-        self._parked: int | None = None
 
-    def begin(self, fixed: dict[int, Int]) -> None:
-        """Computes what is the same for every row, from the inputs at these addresses."""
-        self._starts = fixed
-        for index, (op, args, _, detail) in enumerate(self._nodes):
-            ready = detail in fixed if op == "input" else all(a in self._scalars for a in args)
-            if ready:
-                self._scalars[index] = self._scalar(index)
-                self._splats[index] = self._code.splat(self._scalars[index], self._lanes)
-
-    def emit(self, starts: dict[int, Int]) -> None:
-        code, root, self._starts = self._code, len(self._nodes) - 1, starts
-        for index in range(root + 1):
-            if self._uniform[index] and index not in self._scalars:
-                self._scalars[index] = self._scalar(index)
-        if self._has_row:
-            self._sweep(root, root, lambda value, mask: None)
-        else:
-            primitives.store(code, starts[_RESULT], self._nodes[root][2], self._scalars[root])
-
-    def _scalar(self, index: int) -> Value:
-        op, args, dtype, detail = node = self._nodes[index]
-        code = self._code
+def _find_uniform_nodes(kernel: ElementwiseKernel) -> list[bool]:
+    input_modes = iter(kernel.modes)
+    is_uniform: list[bool] = []
+    for op, args, _, _ in kernel.nodes:
         if op == "input":
-            return primitives.load(code, self._starts[detail], dtype, None)
-        if op == "row_length":
-            type = primitives.element(dtype)
-            return type(1) if self._uniform[args[0]] else code.ir.sitofp(self._length.value, type)
-        if op in REDUCTIONS:
-            return self._scalars[args[0]] if self._uniform[args[0]] else self._reduce(index)
-        return self._primitive(node, [self._scalars[arg] for arg in args])
+            is_uniform.append(next(input_modes) in ("immediate", "invariant", "per_row"))
+        else:
+            is_uniform.append(op.startswith("row_") or all(is_uniform[arg] for arg in args))
+    return is_uniform
 
-    def _primitive(self, node: Node, args: Sequence[Value]) -> Value:
-        if node[0] == "provided":
-            with self._code.ir.if_then(
-                primitives.any_of(self._code, self._code.ir.not_(args[0])), likely=False
-            ):
-                report(self._code, self._failed, Status.GUARD_FAILED)
-            return args[1]
-        operand = self._nodes[node[1][0]][2] if node[1] else node[2]
-        return primitives.emit(self._code, node, args, operand)
 
-    def _reduce(self, index: int) -> Value:
-        op, (operand,), dtype, _ = self._nodes[index]
-        code, builder = self._code, self._code.ir
-        # Sums are kept in float64, so that a long row is as accurate as NumPy's pairwise sum.
-        kept = F64 if op == "row_sum" else dtype
-        start = {"row_sum": 0.0, "row_max": -math.inf, "row_min": math.inf}[op]
-        neutral = code.splat(primitives.element(kept)(start), self._lanes)
-        # Beside a sum, that of whole blocks, to keep rounding small; beside an extreme, any NaN.
-        total, other = Variable(code, neutral), Variable(code, neutral)
+class _Sum:
+    """A row's sum in SIMD lanes. It is in float64, to be as accurate as NumPy's pairwise sum."""
 
+    def __init__(self, fn: FunctionBuilder, dtype: DType, lanes: int) -> None:
+        self._fn, self._dtype = fn, dtype
+        self.in_blocks = dtype == F64
+        self._zero = fn.splat(primitives.element_type(F64)(0.0), lanes)
+        self._total, self._earlier_blocks = Variable(fn, self._zero), Variable(fn, self._zero)
+
+    def add(self, vector: Value, mask: Value) -> None:
+        vector = primitives.convert(self._fn, vector, self._dtype, F64)
+        if mask is not None:
+            vector = self._fn.ir.select(mask, vector, self._zero)
+        self._total.set(self._fn.ir.fadd(self._total.get(), vector))
+
+    def end_block(self) -> None:
+        self._earlier_blocks.set(self._fn.ir.fadd(self._earlier_blocks.get(), self._total.get()))
+        self._total.set(self._zero)
+
+    def result(self) -> Value:
+        fn, total = self._fn, self._total.get()
+        if self.in_blocks:
+            total = fn.ir.fadd(total, self._earlier_blocks.get())
+        return primitives.convert(fn, fn.reduce_lanes(total, fn.ir.fadd), F64, self._dtype)
+
+
+class _Extreme:
+    """A row's maximum or minimum in SIMD lanes. NaNs are tracked apart, which is faster."""
+
+    def __init__(self, fn: FunctionBuilder, dtype: DType, lanes: int, is_max: bool) -> None:
+        self._fn, self._is_max = fn, is_max
+        identity = primitives.element_type(dtype)(-math.inf if is_max else math.inf)
+        self._identity = fn.splat(identity, lanes)
+        self._best, self._nans = Variable(fn, self._identity), Variable(fn, self._identity)
+
+    def add(self, vector: Value, mask: Value) -> None:
+        builder = self._fn.ir
+        if mask is not None:
+            vector = builder.select(mask, vector, self._identity)
+        wins = builder.fcmp_ordered(">" if self._is_max else "<", vector, self._best.get())
+        self._best.set(builder.select(wins, vector, self._best.get()))
+        is_nan = builder.fcmp_unordered("!=", vector, vector)
+        self._nans.set(builder.select(is_nan, vector, self._nans.get()))
+
+    def result(self) -> Value:
         def combine(a: Value, b: Value) -> Value:
-            if op == "row_sum":
-                return builder.fadd(a, b)
-            wins = builder.fcmp_ordered(">" if op == "row_max" else "<", b, a)
-            return builder.select(builder.or_(wins, builder.fcmp_unordered("!=", b, b)), b, a)
+            return primitives.extreme(self._fn, a, b, self._is_max)
 
-        def accumulate(value: Value, mask: Value) -> None:
-            value = primitives.convert(code, value, dtype, kept)
-            value = value if mask is None else builder.select(mask, value, neutral)
-            if op == "row_sum":
-                total.set(combine(total.get(), value))
-                return
-            wins = builder.fcmp_ordered(">" if op == "row_max" else "<", value, total.get())
-            total.set(builder.select(wins, value, total.get()))
-            other.set(
-                builder.select(builder.fcmp_unordered("!=", value, value), value, other.get())
-            )
+        return self._fn.reduce_lanes(combine(self._best.get(), self._nans.get()), combine)
 
-        def end_block() -> None:
-            other.set(combine(other.get(), total.get()))
-            total.set(neutral)
 
-        in_blocks = op == "row_sum" and dtype == F64
-        self._sweep(
-            operand, self._worth_parking(index), accumulate, end_block if in_blocks else None
-        )
-        lanes = (
-            total.get() if op == "row_sum" and not in_blocks else combine(total.get(), other.get())
-        )
-        return primitives.convert(code, code.across_lanes(lanes, combine), kept, dtype)
+class _RowGenerator:
+    """Emits the code for one row. Nodes are referred to by their indices."""
 
-    def _needed(self, target: int) -> list[int]:
-        """The varying nodes that a pass computes or loads to get `target`, in order."""
-        needed = set() if self._uniform[target] else {target}
+    def __init__(
+        self, module: MicrokernelModule, kernel: ElementwiseKernel, strides: dict[int, Int]
+    ) -> None:
+        """`strides` has the column stride of each array whose mode is "strided"."""
+        self._module, self._fn, self._length = module, module.fn, module.columns
+        self._nodes, self._lanes, self._strides = kernel.nodes, kernel.lanes, strides
+        self._is_uniform = _find_uniform_nodes(kernel)
+        self._has_reductions = any(op in REDUCTIONS for op, _, _, _ in kernel.nodes)
+        self._result_has_row = kernel.modes[-1] in ("contiguous", "strided")
+        self._starts: dict[int, Int] = {}  # The address of each array's current row.
+        self._scalars: dict[int, Value] = {}  # The uniform nodes that have been emitted.
+        self._hoisted_splats: dict[int, Value] = {}
+        self._spilled: int | None = None  # The node that the result's row holds.
+
+    def hoist_invariants(self, addresses: dict[int, Int]) -> None:
+        """Emits the nodes that are the same for every row, from the inputs at `addresses`."""
+        self._starts = addresses
+        for index, (op, args, _, position) in enumerate(self._nodes):
+            if position in addresses if op == "input" else all(a in self._scalars for a in args):
+                self._scalars[index] = self._emit_scalar(index)
+                self._hoisted_splats[index] = self._fn.splat(self._scalars[index], self._lanes)
+
+    def emit_row(self, starts: dict[int, Int]) -> None:
+        root, self._starts = len(self._nodes) - 1, starts
+        for index in range(root + 1):
+            if self._is_uniform[index] and index not in self._scalars:
+                self._scalars[index] = self._emit_scalar(index)
+        if self._result_has_row:
+            self._emit_pass(root, stored=root)
+        else:
+            primitives.store(self._fn, starts[_RESULT], self._dtype(root), self._scalars[root])
+
+    def _dtype(self, index: int) -> DType:
+        _, _, dtype, _ = self._nodes[index]
+        return dtype
+
+    def _args(self, index: int) -> tuple[int, ...]:
+        _, args, _, _ = self._nodes[index]
+        return args
+
+    def _emit_scalar(self, index: int) -> Value:
+        op, args, dtype, position = node = self._nodes[index]
+        if op == "input":
+            return primitives.load(self._fn, self._starts[position], dtype, None)
+        # A uniform operand of a row op is a row of length 1.
+        if op == "row_length":
+            type = primitives.element_type(dtype)
+            if self._is_uniform[args[0]]:
+                return type(1)
+            return self._fn.ir.sitofp(self._length.value, type)
+        if op in REDUCTIONS:
+            return self._scalars[args[0]] if self._is_uniform[args[0]] else self._emit_reduce(index)
+        return self._emit_primitive(node, [self._scalars[arg] for arg in args])
+
+    def _emit_primitive(self, node: Node, values: Sequence[Value]) -> Value:
+        fn, (op, args, dtype, _) = self._fn, node
+        if op == "provided":
+            condition, value = values
+            with fn.ir.if_then(primitives.any_lane(fn, fn.ir.not_(condition)), likely=False):
+                self._module.fail(Status.GUARD_FAILED)
+            return value
+        return primitives.emit(fn, node, values, self._dtype(args[0]) if args else dtype)
+
+    def _emit_reduce(self, index: int) -> Value:
+        op, (operand,), dtype, _ = self._nodes[index]
+        spill = self._choose_spill(index)
+        if op == "row_sum":
+            total = _Sum(self._fn, dtype, self._lanes)
+            self._emit_pass(operand, spill, total.add, total.end_block if total.in_blocks else None)
+            return total.result()
+        extreme = _Extreme(self._fn, dtype, self._lanes, is_max=op == "row_max")
+        self._emit_pass(operand, spill, extreme.add)
+        return extreme.result()
+
+    def _varying_nodes_for(self, target: int) -> list[int]:
+        """The nodes, in order, that a pass computes or loads as vectors to get `target`."""
+        needed = set() if self._is_uniform[target] else {target}
         for index in range(target, -1, -1):
-            if index in needed and index != self._parked:
-                needed.update(arg for arg in self._nodes[index][1] if not self._uniform[arg])
+            if index in needed and index != self._spilled:
+                needed.update(arg for arg in self._args(index) if not self._is_uniform[arg])
         return sorted(needed)
 
-    def _worth_parking(self, reduction: int) -> int | None:
-        """The last value of this reduction's pass that a later pass reads too."""
-        if not self._has_row:
-            return None  # The result has no row to park in.
-        later = {
-            a for op, args, _, _ in self._nodes[reduction + 1 :] if op != "row_length" for a in args
-        }
-        dtype = self._nodes[-1][2]
-        for index in reversed(self._needed(self._nodes[reduction][1][0])):
-            op, _, own, _ = self._nodes[index]
-            if index in later and own == dtype and op != "input":
-                return None if index == self._parked else index
+    def _choose_spill(self, reduction: int) -> int | None:
+        """The last node of this reduction's pass that later passes need and the result can hold."""
+        if not self._result_has_row:
+            return None
+        later_nodes = self._nodes[reduction + 1 :]
+        used_later = {arg for op, args, _, _ in later_nodes if op != "row_length" for arg in args}
+        (operand,) = self._args(reduction)
+        for index in reversed(self._varying_nodes_for(operand)):
+            op, _, dtype, _ = self._nodes[index]
+            if index in used_later and dtype == self._dtype(-1) and op != "input":
+                return None if index == self._spilled else index
         return None
 
-    def _place(self, array: int, column: Int, dtype: DType) -> tuple[Int, Int | None]:
-        """The address of a column, and the stride if there are gaps."""
-        stride = self._strides.get(array)
-        return self._starts[array] + column * (stride or dtype.itemsize), stride
-
-    def _sweep(
+    def _emit_pass(
         self,
         target: int,
-        write: int | None,
-        use: Callable[[Value, Value], None],
+        stored: int | None,
+        consume: Callable[[Value, Value], None] | None = None,
         end_block: Callable[[], None] | None = None,
     ) -> None:
-        """One pass that hands `target` to `use`, and stores `write` in the result's row."""
-        code = self._code
-        needed = self._needed(target)
-        read = {target, *(a for i in needed for a in self._nodes[i][1])}
-        splats = {
-            index: self._splats.get(index) or code.splat(self._scalars[index], self._lanes)
-            for index in sorted(read)
-            if self._uniform[index]
+        """One loop over the row, which computes node `target`.
+
+        It writes node `stored` to the result's row, and calls `consume(vector, mask)` on `target`.
+        With `end_block`, it calls that after each block of whole vectors.
+        """
+        fn, lanes = self._fn, self._lanes
+        varying = self._varying_nodes_for(target)
+        splats = self._splat_uniform_nodes({target, *(a for i in varying for a in self._args(i))})
+
+        def emit_vector(column: Int, count: Int | None) -> None:
+            """`count` is the number of lanes that are in the row, if that is not all."""
+            values, mask = dict(splats), None if count is None else fn.mask_below(count, lanes)
+            for index in varying:
+                op, args, dtype, position = node = self._nodes[index]
+                if op == "input" or index == self._spilled:
+                    array = position if op == "input" else _RESULT
+                    values[index] = self._load(array, column, dtype, count, mask)
+                else:
+                    values[index] = self._emit_primitive(node, [values[arg] for arg in args])
+            if stored is not None:
+                self._store_result(values[stored], column, self._dtype(stored), count, mask)
+            if consume is not None:
+                consume(values[target], mask)
+
+        self._emit_column_loop(emit_vector, end_block)
+        if stored is not None:
+            self._spilled = stored
+
+    def _splat_uniform_nodes(self, indices: set[int]) -> dict[int, Value]:
+        hoisted = self._hoisted_splats
+        return {
+            index: hoisted.get(index) or self._fn.splat(self._scalars[index], self._lanes)
+            for index in sorted(indices)
+            if self._is_uniform[index]
         }
 
-        def step(column: Int, count: Int | None) -> None:
-            values = dict(splats)
-            mask = None if count is None else code.first_lanes(count, self._lanes)
-            for index in needed:
-                op, args, dtype, detail = node = self._nodes[index]
-                if op == "input" or index == self._parked:
-                    at, stride = self._place(detail if op == "input" else _RESULT, column, dtype)
-                    values[index] = (
-                        primitives.load(code, at, dtype, self._lanes, mask)
-                        if stride is None
-                        else primitives.gather(code, at, stride, dtype, self._lanes, count)
-                    )
-                else:
-                    values[index] = self._primitive(node, [values[arg] for arg in args])
-            if write is not None:
-                dtype = self._nodes[write][2]
-                at, stride = self._place(_RESULT, column, dtype)
-                if stride is None:
-                    primitives.store(code, at, dtype, values[write], mask)
-                else:
-                    primitives.scatter(code, at, stride, dtype, values[write], count)
-            use(values[target], mask)
-
-        if not self._reduces:  # The last vector overlaps the one before, so none needs a mask.
-            with code.range(0, self._length, self._lanes) as column:
-                step(column.min(self._length - self._lanes), None)
+    def _emit_column_loop(
+        self, emit_vector: Callable[[Int, Int | None], None], end_block: Callable[[], None] | None
+    ) -> None:
+        fn, length, lanes = self._fn, self._length, self._lanes
+        if not self._has_reductions:  # The last vector overlaps the one before, and needs no mask.
+            with fn.range(0, length, lanes) as column:
+                emit_vector(column.min(length - lanes), None)
             return
-        whole = self._length - self._length % self._lanes
+        tail_start = length - length % lanes
         if end_block is None:
-            with code.range(0, whole, self._lanes) as column:
-                step(column, None)
+            with fn.range(0, tail_start, lanes) as column:
+                emit_vector(column, None)
         else:
-            with code.range(0, whole, _BLOCK) as first:
-                with code.range(first, whole.min(first + _BLOCK), self._lanes) as column:
-                    step(column, None)
+            with fn.range(0, tail_start, _SUM_BLOCK) as first:
+                with fn.range(first, tail_start.min(first + _SUM_BLOCK), lanes) as column:
+                    emit_vector(column, None)
                 end_block()
-        with code.ir.if_then(whole < self._length):
-            step(whole, self._length - whole)
-        if write is not None:
-            self._parked = write
+        with fn.ir.if_then(tail_start < length):
+            emit_vector(tail_start, length - tail_start)
 
+    def _load(self, array: int, column: Int, dtype: DType, count: Int | None, mask: Value) -> Value:
+        fn, start, stride = self._fn, self._starts[array], self._strides.get(array)
+        if stride is None:
+            return primitives.load(fn, start + column * dtype.itemsize, dtype, self._lanes, mask)
+        address = start + column * stride
+        return primitives.load_strided(fn, address, stride, dtype, self._lanes, count)
 
-def formula(routine: Formula) -> ir.Module:
-    positions = [*(detail for op, _, _, detail in routine.nodes if op == "input"), _RESULT]
-    readings = dict(zip(positions, routine.readings, strict=True))
-    arrays = [position for position in positions if readings[position] != "given"]
-    given = [position for position in positions if readings[position] == "given"]
-    frame = Frame(len(arrays))
-    code, starts = frame.code, dict(zip(arrays, frame.starts, strict=True))
-    gaps = {a: frame.column_strides[at] for at, a in enumerate(arrays) if readings[a] == "gaps"}
-    row = _Row(frame, routine, gaps)
-    fixed = {a: start for a, start in starts.items() if readings[a] == "once"}
-    row.begin(fixed | {position: frame.own + 8 * at for at, position in enumerate(given)})
-    with code.range(0, frame.rows) as index:
-        row.emit({a: starts[a] + index * frame.row_strides[at] for at, a in enumerate(arrays)})
-    return frame.finish()
+    def _store_result(
+        self, value: Value, column: Int, dtype: DType, count: Int | None, mask: Value
+    ) -> None:
+        fn, start, stride = self._fn, self._starts[_RESULT], self._strides.get(_RESULT)
+        if stride is None:
+            primitives.store(fn, start + column * dtype.itemsize, dtype, value, mask)
+        else:
+            primitives.store_strided(fn, start + column * stride, stride, dtype, value, count)

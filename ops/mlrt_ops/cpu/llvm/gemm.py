@@ -1,251 +1,307 @@
-"""The routine behind matrix products, convolution, pooling and reductions across rows.
+"""Generates the GEMM microkernel, for matmul, convolution, pooling and reductions across rows.
 
-Its arrays are A, B and the result. A few rows of the result, as wide as a *panel* of B, stay in
-registers while the terms go by in index order. The terms of a row of A lie in *runs*, at offsets
-that are the same for every row, and the runs come in blocks whose part of a panel stays in cache.
+A *register tile* of C, a few rows of one panel's width, stays in SIMD registers while the reduction
+axis k goes by in index order. The loops, from the outside in:
 
-Its words are the three sizes and then the three strides of a further walk over the rows of A,
-innermost first; A's step for a column and for a term; B's step for a term; and the number of
-blocks. Each block has its number of runs and of terms, and then each run's offset and length.
+    for each block of k                  its part of a panel of B stays in the L1 cache
+      for each band of rows              all the rows, for a contraction
+        for each panel of columns
+          for each register tile of the band
+            for each run of the block, and each step of k in the run
+
+Rows of A are read through a table of their addresses, so they need not be evenly spaced. See
+`encoding.GemmParams` for the parameters, and `microkernels.GemmMode` for what is computed.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from llvmlite import ir
 
+from mlrt_ops.cpu.arena import CACHE_LINE
+from mlrt_ops.cpu.encoding import GemmBlock, GemmParams, GemmRun, size_in_bytes
 from mlrt_ops.cpu.llvm import primitives
-from mlrt_ops.cpu.llvm.builder import I32, I64, VOID, Counter, Index, Int, Value, Variable
-from mlrt_ops.cpu.llvm.microkernel_abi import Frame
-from mlrt_ops.cpu.microkernels import MAX_TILE_ROWS, Product
+from mlrt_ops.cpu.llvm.builder import (
+    I32,
+    I64,
+    VOID,
+    Index,
+    Int,
+    IntVariable,
+    RecordPointer,
+    Value,
+    Variable,
+)
+from mlrt_ops.cpu.llvm.microkernel_abi import MicrokernelModule
+from mlrt_ops.cpu.microkernels import MAX_TILE_ROWS, GemmKernel
 
-_BLOCKS = 9  # The word that counts them.
+_STEP_BYTES = 4  # One step of k in a contraction: a float32, or a pair of int16.
+_IDENTITIES = {"max": -math.inf, "min": math.inf}
+_PREFETCH_READ, _PREFETCH_TO_L2, _PREFETCH_DATA = I32(0), I32(2), I32(1)
 
 
-class _Writer:
-    def __init__(self, routine: Product) -> None:
-        self._frame = frame = Frame(3)
-        self._code, self._routine, self._kind = frame.code, routine, routine.combining
-        self._scalar = primitives.element(routine.dtype)
-        self._vector = ir.VectorType(self._scalar, routine.lanes)
-        self._itemsize = routine.dtype.itemsize
-        self._panel = routine.width
-        self._parts = [at * routine.lanes * self._itemsize for at in range(routine.vectors)]
-        self._multiplies = self._kind in ("matrix", "pairs")
-        self._weighted = self._kind not in ("sum", "max", "min")
-        dense = self._multiplies or self._kind == "dots"
-        self._a_step: Index = 4 if dense else frame.own.word(7)
-        self._b_step: Index = frame.own.word(8) if routine.strided else self._panel * 4
-        # Unrolled, pairs would need more registers than there are.
-        self._unroll, self._fetches = (1, 1) if self._kind == "pairs" else (4, 2)
-        self._ahead = Counter(self._code, 0)  # What to fetch next, of the panel after this.
+class _PanelBlock(NamedTuple):
+    """What the register tiles of one panel of columns and one block of k have in common."""
 
-    def write(self) -> ir.Module:
-        frame, code = self._frame, self._code
-        table, (_, b, c), across = self._row_table(), frame.starts, frame.column_strides[1]
-        block, done = Counter(code, frame.own + 8 * (_BLOCKS + 1)), Counter(code, 0)
-        strips = (frame.rows + (self._routine.height - 1)) // self._routine.height
-        # Each strip fetches its share of the next panel, so that the first never waits for it.
-        self._pace = Int(code, I64(self._panel * 4 * self._unroll // self._fetches)) // strips
-        self._pace = self._pace.min(64) + 1
-        # Where columns keep apart there is little to read twice, so A is read as it lies.
-        band = frame.rows if self._multiplies or self._kind == "dots" else self._routine.height
-        with code.range(0, frame.own.word(_BLOCKS)):
-            runs, terms, first = block.now + 16, block.now.word(1), b + done.now * self._b_step
-            end = runs + block.now.word(0) * 16
-            with (
-                code.range(0, frame.rows, band) as top,
-                code.range(0, frame.columns, self._panel) as column,
-            ):
-                self._band = top, (top + band).min(frame.rows)
-                panel, last = first + column * across, frame.columns < column + (self._panel + 1)
-                following = first + terms * self._b_step
-                self._ahead.assign(code.choose(last, following, panel + across * self._panel))
-                shift = column * frame.own.word(6)
-                width = (frame.columns - column).min(self._panel)
-                target = c + column * self._itemsize
-                self._strips(table, shift, (runs, end), panel, target, width, done.now > 0)
-            block.assign(end)
-            done.assign(done.now + terms)
-        return frame.finish()
+    first_run: Int  # The address of the block's first `GemmRun`,
+    end_run: Int  # and the address after its last.
+    a_offset: Int  # Added to the address of each row of A.
+    b: Int
+    c: Int  # The address of the panel's first column, in row 0.
+    columns: Int  # Fewer than the panel's width in the last panel.
+    resumes: Value  # Whether C holds the partial results of earlier blocks.
 
-    def _row_table(self) -> Int:
-        """The address of each row of A."""
-        frame, code = self._frame, self._code
-        table = code.address_of(code.stack(ir.ArrayType(I64, MAX_TILE_ROWS)))
-        sizes, steps = ([frame.own.word(at + axis) for axis in range(3)] for at in (0, 3))
-        start, stride = frame.starts[0], frame.row_strides[0]
-        with code.ir.if_else(sizes[0].equals(1)) as (even, uneven):
-            with even, code.range(0, frame.rows) as row:
-                code.store(table + row * 8, (start + row * stride).value)
-            with uneven:
-                filled = Counter(code, 0)
-                with code.forever() as after:
-                    line, x = (frame.row + filled.now) // sizes[0], frame.row + filled.now
-                    x = x - line * sizes[0]
-                    base = start + line % sizes[1] * steps[1]
-                    base = base + line // sizes[1] % sizes[2] * steps[2] + x * steps[0]
-                    first, count = filled.now, (sizes[0] - x).min(frame.rows - filled.now)
-                    with code.range(0, count) as at:
-                        code.store(table + (first + at) * 8, (base + at * steps[0]).value)
+
+def generate(kernel: GemmKernel) -> ir.Module:
+    return _Generator(kernel).generate()
+
+
+class _Generator:
+    def __init__(self, kernel: GemmKernel) -> None:
+        self._module = MicrokernelModule(3)
+        self._fn, self._kernel = self._module.fn, kernel
+        self._a, self._b, self._c = self._module.arrays
+        self._params = params = RecordPointer(GemmParams, self._module.params)
+        self._scalar = primitives.element_type(kernel.dtype)
+        self._vector = ir.VectorType(self._scalar, kernel.lanes)
+        vector_bytes = kernel.lanes * kernel.dtype.itemsize
+        self._vector_offsets = [index * vector_bytes for index in range(kernel.tile_vectors)]
+        self._reads_b = kernel.mode not in ("sum", "max", "min")
+        self._panel_row_bytes = kernel.panel_width * _STEP_BYTES
+        self._a_k_stride: Index = _STEP_BYTES if kernel.is_contraction else params.a_k_stride
+        self._b_k_stride: Index = params.b_k_stride if kernel.unpacked_b else self._panel_row_bytes
+        # Unrolled, the int16 mode would need more registers than there are.
+        self._unroll, self._prefetches = (1, 1) if kernel.mode == "int16_gemm" else (4, 2)
+        self._prefetch_address = IntVariable(self._fn, 0)  # In the panel after the current one.
+
+    def generate(self) -> ir.Module:
+        fn, kernel, b = self._fn, self._kernel, self._b
+        rows, columns, width = self._module.rows, self._module.columns, kernel.panel_width
+        self._row_table = self._emit_row_table()
+        cursor, steps_done = IntVariable(fn, self._params.end), IntVariable(fn, 0)
+        self._prefetch_stride = self._choose_prefetch_stride()
+        # Without a contraction there is little to read twice, so A is read in memory order.
+        band_rows = rows if kernel.is_contraction else kernel.tile_rows
+        with fn.range(0, self._params.blocks):
+            block = RecordPointer(GemmBlock, cursor.current)
+            first_run, steps = block.end, block.steps
+            block_b = b.start + steps_done.current * self._b_k_stride
+            end_run = first_run + block.runs * size_in_bytes(GemmRun)
+            with fn.range(0, rows, band_rows) as band_start, fn.range(0, columns, width) as column:
+                band_end = (band_start + band_rows).min(rows)
+                panel_b, is_last = (
+                    block_b + column * b.column_stride,
+                    columns < column + (width + 1),
+                )
+                next_block = block_b + steps * self._b_k_stride
+                next_panel = panel_b + b.column_stride * width
+                self._prefetch_address.assign(fn.select(is_last, next_block, next_panel))
+                panel = _PanelBlock(
+                    first_run=first_run,
+                    end_run=end_run,
+                    b=panel_b,
+                    a_offset=column * self._params.a_column_stride,
+                    columns=(columns - column).min(width),
+                    c=self._c.start + column * kernel.dtype.itemsize,
+                    resumes=steps_done.current > 0,
+                )
+                self._emit_band(band_start, band_end, panel)
+            cursor.assign(end_run)
+            steps_done.assign(steps_done.current + steps)
+        return self._module.finish()
+
+    def _choose_prefetch_stride(self) -> Int:
+        """Spreads the prefetching of the next panel over all the register tiles of this one.
+
+        The next panel's first register tile then never waits for memory.
+        """
+        tile_rows = self._kernel.tile_rows
+        register_tiles = (self._module.rows + (tile_rows - 1)) // tile_rows
+        bytes_per_prefetch = self._panel_row_bytes * self._unroll // self._prefetches
+        return (Int(self._fn, I64(bytes_per_prefetch)) // register_tiles).min(CACHE_LINE) + 1
+
+    def _emit_row_table(self) -> Int:
+        """Fills a table on the stack with the address of each row of A, and returns its address."""
+        fn, rows, params = self._fn, self._module.rows, self._params
+        table = fn.stack_words(MAX_TILE_ROWS)
+        pixels, lines, images = params.pixels, params.lines, params.images
+        pixel_stride, line_stride = params.pixel_stride, params.line_stride
+        image_stride = params.image_stride
+        with fn.ir.if_else(pixels.equals(1)) as (evenly_spaced, walked):
+            with evenly_spaced, fn.range(0, rows) as row:
+                table.set_word(row, self._a.row(row))
+            with walked:
+                filled = IntVariable(fn, 0)
+                with fn.endless_loop() as after_loop:  # Each trip fills in one line of an image.
+                    row = self._module.first_row + filled.current
+                    line = row // pixels
+                    pixel = row - line * pixels
+                    address = self._a.start + line % lines * line_stride
+                    address = address + line // lines % images * image_stride + pixel * pixel_stride
+                    first, count = filled.current, (pixels - pixel).min(rows - filled.current)
+                    with fn.range(0, count) as index:
+                        table.set_word(first + index, address + index * pixel_stride)
                     filled.assign(first + count)
-                    code.leave_if(filled.now.equals(frame.rows), after)
+                    fn.break_if(filled.current.equals(rows), after_loop)
         return table
 
-    def _strips(
-        self,
-        table: Int,
-        shift: Int,
-        runs: tuple[Int, Int],
-        panel: Int,
-        target: Int,
-        width: Int,
-        resumes: Value,
-    ) -> None:
-        frame, code, tallest = self._frame, self._code, self._routine.height
-        heights = [*(h for h in (1, 2, 4) if h < tallest and (self._multiplies or h < 2)), tallest]
-        with code.range(*self._band, tallest) as top:
-            left = (frame.rows - top).min(tallest)
+    def _emit_band(self, band_start: Int, band_end: Int, panel: _PanelBlock) -> None:
+        """The register tiles of a band. There are a few lower variants, for the last rows."""
+        fn, full_height = self._fn, self._kernel.tile_rows
+        lower_heights = (1, 2, 4) if self._kernel.is_outer_product else (1,)
+        heights = [*(height for height in lower_heights if height < full_height), full_height]
+        with fn.range(band_start, band_end, full_height) as top:
+            count = (self._module.rows - top).min(full_height)
             for lower, height in zip([0, *heights], heights, strict=False):
-                with code.ir.if_then(code.ir.and_(left > lower, left < height + 1)):
+                with fn.ir.if_then(fn.ir.and_(count > lower, count < height + 1)):
                     # Rows past the last repeat it, which spares a variant for every height.
-                    rows = [
-                        top + (at if at <= lower else (left - 1).min(at)) for at in range(height)
-                    ]
-                    starts = [table.word(row) + shift for row in rows]
-                    self._strip(starts, runs, panel, rows, target, width, resumes)
+                    rows = [top + (i if i <= lower else (count - 1).min(i)) for i in range(height)]
+                    self._emit_register_tile(rows, panel)
 
-    def _strip(
-        self,
-        starts: Sequence[Int],
-        runs: tuple[Int, Int],
-        panel: Int,
-        rows: Sequence[Int],
-        target: Int,
-        width: Int,
-        resumes: Value,
-    ) -> None:
-        code, lanes = self._code, self._routine.lanes
+    def _emit_register_tile(self, rows: Sequence[Int], panel: _PanelBlock) -> None:
+        fn, kernel = self._fn, self._kernel
+        a_rows = [self._row_table.word(row) + panel.a_offset for row in rows]
+        identity = fn.splat(self._scalar(_IDENTITIES.get(kernel.mode, 0.0)), kernel.lanes)
+        accumulators = [[Variable(fn, identity) for _ in self._vector_offsets] for _ in rows]
 
-        def results(masked: bool) -> Iterator[tuple[Variable, Int, Value]]:
+        def outputs(masked: bool) -> Iterator[tuple[Variable, Int, Value]]:
+            """Each accumulator, with its address in C and the mask of its columns that exist."""
             masks = [
-                code.first_lanes(width - at * lanes, lanes) if masked else None
-                for at in range(len(self._parts))
+                fn.mask_below(panel.columns - index * kernel.lanes, kernel.lanes)
+                if masked
+                else None
+                for index in range(kernel.tile_vectors)
             ]
-            totals = iter(sums)
-            for row in rows:
-                start = target + row * self._frame.row_strides[2]
-                for skip, mask in zip(self._parts, masks, strict=True):
-                    yield next(totals), start + skip, mask
+            for row, vectors in zip(rows, accumulators, strict=True):
+                start = panel.c + row * self._c.row_stride
+                for total, offset, mask in zip(vectors, self._vector_offsets, masks, strict=True):
+                    yield total, start + offset, mask
 
-        neutral = code.splat(
-            self._scalar({"max": -math.inf, "min": math.inf}.get(self._kind, 0.0)), lanes
-        )
-        sums = [Variable(code, neutral) for _ in starts for _ in self._parts]
-        blockwise = self._routine.blockwise
-        if self._kind != "dots" and not blockwise:
-            with code.ir.if_then(resumes):
-                for total, address, mask in results(masked=True):
-                    total.set(code.load(address, self._vector, mask))
-        weights = Counter(code, panel)
-        with code.range(*runs, 16) as run:
-            (self._dots if self._kind == "dots" else self._run)(starts, run, weights, sums)
-        if blockwise:
-            with code.ir.if_then(resumes):  # A dot's result is one lane wide.
-                for total, address, mask in results(masked=True):
-                    total.set(code.ir.fadd(total.get(), code.load(address, self._vector, mask)))
-        if self._kind == "dots":
-            for total, address, _ in results(masked=False):
-                code.store(address, code.across_lanes(total.get(), code.ir.fadd))
+        is_gemv = kernel.mode == "gemv"
+        if not is_gemv and not kernel.blockwise:
+            with fn.ir.if_then(panel.resumes):
+                for total, address, mask in outputs(masked=True):
+                    total.set(fn.load(address, self._vector, mask))
+        b = IntVariable(fn, panel.b)
+        emit_run = self._emit_gemv_run if is_gemv else self._emit_run
+        with fn.range(panel.first_run, panel.end_run, size_in_bytes(GemmRun)) as run:
+            emit_run(RecordPointer(GemmRun, run), a_rows, b, accumulators)
+        if kernel.blockwise:
+            with fn.ir.if_then(panel.resumes):  # For a GEMV, the mask has just the first lane.
+                for total, address, mask in outputs(masked=True):
+                    total.set(fn.ir.fadd(total.get(), fn.load(address, self._vector, mask)))
+        if is_gemv:
+            for total, address, _ in outputs(masked=False):
+                fn.store(address, fn.reduce_lanes(total.get(), fn.ir.fadd))
             return
-        with code.ir.if_else(width.equals(self._panel)) as (whole, partial):
-            for branch in (whole, partial):  # Masked stores are slow.
+        with fn.ir.if_else(panel.columns.equals(kernel.panel_width)) as (full, partial):
+            for branch in (full, partial):  # Masked stores are slow, so a full panel has none.
                 with branch:
-                    for total, address, mask in results(masked=branch is partial):
-                        code.store(address, total.get(), mask)
+                    for total, address, mask in outputs(masked=branch is partial):
+                        fn.store(address, total.get(), mask)
 
-    def _run(self, starts: Sequence[Int], run: Int, b: Counter, sums: Sequence[Variable]) -> None:
-        code, step = self._code, self._a_step
-        at, length = Counter(code, run.word(0)), run.word(1)
+    def _emit_run(
+        self,
+        run: RecordPointer,
+        a_rows: Sequence[Int],
+        b: IntVariable,
+        accumulators: Sequence[Sequence[Variable]],
+    ) -> None:
+        """Accumulates one run of k, with SIMD lanes along the columns, and advances `b`."""
+        fn = self._fn
+        a_offset, length = IntVariable(fn, run.offset), run.length
 
-        def take(count: int) -> None:
-            offset, weights = at.now, b.now
-            for term in range(count):
-                row = [
-                    code.load(weights + skip, self._vector) if self._weighted else None
-                    for skip in self._parts
+        def emit_steps(count: int) -> None:
+            offset, b_row = a_offset.current, b.current
+            for step in range(count):
+                b_vectors = [
+                    fn.load(b_row + vector_offset, self._vector) if self._reads_b else None
+                    for vector_offset in self._vector_offsets
                 ]
-                weights, totals = weights + self._b_step, iter(sums)
-                for start in starts:
-                    for x, weight in zip(self._terms(start, offset, term), row, strict=True):
-                        total = next(totals)
-                        total.set(self._combined(x, weight, total.get()))
-            at.assign(offset + step * count)
-            b.assign(weights)
+                b_row = b_row + self._b_k_stride
+                for a_row, totals in zip(a_rows, accumulators, strict=True):
+                    a_vectors = self._load_a(a_row, offset, step)
+                    for total, x, weights in zip(totals, a_vectors, b_vectors, strict=True):
+                        total.set(self._accumulate(x, weights, total.get()))
+            a_offset.assign(offset + self._a_k_stride * count)
+            b.assign(b_row)
 
-        if not self._multiplies:
-            with code.range(0, length):
-                take(1)
+        if not self._kernel.is_outer_product:
+            with fn.range(0, length):
+                emit_steps(1)
             return
-        end = at.now + length * 4
-        with code.repeat(lambda: at.now < end - 4 * (self._unroll - 1)):
-            for _ in range(0 if self._routine.strided else self._fetches):
-                address = code.pointer(self._ahead.now, self._scalar)
-                code.call("llvm.prefetch.p0", VOID, address, I32(0), I32(2), I32(1))
-                self._ahead.assign(self._ahead.now + self._pace)
-            take(self._unroll)
+        end = a_offset.current + length * _STEP_BYTES
+        with fn.while_loop(lambda: a_offset.current < end - _STEP_BYTES * (self._unroll - 1)):
+            if not self._kernel.unpacked_b:
+                self._emit_prefetches()
+            emit_steps(self._unroll)
         if self._unroll > 1:
-            with code.repeat(lambda: at.now < end):
-                take(1)
+            with fn.while_loop(lambda: a_offset.current < end):
+                emit_steps(1)
 
-    def _terms(self, start: Int, offset: Int, term: int) -> list[Value]:
-        """What one row of A gives each of its vectors."""
-        code = self._code
-        if not self._multiplies:
-            return [code.load_at(start, offset, skip, self._vector) for skip in self._parts]
-        x = code.load_at(start, offset, 4 * term, self._scalar)
-        return [code.splat(x, self._routine.lanes)] * len(self._parts)
+    def _emit_prefetches(self) -> None:
+        fn, address = self._fn, self._prefetch_address
+        for _ in range(self._prefetches):
+            pointer = fn.pointer(address.current, self._scalar)
+            fn.call(
+                "llvm.prefetch.p0", VOID, pointer, _PREFETCH_READ, _PREFETCH_TO_L2, _PREFETCH_DATA
+            )
+            address.assign(address.current + self._prefetch_stride)
 
-    def _combined(self, x: Value, weights: Value, total: Value) -> Value:
-        code, builder, kind = self._code, self._code.ir, self._kind
-        if kind == "pairs":
-            return self._add_pairs(x, weights, total)
-        if self._weighted:
-            return code.intrinsic("fmuladd", x, weights, total)
-        if kind == "sum":
-            return builder.fadd(total, x)
-        wins = builder.fcmp_ordered(">" if kind == "max" else "<", x, total)
-        return builder.select(builder.or_(wins, builder.fcmp_unordered("!=", x, x)), x, total)
+    def _load_a(self, row: Int, offset: Int, step: int) -> list[Value]:
+        """What a row of A contributes to each vector of its register row, in one step of k."""
+        fn = self._fn
+        if not self._kernel.is_outer_product:
+            return [fn.load_indexed(row, offset, at, self._vector) for at in self._vector_offsets]
+        element = fn.load_indexed(row, offset, _STEP_BYTES * step, self._scalar)
+        return [fn.splat(element, self._kernel.lanes)] * self._kernel.tile_vectors
 
-    def _add_pairs(self, x: Value, weights: Value, total: Value) -> Value:
-        """As `fmuladd`, where each lane holds two int16, and the total's one int32."""
-        code, count = self._code, 2 * self._routine.lanes
-        short, wide = (ir.VectorType(ir.IntType(bits), count) for bits in (16, 32))
-        terms = code.ir.mul(*(code.ir.sext(code.ir.bitcast(v, short), wide) for v in (x, weights)))
-        sums = code.ir.add(*(code.shuffle(terms, range(at, count, 2)) for at in (0, 1)))
-        sums = code.ir.add(code.ir.bitcast(total, sums.type), sums)
-        # Else LLVM adds the terms up in another order, and runs out of registers.
-        return code.intrinsic("arithmetic.fence", code.ir.bitcast(sums, total.type))
+    def _accumulate(self, x: Value, weights: Value, total: Value) -> Value:
+        fn, mode = self._fn, self._kernel.mode
+        if mode == "int16_gemm":
+            return self._accumulate_int16(x, weights, total)
+        if self._reads_b:
+            return fn.intrinsic("fmuladd", x, weights, total)
+        if mode == "sum":
+            return fn.ir.fadd(total, x)
+        return primitives.extreme(fn, total, x, is_max=mode == "max")
 
-    def _dots(self, starts: Sequence[Int], run: Int, b: Counter, sums: Sequence[Variable]) -> None:
-        code, lanes = self._code, self._routine.lanes
-        offset, length = run.word(0), run.word(1)
+    def _accumulate_int16(self, x: Value, weights: Value, total: Value) -> Value:
+        """Adds the dot product of each lane's int16 pairs to its int32 total, as `pmaddwd` does.
 
-        def take(term: Int, mask: Value) -> None:
-            weights = code.load(b.now + term * 4, self._vector, mask)
-            for total, start in zip(sums, starts, strict=True):
-                x = code.load(start + (offset + term * 4), self._vector, mask)
-                total.set(code.intrinsic("fmuladd", x, weights, total.get()))
+        All three are typed as float32 vectors, so that the rest of the microkernel is shared.
+        """
+        fn, count = self._fn, 2 * self._kernel.lanes
+        narrow, wide = (ir.VectorType(ir.IntType(bits), count) for bits in (16, 32))
+        products = fn.ir.mul(*(fn.ir.sext(fn.ir.bitcast(v, narrow), wide) for v in (x, weights)))
+        sums = fn.ir.add(*(fn.shuffle(products, range(first, count, 2)) for first in (0, 1)))
+        sums = fn.ir.add(fn.ir.bitcast(total, sums.type), sums)
+        # Without the fence, LLVM reassociates the additions and runs out of registers.
+        return fn.intrinsic("arithmetic.fence", fn.ir.bitcast(sums, total.type))
 
-        whole = length - length % lanes
-        with code.range(0, whole, lanes) as term:
-            take(term, None)
-        with code.ir.if_then(whole < length):
-            take(whole, code.first_lanes(length - whole, lanes))
-        b.assign(b.now + length * 4)
+    def _emit_gemv_run(
+        self,
+        run: RecordPointer,
+        a_rows: Sequence[Int],
+        b: IntVariable,
+        accumulators: Sequence[Sequence[Variable]],
+    ) -> None:
+        """Accumulates one run of k, with SIMD lanes along k, and advances `b`."""
+        fn, lanes = self._fn, self._kernel.lanes
+        offset, length = run.offset, run.length
 
+        def emit_vector(step: Int, mask: Value) -> None:
+            weights = fn.load(b.current + step * _STEP_BYTES, self._vector, mask)
+            for (total,), a_row in zip(accumulators, a_rows, strict=True):
+                x = fn.load(a_row + (offset + step * _STEP_BYTES), self._vector, mask)
+                total.set(fn.intrinsic("fmuladd", x, weights, total.get()))
 
-def product(routine: Product) -> ir.Module:
-    return _Writer(routine).write()
+        tail_start = length - length % lanes
+        with fn.range(0, tail_start, lanes) as step:
+            emit_vector(step, None)
+        with fn.ir.if_then(tail_start < length):
+            emit_vector(tail_start, fn.mask_below(length - tail_start, lanes))
+        b.assign(b.current + length * _STEP_BYTES)

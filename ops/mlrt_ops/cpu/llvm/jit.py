@@ -1,4 +1,4 @@
-"""Compiles LLVM modules for the host."""
+"""Compiles LLVM modules to object code for the host CPU, and loads that code into the process."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from mlrt_ops.host import mapped_pages
 
 Result = TypeVar("Result")
 
-_KEPT = 1024
+_MAX_LOADED = 1024  # At some 75 KB each. A plan also keeps alive the code that it uses.
 
 
-def once(compile: Callable[..., Result]) -> Callable[..., Result]:
-    """Remember what `compile` gave, so that threads that need the same code compile it once."""
-    cached = functools.lru_cache(_KEPT)(compile)
+def memoize(compile: Callable[..., Result]) -> Callable[..., Result]:
+    """Caches `compile` under the compiler's lock, so threads that race compile only once."""
+    cached = functools.lru_cache(_MAX_LOADED)(compile)
 
     def locked(*key: Any) -> Result:
         with COMPILING:
@@ -30,6 +30,7 @@ def once(compile: Callable[..., Result]) -> Callable[..., Result]:
 
 @functools.cache
 def host_features() -> str:
+    """The host CPU's features in LLVM's spelling. The first call also initialises LLVM."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     try:
@@ -49,7 +50,7 @@ _host_machine = functools.cache(_new_machine)
 
 
 def target() -> str:
-    """All that compiled code depends on, but for its source."""
+    """Everything but its source that compiled code depends on, for the cache key."""
     features = host_features()
     cpu = llvm.get_host_cpu_name() if features else ""
     return f"{llvm.get_process_triple()} {cpu} {features} {llvm.llvm_version_info}"
@@ -71,7 +72,7 @@ def _passes() -> Any:
 
 
 def compile(module: Any, machine: Any = None) -> bytes:
-    """Object code, for the host unless another machine is given."""
+    """The module's object code, for the host unless another target machine is given."""
     with COMPILING:
         machine = machine or _host_machine()
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
@@ -98,8 +99,8 @@ def release_compiler() -> None:
         mapped_pages.release_code(addresses)
 
 
-_loaded: dict[weakref.ref[Library], Any] = {}  # Each one's engine.
-_dropped: list[weakref.ref[Library]] = []
+_engines: dict[weakref.ref[Library], Any] = {}
+_dropped: list[weakref.ref[Library]] = []  # Collected libraries whose engines are still open.
 
 
 class Library:
@@ -111,9 +112,9 @@ class Library:
 
     def __init__(self, code: bytes, *names: str) -> None:
         with COMPILING:
-            # They are unloaded here, because a finalizer could not safely wait for the lock.
+            # Libraries are unloaded here, since a finalizer could not safely wait for the lock.
             while _dropped:
-                _loaded.pop(_dropped.pop()).close()
+                _engines.pop(_dropped.pop()).close()
             # An engine needs a module to start from, but would spend a millisecond compiling it.
             with llvm.parse_assembly("") as empty:
                 engine = llvm.create_mcjit_compiler(empty, _new_machine())
@@ -121,5 +122,5 @@ class Library:
             engine.add_object_file(llvm.ObjectFileRef.from_data(code))
             engine.finalize_object()
             self.addresses = {name: int(engine.get_function_address(name)) for name in names}
-            self.engine = _loaded[weakref.ref(self, _dropped.append)] = engine
-        self.entry = self.addresses[names[0]]
+            self.engine = _engines[weakref.ref(self, _dropped.append)] = engine
+        self.entry = self.addresses[names[0]]  # The first function's address.

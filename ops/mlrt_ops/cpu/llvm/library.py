@@ -1,4 +1,4 @@
-"""The native code of this process: each routine is loaded once, from the cache if it is there."""
+"""Loads the microkernels and the driver, once per process, from the code cache if possible."""
 
 from __future__ import annotations
 
@@ -11,16 +11,22 @@ from pathlib import Path
 from typing import Any
 
 import mlrt_ops
-from mlrt_ops.cpu import encoding
-from mlrt_ops.cpu.llvm import code_cache, jit
-from mlrt_ops.cpu.microkernels import Formula, Gather, Product, Routine
+from mlrt_ops.cpu.llvm import code_cache, jit, object_layout
+from mlrt_ops.cpu.microkernels import (
+    MICROKERNEL_SYMBOL,
+    ElementwiseKernel,
+    GatherKernel,
+    GemmKernel,
+    Microkernel,
+)
 
 
 @functools.cache
-def _version() -> str | None:
-    """The part of the cache key that all routines share. None if there are no sources to hash."""
+def _cache_key_prefix() -> str | None:
+    """The part of the cache key that all code shares. None if there are no sources to hash."""
     digest = _source_digest(Path(mlrt_ops.__file__).parent)
-    return digest and f"{digest} {sys.platform} {encoding.LENGTH} {encoding.ITEMS} {jit.target()}"
+    layout = f"{object_layout.TUPLE_LENGTH} {object_layout.TUPLE_ITEMS}"
+    return digest and f"{digest} {sys.platform} {layout} {jit.target()}"
 
 
 def _source_digest(package: Path) -> str | None:
@@ -29,56 +35,58 @@ def _source_digest(package: Path) -> str | None:
     return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest() if sources else None
 
 
-def _load(what: str, write: Callable[[], Any], *names: str) -> jit.Library:
-    key = _version() and f"{_version()} {what}"
-    code = code_cache.read(key) if key else None
-    if code is None:
-        code = jit.compile(write())
+def _load(description: str, generate: Callable[[], Any], *symbols: str) -> jit.Library:
+    """Loads the code that `description` identifies. On a cache miss, it calls `generate`."""
+    prefix = _cache_key_prefix()
+    key = prefix and f"{prefix} {description}"
+    object_code = code_cache.read(key) if key else None
+    if object_code is None:
+        object_code = jit.compile(generate())
         if key:
-            code_cache.write(key, code)
-    return jit.Library(code, *names)
+            code_cache.write(key, object_code)
+    return jit.Library(object_code, *symbols)
 
 
-def module_of(routine: Routine) -> Any:
+def generate_microkernel(kernel: Microkernel) -> Any:
+    """The microkernel's LLVM module."""
+    # The generators are imported late, because a process with a warm cache never needs them.
     from mlrt_ops.cpu.llvm import data_movement, elementwise, gemm
 
-    if isinstance(routine, Formula):
-        return elementwise.formula(routine)
-    if isinstance(routine, Product):
-        return gemm.product(routine)
-    return (
-        data_movement.gather(routine)
-        if isinstance(routine, Gather)
-        else data_movement.transpose(routine)
-    )
+    if isinstance(kernel, ElementwiseKernel):
+        return elementwise.generate(kernel)
+    if isinstance(kernel, GemmKernel):
+        return gemm.generate(kernel)
+    if isinstance(kernel, GatherKernel):
+        return data_movement.generate_gather(kernel)
+    return data_movement.generate_transpose()
 
 
-@jit.once
-def routine(wanted: Routine) -> jit.Library:
-    return _load(repr(wanted), lambda: module_of(wanted), "routine")
+@jit.memoize
+def load_microkernel(kernel: Microkernel) -> jit.Library:
+    return _load(repr(kernel), lambda: generate_microkernel(kernel), MICROKERNEL_SYMBOL)
 
 
-def _driver() -> Any:
-    from mlrt_ops.cpu.llvm.driver import driver
+def _generate_driver() -> Any:
+    from mlrt_ops.cpu.llvm import driver
 
-    return driver()
+    return driver.generate()
 
 
-@jit.once
+@jit.memoize
 def entry_points() -> tuple[Callable[..., int], Callable[..., None]]:
-    """`run` for a tape's owner, and `serve` for helpers. See `driver`."""
-    library = _load("driver", _driver, "run", "serve")
+    """The driver's `run` and `serve`, as functions that release the GIL. See `driver`."""
+    library = _load("driver", _generate_driver, "run", "serve")
     # A helper may still be in this code while the interpreter exits, so it is never unloaded.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object((library, library.engine)))
-    address, text = ctypes.c_void_p, ctypes.c_char_p
-    run = ctypes.CFUNCTYPE(ctypes.c_int64, text, address, text, *[address] * 4)
+    address, data = ctypes.c_void_p, ctypes.c_char_p
+    run = ctypes.CFUNCTYPE(ctypes.c_int64, data, address, data, *[address] * 4)
     serve = ctypes.CFUNCTYPE(None, *[address] * 3)
-    return run(library.entry), serve(library.addresses["serve"])
+    return run(library.addresses["run"]), serve(library.addresses["serve"])
 
 
 def check_support() -> None:
-    """Raises OSError if this process cannot run tapes."""
-    if not encoding.objects_lie_as_expected():
+    """Raises OSError if this process cannot run native plans."""
+    if not object_layout.is_as_expected():
         raise OSError("it needs 64-bit CPython")
     jit.check_executable_memory()
     entry_points()

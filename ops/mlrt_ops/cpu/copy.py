@@ -1,0 +1,76 @@
+"""Emits copies between layouts: as blocked transposes where that helps, else elementwise."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from mlrt_ops.core.scalar_expr import Expr, Unsupported
+from mlrt_ops.cpu.commands import Access, Command, CommandList
+from mlrt_ops.cpu.elementwise import NS_PER_BYTE, compute
+from mlrt_ops.cpu.microkernels import TRANSPOSE_BLOCK, TransposeKernel
+from mlrt_ops.lowering.views import View
+
+_LINE_ELEMENTS = 16  # Tiles of a transpose then use whole cache lines on both sides.
+
+
+def copy(commands: CommandList, source: View, target: View) -> View:
+    """Broadcasts `source` to `target`, bit for bit, and returns `target`."""
+    if target.dtype.itemsize not in (1, 2, 4, 8) or target.dtype.hasobject:
+        raise Unsupported(f"native code does not copy {target.dtype}")
+    if target.size and not _try_transpose(commands, source.broadcast(target.shape), target):
+        bits = np.dtype(f"u{target.dtype.itemsize}")
+        compute(commands, _identity, target.reinterpret(bits), source.reinterpret(bits))
+    return target
+
+
+def copy_to_new(commands: CommandList, x: View) -> View:
+    """A copy of `x` in C order."""
+    return copy(commands, x, View.new(x.dtype, x.shape))
+
+
+def contiguous(commands: CommandList, x: View) -> View:
+    return x if x.is_contiguous else copy_to_new(commands, x)
+
+
+def reshape(commands: CommandList, x: View, shape: Sequence[int]) -> View:
+    result = x.try_reshape(shape) or copy_to_new(commands, x).try_reshape(shape)
+    assert result is not None
+    return result
+
+
+def _identity(x: Expr) -> Expr:
+    return x
+
+
+def _contiguous_axis(x: View) -> int | None:
+    """The axis along which 4-byte elements are adjacent, if it is as long as a block."""
+    for axis, size in enumerate(x.shape):
+        if x.strides[axis] == 4 and size >= TRANSPOSE_BLOCK:
+            return axis
+    return None
+
+
+def _try_transpose(commands: CommandList, source: View, target: View) -> bool:
+    """Emits a blocked transpose, if the two views are contiguous along different axes."""
+    if source.dtype.itemsize != 4:
+        return False
+    row_axis, column_axis = _contiguous_axis(source), _contiguous_axis(target)
+    if row_axis is None or column_axis is None or row_axis == column_axis:
+        return False
+    inner = [row_axis, column_axis]
+    order = [*(axis for axis in target.order if axis not in inner), *inner]
+    source, target = source.transpose(order), target.transpose(order)
+    commands.add(
+        Command(
+            TransposeKernel(),
+            target.shape[:-1],
+            target.shape[-1],
+            [Access(source, "any"), Access(target, "element")],
+            target.size * 8 * NS_PER_BYTE,  # Four bytes are read, and four written.
+            row_multiple=_LINE_ELEMENTS,
+            column_multiple=_LINE_ELEMENTS,
+        )
+    )
+    return True

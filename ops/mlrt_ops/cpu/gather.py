@@ -1,0 +1,44 @@
+"""Emits a gather, as a copy of one contiguous row of a table for each index."""
+
+from __future__ import annotations
+
+import math
+
+from mlrt_ops.core.scalar_expr import Unsupported
+from mlrt_ops.cpu.commands import Access, Command, CommandList
+from mlrt_ops.cpu.copy import contiguous, reshape
+from mlrt_ops.cpu.encoding import GatherParams
+from mlrt_ops.cpu.microkernels import GatherKernel
+from mlrt_ops.lowering.views import Sizes, View
+
+_NS_PER_INDEX, _NS_PER_BYTE = 2.0, 0.06  # On the reference machine.
+
+
+def gather(commands: CommandList, x: View, indices: View, axis: int, shape: Sizes) -> View:
+    """As `np.take`. The axes after `axis` become the columns, and must be contiguous."""
+    itemsize, outer, columns = x.dtype.itemsize, x.shape[:axis], math.prod(x.shape[axis + 1 :])
+    table_shape = (*outer, x.shape[axis], columns)
+    table = x.try_reshape(table_shape)
+    if table is None or table.strides[-1] != itemsize:
+        if x.size > math.prod(shape):
+            raise Unsupported("its table is strided, and a copy would cost more than the lookups")
+        table = reshape(commands, contiguous(commands, x), table_shape)
+    rows = (*outer, *indices.shape)
+    result = View.new(x.dtype, (*rows, columns))
+    # For each row of the result: where its table starts, and its index.
+    table_starts = table.as_strided(
+        result.shape, (*table.strides[:axis], *[0] * (len(result.shape) - axis))
+    )
+    row_indices = indices.as_strided((*indices.shape, 1), (*indices.strides, 0))
+    arrays = [
+        Access(table_starts, "any"),
+        Access(row_indices.broadcast(result.shape), "row"),
+        Access(result, "row"),
+    ]
+    params = GatherParams(
+        table_rows=x.shape[axis], table_stride=table.strides[axis], row_bytes=columns * itemsize
+    )
+    microkernel = GatherKernel(indices.dtype, itemsize if columns == 1 else None)
+    ns = math.prod(rows) * _NS_PER_INDEX + result.buffer.size * _NS_PER_BYTE
+    commands.add(Command(microkernel, rows, columns, arrays, ns, params, splits_columns=False))
+    return reshape(commands, result, shape)

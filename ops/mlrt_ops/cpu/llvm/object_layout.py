@@ -1,0 +1,26 @@
+"""Where CPython and NumPy keep the fields that the driver reads straight from Python objects.
+
+The driver is given the address of a tuple of arrays, which spares Python a loop over them.
+"""
+
+from __future__ import annotations
+
+import ctypes
+
+import numpy as np
+
+# Offsets in bytes.
+TUPLE_LENGTH, TUPLE_ITEMS = object.__basicsize__, tuple.__basicsize__
+ARRAY_DATA = object.__basicsize__
+
+
+def is_as_expected() -> bool:
+    """Checks the offsets on real objects."""
+    probe = (np.empty(1),)
+
+    def read(address: int) -> int:
+        return ctypes.c_uint64.from_address(address).value
+
+    if (read(id(probe) + TUPLE_LENGTH), read(id(probe) + TUPLE_ITEMS)) != (1, id(probe[0])):
+        return False
+    return bool(read(id(probe[0]) + ARRAY_DATA) == probe[0].ctypes.data)

@@ -1,0 +1,118 @@
+"""Emits matrix multiplication: chooses between GEMM, GEMV and BLAS, and lays out the operands."""
+
+from __future__ import annotations
+
+import attrs
+import numpy as np
+
+from mlrt_ops.core.dtypes import F32, I32
+from mlrt_ops.core.scalar_expr import Expr, Unsupported
+from mlrt_ops.cpu import gemm, packing
+from mlrt_ops.cpu.commands import CommandList
+from mlrt_ops.cpu.copy import contiguous
+from mlrt_ops.cpu.elementwise import compute
+from mlrt_ops.cpu.gemm import MAX_GEMV_COLUMNS, ReductionAxis
+from mlrt_ops.cpu.microkernels import GemmKernel
+from mlrt_ops.lowering.emitter import ZeroPoints
+from mlrt_ops.lowering.views import View
+
+I16 = np.dtype(np.int16)
+# BLAS packs block by block as it goes, where we pack a whole operand first. That pays only if the
+# copy stays in cache, or each of its elements is used many times, and never for a huge matmul.
+_MAX_CACHED_ELEMENTS, _MIN_USES, _MAX_MULTIPLIES = 1 << 16, 24, 1 << 30
+_FEW_ROWS = 4  # For so few rows of A, packing a variable B takes longer than multiplying.
+_MIN_GEMV_DEPTH = 8  # A shorter reduction axis would not fill a SIMD vector.
+
+
+def float_matmul(commands: CommandList, a: View, b: View) -> View:
+    if not a.dtype == b.dtype == F32:
+        dtype = b.dtype if a.dtype == F32 else a.dtype
+        runner = "BLAS" if dtype.kind in "fc" else "NumPy"
+        raise Unsupported(f"native matmul has no {dtype} microkernel, so {runner} runs it")
+    are_matrices = len(a.shape) == len(b.shape) == 2
+    if are_matrices and not b.is_constant and (commands.single_kernel or _suits_blas(a, b)):
+        raise Unsupported("its right matrix is not a constant, and BLAS packs that faster")
+    return _multiply(commands, a, b, None)
+
+
+def integer_matmul(commands: CommandList, x: View, weights: View, zero_points: ZeroPoints) -> View:
+    require_bytes(x, weights)
+    centred = widen_to_int16(commands, x, zero_points.x, View.new(I16, x.shape))
+    return _multiply(commands, centred, weights, zero_points.weights)
+
+
+def require_bytes(*operands: View) -> None:
+    for x in operands:
+        if x.dtype.kind not in "iu" or x.dtype.itemsize > 1:
+            raise Unsupported(f"native integer kernels take int8 or uint8, not {x.dtype}")
+
+
+def _subtract_as_int16(x: Expr, zero_point: Expr) -> Expr:
+    return x.cast(I16) - zero_point.cast(I16)
+
+
+def widen_to_int16(commands: CommandList, x: View, zero_point: View, target: View) -> View:
+    """Writes `x - zero_point` to `target`, as the A operand of an int16 GEMM."""
+    target.buffer.overread = True  # By half a pair, whose weight is zero.
+    return compute(commands, _subtract_as_int16, target, x, zero_point)
+
+
+def _suits_blas(a: View, b: View) -> bool:
+    (rows, depth), columns = a.shape, b.shape[1]
+    copied = b.size if columns > MAX_GEMV_COLUMNS else 0
+    if a.has_strided_rows:
+        copied += a.size
+    multiplies = rows * depth * columns
+    packing_is_slow = copied > _MAX_CACHED_ELEMENTS and multiplies < _MIN_USES * copied
+    return multiplies > _MAX_MULTIPLIES or packing_is_slow
+
+
+def _multiply(commands: CommandList, a: View, b: View, b_zero: View | None) -> View:
+    """Multiplies stacks of matrices. If `b` has a zero point, `a` is from `widen_to_int16`."""
+    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]) if b.shape[2:] else a.shape[:-2]
+    (rows, depth), columns, rank = a.shape[-2:], b.shape[-1], len(batch) + 2
+    missing = rank - len(b.shape)
+    b = b.as_strided((1,) * missing + b.shape, (0,) * missing + b.strides)
+    if b_zero is None or len(b_zero.shape) <= 2:
+        b = _undo_broadcast(b, len(batch))
+    if a.has_strided_rows:
+        a = contiguous(commands, _undo_broadcast(a, len(a.shape) - 1))
+    a = a.broadcast((*batch, rows, depth))
+    order = list(range(rank))
+    if b.size == depth * columns and not a.is_constant:
+        # All rows share one B, so they can be taken in the order that they have in memory.
+        order[:-1] = [axis for axis in a.order if axis != rank - 1]
+    a = a.transpose(order)
+
+    k = ReductionAxis([0], depth, a.dtype.itemsize)
+    if b_zero is None:
+        microkernel = _choose_float_microkernel(a, b)
+    else:
+        microkernel, k = gemm.choose_microkernel("int16_gemm", columns), k.in_int16_pairs()
+    if microkernel.unpacked_b:
+        panels = packing.view_as_panels(b, microkernel.panel_width)
+    else:
+        panels = packing.pack(commands, b, b_zero, len(batch), k, microkernel)
+    result = View.new(F32 if b_zero is None else I32, (*batch, rows, columns), order)
+    gemm.emit(commands, microkernel, a, k, panels, result.transpose(order))
+    return result
+
+
+def _choose_float_microkernel(a: View, b: View) -> GemmKernel:
+    """GEMV or GEMM. For a few rows, it prefers one that can read a variable B where it is."""
+    depth, columns = b.shape[-2:]
+    avoid_packing = not b.is_constant and a.size * columns <= _FEW_ROWS * b.size
+    has_contiguous_columns = b.strides[-2] == F32.itemsize and depth >= _MIN_GEMV_DEPTH
+    if columns <= MAX_GEMV_COLUMNS or (avoid_packing and has_contiguous_columns):
+        return gemm.choose_microkernel("gemv", columns)
+    microkernel = gemm.choose_microkernel("gemm", columns)
+    if avoid_packing and b.strides[-1] == F32.itemsize and not columns % microkernel.panel_width:
+        return attrs.evolve(microkernel, unpacked_b=True)
+    return microkernel
+
+
+def _undo_broadcast(x: View, axes: int) -> View:
+    """Shrinks any broadcast axis among the first `axes` to 1, so that a matrix is copied once."""
+    leading = zip(x.shape[:axes], x.strides, strict=False)
+    sizes = [size if stride else 1 for size, stride in leading]
+    return x.as_strided((*sizes, *x.shape[axes:]), x.strides)

@@ -1,0 +1,139 @@
+"""Packs the B operand of a GEMM into the panels that the microkernel reads in order.
+
+A *panel* has all of the reduction axis k for as many columns as a register tile. So packing turns
+(batch axes..., k axes..., columns) into (batch axes..., panels, k, panel's columns), and pads the
+last panel with zeros. Constants are packed once, when a plan is assembled, and anything else by
+commands at each run.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+import numpy as np
+
+from mlrt_ops.core.dims import ceil_div
+from mlrt_ops.core.dtypes import F32, Array, DType
+from mlrt_ops.core.scalar_expr import Unsupported
+from mlrt_ops.cpu.arena import CACHE_LINE, bytes_to_cache_line
+from mlrt_ops.cpu.commands import CommandList
+from mlrt_ops.cpu.copy import contiguous, copy, reshape
+from mlrt_ops.cpu.gemm import ReductionAxis
+from mlrt_ops.cpu.microkernels import GemmKernel
+from mlrt_ops.lowering.views import Buffer, Sizes, View, dense_strides
+
+# A constant this small may be folded anew for each plan, so it is compared by value.
+_SMALL_CONSTANT_BYTES = 512
+
+
+def pack(
+    commands: CommandList,
+    b: View,
+    zero_point: View | None,
+    batch_rank: int,
+    k: ReductionAxis,
+    microkernel: GemmKernel,
+) -> View:
+    """`b` in panels, less its zero point if it has one."""
+    batch, columns = b.shape[:batch_rank], b.shape[-1]
+    if b.is_constant and (zero_point is None or zero_point.is_constant):
+        transform: Any = np.asarray if zero_point is None else _SubtractZeroPoint(zero_point)
+        return pack_constant(b, transform, batch, k, columns, microkernel)
+    if zero_point is not None:
+        raise Unsupported("native integer kernels need constant weights and weight zero points")
+    matrices = reshape(commands, b, (*batch, k.size, columns))
+    return _pack_at_run_time(commands, matrices, microkernel.panel_width)
+
+
+def pack_constant(
+    b: View,
+    transform: Callable[[Array], Array],
+    batch: Sizes,
+    k: ReductionAxis,
+    columns: int,
+    microkernel: GemmKernel,
+) -> View:
+    """`transform` of a constant, in panels. Plans share the copy if their transforms are equal."""
+    width, runs = microkernel.panel_width, len(k.run_offsets)
+    shape = (*batch, ceil_div(columns, width), k.size, width)
+    buffer = Buffer(math.prod(shape) * F32.itemsize)
+    buffer.constant = b.buffer.constant
+    buffer.pack = lambda: _pack_array(transform(b.value), len(batch), runs, microkernel)
+    buffer.pack_key = _constant_key(b), transform, len(batch), runs, microkernel
+    return View(buffer, 0, F32, shape, dense_strides(shape, F32.itemsize))
+
+
+def _constant_key(x: View) -> object:
+    """A key that is equal for views of the same constant elements."""
+    whole: Any = x.buffer.constant
+    is_small = whole.nbytes <= _SMALL_CONSTANT_BYTES
+    identity = (whole.tobytes(), whole.shape, whole.strides) if is_small else id(whole)
+    return identity, x.offset, x.dtype, x.shape, x.strides
+
+
+@attrs.frozen
+class _SubtractZeroPoint:
+    zero_point: View = attrs.field(eq=_constant_key)
+
+    def __call__(self, weights: Array) -> Any:
+        return np.subtract(weights, self.zero_point.value, dtype=np.int16)
+
+
+def _aligned_zeros(shape: Sizes, dtype: DType) -> Array:
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.zeros(size + CACHE_LINE, np.uint8)
+    start = bytes_to_cache_line(memory)
+    return memory[start : start + size].view(dtype).reshape(shape)
+
+
+def _pack_array(b: Array, batch_rank: int, runs: int, microkernel: GemmKernel) -> Array:
+    batch, columns = b.shape[:batch_rank], b.shape[-1]
+    b = b.reshape(*batch, runs, -1, columns)
+    if microkernel.mode == "int16_gemm":
+        # Each run is padded to an even length, and two neighbours along k move as one float32.
+        run_length = b.shape[-2]
+        pairs = np.zeros((*batch, runs, columns, ceil_div(run_length, 2) * 2), np.int16)
+        pairs[..., :run_length] = b.swapaxes(-1, -2)
+        b = pairs.view(F32).swapaxes(-1, -2)
+    b = b.reshape(*batch, -1, columns)
+    width = microkernel.panel_width
+    full, remainder = divmod(columns, width)
+    panels = _aligned_zeros((*batch, ceil_div(columns, width), b.shape[-2], width), F32)
+    by_panel = b[..., : full * width].reshape(*b.shape[:-1], full, width)
+    panels[..., :full, :, :] = by_panel.swapaxes(-2, -3)
+    panels[..., full:, :, :remainder] = b[..., None, :, full * width :]
+    return panels
+
+
+def view_as_panels(b: View, width: int) -> View:
+    """Matrices (..., k, columns) in the shape of panels, without moving them.
+
+    If `width` does not divide the columns, the last panel runs past them.
+    """
+    *batch, depth, columns = b.shape
+    *batch_strides, k_stride, column_stride = b.strides
+    return b.as_strided(
+        (*batch, ceil_div(columns, width), depth, width),
+        (*batch_strides, column_stride * width, k_stride, column_stride),
+    )
+
+
+def _pack_at_run_time(commands: CommandList, b: View, width: int) -> View:
+    """Emits the copies that pack float32 matrices (..., k, columns)."""
+    if width == 1:  # A GEMV needs only that each column is contiguous.
+        by_column = b.transpose([*range(len(b.shape) - 2), -1, -2])
+        if by_column.strides[-1] != F32.itemsize:
+            by_column = contiguous(commands, by_column)
+        return by_column.as_strided((*by_column.shape, 1), (*by_column.strides, F32.itemsize))
+    source = view_as_panels(b, width)
+    panels, (full, remainder) = View.new(F32, source.shape), divmod(b.shape[-1], width)
+    copy(commands, source.index(-3, slice(full)), panels.index(-3, slice(full)))
+    if remainder:
+        last, used = panels.index(-3, full), slice(remainder)
+        copy(commands, source.index(-3, full).index(-1, used), last.index(-1, used))
+        # Left as it is, the padding might hold subnormals, which are slow to multiply.
+        copy(commands, View.zero(b.dtype), last.index(-1, slice(remainder, None)))
+    return panels

@@ -1,0 +1,302 @@
+"""Schedules commands: fuses them into loop nests, and groups independent nests into phases.
+
+A command joins the loop nest that writes its input if, for each row, it reads just that row. Fusion
+goes by addresses and not by kernels. So a GEMM gets its bias and activation as an epilogue, and
+attention never stores its scores, however a model spells them.
+"""
+
+from __future__ import annotations
+
+import bisect
+import operator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import attrs
+
+from mlrt_ops.core.threads import NEVER_CANCELLED, check_cancelled
+from mlrt_ops.cpu.commands import Access, Command, HostCallback, Loop, Step
+from mlrt_ops.cpu.native_plan import Allocation
+from mlrt_ops.cpu.tiling import L2_BYTES, MIN_TASK_NS, LoopNest
+from mlrt_ops.lowering.views import Buffer
+
+_SHORT_NS = 300_000  # Adjacent loop nests this short share a phase, if they are independent.
+_MAX_PHASE_NESTS = 64  # The driver searches a phase's loop nests to find each task.
+_MAX_PACKING_NESTS = 3  # Packing at run time copies full panels, a partial one, and zeros.
+
+
+@attrs.define(eq=False)
+class Phase:
+    """Independent loop nests, whose tasks may run in parallel. A barrier follows them."""
+
+    nests: list[LoopNest]
+
+    @property
+    def ns(self) -> float:
+        return sum(nest.ns for nest in self.nests)
+
+    @property
+    def tasks(self) -> int:
+        return sum(nest.tasks for nest in self.nests)
+
+    @property
+    def is_parallel(self) -> bool:
+        """Whether a helper could save more than it takes to move rows between caches."""
+        return self.ns - max(nest.ns / nest.tasks for nest in self.nests) >= MIN_TASK_NS
+
+
+@attrs.frozen(eq=False)
+class ScheduledLoop:
+    phases: list[Phase]
+    trips: int
+
+    @property
+    def ns(self) -> float:
+        return self.trips * sum(phase.ns for phase in self.phases)
+
+
+Scheduled: TypeAlias = Phase | HostCallback | ScheduledLoop
+_Item: TypeAlias = LoopNest | HostCallback | ScheduledLoop  # Before phases are formed.
+
+
+def schedule(
+    steps: Sequence[Step],
+    workers: int,
+    allocation: Allocation = Allocation.ARENA,
+    cancel_flag: Any = NEVER_CANCELLED,
+) -> list[Scheduled]:
+    """The steps as tiled loop nests in phases, between their host callbacks and loops.
+
+    With `Allocation.PER_BUFFER`, no more memory is ever live than if the steps ran one by one.
+    """
+    saves_memory = allocation is Allocation.PER_BUFFER
+    return _Scheduler(workers, saves_memory, cancel_flag, _count_users(steps)).schedule(steps)
+
+
+def phases_of(scheduled: Iterable[Scheduled]) -> Iterator[Phase]:
+    for item in scheduled:
+        if isinstance(item, Phase):
+            yield item
+        elif isinstance(item, ScheduledLoop):
+            yield from item.phases
+
+
+def loop_nests(scheduled: Iterable[Scheduled]) -> Iterator[LoopNest]:
+    for phase in phases_of(scheduled):
+        yield from phase.nests
+
+
+def total_ns(scheduled: Sequence[Scheduled]) -> float:
+    return sum(item.ns for item in scheduled)
+
+
+def _buffers_by_step(steps: Sequence[Step]) -> Iterator[Buffer]:
+    for step in steps:
+        if isinstance(step, Command):
+            yield from {x.buffer for x in step.arrays}
+        elif isinstance(step, HostCallback):
+            yield from {x.buffer for x in (*step.operands, step.result)}
+        else:
+            yield from _buffers_by_step([*step.body, *step.updates])
+
+
+def _count_users(steps: Sequence[Step]) -> Counter[Buffer]:
+    """For each buffer, the number of commands and host callbacks that read or write it."""
+    return Counter(_buffers_by_step(steps))
+
+
+@attrs.frozen
+class _Scheduler:
+    workers: int
+    saves_memory: bool
+    cancel_flag: Any
+    users: Counter[Buffer]  # In the whole region.
+
+    def schedule(self, steps: Sequence[Step]) -> list[Scheduled]:
+        fuser = _Fuser(self.workers, self.saves_memory, self.users)
+        for step in steps:
+            check_cancelled(self.cancel_flag)
+            if isinstance(step, Command):
+                fuser.add_command(step)
+            elif isinstance(step, HostCallback):
+                fuser.add_callback(step)
+            else:
+                fuser.add_loop(self._schedule_loop(step))
+        return self._form_phases(fuser.items)
+
+    def _schedule_loop(self, loop: Loop) -> ScheduledLoop:
+        scheduled = [*self.schedule(loop.body), *self.schedule(loop.updates)]
+        return ScheduledLoop(list(phases_of(scheduled)), loop.trips)
+
+    def _form_phases(self, items: Sequence[_Item]) -> list[Scheduled]:
+        """Tiles each loop nest, and adds it to the phase before it if it can run alongside."""
+        scheduled: list[Scheduled] = []
+        written: set[Buffer] = set()  # By the last phase.
+        for item in items:
+            check_cancelled(self.cancel_flag)
+            if not isinstance(item, LoopNest):
+                scheduled.append(item)
+                continue
+            item.tile(self._local_buffers(item), self.workers)
+            last = scheduled[-1] if scheduled else None
+            if isinstance(last, Phase) and self._can_share_phase(item, last, written):
+                last.nests.append(item)
+            else:
+                scheduled.append(Phase([item]))
+                written.clear()
+            written.update(command.output.buffer for command in item.commands)
+        return scheduled
+
+    def _can_share_phase(self, nest: LoopNest, phase: Phase, written: set[Buffer]) -> bool:
+        return (
+            self.workers > 1
+            and not self.saves_memory
+            and len(phase.nests) < _MAX_PHASE_NESTS
+            and max(nest.ns, phase.nests[-1].ns) < _SHORT_NS
+            and written.isdisjoint(x.buffer for command in nest.commands for x in command.inputs)
+        )
+
+    def _local_buffers(self, nest: LoopNest) -> list[Buffer]:
+        """The temporaries that one command of `nest` writes, and nothing outside it touches."""
+        users_inside = _count_users(nest.commands)
+        writes = Counter(command.output.buffer for command in nest.commands)
+        return [
+            buffer
+            for buffer, count in writes.items()
+            if count == 1 and users_inside[buffer] == self.users[buffer]
+            if buffer.is_temporary and not buffer.loop_carried
+        ]
+
+
+class _Write(NamedTuple):
+    position: int  # In `_Fuser.items`.
+    command: Command | None  # None for a host callback.
+
+
+_POSITION = operator.attrgetter("position")
+
+
+class _Fuser:
+    """Takes steps in order, and moves each command up into the nest that it last reads from."""
+
+    def __init__(self, workers: int, saves_memory: bool, users: Counter[Buffer]) -> None:
+        self._workers, self._saves_memory, self._users = workers, saves_memory, users
+        self.items: list[_Item] = []
+        self._writes: dict[Buffer, list[_Write]] = {}  # Each list is sorted by position.
+        self._fence = 0  # No command moves above this position: a loop rewrites its buffers.
+
+    def add_callback(self, callback: HostCallback) -> None:
+        self._writes[callback.result.buffer] = [_Write(len(self.items), None)]
+        self.items.append(callback)
+
+    def add_loop(self, loop: ScheduledLoop) -> None:
+        self.items.append(loop)
+        self._fence = len(self.items)
+
+    def add_command(self, command: Command) -> None:
+        position = self._try_fuse(command)
+        if position is None and self._sink_past_packing(command):
+            position = self._try_fuse(command)
+        if position is None:
+            position = len(self.items)
+            self.items.append(LoopNest(command))
+        nest = self.items[position]
+        assert isinstance(nest, LoopNest)
+        for producer in self._other_producers(command, position):
+            nest.depth = max(nest.depth, 1 + (producer.depth if type(producer) is LoopNest else 0))
+        writes = self._writes.setdefault(command.output.buffer, [])
+        bisect.insort(writes, _Write(position, command), key=_POSITION)
+
+    def _other_producers(self, command: Command, position: int) -> list[_Item]:
+        """The items that write an input of `command`, but for the one at `position`."""
+        return [
+            self.items[write.position]
+            for x in command.inputs
+            for write in self._writes.get(x.buffer, ())
+            if write.position != position
+        ]
+
+    def _try_fuse(self, command: Command) -> int | None:
+        """Adds `command` to the last loop nest that it reads from. Returns that nest's position."""
+        writes = self._writes
+        produced = [
+            (x, writes[x.buffer][-1].position) for x in command.inputs if x.buffer in writes
+        ]
+        position = max([last_write for _, last_write in produced], default=-1)
+        if position < self._fence:
+            return None
+        nest = self.items[position]
+        if not isinstance(nest, LoopNest) or nest.rows != command.row_count:
+            return None
+        fused_inputs = [x for x, last_write in produced if last_write == position]
+        can_fuse = (
+            all(self._reads_row_by_row(command, x) for x in fused_inputs)
+            and self._suits_memory(command, fused_inputs, position)
+            and not self._loses_parallelism(command, nest, position)
+        )
+        if can_fuse and nest.try_fuse(command, fused_inputs, self._workers):
+            return position
+        return None
+
+    def _reads_row_by_row(self, command: Command, x: Access) -> bool:
+        """Whether each row of `command` reads just what the same row of one writer wrote to `x`."""
+        writes = self._writes[x.buffer]
+        writer = writes[0].command
+        if len(writes) > 1 or writer is None or x.reach == "any":
+            return False
+        return x.row_pattern(command.rows) == writer.output.row_pattern(writer.rows)
+
+    def _suits_memory(
+        self, command: Command, fused_inputs: Sequence[Access], position: int
+    ) -> bool:
+        """Whether fusing frees enough to make up for the output's being live earlier."""
+        added = command.output.buffer.size
+        # With only a writer and this reader, a buffer shrinks to a scratch tile.
+        freed = sum(x.buffer.size for x in fused_inputs if self._users[x.buffer] == 2)
+        moves_up = position < len(self.items) - 1
+        if self._saves_memory and (moves_up or added > freed):
+            return False
+        if moves_up and added > 2 * freed + 8 * command.row_count:  # A scalar a row is free.
+            return False
+        # With large weights, the command's own work dwarfs reading its rows again.
+        return freed > 0 or command.reused_bytes <= L2_BYTES
+
+    def _loses_parallelism(self, command: Command, nest: LoopNest, position: int) -> bool:
+        """Whether `nest` would then have to wait for a nest that it could have run alongside."""
+        if self._workers <= 1 or not 2 * MIN_TASK_NS < nest.ns < _SHORT_NS:
+            return False
+        producers = self._other_producers(command, position)
+        return any(isinstance(item, LoopNest) and item.depth >= nest.depth for item in producers)
+
+    def _sink_past_packing(self, command: Command) -> bool:
+        """Moves the nest that writes a GEMM's A to the end, past nests that only pack its B.
+
+        The GEMM can then join that nest. Returns whether anything moved.
+        """
+        items, a_writes = self.items, self._writes.get(command.arrays[0].buffer)
+        if self._saves_memory or not command.reused_bytes or not a_writes:
+            return False
+        position, last = a_writes[-1].position, len(items) - 1
+        if not max(self._fence, last - _MAX_PACKING_NESTS) <= position < last:
+            return False
+        nest, panels = items[position], command.weights.buffer
+        if not isinstance(nest, LoopNest):
+            return False
+        outputs = {member.output.buffer for member in nest.commands}
+        if not all(_only_packs(item, panels, outputs) for item in items[position + 1 :]):
+            return False
+        items.append(items.pop(position))
+        new_positions = {old: old - 1 for old in range(position + 1, last + 1)} | {position: last}
+        for buffer in (*outputs, panels):
+            moved = [_Write(new_positions.get(old, old), c) for old, c in self._writes[buffer]]
+            self._writes[buffer] = sorted(moved, key=_POSITION)
+        return True
+
+
+def _only_packs(item: _Item, panels: Buffer, forbidden: set[Buffer]) -> bool:
+    """Whether `item` writes only `panels`, and touches none of `forbidden`."""
+    return isinstance(item, LoopNest) and all(
+        command.output.buffer is panels and forbidden.isdisjoint(x.buffer for x in command.arrays)
+        for command in item.commands
+    )

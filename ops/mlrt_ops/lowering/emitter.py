@@ -1,0 +1,115 @@
+"""The operations that lowering rules ask of a back end."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+
+from mlrt_ops.core.dtypes import DType
+from mlrt_ops.core.scalar_expr import Expr
+from mlrt_ops.core.sliding_window import Axis
+from mlrt_ops.lowering.flat_expr import FlatExpr
+from mlrt_ops.lowering.views import Sizes, View
+
+ReduceOp: TypeAlias = Literal["sum", "max", "min"]
+
+
+class ZeroPoints(NamedTuple):
+    """What an integer contraction subtracts from its operands. Each broadcasts to its operand."""
+
+    x: View
+    weights: View
+
+
+class Emitter(Protocol):
+    """Records device-neutral operations, in the order in which they are to take effect.
+
+    An operation that has no `target` returns a view in whatever layout the back end prefers. Any
+    operation but `host_callback` may raise `Unsupported`, for a dtype or size that the back end
+    lacks or would be slow at. Images are (batch, channels, spatial axes...), with any strides.
+    """
+
+    # Elementwise.
+
+    def elementwise(
+        self, expr: FlatExpr, inputs: Sequence[View], dtype: DType, shape: Sizes
+    ) -> View:
+        """Evaluates `expr` on the broadcast `inputs`, of which there is one for each input node.
+
+        `expr` may reduce along the last axis. If its result is a reduction, `shape` ends in 1.
+        """
+
+    def elementwise_into(
+        self, function: Callable[..., Expr], target: View, *operands: View
+    ) -> View:
+        """Writes `function` of the broadcast operands to `target`, and returns `target`.
+
+        `function` has no reductions, and is passed to `flat_expr.trace_function`.
+        """
+
+    # Data movement.
+
+    def copy(self, source: View, target: View) -> View:
+        """Broadcasts `source` to `target`, which has the same dtype, and returns `target`."""
+
+    def gather(self, table: View, indices: View, axis: int, shape: Sizes) -> View:
+        """As `np.take`. An index that is out of range must fail the run."""
+
+    # Reduction and contraction.
+
+    def reduce(self, op: ReduceOp, x: View, axes: Collection[int]) -> View:
+        """Reduces and drops `axes`, which are not negative."""
+
+    def matmul(self, a: View, b: View, zero_points: ZeroPoints | None = None) -> View:
+        """Multiplies matrices, or broadcast stacks of them. With zero points, it gives int32."""
+
+    # Stencils. `window` has an entry for each spatial axis, and `shape` is the result's.
+
+    def conv(
+        self,
+        x: View,
+        weights: View,
+        window: Sequence[Axis],
+        groups: int,
+        shape: Sizes,
+        zero_points: ZeroPoints | None = None,
+    ) -> View:
+        """`weights` is (filters, channels / groups, taps...). With zero points, it gives int32."""
+
+    def conv_transpose(
+        self,
+        x: View,
+        weights: View,
+        window: Sequence[Axis],
+        crops: Sequence[int],
+        groups: int,
+        shape: Sizes,
+    ) -> View:
+        """`weights` is (channels, filters / groups, taps...).
+
+        `crops` has the number of elements to drop from the start of each axis of the full result.
+        """
+
+    def pool(self, op: ReduceOp, x: View, window: Sequence[Axis], shape: Sizes) -> View:
+        """Reduces each window with "sum" or "max". Padding counts as the op's identity."""
+
+    # The fallback.
+
+    def host_callback(
+        self,
+        run: Callable[..., Any],
+        operands: Sequence[View],
+        target: View,
+        ns: float,
+        reason: str,
+    ) -> None:
+        """Has Python compute `target` as `run(threads, *arrays)`, in about `ns` nanoseconds.
+
+        `reason` says why the kernel is not native.
+        """
+
+    def checkpoint(self) -> int:
+        """Marks the operations so far, for `rollback`."""
+
+    def rollback(self, checkpoint: int) -> None:
+        """Discards the operations since `checkpoint`, after a rule has declined halfway."""
