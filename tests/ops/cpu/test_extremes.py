@@ -112,7 +112,9 @@ def test_a_loops_body_uses_its_memory_again(budgeted):
     program = mlrt.trace(repeat, x := floats(5000, 24))
     if budgeted:
         module = unsplit(program._module)
-        program = mlrt.Program(rewriting.scheduled(module, dict.fromkeys(module.functions, False)))
+        program = mlrt.Program(
+            rewriting.split_and_freeze(module, dict.fromkeys(module.functions, False))
+        )
     np.testing.assert_allclose(program(x)["output_0"], repeat(x), atol=1e-4)
     assert peak(program, x) < 6 * x.nbytes
 
