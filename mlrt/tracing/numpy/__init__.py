@@ -1,7 +1,8 @@
-"""NumPy's functions on traced values, by family. Importing this registers them.
+"""Implementations of NumPy's functions for tracers, by family. Importing this registers them.
 
-Most are written in NumPy themselves, so only a few reach a kernel directly. Where NumPy's choice
-of a dtype is a matter of history, we ask it (`common.dtype_from`) and don't restate its rules.
+Most are themselves written in NumPy calls on tracers, so only a few emit a kernel directly. Their
+parameters have NumPy's names, and they have docstrings only where they add to NumPy's own. Where
+NumPy's result dtype follows no simple rule, `support.casts.probe_dtype` asks NumPy for it.
 """
 
 import importlib

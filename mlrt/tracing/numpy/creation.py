@@ -1,4 +1,4 @@
-"""Functions that make arrays. Most reach us through `like=`, or the array namespace."""
+"""Functions that create arrays. NumPy dispatches most of them only if given `like=`."""
 
 from __future__ import annotations
 
@@ -8,30 +8,32 @@ from typing import Any
 import numpy as np
 
 from mlrt.tracing import tracer
-from mlrt.tracing.numpy.common import (
-    any_layout,
-    array,
-    cast,
-    count_up,
-    dtype_from,
-    dtype_of,
+from mlrt.tracing.numpy.support.arrays import (
+    broadcast,
     emit,
-    ensure,
-    filled,
-    flat,
-    implements,
-    integer,
-    integers,
+    emit_full,
+    flatten,
+    iota,
+)
+from mlrt.tracing.numpy.support.casts import (
+    as_tracer,
+    cast,
     is_complex,
-    larger,
-    only,
-    stretched,
+    probe_dtype,
+    program_dtype,
+)
+from mlrt.tracing.numpy.support.checks import check_option, check_order_and_device, ensure
+from mlrt.tracing.numpy.support.registration import implements
+from mlrt.tracing.numpy.support.sizes import (
+    as_integer,
+    as_integers,
+    max_size,
 )
 from mlrt.tracing.tracer import Tracer
 from mlrt_ops.core import dtypes
 
 
-@implements(np.array, shares=True)
+@implements(np.array, may_alias=True)
 def _array(
     object: Any,
     dtype: Any = None,
@@ -41,7 +43,7 @@ def _array(
     subok: bool = False,
     ndmin: int = 0,
 ) -> Any:
-    any_layout(order)
+    check_order_and_device(order)
     result = cast(object, dtype)
     unchanged = isinstance(object, Tracer | np.ndarray) and object.dtype == result.dtype
     if copy is False and not unchanged:
@@ -51,33 +53,37 @@ def _array(
     return tracer.copy(result) if copy else result
 
 
-@implements(np.asarray, np.asanyarray, shares=True)
+@implements(np.asarray, np.asanyarray, may_alias=True)
 def asarray(
     a: Any, dtype: Any = None, order: Any = None, *, device: Any = None, copy: bool | None = None
 ) -> Any:
-    any_layout(order, device)
+    check_order_and_device(order, device)
     return _array(a, dtype, copy=copy)
 
 
-@implements(np.ascontiguousarray, shares=True)
-def _contiguous(a: Any, dtype: Any = None) -> Any:
+@implements(np.ascontiguousarray, may_alias=True)
+def _ascontiguousarray(a: Any, dtype: Any = None) -> Any:
     result = cast(a, dtype)
-    return result if result.ndim else flat(result)
+    return result if result.ndim else flatten(result)
 
 
 @implements(np.copy, method="copy")
 def _copy(a: Any, order: Any = "K", subok: bool = False) -> Any:
-    any_layout(order)
-    return array(a)
+    check_order_and_device(order)
+    return as_tracer(a)
 
 
 @implements(np.full)
 def full(
     shape: Any, fill_value: Any, dtype: Any = None, order: Any = "C", *, device: Any = None
 ) -> Any:
-    any_layout(order, device)
+    check_order_and_device(order, device)
     value = cast(fill_value, dtype)
-    return stretched(value, integers(shape)) if value.ndim else filled(integers(shape), value, None)
+    return (
+        broadcast(value, as_integers(shape))
+        if value.ndim
+        else emit_full(as_integers(shape), value, None)
+    )
 
 
 @implements(np.full_like)
@@ -91,23 +97,25 @@ def full_like(
     *,
     device: Any = None,
 ) -> Any:
-    a = array(a)
+    a = as_tracer(a)
     shape, dtype = a.shape if shape is None else shape, a.dtype if dtype is None else dtype
     return full(shape, fill_value, dtype, order, device=device)
 
 
-def _constant(value: int, plain: Any, like: Any) -> None:
-    def number(dtype: Any) -> Any:
-        if dtype_of(dtype) == dtypes.STRING:
+def _register_constant_fill(value: int, function: Any, like_function: Any) -> None:
+    """Implement a pair such as `np.zeros` and `np.zeros_like`, which fill with `value`."""
+
+    def fill_value(dtype: Any) -> Any:
+        if program_dtype(dtype) == dtypes.STRING:
             raise TypeError("an array of strings cannot be filled with a number; use np.full")
         return np.array(value).astype(dtype)
 
-    @implements(plain)
-    def make(shape: Any, dtype: Any = None, order: Any = "C", *, device: Any = None) -> Any:
-        return full(shape, number(np.dtype(dtype)), None, order, device=device)
+    @implements(function)
+    def create(shape: Any, dtype: Any = None, order: Any = "C", *, device: Any = None) -> Any:
+        return full(shape, fill_value(np.dtype(dtype)), None, order, device=device)
 
-    @implements(like)
-    def make_like(
+    @implements(like_function)
+    def create_like(
         a: Any,
         dtype: Any = None,
         order: Any = "K",
@@ -116,29 +124,32 @@ def _constant(value: int, plain: Any, like: Any) -> None:
         *,
         device: Any = None,
     ) -> Any:
-        a = array(a)
+        a = as_tracer(a)
         shape, dtype = a.shape if shape is None else shape, a.dtype if dtype is None else dtype
-        return make(shape, dtype, order, device=device)
+        return create(shape, dtype, order, device=device)
 
 
-_constant(0, np.zeros, np.zeros_like)
-_constant(0, np.empty, np.empty_like)
-_constant(1, np.ones, np.ones_like)
+_register_constant_fill(0, np.zeros, np.zeros_like)
+_register_constant_fill(0, np.empty, np.empty_like)
+_register_constant_fill(1, np.ones, np.ones_like)
 
 
 @implements(np.arange)
 def arange(
     start: Any = None, stop: Any = None, step: Any = None, dtype: Any = None, *, device: Any = None
 ) -> Any:
-    any_layout(device=device)
-    start, stop = (0, start) if stop is None else (0 if start is None else start, stop)
+    check_order_and_device(device=device)
+    if stop is None:
+        start, stop = 0, start
+    elif start is None:
+        start = 0
     bounds = [start, stop, 1 if step is None else step]
     if not tracer.holds_tracers(bounds):
-        return array(np.arange(*bounds, dtype=dtype))
-    own = np.result_type(dtypes.I64, *(array(bound).dtype for bound in bounds))
-    if dtype is not None and own.kind == "f" and np.dtype(dtype).kind != "f":
+        return as_tracer(np.arange(*bounds, dtype=dtype))
+    bounds_dtype = np.result_type(dtypes.I64, *(as_tracer(bound).dtype for bound in bounds))
+    if dtype is not None and bounds_dtype.kind == "f" and np.dtype(dtype).kind != "f":
         raise TypeError("with an integer dtype, the bounds must be integers")
-    return cast(emit("np.arange", *(cast(bound, own) for bound in bounds)), dtype)
+    return cast(emit("np.arange", *(cast(bound, bounds_dtype) for bound in bounds)), dtype)
 
 
 @implements(np.linspace)
@@ -153,20 +164,21 @@ def linspace(
     *,
     device: Any = None,
 ) -> Any:
-    any_layout(device=device)
-    own = dtype_from(functools.partial(np.linspace, num=2), start, stop)
-    start, stop, num = cast(start, own), cast(stop, own), integer(num)
-    span, gaps = stop - start, num - 1 if endpoint else num
+    check_order_and_device(device=device)
+    compute_dtype = probe_dtype(functools.partial(np.linspace, num=2), start, stop)
+    start, stop, num = cast(start, compute_dtype), cast(stop, compute_dtype), as_integer(num)
+    span = stop - start
+    num_steps = num - 1 if endpoint else num
     span = ensure(span, num >= 0, "the number of samples cannot be negative")
-    index = count_up(num)[(..., *[None] * span.ndim)]
-    step = span / larger(gaps, 1)
-    result = cast(index, own) * step + start
+    index = iota(num)[(..., *[None] * span.ndim)]
+    step = span / max_size(num_steps, 1)
+    result = cast(index, compute_dtype) * step + start
     if endpoint:
-        result = np.where((index == gaps) & (index > 0), stop, result)
+        result = np.where((index == num_steps) & (index > 0), stop, result)
     if dtype is not None and np.issubdtype(dtype, np.integer):
         result = np.floor(result)
     result = cast(np.moveaxis(result, 0, axis), dtype)
-    return (result, np.where(gaps > 0, step, np.nan)) if retstep else result
+    return (result, np.where(num_steps > 0, step, np.nan)) if retstep else result
 
 
 @implements(np.logspace)
@@ -188,7 +200,7 @@ def logspace(
 def geomspace(
     start: Any, stop: Any, num: Any = 50, endpoint: bool = True, dtype: Any = None, axis: int = 0
 ) -> Any:
-    start, stop = array(start), array(stop)
+    start, stop = as_tracer(start), as_tracer(stop)
     if is_complex(start) or is_complex(stop):
         raise TypeError("the ends must be real")
     start, stop = cast(start, dtypes.F64), cast(stop, dtypes.F64)
@@ -200,18 +212,18 @@ def geomspace(
     return cast(np.moveaxis(result, 0, axis), dtype)
 
 
-def _offsets(rows: Any, columns: Any) -> Any:
-    """How far each element of a matrix is above the diagonal."""
-    rows, columns = integer(rows), integer(rows if columns is None else columns)
-    return stretched(count_up(columns) - count_up(rows)[:, None], [rows, columns])
+def _diagonal_offsets(rows: Any, columns: Any) -> Any:
+    """A matrix that holds `column - row`. It is square if `columns` is None."""
+    rows, columns = as_integer(rows), as_integer(rows if columns is None else columns)
+    return broadcast(iota(columns) - iota(rows)[:, None], [rows, columns])
 
 
 @implements(np.eye)
 def eye(
     N: Any, M: Any = None, k: Any = 0, dtype: Any = float, order: Any = "C", *, device: Any = None
 ) -> Any:
-    any_layout(order, device)
-    return cast(_offsets(N, M) == integer(k), np.dtype(dtype))
+    check_order_and_device(order, device)
+    return cast(_diagonal_offsets(N, M) == as_integer(k), np.dtype(dtype))
 
 
 implements(np.identity)(lambda n, dtype=None: eye(n, dtype=dtype))
@@ -219,12 +231,13 @@ implements(np.identity)(lambda n, dtype=None: eye(n, dtype=dtype))
 
 @implements(np.tri)
 def tri(N: Any, M: Any = None, k: Any = 0, dtype: Any = float) -> Any:
-    return cast(_offsets(N, M) <= integer(k), np.dtype(dtype))
+    return cast(_diagonal_offsets(N, M) <= as_integer(k), np.dtype(dtype))
 
 
-def _triangle(name: str, m: Any, k: Any = 0) -> Any:
-    m = stretched(m, m.shape * 2) if m.ndim == 1 else m
-    return emit(name, m, k=[integer(k)])
+def _triangle(kernel_name: str, m: Any, k: Any = 0) -> Any:
+    if m.ndim == 1:  # NumPy repeats a vector into a square matrix.
+        m = broadcast(m, m.shape * 2)
+    return emit(kernel_name, m, k=[as_integer(k)])
 
 
 implements(np.tril)(functools.partial(_triangle, "np.tril"))
@@ -233,13 +246,13 @@ implements(np.triu)(functools.partial(_triangle, "np.triu"))
 
 @implements(np.diagflat)
 def diagflat(v: Any, k: int = 0) -> Any:
-    v = flat(v)
-    result, index = np.zeros_like(v, shape=[v.size + abs(k)] * 2), count_up(v.size)
+    v = flatten(v)
+    result, index = np.zeros_like(v, shape=[v.size + abs(k)] * 2), iota(v.size)
     result[index + max(-k, 0), index + max(k, 0)] = v
     return result
 
 
-@implements(np.diag, shares=True)
+@implements(np.diag, may_alias=True)
 def diag(v: Any, k: int = 0) -> Any:
     if v.ndim not in (1, 2):
         raise ValueError("the input must have one or two dimensions")
@@ -251,19 +264,19 @@ def vander(x: Any, N: Any = None, increasing: bool = False) -> Any:
     if x.ndim != 1:
         raise ValueError("x must have one dimension")
     x = cast(x, np.promote_types(x.dtype, int))
-    powers = np.cumprod(np.where(count_up(x.size if N is None else N) > 0, x[:, None], 1), 1)
+    powers = np.cumprod(np.where(iota(x.size if N is None else N) > 0, x[:, None], 1), 1)
     return powers if increasing else powers[:, ::-1]
 
 
-@implements(np.meshgrid, shares=True)
+@implements(np.meshgrid, may_alias=True)
 def meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str = "xy") -> Any:
-    only("indexing", indexing, "xy", "ij")
+    check_option("indexing", indexing, "xy", "ij")
     axes = list(range(len(xi)))
     if indexing == "xy":
-        axes[:2] = axes[1::-1]
+        axes[:2] = reversed(axes[:2])
     grids = [
-        flat(x)[tuple(slice(None) if other == axis else None for other in range(len(xi)))]
+        flatten(x)[tuple(slice(None) if other == axis else None for other in range(len(xi)))]
         for x, axis in zip(xi, axes, strict=True)
     ]
-    spread = grids if sparse else np.broadcast_arrays(*grids)
-    return tuple(np.copy(grid) if copy else grid for grid in spread)
+    results = grids if sparse else np.broadcast_arrays(*grids)
+    return tuple(np.copy(grid) if copy else grid for grid in results)

@@ -1,4 +1,4 @@
-"""Elementwise functions that are not ufuncs, and questions about dtypes."""
+"""Elementwise functions that are not ufuncs, casts, and queries about dtypes."""
 
 from __future__ import annotations
 
@@ -10,21 +10,22 @@ from typing import Any
 import numpy as np
 
 from mlrt.tracing import dispatch, tracer
-from mlrt.tracing.numpy.common import (
-    MISSING,
-    any_layout,
-    array,
-    cast,
-    dtype_from,
-    dtype_of,
+from mlrt.tracing.numpy.support.arrays import (
+    broadcast,
     emit,
-    filled,
-    implements,
+    emit_full,
+)
+from mlrt.tracing.numpy.support.casts import (
+    as_tracer,
+    cast,
     is_complex,
     is_inexact,
+    probe_dtype,
+    program_dtype,
     promote,
-    stretched,
 )
+from mlrt.tracing.numpy.support.checks import check_order_and_device
+from mlrt.tracing.numpy.support.registration import MISSING, implements
 from mlrt_ops.core import dims, dtypes
 
 
@@ -41,7 +42,7 @@ def where(condition: Any, x: Any = MISSING, y: Any = MISSING, /) -> Any:
 def select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
     *choices, result = promote(*choicelist, default)
     for condition, choice in reversed(list(zip(condlist, choices, strict=True))):
-        if array(condition).dtype != dtypes.BOOL:
+        if as_tracer(condition).dtype != dtypes.BOOL:
             raise TypeError("conditions must hold booleans")
         result = where(condition, choice, result)
     return result
@@ -49,14 +50,16 @@ def select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
 
 @implements(np.piecewise)
 def piecewise(x: Any, condlist: Any, funclist: Any, *args: Any, **options: Any) -> Any:
-    x = array(x)
-    several = isinstance(condlist, list | tuple) or condlist.ndim > x.ndim
-    conditions = [cast(each, bool) for each in (condlist if several else [condlist])]
+    x = as_tracer(x)
+    is_sequence = isinstance(condlist, list | tuple) or condlist.ndim > x.ndim
+    conditions = [cast(condition, bool) for condition in (condlist if is_sequence else [condlist])]
     if len(funclist) == len(conditions) + 1:
         conditions.append(~functools.reduce(operator.or_, conditions))
     result = np.zeros_like(x)
-    for condition, piece in zip(conditions, funclist, strict=True):
-        result[condition] = piece(x[condition], *args, **options) if callable(piece) else piece
+    for condition, function in zip(conditions, funclist, strict=True):
+        result[condition] = (
+            function(x[condition], *args, **options) if callable(function) else function
+        )
     return result
 
 
@@ -64,34 +67,36 @@ def piecewise(x: Any, condlist: Any, funclist: Any, *args: Any, **options: Any) 
 def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
     if (a_min is not None or a_max is not None) and (min is not None or max is not None):
         raise ValueError("give either a_min and a_max, or min and max")
-    a, low, high = array(a), min if a_min is None else a_min, max if a_max is None else a_max
+    a = as_tracer(a)
+    low = min if a_min is None else a_min
+    high = max if a_max is None else a_max
     if a.dtype.kind in "iu":  # Python integers beyond the type's range clip nothing.
-        least, most = dtypes.limits(a.dtype)
-        low = None if type(low) is int and low <= least else low
-        high = None if type(high) is int and high >= most else high
+        dtype_min, dtype_max = dtypes.limits(a.dtype)
+        low = None if type(low) is int and low <= dtype_min else low
+        high = None if type(high) is int and high >= dtype_max else high
     if low is None:
         return a if high is None else np.minimum(a, high)
     if high is None:
         return np.maximum(a, low)
-    dtype = dtype_from(np.clip, a, low, high)
+    dtype = probe_dtype(np.clip, a, low, high)
     return emit("np.clip", *(cast(x, dtype) for x in (a, low, high)))
 
 
 @implements(np.round, np.around, method="round __round__")
 def round_(a: Any, decimals: int = 0) -> Any:
-    a, decimals = array(a), operator.index(decimals)
+    a, decimals = as_tracer(a), operator.index(decimals)
     if is_complex(a):
-        return joined(round_(a.real, decimals), round_(a.imag, decimals))
+        return _make_complex(round_(a.real, decimals), round_(a.imag, decimals))
     if a.dtype.kind in "iu" and decimals >= 0:
         return a
     if not decimals:
         return np.rint(a)
     scale = 10.0 ** abs(decimals)
     result = np.rint(a * scale) / scale if decimals > 0 else np.rint(a / scale) * scale
-    return cast(result, dtype_from(np.round, a, decimals=decimals))
+    return cast(result, probe_dtype(np.round, a, decimals=decimals))
 
 
-def joined(real: Any, imaginary: Any) -> Any:
+def _make_complex(real: Any, imaginary: Any) -> Any:
     """The complex numbers with these parts. Arithmetic would turn infinities into NaN."""
     dtype = np.result_type(real.dtype, np.complex64)
     return emit("np.view", np.stack([real, imaginary], -1), dtype=dtype)[..., 0]
@@ -102,21 +107,21 @@ implements(np.isposinf)(lambda x: np.isinf(x) & ~np.signbit(x))
 implements(np.isneginf)(lambda x: np.isinf(x) & np.signbit(x))
 implements(np.iscomplex)(lambda x: np.imag(x) != 0)
 implements(np.isreal)(lambda x: np.imag(x) == 0)
-implements(np.iscomplexobj)(lambda x: is_complex(array(x)))
-implements(np.isrealobj)(lambda x: not is_complex(array(x)))
-implements(method="conj conjugate", shares=True)(lambda x: np.conj(x) if is_complex(x) else x)
+implements(np.iscomplexobj)(lambda x: is_complex(as_tracer(x)))
+implements(np.isrealobj)(lambda x: not is_complex(as_tracer(x)))
+implements(method="conj conjugate", may_alias=True)(lambda x: np.conj(x) if is_complex(x) else x)
 
 
 @dispatch.attribute("real")
-@implements(np.real, shares=True)
+@implements(np.real, may_alias=True)
 def real(val: Any) -> Any:
     return emit("np.real", val) if is_complex(val) else val
 
 
 @dispatch.attribute("imag")
-@implements(np.imag, shares=True)
+@implements(np.imag, may_alias=True)
 def imag(val: Any) -> Any:
-    return emit("np.imag", val) if is_complex(val) else filled(val.shape, 0, val.dtype)
+    return emit("np.imag", val) if is_complex(val) else emit_full(val.shape, 0, val.dtype)
 
 
 @implements(np.angle)
@@ -127,17 +132,19 @@ def angle(z: Any, deg: bool = False) -> Any:
 
 @implements(np.sinc)
 def sinc(x: Any) -> Any:
-    y = math.pi * array(x)
-    return cast(np.where(y == 0, 1, np.sin(y) / y), dtype_from(np.sinc, array(x)))
+    y = math.pi * as_tracer(x)
+    return cast(np.where(y == 0, 1, np.sin(y) / y), probe_dtype(np.sinc, as_tracer(x)))
 
 
-@implements(np.nan_to_num, shares=True)
+@implements(np.nan_to_num, may_alias=True)
 def nan_to_num(
     x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
 ) -> Any:
-    result = array(x)
+    result = as_tracer(x)
     if is_complex(result):
-        result = joined(*(nan_to_num(part, True, nan, posinf, neginf) for part in (x.real, x.imag)))
+        result = _make_complex(
+            *(nan_to_num(part, True, nan, posinf, neginf) for part in (x.real, x.imag))
+        )
     elif result.dtype.kind == "f" and not dtypes.is_extension(result.dtype):
         low, high = dtypes.limits(result.dtype)
         for mask, value in (
@@ -149,13 +156,17 @@ def nan_to_num(
     return tracer.copy(result) if copy else dispatch.store(x, result)
 
 
+def _tracer_or_python_number(x: Any) -> Any:
+    """Convert `x` to a tracer, unless it is a Python number, which must keep its weak dtype."""
+    is_weak = type(x) in (int, float, complex) or isinstance(x, tracer.WeakScalar)
+    return x if is_weak else as_tracer(x)
+
+
 @implements(np.isclose)
 def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Any:
-    a, b = (
-        x if type(x) in (int, float, complex) or isinstance(x, tracer.WeakScalar) else array(x)
-        for x in (a, b)
-    )
-    b = b * 1.0 if not isinstance(b, tracer.Tracer) or not is_inexact(b) else b
+    a, b = _tracer_or_python_number(a), _tracer_or_python_number(b)
+    if not (isinstance(b, tracer.Tracer) and is_inexact(b)):
+        b = b * 1.0
     close = (abs(a - b) <= atol + rtol * abs(b)) & np.isfinite(b) | (a == b)
     return close | (np.isnan(a) & np.isnan(b)) if equal_nan else close
 
@@ -167,18 +178,18 @@ def allclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool
 
 @implements(np.array_equal)
 def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> Any:
-    a, b = array(a1), array(a2)
+    a, b = as_tracer(a1), as_tracer(a2)
     if a.ndim != b.ndim or any(map(dims.differ, a.dims, b.dims)):
-        return array(False)
+        return as_tracer(False)
     same_shape: Any = True
     if a.dims != b.dims:  # Compare the part that both have, and then the shapes.
-        same_shape = np.all(array(a.shape) == array(b.shape))
+        same_shape = np.all(as_tracer(a.shape) == as_tracer(b.shape))
         a, b = a[tuple(map(slice, b.shape))], b[tuple(map(slice, a.shape))]
     equal = (a == b) | ((a != a) & (b != b)) if equal_nan else a == b
     return np.all(equal) & same_shape
 
 
-@implements(method="astype", shares=True)
+@implements(method="astype", may_alias=True)
 def astype(
     x: Any,
     dtype: Any,
@@ -187,48 +198,52 @@ def astype(
     subok: bool = True,
     copy: bool = True,
 ) -> Any:
-    any_layout(order)
-    if np.dtype(dtype) == dtypes.STRING != x.dtype:
+    check_order_and_device(order)
+    if np.dtype(dtype) == dtypes.STRING and x.dtype != dtypes.STRING:
         raise TypeError("programs have no arrays of objects; for text, use astype(str)")
     if not np.can_cast(x.dtype, dtype, casting) and casting != "unsafe":
         raise TypeError(f"cannot cast from {x.dtype} to {np.dtype(dtype)} by the rule {casting!r}")
-    result = array(x, dtype_of(dtype))
+    result = as_tracer(x, program_dtype(dtype))
     return tracer.copy(result) if copy else result
 
 
-@implements(np.astype, shares=True)
+@implements(np.astype, may_alias=True)
 def _astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Any:
-    any_layout(device=device)
+    check_order_and_device(device=device)
     return astype(x, dtype, copy=copy)
 
 
-@implements(method="view", shares=True)
+@implements(method="view", may_alias=True)
 def view(x: Any, dtype: Any = None) -> Any:
-    return x[...] if dtype is None else emit("np.view", x, dtype=dtype_of(dtype))
+    return x[...] if dtype is None else emit("np.view", x, dtype=program_dtype(dtype))
 
 
 @implements(np.copyto)
 def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -> None:
-    weak = not isinstance(tracer.operand_type(src), np.dtype)
-    src = cast(src, tracer.result_type(dst, src) if weak else None)
+    is_weak = not isinstance(tracer.operand_type(src), np.dtype)
+    src = cast(src, tracer.result_type(dst, src) if is_weak else None)
     if not np.can_cast(src.dtype, dst.dtype, casting):
         raise TypeError(f"cannot cast from {src.dtype} to {dst.dtype} by the rule {casting!r}")
-    src = stretched(cast(src, dst.dtype), dst.shape)
+    src = broadcast(cast(src, dst.dtype), dst.shape)
     dispatch.store(dst, src if where is True else np.where(where, src, dst))
 
 
-def _stand_in(x: Any) -> Any:
+def _untraced_example(x: Any) -> Any:
+    """Replace a tracer with an empty array or a Python number that promotes as it does."""
     if not isinstance(x, tracer.Tracer):
         return x
     kind = tracer.operand_type(x)
     return np.empty(0, kind) if isinstance(kind, np.dtype) else kind()
 
 
-def _about_dtypes(function: Any) -> None:
-    implements(function)(lambda *given, **options: function(*map(_stand_in, given), **options))
+def _register_dtype_query(function: Any) -> None:
+    """Implement a function that reads only dtypes, by calling NumPy's own."""
+    implements(function)(
+        lambda *args, **options: function(*map(_untraced_example, args), **options)
+    )
 
 
 for _function in (np.result_type, np.can_cast, np.common_type):
-    _about_dtypes(_function)
+    _register_dtype_query(_function)
 dispatch.attribute("itemsize")(lambda x: x.dtype.itemsize)
 dispatch.attribute("nbytes")(lambda x: x.size * x.dtype.itemsize)

@@ -1,7 +1,7 @@
 """The Array API standard's namespace for traced arrays.
 
-It is NumPy's, except that functions go to our implementations whatever their arguments: so
-`xp.zeros(n)` and `xp.asarray(x)` give traced arrays, with no `like=`.
+It mirrors NumPy, but does not rely on NumPy's dispatch. So `xp.zeros(n)` and `xp.asarray(x)` return
+traced arrays without `like=`.
 """
 
 from __future__ import annotations
@@ -13,63 +13,80 @@ from typing import Any
 import numpy as np
 
 from mlrt.tracing import dispatch, tracer
-from mlrt.tracing.numpy import creation, ordering, shapes
-from mlrt.tracing.numpy.common import any_layout, array, cast, count_up, implements, integer
+from mlrt.tracing.numpy import creation, shapes, sorting
+from mlrt.tracing.numpy.support.arrays import (
+    iota,
+)
+from mlrt.tracing.numpy.support.casts import (
+    as_tracer,
+    cast,
+)
+from mlrt.tracing.numpy.support.checks import check_order_and_device
+from mlrt.tracing.numpy.support.registration import implements
+from mlrt.tracing.numpy.support.sizes import (
+    as_integer,
+)
 
-_MAKERS = (
+# These return tracers even when no argument is traced.
+_CREATION_FUNCTIONS = (
     *(np.asarray, np.array, np.arange, np.empty, np.eye, np.full, np.identity, np.linspace),
     *(np.ones, np.tri, np.zeros),
 )
 
 
 class _Namespace(types.ModuleType):
-    def __init__(self, module: types.ModuleType, **own: Any) -> None:
+    """A NumPy module whose functions call the traced implementations, with some `overrides`."""
+
+    def __init__(self, module: types.ModuleType, **overrides: Any) -> None:
         super().__init__(f"mlrt.{module.__name__}")
         self._module = module
-        for name, function in own.items():
-            setattr(
-                self,
-                name,
-                function if isinstance(function, _Namespace) else _routed(name, function),
-            )
+        for name, override in overrides.items():
+            is_submodule = isinstance(override, _Namespace)
+            setattr(self, name, override if is_submodule else _with_dispatch(name, override))
 
     def __getattr__(self, name: str) -> Any:
-        found = getattr(self._module, name)
-        if not callable(found) or found not in dispatch.FUNCTIONS:
-            return found
-        traced = _routed(name, dispatch.FUNCTIONS[found])
+        original = getattr(self._module, name)
+        if not callable(original) or original not in dispatch.FUNCTIONS:
+            return original
+        traced = _with_dispatch(name, dispatch.FUNCTIONS[original])
 
-        def either(*args: Any, **named: Any) -> Any:
-            given = [*args, *named.values()]
-            if found in _MAKERS or not tracer.holds_tracers(given):
-                return (traced if found in _MAKERS else found)(*args, **named)
-            # NumPy looks at only some arguments, and misses the indices of `take`, for one.
-            first = array(args[0]) if args and isinstance(args[0], np.ndarray) else None
-            return traced(*(args if first is None else (first, *args[1:])), **named)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if original in _CREATION_FUNCTIONS:
+                return traced(*args, **kwargs)
+            # NumPy's dispatch looks at only some arguments, and misses the indices of `take`.
+            if not tracer.holds_tracers([*args, *kwargs.values()]):
+                return original(*args, **kwargs)
+            if args and isinstance(args[0], np.ndarray):  # Implementations expect it to be traced.
+                args = (as_tracer(args[0]), *args[1:])
+            return traced(*args, **kwargs)
 
-        return either
+        return call
 
 
-def _routed(name: str, function: Any) -> Any:
-    return lambda *args, **named: dispatch.call(f"xp.{name}", function, args, named)
+def _with_dispatch(name: str, implementation: Any) -> Any:
+    """Wrap an implementation in the argument checks and the error reporting of `dispatch`."""
+    return lambda *args, **kwargs: dispatch.call(f"xp.{name}", implementation, args, kwargs)
 
 
 def _frequencies(
     real: bool, n: Any, /, d: Any = 1.0, *, dtype: Any = None, device: Any = None
 ) -> Any:
-    any_layout(device=device)
-    n = integer(n)
-    index = count_up(n // 2 + 1 if real else n)
+    """`rfftfreq` if `real`, and otherwise `fftfreq`."""
+    check_order_and_device(device=device)
+    n = as_integer(n)
+    index = iota(n // 2 + 1 if real else n)
     index = index if real else np.where(index < (n + 1) // 2, index, index - n)
     return cast(index * (1.0 / (n * d)), dtype)
 
 
 def _from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> Any:
-    given = x if isinstance(x, tracer.Tracer) else np.from_dlpack(x)
-    return creation.asarray(given, device=device, copy=copy)
+    source = x if isinstance(x, tracer.Tracer) else np.from_dlpack(x)
+    return creation.asarray(source, device=device, copy=copy)
 
 
-def _sorter(function: Any) -> Any:
+def _standard_sort(function: Any) -> Any:
+    """Give `sort` or `argsort` the standard's signature, which is stable by default."""
+
     def standard(
         x: Any, /, *, axis: int = -1, descending: bool = False, stable: bool = True
     ) -> Any:
@@ -80,8 +97,8 @@ def _sorter(function: Any) -> Any:
 
 NAMESPACE = _Namespace(
     np,
-    sort=_sorter(ordering.sort),
-    argsort=_sorter(ordering.argsort),
+    sort=_standard_sort(sorting.sort),
+    argsort=_standard_sort(sorting.argsort),
     from_dlpack=_from_dlpack,
     broadcast_shapes=shapes.broadcast_shapes,
     finfo=lambda type, /: np.finfo(type.dtype if isinstance(type, tracer.Tracer) else type),
@@ -97,13 +114,14 @@ NAMESPACE = _Namespace(
 
 @implements(method="__array_namespace__")
 def _namespace(x: Any, /, *, api_version: str | None = None) -> Any:
+    # NumPy checks the version.
     np.empty(0).__array_namespace__(api_version=api_version)  # type: ignore[arg-type]
     return NAMESPACE
 
 
-@implements(method="to_device", shares=True)
+@implements(method="to_device", may_alias=True)
 def _to_device(x: Any, device: Any, /, *, stream: None = None) -> Any:
-    np.empty(0).to_device(device, stream=stream)
+    np.empty(0).to_device(device, stream=stream)  # NumPy checks the arguments.
     return x
 
 
