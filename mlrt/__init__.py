@@ -36,6 +36,7 @@ if typing.TYPE_CHECKING:
     from mlrt.autodiff.grad import grad, stop_gradient, value_and_grad
     from mlrt.autodiff.gradient_tape import GradientTape
     from mlrt.autodiff.jvp_vjp import jvp, vjp
+    from mlrt.costmodel.explanation import Explanation, Region
     from mlrt.profiler.estimate import Estimate, cost
     from mlrt.profiler.profiles import Profile, profile
     from mlrt.remat.budget import MemoryReport, fit_memory
@@ -52,6 +53,7 @@ __all__ = [
     "DeadlockError",
     "Error",
     "Estimate",
+    "Explanation",
     "Function",
     "Future",
     "GradientTape",
@@ -67,6 +69,7 @@ __all__ = [
     "Promise",
     "Queue",
     "QueueClosedError",
+    "Region",
     "Replicas",
     "Runtime",
     "TensorList",
@@ -109,6 +112,7 @@ _LAZY = {
     "autodiff.grad": "grad stop_gradient value_and_grad",
     "autodiff.jvp_vjp": "jvp vjp",
     "autodiff.gradient_tape": "GradientTape",
+    "costmodel.explanation": "Explanation Region",
     "profiler.estimate": "Estimate cost",
     "profiler.profiles": "Profile profile",
     "remat.budget": "MemoryReport fit_memory",

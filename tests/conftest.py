@@ -11,6 +11,7 @@ from mlrt_ops.cpu.thread_pool import IntraOpPool
 pytest_plugins = ["tests.calibration_fixtures", "tests.native_fixtures"]
 
 os.environ["MLRT_WORKERS"] = "2"
+os.environ["MLRT_NATIVE"] = "strict"  # So that NumPy cannot hide a broken native plan.
 # Not the user's own. It holds compiled code, and no calibration.
 os.environ["MLRT_CACHE_DIR"] = str(Path(__file__).parents[1] / ".pytest_cache" / "mlrt")
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=60)

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from mlrt.plan import native_regions
+from mlrt.plan import thresholds
 from mlrt_ops.cpu.arena import ArenaCache
 from mlrt_ops.cpu.native_plan import Allocation, NativePlan
 from mlrt_ops.cpu.thread_pool import IntraOpPool
@@ -32,8 +32,8 @@ def fence_native_plans(monkeypatch):
 
     monkeypatch.setattr(NativePlan, "allocate", guarded)
     monkeypatch.setattr(ArenaCache, "give_back", lambda self, arena: None)
-    monkeypatch.setattr(native_regions, "LEAST_NS", 0)
-    monkeypatch.setattr(native_regions, "_PAUSE_NS", 0)
+    monkeypatch.setattr(thresholds, "MIN_REGION_NS", 0)
+    monkeypatch.setattr(thresholds, "HOST_CALLBACK_NS", 0)
     return seen
 
 

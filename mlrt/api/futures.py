@@ -3,30 +3,25 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from typing import Any
 
 from mlrt.errors import BrokenPromiseError, DeadlineError, Error
 from mlrt.execution.context import FREE_THREADED
+from mlrt.runtime.host_futures import HostFuture, take_error
 from mlrt.values.active_trace import refuse_in_trace
 from mlrt_scheduler import hosts, interrupts
 from mlrt_scheduler.futures import Signal
 from mlrt_scheduler.hosts import on_thread
 
 
-class Future:
+class Future(HostFuture):
     """A value that will arrive. Await it under trio or asyncio, any number of times.
 
     Cancelling a wait affects neither the future nor whatever is computing it.
     """
 
-    __slots__ = ("_signal", "_seen", "__weakref__")
-
-    def __init__(
-        self, signal: Signal, seen: Callable[[BaseException], object] | None = None
-    ) -> None:
-        self._signal = signal
-        self._seen = seen  # Tells a runtime that someone has received this error.
+    __slots__ = ()
 
     def done(self) -> bool:
         """Whether it has its value, or its error."""
@@ -38,9 +33,7 @@ class Future:
             on_thread.wait(self._signal, timeout)
             if not self._signal.done:
                 raise DeadlineError(f"waited {timeout} s for {self._signal.description}")
-        if (error := self._signal.error) is not None:
-            if self._seen is not None:
-                self._seen(error)
+        if (error := take_error(self)) is not None:
             raise error.with_traceback(None)
         return self._signal.value
 

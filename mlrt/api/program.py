@@ -23,13 +23,17 @@ from mlrt.ir.effects import EffectAnalysis
 from mlrt.ir.graph import ENTRY, Module
 from mlrt.loading import LoadOptions, compile_file, compile_text, save_module
 from mlrt.passes.tie_dims import with_tied_signature
+from mlrt.plan.planner import plan_module
 from mlrt.runtime import engine
-from mlrt.runtime.entry import Entry, overloaded_name
+from mlrt.runtime.binding import overloaded_name
+from mlrt.runtime.entry import Entry
 from mlrt.text.printer import print_module
 from mlrt.values.active_trace import RECORDER
 
 if TYPE_CHECKING:
     from mlrt.api.runtime import Runtime
+    from mlrt.costmodel.explanation import Explanation
+    from mlrt.costmodel.what_if import Question
 
 _UNCHANGED: Any = object()
 
@@ -71,7 +75,10 @@ class Program(Options):
     """
 
     def __init__(self, module: Module) -> None:
-        linked, effects = LinkedModule(module, module.exports), EffectAnalysis(module).functions
+        linked, effects = (
+            LinkedModule(plan_module(module, module.exports)),
+            EffectAnalysis(module).functions,
+        )
         self._module = module
         self._entries = {
             name: Entry(module, name, linked, effects[name]) for name in module.exports
@@ -152,6 +159,37 @@ class Program(Options):
         """How many requests have been batched so far, and in how many batches."""
         return totals.module_statistics(self._module, [entry.name for entry in self._chosen])
 
+    def explain(
+        self,
+        *,
+        shapes: Mapping[str, Sequence[int] | int] = {},
+        inputs: Mapping[str, Any] = {},
+        workers: int | None = None,
+        times: Mapping[str, str | float] = {},
+        trips: Mapping[str, int] = {},
+    ) -> Explanation:
+        """Show which parts of a call run as native code, and why the others do not.
+
+        Nothing is run, and no kernel is compiled. The arguments are those of `mlrt.cost`.
+
+        Returns:
+            The call's regions, each with its back end, predicted cost, location and reason.
+
+        Raises:
+            InputError: A name is unknown, or the program would fail with these shapes.
+
+        Example:
+            >>> spec = mlrt.TensorSpec(("n", 256), "float32")
+            >>> program = mlrt.trace(lambda x: np.sort(np.tanh(x @ x.T)), spec)
+            >>> for region in program.explain(shapes={"n": 512}).regions:
+            ...     print(region.backend, region.reason)
+            native None
+            numpy np.sort has no native form
+        """
+        from mlrt.costmodel.explanation import explain
+
+        return explain(*prepare_question(self, shapes, inputs, workers, times, trips))
+
     def text(self) -> str:
         """The compiled program, whole, as text that `mlrt.parse` reads."""
         return print_module(self._module)
@@ -190,6 +228,28 @@ class Program(Options):
         return printable(
             f"<mlrt.Program @{entry.name}({', '.join(entry.inputs)}) -> {', '.join(entry.outputs)}>"
         )
+
+
+def entries_of(program: Program) -> Sequence[Entry]:
+    """An entry for each signature of the program's chosen function."""
+    return program._chosen or [program._entry]
+
+
+def prepare_question(
+    program: Program,
+    shapes: Mapping[str, Sequence[int] | int],
+    inputs: Mapping[str, Any],
+    workers: int | None,
+    times: Mapping[str, str | float],
+    trips: Mapping[str, int],
+) -> tuple[Sequence[Entry], Question]:
+    """The arguments of `cost` or `explain`, as the cost model takes them."""
+    from mlrt.costmodel.what_if import Question
+
+    if workers is None:
+        workers = program._engine.pool.size if program._engine else engine.default_workers()
+    workers = engine.check_count("workers", workers, 1, engine.MAX_WORKERS)
+    return entries_of(program), Question(shapes, inputs, workers, times, trips, program._timeout)
 
 
 def load(

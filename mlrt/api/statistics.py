@@ -64,7 +64,7 @@ def _of_call(call: Request) -> CallStatistics:
             yield Wait(name, place, "its kernels to finish")
         for stream, blocked in found.items():
             awaited = stream.waiting
-            if blocked.added:
+            if blocked.at_compiler_op:
                 continue
             if blocked.wait is not None:
                 yield blocked.wait

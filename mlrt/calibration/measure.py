@@ -24,9 +24,9 @@ from mlrt.calibration.scheduler_overheads import SchedulerTimer
 from mlrt.costmodel.abstract_values import AbstractValue
 from mlrt.costmodel.features import TAPED, CostFeatures
 from mlrt.costmodel.machine import Calibration, Machine, Overheads, Sample, cpu_name
-from mlrt.costmodel.prediction import Stage
+from mlrt.costmodel.plan_model import PlanModel
+from mlrt.costmodel.prediction import Predictor
 from mlrt.costmodel.scenario import Scenario
-from mlrt.costmodel.script import Script
 from mlrt.errors import Error
 from mlrt.ir.op_ids import OpId
 from mlrt.profiler.profiles import profile, recorded_calls
@@ -58,14 +58,11 @@ class _ProbeTimer:
         sketch = Sketch()
         module = passes.optimize(sketch.module(probe(sketch)))
         self._entry, self._inputs = Program(module)._entry, sketch.inputs
-        stage = Stage(
-            self._entry, Script(module, self._entry.name), _BLANK_MACHINE, Scenario(), 1, True
-        )
-        tallies = stage.play(
-            [AbstractValue(types.type_of(x)) for x in self._inputs], 0, 0
-        ).rehearsal.tallies
+        model = PlanModel(self._entry.plan, self._entry.name)
+        inputs = [AbstractValue(types.type_of(x)) for x in self._inputs]
+        totals = Predictor(model, _BLANK_MACHINE, Scenario(), 1).simulate(inputs).interpreter.totals
         features_by_op = {
-            op_id: [x for x in tally.loads if x.reference_ns] for op_id, tally in tallies.items()
+            op_id: [x for x in op.features if x.reference_ns] for op_id, op in totals.items()
         }
         # Leave out a fusion group that runs kernel by kernel: its time is not that of any one.
         self.features: dict[OpId, CostFeatures] = {

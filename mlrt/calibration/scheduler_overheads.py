@@ -98,8 +98,9 @@ class SchedulerTimer:
     def __init__(self, engine: Engine) -> None:
         x = np.array(_REPEATS + 1)
         programs = _test_programs()
-        for program in programs.values():
-            program._entry.is_brief = False  # Keep to the scheduler, which is what is measured.
+        for name, program in programs.items():
+            if name != "direct":  # For the others, it is the scheduler that is measured.
+                program._entry.inline_form = None
         self._runs = {
             name: functools.partial(engine.run_sync, program._entry, (x,), {}, program._timeout)
             for name, program in programs.items()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import sys
 
-from mlrt.cli import commands, profiling, serve  # noqa: F401 - they add themselves to the app.
+from mlrt.cli import commands, explain, profiling, serve  # noqa: F401 - each adds its commands.
 from mlrt.cli.options import app
 from mlrt.errors import Error, printable
 

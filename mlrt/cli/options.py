@@ -69,6 +69,19 @@ Inputs = Annotated[
 Function = Annotated[str | None, typer.Option(help="The exported function to enter.")]
 Workers = Annotated[int | None, typer.Option(min=1, help="The compute budget.")]
 Timeout = Annotated[float | None, typer.Option(min=0, help="Seconds until a call fails.")]
+Times = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--time",
+        metavar="KERNEL=TIME",
+        help="What if it took this long: 5ms, or 0.5x as long as it does. "
+        "KERNEL is a kernel's name, a node's, or FILE:LINE; * is a wildcard.",
+    ),
+]
+Trips = Annotated[
+    list[str] | None,
+    typer.Option(metavar="[BODY=]N", help="The trips of every loop, or of one with this body."),
+]
 Shapes = Annotated[
     list[str] | None,
     typer.Option(
@@ -93,6 +106,16 @@ def parse_assignments(
         if not name:
             raise InputError(f"--{option} {argument[:80]}: expected something like {example}")
     return values
+
+
+def parse_times(arguments: list[str] | None) -> dict[str, str]:
+    return parse_assignments("time", arguments, str, "np.matmul=0.5x")
+
+
+def parse_trips(arguments: list[str] | None) -> dict[str, int]:
+    """A count with no name is for every loop."""
+    named = [text if "=" in text else f"*={text}" for text in arguments or ()]
+    return parse_assignments("trips", named, int, "step=100")
 
 
 def parse_shapes(arguments: list[str] | None) -> dict[str, tuple[int, ...]]:

@@ -14,7 +14,19 @@ from typing import Annotated
 import typer
 
 from mlrt.cli import options, tensors
-from mlrt.cli.options import File, Function, Inputs, Json, Kernels, Shapes, Timeout, Workers, app
+from mlrt.cli.options import (
+    File,
+    Function,
+    Inputs,
+    Json,
+    Kernels,
+    Shapes,
+    Timeout,
+    Times,
+    Trips,
+    Workers,
+    app,
+)
 from mlrt.errors import InputError
 from mlrt.runtime.engine import Engine
 
@@ -62,19 +74,8 @@ def cost(
     shapes: Shapes = None,
     inputs: Inputs = None,
     workers: Workers = None,
-    times: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--time",
-            metavar="KERNEL=TIME",
-            help="What if it took this long: 5ms, or 0.5x as long as it does. "
-            "KERNEL is a kernel's name, a node's, or FILE:LINE; * is a wildcard.",
-        ),
-    ] = None,
-    trips: Annotated[
-        list[str] | None,
-        typer.Option(metavar="[BODY=]N", help="The trips of every loop, or of one with this body."),
-    ] = None,
+    times: Times = None,
+    trips: Trips = None,
     function: Function = None,
     kernels: Kernels = None,
     as_json: Json = False,
@@ -82,16 +83,8 @@ def cost(
     """Predict a call's latency and memory, without running it."""
     from mlrt.profiler import estimate
 
-    sizes, time_changes = (
-        options.parse_shapes(shapes),
-        options.parse_assignments("time", times, str, "np.matmul=0.5x"),
-    )
-    trip_counts = options.parse_assignments(
-        "trips",
-        [argument if "=" in argument else f"*={argument}" for argument in trips or ()],
-        int,
-        "step=100",
-    )
+    sizes = options.parse_shapes(shapes)
+    time_changes, trip_counts = options.parse_times(times), options.parse_trips(trips)
     program = options.load_program(file, kernels, function)
     input_values = tensors.read_inputs(inputs or [], program.input_names)
     result = estimate.cost(

@@ -1,236 +1,325 @@
-"""Writes one bytecode function as Python, with its registers as locals.
+"""Writes the steps of a function's plan as Python, with its registers as locals.
 
-The usual form is a generator, `f(call, depth, *arguments)`, that speaks the protocol of
-`mlrt_scheduler.call` and returns a list, if anything. It announces the cost of each run of
-kernels, worked out from the real sizes, and looks for cancellation before every kernel.
+There are two forms, which take the same steps:
 
-A short function of built-in kernels also gets a *direct* form, `f(call, *arguments)`. It needs
-no scheduler, and returns None if the work turns out to be more than light.
+- The *generator*, `f(call, depth, *arguments)`, is a frame in the protocol of
+  `mlrt_scheduler.call`. It announces the work of each run of kernels, worked out from the real
+  sizes, and looks for cancellation before every kernel.
+- The *inline form*, `f(call, budget, *arguments)`, is a plain function that counts its work
+  against a budget. See `mlrt.execution.inline`.
+
+Besides registers, the code uses `t` for a step's results, `w` for a kernel's measured work, and
+`d0`, `d1`, ... for named sizes.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import abc
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from time import perf_counter_ns
+from typing import Any, ClassVar
 
-from mlrt.bytecode.registers import Instruction
-from mlrt.codegen.control_writer import ControlWriter, Linkage
+from mlrt.codegen.control_writer import ControlWriter, InlineControlWriter
+from mlrt.codegen.event_logging import LogWriter
+from mlrt.codegen.scheduled_ops import GeneratorControlWriter
 from mlrt.codegen.source import Source
+from mlrt.codegen.symbols import SymbolTable
+from mlrt.execution.inline import NeedsScheduler, run_serially
+from mlrt.execution.native_regions import RegionRunner
 from mlrt.ir import control
 from mlrt.ir.graph import Value
-from mlrt.plan import fusion_groups
-from mlrt.plan.buffer_reuse import spare_operands
-from mlrt.plan.fusion_groups import FusionGroup
+from mlrt.plan import thresholds
+from mlrt.plan.execution_plan import (
+    Body,
+    FunctionPlan,
+    KernelRun,
+    KernelStep,
+    OpStep,
+    RegionAttempt,
+    RegionStep,
+    SizeBinding,
+    Step,
+)
+from mlrt.plan.fusion_groups import FusionGroup, WorkMeter
 from mlrt_ops.core import dims
 from mlrt_ops.core.dims import Dim
-from mlrt_ops.core.types import TensorType
 from mlrt_ops.core.work import DISPATCH_NS
-from mlrt_scheduler.policy import HEAVY_NS
 
 _MAKE_FUTURES = (control.ALLOCATE, control.ALLOCATE_CONTROL, control.MAP_FN, control.ASYNC_WHILE)
-_SILENT_NS = 50_000  # A frame may do this much without telling the scheduler.
-_FEW_ELEMENTS = 32  # However they broadcast, operands this small make light work.
+_MAX_UNANNOUNCED_NS = 50_000  # Small kernels of fixed size are accounted for in lots of this much.
+_FEW_ELEMENTS = 32  # However they broadcast, operands this small need no measuring.
 
 
-class FunctionWriter:
-    def __init__(
-        self, source: Source, steps: Sequence[FusionGroup | Instruction], linkage: Linkage
-    ) -> None:
-        self._source, self._steps, self._linkage = source, steps, linkage
-        self._function = source.bytecode.function
-        self._control = ControlWriter(source, linkage)
-        self._wanted = {
-            name
-            for step in steps
-            if isinstance(step, FusionGroup)
-            for name in fusion_groups.symbols(step.work) or ()
-        }
-        self._sizes: dict[str, str] = {}  # The local that holds each symbol's size.
-        self._spare = spare_operands(self._function, linkage.owned.get(self._function.name, ()))
-        self._taped = linkage.taped.get(self._function.name)
-        self._silent = 0
-        self._direct = False
+class _FunctionWriter(abc.ABC):
+    """What the two forms have in common."""
 
-    def generator(self, name: str, shortcut: Callable[..., Any] | None) -> Callable[..., Any]:
-        """`shortcut` is a direct form to try first."""
-        source, steps = self._source, self._steps
-        with source.block(f"def {name}(call, depth, {source.names(self._function.params)})"):
-            source.line("if False: yield")
-            if self._taped is not None:
-                attempt = (
-                    f"{source.refer(self._taped.run)}(call, {source.names(self._function.params)})"
-                )
-                source.line(f"if t := (yield from {attempt}): return t")
-            if shortcut is not None:
-                attempt = f"{source.refer(shortcut)}(call, {source.names(self._function.params)})"
-                with source.block(f"if not call.attention and (t := {attempt})"):
-                    source.release(self._function.params)
-                    source.line(f"yield {_SILENT_NS}")
-                    source.line("return t")
-            makers = (op for op in self._function.ops if op.definition in _MAKE_FUTURES)
-            if not all(map(source.family.is_compiler_op, makers)):  # The compiler's make no cycle.
-                source.line("call.may_cycle = True")
-            self._enter()
-            index = 0
-            while index < len(steps):
-                step = steps[index]
-                if isinstance(step, FusionGroup):
-                    index += self._run(index)
-                    continue
-                source.op = step.op
-                self._instruction(step)
-                self._bind_sizes(step.op.results)
-                source.release(step.released)
-                self._announce(0, 1)
-                index += 1
-            self._control.leave()
-        return source.define(name)  # type: ignore[no-any-return]
+    _control_writer: ClassVar[type[ControlWriter]]
 
-    def direct(self, name: str, most_ns: int = HEAVY_NS) -> Callable[..., Any] | None:
-        source = self._source
-        found = [step for step in self._steps if isinstance(step, FusionGroup)]
-        self._direct = True
-        with source.block(f"def {name}(call, {source.names(self._function.params)})"):
-            self._try_tape()
-            self._enter()
-            total = dims.total(unit.announced for unit in found)
-            if not all(map(self._known, [total, *(unit.work for unit in found)])):
-                whole = fusion_groups.together(found)
-                if not whole.is_measurable:
-                    return None
-                measure = f"{source.refer(whole.measurer(most_ns))}({source.names(whole.inputs)})"
-                source.line(f"if {measure} >= {most_ns}: return None")
-            elif not isinstance(total, int):
-                source.line(f"if {self._nanoseconds(total)} >= {most_ns}: return None")
-            elif total >= most_ns * 1000:
-                return None
-            for unit in found:
-                if self._known(unit.work):
-                    self._unit(unit, unit.work)
-                else:
-                    self._measured(unit)
-            self._control.leave()
-        return source.define(name)  # type: ignore[no-any-return]
+    def __init__(self, plan: FunctionPlan, body: Body, symbols: SymbolTable) -> None:
+        self._plan, self._body, self._symbols = plan, body, symbols
+        self._params = body.bytecode.function.params
+        self._source = Source(body.bytecode, plan.source, symbols.namespace)
+        self._control = self._control_writer(self._source, symbols)
+        self._log = LogWriter(self._source, symbols.op_ids)
+        self._size_locals: dict[str, str] = {}
+        self._unannounced_ns = 0
 
-    def only_taped(self, name: str) -> Callable[..., Any]:
-        """A direct form for a function that has none but its tapes."""
-        with self._source.block(f"def {name}(call, {self._source.names(self._function.params)})"):
-            self._try_tape()
-        return self._source.define(name)  # type: ignore[no-any-return]
+    @abc.abstractmethod
+    def _run_region(self, runner: RegionRunner, operands: str) -> str:
+        """An expression for a region's outputs, or for None if its fallback is to run."""
 
-    def _try_tape(self) -> None:
-        if self._taped is not None:
-            source = self._source
-            attempt = (
-                f"{source.refer(self._taped.at_once)}(call, {source.names(self._function.params)})"
-            )
-            source.line(f"if t := {attempt}: return None if t is True else t")
+    @abc.abstractmethod
+    def _account(self, nanoseconds: str, only_if: str = "") -> None:
+        """Write the line that comes before that much work."""
+
+    def _checkpoint(self) -> None:  # noqa: B027 - the inline form has none.
+        """Write the check for cancellation that comes before each kernel."""
+
+    def _try_whole_region(self) -> None:
+        if (attempt := self._plan.whole) is not None:
+            self._source.line(f"if t := ({self._attempt(attempt, self._params)}): return t")
 
     def _enter(self) -> None:
+        self._log.function_entry()
         self._control.enter()
-        self._bind_sizes(self._function.params)
-        self._source.release(self._source.bytecode.unused_params)
+        self._bind_sizes(self._body.sizes)
+        self._source.release(self._body.bytecode.unused_params)
 
-    def _instruction(self, instruction: Instruction) -> None:
-        self._control.write(instruction)
+    def _steps(self, steps: Sequence[Step]) -> None:
+        for step in steps:
+            if isinstance(step, KernelRun):
+                self._kernel_run(step)
+            elif isinstance(step, RegionStep):
+                self._region_step(step)
+            else:
+                self._op_step(step)
 
-    def _bind_sizes(self, values: Sequence[Value]) -> None:
-        for value in values if len(self._sizes) < len(self._wanted) else ():
-            for axis, dim in enumerate(
-                value.type.shape if isinstance(value.type, TensorType) else ()
-            ):
-                name = None if isinstance(dim, int) else dim.name
-                if name in self._wanted and name not in self._sizes:
-                    local = self._sizes[name] = f"d{len(self._sizes)}"
-                    self._source.line(f"{local} = {self._source.name(value)}.shape[{axis}]")
+    def _op_step(self, step: OpStep) -> None:
+        self._source.op = step.instruction.op
+        with self._log.around_op(step.instruction.op):
+            self._control.write(step.instruction)
+        self._bind_sizes(step.sizes)
+        self._source.release(step.instruction.released)
+        self._announce(0, 1)
 
-    def _known(self, work: Dim) -> bool:
-        names = fusion_groups.symbols(work)
-        return names is not None and all(name in self._sizes for name in names)
+    def _region_step(self, step: RegionStep) -> None:
+        source, region = self._source, step.attempt.region
+        source.op = region.first_op
+        self._checkpoint()
+        source.line(f"t = {self._attempt(step.attempt, region.inputs)}")
+        with source.block("if t is None"):
+            self._steps(step.fallback)
+        with source.block("else"):
+            source.release(step.released)
+            source.assign(region.outputs, "t; t = None")
+        self._bind_sizes(step.sizes)
 
-    def _nanoseconds(self, work: Dim) -> str:
+    def _attempt(self, attempt: RegionAttempt, inputs: Sequence[Value]) -> str:
+        """`inputs` stand for the region's own, which may belong to the function's other form."""
+        source, guard = self._source, attempt.guard
+        run = self._run_region(self._symbols.runner(attempt.region), source.names(inputs))
+        if guard is None:
+            return run
+        sizes = {
+            symbol: f"{source.name(inputs[position])}.shape[{axis}]"
+            for symbol, (position, axis) in guard.sizes.items()
+        }
         return (
-            str(work // 1000)
-            if isinstance(work, int)
-            else f"({dims.spell(work, self._sizes)}) // 1000"
+            f"{run} if {dims.spell(guard.work_ps, sizes)} >= {guard.min_work_ns * 1000} else None"
         )
 
-    def _announce(self, work: Dim, kernels: int) -> None:
-        if isinstance(work, int):
-            self._silent += work // 1000 + kernels * DISPATCH_NS
-            if self._silent < _SILENT_NS:
-                return
-        self._silent = 0
-        self._source.line(f"yield {self._nanoseconds(work)}")
+    def _kernel_run(self, run: KernelRun) -> None:
+        self._source.op = run.kernels[0].group.first_op
+        if run.work_ps is None:
+            self._measured_kernel(run.kernels[0])
+            return
+        self._announce(run.work_ps, sum(len(step.group.members) for step in run.kernels))
+        for step in run.kernels:
+            work_ps = step.group.work_ps
+            self._kernel(step, None if isinstance(work_ps, int) else self._nanoseconds(work_ps))
 
-    def _run(self, start: int) -> int:
-        """Write the units from `start` whose work is known by now. Returns how many."""
-        run, work = fusion_groups.run_from(self._steps, start, self._known)
-        first = self._steps[start]
-        assert isinstance(first, FusionGroup)
-        self._source.op = first.instructions[0].op
-        if not run:
-            self._measured(first)
-            return 1
-        self._announce(work, sum(len(unit.members) for unit in run))
-        for unit in run:
-            self._unit(unit, unit.work)
-        return len(run)
-
-    def _measured(self, unit: FusionGroup) -> None:
-        source, op = self._source, unit.instructions[0].op
-        measure = f"{source.refer(unit.measurer())}({source.names(unit.inputs)})"
-        if unit.members[0].kernel.scalar_expr is not None:
-            elements = " + ".join(f"{source.name(value)}.size" for value in unit.inputs)
+    def _measured_kernel(self, step: KernelStep) -> None:
+        source, group = self._source, step.group
+        measure = self._measure(group, "call.unknown_work_ns")
+        if group.members[0].kernel.scalar_expr is not None:
+            elements = " + ".join(f"{source.name(value)}.size" for value in group.inputs)
             measure = f"0 if {elements} < {_FEW_ELEMENTS} else {measure}"
         source.line(f"w = {measure}")
-        if self._direct:
-            pass
-        elif op.fixed_cost:
-            self._announce(op.cost * 1000, 1)
+        if group.first_op.fixed_cost:
+            self._announce(group.announced_ps, 1)
         else:
-            source.line("if w: yield w")
-            self._announce(0, len(unit.members))
-        self._unit(unit, None)
+            self._account("w", only_if="w")
+            self._announce(0, len(group.members))
+        self._kernel(step, "w")
 
-    def _unit(self, unit: FusionGroup, work: Dim | None) -> None:
-        """`work` is None if the local `w` holds it, in nanoseconds."""
-        source = self._source
-        tuned, least = None, 0
-        if not isinstance(work, int) or work >= fusion_groups.TUNING_NS * 1000:
-            tuned, least = self._linkage.tuned(unit)
-        if tuned is None or (isinstance(work, int) and work < least * 1000):
-            self._plain(unit)
-        else:
-            attempt = f"{source.refer(tuned)}(call.threads, {source.names(unit.inputs)})"
-            if not isinstance(work, int):
-                attempt += (
-                    f" if {'w' if work is None else self._nanoseconds(work)} >= {least} else None"
-                )
-            source.op = unit.instructions[-1].op
-            self._checkpoint()
-            source.line(f"t = {attempt}")
-            with source.block("if t is None"):
-                self._plain(unit)
-            with source.block("else"):
-                released = [v for i in unit.instructions for v in i.released]
-                source.release([value for value in released if value in unit.inputs])
-                if unit.result not in released:
-                    source.line(f"{source.name(unit.result)} = t")
-                source.line("t = None")
-        if unit.result not in unit.instructions[-1].released:
-            self._bind_sizes([unit.result])
+    def _measure(self, group: FusionGroup, unknown_ns: str) -> str:
+        meter = self._source.refer(WorkMeter(group).measure_ns)
+        return f"{meter}({unknown_ns}, {self._source.names(group.inputs)})"
 
-    def _plain(self, unit: FusionGroup) -> None:
+    def _kernel(self, step: KernelStep, work_ns: str | None) -> None:
+        """`work_ns` is an expression, or None if the planner has weighed the work already."""
+        with self._log.around_kernel(step.group):
+            if step.region is None and step.tuned is None:
+                self._numpy_kernels(step.group)
+            else:
+                self._fast_kernel(step, work_ns)
+        self._bind_sizes(step.sizes)
+
+    def _fast_kernel(self, step: KernelStep, work_ns: str | None) -> None:
+        source, group = self._source, step.group
+        tuned = (
+            step.tuned and f"{source.refer(step.tuned)}(call.threads, {source.names(group.inputs)})"
+        )
+        attempt = tuned
+        if step.region is not None:
+            runner = self._symbols.runner(step.region)
+            native = self._run_region(runner, source.names(group.variable_inputs))
+            attempt = f"(t[0] if (t := {native}) else {tuned})"
+        if work_ns is not None:
+            attempt = f"{attempt} if {work_ns} >= {step.min_work_ns} else None"
+        source.op = group.instructions[-1].op
+        self._checkpoint()
+        source.line(f"t = {attempt}")
+        with source.block("if t is None"):
+            self._numpy_kernels(group)
+        with source.block("else"):
+            released = [
+                value for instruction in group.instructions for value in instruction.released
+            ]
+            source.release([value for value in released if value in group.inputs])
+            if group.result not in released:
+                source.line(f"{source.name(group.result)} = t")
+            source.line("t = None")
+
+    def _numpy_kernels(self, group: FusionGroup) -> None:
         source = self._source
-        for instruction, member in zip(unit.instructions, unit.members, strict=True):
+        for instruction, member in zip(group.instructions, group.members, strict=True):
             op = source.op = instruction.op
-            spare = self._spare.get(op, ())
+            spare = self._body.spare_operands.get(op, ())
             run = source.refer(member.kernel.link(op.operand_types, op.attributes, spare))
             self._checkpoint()
             source.line(f"{source.name(op.results[0])} = {run}({source.names(op.operands)})")
             source.release(instruction.released)
 
+    def _bind_sizes(self, bindings: Sequence[SizeBinding]) -> None:
+        for size in bindings:
+            local = self._size_locals.setdefault(size.symbol, f"d{len(self._size_locals)}")
+            self._source.line(f"{local} = {self._source.name(size.value)}.shape[{size.axis}]")
+
+    def _nanoseconds(self, work_ps: Dim) -> str:
+        if isinstance(work_ps, int):
+            return str(work_ps // 1000)
+        return f"({dims.spell(work_ps, self._size_locals)}) // 1000"
+
+    def _announce(self, work_ps: Dim, kernel_count: int) -> None:
+        if isinstance(work_ps, int):
+            self._unannounced_ns += work_ps // 1000 + kernel_count * DISPATCH_NS
+            if self._unannounced_ns < _MAX_UNANNOUNCED_NS:
+                return
+        self._unannounced_ns = 0
+        self._account(self._nanoseconds(work_ps))
+
+
+class GeneratorWriter(_FunctionWriter):
+    _control_writer = GeneratorControlWriter
+
+    def __init__(self, plan: FunctionPlan, symbols: SymbolTable) -> None:
+        super().__init__(plan, plan.body, symbols)
+
+    def write(self) -> Callable[..., Any]:
+        source, function = self._source, self._plan.function
+        name, params = self._symbols.name(function.name, inline=False), source.names(self._params)
+        with source.block(f"def {name}(call, depth, {params})"):
+            source.line("if False: yield")
+            self._try_whole_region()
+            if self._plan.serial_body is not None:
+                # While `attention` is set, as in `mlrt.testing`, the streams are what is wanted.
+                inline_form = self._symbols.name(function.name, inline=True)
+                serial = f"yield from {source.refer(run_serially)}({inline_form}, call, {params})"
+                source.line(f"if not call.attention and (t := ({serial})): return t")
+            makers = (op for op in function.ops if op.definition in _MAKE_FUTURES)
+            if not all(map(self._plan.source.is_compiler_op, makers)):  # Those make no cycle.
+                source.line("call.may_cycle = True")
+            self._enter()
+            self._steps(self._body.steps)
+            self._control.leave()
+        generator: Callable[..., Any] = source.define(name)
+        return generator
+
+    def _run_region(self, runner: RegionRunner, operands: str) -> str:
+        return f"(yield from {self._source.refer(runner.run)}(call, {operands}))"
+
+    def _account(self, nanoseconds: str, only_if: str = "") -> None:
+        self._source.line(
+            f"if {only_if}: yield {nanoseconds}" if only_if else f"yield {nanoseconds}"
+        )
+
     def _checkpoint(self) -> None:
-        if not self._direct:
-            self._source.line("if call.attention: yield 0")
+        self._source.line("if call.attention: yield 0")
+
+
+class InlineWriter(_FunctionWriter):
+    _control_writer = InlineControlWriter
+    _control: InlineControlWriter
+
+    def __init__(self, plan: FunctionPlan, symbols: SymbolTable) -> None:
+        assert plan.inline is not None
+        self._inline = plan.inline
+        super().__init__(plan, plan.inline.body or plan.body, symbols)
+        self._region_budget = "budget"  # An expression for the time that a region may take.
+        self._give_up = f"raise {self._source.refer(NeedsScheduler)}"
+
+    def write(self) -> Callable[..., Any]:
+        source = self._source
+        name = self._symbols.name(self._plan.function.name, inline=True)
+        with source.block(f"def {name}(call, budget, {source.names(self._params)})"):
+            self._try_whole_region()
+            if self._inline.body is None:
+                source.line(self._give_up)
+            else:
+                self._enter()
+                with self._within_budget():
+                    self._steps(self._body.steps)
+                self._control.leave()
+        inline_form: Callable[..., Any] = source.define(name)
+        return inline_form
+
+    @contextlib.contextmanager
+    def _within_budget(self) -> Iterator[None]:
+        """Check all the work before it starts if that is possible, and else watch the clock."""
+        source, total = self._source, self._inline.total_work
+        if total is None:
+            self._region_budget = self._control.remaining_budget()
+            with source.block("try"):
+                source.line(f"until = {source.refer(perf_counter_ns)}() + budget")
+                yield
+            with source.block(f"except {source.refer(NeedsScheduler)} as gave_up"):
+                source.line("gave_up.wasted = True; raise")
+            return
+        self._region_budget = source.refer(math.inf)
+        if isinstance(total, FusionGroup):
+            source.line(f"w = {self._measure(total, self._region_budget)}")
+        else:
+            source.line(f"w = {self._nanoseconds(total)}")
+        if self._inline.is_serial:
+            source.line(f"if w >= {thresholds.MAX_SERIAL_NS}: {self._give_up}")
+        source.line(f"if w >= budget: {self._give_up}(w)")
+        yield
+
+    def _measured_kernel(self, step: KernelStep) -> None:
+        if self._inline.total_work is not None and step.region is None and step.tuned is None:
+            self._kernel(step, None)  # Nothing depends on its own share of the work.
+        else:
+            super()._measured_kernel(step)
+
+    def _run_region(self, runner: RegionRunner, operands: str) -> str:
+        if self._plan.owned_params and self._plan.can_retry_inline:
+            return f"{self._source.refer(runner.run_to_end)}(call, {operands})"
+        return f"{self._source.refer(runner.run_inline)}(call, {self._region_budget}, {operands})"
+
+    def _account(self, nanoseconds: str, only_if: str = "") -> None:
+        if self._inline.total_work is None:
+            remaining = self._control.remaining_budget()
+            self._source.line(f"if {nanoseconds} >= {remaining}: {self._give_up}(0)")

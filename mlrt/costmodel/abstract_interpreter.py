@@ -1,74 +1,75 @@
-"""Walks a program's functions with ghosts for values, as frames for a `Simulation` to schedule."""
+"""Runs an execution plan on abstract values, as frames for a `Simulation` to schedule.
+
+It takes the same steps as the plan's generated code. In place of computing, each step yields how
+long it would keep a thread busy.
+"""
 
 from __future__ import annotations
 
 import abc
 import functools
-import weakref
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 import attrs
 import numpy as np
 
-from mlrt.bytecode.registers import Bytecode
 from mlrt.costmodel import abstract_values
 from mlrt.costmodel.abstract_values import AbstractValue, Buffer
-from mlrt.costmodel.features import CostFeatures
+from mlrt.costmodel.accounting import Accounts
 from mlrt.costmodel.machine import Machine
-from mlrt.costmodel.scenario import Assumption, Scenario
-from mlrt.costmodel.script import Plan, Script, Taped
-from mlrt.costmodel.simulator import Busy, Chain, Frame, Future, Outside, Simulation
+from mlrt.costmodel.placements import Backend, PlacedOp, Placement, Placements
+from mlrt.costmodel.plan_model import KernelModel, PlanModel, RegionModel
+from mlrt.costmodel.scenario import Scenario
+from mlrt.costmodel.simulator import Busy, Frame, Future, Simulation
 from mlrt.errors import InputError
-from mlrt.eventlog.recording import Entered
-from mlrt.formatting import duration
+from mlrt.eventlog.recording import FunctionEntered
+from mlrt.ir import control
 from mlrt.ir.graph import Op, Value
-from mlrt.ir.op_ids import OpId
-from mlrt.plan import fusion_groups
-from mlrt.plan.fusion_groups import FusionGroup
-from mlrt.plan.inline import UNSPLIT_NS
-from mlrt_ops.core import dims
+from mlrt.plan.boundaries import has_native_form
+from mlrt.plan.execution_plan import (
+    Body,
+    FunctionPlan,
+    KernelRun,
+    KernelStep,
+    OpStep,
+    RegionAttempt,
+    RegionStep,
+    Step,
+)
+from mlrt.plan.native_region import TOO_SMALL, Borrowed, NativeRegion
 from mlrt_ops.core.attributes import FunctionRef
 from mlrt_ops.core.kernel import Kernel
 from mlrt_ops.core.types import RuleError, TensorType, Type
+from mlrt_ops.lowering.views import View
 
 SPARE_STEPS = 20_000  # Beyond one for each op. Then loops are sampled, and recursion ends.
-_VARIES = " (the first time; later ones differ)"
-_BYTES_PER_NS = 20  # Python's own work fills the caches too.
-
-
-@attrs.define
-class Tally:
-    count: float = 0
-    work_ns: float = 0  # On one worker.
-    taken_ns: float = 0  # In this simulation.
-    flops: float = 0
-    bytes: float = 0
-    loads: Sequence[CostFeatures] = ()  # Of its last run.
+_BYTE = np.dtype(np.uint8)
+_UNREPORTED_OPS = (control.CALL, control.CAST, control.READ_VARIABLE)  # They cost next to nothing.
 
 
 class Scope:
     """One call of a function: its live values, and the sizes of its named dimensions."""
 
-    def __init__(self, function: str) -> None:
-        self.function = function
+    def __init__(self, plan: FunctionPlan, body: Body) -> None:
+        self.plan, self.body, self.function = plan, body, plan.function.name
         self.values: dict[Value, Any] = {}
         self.sizes: dict[str, int] = {}
         self.loops: list[Future] = []  # Pipelined ones, which it joins before it returns.
+        self.declined: str | None = None  # The reason of the innermost region that declined.
+        self.placed: PlacedOp | None = None  # The record of the op that it is running.
 
     def read(self, value: Value) -> Any:
-        return (
-            self.values[value]
-            if value.constant is None
-            else AbstractValue(value.type, value.constant)
-        )
+        if value.constant is None:
+            return self.values[value]
+        return AbstractValue(value.type, value.constant)
 
-    def write(self, made: Sequence[Value], results: Sequence[Any]) -> None:
-        for value, result in zip(made, results, strict=True):
+    def write(self, targets: Sequence[Value], results: Sequence[Any]) -> None:
+        for value, result in zip(targets, results, strict=True):
             self.values[value] = result
-            actual = getattr(getattr(result, "type", None), "shape", ())
-            for dim, size in zip(getattr(value.type, "shape", ()), actual, strict=False):
+            actual_shape = getattr(getattr(result, "type", None), "shape", ())
+            for dim, size in zip(getattr(value.type, "shape", ()), actual_shape, strict=False):
                 if not isinstance(dim, int) and dim.name is not None:
                     self.sizes.setdefault(dim.name, size)
 
@@ -77,226 +78,260 @@ class Scope:
             self.values.pop(value, None)
 
 
-class AbstractInterpreter(abc.ABC):
-    """Kernels are here; `RehearsedControl` adds the other ops."""
+class AbstractInterpreter(Accounts, abc.ABC):
+    """One simulated call. Kernels and regions are here; `abstract_control` adds the other ops.
+
+    Attributes:
+        announced_ns: The work that the scheduler has been told of.
+        needs_scheduler: Whether the call has taken a step that no inline form has.
+        assumed_branches: How often each branch was assumed to be taken.
+    """
 
     def __init__(
         self,
-        script: Script,
+        model: PlanModel,
         machine: Machine,
         scenario: Scenario,
         simulation: Simulation,
-        period: int,
+        previous_traffic: int,
     ) -> None:
-        """`period` is the `traffic` of the call before this one."""
-        self.script, self.scenario, self.simulation = script, scenario, simulation
-        self.overheads, self._machine = machine.overheads, machine
-        self.tallies: defaultdict[OpId, Tally] = defaultdict(Tally)
-        self.by_function: defaultdict[str, Counter[str]] = defaultdict(Counter)
-        self.assumptions: dict[tuple[Op, str], Assumption] = {}
-        self.announced_ns = 0.0
-        self.traffic = 0  # The bytes that kernels have moved so far.
-        self.steps_left = SPARE_STEPS + len(script.sites)
-        self.branched: Counter[str] = Counter()  # How often each branch was assumed.
-        self._guessed = False
-        self._last_run: defaultdict[str, int] = defaultdict(lambda: -period)
-        self._resources: dict[str, Future] = {}
+        super().__init__(model.op_ids, machine, scenario, simulation, previous_traffic)
+        self.model, self.placements = model, Placements()
+        self.announced_ns, self.needs_scheduler = 0.0, False
+        self.steps_left = SPARE_STEPS + len(model.op_ids)
+        self.assumed_branches: Counter[str] = Counter()
+        self._resources: dict[str, Future] = {}  # For each, when its latest user will release it.
+        self._declined_whole: dict[str, str | None] = {}  # By function, for its streams to see.
 
     @abc.abstractmethod
-    def control(self, op: Op, operands: list[Any], scope: Scope) -> Frame: ...
-
-    def assume(self, op: Op, what: str, option: str = "", guess: bool = True) -> None:
-        self._guessed |= guess
-        made = Assumption(str(op.location), op.name, what, option)
-        first = self.assumptions.setdefault((op, option), made)
-        if first != made and not first.what.endswith(_VARIES):
-            self.assumptions[op, option] = attrs.evolve(first, what=first.what + _VARIES)
+    def control(self, op: Op, operands: list[Any], scope: Scope) -> Frame:
+        """Run a control op, and return its results."""
 
     def function(self, name: str, arguments: list[Any]) -> Frame:
-        if taped := self.script.tape(name, arguments, self.simulation.workers):
-            return (yield from self._play(taped, name, arguments))
-        bytecode, steps = self._form(name, arguments)
-        self.simulation.log(Entered(name))
+        """Run the function `name`. It empties `arguments`, so that they can be freed."""
+        plan = self.model.plan.functions[name]
+        scope = Scope(plan, self._choose_body(plan, arguments))
+        if plan.whole is not None:
+            if results := (yield from self.try_region(plan.whole, arguments, scope)):
+                arguments.clear()
+                return results
+            self._declined_whole[name] = scope.declined
+        scope.declined = self._declined_whole.get(plan.source.name)
+        self.needs_scheduler |= plan.inline is None or plan.inline.body is not scope.body
+        bytecode = scope.body.bytecode
+        self.simulation.log(FunctionEntered(name))
         self.by_function[name]["runs"] += round(self.simulation.stream.scale)
-        scope = Scope(name)
         scope.write(bytecode.function.params, arguments)
         arguments.clear()
         scope.release(bytecode.unused_params)
-        index = 0
-        while index < len(steps):
-            step, length = steps[index], 1
-            if isinstance(step, FusionGroup):
-                run, _ = fusion_groups.run_from(
-                    steps, index, lambda w: fusion_groups.symbols(w) is not None
-                )
-                length = len(run) or 1
-                if not run:  # Its work is looked up from its operands' shapes.
-                    yield Busy(self.overheads.function * 2)
-                yield from self._run(run or [step], scope)
-            else:
-                op = step.op
-                operands = [scope.read(value) for value in op.operands]
-                scope.release([value for value in step.released if value.op is not op])
-                act = self._user_kernel if isinstance(op.definition, Kernel) else self.control
-                scope.write(op.results, (yield from act(op, operands, scope)))
-                operands.clear()
-                scope.release(step.released)
-            index += length
-            self.steps_left -= length
-            if self.steps_left < -10 * (SPARE_STEPS + len(self.script.sites)):
-                raise InputError(f"@{name} recurses too long for its cost to be worked out")
+        yield from self._steps(scope.body.steps, scope)
         for loop in scope.loops:
             yield from self.wait(loop)
         return [scope.read(value) for value in bytecode.function.returns]
-
-    def _play(self, taped: Taped, name: str, arguments: list[Any]) -> Frame:
-        drafter, priced, stream = taped.drafter, taped.priced, self.simulation.stream
-        for function, runs in drafter.entries.items():
-            self.simulation.log(Entered(function))
-            self.by_function[function]["runs"] += round(runs * stream.scale)
-        self.announced_ns += priced.ns
-        yield priced.ns
-        yield Busy(self.overheads.direct_call)  # A tape takes about as long to set up.
-        arena = AbstractValue(
-            TensorType(np.dtype(np.uint8), (priced.arena_bytes,)), memory=Buffer()
-        )
-        results = [
-            arguments[x]
-            if isinstance(x, int)
-            else AbstractValue(TensorType(x.dtype, x.shape), memory=Buffer())
-            for x in taped.results
-        ]
-        for ghost in (arena, *(x for x in results if x not in arguments)):
-            self.log(None, self.simulation.now, ghost)
-        scope, scale = Scope(name), stream.scale
-        for origin, (op, runs) in enumerate(drafter.origins):
-            if self.script.sites[op].kind == "computes":
-                load = priced.by_origin.get(origin)
-                busy = self._price(op, Plan([load] if load else [], 0))
-                busy = attrs.evolve(busy, serial=1) if origin in priced.serial_origins else busy
-                stream.scale = scale * runs
-                start = yield from self._compute(op, busy, scope, [load] if load else [])
-                stream.scale = scale
-                self.log(op, start, None)
-        self.steps_left -= len(drafter.origins)
-        arguments.clear()
-        return results
-
-    def _form(self, name: str, arguments: list[Any]) -> tuple[Bytecode, Sequence[Any]]:
-        if whole := self.script.shortcuts.get(name):
-            scope, together = Scope(name), self.script.together(name)
-            scope.write(whole[0].function.params, arguments)
-            work = dims.substitute(dims.total(unit.announced for unit in whole[1]), scope.sizes)
-            if not isinstance(work, int) and together.is_measurable:
-                work = together.work_with([scope.read(value).type for value in together.inputs])
-            if isinstance(work, int) and work < UNSPLIT_NS * 1000:
-                return whole
-        return self.script.code[name]
 
     def call(self, callee: FunctionRef, arguments: list[Any]) -> Frame:
         yield Busy(self.overheads.function)
         return (yield self.function(callee.name, arguments))
 
+    def wait(self, future: Future) -> Frame:
+        if not future.done:
+            yield future
+        stream = self.simulation.stream
+        stream.chain = max(stream.chain, future.chain, key=lambda chain: chain.ns)
+        return future.value
+
+    def _choose_body(self, plan: FunctionPlan, arguments: Sequence[Any]) -> Body:
+        if plan.inline is None or (serial := plan.serial_body) is None:
+            return plan.body
+        scope = Scope(plan, serial)
+        scope.write(serial.bytecode.function.params, arguments)
+        takes_serial = plan.inline.is_short(scope.sizes, lambda value: scope.read(value).type)
+        return serial if takes_serial else plan.body
+
+    def _steps(self, steps: Sequence[Step], scope: Scope) -> Frame:
+        for step in steps:
+            if isinstance(step, KernelRun):
+                yield from self._kernel_run(step, scope)
+            elif isinstance(step, RegionStep):
+                yield from self._region_step(step, scope)
+            else:
+                yield from self._op_step(step, scope)
+            self.steps_left -= len(step.kernels) if isinstance(step, KernelRun) else 1
+            if self.steps_left < -10 * (SPARE_STEPS + len(self.model.op_ids)):
+                name = scope.function
+                raise InputError(f"@{name} recurses too long for its cost to be worked out")
+
+    def _op_step(self, step: OpStep, scope: Scope) -> Frame:
+        op, released = step.instruction.op, step.instruction.released
+        operands = [scope.read(value) for value in op.operands]
+        scope.release([value for value in released if value.op is not op])
+        run = self.user_kernel if isinstance(op.definition, Kernel) else self.control
+        if op.definition not in _UNREPORTED_OPS and not scope.plan.source.is_compiler_op(op):
+            backend = Backend.USER if isinstance(op.definition, Kernel) else Backend.CONTROL
+            reason = step.reason or scope.declined or TOO_SMALL
+            scope.placed = self._place(op, scope, backend, reason)
+        scope.write(op.results, (yield from run(op, operands, scope)))
+        operands.clear()
+        scope.release(released)
+
+    def _region_step(self, step: RegionStep, scope: Scope) -> Frame:
+        region, outer_reason = step.attempt.region, scope.declined
+        inputs = [scope.read(value) for value in region.inputs]
+        results = yield from self.try_region(step.attempt, inputs, scope)
+        inputs.clear()
+        if results is None:
+            yield from self._steps(step.fallback, scope)
+        else:
+            scope.release(step.released)
+            scope.write(region.outputs, results)
+        scope.declined = outer_reason
+
+    def try_region(
+        self, attempt: RegionAttempt, inputs: Sequence[AbstractValue], scope: Scope
+    ) -> Frame:
+        """The region's outputs; or None, with the reason in `scope.declined`."""
+        model = self.model.attempt(attempt, inputs, self.simulation.workers)
+        if isinstance(model, str):
+            scope.declined = model
+            return None
+        region, stream = attempt.region, self.simulation.stream
+        self.placements.native_runs[region] += 1
+        for function, runs in model.lowered.function_runs.items():
+            self.simulation.log(FunctionEntered(function))
+            self.by_function[function]["runs"] += round(runs * stream.scale)
+        self.announced_ns += model.features.ns
+        yield model.features.ns
+        yield Busy(self.overheads.direct_call)  # A native plan takes about as long to set up.
+        # These stay alive until this frame returns, and the outputs for longer.
+        temporaries = AbstractValue(TensorType(_BYTE, (model.temporary_bytes,)), memory=Buffer())
+        self.log(None, self.simulation.now, temporaries)
+        outputs = [self._region_output(output, inputs) for output in model.lowered.outputs]
+        yield from self._compute_region(region, model, scope)
+        self.steps_left -= len(model.lowered.origins)
+        return outputs
+
+    def _region_output(
+        self, output: View | Borrowed, inputs: Sequence[AbstractValue]
+    ) -> AbstractValue:
+        if isinstance(output, View):
+            value = AbstractValue(TensorType(output.dtype, output.shape), memory=Buffer())
+            self.log(None, self.simulation.now, value)
+            return value
+        position, view, _ = output
+        if view is None:
+            assert position is not None
+            return inputs[position]
+        if position is None:
+            return AbstractValue.of(view.value)
+        memory = [inputs[position].memory] if position < len(inputs) else None
+        return AbstractValue(TensorType(view.dtype, view.shape), memory=memory)
+
+    def _compute_region(self, region: NativeRegion, model: RegionModel, scope: Scope) -> Frame:
+        stream, priced = self.simulation.stream, model.features
+        scale, function = stream.scale, scope.plan.source.name
+        callbacks = {each.origin: each.reason for each in model.lowered.commands.host_callbacks}
+        position = -1 if region.first_op is None else _position(region.first_op, scope)
+        for origin, (op, runs) in enumerate(model.lowered.origins):
+            if self.op_ids[op].kind != "computes":
+                continue
+            features = [priced.by_origin[origin]] if origin in priced.by_origin else []
+            busy = self.price(op, features)
+            if origin in priced.serial_origins:
+                busy = attrs.evolve(busy, serial=1)
+            if origin in callbacks:
+                placement = Placement(function, Backend.NUMPY, callbacks[origin])
+            else:
+                placement = Placement(function, Backend.NATIVE, None, region)
+            placed = self.placements.add(placement, op, self.op_ids[op], (position, origin))
+            stream.scale = scale * runs
+            start = yield from self.compute(placed, busy, scope.function, features)
+            stream.scale = scale
+            self.log(op, start, None)
+
+    def _kernel_run(self, run: KernelRun, scope: Scope) -> Frame:
+        """The scheduler hears of a run's work first, so all its types are worked out first."""
+        if run.work_ps is None:  # Its work is looked up from its operands' shapes.
+            yield Busy(self.overheads.function * 2)
+        models = [self.model_kernel(step, scope) for step in run.kernels]
+        ops = [step.group.first_op for step in run.kernels]
+        announced_ns = sum(
+            op.cost if op.fixed_cost else model.announced_ns
+            for op, model in zip(ops, models, strict=True)
+        )
+        self.announced_ns += announced_ns
+        yield announced_ns
+        for step, op, model in zip(run.kernels, ops, models, strict=True):
+            placed, busy = self._place_kernel(step, model, scope), self.price(op, model.features)
+            start = yield from self.compute(placed, busy, scope.function, model.features)
+            self._give_memory(step, model, scope)
+            self.log(op, start, scope.values[step.group.result])
+            scope.release([v for each in step.group.instructions for v in each.released])
+
+    def model_kernel(self, step: KernelStep, scope: Scope) -> KernelModel:
+        """Work out the step's result, and write it to `scope`."""
+        inputs = [scope.read(value) for value in step.group.inputs]
+        guess = functools.partial(self.guess, scope=scope)
+        result, model = self.model.kernel(step, scope.body, inputs, guess)
+        scope.write([step.group.result], [result])
+        return model
+
+    def _give_memory(self, step: KernelStep, model: KernelModel, scope: Scope) -> None:
+        """Give the step's result a new buffer, or those that it shares with its inputs."""
+        group = step.group
+        shared = group.inputs if model.is_view else []
+        if model.overwrites is not None:
+            shared = [group.inputs[model.overwrites]]
+        memory = [scope.read(value).memory for value in shared] or Buffer()
+        scope.values[group.result] = attrs.evolve(scope.values[group.result], memory=memory)
+
+    def _place_kernel(self, step: KernelStep, model: KernelModel, scope: Scope) -> PlacedOp:
+        op = step.group.first_op
+        if step.region is not None and model.is_native:
+            self.placements.native_runs[step.region] += 1
+            return self._place(op, scope, Backend.NATIVE, None, native=step)
+        reason = step.reason or model.declined
+        if reason is None and not has_native_form(step.group.members[0].kernel):
+            reason = f"{op.name} has no native form"
+        return self._place(op, scope, Backend.NUMPY, reason or scope.declined or TOO_SMALL)
+
+    def _place(
+        self, op: Op, scope: Scope, backend: Backend, reason: str | None, native: object = None
+    ) -> PlacedOp:
+        placement = Placement(scope.plan.source.name, backend, reason, native)
+        return self.placements.add(placement, op, self.op_ids[op], (_position(op, scope),))
+
     def guess(
         self, op: Op, type: Type | RuleError, like: Sequence[Any], scope: Scope
     ) -> AbstractValue:
+        """A result of `type` for `op`, whose unknown sizes are taken from the values `like`."""
         if isinstance(type, RuleError):
-            if not self._guessed:  # Otherwise the fault may be ours.
+            if not self.has_guessed:  # Otherwise the fault may be ours.
                 raise InputError(f"{op.location}: with these shapes, {op.name} fails: {type}")
             self.assume(op, f"would fail with the sizes assumed: {type}", "shape")
             type = op.results[0].type
-        fixed = abstract_values.guess(
-            type, [x for x in like if isinstance(x, AbstractValue)], scope.sizes
-        )
+        examples = [value for value in like if isinstance(value, AbstractValue)]
+        fixed = abstract_values.guess(type, examples, scope.sizes)
         if isinstance(fixed, TensorType) and not abstract_values.follows(type, scope.sizes):
             self.assume(op, f"gives shape {list(fixed.shape)}")
         return AbstractValue(fixed)
 
-    def _run(self, run: Sequence[FusionGroup], scope: Scope) -> Frame:
-        """The scheduler hears of a run's cost first, so its types are worked out first."""
-        plans = [self._plan(unit, scope) for unit in run]
-        ops = [unit.instructions[0].op for unit in run]
-        announced = sum(
-            op.cost if op.fixed_cost else plan.announced_ns
-            for op, plan in zip(ops, plans, strict=True)
-        )
-        self.announced_ns += announced
-        yield announced
-        for unit, op, plan in zip(run, ops, plans, strict=True):
-            start = yield from self._compute(op, self._price(op, plan), scope, plan.loads)
-            shared = unit.inputs if plan.is_view else []
-            shared = shared if plan.overwrites is None else [unit.inputs[plan.overwrites]]
-            memory = [scope.read(value).memory for value in shared] or Buffer()
-            scope.values[unit.result] = attrs.evolve(scope.values[unit.result], memory=memory)
-            del memory
-            self.log(op, start, scope.values[unit.result])
-            scope.release([value for i in unit.instructions for value in i.released])
-
-    def _plan(self, unit: FusionGroup, scope: Scope) -> Plan:
-        inputs = [scope.read(value) for value in unit.inputs]
-        result, plan = self.script.plan(unit, inputs, functools.partial(self.guess, scope=scope))
-        scope.write([unit.result], [result])
-        return plan
-
-    def _price(self, op: Op, plan: Plan) -> Busy:
-        fixed = compute = serial = 0.0
-        for load in plan.loads:
-            price = self._machine.price(load)
-            fixed += price.fixed_ns(self.traffic - self._last_run[load.kernel])
-            self.traffic += load.bytes + round(price.warm_ns * _BYTES_PER_NS)
-            self._last_run[load.kernel] = self.traffic
-            compute += price.compute_ns
-            serial += price.compute_ns * price.serial
-        busy = Busy(fixed, compute, serial / compute if compute else 1)
-        if op.fixed_cost:
-            self.assume_time(op, "computes for", op.cost)
-        return busy.lasting(op.cost, stated=True) if op.fixed_cost else busy
-
-    def _compute(
-        self, op: Op, busy: Busy, scope: Scope, loads: Sequence[CostFeatures] = ()
-    ) -> Frame:
-        site, simulation = self.script.sites[op], self.simulation
-        scale, start = simulation.stream.scale, simulation.now
-        if site in self.scenario.times:
-            busy = busy.lasting(self.scenario.time(site, busy.ns), not self.scenario.times[site][0])
-        yield busy
-        tally = self._count(site, busy.ns, start, scope, "compute_ns")
-        tally.flops += sum(load.flops for load in loads) * scale
-        tally.bytes += sum(load.bytes for load in loads) * scale
-        tally.loads = loads
-        return start
-
-    def _count(self, site: OpId, ns: float, start: float, scope: Scope, kind: str) -> Tally:
-        stream, tally = self.simulation.stream, self.tallies[site]
-        tally.count += stream.scale
-        tally.work_ns += ns * stream.scale
-        tally.taken_ns += self.simulation.now - start
-        self.by_function[scope.function][kind] += round(ns * stream.scale)
-        stream.chain = Chain(stream.chain.ns + ns * stream.scale, site, stream.chain)
-        return tally
-
-    def log(self, op: Op | None, start: float, result: AbstractValue | None) -> None:
-        detail = None
-        if result is not None and isinstance(result.memory, Buffer):
-            detail = weakref.ref(result.memory, self.simulation.events.append), result.nbytes
-        self.simulation.log(op and self.script.sites[op], round(start), detail)
-
-    def _user_kernel(self, op: Op, operands: list[Any], scope: Scope) -> Frame:
-        assert isinstance(op.definition, Kernel)
-        effects, turn = op.definition.effects, Future()
+    def user_kernel(self, op: Op, operands: list[Any], scope: Scope) -> Frame:
+        assert isinstance(op.definition, Kernel) and scope.placed is not None
+        effects, placed, released = op.definition.effects, scope.placed, Future()
         if effects.resource is not None:
-            earlier, self._resources[effects.resource] = self._resources.get(effects.resource), turn
-            self.simulation.stream.resource_released = turn
-            if earlier is not None:
-                yield from self.wait(earlier)
+            previous_user = self._resources.get(effects.resource)
+            self._resources[effects.resource] = self.simulation.stream.resource_released = released
+            if previous_user is not None:
+                yield from self.wait(previous_user)
         if effects.waits_on is None:
             self.assume_time(op, "computes for", op.cost)
             yield op.cost
-            start = yield from self._compute(op, Busy(self.overheads.plain_kernel, op.cost), scope)
+            busy = Busy(self.overheads.plain_kernel, op.cost)
+            start = yield from self.compute(placed, busy, scope.function)
         else:
-            cancellable = effects.waits_on != "thread"
-            start = yield from self.outside(op, self.overheads.async_kernel, scope, cancellable)
-        self.simulation.fulfil(turn, None)
+            overhead_ns, cancellable = self.overheads.async_kernel, effects.waits_on != "thread"
+            start = yield from self.wait_outside(placed, overhead_ns, scope.function, cancellable)
+        self.simulation.fulfil(released, None)
         results = [
             attrs.evolve(self.guess(op, value.type, operands, scope), memory=Buffer())
             for value in op.results
@@ -305,24 +340,7 @@ class AbstractInterpreter(abc.ABC):
             self.log(None if index else op, start, result)
         return results
 
-    def assume_time(self, op: Op, verb: str, ns: float) -> None:
-        site = self.script.sites[op]
-        source = "as given" if site in self.scenario.times else "its stated cost"
-        self.assume(op, f"{verb} {duration(self.scenario.time(site, ns))}, {source}", "time", False)
 
-    def outside(self, op: Op, overhead_ns: float, scope: Scope, cancellable: bool = True) -> Frame:
-        site, simulation = self.script.sites[op], self.simulation
-        self.assume_time(op, "waits", op.cost)
-        ns = self.scenario.time(site, op.cost)
-        yield Busy(overhead_ns / 4)  # The rest passes on other threads.
-        start = simulation.now
-        yield Outside((ns + overhead_ns * 3 / 4) * simulation.stream.scale, op.name, cancellable)
-        self._count(site, ns, start, scope, "wait_ns")
-        return start
-
-    def wait(self, future: Future) -> Frame:
-        if not future.done:
-            yield future
-        stream = self.simulation.stream
-        stream.chain = max(stream.chain, future.chain, key=lambda chain: chain.ns)
-        return future.value
+def _position(op: Op, scope: Scope) -> int:
+    """The op's place in its function as it was written."""
+    return op.origin or scope.body.positions[op]

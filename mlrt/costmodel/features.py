@@ -1,4 +1,4 @@
-"""Describes what a unit does with operands of known shapes, in the terms of a calibration."""
+"""Describes what a group does with operands of known shapes, in the terms of a calibration."""
 
 from __future__ import annotations
 
@@ -105,20 +105,20 @@ def _run_length(operands: Sequence[TensorType], result: TensorType) -> int:
     return run
 
 
-def forms_of(unit: FusionGroup) -> tuple[str, ...]:
-    pairs = zip(unit.members, unit.instructions, strict=True)
+def forms_of(group: FusionGroup) -> tuple[str, ...]:
+    pairs = zip(group.members, group.instructions, strict=True)
     return tuple(form_of(m.kernel, i.op.operand_types, m.attributes) for m, i in pairs)
 
 
 def of_members(
-    unit: FusionGroup, known: Sequence[Type], forms: Sequence[str], program_weights: int
+    group: FusionGroup, known: Sequence[Type], forms: Sequence[str], program_weights: int
 ) -> list[CostFeatures]:
-    """`known` has the types of the unit's inputs, and then of each member's result."""
-    constants = [value.constant for value in unit.inputs]
+    """`known` has the types of the group's inputs, and then of each member's result."""
+    constants = [value.constant for value in group.inputs]
     heavy = any(c is not None and c.ndim > 1 and c.size > 64 for c in constants)
-    weights = program_weights if heavy and unit.members[0].kernel.tune else 0
-    results = known[len(unit.inputs) :]
+    weights = program_weights if heavy and group.members[0].kernel.tune else 0
+    results = known[len(group.inputs) :]
     return [
         attrs.evolve(_member(member, known, result, weights), form=form)
-        for member, result, form in zip(unit.members, results, forms, strict=True)
+        for member, result, form in zip(group.members, results, forms, strict=True)
     ]

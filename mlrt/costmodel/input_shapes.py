@@ -9,7 +9,6 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from mlrt.api.program import Program
 from mlrt.costmodel.abstract_values import AbstractValue
 from mlrt.errors import Error, InputError, printable
 from mlrt.ir import labels
@@ -53,13 +52,13 @@ def _named_sizes(entry: Entry, inputs: Mapping[str, Any], shapes: Shapes) -> dic
 
 
 def fit(
-    program: Program, inputs: Mapping[str, Any], shapes: Shapes
+    entries: Sequence[Entry], inputs: Mapping[str, Any], shapes: Shapes
 ) -> tuple[Entry, tuple[list[AbstractValue], list[str]]]:
-    """The first of the chosen function's signatures that fits, and its `_stand_ins`."""
-    for entry in program._chosen:
+    """The first of a function's signatures that fits, and its `_stand_ins`."""
+    for entry in entries:
         with contextlib.suppress(InputError):
             return entry, _stand_ins(entry, inputs, shapes)
-    return program._entry, _stand_ins(program._entry, inputs, shapes)
+    return entries[0], _stand_ins(entries[0], inputs, shapes)
 
 
 def with_hint(error: Error, assumed: Sequence[str]) -> Error:

@@ -57,7 +57,7 @@ class Sample:
 class Calibration:
     cpu: str
     overheads: Overheads
-    # On tiny operands, run often and run rarely. A key is a kernel, perhaps with a `CostFeatures.form`.
+    # On tiny operands, run often and run rarely. A key is a kernel, perhaps with its form.
     dispatch: dict[str, tuple[float, float]]
     samples: list[Sample]
 

@@ -1,4 +1,4 @@
-"""Plays one call in a simulation, and keeps what came of it."""
+"""Predicts one call: runs its plan in a simulation, by the path that a real call would take."""
 
 from __future__ import annotations
 
@@ -7,75 +7,88 @@ from collections.abc import Iterator, Sequence
 import attrs
 
 from mlrt.costmodel import features
-from mlrt.costmodel.abstract_control import RehearsedControl
+from mlrt.costmodel.abstract_control import ControlInterpreter
 from mlrt.costmodel.abstract_interpreter import AbstractInterpreter
 from mlrt.costmodel.abstract_values import AbstractValue, Buffer
 from mlrt.costmodel.machine import Machine
+from mlrt.costmodel.plan_model import PlanModel
 from mlrt.costmodel.scenario import Scenario
-from mlrt.costmodel.script import Script
 from mlrt.costmodel.simulator import Busy, Chain, Frame, Simulation
 from mlrt.errors import DeadlockError, printable
 from mlrt.eventlog.history import History
-from mlrt.plan.inline import UNSPLIT_NS
-from mlrt.runtime.entry import Entry
-from mlrt.runtime.inline_call import BRIEF_NS
 from mlrt_ops.core.types import TensorType
-from mlrt_scheduler.policy import HEAVY_NS
+from mlrt_scheduler.policy import owner_computes
 
 
 @attrs.frozen
 class Prediction:
-    rehearsal: AbstractInterpreter
+    interpreter: AbstractInterpreter
     history: History
-    chain: Chain
+    chain: Chain  # The critical path.
     ns: float
+    is_inline: bool = False
 
 
 @attrs.frozen
-class Stage:
+class Caller:
+    """How a call is made."""
+
+    blocks: bool = True  # By `run_sync`, and not by `await run`.
+    timeout: float | None = None
+    function_waits: bool = False  # The function may wait for something outside the call.
+
+    @property
+    def computes(self) -> bool:
+        """Whether the caller's own thread does heavy work when the call is scheduled."""
+        return self.blocks and owner_computes(self.timeout is not None, self.function_waits)
+
+
+@attrs.frozen
+class Predictor:
     """Everything about a call but its inputs."""
 
-    entry: Entry
-    script: Script
+    model: PlanModel
     machine: Machine
     scenario: Scenario
     workers: int
-    computes: bool  # Whether the caller's own thread does heavy work.
+    caller: Caller = Caller()
 
     def predict(self, inputs: Sequence[AbstractValue]) -> Prediction:
-        """For a call among others like it. The first play finds how cold they leave the caches."""
-        overheads = self.machine.overheads
-        first = self.play(inputs, 0, overheads.call)
-        direct = self.computes and first.rehearsal.announced_ns < self._unscheduled_ns()
-        return self.play(
-            inputs, first.rehearsal.traffic, overheads.direct_call if direct else overheads.call
+        """Predict a call that follows others like it.
+
+        A first simulation finds how cold those leave the caches, and whether they run inline.
+        """
+        first, caller = self.simulate(inputs).interpreter, self.caller
+        inline = self.model.plan.functions[self.model.root].inline
+        is_inline = (
+            inline is not None
+            and not first.needs_scheduler
+            and first.announced_ns < inline.budget_ns(caller.timeout, caller.blocks)
         )
+        return self.simulate(inputs, first.traffic, is_inline)
 
-    def _unscheduled_ns(self) -> int:
-        """A call with less work than this runs without the scheduler."""
-        if self.entry.is_brief:
-            return BRIEF_NS
-        if not self.entry.direct:
-            return 0
-        return UNSPLIT_NS if self.script.name in self.script.shortcuts else HEAVY_NS
-
-    def play(self, inputs: Sequence[AbstractValue], period: int, call_ns: float) -> Prediction:
-        simulation = Simulation(self.machine.overheads, self.workers, self.computes)
-        rehearsal = RehearsedControl(self.script, self.machine, self.scenario, simulation, period)
-        outputs = []  # They outlive the call.
+    def simulate(
+        self, inputs: Sequence[AbstractValue], previous_traffic: int = 0, is_inline: bool = False
+    ) -> Prediction:
+        overheads, name = self.machine.overheads, self.model.root
+        simulation = Simulation(overheads, self.workers, is_inline or self.caller.computes)
+        interpreter = ControlInterpreter(
+            self.model, self.machine, self.scenario, simulation, previous_traffic
+        )
+        outputs: list[AbstractValue] = []  # They outlive the call.
 
         def root() -> Frame:
-            yield Busy(call_ns)
-            outputs.append((yield rehearsal.function(self.script.name, list(inputs))))
-            yield Busy(0, sum(map(self._copy_ns, outputs[0])))
+            yield Busy(overheads.direct_call if is_inline else overheads.call)
+            outputs.extend((yield interpreter.function(name, list(inputs))))
+            yield Busy(0, sum(map(self._copy_ns, outputs)))
 
         stream = simulation.run(root())
         if not stream.done:
             raise DeadlockError(
-                printable(f"@{self.script.name} would deadlock; run it for a report of the cycle")
+                printable(f"@{name} would deadlock; run it for a report of the cycle")
             )
         history = History(simulation.events.copy(), 0, round(simulation.now))
-        return Prediction(rehearsal, history, stream.chain, simulation.now)
+        return Prediction(interpreter, history, stream.chain, simulation.now, is_inline)
 
     def _copy_ns(self, output: AbstractValue) -> float:
         if not isinstance(output.type, TensorType) or not output.nbytes or not is_copied(output):
@@ -89,14 +102,14 @@ def is_copied(output: AbstractValue) -> bool:
     return output.run is not None or not owns_memory(output)
 
 
-def owns_memory(ghost: AbstractValue) -> bool:
-    return any(_buffers(ghost.memory))
+def owns_memory(value: AbstractValue) -> bool:
+    return any(_buffers(value.memory))
 
 
 def _buffers(memory: object) -> Iterator[Buffer]:
     pending = [memory]
     while pending:
-        if isinstance(held := pending.pop(), Buffer):
-            yield held
-        elif isinstance(held, list):
-            pending += held
+        if isinstance(item := pending.pop(), Buffer):
+            yield item
+        elif isinstance(item, list):
+            pending += item

@@ -42,7 +42,7 @@ class Scenario:
         return ns * factor + fixed
 
 
-def what_if(
+def make_scenario(
     sites: Mapping[Op, OpId], times: Mapping[str, str | float], trips: Mapping[str, int]
 ) -> Scenario:
     timed = {op: site for op, site in sites.items() if site.kind in ("computes", "waits")}

@@ -9,8 +9,8 @@ from typing import Any
 
 import attrs
 
-from mlrt.eventlog.native_counters import Ledger, Played
-from mlrt.eventlog.recording import Begun, Entered
+from mlrt.eventlog.native_counters import NativePartEnded
+from mlrt.eventlog.recording import FunctionEntered, OpStarted
 from mlrt.ir.op_ids import OpId
 from mlrt_scheduler.timeline import Lane, Timeline
 from mlrt_scheduler.trace import Mark
@@ -18,33 +18,46 @@ from mlrt_scheduler.trace import Mark
 
 @attrs.frozen
 class Moment:
+    """An op of one stream, at a time."""
+
     stream: int
     time: int
     site: OpId
 
 
 class History:
+    """Replays the events of a real or simulated call. Times are in nanoseconds.
+
+    Attributes:
+        times: How long each run of each op took.
+        entries: How often each function was entered.
+        handoffs: Each promise that was set, with each await that read it.
+        memory: The bytes that were live after each change, with its time.
+        unrecorded: The time at the end of the call, after its log had filled up.
+    """
+
     def __init__(self, events: Iterable[Any], began: int, ended: int) -> None:
         self.timeline = timeline = Timeline(began)
         self.times: defaultdict[OpId, list[int]] = defaultdict(list)
         self.entries: Counter[str] = Counter()
         self.stream_names: dict[int, str] = {}
-        self.handoffs: list[tuple[Moment, Moment]] = []  # From a promise to an await.
-        self.unrecorded = 0  # Nanoseconds at the end, once the log was full.
+        self.handoffs: list[tuple[Moment, Moment]] = []
+        self.unrecorded = 0
         self._promises: dict[object, Moment] = {}
-        self._begun: dict[int, tuple[OpId, int]] = {}  # By lane.
-        self._tapes: dict[object, tuple[Ledger, Counter[int]]] = {}  # Each run's time by origin.
-        changes: list[tuple[int, int]] = []
-        sizes: dict[int, int] = {}
-        freed = 0
+        self._begun: dict[int, tuple[OpId, int]] = {}  # By lane: an op that has not logged its end.
+        # For each run of a native plan: its first event, and its time by origin.
+        self._native_runs: dict[object, tuple[NativePartEnded, Counter[int]]] = {}
+        memory_changes: list[tuple[int, int]] = []
+        buffer_bytes: dict[int, int] = {}  # By the id of each buffer's token.
+        freed_bytes = 0  # A token has no time, so it counts with the next event.
         for event in events:
             if type(event) is not tuple:
-                freed += sizes.pop(id(event), 0)
+                freed_bytes += buffer_bytes.pop(id(event), 0)
                 continue
             what, time, thread, subject, detail = event
-            if freed:
-                changes.append((time, -freed))
-                freed = 0
+            if freed_bytes:
+                memory_changes.append((time, -freed_bytes))
+                freed_bytes = 0
             if what is Mark.FULL:
                 self.unrecorded, ended = ended - time, time
                 break
@@ -54,38 +67,35 @@ class History:
                     self._cut_short(lane, time, thread)
                 continue
             if type(detail) is tuple:
-                sizes[id(detail[0])] = detail[1]
-                changes.append((subject, detail[1]))
+                buffer_bytes[id(detail[0])] = detail[1]
+                memory_changes.append((subject, detail[1]))
             if what is not None and (lane := timeline.running(thread)) is not None:
-                self._add(lane, *event)
-        for ledger, taken in self._tapes.values():
-            self.entries.update(ledger.entries)
-            for origin, (site, runs) in enumerate(ledger.sites):
-                if site.kind != "other":
-                    self.times[site] += [taken[origin] // runs] * runs
+                self._add(lane, what, subject, time, detail)
+        for first_part, by_origin in self._native_runs.values():
+            self._add_native_run(first_part, by_origin)
         timeline.close(ended)
-        changes.sort()
-        levels = itertools.accumulate(change for _, change in changes)
-        self.memory = [(time, level) for (time, _), level in zip(changes, levels, strict=True)]
+        memory_changes.sort()
+        levels = itertools.accumulate(change for _, change in memory_changes)
+        self.memory = [(t, level) for (t, _), level in zip(memory_changes, levels, strict=True)]
 
     def _add(
         self,
         lane: Lane,
-        what: OpId | Entered | Begun | Played,
-        time: int,
-        _: int,
+        what: OpId | FunctionEntered | OpStarted | NativePartEnded,
         start: int,
+        time: int,
         detail: Any,
     ) -> None:
-        if isinstance(what, Begun):
-            self._begun[lane.number] = what.site, time
-        elif isinstance(what, Played):
-            ledger, taken = self._tapes.setdefault(what.run, (what.ledger, Counter()))
-            self.stream_names.setdefault(lane.number, next(iter(ledger.entries)))
-            for origin, began, ended in what.stretches(start, time, detail):
-                site = ledger.sites[origin][0]
-                taken[origin] += self.timeline.claim(lane, site, began, ended, True)
-        elif isinstance(what, Entered):
+        if isinstance(what, OpStarted):
+            self._begun[lane.number] = what.op_id, time
+        elif isinstance(what, NativePartEnded):
+            _, by_origin = self._native_runs.setdefault(what.run, (what, Counter()))
+            for function in itertools.islice(what.origins.function_runs, 1):
+                self.stream_names.setdefault(lane.number, function)
+            for origin, began, ended in what.intervals(start, time, detail):
+                op_id = what.op_ids[what.origins.ops[origin]]
+                by_origin[origin] += self.timeline.claim(lane, op_id, began, ended, True)
+        elif isinstance(what, FunctionEntered):
             self.entries[what.function] += 1
             self.stream_names.setdefault(lane.number, what.function)
         elif what.kind == "promises":
@@ -100,16 +110,23 @@ class History:
             computes = what.kind == "computes"
             self.times[what].append(self.timeline.claim(lane, what, start, time, computes))
 
+    def _add_native_run(self, event: NativePartEnded, ns_by_origin: Counter[int]) -> None:
+        self.entries.update(event.origins.function_runs)
+        for origin, op in enumerate(event.origins.ops):
+            op_id, runs = event.op_ids[op], event.origins.loop_trips.get(origin, 1)
+            if op_id.kind != "other":
+                self.times[op_id] += [ns_by_origin[origin] // runs] * runs
+
     def _cut_short(self, lane: Lane, time: int, thread: int) -> None:
         """An op that failed or was cancelled counts for as long as it lasted."""
         if lane.number in self._begun:
-            site, start = self._begun[lane.number]
-            computes = site.kind == "computes"
+            op_id, start = self._begun[lane.number]
+            computes = op_id.kind == "computes"
             # Another thread's kernel runs on, and logs its own end.
             if not computes or lane is self.timeline.running(thread):
                 del self._begun[lane.number]
-                if taken := self.timeline.claim(lane, site, start, time, computes):
-                    self.times[site].append(taken)
+                if duration := self.timeline.claim(lane, op_id, start, time, computes):
+                    self.times[op_id].append(duration)
 
     @property
     def peak_bytes(self) -> int:

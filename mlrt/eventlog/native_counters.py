@@ -1,7 +1,8 @@
-"""What a profile logs of a tape, and the kernels' times that follow from that.
+"""Turns the counters of a profiled native plan into times for the kernels that it came from.
 
-The tape itself counts each wave's time, and each call's on whichever threads ran it. The calls of
-a wave take turns tile by tile, so each is shown as one stretch, with its share of the wave.
+A plan counts the wall time of each phase, and the CPU time of each command on whichever threads ran
+it. The commands of a phase take turns tile by tile, so each kernel is shown as one interval, whose
+length is its share of the phase.
 """
 
 from __future__ import annotations
@@ -12,41 +13,53 @@ from typing import Any
 
 import attrs
 
+from mlrt.ir.graph import Op
 from mlrt.ir.op_ids import OpId
 
 
 @attrs.frozen(eq=False)
-class Ledger:
-    sites: Sequence[tuple[OpId, int]]  # For each origin of calls, with its runs.
-    entries: Mapping[str, int]  # How often each function is entered.
-    origins: Sequence[int]  # For each counter: the origin of a call, or -1 for a wave.
+class RegionOrigins:
+    """What the counters of one native plan stand for. An *origin* is an index into `ops`."""
+
+    ops: Sequence[Op]  # Each op that was lowered. One that is unrolled or called twice recurs.
+    loop_trips: Mapping[int, int]  # For the origins inside a native loop.
+    function_runs: Mapping[str, int]  # How often each function is entered.
+    counter_origins: Sequence[int]  # For each counter: the origin of a command, or -1 for a phase.
+
+    @staticmethod
+    def of(
+        origins: Sequence[tuple[Op, int]],
+        function_runs: Mapping[str, int],
+        counter_origins: Sequence[int],
+    ) -> RegionOrigins:
+        loop_trips = {origin: runs for origin, (_, runs) in enumerate(origins) if runs != 1}
+        return RegionOrigins([op for op, _ in origins], loop_trips, function_runs, counter_origins)
 
 
 @attrs.frozen(eq=False)
-class Played:
-    """The event for one part of a tape. Its detail is the counters, of which it used some."""
+class NativePartEnded:
+    """The event for one part of a native plan. Its detail is the array of all the counters."""
 
-    ledger: Ledger
+    origins: RegionOrigins
+    op_ids: Mapping[Op, OpId]
     run: object  # The same for every part of one run.
-    counters: range
+    counters: range  # Those that this part used.
 
-    def stretches(self, start: int, end: int, times: Any) -> Iterator[tuple[int, int, int]]:
-        """Each origin that had calls, with a start and an end."""
-        waves: list[tuple[int, defaultdict[int, int]]] = []
+    def intervals(self, start: int, end: int, times: Any) -> Iterator[tuple[int, int, int]]:
+        """Each origin that had commands, with a start and an end."""
+        phases: list[tuple[int, defaultdict[int, int]]] = []
         for counter in self.counters:
             # Where there is no clock to read, all get the same share.
-            origin, taken = self.ledger.origins[counter], max(1, times[counter])
+            origin, counted = self.origins.counter_origins[counter], max(1, times[counter])
             if origin < 0:
-                waves.append((taken, defaultdict(int)))
+                phases.append((counted, defaultdict(int)))
             else:
-                waves[-1][1][origin] += taken
-        counted = sum(taken for taken, _ in waves)
-        # What the tape did not count was spent in Python, unless it counted nothing.
-        scale = (
-            (end - start) / counted if counted == len(waves) else min(1, (end - start) / counted)
-        )
+                phases[-1][1][origin] += counted
+        total = sum(wall for wall, _ in phases)
+        # What the plan did not count was spent in Python, unless it counted nothing at all.
+        scale = (end - start) / total if total == len(phases) else min(1, (end - start) / total)
         now = float(start)
-        for taken, calls in waves:
-            rate = scale * taken / sum(calls.values())
-            for origin, share in calls.items():
+        for wall, by_origin in phases:
+            rate = scale * wall / sum(by_origin.values())
+            for origin, share in by_origin.items():
                 yield origin, round(now), round(now := now + share * rate)

@@ -1,112 +1,123 @@
-"""What linked code logs when a call is profiled. Only a second, traced link of it calls these."""
+"""The log that generated code writes when a call is profiled.
+
+An event is `(what, time, thread, start, detail)`, as in `mlrt_scheduler.trace`. For an op that has
+ended, `what` is its `OpId`. The detail is then a new buffer, as `(token, bytes)`, or the tokens of
+the promises that it set or read. When a buffer is freed, its token is logged alone, with no time.
+Nothing here keeps a tensor alive.
+"""
 
 from __future__ import annotations
 
 import ctypes
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from threading import get_ident
 from time import perf_counter_ns
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import attrs
 import numpy as np
 
-from mlrt.eventlog.native_counters import Ledger, Played
+from mlrt.eventlog.native_counters import NativePartEnded, RegionOrigins
+from mlrt.ir.graph import Op
 from mlrt.ir.op_ids import OpId
+from mlrt_ops.cpu.native_plan import NativePlan, Part
 from mlrt_ops.cpu.thread_pool import IntraOpPool
 from mlrt_scheduler.futures import Future
-from mlrt_scheduler.trace import Trace
-
-if TYPE_CHECKING:
-    from mlrt_ops.cpu.native_plan import NativePlan
+from mlrt_scheduler.trace import Mark, Trace
 
 _ARRAY = np.ndarray
-_SMALL_BYTES = 1024  # Following a smaller buffer would take longer than making it.
+_MIN_TRACKED_BYTES = 1024  # Tracking a smaller buffer would take longer than allocating it.
 
 
 @attrs.frozen
-class Entered:
-    """The event for the start of a function."""
-
+class FunctionEntered:
     function: str
 
 
 @attrs.frozen
-class Begun:
-    """The event for the start of an op that may fail or be cancelled, and so never log its end."""
+class OpStarted:
+    """The start of an op that may fail or be cancelled, and so never log its end."""
 
-    site: OpId
+    op_id: OpId
 
 
 class Recording(Trace):
-    """An op's detail is its new buffer, as (token, bytes), or the promises that it set or read.
-
-    A buffer's token is logged alone, with no time, when the buffer is freed. Nothing here keeps
-    a tensor alive.
-    """
-
     def __init__(self) -> None:
         super().__init__()
-        self._buffers: dict[int, weakref.ref[Any]] = {}
+        self._buffers: dict[int, weakref.ref[Any]] = {}  # By the id of the array that owns each.
 
-    def borrow(self, arguments: Sequence[Any]) -> None:
-        """Views of these are not new memory."""
-        for array in arguments:
+    def begin(self, arguments: Sequence[Any]) -> None:
+        """Start the log, or start it again after an inline attempt has given up."""
+        self.events.clear()
+        for array in arguments:  # Views of the inputs do not count as new memory.
             if type(array) is _ARRAY:
                 owner = array.base if type(array.base) is _ARRAY else array
                 self._buffers[id(owner)] = weakref.ref(owner)
+        self.began = perf_counter_ns()
 
-    def playing(self, tape: NativePlan, ledger: Ledger, made: Sequence[Any]) -> Callable[..., None]:
-        """As `tape.advance`, but logging. `made` is the run's new buffers."""
-        run, clock = object(), ctypes.c_int64 * len(ledger.origins)
-        for array in made:
-            self._made(array, perf_counter_ns())
+    def begin_inline(self, arguments: Sequence[Any]) -> None:
+        self.begin(arguments)
+        self.mark(Mark.RUNS, "inline")  # There is no scheduler to log the start of its one stream.
 
-        def advance(threads: IntraOpPool, part: Any, arrays: Any, no_times: None) -> None:
-            times, start = clock(), perf_counter_ns()
+    def logging_advance(
+        self,
+        plan: NativePlan,
+        origins: RegionOrigins,
+        op_ids: Mapping[Op, OpId],
+        new_arrays: Sequence[Any],
+    ) -> Callable[..., None]:
+        """A stand-in for `plan.advance` that logs, for the run that has allocated `new_arrays`."""
+        run, counter_array = object(), ctypes.c_int64 * len(origins.counter_origins)
+        for array in new_arrays:
+            self._allocated(array, perf_counter_ns())
+
+        def advance(threads: IntraOpPool, part: Part, arrays: Any, no_times: None) -> None:
+            times, start = counter_array(), perf_counter_ns()
             try:
-                tape.advance(threads, part, arrays, times)
+                plan.advance(threads, part, arrays, times)
             finally:
                 if part.counters:
-                    played = Played(ledger, run, part.counters)
-                    self.note((played, perf_counter_ns(), get_ident(), start, times))
+                    event = NativePartEnded(origins, op_ids, run, part.counters)
+                    self.note((event, perf_counter_ns(), get_ident(), start, times))
             for position, *_ in getattr(part, "allocated", ()):
-                self._made(arrays[position], start)
+                self._allocated(arrays[position], start)
 
         return advance
 
-    def _made(self, array: Any, when: int) -> None:
-        """It may be a view of memory that is kept for longer."""
-        if array.nbytes >= _SMALL_BYTES:
+    def _allocated(self, array: Any, time: int) -> None:
+        """Track `array` itself, although it may be a view of an arena that is kept for longer."""
+        if array.nbytes >= _MIN_TRACKED_BYTES:
             token = self._buffers[id(array)] = weakref.ref(array, self.note)
-            self.note((None, when, get_ident(), when, (token, array.nbytes)))
+            self.note((None, time, get_ident(), time, (token, array.nbytes)))
 
-    def ran(self, site: OpId | None, start: int, result: Any = None) -> None:
+    def started(self, event: FunctionEntered | OpStarted) -> int:
+        """Log `event`, and return the time."""
+        self.note((event, now := perf_counter_ns(), get_ident(), 0, None))
+        return now
+
+    def op_ended(self, op_id: OpId | None, start: int, result: Any = None) -> None:
+        """Log an op with its result; or, if `op_id` is None, a further result of the same op."""
         end, detail = perf_counter_ns(), None
-        if type(result) is _ARRAY and result.nbytes >= _SMALL_BYTES:
+        if type(result) is _ARRAY and result.nbytes >= _MIN_TRACKED_BYTES:
             owner = result.base
             if owner is None:
                 owner = result
-            elif type(owner) is not _ARRAY or not result.flags.writeable:  # Of a constant.
+            elif type(owner) is not _ARRAY or not result.flags.writeable:  # It views a constant.
                 owner = None
             if owner is not None and (
-                (old := self._buffers.get(id(owner))) is None or old() is None
+                (tracked := self._buffers.get(id(owner))) is None or tracked() is None
             ):
                 token = self._buffers[id(owner)] = weakref.ref(owner, self.note)
                 detail = token, owner.nbytes
-        self.note((site, end, get_ident(), start, detail))
+        self.note((op_id, end, get_ident(), start, detail))
 
-    def entered(self, what: Entered | Begun) -> int:
-        self.note((what, now := perf_counter_ns(), get_ident(), 0, None))
-        return now
-
-    def sets(self, site: OpId, promise: Future) -> None:
-        """Called first, since a waiter may run on another thread at once."""
+    def setting_promise(self, op_id: OpId, promise: Future) -> None:
+        """Call this before the promise is set, since a waiter may run on another thread at once."""
         now = perf_counter_ns()
         promise.setter = token = object()
-        self.note((site, now, get_ident(), now, [token]))
+        self.note((op_id, now, get_ident(), now, [token]))
 
-    def got(self, site: OpId, *futures: Future) -> None:
+    def awaited(self, op_id: OpId, *futures: Future) -> None:
         now = perf_counter_ns()
-        self.note((site, now, get_ident(), now, [getattr(f, "setter", None) for f in futures]))
+        self.note((op_id, now, get_ident(), now, [getattr(f, "setter", None) for f in futures]))

@@ -11,6 +11,7 @@ import numpy as np
 from mlrt.errors import QueueClosedError
 from mlrt.execution import diagnostics
 from mlrt.execution.context import CallContext
+from mlrt.ir import control
 from mlrt.ir.graph import Location
 from mlrt.values.ownership import copy_value
 from mlrt_ops.core.kernel import Kernel
@@ -142,9 +143,9 @@ def _close(
     call.services.find_queue(queue, capacity).close()
 
 
-QUEUE_OPS: dict[str, Callable[..., Frame]] = {
-    "mlrt.enqueue": _enqueue,
-    "mlrt.dequeue": _dequeue,
-    "mlrt.dequeue_or": _dequeue,
-    "mlrt.close_queue": _close,
+QUEUE_OPS: dict[object, Callable[..., Frame]] = {
+    control.ENQUEUE: _enqueue,
+    control.DEQUEUE: _dequeue,
+    control.DEQUEUE_OR: _dequeue,
+    control.CLOSE_QUEUE: _close,
 }

@@ -1,4 +1,4 @@
-"""A scheduler call, with what linked code needs from its runtime and its caller."""
+"""The context that generated code takes as `call`: what it needs of its runtime and its caller."""
 
 from __future__ import annotations
 
@@ -9,12 +9,14 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Protocol
 
+import attrs
 import numpy as np
 
 from mlrt.execution.deadlock import diagnose
 from mlrt.execution.fallbacks import Fallbacks
 from mlrt_ops.cpu.thread_pool import IntraOpPool
 from mlrt_scheduler.call import Call
+from mlrt_scheduler.policy import HEAVY_NS
 from mlrt_scheduler.pool import Pool
 from mlrt_scheduler.queues import Queue
 
@@ -26,9 +28,29 @@ QUIET = contextvars.Context()
 QUIET.run(np.seterr, all="ignore")
 
 
+class Context(Protocol):
+    """All that a function's inline form, or a native region, uses. A generator needs more."""
+
+    threads: IntraOpPool
+    trace: Any  # The call's `Recording`, or None if it is not profiled.
+    unknown_work_ns: float  # What a kernel counts as if its work depends on the data.
+
+
+@attrs.define
+class InlineContext:
+    """The context of a call that has no scheduler."""
+
+    threads: IntraOpPool
+    trace: Any = None
+    unknown_work_ns: float = HEAVY_NS
+
+
 class Services(Protocol):
+    """What the calls of one runtime share."""
+
     pool: Pool
     threads: IntraOpPool
+    inline_context: InlineContext
     fallbacks: Fallbacks
     choose: Callable[[int], int] | None
 
@@ -36,7 +58,12 @@ class Services(Protocol):
 
 
 class CallContext(Call):
-    __slots__ = ("services", "threads", "caller", "children", "_movers", "_gate")
+    """The context of a scheduled call."""
+
+    __slots__ = ("services", "threads", "caller", "children", "on_success", "_runners", "_gate")
+
+    trace: Any
+    unknown_work_ns: float = HEAVY_NS
 
     def __init__(self, services: Services) -> None:
         super().__init__(services.pool, QUIET, diagnose)
@@ -44,14 +71,18 @@ class CallContext(Call):
         self.threads = services.threads.for_one_call()
         self.caller = QUIET  # The context that users' kernels see.
         self.children: set[CallContext] = set()  # The attempts of its `try_call`s.
+        # Runs if the call is about to succeed, and may raise to fail it instead.
+        self.on_success: Callable[[], None] | None = None
         if FREE_THREADED:
-            self._movers: list[None] = []
+            self._runners: list[None] = []  # An item for each thread that is running its frames.
             self._gate = threading.RLock()
             self.diagnose = _diagnose_alone
         if services.choose is not None:
             self.explore(services.choose)
 
     def stop(self, error: BaseException | None, result: Any = None) -> None:
+        if error is None and self.on_success is not None:
+            self.on_success()
         super().stop(error, result)
         self.threads.cancel_flag[0] = 1
 
@@ -61,7 +92,7 @@ class CallContext(Call):
 
     @contextlib.contextmanager
     def held_still(self) -> Iterator[bool]:
-        """Whether another thread may look at its frames, until the block ends.
+        """Yields whether the call's frames may be inspected until the block ends.
 
         Without the GIL, looking at a frame that is being run can crash the interpreter.
         """
@@ -69,26 +100,27 @@ class CallContext(Call):
             yield True
             return
         with self._gate:
-            yield not self._movers
+            yield not self._runners
 
-    def _move(self, method: Callable[..., Any], argument: Any) -> Any:
-        self._movers.append(None)
+    def _run_frames(self, method: Callable[..., Any], argument: Any) -> Any:
+        """Call `method`, keeping `held_still` from letting anyone look meanwhile."""
+        self._runners.append(None)
         try:
-            with self._gate:  # Whoever looks now will see a mover, and one who began must finish.
+            with self._gate:  # Wait for a thread that is already looking.
                 pass
             return method(self, argument)
         finally:
-            self._movers.pop()
+            self._runners.pop()
 
     if FREE_THREADED and not TYPE_CHECKING:
 
         def poll(self, compute=False):
-            return self._move(Call.poll, compute)
+            return self._run_frames(Call.poll, compute)
 
         def run_job(self, job):
-            return self._move(Call.run_job, job)
+            return self._run_frames(Call.run_job, job)
 
 
 def _diagnose_alone(call: Any, certain: bool) -> Any:
     """Two threads must not even look at one frame together."""
-    return call._move(diagnose, certain)
+    return call._run_frames(diagnose, certain)

@@ -1,4 +1,4 @@
-"""Turns what the scheduler knows (tracebacks, suspended frames) into words about the program."""
+"""Turns what the scheduler knows (tracebacks, suspended frames) into reports on the program."""
 
 from __future__ import annotations
 
@@ -8,9 +8,10 @@ from typing import Any
 
 import attrs
 
-from mlrt.codegen.source import FramePosition, position_of
 from mlrt.errors import DeadlockError, Error, QueueClosedError, printable
+from mlrt.execution.frames import FramePosition, position_of
 from mlrt.ir.failures import kernel_error
+from mlrt_ops.core.kernel import Kernel
 from mlrt_scheduler.call import Call, Deadlock
 from mlrt_scheduler.futures import Frame, Signal, Stream
 from mlrt_scheduler.pool import Job
@@ -18,7 +19,7 @@ from mlrt_scheduler.pool import Job
 
 @attrs.frozen
 class Wait:
-    """One stream that is waiting."""
+    """One stream that is waiting: in which function, where, and for what."""
 
     function: str
     location: str
@@ -32,7 +33,7 @@ class Wait:
 class Blocked:
     wait: Wait | None  # None for a stream that runs no op of the program.
     provider: Stream | None  # The stream that must provide what it waits for.
-    added: bool  # It waits at an op that the compiler made.
+    at_compiler_op: bool  # It waits for another stream of its own function.
 
 
 def explain(error: BaseException) -> BaseException:
@@ -41,15 +42,12 @@ def explain(error: BaseException) -> BaseException:
         return DeadlockError(*error.args)
     if not isinstance(error, Exception):
         return error
-    # The first linked frame is the call's own; a later one belongs to a call that a kernel made.
-    site = next(
-        filter(None, (position_of(*at) for at in traceback.walk_tb(error.__traceback__))), None
-    )
+    position = _failing_position(error)
     explained: BaseException = error
-    if site is not None and isinstance(error, QueueClosedError):
-        explained = QueueClosedError(f"{site.location}: {site.name}: {error}")
-    elif site is not None and not isinstance(error, Error):
-        explained = kernel_error(site.name, site.location, site.operands, error)
+    if position is not None and isinstance(error, QueueClosedError):
+        explained = QueueClosedError(f"{position.location}: {position.name}: {error}")
+    elif position is not None and not isinstance(error, Error):
+        explained = kernel_error(position.name, position.location, position.operands, error)
     elif not isinstance(error, Error):
         explained = Error(f"the call failed: {error!r}")
         explained.__cause__ = error
@@ -64,59 +62,76 @@ def _forget_tensors(error: BaseException) -> None:
             frame.clear()
 
 
-def _sites(stream: Stream) -> list[FramePosition]:
-    """The stream's linked frames, innermost first."""
+def _failing_position(error: BaseException) -> FramePosition | None:
+    """The innermost op of this call in the traceback.
+
+    Generated frames beyond a kernel belong to another call, which that kernel made.
+    """
+    innermost = None
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        innermost = position_of(frame, line) or innermost
+        if innermost and innermost.op and isinstance(innermost.op.definition, Kernel):
+            break
+    return innermost
+
+
+def _positions(stream: Stream) -> list[FramePosition]:
+    """Where the stream's generated frames stand, innermost first."""
     frames: list[Frame] = [stream.frame, *reversed(stream.callers)]
     live = (getattr(frame, "gi_frame", None) for frame in frames)
     running = stream.waiting is None
     return list(filter(None, (position_of(f, f.f_lineno, running) for f in live if f)))
 
 
-def _wait(stream: Stream, site: FramePosition, seated: bool | None) -> Wait:
-    """`seated` says whether the stream's job has a worker; None if it has no job."""
-    awaited = stream.waiting
+def _describe_wait(stream: Stream, position: FramePosition, has_worker: bool | None) -> str:
+    """What `stream` waits for. `has_worker` is None if it has asked for none."""
+    awaited, op = stream.waiting, position.op
     if awaited is None:
-        running = getattr(stream.frame, "gi_running", False)
-        what = (
-            f"{site.name} to finish" if running else "a worker" if seated is False else "its turn"
-        )
-        return Wait(site.function, str(site.location), what)
+        if getattr(stream.frame, "gi_running", False):
+            return f"{position.name} to finish"
+        return "a worker" if has_worker is False else "its turn"
     if isinstance(awaited, Signal):
-        return Wait(site.function, str(site.location), awaited.description)
-    values = site.op.operands if site.op else ()
-    name = next((v.name for v, x in zip(values, site.operands, strict=False) if x is awaited), None)
-    if site.added:
-        made = site.op.results[0].name if site.op and site.op.results else ""
-        what = f"the value of %{made}" if made else "earlier ops of its function"
-    elif name is None:
-        what = "its loop" if site.op is None else f"the iterations of {site.name}"
-    else:
-        what = (
-            f"{'handle' if isinstance(awaited, Stream) else 'future'} %{name}"
-            if name
-            else "another stream"
-        )
-    return Wait(site.function, str(site.location), what)
+        return awaited.description
+    if op is None:
+        return "its loop"
+    if position.is_compiler_op:
+        value_name = op.results[0].name if op.results else ""
+        return f"the value of %{value_name}" if value_name else "earlier ops of its function"
+    for value, operand in zip(op.operands, position.operands, strict=False):
+        if operand is awaited:
+            kind = "handle" if isinstance(awaited, Stream) else "future"
+            return f"{kind} %{value.name}" if value.name else "another stream"
+    return f"the iterations of {position.name}"
+
+
+def _providers(positions: dict[Stream, list[FramePosition]]) -> dict[Any, Stream]:
+    """For each future or handle, the stream that has to fulfil it."""
+    providers: dict[Any, Stream] = {}
+    for stream, stack in positions.items():
+        providers[stream] = stream
+        for position in stack:
+            providers.update(dict.fromkeys(position.promises, stream))
+        if not stack and stream.waiting and (frame := getattr(stream.frame, "gi_frame", None)):
+            # A frame of this package keeps its promises in a local with one of these names.
+            local_values = frame.f_locals
+            promises = local_values.get("promises", [local_values.get("promise")])
+            providers.update(dict.fromkeys(promises, stream))
+    providers.pop(None, None)
+    return providers
 
 
 def waits_of(call: Call) -> dict[Stream, Blocked]:
-    sites = {stream: _sites(stream) for stream in call.streams.copy()}
-    holders: dict[Any, Stream] = {}
-    for stream, own in sites.items():
-        holders[stream] = stream
-        for site in own:
-            holders.update(dict.fromkeys(site.promises, stream))
-        if not own and stream.waiting and (frame := getattr(stream.frame, "gi_frame", None)):
-            held = frame.f_locals  # One of our own frames, which names its promises so.
-            holders.update(dict.fromkeys(held.get("promises", [held.get("promise")]), stream))
-    holders.pop(None, None)
-    found = (job for job in call.activity.copy() if isinstance(job, Job))
-    jobs = {job.stream: call.pool.has_started(job) for job in found}
-    return {
-        stream: Blocked(
-            _wait(stream, own[0], jobs.get(stream)) if own else None,
-            holders.get(stream.waiting),
-            bool(own and own[0].added and stream.waiting),
-        )
-        for stream, own in sites.items()
-    }
+    """What each stream of `call` is waiting for."""
+    positions = {stream: _positions(stream) for stream in call.streams.copy()}
+    providers = _providers(positions)
+    jobs = (job for job in call.activity.copy() if isinstance(job, Job))
+    has_worker = {job.stream: call.pool.has_started(job) for job in jobs}
+    blocked = {}
+    for stream, stack in positions.items():
+        wait = None
+        if stack:
+            waiting_for = _describe_wait(stream, stack[0], has_worker.get(stream))
+            wait = Wait(stack[0].function, str(stack[0].location), waiting_for)
+        at_compiler_op = bool(stack and stack[0].is_compiler_op and stream.waiting)
+        blocked[stream] = Blocked(wait, providers.get(stream.waiting), at_compiler_op)
+    return blocked

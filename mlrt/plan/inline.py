@@ -1,45 +1,110 @@
-"""Which functions get a *direct* form, which needs no scheduler, and what that form runs."""
+"""Decides which functions can run inline: on the calling thread, without the scheduler.
+
+Such a function has no effects and never waits, so it can be abandoned halfway and started again
+under the scheduler if it proves too long.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from mlrt.bytecode.registers import Bytecode, Instruction, allocate
+import attrs
+
 from mlrt.ir import control
-from mlrt.ir.graph import Function, Module
-from mlrt.passes.rejoin import rejoin
-from mlrt.plan import fusion_groups
+from mlrt.ir.graph import Op
+from mlrt.plan import fusion_groups, thresholds
+from mlrt.plan.boundaries import STRUCTURED_CONTROL
+from mlrt.plan.execution_plan import Body, FunctionPlan, InlinePlan, KernelStep
 from mlrt.plan.fusion_groups import FusionGroup
+from mlrt_ops.core import dims, types
+from mlrt_ops.core.dims import Dim
 
-# Streams cost some 75 µs to start and join, which less work than this cannot win back.
-UNSPLIT_NS = 300_000
-_KERNELS = 64
-_OPS = 8 * _KERNELS  # With constants, and the ops that join its streams.
-
-
-def only_few_kernels(steps: Sequence[FusionGroup | Instruction]) -> bool:
-    found = [step for step in steps if isinstance(step, FusionGroup)]
-    return len(found) == len(steps) and sum(len(unit.members) for unit in found) <= _KERNELS
+_INLINE_CONTROL = (*STRUCTURED_CONTROL, control.CAST, control.READ_VARIABLE)
 
 
-def loop_bodies(functions: Sequence[Function]) -> set[str]:
-    loops = (op for function in functions for op in function.ops if op.definition is control.WHILE)
-    return {name for op in loops for name in op.callees()}
-
-
-def unsplit(module: Module, function: Function) -> tuple[Bytecode, list[FusionGroup]] | None:
-    """A short function without its streams, which small inputs should not pay for."""
-    if function.signature.is_stream:
+def serial_plan(body: Body) -> InlinePlan | None:
+    """The plan for a function without its streams, if its work can be known before it starts."""
+    total_work = _total_work(body)
+    is_long = isinstance(total_work, int) and total_work >= thresholds.MAX_SERIAL_NS * 1000
+    if total_work is None or is_long:
         return None
-    parts, size = [function], 0
-    for part in parts:
-        if (size := size + len(part.ops)) > _OPS:
+    return InlinePlan(body, True, total_work, thresholds.MAX_SERIAL_NS)
+
+
+def with_inline_plans(
+    functions: Mapping[str, FunctionPlan], roots: Sequence[str]
+) -> dict[str, FunctionPlan]:
+    """Give inline plans to the roots, to loops' bodies, and to the callees that those need.
+
+    `functions` has callees first. Those that have a serial plan keep it.
+    """
+    possible: dict[str, InlinePlan] = {}
+    depths: dict[str, int] = {}
+    for name, function in functions.items():
+        depth = _inline_depth(function, depths)
+        if function.inline is not None:
+            possible[name], depths[name] = function.inline, 1
+        elif depth is not None:
+            body = function.body
+            possible[name] = InlinePlan(body, False, _total_work(body), thresholds.LIGHT_BUDGET_NS)
+            depths[name] = depth
+        elif function.whole is not None:
+            possible[name] = InlinePlan(None, False, None, thresholds.LIGHT_BUDGET_NS)
+            depths[name] = 1
+    ops = (op for function in functions.values() for op in function.function.ops)
+    wanted = {*roots, *_callees(op for op in ops if op.definition is control.WHILE)}
+    for name in reversed(possible):
+        if name in wanted and (inline_body := possible[name].body) is not None:
+            wanted.update(_callees(inline_body.bytecode.function.ops))
+    return {
+        name: attrs.evolve(function, inline=possible.get(name)) if name in wanted else function
+        for name, function in functions.items()
+    }
+
+
+def _callees(ops: Iterable[Op]) -> Iterator[str]:
+    return (name for op in ops for name in op.callees())
+
+
+def _inline_depth(function: FunctionPlan, callee_depths: Mapping[str, int]) -> int | None:
+    """How deeply the body's inline calls would nest, or None if it cannot run inline."""
+    kernel_count, depth = 0, 1
+    for step in function.body.leaf_steps():
+        if isinstance(step, KernelStep):
+            kernel_count += len(step.group.members)
+            continue
+        op = step.instruction.op
+        if op.definition not in _INLINE_CONTROL or not callee_depths.keys() >= set(op.callees()):
             return None
-        callees = (module.functions[name] for op in part.ops for name in op.callees())
-        parts += [callee for callee in callees if callee.signature.is_stream]
-    if len(parts) == 1 or not function.returns:
+        depth = max([depth, *(1 + callee_depths[name] for name in op.callees())])
+    # A long body is seldom needed by a function that is likely to run as one region.
+    limit = thresholds.MAX_SERIAL_KERNELS if function.whole else thresholds.MAX_INLINE_KERNELS
+    return depth if kernel_count <= limit and depth <= thresholds.MAX_INLINE_DEPTH else None
+
+
+def _total_work(body: Body) -> Dim | FusionGroup | None:
+    """See `InlinePlan.total_work`."""
+    steps = list(body.leaf_steps())
+    groups = [step.group for step in steps if isinstance(step, KernelStep)]
+    if len(groups) < len(steps):
         return None
-    bytecode = allocate(rejoin(module, function.name))
-    steps = list(fusion_groups.steps(bytecode))
-    found = [step for step in steps if isinstance(step, FusionGroup)]
-    return (bytecode, found) if only_few_kernels(steps) else None
+    total_ps = dims.total(group.announced_ps for group in groups)
+    symbols = fusion_groups.symbols_of(total_ps)
+    if symbols is not None and symbols <= {binding.symbol for binding in body.sizes}:
+        return total_ps
+    combined = fusion_groups.combine(groups)
+    takes_tensors = all(types.is_tensor(value.type) for value in combined.inputs)
+    follows_shapes = all(_work_follows_shapes(i.op) for i in combined.instructions)
+    return combined if combined.inputs and takes_tensors and follows_shapes else None
+
+
+def _work_follows_shapes(op: Op) -> bool:
+    kernel = fusion_groups.builtin_kernel(op)
+    assert kernel is not None
+    deciding = (
+        op.operands[at] for at in kernel.operands_that_decide_shape(len(op.operands), op.attributes)
+    )
+    is_inferred = all(
+        getattr(value.type, "values", None) or value.constant is not None for value in deciding
+    )
+    return is_inferred and not op.fixed_cost

@@ -12,25 +12,25 @@ import numpy as np
 from mlrt.costmodel import input_shapes
 from mlrt.costmodel.abstract_values import AbstractValue
 from mlrt.costmodel.machine import Machine
-from mlrt.costmodel.prediction import Prediction, Stage
+from mlrt.costmodel.plan_model import PlanModel
+from mlrt.costmodel.prediction import Caller, Prediction, Predictor
 from mlrt.costmodel.scenario import Scenario
-from mlrt.costmodel.script import Script
 from mlrt.errors import Error
 from mlrt.eventlog.history import History
 from mlrt.ir.op_ids import OpId, fingerprint
 from mlrt.profiler import downsampling, records
-from mlrt.runtime.instrumentation import Observed
+from mlrt.runtime.instrumentation import CallLog
 from mlrt_ops.core.types import ListType, OptionalType, TensorType
 from mlrt_scheduler import timeline
 
 
-def analyse_calls(calls: Sequence[Observed]) -> list[records.Subject]:
+def analyse_calls(calls: Sequence[CallLog]) -> list[records.Subject]:
     """Return a subject for each function and number of workers, the most time-consuming first."""
-    groups: defaultdict[object, list[Observed]] = defaultdict(list)
+    groups: defaultdict[object, list[CallLog]] = defaultdict(list)
     for call in calls:
         groups[call.entry, call.workers].append(call)
     machine = Machine.current()
-    ordered = sorted(groups.values(), key=lambda group: -sum(call.wall for call in group))
+    ordered = sorted(groups.values(), key=lambda group: -sum(call.wall_ns for call in group))
     return [_subject(group, machine) for group in ordered]
 
 
@@ -46,28 +46,31 @@ def _abstract_value(argument: object) -> AbstractValue:
     return AbstractValue.of(argument if isinstance(argument, np.ndarray | np.generic) else None)
 
 
-def _input_types(call: Observed) -> list[tuple[str, str]]:
+def _input_types(call: CallLog) -> list[tuple[str, str]]:
     described = (input_shapes.describe(_abstract_value(argument).type) for argument in call.inputs)
     return list(zip(call.entry.inputs, described, strict=True))
 
 
-def _predict_call(call: Observed, history: History, machine: Machine) -> Prediction:
+def _predict_call(call: CallLog, history: History, machine: Machine) -> Prediction:
     """Predict a call with these shapes, whose loops and branches go as they really did."""
     run_counts: dict[OpId | str, int] = {
         op_id: len(times) for op_id, times in history.times.items()
     }
     scenario = Scenario(seen=run_counts | dict(history.entries))
-    script = Script(call.entry._module, call.entry.name)
-    stage = Stage(call.entry, script, machine, scenario, call.workers, call.computes)
-    return stage.predict([_abstract_value(argument) for argument in call.inputs])
+    entry = call.entry
+    caller = Caller(call.blocks, call.timeout, entry.effects.waits)
+    predictor = Predictor(
+        PlanModel(entry.plan, entry.name), machine, scenario, call.workers, caller
+    )
+    return predictor.predict([_abstract_value(argument) for argument in call.inputs])
 
 
-def _any_overlap(calls: Sequence[Observed]) -> bool:
+def _any_overlap(calls: Sequence[CallLog]) -> bool:
     by_start = sorted(calls, key=lambda call: call.began)
     return any(after.began < before.ended for before, after in itertools.pairwise(by_start))
 
 
-def _subject(calls: list[Observed], machine: Machine) -> records.Subject:
+def _subject(calls: list[CallLog], machine: Machine) -> records.Subject:
     """Return the record of the calls of one function on one number of workers."""
     # A call that failed has skipped work, so it can be the typical one only if all failed.
     finished = sorted([call for call in calls if not call.failed] or calls, key=_wall_time)
@@ -89,11 +92,11 @@ def _subject(calls: list[Observed], machine: Machine) -> records.Subject:
     return records.Subject(
         file=f"{location.file}:{location.line}" if location.line else location.file,
         function=entry.name,
-        fingerprint=fingerprint(entry._module),
+        fingerprint=fingerprint(entry.module),
         workers=typical.workers,
         calls=len(calls),
         failed=sum(call.failed for call in calls),
-        wall=_percentiles([call.wall for call in finished]),
+        wall=_percentiles([call.wall_ns for call in finished]),
         predicted=predicted_ns,
         calibrated=machine.calibrated,
         notes=notes,
@@ -103,26 +106,26 @@ def _subject(calls: list[Observed], machine: Machine) -> records.Subject:
     )
 
 
-def _wall_time(call: Observed) -> int:
-    return call.wall
+def _wall_time(call: CallLog) -> int:
+    return call.wall_ns
 
 
 def _predicted_times(
-    call: Observed, history: History, machine: Machine
+    call: CallLog, history: History, machine: Machine
 ) -> tuple[float, dict[OpId, float]]:
     """Return the predicted nanoseconds of the call, with its logging, and of one run of each op."""
-    if call.deferred:
+    if call.has_future_inputs:
         raise Error("its inputs were futures")
     prediction = _predict_call(call, history, machine)
-    tallies = prediction.rehearsal.tallies
-    by_op = {op_id: tally.taken_ns / tally.count for op_id, tally in tallies.items()}
+    totals = prediction.interpreter.totals
+    by_op = {op_id: op.taken_ns / op.count for op_id, op in totals.items()}
     return prediction.ns + machine.overheads.logging * len(call.events), by_op
 
 
 def _kernel_records(
-    calls: Sequence[Observed],
-    typical: Observed,
-    histories: Mapping[Observed, History],
+    calls: Sequence[CallLog],
+    typical: CallLog,
+    histories: Mapping[CallLog, History],
     predicted_by_op: Mapping[OpId, float],
 ) -> dict[OpId, records.Kernel]:
     """Return the record of each op that ran, the most time-consuming first.
@@ -159,11 +162,11 @@ def _kernel_records(
     return kernels
 
 
-def _call_record(call: Observed, history: History, kernel_indices: dict[OpId, int]) -> records.Call:
+def _call_record(call: CallLog, history: History, kernel_indices: dict[OpId, int]) -> records.Call:
     """Return the timeline of one call, downsampled, with times counted from its start."""
 
     def relative(time: int) -> int:
-        return min(max(0, time - call.began), call.wall)
+        return min(max(0, time - call.began), call.wall_ns)
 
     def span_records(spans: Sequence[timeline.Span]) -> list[records.Span]:
         return [
@@ -175,7 +178,7 @@ def _call_record(call: Observed, history: History, kernel_indices: dict[OpId, in
                 kernel_indices.get(span.op_id),
                 span.waiting_for,
             )
-            for span in downsampling.merge_spans(spans, call.wall)
+            for span in downsampling.merge_spans(spans, call.wall_ns)
         ]
 
     lanes, names = history.timeline.lanes, history.stream_names
@@ -192,7 +195,7 @@ def _call_record(call: Observed, history: History, kernel_indices: dict[OpId, in
     ]
     memory = downsampling.thin_memory(history.memory)
     return records.Call(
-        wall=call.wall,
+        wall=call.wall_ns,
         inputs=_input_types(call),
         streams=streams or [records.Stream(call.entry.name, None)],
         spans=span_records([span for lane in lanes for span in lane.spans]),

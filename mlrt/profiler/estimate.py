@@ -1,4 +1,4 @@
-"""What a call would cost, worked out without running it."""
+"""`mlrt.cost`: what a call would cost, worked out without running it."""
 
 from __future__ import annotations
 
@@ -7,37 +7,33 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from mlrt.api.program import Program
-from mlrt.costmodel import input_shapes as shaping
-from mlrt.costmodel.machine import Machine
-from mlrt.costmodel.prediction import Prediction, Stage
-from mlrt.costmodel.scenario import what_if
-from mlrt.costmodel.script import Script
+from mlrt.api.program import Program, prepare_question
+from mlrt.costmodel import what_if
+from mlrt.costmodel.prediction import Prediction
 from mlrt.costmodel.simulator import Chain
 from mlrt.errors import InputError
 from mlrt.ir.op_ids import OpId
 from mlrt.profiler import text_reports
 from mlrt.profiler.records import time_breakdown
-from mlrt.runtime.engine import MAX_WORKERS, check_count, default_workers
-from mlrt_scheduler.policy import owner_computes
 
 
 class Estimate:
-    """From `mlrt.cost`. Printing it gives the tables of `mlrt cost`."""
+    """A prediction from `mlrt.cost`. Printing it gives the tables of the command `mlrt cost`."""
 
     def __init__(self, facts: dict[str, Any]) -> None:
-        self._facts = facts
+        self._summary = facts
 
     @property
     def predicted_s(self) -> float:
-        return float(self._facts["predicted_s"])
+        """The call's latency, in seconds."""
+        return float(self._summary["predicted_s"])
 
     def to_dict(self) -> dict[str, Any]:
         """What `mlrt cost --json` prints."""
-        return copy.deepcopy(self._facts)
+        return copy.deepcopy(self._summary)
 
     def __str__(self) -> str:
-        return text_reports.format_estimate(self._facts)
+        return text_reports.format_estimate(self._summary)
 
     __repr__ = __str__
 
@@ -53,69 +49,75 @@ def cost(
 ) -> Estimate:
     """Predict one call of `run_sync`, on an otherwise idle runtime. Nothing is run.
 
-    `shapes` gives inputs' shapes, or named dimensions' sizes. `inputs` gives values, which matter
-    where they steer loops and branches. `times` changes named kernels, to a number of seconds, a
-    duration ("5ms") or a factor ("0.5x"). `trips` sets loops, named by their bodies.
+    Args:
+        program: A program, or a decorated function.
+        shapes: By name, the shapes of inputs or the sizes of named dimensions.
+        inputs: By name, the values of inputs. They matter where they steer loops and branches.
+        workers: The runtime's workers. The default is that of the program's runtime.
+        times: What if these kernels took another time: a number of seconds, a duration ("5ms")
+            or a factor ("0.5x").
+        trips: The trips of loops, each named by its body.
+
+    Returns:
+        The predicted latency and memory, with each kernel's part in them.
+
+    Raises:
+        InputError: A name is unknown, or the program would fail with these shapes.
+        DeadlockError: The program would deadlock.
+
+    Example:
+        >>> program = mlrt.trace(lambda x: np.tanh(x @ x), mlrt.TensorSpec(("n", "n"), "float32"))
+        >>> small, large = (mlrt.cost(program, shapes={"n": n}) for n in (64, 1024))
+        >>> small.predicted_s < large.predicted_s
+        True
     """
     if not isinstance(program, Program):
         raise InputError(
             f"cost takes a Program, not a {type(program).__name__}; "
             "for a decorated function, pass function.program(*examples)"
         )
-    if workers is None:
-        workers = program._engine.pool.size if program._engine else default_workers()
-    workers = check_count("workers", workers, 1, MAX_WORKERS)
-    entry, (ghosts, assumed) = shaping.fit(program, inputs, shapes)
-    script, machine = Script(entry._module, entry.name), Machine.current()
-    computes = owner_computes(program._timeout is not None, entry.effects.waits)
-    stage = Stage(entry, script, machine, what_if(script.sites, times, trips), workers, computes)
-    try:
-        prediction = stage.predict(ghosts)
-    except InputError as error:
-        raise shaping.with_hint(error, assumed) from None
-    given = {name: shaping.describe(x.type) for name, x in zip(entry.inputs, ghosts, strict=True)}
-    return Estimate(
-        {"function": entry.name, "workers": workers, "inputs": given, "assumed_inputs": assumed}
-        | {"calibrated": machine.calibrated, "note": machine.note}
-        | _facts(prediction)
-    )
+    answer = what_if.predict(*prepare_question(program, shapes, inputs, workers, times, trips))
+    return Estimate(answer.summary | _summarize(answer.prediction))
 
 
-def _facts(prediction: Prediction) -> dict[str, Any]:
-    rehearsal, history = prediction.rehearsal, prediction.history
-    critical: Counter[OpId] = Counter()
-    link: Chain = prediction.chain
-    while link.before is not None:
-        if link.op_id is not None:
-            critical[link.op_id] += round(link.ns - link.before.ns)
-        link = link.before
-    tallies = sorted(rehearsal.tallies.items(), key=lambda pair: -pair[1].work_ns)
-    work, waiting = (
-        sum(tally.work_ns for site, tally in tallies if site.kind == kind)
+def _critical_path_ns(chain: Chain) -> Counter[OpId]:
+    by_op: Counter[OpId] = Counter()
+    while chain.before is not None:
+        if chain.op_id is not None:
+            by_op[chain.op_id] += round(chain.ns - chain.before.ns)
+        chain = chain.before
+    return by_op
+
+
+def _summarize(prediction: Prediction) -> dict[str, Any]:
+    interpreter, history = prediction.interpreter, prediction.history
+    critical_ns, path_ns = _critical_path_ns(prediction.chain), prediction.chain.ns
+    by_cost = sorted(interpreter.totals.items(), key=lambda pair: -pair[1].work_ns)
+    work_ns, waiting_ns = (
+        sum(totals.work_ns for op_id, totals in by_cost if op_id.kind == kind)
         for kind in ("computes", "waits")
     )
-    path = prediction.chain.ns
     return {
         "predicted_s": prediction.ns / 1e9,
-        "work_s": work / 1e9,
-        "waiting_s": waiting / 1e9,
-        "critical_path_s": path / 1e9,
-        "parallelism": (work + waiting) / path if path else 1.0,
+        "work_s": work_ns / 1e9,
+        "waiting_s": waiting_ns / 1e9,
+        "critical_path_s": path_ns / 1e9,
+        "parallelism": (work_ns + waiting_ns) / path_ns if path_ns else 1.0,
         "peak_bytes": history.peak_bytes,
-        "constant_bytes": rehearsal.script.constant_bytes,
+        "constant_bytes": interpreter.model.constant_bytes,
         "split": time_breakdown(history.timeline.critical_path()),
         "kernels": [
             {
-                "name": site.name,
-                "location": site.location,
-                "waits": site.kind == "waits",
-                "runs": round(tally.count),
-                "cost_s": tally.work_ns / 1e9,
-                "critical_s": critical[site] / 1e9,
-                "flops": round(tally.flops),
-                "bytes": round(tally.bytes),
+                "name": op_id.name,
+                "location": op_id.location,
+                "waits": op_id.kind == "waits",
+                "runs": round(totals.count),
+                "cost_s": totals.work_ns / 1e9,
+                "critical_s": critical_ns[op_id] / 1e9,
+                "flops": round(totals.flops),
+                "bytes": round(totals.bytes),
             }
-            for site, tally in tallies
+            for op_id, totals in by_cost
         ],
         "streams": [
             {
@@ -124,10 +126,7 @@ def _facts(prediction: Prediction) -> dict[str, Any]:
                 "compute_s": totals["compute_ns"] / 1e9,
                 "waiting_s": totals["wait_ns"] / 1e9,
             }
-            for name, totals in rehearsal.by_function.items()
+            for name, totals in interpreter.by_function.items()
         ],
-        "assumptions": [
-            {"name": a.name, "location": a.location, "what": a.what, "option": a.option or None}
-            for a in rehearsal.assumptions.values()
-        ],
+        "assumptions": what_if.assumptions_of(prediction),
     }

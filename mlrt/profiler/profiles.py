@@ -21,7 +21,7 @@ from mlrt.ir.op_ids import fingerprint
 from mlrt.profiler import json_summary, records, text_reports
 from mlrt.runtime import instrumentation
 from mlrt.runtime.feedback import with_costs
-from mlrt.runtime.instrumentation import Observed, Watcher
+from mlrt.runtime.instrumentation import CallLog, Watcher
 
 MAX_EVENTS = 2_000_000  # About 400 MB. Calls that begin after this many are not recorded.
 
@@ -41,7 +41,7 @@ class Profile:
     """
 
     def __init__(self) -> None:
-        self._calls: list[Observed] = []  # Dropped once they are analysed for the last time.
+        self._calls: list[CallLog] = []  # Dropped once they are analysed for the last time.
         self._event_count = self._skipped = 0
         self._is_recording = False
         self._cached_record: records.Record | None = None
@@ -179,7 +179,7 @@ class Profile:
         self._skipped += 1
         return None
 
-    def _add_call(self, call: Observed) -> None:
+    def _add_call(self, call: CallLog) -> None:
         if self._is_recording:
             self._event_count += len(call.events)
             self._calls.append(call)
@@ -221,7 +221,7 @@ def profile() -> Iterator[Profile]:
         result._is_recording = False
 
 
-def recorded_calls(profile: Profile) -> list[Observed]:
+def recorded_calls(profile: Profile) -> list[CallLog]:
     """Return the raw calls of a profile that has not been read yet."""
     return profile._calls
 

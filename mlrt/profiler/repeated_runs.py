@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from time import perf_counter
 from typing import Any
 
-from mlrt.api.program import Program
+from mlrt.api.program import Program, entries_of
 from mlrt.costmodel import input_shapes
 from mlrt.costmodel.input_shapes import Shapes
 from mlrt.errors import DeadlineError, KernelError
@@ -42,7 +42,7 @@ def profile_runs(
 
     Inputs that are not among `given_inputs` are generated, with `shapes`.
     """
-    entry, (abstract_inputs, unsized) = input_shapes.fit(program, given_inputs, shapes)
+    entry, (abstract_inputs, unsized) = input_shapes.fit(entries_of(program), given_inputs, shapes)
     missing = {
         name: abstract
         for name, abstract in zip(entry.inputs, abstract_inputs, strict=True)

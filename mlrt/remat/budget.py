@@ -11,7 +11,7 @@ from typing import Any
 import attrs
 
 from mlrt import formatting
-from mlrt.api.program import Program
+from mlrt.api.program import Program, entries_of
 from mlrt.costmodel import input_shapes
 from mlrt.errors import InputError, MemoryBudgetError, printable
 from mlrt.passes.rejoin import unsplit
@@ -141,20 +141,20 @@ def fit_memory(
             "for a decorated function, pass function.program(*examples)"
         )
     budget_bytes = _parse_budget(budget)
-    entry, (abstract_inputs, unsized) = input_shapes.fit(program, inputs, shapes)
+    entry, (abstract_inputs, unsized) = input_shapes.fit(entries_of(program), inputs, shapes)
     if unsized:
         raise InputError(
             printable(f"memory depends on sizes that {', '.join(map(repr, unsized))} can vary in: ")
             + "give the largest, with `shapes` or --shape"
         )
-    rejoined = unsplit(entry._module)
+    rejoined = unsplit(entry.module)
     measured = footprints.measure(rejoined, entry.name, abstract_inputs)
     sizes, fitter = measured.sizes, Fitter(rejoined, entry.name, measured.sizes)
     # The original program has streams even in the functions that could run as native plans.
     with_streams = fitter
     if sizes.unsplit:
         with_streams = Fitter(rejoined, entry.name, attrs.evolve(sizes, unsplit=frozenset()))
-    peak_before = measured.tape_bytes or with_streams.peak
+    peak_before = measured.native_peak_bytes or with_streams.peak
     assumptions = [f"{guess.name} at {guess.location} {guess.what}" for guess in measured.guesses]
     assumptions += [f"@{name} recurses, and one level is counted" for name in set(fitter.recursive)]
     unchanged_report = MemoryReport(
@@ -169,7 +169,7 @@ def fit_memory(
         overlap_limited=False,
         assumptions=tuple(assumptions),
     )
-    if measured.tape_bytes and max(peak_before, with_streams.peak) <= budget_bytes:
+    if measured.native_peak_bytes and max(peak_before, with_streams.peak) <= budget_bytes:
         # A native plan is quicker with its own arena than in an order that was planned here.
         return program, unchanged_report
     fitter.fit(budget_bytes)

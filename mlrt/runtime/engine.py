@@ -14,14 +14,12 @@ from typing import Any
 
 from mlrt.errors import DeadlineError, Error, InputError, OverloadedError, printable
 from mlrt.execution import diagnostics
-from mlrt.execution.context import QUIET, CallContext
+from mlrt.execution.context import CallContext, InlineContext
 from mlrt.execution.fallbacks import Fallbacks
-from mlrt.runtime import instrumentation
-from mlrt.runtime import streaming_call as eager
 from mlrt.runtime.entry import Entry
 from mlrt.runtime.feedback import Feedback
-from mlrt.runtime.inline_call import run_briefly
-from mlrt.runtime.instrumentation import Observed, profilers
+from mlrt.runtime.instrumentation import CallLog, profilers
+from mlrt.runtime.streaming_call import StreamingCall, needs_streaming_form
 from mlrt_ops.cpu import llvm
 from mlrt_ops.cpu.thread_pool import IntraOpPool
 from mlrt_ops.host import blas
@@ -29,7 +27,6 @@ from mlrt_scheduler import cpu_limits, forks, hosts, interrupts
 from mlrt_scheduler.call import Abandoned, Expired
 from mlrt_scheduler.futures import Frame, Signal
 from mlrt_scheduler.hosts import on_thread
-from mlrt_scheduler.policy import owner_computes
 from mlrt_scheduler.pool import Pool
 from mlrt_scheduler.queues import Queue
 from mlrt_scheduler.runners import background
@@ -56,14 +53,14 @@ def default_workers() -> int:
 class Request(CallContext):
     """A call that a user made."""
 
-    __slots__ = ("entry", "arguments", "timeout", "permit", "began", "eager")
+    __slots__ = ("entry", "arguments", "timeout", "permit", "began", "is_streaming")
 
     entry: Entry
     arguments: Sequence[Any]
     timeout: float | None
     permit: Permit | None
     began: float
-    eager: bool
+    is_streaming: bool  # Its outputs go to futures, one by one.
 
 
 class Engine:
@@ -95,6 +92,7 @@ class Engine:
 
     def _reset(self) -> None:
         self.threads = IntraOpPool(self.pool)
+        self.inline_context = InlineContext(self.threads)
         self.fallbacks = Fallbacks()
         if self.feedback:
             self.feedback.reset()
@@ -113,7 +111,7 @@ class Engine:
             )
         return queue
 
-    def observe(self, entry: Entry) -> tuple[Entry, Observed | None]:
+    def observe(self, entry: Entry) -> tuple[Entry, CallLog | None]:
         """The code that a new call should run, and its log if anything is watching."""
         watchers = [profiler() for profiler in profilers.copy()]
         if self.feedback:
@@ -121,37 +119,30 @@ class Engine:
             watchers.append(learner)
         if not any(watchers):
             return entry, None
-        code = instrumentation.traced(entry)
-        return code, Observed(entry, self.threads, self.pool.size, list(filter(None, watchers)))
+        return entry.with_logging(), CallLog(entry, self.pool.size, list(filter(None, watchers)))
 
     def run_sync(
         self, entry: Entry, args: Any, kwargs: Any, timeout: float | None
     ) -> dict[str, Any]:
-        arguments, deferred = entry.bind(args, kwargs)
+        """Make a call, and block this thread until it ends."""
+        arguments, has_futures = entry.bind(args, kwargs)
         log = None
         if profilers or self.feedback:
             entry, log = self.observe(entry)
-        if not (deferred or self.closed or self.admission) and timeout != 0:
-            results = None
-            try:
-                if entry.direct and log is None:
-                    results = QUIET.copy().run(entry.direct, self, *arguments)
-                elif entry.direct and log is not None:
-                    results = log.run_directly(entry.direct, arguments)
-                if results is None and entry.is_brief and not (timeout or log or self.feedback):
-                    results = QUIET.copy().run(run_briefly, self, entry, arguments)
-            except Exception as error:
-                explained = diagnostics.explain(error)
-                raise explained from explained.__cause__
-            if results is not None:
-                named = entry.named(results, arguments)
-                return named if log is None else log.returning(named)
-        waits = deferred or entry.effects.waits
+            if log is not None:
+                log.blocks, log.timeout = True, timeout
+        if not has_futures:
+            began = 0.0 if timeout is None else perf_counter()
+            if (outputs := self._try_inline(entry, arguments, timeout, log, True)) is not None:
+                if timeout is not None and perf_counter() > began + timeout:
+                    raise _deadline_error(entry, timeout)
+                return outputs
+        waits = has_futures or entry.effects.waits
         if waits and background.on_background_loop():
             raise Error(
                 "run_sync would block the loop that this call needs: use `await program.run(...)`"
             )
-        return self._block_on(entry, arguments, timeout, deferred, log, waits)
+        return self._block_on(entry, arguments, timeout, has_futures, log, waits)
 
     @interrupts.protect
     def _block_on(
@@ -159,13 +150,11 @@ class Engine:
         entry: Entry,
         arguments: Sequence[Any],
         timeout: float | None,
-        deferred: bool,
-        log: Observed | None,
+        has_futures: bool,
+        log: CallLog | None,
         waits: bool,
     ) -> dict[str, Any]:
-        call = self.admit(entry, arguments, timeout, deferred, log)
-        if log is not None:
-            log.computes = owner_computes(timeout is not None, waits)
+        call = self.admit(entry, arguments, timeout, has_futures, log)
         try:
             on_thread.run(call, timeout, waits)
         finally:
@@ -175,13 +164,22 @@ class Engine:
     async def run(
         self, entry: Entry, args: Any, kwargs: Any, timeout: float | None
     ) -> dict[str, Any]:
+        """Make a call from a trio or asyncio task."""
         host = hosts.current()
         deadline = None if timeout is None else host.now() + timeout
-        arguments, deferred = entry.bind(args, kwargs)
+        arguments, has_futures = entry.bind(args, kwargs)
         entry, log = self.observe(entry) if profilers or self.feedback else (entry, None)
+        if log is not None:
+            log.timeout = timeout
+        # Under `mlrt.testing`, the schedule is the thing to be explored.
+        if not has_futures and self.choose is None:
+            outputs = self._try_inline(entry, arguments, timeout, log, False)
+            if outputs is not None:
+                await host.checkpoint()
+                return outputs
 
         async def admit_and_run() -> Request:
-            call = self.admit(entry, arguments, timeout, deferred, log)
+            call = self.admit(entry, arguments, timeout, has_futures, log)
             try:
                 await host.run(call, deadline)
             finally:
@@ -190,27 +188,53 @@ class Engine:
 
         return self.outputs(await host.protect(admit_and_run))
 
+    def _try_inline(
+        self,
+        entry: Entry,
+        arguments: Sequence[Any],
+        timeout: float | None,
+        log: CallLog | None,
+        may_block: bool,
+    ) -> dict[str, Any] | None:
+        """The outputs, or None if the call needs the scheduler, or has to be admitted."""
+        form = entry.inline_form
+        if form is None or self.closed or self.admission or timeout == 0:
+            return None
+        try:
+            results = entry.inline_path.try_run(form, self, arguments, timeout, log, may_block)
+        except Exception as error:
+            if log is not None:
+                log.end(failed=True)
+            explained = diagnostics.explain(error)
+            raise explained from explained.__cause__
+        if results is None:
+            return None
+        outputs = entry.named_outputs(results, arguments)
+        if log is not None:
+            log.end(failed=False)
+        return outputs
+
     def admit(
         self,
         entry: Entry,
         arguments: Sequence[Any],
         timeout: float | None,
-        deferred: bool,
-        log: Observed | None,
+        has_futures: bool,
+        log: CallLog | None,
         outputs: Sequence[Signal] | None = None,
     ) -> Request:
-        """A call that is ready for its home to run it, and then `dismiss` it."""
+        """A call that is ready for its owner to run it, and then to `dismiss` it."""
         call = Request(self)
         call.entry, call.arguments, call.timeout, call.permit = entry, arguments, timeout, None
         call.program = entry.signature
-        call.began, call.eager = perf_counter(), deferred or outputs is not None
+        call.began, call.is_streaming = perf_counter(), has_futures or outputs is not None
         if entry.effects.user_code or entry.effects.waits:
             call.caller = contextvars.copy_context()
-        if call.eager:
-            if not eager.runs_whole(entry, arguments):
-                entry.eager  # noqa: B018 - link it here, where its errors belong.
+        if call.is_streaming:
+            if needs_streaming_form(entry, arguments):
+                entry.link_streaming_form()  # Here, where its errors belong.
             signals = [Signal(name) for name in entry.outputs] if outputs is None else outputs
-            frame = eager.root(call, entry, arguments, signals)
+            frame = StreamingCall(call, entry, signals).run(arguments)
         else:
             frame = entry.generator(call, 0, *arguments)
         if self.admission is not None:
@@ -233,27 +257,36 @@ class Engine:
         return call
 
     def dismiss(self, call: Request) -> None:
+        """Forget a call that has ended, and give its place to the next."""
         if call.permit is not None:
             call.permit.release()
-        if isinstance(call.trace, Observed):
+        if isinstance(call.trace, CallLog):
             call.trace.end(failed=not call.succeeded)
         self.calls.pop(call, None)
         if self.idle is not None and not self.calls:
             self.idle.set()
 
     def outputs(self, call: Request) -> dict[str, Any]:
+        """The outputs of a call that has ended. Raises its error if it failed."""
         results, error = call.outcome()
         if error is None:
-            if call.eager:
+            if call.is_streaming:
                 return dict(zip(call.entry.outputs, results, strict=True))
-            named = call.entry.named(results or (), call.arguments)
-            return call.trace.returning(named) if isinstance(call.trace, Observed) else named
+            outputs = call.entry.named_outputs(results or (), call.arguments)
+            if isinstance(call.trace, CallLog):
+                call.trace.outputs_ready()
+            return outputs
         name = printable(call.entry.name)
         if isinstance(error, Expired):
-            raise DeadlineError(f"@{name} did not finish within its timeout of {call.timeout} s")
+            raise _deadline_error(call.entry, call.timeout)
         if isinstance(error, Abandoned):
             raise Error(f"the call of @{name} was cancelled, because its runtime's block ended")
         raise diagnostics.explain(error)
+
+
+def _deadline_error(entry: Entry, timeout: float | None) -> DeadlineError:
+    name = printable(entry.name)
+    return DeadlineError(f"@{name} did not finish within its timeout of {timeout} s")
 
 
 def _after(signal: Signal, frame: Frame) -> Frame:

@@ -1,4 +1,4 @@
-"""Partitions programs again from what their kernels really cost: once, or as a runtime runs."""
+"""Splits programs into streams again, from their kernels' measured costs (`feedback=True`)."""
 
 from __future__ import annotations
 
@@ -15,31 +15,32 @@ from mlrt.eventlog.history import History
 from mlrt.ir.graph import Module, Op
 from mlrt.ir.op_ids import Key, op_ids_of
 from mlrt.passes.repartition import repartition
-from mlrt.runtime import instrumentation
 from mlrt.runtime.entry import Entry
-from mlrt.runtime.instrumentation import Observed, Relinked, Watcher
+from mlrt.runtime.instrumentation import CallLog, Watcher
 from mlrt_scheduler import interrupts
 from mlrt_scheduler.futures import Signal
 
 SAMPLES = 5  # Calls that are measured for one decision. Medians ignore a cold first one.
-PERIOD_S = 30.0
-_NOISE_NS = 20_000
+PERIOD_S = 30.0  # Between one decision and the samples for the next.
+_NOISE_NS = 20_000  # A cost that is wrong by less than this changes no placement.
 _log = logging.getLogger("mlrt")
 
 
 def with_costs(module: Module, costs: Mapping[Key, int]) -> Module:
+    """`module`, split into streams again with these costs for its ops."""
+
     def measure(whole: Module) -> dict[Op, int]:
-        sites = op_ids_of(whole, whole.exports)
-        return {op: costs[site.key] for op, site in sites.items() if site.key in costs}
+        op_ids = op_ids_of(whole, whole.exports)
+        return {op: costs[op_id.key] for op, op_id in op_ids.items() if op_id.key in costs}
 
     return repartition(module, measure)
 
 
-def _outdated(module: Module, costs: Mapping[Key, int]) -> bool:
+def _has_wrong_costs(module: Module, costs: Mapping[Key, int]) -> bool:
     """Whether some kernel's cost is so far from the truth that its placement may be wrong."""
     believed: defaultdict[Key, int] = defaultdict(int)
-    for op, site in op_ids_of(module, module.exports).items():
-        believed[site.key] += op.cost
+    for op, op_id in op_ids_of(module, module.exports).items():
+        believed[op_id.key] += op.cost
     pairs = (sorted((cost, believed[key])) for key, cost in costs.items())
     return any(high > 2 * low + _NOISE_NS for low, high in pairs)
 
@@ -50,15 +51,19 @@ class _Tuning:
     def __init__(self) -> None:
         self.code: Entry | None = None  # None while the entry's own is the best.
         self.due = 0.0  # When to sample next.
-        self.wanted = 0
+        self.samples_wanted = 0
         self.samples: list[Callable[[], History]] = []
 
 
 class Feedback:
-    """Compiles on a thread of its own. A call holds the code that it began with."""
+    """One runtime's measurements, and the code that it has recompiled from them.
 
-    def __init__(self, inline: Callable[[], bool]) -> None:
-        self._inline = inline
+    It compiles on a thread of its own, unless `is_synchronous()`, as under `mlrt.testing`. A call
+    keeps the code that it began with.
+    """
+
+    def __init__(self, is_synchronous: Callable[[], bool]) -> None:
+        self._is_synchronous = is_synchronous
         self.reset()
 
     def reset(self) -> None:
@@ -67,44 +72,43 @@ class Feedback:
         self.compiling: set[Signal] = set()
 
     def choose(self, entry: Entry) -> tuple[Entry, Watcher | None]:
-        """The code that a call should run and, if it is to be measured, who wants that."""
+        """The code that a call should run and, if it is to be measured, the watcher for its log."""
         tuning = self._tunings.get(entry) or self._tunings.setdefault(entry, _Tuning())
-        if not tuning.wanted and monotonic() < tuning.due:
+        if not tuning.samples_wanted and monotonic() < tuning.due:
             return tuning.code or entry, None
         with self._lock:
             if monotonic() >= tuning.due:
                 tuning.due = float("inf")
                 self._start(lambda: self._prepare(tuning, entry))
-            if not tuning.wanted:
+            if not tuning.samples_wanted:
                 return tuning.code or entry, None
             return tuning.code or entry, lambda call: self._collect(tuning, entry, call)
 
     def _prepare(self, tuning: _Tuning, entry: Entry) -> None:
-        instrumentation.traced(tuning.code or entry)
-        tuning.wanted = SAMPLES
+        (tuning.code or entry).with_logging()
+        tuning.samples_wanted = SAMPLES
 
     @interrupts.protect
-    def _collect(self, tuning: _Tuning, entry: Entry, call: Observed) -> None:
+    def _collect(self, tuning: _Tuning, entry: Entry, call: CallLog) -> None:
         with self._lock:
-            if tuning.wanted:
+            if tuning.samples_wanted:
                 tuning.samples.append(partial(History, call.events.copy(), call.began, call.ended))
-                tuning.wanted -= 1
-                if not tuning.wanted:
+                tuning.samples_wanted -= 1
+                if not tuning.samples_wanted:
                     self._start(lambda: self._learn(tuning, entry))
 
     def _learn(self, tuning: _Tuning, entry: Entry) -> None:
         samples, tuning.samples = tuning.samples, []
         times: defaultdict[Key, list[int]] = defaultdict(list)
         for history in samples:
-            for site, taken in history().times.items():
-                times[site.key] += taken if site.kind != "calls" else []
-        costs = {key: int(statistics.median(taken)) for key, taken in times.items() if taken}
+            for op_id, durations in history().times.items():
+                times[op_id.key] += durations if op_id.kind != "calls" else []
+        costs = {
+            key: int(statistics.median(durations)) for key, durations in times.items() if durations
+        }
         current = tuning.code or entry
-        if _outdated(current._module, costs):
-            code = Relinked(entry, with_costs(current._module, costs))
-            if "eager" in vars(current):
-                code.eager  # noqa: B018 - link it here, not in a call.
-            tuning.code = code
+        if _has_wrong_costs(current.module, costs):
+            tuning.code = current.relinked(with_costs(current.module, costs))
             _log.info("@%s is partitioned again, from measured costs", entry.name)
         tuning.due = monotonic() + PERIOD_S
 
@@ -122,7 +126,7 @@ class Feedback:
                 done.set()
 
         self.compiling.add(done)
-        if self._inline():
+        if self._is_synchronous():
             run()
         else:
             threading.Thread(target=run, name="mlrt-feedback", daemon=True).start()

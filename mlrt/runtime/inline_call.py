@@ -1,110 +1,116 @@
-"""Runs a blocking call that is over within milliseconds on its caller's thread, with no scheduler.
+"""Runs a short call on its caller's thread, with no scheduler.
 
-Setting up a call takes some 75 µs once kernels have emptied the caches. A function that has one
-stream and no effects can do without, and start again as a real call if it turns out to be long.
+Setting up a scheduled call takes some 75 µs once kernels have emptied the caches. A function with
+an inline form first gets a light budget, which any thread can afford. If that is too little, a
+blocking call gets a larger one, in a worker slot. Otherwise the call starts again, scheduled.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from time import perf_counter
-from types import GeneratorType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from mlrt.execution.context import Services
-from mlrt.ir import control
-from mlrt.ir.graph import Module
-from mlrt_ops.core.kernel import Kernel
+from mlrt.eventlog.recording import Recording
+from mlrt.execution.context import QUIET, InlineContext, Services
+from mlrt.execution.inline import InlineForm, NeedsScheduler
+from mlrt.plan import thresholds
 from mlrt_scheduler import interrupts
-from mlrt_scheduler.futures import Frame
-from mlrt_scheduler.policy import BACK_EDGE, HEAVY_NS
+from mlrt_scheduler.policy import HEAVY_NS
 
-if TYPE_CHECKING:
-    from mlrt.runtime.entry import Entry
-
-BRIEF_NS = 3_000_000
-_INLINE = (control.CALL, control.COND, control.CASE, control.WHILE, control.CAST)
+_BACKOFF_FACTOR, _MAX_SKIPPED_CALLS = 8, 4096
 
 
-class _HasStreams(Exception):
-    pass
+class _Backoff:
+    """Skips an attempt for more and more calls, while it keeps wasting work."""
+
+    __slots__ = ("skips", "penalty")
+
+    def __init__(self) -> None:
+        self.skips = 0
+        self.penalty = 0  # The skips after the next waste. Each success takes one off.
+
+    def note_waste(self) -> None:
+        self.skips = self.penalty
+        self.penalty = min(_MAX_SKIPPED_CALLS, (self.penalty + 1) * _BACKOFF_FACTOR)
 
 
-def can_restart(module: Module, name: str, taped: bool) -> bool:
-    """A function with tapes can, though it has streams for when no tape suits."""
-    return taped or all(
-        op.definition.builtin and op.definition.effects.pure
-        if isinstance(op.definition, Kernel)
-        else op.definition in _INLINE or op.definition is control.READ_VARIABLE
-        for function in module.bottom_up([name])
-        for op in function.ops
-    )
+class InlinePath:
+    """The inline path of one exported function. Races between threads only affect its backoff."""
 
+    def __init__(self, light_budget_ns: int) -> None:
+        self._light_budget_ns = light_budget_ns
+        self._light, self._blocking = _Backoff(), _Backoff()
 
-def run_briefly(services: Services, entry: Entry, arguments: Sequence[Any]) -> list[Any] | None:
-    """The results, or None if the call needs the scheduler after all."""
-    call = _BriefCall(services, entry)
-    frames = [entry.generator(call, 0, *arguments)]
-    try:
-        return call.run(frames, services.pool.holds_slot())
-    except _HasStreams:
-        entry.is_brief &= call.announced < HEAVY_NS
-        return None
-    finally:
-        while frames:
-            frames.pop().close()
-
-
-class _BriefCall:
-    """To linked code, it stands in for the call."""
-
-    attention, announced = False, 0
-
-    def __init__(self, services: Services, entry: Entry) -> None:
-        self._pool, self.threads, self._entry = services.pool, services.threads, entry
-        self._began = perf_counter()
-
-    def spawn(self, frame: Frame) -> None:
-        raise _HasStreams
-
-    def run(self, frames: list[Frame], seated: bool) -> list[Any] | None:
-        """Resumes the stack `frames`, whose innermost is the last."""
-        sent = None
-        while not self.attention:
+    def try_run(
+        self,
+        form: InlineForm,
+        services: Services,
+        arguments: Sequence[Any],
+        timeout: float | None,
+        log: Recording | None,
+        may_block: bool,
+    ) -> list[Any] | None:
+        """The results, or None if the call needs the scheduler."""
+        context, budget_ns, limit_ns = services.inline_context, self._light_budget_ns, math.inf
+        if timeout is not None or log is not None:
+            # Under a deadline, work of unknown size has to be cancellable.
+            context = InlineContext(
+                services.threads, log, HEAVY_NS if timeout is None else math.inf
+            )
+            limit_ns = thresholds.inline_limit_ns(timeout)
+            budget_ns = int(min(budget_ns, limit_ns))
+        needed_ns, backoff = 0.0, self._light
+        if backoff.skips > 0:
+            backoff.skips -= 1
+        else:
             try:
-                request, sent = frames[-1].send(sent), None
-            except StopIteration as returned:
-                frames.pop()
-                if not frames:
-                    return returned.value or []
-                sent = returned.value
-                continue
-            if type(request) is GeneratorType:
-                frames.append(request)
-            if type(request) is GeneratorType or request is BACK_EDGE:
-                if (perf_counter() - self._began) * 1e9 > BRIEF_NS:
-                    self._entry.is_brief = False
-                    break
-            elif self.announced + request > BRIEF_NS:
-                self._entry.is_brief &= self.announced < HEAVY_NS  # Never waste much work twice.
-                break
+                if log is not None:
+                    log.begin_inline(arguments)
+                results = QUIET.copy().run(form, context, budget_ns, *arguments) or []
+            except NeedsScheduler as gave_up:
+                needed_ns = gave_up.needed_ns
+                if gave_up.wasted:
+                    backoff.note_waste()
             else:
-                self.announced += request
-                if request >= HEAVY_NS and not seated:
-                    return self._run_seated(frames)
-        return None
+                if backoff.penalty > 0:
+                    backoff.penalty -= 1
+                return results
+        limit_ns = min(limit_ns, thresholds.BLOCKING_BUDGET_NS)
+        if not may_block or max(needed_ns, budget_ns) >= limit_ns:
+            return None
+        return self._try_blocking(form, services, arguments, context, int(limit_ns), log)
 
     @interrupts.protect  # Light work holds nothing, and so is spared the cost of this.
-    def _run_seated(self, frames: list[Frame]) -> list[Any] | None:
-        if not self._pool.try_acquire_slot():
+    def _try_blocking(
+        self,
+        form: InlineForm,
+        services: Services,
+        arguments: Sequence[Any],
+        light_context: InlineContext,
+        budget_ns: int,
+        log: Recording | None,
+    ) -> list[Any] | None:
+        pool, backoff = services.pool, self._blocking
+        if backoff.skips > 0:
+            backoff.skips -= 1
+            return None
+        had_slot = pool.holds_slot()  # As it has when a user's kernel makes the call.
+        if not had_slot and not pool.try_acquire_slot():
             return None
         try:
-            self.threads = self.threads.for_one_call()
-            interrupts.on_interrupt(self._abandon)
-            return self.run(frames, seated=True)
+            threads = services.threads.for_one_call()
+            interrupts.on_interrupt(lambda: threads.cancel_flag.__setitem__(0, 1))
+            context = InlineContext(threads, log, light_context.unknown_work_ns)
+            if log is not None:
+                log.begin_inline(arguments)
+            results = QUIET.copy().run(form, context, budget_ns, *arguments) or []
+        except NeedsScheduler as gave_up:
+            if gave_up.wasted:
+                backoff.note_waste()
+            return None
         finally:
-            self._pool.release_slot()
-
-    def _abandon(self) -> None:
-        self.attention = True
-        self.threads.cancel_flag[0] = 1
+            if not had_slot:
+                pool.release_slot()
+        backoff.penalty = max(0, backoff.penalty - 1)
+        return results

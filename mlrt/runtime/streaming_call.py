@@ -1,4 +1,4 @@
-"""The root of a call whose inputs may be futures, and whose outputs resolve one by one."""
+"""The root frame of a call whose inputs may be futures, and whose outputs resolve one by one."""
 
 from __future__ import annotations
 
@@ -7,83 +7,88 @@ from typing import Any
 
 import numpy as np
 
-from mlrt.api.futures import Future as HostFuture
 from mlrt.errors import BrokenPromiseError, Error, printable
 from mlrt.execution.context import CallContext
 from mlrt.ir.failures import kernel_error
 from mlrt.passes.streaming_outputs import shared_sizes
 from mlrt.runtime.entry import Entry
+from mlrt.runtime.host_futures import HostFuture, signal_of, take_error
 from mlrt.values import ownership
 from mlrt_ops.core import types
 from mlrt_scheduler.futures import PENDING, Frame, Signal, new_future
 
-
-def runs_whole(entry: Entry, arguments: Sequence[Any]) -> bool:
-    """With all its inputs and one output, a tape gives it as soon as the eager form would."""
-    ready = not any(isinstance(given, HostFuture) for given in arguments)
-    return entry.is_taped and ready and len(entry.outputs) == 1
+_COPIED_BYTES_PER_NS = 16
 
 
-def root(
-    call: CallContext, entry: Entry, arguments: Sequence[Any], outputs: Sequence[Signal]
-) -> Frame:
-    sizes: dict[str, int] = {}
-    inputs = [new_future() for _ in arguments]
-    results = [new_future() for _ in outputs]
-    rulers = {name: new_future() for name in shared_sizes(entry.signature)}
+def needs_streaming_form(entry: Entry, arguments: Sequence[Any]) -> bool:
+    """False if the ordinary code gives the outputs as soon as the streaming form would."""
+    return any(isinstance(x, HostFuture) for x in arguments) or not entry.gives_outputs_at_once
 
-    def deliver(index: int, value: Any) -> None:
-        call.fulfil(inputs[index], value)
-        for name, ruler in rulers.items():
-            if name in sizes and ruler.value is PENDING:
-                call.fulfil(ruler, np.broadcast_to(False, sizes[name]))
 
-    def receive(index: int, given: HostFuture) -> Frame:
-        name = entry.inputs[index]
-        if not given.done():
-            arrived = Signal(f"input {name!r}, from {given._signal.description}")
-            given._signal.subscribe(arrived.set)
+class StreamingCall:
+    """Connects the caller's futures to those of the function's streaming form."""
+
+    def __init__(self, call: CallContext, entry: Entry, outputs: Sequence[Signal]) -> None:
+        self._call, self._entry, self._outputs = call, entry, outputs
+        self._sizes: dict[str, int] = {}  # The named sizes of the inputs that have arrived.
+        self._inputs = [new_future() for _ in entry.inputs]
+        self._results = [new_future() for _ in outputs]
+        # For each size that several inputs share, a future for any tensor of that length.
+        self._shared_sizes = {name: new_future() for name in shared_sizes(entry.signature)}
+
+    def run(self, arguments: Sequence[Any]) -> Frame:
+        call, entry, results = self._call, self._entry, self._results
+        streams = []
+        for index, argument in enumerate(arguments):
+            if isinstance(argument, HostFuture):
+                streams.append(call.spawn(self._receive(index, argument)))
+            else:
+                types.check(argument, entry.signature.params[index].type, self._sizes)
+                self._deliver(index, argument)
+        streams += [call.spawn(self._publish(index)) for index in range(len(results))]
+        if needs_streaming_form(entry, arguments):
+            futures = (*self._inputs, *self._shared_sizes.values())
+            yield entry.link_streaming_form()(call, 0, *futures, *results)
+        else:
+            call.fulfil(results[0], (yield entry.generator(call, 0, *arguments)).pop())
+        for stream in streams:
+            if stream.value is PENDING:
+                yield stream
+        return [signal.value for signal in self._outputs]
+
+    def _deliver(self, index: int, value: Any) -> None:
+        self._call.fulfil(self._inputs[index], value)
+        for name, future in self._shared_sizes.items():
+            if name in self._sizes and future.value is PENDING:
+                self._call.fulfil(future, np.broadcast_to(False, self._sizes[name]))
+
+    def _receive(self, index: int, future: HostFuture) -> Frame:
+        name, signal = self._entry.inputs[index], signal_of(future)
+        if not signal.done:
+            arrived = Signal(f"input {name!r}, from {signal.description}")
+            signal.subscribe(arrived.set)
             try:
                 yield arrived
             finally:
-                given._signal.unsubscribe(arrived.set)
-        error = given._signal.error
-        if error is not None and given._seen is not None:
-            given._seen(error)  # This call answers for it now.
+                signal.unsubscribe(arrived.set)
+        error = take_error(future)
         if isinstance(error, Error):
-            call.stop(error)
+            self._call.stop(error)
         elif error is not None:
-            raise BrokenPromiseError(
-                printable(f"the promise for input {name!r} failed: {error!r}")
-            ) from error
+            message = printable(f"the promise for input {name!r} failed: {error!r}")
+            raise BrokenPromiseError(message) from error
         else:
-            deliver(index, entry.convert(index, given._signal.value, sizes))
+            self._deliver(index, self._entry.convert(index, signal.value, self._sizes))
 
-    def publish(index: int) -> Frame:
-        if results[index].value is PENDING:
-            yield results[index]
-        value, results[index].value = results[index].value, None
+    def _publish(self, index: int) -> Frame:
+        result, signature = self._results[index], self._entry.signature
+        if result.value is PENDING:
+            yield result
+        value, result.value = result.value, None
         try:
-            types.check(value, entry.signature.results[index].type, sizes)
+            types.check(value, signature.results[index].type, self._sizes)
         except types.RuleError as error:
-            raise kernel_error("return", entry.signature.location, [value], error) from error
-        yield getattr(value, "nbytes", 0) // 16
+            raise kernel_error("return", signature.location, [value], error) from error
+        yield getattr(value, "nbytes", 0) // _COPIED_BYTES_PER_NS
         # Always a copy: other kernels may still be reading the value when the caller writes to it.
-        outputs[index].set(ownership.copy_for_user(value))
-
-    streams = []
-    for index, given in enumerate(arguments):
-        if isinstance(given, HostFuture):
-            streams.append(call.spawn(receive(index, given)))
-        else:
-            types.check(given, entry.signature.params[index].type, sizes)
-            deliver(index, given)
-    streams += [call.spawn(publish(index)) for index in range(len(outputs))]
-    if runs_whole(entry, arguments):
-        call.fulfil(results[0], (yield entry.generator(call, 0, *arguments)).pop())
-    else:
-        yield entry.eager(call, 0, *inputs, *rulers.values(), *results)
-    for stream in streams:
-        if stream.value is PENDING:
-            yield stream
-    return [signal.value for signal in outputs]
+        self._outputs[index].set(ownership.copy_for_user(value))

@@ -21,7 +21,7 @@ from mlrt.api.variables import Variable
 from mlrt.batching.batcher import Tally
 from mlrt.errors import InputError
 from mlrt.ir.graph import ENTRY
-from mlrt.runtime.entry import Checked
+from mlrt.runtime.binding import Checked
 from mlrt.tracing import record
 from mlrt.tracing.arguments import Arguments, as_tensor, describe_leaf, is_array
 from mlrt.tracing.captured_state import MAX_WATCHED, CapturedState

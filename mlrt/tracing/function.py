@@ -36,8 +36,8 @@ from mlrt.batching.batcher import BatchStatistics
 from mlrt.errors import InputError, printable
 from mlrt.ir.graph import ENTRY, Module
 from mlrt.runtime import engine
+from mlrt.runtime.binding import Checked
 from mlrt.runtime.engine import check_count
-from mlrt.runtime.entry import Checked
 from mlrt.tracing import calls, linking, record
 from mlrt.tracing.arguments import Arguments, Input, bind_arguments, describe_leaf, is_array
 from mlrt.tracing.cache import FLOATS, CompiledTrace, Key, TraceCache, extend_key, name_of

@@ -3,7 +3,7 @@ import pytest
 from pytest import approx
 
 import mlrt
-from mlrt.costmodel.abstract_control import ACTS
+from mlrt.costmodel.abstract_control import RULES
 from mlrt.ir import control
 from tests import random_programs
 from tests.helpers import floats, program
@@ -26,7 +26,7 @@ def assumed(compiled, **options):
 
 
 def test_every_control_op_is_rehearsed():
-    assert set(control.CONTROLS.values()) == set(ACTS)
+    assert set(control.CONTROLS.values()) == set(RULES)
 
 
 def test_work_path_and_parallelism_and_nothing_runs():

@@ -7,7 +7,6 @@ import pytest
 
 import mlrt
 import mlrt.nn
-from mlrt.plan.native_regions import Drafts
 from mlrt_ops.core import layout_cache
 from mlrt_ops.core.threads import KernelCancelled
 from mlrt_ops.cpu.arena import ArenaCache
@@ -15,7 +14,7 @@ from mlrt_ops.cpu.memory_plan import plan_arena
 from mlrt_ops.cpu.scheduling import loop_nests, schedule
 from mlrt_ops.cpu.thread_pool import IntraOpPool
 from tests.helpers import assert_same, floats
-from tests.ops.cpu.common import cancel_inside
+from tests.ops.cpu.common import cancel_inside, lower_whole
 
 W = floats(24, 24, seed=1) / 5
 
@@ -30,8 +29,8 @@ def agrees(function, *inputs, like=None):
 
 def scheduled(function, *inputs, workers=1):
     layouts = [(x.dtype, x.shape, x.strides) for x in inputs]
-    drafter, _ = Drafts(mlrt.trace(function, *inputs)._module).draft("main", layouts, [])
-    return schedule(drafter.commands.steps, workers)
+    commands = lower_whole(mlrt.trace(function, *inputs)._module, *layouts)
+    return schedule(commands.steps, workers)
 
 
 def test_a_product_shares_its_stage_with_bias_activation_and_norm():

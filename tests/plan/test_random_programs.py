@@ -133,9 +133,7 @@ def check(seed, engines):
     maker = Maker(seed)
     module, inputs = maker.module(), maker.sketch.inputs
     entry = mlrt.Program(passes.optimize(module))._entry
-    frugal = mlrt.Program(
-        rewriting.split_and_freeze(unsplit(entry._module), {"main": False})
-    )._entry
+    frugal = mlrt.Program(rewriting.split_and_freeze(unsplit(entry.module), {"main": False}))._entry
     runs = [*((engine, entry) for engine in engines), (engines[0], frugal)]
     first, *others = (list(e.run_sync(each, inputs, {}, None).values()) for e, each in runs)
     for got, want in zip(first, interpret(module, "main", inputs), strict=True):

@@ -110,11 +110,11 @@ def test_memory_is_followed_and_no_tensor_is_kept():
 def test_when_off_no_call_is_logged_and_no_logging_code_exists():
     compiled = mlrt.parse(SQUARE)
     compiled.run_sync(floats(2))
-    assert compiled._entry not in instrumentation._traced
+    assert compiled._entry._logged is None
     assert "trace" not in compiled._entry.generator.__code__.co_names
     with mlrt.profile():
         compiled.run_sync(floats(2))
-    assert "trace" in instrumentation.traced(compiled._entry).generator.__code__.co_names
+    assert "trace" in compiled._entry.with_logging().generator.__code__.co_names
     assert instrumentation.profilers == []
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Generic, TypeVar
 
 from mlrt_ops.core.dtypes import Array
@@ -18,15 +18,6 @@ def remember(plans: dict[object, Plan], key: object, plan: Plan) -> Plan:
         for old in list(plans.copy())[: MAX_PLANS // 8]:
             plans.pop(old, None)
     return plan
-
-
-def finish(steps: Generator[int, None, Plan]) -> Plan:
-    """Runs to its end what was written to yield to a scheduler, where there is none."""
-    try:
-        while True:
-            next(steps)
-    except StopIteration as returned:
-        return returned.value  # type: ignore[no-any-return]
 
 
 class PlanCache(Generic[Plan]):

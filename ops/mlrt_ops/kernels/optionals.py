@@ -43,7 +43,7 @@ def _has_rule(operands: Sequence[Type], attributes: Attributes) -> tuple[Type, .
     return (TensorType(dtypes.BOOL, ()),)
 
 
-define(
+NEW_OPTIONAL = define(
     "mlrt.optional",
     kind=KernelKind.WHOLE_VALUE,
     run=lambda content=None, *, element: content,
@@ -55,7 +55,7 @@ define(
     gradient=gradients.OPTIONAL,
     examples=[example((2, 3)), example(element=TensorType(dtypes.F32, (2,)))],
 )
-define(
+HAS_CONTENT = define(
     "mlrt.optional_has",
     kind=KernelKind.WHOLE_VALUE,
     run=lambda content: np.bool_(content is not None),
@@ -63,7 +63,7 @@ define(
     work=free,
     examples=[example((2,))],
 )
-define(
+GET_CONTENT = define(
     "mlrt.optional_get",  # A second operand is the default.
     kind=KernelKind.WHOLE_VALUE,
     run=_get,

@@ -5,19 +5,61 @@ import threading
 import numpy as np
 import trio
 
-from mlrt_ops.core import attributes
+from mlrt.plan.planner import plan_module
+from mlrt_ops.core.attributes import normalize
 from mlrt_ops.core.fusion import Member
-from mlrt_ops.cpu.single_kernel import Lone
+from mlrt_ops.core.threads import KernelCancelled
+from mlrt_ops.cpu.assembler import assemble
+from mlrt_ops.cpu.emitter import CpuEmitter
+from mlrt_ops.cpu.failure import FailureKind, NativeFailure
 from mlrt_ops.kernels import KERNELS
+from mlrt_ops.lowering import groups
+from mlrt_ops.lowering.errors import NotNative
+from mlrt_ops.lowering.views import View
 
 
-def native(threads, name, *operands, constant=(), **given):
-    """One kernel as a tape. Scalars are constants, as are the operands at `constant`."""
+def native(threads, name, *operands, constant=(), single_kernel=True, **attributes):
+    """One kernel's result from a native plan, or None if it gets no plan or that fails.
+
+    Scalars are constants, as are the operands at `constant`.
+    """
     kernel = KERNELS[name]
-    given = attributes.normalize(given, kernel.attributes)
-    member = Member(kernel, given, tuple(range(len(operands))))
-    known = [x if at in constant or not x.ndim else None for at, x in enumerate(operands)]
-    return Lone([member], known)(threads, *operands)
+    member = Member(kernel, normalize(attributes, kernel.attributes), tuple(range(len(operands))))
+    views = [
+        View.of(x)
+        if at in constant or not x.ndim
+        else View.operand(at, x.dtype, x.shape, x.strides)
+        for at, x in enumerate(operands)
+    ]
+    emitter = CpuEmitter(single_kernel)
+    try:
+        result, _ = groups.lower(emitter, groups.group_of([member]), views)
+        if emitter.is_empty:
+            return None
+        emitter.output(result, len(operands), c_order=False)
+        if (commands := emitter.finish()).host_callbacks:
+            return None
+        return run_frame(assemble(commands, threads.size)).run(threads, operands)[0]
+    except NotNative:
+        return None
+    except NativeFailure as failure:
+        if failure.kind is FailureKind.CANCELLED:
+            raise KernelCancelled from None
+        return None
+
+
+def run_frame(frame):
+    """Runs a generator to its end, and gives what it returns."""
+    try:
+        while True:
+            next(frame)
+    except StopIteration as returned:
+        return returned.value
+
+
+def lower_whole(module, *layouts):
+    """The commands for the function `main` as one region."""
+    return plan_module(module, ["main"]).functions["main"].whole.region.lower(layouts).commands
 
 
 def layouts(x):

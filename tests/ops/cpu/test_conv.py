@@ -1,13 +1,12 @@
 """Native convolution and pooling against the plain kernels."""
 
-import functools
 import random
 
 import numpy as np
 import pytest
 
 import mlrt
-from mlrt_ops.cpu import microkernels, single_kernel
+from mlrt_ops.cpu import microkernels
 from mlrt_ops.kernels import KERNELS
 from tests.helpers import floats
 from tests.ops.cpu.common import native
@@ -16,13 +15,9 @@ pytestmark = pytest.mark.usefixtures("native_plans")
 
 
 @pytest.fixture
-def check(threads, monkeypatch):
-    monkeypatch.setattr(
-        single_kernel, "draft_of", functools.partial(single_kernel.draft_of, alone=False)
-    )
-
+def check(threads):
     def check(name, *operands, constant=(), **given):
-        got = native(threads, name, *operands, constant=constant, **given)
+        got = native(threads, name, *operands, constant=constant, single_kernel=False, **given)
         with np.errstate(invalid="ignore"):
             want = KERNELS[name].bind(operands, given)(*operands)
         tolerances = (1e-4, 1e-3) if want.dtype.kind == "f" else (0, 0)

@@ -65,7 +65,7 @@ if ctypes.CDLL(None).prctl(PR_SET_MDWE, *map(ctypes.c_ulong, (REFUSE_EXEC_GAIN, 
 check()
 check()
 """
-    done = run_script(script)
+    done = run_script(script, MLRT_NATIVE="1")
     if "unsupported" in done.stdout:
         pytest.skip("this kernel has no PR_SET_MDWE")
     assert done.stdout.split() == ["native"] * bool(before) + ["NumPy"] * 2

@@ -9,14 +9,13 @@ import pytest
 import mlrt
 from mlrt.calibration.probes import Sketch
 from mlrt.passes.rejoin import unsplit
-from mlrt.plan.native_regions import Drafts
 from mlrt.remat import rewriting
 from mlrt_ops.cpu.encoding import SCRATCH_BYTES
 from mlrt_ops.cpu.failure import FailureKind, NativeFailure
 from mlrt_ops.cpu.scheduling import loop_nests, schedule
 from mlrt_ops.lowering import groups
 from tests.helpers import floats
-from tests.ops.cpu.common import cancel_inside, native
+from tests.ops.cpu.common import cancel_inside, lower_whole, native
 from tests.plan.test_native_regions import W, agrees, scheduled
 
 
@@ -62,6 +61,7 @@ def test_an_empty_result_does_not_fail_the_tape(native_plans, threads):
 
 def test_a_kernels_result_is_not_cast_to_fit(native_plans, threads, monkeypatch):
     monkeypatch.setattr(groups, "_link_callback", lambda *_: lambda threads, x: x.astype("f8"))
+    monkeypatch.setenv("MLRT_NATIVE", "1")
     sketch, y = layer()
     module = sketch.module(y, sketch.op("np.arctan", sketch.input(W[:1])))
     assert np.array_equal(mlrt.Program(module)(*sketch.inputs)["y1"], np.arctan(W[:1]))
@@ -79,8 +79,8 @@ def test_a_wide_row_with_many_live_values_fits_scratch_memory():
     for value in values:
         total = sketch.op("np.add", total, value)
     layout = W.dtype, (1, 24), W.strides
-    drafter, _ = Drafts(sketch.module(total)).draft("main", [layout], [])
-    (stage,) = loop_nests(schedule(drafter.commands.steps, 1))
+    commands = lower_whole(sketch.module(total), layout)
+    (stage,) = loop_nests(schedule(commands.steps, 1))
     assert stage.scratch_bytes <= SCRATCH_BYTES
 
 

@@ -1,0 +1,64 @@
+"""Writes the lines with which a profiled function logs its ops, to the `Recording` of its call.
+
+Only a second link of a program has them, so unprofiled code pays nothing. A native region of
+several kernels logs for itself.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from time import perf_counter_ns
+
+from mlrt.codegen.source import Source
+from mlrt.eventlog.recording import FunctionEntered, OpStarted
+from mlrt.ir.graph import Op
+from mlrt.ir.op_ids import OpId
+from mlrt.plan.fusion_groups import FusionGroup
+
+
+class LogWriter:
+    """Wraps the lines of each op in its logging. If `op_ids` is None, it writes nothing."""
+
+    def __init__(self, source: Source, op_ids: Mapping[Op, OpId] | None) -> None:
+        self._source, self._op_ids = source, op_ids
+
+    def function_entry(self) -> None:
+        if self._op_ids is not None:
+            event = self._source.refer(FunctionEntered(self._source.bytecode.function.name))
+            self._source.line(f"log = call.trace; ended = log.op_ended; log.started({event})")
+
+    @contextlib.contextmanager
+    def around_kernel(self, group: FusionGroup) -> Iterator[None]:
+        source = self._source
+        if self._op_ids is None:
+            yield
+            return
+        source.line(f"start = {source.refer(perf_counter_ns)}()")
+        yield
+        is_used = group.result not in group.instructions[-1].released
+        result = source.name(group.result) if is_used else None
+        source.line(f"ended({source.refer(self._op_ids[group.first_op])}, start, {result})")
+
+    @contextlib.contextmanager
+    def around_op(self, op: Op) -> Iterator[None]:
+        source = self._source
+        if self._op_ids is None:
+            yield
+            return
+        kind, op_id = self._op_ids[op].kind, source.refer(self._op_ids[op])
+        if kind == "promises":
+            source.line(f"log.setting_promise({op_id}, {source.name(op.operands[0])})")
+        elif kind in ("computes", "waits"):
+            source.line(f"start = log.started({source.refer(OpStarted(self._op_ids[op]))})")
+        elif kind == "calls":
+            source.line(f"start = {source.refer(perf_counter_ns)}()")
+        yield
+        if kind == "awaits":
+            source.line(f"log.awaited({op_id}, {source.names(op.operands)})")
+        elif kind == "calls":
+            source.line(f"ended({op_id}, start)")
+        elif kind in ("computes", "waits"):
+            source.line(f"ended({op_id}, start, {source.names(op.results[:1])})")
+            for result in op.results[1:]:
+                source.line(f"ended(None, start, {source.name(result)})")

@@ -1,0 +1,138 @@
+"""Prices the ops of one simulated call, and keeps its totals and its assumptions."""
+
+from __future__ import annotations
+
+import weakref
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+
+import attrs
+
+from mlrt.costmodel.abstract_values import AbstractValue, Buffer
+from mlrt.costmodel.features import CostFeatures
+from mlrt.costmodel.machine import Machine
+from mlrt.costmodel.placements import PlacedOp
+from mlrt.costmodel.scenario import Assumption, Scenario
+from mlrt.costmodel.simulator import Busy, Chain, Frame, Outside, Simulation
+from mlrt.formatting import duration
+from mlrt.ir.graph import Op
+from mlrt.ir.op_ids import OpId
+
+_VARIES = " (the first time; later ones differ)"
+_PYTHON_BYTES_PER_NS = 20  # Python's own work fills the caches too.
+
+
+@attrs.define
+class OpTotals:
+    """All the runs of one op."""
+
+    count: float = 0
+    work_ns: float = 0  # On one worker.
+    taken_ns: float = 0  # In this simulation.
+    flops: float = 0
+    bytes: float = 0
+    features: Sequence[CostFeatures] = ()  # Of its last run.
+
+
+class Accounts:
+    """The time, memory and assumptions of one simulated call.
+
+    Attributes:
+        by_function: For each function or stream, its "runs", "compute_ns" and "wait_ns".
+        traffic: The bytes that kernels have moved so far, which decides how cold the caches are.
+        has_guessed: Whether any assumption could be wrong about the program's shapes or branches.
+    """
+
+    def __init__(
+        self,
+        op_ids: Mapping[Op, OpId],
+        machine: Machine,
+        scenario: Scenario,
+        simulation: Simulation,
+        previous_traffic: int,
+    ) -> None:
+        """`previous_traffic` is the `traffic` of the call before this one."""
+        self.op_ids, self.scenario, self.simulation = op_ids, scenario, simulation
+        self.overheads, self.machine = machine.overheads, machine
+        self.totals: defaultdict[OpId, OpTotals] = defaultdict(OpTotals)
+        self.by_function: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self.assumptions: dict[tuple[Op, str], Assumption] = {}
+        self.traffic, self.has_guessed = 0, False
+        self._traffic_at_last_run: defaultdict[str, int] = defaultdict(lambda: -previous_traffic)
+
+    def assume(self, op: Op, what: str, option: str = "", guess: bool = True) -> None:
+        """Tell the user that `op` was assumed to do `what`, which `option` overrides."""
+        self.has_guessed |= guess
+        assumption = Assumption(str(op.location), op.name, what, option)
+        first = self.assumptions.setdefault((op, option), assumption)
+        if first != assumption and not first.what.endswith(_VARIES):
+            self.assumptions[op, option] = attrs.evolve(first, what=first.what + _VARIES)
+
+    def assume_time(self, op: Op, verb: str, ns: float) -> None:
+        op_id = self.op_ids[op]
+        source = "as given" if op_id in self.scenario.times else "its stated cost"
+        time = duration(self.scenario.time(op_id, ns))
+        self.assume(op, f"{verb} {time}, {source}", "time", guess=False)
+
+    def price(self, op: Op, features: Sequence[CostFeatures]) -> Busy:
+        """How long `op` keeps a thread busy, given how long ago its kernels last ran."""
+        fixed_ns = compute_ns = serial_ns = 0.0
+        for kernel in features:
+            price = self.machine.price(kernel)
+            fixed_ns += price.fixed_ns(self.traffic - self._traffic_at_last_run[kernel.kernel])
+            self.traffic += kernel.bytes + round(price.warm_ns * _PYTHON_BYTES_PER_NS)
+            self._traffic_at_last_run[kernel.kernel] = self.traffic
+            compute_ns += price.compute_ns
+            serial_ns += price.compute_ns * price.serial
+        busy = Busy(fixed_ns, compute_ns, serial_ns / compute_ns if compute_ns else 1)
+        if not op.fixed_cost:
+            return busy
+        self.assume_time(op, "computes for", op.cost)
+        return busy.lasting(op.cost, stated=True)
+
+    def compute(
+        self, placed: PlacedOp, busy: Busy, function: str, features: Sequence[CostFeatures] = ()
+    ) -> Frame:
+        """Keep the thread busy with one op, and return when that began."""
+        op_id, simulation = placed.op_id, self.simulation
+        scale, start = simulation.stream.scale, simulation.now
+        if op_id in self.scenario.times:
+            factor, _ = self.scenario.times[op_id]
+            busy = busy.lasting(self.scenario.time(op_id, busy.ns), stated=not factor)
+        yield busy
+        placed.compute_ns += busy.ns * scale
+        totals = self._count(op_id, busy.ns, start, function, "compute_ns")
+        totals.flops += sum(kernel.flops for kernel in features) * scale
+        totals.bytes += sum(kernel.bytes for kernel in features) * scale
+        totals.features = features
+        return start
+
+    def wait_outside(
+        self, placed: PlacedOp, overhead_ns: float, function: str, cancellable: bool = True
+    ) -> Frame:
+        """Wait for an async kernel or a queue, and return when that began."""
+        op, simulation = placed.op, self.simulation
+        self.assume_time(op, "waits", op.cost)
+        ns, scale = self.scenario.time(placed.op_id, op.cost), simulation.stream.scale
+        yield Busy(overhead_ns / 4)  # The rest passes on other threads.
+        start = simulation.now
+        yield Outside((ns + overhead_ns * 3 / 4) * scale, op.name, cancellable)
+        placed.wait_ns += ns * scale
+        self._count(placed.op_id, ns, start, function, "wait_ns")
+        return start
+
+    def _count(self, op_id: OpId, ns: float, start: float, function: str, kind: str) -> OpTotals:
+        stream, totals = self.simulation.stream, self.totals[op_id]
+        totals.count += stream.scale
+        totals.work_ns += ns * stream.scale
+        totals.taken_ns += self.simulation.now - start
+        self.by_function[function][kind] += round(ns * stream.scale)
+        stream.chain = Chain(stream.chain.ns + ns * stream.scale, op_id, stream.chain)
+        return totals
+
+    def log(self, op: Op | None, start: float, result: AbstractValue | None) -> None:
+        """Log the end of `op` and its new buffer, as `Recording.op_ended` does for a real call."""
+        detail = None
+        if result is not None and isinstance(result.memory, Buffer):
+            detail = weakref.ref(result.memory, self.simulation.events.append), result.nbytes
+        self.simulation.log(op and self.op_ids[op], round(start), detail)

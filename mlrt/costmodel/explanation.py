@@ -1,0 +1,174 @@
+"""The result of `explain`: the regions that a call runs as, and why each is or is not native."""
+
+from __future__ import annotations
+
+import copy
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+
+from mlrt import formatting
+from mlrt.costmodel import what_if
+from mlrt.costmodel.placements import Backend, PlacedOp
+from mlrt.plan.native_mode import NativeMode
+from mlrt.runtime.entry import Entry
+from mlrt_ops.cpu.availability import unavailable_reason
+
+_MAX_LISTED_REGIONS = 30
+_MAX_LISTED_REASONS = 10
+
+
+@attrs.frozen
+class Region:
+    """Adjacent ops of one function that run in the same way.
+
+    Attributes:
+        backend: "native" for generated machine code, "numpy" for built-in kernels that run one by
+            one, "user" for one of your kernels, or "control" for a branch, a loop or a wait that
+            is driven from Python.
+        cost_s: Its predicted time on one worker, over all its runs in a call, with any waiting.
+            That of a branch or a loop does not include the functions that it calls.
+        location: Where its first op is, in the source or the model.
+        reason: Why it is not native, or None if it is.
+        function: The function that it is in.
+        ops: The name of each of its ops, or fused groups of ops.
+    """
+
+    backend: str
+    cost_s: float
+    location: str
+    reason: str | None
+    function: str
+    ops: tuple[str, ...] = attrs.field(repr=lambda ops: f"<{formatting.plural(len(ops), 'op')}>")
+
+
+class Explanation:
+    """How a call runs. Get one from `Program.explain`, and print it for a table.
+
+    Attributes:
+        native_share: The share of the predicted compute that is in native regions, from 0 to 1.
+            Time spent waiting does not count.
+        regions: The call's regions, function by function, each in program order.
+    """
+
+    def __init__(self, native_share: float, regions: Sequence[Region], summary: dict[str, Any]):
+        self.native_share, self.regions, self._summary = native_share, tuple(regions), summary
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `mlrt explain --json` prints."""
+        regions = [attrs.asdict(region) | {"ops": list(region.ops)} for region in self.regions]
+        return copy.deepcopy(self._summary) | {
+            "native_share": self.native_share,
+            "regions": regions,
+        }
+
+    def __str__(self) -> str:
+        lines = self._headline() + _region_table(self.regions) + _reasons(self.regions)
+        assumed = [
+            line
+            for each in self._summary["assumptions"]
+            if each["option"] != "time"
+            for line in formatting.paragraph("{name} at {location} {what}".format(**each), "  ")
+        ]
+        return "\n".join(lines + (formatting.section("Assumed", assumed) if assumed else []))
+
+    __repr__ = __str__
+
+    def _headline(self) -> list[str]:
+        summary = self._summary
+        inputs = ", ".join(f"{name}: {type}" for name, type in summary["inputs"].items())
+        native_count = sum(region.backend == Backend.NATIVE for region in self.regions)
+        path = "inline, on the calling thread" if summary["inline"] else "under the scheduler"
+        lines = formatting.paragraph(f"@{summary['function']}({inputs})")
+        lines += formatting.paragraph(
+            f"{self.native_share:.0%} of its compute is native, in {native_count:,} of "
+            f"{formatting.plural(len(self.regions), 'region')}. A blocking call runs {path}, in "
+            f"about {formatting.duration(summary['predicted_s'] * 1e9)}."
+        )
+        if names := ", ".join(summary["assumed_inputs"]):
+            lines += formatting.paragraph(
+                f"Sizes of 1 were assumed for {names}: give their shapes."
+            )
+        return lines
+
+
+def explain(entries: Sequence[Entry], question: what_if.Question) -> Explanation:
+    """Explain a call of the first of `entries` that the question's shapes fit."""
+    unavailable = None
+    if entries[0].plan.mode is not NativeMode.OFF and (reason := unavailable_reason()):
+        unavailable = f"this process cannot load native code: {reason}"
+    answer = what_if.predict(entries, question, unavailable)
+    prediction = answer.prediction
+    regions = list(prediction.interpreter.placements.regions())
+    ops = [op for region in regions for op in region]
+    compute_ns = sum(op.compute_ns for op in ops)
+    native_ns = sum(op.compute_ns for op in ops if op.placement.backend is Backend.NATIVE)
+    summary = answer.summary | {
+        "predicted_s": prediction.ns / 1e9,
+        "inline": prediction.is_inline,
+        "assumptions": what_if.assumptions_of(prediction),
+    }
+    share = native_ns / compute_ns if compute_ns else 0.0
+    return Explanation(share, list(map(_region, regions)), summary)
+
+
+def _region(ops: Sequence[PlacedOp]) -> Region:
+    placement = ops[0].placement
+    return Region(
+        backend=placement.backend.value,
+        cost_s=sum(op.compute_ns + op.wait_ns for op in ops) / 1e9,
+        location=ops[0].op_id.location,
+        reason=placement.reason,
+        function=placement.function,
+        ops=tuple(op.op_id.name for op in ops),
+    )
+
+
+def _describe_ops(region: Region) -> str:
+    if len(region.ops) <= 2:
+        return ", ".join(region.ops)
+    commonest = ", ".join(name for name, _ in Counter(region.ops).most_common(3))
+    return f"{len(region.ops):,} ops: {commonest}"
+
+
+def _region_table(regions: Sequence[Region]) -> list[str]:
+    by_cost = sorted(range(len(regions)), key=lambda index: -regions[index].cost_s)
+    listed = sorted(by_cost[:_MAX_LISTED_REGIONS])
+    total_s = sum(region.cost_s for region in regions)
+    rows = [
+        (
+            str(index + 1),
+            (region := regions[index]).backend,
+            formatting.duration(region.cost_s * 1e9),
+            formatting.share(region.cost_s, total_s),
+            _describe_ops(region),
+            formatting.short_location(region.location),
+        )
+        for index in listed
+    ]
+    header = ("#", "runs in", "cost", "share", "ops", "from")
+    title = "Regions" if len(listed) == len(regions) else "The costliest regions"
+    table = formatting.table(header, rows, "rlrrlp")
+    return formatting.section(title, table, len(regions) - len(listed)) if rows else []
+
+
+def _reasons(regions: Sequence[Region]) -> list[str]:
+    """Each reason once, the costliest first, with the numbers of its regions."""
+    numbers: defaultdict[str, list[int]] = defaultdict(list)
+    costs_s: defaultdict[str, float] = defaultdict(float)
+    for number, region in enumerate(regions, 1):
+        if region.reason is not None:
+            numbers[region.reason].append(number)
+            costs_s[region.reason] += region.cost_s
+    lines = []
+    for reason in sorted(costs_s, key=lambda reason: -costs_s[reason])[:_MAX_LISTED_REASONS]:
+        first, more = numbers[reason][:3], len(numbers[reason]) - 3
+        which = ", ".join(f"#{number}" for number in first) + (
+            f" and {more} more" if more > 0 else ""
+        )
+        cost = formatting.duration(costs_s[reason] * 1e9)
+        lines += formatting.paragraph(f"{which} ({cost}): {reason}.", "  ")
+    omitted = len(costs_s) - _MAX_LISTED_REASONS
+    return formatting.section("Why they are not native", lines, omitted) if lines else []

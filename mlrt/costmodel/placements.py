@@ -1,0 +1,62 @@
+"""Records where each op of a simulated call ran, and why: the raw material of `explain`."""
+
+from __future__ import annotations
+
+import enum
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+
+import attrs
+
+from mlrt.ir.graph import Op
+from mlrt.ir.op_ids import OpId
+from mlrt.plan.native_region import NativeRegion
+
+
+class Backend(enum.StrEnum):
+    NATIVE = "native"
+    NUMPY = "numpy"
+    USER = "user"  # A user's kernel.
+    CONTROL = "control"  # A branch, a loop or an op of the scheduler's, run from Python.
+
+
+@attrs.frozen
+class Placement:
+    """Where some ops ran. Neighbours with equal placements form one region of a report."""
+
+    function: str  # As the user wrote it.
+    backend: Backend
+    reason: str | None  # Why that is not native code.
+    native: object = None  # Tells one native region from the next.
+
+
+@attrs.define
+class PlacedOp:
+    placement: Placement
+    op: Op
+    op_id: OpId
+    order: tuple[int, ...]  # Its place among the ops of `placement.function`.
+    compute_ns: float = 0
+    wait_ns: float = 0
+
+
+class Placements:
+    def __init__(self) -> None:
+        self.native_runs: Counter[NativeRegion] = Counter()  # How often each region was simulated.
+        self._ops: dict[object, PlacedOp] = {}
+
+    def add(self, placement: Placement, op: Op, op_id: OpId, order: tuple[int, ...]) -> PlacedOp:
+        """The record for `op`, to add its time to. An op that runs in two ways has two."""
+        key = (placement, op, order)
+        if key not in self._ops:
+            self._ops[key] = PlacedOp(placement, op, op_id, order)
+        return self._ops[key]
+
+    def regions(self) -> Iterator[list[PlacedOp]]:
+        """The ops in regions: function by function as they were entered, each in program order."""
+        functions = dict.fromkeys(placed.placement.function for placed in self._ops.values())
+        rank = {function: index for index, function in enumerate(functions)}
+        ordered = sorted(self._ops.values(), key=lambda x: (rank[x.placement.function], x.order))
+        for _, ops in itertools.groupby(ordered, lambda placed: placed.placement):
+            yield list(ops)

@@ -1,0 +1,213 @@
+"""Finds the ops that end a native region, and the reason for each.
+
+Some ops can never be inside a region: they have effects, or they depend on the data in a way that a
+plan for fixed shapes cannot follow. For others only lowering can tell, since that depends on the
+shapes. A region that holds one of those has smaller regions, between them, to fall back on.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Mapping, Sequence
+
+import attrs
+import numpy as np
+
+from mlrt.errors import printable
+from mlrt.ir import control
+from mlrt.ir.graph import Function, Op, Value
+from mlrt.plan import thresholds
+from mlrt.plan.data_dependence import DataDependence, Dependence
+from mlrt.plan.fusion_groups import builtin_kernel, declared_work_ps
+from mlrt.plan.linear_code import ModuleCode
+from mlrt_ops.core import dims, dtypes, types
+from mlrt_ops.core.kernel import Kernel
+from mlrt_ops.kernels.concatenate import CONCATENATE
+from mlrt_ops.kernels.shapes import CONST
+from mlrt_scheduler.policy import HEAVY_NS
+
+# The control ops that lowering can follow into their callees.
+STRUCTURED_CONTROL = (control.CALL, control.COND, control.CASE, control.WHILE)
+
+
+class Strength(enum.IntEnum):
+    """Which regions an op ends."""
+
+    # Only those that are the fallback of a larger one. A loop is such an op, with its lists.
+    WEAK = enum.auto()
+    # All but that of its whole function. A callee has a region of its own, which all its callers
+    # share, and a heavy kernel with no native form is better overlapped with other streams.
+    MEDIUM = enum.auto()
+    HARD = enum.auto()  # Every region.
+
+
+@attrs.frozen
+class Boundary:
+    strength: Strength
+    reason: str | None = None  # None where the op may yet run natively, or its callee may.
+    is_slow: bool = False  # Whether other work could usefully overlap it.
+
+
+@attrs.frozen(eq=False)
+class Boundaries:
+    """The boundaries of one function as it was written, in whichever of its streams they lie.
+
+    Attributes:
+        op_count: The function's ops, with those of its callees.
+        refusal: Why it gets no region of several kernels anywhere, if that is so.
+        obstacle: Why no caller can have it inside a region, whatever the arguments, if that is so.
+    """
+
+    by_op: Mapping[Op, Boundary]
+    dependence: DataDependence
+    op_count: int
+    refusal: str | None
+    obstacle: str | None
+
+    @property
+    def any_hard(self) -> bool:
+        return any(boundary.strength is Strength.HARD for boundary in self.by_op.values())
+
+
+def has_native_form(kernel: Kernel) -> bool:
+    """Whether lowering can give the kernel commands, or settle it from shapes."""
+    return kernel.scalar_expr is not None or kernel.lowering is not None or not kernel.reads_data
+
+
+class BoundaryFinder:
+    """Analyses the functions of one module. Callees have to come before their callers."""
+
+    def __init__(self, code: ModuleCode) -> None:
+        self._code = code
+        self._callees: dict[str, Boundaries] = {}
+
+    def add(self, function: Function) -> Boundaries:
+        """Analyse a function of the module, and remember it for its callers."""
+        boundaries = self._callees[function.name] = self.analyse(function)
+        return boundaries
+
+    def analyse(self, function: Function) -> Boundaries:
+        ops, source = self._code.program_order(function)
+        ops = [op for op in ops if op.definition is not CONST]
+        dependence = DataDependence(function, ops, source)
+        by_op: dict[Op, Boundary] = {}
+        obstacle = None
+        op_count = len(ops)
+        for op in ops:
+            if reason := self._obstacle(op):
+                by_op[op] = Boundary(Strength.HARD, reason, op.definition not in control.WRITES)
+                obstacle = obstacle or f"has {op.name} at {op.location}"
+            elif boundary := self._boundary(op, dependence):
+                by_op[op] = boundary
+            op_count += sum(self._callees[n].op_count for n in op.callees() if n in self._callees)
+        if obstacle is None and any(op.definition is control.READ_VARIABLE for op in ops):
+            obstacle = "reads a variable"  # A region takes only its own function's as operands.
+        returns = set(map(source, function.returns))
+        refusal = _growing_input(function, ops, returns, source)
+        if len(ops) > thresholds.MAX_REGION_OPS:
+            refusal = f"its function has over {thresholds.MAX_REGION_OPS:,} ops, too many to plan"
+        return Boundaries(by_op, dependence, op_count, refusal, obstacle)
+
+    def _obstacle(self, op: Op) -> str | None:
+        """Why `op` can be in no region, whatever its operands are."""
+        if isinstance(op.definition, Kernel):
+            if not op.definition.builtin:
+                return f"{printable(op.name)} is your own kernel, which runs in Python"
+            return f"{op.name} has a stated cost, so it runs by itself" if op.fixed_cost else None
+        if op.definition in (control.CAST, control.READ_VARIABLE):
+            return None
+        if op.definition not in STRUCTURED_CONTROL:
+            return f"{op.name} has effects or waits, so the scheduler runs it"
+        for name in op.callees():
+            callee = self._callees.get(name)
+            if obstacle := "is recursive" if callee is None else callee.obstacle:
+                return f"it calls @{printable(name)}, which {obstacle}"
+        return None
+
+    def _boundary(self, op: Op, dependence: DataDependence) -> Boundary | None:
+        cause = dependence.varying_cause(op)
+        if op.definition in STRUCTURED_CONTROL:
+            reason = self._data_dependent_control(op, dependence)
+            if cause is not None or reason is not None:
+                return Boundary(Strength.HARD, reason or _varying_reason(op, cause or op), True)
+            is_loop = op.definition is control.WHILE
+            return Boundary(Strength.WEAK if is_loop else Strength.MEDIUM, is_slow=True)
+        if cause is not None:
+            return Boundary(Strength.HARD, _varying_reason(op, cause), _may_be_heavy(op))
+        if op.definition is control.CAST:
+            # A cast compares named sizes with those of the whole function's parameters.
+            if any(map(dims.public_name, getattr(op.results[0].type, "shape", ()))):
+                return Boundary(Strength.MEDIUM)
+            return None if types.is_tensor(op.results[0].type) else Boundary(Strength.WEAK)
+        kernel = builtin_kernel(op)
+        return None if kernel is None else _kernel_boundary(op, kernel, dependence)
+
+    def _data_dependent_control(self, op: Op, dependence: DataDependence) -> str | None:
+        """Why a plan for fixed shapes cannot settle this branch or loop, if it surely cannot."""
+        if op.definition is control.CALL:
+            return None
+        selector, *arguments = op.operands
+        if op.definition is not control.WHILE:
+            on_data = dependence.of_value(selector) is Dependence.DATA
+            return "the branch that it takes depends on the data" if on_data else None
+        condition = self._code.loop_condition(op.attributes["body"].name)
+        deciding = [selector, *(arguments[at] for at in getattr(condition, "element_params", ()))]
+        if condition is None or Dependence.DATA in map(dependence.of_value, deciding):
+            return "its number of trips depends on the data"
+        return None
+
+
+def _varying_reason(op: Op, cause: Op) -> str:
+    if op is cause:
+        return f"the shape of the result of {op.name} depends on the data"
+    return (
+        f"its shapes depend on the data, through {cause.name} at {cause.location}, so each call "
+        "would need a new native plan; a fixed size with a mask avoids that"
+    )
+
+
+def _kernel_boundary(op: Op, kernel: Kernel, dependence: DataDependence) -> Boundary | None:
+    value_types = [value.type for value in (*op.operands, *op.results)]
+    if not all(map(types.is_tensor, value_types)):
+        return Boundary(Strength.WEAK, f"{op.name} works on a list or an optional value")
+    if any(types.dtype_of(type) is dtypes.STRING for type in value_types):
+        reason = f"{op.name} works on strings, which native code cannot hold"
+        return Boundary(Strength.HARD, reason, _may_be_heavy(op))
+    if dependence.of_result_shape(op) is Dependence.UNCERTAIN:
+        return Boundary(Strength.WEAK)
+    if has_native_form(kernel):
+        return None
+    # A light kernel is a host callback inside its region, unless that would have to copy an
+    # operand which NumPy can change in place.
+    is_heavy = _may_be_heavy(op)
+    if is_heavy or (kernel.in_place is not None and not isinstance(kernel.run, np.ufunc)):
+        return Boundary(Strength.MEDIUM, f"{op.name} has no native form", is_heavy)
+    return None
+
+
+def _may_be_heavy(op: Op) -> bool:
+    work_ps = declared_work_ps(op)
+    return not isinstance(work_ps, int) or work_ps // 1000 >= HEAVY_NS
+
+
+def _growing_input(
+    function: Function, ops: Sequence[Op], returns: set[Value], source: Callable[[Value], Value]
+) -> str | None:
+    """A reason, if a result is an input made longer, like a decoder's cache.
+
+    No shape would then come twice, and a native plan would take longer to make than it saves.
+    """
+    variable_length = {
+        param
+        for param in function.params
+        if dims.static_size(getattr(param.type, "shape", ())) is None
+    }
+    for op in ops:
+        if op.definition is CONCATENATE and op.results[0] in returns:
+            operands = set(map(source, op.operands))
+            if operands & variable_length and operands - variable_length:
+                return (
+                    f"the function returns an input made longer, at {op.location}, so each call "
+                    "would need a new native plan; a cache of fixed size avoids that"
+                )
+    return None

@@ -1,0 +1,165 @@
+"""Groups a function's ops into the clusters that become its regions, and keeps each in one stream.
+
+A cluster is the ops between two boundaries, divided only where that keeps overlap: two ops share a
+cluster if they wait for the same slow boundaries, and the same slow boundaries wait for them.
+
+Clusters follow from the function as it was written, and not from its streams or from measured
+costs. So splitting it into streams in another way changes no region, and no result's bits.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TypeAlias
+
+import attrs
+
+from mlrt.ir import control
+from mlrt.ir.effects import EffectAnalysis
+from mlrt.ir.graph import Function, Module, Op, Signature, Value
+from mlrt.passes import streams
+from mlrt.passes.outline import outline
+from mlrt.plan import fusion_groups, thresholds
+from mlrt.plan.boundaries import Boundary, Strength
+from mlrt_ops.core import dims
+from mlrt_ops.kernels.shapes import CONST
+
+Group: TypeAlias = Sequence[Op]  # A fusion group, or one other op.
+
+
+@attrs.frozen(eq=False)
+class Block:
+    """Ops that stay together: a cluster, or a group that is in none."""
+
+    ops: Sequence[Op]
+    is_cluster: bool = False
+
+
+def form_blocks(
+    ops: Sequence[Op],
+    source: Callable[[Value], Value],
+    boundaries: Mapping[Op, Boundary],
+    weakest: Strength,
+) -> list[Block]:
+    """The function's ops but for constants, in an order in which they can run.
+
+    Clusters end at the boundaries of at least the strength `weakest`. No op moves past one of
+    those, so effects keep their order.
+    """
+    marked = itertools.groupby(ops, lambda op: op.group or op)
+    groups = [tuple(group) for _, group in marked]
+    groups = [group for group in groups if group[0].definition is not CONST]
+    ends: dict[Group, Boundary] = {
+        group: boundaries[op]
+        for group in groups
+        for op in group
+        if op in boundaries and boundaries[op].strength >= weakest
+    }
+    waits_for, awaited_by = _slow_dependencies(groups, source, ends)
+    blocks: list[Block] = []
+    for is_boundary, run in itertools.groupby(groups, ends.__contains__):
+        if is_boundary:
+            blocks += map(Block, run)
+            continue
+        clusters: defaultdict[tuple[int, int], list[Group]] = defaultdict(list)
+        for group in run:
+            clusters[waits_for[group], awaited_by[group]].append(group)
+        # Along every edge the first set can only grow, and the second only shrink.
+        for key in sorted(clusters, key=lambda key: (key[0].bit_count(), -key[1].bit_count())):
+            blocks += _as_blocks(clusters[key])
+    return blocks
+
+
+def _slow_dependencies(
+    groups: Sequence[Group], source: Callable[[Value], Value], ends: Mapping[Group, Boundary]
+) -> tuple[Mapping[Group, int], Mapping[Group, int]]:
+    """For each group, the slow boundaries that it depends on and that depend on it, as bit sets."""
+    slow = (group for group, boundary in ends.items() if boundary.is_slow)
+    bits = {group: 1 << index for index, group in enumerate(slow)}
+    waits_for, awaited_by = defaultdict(int, bits), defaultdict(int, bits)
+    group_of: dict[Op | None, Group] = {op: group for group in groups for op in group}
+    edges = [
+        (group_of[producer], group)
+        for group in (groups if bits else ())
+        for op in group
+        for producer in (source(value).op for value in op.operands)
+        if producer in group_of
+    ]
+    for producer, consumer in edges:
+        waits_for[consumer] |= waits_for[producer]
+    for producer, consumer in reversed(edges):
+        awaited_by[producer] |= awaited_by[consumer]
+    return waits_for, awaited_by
+
+
+def _as_blocks(groups: Sequence[Group]) -> Iterator[Block]:
+    """One cluster of all `groups`, unless it is plain that it would be no faster than they are."""
+    ops = [op for group in groups for op in group]
+    has_loop = any(op.definition is control.WHILE for op in ops)
+    if has_loop or (len(groups) > 1 and not _is_too_small(ops)):
+        yield Block(ops, is_cluster=True)
+    else:
+        yield from map(Block, groups)
+
+
+def _is_too_small(ops: Sequence[Op]) -> bool:
+    min_work_ns = thresholds.min_region_work_ns(len(ops))
+    if min_work_ns <= 0:
+        return False
+    work_ps = dims.total(map(fusion_groups.declared_work_ps, ops))
+    return isinstance(work_ps, int) and work_ps // 1000 < min_work_ns
+
+
+def stream_names(module: Module, function: Function) -> list[str]:
+    """The functions that the compiler split from `function`."""
+    names: dict[str, None] = {}
+    pending = [function]
+    while pending:
+        for name in (name for op in pending.pop().ops for name in op.callees()):
+            if module.functions[name].signature.is_stream and name not in names:
+                names[name] = None
+                pending.append(module.functions[name])
+    return list(names)
+
+
+def are_contiguous(blocks: Sequence[Block], functions: Sequence[Function]) -> bool:
+    """Whether the ops of each cluster are side by side in one of `functions`."""
+    cluster_of = {op: block for block in blocks if block.is_cluster for op in block.ops}
+    runs = [
+        cluster
+        for function in functions
+        for cluster, _ in itertools.groupby(
+            (op for op in function.ops if op.definition is not CONST), cluster_of.get
+        )
+        if cluster is not None
+    ]
+    return len(runs) == len(set(runs))
+
+
+def in_block_order(function: Function, blocks: Sequence[Block]) -> Function:
+    """`function`, which has no streams, with the ops of each block side by side."""
+    constants = [op for op in function.ops if op.definition is CONST]
+    return attrs.evolve(function, ops=constants + [op for block in blocks for op in block.ops])
+
+
+def split_by_blocks(
+    function: Function,
+    blocks: Sequence[Block],
+    effects: EffectAnalysis,
+    signatures: dict[str, Signature],
+) -> list[Function]:
+    """Split `function`, which has no streams, into streams that each hold whole blocks.
+
+    The compiler gives every costly branch a stream, which suits NumPy kernels. A native region
+    shares its branches among the workers by itself, and is faster in one piece.
+    """
+    reordered = in_block_order(function, blocks)
+    assignment = streams.analyse(reordered, effects, [block.ops for block in blocks])
+    parts = outline(reordered, assignment, signatures)
+    # Op ids and clusters go by each op's position in the function as it was written.
+    written_position = {op: position for position, op in enumerate(function.ops, 1)}
+    for op in (op for part in parts for op in part.ops if op.origin):
+        op.origin = written_position[reordered.ops[op.origin - 1]]
+    return parts

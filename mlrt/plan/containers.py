@@ -1,0 +1,72 @@
+"""Lowers the kernels on tensor lists and optionals, which exist only while a region is lowered.
+
+A list is held as the views that it is made of. An optional is its content, or None.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from mlrt_ops.core.kernel import Kernel
+from mlrt_ops.cpu.emitter import CpuEmitter
+from mlrt_ops.kernels import lists, optionals
+from mlrt_ops.lowering import data_movement
+from mlrt_ops.lowering.errors import NotNative
+from mlrt_ops.lowering.views import View
+
+
+@attrs.frozen
+class ListValue:
+    """A tensor list. Each part holds some of the items, stacked along its first axis."""
+
+    parts: tuple[View, ...]
+    # Inside a loop: the position of the carried list, to which `parts` are being appended.
+    carried_position: int | None = None
+
+
+def concatenate(emitter: CpuEmitter, parts: Sequence[View]) -> View:
+    """The parts of a list, joined along their first axis."""
+    if len({(x.dtype, x.shape[1:]) for x in parts}) != 1 or not all(x.size for x in parts):
+        raise NotNative("its list is empty, or has items of different shapes")
+    shape = (sum(x.shape[0] for x in parts), *parts[0].shape[1:])
+    return data_movement.concatenate(emitter, shape, *parts, axis=0)
+
+
+def _append(emitter: CpuEmitter, items: Any, *added: Any, **_: Any) -> ListValue:
+    if not isinstance(items, ListValue) or not all(type(x) is View for x in added):
+        raise NotNative("its list holds more than tensors")
+    parts = (x.as_strided((1, *x.shape), (0, *x.strides)) for x in added)
+    return ListValue((*items.parts, *parts), items.carried_position)
+
+
+def _stack(emitter: CpuEmitter, items: Any, *if_empty: Any, axis: int = 0) -> View:
+    if not isinstance(items, ListValue) or items.carried_position is not None:
+        raise NotNative("it stacks a list inside the loop that builds it")
+    stacked = concatenate(emitter, items.parts)
+    rank = len(stacked.shape)
+    if not -rank <= axis < rank:
+        raise NotNative("its stacking axis is out of range")
+    order = list(range(1, rank))
+    order.insert(axis % rank, 0)
+    return stacked.transpose(order)
+
+
+def _first_content(emitter: CpuEmitter, *choices: Any) -> Any:
+    for choice in choices:
+        if choice is not None:
+            return choice
+    raise NotNative("it reads an empty optional")
+
+
+RULES: dict[Kernel, Callable[..., Any]] = {
+    lists.NEW_LIST: lambda emitter, *items, **_: _append(emitter, ListValue(()), *items),
+    lists.APPEND: _append,
+    lists.STACK: _stack,
+    optionals.NEW_OPTIONAL: lambda emitter, content=None, **_: content,
+    optionals.HAS_CONTENT: lambda emitter, content: View.of(np.bool_(content is not None)),
+    optionals.GET_CONTENT: _first_content,
+}

@@ -1,0 +1,101 @@
+"""Finds which values of a function follow from its inputs' shapes, and which from their data.
+
+This is a binding-time analysis. A native plan is made for known shapes, so it can settle whatever
+follows from them, such as the target of a reshape or the trips of a loop. What follows from the
+data ends a region.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Sequence
+
+from mlrt.ir import control
+from mlrt.ir.graph import Function, Op, Value
+from mlrt.plan.fusion_groups import builtin_kernel
+from mlrt_ops.core import dims, types
+from mlrt_ops.core.kernel import Kernel, KernelKind
+from mlrt_ops.core.types import TensorType
+
+
+class Dependence(enum.IntEnum):
+    """What decides a value's elements. A kernel's result has the highest of its operands'."""
+
+    SHAPES = 0  # Constants and shapes alone.
+    UNCERTAIN = 1  # Only lowering can tell, because a callee or a container gives the value.
+    DATA = 2
+
+
+class DataDependence:
+    """The analysis of one function, given its ops in program order.
+
+    `source` maps an operand in one of the function's streams to the value that it stands for.
+    """
+
+    def __init__(
+        self, function: Function, ops: Sequence[Op], source: Callable[[Value], Value]
+    ) -> None:
+        self._source = source
+        self._dependence: dict[Value, Dependence] = {}
+        # The values whose shapes depend on data, each with the op that first made them so.
+        self._varying: dict[Value, Op] = {}
+        # Only public names mean the same size in all of the function's streams.
+        param_dims = (dim for param in function.params for dim in getattr(param.type, "shape", ()))
+        self._param_sizes = set(filter(None, map(dims.public_name, param_dims)))
+        for op in ops:
+            self._dependence.update(dict.fromkeys(op.results, self._of_results(op)))
+            if cause := self.varying_cause(op):
+                varying = (value for value in op.results if not self._has_stable_shape(value))
+                self._varying.update(dict.fromkeys(varying, cause))
+
+    def of_value(self, value: Value) -> Dependence:
+        value = self._source(value)
+        if value.constant is not None:
+            return Dependence.SHAPES
+        return self._dependence.get(value, Dependence.DATA)
+
+    def of_result_shape(self, op: Op) -> Dependence:
+        """What decides the shape of a built-in kernel's result."""
+        kernel = builtin_kernel(op)
+        if kernel is None:
+            return Dependence.SHAPES
+        positions = kernel.operands_that_decide_shape(len(op.operands), op.attributes)
+        if not positions or self._has_stable_shape(op.results[0]):
+            return Dependence.SHAPES
+        return max(self.of_value(op.operands[at]) for at in positions)
+
+    def varying_cause(self, op: Op) -> Op | None:
+        """The op through which data decides a shape that `op` takes or gives, if there is one."""
+        if self.of_result_shape(op) is Dependence.DATA:
+            return op
+        return next(filter(None, map(self._varying_source, op.operands)), None)
+
+    def _varying_source(self, value: Value) -> Op | None:
+        return self._varying.get(self._source(value)) if self._varying else None
+
+    def _of_results(self, op: Op) -> Dependence:
+        if op.definition is control.CAST:
+            return self.of_value(op.operands[0])
+        if kernel := builtin_kernel(op):
+            return self._of_kernel(op, kernel)
+        has_callee = op.definition in (control.CALL, control.COND, control.CASE, control.WHILE)
+        return Dependence.UNCERTAIN if has_callee else Dependence.DATA
+
+    def _of_kernel(self, op: Op, kernel: Kernel) -> Dependence:
+        if any(map(self._varying_source, op.operands)):
+            return Dependence.DATA
+        values = getattr(op.results[0].type, "values", None)
+        if not kernel.reads_data or (values is not None and dims.UNKNOWN not in values):
+            return Dependence.SHAPES
+        if not all(types.is_tensor(value.type) for value in op.operands):
+            return Dependence.UNCERTAIN
+        if kernel.kind is KernelKind.RANDOM:
+            return Dependence.DATA
+        return max(map(self.of_value, op.operands), default=Dependence.SHAPES)
+
+    def _has_stable_shape(self, value: Value) -> bool:
+        """Whether the value's declared shape follows from the parameters' shapes."""
+        return isinstance(value.type, TensorType) and all(
+            isinstance(dim, int) or (dim is not dims.UNKNOWN and dim.names <= self._param_sizes)
+            for dim in value.type.shape
+        )

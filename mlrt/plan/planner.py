@@ -1,0 +1,173 @@
+"""Plans a module: the one entry point of the planner.
+
+For each function, the planner tries the largest regions first, and gives each something smaller
+to fall back on:
+
+1. the whole function, with its streams and its callees, if it has no hard boundary;
+2. each cluster of ops between boundaries (`clustering`);
+3. the parts of a cluster between its weak boundaries;
+4. each fusion group by itself;
+5. NumPy.
+
+`boundaries` says what a boundary is. Each region decides from its operands' shapes, at run time,
+whether native code pays (`native_region`).
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from mlrt.bytecode.registers import allocate
+from mlrt.ir.effects import EffectAnalysis
+from mlrt.ir.graph import Function, Module
+from mlrt.ir.source_functions import source_functions
+from mlrt.passes.rejoin import rejoin
+from mlrt.plan import clustering, fusion_groups, inline, thresholds
+from mlrt.plan.boundaries import Boundaries, BoundaryFinder, Strength
+from mlrt.plan.buffer_reuse import owned_parameters
+from mlrt.plan.execution_plan import FunctionPlan, InlinePlan, ModulePlan, RegionAttempt
+from mlrt.plan.fusion_groups import FusionGroup, Item
+from mlrt.plan.kernel_choices import KernelChoices
+from mlrt.plan.linear_code import ModuleCode
+from mlrt.plan.native_mode import NativeMode
+from mlrt.plan.native_region import NativeRegion
+from mlrt.plan.steps import Clusters, StepCutter, region_attempt
+from mlrt_ops.core import types
+from mlrt_ops.kernels.shapes import CONST
+
+# A short function also has constants, and the ops that join its streams.
+_MAX_SERIAL_OPS = 8 * thresholds.MAX_SERIAL_KERNELS
+_NATIVE_OFF = "native code is turned off, by MLRT_NATIVE=0"
+
+
+def plan_module(
+    module: Module, roots: Sequence[str], mode: NativeMode | None = None, keep_ops: bool = False
+) -> ModulePlan:
+    """Plan the functions `roots` and all that they call.
+
+    `mode` defaults to `MLRT_NATIVE`. With `keep_ops`, the plan is of the module's very own ops and
+    streams, even where those cut a region into pieces.
+    """
+    mode = mode or NativeMode.from_environment()
+    planner = _Planner(module, list(roots), mode)
+    if not keep_ops and (clustered := planner.with_contiguous_clusters()) is not module:
+        planner = _Planner(clustered, list(roots), mode)
+    return ModulePlan(planner.code.module, roots, planner.plan_functions(), mode, planner.code)
+
+
+class _Planner:
+    def __init__(self, module: Module, roots: list[str], mode: NativeMode) -> None:
+        self._module, self._roots, self._mode = module, roots, mode
+        self.code = ModuleCode(module)
+        self._functions = module.bottom_up(roots)
+        self._sources = source_functions(module, self._functions, roots)
+        self._owned = owned_parameters(self._functions, roots)
+        self._finder = BoundaryFinder(self.code)
+        self._streams: dict[str, list[str]] = {}  # Of each function as it was written.
+        self._clusters: dict[str, Clusters] = {}  # A stream has those of its function.
+        for function in self._functions:
+            if not function.signature.is_stream or function.name in roots:
+                self._analyse(function)
+        for function in self._functions:  # A file can hold a stream that no function launches.
+            if function.name not in self._clusters:
+                self._analyse(function)
+
+    def _analyse(self, function: Function) -> None:
+        streams = self._streams[function.name] = clustering.stream_names(self._module, function)
+        clusters = self._form_clusters(function, self._finder.add(function))
+        self._clusters.update(dict.fromkeys((function.name, *streams), clusters))
+
+    def _can_be_whole(self, function: Function, boundaries: Boundaries) -> bool:
+        """Whether the function may run as one region."""
+        ports = (*function.params, *function.returns)
+        return (
+            self._mode is not NativeMode.OFF
+            and not (function.signature.is_stream or boundaries.any_hard or boundaries.refusal)
+            and 1 < boundaries.op_count <= thresholds.MAX_REGION_OPS
+            and bool(function.returns)
+            and all(types.is_tensor(value.type) for value in ports)
+            and not self._owned.get(function.name)  # A region would copy what it updates in place.
+        )
+
+    def _form_clusters(self, function: Function, boundaries: Boundaries) -> Clusters:
+        if self._mode is NativeMode.OFF:
+            return Clusters(boundaries, reason=_NATIVE_OFF)
+        if boundaries.refusal:
+            return Clusters(boundaries, reason=boundaries.refusal)
+        can_be_whole = self._can_be_whole(function, boundaries)
+        if can_be_whole and not boundaries.by_op:
+            return Clusters(boundaries)  # Its one cluster would be the whole function again.
+        # Where the whole function has failed, a cluster across its weak boundaries likely would.
+        weakest = Strength.WEAK if can_be_whole else Strength.MEDIUM
+        ops, source = self.code.program_order(function)
+        return Clusters(boundaries, clustering.form_blocks(ops, source, boundaries.by_op, weakest))
+
+    def with_contiguous_clusters(self) -> Module:
+        """The module, with each function whose streams cut a cluster split into streams again.
+
+        The form that `runtime.start` runs keeps its streams, since they make each output come as
+        early as it can. Its regions are then the pieces of its clusters.
+        """
+        functions = self._module.functions
+        scattered = [
+            name
+            for name, streams in self._streams.items()
+            if not self._sources[name].started and not functions[name].signature.is_stream
+            if not clustering.are_contiguous(
+                self._clusters[name].blocks, [functions[part] for part in (name, *streams)]
+            )
+        ]
+        if not scattered or self.code.has_memory_budget:  # A budget has fixed the ops' order.
+            return self._module
+        old_streams = {stream for name in scattered for stream in self._streams[name]}
+        module = Module({name: f for name, f in functions.items() if name not in old_streams})
+        effects, signatures = EffectAnalysis(self._module), module.signatures
+        for name in scattered:
+            function = rejoin(self._module, name)
+            blocks = self._form_clusters(function, self._finder.analyse(function)).blocks
+            parts = clustering.split_by_blocks(function, blocks, effects, signatures)
+            module.functions.update((part.name, part) for part in parts)
+        return module
+
+    def plan_functions(self) -> dict[str, FunctionPlan]:
+        bytecodes = [allocate(function) for function in self._functions]
+        items = [fusion_groups.items_of(bytecode) for bytecode in bytecodes]
+        groups = (item for body in items for item in body if isinstance(item, FusionGroup))
+        self._choices = KernelChoices(self.code, groups, self._mode is not NativeMode.OFF)
+        plans = {}
+        for bytecode, body_items in zip(bytecodes, items, strict=True):
+            function, name = bytecode.function, bytecode.function.name
+            owned = self._owned.get(name, ())
+            cutter = StepCutter(self.code, self._choices, self._clusters[name])
+            serial, serial_items = self._serial_plan(function)
+            # Its streams' work has no common names for sizes, but the serial form's has.
+            whole = self._whole_region(function, serial_items or body_items)
+            body = cutter.cut(bytecode, body_items, owned)
+            plans[name] = FunctionPlan(self._sources[name], whole, serial, body, owned)
+        return inline.with_inline_plans(plans, self._roots)
+
+    def _whole_region(self, function: Function, items: Sequence[Item]) -> RegionAttempt | None:
+        boundaries = self._clusters[function.name].boundaries
+        if not self._can_be_whole(function, boundaries):
+            return None
+        region = NativeRegion.of_function(self.code, function, boundaries.op_count)
+        return region_attempt(region, fusion_groups.total_work_ps(items))
+
+    def _serial_plan(self, function: Function) -> tuple[InlinePlan | None, Sequence[Item]]:
+        """For a short function of kernels alone: a plan without its streams, and its groups."""
+        name, streams = function.name, self._streams.get(function.name, ())
+        op_count = sum(len(self._module.functions[part].ops) for part in (name, *streams))
+        if not streams or not function.returns or op_count > _MAX_SERIAL_OPS:
+            return None, ()
+        unsplit = rejoin(self._module, name)
+        kernels = [op for op in unsplit.ops if op.definition is not CONST]
+        is_short = len(kernels) <= thresholds.MAX_SERIAL_KERNELS
+        if not is_short or not all(map(fusion_groups.builtin_kernel, kernels)):
+            return None, ()
+        clusters = self._form_clusters(unsplit, self._finder.analyse(unsplit))
+        if clusters.blocks and not self.code.has_memory_budget:
+            unsplit = clustering.in_block_order(unsplit, clusters.blocks)
+        bytecode = allocate(unsplit)
+        items, owned = fusion_groups.items_of(bytecode), self._owned.get(name, ())
+        body = StepCutter(self.code, self._choices, clusters).cut(bytecode, items, owned)
+        return inline.serial_plan(body), items

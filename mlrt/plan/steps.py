@@ -1,0 +1,216 @@
+"""Cuts the body of one function into steps: native regions, runs of kernels, and other ops."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+
+import attrs
+
+from mlrt.bytecode.registers import Bytecode
+from mlrt.ir import control
+from mlrt.ir.graph import Op, Value
+from mlrt.plan import fusion_groups, thresholds
+from mlrt.plan.boundaries import Boundaries, Boundary
+from mlrt.plan.buffer_reuse import spare_operands
+from mlrt.plan.clustering import Block
+from mlrt.plan.data_dependence import Dependence
+from mlrt.plan.execution_plan import (
+    Body,
+    KernelRun,
+    KernelStep,
+    OpStep,
+    RegionAttempt,
+    RegionStep,
+    SizeBinding,
+    Step,
+    WorkGuard,
+)
+from mlrt.plan.fusion_groups import FusionGroup, Item
+from mlrt.plan.kernel_choices import KernelChoices
+from mlrt.plan.linear_code import ModuleCode
+from mlrt.plan.native_region import NativeRegion
+from mlrt_ops.core import types
+from mlrt_ops.core.dims import UNKNOWN, Dim
+from mlrt_ops.core.types import TensorType
+
+_MAX_RUN_KERNELS = 32  # The scheduler can move a stream, or end its time slice, only between runs.
+
+
+def region_attempt(region: NativeRegion, work_ps: Dim) -> RegionAttempt | None:
+    """The region with its guard, or None if its declared shapes already make it too small."""
+    min_work_ns = thresholds.min_region_work_ns(region.op_count)
+    if isinstance(work_ps, int) and work_ps // 1000 < min_work_ns:
+        return None
+    known_sizes = _KnownSizes([work_ps])
+    bindings = known_sizes.bind(region.inputs)
+    if min_work_ns <= 0 or isinstance(work_ps, int) or not known_sizes.covers(work_ps):
+        return RegionAttempt(region, None)
+    sizes = {size.symbol: (region.inputs.index(size.value), size.axis) for size in bindings}
+    return RegionAttempt(region, WorkGuard(sizes, work_ps, min_work_ns))
+
+
+class _KnownSizes:
+    """The named sizes that generated code has read so far, of those that `works` depend on."""
+
+    def __init__(self, works: Iterable[Dim]) -> None:
+        self._wanted = {name for work in works for name in fusion_groups.symbols_of(work) or ()}
+        self.bound: set[str] = set()
+
+    def bind(self, values: Sequence[Value]) -> Sequence[SizeBinding]:
+        """Read the sizes that `values` are the first to have."""
+        if len(self.bound) == len(self._wanted):
+            return ()
+        bindings = []
+        for value in values:
+            shape = value.type.shape if isinstance(value.type, TensorType) else ()
+            for axis, dim in enumerate(shape):
+                name = None if isinstance(dim, int) else dim.name
+                if name in self._wanted and name not in self.bound:
+                    self.bound.add(name)
+                    bindings.append(SizeBinding(name, value, axis))
+        return bindings
+
+    def covers(self, work: Dim) -> bool:
+        names = fusion_groups.symbols_of(work)
+        return names is not None and names <= self.bound
+
+
+@attrs.frozen(eq=False)
+class Clusters:
+    """The clusters of one function as it was written.
+
+    Attributes:
+        blocks: See `clustering.form_blocks`. It is empty if the function gets no clusters.
+        reason: Why it gets none, unless that is because it is tried as a whole.
+    """
+
+    boundaries: Boundaries
+    blocks: Sequence[Block] = ()
+    reason: str | None = None
+
+    @functools.cached_property
+    def cluster_of(self) -> dict[Op, Block]:
+        return {op: block for block in self.blocks if block.is_cluster for op in block.ops}
+
+
+class StepCutter:
+    """Makes the `Body` of one function of bytecode."""
+
+    def __init__(self, code: ModuleCode, choices: KernelChoices, clusters: Clusters) -> None:
+        self._code, self._choices = code, choices
+        self._clusters, self._boundaries = clusters, clusters.boundaries
+
+    def cut(self, bytecode: Bytecode, items: Sequence[Item], owned: Sequence[int]) -> Body:
+        self._sizes = _KnownSizes(item.work_ps for item in items if isinstance(item, FusionGroup))
+        param_sizes = self._sizes.bind(bytecode.function.params)
+        cluster_of = self._clusters.cluster_of
+        if self._code.has_memory_budget:  # A region would hold its inputs past their last uses.
+            steps = self._plain_steps(items)
+        else:
+            steps = self._cut(items, lambda i: cluster_of.get(_first_op(i)), self._between_weak)
+        return Body(bytecode, param_sizes, steps, spare_operands(bytecode.function, owned))
+
+    def _cut(
+        self,
+        items: Sequence[Item],
+        region_key: Callable[[Item], object],
+        cut_fallback: Callable[[Sequence[Item]], list[Step]],
+    ) -> list[Step]:
+        """A region of each run of items with the same true key, and plain steps of the others."""
+        steps: list[Step] = []
+        for key, run in itertools.groupby(items, region_key):
+            span = list(run)
+            is_region = key and (len(span) > 1 or _first_op(span[0]).definition is control.WHILE)
+            steps += self._region(span, cut_fallback) if is_region else self._plain_steps(span)
+        return steps
+
+    def _between_weak(self, items: Sequence[Item]) -> list[Step]:
+        """The fallback of a cluster: smaller regions between its weak boundaries, if it has any."""
+        if not any(map(self._boundary, items)):
+            return self._plain_steps(items)
+        return self._cut(items, lambda item: self._boundary(item) is None, self._plain_steps)
+
+    def _boundary(self, item: Item) -> Boundary | None:
+        ops = (instruction.op for instruction in fusion_groups.instructions_of([item]))
+        return next(filter(None, map(self._boundaries.by_op.get, ops)), None)
+
+    def _region(
+        self, items: Sequence[Item], cut_fallback: Callable[[Sequence[Item]], list[Step]]
+    ) -> list[Step]:
+        """One region of all `items` if they can be one, and otherwise just the fallback."""
+        instructions = fusion_groups.instructions_of(items)
+        ops = [instruction.op for instruction in instructions]
+        released = {value for instruction in instructions for value in instruction.released}
+        inputs = _inputs_of(ops)
+        outputs = [value for op in ops for value in op.results if value not in released]
+        if not outputs or not all(types.is_tensor(value.type) for value in (*inputs, *outputs)):
+            return cut_fallback(items)
+        dependence = self._boundaries.dependence
+        settled = [at for at, v in enumerate(inputs) if dependence.of_value(v) is Dependence.SHAPES]
+        region = NativeRegion.of_ops(self._code, ops, inputs, outputs, settled)
+        attempt = region_attempt(region, fusion_groups.total_work_ps(items))
+        if attempt is None:
+            return self._plain_steps(items)
+        bound_before = set(self._sizes.bound)
+        fallback = cut_fallback(items)
+        self._sizes.bound = bound_before  # Native code binds none of the sizes inside.
+        dead_inputs = [value for value in inputs if value in released]
+        return [RegionStep(attempt, fallback, dead_inputs, self._sizes.bind(outputs))]
+
+    def _plain_steps(self, items: Sequence[Item]) -> list[Step]:
+        steps: list[Step] = []
+        start = 0
+        while start < len(items):
+            item = items[start]
+            if isinstance(item, FusionGroup):
+                groups, work_ps = self._next_run(items[start : start + _MAX_RUN_KERNELS])
+                kernels = list(map(self._kernel_step, groups or [item]))
+                steps.append(KernelRun(kernels, work_ps if groups else None))
+                start += len(kernels)
+            else:
+                steps.append(OpStep(item, self._reason(item), self._sizes.bind(item.op.results)))
+                start += 1
+        return steps
+
+    def _next_run(self, items: Sequence[Item]) -> tuple[list[FusionGroup], Dim]:
+        """The first groups of `items`, as far as their work is known now, and its sum."""
+        groups: list[FusionGroup] = []
+        work_ps: Dim = 0
+        kernel_count = 0
+        for item in items:
+            if not isinstance(item, FusionGroup) or not self._sizes.covers(item.work_ps):
+                break
+            if kernel_count >= _MAX_RUN_KERNELS or (more := work_ps + item.announced_ps) is UNKNOWN:
+                break
+            groups.append(item)
+            work_ps, kernel_count = more, kernel_count + len(item.members)
+        return groups, work_ps
+
+    def _kernel_step(self, group: FusionGroup) -> KernelStep:
+        is_used = group.result not in group.instructions[-1].released
+        sizes = self._sizes.bind([group.result]) if is_used else ()
+        # Under a memory budget, a cluster's kernels run natively one by one, whatever their size,
+        # so that they round as they did in the program that was fitted.
+        stands_for_cluster = (
+            self._code.has_memory_budget
+            and group.first_op in self._clusters.cluster_of
+            and self._boundaries.dependence.of_value(group.result) is not Dependence.SHAPES
+        )
+        region, tuned, min_work_ns = self._choices.for_group(group, stands_for_cluster)
+        return KernelStep(group, region, tuned, min_work_ns, self._reason(group), sizes)
+
+    def _reason(self, item: Item) -> str | None:
+        boundary = self._boundary(item)
+        return (boundary and boundary.reason) or self._clusters.reason
+
+
+def _first_op(item: Item) -> Op:
+    return item.first_op if isinstance(item, FusionGroup) else item.op
+
+
+def _inputs_of(ops: Sequence[Op]) -> list[Value]:
+    inside = set(ops)
+    operands = dict.fromkeys(value for op in ops for value in op.operands)
+    return [value for value in operands if value.op not in inside and value.constant is None]

@@ -1,0 +1,59 @@
+"""Every threshold by which the planner chooses how code runs.
+
+Work is in nanoseconds on the reference machine, from the kernels' work rules. No threshold
+depends on the load, the number of workers or a calibration, so the same inputs always take the
+same route and give the same bits.
+"""
+
+from __future__ import annotations
+
+import math
+
+from mlrt_scheduler.policy import HEAVY_NS
+
+# Single-kernel regions and tuned NumPy kernels.
+
+MIN_TUNED_NS = 5_000  # Less work than this is left to plain NumPy, and compiles nothing.
+MIN_MICROKERNEL_NS = 30_000  # The same for GEMM and stencils, which take longer to compile.
+MIN_UFUNC_NS = 200_000  # Native code beats one NumPy loop only by using more threads.
+# LLVM takes some 20 ms for each distinct fusion group. For each further set of this many in a
+# module, a group needs another MIN_TUNED_NS of work to be compiled.
+CHEAP_FUSION_GROUPS = 16
+
+# Regions of several kernels.
+
+MIN_REGION_NS = 30_000  # A region that NumPy finishes sooner is left to it, and compiles nothing.
+DISPATCH_SAVING_NS = 1_000  # What a region saves on each of its kernels, by not calling Python.
+HOST_CALLBACK_NS = 8_000  # What it loses on each kernel that it has to hand back to NumPy.
+# Scalar expression nodes that any region may compile: some 2 s. Each µs of work earns one more.
+FREE_EXPRESSION_NODES = 3_000
+MAX_REGION_OPS = 20_000  # With its callees and unrolled trips. It bounds the time to plan.
+MAX_REGION_DEPTH = 32  # Of nested calls, which lowering follows on Python's stack.
+MAX_NATIVE_TRIPS = 8_192  # The trips of a native loop are counted by running its condition.
+MAX_UNROLLED_TRIPS = 2
+MAX_LIGHT_LOWERING_OPS = 64  # Lowering a larger region is heavy work, and takes a worker slot.
+
+
+def min_region_work_ns(op_count: int) -> int:
+    """The least compute for which a region of so many ops may pay."""
+    return MIN_REGION_NS - op_count * DISPATCH_SAVING_NS
+
+
+# The inline path.
+
+# Streams cost some 75 µs to start and join, which less work than this cannot win back.
+MAX_SERIAL_NS = 300_000
+MAX_SERIAL_KERNELS = 64
+MAX_INLINE_KERNELS = 256  # An inline form doubles a function's code, and so its time to load.
+MAX_INLINE_DEPTH = 32  # Inline forms call one another on Python's stack.
+LIGHT_BUDGET_NS = HEAVY_NS  # Any thread may run this much work, even an event loop's.
+# A blocking call may run this much inline if a worker slot is free. It bounds the work that is
+# repeated when a call proves longer, and starts again under the scheduler.
+BLOCKING_BUDGET_NS = 3_000_000
+# Inline work cannot be cancelled, so a call gives it only this share of its timeout.
+TIMEOUT_SHARE = 0.05
+
+
+def inline_limit_ns(timeout_s: float | None) -> float:
+    """The most inline work that a call with this timeout may do."""
+    return math.inf if timeout_s is None else timeout_s * 1e9 * TIMEOUT_SHARE

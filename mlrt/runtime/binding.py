@@ -1,0 +1,176 @@
+"""Matches a call's arguments to a function's inputs, and converts them to the declared types."""
+
+from __future__ import annotations
+
+import contextlib
+import difflib
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
+
+import attrs
+import numpy as np
+
+from mlrt.errors import InputError, printable
+from mlrt.ir.graph import Module
+from mlrt.runtime.host_futures import HostFuture
+from mlrt.values import conversion, pytrees
+from mlrt_ops.core import dtypes, types
+from mlrt_ops.core.types import OptionalType, RuleError, TensorType, Type
+from mlrt_scheduler import forks
+
+
+def overloaded_name(name: str) -> str:
+    """The function that `name` is a signature of: "f#1" is a second signature of "f"."""
+    return re.sub(r"#[0-9]+$", "", name)
+
+
+def _is_scalar(type: Type) -> bool:
+    content = type.element if isinstance(type, OptionalType) else type
+    return isinstance(content, TensorType) and not content.shape
+
+
+class Checked(list[Any]):
+    """Inputs, in order, that are already known to be values of the declared types."""
+
+    __slots__ = ()
+
+
+class InputBinder:
+    """The inputs of the exported function `name`."""
+
+    def __init__(self, module: Module, name: str) -> None:
+        self.module, self.name = module, name
+        self.signature = module.functions[name].signature
+        params = self.signature.params
+        self.inputs = tuple(port.name for port in params)
+        self._optional = {port.name for port in params if isinstance(port.type, OptionalType)}
+        # The dtypes and shapes of the last arrays that passed, so that a repeat passes quickly.
+        self._last_passed: list[Any] | None = None
+        self._all_numeric = all(
+            isinstance(port.type, TensorType) and port.type.dtype != dtypes.STRING
+            for port in params
+        )
+
+    @forks.cached_property
+    def scalar_inputs(self) -> set[int]:
+        """The inputs that also take shape [1], as exporters' examples often give a scalar.
+
+        Where another signature of the function has no scalar, that shape is left for it.
+        """
+        stem = overloaded_name(self.name)
+        signatures = [
+            self.module.functions[name].signature
+            for name in self.module.exports
+            if overloaded_name(name) == stem
+        ]
+        return {
+            index
+            for index in range(len(self.inputs))
+            if all(_is_scalar(port.type) for s in signatures for port in s.params[index:][:1])
+        }
+
+    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Sequence[Any], bool]:
+        """The inputs in order, and whether any is a future, which is left as it is."""
+        if type(args) is Checked:
+            return args, False
+        if not kwargs and self._last_passed == [
+            (x.dtype, x.shape) if type(x) is np.ndarray else None for x in args
+        ]:
+            return args, False
+        try:
+            return self._bind(args, kwargs)
+        except InputError:
+            if (flat := self.unnested(args, kwargs)) is None:
+                raise
+        return self._bind(flat, {})
+
+    def unnested(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any] | None:
+        """The inputs in order, if they are given nested: "x.ids" as `x={"ids": ...}`."""
+        roots = list(dict.fromkeys(name.partition(".")[0] for name in self.inputs))
+        if len(roots) != len(args) + len(kwargs):
+            return None
+        pending = [*zip(roots, args, strict=False), *kwargs.items()]
+        by_name: dict[str, Any] = {}
+        for name, argument in pending:
+            if name in self.inputs:
+                by_name[name] = argument
+            elif any(other.startswith(f"{name}.") for other in self.inputs) and (
+                parts := pytrees.parts(argument)
+            ):
+                pending += zip([f"{name}.{key}" for key in parts[1]], parts[2], strict=True)
+            elif argument is not None:
+                return None
+        nested = len(pending) > len(roots) and len(by_name) == len(self.inputs)
+        return [by_name[name] for name in self.inputs] if nested else None
+
+    def in_order(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Any]:
+        """The inputs in order, from arguments by position, by name or in one mapping."""
+        if (
+            len(args) == 1
+            and not kwargs
+            and type(args[0]) is not np.ndarray
+            and isinstance(args[0], Mapping)
+        ):
+            args, kwargs = [], args[0]
+        if kwargs or len(args) != len(self.inputs):
+            return self._by_name(args, kwargs)
+        return args
+
+    def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Sequence[Any], bool]:
+        args = self.in_order(args, kwargs)
+        if [
+            (x.dtype, x.shape) if type(x) is np.ndarray else None for x in args
+        ] == self._last_passed:
+            return args, False
+        sizes: dict[str, int] = {}
+        bound: list[Any] = [
+            x if isinstance(x, HostFuture) else self.convert(i, x, sizes)
+            for i, x in enumerate(args)
+        ]
+        if any(isinstance(x, HostFuture) for x in bound):
+            return bound, True
+        if self._all_numeric:
+            self._last_passed = [(x.dtype, x.shape) for x in bound]
+        return bound, False
+
+    def convert(self, index: int, argument: Any, sizes: dict[str, int]) -> Any:
+        """`argument` as a value of input `index`. Its named sizes must agree with `sizes`."""
+        port = self.signature.params[index]
+        try:
+            return conversion.convert(argument, port.type, sizes)
+        except RuleError as error:
+            if index in self.scalar_inputs:
+                with contextlib.suppress(RuleError):
+                    one = attrs.evolve(cast(TensorType, types.innermost(port.type)), shape=(1,))
+                    return conversion.convert(argument, one, {}).reshape(())
+            wanted = types.dtype_of(port.type)
+            castable = (
+                isinstance(argument, np.ndarray) and wanted is not None and argument.dtype != wanted
+            )
+            hint = f" (it needs dtype {wanted}, not {argument.dtype})" if castable else ""
+            raise InputError(printable(f"input {port.name!r}: {error}{hint}")) from None
+
+    def _by_name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        rest = self.inputs[len(args) :]
+        if self._optional:
+            kwargs = {**dict.fromkeys(self._optional.intersection(rest)), **kwargs}
+        if len(args) + len(kwargs) == len(self.inputs) and all(name in kwargs for name in rest):
+            return [*args, *[kwargs[name] for name in rest]]
+        raise InputError(printable(self._describe_mismatch(len(args), kwargs)))
+
+    def _describe_mismatch(self, count: int, kwargs: Mapping[str, Any]) -> str:
+        takes = f"@{self.name} takes {', '.join(map(repr, self.inputs)) or 'no inputs'}"
+        if count > len(self.inputs):
+            return f"too many inputs ({count}): {takes}"
+        for name in kwargs:
+            if name in self.inputs[:count]:
+                return f"input {name!r} is given both by position and by name"
+            if name in ("timeout", "runtime") and name not in self.inputs:
+                return f"unknown input {name!r}: for the option, use with_options({name}=...)"
+            if name not in self.inputs:
+                close = difflib.get_close_matches(str(name), self.inputs, 1)
+                hint = f" (did you mean {close[0]!r}?)" if close else ""
+                return f"unknown input {name!r}{hint}: {takes}"
+        missing = (port for port in self.signature.params[count:] if port.name not in kwargs)
+        return "missing input " + ", ".join(f"{port.name!r} ({port.type})" for port in missing)
