@@ -80,7 +80,8 @@ def _result_layout(x: View) -> ResultLayout:
 
 @attrs.frozen(eq=False)
 class _PackedWeights:
-    array: Array
+    panels: Array
+    address: int
     source: Array  # Its `id` is in the key, and must not be given to another array meanwhile.
 
 
@@ -115,13 +116,17 @@ class _Linker:
             yield 0
 
     def _link_constant(self, buffer: Buffer, constant: Array) -> None:
-        owner: object = constant
-        if buffer.pack is not None:
-            packed = _packed_weights.get(buffer.pack_key)
-            if packed is None:
-                packed = _PackedWeights(buffer.pack(), constant)
-                packed = _packed_weights.setdefault(buffer.pack_key, packed)  # Threads may race.
-                mapped_pages.release(constant)
-            owner, constant = packed, packed.array
-        self.addresses[buffer] = constant.__array_interface__["data"][0]
-        self.keep_alive[id(owner)] = owner
+        if buffer.pack is None:
+            self.addresses[buffer], self.keep_alive[id(constant)] = _address_of(constant), constant
+            return
+        packed = _packed_weights.get(buffer.pack_key)
+        if packed is None:
+            panels = buffer.pack()
+            packed = _PackedWeights(panels, _address_of(panels), constant)
+            packed = _packed_weights.setdefault(buffer.pack_key, packed)  # Threads may race.
+            mapped_pages.release(constant)
+        self.addresses[buffer], self.keep_alive[id(packed)] = packed.address, packed
+
+
+def _address_of(array: Array) -> int:
+    return int(array.__array_interface__["data"][0])

@@ -44,10 +44,14 @@ class Access:
         self.follows_columns = True  # Whether a tile starts at its first column, or else at 0.
         self.trip_stride = 0  # How far the array moves with each trip of a loop.
 
-    def row_pattern(self, rows: Sizes) -> object:
-        """A key that is equal for two accesses of a buffer whose rows are the same, one by one."""
-        column_stride = self.column_stride if self.columns > 1 else 0
-        return self.offset, coalesce_axes(rows, self.row_strides), self.columns, column_stride
+    def has_same_rows(self, rows: Sizes, other: Access, other_rows: Sizes) -> bool:
+        """Whether two accesses of a buffer cover the same elements in each row, one by one."""
+        if self.offset != other.offset or self.columns != other.columns:
+            return False
+        if self.columns > 1 and self.column_stride != other.column_stride:
+            return False
+        mine, theirs = (rows, self.row_strides), (other_rows, other.row_strides)
+        return mine == theirs or coalesce_axes(*mine) == coalesce_axes(*theirs)
 
 
 @attrs.define(eq=False)

@@ -12,15 +12,17 @@ from mlrt_ops.cpu.elementwise import NS_PER_BYTE, compute
 from mlrt_ops.cpu.microkernels import TRANSPOSE_BLOCK, TransposeKernel
 from mlrt_ops.lowering.views import View
 
+# Copies move unsigned integers, so that all dtypes of one size share their microkernels.
+_UNSIGNED_BY_SIZE = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 _LINE_ELEMENTS = 16  # Tiles of a transpose then use whole cache lines on both sides.
 
 
 def copy(commands: CommandList, source: View, target: View) -> View:
     """Broadcasts `source` to `target`, bit for bit, and returns `target`."""
-    if target.dtype.itemsize not in (1, 2, 4, 8) or target.dtype.hasobject:
+    bits = _UNSIGNED_BY_SIZE.get(target.dtype.itemsize)
+    if bits is None or target.dtype.hasobject:
         raise Unsupported(f"native code does not copy {target.dtype}")
     if target.size and not _try_transpose(commands, source.broadcast(target.shape), target):
-        bits = np.dtype(f"u{target.dtype.itemsize}")
         compute(commands, _identity, target.reinterpret(bits), source.reinterpret(bits))
     return target
 

@@ -71,7 +71,8 @@ def schedule(
     With `Allocation.PER_BUFFER`, no more memory is ever live than if the steps ran one by one.
     """
     saves_memory = allocation is Allocation.PER_BUFFER
-    return _Scheduler(workers, saves_memory, cancel_flag, _count_users(steps)).schedule(steps)
+    users = Counter(_buffers_by_step(steps))
+    return _Scheduler(workers, saves_memory, cancel_flag, users).schedule(steps)
 
 
 def phases_of(scheduled: Iterable[Scheduled]) -> Iterator[Phase]:
@@ -92,6 +93,7 @@ def total_ns(scheduled: Sequence[Scheduled]) -> float:
 
 
 def _buffers_by_step(steps: Sequence[Step]) -> Iterator[Buffer]:
+    """Yields a buffer once for each command or host callback that reads or writes it."""
     for step in steps:
         if isinstance(step, Command):
             yield from {x.buffer for x in step.arrays}
@@ -101,17 +103,12 @@ def _buffers_by_step(steps: Sequence[Step]) -> Iterator[Buffer]:
             yield from _buffers_by_step([*step.body, *step.updates])
 
 
-def _count_users(steps: Sequence[Step]) -> Counter[Buffer]:
-    """For each buffer, the number of commands and host callbacks that read or write it."""
-    return Counter(_buffers_by_step(steps))
-
-
 @attrs.frozen
 class _Scheduler:
     workers: int
     saves_memory: bool
     cancel_flag: Any
-    users: Counter[Buffer]  # In the whole region.
+    users: Counter[Buffer]  # How many of the region's commands and callbacks touch each buffer.
 
     def schedule(self, steps: Sequence[Step]) -> list[Scheduled]:
         fuser = _Fuser(self.workers, self.saves_memory, self.users)
@@ -159,12 +156,12 @@ class _Scheduler:
 
     def _local_buffers(self, nest: LoopNest) -> list[Buffer]:
         """The temporaries that one command of `nest` writes, and nothing outside it touches."""
-        users_inside = _count_users(nest.commands)
-        writes = Counter(command.output.buffer for command in nest.commands)
+        outputs = [command.output.buffer for command in nest.commands]
+        users_inside = list(_buffers_by_step(nest.commands))
         return [
             buffer
-            for buffer, count in writes.items()
-            if count == 1 and users_inside[buffer] == self.users[buffer]
+            for buffer in outputs
+            if users_inside.count(buffer) == self.users[buffer] and outputs.count(buffer) == 1
             if buffer.is_temporary and not buffer.loop_carried
         ]
 
@@ -245,7 +242,7 @@ class _Fuser:
         writer = writes[0].command
         if len(writes) > 1 or writer is None or x.reach == "any":
             return False
-        return x.row_pattern(command.rows) == writer.output.row_pattern(writer.rows)
+        return x.has_same_rows(command.rows, writer.output, writer.rows)
 
     def _suits_memory(
         self, command: Command, fused_inputs: Sequence[Access], position: int

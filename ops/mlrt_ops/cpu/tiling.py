@@ -127,7 +127,7 @@ class LoopNest:
         wanted_tasks = _wanted_tasks(self.ns, MIN_TASK_NS, workers)
         self._choose_period(row_multiple)
         self._fit_caches(local_buffers, row_multiple, column_multiple)
-        if self.tiles < wanted_tasks:
+        if wanted_tasks > 1 and self.tiles < wanted_tasks:
             self._split_for_workers(wanted_tasks, workers, row_multiple, column_multiple)
         # An elementwise row's last vector overlaps the one before, so no tile may be narrower.
         while self.tile_columns < self.columns and 0 < self.columns % self.tile_columns < ROW_LANES:
@@ -179,7 +179,7 @@ class LoopNest:
     def _split_for_workers(
         self, wanted_tasks: int, workers: int, row_multiple: int, column_multiple: int
     ) -> None:
-        """Makes more tiles: by columns if weights are large or rows are few, and then by rows."""
+        """Makes more tiles: by columns if weights are large or rows are few, then by rows."""
         periods = self.rows // self.period
         prefers_columns = self.reused_bytes > L1_BYTES or self.period < 4 * row_multiple
         if self.splits_columns and prefers_columns:
@@ -200,7 +200,7 @@ class LoopNest:
             self._place_in_scratch(local_buffers)
 
     def _place_in_scratch(self, local_buffers: Sequence[Buffer]) -> None:
-        last_user = {x.buffer: command for command in self.commands for x in command.arrays}
+        last_user = {x.buffer: command for command in self.commands for x in command.inputs}
         allocator, self.scratch_tiles = BestFitAllocator(), {}
         for command in self.commands:
             if (buffer := command.output.buffer) in local_buffers:
@@ -208,7 +208,7 @@ class LoopNest:
                 offset = allocator.allocate(buffer, row_stride * self.tile_rows)
                 self.scratch_tiles[buffer] = ScratchTile(offset, row_stride)
             for x in command.arrays:
-                if last_user[x.buffer] is command:
+                if x.buffer in self.scratch_tiles and last_user.get(x.buffer, command) is command:
                     allocator.free(x.buffer)
         self.scratch_bytes = allocator.size
 

@@ -277,7 +277,8 @@ def _integer_bounds(x: View) -> Bounds:
     """
     if not (x.is_constant and x.dtype.kind == "i" and x.size <= _MAX_BOUNDED_ELEMENTS):
         return None
-    low, high = int(x.value.min()), int(x.value.max())
+    value = x.value
+    low, high = (value.item(),) * 2 if value.size == 1 else (int(value.min()), int(value.max()))
     if low < 0:
         return None
     return (31, 62) if low >= 31 and high <= 62 else (0, 2**63)

@@ -74,7 +74,7 @@ def coalesce_axes(shape: Sequence[int], strides: Sequence[int]) -> list[tuple[in
 
 
 class View:
-    """A strided tensor in a `Buffer`. Methods never change a view; they return a new one."""
+    """A strided tensor in a `Buffer`. A view is never changed once it is made."""
 
     __slots__ = ("buffer", "offset", "dtype", "shape", "strides")
 
@@ -168,6 +168,9 @@ class View:
         return self.as_strided([self.shape[a] for a in axes], [self.strides[a] for a in axes])
 
     def broadcast(self, shape: Sequence[int]) -> View:
+        """The view in a broadcast shape. Axes that had size 1 get a stride of 0."""
+        if shape == self.shape and 1 not in shape:
+            return self
         axes = zip(self.shape, self.strides, strict=True)
         strides = [stride if size > 1 else 0 for size, stride in axes]
         return self.as_strided(shape, [0] * (len(shape) - len(strides)) + strides)
