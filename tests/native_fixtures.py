@@ -17,24 +17,27 @@ def threads():
 
 
 def fence_native_plans(monkeypatch):
-    """Tapes get memory full of NaN, between pages that cannot be touched. Returns those run."""
-    allocate, seen = NativePlan.allocate, []
+    """Makes every region native, with memory that is full of NaN and between guard pages.
+
+    Returns a list that gets the plan of each run.
+    """
+    allocate, plans_run = NativePlan.allocate, []
 
     def guarded(self, threads, operands):
-        seen.append(self)
+        plans_run.append(self)
         arrays = list(allocate(self, threads, operands))
-        for at, x in enumerate(arrays):
-            if not 1 <= at <= len(operands):
+        for position, x in enumerate(arrays):
+            if not 1 <= position <= len(operands):
                 x.reshape(-1).view(np.uint8).fill(255)
             if x.flags.c_contiguous and x.size:
-                arrays[at] = fenced(x, at_start=len(seen) % 4 == 0)
+                arrays[position] = fenced(x, at_start=len(plans_run) % 4 == 0)
         return tuple(arrays) if self.allocation is Allocation.ARENA else arrays
 
     monkeypatch.setattr(NativePlan, "allocate", guarded)
     monkeypatch.setattr(ArenaCache, "give_back", lambda self, arena: None)
     monkeypatch.setattr(thresholds, "MIN_REGION_NS", 0)
     monkeypatch.setattr(thresholds, "HOST_CALLBACK_NS", 0)
-    return seen
+    return plans_run
 
 
 @pytest.fixture

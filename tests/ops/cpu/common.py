@@ -7,6 +7,7 @@ import trio
 
 from mlrt.plan.planner import plan_module
 from mlrt_ops.core.attributes import normalize
+from mlrt_ops.core.dims import ceil_div
 from mlrt_ops.core.fusion import Member
 from mlrt_ops.core.threads import KernelCancelled
 from mlrt_ops.cpu.assembler import assemble
@@ -18,22 +19,29 @@ from mlrt_ops.lowering.errors import NotNative
 from mlrt_ops.lowering.views import View
 
 
+def operand_views(operands):
+    """Views of variable operands that have the layouts of these arrays."""
+    return [View.operand(slot, x.dtype, x.shape, x.strides) for slot, x in enumerate(operands)]
+
+
+def lower_kernel(emitter, name, *views, **attributes):
+    kernel = KERNELS[name]
+    member = Member(kernel, normalize(attributes, kernel.attributes), tuple(range(len(views))))
+    return groups.lower(emitter, groups.group_of([member]), views)[0]
+
+
 def native(threads, name, *operands, constant=(), single_kernel=True, **attributes):
     """One kernel's result from a native plan, or None if it gets no plan or that fails.
 
-    Scalars are constants, as are the operands at `constant`.
+    Scalars are constants, as are the operands whose positions are in `constant`.
     """
-    kernel = KERNELS[name]
-    member = Member(kernel, normalize(attributes, kernel.attributes), tuple(range(len(operands))))
-    views = [
-        View.of(x)
-        if at in constant or not x.ndim
-        else View.operand(at, x.dtype, x.shape, x.strides)
-        for at, x in enumerate(operands)
-    ]
+    views = operand_views(operands)
+    for position, x in enumerate(operands):
+        if position in constant or not x.ndim:
+            views[position] = View.of(x)
     emitter = CpuEmitter(single_kernel)
     try:
-        result, _ = groups.lower(emitter, groups.group_of([member]), views)
+        result = lower_kernel(emitter, name, *views, **attributes)
         if emitter.is_empty:
             return None
         emitter.output(result, len(operands), c_order=False)
@@ -63,6 +71,7 @@ def lower_whole(module, *layouts):
 
 
 def layouts(x):
+    """Yields arrays that equal `x`, with various strides and alignments."""
     yield x
     yield np.asfortranarray(x)
     yield np.repeat(x, 2, -1)[..., ::2]
@@ -72,9 +81,9 @@ def layouts(x):
 
 
 def fenced(x, at_start=False):
-    """A copy that lies against a page which cannot be touched."""
+    """A copy of `x` that ends, or starts, at a guard page, so that an overrun crashes."""
     page = mmap.PAGESIZE
-    size = -(-x.nbytes // page) * page
+    size = ceil_div(x.nbytes, page) * page
     memory = np.frombuffer(mmap.mmap(-1, size + 2 * page), np.uint8)
     for edge in (0, page + size):
         address = ctypes.c_void_p(memory.ctypes.data + edge)

@@ -109,7 +109,7 @@ def test_the_key_names_the_cpu():
         ("aarch64-linux-gnu", "neoverse-n1", (4, 32)),
     ],
 )
-def test_routines_compile_for_other_processors(triple, cpu, unit, monkeypatch):
+def test_microkernels_compile_for_other_processors(triple, cpu, unit, monkeypatch):
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     try:
@@ -118,6 +118,6 @@ def test_routines_compile_for_other_processors(triple, cpu, unit, monkeypatch):
         pytest.skip(f"this LLVM cannot compile for {triple}")
     monkeypatch.setattr(microkernels, "vector_unit", lambda: microkernels.VectorUnit(*unit))
     monkeypatch.setattr(driver.platform, "machine", lambda: triple.partition("-")[0])
-    wanted = [gemm.choose_microkernel(mode, 64) for mode in ("gemm", "int16_gemm")]
-    for module in (driver.generate(), *map(library.generate_microkernel, wanted)):
+    kernels = [gemm.choose_microkernel(mode, 64) for mode in ("gemm", "int16_gemm")]
+    for module in (driver.generate(), *map(library.generate_microkernel, kernels)):
         assert jit.compile(module, machine).startswith(b"\x7fELF")

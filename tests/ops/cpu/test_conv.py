@@ -1,4 +1,4 @@
-"""Native convolution and pooling against the plain kernels."""
+"""Native convolution, pooling and reductions across rows, against the NumPy kernels."""
 
 import random
 
@@ -16,87 +16,95 @@ pytestmark = pytest.mark.usefixtures("native_plans")
 
 @pytest.fixture
 def check(threads):
-    def check(name, *operands, constant=(), **given):
-        got = native(threads, name, *operands, constant=constant, single_kernel=False, **given)
+    def check(name, *operands, constant=(), **attributes):
+        got = native(threads, name, *operands, constant=constant, single_kernel=False, **attributes)
         with np.errstate(invalid="ignore"):
-            want = KERNELS[name].bind(operands, given)(*operands)
+            want = KERNELS[name].bind(operands, attributes)(*operands)
         tolerances = (1e-4, 1e-3) if want.dtype.kind == "f" else (0, 0)
-        np.testing.assert_allclose(got, want, *tolerances, strict=True, err_msg=str(given))
+        np.testing.assert_allclose(got, want, *tolerances, strict=True, err_msg=str(attributes))
 
     return check
 
 
 def windows(count):
-    """Images, and the taps and attributes of a window for each."""
-    chance = random.Random(0)
+    """Yields a generator, spatial sizes, taps, a layout function and window attributes."""
+    rng = random.Random(0)
     for _ in range(count):
-        rank = chance.randint(1, 3)
-        taps, strides, dilations = (chance.choices([1, 1, 2, 3], k=rank) for _ in range(3))
-        sizes = [chance.randint(7, [200, 25, 9][rank - 1]) for _ in range(rank)]
-        pads = {"pads": chance.choices([0, 0, 1, 4], k=2 * rank)}
-        given = chance.choice([pads, pads, {}, {"padding": "same_lower"}])
-        layout = chance.choice([np.asarray, np.asfortranarray, np.flip, channels_last])
-        yield chance, sizes, taps, layout, given | {"strides": strides, "dilations": dilations}
+        rank = rng.randint(1, 3)
+        taps, strides, dilations = (rng.choices([1, 1, 2, 3], k=rank) for _ in range(3))
+        sizes = [rng.randint(7, [200, 25, 9][rank - 1]) for _ in range(rank)]
+        pads = {"pads": rng.choices([0, 0, 1, 4], k=2 * rank)}
+        attributes = rng.choice([pads, pads, {}, {"padding": "same_lower"}])
+        layout = rng.choice([np.asarray, np.asfortranarray, np.flip, channels_last])
+        yield rng, sizes, taps, layout, attributes | {"strides": strides, "dilations": dilations}
 
 
 def channels_last(x):
     return np.moveaxis(np.ascontiguousarray(np.moveaxis(x, 1, -1)), -1, 1)
 
 
-def filters(chance):
-    groups = chance.choice([1, 1, 3, 16])
-    return groups, *chance.choice([(1, 1), (1, 1), (1, 2), (2, 7), (5, 3), (5, 17), (9, 24)])
+def filters(rng):
+    """The groups, and the channels and filters of each."""
+    groups = rng.choice([1, 1, 3, 16])
+    return groups, *rng.choice([(1, 1), (1, 1), (1, 2), (2, 7), (5, 3), (5, 17), (9, 24)])
 
 
-def spoiled(chance, x):
-    """What is not a number must reach the same results, and no others."""
-    x.flat[chance.randrange(x.size)] = chance.choice([np.nan, np.inf])
+def with_non_finite(rng, x):
+    """Plants a NaN or an infinity, which must reach the same results as in NumPy and no others."""
+    x.flat[rng.randrange(x.size)] = rng.choice([np.nan, np.inf])
     return x
 
 
 def test_convolutions(check):
-    for chance, sizes, taps, layout, given in windows(150):
-        groups, channels, made = filters(chance)
-        x = spoiled(chance, floats(chance.randint(1, 2), groups * channels, *sizes))
-        weights, constant = layout(floats(groups * made, channels, *taps)), chance.choice([(), [1]])
-        check("nn.conv", layout(x), weights, constant=constant, groups=groups, **given)
+    for rng, sizes, taps, layout, attributes in windows(150):
+        groups, channels, filters_per_group = filters(rng)
+        x = with_non_finite(rng, floats(rng.randint(1, 2), groups * channels, *sizes))
+        weights, constant = (
+            layout(floats(groups * filters_per_group, channels, *taps)),
+            rng.choice([(), [1]]),
+        )
+        check("nn.conv", layout(x), weights, constant=constant, groups=groups, **attributes)
 
 
 def test_transposed_convolutions(check):
-    for chance, sizes, taps, layout, given in windows(60):
-        groups, channels, made = filters(chance)
-        x = spoiled(chance, floats(2, groups * channels, *(max(9, size // 2) for size in sizes)))
-        weights, constant = floats(groups * channels, made, *taps), [1]
-        given["output_padding"] = [chance.randrange(stride) for stride in given["strides"]]
-        check("nn.conv_transpose", layout(x), weights, constant=constant, groups=groups, **given)
+    for rng, sizes, taps, layout, attributes in windows(60):
+        groups, channels, filters_per_group = filters(rng)
+        x = with_non_finite(
+            rng, floats(2, groups * channels, *(max(9, size // 2) for size in sizes))
+        )
+        weights, constant = floats(groups * channels, filters_per_group, *taps), [1]
+        attributes["output_padding"] = [rng.randrange(stride) for stride in attributes["strides"]]
+        check(
+            "nn.conv_transpose", layout(x), weights, constant=constant, groups=groups, **attributes
+        )
 
 
 def test_integer_convolutions_are_exact(check):
-    noise = np.random.default_rng(0).integers
-    for chance, sizes, taps, layout, given in windows(60):
-        groups, channels, made = filters(chance)
-        kinds = chance.choices(["i1", "u1"], k=2)
-        x = noise(0, 256, (2, groups * channels, *sizes)).astype(kinds[0])
-        w = noise(0, 256, (groups * made, channels, *taps)).astype(kinds[1])
+    integers = np.random.default_rng(0).integers
+    for rng, sizes, taps, layout, attributes in windows(60):
+        groups, channels, filters_per_group = filters(rng)
+        kinds = rng.choices(["i1", "u1"], k=2)
+        x = integers(0, 256, (2, groups * channels, *sizes)).astype(kinds[0])
+        w = integers(0, 256, (groups * filters_per_group, channels, *taps)).astype(kinds[1])
         per_filter = w[(slice(None), *[slice(1)] * (w.ndim - 1))]
-        zeros = np.array(x.flat[0]), chance.choice([np.array(w.flat[1 % w.size]), per_filter])
-        check("nn.conv_integer", layout(x), w, *zeros, constant=[1, 3], groups=groups, **given)
+        zeros = np.array(x.flat[0]), rng.choice([np.array(w.flat[1 % w.size]), per_filter])
+        check("nn.conv_integer", layout(x), w, *zeros, constant=[1, 3], groups=groups, **attributes)
 
 
 @pytest.mark.parametrize("name", ["nn.max_pool", "nn.sum_pool", "nn.average_pool"])
 def test_pooling(check, name):
-    for chance, sizes, taps, layout, given in windows(40):
-        x = floats(2, chance.choice([1, 3, 16, 21]), *sizes, dtype=chance.choice(["f4", "f8"]))
-        given |= {"window": taps, "ceil_mode": chance.random() < 0.5}
+    for rng, sizes, taps, layout, attributes in windows(40):
+        x = floats(2, rng.choice([1, 3, 16, 21]), *sizes, dtype=rng.choice(["f4", "f8"]))
+        attributes |= {"window": taps, "ceil_mode": rng.random() < 0.5}
         if name == "nn.average_pool":
-            given["count_padding"] = chance.random() < 0.5
-        check(name, layout(spoiled(chance, x)), **given)
+            attributes["count_padding"] = rng.random() < 0.5
+        check(name, layout(with_non_finite(rng, x)), **attributes)
 
 
 @pytest.mark.parametrize("name", ["np.sum", "np.max", "np.min", "np.mean"])
 @pytest.mark.parametrize("shape", [(17, 40), (600, 77), (3, 1100, 48), (70_000, 5)])
 def test_long_reductions_across_rows(check, name, shape):
-    check(name, spoiled(random.Random(0), floats(*shape)), axis=(-2,))
+    check(name, with_non_finite(random.Random(0), floats(*shape)), axis=(-2,))
 
 
 def test_a_long_depthwise_window(check):
@@ -109,15 +117,15 @@ def test_pooling_bytes(check):
 
 
 @pytest.mark.parametrize("size", [(12, 12), (13, 17), (7, 40)])
-@pytest.mark.parametrize("odd", [0.0, np.nan, np.inf, 3e38])
-def test_winograds_method_keeps_what_is_not_finite(size, odd, native_plans):
+@pytest.mark.parametrize("unusual", [0.0, np.nan, np.inf, 3e38])
+def test_winograds_method_keeps_what_is_not_finite(size, unusual, native_plans):
     x, w = floats(1, 50, *size), floats(49, 50, 3, 3) / 20
-    x[0, 3, 4:6, 4:6] = odd
+    x[0, 3, 4:6, 4:6] = unusual
     program = mlrt.trace(lambda x: mlrt.nn.conv(x, w, padding=1), x)
     with np.errstate(all="ignore"):
         want = KERNELS["nn.conv"].bind([x, w], {"pads": (1, 1, 1, 1)})(x, w)
     np.testing.assert_allclose(program(x)["output_0"], want, 1e-4, 1e-4)
-    assert len(native_plans[0].counter_origins) > 36  # The calls of its transforms and products.
+    assert len(native_plans[0].counter_origins) > 36  # The commands of its transforms and GEMMs.
 
 
 def test_many_blocks_of_filters_channels_and_windows(check, launches):

@@ -37,8 +37,8 @@ threading.stack_size(128 << 10)
 (thread := threading.Thread(target=check)).start()
 thread.join()
 """
-    done = run_script(script, MLRT_CODE_CACHE="0")
-    assert done.stdout.split() == ["native"], done.stderr
+    process = run_script(script, MLRT_CODE_CACHE="0")
+    assert process.stdout.split() == ["native"], process.stderr
 
 
 def test_the_process_may_exit_while_another_thread_is_in_native_code():
@@ -65,11 +65,11 @@ if ctypes.CDLL(None).prctl(PR_SET_MDWE, *map(ctypes.c_ulong, (REFUSE_EXEC_GAIN, 
 check()
 check()
 """
-    done = run_script(script, MLRT_NATIVE="1")
-    if "unsupported" in done.stdout:
+    process = run_script(script, MLRT_NATIVE="1")
+    if "unsupported" in process.stdout:
         pytest.skip("this kernel has no PR_SET_MDWE")
-    assert done.stdout.split() == ["native"] * bool(before) + ["NumPy"] * 2
-    assert done.stderr.count("cannot allocate executable memory") == 1
+    assert process.stdout.split() == ["native"] * bool(before) + ["NumPy"] * 2
+    assert process.stderr.count("cannot allocate executable memory") == 1
 
 
 def test_a_library_is_unloaded_once_it_is_dropped_and_not_before():
@@ -88,12 +88,12 @@ def test_a_library_is_unloaded_once_it_is_dropped_and_not_before():
 
 
 @only_linux
-def test_a_large_tape_releases_the_compiler_which_still_works():
+def test_a_large_plan_releases_the_compiler_which_still_works():
     script = f"""{MODEL}
 import ctypes, llvmlite.binding as llvm
-from mlrt_ops.host import mapped_pages as pages
-released, release = [], pages.release_code
-pages.release_code = lambda addresses: released.append(addresses) or release(addresses)
+from mlrt_ops.host import mapped_pages
+released, release = [], mapped_pages.release_code
+mapped_pages.release_code = lambda addresses: released.append(addresses) or release(addresses)
 check()
 assert not released
 large = np.ones((384, 12_000), np.float32) * np.arange(12_000, dtype=np.float32)
@@ -103,5 +103,16 @@ assert any(entry in addresses for addresses in released)
 np.testing.assert_allclose(mlrt.function(lambda x: np.sin(x) * x)(x), np.sin(x) * x, atol=1e-6)
 check()
 """
-    done = run_script(script, MLRT_CODE_CACHE="0")
-    assert done.stdout.split() == ["native", "native"], done.stderr
+    process = run_script(script, MLRT_CODE_CACHE="0")
+    assert process.stdout.split() == ["native", "native"], process.stderr
+
+
+def test_only_loading_code_imports_llvmlite():
+    run_script("""
+        import importlib, pkgutil, sys
+        from mlrt_ops import cpu
+        for module in pkgutil.iter_modules(cpu.__path__):
+            importlib.import_module(f"mlrt_ops.cpu.{module.name}")
+        assert "llvmlite" not in sys.modules
+        assert cpu.availability.unavailable_reason() is None and "llvmlite" in sys.modules
+    """)

@@ -1,4 +1,4 @@
-"""Tapes on unusual operands, and on jobs far larger one way than the others."""
+"""Native plans on unusual operands, and on work that is far larger one way than the others."""
 
 import sys
 import tracemalloc
@@ -38,10 +38,10 @@ def peak(program, *inputs):
 def test_constant_strings_are_not_copied_as_bits(native_plans):
     sketch, y = layer()
     labels = sketch.constant(np.array([f"label {n}" for n in range(3)], object))
-    program, held = mlrt.Program(sketch.module(y, labels)), [labels.constant[0]] * 9
-    before = sys.getrefcount(held[0])
+    program, references = mlrt.Program(sketch.module(y, labels)), [labels.constant[0]] * 9
+    before = sys.getrefcount(references[0])
     assert program(*sketch.inputs)["y1"].tolist() == ["label 0", "label 1", "label 2"]
-    after = sys.getrefcount(held[0])
+    after = sys.getrefcount(references[0])
     assert after >= before
 
 
@@ -52,7 +52,7 @@ def test_an_unsigned_index_past_int64_is_reported_at_its_place(native_plans):
         mlrt.Program(sketch.module(row))(*sketch.inputs)
 
 
-def test_an_empty_result_does_not_fail_the_tape(native_plans, threads):
+def test_an_empty_result_does_not_fail_the_plan(native_plans, threads):
     sketch, y = layer()
     none = sketch.op("np.exp", sketch.op("np.getitem", y, key=":0"))
     mlrt.Program(sketch.module(y, none))(*sketch.inputs)
@@ -80,13 +80,13 @@ def test_a_wide_row_with_many_live_values_fits_scratch_memory():
         total = sketch.op("np.add", total, value)
     layout = W.dtype, (1, 24), W.strides
     commands = lower_whole(sketch.module(total), layout)
-    (stage,) = loop_nests(schedule(commands.steps, 1))
-    assert stage.scratch_bytes <= SCRATCH_BYTES
+    (nest,) = loop_nests(schedule(commands.steps, 1))
+    assert nest.scratch_bytes <= SCRATCH_BYTES
 
 
-def test_a_wave_has_few_stages():
+def test_a_phase_has_few_loop_nests():
     plan = scheduled(lambda x: np.stack([*np.sin(x)][::-1]), floats(200, 8), workers=2)
-    assert len(list(loop_nests(plan))) > 200 and max(len(wave.nests) for wave in plan) <= 64
+    assert len(list(loop_nests(plan))) > 200 and max(len(phase.nests) for phase in plan) <= 64
 
 
 def test_a_broadcast_matrix_is_packed_once(native_plans):
@@ -117,12 +117,6 @@ def test_a_loops_body_uses_its_memory_again(budgeted):
         )
     np.testing.assert_allclose(program(x)["output_0"], repeat(x), atol=1e-4)
     assert peak(program, x) < 6 * x.nbytes
-
-
-@pytest.mark.parametrize("columns", [1, 5])
-def test_a_long_product_keeps_its_digits(threads, columns):
-    a, b = (np.full(shape, 0.1, "f4") for shape in [(2, 500_003), (500_003, columns)])
-    np.testing.assert_allclose(native(threads, "np.matmul", a, b, constant=[1]), 5000.03, 2e-5)
 
 
 def test_a_large_window_keeps_its_digits(threads):
