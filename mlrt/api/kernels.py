@@ -155,7 +155,7 @@ def _rule(declared: Sequence[Type]) -> Callable[[Sequence[Type], Attributes], tu
         for type in operands:
             if not types.is_data(type):
                 raise RuleError(f"takes tensors and lists, got {type}")
-        return tuple(map(types.anonymous, declared))  # Its names are not the program's.
+        return tuple(map(types.erase_dim_names, declared))  # Its names are not the program's.
 
     return rule
 

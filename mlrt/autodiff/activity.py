@@ -157,7 +157,7 @@ def _close_over_trips(summary: Summary, results_are_carried: bool) -> None:
 
 def _can_encode_floats(value: Value) -> bool:
     """Whether `value` holds integers or text."""
-    dtype = types.dtype_of(types.innermost(value.type))
+    dtype = types.dtype_of(types.innermost_type(value.type))
     return dtype is not None and not is_inexact(value.type) and dtype != dtypes.BOOL
 
 

@@ -97,7 +97,7 @@ def check_seed(emitter: ScopeEmitter, leaf: Any, primal: Term, description: str)
             if seed.shape == primal.shape:
                 return seed
         else:
-            types.implies(seed.type, types.anonymous(primal.type))  # Raises if they conflict.
+            types.implies(seed.type, types.erase_dim_names(primal.type))  # Raises if they conflict.
     except RuleError:
         raise trace_error(
             f"{description} for a {primal.type} must be like it, not a {seed.type}"

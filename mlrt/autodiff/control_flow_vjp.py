@@ -205,7 +205,7 @@ def _emit_backward_loop(
     loop = emitter.inner()
     remaining = loop.parameter(control.INDEX)
     carried = [
-        loop.parameter(types.anonymous(param.type))
+        loop.parameter(types.erase_dim_names(param.type))
         for param in body.cotangent_params[: len(initial)]
     ]
     index = remaining - 1

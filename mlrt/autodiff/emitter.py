@@ -111,7 +111,7 @@ class ScopeEmitter:
         return self.add(DIMS, map(self.term, operands), attributes)[0]
 
     def cast(self, term: Term, type: Type) -> Term:
-        target = types.anonymous(type)
+        target = types.erase_dim_names(type)
         if types.implies(term.type, target):
             return term
         return self.add(control.CAST, [term], {}, [target])[0]
@@ -145,7 +145,7 @@ class ScopeEmitter:
 
     def await_future(self, future: Term, type: Type) -> Term:
         """Wait for a future whose value is known to have this type."""
-        return self.add(control.AWAIT, [future], {}, [types.anonymous(type)])[0]
+        return self.add(control.AWAIT, [future], {}, [types.erase_dim_names(type)])[0]
 
     def copy_ops(self, ops: Iterable[Op], value_map: dict[Value, Value]) -> None:
         """Append copies of another function's ops.
@@ -155,7 +155,7 @@ class ScopeEmitter:
         for op in ops:
             result_types = None
             if isinstance(op.definition, Control) and op.definition.receives:
-                result_types = [types.anonymous(value.type) for value in op.results]
+                result_types = [types.erase_dim_names(value.type) for value in op.results]
             operands = [value_map[value] for value in op.operands]
             results = self.scope.builder.emit(
                 op.definition, operands, op.attributes, op.location, result_types

@@ -115,7 +115,7 @@ def _call_pipelined_body(
     pairs = zip(body.ready_futures(state), promises, strict=True)
     arguments = [*leading, *(term for pair in pairs for term in pair), *trailing]
     results = body.add(control.CALL, arguments, {"callee": op.attributes["body"]})
-    state_types = [types.anonymous(term.type) for term in state]
+    state_types = [types.erase_dim_names(term.type) for term in state]
     return body.add(control.AWAIT_ALL, next_futures, {}, state_types), results
 
 
@@ -129,7 +129,7 @@ def _lower_map(emitter: ScopeEmitter, op: Op, operands: Sequence[Term]) -> list[
     initial = [emitter.integer(0), *carried, *lists]
 
     body = emitter.inner()
-    params = [body.parameter(types.anonymous(term.type)) for term in initial]
+    params = [body.parameter(types.erase_dim_names(term.type)) for term in initial]
     index, *state = params
     next_carried, rows = _call_pipelined_body(
         body, op, [], state[:num_carried], [index, *invariants]

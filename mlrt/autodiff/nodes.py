@@ -40,7 +40,7 @@ def node_at(endpoint: Endpoint, values: Sequence[Value]) -> Node:
 
 def may_hold_floats(value: Value) -> bool:
     """Whether `value` is inexact, or has a type that does not rule that out."""
-    return is_inexact(value.type) or types.innermost(value.type) in (TENSOR, FUTURE)
+    return is_inexact(value.type) or types.innermost_type(value.type) in (TENSOR, FUTURE)
 
 
 def cotangent_type(node: Node) -> Type:

@@ -182,4 +182,4 @@ def save_in_loop_state(
 
 def _empty_list(emitter: ScopeEmitter, item: Value) -> Term:
     """An empty list whose elements have the type of `item`."""
-    return emitter.emit("mlrt.list", [], {"element": types.anonymous(item.type)})
+    return emitter.emit("mlrt.list", [], {"element": types.erase_dim_names(item.type)})

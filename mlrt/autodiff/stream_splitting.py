@@ -162,7 +162,7 @@ def _segment_function(
         builder.emit(control.AWAIT_HANDLE, handles, {}, location)
     for value, future in zip(segment.received, futures, strict=True):
         (value_map[value],) = builder.emit(
-            control.AWAIT, [future], {}, location, [types.public(value.type)]
+            control.AWAIT, [future], {}, location, [types.erase_internal_dims(value.type)]
         )
     for op in segment.ops:
         for value in op.operands:

@@ -127,7 +127,7 @@ def describe_difference(padded: Any, unpadded: Any) -> str | None:
     # Narrow floats round more coarsely than the usual tolerances allow.
     min_error = 4 * float(ml_dtypes.finfo(unpadded.dtype).eps)  # type: ignore[no-untyped-call]
     actual, expected = (
-        np.asarray(x).astype(np.result_type(dtypes.widened(x), float)) for x in (padded, unpadded)
+        np.asarray(x).astype(np.result_type(dtypes.widen(x), float)) for x in (padded, unpadded)
     )
     magnitudes = np.unique(np.abs(expected[np.isfinite(expected) & (expected != 0)]))
     scale = 0

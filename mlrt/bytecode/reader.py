@@ -216,10 +216,10 @@ class _Decoder:
                 return UnrankedType(self._dtype())
             case TypeTag.LIST if types.is_data(element := self._type()):
                 if not isinstance(element, OptionalType):
-                    return ListType(types.anonymous(element))
+                    return ListType(types.erase_dim_names(element))
             case TypeTag.OPTIONAL if types.is_data(element := self._type()):
                 if not isinstance(element, OptionalType):
-                    return OptionalType(types.anonymous(element))
+                    return OptionalType(types.erase_dim_names(element))
             case TypeTag.NAMED if (name := self._string()) in types.NAMED_TYPES:
                 return types.NAMED_TYPES[name]
         raise self._malformed("unknown type")

@@ -133,7 +133,10 @@ class _Encoder:
 
     def _type(self, type: Type) -> int:
         # Internal dimension names are dropped. A type that is already in the table has none.
-        if type not in self._types.index and (type := types.public(type)) not in self._types.index:
+        if (
+            type not in self._types.index
+            and (type := types.erase_internal_dims(type)) not in self._types.index
+        ):
             row: list[int]
             if isinstance(type, TensorType):
                 sizes = [(self._dimension(dim),) for dim in type.shape]
@@ -158,7 +161,7 @@ class _Encoder:
 
     def _constant(self, array: Array) -> int:
         if id(array) not in self._constants.index:
-            stored = dtypes.compact(array).reshape(-1)
+            stored = dtypes.collapse_broadcast(array).reshape(-1)
             if array.dtype == dtypes.STRING:
                 # Raise on a lone surrogate, which `_string` would silently replace in the data.
                 "".join(stored).encode()

@@ -120,7 +120,7 @@ def _sample_growing_sizes(sizes: list[list[Probe]], engines: list[Engine]) -> It
 def _sample_kernel(kernel: Kernel, engines: list[Engine]) -> Iterator[Sample]:
     """Sample the kernel's examples, on two workers as well if it can use a second."""
     is_parallel = kernel.tune is not None or kernel.scalar_expr is not None
-    for sizes in probes.grown(kernel):
+    for sizes in probes.scaled_examples(kernel):
         yield from _sample_growing_sizes(sizes, engines if is_parallel else engines[:1])
 
 

@@ -72,7 +72,10 @@ class Sketch:
 
     def module(self, *results: Value) -> Module:
         def ports(values: Sequence[Value], prefix: str) -> tuple[Port, ...]:
-            return tuple(Port(f"{prefix}{i}", types.public(v.type)) for i, v in enumerate(values))
+            return tuple(
+                Port(f"{prefix}{i}", types.erase_internal_dims(v.type))
+                for i, v in enumerate(values)
+            )
 
         builder = self._builder
         builder.signature = attrs.evolve(
@@ -130,7 +133,7 @@ def _scaled_example(
     return sketch.op(kernel.name, *values, **example.attributes)
 
 
-def grown(kernel: Kernel) -> Iterator[list[list[Probe]]]:
+def scaled_examples(kernel: Kernel) -> Iterator[list[list[Probe]]]:
     """Ladders of ever larger probes, made from the kernel's examples.
 
     Each rung of a ladder lists several ways to grow the example, not all of which need be valid.

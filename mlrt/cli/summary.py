@@ -38,7 +38,7 @@ def constant_bytes(module: Module) -> int:
     arrays = [result.constant for op in ops for result in op.results]
     arrays += [cell.value for cell in module.variables.values()]
     distinct = {id(array): array for array in arrays if array is not None}
-    return sum(dtypes.compact(array).nbytes for array in distinct.values())
+    return sum(dtypes.collapse_broadcast(array).nbytes for array in distinct.values())
 
 
 def describe_program(module: Module) -> dict[str, Any]:

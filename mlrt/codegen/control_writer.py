@@ -90,7 +90,7 @@ class ControlWriter(abc.ABC):
 
     def _check_type(self, value: Value, type: Type) -> None:
         source = self._source
-        name, type = source.name(value), types.public(type)
+        name, type = source.name(value), types.erase_internal_dims(type)
         sizes = "sizes" if _names_sizes(type) else "{}"
         check = f"{source.refer(types.check)}({name}, {source.refer(type)}, {sizes})"
         # The usual cases pass without a call.
@@ -138,7 +138,7 @@ class ControlWriter(abc.ABC):
         condition, *initial = op.operands
         body = attributes["body"].name
         _, returned = control.match(op.operand_types[1:], self._symbols.signature(body))
-        later_types = list(map(types.anonymous, returned[:-1]))
+        later_types = list(map(types.erase_dim_names, returned[:-1]))
         source.line(f"{source.names(op.results)}c, = {source.names([*initial, condition])}")
         self._release_operands(instruction)
         for position in self._symbols.plan.functions[body].owned_params:

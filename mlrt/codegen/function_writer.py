@@ -126,9 +126,7 @@ class _FunctionWriter(abc.ABC):
             symbol: f"{source.name(inputs[position])}.shape[{axis}]"
             for symbol, (position, axis) in guard.sizes.items()
         }
-        return (
-            f"{run} if {dims.spell(guard.work_ps, sizes)} >= {guard.min_work_ns * 1000} else None"
-        )
+        return f"{run} if {dims.format_dim(guard.work_ps, sizes)} >= {guard.min_work_ns * 1000} else None"
 
     def _kernel_run(self, run: KernelRun) -> None:
         self._source.op = run.kernels[0].group.first_op
@@ -211,7 +209,7 @@ class _FunctionWriter(abc.ABC):
     def _nanoseconds(self, work_ps: Dim) -> str:
         if isinstance(work_ps, int):
             return str(work_ps // 1000)
-        return f"({dims.spell(work_ps, self._size_locals)}) // 1000"
+        return f"({dims.format_dim(work_ps, self._size_locals)}) // 1000"
 
     def _announce(self, work_ps: Dim, kernel_count: int) -> None:
         if isinstance(work_ps, int):

@@ -77,7 +77,7 @@ def _length(value: AbstractValue) -> int:
 
 
 def _settled(before: Sequence[Any], carried: Sequence[AbstractValue]) -> bool:
-    return list(before) == [types.anonymous(value.type) for value in carried]
+    return list(before) == [types.erase_dim_names(value.type) for value in carried]
 
 
 def _varies(interpreter: AbstractInterpreter, body: str) -> bool:
@@ -170,7 +170,7 @@ def while_(
             carried, sample = _ahead(recent, carried, _within(sample, weight)), sample + 1
             if varies:
                 interpreter.assume(op, "is sampled, so its rare trips may be missed", guess=False)
-        shapes = [types.anonymous(value.type) for value in carried]
+        shapes = [types.erase_dim_names(value.type) for value in carried]
         *carried, again = yield from _standing_for(
             interpreter, weight, interpreter.function(body, carried)
         )

@@ -70,7 +70,11 @@ class PlanModel:
         self.reachable = functools.cache(lambda name: plan.module.bottom_up([name]))
         self.op_ids = plan.op_ids([root])
         arrays = (v.constant for f in self.reachable(root) for op in f.ops for v in op.results)
-        sizes = {id(array): dtypes.compact(array).nbytes for array in arrays if array is not None}
+        sizes = {
+            id(array): dtypes.collapse_broadcast(array).nbytes
+            for array in arrays
+            if array is not None
+        }
         self.constant_bytes = sum(sizes.values())
         self._forms = functools.cache(features.forms_of)
         self._regions: dict[object, RegionModel | str] = {}
@@ -134,7 +138,7 @@ class PlanModel:
             step.min_work_ns if step.region else None,
             self._forms(group),
             *((m.kernel, m.operands, *m.attributes.items()) for m in group.members),
-            *(types.anonymous(value.type) for value in values),
+            *(types.erase_dim_names(value.type) for value in values),
             *(value.constant is None for value in group.inputs),
         )
         if key not in self._kernels:

@@ -37,7 +37,7 @@ class InputShapes:
     def input_type(self, name: str, declared: Type) -> Type:
         """The `declared` type of input `name`, with the shape that `by_name` gives for it."""
         if isinstance(declared, OptionalType):
-            return OptionalType(types.anonymous(self.input_type(name, declared.element)))
+            return OptionalType(types.erase_dim_names(self.input_type(name, declared.element)))
         try:
             if not isinstance(declared, TensorType | UnrankedType):
                 raise RuleError(f"it is a {declared}, not a tensor")

@@ -38,7 +38,7 @@ def dims_operands(
         if value not in first_axis:
             first_axis[value] = sum(getattr(earlier.type, "rank", 0) for earlier in first_axis)
         axis_names[name] = f"d{first_axis[value] + axis}"
-    return list(first_axis), [dims.spell(dim, axis_names) for dim in sizes]
+    return list(first_axis), [dims.format_dim(dim, axis_names) for dim in sizes]
 
 
 class Builder:
@@ -101,7 +101,9 @@ class Builder:
     def copy(self, op: Op, operands: Sequence[Value]) -> tuple[Value, ...]:
         """Append a copy of `op`, an op of another function, applied to `operands`."""
         receives = isinstance(op.definition, Control) and op.definition.receives
-        declared = [types.public(result.type) for result in op.results] if receives else None
+        declared = (
+            [types.erase_internal_dims(result.type) for result in op.results] if receives else None
+        )
         results = self.emit(op.definition, operands, op.attributes, op.location, declared, op)
         for result, original in zip(results, op.results, strict=True):
             result.name = original.name

@@ -41,7 +41,7 @@ class Cell:
     def __attrs_post_init__(self) -> None:
         if types.dtype_of(self.type) is None:
             raise RuleError(f"a variable holds a tensor of a known dtype, not a {self.type}")
-        self.type = types.anonymous(self.type)
+        self.type = types.erase_dim_names(self.type)
         self.value = self.admit(self.value)
 
     @classmethod

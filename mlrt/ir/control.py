@@ -139,7 +139,7 @@ def _branch_results(
     if len(set(map(len, branches))) > 1:
         raise RuleError("the branches give different numbers of results")
     return [
-        functools.reduce(types.either, alternatives) for alternatives in zip(*branches, strict=True)
+        functools.reduce(types.join, alternatives) for alternatives in zip(*branches, strict=True)
     ]
 
 
@@ -166,11 +166,11 @@ def _while_rule(operands: Types, attributes: Attributes, signatures: Signatures)
             f"@{body.name} must return its {len(body.params)} carried values and then a "
             f"condition, but it returns {len(body.results)} values"
         )
-    *carried, condition = (types.anonymous(port.type) for port in body.results)
+    *carried, condition = (types.erase_dim_names(port.type) for port in body.results)
     match(carried, body)
     _check_selector([condition], f"@{body.name} to return last an i1 condition", "b")
     # A loop of no trips yields its operands, and any other yields what the body returned.
-    return list(map(types.either, map(types.anonymous, operands[1:]), carried))
+    return list(map(types.join, map(types.erase_dim_names, operands[1:]), carried))
 
 
 def _check_resultless_call(arguments: Types, callee: Signature) -> None:
@@ -212,7 +212,10 @@ def _map_fn_rule(operands: Types, attributes: Attributes, signatures: Signatures
     results = match([*[FUTURE, PROMISE] * len(carried), INDEX, *invariants], body)[1]
     if not all(types.is_tensor(result) or isinstance(result, ListType) for result in results):
         raise RuleError(f"@{body.name} may return only tensors and lists")
-    return [*map(types.anonymous, carried), *(ListType(types.anonymous(row)) for row in results)]
+    return [
+        *map(types.erase_dim_names, carried),
+        *(ListType(types.erase_dim_names(row)) for row in results),
+    ]
 
 
 def _async_while_rule(operands: Types, attributes: Attributes, signatures: Signatures) -> Types:
@@ -304,7 +307,7 @@ def _batch_rule(operands: Types, attributes: Attributes, signatures: Signatures)
 
 def _dequeue_or_rule(operands: Types, *_: object) -> Types:
     _check_operands(operands, [None])
-    return [types.anonymous(operands[0]), FLAG]
+    return [types.erase_dim_names(operands[0]), FLAG]
 
 
 def _read_variable_rule(operands: Types, attributes: Attributes, signatures: Signatures) -> Types:

@@ -69,7 +69,7 @@ def outline(function: Function, plan: Plan, signatures: dict[str, Signature]) ->
 
 def _port(index: int, param: Value | Endpoint) -> Port:
     if isinstance(param, Value):
-        return Port(param.name or str(index), types.public(param.type))
+        return Port(param.name or str(index), types.erase_internal_dims(param.type))
     return Port(str(index), param[0])
 
 
@@ -192,7 +192,10 @@ class _StreamBuilder:
             if value.op is not None and value.op.definition is CONST:
                 self._copy(value.op)
             else:
-                future, declared = self._values[FUTURE, value], [types.public(value.type)]
+                future, declared = (
+                    self._values[FUTURE, value],
+                    [types.erase_internal_dims(value.type)],
+                )
                 (awaited,) = self._builder.emit(control.AWAIT, [future], {}, location, declared)
                 awaited.name = value.name
                 self._values[value] = awaited

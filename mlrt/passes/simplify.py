@@ -44,7 +44,7 @@ def simplify(module: Module) -> Module:
 
 def _stored_bytes(array: Array | None) -> int:
     """Return the bytes that a constant takes in a file, where broadcast axes are stored once."""
-    return 0 if array is None else dtypes.compact(array).nbytes
+    return 0 if array is None else dtypes.collapse_broadcast(array).nbytes
 
 
 class _Simplifier:
@@ -78,7 +78,7 @@ class _Simplifier:
         if op.definition is CONST:
             return [self._emit_constant(op.attributes["value"], op)]
         if op.definition is control.CAST and types.implies(
-            operands[0].type, types.public(op.results[0].type)
+            operands[0].type, types.erase_internal_dims(op.results[0].type)
         ):
             return operands
         if not is_droppable(op):

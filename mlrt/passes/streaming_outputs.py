@@ -105,7 +105,9 @@ def _emit_output(
     """Set an output's promise to `value`, after a cast if the output's type is not proved."""
     if not types.implies(value.type, port.type):
         # The host compares named sizes. Doing that here would make outputs wait for each other.
-        (value,) = builder.emit(control.CAST, [value], {}, location, [types.anonymous(port.type)])
+        (value,) = builder.emit(
+            control.CAST, [value], {}, location, [types.erase_dim_names(port.type)]
+        )
     builder.emit(control.SET_PROMISE, [promise, value], {}, location)
 
 

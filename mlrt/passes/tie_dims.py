@@ -33,7 +33,9 @@ def tied_function(module: Module, name: str) -> Function:
         value_map.update(zip(op.results, results, strict=True))
     returns = [value_map[value] for value in function.returns]
     result_ports = tuple(
-        Port(port.name, types.public(value.type)) if types.implies(value.type, port.type) else port
+        Port(port.name, types.erase_internal_dims(value.type))
+        if types.implies(value.type, port.type)
+        else port
         for port, value in zip(builder.signature.results, returns, strict=True)
     )
     builder.signature = attrs.evolve(builder.signature, results=result_ports)

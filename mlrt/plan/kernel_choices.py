@@ -49,7 +49,7 @@ class KernelChoices:
             as_in_cluster,
             *((m.kernel, m.operands, *m.attributes.items()) for m in group.members),
             *(id(value.constant) for value in group.inputs),
-            *map(types.anonymous, group.first_op.operand_types),
+            *map(types.erase_dim_names, group.first_op.operand_types),
         )
         if key not in self._choices:
             self._choices[key] = self._choose(group, as_in_cluster)

@@ -193,7 +193,7 @@ def _check_type(value: Any, declared: Type, sizes: dict[str, Any]) -> None:
         return
     try:
         actual = TensorType(value.dtype, value.shape) if type(value) is View else None
-        if actual is not None and types.implies(actual, types.public(declared), sizes):
+        if actual is not None and types.implies(actual, types.erase_internal_dims(declared), sizes):
             return
     except RuleError:
         pass

@@ -142,7 +142,9 @@ class InputBinder:
         except RuleError as error:
             if index in self.scalar_inputs:
                 with contextlib.suppress(RuleError):
-                    one = attrs.evolve(cast(TensorType, types.innermost(port.type)), shape=(1,))
+                    one = attrs.evolve(
+                        cast(TensorType, types.innermost_type(port.type)), shape=(1,)
+                    )
                     return conversion.convert(argument, one, {}).reshape(())
             wanted = types.dtype_of(port.type)
             castable = (

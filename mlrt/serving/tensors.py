@@ -105,7 +105,7 @@ def _decode_strings(data: memoryview) -> list[str]:
 
 
 def to_json(array: Array) -> Any:
-    return dtypes.widened(array).ravel().tolist()
+    return dtypes.widen(array).ravel().tolist()
 
 
 def to_bytes(array: Array) -> bytes:

@@ -72,7 +72,7 @@ def _parse_mlrt_type(scanner: Scanner, start: int, container: str, list_depth: i
     if name == "list" or (name == "optional" and not container):
         scanner.expect("<")
         element_depth = list_depth + 1 if name == "list" else list_depth
-        element = types.anonymous(parse_type(scanner, name, element_depth))
+        element = types.erase_dim_names(parse_type(scanner, name, element_depth))
         scanner.expect(">")
         return ListType(element) if name == "list" else OptionalType(element)
     if name not in types.NAMED_TYPES or (container and name != "tensor"):

@@ -166,7 +166,7 @@ class _Printer:
         """A constant's elements. Raw bytes are used for many numbers, or for any non-finite one."""
         if not array.size:
             return "dense<>"
-        array = dtypes.compact(array)
+        array = dtypes.collapse_broadcast(array)
         if array.size > _MAX_LISTED_ELEMENTS and self._elide:
             return "dense_resource<__elided__>"
         is_numeric = array.dtype not in (dtypes.BOOL, dtypes.STRING)

@@ -64,7 +64,7 @@ def describe_leaf(leaf: Any) -> Any:
         if isinstance(leaf, TensorSpec):
             return Input(type_of_spec(leaf), mutable=leaf.shape != ())
         if isinstance(leaf, TensorList):
-            return Input(ListType(types.anonymous(_element_type(leaf))))
+            return Input(ListType(types.erase_dim_names(_element_type(leaf))))
         if is_array(leaf) or type(leaf) in (*NUMBERS, str):
             leaf_type = types.type_of(as_tensor(leaf))
             is_scalar = isinstance(leaf, (np.generic, *PLAIN))
@@ -81,7 +81,7 @@ def _element_type(items: TensorList) -> Type:
         raise RuleError("an empty TensorList needs `element`, the spec of its items")
     common, *others = (types.type_of(as_tensor(item)) for item in items)
     for other in others:
-        common = types.either(common, other)
+        common = types.join(common, other)
     return common
 
 

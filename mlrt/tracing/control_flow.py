@@ -229,7 +229,7 @@ def _common_type(leaves: Sequence[Any], rule: str) -> LeafType | None:
     common = first
     for other in others:
         try:
-            common = types.either(common, other)
+            common = types.join(common, other)
             if isinstance(other, TensorType) and not isinstance(common, TensorType):
                 raise RuleError
         except RuleError:

@@ -69,7 +69,7 @@ def new_list(items: Sequence[Any], element: TensorSpec | None) -> TracedList:
             "an empty TensorList needs the type of its items",
             'Give it: mlrt.TensorList(element=mlrt.TensorSpec((4,), "float32")).',
         )
-    declared = element and types.anonymous(type_of_spec(element))
+    declared = element and types.erase_dim_names(type_of_spec(element))
     return TracedList(emit("mlrt.list", *items, element=declared).value)
 
 

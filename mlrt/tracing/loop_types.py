@@ -151,4 +151,4 @@ def _loosen_sizes(initial: Type, previous: Type) -> Type:
         pairs = zip(initial.shape, previous.shape, strict=True)
         shape = tuple(old if old is UNKNOWN else new for new, old in pairs)
         return TensorType(initial.dtype, shape)
-    return types.anonymous(previous)
+    return types.erase_dim_names(previous)

@@ -122,10 +122,10 @@ class Trace:
         """
         sources = [x for x in (array, array.base) if isinstance(x, np.ndarray)]
         self._snapshot_sources.append([weakref.ref(source) for source in sources])
-        elements = dtypes.compact(array)
+        elements = dtypes.collapse_broadcast(array)
         key = (array.__array_interface__["data"][0], array.shape, array.strides, array.dtype)
         snapshot = self._snapshots.get(key)
-        if snapshot is None or dtypes.compact(snapshot).tobytes() != elements.tobytes():
+        if snapshot is None or dtypes.collapse_broadcast(snapshot).tobytes() != elements.tobytes():
             snapshot = np.broadcast_to(np.array(elements, order="C"), array.shape)
             self._snapshots[key] = snapshot
         return snapshot

@@ -58,9 +58,9 @@ class TracedPromise:
         tracer = coerce(value, self._declared or types.TENSOR)
         try:
             if self._declared is not None:
-                types.implies(tracer.type, types.anonymous(self._declared))
+                types.implies(tracer.type, types.erase_dim_names(self._declared))
             else:  # Each branch of a cond has its own `set`.
-                self._type = types.either(self._type or tracer.type, tracer.type)
+                self._type = types.join(self._type or tracer.type, tracer.type)
         except types.RuleError as error:
             raise trace_error(f"this does not fit the promise: {error}") from None
         operands = [scope.resolve(self._promise, self._scope), tracer.value]
@@ -79,7 +79,7 @@ class TracedPromise:
         scope = current()
         value_type = scope.visible_type(self._type)
         future = scope.resolve(self._future, self._scope)
-        (value,) = scope.emit(control.AWAIT, [future], {}, [types.public(value_type)])
+        (value,) = scope.emit(control.AWAIT, [future], {}, [types.erase_internal_dims(value_type)])
         size_names.inherit([scope.refine_result_type(value, value_type)], [[self._type]])
         return make_tracer(value, weak=weak)
 

@@ -83,7 +83,9 @@ def single_kernel_program(rng):
         for x, constant in zip(operands, is_constant, strict=True)
     ]
     (result,) = builder.emit(kernel, values, example.attributes, location)
-    result_type = types.TENSOR if types.is_tensor(result.type) else types.anonymous(result.type)
+    result_type = (
+        types.TENSOR if types.is_tensor(result.type) else types.erase_dim_names(result.type)
+    )
     builder.signature = Signature("main", tuple(ports), (Port("y", result_type),), exported=True)
     text = strip_annotations(print_module(Module({"main": builder.finish([result], location)})))
     if rng.random() < 0.5:  # With unknown sizes, more mutants pass the type rules.

@@ -74,7 +74,7 @@ def test_types_stay_true_when_less_is_known(case):
 
 
 def is_static(type):
-    type = types.innermost(type)
+    type = types.innermost_type(type)
     return isinstance(type, TensorType) and dims.static_size(type.shape) is not None
 
 

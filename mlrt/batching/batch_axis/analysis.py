@@ -186,7 +186,7 @@ class _Interpreter:
                 mixed = _blame(op, error)
                 if not (isinstance(op.definition, Kernel) and op.definition.effects.pure):
                     raise _refusal(mixed) from None
-                results = [self.new_input(types.anonymous(x.type), mixed) for x in op.results]
+                results = [self.new_input(types.erase_dim_names(x.type), mixed) for x in op.results]
             rebuilt.update(zip(op.results, results, strict=True))
         return [rebuilt[value] for value in function.returns]
 
@@ -286,7 +286,7 @@ class _Interpreter:
 
     def _visit_user_kernel(self, op: Op, kernel: Kernel, operands: list[Value]) -> list[Value]:
         states = self._require_unmixed(operands)
-        results = [types.anonymous(value.type) for value in op.results]
+        results = [types.erase_dim_names(value.type) for value in op.results]
         if all(state is INVARIANT for state in states):
             if kernel.effects.pure or kernel.name in self._assumed:
                 return [self.new_input(type, INVARIANT) for type in results]
@@ -318,7 +318,7 @@ class _Interpreter:
                 return value
             return self._new_value(TensorType(old.dtype, tuple(shape)), state)
         if isinstance(declared, TensorType) and state is INVARIANT:
-            return self.new_input(types.anonymous(declared), INVARIANT)
+            return self.new_input(types.erase_dim_names(declared), INVARIANT)
         return value
 
     def _merge_branches(self, op: Op, values: Sequence[Value]) -> Value:
@@ -348,7 +348,7 @@ class _Interpreter:
 def _join(op: Op, a: tuple[Type, State], b: tuple[Type, State]) -> tuple[Type, State]:
     """The type and state that cover both `a` and `b`. `op` is blamed if their batch axes differ."""
     (a_type, a_state), (b_type, b_state) = a, b
-    type = types.either(a_type, b_type)
+    type = types.join(a_type, b_type)
     if a_state is EMPTY_LIST:
         a_state = b_state
     elif b_state is EMPTY_LIST:

@@ -98,7 +98,7 @@ def emit_loop(
         deferred_dtype([(inner, item)]) if will_stack else None for item in iteration.scan_outputs
     ]
     items = widen_deferred(inner, iteration.scan_outputs, items_deferred)
-    item_types = [types.anonymous(item.type) for item in items]
+    item_types = [types.erase_dim_names(item.type) for item in items]
     lists = [scope.parameter(ListType(type)) for type in item_types]
     next_lists = [inner.emit("mlrt.list_append", *pair) for pair in zip(lists, items, strict=True)]
 
@@ -137,10 +137,10 @@ def _build_until_types_converge(
     A carried value may change shape, so its type is generalised to cover what the body returns.
     The body is also rebuilt when a narrow float turns out to be better carried in float32.
     """
-    param_types = [types.anonymous(x.type) for x in initial]
+    param_types = [types.erase_dim_names(x.type) for x in initial]
     deferred: list[DType | None] = [None] * len(initial)
     while True:
-        inner = node.in_new_scope(types.anonymous)
+        inner = node.in_new_scope(types.erase_dim_names)
         index, *params = map(inner.scope.parameter, [INDEX, *param_types])
         iteration = build_body(inner, index, narrow_deferred(inner, params, deferred))
         carried = list(map(inner.scope.capture, iteration.carried))
@@ -151,11 +151,13 @@ def _build_until_types_converge(
         ]
         if any(old is not new for old, new in zip(deferred, new_deferred, strict=True)):
             deferred = new_deferred
-            param_types = [types.anonymous(x.type) for x in widen_deferred(node, initial, deferred)]
+            param_types = [
+                types.erase_dim_names(x.type) for x in widen_deferred(node, initial, deferred)
+            ]
             continue
         carried = widen_deferred(inner, carried, deferred)
         joined_types = [
-            types.anonymous(types.either(type, x.type))
+            types.erase_dim_names(types.join(type, x.type))
             for type, x in zip(param_types, carried, strict=True)
         ]
         if joined_types == param_types:

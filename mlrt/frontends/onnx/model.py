@@ -165,7 +165,7 @@ def _declare_inputs(
                 type = labeller.distinct(type)
             check_tensor_size(type)
             if info.name in initializers:
-                type = OptionalType(types.anonymous(type))
+                type = OptionalType(types.erase_dim_names(type))
         except RuleError as error:
             raise importer.locate(info.name).error(str(error)) from None
         inputs[info.name] = scope.parameter(type)

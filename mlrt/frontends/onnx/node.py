@@ -41,7 +41,9 @@ class Node:
     location: Location
     outputs: Sequence[str]  # The names of the node's outputs. An omitted output is "".
 
-    def in_new_scope(self, capture_type: Callable[[Type], Type] = types.public) -> Node:
+    def in_new_scope(
+        self, capture_type: Callable[[Type], Type] = types.erase_internal_dims
+    ) -> Node:
         """This node, emitting into a new function: a branch, or the body of a loop."""
         return attrs.evolve(self, scope=Scope(self.scope.module, self.location, capture_type))
 
@@ -148,7 +150,9 @@ class Node:
             return result
         pairs = list(np.broadcast(left, right))
         same = [dims.same(x, y) for x, y in pairs]
-        differ = [dims.nonnegative(x - y - 1) or dims.nonnegative(y - x - 1) for x, y in pairs]
+        differ = [
+            dims.is_nonnegative(x - y - 1) or dims.is_nonnegative(y - x - 1) for x, y in pairs
+        ]
         is_decided = np.logical_or(same, differ).all()
         shape: Any = require_shape(result)
         return self.constant(np.reshape(same, shape), dtypes.BOOL) if is_decided else result

@@ -48,7 +48,7 @@ class Scope:
         self,
         module: ModuleState,
         location: Location,
-        capture_type: Callable[[Type], Type] = types.public,
+        capture_type: Callable[[Type], Type] = types.erase_internal_dims,
     ) -> None:
         """`capture_type` maps the type of an outer value to the type of its parameter here."""
         self.module, self._location, self._capture_type = module, location, capture_type
@@ -121,7 +121,7 @@ class Scope:
             name: f"d{offset + axis}"
             for name, (_, axis), offset in zip(names, sources, offsets, strict=False)
         }
-        attributes = {"sizes": [dims.spell(size, variables) for size in sizes]}
+        attributes = {"sizes": [dims.format_dim(size, variables) for size in sizes]}
         return self.emit("mlrt.dims", [x for x, _ in sources], attributes, location)[0]
 
     def finish_private(
@@ -152,4 +152,6 @@ class Scope:
 
 
 def _ports(values: dict[str, Value]) -> tuple[Port, ...]:
-    return tuple(Port(name, types.public(value.type)) for name, value in values.items())
+    return tuple(
+        Port(name, types.erase_internal_dims(value.type)) for name, value in values.items()
+    )

@@ -46,7 +46,7 @@ def dtype(x: Value) -> DType:
 
 def narrow_dtype(x: Value) -> DType | None:
     """The dtype of a tensor or of a container's tensors, if it is a float narrower than float32."""
-    element = types.dtype_of(types.innermost(x.type))
+    element = types.dtype_of(types.innermost_type(x.type))
     is_narrow = element is not None and dtypes.is_float(element) and element.itemsize < 4
     return element if is_narrow else None
 

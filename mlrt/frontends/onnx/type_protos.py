@@ -44,12 +44,12 @@ def from_proto(proto: onnx.TypeProto) -> Type:
         element = from_proto(proto.sequence_type.elem_type)
         if not types.is_tensor(element):
             raise RuleError(f"a sequence can hold only tensors, not {element}")
-        return ListType(types.anonymous(element))
+        return ListType(types.erase_dim_names(element))
     if kind == "optional_type":
         content = from_proto(proto.optional_type.elem_type)
         if isinstance(content, OptionalType):
             raise RuleError("an optional cannot hold another")
-        return OptionalType(types.anonymous(content))
+        return OptionalType(types.erase_dim_names(content))
     if kind != "tensor_type":
         raise RuleError(f"it is of kind {kind}; tensors, sequences and optionals are supported")
     dtype = dtype_of(proto.tensor_type.elem_type)

@@ -279,4 +279,4 @@ def _format_index(index: Sequence[Any]) -> tuple[str, list[Value]]:
             return index_expr.HOLE
         return part
 
-    return index_expr.spell([with_holes(part) for part in index]), operands
+    return index_expr.format_key([with_holes(part) for part in index]), operands

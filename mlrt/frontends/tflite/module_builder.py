@@ -69,7 +69,7 @@ class ModuleBuilder:
 
     def finish(self, builder: Builder, results: Sequence[tuple[str, Value]]) -> FunctionRef:
         """Add the function to the module, with the (name, value) pairs of `results` as outputs."""
-        ports = tuple(Port(name, types.public(value.type)) for name, value in results)
+        ports = tuple(Port(name, types.erase_internal_dims(value.type)) for name, value in results)
         signature = builder.signature = attrs.evolve(builder.signature, results=ports)
         self.functions[signature.name] = builder.finish([v for _, v in results], signature.location)
         self._signatures[signature.name] = signature
@@ -122,7 +122,7 @@ class ModuleBuilder:
         self, emitter: Emitter, condition: Value, carried: Sequence[Value], body: LoopBody
     ) -> Sequence[Value]:
         """Emit an `mlrt.while`, and return the final carried values."""
-        carried_types = [types.anonymous(value.type) for value in carried]
+        carried_types = [types.erase_dim_names(value.type) for value in carried]
         while True:  # Widen the carried types until an iteration preserves them.
             region = self._record(emitter, carried_types, body)
             widened = list(map(_widen, carried_types, region.returns))
@@ -156,7 +156,9 @@ class ModuleBuilder:
     ) -> FunctionRef:
         """Copy a region into a new function, which takes its parameters and then `captured`."""
         params = [*region.params, *captured]
-        ports = [Port(f"arg{i}", types.anonymous(value.type)) for i, value in enumerate(params)]
+        ports = [
+            Port(f"arg{i}", types.erase_dim_names(value.type)) for i, value in enumerate(params)
+        ]
         # No signature's key has a slash, so no exported function can have this name.
         builder = self.start(
             f"{role}/{next(self._next_id)}", ports, emitter.location, exported=False
@@ -186,4 +188,4 @@ def _widen(carried: Type, returned: Value) -> Type:
         return carried
     if types.dtype_of(carried) != types.dtype_of(returned.type):
         raise RuleError(f"a loop turns a {carried} into a {returned.type}")
-    return types.anonymous(types.covering(carried, returned.type))
+    return types.erase_dim_names(types.join_tensors(carried, returned.type))

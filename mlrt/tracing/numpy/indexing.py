@@ -65,20 +65,21 @@ class ParsedIndex:
         return index_expr.HOLE
 
     def read(self, x: Tracer) -> Any:
-        return emit("np.getitem", x, *self.operands, key=index_expr.spell(self.parts))
+        return emit("np.getitem", x, *self.operands, key=index_expr.format_key(self.parts))
 
     def is_read_result(self, x: Tracer, values: Tracer) -> bool:
         """Whether `values` is this index applied to the current contents of `x`."""
         op = values.value.op
         return (
             op is not None
-            and (op.name, op.attributes) == ("np.getitem", {"key": index_expr.spell(self.parts)})
+            and (op.name, op.attributes)
+            == ("np.getitem", {"key": index_expr.format_key(self.parts)})
             and op.operands == tuple(operand.value for operand in (x, *self.operands))
         )
 
     def write(self, x: Tracer, values: Any, combine: str | None = None) -> Any:
         """The new contents of `x` after `x[index] = values`, or after combining them by a ufunc."""
-        key = index_expr.spell(self.parts)
+        key = index_expr.format_key(self.parts)
         return emit("np.setitem", x, values, *self.operands, key=key, combine=combine)
 
 

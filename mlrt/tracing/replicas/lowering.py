@@ -82,7 +82,7 @@ def _await_results(
     """Await a replica's results, with the types that a call of `traced` would give them."""
     result_types = control.match([x.type for x in replica.arguments], traced.signature)[1]
     return [
-        scope.emit(control.AWAIT, [channel.future], {}, [types.public(type)])[0]
+        scope.emit(control.AWAIT, [channel.future], {}, [types.erase_internal_dims(type)])[0]
         for channel, type in zip(channels, result_types, strict=True)
     ]
 
@@ -126,7 +126,7 @@ def _describe(op: Op | None) -> str:
 
 def _part_type(op: Op) -> Type:
     """The type of a collective's operand, without the sizes in which replicas may differ."""
-    type = types.anonymous(op.operands[0].type)
+    type = types.erase_dim_names(op.operands[0].type)
     if op.definition is GATHER and isinstance(type, TensorType):
         axis = op.attributes["axis"]
         return TensorType(type.dtype, (*type.shape[:axis], UNKNOWN, *type.shape[axis + 1 :]))
@@ -141,7 +141,7 @@ def _combine_parts(builder: Builder, ops: Sequence[Op], futures: Sequence[Value]
 
     parts: list[Value] = []
     for op, future in zip(ops, futures, strict=True):
-        part_type = types.anonymous(op.operands[0].type)
+        part_type = types.erase_dim_names(op.operands[0].type)
         parts += builder.emit(control.AWAIT, [future], {}, op.location, [part_type])
     if ops[0].definition is GATHER:
         return emit("np.concatenate", *parts, axis=ops[0].attributes["axis"])
@@ -263,7 +263,7 @@ class _ReplicaStream:
                 future, promise = next(collective_ends)
                 builder.emit(control.SET_PROMISE, [promise, *operands], {}, location)
                 (type,) = op.definition.infer([operands[0].type], op.attributes)
-                pending[op.results[0]] = future, types.public(type), location
+                pending[op.results[0]] = future, types.erase_internal_dims(type), location
                 continue
             results: Sequence[Value]
             if self._has_collective(op):

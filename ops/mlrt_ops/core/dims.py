@@ -69,7 +69,7 @@ class Sym:
         return -self + other
 
     def __repr__(self) -> str:
-        return spell(self, {name: name for name in self.names}) if self.terms else "?"
+        return format_dim(self, {name: name for name in self.names}) if self.terms else "?"
 
 
 UNKNOWN = Sym(())
@@ -99,7 +99,7 @@ def _collect(terms: Iterable[tuple[Monomial, int]]) -> Dim:
     )
 
 
-def spell(dim: Dim, names: Mapping[str, str]) -> str:
+def format_dim(dim: Dim, names: Mapping[str, str]) -> str:
     """Write `dim` as a sum of products, with each symbol as `names` gives it."""
     terms = []
     for monomial, coefficient in terms_of(dim):
@@ -144,7 +144,7 @@ def differ(a: Dim, b: Dim) -> bool:
     return isinstance(a, int) and isinstance(b, int) and a != b
 
 
-def nonnegative(dim: Dim) -> bool:
+def is_nonnegative(dim: Dim) -> bool:
     """Whether `dim` is provably at least 0, given that named sizes are."""
     return dim is not UNKNOWN and all(factor >= 0 for _, factor in terms_of(dim))
 
@@ -174,9 +174,9 @@ def at_most(dim: Sym, limit: int) -> Sym:
     return attrs.evolve(symbol(f"?min({dim.terms}, {limit})"), clamps=dim)
 
 
-def least(a: Dim, b: Dim) -> Dim:
+def minimum(a: Dim, b: Dim) -> Dim:
     """The smaller of `a` and `b` if that is provable, else UNKNOWN."""
-    return a if nonnegative(b - a) else b if nonnegative(a - b) else UNKNOWN
+    return a if is_nonnegative(b - a) else b if is_nonnegative(a - b) else UNKNOWN
 
 
 def substitute(dim: Dim, sizes: Mapping[str, Dim], default: Dim = UNKNOWN) -> Dim:

@@ -79,12 +79,12 @@ def extremes(dtype: DType) -> tuple[Any, Any]:
     return (-np.inf, np.inf) if has_infinity else limits(dtype)
 
 
-def widened(x: Array) -> Array:
+def widen(x: Array) -> Array:
     """`x` in float32 if it is a narrower float, whose sums would round badly."""
     return x.astype(F32) if x.dtype.itemsize < 4 and is_float(x.dtype) else x
 
 
-def compact(array: Array) -> Array:
+def collapse_broadcast(array: Array) -> Array:
     """If `array` is a broadcast of one element, that element as a 0-d array. Otherwise `array`."""
     repeats = array.size > 1 and all(
         stride == 0 or size == 1 for stride, size in zip(array.strides, array.shape, strict=True)

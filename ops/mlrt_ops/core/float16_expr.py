@@ -49,7 +49,7 @@ def round_to(x: Expr, dtype: DType) -> Expr:
     return (magnitude > 65504).where(x.like(math.inf), magnitude).apply("copysign", x)
 
 
-def stored(x: Expr, dtype: DType) -> Expr:
+def store(x: Expr, dtype: DType) -> Expr:
     """The bits of `x` as a `dtype` number. `x` must already be rounded to `dtype`."""
     high_bits = x.reinterpret(_U32).apply("shr", 16)
     if dtype == _BF16:

@@ -252,7 +252,7 @@ class Term:
             if isinstance(part, slice):
                 part = slice(*map(static_bound, (part.start, part.stop, part.step)))
             parts.append(part)
-        return xp.getitem(self, *operands, key=index_expr.spell(parts))
+        return xp.getitem(self, *operands, key=index_expr.format_key(parts))
 
     def slice_axis(self, axis: int, start: Any = None, stop: Any = None, step: Any = None) -> Term:
         return self[axis_index(axis, slice(start, stop, step))]

@@ -47,7 +47,7 @@ def parse(text: str) -> tuple[Any, ...]:
     return tuple(parse_part(token.strip()) for token in text.split(",")) if text.strip() else ()
 
 
-def spell(key: Sequence[Any]) -> str:
+def format_key(key: Sequence[Any]) -> str:
     """The text of `key`: the inverse of `parse`."""
 
     def format_part(part: Any) -> str:
@@ -82,7 +82,7 @@ def as_index_array(index: Array) -> Array:
 
 
 @functools.lru_cache(maxsize=4096)
-def filler(text: str) -> Callable[[Sequence[Array]], tuple[Any, ...]]:
+def key_builder(text: str) -> Callable[[Sequence[Array]], tuple[Any, ...]]:
     """A function that fills the key's holes with operands.
 
     Its key always includes `...`, so that indexing gives an array and never a scalar.
@@ -126,14 +126,14 @@ def slice_length(size: Dim, start: Dim | None, stop: Dim | None, step: Dim | Non
     if step in (None, 1) and start in (None, 0):
         if stop is None or dims.same(stop, size):
             return size
-        if dims.nonnegative(stop) and dims.nonnegative(size - stop):
+        if dims.is_nonnegative(stop) and dims.is_nonnegative(size - stop):
             return stop
         if (length := clamped_length(size, stop)) is not None:
             return length
     if step in (None, 1):
         # Where the bounds are provably inside the axis and in order, nothing is clamped.
         low, high = _offset(size, start, 0), _offset(size, stop, size)
-        if all(map(dims.nonnegative, (low, high - low, size - high))):
+        if all(map(dims.is_nonnegative, (low, high - low, size - high))):
             return high - low
     return UNKNOWN
 
@@ -141,7 +141,7 @@ def slice_length(size: Dim, start: Dim | None, stop: Dim | None, step: Dim | Non
 def clamped_length(size: Dim, stop: Dim) -> Dim | None:
     """The length of `[:stop]` if one of `size` and `stop` is symbolic and one is not, else None."""
     for symbolic, limit in ((size, stop), (stop, size)):
-        if isinstance(symbolic, Sym) and dims.nonnegative(symbolic) and isinstance(limit, int):
+        if isinstance(symbolic, Sym) and dims.is_nonnegative(symbolic) and isinstance(limit, int):
             return dims.at_most(symbolic, limit) if limit > 0 else UNKNOWN
     return None
 
@@ -160,7 +160,7 @@ def _offset(size: Dim, bound: Dim | None, default: Dim) -> Dim:
         return default
     if isinstance(bound, int) and bound < 0:
         return size + bound
-    return bound if dims.nonnegative(bound) else UNKNOWN
+    return bound if dims.is_nonnegative(bound) else UNKNOWN
 
 
 def _with_operand_types(key: Sequence[Any], operands: Iterator[TensorType]) -> Iterator[Any]:

@@ -99,7 +99,7 @@ class Expr:
         """`yes` where this node is true, and `no` elsewhere."""
         return Expr("select", (self.cast(BOOL), yes, yes.like(no)), yes.dtype)
 
-    def by_library(self, name: str, x: Expr, otherwise: Expr) -> Expr:
+    def call_library(self, name: str, x: Expr, otherwise: Expr) -> Expr:
         """The C library's `name(x)` where this node is true, which should be rare, else
         `otherwise`.
         """
@@ -119,7 +119,7 @@ class Expr:
     def minimum(self, other: Operand) -> Expr:
         return ((self < other) | self.apply("!=", self)).where(self, other)
 
-    def along(self, *axes: int) -> Expr:
+    def require_last_axis(self, *axes: int) -> Expr:
         """This node, after checking that `axes` is just the last axis. No other can be reduced."""
         if self.rank == 0 or axes not in ((-1,), (self.rank - 1,)):
             raise Unsupported("fused native code works along the last axis only")

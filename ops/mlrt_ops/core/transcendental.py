@@ -166,7 +166,7 @@ def _sine(name: str, x: Expr, quarter_turns: int) -> Expr:
     n, sine, cosine = _split_angle(x)
     magnitude = (n + quarter_turns).apply("and", 1).where(cosine, sine)
     result = (n + quarter_turns).apply("and", 2).where(-magnitude, magnitude)
-    return (abs(x) > _TURNS_LIMIT).by_library(name, x, result)
+    return (abs(x) > _TURNS_LIMIT).call_library(name, x, result)
 
 
 def sin(x: Expr) -> Expr:
@@ -181,7 +181,7 @@ def tan(x: Expr) -> Expr:
     n, sine, cosine = _split_angle(x)
     odd = n.apply("and", 1)
     result = odd.where(-cosine, sine) / odd.where(sine, cosine)
-    return (abs(x) > _TURNS_LIMIT).by_library("tan", x, result)
+    return (abs(x) > _TURNS_LIMIT).call_library("tan", x, result)
 
 
 def _double_erf(x: Expr) -> Expr:

@@ -183,7 +183,7 @@ def is_tensor(type: Type) -> bool:
 
 def is_inexact(type: Type) -> bool:
     """Whether `type` holds floats or complex numbers, directly or in lists and optionals."""
-    dtype = dtype_of(innermost(type))
+    dtype = dtype_of(innermost_type(type))
     return dtype is not None and (dtypes.is_float(dtype) or dtype.kind == "c")
 
 
@@ -196,9 +196,9 @@ def dtype_of(type: Type) -> DType | None:
     return type.dtype if isinstance(type, TensorType | UnrankedType) else None
 
 
-def innermost(type: Type) -> Type:
+def innermost_type(type: Type) -> Type:
     """The type inside any nesting of lists and optionals."""
-    return innermost(type.element) if isinstance(type, ListType | OptionalType) else type
+    return innermost_type(type.element) if isinstance(type, ListType | OptionalType) else type
 
 
 def type_of(value: object) -> Type:
@@ -227,12 +227,12 @@ def map_dims(type: Type, change: Callable[[Sym], Dim]) -> Type:
     return type
 
 
-def public(type: Type) -> Type:
+def erase_internal_dims(type: Type) -> Type:
     """`type` as text and bytecode hold it: only sizes that the program named stay symbolic."""
     return map_dims(type, lambda dim: dim if dims.public_name(dim) else UNKNOWN)
 
 
-def anonymous(type: Type) -> Type:
+def erase_dim_names(type: Type) -> Type:
     """`type` with every symbolic dimension replaced by UNKNOWN."""
     return map_dims(type, lambda _: UNKNOWN)
 
@@ -282,7 +282,7 @@ def refine(actual: Type, declared: Type) -> Type:
     return actual if implies(actual, declared) else declared
 
 
-def covering(a: Type, b: Type) -> Type:
+def join_tensors(a: Type, b: Type) -> Type:
     """The most precise type that includes two tensor types of one dtype."""
     if isinstance(a, TensorType) and isinstance(b, TensorType) and a.rank == b.rank:
         pairs = zip(a.shape, b.shape, strict=True)
@@ -291,19 +291,19 @@ def covering(a: Type, b: Type) -> Type:
     return TENSOR if dtype is None or TENSOR in (a, b) else UnrankedType(dtype)
 
 
-def either(a: Type, b: Type) -> Type:
+def join(a: Type, b: Type) -> Type:
     """The type of a value that has type `a` or type `b`. Raises `RuleError` if there is none."""
     if isinstance(a, OptionalType) or isinstance(b, OptionalType):
         contents = (x.element if isinstance(x, OptionalType) else x for x in (a, b))
-        return OptionalType(anonymous(either(*contents)))
+        return OptionalType(erase_dim_names(join(*contents)))
     if isinstance(a, ListType) and isinstance(b, ListType):
-        return ListType(either(a.element, b.element))
+        return ListType(join(a.element, b.element))
     if a == b:
         return a
     known_dtypes = {dtype_of(type) for type in (a, b) if type != TENSOR}
     if not (is_tensor(a) and is_tensor(b)) or len(known_dtypes) > 1:
         raise RuleError(f"one branch gives {a} where another gives {b}")
-    return covering(a, b)
+    return join_tensors(a, b)
 
 
 def check(value: object, declared: Type, sizes: dict[str, int]) -> None:

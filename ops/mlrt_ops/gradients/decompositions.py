@@ -44,7 +44,7 @@ def _unpack(packed: Term, shapes: Sequence[Shape]) -> list[Term]:
 def _matrix_sizes(a: Term) -> tuple[Dim, Dim, Dim]:
     """The rows `m`, the columns `n`, and `k = min(m, n)`."""
     m, n = a.shape[-2:]
-    if (k := dims.least(m, n)) is dims.UNKNOWN:
+    if (k := dims.minimum(m, n)) is dims.UNKNOWN:
         # The length of an `arange` gets a symbol, which later shapes can refer to.
         (k,) = arange(a, min_size(a.length(-2), a.length(-1))).shape
     return m, n, k

@@ -41,7 +41,7 @@ def take(g: Term, y: Term, x: Term, indices: Term, axis: int | None) -> Term | S
     """The partial of `np.take` by `x`."""
     if axis is None:
         return gather_vjp(lambda source: xp.take(source, indices), g, x)
-    return _scatter_add(g, index_expr.spell(axis_index(axis, index_expr.HOLE)), indices)
+    return _scatter_add(g, index_expr.format_key(axis_index(axis, index_expr.HOLE)), indices)
 
 
 def _slice(g: Term, y: Term, x: Term, **attributes: Any) -> Term | SparseCotangent:
@@ -65,7 +65,7 @@ def _slice(g: Term, y: Term, x: Term, **attributes: Any) -> Term | SparseCotange
     for axis, index in sorted((axis % x.rank, index) for index, axis in sliced_axes):
         start, end = static_bound(starts, index), static_bound(ends, index)
         key[axis] = slice(start, end, steps[index] if steps else None)
-    return _scatter_add(g, index_expr.spell(key), *dynamic_bounds)
+    return _scatter_add(g, index_expr.format_key(key), *dynamic_bounds)
 
 
 def _take_along(g: Term, y: Term, x: Term, indices: Term, **attributes: Any) -> SparseCotangent:

@@ -43,7 +43,7 @@ def define_float_kernel(
 
     def run_widened(x: Array, *others: Array, **attributes: Any) -> Any:
         type_rules.require_one_float(x.dtype, *(other.dtype for other in others))
-        wide = run(*map(dtypes.widened, (x, *others)), **attributes)
+        wide = run(*map(dtypes.widen, (x, *others)), **attributes)
         return wide.astype(x.dtype, copy=False)
 
     def prepare(x: TensorType, *others: TensorType, **attributes: Any) -> Any:

@@ -142,7 +142,7 @@ def _overlap_add(
         max((count - 1) * axis.stride + axis.span, at + length)
         for axis, count, at, length in zip(axes, counts, before, size, strict=True)
     ]
-    total = dtypes.widened(np.zeros((*like.shape[:2], *uncropped), like.dtype))
+    total = dtypes.widen(np.zeros((*like.shape[:2], *uncropped), like.dtype))
     taps = np.ndindex(*(axis.taps for axis in axes))
     for tap, slab in zip(taps, slabs, strict=True) if like.size else ():
         landing: Any = (
@@ -178,8 +178,8 @@ def _conv_transpose(
     shape: Any = _transposed_shape(x.shape, weights.shape, groups, **window)
     dtype = type_rules.require_one_float(x.dtype, weights.dtype)
     depth, taps = x.shape[1] // groups, weights.shape[2:]
-    filters = dtypes.widened(weights).reshape(groups, depth, weights.shape[1], math.prod(taps))
-    columns = dtypes.widened(x).reshape(len(x), groups, depth, math.prod(x.shape[2:]))
+    filters = dtypes.widen(weights).reshape(groups, depth, weights.shape[1], math.prod(taps))
+    columns = dtypes.widen(x).reshape(len(x), groups, depth, math.prod(x.shape[2:]))
     like = np.broadcast_to(np.zeros((), columns.dtype), (*shape[:2], *x.shape[2:]))
 
     def slabs() -> Iterator[Array]:

@@ -22,7 +22,7 @@ def _shape(a: Shape, v: Shape, mode: str) -> Shape:
     type_rules.require_vectors(a, v)
     if 0 in (*a, *v):
         raise RuleError("neither operand can be empty")
-    total, shorter = a[0] + v[0], dims.least(a[0], v[0])
+    total, shorter = a[0] + v[0], dims.minimum(a[0], v[0])
     return ({"full": total - 1, "same": total - shorter, "valid": total - 2 * shorter + 1}[mode],)
 
 

@@ -67,7 +67,7 @@ def _real_dtype(x: DType, **attributes: Any) -> DType:
 
 
 def _complex_dtype(x: DType) -> DType:
-    return np.result_type(dtypes.widened(np.empty(0, _inexact_dtype(x))), np.complex64)
+    return np.result_type(dtypes.widen(np.empty(0, _inexact_dtype(x))), np.complex64)
 
 
 def _matrix_sizes(x: Shape, square: bool) -> tuple[Dim, Dim, Dim]:
@@ -76,7 +76,7 @@ def _matrix_sizes(x: Shape, square: bool) -> tuple[Dim, Dim, Dim]:
         expected = "square matrices" if square else "matrices"
         raise RuleError(f"needs {expected}, got shape {list(x)}")
     m, n = x[-2:]
-    return m, n, m if square else dims.least(m, n)
+    return m, n, m if square else dims.minimum(m, n)
 
 
 def _limit_blas_threads(*operands: Array) -> Any:
@@ -114,7 +114,7 @@ def _define_lapack(
         first = operands[0]
         result_dtype = dtype(*[x.dtype for x in operands])
         wide = [
-            dtypes.widened(x.astype(result_dtype)) if result_dtype.itemsize < 4 else x
+            dtypes.widen(x.astype(result_dtype)) if result_dtype.itemsize < 4 else x
             for x in operands
         ]
         if name == "svd":
@@ -185,7 +185,7 @@ def _least_squares(a: Array, b: Array, rcond: Array) -> Array:
     """
     result_dtype = _inexact_dtype(a.dtype, b.dtype)
     wide = [
-        dtypes.widened(x.astype(result_dtype)) if result_dtype.itemsize < 4 else x for x in (a, b)
+        dtypes.widen(x.astype(result_dtype)) if result_dtype.itemsize < 4 else x for x in (a, b)
     ]
     _require_finite(wide[0])
     with _limit_blas_threads(a, b):
@@ -197,7 +197,7 @@ def _least_squares(a: Array, b: Array, rcond: Array) -> Array:
 def _least_squares_shape(a: Shape, b: Shape, rcond: Shape) -> Shape:
     if (len(a), len(b), rcond) != (2, 2, ()) or dims.differ(a[0], b[0]):
         raise RuleError(f"needs two matrices of one height, got shapes {list(a)} and {list(b)}")
-    return ((a[1] + 1) * b[1] + 1 + dims.least(*a),)
+    return ((a[1] + 1) * b[1] + 1 + dims.minimum(*a),)
 
 
 def _least_squares_work(
@@ -255,7 +255,7 @@ _define_lapack("svd", 70, square=False, attributes={"full_matrices": BOOL(True)}
 _define_lapack(
     "svdvals",
     25,
-    lambda x: (*x[:-2], dims.least(*x[-2:])),
+    lambda x: (*x[:-2], dims.minimum(*x[-2:])),
     _real_dtype,
     square=False,
     axis_map=axis_maps.over_matrices,

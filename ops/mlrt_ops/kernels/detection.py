@@ -43,8 +43,8 @@ def _for_each_box(pool: Any) -> Any:
         shape: Any = _pooled_shape(x.shape, boxes.shape, images.shape, size)
         if images.size and not 0 <= images.min() <= images.max() < len(x):
             raise IndexError(f"a box names an image that is not among the {len(x)}")
-        result, wide = np.empty(shape, x.dtype), dtypes.widened(x)
-        for target, box, image in zip(result, dtypes.widened(boxes), images, strict=True):
+        result, wide = np.empty(shape, x.dtype), dtypes.widen(x)
+        for target, box, image in zip(result, dtypes.widen(boxes), images, strict=True):
             target[...] = pool(wide[image], box, size, **attributes)
         return result
 

@@ -68,20 +68,20 @@ def _getitem_work(
 
 
 def _fast_key_builder(x: TensorType, key: str, indices: Sequence[TensorType]) -> Callable[..., Any]:
-    """Like `index_expr.filler`, but omits the `...` where that is safe, for NumPy's fast loops."""
+    """Like `key_builder`, but omits the `...` where that is safe, for NumPy's fast loops."""
     parts = index_expr.parse(key)
     if x.dtype == dtypes.STRING or not all(i.rank and i.dtype.kind in "ib" for i in indices):
-        return index_expr.filler(key)
+        return index_expr.key_builder(key)
     if not indices:
         return lambda indices: parts
-    return tuple if parts == (index_expr.HOLE,) * len(indices) else index_expr.filler(key)
+    return tuple if parts == (index_expr.HOLE,) * len(indices) else index_expr.key_builder(key)
 
 
 def _prepare_getitem(x: TensorType, *indices: TensorType, key: str) -> Callable[..., Any] | None:
     if not x.rank:
         return None
     if not indices:
-        return operator.itemgetter(index_expr.filler(key)(()))
+        return operator.itemgetter(index_expr.key_builder(key)(()))
     fill = _fast_key_builder(x, key, indices)
     if fill is tuple and len(indices) == 1:
         return operator.getitem
@@ -146,7 +146,7 @@ def _selection_axis_maps(use: KernelUse, first_index: int) -> list[AxisMap]:
 GETITEM = define(
     "np.getitem",
     kind=KernelKind.GATHER,
-    run=lambda x, *indices, key: np.asarray(x)[index_expr.filler(key)(indices)],
+    run=lambda x, *indices, key: np.asarray(x)[index_expr.key_builder(key)(indices)],
     prepare=_prepare_getitem,
     type_rule=_getitem_rule,
     arity=(1, None),
@@ -193,7 +193,7 @@ def copy_if_overlapping(x: Array, other: Array) -> Array:
 
 
 def _setitem(x: Array, values: Array, *indices: Array, key: str, combine: str) -> Array:
-    filled = index_expr.filler(key)(indices)
+    filled = index_expr.key_builder(key)(indices)
     # NumPy's fast loops take no `...`, but without one an array of strings would be nested.
     can_drop_ellipsis = filled[-1] is ... and x.dtype.kind != "O"
     return write(np.array(x), filled[:-1] if can_drop_ellipsis else filled, values, combine)

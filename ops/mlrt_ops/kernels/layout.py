@@ -37,7 +37,7 @@ def _requested_sizes(x: Shape, shape: Shape, copy_zeros: bool) -> list[Dim]:
     for index, dim in enumerate(shape):
         if isinstance(dim, int):
             sizes.append(x[index] if copy_zeros and dim == 0 else dim)
-        elif dims.nonnegative(dim) and (zero_is_literal or x[index : index + 1] == (dim,)):
+        elif dims.is_nonnegative(dim) and (zero_is_literal or x[index : index + 1] == (dim,)):
             sizes.append(dim)
         else:
             sizes.append(UNKNOWN)

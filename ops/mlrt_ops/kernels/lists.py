@@ -47,7 +47,7 @@ def _common_element(a: Type, b: Type) -> Type:
     left, right = types.dtype_of(a), types.dtype_of(b)
     if left is not None and right is not None and left != right:
         raise RuleError(f"a list holds one dtype, got {a} and {b}")
-    return types.anonymous(types.covering(a, b))
+    return types.erase_dim_names(types.join_tensors(a, b))
 
 
 def _check_position(type: Type) -> None:
@@ -121,7 +121,7 @@ def _split_rule(operands: Sequence[Type], attributes: Attributes) -> tuple[Type,
 
     return (
         ListType(
-            types.anonymous(
+            types.erase_dim_names(
                 tensor_rule(part_shape, type_rules.require_integer_indices)(operands, attributes)[0]
             )
         ),

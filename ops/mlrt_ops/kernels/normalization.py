@@ -27,7 +27,7 @@ def _softmax(x: Array, axis: int) -> Any:
 
 
 def _softmax_expr(x: Expr, axis: int) -> Expr:
-    powers = transcendental.exp(x - x.along(axis).apply("row_max"))
+    powers = transcendental.exp(x - x.require_last_axis(axis).apply("row_max"))
     return powers * (x.like(1) / powers.apply("row_sum"))
 
 
@@ -53,7 +53,7 @@ def _layer_norm(x: Array, scale: Array, bias: Array, axis: int, epsilon: float) 
 
 
 def _layer_norm_expr(x: Expr, scale: Expr, bias: Expr, axis: int, epsilon: float) -> Expr:
-    centred = x - x.along(axis).row_mean()
+    centred = x - x.require_last_axis(axis).row_mean()
     deviation = ((centred * centred).row_mean() + epsilon).apply("sqrt")
     return centred * (x.like(1) / deviation) * scale + bias
 

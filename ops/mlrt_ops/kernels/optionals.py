@@ -27,7 +27,9 @@ def _new_rule(operands: Sequence[Type], attributes: Attributes) -> tuple[Type, .
     if not contents:
         raise RuleError("an empty optional needs its type, such as {element = tensor<4xf32>}")
     return (
-        OptionalType(types.anonymous(types.either(_content(contents[0]), _content(contents[-1])))),
+        OptionalType(
+            types.erase_dim_names(types.join(_content(contents[0]), _content(contents[-1])))
+        ),
     )
 
 
@@ -67,7 +69,7 @@ GET_CONTENT = define(
     "mlrt.optional_get",  # A second operand is the default.
     kind=KernelKind.WHOLE_VALUE,
     run=_get,
-    type_rule=lambda operands, _: (types.either(_content(operands[0]), _content(operands[-1])),),
+    type_rule=lambda operands, _: (types.join(_content(operands[0]), _content(operands[-1])),),
     arity=(1, 2),
     work=free,
     aliases=True,

@@ -25,7 +25,7 @@ def _first_operand_type(operands: Sequence[Type], attributes: Attributes) -> tup
     for operand in operands:
         if not types.is_data(operand):
             raise RuleError(f"needs a tensor, a list or an optional, got {operand}")
-        types.either(operand, operands[0])
+        types.join(operand, operands[0])
     return (types.map_dims(operands[0], lambda dim: dim),)
 
 
@@ -53,7 +53,7 @@ def _zeros_like(x: Any) -> Any:
 
 
 def _first_numeric_type(operands: Sequence[Type], attributes: Attributes) -> tuple[Type, ...]:
-    if any(types.dtype_of(types.innermost(x)) == dtypes.STRING for x in operands):
+    if any(types.dtype_of(types.innermost_type(x)) == dtypes.STRING for x in operands):
         raise RuleError("needs numbers, got strings")
     return _first_operand_type(operands, attributes)
 
@@ -95,7 +95,7 @@ define(
 
 def _select_rule(operands: Sequence[Type], attributes: Attributes) -> tuple[Type, ...]:
     types.implies(operands[0], TensorType(dtypes.BOOL, ()))
-    return (types.either(*(_first_operand_type([x], {})[0] for x in operands[1:])),)
+    return (types.join(*(_first_operand_type([x], {})[0] for x in operands[1:])),)
 
 
 define(

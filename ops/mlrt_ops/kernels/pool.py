@@ -91,7 +91,7 @@ def _plan_pool(combine: np.ufunc, fill: Any, x: Array, **window: Any) -> Callabl
     product.
     """
     sides = zip(itertools.count(2), axes_of(x.shape, **window), x.shape[2:])
-    steps = [dtypes.widened, *(_plan_axis(combine, fill, *side) for side in sides)]
+    steps = [dtypes.widen, *(_plan_axis(combine, fill, *side) for side in sides)]
     return lambda x: functools.reduce(lambda y, step: step(y), steps, x)
 
 

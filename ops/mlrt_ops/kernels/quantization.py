@@ -87,7 +87,7 @@ def _require_broadcast(x: Expr, *parameters: Expr, axis: int | None, block_size:
     if axis is not None and any(parameter.rank for parameter in parameters):
         if block_size is not None:
             raise Unsupported("blocked quantization has no native form")
-        x.along(axis)
+        x.require_last_axis(axis)
 
 
 def _is_real(dtype: DType) -> bool:
@@ -127,7 +127,7 @@ def _quantize(
     exact_dtype, low, high, is_integer = _quantized_range(
         x.dtype, scale.dtype, dtype := zero_point.dtype
     )
-    steps = dtypes.widened(x / _broadcastable(x, scale, **layout))
+    steps = dtypes.widen(x / _broadcastable(x, scale, **layout))
     offset = _broadcastable(x, zero_point, **layout).astype(exact_dtype)
     if not is_integer:
         steps = steps - (0 - offset)  # Unlike adding 0, this keeps the sign of a zero.
@@ -213,7 +213,7 @@ def _dequantize(x: Array, scale: Array, zero_point: Array, **layout: Any) -> Any
     dtype = _dequantized_dtype(x.dtype, scale.dtype, zero_point.dtype)
     exact_dtype = F64 if x.dtype.itemsize > 2 else F32
     steps = x.astype(exact_dtype) - _broadcastable(x, zero_point, **layout).astype(exact_dtype)
-    wide = _broadcastable(x, dtypes.widened(scale), **layout)
+    wide = _broadcastable(x, dtypes.widen(scale), **layout)
     return (steps.astype(wide.dtype, copy=False) * wide).astype(dtype, copy=False)
 
 

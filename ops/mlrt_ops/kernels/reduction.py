@@ -67,7 +67,7 @@ def _define_reduction(
 
     def scalar_expr(x: Expr, axis: Axes, keepdims: bool, **others: Any) -> Expr:
         assert row_expr is not None
-        return row_expr(x.along(*(range(x.rank) if axis is None else axis)))
+        return row_expr(x.require_last_axis(*(range(x.rank) if axis is None else axis)))
 
     return define(
         f"np.{name}",
@@ -93,13 +93,13 @@ def _define_reduction(
 
 
 def _sum(x: Array, axis: Axes, keepdims: bool) -> Any:
-    total = _add_reduce(dtypes.widened(x), axis, keepdims=keepdims)
+    total = _add_reduce(dtypes.widen(x), axis, keepdims=keepdims)
     return total.astype(x.dtype, copy=False) if dtypes.is_float(x.dtype) else total
 
 
 def _mean(x: Array, axis: Axes, keepdims: bool) -> Any:
     dtype = dtypes.F64 if x.dtype.kind in "iub" else x.dtype
-    total = _add_reduce(dtypes.widened(x.astype(dtype, copy=False)), axis, keepdims=keepdims)
+    total = _add_reduce(dtypes.widen(x.astype(dtype, copy=False)), axis, keepdims=keepdims)
     count = x.size if axis is None else math.prod(x.shape[i] for i in axis)
     return np.divide(total, count).astype(dtype, copy=False)
 
@@ -203,13 +203,13 @@ def _define_onnx_extreme(name: ReduceOp, combine: np.ufunc, start: int) -> None:
 
     def run(x: Array, axis: tuple[int, ...] | None, keepdims: bool) -> Any:
         initial = _identities(x.dtype)[start]
-        extreme = combine.reduce(dtypes.widened(x), axis, keepdims=keepdims, initial=initial)
+        extreme = combine.reduce(dtypes.widen(x), axis, keepdims=keepdims, initial=initial)
         return extreme.astype(x.dtype, copy=False)
 
     def scalar_expr(x: Expr, axis: tuple[int, ...] | None, keepdims: bool) -> Expr:
         if not keepdims:
             raise Unsupported("a reduction that drops its axis cannot be fused")
-        return x.along(*(range(x.rank) if axis is None else axis)).apply(f"row_{name}")
+        return x.require_last_axis(*(range(x.rank) if axis is None else axis)).apply(f"row_{name}")
 
     define(
         f"nn.reduce_{name}",
@@ -243,7 +243,7 @@ def _sum_to(x: Array, shape: tuple[int, ...]) -> Any:
         return x
     aligned = (1,) * (x.ndim - len(shape)) + _sum_to_shape(x.shape, shape)
     axes = tuple(axis for axis, size in enumerate(aligned) if size == 1)
-    return np.add.reduce(dtypes.widened(x), axes).astype(x.dtype, copy=False).reshape(shape)
+    return np.add.reduce(dtypes.widen(x), axes).astype(x.dtype, copy=False).reshape(shape)
 
 
 define(

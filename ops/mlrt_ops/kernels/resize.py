@@ -247,7 +247,7 @@ def _resize(
     result = x
     if not nearest:
         inexact = dtypes.is_float(type_rules.require_numeric(x.dtype)[0]) or x.dtype.kind == "c"
-        result = dtypes.widened(x) if inexact else x.astype(F64)
+        result = dtypes.widen(x) if inexact else x.astype(F64)
     for step in steps:
         result = step.apply(result)
     for where in filter(None, (step.outside for step in steps)):
@@ -259,7 +259,7 @@ def _resize(
 
 def _resize_transpose(cotangent: Array, scales: Array, region: Array, **attributes: Any) -> Array:
     shape: Any = _shape(cotangent.shape, **attributes)
-    result = dtypes.widened(cotangent) if cotangent.size else np.zeros(shape, cotangent.dtype)
+    result = dtypes.widen(cotangent) if cotangent.size else np.zeros(shape, cotangent.dtype)
     for step in reversed(_plan_resize(shape, cotangent.shape, scales, region, attributes)):
         result = step.apply_transpose(result, shape[step.axis])
     return np.array(result, cotangent.dtype, order="C")

@@ -70,9 +70,9 @@ def _neighbours(
 
 def _sample(x: Array, points: Array, **attributes: Any) -> Array:
     shape: Any = _shape(x.shape, points.shape)
-    wide, sizes = dtypes.widened(x), x.shape[2:]
+    wide, sizes = dtypes.widen(x), x.shape[2:]
     result = np.zeros((*shape[:2], math.prod(shape[2:])), wide.dtype)
-    for image, image_points, total in zip(wide, dtypes.widened(points), result, strict=True):
+    for image, image_points, total in zip(wide, dtypes.widen(points), result, strict=True):
         if not image.size:
             break
         if attributes["padding"] == "zeros":

@@ -148,7 +148,7 @@ def _recur(factors: Array, addends: Array, axis: int) -> Array:
     """A parallel scan: each round doubles the number of earlier elements that each one includes."""
     _recur_shape(factors.shape, addends.shape, axis)
     dtype = type_rules.promote(factors.dtype, addends.dtype)
-    result = dtypes.widened(addends.astype(dtype))
+    result = dtypes.widen(addends.astype(dtype))
     a, total = factors.astype(result.dtype).swapaxes(0, axis), result.swapaxes(0, axis)
     distance = 1
     while distance < len(total):

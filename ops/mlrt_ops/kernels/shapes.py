@@ -152,7 +152,7 @@ def _arange_rule(operands: Sequence[Type], attributes: Attributes) -> tuple[Type
         match [x.values for x in operands if isinstance(x, TensorType)]:
             case [(int(start),), (int(stop),), (int(step),)] if step:
                 return (max(0, ceil_div(stop - start, step)),)
-            case [(0,), (stop,), (1,)] if dims.nonnegative(stop):
+            case [(0,), (stop,), (1,)] if dims.is_nonnegative(stop):
                 return (stop,)
         return (UNKNOWN,)
 

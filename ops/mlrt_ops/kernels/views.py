@@ -61,7 +61,7 @@ def _diagonal_shape(x: Shape, offset: int) -> Shape:
         raise RuleError(f"needs matrices, got shape {list(x)}")
     rows = index_expr.slice_length(x[-2], max(-offset, 0), None, 1)
     columns = index_expr.slice_length(x[-1], max(offset, 0), None, 1)
-    return (*x[:-2], dims.least(rows, columns))
+    return (*x[:-2], dims.minimum(rows, columns))
 
 
 define(

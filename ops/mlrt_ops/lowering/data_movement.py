@@ -87,7 +87,7 @@ def _index_parts(key: str, indices: Sequence[View]) -> Sequence[Any]:
         raise Unsupported("native code does not index with a mask")
     if all(index.is_constant and not index.shape for index in indices):
         try:
-            parts: Sequence[Any] = index_expr.filler(key)([index.value for index in indices])
+            parts: Sequence[Any] = index_expr.key_builder(key)([index.value for index in indices])
         except IndexError:
             raise Unsupported(_OUT_OF_RANGE) from None
         return parts

@@ -114,7 +114,7 @@ class Group:
         except (RuleError, Unsupported) as error:
             return str(error)
         root, dtype = exprs[-1], value_types[-1].dtype
-        stored = float16_expr.stored(root, dtype) if dtype in float16_expr.FLOAT16_DTYPES else root
+        stored = float16_expr.store(root, dtype) if dtype in float16_expr.FLOAT16_DTYPES else root
         return FusedExpr(FlatExpr.of(stored), root.rank)
 
     def _member_group(self, index: int) -> Group:

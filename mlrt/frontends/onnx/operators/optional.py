@@ -14,7 +14,7 @@ from mlrt_ops.core.types import OptionalType
 
 @operator("Optional", moves_data=True)
 def optional(node: Node, x: Value | None = None, *, type: onnx.TypeProto | None = None) -> Value:
-    element = None if x or type is None else types.anonymous(type_protos.from_proto(type))
+    element = None if x or type is None else types.erase_dim_names(type_protos.from_proto(type))
     return node.emit("mlrt.optional", x, element=element)
 
 

@@ -106,7 +106,7 @@ def pad_11(
     before, after = node.index(sides, "0"), node.index(sides, "1")
     fill = node.zero(dtype(x)) if fill is None or static_length(fill) == 0 else node.to_scalar(fill)
     widths = symbolic_value(sides)
-    if widths is not None and all(map(dims.nonnegative, widths.flat)):
+    if widths is not None and all(map(dims.is_nonnegative, widths.flat)):
         return node.emit("np.pad", x, fill, before, after, mode=mode)
 
     def pad(y: Value) -> Value:

@@ -78,7 +78,7 @@ def _variable_cell(node: Node, variable: Resource, content: Tensor) -> Cell:
         if variable in context.initial_contents:
             (initial,) = context.initial_contents[variable]
             initial_type = types.type_of(initial)
-            type = types.covering(type, initial_type) if type.rank else initial_type
+            type = types.join_tensors(type, initial_type) if type.rank else initial_type
         else:
             context.constants.charge(math.prod(content.shape), type)
             initial = np.zeros(content.shape, type.dtype)

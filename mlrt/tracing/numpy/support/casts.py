@@ -68,7 +68,7 @@ def is_complex(x: Any) -> bool:
 
 def widen(x: Any) -> Any:
     """`x` in float32 if it is a narrower float."""
-    return cast(x, dtypes.widened(np.empty(0, x.dtype)).dtype)
+    return cast(x, dtypes.widen(np.empty(0, x.dtype)).dtype)
 
 
 def probe_dtype(

@@ -48,7 +48,7 @@ def size_product(sizes: Sequence[Any]) -> Any:
 def max_size(a: Any, b: Any) -> Any:
     """The larger of two sizes. It emits an op only if the sizes' symbols do not decide."""
     for first, second in ((a, b), (b, a)):
-        if dims.nonnegative(tracer.dim_of(first) - tracer.dim_of(second)):
+        if dims.is_nonnegative(tracer.dim_of(first) - tracer.dim_of(second)):
             return first
     return as_integer(np.maximum(a, b))
 
