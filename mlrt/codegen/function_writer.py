@@ -126,7 +126,8 @@ class _FunctionWriter(abc.ABC):
             symbol: f"{source.name(inputs[position])}.shape[{axis}]"
             for symbol, (position, axis) in guard.sizes.items()
         }
-        return f"{run} if {dims.format_dim(guard.work_ps, sizes)} >= {guard.min_work_ns * 1000} else None"
+        work_ps = dims.format_dim(guard.work_ps, sizes)
+        return f"{run} if {work_ps} >= {guard.min_work_ns * 1000} else None"
 
     def _kernel_run(self, run: KernelRun) -> None:
         self._source.op = run.kernels[0].group.first_op
