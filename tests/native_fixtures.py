@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from mlrt.execution.native_regions import RegionRunner
 from mlrt.plan import thresholds
 from mlrt_ops.cpu.arena import ArenaCache
 from mlrt_ops.cpu.native_plan import Allocation, NativePlan
@@ -43,3 +44,28 @@ def fence_native_plans(monkeypatch):
 @pytest.fixture
 def native_plans(monkeypatch):
     return fence_native_plans(monkeypatch)
+
+
+def spy_on_regions(monkeypatch):
+    """Returns a list that gets a region each time that its native plan has run to its end."""
+    regions, assemble, collect = [], RegionRunner._assemble, NativePlan.collect_results
+    region_of = {}
+
+    def assembled(self, *arguments):
+        compiled = yield from assemble(self, *arguments)
+        region_of[compiled.plan] = self.region
+        return compiled
+
+    def collected(self, *arguments):
+        if self in region_of:
+            regions.append(region_of[self])
+        return collect(self, *arguments)
+
+    monkeypatch.setattr(RegionRunner, "_assemble", assembled)
+    monkeypatch.setattr(NativePlan, "collect_results", collected)
+    return regions
+
+
+@pytest.fixture
+def region_runs(monkeypatch):
+    return spy_on_regions(monkeypatch)

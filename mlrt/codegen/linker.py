@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from mlrt.codegen.function_writer import GeneratorWriter, InlineWriter
 from mlrt.codegen.symbols import SymbolTable
 from mlrt.execution.inline import InlineForm
-from mlrt.execution.native_regions import RegionRunner
+from mlrt.execution.native_regions import RegionRunners
 from mlrt.plan.execution_plan import ModulePlan
-from mlrt.plan.native_region import NativeRegion
+from mlrt.plan.native_mode import NativeMode
 from mlrt_scheduler.futures import Frame
 
 
@@ -28,7 +28,8 @@ class LinkedModule:
         unlogged: LinkedModule | None = None,
     ) -> None:
         self.plan = plan
-        self._runners: dict[NativeRegion, RegionRunner] = unlogged._runners if unlogged else {}
+        strict = plan.mode is NativeMode.STRICT
+        self._runners: RegionRunners = unlogged._runners if unlogged else RegionRunners(strict)
         self.generators: dict[str, Callable[..., Frame]] = {}
         self.inline_forms: dict[str, InlineForm] = {}
         roots = roots or plan.roots

@@ -6,11 +6,10 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from mlrt.execution.native_regions import RegionRunner
+from mlrt.execution.native_regions import RegionRunner, RegionRunners
 from mlrt.ir.graph import Op, Signature
 from mlrt.ir.op_ids import OpId
 from mlrt.plan.execution_plan import ModulePlan
-from mlrt.plan.native_mode import NativeMode
 from mlrt.plan.native_region import NativeRegion
 from mlrt_ops.core import types
 
@@ -21,7 +20,7 @@ class SymbolTable:
     def __init__(
         self,
         plan: ModulePlan,
-        runners: dict[NativeRegion, RegionRunner],
+        runners: RegionRunners,
         op_ids: Mapping[Op, OpId] | None,
     ) -> None:
         self.plan = plan
@@ -34,11 +33,10 @@ class SymbolTable:
         return self.plan.module.functions[function].signature
 
     def runner(self, region: NativeRegion) -> RegionRunner:
-        if region not in self._runners:
-            self._runners[region] = RegionRunner(region, self.plan.mode is NativeMode.STRICT)
+        runner = self._runners.get(region)
         if self.op_ids is not None:
-            self._runners[region].op_ids = self.op_ids
-        return self._runners[region]
+            runner.op_ids = self.op_ids
+        return runner
 
     def name(self, function: str, inline: bool, checked: bool = False) -> str:
         """The global that holds a form of `function`, behind a check of its arguments if asked."""

@@ -182,6 +182,10 @@ class AbstractInterpreter(Accounts, abc.ABC):
         if results is None:
             yield from self._steps(step.fallback, scope)
         else:
+            small = self.model.small_results(step, scope.body, scope.values)
+            for at, value in enumerate(region.outputs):
+                if value in small:
+                    results[at] = attrs.evolve(small[value], memory=results[at].memory)
             scope.release(step.released)
             scope.write(region.outputs, results)
         scope.declined = outer_reason

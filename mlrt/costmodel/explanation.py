@@ -18,6 +18,7 @@ from mlrt_ops.cpu.availability import unavailable_reason
 
 _MAX_LISTED_REGIONS = 30
 _MAX_LISTED_REASONS = 10
+_MAX_LISTED_ASSUMPTIONS = 5
 
 
 @attrs.frozen
@@ -65,14 +66,8 @@ class Explanation:
         }
 
     def __str__(self) -> str:
-        lines = self._headline() + _region_table(self.regions) + _reasons(self.regions)
-        assumed = [
-            line
-            for each in self._summary["assumptions"]
-            if each["option"] != "time"
-            for line in formatting.paragraph("{name} at {location} {what}".format(**each), "  ")
-        ]
-        return "\n".join(lines + (formatting.section("Assumed", assumed) if assumed else []))
+        sections = _region_table(self.regions) + _reasons(self.regions)
+        return "\n".join(self._headline() + sections + _assumptions(self._summary["assumptions"]))
 
     __repr__ = __str__
 
@@ -172,3 +167,13 @@ def _reasons(regions: Sequence[Region]) -> list[str]:
         lines += formatting.paragraph(f"{which} ({cost}): {reason}.", "  ")
     omitted = len(costs_s) - _MAX_LISTED_REASONS
     return formatting.section("Why they are not native", lines, omitted) if lines else []
+
+
+def _assumptions(assumptions: Sequence[dict[str, Any]]) -> list[str]:
+    """Those about shapes, branches and trips. A kernel's stated time changes no region."""
+    relevant = [each for each in assumptions if each["option"] != "time"]
+    lines = []
+    for each in relevant[:_MAX_LISTED_ASSUMPTIONS]:
+        lines += formatting.paragraph("{name} at {location} {what}".format(**each), "  ")
+    omitted = len(relevant) - _MAX_LISTED_ASSUMPTIONS
+    return formatting.section("Assumed", lines, omitted) if lines else []

@@ -6,7 +6,7 @@ Every choice is the plan's own. This only asks its regions and reads its thresho
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import attrs
@@ -16,8 +16,15 @@ from mlrt.costmodel import abstract_values, features, native_features
 from mlrt.costmodel.abstract_values import UNKNOWN, AbstractValue
 from mlrt.costmodel.features import CostFeatures
 from mlrt.costmodel.native_features import PlanFeatures
-from mlrt.ir.graph import Op
-from mlrt.plan.execution_plan import Body, KernelStep, ModulePlan, RegionAttempt
+from mlrt.ir.graph import Op, Value
+from mlrt.plan.execution_plan import (
+    Body,
+    KernelStep,
+    ModulePlan,
+    RegionAttempt,
+    RegionStep,
+    leaf_steps,
+)
 from mlrt.plan.fusion_groups import FusionGroup
 from mlrt.plan.native_region import TOO_SMALL, Layout, LoweredRegion, NativeRegion
 from mlrt_ops.core import dtypes, types
@@ -150,6 +157,30 @@ class PlanModel:
             result = attrs.evolve(result, run=abstract_values.view_run(op, inputs[0], result.type))
         return result, model
 
+    def small_results(
+        self, step: RegionStep, body: Body, live: Mapping[Value, AbstractValue]
+    ) -> dict[Value, AbstractValue]:
+        """The small values in a region whose elements follow from the values `live` before it.
+
+        Lowering takes those for data, but they may steer a later branch or loop.
+        """
+        results: dict[Value, AbstractValue] = {}
+
+        def read(value: Value) -> AbstractValue | None:
+            if value.constant is not None:
+                return AbstractValue(value.type, value.constant)
+            return results.get(value) or live.get(value)
+
+        for leaf in leaf_steps(step.fallback):
+            if not isinstance(leaf, KernelStep) or not _is_small(leaf.group.result.type):
+                continue
+            inputs = list(filter(None, map(read, leaf.group.inputs)))
+            if len(inputs) == len(leaf.group.inputs):
+                result, _ = self.kernel(leaf, body, inputs, _declared_result)
+                if result.data is not UNKNOWN:
+                    results[leaf.group.result] = result
+        return results
+
     def _evaluate(
         self, member: Member, op: Op, operands: Sequence[AbstractValue], guess: Guess
     ) -> AbstractValue:
@@ -207,6 +238,16 @@ class PlanModel:
         if not all(map(abstract_values.is_fixed, operand_types)):
             return "the shapes of its operands are not known before it runs"
         return self._lower(region, list(map(dense_layout, operand_types)), {}, workers=1)
+
+
+def _is_small(type: Type) -> bool:
+    return (
+        abstract_values.is_fixed(type) and abstract_values.size_of(type) <= types.MAX_KNOWN_VALUES
+    )
+
+
+def _declared_result(op: Op, inferred: object, operands: object) -> AbstractValue:
+    return AbstractValue(abstract_values.guess(op.results[0].type, (), {}))
 
 
 def _copies_if_strided(kernel: Kernel) -> bool:

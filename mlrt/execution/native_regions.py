@@ -33,7 +33,7 @@ from mlrt_scheduler.policy import HEAVY_NS
 
 Result = TypeVar("Result")
 
-_MAX_WARNINGS = 8  # For each region. Each is given once.
+_MAX_WARNINGS = 20  # Different ones, for one module.
 _log = logging.getLogger("mlrt")
 _UNPLANNED: Any = object()
 _warned_unavailable = False
@@ -56,20 +56,33 @@ class _Compiled:
         return results
 
 
+class RegionRunners:
+    """The runners of one module's regions, made on demand. They warn of each problem once."""
+
+    def __init__(self, strict: bool) -> None:
+        self._strict = strict
+        self._runners: dict[NativeRegion, RegionRunner] = {}
+        self._warnings: set[str] = set()
+
+    def get(self, region: NativeRegion) -> RegionRunner:
+        if region not in self._runners:
+            self._runners[region] = RegionRunner(region, self._strict, self._warnings)
+        return self._runners[region]
+
+
 class RegionRunner:
     """The native plans of one region. Any number of threads may use it at once.
 
     `run` and `run_inline` return the region's outputs, or None if its fallback is to run.
     """
 
-    def __init__(self, region: NativeRegion, strict: bool) -> None:
-        self.region, self._strict = region, strict
+    def __init__(self, region: NativeRegion, strict: bool, warnings: set[str]) -> None:
+        self.region, self._strict, self._warnings = region, strict, warnings
         self._variables, self._settled = region.variables, region.settled
         # A single kernel's work is announced with that of its neighbours.
         self._announces = region.extent is not Extent.KERNEL
         self.op_ids: Mapping[Op, OpId] | None = None  # Set once a profile has linked its code.
         self._plans: dict[object, _Compiled | None] = {}
-        self._warnings: set[str] = set()
 
     def run(self, call: CallContext, *operands: Any) -> Generator[int, None, list[Any] | None]:
         """Run under the scheduler, compiling a plan first if these operands have none."""

@@ -8,14 +8,17 @@ data ends a region.
 from __future__ import annotations
 
 import enum
+import math
 from collections.abc import Callable, Sequence
+
+import numpy as np
 
 from mlrt.ir import control
 from mlrt.ir.graph import Function, Op, Value
 from mlrt.plan.fusion_groups import builtin_kernel
 from mlrt_ops.core import dims, types
 from mlrt_ops.core.kernel import Kernel, KernelKind
-from mlrt_ops.core.types import TensorType
+from mlrt_ops.core.types import RuleError, TensorType, Type
 
 
 class Dependence(enum.IntEnum):
@@ -24,6 +27,45 @@ class Dependence(enum.IntEnum):
     SHAPES = 0  # Constants and shapes alone.
     UNCERTAIN = 1  # Only lowering can tell, because a callee or a container gives the value.
     DATA = 2
+
+
+def shape_needs_elements(op: Op) -> bool:
+    """Whether the shapes of its operands may not be enough to infer that of `op`'s result."""
+    return bool(_deciding_operands(op)) and not _infers_static_shape(op, settled=())
+
+
+def _deciding_operands(op: Op) -> Sequence[int]:
+    """The positions of the operands, but for constants, whose elements may decide a shape."""
+    kernel = builtin_kernel(op)
+    positions = kernel.operands_that_decide_shape(len(op.operands), op.attributes) if kernel else ()
+    return [at for at in positions if op.operands[at].constant is None]
+
+
+def _infers_static_shape(op: Op, settled: Sequence[int]) -> bool | None:
+    """Whether fixed shapes, and the elements of the operands at `settled`, fix the result's shape.
+
+    It tries the type rule with 1 for each of those, and returns None if the rule refuses that.
+    So an integer index passes where a mask does not.
+    """
+    operand_types: list[Type] = []
+    for at, value in enumerate(op.operands):
+        type = value.type
+        if not isinstance(type, TensorType):
+            return None
+        if value.constant is None:
+            shape = tuple(dim if isinstance(dim, int) else 1 for dim in type.shape)
+            has_values = at in settled and math.prod(shape) <= types.MAX_KNOWN_VALUES
+            type = TensorType(type.dtype, shape)
+            if has_values:
+                type = types.constant_type(np.ones(shape, type.dtype))
+        operand_types.append(type)
+    kernel = builtin_kernel(op)
+    assert kernel is not None
+    try:
+        (result,) = kernel.infer(operand_types, op.attributes)
+    except RuleError:
+        return None
+    return isinstance(result, TensorType) and dims.static_size(result.shape) is not None
 
 
 class DataDependence:
@@ -37,6 +79,7 @@ class DataDependence:
     ) -> None:
         self._source = source
         self._dependence: dict[Value, Dependence] = {}
+        self._result_shapes: dict[Op, Dependence] = {}
         # The values whose shapes depend on data, each with the op that first made them so.
         self._varying: dict[Value, Op] = {}
         # Only public names mean the same size in all of the function's streams.
@@ -56,13 +99,20 @@ class DataDependence:
 
     def of_result_shape(self, op: Op) -> Dependence:
         """What decides the shape of a built-in kernel's result."""
-        kernel = builtin_kernel(op)
-        if kernel is None:
+        if op not in self._result_shapes:
+            self._result_shapes[op] = self._find_result_shape(op)
+        return self._result_shapes[op]
+
+    def _find_result_shape(self, op: Op) -> Dependence:
+        deciding = {at: self.of_value(op.operands[at]) for at in _deciding_operands(op)}
+        highest = max(deciding.values(), default=Dependence.SHAPES)
+        if highest is Dependence.SHAPES or self._has_stable_shape(op.results[0]):
             return Dependence.SHAPES
-        positions = kernel.operands_that_decide_shape(len(op.operands), op.attributes)
-        if not positions or self._has_stable_shape(op.results[0]):
-            return Dependence.SHAPES
-        return max(self.of_value(op.operands[at]) for at in positions)
+        settled = [at for at, dependence in deciding.items() if dependence is Dependence.SHAPES]
+        is_static = _infers_static_shape(op, settled)
+        if is_static is None:
+            return Dependence.UNCERTAIN
+        return Dependence.SHAPES if is_static else highest
 
     def varying_cause(self, op: Op) -> Op | None:
         """The op through which data decides a shape that `op` takes or gives, if there is one."""

@@ -98,6 +98,17 @@ class RegionStep:
 Step: TypeAlias = KernelRun | OpStep | RegionStep
 
 
+def leaf_steps(steps: Sequence[Step]) -> Iterator[KernelStep | OpStep]:
+    """Every kernel and op, in order, as if no region of several kernels were native."""
+    for step in steps:
+        if isinstance(step, RegionStep):
+            yield from leaf_steps(step.fallback)
+        elif isinstance(step, KernelRun):
+            yield from step.kernels
+        else:
+            yield step
+
+
 @attrs.frozen(eq=False)
 class Body:
     """The steps of one function of bytecode."""
@@ -111,18 +122,6 @@ class Body:
     def positions(self) -> dict[Op, int]:
         """Each op's place in the function, from 1."""
         return {op: position for position, op in enumerate(self.bytecode.function.ops, 1)}
-
-    def leaf_steps(self) -> Iterator[KernelStep | OpStep]:
-        """Every kernel and op, in order, as if no region of several kernels were native."""
-        pending = list(reversed(self.steps))
-        while pending:
-            step = pending.pop()
-            if isinstance(step, RegionStep):
-                pending += reversed(step.fallback)
-            elif isinstance(step, KernelRun):
-                yield from step.kernels
-            else:
-                yield step
 
 
 @attrs.frozen(eq=False)

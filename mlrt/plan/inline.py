@@ -14,7 +14,8 @@ from mlrt.ir import control
 from mlrt.ir.graph import Op
 from mlrt.plan import fusion_groups, thresholds
 from mlrt.plan.boundaries import STRUCTURED_CONTROL
-from mlrt.plan.execution_plan import Body, FunctionPlan, InlinePlan, KernelStep
+from mlrt.plan.data_dependence import shape_needs_elements
+from mlrt.plan.execution_plan import Body, FunctionPlan, InlinePlan, KernelStep, leaf_steps
 from mlrt.plan.fusion_groups import FusionGroup
 from mlrt_ops.core import dims, types
 from mlrt_ops.core.dims import Dim
@@ -69,7 +70,7 @@ def _callees(ops: Iterable[Op]) -> Iterator[str]:
 def _inline_depth(function: FunctionPlan, callee_depths: Mapping[str, int]) -> int | None:
     """How deeply the body's inline calls would nest, or None if it cannot run inline."""
     kernel_count, depth = 0, 1
-    for step in function.body.leaf_steps():
+    for step in leaf_steps(function.body.steps):
         if isinstance(step, KernelStep):
             kernel_count += len(step.group.members)
             continue
@@ -84,7 +85,7 @@ def _inline_depth(function: FunctionPlan, callee_depths: Mapping[str, int]) -> i
 
 def _total_work(body: Body) -> Dim | FusionGroup | None:
     """See `InlinePlan.total_work`."""
-    steps = list(body.leaf_steps())
+    steps = list(leaf_steps(body.steps))
     groups = [step.group for step in steps if isinstance(step, KernelStep)]
     if len(groups) < len(steps):
         return None
@@ -94,17 +95,6 @@ def _total_work(body: Body) -> Dim | FusionGroup | None:
         return total_ps
     combined = fusion_groups.combine(groups)
     takes_tensors = all(types.is_tensor(value.type) for value in combined.inputs)
-    follows_shapes = all(_work_follows_shapes(i.op) for i in combined.instructions)
+    ops = [instruction.op for instruction in combined.instructions]
+    follows_shapes = not any(op.fixed_cost or shape_needs_elements(op) for op in ops)
     return combined if combined.inputs and takes_tensors and follows_shapes else None
-
-
-def _work_follows_shapes(op: Op) -> bool:
-    kernel = fusion_groups.builtin_kernel(op)
-    assert kernel is not None
-    deciding = (
-        op.operands[at] for at in kernel.operands_that_decide_shape(len(op.operands), op.attributes)
-    )
-    is_inferred = all(
-        getattr(value.type, "values", None) or value.constant is not None for value in deciding
-    )
-    return is_inferred and not op.fixed_cost

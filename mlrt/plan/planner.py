@@ -95,10 +95,11 @@ class _Planner:
         if boundaries.refusal:
             return Clusters(boundaries, reason=boundaries.refusal)
         can_be_whole = self._can_be_whole(function, boundaries)
+        # No cluster is to be the whole function again.
         if can_be_whole and not boundaries.by_op:
-            return Clusters(boundaries)  # Its one cluster would be the whole function again.
-        # Where the whole function has failed, a cluster across its weak boundaries likely would.
-        weakest = Strength.WEAK if can_be_whole else Strength.MEDIUM
+            return Clusters(boundaries)
+        only_weak = all(each.strength is Strength.WEAK for each in boundaries.by_op.values())
+        weakest = Strength.WEAK if can_be_whole and only_weak else Strength.MEDIUM
         ops, source = self.code.program_order(function)
         return Clusters(boundaries, clustering.form_blocks(ops, source, boundaries.by_op, weakest))
 

@@ -16,7 +16,7 @@ from mlrt_ops.cpu.scheduling import loop_nests, schedule
 from mlrt_ops.lowering import groups
 from tests.helpers import floats
 from tests.ops.cpu.common import cancel_inside, lower_whole, native
-from tests.plan.test_native_regions import W, agrees, scheduled
+from tests.plan.test_whole_functions import W, agrees, scheduled
 
 
 def layer():

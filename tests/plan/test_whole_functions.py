@@ -1,4 +1,4 @@
-"""Whole functions as tapes: what is followed, what is fused, and what happens when one fails."""
+"""Whole functions as native regions: what is followed, what is fused, and what happens when one fails."""
 
 import tracemalloc
 
@@ -33,13 +33,13 @@ def scheduled(function, *inputs, workers=1):
     return schedule(commands.steps, workers)
 
 
-def test_a_product_shares_its_stage_with_bias_activation_and_norm():
+def test_a_matmul_shares_its_loop_nest_with_bias_activation_and_norm():
     def layer(x):
         y = mlrt.nn.gelu(x @ W + W[0]) + x
         return mlrt.nn.softmax(y @ W)
 
     plan = scheduled(layer, floats(5000, 24))
-    assert [len(stage.commands) for stage in loop_nests(plan)] == [4]
+    assert [len(nest.commands) for nest in loop_nests(plan)] == [4]
     assert plan_arena(plan)[1] == 0
 
 
@@ -58,13 +58,13 @@ def test_attention_never_stores_its_scores(heads_apart):
     assert plan_arena(scheduled(attend, *inputs))[1] < 6 * 300 * 300 * 4 / 4
 
 
-def test_independent_towers_run_in_one_wave(native_plans):
+def test_independent_towers_run_in_one_phase(native_plans):
     def towers(x):
         a, b, c, d = (np.tanh(np.tanh(x @ (W * n)) @ W) for n in range(4))
         return a + b + c + d
 
-    waves = scheduled(towers, floats(300, 24), workers=2)
-    assert [len(wave.nests) for wave in waves] == [4, 1] and waves[0].is_parallel
+    phases = scheduled(towers, floats(300, 24), workers=2)
+    assert [len(phase.nests) for phase in phases] == [4, 1] and phases[0].is_parallel
     assert not scheduled(towers, floats(1, 24), workers=2)[0].is_parallel
 
 
@@ -103,7 +103,7 @@ def test_a_place_in_the_arena_is_used_again():
 
 
 @pytest.mark.parametrize("trips", [0, 1, 2, 3, 40])
-def test_a_counted_loop_is_part_of_the_tape(trips, native_plans, launches):
+def test_a_counted_loop_is_part_of_the_region(trips, native_plans, launches):
     def recur(xs, a, b):
         def trip(state):
             at, a, b = state
@@ -139,7 +139,7 @@ def test_an_index_out_of_range_is_reported_at_its_place(index, native_plans):
         lambda ids: np.sin(np.take(np.asarray(W, like=ids), ids, 0) @ W), np.arange(5)
     )
     assert program(np.array([0, -24, 23, 1, 1]))
-    with pytest.raises(mlrt.KernelError, match=r"test_native_regions.py.*np.take.*out of bounds"):
+    with pytest.raises(mlrt.KernelError, match=r"test_whole_functions.py.*np.take.*out of bounds"):
         program(np.array([0, 1, index, 1, 1]))
     assert len(native_plans) >= 2
 
@@ -165,7 +165,7 @@ def test_variables_are_read_at_each_call(native_plans):
     assert len(native_plans) == 2
 
 
-def test_a_gradient_needs_no_pause_to_undo_broadcasting(native_plans):
+def test_a_gradient_needs_no_host_callback_to_undo_broadcasting(native_plans):
     def slope(x, bias):
         return mlrt.grad(lambda bias: np.sum(np.sin(x @ W + bias) * bias))(bias)
 
@@ -173,10 +173,10 @@ def test_a_gradient_needs_no_pause_to_undo_broadcasting(native_plans):
     program = mlrt.trace(slope, *(mlrt.TensorSpec((None, 24), "float32") for _ in "xb"))
     want = np.sum(np.cos(x @ W + bias) * bias + np.sin(x @ W + bias), 0, keepdims=True)
     np.testing.assert_allclose(program(x, bias)["output_0"], want, atol=1e-5)
-    assert "mlrt.sum_to" in program.text() and [len(tape.parts) for tape in native_plans] == [1]
+    assert "mlrt.sum_to" in program.text() and [len(plan.parts) for plan in native_plans] == [1]
 
 
-def test_a_cache_that_grows_makes_no_tape_for_each_length(native_plans):
+def test_a_cache_that_grows_makes_no_plan_for_each_length(native_plans):
     def decode(cache, x):
         cache = np.concatenate([cache, np.sin(x)])
         return cache, np.cos(cache)
@@ -185,7 +185,7 @@ def test_a_cache_that_grows_makes_no_tape_for_each_length(native_plans):
     assert not native_plans
 
 
-def test_old_tapes_are_forgotten(monkeypatch, native_plans):
+def test_old_plans_are_forgotten(monkeypatch, native_plans):
     monkeypatch.setattr(layout_cache, "MAX_PLANS", 8)
     program = mlrt.trace(lambda x: np.sin(x @ W), mlrt.TensorSpec(("rows", 24), "float32"))
     for rows in (*range(1, 12), 11, 1):
@@ -193,18 +193,20 @@ def test_old_tapes_are_forgotten(monkeypatch, native_plans):
     assert native_plans[-2] is native_plans[-3] and native_plans[-1] is not native_plans[0]
 
 
-async def test_cancellation_stops_a_tape_within_its_native_call(monkeypatch):
+async def test_cancellation_stops_a_region_within_its_native_call(monkeypatch):
     program = mlrt.trace(lambda x: np.sin(x @ W), x := floats(9000, 24))
     outcomes = await cancel_inside(monkeypatch, IntraOpPool, "launch", program, x)
     assert outcomes == [1]
 
 
-@pytest.mark.parametrize("kernel", ["fused group", "product", "convolution"])
-async def test_cancellation_stops_a_lone_kernel_and_nothing_runs_in_its_place(kernel, monkeypatch):
+@pytest.mark.parametrize("kernel", ["fused group", "matmul", "convolution"])
+async def test_cancellation_stops_a_single_kernel_and_nothing_runs_in_its_place(
+    kernel, monkeypatch
+):
     filters = floats(24, 24, 3)
     function = {
         "fused group": lambda x: np.exp(x * x).sum(1),
-        "product": lambda x: x @ W,
+        "matmul": lambda x: x @ W,
         "convolution": lambda x: mlrt.nn.conv(x.reshape(-1, 24, 30), filters),
     }[kernel]
     program, instead = mlrt.trace(function, x := floats(9000, 24)), []
@@ -214,19 +216,19 @@ async def test_cancellation_stops_a_lone_kernel_and_nothing_runs_in_its_place(ke
     )
 
 
-def test_a_halted_team_starts_no_more_tiles(threads):
+def test_a_cancelled_pool_starts_no_more_tiles(threads):
     threads, started = threads.for_one_call(), []
 
-    def piece(index):
+    def task(index):
         started.append(index)
         threads.cancel_flag[0] = 1
 
     with pytest.raises(KernelCancelled):
-        threads.parallel_for(piece, 1000)
+        threads.parallel_for(task, 1000)
     assert 1 <= len(started) <= threads.size
 
 
-async def test_a_started_call_with_one_output_uses_the_same_tape(native_plans):
+async def test_a_started_call_with_one_output_uses_the_same_plan(native_plans):
     program = mlrt.trace(lambda x: np.sin(x @ W), x := floats(5, 24))
     async with mlrt.open_runtime(2) as runtime:
         want = (await runtime.run(program, x))["output_0"]
@@ -234,14 +236,14 @@ async def test_a_started_call_with_one_output_uses_the_same_tape(native_plans):
     assert native_plans == [native_plans[0]] * 2
 
 
-def test_a_profile_names_every_kernel_of_a_tape(launches):
+def test_a_profile_names_every_kernel_of_a_region(launches):
     program = mlrt.trace(lambda x: np.tanh(np.sin(x @ W).T @ x), x := floats(900, 24))
     plain = program(x)["output_0"]
     with mlrt.profile() as taken:
         assert program(x)["output_0"].tobytes() == plain.tobytes()
     times = {}
-    for site, each in taken._calls[0].history().times.items():
-        times.setdefault(site.name, []).extend(time > 0 for time in each)
+    for op_id, each in taken._calls[0].history().times.items():
+        times.setdefault(op_id.name, []).extend(time > 0 for time in each)
     assert times == {
         "np.matmul": [True, True],
         "np.sin": [True],
