@@ -22,8 +22,9 @@ from mlrt.calibration.dispatch_times import DispatchTimer
 from mlrt.calibration.probes import Probe, Sketch
 from mlrt.calibration.scheduler_overheads import SchedulerTimer
 from mlrt.costmodel.abstract_values import AbstractValue
-from mlrt.costmodel.features import TAPED, CostFeatures
-from mlrt.costmodel.machine import Calibration, Machine, Overheads, Sample, cpu_name
+from mlrt.costmodel.calibration_file import Calibration, Overheads, Sample, cpu_name
+from mlrt.costmodel.features import IN_LARGER_PLAN, CostFeatures
+from mlrt.costmodel.machine import Machine
 from mlrt.costmodel.plan_model import PlanModel
 from mlrt.costmodel.prediction import Predictor
 from mlrt.costmodel.scenario import Scenario
@@ -69,7 +70,9 @@ class _ProbeTimer:
             op_id: candidates[0]
             for op_id, candidates in features_by_op.items()
             if len(candidates) == 1
-            and (candidates[0].form != TAPED or candidates[0].reference_ns > _MIN_NATIVE_NS)
+            and (
+                candidates[0].form != IN_LARGER_PLAN or candidates[0].reference_ns > _MIN_NATIVE_NS
+            )
         }
         # Nanoseconds, by cost features and number of workers.
         self.times: defaultdict[tuple[CostFeatures, int], list[float]] = defaultdict(list)

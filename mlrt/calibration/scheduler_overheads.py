@@ -18,7 +18,7 @@ import trio
 from mlrt.api.kernels import kernel
 from mlrt.api.program import Program
 from mlrt.api.specs import TensorSpec
-from mlrt.costmodel.machine import Overheads
+from mlrt.costmodel.calibration_file import Overheads
 from mlrt.ir import registry
 from mlrt.profiler.profiles import profile
 from mlrt.runtime.engine import Engine

@@ -42,10 +42,10 @@ def calibrate(as_json: Json = False) -> None:
     from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
     from mlrt.calibration.measure import measure
-    from mlrt.costmodel import machine
+    from mlrt.costmodel import calibration_file
     from mlrt.profiler import text_reports
 
-    path = machine.prepare_calibration_path()
+    path = calibration_file.prepare_calibration_path()
     columns = ("Calibrating", BarColumn(), TaskProgressColumn(), TextColumn("{task.description}"))
     wall_start, cpu_start = time.monotonic(), time.process_time()
     # No background thread redraws the bar, since that would disturb the timings.
@@ -64,7 +64,7 @@ def calibrate(as_json: Json = False) -> None:
             file=sys.stderr,
         )
     calibration.save(path)
-    summary = calibration.headlines() | {"path": str(path)}
+    summary = calibration.summary() | {"path": str(path)}
     print(json.dumps(summary) if as_json else text_reports.format_calibration(summary))
 
 

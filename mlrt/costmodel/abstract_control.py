@@ -1,4 +1,8 @@
-"""The control ops, for the abstract interpreter. Loops are in `abstract_loops`."""
+"""The abstract interpreter's rules for control ops. Those for loops are in `abstract_loops`.
+
+A rule is a simulated frame: it yields the time that the op takes, and returns the op's results,
+or None if it has none. `RULES` has one for every control op.
+"""
 
 from __future__ import annotations
 
@@ -9,12 +13,15 @@ from mlrt.costmodel import abstract_loops
 from mlrt.costmodel.abstract_interpreter import AbstractInterpreter, Scope
 from mlrt.costmodel.abstract_values import AbstractValue
 from mlrt.costmodel.simulator import Attempt, Busy, Frame, Future
+from mlrt.execution.variable_ops import COPY_BYTES_PER_NS
 from mlrt.ir import control
 from mlrt.ir.graph import Control, Op
 from mlrt_ops.core.attributes import Attributes, FunctionRef, with_defaults
 
 
 class ControlInterpreter(AbstractInterpreter):
+    """The complete abstract interpreter, which runs control ops by `RULES`."""
+
     def control(self, op: Op, operands: list[Any], scope: Scope) -> Frame:
         attributes = with_defaults(op.attributes, op.definition.attributes)
         return (yield from RULES[op.definition](self, op, attributes, operands, scope)) or []
@@ -37,47 +44,51 @@ def _branch(
     operands: list[Any],
     scope: Scope,
 ) -> Frame:
+    """Simulate `cond` or `case`. Where the selector cannot be followed, a branch is assumed."""
     branches = attributes.get("branches") or (attributes["else"], attributes["then"])
-    index = operands.pop(0).number()
-    endless = interpreter.steps_left < 0 and any(
-        _recurses(interpreter, branch, scope) for branch in branches
-    )
-    if index is None or endless or not 0 <= index < len(branches):
-        chosen = _likeliest(interpreter, branches, scope)
-        interpreter.assumed_branches[chosen.name] += max(
-            1, round(interpreter.simulation.stream.scale)
-        )
-        reason = ", to end a recursion too long to follow" if endless else ""
-        interpreter.assume(op, f"takes @{chosen.name}{reason}", "" if endless else "input")
+    index = operands.pop(0).as_integer()
+    is_out_of_steps = interpreter.steps_left < 0
+    must_end_recursion = is_out_of_steps and any(_recurses(interpreter, b, scope) for b in branches)
+    if index is not None and 0 <= index < len(branches) and not must_end_recursion:
+        return (yield from interpreter.call(branches[index], operands))
+    branch = _choose_branch(interpreter, branches, scope)
+    interpreter.assumed_branches[branch.name] += max(1, round(interpreter.simulation.stream.scale))
+    if must_end_recursion:
+        interpreter.assume(op, f"takes @{branch.name}, to end a recursion too long to follow")
     else:
-        chosen = branches[index]
-    return (yield from interpreter.call(chosen, operands))
+        interpreter.assume(op, f"takes @{branch.name}", "input")
+    return (yield from interpreter.call(branch, operands))
 
 
 def _recurses(interpreter: AbstractInterpreter, branch: FunctionRef, scope: Scope) -> bool:
-    return any(
-        function.name == scope.function for function in interpreter.model.reachable(branch.name)
-    )
+    """Whether `branch` may call the function that `scope` is running."""
+    callees = interpreter.model.reachable(branch.name)
+    return any(function.name == scope.function for function in callees)
 
 
-def _likeliest(
+def _choose_branch(
     interpreter: AbstractInterpreter, branches: Sequence[FunctionRef], scope: Scope
 ) -> FunctionRef:
-    """One that ends any recursion; then each as often as it was seen, or else the costliest."""
+    """Return the branch to assume.
 
-    def rank(branch: FunctionRef) -> tuple[bool, float, int]:
+    One that does not recurse is preferred. Among those, each is chosen in proportion to how often
+    a profile saw it run. Without a profile, the costliest is chosen.
+    """
+
+    def preference(branch: FunctionRef) -> tuple[bool, float, int]:
+        times_measured = interpreter.scenario.measured_counts.get(branch.name, 0)
+        times_assumed = interpreter.assumed_branches[branch.name]
         return (
             not _recurses(interpreter, branch, scope),
-            interpreter.scenario.seen.get(branch.name, 0)
-            / (interpreter.assumed_branches[branch.name] + 0.5),
+            times_measured / (times_assumed + 0.5),
             sum(op.cost for op in _ops_of(interpreter, branch.name)),
         )
 
-    return max(branches, key=rank)
+    return max(branches, key=preference)
 
 
 def _ops_of(interpreter: AbstractInterpreter, name: str) -> Sequence[Op]:
-    """The ops of a function and its streams."""
+    """Return the ops of the function `name`, including those of its streams."""
     code = interpreter.model.plan.code
     return code.program_order(code.module.functions[name])[0]
 
@@ -101,21 +112,19 @@ def _async(
     scope: Scope,
 ) -> Frame:
     yield Busy(interpreter.overheads.stream)
-    return [
-        interpreter.simulation.spawn(
-            interpreter.function(attributes["callee"].name, list(operands))
-        )
-    ]
+    frame = interpreter.function(attributes["callee"].name, list(operands))
+    return [interpreter.simulation.spawn(frame)]
 
 
 def _allocate(
     interpreter: AbstractInterpreter, op: Op, attributes: Attributes, *_: object
 ) -> Frame:
     yield Busy(interpreter.overheads.promise / 2 * attributes["num"])
-    return [Future() for _ in range(attributes["num"])] * 2
+    futures = [Future() for _ in range(attributes["num"])]
+    return futures + futures  # A simulated future also serves as its own promise.
 
 
-def _promise(
+def _set_promise(
     interpreter: AbstractInterpreter,
     op: Op,
     attributes: Attributes,
@@ -123,16 +132,19 @@ def _promise(
     *_: object,
 ) -> Frame:
     yield Busy(interpreter.overheads.promise / 2)
-    interpreter.simulation.fulfil(operands[0], operands[1] if operands[1:] else None)
+    value = operands[1] if len(operands) > 1 else None  # A control promise carries none.
+    interpreter.simulation.fulfil(operands[0], value)
 
 
-def _forward(
+def _promise_future(
     interpreter: AbstractInterpreter,
     op: Op,
     attributes: Attributes,
     operands: list[Any],
     *_: object,
 ) -> Frame:
+    """Simulate `promise_future`, which sets a promise from a future in a stream of its own."""
+
     def forward(promise: Future, future: Future) -> Frame:
         interpreter.simulation.fulfil(promise, (yield from interpreter.wait(future)))
 
@@ -152,19 +164,19 @@ def _await(
     return [future.value for future in operands[: len(op.results)]]
 
 
-def _try(
+def _try_call(
     interpreter: AbstractInterpreter,
     op: Op,
     attributes: Attributes,
     operands: list[Any],
     scope: Scope,
 ) -> Frame:
+    """Simulate `try_call`. The attempt is assumed not to fail, but it may time out."""
     simulation, outcome = interpreter.simulation, Attempt()
 
     def attempt() -> Frame:
-        simulation.fulfil(
-            outcome, (yield from interpreter.call(attributes["callee"], list(operands)))
-        )
+        results = yield from interpreter.call(attributes["callee"], list(operands))
+        simulation.fulfil(outcome, results)
 
     yield Busy(interpreter.overheads.async_kernel)
     simulation.spawn(attempt(), outcome)
@@ -183,9 +195,10 @@ def _batch(
     operands: list[Any],
     scope: Scope,
 ) -> Frame:
-    """A lone request, which runs in its own call."""
+    """Simulate a batch of one request, which runs in that request's own call."""
     yield Busy(interpreter.overheads.plain_kernel)
-    del operands[len(interpreter.model.plan.module.functions[attributes["callee"].name].params) :]
+    callee = interpreter.model.plan.module.functions[attributes["callee"].name]
+    del operands[len(callee.params) :]
     return (yield from interpreter.call(attributes["callee"], operands))
 
 
@@ -196,6 +209,7 @@ def _queue(
     operands: list[Any],
     scope: Scope,
 ) -> Frame:
+    """Simulate any queue op. The sizes of a dequeued item are guessed."""
     if isinstance(op.definition, Control) and op.definition.waits:
         assert scope.placed is not None
         overhead_ns = interpreter.overheads.promise
@@ -204,22 +218,24 @@ def _queue(
     return [interpreter.guess(op, value.type, operands, scope) for value in op.results]
 
 
-def _read(interpreter: AbstractInterpreter, op: Op, attributes: Attributes, *_: object) -> Frame:
+def _read_variable(
+    interpreter: AbstractInterpreter, op: Op, attributes: Attributes, *_: object
+) -> Frame:
     yield Busy(0)
-    return [AbstractValue.of(attributes["variable"].value).forgotten()]
+    return [AbstractValue.of(attributes["variable"].value).without_elements()]
 
 
-def _assign(
+def _assign_variable(
     interpreter: AbstractInterpreter,
     op: Op,
     attributes: Attributes,
     operands: list[Any],
     *_: object,
 ) -> Frame:
-    yield Busy(interpreter.overheads.plain_kernel, operands[0].nbytes / 16)
+    yield Busy(interpreter.overheads.plain_kernel, operands[0].nbytes / COPY_BYTES_PER_NS)
 
 
-def _update(
+def _update_variable(
     interpreter: AbstractInterpreter,
     op: Op,
     attributes: Attributes,
@@ -227,35 +243,35 @@ def _update(
     *_: object,
 ) -> Frame:
     yield Busy(interpreter.overheads.plain_kernel)
-    old = yield from _read(interpreter, op, attributes)
-    return (yield from interpreter.call(attributes["callee"], [*old, *operands]))
+    current = yield from _read_variable(interpreter, op, attributes)
+    return (yield from interpreter.call(attributes["callee"], [*current, *operands]))
 
 
 RULES: dict[object, Callable[[AbstractInterpreter, Op, Attributes, list[Any], Scope], Frame]] = {
     control.CALL: _call,
     control.COND: _branch,
     control.CASE: _branch,
-    control.WHILE: abstract_loops.while_,
+    control.WHILE: abstract_loops.while_loop,
     control.MAP_FN: abstract_loops.map_fn,
     control.ASYNC_WHILE: abstract_loops.async_while,
     control.CAST: _cast,
     control.ASYNC: _async,
     control.ALLOCATE: _allocate,
     control.ALLOCATE_CONTROL: _allocate,
-    control.SET_PROMISE: _promise,
-    control.PROMISE_CONTROL: _promise,
-    control.PROMISE_FUTURE: _forward,
+    control.SET_PROMISE: _set_promise,
+    control.PROMISE_CONTROL: _set_promise,
+    control.PROMISE_FUTURE: _promise_future,
     control.AWAIT: _await,
     control.AWAIT_ALL: _await,
     control.AWAIT_CONTROL: _await,
     control.AWAIT_ALL_CONTROL: _await,
     control.AWAIT_HANDLE: _await,
     control.AWAIT_ALL_HANDLE: _await,
-    control.TRY: _try,
+    control.TRY: _try_call,
     control.BATCH: _batch,
-    control.READ_VARIABLE: _read,
-    control.ASSIGN_VARIABLE: _assign,
-    control.UPDATE_VARIABLE: _update,
+    control.READ_VARIABLE: _read_variable,
+    control.ASSIGN_VARIABLE: _assign_variable,
+    control.UPDATE_VARIABLE: _update_variable,
     control.ENQUEUE: _queue,
     control.DEQUEUE: _queue,
     control.DEQUEUE_OR: _queue,

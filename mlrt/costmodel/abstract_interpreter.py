@@ -314,8 +314,8 @@ class AbstractInterpreter(Accounts, abc.ABC):
             self.assume(op, f"would fail with the sizes assumed: {type}", "shape")
             type = op.results[0].type
         examples = [value for value in like if isinstance(value, AbstractValue)]
-        fixed = abstract_values.guess(type, examples, scope.sizes)
-        if isinstance(fixed, TensorType) and not abstract_values.follows(type, scope.sizes):
+        fixed = abstract_values.guess_type(type, examples, scope.sizes)
+        if isinstance(fixed, TensorType) and not abstract_values.is_fixed_by(type, scope.sizes):
             self.assume(op, f"gives shape {list(fixed.shape)}")
         return AbstractValue(fixed)
 

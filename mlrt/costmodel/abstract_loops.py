@@ -1,4 +1,9 @@
-"""Loops, in a rehearsal. A long one is sampled: each trip that is played stands for several."""
+"""The abstract interpreter's rules for `while`, `map_fn` and `async_while`.
+
+A long loop is sampled. Each trip that is simulated has a *weight*: the number of real trips that
+it stands for, by which all its times are multiplied. The rules for the two concurrent loops have
+the same structure as their implementations in `mlrt.execution.parallel_loops`.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +11,6 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
-import attrs
 import numpy as np
 
 from mlrt.costmodel.abstract_interpreter import AbstractInterpreter, Scope
@@ -20,191 +24,155 @@ from mlrt_ops.core.attributes import Attributes
 from mlrt_ops.core.types import TensorList
 from mlrt_scheduler.policy import BACK_EDGE
 
-ASSUMED_TRIPS = 10
-_MAX_COUNTED_OPS = 100_000  # That are really run to count trips. The rest is extrapolated.
-_PLAYED = 12  # Trips of a `while` before it is sampled, and then samples.
-_PLAYED_AT_ONCE = 128  # Trips of a concurrent loop.
-_SAMPLES = 512  # Of a loop whose trips may differ in cost.
-_GOLDEN = (5**0.5 - 1) / 2  # Its multiples spread evenly, and fall in step with no period.
-_LONGEST_LIST = 1 << 20
+_GUESSED_TRIPS = 10  # For a loop whose trip count depends on unknown data.
+_MAX_COUNTED_OPS = 100_000  # So many ops are really run to count trips. The rest is extrapolated.
+_COUNTED_TRIPS_PER_STEP = 10  # Counting a trip is cheaper than a step of the interpreter.
+_UNSAMPLED_TRIPS = 12  # A `while` is simulated exactly for so many trips, before sampling starts.
+_MIN_SAMPLES = 12  # Enough for a `while` whose trips all cost the same.
+_MAX_SAMPLES = 512  # For a `while` whose trips may differ in cost.
+_CONCURRENT_SAMPLES = 128  # For a concurrent loop, unless its limit calls for more.
+# Modulo 1, the multiples of this spread evenly and fall in step with no period.
+_GOLDEN_RATIO_FRACTION = (5**0.5 - 1) / 2
+# Bounds on the list that stands for the results of a sampled loop.
+_MAX_PADDING_ITEMS, _MAX_PADDING_BYTES = 1 << 20, 1 << 48
 
 
-def _trips(interpreter: AbstractInterpreter, op: Op, known: int | None, least: int = 0) -> int:
-    op_id, scenario = interpreter.op_ids[op], interpreter.scenario
-    if op_id in scenario.trips:
-        trips, source = scenario.trips[op_id], "as given"
-    elif known is not None:
-        trips, source = max(0, known), "worked out from its inputs"
-    elif scenario.seen.get(op_id):
-        trips = round(scenario.seen.get(next(op.callees()), 0) / scenario.seen[op_id])
-        source = "as measured"
-    else:
-        trips = max(least, ASSUMED_TRIPS)
-        source = "at the least" if least > ASSUMED_TRIPS else "a guess: they depend on its data"
-    interpreter.assume(
-        op, f"makes {trips:,} trip{'s' * (trips != 1)}, {source}", "trips", trips != known
-    )
-    return trips
-
-
-def _standing_for(interpreter: AbstractInterpreter, weight: float, frame: Frame) -> Frame:
-    stream = interpreter.simulation.stream
-    scale, stream.scale = stream.scale, stream.scale * weight
-    yield Busy(interpreter.overheads.lap)
-    results = yield frame
-    stream.scale = scale
-    yield BACK_EDGE
-    return results
-
-
-def _lengthened(
-    interpreter: AbstractInterpreter, value: AbstractValue, length: int
-) -> AbstractValue:
-    """A list, with the items of the trips that were not played."""
-    if not isinstance(value.data, TensorList) or not 0 < len(value.data) < length:
-        return value
-    items, missing = value.data.items(), length - len(value.data)
-    rest = AbstractValue(
-        types.TensorType(np.dtype("u1"), (min(missing * items[-1].nbytes, 2**48),))
-    )
-    interpreter.log(None, interpreter.simulation.now, rest := attrs.evolve(rest, memory=Buffer()))
-    longer = TensorList(items + items[-1:] * min(missing, _LONGEST_LIST))
-    return AbstractValue(value.type, longer, [value.memory, rest.memory])
-
-
-def _length(value: AbstractValue) -> int:
-    return len(value.data) if isinstance(value.data, TensorList) else 0
-
-
-def _settled(before: Sequence[Any], carried: Sequence[AbstractValue]) -> bool:
-    return list(before) == [types.erase_dim_names(value.type) for value in carried]
-
-
-def _varies(interpreter: AbstractInterpreter, body: str) -> bool:
-    steering = (control.COND, control.CASE, *LOOPS)
-    return any(op.definition in steering for f in interpreter.model.reachable(body) for op in f.ops)
-
-
-def _within(sample: int, weight: float) -> int:
-    """The trip that is played for the `sample`th stretch of `weight` trips."""
-    return int((sample + sample * _GOLDEN % 1) * weight)
-
-
-def _ahead(
-    recent: Sequence[Sequence[Any]], carried: Sequence[AbstractValue], trips: int
-) -> list[AbstractValue]:
-    """What is carried `trips` after the last of three trips, whose small values were `recent`."""
-
-    def moved(value: AbstractValue, first: Any, second: Any, third: Any) -> AbstractValue:
-        if not all(isinstance(x, np.ndarray) for x in (first, second, third)):
-            return value
-        if np.array_equal(first, second) and np.array_equal(second, third):
-            return value
-        is_counter = third.dtype.kind in "iuf" and first.size == second.size == third.size == 1
-        with np.errstate(all="ignore"):
-            if is_counter and np.isclose(third - second, second - first):
-                counter = np.asarray(third + (third - second) * float(trips)).astype(third.dtype)
-                return AbstractValue.of(counter, value.memory)
-        return value.forgotten()
-
-    return list(map(moved, carried, *recent))
-
-
-def _small(carried: Sequence[AbstractValue]) -> list[Any]:
-    return [x.data if size_of(x.type) <= types.MAX_KNOWN_VALUES else None for x in carried]
-
-
-def _count_trips(
-    interpreter: AbstractInterpreter, body: str, carried: Sequence[AbstractValue]
-) -> int | None:
-    """The trips of a loop whose first condition is true, if they follow from known values."""
-    condition = interpreter.model.plan.code.loop_condition(body)
-    if condition is None or interpreter.steps_left <= 0:
-        return None
-    if any(carried[at].data is UNKNOWN for at in condition.element_params):
-        return None
-    initial = {at: carried[at].blank() for at in condition.element_params + condition.shape_params}
-    max_trips = max(1, _MAX_COUNTED_OPS // (condition.op_count + 2))
-    trips = condition.count_trips(initial, max_trips, extrapolate=True)
-    interpreter.steps_left -= min(trips or 0, _MAX_COUNTED_OPS) // 10
-    return trips
-
-
-def while_(
+def while_loop(
     interpreter: AbstractInterpreter,
     op: Op,
     attributes: Attributes,
     operands: list[Any],
     scope: Scope,
 ) -> Frame:
-    again, *carried = operands
+    """Simulate `mlrt.while`: its first trips exactly, and then samples of the rest."""
+    condition, *carried = operands
     operands.clear()
     body = attributes["body"].name
-    varies = _varies(interpreter, body)
-    counted = _count_trips(interpreter, body, carried) if again.number() else None
-    trips = None
-    if counted is not None or interpreter.op_ids[op] in interpreter.scenario.trips:
-        trips = _trips(interpreter, op, counted)
-    lengths = list(map(_length, carried))
-    shapes: list[types.Type] = []
-    recent = deque([_small(carried)], 3)
-    played, done, weight, sample, budget = 0, 0.0, 1.0, 0, interpreter.steps_left
+    counted = _count_trips(interpreter, body, carried) if condition.as_integer() else None
+    trips = None  # Until it is known, the loop follows its condition trip by trip.
+    if counted is not None or _has_given_trips(interpreter, op):
+        trips = _decide_trips(interpreter, op, counted)
+    sampler = _WhileSampler(interpreter, op, body, carried)
     while True:
-        if trips is None and again.number() == 0:
-            trips = _trips(interpreter, op, played)
-        elif trips is None and (again.number() is None or interpreter.steps_left < 0):
-            trips = _trips(interpreter, op, None, played)
-        if trips is not None and done > trips - 0.5:
-            break
-        # Shapes that change from trip to trip are followed for as long as is affordable.
-        if trips is not None and weight == 1 and played:
-            if interpreter.steps_left < 0:
-                weight = trips - done
-            elif played >= _PLAYED and _settled(shapes, carried):
-                affordable = (
-                    interpreter.steps_left // 2 * played // max(1, budget - interpreter.steps_left)
-                )
-                samples = min(_SAMPLES, affordable) if varies else 0
-                weight = max(1, (trips - done) / max(_PLAYED, samples))
-        if weight > 1 and len(recent) == recent.maxlen:
-            carried, sample = _ahead(recent, carried, _within(sample, weight)), sample + 1
-            if varies:
-                interpreter.assume(op, "is sampled, so its rare trips may be missed", guess=False)
-        shapes = [types.erase_dim_names(value.type) for value in carried]
-        *carried, again = yield from _standing_for(
-            interpreter, weight, interpreter.function(body, carried)
-        )
-        played, done = played + 1, done + weight
-        if weight == 1:
-            recent.append(_small(carried))
-    if weight == 1:
+        if trips is None:
+            trips = _trips_from_condition(interpreter, op, condition, sampler.simulated)
+        if _is_finished(sampler.covered, trips):
+            return sampler.results(carried)
+        carried = sampler.before_trip(carried, trips)
+        frame = interpreter.function(body, carried)
+        *carried, condition = yield from _weighted_trip(interpreter, sampler.weight, frame)
+        sampler.after_trip(carried)
+
+
+class _WhileSampler:
+    """Chooses which trips of one `while` to simulate, and extrapolates its carried values.
+
+    Attributes:
+        simulated: How many trips have been simulated.
+        covered: How many real trips those stand for.
+        weight: The weight of the next trip. It is 1 until sampling starts, and then constant.
+    """
+
+    def __init__(
+        self, interpreter: AbstractInterpreter, op: Op, body: str, carried: Sequence[AbstractValue]
+    ) -> None:
+        self.simulated, self.covered, self.weight = 0, 0.0, 1.0
+        self._interpreter, self._op = interpreter, op
+        self._trips_may_differ = _has_control_flow(interpreter, body)
+        self._initial_steps_left = interpreter.steps_left
+        self._initial_lengths = list(map(_list_length, carried))
+        self._previous_types: list[types.Type] = []  # Of the values carried into the last trip.
+        # The `_small_data` of the last three exact states, from which counters are extrapolated.
+        self._history = deque([_small_data(carried)], maxlen=3)
+        self._samples_taken = 0
+
+    def before_trip(self, carried: list[AbstractValue], trips: int | None) -> list[AbstractValue]:
+        """Set `weight` for the next simulated trip, and return the values to carry into it."""
+        if trips is not None and self.weight == 1 and self.simulated:
+            self.weight = self._choose_weight(carried, trips - self.covered)
+        if self.weight > 1 and len(self._history) == self._history.maxlen:
+            trips_ahead = _sampled_trip(self._samples_taken, self.weight)
+            self._samples_taken += 1
+            carried = [
+                _extrapolate(value, history, trips_ahead)
+                for value, *history in zip(carried, *self._history, strict=True)
+            ]
+            if self._trips_may_differ:
+                note = "is sampled, so its rare trips may be missed"
+                self._interpreter.assume(self._op, note, guess=False)
+        self._previous_types = _types_without_names(carried)
         return carried
-    return [
-        _lengthened(
-            interpreter, value.forgotten(), round(start + (_length(value) - start) * done / played)
-        )
-        for value, start in zip(carried, lengths, strict=True)
-    ]
+
+    def after_trip(self, carried: Sequence[AbstractValue]) -> None:
+        self.simulated += 1
+        self.covered += self.weight
+        if self.weight == 1:
+            self._history.append(_small_data(carried))
+
+    def results(self, carried: list[AbstractValue]) -> list[AbstractValue]:
+        """Return the loop's results, given what the last simulated trip carried out.
+
+        After sampling, elements are unknown, and lists grow as they would have in all the trips.
+        """
+        if self.weight == 1:
+            return carried
+        results = []
+        for value, initial_length in zip(carried, self._initial_lengths, strict=True):
+            growth = (_list_length(value) - initial_length) * self.covered / self.simulated
+            length = round(initial_length + growth)
+            results.append(_pad_list(self._interpreter, value.without_elements(), length))
+        return results
+
+    def _choose_weight(self, carried: Sequence[AbstractValue], remaining_trips: float) -> float:
+        """Return 1 to stay exact. Shapes that change are followed for as long as steps are left."""
+        steps_left = self._interpreter.steps_left
+        if steps_left < 0:
+            return remaining_trips
+        if (
+            self.simulated < _UNSAMPLED_TRIPS
+            or _types_without_names(carried) != self._previous_types
+        ):
+            return 1
+        samples = _MIN_SAMPLES
+        if self._trips_may_differ:  # Spend up to half of the steps that are left.
+            steps_spent = max(1, self._initial_steps_left - steps_left)
+            affordable = steps_left // 2 * self.simulated // steps_spent
+            samples = max(_MIN_SAMPLES, min(_MAX_SAMPLES, affordable))
+        return max(1, remaining_trips / samples)
 
 
-def _chain(initial: Sequence[Any]) -> list[Future]:
-    return [Future(True, value) for value in initial]
+def _has_control_flow(interpreter: AbstractInterpreter, body: str) -> bool:
+    """Whether the function `body`, or any that it calls, has a branch or a loop."""
+    definitions = (control.COND, control.CASE, *LOOPS)
+    functions = interpreter.model.reachable(body)
+    return any(op.definition in definitions for function in functions for op in function.ops)
 
 
-def _extend(futures: list[Future]) -> list[Future]:
-    """The next trip's (future, promise) pairs, flattened. `futures` moves on."""
-    before, futures[:] = list(futures), [Future() for _ in futures]
-    return [end for pair in zip(before, futures, strict=True) for end in pair]
+def _types_without_names(values: Sequence[AbstractValue]) -> list[types.Type]:
+    return [types.erase_dim_names(value.type) for value in values]
 
 
-def _values(interpreter: AbstractInterpreter, futures: Sequence[Future]) -> Frame:
-    for future in futures:
-        yield from interpreter.wait(future)
-    return [future.value for future in futures]
+def _small_data(values: Sequence[AbstractValue]) -> list[Any]:
+    """Return each value's `data`, or None where it is too large to be worth extrapolating."""
+    return [x.data if size_of(x.type) <= types.MAX_KNOWN_VALUES else None for x in values]
 
 
-def _sample(interpreter: AbstractInterpreter, trips: int, limit: int) -> int:
-    return min(trips, max(_PLAYED_AT_ONCE, 4 * limit) if interpreter.steps_left > 0 else limit)
+def _extrapolate(value: AbstractValue, history: Sequence[Any], trips_ahead: int) -> AbstractValue:
+    """Return a carried value as it is `trips_ahead` trips after the last of three in `history`.
+
+    A constant is kept, and a counter with a fixed step is advanced. Other elements become unknown.
+    """
+    if not all(isinstance(data, np.ndarray) for data in history):
+        return value
+    first, second, third = history
+    if np.array_equal(first, second) and np.array_equal(second, third):
+        return value
+    is_number = third.dtype.kind in "iuf" and first.size == second.size == third.size == 1
+    with np.errstate(all="ignore"):
+        if is_number and np.isclose(step := third - second, second - first):
+            counter = np.asarray(third + step * float(trips_ahead)).astype(third.dtype)
+            return AbstractValue.of(counter, value.memory)
+    return value.without_elements()
 
 
 def map_fn(
@@ -214,29 +182,32 @@ def map_fn(
     operands: list[Any],
     scope: Scope,
 ) -> Frame:
-    trips, carried = _trips(interpreter, op, operands[0].number()), attributes["carried"]
-    futures, invariants = _chain(operands[1 : 1 + carried]), operands[1 + carried :]
-    played = _sample(interpreter, trips, attributes["limit"])
-    indices = iter(range(played))
-    rows: list[list[AbstractValue]] = []
+    """Simulate `mlrt.map_fn`, whose trips are shared among up to `limit` streams."""
+    body, carried_count, limit = attributes["body"].name, attributes["carried"], attributes["limit"]
+    trips = _decide_trips(interpreter, op, operands[0].as_integer())
+    carried = _CarriedFutures(operands[1 : 1 + carried_count])
+    invariants = operands[1 + carried_count :]
+    samples = _concurrent_samples(interpreter, trips, limit)
+    unclaimed = iter(range(samples))
+    rows: list[list[AbstractValue]] = []  # The results of each simulated trip.
 
-    def lane() -> Frame:
-        for index in indices:
-            arguments = [
-                *_extend(futures),
-                AbstractValue.of(np.int64(_within(index, trips / played))),
-            ]
-            frame = interpreter.function(attributes["body"].name, arguments + invariants)
-            rows.append((yield from _standing_for(interpreter, trips / played, frame)))
+    def run_trips() -> Frame:
+        for sample in unclaimed:
+            weight = trips / samples
+            index = AbstractValue.of(np.int64(_sampled_trip(sample, weight)))
+            arguments = [*carried.next_trip(), index]
+            frame = interpreter.function(body, arguments + invariants)
+            rows.append((yield from _weighted_trip(interpreter, weight, frame)))
 
-    lanes = min(attributes["limit"], played)
-    yield Busy(interpreter.overheads.stream * lanes)
-    yield from _values(interpreter, [interpreter.simulation.spawn(lane()) for _ in range(lanes)])
-    results = yield from _values(interpreter, futures)
-    for column in range(len(op.results) - carried):
-        items = TensorList([row[column].forgotten().blank() for row in rows])
+    stream_count = min(limit, samples)
+    yield Busy(interpreter.overheads.stream * stream_count)
+    streams = [interpreter.simulation.spawn(run_trips()) for _ in range(stream_count)]
+    yield from _await_all(interpreter, streams)
+    results = yield from _await_all(interpreter, carried.futures)
+    for column in range(len(op.results) - carried_count):
+        items = TensorList([row[column].without_elements().data_or_placeholder() for row in rows])
         gathered = AbstractValue.of(items, [row[column].memory for row in rows])
-        results.append(_lengthened(interpreter, gathered, trips))
+        results.append(_pad_list(interpreter, gathered, trips))
     return results
 
 
@@ -247,42 +218,163 @@ def async_while(
     operands: list[Any],
     scope: Scope,
 ) -> Frame:
-    simulation, carried, limit = interpreter.simulation, len(op.results), attributes["limit"]
-    futures, invariants = _chain(operands[1 : 1 + carried]), operands[1 + carried :]
-    promises = [Future() for _ in range(carried)]
+    """Simulate `mlrt.async_while`, which returns futures at once and runs each trip as a stream."""
+    simulation, overheads = interpreter.simulation, interpreter.overheads
+    body, carried_count, limit = attributes["body"].name, len(op.results), attributes["limit"]
+    carried = _CarriedFutures(operands[1 : 1 + carried_count])
+    invariants = operands[1 + carried_count :]
+    promises = [Future() for _ in range(carried_count)]
 
-    def launch(again: AbstractValue) -> Frame:
+    def start_trips(condition: AbstractValue) -> Frame:
         running: deque[Stream] = deque()
-        trips = (
-            _trips(interpreter, op, None)
-            if interpreter.op_ids[op] in interpreter.scenario.trips
-            else None
-        )
-        done, weight = 0.0, 0.0
+        trips = _decide_trips(interpreter, op, None) if _has_given_trips(interpreter, op) else None
+        covered, weight, is_sampling = 0.0, 1.0, False
         while True:
-            if trips is None and again.number() == 0:
-                trips = _trips(interpreter, op, round(done))
-            elif trips is None and (again.number() is None or interpreter.steps_left < 0):
-                trips = _trips(interpreter, op, None, round(done))
-            if trips is not None and done > trips - 0.5:
+            if trips is None:
+                trips = _trips_from_condition(interpreter, op, condition, round(covered))
+            if _is_finished(covered, trips):
                 break
-            if trips is not None and not weight:
-                weight = (trips - done) / _sample(interpreter, round(trips - done), limit)
+            if trips is not None and not is_sampling:
+                remaining, is_sampling = trips - covered, True
+                weight = remaining / _concurrent_samples(interpreter, round(remaining), limit)
             if len(running) == limit:
                 yield from interpreter.wait(running.popleft())
-            yield Busy(
-                (interpreter.overheads.stream + interpreter.overheads.promise) * (weight or 1)
-            )
-            arguments = [condition := Future(), *_extend(futures), *invariants]
-            frame = interpreter.function(attributes["body"].name, arguments)
-            running.append(simulation.spawn(_standing_for(interpreter, weight or 1, frame)))
-            again, done = (yield from interpreter.wait(condition)), done + (weight or 1)
-        yield from _values(interpreter, list(running))
-        for promise, value in zip(
-            promises, (yield from _values(interpreter, futures)), strict=True
-        ):
-            simulation.fulfil(promise, value)
+            yield Busy((overheads.stream + overheads.promise) * weight)
+            next_condition = Future()
+            frame = interpreter.function(body, [next_condition, *carried.next_trip(), *invariants])
+            running.append(simulation.spawn(_weighted_trip(interpreter, weight, frame)))
+            condition = yield from interpreter.wait(next_condition)
+            covered += weight
+        yield from _await_all(interpreter, list(running))
+        results = yield from _await_all(interpreter, carried.futures)
+        for promise, result in zip(promises, results, strict=True):
+            simulation.fulfil(promise, result)
 
-    yield Busy(interpreter.overheads.stream)
-    scope.loops.append(simulation.spawn(launch(operands[0])))
+    yield Busy(overheads.stream)
+    scope.loops.append(simulation.spawn(start_trips(operands[0])))
     return promises
+
+
+class _CarriedFutures:
+    """The carried values of a concurrent loop, as the futures that its latest trip will set."""
+
+    def __init__(self, initial: Sequence[Any]) -> None:
+        self.futures = [Future(done=True, value=value) for value in initial]
+
+    def next_trip(self) -> list[Future]:
+        """Return the next trip's arguments: a future and then a promise for each carried value."""
+        previous, self.futures = self.futures, [Future() for _ in self.futures]
+        return [end for pair in zip(previous, self.futures, strict=True) for end in pair]
+
+
+def _await_all(interpreter: AbstractInterpreter, futures: Sequence[Future]) -> Frame:
+    for future in futures:
+        yield from interpreter.wait(future)
+    return [future.value for future in futures]
+
+
+def _concurrent_samples(interpreter: AbstractInterpreter, trips: int, limit: int) -> int:
+    """Return how many trips to simulate, of a loop that runs up to `limit` at once."""
+    if interpreter.steps_left <= 0:
+        return min(trips, limit)
+    return min(trips, max(_CONCURRENT_SAMPLES, 4 * limit))
+
+
+def _has_given_trips(interpreter: AbstractInterpreter, op: Op) -> bool:
+    return interpreter.op_ids[op] in interpreter.scenario.trips
+
+
+def _decide_trips(
+    interpreter: AbstractInterpreter, op: Op, computed: int | None, at_least: int = 0
+) -> int:
+    """Return the loop's trip count, and report it to the user with its source.
+
+    The sources, in order of preference, are the user, the `computed` count, a profile and a guess.
+    """
+    op_id, scenario = interpreter.op_ids[op], interpreter.scenario
+    if op_id in scenario.trips:
+        trips, source = scenario.trips[op_id], "as given"
+    elif computed is not None:
+        trips, source = max(0, computed), "worked out from its inputs"
+    elif loop_runs := scenario.measured_counts.get(op_id):
+        body_runs = scenario.measured_counts.get(next(op.callees()), 0)
+        trips, source = round(body_runs / loop_runs), "as measured"
+    elif at_least > _GUESSED_TRIPS:
+        trips, source = at_least, "at the least"
+    else:
+        trips, source = _GUESSED_TRIPS, "a guess: they depend on its data"
+    noun = "trip" if trips == 1 else "trips"
+    interpreter.assume(op, f"makes {trips:,} {noun}, {source}", "trips", guess=trips != computed)
+    return trips
+
+
+def _count_trips(
+    interpreter: AbstractInterpreter, body: str, carried: Sequence[AbstractValue]
+) -> int | None:
+    """Return the trip count of a `while` that is entered, if it follows from known values."""
+    condition = interpreter.model.plan.code.loop_condition(body)
+    if condition is None or interpreter.steps_left <= 0:
+        return None
+    if any(carried[index].data is UNKNOWN for index in condition.element_params):
+        return None
+    params = condition.element_params + condition.shape_params
+    initial = {index: carried[index].data_or_placeholder() for index in params}
+    max_trips = max(1, _MAX_COUNTED_OPS // (condition.op_count + 2))
+    trips = condition.count_trips(initial, max_trips, extrapolate=True)
+    interpreter.steps_left -= min(trips or 0, _MAX_COUNTED_OPS) // _COUNTED_TRIPS_PER_STEP
+    return trips
+
+
+def _trips_from_condition(
+    interpreter: AbstractInterpreter, op: Op, condition: AbstractValue, trips_so_far: int
+) -> int | None:
+    """Return the trip count once `condition` is false or cannot be followed, and None before."""
+    goes_on = condition.as_integer()
+    if goes_on == 0:
+        return _decide_trips(interpreter, op, trips_so_far)
+    if goes_on is None or interpreter.steps_left < 0:
+        return _decide_trips(interpreter, op, None, at_least=trips_so_far)
+    return None
+
+
+def _is_finished(covered: float, trips: int | None) -> bool:
+    """Whether weights that add up to `covered` account for all the trips, up to rounding."""
+    return trips is not None and covered > trips - 0.5
+
+
+def _sampled_trip(sample: int, weight: float) -> int:
+    """Return the index of the trip that stands for the `sample`th stretch of `weight` trips.
+
+    Its offset within the stretch varies, so that periodic behaviour is sampled fairly.
+    """
+    return int((sample + sample * _GOLDEN_RATIO_FRACTION % 1) * weight)
+
+
+def _weighted_trip(interpreter: AbstractInterpreter, weight: float, body: Frame) -> Frame:
+    """Run one trip with its times multiplied by `weight`, and return the body's results."""
+    stream = interpreter.simulation.stream
+    outer_scale, stream.scale = stream.scale, stream.scale * weight
+    yield Busy(interpreter.overheads.lap)
+    results = yield body
+    stream.scale = outer_scale
+    yield BACK_EDGE
+    return results
+
+
+def _list_length(value: AbstractValue) -> int:
+    return len(value.data) if isinstance(value.data, TensorList) else 0
+
+
+def _pad_list(interpreter: AbstractInterpreter, value: AbstractValue, length: int) -> AbstractValue:
+    """Extend a list to `length` with copies of its last item, for the trips not simulated.
+
+    Their memory is logged as one allocation. Any value but a shorter, non-empty list is unchanged.
+    """
+    if not isinstance(value.data, TensorList) or not 0 < len(value.data) < length:
+        return value
+    items, missing = value.data.items(), length - len(value.data)
+    padding_bytes = min(missing * items[-1].nbytes, _MAX_PADDING_BYTES)
+    padding = AbstractValue(types.TensorType(np.dtype("u1"), (padding_bytes,)), memory=Buffer())
+    interpreter.log(None, interpreter.simulation.now, padding)
+    padded = TensorList(items + items[-1:] * min(missing, _MAX_PADDING_ITEMS))
+    return AbstractValue(value.type, padded, [value.memory, padding.memory])

@@ -1,4 +1,8 @@
-"""Stand-ins for the values of a run that is only imagined, and what kernels make of them."""
+"""Abstract values: what the cost model knows of a value in a call that it only simulates.
+
+An abstract value has a type with fixed sizes. Its elements are known only where they are cheap to
+compute and may decide control flow, as shapes, counters and flags do.
+"""
 
 from __future__ import annotations
 
@@ -10,144 +14,167 @@ import attrs
 import numpy as np
 
 from mlrt.ir.graph import Op
-from mlrt_ops.core import dims, dtypes, types
+from mlrt_ops.core import constant_folding, dims, dtypes, types
 from mlrt_ops.core.fusion import Member
-from mlrt_ops.core.types import ListType, OptionalType, RuleError, TensorList, TensorType, Type
+from mlrt_ops.core.kernel import Kernel
+from mlrt_ops.core.types import ListType, OptionalType, TensorList, TensorType, Type
+from mlrt_ops.kernels.layout import TRANSPOSE
 
-UNKNOWN: Any = object()
-_FEW = types.MAX_KNOWN_VALUES  # Shapes, counters and flags are worked out, since they steer.
-_LIST_BYTES = 1 << 26
+UNKNOWN: Any = object()  # The `data` of a value whose elements are not known.
+# Limits on constant folding, which keep a prediction from allocating much memory.
+_MAX_FOLDED_ELEMENTS = types.MAX_KNOWN_VALUES
+_MAX_FOLDED_LIST_BYTES = 1 << 26
+_MAX_FOLDED_SIZE_OPERAND = 4096
 
 
 class Buffer:
+    """Stands for one allocation. The simulation logs its release when Python frees this object."""
+
     __slots__ = ("__weakref__",)
 
 
 @attrs.frozen(eq=False)
 class AbstractValue:
     type: Type  # With every size fixed.
-    data: Any = UNKNOWN  # Its elements; for a list, a `TensorList` of `blank`s.
-    memory: object = None  # Keeps its `Buffer`s alive.
-    run: int | None = None  # For a strided view: how many elements at a time lie side by side.
+    data: Any = UNKNOWN  # The elements. For a list, a `TensorList` of placeholders.
+    memory: object = None  # A `Buffer`, or nested lists of them, which this value keeps alive.
+    # For a strided view, how many consecutive elements are adjacent in memory. None if all are.
+    contiguous_run: int | None = None
 
     @staticmethod
     def of(value: Any, memory: object = None) -> AbstractValue:
+        """Return the abstract value of a real tensor, list or empty optional."""
         if isinstance(value, np.ndarray | np.generic):
-            return AbstractValue(types.constant_type(np.asarray(value)), np.asarray(value), memory)
-        return AbstractValue(
-            OptionalType(types.TENSOR) if value is None else types.type_of(value), value, memory
-        )
+            array = np.asarray(value)
+            return AbstractValue(types.constant_type(array), array, memory)
+        type = OptionalType(types.TENSOR) if value is None else types.type_of(value)
+        return AbstractValue(type, value, memory)
 
     @property
     def nbytes(self) -> int:
+        """The size of a tensor. It is 0 for any other value."""
         type = self.type
         return size_of(type) * type.dtype.itemsize if isinstance(type, TensorType) else 0
 
-    def blank(self) -> Any:
-        """A value of its type that takes no memory, if its own is not known."""
-        if self.data is not UNKNOWN:
-            return self.data
-        if not isinstance(self.type, TensorType):
-            raise RuleError(f"nothing is known of this {self.type}")
-        shape: Any = self.type.shape
-        return np.broadcast_to(np.zeros((), self.type.dtype), shape)
+    def data_or_placeholder(self) -> Any:
+        """Return `data` if it is known, and otherwise zeros of this type that take no memory."""
+        return constant_folding.placeholder(self.type) if self.data is UNKNOWN else self.data
 
-    def number(self) -> int | None:
-        """Its value as a condition, an index or a count, if that is known."""
-        is_one = getattr(self.data, "size", 0) == 1 and self.data.dtype.kind in "biu"
-        return int(self.data.item()) if is_one else None
+    def as_integer(self) -> int | None:
+        """Return the value as a condition, an index or a count, or None if it is not known."""
+        is_integer = getattr(self.data, "size", 0) == 1 and self.data.dtype.kind in "biu"
+        return int(self.data.item()) if is_integer else None
 
-    def forgotten(self) -> AbstractValue:
+    def without_elements(self) -> AbstractValue:
+        """Return a tensor with its elements made unknown, or any other value as it is."""
         if not isinstance(self.type, TensorType):
             return self
         return attrs.evolve(self, type=attrs.evolve(self.type, values=None), data=UNKNOWN)
 
 
 def size_of(type: Type) -> int:
+    """Return the number of elements: 0 if a size is unknown, and 1 for a type with no shape."""
     return dims.static_size(getattr(type, "shape", ())) or 0
 
 
-def is_fixed(type: Type) -> bool:
-    return isinstance(type, TensorType) and dims.static_size(type.shape) is not None
-
-
-def follows(type: Type, sizes: dict[str, int]) -> bool:
-    """Whether `guess` has nothing to guess."""
-    return is_fixed(types.map_dims(type, lambda dim: dims.substitute(dim, sizes)))
-
-
-def guess(type: Type, like: Sequence[AbstractValue], sizes: dict[str, int]) -> Type:
-    """A type whose unknown sizes are as in the largest of `like`, or else make it as large."""
-    if isinstance(type, OptionalType | ListType):
-        inner = guess(type.element, like, sizes)
-        return inner if isinstance(type, OptionalType) else ListType(inner)
-    if not types.is_tensor(type) or is_fixed(type):
-        return type
-    tensors = [ghost.type for ghost in like if isinstance(ghost.type, TensorType)]
-    model = max(tensors, key=size_of, default=TensorType(dtypes.F32, (1,)))
-    if not isinstance(type, TensorType):
-        return TensorType(types.dtype_of(type) or model.dtype, model.shape)
-    shape = [dims.substitute(dim, sizes) for dim in type.shape]
-    known = math.prod(dim for dim in shape if isinstance(dim, int)) or 1
-    loose = [axis for axis, dim in enumerate(shape) if not isinstance(dim, int)]
-    for axis in loose:
-        if model.rank == type.rank or (axis == 0 and model.rank and len(loose) == 1 < type.rank):
-            shape[axis] = model.shape[axis]
-        else:
-            shape[axis] = max(1, round((size_of(model) / known) ** (1 / len(loose))))
-    return TensorType(type.dtype, tuple(shape))
-
-
-def evaluate(member: Member, operands: Sequence[AbstractValue], inferred: Type) -> Any:
-    """The result itself, where that is quick to find and may steer the run; else UNKNOWN."""
-    if isinstance(inferred, TensorType) and inferred.values is not None and is_fixed(inferred):
-        shape: Any = inferred.shape
-        if dims.static_size(inferred.values) is not None:
-            return np.array(inferred.values, inferred.dtype).reshape(shape)
-    every = [inferred, *(ghost.type for ghost in operands)]
-    if not all(map(types.is_tensor, every)):
-        worth_it = member.kernel.aliases or _held_bytes(operands) < _LIST_BYTES
-    elif any(ghost.data is UNKNOWN or ghost.data.size > _FEW for ghost in operands):
-        worth_it = False
-    elif is_fixed(inferred):
-        worth_it = size_of(inferred) <= _FEW
-    else:  # The operands may be sizes.
-        numbers = (ghost.data for ghost in operands if ghost.data.dtype.kind in "iuf")
-        worth_it = all(np.all(np.abs(x) < 4096) for x in numbers)
-    if not worth_it:
-        return UNKNOWN
-    try:
-        with np.errstate(all="ignore"):
-            run = member.kernel.bind([ghost.type for ghost in operands], member.attributes)
-            return run(*(ghost.blank() for ghost in operands))
-    except Exception:  # Blanks may not be valid, and a real run would report the rest.
-        return UNKNOWN
-
-
-def _held_bytes(operands: Sequence[AbstractValue]) -> int:
-    lists = (ghost.data for ghost in operands if isinstance(ghost.data, TensorList))
-    return sum(map(list_bytes, lists))
-
-
 def list_bytes(items: TensorList) -> int:
+    """Return the bytes of all the tensors in a list, including those in nested lists."""
     return sum(list_bytes(x) if isinstance(x, TensorList) else x.nbytes for x in items.items())
 
 
-def view_run(op: Op, operand: AbstractValue, result: Type) -> int | None:
-    """`AbstractValue.run` for a view of `operand`."""
+def is_fixed(type: Type) -> bool:
+    """Whether `type` is a tensor type with all its sizes known."""
+    return isinstance(type, TensorType) and dims.static_size(type.shape) is not None
+
+
+def is_fixed_by(type: Type, sizes: dict[str, int]) -> bool:
+    """Whether the sizes of the named dimensions are enough to make `type` fixed."""
+    return is_fixed(types.map_dims(type, lambda dim: dims.substitute(dim, sizes)))
+
+
+def guess_type(type: Type, operands: Sequence[AbstractValue], sizes: dict[str, int]) -> Type:
+    """Fix the sizes of an op's result `type`, from `sizes` or else from its largest operand.
+
+    An unknown size is copied from that operand where their axes correspond. Otherwise it is chosen
+    to give the result about as many elements. An optional is assumed to have a value.
+    """
+    if isinstance(type, OptionalType | ListType):
+        element = guess_type(type.element, operands, sizes)
+        return element if isinstance(type, OptionalType) else ListType(element)
+    if not types.is_tensor(type) or is_fixed(type):
+        return type
+    tensors = [operand.type for operand in operands if isinstance(operand.type, TensorType)]
+    largest = max(tensors, key=size_of, default=TensorType(dtypes.F32, (1,)))
+    if not isinstance(type, TensorType):
+        return TensorType(types.dtype_of(type) or largest.dtype, largest.shape)
+    return _guess_sizes(type, largest, sizes)
+
+
+def _guess_sizes(type: TensorType, operand: TensorType, sizes: dict[str, int]) -> TensorType:
+    shape = [dims.substitute(dim, sizes) for dim in type.shape]
+    known_elements = math.prod(dim for dim in shape if isinstance(dim, int)) or 1
+    unknown_axes = [axis for axis, dim in enumerate(shape) if not isinstance(dim, int)]
+    lacks_only_batch = unknown_axes == [0] and type.rank > 1 and operand.rank > 0
+    for axis in unknown_axes:
+        if operand.rank == type.rank or lacks_only_batch:
+            shape[axis] = operand.shape[axis]
+        else:
+            missing_factor = size_of(operand) / known_elements
+            shape[axis] = max(1, round(missing_factor ** (1 / len(unknown_axes))))
+    return TensorType(type.dtype, tuple(shape))
+
+
+def evaluate(member: Member, operands: Sequence[AbstractValue], result_type: Type) -> Any:
+    """Return the `data` of a kernel's result if it is cheap to compute, and otherwise UNKNOWN."""
+    if (elements := constant_folding.inferred_elements(result_type)) is not None:
+        return elements
+    if not _is_worth_folding(member.kernel, operands, result_type):
+        return UNKNOWN
+    operand_types = [operand.type for operand in operands]
+    constants = {index: x.data for index, x in enumerate(operands) if x.data is not UNKNOWN}
+    folded = constant_folding.fold_kernel(
+        member.kernel, member.attributes, operand_types, constants
+    )
+    return UNKNOWN if folded is None else folded.value
+
+
+def _is_worth_folding(kernel: Kernel, operands: Sequence[AbstractValue], result_type: Type) -> bool:
+    if not (types.is_tensor(result_type) and all(types.is_tensor(x.type) for x in operands)):
+        # Kernels on lists and optionals run on placeholders, which tracks lengths and shapes.
+        lists = (x.data for x in operands if isinstance(x.data, TensorList))
+        return kernel.aliases or sum(map(list_bytes, lists)) < _MAX_FOLDED_LIST_BYTES
+    if any(x.data is UNKNOWN or x.data.size > _MAX_FOLDED_ELEMENTS for x in operands):
+        return False
+    if is_fixed(result_type):
+        return size_of(result_type) <= _MAX_FOLDED_ELEMENTS
+    # The operands' elements may be the result's sizes.
+    arrays = (x.data for x in operands if x.data.dtype.kind in "iuf")
+    return all(np.all(np.abs(array) < _MAX_FOLDED_SIZE_OPERAND) for array in arrays)
+
+
+def contiguous_run_of_view(op: Op, operand: AbstractValue, result: Type) -> int | None:
+    """Return the `AbstractValue.contiguous_run` of the view of `operand` that `op` gives."""
     source = operand.type
     if not (isinstance(source, TensorType) and isinstance(result, TensorType)):
         return None
-    if op.name == "np.transpose":
-        axes = op.attributes.get("axes") or range(source.rank)[::-1]
-        moved = [axis % source.rank for axis in axes if source.shape[axis] != 1]
-        pairs = list(zip(moved, sorted(moved), strict=True))
-        last = max((want for have, want in pairs if have != want), default=None)
-        run = None if last is None else dims.static_size(source.shape[last + 1 :])
+    if op.definition is TRANSPOSE:
+        run = _run_after_transpose(source, op.attributes.get("axes") or range(source.rank)[::-1])
     elif size_of(source) != size_of(result) and source.rank == result.rank:
-        cut = max(axis for axis, dim in enumerate(source.shape) if dim != result.shape[axis])
-        run = dims.static_size(result.shape[cut:])
-        run = None if run == size_of(result) else run
+        run = _run_after_slicing(source, result)
     else:
         run = None
-    return min(filter(None, [run, operand.run]), default=None)
+    return min(filter(None, [run, operand.contiguous_run]), default=None)
+
+
+def _run_after_transpose(source: TensorType, axes: Sequence[int]) -> int | None:
+    """Only the trailing axes that stay in place remain contiguous. Axes of size 1 do not count."""
+    order = [axis % source.rank for axis in axes if source.shape[axis] != 1]
+    moved = [old for new, old in zip(order, sorted(order), strict=True) if new != old]
+    return dims.static_size(source.shape[max(moved) + 1 :]) if moved else None
+
+
+def _run_after_slicing(source: TensorType, result: TensorType) -> int | None:
+    """Only the last sliced axis and those after it remain contiguous."""
+    last_sliced = max(axis for axis, dim in enumerate(source.shape) if dim != result.shape[axis])
+    run = dims.static_size(result.shape[last_sliced:])
+    return None if run == size_of(result) else run

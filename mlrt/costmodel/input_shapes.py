@@ -1,11 +1,15 @@
-"""Inputs for a program of which the user gave only shapes, or nothing."""
+"""Completes a program's inputs, when the user gave only their shapes or nothing at all.
+
+`match_signature` gives an abstract value for every input, which is enough to predict a call.
+`generate_input` turns one into a real value, for a command that has to run the program.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import numbers
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -21,106 +25,142 @@ from mlrt_ops.core.types import ListType, OptionalType, RuleError, TensorList, T
 Shapes: TypeAlias = Mapping[str, Sequence[int] | int]
 
 
-def _content(type: Type) -> Type:
-    return _content(type.element) if isinstance(type, ListType | OptionalType) else type
+class SignatureMatch(NamedTuple):
+    entry: Entry
+    inputs: list[AbstractValue]  # One for each of the entry's inputs, in order.
+    assumed: list[str]  # The names of the inputs for which some size was assumed to be 1.
 
 
-def _as_shape(name: str, given: Any) -> tuple[int, ...]:
-    shape = tuple(given) if isinstance(given, tuple | list) else (given,)
-    if not all(isinstance(size, numbers.Integral) and int(size) >= 0 for size in shape):
-        raise InputError(f"the shape for {name!r} must be whole sizes, not {given!r}")
-    return tuple(map(int, shape))
-
-
-def _named_sizes(entry: Entry, inputs: Mapping[str, Any], shapes: Shapes) -> dict[str, int]:
-    axes = (getattr(_content(port.type), "shape", ()) for port in entry.signature.params)
-    named = dict.fromkeys(filter(None, (labels.label_of(dim) for each in axes for dim in each)))
-    sizes = {}
-    for name in (*inputs, *shapes):
-        if name in inputs and name in shapes:
-            raise InputError(f"input {name!r} has both a value and a shape")
-        if name in entry.inputs:
-            continue
-        if name not in named or name in inputs:
-            known = f"@{entry.name} takes {', '.join(map(repr, entry.inputs)) or 'no inputs'}"
-            known += f", with dimensions {', '.join(map(repr, named))}" * bool(named)
-            raise InputError(printable(f"unknown input {name!r}: {known}"))
-        if len(shape := _as_shape(name, shapes[name])) != 1:
-            raise InputError(f"{name!r} is a dimension, so it takes one size")
-        sizes[name] = shape[0]
-    return sizes
-
-
-def fit(
+def match_signature(
     entries: Sequence[Entry], inputs: Mapping[str, Any], shapes: Shapes
-) -> tuple[Entry, tuple[list[AbstractValue], list[str]]]:
-    """The first of a function's signatures that fits, and its `_stand_ins`."""
+) -> SignatureMatch:
+    """Complete the inputs of the first of a function's signatures that `inputs` and `shapes` fit.
+
+    If none fits, raises the InputError of the first.
+    """
     for entry in entries:
         with contextlib.suppress(InputError):
-            return entry, _stand_ins(entry, inputs, shapes)
-    return entries[0], _stand_ins(entries[0], inputs, shapes)
+            return _complete_inputs(entry, inputs, shapes)
+    return _complete_inputs(entries[0], inputs, shapes)
 
 
 def with_hint(error: Error, assumed: Sequence[str]) -> Error:
+    """Add to the error's message that the sizes of the inputs `assumed` were made up."""
     if assumed:
         names = ", ".join(map(repr, assumed))
         error.args = (f"{error} (sizes of 1 were assumed for {names}: give their shapes)",)
     return error
 
 
-def _stand_ins(
-    entry: Entry, inputs: Mapping[str, Any], shapes: Shapes
-) -> tuple[list[AbstractValue], list[str]]:
-    """A ghost for each input, and the inputs that have a size which had to be assumed."""
-    sizes, ports = _named_sizes(entry, inputs, shapes), entry.signature.params
-    found = {
-        port.name: AbstractValue.of(entry.convert(index, inputs[port.name], sizes))
-        for index, port in enumerate(ports)
-        if port.name in inputs
-    }
-    assumed = []
-    for port in sorted(ports, key=lambda port: port.name not in shapes):
-        if port.name in shapes:
-            found[port.name] = _shaped(port, _as_shape(port.name, shapes[port.name]), sizes)
-        elif port.name not in found and isinstance(port.type, OptionalType):
-            found[port.name] = AbstractValue.of(None)
-        elif port.name not in found:
-            declared = getattr(_content(port.type), "shape", [dims.UNKNOWN])
-            shape = [labels.likely_size(dim, sizes) for dim in declared]
-            assumed += [port.name] * (dims.static_size(tuple(shape)) is None)
-            ones = tuple(dim if isinstance(dim, int) else 1 for dim in shape)
-            found[port.name] = _shaped(port, ones, dict(sizes))
-    return [found[port.name] for port in ports], assumed
+def generate_input(value: AbstractValue, integer_fill: int) -> Any:
+    """Return a real input of the type of `value`, which most programs accept.
 
-
-def _shaped(port: Port, shape: tuple[int, ...], sizes: dict[str, int]) -> AbstractValue:
-    content = _content(port.type)
-    try:
-        ghost = AbstractValue(TensorType(types.dtype_of(content) or dtypes.F32, shape))
-        types.check(ghost.blank(), content, sizes)
-    except RuleError as error:
-        raise InputError(printable(f"the shape of input {port.name!r}: {error}")) from None
-    outer = port.type.element if isinstance(port.type, OptionalType) else port.type
-    return AbstractValue.of(TensorList([ghost.blank()])) if isinstance(outer, ListType) else ghost
-
-
-def generate(ghost: AbstractValue, whole: int) -> Any:
-    """A value that most programs accept: floats between 0 and 1, and every integer `whole`."""
-    if isinstance(ghost.data, TensorList):
-        return [generate(AbstractValue(types.type_of(item)), whole) for item in ghost.data.items()]
-    if not isinstance(ghost.type, TensorType):
+    Floats are random, between 0 and 1. Elements of any other dtype are all `integer_fill`.
+    """
+    if isinstance(value.data, TensorList):
+        items = (AbstractValue(types.type_of(item)) for item in value.data.items())
+        return [generate_input(item, integer_fill) for item in items]
+    if not isinstance(value.type, TensorType):
         return None
-    dtype, shape = ghost.type.dtype, ghost.blank().shape
+    dtype, shape = value.type.dtype, value.data_or_placeholder().shape
     try:
         if dtypes.is_float(dtype) or dtype.kind == "c":
             return np.asarray(np.random.default_rng(0).uniform(0.05, 1, shape), dtype)
-        return np.full(shape, str(whole) if dtype == dtypes.STRING else whole, dtype)
+        return np.full(shape, str(integer_fill) if dtype == dtypes.STRING else integer_fill, dtype)
     except MemoryError:
         raise InputError(f"an input of shape {list(shape)} does not fit in memory") from None
 
 
 def describe(type: Type) -> str:
+    """Return an input's type as reports show it, such as "float32[2, 3]"."""
     if not isinstance(type, TensorType):
         return str(type)
     dtype = "string" if type.dtype == dtypes.STRING else type.dtype.name
     return f"{dtype}{list(type.shape)}"
+
+
+def _complete_inputs(entry: Entry, inputs: Mapping[str, Any], shapes: Shapes) -> SignatureMatch:
+    """Given values, and then given shapes, fix the named dimensions for the remaining inputs."""
+    sizes, ports = _dimension_sizes(entry, inputs, shapes), entry.signature.params
+    values = {
+        port.name: AbstractValue.of(entry.convert(index, inputs[port.name], sizes))
+        for index, port in enumerate(ports)
+        if port.name in inputs
+    }
+    for port in ports:
+        if port.name in shapes:
+            values[port.name] = _with_shape(port, _as_shape(port.name, shapes[port.name]), sizes)
+    assumed = []
+    for port in ports:
+        if port.name in values:
+            continue
+        if isinstance(port.type, OptionalType):
+            values[port.name] = AbstractValue.of(None)
+            continue
+        declared = getattr(_innermost_type(port.type), "shape", [dims.UNKNOWN])
+        likely = tuple(labels.likely_size(dim, sizes) for dim in declared)
+        if dims.static_size(likely) is None:
+            assumed.append(port.name)
+        shape = tuple(dim if isinstance(dim, int) else 1 for dim in likely)
+        # With a copy of `sizes`, so that an assumed size does not pass for a given one.
+        values[port.name] = _with_shape(port, shape, dict(sizes))
+    return SignatureMatch(entry, [values[port.name] for port in ports], assumed)
+
+
+def _dimension_sizes(entry: Entry, inputs: Mapping[str, Any], shapes: Shapes) -> dict[str, int]:
+    """Check the keys of `inputs` and `shapes`, and return the sizes given for named dimensions."""
+    dimensions = _dimension_names(entry)
+    sizes = {}
+    for name in (*inputs, *shapes):
+        if name in inputs and name in shapes:
+            raise InputError(f"input {name!r} has both a value and a shape")
+        if name in entry.inputs:
+            continue
+        if name not in dimensions or name in inputs:
+            expected = f"@{entry.name} takes {', '.join(map(repr, entry.inputs)) or 'no inputs'}"
+            if dimensions:
+                expected += f", with dimensions {', '.join(map(repr, dimensions))}"
+            raise InputError(printable(f"unknown input {name!r}: {expected}"))
+        if len(shape := _as_shape(name, shapes[name])) != 1:
+            raise InputError(f"{name!r} is a dimension, so it takes one size")
+        sizes[name] = shape[0]
+    return sizes
+
+
+def _dimension_names(entry: Entry) -> list[str]:
+    """Return the names of the inputs' dimensions, each once, in order of appearance."""
+    names = (
+        labels.label_of(dim)
+        for port in entry.signature.params
+        for dim in getattr(_innermost_type(port.type), "shape", ())
+    )
+    return list(dict.fromkeys(filter(None, names)))
+
+
+def _innermost_type(type: Type) -> Type:
+    """Return `type` without any lists and optionals around it."""
+    return _innermost_type(type.element) if isinstance(type, ListType | OptionalType) else type
+
+
+def _as_shape(name: str, sizes: Any) -> tuple[int, ...]:
+    shape = tuple(sizes) if isinstance(sizes, tuple | list) else (sizes,)
+    if not all(isinstance(size, numbers.Integral) and int(size) >= 0 for size in shape):
+        raise InputError(f"the shape for {name!r} must be whole sizes, not {sizes!r}")
+    return tuple(map(int, shape))
+
+
+def _with_shape(port: Port, shape: tuple[int, ...], sizes: dict[str, int]) -> AbstractValue:
+    """Return a tensor of `shape` for `port`, or a list of one such tensor if it takes a list.
+
+    The shape is checked against the port's type and `sizes`, and adds to `sizes`.
+    """
+    declared = _innermost_type(port.type)
+    try:
+        tensor = AbstractValue(TensorType(types.dtype_of(declared) or dtypes.F32, shape))
+        types.check(tensor.data_or_placeholder(), declared, sizes)
+    except RuleError as error:
+        raise InputError(printable(f"the shape of input {port.name!r}: {error}")) from None
+    required = port.type.element if isinstance(port.type, OptionalType) else port.type
+    if isinstance(required, ListType):
+        return AbstractValue.of(TensorList([tensor.data_or_placeholder()]))
+    return tensor

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import attrs
 
-from mlrt.costmodel.features import LONE, NATIVE, TAPED, CostFeatures
+from mlrt.costmodel.features import IN_LARGER_PLAN, NATIVE, SINGLE_KERNEL, CostFeatures
 from mlrt_ops.core import dtypes
 from mlrt_ops.cpu.commands import Command, CommandList
 from mlrt_ops.cpu.encoder import HELPER_WAKEUP_NS
@@ -100,7 +100,7 @@ def _kernel_features(
         growth=traffic / unfused_traffic,
         terms=ns * 16 / (main.row_count * main.columns),  # At about 16 flops a nanosecond.
         weights=weights if has_large_constant else 0,
-        form=LONE if is_single_kernel else TAPED,
+        form=SINGLE_KERNEL if is_single_kernel else IN_LARGER_PLAN,
     )
 
 

@@ -94,14 +94,14 @@ class PlanModel:
         """The region as it would run with these inputs, or the reason why it would not."""
         if not all(abstract_values.is_fixed(value.type) for value in inputs):
             return "the shapes of its operands are not known before it runs"
-        region, blanks = attempt.region, [value.blank() for value in inputs]
-        if attempt.guard is not None and not attempt.guard.holds([x.shape for x in blanks]):
+        region, placeholders = attempt.region, [value.data_or_placeholder() for value in inputs]
+        if attempt.guard is not None and not attempt.guard.holds([x.shape for x in placeholders]):
             return TOO_SMALL
         operand_types = [value.type for value in inputs]
         operand_types += [types.type_of(cell.value) for cell in region.variables]
         elements = {
             at: np.asarray(array)
-            for at, array in region.settled_elements(blanks).items()
+            for at, array in region.settled_elements(placeholders).items()
             if inputs[at].data is not UNKNOWN
         }
         return self._lower(region, list(map(dense_layout, operand_types)), elements, workers)
@@ -137,7 +137,7 @@ class PlanModel:
         for member, instruction in zip(group.members, group.instructions, strict=True):
             operands = [values[index] for index in member.operands]
             values.append(self._evaluate(member, instruction.op, operands, guess))
-        contiguous_run = inputs[0].run if inputs else None
+        contiguous_run = inputs[0].contiguous_run if inputs else None
         spare = next(iter(body.spare_operands.get(group.first_op, ())), None)
         key = (
             contiguous_run,
@@ -154,7 +154,8 @@ class PlanModel:
         result, model = values[-1], self._kernels[key]
         if model.is_view and inputs:
             op = group.instructions[-1].op
-            result = attrs.evolve(result, run=abstract_values.view_run(op, inputs[0], result.type))
+            run = abstract_values.contiguous_run_of_view(op, inputs[0], result.type)
+            result = attrs.evolve(result, contiguous_run=run)
         return result, model
 
     def small_results(
@@ -190,11 +191,11 @@ class PlanModel:
         elements = abstract_values.evaluate(member, operands, inferred)
         if elements is UNKNOWN:
             return guess(op, inferred, operands)
-        # An abstract list holds blanks, so of what is read from one only its length is true.
+        # An abstract list holds placeholders, so of what is read from one only its length is true.
         reads_list = not all(types.is_tensor(value.type) for value in operands)
         is_length = reads_list and not member.kernel.aliases and np.ndim(elements) == 0
         result = AbstractValue.of(elements)
-        return result.forgotten() if reads_list and not is_length else result
+        return result.without_elements() if reads_list and not is_length else result
 
     def _infer(self, member: Member, operands: Sequence[AbstractValue]) -> Type | RuleError:
         operand_types = [value.type for value in operands]

@@ -93,13 +93,13 @@ class Predictor:
     def _copy_ns(self, output: AbstractValue) -> float:
         if not isinstance(output.type, TensorType) or not output.nbytes or not is_copied(output):
             return 0
-        run = output.run or output.nbytes // output.type.dtype.itemsize
+        run = output.contiguous_run or output.nbytes // output.type.dtype.itemsize
         return self.machine.price(features.relayout(output.type, run)).compute_ns
 
 
 def is_copied(output: AbstractValue) -> bool:
     """The caller gets a copy of an output that is strided, or part of an input or constant."""
-    return output.run is not None or not owns_memory(output)
+    return output.contiguous_run is not None or not owns_memory(output)
 
 
 def owns_memory(value: AbstractValue) -> bool:

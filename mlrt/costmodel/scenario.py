@@ -1,4 +1,8 @@
-"""The what-ifs of an estimate, and the assumptions that it had to make."""
+"""What a prediction is told (op times and trip counts), and what it has to assume.
+
+`make_scenario` resolves the `times` and `trips` arguments of `mlrt.cost`, whose keys are names or
+glob patterns, to the ops of one program.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +12,7 @@ import numbers
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import attrs
 
@@ -17,82 +22,108 @@ from mlrt.ir.graph import Op
 from mlrt.ir.op_ids import OpId
 
 LOOPS = (control.WHILE, control.MAP_FN, control.ASYNC_WHILE)
-MOST_TRIPS = 10**12
-_UNITS = {"ns": 1, "us": 1e3, "\N{MICRO SIGN}s": 1e3, "ms": 1e6, "s": 1e9}
-_TIME = re.compile(rf"(\d{{1,9}}(?:\.\d*)?|\.\d+) ?(x|{'|'.join(_UNITS)})")
+_MAX_TRIPS = 10**12
+_MAX_SECONDS = 1e9
+_NS_PER_UNIT = {"ns": 1, "us": 1e3, "\N{MICRO SIGN}s": 1e3, "ms": 1e6, "s": 1e9}
+# A duration such as "5ms", or a factor such as "0.5x".
+_TIME = re.compile(rf"(\d{{1,9}}(?:\.\d*)?|\.\d+) ?(x|{'|'.join(_NS_PER_UNIT)})")
 
 
 @attrs.frozen
 class Assumption:
+    """Something that a prediction took to be true of one op, and reports to the user."""
+
     location: str
-    name: str
-    what: str
-    option: str = ""  # The one that overrides it.
+    name: str  # The op's name.
+    what: str  # The rest of a sentence about the op, such as "makes 10 trips".
+    option: str = ""  # The option that overrides the assumption, if there is one.
+
+
+class TimeOverride(NamedTuple):
+    """An op takes `factor` times its predicted time, plus `fixed_ns`."""
+
+    factor: float = 1
+    fixed_ns: float = 0
 
 
 @attrs.frozen
 class Scenario:
-    times: Mapping[OpId, tuple[float, float]] = attrs.Factory(dict)  # A factor, and nanoseconds.
-    trips: Mapping[OpId, int] = attrs.Factory(dict)
-    # What a real call did: how often it ran each op, and entered each function.
-    seen: Mapping[OpId | str, int] = attrs.Factory(dict)
+    """What is known of a call from outside its program: the user's what-ifs, or a profile."""
 
-    def time(self, site: OpId, ns: float) -> float:
-        factor, fixed = self.times.get(site, (1, 0))
-        return ns * factor + fixed
+    times: Mapping[OpId, TimeOverride] = attrs.Factory(dict)
+    trips: Mapping[OpId, int] = attrs.Factory(dict)
+    # How often a real call ran each op, and how often it entered each function, by name.
+    measured_counts: Mapping[OpId | str, int] = attrs.Factory(dict)
+
+    def time(self, op_id: OpId, ns: float) -> float:
+        """Return the time in this scenario of an op that is predicted to take `ns`."""
+        override = self.times.get(op_id)
+        return ns if override is None else ns * override.factor + override.fixed_ns
 
 
 def make_scenario(
-    sites: Mapping[Op, OpId], times: Mapping[str, str | float], trips: Mapping[str, int]
+    op_ids: Mapping[Op, OpId], times: Mapping[str, str | float], trips: Mapping[str, int]
 ) -> Scenario:
-    timed = {op: site for op, site in sites.items() if site.kind in ("computes", "waits")}
-    loops = {op: site for op, site in sites.items() if op.definition in LOOPS}
-    return Scenario(
-        {
-            site: _change(n, time)
-            for n, time in times.items()
-            for site in _named(n, timed, "kernel")
-        },
-        {site: _count(n, count) for n, count in trips.items() for site in _named(n, loops, "loop")},
-    )
+    """Resolve the user's what-ifs. Raises InputError for a bad value, or a key with no match."""
+    kernels = {op: op_id for op, op_id in op_ids.items() if op_id.kind in ("computes", "waits")}
+    loops = {op: op_id for op, op_id in op_ids.items() if op.definition in LOOPS}
+    time_overrides = {
+        op_id: _parse_time(pattern, time)
+        for pattern, time in times.items()
+        for op_id in _matching_ops(pattern, kernels, "kernel")
+    }
+    trip_counts = {
+        op_id: _check_trips(pattern, count)
+        for pattern, count in trips.items()
+        for op_id in _matching_ops(pattern, loops, "loop")
+    }
+    return Scenario(time_overrides, trip_counts)
 
 
-def _change(name: str, time: str | float) -> tuple[float, float]:
-    if isinstance(time, numbers.Real) and 0 <= float(time) < 1e9:
-        return 0, float(time) * 1e9
-    if not (found := _TIME.fullmatch(str(time).strip().lower())):
+def _parse_time(pattern: str, time: str | float) -> TimeOverride:
+    """Parse a number of seconds, or a string that `_TIME` matches."""
+    if isinstance(time, numbers.Real) and 0 <= float(time) < _MAX_SECONDS:
+        return TimeOverride(factor=0, fixed_ns=float(time) * 1e9)
+    if not (match := _TIME.fullmatch(str(time).strip().lower())):
         raise InputError(
-            f"the time for {name!r} must be a duration such as 5ms, or a factor such as 0.5x "
+            f"the time for {pattern!r} must be a duration such as 5ms, or a factor such as 0.5x "
             f"(twice as fast), not {time!r}"
         )
-    number, unit = float(found[1]), found[2]
-    return (number, 0) if unit == "x" else (0, number * _UNITS[unit])
+    number, unit = float(match[1]), match[2]
+    if unit == "x":
+        return TimeOverride(factor=number)
+    return TimeOverride(factor=0, fixed_ns=number * _NS_PER_UNIT[unit])
 
 
-def _count(name: str, count: int) -> int:
-    if not (isinstance(count, numbers.Integral) and 0 <= count <= MOST_TRIPS):
-        raise InputError(f"the trips for {name!r} must be from 0 to 10**12, not {count!r}")
+def _check_trips(pattern: str, count: int) -> int:
+    if not (isinstance(count, numbers.Integral) and 0 <= count <= _MAX_TRIPS):
+        raise InputError(f"the trips for {pattern!r} must be from 0 to 10**12, not {count!r}")
     return int(count)
 
 
-def _names(op: Op) -> Iterator[str]:
-    place = op.location
-    yield from (op.name, op.name.partition(".")[2], place.node, str(place))
-    if place.line:
-        yield f"{place.file}:{place.line}"
+def _names_of(op: Op) -> Iterator[str]:
+    """Yield the names by which the user may refer to `op`. Some may be empty."""
+    location = op.location
+    yield from (op.name, op.name.partition(".")[2], location.node, str(location))
+    if location.line:
+        yield f"{location.file}:{location.line}"
     for callee in op.callees():
         yield from (callee, f"@{callee}")
 
 
-def _named(pattern: str, sites: Mapping[Op, OpId], what: str) -> set[OpId]:
+def _matching_ops(pattern: str, candidates: Mapping[Op, OpId], noun: str) -> set[OpId]:
+    """Return the ops that have the name `pattern`, or else a name that it matches as a glob.
+
+    Raises InputError if there are none. Its message calls a candidate a `noun`.
+    """
     by_name: defaultdict[str, set[OpId]] = defaultdict(set)
-    for op, site in sites.items():
-        for name in filter(None, (site.name, *_names(op))):
-            by_name[name].add(site)
+    for op, op_id in candidates.items():
+        for name in filter(None, (op_id.name, *_names_of(op))):
+            by_name[name].add(op_id)
     names = [pattern] if pattern in by_name else fnmatch.filter(by_name, str(pattern))
     if not names:
-        close = difflib.get_close_matches(str(pattern), by_name, 1)
-        hint = f" (did you mean {close[0]!r}?)" if close else ""
-        problem = f"no {what} is named {pattern!r}{hint}" if sites else f"there is no {what}"
+        similar = difflib.get_close_matches(str(pattern), by_name, 1)
+        hint = f" (did you mean {similar[0]!r}?)" if similar else ""
+        problem = f"no {noun} is named {pattern!r}{hint}" if candidates else f"there is no {noun}"
         raise InputError(printable(f"in this program {problem}"))
-    return {site for name in names for site in by_name[name]}
+    return {op_id for name in names for op_id in by_name[name]}

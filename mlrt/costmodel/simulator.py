@@ -22,7 +22,7 @@ from typing import Any, TypeAlias
 
 import attrs
 
-from mlrt.costmodel.machine import Overheads
+from mlrt.costmodel.calibration_file import Overheads
 from mlrt.ir.op_ids import OpId
 from mlrt_scheduler import policy
 from mlrt_scheduler.trace import Mark

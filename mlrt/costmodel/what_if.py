@@ -40,7 +40,7 @@ def predict(
     entries: Sequence[Entry], question: Question, native_unavailable: str | None = None
 ) -> Answer:
     """Predict a call of `run_sync` of the first of `entries` that the shapes fit."""
-    entry, (inputs, assumed) = input_shapes.fit(entries, question.inputs, question.shapes)
+    entry, inputs, assumed = input_shapes.match_signature(entries, question.inputs, question.shapes)
     model, machine = PlanModel(entry.plan, entry.name, native_unavailable), Machine.current()
     scenario = make_scenario(model.op_ids, question.times, question.trips)
     caller = Caller(timeout=question.timeout, function_waits=entry.effects.waits)

@@ -11,9 +11,11 @@ from mlrt_scheduler.call import Call
 from mlrt_scheduler.futures import Frame
 from mlrt_scheduler.policy import BACK_EDGE
 
+COPY_BYTES_PER_NS = 16  # A rough rate, to tell the scheduler how long an assignment takes.
+
 
 def assign(call: Call, depth: int, operands: list[Any], *, variable: Cell) -> Frame:
-    yield getattr(operands[0], "nbytes", 0) // 16
+    yield getattr(operands[0], "nbytes", 0) // COPY_BYTES_PER_NS
     # A copy, because it outlives the borrowed inputs, and may also be handed out as a result.
     variable.swap(variable.admit(ownership.copy_value(operands.pop())), unless=lambda: call.stopped)
 

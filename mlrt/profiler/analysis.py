@@ -56,7 +56,7 @@ def _predict_call(call: CallLog, history: History, machine: Machine) -> Predicti
     run_counts: dict[OpId | str, int] = {
         op_id: len(times) for op_id, times in history.times.items()
     }
-    scenario = Scenario(seen=run_counts | dict(history.entries))
+    scenario = Scenario(measured_counts=run_counts | dict(history.entries))
     entry = call.entry
     caller = Caller(call.blocks, call.timeout, entry.effects.waits)
     predictor = Predictor(

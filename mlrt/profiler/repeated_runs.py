@@ -42,7 +42,9 @@ def profile_runs(
 
     Inputs that are not among `given_inputs` are generated, with `shapes`.
     """
-    entry, (abstract_inputs, unsized) = input_shapes.fit(entries_of(program), given_inputs, shapes)
+    entry, abstract_inputs, unsized = input_shapes.match_signature(
+        entries_of(program), given_inputs, shapes
+    )
     missing = {
         name: abstract
         for name, abstract in zip(entry.inputs, abstract_inputs, strict=True)
@@ -59,7 +61,7 @@ def profile_runs(
     errors = []
     for integer_fill in (1, 0):
         inputs |= {
-            name: input_shapes.generate(abstract, integer_fill)
+            name: input_shapes.generate_input(abstract, integer_fill)
             for name, abstract in missing.items()
         }
         try:

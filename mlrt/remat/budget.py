@@ -141,7 +141,9 @@ def fit_memory(
             "for a decorated function, pass function.program(*examples)"
         )
     budget_bytes = _parse_budget(budget)
-    entry, (abstract_inputs, unsized) = input_shapes.fit(entries_of(program), inputs, shapes)
+    entry, abstract_inputs, unsized = input_shapes.match_signature(
+        entries_of(program), inputs, shapes
+    )
     if unsized:
         raise InputError(
             printable(f"memory depends on sizes that {', '.join(map(repr, unsized))} can vary in: ")

@@ -12,7 +12,8 @@ from mlrt.costmodel import abstract_values
 from mlrt.costmodel.abstract_control import ControlInterpreter
 from mlrt.costmodel.abstract_interpreter import Scope
 from mlrt.costmodel.abstract_values import AbstractValue, list_bytes
-from mlrt.costmodel.machine import BUILT_IN, Calibration, Machine
+from mlrt.costmodel.calibration_file import BUILT_IN, Calibration
+from mlrt.costmodel.machine import Machine
 from mlrt.costmodel.plan_model import KernelModel, PlanModel, RegionModel
 from mlrt.costmodel.prediction import is_copied, owns_memory
 from mlrt.costmodel.scenario import Assumption, Scenario
@@ -174,7 +175,7 @@ class _Survey(ControlInterpreter):
         input_types = [value.type for value in inputs]
         if not all(map(abstract_values.is_fixed, input_types)):
             return 0
-        likely = tuple(value.run == 1 for value in inputs)
+        likely = tuple(value.contiguous_run == 1 for value in inputs)
         members = ((m.kernel, m.operands, *m.attributes.items()) for m in group.members)
         key = (*members, *input_types, likely, *(v.constant is None for v in group.inputs))
         if key not in self._scratch_bytes:
@@ -192,7 +193,7 @@ class _Survey(ControlInterpreter):
 
     def control(self, op: Op, operands: list[Any], scope: Scope) -> Frame:
         if op.definition in (control.MAP_FN, control.ASYNC_WHILE):
-            count = operands[0].number() if op.definition is control.MAP_FN else None
+            count = operands[0].as_integer() if op.definition is control.MAP_FN else None
             trips = _ANY_NUMBER_OF_TRIPS if count is None else count
             self.trips[op] = max(self.trips.get(op, 1), trips)
         results = yield from super().control(op, operands, scope)

@@ -7,9 +7,10 @@ from pytest import approx
 
 import mlrt
 from mlrt.calibration import measure, probes
-from mlrt.costmodel import machine
+from mlrt.costmodel import calibration_file
+from mlrt.costmodel.calibration_file import Calibration, Sample
 from mlrt.costmodel.features import CostFeatures
-from mlrt.costmodel.machine import Calibration, Machine, Sample
+from mlrt.costmodel.machine import Machine
 from mlrt.profiler import text_reports
 from mlrt_ops.kernels import KERNELS
 from tests.helpers import SQUARE
@@ -64,13 +65,11 @@ def test_a_calibration_covers_every_sweep_and_survives_saving(cache):
     assert set(measured.dispatch) >= set(KERNELS)
     sampled = {sample.load.kernel for sample in measured.samples}
     assert sampled >= {"np.matmul", "nn.conv", "native", "relayout", "np.take"}
-    assert "memory bandwidth" in text_reports.format_calibration(
-        measured.headlines() | {"path": ""}
-    )
+    assert "memory bandwidth" in text_reports.format_calibration(measured.summary() | {"path": ""})
 
 
 def test_the_built_in_costs_name_real_kernels():
-    named = {sample.load.kernel for sample in Calibration.load(machine.BUILT_IN).samples}
+    named = {sample.load.kernel for sample in Calibration.load(calibration_file.BUILT_IN).samples}
     assert named - set(KERNELS) == {"native", "relayout"}
 
 
@@ -78,4 +77,4 @@ def test_a_cache_that_cannot_be_written_is_reported_before_measuring(tmp_path, m
     (tmp_path / "file").touch()
     monkeypatch.setenv("MLRT_CACHE_DIR", str(tmp_path / "file" / "cache"))
     with pytest.raises(mlrt.InputError, match="set MLRT_CACHE_DIR"):
-        machine.prepare_calibration_path()
+        calibration_file.prepare_calibration_path()

@@ -7,7 +7,7 @@ import numpy as np
 import trio
 
 import mlrt
-from mlrt.costmodel import machine
+from mlrt.costmodel.calibration_file import Calibration, Overheads, cpu_name
 from tests.helpers import I64, program
 
 MS = 1_000_000
@@ -78,10 +78,8 @@ def profile_of(text=FORK, calls=3):
 
 def ideal_machine():
     """No overheads, and kernels that take what their work rules say."""
-    overheads = machine.Overheads(*[0.0] * len(attrs.fields(machine.Overheads)))
+    overheads = Overheads(*[0.0] * len(attrs.fields(Overheads)))
     from mlrt_ops.kernels import KERNELS
 
     dispatch = dict.fromkeys([*KERNELS, "native", "relayout"], (0.0, 0.0))
-    return machine.Calibration(
-        machine.cpu_name(), attrs.evolve(overheads, crowding=1), dispatch, []
-    )
+    return Calibration(cpu_name(), attrs.evolve(overheads, crowding=1), dispatch, [])

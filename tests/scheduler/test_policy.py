@@ -15,7 +15,7 @@ import attrs
 import pytest
 
 from mlrt.costmodel import simulator
-from mlrt.costmodel.machine import Overheads
+from mlrt.costmodel.calibration_file import Overheads
 from mlrt_scheduler import call as call_module
 from mlrt_scheduler import policy
 from mlrt_scheduler.call import Call, State

@@ -111,7 +111,7 @@ def _transpose_axis_map(use: KernelUse) -> list[AxisMap]:
     return [[order.index(axis) for axis in range(use.rank)]]
 
 
-define(
+TRANSPOSE = define(
     "np.transpose",
     kind=KernelKind.VIEW,
     run=lambda x, axes: x.transpose(axes),
