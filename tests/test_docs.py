@@ -14,6 +14,7 @@ import pytest
 
 import mlrt
 from mlrt.cli import main
+from mlrt_ops.kernels import KERNELS
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -23,6 +24,8 @@ BLOCK = re.compile(r"^```(python|mlir|console)\n(.*?)^```", re.MULTILINE | re.DO
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(KERNELS, "nn.squareplus", None)  # So that the end of the test removes
+    monkeypatch.delitem(KERNELS, "nn.squareplus")  # the kernel that contributing.md defines.
     monkeypatch.setattr(sys, "path", list(sys.path))
     shutil.copytree(ROOT / "examples", "examples")
     namespace = {"__name__": "__main__"}
@@ -49,3 +52,11 @@ def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text("utf-8"), flags=re.DOTALL)
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_source_files_that_a_page_names_exist(page):
+    paths = re.findall(
+        r"`((?:mlrt|ops|scheduler|tests|examples)/[\w/.]*)`", page.read_text("utf-8")
+    )
+    assert [path for path in paths if not (ROOT / path).exists()] == []

@@ -144,7 +144,7 @@ def test_a_trip_that_has_written_in_place_is_never_repeated():
         def trip(state):
             at, counts, x = state
             counts = counts.copy()
-            counts[at] += 1
+            counts[at] = np.sum(counts[:6]) + 1
             return at + 1, counts, np.tanh(x) * x + 1  # Its first run has no native plan yet.
 
         return mlrt.while_loop(
@@ -154,7 +154,7 @@ def test_a_trip_that_has_written_in_place_is_never_repeated():
     counts, x = np.zeros(50_000), floats(9000)
     program = mlrt.trace(function, counts, x)
     assert any(function.owned_params for function in program._entry.plan.functions.values())
-    assert program(counts, x)["output_1"][:6].tolist() == [1, 1, 1, 1, 1, 0]
+    assert program(counts, x)["output_1"][:6].tolist() == [1, 2, 4, 8, 16, 0]
 
 
 def test_a_region_waits_for_no_kernel_that_only_some_of_its_ops_need(region_runs):
