@@ -1,4 +1,8 @@
-"""Frames for the ops that wait on something outside their stream."""
+"""The ops that wait for something outside their stream: users' kernels, `try_call` and queues.
+
+Each is a frame: a generator that yields requests to the scheduler (see `mlrt_scheduler.call`).
+Generated code passes the control ops its call, its nesting depth and a list of the operands.
+"""
 
 from __future__ import annotations
 
@@ -23,6 +27,7 @@ from mlrt_scheduler.tasks import Task
 
 
 def forward(call: Call, promise: Future, future: Future) -> Frame:
+    """Set `promise` to the value of `future`, once that has one."""
     if future.value is PENDING:
         yield future
     call.fulfil(promise, future.value)
@@ -31,27 +36,27 @@ def forward(call: Call, promise: Future, future: Future) -> Frame:
 def user_kernel(
     kernel: Kernel, run: Callable[..., Any], cost: int, call: CallContext, *operands: Any
 ) -> Frame:
-    place, resource = kernel.effects.waits_on, kernel.effects.resource
-    held: list[semaphores.Permit] = []
+    """Run a user's kernel that waits or that needs a resource, and return its results.
 
-    def release(permits: list[semaphores.Permit]) -> None:
-        while permits:
-            permits.pop().release()
-
+    A kernel that waits runs as a task, on an event loop or on a thread for blocking calls. Any
+    other runs on this thread, after announcing its `cost` in nanoseconds.
+    """
+    waits_on, resource = kernel.effects.waits_on, kernel.effects.resource
+    permits: list[semaphores.Permit] = []
     limits = [] if resource is None else [semaphores.resource(resource)]
-    if place == "thread":
+    if waits_on == "thread":
         limits.append(semaphores.blocking_threads())
-        operands = tuple(map(copy_value, operands))  # It may outlive the borrowed inputs.
+        operands = tuple(map(copy_value, operands))  # The thread may outlive the borrowed inputs.
     try:
         for limit in limits:
-            held.append(limit.request())
-            if not held[-1].signal.done:
-                yield held[-1].signal
-        yield 0 if place else cost
-        if place is None:
+            permits.append(limit.request())
+            if not permits[-1].signal.done:
+                yield permits[-1].signal
+        yield 0 if waits_on else cost
+        if waits_on is None:
             return call.run_kernel(kernel.name, run, *operands)
-        # From here the task holds the permits, until its function has really ended.
-        on_exit, held = functools.partial(release, held), []
+        # The task takes over the permits, since its function may go on after a cancellation.
+        on_exit, permits = functools.partial(_release_all, permits), []
         task = Task(
             call,
             functools.partial(run, *operands),
@@ -59,12 +64,17 @@ def user_kernel(
             f"kernel {kernel.name}",
             on_exit,
         )
-        yield start_task(task, place)
+        yield start_task(task, waits_on)
         if task.signal.error is not None:
             raise task.signal.error
         return task.signal.value
     finally:
-        release(held)
+        _release_all(permits)
+
+
+def _release_all(permits: list[semaphores.Permit]) -> None:
+    while permits:
+        permits.pop().release()
 
 
 def try_call(
@@ -77,28 +87,25 @@ def try_call(
     timeout: float | None,
     location: Location,
 ) -> Frame:
-    """The attempt is a call of its own, so that it can be stopped alone."""
-    from mlrt_scheduler.hosts import on_trio
+    """Return the results of `callee`, or those of `fallback` if it fails or times out.
 
-    attempt = CallContext(call.services)
-    attempt.caller, attempt.event_loops, attempt.heavy_ns = (
-        call.caller,
-        call.event_loops,
-        call.heavy_ns,
-    )
-    attempt.program, attempt.priority = call.program, call.priority
-    if call.trace:
-        attempt.log_to(call.trace)
+    The attempt is a call of its own, so that it can be stopped without stopping `call`.
+    """
+    from mlrt_scheduler.hosts import on_trio  # Importing trio is slow, and few programs need it.
+
+    attempt = _child_call(call)
     attempt.begin(callee(attempt, depth, *operands))
     # The fallback starts as soon as the attempt stops, while its running kernels wind down.
     stopped = Signal("the function that try_call tries")
     attempt.on_stop = stopped.set
 
-    async def home() -> None:
+    async def run_attempt() -> None:
         await on_trio.run(attempt, None if timeout is None else on_trio.now() + timeout)
 
     call.children.add(attempt)
-    task = Task(call, home, call.caller.copy(), "try_call", lambda: call.children.discard(attempt))
+    task = Task(
+        call, run_attempt, call.caller.copy(), "try_call", lambda: call.children.discard(attempt)
+    )
     start_task(task, "trio")
     yield stopped
     results, error = attempt.outcome()
@@ -110,16 +117,25 @@ def try_call(
         call.services.fallbacks.timed_out(str(location), timeout)
     elif not call.stopped:  # Otherwise the attempt was only cancelled with its caller.
         call.services.fallbacks.failed(str(location), diagnostics.explain(error))
-    del error
+    del error  # This frame would keep it, and its traceback, alive during the fallback.
     return (yield fallback(call, depth, *operands))
+
+
+def _child_call(parent: CallContext) -> CallContext:
+    """Return a new call with the settings of `parent`, which logs to the same profile."""
+    child = CallContext(parent.services)
+    child.caller, child.event_loops = parent.caller, parent.event_loops
+    child.program, child.priority, child.heavy_ns = parent.program, parent.priority, parent.heavy_ns
+    if parent.trace:
+        child.log_to(parent.trace)
+    return child
 
 
 def _enqueue(
     call: CallContext, depth: int, operands: list[Any], *, queue: str, capacity: int | None
 ) -> Frame:
-    item = copy_value(
-        operands.pop()
-    )  # It may outlive the call, and so the inputs that it borrowed.
+    # The item is copied because it may outlive the call, whose inputs are only borrowed.
+    item = copy_value(operands.pop())
     if not (yield from call.services.find_queue(queue, capacity).put(item)):
         raise QueueClosedError(f"queue {queue!r} is closed")
 
@@ -127,7 +143,11 @@ def _enqueue(
 def _dequeue(
     call: CallContext, depth: int, operands: list[Any], *, queue: str, capacity: int | None
 ) -> Frame:
-    """With an operand, that is the result once the queue is closed and empty."""
+    """Run `dequeue`, or `dequeue_or` if there is an operand.
+
+    `dequeue_or` returns an item and True, or its operand and False once the queue is closed and
+    empty. `dequeue` then raises.
+    """
     item = yield from call.services.find_queue(queue, capacity).get()
     if operands:
         return [operands[0], np.False_] if item is queues.CLOSED else [item, np.True_]
@@ -139,7 +159,7 @@ def _dequeue(
 def _close(
     call: CallContext, depth: int, operands: list[Any], *, queue: str, capacity: int | None
 ) -> Frame:
-    yield 0
+    yield 0  # A frame must be a generator. This announces no work.
     call.services.find_queue(queue, capacity).close()
 
 

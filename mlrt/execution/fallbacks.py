@@ -13,16 +13,22 @@ import attrs
 from mlrt.errors import KernelError, printable
 
 TIMEOUT = "timeout"
-WARNING_PERIOD_S = 60.0
+WARNING_PERIOD_S = 60.0  # One location and cause warns at most this often, and else logs as INFO.
 _log = logging.getLogger("mlrt")
 
 
 @attrs.frozen
 class FallbackStatistics:
-    """How often one `try_call` has fallen back for one cause."""
+    """How often one `try_call` has fallen back for one cause.
+
+    Attributes:
+        location: Where the `try_call` is, in the source or the model.
+        cause: "timeout", or the name of the exception's class.
+        count: How many times it has fallen back for that cause.
+    """
 
     location: str
-    cause: str  # "timeout", or the name of the exception's class.
+    cause: str
     count: int
 
 
@@ -33,7 +39,7 @@ class _Counter:
 
 
 class Fallbacks:
-    """The totals of one runtime, by site and cause."""
+    """The fallback counters of one runtime, by location and cause. It is thread-safe."""
 
     def __init__(self) -> None:
         self._counters: dict[tuple[str, str], _Counter] = {}
@@ -43,6 +49,7 @@ class Fallbacks:
         self._record(location, TIMEOUT, f"no result in {timeout} s")
 
     def failed(self, location: str, error: BaseException) -> None:
+        """Count a failed attempt. A `KernelError` counts as the exception behind it."""
         cause = (error.__cause__ if isinstance(error, KernelError) else None) or error
         reason = str(error)
         if cause is not error and (frames := list(traceback.walk_tb(cause.__traceback__))):
@@ -52,17 +59,20 @@ class Fallbacks:
 
     def statistics(self) -> tuple[FallbackStatistics, ...]:
         counters = self._counters.copy()
-        return tuple(FallbackStatistics(*key, each.count) for key, each in counters.items())
+        return tuple(
+            FallbackStatistics(location, cause, counter.count)
+            for (location, cause), counter in counters.items()
+        )
 
     def _record(self, location: str, cause: str, reason: str) -> None:
         now = monotonic()
         with self._lock:
             counter = self._counters.setdefault((location, cause), _Counter())
             counter.count = count = counter.count + 1
-            if warn := now >= counter.warned_at + WARNING_PERIOD_S:
+            if should_warn := now >= counter.warned_at + WARNING_PERIOD_S:
                 counter.warned_at = now
         _log.log(
-            logging.WARNING if warn else logging.INFO,
+            logging.WARNING if should_warn else logging.INFO,
             "%s: mlrt.try_call falls back: %s%s",
             printable(location),
             printable(reason).replace("\n", "\\n"),

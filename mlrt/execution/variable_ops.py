@@ -1,4 +1,4 @@
-"""Frames for the ops that write to variables. A call that has stopped writes nothing more."""
+"""The ops that write to variables, as frames. A call that has stopped writes nothing more."""
 
 from __future__ import annotations
 
@@ -15,18 +15,23 @@ COPY_BYTES_PER_NS = 16  # A rough rate, to tell the scheduler how long an assign
 
 
 def assign(call: Call, depth: int, operands: list[Any], *, variable: Cell) -> Frame:
+    """Store a copy of the operand in `variable`."""
     yield getattr(operands[0], "nbytes", 0) // COPY_BYTES_PER_NS
-    # A copy, because it outlives the borrowed inputs, and may also be handed out as a result.
+    # The operand may be a borrowed input, which the variable outlives, or a result of the call.
     variable.swap(variable.admit(ownership.copy_value(operands.pop())), unless=lambda: call.stopped)
 
 
 def update(
     call: Call, depth: int, operands: list[Any], callee: Callable[..., Frame], *, variable: Cell
 ) -> Frame:
+    """Atomically set `variable` to `callee(its value, *operands)`, and return the new value.
+
+    No lock is held while `callee` runs. If another write comes first, `callee` runs again.
+    """
     while True:
         old = variable.value
         computed = yield callee(call, depth, old, *operands)
-        # An operand may be a result of the call too, so only a buffer made here is kept as it is.
+        # An operand may also be a result of the call, so only a new buffer is stored uncopied.
         new = variable.admit(*ownership.detach(computed, operands))
         if variable.swap(new, unless=lambda: variable.value is not old or call.stopped):  # noqa: B023
             return [new]

@@ -1,9 +1,13 @@
-"""Finds the operands whose memory a kernel may take for its result.
+"""Finds the operands whose memory a kernel may overwrite with its result.
 
-A value is *spare* at an op if a kernel of this function made it, no later op uses it or anything
-that may share its memory, and none of those was ever handed to anything but a pure kernel. So
-inputs, constants, results and whatever another stream or a user's kernel has seen are never spare.
-A loop's body also *owns* a parameter if each trip hands the next a buffer that nothing else sees.
+An operand is *spare* at an op if all of these hold:
+- A kernel of the same function allocated its buffer.
+- No later op uses it, or any value that may alias it, and none of those is returned.
+- Its buffer has not *escaped*: it was only ever passed to pure built-in kernels.
+So inputs, constants, results, and whatever another stream or a user's kernel saw are never spare.
+
+A `while` body also *owns* a carried parameter if each trip hands the next a buffer that nothing
+else can see. The initial value is then copied once, and the parameter counts as allocated there.
 """
 
 from __future__ import annotations
@@ -21,97 +25,114 @@ from mlrt_ops.core.kernel import Kernel
 from mlrt_ops.core.types import TensorType
 
 
+def spare_operands(function: Function, owned: Sequence[int]) -> dict[Op, list[int]]:
+    """For each op that can work in place, return the positions of the operands it may overwrite.
+
+    `owned` has the positions of the parameters that `function` owns.
+    """
+    aliases = _AliasAnalysis(function, owned)
+    return {
+        op: [position for position, value in enumerate(op.operands) if aliases.is_spare(value, op)]
+        for op in function.ops
+        if (kernel := _non_escaping_kernel(op)) and kernel.in_place
+    }
+
+
+def owned_parameters(functions: Sequence[Function], roots: Sequence[str]) -> dict[str, list[int]]:
+    """Return the positions of the owned parameters of each function that is only a `while` body."""
+    calls = [(name, op) for f in functions for op in f.ops for name in op.callees()]
+    called_otherwise = {name for name, op in calls if op.definition is not control.WHILE}
+    bodies = {name for name, _ in calls} - called_otherwise - set(roots)
+    return {f.name: _parameters_worth_owning(f) for f in functions if f.name in bodies}
+
+
+def _parameters_worth_owning(body: Function) -> list[int]:
+    """Return the parameters that `body` could own, and would then overwrite."""
+    aliases = _AliasAnalysis(body, owned=())
+    candidates = [
+        position
+        for position in range(len(body.params))
+        if aliases.is_private(body.returns[position], times_returned=1)
+    ]
+    # A kernel with a scalar expression may run as native code, which makes a new buffer anyway.
+    overwritten = {
+        op.operands[position]
+        for op, positions in spare_operands(body, candidates).items()
+        for position in positions
+        if not getattr(op.definition, "scalar_expr", None)
+    }
+    return [position for position in candidates if body.params[position] in overwritten]
+
+
 @attrs.define(eq=False)
-class _Memory(UnionFindNode):
-    """Stands for all the values that may share a buffer."""
+class _AliasSet(UnionFindNode):
+    """Values that may share a buffer. Only the fields of the set's root are up to date."""
 
     last_use: Op | None = None
     escaped: bool = False
 
 
-def _plain_kernel(op: Op | None) -> Kernel | None:
-    """The op's kernel, if its operands can live on only in tensors that it gives."""
-    if op is None or not isinstance(kernel := op.definition, Kernel):
+class _AliasAnalysis:
+    """Follows the buffers that one function allocates or owns: aliases, last uses and escapes."""
+
+    def __init__(self, function: Function, owned: Sequence[int]) -> None:
+        self._alias_sets: dict[Value, _AliasSet] = {}
+        self._allocated = {function.params[position] for position in owned}
+        for op in function.ops:
+            self._visit(op)
+        self._times_returned = Counter(map(self._alias_set, function.returns))
+
+    def is_private(self, value: Value, times_returned: int) -> bool:
+        """Whether `value` was allocated here, never escapes, and is returned just that often."""
+        aliases = self._alias_set(value)
+        return (
+            value in self._allocated
+            and not aliases.escaped
+            and self._times_returned[aliases] == times_returned
+        )
+
+    def is_spare(self, operand: Value, op: Op) -> bool:
+        """Whether `op` may write its result into the buffer of `operand`."""
+        return (
+            self.is_private(operand, times_returned=0)
+            and self._alias_set(operand).last_use is op
+            and _can_hold(operand, op.results[0])
+        )
+
+    def _alias_set(self, value: Value) -> _AliasSet:
+        return self._alias_sets.setdefault(value, _AliasSet()).root()
+
+    def _visit(self, op: Op) -> None:
+        kernel = _non_escaping_kernel(op)
+        if kernel is not None and not kernel.aliases:
+            self._allocated.update(op.results)
+        for operand in op.operands:
+            if operand not in self._allocated and operand not in self._alias_sets:
+                continue  # Any of this function's buffers that it aliases has escaped already.
+            operand_set = self._alias_set(operand)
+            operand_set.last_use = op
+            if kernel is None:
+                operand_set.escaped = True
+            elif kernel.aliases:
+                result_set = self._alias_sets.setdefault(op.results[0], operand_set).root()
+                if result_set is not operand_set:
+                    operand_set.merged_into = result_set
+                    result_set.escaped |= operand_set.escaped
+
+
+def _non_escaping_kernel(op: Op) -> Kernel | None:
+    """Return the op's kernel, if its operands' buffers can outlive it only in its own results."""
+    if not isinstance(kernel := op.definition, Kernel):
         return None
-    gives_tensors = all(isinstance(result.type, TensorType) for result in op.results)
-    return kernel if kernel.builtin and kernel.effects.pure and gives_tensors else None
+    returns_tensors = all(isinstance(result.type, TensorType) for result in op.results)
+    return kernel if kernel.builtin and kernel.effects.pure and returns_tensors else None
 
 
-def _fits(operand: Value, result: Value) -> bool:
-    """Whether the one's buffer can hold the other. With no dimensions, it may be a scalar."""
+def _can_hold(operand: Value, result: Value) -> bool:
+    """Whether `operand` is certainly an array of the type of `result`.
+
+    A value of rank 0 does not qualify, since it may be a NumPy scalar, which is immutable.
+    """
     type = operand.type
     is_array = isinstance(type, TensorType) and type.rank > 0 and UNKNOWN not in type.shape
     return is_array and type == result.type
-
-
-class _Buffers:
-    """What becomes of the buffers that a function makes, and of the parameters that it owns."""
-
-    def __init__(self, function: Function, owned: Sequence[int]) -> None:
-        self._function = function
-        self._memories: dict[Value, _Memory] = {}
-        self._fresh = {function.params[position] for position in owned}
-        for op in function.ops:
-            self._follow(op)
-        self._returned = Counter(map(self._memory, function.returns))
-
-    def _memory(self, value: Value) -> _Memory:
-        return self._memories.setdefault(value, _Memory()).root()
-
-    def _follow(self, op: Op) -> None:
-        kernel = _plain_kernel(op)
-        if kernel is not None and not kernel.aliases:
-            self._fresh.update(op.results)
-        for value in op.operands:
-            if value not in self._fresh and value not in self._memories:
-                continue  # It cannot see a buffer of ours that has not escaped.
-            used = self._memory(value)
-            used.last_use, used.escaped = op, used.escaped or kernel is None
-            if kernel is not None and kernel.aliases:
-                shared = self._memories.setdefault(op.results[0], used).root()
-                if shared is not used:
-                    used.merged_into, shared.escaped = shared, shared.escaped or used.escaped
-
-    def is_private(self, value: Value, times_returned: int) -> bool:
-        memory = self._memory(value)
-        return (
-            value in self._fresh and not memory.escaped and self._returned[memory] == times_returned
-        )
-
-    def spare(self) -> dict[Op, list[int]]:
-        return {
-            op: [
-                position
-                for position, value in enumerate(op.operands)
-                if self.is_private(value, 0) and self._memory(value).last_use is op
-                if _fits(value, op.results[0])
-            ]
-            for op in self._function.ops
-            if (kernel := _plain_kernel(op)) and kernel.in_place
-        }
-
-
-def spare_operands(function: Function, owned: Sequence[int]) -> dict[Op, list[int]]:
-    """The positions of the spare operands of the result's type, for each op that can use them."""
-    return _Buffers(function, owned).spare()
-
-
-def owned_parameters(functions: Sequence[Function], roots: Sequence[str]) -> dict[str, list[int]]:
-    """For each loop's body, the carried values to copy before the first trip and then write to."""
-    calls = [(name, op) for f in functions for op in f.ops for name in op.callees()]
-    others = {name for name, op in calls if op.definition is not control.WHILE}
-    bodies = {name for name, _ in calls} - others - set(roots)
-    return {f.name: _worth_owning(f) for f in functions if f.name in bodies}
-
-
-def _worth_owning(body: Function) -> list[int]:
-    made = _Buffers(body, ())
-    private = [at for at in range(len(body.params)) if made.is_private(body.returns[at], 1)]
-    # A kernel with a formula may run as native code, which makes a new buffer anyway.
-    written = {
-        op.operands[position]
-        for op, positions in spare_operands(body, private).items()
-        for position in positions
-        if not getattr(op.definition, "scalar_expr", None)
-    }
-    return [at for at in private if body.params[at] in written]
