@@ -12,7 +12,7 @@ pytest_plugins = ["tests.calibration_fixtures", "tests.native_fixtures"]
 
 os.environ["MLRT_WORKERS"] = "2"
 os.environ["MLRT_NATIVE"] = "strict"  # So that NumPy cannot hide a broken native plan.
-# Not the user's own. It holds compiled code, and no calibration.
+# Tests leave the user's cache alone. This one holds compiled code, and no calibration.
 os.environ["MLRT_CACHE_DIR"] = str(Path(__file__).parents[1] / ".pytest_cache" / "mlrt")
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("quick")
@@ -24,6 +24,7 @@ def pytest_collection_finish():
 
 @pytest.fixture(autouse=True)
 def forget_kernels():
+    """Unregister the kernels that a test registers."""
     before = dict(registry.USER_KERNELS)
     yield
     registry.USER_KERNELS.clear()
@@ -32,16 +33,16 @@ def forget_kernels():
 
 @pytest.fixture
 def launches(monkeypatch):
-    """How many helpers each native segment that has run asked for."""
-    seen = []
+    """A list that records how many helper threads each launched native segment asks for."""
+    helper_counts = []
     launch = IntraOpPool.launch
 
-    def spy(self, words, arrays, segment, times):
-        seen.append(segment.helpers)
-        return launch(self, words, arrays, segment, times)
+    def spy(self, encoding, arrays, segment, times):
+        helper_counts.append(segment.helpers)
+        return launch(self, encoding, arrays, segment, times)
 
     monkeypatch.setattr(IntraOpPool, "launch", spy)
-    return seen
+    return helper_counts
 
 
 @pytest.fixture(scope="session")

@@ -1,3 +1,5 @@
+"""Programs, inputs and comparisons that many tests share."""
+
 import re
 
 import numpy as np
@@ -43,32 +45,36 @@ func.func @main(%x: I) -> I {
 
 
 def expand(text):
-    """Tests write I for an int64 scalar, and P and F for a promise and a future."""
-    short = {"I": "tensor<i64>", "P": "!mlrt.promise", "F": "!mlrt.future"}
-    return re.sub(r"(?<![\w%@\"])[IPF](?![\w\"])", lambda match: short[match[0]], text)
+    """Expand the type abbreviations I (an int64 scalar), P (a promise) and F (a future)."""
+    abbreviations = {"I": "tensor<i64>", "P": "!mlrt.promise", "F": "!mlrt.future"}
+    return re.sub(r"(?<![\w%@\"])[IPF](?![\w\"])", lambda match: abbreviations[match[0]], text)
 
 
 def program(text):
+    """Compile program text that may use the abbreviations of `expand`."""
     return mlrt.parse(expand(text))
 
 
 def forever(cost):
+    """Return an endless loop, each of whose trips is stated to take `cost` nanoseconds."""
     return program(FOREVER.replace("COST", str(cost)))
 
 
 def function_of(body, *arrays, results=1, types=None):
-    """A @main of %a, %b, ... whose types are those of `arrays`, around `body`."""
+    """Return the text of a @main around `body`. Its %a, %b, ... have the types of `arrays`."""
     types = types or [type_of(array) for array in arrays]
     params = ", ".join(f"%{chr(97 + i)}: {type}" for i, type in enumerate(types))
     return f"func.func @main({params}) -> ({', '.join(['!mlrt.tensor'] * results)}) {{\n{body}\n}}"
 
 
 def reference(text, *arguments):
+    """Return the results of @main in the reference interpreter."""
     results = interpret(parser.parse(expand(text)), "main", list(map(np.asarray, arguments)))
     return [r.items() if isinstance(r, TensorList) else np.asarray(r) for r in results]
 
 
 def assert_same(got, want, tolerance=0.0):
+    """Compare nested lists of arrays, with dtypes and shapes. Only floats get the tolerance."""
     assert len(got) == len(want)
     for left, right in zip(got, want, strict=True):
         if isinstance(right, list):
@@ -80,13 +86,14 @@ def assert_same(got, want, tolerance=0.0):
 
 
 def check(text, *arguments, tolerance=0.0):
-    """Run `text` compiled and in the reference interpreter; both must agree."""
+    """Return the results of compiled `text`, which the reference interpreter must agree with."""
     got = list(program(text).run_sync(*arguments).values())
     assert_same(got, reference(text, *arguments), tolerance)
     return got
 
 
 def op_names(compiled, function="main"):
+    """Return the names of a compiled function's ops, without its constants."""
     ops = compiled._module.functions[function].ops
     return [op.name for op in ops if op.name != "np.const"]
 
@@ -96,16 +103,20 @@ def floats(*shape, seed=0, dtype=np.float32):
 
 
 async def gather(compiled, requests):
-    """Each one's outputs or error, from concurrent calls. A tuple is several inputs."""
+    """Run the requests concurrently, and return the outputs or the error of each.
+
+    A request is one input, or a tuple of several.
+    """
     answers = [None] * len(requests)
 
-    async def ask(index, given):
+    async def ask(index, request):
+        inputs = request if isinstance(request, tuple) else [request]
         try:
-            answers[index] = await compiled.run(*given if isinstance(given, tuple) else [given])
+            answers[index] = await compiled.run(*inputs)
         except mlrt.Error as error:
             answers[index] = error
 
     async with trio.open_nursery() as nursery:
-        for index, given in enumerate(requests):
-            nursery.start_soon(ask, index, given)
+        for index, request in enumerate(requests):
+            nursery.start_soon(ask, index, request)
     return answers

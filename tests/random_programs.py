@@ -1,6 +1,7 @@
 """Random concurrent programs over int64 vectors, whose results are exact in any order.
 
-`@main(%x, %fault)` fails in the probe whose number equals `%fault`.
+A *probe* is a numbered call of a user's kernel. `@main(%x, %fault)` fails in the probe whose
+number equals `%fault`. In the text here, T is the type of the vectors.
 """
 
 import random
@@ -14,17 +15,17 @@ import mlrt
 from tests.helpers import expand
 
 PROBES = ("plain", "light", "sleepy", "locked", "locked_sleepy")
-buffers = []  # Weak references to the tensors that probes have seen.
-running = set()  # The probes that are running now.
-_guard = threading.Lock()
+buffers = []  # Weak references to the tensors that probes have been given.
+running = set()  # A token for each async probe that is running.
+_guard = threading.Lock()  # Detects an overlap of the probes that share a resource.
 
 
 class Injected(Exception):
-    pass
+    """The failure of a probe. Its argument is the probe's number."""
 
 
 def forget_other_threads():
-    """For the child of a fork, in which a probe may seem to be running for ever."""
+    """Reset the guard in the child of a fork, where the thread that held it does not exist."""
     global _guard
     _guard = threading.Lock()
 
@@ -70,9 +71,10 @@ def register_kernels():
 
 
 def generate(seed, size=10):
+    """Return the text of a program whose @main has `size` random statements."""
     generator = _Generator(random.Random(seed))
     body, values = generator.block(["%x"], size, depth=0)
-    results = [values[-1], generator.chance.choice(values)]
+    results = [values[-1], generator.rng.choice(values)]
     main = (
         f"func.func @main(%x: T, %fault: I) -> (T, T) {{\n{body}\nreturn {', '.join(results)}\n}}"
     )
@@ -85,23 +87,33 @@ def generate(seed, size=10):
 
 
 class _Generator:
-    def __init__(self, chance):
-        self.chance = chance
+    """Writes the statements of one program, and collects the functions that they call.
+
+    Each kind of statement is a method, which returns text that defines the value `r` from the
+    values `a` and `b`. Any text after the word LATER is put off to a later point in the block.
+    """
+
+    def __init__(self, rng):
+        self.rng = rng
         self.functions = []
         self.count = 0
         self.probes = 0
 
-    def fresh(self, prefix="%v"):
+    def fresh_name(self, prefix="%v"):
         self.count += 1
         return f"{prefix}{self.count}"
 
     def function(self, params, results, before, values, after, depth):
-        """Define a function: `before`, a random block over `values`, and `after` its result."""
-        name = self.fresh("@f")
-        body, made = self.block(values, self.chance.randint(1, 3), depth + 1)
+        """Define a function, and return its name.
+
+        Its body is `before`, a random block over `values`, and `after`, in which RESULT stands
+        for the block's last value.
+        """
+        name = self.fresh_name("@f")
+        body, defined = self.block(values, self.rng.randint(1, 3), depth + 1)
         self.functions.append(
             f"func.func {name}({params}, %fault: I) -> ({results}) {{\n"
-            f"{before}\n{body}\n{after.replace('RESULT', made[-1])}\n}}"
+            f"{before}\n{body}\n{after.replace('RESULT', defined[-1])}\n}}"
         )
         return name
 
@@ -109,6 +121,7 @@ class _Generator:
         return self.function("%x: T", "T", "", ["%x"], "return RESULT", depth)
 
     def block(self, values, size, depth):
+        """Return the text of `size` statements over `values`, and all the values then defined."""
         values, lines, deferred = list(values), [], []
         kinds = [self.arithmetic] * 3 + [self.probe] * 3
         if depth < 2:
@@ -122,30 +135,31 @@ class _Generator:
                 self.attempt,
             ]
         for _ in range(size):
-            result = self.fresh()
-            a, b = self.chance.choice(values[-3:]), self.chance.choice(values)
-            now, _, later = self.chance.choice(kinds)(result, a, b, depth).partition("LATER")
+            result = self.fresh_name()
+            a, b = self.rng.choice(values[-3:]), self.rng.choice(values)
+            now, _, later = self.rng.choice(kinds)(result, a, b, depth).partition("LATER")
             lines.append(now)
             if later:
                 deferred.append((later, result))
             else:
                 values.append(result)
-            if deferred and self.chance.random() < 0.4:
-                later, result = deferred.pop(self.chance.randrange(len(deferred)))
+            if deferred and self.rng.random() < 0.4:
+                later, result = deferred.pop(self.rng.randrange(len(deferred)))
                 lines.append(later)
                 values.append(result)
-        return "\n".join(lines + [later for later, _ in deferred]), values + [
-            r for _, r in deferred
-        ]
+        for later, result in deferred:
+            lines.append(later)
+            values.append(result)
+        return "\n".join(lines), values
 
     def arithmetic(self, r, a, b, depth):
-        name = self.chance.choice(["add", "subtract", "multiply", "bitwise_xor"])
-        return f"{r} = np.{name}({a}, {b}) {self.chance.choice(['', '{cost = 300000}'])}"
+        name = self.rng.choice(["add", "subtract", "multiply", "bitwise_xor"])
+        return f"{r} = np.{name}({a}, {b}) {self.rng.choice(['', '{cost = 300000}'])}"
 
     def probe(self, r, a, b, depth):
         self.probes += 1
         return f"""{r}n = np.const() {{value = dense<{self.probes}> : I}}
-            {r} = test.{self.chance.choice(PROBES)}({a}, {r}n, %fault)"""
+            {r} = test.{self.rng.choice(PROBES)}({a}, {r}n, %fault)"""
 
     def spawn(self, r, a, b, depth):
         before, after = "%y = mlrt.await(%f) : T", "mlrt.promise(%p, RESULT) return"

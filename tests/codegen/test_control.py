@@ -1,3 +1,5 @@
+"""Generated code for calls, branches, loops and promises, mostly against the interpreter."""
+
 import tracemalloc
 
 import numpy as np
@@ -95,7 +97,7 @@ def test_recursion_goes_deep_but_not_for_ever():
         program(RECURSION).run_sync(-1)
 
 
-def test_the_promise_families():
+def test_every_kind_of_promise_and_await():
     text = """
     func.func @late(%go: F, %x: I, %p: P, %done: P) {
       mlrt.await_control(%go)

@@ -1,3 +1,5 @@
+"""`mlrt.cost`, on an ideal machine whose only costs are those of the kernels."""
+
 import numpy as np
 import pytest
 from pytest import approx
@@ -13,34 +15,34 @@ pytestmark = pytest.mark.usefixtures("ideal")
 MATRIX = mlrt.TensorSpec(("rows", 256), "float32")
 
 
-def facts(compiled, **options):
+def cost_summary(compiled, **options):
     return mlrt.cost(compiled, **options).to_dict()
 
 
-def ms(compiled, **options):
+def predicted_ms(compiled, **options):
     return approx(mlrt.cost(compiled, **options).predicted_s * 1e3, rel=1e-3, abs=1e-2)
 
 
-def assumed(compiled, **options):
-    return [each["what"] for each in facts(compiled, **options)["assumptions"]]
+def assumptions(compiled, **options):
+    return [assumption["what"] for assumption in cost_summary(compiled, **options)["assumptions"]]
 
 
-def test_every_control_op_is_rehearsed():
+def test_every_control_op_has_an_abstract_rule():
     assert set(control.CONTROLS.values()) == set(RULES)
 
 
 def test_work_path_and_parallelism_and_nothing_runs():
     threads = register()
-    found = facts(program(FORK), workers=2)
+    summary = cost_summary(program(FORK), workers=2)
     assert threads == []
-    figures = [found[key] for key in ("work_s", "waiting_s", "critical_path_s", "parallelism")]
+    figures = [summary[key] for key in ("work_s", "waiting_s", "critical_path_s", "parallelism")]
     assert figures == approx([0.040, 0.020, 0.030, 2], rel=1e-3)
-    assert [(k["name"], k["location"]) for k in found["kernels"][:3]] == [
+    assert [(k["name"], k["location"]) for k in summary["kernels"][:3]] == [
         ("app.slow", "fork.py:3"),
         ("app.remote", "fork.py:5"),
         ("app.quick", "fork.py:4"),
     ]
-    assert sorted(round(s["compute_s"] * 1e3) for s in found["streams"]) == [0, 10, 30]
+    assert sorted(round(s["compute_s"] * 1e3) for s in summary["streams"]) == [0, 10, 30]
 
 
 @pytest.mark.parametrize(
@@ -58,15 +60,15 @@ def test_work_path_and_parallelism_and_nothing_runs():
 )
 def test_what_if(options, expected):
     register()
-    found = facts(program(FORK), **options)
-    assert found["predicted_s"] * 1e3 == approx(expected, rel=1e-3)
-    assert sum(found["split"].values()) == approx(found["predicted_s"], rel=1e-6)
+    summary = cost_summary(program(FORK), **options)
+    assert summary["predicted_s"] * 1e3 == approx(expected, rel=1e-3)
+    assert sum(summary["split"].values()) == approx(summary["predicted_s"], rel=1e-6)
 
 
 def test_promises_order_streams():
     register()
-    found = facts(program(PROMISES))
-    assert list(found["split"].values()) == approx([0.010, 0.020, 0, 0], abs=1e-6)
+    summary = cost_summary(program(PROMISES))
+    assert list(summary["split"].values()) == approx([0.010, 0.020, 0, 0], abs=1e-6)
 
 
 def test_kernels_that_share_a_resource_take_turns():
@@ -74,21 +76,23 @@ def test_kernels_that_share_a_resource_take_turns():
         spec = [mlrt.TensorSpec((), "int64")]
         one = mlrt.kernel("app.one", results=spec, cost=10 * MS, resource=resource)(lambda x: x)
         both = mlrt.trace(lambda x, one=one: (one(x), one(x + 1)), np.int64(0))
-        assert ms(both, workers=2) == expected
+        assert predicted_ms(both, workers=2) == expected
 
 
 def test_costs_and_memory_follow_symbolic_shapes():
     weights = floats(256, 512)
     compiled = mlrt.trace(lambda x: np.sort(x @ weights)[:, :1].copy(), MATRIX)
     for shapes in ({"x": (100, 256)}, {"rows": 100}):
-        found = facts(compiled, shapes=shapes)
-        (product,) = (k for k in found["kernels"] if k["name"] == "np.matmul")
-        assert product["flops"] == 2 * 100 * 256 * 512
-        assert found["peak_bytes"] == 2 * 100 * 512 * 4  # The product, and its sorted copy.
-        assert found["constant_bytes"] >= weights.nbytes
-    huge = facts(compiled, shapes={"rows": 10**9})  # Far more than would fit in memory.
+        summary = cost_summary(compiled, shapes=shapes)
+        (matmul,) = (k for k in summary["kernels"] if k["name"] == "np.matmul")
+        assert matmul["flops"] == 2 * 100 * 256 * 512
+        assert (
+            summary["peak_bytes"] == 2 * 100 * 512 * 4
+        )  # The matmul's result, and its sorted copy.
+        assert summary["constant_bytes"] >= weights.nbytes
+    huge = cost_summary(compiled, shapes={"rows": 10**9})  # Far more than would fit in memory.
     assert huge["peak_bytes"] == 2 * 10**9 * 512 * 4
-    assert facts(compiled)["assumed_inputs"] == ["x"]
+    assert cost_summary(compiled)["assumed_inputs"] == ["x"]
 
 
 @pytest.mark.parametrize(
@@ -117,28 +121,29 @@ def test_shapes_that_a_kernel_would_refuse_are_refused():
         mlrt.cost(compiled, shapes={"a": (2, 3), "b": (4, 5)})
 
 
-def step():
+def slow_kernel():
+    """Register a kernel that adds 1, and is stated to take a millisecond."""
     spec = [mlrt.TensorSpec((), "int64")]
     return mlrt.kernel("app.step", results=spec, cost=MS)(lambda x: x + 1)
 
 
 @pytest.mark.parametrize("trips", [0, 1, 7, 13, 1000, 50_000, 1_234_567_890])
 def test_trips_are_counted_from_inputs(trips):
-    slow = step()
+    slow = slow_kernel()
 
     def loop(n, x):
         return mlrt.while_loop(lambda s: s[0] < n, lambda s: (s[0] + 1, slow(s[1])), (n * 0, x))
 
     compiled = mlrt.trace(loop, np.int64(0), np.int64(0))
-    assert ms(compiled, inputs={"n": trips}) == trips
-    assert f"makes {trips:,} trip" in " ".join(assumed(compiled, inputs={"n": trips}))
+    assert predicted_ms(compiled, inputs={"n": trips}) == trips
+    assert f"makes {trips:,} trip" in " ".join(assumptions(compiled, inputs={"n": trips}))
 
 
 def test_trips_that_depend_on_data_are_assumed_and_can_be_set():
-    slow = step()
+    slow = slow_kernel()
     compiled = mlrt.trace(lambda x: mlrt.while_loop(lambda y: y < 5, slow, x), np.int64(0))
-    assert "makes 10 trips, a guess: they depend on its data" in assumed(compiled)
-    assert [ms(compiled), ms(compiled, trips={"*": 10**9})] == [10, 10**9]
+    assert "makes 10 trips, a guess: they depend on its data" in assumptions(compiled)
+    assert [predicted_ms(compiled), predicted_ms(compiled, trips={"*": 10**9})] == [10, 10**9]
 
 
 @pytest.mark.parametrize(("count", "workers"), [(0, 2), (6, 1), (6, 2), (5000, 4)])
@@ -148,18 +153,21 @@ def test_a_map_shares_the_workers_and_stacks_every_row(count, workers):
     rows = mlrt.TensorSpec(("count", 1000), "float32")
     compiled = mlrt.trace(lambda x: np.tanh(mlrt.map(slow, x)), rows)
     options = {"shapes": {"count": count}, "workers": workers, "times": {"[nm][pl]*": "0x"}}
-    found = facts(compiled, **options)
-    assert found["predicted_s"] * 1e3 == approx(count / workers, rel=0.02, abs=0.01)
-    (tanh,) = (k for k in found["kernels"] if k["name"] == "np.tanh")
+    summary = cost_summary(compiled, **options)
+    assert summary["predicted_s"] * 1e3 == approx(count / workers, rel=0.02, abs=0.01)
+    (tanh,) = (k for k in summary["kernels"] if k["name"] == "np.tanh")
     assert tanh["bytes"] == 2 * count * 4000
 
 
 def test_a_known_branch_is_followed_and_otherwise_the_costliest():
-    slow = step()
+    slow = slow_kernel()
     compiled = mlrt.trace(lambda c, x: mlrt.cond(c, lambda: x, lambda: slow(x)), True, np.int64(0))
-    assert [ms(compiled, inputs={"c": True}), ms(compiled, inputs={"c": False})] == [0, 1]
-    assert ms(compiled) == 1
-    assert any(what.startswith("takes @") for what in assumed(compiled))
+    assert [
+        predicted_ms(compiled, inputs={"c": True}),
+        predicted_ms(compiled, inputs={"c": False}),
+    ] == [0, 1]
+    assert predicted_ms(compiled) == 1
+    assert any(what.startswith("takes @") for what in assumptions(compiled))
 
 
 def test_a_timeout_cuts_an_attempt_short():
@@ -171,7 +179,10 @@ def test_a_timeout_cuts_an_attempt_short():
           %y = mlrt.try_call(%x) {callee = @attempt, fallback = @fallback, timeout = 0.05}
           return %y
         }""")
-    assert [ms(compiled), ms(compiled, times={"app.remote": "9s"})] == [20, 50 + 10]
+    assert [predicted_ms(compiled), predicted_ms(compiled, times={"app.remote": "9s"})] == [
+        20,
+        50 + 10,
+    ]
 
 
 RECURSIVE = """
@@ -192,10 +203,10 @@ func.func @main(%n: I) -> I {
 
 def test_recursion_is_followed_where_known_and_ends_where_not():
     compiled = program(RECURSIVE)
-    assert [ms(compiled, inputs={"n": 1500}), ms(compiled)] == [1500, 0]
+    assert [predicted_ms(compiled, inputs={"n": 1500}), predicted_ms(compiled)] == [1500, 0]
 
 
-def test_a_deadlock_is_foreseen():
+def test_a_deadlock_is_predicted():
     compiled = program("""
         func.func @main(%x: I) -> I {
           %p, %f = mlrt.allocate_futures() {num = 1}
@@ -211,9 +222,9 @@ def test_every_sample_model_has_a_cost(models):
     paths = [path for path in models.iterdir() if path.suffix in (".onnx", ".tflite")]
     for path in paths:
         loaded = mlrt.load(path)
-        given = {"inputs": {"sr": 16000}, "shapes": {"input": (1, 576)}}
+        options = {"inputs": {"sr": 16000}, "shapes": {"input": (1, 576)}}
         estimate = mlrt.cost(
-            loaded[next(iter(loaded._entries))], **given if "vad" in path.name else {}
+            loaded[next(iter(loaded._entries))], **options if "vad" in path.name else {}
         )
         assert estimate.to_dict()["kernels"], path
         assert max(map(len, str(estimate).splitlines())) <= 80
@@ -221,7 +232,7 @@ def test_every_sample_model_has_a_cost(models):
 
 
 @pytest.mark.parametrize("seed", [5, 10, 14, 17, 19, 20])  # No branch of these is a guess.
-def test_a_rehearsal_runs_the_kernels_that_a_real_call_does(seed):
+def test_abstract_interpretation_runs_the_kernels_that_a_real_call_does(seed):
     random_programs.register_kernels()
     compiled = mlrt.parse(random_programs.generate(seed))
     inputs = dict(zip(compiled.input_names, ([5, -7, 11], 0), strict=True))
@@ -229,9 +240,9 @@ def test_a_rehearsal_runs_the_kernels_that_a_real_call_does(seed):
         compiled.run_sync(inputs)
     measured = profile.to_dict()
     assert sum(measured["split"].values()) == approx(measured["measured_s"], abs=1e-9)
-    foreseen = facts(compiled, inputs=inputs)
-    assert sum(foreseen["split"].values()) == approx(foreseen["predicted_s"], abs=1e-8)
-    ran = [sorted((k["location"], k["runs"]) for k in f["kernels"]) for f in (measured, foreseen)]
+    predicted = cost_summary(compiled, inputs=inputs)
+    assert sum(predicted["split"].values()) == approx(predicted["predicted_s"], abs=1e-8)
+    ran = [sorted((k["location"], k["runs"]) for k in f["kernels"]) for f in (measured, predicted)]
     assert ran[0] == ran[1]
 
 
@@ -245,8 +256,8 @@ def test_a_loop_that_writes_in_place_is_not_charged_for_copies():
         return mlrt.while_loop(lambda state: state[0] < 1000, write, (np.int64(0), x))[1]
 
     x = floats(1000, 1000)
-    found = facts(mlrt.trace(fill, x))
-    assert sum(k["bytes"] for k in found["kernels"]) < 10 * x.nbytes
+    summary = cost_summary(mlrt.trace(fill, x))
+    assert sum(k["bytes"] for k in summary["kernels"]) < 10 * x.nbytes
 
 
 def test_an_attempt_that_times_out_gives_up_its_resource():
@@ -257,14 +268,16 @@ def test_an_attempt_that_times_out_gives_up_its_resource():
         return x
 
     near = mlrt.kernel("app.near", cost=10 * MS, **options)(lambda x: x)
-    found = facts(mlrt.trace(lambda x: mlrt.try_call(far, near, x, timeout=0.05), np.int64(0)))
-    assert list(found["split"].values()) == approx([0.010, 0.050, 0, 0], abs=1e-5)
+    summary = cost_summary(
+        mlrt.trace(lambda x: mlrt.try_call(far, near, x, timeout=0.05), np.int64(0))
+    )
+    assert list(summary["split"].values()) == approx([0.010, 0.050, 0, 0], abs=1e-5)
 
 
 def test_a_call_outlasts_the_plain_kernel_that_it_abandons():
     slow = mlrt.kernel("app.long", results=[mlrt.TensorSpec((), "int64")], cost=200 * MS)(abs)
     compiled = mlrt.trace(lambda x: mlrt.try_call(slow, lambda y: y, x, timeout=0.05), np.int64(0))
-    assert ms(compiled) == 200
+    assert predicted_ms(compiled) == 200
 
 
 @pytest.mark.parametrize(
@@ -272,7 +285,7 @@ def test_a_call_outlasts_the_plain_kernel_that_it_abandons():
     [(lambda i: i % 10 == 0, 0.1), (lambda i: i >= 15_000, 0.25), (lambda i: i % 2 == 1, 0.5)],
 )
 def test_a_sampled_loop_follows_its_counter(is_slow, share):
-    slow = step()
+    slow = slow_kernel()
 
     def body(state):
         return state[0] + 1, mlrt.cond(is_slow(state[0]), slow, lambda y: y, state[1])
@@ -281,18 +294,18 @@ def test_a_sampled_loop_follows_its_counter(is_slow, share):
         lambda x: mlrt.while_loop(lambda s: s[0] < 20_000, body, (np.int64(0), x)), np.int64(0)
     )
     assert mlrt.cost(compiled, workers=1).predicted_s == approx(20 * share, rel=0.25)
-    assert any("sampled" in what for what in assumed(compiled))
+    assert any("sampled" in what for what in assumptions(compiled))
 
 
 def test_a_gather_is_not_taken_for_a_view():
     compiled = mlrt.trace(lambda x, i: x[i].sum(), floats(5000), np.arange(5000))
-    assert facts(compiled)["peak_bytes"] >= 5000 * 4
+    assert cost_summary(compiled)["peak_bytes"] >= 5000 * 4
 
 
-def test_a_chain_of_products_costs_its_pairs():
+def test_an_einsum_of_three_operands_costs_its_pairwise_matmuls():
     x = floats(300, 300)
     flops = [
-        facts(mlrt.trace(fn, x))["kernels"][0]["flops"]
+        cost_summary(mlrt.trace(fn, x))["kernels"][0]["flops"]
         for fn in (lambda x: np.einsum("ij,jk,kl", x, x, x), lambda x: np.einsum("ij,jk", x, x))
     ]
     assert 300**3 * 4 <= flops[0] <= flops[1] * 4

@@ -29,14 +29,14 @@ def guarded():
     return mlrt.trace(twice, I64)
 
 
-async def test_fallbacks_are_counted_by_site_and_cause(guarded, autojump_clock):
+async def test_fallbacks_are_counted_by_location_and_cause(guarded, autojump_clock):
     async with mlrt.open_runtime(1) as runtime:
         for x in (0, 1, 1, 1, 9, 2):
             await runtime.run(guarded, x)
         statistics = runtime.statistics()
-    found = sorted((each.location, each.cause, each.count) for each in statistics.fallbacks)
-    first, second = sorted({location for location, _, _ in found})
-    assert found == [
+    counts = sorted((row.location, row.cause, row.count) for row in statistics.fallbacks)
+    first, second = sorted({location for location, _, _ in counts})
+    assert counts == [
         (first, "ConnectionError", 1),
         (first, "NameError", 3),
         (first, "timeout", 1),
@@ -45,7 +45,7 @@ async def test_fallbacks_are_counted_by_site_and_cause(guarded, autojump_clock):
     assert f"try_call at {first} fell back 3 times: NameError" in str(statistics)
 
 
-async def test_each_site_and_cause_warns_once_a_period(guarded, caplog, monkeypatch):
+async def test_each_location_and_cause_warns_once_a_period(guarded, caplog, monkeypatch):
     now = [0.0]
     monkeypatch.setattr(fallbacks, "monotonic", lambda: now[0])
     with caplog.at_level(logging.WARNING, "mlrt"):

@@ -1,3 +1,5 @@
+"""`map_fn` and `async_while`, and the lists that such loops gather."""
+
 import numpy as np
 import pytest
 import trio
@@ -79,20 +81,20 @@ async def test_writes_stay_in_order_when_later_iterations_finish_first(autojump_
 
 @pytest.mark.parametrize("text", [MAP, PIPELINE], ids=["map_fn", "async_while"])
 def test_a_failing_iteration_ends_the_loop(text):
-    seen = []
-    mlrt.kernel("test.work", results=[I64])(lambda i: seen.append(i) or 1 // (int(i) - 4))
+    started = []
+    mlrt.kernel("test.work", results=[I64])(lambda i: started.append(i) or 1 // (int(i) - 4))
     with pytest.raises(mlrt.KernelError, match="ZeroDivisionError"):
         program(text).run_sync(10**9, 1)
-    assert len(seen) <= 8
+    assert len(started) <= 8
 
 
 def test_a_pipeline_that_nobody_awaits_still_finishes_within_its_call():
-    seen = []
-    mlrt.kernel("test.work", results=[I64])(lambda i: seen.append(int(i)) or i)
+    started = []
+    mlrt.kernel("test.work", results=[I64])(lambda i: started.append(int(i)) or i)
     program(PIPELINE.replace("%total = mlrt.await(%sum)\n  return %total", "return %n")).run_sync(
         5, 0
     )
-    assert sorted(seen) == [0, 1, 2, 3, 4]
+    assert sorted(started) == [0, 1, 2, 3, 4]
 
 
 def test_list_kernels():
@@ -115,7 +117,7 @@ def test_list_kernels():
 def test_lists_as_inputs_and_outputs():
     type = "!mlrt.list<tensor<?xf32>>"
     loaded = mlrt.parse(f"func.func @main(%x: {type}) -> {type} {{ return %x }}")
-    given = [floats(2), [1, 2, 3]]
-    got = loaded.run_sync(given)["output_0"]
-    assert [item.tolist() for item in got] == [given[0].tolist(), [1, 2, 3]]
-    assert not np.shares_memory(got[0], given[0])
+    items = [floats(2), [1, 2, 3]]
+    got = loaded.run_sync(items)["output_0"]
+    assert [item.tolist() for item in got] == [items[0].tolist(), [1, 2, 3]]
+    assert not np.shares_memory(got[0], items[0])

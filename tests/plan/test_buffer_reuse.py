@@ -1,4 +1,4 @@
-"""A buffer is written to in place only where nothing can tell."""
+"""A buffer is written to in place only where nothing else can read it."""
 
 import tracemalloc
 
@@ -33,18 +33,21 @@ def fill_rows(x):
 def fill_in_a_loop(x):
     def step(state):
         row, z = state
-        return row + 1, changed(z, row, z[row - 1] * 2)
+        return row + 1, with_item(z, row, z[row - 1] * 2)
 
     return mlrt.while_loop(lambda state: state[0] < 9, step, (1, x))[1]
 
 
-def loop_that_keeps(x, kept):
-    """Carries, beside the buffer that it writes to, `kept(before, after, kept so far)`."""
+def loop_with_alias(x, carry):
+    """A loop that updates one buffer, and carries a second value that may alias it.
+
+    `carry(before, after, other)` gives that value, from the buffer before and after the update.
+    """
 
     def step(state):
-        at, z, other = state
-        new = changed(z, at, other[-1 - at] + other[at - 1])
-        return at + 1, new, kept(z, new, other)
+        index, z, other = state
+        new = with_item(z, index, other[-1 - index] + other[index - 1])
+        return index + 1, new, carry(z, new, other)
 
     start = np.arctan(x)
     return start, *mlrt.while_loop(lambda state: state[0] < 4, step, (1, start, start))[1:]
@@ -61,50 +64,50 @@ def test_a_chain_of_changes_needs_one_buffer(function):
     assert peak_bytes(program, x) < 1.5 * x.nbytes
 
 
-def changed(z, key=0, values=7):
-    z = z.copy()  # Which costs nothing in a program, so the kernel sees the same buffer.
+def with_item(z, key=0, values=7):
+    z = z.copy()  # A traced copy is free, so the kernel below gets the original buffer.
     z[key] = values
     return z
 
 
-def seen_by_a_kernel(x):
-    held = []
+def retain_in_a_user_kernel(x):
+    retained = []
 
     @mlrt.kernel("test.hold", results=[mlrt.TensorSpec((), "float32")])
     def hold(z):
-        held.append(z)
+        retained.append(z)
         return np.float32(1)
 
     @mlrt.kernel("test.held", results=[mlrt.TensorSpec((SIZE,), "float32")])
     def give_back(_):
-        return held.pop().copy()
+        return retained.pop().copy()
 
     z = np.arctan(x)
-    return give_back(changed(z, 0, hold(z)))
+    return give_back(with_item(z, 0, hold(z)))
 
 
-def permuted_by_itself(x):
+def permute_by_itself(x):
     z = np.argsort(x)
-    return changed(z, z.copy(), np.arange(SIZE))
+    return with_item(z, z.copy(), np.arange(SIZE))
 
 
 @pytest.mark.parametrize(
     "function",
     [
-        lambda x: (changed(x), np.cbrt(x[::-1])),
-        lambda x: (z := np.arctan(x), changed(z), np.cbrt(z)),
-        lambda x: (view := np.arctan(x)[::-1].reshape(-1, 2).T, changed(view.T.ravel()[::-1])),
+        lambda x: (with_item(x), np.cbrt(x[::-1])),
+        lambda x: (z := np.arctan(x), with_item(z), np.cbrt(z)),
+        lambda x: (view := np.arctan(x)[::-1].reshape(-1, 2).T, with_item(view.T.ravel()[::-1])),
         lambda x: (lambda z: (z[:9], np.cbrt(z)))(np.arctan(x)),
-        lambda x: (lambda z: (lambda head: head + changed(z)[:9])(z[:9]))(np.arctan(x)),
-        lambda x: (lambda z: changed(z, slice(None, None, 2), z[: SIZE // 2]))(np.arctan(x)),
+        lambda x: (lambda z: (lambda head: head + with_item(z)[:9])(z[:9]))(np.arctan(x)),
+        lambda x: (lambda z: with_item(z, slice(None, None, 2), z[: SIZE // 2]))(np.arctan(x)),
         lambda x: (lambda z: np.hypot(z, z[::-1]))(np.arctan(x)),
-        lambda x: changed(np.arange(SIZE, dtype="f4", like=x), 0, x[0]),
-        lambda x: loop_that_keeps(x, lambda before, after, other: other),
-        lambda x: loop_that_keeps(x, lambda before, after, other: before),
-        lambda x: loop_that_keeps(x, lambda before, after, other: after),
-        lambda x: loop_that_keeps(x, lambda before, after, other: after[::-1]),
-        permuted_by_itself,
-        seen_by_a_kernel,
+        lambda x: with_item(np.arange(SIZE, dtype="f4", like=x), 0, x[0]),
+        lambda x: loop_with_alias(x, lambda before, after, other: other),
+        lambda x: loop_with_alias(x, lambda before, after, other: before),
+        lambda x: loop_with_alias(x, lambda before, after, other: after),
+        lambda x: loop_with_alias(x, lambda before, after, other: after[::-1]),
+        permute_by_itself,
+        retain_in_a_user_kernel,
     ],
 )
 def test_what_is_still_needed_is_left_alone(function):

@@ -1,3 +1,5 @@
+"""Measured costs correct a partition into streams, from a profile or while a runtime runs."""
+
 import threading
 
 import numpy as np
@@ -18,11 +20,11 @@ func.func @main(%x: I) -> I {
 """
 
 
-def streams(text):
+def count_streams(text):
     return text.count("mlrt.async(")
 
 
-def measured(compiled, *inputs):
+def profile_of(compiled, *inputs):
     with mlrt.profile() as profile:
         for _ in range(5):
             compiled.run_sync(*inputs)
@@ -32,31 +34,31 @@ def measured(compiled, *inputs):
 def test_kernels_that_claim_to_be_cheap_get_streams_which_saving_keeps(tmp_path):
     register(slow=1, quick=1)
     wrong = program(PAIR)
-    measured(wrong, 1).repartition(wrong).save(tmp_path / "tuned.mlrt")
+    profile_of(wrong, 1).repartition(wrong).save(tmp_path / "tuned.mlrt")
     tuned = mlrt.load(tmp_path / "tuned.mlrt")
-    assert (streams(wrong.text()), streams(tuned.text())) == (0, 1)
+    assert (count_streams(wrong.text()), count_streams(tuned.text())) == (0, 1)
     assert tuned.run_sync(1) == wrong.run_sync(1) == {"output_0": 4}
     # It is still the same program.
-    assert streams(measured(tuned, 1).repartition(wrong).text()) == 1
+    assert count_streams(profile_of(tuned, 1).repartition(wrong).text()) == 1
 
 
 def test_kernels_that_claim_to_be_costly_lose_their_streams():
     for name in ("app.slow", "app.quick"):
         mlrt.kernel(name, results=[I64], cost=50 * MS)(lambda x: x)
     wrong = program(PAIR)
-    tuned = measured(wrong, 1).repartition(wrong)
-    assert (streams(wrong.text()), streams(tuned.text())) == (1, 0)
+    tuned = profile_of(wrong, 1).repartition(wrong)
+    assert (count_streams(wrong.text()), count_streams(tuned.text())) == (1, 0)
 
 
 def test_a_profile_of_small_inputs_does_not_fix_the_costs_of_large_ones():
     compiled = mlrt.trace(lambda x: (np.sort(x), np.tanh(x @ x)), mlrt.TensorSpec(("n", "n"), "f4"))
-    tuned = measured(compiled, floats(2, 2)).repartition(compiled)
+    tuned = profile_of(compiled, floats(2, 2)).repartition(compiled)
     assert not any(op.fixed_cost for f in tuned._module.functions.values() for op in f.ops)
     x = floats(300, 300)
     np.testing.assert_equal(tuned.run_sync(x), compiled.run_sync(x))
 
 
-async def settled(runtime):
+async def wait_for_recompilation(runtime):
     while runtime._engine.feedback.compiling:
         await trio.sleep(0.001)
 
@@ -83,14 +85,14 @@ async def test_a_runtime_learns_while_a_call_in_flight_keeps_its_code():
     compiled, caller = program(gated), threading.current_thread().name
     async with mlrt.open_runtime(workers=2, feedback=True) as runtime:
         early = runtime.start(compiled, 0)
-        await settled(runtime)
+        await wait_for_recompilation(runtime)
         for number in range(1, feedback.SAMPLES + 1):
             assert await runtime.run(compiled, number) == {"output_0": 2 * number + 2}
-        await settled(runtime)
+        await wait_for_recompilation(runtime)
         assert await runtime.run(compiled, 100) == {"output_0": 202}
         gate.set()
         assert await early["output_0"] == 2
     # Work that is believed to be light stays on the event loop.
     assert set(threads[0].values()) == set(threads[1].values()) == {caller}
     assert set(threads[100].values()) == {"mlrt-worker"}
-    assert streams(compiled.text()) == 0
+    assert count_streams(compiled.text()) == 0
