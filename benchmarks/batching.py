@@ -7,6 +7,7 @@ import statistics
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,17 +19,21 @@ Query = dict[str, np.ndarray]
 
 
 def queries(seed: int) -> list[Query]:
-    chance = np.random.default_rng(seed)
-    ids = [chance.integers(1000, 30000, (1, chance.integers(5, 17))) for _ in range(QUERIES)]
+    rng = np.random.default_rng(seed)
+    ids = [rng.integers(1000, 30000, (1, rng.integers(5, 17))) for _ in range(QUERIES)]
     return [
         {"input_ids": x, "attention_mask": np.ones_like(x), "token_type_ids": 0 * x} for x in ids
     ]
 
 
-async def load(
-    ask: Callable[[Query], Awaitable[np.ndarray]], work: list[Query]
-) -> tuple[float, float, list[np.ndarray]]:
-    """Queries a second, the 99th percentile of latency, and the answers."""
+class Round(NamedTuple):
+    rate: float  # Queries a second.
+    p99_s: float  # The 99th percentile of latency.
+    answers: list[np.ndarray]
+
+
+async def run_clients(ask: Callable[[Query], Awaitable[np.ndarray]], work: list[Query]) -> Round:
+    """Share `work` among clients, each of which sends a query when its last is answered."""
     pending, answers, latencies = iter(enumerate(work)), {}, []
 
     async def client() -> None:
@@ -40,7 +45,13 @@ async def load(
     began = time.perf_counter()
     await asyncio.gather(*(client() for _ in range(CLIENTS)))
     rate = len(work) / (time.perf_counter() - began)
-    return rate, float(np.percentile(latencies, 99)), [answers[i] for i in range(len(work))]
+    return Round(rate, float(np.percentile(latencies, 99)), [answers[i] for i in range(len(work))])
+
+
+def warm_medians(rounds: list[Round]) -> tuple[float, float]:
+    """Return the median rate and the median 99th percentile, of all rounds but the first."""
+    warm = rounds[1:]
+    return statistics.median(r.rate for r in warm), statistics.median(r.p99_s for r in warm)
 
 
 async def compare() -> None:
@@ -57,32 +68,31 @@ async def compare() -> None:
             async def theirs(query: Query) -> np.ndarray:
                 return (await loop.run_in_executor(pool, session.run, None, query))[0]
 
-            rounds, worst = [], 0.0
+            our_rounds, peer_rounds, peer_error = [], [], 0.0
             for seed in range(1 + ROUNDS):  # The first round compiles, and plans most shapes.
                 work = queries(seed)
-                rounds.append([await load(side, work) for side in (ours, theirs)])
-                for got, wanted in zip(rounds[-1][0][2], rounds[-1][1][2], strict=True):
-                    assert got.shape == wanted.shape
-                    worst = max(worst, np.abs(got - wanted).max())
-        own = max(
+                our_rounds.append(await run_clients(ours, work))
+                peer_rounds.append(await run_clients(theirs, work))
+                for got, want in zip(our_rounds[-1].answers, peer_rounds[-1].answers, strict=True):
+                    assert got.shape == want.shape
+                    peer_error = max(peer_error, np.abs(got - want).max())
+        unbatched_error = max(
             np.abs(got - plain.run_sync(query)["last_hidden_state"]).max()
-            for got, query in zip(rounds[-1][0][2], work, strict=True)
+            for got, query in zip(our_rounds[-1].answers, work, strict=True)
         )
-    assert max(worst, own) <= 1e-4, (worst, own)
-    (rate, peer_rate), (p99, peer_p99) = (
-        [statistics.median(each[side][figure] for each in rounds[1:]) for side in (0, 1)]
-        for figure in (0, 1)
-    )
+    assert max(peer_error, unbatched_error) <= 1e-4, (peer_error, unbatched_error)
+    rate, p99 = warm_medians(our_rounds)
+    peer_rate, peer_p99 = warm_medians(peer_rounds)
     counts = batched.batch_statistics()
     print(
         f"{CLIENTS} clients, queries a second: {rate:.0f}, asyncio with onnxruntime "
         f"{peer_rate:.0f}, ratio {rate / peer_rate:.2f}"
     )
     harness.report(f"{CLIENTS} clients, 99th percentile", p99, "onnxruntime", peer_p99)
-    print(f"in the first round, from cold: ratio {rounds[0][0][0] / rounds[0][1][0]:.2f}")
+    print(f"in the first round, from cold: ratio {our_rounds[0].rate / peer_rounds[0].rate:.2f}")
     print(
-        f"{counts.requests / counts.batches:.1f} queries a batch; answers are within {own:.1e} of "
-        f"unbatched ones, and {worst:.1e} of onnxruntime's"
+        f"{counts.requests / counts.batches:.1f} queries a batch; answers are within "
+        f"{unbatched_error:.1e} of unbatched ones, and {peer_error:.1e} of onnxruntime's"
     )
 
 

@@ -18,6 +18,7 @@ from benchmarks import harness
 
 
 def two_branches(what: str, op: str, plain: Callable[..., np.ndarray]) -> None:
+    """Time two independent chains of `op` on one and two workers, and `plain` in NumPy."""
     type = "tensor<512x512xf32>"
     lines = [
         f"%{branch}{i + 1} = {op.format(f'%{branch}{i}', f'%{branch}0')}"
@@ -98,8 +99,8 @@ func.func @main(%n: tensor<i64>) -> tensor<i64> {
 """
 
 
-def growth(what: str, run: Callable[[int], None], most: int) -> None:
-    """Time for each of a tenth as many and of `most`, and memory left behind by repeats."""
+def report_growth(what: str, run: Callable[[int], None], most: int) -> None:
+    """Report the time per item for `most` items and for a tenth as many, and any memory leak."""
     few, many = harness.compare(lambda: run(most // 10), lambda: run(most), rounds=3)
     harness.report(f"{most:,} {what}, each", many / most, f"{most // 10:,}:", few / (most // 10))
     blocks = []
@@ -116,7 +117,7 @@ def live_streams() -> None:
     def run(leaves: int) -> None:
         assert program.run_sync(leaves)["output_0"] == leaves
 
-    growth("streams waiting at once", run, 100_000)
+    report_growth("streams waiting at once", run, 100_000)
 
 
 def concurrent_calls() -> None:
@@ -145,10 +146,11 @@ def concurrent_calls() -> None:
             for x in range(count):
                 nursery.start_soon(call, x)
 
-    growth("calls in flight at once", lambda count: trio.run(run, count), 10_000)
+    report_growth("calls in flight at once", lambda count: trio.run(run, count), 10_000)
 
 
 async def timer_lateness() -> None:
+    """Report how late another trio task's timer fires while MiniLM keeps the workers busy."""
     program = mlrt.load(harness.minilm_path())
 
     async def lateness() -> float:
@@ -178,7 +180,7 @@ async def timer_lateness() -> None:
 
 
 if __name__ == "__main__":
-    two_branches("matrix products", "np.matmul({}, {})", np.matmul)
+    two_branches("matmuls", "np.matmul({}, {})", np.matmul)
     two_branches("NumPy kernels that do not split", "np.arctan({})", lambda x, _: np.arctan(x))
     live_streams()
     concurrent_calls()

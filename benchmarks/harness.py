@@ -23,17 +23,20 @@ SETTLE_S = 0.1  # onnxruntime's threads spin after a call; let them stop before 
 def compare(
     *sides: Callable[[], object], repeat: int = 1, rounds: int = ROUNDS, settle_s: float = SETTLE_S
 ) -> list[float]:
-    """Each side's median seconds a call. Sides take turns, and each turn starts with a warm-up."""
+    """Return each side's median seconds a call.
+
+    The sides take turns. A turn is a pause of `settle_s`, a warm-up call, and `repeat` timed calls.
+    """
     times: list[list[float]] = [[] for _ in sides]
     for _ in range(rounds):
-        for side, taken in zip(sides, times, strict=True):
+        for side, side_times in zip(sides, times, strict=True):
             time.sleep(settle_s)
             side()
             start = time.perf_counter()
             for _ in range(repeat):
                 side()
-            taken.append((time.perf_counter() - start) / repeat)
-    return [statistics.median(taken) for taken in times]
+            side_times.append((time.perf_counter() - start) / repeat)
+    return [statistics.median(side_times) for side_times in times]
 
 
 def seconds(value: float) -> str:
@@ -47,7 +50,7 @@ def report(what: str, ours: float, peer: str, theirs: float) -> None:
 
 @contextlib.contextmanager
 def on_workers(program: mlrt.Program, workers: int) -> Iterator[mlrt.Program]:
-    """`program` on a runtime of its own, for synchronous code."""
+    """Bind `program` to a new runtime with `workers` workers, for use from synchronous code."""
     opened: queue.SimpleQueue[mlrt.Runtime] = queue.SimpleQueue()
     finished, future = mlrt.promise()
 
@@ -66,6 +69,7 @@ def on_workers(program: mlrt.Program, workers: int) -> Iterator[mlrt.Program]:
 
 
 def session(model: str | bytes, threads: int, optimize: bool = True, parallel: bool = False) -> Any:
+    """Return an onnxruntime session. With `parallel`, its threads run different ops at once."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
     if parallel:
@@ -88,7 +92,7 @@ def minilm_inputs(batch: int, length: int) -> dict[str, np.ndarray]:
 
 
 def chain(length: int, size: int, seed: int = 0) -> tuple[str, list[str]]:
-    """The text of a chain of randomly chosen elementwise ops on `size` floats, and their names."""
+    """Return the text of a chain of random elementwise ops on `size` floats, and their names."""
     names = list(np.random.default_rng(seed).choice(["add", "multiply", "subtract"], length))
     type = f"tensor<{size}xf32>"
     lines = [f"%v{i + 1} = np.{name}(%v{i}, %y)" for i, name in enumerate(names)]

@@ -42,32 +42,34 @@ def noise(*shape: int) -> np.ndarray:
 
 
 def peak_flops() -> float:
-    """Of one core: float32 multiply-adds that need no memory and do not wait for each other."""
+    """Measure one core's peak flops a second, with independent float32 FMAs on registers."""
     lanes, chains, trips = vector_unit().lanes, 12, 5_000_000
     module, vector = ir.Module(), ir.VectorType(ir.FloatType(), lanes)
     code = FunctionBuilder(module, "spin", 1)
     (memory,) = code.parameters
-    x, *starts = (code.load(memory + 64 * at, vector) for at in range(chains + 1))
+    x, *starts = (code.load(memory + 64 * index, vector) for index in range(chains + 1))
     sums = [Variable(code, start) for start in starts]
     with code.range(0, trips):
         for total in sums:
             total.set(code.intrinsic("fmuladd", x, x, total.get()))
-    for at, total in enumerate(sums):
-        code.store(memory + 64 * at, total.get())
+    for index, total in enumerate(sums):
+        code.store(memory + 64 * index, total.get())
     code.ir.ret_void()
     library, zeros = jit.Library(jit.compile(module), "spin"), np.zeros(256, np.float32)
     spin = partial(ctypes.CFUNCTYPE(None, ctypes.c_void_p)(library.entry), zeros.ctypes.data)
     return 2 * lanes * chains * trips / min(timeit.repeat(spin, number=1, repeat=100))
 
 
-def reloaded(path: Path) -> mlrt.Program:
+def save_and_reload(path: Path) -> mlrt.Program:
     with tempfile.TemporaryDirectory() as folder:
         mlrt.load(path).save(saved := Path(folder, "saved.mlrt"))
         return mlrt.load(saved)
 
 
-def race(name: str, program: mlrt.Program, feed: Feed, threads: int, *peers: Any) -> float:
-    """Prints a row, against the quickest of `peers`. Gives the ratio."""
+def compare_with_peers(
+    name: str, program: mlrt.Program, feed: Feed, threads: int, *peers: Any
+) -> float:
+    """Print a row that compares `program` with the quickest of `peers`, and return the ratio."""
     start = time.perf_counter()
     peers[0]()
     once = time.perf_counter() - start
@@ -80,19 +82,19 @@ def race(name: str, program: mlrt.Program, feed: Feed, threads: int, *peers: Any
     )
     kernels = mlrt.cost(program, inputs=feed).to_dict()["kernels"]
     flops = sum(k["flops"] for k in kernels if k["name"] in ("np.matmul", "nn.conv"))
-    whole = any(k["name"].endswith("_integer") for k in kernels)
-    share = f"{flops / ours / threads / PEAK:.0%}" if flops > 1e5 and not whole else ""
+    is_quantized = any(k["name"].endswith("_integer") for k in kernels)
+    share = f"{flops / ours / threads / PEAK:.0%}" if flops > 1e5 and not is_quantized else ""
     times = " | ".join(map(harness.seconds, (ours, min(theirs))))
     print(f"| {name} | {threads} | {times} | {ours / min(theirs):.2f} | {share} |", flush=True)
     return ours / min(theirs)
 
 
-def _close(got: np.ndarray, want: np.ndarray) -> bool:
+def _is_close(got: np.ndarray, want: np.ndarray) -> bool:
     return bool(np.abs(got - want).max() <= 1e-4 * max(1, np.abs(want).max() / 10))
 
 
-def _correlated(got: np.ndarray, want: np.ndarray) -> bool:
-    """A rounding that goes the other way grows through the layers."""
+def _is_correlated(got: np.ndarray, want: np.ndarray) -> bool:
+    """A loose check for quantized models, in which one different rounding grows with each layer."""
     return bool(np.corrcoef(got.ravel(), want.ravel())[0, 1] > 0.99)
 
 
@@ -100,31 +102,33 @@ def onnx_model(
     name: str,
     path: Path,
     feed: Feed,
-    counts: tuple[int, ...] = (1, 2),
-    judge: Callable[..., bool] = _close,
+    thread_counts: tuple[int, ...] = (1, 2),
+    agrees: Callable[..., bool] = _is_close,
 ) -> float:
-    """Gives the ratio for the last number of threads."""
-    loaded, ratio = reloaded(path), 0.0
-    for threads in counts:
+    """Compare with onnxruntime at each number of threads, and return the last ratio."""
+    loaded, ratio = save_and_reload(path), 0.0
+    for threads in thread_counts:
         sessions = [harness.session(str(path), threads)]
         if "towers" in name:
             sessions.append(harness.session(str(path), threads, parallel=True))
         peers = [partial(session.run, None, feed) for session in sessions]
         with harness.on_workers(loaded, threads) as program:
             for got, want in zip(program.run_sync(feed).values(), peers[0](), strict=True):
-                assert got.shape == want.shape and judge(got, want), name
-            ratio = race(name, program, feed, threads, *peers)
+                assert got.shape == want.shape and agrees(got, want), name
+            ratio = compare_with_peers(name, program, feed, threads, *peers)
     return ratio
 
 
 def tflite_model(path: Path) -> float:
+    """Compare with LiteRT on one thread, and return the ratio."""
+
     def invoke(peer: Any) -> list[np.ndarray]:
         if "lstm" in path.stem:
             peer.reset_all_variables()
-        for index, x in zip(given, inputs, strict=True):
+        for index, x in zip(input_indices, inputs, strict=True):
             peer.set_tensor(index, x)
         peer.invoke()
-        return [peer.get_tensor(index) for index in made]
+        return [peer.get_tensor(index) for index in output_indices]
 
     reference, default = peers = [
         Interpreter(str(path), num_threads=1, experimental_op_resolver_type=kernels)
@@ -133,20 +137,19 @@ def tflite_model(path: Path) -> float:
     for peer in peers:
         peer.allocate_tensors()
     ports, uniform = default.get_input_details(), np.random.default_rng(0).uniform
-    given, made = (
-        [port["index"] for port in each] for each in (ports, default.get_output_details())
-    )
+    input_indices = [port["index"] for port in ports]
+    output_indices = [port["index"] for port in default.get_output_details()]
     inputs = [np.asarray(uniform(0, 9, port["shape"]), port["dtype"]) for port in ports]
     inputs = [x & False if x.dtype == bool else x for x in inputs]  # A mask that hides nothing.
-    with harness.on_workers(reloaded(path), 1) as program:
+    with harness.on_workers(save_and_reload(path), 1) as program:
         feed = dict(zip(program.input_names, inputs, strict=True))
         # LiteRT's default kernels round integers in their own way.
         for got, want in zip(program.run_sync(feed).values(), invoke(reference), strict=True):
             np.testing.assert_allclose(got, want, 0, 1e-3 * np.abs(want).max())
-        return race(path.name, program, feed, 1, partial(invoke, default))
+        return compare_with_peers(path.name, program, feed, 1, partial(invoke, default))
 
 
-def _saved(folder: Path, nodes: list[Any], feed: Feed, weights: Feed) -> Path:
+def _save_onnx(folder: Path, nodes: list[Any], feed: Feed, weights: Feed) -> Path:
     helper = onnx.helper
     inputs = [helper.make_tensor_value_info(name, 1, x.shape) for name, x in feed.items()]
     outputs = [helper.make_tensor_value_info(nodes[-1].output[0], 1, None)]
@@ -161,26 +164,26 @@ def chain(folder: Path) -> None:
     node, (_, names) = onnx.helper.make_node, harness.chain(1000, 64)
     nodes = [node(name[:3].title(), [f"v{i}", "y"], [f"v{i + 1}"]) for i, name in enumerate(names)]
     feed = dict(zip(("v0", "y"), np.random.default_rng(0).random((2, 64), "f4"), strict=True))
-    onnx_model("a chain of 1,000 ops on 64 floats", _saved(folder, nodes, feed, {}), feed, (1,))
+    onnx_model("a chain of 1,000 ops on 64 floats", _save_onnx(folder, nodes, feed, {}), feed, (1,))
 
 
 def towers(folder: Path, rows: int, width: int) -> None:
     """Four perceptrons of six layers, whose results are added."""
     node, nodes, weights = onnx.helper.make_node, [], {}
-    chance = np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     for tower in "abcd":
         for layer in range(6):
             x, y = f"{tower}{layer}" if layer else "x", f"{tower}{layer + 1}"
-            weights[f"w{y}"] = chance.standard_normal((width, width), "f4") * width**-0.5
-            weights[f"b{y}"] = chance.standard_normal(width, "f4")
+            weights[f"w{y}"] = rng.standard_normal((width, width), "f4") * width**-0.5
+            weights[f"b{y}"] = rng.standard_normal(width, "f4")
             nodes.append(node("MatMul", [x, f"w{y}"], [f"m{y}"]))
             nodes += [node("Add", [f"m{y}", f"b{y}"], [f"s{y}"]), node("Relu", [f"s{y}"], [y])]
     nodes.append(node("Sum", [f"{tower}6" for tower in "abcd"], ["y"]))
     feed = {"x": noise(rows, width)}
-    onnx_model(f"four towers, {rows}x{width}", _saved(folder, nodes, feed, weights), feed, (2,))
+    onnx_model(f"four towers, {rows}x{width}", _save_onnx(folder, nodes, feed, weights), feed, (2,))
 
 
-def _exported(name: str, folder: Path) -> None:
+def _exported_model(name: str, folder: Path) -> None:
     try:
         path, *_ = large_models.exported(name, True, Path(os.environ.get("MLRT_EXPORTS", folder)))
     except ImportError as error:
@@ -189,7 +192,7 @@ def _exported(name: str, folder: Path) -> None:
     onnx_model(name, path, {"pixel_values": noise(1, 3, 224, 224)})
 
 
-def _samples(folder: Path, suffix: str) -> None:
+def _sample_models(folder: Path, suffix: str) -> None:
     feeds = {
         "mnist": {"Input3": noise(1, 1, 28, 28)},
         "basic_pitch": {"serving_default_input_2:0": noise(1, 43844, 1) / 10},
@@ -212,17 +215,18 @@ def _samples(folder: Path, suffix: str) -> None:
 
 
 def rows(folder: Path) -> Iterator[tuple[str, Callable[[], object]]]:
+    """Yield each label that an argument may select, with the function that prints its rows."""
     for shape in ((1, 16), (1, 128), (16, 128)):
         name, feed = "MiniLM {}x{}".format(*shape), harness.minilm_inputs(*shape)
         yield name, partial(onnx_model, name, Path(harness.minilm_path()), feed)
     quantized, feed = Path(harness.minilm_path("model_quantized")), harness.minilm_inputs(1, 128)
     name = "MiniLM int8 1x128"
-    yield name, partial(onnx_model, name, quantized, feed, judge=_correlated)
+    yield name, partial(onnx_model, name, quantized, feed, agrees=_is_correlated)
     for name in ("resnet", "vit"):
-        yield name, partial(_exported, name, folder)
+        yield name, partial(_exported_model, name, folder)
     if samples := os.environ.get("MLRT_TEST_MODELS"):
         for suffix in ("onnx", "tflite"):
-            yield suffix, partial(_samples, Path(samples), suffix)
+            yield suffix, partial(_sample_models, Path(samples), suffix)
     yield "chain", partial(chain, folder)
     for shape in ((1, 256), (16, 128), (64, 256)):
         yield "towers", partial(towers, folder, *shape)

@@ -140,7 +140,7 @@ def _seconds(run: Callable[[], object], repeat: int) -> float:
 
 
 def _times(*sides: Callable[[], object]) -> list[float]:
-    """Each side's best turn, as there are too many cases to wait for a quiet median."""
+    """Return each side's best time. There are too many cases to wait for a steady median."""
     repeat = 1 + int(_TURN_S / _seconds(sides[0], 1))
     turns = [[_seconds(side, repeat) for side in sides] for _ in range(_TURNS)]
     return list(np.min(turns, 0))

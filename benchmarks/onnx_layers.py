@@ -65,11 +65,11 @@ def _save(path: Path, nodes: list[Any], shape: Any, weights: list[np.ndarray]) -
     return path
 
 
-def _layer(path: Path, what: str) -> None:
-    operator, shapes, given = LAYERS[what]
+def _time_layer(path: Path, what: str) -> None:
+    operator, shapes, attributes = LAYERS[what]
     x, *weights = (np.random.default_rng(0).standard_normal(s, np.float32) / 16 for s in shapes)
     names = ["x", *(f"w{index}" for index in range(len(weights)))]
-    _save(path, [helper.make_node(operator, names, ["y"], **given)], x.shape, weights)
+    _save(path, [helper.make_node(operator, names, ["y"], **attributes)], x.shape, weights)
     with harness.on_workers(mlrt.load(path), 1) as program:
         ours = partial(program.run_sync, x)
         theirs = partial(harness.session(str(path), 1).run, None, {"x": x})
@@ -78,24 +78,24 @@ def _layer(path: Path, what: str) -> None:
     harness.report(what, times[0], "onnxruntime", times[1])
 
 
-def _loading(path: Path, count: int) -> None:
+def _time_loading(path: Path, count: int) -> None:
     names = ["x", *(f"v{index}" for index in range(count))]
     operators = ["Add", "MatMul", "Mul", "Sub"] * count
     nodes = [helper.make_node(operators[i], [names[i], "w0"], [names[i + 1]]) for i in range(count)]
     _save(path, nodes, ["batch", 4, 4], [np.eye(4, dtype=np.float32)])
     start = time.process_time()
     mlrt.load(path)
-    each = harness.seconds((time.process_time() - start) / count)
-    print(f"Loading {count:,} nodes: {each} a node")
+    per_node = harness.seconds((time.process_time() - start) / count)
+    print(f"Loading {count:,} nodes: {per_node} a node")
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.onnx")
         for what in LAYERS:
-            _layer(path, what)
+            _time_layer(path, what)
         for count in (1_000, 16_000):
-            _loading(path, count)
+            _time_loading(path, count)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from benchmarks import harness
 from mlrt import passes
 from mlrt.text import parser
 
-HANDOFFS, LAPS = 1000, 10
+HANDOFFS, REPEATS = 1000, 10
 
 
 def handoffs() -> None:
@@ -69,7 +69,7 @@ def handoffs() -> None:
         return (await program.run(x))["output_0"]
 
     async def repeat(side: Callable[[], Awaitable[np.ndarray]]) -> None:
-        for _ in range(LAPS):  # So that starting the event loop counts for little.
+        for _ in range(REPEATS):  # So that starting the event loop counts for little.
             assert (await side()).tolist() == x.tolist()
 
     times = harness.compare(
@@ -77,7 +77,7 @@ def handoffs() -> None:
         lambda: asyncio.run(repeat(with_asyncio)),
         lambda: trio.run(repeat, with_trio),
     )
-    ours, *peers = (taken / (LAPS * HANDOFFS) for taken in times)
+    ours, *peers = (taken / (REPEATS * HANDOFFS) for taken in times)
     for name, theirs in zip(("asyncio", "trio"), peers, strict=True):
         harness.report("hand-off: start, promise, await, join", ours, name, theirs)
 

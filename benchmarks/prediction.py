@@ -20,6 +20,7 @@ import trio
 
 import mlrt
 from benchmarks import harness
+from mlrt.api.program import entries_of
 from mlrt.costmodel import input_shapes
 
 RANDOM = np.random.default_rng(0)
@@ -30,7 +31,7 @@ def floats(*shape: int) -> np.ndarray:
     return (RANDOM.standard_normal(shape) / shape[0] ** 0.5).astype(np.float32)
 
 
-def traced(name: str, function: Any, x: np.ndarray) -> Case:
+def traced_case(name: str, function: Any, x: np.ndarray) -> Case:
     return name, mlrt.trace(function, x), {"x": x}
 
 
@@ -40,21 +41,23 @@ def layers(x: Any, weights: list[np.ndarray]) -> Any:
     return x
 
 
-def written() -> Iterator[Case]:
+def synthetic_cases() -> Iterator[Case]:
     towers = [[floats(256, 256) for _ in range(4)] for _ in range(8)]
-    yield traced("wide: 8 towers", lambda x: [layers(x, t) for t in towers], floats(64, 256))
-    yield traced("wide: 4 sorts", lambda x: [np.sort(x + n) for n in range(4)], floats(400, 900))
+    yield traced_case("wide: 8 towers", lambda x: [layers(x, t) for t in towers], floats(64, 256))
+    yield traced_case(
+        "wide: 4 sorts", lambda x: [np.sort(x + n) for n in range(4)], floats(400, 900)
+    )
     deep = [floats(32, 32) for _ in range(300)]
-    yield traced("deep: 300 tiny layers", lambda x: layers(x, deep), floats(4, 32))
+    yield traced_case("deep: 300 tiny layers", lambda x: layers(x, deep), floats(4, 32))
     large = [floats(160, 160) for _ in range(100)]
-    yield traced("deep: 100 layers", lambda x: layers(x, large), floats(80, 160))
+    yield traced_case("deep: 100 layers", lambda x: layers(x, large), floats(80, 160))
 
     def loop(x: Any) -> Any:
         return mlrt.while_loop(
             lambda s: s[0] < 500, lambda s: (s[0] + 1, layers(s[1], deep[:2])), (np.int64(0), x)
         )
 
-    yield traced("a loop of 500 trips", loop, floats(4, 32))
+    yield traced_case("a loop of 500 trips", loop, floats(4, 32))
 
     @mlrt.kernel("bench.lookup", results=[mlrt.TensorSpec((64, 256), "float32")], cost=20e6)
     async def lookup(x: np.ndarray) -> np.ndarray:
@@ -65,11 +68,11 @@ def written() -> Iterator[Case]:
         query = layers(x, towers[0])
         return layers(lookup(query) + lookup(-query) + layers(query, towers[1]), towers[2])
 
-    yield traced("I/O: two lookups at once", pipeline, floats(64, 256))
-    yield traced("I/O: two lookups in turn", lambda x: lookup(lookup(x) * 2), floats(64, 256))
+    yield traced_case("I/O: two lookups at once", pipeline, floats(64, 256))
+    yield traced_case("I/O: two lookups in turn", lambda x: lookup(lookup(x) * 2), floats(64, 256))
 
 
-def models() -> Iterator[Case]:
+def model_cases() -> Iterator[Case]:
     minilm = mlrt.load(harness.minilm_path())
     for batch, length in ((1, 16), (1, 128), (8, 128)):
         yield f"MiniLM {batch}x{length}", minilm, harness.minilm_inputs(batch, length)
@@ -77,24 +80,21 @@ def models() -> Iterator[Case]:
     for path in sorted(Path(folder).glob("*.*")) if folder else ():
         if path.suffix in (".onnx", ".tflite") and path.stat().st_size > 10_000:  # No toys.
             program = mlrt.load(path)
-            given = {"sr": np.array(16000), "input": floats(1, 576)} if "vad" in path.name else {}
-            ghosts = input_shapes.fit(program, given, {})[1][0]
-            pairs = zip(program.input_names, ghosts, strict=True)
-            yield (
-                path.stem,
-                program,
-                {name: input_shapes.generate(x, 1) for name, x in pairs} | given,
-            )
+            inputs = {"sr": np.array(16000), "input": floats(1, 576)} if "vad" in path.name else {}
+            match = input_shapes.match_signature(entries_of(program), inputs, {})
+            pairs = zip(program.input_names, match.inputs, strict=True)
+            generated = {name: input_shapes.generate_input(value, 1) for name, value in pairs}
+            yield path.stem, program, generated | inputs
 
 
-def repeated(program: mlrt.Program, inputs: dict[str, Any], count: int) -> None:
+def run_repeatedly(program: mlrt.Program, inputs: dict[str, Any], count: int) -> None:
     for _ in range(count):
         program.run_sync(inputs)
 
 
 def main() -> None:
-    cases, tiny = [*models(), *written()], floats(32)
-    paces: list[float] = []
+    cases, tiny = [*model_cases(), *synthetic_cases()], floats(32)
+    add_times: list[float] = []
     with tempfile.TemporaryDirectory() as cache, contextlib.ExitStack() as stack:
         os.environ["MLRT_CACHE_DIR"] = cache
         start = time.perf_counter()
@@ -107,24 +107,32 @@ def main() -> None:
         ]
         predicted = [mlrt.cost(program, inputs=inputs).predicted_s for program, inputs in sides]
         counts = [max(1, int(0.01 / seconds)) for seconds in predicted]
-        # All take turns, so that each meets the machine at its good times and its bad.
+        # The cases take turns, so that changes in the machine's speed affect them all alike.
         *totals, _ = harness.compare(
-            *(partial(repeated, *side, count) for side, count in zip(sides, counts, strict=True)),
-            lambda: paces.append(timeit.timeit(partial(np.add, tiny, tiny), number=9999) / 9999),
+            *(
+                partial(run_repeatedly, *side, count)
+                for side, count in zip(sides, counts, strict=True)
+            ),
+            lambda: add_times.append(
+                timeit.timeit(partial(np.add, tiny, tiny), number=9999) / 9999
+            ),
             settle_s=0,
         )
     measured = [total / count for total, count in zip(totals, counts, strict=True)]
-    errors = [foreseen / found - 1 for foreseen, found in zip(predicted, measured, strict=True)]
+    errors = [
+        predicted_s / measured_s - 1
+        for predicted_s, measured_s in zip(predicted, measured, strict=True)
+    ]
     cells = [
-        f"{harness.seconds(foreseen)} | {harness.seconds(found)} | {error:+.0%}"
-        for foreseen, found, error in zip(predicted, measured, errors, strict=True)
+        f"{harness.seconds(predicted_s)} | {harness.seconds(measured_s)} | {error:+.0%}"
+        for predicted_s, measured_s, error in zip(predicted, measured, errors, strict=True)
     ]
     for (name, *_), one, two in zip(cases, cells[::2], cells[1::2], strict=True):
         print(f"| {name} | {one} | {two} |")
     median, worst = statistics.median(map(abs, errors)), max(errors, key=abs)
     print(f"Error: median {median:.0%}, worst {worst:+.0%}")
-    # On a shared host this swings, and no calibration can follow it.
-    fastest, slowest = map(harness.seconds, (min(paces), max(paces)))
+    # On a shared host the machine's speed swings, which no calibration can predict.
+    fastest, slowest = map(harness.seconds, (min(add_times), max(add_times)))
     print(f"Between rounds, one tiny np.add took from {fastest} to {slowest}")
 
 

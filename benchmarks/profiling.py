@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import statistics
 import time
 from functools import partial
@@ -17,9 +18,8 @@ from benchmarks import harness
 
 def overhead() -> None:
     loaded = mlrt.load(harness.minilm_path())
-    for workers, (batch, length, pairs) in (
-        (w, size) for w in (1, 2) for size in ((1, 16, 300), (1, 128, 100), (16, 128, 10))
-    ):
+    sizes = ((1, 16, 300), (1, 128, 100), (16, 128, 10))
+    for workers, (batch, length, pairs) in itertools.product((1, 2), sizes):
         inputs = harness.minilm_inputs(batch, length)
         times: dict[bool, list[float]] = {True: [], False: []}
         with harness.on_workers(loaded, workers) as program:
@@ -35,8 +35,8 @@ def overhead() -> None:
         harness.report(f"MiniLM {batch}x{length} profiled, {workers} worker(s)", on, "not", off)
 
 
-def declaring(heavy_ns: float, light_ns: float, x: np.ndarray) -> mlrt.Program:
-    """Four sorts, beside sixteen kernels that do nearly nothing."""
+def program_with_costs(heavy_ns: float, light_ns: float, x: np.ndarray) -> mlrt.Program:
+    """Return a program of four sorts and sixteen trivial kernels, which state these costs."""
     spec = mlrt.TensorSpec
     heavy = mlrt.kernel("bench.heavy", results=[spec(x.shape, x.dtype)], cost=heavy_ns)(
         lambda x: np.sort(x)
@@ -48,7 +48,7 @@ def declaring(heavy_ns: float, light_ns: float, x: np.ndarray) -> mlrt.Program:
 def feedback() -> None:
     x = np.random.default_rng(0).random(200_000, np.float32)
     (sort_s,) = harness.compare(partial(np.sort, x), settle_s=0)
-    true, wrong = declaring(sort_s * 1e9, 1000, x), declaring(1000, 5e6, x)
+    true, wrong = program_with_costs(sort_s * 1e9, 1000, x), program_with_costs(1000, 5e6, x)
     with mlrt.profile() as profile:
         for _ in range(10):
             wrong.run_sync(x)
@@ -75,6 +75,7 @@ def feedback() -> None:
 
 
 def branches(kernel: str, side: Any, threshold: int | None) -> mlrt.Program:
+    """Return four independent uses of `kernel`, on matrices of a fixed, named or unknown side."""
     type = 'tensor<?x?xf32, ["n", "n"]>' if side == "n" else f"tensor<{side}x{side}xf32>"
     operands = "%x#, %x#" if kernel == "np.matmul" else "%x#"
     lines = [f"%y# = {kernel}({operands})".replace("#", str(n)) for n in range(4)]
@@ -85,9 +86,8 @@ def branches(kernel: str, side: Any, threshold: int | None) -> mlrt.Program:
 
 
 def partition() -> None:
-    for kernel, sized in (
-        (k, s) for k in ("np.matmul", "np.sort") for s in ("fixed", "named", "unknown")
-    ):
+    """Compare the automatic partition with the better of all-inline and all-parallel."""
+    for kernel, sized in itertools.product(("np.matmul", "np.sort"), ("fixed", "named", "unknown")):
         ratios = {}
         for side in (4, 16, 48, 96, 128, 160, 200, 256, 384, 768):
             inputs = np.random.default_rng(0).random((4, side, side), np.float32)

@@ -9,12 +9,12 @@ from benchmarks import harness
 
 
 def agreement(path: str) -> None:
-    """How near to onnxruntime's tokens ours are, and its own are when it does not optimize."""
-    program, chance = mlrt.load(path), np.random.default_rng(1)
+    """Compare token vectors with onnxruntime's: mlrt's, and its own without optimization."""
+    program, rng = mlrt.load(path), np.random.default_rng(1)
     peer, plain = harness.session(path, 1), harness.session(path, 1, optimize=False)
     cosines: dict[str, list[np.ndarray]] = {"mlrt": [], "onnxruntime, unoptimized": []}
     for _ in range(100):
-        ids = chance.integers(1000, 30000, (1, chance.integers(8, 129)))
+        ids = rng.integers(1000, 30000, (1, rng.integers(8, 129)))
         inputs = harness.minilm_inputs(*ids.shape) | {"input_ids": ids}
         outputs = (
             *peer.run(None, inputs),
@@ -22,10 +22,10 @@ def agreement(path: str) -> None:
             *plain.run(None, inputs),
         )
         want, *others = (y[0] / np.linalg.norm(y[0], axis=1, keepdims=True) for y in outputs)
-        for found, got in zip(cosines.values(), others, strict=True):
-            found.append(np.vecdot(got, want))
-    for name, found in cosines.items():
-        tokens, worst = np.concatenate(found), min(map(np.mean, found))
+        for per_input, got in zip(cosines.values(), others, strict=True):
+            per_input.append(np.vecdot(got, want))
+    for name, per_input in cosines.items():
+        tokens, worst = np.concatenate(per_input), min(map(np.mean, per_input))
         print(
             f"{name}: cosine {tokens.min():.3f} at least, {tokens.mean():.4f} on average,", end=" "
         )

@@ -8,7 +8,7 @@ import mlrt
 from benchmarks.harness import compare, on_workers, seconds
 
 LAYERS, WIDTH, BATCH = 64, 256, 1024
-CUT = 3.1
+REDUCTION = 3.1  # The budget is the original peak over this.
 
 
 def loss(layers, x):
@@ -18,7 +18,7 @@ def loss(layers, x):
 
 
 def peak_bytes(program: mlrt.Program, inputs: list[np.ndarray]) -> int:
-    """The most that a call has allocated at once: activations, scratch space and gradients."""
+    """Return a call's peak allocation, which includes activations, scratch space and gradients."""
     program(*inputs)
     tracemalloc.start()
     program(*inputs)
@@ -28,26 +28,27 @@ def peak_bytes(program: mlrt.Program, inputs: list[np.ndarray]) -> int:
 
 
 def main() -> None:
-    chance = np.random.default_rng(0)
-    x = chance.standard_normal((BATCH, WIDTH), np.float32)
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((BATCH, WIDTH), np.float32)
     layers = [
-        (chance.standard_normal((WIDTH, WIDTH), np.float32) / WIDTH**0.5, np.zeros(WIDTH, "f"))
+        (rng.standard_normal((WIDTH, WIDTH), np.float32) / WIDTH**0.5, np.zeros(WIDTH, "f"))
         for _ in range(LAYERS)
     ]
     inputs = [*(array for layer in layers for array in layer), x]
     program = mlrt.grad(loss).program(layers, x)
-    fitted, report = mlrt.fit_memory(program, peak_bytes(program, inputs) / CUT)
+    fitted, report = mlrt.fit_memory(program, peak_bytes(program, inputs) / REDUCTION)
     print(report)
     for workers in (1, 2):
         with on_workers(program, workers) as before, on_workers(fitted, workers) as after:
             pairs = list(zip(before(*inputs).values(), after(*inputs).values(), strict=True))
             error = max(np.abs(a - b).max() / np.abs(a).max() for a, b in pairs)
             assert error < 1e-5, error
-            held = [peak_bytes(each, inputs) for each in (before, after)]
+            peaks = [peak_bytes(side, inputs) for side in (before, after)]
             times = compare(lambda: before(*inputs), lambda: after(*inputs), rounds=5)
         print(
-            f"workers={workers}: peak {held[0] / 1e6:.1f} MB to {held[1] / 1e6:.1f} MB, "
-            f"{held[0] / held[1]:.2f} times less; time {seconds(times[0])} to {seconds(times[1])}, "
+            f"workers={workers}: peak {peaks[0] / 1e6:.1f} MB to {peaks[1] / 1e6:.1f} MB, "
+            f"{peaks[0] / peaks[1]:.2f} times less; "
+            f"time {seconds(times[0])} to {seconds(times[1])}, "
             f"ratio {times[1] / times[0]:.2f}; largest difference {error:.1g}"
         )
 

@@ -85,7 +85,7 @@ CASES = [
     ("attention, 8x128x64", attention, *floats(3, 8, 128, 64)),
     ("nearest 10 of 20,000x64", nearest, floats(20_000, 64), floats(64)),
     ("loop of 20 trips, 8 floats", newton, floats(8) ** 2 + 1),
-    ("one matrix product, 512x512", np.matmul, *floats(2, 512, 512)),
+    ("one matmul, 512x512", np.matmul, *floats(2, 512, 512)),
     ("sort, 100,000 floats", np.sort, floats(100_000)),
 ]
 

@@ -34,23 +34,23 @@ def loss(layers: Any, x: Any, labels: Any) -> Any:
 def step(layers: Any, x: Any, labels: Any) -> Any:
     value, gradients = mlrt.value_and_grad(loss)(layers, x, labels)
     pairs = zip(layers, gradients, strict=True)
-    return value, [(w - RATE * by_w, b - RATE * by_b) for (w, b), (by_w, by_b) in pairs]
+    return value, [(w - RATE * dw, b - RATE * db) for (w, b), (dw, db) in pairs]
 
 
 def measure(torch: Any, function: Any, batch: int, widths: Any, repeat: int) -> list[float]:
-    random = np.random.default_rng(0)
-    x, labels = random.random((batch, widths[0]), np.float32), random.integers(0, 10, batch)
+    rng = np.random.default_rng(0)
+    x, labels = rng.random((batch, widths[0]), np.float32), rng.integers(0, 10, batch)
     linear = [torch.nn.Linear(*pair) for pair in itertools.pairwise(widths)]
-    model = torch.nn.Sequential(*[m for each in linear for m in (each, torch.nn.ReLU())][:-1])
+    model = torch.nn.Sequential(*[m for layer in linear for m in (layer, torch.nn.ReLU())][:-1])
     descent = torch.optim.SGD(model.parameters(), RATE)
     inputs, targets = torch.from_numpy(x), torch.from_numpy(labels)
 
-    def copied() -> Any:
+    def copy_parameters() -> Any:
         return [
             (m.weight.detach().numpy().T.copy(), m.bias.detach().numpy().copy()) for m in linear
         ]
 
-    layers = copied()
+    layers = copy_parameters()
 
     def ours() -> Any:
         value, layers[:] = function(layers, x, labels)
@@ -65,7 +65,9 @@ def measure(torch: Any, function: Any, batch: int, widths: Any, repeat: int) -> 
 
     for _ in range(3):
         np.testing.assert_allclose(ours(), theirs(), 1e-4)
-    for got, want in zip(itertools.chain(*layers), itertools.chain(*copied()), strict=True):
+    for got, want in zip(
+        itertools.chain(*layers), itertools.chain(*copy_parameters()), strict=True
+    ):
         np.testing.assert_allclose(got, want, atol=1e-5, rtol=0)
     return harness.compare(ours, theirs, repeat=repeat)
 

@@ -1,4 +1,4 @@
-"""Three branches of a plain NumPy function overlap, with nothing in it to say so."""
+"""Three branches of a plain NumPy function run at the same time, without any annotation."""
 
 import time
 

@@ -29,7 +29,7 @@ def embed(address: str, texts: list[str]) -> np.ndarray:
     """One request for each text, unpadded. The server merges those that arrive together."""
     tokenize = BertTokenizer(MODEL)
     with triton.InferenceServerClient(address, concurrency=len(texts)) as client:
-        names = [each["name"] for each in client.get_model_metadata("minilm")["inputs"]]
+        names = [port["name"] for port in client.get_model_metadata("minilm")["inputs"]]
         pending = []
         for text in texts:
             arrays = tokenize([text])
@@ -40,7 +40,7 @@ def embed(address: str, texts: list[str]) -> np.ndarray:
                 for name in names
             ]
             pending.append(client.async_infer("minilm", inputs, timeout=60_000_000))
-        sums = [each.get_result().as_numpy("last_hidden_state")[0].sum(0) for each in pending]
+        sums = [reply.get_result().as_numpy("last_hidden_state")[0].sum(0) for reply in pending]
     return sums / np.linalg.norm(sums, axis=1, keepdims=True)
 
 
@@ -55,8 +55,8 @@ def main() -> None:
                 sys.exit("the server did not start")
             query, *vectors = embed(url.removeprefix("http://"), [QUERY, *SENTENCES])
             print(QUERY, SENTENCES[np.argmax(vectors @ query)])
-            direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-            with direct.open(f"{url}/metrics") as metrics:
+            opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+            with opener.open(f"{url}/metrics") as metrics:
                 for line in metrics.read().decode().splitlines():
                     if line.startswith("mlrt_batche"):
                         print(line)

@@ -38,8 +38,8 @@ def main() -> None:
         client = stack.enter_context(Client(cluster))
         remote = stack.enter_context(mlrt.dask.ship(program, client))
 
-        found = remote.map_chunks(points, progress=True)
-        print(f"mean distance: {found['distance'].mean().compute():.2f}")
+        assignments = remote.map_chunks(points, progress=True)
+        print(f"mean distance: {assignments['distance'].mean().compute():.2f}")
 
         for outputs in remote.map(np.split(CENTRES[:6], 2)):
             print("centres find themselves:", outputs["centre"])

@@ -44,7 +44,7 @@ def main(query: str = "How do I bake bread?", file: str | None = None) -> None:
     if not sentences:
         sys.exit(f"{file} has no sentences")
     embed = Embedder()
-    vectors = [embed(sentences[at : at + BATCH]) for at in range(0, len(sentences), BATCH)]
+    vectors = [embed(sentences[i : i + BATCH]) for i in range(0, len(sentences), BATCH)]
     scores = np.concatenate(vectors) @ embed([query])[0]
     print(f"query: {query}")
     for index in np.argsort(-scores)[:10]:
