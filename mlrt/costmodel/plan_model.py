@@ -248,7 +248,7 @@ def _is_small(type: Type) -> bool:
 
 
 def _declared_result(op: Op, inferred: object, operands: object) -> AbstractValue:
-    return AbstractValue(abstract_values.guess(op.results[0].type, (), {}))
+    return AbstractValue(abstract_values.guess_type(op.results[0].type, (), {}))
 
 
 def _copies_if_strided(kernel: Kernel) -> bool:
