@@ -1,6 +1,7 @@
 """mlrt: an async dataflow runtime for tensor programs.
 
-The names here, and `mlrt.testing`, are the public API. Every other module is internal.
+The public API is the names here, and those of `mlrt.nn`, `mlrt.testing`, `mlrt.backend` and
+`mlrt.dask`. Every other module is internal.
 """
 
 import importlib
@@ -11,9 +12,11 @@ from mlrt.api.kernels import kernel
 from mlrt.api.lists import TensorList
 from mlrt.api.program import Program, load, parse
 from mlrt.api.queues import Queue
-from mlrt.api.runtime import Runtime, open_runtime
+from mlrt.api.runtime import Runnable, Runtime, open_runtime
 from mlrt.api.specs import TensorSpec
+from mlrt.api.statistics import CallStatistics, RuntimeStatistics
 from mlrt.api.variables import Variable
+from mlrt.batching.batcher import BatchStatistics
 from mlrt.errors import (
     BrokenPromiseError,
     DeadlineError,
@@ -27,6 +30,8 @@ from mlrt.errors import (
     QueueClosedError,
     TraceError,
 )
+from mlrt.execution.diagnostics import Wait
+from mlrt.execution.fallbacks import FallbackStatistics
 from mlrt.values.conversion import from_tensor_proto
 from mlrt.values.dlpack import to_dlpack
 
@@ -48,12 +53,15 @@ if typing.TYPE_CHECKING:
     from mlrt.tracing.streams import promise, spawn
 
 __all__ = [
+    "BatchStatistics",
     "BrokenPromiseError",
+    "CallStatistics",
     "DeadlineError",
     "DeadlockError",
     "Error",
     "Estimate",
     "Explanation",
+    "FallbackStatistics",
     "Function",
     "Future",
     "GradientTape",
@@ -71,11 +79,14 @@ __all__ = [
     "QueueClosedError",
     "Region",
     "Replicas",
+    "Runnable",
     "Runtime",
+    "RuntimeStatistics",
     "TensorList",
     "TensorSpec",
     "TraceError",
     "Variable",
+    "Wait",
     "batch_function",
     "case",
     "cond",

@@ -11,7 +11,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -30,8 +30,6 @@ __all__ = [
 ]
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_Sizes: TypeAlias = int | Sequence[int]
-_Padding: TypeAlias = str | int | Sequence[int | tuple[int, int]]
 
 
 def _public(function: _Function) -> _Function:
@@ -719,9 +717,12 @@ def _per_axis(sizes: Any, rank: int) -> list[Any]:
 
 
 def _window_attributes(
-    x: Any, stride: _Sizes, padding: _Padding, dilation: _Sizes
+    x: Any,
+    stride: int | Sequence[int],
+    padding: str | int | Sequence[int | tuple[int, int]],
+    dilation: int | Sequence[int],
 ) -> dict[str, Any]:
-    """The attributes of a convolution or a pooling kernel that say how its window options."""
+    """The attributes of a convolution or a pooling kernel that describe its window."""
     rank = x.ndim - 2
     window: dict[str, Any] = {
         "strides": _per_axis(stride, rank),
@@ -741,9 +742,9 @@ def conv(
     x: Any,
     weight: Any,
     bias: Any = None,
-    stride: _Sizes = 1,
-    padding: _Padding = 0,
-    dilation: _Sizes = 1,
+    stride: int | Sequence[int] = 1,
+    padding: str | int | Sequence[int | tuple[int, int]] = 0,
+    dilation: int | Sequence[int] = 1,
     groups: int = 1,
 ) -> Any:
     """Convolve, in any number of spatial dimensions. As in PyTorch, the weight is not flipped.
@@ -780,10 +781,10 @@ def conv_transpose(
     x: Any,
     weight: Any,
     bias: Any = None,
-    stride: _Sizes = 1,
-    padding: _Padding = 0,
-    output_padding: _Sizes = 0,
-    dilation: _Sizes = 1,
+    stride: int | Sequence[int] = 1,
+    padding: str | int | Sequence[int | tuple[int, int]] = 0,
+    output_padding: int | Sequence[int] = 0,
+    dilation: int | Sequence[int] = 1,
     groups: int = 1,
 ) -> Any:
     """The transpose of `conv`, which adds a weighted window to the result for each element.
@@ -819,10 +820,10 @@ def conv_transpose(
 @_public
 def max_pool(
     x: Any,
-    window: _Sizes,
-    stride: _Sizes | None = None,
-    padding: _Padding = 0,
-    dilation: _Sizes = 1,
+    window: int | Sequence[int],
+    stride: int | Sequence[int] | None = None,
+    padding: str | int | Sequence[int | tuple[int, int]] = 0,
+    dilation: int | Sequence[int] = 1,
     ceil_mode: bool = False,
 ) -> Any:
     """The largest element of each window. The stride is the window's size unless given.
@@ -856,9 +857,9 @@ def max_pool(
 @_on_floats
 def average_pool(
     x: Any,
-    window: _Sizes,
-    stride: _Sizes | None = None,
-    padding: _Padding = 0,
+    window: int | Sequence[int],
+    stride: int | Sequence[int] | None = None,
+    padding: str | int | Sequence[int | tuple[int, int]] = 0,
     ceil_mode: bool = False,
     count_padding: bool = False,
 ) -> Any:
@@ -890,7 +891,11 @@ def average_pool(
 
 @_on_floats
 def resize(
-    x: Any, size: _Sizes, mode: str = "linear", align_corners: bool = False, antialias: bool = False
+    x: Any,
+    size: int | Sequence[int],
+    mode: str = "linear",
+    align_corners: bool = False,
+    antialias: bool = False,
 ) -> Any:
     """Stretch the spatial axes to `size`, by "nearest", "linear" or "cubic" interpolation.
 

@@ -15,7 +15,7 @@ from typing import TypeVar
 import trio
 import trio.testing
 
-from mlrt.api.runtime import Runtime, own
+from mlrt.api.runtime import Runtime, open_runtime_on
 from mlrt.runtime import engine
 
 __all__ = ["explore", "replay"]
@@ -56,7 +56,7 @@ def replay(test: Callable[[Runtime], Awaitable[Result]], seed: int) -> Result:
         seeded = engine.Engine(workers=1)
         seeded.choose = choose
         engine.substitute.set(seeded)
-        async with own(seeded) as runtime:
+        async with open_runtime_on(seeded) as runtime:
             return await test(runtime)
 
     with _seeded_trio(seed):

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from mlrt import files
-from mlrt.api.program import Program
-from mlrt.api.variables import Variable
+from mlrt.api.program import as_program
+from mlrt.api.runtime import Runnable
+from mlrt.api.variables import Variable, cell_of
 from mlrt.errors import InputError, printable
 from mlrt.ir import cells
 from mlrt.ir.cells import Cell
@@ -22,7 +23,8 @@ from mlrt_ops.core import dtypes
 from mlrt_ops.core.dtypes import STRING, Array
 from mlrt_ops.core.types import RuleError
 
-_NATIVE = {
+# The dtypes that are written as they are, by their names in safetensors.
+_WRITABLE = {
     **{f"{k.upper()}{bits}": np.dtype(f"{k}{bits // 8}") for k in "iuf" for bits in (16, 32, 64)},
     "BOOL": dtypes.BOOL,
     "I8": np.dtype("i1"),
@@ -31,82 +33,111 @@ _NATIVE = {
     "F8_E5M2": dtypes.BY_NAME["f8E5M2"],
     "F8_E4M3": dtypes.BY_NAME["f8E4M3FN"],
 }
-_READABLE = {**_NATIVE, "C64": np.dtype(np.complex64)}  # Older releases cannot write it.
+_READABLE = {**_WRITABLE, "C64": np.dtype(np.complex64)}  # Older releases cannot write it.
 # A tensor of any other dtype is stored as bytes, and this entry of the metadata has its type.
 _TYPES_KEY = "mlrt.types"
-_LISTED = 8
+_MAX_LISTED_PROBLEMS = 8
 
 
 def save_checkpoint(path: str | os.PathLike[str], variables: Any) -> None:
     """Write the variables' values, as they are at one instant, to a safetensors file, atomically.
 
-    `variables` is a program, a dict of variables or programs (it may nest), or a list of them.
+    Args:
+        path: The file to create or replace.
+        variables: A variable, a program or a decorated function; or dicts and lists of those, which
+            may nest. The name of each tensor is its path there, such as "model.weights".
+
+    Raises:
+        InputError: `variables` holds anything else, two variables would have one name, or the file
+            cannot be written.
+
+    Example:
+        >>> step = mlrt.Variable(7)
+        >>> mlrt.save_checkpoint("state.safetensors", {"step": step})
+        >>> step += 1
+        >>> mlrt.load_checkpoint("state.safetensors", {"step": step})
+        >>> int(step)
+        7
     """
     from safetensors.numpy import save
 
-    arrays = cells.read_all(_cells(variables))
-    foreign = {
+    arrays = cells.read_all(_cells_by_name(variables))
+    byte_types = {
         name: (dtypes.NAMES[array.dtype], array.shape)
         for name, array in arrays.items()
-        if array.dtype not in _NATIVE.values()
+        if array.dtype not in _WRITABLE.values()
     }
     stored = {
-        name: _as_bytes(array) if name in foreign else np.asarray(array, order="C")
+        name: _as_bytes(array) if name in byte_types else np.asarray(array, order="C")
         for name, array in arrays.items()
     }
-    data = save(stored, {_TYPES_KEY: json.dumps(foreign)} if foreign else None)
+    data = save(stored, {_TYPES_KEY: json.dumps(byte_types)} if byte_types else None)
     try:
         with files.atomic_write(Path(path)) as file:
             file.write(data)
     except OSError as error:
-        raise _problem(path, f"cannot write it: {error.strerror or error}") from error
+        raise _file_error(path, f"cannot write it: {error.strerror or error}") from error
 
 
 def load_checkpoint(path: str | os.PathLike[str], variables: Any) -> None:
     """Give the variables the values in a safetensors file, all at one instant.
 
-    If a name, a dtype or a shape does not match, nothing changes.
+    Args:
+        path: A file from `save_checkpoint`, which has an example, or any other safetensors file.
+        variables: As for `save_checkpoint`.
+
+    Raises:
+        InputError: The file cannot be read, or a name, a dtype or a shape in it does not match.
+            No variable has then changed.
     """
-    wanted, found = _cells(variables), read_safetensors(Path(path))
-    problems = [f"it lacks {name!r}" for name in wanted if name not in found]
-    problems += [f"there is no variable for its {name!r}" for name in found if name not in wanted]
-    admitted: dict[Cell, Array] = {}
-    for name, cell in wanted.items():
-        if name not in found:
+    cells_by_name, tensors = _cells_by_name(variables), read_safetensors(Path(path))
+    problems = [f"it lacks {name!r}" for name in cells_by_name if name not in tensors]
+    problems += [
+        f"there is no variable for its {name!r}" for name in tensors if name not in cells_by_name
+    ]
+    new_values: dict[Cell, Array] = {}
+    for name, cell in cells_by_name.items():
+        if name not in tensors:
             continue
         try:
-            new = cell.admit(found[name])
+            value = cell.admit(tensors[name])
         except RuleError as error:
             problems.append(f"{name!r} does not fit {error}")
             continue
-        kept = admitted.setdefault(cell, new) if cell.mutable else cell.value
-        if kept is not new and not _identical(kept, new):
+        # One variable may be listed under several names, whose tensors must then agree.
+        final = new_values.setdefault(cell, value) if cell.mutable else cell.value
+        if final is not value and not _have_same_bits(final, value):
             why = "has another value in the file too" if cell.mutable else "is not mutable"
             problems.append(f"{name!r} would change a variable that {why}")
     if problems:
-        more = [f"and {len(problems) - _LISTED} more"] * (len(problems) > _LISTED)
-        raise _problem(path, "; ".join(["nothing was restored", *problems[:_LISTED], *more]))
-    cells.swap_all(admitted)
+        if (unlisted := len(problems) - _MAX_LISTED_PROBLEMS) > 0:
+            problems[_MAX_LISTED_PROBLEMS:] = [f"and {unlisted} more"]
+        raise _file_error(path, "; ".join(["nothing was restored", *problems]))
+    cells.swap_all(new_values)
 
 
 def read_safetensors(path: Path) -> dict[str, Array]:
+    """The file's tensors, sorted by name. Raises `InputError` if it cannot be read."""
     from safetensors import SafetensorError, deserialize
 
     try:
         data = files.read_bytes(path)
         tensors = dict(deserialize(data))  # type: ignore[no-untyped-call, unused-ignore]
         header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
-        foreign = json.loads((header.get("__metadata__") or {}).get(_TYPES_KEY, "{}"))
-        return {name: _array(tensors[name], foreign.get(name)) for name in sorted(tensors)}
+        byte_types = json.loads((header.get("__metadata__") or {}).get(_TYPES_KEY, "{}"))
+        return {
+            name: _decode_tensor(tensors[name], byte_types.get(name)) for name in sorted(tensors)
+        }
     except OSError as error:
-        raise _problem(path, f"cannot read it: {error.strerror or error}") from error
+        raise _file_error(path, f"cannot read it: {error.strerror or error}") from error
     except (SafetensorError, ValueError, TypeError, AttributeError, RecursionError) as error:
-        raise _problem(path, f"not a valid .safetensors file: {error}") from error
+        raise _file_error(path, f"not a valid .safetensors file: {error}") from error
 
 
-def _array(tensor: Mapping[str, Any], foreign: Any) -> Array:
-    name, shape = foreign or (tensor["dtype"], tensor["shape"])
-    dtype = (dtypes.BY_NAME if foreign else _READABLE).get(name)
+def _decode_tensor(tensor: Mapping[str, Any], byte_type: Any) -> Array:
+    """`byte_type` is the dtype's name and the shape, if the tensor was stored as bytes."""
+    name, shape = byte_type or (tensor["dtype"], tensor["shape"])
+    dtype = (dtypes.BY_NAME if byte_type else _READABLE).get(name)
     if dtype is None:
         raise ValueError(f"its dtype {name!r} is not supported")
     if dtype != STRING:
@@ -123,31 +154,36 @@ def _as_bytes(array: Array) -> Array:
     return np.frombuffer(data, np.uint8)
 
 
-def _identical(a: Array, b: Array) -> bool:
+def _have_same_bits(a: Array, b: Array) -> bool:
     return a.shape == b.shape and np.array_equal(_as_bytes(a), _as_bytes(b))
 
 
-def _cells(variables: Any) -> dict[str, Cell]:
+def _cells_by_name(variables: Any) -> dict[str, Cell]:
     refuse_in_trace("using a checkpoint", "Save and load it outside the traced function.")
     leaves, structure = pytrees.flatten(variables)
-    result: dict[str, Cell] = {}
+    by_name: dict[str, Cell] = {}
     for leaf, path in zip(leaves, pytrees.paths(structure), strict=True):
-        if isinstance(leaf, Program):
-            found = {pytrees.format_path((*path, n)): v._cell for n, v in leaf.variables.items()}
-        elif isinstance(leaf, Variable):
-            if leaf.name and not (path and isinstance(path[-1], str)):
-                path = (*path[:-1], leaf.name)  # In a list, its name says more than its place.
-            found = {pytrees.format_path(path) or "variable_0": leaf._cell}
-        else:
-            raise InputError(
-                "a checkpoint is of variables or programs, alone or in dicts and lists, "
-                f"not of a {type(leaf).__name__}"
-            )
-        for name, cell in found.items():
-            if result.setdefault(name, cell) is not cell or name == "__metadata__":
+        for name, variable in _variables_at(leaf, path).items():
+            cell = cell_of(variable)
+            if by_name.setdefault(name, cell) is not cell or name == "__metadata__":
                 raise InputError(printable(f"the name {name!r} is taken: give them in a dict"))
-    return result
+    return by_name
 
 
-def _problem(path: str | os.PathLike[str], message: str) -> InputError:
+def _variables_at(leaf: Any, path: pytrees.Path) -> dict[str, Variable]:
+    """The variables of the leaf at `path` in the user's argument, by their names in the file."""
+    if isinstance(leaf, Runnable):
+        variables = as_program(leaf).variables.items()
+        return {pytrees.format_path((*path, name)): variable for name, variable in variables}
+    if not isinstance(leaf, Variable):
+        raise InputError(
+            "a checkpoint is of variables or programs, alone or in dicts and lists, "
+            f"not of a {type(leaf).__name__}"
+        )
+    if leaf.name and not (path and isinstance(path[-1], str)):
+        path = (*path[:-1], leaf.name)  # In a list, its name says more than its position.
+    return {pytrees.format_path(path) or "variable_0": leaf}
+
+
+def _file_error(path: str | os.PathLike[str], message: str) -> InputError:
     return InputError(printable(f"{os.fspath(path)}: {message}"))

@@ -1,4 +1,4 @@
-"""Promises and futures that the host holds."""
+"""The promises and futures that Python code holds, outside any program."""
 
 from __future__ import annotations
 
@@ -18,17 +18,37 @@ from mlrt_scheduler.hosts import on_thread
 class Future(HostFuture):
     """A value that will arrive. Await it under trio or asyncio, any number of times.
 
-    Cancelling a wait affects neither the future nor whatever is computing it.
+    Get one from `Runtime.start` or `mlrt.promise`. It can be an input of any call. Cancelling a
+    wait affects neither the future nor whatever is computing it.
+
+    Example:
+        >>> promise, future = mlrt.promise()
+        >>> future.done()
+        False
+        >>> promise.set(3)
+        >>> future.result()
+        3
     """
 
     __slots__ = ()
 
     def done(self) -> bool:
-        """Whether it has its value, or its error."""
+        """Return whether the future has its value or its error."""
         return self._signal.done
 
     def result(self, timeout: float | None = None) -> Any:
-        """Block this thread until the value arrives. Async code should await the future instead."""
+        """Block this thread until the value arrives. Async code should await the future instead.
+
+        Args:
+            timeout: The most seconds to wait. By default there is no limit.
+
+        Returns:
+            The value.
+
+        Raises:
+            DeadlineError: The timeout ran out. The future can still be waited for.
+            Exception: The error with which the future failed.
+        """
         if not self._signal.done:
             on_thread.wait(self._signal, timeout)
             if not self._signal.done:
@@ -42,13 +62,24 @@ class Future(HostFuture):
         return self.result()
 
     def __repr__(self) -> str:
-        state = "pending" if not self.done() else "failed" if self._signal.error else "ready"
+        state = "pending"
+        if self.done():
+            state = "failed" if self._signal.error else "ready"
         return f"<mlrt.Future for {self._signal.description}: {state}>"
 
 
 class Promise:
-    """The way to resolve a future, once, from any thread. If it is dropped unset, the future
-    fails with `BrokenPromiseError`."""
+    """Resolves a future, once, from any thread. Get one from `mlrt.promise`.
+
+    If the promise is dropped unset, its future fails with `BrokenPromiseError`.
+
+    Example:
+        >>> promise, future = mlrt.promise()
+        >>> promise.fail(ValueError("no data"))
+        >>> future.result()
+        Traceback (most recent call last):
+        ValueError: no data
+    """
 
     __slots__ = ("_signal", "__weakref__")
 
@@ -57,13 +88,30 @@ class Promise:
 
     @interrupts.protect
     def set(self, value: Any) -> None:
-        """The value is borrowed: leave it alone until the calls that read it have ended."""
+        """Give the future its value.
+
+        Args:
+            value: It is borrowed, so leave it alone until the calls that read it have ended.
+
+        Raises:
+            Error: The promise has already been set or failed.
+        """
         refuse_in_trace("setting the host's promise", "Return the value, or set it in a kernel.")
         if not self._signal.set(value):
             raise Error("this promise has already been set or failed")
 
     @interrupts.protect
     def fail(self, error: Exception) -> None:
+        """Make the future fail.
+
+        Args:
+            error: What waiting for the future raises. A call that has the future as an input
+                raises it too if it is an `mlrt.Error`, and `BrokenPromiseError` otherwise.
+
+        Raises:
+            TypeError: `error` is not an exception.
+            Error: The promise has already been set or failed.
+        """
         if not isinstance(error, Exception):
             raise TypeError(f"fail() takes an exception, not {error!r}")
         if not self._signal.set(error=error):
@@ -76,32 +124,34 @@ class Promise:
 
 
 def promise() -> tuple[Promise, Future]:
-    """A promise and its future. The future can be any input of a call."""
+    """A new promise and its future: what `mlrt.promise` returns outside traced code."""
     signal = Signal("a promise that the host holds")
-    made = _ownerless() if FREE_THREADED else Promise(signal)
-    made._signal = signal
-    return made, Future(signal)
+    new_promise = _ownerless_promise() if FREE_THREADED else Promise(signal)
+    new_promise._signal = signal
+    return new_promise, Future(signal)
 
 
-_blanks: list[Promise] = []
+_spare_promises: list[Promise] = []
+_SPARES_AT_ONCE = 256  # Spreads the cost of starting a thread.
 
 
-def _ownerless() -> Promise:
-    """A promise that whichever thread drops it last will finalize at once.
+def _ownerless_promise() -> Promise:
+    """A promise that is finalized at once by whichever thread drops it last.
 
-    Without the GIL, that is left to the thread that made an object, which may be asleep, waiting
-    for this very promise. But an object has no owner once its maker has let go of it first.
+    Without the GIL, Python leaves finalizing to the thread that created an object, and that thread
+    may be asleep, waiting for this very promise. An object has no such owner once its creator has
+    dropped its references, so a short-lived thread creates the promises and then drops them.
     """
     from concurrent.futures import ThreadPoolExecutor
 
     while True:
         with contextlib.suppress(IndexError):
-            return _blanks.pop()
+            return _spare_promises.pop()
         unused = Signal("nothing")
         try:
             with ThreadPoolExecutor(1, "mlrt-promises") as maker:
-                made = maker.submit(list, map(Promise, [unused] * 256)).result()
-                _blanks.extend(made)
-                maker.submit(made.clear)
+                spares = maker.submit(list, map(Promise, [unused] * _SPARES_AT_ONCE)).result()
+                _spare_promises.extend(spares)
+                maker.submit(spares.clear)
         except RuntimeError:  # The interpreter is exiting, and starts no more threads.
             return Promise(unused)

@@ -1,4 +1,4 @@
-"""Users' own kernels."""
+"""`mlrt.kernel`, which registers a user's Python function as a kernel that programs can call."""
 
 from __future__ import annotations
 
@@ -24,11 +24,11 @@ from mlrt_ops.core.gradient_rule import CustomVJP
 from mlrt_ops.core.kernel import Effects, Kernel
 from mlrt_ops.core.types import RuleError, TensorList, Type
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+_Decorated = TypeVar("_Decorated", bound=Callable[..., Any])
 
 DEFAULT_COST_NS = 1_000_000  # Enough to get a stream of its own, and to stay off the event loop.
-_NAME = re.compile(r"[A-Za-z_]\w*(\.\w+)+", re.ASCII)
-# What using each library under the other gives, where no frame of that library is to blame.
+_KERNEL_NAME = re.compile(r"[A-Za-z_]\w*(\.\w+)+", re.ASCII)
+# Messages that show a library was used under the other's loop, though it did not raise the error.
 _WRONG_LOOP_SYMPTOMS = {
     "asyncio": ("no running event loop", "unrecognized yield message"),
     "trio": ("Task got bad yield",),
@@ -45,21 +45,48 @@ def kernel(
     blocking: bool = False,
     loop: Literal["trio", "asyncio"] = "trio",
     gradient: Callable[..., Any] | None = None,
-) -> Callable[[Function], Function]:
+) -> Callable[[_Decorated], _Decorated]:
     """Register a function, plain or `async def`, as the kernel `name` for programs loaded later.
 
-    It gets its operands as read-only arrays, and returns one value for each of `results`: a
-    tuple if there are several. `cost` is in nanoseconds. Traced code calls it by calling the
-    decorated function. docs/kernels.md explains the options.
+    The function gets its operands as read-only arrays, and returns one value for each of `results`:
+    a tuple if there are several. Traced code calls the kernel by calling the decorated function.
+    docs/kernels.md says more about the options.
 
-    `gradient(g, result, *operands)` is NumPy code, which is traced. From `g`, the gradient of the
-    result, it gives that of each operand, or None. For several results, both are tuples.
+    Args:
+        name: The kernel's name in programs, which has a dot, such as "app.lookup".
+        results: The spec of each result. What the function returns is checked, and copied.
+        cost: Roughly how many nanoseconds a call takes. The default is a millisecond.
+        pure: Whether the kernel has no effects, so that the compiler may fold, merge or drop it.
+        resource: Kernels that name one resource run one at a time, in program order.
+        blocking: Whether a plain function mostly waits. It then runs on a thread of its own, and
+            does not count as a worker.
+        loop: The async library that an `async def` uses.
+        gradient: NumPy code, which is traced as `gradient(g, result, *operands)`. From `g`, the
+            gradient of the result, it gives that of each operand, or None. For several results,
+            `g` and `result` are tuples.
+
+    Returns:
+        A decorator. Outside traced code, the decorated function works as it did.
+
+    Raises:
+        ProgramError: The name is malformed or reserved, or an option does not suit the function.
+
+    Example:
+        >>> @mlrt.kernel("app.count_words", results=[mlrt.TensorSpec((), "int64")], pure=True)
+        ... def count_words(text):
+        ...     return len(text.item().split())
+        >>> mlrt.trace(lambda text: count_words(text) * 2, "").run_sync("one two three")
+        {'output_0': array(6)}
     """
 
     def refuse(problem: str) -> ProgramError:
         return ProgramError(f"kernel {name!r}: {problem}")
 
-    if not isinstance(name, str) or not _NAME.fullmatch(name) or name.startswith(registry.RESERVED):
+    if (
+        not isinstance(name, str)
+        or not _KERNEL_NAME.fullmatch(name)
+        or name.startswith(registry.RESERVED)
+    ):
         raise refuse(
             f'names look like "app.lookup", and cannot start with {", ".join(registry.RESERVED)}'
         )
@@ -74,8 +101,8 @@ def kernel(
     if gradient is not None and not callable(gradient):
         raise refuse(f"gradient must be a function, not {gradient!r}")
 
-    def register(function: Function) -> Function:
-        if isinstance(function, _Registered):
+    def register(function: _Decorated) -> _Decorated:
+        if isinstance(function, _KernelFunction):
             function = function.__wrapped__
         if (
             not callable(function)
@@ -92,22 +119,25 @@ def kernel(
             declared = [type_of_spec(spec) for spec in results]
         except RuleError as error:
             raise refuse(str(error)) from None
+        runs_on: Literal["trio", "asyncio", "thread"] | None = None  # None means a worker.
+        if is_async or blocking:
+            runs_on = loop if is_async else "thread"
         registry.USER_KERNELS[name] = definition = Kernel(
             name=name,
-            run=_wrap(function, declared, loop if is_async else None),
-            type_rule=_rule(declared),
+            run=_make_run(function, declared, loop if is_async else None),
+            type_rule=_make_type_rule(declared),
             arity=_arity(function),
             cost=DEFAULT_COST_NS if cost is None else int(cost),
-            effects=Effects(pure, resource, loop if is_async else "thread" if blocking else None),
+            effects=Effects(pure, resource, runs_on),
             builtin=False,
             gradient=None if gradient is None else CustomVJP(gradient),
         )
-        return cast(Function, _Registered(function, definition, declared))
+        return cast(_Decorated, _KernelFunction(function, definition, declared))
 
     return register
 
 
-class _Registered:
+class _KernelFunction:
     """The user's function, except that traced code which calls it gets the kernel."""
 
     __wrapped__: Any
@@ -141,6 +171,7 @@ class _Registered:
 
 
 def _arity(function: Callable[..., Any]) -> tuple[int, int | None]:
+    """The fewest and the most positional arguments that `function` takes. None means any number."""
     try:
         parameters = list(inspect.signature(function).parameters.values())
     except (TypeError, ValueError):  # Some built-in functions have no signature.
@@ -150,36 +181,43 @@ def _arity(function: Callable[..., Any]) -> tuple[int, int | None]:
     return sum(p.default is p.empty for p in positional), None if variadic else len(positional)
 
 
-def _rule(declared: Sequence[Type]) -> Callable[[Sequence[Type], Attributes], tuple[Type, ...]]:
+def _make_type_rule(
+    declared: Sequence[Type],
+) -> Callable[[Sequence[Type], Attributes], tuple[Type, ...]]:
     def rule(operands: Sequence[Type], attributes: Attributes) -> tuple[Type, ...]:
         for type in operands:
             if not types.is_data(type):
                 raise RuleError(f"takes tensors and lists, got {type}")
-        return tuple(map(types.erase_dim_names, declared))  # Its names are not the program's.
+        return tuple(map(types.erase_dim_names, declared))  # A spec's names are not the program's.
 
     return rule
 
 
-def _read_only(value: Any) -> Any:
+def _read_only_view(value: Any) -> Any:
     if value is None:
         return None
     if isinstance(value, TensorList):
-        return [_read_only(item) for item in value.items()]
+        return [_read_only_view(item) for item in value.items()]
     view = np.asarray(value).view()
     view.flags.writeable = False
     return view
 
 
-def _wrap(
+def _make_run(
     function: Callable[..., Any], declared: Sequence[Type], loop: str | None
 ) -> Callable[..., Any]:
-    """`loop` is None for a plain function."""
+    """The kernel's `run`, which calls `function` and checks its results against `declared`.
 
-    def checked(returned: Any) -> tuple[Any, ...]:
+    `loop` is the async library of an `async def`, and None for a plain function.
+    """
+
+    def check_results(returned: Any) -> tuple[Any, ...]:
         if inspect.iscoroutine(returned):
             returned.close()
             raise RuleError("it returned a coroutine: declare it with `async def`, or await that")
-        items = [returned] if len(declared) == 1 else () if returned is None else returned
+        items = [returned] if len(declared) == 1 else returned
+        if items is None:
+            items = []
         if not isinstance(items, tuple | list) or len(items) != len(declared):
             count = len(items) if isinstance(items, tuple | list) else 1
             raise RuleError(f"it declares {len(declared)} results, but returned {count}")
@@ -195,17 +233,17 @@ def _wrap(
 
     def run(*operands: Any) -> tuple[Any, ...]:
         try:
-            returned = function(*map(_read_only, operands))
+            returned = function(*map(_read_only_view, operands))
         except Exception as error:
             raise KernelRaised from error
-        return checked(returned)
+        return check_results(returned)
 
     async def run_async(*operands: Any) -> tuple[Any, ...]:
         try:
-            returned = await function(*map(_read_only, operands))
+            returned = await function(*map(_read_only_view, operands))
         except Exception as error:
             raise KernelRaised(_wrong_loop_hint(error, loop)) from error
-        return checked(returned)
+        return check_results(returned)
 
     return run if loop is None else run_async
 

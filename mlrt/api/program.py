@@ -1,20 +1,34 @@
-"""Loading programs, and the object that runs, prints and saves one."""
+"""`Program`, which runs, prints and saves a compiled module, and the functions that load one.
+
+`resolve` is the one way in which the rest of mlrt turns a user's `Program` or `Function` into
+programs. Other modules reach a program's module and entries through the functions near it.
+"""
 
 from __future__ import annotations
 
-import abc
 import copy
-import numbers
+import functools
+import operator
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
-from mlrt.api.specs import input_shapes
-from mlrt.api.variables import Variable
+import attrs
+
+from mlrt.api.runtime import (
+    PreparedCall,
+    Runnable,
+    chosen_engine,
+    not_runnable_error,
+    timeout_of,
+    with_options_of,
+)
+from mlrt.api.specs import TensorSpec, parse_input_shapes, spec_of_type
+from mlrt.api.variables import Variable, variable_of
 from mlrt.batching import totals, wrapper
 from mlrt.batching.batcher import BatchStatistics
-from mlrt.batching.options import Assumed, Pad, batch_attributes
+from mlrt.batching.options import batch_attributes
 from mlrt.codegen.linker import LinkedModule
 from mlrt.errors import InputError, printable
 from mlrt.frontends.trainable import TrainableWeights
@@ -30,88 +44,114 @@ from mlrt.runtime.entry import Entry
 from mlrt.text.printer import print_module
 from mlrt.values.active_trace import RECORDER
 
-if TYPE_CHECKING:
-    from mlrt.api.runtime import Runtime
+if TYPE_CHECKING:  # The cost model is imported on first use, so that `import mlrt` stays quick.
     from mlrt.costmodel.explanation import Explanation
     from mlrt.costmodel.what_if import Question
 
-_UNCHANGED: Any = object()
 
-
-class Options(abc.ABC):
-    """What is run, with the options of its calls."""
-
-    _timeout: float | None = None
-    _engine: engine.Engine | None = None
-
-    def with_options(
-        self, *, timeout: float | None = _UNCHANGED, runtime: Runtime | None = _UNCHANGED
-    ) -> Self:
-        """The same, with a timeout in seconds for each call, or on another runtime.
-
-        None removes an option; one that is not given stays as it was.
-        """
-        other = copy.copy(self)
-        if timeout is not _UNCHANGED:
-            if timeout is not None and not (isinstance(timeout, numbers.Real) and timeout >= 0):
-                raise InputError(f"timeout must be zero or more seconds, not {timeout!r}")
-            other._timeout = None if timeout is None else float(timeout)
-        if runtime is not _UNCHANGED:
-            other._engine = getattr(runtime, "_engine", None)
-            if runtime is not None and other._engine is None:
-                raise InputError(
-                    f"runtime must come from `async with mlrt.open_runtime()`, not {runtime!r}"
-                )
-        return other
-
-    @abc.abstractmethod
-    async def run(self, /, *inputs: Any, **named: Any) -> Any: ...
-
-
-class Program(Options):
+class Program(Runnable):
     """A compiled program. Only its variables change, and any threads and tasks may share it.
 
-    Get one from `mlrt.load`, `mlrt.parse` or `mlrt.trace`.
+    Get one from `mlrt.load`, `mlrt.parse`, `mlrt.trace` or `mlrt.export`. Its calls enter one of
+    its exported functions: "main", the only one, or the one that `program[name]` chose. Where that
+    function has several signatures, `inputs` and `outputs` describe the first.
+
+    Example:
+        >>> program = mlrt.trace(lambda x: {"y": x + 1}, mlrt.TensorSpec(("n",), "int64"))
+        >>> program
+        <mlrt.Program @main(x) -> y>
+        >>> program([1, 2])["y"].tolist()
+        [2, 3]
     """
 
     def __init__(self, module: Module) -> None:
-        linked, effects = (
-            LinkedModule(plan_module(module, module.exports)),
-            EffectAnalysis(module).functions,
-        )
+        linked = LinkedModule(plan_module(module, module.exports))
+        effects = EffectAnalysis(module).functions
         self._module = module
         self._entries = {
             name: Entry(module, name, linked, effects[name]) for name in module.exports
         }
+        # For each exported function, an entry for each of its signatures.
         self._overloads: dict[str, list[Entry]] = {}
         for name, entry in self._entries.items():
             self._overloads.setdefault(overloaded_name(name), []).append(entry)
-        only = next(iter(self._overloads)) if len(self._overloads) == 1 else ENTRY
-        self._chosen = self._overloads.get(only, [])
+        default = next(iter(self._overloads)) if len(self._overloads) == 1 else ENTRY
+        self._chosen = self._overloads.get(default, [])  # Empty until `program[name]` chooses.
+
+    @property
+    def inputs(self) -> dict[str, TensorSpec]:
+        """The spec of each input, by name and in order.
+
+        A dimension is a size, its name, or None. An optional has the spec of its content, and a
+        list that of its items. A tensor of unknown dtype has `TensorSpec(None, None)`.
+
+        Example:
+            >>> mlrt.trace(lambda x: x.sum(1), mlrt.TensorSpec(("n", None), "float32")).inputs
+            {'x': TensorSpec(shape=('n', None), dtype=dtype('float32'))}
+        """
+        return {port.name: spec_of_type(port.type) for port in self._entry.signature.params}
+
+    @property
+    def outputs(self) -> dict[str, TensorSpec]:
+        """The spec of each output, by name and in order, in the same form as `inputs`.
+
+        Example:
+            >>> mlrt.trace(lambda x: x.sum(1), mlrt.TensorSpec(("n", None), "float32")).outputs
+            {'output_0': TensorSpec(shape=('n',), dtype=dtype('float32'))}
+        """
+        return {port.name: spec_of_type(port.type) for port in self._entry.signature.results}
 
     @property
     def input_names(self) -> tuple[str, ...]:
+        """The names of the inputs, in order."""
         return self._entry.inputs
 
     @property
     def output_names(self) -> tuple[str, ...]:
+        """The names of the outputs, in order."""
         return self._entry.outputs
 
     @property
     def variables(self) -> dict[str, Variable]:
-        """The mutable variables that its functions use, by name."""
-        return {name: Variable._of(cell) for name, cell in self._module.variables.items()}
+        """The mutable variables that any of the program's functions uses, by name."""
+        return {name: variable_of(cell) for name, cell in self._module.variables.items()}
 
     def __getitem__(self, function: str) -> Program:
-        """The same program, entered at another exported function."""
+        """Return the same program, entered at another exported function.
+
+        Raises:
+            InputError: The program exports no function of that name.
+        """
         if function not in self._entries:
-            raise InputError(f"there is no exported function {function!r}: {self._exports()}")
+            raise InputError(f"there is no exported function {function!r}: {self._list_exports()}")
         other = copy.copy(self)
         other._chosen = self._overloads.get(function) or [self._entries[function]]
         return other
 
     def run_sync(self, /, *inputs: Any, **named: Any) -> dict[str, Any]:
-        """Run it, blocking this thread. Give inputs by position, by name, or as one mapping."""
+        """Run the program, blocking this thread. `program(...)` does the same.
+
+        Called from traced code, the program becomes part of the caller's.
+
+        Args:
+            *inputs: The inputs by position, or one mapping of them by name. They are borrowed, so
+                leave them alone until the call ends.
+            **named: The inputs by name.
+
+        Returns:
+            The outputs, by name and in order. They share memory with nothing else.
+
+        Raises:
+            InputError: An input is missing, or has the wrong dtype or shape.
+            KernelError: A kernel fails.
+            DeadlineError: The timeout from `with_options` runs out.
+            Error: Another of the errors in docs/running.md.
+
+        Example:
+            >>> program = mlrt.trace(lambda x, y: {"sum": x + y}, np.int64(0), np.int64(0))
+            >>> program.run_sync(1, y=2)
+            {'sum': array(3)}
+        """
         if recorder := RECORDER.get():
             return recorder.call_program(self, inputs, named)
         runner = self._engine or engine.default_engine()
@@ -121,7 +161,16 @@ class Program(Options):
     __call__ = run_sync
 
     async def run(self, /, *inputs: Any, **named: Any) -> dict[str, Any]:
-        """Run it under trio or asyncio. If cancelled, it returns once its running kernels end."""
+        """Run the program under trio or asyncio.
+
+        The arguments, the result and the errors are those of `run_sync`. A cancelled call returns
+        once its running kernels have ended.
+
+        Example:
+            >>> import trio
+            >>> trio.run(mlrt.trace(lambda x: {"y": -x}, np.int64(0)).run, 2)
+            {'y': array(-2)}
+        """
         if recorder := RECORDER.get():
             return recorder.call_program(self, inputs, named)
         runner = self._engine or engine.substitute.get() or engine.default_engine()
@@ -131,32 +180,49 @@ class Program(Options):
         self,
         max_batch_size: int = 32,
         max_delay: float = 0.002,
-        pad: Pad = None,
+        pad: Mapping[str, Any] | None = None,
         *,
-        assume_independent: Assumed = False,
+        assume_independent: bool | Collection[str] = False,
     ) -> Program:
-        """The same program, whose concurrent calls merge into batches of rows.
+        """Return the same program, whose concurrent calls merge into batches of rows.
 
-        A call waits up to `max_delay` seconds for others, and only while a batch is running.
-        `pad` maps a named dimension to its fill, or to a fill for each input, so that calls of
-        different lengths merge. A program whose rows may affect one another is refused, unless
-        `assume_independent` is True, or lists the kernels of yours that it is unsure of.
+        docs/batching.md has the rules.
+
+        Args:
+            max_batch_size: The most rows to merge into one batch.
+            max_delay: The most seconds that a call waits for others, while a batch is running.
+            pad: Maps the name of a dimension to its fill, or to a fill for each input, so that
+                calls of different lengths can merge.
+            assume_independent: True, or the names of your kernels, to vouch for rows that mlrt
+                cannot prove independent.
+
+        Returns:
+            A program with the same inputs, outputs and options.
+
+        Raises:
+            InputError: An option is not valid.
+            ProgramError: The program has no batch axis, or its rows may affect one another.
+
+        Example:
+            >>> row_sums = mlrt.trace(lambda x: x.sum(1), mlrt.TensorSpec(("n", 3), "float64"))
+            >>> batched = row_sums.batched(max_batch_size=8)
+            >>> batched(np.ones((2, 3)))
+            {'output_0': array([3., 3.])}
+            >>> batched.batch_statistics().requests
+            1
         """
-        given = batch_attributes(max_batch_size, max_delay, pad, assume_independent)
+        attributes = batch_attributes(max_batch_size, max_delay, pad, assume_independent)
         module, names = self._module, []
-        for entry in self._chosen or [self._entry]:
+        for entry in entries_of(self):
             names.append(entry.name)
             if labels.has_repeats(entry.signature):  # A call whose sizes disagree runs alone.
-                module, general = with_tied_signature(module, entry.name)
-                names.append(general)
-            module = wrapper.wrap(module, entry.name, given, pad)
-        other = Program(module)
-        other._chosen = [other._entries[name] for name in names]
-        other._timeout, other._engine = self._timeout, self._engine
-        return other
+                module, untied_name = with_tied_signature(module, entry.name)
+                names.append(untied_name)
+            module = wrapper.wrap(module, entry.name, attributes, pad)
+        return with_options_of(program_entered_at(module, names), self)
 
     def batch_statistics(self) -> BatchStatistics:
-        """How many requests have been batched so far, and in how many batches."""
+        """Return how many requests have been batched so far, and in how many batches."""
         return totals.module_statistics(self._module, [entry.name for entry in self._chosen])
 
     def explain(
@@ -191,21 +257,29 @@ class Program(Options):
         return explain(*prepare_question(self, shapes, inputs, workers, times, trips))
 
     def text(self) -> str:
-        """The compiled program, whole, as text that `mlrt.parse` reads."""
+        """Return the whole compiled program as text, which `mlrt.parse` reads."""
         return print_module(self._module)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write every function to a `.mlrt` file (or, as text, a `.mlir` file), atomically."""
+        """Write the whole program to a file, atomically. `mlrt.load` has an example.
+
+        Args:
+            path: A `.mlrt` file for bytecode, or a `.mlir` file for text.
+
+        Raises:
+            ProgramError: The file cannot be written.
+        """
         save_module(self._module, Path(path))
 
     @property
     def _entry(self) -> Entry:
+        """The entry of the chosen function's first signature."""
         if not self._chosen:
-            raise InputError(f"there is no @{ENTRY}, so choose a function: {self._exports()}")
+            raise InputError(f"there is no @{ENTRY}, so choose a function: {self._list_exports()}")
         return self._chosen[0]
 
     def _entry_for(self, inputs: Sequence[Any], named: Mapping[str, Any]) -> Entry:
-        """The first of the chosen function's signatures that the inputs fit."""
+        """The entry of the first of the chosen function's signatures that the inputs fit."""
         if len(self._chosen) == 1:
             return self._chosen[0]
         problems = []
@@ -218,38 +292,19 @@ class Program(Options):
                 return entry
         raise InputError(f"the inputs fit none of the signatures:{''.join(problems)}")
 
-    def _exports(self) -> str:
+    def _prepare_call(self, inputs: Sequence[Any], named: Mapping[str, Any]) -> PreparedCall:
+        return self._entry_for(inputs, named), inputs, named, None
+
+    def _list_exports(self) -> str:
         return printable(f"the program exports {', '.join(map(repr, self._entries))}")
 
     def __repr__(self) -> str:
         if not self._chosen:
-            return f"<mlrt.Program: {self._exports()}>"
+            return f"<mlrt.Program: {self._list_exports()}>"
         entry = self._entry
         return printable(
             f"<mlrt.Program @{entry.name}({', '.join(entry.inputs)}) -> {', '.join(entry.outputs)}>"
         )
-
-
-def entries_of(program: Program) -> Sequence[Entry]:
-    """An entry for each signature of the program's chosen function."""
-    return program._chosen or [program._entry]
-
-
-def prepare_question(
-    program: Program,
-    shapes: Mapping[str, Sequence[int] | int],
-    inputs: Mapping[str, Any],
-    workers: int | None,
-    times: Mapping[str, str | float],
-    trips: Mapping[str, int],
-) -> tuple[Sequence[Entry], Question]:
-    """The arguments of `cost` or `explain`, as the cost model takes them."""
-    from mlrt.costmodel.what_if import Question
-
-    if workers is None:
-        workers = program._engine.pool.size if program._engine else engine.default_workers()
-    workers = engine.check_count("workers", workers, 1, engine.MAX_WORKERS)
-    return entries_of(program), Question(shapes, inputs, workers, times, trips, program._timeout)
 
 
 def load(
@@ -269,16 +324,137 @@ def load(
         mmap: Maps the weights from their files instead of reading them, which saves memory.
             Nothing may then write to those files while the program lives.
 
+    Returns:
+        The compiled program.
+
     Raises:
         ProgramError: The file cannot be read, or its model does not fit `shapes`.
         InputError: An option is malformed, or names something that the model lacks.
+
+    Example:
+        >>> mlrt.trace(lambda x: {"y": -x}, np.int64(0)).save("negate.mlrt")
+        >>> mlrt.load("negate.mlrt").run_sync(2)
+        {'y': array(-2)}
     """
     options = LoadOptions(
-        TrainableWeights(trainable), input_shapes({} if shapes is None else shapes), mmap
+        TrainableWeights(trainable), parse_input_shapes({} if shapes is None else shapes), mmap
     )
     return Program(compile_file(Path(path), options))
 
 
 def parse(text: str) -> Program:
-    """Compile a program from its text."""
+    """Compile a program from its text.
+
+    Args:
+        text: The program, in the format of docs/text.md.
+
+    Returns:
+        The compiled program.
+
+    Raises:
+        ProgramError: The text is malformed, or its types do not agree.
+
+    Example:
+        >>> program = mlrt.parse('''
+        ... func.func @main(%x: tensor<i64>) -> tensor<i64> {
+        ...   %y = np.negative(%x)
+        ...   return %y
+        ... }''')
+        >>> program.run_sync(2)
+        {'output_0': array(-2)}
+    """
     return Program(compile_text(text))
+
+
+# The rest is for mlrt's other modules, and is not public.
+
+
+@attrs.frozen
+class Resolution:
+    """What a user's `Program` or `Function` stands for, in a call that is described by name.
+
+    Attributes:
+        programs: One program, or one for each signature of a `Function`. Each has the options of
+            the original, and holds the very code that its calls run.
+        shapes: The call's `shapes`, by the names of the programs' inputs and dimensions.
+        inputs: The call's `inputs`, by the names of the programs' inputs.
+        combine: Makes one program that has the signatures of all those in a list like `programs`.
+    """
+
+    programs: Sequence[Program]
+    shapes: Mapping[str, Sequence[int] | int]
+    inputs: Mapping[str, Any]
+    combine: Callable[[Sequence[Program]], Program] = operator.itemgetter(0)
+
+    def program(self) -> Program:
+        return self.combine(self.programs)
+
+
+@functools.singledispatch
+def resolve(
+    runnable: object, shapes: Mapping[str, Sequence[int] | int] = {}, inputs: Mapping[str, Any] = {}
+) -> Resolution:
+    """Find the programs that a user's argument stands for, or raise `InputError`.
+
+    `mlrt.tracing.function`, which is a higher layer, registers the case of a `Function`.
+    """
+    if not isinstance(runnable, Program):
+        raise not_runnable_error(runnable)
+    return Resolution([runnable], shapes, inputs)
+
+
+def as_program(runnable: object) -> Program:
+    """The one program that a user's argument stands for, when no call is described."""
+    return resolve(runnable).program()
+
+
+def prepare_question(
+    runnable: Runnable,
+    shapes: Mapping[str, Sequence[int] | int],
+    inputs: Mapping[str, Any],
+    workers: int | None,
+    times: Mapping[str, str | float],
+    trips: Mapping[str, int],
+) -> tuple[Sequence[Entry], Question]:
+    """The arguments of `cost` or `explain`, as the cost model takes them."""
+    from mlrt.costmodel.what_if import Question
+
+    resolution = resolve(runnable, shapes, inputs)
+    if workers is None and (runner := chosen_engine(runnable)):
+        workers = runner.pool.size
+    question = Question(
+        resolution.shapes,
+        resolution.inputs,
+        engine.worker_count(workers),
+        times,
+        trips,
+        timeout_of(runnable),
+    )
+    return [entry for program in resolution.programs for entry in entries_of(program)], question
+
+
+def module_of(program: Program) -> Module:
+    return program._module
+
+
+def entries_of(program: Program) -> Sequence[Entry]:
+    """An entry for each signature of the chosen function. Raises `InputError` if none is chosen."""
+    return program._chosen or [program._entry]
+
+
+def first_entry(program: Program) -> Entry:
+    """The first of `entries_of(program)`."""
+    return program._entry
+
+
+def program_entered_at(module: Module, names: Iterable[str]) -> Program:
+    """A program of `module` whose calls take the first of the functions `names` that they fit."""
+    program = Program(module)
+    program._chosen = [program._entries[name] for name in names]
+    return program
+
+
+def with_module(program: Program, module: Module) -> Program:
+    """A program of `module`, with the chosen function and the options of `program`."""
+    names = [entry.name for entry in program._chosen]
+    return with_options_of(program_entered_at(module, names), program)

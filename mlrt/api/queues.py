@@ -1,4 +1,8 @@
-"""The host's end of a named queue."""
+"""`Queue`: the end of a runtime's named queue that Python code holds.
+
+Each operation is written once, as a generator that yields the signals to wait for. `_drive` runs
+one under trio or asyncio, and `_drive_sync` on a blocking thread.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +26,18 @@ class Queue:
     """A bounded FIFO queue of tensors. Get one from `Runtime.queue`.
 
     `async for item in queue` reads until it is closed and empty. A cancelled `put` has added
-    nothing, and a cancelled `get` has taken nothing.
+    nothing, and a cancelled `get` has taken nothing. Traced code cannot use a queue.
+
+    Example:
+        >>> import trio
+        >>> async def main():
+        ...     async with mlrt.open_runtime() as runtime:
+        ...         queue = runtime.queue("jobs", capacity=2)
+        ...         await queue.put([1, 2])
+        ...         queue.close()
+        ...         print([item.tolist() async for item in queue])
+        >>> trio.run(main)
+        [[1, 2]]
     """
 
     def __init__(self, queue: queues.Queue) -> None:
@@ -35,23 +50,57 @@ class Queue:
 
     @property
     def capacity(self) -> int:
+        """The most items that the queue holds."""
         return self._queue.capacity
 
     def size(self) -> int:
+        """Return how many items the queue holds now."""
         return len(self._queue.items)
 
     async def put(self, item: Any) -> None:
-        """Add a copy of `item`, waiting while the queue is full."""
+        """Add an item, waiting while the queue is full.
+
+        Args:
+            item: An array, or anything that converts to one. It is copied.
+
+        Raises:
+            InputError: `item` is not a tensor.
+            QueueClosedError: The queue is closed, or closes during the wait.
+        """
         await hosts.current().protect(_drive, self._put(item))
 
     async def get(self) -> Any:
-        """Take the oldest item, waiting while the queue is empty."""
+        """Take the oldest item, waiting while the queue is empty.
+
+        Returns:
+            An array, or a list of them if a program put a list.
+
+        Raises:
+            QueueClosedError: The queue is closed and empty.
+        """
         return await hosts.current().protect(_drive, self._get())
 
     def put_sync(self, item: Any, timeout: float | None = None) -> None:
+        """As `put`, but blocking this thread.
+
+        Args:
+            item: As for `put`.
+            timeout: The most seconds to wait. By default there is no limit.
+
+        Raises:
+            DeadlineError: The timeout ran out, and nothing was added.
+        """
         _drive_sync(self._put(item), timeout)
 
     def get_sync(self, timeout: float | None = None) -> Any:
+        """As `get`, but blocking this thread.
+
+        Args:
+            timeout: The most seconds to wait. By default there is no limit.
+
+        Raises:
+            DeadlineError: The timeout ran out, and nothing was taken.
+        """
         return _drive_sync(self._get(), timeout)
 
     @interrupts.protect
@@ -86,7 +135,7 @@ class Queue:
 async def _drive(steps: Steps) -> Any:
     host = hosts.current()
     with contextlib.closing(steps):
-        await host.checkpoint()  # Before, since a cancellation afterwards would lose the item.
+        await host.checkpoint()  # First, since a cancellation at the end would lose the item.
         try:
             while True:
                 await host.wait(next(steps))

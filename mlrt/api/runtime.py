@@ -1,130 +1,269 @@
-"""A runtime that a block of async code owns."""
+"""`Runtime`, which runs calls for a block of async code, and `Runnable`, which is what it runs.
+
+The two classes share a module because each takes the other as an argument.
+"""
 
 from __future__ import annotations
 
+import abc
 import contextlib
+import copy
 import functools
+import numbers
 import threading
-from collections.abc import AsyncIterator
-from typing import Any
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from typing import Any, Self, TypeAlias, TypeVar
 
 from mlrt.api.futures import Future
-from mlrt.api.program import Options, Program
 from mlrt.api.queues import Queue
 from mlrt.api.statistics import RuntimeStatistics, statistics_of
 from mlrt.errors import Error, InputError
-from mlrt.runtime.engine import Engine, check_count
+from mlrt.option_checks import check_count
+from mlrt.runtime.engine import Engine
+from mlrt.runtime.entry import Entry
 from mlrt.values.active_trace import RECORDER, refuse_in_trace
 from mlrt_scheduler import hosts, interrupts
 from mlrt_scheduler.futures import Signal
 
-_KEPT_ERRORS = 1000
+# The entry that serves a call, its inputs by position and by name, and the function that turns its
+# outputs into the call's result, if they differ. Every call makes one, so it is a plain tuple.
+PreparedCall: TypeAlias = tuple[
+    Entry, Sequence[Any], Mapping[str, Any], Callable[[dict[str, Any]], Any] | None
+]
+_Runnable = TypeVar("_Runnable", bound="Runnable")
+
+_UNCHANGED: Any = object()
+_MAX_UNSEEN_ERRORS = 1000  # Bounds the memory of a long-lived runtime whose futures are dropped.
+
+
+class Runnable:  # Not an `abc.ABC`, which would slow down the `isinstance` of each call.
+    """A `Program` or a `Function`: something that can be run, with options for its calls.
+
+    Use it in annotations and with `isinstance`. It is not meant for other subclasses.
+
+    Example:
+        >>> isinstance(mlrt.function(np.negative), mlrt.Runnable)
+        True
+    """
+
+    _timeout: float | None = None
+    _engine: Engine | None = None
+
+    def with_options(
+        self, *, timeout: float | None = _UNCHANGED, runtime: Runtime | None = _UNCHANGED
+    ) -> Self:
+        """Return a copy whose calls have other options. It shares the code and the variables.
+
+        An option that is left out stays as it was, and None removes it.
+
+        Args:
+            timeout: The seconds after which a call raises `DeadlineError`.
+            runtime: The runtime on which calls run, instead of the default one.
+
+        Returns:
+            The copy.
+
+        Raises:
+            InputError: `timeout` is not a number of zero or more, or `runtime` is not a `Runtime`.
+
+        Example:
+            >>> negate = mlrt.function(np.negative).with_options(timeout=60)
+            >>> negate(np.arange(3)).tolist()
+            [0, -1, -2]
+        """
+        other = copy.copy(self)
+        if timeout is not _UNCHANGED:
+            if timeout is not None and not (isinstance(timeout, numbers.Real) and timeout >= 0):
+                raise InputError(f"timeout must be zero or more seconds, not {timeout!r}")
+            other._timeout = None if timeout is None else float(timeout)
+        if runtime is not _UNCHANGED:
+            other._engine = getattr(runtime, "_engine", None)
+            if runtime is not None and other._engine is None:
+                raise InputError(
+                    f"runtime must come from `async with mlrt.open_runtime()`, not {runtime!r}"
+                )
+        return other
+
+    @abc.abstractmethod
+    def run_sync(self, /, *inputs: Any, **named: Any) -> Any:
+        """Make a call, blocking this thread. See `Program.run_sync` and `Function.run_sync`."""
+
+    @abc.abstractmethod
+    async def run(self, /, *inputs: Any, **named: Any) -> Any:
+        """Make a call under trio or asyncio. See `Program.run` and `Function.run`."""
+
+    @abc.abstractmethod
+    def _prepare_call(self, inputs: Sequence[Any], named: Mapping[str, Any]) -> PreparedCall:
+        """Choose the code for a call with these arguments, compiling it if need be."""
 
 
 class Runtime:
-    """Worker threads, queues and calls. Get one from `mlrt.open_runtime`."""
+    """Worker threads, with the queues and calls that use them. Get one from `mlrt.open_runtime`.
+
+    Example:
+        >>> import trio
+        >>> double = mlrt.trace(lambda x: {"y": x * 2}, np.int64(0))
+        >>> async def main():
+        ...     async with mlrt.open_runtime(workers=2) as runtime:
+        ...         print((await runtime.run(double, 21))["y"])
+        >>> trio.run(main)
+        42
+    """
 
     def __init__(self, engine: Engine, host: hosts.AsyncHost, nursery: hosts.Nursery) -> None:
         self._engine, self._host, self._nursery = engine, host, nursery
         self._thread = threading.get_ident()
-        self._unseen: dict[int, BaseException] = {}  # Errors of started calls, until awaited.
+        # By id, the errors of started calls that no future has raised yet.
+        self._unseen: dict[int, BaseException] = {}
 
     @property
     def workers(self) -> int:
+        """How many threads may compute at once."""
         return self._engine.pool.size
 
-    async def run(self, program: Options, /, *inputs: Any, **named: Any) -> Any:
-        """As `program.run`, on this runtime. It may be an `mlrt.Function` too."""
-        if (type(program) is not Program or RECORDER.get()) and isinstance(program, Options):
-            return await program.with_options(runtime=self).run(*inputs, **named)
-        entry = checked_program(program)._entry_for(inputs, named)
-        return await self._engine.run(entry, inputs, named, program._timeout)
+    async def run(self, program: Runnable, /, *inputs: Any, **named: Any) -> Any:
+        """Call a program or a decorated function on this runtime, and wait for the result.
 
-    @interrupts.protect
-    def start(self, program: Program, /, *inputs: Any, **named: Any) -> dict[str, Future]:
-        """Start a call, and return a future for each output. Any input may be a future.
+        Args:
+            program: What to run. Its timeout applies.
+            *inputs: Its inputs by position.
+            **named: Its inputs by name.
 
-        An output resolves as soon as it is computed. An error fails those that are left.
+        Returns:
+            What `program.run` returns.
+
+        Raises:
+            OverloadedError: The runtime has all the calls that it allows.
+            Error: The runtime is closed, or the call fails as it would in `program.run`.
         """
-        refuse_in_trace("starting a call", "Call the program, or use mlrt.spawn.")
+        if not isinstance(program, Runnable):
+            raise not_runnable_error(program)
+        if RECORDER.get():  # The tracer explains why a runtime cannot apply there.
+            return await program.with_options(runtime=self).run(*inputs, **named)
+        entry, args, kwargs, build_result = program._prepare_call(inputs, named)
+        outputs = await self._engine.run(entry, args, kwargs, program._timeout)
+        return outputs if build_result is None else build_result(outputs)
+
+    def start(self, program: Runnable, /, *inputs: Any, **named: Any) -> dict[str, Future]:
+        """Start a call without waiting for it.
+
+        Args:
+            program: A program, or a decorated function, which is traced first if need be.
+            *inputs: Its inputs by position. Any may be a `Future`, unless they are for a function
+                that has no `signatures`.
+            **named: Its inputs by name.
+
+        Returns:
+            A future for each output, by name, also where a function's result nests. Each resolves
+            as soon as its output is computed. If the call fails, so do those that are left.
+
+        Raises:
+            InputError: The inputs do not fit.
+            OverloadedError: The runtime has all the calls that it allows.
+            Error: The runtime is closed, or another thread opened it.
+
+        Example:
+            >>> import trio
+            >>> double = mlrt.trace(lambda x: {"y": x * 2}, np.int64(0))
+            >>> async def main():
+            ...     async with mlrt.open_runtime() as runtime:
+            ...         first = runtime.start(double, 1)
+            ...         second = runtime.start(double, first["y"])
+            ...         print(await second["y"])
+            >>> trio.run(main)
+            4
+        """
+        if RECORDER.get():
+            refuse_in_trace("starting a call", "Call the program, or use mlrt.spawn.")
         if threading.get_ident() != self._thread:
             raise Error(
                 "start() belongs to the thread that opened the runtime; "
                 "from another, use program.with_options(runtime=runtime).run_sync(...)"
             )
-        entry = checked_program(program)._entry_for(inputs, named)
-        engine, timeout = self._engine, program._timeout
+        if not isinstance(program, Runnable):
+            raise not_runnable_error(program)
+        # This may trace the user's code, which Ctrl-C must be able to interrupt.
+        entry, args, kwargs, _ = program._prepare_call(inputs, named)
+        return self._start_call(entry, args, kwargs, program._timeout)
+
+    @interrupts.protect
+    def _start_call(
+        self, entry: Entry, args: Sequence[Any], kwargs: Mapping[str, Any], timeout: float | None
+    ) -> dict[str, Future]:
+        """Admit a call, and start the task that owns it. Returns the futures of its outputs."""
+        engine = self._engine
         deadline = None if timeout is None else self._host.now() + timeout
         signals = [Signal(f"output {name!r} of a call of @{entry.name}") for name in entry.outputs]
-        arguments = entry.bind(inputs, named)[0]
-        code, log = engine.observe(entry)
-        call = engine.admit(code, arguments, timeout, True, log, signals)
+        arguments = entry.bind(args, kwargs)[0]
+        observed_entry, log = engine.observe(entry)
+        call = engine.admit(observed_entry, arguments, timeout, True, log, signals)
 
-        def fail(error: BaseException) -> None:
-            if len(self._unseen) < _KEPT_ERRORS:
+        def fail_outputs(error: BaseException) -> None:
+            if len(self._unseen) < _MAX_UNSEEN_ERRORS:
                 self._unseen[id(error)] = error
             for signal in signals:
                 signal.set(error=error)
 
-        async def home() -> None:
+        async def run_as_owner() -> None:
             try:
                 await self._host.run(call, deadline)
             finally:
                 try:
                     engine.outputs(call)
                 except Exception as error:
-                    fail(error)
+                    fail_outputs(error)
                 finally:
                     engine.dismiss(call)
 
-        self._nursery.start_soon(functools.partial(self._host.protect, home))
+        self._nursery.start_soon(functools.partial(self._host.protect, run_as_owner))
         return {
-            name: Future(signal, self._seen)
+            name: Future(signal, self._mark_seen)
             for name, signal in zip(entry.outputs, signals, strict=True)
         }
 
     def queue(self, name: str, capacity: int | None = None) -> Queue:
-        """The queue of this name, which programs on this runtime share. First use creates it."""
+        """Return the queue of this name, which all the programs on this runtime share.
+
+        Args:
+            name: The queue's name. The first use of a name, here or by a program, creates it.
+            capacity: The most items that it holds. The default is 16, or what it has already.
+
+        Returns:
+            The host's end of the queue. `Queue` has an example.
+
+        Raises:
+            InputError: An argument is not valid, or the queue exists with another capacity.
+        """
         if not isinstance(name, str):
             raise InputError(f"a queue's name must be a string, not {name!r}")
-        return Queue(
-            self._engine.find_queue(
-                name, None if capacity is None else check_count("capacity", capacity, 1)
-            )
-        )
+        if capacity is not None:
+            capacity = check_count("capacity", capacity, 1)
+        return Queue(self._engine.find_queue(name, capacity))
 
     def statistics(self) -> RuntimeStatistics:
-        """What the workers are doing, and what every live call is waiting for."""
+        """Return a snapshot of what the workers are doing, and what each live call waits for."""
         return statistics_of(self._engine)
 
-    def _seen(self, error: BaseException) -> None:
+    def _mark_seen(self, error: BaseException) -> None:
         self._unseen.pop(id(error), None)
 
-    async def _drain(self) -> None:
+    async def _wait_for_calls(self) -> None:
         while self._engine.calls:
             idle = self._engine.idle = Signal("the runtime's calls")
-            if self._engine.calls:
+            if self._engine.calls:  # The last one may have ended before `idle` was there to set.
                 await self._host.wait(idle)
 
-    async def _finish(self) -> None:
+    async def _close(self) -> None:
+        """Cancel the calls, close the queues, and stop the workers once nothing uses them."""
         self._engine.closed = True
         for call in self._engine.calls.copy():
             call.abandon()
         for queue in self._engine.queues.copy().values():
             queue.close()
-        await self._drain()
+        await self._wait_for_calls()
         while self._engine.feedback and (compiling := self._engine.feedback.compiling.copy()):
             await self._host.wait(compiling.pop())
         self._engine.pool.close()
-
-
-def checked_program(program: object) -> Program:
-    if not isinstance(program, Program):
-        hint = ": use its program()" * isinstance(program, Options)
-        raise InputError(
-            f"the first argument must be an mlrt.Program, not {type(program).__name__}{hint}"
-        )
-    return program
 
 
 def open_runtime(
@@ -134,27 +273,83 @@ def open_runtime(
     max_queued: int = 0,
     feedback: bool = False,
 ) -> contextlib.AbstractAsyncContextManager[Runtime]:
-    """Open a runtime under trio or asyncio, with `workers` as its whole compute budget.
+    """Open a runtime for an `async with` block, under trio or asyncio.
 
-    Past `max_in_flight` calls, `max_queued` more wait their turn, and any other raises
-    `OverloadedError`. Like a nursery, the block waits for its calls when it ends, cancels them if
-    it raises, and raises the error of a started call that nobody awaited.
+    Like a nursery, the block waits for its calls when it ends, cancels them if it raises, and
+    raises the error of a started call that nobody awaited.
 
-    With `feedback`, it measures a few calls of each program now and then, and partitions the
-    program again if its kernels' costs are wrong.
+    Args:
+        workers: How many threads may compute at once, for all its calls together. The default is
+            `MLRT_WORKERS`, or else the number of CPUs that this process may use.
+        max_in_flight: How many calls may run at once. By default there is no limit.
+        max_queued: How many more calls may wait their turn. Any other raises `OverloadedError`.
+        feedback: Whether to measure a few calls of each program now and then, and to partition the
+            program again if its kernels' costs are wrong.
+
+    Returns:
+        An async context manager that gives the `Runtime`.
+
+    Raises:
+        InputError: A count is out of range, or `max_queued` is given without `max_in_flight`.
+
+    Example:
+        >>> import asyncio
+        >>> async def main():
+        ...     async with mlrt.open_runtime(2, max_in_flight=8) as runtime:
+        ...         print(runtime.workers)
+        >>> asyncio.run(main())
+        2
     """
-    return own(Engine(workers, max_in_flight, max_queued, feedback))
+    return open_runtime_on(Engine(workers, max_in_flight, max_queued, feedback))
 
 
 @contextlib.asynccontextmanager
-async def own(engine: Engine) -> AsyncIterator[Runtime]:
+async def open_runtime_on(engine: Engine) -> AsyncIterator[Runtime]:
+    """As `open_runtime`, for an engine that the caller made. The block's end closes the engine."""
     host = hosts.current()
     async with host.open_nursery() as nursery:
         runtime = Runtime(engine, host, nursery)
         try:
             yield runtime
-            await runtime._drain()
+            await runtime._wait_for_calls()
         finally:
-            await host.despite_cancellation(runtime._finish)
+            await host.despite_cancellation(runtime._close)
     for error in runtime._unseen.values():
         raise error
+
+
+# The rest is for mlrt's other modules, and is not public.
+
+
+def not_runnable_error(argument: object) -> InputError:
+    return InputError(
+        "the first argument must be an mlrt.Program, or a function decorated with @mlrt.function, "
+        f"not {type(argument).__name__}"
+    )
+
+
+def engine_of(runtime: Runtime) -> Engine:
+    return runtime._engine
+
+
+def chosen_engine(runnable: Runnable) -> Engine | None:
+    """The engine of the runtime from `with_options`, or None if calls use the default one."""
+    return runnable._engine
+
+
+def timeout_of(runnable: Runnable) -> float | None:
+    return runnable._timeout
+
+
+def with_engine(runnable: _Runnable, engine: Engine) -> _Runnable:
+    """As `with_options(runtime=...)`, for an engine that has no `Runtime`."""
+    other = copy.copy(runnable)
+    other._engine = engine
+    return other
+
+
+def with_options_of(runnable: _Runnable, source: Runnable) -> _Runnable:
+    """A copy of `runnable` that has all the options of `source`."""
+    other = copy.copy(runnable)
+    other._timeout, other._engine = source._timeout, source._engine
+    return other

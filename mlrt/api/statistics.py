@@ -17,20 +17,48 @@ from mlrt_scheduler.futures import Signal
 
 @attrs.frozen
 class CallStatistics:
+    """One live call, in `RuntimeStatistics.calls`.
+
+    Attributes:
+        function: The name of the function that was called.
+        age_s: The seconds since the call was made.
+        queued: Whether it still waits for a place among the calls in flight.
+        waits: What each of its streams waits for, leaving out waits that the compiler added.
+    """
+
     function: str
     age_s: float
-    queued: bool  # It waits for a place among the calls in flight.
-    waits: tuple[Wait, ...]  # One for each stream, but for waits that the compiler added.
+    queued: bool
+    waits: tuple[Wait, ...]
 
 
 @attrs.frozen
 class RuntimeStatistics:
+    """A snapshot from `Runtime.statistics`. Printing it gives a line for each call and each wait.
+
+    Attributes:
+        workers: How many threads may compute at once.
+        busy_workers: How many are computing.
+        calls_in_flight: How many calls are running.
+        calls_queued: How many calls wait for a place among those.
+        calls: All those calls, the oldest first.
+        fallbacks: How often each `mlrt.try_call` has fallen back, since the runtime was opened.
+
+    Example:
+        >>> import trio
+        >>> async def main():
+        ...     async with mlrt.open_runtime(2) as runtime:
+        ...         print(runtime.statistics())
+        >>> trio.run(main)
+        0 of 2 workers busy, 0 calls in flight, 0 queued
+    """
+
     workers: int
     busy_workers: int
     calls_in_flight: int
     calls_queued: int
     calls: tuple[CallStatistics, ...]
-    fallbacks: tuple[FallbackStatistics, ...]  # Totals since the runtime was opened.
+    fallbacks: tuple[FallbackStatistics, ...]
 
     def __str__(self) -> str:
         lines = [
@@ -40,37 +68,37 @@ class RuntimeStatistics:
         for call in self.calls:
             lines.append(printable(f"call of @{call.function}, {call.age_s:.3f} s old"))
             lines += [f"  {wait}" for wait in call.waits]
-        lines += [
-            printable(f"try_call at {each.location} fell back {each.count} times: {each.cause}")
-            for each in self.fallbacks
-        ]
+        for fallback in self.fallbacks:
+            event = f"try_call at {fallback.location} fell back {fallback.count} times"
+            lines.append(printable(f"{event}: {fallback.cause}"))
         return "\n".join(lines)
 
 
 def statistics_of(engine: Engine) -> RuntimeStatistics:
-    calls = tuple(map(_of_call, engine.calls.copy()))
+    calls = tuple(map(_call_statistics, engine.calls.copy()))
     queued = sum(call.queued for call in calls)
     pool, fallbacks = engine.pool, engine.fallbacks.statistics()
     return RuntimeStatistics(pool.size, pool.busy, len(calls) - queued, queued, calls, fallbacks)
 
 
-def _of_call(call: Request) -> CallStatistics:
-    name, place = call.entry.name, str(call.entry.signature.location)
+def _call_statistics(call: Request) -> CallStatistics:
+    name, location = call.entry.name, str(call.entry.signature.location)
 
-    def waits(part: CallContext) -> Iterator[Wait]:
-        with part.held_still() as still:
-            found = waits_of(part) if still else {}
-        if not still:
-            yield Wait(name, place, "its kernels to finish")
-        for stream, blocked in found.items():
+    def waits(context: CallContext) -> Iterator[Wait]:
+        """The waits of the call, or of a nested call such as the attempt of a `try_call`."""
+        with context.held_still() as is_still:
+            blocked_streams = waits_of(context) if is_still else {}
+        if not is_still:
+            yield Wait(name, location, "its kernels to finish")
+        for stream, blocked in blocked_streams.items():
             awaited = stream.waiting
             if blocked.at_compiler_op:
                 continue
             if blocked.wait is not None:
                 yield blocked.wait
             elif isinstance(awaited, Signal):  # An input, or admission: no op is waiting yet.
-                yield Wait(name, place, awaited.description)
-        for child in part.children.copy():
+                yield Wait(name, location, awaited.description)
+        for child in context.children.copy():
             yield from waits(child)
 
     queued = call.permit is not None and not call.permit.signal.done

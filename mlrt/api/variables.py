@@ -1,4 +1,4 @@
-"""Tensors that outlive calls."""
+"""`Variable`: a tensor that outlives calls. It is the user's handle on a `Cell` of the IR."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
+from numpy.typing import NDArray
 
 from mlrt.api.specs import TensorSpec, type_of_spec
 from mlrt.errors import InputError, printable
@@ -15,17 +16,20 @@ from mlrt.ir.cells import Cell
 from mlrt.values import conversion
 from mlrt.values.active_trace import RECORDER, refuse_in_trace
 from mlrt_ops.core import types
-from mlrt_ops.core.dtypes import Array, DType
-from mlrt_ops.core.types import RuleError, UnrankedType
+from mlrt_ops.core.dtypes import Array
+from mlrt_ops.core.types import RuleError
 
-_AS_GIVEN: Any = object()
+_SHAPE_OF_VALUE: Any = object()
 
 
-def _forwarded(function: Any) -> Callable[..., Any]:
+def _method_on_value(function: Any) -> Callable[..., Any]:
+    """A special method that applies `function` to the variable's current value."""
     return lambda self, *args: function(self.read(), *args)
 
 
-def _in_place(ufunc: np.ufunc) -> Callable[..., Any]:
+def _in_place_method(ufunc: np.ufunc) -> Callable[..., Any]:
+    """A special method such as `__iadd__`, which updates the variable atomically."""
+
     def apply(self: Variable, other: Any) -> Variable:
         self._combine(ufunc, other)
         return self
@@ -33,18 +37,36 @@ def _in_place(ufunc: np.ufunc) -> Callable[..., Any]:
     return apply
 
 
-def current_values(given: Any) -> Any:
-    """`given` with each variable in it read."""
-    if type(given) in (list, tuple):
-        return type(given)(map(current_values, given))
-    return given.read() if isinstance(given, Variable) else given
+def current_values(tree: Any) -> Any:
+    """`tree` with each variable replaced by its value, inside lists and tuples too."""
+    if type(tree) in (list, tuple):
+        return type(tree)(map(current_values, tree))
+    return tree.read() if isinstance(tree, Variable) else tree
 
 
 class Variable(NDArrayOperatorsMixin):
     """A tensor that outlives calls. NumPy code, traced or not, uses it as its current value.
 
-    It keeps the dtype and shape of its first value, unless `shape` has None for sizes that may
-    change. One that is not `mutable` is a constant. docs/state.md has the rules of order.
+    In-place operators such as `+=`, and assignments to its items, are atomic. docs/state.md says in
+    which order calls see its reads and writes.
+
+    Args:
+        value: The first value, which is copied.
+        dtype: Its dtype for good. The default is that of `value`.
+        name: Its name in `Program.variables`, in checkpoints and in messages.
+        shape: The shapes that it may take, with None for a size that may change, or None alone for
+            any rank. By default it keeps the shape of `value`.
+        mutable: If false, the variable is a constant.
+
+    Raises:
+        InputError: `value` is not a tensor of that dtype and shape.
+        TraceError: It is made in traced code.
+
+    Example:
+        >>> total = mlrt.Variable(0.0, name="total")
+        >>> add = mlrt.function(lambda x: total.assign_add(x))
+        >>> float(add(2.0)), float(add(3.0)), float(total)
+        (2.0, 5.0, 5.0)
     """
 
     __slots__ = ("_cell",)
@@ -55,42 +77,39 @@ class Variable(NDArrayOperatorsMixin):
         dtype: Any = None,
         *,
         name: str = "",
-        shape: tuple[int | None, ...] | None = _AS_GIVEN,
+        shape: tuple[int | None, ...] | None = _SHAPE_OF_VALUE,
         mutable: bool = True,
     ) -> None:
         refuse_in_trace("making a variable", "Make it outside the traced function.")
         if not isinstance(name, str):
             raise InputError(f"a variable's name must be a string, not {name!r}")
         try:
-            wanted = types.TENSOR if dtype is None else UnrankedType(TensorSpec(None, dtype).dtype)
+            declared = type_of_spec(TensorSpec(None, dtype))
             if dtype is not None and isinstance(value, np.ndarray):
-                value = value.astype(types.dtype_of(wanted))
-            array = np.array(conversion.convert(value, wanted, {}), order="C")
-            spec = TensorSpec(array.shape if shape is _AS_GIVEN else shape, array.dtype)
+                value = value.astype(types.dtype_of(declared))
+            array = np.array(conversion.convert(value, declared, {}), order="C")
+            spec = TensorSpec(array.shape if shape is _SHAPE_OF_VALUE else shape, array.dtype)
             self._cell = Cell(name, type_of_spec(spec), array, bool(mutable))
         except RuleError as error:
             raise InputError(printable(f"cannot make a variable: {error}")) from None
 
-    @classmethod
-    def _of(cls, cell: Cell) -> Variable:
-        variable = object.__new__(cls)
-        variable._cell = cell
-        return variable
-
     @property
     def name(self) -> str:
+        """The name that the variable was given, or an empty string."""
         return self._cell.name
 
     @property
     def mutable(self) -> bool:
+        """Whether the value may change."""
         return self._cell.mutable
 
     @property
-    def dtype(self) -> DType:
+    def dtype(self) -> np.dtype[Any]:
+        """The dtype of every value that the variable holds."""
         return self._cell.value.dtype
 
     def read(self) -> Any:
-        """The value now, as a read-only array that later writes leave as it is."""
+        """Return the current value, as a read-only array that later writes do not change."""
         recorder = RECORDER.get()
         if recorder:
             return recorder.read_variable(self._cell)
@@ -99,32 +118,52 @@ class Variable(NDArrayOperatorsMixin):
         return value.view()
 
     def assign(self, value: Any) -> None:
-        """Replace the value with a copy of `value`."""
+        """Replace the value.
+
+        Args:
+            value: The new value, which is copied.
+
+        Raises:
+            InputError: The variable is not mutable, or `value` does not fit its dtype and shape.
+        """
         if recorder := RECORDER.get():
             recorder.assign_variable(self._cell, value)
         else:
-            self._cell.swap(self._admit(value))
+            self._cell.swap(self._checked_copy(value))
 
     def update(self, change: Callable[[Any], Any]) -> Any:
-        """Replace the value with `change(value)`, atomically, and return the new value.
+        """Replace the value with `change(value)`, atomically.
 
-        `change` runs again if another call writes first, so it must do nothing but compute.
+        Args:
+            change: Computes the new value from the old. It runs again if another call writes
+                first, so it must have no effects.
+
+        Returns:
+            The new value.
+
+        Raises:
+            InputError: The variable is not mutable, or the result does not fit its dtype and shape.
+
+        Example:
+            >>> peak = mlrt.Variable([1, 5])
+            >>> peak.update(lambda old: np.maximum(old, 3)).tolist()
+            [3, 5]
         """
         cell = self._cell
         if recorder := RECORDER.get():
             return recorder.update_variable(cell, change)
         while True:
             old = cell.value
-            new = self._admit(change(old.view()))
+            new = self._checked_copy(change(old.view()))
             if cell.swap(new, unless=lambda: cell.value is not old):  # noqa: B023
                 return new.view()
 
     def assign_add(self, delta: Any) -> Any:
-        """As `+=`: add atomically. Returns the new value."""
+        """Add `delta` atomically, as `+=` does, and return the new value. See `update`."""
         return self._combine(np.add, delta)
 
     def assign_sub(self, delta: Any) -> Any:
-        """As `-=`: subtract atomically. Returns the new value."""
+        """Subtract `delta` atomically, as `-=` does, and return the new value. See `update`."""
         return self._combine(np.subtract, delta)
 
     def __setitem__(self, key: Any, value: Any) -> None:
@@ -138,6 +177,7 @@ class Variable(NDArrayOperatorsMixin):
         self.update(change)
 
     def _combine(self, ufunc: np.ufunc, other: Any) -> Any:
+        """Replace the value with `ufunc(value, other)`, cast as NumPy's in-place operators cast."""
         other = current_values(other)
 
         def change(old: Any) -> Any:
@@ -149,7 +189,8 @@ class Variable(NDArrayOperatorsMixin):
 
         return self.update(change)
 
-    def _admit(self, value: Any) -> Array:
+    def _checked_copy(self, value: Any) -> Array:
+        """A copy of `value` for the cell to hold. Raises if the cell cannot take it."""
         cell = self._cell
         if not cell.mutable:
             raise self._error(f"{cell} is not mutable")
@@ -161,10 +202,11 @@ class Variable(NDArrayOperatorsMixin):
 
     @staticmethod
     def _error(problem: str) -> Exception:
+        """A `TraceError` in traced code, and an `InputError` elsewhere."""
         recorder = RECORDER.get()
         return recorder.refuse(problem) if recorder else InputError(printable(problem))
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         return np.asarray(self.read(), dtype, copy=copy)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
@@ -185,26 +227,39 @@ class Variable(NDArrayOperatorsMixin):
         return self.read()[current_values(key)]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy, or a pickle, is a variable of its own."""
+        """A copy, or an unpickled variable, is independent of the original."""
         cell = self._cell
         return _restored, (cell.name, getattr(cell.type, "shape", None), cell.value, cell.mutable)
 
     def __repr__(self) -> str:
-        name = f" {self.name!r}" * bool(self.name)
+        name = f" {self.name!r}" if self.name else ""
         return printable(f"<mlrt.Variable{name}: {self._cell.value!r}>")
 
     __bool__, __int__, __float__, __complex__, __index__, __len__, __iter__, __format__ = map(
-        _forwarded, (bool, int, float, complex, operator.index, len, iter, format)
+        _method_on_value, (bool, int, float, complex, operator.index, len, iter, format)
     )
     __iadd__, __isub__, __imul__, __itruediv__, __ifloordiv__, __imod__, __ipow__ = map(
-        _in_place,
+        _in_place_method,
         (np.add, np.subtract, np.multiply, np.divide, np.floor_divide, np.remainder, np.power),
     )
     __iand__, __ior__, __ixor__, __ilshift__, __irshift__ = map(
-        _in_place, (np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.left_shift, np.right_shift)
+        _in_place_method,
+        (np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.left_shift, np.right_shift),
     )
 
 
+# The cell behind a variable. It is no `def`, because each call with a variable argument uses it.
+cell_of: Callable[[Variable], Cell] = operator.attrgetter("_cell")
+
+
+def variable_of(cell: Cell) -> Variable:
+    """A handle on an existing cell."""
+    variable = object.__new__(Variable)
+    variable._cell = cell
+    return variable
+
+
 def _restored(name: str, shape: Any, value: Array, mutable: bool) -> Variable:
+    """Unpickle a variable. Existing pickles refer to this function by name."""
     sizes = shape and tuple(size if isinstance(size, int) else None for size in shape)
     return Variable(value, name=name, shape=sizes, mutable=mutable)

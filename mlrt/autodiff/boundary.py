@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from mlrt.api.variables import Variable
+from mlrt.api.variables import Variable, cell_of, variable_of
 from mlrt.autodiff.activity import ActivityAnalysis, DependencyGraph
 from mlrt.autodiff.cotangents import Cotangents
 from mlrt.autodiff.emitter import ScopeEmitter
@@ -36,7 +36,7 @@ def check_source(leaf: Any, description: str) -> Tracer | Variable:
     if isinstance(source, Variable) and not source.mutable:
         raise trace_error(f"{description} is a variable that is not mutable, which is a constant")
     source_type = (
-        source._cell.type if isinstance(source, Variable) else getattr(source, "type", None)
+        cell_of(source).type if isinstance(source, Variable) else getattr(source, "type", None)
     )
     if source_type is None or not is_inexact(source_type):
         shown = source_type or type(leaf).__name__
@@ -65,7 +65,7 @@ def prepare_sources(tree: Any, description: str) -> tuple[Any, list[Value | Cell
             continue
         source = check_source(leaves[index], pytrees.format_path((description, *path)))
         if isinstance(source, Variable):
-            nodes.append(source._cell)
+            nodes.append(cell_of(source))
         else:
             value = fresh_value(source)
             nodes.append(value)
@@ -192,7 +192,7 @@ def inexact_values(tree: Any) -> list[Value | None]:
 
 def read_source(source: Value | Cell) -> Value:
     """The source's value. For a variable, this emits a read."""
-    return Variable._of(source).read().value if isinstance(source, Cell) else source
+    return variable_of(source).read().value if isinstance(source, Cell) else source
 
 
 def copy_containers(tree: Any) -> Any:

@@ -6,9 +6,9 @@ import functools
 import inspect
 import keyword
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
-from mlrt.api.program import Program
+from mlrt.api.program import Program, entries_of
 from mlrt.api.specs import TensorSpec
 from mlrt.api.variables import Variable, current_values
 from mlrt.autodiff import boundary
@@ -17,7 +17,7 @@ from mlrt.errors import InputError, printable
 from mlrt.ir import labels
 from mlrt.ir.graph import Value
 from mlrt.tracing.errors import trace_error
-from mlrt.tracing.function import MAX_TRACES, Function
+from mlrt.tracing.function import MAX_TRACES, Function, signatures_of
 from mlrt.tracing.lists import make_tracer
 from mlrt.tracing.scope import ACTIVE, current
 from mlrt.tracing.tracer import Tracer, WeakScalar
@@ -28,11 +28,13 @@ from mlrt_ops.core.dims import Dim
 from mlrt_ops.core.types import TensorType, Type, UnrankedType
 from mlrt_ops.kernels.polymorphic import STOP_GRADIENT
 
-Argnums: TypeAlias = int | str | Sequence[int | str]
-
 
 def grad(
-    function: Callable[..., Any], /, argnums: Argnums = 0, *, has_aux: bool = False
+    function: Callable[..., Any],
+    /,
+    argnums: int | str | Sequence[int | str] = 0,
+    *,
+    has_aux: bool = False,
 ) -> Function:
     """Make a function that computes the gradient of `function`, in reverse mode.
 
@@ -65,7 +67,11 @@ def grad(
 
 
 def value_and_grad(
-    function: Callable[..., Any], /, argnums: Argnums = 0, *, has_aux: bool = False
+    function: Callable[..., Any],
+    /,
+    argnums: int | str | Sequence[int | str] = 0,
+    *,
+    has_aux: bool = False,
 ) -> Function:
     """Make a function that computes both the result of `function` and its gradient.
 
@@ -133,7 +139,7 @@ def as_python_function(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _gradient_function(
     function: Callable[..., Any],
-    argnums: Argnums,
+    argnums: int | str | Sequence[int | str],
     has_aux: bool,
     make_result: Callable[[Any, Any], Any],
 ) -> Function:
@@ -163,7 +169,7 @@ def _gradient_function(
         return make_result(result, gradients if is_tuple else gradients[0])
 
     functools.update_wrapper(differentiated, primal_function, updated=())
-    signatures = getattr(function, "_signatures", [])
+    signatures = signatures_of(function)
     if isinstance(function, Program) and (specs := _input_specs(function)):
         kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
         parameters = [inspect.Parameter(name, kind) for name in names]
@@ -182,10 +188,11 @@ def _input_specs(
     Empty unless the program has one entry point, whose inputs are ranked tensors with names that
     Python allows for parameters.
     """
-    if len(program._chosen) != 1:
+    entry, *other_entries = entries_of(program)
+    if other_entries:
         return ()
     specs = []
-    for port in program._entry.signature.params:
+    for port in entry.signature.params:
         is_identifier = port.name.isidentifier() and not keyword.iskeyword(port.name)
         if not is_identifier or not isinstance(port.type, TensorType):
             return ()

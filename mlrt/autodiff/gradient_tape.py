@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Literal, Self
 
-from mlrt.api.variables import Variable
+from mlrt.api.variables import Variable, cell_of, variable_of
 from mlrt.autodiff import boundary
 from mlrt.autodiff.activity import ActivityAnalysis, DependencyGraph
 from mlrt.autodiff.nodes import Node
@@ -92,7 +92,7 @@ class GradientTape:
         for leaf in pytrees.flatten(sources)[0]:
             source = self._check_source(leaf)
             if isinstance(source, Variable):
-                self._watched_cells[source._cell] = None
+                self._watched_cells[cell_of(source)] = None
             elif id(source) not in self._watched_arrays:
                 value = source.value
                 # Other arrays may share an older value or a constant, and they are not watched.
@@ -107,7 +107,7 @@ class GradientTape:
         """Return the variables that the tape watches, in the order of their creation."""
         graph = DependencyGraph(ActivityAnalysis(self._scope.trace), self._recorded_ops())
         cells = sorted(self._all_watched_cells(graph), key=lambda cell: cell.serial)
-        return tuple(map(Variable._of, cells))
+        return tuple(map(variable_of, cells))
 
     def gradient(
         self,
@@ -184,7 +184,7 @@ class GradientTape:
     def _node_of(self, source: Tracer | Variable) -> Value | Cell:
         """The node to differentiate by. For a watched array, that is its value when watched."""
         if isinstance(source, Variable):
-            return source._cell
+            return cell_of(source)
         if id(source) in self._watched_arrays:
             return self._watched_arrays[id(source)][1]
         return source.value

@@ -10,7 +10,7 @@ from mlrt.batching.batch_axis import EVERYTHING
 from mlrt.errors import InputError, printable
 from mlrt.ir import control
 from mlrt.ir.graph import Port
-from mlrt.runtime.engine import check_count
+from mlrt.option_checks import check_count
 from mlrt.values import conversion
 from mlrt_ops.core import dims
 from mlrt_ops.core.dtypes import Array

@@ -16,7 +16,8 @@ import numpy as np
 import trio
 
 from mlrt.api.kernels import kernel
-from mlrt.api.program import Program
+from mlrt.api.program import Program, first_entry
+from mlrt.api.runtime import timeout_of
 from mlrt.api.specs import TensorSpec
 from mlrt.costmodel.calibration_file import Overheads
 from mlrt.ir import registry
@@ -100,9 +101,11 @@ class SchedulerTimer:
         programs = _test_programs()
         for name, program in programs.items():
             if name != "direct":  # For the others, it is the scheduler that is measured.
-                program._entry.inline_form = None
+                first_entry(program).inline_form = None
         self._runs = {
-            name: functools.partial(engine.run_sync, program._entry, (x,), {}, program._timeout)
+            name: functools.partial(
+                engine.run_sync, first_entry(program), (x,), {}, timeout_of(program)
+            )
             for name, program in programs.items()
         }
         self._times: dict[str, list[float]] = {name: [] for name in (*self._runs, "logged")}

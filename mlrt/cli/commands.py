@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from mlrt.api.program import Program
+from mlrt.api.runtime import with_engine
 from mlrt.cli import options, summary, tensors
 from mlrt.cli.options import File, Function, Inputs, Json, Kernels, Shapes, Timeout, Workers, app
 from mlrt.errors import InputError, abridge, printable
@@ -39,9 +40,7 @@ def run(
         raise InputError(f"{output}: outputs are saved as .npz; for JSON, use --json")
     program = options.load_program(file, kernels, function).with_options(timeout=timeout)
     input_values = tensors.read_inputs(inputs or [], program.input_names)
-    outputs = Engine(workers).run_sync(
-        program._entry_for((), input_values), (), input_values, program._timeout
-    )
+    outputs = with_engine(program, Engine(workers)).run_sync(**input_values)
     if output is not None:
         tensors.write_outputs(outputs, output)
     if as_json:

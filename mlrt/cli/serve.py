@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 import typer
 
-from mlrt.api.program import Program
+from mlrt.api.program import Program, first_entry, module_of
 from mlrt.cli import options
 from mlrt.cli.options import Kernels, Workers, app
 from mlrt.errors import Error, InputError, ProgramError, printable
@@ -163,7 +163,7 @@ def _parse_fill(size: str, text: str) -> Any:
 
 def _dimension_labels(program: Program) -> set[str]:
     """Return the labels of the named dimensions of the program's inputs."""
-    shapes = (getattr(port.type, "shape", ()) for port in program._entry.signature.params)
+    shapes = (getattr(port.type, "shape", ()) for port in first_entry(program).signature.params)
     return {name for shape in shapes for size in shape if (name := labels.label_of(size))}
 
 
@@ -180,7 +180,7 @@ def _with_batching(
     A model that cannot be batched is returned as it is, with a note. If it was to be padded, that
     is an error instead.
     """
-    functions = program._module.bottom_up([program._entry.name])
+    functions = module_of(program).bottom_up([first_entry(program).name])
     try:
         if any(op.definition is control.BATCH for function in functions for op in function.ops):
             raise ProgramError("it batches by itself, with the options that it was saved with")

@@ -12,6 +12,7 @@ import cloudpickle
 from distributed import Scheduler, SchedulerPlugin, Worker, WorkerPlugin, get_worker
 
 from mlrt.api.program import Program
+from mlrt.api.runtime import with_engine
 from mlrt.dask import serialisation
 from mlrt.errors import Error, ProgramError, printable
 from mlrt.runtime.engine import Engine
@@ -39,8 +40,7 @@ class ProgramPlugin(WorkerPlugin):
             raise
         finally:
             del self._serialised
-        program._engine = _engines[worker]
-        self.loaded = program
+        self.loaded = with_engine(program, _engines[worker])
 
 
 class CleanupPlugin(SchedulerPlugin):

@@ -18,12 +18,12 @@ from distributed import Client, Future
 from rich import progress as bars
 from rich.console import Console
 
-from mlrt.api.program import Program
-from mlrt.api.runtime import checked_program
+from mlrt.api.program import Program, as_program, first_entry, module_of
+from mlrt.api.runtime import Runnable
 from mlrt.dask import plugins, serialisation
 from mlrt.errors import Error, InputError, printable
+from mlrt.option_checks import check_count
 from mlrt.passes.tie_dims import labelled_signature
-from mlrt.runtime.engine import check_count
 from mlrt.values import pytrees
 from mlrt_ops.core import types
 
@@ -33,11 +33,11 @@ if TYPE_CHECKING:
 _CALLS_PER_THREAD = 4  # Enough to hide the round trips between client, scheduler and worker.
 
 
-def ship(program: Program, client: Client | None = None, **options: Any) -> RemoteProgram:
+def ship(program: Runnable, client: Client | None = None, **options: Any) -> RemoteProgram:
     """Send `program` to every worker of a Dask cluster, and to each that joins later.
 
     Args:
-        program: The program. It may use no mutable variable and no queue.
+        program: A program, or a decorated function. It may use no mutable variable and no queue.
         client: An open, synchronous client of the cluster. It defaults to Dask's current client.
         **options: Passed to `Client.submit` for every call: `retries`, `priority`, `resources`,
             `workers` and `allow_other_workers`.
@@ -68,7 +68,7 @@ def ship(program: Program, client: Client | None = None, **options: Any) -> Remo
         [2, 4]
         [[2], [4, 6]]
     """
-    program = checked_program(program)
+    program = as_program(program)
     option_names = ("retries", "priority", "resources", "workers", "allow_other_workers")
     if unknown := options.keys() - option_names:
         raise InputError(f"unknown option {min(unknown)!r}: ship takes {', '.join(option_names)}")
@@ -97,8 +97,8 @@ class RemoteProgram:
     """
 
     def __init__(self, program: Program, client: Client, options: Mapping[str, Any]) -> None:
-        self._entry = program._entry
-        self._labelled_signature = labelled_signature(program._module, self._entry.name)
+        self._entry = first_entry(program)
+        self._labelled_signature = labelled_signature(module_of(program), self._entry.name)
         self._client, self._options = client, options
         self._plugin_name = plugins.plugin_prefix(client.id) + uuid.uuid4().hex
         self._key_prefix = "mlrt-" + re.sub(r"\W", "_", self._entry.name[:40], flags=re.ASCII)

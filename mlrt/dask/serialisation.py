@@ -13,8 +13,9 @@ import attrs
 import cloudpickle
 
 from mlrt import files
-from mlrt.api.program import Program
-from mlrt.api.variables import Variable
+from mlrt.api.program import Program, entries_of, module_of, program_entered_at
+from mlrt.api.runtime import timeout_of
+from mlrt.api.variables import Variable, cell_of
 from mlrt.bytecode import reader, writer
 from mlrt.errors import ProgramError, printable
 from mlrt.ir.graph import Module, Op
@@ -37,8 +38,8 @@ class SerialisedProgram:
 
 def serialise(program: Program) -> SerialisedProgram:
     """Serialise what the program's entry function can reach, or raise `ProgramError`."""
-    names = [entry.name for entry in program._chosen or [program._entry]]
-    module = Module({f.name: f for f in program._module.bottom_up(names)})
+    names = [entry.name for entry in entries_of(program)]
+    module = Module({f.name: f for f in module_of(program).bottom_up(names)})
     kernels: dict[str, Op] = {}
     for op in (op for function in module.functions.values() for op in function.ops):
         _refuse_mutable_state(op)
@@ -52,7 +53,7 @@ def serialise(program: Program) -> SerialisedProgram:
     pickled = {name: _pickle_kernel(op) for name, op in kernels.items()}
     if (size := file.tell() + sum(map(len, pickled.values()))) > MAX_BYTES:
         raise ProgramError(f"the program takes {size:,} bytes, and Dask can ship {MAX_BYTES:,}")
-    return SerialisedProgram(file.getvalue(), pickled, tuple(names), program._timeout)
+    return SerialisedProgram(file.getvalue(), pickled, tuple(names), timeout_of(program))
 
 
 def deserialise(serialised: SerialisedProgram) -> Program:
@@ -64,8 +65,8 @@ def deserialise(serialised: SerialisedProgram) -> Program:
             raise ProgramError(
                 printable(f"a worker cannot load kernel {name}: {type(error).__name__}: {error}")
             ) from error
-    program = Program(reader.decode(_aligned_copy(serialised.bytecode), kernels))
-    program._chosen = [program._entries[name] for name in serialised.functions]
+    module = reader.decode(_aligned_copy(serialised.bytecode), kernels)
+    program = program_entered_at(module, serialised.functions)
     return program.with_options(timeout=serialised.timeout)
 
 
@@ -106,8 +107,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if value is UNKNOWN:  # Code tests for this object by identity.
             return pkgutil.resolve_name, ("mlrt_ops.core.dims:UNKNOWN",)
-        if isinstance(value, Variable) and value._cell.mutable:
-            raise pickle.PicklingError(f"it uses {value._cell}, and {_WHY_NO_STATE}")
+        if isinstance(value, Variable) and value.mutable:
+            raise pickle.PicklingError(f"it uses {cell_of(value)}, and {_WHY_NO_STATE}")
         if isinstance(value, FunctionType) and (name := _import_name(value)):
             return pkgutil.resolve_name, (name,)
         return super().reducer_override(value)

@@ -19,7 +19,13 @@ from mlrt_scheduler.pool import Job
 
 @attrs.frozen
 class Wait:
-    """One stream that is waiting: in which function, where, and for what."""
+    """One stream that is waiting, in `CallStatistics.waits`.
+
+    Attributes:
+        function: The function that the stream runs.
+        location: The source line or the model's node at which it waits.
+        waiting_for: What it waits for, in words.
+    """
 
     function: str
     location: str

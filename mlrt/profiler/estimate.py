@@ -7,11 +7,11 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from mlrt.api.program import Program, prepare_question
+from mlrt.api.program import prepare_question
+from mlrt.api.runtime import Runnable
 from mlrt.costmodel import what_if
 from mlrt.costmodel.prediction import Prediction
 from mlrt.costmodel.simulator import Chain
-from mlrt.errors import InputError
 from mlrt.ir.op_ids import OpId
 from mlrt.profiler import text_reports
 from mlrt.profiler.records import time_breakdown
@@ -39,7 +39,7 @@ class Estimate:
 
 
 def cost(
-    program: Program,
+    program: Runnable,
     *,
     shapes: Mapping[str, Sequence[int] | int] = {},
     inputs: Mapping[str, Any] = {},
@@ -50,7 +50,7 @@ def cost(
     """Predict one call of `run_sync`, on an otherwise idle runtime. Nothing is run.
 
     Args:
-        program: A program, or a decorated function.
+        program: A program, or a decorated function. `Function` says which of its traces is used.
         shapes: By name, the shapes of inputs or the sizes of named dimensions.
         inputs: By name, the values of inputs. They matter where they steer loops and branches.
         workers: The runtime's workers. The default is that of the program's runtime.
@@ -71,11 +71,6 @@ def cost(
         >>> small.predicted_s < large.predicted_s
         True
     """
-    if not isinstance(program, Program):
-        raise InputError(
-            f"cost takes a Program, not a {type(program).__name__}; "
-            "for a decorated function, pass function.program(*examples)"
-        )
     answer = what_if.predict(*prepare_question(program, shapes, inputs, workers, times, trips))
     return Estimate(answer.summary | _summarize(answer.prediction))
 

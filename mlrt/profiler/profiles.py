@@ -14,7 +14,8 @@ from typing import Any
 import attrs
 
 from mlrt import json_files
-from mlrt.api.program import Program
+from mlrt.api.program import Program, module_of, resolve, with_module
+from mlrt.api.runtime import Runnable
 from mlrt.errors import InputError, printable
 from mlrt.ir.graph import Module
 from mlrt.ir.op_ids import fingerprint
@@ -134,22 +135,27 @@ class Profile:
         """
         return text_reports.format_comparison(compare_profiles(self, later, by_name))
 
-    def repartition(self, program: Program) -> Program:
+    def repartition(self, program: Runnable) -> Program:
         """Split a program into streams again, by the costs that this profile measured.
 
         Args:
-            program: The program that was profiled. It is not changed.
+            program: The program or the decorated function that was profiled. It is not changed.
 
         Returns:
-            A program with the same results and options.
+            A `Program`, even for a function, with the same results and options.
 
         Raises:
             InputError: If the profile is of another program.
         """
-        repartitioned = Program(repartition_module(self, program._module))
-        repartitioned._chosen = [repartitioned._entries[entry.name] for entry in program._chosen]
-        repartitioned._timeout, repartitioned._engine = program._timeout, program._engine
-        return repartitioned
+        resolution = resolve(program)
+        # A function has a program for each signature, and the profile may have met only some.
+        fingerprints = {subject.fingerprint for subject in self._record.subjects}
+        profiled = [x for x in resolution.programs if fingerprint(module_of(x)) in fingerprints]
+        repartitioned = {
+            original: with_module(original, repartition_module(self, module_of(original)))
+            for original in profiled or resolution.programs[:1]  # The latter raises the error.
+        }
+        return resolution.combine([repartitioned.get(x, x) for x in resolution.programs])
 
     def __str__(self) -> str:
         return text_reports.format_profile(self.to_dict())

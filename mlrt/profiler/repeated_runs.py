@@ -9,6 +9,7 @@ from time import perf_counter
 from typing import Any
 
 from mlrt.api.program import Program, entries_of
+from mlrt.api.runtime import timeout_of
 from mlrt.costmodel import input_shapes
 from mlrt.costmodel.input_shapes import Shapes
 from mlrt.errors import DeadlineError, KernelError
@@ -54,7 +55,7 @@ def profile_runs(
 
     def run() -> None:
         with contextlib.suppress(DeadlineError):  # Where such a call's time went is worth seeing.
-            engine.run_sync(entry, (), inputs, program._timeout)
+            engine.run_sync(entry, (), inputs, timeout_of(program))
 
     # Warm up, and find integers that the program accepts. Ones suit masks, counts and nearly all
     # indices. Zeros suit the other indices.

@@ -11,7 +11,8 @@ from typing import Any
 import attrs
 
 from mlrt import formatting
-from mlrt.api.program import Program, entries_of
+from mlrt.api.program import Program, entries_of, resolve, with_module
+from mlrt.api.runtime import Runnable
 from mlrt.costmodel import input_shapes
 from mlrt.errors import InputError, MemoryBudgetError, printable
 from mlrt.passes.rejoin import unsplit
@@ -102,7 +103,7 @@ def _parse_budget(budget: object) -> int:
 
 
 def fit_memory(
-    program: Program,
+    program: Runnable,
     budget: int | str,
     *,
     shapes: Mapping[str, Sequence[int] | int] = {},
@@ -114,13 +115,13 @@ def fit_memory(
     not enough, recomputes values instead of keeping them. See docs/memory.md.
 
     Args:
-        program: The program to fit. It is not changed.
+        program: The program or the decorated function to fit. It is not changed.
         budget: A number of bytes, or a size such as "500MB" or "1.5GiB".
         shapes: The largest shapes of inputs, or sizes of named dimensions, by name.
         inputs: Values of inputs, by name, where they steer loops and branches.
 
     Returns:
-        The fitted program, and a `MemoryReport`.
+        The fitted `Program`, even for a function, and a `MemoryReport`.
 
     Raises:
         InputError: If `budget` is malformed, or a size that can vary is not given.
@@ -135,14 +136,11 @@ def fit_memory(
         >>> report.peak_after_bytes <= 4_000_000 < report.peak_before_bytes
         True
     """
-    if not isinstance(program, Program):
-        raise InputError(
-            f"fit_memory takes a Program, not a {type(program).__name__}; "
-            "for a decorated function, pass function.program(*examples)"
-        )
     budget_bytes = _parse_budget(budget)
+    resolution = resolve(program, shapes, inputs)
+    original = resolution.program()
     entry, abstract_inputs, unsized = input_shapes.match_signature(
-        entries_of(program), inputs, shapes
+        entries_of(original), resolution.inputs, resolution.shapes
     )
     if unsized:
         raise InputError(
@@ -173,7 +171,7 @@ def fit_memory(
     )
     if measured.native_peak_bytes and max(peak_before, with_streams.peak) <= budget_bytes:
         # A native plan is quicker with its own arena than in an order that was planned here.
-        return program, unchanged_report
+        return original, unchanged_report
     fitter.fit(budget_bytes)
     if fitter.peak > budget_bytes > 0 and len(sizes.runs) > 1:
         # The way that functions share a budget depends on the budget. Start again from zero, so
@@ -197,7 +195,4 @@ def fit_memory(
         added_work_s=fitter.added_ns / 1e9,
         overlap_limited=fitter.overlap_limited,
     )
-    fitted = Program(fitter.module())
-    fitted._chosen = [fitted._entries[chosen.name] for chosen in program._chosen]
-    fitted._timeout, fitted._engine = program._timeout, program._engine
-    return fitted, report
+    return with_module(original, fitter.module()), report

@@ -1,6 +1,9 @@
-"""What a runtime is made of: workers, queues, live calls and the limit on them.
+"""`Engine`: the workers, queues and live calls of a runtime, and the paths that a call takes.
 
-An `Engine` has no event loop. `Runtime` adds one, and the default runtime is a bare engine.
+A call first tries the inline path. Failing that, it goes through `admit`, is run by its owner (the
+calling thread or task), and goes through `dismiss`, after which `outputs` gives its outcome.
+
+An engine has no event loop. `mlrt.Runtime` adds one, and the default runtime is a bare engine.
 """
 
 from __future__ import annotations
@@ -16,6 +19,7 @@ from mlrt.errors import DeadlineError, Error, InputError, OverloadedError, print
 from mlrt.execution import diagnostics
 from mlrt.execution.context import CallContext, InlineContext
 from mlrt.execution.fallbacks import Fallbacks
+from mlrt.option_checks import check_count
 from mlrt.runtime.entry import Entry
 from mlrt.runtime.feedback import Feedback
 from mlrt.runtime.instrumentation import CallLog, profilers
@@ -32,18 +36,14 @@ from mlrt_scheduler.queues import Queue
 from mlrt_scheduler.runners import background
 from mlrt_scheduler.semaphores import ADMISSION, FifoSemaphore, Permit
 
-MAX_WORKERS = 4096
-DEFAULT_CAPACITY = 16
+MAX_WORKERS = 4096  # More is surely a mistake, and would exhaust the system's threads.
+DEFAULT_CAPACITY = 16  # Of a queue.
 
 
-def check_count(name: str, value: Any, low: int, high: int = 2**62) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or not low <= value <= high:
-        span = f"from {low} to {high}" if high < 2**62 else f"of at least {low}"
-        raise InputError(f"{name} must be an integer {span}, not {value!r}")
-    return int(value)
-
-
-def default_workers() -> int:
+def worker_count(workers: int | None) -> int:
+    """The user's option `workers`, checked. None means `MLRT_WORKERS`, or else the usable CPUs."""
+    if workers is not None:
+        return check_count("workers", workers, 1, MAX_WORKERS)
     text = os.environ.get("MLRT_WORKERS", "").strip()
     if not text:
         return cpu_limits.usable_cpus()
@@ -51,19 +51,28 @@ def default_workers() -> int:
 
 
 class Request(CallContext):
-    """A call that a user made."""
+    """A call that a user made, and that runs under the scheduler."""
 
     __slots__ = ("entry", "arguments", "timeout", "permit", "began", "is_streaming")
 
     entry: Entry
     arguments: Sequence[Any]
     timeout: float | None
-    permit: Permit | None
-    began: float
+    permit: Permit | None  # Its place among the calls in flight, if the engine limits those.
+    began: float  # By `perf_counter`.
     is_streaming: bool  # Its outputs go to futures, one by one.
 
 
 class Engine:
+    """Runs calls on a pool of workers. The arguments are those of `mlrt.open_runtime`.
+
+    Attributes:
+        choose: Set by `mlrt.testing`. Given how many streams are ready, it picks the one to run.
+        threads: The intra-op pool, through which one kernel uses several workers.
+        calls: The live calls, in order of arrival. The values are unused.
+        admission: Limits the calls in flight. None if there is no limit.
+    """
+
     def __init__(
         self,
         workers: int | None = None,
@@ -71,12 +80,7 @@ class Engine:
         max_queued: int = 0,
         feedback: bool = False,
     ) -> None:
-        size = (
-            default_workers()
-            if workers is None
-            else check_count("workers", workers, 1, MAX_WORKERS)
-        )
-        self.pool = Pool(size)
+        self.pool = Pool(worker_count(workers))
         self.choose: Callable[[int], int] | None = None
         self.queues: dict[str, Queue] = {}
         self.closed = False
@@ -91,6 +95,7 @@ class Engine:
         _engines.add(self)
 
     def _reset(self) -> None:
+        """Set up the state that the child of a fork cannot inherit."""
         self.threads = IntraOpPool(self.pool)
         self.inline_context = InlineContext(self.threads)
         self.fallbacks = Fallbacks()
@@ -102,6 +107,7 @@ class Engine:
         self.admission = None if limit is None else FifoSemaphore(ADMISSION, limit)
 
     def find_queue(self, name: str, capacity: int | None) -> Queue:
+        """The queue `name`, created if need be. Raises `InputError` if its capacity differs."""
         queue = self.queues.get(name)
         if queue is None:
             queue = self.queues.setdefault(name, Queue(name, capacity or DEFAULT_CAPACITY))
@@ -154,6 +160,7 @@ class Engine:
         log: CallLog | None,
         waits: bool,
     ) -> dict[str, Any]:
+        """Run a call under the scheduler, with this thread as its owner."""
         call = self.admit(entry, arguments, timeout, has_futures, log)
         try:
             on_thread.run(call, timeout, waits)
@@ -223,7 +230,11 @@ class Engine:
         log: CallLog | None,
         outputs: Sequence[Signal] | None = None,
     ) -> Request:
-        """A call that is ready for its owner to run it, and then to `dismiss` it."""
+        """Register a new call, which its owner must then run and `dismiss`.
+
+        `outputs`, if given, are the signals that receive the outputs as each is computed. Raises
+        `OverloadedError` if the engine is full, and `Error` if it is closed.
+        """
         call = Request(self)
         call.entry, call.arguments, call.timeout, call.permit = entry, arguments, timeout, None
         call.program = entry.signature
@@ -232,7 +243,7 @@ class Engine:
             call.caller = contextvars.copy_context()
         if call.is_streaming:
             if needs_streaming_form(entry, arguments):
-                entry.link_streaming_form()  # Here, where its errors belong.
+                entry.link_streaming_form()  # Now, so that the caller gets any error from linking.
             signals = [Signal(name) for name in entry.outputs] if outputs is None else outputs
             frame = StreamingCall(call, entry, signals).run(arguments)
         else:
@@ -245,7 +256,7 @@ class Engine:
                     f"and {self.admission.waiting} queued"
                 )
             if not call.permit.signal.done:
-                frame = _after(call.permit.signal, frame)
+                frame = _run_after(call.permit.signal, frame)
         if log is not None:
             log.begin(arguments)
             call.log_to(log)
@@ -289,24 +300,26 @@ def _deadline_error(entry: Entry, timeout: float | None) -> DeadlineError:
     return DeadlineError(f"@{name} did not finish within its timeout of {timeout} s")
 
 
-def _after(signal: Signal, frame: Frame) -> Frame:
+def _run_after(signal: Signal, frame: Frame) -> Frame:
     yield signal
     return (yield frame)
 
 
-interrupts.allow_in("mlrt_ops.kernels", library="numpy")  # Some loop in Python for seconds.
+# Ctrl-C may interrupt the built-in kernels, because some loop in Python for seconds.
+interrupts.allow_in("mlrt_ops.kernels", library="numpy")
 
-_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
+_engines: weakref.WeakSet[Engine] = weakref.WeakSet()  # To reset in the child of a fork.
 _default: Engine | None = None
-_creating = forks.new_lock()
+_default_lock = forks.new_lock()
 # Stands in for the default runtime inside `mlrt.testing`.
 substitute: contextvars.ContextVar[Engine | None] = contextvars.ContextVar("mlrt", default=None)
 
 
 def default_engine() -> Engine:
+    """The engine of calls that name no runtime. The first such call creates it."""
     global _default
     if _default is None:
-        with _creating:
+        with _default_lock:
             _default = _default or Engine()
     return _default
 
@@ -316,7 +329,7 @@ forks.wait_for(llvm.COMPILING)
 
 @forks.in_child
 def _reset_engines() -> None:
-    """The parent's threads and calls did not come along."""
+    """In the child of a fork, forget the parent's threads and calls, which were not copied."""
     blas.one_thread.after_fork()
     for engine in _engines:
         engine.pool.reset()

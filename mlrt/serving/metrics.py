@@ -10,7 +10,7 @@ from prometheus_client.registry import Collector
 from starlette.types import Scope
 
 from mlrt.api.program import Program
-from mlrt.api.runtime import Runtime
+from mlrt.api.runtime import Runtime, engine_of
 
 # The bounds of the latency histogram, in seconds: from 1 ms to 50 s.
 _BUCKETS = [float(f"{step}e{power}") for power in range(-3, 2) for step in (1, 2.5, 5)]
@@ -54,7 +54,7 @@ class Metrics(Collector):
                 self._seconds.labels(model).observe(seconds)
 
     def collect(self) -> Iterator[Metric]:
-        pool = self._runtime._engine.pool
+        pool = engine_of(self._runtime).pool
         yield GaugeMetricFamily("mlrt_requests_in_flight", "Not yet answered.", self._in_flight())
         yield GaugeMetricFamily("mlrt_workers", "The compute budget.", pool.size)
         yield GaugeMetricFamily("mlrt_busy_workers", "Workers that are computing.", pool.busy)

@@ -9,7 +9,7 @@ from typing import Any
 
 import attrs
 
-from mlrt.api.program import Program
+from mlrt.api.program import Program, first_entry
 from mlrt.errors import Error, InputError, ProgramError, printable
 from mlrt.ir.graph import Port
 from mlrt.serving import tensors
@@ -54,7 +54,7 @@ def model_metadata(name: str, program: Program) -> dict[str, Any]:
             "shape": [n if isinstance(n, int) else -1 for n in getattr(type, "shape", [-1])],
         }
 
-    signature = program._entry.signature
+    signature = first_entry(program).signature
     return {
         "name": name,
         "versions": [VERSION],

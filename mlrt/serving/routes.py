@@ -15,8 +15,8 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from mlrt.api.program import Program
-from mlrt.api.runtime import Runtime
+from mlrt.api.program import as_program
+from mlrt.api.runtime import Runnable, Runtime
 from mlrt.errors import DeadlineError, Error, InputError, KernelError, OverloadedError, printable
 from mlrt.ir.registry import RESERVED
 from mlrt.serving import protocol
@@ -31,17 +31,18 @@ class Service:
 
     def __init__(
         self,
-        models: Mapping[str, Program],
+        models: Mapping[str, Runnable],
         runtime: Runtime,
         timeout: float | None,
         max_requests: int,
         max_bytes: int,
     ) -> None:
-        self._models, self._runtime, self._timeout = models, runtime, timeout
+        self._models = {name: as_program(model) for name, model in models.items()}
+        self._runtime, self._timeout = runtime, timeout
         self._metadata = {
-            name: protocol.model_metadata(name, program) for name, program in models.items()
+            name: protocol.model_metadata(name, program) for name, program in self._models.items()
         }
-        self._metrics = Metrics(models, runtime, lambda: self.app.in_flight)
+        self._metrics = Metrics(self._models, runtime, lambda: self.app.in_flight)
         routes = [
             Route("/v2", self._server_metadata),
             Route("/v2/health/live", self._health),

@@ -10,8 +10,7 @@ from collections.abc import Awaitable, Callable, Mapping
 import attrs
 import trio
 
-from mlrt.api.program import Program
-from mlrt.api.runtime import open_runtime
+from mlrt.api.runtime import Runnable, open_runtime
 from mlrt.errors import InputError
 from mlrt.serving import connections
 from mlrt.serving.routes import Service
@@ -44,7 +43,7 @@ def _listen(host: str, port: int) -> socket.socket:
 
 
 async def serve(
-    models: Mapping[str, Program],
+    models: Mapping[str, Runnable],
     settings: Settings,
     started: Callable[[str], object],
     stopped: Callable[[], Awaitable[object]],
@@ -68,7 +67,7 @@ async def serve(
 
 
 def serve_until_signalled(
-    models: Mapping[str, Program], settings: Settings, started: Callable[[str], object]
+    models: Mapping[str, Runnable], settings: Settings, started: Callable[[str], object]
 ) -> None:
     """Run `serve` under trio until SIGTERM or Ctrl-C."""
 

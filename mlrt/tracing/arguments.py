@@ -62,6 +62,8 @@ def describe_leaf(leaf: Any) -> Any:
     """The `Input` that an example or a spec stands for. Any other leaf is returned as it is."""
     try:
         if isinstance(leaf, TensorSpec):
+            if leaf.dtype is None:
+                raise RuleError("its spec has no dtype")
             return Input(type_of_spec(leaf), mutable=leaf.shape != ())
         if isinstance(leaf, TensorList):
             return Input(ListType(types.erase_dim_names(_element_type(leaf))))
@@ -109,19 +111,35 @@ class Arguments:
 
     def names(self, function: Callable[..., Any]) -> list[str]:
         """A name for each leaf, from its parameter and its path there, such as "batch.ids"."""
-        parameters = getattr(_signature(function), "parameters", {}).values()
-        positional = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
-        variadic = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "input")
-        names = []
-        for is_keyword, key, *path in pytrees.paths(self.structure):
-            if is_keyword:
-                parameter = key
-            elif key < len(positional):
-                parameter = positional[key]
-            else:
-                parameter = f"{variadic}_{key - len(positional)}"
-            names.append(pytrees.format_path((parameter, *path)))
+        paths = pytrees.paths(self.structure)
+        count = max((key + 1 for is_keyword, key, *_ in paths if not is_keyword), default=0)
+        positional = positional_names(function, count)
+        names = [
+            pytrees.format_path((key if is_keyword else positional[key], *path))
+            for is_keyword, key, *path in paths
+        ]
         return unique_names(names)
+
+    def input_types(self, function: Callable[..., Any]) -> dict[str, Type]:
+        """The type of each input of the program, by name and in order."""
+        pairs = zip(self.names(function), self.leaves, strict=True)
+        return {name: leaf.type for name, leaf in pairs if isinstance(leaf, Input)}
+
+
+def positional_names(function: Callable[..., Any], count: int) -> list[str]:
+    """The names of the first `count` arguments by position. Those of `*xs` are "xs_0" and so on."""
+    parameters = getattr(_signature(function), "parameters", {}).values()
+    names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    variadic = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "input")
+    return [*names, *(f"{variadic}_{index}" for index in range(count))][:count]
+
+
+def needs_no_arguments(function: Callable[..., Any]) -> bool:
+    """Whether the function's signature is known, and has a default for every parameter."""
+    signature = _signature(function)
+    return signature is not None and all(
+        parameter.default is not parameter.empty for parameter in signature.parameters.values()
+    )
 
 
 def _signature(function: Callable[..., Any]) -> inspect.Signature | None:

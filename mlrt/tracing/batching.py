@@ -13,8 +13,9 @@ from typing import Any
 
 import attrs
 
+from mlrt.api.program import Program
 from mlrt.batching.batch_axis import SHARED
-from mlrt.batching.options import Assumed, Pad, batch_attributes, fill_constants
+from mlrt.batching.options import Pad, batch_attributes, fill_constants
 from mlrt.errors import InputError
 from mlrt.ir import control
 from mlrt.ir.graph import Port, Value
@@ -35,8 +36,8 @@ def batch_function(
     *operands: Any,
     max_batch_size: int = 32,
     max_delay: float = 0.002,
-    pad: Pad = None,
-    assume_independent: Assumed = False,
+    pad: Mapping[str, Any] | None = None,
+    assume_independent: bool | Collection[str] = False,
 ) -> Any:
     """In traced code, run a function once for the rows of several concurrent calls.
 
@@ -133,7 +134,8 @@ def _batched_arguments(
 def _operand_names(function: Callable[..., Any], count: int) -> list[str]:
     """The names by which `pad` knows the operands: the parameters' names, or else positions."""
     try:
-        names = getattr(function, "input_names", None) or inspect.signature(function).parameters
+        input_names = function.input_names if isinstance(function, Program) else ()
+        names = input_names or inspect.signature(function).parameters
     except (TypeError, ValueError):
         names = ()
     return [*names, *map(str, range(len(names), count))][:count]

@@ -16,8 +16,9 @@ import numpy as np
 
 from mlrt.api.futures import Future
 from mlrt.api.lists import TensorList
+from mlrt.api.program import first_entry
 from mlrt.api.specs import TensorSpec
-from mlrt.api.variables import Variable
+from mlrt.api.variables import Variable, cell_of
 from mlrt.batching.batcher import Tally
 from mlrt.errors import InputError
 from mlrt.ir.graph import ENTRY
@@ -89,7 +90,7 @@ def _uncommon_leaf_key(leaf: Any, inputs: Checked) -> Any:
     if isinstance(leaf, pytrees.PLAIN) or cls is MethodType:
         return cls, leaf
     if cls is Variable:
-        return leaf._cell
+        return cell_of(leaf)
     if isinstance(leaf, Tracer):
         raise leaked_tracer_error()
     if isinstance(leaf, Future | TensorSpec):
@@ -109,13 +110,13 @@ class CompiledTrace:
         trace = Trace()
         recording = record.add_function(trace, ENTRY, function, arguments, output_literals=False)
         self.key, self.guard = key, _make_guard(trace, function, arguments)
-        program = record.program_of(trace, batchers)
-        self.entry, self.module = program._entry, program._module
+        self.program = record.program_of(trace, batchers)
+        self.entry = first_entry(self.program)
         self.last_used = next(_ticks)
         self._structure, self._leaves = recording.structure, recording.leaves
         self._only_arrays = all(type(x) is Output and x == Output() for x in self._leaves)
         # The key has the ids of objects in these, which must not be reused while it is cached.
-        self._keep_alive = (function, arguments)
+        self.function, self.arguments = function, arguments
 
     def build_result(self, outputs: dict[str, Any]) -> Any:
         """What the Python function would have returned, from the program's flat outputs."""
@@ -178,6 +179,11 @@ class TraceCache:
             compiled = other
         compiled.last_used = next(_ticks)
         return compiled
+
+    def latest(self, instance_id: int | None) -> CompiledTrace | None:
+        """The most recently used trace whose key starts with `instance_id`. It may be stale."""
+        traces = (x for x in self.traces.copy().values() if x.key[0] == instance_id)
+        return max(traces, key=lambda compiled: compiled.last_used, default=None)
 
     def compile(
         self, key: Key, function: Callable[..., Any], arguments: Arguments

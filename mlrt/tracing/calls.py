@@ -10,7 +10,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from mlrt.api.lists import TensorList
-from mlrt.api.program import Options, Program
+from mlrt.api.program import Program, entries_of, module_of
+from mlrt.api.runtime import Runnable, chosen_engine, timeout_of
 from mlrt.errors import InputError
 from mlrt.ir import control
 from mlrt.ir.cells import Cell
@@ -53,9 +54,9 @@ def call_kernel(kernel: Kernel, args: Sequence[Any], declared: Sequence[Type]) -
     return results[0] if len(results) == 1 else results
 
 
-def check_no_options(callee: Options) -> None:
+def check_no_options(callee: Runnable) -> None:
     """Raise if a program or a function that traced code calls has a timeout or a runtime."""
-    if callee._timeout is not None or callee._engine is not None:
+    if timeout_of(callee) is not None or chosen_engine(callee) is not None:
         raise refuse(
             "this becomes part of the traced program, so its own options would not apply",
             "Put the options on the outer function; for a timeout on one step, use mlrt.try_call.",
@@ -68,14 +69,14 @@ def call_program(
     """Record a call of the first of the program's signatures that the arguments can fit."""
     check_no_options(program)
     problems = []
-    for entry in program._chosen or [program._entry]:
+    for entry in entries_of(program):
         try:
             inputs = _program_inputs(entry, args, kwargs)
             always_fit = control.match([value.type for value in inputs], entry.signature)[0]
         except (InputError, RuleError) as error:
             problems.append(str(error))
             continue
-        results = linking.emit_call(program._module, entry.name, inputs, always_fit)
+        results = linking.emit_call(module_of(program), entry.name, inputs, always_fit)
         size_names.declare(results, [port.type for port in entry.signature.results])
         return dict(zip(entry.outputs, map(make_tracer, results), strict=True))
     raise refuse("; ".join(problems))

@@ -10,7 +10,7 @@ from __future__ import annotations
 import builtins
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -39,14 +39,14 @@ from mlrt.values import pytrees
 from mlrt_ops.core import dims, dtypes, types
 from mlrt_ops.core.types import RuleError, TensorType, Type
 
-UserFunction: TypeAlias = Callable[..., Any]
-
 # The rules that errors quote.
 _BRANCH_RULE = "the branches must return alike"
 _LOOP_RULE = "the body must return a state like the one that it takes"
 
 
-def cond(condition: Any, then: UserFunction, otherwise: UserFunction, /, *operands: Any) -> Any:
+def cond(
+    condition: Any, then: Callable[..., Any], otherwise: Callable[..., Any], /, *operands: Any
+) -> Any:
     """Run one of two functions, depending on a condition that may be traced.
 
     If the condition is traced, both functions are traced, and the program runs only one.
@@ -77,7 +77,7 @@ def cond(condition: Any, then: UserFunction, otherwise: UserFunction, /, *operan
     return branches.build_result(current().emit(control.COND, [flag, *branches.inputs], attributes))
 
 
-def case(index: Any, branches: Sequence[UserFunction], /, *operands: Any) -> Any:
+def case(index: Any, branches: Sequence[Callable[..., Any]], /, *operands: Any) -> Any:
     """Run one of several functions, chosen by an index that may be traced.
 
     Args:
@@ -109,7 +109,7 @@ def case(index: Any, branches: Sequence[UserFunction], /, *operands: Any) -> Any
 
 
 def try_call(
-    function: UserFunction, fallback: Any, /, *operands: Any, timeout: float | None = None
+    function: Callable[..., Any], fallback: Any, /, *operands: Any, timeout: float | None = None
 ) -> Any:
     """In traced code, call a function, and fall back if it fails or takes too long at run time.
 
@@ -149,7 +149,7 @@ def _is_traced(x: Any) -> bool:
     return isinstance(x, Tracer) or (isinstance(x, Variable) and ACTIVE.get() is not None)
 
 
-def _call_directly(function: UserFunction, operands: Sequence[Any]) -> Any:
+def _call_directly(function: Callable[..., Any], operands: Sequence[Any]) -> Any:
     """Call a branch that Python has chosen. In a trace, its ops go to the active scope."""
     return function(*operands) if ACTIVE.get() is None else invoke(function, *operands)
 
@@ -162,7 +162,7 @@ class _Branches:
         inputs: The values that any branch captures. Every callee takes all of them.
     """
 
-    def __init__(self, branches: Sequence[UserFunction], operands: Sequence[Any]) -> None:
+    def __init__(self, branches: Sequence[Callable[..., Any]], operands: Sequence[Any]) -> None:
         outer = current()
         if not branches:
             raise trace_error("this needs at least one branch")
@@ -287,7 +287,7 @@ def _mark_aliases(tree: Any, candidates: Sequence[Sequence[Any]]) -> None:
         mark_possible_aliases(leaves, candidate_leaves)
 
 
-def while_loop(condition: UserFunction, body: UserFunction, state: Any, /) -> Any:
+def while_loop(condition: Callable[..., Any], body: Callable[..., Any], state: Any, /) -> Any:
     """Run `while condition(state): state = body(state)`, where the condition may be traced.
 
     Args:
@@ -328,7 +328,7 @@ class _WhileLoop:
     state and the captures, and returns them with the next value of the condition.
     """
 
-    def __init__(self, condition: UserFunction, body: UserFunction, state: Any) -> None:
+    def __init__(self, condition: Callable[..., Any], body: Callable[..., Any], state: Any) -> None:
         self._condition, self._body = condition, body
         self._outer = current()
         self._user_leaves, self._structure = pytrees.flatten(state)
@@ -409,7 +409,7 @@ class _WhileLoop:
         return emit_condition
 
 
-def _invoke_trip(function: UserFunction, state: Any) -> Any:
+def _invoke_trip(function: Callable[..., Any], state: Any) -> Any:
     """As `invoke_inner`, but `function` may change the containers of `state`, which are new."""
     with forbid_side_effects(function):
         return invoke(function, state)
@@ -431,7 +431,7 @@ def _with_fixed_sizes(state_types: LeafTypes, values: Sequence[Value]) -> LeafTy
     ]
 
 
-def map(function: UserFunction, items: Any, /, *, limit: int = 32) -> Any:
+def map(function: Callable[..., Any], items: Any, /, *, limit: int = 32) -> Any:
     """Apply a function to each row of `items`, and stack the results.
 
     In a program the function is traced once, and rows run concurrently. They run one at a time, in
@@ -522,7 +522,9 @@ def _stack_rows(rows: TracedList, row_type: Type, count: Any) -> Tracer:
     return emit("np.reshape", result, shape=shape)
 
 
-def _map_eagerly(function: UserFunction, columns: list[Any], structure: pytrees.Structure) -> Any:
+def _map_eagerly(
+    function: Callable[..., Any], columns: list[Any], structure: pytrees.Structure
+) -> Any:
     if len({len(column) for column in columns}) > 1 or not len(columns[0]):
         raise InputError("outside a trace, mlrt.map needs as many rows in each array, and some")
     results = [function(pytrees.build(structure, iter(row))) for row in zip(*columns, strict=True)]

@@ -1,7 +1,8 @@
 """The public API of tracing: `mlrt.trace`, `@mlrt.function` and `mlrt.export`.
 
 `trace` and `export` compile a `Program` at once. `function` gives a `Function`, which traces when
-it is called, and caches a trace for each kind of arguments or each declared signature.
+it is called, and caches a trace for each kind of arguments or each declared signature. Wherever a
+`Function` stands for a `Program`, `Function._resolve` chooses among those traces.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ import itertools
 import operator
 import os
 import pkgutil
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import Callable, Collection, Coroutine, Iterator, Mapping, Sequence
 from types import MethodType
 from typing import (
     TYPE_CHECKING,
@@ -22,7 +23,6 @@ from typing import (
     Generic,
     ParamSpec,
     Self,
-    TypeAlias,
     TypeVar,
     overload,
 )
@@ -30,16 +30,34 @@ from typing import (
 import numpy as np
 
 from mlrt.api.futures import Future
-from mlrt.api.program import Options, Program
+from mlrt.api.program import (
+    Program,
+    Resolution,
+    as_program,
+    entries_of,
+    module_of,
+    prepare_question,
+    resolve,
+)
+from mlrt.api.runtime import PreparedCall, Runnable, with_options_of
+from mlrt.api.specs import TensorSpec, spec_of_type
+from mlrt.api.variables import Variable
 from mlrt.batching import totals
 from mlrt.batching.batcher import BatchStatistics
 from mlrt.errors import InputError, printable
 from mlrt.ir.graph import ENTRY, Module
+from mlrt.option_checks import check_count
 from mlrt.runtime import engine
 from mlrt.runtime.binding import Checked
-from mlrt.runtime.engine import check_count
-from mlrt.tracing import calls, linking, record
-from mlrt.tracing.arguments import Arguments, Input, bind_arguments, describe_leaf, is_array
+from mlrt.tracing import calls, described_calls, linking, record
+from mlrt.tracing.arguments import (
+    Arguments,
+    Input,
+    bind_arguments,
+    describe_leaf,
+    is_array,
+    needs_no_arguments,
+)
 from mlrt.tracing.cache import FLOATS, CompiledTrace, Key, TraceCache, extend_key, name_of
 from mlrt.tracing.errors import trace_error
 from mlrt.tracing.scope import Trace
@@ -51,7 +69,9 @@ from mlrt_ops.core import dtypes, types
 from mlrt_ops.core.dims import Dim
 from mlrt_ops.core.types import RuleError
 
-AnyFunction: TypeAlias = Callable[..., Any]
+if TYPE_CHECKING:  # The cost model is imported on first use.
+    from mlrt.costmodel.explanation import Explanation
+
 
 # The defaults make a bare `Function` mean `Function[..., Any]`. `typing` has them only from Python
 # 3.13 on, but every type checker knows `typing_extensions`, even where it is not installed.
@@ -71,7 +91,7 @@ MAX_TRACES = 64  # The default. More usually means that a changing size or int n
 _MAX_MEMO_SIZE = 256  # Bounds the tables by which a `Function` remembers kinds of arguments.
 
 
-def trace(function: AnyFunction, /, *examples: Any, **named: Any) -> Program:
+def trace(function: Callable[..., Any], /, *examples: Any, **named: Any) -> Program:
     """Compile a NumPy function into a program, for arguments like the examples.
 
     Whatever else the function reads, such as a global array, is copied as it is now.
@@ -99,7 +119,7 @@ def trace(function: AnyFunction, /, *examples: Any, **named: Any) -> Program:
     return record.program_of(record.trace_of(function, *examples, **named))
 
 
-class Function(Options, Generic[_Params, _Result]):
+class Function(Runnable, Generic[_Params, _Result]):
     """A Python function that is traced and compiled for each kind of arguments that it gets.
 
     Get one from `@mlrt.function`. It has the name, docstring and signature of the Python function.
@@ -108,16 +128,27 @@ class Function(Options, Generic[_Params, _Result]):
 
     Called from traced code, it becomes part of the caller's program.
 
+    It can be used wherever a `Program` can. It then stands for the first of these that applies:
+
+    1. The trace for the call's arguments, as in `Runtime.start`.
+    2. The traces for its `signatures`.
+    3. The trace for the call that `inputs` and `shapes` describe, by the parameters' names, as in
+       `mlrt.cost`. What they leave out, such as the dtype of a shape, is as in its most recently
+       used trace. Without one, a shape alone means float32.
+    4. Its most recently used trace, or that of a call with no arguments if it needs none.
+
+    Otherwise it raises `InputError`. A trace that is missing or stale is compiled, and cached.
+
     Example:
         >>> double = mlrt.function(lambda x: x * 2)
         >>> double(np.arange(3)).tolist()
         [0, 2, 4]
-        >>> double.cached_traces
-        1
+        >>> double.cached_traces, double.inputs
+        (1, {'x': TensorSpec(shape=(3,), dtype=dtype('int64'))})
     """
 
     __name__: str
-    __wrapped__: AnyFunction
+    __wrapped__: Callable[..., Any]
 
     def __init__(
         self, function: Callable[_Params, _Result], signatures: Sequence[Any], max_traces: int
@@ -125,7 +156,9 @@ class Function(Options, Generic[_Params, _Result]):
         if not callable(function):
             raise InputError(f"mlrt.function takes a function, not a {type(function).__name__}")
         functools.update_wrapper(self, function, updated=())
-        self._traced: AnyFunction = function  # The module `captured_state` reads this by name.
+        self._traced: Callable[..., Any] = (
+            function  # The module `captured_state` reads this by name.
+        )
         self._signatures = signatures
         self._is_async = inspect.iscoroutinefunction(function)
         self._instance_id: int | None = None  # For a bound method. It is part of each cache key.
@@ -241,7 +274,8 @@ class Function(Options, Generic[_Params, _Result]):
         """Compile the function into a `Program`, which has the same timeout and runtime.
 
         Args:
-            *examples: As for `mlrt.trace`. Without any, the program is for the `signatures`.
+            *examples: As for `mlrt.trace`. Without any, the program is for the `signatures`, or
+                else as `mlrt.export` would make it.
             **named: The same, for arguments by name.
 
         Returns:
@@ -251,21 +285,106 @@ class Function(Options, Generic[_Params, _Result]):
             InputError: The examples do not fit the function's parameters, or cannot be traced.
             TraceError: The function does something that a program cannot.
         """
-        if examples or named or not self._signatures:
-            program = trace(self._traced, *examples, **named)
-        else:
-            program = export({ENTRY: self})
-        program._timeout, program._engine = self._timeout, self._engine
-        return program
+        if examples or named or not (self._signatures or self._cache.latest(self._instance_id)):
+            return with_options_of(trace(self._traced, *examples, **named), self)
+        return with_options_of(export({ENTRY: self}), self)
+
+    @property
+    def inputs(self) -> dict[str, TensorSpec]:
+        """As `Program.inputs`. Arguments that are constants are left out. Nothing is traced."""
+        _, arguments = self._default_calls()[0]
+        input_types = arguments.input_types(self._traced)
+        return {name: spec_of_type(type) for name, type in input_types.items()}
+
+    @property
+    def outputs(self) -> dict[str, TensorSpec]:
+        """As `Program.outputs`. Python values that are the same in every result are left out."""
+        return self._trace_for(*self._default_calls()[0]).program.outputs
+
+    @property
+    def input_names(self) -> tuple[str, ...]:
+        """The names of the `inputs`, in order."""
+        return tuple(self.inputs)
+
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        """The names of the `outputs`, in order."""
+        return tuple(self.outputs)
+
+    @property
+    def variables(self) -> dict[str, Variable]:
+        """The mutable variables that the traced function uses, by name."""
+        return as_program(self).variables
+
+    def batched(
+        self,
+        max_batch_size: int = 32,
+        max_delay: float = 0.002,
+        pad: Mapping[str, Any] | None = None,
+        *,
+        assume_independent: bool | Collection[str] = False,
+    ) -> Program:
+        """Return a program whose concurrent calls merge into batches of rows.
+
+        The arguments and the errors are those of `Program.batched`. The number of rows must be able
+        to vary, so give the function `signatures`. For a `Function` that batches, call
+        `mlrt.batch_function` inside one.
+
+        Returns:
+            A `Program`, whose result is a flat dict. It has copies of what the function reads from
+            outside.
+
+        Example:
+            >>> rows = mlrt.TensorSpec(("n", 3), "float64")
+            >>> row_sums = mlrt.function(lambda x: x.sum(1), signatures=[(rows,)])
+            >>> row_sums.batched().run_sync(np.ones((2, 3)))
+            {'output_0': array([3., 3.])}
+        """
+        return as_program(self).batched(
+            max_batch_size, max_delay, pad, assume_independent=assume_independent
+        )
+
+    def explain(
+        self,
+        *,
+        shapes: Mapping[str, Sequence[int] | int] = {},
+        inputs: Mapping[str, Any] = {},
+        workers: int | None = None,
+        times: Mapping[str, str | float] = {},
+        trips: Mapping[str, int] = {},
+    ) -> Explanation:
+        """Show which parts of a call run as native code, and why the others do not.
+
+        The function is traced if need be, but not run. The arguments are those of `mlrt.cost`.
+
+        Returns:
+            The call's regions, as from `Program.explain`.
+
+        Raises:
+            InputError: The arguments do not describe a call of the function.
+            TraceError: The function cannot be traced for such a call.
+
+        Example:
+            >>> ranked = mlrt.function(lambda x: np.sort(np.tanh(x @ x.T)))
+            >>> [region.backend for region in ranked.explain(shapes={"x": (512, 256)}).regions]
+            ['native', 'numpy']
+        """
+        from mlrt.costmodel.explanation import explain
+
+        return explain(*prepare_question(self, shapes, inputs, workers, times, trips))
+
+    def text(self) -> str:
+        """Return the compiled function as text, which `mlrt.parse` reads."""
+        return as_program(self).text()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the program for the function's signatures, as `Program.save` does.
+        """Write the program that `mlrt.export` makes of the function, as `Program.save` does.
 
         Args:
             path: The file to write.
 
         Raises:
-            InputError: The function needs arguments, but has no `signatures`.
+            InputError: The function needs arguments, but has no `signatures` and no cached trace.
             TraceError: The function does something that a program cannot.
         """
         export({ENTRY: self}).save(path)
@@ -286,6 +405,60 @@ class Function(Options, Generic[_Params, _Result]):
     def clear_cache(self) -> None:
         """Forget every trace. Arrays that the traces kept read-only become writable again."""
         self._cache.traces.clear()
+
+    def _prepare_call(self, inputs: Sequence[Any], named: Mapping[str, Any]) -> PreparedCall:
+        compiled, program_inputs = self._find_trace(inputs, named)
+        return compiled.entry, program_inputs, {}, compiled.build_result
+
+    def _resolve(
+        self, shapes: Mapping[str, Sequence[int] | int] = {}, inputs: Mapping[str, Any] = {}
+    ) -> Resolution:
+        """The cached traces that the function stands for, by rules 2 to 4 of its docstring."""
+        if self._signatures or not (shapes or inputs):
+            traces = [self._trace_for(key, arguments) for key, arguments in self._default_calls()]
+        else:
+            traces = [self._trace_for_description(shapes, inputs)]
+        input_names = {name for compiled in traces for name in compiled.entry.inputs}
+        inputs = described_calls.flatten_inputs(inputs, input_names)
+        if not self._signatures:  # The other arguments have become constants of the trace.
+            inputs = {name: value for name, value in inputs.items() if name in input_names}
+        programs = [with_options_of(compiled.program, self) for compiled in traces]
+        return Resolution(programs, shapes, inputs, _combine_signatures)
+
+    def _default_calls(self) -> list[tuple[Key, Arguments]]:
+        """The cache key and the arguments of each trace to use when no call is described."""
+        if self._signatures:
+            declared = enumerate(self._declared_arguments())
+            return [((self._instance_id, index), arguments) for index, arguments in declared]
+        if latest := self._cache.latest(self._instance_id):
+            return [(latest.key, latest.arguments)]
+        if needs_no_arguments(self._traced):
+            return [((self._instance_id,), Arguments.from_examples(self._traced, (), {}))]
+        raise _NotTracedError(
+            printable(
+                f"{name_of(self._traced)} has not been traced, so its inputs are not known: "
+                "call it first, give it `signatures`, pass `shapes` or `inputs` where they are "
+                "taken, or use its program(*examples)"
+            )
+        )
+
+    def _trace_for(self, key: Key, arguments: Arguments) -> CompiledTrace:
+        return self._cache.find(key) or self._cache.compile(key, self._traced, arguments)
+
+    def _trace_for_description(
+        self, shapes: Mapping[str, Sequence[int] | int], inputs: Mapping[str, Any]
+    ) -> CompiledTrace:
+        latest = self._cache.latest(self._instance_id)
+        args, kwargs = described_calls.make_arguments(
+            self._traced, latest.arguments if latest else None, shapes, inputs
+        )
+        try:
+            bind_arguments(self._traced, args, kwargs)
+        except InputError as error:
+            raise InputError(
+                f"{error}; give each parameter by name, in `shapes` or in `inputs`"
+            ) from None
+        return self._find_trace(args, kwargs)[0]
 
     def _find_trace(
         self, args: Any, kwargs: Any, input_numbers: tuple[type, ...] = FLOATS
@@ -396,10 +569,37 @@ class Function(Options, Generic[_Params, _Result]):
         return printable(f"<mlrt.Function {name_of(self._traced)}>")
 
 
+resolve.register(Function, Function._resolve)
+
+
+class _NotTracedError(InputError, AttributeError):
+    """Also an `AttributeError`, so that `hasattr` and `inspect.getmembers` work on any function."""
+
+
+def _combine_signatures(programs: Sequence[Program]) -> Program:
+    """One program whose "main" has the signature of each of `programs`, in order."""
+    if len(programs) == 1:
+        return programs[0]
+    combined = Trace(reserved_names=[ENTRY])
+    for program, name in zip(programs, _overload_names(ENTRY), strict=False):
+        linking.link(combined, module_of(program), ENTRY, name)
+    return with_options_of(record.program_of(combined), programs[0])
+
+
+def _overload_names(name: str) -> Iterator[str]:
+    """The exported names of a function's signatures: "f", "f#1", "f#2" and so on."""
+    return itertools.chain([name], (f"{name}#{n}" for n in itertools.count(1)))
+
+
+def signatures_of(function: Callable[..., Any]) -> Sequence[Any]:
+    """The `signatures` of a `Function` or of a wrapper of one. Any other callable has none."""
+    return getattr(function, "_signatures", [])
+
+
 def compiled_module(function: Function, args: Sequence[Any]) -> Module:
     """The module that `function(*args)` runs, from the function's cache if it is there."""
     compiled, _ = function._find_trace(args, {})
-    return compiled.module
+    return module_of(compiled.program)
 
 
 def _convert_input(leaf: Any, expected: Input, sizes: dict[str, int]) -> Any:
@@ -418,7 +618,7 @@ def _memoize(memo: dict[Key, Any], key: Key, value: Any) -> None:
     memo[key] = value
 
 
-def _with_timeout(make: AnyFunction, arguments: Sequence[Any], timeout: float | None) -> Any:
+def _with_timeout(make: Callable[..., Any], arguments: Sequence[Any], timeout: float | None) -> Any:
     """Unpickles a `Function`."""
     return make(*arguments).with_options(timeout=timeout)
 
@@ -432,7 +632,11 @@ def function(
     *, signatures: Any = ..., max_traces: int = ...
 ) -> Callable[[Callable[_Params, _Result]], Function[_Params, _Result]]: ...
 def function(
-    python: AnyFunction | None = None, /, *, signatures: Any = (), max_traces: int = MAX_TRACES
+    python: Callable[..., Any] | None = None,
+    /,
+    *,
+    signatures: Any = (),
+    max_traces: int = MAX_TRACES,
 ) -> Any:
     """Decorate a NumPy function or method, so that it is traced and compiled when it is called.
 
@@ -466,12 +670,13 @@ def function(
     return decorate if python is None else decorate(python)
 
 
-def export(functions: Mapping[str, Function | Program], /) -> Program:
+def export(functions: Mapping[str, Runnable], /) -> Program:
     """Put several functions and programs in one program, where they share variables and constants.
 
     Args:
-        functions: What to export, by name. A `Function` needs `signatures`, unless it takes no
-            arguments. Its second signature is exported as "name#1", and so on.
+        functions: What to export, by name. A `Function` is traced for its `signatures`, of which
+            the second is exported as "name#1", and so on. One without any is traced for a call with
+            no arguments if it can be, and otherwise for the arguments of its latest trace.
 
     Returns:
         A program in which `program[name]` selects a function.
@@ -493,10 +698,10 @@ def export(functions: Mapping[str, Function | Program], /) -> Program:
     for name, callee in functions.items():
         if not isinstance(name, str) or not name or "#" in name:
             raise InputError(f"{name!r} cannot name a function: use a string without '#'")
-        overload_names = itertools.chain([name], (f"{name}#{n}" for n in itertools.count(1)))
+        overload_names = _overload_names(name)
         if isinstance(callee, Program):
-            for entry in callee._chosen or [callee._entry]:
-                linking.link(combined, callee._module, entry.name, next(overload_names))
+            for entry in entries_of(callee):
+                linking.link(combined, module_of(callee), entry.name, next(overload_names))
         elif isinstance(callee, Function):
             for arguments in _arguments_to_export(name, callee):
                 record.add_function(combined, next(overload_names), callee._traced, arguments)
@@ -508,9 +713,11 @@ def export(functions: Mapping[str, Function | Program], /) -> Program:
 
 
 def _arguments_to_export(name: str, function: Function) -> list[Arguments]:
-    """The `Arguments` of each of the function's signatures, or else of a call with none."""
+    """The `Arguments` of each of the function's signatures, or else of its one call to export."""
     try:
         return function._declared_arguments() or [Arguments.from_examples(function._traced, (), {})]
     except InputError as error:
+        if not function._signatures and (latest := function._cache.latest(function._instance_id)):
+            return [latest.arguments]
         hint = "" if function._signatures else ": give it `signatures`, or use mlrt.trace"
         raise InputError(f"{name!r} cannot be exported: {error}{hint}") from None

@@ -119,7 +119,7 @@ def promise(spec: TensorSpec | None = None) -> tuple[Promise, Future]:
     return cast(Promise, traced), cast(Future, TracedFuture(traced._emit_wait))
 
 
-def spawn(function: Callable[..., Any], /, *operands: Any) -> TracedFuture:
+def spawn(function: Callable[..., Any], /, *operands: Any) -> Future:
     """In traced code, start a function as a stream that runs concurrently with its caller.
 
     The stream ends before the function, branch or loop body that started it does.
@@ -174,4 +174,4 @@ def spawn(function: Callable[..., Any], /, *operands: Any) -> TracedFuture:
         size_names.equate(received, [[leaves[index].type] for index in promises])
         return pytrees.build(structure, iter(results))
 
-    return TracedFuture(emit_wait)
+    return cast(Future, TracedFuture(emit_wait))

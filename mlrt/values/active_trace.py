@@ -1,4 +1,8 @@
-"""How programs, kernels and variables find out that they are used by code that is being traced."""
+"""How programs, kernels and variables find out that they are used by code that is being traced.
+
+They are in a lower layer than the tracer, and cannot import it. While a function is traced,
+`RECORDER` holds the object through which they record their work instead of doing it.
+"""
 
 from __future__ import annotations
 
@@ -7,19 +11,19 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
-    from mlrt.api.program import Program
     from mlrt.ir.cells import Cell
     from mlrt_ops.core.kernel import Kernel
     from mlrt_ops.core.types import Type
 
 
 class Recorder(Protocol):
-    """Adds a step to the trace in place of taking it. The module `mlrt.tracing.calls` is one."""
+    """Adds ops to the active trace. The module `mlrt.tracing.calls` implements and documents it."""
 
     def refuse(self, problem: str, instead: str = "") -> Exception: ...
 
+    # `program` is an `mlrt.Program`, whose module imports this one.
     def call_program(
-        self, program: Program, args: Sequence[Any], kwargs: Mapping[str, Any]
+        self, program: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> dict[str, Any]: ...
 
     def call_kernel(self, kernel: Kernel, args: Sequence[Any], declared: Sequence[Type]) -> Any: ...
@@ -39,6 +43,9 @@ RECORDER: contextvars.ContextVar[Recorder | None] = contextvars.ContextVar(
 
 
 def refuse_in_trace(what: str, instead: str) -> None:
-    """For a step that a program cannot take, and so would be taken only while it is traced."""
+    """If code is being traced, raise a `TraceError` for an action that a program cannot repeat.
+
+    `what` names the action, and `instead` is advice for the user.
+    """
     if recorder := RECORDER.get():
         raise recorder.refuse(f"{what} would happen once, here, and not at each call", instead)

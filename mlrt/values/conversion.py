@@ -9,6 +9,7 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from mlrt.errors import InputError
 from mlrt.values import dlpack
@@ -40,7 +41,7 @@ def convert(argument: Any, declared: Type, sizes: dict[str, int]) -> Any:
     return value
 
 
-def from_tensor_proto(data: bytes) -> Array:
+def from_tensor_proto(data: bytes) -> NDArray[Any]:
     """Decode a serialized TensorFlow `TensorProto`. TensorFlow need not be installed.
 
     Args:

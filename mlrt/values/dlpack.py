@@ -10,6 +10,7 @@ import ctypes
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from mlrt.errors import InputError
 from mlrt_ops.core import dtypes
@@ -139,7 +140,7 @@ def _import_tensor(tensor: Any) -> Array:
     return array.view(source.dtype or array.dtype)
 
 
-def to_dlpack(array: Array) -> Any:
+def to_dlpack(array: NDArray[Any]) -> Any:
     """Return `array` in a form that any `from_dlpack` function accepts, without a copy.
 
     Only bfloat16 and float8 arrays need this. Any other result can be passed to `torch.from_dlpack`

@@ -1,3 +1,5 @@
+"""Calls, kernels and cancellation under asyncio, and with trio kernels under it."""
+
 import asyncio
 import contextlib
 import threading

@@ -1,3 +1,5 @@
+"""What cancellation, deadlines and errors stop, and what they wait for."""
+
 import gc
 import logging
 import signal
@@ -13,7 +15,7 @@ import mlrt
 from tests.helpers import I64, forever, function_of, program
 
 
-def of(body, results=1):
+def program_of(body, results=1):
     return program(function_of(body, types=["I"], results=results))
 
 
@@ -27,7 +29,7 @@ async def test_after_a_cancel_the_running_kernel_ends_and_no_other_starts():
         log.append("kernel ended")
         return x
 
-    loaded = of("%x = test.f(%a) %y = test.f(%x) %z = test.f(%a) return %y, %z", 2)
+    loaded = program_of("%x = test.f(%a) %y = test.f(%x) %z = test.f(%a) return %y, %z", 2)
     async with mlrt.open_runtime(workers=1) as runtime, trio.open_nursery() as nursery:
         scope = trio.CancelScope()
 
@@ -61,18 +63,18 @@ async def test_one_deadline_cancels_every_async_kernel(autojump_clock):
             raise
         return x
 
-    loaded = of("%x = test.f(%a) %y = test.f(%x) %z = test.f(%x) return %y, %z", 2)
+    loaded = program_of("%x = test.f(%a) %y = test.f(%x) %z = test.f(%x) return %y, %z", 2)
     with pytest.raises(TimeoutError, match="timeout of 3.0 s") as caught:
         await loaded.with_options(timeout=3).run(1)
     assert isinstance(caught.value, mlrt.DeadlineError) and cancelled == [3, 3]
 
 
 async def test_the_first_error_cancels_the_rest_and_frees_the_buffers(autojump_clock):
-    held = []
+    buffers = []
 
     @mlrt.kernel("test.wait", results=[I64])
     async def wait(x):
-        held.append(weakref.ref(x.base))
+        buffers.append(weakref.ref(x.base))
         await trio.sleep_forever()
 
     @mlrt.kernel("test.fail", results=[I64])
@@ -80,13 +82,15 @@ async def test_the_first_error_cancels_the_rest_and_frees_the_buffers(autojump_c
         await trio.sleep(1)
         raise KeyError
 
-    loaded = of("%v = np.stack(%a, %a) %x = test.wait(%v) %y = test.fail(%a) return %x, %y, %v", 3)
+    loaded = program_of(
+        "%v = np.stack(%a, %a) %x = test.wait(%v) %y = test.fail(%a) return %x, %y, %v", 3
+    )
     gc.disable()
     try:
         with pytest.raises(mlrt.KernelError, match="test.fail") as caught:
             await loaded.run(1)
         await trio.testing.wait_all_tasks_blocked()
-        assert caught.value and held[0]() is None
+        assert caught.value and buffers[0]() is None
     finally:
         gc.enable()
 
@@ -99,15 +103,15 @@ async def test_an_endless_loop_stops_and_starves_nobody(cost):
         async with trio.open_nursery() as nursery:
             nursery.start_soon(runtime.run, forever(cost), 1)
             await trio.sleep(0.01)
-            other = of("%r = np.negative(%a) {cost = 9000000} return %r")
+            other = program_of("%r = np.negative(%a) {cost = 9000000} return %r")
             assert (await runtime.run(other, 1))["output_0"] == -1
             nursery.cancel_scope.cancel()
 
 
 async def test_nothing_runs_if_time_is_up_on_arrival():
-    seen = []
-    mlrt.kernel("test.f", results=[I64], cost=1)(lambda x: seen.append(x) or x)
-    loaded = of("%r = test.f(%a) return %r")
+    operands = []
+    mlrt.kernel("test.f", results=[I64], cost=1)(lambda x: operands.append(x) or x)
+    loaded = program_of("%r = test.f(%a) return %r")
     with pytest.raises(mlrt.DeadlineError):
         await loaded.with_options(timeout=0).run(1)
     with pytest.raises(mlrt.DeadlineError):
@@ -115,7 +119,7 @@ async def test_nothing_runs_if_time_is_up_on_arrival():
     with trio.CancelScope() as scope:
         scope.cancel()
         await loaded.run(1)
-    assert scope.cancelled_caught and seen == []
+    assert scope.cancelled_caught and operands == []
     with pytest.raises(mlrt.InputError, match="zero or more seconds"):
         loaded.with_options(timeout=float("nan"))
 

@@ -1,3 +1,5 @@
+"""How a call's arguments are matched to inputs, converted and refused."""
+
 import numpy as np
 import pytest
 
@@ -57,7 +59,7 @@ def test_wrong_inputs_are_named(args, kwargs, message):
 
 
 @pytest.mark.parametrize(
-    ("type", "given", "want"),
+    ("type", "argument", "want"),
     [
         ("tensor<?xf32>", [1, 0.1, float("inf")], np.array([1, 0.1, np.inf], "f4")),
         ("tensor<?xi8>", (2.0, -128, True), np.array([2, -128, 1], "i1")),
@@ -71,14 +73,14 @@ def test_wrong_inputs_are_named(args, kwargs, message):
         ("tensor<!mlrt.string>", "a", np.array("a", object)),
     ],
 )
-def test_what_converts(type, given, want):
-    got = identity(type).run_sync(given)["output_0"]
+def test_values_that_convert_without_loss_are_accepted(type, argument, want):
+    got = identity(type).run_sync(argument)["output_0"]
     assert isinstance(got, np.ndarray)
     np.testing.assert_array_equal(got, want, strict=True)
 
 
 @pytest.mark.parametrize(
-    ("type", "given"),
+    ("type", "argument"),
     [
         ("tensor<i64>", 1.5),
         ("tensor<i64>", float("nan")),
@@ -93,9 +95,9 @@ def test_what_converts(type, given, want):
         ("tensor<?x!mlrt.string>", ["a", 1]),
     ],
 )
-def test_what_does_not(type, given):
+def test_values_that_would_lose_meaning_are_refused(type, argument):
     with pytest.raises(mlrt.InputError, match="input 'x'"):
-        identity(type).run_sync(given)
+        identity(type).run_sync(argument)
 
 
 @pytest.mark.parametrize("rows", [0, 3, 4000])

@@ -63,8 +63,8 @@ def with_try_call():
 
 
 KINDS = {
-    "direct": lambda: mlrt.trace(lambda x: x[:2] + 1, ROWS),
-    "tape": lambda: mlrt.trace(lambda x: np.tanh(np.tanh(x @ W) @ W), ROWS),
+    "inline": lambda: mlrt.trace(lambda x: x[:2] + 1, ROWS),
+    "native plan": lambda: mlrt.trace(lambda x: np.tanh(np.tanh(x @ W) @ W), ROWS),
     "lone kernel": lambda: mlrt.trace(lambda x: x @ W, ROWS),
     "blas": lambda: mlrt.trace(lambda x: (y := x.astype(np.float64)) @ (y + 1).T, ROWS),
     "streams": lambda: program(THREE_BRANCHES),
@@ -246,7 +246,7 @@ def test_a_second_ctrl_c_gives_up_on_a_running_kernel():
     engine.pool.close()
 
 
-def test_ctrl_c_halts_a_long_native_call_on_the_main_thread(monkeypatch):
+def test_ctrl_c_cancels_a_long_native_call_on_the_main_thread(monkeypatch):
     compiled = mlrt.trace(lambda x: np.exp(x[:, None] - x).sum(1), mlrt.TensorSpec(("n",), "f4"))
     compiled.run_sync(floats(3000))
     run, serve = thread_pool._entry_points()
@@ -265,7 +265,7 @@ def test_ctrl_c_halts_a_long_native_call_on_the_main_thread(monkeypatch):
 
 @pytest.mark.parametrize("moment", [30, 31, 32, 100, 500])
 def test_a_loop_without_asyncio_run_survives_ctrl_c_in_a_call(moment):
-    """It strikes in the scheduler. In asyncio's own code, it can lose a task's next step."""
+    """Ctrl-C strikes only in the scheduler. In asyncio's code, it can lose a task's next step."""
     engine, loop = Engine(1), asyncio.new_event_loop()
     endless = forever(100)
     endless._engine = engine

@@ -1,3 +1,5 @@
+"""Users' kernels: their declarations, results, errors and order."""
+
 import asyncio
 import contextvars
 import threading
@@ -11,7 +13,7 @@ import mlrt.testing
 from tests.helpers import I64, function_of, program
 
 
-def of(body, results=1):
+def program_of(body, results=1):
     return program(function_of(body, types=["I"], results=results))
 
 
@@ -53,7 +55,7 @@ def test_kernels_see_the_callers_context(register, call):
 
     register(add_offset, results=[I64])
     offset.set(10)
-    assert call(of(THREE), 1)["output_0"].tolist() == [11, 11, 11]
+    assert call(program_of(THREE), 1)["output_0"].tolist() == [11, 11, 11]
     assert offset.get() == 10
 
 
@@ -70,7 +72,7 @@ def test_any_exception_becomes_a_kernel_error(register, call, raised):
     with pytest.raises(
         mlrt.KernelError, match=r"<text>:2:\d+: test.f failed on \(tensor<i64>\)"
     ) as caught:
-        call(of(THREE), 1)
+        call(program_of(THREE), 1)
     # Python itself wraps a StopIteration that leaves a coroutine.
     assert raised in (caught.value.__cause__, caught.value.__cause__.__cause__)
 
@@ -89,7 +91,7 @@ def test_results_are_checked(returned, message):
     specs = [mlrt.TensorSpec(("n",), "float32"), mlrt.TensorSpec(("n",), "int64")]
     mlrt.kernel("test.f", results=specs)(lambda x: returned)
     with pytest.raises(mlrt.KernelError, match=message):
-        of("%r, %s = test.f(%a) return %r").run_sync(1)
+        program_of("%r, %s = test.f(%a) return %r").run_sync(1)
 
 
 def test_a_kernel_can_neither_write_its_operands_nor_change_its_results():
@@ -101,26 +103,26 @@ def test_a_kernel_can_neither_write_its_operands_nor_change_its_results():
         buffer[...] = x
         return buffer
 
-    loaded = of(ONE)
+    loaded = program_of(ONE)
     assert [outputs["output_0"] for outputs in [loaded.run_sync(1), loaded.run_sync(2)]] == [1, 2]
 
 
 def test_strings_and_no_results():
-    seen = []
+    logged = []
     mlrt.kernel("test.f", results=[mlrt.TensorSpec((None,), str)])(lambda n: ["ab"] * int(n))
-    mlrt.kernel("test.log", results=[])(lambda words: seen.extend(words))
+    mlrt.kernel("test.log", results=[])(lambda words: logged.extend(words))
     assert (
-        of("%r = test.f(%a) test.log(%r) return %r").run_sync(2)["output_0"].tolist()
-        == seen
+        program_of("%r = test.f(%a) test.log(%r) return %r").run_sync(2)["output_0"].tolist()
+        == logged
         == ["ab"] * 2
     )
 
 
 def test_registering_again_affects_only_later_programs():
     mlrt.kernel("test.f", results=[I64])(lambda x: 1)
-    first = of(ONE)
+    first = program_of(ONE)
     mlrt.kernel("test.f", results=[I64])(lambda x: 2)
-    assert (first.run_sync(0)["output_0"], of(ONE).run_sync(0)["output_0"]) == (1, 2)
+    assert (first.run_sync(0)["output_0"], program_of(ONE).run_sync(0)["output_0"]) == (1, 2)
 
 
 @pytest.mark.parametrize(
@@ -143,7 +145,7 @@ def test_bad_declarations(name, options, function, message):
 def test_the_number_of_operands_is_checked_at_load():
     mlrt.kernel("test.f", results=[I64])(lambda x, y: x)
     with pytest.raises(mlrt.ProgramError, match="test.f: takes 2 operands, got 1"):
-        of(ONE)
+        program_of(ONE)
 
 
 @pytest.mark.parametrize("cost", [None, 0])
@@ -153,7 +155,7 @@ async def test_independent_async_kernels_overlap(cost, autojump_clock):
         await trio.sleep(1)
         return x
 
-    await of(THREE).run(1)
+    await program_of(THREE).run(1)
     assert trio.current_time() == 1
 
 
@@ -169,7 +171,7 @@ async def test_waiting_overlaps_with_compute_on_one_worker():
     mlrt.kernel("test.compute", results=[I64])(lambda x: computing.set() or int(waited.wait(20)))
     async with mlrt.open_runtime(workers=1) as runtime:
         outputs = await runtime.run(
-            of("%x = test.compute(%a) %y = test.wait(%a) return %x, %y", 2), 5
+            program_of("%x = test.compute(%a) %y = test.wait(%a) return %x, %y", 2), 5
         )
     assert list(outputs.values()) == [1, 5]
 
@@ -178,7 +180,7 @@ async def test_blocking_kernels_are_outside_the_budget():
     everyone = threading.Barrier(3, timeout=20)
     mlrt.kernel("test.f", results=[I64], blocking=True)(lambda x: everyone.wait())
     async with mlrt.open_runtime(workers=1) as runtime:
-        assert sorted((await runtime.run(of(THREE), 0))["output_0"]) == [0, 1, 2]
+        assert sorted((await runtime.run(program_of(THREE), 0))["output_0"]) == [0, 1, 2]
 
 
 async def test_a_resource_keeps_program_order_and_excludes_other_calls(autojump_clock):
@@ -195,7 +197,7 @@ async def test_a_resource_keeps_program_order_and_excludes_other_calls(autojump_
         await trio.sleep(1)
         log.append(int(x))
 
-    loaded = of(
+    loaded = program_of(
         "%late = test.slow(%a) test.use(%late) %soon = np.negative(%a) test.use(%soon) return %a"
     )
     async with trio.open_nursery() as nursery:
@@ -215,7 +217,7 @@ async def test_an_abandoned_kernel_keeps_its_resource_and_its_operands():
         log.append(int(x))
         return x
 
-    loaded, x = of(ONE), np.array(1)
+    loaded, x = program_of(ONE), np.array(1)
     async with trio.open_nursery() as nursery:
         nursery.start_soon(loaded.run, x)
         await trio.to_thread.run_sync(entered.wait, 20)
@@ -255,11 +257,11 @@ def test_control_futures_order_effects_even_after_splitting():
 
 
 async def test_a_kernel_may_run_another_program_on_a_full_runtime():
-    inner = of(
+    inner = program_of(
         "%x = np.negative(%a) {cost = 9000000} %y = np.square(%a) {cost = 9000000} "
         "%r = np.add(%x, %y) return %r"
     )
     async with mlrt.open_runtime(workers=1) as runtime:
         nested = inner.with_options(runtime=runtime)
         mlrt.kernel("test.f", results=[I64])(lambda x: nested.run_sync(x)["output_0"])
-        assert (await runtime.run(of(ONE), 3))["output_0"] == 6
+        assert (await runtime.run(program_of(ONE), 3))["output_0"] == 6

@@ -1,3 +1,5 @@
+"""Optional inputs and outputs."""
+
 import numpy as np
 import pytest
 
@@ -26,7 +28,7 @@ async def test_an_optional_input_may_be_left_out(tmp_path):
             assert [await future for future in futures.values()] == [6, True, None, None]
 
 
-def test_what_is_given_is_still_checked():
+def test_an_optional_input_that_is_passed_is_checked():
     with pytest.raises(mlrt.InputError, match="input 'scale': expected tensor<i64>"):
         program(TEXT).run_sync(2, np.float32([1]))
     with pytest.raises(mlrt.InputError, match=r"missing input 'x' \(tensor<i64>\)$"):

@@ -23,19 +23,19 @@ FUNCTIONS = {
 @pytest.mark.parametrize("size", [4, 40], ids=["NumPy", "native"])
 @pytest.mark.parametrize("order", "CF")
 @pytest.mark.parametrize("name", FUNCTIONS)
-async def test_outputs(name, order, size):
+async def test_outputs_are_contiguous(name, order, size):
     x = np.asarray(floats(2, 16, size, size), order=order)
     compiled, want = mlrt.trace(FUNCTIONS[name], x), FUNCTIONS[name](x)
     async with mlrt.open_runtime(2) as runtime:
         started = {key: await future for key, future in runtime.start(compiled, x).items()}
     for outputs in (compiled(x), await compiled.run(x), started):
         wanted = want if isinstance(want, tuple) else [want]
-        for got, each in zip(outputs.values(), wanted, strict=True):
-            assert got.flags.c_contiguous and got.shape == each.shape
-            np.testing.assert_allclose(got, each, rtol=1e-3, atol=1e-2)
+        for got, expected in zip(outputs.values(), wanted, strict=True):
+            assert got.flags.c_contiguous and got.shape == expected.shape
+            np.testing.assert_allclose(got, expected, rtol=1e-3, atol=1e-2)
 
 
-def test_a_variable_that_a_program_wrote():
+def test_a_variable_that_a_program_wrote_reads_as_contiguous():
     variable, x = mlrt.Variable(floats(5, 3)), floats(3, 5)
     mlrt.function(lambda x: variable.assign(np.exp(x.T)))(x)
     assert variable.read().flags.c_contiguous and not variable.read().flags.writeable

@@ -1,3 +1,5 @@
+"""Queues, between Python code and programs."""
+
 import numpy as np
 import pytest
 import trio

@@ -1,3 +1,5 @@
+"""Runtimes: started calls, futures, admission and statistics."""
+
 import multiprocessing
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -288,6 +290,6 @@ def test_seeds_explore_orders_and_replay_them():
     async def racy(runtime):
         assert (await order(runtime))[0] != 4
 
-    first = next(seed for seed, seen in enumerate(orders) if seen[0] == 4)
+    first = next(seed for seed, order in enumerate(orders) if order[0] == 4)
     with pytest.raises(AssertionError, match=rf"replay\(test, seed={first}\)"):
         mlrt.testing.explore(racy, seeds=150)

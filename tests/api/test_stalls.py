@@ -1,4 +1,4 @@
-"""A plain kernel that waits for another call, while it holds the seat that this call needs."""
+"""A plain kernel that waits for another call, while it holds the worker slot that call needs."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -24,13 +24,13 @@ def engine(monkeypatch):
     assert not engine.pool._monitor.thread.is_alive()
 
 
-def on(engine, body):
+def program_on(engine, body):
     loaded = program(function_of(body, types=["I"]))
     loaded._engine = engine
     return loaded
 
 
-def elsewhere(name, function):
+def register_waiting_kernel(name, function):
     """Registers a kernel that calls `function` on another thread, and waits for it."""
 
     @mlrt.kernel(name, results=[I64])
@@ -42,24 +42,26 @@ def elsewhere(name, function):
 @pytest.mark.parametrize("caller", ["thread", "trio"])
 @pytest.mark.parametrize("timeout", [None, 60])
 def test_the_inner_call_gets_a_thread_and_the_log_says_why(engine, caller, timeout, caplog):
-    inner = on(engine, HEAVY)
-    elsewhere("test.f", inner.run_sync if caller == "thread" else lambda x: trio.run(inner.run, x))
-    outer = on(engine, "%r = test.f(%a) return %r").with_options(timeout=timeout)
+    inner = program_on(engine, HEAVY)
+    register_waiting_kernel(
+        "test.f", inner.run_sync if caller == "thread" else lambda x: trio.run(inner.run, x)
+    )
+    outer = program_on(engine, "%r = test.f(%a) return %r").with_options(timeout=timeout)
     with ThreadPoolExecutor(3) as callers:
-        assert [each["output_0"] for each in callers.map(outer, [1, 2, 3])] == [1, 4, 9]
+        assert [outputs["output_0"] for outputs in callers.map(outer, [1, 2, 3])] == [1, 4, 9]
     (message,) = caplog.messages
     assert "test.f" in message and "blocking=True" in message
 
 
 def test_such_kernels_may_nest(engine):
-    elsewhere("test.inner", on(engine, HEAVY))
-    elsewhere("test.outer", on(engine, "%r = test.inner(%a) return %r"))
-    assert on(engine, "%r = test.outer(%a) return %r")(3)["output_0"] == 9
+    register_waiting_kernel("test.inner", program_on(engine, HEAVY))
+    register_waiting_kernel("test.outer", program_on(engine, "%r = test.inner(%a) return %r"))
+    assert program_on(engine, "%r = test.outer(%a) return %r")(3)["output_0"] == 9
 
 
 def test_a_kernel_that_waits_for_its_own_program_ends_at_its_timeout(engine):
-    elsewhere("test.f", lambda x: loaded(x - 1) if x else {"output_0": x})
-    loaded = on(engine, "%r = test.f(%a) return %r")
+    register_waiting_kernel("test.f", lambda x: loaded(x - 1) if x else {"output_0": x})
+    loaded = program_on(engine, "%r = test.f(%a) return %r")
     with pytest.raises(mlrt.DeadlineError):
         loaded.with_options(timeout=0.2)(1)
 
@@ -75,18 +77,18 @@ def test_a_kernel_that_merely_waits_never_runs_more_often_than_there_are_workers
         running.discard(int(x))
         return x
 
-    waits = on(engine, "%r = test.f(%a) return %r")
+    waits = program_on(engine, "%r = test.f(%a) return %r")
     with ThreadPoolExecutor(3) as callers:
         results = callers.map(waits, range(3))
         while engine.pool.queued < 2:
             release.wait(0.001)
-        assert on(engine, HEAVY)(2)["output_0"] == 4  # So the stall has been seen.
+        assert program_on(engine, HEAVY)(2)["output_0"] == 4  # So the stall has been seen.
         release.set()
         assert len(list(results)) == 3
     assert most == [1, 1, 1]
 
 
-def test_a_kernel_that_computes_keeps_its_seat(engine, monkeypatch):
+def test_a_kernel_that_computes_keeps_its_worker_slot(engine, monkeypatch):
     samples, sampled, started, order = [], threading.Event(), threading.Event(), []
 
     def cpu_seconds(thread):
@@ -105,7 +107,7 @@ def test_a_kernel_that_computes_keeps_its_seat(engine, monkeypatch):
 
     mlrt.kernel("test.next", results=[I64])(lambda x: order.append("next") or x)
     with ThreadPoolExecutor(1) as caller:
-        caller.submit(on(engine, "%r = test.busy(%a) return %r"), 0)
+        caller.submit(program_on(engine, "%r = test.busy(%a) return %r"), 0)
         started.wait(30)
-        on(engine, "%r = test.next(%a) return %r")(0)
+        program_on(engine, "%r = test.next(%a) return %r")(0)
     assert order == ["busy", "next"]

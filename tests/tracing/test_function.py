@@ -128,8 +128,7 @@ async def test_it_can_be_awaited_under_trio():
     async with mlrt.open_runtime(1) as runtime:
         assert_alike(await runtime.run(outer, x=X), {"y": X * 4})
         assert_alike(await runtime.start(outer.program(ROWS), X)["y"], X * 4)
-        with pytest.raises(mlrt.InputError, match=r"use its program\(\)"):
-            runtime.start(outer, X)
+        assert_alike(await runtime.start(outer, X)["y"], X * 4)
 
 
 def test_it_can_be_awaited_under_asyncio():

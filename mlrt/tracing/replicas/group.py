@@ -16,7 +16,7 @@ import numpy as np
 
 from mlrt.api.variables import Variable
 from mlrt.ir.graph import Value
-from mlrt.runtime.engine import check_count
+from mlrt.option_checks import check_count
 from mlrt.tracing.arguments import as_tensor, is_array
 from mlrt.tracing.function import function
 from mlrt.tracing.lists import make_tracer
