@@ -2,6 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 LOWEST := .venv/lowest
+SOURCES := mlrt ops scheduler
 
 .PHONY: demo test test-lowest lint benchmarks
 
@@ -20,11 +21,14 @@ test-lowest: $(LOWEST)/installed
 		tests/serving/test_command.py tests/ops/cpu/test_code_cache.py \
 		tests/tracing/test_checkpoints.py tests/tracing/test_types.py
 
+# radon only lists the functions of complexity over 20 (rank D and up), so grep fails for them.
 lint: .venv/has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/radon cc --min D $(SOURCES) > .venv/too-complex
+	! grep . .venv/too-complex
 
 benchmarks: .venv/has-test
 	$(BIN)/python -m benchmarks
