@@ -100,7 +100,7 @@ class SchedulerTimer:
         x = np.array(_REPEATS + 1)
         programs = _test_programs()
         for name, program in programs.items():
-            if name != "direct":  # For the others, it is the scheduler that is measured.
+            if name != "inline":  # For the others, it is the scheduler that is measured.
                 first_entry(program).inline_form = None
         self._runs = {
             name: functools.partial(

@@ -257,7 +257,7 @@ def _copies_if_strided(kernel: Kernel) -> bool:
 
 
 def _is_view(kernel: Kernel, value_types: Sequence[Type]) -> bool:
-    """A cast to the same type is one, but not a product or a gather that happens to keep it."""
+    """A cast to the same type is one, but not a matmul or a gather that happens to keep it."""
     others_are_small = all(
         abstract_values.size_of(type) <= types.MAX_KNOWN_VALUES for type in value_types[1:-1]
     )

@@ -210,14 +210,14 @@ class Simulation:
     def _take_job(self, thread: int) -> Stream | None:
         """Keep or take a slot for the next job on `thread`, or else give its slot up."""
         if job := self._slots.exchange(thread):
-            self._mark(Mark.SEATED, thread, job)
+            self._mark(Mark.GOT_SLOT, thread, job)
         return job
 
     def _dispatch(self, thread: int) -> None:
         """Have `thread` start queued jobs on other workers, for as long as slots are free."""
         while job := self._slots.next_job():
             worker = self._idle_workers.pop() if self._idle_workers else next(self._new_workers)
-            self._mark(Mark.SEATED, thread, job)
+            self._mark(Mark.GOT_SLOT, thread, job)
             self._slots.start(job, worker)
             self._schedule(0, self._run_jobs(worker, job, self._overheads.wake * job.scale))
 

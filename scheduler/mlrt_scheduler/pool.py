@@ -167,7 +167,7 @@ class Pool:
                     call.activity.discard(finished)
             job = self._slots.exchange(threading.get_ident(), accepts)
             if job is not None and job.call.trace:
-                job.call.trace.mark(Mark.SEATED, job.stream)
+                job.call.trace.mark(Mark.GOT_SLOT, job.stream)
             if worker is not None:
                 if job is None and not self._closed:
                     self._idle.append(worker)
@@ -264,7 +264,7 @@ class Pool:
         assert worker.thread.ident is not None
         if isinstance(work, Job):
             if work.call.trace:
-                work.call.trace.mark(Mark.SEATED, work.stream)
+                work.call.trace.mark(Mark.GOT_SLOT, work.stream)
             self._slots.start(work, worker.thread.ident)
         else:
             self._slots.holders.add(worker.thread.ident)

@@ -192,7 +192,7 @@ def _begin_wait(lane: Lane, mark: Mark, time: int, detail: Any, waker: Lane | No
     last = lane.spans[-1]
     if mark is Mark.OUTSIDE:
         _begin_span(lane, "worker" if detail == ADMISSION else "io", time).waiting_for = detail
-    elif mark in (Mark.QUEUED, Mark.SEATED):
+    elif mark in (Mark.QUEUED, Mark.GOT_SLOT):
         if last.state == "blocked":  # The stream stopped only because it needed a slot.
             last.state = "ready"
         _begin_span(lane, "worker" if mark is Mark.QUEUED else "scheduling", time)

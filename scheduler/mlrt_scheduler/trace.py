@@ -29,7 +29,7 @@ class Mark(enum.Enum):
     RUNS = enum.auto()  # The logging thread resumed it.
     PAUSED = enum.auto()  # The logging thread stopped running streams. There is no subject.
     QUEUED = enum.auto()  # It became a job, and waits for a worker slot.
-    SEATED = enum.auto()  # Its job got a worker slot.
+    GOT_SLOT = enum.auto()  # Its job got a worker slot.
     OUTSIDE = enum.auto()  # It waits for a signal, which the event's detail describes.
     WOKEN = enum.auto()  # That signal was set.
     CUT = enum.auto()  # Its call has failed or timed out, so it starts nothing more.

@@ -1,4 +1,4 @@
-"""Whole functions as native regions: what is followed, what is fused, and what happens when one fails."""
+"""Whole functions as native regions: what is settled, what is fused, and how they fail."""
 
 import tracemalloc
 

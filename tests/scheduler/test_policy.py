@@ -134,7 +134,7 @@ def test_the_scheduler_and_the_simulator_make_the_same_decisions(both_logs, comp
         real, simulated = both_logs(seed, computes)
         assert real == simulated, seed
         marks |= {mark for mark, _, _ in real}
-    assert marks == {Mark.READY, Mark.RUNS, Mark.PAUSED, Mark.QUEUED, Mark.SEATED}
+    assert marks == {Mark.READY, Mark.RUNS, Mark.PAUSED, Mark.QUEUED, Mark.GOT_SLOT}
 
 
 COUNTDOWN = itertools.count(0, -1)

@@ -459,5 +459,5 @@ ALL = [
     *(*EACH_UFUNC, *ELEMENTWISE, *INDEXING, *LAYOUT, *REDUCTIONS),
     *(*ORDERING, *SERIES, *ALGEBRA, *STANDARD, *MIXED),
 ]
-# The formula of each ufunc alone is checked in ops/test_native.py.
+# The scalar expression of each ufunc alone is checked in tests/ops.
 FUSING = [*ELEMENTWISE, *REDUCTIONS, *MIXED]
