@@ -283,3 +283,10 @@ def test_the_example_takes_a_schedulers_address(client, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["", client.scheduler.address])
     runpy.run_path(str(Path(__file__).parents[2] / "examples/many_machines.py"))["main"]()
     assert capsys.readouterr().out.endswith("centres find themselves: [3 4 5]\n")
+
+
+def test_a_decorated_function_is_shipped_with_all_its_signatures(client):
+    negate = mlrt.function(lambda x: {"y": -x}, signatures=[(ROWS,), (I64,)])
+    with mlrt.dask.ship(negate, client) as remote:
+        assert remote.submit(2).result()["y"] == -2
+        np.testing.assert_equal(remote.submit(x := floats(2, 4)).result(), {"y": -x})

@@ -313,3 +313,14 @@ async def test_a_program_that_the_protocol_cannot_carry_is_refused():
     with pytest.RaisesGroup(pytest.RaisesExc(mlrt.ProgramError, match="no type for 'x'")):
         async with serving({"listed": helpers.program(listed)}):
             pass
+
+
+async def test_a_decorated_function_is_served_as_a_program():
+    negate = mlrt.function(lambda x: -x, signatures=[(ROWS,)])
+
+    def use(client):
+        result = client.infer("negate", inputs_of({"x": np.array([1, 2])}, binary=True))
+        assert result.as_numpy("output_0").tolist() == [-1, -2]
+
+    async with serving({"negate": negate}) as service:
+        await with_triton(service.port, use)
