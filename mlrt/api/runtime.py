@@ -247,7 +247,8 @@ class Runtime:
     def _mark_seen(self, error: BaseException) -> None:
         self._unseen.pop(id(error), None)
 
-    async def _wait_for_calls(self) -> None:
+    async def _drain(self) -> None:
+        """Wait until no call is live."""
         while self._engine.calls:
             idle = self._engine.idle = Signal("the runtime's calls")
             if self._engine.calls:  # The last one may have ended before `idle` was there to set.
@@ -260,7 +261,7 @@ class Runtime:
             call.abandon()
         for queue in self._engine.queues.copy().values():
             queue.close()
-        await self._wait_for_calls()
+        await self._drain()
         while self._engine.feedback and (compiling := self._engine.feedback.compiling.copy()):
             await self._host.wait(compiling.pop())
         self._engine.pool.close()
@@ -311,7 +312,7 @@ async def open_runtime_on(engine: Engine) -> AsyncIterator[Runtime]:
         runtime = Runtime(engine, host, nursery)
         try:
             yield runtime
-            await runtime._wait_for_calls()
+            await runtime._drain()
         finally:
             await host.despite_cancellation(runtime._close)
     for error in runtime._unseen.values():
