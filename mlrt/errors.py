@@ -91,7 +91,7 @@ class QueueClosedError(Error):
     """An item was put into a closed queue, or requested from a closed queue that is empty."""
 
 
-def printable(text: str) -> str:
+def escape_controls(text: str) -> str:
     """`text` with control characters escaped, so that it cannot act on a terminal."""
     if text.isprintable():
         return text

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 
 from rich.cells import cell_len
 
-from mlrt.errors import printable
+from mlrt.errors import escape_controls
 
 WIDTH = 80
 _GAP = 2  # Spaces before each column of a table.
@@ -56,7 +56,7 @@ def plural(count: int, noun: str) -> str:
 
 def one_line(text: str) -> str:
     """Escape the control characters and line breaks in `text`."""
-    return printable(text).replace("\n", "\\n")
+    return escape_controls(text).replace("\n", "\\n")
 
 
 def paragraph(text: str, indent: str = "") -> list[str]:

@@ -18,14 +18,14 @@ from typing import Any, TypeVar
 import attrs
 
 from mlrt import files
-from mlrt.errors import InputError, printable
+from mlrt.errors import InputError, escape_controls
 
 Record = TypeVar("Record")
 _NUMBER_LIMIT = 2**63  # Larger numbers would overflow NumPy's integers.
 
 
 def file_error(path: Path, message: str) -> InputError:
-    return InputError(printable(f"{path}: {message}"))
+    return InputError(escape_controls(f"{path}: {message}"))
 
 
 def _checksum(content: object) -> int:

@@ -8,7 +8,7 @@ import attrs
 
 from mlrt import files, passes
 from mlrt.bytecode import layout, reader, writer
-from mlrt.errors import ProgramError, printable
+from mlrt.errors import ProgramError, escape_controls
 from mlrt.extras import needs_extra
 from mlrt.frontends.input_shapes import InputShapes
 from mlrt.frontends.trainable import TrainableWeights
@@ -136,4 +136,4 @@ def save_module(module: Module, path: Path) -> None:
 
 
 def _file_error(path: Path, message: str) -> ProgramError:
-    return ProgramError(printable(f"{path}: {message}"))
+    return ProgramError(escape_controls(f"{path}: {message}"))

@@ -14,7 +14,7 @@ from mlrt import files
 from mlrt.api.program import as_program
 from mlrt.api.runtime import Runnable
 from mlrt.api.variables import Variable, cell_of
-from mlrt.errors import InputError, printable
+from mlrt.errors import InputError, escape_controls
 from mlrt.ir import cells
 from mlrt.ir.cells import Cell
 from mlrt.values import pytrees
@@ -166,7 +166,9 @@ def _cells_by_name(variables: Any) -> dict[str, Cell]:
         for name, variable in _variables_at(leaf, path).items():
             cell = cell_of(variable)
             if by_name.setdefault(name, cell) is not cell or name == "__metadata__":
-                raise InputError(printable(f"the name {name!r} is taken: give them in a dict"))
+                raise InputError(
+                    escape_controls(f"the name {name!r} is taken: give them in a dict")
+                )
     return by_name
 
 
@@ -186,4 +188,4 @@ def _variables_at(leaf: Any, path: pytrees.Path) -> dict[str, Variable]:
 
 
 def _file_error(path: str | os.PathLike[str], message: str) -> InputError:
-    return InputError(printable(f"{os.fspath(path)}: {message}"))
+    return InputError(escape_controls(f"{os.fspath(path)}: {message}"))

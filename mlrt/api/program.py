@@ -30,7 +30,7 @@ from mlrt.batching import totals, wrapper
 from mlrt.batching.batcher import BatchStatistics
 from mlrt.batching.options import batch_attributes
 from mlrt.codegen.linker import LinkedModule
-from mlrt.errors import InputError, printable
+from mlrt.errors import InputError, escape_controls
 from mlrt.frontends.trainable import TrainableWeights
 from mlrt.ir import labels
 from mlrt.ir.effects import EffectAnalysis
@@ -287,7 +287,7 @@ class Program(Runnable):
             try:
                 entry.bind(inputs, named)
             except InputError as error:
-                problems.append(f"\n  {printable(entry.name)}: {error}")
+                problems.append(f"\n  {escape_controls(entry.name)}: {error}")
             else:
                 return entry
         raise InputError(f"the inputs fit none of the signatures:{''.join(problems)}")
@@ -296,13 +296,13 @@ class Program(Runnable):
         return self._entry_for(inputs, named), inputs, named, None
 
     def _list_exports(self) -> str:
-        return printable(f"the program exports {', '.join(map(repr, self._entries))}")
+        return escape_controls(f"the program exports {', '.join(map(repr, self._entries))}")
 
     def __repr__(self) -> str:
         if not self._chosen:
             return f"<mlrt.Program: {self._list_exports()}>"
         entry = self._entry
-        return printable(
+        return escape_controls(
             f"<mlrt.Program @{entry.name}({', '.join(entry.inputs)}) -> {', '.join(entry.outputs)}>"
         )
 

@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from mlrt.errors import InputError, ProgramError, printable
+from mlrt.errors import InputError, ProgramError, escape_controls
 from mlrt.frontends.input_shapes import InputShapes
 from mlrt.ir import labels
 from mlrt_ops.core import dims, dtypes, types
@@ -107,7 +107,7 @@ def parse_input_shapes(shapes: Any) -> InputShapes:
             # LiteRT gives its shapes as arrays.
             shape = _as_shape(sizes.tolist() if isinstance(sizes, np.ndarray) else sizes)
         except ProgramError as error:
-            raise InputError(printable(f"shapes: input {name!r}: {error}")) from None
+            raise InputError(escape_controls(f"shapes: input {name!r}: {error}")) from None
         by_name[name] = None if shape is None else _symbolic_shape(shape)
     return InputShapes(by_name)
 

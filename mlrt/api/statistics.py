@@ -7,7 +7,7 @@ from time import perf_counter
 
 import attrs
 
-from mlrt.errors import printable
+from mlrt.errors import escape_controls
 from mlrt.execution.context import CallContext
 from mlrt.execution.diagnostics import Wait, waits_of
 from mlrt.execution.fallbacks import FallbackStatistics
@@ -66,11 +66,11 @@ class RuntimeStatistics:
             f"{self.calls_in_flight} calls in flight, {self.calls_queued} queued"
         ]
         for call in self.calls:
-            lines.append(printable(f"call of @{call.function}, {call.age_s:.3f} s old"))
+            lines.append(escape_controls(f"call of @{call.function}, {call.age_s:.3f} s old"))
             lines += [f"  {wait}" for wait in call.waits]
         for fallback in self.fallbacks:
             event = f"try_call at {fallback.location} fell back {fallback.count} times"
-            lines.append(printable(f"{event}: {fallback.cause}"))
+            lines.append(escape_controls(f"{event}: {fallback.cause}"))
         return "\n".join(lines)
 
 

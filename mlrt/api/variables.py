@@ -11,7 +11,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import NDArray
 
 from mlrt.api.specs import TensorSpec, type_of_spec
-from mlrt.errors import InputError, printable
+from mlrt.errors import InputError, escape_controls
 from mlrt.ir.cells import Cell
 from mlrt.values import conversion
 from mlrt.values.active_trace import RECORDER, refuse_in_trace
@@ -91,7 +91,7 @@ class Variable(NDArrayOperatorsMixin):
             spec = TensorSpec(array.shape if shape is _SHAPE_OF_VALUE else shape, array.dtype)
             self._cell = Cell(name, type_of_spec(spec), array, bool(mutable))
         except RuleError as error:
-            raise InputError(printable(f"cannot make a variable: {error}")) from None
+            raise InputError(escape_controls(f"cannot make a variable: {error}")) from None
 
     @property
     def name(self) -> str:
@@ -204,7 +204,7 @@ class Variable(NDArrayOperatorsMixin):
     def _error(problem: str) -> Exception:
         """A `TraceError` in traced code, and an `InputError` elsewhere."""
         recorder = RECORDER.get()
-        return recorder.refuse(problem) if recorder else InputError(printable(problem))
+        return recorder.refuse(problem) if recorder else InputError(escape_controls(problem))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         return np.asarray(self.read(), dtype, copy=copy)
@@ -233,7 +233,7 @@ class Variable(NDArrayOperatorsMixin):
 
     def __repr__(self) -> str:
         name = f" {self.name!r}" if self.name else ""
-        return printable(f"<mlrt.Variable{name}: {self._cell.value!r}>")
+        return escape_controls(f"<mlrt.Variable{name}: {self._cell.value!r}>")
 
     __bool__, __int__, __float__, __complex__, __index__, __len__, __iter__, __format__ = map(
         _method_on_value, (bool, int, float, complex, operator.index, len, iter, format)

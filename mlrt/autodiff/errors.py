@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from mlrt.autodiff.nodes import Node, WrittenState
-from mlrt.errors import TraceError, printable
+from mlrt.errors import TraceError, escape_controls
 from mlrt.ir import control
 from mlrt.ir.cells import Cell
 from mlrt.ir.graph import Op
@@ -16,7 +16,7 @@ NO_CUSTOM_RULE = "none is defined; give it one with @mlrt.kernel(..., gradient=.
 
 def no_gradient_error(op: Op, reason: str) -> TraceError:
     return TraceError(
-        printable(
+        escape_controls(
             f"{op.location}: {op.name} has no gradient: {reason}\n"
             "To treat its result as a constant, pass that through mlrt.stop_gradient."
         )

@@ -13,7 +13,7 @@ from mlrt.api.specs import TensorSpec
 from mlrt.api.variables import Variable, current_values
 from mlrt.autodiff import boundary
 from mlrt.autodiff.op_span import OpSpan
-from mlrt.errors import InputError, printable
+from mlrt.errors import InputError, escape_controls
 from mlrt.ir import labels
 from mlrt.ir.graph import Value
 from mlrt.tracing.errors import trace_error
@@ -227,7 +227,9 @@ def _argument_key(
     for key in candidates:
         if key in arguments:
             return key
-    raise trace_error(printable(f"argnums has {selector!r}, but the call gives no such argument"))
+    raise trace_error(
+        escape_controls(f"argnums has {selector!r}, but the call gives no such argument")
+    )
 
 
 def _scalar_target(result: Any, has_aux: bool) -> Value:

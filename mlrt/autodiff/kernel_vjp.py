@@ -7,7 +7,7 @@ from typing import Any
 
 from mlrt.autodiff.emitter import ScopeEmitter
 from mlrt.autodiff.errors import NO_CUSTOM_RULE, no_gradient_error
-from mlrt.errors import TraceError, printable
+from mlrt.errors import TraceError, escape_controls
 from mlrt.ir.graph import Op
 from mlrt.tracing.lists import make_tracer
 from mlrt.tracing.tracer import Tracer, coerce
@@ -67,7 +67,7 @@ def operand_cotangents(
     try:
         return list(map(apply_rule, positions))
     except RuleError as error:
-        raise TraceError(printable(f"{op.location}: {op.name}: {error}")) from None
+        raise TraceError(escape_controls(f"{op.location}: {op.name}: {error}")) from None
 
 
 def _builtin_rule(op: Op, kernel: Kernel) -> VJPRule:
@@ -135,4 +135,4 @@ def _check_custom_cotangent(
 
 
 def _custom_vjp_error(op: Op, problem: str) -> TraceError:
-    return TraceError(printable(f"{op.location}: the gradient of {op.name} {problem}"))
+    return TraceError(escape_controls(f"{op.location}: the gradient of {op.name} {problem}"))

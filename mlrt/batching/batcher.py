@@ -12,7 +12,7 @@ import attrs
 
 from mlrt.batching import padding
 from mlrt.batching.layout import Layout, Request
-from mlrt.errors import printable
+from mlrt.errors import escape_controls
 from mlrt.execution.context import CallContext
 from mlrt.ir import control
 from mlrt.ir.graph import Function, Location, Module, Op
@@ -103,7 +103,7 @@ class Batcher:
         if already_failed:
             return
         sizes = ", ".join(f"{name} = {request.sizes[name]}" for name in self.layout.pad)
-        message = printable(
+        message = escape_controls(
             f"{self.location}: padding changes the answer: for {sizes}, result {problem}. "
             "Check each input's fill, and that the program masks padding out. Answers stay "
             "right, since only requests of equal lengths merge from now on."

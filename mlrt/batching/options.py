@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from mlrt.batching.batch_axis import EVERYTHING
-from mlrt.errors import InputError, printable
+from mlrt.errors import InputError, escape_controls
 from mlrt.ir import control
 from mlrt.ir.graph import Port
 from mlrt.option_checks import check_count
@@ -64,7 +64,7 @@ def fill_constants(ports: Sequence[Port], pad: Pad) -> list[Array]:
         names = sorted({port.name for port in padded_ports.values()})
         if isinstance(fill, Mapping) and set(fill) != set(names):
             raise InputError(
-                printable(
+                escape_controls(
                     f"padding {dimension!r} needs a fill for each of {names}, not {list(fill)}"
                 )
             )
@@ -72,7 +72,7 @@ def fill_constants(ports: Sequence[Port], pad: Pad) -> list[Array]:
             scalar = _convert_fill(fill[port.name] if isinstance(fill, Mapping) else fill, port)
             # Comparing the text makes NaN equal to NaN.
             if repr(fills.setdefault(index, scalar.copy())) != repr(scalar):
-                raise InputError(printable(f"input {port.name!r} cannot have two fills"))
+                raise InputError(escape_controls(f"input {port.name!r} cannot have two fills"))
     return [fills[index] for index in sorted(fills)]
 
 
@@ -85,7 +85,9 @@ def _ports_with_dimension(ports: Sequence[Port], dimension: str) -> dict[int, Po
     if not matches:
         choices = sorted(name for name in set().union(*names_by_port) if name and name[0] != "#")
         raise InputError(
-            printable(f"no input has a dimension named {dimension!r} to pad; there are {choices}")
+            escape_controls(
+                f"no input has a dimension named {dimension!r} to pad; there are {choices}"
+            )
         )
     return matches
 
@@ -94,5 +96,5 @@ def _convert_fill(fill: Any, port: Port) -> Array:
     try:
         scalar: Array = conversion.convert(fill, TensorType(port.type.dtype, ()), {})  # type: ignore[union-attr]
     except RuleError as error:
-        raise InputError(printable(f"the fill for {port.name!r}: {error}")) from None
+        raise InputError(escape_controls(f"the fill for {port.name!r}: {error}")) from None
     return scalar

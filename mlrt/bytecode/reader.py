@@ -17,7 +17,7 @@ import numpy as np
 from mlrt import files
 from mlrt.bytecode import layout
 from mlrt.bytecode.layout import AttributeTag, FunctionFlag, TypeTag
-from mlrt.errors import ProgramError, abridge, printable
+from mlrt.errors import ProgramError, abridge, escape_controls
 from mlrt.ir import registry
 from mlrt.ir.builder import Builder
 from mlrt.ir.cells import Cell
@@ -60,7 +60,7 @@ def read(path: Path, mmap: bool = False, placeholders: bool = False) -> Module:
     try:
         module = decode(contents, {}, placeholders)
     except ProgramError as error:
-        raise ProgramError(f"{printable(str(path))}: {error}") from None
+        raise ProgramError(f"{escape_controls(str(path))}: {error}") from None
     if mmap:
         # The checksum touched every page, including those that no call will need.
         mapped_pages.release(np.frombuffer(contents, np.uint8))
@@ -78,7 +78,7 @@ def decode(
     try:
         decoded = _Decoder(*_split_sections(contents)).functions()
     except ValueError as error:
-        raise ProgramError(abridge(printable(str(error)))) from None
+        raise ProgramError(abridge(escape_controls(str(error)))) from None
     signatures = {function.signature.name: function.signature for function in decoded}
     if len(signatures) < len(decoded):
         raise ProgramError("two functions have the same name")

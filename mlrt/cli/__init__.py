@@ -7,7 +7,7 @@ import sys
 
 from mlrt.cli import commands, explain, profiling, serve  # noqa: F401 - each adds its commands.
 from mlrt.cli.options import app
-from mlrt.errors import Error, printable
+from mlrt.errors import Error, escape_controls
 
 
 def main() -> None:
@@ -17,5 +17,5 @@ def main() -> None:
     try:
         app(prog_name="mlrt")
     except Error as error:
-        print(f"error: {printable(str(error))}", file=sys.stderr)
+        print(f"error: {escape_controls(str(error))}", file=sys.stderr)
         raise SystemExit(1) from None

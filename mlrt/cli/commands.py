@@ -13,7 +13,7 @@ from mlrt.api.program import Program
 from mlrt.api.runtime import with_engine
 from mlrt.cli import options, summary, tensors
 from mlrt.cli.options import File, Function, Inputs, Json, Kernels, Shapes, Timeout, Workers, app
-from mlrt.errors import InputError, abridge, printable
+from mlrt.errors import InputError, abridge, escape_controls
 from mlrt.ir.graph import Module
 from mlrt.loading import save_module, unregistered_kernels
 from mlrt.runtime.engine import Engine
@@ -126,5 +126,5 @@ def _load_for_display(file: Path, kernels: list[str] | None) -> Module:
             f"note: running this needs --kernels for {', '.join(missing)}. "
             "Without them it is shown as it is in the file."
         )
-        print(abridge(printable(note)), file=sys.stderr)
+        print(abridge(escape_controls(note)), file=sys.stderr)
     return module

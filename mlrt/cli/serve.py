@@ -14,7 +14,7 @@ import typer
 from mlrt.api.program import Program, first_entry, module_of
 from mlrt.cli import options
 from mlrt.cli.options import Kernels, Workers, app
-from mlrt.errors import Error, InputError, ProgramError, printable
+from mlrt.errors import Error, InputError, ProgramError, escape_controls
 from mlrt.extras import needs_extra
 from mlrt.ir import control, labels
 
@@ -198,5 +198,5 @@ def _with_batching(
         )
         if pad:
             raise ProgramError(f"{name} cannot be padded: {reason}") from None
-        print(printable(f"{name} is served as it is: {reason}"), file=sys.stderr)
+        print(escape_controls(f"{name} is served as it is: {reason}"), file=sys.stderr)
         return program

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from mlrt.cli import tensors
-from mlrt.errors import printable
+from mlrt.errors import escape_controls
 from mlrt.ir.graph import Module, Port
 from mlrt.loading import unregistered_kernels
 from mlrt.passes.tie_dims import labelled_signature
@@ -29,7 +29,7 @@ def format_outputs(outputs: Mapping[str, Array | list[Array]]) -> str:
         values = np.array2string(array, max_line_width=78, threshold=200, separator=", ")
         type = _format_type(_describe_port(Port(name, types.type_of(array))))
         blocks.append(f"{name}: {type}\n{textwrap.indent(values, '  ')}\n")
-    return printable("".join(blocks))
+    return escape_controls("".join(blocks))
 
 
 def constant_bytes(module: Module) -> int:
@@ -85,7 +85,7 @@ def _format_type(port: Mapping[str, Any]) -> str:
 
 
 def _align_columns(rows: Sequence[Sequence[str]]) -> list[str]:
-    cells = [[printable(cell).replace("\n", "\\n") for cell in row] for row in rows]
+    cells = [[escape_controls(cell).replace("\n", "\\n") for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
 
@@ -96,7 +96,7 @@ def format_program(description: Mapping[str, Any]) -> str:
     for name, function in description["functions"].items():
         rows = [("input", port["name"], _format_type(port)) for port in function["inputs"]]
         rows += [("output", port["name"], _format_type(port)) for port in function["outputs"]]
-        lines += [printable(f"@{name}"), *_align_columns(rows), ""]
+        lines += [escape_controls(f"@{name}"), *_align_columns(rows), ""]
     if variables := [(port["name"], _format_type(port)) for port in description["variables"]]:
         lines += ["variables", *_align_columns(variables), ""]
     lines.append(

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from mlrt.costmodel.abstract_values import AbstractValue
-from mlrt.errors import Error, InputError, printable
+from mlrt.errors import Error, InputError, escape_controls
 from mlrt.ir import labels
 from mlrt.ir.graph import Port
 from mlrt.runtime.entry import Entry
@@ -120,7 +120,7 @@ def _dimension_sizes(entry: Entry, inputs: Mapping[str, Any], shapes: Shapes) ->
             expected = f"@{entry.name} takes {', '.join(map(repr, entry.inputs)) or 'no inputs'}"
             if dimensions:
                 expected += f", with dimensions {', '.join(map(repr, dimensions))}"
-            raise InputError(printable(f"unknown input {name!r}: {expected}"))
+            raise InputError(escape_controls(f"unknown input {name!r}: {expected}"))
         if len(shape := _as_shape(name, shapes[name])) != 1:
             raise InputError(f"{name!r} is a dimension, so it takes one size")
         sizes[name] = shape[0]
@@ -159,7 +159,7 @@ def _with_shape(port: Port, shape: tuple[int, ...], sizes: dict[str, int]) -> Ab
         tensor = AbstractValue(TensorType(types.dtype_of(declared) or dtypes.F32, shape))
         types.check(tensor.data_or_placeholder(), declared, sizes)
     except RuleError as error:
-        raise InputError(printable(f"the shape of input {port.name!r}: {error}")) from None
+        raise InputError(escape_controls(f"the shape of input {port.name!r}: {error}")) from None
     required = port.type.element if isinstance(port.type, OptionalType) else port.type
     if isinstance(required, ListType):
         return AbstractValue.of(TensorList([tensor.data_or_placeholder()]))

@@ -14,7 +14,7 @@ from mlrt.costmodel.machine import Machine
 from mlrt.costmodel.plan_model import PlanModel
 from mlrt.costmodel.scenario import Scenario
 from mlrt.costmodel.simulator import Busy, Chain, Frame, Simulation
-from mlrt.errors import DeadlockError, printable
+from mlrt.errors import DeadlockError, escape_controls
 from mlrt.eventlog.history import History
 from mlrt_ops.core.types import TensorType
 from mlrt_scheduler.policy import owner_computes
@@ -85,7 +85,7 @@ class Predictor:
         stream = simulation.run(root())
         if not stream.done:
             raise DeadlockError(
-                printable(f"@{name} would deadlock; run it for a report of the cycle")
+                escape_controls(f"@{name} would deadlock; run it for a report of the cycle")
             )
         history = History(simulation.events.copy(), 0, round(simulation.now))
         return Prediction(interpreter, history, stream.chain, simulation.now, is_inline)

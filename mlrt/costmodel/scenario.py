@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import attrs
 
-from mlrt.errors import InputError, printable
+from mlrt.errors import InputError, escape_controls
 from mlrt.ir import control
 from mlrt.ir.graph import Op
 from mlrt.ir.op_ids import OpId
@@ -125,5 +125,5 @@ def _matching_ops(pattern: str, candidates: Mapping[Op, OpId], noun: str) -> set
         similar = difflib.get_close_matches(str(pattern), by_name, 1)
         hint = f" (did you mean {similar[0]!r}?)" if similar else ""
         problem = f"no {noun} is named {pattern!r}{hint}" if candidates else f"there is no {noun}"
-        raise InputError(printable(f"in this program {problem}"))
+        raise InputError(escape_controls(f"in this program {problem}"))
     return {op_id for name in names for op_id in by_name[name]}

@@ -15,7 +15,7 @@ from dask.optimization import cull
 from dask.task_spec import Task, TaskRef
 from distributed import Client, Future, futures_of
 
-from mlrt.errors import InputError, printable
+from mlrt.errors import InputError, escape_controls
 from mlrt.ir.graph import Signature
 from mlrt_ops.core.dims import UNKNOWN, Sym
 
@@ -29,7 +29,7 @@ def align_chunks(inputs: Mapping[str, Any]) -> dict[str, da.Array]:
     aligned = {}
     for name, array in arrays.items():
         if array.ndim == 0:
-            raise InputError(printable(f"input {name!r} has no rows: pass its .compute()"))
+            raise InputError(escape_controls(f"input {name!r} has no rows: pass its .compute()"))
         # To `rechunk`, -1 means one chunk for the whole axis.
         new_chunks: dict[int, Any] = {
             axis: -1 for axis in range(1, array.ndim) if array.numblocks[axis] > 1
@@ -38,11 +38,13 @@ def align_chunks(inputs: Mapping[str, Any]) -> dict[str, da.Array]:
             new_chunks[0] = first.chunks[0]
         if any(math.isnan(array.shape[axis]) for axis in new_chunks):
             raise InputError(
-                printable(f"input {name!r} has chunks of unknown size: call compute_chunk_sizes()")
+                escape_controls(
+                    f"input {name!r} has chunks of unknown size: call compute_chunk_sizes()"
+                )
             )
         if 0 in new_chunks and len(array) != len(first):
             raise InputError(
-                printable(
+                escape_controls(
                     f"input {name!r} has {len(array)} rows, but {first_name!r} has {len(first)}; "
                     "for every chunk to get all of an input, pass it as a NumPy array"
                 )
@@ -97,7 +99,7 @@ def _join_output(
     for index, (other_shape, other_dtype) in enumerate(layouts):
         if other_shape[:axis] + other_shape[axis + 1 :] != before + after or other_dtype != dtype:
             raise InputError(
-                printable(
+                escape_controls(
                     f"output {output!r} cannot be joined along axis {axis}: it is {dtype} "
                     f"{list(shape)} for chunk 0, but {other_dtype} {list(other_shape)} "
                     f"for chunk {index}"

@@ -14,7 +14,7 @@ from distributed import Scheduler, SchedulerPlugin, Worker, WorkerPlugin, get_wo
 from mlrt.api.program import Program
 from mlrt.api.runtime import with_engine
 from mlrt.dask import serialisation
-from mlrt.errors import Error, ProgramError, printable
+from mlrt.errors import Error, ProgramError, escape_controls
 from mlrt.runtime.engine import Engine
 
 # A worker's programs share its threads' worth of compute, not every CPU of its machine.
@@ -86,7 +86,7 @@ def _make_picklable(error: Error) -> Error:
     visited_ids = {id(error)}
     while (cause := link.__cause__) is not None:
         if id(cause) in visited_ids or not _survives_pickling(cause):
-            link.__cause__ = RuntimeError(printable(f"{type(cause).__name__}: {cause}"))
+            link.__cause__ = RuntimeError(escape_controls(f"{type(cause).__name__}: {cause}"))
             break
         visited_ids.add(id(cause))
         cause.__context__, link = None, cause

@@ -21,7 +21,7 @@ from rich.console import Console
 from mlrt.api.program import Program, as_program, first_entry, module_of
 from mlrt.api.runtime import Runnable
 from mlrt.dask import plugins, serialisation
-from mlrt.errors import Error, InputError, printable
+from mlrt.errors import Error, InputError, escape_controls
 from mlrt.option_checks import check_count
 from mlrt.passes.tie_dims import labelled_signature
 from mlrt.values import pytrees
@@ -211,7 +211,7 @@ class RemoteProgram:
         named = dict(zip(self._entry.inputs, in_order, strict=True))
         for port in self._entry.signature.results:
             if not types.is_tensor(port.type):
-                raise InputError(printable(f"output {port.name!r} is a {port.type}: use map"))
+                raise InputError(escape_controls(f"output {port.name!r} is a {port.type}: use map"))
         arrays = chunks.align_chunks(named)
         unchunked = {
             name: self._client.submit(_identity, self._prepare_input(value), pure=False)
@@ -255,7 +255,7 @@ class RemoteProgram:
 
     def __repr__(self) -> str:
         state = " closed" if self._closed else ""
-        return printable(f"<mlrt.dask.RemoteProgram @{self._entry.name}{state}>")
+        return escape_controls(f"<mlrt.dask.RemoteProgram @{self._entry.name}{state}>")
 
     def _check_open(self) -> None:
         if self._closed or self._client.status != "running":

@@ -17,7 +17,7 @@ from mlrt.api.program import Program, entries_of, module_of, program_entered_at
 from mlrt.api.runtime import timeout_of
 from mlrt.api.variables import Variable, cell_of
 from mlrt.bytecode import reader, writer
-from mlrt.errors import ProgramError, printable
+from mlrt.errors import ProgramError, escape_controls
 from mlrt.ir.graph import Module, Op
 from mlrt_ops.core.dims import UNKNOWN
 from mlrt_ops.core.kernel import Kernel
@@ -63,7 +63,9 @@ def deserialise(serialised: SerialisedProgram) -> Program:
             kernels[name] = pickle.loads(pickled)
         except Exception as error:
             raise ProgramError(
-                printable(f"a worker cannot load kernel {name}: {type(error).__name__}: {error}")
+                escape_controls(
+                    f"a worker cannot load kernel {name}: {type(error).__name__}: {error}"
+                )
             ) from error
     module = reader.decode(_aligned_copy(serialised.bytecode), kernels)
     program = program_entered_at(module, serialised.functions)

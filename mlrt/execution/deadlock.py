@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from mlrt.errors import printable
+from mlrt.errors import escape_controls
 from mlrt.execution.diagnostics import Blocked, waits_of
 from mlrt_scheduler.call import Call
 from mlrt_scheduler.futures import Stream
@@ -25,7 +25,7 @@ def diagnose(call: Call, certain: bool) -> str | None:
     lines = [f"deadlock: {'these streams wait in a cycle' if cycle else 'every stream is waiting'}"]
     for index, wait in enumerate(waits[:_MAX_LISTED_WAITS]):
         provider = waits[(index + 1) % len(waits)].function
-        suffix = printable(f", which @{provider} must provide") if cycle else ""
+        suffix = escape_controls(f", which @{provider} must provide") if cycle else ""
         lines.append(f"  {wait}{suffix}")
     if len(waits) > _MAX_LISTED_WAITS:
         lines.append(f"  and {len(waits) - _MAX_LISTED_WAITS} more")

@@ -8,7 +8,7 @@ from typing import Any
 
 import attrs
 
-from mlrt.errors import DeadlockError, Error, QueueClosedError, printable
+from mlrt.errors import DeadlockError, Error, QueueClosedError, escape_controls
 from mlrt.execution.frames import FramePosition, position_of
 from mlrt.ir.failures import kernel_error
 from mlrt_ops.core.kernel import Kernel
@@ -32,7 +32,7 @@ class Wait:
     waiting_for: str
 
     def __str__(self) -> str:
-        return printable(f"@{self.function} ({self.location}) waits for {self.waiting_for}")
+        return escape_controls(f"@{self.function} ({self.location}) waits for {self.waiting_for}")
 
 
 @attrs.frozen

@@ -10,7 +10,7 @@ from time import monotonic
 
 import attrs
 
-from mlrt.errors import KernelError, printable
+from mlrt.errors import KernelError, escape_controls
 
 TIMEOUT = "timeout"
 WARNING_PERIOD_S = 60.0  # One location and cause warns at most this often, and else logs as INFO.
@@ -74,7 +74,7 @@ class Fallbacks:
         _log.log(
             logging.WARNING if should_warn else logging.INFO,
             "%s: mlrt.try_call falls back: %s%s",
-            printable(location),
-            printable(reason).replace("\n", "\\n"),
+            escape_controls(location),
+            escape_controls(reason).replace("\n", "\\n"),
             f" ({count} times so far)" if count > 1 else "",
         )

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 
 import attrs
 
-from mlrt.errors import InputError, printable
+from mlrt.errors import InputError, escape_controls
 from mlrt.frontends.limits import check_tensor_size
 from mlrt_ops.core import dims, types
 from mlrt_ops.core.dims import Shape
@@ -31,7 +31,7 @@ class InputShapes:
             if name not in inputs:
                 input_list = ", ".join(map(repr, inputs)) or "no inputs"
                 raise InputError(
-                    printable(f"shapes: unknown input {name!r}: it takes {input_list}")
+                    escape_controls(f"shapes: unknown input {name!r}: it takes {input_list}")
                 )
 
     def input_type(self, name: str, declared: Type) -> Type:
@@ -45,5 +45,5 @@ class InputShapes:
                 return UnrankedType(declared.dtype)
             check_tensor_size(type := TensorType(declared.dtype, shape))
         except RuleError as error:
-            raise InputError(printable(f"shapes: input {name!r}: {error}")) from None
+            raise InputError(escape_controls(f"shapes: input {name!r}: {error}")) from None
         return type

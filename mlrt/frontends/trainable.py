@@ -5,7 +5,7 @@ from __future__ import annotations
 import fnmatch
 from collections.abc import Hashable, Iterable
 
-from mlrt.errors import InputError, printable
+from mlrt.errors import InputError, escape_controls
 from mlrt.ir.cells import Cell
 from mlrt_ops.core import dtypes
 from mlrt_ops.core.dtypes import Array
@@ -65,7 +65,7 @@ class TrainableWeights:
                 if len(names) > _NAMES_IN_MESSAGE:
                     name_list += f" and {len(names) - _NAMES_IN_MESSAGE} more"
                 message = f"no float weight is named {pattern!r}: the model has {name_list}"
-                raise InputError(printable(message))
+                raise InputError(escape_controls(message))
 
 
 def _name_matches(name: str, pattern: str) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from mlrt.errors import KernelError, printable
+from mlrt.errors import KernelError, escape_controls
 from mlrt.ir.graph import Location
 from mlrt_ops.core import types
 
@@ -35,7 +35,7 @@ def kernel_error(
     if len(operand_types) > _MAX_SHOWN_OPERANDS:
         listed += ", ..."
     on_operands = f" on ({listed})" if listed else ""
-    message = printable(f"{location}: {name} failed{on_operands}: {reason}")
+    message = escape_controls(f"{location}: {name} failed{on_operands}: {reason}")
     error = KernelError(message, name, str(location), operand_types)
     error.__cause__ = cause
     return error

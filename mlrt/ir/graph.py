@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import attrs
 
-from mlrt.errors import ProgramError, abridge, printable
+from mlrt.errors import ProgramError, abridge, escape_controls
 from mlrt.ir import cells
 from mlrt_ops.core.attributes import Attributes, FunctionRef, Kind
 from mlrt_ops.core.dtypes import Array
@@ -33,14 +33,14 @@ class Location:
     node: str = ""
 
     def __str__(self) -> str:
-        text = printable(self.file) or "<unknown>"
+        text = escape_controls(self.file) or "<unknown>"
         if self.line:
             text += f":{self.line}:{self.column}" if self.column else f":{self.line}"
         return f"{text}, node {quote(self.node)}" if self.node else text
 
     def error(self, message: str) -> ProgramError:
         """Return an error whose message starts with this location."""
-        return ProgramError(abridge(f"{self}: {printable(message)}"))
+        return ProgramError(abridge(f"{self}: {escape_controls(message)}"))
 
 
 @attrs.define(eq=False, repr=False)

@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 import attrs
 import numpy as np
 
-from mlrt.errors import printable
+from mlrt.errors import escape_controls
 from mlrt.ir import control
 from mlrt.ir.graph import Function, Op, Value
 from mlrt.plan import thresholds
@@ -112,7 +112,7 @@ class BoundaryFinder:
         """Why `op` can be in no region, whatever its operands are."""
         if isinstance(op.definition, Kernel):
             if not op.definition.builtin:
-                return f"{printable(op.name)} is your own kernel, which runs in Python"
+                return f"{escape_controls(op.name)} is your own kernel, which runs in Python"
             return f"{op.name} has a stated cost, so it runs by itself" if op.fixed_cost else None
         if op.definition in (control.CAST, control.READ_VARIABLE):
             return None
@@ -121,7 +121,7 @@ class BoundaryFinder:
         for name in op.callees():
             callee = self._callees.get(name)
             if obstacle := "is recursive" if callee is None else callee.obstacle:
-                return f"it calls @{printable(name)}, which {obstacle}"
+                return f"it calls @{escape_controls(name)}, which {obstacle}"
         return None
 
     def _boundary(self, op: Op, dependence: DataDependence) -> Boundary | None:

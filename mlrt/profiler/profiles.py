@@ -16,7 +16,7 @@ import attrs
 from mlrt import json_files
 from mlrt.api.program import Program, module_of, resolve, with_module
 from mlrt.api.runtime import Runnable
-from mlrt.errors import InputError, printable
+from mlrt.errors import InputError, escape_controls
 from mlrt.ir.graph import Module
 from mlrt.ir.op_ids import fingerprint
 from mlrt.profiler import json_summary, records, text_reports
@@ -196,7 +196,7 @@ class Profile:
         matching = [subject for subject in subjects if subject.fingerprint == program_fingerprint]
         if not matching:
             message = f"{self._source} is of another program ({subjects[0].title}){hint}"
-            raise InputError(printable(message))
+            raise InputError(escape_controls(message))
         return matching
 
 

@@ -14,7 +14,7 @@ from mlrt import formatting
 from mlrt.api.program import Program, entries_of, resolve, with_module
 from mlrt.api.runtime import Runnable
 from mlrt.costmodel import input_shapes
-from mlrt.errors import InputError, MemoryBudgetError, printable
+from mlrt.errors import InputError, MemoryBudgetError, escape_controls
 from mlrt.passes.rejoin import unsplit
 from mlrt.remat import footprints
 from mlrt.remat.fitting import Fitter
@@ -144,7 +144,9 @@ def fit_memory(
     )
     if unsized:
         raise InputError(
-            printable(f"memory depends on sizes that {', '.join(map(repr, unsized))} can vary in: ")
+            escape_controls(
+                f"memory depends on sizes that {', '.join(map(repr, unsized))} can vary in: "
+            )
             + "give the largest, with `shapes` or --shape"
         )
     rejoined = unsplit(entry.module)
@@ -180,7 +182,7 @@ def fit_memory(
         fitter.fit(0)
     if fitter.peak > budget_bytes:
         raise MemoryBudgetError(
-            printable(
+            escape_controls(
                 f"@{entry.name} does not fit in {formatting.size(budget_bytes)}: "
                 f"the lowest peak that was reached is {formatting.size(fitter.peak)} "
                 f"({fitter.peak} bytes), from {formatting.size(peak_before)}, for "

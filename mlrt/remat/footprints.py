@@ -18,7 +18,7 @@ from mlrt.costmodel.plan_model import KernelModel, PlanModel, RegionModel
 from mlrt.costmodel.prediction import is_copied, owns_memory
 from mlrt.costmodel.scenario import Assumption, Scenario
 from mlrt.costmodel.simulator import Frame, Simulation
-from mlrt.errors import DeadlockError, printable
+from mlrt.errors import DeadlockError, escape_controls
 from mlrt.ir import control
 from mlrt.ir.graph import Module, Op
 from mlrt.plan.execution_plan import KernelStep, RegionAttempt
@@ -62,7 +62,9 @@ def measure(module: Module, name: str, inputs: Sequence[AbstractValue]) -> Measu
         outputs.extend((yield survey.function(name, list(inputs))))
 
     if not simulation.run(root()).done:
-        raise DeadlockError(printable(f"@{name} would deadlock; run it for a report of the cycle"))
+        raise DeadlockError(
+            escape_controls(f"@{name} would deadlock; run it for a report of the cycle")
+        )
     runs = {function: max(1, totals["runs"]) for function, totals in survey.by_function.items()}
     copied_bytes = sum(output.nbytes for output in outputs if is_copied(output))
     native = [f for f, arguments in survey.arguments.items() if _whole(model, f, arguments, 1)]

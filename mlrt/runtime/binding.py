@@ -11,7 +11,7 @@ from typing import Any, cast
 import attrs
 import numpy as np
 
-from mlrt.errors import InputError, printable
+from mlrt.errors import InputError, escape_controls
 from mlrt.ir.graph import Module
 from mlrt.runtime.host_futures import HostFuture
 from mlrt.values import conversion, pytrees
@@ -151,7 +151,7 @@ class InputBinder:
                 isinstance(argument, np.ndarray) and wanted is not None and argument.dtype != wanted
             )
             hint = f" (it needs dtype {wanted}, not {argument.dtype})" if castable else ""
-            raise InputError(printable(f"input {port.name!r}: {error}{hint}")) from None
+            raise InputError(escape_controls(f"input {port.name!r}: {error}{hint}")) from None
 
     def _by_name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         rest = self.inputs[len(args) :]
@@ -159,7 +159,7 @@ class InputBinder:
             kwargs = {**dict.fromkeys(self._optional.intersection(rest)), **kwargs}
         if len(args) + len(kwargs) == len(self.inputs) and all(name in kwargs for name in rest):
             return [*args, *[kwargs[name] for name in rest]]
-        raise InputError(printable(self._describe_mismatch(len(args), kwargs)))
+        raise InputError(escape_controls(self._describe_mismatch(len(args), kwargs)))
 
     def _describe_mismatch(self, count: int, kwargs: Mapping[str, Any]) -> str:
         takes = f"@{self.name} takes {', '.join(map(repr, self.inputs)) or 'no inputs'}"

@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any
 
-from mlrt.errors import DeadlineError, Error, InputError, OverloadedError, printable
+from mlrt.errors import DeadlineError, Error, InputError, OverloadedError, escape_controls
 from mlrt.execution import diagnostics
 from mlrt.execution.context import CallContext, InlineContext
 from mlrt.execution.fallbacks import Fallbacks
@@ -287,7 +287,7 @@ class Engine:
             if isinstance(call.trace, CallLog):
                 call.trace.outputs_ready()
             return outputs
-        name = printable(call.entry.name)
+        name = escape_controls(call.entry.name)
         if isinstance(error, Expired):
             raise _deadline_error(call.entry, call.timeout)
         if isinstance(error, Abandoned):
@@ -296,7 +296,7 @@ class Engine:
 
 
 def _deadline_error(entry: Entry, timeout: float | None) -> DeadlineError:
-    name = printable(entry.name)
+    name = escape_controls(entry.name)
     return DeadlineError(f"@{name} did not finish within its timeout of {timeout} s")
 
 

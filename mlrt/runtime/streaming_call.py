@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mlrt.errors import BrokenPromiseError, Error, printable
+from mlrt.errors import BrokenPromiseError, Error, escape_controls
 from mlrt.execution.context import CallContext
 from mlrt.ir.failures import kernel_error
 from mlrt.passes.streaming_outputs import shared_sizes
@@ -75,7 +75,7 @@ class StreamingCall:
         if isinstance(error, Error):
             self._call.stop(error)
         elif error is not None:
-            message = printable(f"the promise for input {name!r} failed: {error!r}")
+            message = escape_controls(f"the promise for input {name!r} failed: {error!r}")
             raise BrokenPromiseError(message) from error
         else:
             self._deliver(index, self._entry.convert(index, signal.value, self._sizes))

@@ -10,7 +10,7 @@ from typing import Any
 import attrs
 
 from mlrt.api.program import Program, first_entry
-from mlrt.errors import Error, InputError, ProgramError, printable
+from mlrt.errors import Error, InputError, ProgramError, escape_controls
 from mlrt.ir.graph import Port
 from mlrt.serving import tensors
 from mlrt_ops.core import types
@@ -46,7 +46,9 @@ def model_metadata(name: str, program: Program) -> dict[str, Any]:
         dtype = types.dtype_of(type)
         if not types.is_tensor(type) or (dtype is not None and dtype not in tensors.DATATYPES):
             raise ProgramError(
-                printable(f"{name}: the protocol has no type for {port.name!r}, a {port.type}")
+                escape_controls(
+                    f"{name}: the protocol has no type for {port.name!r}, a {port.type}"
+                )
             )
         return {
             "name": port.name,

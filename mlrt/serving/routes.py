@@ -17,7 +17,14 @@ from starlette.routing import Route
 
 from mlrt.api.program import as_program
 from mlrt.api.runtime import Runnable, Runtime
-from mlrt.errors import DeadlineError, Error, InputError, KernelError, OverloadedError, printable
+from mlrt.errors import (
+    DeadlineError,
+    Error,
+    InputError,
+    KernelError,
+    OverloadedError,
+    escape_controls,
+)
 from mlrt.ir.registry import RESERVED
 from mlrt.serving import protocol
 from mlrt.serving.metrics import Metrics
@@ -117,7 +124,7 @@ async def _handle_error(request: Request, error: Exception) -> Response:
         return error_response(status, f"the server failed with {type(error).__name__}")
     if status == 500:
         # Keep it on one line: it may quote a client, who could otherwise forge a line of the log.
-        _log.error("%s", printable(f"{request.scope['path']}: {error}").replace("\n", "\\n"))
+        _log.error("%s", escape_controls(f"{request.scope['path']}: {error}").replace("\n", "\\n"))
     return error_response(status, str(error))
 
 

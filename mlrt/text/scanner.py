@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from typing import TypeVar
 
-from mlrt.errors import ProgramError, printable
+from mlrt.errors import ProgramError, escape_controls
 from mlrt.ir.graph import Location
 
 Item = TypeVar("Item")
@@ -131,7 +131,7 @@ class Scanner:
         """`error`, followed by the source line and a caret under `position`."""
         start = max(self._line_starts[self.location(position).line - 1], position - _EXCERPT_CHARS)
         before, after = (
-            printable(part.replace("\t", " ").partition("\n")[0])
+            escape_controls(part.replace("\t", " ").partition("\n")[0])
             for part in (
                 self._text[start:position],
                 self._text[position : position + _EXCERPT_CHARS],

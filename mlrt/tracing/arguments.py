@@ -12,7 +12,7 @@ import numpy as np
 
 from mlrt.api.lists import TensorList
 from mlrt.api.specs import TensorSpec, type_of_spec
-from mlrt.errors import InputError, printable
+from mlrt.errors import InputError, escape_controls
 from mlrt.ir.graph import Value
 from mlrt.tracing.lists import make_tracer
 from mlrt.tracing.tracer import ARGUMENT, Tracer
@@ -55,7 +55,7 @@ def as_tensor(leaf: Any, declared: Type = types.TENSOR) -> Any:
 
 
 def _untraceable_error(error: RuleError) -> InputError:
-    return InputError(printable(f"an argument cannot be traced: {error}"))
+    return InputError(escape_controls(f"an argument cannot be traced: {error}"))
 
 
 def describe_leaf(leaf: Any) -> Any:
@@ -164,7 +164,9 @@ def bind_arguments(
     try:
         bound = signature.bind(*args, **kwargs)
     except TypeError as error:
-        raise InputError(printable(f"{getattr(function, '__name__', function)}: {error}")) from None
+        raise InputError(
+            escape_controls(f"{getattr(function, '__name__', function)}: {error}")
+        ) from None
     for name, argument in list(bound.arguments.items()):
         if argument is None and signature.parameters[name].default is None:
             del bound.arguments[name]

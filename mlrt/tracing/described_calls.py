@@ -14,7 +14,7 @@ import numpy as np
 
 from mlrt.api.lists import TensorList
 from mlrt.api.specs import spec_of_type
-from mlrt.errors import InputError, printable
+from mlrt.errors import InputError, escape_controls
 from mlrt.tracing.arguments import Arguments, Input, positional_names
 from mlrt.values import pytrees
 from mlrt_ops.core import dtypes
@@ -33,7 +33,7 @@ def make_arguments(
     has the arguments of a cached trace, and supplies whatever the description leaves out.
     """
     if both := [name for name in inputs if name in shapes]:
-        raise InputError(printable(f"input {both[0]!r} has both a value and a shape"))
+        raise InputError(escape_controls(f"input {both[0]!r} has both a value and a shape"))
     sizes = {name: _as_shape(name, shape) for name, shape in shapes.items()}
     described = {name: _blank_array(shape, dtypes.F32) for name, shape in sizes.items()}
     described.update(inputs)
@@ -74,7 +74,9 @@ def flatten_inputs(inputs: Mapping[str, Any], input_names: Collection[str]) -> d
 def _as_shape(name: str, sizes: Any) -> tuple[int, ...]:
     shape = tuple(sizes) if isinstance(sizes, tuple | list) else (sizes,)
     if not all(isinstance(size, numbers.Integral) and int(size) >= 0 for size in shape):
-        raise InputError(printable(f"the shape for {name!r} must be whole sizes, not {sizes!r}"))
+        raise InputError(
+            escape_controls(f"the shape for {name!r} must be whole sizes, not {sizes!r}")
+        )
     return tuple(map(int, shape))
 
 

@@ -9,7 +9,7 @@ import sys
 from types import FrameType
 from typing import Any
 
-from mlrt.errors import TraceError, printable
+from mlrt.errors import TraceError, escape_controls
 from mlrt.ir.graph import Location
 
 # Packages whose frames can lie between the user's code and the tracer.
@@ -63,4 +63,4 @@ def trace_error(
         lines.append(f"    {source[:_MAX_SOURCE_LENGTH]}")
     if instead:
         lines.append(instead)
-    return TraceError(printable("\n".join(lines)))
+    return TraceError(escape_controls("\n".join(lines)))

@@ -44,7 +44,7 @@ from mlrt.api.specs import TensorSpec, spec_of_type
 from mlrt.api.variables import Variable
 from mlrt.batching import totals
 from mlrt.batching.batcher import BatchStatistics
-from mlrt.errors import InputError, printable
+from mlrt.errors import InputError, escape_controls
 from mlrt.ir.graph import ENTRY, Module
 from mlrt.option_checks import check_count
 from mlrt.runtime import engine
@@ -435,7 +435,7 @@ class Function(Runnable, Generic[_Params, _Result]):
         if needs_no_arguments(self._traced):
             return [((self._instance_id,), Arguments.from_examples(self._traced, (), {}))]
         raise _NotTracedError(
-            printable(
+            escape_controls(
                 f"{name_of(self._traced)} has not been traced, so its inputs are not known: "
                 "call it first, give it `signatures`, pass `shapes` or `inputs` where they are "
                 "taken, or use its program(*examples)"
@@ -553,7 +553,7 @@ class Function(Runnable, Generic[_Params, _Result]):
             else:
                 return index, inputs
         message = f"the arguments fit no signature of {name_of(self._traced)}:{''.join(problems)}"
-        raise trace_error(message) if RECORDER.get() else InputError(printable(message))
+        raise trace_error(message) if RECORDER.get() else InputError(escape_controls(message))
 
     def _inline(self, args: Any, kwargs: Any) -> Any:
         """Serve a call from traced code, by tracing the Python function into the caller's scope."""
@@ -566,7 +566,7 @@ class Function(Runnable, Generic[_Params, _Result]):
         return invoke(self._traced, *args, **kwargs)
 
     def __repr__(self) -> str:
-        return printable(f"<mlrt.Function {name_of(self._traced)}>")
+        return escape_controls(f"<mlrt.Function {name_of(self._traced)}>")
 
 
 resolve.register(Function, Function._resolve)

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from mlrt.api.variables import Variable
-from mlrt.errors import TraceError, printable
+from mlrt.errors import TraceError, escape_controls
 from mlrt.tracing.captured_state import CapturedState, StateKey
 from mlrt.tracing.errors import defined_at, trace_error
 from mlrt.tracing.observation import dependencies
@@ -74,7 +74,7 @@ class SideEffectChecker:
         reads = dependencies.frozen_reads(self.observer)
         if read := max(reads, key=lambda read: read.is_certain, default=None):
             verb = "is" if read.is_certain else "may be"
-            message = printable(
+            message = escape_controls(
                 f"{read.read_at}: this reads {read.source.value}, which {verb} used at "
                 f"{read.used_at}, and the program would keep one value\n{PASS_IT_IN}"
             )
@@ -103,7 +103,9 @@ class SideEffectChecker:
 
     def state_error(self, problem: str) -> TraceError:
         """An error at the function's definition, which advises an `mlrt.Variable`."""
-        return TraceError(printable(f"{defined_at(self._function)}: {problem}\n{_USE_A_VARIABLE}"))
+        return TraceError(
+            escape_controls(f"{defined_at(self._function)}: {problem}\n{_USE_A_VARIABLE}")
+        )
 
 
 @contextlib.contextmanager

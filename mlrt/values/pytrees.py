@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from mlrt.errors import InputError, printable
+from mlrt.errors import InputError, escape_controls
 
 MAX_DEPTH = 64  # So that a container that holds itself gets an error, not a stack overflow.
 NUMBERS = (bool, int, float, complex)
@@ -103,7 +103,7 @@ def leaves_like(structure: Structure, tree: Any, path: Path = ()) -> list[Any]:
         expected = _describe_container(cls, keys)
         actual = _describe_container(*container[:2]) if container else "one value"
         where = f" at {format_path(path)}" if path else ""
-        raise ValueError(printable(f"expected {expected}{where}, got {actual}"))
+        raise ValueError(escape_controls(f"expected {expected}{where}, got {actual}"))
     pairs = zip(keys, children, strict=True)
     return [leaf for key, child in pairs for leaf in leaves_like(child, items[key], (*path, key))]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from mlrt.errors import InputError, printable
+from mlrt.errors import InputError, escape_controls
 from mlrt.frontends.input_shapes import InputShapes
 from mlrt.frontends.tflite.schema import Model, SignatureDef, Subgraph
 from mlrt.frontends.tflite.tensors import declared_dtype, declared_type
@@ -53,7 +53,9 @@ def _declared_and_resized_types(
             type = shapes.input_type(name, declared[index])
             if resized.setdefault(index, type) != type:
                 names = " and ".join(dict.fromkeys(repr(n) for n, i in ports if i == index))
-                raise InputError(printable(f"shapes: {names} are one input, but have two shapes"))
+                raise InputError(
+                    escape_controls(f"shapes: {names} are one input, but have two shapes")
+                )
     return declared, resized
 
 

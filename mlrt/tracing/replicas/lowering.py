@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import attrs
 
-from mlrt.errors import TraceError, printable
+from mlrt.errors import TraceError, escape_controls
 from mlrt.ir import control
 from mlrt.ir.builder import Builder
 from mlrt.ir.graph import Function, Location, Module, Op, Port, Value
@@ -88,7 +88,7 @@ def _await_results(
 
 
 def _error_at(op: Op, message: str) -> TraceError:
-    return TraceError(printable(f"{op.location}: {message}"))
+    return TraceError(escape_controls(f"{op.location}: {message}"))
 
 
 def _check_collectives_match(collectives: Sequence[Sequence[Op]]) -> None:
