@@ -1,4 +1,4 @@
-"""Every way in which a result can depend on a source is followed, or else refused."""
+"""Activity analysis: every way for a result to depend on a source is differentiated, or raises."""
 
 import attrs
 import numpy as np
@@ -8,19 +8,19 @@ import mlrt
 from mlrt.autodiff.activity import ActivityAnalysis, DependencyGraph
 from mlrt.ir import control
 from mlrt.tracing.scope import current
-from tests.autodiff import differences, test_control
+from tests.autodiff import finite_differences, test_control_flow
 from tests.helpers import program
 
 X = np.array([0.3, -0.7, 1.2])
 VECTOR = mlrt.TensorSpec((3,), "float64")
 V = "tensor<3xf64>"
-same = np.testing.assert_allclose
+assert_allclose = np.testing.assert_allclose
 
 MODES = {
     "reverse": lambda f, x: np.sum(mlrt.grad(f)(x)),
     "forward": lambda f, x: mlrt.jvp(f, (x,), (np.ones(3),))[1],
 }
-both_modes = pytest.mark.parametrize("slope", MODES.values(), ids=list(MODES))
+both_modes = pytest.mark.parametrize("derivative_sum", MODES.values(), ids=list(MODES))
 
 SIGNALS = program(f"""
 func.func @signal(%p: P) {{
@@ -53,11 +53,11 @@ STATE, BITS = mlrt.Variable(np.zeros(3)), mlrt.Variable(np.zeros(3, np.int64))
 
 def controls_in(function, *examples):
     module = mlrt.trace(function, *examples)._module
-    return {op.definition for each in module.functions.values() for op in each.ops}
+    return {op.definition for item in module.functions.values() for op in item.ops}
 
 
 def test_every_control_op_is_differentiated_or_refused():
-    followed = [
+    differentiable = [
         lambda x: SIGNALS(x)["output_0"],
         lambda x: mlrt.batch_function(np.sin, x),
         lambda x: mlrt.cond(x[0] > 0, np.sin, np.cos, x) * STATE,
@@ -68,18 +68,21 @@ def test_every_control_op_is_differentiated_or_refused():
         lambda x: (STATE.assign(x), STATE.read())[1],
         lambda x: STATE.assign_add(x),
     ]
-    seen = {control.CAST, control.AWAIT_ALL}  # Every source is cast, and lowered loops await all.
-    for function in followed:
-        differences.check(lambda x, f=function: (f(x),), X)
+    covered = {
+        control.CAST,
+        control.AWAIT_ALL,
+    }  # Every source is cast, and lowered loops await all.
+    for function in differentiable:
+        finite_differences.check(lambda x, f=function: (f(x),), X)
     for function in refused:
-        for slope in MODES.values():
+        for derivative_sum in MODES.values():
             with pytest.raises(mlrt.TraceError, match="do not flow through state"):
-                slope(lambda x, f=function: f(x).sum(), X)
-    for function in [*followed, *refused]:
-        seen |= controls_in(function, X)
-    for function in test_control.FUNCTIONS:  # Which are checked there.
-        seen |= controls_in(function, test_control.X, test_control.W)
-    assert {name for name, each in control.CONTROLS.items() if each not in seen} == set()
+                derivative_sum(lambda x, f=function: f(x).sum(), X)
+    for function in [*differentiable, *refused]:
+        covered |= controls_in(function, X)
+    for function in test_control_flow.FUNCTIONS:  # That module checks their derivatives.
+        covered |= controls_in(function, test_control_flow.X, test_control_flow.W)
+    assert {name for name, item in control.CONTROLS.items() if item not in covered} == set()
 
 
 @pytest.mark.parametrize("results", [0, 1])
@@ -109,15 +112,15 @@ def fixed_point(x):
         (lambda x: (BITS.assign(x.view(np.int64)), BITS.read().view(float))[1], "np.view"),
     ],
 )
-def test_floats_in_disguise_are_refused(slope, function, name):
+def test_encoded_floats_are_refused(derivative_sum, function, name):
     with pytest.raises(mlrt.TraceError, match=rf"test_activity.py:\d+: {name} has no gradient"):
-        slope(lambda x: function(x).sum(), X)
-    same(slope(lambda x: np.sum(x + function(mlrt.stop_gradient(x))), X), 3)
+        derivative_sum(lambda x: function(x).sum(), X)
+    assert_allclose(derivative_sum(lambda x: np.sum(x + function(mlrt.stop_gradient(x))), X), 3)
 
 
 @both_modes
 @pytest.mark.parametrize("route", ["straight", "stopped", "detour"])
-def test_a_promise_from_outside(slope, route):
+def test_a_promise_from_outside(derivative_sum, route):
     @mlrt.function
     def outer(x):
         promise, future = mlrt.promise(VECTOR)
@@ -127,13 +130,13 @@ def test_a_promise_from_outside(slope, route):
             promise.set(mlrt.stop_gradient(x) if route == "stopped" else x * x)
             return np.sum(x + answer.result())
 
-        return slope(inner, x)
+        return derivative_sum(inner, x)
 
     if route == "detour":
         with pytest.raises(mlrt.TraceError, match="sends a value out of the differentiated code"):
             outer(X)
     else:
-        same(outer(X), 3 + 2 * X.sum() * (route == "straight"))
+        assert_allclose(outer(X), 3 + 2 * X.sum() * (route == "straight"))
 
 
 def overwritten(x):
@@ -143,25 +146,27 @@ def overwritten(x):
 
 
 @pytest.mark.parametrize(
-    "twin",
+    "make_copy",
     [np.copy, np.transpose, np.ravel, np.real, np.squeeze, lambda x: x.astype(float), overwritten],
 )
-def test_a_tape_tells_an_array_from_its_copy(twin):
+def test_a_tape_tells_an_array_from_its_copy(make_copy):
     @mlrt.function
     def taped(x):
         with mlrt.GradientTape() as tape:
             tape.watch(x)
-            y = twin(x + 0)
-            z = twin(y).copy()
+            y = make_copy(x + 0)
+            z = make_copy(y).copy()
             total = np.sum(y * y * z)
         return tape.gradient(total, [x, z])
 
-    same(taped(X), [3 * X * X, X * X])
+    assert_allclose(taped(X), [3 * X * X, X * X])
 
 
 def test_a_product_with_a_zero_has_second_derivatives():
     gradient = mlrt.grad(lambda x: np.multiply.reduceat(x, [0, 3]).sum())
-    differences.check(lambda x: (gradient(x),), np.array([0.0, 2, 3, 0, 0, 5]), compiled=False)
+    finite_differences.check(
+        lambda x: (gradient(x),), np.array([0.0, 2, 3, 0, 0, 5]), compiled=False
+    )
 
 
 def test_an_output_of_unknown_rank_can_be_reshaped_and_differentiated():
@@ -174,4 +179,4 @@ def test_an_output_of_unknown_rank_can_be_reshaped_and_differentiated():
         return model(x)["output_0"].reshape(-1, 1).sum()
 
     unranked = mlrt.TensorSpec(None, "float64")
-    same(mlrt.trace(mlrt.grad(loss), unranked)(X)["output_0"], np.cos(X))
+    assert_allclose(mlrt.trace(mlrt.grad(loss), unranked)(X)["output_0"], np.cos(X))

@@ -1,3 +1,5 @@
+"""The public API: `grad`, `vjp`, `jvp`, `stop_gradient`, `GradientTape` and custom gradients."""
+
 import re
 
 import numpy as np
@@ -8,7 +10,7 @@ from tests.helpers import floats, op_names, program
 
 X = np.array([1.0, 2.0, 3.0])
 VECTOR = mlrt.TensorSpec((None,), "float64")
-same = np.testing.assert_allclose
+assert_allclose = np.testing.assert_allclose
 
 
 def test_gradients_nest_like_their_arguments_and_keep_their_dtypes():
@@ -16,24 +18,24 @@ def test_gradients_nest_like_their_arguments_and_keep_their_dtypes():
         return np.sum(x @ params["w"] + params["b"][0]) * scale
 
     params = {"w": floats(3, 2), "b": [np.ones(2, np.float16), None], "unused": floats(4)}
-    value, (found, by_scale) = mlrt.value_and_grad(loss, (0, "scale"))(params, X, scale=2.0)
-    same(value, loss(params, X, 2.0))
-    same(found["w"], np.float32(2 * np.outer(X, [1, 1])), strict=True)
-    same(found["b"][0], np.float16([2, 2]), strict=True)
-    same(found["unused"], np.zeros(4, np.float32), strict=True)
-    assert found["b"][1] is None and by_scale == pytest.approx(value / 2)
+    value, (by_params, by_scale) = mlrt.value_and_grad(loss, (0, "scale"))(params, X, scale=2.0)
+    assert_allclose(value, loss(params, X, 2.0))
+    assert_allclose(by_params["w"], np.float32(2 * np.outer(X, [1, 1])), strict=True)
+    assert_allclose(by_params["b"][0], np.float16([2, 2]), strict=True)
+    assert_allclose(by_params["unused"], np.zeros(4, np.float32), strict=True)
+    assert by_params["b"][1] is None and by_scale == pytest.approx(value / 2)
 
 
 def test_aux_and_higher_orders():
-    found, aux = mlrt.grad(lambda x: (np.sum(x**2), {"top": x.argmax()}), has_aux=True)(X)
-    assert (found.tolist(), aux) == ([2, 4, 6], {"top": 2})
+    gradient, aux = mlrt.grad(lambda x: (np.sum(x**2), {"top": x.argmax()}), has_aux=True)(X)
+    assert (gradient.tolist(), aux) == ([2, 4, 6], {"top": 2})
     third = mlrt.grad(mlrt.grad(mlrt.grad(lambda x: np.sin(2 * x))))
     assert third(0.5) == pytest.approx(-8 * np.cos(1))
-    same(mlrt.jvp(mlrt.grad(lambda x: np.sum(x**3)), (X,), (np.ones(3),))[1], 6 * X)
+    assert_allclose(mlrt.jvp(mlrt.grad(lambda x: np.sum(x**3)), (X,), (np.ones(3),))[1], 6 * X)
 
 
 def test_an_argument_is_told_from_the_same_array_in_a_closure():
-    same(mlrt.function(lambda x: mlrt.grad(lambda y: np.sum(x * y))(x))(X), X)
+    assert_allclose(mlrt.function(lambda x: mlrt.grad(lambda y: np.sum(x * y))(x))(X), X)
     # The inner derivative is 1, whatever x is.
     assert mlrt.grad(lambda x: x * mlrt.grad(lambda y: x + y)(1.0))(5.0) == 1
 
@@ -42,8 +44,8 @@ def test_a_gradient_fuses_and_keeps_its_functions_signatures():
     function = mlrt.function(lambda x: np.mean(np.tanh(x) ** 2), signatures=[(VECTOR,)])
     gradient = mlrt.grad(function)
     for size in (2, 5):
-        x = np.tanh(given := np.arange(size) / 3)
-        same(gradient(given), 2 * x * (1 - x * x) / size)
+        x = np.tanh(argument := np.arange(size) / 3)
+        assert_allclose(gradient(argument), 2 * x * (1 - x * x) / size)
     assert gradient.cached_traces == 1
     assert "np.broadcast_to" not in op_names(gradient.program())
     assert any(op.group for op in gradient.program()._module.functions["main"].ops)
@@ -52,20 +54,20 @@ def test_a_gradient_fuses_and_keeps_its_functions_signatures():
 def test_a_changed_closure_is_traced_again():
     scale = [2.0]
     gradient = mlrt.grad(lambda x: np.sum(x * scale[0]))
-    same(gradient(X), 2)
+    assert_allclose(gradient(X), 2)
     scale[0] = 3.0
-    same(gradient(X), 3)
+    assert_allclose(gradient(X), 3)
 
 
 def test_stop_gradient_survives_compiling(tmp_path):
     mlrt.trace(lambda x: np.sum(x * mlrt.stop_gradient({"a": x})["a"]), X).save(tmp_path / "f.mlrt")
-    same(mlrt.grad(mlrt.load(tmp_path / "f.mlrt"), "x")(X), X)
+    assert_allclose(mlrt.grad(mlrt.load(tmp_path / "f.mlrt"), "x")(X), X)
     assert mlrt.stop_gradient(X) is X
 
 
 def test_ties_are_shared():
-    same(mlrt.grad(lambda x: np.sum(np.maximum(x, 0) + np.minimum(x, 0)))(X - 2), 1)
-    same(mlrt.grad(np.max)(np.array([1.0, 3, 3])), [0, 0.5, 0.5])
+    assert_allclose(mlrt.grad(lambda x: np.sum(np.maximum(x, 0) + np.minimum(x, 0)))(X - 2), 1)
+    assert_allclose(mlrt.grad(np.max)(np.array([1.0, 3, 3])), [0, 0.5, 0.5])
 
 
 def test_vjp_outside_a_trace_runs_its_function_once():
@@ -80,11 +82,11 @@ def test_vjp_outside_a_trace_runs_its_function_once():
         return {"z": mlrt.map(lambda r: r * r * count(), x) * y, "n": x.argmax()}, "aux"
 
     result, pullback, aux = mlrt.vjp(function, X, 3.0, has_aux=True)
-    same(result["z"], 6 * X * X)
+    assert_allclose(result["z"], 6 * X * X)
     for weight in (1.0, 2.0):
         by_x, by_y = pullback({"z": np.full(3, weight), "n": None})
-        same(by_x, 12 * X * weight)
-        same(by_y, 28 * weight)
+        assert_allclose(by_x, 12 * X * weight)
+        assert_allclose(by_y, 28 * weight)
     assert (len(calls), aux) == (3, "aux")
     with pytest.raises(mlrt.InputError, match="gradient.z"):
         pullback({"z": np.ones(4), "n": None})
@@ -104,8 +106,8 @@ def test_variables_are_followed_into_loops_and_branches():
 
         return mlrt.while_loop(lambda state: state[0] < 4, step, (0, x))[1].sum()
 
-    same(mlrt.grad(power)({"v": v}, X)["v"], 6 * 3 * 2**2)
-    same(mlrt.jvp(power, (v, X), (1.0, None))[1], 6 * 3 * 2**2)
+    assert_allclose(mlrt.grad(power)({"v": v}, X)["v"], 6 * 3 * 2**2)
+    assert_allclose(mlrt.jvp(power, (v, X), (1.0, None))[1], 6 * 3 * 2**2)
 
 
 def test_a_tape_trains_a_variable():
@@ -115,13 +117,13 @@ def test_a_tape_trains_a_variable():
     def step(x):
         with mlrt.GradientTape() as tape:
             loss = np.sum((v - x * mlrt.stop_gradient(frozen)) ** 2)
-        assert [each.name for each in tape.watched_variables()] == ["v", ""]
+        assert [variable.name for variable in tape.watched_variables()] == ["v", ""]
         by_v, by_frozen, by_x = tape.gradient(loss, [v, frozen, x])
         assert by_frozen is None and by_x is None
         v.assign_sub(0.25 * by_v)
 
     step(X), step(X)
-    same(v.read(), 0.75 * X)
+    assert_allclose(v.read(), 0.75 * X)
 
 
 def test_persistent_tapes_output_gradients_and_unconnected_sources():
@@ -143,9 +145,9 @@ def test_persistent_tapes_output_gradients_and_unconnected_sources():
         )
 
     (by_x, by_y), weighed, zeros = gradients(X, floats(2))
-    same(by_x, 2 * X**3)
-    same(by_y, 2 * X**2)
-    same(weighed, X * [1, 0, 2] + 2 * X**3)
+    assert_allclose(by_x, 2 * X**3)
+    assert_allclose(by_y, 2 * X**2)
+    assert_allclose(weighed, X * [1, 0, 2] + 2 * X**3)
     assert [(z.shape, z.any()) for z in zeros] == [((2,), False), ((3,), False)]
 
 
@@ -176,9 +178,9 @@ def test_custom_gradients_work_in_both_modes_and_twice():
         return np.sin(x * scale), np.cos(x * scale)
 
     first = mlrt.grad(lambda x: turn(x, 2)[0].sum())
-    same(first(X), 2 * np.cos(2 * X))
-    same(mlrt.grad(lambda x: first(x).sum())(X), -4 * np.sin(2 * X))
-    same(mlrt.jvp(lambda x: turn(x, 2)[1], (X,), (X,))[1], -2 * X * np.sin(2 * X))
+    assert_allclose(first(X), 2 * np.cos(2 * X))
+    assert_allclose(mlrt.grad(lambda x: first(x).sum())(X), -4 * np.sin(2 * X))
+    assert_allclose(mlrt.jvp(lambda x: turn(x, 2)[1], (X,), (X,))[1], -2 * X * np.sin(2 * X))
 
 
 @pytest.mark.parametrize(
@@ -195,9 +197,9 @@ def test_a_kernel_without_a_fitting_gradient_is_named(gradient, message):
         mlrt.grad(lambda x: mlrt.cond(x[0] > 0, opaque, np.cos, x).sum())(X)
     with pytest.raises(mlrt.Error, match=message):
         mlrt.jvp(opaque, (X,), (X,))
-    # Off the path, it does no harm.
-    found, _ = mlrt.grad(lambda x, y: ((x * opaque(y)).sum(), opaque(x)), has_aux=True)(X, X)
-    same(found, np.sin(X))
+    # The kernel needs no gradient where the target does not depend on a source through it.
+    by_x, _ = mlrt.grad(lambda x, y: ((x * opaque(y)).sum(), opaque(x)), has_aux=True)(X, X)
+    assert_allclose(by_x, np.sin(X))
 
 
 def test_a_custom_gradient_is_never_broadcast():
@@ -232,7 +234,7 @@ def test_quantizing_is_not_taken_for_a_constant(function):
         mlrt.grad(function)(floats(3))
     with pytest.raises(mlrt.TraceError, match="nn.quantize has no gradient"):
         mlrt.jvp(function, (floats(3),), (floats(3),))
-    same(mlrt.grad(lambda x: x.sum() + function(mlrt.stop_gradient(x)))(floats(3)), 1)
+    assert_allclose(mlrt.grad(lambda x: x.sum() + function(mlrt.stop_gradient(x)))(floats(3)), 1)
 
 
 STATE = mlrt.Variable(np.zeros(3), name="state")
@@ -247,7 +249,7 @@ def through_state(x):
     return mlrt.while_loop(lambda state: state[0] < 2, step, (0, np.float64(0)))[1]
 
 
-def spent(x):
+def uses_a_tape_twice(x):
     with mlrt.GradientTape() as tape:
         tape.watch(x)
     return tape.gradient(x, x), tape.gradient(x, x)
@@ -269,7 +271,7 @@ def spent(x):
         (lambda: mlrt.jvp(through_state, (X,), (X,)), 'variable "state" has been written to'),
         (lambda: mlrt.grad(lambda x: STATE.assign_add(x).sum())(X), "do not flow through state"),
         (lambda: mlrt.grad(lambda x: x.view("i8").view("f8").sum())(X), "np.view has no gradient"),
-        (lambda: mlrt.function(spent)(X), "persistent=True"),
+        (lambda: mlrt.function(uses_a_tape_twice)(X), "persistent=True"),
         (lambda: mlrt.function(lambda: mlrt.GradientTape().watch(X))(), "not a ndarray"),
         (mlrt.GradientTape, "belongs in traced code"),
     ],
@@ -290,4 +292,4 @@ def test_mistakes_are_explained(run, message):
     ],
 )
 def test_activations_have_gradients_at_their_edges(function, x, want):
-    same(mlrt.grad(lambda x: np.sum(function(x)))(np.float32(x)), want)
+    assert_allclose(mlrt.grad(lambda x: np.sum(function(x)))(np.float32(x)), want)

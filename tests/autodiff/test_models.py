@@ -1,4 +1,4 @@
-"""Imported models, by their inputs and by their weights."""
+"""Gradients of imported models, by their inputs and by their weights."""
 
 import numpy as np
 import onnx
@@ -45,11 +45,11 @@ def test_weights_become_variables_of_their_own_and_stay_so_when_saved(path, tmp_
     model = mlrt.load(tmp_path / "model.mlrt")
     assert set(model.variables) == {"layer.w", "layer.b", "other"}
     gradient = mlrt.grad(lambda weights, x: model(x)["y"])
-    found = gradient(model.variables, X)
-    np.testing.assert_allclose(found["layer.w"], 12 * W @ X.T @ X, 1e-5)
-    np.testing.assert_allclose(found["layer.b"], 12 * (X @ W.T).sum(0), 1e-5)
+    gradients = gradient(model.variables, X)
+    np.testing.assert_allclose(gradients["layer.w"], 12 * W @ X.T @ X, 1e-5)
+    np.testing.assert_allclose(gradients["layer.b"], 12 * (X @ W.T).sum(0), 1e-5)
     model.variables["layer.w"].assign(2 * W)
-    np.testing.assert_allclose(gradient(model.variables, X)["other"], 2 * found["other"], 1e-5)
+    np.testing.assert_allclose(gradient(model.variables, X)["other"], 2 * gradients["other"], 1e-5)
     assert gradient.cached_traces == 1
 
 
@@ -72,10 +72,10 @@ def test_weights_are_chosen_by_name(path, tmp_path):
 def test_a_step_down_a_real_models_gradient_does_as_it_says(models, name, shape):
     model, x = mlrt.load(models / name, trainable=True), np.abs(floats(*shape))
     loss = mlrt.value_and_grad(lambda weights, x: np.sum(next(iter(model(x).values())) ** 2))
-    before, found = loss(model.variables, x)
-    step = 0.002 * before / sum(np.sum(g * g) for g in found.values())
+    before, gradients = loss(model.variables, x)
+    step = 0.002 * before / sum(np.sum(g * g) for g in gradients.values())
     for key, variable in model.variables.items():
-        variable.assign_sub(step * found[key])
+        variable.assign_sub(step * gradients[key])
     assert 1 - loss(model.variables, x)[0] / before == pytest.approx(0.002, rel=0.05)
 
 
@@ -101,7 +101,7 @@ def test_unknown_ranks_inner_weights_and_activations_at_their_edges(tmp_path, fl
     onnx.save(onnx.parser.parse_model(BRANCHING), tmp_path / "model.onnx")
     model = mlrt.load(tmp_path / "model.onnx", trainable=True)
     gradient = mlrt.grad(lambda weights, x: model(x, np.bool_(flat))["y"], (0, 1))
-    found, by_x = gradient(model.variables, np.float32([[0, 200]]))
+    gradients, by_x = gradient(model.variables, np.float32([[0, 200]]))
     np.testing.assert_allclose(by_x, [[2 * 3 + 1.5, 2 * 7 + 2]])
-    np.testing.assert_allclose(found["w"], [[0, 0], [400, 400]])
-    np.testing.assert_allclose(found["v"], [0, 200 * 16 * flat])
+    np.testing.assert_allclose(gradients["w"], [[0, 0], [400, 400]])
+    np.testing.assert_allclose(gradients["v"], [0, 200 * 16 * flat])

@@ -6,15 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from mlrt.tracing.numpy.support.arrays import (
-    emit,
-    flatten_if_no_axis,
-)
+from mlrt.tracing.numpy.support.arrays import emit, flatten_if_no_axis
 from mlrt.tracing.numpy.support.registration import implements
-from mlrt.tracing.numpy.support.sizes import (
-    as_integer,
-    max_size,
-)
+from mlrt.tracing.numpy.support.sizes import as_integer, max_size
 
 
 @implements(np.packbits)

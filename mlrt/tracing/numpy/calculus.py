@@ -9,25 +9,11 @@ from typing import Any
 import numpy as np
 
 from mlrt.tracing import tracer
-from mlrt.tracing.numpy.support.arrays import (
-    broadcast,
-    emit,
-    flatten,
-    index_axis,
-    reshape_to,
-)
-from mlrt.tracing.numpy.support.casts import (
-    as_tracer,
-    cast,
-    is_inexact,
-    to_inexact,
-)
+from mlrt.tracing.numpy.support.arrays import broadcast, emit, flatten, index_axis, reshape_to
+from mlrt.tracing.numpy.support.casts import as_tracer, cast, is_inexact, to_inexact
 from mlrt.tracing.numpy.support.checks import check_option, ensure
 from mlrt.tracing.numpy.support.registration import MISSING, implements
-from mlrt.tracing.numpy.support.sizes import (
-    normalize_axes,
-    normalize_axis,
-)
+from mlrt.tracing.numpy.support.sizes import normalize_axes, normalize_axis
 from mlrt_ops.core import dtypes
 
 _ALL_BUT_FIRST, _ALL_BUT_LAST = slice(1, None), slice(-1)

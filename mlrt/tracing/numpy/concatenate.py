@@ -16,10 +16,7 @@ from mlrt.tracing.numpy.support.arrays import (
     index_axis,
     reshape_to,
 )
-from mlrt.tracing.numpy.support.casts import (
-    as_tracer,
-    cast,
-)
+from mlrt.tracing.numpy.support.casts import as_tracer, cast
 from mlrt.tracing.numpy.support.checks import ensure
 from mlrt.tracing.numpy.support.registration import implements
 from mlrt.tracing.numpy.support.sizes import (

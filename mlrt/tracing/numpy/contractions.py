@@ -10,23 +10,11 @@ from typing import Any
 import numpy as np
 
 from mlrt.tracing import dispatch, tracer
-from mlrt.tracing.numpy.support.arrays import (
-    emit,
-    flatten,
-    merge_axes_last,
-    reshape_to,
-)
-from mlrt.tracing.numpy.support.casts import (
-    as_tracer,
-    cast,
-    probe_dtype,
-    promote,
-)
+from mlrt.tracing.numpy.support.arrays import emit, flatten, merge_axes_last, reshape_to
+from mlrt.tracing.numpy.support.casts import as_tracer, cast, probe_dtype, promote
 from mlrt.tracing.numpy.support.checks import check_option, check_order_and_device, ensure
 from mlrt.tracing.numpy.support.registration import implements
-from mlrt.tracing.numpy.support.sizes import (
-    normalize_axes,
-)
+from mlrt.tracing.numpy.support.sizes import normalize_axes
 from mlrt.tracing.numpy.ufuncs import cast_for_loop
 
 _ASSUMED_SIZE = (

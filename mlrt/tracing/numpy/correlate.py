@@ -6,12 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from mlrt.tracing.numpy.support.arrays import (
-    emit,
-)
-from mlrt.tracing.numpy.support.casts import (
-    as_tracer,
-)
+from mlrt.tracing.numpy.support.arrays import emit
+from mlrt.tracing.numpy.support.casts import as_tracer
 from mlrt.tracing.numpy.support.registration import implements
 
 

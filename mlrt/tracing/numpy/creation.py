@@ -8,27 +8,11 @@ from typing import Any
 import numpy as np
 
 from mlrt.tracing import tracer
-from mlrt.tracing.numpy.support.arrays import (
-    broadcast,
-    emit,
-    emit_full,
-    flatten,
-    iota,
-)
-from mlrt.tracing.numpy.support.casts import (
-    as_tracer,
-    cast,
-    is_complex,
-    probe_dtype,
-    program_dtype,
-)
+from mlrt.tracing.numpy.support.arrays import broadcast, emit, emit_full, flatten, iota
+from mlrt.tracing.numpy.support.casts import as_tracer, cast, is_complex, probe_dtype, program_dtype
 from mlrt.tracing.numpy.support.checks import check_option, check_order_and_device, ensure
 from mlrt.tracing.numpy.support.registration import implements
-from mlrt.tracing.numpy.support.sizes import (
-    as_integer,
-    as_integers,
-    max_size,
-)
+from mlrt.tracing.numpy.support.sizes import as_integer, as_integers, max_size
 from mlrt.tracing.tracer import Tracer
 from mlrt_ops.core import dtypes
 

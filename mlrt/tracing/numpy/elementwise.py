@@ -10,11 +10,7 @@ from typing import Any
 import numpy as np
 
 from mlrt.tracing import dispatch, tracer
-from mlrt.tracing.numpy.support.arrays import (
-    broadcast,
-    emit,
-    emit_full,
-)
+from mlrt.tracing.numpy.support.arrays import broadcast, emit, emit_full
 from mlrt.tracing.numpy.support.casts import (
     as_tracer,
     cast,

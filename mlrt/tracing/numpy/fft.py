@@ -7,17 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from mlrt.tracing.numpy.support.arrays import (
-    emit,
-)
+from mlrt.tracing.numpy.support.arrays import emit
 from mlrt.tracing.numpy.support.checks import check_option
 from mlrt.tracing.numpy.support.registration import implements
-from mlrt.tracing.numpy.support.sizes import (
-    as_integer,
-    as_integers,
-    normalize_axes,
-    normalize_axis,
-)
+from mlrt.tracing.numpy.support.sizes import as_integer, as_integers, normalize_axes, normalize_axis
 
 _OPPOSITE_NORM = {None: "forward", "backward": "forward", "ortho": "ortho", "forward": "backward"}
 

@@ -7,20 +7,10 @@ from typing import Any
 import numpy as np
 
 from mlrt.tracing import control_flow
-from mlrt.tracing.numpy.support.arrays import (
-    iota,
-    reshape_to,
-)
-from mlrt.tracing.numpy.support.casts import (
-    as_tracer,
-    cast,
-)
+from mlrt.tracing.numpy.support.arrays import iota, reshape_to
+from mlrt.tracing.numpy.support.casts import as_tracer, cast
 from mlrt.tracing.numpy.support.registration import implements
-from mlrt.tracing.numpy.support.sizes import (
-    as_integers,
-    normalize_axis,
-    size_product,
-)
+from mlrt.tracing.numpy.support.sizes import as_integers, normalize_axis, size_product
 
 
 @implements(np.apply_along_axis)

@@ -7,22 +7,11 @@ from typing import Any
 import numpy as np
 
 from mlrt.tracing import tracer
-from mlrt.tracing.numpy.support.arrays import (
-    emit,
-    flatten,
-    reshape_to,
-)
-from mlrt.tracing.numpy.support.casts import (
-    as_tracer,
-    cast,
-    probe_dtype,
-)
+from mlrt.tracing.numpy.support.arrays import emit, flatten, reshape_to
+from mlrt.tracing.numpy.support.casts import as_tracer, cast, probe_dtype
 from mlrt.tracing.numpy.support.checks import ensure
 from mlrt.tracing.numpy.support.registration import implements
-from mlrt.tracing.numpy.support.sizes import (
-    as_integer,
-    max_size,
-)
+from mlrt.tracing.numpy.support.sizes import as_integer, max_size
 from mlrt_ops.core import dtypes
 
 

@@ -7,22 +7,11 @@ from typing import Any
 import numpy as np
 
 from mlrt.tracing import tracer
-from mlrt.tracing.numpy.support.arrays import (
-    emit,
-    flatten,
-    iota,
-)
-from mlrt.tracing.numpy.support.casts import (
-    as_tracer,
-)
+from mlrt.tracing.numpy.support.arrays import emit, flatten, iota
+from mlrt.tracing.numpy.support.casts import as_tracer
 from mlrt.tracing.numpy.support.checks import check_option, ensure
 from mlrt.tracing.numpy.support.registration import implements
-from mlrt.tracing.numpy.support.sizes import (
-    as_integer,
-    as_integers,
-    normalize_axis,
-    size_product,
-)
+from mlrt.tracing.numpy.support.sizes import as_integer, as_integers, normalize_axis, size_product
 from mlrt.tracing.numpy.take_put import apply_index_mode
 from mlrt_ops.core import dtypes
 

@@ -10,14 +10,8 @@ import attrs
 import numpy as np
 
 from mlrt.tracing import dispatch, tracer
-from mlrt.tracing.numpy.support.arrays import (
-    emit,
-    flatten,
-)
-from mlrt.tracing.numpy.support.casts import (
-    as_tracer,
-    cast,
-)
+from mlrt.tracing.numpy.support.arrays import emit, flatten
+from mlrt.tracing.numpy.support.casts import as_tracer, cast
 from mlrt.tracing.tracer import Tracer, WeakScalar
 from mlrt_ops.core import dims, dtypes, index_expr
 from mlrt_ops.kernels.indexing import COMBINERS

@@ -10,28 +10,11 @@ import numpy as np
 
 from mlrt.tracing import tracer
 from mlrt.tracing.numpy.reductions import abs_squared, norm_root
-from mlrt.tracing.numpy.support.arrays import (
-    broadcast,
-    emit,
-    flatten,
-    merge_axes_last,
-    reshape_to,
-)
-from mlrt.tracing.numpy.support.casts import (
-    as_tracer,
-    cast,
-    is_complex,
-    to_inexact,
-    widen,
-)
+from mlrt.tracing.numpy.support.arrays import broadcast, emit, flatten, merge_axes_last, reshape_to
+from mlrt.tracing.numpy.support.casts import as_tracer, cast, is_complex, to_inexact, widen
 from mlrt.tracing.numpy.support.checks import check_option, ensure
 from mlrt.tracing.numpy.support.registration import MISSING, implements
-from mlrt.tracing.numpy.support.sizes import (
-    max_size,
-    min_size,
-    normalize_axes,
-    size_product,
-)
+from mlrt.tracing.numpy.support.sizes import max_size, min_size, normalize_axes, size_product
 from mlrt_ops.core import dtypes
 from mlrt_ops.kernels.decompositions import FACTORS
 

@@ -14,18 +14,11 @@ import numpy as np
 
 from mlrt.tracing import dispatch, tracer
 from mlrt.tracing.numpy import creation, shapes, sorting
-from mlrt.tracing.numpy.support.arrays import (
-    iota,
-)
-from mlrt.tracing.numpy.support.casts import (
-    as_tracer,
-    cast,
-)
+from mlrt.tracing.numpy.support.arrays import iota
+from mlrt.tracing.numpy.support.casts import as_tracer, cast
 from mlrt.tracing.numpy.support.checks import check_order_and_device
 from mlrt.tracing.numpy.support.registration import implements
-from mlrt.tracing.numpy.support.sizes import (
-    as_integer,
-)
+from mlrt.tracing.numpy.support.sizes import as_integer
 
 # These return tracers even when no argument is traced.
 _CREATION_FUNCTIONS = (

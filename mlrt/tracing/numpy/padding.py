@@ -8,19 +8,11 @@ from typing import Any
 import numpy as np
 
 from mlrt.tracing.numpy.concatenate import concatenate
-from mlrt.tracing.numpy.support.arrays import (
-    broadcast,
-    emit,
-)
-from mlrt.tracing.numpy.support.casts import (
-    cast,
-)
+from mlrt.tracing.numpy.support.arrays import broadcast, emit
+from mlrt.tracing.numpy.support.casts import cast
 from mlrt.tracing.numpy.support.checks import check_option
 from mlrt.tracing.numpy.support.registration import implements
-from mlrt.tracing.numpy.support.sizes import (
-    as_integers,
-    normalize_axes,
-)
+from mlrt.tracing.numpy.support.sizes import as_integers, normalize_axes
 from mlrt_ops.core import dtypes
 
 

@@ -7,16 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from mlrt.tracing.numpy.support.arrays import (
-    iota,
-)
-from mlrt.tracing.numpy.support.casts import (
-    as_tracer,
-)
+from mlrt.tracing.numpy.support.arrays import iota
+from mlrt.tracing.numpy.support.casts import as_tracer
 from mlrt.tracing.numpy.support.registration import implements
-from mlrt.tracing.numpy.support.sizes import (
-    max_size,
-)
+from mlrt.tracing.numpy.support.sizes import max_size
 
 
 @implements(np.polyval)

@@ -8,11 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from mlrt.tracing.numpy.support.arrays import (
-    flatten,
-    merge_axes_last,
-    reshape_to,
-)
+from mlrt.tracing.numpy.support.arrays import flatten, merge_axes_last, reshape_to
 from mlrt.tracing.numpy.support.casts import (
     as_array_or_tracer,
     as_tracer,
@@ -25,10 +21,7 @@ from mlrt.tracing.numpy.support.casts import (
 )
 from mlrt.tracing.numpy.support.checks import check_option, ensure
 from mlrt.tracing.numpy.support.registration import implements
-from mlrt.tracing.numpy.support.sizes import (
-    as_integer,
-    normalize_axes,
-)
+from mlrt.tracing.numpy.support.sizes import as_integer, normalize_axes
 from mlrt_ops.core import dims, dtypes
 
 # Hyndman and Fan's continuous estimates, by their alpha and beta.

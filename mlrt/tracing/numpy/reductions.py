@@ -28,11 +28,7 @@ from mlrt.tracing.numpy.support.casts import (
 )
 from mlrt.tracing.numpy.support.checks import ensure
 from mlrt.tracing.numpy.support.registration import MISSING, implements
-from mlrt.tracing.numpy.support.sizes import (
-    normalize_axes,
-    normalize_axis,
-    size_product,
-)
+from mlrt.tracing.numpy.support.sizes import normalize_axes, normalize_axis, size_product
 from mlrt_ops.core import dtypes
 from mlrt_ops.kernels.scans import UFUNCS
 

@@ -7,21 +7,11 @@ from typing import Any
 import numpy as np
 
 from mlrt.tracing.numpy.sorting import argsort, sort
-from mlrt.tracing.numpy.support.arrays import (
-    emit,
-    flatten,
-    iota,
-    reshape_to,
-)
-from mlrt.tracing.numpy.support.casts import (
-    as_tracer,
-    is_inexact,
-)
+from mlrt.tracing.numpy.support.arrays import emit, flatten, iota, reshape_to
+from mlrt.tracing.numpy.support.casts import as_tracer, is_inexact
 from mlrt.tracing.numpy.support.checks import check_option
 from mlrt.tracing.numpy.support.registration import implements
-from mlrt.tracing.numpy.support.sizes import (
-    normalize_axis,
-)
+from mlrt.tracing.numpy.support.sizes import normalize_axis
 
 
 def _unique_parts(x: Any, wanted: list[str], equal_nan: bool) -> dict[str, Any]:

@@ -9,16 +9,8 @@ import numpy as np
 
 from mlrt.ir.control import CAST
 from mlrt.tracing import dispatch, tracer
-from mlrt.tracing.numpy.support.arrays import (
-    broadcast,
-    emit,
-    flatten,
-    iota,
-    reshape_to,
-)
-from mlrt.tracing.numpy.support.casts import (
-    as_tracer,
-)
+from mlrt.tracing.numpy.support.arrays import broadcast, emit, flatten, iota, reshape_to
+from mlrt.tracing.numpy.support.casts import as_tracer
 from mlrt.tracing.numpy.support.checks import check_option
 from mlrt.tracing.numpy.support.registration import implements
 from mlrt.tracing.numpy.support.sizes import (

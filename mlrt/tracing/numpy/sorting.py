@@ -7,20 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from mlrt.tracing.numpy.support.arrays import (
-    emit,
-    flatten_if_no_axis,
-)
-from mlrt.tracing.numpy.support.casts import (
-    as_tracer,
-    cast,
-    probe_dtype,
-)
+from mlrt.tracing.numpy.support.arrays import emit, flatten_if_no_axis
+from mlrt.tracing.numpy.support.casts import as_tracer, cast, probe_dtype
 from mlrt.tracing.numpy.support.checks import check_option
 from mlrt.tracing.numpy.support.registration import implements
-from mlrt.tracing.numpy.support.sizes import (
-    as_integers,
-)
+from mlrt.tracing.numpy.support.sizes import as_integers
 
 _SORT_KINDS = (None, "quicksort", "heapsort", "mergesort", "stable")
 

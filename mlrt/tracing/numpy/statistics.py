@@ -8,20 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from mlrt.tracing.numpy.support.arrays import (
-    broadcast,
-)
-from mlrt.tracing.numpy.support.casts import (
-    as_tracer,
-    cast,
-    is_complex,
-    to_inexact,
-)
+from mlrt.tracing.numpy.support.arrays import broadcast
+from mlrt.tracing.numpy.support.casts import as_tracer, cast, is_complex, to_inexact
 from mlrt.tracing.numpy.support.checks import ensure
 from mlrt.tracing.numpy.support.registration import implements
-from mlrt.tracing.numpy.support.sizes import (
-    normalize_axes,
-)
+from mlrt.tracing.numpy.support.sizes import normalize_axes
 from mlrt_ops.core import dtypes
 
 

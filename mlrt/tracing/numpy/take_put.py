@@ -17,16 +17,10 @@ from mlrt.tracing.numpy.support.arrays import (
     iota,
     reshape_to,
 )
-from mlrt.tracing.numpy.support.casts import (
-    as_tracer,
-    cast,
-    promote,
-)
+from mlrt.tracing.numpy.support.casts import as_tracer, cast, promote
 from mlrt.tracing.numpy.support.checks import check_option, ensure
 from mlrt.tracing.numpy.support.registration import implements
-from mlrt.tracing.numpy.support.sizes import (
-    min_size,
-)
+from mlrt.tracing.numpy.support.sizes import min_size
 from mlrt_ops.core import dtypes
 
 

@@ -9,15 +9,8 @@ from typing import Any
 import numpy as np
 
 from mlrt.tracing import dispatch, tracer
-from mlrt.tracing.numpy.support.arrays import (
-    emit,
-)
-from mlrt.tracing.numpy.support.casts import (
-    as_tracer,
-    cast,
-    is_inexact,
-    program_dtype,
-)
+from mlrt.tracing.numpy.support.arrays import emit
+from mlrt.tracing.numpy.support.casts import as_tracer, cast, is_inexact, program_dtype
 from mlrt.tracing.numpy.support.checks import check_order_and_device
 from mlrt.tracing.numpy.support.registration import implements
 from mlrt.tracing.tracer import Tracer, WeakScalar

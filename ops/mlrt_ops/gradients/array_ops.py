@@ -7,11 +7,7 @@ from typing import Any
 
 from mlrt_ops.core import dims, dtypes, type_rules
 from mlrt_ops.core.dims import Dim, Shape
-from mlrt_ops.core.gradient_rule import (
-    Term,
-    rt,
-    xp,
-)
+from mlrt_ops.core.gradient_rule import Term, rt, xp
 from mlrt_ops.core.types import RuleError
 
 

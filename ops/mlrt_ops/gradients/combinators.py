@@ -4,12 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from mlrt_ops.core.gradient_rule import (
-    LinearRule,
-    RuleResult,
-    Term,
-    VJPRule,
-)
+from mlrt_ops.core.gradient_rule import LinearRule, RuleResult, Term, VJPRule
 
 
 def from_partials(*partials: VJPRule | None) -> VJPRule:

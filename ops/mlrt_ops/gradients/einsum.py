@@ -7,17 +7,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from mlrt_ops.core.dims import Dim
-from mlrt_ops.core.gradient_rule import (
-    Term,
-    VJPRule,
-    nn,
-    xp,
-)
+from mlrt_ops.core.gradient_rule import Term, VJPRule, nn, xp
 from mlrt_ops.core.types import RuleError
-from mlrt_ops.gradients.array_ops import (
-    eye,
-    sum_to_shape,
-)
+from mlrt_ops.gradients.array_ops import eye, sum_to_shape
 from mlrt_ops.gradients.combinators import holomorphic
 
 # From the subscripts and the operands' ranks to the axis labels of each operand, and of the result.

@@ -5,13 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from mlrt_ops.core import dtypes
-from mlrt_ops.core.gradient_rule import (
-    LinearRule,
-    SparseCotangent,
-    Term,
-    rt,
-    xp,
-)
+from mlrt_ops.core.gradient_rule import LinearRule, SparseCotangent, Term, rt, xp
 from mlrt_ops.gradients.combinators import linear
 
 

@@ -3,13 +3,8 @@
 from __future__ import annotations
 
 from mlrt_ops.core import dims
-from mlrt_ops.core.gradient_rule import (
-    Term,
-    xp,
-)
-from mlrt_ops.gradients.array_ops import (
-    sum_to,
-)
+from mlrt_ops.core.gradient_rule import Term, xp
+from mlrt_ops.gradients.array_ops import sum_to
 from mlrt_ops.gradients.combinators import holomorphic
 
 

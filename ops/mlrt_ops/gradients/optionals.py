@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-from mlrt_ops.core.gradient_rule import (
-    Term,
-    rt,
-)
+from mlrt_ops.core.gradient_rule import Term, rt
 from mlrt_ops.gradients.combinators import from_partials
 
 

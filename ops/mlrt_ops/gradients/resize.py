@@ -5,10 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from mlrt_ops.core import dtypes
-from mlrt_ops.core.gradient_rule import (
-    Term,
-    VJPRule,
-)
+from mlrt_ops.core.gradient_rule import Term, VJPRule
 from mlrt_ops.core.types import RuleError
 
 

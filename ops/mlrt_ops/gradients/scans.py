@@ -5,17 +5,8 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from mlrt_ops.core.gradient_rule import (
-    Term,
-    VJPRule,
-    rt,
-    xp,
-)
-from mlrt_ops.gradients.array_ops import (
-    pad_or_crop,
-    static_axes,
-    zeros_like,
-)
+from mlrt_ops.core.gradient_rule import Term, VJPRule, rt, xp
+from mlrt_ops.gradients.array_ops import pad_or_crop, static_axes, zeros_like
 from mlrt_ops.gradients.combinators import from_partials, holomorphic
 from mlrt_ops.gradients.elementwise import UFUNCS
 from mlrt_ops.gradients.reduction import Axes

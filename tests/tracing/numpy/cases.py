@@ -16,7 +16,7 @@ _UFUNCS = {
 
 
 def _kinds(name):
-    """Those that the ufunc has a loop for come first."""
+    """The dtype kinds to try. Those for which the ufunc has a loop come first."""
     return NUMBERS + "e" if any(t[0] == "d" for t in _UFUNCS[name].types) else "iub"
 
 
@@ -24,13 +24,13 @@ def _ufunc(name, ufunc):
     if ufunc.nin == 1:
         return cases("x:*", f"np.{name}(x)", _kinds(name))
     operands = "x:* y:*:in" if name == "ldexp" else "x:* y:*"
-    found = cases(operands, f"np.{name}(x, y)", _kinds(name))
-    found += cases(operands, f"np.{name}.outer(x, y), np.{name}(x, 3)", _kinds(name))
+    result = cases(operands, f"np.{name}(x, y)", _kinds(name))
+    result += cases(operands, f"np.{name}.outer(x, y), np.{name}(x, 3)", _kinds(name))
     if name in UFUNCS:
         code = f"np.{name}.reduce(x, 1), np.{name}.accumulate(x), np.{name}.reduceat(x, [0, 0])"
         kinds = "b" if "equal" in name else _kinds(name).strip("e").replace("h", "")
-        found += cases("x:ab", code, kinds, tame=True)
-    return found
+        result += cases("x:ab", code, kinds, well_behaved=True)
+    return result
 
 
 EACH_UFUNC = [case for name, ufunc in _UFUNCS.items() for case in _ufunc(name, ufunc)]
@@ -192,7 +192,7 @@ LAYOUT = [
     *cases(
         "x:31b",
         "np.unstack(x), list(x), len(x), np.squeeze(x), np.repeat(x, [2, 0, 1], 0)",
-        fixed=True,
+        static_sizes=True,
     ),
     *cases("x:a n:a:n", "np.repeat(x, n.astype(int) + 1)"),
     *cases("x:* y:*", "np.broadcast_arrays(x, y)"),
@@ -205,7 +205,7 @@ LAYOUT = [
         np.geomspace(abs(x) + 1, 8, 4)
         """,
         "fi",
-        tame=True,
+        well_behaved=True,
     ),
     *cases("x:ab", "np.packbits(x), np.packbits(x, 0, bitorder='little')", "bi"),
     *cases("x:AB:u", "y = x.astype('u1'); np.unpackbits(y), np.unpackbits(y, 0, 19, 'little')"),
@@ -217,19 +217,19 @@ _METHODS = "linear lower higher nearest midpoint inverted_cdf averaged_inverted_
 _METHODS += " closest_observation interpolated_inverted_cdf median_unbiased normal_unbiased"
 
 
-def _each(template, names):
+def _for_names(template, names):
     return [template.format(f"np.{name}") for name in names.split()]
 
 
 REDUCTIONS = [
-    *cases("x:abc", _each(_AXES, "sum max min amax amin any all nansum ptp count_nonzero")),
-    *cases("x:abc", _each(_AXES, "prod nanprod mean nanmean var std nanvar nanstd"), REAL),
-    *cases("x:ABC", _each(_AXES, "nanmax nanmin median nanmedian"), REAL),
-    *cases("x:abc", _each(_AXES, "prod mean var nanmean nanstd"), "cf", tame=True),
-    *cases("x:ABC", _each(_AXES, "average"), "cfi", tame=True),
-    *cases("x:abc", _each(_AXES, "max min any"), "e", tame=True),
-    *cases("x:abc", _each(_ONE_AXIS, "cumsum cumprod nancumsum nancumprod argmax argmin")),
-    *cases("x:ABC", _each(_ONE_AXIS, "nanargmax nanargmin"), REAL),
+    *cases("x:abc", _for_names(_AXES, "sum max min amax amin any all nansum ptp count_nonzero")),
+    *cases("x:abc", _for_names(_AXES, "prod nanprod mean nanmean var std nanvar nanstd"), REAL),
+    *cases("x:ABC", _for_names(_AXES, "nanmax nanmin median nanmedian"), REAL),
+    *cases("x:abc", _for_names(_AXES, "prod mean var nanmean nanstd"), "cf", well_behaved=True),
+    *cases("x:ABC", _for_names(_AXES, "average"), "cfi", well_behaved=True),
+    *cases("x:abc", _for_names(_AXES, "max min any"), "e", well_behaved=True),
+    *cases("x:abc", _for_names(_ONE_AXIS, "cumsum cumprod nancumsum nancumprod argmax argmin")),
+    *cases("x:ABC", _for_names(_ONE_AXIS, "nanargmax nanargmin"), REAL),
     *cases(
         "x:*",
         """
@@ -251,7 +251,7 @@ REDUCTIONS = [
         np.add.reduce(x, None), np.subtract.reduce(x, 1, initial=5), np.sum(x, 0, out=np.zeros_like(m, 'f8'))
         """,
         "iuf",
-        tame=True,
+        well_behaved=True,
     ),
     *cases(
         "x:AB",
@@ -274,7 +274,7 @@ REDUCTIONS = [
         np.histogram_bin_edges(x[:0]), np.digitize(x, [-1, 0, 2]), np.digitize(x, [2, 0], True)
         """,
         "fi",
-        tame=True,
+        well_behaved=True,
     ),
     *cases(
         "x:35 y:5",
@@ -283,7 +283,7 @@ REDUCTIONS = [
         np.corrcoef(x), np.corrcoef(x, y)
         """,
         "fc",
-        tame=True,
+        well_behaved=True,
     ),
     *cases(
         "n:A:n w:A:f", "np.bincount(n.astype(int)), np.bincount(n * np.int8(3) > 0, w, minlength=3)"
@@ -336,7 +336,7 @@ SERIES = [
         t = np.cumsum(abs(y) + 0.5); np.interp(x, t, y), np.interp(x * 3, t, y, -1, 7), np.interp(x, t, y, period=97.0)
         """,
         "fi",
-        tame=True,
+        well_behaved=True,
     ),
     *cases(
         "x:a y:b",
@@ -344,15 +344,17 @@ SERIES = [
         np.convolve(x, y), np.convolve(x, y, 'same'), np.convolve(x, [1, 2], 'valid')
         np.correlate(x, y), np.correlate(x, y, 'full'), np.correlate(x, y, 'same')
         """,
-        tame=True,
+        well_behaved=True,
     ),
     *cases(
         "x:aBC",
-        _each("{0}(x), {0}(x, 5, 1, 'ortho')", "fft.fft fft.ifft fft.irfft fft.hfft"),
+        _for_names("{0}(x), {0}(x, 5, 1, 'ortho')", "fft.fft fft.ifft fft.irfft fft.hfft"),
         "fci",
         True,
     ),
-    *cases("x:aBC", _each("{0}(x), {0}(x, 5, 1, 'forward')", "fft.rfft fft.ihfft"), "fi", True),
+    *cases(
+        "x:aBC", _for_names("{0}(x), {0}(x, 5, 1, 'forward')", "fft.rfft fft.ihfft"), "fi", True
+    ),
     *cases(
         "x:ABC",
         [
@@ -361,7 +363,7 @@ SERIES = [
             for rank in "2n"
         ],
         "fi",
-        tame=True,
+        well_behaved=True,
     ),
     *cases("x:abc", "np.fft.fftshift(x), np.fft.ifftshift(x), np.fft.ifftshift(x, 1)"),
 ]
@@ -381,9 +383,13 @@ ALGEBRA = [
         np.einsum('abc->ca', x), np.einsum(x, [0, ..., 1], y, [1, 2], [2, ...]), np.einsum('c,c', v, v, dtype='c16')
         """,
         "fciu",
-        tame=True,
+        well_behaved=True,
     ),
-    *cases("x:abc v:c", ["np.matvec(x, v), np.vecmat(v, x.mT)"] * hasattr(np, "matvec"), tame=True),
+    *cases(
+        "x:abc v:c",
+        ["np.matvec(x, v), np.vecmat(v, x.mT)"] * hasattr(np, "matvec"),
+        well_behaved=True,
+    ),
     *cases("x:a3 y:3", "np.cross(x, y), np.cross(x.T, x.T, axis=0), np.linalg.cross(y, x)", "fi"),
     *cases(
         "x:aBC",
@@ -397,7 +403,7 @@ ALGEBRA = [
         np.linalg.pinv(x, 1e-3), np.linalg.pinv(x, rtol=0.5), np.linalg.matrix_rank(x), np.linalg.matrix_rank(x, 1.5)
         """,
         "fci",
-        tame=True,
+        well_behaved=True,
     ),
     *cases(
         "x:aBB",
@@ -412,7 +418,7 @@ ALGEBRA = [
             )
         ],
         "fc",
-        tame=True,
+        well_behaved=True,
     ),
     *cases(
         "x:BB y:B z:5",
@@ -422,7 +428,7 @@ ALGEBRA = [
             "np.linalg.lstsq(x[:, :1], y), np.linalg.lstsq(x[1:], x[1:]), np.polyfit(z, z**3, 2)",
         ],
         "f",
-        tame=True,
+        well_behaved=True,
     ),
 ]
 
@@ -438,7 +444,7 @@ STANDARD = cases(
         )
     ],
     "fi",
-    tame=True,
+    well_behaved=True,
 )
 
 MIXED = cases(
@@ -452,7 +458,7 @@ MIXED = cases(
     b = x.astype(ml_dtypes.bfloat16); b * b + b, np.maximum(b, 0).max(1), nn.gelu(b), nn.softmax(b)
     """,
     "fh",
-    tame=True,
+    well_behaved=True,
 )
 
 ALL = [

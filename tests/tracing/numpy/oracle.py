@@ -1,11 +1,12 @@
 """Compares traced code with eager NumPy, on seeded random operands.
 
-A case is a line of Python and a description of its operands, such as `x:ab y:b:i`. Each has a
-name, a shape and perhaps kinds. In a shape, a digit is a size, a small letter is a size from 0
-and a capital one from 2, and `*` is any shape that broadcasts with the others'.
+A case is a line of Python and a description of its operands, such as `x:ab y:b:i`. An operand has
+a name, a shape and optionally dtype kinds (see `KINDS`). In a shape, a digit is that size, a small
+letter is a random size of at least 0, and a capital letter is a random size of at least 2. `*` is
+any shape that broadcasts with the other operands' shapes.
 
-MLRT_TEST_ROUNDS sets how many sets of small operands each case meets. With every four comes one
-that is large enough for native code, for the cases that fuse.
+MLRT_TEST_ROUNDS sets the number of sets of small operands for each case. For every four of them,
+a case that fuses also gets one set that is large enough for native code.
 """
 
 import contextlib
@@ -21,7 +22,7 @@ import pytest
 import mlrt
 from mlrt.ir.interpreter import interpret
 from mlrt.tracing.record import record
-from mlrt_ops.core import dtypes
+from mlrt_ops.core import dims, dtypes
 
 ROUNDS = int(os.environ.get("MLRT_TEST_ROUNDS", "4"))
 KINDS = {
@@ -44,8 +45,9 @@ class Case:
     code: str
     operands: str
     kinds: str
-    tame: bool  # No NaN, infinity or overflow: for results that depend on the order of operations.
-    fixed: bool  # The code needs sizes as Python integers.
+    # No NaN, infinity or overflow: for results that depend on the order of operations.
+    well_behaved: bool
+    static_sizes: bool  # The code needs sizes as Python integers.
 
     def function(self):
         *statements, result = self.code.split("; ")
@@ -55,16 +57,16 @@ class Case:
         return namespace["f"]
 
 
-def cases(operands, lines, kinds=NUMBERS, tame=False, fixed=False):
+def cases(operands, lines, kinds=NUMBERS, well_behaved=False, static_sizes=False):
     lines = lines.strip().splitlines() if isinstance(lines, str) else lines
-    return [Case(line.strip(), operands, kinds, tame, fixed) for line in lines]
+    return [Case(line.strip(), operands, kinds, well_behaved, static_sizes) for line in lines]
 
 
-def each(table):
+def parametrize(table):
     return pytest.mark.parametrize("case", table, ids=lambda case: case.code)
 
 
-def _values(rng, shape, kind, tame):
+def _random_values(rng, shape, kind, well_behaved):
     dtype = np.dtype(KINDS[kind][rng.integers(len(KINDS[kind]))])
     if kind == "s":
         return np.array(["", "a", "b", "é"], object)[rng.integers(4, size=shape), ...]
@@ -74,9 +76,9 @@ def _values(rng, shape, kind, tame):
         low, high = dtypes.limits(dtype)
         small = rng.integers(max(low, -4), 5, shape).astype(dtype)
         ends = np.array([low, high, high - 1], dtype)[rng.integers(3, size=shape)]
-        return small if tame else np.where(rng.random(shape) < 0.2, ends, small)
+        return small if well_behaved else np.where(rng.random(shape) < 0.2, ends, small)
     parts = rng.standard_normal((2, *shape)) * 2
-    if not tame:
+    if not well_behaved:
         special = rng.random(parts.shape) < rng.choice([0, 0.3])
         parts[special] = rng.choice(_SPECIAL, special.sum())
     if kind != "c":
@@ -84,7 +86,7 @@ def _values(rng, shape, kind, tame):
     return np.moveaxis(parts, 0, -1).copy().view("c16")[..., 0].astype(dtype)
 
 
-def laid_out(rng, x):
+def with_random_layout(rng, x):
     """The same elements, perhaps transposed, reversed or spaced out in memory."""
     if not x.ndim:
         return x
@@ -96,29 +98,47 @@ def laid_out(rng, x):
     return np.repeat(x, 2, -1)[..., ::2] if layout == 3 else x
 
 
+def _broadcastable_shape(rng, full_shape, is_first):
+    """The first operand has the full shape. Others drop leading axes, and set some sizes to 1."""
+    suffix = full_shape[rng.integers(len(full_shape) + 1) :]
+    if is_first:
+        return [int(size) for size in full_shape]
+    return [1 if rng.random() < 0.3 else int(size) for size in suffix]
+
+
+def _lettered_shape(rng, letters, sizes, plain):
+    """Look each letter up in `sizes`, which gains a random size for a new letter."""
+    for letter in letters:
+        least = 2 if letter.isupper() or plain else 0
+        sizes.setdefault(letter, int(letter) if letter.isdigit() else rng.integers(least, 6))
+    return [int(sizes[letter]) for letter in letters]
+
+
 def draw(case, rng, plain=False, large=False):
-    """Operands, and the name of each of their sizes. `plain` ones are of the first kind listed."""
+    """Random operands, and the names of their sizes.
+
+    `plain` operands are well behaved and not empty, and are floats or else of the first kind
+    listed.
+    """
     arrays, names = [], []
-    whole = rng.permutation([3, 90, 131]) if large else rng.integers(plain, 4, rng.integers(4))
-    sizes = dict(zip("abcABC", [*whole, *whole], strict=True)) if large else {}
+    full_shape = rng.permutation([3, 90, 131]) if large else rng.integers(plain, 4, rng.integers(4))
+    sizes = dict(zip("abcABC", [*full_shape, *full_shape], strict=True)) if large else {}
     if large and "c" not in case.operands.lower().split()[0].split(":")[1]:
         sizes |= {"a": 150, "A": 150, "b": 259, "B": 259}
     for operand in case.operands.split():
         _, letters, kinds = (operand + ":" + case.kinds).split(":")[:3]
         if letters == "*":
-            own = whole[rng.integers(len(whole) + 1) * bool(arrays) :]
-            shape = [1 if arrays and rng.random() < 0.3 else int(size) for size in own]
+            shape = _broadcastable_shape(rng, full_shape, is_first=not arrays)
             names.append([None] * len(shape))
         else:
-            for letter in letters:
-                least = 2 if letter.isupper() or plain else 0
-                sizes.setdefault(
-                    letter, int(letter) if letter.isdigit() else rng.integers(least, 6)
-                )
-            shape = [int(sizes[letter]) for letter in letters]
+            shape = _lettered_shape(rng, letters, sizes, plain)
             names.append([int(letter) if letter.isdigit() else letter for letter in letters])
         kind = ("f" if "f" in kinds else kinds[0]) if plain else rng.choice(list(kinds))
-        arrays.append(laid_out(rng, _values(rng, tuple(shape), kind, case.tame or plain)))
+        arrays.append(
+            with_random_layout(
+                rng, _random_values(rng, tuple(shape), kind, case.well_behaved or plain)
+            )
+        )
         arrays[-1].flags.writeable = False
     return arrays, names
 
@@ -145,40 +165,40 @@ def assert_close(got, want, operands=()):
         np.testing.assert_allclose(got, want, error, error * min(scale, 100))
 
 
-def _tracing(how, function, arrays, names):
+def _trace_with(trace, function, arrays, names):
     specs = arrays if names is None else map(mlrt.TensorSpec, names, (x.dtype for x in arrays))
     with np.errstate(over="ignore"):  # As in NumPy, a Python float may not fit a float16.
-        return how(lambda *traced: leaves(function(*traced)), *specs)
+        return trace(lambda *traced: leaves(function(*traced)), *specs)
 
 
 def run_traced(function, arrays, names=None):
-    program = _tracing(mlrt.trace, function, arrays, names)
+    program = _trace_with(mlrt.trace, function, arrays, names)
     results = list(program.run_sync(*arrays).values())
-    interpret(program._module, "main", arrays)  # Which checks every inferred type.
+    interpret(program._module, "main", arrays)  # The interpreter checks every inferred type.
     return results
 
 
 def check_large(case):
-    """Compiled, fused and reusing memory, it gives what the kernels as traced give one by one."""
+    """Check that the compiled program, which fuses and reuses memory, matches the interpreter."""
     function = case.function()
-    for round in range(-(-ROUNDS // 4)):
+    for round in range(dims.ceil_div(ROUNDS, 4)):
         rng = np.random.default_rng([zlib.crc32(case.code.encode()), round, 1])
         for attempt in range(9):
             arrays, names = draw(case, rng, plain=attempt == 8, large=True)
-            names = names if rng.integers(2) and not case.fixed else None
+            names = names if rng.integers(2) and not case.static_sizes else None
             with contextlib.suppress(mlrt.Error):
-                wanted = interpret(_tracing(record, function, arrays, names), "main", arrays)
+                expected = interpret(_trace_with(record, function, arrays, names), "main", arrays)
                 break
         else:
             pytest.fail("no set of operands was accepted")
-        got = _tracing(mlrt.trace, function, arrays, names).run_sync(*arrays)
-        with _noted(round, names, [(x.dtype, x.shape, x.strides) for x in arrays]):
-            for left, right in zip(got.values(), wanted, strict=True):
+        got = _trace_with(mlrt.trace, function, arrays, names).run_sync(*arrays)
+        with _note_on_failure(round, names, [(x.dtype, x.shape, x.strides) for x in arrays]):
+            for left, right in zip(got.values(), expected, strict=True):
                 assert_close(left, right, arrays)
 
 
 @contextlib.contextmanager
-def _noted(round, names, operands):
+def _note_on_failure(round, names, operands):
     try:
         yield
     except BaseException as error:
@@ -187,21 +207,21 @@ def _noted(round, names, operands):
 
 
 def check(case):
-    """Both give the same, or both refuse. Odd rounds leave the sizes open while tracing."""
+    """Check that mlrt and NumPy agree, or both raise. Odd rounds trace with named sizes."""
     function, compared = case.function(), 0
     for round in range(ROUNDS):
         rng = np.random.default_rng([zlib.crc32(case.code.encode()), round])
         arrays, names = draw(case, rng, plain=round == 0)
-        names = names if round % 2 and not case.fixed else None
-        with _noted(round, names, arrays):
+        names = names if round % 2 and not case.static_sizes else None
+        with _note_on_failure(round, names, arrays):
             try:
                 with warnings.catch_warnings(action="ignore"):
-                    wanted = leaves(function(*arrays))
+                    expected = leaves(function(*arrays))
             except (TypeError, ValueError, IndexError, ArithmeticError, mlrt.InputError):
                 with pytest.raises(mlrt.Error):
                     run_traced(function, arrays, names)
                 continue
-            for got, want in zip(run_traced(function, arrays, names), wanted, strict=True):
+            for got, want in zip(run_traced(function, arrays, names), expected, strict=True):
                 assert_close(got, want, arrays)
             compared += 1
     assert compared, "NumPy refused every set of operands"

@@ -38,12 +38,12 @@ STANDARD = {
 }
 
 
-@oracle.each(cases.ALL)
+@oracle.parametrize(cases.ALL)
 def test_values_dtypes_and_shapes(case):
     oracle.check(case)
 
 
-@oracle.each(cases.FUSING)
+@oracle.parametrize(cases.FUSING)
 def test_fused_and_unfused_agree(case):
     oracle.check_large(case)
 
@@ -79,12 +79,12 @@ def test_everything_that_can_be_traced_has_a_case(monkeypatch):
         arrays, _ = oracle.draw(case, np.random.default_rng(1), plain=True)
         with contextlib.suppress(mlrt.TraceError):
             record(lambda *traced, case=case: oracle.leaves(case.function()(*traced)), *arrays)
-    wanted = {
+    registered = {
         *(f"{f.__module__}.{f.__name__}".replace("numpy", "np", 1) for f in dispatch.FUNCTIONS),
         *(f"np.{f.__name__}.{how}".removesuffix(".__call__") for f, how in dispatch.UFUNCS),
         *("indexing" if name.endswith("item__") else f"`.{name}`" for name in dispatch.METHODS),
     }
-    assert sorted(wanted - used) == []
+    assert sorted(registered - used) == []
 
 
 @pytest.mark.parametrize("prefix", STANDARD)

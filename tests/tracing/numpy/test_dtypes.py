@@ -1,4 +1,4 @@
-"""Every dtype goes through the kernels, the file and the text."""
+"""Every dtype works in kernels, and survives saving and printing."""
 
 import warnings
 
@@ -17,15 +17,15 @@ def sample(dtype):
     return (values % 2 if dtypes.is_integer(dtype) else values).astype(dtype)
 
 
-def rearrange(x, fixed):
-    z = np.concatenate([x, fixed]).T.copy()
+def rearrange(x, constant):
+    z = np.concatenate([x, constant]).T.copy()
     z[0, ::2] = x[:, 1]
-    picked = np.where(x == fixed, x, x[::-1])
-    return z, picked, np.tile(x[[2, 0]], 2), np.pad(x, 1, "edge"), x[x != fixed], np.sort(x)
+    picked = np.where(x == constant, x, x[::-1])
+    return z, picked, np.tile(x[[2, 0]], 2), np.pad(x, 1, "edge"), x[x != constant], np.sort(x)
 
 
-def compute(x, fixed):
-    exact = x + fixed, x * x, np.maximum(x, fixed), abs(x), x < fixed, x.astype("c16")
+def compute(x, constant):
+    exact = x + constant, x * x, np.maximum(x, constant), abs(x), x < constant, x.astype("c16")
     return *exact, x.max(0), x.argmax(1), x[:, :2].sum(1), np.cumsum(x[:2], 0)
 
 
@@ -33,17 +33,17 @@ def compute(x, fixed):
 @pytest.mark.parametrize("function", [rearrange, compute])
 def test_results_are_numpys(function, dtype, tmp_path):
     x = sample(dtype)
-    fixed = x[::-1, ::-1].copy()
+    constant = x[::-1, ::-1].copy()
     if dtype == dtypes.STRING and function is compute:
         with pytest.raises(mlrt.TraceError, match="needs numbers, got strings"):
-            mlrt.trace(lambda x: function(x, fixed), x)
+            mlrt.trace(lambda x: function(x, constant), x)
         return
     with warnings.catch_warnings(action="ignore"):
-        wanted = function(x, fixed)
-    program = mlrt.trace(lambda x: function(x, fixed), x)
+        expected = function(x, constant)
+    program = mlrt.trace(lambda x: function(x, constant), x)
     program.save(tmp_path / "saved.mlrt")
-    for each in (program, mlrt.load(tmp_path / "saved.mlrt"), mlrt.parse(program.text())):
-        for got, want in zip(each.run_sync(x).values(), wanted, strict=True):
+    for variant in (program, mlrt.load(tmp_path / "saved.mlrt"), mlrt.parse(program.text())):
+        for got, want in zip(variant.run_sync(x).values(), expected, strict=True):
             if dtype.name == "float8_e8m0fnu" and want.dtype == dtype and np.isnan(want).all():
                 continue  # ml_dtypes 0.5 starts a sum from zero, which this type lacks.
             assert (got.dtype, got.tolist()) == (want.dtype, want.tolist())

@@ -28,7 +28,7 @@ def choices(text):
     return [part.strip() for line in text.strip().splitlines() for part in line.split(";")]
 
 
-def function_of(lines, results):
+def compile_lines(lines, results):
     namespace = {"np": np}
     exec("; ".join(["def f(v0, v1, v2): pass", *lines, f"return {', '.join(results)},"]), namespace)
     return namespace["f"]
@@ -38,7 +38,7 @@ def draw(rng):
     shape = SHAPES[rng.integers(len(SHAPES))]
     shapes = [shape, shape, shape[rng.integers(len(shape)) :]]
     arrays = [rng.integers(-4, 5, s).astype(rng.choice(["f4", "f4", "f8", "i4"])) for s in shapes]
-    arrays = [oracle.laid_out(rng, x) for x in arrays]
+    arrays = [oracle.with_random_layout(rng, x) for x in arrays]
     for x in arrays:
         x.flags.writeable = False
     live = {"np": np, **{f"v{index}": x for index, x in enumerate(arrays)}}
@@ -48,7 +48,10 @@ def draw(rng):
         operands, writes = (first, rng.choice(names)), rng.random() < 0.2
         line = rng.choice(choices(WRITES if writes else EXPRESSIONS)).format(*operands)
         line = line if writes else f"v{len(names)} = {line}"
-        if not live[first].ndim or np.prod(largest(*(live[n].shape for n in operands))) > 10**5:
+        if (
+            not live[first].ndim
+            or np.prod(broadcast_bound(*(live[n].shape for n in operands))) > 10**5
+        ):
             continue
         if ".at(" in line and not live[first].flags.writeable:
             continue  # NumPy would write to it all the same.
@@ -57,11 +60,12 @@ def draw(rng):
         except (ValueError, IndexError, TypeError):
             continue
         lines.append(line)
-        names += [f"v{len(names)}"] * (not writes)
+        if not writes:
+            names.append(f"v{len(names)}")
     return lines, [names[-1], *rng.choice(names, 2)], arrays
 
 
-def largest(*shapes):
+def broadcast_bound(*shapes):
     rank = max(map(len, shapes))
     return np.max([(1,) * (rank - len(shape)) + shape for shape in shapes], 0)
 
@@ -71,8 +75,8 @@ def test_traced_and_eager_agree(seed):
     rng = np.random.default_rng(seed)
     with np.errstate(all="ignore"):
         lines, results, arrays = draw(rng)
-        function = function_of(lines, results)
-        wanted = function(*arrays)
+        function = compile_lines(lines, results)
+        expected = function(*arrays)
     names = [[f"n{size}" for size in x.shape] for x in arrays] if seed % 2 else None
-    for got, want in zip(oracle.run_traced(function, arrays, names), wanted, strict=True):
+    for got, want in zip(oracle.run_traced(function, arrays, names), expected, strict=True):
         np.testing.assert_array_equal(got, want, "\n".join([*lines, *results]), strict=True)

@@ -1,4 +1,4 @@
-"""Operands and attributes that take the branches of gradient rules which kernels' examples miss."""
+"""Extra examples, which reach the branches of VJP rules that the kernels' own examples miss."""
 
 import numpy as np
 
@@ -12,7 +12,7 @@ ZEROS = np.array([[2.0, 0.0, 3.0], [0.0, 0.0, 4.0], [1.5, 2.5, 3.5]])
 FLOAT_UFUNCS = [name for name in UFUNCS if "dd->d" in getattr(np, name).types]
 TALL, WIDE = (2, 4, 2), (2, 4)
 
-CASES = {
+EXTRA_EXAMPLES = {
     "np.arange": [example(*np.array([0.5, 3.1, 0.7]))],
     "np.astype": [example((2, 3), dtype=np.dtype("complex128"))],
     "np.view": [example((2, 4), dtype=np.dtype("complex128"))],
@@ -91,8 +91,8 @@ CASES = {
         for mode, padding in [("nearest", "zeros"), ("linear", "reflection"), ("cubic", "border")]
     ],
     "nn.roi_align": [
-        example((2, 2, 5, 4), BOXES, np.array([1, 0, 1]), size=[2, 3], **given)
-        for given in ({}, {"samples": 2, "least": 1.0})
+        example((2, 2, 5, 4), BOXES, np.array([1, 0, 1]), size=[2, 3], **options)
+        for options in ({}, {"samples": 2, "least": 1.0})
     ],
     "nn.roi_max_pool": [example((2, 2, 5, 4), BOXES, np.array([1, 0, 1]), size=[2, 3])],
 }

@@ -5,7 +5,7 @@ import pytest
 
 import mlrt
 from mlrt.plan.buffer_reuse import owned_parameters
-from tests.autodiff import differences
+from tests.autodiff import finite_differences
 from tests.helpers import floats, program
 
 X, W = floats(3, 2, dtype=np.float64), floats(2, 2, seed=1, dtype=np.float64)
@@ -26,7 +26,7 @@ def cases(x, w):
 
 
 def recurrence(x, w):
-    """The two states swap, so each becomes active and useful only after a trip."""
+    """The two states swap, so each becomes active and needed only after a trip."""
 
     def step(state):
         index, a, b = state
@@ -163,20 +163,20 @@ FUNCTIONS = [
 @pytest.mark.parametrize("function", FUNCTIONS)
 def test_both_modes_match_finite_differences(function):
     specs = (mlrt.TensorSpec(("n", 2), "float64"), W)
-    differences.check(lambda x, w: (function(x, w),), X, W, specs=specs)
+    finite_differences.check(lambda x, w: (function(x, w),), X, W, specs=specs)
 
 
 @pytest.mark.parametrize("function", FUNCTIONS)
 def test_second_derivatives(function):
     gradient = mlrt.grad(lambda x, w: np.sum(function(x, w) ** 2), (0, 1))
-    differences.check(gradient, X, W, compiled=False, tolerance=1e-4)
+    finite_differences.check(gradient, X, W, compiled=False, tolerance=1e-4)
 
 
 def test_a_gradient_of_a_tangent():
     def tangent(x, w):
         return (mlrt.jvp(nested, (x, w), (x, w))[1],)
 
-    differences.check(tangent, X, W, compiled=False, tolerance=1e-4)
+    finite_differences.check(tangent, X, W, compiled=False, tolerance=1e-4)
 
 
 @pytest.mark.parametrize("suffix", [".mlrt", ".mlir"])
@@ -185,13 +185,13 @@ def test_a_gradient_is_an_ordinary_program(tmp_path, suffix):
     gradient.program(X, W).save(path := tmp_path / f"gradient{suffix}")
     loaded = mlrt.load(path)
     with mlrt.profile() as profile:
-        found = loaded(X, W)["output_0"]
-    np.testing.assert_array_equal(found, gradient(X, W))
+        result = loaded(X, W)["output_0"]
+    np.testing.assert_array_equal(result, gradient(X, W))
     assert "mlrt.list_get" in str(profile.to_dict())
     assert mlrt.cost(loaded, inputs={"x": X, "w": W}).predicted_s > 0
 
 
-def test_effects_happen_once_and_their_results_are_kept():
+def test_effects_happen_once_and_their_results_become_residuals():
     draws = iter([2.0, 3.0, 5.0, 7.0])
 
     @mlrt.kernel("test.draw", results=[mlrt.TensorSpec((), "float64")], resource="draws")
@@ -220,7 +220,7 @@ def test_a_loop_adds_to_the_gradient_of_its_rows_in_place():
     gradient = mlrt.grad(lambda x, w: recurrence(x, w).sum()).program(floats(5000, 2), floats(2, 2))
     functions = list(gradient._module.functions.values())
     owned = owned_parameters(functions, ["main"])
-    shapes = [f.params[at].type.shape for f in functions for at in owned.get(f.name, ())]
+    shapes = [f.params[index].type.shape for f in functions for index in owned.get(f.name, ())]
     assert (5000, 2) in shapes
 
 

@@ -1,4 +1,4 @@
-"""Norms have a gradient of 0 at a row of zeros, and the other rows do not notice that row."""
+"""Norms have a gradient of 0 at a row of zeros, which does not affect the other rows' gradients."""
 
 import math
 
@@ -44,14 +44,14 @@ def model(body):
     return lambda x: program(x)["y"]
 
 
-def padded(rows):
+def input_with_zero_row(rows):
     x, direction = np.random.default_rng(0).standard_normal((2, rows, 2, 4))
     x[0] = 0
     return x, direction
 
 
 def check_zero_row(f, rows):
-    x, direction = padded(rows)
+    x, direction = input_with_zero_row(rows)
     gradient = mlrt.grad(lambda x: f(x).sum())(x)
     tangent = mlrt.jvp(f, (x,), (direction,))[1]
     assert not gradient[0].any()
@@ -87,7 +87,7 @@ def test_a_row_of_zeros_in_a_model(body):
     ],
 )
 def test_normalizing_a_row_of_zeros(f, slope):
-    gradient = mlrt.grad(lambda x: f(x).sum())(padded(3)[0])
+    gradient = mlrt.grad(lambda x: f(x).sum())(input_with_zero_row(3)[0])
     np.testing.assert_allclose(gradient[0], slope)
     assert np.isfinite(gradient).all()
 

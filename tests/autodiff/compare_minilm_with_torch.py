@@ -1,4 +1,6 @@
-"""MiniLM's gradient by all its weights, against PyTorch's: `python -m tests.autodiff.minilm`.
+"""Compares MiniLM's gradient by all its weights with PyTorch's.
+
+Run it with `python -m tests.autodiff.compare_minilm_with_torch`.
 
 PyTorch's side is BERT as its paper has it, in float64, on the weights in the ONNX file.
 """
@@ -19,13 +21,13 @@ TEXTS = ["A cat sleeps on the mat.", "Gradients flow backwards through all six l
 
 
 def matrix_names(graph):
-    """The exporter left the matrices nameless, but each is followed by its bias."""
-    made = {node.output[0]: node.input[1] for node in graph.node if node.op_type == "MatMul"}
+    """Map each dense layer to its matrix, which the exporter left nameless, by way of its bias."""
+    matrix_of = {node.output[0]: node.input[1] for node in graph.node if node.op_type == "MatMul"}
     adds = [node.input for node in graph.node if node.op_type == "Add"]
     return {
-        bias.removesuffix(".bias"): made[x]
+        bias.removesuffix(".bias"): matrix_of[x]
         for bias, x in adds
-        if bias.endswith(".bias") and x in made
+        if bias.endswith(".bias") and x in matrix_of
     }
 
 
@@ -37,11 +39,11 @@ def bert(weights, matrices, ids, mask):
         scale, bias = (weights[f"{name}.LayerNorm.{part}"] for part in ("weight", "bias"))
         return functional.layer_norm(x, x.shape[-1:], scale, bias, 1e-12)
 
-    words, places, kinds = (
+    words, positions, token_types = (
         weights[f"embeddings.{name}_embeddings.weight"]
         for name in ("word", "position", "token_type")
     )
-    x = norm(words[ids] + places[: ids.shape[1]] + kinds[0], "embeddings")
+    x = norm(words[ids] + positions[: ids.shape[1]] + token_types[0], "embeddings")
     for layer in (f"encoder.layer.{index}" for index in range(LAYERS)):
         heads = [
             dense(x, f"{layer}.attention.self.{name}").unflatten(-1, (HEADS, -1)).transpose(1, 2)
@@ -56,7 +58,7 @@ def bert(weights, matrices, ids, mask):
 
 
 def distance(hidden, mask, target):
-    """Of mean-pooled embeddings from their targets. It runs on either side's arrays."""
+    """The squared distance of mean-pooled embeddings from their targets, in either framework."""
     pooled = (hidden * mask[..., None]).sum(1) / mask.sum(1)[:, None]
     return ((pooled - target) ** 2).sum()
 
@@ -74,8 +76,10 @@ def main():
         return distance(hidden["last_hidden_state"], mask.astype(np.float32), target)
 
     start = time.perf_counter()
-    loss, found = ours(model.variables, ids, mask)
-    print(f"{len(found)} weights, traced, compiled and run in {time.perf_counter() - start:.1f} s")
+    loss, gradients = ours(model.variables, ids, mask)
+    print(
+        f"{len(gradients)} weights, traced, compiled and run in {time.perf_counter() - start:.1f} s"
+    )
 
     graph = onnx.load(path).graph
     weights = {
@@ -88,16 +92,18 @@ def main():
     theirs.backward()
     print(f"loss {loss:.5f}, PyTorch's {theirs.item():.5f}")
 
-    assert found.keys() == weights.keys()
-    errors = {name: np.abs(found[name] - x.grad.numpy()).max() for name, x in weights.items()}
+    assert gradients.keys() == weights.keys()
+    errors = {name: np.abs(gradients[name] - x.grad.numpy()).max() for name, x in weights.items()}
     ranges = {name: np.ptp(x.grad.numpy()) for name, x in weights.items()}
-    whole = max(errors.values()) / max(ranges.values())
+    overall_error = max(errors.values()) / max(ranges.values())
     # A softmax ignores the keys' biases, so their gradient has no range of its own.
-    own = {name: errors[name] / ranges[name] for name in weights if ".key.bias" not in name}
-    worst = max(own, key=own.get)
-    print(f"largest error, over the range of the whole gradient: {whole:.1e}")
-    print(f"largest error, over the range of one weight's: {own[worst]:.1e} ({worst})")
-    raise SystemExit(not (whole <= LIMIT and own[worst] <= LIMIT))
+    relative_errors = {
+        name: errors[name] / ranges[name] for name in weights if ".key.bias" not in name
+    }
+    worst = max(relative_errors, key=relative_errors.get)
+    print(f"largest error, over the range of the whole gradient: {overall_error:.1e}")
+    print(f"largest error, over the range of one weight's: {relative_errors[worst]:.1e} ({worst})")
+    raise SystemExit(not (overall_error <= LIMIT and relative_errors[worst] <= LIMIT))
 
 
 if __name__ == "__main__":

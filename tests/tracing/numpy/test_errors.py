@@ -1,4 +1,4 @@
-"""What cannot be traced is refused at the user's line, and never ignored."""
+"""What cannot be traced raises an error at the user's line, and is never ignored."""
 
 import numpy as np
 import pytest
@@ -46,11 +46,11 @@ def through_a_reshape(x):
         (written_to, "writes to an argument"),
     ],
 )
-def test_the_error_names_the_line_and_the_way_out(function, message):
+def test_the_error_names_the_line_and_a_remedy(function, message):
     with pytest.raises(mlrt.TraceError, match=message) as caught:
         mlrt.trace(function, mlrt.TensorSpec(("rows", 3), "float64"))
     line = function.__code__.co_firstlineno + (function is written_to)
-    assert str(caught.value).startswith(f"test_refusals.py:{line}")
+    assert str(caught.value).startswith(f"test_errors.py:{line}")
 
 
 def test_a_write_that_numpy_may_or_may_not_pass_on_is_refused():
@@ -60,9 +60,9 @@ def test_a_write_that_numpy_may_or_may_not_pass_on_is_refused():
 
 def test_an_argument_is_either_supported_or_refused():
     """No implementation takes `**options` only to drop them."""
-    hand_them_on = {np.piecewise, np.apply_along_axis, np.fromfunction}
+    forward_kwargs = {np.piecewise, np.apply_along_axis, np.fromfunction}
     x = np.ones((2, 2))
-    for function in dispatch.FUNCTIONS.keys() - hand_them_on:
+    for function in dispatch.FUNCTIONS.keys() - forward_kwargs:
         with pytest.raises(mlrt.TraceError):
             options = {"unheard_of": 1}
             mlrt.trace(
@@ -85,8 +85,8 @@ def test_every_other_function_of_numpys_is_refused():
         (lambda x: np.linalg.inv(np.outer(x, x * 0)), "Singular"),
     ],
 )
-def test_what_only_the_run_can_tell_fails_then_and_names_the_line(function, message):
+def test_a_run_time_error_names_the_line(function, message):
     program = mlrt.trace(function, mlrt.TensorSpec(("n",), "float64"))
     with pytest.raises(mlrt.KernelError, match=message) as caught:
         program.run_sync(TABLE)
-    assert caught.value.location.startswith(f"test_refusals.py:{function.__code__.co_firstlineno}")
+    assert caught.value.location.startswith(f"test_errors.py:{function.__code__.co_firstlineno}")
