@@ -24,6 +24,7 @@ from mlrt.api.runtime import (
     timeout_of,
     with_options_of,
 )
+from mlrt.api.settable_property import settable_property
 from mlrt.api.specs import TensorSpec, parse_input_shapes, spec_of_type
 from mlrt.api.variables import Variable, variable_of
 from mlrt.batching import totals, wrapper
@@ -78,7 +79,7 @@ class Program(Runnable):
         default = next(iter(self._overloads)) if len(self._overloads) == 1 else ENTRY
         self._chosen = self._overloads.get(default, [])  # Empty until `program[name]` chooses.
 
-    @property
+    @settable_property
     def inputs(self) -> dict[str, TensorSpec]:
         """The spec of each input, by name and in order.
 
@@ -91,7 +92,7 @@ class Program(Runnable):
         """
         return {port.name: spec_of_type(port.type) for port in self._entry.signature.params}
 
-    @property
+    @settable_property
     def outputs(self) -> dict[str, TensorSpec]:
         """The spec of each output, by name and in order, in the same form as `inputs`.
 

@@ -45,6 +45,7 @@ class OpStarted:
 class Recording(Trace):
     def __init__(self) -> None:
         super().__init__()
+        self.failed = True  # Until it has ended.
         self._buffers: dict[int, weakref.ref[Any]] = {}  # By the id of the array that owns each.
 
     def begin(self, arguments: Sequence[Any]) -> None:
@@ -59,6 +60,10 @@ class Recording(Trace):
     def begin_inline(self, arguments: Sequence[Any]) -> None:
         self.begin(arguments)
         self.mark(Mark.RUNS, "inline")  # There is no scheduler to log the start of its one stream.
+
+    def end(self, failed: bool) -> None:
+        self.ended, self.failed = perf_counter_ns(), failed
+        self._buffers.clear()
 
     def logging_advance(
         self,

@@ -51,6 +51,7 @@ class Services(Protocol):
     pool: Pool
     threads: IntraOpPool
     inline_context: InlineContext
+    deadline_context: InlineContext  # For inline calls that have a timeout.
     fallbacks: Fallbacks
     choose: Callable[[int], int] | None
 

@@ -145,8 +145,8 @@ class InlinePlan:
 
     def budget_ns(self, timeout_s: float | None, may_block: bool) -> float:
         """The most work with which a call runs inline, on an idle runtime."""
-        budget_ns = thresholds.BLOCKING_BUDGET_NS if may_block else self.light_budget_ns
-        return min(budget_ns, thresholds.inline_limit_ns(timeout_s))
+        budget_ns = thresholds.blocking_budget_ns(timeout_s)
+        return budget_ns if may_block else min(budget_ns, self.light_budget_ns)
 
     def is_short(self, sizes: Mapping[str, int], type_of: Callable[[Value], Type]) -> bool:
         """Whether a serial body is taken, given its parameters' named sizes and real types."""

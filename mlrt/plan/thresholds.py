@@ -7,8 +7,6 @@ same route and give the same bits.
 
 from __future__ import annotations
 
-import math
-
 from mlrt_scheduler.policy import HEAVY_NS
 
 # Single-kernel regions and tuned NumPy kernels.
@@ -50,10 +48,12 @@ LIGHT_BUDGET_NS = HEAVY_NS  # Any thread may run this much work, even an event l
 # A blocking call may run this much inline if a worker slot is free. It bounds the work that is
 # repeated when a call proves longer, and starts again under the scheduler.
 BLOCKING_BUDGET_NS = 3_000_000
-# Inline work cannot be cancelled, so a call gives it only this share of its timeout.
-TIMEOUT_SHARE = 0.05
+# Inline work cannot be cancelled, so a call gives it only a twentieth of its timeout.
+INLINE_NS_PER_TIMEOUT_S = 1e9 / 20
 
 
-def inline_limit_ns(timeout_s: float | None) -> float:
-    """The most inline work that a call with this timeout may do."""
-    return math.inf if timeout_s is None else timeout_s * 1e9 * TIMEOUT_SHARE
+def blocking_budget_ns(timeout_s: float | None) -> float:
+    """The most inline work that a blocking call with this timeout may do."""
+    if timeout_s is None:
+        return BLOCKING_BUDGET_NS
+    return min(BLOCKING_BUDGET_NS, timeout_s * INLINE_NS_PER_TIMEOUT_S)

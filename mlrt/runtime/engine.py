@@ -9,19 +9,21 @@ An engine has no event loop. `mlrt.Runtime` adds one, and the default runtime is
 from __future__ import annotations
 
 import contextvars
+import math
 import os
 import weakref
 from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any
 
-from mlrt.errors import DeadlineError, Error, InputError, OverloadedError, escape_controls
+from mlrt.errors import Error, InputError, OverloadedError, escape_controls
 from mlrt.execution import diagnostics
 from mlrt.execution.context import CallContext, InlineContext
 from mlrt.execution.fallbacks import Fallbacks
 from mlrt.option_checks import check_count
 from mlrt.runtime.entry import Entry
 from mlrt.runtime.feedback import Feedback
+from mlrt.runtime.inline_call import deadline_error
 from mlrt.runtime.instrumentation import CallLog, profilers
 from mlrt.runtime.streaming_call import StreamingCall, needs_streaming_form
 from mlrt_ops.cpu import llvm
@@ -98,6 +100,8 @@ class Engine:
         """Set up the state that the child of a fork cannot inherit."""
         self.threads = IntraOpPool(self.pool)
         self.inline_context = InlineContext(self.threads)
+        # Under a deadline, work of unknown size has to be cancellable.
+        self.deadline_context = InlineContext(self.threads, unknown_work_ns=math.inf)
         self.fallbacks = Fallbacks()
         if self.feedback:
             self.feedback.reset()
@@ -137,12 +141,12 @@ class Engine:
             entry, log = self.observe(entry)
             if log is not None:
                 log.blocks, log.timeout = True, timeout
-        if not has_futures:
-            began = 0.0 if timeout is None else perf_counter()
-            if (outputs := self._try_inline(entry, arguments, timeout, log, True)) is not None:
-                if timeout is not None and perf_counter() > began + timeout:
-                    raise _deadline_error(entry, timeout)
-                return outputs
+        if entry.inline_form and not (has_futures or self.closed or self.admission):
+            results = entry.inline_path.try_run(entry.inline_form, self, arguments, timeout, log)
+            if results is not None:
+                if log is None:
+                    return entry.named_outputs(results, arguments)
+                return _inline_outputs(entry, results, arguments, log)
         waits = has_futures or entry.effects.waits
         if waits and background.on_background_loop():
             raise Error(
@@ -179,9 +183,10 @@ class Engine:
         if log is not None:
             log.timeout = timeout
         # Under `mlrt.testing`, the schedule is the thing to be explored.
-        if not has_futures and self.choose is None:
-            outputs = self._try_inline(entry, arguments, timeout, log, False)
-            if outputs is not None:
+        if entry.inline_form and not (has_futures or self.closed or self.admission or self.choose):
+            path, form = entry.inline_path, entry.inline_form
+            if (results := path.try_run(form, self, arguments, timeout, log, False)) is not None:
+                outputs = _inline_outputs(entry, results, arguments, log)
                 await host.checkpoint()
                 return outputs
 
@@ -194,32 +199,6 @@ class Engine:
             return call
 
         return self.outputs(await host.protect(admit_and_run))
-
-    def _try_inline(
-        self,
-        entry: Entry,
-        arguments: Sequence[Any],
-        timeout: float | None,
-        log: CallLog | None,
-        may_block: bool,
-    ) -> dict[str, Any] | None:
-        """The outputs, or None if the call needs the scheduler, or has to be admitted."""
-        form = entry.inline_form
-        if form is None or self.closed or self.admission or timeout == 0:
-            return None
-        try:
-            results = entry.inline_path.try_run(form, self, arguments, timeout, log, may_block)
-        except Exception as error:
-            if log is not None:
-                log.end(failed=True)
-            explained = diagnostics.explain(error)
-            raise explained from explained.__cause__
-        if results is None:
-            return None
-        outputs = entry.named_outputs(results, arguments)
-        if log is not None:
-            log.end(failed=False)
-        return outputs
 
     def admit(
         self,
@@ -289,15 +268,19 @@ class Engine:
             return outputs
         name = escape_controls(call.entry.name)
         if isinstance(error, Expired):
-            raise _deadline_error(call.entry, call.timeout)
+            raise deadline_error(call.entry.name, call.timeout)
         if isinstance(error, Abandoned):
             raise Error(f"the call of @{name} was cancelled, because its runtime's block ended")
         raise diagnostics.explain(error)
 
 
-def _deadline_error(entry: Entry, timeout: float | None) -> DeadlineError:
-    name = escape_controls(entry.name)
-    return DeadlineError(f"@{name} did not finish within its timeout of {timeout} s")
+def _inline_outputs(
+    entry: Entry, results: Sequence[Any], arguments: Sequence[Any], log: CallLog | None
+) -> dict[str, Any]:
+    outputs = entry.named_outputs(results, arguments)
+    if log is not None:
+        log.end(failed=False)
+    return outputs
 
 
 def _run_after(signal: Signal, frame: Frame) -> Frame:

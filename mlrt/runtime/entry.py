@@ -39,7 +39,7 @@ class Entry(InputBinder):
         self.outputs = tuple(port.name for port in self.signature.results)
         self._use_code(linked, unlogged=None)
         plan = linked.plan.functions[name]
-        self.inline_path = InlinePath(plan.inline.light_budget_ns if plan.inline else 0)
+        self.inline_path = InlinePath(name, plan.inline.light_budget_ns if plan.inline else 0)
         # A function with one output and no effects has nothing left to do once it has that output.
         self.gives_outputs_at_once = plan.whole is not None and len(self.outputs) == 1
         # The serial form is looked at if there is one, since an await hides a value's source.

@@ -7,18 +7,26 @@ blocking call gets a larger one, in a worker slot. Otherwise the call starts aga
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
+from time import perf_counter
 from typing import Any
 
+import attrs
+
+from mlrt.errors import DeadlineError, escape_controls
 from mlrt.eventlog.recording import Recording
+from mlrt.execution import diagnostics
 from mlrt.execution.context import QUIET, InlineContext, Services
 from mlrt.execution.inline import InlineForm, NeedsScheduler
 from mlrt.plan import thresholds
 from mlrt_scheduler import interrupts
-from mlrt_scheduler.policy import HEAVY_NS
 
 _BACKOFF_FACTOR, _MAX_SKIPPED_CALLS = 8, 4096
+
+
+def deadline_error(function: str, timeout: float | None) -> DeadlineError:
+    name = escape_controls(function)
+    return DeadlineError(f"@{name} did not finish within its timeout of {timeout} s")
 
 
 class _Backoff:
@@ -30,16 +38,17 @@ class _Backoff:
         self.skips = 0
         self.penalty = 0  # The skips after the next waste. Each success takes one off.
 
-    def note_waste(self) -> None:
-        self.skips = self.penalty
-        self.penalty = min(_MAX_SKIPPED_CALLS, (self.penalty + 1) * _BACKOFF_FACTOR)
+    def note(self, gave_up: NeedsScheduler) -> None:
+        if gave_up.wasted:
+            self.skips = self.penalty
+            self.penalty = min(_MAX_SKIPPED_CALLS, (self.penalty + 1) * _BACKOFF_FACTOR)
 
 
 class InlinePath:
     """The inline path of one exported function. Races between threads only affect its backoff."""
 
-    def __init__(self, light_budget_ns: int) -> None:
-        self._light_budget_ns = light_budget_ns
+    def __init__(self, name: str, light_budget_ns: float) -> None:
+        self._name, self._light_budget_ns = name, light_budget_ns
         self._light, self._blocking = _Backoff(), _Backoff()
 
     def try_run(
@@ -49,37 +58,48 @@ class InlinePath:
         arguments: Sequence[Any],
         timeout: float | None,
         log: Recording | None,
-        may_block: bool,
+        may_block: bool = True,
     ) -> list[Any] | None:
-        """The results, or None if the call needs the scheduler."""
-        context, budget_ns, limit_ns = services.inline_context, self._light_budget_ns, math.inf
-        if timeout is not None or log is not None:
-            # Under a deadline, work of unknown size has to be cancellable.
-            context = InlineContext(
-                services.threads, log, HEAVY_NS if timeout is None else math.inf
-            )
-            limit_ns = thresholds.inline_limit_ns(timeout)
-            budget_ns = int(min(budget_ns, limit_ns))
-        needed_ns, backoff = 0.0, self._light
-        if backoff.skips > 0:
-            backoff.skips -= 1
-        else:
-            try:
-                if log is not None:
-                    log.begin_inline(arguments)
-                results = QUIET.copy().run(form, context, budget_ns, *arguments) or []
-            except NeedsScheduler as gave_up:
-                needed_ns = gave_up.needed_ns
-                if gave_up.wasted:
-                    backoff.note_waste()
+        """The results, or None if the call needs the scheduler. Raises the call's error.
+
+        The light attempt is written out here, since a tiny call would notice one more frame.
+        """
+        context, budget_ns = services.inline_context, self._light_budget_ns
+        if timeout is not None:
+            if not timeout:
+                return None
+            context, deadline = services.deadline_context, perf_counter() + timeout
+            if (limit_ns := timeout * thresholds.INLINE_NS_PER_TIMEOUT_S) < budget_ns:
+                budget_ns = limit_ns
+        if log is not None:
+            context = attrs.evolve(context, trace=log)
+            log.begin_inline(arguments)
+        results, needed_ns, backoff = None, budget_ns, self._light
+        try:
+            if backoff.skips > 0:
+                backoff.skips -= 1
             else:
-                if backoff.penalty > 0:
-                    backoff.penalty -= 1
-                return results
-        limit_ns = min(limit_ns, thresholds.BLOCKING_BUDGET_NS)
-        if not may_block or max(needed_ns, budget_ns) >= limit_ns:
-            return None
-        return self._try_blocking(form, services, arguments, context, int(limit_ns), log)
+                try:
+                    results = QUIET.copy().run(form, context, budget_ns, *arguments) or []
+                    if backoff.penalty > 0:
+                        backoff.penalty -= 1
+                except NeedsScheduler as gave_up:
+                    needed_ns = max(needed_ns, gave_up.needed_ns)
+                    backoff.note(gave_up)
+            if results is None:
+                budget_ns = thresholds.blocking_budget_ns(timeout)
+                if not may_block or needed_ns >= budget_ns:
+                    return None
+                results = self._try_blocking(form, services, arguments, context, budget_ns)
+            # An async caller's clock may not be this one, and its work is light.
+            if timeout and may_block and results is not None and perf_counter() > deadline:
+                raise deadline_error(self._name, timeout)
+        except Exception as error:
+            if log is not None:
+                log.end(failed=True)
+            explained = diagnostics.explain(error)
+            raise explained from explained.__cause__
+        return results
 
     @interrupts.protect  # Light work holds nothing, and so is spared the cost of this.
     def _try_blocking(
@@ -88,8 +108,7 @@ class InlinePath:
         services: Services,
         arguments: Sequence[Any],
         light_context: InlineContext,
-        budget_ns: int,
-        log: Recording | None,
+        budget_ns: float,
     ) -> list[Any] | None:
         pool, backoff = services.pool, self._blocking
         if backoff.skips > 0:
@@ -101,13 +120,12 @@ class InlinePath:
         try:
             threads = services.threads.for_one_call()
             interrupts.on_interrupt(lambda: threads.cancel_flag.__setitem__(0, 1))
-            context = InlineContext(threads, log, light_context.unknown_work_ns)
-            if log is not None:
-                log.begin_inline(arguments)
+            context = InlineContext(threads, light_context.trace, light_context.unknown_work_ns)
+            if context.trace is not None:
+                context.trace.begin_inline(arguments)
             results = QUIET.copy().run(form, context, budget_ns, *arguments) or []
         except NeedsScheduler as gave_up:
-            if gave_up.wasted:
-                backoff.note_waste()
+            backoff.note(gave_up)
             return None
         finally:
             if not had_slot:

@@ -22,7 +22,6 @@ class CallLog(Recording):
         self.inputs: list[Any] = []  # The type of each, or its value if that may steer a loop.
         self.timeout: float | None = None
         self.blocks = False  # Whether the call was made by `run_sync`.
-        self.failed = True
         self.has_future_inputs = False
 
     @property
@@ -38,8 +37,7 @@ class CallLog(Recording):
         super().begin(arguments)
 
     def end(self, failed: bool) -> None:
-        self.ended, self.failed = perf_counter_ns(), failed
-        self._buffers.clear()
+        super().end(failed)
         watchers, self._watchers = self._watchers, ()
         for watcher in watchers:
             watcher(self)

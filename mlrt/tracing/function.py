@@ -40,6 +40,7 @@ from mlrt.api.program import (
     resolve,
 )
 from mlrt.api.runtime import PreparedCall, Runnable, with_options_of
+from mlrt.api.settable_property import settable_property
 from mlrt.api.specs import TensorSpec, spec_of_type
 from mlrt.api.variables import Variable
 from mlrt.batching import totals
@@ -289,29 +290,29 @@ class Function(Runnable, Generic[_Params, _Result]):
             return with_options_of(trace(self._traced, *examples, **named), self)
         return with_options_of(export({ENTRY: self}), self)
 
-    @property
+    @settable_property
     def inputs(self) -> dict[str, TensorSpec]:
         """As `Program.inputs`. Arguments that are constants are left out. Nothing is traced."""
         _, arguments = self._default_calls()[0]
         input_types = arguments.input_types(self._traced)
         return {name: spec_of_type(type) for name, type in input_types.items()}
 
-    @property
+    @settable_property
     def outputs(self) -> dict[str, TensorSpec]:
         """As `Program.outputs`. Python values that are the same in every result are left out."""
         return self._trace_for(*self._default_calls()[0]).program.outputs
 
-    @property
+    @settable_property
     def input_names(self) -> tuple[str, ...]:
         """The names of the `inputs`, in order."""
         return tuple(self.inputs)
 
-    @property
+    @settable_property
     def output_names(self) -> tuple[str, ...]:
         """The names of the `outputs`, in order."""
         return tuple(self.outputs)
 
-    @property
+    @settable_property
     def variables(self) -> dict[str, Variable]:
         """The mutable variables that the traced function uses, by name."""
         return as_program(self).variables

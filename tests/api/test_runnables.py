@@ -179,3 +179,11 @@ def test_a_profile_repartitions_the_function_that_it_measured(signatures):
     np.testing.assert_array_equal(profile.repartition(both)(X)["output_1"], expected[1])
     with pytest.raises(mlrt.InputError, match="another program"):
         profile.repartition(mlrt.function(lambda x: -x, signatures=[(IDS,), (ROWS,)]))
+
+
+def test_users_can_still_keep_their_own_data_under_these_names():
+    function = mlrt.function(np.negative)
+    program = function.program(np.ones(2))
+    function.variables, program.inputs = ["mine"], "mine too"
+    assert (function.variables, program.inputs) == (["mine"], "mine too")
+    assert list(function.program(np.ones(2)).inputs) == list(program.input_names)
