@@ -76,7 +76,7 @@ class GeneratorControlWriter(ControlWriter):
             source.assign(results, "t; t.clear()")  # The scheduler may still hold the list.
 
     def _before_loop(self) -> None:
-        self._source.line("n = 0")  # The trips that ran inline, or -1 once that has wasted work.
+        self._source.line("n = 0")  # It counts trips, but is -1 once inline ones have wasted work.
 
     def _write_trip(self, op: Op, argument_types: Sequence[Sequence[Type]]) -> None:
         source, body = self._source, op.attributes["body"]
@@ -85,7 +85,10 @@ class GeneratorControlWriter(ControlWriter):
         if body_plan.inline is not None and body_plan.can_retry_inline:
             inline_form = self._callee(body, *argument_types, inline=True)
             budget_ns = body_plan.inline.light_budget_ns
-            with source.block("if n >= 0 and not call.attention"):
+            # A body that writes in place cannot give up to have its regions planned, so the
+            # generator does that in the first trip.
+            inline_from = 1 if body_plan.owned_params else 0
+            with source.block(f"if n >= {inline_from} and not call.attention"):
                 with source.block("try"):
                     source.line(f"{carried}c, = {inline_form}(call, {budget_ns}, {carried})")
                 with source.block(f"except {source.refer(NeedsScheduler)} as gave_up"):
@@ -97,7 +100,7 @@ class GeneratorControlWriter(ControlWriter):
         source.line(f"t = {self._callee(body, *argument_types)}(call, depth + 1, {carried})")
         source.release(op.results)
         source.line("t = yield t")
-        source.line(f"{carried}c, = t; t.clear()")
+        source.line(f"{carried}c, = t; t.clear(); n = n or 1")
         source.line(f"yield {back_edge}")
 
     def _async(self, instruction: Instruction, attributes: Attributes) -> None:

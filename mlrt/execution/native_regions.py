@@ -137,7 +137,8 @@ class RegionRunner:
     def run_to_end(self, call: Context, *operands: Any) -> list[Any] | None:
         """As `run_inline`, for a loop's body that may have overwritten its arguments already.
 
-        A scheduled call cannot repeat that trip, so the region is compiled here if need be.
+        A scheduled call cannot repeat that trip. So if the shapes have changed since the loop's
+        first trip, the region is planned here, without a worker slot.
         """
         try:
             return self.run_inline(call, math.inf, *operands)

@@ -22,6 +22,7 @@ from mlrt.plan.fusion_groups import builtin_kernel, declared_work_ps
 from mlrt.plan.linear_code import ModuleCode
 from mlrt_ops.core import dims, dtypes, types
 from mlrt_ops.core.kernel import Kernel
+from mlrt_ops.core.types import TensorType, Type
 from mlrt_ops.kernels.concatenate import CONCATENATE
 from mlrt_ops.kernels.shapes import CONST
 from mlrt_scheduler.policy import HEAVY_NS
@@ -158,6 +159,8 @@ class BoundaryFinder:
 
 
 def _varying_reason(op: Op, cause: Op) -> str:
+    if op is cause and op.definition is control.READ_VARIABLE:
+        return "the function can change the shape of this variable at each call"
     if op is cause:
         return f"the shape of the result of {op.name} depends on the data"
     return (
@@ -197,17 +200,19 @@ def _growing_input(
 
     No shape would then come twice, and a native plan would take longer to make than it saves.
     """
-    variable_length = {
-        param
-        for param in function.params
-        if dims.static_size(getattr(param.type, "shape", ())) is None
-    }
+    params = set(function.params)
     for op in ops:
         if op.definition is CONCATENATE and op.results[0] in returns:
+            axis = CONCATENATE.resolve(op.operand_types, op.attributes)[1]["axis"]
             operands = set(map(source, op.operands))
-            if operands & variable_length and operands - variable_length:
+            growing = {value for value in operands & params if _can_grow(value.type, axis)}
+            if growing and operands - growing:
                 return (
                     f"the function returns an input made longer, at {op.location}, so each call "
                     "would need a new native plan; a cache of fixed size avoids that"
                 )
     return None
+
+
+def _can_grow(type: Type, axis: int) -> bool:
+    return isinstance(type, TensorType) and not isinstance(type.shape[axis], int)

@@ -65,7 +65,11 @@ def _infers_static_shape(op: Op, settled: Sequence[int]) -> bool | None:
         (result,) = kernel.infer(operand_types, op.attributes)
     except RuleError:
         return None
-    return isinstance(result, TensorType) and dims.static_size(result.shape) is not None
+    return _is_static(result)
+
+
+def _is_static(type: Type) -> bool:
+    return isinstance(type, TensorType) and dims.static_size(type.shape) is not None
 
 
 class DataDependence:
@@ -85,6 +89,9 @@ class DataDependence:
         # Only public names mean the same size in all of the function's streams.
         param_dims = (dim for param in function.params for dim in getattr(param.type, "shape", ()))
         self._param_sizes = set(filter(None, map(dims.public_name, param_dims)))
+        # A variable of no fixed shape that the function writes is taken to grow at each call.
+        cells = (op.attributes["variable"] for op in ops if op.definition in control.WRITES)
+        self._resized = {cell for cell in cells if not _is_static(cell.type)}
         for op in ops:
             self._dependence.update(dict.fromkeys(op.results, self._of_results(op)))
             if cause := self.varying_cause(op):
@@ -116,6 +123,8 @@ class DataDependence:
 
     def varying_cause(self, op: Op) -> Op | None:
         """The op through which data decides a shape that `op` takes or gives, if there is one."""
+        if op.definition is control.READ_VARIABLE:
+            return op if op.attributes["variable"] in self._resized else None
         if self.of_result_shape(op) is Dependence.DATA:
             return op
         return next(filter(None, map(self._varying_source, op.operands)), None)

@@ -8,6 +8,7 @@ compiles nothing, so the cost model asks the same question as a real call, and g
 from __future__ import annotations
 
 import enum
+import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -71,6 +72,7 @@ class NativeRegion:
     Attributes:
         settled: The positions of the inputs that follow from shapes alone. A plan is made for
             their elements, if they are few, as it is for every operand's layout.
+        held: The positions of the inputs that its fallback would free on the way.
     """
 
     extent: Extent
@@ -82,6 +84,7 @@ class NativeRegion:
     location: Location
     _code: ModuleCode
     _ops: Sequence[Op] = ()
+    held: Sequence[int] = ()
     _function: str = ""  # Given in place of `_ops` for a whole function.
     _linear: LinearCode | None = None
     _stands_alone: bool = False  # With nothing to fuse, it leaves more to BLAS and NumPy.
@@ -102,10 +105,11 @@ class NativeRegion:
         inputs: Sequence[Value],
         outputs: Sequence[Value],
         settled: Sequence[int],
+        held: Sequence[int],
     ) -> NativeRegion:
         variables, location = _variables_read(ops), ops[0].location
         return NativeRegion(
-            Extent.OPS, inputs, outputs, variables, settled, len(ops), location, code, ops
+            Extent.OPS, inputs, outputs, variables, settled, len(ops), location, code, ops, held
         )
 
     @staticmethod
@@ -149,6 +153,9 @@ class NativeRegion:
 
         if any(dtype.hasobject for dtype, _, _ in layouts):
             raise NotNative("it takes strings, which native code cannot hold")
+        held_bytes = sum(layouts[at][0].itemsize * math.prod(layouts[at][1]) for at in self.held)
+        if held_bytes > thresholds.MAX_HELD_INPUT_BYTES:
+            raise NotNative("one region would keep its large inputs in memory for too long")
         operands = [
             View.of(elements[slot].copy()) if slot in elements else View.operand(slot, *layout)
             for slot, layout in enumerate(layouts)

@@ -149,7 +149,9 @@ class StepCutter:
             return cut_fallback(items)
         dependence = self._boundaries.dependence
         settled = [at for at, v in enumerate(inputs) if dependence.of_value(v) is Dependence.SHAPES]
-        region = NativeRegion.of_ops(self._code, ops, inputs, outputs, settled)
+        # The caller holds the function's own parameters in any case.
+        held = [at for at, value in enumerate(inputs) if value in released and value.op is not None]
+        region = NativeRegion.of_ops(self._code, ops, inputs, outputs, settled, held)
         attempt = region_attempt(region, fusion_groups.total_work_ps(items))
         if attempt is None:
             return self._plain_steps(items)

@@ -25,6 +25,9 @@ DISPATCH_SAVING_NS = 1_000  # What a region saves on each of its kernels, by not
 HOST_CALLBACK_NS = 8_000  # What it loses on each kernel that it has to hand back to NumPy.
 # Scalar expression nodes that any region may compile: some 2 s. Each µs of work earns one more.
 FREE_EXPRESSION_NODES = 3_000
+# A cluster keeps its inputs until it ends, for its fallback. Above this many bytes of them that
+# would otherwise be freed, its kernels run one by one: at that size, calls cost nothing.
+MAX_HELD_INPUT_BYTES = 32 << 20
 MAX_REGION_OPS = 20_000  # With its callees and unrolled trips. It bounds the time to plan.
 MAX_REGION_DEPTH = 32  # Of nested calls, which lowering follows on Python's stack.
 MAX_NATIVE_TRIPS = 8_192  # The trips of a native loop are counted by running its condition.

@@ -12,6 +12,7 @@ from mlrt.codegen.linker import LinkedModule
 from mlrt.ir.effects import EffectSummary
 from mlrt.ir.graph import Module
 from mlrt.passes.streaming_outputs import with_streaming_outputs
+from mlrt.plan.native_mode import NativeMode
 from mlrt.plan.planner import plan_module
 from mlrt.runtime.binding import InputBinder
 from mlrt.runtime.inline_call import InlinePath
@@ -53,7 +54,9 @@ class Entry(InputBinder):
         self.generator = linked.generators[self.name]
         self.inline_form = linked.inline_forms.get(self.name)
         self._streaming = (
-            _StreamingCode(self.module, self.name) if unlogged is None else unlogged._streaming
+            _StreamingCode(self.module, self.name, linked.plan.mode)
+            if unlogged is None
+            else unlogged._streaming
         )
         self._is_logged = unlogged is not None
         self._logged: Entry | None = None
@@ -97,15 +100,15 @@ class Entry(InputBinder):
 class _StreamingCode:
     """A function's streaming form, linked when a call first needs it."""
 
-    def __init__(self, module: Module, name: str) -> None:
-        self._module, self._name = module, name
+    def __init__(self, module: Module, name: str, mode: NativeMode) -> None:
+        self._module, self._name, self._mode = module, name, mode
         self.is_linked = False
 
     @forks.cached_property
     def _linked(self) -> tuple[LinkedModule, str]:
         module, name = with_streaming_outputs(self._module, self._name)
         self.is_linked = True
-        return LinkedModule(plan_module(module, [name])), name
+        return LinkedModule(plan_module(module, [name], self._mode)), name
 
     @property
     def unlogged(self) -> Callable[..., Frame]:

@@ -89,6 +89,15 @@ def test_turned_off_it_never_imports_llvm():
     assert run_script(script, MLRT_NATIVE="1").stdout.split() == ["1.0", "True", "None"]
 
 
+async def test_a_program_keeps_the_mode_that_it_was_made_in(monkeypatch, launches):
+    monkeypatch.setenv("MLRT_NATIVE", "0")
+    program = mlrt.trace(lambda x: (x @ W, np.tanh(x @ W.T)), X)
+    monkeypatch.setenv("MLRT_NATIVE", "strict")
+    async with mlrt.open_runtime(2) as runtime:
+        await runtime.start(program, X)["output_1"]
+    assert not launches
+
+
 def test_an_unknown_setting_is_refused(monkeypatch):
     monkeypatch.setenv("MLRT_NATIVE", "off")
     with pytest.raises(mlrt.InputError, match="MLRT_NATIVE must be 0, 1 or strict, not 'off'"):

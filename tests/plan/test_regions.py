@@ -1,6 +1,7 @@
 """How the planner cuts a function into regions, and what `explain` says of them."""
 
 import json
+import threading
 
 import numpy as np
 import pytest
@@ -8,6 +9,8 @@ import trio
 
 import mlrt
 import mlrt.testing
+from mlrt.plan import thresholds
+from mlrt_ops.cpu import assembler
 from tests.faults import run_script
 from tests.helpers import assert_same, floats
 
@@ -100,6 +103,45 @@ def test_sizes_from_the_data_plan_no_large_region_for_each_call(region_runs):
     assert any("a fixed size with a mask" in (r.reason or "") for r in program.explain().regions)
 
 
+def test_a_variable_that_grows_plans_no_large_region_for_each_call(region_runs):
+    table = mlrt.Variable(X, shape=(None, 96))
+
+    def function(x):
+        table.assign(np.concatenate([table, x]))
+        return layers(table.read())
+
+    program = mlrt.trace(function, X[:1])
+    program(X[:1])
+    assert region_runs and all(region.op_count < 11 for region in region_runs)
+
+
+def test_joining_along_a_fixed_axis_is_no_growing_cache():
+    program = mlrt.trace(lambda x: np.concatenate([x, layers(x)], 1), ROWS)
+    assert [region.backend for region in program.explain(inputs={"x": X}).regions] == ["native"]
+
+
+def test_a_region_does_not_hold_large_inputs_that_would_be_freed(monkeypatch, region_runs):
+    double = user_kernel()
+    monkeypatch.setattr(thresholds, "MAX_HELD_INPUT_BYTES", X.nbytes - 1)
+    program = mlrt.trace(lambda x: layers(double(layers(x))), X)
+    program(X)
+    assert [region.op_count >= 11 for region in region_runs].count(True) == 1
+    assert any("large inputs in memory" in (r.reason or "") for r in program.explain().regions)
+
+
+def test_the_cost_model_follows_small_values_through_a_region():
+    double = user_kernel()
+
+    def function(x, n, start):
+        hidden, limit = layers(double(x)), n * 2
+        step = lambda state: (state[0] + 1, double(state[1]))  # noqa: E731
+        return mlrt.while_loop(lambda state: state[0] < limit, step, (0, hidden))[1][start:]
+
+    program = mlrt.trace(function, ROWS, np.int64(0), np.int64(0))
+    assumed = program.explain(inputs={"x": X, "n": 7}).to_dict()["assumptions"]
+    assert "makes 14 trips, worked out from its inputs" in [each["what"] for each in assumed]
+
+
 def test_shape_arithmetic_stays_known_across_a_boundary(region_runs):
     double = user_kernel()
 
@@ -139,13 +181,15 @@ def test_what_a_region_only_views_is_never_overwritten():
     assert np.array_equal(x, X)
 
 
-def test_a_trip_that_has_written_in_place_is_never_repeated():
+@pytest.mark.parametrize("shrinks", [False, True])
+async def test_a_trip_that_has_written_in_place_is_never_repeated(shrinks, monkeypatch):
     def function(counts, x):
         def trip(state):
             at, counts, x = state
             counts = counts.copy()
             counts[at] = np.sum(counts[:6]) + 1
-            return at + 1, counts, np.tanh(x) * x + 1  # Its first run has no native plan yet.
+            x = x[1:] if shrinks else x  # Then no trip finds a native plan.
+            return at + 1, counts, np.tanh(x) * x + 1
 
         return mlrt.while_loop(
             lambda state: state[0] < state[2].max() * 0 + 5, trip, (0, counts, x)
@@ -154,7 +198,11 @@ def test_a_trip_that_has_written_in_place_is_never_repeated():
     counts, x = np.zeros(50_000), floats(9000)
     program = mlrt.trace(function, counts, x)
     assert any(function.owned_params for function in program._entry.plan.functions.values())
-    assert program(counts, x)["output_1"][:6].tolist() == [1, 2, 4, 8, 16, 0]
+    threads, assemble = [], assembler.assemble
+    spy = lambda *args: threads.append(threading.current_thread()) or assemble(*args)  # noqa: E731
+    monkeypatch.setattr(assembler, "assemble", spy)
+    assert (await program.run(counts, x))["output_1"][:6].tolist() == [1, 2, 4, 8, 16, 0]
+    assert threads and (shrinks or threading.main_thread() not in threads)
 
 
 def test_a_region_waits_for_no_kernel_that_only_some_of_its_ops_need(region_runs):
