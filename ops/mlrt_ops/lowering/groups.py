@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from mlrt_ops.core import dims, dtypes, float16_expr, types
+from mlrt_ops.core import constant_folding, dims, dtypes, float16_expr, types
 from mlrt_ops.core.attributes import Attributes
 from mlrt_ops.core.dtypes import Array, DType
 from mlrt_ops.core.fusion import Member, kernel_expr, operand_expr
@@ -25,7 +25,7 @@ from mlrt_ops.core.kernel import Kernel
 from mlrt_ops.core.layout_cache import remember
 from mlrt_ops.core.scalar_expr import Expr, Unsupported
 from mlrt_ops.core.threads import Threads
-from mlrt_ops.core.types import RuleError, TensorType, Type
+from mlrt_ops.core.types import RuleError, TensorType
 from mlrt_ops.core.work import free
 from mlrt_ops.lowering import data_movement
 from mlrt_ops.lowering.emitter import Emitter
@@ -123,22 +123,6 @@ class Group:
         operands = tuple(range(len(member.operands)))
         return group_of([Member(member.kernel, member.attributes, operands)])
 
-    def link_numpy(self, operands: Sequence[Type]) -> Callable[..., Any]:
-        """A function that runs the group in NumPy, on arrays of these types."""
-        value_types, steps = list(operands), []
-        for member in self.members:
-            inputs = [value_types[index] for index in member.operands]
-            steps.append((member.kernel.link(inputs, member.attributes), member.operands))
-            value_types += member.kernel.infer(inputs, member.attributes)
-
-        def run(*operands: Any) -> Any:
-            values = list(operands)
-            for kernel, indices in steps:
-                values.append(kernel(*[values[index] for index in indices]))
-            return values[-1]
-
-        return run
-
 
 def _input_expr(position: int, type: TensorType, literal: bytes | None, bounds: Bounds) -> Expr:
     scalar = None if literal is None else np.frombuffer(literal, type.dtype).reshape(())
@@ -181,25 +165,23 @@ def lower(emitter: Emitter, group: Group, operands: Sequence[View]) -> tuple[Vie
     value_types, cost = group.infer(*map(type_of, operands))
     if any(type.dtype == dtypes.STRING for type in value_types):
         raise NotNative("native code does not handle strings")
-    result = _fold(group, operands, value_types) or _find_identity(group, operands, value_types[-1])
+    result = _fold(group, operands, value_types) or _find_identity(group, operands, value_types)
     return result or _emit(emitter, group, operands, value_types, cost), cost
 
 
 def _fold(group: Group, operands: Sequence[View], value_types: ValueTypes) -> View | None:
     """The result as a constant, if it can be computed now."""
     result = value_types[-1]
-    if result.values is not None and dims.static_size(result.values) is not None:
-        return View.of(np.array(result.values, result.dtype).reshape(result.shape))
+    if (elements := constant_folding.inferred_elements(result)) is not None:
+        return View.of(elements)
     if not _is_foldable(group, operands, result):
         return None
     # A variable operand gets here only if the kernel reads just its shape.
-    arrays = [
-        x.value if x.is_constant else np.broadcast_to(x.dtype.type(0), x.shape) for x in operands
-    ]
-    try:
-        return View.of(group.link_numpy(value_types[: len(operands)])(*arrays))
-    except Exception as error:
-        raise NotNative(f"it fails on its constant operands: {error}") from None
+    constants = {position: x.value for position, x in enumerate(operands) if x.is_constant}
+    folded = constant_folding.fold_group(group.members, value_types[: len(operands)], constants)
+    if folded is None:
+        raise NotNative("it fails on its constant operands")
+    return View.of(folded.value)
 
 
 def _is_foldable(group: Group, operands: Sequence[View], result: TensorType) -> bool:
@@ -215,17 +197,18 @@ def _is_foldable(group: Group, operands: Sequence[View], result: TensorType) -> 
     return is_repeatable and (dims.static_size(result.shape) or 0) <= _MAX_FOLDED_ELEMENTS
 
 
-def _find_identity(group: Group, operands: Sequence[View], result: TensorType) -> View | None:
+def _find_identity(group: Group, operands: Sequence[View], value_types: ValueTypes) -> View | None:
     """The operand that a single kernel returns unchanged, if there is one."""
     member = group.members[0]
     if member.kernel.identity_operand is None or len(group.members) > 1:
         return None
     inputs = [operands[index] for index in member.operands]
-    position = member.kernel.identity_operand(*map(_constant_or_none, inputs))
-    if position is None:
-        return None
-    x = inputs[position]
-    return x if (x.dtype, x.shape) == (result.dtype, result.shape) else None
+    input_types = [value_types[index] for index in member.operands]
+    constants = list(map(_constant_or_none, inputs))
+    position = constant_folding.identity_operand(
+        member.kernel, input_types, constants, value_types[-1]
+    )
+    return None if position is None else inputs[position]
 
 
 def _constant_or_none(x: View) -> Array | None:
