@@ -48,9 +48,8 @@ def form_blocks(
     Clusters end at the boundaries of at least the strength `weakest`. No op moves past one of
     those, so effects keep their order.
     """
-    marked = itertools.groupby(ops, lambda op: op.group or op)
-    groups = [tuple(group) for _, group in marked]
-    groups = [group for group in groups if group[0].definition is not CONST]
+    computed = (op for op in ops if op.definition is not CONST)
+    groups = [tuple(group) for _, group in itertools.groupby(computed, lambda op: op.group or op)]
     ends: dict[Group, Boundary] = {
         group: boundaries[op]
         for group in groups
