@@ -196,6 +196,11 @@ def dtype_of(type: Type) -> DType | None:
     return type.dtype if isinstance(type, TensorType | UnrankedType) else None
 
 
+def shape_of(type: Type) -> Shape:
+    """The shape of a ranked tensor type, and `()` for any other type."""
+    return type.shape if isinstance(type, TensorType) else ()
+
+
 def innermost_type(type: Type) -> Type:
     """The type inside any nesting of lists and optionals."""
     return innermost_type(type.element) if isinstance(type, ListType | OptionalType) else type
