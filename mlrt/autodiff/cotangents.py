@@ -17,7 +17,7 @@ from mlrt.tracing.scope import Scope
 from mlrt_ops.core import dims
 from mlrt_ops.core.gradient_rule import SparseCotangent, Term, rt, xp
 from mlrt_ops.core.types import FUTURE, TensorType
-from mlrt_ops.gradients.array_ops import zeros_like
+from mlrt_ops.gradients.term_helpers import zeros_like
 
 
 class Cotangents:

@@ -19,7 +19,7 @@ from mlrt_ops.core.dtypes import Array
 from mlrt_ops.core.gradient_rule import Term, rt, xp
 from mlrt_ops.core.kernel import Kernel
 from mlrt_ops.core.types import OptionalType, TensorType, Type
-from mlrt_ops.kernels.shapes import CONST, DIMS
+from mlrt_ops.kernels.creation import CONST, DIMS
 
 
 class ScopeEmitter:

@@ -18,7 +18,7 @@ from mlrt.ir.graph import Op, Value
 from mlrt_ops.core.gradient_rule import CompositeVJP, Term, rt, xp
 from mlrt_ops.core.kernel import Kernel
 from mlrt_ops.core.types import FUTURE, PROMISE
-from mlrt_ops.gradients.array_ops import zeros_like
+from mlrt_ops.gradients.term_helpers import zeros_like
 
 
 def backpropagate(cotangents: Cotangents, ops: Sequence[Op], sources: Iterable[Node]) -> None:

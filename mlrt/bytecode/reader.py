@@ -30,7 +30,7 @@ from mlrt_ops.core.dtypes import Array, DType
 from mlrt_ops.core.kernel import Kernel
 from mlrt_ops.core.types import ListType, OptionalType, TensorType, Type, UnrankedType
 from mlrt_ops.host import mapped_pages
-from mlrt_ops.kernels.shapes import CONST
+from mlrt_ops.kernels.creation import CONST
 
 Item = TypeVar("Item")
 

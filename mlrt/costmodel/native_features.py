@@ -16,7 +16,7 @@ from mlrt_ops.cpu.memory_plan import plan_arena
 from mlrt_ops.cpu.microkernels import GemmKernel
 from mlrt_ops.cpu.scheduling import phases_of, schedule, total_ns
 from mlrt_ops.cpu.tiling import LoopNest
-from mlrt_ops.lowering.groups import NumpyCost
+from mlrt_ops.lowering.fusion_groups import NumpyCost
 
 _LARGE_WEIGHT_BYTES = 1 << 14  # The time to read more depends on which cache holds the model.
 # What saved calibrations call these modes of the GEMM microkernel. The others keep their names.

@@ -22,7 +22,7 @@ from mlrt.ir.graph import Op
 from mlrt.ir.op_ids import OpId
 from mlrt.plan import thresholds
 from mlrt.plan.native_region import Borrowed, Extent, LoweredRegion, NativeRegion
-from mlrt_ops.core.layout_cache import remember
+from mlrt_ops.core.bounded_cache import remember
 from mlrt_ops.core.threads import KernelCancelled
 from mlrt_ops.cpu.availability import unavailable_reason
 from mlrt_ops.cpu.failure import FailureKind, NativeFailure

@@ -20,7 +20,7 @@ from mlrt_ops.core.attributes import Attributes
 from mlrt_ops.core.dims import UNKNOWN, Dim, Sym
 from mlrt_ops.core.kernel import Kernel
 from mlrt_ops.core.types import TENSOR, RuleError, TensorType, Type
-from mlrt_ops.kernels.shapes import CONST
+from mlrt_ops.kernels.creation import CONST
 
 
 def dims_operands(

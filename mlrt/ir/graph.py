@@ -16,7 +16,7 @@ from mlrt_ops.core.attributes import Attributes, FunctionRef, Kind
 from mlrt_ops.core.dtypes import Array
 from mlrt_ops.core.kernel import Kernel
 from mlrt_ops.core.types import Type, quote
-from mlrt_ops.kernels.shapes import CONST
+from mlrt_ops.kernels.creation import CONST
 
 ENTRY = "main"  # The name of the default entry point.
 # A `Signature.cost_threshold` that no op reaches. It marks a function that no pass may change.

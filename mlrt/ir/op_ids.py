@@ -15,7 +15,7 @@ from mlrt.ir import control
 from mlrt.ir.graph import Module, Op
 from mlrt.ir.source_functions import source_functions
 from mlrt_ops.core.kernel import Kernel
-from mlrt_ops.kernels.shapes import CONST
+from mlrt_ops.kernels.creation import CONST
 
 # Async kernels, blocking kernels and queue ops are "waits". Other kernels are "computes".
 Kind: TypeAlias = Literal["computes", "waits", "calls", "promises", "awaits", "other"]

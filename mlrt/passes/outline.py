@@ -20,7 +20,7 @@ from mlrt.ir.graph import Function, Location, Op, Port, Signature, Value
 from mlrt_ops.core import types
 from mlrt_ops.core.attributes import FunctionRef
 from mlrt_ops.core.types import FUTURE, PROMISE, Type
-from mlrt_ops.kernels.shapes import CONST
+from mlrt_ops.kernels.creation import CONST
 
 Message: TypeAlias = Value | Op  # What one stream tells another: a value, or that an op has run.
 Endpoint: TypeAlias = tuple[Type, Message]  # The promise or the future that carries a message.

@@ -20,7 +20,7 @@ from mlrt_ops.core.dims import UNKNOWN
 from mlrt_ops.core.dtypes import Array
 from mlrt_ops.core.kernel import Kernel
 from mlrt_ops.core.types import TensorType
-from mlrt_ops.kernels.shapes import CONST, DIMS
+from mlrt_ops.kernels.creation import CONST, DIMS
 
 # Folding must not turn a small file into a large one, or a load into a long computation.
 _MAX_GROWTH = 4  # Folded results may take this many times the bytes of the constants they replace,

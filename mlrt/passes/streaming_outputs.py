@@ -21,7 +21,7 @@ from mlrt.passes.rejoin import rejoin
 from mlrt_ops.core import dims, dtypes, types
 from mlrt_ops.core.dims import Sym
 from mlrt_ops.core.types import FUTURE, PROMISE, TensorType
-from mlrt_ops.kernels.shapes import CONST, DIMS
+from mlrt_ops.kernels.creation import CONST, DIMS
 
 
 def with_streaming_outputs(module: Module, name: str) -> tuple[Module, str]:

@@ -22,7 +22,7 @@ from mlrt.ir.graph import Function, Module, Op
 from mlrt.passes.outline import Placement, Plan, outline
 from mlrt_ops.core import dims, types
 from mlrt_ops.core.work import DISPATCH_NS
-from mlrt_ops.kernels.shapes import CONST
+from mlrt_ops.kernels.creation import CONST
 
 THRESHOLD_NS = 200_000  # Handing a stream to a worker and joining it takes some 50 µs.
 # Streams with more nodes are not searched for neighbours, so that the pass stays linear.

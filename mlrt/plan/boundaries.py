@@ -24,7 +24,7 @@ from mlrt_ops.core import dims, dtypes, types
 from mlrt_ops.core.kernel import Kernel
 from mlrt_ops.core.types import TensorType, Type
 from mlrt_ops.kernels.concatenate import CONCATENATE
-from mlrt_ops.kernels.shapes import CONST
+from mlrt_ops.kernels.creation import CONST
 from mlrt_scheduler.policy import HEAVY_NS
 
 # The control ops that lowering can follow into their callees.

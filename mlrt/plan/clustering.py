@@ -24,7 +24,7 @@ from mlrt.passes.outline import outline
 from mlrt.plan import fusion_groups, thresholds
 from mlrt.plan.boundaries import Boundary, Strength
 from mlrt_ops.core import dims
-from mlrt_ops.kernels.shapes import CONST
+from mlrt_ops.kernels.creation import CONST
 
 Group: TypeAlias = Sequence[Op]  # A fusion group, or one other op.
 

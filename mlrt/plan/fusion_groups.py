@@ -15,13 +15,13 @@ from mlrt.bytecode.registers import Bytecode, Instruction
 from mlrt.ir.graph import Op, Value
 from mlrt_ops.core import dims, types
 from mlrt_ops.core.attributes import Attributes
+from mlrt_ops.core.bounded_cache import remember
 from mlrt_ops.core.dims import UNKNOWN, Dim
 from mlrt_ops.core.fusion import Member
 from mlrt_ops.core.kernel import Kernel
-from mlrt_ops.core.layout_cache import remember
 from mlrt_ops.core.types import RuleError, TensorList, TensorType, Type
 from mlrt_ops.core.work import free
-from mlrt_ops.kernels.shapes import CONST
+from mlrt_ops.kernels.creation import CONST
 
 # A kernel on a tensor list is taken to copy each item, at this speed and fixed cost.
 _LIST_BYTES_PER_NS, _LIST_ITEM_NS = 16, 200

@@ -12,8 +12,8 @@ from mlrt.ir.graph import Function, Module, Op, Value
 from mlrt.passes.rejoin import original_order, rejoin
 from mlrt.plan import fusion_groups
 from mlrt.plan.trip_counts import LoopCondition
-from mlrt_ops.kernels.shapes import CONST
-from mlrt_ops.lowering.groups import Group, group_of
+from mlrt_ops.kernels.creation import CONST
+from mlrt_ops.lowering.fusion_groups import Group, group_of
 from mlrt_ops.lowering.views import View
 
 

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from mlrt.plan.specialization import Specializer
     from mlrt_ops.cpu.commands import CommandList
     from mlrt_ops.cpu.emitter import CpuEmitter
-    from mlrt_ops.lowering.groups import NumpyCost
+    from mlrt_ops.lowering.fusion_groups import NumpyCost
 
 Layout: TypeAlias = tuple[DType, tuple[int, ...], tuple[int, ...]]  # With its shape and strides.
 TOO_SMALL = "it has too little work to gain from native code; larger inputs or batches would"

@@ -33,7 +33,7 @@ from mlrt.plan.native_mode import NativeMode
 from mlrt.plan.native_region import NativeRegion
 from mlrt.plan.steps import Clusters, StepCutter, region_attempt
 from mlrt_ops.core import types
-from mlrt_ops.kernels.shapes import CONST
+from mlrt_ops.kernels.creation import CONST
 
 # A short function also has constants, and the ops that join its streams.
 _MAX_SERIAL_OPS = 8 * thresholds.MAX_SERIAL_KERNELS

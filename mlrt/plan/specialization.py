@@ -24,9 +24,9 @@ from mlrt_ops.core.attributes import with_defaults
 from mlrt_ops.core.threads import check_cancelled
 from mlrt_ops.core.types import ListType, OptionalType, RuleError, TensorType, Type
 from mlrt_ops.cpu.emitter import CpuEmitter
-from mlrt_ops.lowering import groups
+from mlrt_ops.lowering import fusion_groups
 from mlrt_ops.lowering.errors import NotNative
-from mlrt_ops.lowering.groups import NumpyCost
+from mlrt_ops.lowering.fusion_groups import NumpyCost
 from mlrt_ops.lowering.views import View
 
 _DEPENDS_ON_DATA = "it depends on the data"
@@ -102,7 +102,7 @@ class Specializer:
         if not all(type(x) is View for x in operands):
             raise NotNative("it takes a list or an optional")
         origin = self._emitter.origin
-        result, numpy_cost = groups.lower(self._emitter, node.group, operands)
+        result, numpy_cost = fusion_groups.lower(self._emitter, node.group, operands)
         self.numpy_ns += numpy_cost.ns * self._trips
         self.numpy_costs[origin] = numpy_cost
         return result

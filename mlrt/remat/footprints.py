@@ -31,7 +31,7 @@ from mlrt.runtime.engine import MAX_WORKERS
 from mlrt_ops.core.types import ListType, TensorList
 from mlrt_ops.cpu.assembler import temporary_bytes
 from mlrt_ops.cpu.emitter import CpuEmitter
-from mlrt_ops.lowering import groups
+from mlrt_ops.lowering import fusion_groups
 from mlrt_ops.lowering.errors import NotNative
 from mlrt_ops.lowering.views import View, dense_strides
 
@@ -109,7 +109,7 @@ def _native_scratch_bytes(
         operands.append(operand if value.constant is None else View.of(value.constant))
     emitter = CpuEmitter()
     try:
-        result, _ = groups.lower(emitter, groups.group_of(group.members), operands)
+        result, _ = fusion_groups.lower(emitter, fusion_groups.group_of(group.members), operands)
         if emitter.is_empty:
             return 0
         emitter.output(result, len(operands), c_order=False)

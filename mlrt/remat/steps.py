@@ -15,7 +15,7 @@ from mlrt.ir import control
 from mlrt.ir.graph import Function, Op, Value
 from mlrt_ops.core.kernel import Kernel
 from mlrt_ops.core.types import ListType
-from mlrt_ops.kernels.shapes import CONST
+from mlrt_ops.kernels.creation import CONST
 
 _NEGLIGIBLE_BYTES = 64  # Shapes and scalars are smaller than the Python objects that hold them.
 # A list of more buffers than this keeps them alive to the end, so that the pass stays linear.

@@ -44,7 +44,7 @@ from mlrt_ops.core.dims import UNKNOWN, Dim, Sym
 from mlrt_ops.core.dtypes import Array
 from mlrt_ops.core.kernel import Kernel
 from mlrt_ops.core.types import TensorType, Type
-from mlrt_ops.kernels.shapes import CONST, DIMS
+from mlrt_ops.kernels.creation import CONST, DIMS
 
 # The scope that ops are added to, or None outside a trace.
 ACTIVE: contextvars.ContextVar[Scope | None] = contextvars.ContextVar("mlrt.scope", default=None)

@@ -7,7 +7,7 @@ import pytest
 
 import mlrt
 import mlrt.nn
-from mlrt_ops.core import layout_cache
+from mlrt_ops.core import bounded_cache
 from mlrt_ops.core.threads import KernelCancelled
 from mlrt_ops.cpu.arena import ArenaCache
 from mlrt_ops.cpu.memory_plan import plan_arena
@@ -186,7 +186,7 @@ def test_a_cache_that_grows_makes_no_plan_for_each_length(native_plans):
 
 
 def test_old_plans_are_forgotten(monkeypatch, native_plans):
-    monkeypatch.setattr(layout_cache, "MAX_PLANS", 8)
+    monkeypatch.setattr(bounded_cache, "MAX_PLANS", 8)
     program = mlrt.trace(lambda x: np.sin(x @ W), mlrt.TensorSpec(("rows", 24), "float32"))
     for rows in (*range(1, 12), 11, 1):
         np.testing.assert_allclose(program(W[:rows])["output_0"], np.sin(W[:rows] @ W), atol=1e-5)

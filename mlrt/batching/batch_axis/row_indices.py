@@ -25,8 +25,8 @@ from mlrt_ops.core.axis_maps import KernelUse
 from mlrt_ops.core.dims import UNKNOWN, Dim
 from mlrt_ops.core.kernel import Kernel, KernelKind
 from mlrt_ops.core.types import TensorType
+from mlrt_ops.kernels.creation import ARANGE
 from mlrt_ops.kernels.elementwise import ADD, MULTIPLY
-from mlrt_ops.kernels.shapes import ARANGE
 
 
 def arange_length(op: Op) -> Dim:

@@ -23,7 +23,7 @@ from mlrt_ops.core.attributes import Attributes, FunctionRef
 from mlrt_ops.core.dims import UNKNOWN, Dim, Sym
 from mlrt_ops.core.dtypes import Array
 from mlrt_ops.core.types import Type
-from mlrt_ops.kernels.shapes import CONST
+from mlrt_ops.kernels.creation import CONST
 
 
 class OperandMismatch(ProgramError):

@@ -16,7 +16,7 @@ from mlrt.tracing.numpy.support.checks import check_option, ensure
 from mlrt.tracing.numpy.support.registration import MISSING, implements
 from mlrt.tracing.numpy.support.sizes import max_size, min_size, normalize_axes, size_product
 from mlrt_ops.core import dtypes
-from mlrt_ops.kernels.decompositions import FACTORS
+from mlrt_ops.kernels.linalg import FACTORS
 
 
 def _decompose(name: str, a: Any, **attributes: Any) -> list[Any]:

@@ -11,9 +11,9 @@ import attrs
 import numpy as np
 
 from mlrt_ops.core.attributes import INTS, one_of
+from mlrt_ops.core.bounded_cache import PlanCache
 from mlrt_ops.core.dims import UNKNOWN, Dim, Shape
 from mlrt_ops.core.dtypes import Array
-from mlrt_ops.core.layout_cache import PlanCache
 from mlrt_ops.core.types import RuleError, Type
 
 WINDOW = {  # The attributes that every sliding-window kernel takes.

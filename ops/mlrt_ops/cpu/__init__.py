@@ -1,6 +1,6 @@
 """The CPU back end: compiles a lowered region into a native plan, and runs it without the GIL.
 
-1. `emitter` implements lowering's `Emitter`. Through `elementwise`, `matmul`, `conv`, `pool`,
+1. `emitter` implements lowering's `Emitter`. Through `elementwise`, `matmul`, `conv`, `pooling`,
    `reduction`, `gather` and `copy`, it turns each operation into `commands`. A command applies one
    of the `microkernels` to rows and columns of some arrays.
 2. `scheduling` fuses commands into loop nests and groups those into phases, and `tiling` cuts

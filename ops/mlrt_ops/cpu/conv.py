@@ -17,7 +17,7 @@ from mlrt_ops.cpu.commands import CommandList
 from mlrt_ops.cpu.elementwise import compute
 from mlrt_ops.cpu.matmul import I16, require_bytes, widen_to_int16
 from mlrt_ops.cpu.microkernels import GemmMode
-from mlrt_ops.lowering.emitter import ZeroPoints
+from mlrt_ops.lowering.emitter_protocol import ZeroPoints
 from mlrt_ops.lowering.views import Sizes, View
 
 _MAX_EXACT_TAPS = 2**24 // 255**2  # This many products of bytes add up exactly in float32.

@@ -9,19 +9,19 @@ from typing import Any
 from mlrt_ops.core.dtypes import DType
 from mlrt_ops.core.scalar_expr import Expr, Unsupported
 from mlrt_ops.core.sliding_window import Axis
-from mlrt_ops.cpu import conv, conv_transpose, elementwise, gather, matmul, pool, reduction
+from mlrt_ops.cpu import conv, conv_transpose, elementwise, gather, matmul, pooling, reduction
 from mlrt_ops.cpu.commands import Command, CommandList, HostCallback, Loop
 from mlrt_ops.cpu.copy import copy, copy_to_new
-from mlrt_ops.lowering.emitter import ReduceOp, ZeroPoints
+from mlrt_ops.lowering.emitter_protocol import ReduceOp, ZeroPoints
 from mlrt_ops.lowering.errors import NotNative
 from mlrt_ops.lowering.flat_expr import FlatExpr
 from mlrt_ops.lowering.views import Sizes, View
 
 
 class CpuEmitter:
-    """Implements `lowering.emitter.Emitter`, which documents the operations.
+    """Implements `lowering.emitter_protocol.Emitter`, which documents the operations.
 
-    Pass it to `lowering.groups.lower` for each kernel, then call `output` and `finish`.
+    Pass it to `fusion_groups.lower` for each kernel, then call `output` and `finish`.
     """
 
     def __init__(self, single_kernel: bool = False) -> None:
@@ -134,7 +134,7 @@ class CpuEmitter:
         )
 
     def pool(self, op: ReduceOp, x: View, window: Sequence[Axis], shape: Sizes) -> View:
-        return pool.pool(self._commands, op, x, window, shape)
+        return pooling.pool(self._commands, op, x, window, shape)
 
     def host_callback(
         self,

@@ -13,7 +13,7 @@ from mlrt_ops.cpu.copy import contiguous
 from mlrt_ops.cpu.elementwise import compute
 from mlrt_ops.cpu.gemm import MAX_GEMV_COLUMNS, ReductionAxis
 from mlrt_ops.cpu.microkernels import GemmKernel
-from mlrt_ops.lowering.emitter import ZeroPoints
+from mlrt_ops.lowering.emitter_protocol import ZeroPoints
 from mlrt_ops.lowering.views import View
 
 I16 = np.dtype(np.int16)

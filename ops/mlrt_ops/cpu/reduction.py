@@ -15,7 +15,7 @@ from mlrt_ops.cpu import gemm
 from mlrt_ops.cpu.commands import CommandList
 from mlrt_ops.cpu.copy import contiguous, copy
 from mlrt_ops.cpu.elementwise import compute, evaluate_rows
-from mlrt_ops.lowering.emitter import ReduceOp
+from mlrt_ops.lowering.emitter_protocol import ReduceOp
 from mlrt_ops.lowering.flat_expr import FlatExpr, trace_function
 from mlrt_ops.lowering.views import Sizes, View, coalesce_axes
 

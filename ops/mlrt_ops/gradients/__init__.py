@@ -4,5 +4,5 @@
 kernel's result, `g` is the cotangent of `y`, and `position` selects the operand whose cotangent is
 wanted. A *partial* is the rule for one operand, which takes no `position`.
 
-`combinators` builds rules from partials, and `array_ops` has the operations that rules share.
+`combinators` builds rules from partials, and `term_helpers` has the operations that rules share.
 """

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 
 from mlrt_ops.core.gradient_rule import Term, nn, xp
-from mlrt_ops.gradients.array_ops import widen
 from mlrt_ops.gradients.elementwise import promoting
+from mlrt_ops.gradients.term_helpers import widen
 
 # GELU's approximation is `0.5 * x * (1 + tanh(_SQRT_2_OVER_PI * (x + _GELU_CUBIC * x**3)))`.
 _SQRT_2_OVER_PI = math.sqrt(2 / math.pi)

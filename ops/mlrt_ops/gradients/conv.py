@@ -9,8 +9,8 @@ from typing import Any
 from mlrt_ops.core import dims
 from mlrt_ops.core.gradient_rule import Term, VJPRule, nn, xp
 from mlrt_ops.core.sliding_window import axes_of
-from mlrt_ops.gradients.array_ops import max_size, min_size, pad_or_crop, static_shape
 from mlrt_ops.gradients.combinators import from_partials
+from mlrt_ops.gradients.term_helpers import max_size, min_size, pad_or_crop, static_shape
 
 
 def _weights_cotangent(g: Term, x: Term, weights: Term, groups: int, **window: Any) -> Term:

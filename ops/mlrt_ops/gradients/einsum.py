@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 from mlrt_ops.core.dims import Dim
 from mlrt_ops.core.gradient_rule import Term, VJPRule, nn, xp
 from mlrt_ops.core.types import RuleError
-from mlrt_ops.gradients.array_ops import eye, sum_to_shape
 from mlrt_ops.gradients.combinators import holomorphic
+from mlrt_ops.gradients.term_helpers import eye, sum_to_shape
 
 # From the subscripts and the operands' ranks to the axis labels of each operand, and of the result.
 SubscriptParser: TypeAlias = Callable[[str, Sequence[int]], tuple[list[list[Any]], list[Any]]]

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 from mlrt_ops.core.gradient_rule import PIECEWISE_CONSTANT, Term, VJPRule, ZeroGradient, xp
-from mlrt_ops.gradients.array_ops import safe_divide, sum_to
 from mlrt_ops.gradients.combinators import holomorphic
+from mlrt_ops.gradients.term_helpers import safe_divide, sum_to
 
 _LN2 = math.log(2)
 

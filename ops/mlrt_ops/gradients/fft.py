@@ -6,8 +6,8 @@ from typing import Any
 
 from mlrt_ops.core import type_rules
 from mlrt_ops.core.gradient_rule import Term, VJPRule, call_kernel, xp
-from mlrt_ops.gradients.array_ops import arange, pad_or_crop
 from mlrt_ops.gradients.combinators import from_partials
+from mlrt_ops.gradients.term_helpers import arange, pad_or_crop
 
 _OPPOSITE_NORM = {"backward": "forward", "forward": "backward"}
 

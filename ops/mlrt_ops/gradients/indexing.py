@@ -14,9 +14,9 @@ import attrs
 from mlrt_ops.core import dtypes, index_expr
 from mlrt_ops.core.dims import Shape
 from mlrt_ops.core.gradient_rule import SparseCotangent, Term, axis_index, nn, xp
-from mlrt_ops.gradients.array_ops import arange, gather_vjp, sum_to, zeros_like
 from mlrt_ops.gradients.combinators import from_partials, linear
 from mlrt_ops.gradients.reduction import grouped_reduction_partials
+from mlrt_ops.gradients.term_helpers import arange, gather_vjp, sum_to, zeros_like
 
 # For the `combine` modes of a scatter that are not named after their ufunc.
 _COMBINE_UFUNCS = {"max": "maximum", "min": "minimum"}

@@ -10,8 +10,8 @@ import numpy as np
 from mlrt_ops.core import dims, dtypes
 from mlrt_ops.core.gradient_rule import NotDifferentiable, Term, axis_index, xp
 from mlrt_ops.core.types import RuleError
-from mlrt_ops.gradients.array_ops import arange, gather_vjp, sum_to
 from mlrt_ops.gradients.combinators import from_partials, linear
+from mlrt_ops.gradients.term_helpers import arange, gather_vjp, sum_to
 
 _REINTERPRETS_BITS = "it reads the bits of floats as another kind of number"
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from mlrt_ops.core import dims
 from mlrt_ops.core.gradient_rule import Term, xp
-from mlrt_ops.gradients.array_ops import sum_to
 from mlrt_ops.gradients.combinators import holomorphic
+from mlrt_ops.gradients.term_helpers import sum_to
 
 
 def _as_matrix(x: Term) -> Term:

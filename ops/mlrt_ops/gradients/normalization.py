@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from mlrt_ops.core.gradient_rule import Term, xp
-from mlrt_ops.gradients.array_ops import sum_to, widen
 from mlrt_ops.gradients.combinators import from_partials
+from mlrt_ops.gradients.term_helpers import sum_to, widen
 
 
 def _softmax(g: Term, y: Term, x: Term, axis: int) -> Term:

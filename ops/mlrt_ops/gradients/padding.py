@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from mlrt_ops.core.gradient_rule import SparseCotangent, Term, VJPRule, call_kernel, xp
-from mlrt_ops.gradients.array_ops import arange, gather_vjp, zeros_like
 from mlrt_ops.gradients.combinators import from_partials, linear
 from mlrt_ops.gradients.indexing import take
+from mlrt_ops.gradients.term_helpers import arange, gather_vjp, zeros_like
 
 
 def pad(position: int, g: Term, y: Term, x: Term, fill: Term, **attributes: Any) -> Term | None:

@@ -9,8 +9,8 @@ from typing import Any
 from mlrt_ops.core import dims, dtypes
 from mlrt_ops.core.gradient_rule import CompositeVJP, SparseCotangent, Term, xp
 from mlrt_ops.core.types import RuleError
-from mlrt_ops.gradients.array_ops import arange, safe_reciprocal, static_axes
 from mlrt_ops.gradients.combinators import from_partials
+from mlrt_ops.gradients.term_helpers import arange, safe_reciprocal, static_axes
 
 Axes = Sequence[int] | Term | None
 

@@ -6,10 +6,10 @@ import functools
 from typing import Any
 
 from mlrt_ops.core.gradient_rule import Term, VJPRule, rt, xp
-from mlrt_ops.gradients.array_ops import pad_or_crop, static_axes, zeros_like
 from mlrt_ops.gradients.combinators import from_partials, holomorphic
 from mlrt_ops.gradients.elementwise import UFUNCS
 from mlrt_ops.gradients.reduction import Axes
+from mlrt_ops.gradients.term_helpers import pad_or_crop, static_axes, zeros_like
 
 
 def _flip(x: Term, axis: int) -> Term:

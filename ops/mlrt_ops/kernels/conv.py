@@ -13,10 +13,10 @@ import numpy as np
 from mlrt_ops.core import axis_maps, dims, dtypes, type_rules
 from mlrt_ops.core.attributes import INTS, SIZES, Attributes, at_least
 from mlrt_ops.core.axis_maps import AxisMap, KernelUse
+from mlrt_ops.core.bounded_cache import PlanCache
 from mlrt_ops.core.dims import UNKNOWN, Shape
 from mlrt_ops.core.dtypes import Array
 from mlrt_ops.core.kernel import KernelKind, Tuned, define, example, tensor_rule
-from mlrt_ops.core.layout_cache import PlanCache
 from mlrt_ops.core.sliding_window import (
     WINDOW,
     Axis,

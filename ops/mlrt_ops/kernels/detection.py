@@ -16,7 +16,7 @@ from mlrt_ops.core.kernel import KernelKind, define, example, tensor_rule
 from mlrt_ops.core.threads import NEVER_CANCELLED, check_cancelled
 from mlrt_ops.core.types import RuleError, TensorType
 from mlrt_ops.core.work import Work
-from mlrt_ops.gradients import pool as gradients
+from mlrt_ops.gradients import pooling as gradients
 
 _BOXES = np.array([[0, 0, 3, 2], [1, 0.5, 2, 4]], np.float32)
 _MAX_SAMPLES = 1 << 16  # Along one side of a box, so that a huge box cannot exhaust memory.

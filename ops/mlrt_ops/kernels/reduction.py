@@ -28,7 +28,7 @@ from mlrt_ops.core.work import Sweep, Work, WorkRule, per_operand
 from mlrt_ops.gradients import reduction as gradients
 from mlrt_ops.gradients.combinators import from_partials
 from mlrt_ops.lowering import reduction as lowering
-from mlrt_ops.lowering.emitter import ReduceOp
+from mlrt_ops.lowering.emitter_protocol import ReduceOp
 
 Axes = tuple[int, ...] | None
 _AXES = {"axis": SIZES(None), "keepdims": BOOL(False)}

@@ -1,8 +1,8 @@
 """Lowers kernels to a few device-neutral operations on strided views.
 
-`groups.lower` is the entry point. It folds what is constant, and otherwise uses a kernel's
+`fusion_groups.lower` is the entry point. It folds what is constant, and otherwise uses a kernel's
 `scalar_expr` or its `lowering` rule. The rules are in the modules named after kernel families.
-They call an `emitter.Emitter`, which a back end such as `mlrt_ops.cpu` implements.
+They call an `emitter_protocol.Emitter`, which a back end such as `mlrt_ops.cpu` implements.
 
 A rule is called as `rule(emitter, result_shape, *operands, **attributes)`, with all shapes static.
 It returns the result's view, or raises `Unsupported`. Only `data_movement.concatenate` is ever

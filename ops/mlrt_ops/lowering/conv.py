@@ -7,7 +7,7 @@ from typing import Any
 from mlrt_ops.core.dtypes import I32, DType
 from mlrt_ops.core.scalar_expr import Unsupported
 from mlrt_ops.core.sliding_window import axes_of, transposed_axes
-from mlrt_ops.lowering.emitter import Emitter, ZeroPoints
+from mlrt_ops.lowering.emitter_protocol import Emitter, ZeroPoints
 from mlrt_ops.lowering.views import Sizes, View
 
 

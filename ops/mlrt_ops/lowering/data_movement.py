@@ -8,7 +8,7 @@ from typing import Any
 from mlrt_ops.core import index_expr
 from mlrt_ops.core.scalar_expr import Unsupported
 from mlrt_ops.core.slice_bounds import slices_from_bounds
-from mlrt_ops.lowering.emitter import Emitter
+from mlrt_ops.lowering.emitter_protocol import Emitter
 from mlrt_ops.lowering.views import Sizes, View
 
 _OUT_OF_RANGE = "its constant index is out of range"

@@ -7,7 +7,7 @@ from typing import Any
 from mlrt_ops.core.dtypes import I32, DType
 from mlrt_ops.core.scalar_expr import Unsupported
 from mlrt_ops.lowering.data_movement import reshape
-from mlrt_ops.lowering.emitter import Emitter, ZeroPoints
+from mlrt_ops.lowering.emitter_protocol import Emitter, ZeroPoints
 from mlrt_ops.lowering.views import Sizes, View
 
 

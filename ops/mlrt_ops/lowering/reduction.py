@@ -11,7 +11,7 @@ from typing import Any
 
 from mlrt_ops.core.scalar_expr import Expr
 from mlrt_ops.lowering.data_movement import reshape
-from mlrt_ops.lowering.emitter import Emitter, ReduceOp
+from mlrt_ops.lowering.emitter_protocol import Emitter, ReduceOp
 from mlrt_ops.lowering.views import Sizes, View
 
 

@@ -14,7 +14,7 @@ from mlrt_ops.cpu.assembler import assemble
 from mlrt_ops.cpu.emitter import CpuEmitter
 from mlrt_ops.cpu.failure import FailureKind, NativeFailure
 from mlrt_ops.kernels import KERNELS
-from mlrt_ops.lowering import groups
+from mlrt_ops.lowering import fusion_groups
 from mlrt_ops.lowering.errors import NotNative
 from mlrt_ops.lowering.views import View
 
@@ -27,7 +27,7 @@ def operand_views(operands):
 def lower_kernel(emitter, name, *views, **attributes):
     kernel = KERNELS[name]
     member = Member(kernel, normalize(attributes, kernel.attributes), tuple(range(len(views))))
-    return groups.lower(emitter, groups.group_of([member]), views)[0]
+    return fusion_groups.lower(emitter, fusion_groups.group_of([member]), views)[0]
 
 
 def native(threads, name, *operands, constant=(), single_kernel=True, **attributes):

@@ -13,7 +13,7 @@ from mlrt.remat import rewriting
 from mlrt_ops.cpu.encoding import SCRATCH_BYTES
 from mlrt_ops.cpu.failure import FailureKind, NativeFailure
 from mlrt_ops.cpu.scheduling import loop_nests, schedule
-from mlrt_ops.lowering import groups
+from mlrt_ops.lowering import fusion_groups
 from tests.helpers import floats
 from tests.ops.cpu.common import cancel_inside, lower_whole, native
 from tests.plan.test_whole_functions import W, agrees, scheduled
@@ -60,7 +60,9 @@ def test_an_empty_result_does_not_fail_the_plan(native_plans, threads):
 
 
 def test_a_kernels_result_is_not_cast_to_fit(native_plans, threads, monkeypatch):
-    monkeypatch.setattr(groups, "_link_callback", lambda *_: lambda threads, x: x.astype("f8"))
+    monkeypatch.setattr(
+        fusion_groups, "_link_callback", lambda *_: lambda threads, x: x.astype("f8")
+    )
     monkeypatch.setenv("MLRT_NATIVE", "1")
     sketch, y = layer()
     module = sketch.module(y, sketch.op("np.arctan", sketch.input(W[:1])))
@@ -131,7 +133,7 @@ async def test_cancellation_stops_planning_and_forgets_it(monkeypatch, native_pl
         return x
 
     program = mlrt.trace(deep, x := floats(5, 24))
-    lowered = await cancel_inside(monkeypatch, groups, "lower", program, x)
+    lowered = await cancel_inside(monkeypatch, fusion_groups, "lower", program, x)
     assert len(lowered) == 1 and not native_plans
     await program.run(x)
     assert len(native_plans) == 1

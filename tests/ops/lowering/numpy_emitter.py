@@ -12,7 +12,7 @@ from mlrt_ops.core.fusion import Member
 from mlrt_ops.core.scalar_expr import Unsupported
 from mlrt_ops.core.sliding_window import window_viewer
 from mlrt_ops.kernels import KERNELS
-from mlrt_ops.lowering import groups
+from mlrt_ops.lowering import fusion_groups
 from mlrt_ops.lowering.flat_expr import trace_function
 from mlrt_ops.lowering.views import View
 
@@ -97,8 +97,8 @@ def check(name, operands, operations, **attributes):
     attributes = normalize(attributes, kernel.attributes)
     views = [View.operand(slot, x.dtype, x.shape, x.strides) for slot, x in enumerate(operands)]
     emitter.memory |= {view.buffer: x for view, x in zip(views, operands, strict=True)}
-    group = groups.group_of([Member(kernel, attributes, tuple(range(len(operands))))])
-    result, _ = groups.lower(emitter, group, views)
+    group = fusion_groups.group_of([Member(kernel, attributes, tuple(range(len(operands))))])
+    result, _ = fusion_groups.lower(emitter, group, views)
     want = kernel.bind(operands, attributes)(*operands)
     np.testing.assert_allclose(emitter.array(result), want, 1e-5, 1e-5, strict=True, err_msg=name)
     assert emitter.log == operations, (name, emitter.log)

@@ -15,8 +15,15 @@ from typing import Any
 from mlrt_ops.core import dims, dtypes
 from mlrt_ops.core.dims import Dim, Shape
 from mlrt_ops.core.gradient_rule import Term, VJPRule, xp
-from mlrt_ops.gradients.array_ops import arange, eye, min_size, safe_reciprocal, sum_to, zeros_like
 from mlrt_ops.gradients.combinators import from_partials
+from mlrt_ops.gradients.term_helpers import (
+    arange,
+    eye,
+    min_size,
+    safe_reciprocal,
+    sum_to,
+    zeros_like,
+)
 
 
 def _unpack(packed: Term, shapes: Sequence[Shape]) -> list[Term]:

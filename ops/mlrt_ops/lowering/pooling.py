@@ -8,7 +8,7 @@ import numpy as np
 
 from mlrt_ops.core.scalar_expr import Expr
 from mlrt_ops.core.sliding_window import axes_of, window_sizes
-from mlrt_ops.lowering.emitter import Emitter
+from mlrt_ops.lowering.emitter_protocol import Emitter
 from mlrt_ops.lowering.views import Sizes, View
 
 

@@ -10,8 +10,8 @@ import numpy as np
 from mlrt_ops.core import dims, dtypes
 from mlrt_ops.core.gradient_rule import SparseCotangent, Term, nn, xp
 from mlrt_ops.core.types import RuleError
-from mlrt_ops.gradients.array_ops import arange, scatter_add_flat, zeros_like
 from mlrt_ops.gradients.combinators import from_partials
+from mlrt_ops.gradients.term_helpers import arange, scatter_add_flat, zeros_like
 
 
 def _max_pool(g: Term, y: Term, x: Term, **window: Any) -> Term:

@@ -19,16 +19,16 @@ import numpy as np
 
 from mlrt_ops.core import constant_folding, dims, dtypes, float16_expr, types
 from mlrt_ops.core.attributes import Attributes
+from mlrt_ops.core.bounded_cache import remember
 from mlrt_ops.core.dtypes import Array, DType
 from mlrt_ops.core.fusion import Member, kernel_expr, operand_expr
 from mlrt_ops.core.kernel import Kernel
-from mlrt_ops.core.layout_cache import remember
 from mlrt_ops.core.scalar_expr import Expr, Unsupported
 from mlrt_ops.core.threads import Threads
 from mlrt_ops.core.types import RuleError, TensorType
 from mlrt_ops.core.work import free
 from mlrt_ops.lowering import data_movement
-from mlrt_ops.lowering.emitter import Emitter
+from mlrt_ops.lowering.emitter_protocol import Emitter
 from mlrt_ops.lowering.errors import NotNative
 from mlrt_ops.lowering.flat_expr import FlatExpr
 from mlrt_ops.lowering.views import View

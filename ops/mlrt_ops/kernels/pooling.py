@@ -19,8 +19,8 @@ from mlrt_ops.core.kernel import KernelKind, define, example, tensor_rule
 from mlrt_ops.core.sliding_window import WINDOW, Axis, Planner, axes_of, window_sizes, window_viewer
 from mlrt_ops.core.types import RuleError, TensorType
 from mlrt_ops.core.work import Sweep, Work, traffic
-from mlrt_ops.gradients import pool as gradients
-from mlrt_ops.lowering import pool as lowering
+from mlrt_ops.gradients import pooling as gradients
+from mlrt_ops.lowering import pooling as lowering
 
 _POOL = {"window": INTS, **WINDOW, "ceil_mode": BOOL(False)}
 _FEW_TAPS = 16  # Up to this, a pass for each tap beats NumPy's reduction of short rows.

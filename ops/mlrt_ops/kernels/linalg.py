@@ -22,7 +22,7 @@ from mlrt_ops.core.dtypes import Array, DType
 from mlrt_ops.core.kernel import Example, KernelKind, define, example, tensor_rule
 from mlrt_ops.core.types import RuleError, TensorType
 from mlrt_ops.core.work import Work, traffic
-from mlrt_ops.gradients import decompositions as gradients
+from mlrt_ops.gradients import linalg as gradients
 from mlrt_ops.host import blas
 
 _POSITIVE_DEFINITE = np.array([[[4.0, 1.0], [1.0, 3.0]]] * 3)

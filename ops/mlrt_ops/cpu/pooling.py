@@ -13,7 +13,7 @@ from mlrt_ops.core.sliding_window import Axis, window_sizes
 from mlrt_ops.cpu import gemm, nhwc
 from mlrt_ops.cpu.commands import CommandList
 from mlrt_ops.cpu.elementwise import compute
-from mlrt_ops.lowering.emitter import ReduceOp
+from mlrt_ops.lowering.emitter_protocol import ReduceOp
 from mlrt_ops.lowering.views import Sizes, View
 
 
