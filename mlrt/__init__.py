@@ -42,9 +42,9 @@ if typing.TYPE_CHECKING:
     from mlrt.autodiff.gradient_tape import GradientTape
     from mlrt.autodiff.jvp_vjp import jvp, vjp
     from mlrt.costmodel.explanation import Explanation, Region
-    from mlrt.profiler.estimate import Estimate, cost
+    from mlrt.profiler.cost_estimate import Estimate, cost
     from mlrt.profiler.profiles import Profile, profile
-    from mlrt.remat.budget import MemoryReport, fit_memory
+    from mlrt.remat.fit_memory import MemoryReport, fit_memory
     from mlrt.tracing.batching import batch_function
     from mlrt.tracing.control_flow import case, cond, map, try_call, while_loop
     from mlrt.tracing.function import Function, export, function, trace
@@ -124,9 +124,9 @@ _LAZY = {
     "autodiff.jvp_vjp": "jvp vjp",
     "autodiff.gradient_tape": "GradientTape",
     "costmodel.explanation": "Explanation Region",
-    "profiler.estimate": "Estimate cost",
+    "profiler.cost_estimate": "Estimate cost",
     "profiler.profiles": "Profile profile",
-    "remat.budget": "MemoryReport fit_memory",
+    "remat.fit_memory": "MemoryReport fit_memory",
     "tracing.batching": "batch_function",
     "tracing.control_flow": "case cond map try_call while_loop",
     "tracing.function": "Function export function trace",

@@ -15,7 +15,7 @@ import numpy as np
 from mlrt.api.specs import TensorSpec, type_of_spec
 from mlrt.errors import ProgramError
 from mlrt.ir import registry
-from mlrt.ir.failures import KernelRaised
+from mlrt.ir.kernel_errors import KernelRaised
 from mlrt.values import conversion, ownership
 from mlrt.values.active_trace import RECORDER
 from mlrt_ops.core import types

@@ -27,13 +27,13 @@ from mlrt.api.runtime import (
 from mlrt.api.settable_property import settable_property
 from mlrt.api.specs import TensorSpec, parse_input_shapes, spec_of_type
 from mlrt.api.variables import Variable, variable_of
-from mlrt.batching import totals, wrapper
+from mlrt.batching import batched_program, statistics_totals
 from mlrt.batching.batcher import BatchStatistics
 from mlrt.batching.options import batch_attributes
 from mlrt.codegen.linker import LinkedModule
 from mlrt.errors import InputError, escape_controls
 from mlrt.frontends.trainable import TrainableWeights
-from mlrt.ir import labels
+from mlrt.ir import dim_labels
 from mlrt.ir.effects import EffectAnalysis
 from mlrt.ir.graph import ENTRY, Module
 from mlrt.loading import LoadOptions, compile_file, compile_text, save_module
@@ -216,15 +216,17 @@ class Program(Runnable):
         module, names = self._module, []
         for entry in entries_of(self):
             names.append(entry.name)
-            if labels.has_repeats(entry.signature):  # A call whose sizes disagree runs alone.
+            if dim_labels.has_repeats(entry.signature):  # A call whose sizes disagree runs alone.
                 module, untied_name = with_tied_signature(module, entry.name)
                 names.append(untied_name)
-            module = wrapper.wrap(module, entry.name, attributes, pad)
+            module = batched_program.wrap(module, entry.name, attributes, pad)
         return with_options_of(program_entered_at(module, names), self)
 
     def batch_statistics(self) -> BatchStatistics:
         """Return how many requests have been batched so far, and in how many batches."""
-        return totals.module_statistics(self._module, [entry.name for entry in self._chosen])
+        return statistics_totals.module_statistics(
+            self._module, [entry.name for entry in self._chosen]
+        )
 
     def explain(
         self,

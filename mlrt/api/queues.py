@@ -15,7 +15,7 @@ from mlrt.errors import DeadlineError, InputError, QueueClosedError
 from mlrt.values import conversion, ownership
 from mlrt.values.active_trace import refuse_in_trace
 from mlrt_ops.core.types import TENSOR, RuleError, TensorList
-from mlrt_scheduler import hosts, interrupts, queues
+from mlrt_scheduler import data_queue, hosts, interrupts
 from mlrt_scheduler.futures import Signal
 from mlrt_scheduler.hosts import on_thread
 
@@ -40,11 +40,11 @@ class Queue:
         [[1, 2]]
     """
 
-    def __init__(self, queue: queues.Queue) -> None:
+    def __init__(self, queue: data_queue.Queue) -> None:
         self._shared = queue
 
     @property
-    def _queue(self) -> queues.Queue:
+    def _queue(self) -> data_queue.Queue:
         refuse_in_trace("using a queue", "Use it in an @mlrt.kernel, or call a program that does.")
         return self._shared
 
@@ -127,7 +127,7 @@ class Queue:
 
     def _get(self) -> Steps:
         item = yield from self._queue.get()
-        if item is queues.CLOSED:
+        if item is data_queue.CLOSED:
             raise QueueClosedError(f"queue {self._queue.name!r} is closed and empty")
         return item.items() if isinstance(item, TensorList) else item
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from mlrt.errors import InputError, ProgramError, escape_controls
 from mlrt.frontends.input_shapes import InputShapes
-from mlrt.ir import labels
+from mlrt.ir import dim_labels
 from mlrt_ops.core import dims, dtypes, types
 from mlrt_ops.core.dims import Shape
 from mlrt_ops.core.types import TensorType, Type, UnrankedType
@@ -91,7 +91,7 @@ def spec_of_type(type: Type) -> TensorSpec:
 def _spec_dim(dim: dims.Dim) -> int | str | None:
     if isinstance(dim, int):
         return dim
-    label = labels.label_of(dim)
+    label = dim_labels.label_of(dim)
     return None if label is None or label.startswith("#") else label  # "#0" is the compiler's.
 
 

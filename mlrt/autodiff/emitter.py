@@ -154,7 +154,7 @@ class ScopeEmitter:
         """
         for op in ops:
             result_types = None
-            if isinstance(op.definition, Control) and op.definition.receives:
+            if isinstance(op.definition, Control) and op.definition.checks_results:
                 result_types = [types.erase_dim_names(value.type) for value in op.results]
             operands = [value_map[value] for value in op.operands]
             results = self.scope.builder.emit(

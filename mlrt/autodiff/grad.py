@@ -14,7 +14,7 @@ from mlrt.api.variables import Variable, current_values
 from mlrt.autodiff import boundary
 from mlrt.autodiff.op_span import OpSpan
 from mlrt.errors import InputError, escape_controls
-from mlrt.ir import labels
+from mlrt.ir import dim_labels
 from mlrt.ir.graph import Value
 from mlrt.tracing.errors import trace_error
 from mlrt.tracing.function import MAX_TRACES, Function, signatures_of
@@ -176,7 +176,7 @@ def _gradient_function(
         vars(differentiated)["__signature__"] = inspect.Signature(parameters)
         # The first signature takes sizes with the same label to be equal, which spares the gradient
         # its run-time checks for broadcasting. The second accepts whatever the program does.
-        signatures = list(dict.fromkeys([_input_specs(function, labels.label_of), specs]))
+        signatures = list(dict.fromkeys([_input_specs(function, dim_labels.label_of), specs]))
     return Function(differentiated, signatures, MAX_TRACES)
 
 

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import attrs
 
 from mlrt.batching import padding
-from mlrt.batching.layout import Layout, Request
+from mlrt.batching.join_split import Layout, Request
 from mlrt.errors import escape_controls
 from mlrt.execution.context import CallContext
 from mlrt.ir import control
@@ -44,8 +44,8 @@ class BatchStatistics:
     padding_differs: bool = False
 
 
-# Batchers whose statistics are added up (see `totals`). A batcher whose function has been freed is
-# replaced with its final statistics.
+# Batchers whose statistics are added up (see `statistics_totals`). A batcher whose function has
+# been freed is replaced with its final statistics.
 Tally: TypeAlias = "dict[object, Batcher | BatchStatistics]"
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from mlrt.batching.layout import Request
+from mlrt.batching.join_split import Request
 from mlrt_ops.core import dtypes
 
 _OVERHEAD_ROWS = 2  # The fixed cost of a batch, counted as this many extra rows.

@@ -19,7 +19,7 @@ from typing import Any
 
 from mlrt.batching import padding
 from mlrt.batching.batcher import Batcher
-from mlrt.batching.layout import Request
+from mlrt.batching.join_split import Request
 from mlrt.eventlog.recording import Recording
 from mlrt.execution.context import QUIET, CallContext
 from mlrt_scheduler import hosts

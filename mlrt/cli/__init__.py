@@ -5,7 +5,8 @@ from __future__ import annotations
 import io
 import sys
 
-from mlrt.cli import commands, explain, profiling, serve  # noqa: F401 - each adds its commands.
+# Importing a module registers its commands, and `mlrt --help` lists them in that order.
+from mlrt.cli import run, compile, dis_info, explain, profiling, serve  # noqa: F401  # isort: skip
 from mlrt.cli.options import app
 from mlrt.errors import Error, escape_controls
 

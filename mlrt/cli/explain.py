@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 
-from mlrt.cli import options, tensors
+from mlrt.cli import options, tensor_io
 from mlrt.cli.options import (
     File,
     Function,
@@ -35,7 +35,7 @@ def explain(
     sizes = options.parse_shapes(shapes)
     new_times, trip_counts = options.parse_times(times), options.parse_trips(trips)
     program = options.load_program(file, kernels, function)
-    values = tensors.read_inputs(inputs or [], program.input_names)
+    values = tensor_io.read_inputs(inputs or [], program.input_names)
     explanation = program.explain(
         shapes=sizes, inputs=values, workers=workers, times=new_times, trips=trip_counts
     )

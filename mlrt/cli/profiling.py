@@ -13,7 +13,7 @@ from typing import Annotated
 
 import typer
 
-from mlrt.cli import options, tensors
+from mlrt.cli import options, tensor_io
 from mlrt.cli.options import (
     File,
     Function,
@@ -81,13 +81,13 @@ def cost(
     as_json: Json = False,
 ) -> None:
     """Predict a call's latency and memory, without running it."""
-    from mlrt.profiler import estimate
+    from mlrt.profiler import cost_estimate
 
     sizes = options.parse_shapes(shapes)
     time_changes, trip_counts = options.parse_times(times), options.parse_trips(trips)
     program = options.load_program(file, kernels, function)
-    input_values = tensors.read_inputs(inputs or [], program.input_names)
-    result = estimate.cost(
+    input_values = tensor_io.read_inputs(inputs or [], program.input_names)
+    result = cost_estimate.cost(
         program,
         shapes=sizes,
         inputs=input_values,
@@ -130,7 +130,7 @@ def profile(
     if file.suffix.lower() != ".json":
         sizes = options.parse_shapes(shapes)
         program = options.load_program(file, kernels, function).with_options(timeout=timeout)
-        input_values = tensors.read_inputs(inputs or [], program.input_names)
+        input_values = tensor_io.read_inputs(inputs or [], program.input_names)
         result = profile_runs(program, Engine(workers), input_values, sizes, runs)
     elif inputs or shapes or runs or workers or function or timeout is not None:
         raise InputError(f"{file}: a saved profile is not run again, so it takes no such options")

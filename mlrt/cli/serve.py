@@ -16,7 +16,7 @@ from mlrt.cli import options
 from mlrt.cli.options import Kernels, Workers, app
 from mlrt.errors import Error, InputError, ProgramError, escape_controls
 from mlrt.extras import needs_extra
-from mlrt.ir import control, labels
+from mlrt.ir import control, dim_labels
 
 _MODEL_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")  # It is part of a URL's path.
 _EXTRA_PACKAGES = ("starlette", "hypercorn", "prometheus_client")  # Those of the `serve` extra.
@@ -164,7 +164,7 @@ def _parse_fill(size: str, text: str) -> Any:
 def _dimension_labels(program: Program) -> set[str]:
     """Return the labels of the named dimensions of the program's inputs."""
     shapes = (getattr(port.type, "shape", ()) for port in first_entry(program).signature.params)
-    return {name for shape in shapes for size in shape if (name := labels.label_of(size))}
+    return {name for shape in shapes for size in shape if (name := dim_labels.label_of(size))}
 
 
 def _with_batching(

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mlrt.cli import tensors
+from mlrt.cli import tensor_io
 from mlrt.errors import escape_controls
 from mlrt.ir.graph import Module, Port
 from mlrt.loading import unregistered_kernels
@@ -25,7 +25,7 @@ def format_outputs(outputs: Mapping[str, Array | list[Array]]) -> str:
         for name, value in outputs.items()
         if value is None or (isinstance(value, list) and not value)
     ]
-    for name, array in tensors.flatten_outputs(outputs):
+    for name, array in tensor_io.flatten_outputs(outputs):
         values = np.array2string(array, max_line_width=78, threshold=200, separator=", ")
         type = _format_type(_describe_port(Port(name, types.type_of(array))))
         blocks.append(f"{name}: {type}\n{textwrap.indent(values, '  ')}\n")
@@ -58,7 +58,9 @@ def describe_program(module: Module) -> dict[str, Any]:
         ],
         "instructions": kernels.total(),
         "streams": sum(function.signature.is_stream for function in functions),
-        "fused_groups": sum(len(group) > 1 for function in functions for group in function.units()),
+        "fused_groups": sum(
+            len(group) > 1 for function in functions for group in function.fusion_groups()
+        ),
         "constant_bytes": constant_bytes(module),
         "kernels": dict(kernels.most_common()),
         "unregistered_kernels": unregistered_kernels(module),

@@ -62,7 +62,7 @@ class ControlWriter(abc.ABC):
             result.type
             for op in function.ops
             if isinstance(op.definition, Control)
-            and (op.definition.receives or op.definition is control.BATCH)
+            and (op.definition.checks_results or op.definition is control.BATCH)
             for result in op.results
         ]
         if any(map(_names_sizes, checked_types)):
@@ -109,7 +109,7 @@ class ControlWriter(abc.ABC):
     ) -> str:
         """The callee's global. It checks its arguments unless each list of types proves them."""
         signature = self._symbols.signature(callee.name)
-        proved = all(control.match(arguments, signature)[0] for arguments in argument_types)
+        proved = all(control.check_call(arguments, signature)[0] for arguments in argument_types)
         return self._symbols.name(callee.name, inline or self._is_inline, checked=not proved)
 
     def _release_operands(self, instruction: Instruction) -> None:
@@ -137,7 +137,7 @@ class ControlWriter(abc.ABC):
         source, op = self._source, instruction.op
         condition, *initial = op.operands
         body = attributes["body"].name
-        _, returned = control.match(op.operand_types[1:], self._symbols.signature(body))
+        _, returned = control.check_call(op.operand_types[1:], self._symbols.signature(body))
         later_types = list(map(types.erase_dim_names, returned[:-1]))
         source.line(f"{source.names(op.results)}c, = {source.names([*initial, condition])}")
         self._release_operands(instruction)

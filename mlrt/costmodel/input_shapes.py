@@ -15,7 +15,7 @@ import numpy as np
 
 from mlrt.costmodel.abstract_values import AbstractValue
 from mlrt.errors import Error, InputError, escape_controls
-from mlrt.ir import labels
+from mlrt.ir import dim_labels
 from mlrt.ir.graph import Port
 from mlrt.runtime.entry import Entry
 from mlrt_ops.core import dims, dtypes, types
@@ -98,7 +98,7 @@ def _complete_inputs(entry: Entry, inputs: Mapping[str, Any], shapes: Shapes) ->
             values[port.name] = AbstractValue.of(None)
             continue
         declared = getattr(_innermost_type(port.type), "shape", [dims.UNKNOWN])
-        likely = tuple(labels.likely_size(dim, sizes) for dim in declared)
+        likely = tuple(dim_labels.likely_size(dim, sizes) for dim in declared)
         if dims.static_size(likely) is None:
             assumed.append(port.name)
         shape = tuple(dim if isinstance(dim, int) else 1 for dim in likely)
@@ -130,7 +130,7 @@ def _dimension_sizes(entry: Entry, inputs: Mapping[str, Any], shapes: Shapes) ->
 def _dimension_names(entry: Entry) -> list[str]:
     """Return the names of the inputs' dimensions, each once, in order of appearance."""
     names = (
-        labels.label_of(dim)
+        dim_labels.label_of(dim)
         for port in entry.signature.params
         for dim in getattr(_innermost_type(port.type), "shape", ())
     )

@@ -19,7 +19,7 @@ from mlrt.ir import control
 from mlrt.ir.graph import Location
 from mlrt.values.ownership import copy_value
 from mlrt_ops.core.kernel import Kernel
-from mlrt_scheduler import queues, semaphores
+from mlrt_scheduler import data_queue, semaphores
 from mlrt_scheduler.call import Call, Expired
 from mlrt_scheduler.futures import PENDING, Frame, Future, Signal
 from mlrt_scheduler.runners.dispatch import start_task
@@ -150,8 +150,8 @@ def _dequeue(
     """
     item = yield from call.services.find_queue(queue, capacity).get()
     if operands:
-        return [operands[0], np.False_] if item is queues.CLOSED else [item, np.True_]
-    if item is queues.CLOSED:
+        return [operands[0], np.False_] if item is data_queue.CLOSED else [item, np.True_]
+    if item is data_queue.CLOSED:
         raise QueueClosedError(f"queue {queue!r} is closed and empty")
     return [item]
 

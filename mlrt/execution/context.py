@@ -16,9 +16,9 @@ from mlrt.execution.deadlock import diagnose
 from mlrt.execution.fallbacks import Fallbacks
 from mlrt_ops.cpu.thread_pool import IntraOpPool
 from mlrt_scheduler.call import Call
+from mlrt_scheduler.data_queue import Queue
 from mlrt_scheduler.policy import HEAVY_NS
 from mlrt_scheduler.pool import Pool
-from mlrt_scheduler.queues import Queue
 
 MAX_DEPTH = 250_000  # Of nested calls and streams.
 FREE_THREADED = "free-threading" in sys.version

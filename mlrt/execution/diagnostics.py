@@ -10,7 +10,7 @@ import attrs
 
 from mlrt.errors import DeadlockError, Error, QueueClosedError, escape_controls
 from mlrt.execution.frames import FramePosition, position_of
-from mlrt.ir.failures import kernel_error
+from mlrt.ir.kernel_errors import kernel_error
 from mlrt_ops.core.kernel import Kernel
 from mlrt_scheduler.call import Call, Deadlock
 from mlrt_scheduler.futures import Frame, Signal, Stream

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from mlrt.ir import control
-from mlrt.ir.failures import kernel_error
 from mlrt.ir.graph import Op
+from mlrt.ir.kernel_errors import kernel_error
 from mlrt_ops.core.types import RuleError, TensorList
 from mlrt_scheduler.call import Call
 from mlrt_scheduler.futures import PENDING, Frame, Future, Stream, new_future

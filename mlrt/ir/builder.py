@@ -100,7 +100,7 @@ class Builder:
 
     def copy(self, op: Op, operands: Sequence[Value]) -> tuple[Value, ...]:
         """Append a copy of `op`, an op of another function, applied to `operands`."""
-        receives = isinstance(op.definition, Control) and op.definition.receives
+        receives = isinstance(op.definition, Control) and op.definition.checks_results
         declared = (
             [types.erase_internal_dims(result.type) for result in op.results] if receives else None
         )
@@ -153,7 +153,11 @@ class Builder:
             inferred = self._infer(op)
         if declared is not None and len(declared) != len(inferred):
             raise RuleError(f"gives {len(inferred)} results, but {len(declared)} are declared")
-        if declared is not None and isinstance(op.definition, Control) and op.definition.receives:
+        if (
+            declared is not None
+            and isinstance(op.definition, Control)
+            and op.definition.checks_results
+        ):
             pairs = zip(inferred, declared, strict=True)
             inferred = [self._received_type(op, *pair) for pair in pairs]
             declared = None  # The op checks its own results, so it needs no casts.

@@ -108,7 +108,7 @@ def _signature(callee: FunctionRef, signatures: Signatures) -> Signature:
     return signatures[callee.name]
 
 
-def match(arguments: Types, callee: Signature) -> tuple[bool, list[Type]]:
+def check_call(arguments: Types, callee: Signature) -> tuple[bool, list[Type]]:
     """Check a call of `callee` with `arguments`. Raises RuleError if they can never fit.
 
     Returns whether the arguments are proved to fit, so that no run-time check is needed, and the
@@ -135,7 +135,7 @@ def _branch_results(
     """Return the result types of calling any one of `callees` with `arguments`."""
     if not callees:
         raise RuleError("needs at least one branch")
-    branches = [match(arguments, _signature(callee, signatures))[1] for callee in callees]
+    branches = [check_call(arguments, _signature(callee, signatures))[1] for callee in callees]
     if len(set(map(len, branches))) > 1:
         raise RuleError("the branches give different numbers of results")
     return [
@@ -160,21 +160,21 @@ def _case_rule(operands: Types, attributes: Attributes, signatures: Signatures) 
 def _while_rule(operands: Types, attributes: Attributes, signatures: Signatures) -> Types:
     _check_selector(operands, "an i1 condition", "b")
     body = _signature(attributes["body"], signatures)
-    match(operands[1:], body)
+    check_call(operands[1:], body)
     if len(body.results) != len(operands):
         raise RuleError(
             f"@{body.name} must return its {len(body.params)} carried values and then a "
             f"condition, but it returns {len(body.results)} values"
         )
     *carried, condition = (types.erase_dim_names(port.type) for port in body.results)
-    match(carried, body)
+    check_call(carried, body)
     _check_selector([condition], f"@{body.name} to return last an i1 condition", "b")
     # A loop of no trips yields its operands, and any other yields what the body returned.
     return list(map(types.join, map(types.erase_dim_names, operands[1:]), carried))
 
 
 def _check_resultless_call(arguments: Types, callee: Signature) -> None:
-    if match(arguments, callee)[1]:
+    if check_call(arguments, callee)[1]:
         raise RuleError(f"@{callee.name} must return nothing: pass it promises for its results")
 
 
@@ -209,7 +209,7 @@ def _map_fn_rule(operands: Types, attributes: Attributes, signatures: Signatures
     _check_selector(operands, "an integer count", "iu")
     carried, invariants = _split_loop_operands(operands, attributes["carried"])
     body = _signature(attributes["body"], signatures)
-    results = match([*[FUTURE, PROMISE] * len(carried), INDEX, *invariants], body)[1]
+    results = check_call([*[FUTURE, PROMISE] * len(carried), INDEX, *invariants], body)[1]
     if not all(types.is_tensor(result) or isinstance(result, ListType) for result in results):
         raise RuleError(f"@{body.name} may return only tensors and lists")
     return [
@@ -299,7 +299,7 @@ def _batch_rule(operands: Types, attributes: Attributes, signatures: Signatures)
     for fill, fill_type in zip(operands[len(axes) :], fill_types, strict=True):
         if not types.implies(fill, fill_type):
             raise RuleError(f"a fill must be a {fill_type}, got {fill}")
-    _, results = match(operands[: len(axes)], body)
+    _, results = check_call(operands[: len(axes)], body)
     if not all(map(types.is_tensor, results)):
         raise RuleError(f"@{body.name} may return only tensors")
     return results
@@ -346,15 +346,15 @@ CALL = _define("call", _call_rule, attributes={"callee": FUNCTION})
 COND = _define("cond", _cond_rule, attributes={"then": FUNCTION, "else": FUNCTION})
 CASE = _define("case", _case_rule, attributes={"branches": FUNCTIONS})
 WHILE = _define("while", _while_rule, attributes={"body": FUNCTION})
-CAST = _define("cast", _cast_rule, receives=True)
+CAST = _define("cast", _cast_rule, checks_results=True)
 ASYNC = _define("async", _async_rule, attributes={"callee": FUNCTION})
 AWAIT_HANDLE = _define("await_handle", _fixed_rule([HANDLE]), barrier=True)
 AWAIT_ALL_HANDLE = _define("await_all_handle", _variadic_rule(HANDLE), barrier=True)
 ALLOCATE = _define("allocate_futures", _allocate_rule, attributes=_NUM)
 SET_PROMISE = _define("promise", _fixed_rule([PROMISE, None]))
 PROMISE_FUTURE = _define("promise_future", _fixed_rule([PROMISE, FUTURE]))
-AWAIT = _define("await", _fixed_rule([FUTURE], [TENSOR]), receives=True)
-AWAIT_ALL = _define("await_all", _variadic_rule(FUTURE, [TENSOR]), receives=True)
+AWAIT = _define("await", _fixed_rule([FUTURE], [TENSOR]), checks_results=True)
+AWAIT_ALL = _define("await_all", _variadic_rule(FUTURE, [TENSOR]), checks_results=True)
 ALLOCATE_CONTROL = _define("allocate_control_futures", _allocate_rule, attributes=_NUM)
 PROMISE_CONTROL = _define("promise_control", _fixed_rule([PROMISE]), barrier=True)
 AWAIT_CONTROL = _define("await_control", _fixed_rule([FUTURE]), barrier=True)
@@ -383,7 +383,7 @@ BATCH = _define(
     waits=True,
 )
 ENQUEUE = _define("enqueue", _fixed_rule([None]), waits=True, **_QUEUE)
-DEQUEUE = _define("dequeue", _fixed_rule([], [TENSOR]), receives=True, waits=True, **_QUEUE)
+DEQUEUE = _define("dequeue", _fixed_rule([], [TENSOR]), checks_results=True, waits=True, **_QUEUE)
 DEQUEUE_OR = _define("dequeue_or", _dequeue_or_rule, waits=True, **_QUEUE)
 CLOSE_QUEUE = _define("close_queue", _fixed_rule([]), **_QUEUE)
 READ_VARIABLE = _define("read_variable", _read_variable_rule, attributes={"variable": VARIABLE})

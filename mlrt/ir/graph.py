@@ -68,7 +68,7 @@ class Control:
     attributes: Mapping[str, Kind] = attrs.Factory(dict)
     # Inference cannot see where the results come from (a future or a queue, say). They take their
     # declared types, which are checked at run time.
-    receives: bool = False
+    checks_results: bool = False
     barrier: bool = False  # No op with effects may move across this op.
     waits: bool = False  # The op can wait for something outside the call.
     order: str | None = None  # Ops with the same ordering key keep their program order.
@@ -149,7 +149,7 @@ class Function:
     def name(self) -> str:
         return self.signature.name
 
-    def units(self) -> list[list[Op]]:
+    def fusion_groups(self) -> list[list[Op]]:
         """Return the ops in order, with one list for each fusion group or unfused op."""
         groups: list[list[Op]] = []
         for op in self.ops:

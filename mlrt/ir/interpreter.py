@@ -16,8 +16,8 @@ import numpy as np
 
 from mlrt.errors import DeadlockError, Error, QueueClosedError
 from mlrt.ir import control
-from mlrt.ir.failures import kernel_error
 from mlrt.ir.graph import Control, Module, Op, Value
+from mlrt.ir.kernel_errors import kernel_error
 from mlrt_ops.core import types
 from mlrt_ops.core.attributes import Attributes, with_defaults
 from mlrt_ops.core.kernel import Kernel

@@ -67,7 +67,7 @@ def _indexed_groups(module: Module, roots: list[str]) -> dict[str, list[list[Op]
         source = source_of[function.name]
         by_source[source.name] += [
             group
-            for group in function.units()
+            for group in function.fusion_groups()
             if _kind(group[0]) in ("computes", "waits", "calls")
             and not source.is_compiler_op(group[0])
         ]

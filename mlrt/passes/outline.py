@@ -27,43 +27,45 @@ Endpoint: TypeAlias = tuple[Type, Message]  # The promise or the future that car
 
 
 @attrs.define(eq=False)
-class Placement:
+class ChildStream:
     """One stream, which the stream `parent` launches right after the op `after`.
 
     A `parent` of None is the root stream, and an `after` of None is the function's start.
     """
 
-    parent: Placement | None
+    parent: ChildStream | None
     after: Op | None
 
 
 @attrs.define
-class Plan:
+class StreamAssignment:
     """Which stream runs each op of one function."""
 
-    streams: list[Placement]  # Parents first.
-    placement: dict[Op, Placement]  # Ops that are not here stay in the root.
+    streams: list[ChildStream]  # Parents first.
+    stream_of: dict[Op, ChildStream]  # Ops that are not here stay in the root.
     ordering: list[tuple[Op, Op]]  # Pairs of ops whose effects must keep their order.
     # Runs of adjacent ops that no await or promise may interrupt. The default is the fusion groups.
     blocks: Sequence[Sequence[Op]] | None = None
 
 
-def outline(function: Function, plan: Plan, signatures: dict[str, Signature]) -> list[Function]:
+def outline(
+    function: Function, assignment: StreamAssignment, signatures: dict[str, Signature]
+) -> list[Function]:
     """Build the root function and one for each stream, and add those to `signatures`."""
-    routes = _Routes(function, plan)
+    routes = _Routes(function, assignment)
     unused_names = (
         name
         for number in itertools.count(1)
         if (name := f"{function.name}_stream_{number}") not in signatures
     )
-    names = dict(zip(plan.streams, unused_names, strict=False))
+    names = dict(zip(assignment.streams, unused_names, strict=False))
     for stream, name in names.items():
         ports = tuple(itertools.starmap(_port, enumerate(routes.params[stream])))
         location = routes.blocks[stream][0][0].location
         signatures[name] = Signature(name, ports, (), location, is_stream=True)
     return [
         _StreamBuilder(function, stream, routes, names, signatures).build()
-        for stream in (None, *plan.streams)
+        for stream in (None, *assignment.streams)
     ]
 
 
@@ -76,33 +78,35 @@ def _port(index: int, param: Value | Endpoint) -> Port:
 class _Routes:
     """How each value and each ordering constraint reaches the stream that needs it."""
 
-    def __init__(self, function: Function, plan: Plan) -> None:
-        self._placement = plan.placement
+    def __init__(self, function: Function, assignment: StreamAssignment) -> None:
+        self._stream_of = assignment.stream_of
         self.position: dict[Op | None, int] = {op: i for i, op in enumerate(function.ops, 1)}
         self.position[None] = 0
-        self.blocks: defaultdict[Placement | None, list[Sequence[Op]]] = defaultdict(list)
-        self.params: dict[Placement, dict[Value | Endpoint, None]] = {s: {} for s in plan.streams}
+        self.blocks: defaultdict[ChildStream | None, list[Sequence[Op]]] = defaultdict(list)
+        self.params: dict[ChildStream, dict[Value | Endpoint, None]] = {
+            s: {} for s in assignment.streams
+        }
         self.sent: dict[Message, None] = {}  # The messages that travel through a future.
         self.waits_for: defaultdict[Op, list[Op]] = defaultdict(list)  # Ops of other streams.
-        self.launches: defaultdict[Op | None, list[Placement]] = defaultdict(list)
-        for block in plan.blocks or function.units():
+        self.launches: defaultdict[Op | None, list[ChildStream]] = defaultdict(list)
+        for block in assignment.blocks or function.fusion_groups():
             if block[0].definition is not CONST:
-                stream = plan.placement.get(block[0])
+                stream = assignment.stream_of.get(block[0])
                 self.blocks[stream].append(block)
                 for value in (value for op in block for value in op.operands):
                     self._route(value, stream)
         for value in function.returns:
             self._route(value, None)
-        for earlier, later in plan.ordering:
-            if self._route(earlier, plan.placement.get(later)):
+        for earlier, later in assignment.ordering:
+            if self._route(earlier, assignment.stream_of.get(later)):
                 self.waits_for[later].append(earlier)
-        for stream in plan.streams:
+        for stream in assignment.streams:
             self.launches[stream.after].append(stream)
 
-    def _route(self, message: Message, consumer: Placement | None) -> bool:
+    def _route(self, message: Message, consumer: ChildStream | None) -> bool:
         """Arrange for `consumer` to get `message`. Returns whether that takes a future."""
         op = message.op if isinstance(message, Value) else message
-        producer = None if op is None else self._placement.get(op)
+        producer = None if op is None else self._stream_of.get(op)
         if producer is consumer or (op is not None and op.definition is CONST):
             return False
         path = list(itertools.takewhile(lambda stream: stream is not producer, _lineage(consumer)))
@@ -125,9 +129,9 @@ class _StreamBuilder:
     def __init__(
         self,
         function: Function,
-        stream: Placement | None,
+        stream: ChildStream | None,
         routes: _Routes,
-        names: dict[Placement, str],
+        names: dict[ChildStream, str],
         signatures: dict[str, Signature],
     ) -> None:
         self._function, self._stream, self._routes = function, stream, routes
@@ -224,7 +228,7 @@ class _StreamBuilder:
             self._handles += self._builder.emit(control.ASYNC, arguments, callee, location)
 
 
-def _lineage(stream: Placement | None) -> Iterator[Placement]:
+def _lineage(stream: ChildStream | None) -> Iterator[ChildStream]:
     """`stream` and its ancestors, without the root."""
     while stream is not None:
         yield stream

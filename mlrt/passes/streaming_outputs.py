@@ -16,7 +16,7 @@ from mlrt.ir.builder import Builder, dims_operands
 from mlrt.ir.effects import EffectAnalysis
 from mlrt.ir.graph import Function, Location, Module, Op, Port, Signature, Value
 from mlrt.passes import streams
-from mlrt.passes.outline import Placement, Plan, outline
+from mlrt.passes.outline import ChildStream, StreamAssignment, outline
 from mlrt.passes.rejoin import rejoin
 from mlrt_ops.core import dims, dtypes, types
 from mlrt_ops.core.dims import Sym
@@ -37,8 +37,10 @@ def with_streaming_outputs(module: Module, name: str) -> tuple[Module, str]:
     if function.signature.scheduled:  # More streams would hold more memory than was planned.
         return Module(module.functions | {function.name: function}), function.name
     effects = EffectAnalysis(module)
-    plan = _split_by_dependencies(function, streams.analyse(function, effects), effects)
-    parts = {part.name: part for part in outline(function, plan, signatures)}
+    assignment = _split_by_dependencies(
+        function, streams.assign_streams(function, effects), effects
+    )
+    parts = {part.name: part for part in outline(function, assignment, signatures)}
     return Module(module.functions | parts), function.name
 
 
@@ -126,13 +128,15 @@ def _read_dims_from_sources(builder: Builder) -> tuple[Value, ...]:
     return builder.emit(DIMS, operands, {**op.attributes, "sizes": sizes}, op.location, like=op)
 
 
-def _split_by_dependencies(function: Function, plan: Plan, effects: EffectAnalysis) -> Plan:
+def _split_by_dependencies(
+    function: Function, assignment: StreamAssignment, effects: EffectAnalysis
+) -> StreamAssignment:
     """Split the streams of `plan` further, by the inputs that ops need and the outputs they feed.
 
     The root starts all the new streams at once.
     """
     predecessors: defaultdict[Op, list[Op]] = defaultdict(list)
-    for first, second in plan.ordering:
+    for first, second in assignment.ordering:
         predecessors[second].append(first)
     bit = {value: 1 << index for index, value in enumerate(function.params)}
     # Bit sets of parameters: the futures that an op depends on, and the promises that it feeds.
@@ -151,11 +155,11 @@ def _split_by_dependencies(function: Function, plan: Plan, effects: EffectAnalys
     for op in reversed(function.ops):
         for predecessor in predecessors[op]:
             outputs_fed[predecessor] |= outputs_fed[op]
-    stream_of: defaultdict[object, Placement] = defaultdict(lambda: Placement(None, None))
-    placement: dict[Op, Placement] = {}
-    for group in function.units():
+    stream_of: defaultdict[object, ChildStream] = defaultdict(lambda: ChildStream(None, None))
+    placement: dict[Op, ChildStream] = {}
+    for group in function.fusion_groups():
         last = group[-1]
         if last.definition is not CONST and not streams.is_pinned(last, effects):
-            key = (plan.placement.get(last), inputs_needed[last], outputs_fed[last])
+            key = (assignment.stream_of.get(last), inputs_needed[last], outputs_fed[last])
             placement.update(dict.fromkeys(group, stream_of[key]))
-    return Plan(list(stream_of.values()), placement, plan.ordering)
+    return StreamAssignment(list(stream_of.values()), placement, assignment.ordering)

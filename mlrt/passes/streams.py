@@ -19,7 +19,7 @@ import attrs
 from mlrt.ir import control
 from mlrt.ir.effects import NO_EFFECTS, EffectAnalysis
 from mlrt.ir.graph import Function, Module, Op
-from mlrt.passes.outline import Placement, Plan, outline
+from mlrt.passes.outline import ChildStream, StreamAssignment, outline
 from mlrt_ops.core import dims, types
 from mlrt_ops.core.work import DISPATCH_NS
 from mlrt_ops.kernels.creation import CONST
@@ -69,39 +69,39 @@ def split_into_streams(module: Module) -> Module:
     signatures = module.signatures
     functions: dict[str, Function] = {}
     for function in module.functions.values():
-        plan = analyse(function, effects)
-        parts = outline(function, plan, signatures) if plan.streams else [function]
+        assignment = assign_streams(function, effects)
+        parts = outline(function, assignment, signatures) if assignment.streams else [function]
         functions.update((part.name, part) for part in parts)
     return Module(functions)
 
 
-def analyse(
+def assign_streams(
     function: Function, effects: EffectAnalysis, blocks: Sequence[Sequence[Op]] | None = None
-) -> Plan:
+) -> StreamAssignment:
     """Assign each op to a stream. The ops of a block, by default a fusion group, share one."""
     if function.signature.scheduled:
-        return Plan([], {}, [])
+        return StreamAssignment([], {}, [])
     threshold = function.signature.cost_threshold or THRESHOLD_NS
-    blocks = blocks or function.units()
+    blocks = blocks or function.fusion_groups()
     entry, *nodes = _build_nodes(function, blocks, effects, threshold)
     for node in (*reversed(nodes), entry):
         if not node.pinned:
             _assign_stream(node, threshold, is_entry=node is entry)
     root = entry.stream
-    placements: dict[_Stream | None, Placement] = {}
-    plan = Plan([], {}, list(_ordered_effects(function, effects)), blocks)
+    children: dict[_Stream | None, ChildStream] = {}
+    assignment = StreamAssignment([], {}, list(_ordered_effects(function, effects)), blocks)
     for node in nodes:
         stream = node.stream
         if stream is None or stream is root:
             continue
-        if stream not in placements:
+        if stream not in children:
             launcher = stream.after
             assert launcher is not None
             after = launcher.ops[-1] if launcher.ops else None
-            placements[stream] = Placement(placements.get(launcher.stream), after)
-            plan.streams.append(placements[stream])
-        plan.placement.update(dict.fromkeys(node.ops, placements[stream]))
-    return plan
+            children[stream] = ChildStream(children.get(launcher.stream), after)
+            assignment.streams.append(children[stream])
+        assignment.stream_of.update(dict.fromkeys(node.ops, children[stream]))
+    return assignment
 
 
 def is_pinned(op: Op, effects: EffectAnalysis) -> bool:

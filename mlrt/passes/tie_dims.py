@@ -1,6 +1,6 @@
 """Specialises a function for calls in which dimensions with the same label are equal.
 
-`mlrt.ir.labels` explains labels, and why an imported model does not assume that they are equal.
+`mlrt.ir.dim_labels` explains labels, and why an imported model does not assume that they are equal.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import itertools
 import attrs
 
 from mlrt import passes
-from mlrt.ir import labels
+from mlrt.ir import dim_labels
 from mlrt.ir.builder import Builder
 from mlrt.ir.graph import Control, Function, Module, Port, Signature
 from mlrt.passes.rejoin import rejoin, unsplit
@@ -20,11 +20,11 @@ from mlrt_ops.core import types
 def tied_function(module: Module, name: str) -> Function:
     """Return a rejoined copy of function `name`, with types inferred from the tied dimensions."""
     function = rejoin(module, name)
-    builder = Builder(labels.tied_signature(function.signature), module.signatures)
+    builder = Builder(dim_labels.tied_signature(function.signature), module.signatures)
     value_map = dict(zip(function.params, builder.params, strict=True))
     for op in function.ops:
-        receives = isinstance(op.definition, Control) and op.definition.receives
-        declared = [labels.tied_type(value.type) for value in op.results] if receives else None
+        receives = isinstance(op.definition, Control) and op.definition.checks_results
+        declared = [dim_labels.tied_type(value.type) for value in op.results] if receives else None
         operands = [value_map[value] for value in op.operands]
         template = attrs.evolve(op, origin=0)
         results = builder.emit(
@@ -45,7 +45,7 @@ def tied_function(module: Module, name: str) -> Function:
 def labelled_signature(module: Module, name: str) -> Signature:
     """Return the signature as the model's author meant it, with labels inferred for the results."""
     signature = module.functions[name].signature
-    return tied_function(module, name).signature if labels.has_repeats(signature) else signature
+    return tied_function(module, name).signature if dim_labels.has_repeats(signature) else signature
 
 
 def with_tied_signature(module: Module, name: str) -> tuple[Module, str]:

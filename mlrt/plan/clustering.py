@@ -155,7 +155,7 @@ def split_by_blocks(
     shares its branches among the workers by itself, and is faster in one piece.
     """
     reordered = in_block_order(function, blocks)
-    assignment = streams.analyse(reordered, effects, [block.ops for block in blocks])
+    assignment = streams.assign_streams(reordered, effects, [block.ops for block in blocks])
     parts = outline(reordered, assignment, signatures)
     # Op ids and clusters go by each op's position in the function as it was written.
     written_position = {op: position for position, op in enumerate(function.ops, 1)}

@@ -164,7 +164,7 @@ def items_of(bytecode: Bytecode) -> list[Item]:
     remaining = iter(bytecode.instructions)
     work_cache: dict[object, Dim] = {}
     items: list[Item] = []
-    for ops in function.units():
+    for ops in function.fusion_groups():
         instructions = [next(remaining) for _ in ops]
         if len(ops) > 1 and can_fuse(ops, use_counts):
             items.append(_make_group(instructions, work_cache))

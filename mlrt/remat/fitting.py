@@ -11,8 +11,8 @@ from mlrt.ir import control
 from mlrt.ir.effects import EffectAnalysis
 from mlrt.ir.graph import Function, Module, Op, Value
 from mlrt.remat import rewriting
+from mlrt.remat.order_search import OrderSearch, total_ns
 from mlrt.remat.overlap import OverlapPlanner
-from mlrt.remat.recompute import OrderSearch, total_ns
 from mlrt.remat.steps import Footprint, Step, memory_curve, peak_bytes, steps_of
 from mlrt_ops.core import attributes
 

@@ -15,7 +15,7 @@ import attrs
 from mlrt.ir.effects import EffectAnalysis
 from mlrt.ir.graph import Control, Function, Op, Value
 from mlrt.passes import streams
-from mlrt.passes.outline import Placement, Plan
+from mlrt.passes.outline import ChildStream, StreamAssignment
 from mlrt.remat.steps import Buffer, Step, memory_curve, peak_bytes
 from mlrt_ops.core import types
 
@@ -71,7 +71,7 @@ class OverlapPlanner:
         """Whether moving `step` into another function would change its meaning."""
         return not step.ops or any(
             streams.is_pinned(op, self._effects)
-            or (isinstance(op.definition, Control) and op.definition.receives)
+            or (isinstance(op.definition, Control) and op.definition.checks_results)
             or not all(map(types.is_data, op.operand_types))
             for op in step.ops
         )
@@ -103,24 +103,26 @@ class OverlapPlanner:
             touched = {buffer: None for step in steps for buffer in (*step.reads, *step.writes)}
             live_out = [buffer for buffer in touched if self._last_use[buffer] >= stop]
             steps = [*steps, Step((), outputs, live_out)]
-        plan = streams.analyse(part, self._effects)
-        if not plan.streams:
+        assignment = streams.assign_streams(part, self._effects)
+        if not assignment.streams:
             return None
         live_in = {
             buffer for step in steps for buffer in step.reads if self._write_time[buffer] < start
         }
         untouched_bytes = self._live_before(start) - sum(buffer.size for buffer in live_in)
-        return Segment(start, stop, untouched_bytes + _worst_peak(steps, plan))
+        return Segment(start, stop, untouched_bytes + _worst_peak(steps, assignment))
 
 
-def _worst_peak(steps: Sequence[Step], plan: Plan) -> int:
+def _worst_peak(steps: Sequence[Step], assignment: StreamAssignment) -> int:
     """Return the most bytes that any schedule of the plan's streams could have live.
 
     Time is the position of the root stream. Each step has a first and a last time at which it may
     run, on any number of workers. A buffer that several streams use counts over all the times of
     its users. The buffers that are private to one stream count together, at their serial peak.
     """
-    stream_of = {step: plan.placement.get(step.ops[0]) if step.ops else None for step in steps}
+    stream_of = {
+        step: assignment.stream_of.get(step.ops[0]) if step.ops else None for step in steps
+    }
     first, last = _time_windows(steps, stream_of)
     changes = [0] * (len(steps) + 1)
 
@@ -141,7 +143,7 @@ def _worst_peak(steps: Sequence[Step], plan: Plan) -> int:
         else:
             start = first[users[0]] if is_written_here else 0
             add_live_range(buffer.size, start, max(last[step] for step in users))
-    steps_by_stream: defaultdict[Placement | None, list[Step]] = defaultdict(list)
+    steps_by_stream: defaultdict[ChildStream | None, list[Step]] = defaultdict(list)
     for step, stream in stream_of.items():
         steps_by_stream[stream].append(step)
     for step in steps_by_stream.pop(None):
@@ -159,7 +161,7 @@ def _restrict(step: Step, buffers: set[Buffer]) -> Step:
 
 
 def _time_windows(
-    steps: Sequence[Step], stream_of: dict[Step, Placement | None]
+    steps: Sequence[Step], stream_of: dict[Step, ChildStream | None]
 ) -> tuple[dict[Step, int], dict[Step, int]]:
     """Return the first and the last time at which each step may run.
 
@@ -168,7 +170,7 @@ def _time_windows(
     """
     step_of: dict[Op | None, Step] = {op: step for step in steps for op in step.ops}
     predecessors: dict[Step, list[Step]] = {}
-    previous_in_stream: dict[Placement | None, Step] = {}
+    previous_in_stream: dict[ChildStream | None, Step] = {}
     for step, stream in stream_of.items():
         ops = [value.op for value in step.inputs] + ([stream.after] if stream else [])
         predecessors[step] = [step_of[op] for op in ops if op in step_of]

@@ -12,7 +12,7 @@ from mlrt.ir.builder import Builder
 from mlrt.ir.effects import EffectAnalysis
 from mlrt.ir.graph import SCHEDULED, Function, Module, Op, Port, Signature, Value, output_name
 from mlrt.passes.outline import outline
-from mlrt.passes.streams import analyse
+from mlrt.passes.streams import assign_streams
 from mlrt.remat.steps import Step
 from mlrt_ops.core import dims, types
 from mlrt_ops.core.attributes import FunctionRef
@@ -167,8 +167,12 @@ def split_and_freeze(module: Module, planned: Mapping[str, bool]) -> Module:
     effects, signatures = EffectAnalysis(module), module.signatures
     functions: dict[str, Function] = {}
     for name, function in module.functions.items():
-        plan = analyse(function, effects) if planned.get(name, True) else None
-        for part in outline(function, plan, signatures) if plan and plan.streams else [function]:
+        assignment = assign_streams(function, effects) if planned.get(name, True) else None
+        for part in (
+            outline(function, assignment, signatures)
+            if assignment and assignment.streams
+            else [function]
+        ):
             functions[part.name] = part
             if name in planned:  # Erase the marks of the split, so that `rejoin` cannot undo it.
                 part.signature = attrs.evolve(

@@ -85,7 +85,7 @@ def steps_of(
             buffer.producer.movable = False
         live_to_end.update(dict.fromkeys(escaping if until_end else ()))
 
-    for group in function.units():
+    for group in function.fusion_groups():
         last = group[-1]
         if last.definition is CONST:
             continue

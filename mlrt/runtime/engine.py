@@ -31,10 +31,10 @@ from mlrt_ops.cpu.thread_pool import IntraOpPool
 from mlrt_ops.host import blas
 from mlrt_scheduler import cpu_limits, forks, hosts, interrupts
 from mlrt_scheduler.call import Abandoned, Expired
+from mlrt_scheduler.data_queue import Queue
 from mlrt_scheduler.futures import Frame, Signal
 from mlrt_scheduler.hosts import on_thread
 from mlrt_scheduler.pool import Pool
-from mlrt_scheduler.queues import Queue
 from mlrt_scheduler.runners import background
 from mlrt_scheduler.semaphores import ADMISSION, FifoSemaphore, Permit
 

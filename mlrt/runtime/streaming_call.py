@@ -9,7 +9,7 @@ import numpy as np
 
 from mlrt.errors import BrokenPromiseError, Error, escape_controls
 from mlrt.execution.context import CallContext
-from mlrt.ir.failures import kernel_error
+from mlrt.ir.kernel_errors import kernel_error
 from mlrt.passes.streaming_outputs import shared_sizes
 from mlrt.runtime.entry import Entry
 from mlrt.runtime.host_futures import HostFuture, signal_of, take_error

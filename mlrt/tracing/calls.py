@@ -72,7 +72,7 @@ def call_program(
     for entry in entries_of(program):
         try:
             inputs = _program_inputs(entry, args, kwargs)
-            always_fit = control.match([value.type for value in inputs], entry.signature)[0]
+            always_fit = control.check_call([value.type for value in inputs], entry.signature)[0]
         except (InputError, RuleError) as error:
             problems.append(str(error))
             continue

@@ -31,7 +31,7 @@ from mlrt.values.pytrees import PLAIN
 from mlrt_ops.core.dtypes import Array
 from mlrt_ops.core.types import RuleError
 from mlrt_scheduler import forks
-from mlrt_scheduler.packages import MLRT_PACKAGES
+from mlrt_scheduler.frame_packages import MLRT_PACKAGES
 
 MAX_WATCHED = 20_000  # Bindings and containers. A guard checks each of them at every call.
 _ABSENT: Any = object()  # The value of a binding that is not set.

@@ -18,7 +18,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from mlrt_scheduler.packages import MLRT_PACKAGES, package_of
+from mlrt_scheduler.frame_packages import MLRT_PACKAGES, package_of
 
 Value = TypeVar("Value")
 

@@ -9,7 +9,7 @@ import pytest
 
 import mlrt
 from mlrt import files
-from mlrt.cli import tensors
+from mlrt.cli import tensor_io
 from tests.frontends.onnx.builders import model_of, node
 from tests.helpers import assert_same, floats
 
@@ -96,7 +96,7 @@ def test_checkpoints_and_command_line_inputs_outlive_their_files(tmp_path):
     variable.assign(X)
     mlrt.load_checkpoint(checkpoint, {"w": variable})
     np.save(array := tmp_path / "x.npy", X)
-    inputs = tensors.read_inputs([f"x={array}", str(checkpoint)], ["x", "w"])
+    inputs = tensor_io.read_inputs([f"x={array}", str(checkpoint)], ["x", "w"])
     for path in (checkpoint, array):
         path.write_bytes(bytes(path.stat().st_size))
     assert_same([np.asarray(variable), inputs["w"], inputs["x"]], [W, W, X])

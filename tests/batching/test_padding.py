@@ -3,7 +3,7 @@ import pytest
 
 import mlrt
 from mlrt.batching import padding
-from mlrt.batching.layout import Request
+from mlrt.batching.join_split import Request
 from tests import helpers
 from tests.helpers import floats, gather
 

@@ -10,7 +10,7 @@ from tests.helpers import check, floats, function_of
 def groups(body, *arguments, results=1):
     text = function_of(body, *arguments, results=results)
     check(text, *arguments, tolerance=1e-4)
-    fusion_groups = mlrt.parse(text)._module.functions["main"].units()
+    fusion_groups = mlrt.parse(text)._module.functions["main"].fusion_groups()
     return [[op.name[3:] for op in group] for group in fusion_groups if group[0].name != "np.const"]
 
 

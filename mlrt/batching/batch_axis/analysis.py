@@ -61,7 +61,7 @@ class ResultAxis:
     type: Type  # A size that does not follow from the parameters' sizes is unknown or internal.
 
 
-def analyse(
+def infer_result_axes(
     module: Module, name: str, axes: Sequence[int], assumed: Collection[str] = ()
 ) -> list[ResultAxis]:
     """The batch axis of each result of function `name`, given that of each parameter in `axes`.
@@ -72,7 +72,7 @@ def analyse(
     signature = module.functions[name].signature
     if EVERYTHING in assumed:
         try:
-            return analyse(module, name, axes)
+            return infer_result_axes(module, name, axes)
         except ProgramError:
             declared = (port.type for port in signature.results)
             return [ResultAxis(_guess_axis(signature, axes, type), type) for type in declared]

@@ -25,8 +25,8 @@ from mlrt.frontends.onnx.registry import NEWEST_OPSET, OLDEST_OPSET
 from mlrt.frontends.onnx.scope import ModuleState, OperandMismatch, Scope
 from mlrt.frontends.onnx.type_protos import decode_name
 from mlrt.frontends.trainable import TrainableWeights
+from mlrt.ir.dim_labels import Labeller
 from mlrt.ir.graph import ENTRY, Location, Module, Value
-from mlrt.ir.labels import Labeller
 from mlrt.ir.verify import verify
 from mlrt_ops.core import types
 from mlrt_ops.core.types import OptionalType, RuleError

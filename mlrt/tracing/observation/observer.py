@@ -19,7 +19,7 @@ from mlrt.tracing import dispatch
 from mlrt.tracing.observation.coverage import Coverage
 from mlrt.tracing.observation.profile_hook import ProfileHook
 from mlrt.tracing.scope import Scope
-from mlrt_scheduler.packages import MLRT_PACKAGES, package_of
+from mlrt_scheduler.frame_packages import MLRT_PACKAGES, package_of
 
 
 class CodeOffset(NamedTuple):

@@ -80,7 +80,7 @@ def _await_results(
     scope: Scope, replica: Replica, traced: Function, channels: Sequence[_Channel]
 ) -> list[Value]:
     """Await a replica's results, with the types that a call of `traced` would give them."""
-    result_types = control.match([x.type for x in replica.arguments], traced.signature)[1]
+    result_types = control.check_call([x.type for x in replica.arguments], traced.signature)[1]
     return [
         scope.emit(control.AWAIT, [channel.future], {}, [types.erase_internal_dims(type)])[0]
         for channel, type in zip(channels, result_types, strict=True)

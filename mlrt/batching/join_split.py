@@ -51,7 +51,7 @@ class Layout:
         self._operand_axes = control.batch_axes(signature, attributes)
         self._padded_axes = control.padded_axes(signature, attributes)
         assumed = attributes["assume_independent"]
-        results = batch_axis.analyse(module, signature.name, self._operand_axes, assumed)
+        results = batch_axis.infer_result_axes(module, signature.name, self._operand_axes, assumed)
         self._result_axes = [result.axis for result in results]
         self._result_axes_are_guessed = EVERYTHING in assumed
         self._unpadded_dims = [

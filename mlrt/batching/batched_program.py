@@ -73,7 +73,7 @@ def _infer_batch_axes(
         assumed = set(attributes.get("assume_independent", ())) - {EVERYTHING}
         for axes in distinct:
             try:
-                batch_axis.analyse(module, signature.name, axes, assumed)
+                batch_axis.infer_result_axes(module, signature.name, axes, assumed)
             except ProgramError:
                 continue
             return axes

@@ -1,0 +1,42 @@
+"""The command `mlrt run`."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from mlrt.api.runtime import with_engine
+from mlrt.cli import options, summary, tensor_io
+from mlrt.cli.options import File, Function, Inputs, Json, Kernels, Timeout, Workers, app
+from mlrt.errors import InputError
+from mlrt.runtime.engine import Engine
+
+
+@app.command()
+def run(
+    file: File,
+    inputs: Inputs = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="OUT.npz", help="Save the outputs.")
+    ] = None,
+    function: Function = None,
+    workers: Workers = None,
+    timeout: Timeout = None,
+    kernels: Kernels = None,
+    as_json: Json = False,
+) -> None:
+    """Run a program once."""
+    if output is not None and output.suffix.lower() != ".npz":
+        raise InputError(f"{output}: outputs are saved as .npz; for JSON, use --json")
+    program = options.load_program(file, kernels, function).with_options(timeout=timeout)
+    input_values = tensor_io.read_inputs(inputs or [], program.input_names)
+    outputs = with_engine(program, Engine(workers)).run_sync(**input_values)
+    if output is not None:
+        tensor_io.write_outputs(outputs, output)
+    if as_json:
+        print(json.dumps({name: tensor_io.to_json_value(value) for name, value in outputs.items()}))
+    else:
+        print(summary.format_outputs(outputs), end="")
