@@ -8,12 +8,12 @@ reads. A value is *active* if it depends on a *source*, which is an input to dif
 |---|---|
 | `grad`, `jvp_vjp`, `gradient_tape` | the public API |
 | `boundary`, `op_span` | convert the user's tracers to IR values, and delimit the recorded ops |
-| `activity`, `nodes`, `control_ops` | activity analysis: which values depend on which |
+| `activity`, `dependency_nodes`, `call_like_ops` | activity analysis: what depends on what |
 | `forward_mode` | JVP; a kernel's JVP is the transpose of its VJP rule |
 | `reverse_mode`, `cotangents` | VJP: the backward sweep, and the sums that it accumulates |
 | `kernel_vjp`, `control_flow_vjp`, `residuals` | the VJP of one op |
 | `loop_lowering`, `stream_splitting` | rewrite concurrent code into forms that the sweeps handle |
-| `emitter`, `errors` | shared by all of these |
+| `scope_emitter`, `errors` | shared by all of these |
 
 Invariant: no primal is computed twice, so effects happen once. A control op is instead given new
 callees, which also return tangents or residuals.

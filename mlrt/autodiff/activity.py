@@ -15,7 +15,7 @@ import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from mlrt.autodiff.control_ops import (
+from mlrt.autodiff.call_like_ops import (
     CALLS,
     LOOPS,
     call_arguments,
@@ -23,9 +23,16 @@ from mlrt.autodiff.control_ops import (
     future_of,
     output_values,
 )
+from mlrt.autodiff.dependency_nodes import (
+    Endpoint,
+    Node,
+    Summary,
+    WrittenState,
+    may_hold_floats,
+    node_at,
+)
 from mlrt.autodiff.errors import NO_CUSTOM_RULE, no_gradient_error
 from mlrt.autodiff.loop_lowering import lower_function, unbatch_calls
-from mlrt.autodiff.nodes import Endpoint, Node, Summary, WrittenState, may_hold_floats, node_at
 from mlrt.ir import control
 from mlrt.ir.cells import Cell
 from mlrt.ir.graph import Function, Op, Value

@@ -12,16 +12,16 @@ from typing import Any
 from mlrt.api.variables import Variable, cell_of, variable_of
 from mlrt.autodiff.activity import ActivityAnalysis, DependencyGraph
 from mlrt.autodiff.cotangents import Cotangents
-from mlrt.autodiff.emitter import ScopeEmitter
+from mlrt.autodiff.dependency_nodes import Node
 from mlrt.autodiff.errors import no_gradient_error
-from mlrt.autodiff.nodes import Node
 from mlrt.autodiff.reverse_mode import backpropagate
+from mlrt.autodiff.scope_emitter import ScopeEmitter
 from mlrt.ir import control
 from mlrt.ir.cells import Cell
 from mlrt.ir.graph import Op, Value
 from mlrt.tracing.errors import trace_error, user_location
-from mlrt.tracing.lists import make_tracer
 from mlrt.tracing.scope import Scope, call_with_observation, current
+from mlrt.tracing.traced_list import make_tracer
 from mlrt.tracing.tracer import Tracer, WeakScalar, coerce, is_scalar
 from mlrt.tracing.user_functions import lift
 from mlrt.values import pytrees

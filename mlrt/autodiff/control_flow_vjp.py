@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from mlrt.autodiff.control_ops import (
+from mlrt.autodiff.call_like_ops import (
     active_loop_inputs,
     call_arguments,
     call_outputs,
@@ -19,9 +19,8 @@ from mlrt.autodiff.control_ops import (
     input_endpoints,
 )
 from mlrt.autodiff.cotangents import Backpropagate, BackwardStep
-from mlrt.autodiff.emitter import ScopeEmitter
+from mlrt.autodiff.dependency_nodes import Endpoint, WrittenState, node_at
 from mlrt.autodiff.loop_lowering import emit_while
-from mlrt.autodiff.nodes import Endpoint, WrittenState, node_at
 from mlrt.autodiff.residuals import (
     SplitCallee,
     save_as_results,
@@ -29,6 +28,7 @@ from mlrt.autodiff.residuals import (
     save_in_loop_state,
     save_through_promises,
 )
+from mlrt.autodiff.scope_emitter import ScopeEmitter
 from mlrt.ir import control
 from mlrt.ir.graph import Value
 from mlrt_ops.core import dtypes, types

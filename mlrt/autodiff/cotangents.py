@@ -8,8 +8,8 @@ from typing import TypeAlias
 import attrs
 
 from mlrt.autodiff.activity import ActivityAnalysis
-from mlrt.autodiff.emitter import ScopeEmitter
-from mlrt.autodiff.nodes import Node, WrittenState
+from mlrt.autodiff.dependency_nodes import Node, WrittenState
+from mlrt.autodiff.scope_emitter import ScopeEmitter
 from mlrt.ir import control
 from mlrt.ir.cells import Cell
 from mlrt.ir.graph import Location, Op, Value

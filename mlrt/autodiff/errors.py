@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from mlrt.autodiff.nodes import Node, WrittenState
+from mlrt.autodiff.dependency_nodes import Node, WrittenState
 from mlrt.errors import TraceError, escape_controls
 from mlrt.ir import control
 from mlrt.ir.cells import Cell

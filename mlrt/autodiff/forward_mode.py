@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from mlrt.autodiff.activity import ActivityAnalysis, Dependency, DependencyGraph
-from mlrt.autodiff.control_ops import (
+from mlrt.autodiff.call_like_ops import (
     CALLS,
     LOOPS,
     active_loop_inputs,
@@ -23,12 +23,12 @@ from mlrt.autodiff.control_ops import (
     input_endpoints,
 )
 from mlrt.autodiff.cotangents import Cotangents
-from mlrt.autodiff.emitter import ScopeEmitter
+from mlrt.autodiff.dependency_nodes import Endpoint, Node, WrittenState, cotangent_type, node_at
 from mlrt.autodiff.errors import check_no_flow_through_state
 from mlrt.autodiff.kernel_vjp import operand_cotangents
 from mlrt.autodiff.loop_lowering import copy_function
-from mlrt.autodiff.nodes import Endpoint, Node, WrittenState, cotangent_type, node_at
 from mlrt.autodiff.reverse_mode import backpropagate, expand_composite
+from mlrt.autodiff.scope_emitter import ScopeEmitter
 from mlrt.ir import control
 from mlrt.ir.graph import Op, Value
 from mlrt_ops.core import types

@@ -18,8 +18,8 @@ from mlrt.ir import dim_labels
 from mlrt.ir.graph import Value
 from mlrt.tracing.errors import trace_error
 from mlrt.tracing.function import MAX_TRACES, Function, signatures_of
-from mlrt.tracing.lists import make_tracer
 from mlrt.tracing.scope import ACTIVE, current
+from mlrt.tracing.traced_list import make_tracer
 from mlrt.tracing.tracer import Tracer, WeakScalar
 from mlrt.tracing.user_functions import invoke, lift
 from mlrt.values import pytrees

@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 from mlrt.api.variables import Variable, cell_of, variable_of
 from mlrt.autodiff import boundary
 from mlrt.autodiff.activity import ActivityAnalysis, DependencyGraph
-from mlrt.autodiff.nodes import Node
+from mlrt.autodiff.dependency_nodes import Node
 from mlrt.autodiff.op_span import OpSpan
 from mlrt.errors import InputError
 from mlrt.ir.cells import Cell

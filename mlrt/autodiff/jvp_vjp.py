@@ -12,18 +12,18 @@ import numpy as np
 from mlrt.api.program import Program
 from mlrt.autodiff import boundary
 from mlrt.autodiff.activity import ActivityAnalysis
-from mlrt.autodiff.emitter import ScopeEmitter
+from mlrt.autodiff.dependency_nodes import Node, cotangent_type
 from mlrt.autodiff.forward_mode import ForwardSweep
 from mlrt.autodiff.grad import as_python_function
-from mlrt.autodiff.nodes import Node, cotangent_type
 from mlrt.autodiff.op_span import OpSpan
+from mlrt.autodiff.scope_emitter import ScopeEmitter
 from mlrt.errors import InputError
 from mlrt.ir.graph import output_name
 from mlrt.tracing.errors import trace_error, user_location
 from mlrt.tracing.function import compiled_module
 from mlrt.tracing.function import function as compile_function
-from mlrt.tracing.lists import make_tracer
 from mlrt.tracing.scope import ACTIVE, call_with_observation, current
+from mlrt.tracing.traced_list import make_tracer
 from mlrt.tracing.user_functions import invoke
 from mlrt.values import pytrees
 from mlrt_ops.core.gradient_rule import Term

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from mlrt.autodiff.emitter import ScopeEmitter
 from mlrt.autodiff.errors import NO_CUSTOM_RULE, no_gradient_error
+from mlrt.autodiff.scope_emitter import ScopeEmitter
 from mlrt.errors import TraceError, escape_controls
 from mlrt.ir.graph import Op
-from mlrt.tracing.lists import make_tracer
+from mlrt.tracing.traced_list import make_tracer
 from mlrt.tracing.tracer import Tracer, coerce
 from mlrt.tracing.user_functions import invoke, lift
 from mlrt.values import pytrees

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from mlrt.autodiff.emitter import ScopeEmitter
+from mlrt.autodiff.scope_emitter import ScopeEmitter
 from mlrt.ir import control
 from mlrt.ir.graph import Function, Op, Value
 from mlrt.tracing.scope import Scope, Trace

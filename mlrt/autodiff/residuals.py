@@ -17,11 +17,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from mlrt.autodiff.activity import ActivityAnalysis
-from mlrt.autodiff.control_ops import callee_attributes, output_values
+from mlrt.autodiff.call_like_ops import callee_attributes, output_values
 from mlrt.autodiff.cotangents import Backpropagate, Cotangents
-from mlrt.autodiff.emitter import ScopeEmitter
+from mlrt.autodiff.dependency_nodes import Endpoint, Node, cotangent_type, node_at
 from mlrt.autodiff.loop_lowering import copy_function
-from mlrt.autodiff.nodes import Endpoint, Node, cotangent_type, node_at
+from mlrt.autodiff.scope_emitter import ScopeEmitter
 from mlrt.ir import control
 from mlrt.ir.graph import Op, Value
 from mlrt.passes.simplify import live_ops

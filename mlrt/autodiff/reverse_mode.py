@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from mlrt.autodiff.activity import ActivityAnalysis, Dependency, DependencyGraph
+from mlrt.autodiff.call_like_ops import CALLS, LOOPS
 from mlrt.autodiff.control_flow_vjp import call_vjp, loop_vjp
-from mlrt.autodiff.control_ops import CALLS, LOOPS
 from mlrt.autodiff.cotangents import BackwardStep, Cotangents
-from mlrt.autodiff.emitter import ScopeEmitter
+from mlrt.autodiff.dependency_nodes import Node
 from mlrt.autodiff.errors import check_no_flow_through_state, no_gradient_error
 from mlrt.autodiff.kernel_vjp import operand_cotangents
-from mlrt.autodiff.nodes import Node
+from mlrt.autodiff.scope_emitter import ScopeEmitter
 from mlrt.autodiff.stream_splitting import split_cyclic_streams
 from mlrt.ir import control
 from mlrt.ir.graph import Op, Value

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 import attrs
 
 from mlrt.autodiff.activity import ActivityAnalysis, DependencyGraph
-from mlrt.autodiff.emitter import ScopeEmitter
+from mlrt.autodiff.scope_emitter import ScopeEmitter
 from mlrt.ir import control
 from mlrt.ir.graph import Function, Op, Value
 from mlrt.tracing.scope import Scope, Trace

@@ -3,7 +3,7 @@
 The way from a user's function to a program:
 
     function        the public API: `mlrt.trace`, `@mlrt.function` and `mlrt.export`
-    cache           finds the compiled trace for a call's arguments
+    trace_cache     finds the compiled trace for a call's arguments
     guards          checks that a cached trace's captured state (`captured_state`) is unchanged
     arguments       decides which arguments become inputs of the program
     record          runs the function, and turns what it did into a module
@@ -11,7 +11,7 @@ The way from a user's function to a program:
     side_effects    rejects what would happen only while tracing (with the help of `observation`)
 
 Traced code reaches the recorder through `dispatch` (NumPy), `calls` (programs, users' kernels and
-variables), `control_flow`, `streams`, `lists`, `batching` and `replicas`.
+variables), `control_flow`, `streams`, `traced_list`, `batching` and `replicas`.
 
 Those modules know no NumPy function. The package `mlrt.tracing.numpy`, which is imported before
 the first trace, registers the implementations. It builds on three modules.

@@ -14,7 +14,7 @@ from mlrt.api.lists import TensorList
 from mlrt.api.specs import TensorSpec, type_of_spec
 from mlrt.errors import InputError, escape_controls
 from mlrt.ir.graph import Value
-from mlrt.tracing.lists import make_tracer
+from mlrt.tracing.traced_list import make_tracer
 from mlrt.tracing.tracer import ARGUMENT, Tracer
 from mlrt.values import conversion, pytrees
 from mlrt.values.pytrees import NUMBERS, PLAIN

@@ -20,8 +20,8 @@ from mlrt.errors import InputError
 from mlrt.ir import control
 from mlrt.ir.graph import Port, Value
 from mlrt.tracing.errors import trace_error
-from mlrt.tracing.lists import make_tracer
 from mlrt.tracing.scope import ACTIVE, Scope, current
+from mlrt.tracing.traced_list import make_tracer
 from mlrt.tracing.tracer import Tracer
 from mlrt.tracing.user_functions import invoke_inner, lift
 from mlrt.values import pytrees

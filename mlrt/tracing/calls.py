@@ -18,9 +18,9 @@ from mlrt.ir.cells import Cell
 from mlrt.ir.graph import Value
 from mlrt.runtime.entry import Entry
 from mlrt.tracing import linking, size_names
-from mlrt.tracing.lists import make_tracer, new_list
 from mlrt.tracing.scope import current
 from mlrt.tracing.scope import uncatchable_error as refuse
+from mlrt.tracing.traced_list import make_tracer, new_list
 from mlrt.tracing.tracer import Tracer, coerce, emit
 from mlrt.tracing.user_functions import invoke_inner
 from mlrt.values import pytrees

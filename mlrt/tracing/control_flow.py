@@ -21,10 +21,10 @@ from mlrt.ir import control
 from mlrt.ir.graph import Value
 from mlrt.tracing import size_names
 from mlrt.tracing.errors import trace_error
-from mlrt.tracing.lists import TracedList, make_tracer
 from mlrt.tracing.loop_types import LeafType, LeafTypes, LoopTypes
 from mlrt.tracing.scope import ACTIVE, Scope, current
 from mlrt.tracing.side_effects import forbid_side_effects
+from mlrt.tracing.traced_list import TracedList, make_tracer
 from mlrt.tracing.tracer import (
     Tracer,
     WeakScalar,

@@ -50,7 +50,7 @@ from mlrt.ir.graph import ENTRY, Module
 from mlrt.option_checks import check_count
 from mlrt.runtime import engine
 from mlrt.runtime.binding import Checked
-from mlrt.tracing import calls, described_calls, linking, record
+from mlrt.tracing import calls, linking, placeholder_arguments, record
 from mlrt.tracing.arguments import (
     Arguments,
     Input,
@@ -59,9 +59,9 @@ from mlrt.tracing.arguments import (
     is_array,
     needs_no_arguments,
 )
-from mlrt.tracing.cache import FLOATS, CompiledTrace, Key, TraceCache, extend_key, name_of
 from mlrt.tracing.errors import trace_error
 from mlrt.tracing.scope import Trace
+from mlrt.tracing.trace_cache import FLOATS, CompiledTrace, Key, TraceCache, extend_key, name_of
 from mlrt.tracing.tracer import Tracer
 from mlrt.tracing.user_functions import invoke
 from mlrt.values import conversion, pytrees
@@ -420,7 +420,7 @@ class Function(Runnable, Generic[_Params, _Result]):
         else:
             traces = [self._trace_for_description(shapes, inputs)]
         input_names = {name for compiled in traces for name in compiled.entry.inputs}
-        inputs = described_calls.flatten_inputs(inputs, input_names)
+        inputs = placeholder_arguments.flatten_inputs(inputs, input_names)
         if not self._signatures:  # The other arguments have become constants of the trace.
             inputs = {name: value for name, value in inputs.items() if name in input_names}
         programs = [with_options_of(compiled.program, self) for compiled in traces]
@@ -450,7 +450,7 @@ class Function(Runnable, Generic[_Params, _Result]):
         self, shapes: Mapping[str, Sequence[int] | int], inputs: Mapping[str, Any]
     ) -> CompiledTrace:
         latest = self._cache.latest(self._instance_id)
-        args, kwargs = described_calls.make_arguments(
+        args, kwargs = placeholder_arguments.make_arguments(
             self._traced, latest.arguments if latest else None, shapes, inputs
         )
         try:

@@ -13,8 +13,8 @@ from mlrt.ir import control
 from mlrt.ir.graph import Value
 from mlrt.tracing import size_names
 from mlrt.tracing.errors import trace_error
-from mlrt.tracing.lists import make_tracer
 from mlrt.tracing.scope import ACTIVE, current
+from mlrt.tracing.traced_list import make_tracer
 from mlrt.tracing.tracer import Tracer, WeakScalar, coerce
 from mlrt.tracing.user_functions import invoke, lift
 from mlrt.values import pytrees

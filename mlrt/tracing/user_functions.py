@@ -13,9 +13,9 @@ import numpy as np
 from mlrt.api.lists import TensorList
 from mlrt.api.variables import Variable
 from mlrt.tracing.errors import trace_error
-from mlrt.tracing.lists import new_list
 from mlrt.tracing.scope import call_with_observation
 from mlrt.tracing.side_effects import forbid_side_effects
+from mlrt.tracing.traced_list import new_list
 from mlrt.tracing.tracer import Tracer, WeakScalar, asarray
 from mlrt.values.pytrees import NUMBERS, PLAIN
 

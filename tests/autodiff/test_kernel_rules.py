@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import mlrt
-from mlrt.tracing.lists import make_tracer
+from mlrt.tracing.traced_list import make_tracer
 from mlrt.tracing.tracer import emit
 from mlrt_ops.core import attributes, types
 from mlrt_ops.core.gradient_rule import NotDifferentiable, ZeroGradient

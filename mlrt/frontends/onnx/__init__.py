@@ -1,10 +1,10 @@
 """Imports ONNX models.
 
-`model` has the entry points. `importer` walks a graph and calls a translator for each node.
+`loader` has the entry points. `importer` walks a graph and calls a translator for each node.
 The translators are in `operators`: they register with `registry`, and emit IR through `node`.
 """
 
 from mlrt.frontends.onnx import operators
-from mlrt.frontends.onnx.model import convert, load
+from mlrt.frontends.onnx.loader import convert, load
 
 __all__ = ["convert", "load", "operators"]

@@ -17,11 +17,11 @@ import onnx
 from onnx import defs
 
 from mlrt.frontends.limits import check_tensor_size
-from mlrt.frontends.onnx import definitions, tensor_protos, type_protos
-from mlrt.frontends.onnx.branches import emit_branches
-from mlrt.frontends.onnx.definitions import MAX_NESTING, OperatorResolver, Opsets
+from mlrt.frontends.onnx import operator_resolution, tensor_protos, type_protos
+from mlrt.frontends.onnx.branch_builder import emit_branches
 from mlrt.frontends.onnx.external_data import ExternalData
 from mlrt.frontends.onnx.node import Node, Translator, as_sequence
+from mlrt.frontends.onnx.operator_resolution import MAX_NESTING, OperatorResolver, Opsets
 from mlrt.frontends.onnx.scope import OperandMismatch, Scope
 from mlrt.frontends.onnx.static_info import NeedsStaticShape
 from mlrt.frontends.onnx.topological_sort import sort_nodes
@@ -122,7 +122,7 @@ class Importer:
         # Some exporters keep the weights in Constant nodes instead.
         self._weights_are_initializers = any(tensor.dims for tensor in model.graph.initializer)
         self._resolver = OperatorResolver(model)
-        self.root_env = Environment(self, definitions.opsets_of(model.opset_import))
+        self.root_env = Environment(self, operator_resolution.opsets_of(model.opset_import))
         node_count = self._resolver.check_and_count(model.graph, self.root_env.opsets)
         self._visits_left = node_count * _VISITS_PER_NODE + _SPARE_VISITS
         self._depth = 0
@@ -313,11 +313,11 @@ class Importer:
         for name, attribute in attributes.items():
             resolved_node.attribute.append(attribute.proto)
             resolved_node.attribute[-1].name = name
-        definitions.check_against_schema(schema, resolved_node)
+        operator_resolution.check_against_schema(schema, resolved_node)
         opset = env.opsets[schema.domain]
         input_types = [None if x is None else x.type for x in inputs]
         try:
-            body = definitions.standard_body(schema, resolved_node, opset, input_types)
+            body = operator_resolution.standard_body(schema, resolved_node, opset, input_types)
         except RuleError:
             for x in inputs:  # The body may depend on a rank.
                 if x is not None and isinstance(x.type, UnrankedType):
@@ -343,7 +343,9 @@ class Importer:
             raise ValueError(f"takes {len(body.input)} inputs, not {len(inputs)}")
         omitted_inputs = [None] * len(body.input)
         env.values.update(zip(body.input, [*inputs, *omitted_inputs], strict=False))
-        env = attrs.evolve(env, opsets={**env.opsets, **definitions.opsets_of(body.opset_import)})
+        env = attrs.evolve(
+            env, opsets={**env.opsets, **operator_resolution.opsets_of(body.opset_import)}
+        )
         # The body's name for each of the node's outputs, or "" where the node omits the output.
         output_names = [
             formal if actual else ""

@@ -1,7 +1,8 @@
 """Imports TFLite models. Needs the `tflite` extra, which provides the flatbuffer schema.
 
 `reader` decodes the file into the records of `schema`. `loader` then exports a function for each
-entry point, `subgraphs` walks its operators, and the translators in `operators` emit mlrt kernels.
+entry point, `subgraph_translation` walks its operators, and the translators in `operators` emit
+mlrt kernels.
 """
 
 from mlrt.frontends.tflite import operators

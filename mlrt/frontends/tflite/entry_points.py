@@ -17,8 +17,8 @@ from mlrt.errors import ProgramError
 from mlrt.frontends.tflite.context import ImportContext, Scope, ValueOrResource
 from mlrt.frontends.tflite.input_types import unranked_inputs_are_scalars
 from mlrt.frontends.tflite.schema import Model, SignatureDef, Subgraph
-from mlrt.frontends.tflite.subgraphs import translate_subgraph
-from mlrt.frontends.tflite.tensors import declared_type
+from mlrt.frontends.tflite.subgraph_translation import translate_subgraph
+from mlrt.frontends.tflite.tensor_types import declared_type
 from mlrt.ir import control
 from mlrt.ir.builder import Builder
 from mlrt.ir.graph import ENTRY, Location, Port, Value

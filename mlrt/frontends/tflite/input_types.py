@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from mlrt.errors import InputError, escape_controls
 from mlrt.frontends.input_shapes import InputShapes
 from mlrt.frontends.tflite.schema import Model, SignatureDef, Subgraph
-from mlrt.frontends.tflite.tensors import declared_dtype, declared_type
+from mlrt.frontends.tflite.tensor_types import declared_dtype, declared_type
 from mlrt_ops.core.types import RuleError, Type, UnrankedType
 
 

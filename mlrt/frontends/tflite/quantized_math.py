@@ -15,7 +15,7 @@ import numpy as np
 from mlrt.frontends.tflite.context import Node, Operand
 from mlrt.frontends.tflite.emitter import I32, Emitter, dtype, pending_permutation, rank
 from mlrt.frontends.tflite.schema import Quantization, Tensor
-from mlrt.frontends.tflite.tensors import declared_dtype
+from mlrt.frontends.tflite.tensor_types import declared_dtype
 from mlrt.ir.graph import Value
 from mlrt_ops.core import dtypes
 from mlrt_ops.core.dtypes import F32, F64, I64, Array, DType

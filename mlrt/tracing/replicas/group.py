@@ -19,7 +19,6 @@ from mlrt.ir.graph import Value
 from mlrt.option_checks import check_count
 from mlrt.tracing.arguments import as_tensor, is_array
 from mlrt.tracing.function import function
-from mlrt.tracing.lists import make_tracer
 from mlrt.tracing.replicas import collectives, lowering
 from mlrt.tracing.replicas.parallel_tensor import (
     ParallelTensor,
@@ -30,6 +29,7 @@ from mlrt.tracing.replicas.parallel_tensor import (
     usage_error,
 )
 from mlrt.tracing.scope import ACTIVE, Trace, current
+from mlrt.tracing.traced_list import make_tracer
 from mlrt.tracing.tracer import Tracer, WeakScalar, asarray, emit
 from mlrt.tracing.user_functions import invoke, lift
 from mlrt.values import pytrees

@@ -6,7 +6,7 @@ import onnx.parser
 import pytest
 from onnx import numpy_helper
 
-from mlrt.frontends.onnx.model import convert
+from mlrt.frontends.onnx.loader import convert
 from mlrt.passes.simplify import simplify
 from tests.frontends.onnx.builders import load
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from onnx import defs
 
-from mlrt.frontends.onnx.definitions import builtin_definition
+from mlrt.frontends.onnx.operator_resolution import builtin_definition
 from mlrt.frontends.onnx.registry import NEWEST_OPSET, OLDEST_OPSET
 
 PAGE = Path(__file__).parents[3] / "docs/onnx.md"

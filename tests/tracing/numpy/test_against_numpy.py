@@ -9,7 +9,7 @@ import pytest
 import mlrt
 import mlrt.tracing.numpy
 from mlrt.tracing import dispatch
-from mlrt.tracing.numpy.namespace import NAMESPACE
+from mlrt.tracing.numpy.array_api import NAMESPACE
 from mlrt.tracing.record import record
 from tests.tracing.numpy import cases, oracle
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from mlrt.frontends.onnx.attributes import Ints
-from mlrt.frontends.onnx.branches import emit_branches
+from mlrt.frontends.onnx.branch_builder import emit_branches
 from mlrt.frontends.onnx.importer import Subgraph
-from mlrt.frontends.onnx.loops import Iteration, emit_loop
+from mlrt.frontends.onnx.loop_builder import Iteration, emit_loop
 from mlrt.frontends.onnx.node import Node
 from mlrt.frontends.onnx.registry import operator
 from mlrt.frontends.onnx.static_info import dtype

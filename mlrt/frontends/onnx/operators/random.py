@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from mlrt.frontends.onnx.attributes import dtype_attribute
-from mlrt.frontends.onnx.branches import emit_branches
+from mlrt.frontends.onnx.branch_builder import emit_branches
 from mlrt.frontends.onnx.node import Node
 from mlrt.frontends.onnx.registry import operator
 from mlrt.frontends.onnx.static_info import dtype

@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 import attrs
 
 from mlrt.frontends.onnx.attributes import decode_enum
-from mlrt.frontends.onnx.loops import Iteration, emit_loop
+from mlrt.frontends.onnx.loop_builder import Iteration, emit_loop
 from mlrt.frontends.onnx.node import Node
 from mlrt.frontends.onnx.operators import activations
 from mlrt.frontends.onnx.operators.indexing import reverse_sequence

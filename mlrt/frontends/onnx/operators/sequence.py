@@ -8,7 +8,7 @@ import onnx
 
 from mlrt.frontends.onnx import type_protos
 from mlrt.frontends.onnx.importer import Subgraph
-from mlrt.frontends.onnx.loops import Iteration, emit_loop
+from mlrt.frontends.onnx.loop_builder import Iteration, emit_loop
 from mlrt.frontends.onnx.node import Node
 from mlrt.frontends.onnx.registry import operator
 from mlrt.frontends.onnx.static_info import require_shape

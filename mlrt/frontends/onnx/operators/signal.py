@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from mlrt.frontends.onnx import type_protos
-from mlrt.frontends.onnx.branches import emit_branches
+from mlrt.frontends.onnx.branch_builder import emit_branches
 from mlrt.frontends.onnx.node import Node
 from mlrt.frontends.onnx.registry import operator
 from mlrt.frontends.onnx.static_info import dtype, require_last_dim, require_shape

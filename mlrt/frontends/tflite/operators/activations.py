@@ -1,4 +1,4 @@
-"""Activation functions. Most of their quantized forms are in `lookup_tables.py`."""
+"""Activation functions. Most of their quantized forms are in `quantized_activations.py`."""
 
 from __future__ import annotations
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from mlrt.frontends.tflite.context import Node, ValueOrResource
 from mlrt.frontends.tflite.registry import operator
-from mlrt.frontends.tflite.subgraphs import inline_subgraph
+from mlrt.frontends.tflite.subgraph_translation import inline_subgraph
 from mlrt.ir.graph import Value
 from mlrt_ops.core.types import RuleError
 

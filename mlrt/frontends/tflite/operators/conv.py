@@ -9,7 +9,7 @@ from mlrt.frontends.tflite.context import Node, Operand
 from mlrt.frontends.tflite.emitter import shape
 from mlrt.frontends.tflite.linear import LinearOp, emit_layer
 from mlrt.frontends.tflite.registry import operator
-from mlrt.frontends.tflite.windows import window_attributes
+from mlrt.frontends.tflite.window_options import window_attributes
 from mlrt.ir.graph import Value
 from mlrt_ops.core.dtypes import F64, DType
 

@@ -6,7 +6,7 @@ from mlrt.frontends.tflite.context import Node, Operand
 from mlrt.frontends.tflite.fused_activation import activation_range, apply_activation
 from mlrt.frontends.tflite.quantized_math import quantized_range, round_to_int
 from mlrt.frontends.tflite.registry import operator, quantized
-from mlrt.frontends.tflite.windows import window_attributes
+from mlrt.frontends.tflite.window_options import window_attributes
 from mlrt.ir.graph import Value
 from mlrt_ops.core.dtypes import F64
 

@@ -14,8 +14,8 @@ import numpy as np
 from mlrt.frontends.tflite.context import Node, Resource, ValueOrResource
 from mlrt.frontends.tflite.registry import operator
 from mlrt.frontends.tflite.schema import Tensor
-from mlrt.frontends.tflite.subgraphs import translate_subgraph
-from mlrt.frontends.tflite.tensors import declared_type
+from mlrt.frontends.tflite.subgraph_translation import translate_subgraph
+from mlrt.frontends.tflite.tensor_types import declared_type
 from mlrt.ir import control
 from mlrt.ir.cells import Cell
 from mlrt.ir.effects import is_droppable

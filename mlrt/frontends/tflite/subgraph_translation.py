@@ -14,7 +14,7 @@ from mlrt.frontends.tflite.emitter import UnknownRank, dtype
 from mlrt.frontends.tflite.quantized_math import dequantize, quantize
 from mlrt.frontends.tflite.registry import Translator
 from mlrt.frontends.tflite.schema import Tensor
-from mlrt.frontends.tflite.tensors import declared_dtype
+from mlrt.frontends.tflite.tensor_types import declared_dtype
 from mlrt.ir import control
 from mlrt.ir.graph import Location, Value
 from mlrt_ops.core.dims import UNKNOWN

@@ -8,7 +8,7 @@ import math
 import numpy as np
 
 from mlrt.frontends.tflite.schema import SparseLevel, Sparsity, Tensor
-from mlrt.frontends.tflite.tensors import declared_dtype
+from mlrt.frontends.tflite.tensor_types import declared_dtype
 from mlrt_ops.core import dtypes
 from mlrt_ops.core.dims import ceil_div
 from mlrt_ops.core.dtypes import I64, Array, DType

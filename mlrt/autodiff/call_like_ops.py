@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from mlrt.autodiff.dependency_nodes import Endpoint, Node, Summary, WrittenState
 from mlrt.autodiff.errors import no_gradient_error
-from mlrt.autodiff.nodes import Endpoint, Node, Summary, WrittenState
 from mlrt.ir import control
 from mlrt.ir.cells import Cell
 from mlrt.ir.graph import Op, Value

@@ -16,11 +16,11 @@ from mlrt.errors import ProgramError
 from mlrt.frontends.input_shapes import InputShapes
 from mlrt.frontends.limits import check_tensor_size
 from mlrt.frontends.onnx import lazy_parser, type_protos
-from mlrt.frontends.onnx.branches import emit_branches
-from mlrt.frontends.onnx.definitions import opsets_of
+from mlrt.frontends.onnx.branch_builder import emit_branches
 from mlrt.frontends.onnx.external_data import ExternalData
 from mlrt.frontends.onnx.importer import Importer
 from mlrt.frontends.onnx.node import Node
+from mlrt.frontends.onnx.operator_resolution import opsets_of
 from mlrt.frontends.onnx.registry import NEWEST_OPSET, OLDEST_OPSET
 from mlrt.frontends.onnx.scope import ModuleState, OperandMismatch, Scope
 from mlrt.frontends.onnx.type_protos import decode_name

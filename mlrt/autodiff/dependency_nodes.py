@@ -27,7 +27,7 @@ class WrittenState:
 # A variable's cell stands for all reads of the variable. A future also stands for its promise.
 Node: TypeAlias = Value | Cell | WrittenState
 # An input or output of a function, in terms that the caller and the callee share. An int is the
-# position of a parameter, or a position in `control_ops.output_values`.
+# position of a parameter, or a position in `call_like_ops.output_values`.
 Endpoint: TypeAlias = int | Cell | WrittenState
 # For each output of a function, the inputs that the output depends on.
 Summary: TypeAlias = dict[Endpoint, set[Endpoint]]
