@@ -31,7 +31,7 @@ from mlrt.errors import (
     TraceError,
 )
 from mlrt.execution.diagnostics import Wait
-from mlrt.execution.fallbacks import FallbackStatistics
+from mlrt.execution.try_call_fallbacks import FallbackStatistics
 from mlrt.values.conversion import from_tensor_proto
 from mlrt.values.dlpack import to_dlpack
 

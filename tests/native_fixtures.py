@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from mlrt.execution.native_regions import RegionRunner
+from mlrt.execution.region_runner import RegionRunner
 from mlrt.plan import thresholds
 from mlrt_ops.cpu.arena import ArenaCache
 from mlrt_ops.cpu.native_plan import Allocation, NativePlan

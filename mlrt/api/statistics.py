@@ -10,7 +10,7 @@ import attrs
 from mlrt.errors import escape_controls
 from mlrt.execution.context import CallContext
 from mlrt.execution.diagnostics import Wait, waits_of
-from mlrt.execution.fallbacks import FallbackStatistics
+from mlrt.execution.try_call_fallbacks import FallbackStatistics
 from mlrt.runtime.engine import Engine, Request
 from mlrt_scheduler.futures import Signal
 
@@ -86,7 +86,7 @@ def _call_statistics(call: Request) -> CallStatistics:
 
     def waits(context: CallContext) -> Iterator[Wait]:
         """The waits of the call, or of a nested call such as the attempt of a `try_call`."""
-        with context.held_still() as is_still:
+        with context.lock_frames() as is_still:
             blocked_streams = waits_of(context) if is_still else {}
         if not is_still:
             yield Wait(name, location, "its kernels to finish")

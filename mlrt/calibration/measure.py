@@ -25,9 +25,9 @@ from mlrt.costmodel.abstract_values import AbstractValue
 from mlrt.costmodel.calibration_file import Calibration, Overheads, Sample, cpu_name
 from mlrt.costmodel.features import IN_LARGER_PLAN, CostFeatures
 from mlrt.costmodel.machine import Machine
-from mlrt.costmodel.plan_model import PlanModel
 from mlrt.costmodel.prediction import Predictor
 from mlrt.costmodel.scenario import Scenario
+from mlrt.costmodel.step_features import PlanModel
 from mlrt.errors import Error
 from mlrt.ir.op_ids import OpId
 from mlrt.profiler.profiles import profile, recorded_calls

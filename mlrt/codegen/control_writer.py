@@ -15,9 +15,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from mlrt.bytecode.registers import Instruction
-from mlrt.codegen.source import Source
-from mlrt.codegen.symbols import SymbolTable
-from mlrt.execution.inline import NeedsScheduler
+from mlrt.codegen.module_globals import SymbolTable
+from mlrt.codegen.python_source import Source
+from mlrt.execution.inline_form import NeedsScheduler
 from mlrt.ir import control
 from mlrt.ir.graph import Control, Op, Value
 from mlrt_ops.core import dims, types

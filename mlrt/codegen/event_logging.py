@@ -10,7 +10,7 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from time import perf_counter_ns
 
-from mlrt.codegen.source import Source
+from mlrt.codegen.python_source import Source
 from mlrt.eventlog.recording import FunctionEntered, OpStarted
 from mlrt.ir.graph import Op
 from mlrt.ir.op_ids import OpId

@@ -6,7 +6,7 @@ There are two forms, which take the same steps:
   `mlrt_scheduler.call`. It announces the work of each run of kernels, worked out from the real
   sizes, and looks for cancellation before every kernel.
 - The *inline form*, `f(call, budget, *arguments)`, is a plain function that counts its work
-  against a budget. See `mlrt.execution.inline`.
+  against a budget. See `mlrt.execution.inline_form`.
 
 Besides registers, the code uses `t` for a step's results, `w` for a kernel's measured work, and
 `d0`, `d1`, ... for named sizes.
@@ -23,11 +23,11 @@ from typing import Any, ClassVar
 
 from mlrt.codegen.control_writer import ControlWriter, InlineControlWriter
 from mlrt.codegen.event_logging import LogWriter
-from mlrt.codegen.scheduled_ops import GeneratorControlWriter
-from mlrt.codegen.source import Source
-from mlrt.codegen.symbols import SymbolTable
-from mlrt.execution.inline import NeedsScheduler, run_serially
-from mlrt.execution.native_regions import RegionRunner
+from mlrt.codegen.generator_control_writer import GeneratorControlWriter
+from mlrt.codegen.module_globals import SymbolTable
+from mlrt.codegen.python_source import Source
+from mlrt.execution.inline_form import NeedsScheduler, run_serially
+from mlrt.execution.region_runner import RegionRunner
 from mlrt.ir import control
 from mlrt.ir.graph import Value
 from mlrt.plan import thresholds

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from mlrt.codegen.function_writer import GeneratorWriter, InlineWriter
-from mlrt.codegen.symbols import SymbolTable
-from mlrt.execution.inline import InlineForm
-from mlrt.execution.native_regions import RegionRunners
+from mlrt.codegen.module_globals import SymbolTable
+from mlrt.execution.inline_form import InlineForm
+from mlrt.execution.region_runner import RegionRunners
 from mlrt.plan.execution_plan import ModulePlan
 from mlrt.plan.native_mode import NativeMode
 from mlrt_scheduler.futures import Frame

@@ -20,9 +20,9 @@ from mlrt.costmodel.abstract_values import AbstractValue, Buffer
 from mlrt.costmodel.accounting import Accounts
 from mlrt.costmodel.machine import Machine
 from mlrt.costmodel.placements import Backend, PlacedOp, Placement, Placements
-from mlrt.costmodel.plan_model import KernelModel, PlanModel, RegionModel
 from mlrt.costmodel.scenario import Scenario
 from mlrt.costmodel.simulator import Busy, Frame, Future, Simulation
+from mlrt.costmodel.step_features import KernelModel, PlanModel, RegionModel
 from mlrt.errors import InputError
 from mlrt.eventlog.recording import FunctionEntered
 from mlrt.ir import control
@@ -194,7 +194,7 @@ class AbstractInterpreter(Accounts, abc.ABC):
         self, attempt: RegionAttempt, inputs: Sequence[AbstractValue], scope: Scope
     ) -> Frame:
         """The region's outputs; or None, with the reason in `scope.declined`."""
-        model = self.model.attempt(attempt, inputs, self.simulation.workers)
+        model = self.model.model_region(attempt, inputs, self.simulation.workers)
         if isinstance(model, str):
             scope.declined = model
             return None

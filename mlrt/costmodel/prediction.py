@@ -11,9 +11,9 @@ from mlrt.costmodel.abstract_control import ControlInterpreter
 from mlrt.costmodel.abstract_interpreter import AbstractInterpreter
 from mlrt.costmodel.abstract_values import AbstractValue, Buffer
 from mlrt.costmodel.machine import Machine
-from mlrt.costmodel.plan_model import PlanModel
 from mlrt.costmodel.scenario import Scenario
 from mlrt.costmodel.simulator import Busy, Chain, Frame, Simulation
+from mlrt.costmodel.step_features import PlanModel
 from mlrt.errors import DeadlockError, escape_controls
 from mlrt.eventlog.history import History
 from mlrt_ops.core.types import TensorType

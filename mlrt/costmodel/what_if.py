@@ -9,9 +9,9 @@ import attrs
 
 from mlrt.costmodel import input_shapes
 from mlrt.costmodel.machine import Machine
-from mlrt.costmodel.plan_model import PlanModel
 from mlrt.costmodel.prediction import Caller, Prediction, Predictor
 from mlrt.costmodel.scenario import make_scenario
+from mlrt.costmodel.step_features import PlanModel
 from mlrt.errors import InputError
 from mlrt.runtime.entry import Entry
 

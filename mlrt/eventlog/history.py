@@ -22,7 +22,7 @@ class Moment:
 
     stream: int
     time: int
-    site: OpId
+    op_id: OpId
 
 
 class History:
@@ -30,7 +30,7 @@ class History:
 
     Attributes:
         times: How long each run of each op took.
-        entries: How often each function was entered.
+        function_runs: How often each function was entered.
         handoffs: Each promise that was set, with each await that read it.
         memory: The bytes that were live after each change, with its time.
         unrecorded: The time at the end of the call, after its log had filled up.
@@ -39,7 +39,7 @@ class History:
     def __init__(self, events: Iterable[Any], began: int, ended: int) -> None:
         self.timeline = timeline = Timeline(began)
         self.times: defaultdict[OpId, list[int]] = defaultdict(list)
-        self.entries: Counter[str] = Counter()
+        self.function_runs: Counter[str] = Counter()
         self.stream_names: dict[int, str] = {}
         self.handoffs: list[tuple[Moment, Moment]] = []
         self.unrecorded = 0
@@ -96,7 +96,7 @@ class History:
                 op_id = what.op_ids[what.origins.ops[origin]]
                 by_origin[origin] += self.timeline.claim(lane, op_id, began, ended, True)
         elif isinstance(what, FunctionEntered):
-            self.entries[what.function] += 1
+            self.function_runs[what.function] += 1
             self.stream_names.setdefault(lane.number, what.function)
         elif what.kind == "promises":
             self._promises[detail[0]] = Moment(lane.number, time, what)
@@ -111,7 +111,7 @@ class History:
             self.times[what].append(self.timeline.claim(lane, what, start, time, computes))
 
     def _add_native_run(self, event: NativePartEnded, ns_by_origin: Counter[int]) -> None:
-        self.entries.update(event.origins.function_runs)
+        self.function_runs.update(event.origins.function_runs)
         for origin, op in enumerate(event.origins.ops):
             op_id, runs = event.op_ids[op], event.origins.loop_trips.get(origin, 1)
             if op_id.kind != "other":

@@ -13,7 +13,7 @@ import attrs
 import numpy as np
 
 from mlrt.execution.deadlock import diagnose
-from mlrt.execution.fallbacks import Fallbacks
+from mlrt.execution.try_call_fallbacks import Fallbacks
 from mlrt_ops.cpu.thread_pool import IntraOpPool
 from mlrt_scheduler.call import Call
 from mlrt_scheduler.data_queue import Queue
@@ -92,7 +92,7 @@ class CallContext(Call):
         return self.pool.run_kernel(self, name, self.caller.copy().run, run, *operands)
 
     @contextlib.contextmanager
-    def held_still(self) -> Iterator[bool]:
+    def lock_frames(self) -> Iterator[bool]:
         """Yields whether the call's frames may be inspected until the block ends.
 
         Without the GIL, looking at a frame that is being run can crash the interpreter.
@@ -104,7 +104,7 @@ class CallContext(Call):
             yield not self._runners
 
     def _run_frames(self, method: Callable[..., Any], argument: Any) -> Any:
-        """Call `method`, keeping `held_still` from letting anyone look meanwhile."""
+        """Call `method`, keeping `lock_frames` from letting anyone look meanwhile."""
         self._runners.append(None)
         try:
             with self._gate:  # Wait for a thread that is already looking.

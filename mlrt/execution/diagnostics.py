@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 
 from mlrt.errors import DeadlockError, Error, QueueClosedError, escape_controls
-from mlrt.execution.frames import FramePosition, position_of
+from mlrt.execution.line_tables import FramePosition, position_of
 from mlrt.ir.kernel_errors import kernel_error
 from mlrt_ops.core.kernel import Kernel
 from mlrt_scheduler.call import Call, Deadlock

@@ -22,7 +22,7 @@ from mlrt.ir.effects import EffectAnalysis
 from mlrt.ir.graph import Function, Module
 from mlrt.ir.source_functions import source_functions
 from mlrt.passes.rejoin import rejoin
-from mlrt.plan import clustering, fusion_groups, inline, thresholds
+from mlrt.plan import clustering, fusion_groups, inline_plans, thresholds
 from mlrt.plan.boundaries import Boundaries, BoundaryFinder, Strength
 from mlrt.plan.buffer_reuse import owned_parameters
 from mlrt.plan.execution_plan import FunctionPlan, InlinePlan, ModulePlan, RegionAttempt
@@ -31,7 +31,7 @@ from mlrt.plan.kernel_choices import KernelChoices
 from mlrt.plan.linear_code import ModuleCode
 from mlrt.plan.native_mode import NativeMode
 from mlrt.plan.native_region import NativeRegion
-from mlrt.plan.steps import Clusters, StepCutter, region_attempt
+from mlrt.plan.step_cutter import Clusters, StepCutter, region_attempt
 from mlrt_ops.core import types
 from mlrt_ops.kernels.creation import CONST
 
@@ -145,7 +145,7 @@ class _Planner:
             whole = self._whole_region(function, serial_items or body_items)
             body = cutter.cut(bytecode, body_items, owned)
             plans[name] = FunctionPlan(self._sources[name], whole, serial, body, owned)
-        return inline.with_inline_plans(plans, self._roots)
+        return inline_plans.with_inline_plans(plans, self._roots)
 
     def _whole_region(self, function: Function, items: Sequence[Item]) -> RegionAttempt | None:
         boundaries = self._clusters[function.name].boundaries
@@ -171,4 +171,4 @@ class _Planner:
         bytecode = allocate(unsplit)
         items, owned = fusion_groups.items_of(bytecode), self._owned.get(name, ())
         body = StepCutter(self.code, self._choices, clusters).cut(bytecode, items, owned)
-        return inline.serial_plan(body), items
+        return inline_plans.serial_plan(body), items

@@ -16,8 +16,8 @@ import numpy as np
 from mlrt.ir import control
 from mlrt.ir.cells import Cell
 from mlrt.ir.graph import Op, Value
-from mlrt.plan import containers, thresholds
-from mlrt.plan.containers import ListValue
+from mlrt.plan import container_lowering, thresholds
+from mlrt.plan.container_lowering import ListValue
 from mlrt.plan.linear_code import LinearCode, ModuleCode, Node
 from mlrt_ops.core import types
 from mlrt_ops.core.attributes import with_defaults
@@ -97,7 +97,7 @@ class Specializer:
     def _lower_kernel(self, node: Node, operands: list[Any]) -> Any:
         assert node.group is not None
         self.kernel_runs += len(node.group.members) * self._trips
-        if rule := containers.RULES.get(node.group.members[0].kernel):
+        if rule := container_lowering.RULES.get(node.group.members[0].kernel):
             return rule(self._emitter, *operands, **node.op.attributes)
         if not all(type(x) is View for x in operands):
             raise NotNative("it takes a list or an optional")
@@ -170,7 +170,9 @@ class Specializer:
                 if at in variables:
                     loop.update(variables[at], returned[at])
                 elif parts := _appended_parts(returned[at], at):
-                    appended = loop.concatenate_trips(containers.concatenate(emitter, parts))
+                    appended = loop.concatenate_trips(
+                        container_lowering.concatenate(emitter, parts)
+                    )
                     carried[at] = ListValue((*initial[at].parts, appended))
                 else:
                     carried[at] = initial[at]

@@ -12,14 +12,14 @@ import numpy as np
 from mlrt.costmodel import input_shapes
 from mlrt.costmodel.abstract_values import AbstractValue
 from mlrt.costmodel.machine import Machine
-from mlrt.costmodel.plan_model import PlanModel
 from mlrt.costmodel.prediction import Caller, Prediction, Predictor
 from mlrt.costmodel.scenario import Scenario
+from mlrt.costmodel.step_features import PlanModel
 from mlrt.errors import Error
 from mlrt.eventlog.history import History
 from mlrt.ir.op_ids import OpId, fingerprint
 from mlrt.profiler import downsampling, records
-from mlrt.runtime.instrumentation import CallLog
+from mlrt.runtime.call_log import CallLog
 from mlrt_ops.core.types import ListType, OptionalType, TensorType
 from mlrt_scheduler import timeline
 
@@ -56,7 +56,7 @@ def _predict_call(call: CallLog, history: History, machine: Machine) -> Predicti
     run_counts: dict[OpId | str, int] = {
         op_id: len(times) for op_id, times in history.times.items()
     }
-    scenario = Scenario(measured_counts=run_counts | dict(history.entries))
+    scenario = Scenario(measured_counts=run_counts | dict(history.function_runs))
     entry = call.entry
     caller = Caller(call.blocks, call.timeout, entry.effects.waits)
     predictor = Predictor(
@@ -189,7 +189,7 @@ def _call_record(call: CallLog, history: History, kernel_indices: dict[OpId, int
             relative(sent.time),
             received.stream,
             relative(received.time),
-            sent.site.location,
+            sent.op_id.location,
         )
         for sent, received in history.handoffs
     ]

@@ -20,9 +20,9 @@ from mlrt.errors import InputError, escape_controls
 from mlrt.ir.graph import Module
 from mlrt.ir.op_ids import fingerprint
 from mlrt.profiler import json_summary, records, text_reports
-from mlrt.runtime import instrumentation
+from mlrt.runtime import call_log
+from mlrt.runtime.call_log import CallLog, Watcher
 from mlrt.runtime.feedback import with_costs
-from mlrt.runtime.instrumentation import CallLog, Watcher
 
 MAX_EVENTS = 2_000_000  # About 400 MB. Calls that begin after this many are not recorded.
 
@@ -219,11 +219,11 @@ def profile() -> Iterator[Profile]:
     """
     result = Profile()
     result._is_recording = True
-    instrumentation.profilers.append(watch := result._watch)
+    call_log.profilers.append(watch := result._watch)
     try:
         yield result
     finally:
-        instrumentation.profilers.remove(watch)
+        call_log.profilers.remove(watch)
         result._is_recording = False
 
 

@@ -14,10 +14,10 @@ from mlrt.costmodel.abstract_interpreter import Scope
 from mlrt.costmodel.abstract_values import AbstractValue, list_bytes
 from mlrt.costmodel.calibration_file import BUILT_IN, Calibration
 from mlrt.costmodel.machine import Machine
-from mlrt.costmodel.plan_model import KernelModel, PlanModel, RegionModel
 from mlrt.costmodel.prediction import is_copied, owns_memory
 from mlrt.costmodel.scenario import Assumption, Scenario
 from mlrt.costmodel.simulator import Frame, Simulation
+from mlrt.costmodel.step_features import KernelModel, PlanModel, RegionModel
 from mlrt.errors import DeadlockError, escape_controls
 from mlrt.ir import control
 from mlrt.ir.graph import Module, Op
@@ -82,7 +82,7 @@ def _whole(
     attempt = model.plan.functions[name].whole
     if attempt is None or model.plan.code.has_memory_budget:
         return None
-    region = model.attempt(attempt, arguments, workers)
+    region = model.model_region(attempt, arguments, workers)
     return region if isinstance(region, RegionModel) else None
 
 

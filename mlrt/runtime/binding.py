@@ -81,11 +81,11 @@ class InputBinder:
         try:
             return self._bind(args, kwargs)
         except InputError:
-            if (flat := self.unnested(args, kwargs)) is None:
+            if (flat := self.flatten_nested(args, kwargs)) is None:
                 raise
         return self._bind(flat, {})
 
-    def unnested(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any] | None:
+    def flatten_nested(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any] | None:
         """The inputs in order, if they are given nested: "x.ids" as `x={"ids": ...}`."""
         roots = list(dict.fromkeys(name.partition(".")[0] for name in self.inputs))
         if len(roots) != len(args) + len(kwargs):

@@ -19,12 +19,12 @@ from typing import Any
 from mlrt.errors import Error, InputError, OverloadedError, escape_controls
 from mlrt.execution import diagnostics
 from mlrt.execution.context import CallContext, InlineContext
-from mlrt.execution.fallbacks import Fallbacks
+from mlrt.execution.try_call_fallbacks import Fallbacks
 from mlrt.option_checks import check_count
+from mlrt.runtime.call_log import CallLog, profilers
 from mlrt.runtime.entry import Entry
 from mlrt.runtime.feedback import Feedback
 from mlrt.runtime.inline_call import deadline_error
-from mlrt.runtime.instrumentation import CallLog, profilers
 from mlrt.runtime.streaming_call import StreamingCall, needs_streaming_form
 from mlrt_ops.cpu import llvm
 from mlrt_ops.cpu.thread_pool import IntraOpPool

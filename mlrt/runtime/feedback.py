@@ -15,8 +15,8 @@ from mlrt.eventlog.history import History
 from mlrt.ir.graph import Module, Op
 from mlrt.ir.op_ids import Key, op_ids_of
 from mlrt.passes.repartition import repartition
+from mlrt.runtime.call_log import CallLog, Watcher
 from mlrt.runtime.entry import Entry
-from mlrt.runtime.instrumentation import CallLog, Watcher
 from mlrt_scheduler import interrupts
 from mlrt_scheduler.futures import Signal
 

@@ -17,7 +17,7 @@ from mlrt.errors import DeadlineError, escape_controls
 from mlrt.eventlog.recording import Recording
 from mlrt.execution import diagnostics
 from mlrt.execution.context import QUIET, InlineContext, Services
-from mlrt.execution.inline import InlineForm, NeedsScheduler
+from mlrt.execution.inline_form import InlineForm, NeedsScheduler
 from mlrt.plan import thresholds
 from mlrt_scheduler import interrupts
 

@@ -84,7 +84,7 @@ def call_program(
 
 def _program_inputs(entry: Entry, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Value]:
     """A value for each parameter of `entry`, from arguments in any form that a call takes."""
-    arguments = entry.unnested(args, kwargs) or entry.in_order(args, kwargs)
+    arguments = entry.flatten_nested(args, kwargs) or entry.in_order(args, kwargs)
     pairs = zip(arguments, entry.signature.params, strict=True)
     inputs = [as_operand(argument, port.type) for argument, port in pairs]
     for index in entry.scalar_inputs:  # These also take a vector of one element.

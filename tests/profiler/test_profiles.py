@@ -10,7 +10,7 @@ from pytest import approx
 import mlrt
 from mlrt import json_files
 from mlrt.profiler import downsampling, json_summary, profiles, records
-from mlrt.runtime import instrumentation
+from mlrt.runtime import call_log
 from mlrt_scheduler import trace
 from tests.helpers import SQUARE, floats, forever, program
 from tests.profiler.programs import FORK, PROMISES, profile_of, register
@@ -115,7 +115,7 @@ def test_when_off_no_call_is_logged_and_no_logging_code_exists():
     with mlrt.profile():
         compiled.run_sync(floats(2))
     assert "trace" in compiled._entry.with_logging().generator.__code__.co_names
-    assert instrumentation.profilers == []
+    assert call_log.profilers == []
 
 
 def test_a_full_profile_says_what_it_left_out(monkeypatch):

@@ -7,7 +7,7 @@ import pytest
 import trio
 
 import mlrt
-from mlrt.execution import fallbacks
+from mlrt.execution import try_call_fallbacks
 from tests.helpers import I64
 
 
@@ -47,7 +47,7 @@ async def test_fallbacks_are_counted_by_location_and_cause(guarded, autojump_clo
 
 async def test_each_location_and_cause_warns_once_a_period(guarded, caplog, monkeypatch):
     now = [0.0]
-    monkeypatch.setattr(fallbacks, "monotonic", lambda: now[0])
+    monkeypatch.setattr(try_call_fallbacks, "monotonic", lambda: now[0])
     with caplog.at_level(logging.WARNING, "mlrt"):
         async with mlrt.open_runtime(1) as runtime:
             for now[0], x in [(0, 1), (30, 1), (31, 2), (59, 1), (60, 1)]:

@@ -88,7 +88,7 @@ class PlanModel:
         self._kernels: dict[object, KernelModel] = {}
         self._inferred: dict[object, Type | RuleError] = {}
 
-    def attempt(
+    def model_region(
         self, attempt: RegionAttempt, inputs: Sequence[AbstractValue], workers: int
     ) -> RegionModel | str:
         """The region as it would run with these inputs, or the reason why it would not."""

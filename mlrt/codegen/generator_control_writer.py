@@ -16,7 +16,7 @@ from mlrt.bytecode.registers import Instruction
 from mlrt.codegen.control_writer import ControlWriter, OpWriter
 from mlrt.execution import async_ops, parallel_loops, variable_ops
 from mlrt.execution.context import MAX_DEPTH
-from mlrt.execution.inline import NeedsScheduler
+from mlrt.execution.inline_form import NeedsScheduler
 from mlrt.ir import control
 from mlrt.ir.graph import Op
 from mlrt_ops.core.attributes import Attributes, with_defaults

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from mlrt.execution.native_regions import RegionRunner, RegionRunners
+from mlrt.execution.region_runner import RegionRunner, RegionRunners
 from mlrt.ir.graph import Op, Signature
 from mlrt.ir.op_ids import OpId
 from mlrt.plan.execution_plan import ModulePlan

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from mlrt.bytecode.registers import Bytecode
-from mlrt.execution.frames import LINE_TABLES, PROMISE_PREFIX, LineTable
+from mlrt.execution.line_tables import LINE_TABLES, PROMISE_PREFIX, LineTable
 from mlrt.ir.graph import Op, Value
 from mlrt.ir.source_functions import SourceFunction
 from mlrt_ops.core.types import PROMISE

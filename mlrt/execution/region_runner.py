@@ -17,7 +17,7 @@ import attrs
 from mlrt.errors import KernelError
 from mlrt.eventlog.native_counters import RegionOrigins
 from mlrt.execution.context import CallContext, Context
-from mlrt.execution.inline import NeedsScheduler
+from mlrt.execution.inline_form import NeedsScheduler
 from mlrt.ir.graph import Op
 from mlrt.ir.op_ids import OpId
 from mlrt.plan import thresholds
