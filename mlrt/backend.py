@@ -31,7 +31,7 @@ __all__ = [
     "supports_device",
 ]
 
-_FILE_NAME = "<model>"  # Stands for the file in the locations of a model that has none.
+_FILE_NAME = "<model>"  # The file name in the locations of a model that has none.
 
 
 class BackendRep(base.BackendRep):

@@ -92,7 +92,7 @@ class QueueClosedError(Error):
 
 
 def escape_controls(text: str) -> str:
-    """`text` with control characters escaped, so that it cannot act on a terminal."""
+    """Return `text` with control characters escaped, so that it cannot act on a terminal."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)

@@ -14,5 +14,5 @@ REQUIREMENTS = {
 
 
 def needs_extra(extra: str) -> str:
-    """The text "needs an extra: pip install ...", to follow the name of a feature in a message."""
+    """Return "needs an extra: pip install ...", to follow a feature's name in a message."""
     return f"needs an extra: pip install {shlex.join(REQUIREMENTS[extra])}"

@@ -22,7 +22,7 @@ Version: TypeAlias = tuple[int, int, int] | None
 
 
 def version_of(file: BinaryIO) -> Version:
-    """A stamp that changes when the file is written to or replaced. None for a pipe or a device."""
+    """Return a stamp that changes with each write or replacement. None for a pipe or a device."""
     status = os.fstat(file.fileno())
     is_regular = stat.S_ISREG(status.st_mode)
     return (status.st_ino, status.st_size, status.st_mtime_ns) if is_regular else None
@@ -49,7 +49,7 @@ def read_bytes(path: Path) -> bytes:
 
 
 def read_aligned(path: Path, mmap: bool = False) -> memoryview:
-    """A whole file as a read-only buffer, aligned so that arrays can be views of it.
+    """Return a whole file as a read-only buffer, aligned so that arrays can be views of it.
 
     The buffer is a private copy, or with `mmap` a memory mapping of the file.
     """

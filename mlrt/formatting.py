@@ -20,7 +20,7 @@ _MIN_COLUMN_WIDTH = 6  # Cutting a column further would leave little but the "..
 def _with_unit(number: float, units: Sequence[str]) -> str:
     """Format `number` to three significant digits. Each of `units` is 1000 of the one before."""
     power = 0
-    while abs(number) >= 999.5 and power < len(units) - 1:
+    while abs(number) >= 999.5 and power < len(units) - 1:  # 999.5 would round to four digits.
         number, power = number / 1000, power + 1
     if abs(number) >= 99.95 or power == 0:
         decimals = 0

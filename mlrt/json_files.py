@@ -127,7 +127,7 @@ def _container_converter(hint: Any) -> Callable[[Any], Any]:
 
 
 def _scalar_converter(hint: Any) -> Callable[[Any], Any]:
-    """Every number in these files must be finite and not negative."""
+    """Return a function that checks a JSON scalar. A number must be finite and not negative."""
     origin, choices = typing.get_origin(hint), typing.get_args(hint)
 
     def check_scalar(value: Any) -> Any:

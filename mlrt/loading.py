@@ -42,7 +42,7 @@ def compile_text(text: str, file: str = "<text>", placeholders: bool = False) ->
 
 
 def unregistered_kernels(module: Module) -> list[str]:
-    """The sorted names of the module's placeholder kernels."""
+    """Return the sorted names of the module's placeholder kernels."""
     names = {op.name for function in module.functions.values() for op in function.ops}
     return sorted(filter(registry.is_unregistered, names))
 

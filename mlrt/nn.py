@@ -33,7 +33,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def _public(function: _Function) -> _Function:
-    """Decorates each public function, so that it reports wrong arguments as mlrt's errors.
+    """Decorate a public function, so that it reports wrong arguments as mlrt's errors.
 
     Like a program, the function then does not warn of overflow.
     """
@@ -67,7 +67,7 @@ def _cast(x: Any, dtype: Any) -> Any:
 
 
 def _on_floats(function: _Function) -> _Function:
-    """As `_public`, for a function that computes in floats.
+    """Decorate a public function that computes in floats. This includes `_public`.
 
     The function gets its first argument as an array of at least float32, and its result is cast
     back to that argument's dtype, or to float64 for integers.
@@ -96,7 +96,7 @@ def _call_kernel(name: str, *operands: Any, **options: Any) -> Any:
 
 
 def _affine(x: Any, scale: Any, bias: Any, trailing: int = 0) -> Any:
-    """`x * scale + bias`, where either may be None, and `trailing` axes of `x` follow theirs."""
+    """Return `x * scale + bias`. Either may be None, and `trailing` axes of `x` follow theirs."""
     for combine, operand in ((operator.mul, scale), (operator.add, bias)):
         if operand is not None:
             operand = _cast(operand, x.dtype)
@@ -409,7 +409,7 @@ def softmax(x: Any, axis: int = -1) -> Any:
 
 
 def _finite_max(x: Any, axis: Any) -> Any:
-    """The maximum, to subtract before `exp`. The shift cancels out, and so needs no gradient."""
+    """Return the maximum, to subtract before `exp`. The shift cancels, so it needs no gradient."""
     shift = np.max(stop_gradient(x), axis, keepdims=True, initial=-math.inf)
     return np.where(np.isfinite(shift), shift, 0)
 
@@ -722,7 +722,7 @@ def _window_attributes(
     padding: str | int | Sequence[int | tuple[int, int]],
     dilation: int | Sequence[int],
 ) -> dict[str, Any]:
-    """The attributes of a convolution or a pooling kernel that describe its window."""
+    """Return the attributes of a convolution or a pooling kernel that describe its window."""
     rank = x.ndim - 2
     window: dict[str, Any] = {
         "strides": _per_axis(stride, rank),

@@ -26,7 +26,7 @@ _MAX_STEP_S = 1e-5  # The most that the clock moves in one step.
 
 
 def replay(test: Callable[[Runtime], Awaitable[Result]], seed: int) -> Result:
-    """Run an async test under trio, in the one order that `seed` stands for.
+    """Run an async test under trio, in the order that `seed` determines.
 
     Blocking and asyncio kernels run on real threads, which no seed controls.
 

@@ -37,6 +37,7 @@ _READABLE = {**_WRITABLE, "C64": np.dtype(np.complex64)}  # Older releases canno
 # A tensor of any other dtype is stored as bytes, and this entry of the metadata has its type.
 _TYPES_KEY = "mlrt.types"
 _MAX_LISTED_PROBLEMS = 8
+_HEADER_START = 8  # A safetensors file begins with the size of its JSON header, in 8 bytes.
 
 
 def save_checkpoint(path: str | os.PathLike[str], variables: Any) -> None:
@@ -117,13 +118,14 @@ def load_checkpoint(path: str | os.PathLike[str], variables: Any) -> None:
 
 
 def read_safetensors(path: Path) -> dict[str, Array]:
-    """The file's tensors, sorted by name. Raises `InputError` if it cannot be read."""
+    """Return the file's tensors, sorted by name. Raises `InputError` if it cannot be read."""
     from safetensors import SafetensorError, deserialize
 
     try:
         data = files.read_bytes(path)
         tensors = dict(deserialize(data))  # type: ignore[no-untyped-call, unused-ignore]
-        header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
+        header_size = int.from_bytes(data[:_HEADER_START], "little")
+        header = json.loads(data[_HEADER_START : _HEADER_START + header_size])
         byte_types = json.loads((header.get("__metadata__") or {}).get(_TYPES_KEY, "{}"))
         return {
             name: _decode_tensor(tensors[name], byte_types.get(name)) for name in sorted(tensors)
@@ -135,7 +137,10 @@ def read_safetensors(path: Path) -> dict[str, Array]:
 
 
 def _decode_tensor(tensor: Mapping[str, Any], byte_type: Any) -> Array:
-    """`byte_type` is the dtype's name and the shape, if the tensor was stored as bytes."""
+    """Return a safetensors tensor as an array.
+
+    `byte_type` is the dtype's name and the shape, if the tensor was stored as bytes.
+    """
     name, shape = byte_type or (tensor["dtype"], tensor["shape"])
     dtype = (dtypes.BY_NAME if byte_type else _READABLE).get(name)
     if dtype is None:
@@ -173,7 +178,7 @@ def _cells_by_name(variables: Any) -> dict[str, Cell]:
 
 
 def _variables_at(leaf: Any, path: pytrees.Path) -> dict[str, Variable]:
-    """The variables of the leaf at `path` in the user's argument, by their names in the file."""
+    """Return the variables of the leaf at `path` in the user's argument, by name in the file."""
     if isinstance(leaf, Runnable):
         variables = as_program(leaf).variables.items()
         return {pytrees.format_path((*path, name)): variable for name, variable in variables}

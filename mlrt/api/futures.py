@@ -124,7 +124,7 @@ class Promise:
 
 
 def promise() -> tuple[Promise, Future]:
-    """A new promise and its future: what `mlrt.promise` returns outside traced code."""
+    """Return a new promise and its future: what `mlrt.promise` returns outside traced code."""
     signal = Signal("a promise that the host holds")
     new_promise = _ownerless_promise() if FREE_THREADED else Promise(signal)
     new_promise._signal = signal
@@ -136,7 +136,7 @@ _SPARES_AT_ONCE = 256  # Spreads the cost of starting a thread.
 
 
 def _ownerless_promise() -> Promise:
-    """A promise that is finalized at once by whichever thread drops it last.
+    """Return a promise that is finalized at once by whichever thread drops it last.
 
     Without the GIL, Python leaves finalizing to the thread that created an object, and that thread
     may be asleep, waiting for this very promise. An object has no such owner once its creator has

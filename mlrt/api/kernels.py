@@ -138,7 +138,7 @@ def kernel(
 
 
 class _KernelFunction:
-    """The user's function, except that traced code which calls it gets the kernel."""
+    """Wraps a user's kernel function: a call runs it, but in traced code records the kernel."""
 
     __wrapped__: Any
 
@@ -171,7 +171,7 @@ class _KernelFunction:
 
 
 def _arity(function: Callable[..., Any]) -> tuple[int, int | None]:
-    """The fewest and the most positional arguments that `function` takes. None means any number."""
+    """Return the fewest and the most positional arguments of `function`. None means no limit."""
     try:
         parameters = list(inspect.signature(function).parameters.values())
     except (TypeError, ValueError):  # Some built-in functions have no signature.
@@ -206,7 +206,7 @@ def _read_only_view(value: Any) -> Any:
 def _make_run(
     function: Callable[..., Any], declared: Sequence[Type], loop: str | None
 ) -> Callable[..., Any]:
-    """The kernel's `run`, which calls `function` and checks its results against `declared`.
+    """Return the kernel's `run`, which calls `function` and checks its results against `declared`.
 
     `loop` is the async library of an `async def`, and None for a plain function.
     """
@@ -249,7 +249,7 @@ def _make_run(
 
 
 def _wrong_loop_hint(error: Exception, loop: str | None) -> str:
-    """Advice, if `error` is how the other async library fails without its own event loop."""
+    """Return advice if `error` suggests that the kernel uses the other async library, else ""."""
     if not isinstance(error, RuntimeError | AttributeError | TypeError):
         return ""
     other = "asyncio" if loop == "trio" else "trio"

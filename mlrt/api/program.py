@@ -1,7 +1,8 @@
 """`Program`, which runs, prints and saves a compiled module, and the functions that load one.
 
 `resolve` is the one way in which the rest of mlrt turns a user's `Program` or `Function` into
-programs. Other modules reach a program's module and entries through the functions near it.
+programs. Other modules reach a program's module and *entries* (its linked entry points, one for
+each signature) through the functions near `resolve`.
 """
 
 from __future__ import annotations
@@ -282,7 +283,7 @@ class Program(Runnable):
         return self._chosen[0]
 
     def _entry_for(self, inputs: Sequence[Any], named: Mapping[str, Any]) -> Entry:
-        """The entry of the first of the chosen function's signatures that the inputs fit."""
+        """Return the entry of the first of the chosen function's signatures that the inputs fit."""
         if len(self._chosen) == 1:
             return self._chosen[0]
         problems = []
@@ -374,7 +375,7 @@ def parse(text: str) -> Program:
 
 @attrs.frozen
 class Resolution:
-    """What a user's `Program` or `Function` stands for, in a call that is described by name.
+    """The compiled programs behind a user's `Program` or `Function`, for given shapes and inputs.
 
     Attributes:
         programs: One program, or one for each signature of a `Function`. Each has the options of
@@ -397,7 +398,7 @@ class Resolution:
 def resolve(
     runnable: object, shapes: Mapping[str, Sequence[int] | int] = {}, inputs: Mapping[str, Any] = {}
 ) -> Resolution:
-    """Find the programs that a user's argument stands for, or raise `InputError`.
+    """Find the compiled programs behind a `Program` or a `Function`, or raise `InputError`.
 
     `mlrt.tracing.function`, which is a higher layer, registers the case of a `Function`.
     """
@@ -407,7 +408,7 @@ def resolve(
 
 
 def as_program(runnable: object) -> Program:
-    """The one program that a user's argument stands for, when no call is described."""
+    """Return a `Program` or a `Function` as a single program, with all its signatures."""
     return resolve(runnable).program()
 
 
@@ -419,7 +420,7 @@ def prepare_question(
     times: Mapping[str, str | float],
     trips: Mapping[str, int],
 ) -> tuple[Sequence[Entry], Question]:
-    """The arguments of `cost` or `explain`, as the cost model takes them."""
+    """Convert the arguments of `cost` or `explain` to the cost model's entries and `Question`."""
     from mlrt.costmodel.what_if import Question
 
     resolution = resolve(runnable, shapes, inputs)
@@ -441,23 +442,23 @@ def module_of(program: Program) -> Module:
 
 
 def entries_of(program: Program) -> Sequence[Entry]:
-    """An entry for each signature of the chosen function. Raises `InputError` if none is chosen."""
+    """Return an entry for each signature of the chosen function, or raise `InputError` if none."""
     return program._chosen or [program._entry]
 
 
 def first_entry(program: Program) -> Entry:
-    """The first of `entries_of(program)`."""
+    """Return the first of `entries_of(program)`."""
     return program._entry
 
 
 def program_entered_at(module: Module, names: Iterable[str]) -> Program:
-    """A program of `module` whose calls take the first of the functions `names` that they fit."""
+    """Return a program of `module` whose calls run the first function in `names` that they fit."""
     program = Program(module)
     program._chosen = [program._entries[name] for name in names]
     return program
 
 
 def with_module(program: Program, module: Module) -> Program:
-    """A program of `module`, with the chosen function and the options of `program`."""
+    """Return a program of `module`, with the chosen function and the options of `program`."""
     names = [entry.name for entry in program._chosen]
     return with_options_of(program_entered_at(module, names), program)

@@ -81,7 +81,7 @@ class Queue:
         return await hosts.current().protect(_drive, self._get())
 
     def put_sync(self, item: Any, timeout: float | None = None) -> None:
-        """As `put`, but blocking this thread.
+        """Add an item like `put`, but block this thread while the queue is full.
 
         Args:
             item: As for `put`.
@@ -93,7 +93,7 @@ class Queue:
         _drive_sync(self._put(item), timeout)
 
     def get_sync(self, timeout: float | None = None) -> Any:
-        """As `get`, but blocking this thread.
+        """Take the oldest item like `get`, but block this thread while the queue is empty.
 
         Args:
             timeout: The most seconds to wait. By default there is no limit.
@@ -133,6 +133,7 @@ class Queue:
 
 
 async def _drive(steps: Steps) -> Any:
+    """Run `steps` under trio or asyncio, awaiting each signal, and return its result."""
     host = hosts.current()
     with contextlib.closing(steps):
         await host.checkpoint()  # First, since a cancellation at the end would lose the item.
@@ -145,6 +146,7 @@ async def _drive(steps: Steps) -> Any:
 
 @interrupts.protect
 def _drive_sync(steps: Steps, timeout: float | None) -> Any:
+    """Run `steps` on this thread, blocking on each signal, and return its result."""
     deadline = None if timeout is None else monotonic() + timeout
     with contextlib.closing(steps):
         try:

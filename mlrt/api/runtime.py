@@ -306,7 +306,7 @@ def open_runtime(
 
 @contextlib.asynccontextmanager
 async def open_runtime_on(engine: Engine) -> AsyncIterator[Runtime]:
-    """As `open_runtime`, for an engine that the caller made. The block's end closes the engine."""
+    """Open a runtime on an engine that the caller made. The block's end closes the engine."""
     host = hosts.current()
     async with host.open_nursery() as nursery:
         runtime = Runtime(engine, host, nursery)
@@ -334,7 +334,7 @@ def engine_of(runtime: Runtime) -> Engine:
 
 
 def chosen_engine(runnable: Runnable) -> Engine | None:
-    """The engine of the runtime from `with_options`, or None if calls use the default one."""
+    """Return the engine that `with_options` chose, or None if calls use the default runtime."""
     return runnable._engine
 
 
@@ -343,14 +343,14 @@ def timeout_of(runnable: Runnable) -> float | None:
 
 
 def with_engine(runnable: _Runnable, engine: Engine) -> _Runnable:
-    """As `with_options(runtime=...)`, for an engine that has no `Runtime`."""
+    """Return a copy of `runnable` whose calls run on `engine`, which needs no `Runtime`."""
     other = copy.copy(runnable)
     other._engine = engine
     return other
 
 
 def with_options_of(runnable: _Runnable, source: Runnable) -> _Runnable:
-    """A copy of `runnable` that has all the options of `source`."""
+    """Return a copy of `runnable` that has all the options of `source`."""
     other = copy.copy(runnable)
     other._timeout, other._engine = source._timeout, source._engine
     return other

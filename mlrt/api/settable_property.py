@@ -14,7 +14,7 @@ class _SettableProperty(property):
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
-        self.__module__ = owner.__module__  # So that doctest takes it for the owner's.
+        self.__module__ = owner.__module__  # So that doctest finds its examples.
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         if instance is not None and self._name in vars(instance):

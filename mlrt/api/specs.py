@@ -54,7 +54,7 @@ class TensorSpec:
         shape: For each dimension, a size, a name, or None for any size. Dimensions that share a
             name are equal. A shape of None allows any rank.
         dtype: Given as anything that `np.dtype` takes, or as "string". It is None only in
-            `TensorSpec(None, None)`, which stands for any tensor, and cannot be traced.
+            `TensorSpec(None, None)`, which matches any tensor, and cannot be traced.
 
     Raises:
         ProgramError: The shape is malformed, or the dtype is not supported.
@@ -81,7 +81,7 @@ def type_of_spec(spec: TensorSpec) -> Type:
 
 
 def spec_of_type(type: Type) -> TensorSpec:
-    """The spec of a tensor type, or of the tensors inside a list or an optional."""
+    """Return the spec of a tensor type, or of the tensors inside a list or an optional."""
     tensor = types.innermost_type(type)
     if not isinstance(tensor, TensorType):
         return TensorSpec(None, types.dtype_of(tensor))

@@ -85,7 +85,7 @@ def _call_statistics(call: Request) -> CallStatistics:
     name, location = call.entry.name, str(call.entry.signature.location)
 
     def waits(context: CallContext) -> Iterator[Wait]:
-        """The waits of the call, or of a nested call such as the attempt of a `try_call`."""
+        """Yield the waits of the call, or of a nested call such as a `try_call`'s attempt."""
         with context.lock_frames() as is_still:
             blocked_streams = waits_of(context) if is_still else {}
         if not is_still:

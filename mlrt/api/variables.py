@@ -23,12 +23,12 @@ _SHAPE_OF_VALUE: Any = object()
 
 
 def _method_on_value(function: Any) -> Callable[..., Any]:
-    """A special method that applies `function` to the variable's current value."""
+    """Return a special method that applies `function` to the variable's current value."""
     return lambda self, *args: function(self.read(), *args)
 
 
 def _in_place_method(ufunc: np.ufunc) -> Callable[..., Any]:
-    """A special method such as `__iadd__`, which updates the variable atomically."""
+    """Return a special method such as `__iadd__`, which updates the variable atomically."""
 
     def apply(self: Variable, other: Any) -> Variable:
         self._combine(ufunc, other)
@@ -38,7 +38,7 @@ def _in_place_method(ufunc: np.ufunc) -> Callable[..., Any]:
 
 
 def current_values(tree: Any) -> Any:
-    """`tree` with each variable replaced by its value, inside lists and tuples too."""
+    """Return `tree` with each variable replaced by its value, inside lists and tuples too."""
     if type(tree) in (list, tuple):
         return type(tree)(map(current_values, tree))
     return tree.read() if isinstance(tree, Variable) else tree
@@ -52,7 +52,7 @@ class Variable(NDArrayOperatorsMixin):
 
     Args:
         value: The first value, which is copied.
-        dtype: Its dtype for good. The default is that of `value`.
+        dtype: Its dtype, which never changes. The default is that of `value`.
         name: Its name in `Program.variables`, in checkpoints and in messages.
         shape: The shapes that it may take, with None for a size that may change, or None alone for
             any rank. By default it keeps the shape of `value`.
@@ -190,7 +190,7 @@ class Variable(NDArrayOperatorsMixin):
         return self.update(change)
 
     def _checked_copy(self, value: Any) -> Array:
-        """A copy of `value` for the cell to hold. Raises if the cell cannot take it."""
+        """Return a copy of `value` for the cell to hold. Raises if the cell cannot take it."""
         cell = self._cell
         if not cell.mutable:
             raise self._error(f"{cell} is not mutable")
@@ -202,7 +202,7 @@ class Variable(NDArrayOperatorsMixin):
 
     @staticmethod
     def _error(problem: str) -> Exception:
-        """A `TraceError` in traced code, and an `InputError` elsewhere."""
+        """Return a `TraceError` in traced code, and an `InputError` elsewhere."""
         recorder = RECORDER.get()
         return recorder.refuse(problem) if recorder else InputError(escape_controls(problem))
 
@@ -227,7 +227,7 @@ class Variable(NDArrayOperatorsMixin):
         return self.read()[current_values(key)]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy, or an unpickled variable, is independent of the original."""
+        """Pickle the variable by value, so that a copy is independent of the original."""
         cell = self._cell
         return _restored, (cell.name, getattr(cell.type, "shape", None), cell.value, cell.mutable)
 
@@ -248,12 +248,12 @@ class Variable(NDArrayOperatorsMixin):
     )
 
 
-# The cell behind a variable. It is no `def`, because each call with a variable argument uses it.
+# Returns a variable's cell. `attrgetter` is faster than a `def`, and calls use this per argument.
 cell_of: Callable[[Variable], Cell] = operator.attrgetter("_cell")
 
 
 def variable_of(cell: Cell) -> Variable:
-    """A handle on an existing cell."""
+    """Return a handle on an existing cell."""
     variable = object.__new__(Variable)
     variable._cell = cell
     return variable

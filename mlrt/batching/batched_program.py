@@ -14,12 +14,15 @@ from mlrt.errors import ProgramError
 from mlrt.ir import control
 from mlrt.ir.builder import Builder
 from mlrt.ir.graph import Module, Signature
+from mlrt_ops.core import types
 from mlrt_ops.core.attributes import Attributes, FunctionRef
 from mlrt_ops.core.dims import UNKNOWN, Shape, Sym
 
+_MAX_COST_NS = 2**62  # A cost must fit in 64 bits.
+
 
 def wrap(module: Module, name: str, attributes: Attributes, pad: Pad) -> Module:
-    """A copy of `module` in which function `name` is a batched call of its former body.
+    """Return a copy of `module` in which function `name` is a batched call of its former body.
 
     `attributes` come from `options.batch_attributes`. The other functions are shared, not copied.
     """
@@ -37,7 +40,7 @@ def wrap(module: Module, name: str, attributes: Attributes, pad: Pad) -> Module:
     if any(axes):  # The default is 0 for every parameter.
         op_attributes["axes"] = axes
     results = builder.emit(control.BATCH, operands, op_attributes, location)
-    builder.ops[-1].cost = min(2**62, 1 + sum(op.cost for op in function.ops))
+    builder.ops[-1].cost = min(_MAX_COST_NS, 1 + sum(op.cost for op in function.ops))
     functions[name] = builder.finish(results, function.return_location)
     return Module(functions)
 
@@ -45,12 +48,12 @@ def wrap(module: Module, name: str, attributes: Attributes, pad: Pad) -> Module:
 def _infer_batch_axes(
     module: Module, signature: Signature, attributes: Attributes
 ) -> tuple[int, ...]:
-    """The batch axis of each parameter, or `SHARED` for a parameter that has none.
+    """Return the batch axis of each parameter, or `SHARED` for a parameter that has none.
 
     The first parameter whose leading size is free names the batch. Another parameter may lead with
-    the batch under a different name, so this tries each reading until the analysis accepts one.
+    the batch under a different name, so this tries each candidate until the analysis accepts one.
     """
-    shapes: list[Shape] = [getattr(port.type, "shape", ()) for port in signature.params]
+    shapes: list[Shape] = [types.shape_of(port.type) for port in signature.params]
     padded = attributes.get("pad", ())
     free_leading = [
         index
@@ -64,11 +67,11 @@ def _infer_batch_axes(
             f"{ports or 'it takes none'}"
         )
     unnamed_leading = [index for index, shape in enumerate(shapes) if shape[:1] == (UNKNOWN,)]
-    readings = [
+    candidates = [
         _batch_axes(shapes, free_leading[0], batched_too)
         for batched_too in (free_leading, unnamed_leading, free_leading[:1])
     ]
-    distinct = list(dict.fromkeys(readings))
+    distinct = list(dict.fromkeys(candidates))
     if len(distinct) > 1:
         assumed = set(attributes.get("assume_independent", ())) - {EVERYTHING}
         for axes in distinct:
@@ -78,11 +81,11 @@ def _infer_batch_axes(
                 continue
             return axes
     # An input that leads with another name is more likely a table than a part of the batch.
-    return readings[1]
+    return candidates[1]
 
 
 def _batch_axes(shapes: Sequence[Shape], first: int, batched_too: Sequence[int]) -> tuple[int, ...]:
-    """Each shape's axis that has the name of `shapes[first][0]`.
+    """Return the batch axis of each shape: the axis that has the name of `shapes[first][0]`.
 
     A shape without that name gets axis 0 if its index is in `batched_too`, and else `SHARED`.
     """

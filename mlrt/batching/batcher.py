@@ -1,4 +1,4 @@
-"""What one `mlrt.batch_function` op keeps between calls, and how it runs one batch."""
+"""The state that an `mlrt.batch_function` op keeps between calls, and the running of a batch."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from mlrt_scheduler import forks
 from mlrt_scheduler.futures import Frame
 
 _log = logging.getLogger("mlrt")
-# A rough rate at which joining and splitting copy memory, to announce their cost to the scheduler.
+# A rough rate at which joining and splitting copy memory, to tell the scheduler their cost.
 _COPIED_BYTES_PER_NS = 16
 
 
@@ -76,7 +76,12 @@ class Batcher:
     def run_batch(
         self, call: CallContext, callee: Callable[..., Frame], requests: Sequence[Request]
     ) -> Frame:
-        """A frame that returns each request's results, or None if each must run alone after all."""
+        """Join `requests`, call `callee` and split its results, as a scheduler frame.
+
+        Returns each request's results, or None if padding changed an answer, so that each request
+        must run alone. The integers that the frame yields are costs in nanoseconds, and the 0 that
+        `callee` gets is the depth of nested calls.
+        """
         layout, checker = self.layout, self.padding_checker
         request_bytes = sum(getattr(operand, "nbytes", 0) for operand in requests[0].operands)
         yield request_bytes * len(requests) // _COPIED_BYTES_PER_NS
@@ -126,7 +131,7 @@ _batchers: weakref.WeakKeyDictionary[Function, dict[Hashable, Batcher]] = (
 
 
 def batcher_of(module: Module, op: Op) -> Batcher:
-    """The batcher of `op`. Ops with the same callee and the same attributes share one."""
+    """Return the batcher of `op`. Ops with the same callee and the same attributes share one."""
     op_attributes = attributes.with_defaults(op.attributes, op.definition.attributes)
     batchers = _batchers.setdefault(module.functions[op_attributes["callee"].name], {})
     key = tuple(op_attributes.items())

@@ -1,4 +1,4 @@
-"""Which requests may merge, how their operands are joined, and how results are cut apart."""
+"""Joins the operands of requests into a batch, and splits the batch's results among them."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _MAX_COMPARED_BYTES = 4096
 
 @attrs.frozen(eq=False)
 class Request:
-    """One call's operands for a batched function."""
+    """The operands of a call of a batched function, with the sizes that decide how it can merge."""
 
     operands: Sequence[Any]  # The callee's operands, and then the fills.
     rows: int
@@ -62,17 +62,17 @@ class Layout:
     def _find_unpadded_dims(
         self, row_axis: int, inferred: types.Type, port: Port, location: Location
     ) -> dict[int, Dim]:
-        """For each axis of a result that padding lengthens: its size without the padding.
+        """Return {axis: size without padding} for each axis of a result that padding lengthens.
 
         A size that the analysis could not infer is taken from the result's declared type.
         """
         input_dims = {
             size.name
             for param in self.signature.params
-            for size in getattr(param.type, "shape", ())
+            for size in types.shape_of(param.type)
             if isinstance(size, Sym)
         }
-        # Of a result of unknown rank, at least one axis is not the batch's, and is unknown.
+        # If the rank is unknown, assume two unknown sizes: at least one is then not the batch axis.
         shape = getattr(inferred, "shape", getattr(port.type, "shape", (UNKNOWN,) * 2))
         unpadded: dict[int, Dim] = {}
         for axis, size in enumerate(shape):
@@ -90,7 +90,7 @@ class Layout:
         return unpadded
 
     def request(self, operands: Sequence[Any]) -> Request | None:
-        """The request for `operands`, or None if they must run alone.
+        """Return the request for `operands`, or None if they must run alone.
 
         Operands run alone if they are empty or wrong. The callee then reports any error.
         """
@@ -115,7 +115,7 @@ class Layout:
         return Request(operands, row_counts.pop(), lengths, sizes, tuple(merge_key))
 
     def join(self, requests: Sequence[Request]) -> list[Any]:
-        """The callee's operands for a batch.
+        """Return the callee's operands for a batch.
 
         No operand is borrowed from just one request, because that request may be cancelled.
         """
@@ -133,11 +133,11 @@ class Layout:
         return joined
 
     def unbatched_operands(self, request: Request) -> Sequence[Any]:
-        """The callee's operands for `request` alone."""
+        """Return the callee's operands for `request` alone."""
         return request.operands[: len(self._operand_axes)]
 
     def split(self, results: Sequence[Any], requests: Sequence[Request]) -> list[list[Any]]:
-        """Each request's results. They are copies, so none keeps alive or exposes another's."""
+        """Return each request's results, as copies that neither expose nor keep alive another's."""
         total_rows = sum(request.rows for request in requests)
         ports = self.signature.results
         for value, axis, port in zip(results, self._result_axes, ports, strict=True):
@@ -152,7 +152,7 @@ class Layout:
         return answers
 
     def _slice_results(self, results: Sequence[Any], request: Request, start: int) -> list[Any]:
-        """The results of the request whose rows begin at `start`, with padding trimmed off."""
+        """Return the results of the request whose rows begin at `start`, without padding."""
         rows, answer = slice(start, start + request.rows), []
         for value, row_axis, unpadded in zip(
             results, self._result_axes, self._unpadded_dims, strict=True

@@ -12,7 +12,7 @@ from mlrt.ir import control
 from mlrt.ir.graph import Port
 from mlrt.option_checks import check_count
 from mlrt.values import conversion
-from mlrt_ops.core import dims
+from mlrt_ops.core import dims, types
 from mlrt_ops.core.dtypes import Array
 from mlrt_ops.core.types import RuleError, TensorType
 
@@ -25,7 +25,7 @@ Assumed: TypeAlias = bool | Collection[str]
 def batch_attributes(
     max_batch_size: int, max_delay: float, pad: Pad, assumed: Assumed
 ) -> dict[str, Any]:
-    """The attributes of an `mlrt.batch_function` op. Raises `InputError` for a wrong option."""
+    """Return the attributes of an `mlrt.batch_function` op, or raise `InputError`."""
     if not (isinstance(max_delay, numbers.Real) and 0 <= max_delay <= control.MAX_DELAY_S):
         raise InputError(
             f"max_delay must be from 0 to {control.MAX_DELAY_S} seconds, not {max_delay!r}"
@@ -57,7 +57,7 @@ def _assumed_kernels(assumed: Assumed) -> tuple[str, ...]:
 
 
 def fill_constants(ports: Sequence[Port], pad: Pad) -> list[Array]:
-    """A scalar fill for each of `ports` that has a padded dimension, in the order of the ports."""
+    """Return a scalar fill for each of `ports` that has a padded dimension, in order."""
     fills: dict[int, Array] = {}
     for dimension, fill in (pad or {}).items():
         padded_ports = _ports_with_dimension(ports, dimension)
@@ -77,8 +77,8 @@ def fill_constants(ports: Sequence[Port], pad: Pad) -> list[Array]:
 
 
 def _ports_with_dimension(ports: Sequence[Port], dimension: str) -> dict[int, Port]:
-    """The ports whose shapes name `dimension`, by index. Raises `InputError` if there are none."""
-    names_by_port = [set(map(dims.public_name, getattr(port.type, "shape", ()))) for port in ports]
+    """Return the ports whose shapes name `dimension`, by index. Raises `InputError` if none do."""
+    names_by_port = [set(map(dims.public_name, types.shape_of(port.type))) for port in ports]
     matches = {
         index: ports[index] for index, names in enumerate(names_by_port) if dimension in names
     }

@@ -19,10 +19,12 @@ _CHECK_INTERVAL = 256  # After those, one padded request in this many does.
 # Sums of different lengths round differently. These are the errors allowed for that: relative to
 # the element itself, and relative to the largest element.
 _RELATIVE_ERROR, _SCALE_ERROR = 1e-4, 1e-5
+_MIN_ERROR_ULPS = 4  # The least error that is allowed, in units of the dtype's epsilon.
+_MAX_SCALE_OVER_MEDIAN = 100  # An element counts as the largest only up to this many medians.
 
 
 def choose_batch(waiting: Sequence[Request], max_rows: int) -> list[Request]:
-    """The oldest request, with those of similar lengths that make its batch more efficient.
+    """Return the oldest request, with others of similar lengths that improve its batch.
 
     `waiting` is in order of arrival. Lengths are tried nearest first, and each is taken if it does
     not lower the fraction of the batch's cost that is useful work.
@@ -64,7 +66,7 @@ def _requests_that_fit(requests: Sequence[Request], max_rows: int) -> tuple[list
 
 
 def _efficiency(useful_elements: int, rows: int, lengths: Sequence[int]) -> float:
-    """The fraction of a padded batch's cost that is neither padding nor overhead."""
+    """Return the fraction of a padded batch's cost that is neither padding nor overhead."""
     return useful_elements / ((rows + _OVERHEAD_ROWS) * math.prod(lengths))
 
 
@@ -75,12 +77,12 @@ def _round_batch_size(count: int) -> int:
 
 
 def _distance(a: Request, b: Request) -> float:
-    """How far apart two requests' lengths are, on a logarithmic scale."""
+    """Return how far apart two requests' lengths are, on a logarithmic scale."""
     return sum(abs(math.log(x / y)) for x, y in zip(a.lengths, b.lengths, strict=True))
 
 
 def _padded_area(batch: Sequence[Request]) -> int:
-    """The `area` of each request of `batch` once it is padded."""
+    """Return the `area` of each request of `batch` once it is padded."""
     return math.prod(map(max, zip(*(request.lengths for request in batch), strict=True)))
 
 
@@ -97,7 +99,7 @@ class PaddingChecker:
         self._most_padding_checked = 0  # In elements of one row.
 
     def to_check(self, batch: Sequence[Request]) -> list[int]:
-        """Indices of the requests that must also run unpadded, before `batch` is answered."""
+        """Return the indices of the requests in `batch` that must also run unpadded, as a check."""
         full_area = _padded_area(batch)
         padded = [index for index, request in enumerate(batch) if request.area < full_area]
         padded.sort(key=lambda index: batch[index].area)  # The most padding first.
@@ -118,14 +120,14 @@ class PaddingChecker:
 
 
 def describe_difference(padded: Any, unpadded: Any) -> str | None:
-    """How two results of one request differ, or None if they differ only by rounding."""
+    """Describe how a request's two results differ, or return None if only by rounding."""
     if padded.shape != unpadded.shape:
         return f"has shape {list(padded.shape)} where it should have {list(unpadded.shape)}"
     if not (dtypes.is_float(unpadded.dtype) or unpadded.dtype.kind == "c"):
         wrong = np.count_nonzero(padded != unpadded)
         return f"differs in {wrong} of {unpadded.size} elements" if wrong else None
     # Narrow floats round more coarsely than the usual tolerances allow.
-    min_error = 4 * float(ml_dtypes.finfo(unpadded.dtype).eps)  # type: ignore[no-untyped-call]
+    min_error = _MIN_ERROR_ULPS * float(ml_dtypes.finfo(unpadded.dtype).eps)  # type: ignore[no-untyped-call]
     actual, expected = (
         np.asarray(x).astype(np.result_type(dtypes.widen(x), float)) for x in (padded, unpadded)
     )
@@ -133,7 +135,7 @@ def describe_difference(padded: Any, unpadded: Any) -> str | None:
     scale = 0
     if len(magnitudes):  # A mask's one huge number must not excuse errors in the other elements.
         median = magnitudes[(len(magnitudes) - 1) // 2]
-        scale = min(magnitudes[-1], 100 * median)
+        scale = min(magnitudes[-1], _MAX_SCALE_OVER_MEDIAN * median)
     rtol, atol = max(_RELATIVE_ERROR, min_error), max(_SCALE_ERROR, min_error) * scale
     close = np.isclose(actual, expected, rtol, atol, equal_nan=True)
     if close.all():

@@ -1,7 +1,7 @@
 """Gathers concurrent requests into batches.
 
 Each op has one request queue for each runtime and event loop; all plain threads count as one loop.
-A batch is a call of its own, owned by a task on that loop, so it outlives any request that is
+A batch is a separate call, driven by a task on that loop, so it outlives any request that is
 cancelled. A request that merges with no other, or whose batch failed, runs in its own call instead,
 and so gets its own error.
 
@@ -38,18 +38,21 @@ def batch_function(
     *,
     batcher: Batcher,
 ) -> Frame:
-    """The frame of an `mlrt.batch_function` op. `operands` are the callee's, and then the fills."""
+    """Run an `mlrt.batch_function` op, as a scheduler frame, and return the request's results.
+
+    `operands` are the callee's, and then the fills for padding.
+    """
     request = batcher.layout.request(operands)
     operands = operands[: len(batcher.layout.signature.params)]
     # A kernel that calls a program holds a worker slot, which the batch might have to wait for.
-    holds_slot = call.heavy_ns == math.inf and call.choose is None
-    if request is None or request.rows >= batcher.max_rows or holds_slot:
+    if request is None or request.rows >= batcher.max_rows or call.runs_in_kernel_slot:
         with batcher.lock:
             batcher.requests += 1
             batcher.batches += 1
         return (yield callee(call, depth, *operands))
     member = _Member(call, request)
-    # The intra-op pool identifies the runtime, and is new in the child of a fork.
+    # A queue is specific to a runtime, an event loop and the linked callee. The intra-op pool
+    # identifies the runtime, and is replaced in the child of a fork.
     key = (call.services.threads, call.event_loops, callee)
     with batcher.lock:
         if (queue := batcher.queues.get(key)) is None:
@@ -58,7 +61,7 @@ def batch_function(
     try:
         if queued:
             yield member.task.signal
-            if member.task.signal.value is not None:  # None tells it to run alone.
+            if member.task.signal.value is not None:  # None is from `_Member.run_alone`.
                 return member.task.signal.value
         return (yield callee(call, depth, *operands))
     finally:
@@ -68,17 +71,29 @@ def batch_function(
 class _Member:
     """A request in a queue or in a batch.
 
-    Its task is never started. The task only keeps the request's call from ending while a batch may
-    read its operands, tells the queue when that call stops, and delivers the answer.
+    The member's `task` is never started. It only keeps the request's call from ending while a batch
+    may read its operands, tells the queue when that call stops, and delivers the answer.
     """
 
     __slots__ = ("call", "request", "task", "due", "batch")
 
     def __init__(self, call: CallContext, request: Request) -> None:
         self.call, self.request = call, request
-        self.task = Task(call, _do_nothing, QUIET, "its batch")
+        self.task = Task(call, function=_do_nothing, context=QUIET, description="its batch")
         self.due = math.inf  # When `max_delay` is over. The dispatcher sets it, on its own clock.
         self.batch: _Batch | None = None
+
+    def deliver(self, results: list[Any]) -> None:
+        """Resume the request's call with its share of the batch's results."""
+        self.task.finish(results, error=None)
+
+    def run_alone(self) -> None:
+        """Resume the request's call with no results, so that it calls the callee itself."""
+        self.task.finish(value=None, error=None)
+
+    def let_call_end(self) -> None:
+        """Stop keeping the request's call alive. That call has stopped, and needs no results."""
+        self.task.finish(value=None, error=None)
 
 
 def _do_nothing() -> None:
@@ -86,11 +101,13 @@ def _do_nothing() -> None:
 
 
 class _Batch:
+    """A running batch: the call that computes it, and the requests that want its results."""
+
     __slots__ = ("call", "members")
 
     def __init__(self, call: CallContext, members: Sequence[_Member]) -> None:
         self.call = call
-        self.members = set(members)  # Those whose calls have not stopped.
+        self.members = set(members)  # Only the members whose calls have not stopped.
 
 
 class _RequestQueue:
@@ -104,12 +121,14 @@ class _RequestQueue:
         self, batcher: Batcher, key: Hashable, call: CallContext, callee: Callable[..., Frame]
     ) -> None:
         self._batcher, self._key, self._callee = batcher, key, callee
-        self._task_holder = CallContext(call.services)  # Holds the queue's tasks, and never stops.
+        # Every task must belong to a call. This empty one, which never stops, has the queue's own.
+        self._task_holder = CallContext(call.services)
         self._task_holder.event_loops = call.event_loops
         self._runner_kind: RunnerKind = (
             "asyncio" if call.event_loops and call.event_loops.asyncio else "trio"
         )
         self._traced = call.trace is not None
+        # A batch that waits for I/O leaves its worker free, so such batches need no limit.
         self._max_running = math.inf if batcher.waits_outside else call.pool.size
         self._waiting: dict[Request, _Member] = {}
         self._running: set[_Batch | _Member] = set()  # A member here is running alone.
@@ -172,10 +191,10 @@ class _RequestQueue:
                 batch.members.discard(member)
             elif self._waiting.pop(member.request, None):
                 self._notify()
-        member.task.finish(None, None)
+        member.let_call_end()
 
     async def _dispatch(self, finished: Signal) -> None:
-        """The dispatcher: starts batches until no request waits, and then sets `finished`.
+        """Start batches until no request waits, and then set `finished`. This is the dispatcher.
 
         It begins one iteration of the event loop after the first request, so that all of a burst
         has arrived.
@@ -199,7 +218,7 @@ class _RequestQueue:
                 members, self._waiting, self._changed = self._waiting.values(), {}, None
                 self._notify()
             for member in members:
-                member.task.finish(None, None)
+                member.run_alone()
 
     def _launch_all(self, now: float) -> float:
         """Start the batches that are ready. Returns when to look again, if nothing changes."""
@@ -215,7 +234,7 @@ class _RequestQueue:
         return math.inf
 
     def _next_batch(self, overdue: bool) -> list[Request] | None:
-        """The requests of a batch that is full or, if `overdue`, of the oldest request's batch."""
+        """Return the requests of a full batch or, if `overdue`, of the oldest request's batch."""
         max_rows, equal_lengths_only = self._batcher.max_rows, self._batcher.padding_checker.failed
         mergeable: dict[Hashable, list[Request]] = {}
         for request, _ in zip(self._waiting, range(_LOOKAHEAD * max_rows), strict=False):
@@ -227,10 +246,11 @@ class _RequestQueue:
         return None
 
     def _launch(self, members: list[_Member]) -> None:
+        """Start a batch of `members`. A single member is told to run alone instead."""
         self._batcher.batches += 1
         if len(members) == 1:
             self._running.add(members[0])
-            members[0].task.finish(None, None)
+            members[0].run_alone()
             return
         call = CallContext(self._task_holder.services)
         call.event_loops, call.priority = self._task_holder.event_loops, members[0].call.priority
@@ -244,12 +264,12 @@ class _RequestQueue:
             member.batch = batch
         self._running.add(batch)
         self._start(
-            lambda: hosts.current().run(call, None),
+            lambda: hosts.current().run(call, deadline=None),
             functools.partial(self._on_batch_exit, batch, members),
         )
 
     def _on_batch_exit(self, batch: _Batch, members: list[_Member]) -> None:
-        """Give each remaining member its results, or None if the batch failed."""
+        """Give each remaining member its results or, if the batch failed, tell it to run alone."""
         answers = batch.call.outcome()[0] if batch.call.stopped else None
         with self._batcher.lock:
             remaining, batch.members = batch.members, set()
@@ -258,5 +278,9 @@ class _RequestQueue:
             self.release(batch)
         for index, member in enumerate(members):
             member.batch = None
-            if member in remaining:
-                member.task.finish(answers[index] if answers else None, None)
+            if member not in remaining:
+                continue
+            if answers:
+                member.deliver(answers[index])
+            else:
+                member.run_alone()

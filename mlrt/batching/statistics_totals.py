@@ -15,7 +15,7 @@ from mlrt.ir.graph import Module
 
 
 def module_statistics(module: Module, names: list[str]) -> BatchStatistics:
-    """The totals of every batcher that the functions `names` reach, and of its copies."""
+    """Return the totals of every batcher that the functions `names` reach, and of its copies."""
     batchers = _reachable_batchers(module, names)
     copies = [copy for batcher in batchers for copy in batcher.copies.copy().values()]
     return sum_statistics([*batchers, *copies])
@@ -54,7 +54,7 @@ def _freeze_totals(batcher: Batcher, key: object, tallies: Iterable[Tally]) -> N
 
 
 def _reachable_batchers(module: Module, names: list[str]) -> dict[Batcher, str]:
-    """The batchers that the functions `names` reach, each with the name of its callee."""
+    """Return the batchers that the functions `names` reach, each with the name of its callee."""
     return {
         batcher_of(module, op): op.attributes["callee"].name
         for function in module.bottom_up(names)

@@ -55,7 +55,7 @@ def align_up(offset: int) -> int:
 
 
 def checksum(parts: Iterable[Any]) -> int:
-    """The CRC-32 of the concatenated buffers."""
+    """Return the CRC-32 of the concatenated buffers."""
     crc = 0
     for part in parts:
         crc = zlib.crc32(part, crc)

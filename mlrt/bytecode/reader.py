@@ -116,9 +116,8 @@ def _split_sections(contents: memoryview) -> tuple[list[int], memoryview]:
         or not layout.HEADER.size + layout.WORD_BYTES * word_count <= data_start <= size
     ):
         raise ValueError("the file is malformed: its sections overlap or are misaligned")
-    return np.frombuffer(contents, "<i8", word_count, layout.HEADER.size).tolist(), contents[
-        data_start:
-    ]
+    words = np.frombuffer(contents, "<i8", word_count, layout.HEADER.size).tolist()
+    return words, contents[data_start:]
 
 
 class _Decoder:
@@ -158,6 +157,9 @@ class _Decoder:
         if not low <= word < high:
             raise self._malformed(f"{word} is out of range for {what}")
         return word
+
+    def _flag(self) -> int:
+        return self._word("a flag", low=0, high=2)
 
     def _signed(self) -> int:
         return self._word(low=-(2**63))
@@ -261,7 +263,7 @@ class _Decoder:
             case AttributeTag.FLOAT:
                 return struct.unpack("<d", struct.pack("<q", self._signed()))[0]
             case AttributeTag.BOOL:
-                return bool(self._word("a flag", 0, 2))
+                return bool(self._flag())
             case AttributeTag.STRING:
                 return self._string()
             case AttributeTag.DTYPE:
@@ -304,15 +306,24 @@ class _Decoder:
 
     def _instruction(self, register_count: int) -> _DecodedInstruction:
         def read_operand() -> tuple[int, int]:
-            return self._word("a register", 0, register_count), self._word("a flag", 0, 2)
+            return self._word("a register", 0, register_count), self._flag()
 
         def read_result() -> tuple[int, Type, str]:
             return self._word("a register", 0, register_count), self._type(), self._string()
 
         name, cost = self._string(), self._word("a cost")
-        fixed_cost = bool(self._word("a flag", 0, 2))
+        fixed_cost = bool(self._flag())
         group, origin = self._word(), self._word()
-        metadata = Op(CONST, (), {}, self._location(), (), cost, fixed_cost, group, origin)
+        metadata = Op(
+            CONST,
+            (),
+            {},
+            self._location(),
+            cost=cost,
+            fixed_cost=fixed_cost,
+            group=group,
+            origin=origin,
+        )
         operands, results = self._list(read_operand), self._list(read_result)
         attributes = dict(self._list(lambda: (self._string(), self._attribute())))
         return _DecodedInstruction(name, metadata, operands, results, attributes)
@@ -347,5 +358,6 @@ def _build_function(
             registers[register], value.name = value, name
     end = function.return_location
     return builder.finish(
-        [read_register(register, False, end) for register in function.returns], end
+        [read_register(register, last_use=False, location=end) for register in function.returns],
+        end,
     )

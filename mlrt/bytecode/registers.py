@@ -51,7 +51,7 @@ def allocate(function: Function) -> Bytecode:
 
 
 def _mark_last_uses(function: Function) -> tuple[list[Instruction], set[Value]]:
-    """An instruction for each op, and the set of the values that are read or returned."""
+    """Return an instruction for each op, and the set of the values that are read or returned."""
     used_later = set(function.returns)
     instructions = []
     for op in reversed(function.ops):

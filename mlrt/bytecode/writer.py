@@ -42,7 +42,7 @@ def _with_count(rows: Sequence[Iterable[int]]) -> list[int]:
 
 
 class _Table:
-    """One of the file's tables: its encoded rows, and the index of the row for each key."""
+    """A table of the file: its encoded rows, and the index of the row for each key."""
 
     def __init__(self) -> None:
         self.rows: list[Sequence[int]] = []

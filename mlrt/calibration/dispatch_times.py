@@ -27,9 +27,10 @@ _BoundCall = tuple[Callable[..., Any], list[Any]]  # A kernel's implementation, 
 
 
 def _bound_examples(kernel: Kernel) -> Iterator[tuple[str, _BoundCall]]:
-    """Yield a call for each form of the kernel, under its key in `Calibration.dispatch`.
+    """Yield an example call of each variant of the kernel, with its `Calibration.dispatch` key.
 
-    The first form's key is the kernel's name. The others have the form added.
+    A variant, or *form*, is a number of operands, or "general" for the path that is not
+    specialised. The first form's key is the kernel's name, and the other keys add the form.
     """
     forms: dict[str, _BoundCall] = {}
     for example in probes.examples_of(kernel):
@@ -70,7 +71,7 @@ class DispatchTimer:
 
     def measure(self) -> None:
         """Time every kernel once more."""
-        ballast = probes.noise(COLD_BYTES // 8)
+        ballast = probes.noise(COLD_BYTES // 8)  # Float32: with its copy, `COLD_BYTES` in all.
         with np.errstate(all="ignore"):
             for name, (run, operands) in self._calls.items():
                 run(*operands)

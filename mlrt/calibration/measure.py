@@ -50,6 +50,7 @@ _INVALID_PROBE = (Error, ValueError, LookupError, AttributeError, ArithmeticErro
 _BLANK_MACHINE = Machine(Calibration("", Overheads(*[1.0] * len(attrs.fields(Overheads))), {}, []))
 
 Progress = Callable[[str, float], object]  # Takes what is being measured, and the share done.
+_MAX_SERIAL_FRACTION = 1.5  # Bounds the effect of a noisy time on two workers.
 
 
 class _ProbeTimer:
@@ -93,7 +94,7 @@ class _ProbeTimer:
             one_worker = statistics.median(self.times[features, 1])
             two_workers = statistics.median(self.times[features, 2] or [one_worker])
             # Amdahl's law for two workers. Above 1, the second worker makes the kernel slower.
-            serial_fraction = min(1.5, max(0, 2 * two_workers / one_worker - 1))
+            serial_fraction = min(_MAX_SERIAL_FRACTION, max(0, 2 * two_workers / one_worker - 1))
             yield Sample(features, one_worker, round(serial_fraction, 3))
 
 
@@ -128,7 +129,7 @@ def _sample_kernel(kernel: Kernel, engines: list[Engine]) -> Iterator[Sample]:
 
 
 def _two_matmuls(sketch: Sketch) -> Any:
-    """A probe with two independent matmuls, which run at the same time on two workers."""
+    """Build a probe with two independent matmuls, which run at the same time on two workers."""
     matmuls = [
         sketch.op("np.matmul", sketch.noise(400, 400), sketch.noise(400, 400)) for _ in range(2)
     ]

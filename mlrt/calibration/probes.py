@@ -1,7 +1,7 @@
 """The small programs that calibration times: each kernel's examples scaled up, and shape sweeps.
 
-None is taken from any model. A sweep is a grid over the sizes that change a kernel's rate. A kernel
-joins one through the `sweep` field of its record.
+No probe is taken from a real model. A *sweep* is a grid over the sizes that change a kernel's rate.
+A kernel joins a sweep through the `sweep` field of its definition.
 """
 
 from __future__ import annotations
@@ -28,6 +28,7 @@ _LOCATION = Location("calibration")
 _LADDER_SIZES = (1 << 12, 1 << 16, 1 << 19)  # Elements of the first operand, on each rung.
 _NOISE_ELEMENTS = 1 << 23  # The size of the largest operand.
 _MOST_LAYERS = 8  # More would only make a probe slower to compile.
+_F32_BYTES = 4
 
 
 @functools.cache
@@ -42,26 +43,26 @@ def forget_noise() -> None:
 
 
 def noise(*shape: int, dtype: Any = F32, skip: int = 0) -> Array:
-    """Positive random numbers: a view, `skip` elements into a buffer that all probes share."""
+    """Return positive random numbers: a view, `skip` elements into a buffer that probes share."""
     start = skip % (_NOISE_ELEMENTS - math.prod(shape) + 1)
     return _noise_buffer(np.dtype(dtype))[start : start + math.prod(shape)].reshape(shape)
 
 
 class Sketch:
-    """Builds a function, and collects the inputs to call it with."""
+    """Builds the function of a probe, and collects the inputs to call it with."""
 
     def __init__(self) -> None:
         self._builder = Builder(Signature(ENTRY, (), (), _LOCATION, exported=True), {})
         self.inputs: list[Array] = []
 
     def input(self, array: Array) -> Value:
-        """A parameter of the function, to be called with `array`."""
+        """Add a parameter to the function, to be called with `array`."""
         self.inputs.append(array)
         self._builder.params.append(self._builder.parameter(types.type_of(array)))
         return self._builder.params[-1]
 
     def noise(self, *shape: int, dtype: Any = F32) -> Value:
-        """A parameter to be called with random numbers that no earlier input has."""
+        """Add a parameter, to be called with random numbers that no earlier input has."""
         return self.input(noise(*shape, dtype=dtype, skip=sum(x.size for x in self.inputs)))
 
     def constant(self, array: Any) -> Value:
@@ -92,12 +93,12 @@ def _has_random_floats(example: Example) -> bool:
 
 
 def examples_of(kernel: Kernel) -> list[Example]:
-    """The kernel's examples, with those on floats first, as they are the most typical."""
+    """Return the kernel's examples, with those on floats first, as they are the most typical."""
     return sorted(kernel.examples, key=_has_random_floats, reverse=True)
 
 
 def operands_of(example: Example, dtype: Any = F32) -> list[Any]:
-    """The example's operands as run-time values, with random numbers of `dtype` for shapes."""
+    """Return the example's operands as values, with random numbers of `dtype` for each shape."""
     operands = (noise(*x, dtype=dtype) if isinstance(x, tuple) else x for x in example.operands)
     return [x if isinstance(x, TensorList) or x is None else np.asarray(x) for x in operands]
 
@@ -134,7 +135,7 @@ def _scaled_example(
 
 
 def scaled_examples(kernel: Kernel) -> Iterator[list[list[Probe]]]:
-    """Ladders of ever larger probes, made from the kernel's examples.
+    """Yield ladders, which are lists of ever larger probes, made from the kernel's examples.
 
     Each rung of a ladder lists several ways to grow the example, not all of which need be valid.
     """
@@ -157,9 +158,9 @@ def _kernels_in(sweep: Sweep) -> list[Kernel]:
 def _dense_layers(
     kernel: Kernel, rows: int, depth: int, width: int, weight_bytes: int, sketch: Sketch
 ) -> Value:
-    """Layers with about `weight_bytes` of weights, so that they miss the cache as a model's do."""
+    """Build dense layers with about `weight_bytes` of weights, for realistic cache misses."""
     x = sketch.noise(rows, depth)
-    for layer in range(min(_MOST_LAYERS, max(1, weight_bytes // (8 * depth * width)))):
+    for layer in range(min(_MOST_LAYERS, max(1, weight_bytes // (2 * _F32_BYTES * depth * width)))):
         for shape in ((depth, width), (width, depth)):
             matrix = noise(*shape, skip=layer * 2 * depth * width + (shape[0] != depth) * 64)
             x = sketch.op(kernel.name, x, sketch.constant(matrix * np.float32(2 / shape[0])))
@@ -183,7 +184,7 @@ def _conv_layer(
     groups: int,
     sketch: Sketch,
 ) -> Value:
-    """A convolution with the ops that follow one in a model, which share its loop nest.
+    """Build a convolution with the ops that follow it in a model, which share its loop nest.
 
     `channels` is (input, output), and `window` is (taps, stride) along every axis.
     """
@@ -243,7 +244,7 @@ def _integer_matmul(kernel: Kernel, rows: int, depth: int, width: int, sketch: S
 def _fused_chain(
     names: Sequence[str], rows: int, columns: int, broadcasts: bool, sketch: Sketch
 ) -> Value:
-    """The kernels in `names`, in turn. If `broadcasts`, their second operand is one column."""
+    """Build a chain of the kernels `names`. With `broadcasts`, their second operand is a column."""
     x, other = (
         sketch.noise(rows, columns),
         sketch.noise(*((rows, 1) if broadcasts else (rows, columns))),
@@ -254,14 +255,14 @@ def _fused_chain(
 
 
 def _outer_sum(side: int, sketch: Sketch) -> Value:
-    """Results of over 32 MB, which come fresh from the system and fit no cache."""
+    """Build a probe whose results, of over 32 MB, come fresh from the system and fit no cache."""
     x = sketch.op("np.add", sketch.noise(side, 1), sketch.noise(1, side))
     flat = sketch.op("np.reshape", x, shape=[-1])
     return sketch.op("np.multiply", flat, flat)
 
 
 def _relayout(run: int, side: int, sketch: Sketch) -> Value:
-    """A transposing copy in which `run` elements at a time stay adjacent."""
+    """Build a transposing copy in which `run` elements at a time stay adjacent."""
     moved = sketch.op("np.transpose", sketch.noise(side, side, run), axes=[1, 0, 2])
     return sketch.op("np.reshape", moved, shape=[-1])
 
@@ -294,7 +295,7 @@ _CHAINS = (
 
 
 def _grid(build: Callable[..., Value], *arguments: Iterable[Any]) -> list[Probe]:
-    """A probe for each combination of `build`'s arguments."""
+    """Return a probe for each combination of `build`'s arguments."""
     return [functools.partial(build, *values) for values in itertools.product(*arguments)]
 
 
@@ -323,7 +324,7 @@ def _fused_loop_sweep() -> Iterator[Probe]:
 
 
 def sweeps() -> dict[str, Sequence[Probe]]:
-    """The probes of every sweep, under the label that calibration shows while it times them."""
+    """Return the probes of every sweep, by the label that calibration shows while timing them."""
     relayouts = [
         functools.partial(_relayout, run, round((size / run) ** 0.5))
         for run, size in itertools.product((1, 4, 48), _LADDER_SIZES)

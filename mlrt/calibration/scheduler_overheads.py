@@ -48,6 +48,9 @@ _BODIES = {
 _LOOP = (
     "%go = np.const() {value = dense<true> : tensor<i1>} %v = mlrt.while(%go, %x) {body = @step}"
 )
+_TIMED_CALLS = 30  # Of each program in each round.
+_TIMED_ASYNC_CALLS = 3  # Fewer, since the program of async kernels is far slower.
+_EVENTS_PER_TRIP = 3  # The events that a profiled trip of `_LOOP` is taken to log.
 
 
 def _parse_program(body: str, repeats: int = 1) -> Program:
@@ -113,15 +116,16 @@ class SchedulerTimer:
     def measure(self) -> None:
         """Time every program once more, and the loop again under the profiler."""
         for name, run in self._runs.items():
-            self._times[name].append(_median_ns(run, 3 if name == "async_kernel" else 30))
+            count = _TIMED_ASYNC_CALLS if name == "async_kernel" else _TIMED_CALLS
+            self._times[name].append(_median_ns(run, count))
         with profile():
-            self._times["logged"].append(_median_ns(self._runs["loop"], 30))
+            self._times["logged"].append(_median_ns(self._runs["loop"], _TIMED_CALLS))
 
     def overheads(self, crowding: float) -> Overheads:
         """Return the overheads so far. `crowding` is measured elsewhere, and is passed through."""
         ns = {name: statistics.median(times) for name, times in self._times.items()}
         per_op = {name: max(0, ns[name] - ns["call"]) / _REPEATS for name in (*_BODIES, "loop")}
-        one_kernel = per_op["kernels"] / 2
+        one_kernel = per_op["kernels"] / 2  # That body has two kernels.
         return Overheads(
             direct_call=max(0, ns["inline"] - one_kernel),
             call=max(0, ns["call"] - one_kernel - per_op["function"]),
@@ -132,6 +136,6 @@ class SchedulerTimer:
             wake=max(0, ns["on a worker"] - ns["on the caller"]) / 2,
             plain_kernel=per_op["plain_kernel"],
             async_kernel=per_op["async_kernel"],
-            logging=max(0, ns["logged"] - ns["loop"]) / (3 * _REPEATS),
+            logging=max(0, ns["logged"] - ns["loop"]) / (_EVENTS_PER_TRIP * _REPEATS),
             crowding=crowding,
         )

@@ -113,7 +113,7 @@ def parse_times(arguments: list[str] | None) -> dict[str, str]:
 
 
 def parse_trips(arguments: list[str] | None) -> dict[str, int]:
-    """A count with no name is for every loop."""
+    """Parse `--trips` arguments, by loop body. A count with no name applies to every loop."""
     named = [text if "=" in text else f"*={text}" for text in arguments or ()]
     return parse_assignments("trips", named, int, "step=100")
 
@@ -131,7 +131,7 @@ def parse_shapes(arguments: list[str] | None) -> dict[str, tuple[int, ...]]:
 def load_module(file: Path, kernels: list[str] | None, placeholders: bool = False) -> Module:
     """Import the `--kernels` modules, then load and compile `file`.
 
-    With `placeholders`, kernels that are still not registered get stand-ins that cannot run.
+    With `placeholders`, kernels that are still not registered get placeholders that cannot run.
     """
     for name in kernels or ():
         _import_kernels(name)

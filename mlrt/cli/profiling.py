@@ -52,7 +52,7 @@ def calibrate(as_json: Json = False) -> None:
     with Progress(*columns, console=Console(stderr=True), auto_refresh=False) as bar:
         task = bar.add_task("", total=1)
         calibration = measure(
-            lambda stage, done: bar.update(task, description=stage, completed=done, refresh=True)
+            lambda label, done: bar.update(task, description=label, completed=done, refresh=True)
         )
         bar.update(task, description="", completed=1)
     if (

@@ -17,6 +17,7 @@ from mlrt.cli.options import Kernels, Workers, app
 from mlrt.errors import Error, InputError, ProgramError, escape_controls
 from mlrt.extras import needs_extra
 from mlrt.ir import control, dim_labels
+from mlrt_ops.core import types
 
 _MODEL_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")  # It is part of a URL's path.
 _EXTRA_PACKAGES = ("starlette", "hypercorn", "prometheus_client")  # Those of the `serve` extra.
@@ -141,15 +142,15 @@ def _fills_by_model(
     }
 
 
-def _parse_pairs(arguments: list[str] | None, form: str) -> dict[str, str]:
-    """Parse KEY=VALUE `arguments`. `form` describes them in error messages."""
+def _parse_pairs(arguments: list[str] | None, syntax: str) -> dict[str, str]:
+    """Parse KEY=VALUE `arguments`. `syntax` describes them in error messages."""
     pairs: dict[str, str] = {}
     for text in arguments or ():
         key, _, value = text.partition("=")
         if not (key and value):
-            raise InputError(f"expected {form}, got {text!r}")
+            raise InputError(f"expected {syntax}, got {text!r}")
         if key in pairs:
-            raise InputError(f"{form}: {key!r} is given twice")
+            raise InputError(f"{syntax}: {key!r} is given twice")
         pairs[key] = value
     return pairs
 
@@ -163,7 +164,7 @@ def _parse_fill(size: str, text: str) -> Any:
 
 def _dimension_labels(program: Program) -> set[str]:
     """Return the labels of the named dimensions of the program's inputs."""
-    shapes = (getattr(port.type, "shape", ()) for port in first_entry(program).signature.params)
+    shapes = (types.shape_of(port.type) for port in first_entry(program).signature.params)
     return {name for shape in shapes for size in shape if (name := dim_labels.label_of(size))}
 
 

@@ -68,7 +68,10 @@ def describe_program(module: Module) -> dict[str, Any]:
 
 
 def _describe_port(port: Port) -> dict[str, Any]:
-    """An unknown dtype or rank is None. A size is a number, a name, or None if it has neither."""
+    """Return the name, type, dtype and shape of `port`, as JSON data.
+
+    An unknown dtype or rank is None. A size is a number, a name, or None if it has neither.
+    """
     dtype_name = shape = None
     if (dtype := types.dtype_of(port.type)) is not None:
         dtype_name = "string" if dtype == dtypes.STRING else dtype.name

@@ -20,7 +20,7 @@ _BUNDLES = (".npz", ".json", ".safetensors")  # Files that hold several inputs, 
 
 
 def read_inputs(arguments: Sequence[str], names: Sequence[str]) -> dict[str, Any]:
-    """Return the inputs that the `-i` arguments give. `names` are the program's input names."""
+    """Return the inputs that the `-i` arguments supply. `names` are the program's input names."""
     inputs: dict[str, Any] = {}
     for argument in arguments:
         for name, value in _read_argument(argument, names).items():

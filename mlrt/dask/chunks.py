@@ -17,11 +17,12 @@ from distributed import Client, Future, futures_of
 
 from mlrt.errors import InputError, escape_controls
 from mlrt.ir.graph import Signature
+from mlrt_ops.core import types
 from mlrt_ops.core.dims import UNKNOWN, Sym
 
 
 def align_chunks(inputs: Mapping[str, Any]) -> dict[str, da.Array]:
-    """The Dask arrays among `inputs`, chunked only by rows, and all like the first array."""
+    """Return the Dask arrays among `inputs`, chunked only by rows, and all like the first array."""
     arrays = {name: value for name, value in inputs.items() if isinstance(value, da.Array)}
     if not arrays:
         raise InputError("map_chunks needs a Dask array among its inputs")
@@ -68,11 +69,11 @@ def chunk_futures(
 
 
 def row_axes(signature: Signature, chunked: Collection[str]) -> dict[str, int]:
-    """Each output's axis that has the name of a chunked input's first axis, or else axis 0."""
+    """Return each output's row axis: the one named like a chunked input's first axis, or else 0."""
     ports = (port for port in signature.params if port.name in chunked)
-    leading_sizes = (size for port in ports for size in getattr(port.type, "shape", ())[:1])
+    leading_sizes = (size for port in ports for size in types.shape_of(port.type)[:1])
     rows = {size for size in leading_sizes if isinstance(size, Sym)} - {UNKNOWN}
-    shapes = {port.name: getattr(port.type, "shape", ()) for port in signature.results}
+    shapes = {port.name: types.shape_of(port.type) for port in signature.results}
     return {
         name: next((axis for axis, size in enumerate(shape) if size in rows), 0)
         for name, shape in shapes.items()
@@ -82,7 +83,7 @@ def row_axes(signature: Signature, chunked: Collection[str]) -> dict[str, int]:
 def join_outputs(
     client: Client, calls: Sequence[Future[Any]], axes: Mapping[str, int]
 ) -> dict[str, da.Array]:
-    """Each output of the finished `calls` as one array, whose chunks stay on the cluster."""
+    """Join each output of the finished `calls` into an array whose chunks stay on the cluster."""
     layouts = client.gather(client.map(_layout, calls))
     return {
         name: _join_output(name, axes[name], calls, [layout[name] for layout in layouts])
@@ -93,7 +94,7 @@ def join_outputs(
 def _join_output(
     output: str, axis: int, calls: Sequence[Future[Any]], layouts: Sequence[Any]
 ) -> da.Array:
-    """One output as a Dask array. `layouts` has its shape and dtype in each of `calls`."""
+    """Join an output into a Dask array. `layouts` has its shape and dtype in each of `calls`."""
     shape, dtype = layouts[0]
     before, after = shape[:axis], shape[axis + 1 :]
     for index, (other_shape, other_dtype) in enumerate(layouts):
@@ -116,7 +117,7 @@ def _join_output(
 
 
 def _layout(outputs: Mapping[str, Any]) -> dict[str, Any]:
-    """A task that returns the shape and dtype of each output, so that the data need not move."""
+    """Return the shape and dtype of each output. This runs as a task, so that no data moves."""
     rows = {name: _output_chunk(outputs, name) for name in outputs}
     return {name: (array.shape, array.dtype) for name, array in rows.items()}
 

@@ -56,12 +56,12 @@ class CleanupPlugin(SchedulerPlugin):
 
 
 def plugin_prefix(client: str) -> str:
-    """How the names of all the worker plugins of one client begin."""
+    """Return the prefix of the names of all the worker plugins of `client`."""
     return f"mlrt-{client}-"
 
 
 def run_call(name: str, inputs: list[Any], named: dict[str, Any], note: str) -> dict[str, Any]:
-    """The Dask task of one call, to the program of the plugin `name`. An error gets `note`."""
+    """Call the program of plugin `name`, as a Dask task on a worker. An error gets `note`."""
     plugin = get_worker().plugins.get(name)
     if not isinstance(plugin, ProgramPlugin):
         raise Error("the program has left the cluster: it was closed before this call could run")

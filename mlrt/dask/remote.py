@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     import dask.array as da
 
 _CALLS_PER_THREAD = 4  # Enough to hide the round trips between client, scheduler and worker.
+_RESIZE_INTERVAL = 64  # A map asks for the cluster's size once in this many items.
 
 
 def ship(program: Runnable, client: Client | None = None, **options: Any) -> RemoteProgram:
@@ -276,7 +277,7 @@ class RemoteProgram:
         return future
 
     def _prepare_input(self, value: Any, depth: int = 0) -> Any:
-        """`value` with its arrays copied, and its Dask collections turned into futures.
+        """Return `value` with its arrays copied, and its Dask collections turned into futures.
 
         Dask sends a buffer later, by which time the caller may have reused it.
         """
@@ -320,7 +321,7 @@ class RemoteProgram:
         with bar as advance, contextlib.ExitStack() as stack:
             stack.callback(window.clear)
             for index, item in enumerate(items):
-                if limit is None and index % 64 == 0:  # The cluster may have grown.
+                if limit is None and index % _RESIZE_INTERVAL == 0:  # The cluster may have grown.
                     size = _CALLS_PER_THREAD * max(1, sum(self._client.nthreads().values()))
                 window.append(
                     self._submit(_item_arguments(item), {}, f"It was item {index} of a map.")

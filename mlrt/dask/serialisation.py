@@ -28,7 +28,10 @@ _WHY_NO_STATE = "each worker would have a copy of its own"
 
 @attrs.frozen(repr=False)
 class SerialisedProgram:
-    """This holds only plain data, since a worker that cannot unpickle a plugin fails to start."""
+    """A program in the form that is sent to workers.
+
+    It holds only plain data, since a worker that cannot unpickle a plugin fails to start.
+    """
 
     bytecode: bytes
     kernels: dict[str, bytes]  # Pickles, by the kernels' names.
@@ -86,7 +89,7 @@ def _refuse_mutable_state(op: Op) -> None:
 
 
 def _aligned_copy(data: bytes) -> memoryview:
-    """A read-only copy, aligned so that the constants in it can be used in place."""
+    """Return a read-only copy, aligned so that the constants in it can be used in place."""
     copy = files.aligned_memory(len(data))
     copy[:] = data
     return copy.toreadonly()
@@ -117,7 +120,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def _import_name(function: FunctionType) -> str | None:
-    """The name by which a worker can import a function that `@mlrt.kernel` has wrapped, if any.
+    """Return the import name of a function that `@mlrt.kernel` has wrapped, or None.
 
     The wrapper has taken the function's own name. So cloudpickle would send the function by value,
     with copies of the module's connections, locks and caches.

@@ -100,9 +100,11 @@ class Builder:
 
     def copy(self, op: Op, operands: Sequence[Value]) -> tuple[Value, ...]:
         """Append a copy of `op`, an op of another function, applied to `operands`."""
-        receives = isinstance(op.definition, Control) and op.definition.checks_results
+        checks_results = isinstance(op.definition, Control) and op.definition.checks_results
         declared = (
-            [types.erase_internal_dims(result.type) for result in op.results] if receives else None
+            [types.erase_internal_dims(result.type) for result in op.results]
+            if checks_results
+            else None
         )
         results = self.emit(op.definition, operands, op.attributes, op.location, declared, op)
         for result, original in zip(results, op.results, strict=True):
@@ -134,6 +136,7 @@ class Builder:
         return Function(self.signature, self.params, self.ops, list(returns), location)
 
     def _infer(self, op: Op) -> Sequence[Type]:
+        """Return the result types of `op`. A kernel's types are cached."""
         definition = op.definition
         if isinstance(definition, Control):
             all_attributes = attributes.with_defaults(op.attributes, definition.attributes)
@@ -159,7 +162,7 @@ class Builder:
             and op.definition.checks_results
         ):
             pairs = zip(inferred, declared, strict=True)
-            inferred = [self._received_type(op, *pair) for pair in pairs]
+            inferred = [self._checked_result_type(op, *pair) for pair in pairs]
             declared = None  # The op checks its own results, so it needs no casts.
         op.results = tuple([self._new_value(type, op) for type in inferred])
         self.ops.append(op)
@@ -174,7 +177,7 @@ class Builder:
         return tuple(results)
 
     @staticmethod
-    def _received_type(op: Op, inferred: Type, declared: Type) -> Type:
+    def _checked_result_type(op: Op, inferred: Type, declared: Type) -> Type:
         """Return the type of a result that `op` checks against `declared` at run time."""
         if op.definition is not control.CAST and inferred == TENSOR and types.is_data(declared):
             return declared  # Futures and queues carry lists too.

@@ -27,7 +27,7 @@ _swap_lock = forks.wait_for(threading.RLock())
 
 @attrs.define(eq=False, repr=False)
 class Cell:
-    """The current value of one variable.
+    """The storage for a variable's current value.
 
     The constructor takes ownership of `value`, and raises RuleError if it does not have `type`.
     """

@@ -1,4 +1,7 @@
-"""The control ops, `mlrt.*`: their type rules, attributes and effects.
+"""Defines the `mlrt.*` ops: control flow, streams and futures, batching, queues and variables.
+
+These are the *control ops*, which the runtime executes itself, as opposed to kernels. Each has a
+type rule, attributes and effects (see `graph.Control`).
 
 A type rule takes the operands' types, the attributes (with defaults filled in) and the module's
 signatures. It returns the results' types, or raises RuleError. docs/text.md says what each op
@@ -50,6 +53,7 @@ CONTROLS: dict[str, Control] = {}
 
 
 def _define(name: str, rule: Callable[..., Types], **fields: object) -> Control:
+    """Register the op `mlrt.<name>`. `fields` are the other fields of `Control`."""
     control = CONTROLS[f"mlrt.{name}"] = Control(f"mlrt.{name}", rule, **fields)  # type: ignore[arg-type]
     return control
 
@@ -67,7 +71,7 @@ def _check_operands(operands: Types, expected: Sequence[Type | None]) -> None:
             )
 
 
-def _fixed_rule(expected: Sequence[Type | None], results: Types = ()) -> Callable[..., Types]:
+def _fixed_types_rule(expected: Sequence[Type | None], results: Types = ()) -> Callable[..., Types]:
     """Return the rule of an op with fixed operand and result types."""
 
     def rule(operands: Types, *_: object) -> Types:
@@ -88,14 +92,15 @@ def _variadic_rule(expected: Type, results: Types = ()) -> Callable[..., Types]:
 
 
 def _check_selector(operands: Types, description: str, kinds: str) -> None:
-    """Check that the first operand, a condition, index or count, has a single element.
+    """Check that the first operand, which steers the op, is a tensor of a single element.
 
-    `kinds` lists the NumPy dtype kinds that it may have.
+    That *selector* is a condition, a branch index or a trip count. `description` names it in
+    errors, and `kinds` lists the NumPy dtype kinds that it may have.
     """
     if not operands:
         raise RuleError(f"needs {description} as its first operand")
     dtype = types.dtype_of(operands[0])
-    sizes = getattr(operands[0], "shape", ())
+    sizes = types.shape_of(operands[0])
     if operands[0] != TENSOR and (
         dtype is None or dtype.kind not in kinds or any(dims.differ(size, 1) for size in sizes)
     ):
@@ -158,6 +163,7 @@ def _case_rule(operands: Types, attributes: Attributes, signatures: Signatures) 
 
 
 def _while_rule(operands: Types, attributes: Attributes, signatures: Signatures) -> Types:
+    """Type a `while`, whose operands are the first condition and then the carried values."""
     _check_selector(operands, "an i1 condition", "b")
     body = _signature(attributes["body"], signatures)
     check_call(operands[1:], body)
@@ -184,6 +190,7 @@ def _async_rule(operands: Types, attributes: Attributes, signatures: Signatures)
 
 
 def _allocate_rule(operands: Types, attributes: Attributes, signatures: Signatures) -> Types:
+    """Type an op that returns `num` promises, and then their futures in the same order."""
     _check_operands(operands, [])
     if attributes["num"] > _MAX_FUTURES:
         raise RuleError(f"allocates {attributes['num']} futures; the limit is {_MAX_FUTURES}")
@@ -206,6 +213,10 @@ def _split_loop_operands(operands: Types, carried: int) -> tuple[Types, Types]:
 
 
 def _map_fn_rule(operands: Types, attributes: Attributes, signatures: Signatures) -> Types:
+    """Type a `map_fn`, whose operands are a trip count, carried values and loop invariants.
+
+    The results are the final carried values, and then a list for each result of the body.
+    """
     _check_selector(operands, "an integer count", "iu")
     carried, invariants = _split_loop_operands(operands, attributes["carried"])
     body = _signature(attributes["body"], signatures)
@@ -219,6 +230,11 @@ def _map_fn_rule(operands: Types, attributes: Attributes, signatures: Signatures
 
 
 def _async_while_rule(operands: Types, attributes: Attributes, signatures: Signatures) -> Types:
+    """Type an `async_while`, which returns a future for each carried value.
+
+    The body takes a promise for the next condition, a future and a promise for each carried value,
+    and then the loop invariants.
+    """
     _check_selector(operands, "an i1 condition", "b")
     carried, invariants = _split_loop_operands(
         operands, len(operands) - 1 - attributes["invariants"]
@@ -252,7 +268,7 @@ def padded_axes(body: Signature, attributes: Attributes) -> dict[int, dict[int, 
     by_parameter = {}
     axes = batch_axes(body, attributes)
     for index, (port, batch_axis) in enumerate(zip(body.params, axes, strict=True)):
-        names = enumerate(map(dims.public_name, getattr(port.type, "shape", ())))
+        names = enumerate(map(dims.public_name, types.shape_of(port.type)))
         padded = {axis: name for axis, name in names if name and name in attributes["pad"]}
         if not padded:
             continue
@@ -270,7 +286,7 @@ def _check_batch_axes(body: Signature, axes: Sequence[int]) -> None:
     batch_names: list[str | None] = []
     other_names: list[str | None] = []
     for port, batch_axis in zip(body.params, axes, strict=True):
-        shape = getattr(port.type, "shape", ())
+        shape = types.shape_of(port.type)
         is_variable = 0 <= batch_axis < len(shape) and isinstance(shape[batch_axis], dims.Sym)
         if batch_axis != -1 and not is_variable:
             raise RuleError(
@@ -284,7 +300,10 @@ def _check_batch_axes(body: Signature, axes: Sequence[int]) -> None:
 
 
 def _batch_rule(operands: Types, attributes: Attributes, signatures: Signatures) -> Types:
-    """The operands are the callee's arguments, then a scalar fill for each padded parameter."""
+    """Type a `batch_function`, which has the results of its callee.
+
+    The operands are the callee's arguments, then a scalar fill for each padded parameter.
+    """
     body = _signature(attributes["callee"], signatures)
     axes = batch_axes(body, attributes)
     _check_batch_axes(body, axes)
@@ -306,6 +325,7 @@ def _batch_rule(operands: Types, attributes: Attributes, signatures: Signatures)
 
 
 def _dequeue_or_rule(operands: Types, *_: object) -> Types:
+    """Type a `dequeue_or`, which returns an item or its default, and whether it got an item."""
     _check_operands(operands, [None])
     return [types.erase_dim_names(operands[0]), FLAG]
 
@@ -328,6 +348,7 @@ def _assign_variable_rule(operands: Types, attributes: Attributes, signatures: S
 
 
 def _update_variable_rule(operands: Types, attributes: Attributes, signatures: Signatures) -> Types:
+    """Type an atomic update, whose callee maps the old value and the operands to the new value."""
     _check_operands(operands, [None] * len(operands))
     type = attributes["variable"].type
     results = _branch_results([type, *operands], [attributes["callee"]], signatures)
@@ -337,36 +358,48 @@ def _update_variable_rule(operands: Types, attributes: Attributes, signatures: S
     return [type]
 
 
-# `KIND(default)` makes an attribute optional. A loop's `limit` is the most iterations in flight.
-_NUM = {"num": at_least(0)}
-_LOOP = {"body": FUNCTION, "limit": at_least(1)(32)}
-_QUEUE = {"attributes": {"queue": STRING, "capacity": at_least(1)(None)}, "order": "queues"}
+# Calling an attribute's kind with a `default` makes the attribute optional.
+# A concurrent loop's `limit` is the most iterations in flight.
+_ALLOCATE_ATTRIBUTES = {"num": at_least(0)}
+_LOOP_ATTRIBUTES = {"body": FUNCTION, "limit": at_least(1)(default=32)}
+_QUEUE_FIELDS = {
+    "attributes": {"queue": STRING, "capacity": at_least(1)(default=None)},
+    "order": "queues",
+}
 
 CALL = _define("call", _call_rule, attributes={"callee": FUNCTION})
 COND = _define("cond", _cond_rule, attributes={"then": FUNCTION, "else": FUNCTION})
 CASE = _define("case", _case_rule, attributes={"branches": FUNCTIONS})
 WHILE = _define("while", _while_rule, attributes={"body": FUNCTION})
+# A cast narrows a value's static type, with a run-time check. It never converts elements.
 CAST = _define("cast", _cast_rule, checks_results=True)
 ASYNC = _define("async", _async_rule, attributes={"callee": FUNCTION})
-AWAIT_HANDLE = _define("await_handle", _fixed_rule([HANDLE]), barrier=True)
+AWAIT_HANDLE = _define("await_handle", _fixed_types_rule([HANDLE]), barrier=True)
 AWAIT_ALL_HANDLE = _define("await_all_handle", _variadic_rule(HANDLE), barrier=True)
-ALLOCATE = _define("allocate_futures", _allocate_rule, attributes=_NUM)
-SET_PROMISE = _define("promise", _fixed_rule([PROMISE, None]))
-PROMISE_FUTURE = _define("promise_future", _fixed_rule([PROMISE, FUTURE]))
-AWAIT = _define("await", _fixed_rule([FUTURE], [TENSOR]), checks_results=True)
+ALLOCATE = _define("allocate_futures", _allocate_rule, attributes=_ALLOCATE_ATTRIBUTES)
+SET_PROMISE = _define("promise", _fixed_types_rule([PROMISE, None]))
+PROMISE_FUTURE = _define("promise_future", _fixed_types_rule([PROMISE, FUTURE]))
+AWAIT = _define("await", _fixed_types_rule([FUTURE], [TENSOR]), checks_results=True)
 AWAIT_ALL = _define("await_all", _variadic_rule(FUTURE, [TENSOR]), checks_results=True)
-ALLOCATE_CONTROL = _define("allocate_control_futures", _allocate_rule, attributes=_NUM)
-PROMISE_CONTROL = _define("promise_control", _fixed_rule([PROMISE]), barrier=True)
-AWAIT_CONTROL = _define("await_control", _fixed_rule([FUTURE]), barrier=True)
+# A control future carries no value. It only orders the effects of two streams.
+ALLOCATE_CONTROL = _define(
+    "allocate_control_futures", _allocate_rule, attributes=_ALLOCATE_ATTRIBUTES
+)
+PROMISE_CONTROL = _define("promise_control", _fixed_types_rule([PROMISE]), barrier=True)
+AWAIT_CONTROL = _define("await_control", _fixed_types_rule([FUTURE]), barrier=True)
 AWAIT_ALL_CONTROL = _define("await_all_control", _variadic_rule(FUTURE), barrier=True)
-MAP_FN = _define("map_fn", _map_fn_rule, attributes={**_LOOP, "carried": at_least(0)(0)})
+MAP_FN = _define(
+    "map_fn", _map_fn_rule, attributes={**_LOOP_ATTRIBUTES, "carried": at_least(0)(default=0)}
+)
 ASYNC_WHILE = _define(
-    "async_while", _async_while_rule, attributes={**_LOOP, "invariants": at_least(0)(0)}
+    "async_while",
+    _async_while_rule,
+    attributes={**_LOOP_ATTRIBUTES, "invariants": at_least(0)(default=0)},
 )
 TRY = _define(
     "try_call",
     _try_rule,
-    attributes={"callee": FUNCTION, "fallback": FUNCTION, "timeout": FLOAT(None)},
+    attributes={"callee": FUNCTION, "fallback": FUNCTION, "timeout": FLOAT(default=None)},
     waits=True,
 )
 BATCH = _define(
@@ -374,18 +407,20 @@ BATCH = _define(
     _batch_rule,
     attributes={
         "callee": FUNCTION,
-        "max_batch_size": at_least(1)(32),
-        "max_delay": FLOAT(0.002),
-        "axes": INTS(None),
-        "pad": STRINGS(()),
-        "assume_independent": STRINGS(()),
+        "max_batch_size": at_least(1)(default=32),
+        "max_delay": FLOAT(default=0.002),
+        "axes": INTS(default=None),
+        "pad": STRINGS(default=()),
+        "assume_independent": STRINGS(default=()),
     },
     waits=True,
 )
-ENQUEUE = _define("enqueue", _fixed_rule([None]), waits=True, **_QUEUE)
-DEQUEUE = _define("dequeue", _fixed_rule([], [TENSOR]), checks_results=True, waits=True, **_QUEUE)
-DEQUEUE_OR = _define("dequeue_or", _dequeue_or_rule, waits=True, **_QUEUE)
-CLOSE_QUEUE = _define("close_queue", _fixed_rule([]), **_QUEUE)
+ENQUEUE = _define("enqueue", _fixed_types_rule([None]), waits=True, **_QUEUE_FIELDS)
+DEQUEUE = _define(
+    "dequeue", _fixed_types_rule([], [TENSOR]), checks_results=True, waits=True, **_QUEUE_FIELDS
+)
+DEQUEUE_OR = _define("dequeue_or", _dequeue_or_rule, waits=True, **_QUEUE_FIELDS)
+CLOSE_QUEUE = _define("close_queue", _fixed_types_rule([]), **_QUEUE_FIELDS)
 READ_VARIABLE = _define("read_variable", _read_variable_rule, attributes={"variable": VARIABLE})
 ASSIGN_VARIABLE = _define(
     "assign_variable", _assign_variable_rule, attributes={"variable": VARIABLE}

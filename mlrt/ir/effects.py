@@ -17,10 +17,10 @@ class EffectSummary:
     """The effects of an op or a function. `|` combines two summaries."""
 
     impure: bool = False  # Has side effects, which must not move across a barrier.
-    barrier: bool = False  # Is, or contains, a barrier.
+    barrier: bool = False  # Is, or contains, an op that no side effect may move across.
     waits: bool = False  # Can wait for something outside the call.
     user_code: bool = False  # Runs a user's kernel.
-    orders: frozenset[str] = frozenset()  # Ops that share an ordering key keep their program order.
+    ordering_keys: frozenset[str] = frozenset()  # Ops that share a key keep their program order.
 
     def __or__(self, other: EffectSummary) -> EffectSummary:
         return EffectSummary(
@@ -28,7 +28,7 @@ class EffectSummary:
             self.barrier or other.barrier,
             self.waits or other.waits,
             self.user_code or other.user_code,
-            self.orders | other.orders,
+            self.ordering_keys | other.ordering_keys,
         )
 
 
@@ -38,7 +38,7 @@ NO_EFFECTS = EffectSummary()
 def is_droppable(op: Op) -> bool:
     """Whether `op` may be folded, merged with an equal op, or removed if unused.
 
-    Control ops never may, since they check types, wait or loop.
+    That is never true of control ops, since they check types, wait or loop.
     """
     return isinstance(op.definition, Kernel) and op.definition.effects.pure
 
@@ -55,19 +55,19 @@ def _direct_effects(op: Op, written: set[Cell]) -> EffectSummary:
             impure=not effects.pure,
             waits=has_resource or bool(effects.waits_on),
             user_code=True,
-            orders=frozenset([f"resource {effects.resource}"] if has_resource else []),
+            ordering_keys=frozenset([f"resource {effects.resource}"] if has_resource else []),
         )
     if (cell := op.attributes.get("variable")) is not None:
         # Reads of a variable that the program never writes need no order. The serial is padded
         # so that the keys sort in creation order.
         keys = [f"variable {cell.serial:020}"] if cell in written else []
-        return EffectSummary(impure=True, orders=frozenset(keys))
+        return EffectSummary(impure=True, ordering_keys=frozenset(keys))
     keys = [definition.order] if definition.order else []
     return EffectSummary(
         impure=bool(keys),
         barrier=definition.barrier,
         waits=definition.waits,
-        orders=frozenset(keys),
+        ordering_keys=frozenset(keys),
     )
 
 

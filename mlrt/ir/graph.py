@@ -45,7 +45,7 @@ class Location:
 
 @attrs.define(eq=False, repr=False)
 class Value:
-    """An SSA value: a function's parameter, or one result of an op."""
+    """An SSA value: a function's parameter, or a result of an op."""
 
     type: Type
     op: Op | None = None  # None for a parameter.
@@ -66,17 +66,17 @@ class Control:
     # Checks the operand types and attributes, and returns the result types.
     rule: Callable[[Sequence[Type], Attributes, Mapping[str, Signature]], Sequence[Type]]
     attributes: Mapping[str, Kind] = attrs.Factory(dict)
-    # Inference cannot see where the results come from (a future or a queue, say). They take their
-    # declared types, which are checked at run time.
+    # The op checks its results against their declared types at run time, because inference cannot
+    # see where they come from (a future or a queue, say).
     checks_results: bool = False
     barrier: bool = False  # No op with effects may move across this op.
-    waits: bool = False  # The op can wait for something outside the call.
+    waits: bool = False  # The op can block on something outside the call: a queue, a timer.
     order: str | None = None  # Ops with the same ordering key keep their program order.
 
 
 @attrs.define(eq=False, repr=False)
 class Op:
-    """One application of a kernel or a control op."""
+    """An instruction: a kernel or a control op, applied to operands."""
 
     definition: Kernel | Control
     operands: tuple[Value, ...]
@@ -108,7 +108,7 @@ class Op:
 
 @attrs.frozen
 class Port:
-    """A parameter or a result, as callers see it."""
+    """The name and type of a function's parameter or result."""
 
     name: str
     type: Type
@@ -116,7 +116,7 @@ class Port:
 
 @attrs.frozen
 class Signature:
-    """What callers know of a function, and the attributes that steer its compilation."""
+    """A function's name, parameters and results, with the attributes that steer its compilation."""
 
     name: str
     params: tuple[Port, ...]
@@ -137,7 +137,7 @@ class Signature:
 
 @attrs.define(eq=False, repr=False)
 class Function:
-    """One block of ops, in execution order, and the values that it returns."""
+    """A function: a single block of ops in execution order, and the values that it returns."""
 
     signature: Signature
     params: list[Value]

@@ -60,6 +60,8 @@ def _run_kernel(kernel: Kernel, op: Op, args: list[Any]) -> list[Any]:
 
 
 class _Interpreter:
+    """Runs one call: its streams in turn, and the queues that they share."""
+
     def __init__(self, module: Module) -> None:
         self._module = module
         self._streams: list[_Stream] = []
@@ -209,6 +211,7 @@ class _Interpreter:
     def _map_fn(
         self, body: str, args: list[Any], carried_count: int, result_count: int
     ) -> Coroutine:
+        """Run a `map_fn` serially. Returns the carried values, then the result lists."""
         futures = [[value] for value in args[1 : carried_count + 1]]
         invariants = args[carried_count + 1 :]
         rows = []
@@ -221,6 +224,7 @@ class _Interpreter:
         return [*(slot[0] for slot in finals), *lists]
 
     def _async_while(self, body: str, args: list[Any], results: list[Slot]) -> Coroutine:
+        """Run an `async_while` serially, and set `results` to the last carried values."""
         condition, futures = args[0], [[value] for value in args[1 : len(results) + 1]]
         while control.selector_value(condition, "b"):
             futures, pairs = self._carry(futures)

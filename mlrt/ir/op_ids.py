@@ -56,7 +56,7 @@ def _kind(op: Op) -> Kind:
 
 
 def _indexed_groups(module: Module, roots: list[str]) -> dict[str, list[list[Op]]]:
-    """Return each source function's groups that get an index, in their original order.
+    """Return each source function's groups that compute, wait or call, in their original order.
 
     A group is a fusion group or one unfused op.
     """

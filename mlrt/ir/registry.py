@@ -12,6 +12,7 @@ from mlrt_ops.core.types import RuleError, Type
 from mlrt_ops.kernels import KERNELS
 
 RESERVED = ("np.", "nn.", "mlrt.", "func.", "builtin.")  # Prefixes that users' kernels cannot have.
+_MIN_SIMILARITY = 0.8  # Of a name that is suggested in place of an unknown one, from 0 to 1.
 USER_KERNELS: dict[str, Kernel] = {}
 
 
@@ -37,7 +38,7 @@ def lookup(name: str) -> Kernel | Control:
     if definition is not None:
         return definition
     similar = difflib.get_close_matches(
-        name[:80], [*KERNELS, *CONTROLS, *USER_KERNELS], n=1, cutoff=0.8
+        name[:80], [*KERNELS, *CONTROLS, *USER_KERNELS], n=1, cutoff=_MIN_SIMILARITY
     )
     if similar:
         hint = f"did you mean {similar[0]}?"

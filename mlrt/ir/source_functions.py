@@ -1,6 +1,6 @@
 """Maps each compiled function to the *source function*, as the user wrote it, that it is part of.
 
-The compiler splits a function into streams, and derives a form with streaming outputs for
+The compiler splits a function into streams, and derives a variant with streaming outputs for
 `runtime.start`. Users wrote neither, so reports name the source function.
 """
 
@@ -34,7 +34,7 @@ def source_functions(
     """Return the source function of each of `functions`, by name.
 
     `functions` must list callees before callers. `roots` names the entry points: one that is not
-    exported is the streaming form of an exported function.
+    exported is the streaming variant of an exported function.
     """
     sources: dict[str, SourceFunction] = {}
     for function in reversed(functions):

@@ -29,6 +29,8 @@ _Role: TypeAlias = Literal["any", "last", None]
 
 @attrs.define(eq=False)
 class _Group:
+    """A fusion group that is being formed, from its last op backwards."""
+
     members: list[Op]  # In reverse order.
     inputs: set[Value]  # The arrays that the members read from outside the group.
     iteration_space: Type  # The group's loop covers this type's shape.
@@ -88,13 +90,15 @@ def _inputs_with(op: Op, group: _Group) -> set[Value]:
 
 
 def _row_widths(op: Op) -> set[int]:
-    last_axes = [getattr(value.type, "shape", ())[-1:] for value in op.operands]
+    """Return the static sizes, other than 1, of the last axes of the op's operands."""
+    last_axes = [types.shape_of(value.type)[-1:] for value in op.operands]
     return {
         size for last_axis in last_axes for size in last_axis if isinstance(size, int) and size != 1
     }
 
 
 def _can_join(op: Op, group: _Group) -> bool:
+    """Whether `op` can join `group` within the size limits, and without repeating work."""
     if len(group.members) >= MAX_MEMBERS or len(_inputs_with(op, group)) > MAX_INPUTS:
         return False
     if len(group.row_widths | _row_widths(op)) > 1:
@@ -111,6 +115,7 @@ def _can_join(op: Op, group: _Group) -> bool:
 
 
 def _fusion_role(op: Op, role_cache: dict[object, _Role]) -> _Role:
+    """Return where in a fusion group `op` may be, or None if it cannot be fused."""
     kernel = op.definition
     if not isinstance(kernel, Kernel) or kernel.scalar_expr is None or op.fixed_cost:
         return None

@@ -60,7 +60,7 @@ def _estimate_function(function: Function, function_costs: Mapping[str, int]) ->
 
 
 def _work_ps(op: Op, kernel: Kernel, operands: list[TensorType], result: TensorType) -> dims.Dim:
-    """Return the picoseconds that the kernel's work rule gives for these nominal types."""
+    """Return the picoseconds that the kernel's work rule predicts for these nominal types."""
     data_count = len(operands) - len(kernel.dynamic_names(len(operands), op.attributes))
     _, attributes = kernel.resolve(op.operand_types, op.attributes)
     try:

@@ -1,8 +1,8 @@
-"""Turns a plan of streams into functions joined by promises and futures.
+"""Outlining: turns a stream assignment into functions joined by promises and futures.
 
-A value that exists when a stream is launched is passed as an argument. Any other travels through
-a future, as does the signal that an ordered effect is over. The root allocates every pair, and
-each end is handed down to the stream that uses it.
+A value that exists when a stream is launched is passed as an argument. Any other value travels
+through a future, as does the signal that an op with ordered effects has run. The root stream
+allocates every promise and future, and passes each down to the stream that uses it.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ Endpoint: TypeAlias = tuple[Type, Message]  # The promise or the future that car
 
 @attrs.define(eq=False)
 class ChildStream:
-    """One stream, which the stream `parent` launches right after the op `after`.
+    """A non-root stream, which the stream `parent` launches right after the op `after`.
 
     A `parent` of None is the root stream, and an `after` of None is the function's start.
     """
@@ -39,12 +39,12 @@ class ChildStream:
 
 @attrs.define
 class StreamAssignment:
-    """Which stream runs each op of one function."""
+    """The assignment of a function's ops to streams."""
 
     streams: list[ChildStream]  # Parents first.
     stream_of: dict[Op, ChildStream]  # Ops that are not here stay in the root.
     ordering: list[tuple[Op, Op]]  # Pairs of ops whose effects must keep their order.
-    # Runs of adjacent ops that no await or promise may interrupt. The default is the fusion groups.
+    # Lists of adjacent ops that no await or promise may interrupt. By default, the fusion groups.
     blocks: Sequence[Sequence[Op]] | None = None
 
 
@@ -76,7 +76,7 @@ def _port(index: int, param: Value | Endpoint) -> Port:
 
 
 class _Routes:
-    """How each value and each ordering constraint reaches the stream that needs it."""
+    """Works out how each value and ordering constraint reaches the stream that needs it."""
 
     def __init__(self, function: Function, assignment: StreamAssignment) -> None:
         self._stream_of = assignment.stream_of
@@ -104,14 +104,15 @@ class _Routes:
             self.launches[stream.after].append(stream)
 
     def _route(self, message: Message, consumer: ChildStream | None) -> bool:
-        """Arrange for `consumer` to get `message`. Returns whether that takes a future."""
+        """Arrange for `consumer` to get `message`. Returns whether that needs a future."""
         op = message.op if isinstance(message, Value) else message
         producer = None if op is None else self._stream_of.get(op)
         if producer is consumer or (op is not None and op.definition is CONST):
             return False
         path = list(itertools.takewhile(lambda stream: stream is not producer, _lineage(consumer)))
-        descends = bool(path) and path[-1].parent is producer
-        if descends and self.position[op] <= self.position[path[-1].after]:
+        is_descendant = bool(path) and path[-1].parent is producer
+        # A message that exists before the launch needs no future: a value becomes an argument.
+        if is_descendant and self.position[op] <= self.position[path[-1].after]:
             if isinstance(message, Value):
                 for stream in path:
                     self.params[stream][message] = None
@@ -178,6 +179,7 @@ class _StreamBuilder:
                 self._values.update(zip(endpoints, results, strict=True))
 
     def _await_inputs(self, block: Sequence[Op]) -> None:
+        """Await the operands of `block`, and the ordered effects, that come from other streams."""
         for op in block:
             for earlier in self._routes.waits_for.get(op, ()):
                 if earlier not in self._awaited_ops:
@@ -210,6 +212,7 @@ class _StreamBuilder:
         self._builder.ops[-1].origin = self._routes.position[op]
 
     def _send_outputs(self, block: Sequence[Op]) -> None:
+        """Set the promises that tell other streams the results of `block`, or that it has run."""
         emit, sent = self._builder.emit, self._routes.sent
         for op in block:
             for value in op.results:
@@ -229,7 +232,7 @@ class _StreamBuilder:
 
 
 def _lineage(stream: ChildStream | None) -> Iterator[ChildStream]:
-    """`stream` and its ancestors, without the root."""
+    """Yield `stream` and its ancestors, without the root."""
     while stream is not None:
         yield stream
         stream = stream.parent

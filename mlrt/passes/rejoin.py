@@ -63,7 +63,7 @@ def _is_split(module: Module, function: Function) -> bool:
 def original_order(module: Module, function: Function) -> tuple[list[Op], Callable[[Value], Value]]:
     """Return the ops of a function and its streams in their order before the split.
 
-    Also returns a function that maps an operand of those ops to the value that it stands for,
+    Also returns a function that maps an operand of those ops to the value that it really reads,
     looking through futures, promises and stream parameters.
     """
     if not _is_split(module, function):

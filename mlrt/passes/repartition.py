@@ -23,8 +23,8 @@ _UNDERESTIMATE_MARGIN_NS = 50_000
 def repartition(module: Module, measure: Callable[[Module], Mapping[Op, int]]) -> Module:
     """Return a copy of `module` that is split into streams by measured costs.
 
-    `measure` takes the rejoined module, and returns nanoseconds by op. Each member of a fusion
-    group has the time of the whole group.
+    `measure` takes the rejoined module, and returns nanoseconds by op. For a member of a fusion
+    group, that is the time of the whole group.
     """
     rejoined = unsplit(module)
     measured = measure(rejoined)

@@ -180,7 +180,7 @@ def _read_only_view(array: Array) -> Array:
 
 
 def _sizes_as_attributes(op: Op, operands: list[Value]) -> tuple[Op, list[Value]]:
-    """Turn constant operands that stand for attributes, such as a shape, into those attributes.
+    """Turn constant operands that supply attributes, such as a shape, into those attributes.
 
     Returns the op with its new attributes, and its remaining operands.
     """

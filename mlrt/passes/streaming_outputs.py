@@ -1,4 +1,4 @@
-"""Derives the form of a function that `runtime.start` runs: futures in, promises out.
+"""Derives the variant of a function that `runtime.start` runs: futures in, promises out.
 
 Two ops share a stream only if they depend on the same inputs and feed the same outputs, so no
 output waits for an input, or for work, that it does not need.
@@ -25,7 +25,7 @@ from mlrt_ops.kernels.creation import CONST, DIMS
 
 
 def with_streaming_outputs(module: Module, name: str) -> tuple[Module, str]:
-    """Return `module` with a streaming form of function `name` added, and the new function's name.
+    """Return `module` with a streaming variant of function `name` added, and the variant's name.
 
     The new function takes a future for each input, a future for each of the `shared_sizes`, and
     then a promise for each output.
@@ -53,7 +53,7 @@ def shared_sizes(signature: Signature) -> list[str]:
     counts = Counter(
         name
         for port in signature.params
-        for name in dict.fromkeys(map(dims.public_name, getattr(port.type, "shape", ())))
+        for name in dict.fromkeys(map(dims.public_name, types.shape_of(port.type)))
     )
     return [name for name, count in counts.items() if name and count > 1]
 
@@ -131,7 +131,7 @@ def _read_dims_from_sources(builder: Builder) -> tuple[Value, ...]:
 def _split_by_dependencies(
     function: Function, assignment: StreamAssignment, effects: EffectAnalysis
 ) -> StreamAssignment:
-    """Split the streams of `plan` further, by the inputs that ops need and the outputs they feed.
+    """Split the assigned streams further, by the inputs that ops need and the outputs they feed.
 
     The root starts all the new streams at once.
     """
@@ -155,11 +155,13 @@ def _split_by_dependencies(
     for op in reversed(function.ops):
         for predecessor in predecessors[op]:
             outputs_fed[predecessor] |= outputs_fed[op]
-    stream_of: defaultdict[object, ChildStream] = defaultdict(lambda: ChildStream(None, None))
-    placement: dict[Op, ChildStream] = {}
+    stream_by_key: defaultdict[object, ChildStream] = defaultdict(
+        lambda: ChildStream(parent=None, after=None)
+    )
+    stream_of: dict[Op, ChildStream] = {}
     for group in function.fusion_groups():
         last = group[-1]
         if last.definition is not CONST and not streams.is_pinned(last, effects):
             key = (assignment.stream_of.get(last), inputs_needed[last], outputs_fed[last])
-            placement.update(dict.fromkeys(group, stream_of[key]))
-    return StreamAssignment(list(stream_of.values()), placement, assignment.ordering)
+            stream_of.update(dict.fromkeys(group, stream_by_key[key]))
+    return StreamAssignment(list(stream_by_key.values()), stream_of, assignment.ordering)

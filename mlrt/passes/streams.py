@@ -7,7 +7,7 @@ chain never splits, and cheap work stays inline. Every stream keeps program orde
 splitting can add no deadlock.
 
 Ops that handle the function's own promises, futures or handles are *pinned*: they stay in the
-root stream, and what depends on them hangs from the root.
+root stream, which also launches the streams that depend on them.
 """
 
 from __future__ import annotations
@@ -31,21 +31,26 @@ _MAX_SCANNED_NODES = 64
 
 @attrs.define(eq=False)
 class _Node:
-    """A block of ops that stay together; or, with no ops, the function's entry or its return."""
+    """A node of the dataflow graph: a block of ops that must stay in the same stream.
+
+    The nodes for the function's entry and its return have no ops.
+    """
 
     ops: Sequence[Op]
     cost: int
     index: int
     pinned: bool = False
-    path: int = 0  # The cost of the costliest path from the entry, this node included.
+    path_cost: int = 0  # The cost of the costliest path from the entry, this node included.
     children: list[_Node] = attrs.Factory(list)
     neighbours: list[_Node] = attrs.Factory(list)  # Its producers and consumers.
-    after: _Node | None = None  # The producer on its costliest path.
+    after: _Node | None = None  # Its parent: the producer on its costliest path.
     stream: _Stream | None = None
 
 
 @attrs.define(eq=False)
 class _Stream:
+    """A set of nodes that will run in the same stream, while the assignment is being built."""
+
     nodes: list[_Node]
     cost: int = 0
     is_root: bool = False
@@ -65,6 +70,7 @@ class _Stream:
 
 
 def split_into_streams(module: Module) -> Module:
+    """Return `module` with each function's costly independent branches outlined as streams."""
     effects = EffectAnalysis(module)
     signatures = module.signatures
     functions: dict[str, Function] = {}
@@ -80,7 +86,7 @@ def assign_streams(
 ) -> StreamAssignment:
     """Assign each op to a stream. The ops of a block, by default a fusion group, share one."""
     if function.signature.scheduled:
-        return StreamAssignment([], {}, [])
+        return StreamAssignment(streams=[], stream_of={}, ordering=[])
     threshold = function.signature.cost_threshold or THRESHOLD_NS
     blocks = blocks or function.fusion_groups()
     entry, *nodes = _build_nodes(function, blocks, effects, threshold)
@@ -107,7 +113,7 @@ def assign_streams(
 def is_pinned(op: Op, effects: EffectAnalysis) -> bool:
     """Whether `op` has to stay in the root stream."""
     if op.definition is control.CAST:  # It compares sizes with names that the root has bound.
-        return any(map(dims.public_name, getattr(op.results[0].type, "shape", ())))
+        return any(map(dims.public_name, types.shape_of(op.results[0].type)))
     return (
         effects.of(op).barrier
         or not all(types.is_data(value.type) for value in op.results)
@@ -116,7 +122,10 @@ def is_pinned(op: Op, effects: EffectAnalysis) -> bool:
 
 
 def _weight(op: Op, effects: EffectAnalysis, threshold: int) -> int:
-    """What overlapping `op` could save. Dispatch holds the GIL, so it counts for nothing."""
+    """Return the nanoseconds that running `op` concurrently with other ops could save.
+
+    Dispatch holds the GIL, so it does not count. An op that waits is always worth a stream.
+    """
     weight = op.cost if op.fixed_cost else max(0, op.cost - DISPATCH_NS)
     return max(weight, threshold) if effects.of(op).waits else weight
 
@@ -124,8 +133,8 @@ def _weight(op: Op, effects: EffectAnalysis, threshold: int) -> int:
 def _build_nodes(
     function: Function, blocks: Sequence[Sequence[Op]], effects: EffectAnalysis, threshold: int
 ) -> list[_Node]:
-    """The forward pass: a node for the entry, for each block and for the return, with parents."""
-    entry = _Node((), 1, 0, path=1)
+    """Return the nodes of the entry, the blocks and the return, with parents (the forward pass)."""
+    entry = _Node(ops=(), cost=1, index=0, path_cost=1)
     nodes = [entry]
     node_of: dict[Op | None, _Node] = {}
 
@@ -134,8 +143,8 @@ def _build_nodes(
         for producer in inputs:
             producer.neighbours.append(node)
         node.neighbours += inputs
-        node.after = max(inputs, key=lambda producer: producer.path, default=entry)
-        node.path = node.cost + node.after.path
+        node.after = max(inputs, key=lambda producer: producer.path_cost, default=entry)
+        node.path_cost = node.cost + node.after.path_cost
         if not node.pinned:
             (entry if node.after.pinned else node.after).children.append(node)
         node_of.update(dict.fromkeys(node.ops, node))
@@ -146,13 +155,13 @@ def _build_nodes(
             cost = sum(_weight(op, effects, threshold) for op in block)
             node = _Node(block, cost, len(nodes), is_pinned(block[0], effects))
             add(node, (value.op for op in block for value in op.operands))
-    add(_Node((), 1, len(nodes)), (value.op for value in function.returns))
+    add(_Node(ops=(), cost=1, index=len(nodes)), (value.op for value in function.returns))
     nodes[-1].stream = _Stream([], is_root=True)
     return nodes
 
 
 def _assign_stream(node: _Node, threshold: int, is_entry: bool) -> None:
-    """One step of the backward pass: put `node` in a stream of one of its children."""
+    """Put `node` in the stream of one of its children (a step of the backward pass)."""
     if len(node.children) == 1:
         stream = node.children[0].stream
     elif node.children:
@@ -207,7 +216,7 @@ def _pack_child_streams(node: _Node, threshold: int, is_entry: bool) -> _Stream:
 
 
 def _ordered_effects(function: Function, effects: EffectAnalysis) -> Iterator[tuple[Op, Op]]:
-    """Pairs of ops whose effects must keep their order."""
+    """Yield the (earlier, later) pairs of ops whose effects must keep their order."""
     last: dict[str, Op] = {}
     barrier: Op | None = None
     since_barrier: list[Op] = []
@@ -215,7 +224,7 @@ def _ordered_effects(function: Function, effects: EffectAnalysis) -> Iterator[tu
         summary = effects.of(op)
         if summary is NO_EFFECTS:
             continue
-        for key in sorted(summary.orders):
+        for key in sorted(summary.ordering_keys):
             if key in last:
                 yield last[key], op
             last[key] = op

@@ -23,8 +23,10 @@ def tied_function(module: Module, name: str) -> Function:
     builder = Builder(dim_labels.tied_signature(function.signature), module.signatures)
     value_map = dict(zip(function.params, builder.params, strict=True))
     for op in function.ops:
-        receives = isinstance(op.definition, Control) and op.definition.checks_results
-        declared = [dim_labels.tied_type(value.type) for value in op.results] if receives else None
+        checks_results = isinstance(op.definition, Control) and op.definition.checks_results
+        declared = (
+            [dim_labels.tied_type(value.type) for value in op.results] if checks_results else None
+        )
         operands = [value_map[value] for value in op.operands]
         template = attrs.evolve(op, origin=0)
         results = builder.emit(

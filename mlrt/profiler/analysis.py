@@ -81,7 +81,7 @@ def _subject(calls: list[CallLog], machine: Machine) -> records.Subject:
         notes.append("Calls overlapped, and the prediction is for one that has the runtime alone.")
     try:
         predicted_ns, predicted_by_op = _predicted_times(typical, histories[typical], machine)
-    except Exception as error:  # The measurements are worth having, whatever the model lacks.
+    except Exception as error:  # The measurements are worth having, even if the cost model fails.
         predicted_ns, predicted_by_op = None, {}
         notes.append(f"There is no prediction: {error}.")
     kernels = _kernel_records(calls, typical, histories, predicted_by_op)

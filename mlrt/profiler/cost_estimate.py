@@ -20,8 +20,8 @@ from mlrt.profiler.records import time_breakdown
 class Estimate:
     """A prediction from `mlrt.cost`. Printing it gives the tables of the command `mlrt cost`."""
 
-    def __init__(self, facts: dict[str, Any]) -> None:
-        self._summary = facts
+    def __init__(self, summary: dict[str, Any]) -> None:
+        self._summary = summary
 
     @property
     def predicted_s(self) -> float:
@@ -29,7 +29,7 @@ class Estimate:
         return float(self._summary["predicted_s"])
 
     def to_dict(self) -> dict[str, Any]:
-        """What `mlrt cost --json` prints."""
+        """Return the prediction as JSON-compatible data, as `mlrt cost --json` prints it."""
         return copy.deepcopy(self._summary)
 
     def __str__(self) -> str:
@@ -76,6 +76,7 @@ def cost(
 
 
 def _critical_path_ns(chain: Chain) -> Counter[OpId]:
+    """Return each op's time on the critical path that ends at `chain`."""
     by_op: Counter[OpId] = Counter()
     while chain.before is not None:
         if chain.op_id is not None:

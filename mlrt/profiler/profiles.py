@@ -179,7 +179,7 @@ class Profile:
         return record
 
     def _watch(self) -> Watcher | None:
-        """Called as a call begins. Returns the callback for its end, or None to skip it."""
+        """Return the callback for the end of a call that is beginning, or None to skip the call."""
         if self._event_count < MAX_EVENTS:
             return self._add_call
         self._skipped += 1

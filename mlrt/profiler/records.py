@@ -70,7 +70,7 @@ class Stream:
 
 @attrs.frozen
 class Handoff:
-    """A value passing from the stream that sets a promise to a stream that awaits it."""
+    """The passing of a value from the stream that sets a promise to a stream that awaits it."""
 
     source: int
     sent: int
@@ -117,7 +117,7 @@ class Subject:
     predicted: float | None  # The wall time of the typical call, by the cost model.
     calibrated: bool  # Whether the prediction used this machine's own calibration.
     notes: list[str]
-    kernels: list[Kernel]  # Those that took the most time come first.
+    kernels: list[Kernel]  # The most time-consuming first.
     typical: Call  # The median call.
     slowest: Call | None  # None if that is the typical one.
     unprofiled: float | None = None  # The median wall time of further calls without profiling.
@@ -146,7 +146,7 @@ class Subject:
 class Record:
     """A whole profile."""
 
-    subjects: list[Subject]  # Those that took the most time come first.
+    subjects: list[Subject]  # The most time-consuming first.
     skipped: int  # How many calls began after the profile was full.
 
 

@@ -57,8 +57,8 @@ def profile_runs(
         with contextlib.suppress(DeadlineError):  # Where such a call's time went is worth seeing.
             engine.run_sync(entry, (), inputs, timeout_of(program))
 
-    # Warm up, and find integers that the program accepts. Ones suit masks, counts and nearly all
-    # indices. Zeros suit the other indices.
+    # Warm up, and find integers that the program accepts. 1 suits masks, counts and nearly all
+    # indices, and 0 suits the other indices.
     errors = []
     for integer_fill in (1, 0):
         inputs |= {

@@ -23,10 +23,12 @@ _BOX_WIDTH, _BOX_HEIGHT = 200, 38
 _ROW_PITCH, _COLUMN_PITCH = 50, 290
 _MARGIN = 4
 _ARROW_BEND = 45  # How far an arrow's control points lie from its ends.
+_MAX_NAME_CHARS = 25  # The longest name that fits a stream's box.
+_PEAK_HEIGHT = 96  # Of the memory chart's 100 units, so that the peak stays below the top edge.
 
 
 class Markup(str):
-    """Text that is HTML already."""
+    """A string that is already HTML, and so is not escaped again."""
 
 
 def element(tag: str, *children: str | Iterable[str], **attributes: object) -> Markup:
@@ -116,7 +118,7 @@ def _memory_chart(call: Call, wall: int, peak: int) -> Markup:
     """Return a step chart of live bytes. Each pixel column shows its peak and its last level."""
     points, height = ["0,100"], 100.0
     for x, group in itertools.groupby(call.memory, lambda change: change[0] * _RESOLUTION // wall):
-        heights = [100 - 96 * live_bytes / max(1, peak) for _, live_bytes in group]
+        heights = [100 - _PEAK_HEIGHT * live_bytes / max(1, peak) for _, live_bytes in group]
         points += [f"{x},{y:.1f}" for y in (height, min(heights), heights[-1])]
         height = heights[-1]
     outline = " ".join([*points, f"{_RESOLUTION},{height:.1f} {_RESOLUTION},100"])
@@ -191,7 +193,7 @@ def _stream_boxes(call: Call, positions: dict[int, tuple[int, int]]) -> Iterator
     io = _time_by_stream(span for span in call.spans if span.state == "io")
     for number, (x, y) in positions.items():
         name = f"{number} @{call.streams[number].function}"
-        short_name = name if len(name) < 26 else f"{name[:11]}..{name[-12:]}"  # To fit the box.
+        short_name = name if len(name) <= _MAX_NAME_CHARS else f"{name[:11]}..{name[-12:]}"
         times = f"{duration(compute[number])} compute"
         if io[number]:
             times += f", {duration(io[number])} I/O"

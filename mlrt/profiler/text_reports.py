@@ -153,7 +153,11 @@ def _estimate_stream_section(streams: Sequence[Summary]) -> list[str]:
 
 
 def _assumptions(summary: Summary) -> list[str]:
-    """List those that an option can override first, and merge those that differ only in place."""
+    """Return the section that lists an estimate's assumptions.
+
+    Assumptions that an option can override come first. Those that differ only in their location are
+    merged.
+    """
     locations_of: defaultdict[tuple[str, str, str], list[str]] = defaultdict(list)
     ordered = sorted(summary["assumptions"], key=lambda item: item["option"] or "", reverse=True)
     for assumption in ordered:

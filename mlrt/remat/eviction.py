@@ -29,6 +29,8 @@ _MAX_REPEATS_PER_STEP, _EXTRA_REPEATS = 4, 2000
 _MAX_ANCESTORS = 256  # A buffer that would take more steps than this to recompute is not evicted.
 _SCORE_SLACK = 1.1  # A score may exceed its bound this much without being queued again.
 _CHECKPOINT_DEPTH = 3  # How many generations of descendants may extend a checkpoint's life.
+_MIN_FREED_FRACTION = 1 / 16  # An eviction is credited with at least this much of its buffer.
+_CHECKPOINT_DISCOUNT = 2  # A checkpoint may never be needed, so its cost is divided by this.
 
 
 @attrs.frozen
@@ -66,7 +68,7 @@ def find_order(steps: Sequence[Step], budget: int, policy: Policy) -> list[Step]
 
 
 class _Simulator:
-    """One attempt to order the steps. `run` raises `_DoesNotFit` if the attempt fails."""
+    """Simulates the steps under one policy. `run` returns their order, or raises `_DoesNotFit`."""
 
     def __init__(self, steps: Sequence[Step], budget: int, policy: Policy) -> None:
         self._steps, self._free_bytes, self._policy = steps, budget, policy
@@ -205,7 +207,8 @@ class _Simulator:
         policy, producer = self._policy, buffer.producer
         if not self._is_needed(buffer):  # It is resident only as a checkpoint.
             wait = self._checkpoints[buffer] - self._now
-            return float(producer.ns / (2 * buffer.size * max(1, wait) ** policy.distance_exponent))
+            distance = max(1, wait) ** policy.distance_exponent
+            return float(producer.ns / (_CHECKPOINT_DISCOUNT * buffer.size * distance))
         if not producer.repeatable:
             return math.inf
         due = self._next_use(buffer)
@@ -231,7 +234,10 @@ class _Simulator:
                     pending.append(parent)
         neighbour_ns = policy.neighbour_weight * sum(cluster.ns for cluster in clusters)
         # The floor keeps the score finite for an eviction that frees nothing by itself.
-        benefit = max(freed, buffer.size / 16) * max(1, due - self._now) ** policy.distance_exponent
+        benefit = (
+            max(freed, buffer.size * _MIN_FREED_FRACTION)
+            * max(1, due - self._now) ** policy.distance_exponent
+        )
         return float((ns + neighbour_ns) / benefit)
 
     def _some_dependents(self, buffer: Buffer) -> Iterable[Buffer]:

@@ -23,7 +23,7 @@ _MAX_DEPTH = 64  # Functions nested deeper are counted, but not changed.
 
 @attrs.frozen
 class CallSizes:
-    """What abstract interpretation found out about one call, with the planned shapes."""
+    """The memory, time and run counts of a call, from abstract interpretation with its shapes."""
 
     footprints: Mapping[Op, Footprint]  # Only of the ops that the call reaches.
     trips: Mapping[Op, int]  # The trip count of each concurrent loop.
@@ -35,6 +35,8 @@ class CallSizes:
 
 @attrs.frozen
 class _FunctionPlan:
+    """The memory plan of a function: its order of steps, and the segments that get streams."""
+
     function: Function  # Reordered, with its repeats, but not yet split.
     steps: Sequence[Step]
     peak: int  # Including its streams and its callees.
@@ -78,12 +80,16 @@ class Fitter:
                 name for name in op.callees() if name in runs and name not in self._plans
             ]
         steps = self._steps(function)
-        whole = OverlapPlanner(function, steps, self._effects).whole_function()
+        whole_function = OverlapPlanner(function, steps, self._effects).whole_function()
         plan = _FunctionPlan(
-            function, steps, peak_bytes(steps), {}, overlap_limited=whole is not None
+            function,
+            steps,
+            peak_bytes(steps),
+            segments={},
+            overlap_limited=whole_function is not None,
         )
-        if whole is not None and function.name not in self._sizes.unsplit:
-            plan = _FunctionPlan(function, steps, whole.peak, None)
+        if whole_function is not None and function.name not in self._sizes.unsplit:
+            plan = _FunctionPlan(function, steps, whole_function.peak, segments=None)
         self._plans[function.name] = plan
         self.work_ns += total_ns(steps) * runs[function.name]
 
@@ -225,7 +231,7 @@ class Fitter:
         segments = []
         if function.name not in self._sizes.unsplit:
             segments = list(overlap.segments_within(max(budget, serial_peak)))
-        is_whole = any(segment.stop - segment.start == len(steps) for segment in segments)
+        covers_function = any(segment.stop - segment.start == len(steps) for segment in segments)
         by_start = {
             segment.start: (segment.stop, overlap.outputs(segment.start, segment.stop))
             for segment in segments
@@ -235,8 +241,8 @@ class Fitter:
             function,
             steps,
             peak=max([serial_peak, *(segment.peak for segment in segments)]),
-            segments=None if is_whole else by_start,
-            overlap_limited=not is_whole and overlap.whole_function() is not None,
+            segments=None if covers_function else by_start,
+            overlap_limited=not covers_function and overlap.whole_function() is not None,
             repeats=_op_count(order) - _op_count(distinct_steps),
             added_ns=total_ns(order) - total_ns(distinct_steps),
         )

@@ -41,13 +41,15 @@ _ANY_NUMBER_OF_TRIPS = 2**62
 
 @attrs.frozen
 class Measured:
+    """The result of `measure`: the call's sizes, and the assumptions behind them."""
+
     sizes: CallSizes
     guesses: Sequence[Assumption]
-    native_peak_bytes: int | None  # What the function holds, if it runs as one native region.
+    native_peak_bytes: int | None  # The function's peak memory, if it runs as one native region.
 
 
 def measure(module: Module, name: str, inputs: Sequence[AbstractValue]) -> Measured:
-    """Survey a call of the function `name`. An op that runs often counts at its largest.
+    """Find the footprints in a call of function `name`. An op that reruns counts at its largest.
 
     `module` has not been split into streams. Neither `MLRT_NATIVE` nor this machine's calibration
     is used, so that a program compiles the same everywhere.
@@ -67,18 +69,24 @@ def measure(module: Module, name: str, inputs: Sequence[AbstractValue]) -> Measu
         )
     runs = {function: max(1, totals["runs"]) for function, totals in survey.by_function.items()}
     copied_bytes = sum(output.nbytes for output in outputs if is_copied(output))
-    native = [f for f, arguments in survey.arguments.items() if _whole(model, f, arguments, 1)]
+    native = [
+        function
+        for function, arguments in survey.arguments.items()
+        if _as_native_region(model, function, arguments, workers=1)
+    ]
     in_regions = frozenset(f.name for f in module.bottom_up(native)) if native else frozenset()
-    regions = filter(None, (_whole(model, name, inputs, workers) for workers in (1, MAX_WORKERS)))
+    regions = filter(
+        None, (_as_native_region(model, name, inputs, workers) for workers in (1, MAX_WORKERS))
+    )
     peaks = (region.temporary_bytes + sum(map(_bytes, outputs)) for region in regions)
     sizes = CallSizes(survey.footprints, survey.trips, runs, copied_bytes, in_regions)
     return Measured(sizes, survey.guesses, max(peaks, default=None))
 
 
-def _whole(
+def _as_native_region(
     model: PlanModel, name: str, arguments: Sequence[AbstractValue], workers: int
 ) -> RegionModel | None:
-    """The function as one native region with an arena, if it would run so."""
+    """Return the model of the function as one native region with an arena, if it would run so."""
     attempt = model.plan.functions[name].whole
     if attempt is None or model.plan.code.has_memory_budget:
         return None
@@ -100,7 +108,7 @@ def _bytes(result: Any) -> int:
 def _native_scratch_bytes(
     group: FusionGroup, input_types: Sequence[Any], is_fortran: Sequence[bool]
 ) -> int:
-    """The temporaries of `group` inside a native region, for inputs in C or Fortran order."""
+    """Return the temporary bytes of `group` as native code, for inputs in C or Fortran order."""
     operands = []
     for slot, (value, type) in enumerate(zip(group.inputs, input_types, strict=True)):
         order = slice(None, None, -1 if is_fortran[slot] else 1)
@@ -120,7 +128,7 @@ def _native_scratch_bytes(
 
 
 class _Survey(ControlInterpreter):
-    """Runs a call kernel by kernel, and notes each op's footprint."""
+    """An abstract interpreter that runs a call kernel by kernel, recording the footprints."""
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -150,6 +158,7 @@ class _Survey(ControlInterpreter):
             self._guesses[op, option] = None
 
     def _note(self, op: Op, footprint: Footprint) -> None:
+        """Record a run of `op`, keeping the largest sizes and time of all its runs."""
         earlier = self.footprints.get(op, footprint)
         self.footprints[op] = Footprint(
             tuple(map(max, earlier.sizes, footprint.sizes)),
@@ -173,16 +182,17 @@ class _Survey(ControlInterpreter):
         return model
 
     def _native_scratch(self, group: FusionGroup, inputs: Sequence[AbstractValue]) -> int:
-        """The most that native code may need for `group` besides its result."""
+        """Return the most that native code may need for `group` besides its result."""
         input_types = [value.type for value in inputs]
         if not all(map(abstract_values.is_fixed, input_types)):
             return 0
-        likely = tuple(value.contiguous_run == 1 for value in inputs)
+        likely_fortran = tuple(value.contiguous_run == 1 for value in inputs)
         members = ((m.kernel, m.operands, *m.attributes.items()) for m in group.members)
-        key = (*members, *input_types, likely, *(v.constant is None for v in group.inputs))
+        # The key has all that lowering reads: the kernels, and each input's type, order and origin.
+        key = (*members, *input_types, likely_fortran, *(v.constant is None for v in group.inputs))
         if key not in self._scratch_bytes:
             # Results follow their operands' layouts, which may be any.
-            orders = {likely, (False,) * len(inputs), (True,) * len(inputs)}
+            orders = {likely_fortran, (False,) * len(inputs), (True,) * len(inputs)}
             self._scratch_bytes[key] = max(
                 _native_scratch_bytes(group, input_types, order) for order in orders
             )

@@ -22,6 +22,7 @@ _POLICIES = (
 _PRECISION = 32  # The search for the lowest peak ends within one part in this many.
 _PRUNING_ROUNDS = 4  # Each round of removing repeats can make room to remove more.
 _TIGHTENING_FACTOR = 0.7  # How `best_effort` lowers the budget between attempts.
+_BISECTION_POLICIES = _POLICIES[:2]  # `lowest_peak` tries many budgets, so it uses only these.
 
 
 class OrderSearch:
@@ -57,7 +58,7 @@ class OrderSearch:
         while (high - low) * _PRECISION > high:
             orders = (
                 eviction.find_order(self.without_repeats, budget, policy)
-                for policy in _POLICIES[:2]
+                for policy in _BISECTION_POLICIES
             )
             if order := next(filter(None, orders), None):
                 best = _remove_unread_writes(order)

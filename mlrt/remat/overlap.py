@@ -22,7 +22,7 @@ from mlrt_ops.core import types
 
 @attrs.frozen
 class Segment:
-    """The steps from `start` to before `stop`, run as streams that all end before the next step."""
+    """A range of steps, `start` to before `stop`, whose streams all end before the next step."""
 
     start: int
     stop: int
@@ -114,7 +114,7 @@ class OverlapPlanner:
 
 
 def _worst_peak(steps: Sequence[Step], assignment: StreamAssignment) -> int:
-    """Return the most bytes that any schedule of the plan's streams could have live.
+    """Return the most bytes that any schedule of the assigned streams could have live.
 
     Time is the position of the root stream. Each step has a first and a last time at which it may
     run, on any number of workers. A buffer that several streams use counts over all the times of

@@ -158,23 +158,24 @@ def _segment_ports(
     )
 
 
-def split_and_freeze(module: Module, planned: Mapping[str, bool]) -> Module:
-    """Split functions into streams, and mark the planned ones as scheduled.
+def split_and_freeze(module: Module, may_have_streams: Mapping[str, bool]) -> Module:
+    """Split functions into streams, and mark those with a memory plan as scheduled.
 
-    `planned` says, for each function that has a memory plan, whether it may have streams. Other
-    functions are split as usual.
+    `may_have_streams` has a flag for each function that has a memory plan. Other functions are
+    split as usual.
     """
     effects, signatures = EffectAnalysis(module), module.signatures
     functions: dict[str, Function] = {}
     for name, function in module.functions.items():
-        assignment = assign_streams(function, effects) if planned.get(name, True) else None
+        assignment = assign_streams(function, effects) if may_have_streams.get(name, True) else None
         for part in (
             outline(function, assignment, signatures)
             if assignment and assignment.streams
             else [function]
         ):
             functions[part.name] = part
-            if name in planned:  # Erase the marks of the split, so that `rejoin` cannot undo it.
+            if name in may_have_streams:
+                # Erase the marks of the split, so that `rejoin` cannot undo it.
                 part.signature = attrs.evolve(
                     part.signature, cost_threshold=SCHEDULED, is_stream=False
                 )

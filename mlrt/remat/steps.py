@@ -42,7 +42,7 @@ class Buffer:
 
 @attrs.define(eq=False, repr=False)
 class Step:
-    """An op or a fusion group. The step with no ops is the function's return."""
+    """The unit of reordering: an op or a fusion group. The function's return has no ops."""
 
     ops: Sequence[Op]
     inputs: Sequence[Value]  # The operands that come from outside the step.

@@ -1,4 +1,4 @@
-"""What `/metrics` reports, in Prometheus' format."""
+"""Collects the Prometheus metrics that `/metrics` reports."""
 
 from __future__ import annotations
 

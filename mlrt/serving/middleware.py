@@ -32,6 +32,8 @@ def error_response(status: int, message: str) -> Response:
 
 @attrs.define(eq=False)
 class _RequestState:
+    """The progress of a request, and what it counts against the limits."""
+
     cancel_scope: trio.CancelScope
     status: int = 0  # Zero until the response has begun.
     buffered_bytes: int = 0
@@ -143,7 +145,7 @@ class RequestLimiter:
         return None
 
     async def _read_body(self, scope: Scope, receive: Receive, state: _RequestState) -> bytes:
-        """The decompressed body. Raises `HTTPException` if the request is refused."""
+        """Return the decompressed body. Raises `HTTPException` if the request is refused."""
         headers = Headers(scope=scope)
         refusal = self._admit(state, scope["method"], headers)
         chunks, has_more = [], True

@@ -39,7 +39,7 @@ class InferenceRequest:
 
 
 def model_metadata(name: str, program: Program) -> dict[str, Any]:
-    """A model's metadata. Raises `ProgramError` if the protocol cannot carry its values."""
+    """Return a model's metadata. Raises `ProgramError` if the protocol cannot carry its values."""
 
     def tensor_metadata(port: Port, is_input: bool) -> dict[str, Any]:
         type = port.type.element if is_input and isinstance(port.type, OptionalType) else port.type
@@ -67,7 +67,7 @@ def model_metadata(name: str, program: Program) -> dict[str, Any]:
 
 
 def _field(message: Any, key: str, kind: type, where: str, default: Any = ...) -> Any:
-    """`message[key]`, checked to be of type `kind`. It is required unless it has a `default`.
+    """Return `message[key]`, checked to be a `kind`. It is required unless it has a `default`.
 
     `where` names the message in errors.
     """
@@ -164,7 +164,7 @@ def _parse_outputs(
 def encode_response(
     model: str, request: InferenceRequest, results: Mapping[str, Any]
 ) -> tuple[bytes, int | None]:
-    """The response's body, and the length of its JSON part if binary data follows that."""
+    """Return the response's body, and the length of its JSON part if binary data follows that."""
     outputs, blocks = [], []
     for name, binary in request.outputs.items():
         array = results[name]

@@ -75,7 +75,10 @@ class Service:
         )
 
     async def _health(self, request: Request) -> Response:
-        """Always healthy: models load before the port opens, which closes when draining begins."""
+        """Report the server as healthy, which it is whenever it can answer.
+
+        Models load before the port opens, and the port closes when draining begins.
+        """
         return JSONResponse({"live": True, "ready": True})
 
     async def _scrape(self, request: Request) -> Response:
@@ -83,7 +86,7 @@ class Service:
         return Response(text, headers={"content-type": "text/plain; version=0.0.4; charset=utf-8"})
 
     def _model_name(self, request: Request) -> str:
-        """The model that the path names. Raises a 404 for an unknown model or version."""
+        """Return the model that the path names. Raises a 404 for an unknown model or version."""
         name: str = request.path_params["name"]
         if name not in self._models:
             raise HTTPException(404, f"there is no model {name!r}: there are {list(self._models)}")

@@ -35,7 +35,7 @@ _MAX_EMPTY_ELEMENTS = 2**24
 
 
 def parse_type(datatype: Any, shape: Any) -> tuple[DType, tuple[int, ...]]:
-    """The dtype and shape for a tensor's "datatype" and "shape" fields."""
+    """Return the dtype and shape for a tensor's "datatype" and "shape" fields."""
     if not isinstance(datatype, str) or datatype not in DTYPES:
         raise RuleError(f"datatype {reprlib.repr(datatype)} is not one of {', '.join(DTYPES)}")
     if not isinstance(shape, list) or not all(type(n) is int and n >= 0 for n in shape):

@@ -194,7 +194,7 @@ def _parse_dense(scanner: Scanner) -> Array:
 
 
 def _dense_array(literal: Any, dtype: DType, shape: Any) -> Array:
-    """The array for a dense literal. A single element is broadcast, and stored only once."""
+    """Return the array for a dense literal. A single element is broadcast, and stored only once."""
     size = math.prod(shape)
     if isinstance(literal, str) and dtype != STRING:
         if not literal.startswith("0x") or dtype == BOOL:
@@ -208,7 +208,7 @@ def _dense_array(literal: Any, dtype: DType, shape: Any) -> Array:
 
 
 def _flatten(literal: Any, shape: Any) -> list[Any]:
-    """The elements of nested lists, which must match `shape`. A scalar is one element."""
+    """Return the elements of nested lists, which must match `shape`. A scalar is one element."""
     if not isinstance(literal, list):
         return [literal]
     is_empty = 0 in shape
@@ -223,7 +223,7 @@ def _flatten(literal: Any, shape: Any) -> list[Any]:
 
 
 def _convert_element(item: Any, dtype: DType) -> Any:
-    """A parsed scalar as a value of `dtype`. Raises ValueError if it is not one, or overflows."""
+    """Convert a parsed scalar to `dtype`. Raises ValueError for a wrong kind or an overflow."""
     is_number = isinstance(item, int | float) and not isinstance(item, bool)
     if dtype == STRING and isinstance(item, str):
         return item
@@ -243,7 +243,7 @@ def _convert_element(item: Any, dtype: DType) -> Any:
 
 
 def _to_float(number: float, dtype: DType) -> Any:
-    """`number` as a scalar of the float type `dtype`, or None if it does not fit."""
+    """Return `number` as a scalar of the float type `dtype`, or None if it does not fit."""
     if isinstance(number, _HexLiteral):
         if number >= 256**dtype.itemsize:
             return None

@@ -49,12 +49,17 @@ _FUNCTION_ATTRIBUTES = {
     "mlrt.cost_threshold": at_least(1),
     "mlrt.scheduled": BOOL,
 }
-_VARIABLE_ATTRIBUTES = {"name": STRING, "value": DENSE, "type": TYPE(None), "mutable": BOOL(True)}
+_VARIABLE_ATTRIBUTES = {
+    "name": STRING,
+    "value": DENSE,
+    "type": TYPE(default=None),
+    "mutable": BOOL(default=True),
+}
 
 
 @attrs.define
 class _Statement:
-    """An op as written. Its results and operands are still tokens."""
+    """An op as it is written, whose results and operands are still tokens."""
 
     start: int  # Its position in the text.
     location: Location
@@ -89,6 +94,8 @@ def parse(text: str, file: str = "<text>", placeholders: bool = False) -> Module
 
 
 class _Parser:
+    """Parses one text: `parse_module` is the first pass, and `build_function` the second."""
+
     def __init__(self, scanner: Scanner, max_values: int, placeholders: bool) -> None:
         self._scanner, self._values_left, self._placeholders = scanner, max_values, placeholders
         self._variables: dict[str, Cell] = {}
@@ -264,7 +271,7 @@ class _Parser:
     def build_function(
         self, parsed: _ParsedFunction, signatures: Mapping[str, Signature]
     ) -> Function:
-        """The second pass: resolve a function's value names, and emit and type-check its ops."""
+        """Resolve a function's value names, and emit and type-check its ops (the second pass)."""
         builder = Builder(parsed.signature, signatures)
         values: dict[str, tuple[Value, ...]] = {}
         for token, param in zip(parsed.params, builder.params, strict=True):
@@ -293,7 +300,7 @@ class _Parser:
         raise AssertionError("a body ends with its return")
 
     def _op_definition(self, statement: _Statement) -> Kernel | str:
-        """The op's name, or a placeholder kernel if it is unregistered and those are allowed."""
+        """Return the op's name, or a placeholder if it is unregistered and those are allowed."""
         if not (self._placeholders and registry.is_unregistered(statement.name)):
             return statement.name
         self._check_value_limit(statement, count := _named_result_count(statement))
@@ -325,7 +332,7 @@ class _Parser:
 
 
 def _allocated_count(statement: _Statement) -> int:
-    """The number of promises and futures that an allocate op asks for, or 0 for any other op."""
+    """Return how many promises and futures an allocate op asks for, or 0 for any other op."""
     count = statement.attributes.get("num")
     return 2 * count if statement.name in _ALLOCATE_OPS and isinstance(count, int) else 0
 

@@ -23,7 +23,7 @@ _MAX_LISTED_ELEMENTS = 64  # Larger constants are printed as raw bytes.
 
 
 def print_module(module: Module, generic: bool = False, elide: bool = False) -> str:
-    """The module's text. `generic` selects the strict form that other MLIR tools parse.
+    """Return the module's text. `generic` selects the strict form that other MLIR tools parse.
 
     With `elide`, large constants are left out, and the text cannot be parsed as a program.
     """
@@ -40,6 +40,8 @@ def _format_cost(nanoseconds: float) -> str:
 
 
 class _Printer:
+    """Prints variables and functions, giving each value a unique name in its function."""
+
     def __init__(self, variables: Mapping[str, Cell], generic: bool, elide: bool) -> None:
         self._variables, self._generic, self._elide = variables, generic, elide
         self._variable_names = {cell: name for name, cell in variables.items()}
@@ -130,7 +132,7 @@ class _Printer:
         return f"  {text}{self._trailing_types(op)} {_format_location(op.location)}{_comment(op)}\n"
 
     def _trailing_types(self, op: Op) -> str:
-        """The op's ` : types`. The short form omits them where they would tell a reader nothing."""
+        """Format the op's ` : types`, which the short form omits where they say nothing."""
         results = ", ".join(str(value.type) for value in op.results)
         if self._generic:
             results = results if len(op.results) == 1 else f"({results})"
@@ -154,16 +156,15 @@ class _Printer:
             return dtypes.NAMES[value]
         if isinstance(value, np.ndarray):
             dense = f"{self._dense(value)} : {TensorType(value.dtype, value.shape)}"
-            needs_wrapper = (
-                self._generic and value.dtype == dtypes.STRING
-            )  # xdsl has no dense strings.
+            # xdsl has no dense strings.
+            needs_wrapper = self._generic and value.dtype == dtypes.STRING
             return f"#mlrt.strings<{dense}>" if needs_wrapper else dense
         if isinstance(value, float) and not math.isfinite(value):
             return f"0x{struct.pack('>d', value).hex().upper()} : f64"
         return _format_scalar(value)
 
     def _dense(self, array: Array) -> str:
-        """A constant's elements. Raw bytes are used for many numbers, or for any non-finite one."""
+        """Format a constant's elements, as raw bytes if there are many or any is not finite."""
         if not array.size:
             return "dense<>"
         array = dtypes.collapse_broadcast(array)
@@ -176,7 +177,7 @@ class _Printer:
 
 
 def _comment(op: Op) -> str:
-    """A trailing comment with the op's estimated cost and its fusion group, if it has either."""
+    """Return a trailing comment with the op's estimated cost and fusion group, if it has any."""
     notes = []
     is_bookkeeping = isinstance(op.definition, Control) and not any(op.callees())
     if op.cost > 1 and not op.fixed_cost and not is_bookkeeping:

@@ -123,12 +123,12 @@ class Scanner:
         return self.error(f"expected {what}, found {repr(token[0]) if token else 'the end'}")
 
     def error(self, message: str, position: int | None = None) -> ProgramError:
-        """An error at `position`, or by default at the next token. The caller raises it."""
+        """Return an error at `position`, or by default at the next token. The caller raises it."""
         position = self.position if position is None else position
         return self.with_excerpt(self.location(position).error(message), position)
 
     def with_excerpt(self, error: ProgramError, position: int) -> ProgramError:
-        """`error`, followed by the source line and a caret under `position`."""
+        """Return `error`, followed by the source line and a caret under `position`."""
         start = max(self._line_starts[self.location(position).line - 1], position - _EXCERPT_CHARS)
         before, after = (
             escape_controls(part.replace("\t", " ").partition("\n")[0])

@@ -1,6 +1,6 @@
-"""How programs, kernels and variables find out that they are used by code that is being traced.
+"""Lets programs, kernels and variables find out that traced code is using them.
 
-They are in a lower layer than the tracer, and cannot import it. While a function is traced,
+Those objects are in a lower layer than the tracer, and cannot import it. During a trace,
 `RECORDER` holds the object through which they record their work instead of doing it.
 """
 

@@ -145,7 +145,7 @@ def _cast_to_integers(array: Array, dtype: DType) -> Array:
 
 
 def _cast_to_floats(array: Array, dtype: DType) -> Array:
-    """Rounding is allowed, but a finite number must stay finite."""
+    """Cast `array` to a float dtype. Rounding is allowed, but a finite number must stay finite."""
     try:
         wide = array.astype(np.complex128 if dtype.kind == "c" else np.float64)
     except OverflowError:

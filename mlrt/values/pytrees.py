@@ -91,7 +91,7 @@ def build(structure: Structure, leaves: Iterator[Any]) -> Any:
 def leaves_like(structure: Structure, tree: Any, path: Path = ()) -> list[Any]:
     """Return the subtrees of `tree` at the positions where `structure` has leaves.
 
-    A list may stand for a tuple, and any mapping for a dict, with its keys in any order. Raises
+    A list matches a tuple, and any mapping a dict, with its keys in any order. Raises
     ValueError if the two nest differently. `path` locates `tree` in that message.
     """
     if structure is None:

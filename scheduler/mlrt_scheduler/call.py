@@ -1,4 +1,4 @@
-"""One call of a program: runs its streams, by the rules in `policy`.
+"""Runs the streams of one call of a program, by the rules in `policy`.
 
 A stream's frame is a generator, which any thread may resume. What it yields is a *request*:
 
@@ -10,8 +10,9 @@ A stream's frame is a generator, which any thread may resume. What it yields is 
 | a `Signal`  | resume when something outside the call has resolved it            |
 | a frame     | run that frame in this stream, and send back what it returns      |
 
-Light runs execute on whichever thread finds them. A stream that reaches a heavy run becomes a job,
-which waits for a worker slot in the pool.
+A *run* is a sequence of kernels between two requests. It is *heavy* if it costs `heavy_ns` or more,
+and otherwise *light*. Light runs execute on whichever thread finds them. A stream that reaches a
+heavy run becomes a *job*, which waits for a worker slot in the pool.
 
 The thread or task that made the call is its *owner*. Only the owner calls `poll`, which notices
 deadlock and cleans up. `activity` holds whatever may still touch the call's buffers: jobs and
@@ -35,7 +36,7 @@ from mlrt_scheduler.pool import Job, Pool
 from mlrt_scheduler.tasks import EventLoops, Task
 from mlrt_scheduler.trace import LoggedQueue, Mark, Trace
 
-_END: Any = object()  # Stands for the request of a stream whose outermost frame has returned.
+_END: Any = object()  # Replaces the request once a stream's outermost frame has returned.
 _FUTURE_TYPES = frozenset({Future, Stream})
 # How many steps one `poll` takes under `explore`. The spread lets calls overtake each other.
 _EXPLORE_STEPS = (0, 0, 0, 1, 1, 2, 4, 16)
@@ -43,7 +44,7 @@ _GIL_RELEASE_PERIOD_S = 0.004  # Just under Python's own switch interval of 5 ms
 
 
 class Deadlock(Exception):
-    """Streams wait for one another. The argument is the report from `Call.diagnose`."""
+    """Raised when streams wait for one another. The argument is `Call.diagnose`'s report."""
 
 
 class Expired(Exception):
@@ -55,7 +56,7 @@ class Abandoned(Exception):
 
 
 class State(enum.Enum):
-    """What the owner should do after a `poll`."""
+    """The result of `Call.poll`, which tells the owner what to do next."""
 
     RUNNABLE = enum.auto()  # Poll again soon.
     WAITING = enum.auto()  # Sleep until `Call.notify` is called.
@@ -67,7 +68,7 @@ def _do_nothing() -> None:
 
 
 class Call:
-    """The streams of one call, and its outcome.
+    """The scheduler's state for one call of a program: its streams, and its outcome.
 
     Args:
         pool: Runs the call's heavy work.
@@ -129,6 +130,12 @@ class Call:
         self._woken: deque[Stream] = deque()  # Their signals are set. The owner makes them ready.
         self._outcomes: list[tuple[Any, BaseException | None]] = []  # Only the first counts.
 
+    @property
+    def runs_in_kernel_slot(self) -> bool:
+        """Whether a user's kernel made this call, which then runs in that kernel's worker slot."""
+        # Only such a call, and one under `explore`, keeps even its heavy runs on its owner.
+        return self.heavy_ns == math.inf and self.choose is None
+
     def explore(self, choose: Callable[[int], int]) -> None:
         """Run all work on the owner, a kernel at a time, in the order that `choose` picks.
 
@@ -146,6 +153,7 @@ class Call:
         self.spawn(self._root_frame(frame))
 
     def spawn(self, frame: Frame) -> Stream:
+        """Return a new stream that will run `frame`, and make the stream ready."""
         stream = Stream()
         stream.value, stream.waiters = PENDING, []
         stream.frame, stream.callers, stream.waiting = frame, [], None
@@ -183,6 +191,7 @@ class Call:
             self.notify()
 
     def abandon(self) -> None:
+        """Stop the call because its owner no longer wants the result."""
         self.stop(Abandoned())
 
     def outcome(self) -> tuple[Any, BaseException | None]:
@@ -228,11 +237,13 @@ class Call:
             self.notify()
 
     def _run_jobs_on_owner(self, heavy: list[Stream]) -> None:
+        """Queue `heavy`, and run this call's jobs on the current thread while it gets a slot."""
         job = None
         while job := self.pool.exchange(self, heavy, job):
             heavy = self.run_job(job)
 
     def _root_frame(self, frame: Frame) -> Frame:
+        """Run `frame`, and stop the call with no error and with the frame's result."""
         self.stop(None, (yield frame))
 
     def _drain(self, job_stream: Stream | None) -> list[Stream]:
@@ -245,11 +256,13 @@ class Call:
             if job_stream is not None:
                 if self.trace:
                     self.trace.mark(Mark.RUNS, job_stream)
-                self._advance([job_stream].pop, heavy, perf_counter() + policy.SLICE_S, True)
+                slice_end = perf_counter() + policy.SLICE_S
+                self._advance([job_stream].pop, heavy, slice_end, True)  # Holds a slot.
             if self.choose is not None:
                 self._explore_steps(self.choose, heavy)
             elif self.ready:
-                self._advance(self.ready.popleft, heavy, perf_counter() + policy.SLICE_S, False)
+                slice_end = perf_counter() + policy.SLICE_S
+                self._advance(self.ready.popleft, heavy, slice_end, False)  # Holds no slot.
         except BaseException as error:
             self.stop(error)
         if self.trace:
@@ -262,7 +275,7 @@ class Call:
         for _ in range(_EXPLORE_STEPS[choose(len(_EXPLORE_STEPS))]):
             if self.ready:
                 self.ready.rotate(-choose(len(self.ready)))
-                self._advance(self.ready.popleft, heavy, -math.inf, False)
+                self._advance(self.ready.popleft, heavy, slice_end=-math.inf, holds_slot=False)
 
     def _advance(
         self, pop: Callable[[], Stream], heavy: list[Stream], slice_end: float, holds_slot: bool
@@ -332,7 +345,7 @@ class Call:
         signal.subscribe(wake)
 
     def _wake(self, stream: Stream) -> None:
-        """Called on whichever thread sets the signal that `stream` waits for."""
+        """Hand `stream` to the owner to resume. Runs on the thread that set the awaited signal."""
         if self.trace:
             self.trace.mark(Mark.WOKEN, stream)
         self._woken.append(stream)
@@ -346,7 +359,7 @@ class Call:
             if not isinstance(task, Job):
                 task.cancel()
         is_idle = not self.activity
-        # These give up their places in queues at once, not when the running kernels end.
+        # Streams that wait for signals leave their queues now, not when the running kernels end.
         while self._signal_waits:
             stream, wake = self._signal_waits.popitem()
             assert isinstance(stream.waiting, Signal)

@@ -1,4 +1,4 @@
-"""How many CPUs this process may use."""
+"""Counts the CPUs that this process may use, from its affinity mask and cgroup quotas."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from pathlib import Path
 
 
 def usable_cpus(root: Path = Path("/")) -> int:
-    """The size of the affinity mask, or the tightest cgroup quota, rounded up, if smaller."""
+    """Return the size of the affinity mask or, if smaller, the tightest cgroup quota rounded up."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return max(1, min([allowed or 1, *map(math.ceil, _cgroup_quotas(root))]))
 
 
 def _cgroup_quotas(root: Path) -> Iterator[float]:
-    """Each CPU quota, in cores, of the process's cgroups (version 1 or 2) and their ancestors."""
+    """Yield the CPU quotas, in cores, of the process's cgroups (v1 or v2) and their ancestors."""
     try:
         memberships = (root / "proc/self/cgroup").read_text().splitlines()
     except OSError:

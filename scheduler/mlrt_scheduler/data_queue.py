@@ -1,7 +1,9 @@
-"""A bounded FIFO queue between streams, tasks and threads.
+"""A closable, bounded FIFO queue of data items, shared by streams, tasks and threads.
 
-`put` and `get` are frames that yield signals, so a stream and a caller outside any program drive
-the same code. Putters take turns, and so do getters. Only the one whose turn it is touches the
+`put` and `get` return *frames*: generators that yield each `Signal` that they must wait for, and
+return their result. A stream and a caller outside any program therefore drive the same code.
+
+Putters take turns, and so do getters. Only the putter or getter whose turn it is touches the
 items, and only while its frame is running. So a waiter that is cancelled, which closes its frame,
 never takes an item with it.
 """
@@ -21,6 +23,8 @@ _WOULD_BLOCK: Any = object()
 
 
 class Queue:
+    """The queue behind `mlrt.Queue` and the ops `mlrt.enqueue` and `mlrt.dequeue`."""
+
     def __init__(self, name: str, capacity: int) -> None:
         self.name, self.capacity = name, capacity
         self.closed = False
@@ -28,7 +32,7 @@ class Queue:
         self.reset()
 
     def reset(self) -> None:
-        """Forget every waiter, as the child of a fork must."""
+        """Forget every waiter, as the child of a fork must. The items stay."""
         self._lock = threading.Lock()
         self._putters = FifoSemaphore(f"room in queue {self.name!r}")
         self._getters = FifoSemaphore(f"an item from queue {self.name!r}")
@@ -36,7 +40,7 @@ class Queue:
         self._blocked: dict[FifoSemaphore, Signal] = {}
 
     def put(self, item: Any) -> Generator[Signal, None, bool]:
-        """A frame that appends `item`. It returns False if the queue is closed."""
+        """Return a frame that appends `item`. It returns False if the queue is closed."""
 
         def try_put() -> Any:
             if self.closed:
@@ -49,7 +53,7 @@ class Queue:
         return self._retry(try_put, self._putters, self._getters)
 
     def get(self) -> Generator[Signal, None, Any]:
-        """A frame that returns the oldest item, or `CLOSED` once the queue is closed and empty."""
+        """Return a frame that takes the oldest item, or `CLOSED` from a closed, empty queue."""
 
         def try_get() -> Any:
             if self.items:
@@ -59,6 +63,7 @@ class Queue:
         return self._retry(try_get, self._getters, self._putters)
 
     def close(self) -> None:
+        """Refuse further items, and wake the blocked putter and getter so that they notice."""
         with self._lock:
             self.closed = True
             blocked, self._blocked = self._blocked, {}

@@ -17,7 +17,7 @@ _MAX_TIME_SHARE = 0.05  # The most of the owner's time that searches may take.
 
 
 class DeadlockWatch:
-    """Schedules the searches of one call. Only the call's owner uses it."""
+    """Decides when to search a call for a cycle of waits. Only the call's owner uses it."""
 
     def __init__(self, call: Call) -> None:
         self._call = call

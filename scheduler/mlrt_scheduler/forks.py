@@ -33,7 +33,7 @@ _timed_out_imports: set[str] = set()  # No later fork waits for these modules ag
 
 
 def new_lock() -> threading.RLock:
-    """A re-entrant lock that is free in a child, unless the thread that forked holds it."""
+    """Return a re-entrant lock that is free in a child, unless the thread that forked holds it."""
     lock = threading.RLock()
     _reset_in_child.add(weakref.ref(lock, _reset_in_child.discard))
     return lock
@@ -52,7 +52,7 @@ def in_child(callback: Callable[[], None]) -> Callable[[], None]:
 
 
 class cached_property(functools.cached_property[Value]):
-    """Like `functools.cached_property`, whose lock in Python 3.11 a fork could leave held."""
+    """A fork-safe `functools.cached_property`, whose own lock in Python 3.11 is not."""
 
     def __init__(self, function: Callable[[Any], Value]) -> None:
         super().__init__(function)
@@ -60,7 +60,7 @@ class cached_property(functools.cached_property[Value]):
 
 
 def _imports_on_other_threads() -> dict[str, int]:
-    """The modules that other threads are halfway through importing, with those threads' ids."""
+    """Return {module name: thread id} for the imports that other threads have not finished."""
     # No public interface tells this. The table is the same from Python 3.3 to 3.14.
     locks = importlib._bootstrap._module_locks.copy()  # type: ignore[attr-defined]
     owners = {name: lock.owner for name, ref in locks.items() if (lock := ref())}

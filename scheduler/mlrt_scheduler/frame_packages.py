@@ -1,4 +1,4 @@
-"""Tells which package a stack frame's code belongs to."""
+"""Finds the Python package that a stack frame's code belongs to."""
 
 from __future__ import annotations
 
@@ -8,5 +8,5 @@ MLRT_PACKAGES = {"mlrt", "mlrt_ops", "mlrt_scheduler"}
 
 
 def package_of(frame: FrameType) -> str:
-    """The top-level package of the module that `frame` is running."""
+    """Return the top-level package of the module that `frame` is running."""
     return str(frame.f_globals.get("__name__")).partition(".")[0]

@@ -17,7 +17,7 @@ Frame: TypeAlias = Generator[Any, Any, Any]
 
 
 class Future:
-    """A value that one stream gives to others of its call. It serves as the promise too.
+    """A one-shot value passed between the streams of a call. One object is promise and future.
 
     A future never holds an error, because the first error stops the whole call.
     """
@@ -30,7 +30,7 @@ class Future:
 
 
 def new_future() -> Future:
-    """A pending future. This is twice as quick as an `__init__`, which shows in a hand-off."""
+    """Return a pending future. This is twice as quick as an `__init__`, and hand-offs are hot."""
     future = Future()
     future.value = PENDING
     future.waiters = []

@@ -40,7 +40,7 @@ if sys.platform != "win32":
 
 
 class _Section:
-    """One outermost call of protected code on the main thread."""
+    """The state of a protected section: an outermost call of protected code on the main thread."""
 
     error: BaseException | None = None  # The first exception that a handler raised.
     cancel: Callable[[], object] | None = None  # See `on_interrupt`.

@@ -3,7 +3,8 @@
 Nothing here starts a thread, takes a lock or reads a clock. `Call` and `Pool` apply these rules to
 real threads, and `mlrt.costmodel.simulator` applies them in virtual time.
 
-- *Light* runs of kernels execute on whichever thread finds them, since under the GIL moving them
+- A *run* is a sequence of kernels that a stream executes without yielding to the scheduler.
+- *Light* runs, below `HEAVY_NS`, execute on whichever thread finds them: under the GIL, moving them
   gains nothing. A thread runs light work for one *slice*, and then requeues the stream.
 - A *heavy* run needs one of the pool's *worker slots*. A thread drains the ready queue before it
   starts a heavy run, so other streams are never stuck behind that run.
@@ -48,7 +49,7 @@ def needs_slot(cost_ns: float, heavy_ns: float, holds_slot: bool, others_ready: 
 
 
 def unpreemptible_requests(holds_slot: bool) -> frozenset[type]:
-    """The types of request at which a stream goes on even though its slice has ended.
+    """Return the types of request at which a stream goes on even though its slice has ended.
 
     At any other cost, function call or back edge, such a stream is requeued. A job is preempted
     only at a back edge, so the light kernels that follow a heavy run stay on its thread.
@@ -57,7 +58,7 @@ def unpreemptible_requests(holds_slot: bool) -> frozenset[type]:
 
 
 def priority_after_slice(priority: float, request: object, now_s: float) -> float:
-    """A call's priority once a stream has been preempted at `request`.
+    """Return a call's priority once a stream has been preempted at `request`.
 
     A priority is a time, at first the call's start, and the earliest wins. A loop moves the time
     forward, so that a long-running call cannot starve the calls that came after it.
@@ -75,7 +76,7 @@ def owner_computes(has_timeout: bool, waits_outside: bool) -> bool:
 
 
 class SlotTable(Generic[JobT]):
-    """Which threads hold the worker slots, and the order of the jobs that wait for one.
+    """Tracks which threads hold the worker slots, and orders the jobs that wait for a slot.
 
     The caller provides the locking, and wakes the threads.
     """
@@ -98,7 +99,7 @@ class SlotTable(Generic[JobT]):
         self.queued.pop(job).clear()
 
     def next_job(self) -> JobT | None:
-        """The job that should start now: the first in the queue, if a slot is free."""
+        """Return the job that should start now: the first in the queue, if a slot is free."""
         heap = self._heap
         while heap and not heap[0][2]:
             heapq.heappop(heap)

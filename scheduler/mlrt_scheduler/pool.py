@@ -26,7 +26,7 @@ Result = TypeVar("Result")
 
 
 class JobSource(Protocol):
-    """What the pool needs of a `Call`, which documents these members."""
+    """The part of a `Call` that the pool uses. `Call` documents these members."""
 
     program: object
     priority: float
@@ -79,7 +79,10 @@ class _Worker:
             self._run_work(pool)
 
     def _run_work(self, pool: Pool) -> None:
-        """A function of its own, so that no local keeps a call alive while the thread sleeps."""
+        """Run the assigned job or helper, and then ask the pool for the next job.
+
+        This is a separate function so that no local keeps a call alive while the thread sleeps.
+        """
         work, self._work = self._work, None
         if isinstance(work, Job):
             call = work.call
@@ -87,7 +90,7 @@ class _Worker:
             call.job_finished()
         elif work is not None:
             work()
-            pool.exchange(None, (), None, self)
+            pool.exchange(call=None, streams=(), finished=None, worker=self)
 
 
 class Pool:
@@ -233,7 +236,7 @@ class Pool:
         if self._monitor is not None:
             self._monitor.close()
 
-    # The methods below need the lock to be held, but for `_sample_kernels`, which takes it.
+    # The methods below need the lock to be held, except `_sample_kernels`, which takes it.
 
     def _push(self, call: JobSource, streams: Sequence[Stream]) -> None:
         if call.stopped:
@@ -280,6 +283,7 @@ class Pool:
             self._monitor.wake()
 
     def _sample_kernels(self) -> None:
+        """Check each user's kernel that holds a slot for a stall. The monitor calls this."""
         with self._lock:
             assert self._monitor is not None
             self._monitor.is_awake = bool(self._slots.queued)

@@ -56,7 +56,7 @@ class FifoSemaphore:
         return permit
 
     def try_request(self, max_waiting: int | None) -> Permit | None:
-        """Like `request`, but returns None rather than wait behind `max_waiting` others."""
+        """Request a permit, or return None if `max_waiting` other requests already wait."""
         permit = Permit(self)
         with self._lock:
             if len(self._granted) < self.capacity:
@@ -85,14 +85,14 @@ _semaphores: dict[str | None, FifoSemaphore] = {}
 
 
 def resource(name: str) -> FifoSemaphore:
-    """The mutex of a kernel's `resource=`. It is process-wide, like the thing that it guards."""
+    """Return the mutex of a kernel's `resource=`. It is process-wide, like what it guards."""
     return _semaphores.get(name) or _semaphores.setdefault(
         name, FifoSemaphore(f"resource {name!r}")
     )
 
 
 def blocking_threads() -> FifoSemaphore:
-    """The process-wide limit on blocking kernels that run at once."""
+    """Return the process-wide limit on blocking kernels that run at once."""
     return _semaphores.get(None) or _semaphores.setdefault(
         None, FifoSemaphore("a thread for a blocking kernel", MAX_BLOCKING_THREADS)
     )

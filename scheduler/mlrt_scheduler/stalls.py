@@ -20,14 +20,14 @@ _log = logging.getLogger("mlrt")
 
 
 class CallStatus(Protocol):
-    """What stall detection reads of a `Call`."""
+    """The part of a `Call` that stall detection reads."""
 
     program: object
     stopped: bool
 
 
 class KernelRun:
-    """One run of a user's plain kernel."""
+    """Tracks the CPU time of a user's synchronous kernel while it runs, to detect a stall."""
 
     __slots__ = ("call", "name", "cpu_s", "is_stalled")
 

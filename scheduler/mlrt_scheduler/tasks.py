@@ -1,6 +1,6 @@
 """Work that waits outside the compute budget: coroutines on an event loop, blocking functions.
 
-A `Task` is one such piece of work. A `Runner` executes it; the runners are in `runners`.
+A `Task` wraps a coroutine or a blocking function, and a `Runner` (see `runners`) executes it.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ RunnerKind: TypeAlias = Literal["trio", "asyncio", "thread"]
 
 
 class TaskSource(Protocol):
-    """What a task needs of its `Call`, which documents these members."""
+    """The part of a `Call` that a task uses. `Call` documents these members."""
 
     stopped: bool
     activity: set[Any]
@@ -82,13 +82,15 @@ class Task:
 
 
 class Runner(Protocol):
+    """Executes tasks on an event loop or on threads."""
+
     def start(self, task: Task) -> None:
         """Arrange, from any thread, for `task.function` to run and `task.finish` to be called."""
 
 
 @attrs.frozen
 class EventLoops:
-    """The runner for the event loop of a call's owner. Background loops stand in for any None."""
+    """The runner for the event loop of a call's owner. For None, a background loop is used."""
 
     trio: Runner | None = None
     asyncio: Runner | None = None

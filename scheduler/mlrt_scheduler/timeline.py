@@ -34,7 +34,7 @@ class Span:
 
 @attrs.define
 class Lane:
-    """One stream's spans, which follow one another with no gap."""
+    """The timeline of a stream: spans that follow one another with no gap."""
 
     number: int
     parent: int | None  # The stream that spawned this one.
@@ -42,7 +42,7 @@ class Lane:
 
 
 class Timeline:
-    """The lanes of one call.
+    """The timeline of a call, with a `Lane` for each stream.
 
     To build one, pass it the scheduler's events with `add` and the ops with `claim`, in the order
     of the log, and then `close` it.
@@ -58,7 +58,7 @@ class Timeline:
         self._cut_by_thread: dict[int, Lane] = {}
 
     def running(self, thread: int) -> Lane | None:
-        """The lane of the stream that `thread` is running, as of the last event."""
+        """Return the lane of the stream that `thread` is running, as of the last event."""
         return self._running_by_thread.get(thread)
 
     def lane(self, stream: object) -> Lane | None:
@@ -140,7 +140,7 @@ class Timeline:
                 span.state = "scheduling" if span.state == _RUNNING else span.state
 
     def critical_path(self) -> list[Span]:
-        """Spans that cover the call exactly, each of which the next had to wait for."""
+        """Return consecutive spans that cover the call, each of which the next had to wait for."""
         spans = (span for lane in self.lanes for span in lane.spans)
         compute_edges = _union_edges([span for span in spans if span.state == "compute"])
         path: list[Span] = []
@@ -152,7 +152,7 @@ class Timeline:
         return path
 
     def _walk_back(self) -> Iterator[Span]:
-        """The critical path, last span first.
+        """Yield the spans of the critical path, last span first.
 
         The walk follows one lane back in time. At the end of a wait it moves to the stream that
         ended the wait, and at the start of a lane to the stream's parent. Gaps are "scheduling".
@@ -203,7 +203,7 @@ def _begin_wait(lane: Lane, mark: Mark, time: int, detail: Any, waker: Lane | No
 
 
 def _union_edges(spans: list[Span]) -> list[int]:
-    """The union of the spans' intervals, as a sorted list: start, end, start, end, ..."""
+    """Return the union of the spans' intervals, as a sorted list: start, end, start, end, ..."""
     edges: list[int] = []
     for span in sorted(spans, key=lambda span: span.start):
         if edges and span.start <= edges[-1]:

@@ -23,7 +23,7 @@ MAX_EVENTS = 1_000_000  # Bounds the memory that the log of a long call takes.
 
 
 class Mark(enum.Enum):
-    """What has just happened to a stream."""
+    """The kind of a scheduler event: what has just happened to a stream."""
 
     READY = enum.auto()  # It joined the ready queue.
     RUNS = enum.auto()  # The logging thread resumed it.

@@ -55,7 +55,7 @@ _ORDERING_OPS = (
 
 @attrs.frozen
 class ResultAxis:
-    """What the analysis found for one result of the function."""
+    """The batch axis and the inferred type of a result of the function."""
 
     axis: int  # The result's batch axis, or SHARED.
     type: Type  # A size that does not follow from the parameters' sizes is unknown or internal.
@@ -64,7 +64,7 @@ class ResultAxis:
 def infer_result_axes(
     module: Module, name: str, axes: Sequence[int], assumed: Collection[str] = ()
 ) -> list[ResultAxis]:
-    """The batch axis of each result of function `name`, given that of each parameter in `axes`.
+    """Return the batch axis of each result of function `name`, given its parameters' `axes`.
 
     The user's kernels in `assumed` are trusted to keep rows apart, along their first axis.
     Raises `ProgramError` if rows may mix, unless `assumed` holds EVERYTHING.
@@ -100,29 +100,29 @@ def infer_result_axes(
 
 
 def _result_axis(type: Type, state: State) -> int | None:
-    """The axis along which to split a result among requests, SHARED, or None if there is none."""
+    """Return the axis along which to split a result, or SHARED, or None if there is none."""
     if isinstance(state, Mixed):
         raise _refusal(state)
     if not types.is_tensor(type):
         return None
     if not isinstance(state, Batched):
         return SHARED if state is INVARIANT else None
-    shape = getattr(type, "shape", None)
+    shape = types.shape_of(type)
     return state.axis if not shape or shape[state.axis] == BATCH_SIZE else None
 
 
 def _guess_axis(signature: Signature, axes: Sequence[int], result: Type) -> int:
-    """The result's first axis whose size is a parameter's batch size, or else is symbolic, or 0."""
+    """Guess a result's batch axis: the first with a batch size, or else a symbolic size, or 0."""
     ports = zip(signature.params, axes, strict=True)
     batch_sizes = {port.type.shape[axis] for port, axis in ports if axis != SHARED}  # type: ignore[union-attr]
-    shape = getattr(result, "shape", ())
+    shape = types.shape_of(result)
     batch_sized = [axis for axis, size in enumerate(shape) if size in batch_sizes - {UNKNOWN}]
     symbolic = [axis for axis, size in enumerate(shape) if isinstance(size, Sym)]
     return (batch_sized or symbolic or [0])[0]
 
 
 def _blame(op: Op, error: RowsMayMix | RuleError) -> Mixed:
-    """The state of the results of `op`, whose interpretation raised `error`."""
+    """Return the state of the results of `op`, whose interpretation raised `error`."""
     if isinstance(error, RuleError):
         return Mixed(op, f"fails on a batch: {error}")
     (cause,) = error.args
@@ -161,7 +161,7 @@ class _Interpreter:
         self.states: dict[Value, State] = {}
 
     def new_input(self, type: Type, state: State) -> Value:
-        """A new value of `type`, whose batch axis, if it has one, has size `BATCH_SIZE`."""
+        """Return a new value of `type`, whose batch axis, if it has one, has size `BATCH_SIZE`."""
         if isinstance(state, Batched):
             type = _with_batch_size(type, state.axis)
         return self._new_value(type, state)
@@ -232,7 +232,10 @@ class _Interpreter:
         return self._visit_stream_op(op, operands, depth)
 
     def _visit_stream_op(self, op: Op, operands: list[Value], depth: int) -> Sequence[Value]:
-        """A stream is interpreted where it starts, so it may await only promises set by then."""
+        """Interpret an op on streams, promises or futures. Any other control op is refused.
+
+        A stream is interpreted where it starts, so it may await only promises set by then.
+        """
         definition = op.definition
         if definition in (control.AWAIT, control.AWAIT_ALL):
             values = []
@@ -285,6 +288,7 @@ class _Interpreter:
         return self._record(result, state)
 
     def _visit_user_kernel(self, op: Op, kernel: Kernel, operands: list[Value]) -> list[Value]:
+        """Interpret a user's kernel, which may take batched operands only if it is `assumed`."""
         states = self._require_unmixed(operands)
         results = [types.erase_dim_names(value.type) for value in op.results]
         if all(state is INVARIANT for state in states):
@@ -294,7 +298,8 @@ class _Interpreter:
         if kernel.name not in self._assumed:
             raise RowsMayMix(f"{_USER_KERNEL}, which mlrt cannot see into")
         for value, state in zip(operands, states, strict=True):
-            shape = getattr(value.type, "shape", (BATCH_SIZE,))
+            # An operand of unknown rank is trusted to lead with the batch.
+            shape = value.type.shape if isinstance(value.type, TensorType) else (BATCH_SIZE,)
             batch_axis_is_first = state == Batched(0) and shape[:1] == (BATCH_SIZE,)
             if not (batch_axis_is_first or state is INVARIANT):
                 raise RowsMayMix("takes a tensor whose first axis is not the batch")
@@ -307,7 +312,10 @@ class _Interpreter:
             raise RowsMayMix("decides once for a whole batch")
 
     def _visit_cast(self, value: Value, declared: Type) -> Value:
-        """A cast only adds static sizes. If it fails for a batch, the requests run alone."""
+        """Return `value` with the static sizes of `declared`, except where the batch size is.
+
+        The run-time check is safe to ignore: if it fails for a batch, the requests run alone.
+        """
         state, old = self.states[value], value.type
         if isinstance(old, TensorType) and isinstance(declared, TensorType):
             pairs = zip(old.shape, declared.shape, strict=False)
@@ -322,7 +330,7 @@ class _Interpreter:
         return value
 
     def _merge_branches(self, op: Op, values: Sequence[Value]) -> Value:
-        """A value that is one of `values`, chosen in the same way for every batch."""
+        """Return a value that covers all of `values`, the branches' alternatives for one result."""
         alternatives = [(value.type, self.states[value]) for value in values]
         return self._new_value(*functools.reduce(functools.partial(_join, op), alternatives))
 
@@ -346,7 +354,7 @@ class _Interpreter:
 
 
 def _join(op: Op, a: tuple[Type, State], b: tuple[Type, State]) -> tuple[Type, State]:
-    """The type and state that cover both `a` and `b`. `op` is blamed if their batch axes differ."""
+    """Return the type and state that cover `a` and `b`, blaming `op` if their batch axes differ."""
     (a_type, a_state), (b_type, b_state) = a, b
     type = types.join(a_type, b_type)
     if a_state is EMPTY_LIST:
@@ -357,7 +365,7 @@ def _join(op: Op, a: tuple[Type, State], b: tuple[Type, State]) -> tuple[Type, S
         if isinstance(state, Mixed):
             return type, state
     if isinstance(a_state, Batched):
-        shape = getattr(type, "shape", None)
+        shape = types.shape_of(type)
         keeps_batch_size = bool(shape and depends_on_batch_size(shape[a_state.axis]))
         types_agree = isinstance(type, ListType) or keeps_batch_size
     else:

@@ -13,7 +13,7 @@ import attrs
 from mlrt.batching.batch_axis.states import depends_on_batch_size
 from mlrt.ir.builder import Builder
 from mlrt.ir.graph import Op, Value
-from mlrt_ops.core import dims, dtypes, index_expr
+from mlrt_ops.core import dims, dtypes, index_expr, types
 from mlrt_ops.core.dims import UNKNOWN, Shape
 from mlrt_ops.core.kernel import Kernel
 from mlrt_ops.core.types import TensorType
@@ -27,13 +27,13 @@ _TENSORFLOW_END = 2**31 - 1  # TensorFlow's way to write "to the end".
 
 
 def extracted_column(op: Op, concatenation: Op, columns: Sequence[Value]) -> Value | None:
-    """`columns[i]` if `op` is `concatenate(columns, -1)[..., i]` and each has width 1, else None.
+    """Return `columns[i]` if `op` is `concatenate(columns, -1)[..., i]` on columns of width 1.
 
     GatherND's indices are built that way, and taken apart again when it is imported.
     """
     if op.definition is not GETITEM or concatenation.attributes.get("axis") != -1:
         return None
-    if not all(getattr(column.type, "shape", ())[-1:] == (1,) for column in columns):
+    if not all(types.shape_of(column.type)[-1:] == (1,) for column in columns):
         return None
     match index_expr.parse(op.attributes["key"]):
         case (first, int(index)) if first is ... and 0 <= index < len(columns):
@@ -43,7 +43,7 @@ def extracted_column(op: Op, concatenation: Op, columns: Sequence[Value]) -> Val
 
 
 def rebuild_op(builder: Builder, op: Op, kernel: Kernel, operands: Sequence[Value]) -> Op:
-    """A copy of `op` on `operands`, with its type inferred anew. `builder` does not keep it."""
+    """Return a copy of `op` on `operands`, with new types. `builder` does not keep the copy."""
     attributes = _simplify_attributes(op, kernel, operands)
     elements: list[Shape] = [getattr(value.type, "values", None) or () for value in operands]
     on_batch_size = any(depends_on_batch_size(size) for sizes in elements for size in sizes)
@@ -60,6 +60,7 @@ def rebuild_op(builder: Builder, op: Op, kernel: Kernel, operands: Sequence[Valu
 
 
 def _simplify_attributes(op: Op, kernel: Kernel, operands: Sequence[Value]) -> dict[str, Any]:
+    """Return the op's attributes, in an equivalent form from which inference learns more."""
     attributes = dict(op.attributes)
     if kernel is RESHAPE and attributes.get("copy_zeros"):
         # An empty request is never batched, so a symbolic size is not 0.

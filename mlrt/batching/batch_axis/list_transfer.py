@@ -28,7 +28,7 @@ _KEEP_ITEMS = (lists.NEW_LIST, lists.GET, lists.ERASE, *_STORES)
 
 
 def list_result_state(op: Op, kernel: Kernel, states: Sequence[State]) -> State:
-    """The state of a list kernel's result, if an operand depends on the batch."""
+    """Return the state of a list kernel's result, if an operand depends on the batch."""
     if kernel is lists.LENGTH:
         return INVARIANT
     batched = _common_axis(kernel, states)
@@ -49,7 +49,7 @@ def list_result_state(op: Op, kernel: Kernel, states: Sequence[State]) -> State:
 
 
 def _common_axis(kernel: Kernel, states: Sequence[State]) -> Batched:
-    """The batch axis that the list and its new items share. Positions must be invariant."""
+    """Return the batch axis that the list and its new items share. Positions must be invariant."""
     items, positions = list(states[:1]), states[1:]
     if kernel is lists.NEW_LIST:
         items, positions = list(states), []

@@ -30,7 +30,7 @@ from mlrt_ops.kernels.elementwise import ADD, MULTIPLY
 
 
 def arange_length(op: Op) -> Dim:
-    """`n` if `op` is `arange(n)` in int64, else UNKNOWN."""
+    """Return `n` if `op` is `arange(n)` in int64, else UNKNOWN."""
     if op.definition is not ARANGE or not _returns_int64(op):
         return UNKNOWN
     start, stop, step = (getattr(x, "values", None) for x in op.operand_types)
@@ -43,18 +43,20 @@ def _returns_int64(op: Op) -> bool:
 
 
 def _upper_bound(value: Value) -> Dim:
-    """An `n` such that every element of `value` is in `range(n)`, or UNKNOWN."""
+    """Return an `n` such that every element of `value` is in `range(n)`, or UNKNOWN."""
     while (op := value.op) and isinstance(op.definition, Kernel) and op.definition.copies_elements:
         value = op.operands[0]
     return UNKNOWN if op is None else arange_length(op)
 
 
 def _index_operands(states: Sequence[State]) -> list[tuple[int, RowIndices]]:
-    return [(at, state) for at, state in enumerate(states) if isinstance(state, RowIndices)]
+    return [
+        (position, state) for position, state in enumerate(states) if isinstance(state, RowIndices)
+    ]
 
 
 def derived_indices(op: Op, kernel: Kernel, states: Sequence[State]) -> RowIndices | None:
-    """The result's state if it holds row indices too, else None. An operand holds row indices.
+    """Return the result's state if an op on row indices yields row indices too, else None.
 
     The caller must correct the state's batch axis, which is still that of the operand.
     """

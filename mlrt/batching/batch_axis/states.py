@@ -35,7 +35,7 @@ INVARIANT, SIZES, ALL_ROWS, EMPTY_LIST = Unbatched
 
 @attrs.frozen
 class Batched:
-    """The value, or each item of a list, has a separate part for each row along `axis`.
+    """The state of a value, or of a list's items, with a separate part for each row along `axis`.
 
     A reshape may have merged other axes into that one. It is then read as (outer, rows, rest).
     """
@@ -46,7 +46,7 @@ class Batched:
 
 @attrs.frozen
 class RowIndices:
-    """Batched indices: each is `stride` times its row's index, plus less than `span`."""
+    """The state of indices that are each `stride` times their row, plus less than `span`."""
 
     batched: Batched
     stride: Dim = 1
@@ -55,7 +55,7 @@ class RowIndices:
 
 @attrs.frozen
 class Mixed:
-    """One row's part of the value may depend on other rows. `op` is the first op to blame."""
+    """The state of a value in which a row may depend on other rows. `op` is the first to blame."""
 
     op: Op
     reason: str
@@ -65,7 +65,7 @@ State: TypeAlias = Unbatched | Batched | RowIndices | Mixed
 
 
 class RowsMayMix(Exception):
-    """An op may mix rows.
+    """Raised when an op cannot be proved to keep rows independent.
 
     The argument is a reason, worded to follow the op's name, or the `Mixed` state of an operand.
     """
@@ -76,6 +76,6 @@ def depends_on_batch_size(size: object) -> bool:
 
 
 def size_per_row(size: Dim) -> Dim:
-    """`size / BATCH_SIZE` if `size` is proportional to the batch size, else UNKNOWN."""
+    """Return `size / BATCH_SIZE` if `size` is proportional to the batch size, else UNKNOWN."""
     quotient = dims.exact_quotient(size, BATCH_SIZE)
     return UNKNOWN if depends_on_batch_size(quotient) else quotient

@@ -1,6 +1,6 @@
 """Transfer functions: the state of a built-in kernel's result, from the states of its operands.
 
-They read only the kernel's record. A kernel whose record says nothing of its axes is refused.
+The functions read only the kernel's definition. A kernel that has no `axis_map` is refused.
 """
 
 from __future__ import annotations
@@ -43,7 +43,7 @@ _UNRANKED = "has a tensor whose number of dimensions is not known"
 
 
 def result_state(op: Op, kernel: Kernel, states: Sequence[State]) -> State:
-    """The state of the result of `op`, whose operands have `states`, none of them `Mixed`.
+    """Return the state of the result of `op`, whose operands have `states`, none of them `Mixed`.
 
     Raises `RowsMayMix` unless the rows provably stay independent.
     """
@@ -71,7 +71,10 @@ def result_state(op: Op, kernel: Kernel, states: Sequence[State]) -> State:
 
 
 def _check_state(kernel: Kernel, states: Sequence[State]) -> State:
-    """A check may fail a batch for one row's sake, since each request then runs again alone."""
+    """Return the state of the result of an assertion kernel, whose last operand is its condition.
+
+    A check may fail a whole batch because of one row, since each request then runs again alone.
+    """
     condition = states[-1]
     if not (isinstance(condition, Batched) or condition in (INVARIANT, ALL_ROWS)):
         raise RowsMayMix(USES_BATCH_SIZE)
@@ -94,7 +97,7 @@ def _kernel_use(op: Op, kernel: Kernel, result: TensorType, states: Sequence[Sta
 
 
 def _tensor_state(op: Op, kernel: Kernel, use: KernelUse, states: Sequence[State]) -> State:
-    """The state of a tensor result, from the states of the data operands."""
+    """Return the state of a tensor result, from the states of the data operands."""
     if SIZES in states:
         raise RowsMayMix(USES_BATCH_SIZE)
     if ALL_ROWS in states:
@@ -110,7 +113,7 @@ def _tensor_state(op: Op, kernel: Kernel, use: KernelUse, states: Sequence[State
 
 
 def _result_axis(kernel: Kernel, use: KernelUse, states: Sequence[State]) -> Batched:
-    """The result's batch axis. No other axis of the result may depend on the batch size."""
+    """Return the result's batch axis. No other axis of the result may depend on the batch size."""
     x, result = use.operands[0].shape, use.result.shape
     if kernel.replicates and states[0] is INVARIANT:
         batched = _axis_after_replication(x, result)
@@ -126,7 +129,7 @@ def _result_axis(kernel: Kernel, use: KernelUse, states: Sequence[State]) -> Bat
 
 
 def _requested_sizes(kernel: Kernel, use: KernelUse) -> list[tuple[int, Dim]]:
-    """(result axis, size) for each entry of the size attribute that depends on the batch size."""
+    """Return (result axis, size) for the sizes in the op's attribute that use the batch size."""
     if kernel.size_attribute is None:
         return []
     sizes, rank = use.attributes[kernel.size_attribute], use.result.rank
@@ -142,7 +145,7 @@ def _requested_sizes(kernel: Kernel, use: KernelUse) -> list[tuple[int, Dim]]:
 
 
 def _axis_after_replication(x: Shape, result: Shape) -> Batched:
-    """The axis along which an invariant tensor is repeated for each row."""
+    """Return the axis along which an invariant tensor is repeated for each row."""
     aligned = (1,) * (len(result) - len(x)) + x
     for axis, size in enumerate(result):
         if size_per_row(size) is not UNKNOWN and aligned[axis] == 1:
@@ -155,7 +158,10 @@ def _quotient(a: Dim, b: Dim) -> Dim:
 
 
 def _axis_after_reshape(x: Shape, batched: Batched, result: Shape) -> Batched:
-    """The rows stay apart if the sizes before them, or those after them, keep their product."""
+    """Return the batch axis of `x` once it is reshaped to `result`.
+
+    The rows stay apart if the sizes before them, or those after them, keep their product.
+    """
     inner = _quotient(size_per_row(x[batched.axis]), batched.outer)
     before = dims.product(x[: batched.axis]) * batched.outer
     after = dims.product(x[batched.axis + 1 :]) * inner
@@ -170,7 +176,7 @@ def _axis_after_reshape(x: Shape, batched: Batched, result: Shape) -> Batched:
 
 
 def _axis_from_axis_map(kernel: Kernel, use: KernelUse, states: Sequence[State]) -> Batched:
-    """The one result axis that the batch axes of all the operands map to."""
+    """Return the one result axis that the batch axes of all the operands map to."""
     if kernel.axis_map is None:
         raise RowsMayMix(NO_RULE)
     operands = list(zip(use.operands, kernel.axis_map(use), states, strict=True))

@@ -24,10 +24,10 @@ class Nursery(Protocol):
 
 
 class AsyncHost(Protocol):
-    """What mlrt needs from an async library. The modules `on_trio` and `on_asyncio` provide it."""
+    """The interface to an async library, which the modules `on_trio` and `on_asyncio` implement."""
 
     def now(self) -> float:
-        """The time on the event loop's clock, which all deadlines here use."""
+        """Return the time on the event loop's clock, which all deadlines here use."""
 
     async def run(self, call: Call, deadline: float | None) -> None:
         """Poll `call` until it has ended. The deadline, or a cancellation, stops the call."""
@@ -45,11 +45,11 @@ class AsyncHost(Protocol):
         """Await `function()` to its end, even if the task is cancelled."""
 
     def open_nursery(self) -> AbstractAsyncContextManager[Nursery]:
-        """A nursery that only waits for its tasks. The block's exception is raised unwrapped."""
+        """Open a nursery that only waits for its tasks. The block's exception is not wrapped."""
 
 
 def current() -> AsyncHost:
-    """The host for the running task."""
+    """Return the host for the running task."""
     trio = sys.modules.get("trio")
     # Another thread may be halfway through importing trio; then this is no trio task.
     in_task = getattr(getattr(trio, "lowlevel", None), "in_trio_task", None)

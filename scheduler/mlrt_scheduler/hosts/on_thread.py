@@ -13,7 +13,8 @@ from mlrt_scheduler.call import Call, Expired, State
 from mlrt_scheduler.deadlock_watch import DeadlockWatch
 from mlrt_scheduler.futures import Signal
 
-# If another thread receives an OS signal, Python handles it only when the main thread wakes.
+# The longest sleep. If another thread receives an OS signal, Python handles it only when the
+# main thread wakes.
 _MAX_SLEEP_S = 0.2
 
 

@@ -17,7 +17,7 @@ _log = logging.getLogger("mlrt")
 
 
 def runner(library: str) -> Runner:
-    """The runner for the process's "trio" or "asyncio" background loop, started on first use."""
+    """Return the runner of the "trio" or "asyncio" background loop, starting it on first use."""
     with _lock:
         if library not in _runners:
             started: queue.SimpleQueue[Runner] = queue.SimpleQueue()
