@@ -29,7 +29,7 @@ def test_no_dependency_turns_the_gil_on():
 
 
 async def test_threads_that_race_through_cold_caches_all_get_right_answers(monkeypatch):
-    monkeypatch.setattr(bounded_cache, "MAX_PLANS", 3)
+    monkeypatch.setattr(bounded_cache, "MAX_ENTRIES", 3)
     left, right = floats(64, 256) / 8, floats(64, 256, seed=1) / 8
     count = mlrt.Variable(np.int64(0))
 

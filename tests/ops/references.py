@@ -71,13 +71,16 @@ def window_positions(sizes, taps, strides, dilations, pads, padding):
 
 
 def patches(x, taps, **window):
-    """(batch, channel, taps..., windows...), with zeros for the padding."""
+    """The windows of `x` as (batch, channel, taps..., windows...), with zeros for the padding."""
     axes = window_positions(x.shape[2:], taps, **window)
     result = np.zeros((*x.shape[:2], *taps, *map(len, axes)), x.dtype)
     for index in np.ndindex(*map(len, axes)):
         for tap in np.ndindex(*taps):
             position = [axis[i][t] for axis, i, t in zip(axes, index, tap, strict=True)]
-            if all(0 <= at < size for at, size in zip(position, x.shape[2:], strict=True)):
+            if all(
+                0 <= coordinate < size
+                for coordinate, size in zip(position, x.shape[2:], strict=True)
+            ):
                 result[:, :, *tap, *index] = x[:, :, *position]
     return result
 
@@ -119,7 +122,7 @@ def unfold(x, block, **window):
 
 
 def resize(x, scales=None, region=None, *, size, axes, **modes):
-    """onnxruntime resizes only some axes in some modes, so ONNX's own evaluator does this."""
+    """Resize with ONNX's own evaluator, as onnxruntime handles only some axes and modes."""
     from onnx.reference import ReferenceEvaluator
 
     node = onnx.helper.make_node(
@@ -146,7 +149,7 @@ def rescale_transpose(cotangent, scales, region, size, **attributes):
 
 
 def sample(x, points, mode, padding, align_corners):
-    """GridSample takes coordinates from -1 to 1, last axis first, and at least two axes."""
+    """Sample with GridSample, which needs 2+ axes and coordinates in [-1, 1], last axis first."""
     if x.ndim == 3:
         flat = np.concatenate([np.zeros_like(points), points], -1)
         return sample(x[:, :, None], flat, mode, padding, align_corners)
@@ -160,7 +163,7 @@ def sample(x, points, mode, padding, align_corners):
 
 
 def roi_align(x, boxes, images, size, mode, samples, least):
-    """ONNX's half_pixel mode subtracts a half from each corner, and stretches no side."""
+    """RoIAlign by ONNX, whose half_pixel mode shifts corners by -0.5 and stretches no side."""
     assert least == -math.inf
     return onnx_op(
         "RoiAlign",
@@ -354,7 +357,7 @@ def recur(factors, terms, axis):
 
 
 def dims(*operands, sizes, scalar):
-    names = {f"d{at}": size for at, size in enumerate(sum((x.shape for x in operands), ()))}
+    names = {f"d{index}": size for index, size in enumerate(sum((x.shape for x in operands), ()))}
     values = [eval(size, {}, names) for size in sizes]
     return np.int64(values[0] if scalar else values)
 

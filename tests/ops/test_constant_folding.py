@@ -1,3 +1,5 @@
+"""Constant folding of kernels and fusion groups."""
+
 import warnings
 
 import numpy as np

@@ -1,3 +1,5 @@
+"""Arithmetic on symbolic dimensions."""
+
 from hypothesis import given
 from hypothesis import strategies as st
 

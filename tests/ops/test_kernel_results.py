@@ -30,7 +30,7 @@ def unwrap(value):
 
 
 def resolved_attributes(case):
-    """How many data operands there are, and every attribute, with stand-in operands read."""
+    """How many data operands there are, and every attribute, including those from operands."""
     data, attributes = case.kernel.resolve(case.constant_types, case.attributes)
     return len(data), attributes
 
@@ -121,7 +121,7 @@ def test_in_place_forms_agree_with_the_oracle(case):
     case = in_place_case(case)
     first, *others = case.operands
     target = first.copy()
-    got = case.kernel.link(case.types, case.attributes, spare=[0])(target, *others)
+    got = case.kernel.link(case.types, case.attributes, overwritable=[0])(target, *others)
     assert got is target
     assert_matches(got, expected(case))
 

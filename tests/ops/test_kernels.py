@@ -109,8 +109,8 @@ def shapes_of(value):
 def test_other_operands_do_not_change_the_shape(case):
     deciding = case.kernel.operands_that_decide_shape(len(case.types), case.attributes)
     zeroed = [
-        x if at in deciding or isinstance(x, TensorList) else np.zeros_like(x)
-        for at, x in enumerate(case.operands)
+        x if position in deciding or isinstance(x, TensorList) else np.zeros_like(x)
+        for position, x in enumerate(case.operands)
     ]
     assert shapes_of(case.run(*zeroed)) == shapes_of(case.run())
 

@@ -15,13 +15,13 @@ F32, I8, U8 = np.float32, np.int8, np.uint8
 
 
 def run(kernel, *operands, attributes="", fixed=()):
-    """Compiled, and checked against the interpreter. Operands in `fixed` are constants."""
+    """Run a compiled kernel, and check it against the interpreter. `fixed` are constants."""
     arrays = [np.asarray(x) for x in operands]
-    names, lines = [f"%{chr(97 + at)}" for at in range(len(arrays))], []
-    for at in fixed:
-        names[at], type = f"%k{at}", type_of(arrays[at])
+    names, lines = [f"%{chr(97 + i)}" for i in range(len(arrays))], []
+    for i in fixed:
+        names[i], type = f"%k{i}", type_of(arrays[i])
         lines.append(
-            f'%k{at} = np.const() {{value = dense<"0x{arrays[at].tobytes().hex()}"> : {type}}}'
+            f'%k{i} = np.const() {{value = dense<"0x{arrays[i].tobytes().hex()}"> : {type}}}'
         )
     lines += [f"%y = {kernel}({', '.join(names)}) {{{attributes}}}", "return %y"]
     return check(function_of("\n".join(lines), *arrays), *arrays)[0]

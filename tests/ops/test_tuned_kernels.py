@@ -25,14 +25,16 @@ def test_blas_matmul_in_tiles(threads, left, right):
 
 @pytest.mark.parametrize("dtype", ["f8", "i4", "?"])
 def test_a_deep_matmul_is_summed_in_steps_that_can_be_cancelled(threads, dtype, monkeypatch):
-    monkeypatch.setattr(matmul, "_STEP_PRODUCTS", 1)
-    monkeypatch.setattr(matmul, "_STEP_INTEGER_PRODUCTS", 1)
+    monkeypatch.setattr(matmul, "_STEP_MULTIPLICATIONS", 1)
+    monkeypatch.setattr(matmul, "_STEP_INTEGER_MULTIPLICATIONS", 1)
     a, b = floats(2, 9, 700, dtype=dtype), floats(700, 5, seed=1, dtype=dtype)
-    matmul._in_steps(threads := threads.for_one_call(), a, b, out := np.empty((2, 9, 5), dtype))
+    matmul._matmul_in_steps(
+        threads := threads.for_one_call(), a, b, out := np.empty((2, 9, 5), dtype)
+    )
     np.testing.assert_allclose(out, a @ b, 1e-9, 1e-9)
     threads.cancel_flag[0] = 1
     with pytest.raises(KernelCancelled):
-        matmul._in_steps(threads, a, b, out)
+        matmul._matmul_in_steps(threads, a, b, out)
 
 
 @pytest.mark.parametrize(
@@ -76,7 +78,7 @@ def test_einsum_of_a_matrix_with_itself(threads, subscripts, monkeypatch):
 def test_einsum_of_several_operands_in_tasks(threads, subscripts, shapes, monkeypatch):
     monkeypatch.setattr(einsum, "_TASK_STEPS", 1)
     monkeypatch.setattr(einsum, "_TASK_ROWS", 7)
-    operands = [floats(*shape, seed=at, dtype="f8") for at, shape in enumerate(shapes)]
+    operands = [floats(*shape, seed=index, dtype="f8") for index, shape in enumerate(shapes)]
     tuned = KERNELS["np.einsum"].tune([None] * len(shapes), subscripts=subscripts)
     want = np.einsum(subscripts, *operands)
     np.testing.assert_allclose(tuned(threads, *operands), want, 1e-9, 1e-9, strict=True)

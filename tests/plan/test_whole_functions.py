@@ -186,7 +186,7 @@ def test_a_cache_that_grows_makes_no_plan_for_each_length(native_plans):
 
 
 def test_old_plans_are_forgotten(monkeypatch, native_plans):
-    monkeypatch.setattr(bounded_cache, "MAX_PLANS", 8)
+    monkeypatch.setattr(bounded_cache, "MAX_ENTRIES", 8)
     program = mlrt.trace(lambda x: np.sin(x @ W), mlrt.TensorSpec(("rows", 24), "float32"))
     for rows in (*range(1, 12), 11, 1):
         np.testing.assert_allclose(program(W[:rows])["output_0"], np.sin(W[:rows] @ W), atol=1e-5)

@@ -28,10 +28,10 @@ class Kind:
     description: str
     convert: Callable[[Any], Any]
     default: Any = REQUIRED
-    dynamic: bool = False  # Whether an integer operand may stand in for the attribute.
+    dynamic: bool = False  # Whether an integer operand may supply the value at run time.
 
     def __call__(self, default: Any) -> Kind:
-        """This kind with a default value: `INT(0)`."""
+        """Return a copy of this kind that has a default value. `INT(0)` defaults to 0."""
         return attrs.evolve(self, default=default)
 
 
@@ -48,7 +48,7 @@ def _float(value: Any) -> float | None:
 
 
 def _list_of(convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """A converter to a tuple. A single value counts as a list of one."""
+    """A converter that applies `convert` to each item of a list, or to a single value."""
 
     def convert_items(value: Any) -> tuple[Any, ...] | None:
         items = tuple(map(convert, value if isinstance(value, tuple | list) else [value]))
@@ -58,7 +58,7 @@ def _list_of(convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 
 def one_of(*choices: str) -> Kind:
-    """A string among `choices`. The first is the default."""
+    """The kind of a string attribute among `choices`. The first choice is the default."""
     return Kind(
         " or ".join(f'"{choice}"' for choice in choices),
         lambda value: value if isinstance(value, str) and value in choices else None,
@@ -66,10 +66,12 @@ def one_of(*choices: str) -> Kind:
     )
 
 
-def at_least(low: int) -> Kind:
+def at_least(low: int, *, default: Any = REQUIRED) -> Kind:
+    """The kind of an integer attribute whose value must be `low` or more."""
     return Kind(
         f"an integer of at least {low}",
         lambda value: value if _integer(value) is not None and value >= low else None,
+        default,
     )
 
 

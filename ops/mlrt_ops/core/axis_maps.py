@@ -26,7 +26,7 @@ AxisMap: TypeAlias = list[int | None]  # The result axis for each axis of one op
 class KernelUse:
     """One application of a kernel to tensors of known rank."""
 
-    operands: Sequence[TensorType]  # The data operands: none that stands in for an attribute.
+    operands: Sequence[TensorType]  # Without the operands that supply dynamic attributes.
     attributes: Attributes  # With their defaults.
     result: TensorType
     constants: Sequence[Array | None]  # The value of each operand, or None if it is not constant.

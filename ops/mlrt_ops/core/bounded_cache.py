@@ -1,4 +1,4 @@
-"""Bounded caches of plans, where a plan is whatever was worked out for one layout of operands."""
+"""Dictionaries used as caches of bounded size, which drop their oldest entries when full."""
 
 from __future__ import annotations
 
@@ -7,31 +7,32 @@ from typing import Generic, TypeVar
 
 from mlrt_ops.core.dtypes import Array
 
-Plan = TypeVar("Plan")
-MAX_PLANS = 256  # In each cache, so that a stream of new shapes does not grow memory without end.
+Value = TypeVar("Value")
+MAX_ENTRIES = 256  # In each cache, so that a stream of new shapes cannot exhaust memory.
+_EVICTION_DIVISOR = 8  # A full cache drops 1/8 of its entries, since each eviction copies it.
 
 
-def remember(plans: dict[object, Plan], key: object, plan: Plan) -> Plan:
-    """Store `plan` under `key` and return it. A cache that overflows drops its oldest eighth.
+def remember(cache: dict[object, Value], key: object, value: Value) -> Value:
+    """Store `value` under `key` and return it. A cache that overflows drops its oldest eighth.
 
-    Threads may share `plans` without a lock: it is iterated only as a copy, and a key that another
+    Threads may share `cache` without a lock: it is iterated only as a copy, and a key that another
     thread has dropped is ignored.
     """
-    plans[key] = plan
-    if len(plans) > MAX_PLANS:
-        for old_key in list(plans.copy())[: MAX_PLANS // 8]:
-            plans.pop(old_key, None)
-    return plan
+    cache[key] = value
+    if len(cache) > MAX_ENTRIES:
+        for old_key in list(cache.copy())[: MAX_ENTRIES // _EVICTION_DIVISOR]:
+            cache.pop(old_key, None)
+    return value
 
 
-class PlanCache(Generic[Plan]):
-    """Caches `make_plan(*operands)` by all that native code relies on: dtypes, shapes, strides."""
+class LayoutCache(Generic[Value]):
+    """Memoises `compute(*operands)` by the operands' layout: their dtypes, shapes and strides."""
 
-    def __init__(self, make_plan: Callable[..., Plan]) -> None:
-        self._make_plan = make_plan
-        self._plans: dict[object, Plan] = {}
+    def __init__(self, compute: Callable[..., Value]) -> None:
+        self._compute = compute
+        self._cache: dict[object, Value] = {}
 
-    def get(self, operands: Sequence[Array]) -> Plan:
+    def get(self, operands: Sequence[Array]) -> Value:
         key = tuple([(x.dtype, x.shape, x.strides) for x in operands])
-        plan = self._plans.get(key)
-        return remember(self._plans, key, self._make_plan(*operands)) if plan is None else plan
+        value = self._cache.get(key)
+        return remember(self._cache, key, self._compute(*operands)) if value is None else value

@@ -54,7 +54,7 @@ def fold_kernel(
     operand_types: Sequence[Type],
     constants: Mapping[int, Any],
 ) -> Folded | None:
-    """Run one kernel with NumPy, as `fold_group` runs several."""
+    """Run one kernel with NumPy, and return its result, or None if it fails. See `fold_group`."""
     member = Member(kernel, attributes, tuple(range(len(operand_types))))
     return fold_group([member], operand_types, constants)
 

@@ -26,11 +26,11 @@ _MAX_COEFFICIENT = 2**63 - 1
 class Sym:
     """A size known only at run time: a sum of (monomial, coefficient) terms.
 
-    The one with no terms is UNKNOWN. Arithmetic on UNKNOWN gives UNKNOWN, except that times 0 is 0.
+    UNKNOWN is the `Sym` with no terms. Arithmetic on it is UNKNOWN, except that times 0 is 0.
     """
 
     terms: tuple[tuple[Monomial, int], ...]
-    clamps: Sym | None = attrs.field(default=None, eq=False)  # Set by `at_most`: what it limits.
+    clamps: Sym | None = attrs.field(default=None, eq=False)  # The `dim` of `at_most(dim, limit)`.
 
     @property
     def name(self) -> str | None:
@@ -76,10 +76,12 @@ UNKNOWN = Sym(())
 
 
 def symbol(name: str) -> Sym:
+    """The dimension that consists of one named size."""
     return Sym((((name,), 1),))
 
 
 def terms_of(dim: Dim) -> tuple[tuple[Monomial, int], ...]:
+    """The (monomial, coefficient) terms of `dim`. An int is one term with an empty monomial."""
     return dim.terms if isinstance(dim, Sym) else (((), int(dim)),)
 
 

@@ -85,7 +85,7 @@ def widen(x: Array) -> Array:
 
 
 def collapse_broadcast(array: Array) -> Array:
-    """If `array` is a broadcast of one element, that element as a 0-d array. Otherwise `array`."""
+    """Return the one element that `array` broadcasts, as a 0-d array, or else `array` itself."""
     repeats = array.size > 1 and all(
         stride == 0 or size == 1 for stride, size in zip(array.strides, array.shape, strict=True)
     )

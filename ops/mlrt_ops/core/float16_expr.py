@@ -19,7 +19,10 @@ STORAGE_DTYPE, _U32 = np.dtype(np.uint16), np.dtype(np.uint32)
 
 _EXPONENT = 0x7F800000  # The exponent bits of a float32.
 _REBIAS = (127 - 15) << 23  # From the exponent bias of a float16 to that of a float32.
-_SPARE_BITS = 13  # A float32 has this many more mantissa bits than a float16.
+_EXTRA_BITS = 13  # A float32 has this many more mantissa bits than a float16.
+# Bit patterns of a float16, without the sign.
+_F16_INFINITY_BITS, _F16_MIN_NORMAL_BITS = 0x7C00, 0x400
+_F16_MIN_SUBNORMAL, _F16_MIN_NORMAL, _F16_MAX = 2.0**-24, 2.0**-14, 65504
 
 
 def load(storage: Expr, dtype: DType) -> Expr:
@@ -29,10 +32,10 @@ def load(storage: Expr, dtype: DType) -> Expr:
     if dtype == _BF16:
         return shifted
     magnitude = bits.apply("and", 0x7FFF)
-    normal = magnitude.apply("shl", _SPARE_BITS) + _REBIAS
-    normal = (magnitude < 0x7C00).where(normal, normal | _EXPONENT).reinterpret(F32)
-    subnormal = magnitude.reinterpret(np.dtype(np.int32)).cast(F32) * 2.0**-24
-    return (magnitude < 0x400).where(subnormal, normal).apply("copysign", shifted)
+    normal = magnitude.apply("shl", _EXTRA_BITS) + _REBIAS
+    normal = (magnitude < _F16_INFINITY_BITS).where(normal, normal | _EXPONENT).reinterpret(F32)
+    subnormal = magnitude.reinterpret(np.dtype(np.int32)).cast(F32) * _F16_MIN_SUBNORMAL
+    return (magnitude < _F16_MIN_NORMAL_BITS).where(subnormal, normal).apply("copysign", shifted)
 
 
 def round_to(x: Expr, dtype: DType) -> Expr:
@@ -44,9 +47,11 @@ def round_to(x: Expr, dtype: DType) -> Expr:
     # Adding a number whose last bit has the weight of a float16's last bit
     # makes the CPU do the rounding.
     power = bits.apply("and", _EXPONENT).reinterpret(F32)
-    power = (power < 2.0**-14).where(x.like(2.0**-14), (power < 2.0**16).where(power, 2.0**16))
-    magnitude: Expr = abs(x) + power * 2**_SPARE_BITS - power * 2**_SPARE_BITS
-    return (magnitude > 65504).where(x.like(math.inf), magnitude).apply("copysign", x)
+    power = (power < _F16_MIN_NORMAL).where(
+        x.like(_F16_MIN_NORMAL), (power < 2.0**16).where(power, 2.0**16)
+    )
+    magnitude: Expr = abs(x) + power * 2**_EXTRA_BITS - power * 2**_EXTRA_BITS
+    return (magnitude > _F16_MAX).where(x.like(math.inf), magnitude).apply("copysign", x)
 
 
 def store(x: Expr, dtype: DType) -> Expr:
@@ -56,6 +61,6 @@ def store(x: Expr, dtype: DType) -> Expr:
         return high_bits.cast(STORAGE_DTYPE)
     magnitude = abs(x)
     bits = magnitude.reinterpret(_U32)
-    normal = (magnitude < math.inf).where(bits - _REBIAS, bits).apply("shr", _SPARE_BITS)
-    chosen = (magnitude < 2.0**-14).where((magnitude + 0.5).reinterpret(_U32), normal)
+    normal = (magnitude < math.inf).where(bits - _REBIAS, bits).apply("shr", _EXTRA_BITS)
+    chosen = (magnitude < _F16_MIN_NORMAL).where((magnitude + 0.5).reinterpret(_U32), normal)
     return (chosen.apply("and", 0x7FFF) | high_bits.apply("and", 0x8000)).cast(STORAGE_DTYPE)

@@ -46,7 +46,7 @@ class Emitter(Protocol):
 class SparseCotangent:
     """A cotangent that is mostly zeros, as a function that adds it to a dense total.
 
-    With it, a loop that reads one row in each trip does not pay for all rows in each trip.
+    A loop that reads one row in each trip then does not pay for all rows in each trip.
     """
 
     add_to: Callable[[Term], Term]
@@ -56,7 +56,7 @@ class SparseCotangent:
 class CompositeVJP:
     """A rule's request to differentiate an equivalent of the kernel, made of simpler kernels.
 
-    It stands for the cotangent of `operand`, if `cotangent` is that of `function(operand)`.
+    The caller computes the VJP of `function` at `operand`, applied to `cotangent`.
     """
 
     function: Callable[[Term], Term]
@@ -82,14 +82,14 @@ class LinearRule:
 
 @attrs.frozen
 class ZeroGradient:
-    """In place of a rule: the derivative is zero wherever it exists."""
+    """Marks a kernel whose derivative is zero wherever it exists, so that it needs no rule."""
 
     reason: str
 
 
 @attrs.frozen
 class NotDifferentiable:
-    """In place of a rule: differentiating through the kernel is an error, whatever its dtype."""
+    """Marks a kernel that it is an error to differentiate through, whatever its dtype."""
 
     reason: str
     unless: VJPRule | None = None  # A rule for some cases, which raises for the others.
@@ -97,7 +97,7 @@ class NotDifferentiable:
 
 @attrs.frozen
 class CustomVJP:
-    """In place of a rule: a user's NumPy function, which returns all the operands' cotangents."""
+    """A user's VJP, written in NumPy, which returns the cotangents of all operands at once."""
 
     function: Callable[..., Any]
 
@@ -212,6 +212,7 @@ class Term:
         return self.reshape([self.size()])
 
     def broadcast_like(self, other: Term) -> Term:
+        """Broadcast this term to the shape of `other`. `unbroadcast` keeps the original."""
         if self.is_ranked and other.is_ranked and self.shape == other.shape:
             return self
         result = xp.broadcast_to(self.unbroadcast, shape=other.shape_attribute())

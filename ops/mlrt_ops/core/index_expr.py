@@ -85,23 +85,25 @@ def as_index_array(index: Array) -> Array:
 def key_builder(text: str) -> Callable[[Sequence[Array]], tuple[Any, ...]]:
     """A function that fills the key's holes with operands.
 
-    Its key always includes `...`, so that indexing gives an array and never a scalar.
+    The filled key always includes `...`, so that indexing returns an array and never a scalar.
     """
     key = parse(text)
     key = key if ... in key else (*key, ...)
-    parts_with_holes = [(at, part) for at, part in enumerate(key) if count_holes([part])]
+    parts_with_holes = [
+        (position, part) for position, part in enumerate(key) if count_holes([part])
+    ]
 
     def fill(operands: Sequence[Array]) -> tuple[Any, ...]:
         filled, remaining = list(key), iter(operands)
-        for at, part in parts_with_holes:
+        for position, part in parts_with_holes:
             if isinstance(part, slice):
-                filled[at] = slice(
+                filled[position] = slice(
                     *[int(next(remaining)) if b == HOLE else b for b in _bounds(part)]
                 )
             else:
                 index = as_index_array(next(remaining))
-                # As a Python integer it selects a view, where an array would copy.
-                filled[at] = (
+                # A Python integer selects a view, where a 0-d array would copy.
+                filled[position] = (
                     index if index.ndim or index.dtype.kind == "b" else operator.index(index)
                 )
         return tuple(filled)
@@ -211,8 +213,14 @@ def selection_shape(x: Shape, text: str, operands: Sequence[TensorType]) -> Shap
     if not index_shapes:
         return tuple(basic_dims)
     # As in NumPy, the index arrays' dimensions come first unless the arrays are adjacent.
-    at = first_index_axis if index_positions[-1] - index_positions[0] < len(index_positions) else 0
-    return (*basic_dims[:at], *type_rules.broadcast(*index_shapes), *basic_dims[at:])
+    insert_axis = (
+        first_index_axis if index_positions[-1] - index_positions[0] < len(index_positions) else 0
+    )
+    return (
+        *basic_dims[:insert_axis],
+        *type_rules.broadcast(*index_shapes),
+        *basic_dims[insert_axis:],
+    )
 
 
 def _index_shape(index: int | TensorType, sizes: Shape) -> Shape:

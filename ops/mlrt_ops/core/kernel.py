@@ -1,7 +1,7 @@
 """The record that holds every fact about one kernel, and the registry of built-in kernels.
 
-A kernel's operands are its data operands, followed by any integer tensors that stand in for
-dynamic attributes (see `Kernel.dynamic_names`). Rules see only the former as operands.
+A kernel's operands are its data operands, followed by any integer tensors that supply the values
+of dynamic attributes (see `Kernel.dynamic_names`). Rules see only the data operands as operands.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ from mlrt_ops.core.work import Sweep, WorkRule, copies
 
 TypeRule: TypeAlias = Callable[[Sequence[Type], Attributes], tuple[Type, ...]]
 Gradient: TypeAlias = VJPRule | ZeroGradient | NotDifferentiable | CustomVJP
-# Returns a specialised form of a kernel's `run`, or None if it has none for these arguments.
+# Returns a specialised version of a kernel's `run`, or None if it has none for these arguments.
 Specializer: TypeAlias = Callable[..., Callable[..., Any] | None]
 # Takes a `Threads` and the operands. Returns the result, or None if `run` suits them better.
 Tuned: TypeAlias = Callable[..., Any]
@@ -64,9 +64,8 @@ class Effects:
 
     pure: bool = True  # The kernel may be folded, merged or dropped.
     resource: str | None = None  # Kernels that share a resource keep their order and never overlap.
-    waits_on: Literal["trio", "asyncio", "thread"] | None = (
-        None  # None if the kernel only computes.
-    )
+    # Where a kernel that blocks does its waiting. None if the kernel only computes.
+    waits_on: Literal["trio", "asyncio", "thread"] | None = None
 
 
 @attrs.frozen
@@ -111,7 +110,7 @@ class Kernel:
     # The operands that `run` also takes as object arrays of dimensions, to fold shape arithmetic.
     symbolic_operands: slice | None = None
 
-    # Axes. Batching refuses a kernel for which these say nothing.
+    # Axes. Batch-axis analysis rejects a kernel that sets none of these fields.
     axis_map: AxisMapRule | None = None
     reshapes: bool = False  # The result has the first operand's elements, in the same order.
     replicates: bool = False  # The result is the first operand, repeated along some axes.
@@ -136,9 +135,9 @@ class Kernel:
     # tune(constants, **attributes) makes an implementation that uses the intra-op pool.
     # `constants` has the value of each operand, or None if it is not constant.
     tune: Callable[..., Tuned] | None = None
-    # prepare(*types, **attributes) makes `run` without the checks that these types settle.
+    # prepare(*types, **attributes) makes `run` without the checks that these types make needless.
     prepare: Specializer | None = None
-    # in_place(position, *types, **attributes) makes a form that leaves the result in the operand
+    # in_place(position, *types, **attributes) makes a `run` that writes the result to the operand
     # at `position`, which has the result's type. The other operands may overlap that one.
     in_place: Specializer | None = None
     # identity_operand(*constants) gives the position of an operand that equals the result
@@ -146,9 +145,9 @@ class Kernel:
     identity_operand: Callable[..., int | None] | None = None
 
     def dynamic_names(self, count: int, attributes: Attributes) -> list[str]:
-        """The names of the attributes that the last of `count` operands stand in for, in order.
+        """The names of the attributes that the last of `count` operands supply, in order.
 
-        Operands beyond the most data operands stand in for the dynamic attributes that are not
+        Operands beyond the maximum of `arity` supply the dynamic attributes that are not
         in `attributes`. Raises `RuleError` if the kernel cannot take `count` operands.
         """
         fewest, most_data = self.arity
@@ -161,7 +160,7 @@ class Kernel:
     def operands_that_decide_shape(self, count: int, attributes: Attributes) -> Sequence[int]:
         """The positions, among `count` operands, of those whose elements may decide the shape.
 
-        These are `shape_operands` and the operands that stand in for attributes. The result's
+        These are `shape_operands` and the operands that supply attributes. The result's
         shape follows from their elements and the shapes of the rest. A listed operand may not
         matter in a particular use: an index of `np.getitem` does not, unless it is a mask or the
         bound of a slice. Then `infer` gives a static shape from static operand shapes.
@@ -174,12 +173,12 @@ class Kernel:
     ) -> tuple[Sequence[Type], dict[str, Any]]:
         """The data operands and every attribute, as rules see them.
 
-        An attribute that an operand stands in for becomes a tuple of dimensions.
+        An attribute that an operand supplies becomes a tuple of dimensions.
         """
         names = self.dynamic_names(len(operands), attributes)
         data_count = len(operands) - len(names)
-        stand_ins = zip(names, operands[data_count:], strict=True)
-        sizes = {name: _sizes_from_type(name, type) for name, type in stand_ins}
+        attribute_operands = zip(names, operands[data_count:], strict=True)
+        sizes = {name: _sizes_from_type(name, type) for name, type in attribute_operands}
         return operands[:data_count], with_defaults({**attributes, **sizes}, self.attributes)
 
     def infer(self, operands: Sequence[Type], attributes: Attributes) -> tuple[Type, ...]:
@@ -191,7 +190,7 @@ class Kernel:
         return results
 
     def bind(self, operands: Sequence[Type], attributes: Attributes) -> Callable[..., Any]:
-        """`run` as a function of its operands alone."""
+        """Return `run` with its attributes bound, as a function of the operands alone."""
         count = len(operands)
         names = self.dynamic_names(count, attributes)
         fixed = with_defaults({**attributes, **dict.fromkeys(names)}, self.attributes)
@@ -202,28 +201,33 @@ class Kernel:
             return functools.partial(run, **fixed) if fixed else run
 
         def run_with_sizes(*operands: Array) -> Any:
-            stand_ins = zip(names, operands[data_count:], strict=True)
-            sizes = {name: _sizes_from_array(name, array) for name, array in stand_ins}
+            attribute_operands = zip(names, operands[data_count:], strict=True)
+            sizes = {name: _sizes_from_array(name, array) for name, array in attribute_operands}
             return run(*operands[:data_count], **(fixed | sizes))
 
         return run_with_sizes
 
     def link(
-        self, operands: Sequence[Type], attributes: Attributes, spare: Sequence[int] = ()
+        self, operands: Sequence[Type], attributes: Attributes, overwritable: Sequence[int] = ()
     ) -> Callable[..., Any]:
-        """Like `bind`, but the function is valid only for operands of these types.
+        """Return the fastest NumPy implementation that is valid for operands of these types.
 
-        It may overwrite the operands whose positions are in `spare`.
+        The returned function takes only the operands, and may overwrite those whose positions are
+        in `overwritable`.
         """
-        return self.specialize(operands, attributes, spare) or self.bind(operands, attributes)
+        return self.specialize(operands, attributes, overwritable) or self.bind(
+            operands, attributes
+        )
 
     def specialize(
-        self, operands: Sequence[Type], attributes: Attributes, spare: Sequence[int] = ()
+        self, operands: Sequence[Type], attributes: Attributes, overwritable: Sequence[int] = ()
     ) -> Callable[..., Any] | None:
-        """The in-place form if there is one, else the prepared form, else None."""
+        """Return the `in_place` implementation if any, else that of `prepare`, else None."""
         specializers: list[Specializer] = []
         if self.in_place is not None:
-            specializers += [functools.partial(self.in_place, position) for position in spare]
+            specializers += [
+                functools.partial(self.in_place, position) for position in overwritable
+            ]
         if self.prepare is not None:
             specializers.append(self.prepare)
         if not specializers or not all(isinstance(x, TensorType) for x in operands):
@@ -270,12 +274,12 @@ def _describe_arity(fewest: int, most: int | None) -> str:
     return "1 operand" if fewest == 1 else f"{fewest} operands"
 
 
-# Stands for a list of sizes when even its length is unknown.
+# The value of a list of sizes whose length is unknown too.
 _ANY_LENGTH = object()
 
 
 def _sizes_from_type(name: str, type: Type) -> object:
-    """The value of attribute `name`, from the type of its stand-in: dimensions or _ANY_LENGTH."""
+    """The value of attribute `name`, from its operand's type: dimensions, or _ANY_LENGTH."""
     dtype = types.dtype_of(type)
     if not types.is_tensor(type) or (dtype is not None and not dtypes.is_integer(dtype)):
         raise RuleError(f"{name} must be a tensor of integers, got {type}")
@@ -290,6 +294,7 @@ def _sizes_from_type(name: str, type: Type) -> object:
 
 
 def _sizes_from_array(name: str, operand: Array) -> tuple[int, ...]:
+    """The value of attribute `name`, from the operand that supplies it at run time."""
     if operand.ndim > 1 or operand.dtype.kind not in "iu" or operand.size > types.MAX_RANK:
         raise RuleError(f"{name} must be a short list of integers, got {types.type_of(operand)}")
     return tuple(operand.tolist()) if operand.ndim else (int(operand),)

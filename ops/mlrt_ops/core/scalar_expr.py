@@ -100,13 +100,14 @@ class Expr:
         return Expr("select", (self.cast(BOOL), yes, yes.like(no)), yes.dtype)
 
     def call_library(self, name: str, x: Expr, otherwise: Expr) -> Expr:
-        """The C library's `name(x)` where this node is true, which should be rare, else
-        `otherwise`.
+        """Select the C library's `name(x)` where this node is true, and `otherwise` elsewhere.
+
+        The call is slow, so the condition should rarely hold.
         """
         return Expr("library", (self, x, otherwise), x.dtype, name)
 
     def provided(self, condition: Expr) -> Expr:
-        """This value, unless `condition` is false anywhere: then the native plan fails.
+        """Return this value with a guard, which fails the native plan if `condition` is ever false.
 
         A failure is costly, so it should be rare.
         """
@@ -120,7 +121,7 @@ class Expr:
         return ((self < other) | self.apply("!=", self)).where(self, other)
 
     def require_last_axis(self, *axes: int) -> Expr:
-        """This node, after checking that `axes` is just the last axis. No other can be reduced."""
+        """Return this node, or raise `Unsupported` unless `axes` is just the last axis."""
         if self.rank == 0 or axes not in ((-1,), (self.rank - 1,)):
             raise Unsupported("fused native code works along the last axis only")
         return self

@@ -23,6 +23,7 @@ def sliced_axes(rank: int, starts: Shape, ends: Shape, axes: Any, steps: Any) ->
 
 
 def python_slice(size: int, start: int, end: int, step: int) -> slice:
+    """The Python slice that selects what these ONNX bounds select from an axis of `size`."""
     # Going backwards from before the first element still yields it, unlike in Python.
     return slice(max(start, -size) if step < 0 else start, end, step)
 

@@ -11,7 +11,7 @@ import attrs
 import numpy as np
 
 from mlrt_ops.core.attributes import INTS, one_of
-from mlrt_ops.core.bounded_cache import PlanCache
+from mlrt_ops.core.bounded_cache import LayoutCache
 from mlrt_ops.core.dims import UNKNOWN, Dim, Shape
 from mlrt_ops.core.dtypes import Array
 from mlrt_ops.core.types import RuleError, Type
@@ -26,15 +26,15 @@ WINDOW = {  # The attributes that every sliding-window kernel takes.
 
 @attrs.frozen
 class Axis:
-    """How the window moves along one spatial axis."""
+    """The geometry of a sliding window along one spatial axis. A *tap* is an element it reads."""
 
     taps: int  # The number of elements that a window reads.
     stride: int
     dilation: int
     before: int  # The explicit padding at each end.
     after: int
-    padding: str
-    ceil_mode: bool
+    padding: str  # The `padding` attribute. Unless it is "explicit", `margins` computes the sizes.
+    ceil_mode: bool  # Whether the number of windows is rounded up.
 
     @property
     def span(self) -> int:
@@ -60,7 +60,7 @@ class Axis:
         return count - (self.ceil_mode and (count - 1) * self.stride >= size + self.before)
 
     def margins(self, size: int) -> tuple[int, int]:
-        """The padding before and after an axis of `size` that makes every window whole."""
+        """The padding before and after an axis of `size` that keeps every window in bounds."""
         count = self.count(size)
         assert isinstance(count, int)
         needed = max(0, (count - 1) * self.stride + self.span - size)
@@ -126,7 +126,7 @@ def transposed_axes(
 
 
 def window_sizes(x: Sequence[int], axes: Sequence[Axis], count_padding: bool) -> Iterator[Array]:
-    """For each spatial axis, the number of taps that each window's average divides by."""
+    """Yield, for each spatial axis, the number of taps that each window's average divides by."""
     for axis, size in zip(axes, x[2:], strict=True):
         before, after = axis.margins(size)
         # What `ceil_mode` adds beyond the padding never counts.
@@ -143,7 +143,7 @@ def window_sizes(x: Sequence[int], axes: Sequence[Axis], count_padding: bool) ->
 def window_viewer(x: Array, axes: Sequence[Axis], fill: Any) -> Callable[[Array], Array]:
     """A function that pads an array with `fill` and views it as windows.
 
-    It takes arrays with the shape and dtype of `x`. The view is
+    The function takes arrays with the shape and dtype of `x`. The view is
     (batch, channel, taps..., windows...).
     """
     sizes, dtype = x.shape[2:], x.dtype
@@ -153,7 +153,9 @@ def window_viewer(x: Array, axes: Sequence[Axis], fill: Any) -> Callable[[Array]
         padded_shape += (before + size + after,)
         interior.append(slice(before, before + size))
     interior_key = tuple(interior)
-    byte_strides = [dtype.itemsize * math.prod(padded_shape[at + 1 :]) for at in range(x.ndim)]
+    byte_strides = [
+        dtype.itemsize * math.prod(padded_shape[index + 1 :]) for index in range(x.ndim)
+    ]
     spatial = list(zip(axes, byte_strides[2:], strict=True))
     shape: Any = (*x.shape[:2], *(axis.taps for axis in axes), *map(Axis.count, axes, sizes))
     # A dilation or a stride that is never used may be too large for NumPy, so both are limited.
@@ -176,10 +178,11 @@ def window_viewer(x: Array, axes: Sequence[Axis], fill: Any) -> Callable[[Array]
 
 @attrs.frozen
 class Planner:
-    """The `run` and `prepare` of a kernel whose geometry takes longer than a small input does.
+    """Supplies `run` and `prepare` for a kernel that first computes its window geometry.
 
-    `plan(*operands, **attributes)` works out the geometry. It returns a function that computes the
-    result from any operands of the same layout.
+    `plan(*operands, **attributes)` computes the geometry, which can take longer than the arithmetic
+    on a small input. It returns a function that computes the result from any operands of the same
+    layout.
     """
 
     plan: Callable[..., Callable[..., Array]]
@@ -188,6 +191,6 @@ class Planner:
         return self.plan(*operands, **attributes)(*operands)
 
     def prepare(self, *types: Type, **attributes: Any) -> Callable[..., Array]:
-        """Like `run`, but the function keeps a plan for each layout that it has seen."""
-        plans = PlanCache(functools.partial(self.plan, **attributes))
+        """Return a version of `run` that caches the geometry for each layout of its operands."""
+        plans = LayoutCache(functools.partial(self.plan, **attributes))
         return lambda *operands: plans.get(operands)(*operands)

@@ -41,7 +41,7 @@ def _float_format(x: Expr) -> tuple[DType, int, int]:
 
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
-    """Horner's rule. The constant term comes first in `coefficients`."""
+    """Evaluate a polynomial by Horner's rule. The constant term is first in `coefficients`."""
     result = x.like(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         result = result.apply("fma", x, coefficient)
@@ -185,6 +185,7 @@ def tan(x: Expr) -> Expr:
 
 
 def _double_erf(x: Expr) -> Expr:
+    """erf in float64: a Taylor series below 1, and the `_ERFC_P` fit from there on."""
     _float_format(x)
     scale, magnitude = 2 / math.sqrt(math.pi), _clamp(abs(x), 0, 6)
     series = [scale * (-1) ** k / (math.factorial(k) * (2 * k + 1)) for k in range(18)]

@@ -35,6 +35,7 @@ def broadcast(*shapes: Shape, **attributes: Any) -> Shape:
 
 
 def _broadcast_dim(a: Dim, b: Dim) -> Dim:
+    """The size that two dimensions broadcast to, or UNKNOWN if it depends on their values."""
     if a == b or b == 1:
         return a
     if a == 1:
@@ -71,7 +72,7 @@ def single_size(name: str, sizes: Sequence[Dim]) -> Any:
 
 
 def require_integer_indices(x: DType, indices: DType, *others: DType, **attributes: Any) -> DType:
-    """The dtype rule of a kernel that takes `x` and then indices into it."""
+    """The dtype rule of a kernel whose operands are `x` and integer indices into `x`."""
     if not dtypes.is_integer(indices):
         raise RuleError(f"indices must be integers, got {format_dtypes([indices])}")
     return x

@@ -128,7 +128,7 @@ class TensorList:
     def __init__(self, items: list[Array]) -> None:
         self._items = items
         self._length = len(items)
-        self._append_token = [True]  # The caller that pops this, atomically, may extend `_items`.
+        self._append_token = [True]  # Whoever pops the token, atomically, may extend `_items`.
         # (type, count): `check` has verified that the first `count` items have this type.
         self.checked: tuple[Type | None, int] = (None, 0)
 
@@ -233,7 +233,7 @@ def map_dims(type: Type, change: Callable[[Sym], Dim]) -> Type:
 
 
 def erase_internal_dims(type: Type) -> Type:
-    """`type` as text and bytecode hold it: only sizes that the program named stay symbolic."""
+    """`type` with the compiler's own size names replaced by UNKNOWN, as in text and bytecode."""
     return map_dims(type, lambda dim: dim if dims.public_name(dim) else UNKNOWN)
 
 
@@ -338,6 +338,7 @@ def check(value: object, declared: Type, sizes: dict[str, int]) -> None:
 
 
 def _check_sizes(shape: tuple[int, ...], declared: TensorType, sizes: dict[str, int]) -> bool:
+    """Whether `shape` has the fixed sizes of `declared`. Binds and checks its named sizes too."""
     for axis, (got, wanted) in enumerate(zip(shape, declared.shape, strict=True)):
         if isinstance(wanted, int):
             if got != wanted:

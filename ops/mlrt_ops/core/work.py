@@ -1,4 +1,4 @@
-"""Cost models of kernels: how much work one call does, and how long the reference machine takes."""
+"""The `Work` of one kernel call (flops and bytes), and the cost rules that compute it."""
 
 from __future__ import annotations
 
@@ -58,12 +58,12 @@ def per_result(flops: int) -> WorkRule:
 
 
 def per_operand(flops: int) -> WorkRule:
-    """Like `per_result`, but `flops` is for each element of the first operand."""
+    """The rule of a kernel that spends `flops` on each element of its first operand."""
     return lambda operands, result, _: Work(operands[0].size * flops, traffic(*operands, result))
 
 
 def per_operand_read(flops: int) -> WorkRule:
-    """Like `per_operand`, but ignores the result, whose size depends on the data."""
+    """`per_operand` without the result's bytes, for a result whose size depends on the data."""
     return lambda operands, *_: Work(operands[0].size * flops, traffic(*operands))
 
 

@@ -33,7 +33,7 @@ def with_slack(size: int) -> int:
     return size + CACHE_LINE + OVERREAD_BYTES
 
 
-def _whole_lines(size: int) -> int:
+def _round_to_cache_lines(size: int) -> int:
     return ceil_div(size, CACHE_LINE) * CACHE_LINE
 
 
@@ -45,7 +45,10 @@ class ArenaCache:
         self._idle: list[Array] = []
 
     def take(self, size: int) -> Array:
-        """Uninitialised bytes. They are a view if and only if they may be cached afterwards."""
+        """Returns `size` uninitialised bytes, from a cached arena if one is large enough.
+
+        The array is a view if and only if `give_back` may cache it.
+        """
         # tracemalloc knows only what is allocated while it watches, and would miss a cached arena.
         if size not in _CACHED_SIZES or tracemalloc.is_tracing():
             return np.empty(size, np.uint8)
@@ -56,6 +59,7 @@ class ArenaCache:
         return np.empty(size, np.uint8)[:size]
 
     def give_back(self, arena: Array) -> None:
+        """Caches an arena from `take` for a later run, if it is cacheable and there is room."""
         if arena.base is not None and len(self._idle) < self._capacity:
             self._idle.append(arena.base)
 
@@ -69,7 +73,8 @@ class BestFitAllocator:
         self._extents: dict[Buffer, tuple[int, int]] = {}
 
     def allocate(self, buffer: Buffer, size: int) -> int:
-        size, gaps = _whole_lines(size), self._gaps
+        """Returns the offset for `buffer`: in the smallest gap that fits, or else at the end."""
+        size, gaps = _round_to_cache_lines(size), self._gaps
         fitting = [(end - start, i) for i, (start, end) in enumerate(gaps) if end - start >= size]
         if fitting:
             _, index = min(fitting)
@@ -83,7 +88,7 @@ class BestFitAllocator:
         return start
 
     def free(self, buffer: Buffer) -> None:
-        """Does nothing for a buffer that was not allocated here."""
+        """Makes the space of `buffer` a gap. Does nothing if it was not allocated here."""
         start, end = self._extents.pop(buffer, (0, 0))
         if start == end:
             return
@@ -98,6 +103,8 @@ class BestFitAllocator:
 
 
 class Placement(NamedTuple):
+    """Each buffer's offset in an arena, and the arena's size."""
+
     offsets: dict[Buffer, int]
     size: int
 
@@ -129,11 +136,11 @@ def place(uses: Sequence[Iterable[Buffer]]) -> Placement:
 
 
 def _place_largest_first(ranges: dict[Buffer, tuple[int, int]]) -> Placement:
-    """Greedy by size. It usually leaves fewer gaps, but takes quadratic time."""
+    """Places buffers greedily by size, which leaves fewer gaps but takes quadratic time."""
     offsets: dict[Buffer, int] = {}
     placed: list[tuple[int, int, int, int]] = []  # Sorted (start, end, first use, last use).
     for buffer in sorted(ranges, key=lambda buffer: -buffer.size):
-        (first, last), size, start = ranges[buffer], _whole_lines(buffer.size), 0
+        (first, last), size, start = ranges[buffer], _round_to_cache_lines(buffer.size), 0
         for other_start, other_end, other_first, other_last in placed:
             if other_first <= last and first <= other_last:
                 if start + size <= other_start:

@@ -34,8 +34,8 @@ def assemble(
 ) -> Generator[int, None, NativePlan]:
     """A generator that returns the plan for `commands`, which cannot be used again afterwards.
 
-    It yields 0 between its slow steps, compiling and packing, so that a scheduler can stop it. It
-    raises `KernelCancelled` if `cancel_flag` is set. Check `availability` first.
+    The generator yields 0 after each slow step (compiling or packing), so that a scheduler can stop
+    it. Raises `KernelCancelled` if `cancel_flag` is set. Check `availability` first.
     """
     scheduled = schedule(commands.steps, workers, allocation, cancel_flag)
     results = {x.buffer: _result_layout(x) for x in commands.results}
@@ -73,6 +73,7 @@ def temporary_bytes(commands: CommandList) -> int:
 
 
 def _result_layout(x: View) -> ResultLayout:
+    """How to allocate a result so that its axes have the memory order of `x`."""
     order = x.order
     permutation = None if order == sorted(order) else np.argsort(order).tolist()
     return ResultLayout(x.transpose(order).shape, x.dtype, permutation)
@@ -80,9 +81,11 @@ def _result_layout(x: View) -> ResultLayout:
 
 @attrs.frozen(eq=False)
 class _PackedWeights:
+    """A constant that has been packed into panels, shared by all plans that use it."""
+
     panels: Array
     address: int
-    source: Array  # Its `id` is in the key, and must not be given to another array meanwhile.
+    source: Array  # Kept alive, so that no other array gets the `id` that is in the cache key.
 
 
 # By `Buffer.pack_key`. An entry lasts as long as some plan uses it.
@@ -116,6 +119,7 @@ class _Linker:
             yield 0
 
     def _link_constant(self, buffer: Buffer, constant: Array) -> None:
+        """Records a constant's address. Packs it first, if needed and no other plan has."""
         if buffer.pack is None:
             self.addresses[buffer], self.keep_alive[id(constant)] = _address_of(constant), constant
             return

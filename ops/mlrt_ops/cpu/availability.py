@@ -10,8 +10,8 @@ _reason: str | None = None
 def unavailable_reason() -> str | None:
     """Why native code cannot be loaded, or None if it can.
 
-    This imports llvmlite and loads the driver, so call it only when about to assemble a plan. It
-    asks the system on each call, because a process may give up the right to executable memory
+    This function imports llvmlite and loads the driver, so call it only before assembling a plan.
+    It asks the system on each call, because a process may give up the right to executable memory
     after it has started. Once there is a reason, the same one is always returned.
     """
     global _reason

@@ -21,7 +21,10 @@ Reach: TypeAlias = Literal["element", "row", "any"]
 
 
 class Access:
-    """How a command addresses one array, which has its rows but maybe another number of columns."""
+    """The offset and strides with which a command reads or writes one array.
+
+    The array has the command's rows, but may have another number of columns.
+    """
 
     __slots__ = (
         "buffer",
@@ -56,6 +59,8 @@ class Access:
 
 @attrs.define(eq=False)
 class Command:
+    """One application of a microkernel to all the rows and columns of some arrays."""
+
     microkernel: Microkernel
     rows: Sizes
     columns: int
@@ -100,13 +105,13 @@ class Command:
 
     @property
     def weights(self) -> Access:
-        """B, of a command whose microkernel is a `GemmKernel`."""
+        """The access to operand B. Only for a command whose microkernel is a `GemmKernel`."""
         return self.arrays[1]
 
 
 @attrs.frozen(eq=False)
 class HostCallback:
-    """A kernel with no native form. The plan returns to Python for `run(threads, *operands)`."""
+    """A step that returns to Python for `run(threads, *operands)`, since no microkernel fits."""
 
     run: Callable[..., Any]
     operands: Sequence[View]
@@ -121,7 +126,7 @@ class Loop:
     """A counted loop. In each trip, the body ends before the updates begin."""
 
     body: Sequence[Command]
-    updates: Sequence[Command]  # They copy the next trip's values to the loop's variables.
+    updates: Sequence[Command]  # Copies of the next trip's values to the loop's variables.
     trips: int
 
 
@@ -136,7 +141,7 @@ class CommandList:
         self.single_kernel = single_kernel
         self.steps: list[Step] = []
         self.results: list[View] = []
-        self.origin = 0  # `add` tags commands with it.
+        self.origin = 0  # The `Command.origin` that `add` gives to new commands.
 
     def add(self, command: Command) -> None:
         command.origin = self.origin
@@ -155,7 +160,7 @@ class CommandList:
 
     @property
     def native_kernel_count(self) -> int:
-        """The number of origins that have at least one command."""
+        """The number of the region's kernels that have at least one command."""
         return len({command.origin for command in self._commands()})
 
     @property
@@ -174,7 +179,10 @@ class CommandList:
 
 
 def _live_steps(steps: Sequence[Step], live: set[Buffer]) -> list[Any]:
-    """A backward liveness pass. `live` has the buffers that later steps read, and is added to."""
+    """Returns `steps` without the dead commands, by a backward liveness pass.
+
+    `live` has the buffers that later steps read. Those that `steps` read are added to it.
+    """
     needed: list[Step] = []
     for step in reversed(steps):
         if isinstance(step, Loop):

@@ -26,6 +26,7 @@ _MAX_EXACT_TAPS = 2**24 // 255**2  # This many products of bytes add up exactly 
 def float_conv(
     commands: CommandList, x: View, weights: View, window: Sequence[Axis], groups: int, shape: Sizes
 ) -> View:
+    """Emits a float32 convolution, by whichever method suits its groups and its window."""
     if x.dtype != F32:
         raise Unsupported(f"native convolution has no {x.dtype} microkernel")
     image = nhwc.channels_last(x)
@@ -48,7 +49,10 @@ def integer_conv(
     shape: Sizes,
     zero_points: ZeroPoints,
 ) -> View:
-    """The copy that pads the image also subtracts its zero point, so the padding is 0."""
+    """Emits a convolution of bytes into int32.
+
+    The copy that pads the image also subtracts its zero point, so the padding is 0.
+    """
     require_bytes(x, weights)
     image, zero = nhwc.channels_last(x), nhwc.channels_last(zero_points.x.broadcast(x.shape))
     margins = nhwc.window_margins(image, window)

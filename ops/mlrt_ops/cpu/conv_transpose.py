@@ -42,6 +42,7 @@ def conv_transpose(
     groups: int,
     shape: Sizes,
 ) -> View:
+    """Emits one convolution for each combination of residues, and zeros where no tap reaches."""
     if x.dtype != F32:
         raise Unsupported(f"native transposed convolution has no {x.dtype} microkernel")
     if math.prod(axis.stride for axis in window) > _MAX_RESIDUES:
@@ -81,13 +82,22 @@ def _find_residues(axis: Axis, input_size: int, crop: int, output_size: int) -> 
                 _Residue(
                     outputs=slice(start, None, axis.stride),
                     taps=slice(taps[-1], None, -tap_step),
-                    axis=Axis(len(taps), 1, dilation, before, after, "explicit", False),
+                    axis=Axis(
+                        taps=len(taps),
+                        stride=1,
+                        dilation=dilation,
+                        before=before,
+                        after=after,
+                        padding="explicit",
+                        ceil_mode=False,
+                    ),
                 )
             )
     return residues
 
 
 def _widest_margins(residues: Sequence[_Residue]) -> tuple[int, int]:
+    """The padding before and after one axis that is enough for all of its residues."""
     return max(0, *(r.axis.before for r in residues)), max(0, *(r.axis.after for r in residues))
 
 
@@ -99,7 +109,10 @@ def _convolve_residue(
     residues: Sequence[_Residue],
     target: View,
 ) -> None:
-    """Each spatial axis has a residue. `weights` is (groups, channels, filters, taps...)."""
+    """Emits the convolution for one residue of each spatial axis, into its part of `target`.
+
+    `weights` is (groups, channels, filters, taps...).
+    """
     for index, (residue, (before, _)) in enumerate(zip(residues, margins, strict=True)):
         image = image.index(1 + index, slice(before - residue.axis.before, None))
         weights = weights.index(3 + index, residue.taps)
@@ -111,6 +124,7 @@ def _convolve_residue(
 def _zero_unreached(
     commands: CommandList, result: View, axis: int, stride: int, residues: Sequence[_Residue]
 ) -> None:
+    """Writes zeros to the positions along `axis` that none of `residues` covers."""
     reached = {residue.outputs.start for residue in residues}
     for start in set(range(min(stride, result.shape[axis]))) - reached:
         copy(commands, View.zero(F32), result.index(axis, slice(start, None, stride)))

@@ -70,7 +70,7 @@ def evaluate_rows(
 def _choose_order(inputs: Sequence[View], space: Sizes) -> Sequence[int]:
     """The memory order for a result, from the inputs that are not broadcast.
 
-    It is that of the first temporary, or else the one that they all share, or else C order.
+    The order is that of the first temporary, or else one that all those inputs share, or C order.
     """
     full = [
         x
@@ -124,6 +124,7 @@ def _choose_columns(axes: list[list[int]], producer_row_length: int) -> None:
 
 
 def _access_mode(x: View, lanes: int) -> AccessMode:
+    """How a microkernel with `lanes` SIMD lanes loads or stores the rows of `x`."""
     stride = x.strides[-1]
     if lanes == 1:
         return "strided"  # One scalar microkernel then serves every layout.
@@ -133,6 +134,7 @@ def _access_mode(x: View, lanes: int) -> AccessMode:
 
 
 def _encode_immediate(x: View) -> int:
+    """The bits of a scalar constant, as one word of a command's parameters."""
     scalar = x.as_strided((), ()).value
     return int.from_bytes(scalar.tobytes().ljust(WORD_BYTES, b"\0"), "little", signed=True)
 

@@ -21,7 +21,7 @@ from mlrt_ops.lowering.views import Sizes, View
 class CpuEmitter:
     """Implements `lowering.emitter_protocol.Emitter`, which documents the operations.
 
-    Pass it to `fusion_groups.lower` for each kernel, then call `output` and `finish`.
+    Pass the emitter to `fusion_groups.lower` for each kernel, then call `output` and `finish`.
     """
 
     def __init__(self, single_kernel: bool = False) -> None:
@@ -154,7 +154,7 @@ class CpuEmitter:
 
 
 def _copy_or_decline(commands: CommandList, source: View, target: View) -> View:
-    """A copy that belongs to no kernel, and so cannot fall back to a host callback."""
+    """Emits a copy, or raises `NotNative`: it is no kernel's, so no host callback can do it."""
     try:
         return copy(commands, source, target)
     except Unsupported as error:

@@ -36,12 +36,12 @@ def _to_bytes(words: Sequence[int]) -> bytes:
 
 
 class Encoder:
-    """Takes the scheduled items in order. Call `finish` after the last."""
+    """Encodes scheduled items, given to `add` in order. Call `finish` after the last."""
 
     def __init__(
         self, arena_offsets: Mapping[Buffer, int], addresses: Mapping[object, int], workers: int
     ) -> None:
-        """`addresses` has the address of every microkernel and constant buffer."""
+        """Starts an empty encoding. `addresses` locates every microkernel and constant buffer."""
         self._arena_offsets, self._addresses, self._workers = arena_offsets, addresses, workers
         self.parts: list[Part] = []
         self.counter_origins = array.array("i")  # See `NativePlan`.
@@ -108,6 +108,7 @@ class Encoder:
         self._start_segment()
 
     def _new_counter(self, origin: int) -> int:
+        """Adds a profiling counter for the kernel numbered `origin`, and returns its index."""
         self.counter_origins.append(origin)
         return len(self.counter_origins) - 1
 

@@ -48,16 +48,21 @@ class SegmentRecord(NamedTuple):
 
 
 class PhaseRecord(NamedTuple):
-    length: int  # With its loop nests.
+    """The header of a phase: independent loop nests, followed by a barrier."""
+
+    length: int  # Including its loop nests.
     tasks: int  # Of all its loop nests.
     is_parallel: int  # Whether helper threads may take some of them.
     counter: int  # The index of its profiling counter.
 
 
 class LoopNestRecord(NamedTuple):
-    """Tiles are numbered in C order over (period, row of tiles, column of tiles)."""
+    """The header of a loop nest, which says how it is cut into tiles and tasks.
 
-    length: int  # With its commands.
+    Tiles are numbered in C order over (period, row of tiles, column of tiles).
+    """
+
+    length: int  # Including its commands.
     tasks: int
     tiles: int
     tiles_per_task: int
@@ -69,6 +74,8 @@ class LoopNestRecord(NamedTuple):
 
 
 class CommandRecord(NamedTuple):
+    """The header of a command: one microkernel, and the size of its iteration space."""
+
     length: int  # Up to the end of its parameters.
     microkernel: int  # The function's address.
     counter: int  # The index of its profiling counter.
@@ -83,6 +90,8 @@ SCRATCH, ABSOLUTE, ARENA = -2, -1, 0
 
 
 class ArrayRecord(NamedTuple):
+    """Where one array of a command is in memory."""
+
     base: int  # What `offset` counts from.
     offset: int
     column_stride: int  # Times the tile's first column, it is added to the address.
@@ -90,12 +99,16 @@ class ArrayRecord(NamedTuple):
 
 
 class GatherParams(NamedTuple):
+    """The parameters of the gather microkernel."""
+
     table_rows: int
     table_stride: int
     row_bytes: int
 
 
 class GemmParams(NamedTuple):
+    """The parameters of the GEMM microkernel. `blocks` records of `GemmBlock` follow them."""
+
     # Unless `pixels` is 1, the rows of A are not evenly spaced. They are then numbered in C order
     # over (images, lines, pixels), with these strides.
     pixels: int
@@ -127,7 +140,7 @@ class GemmRun(NamedTuple):
 class RunState(NamedTuple):
     """What all threads of one segment share. An address for each `base` follows, SCRATCH first."""
 
-    cancel_flag: int  # Its address.
+    cancel_flag: int  # The flag's address.
     status: int  # A `failure.Status`.
     trip: int
     times: int  # The address of the profiling counters, or 0.

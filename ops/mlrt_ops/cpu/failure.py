@@ -6,6 +6,8 @@ import enum
 
 
 class FailureKind(enum.Enum):
+    """Why a native plan stopped without results."""
+
     CANCELLED = enum.auto()
     OUT_OF_MEMORY = enum.auto()
     KERNEL_ERROR = enum.auto()  # The operands are bad, so NumPy should raise an error too.

@@ -15,7 +15,10 @@ _NS_PER_INDEX, _NS_PER_BYTE = 2.0, 0.06  # On the reference machine.
 
 
 def gather(commands: CommandList, x: View, indices: View, axis: int, shape: Sizes) -> View:
-    """As `np.take`. The axes after `axis` become the columns, and must be contiguous."""
+    """Emits `np.take(x, indices, axis)`.
+
+    The axes after `axis` become the columns, and are copied first if they are not contiguous.
+    """
     itemsize, outer, columns = x.dtype.itemsize, x.shape[:axis], math.prod(x.shape[axis + 1 :])
     table_shape = (*outer, x.shape[axis], columns)
     table = x.try_reshape(table_shape)

@@ -33,6 +33,10 @@ _MAX_RUNNING_SUM = 8192  # Over a longer k, a single running sum would lose too 
 _NS_PER_FMA, _NS_PER_RUN, _NS_PER_WEIGHT_BYTE = 0.185, 0.4, 0.03
 _ONE_VECTOR_PENALTY = 1.3  # Such a tile uses each element of A only once.
 _COLUMNWISE_PENALTY = 1.6  # A mode that is no contraction loads a vector of A for every step.
+_MIN_REGISTER_ROWS = 3  # Lower register tiles are not considered for a contraction.
+# The small terms of `_tile_cost`, relative to one FMA.
+_LOAD_BOUND_MARGIN = 0.1  # A tile counts as bound by loads this much before it is.
+_TIE_PER_LOAD, _TIE_FEW_ROWS, _TIE_ODD_VECTORS = 1 / 8, 0.1, 0.02
 
 
 @attrs.frozen
@@ -51,7 +55,7 @@ class ReductionAxis:
         return len(self.run_offsets) * self.length
 
     def in_int16_pairs(self) -> ReductionAxis:
-        """Contiguous runs of int16, taken two at a time. An odd run reads one element too many."""
+        """This axis of contiguous int16, in steps of a pair. An odd run reads one extra element."""
         return ReductionAxis(self.run_offsets, ceil_div(self.length, 2), 4)
 
 
@@ -64,6 +68,7 @@ def choose_microkernel(mode: GemmMode, columns: int, dtype: DType = F32) -> Gemm
 def _choose_register_tile(
     unit: VectorUnit, mode: GemmMode, columns: int, dtype: DType
 ) -> GemmKernel:
+    """The microkernel for `mode` whose tile fits the registers of `unit` and costs least."""
     lanes = unit.lanes * 4 // dtype.itemsize
     if mode == "gemv":
         return GemmKernel(mode, dtype, _MAX_REGISTER_ROWS, 1, lanes)
@@ -75,7 +80,7 @@ def _choose_register_tile(
     candidates = []
     for vectors in range(1, _MAX_REGISTER_VECTORS + 1):
         rows = min(_MAX_REGISTER_ROWS, (unit.registers - temporaries - vectors) // vectors)
-        if rows >= 3:
+        if rows >= _MIN_REGISTER_ROWS:
             padded_vectors = ceil_div(columns, vectors * lanes) * vectors
             candidates.append((_tile_cost(rows, vectors, padded_vectors), rows, vectors))
     _, rows, vectors = min(candidates)
@@ -89,9 +94,9 @@ def _tile_cost(rows: int, vectors: int, padded_vectors: int) -> float:
     favour of fewer loads, more rows, and an even number of vectors.
     """
     loads_per_fma = (rows + vectors) / (rows * vectors)
-    bound = max(1, loads_per_fma + 0.1, _FMA_CHAINS / (rows * vectors))
-    per_fma = bound + loads_per_fma / 8 + 0.1 / rows
-    return padded_vectors * per_fma * (1 + 0.02 * (vectors % 2))
+    bound = max(1, loads_per_fma + _LOAD_BOUND_MARGIN, _FMA_CHAINS / (rows * vectors))
+    per_fma = bound + loads_per_fma * _TIE_PER_LOAD + _TIE_FEW_ROWS / rows
+    return padded_vectors * per_fma * (1 + _TIE_ODD_VECTORS * (vectors % 2))
 
 
 def emit(
@@ -203,6 +208,7 @@ def _encode_params(
     b_k_stride: int,
     blocks: Sequence[Sequence[GemmRun]],
 ) -> list[int]:
+    """The words of `GemmParams`, followed by those of each block and its runs."""
     padded_walk = [*[(1, 0)] * (_WALK_AXES - len(walk)), *walk]
     (images, image_stride), (lines, line_stride), (pixels, pixel_stride) = padded_walk
     params = list(

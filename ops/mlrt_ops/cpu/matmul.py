@@ -25,6 +25,7 @@ _MIN_GEMV_DEPTH = 8  # A shorter reduction axis would not fill a SIMD vector.
 
 
 def float_matmul(commands: CommandList, a: View, b: View) -> View:
+    """Emits a float32 matmul. Raises `Unsupported` for other dtypes, or where BLAS is faster."""
     if not a.dtype == b.dtype == F32:
         dtype = b.dtype if a.dtype == F32 else a.dtype
         runner = "BLAS" if dtype.kind in "fc" else "NumPy"
@@ -36,6 +37,7 @@ def float_matmul(commands: CommandList, a: View, b: View) -> View:
 
 
 def integer_matmul(commands: CommandList, x: View, weights: View, zero_points: ZeroPoints) -> View:
+    """Emits a matmul of bytes into int32, after subtracting the zero points."""
     require_bytes(x, weights)
     centred = widen_to_int16(commands, x, zero_points.x, View.new(I16, x.shape))
     return _multiply(commands, centred, weights, zero_points.weights)
@@ -58,6 +60,7 @@ def widen_to_int16(commands: CommandList, x: View, zero_point: View, target: Vie
 
 
 def _suits_blas(a: View, b: View) -> bool:
+    """Whether BLAS would multiply these matrices faster than packing them and running a GEMM."""
     (rows, depth), columns = a.shape, b.shape[1]
     copied = b.size if columns > MAX_GEMV_COLUMNS else 0
     if a.has_strided_rows:
@@ -99,7 +102,10 @@ def _multiply(commands: CommandList, a: View, b: View, b_zero: View | None) -> V
 
 
 def _choose_float_microkernel(a: View, b: View) -> GemmKernel:
-    """GEMV or GEMM. For a few rows, it prefers one that can read a variable B where it is."""
+    """Chooses between the GEMV and GEMM microkernels.
+
+    For a few rows of A, it prefers a microkernel that can read a variable B without packing.
+    """
     depth, columns = b.shape[-2:]
     avoid_packing = not b.is_constant and a.size * columns <= _FEW_ROWS * b.size
     has_contiguous_columns = b.strides[-2] == F32.itemsize and depth >= _MIN_GEMV_DEPTH

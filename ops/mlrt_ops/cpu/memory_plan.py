@@ -74,6 +74,7 @@ def plan_per_buffer(
 def _peak_bytes(
     ranges: Mapping[Buffer, tuple[int, int]], results: Mapping[Buffer, ResultLayout], end: int
 ) -> int:
+    """The most bytes that are live at one time. Results stay live until time `end`."""
     changes = [0] * (end + 1)
     for buffer, (first_use, last_use) in ranges.items():
         changes[first_use] += buffer.size
@@ -117,6 +118,7 @@ class _SlotAllocator:
         return MemoryStep(list(map(array_position, freed)), list(map(self._new_array, unserved)))
 
     def release(self, buffer: Buffer, is_reusable: bool) -> None:
+        """Marks a dead buffer's slot: idle if its array can be reused, and else to be freed."""
         assert buffer.slot is not None
         if is_reusable:
             self._idle.setdefault(buffer.size, []).append(buffer.slot)

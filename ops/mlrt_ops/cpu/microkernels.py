@@ -31,7 +31,10 @@ class VectorUnit:
 
 @functools.cache
 def vector_unit() -> VectorUnit:
-    """Asks NumPy and not LLVM, so that a plan's cost can be predicted without llvmlite."""
+    """Returns the host CPU's SIMD width and number of registers.
+
+    It asks NumPy and not LLVM, so that a plan's cost can be predicted without llvmlite.
+    """
     features = getattr(np._core._multiarray_umath, "__cpu_features__", {})  # type: ignore[attr-defined]
     if features.get("AVX512_SKX"):
         return VectorUnit(16, 32)

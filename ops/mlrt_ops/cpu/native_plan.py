@@ -42,12 +42,16 @@ class Allocation(enum.Enum):
 
 
 class ResultLayout(NamedTuple):
+    """How to allocate one result of a plan, whose axes may be in any memory order."""
+
     shape: Sizes  # With the axes in memory order.
     dtype: DType
     permutation: Sequence[int] | None  # Restores the axes, unless they are in order already.
 
 
 class NewArray(NamedTuple):
+    """An array for a `MemoryStep` to allocate, and its position among the run's arrays."""
+
     position: int
     shape: Sizes | int  # A temporary has just a number of bytes.
     dtype: DType
@@ -89,6 +93,7 @@ class HostStep:
         arrays[position] = result.reshape(shape)
 
     def _compute(self, threads: IntraOpPool, operands: Sequence[Array]) -> Any:
+        """Calls the NumPy kernel and checks its result's type, or raises `NativeFailure`."""
         try:
             result = self.callback.run(threads, *operands)
         except (KernelCancelled, MemoryError):
@@ -134,9 +139,11 @@ Part: TypeAlias = Segment | HostStep | MemoryStep
 
 @attrs.frozen(eq=False)
 class NativePlan:
-    """Call `run`; or, to do something between parts, `allocate`, `advance` and `collect_results`.
+    """A native region, compiled for one layout of its operands.
 
-    All but the last raise `NativeFailure`. A plan has no state, so threads can share it.
+    Call `run`. To do something between parts, call `allocate`, then `advance` for each part, and
+    then `collect_results`. All but the last raise `NativeFailure`. A plan has no state, so threads
+    can share it.
     """
 
     encoding: bytes  # The phases of all segments. See `encoding`.
@@ -152,7 +159,7 @@ class NativePlan:
     temporary_slots: int = 0  # With PER_BUFFER: the most temporaries that exist at once.
 
     def allocate(self, threads: IntraOpPool, operands: Sequence[Any]) -> Sequence[Array]:
-        """The arrays of a new run."""
+        """Returns the arrays of a new run, in the order that the module's docstring gives."""
         try:
             if self.allocation is _PER_BUFFER:
                 empty, later = np.empty(0, BYTE), len(self.results) + self.temporary_slots

@@ -37,7 +37,7 @@ def new_image(dtype: DType, shape: Sizes) -> View:
 
 
 def window_margins(image: View, window: Sequence[Axis]) -> Margins:
-    """The padding of each spatial axis that makes every window whole."""
+    """The padding of each spatial axis that keeps every window in bounds."""
     return list(map(Axis.margins, window, image.shape[1:-1]))
 
 
@@ -68,7 +68,7 @@ def pad(
 def prepare_input(
     commands: CommandList, image: View, window: Sequence[Axis], fill: float, overread: bool
 ) -> View:
-    """`image` with contiguous channels and with every window whole. It is copied only if need be.
+    """`image` with contiguous channels, padded for `window`. It is copied only if need be.
 
     `overread` says that the microkernel loads whole vectors past the last channel.
     """

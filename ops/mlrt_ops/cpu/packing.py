@@ -37,7 +37,7 @@ def pack(
     k: ReductionAxis,
     microkernel: GemmKernel,
 ) -> View:
-    """`b` in panels, less its zero point if it has one."""
+    """Returns `b` packed into panels, after subtracting its zero point if it has one."""
     batch, columns = b.shape[:batch_rank], b.shape[-1]
     if b.is_constant and (zero_point is None or zero_point.is_constant):
         transform: Any = np.asarray if zero_point is None else _SubtractZeroPoint(zero_point)
@@ -68,14 +68,16 @@ def pack_constant(
 
 def _constant_key(x: View) -> object:
     """A key that is equal for views of the same constant elements."""
-    whole: Any = x.buffer.constant
-    is_small = whole.nbytes <= _SMALL_CONSTANT_BYTES
-    identity = (whole.tobytes(), whole.shape, whole.strides) if is_small else id(whole)
+    base: Any = x.buffer.constant
+    is_small = base.nbytes <= _SMALL_CONSTANT_BYTES
+    identity = (base.tobytes(), base.shape, base.strides) if is_small else id(base)
     return identity, x.offset, x.dtype, x.shape, x.strides
 
 
 @attrs.frozen
 class _SubtractZeroPoint:
+    """A transform for `pack_constant`, which is equal to another for an equal zero point."""
+
     zero_point: View = attrs.field(eq=_constant_key)
 
     def __call__(self, weights: Array) -> Any:
@@ -90,6 +92,7 @@ def _aligned_zeros(shape: Sizes, dtype: DType) -> Array:
 
 
 def _pack_array(b: Array, batch_rank: int, runs: int, microkernel: GemmKernel) -> Array:
+    """Packs a constant into panels with NumPy. `runs` is the number of runs along k."""
     batch, columns = b.shape[:batch_rank], b.shape[-1]
     b = b.reshape(*batch, runs, -1, columns)
     if microkernel.mode == "int16_gemm":

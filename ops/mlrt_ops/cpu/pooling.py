@@ -34,10 +34,11 @@ _FROM_FLOAT32 = {
 def pool(
     commands: CommandList, op: ReduceOp, x: View, window: Sequence[Axis], shape: Sizes
 ) -> View:
+    """Emits sum or max pooling. The maximum of small integers is taken in float32."""
     if op != "max" or x.dtype not in _FROM_FLOAT32:
         return _pool_floats(commands, op, x, window, shape)
-    if not all(sizes.all() for sizes in window_sizes(x.shape, window, False)):
-        # Its maximum would be minus infinity, which no integer can hold.
+    if not all(sizes.all() for sizes in window_sizes(x.shape, window, count_padding=False)):
+        # Such a window's maximum would be minus infinity, which no integer can hold.
         raise Unsupported("one of its windows lies wholly in the padding")
     floats = compute(commands, _to_float32, View.new(F32, x.shape, x.order), x)
     pooled = _pool_floats(commands, op, floats, window, shape)

@@ -54,7 +54,10 @@ def evaluate_fused(
 
 
 def _with_contiguous_rows(commands: CommandList, x: View) -> View:
-    """Strided rows are slow to read in several passes, and broadcast ones have no length."""
+    """Returns `x`, or a copy of it if its rows are strided.
+
+    Strided rows are slow to read in several passes, and broadcast ones have no length.
+    """
     return contiguous(commands, x) if x.has_strided_rows else x
 
 
@@ -81,6 +84,7 @@ def reduce(commands: CommandList, op: ReduceOp, x: View, axes: Collection[int]) 
 
 
 def _reduce_last_axis(commands: CommandList, op: ReduceOp, x: View) -> View:
+    """Reduces and drops the last axis, by the method that suits its length and its stride."""
     length, itemsize = x.shape[-1], x.dtype.itemsize
     if length <= _MAX_UNROLLED:
         return _combine(commands, op, x, [x.index(-1, index) for index in range(length)])
@@ -103,6 +107,7 @@ def _combine(commands: CommandList, op: ReduceOp, x: View, partials: Sequence[Vi
 
 
 def _reduce_in_chunks(commands: CommandList, op: ReduceOp, x: View) -> View:
+    """Reduces each `_CHUNK` elements of the last axis, and then those partial results."""
     (count, remainder), stride = divmod(x.shape[-1], _CHUNK), x.strides[-1]
     chunks = x.as_strided(
         (*x.shape[:-1], count, _CHUNK), (*x.strides[:-1], stride * _CHUNK, stride)

@@ -24,6 +24,9 @@ from mlrt_ops.lowering.views import Buffer
 _SHORT_NS = 300_000  # Adjacent loop nests this short share a phase, if they are independent.
 _MAX_PHASE_NESTS = 64  # The driver searches a phase's loop nests to find each task.
 _MAX_PACKING_NESTS = 3  # Packing at run time copies full panels, a partial one, and zeros.
+# A command may move above other nests if its output is at most this many times the bytes that
+# fusing frees, plus one scalar for each row.
+_MAX_HOISTED_GROWTH, _SCALAR_BYTES = 2, 8
 
 
 @attrs.define(eq=False)
@@ -48,6 +51,8 @@ class Phase:
 
 @attrs.frozen(eq=False)
 class ScheduledLoop:
+    """A counted loop whose body and updates have been scheduled into phases."""
+
     phases: list[Phase]
     trips: int
 
@@ -105,6 +110,8 @@ def _buffers_by_step(steps: Sequence[Step]) -> Iterator[Buffer]:
 
 @attrs.frozen
 class _Scheduler:
+    """Fuses and tiles the steps of one region, and groups the loop nests into phases."""
+
     workers: int
     saves_memory: bool
     cancel_flag: Any
@@ -146,6 +153,7 @@ class _Scheduler:
         return scheduled
 
     def _can_share_phase(self, nest: LoopNest, phase: Phase, written: set[Buffer]) -> bool:
+        """Whether `nest` is short, and reads none of the buffers `written` by `phase`."""
         return (
             self.workers > 1
             and not self.saves_memory
@@ -167,6 +175,8 @@ class _Scheduler:
 
 
 class _Write(NamedTuple):
+    """A command or host callback that writes a buffer, and where it is in the schedule."""
+
     position: int  # In `_Fuser.items`.
     command: Command | None  # None for a host callback.
 
@@ -192,6 +202,7 @@ class _Fuser:
         self._fence = len(self.items)
 
     def add_command(self, command: Command) -> None:
+        """Fuses `command` into an earlier loop nest, or else starts a new nest with it."""
         position = self._try_fuse(command)
         if position is None and self._sink_past_packing(command):
             position = self._try_fuse(command)
@@ -254,7 +265,7 @@ class _Fuser:
         moves_up = position < len(self.items) - 1
         if self._saves_memory and (moves_up or added > freed):
             return False
-        if moves_up and added > 2 * freed + 8 * command.row_count:  # A scalar a row is free.
+        if moves_up and added > _MAX_HOISTED_GROWTH * freed + _SCALAR_BYTES * command.row_count:
             return False
         # With large weights, the command's own work dwarfs reading its rows again.
         return freed > 0 or command.reused_bytes <= L2_BYTES

@@ -82,6 +82,7 @@ class _WorkQueue:
         return self._slots
 
     def _serve(self) -> None:
+        """Runs on a helper: takes tasks from the queue until it is idle or other work waits."""
         # A helper that is leaving still holds its worker slot, so `lend` cannot start it again. It
         # must notice a new request itself.
         (_, serve), demand, served_request = _entry_points(), self._workers.demand, None

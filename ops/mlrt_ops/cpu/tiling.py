@@ -29,9 +29,16 @@ _TASK_NS, MIN_TASK_NS = 30_000, 2_500
 _TASKS_PER_WORKER = 4  # So that a slow worker delays the rest little.
 _MAX_COMMANDS = 64  # Bounds the time for a tile, between checks for cancellation.
 _CONFLICT_STRIDE = 1024  # Rows that are a multiple of this apart compete for the same cache sets.
+_MIN_PACKED_ROWS = _MIN_TALL_ROWS // 3  # Enough for weights that are still in cache from packing.
+_MIN_ROW_MULTIPLES = 4  # With fewer register tiles than this, a matrix has too few rows to split.
+_STREAMING_TILE_BYTES = 8 * L1_BYTES  # For a tile that need not stay in cache.
+_MAX_PANEL_WIDTH = 64  # A GEMM rounds a scratch row's columns up to at most this.
+_FLOAT_BYTES = 4
 
 
 class ScratchTile(NamedTuple):
+    """Where one tile of a buffer is in a thread's scratch memory."""
+
     offset: int
     row_stride: int
 
@@ -48,7 +55,8 @@ def _balanced_size(extent: int, target: int, multiple: int) -> int:
 
 def _scratch_row_bytes(command: Command) -> int:
     """A bound on one row of the command's output in scratch memory, with all its padding."""
-    return _round_up(command.output.columns, 64) * command.output.itemsize + 2 * CACHE_LINE
+    padded_columns = _round_up(command.output.columns, _MAX_PANEL_WIDTH)
+    return padded_columns * command.output.itemsize + 2 * CACHE_LINE
 
 
 class LoopNest:
@@ -113,7 +121,7 @@ class LoopNest:
         elif any(c.reused_bytes and _has_constant_weights(c) for c in (*self.commands, command)):
             wanted_rows = _TALL_ROWS
         else:  # Weights that the plan has just packed are still in cache.
-            wanted_rows = _MIN_TALL_ROWS // 3
+            wanted_rows = _MIN_PACKED_ROWS
         live_row_bytes = sum(x.columns * x.itemsize for x in (*fused_inputs, command.output))
         if min(wanted_rows, self.rows) * live_row_bytes > SCRATCH_BYTES:
             return False
@@ -147,7 +155,9 @@ class LoopNest:
             for command in self.commands
             if command.reused_bytes and any(command.weights.row_strides)
         ]
-        self.period = min([n for n in matrix_rows if n >= 4 * row_multiple], default=self.rows)
+        self.period = min(
+            [n for n in matrix_rows if n >= _MIN_ROW_MULTIPLES * row_multiple], default=self.rows
+        )
 
     def _fit_caches(
         self, local_buffers: Sequence[Buffer], row_multiple: int, column_multiple: int
@@ -165,11 +175,12 @@ class LoopNest:
             columns = narrow(SCRATCH_BYTES // (2 * local_bytes))
         if self.reused_bytes > L1_BYTES:
             rows = self.period if self.period <= _TALL_ROWS + _MIN_TALL_ROWS else _TALL_ROWS
-            columns = narrow(L2_BYTES // (4 * rows))
+            columns = narrow(L2_BYTES // (_FLOAT_BYTES * rows))
         else:
             # A single elementwise command reads nothing twice, so it need not stay in cache.
-            budget = 8 * L1_BYTES if len(commands) == 1 and row_multiple == 1 else L1_BYTES
-            element_bytes = max(4, *map(_bytes_per_element, commands))
+            is_streaming = len(commands) == 1 and row_multiple == 1
+            budget = _STREAMING_TILE_BYTES if is_streaming else L1_BYTES
+            element_bytes = max(_FLOAT_BYTES, *map(_bytes_per_element, commands))
             columns = narrow(budget // (element_bytes * min(row_multiple, self.period)))
             rows = max(row_multiple, budget // (columns * element_bytes))
         if any(isinstance(command.microkernel, GemmKernel) for command in commands):
@@ -181,7 +192,9 @@ class LoopNest:
     ) -> None:
         """Makes more tiles: by columns if weights are large or rows are few, then by rows."""
         periods = self.rows // self.period
-        prefers_columns = self.reused_bytes > L1_BYTES or self.period < 4 * row_multiple
+        prefers_columns = (
+            self.reused_bytes > L1_BYTES or self.period < _MIN_ROW_MULTIPLES * row_multiple
+        )
         if self.splits_columns and prefers_columns:
             parts = _round_up(ceil_div(wanted_tasks, periods * self.row_tiles), workers)
             target = ceil_div(self.columns, parts)
@@ -200,6 +213,7 @@ class LoopNest:
             self._place_in_scratch(local_buffers)
 
     def _place_in_scratch(self, local_buffers: Sequence[Buffer]) -> None:
+        """Assigns a scratch tile to each local buffer, reusing the space of dead ones."""
         last_user = {x.buffer: command for command in self.commands for x in command.inputs}
         allocator, self.scratch_tiles = BestFitAllocator(), {}
         for command in self.commands:
@@ -213,10 +227,11 @@ class LoopNest:
         self.scratch_bytes = allocator.size
 
     def _scratch_row_stride(self, command: Command) -> int:
+        """The bytes between rows of the command's output in scratch memory."""
         columns = command.output.columns
         if self.splits_columns:
             columns = min(columns, self.tile_columns)
-        if isinstance(command.microkernel, GemmKernel):  # It then needs no masked stores.
+        if isinstance(command.microkernel, GemmKernel):  # Whole panels need no masked stores.
             columns = _round_up(columns, command.microkernel.panel_width)
         stride = columns * command.output.itemsize
         return stride if stride % _CONFLICT_STRIDE else stride + CACHE_LINE
@@ -232,4 +247,5 @@ def _bytes_per_element(command: Command) -> int:
 
 
 def _wanted_tasks(ns: float, task_ns: int, workers: int) -> int:
+    """The number of tasks to cut `ns` of work into, so that each takes at least `task_ns`."""
     return min(workers * _TASKS_PER_WORKER, int(ns // task_ns)) if workers > 1 else 1

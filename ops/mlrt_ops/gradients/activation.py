@@ -25,7 +25,10 @@ def _root(g: Term, y: Term, x: Term, degree: float) -> Term:
 
 
 def _gelu(g: Term, y: Term, x: Term, approximate: str) -> Term:
-    """Both forms are `0.5 * x * (1 + gate)`. The gate's derivative is `slope * _SQRT_2_OVER_PI`."""
+    """The partial of GELU.
+
+    Both variants are `0.5 * x * (1 + gate)`. The gate's derivative is `slope * _SQRT_2_OVER_PI`.
+    """
     x = widen(x)
     if approximate == "tanh":
         gate = xp.tanh((x + x * x * x * _GELU_CUBIC) * _SQRT_2_OVER_PI)

@@ -21,7 +21,7 @@ def from_partials(*partials: VJPRule | None) -> VJPRule:
 
 
 def linear(*partials: VJPRule | None) -> VJPRule:
-    """Like `from_partials`, for a kernel that is linear in the operands that have a partial."""
+    """Make a `LinearRule` from partials, for a kernel linear in the operands that have one."""
     positions = [position for position, partial in enumerate(partials) if partial]
     return LinearRule(from_partials(*partials), positions)
 

@@ -47,7 +47,10 @@ def conv_transpose(
     size: Any,
     **window: Any,
 ) -> Term:
-    """With `g` zero-padded where the kernel cropped its result, the VJP is a plain convolution."""
+    """The rule of `nn.conv_transpose`.
+
+    With `g` zero-padded where the kernel cropped its result, the VJP is a plain convolution.
+    """
     window_shape = static_shape("the shape of the weights", weights.shape[2:])
     for index, axis in enumerate(axes_of(x.shape, window_shape, **window), 2):
         uncropped = (x.shape[index] - 1) * axis.stride + axis.span

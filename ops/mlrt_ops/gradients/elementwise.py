@@ -36,7 +36,7 @@ def broadcasting(*partials: VJPRule | None) -> VJPRule:
 
 
 def promoting(*partials: VJPRule | None) -> VJPRule:
-    """Like `broadcasting`, but the partials get the operands in the result's dtype.
+    """Make a `broadcasting` rule whose partials get the operands in the result's dtype.
 
     That dtype may be complex. The partials are written for real numbers: see `holomorphic`.
     """
@@ -82,14 +82,17 @@ def _extremum(wins: Callable[[Term, Term], Term]) -> VJPRule:
 
 
 def _sign(g: Term, y: Term, x: Term) -> Term | None:
-    """A real sign is piecewise constant. A complex one, `x / abs(x)`, varies with the phase."""
+    """The partial of `sign`, which is zero for reals. A complex sign varies with the phase."""
     if not x.is_complex:
         return None
     return y * 1j * safe_divide(xp.imag(y.conj() * g), xp.absolute(x))
 
 
 def _remainder_by_divisor(g: Term, y: Term, a: Term, b: Term) -> Term:
-    """`y = a - q * b`, where the integer `q` is recovered from `y`, however it was rounded."""
+    """The partial of a remainder by its divisor `b`.
+
+    `y = a - q * b`, where the integer `q` is recovered from `y`, however it was rounded.
+    """
     return -g * xp.rint((a - y) / b)
 
 

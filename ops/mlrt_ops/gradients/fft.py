@@ -29,7 +29,10 @@ def fourier(name: str) -> VJPRule:
 
 
 def _irfft_cotangent(g: Term, y: Term, x: Term, axis: int, norm: str) -> Term:
-    """Every frequency but zero and Nyquist also stands for its conjugate, and so counts twice."""
+    """The cotangent of the spectrum that `irfft` reads.
+
+    Every frequency but zero and Nyquist also represents its conjugate, and so counts twice.
+    """
     spectrum = xp.fft.rfft(g, axis=axis, norm=norm)
     doubled_index = arange(x, spectrum.shape[axis]) * 2
     has_conjugate = (doubled_index > 0) & (doubled_index < y.length(axis))

@@ -1,7 +1,7 @@
 """VJP rules of gathers, scatters and sorts.
 
 A gather's VJP is a scatter-add, and a scatter's VJP gathers. In an index expression (`key`), each
-"?" stands for the next index operand.
+"?" is filled by the next index operand.
 """
 
 from __future__ import annotations
@@ -175,7 +175,7 @@ def _sort(g: Term, y: Term, x: Term, axis: int, **attributes: Any) -> Term:
 
 
 def _unique(g: Term, y: Term, x: Term, part: str, **attributes: Any) -> Term | SparseCotangent:
-    """Of equal elements, the first gets the whole cotangent."""
+    """The partial of `np.unique`. The first of several equal elements gets the whole cotangent."""
     return take(g, y, x, xp.unique(x, part="index", **attributes), attributes["axis"])
 
 

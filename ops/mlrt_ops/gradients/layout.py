@@ -41,7 +41,7 @@ def stack(position: int, g: Term, y: Term, *parts: Term, axis: int) -> Term:
 
 
 def _view(g: Term, y: Term, x: Term, dtype: dtypes.DType) -> Term:
-    """Only a view between complex numbers and their parts has a derivative."""
+    """The partial of `np.view`, which exists only between complex numbers and their parts."""
     if dtypes.real_part(x.dtype) != dtypes.real_part(dtype):
         raise RuleError(_REINTERPRETS_BITS)
     return xp.view(g, dtype=x.dtype)

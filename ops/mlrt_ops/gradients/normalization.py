@@ -17,7 +17,10 @@ SOFTMAX = from_partials(_softmax)
 def layer_norm(
     position: int, g: Term, y: Term, x: Term, scale: Term, bias: Term, axis: int, epsilon: float
 ) -> Term:
-    """The kernel normalises over `axis` and all later axes. Its statistics are recomputed here."""
+    """The rule of layer normalisation over `axis` and all later axes.
+
+    The mean and the variance are recomputed, since the kernel does not return them.
+    """
     if position == 2:
         return sum_to(g, bias)
 

@@ -15,7 +15,7 @@ from mlrt_ops.gradients.term_helpers import arange, scatter_add_flat, zeros_like
 
 
 def _max_pool(g: Term, y: Term, x: Term, **window: Any) -> Term:
-    """In a tie, the first of the equal elements gets the whole cotangent."""
+    """The partial of max pooling. The first of several equal maxima gets the whole cotangent."""
     argmax = nn.max_pool_indices(x, **window)  # Negative for a window that is all padding.
     return scatter_add_flat(xp.where(argmax >= 0, g, 0), argmax, x)
 
@@ -23,14 +23,17 @@ def _max_pool(g: Term, y: Term, x: Term, **window: Any) -> Term:
 def _sum_pool(
     g: Term, y: Term, x: Term, window: Sequence[int], ceil_mode: bool, **attributes: Any
 ) -> Term:
-    """Sum pooling convolves each plane with ones, so its VJP is a transposed convolution."""
+    """The partial of sum pooling: a transposed convolution of each plane with ones."""
     planes = g.reshape([x.shape[0] * x.shape[1], 1, *y.shape[2:]])
     ones = g.coerce(np.ones((1, 1, *window)))
     return nn.conv_transpose(planes, ones, size=x.shape[2:], **attributes).reshape(x.shape)
 
 
 def _average_pool(g: Term, y: Term, x: Term, count_padding: bool, **window: Any) -> Term:
-    """Scale the VJP of sum pooling. Pooling ones both ways gives each window's divisor."""
+    """The partial of average pooling.
+
+    Scale the VJP of sum pooling. Pooling ones both ways gives each window's divisor.
+    """
     ones = xp.full(g.coerce(1), shape=[1, 1, *x.shape[2:]])
     averages = nn.average_pool(ones, count_padding=count_padding, **window)
     counts = nn.sum_pool(ones, **window)
@@ -47,7 +50,9 @@ def roi_align(
     least: float,
     **attributes: Any,
 ) -> SparseCotangent:
-    """Average pooling of a box is separable: `rows.T @ image @ columns` for two weight matrices.
+    """The rule of RoIAlign, which exists only for the images and in mode "average".
+
+    Average pooling of a box is separable: `rows.T @ image @ columns` for two weight matrices.
 
     Pooling an identity matrix along one axis yields that axis's weights. `images` has the batch
     index of each box, and `least` is the minimum length of a box's side.
@@ -56,7 +61,7 @@ def roi_align(
         raise RuleError('it has a gradient only by its images, and only in mode "average"')
 
     def axis_weights(axis: int) -> Term:
-        """Shaped (box, 1, pixel, bin). `axis` is 0 for the height, and 1 for the width."""
+        """The weights (box, 1, pixel, bin) of `axis`: 0 for the height, 1 for the width."""
         start, end, size = boxes[:, 1 - axis], boxes[:, 3 - axis], x.shape[2 + axis]
         pixels, zeros = arange(x, size), zeros_like(start)
         identity = x.coerce(xp.equal(pixels[:, None], pixels))[None, :, :, None]

@@ -33,15 +33,14 @@ def _mean(g: Term, y: Term, x: Term, axis: Axes, keepdims: bool) -> Term:
         count = y.coerce(x.size(), dtypes.I64) // xp.maximum(y.coerce(y.size(), dtypes.I64), 1)
     else:
         count = x.dim_value(dims.product(x.shape[index] for index in static_axes(axis, x.rank)))
-    wide_dtype = (
-        dtypes.F32 if g.dtype.itemsize < 4 else g.dtype
-    )  # A float16 may not hold the count.
+    # A float16 may not hold the count.
+    wide_dtype = dtypes.F32 if g.dtype.itemsize < 4 else g.dtype
     wide_g = _restore_axes(g, axis, keepdims).unbroadcast.astype(wide_dtype)
     return g.coerce(wide_g / g.coerce(count, wide_dtype)).broadcast_like(x)
 
 
 def _extremum(g: Term, y: Term, x: Term, axis: Axes, keepdims: bool, **attributes: Any) -> Term:
-    """Elements that tie for the maximum or the minimum share the cotangent evenly."""
+    """The partial of max and min. Elements that tie share the cotangent evenly."""
     is_extremum = xp.equal(x, _restore_axes(y, axis, keepdims))
     num_ties = xp.sum(g.coerce(is_extremum), axis=axis, keepdims=True)
     return xp.where(is_extremum, _restore_axes(g, axis, keepdims).unbroadcast / num_ties, 0)
@@ -130,7 +129,10 @@ def _reduce_at(g: Term, y: Term, x: Term, starts: Term, axis: int, ufunc: str) -
 
 
 def _histogram_by_weights(g: Term, y: Term, x: Term, edges: Term, weights: Term) -> Term:
-    """A weight gets the cotangent of its bin. Padding gives zero to samples outside all bins."""
+    """The partial of a histogram by its weights.
+
+    A weight gets the cotangent of its bin. Padding gives zero to samples outside all bins.
+    """
     on_last_edge = xp.equal(x, edges[-1]).astype(dtypes.I64)  # The last bin includes its end.
     return xp.take(g.pad_axis(0, 1, 1), xp.searchsorted(edges, x, side="right") - on_last_edge)
 

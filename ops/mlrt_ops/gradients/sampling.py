@@ -15,7 +15,7 @@ from mlrt_ops.core import dtypes
 from mlrt_ops.core.gradient_rule import CompositeVJP, Term, VJPRule, xp
 from mlrt_ops.gradients.term_helpers import arange, widen, zeros_like
 
-# As in the kernel, coordinates are clamped to this, which is beyond any image and fits an int64.
+# The kernel clamps coordinates to this too. It is beyond any image, and fits an int64.
 _MAX_COORDINATE = 2.0**31
 
 

@@ -21,7 +21,7 @@ def _thread_controls(library: Any) -> tuple[Any, Any]:
 
 
 class _SingleThreadLimit:
-    """A context manager that several threads can be inside at once."""
+    """A context manager that limits BLAS to one thread while any thread is inside it."""
 
     def __init__(self) -> None:
         self._libraries: list[Any] | None = None  # Found on first use, which is slow.
@@ -38,7 +38,7 @@ class _SingleThreadLimit:
                 self._libraries = list(map(_thread_controls, controller.lib_controllers))
             if not self._saved:
                 self._saved = [(set_threads, get()) for get, set_threads in self._libraries]
-            # Every user sets it, since OpenMP builds keep the limit per thread.
+            # Every user sets the limit, since OpenMP builds keep the limit per thread.
             for set_threads, threads in self._saved:
                 if threads != 1:
                     set_threads(1)
@@ -57,7 +57,7 @@ class _SingleThreadLimit:
         self._saved = []
 
     def after_fork(self) -> None:
-        """In a child process, forgets the users, whose threads do not exist there."""
+        """Resets a child process: forgets the users, whose threads do not exist there."""
         self._lock = threading.Lock()
         self._users.clear()
         self._restore()

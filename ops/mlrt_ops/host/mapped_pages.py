@@ -23,8 +23,8 @@ def release(array: Array) -> None:
         owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
     if not isinstance(owner, mmap.mmap) or not hasattr(mmap, "MADV_DONTNEED"):
         return
-    with memoryview(owner) as whole, contextlib.suppress(OSError, ValueError):
-        if whole.readonly:  # Else the pages might hold changes that are nowhere else.
+    with memoryview(owner) as mapping, contextlib.suppress(OSError, ValueError):
+        if mapping.readonly:  # Else the pages might hold changes that are nowhere else.
             origin = np.frombuffer(owner, np.uint8).ctypes.data
             low, high = (bound - origin for bound in np.lib.array_utils.byte_bounds(array))
             start = low - low % mmap.PAGESIZE

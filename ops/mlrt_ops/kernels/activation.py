@@ -23,6 +23,8 @@ from mlrt_ops.gradients import activation as gradients
 _NATIVE_CALL_FLOPS = 48_500  # As long as one call of native code takes.
 _ANY_MATRIX = example((2, 3))
 _TANH_SCALE = math.sqrt(2 / math.pi)
+_ERF_FLOPS, _ERF_FLOPS_BY_ITEMSIZE = 12, {1: 700, 8: 40}  # For each element.
+_GELU_CUBIC = 0.044715  # The coefficient of x**3 in the tanh approximation.
 
 
 def define_float_kernel(
@@ -76,14 +78,14 @@ def _erf_work(operands: Sequence[TensorType], result: TensorType, attributes: At
     `_erf` loops in Python, so a hundred elements take as long as a call of native code. Counting
     that call in makes the planner choose native code from about that size.
     """
-    flops = {1: 700, 8: 40}.get(result.dtype.itemsize, 12)
+    flops = _ERF_FLOPS_BY_ITEMSIZE.get(result.dtype.itemsize, _ERF_FLOPS)
     return Work(result.size * flops + _NATIVE_CALL_FLOPS, traffic(*operands, result))
 
 
 def _gelu(x: Any, approximate: str, erf: Any = _erf, tanh: Any = np.tanh) -> Any:
     """GELU of an array or, with other `erf` and `tanh` functions, of a scalar expression."""
     if approximate == "tanh":
-        return x * 0.5 * (tanh((x + x * x * x * 0.044715) * _TANH_SCALE) + 1)
+        return x * 0.5 * (tanh((x + x * x * x * _GELU_CUBIC) * _TANH_SCALE) + 1)
     return x * 0.5 * (erf(x * math.sqrt(0.5)) + 1)
 
 

@@ -20,6 +20,7 @@ from mlrt_ops.gradients.combinators import pass_through
 
 
 def _astype(x: Array, dtype: DType) -> Array:
+    """`x.astype(dtype)`, extended to strings, complex to real, and all pairs of ml_dtypes."""
     x = np.asarray(x)
     if x.dtype == dtype:
         return x
@@ -40,6 +41,7 @@ def _cast_expr(x: Expr, dtype: DType) -> Expr:
 
 
 def _prepare_cast(x: TensorType, dtype: DType) -> Callable[..., Any] | None:
+    """NumPy's plain `astype`, if both dtypes are NumPy's own real ones and they differ."""
     are_numpy_reals = all(d.kind in "biuf" and not dtypes.is_extension(d) for d in (x.dtype, dtype))
     return operator.methodcaller("astype", dtype) if are_numpy_reals and x.dtype != dtype else None
 

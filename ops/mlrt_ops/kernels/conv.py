@@ -13,7 +13,7 @@ import numpy as np
 from mlrt_ops.core import axis_maps, dims, dtypes, type_rules
 from mlrt_ops.core.attributes import INTS, SIZES, Attributes, at_least
 from mlrt_ops.core.axis_maps import AxisMap, KernelUse
-from mlrt_ops.core.bounded_cache import PlanCache
+from mlrt_ops.core.bounded_cache import LayoutCache
 from mlrt_ops.core.dims import UNKNOWN, Shape
 from mlrt_ops.core.dtypes import Array
 from mlrt_ops.core.kernel import KernelKind, Tuned, define, example, tensor_rule
@@ -33,7 +33,9 @@ from mlrt_ops.kernels.matmul import matmul, shared_matmul
 from mlrt_ops.lowering import conv as lowering
 
 _PATCH_ELEMENTS = 1 << 22  # A convolution unfolds about this much of its input at a time.
-_SLAB_ELEMENTS = 1 << 18  # Its transpose computes this much at a time, or its input's size.
+_SLAB_ELEMENTS = 1 << 18  # A transposed one computes this much at a time, or its input's size.
+# For the cost rules: the memory traffic of unfolded windows, as a multiple of their bytes.
+_IM2COL_TRAFFIC, _COL2IM_TRAFFIC = 8, 22
 
 
 def _conv_shape(x: Shape, weights: Shape, groups: int, **window: Any) -> Shape:
@@ -90,7 +92,7 @@ def _threaded_matmul(threads: Threads, a: Array, b: Array) -> Any:
 
 
 def _tune_conv(constants: Sequence[Array | None], **attributes: Any) -> Tuned:
-    plans = PlanCache(functools.partial(_plan_conv, **attributes))
+    plans = LayoutCache(functools.partial(_plan_conv, **attributes))
     return lambda threads, *operands: plans.get(operands)(
         *operands, functools.partial(_threaded_matmul, threads)
     )
@@ -100,7 +102,10 @@ def _conv_work(operands: Sequence[TensorType], result: TensorType, attributes: A
     depth = dims.product(operands[1].shape[1:])
     unfolded = depth * dims.product(result.shape[2:]) * result.shape[0] * attributes["groups"]
     is_native = result.dtype == dtypes.F32  # Then the windows are only read, and never copied.
-    moved = traffic(*operands, result) + unfolded * (1 if is_native else 8) * result.dtype.itemsize
+    moved = (
+        traffic(*operands, result)
+        + unfolded * (1 if is_native else _IM2COL_TRAFFIC) * result.dtype.itemsize
+    )
     return Work(result.size * depth * (2 if is_native else 4), moved, "matrix")
 
 
@@ -115,7 +120,7 @@ CONV = define(
     prepare=Planner(_plan_conv).prepare,
     type_rule=tensor_rule(_conv_shape, type_rules.require_one_float),
     arity=(2, 2),
-    attributes={**WINDOW, "groups": at_least(1)(1)},
+    attributes={**WINDOW, "groups": at_least(1, default=1)},
     work=_conv_work,
     tune=_tune_conv,
     axis_map=_batch_axis_map,
@@ -139,24 +144,27 @@ def _overlap_add(
     """
     counts = like.shape[2:]
     uncropped = [
-        max((count - 1) * axis.stride + axis.span, at + length)
-        for axis, count, at, length in zip(axes, counts, before, size, strict=True)
+        max((count - 1) * axis.stride + axis.span, start + length)
+        for axis, count, start, length in zip(axes, counts, before, size, strict=True)
     ]
     total = dtypes.widen(np.zeros((*like.shape[:2], *uncropped), like.dtype))
     taps = np.ndindex(*(axis.taps for axis in axes))
     for tap, slab in zip(taps, slabs, strict=True) if like.size else ():
         landing: Any = (
-            slice(at * axis.dilation, at * axis.dilation + count * axis.stride, axis.stride)
-            for at, axis, count in zip(tap, axes, counts, strict=True)
+            slice(index * axis.dilation, index * axis.dilation + count * axis.stride, axis.stride)
+            for index, axis, count in zip(tap, axes, counts, strict=True)
         )
         target = total[(..., *landing)]
         target += slab
-    crop: Any = (slice(at, at + length) for at, length in zip(before, size, strict=True))
+    crop: Any = (slice(start, start + length) for start, length in zip(before, size, strict=True))
     return np.ascontiguousarray(total[(..., *crop)], like.dtype)
 
 
 def _transposed_shape(x: Shape, weights: Shape, groups: int, **window: Any) -> Shape:
-    """The weights are (input channels, output channels / groups, taps...)."""
+    """The shape rule of a transposed convolution.
+
+    The weights are (input channels, output channels / groups, taps...).
+    """
     if len(x) != len(weights) or len(x) < 3:
         raise RuleError(f"cannot convolve shape {list(x)} with weights {list(weights)}")
     if dims.differ(x[1], weights[0]) or (isinstance(x[1], int) and x[1] % groups):
@@ -175,6 +183,7 @@ def _transposed_shape(x: Shape, weights: Shape, groups: int, **window: Any) -> S
 def _conv_transpose(
     x: Array, weights: Array, groups: int, multiply: Callable[..., Any] = matmul, **window: Any
 ) -> Array:
+    """Compute a transposed convolution as a matmul for each tap, and an overlap-add."""
     shape: Any = _transposed_shape(x.shape, weights.shape, groups, **window)
     dtype = type_rules.require_one_float(x.dtype, weights.dtype)
     depth, taps = x.shape[1] // groups, weights.shape[2:]
@@ -213,7 +222,7 @@ def _transposed_work(
     x, weights = operands
     outputs_per_input = dims.product(weights.shape[1:])
     patches = outputs_per_input * dims.product(x.shape[2:]) * x.shape[0] * attributes["groups"]
-    moved = traffic(*operands, result) + patches * 22 * result.dtype.itemsize
+    moved = traffic(*operands, result) + patches * _COL2IM_TRAFFIC * result.dtype.itemsize
     return Work(x.size * outputs_per_input * 2, moved, "matrix")
 
 
@@ -226,7 +235,7 @@ define(
     # `size` is the result's spatial shape. With it, explicit pads only say where that starts.
     attributes={
         **WINDOW,
-        "groups": at_least(1)(1),
+        "groups": at_least(1, default=1),
         "output_padding": INTS(None),
         "size": SIZES(None),
     },
@@ -243,7 +252,7 @@ define(
 
 
 def _folded_shape(x: Shape, block: Shape, size: Shape, **window: Any) -> Shape:
-    """`x` is (batch, channels * taps, windows)."""
+    """The shape rule of `nn.fold`, whose operand `x` is (batch, channels * taps, windows)."""
     if len(x) != 3 or len(block) != len(size):
         raise RuleError(f"cannot fold shape {list(x)} by {list(block)} into {list(size)}")
     channels = dims.exact_quotient(x[1], dims.product(block))

@@ -1,4 +1,4 @@
-"""Kernels that make tensors from attributes or from the shapes of others."""
+"""Kernels that create tensors: constants, fills, ranges, and the sizes of other tensors."""
 
 from __future__ import annotations
 
@@ -69,6 +69,7 @@ def _parse_size(text: str) -> tuple[tuple[int, tuple[int, ...]], ...]:
 
 
 def _evaluate(sizes: Sequence[str], dimensions: Shape) -> list[Dim]:
+    """The value of each polynomial in `sizes`, where `d0`, `d1`, ... are `dimensions`."""
     result: list[Dim] = []
     for size in sizes:
         total: Dim = 0
@@ -87,12 +88,14 @@ def _dims(*operands: Array, sizes: Sequence[str], scalar: bool) -> Array:
 
 
 def _prepare_dims(*operands: TensorType, sizes: Sequence[str], scalar: bool) -> Any:
-    """A fast form for one operand, where each size is a number or a multiple of one dimension."""
+    """A fast `run` for one operand, if each size is a number or a multiple of one dimension."""
     terms = [_parse_size(size) for size in sizes]
     picks = [term for term, *rest in terms if not rest and len(term[1]) <= 1]
     if len(operands) > 1 or scalar or len(picks) < len(terms):
         return None
-    return lambda x: np.array([n * x.shape[at[0]] if at else n for n, at in picks], I64)
+    return lambda x: np.array(
+        [n * x.shape[positions[0]] if positions else n for n, positions in picks], I64
+    )
 
 
 def _dims_rule(operands: Sequence[Type], attributes: Attributes) -> tuple[Type, ...]:

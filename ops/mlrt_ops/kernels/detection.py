@@ -20,10 +20,16 @@ from mlrt_ops.gradients import pooling as gradients
 
 _BOXES = np.array([[0, 0, 3, 2], [1, 0.5, 2, 4]], np.float32)
 _MAX_SAMPLES = 1 << 16  # Along one side of a box, so that a huge box cannot exhaust memory.
+# For the cost rules, in flops. Each box or call also pays for a loop in Python.
+_POOLED_ELEMENT_FLOPS, _SCORE_FLOPS, _COORDINATE_FLOPS = 500, 500, 2500
+_PYTHON_LOOP_FLOPS = 1_000_000
 
 
 def _pooled_shape(x: Shape, boxes: Shape, images: Shape, size: Sequence[int], **_: Any) -> Shape:
-    """Each box is (left, top, right, bottom) in pixels. `images` has each box's batch index."""
+    """The shape rule of RoI pooling: (boxes, channels, *size).
+
+    Each box is (left, top, right, bottom) in pixels. `images` has each box's batch index.
+    """
     ranked = (len(x), len(boxes), len(images), len(size)) == (4, 2, 1, 2)
     if not ranked or dims.differ(boxes[1], 4) or dims.differ(boxes[0], images[0]) or min(size) < 1:
         raise RuleError(
@@ -78,6 +84,7 @@ def _sample_taps(
 def _roi_align(
     image: Array, box: Array, size: Sequence[int], mode: str, samples: int, least: float
 ) -> Any:
+    """Pool one box of an image, by combining bilinear samples in each bin."""
     left, top, right, bottom = box
     height, width = (np.maximum(side, least) for side in (bottom - top, right - left))
     if not samples and min(height, width) <= 0:
@@ -98,6 +105,7 @@ def _roi_align(
 
 
 def _roi_max_pool(image: Array, box: Array, size: Sequence[int]) -> Array:
+    """Pool one box of an image, by the maximum of each bin's pixels. An empty bin is 0."""
     left, top, right, bottom = np.trunc(box + np.copysign(0.5, box, dtype=box.dtype))
     empty = np.zeros(size, bool)
     for axis, first, last in ((1, top, bottom), (2, left, right)):
@@ -115,7 +123,7 @@ def _roi_max_pool(image: Array, box: Array, size: Sequence[int]) -> Array:
 
 
 def _pool_work(operands: Sequence[TensorType], result: TensorType, attributes: Attributes) -> Work:
-    return Work(result.size * 500 + result.shape[0] * 1_000_000)
+    return Work(result.size * _POOLED_ELEMENT_FLOPS + result.shape[0] * _PYTHON_LOOP_FLOPS)
 
 
 define(
@@ -127,7 +135,7 @@ define(
     attributes={
         "size": INTS,
         "mode": one_of("average", "max"),  # As in ONNX, "max" is of the weighted corners.
-        "samples": at_least(0)(0),  # Along a bin's side. 0 is about one for each pixel.
+        "samples": at_least(0, default=0),  # Along a bin's side. 0 is about one for each pixel.
         "least": FLOAT(-math.inf),  # Shorter sides are stretched to this.
     },
     work=_pool_work,
@@ -163,7 +171,10 @@ def _nms(
     *,
     cancel_flag: Any = NEVER_CANCELLED,
 ) -> Array:
-    """For each class, select the best box, drop those that overlap it too much, and repeat."""
+    """Non-maximum suppression. Returns a (batch, class, box) row for each selected box.
+
+    For each class, select the best box, drop those that overlap it too much, and repeat.
+    """
     _nms_shape(boxes.shape, scores.shape, max_boxes.shape, max_overlap.shape, min_score.shape)
     selected = []
     for batch, (corners, class_scores) in enumerate(zip(boxes, scores, strict=True)):
@@ -188,9 +199,9 @@ def _nms(
 
 
 def _nms_work(operands: Sequence[TensorType], result: TensorType, attributes: Attributes) -> Work:
-    """The true work depends on the scores. This assumes that a few boxes are selected."""
+    """The cost rule of `_nms`. It assumes that the scores select only a few boxes."""
     boxes, scores = operands[:2]
-    return Work(scores.size * 500 + boxes.size * 2500 + 1_000_000)
+    return Work(scores.size * _SCORE_FLOPS + boxes.size * _COORDINATE_FLOPS + _PYTHON_LOOP_FLOPS)
 
 
 define(

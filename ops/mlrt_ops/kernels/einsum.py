@@ -27,9 +27,10 @@ from mlrt_ops.kernels.matmul import shared_matmul
 
 _TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
 _PLANNED_STEPS = 1 << 16  # With fewer multiplications, a plain loop beats finding a path.
-_NOMINAL_SIZE = 64  # Stands for a symbolic size when choosing a contraction order.
+_NOMINAL_SIZE = 64  # Assumed for a symbolic size when choosing a contraction order.
 _TASK_STEPS, _TASK_ROWS = 1 << 29, 256  # The fewest multiplications and rows in a task.
 Label = str | int  # A letter, or an axis of the `...`, counted from its end.
+_MIN_USES = 8  # A plain loop also wins if it uses each element of the largest operand fewer times.
 
 
 def labels(subscripts: str, ranks: Sequence[int]) -> tuple[list[list[Label]], list[Label]]:
@@ -79,7 +80,7 @@ def _contraction_path(subscripts: str, *shapes: Any) -> Any:
     sizes: Any = _label_sizes(shapes, subscripts)[0].values()
     steps: Any = dims.product(sizes)
     largest = max(dims.static_size(shape) or 0 for shape in shapes)
-    if len(shapes) == 1 or steps < max(_PLANNED_STEPS, 8 * largest):
+    if len(shapes) == 1 or steps < max(_PLANNED_STEPS, _MIN_USES * largest):
         return False
     return np.einsum_path(subscripts, *(np.broadcast_to(0.0, s) for s in shapes))[0]
 
@@ -101,12 +102,12 @@ def _einsum(*operands: Array, subscripts: str) -> Any:
 def _gram(
     threads: Threads, x: Array, terms: Sequence[Sequence[Label]], output: Sequence[Label]
 ) -> Array | None:
-    """If the terms multiply matrix `x` by its own transpose, that product, else None.
+    """Return `x` times its own transpose if that is what the terms compute, and else None.
 
     `matmul` computes it in half the time of a general one.
     """
     summed = [
-        at for at, (a, b) in enumerate(zip(*terms, strict=True)) if a == b and a not in output
+        axis for axis, (a, b) in enumerate(zip(*terms, strict=True)) if a == b and a not in output
     ]
     if x.ndim != 2 or len(summed) != 1 or len(output) != 2 or len({*terms[0], *terms[1]}) != 3:
         return None
@@ -170,7 +171,9 @@ def _parallel_einsum(threads: Threads, *operands: Array, subscripts: str) -> Arr
     pending = [(term, x.astype(dtype, copy=False)) for term, x in zip(terms, operands, strict=True)]
     for positions in path[1:]:
         check_cancelled(threads.cancel_flag)
-        step_terms, arrays = zip(*[pending.pop(at) for at in sorted(positions)[::-1]], strict=True)
+        step_terms, arrays = zip(
+            *[pending.pop(position) for position in sorted(positions)[::-1]], strict=True
+        )
         needed = {*output, *(label for term, _ in pending for label in term)}
         step_labels = dict.fromkeys(itertools.chain(*step_terms))
         step_output = [label for label in step_labels if label in needed] if pending else output

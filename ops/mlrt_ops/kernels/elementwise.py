@@ -28,6 +28,11 @@ _SCALAR_OPERATORS = {
 }
 _FLOAT_SHAPES = ((2, 3), (3,))
 _INTEGERS = (np.array([[7, -7, 0], [3, 1, -128]], np.int8), np.array([2, 3, 5], np.int32))
+# For `_work`: what other dtypes cost, in flops for each element.
+_STRING_FLOPS = 200
+_COMPLEX_SLOWDOWN, _MAX_COMPLEX_FLOPS, _COMPLEX_EXTRA_FLOPS = 10, 300, 10
+_WIDEN_FLOPS, _WIDEN_AND_NARROW_FLOPS = 15, 60  # Converting a narrow dtype, which has no loop.
+_SLOW_UFUNC_FLOPS = 50  # From this cost on, float64 is priced like float32.
 
 
 def _work(flops: int) -> WorkRule:
@@ -37,13 +42,14 @@ def _work(flops: int) -> WorkRule:
         operand_dtypes = {x.dtype for x in operands}
         flops_per_element = flops
         if STRING in operand_dtypes:
-            flops_per_element = 200
+            flops_per_element = _STRING_FLOPS
         elif any(dtype.kind == "c" for dtype in operand_dtypes):
-            flops_per_element = min(flops * 10, 300) + (10 if flops > 1 else 0)
+            flops_per_element = min(flops * _COMPLEX_SLOWDOWN, _MAX_COMPLEX_FLOPS)
+            flops_per_element += _COMPLEX_EXTRA_FLOPS if flops > 1 else 0
         elif any(dtype == np.float16 or dtypes.is_extension(dtype) for dtype in operand_dtypes):
-            conversion = 15 if result.dtype == BOOL else 60
+            conversion = _WIDEN_FLOPS if result.dtype == BOOL else _WIDEN_AND_NARROW_FLOPS
             flops_per_element = flops + conversion
-        elif result.dtype == dtypes.F64 and 1 < flops < 50:
+        elif result.dtype == dtypes.F64 and 1 < flops < _SLOW_UFUNC_FLOPS:
             flops_per_element = flops * 2
         return Work(result.size * flops_per_element, traffic(*operands, result))
 
@@ -81,7 +87,7 @@ def _define_ufunc(
         return lambda *arrays: function(*arrays, out=arrays[position])
 
     def prepare_for_scalars(*operands: TensorType) -> Callable[..., Any] | None:
-        """For loop counters: the operators of NumPy's scalars are much faster than ufuncs."""
+        """A `run` for int64 scalars such as loop counters, whose operators beat the ufuncs."""
         apply = _SCALAR_OPERATORS.get(name)
         if apply is None or any(x.rank or x.dtype != dtypes.I64 for x in operands):
             return None
@@ -127,7 +133,10 @@ def _power_expr(x: Expr, exponent: Expr) -> Expr:
 
 
 def _floor_divide_expr(x: Expr, divisor: Expr) -> Expr:
-    """Needs a positive constant divisor, which compiles to a multiplication and cannot trap."""
+    """The scalar expression of integer floor division.
+
+    The divisor must be a positive constant, which compiles to a multiplication and cannot trap.
+    """
     if divisor.constant is None or not divisor.constant > 0:
         raise Unsupported("native floor division needs a positive constant divisor")
     quotient = x.apply("quotient", divisor)
@@ -209,7 +218,7 @@ _define_ufunc("rad2deg", lambda x: x * (180 / x.dtype.type(math.pi)), 10)
 
 
 def _define_two_result_ufunc(function: np.ufunc, *parts: str) -> None:
-    """A kernel has one result, so its attribute `part` selects one of the ufunc's two."""
+    """Define a ufunc with two results as a kernel whose attribute `part` selects one of them."""
 
     def dtype(x: DType, part: str) -> DType:
         try:
@@ -275,6 +284,7 @@ def _where_expr(condition: Expr, yes: Expr, no: Expr) -> Expr:
 
 
 def _where_identity(condition: Array | None, *choices: Array | None) -> int | None:
+    """The position of the operand that a constant scalar condition selects, or None."""
     if condition is None or condition.ndim:
         return None
     return 1 if condition else 2

@@ -26,9 +26,11 @@ from mlrt_ops.kernels.indexing import (
 from mlrt_ops.lowering import data_movement as lowering
 
 _ROWS = np.array([[2, 0, -1], [0, 0, 1]])
+_TAKE_FLOPS, _TAKE_ALONG_FLOPS, _PUT_ALONG_FLOPS = 20, 40, 80  # The cost of each index.
 
 
 def _take(x: Array, indices: Array, axis: int | None) -> Array:
+    """`np.take`, with the bounds checks that NumPy leaves out."""
     type_rules.require_integer_indices(x.dtype, indices.dtype)
     shape = _take_shape(x.shape, indices.shape, axis)
     if indices.size and (indices.dtype == np.uint64 or not x.size):
@@ -55,7 +57,7 @@ def _take_shape(x: Shape, indices: Shape, axis: int | None) -> Shape:
 
 
 def _take_work(operands: Sequence[TensorType], result: TensorType, attributes: Attributes) -> Work:
-    return Work(operands[1].size * 20, traffic(result, result))
+    return Work(operands[1].size * _TAKE_FLOPS, traffic(result, result))
 
 
 def _take_axis_map(use: KernelUse) -> list[AxisMap]:
@@ -101,8 +103,8 @@ def _key_along(x: Array, indices: Array, axis: int, broadcast: bool) -> tuple[Ar
         type_rules.require_integer_indices(x.dtype, indices.dtype)
         _along_axis_shape(x.shape, indices.shape, axis, broadcast)
     key = [
-        np.arange(size).reshape((size,) + (1,) * (rank - 1 - at))
-        for at, size in enumerate(x.shape if broadcast else indices.shape)
+        np.arange(size).reshape((size,) + (1,) * (rank - 1 - dimension))
+        for dimension, size in enumerate(x.shape if broadcast else indices.shape)
     ]
     key[axis] = index_expr.as_index_array(indices)
     return tuple(key)
@@ -119,7 +121,7 @@ define(
     type_rule=tensor_rule(_along_axis_shape, type_rules.require_integer_indices),
     arity=(2, 2),
     attributes={"axis": INT(-1), "broadcast": BOOL(True)},
-    work=lambda operands, result, _: Work(result.size * 40, traffic(result, result)),
+    work=lambda operands, result, _: Work(result.size * _TAKE_ALONG_FLOPS, traffic(result, result)),
     axis_map=_take_along_axis_map,
     gradient=gradients.TAKE_ALONG,
     examples=[example((2, 3), _ROWS[:1]), example((4, 5), _ROWS, axis=0, broadcast=False)],
@@ -170,7 +172,9 @@ define(
     type_rule=tensor_rule(_put_shape, _put_dtype),
     arity=(3, 3),
     attributes={"axis": INT(-1), "broadcast": BOOL(True), "combine": COMBINE},
-    work=lambda operands, result, _: Work(operands[1].size * 80, traffic(result, result)),
+    work=lambda operands, result, _: Work(
+        operands[1].size * _PUT_ALONG_FLOPS, traffic(result, result)
+    ),
     axis_map=_put_along_axis_map,
     gradient=gradients.put_along,
     examples=[

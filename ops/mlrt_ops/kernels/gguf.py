@@ -97,7 +97,7 @@ def _iq4_xs(blocks: Array) -> Any:
 
 
 def _tq1_0(blocks: Array) -> Any:
-    """A byte is a fraction of 256, whose digits in base 3 are the codes."""
+    """Decode ternary blocks. A byte is a fraction of 256, whose digits in base 3 are the codes."""
     digits = [
         (part * np.uint8(3**place)).astype(np.int16) * 3 >> 8
         for part, places in ((blocks[:, :32], 5), (blocks[:, 32:48], 5), (blocks[:, 48:52], 4))

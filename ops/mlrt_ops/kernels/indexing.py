@@ -37,6 +37,7 @@ COMBINERS: dict[str, np.ufunc] = {
 COMBINE = one_of("set", *COMBINERS)
 _may_overlap = np.may_share_memory
 _ROWS = np.array([[2, 0, -1], [0, 0, 1]])
+_LOOKUP_FLOPS, _COMBINE_FLOPS = 20, 60  # The cost of following an index, and of `ufunc.at`.
 
 
 def _check_count(key: str, indices: Sequence[Type]) -> None:
@@ -64,11 +65,14 @@ def _getitem_work(
     if not any(index.rank for index in indices):
         return Work()
     lookups = dims.total(index.size for index in indices)
-    return Work(lookups * 20, _selected_count(x, attributes["key"], indices) * x.dtype.itemsize * 2)
+    return Work(
+        lookups * _LOOKUP_FLOPS,
+        _selected_count(x, attributes["key"], indices) * x.dtype.itemsize * 2,
+    )
 
 
 def _fast_key_builder(x: TensorType, key: str, indices: Sequence[TensorType]) -> Callable[..., Any]:
-    """Like `key_builder`, but omits the `...` where that is safe, for NumPy's fast loops."""
+    """A function that fills the key's holes, and omits `...` where safe, for NumPy's fast loops."""
     parts = index_expr.parse(key)
     if x.dtype == dtypes.STRING or not all(i.rank and i.dtype.kind in "ib" for i in indices):
         return index_expr.key_builder(key)
@@ -95,7 +99,9 @@ def _index_axes_position(key: Sequence[Any]) -> int | None:
     the key has neither, this returns None.
     """
     positions = [
-        at for at, part in enumerate(key) if part == index_expr.HOLE or isinstance(part, int)
+        position
+        for position, part in enumerate(key)
+        if part == index_expr.HOLE or isinstance(part, int)
     ]
     adjacent = bool(positions) and positions[-1] - positions[0] < len(positions)
     return positions[0] if adjacent else None
@@ -113,8 +119,8 @@ def _selection_axis_maps(use: KernelUse, first_index: int) -> list[AxisMap]:
         return [[None] * use.rank, *index_maps]
     # From the position of an index array in the key to its position in `indices`.
     arrays = {
-        at: index_expr.count_holes(key[:at])
-        for at, part in enumerate(key)
+        key_position: index_expr.count_holes(key[:key_position])
+        for key_position, part in enumerate(key)
         if part == index_expr.HOLE
     }
     index_rank = max((indices[index].rank for index in arrays.values()), default=0)
@@ -202,6 +208,7 @@ def _setitem(x: Array, values: Array, *indices: Array, key: str, combine: str) -
 def _setitem_in_place(
     position: int, x: TensorType, values: TensorType, *indices: TensorType, key: str, combine: str
 ) -> Callable[..., Any] | None:
+    """A `run` of `np.setitem` that writes into `x`. None for any other operand `position`."""
     if position:
         return None
     fill = _fast_key_builder(x, key, indices)
@@ -261,9 +268,9 @@ def _setitem_work(
 ) -> Work:
     x, _, *indices = operands
     if attributes["combine"] != "set":
-        flops = 60
+        flops = _COMBINE_FLOPS
     else:
-        flops = 20 if any(index.rank for index in indices) else 1
+        flops = _LOOKUP_FLOPS if any(index.rank for index in indices) else 1
     return Work(_selected_count(x, attributes["key"], indices) * flops, traffic(x, x))
 
 
@@ -273,10 +280,12 @@ def _setitem_axis_map(use: KernelUse) -> list[AxisMap]:
     selection_rank = len(index_expr.selection_shape(x.shape, use.attributes["key"], indices))
     x_map, *index_maps = _selection_axis_maps(use, 2)
     inverse: dict[int | None, int] = {
-        to: axis for axis, to in enumerate(x_map) if to is not None and x_map.count(to) == 1
+        selection_axis: axis
+        for axis, selection_axis in enumerate(x_map)
+        if selection_axis is not None and x_map.count(selection_axis) == 1
     }
     maps = [x_map, axis_maps.right_aligned(values.rank, selection_rank), *index_maps]
-    return [[inverse.get(to) for to in axis_map] for axis_map in maps]
+    return [[inverse.get(selection_axis) for selection_axis in axis_map] for axis_map in maps]
 
 
 define(

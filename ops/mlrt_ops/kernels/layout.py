@@ -29,9 +29,9 @@ def _reshape(x: Array, shape: tuple[int, ...], copy_zeros: bool) -> Array:
 def _requested_sizes(x: Shape, shape: Shape, copy_zeros: bool) -> list[Dim]:
     """`shape` with zeros copied from `x`, and UNKNOWN for a symbol that could be -1 or such a 0."""
     # A symbol that turns out to be 0 would copy a size, unless that could only fail.
-    one_unsettled = sum(not (isinstance(dim, int) and dim > 0) for dim in shape) == 1
+    has_one_unknown = sum(not (isinstance(dim, int) and dim > 0) for dim in shape) == 1
     zero_is_literal = not copy_zeros or (
-        one_unsettled and dims.same(dims.product(x), dims.product(shape))
+        has_one_unknown and dims.same(dims.product(x), dims.product(shape))
     )
     sizes: list[Dim] = []
     for index, dim in enumerate(shape):
@@ -45,7 +45,10 @@ def _requested_sizes(x: Shape, shape: Shape, copy_zeros: bool) -> list[Dim]:
 
 
 def _reshape_shape(x: Shape, shape: Shape, copy_zeros: bool) -> Shape:
-    """One size may be -1, and is then inferred. With `copy_zeros`, 0 copies a size, as in ONNX."""
+    """The shape rule of `np.reshape`.
+
+    One size may be -1, and is then inferred. With `copy_zeros`, 0 copies a size, as in ONNX.
+    """
     problem = f"cannot reshape {list(x)} to {list(shape)}"
     if shape.count(-1) > 1 or any(isinstance(dim, int) and dim < -1 for dim in shape):
         raise RuleError(f"{problem}: only one size may be negative, and it must be -1")
@@ -71,7 +74,7 @@ def _prepare_expand_dims(x: TensorType, axis: Shape) -> Callable[..., Any]:
     rank = x.rank + len(axis)
     new_axes = type_rules.normalize_axes(axis, rank) or ()
     return operator.itemgetter(
-        (*(None if at in new_axes else slice(None) for at in range(rank)), ...)
+        (*(None if index in new_axes else slice(None) for index in range(rank)), ...)
     )
 
 

@@ -45,6 +45,11 @@ FACTORS: dict[str, Callable[..., Sequence[tuple[Any, ...]]]] = {
         [(m, m), (k,), (n, n)] if full_matrices else [(m, k), (k,), (k, n)]
     ),
 }
+# Arithmetic on small matrices is slow, so the cost rules count each row as this much longer.
+_ROW_OVERHEAD, _LSTSQ_ROW_OVERHEAD = 300, 20
+_LSTSQ_FLOPS = 25  # As the `flops` of `_define_lapack`.
+_LSTSQ_CALL_FLOPS = 3 * _CALL_FLOPS
+_LAPACK_DTYPE_CHARS = "fdFD"  # float32, float64, complex64 and complex128.
 
 
 def _inexact_dtype(*operands: DType, **attributes: Any) -> DType:
@@ -52,7 +57,7 @@ def _inexact_dtype(*operands: DType, **attributes: Any) -> DType:
 
     NumPy refuses floats narrower than float32. Here they are computed in float32 and rounded back.
     """
-    if len(set(operands)) == 1 and operands[0].char in "fdFD":
+    if len(set(operands)) == 1 and operands[0].char in _LAPACK_DTYPE_CHARS:
         return operands[0]
     is_exact = [
         x.kind != "c" and not dtypes.is_float(x) for x in type_rules.require_numeric(*operands)
@@ -86,7 +91,7 @@ def _limit_blas_threads(*operands: Array) -> Any:
 
 
 def _require_finite(matrices: Array) -> None:
-    """LAPACK's singular value decomposition can loop for ever on an infinity."""
+    """Raise `LinAlgError` on an infinity or a NaN, on which LAPACK's SVD can loop for ever."""
     if not np.isfinite(matrices).all():
         raise np.linalg.LinAlgError("SVD cannot converge: the matrix holds an infinity or a NaN")
 
@@ -111,6 +116,7 @@ def _define_lapack(
     function = getattr(np.linalg, name)
 
     def run(*operands: Array, **attributes: Any) -> Any:
+        """Call NumPy in a dtype that LAPACK has, on one thread, and join any factors."""
         first = operands[0]
         result_dtype = dtype(*[x.dtype for x in operands])
         wide = [
@@ -129,11 +135,16 @@ def _define_lapack(
         return np.concatenate(flat, -1).astype(result_dtype, copy=False)
 
     def prepare(*operands: TensorType, **attributes: Any) -> Any:
+        """Return NumPy's function itself if `run` would add nothing to it, and else None.
+
+        That holds for operands that are too small to start threads and have LAPACK's own dtypes, if
+        the result needs no joining of factors and no conversion to complex.
+        """
         size = dims.static_size((dims.total(x.size for x in operands),))
         is_plain_call = (
             name not in FACTORS
             and dtype is not _complex_dtype
-            and all(x.dtype.char in "fdFD" for x in operands)
+            and all(x.dtype.char in _LAPACK_DTYPE_CHARS for x in operands)
         )
         if not is_plain_call or size is None or size >= _THREADLESS_ELEMENTS:
             return None
@@ -148,7 +159,9 @@ def _define_lapack(
     def work(operands: Sequence[TensorType], result: TensorType, attributes: Attributes) -> Work:
         steps = dims.total(x.size for x in operands) * operands[0].shape[-1]
         return Work(
-            (steps + operands[0].size * 300) * flops + _CALL_FLOPS, traffic(*operands), "matrix"
+            (steps + operands[0].size * _ROW_OVERHEAD) * flops + _CALL_FLOPS,
+            traffic(*operands),
+            "matrix",
         )
 
     if examples is None:
@@ -178,7 +191,7 @@ def _solve_shape(a: Shape, b: Shape) -> Shape:
 
 
 def _least_squares(a: Array, b: Array, rcond: Array) -> Array:
-    """NumPy's four results, flattened and joined.
+    """Run `np.linalg.lstsq`, and return its four results flattened and joined.
 
     They are the solution, a residual for each column (0 if NumPy gives none), the rank of `a`, and
     its singular values.
@@ -204,9 +217,8 @@ def _least_squares_work(
     operands: Sequence[TensorType], result: TensorType, attributes: Attributes
 ) -> Work:
     a, b, _ = operands
-    return Work(
-        (a.size + b.size) * (a.shape[1] * 25 + 500) + 3 * _CALL_FLOPS, traffic(a, b), "matrix"
-    )
+    flops_per_element = (a.shape[1] + _LSTSQ_ROW_OVERHEAD) * _LSTSQ_FLOPS
+    return Work((a.size + b.size) * flops_per_element + _LSTSQ_CALL_FLOPS, traffic(a, b), "matrix")
 
 
 define(

@@ -70,6 +70,7 @@ def _get_rule(operands: Sequence[Type], attributes: Attributes) -> tuple[Type, .
 
 
 def _store_rule(operands: Sequence[Type], attributes: Attributes) -> tuple[Type, ...]:
+    """The type rule of a kernel that takes a list, an optional position, and an item to store."""
     for position in operands[1:-1]:
         _check_position(position)
     return (ListType(_common_element(_element(operands[0]), operands[-1])),)
@@ -101,7 +102,7 @@ def _erase(items: TensorList, index: Any) -> TensorList:
 
 
 def _split(x: Array, sizes: Array, axis: int) -> TensorList:
-    """A scalar `sizes` is the size of every part but the last. A vector has each size."""
+    """Split `x` along `axis`. `sizes` lists the parts' sizes, or is that of all but the last."""
     axis = type_rules.normalize_axis(axis, x.ndim)
     length = x.shape[axis]
     if sizes.ndim == 0 and sizes > 0:

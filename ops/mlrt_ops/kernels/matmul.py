@@ -20,15 +20,13 @@ from mlrt_ops.gradients import matmul as gradients
 from mlrt_ops.host import blas
 from mlrt_ops.lowering import matmul as lowering
 
-_SPLIT_MULTIPLICATIONS = (
-    1 << 24
-)  # From this many multiplications, sharing a matmul among threads pays.
+_SPLIT_MULTIPLICATIONS = 1 << 24  # From this many, sharing a matmul among threads pays.
 _SPLIT_ELEMENTS = 1 << 21  # Likewise for the elements of a matrix that multiplies a vector.
-_TILE = (
-    512  # The longest side of a tile. BLAS packs the operands of each tile anew, so it is large.
-)
+# The longest side of a tile. BLAS packs the operands of each tile anew, so tiles are large.
+_TILE = 512
 # The multiplications between checks for cancellation. Integers have no BLAS, and are far slower.
-_STEP_PRODUCTS, _STEP_INTEGER_PRODUCTS = 1 << 31, 1 << 26
+_STEP_MULTIPLICATIONS, _STEP_INTEGER_MULTIPLICATIONS = 1 << 31, 1 << 26
+_INTEGER_SLOWDOWN = 40  # Relative to float32.
 
 
 def matmul(a: Array, b: Array) -> Any:
@@ -62,7 +60,7 @@ def _dtype(a: dtypes.DType, b: dtypes.DType) -> dtypes.DType:
 
 def _work(operands: Sequence[TensorType], result: TensorType, attributes: Attributes) -> Work:
     # Only float32 runs at the full rate, and NumPy's integer matmul is a plain loop.
-    slowdown = 1 if result.dtype == F32 else 40 if result.dtype.kind in "iub" else 2
+    slowdown = 1 if result.dtype == F32 else _INTEGER_SLOWDOWN if result.dtype.kind in "iub" else 2
     flops = result.size * operands[0].shape[-1] * 2 * slowdown
     return Work(flops, traffic(*operands, result), "matrix")
 
@@ -112,7 +110,7 @@ def _tiled_matmul(threads: Threads, a: Array, b: Array) -> Array:
         left, right, tile = tiles[index]
         if has_blas_dtype:
             with blas.one_thread:
-                _in_steps(threads, a[left], b[right], result[tile])
+                _matmul_in_steps(threads, a[left], b[right], result[tile])
         else:
             result[tile] = matmul(a[left], b[right])
         if is_symmetric and tile[1] != tile[2]:
@@ -122,9 +120,9 @@ def _tiled_matmul(threads: Threads, a: Array, b: Array) -> Array:
     return result
 
 
-def _in_steps(threads: Threads, a: Array, b: Array, out: Array) -> None:
+def _matmul_in_steps(threads: Threads, a: Array, b: Array, out: Array) -> None:
     """`a @ b` into `out`, in parts along the reduction axis, so that cancellation is prompt."""
-    limit = _STEP_PRODUCTS if out.dtype.kind in "fc" else _STEP_INTEGER_PRODUCTS
+    limit = _STEP_MULTIPLICATIONS if out.dtype.kind in "fc" else _STEP_INTEGER_MULTIPLICATIONS
     step = max(_TILE // 2, limit // max(1, out.size))
     np.matmul(a[..., :step], b[..., :step, :], out=out)
     for start in range(step, a.shape[-1], step):
@@ -133,6 +131,7 @@ def _in_steps(threads: Threads, a: Array, b: Array, out: Array) -> None:
 
 
 def _prepare(a: TensorType, b: TensorType) -> Any:
+    """NumPy's plain `matmul`, if the operands are too small for threads and need no widening."""
     size = a.size + b.size
     small = isinstance(size, int) and size < blas.THREADLESS_ELEMENTS
     return np.matmul if small and a.dtype.itemsize >= 4 else None

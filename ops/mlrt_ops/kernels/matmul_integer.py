@@ -129,7 +129,7 @@ class _IntegerKernel:
         dtype = F32 if fits_f32 else F64
         max_length = max(1, _MAX_EXACT_INTEGER[dtype] // max_term // slice_size)
         step = ceil_div(length, ceil_div(length, max_length))  # Make the parts about equal.
-        return dtype, [slice(at, at + step) for at in range(0, length, step)]
+        return dtype, [slice(start, start + step) for start in range(0, length, step)]
 
     def sum_parts(
         self,
@@ -233,7 +233,7 @@ def _as_float(x: Type) -> Type:
 
 
 def _matmul_axis_map(use: KernelUse) -> list[AxisMap]:
-    """Each zero point broadcasts against its operand, and so shares the end of that one's map."""
+    """The axis maps of the operands, and of their zero points, which broadcast against them."""
     operand_maps = matmul_axis_map(use)
     zero_point_maps = [
         ([None] * zero_point.rank + operand_map)[len(operand_map) :]
@@ -243,7 +243,7 @@ def _matmul_axis_map(use: KernelUse) -> list[AxisMap]:
 
 
 def _conv_axis_map(use: KernelUse) -> list[AxisMap]:
-    """Only the batch axis is mapped: that of the input, and of its zero point if it has one."""
+    """The axis maps, which keep only the batch axis of the input and of its zero point."""
     maps = use.unmapped(0)
     maps[0] = axis_maps.leading(use.rank, 1)
     maps[2] = axis_maps.right_aligned(use.operands[2].rank, use.rank, range(1, use.rank))

@@ -16,7 +16,7 @@ from mlrt_ops.gradients import optionals as gradients
 
 
 def _content(type: Type) -> Type:
-    """A plain value counts as an optional that holds it."""
+    """The type of an optional's content. A plain value counts as an optional that holds it."""
     if not types.is_data(type):
         raise RuleError(f"needs a tensor, a list or an optional, got {type}")
     return type.element if isinstance(type, OptionalType) else type
@@ -34,6 +34,7 @@ def _new_rule(operands: Sequence[Type], attributes: Attributes) -> tuple[Type, .
 
 
 def _get(*choices: Any) -> Any:
+    """Return the first of `choices` that is not an empty optional."""
     for choice in choices:
         if choice is not None:
             return choice

@@ -39,11 +39,12 @@ def _pad_shape(x: Shape, fill: Shape, before: Shape, after: Shape, mode: str) ->
 
 @functools.lru_cache(maxsize=64)
 def _source_indices(size: int, widths: tuple[int, int], mode: Any) -> Array:
-    """For each element of a padded axis, the index of the element that it copies."""
+    """The index of the element that each element of a padded axis copies."""
     return np.pad(np.arange(size), widths, mode)
 
 
 def _pad(x: Array, fill: Array, before: Any, after: Any, mode: Any) -> Array:
+    """`np.pad`, with faster paths for a constant fill and for small tensors."""
     shape: Any = _pad_shape(x.shape, fill.shape, before, after, mode)
     if mode != "constant" and x.ndim:
         if not x.size or x.shape == shape or math.prod(shape) > _MAX_GATHERED:

@@ -24,6 +24,8 @@ from mlrt_ops.lowering import pooling as lowering
 
 _POOL = {"window": INTS, **WINDOW, "ceil_mode": BOOL(False)}
 _FEW_TAPS = 16  # Up to this, a pass for each tap beats NumPy's reduction of short rows.
+# For the cost rules, in flops: an element or a row of one pass, and a tap of `_max_pool_indices`.
+_ELEMENT_FLOPS, _ROW_FLOPS, _INDEX_TAP_FLOPS = 4, 100, 130
 
 
 def _shape(
@@ -43,8 +45,8 @@ def _plan_axis(
 ) -> Callable[[Array], Array]:
     """A function that pools one dimension, of `size`, with `combine`, whose identity is `fill`.
 
-    It makes a pass for each tap, over all windows, or else for each window, over all taps:
-    whichever takes fewer passes.
+    The function makes a pass for each tap, over all windows, or else for each window, over all
+    taps: whichever takes fewer passes.
     """
     count: Any = axis.count(size)
     before, outer = axis.margins(size)[0], (slice(None),) * dimension
@@ -87,8 +89,8 @@ def _plan_axis(
 def _plan_pool(combine: np.ufunc, fill: Any, x: Array, **window: Any) -> Callable[[Array], Array]:
     """A function that pools arrays shaped like `x`. Narrow floats come out as float32.
 
-    It pools one axis at a time, so that the passes are the sum of the window's sides, not their
-    product.
+    Axes are pooled one at a time, so the number of passes is the sum of the window's sides, and
+    not their product.
     """
     sides = zip(itertools.count(2), axes_of(x.shape, **window), x.shape[2:])
     steps = [dtypes.widen, *(_plan_axis(combine, fill, *side) for side in sides)]
@@ -120,7 +122,7 @@ def _plan_average_pool(x: Array, count_padding: bool, **window: Any) -> Callable
 
 
 def _tap_views(x: Array, fill: Any, **window: Any) -> Iterator[Array]:
-    """For each tap, an array of the element that it reads in every window."""
+    """Yield an array for each tap, of the element that the tap reads in every window."""
     patches = window_viewer(x, axes_of(x.shape, **window), fill)(x)
     return (patches[:, :, *tap] for tap in np.ndindex(window["window"]))
 
@@ -142,9 +144,9 @@ def _max_pool_indices(x: Array, column_major: bool, **window: Any) -> Array:
     plane = x.shape[2:]
     starts = np.arange(x.shape[0] * x.shape[1]).reshape(x.shape[:2]) * math.prod(plane)
     offsets = np.zeros((), dtypes.I64)
-    for at, (axis, size) in enumerate(zip(axes_of(x.shape, **window), plane, strict=True)):
-        step = math.prod(plane[:at] if column_major else plane[at + 1 :])
-        window_starts = np.arange(best.shape[2 + at]) * axis.stride - axis.margins(size)[0]
+    for index, (axis, size) in enumerate(zip(axes_of(x.shape, **window), plane, strict=True)):
+        step = math.prod(plane[:index] if column_major else plane[index + 1 :])
+        window_starts = np.arange(best.shape[2 + index]) * axis.stride - axis.margins(size)[0]
         starts = np.add.outer(starts, window_starts * step)
         offsets = np.add.outer(offsets, np.arange(axis.taps) * axis.dilation * step)
     starts += np.append(0, offsets.ravel()[::-1]).take(marks)
@@ -154,13 +156,17 @@ def _max_pool_indices(x: Array, column_major: bool, **window: Any) -> Array:
 def _work(operands: Sequence[TensorType], result: TensorType, attributes: Attributes) -> Work:
     passes = result.size * sum(attributes["window"])
     rows = dims.product(result.shape[:-1]) * sum(attributes["window"])  # NumPy pays for each.
-    return Work((operands[0].size + passes) * 4 + rows * 100, traffic(*operands, result))
+    return Work(
+        (operands[0].size + passes) * _ELEMENT_FLOPS + rows * _ROW_FLOPS, traffic(*operands, result)
+    )
 
 
 def _indices_work(
     operands: Sequence[TensorType], result: TensorType, attributes: Attributes
 ) -> Work:
-    return Work(result.size * math.prod(attributes["window"]) * 130, traffic(*operands, result))
+    return Work(
+        result.size * math.prod(attributes["window"]) * _INDEX_TAP_FLOPS, traffic(*operands, result)
+    )
 
 
 def _axis_map(use: KernelUse) -> list[AxisMap]:

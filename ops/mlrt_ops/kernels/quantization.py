@@ -26,7 +26,7 @@ from mlrt_ops.core.work import Work, per_operand, per_result
 from mlrt_ops.lowering import reduction as lowering
 
 _I32: DType = np.dtype(np.int32)
-_LAYOUT = {"axis": INT(None), "block_size": at_least(1)(None)}
+_LAYOUT = {"axis": INT(None), "block_size": at_least(1, default=None)}
 _BYTES = np.array([[-128, -3, 0], [1, 90, 127]], np.int8)
 
 
@@ -124,6 +124,7 @@ def _quantized_range(x: DType, scale: DType, zero_point: DType) -> tuple[DType, 
 def _quantize(
     x: Array, scale: Array, zero_point: Array, rounding: str, saturate: bool, **layout: Any
 ) -> Any:
+    """Compute `round(x / scale) + zero_point`, clamped to the zero point's dtype."""
     exact_dtype, low, high, is_integer = _quantized_range(
         x.dtype, scale.dtype, dtype := zero_point.dtype
     )
@@ -163,7 +164,7 @@ def _quantize_expr(
 def _conversion_work(
     operands: Sequence[TensorType], result: TensorType, attributes: Attributes
 ) -> Work:
-    """Types that NumPy lacks are converted one element at a time."""
+    """The cost rule of a conversion. Dtypes that NumPy lacks go one slow element at a time."""
     native = all(x.dtype.kind in "iu" or x.dtype in (F32, F64) for x in operands)
     return per_result(3 if native else 40)(operands, result, attributes)
 

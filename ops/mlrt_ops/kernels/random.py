@@ -11,6 +11,9 @@ from mlrt_ops.core.attributes import INT, SIZES, one_of
 from mlrt_ops.core.kernel import Effects, KernelKind, define, example, tensor_rule
 from mlrt_ops.core.work import Work
 
+# The cost in flops of one number from each distribution, and of creating a generator.
+_NUMBER_FLOPS, _GENERATOR_FLOPS = {"uniform": 40, "normal": 120}, 200_000
+
 
 def _random(shape: tuple[int, ...], distribution: str, seed: int | None) -> Any:
     # Only the old generator promises the same numbers from a seed in every NumPy.
@@ -31,7 +34,7 @@ define(
     attributes={"shape": SIZES, "distribution": one_of("uniform", "normal"), "seed": INT(None)},
     effects=Effects(pure=False),
     work=lambda _, result, attributes: Work(
-        result.size * (40 if attributes["distribution"] == "uniform" else 120) + 200_000
+        result.size * _NUMBER_FLOPS[attributes["distribution"]] + _GENERATOR_FLOPS
     ),
     examples=[example(shape=[2, 3]), example(np.array([4]), distribution="normal", seed=1)],
 )

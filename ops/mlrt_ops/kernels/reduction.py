@@ -33,6 +33,7 @@ from mlrt_ops.lowering.emitter_protocol import ReduceOp
 Axes = tuple[int, ...] | None
 _AXES = {"axis": SIZES(None), "keepdims": BOOL(False)}
 _REDUCTION_WORK = per_operand(3)
+# Hot paths call `reduce(x, axis, dtype, out, keepdims)` by position, which is faster than keywords.
 _add_reduce: Callable[..., Any] = np.add.reduce
 
 
@@ -123,7 +124,7 @@ def _prepare_mean(x: TensorType, axis: Axes, keepdims: bool) -> Callable[..., An
 def _arg_extreme_work(
     operands: Sequence[TensorType], result: TensorType, attributes: Attributes
 ) -> Work:
-    """Along any axis but the last, NumPy first makes a transposed copy."""
+    """The cost rule of argmax and argmin. NumPy transposes first, except for the last axis."""
     along_rows = attributes["axis"] in (None, -1, operands[0].rank - 1)
     return per_operand(1 if along_rows else 25)(operands, result, attributes)
 

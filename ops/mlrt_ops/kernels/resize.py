@@ -50,6 +50,7 @@ _ATTRIBUTES = {
     "exclude_outside": BOOL(False),
     "fill": FLOAT(0.0),
 }
+_TAP_FLOPS, _TAP_SETUP_FLOPS = 8, 100_000  # The cost of a tap for each element, and for each call.
 
 
 def _resized_axes(rank: int, size: Shape, axes: Sequence[int] | None) -> list[int]:
@@ -175,7 +176,10 @@ def _plan_axis(
     precision: DType,
     attributes: Attributes,
 ) -> _AxisResize:
-    """`region` is the axis's (start, end), and `precision` is the dtype of source positions."""
+    """Compute the indices and weights that resize one axis.
+
+    `region` is the axis's (start, end), and `precision` is the dtype of source positions.
+    """
     coordinates = attributes["coordinates"]
     sources = functools.partial(_source_positions, old_size, new_size, scale, region, coordinates)
     positions, ratio = sources(precision), scale or new_size / old_size
@@ -194,7 +198,7 @@ def _plan_axis(
 def _scales_and_regions(
     count: int, scales: Array | None, region: Array | None, crops: bool
 ) -> tuple[Sequence[float | None], Array, DType]:
-    """For `count` axes: the scale and the (start, end) of each, and the dtype of positions.
+    """Return the scale and the (start, end) of each of `count` axes, and the positions' dtype.
 
     An empty operand counts as one that is left out.
     """
@@ -273,11 +277,13 @@ def _work(operands: Sequence[TensorType], result: TensorType, attributes: Attrib
     taps = {"nearest": 1, "linear": 5, "cubic": 10}[attributes["mode"]]
     # A widened filter reads every element of the input.
     elements = result.size + operands[0].size * attributes["antialias"]
-    return Work(elements * taps * 8 + 100_000 * taps, traffic(operands[0], result))
+    return Work(
+        elements * taps * _TAP_FLOPS + _TAP_SETUP_FLOPS * taps, traffic(operands[0], result)
+    )
 
 
 def _axis_map(use: KernelUse) -> list[AxisMap]:
-    """An axis that keeps its size is left alone, unless a scale or a region moves it."""
+    """The axis maps. An axis that keeps its size is mapped, unless a scale or region moves it."""
     moved_axes: list[int] = []
     if len(use.operands) > 1:
         moved_axes, scales = use.axes("axes"), use.constants[1]

@@ -21,10 +21,15 @@ from mlrt_ops.kernels.resize import cubic_weight
 
 _TAPS = {"linear": 2, "nearest": 1, "cubic": 4}
 _FAR = 2.0**31  # Outside every image, yet small enough to convert to an index.
+_CUBIC_COEFFICIENT = -0.75  # As in ONNX's GridSample.
+_PIXEL_FLOPS, _COORDINATE_FLOPS = 25, 120  # The cost of each, for each neighbour of a point.
 
 
 def _shape(x: Shape, points: Shape, **attributes: Any) -> Shape:
-    """`points` is (batch, any..., coordinate), in pixels and in the order of the axes."""
+    """The shape rule of `nn.sample`.
+
+    `points` is (batch, any..., coordinate), in pixels and in the order of the axes.
+    """
     ranked = len(x) > 2 and len(points) > 1
     if not ranked or dims.differ(x[0], points[0]) or dims.differ(len(x) - 2, points[-1]):
         raise RuleError(f"points of shape {list(points)} do not fit an image of shape {list(x)}")
@@ -53,11 +58,10 @@ def _neighbours(
         positions = _reflect(positions, size, align_corners)
     reach = _TAPS[mode] // 2
     taps = []
-    for position in [np.floor(positions) + n for n in range(1 - reach, reach + 1)] or [
-        np.rint(positions)
-    ]:
+    tap_positions = [np.floor(positions) + n for n in range(1 - reach, reach + 1)]
+    for position in tap_positions or [np.rint(positions)]:  # "nearest" has a reach of 0.
         distance = np.abs(position - positions)
-        weight = cubic_weight(distance, -0.75) if reach == 2 else 1 - distance * reach
+        weight = cubic_weight(distance, _CUBIC_COEFFICIENT) if reach == 2 else 1 - distance * reach
         if padding == "reflection" and mode != "linear":  # A tie is rounded before it is mirrored.
             position = _reflect(position, size, align_corners)
         index = position.astype(np.intp)
@@ -69,6 +73,7 @@ def _neighbours(
 
 
 def _sample(x: Array, points: Array, **attributes: Any) -> Array:
+    """Interpolate each image at its points, as a weighted sum of the neighbouring pixels."""
     shape: Any = _shape(x.shape, points.shape)
     wide, sizes = dtypes.widen(x), x.shape[2:]
     result = np.zeros((*shape[:2], math.prod(shape[2:])), wide.dtype)
@@ -93,7 +98,10 @@ def _sample(x: Array, points: Array, **attributes: Any) -> Array:
 
 def _work(operands: Sequence[TensorType], result: TensorType, attributes: Attributes) -> Work:
     corners = _TAPS[attributes["mode"]] ** (operands[0].rank - 2)
-    return Work((result.size * 25 + operands[1].size * 120) * corners, traffic(*operands, result))
+    return Work(
+        (result.size * _PIXEL_FLOPS + operands[1].size * _COORDINATE_FLOPS) * corners,
+        traffic(*operands, result),
+    )
 
 
 define(

@@ -41,7 +41,7 @@ def _ufunc_work(x: TensorType, attributes: Attributes, overhead_flops: int) -> W
 
 def _scan_work(operands: Sequence[TensorType], result: TensorType, attributes: Attributes) -> Work:
     along_rows = attributes["axis"] in ((-1,), (result.rank - 1,))
-    return _ufunc_work(operands[0], attributes, 25 if along_rows else 70)
+    return _ufunc_work(operands[0], attributes, overhead_flops=25 if along_rows else 70)
 
 
 def _define_scan(
@@ -110,7 +110,9 @@ define(
     ),
     arity=(2, 2),
     attributes={"axis": INT(0), "ufunc": one_of(*UFUNCS)},
-    work=lambda operands, result, attributes: _ufunc_work(operands[0], attributes, 15),
+    work=lambda operands, result, attributes: _ufunc_work(
+        operands[0], attributes, overhead_flops=15
+    ),
     axis_map=axis_maps.along_axis,
     gradient=reduction_gradients.REDUCE_AT,
     examples=[example((5, 3), np.array([0, 3, 1])), example(_SMALL, np.array([1]), axis=1)],
@@ -130,7 +132,9 @@ define(
         lambda x, ufunc, **_: type_rules.probe_dtype(getattr(np, ufunc).reduce, x),
     ),
     attributes={"axis": SIZES(None), "keepdims": BOOL(False), "ufunc": one_of(*UFUNCS)},
-    work=lambda operands, result, attributes: _ufunc_work(operands[0], attributes, 3),
+    work=lambda operands, result, attributes: _ufunc_work(
+        operands[0], attributes, overhead_flops=3
+    ),
     axis_map=axis_maps.reduction,
     gradient=reduction_gradients.REDUCE,
     examples=[example((2, 3), ufunc="fmax"), example(_SMALL, axis=0, ufunc="bitwise_xor")],
@@ -145,7 +149,7 @@ def _recur_shape(factors: Shape, addends: Shape, axis: int) -> Shape:
 
 
 def _recur(factors: Array, addends: Array, axis: int) -> Array:
-    """A parallel scan: each round doubles the number of earlier elements that each one includes."""
+    """Solve the linear recurrence by a parallel scan, whose reach doubles in each round."""
     _recur_shape(factors.shape, addends.shape, axis)
     dtype = type_rules.promote(factors.dtype, addends.dtype)
     result = dtypes.widen(addends.astype(dtype))

@@ -19,6 +19,8 @@ from mlrt_ops.gradients import indexing as gradients
 _MIN_PARTITION_LENGTH = 256  # From this length, finding the cut-off first beats sorting everything.
 _STABLE_FLOPS = 400  # No stable sort is vectorised.
 _REPEATS = np.array([[3, 1, 3], [0, 1, 1], [3, 1, 3]], np.int32)
+# The cost of `nn.top_k` in flops: for an element that is sorted, partitioned or picked, and a call.
+_SORTED_FLOPS, _PARTITIONED_FLOPS, _PICKED_FLOPS, _TOP_K_CALL_FLOPS = 250, 40, 400, 100_000
 
 
 def _comparable(x: Array) -> Array:
@@ -206,6 +208,7 @@ def _smallest_by_partition(keys: Array, count: int) -> Array | None:
 
 
 def _top_k(x: Array, k: tuple[int], axis: int, largest: bool) -> Array:
+    """The indices of the `k` largest or smallest elements along `axis`, best first."""
     type_rules.require_real(x.dtype)
     count: Any = _top_k_shape(x.shape, k, axis, largest)[axis]
     keys = np.moveaxis(_comparable(x), axis, -1)
@@ -221,8 +224,9 @@ def _top_k(x: Array, k: tuple[int], axis: int, largest: bool) -> Array:
 def _top_k_work(operands: Sequence[TensorType], result: TensorType, attributes: Attributes) -> Work:
     (x,) = operands
     length = x.shape[attributes["axis"]]
-    flops = 250 if isinstance(length, int) and length < _MIN_PARTITION_LENGTH else 40
-    return Work(x.size * flops + result.size * 400 + 100_000, traffic(x))
+    sorts_all = isinstance(length, int) and length < _MIN_PARTITION_LENGTH
+    flops = _SORTED_FLOPS if sorts_all else _PARTITIONED_FLOPS
+    return Work(x.size * flops + result.size * _PICKED_FLOPS + _TOP_K_CALL_FLOPS, traffic(x))
 
 
 define(

@@ -129,7 +129,7 @@ def _count_ngrams(x: Array, grams: Array, skip: int) -> Array:
     for target, row in zip(counts, x.reshape(len(counts), x.shape[-1]).tolist(), strict=True):
         occurrences: Counter[tuple[Any, ...]] = Counter()
         for step in range(1, min(skip, len(row)) + 2 if size > 1 else 2):
-            occurrences.update(zip(*(row[at * step :] for at in range(size)), strict=False))
+            occurrences.update(zip(*(row[token * step :] for token in range(size)), strict=False))
         for gram in occurrences.keys() & columns.keys():
             target[columns[gram]] = occurrences[gram]
     return counts.reshape(shape)
@@ -143,7 +143,7 @@ define(
     run=_count_ngrams,
     type_rule=tensor_rule(_ngram_counts_shape, lambda *both, skip: dtypes.I64),
     arity=(2, 2),
-    attributes={"skip": at_least(0)(0)},
+    attributes={"skip": at_least(0, default=0)},
     work=per_operand(4000),
     examples=[example(np.array([[1, 2, 1, 2]]), np.array([[1, 2], [1, 1]]), skip=1)],
 )

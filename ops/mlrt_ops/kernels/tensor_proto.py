@@ -125,16 +125,16 @@ def _from_bytes(content: bytes, dtype: DType, size: int) -> Array:
 def _split_strings(content: bytes, count: int) -> list[bytes]:
     """Split raw content into `count` strings. Each one's length comes first, as a varint."""
     lengths: list[int] = []
-    at = length = shift = 0
-    while len(lengths) < count and at < len(content) and shift < 64:
-        length, shift = length | (content[at] & 127) << shift, shift + 7
-        if content[at] < 128:
+    offset = length = shift = 0
+    while len(lengths) < count and offset < len(content) and shift < 64:
+        length, shift = length | (content[offset] & 127) << shift, shift + 7
+        if content[offset] < 128:
             lengths.append(length)
             length = shift = 0
-        at += 1
-    if len(lengths) < count or at + sum(lengths) != len(content):
+        offset += 1
+    if len(lengths) < count or offset + sum(lengths) != len(content):
         raise ValueError(f"its {len(content)} bytes do not make {count} strings")
-    return [content[at : (at := at + length)] for length in lengths]
+    return [content[offset : (offset := offset + length)] for length in lengths]
 
 
 def _from_values(values: Any, field: int, dtype: DType) -> Array:

@@ -40,7 +40,7 @@ def strided_slice(emitter: Emitter, shape: Sizes, x: View, **bounds: Any) -> Vie
 
 
 def take(emitter: Emitter, shape: Sizes, x: View, indices: View, axis: int | None) -> View:
-    """A view for a single constant index, and otherwise a gather."""
+    """Lowers `np.take` to a view for a single constant index, and otherwise to a gather."""
     if axis is None:
         x, axis = reshape(emitter, (x.size,), x), 0
     axis %= len(x.shape)
@@ -54,13 +54,14 @@ def take(emitter: Emitter, shape: Sizes, x: View, indices: View, axis: int | Non
 
 
 def _index_checked(x: View, axis: int, key: slice | int) -> View:
+    """Indexes one axis of `x`. Raises `Unsupported` if an integer `key` is out of range."""
     if isinstance(key, int) and not -x.shape[axis] <= key < x.shape[axis]:
         raise Unsupported(_OUT_OF_RANGE)
     return x.index(axis, key)
 
 
 def getitem(emitter: Emitter, shape: Sizes, x: View, *indices: View, key: str) -> View:
-    """Slices and constant integers make a view. One array or variable index adds a gather."""
+    """Lowers `x[key]` to a view, followed by a gather if one index is an array or a variable."""
     parts = _index_parts(key, indices)
     ellipsis_axes = len(x.shape) - sum(part is not None and part is not ... for part in parts)
     axis, gathered_axis = 0, None
@@ -130,6 +131,7 @@ def _with_size(shape: Sizes, axis: int, size: int) -> Sizes:
 def pad(
     emitter: Emitter, shape: Sizes, x: View, fill: View, before: Sizes, after: Sizes, mode: str
 ) -> View:
+    """Lowers `np.pad` to copies of `x`, and of the fill value or of views of the edges of `x`."""
     margins = list(zip(before, after, strict=True))
     if mode == "constant":
         result = View.new(x.dtype, shape, x.order)

@@ -1,4 +1,7 @@
-"""The operations that lowering rules ask of a back end."""
+"""The `Emitter` protocol: the tensor operations that a back end offers to lowering rules.
+
+This module is only the interface. `mlrt_ops.cpu.emitter` implements it.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +18,7 @@ ReduceOp: TypeAlias = Literal["sum", "max", "min"]
 
 
 class ZeroPoints(NamedTuple):
-    """What an integer contraction subtracts from its operands. Each broadcasts to its operand."""
+    """The zero points that an integer matmul or conv subtracts. Each broadcasts to its operand."""
 
     x: View
     weights: View
@@ -53,7 +56,7 @@ class Emitter(Protocol):
         """Broadcasts `source` to `target`, which has the same dtype, and returns `target`."""
 
     def gather(self, table: View, indices: View, axis: int, shape: Sizes) -> View:
-        """As `np.take`. An index that is out of range must fail the run."""
+        """Selects `indices` along `axis`, like `np.take`. An index out of range fails the run."""
 
     # Reduction and contraction.
 
@@ -61,9 +64,10 @@ class Emitter(Protocol):
         """Reduces and drops `axes`, which are not negative."""
 
     def matmul(self, a: View, b: View, zero_points: ZeroPoints | None = None) -> View:
-        """Multiplies matrices, or broadcast stacks of them. With zero points, it gives int32."""
+        """Multiplies matrices, or broadcast stacks of them. Zero points make the result int32."""
 
-    # Stencils. `window` has an entry for each spatial axis, and `shape` is the result's.
+    # Sliding windows. `window` has the size, stride, dilation and padding along each spatial axis.
+    # *Taps* are the elements of one window, and `shape` is the result's.
 
     def conv(
         self,
@@ -74,7 +78,10 @@ class Emitter(Protocol):
         shape: Sizes,
         zero_points: ZeroPoints | None = None,
     ) -> View:
-        """`weights` is (filters, channels / groups, taps...). With zero points, it gives int32."""
+        """Convolves the images `x`. Zero points make the result int32.
+
+        `weights` is (filters, channels / groups, taps...).
+        """
 
     def conv_transpose(
         self,
@@ -85,9 +92,11 @@ class Emitter(Protocol):
         groups: int,
         shape: Sizes,
     ) -> View:
-        """`weights` is (channels, filters / groups, taps...).
+        """Computes the transposed convolution of the images `x`.
 
-        `crops` has the number of elements to drop from the start of each axis of the full result.
+        `weights` is (channels, filters / groups, taps...). The padding in `window` is not used:
+        `crops` has the number of elements to drop from the start of each spatial axis of the
+        uncropped result, and `shape` says where each axis ends.
         """
 
     def pool(self, op: ReduceOp, x: View, window: Sequence[Axis], shape: Sizes) -> View:
@@ -103,13 +112,13 @@ class Emitter(Protocol):
         ns: float,
         reason: str,
     ) -> None:
-        """Has Python compute `target` as `run(threads, *arrays)`, in about `ns` nanoseconds.
+        """Records a call back into Python, which computes `target` as `run(threads, *arrays)`.
 
-        `reason` says why the kernel is not native.
+        `ns` is the call's estimated time, and `reason` says why the kernel is not native.
         """
 
     def checkpoint(self) -> int:
-        """Marks the operations so far, for `rollback`."""
+        """Returns a marker of the operations recorded so far, for `rollback`."""
 
     def rollback(self, checkpoint: int) -> None:
         """Discards the operations since `checkpoint`, after a rule has declined halfway."""

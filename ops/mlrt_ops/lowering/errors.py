@@ -1,4 +1,7 @@
-"""How lowering declines a region. To decline one kernel, a rule raises `Unsupported`."""
+"""`NotNative`, which keeps an op out of native regions.
+
+A rule that raises `Unsupported` instead only turns its kernel into a host callback.
+"""
 
 from __future__ import annotations
 

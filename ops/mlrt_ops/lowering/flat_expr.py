@@ -13,7 +13,10 @@ from mlrt_ops.core.scalar_expr import REDUCTIONS, Expr, Node, flatten
 
 @attrs.frozen(eq=False)
 class FlatExpr:
-    """Equal expressions are normally one object, so it hashes by identity, which is fast."""
+    """A scalar expression as a list of nodes, interned by `of`.
+
+    Equal expressions are normally one object, so hashing is by identity, which is fast.
+    """
 
     nodes: tuple[Node, ...]  # In dependency order. The last one is the result.
     positions: tuple[int, ...]  # The operand that each input node reads, in the nodes' order.

@@ -43,6 +43,8 @@ _MAX_BOUNDED_ELEMENTS = 1 << 16  # Finding a larger constant's range would slow 
 Bounds: TypeAlias = tuple[int, int] | None
 # The static types of a group's operands, and then of each member's result.
 ValueTypes: TypeAlias = Sequence[Any]
+# Ranges of integer constants that `_integer_bounds` reports.
+_REQUANTIZE_SHIFTS, _NOT_NEGATIVE = (31, 62), (0, 2**63)
 
 
 class NumpyCost(NamedTuple):
@@ -54,6 +56,8 @@ class NumpyCost(NamedTuple):
 
 
 class FusedExpr(NamedTuple):
+    """The scalar expression of a whole group."""
+
     expr: FlatExpr
     rank: int  # One more than the result's, if the last member drops the axis that it reduces.
 
@@ -61,7 +65,7 @@ class FusedExpr(NamedTuple):
 class Group:
     """One kernel, or several fused ones of which only the last is used outside the group.
 
-    It caches what depends only on its operands' types. Get one from `group_of`.
+    A group caches its type inference and its fused expression. `group_of` creates groups.
     """
 
     def __init__(self, members: Sequence[Member]) -> None:
@@ -72,6 +76,7 @@ class Group:
         self.member_group = functools.cache(self._member_group)
 
     def _infer(self, *operands: TensorType) -> tuple[ValueTypes, NumpyCost]:
+        """The types of the operands and of each member's result, and the cost in NumPy."""
         value_types, costs = list(operands), []
         for member in self.members:
             inputs, kernel = [value_types[index] for index in member.operands], member.kernel
@@ -185,13 +190,14 @@ def _fold(group: Group, operands: Sequence[View], value_types: ValueTypes) -> Vi
 
 
 def _is_foldable(group: Group, operands: Sequence[View], result: TensorType) -> bool:
+    """Whether the group's result is the same in every run, and worth storing as a constant."""
     kernel = group.members[0].kernel
     if not kernel.reads_data:
         return True
     if not all(x.is_constant for x in operands):
         return False
     if kernel.work is free and kernel.lowering is not None:
-        return False  # Its rule gives a view of the same constant, whose packed copy plans share.
+        return False  # The rule returns a view of the constant, so plans share its packed copy.
     # An impure kernel that gives one bool is a check. If it passes now, it always will.
     is_repeatable = group.is_pure or (result.dtype == dtypes.BOOL and not result.rank)
     return is_repeatable and (dims.static_size(result.shape) or 0) <= _MAX_FOLDED_ELEMENTS
@@ -222,16 +228,16 @@ def _emit(
     value_types: ValueTypes,
     cost: NumpyCost,
 ) -> View:
-    """Tries each native form that the group has, and then falls back."""
+    """Emits the group natively if it can, else member by member, or as a host callback."""
     kernel, is_single = group.members[0].kernel, len(group.members) == 1
-    forms = [] if kernel.scalar_expr is None else [_emit_fused]
+    strategies = [] if kernel.scalar_expr is None else [_emit_fused]
     if is_single and kernel.lowering is not None:
-        forms.append(_emit_by_rule)
+        strategies.append(_emit_by_rule)
     reason, checkpoint = None, emitter.checkpoint()
-    for form in forms:
+    for strategy in strategies:
         try:
             _require_elements(kernel, value_types)
-            return form(emitter, group, operands, value_types)
+            return strategy(emitter, group, operands, value_types)
         except Unsupported as error:
             reason = error.reason
             emitter.rollback(checkpoint)
@@ -246,6 +252,7 @@ def _emit(
 
 
 def _require_elements(kernel: Kernel, value_types: ValueTypes) -> None:
+    """Raises `Unsupported` if an operand or a result is empty. A concatenation's parts may be."""
     skips_empty_operands = kernel.lowering is data_movement.concatenate
     for type in value_types[-1:] if skips_empty_operands else value_types:
         if 0 in type.shape:
@@ -264,12 +271,14 @@ def _integer_bounds(x: View) -> Bounds:
     low, high = (value.item(),) * 2 if value.size == 1 else (int(value.min()), int(value.max()))
     if low < 0:
         return None
-    return (31, 62) if low >= 31 and high <= 62 else (0, 2**63)
+    min_shift, max_shift = _REQUANTIZE_SHIFTS
+    return _REQUANTIZE_SHIFTS if low >= min_shift and high <= max_shift else _NOT_NEGATIVE
 
 
 def _emit_fused(
     emitter: Emitter, group: Group, operands: Sequence[View], value_types: ValueTypes
 ) -> View:
+    """Emits the group as one elementwise operation. Raises `Unsupported` if it is not one."""
     ranked = tuple([_ranked_type(x.dtype, len(x.shape)) for x in operands])
     bounds = tuple(map(_integer_bounds, operands))
     # Scalars are read at run time if the kernels allow, so that one microkernel serves any value.
@@ -289,6 +298,7 @@ def _emit_fused(
 def _emit_by_rule(
     emitter: Emitter, group: Group, operands: Sequence[View], value_types: ValueTypes
 ) -> View:
+    """Emits a single kernel with its `lowering` rule, which needs constant sizes and bounds."""
     (member,) = group.members
     kernel, inputs = member.kernel, [operands[index] for index in member.operands]
     input_types = [value_types[index] for index in member.operands]
@@ -310,6 +320,7 @@ def _emit_callback(
     cost: NumpyCost,
     reason: str,
 ) -> View:
+    """Emits a single kernel as a host callback. `reason` says why it is not native."""
     kernel, inputs = member.kernel, [operands[index] for index in member.operands]
     result = View.new(result_type.dtype, result_type.shape)
     updates_part = kernel.in_place is not None and not isinstance(kernel.run, np.ufunc)
@@ -323,7 +334,7 @@ def _emit_callback(
 def _link_callback(
     kernel: Kernel, operands: Sequence[View], attributes: Attributes
 ) -> Callable[..., Any]:
-    """The kernel's NumPy form as `run(threads, *arrays)`. It prefers a tuned implementation."""
+    """The kernel's NumPy implementation as `run(threads, *arrays)`, tuned if it can be."""
     operand_types = list(map(type_of, operands))
     plain = kernel.link(operand_types, attributes)
     if kernel.tune is None:

@@ -48,7 +48,11 @@ def sum_to(emitter: Emitter, shape: Sizes, x: View, /, **_: Any) -> View:
 
 
 def extent(emitter: Emitter, shape: Sizes, x: View, axis: Sizes | None) -> View:
-    """Stacks the minimum and the maximum, of a range that is widened to include zero."""
+    """Lowers `nn.extent`, the range of real numbers that dynamic quantization must cover.
+
+    The result is `stack([minimum(min(x), 0), maximum(max(x), 0)])`, reduced over `axis`. The range
+    includes zero so that zero has an exact quantized value.
+    """
     result, zero = View.new(x.dtype, shape), View.zero(x.dtype)
     lowest = _reduce(emitter, "min", shape[1:], x, axis)
     emitter.elementwise_into(Expr.minimum, result.index(0, 0), lowest, zero)

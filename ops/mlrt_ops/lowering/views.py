@@ -44,7 +44,7 @@ class Buffer:
         self.pack: Callable[[], Array] | None = None
         self.pack_key: Hashable = None
         self.row_length = 0  # In elements, if a single command writes the whole buffer.
-        self.overread = False  # A microkernel reads a little past the end, so it needs slack.
+        self.overread = False  # A microkernel reads a little past the end, so pad the buffer.
 
     @property
     def is_temporary(self) -> bool:
@@ -139,12 +139,12 @@ class View:
     @property
     def value(self) -> Array:
         """The elements of a constant view."""
-        whole = self.buffer.constant
-        assert whole is not None
+        base = self.buffer.constant
+        assert base is not None
         layout = self.dtype, self.shape, self.strides
-        if not self.offset and layout == (whole.dtype, whole.shape, whole.strides):
-            return whole
-        return self.as_array(whole)
+        if not self.offset and layout == (base.dtype, base.shape, base.strides):
+            return base
+        return self.as_array(base)
 
     def as_array(self, memory: Array, start: int = 0) -> Array:
         """The view as an array, if its buffer begins `start` bytes after `memory[0, ..., 0]`."""

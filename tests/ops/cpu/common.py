@@ -1,3 +1,5 @@
+"""Helpers for the CPU back end's tests: they lower kernels, run plans and vary layouts."""
+
 import ctypes
 import mmap
 import threading
@@ -57,7 +59,7 @@ def native(threads, name, *operands, constant=(), single_kernel=True, **attribut
 
 
 def run_frame(frame):
-    """Runs a generator to its end, and gives what it returns."""
+    """Runs a generator to its end, and returns its value."""
     try:
         while True:
             next(frame)
@@ -94,7 +96,7 @@ def fenced(x, at_start=False):
 
 
 async def cancel_inside(monkeypatch, owner, name, program, x):
-    """Cancels a call just as it reaches `owner.name`. Gives a list of what that returns."""
+    """Cancels a call just as it reaches `owner.name`. Returns that function's results."""
     original, returned = getattr(owner, name), []
     inside, cancelled = threading.Event(), threading.Event()
 

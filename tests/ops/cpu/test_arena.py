@@ -1,3 +1,5 @@
+"""The placement of buffers in an arena."""
+
 import itertools
 import random
 
@@ -13,7 +15,8 @@ def test_buffers_that_live_at_once_never_overlap_and_little_is_wasted(unit):
     for _ in range(20):
         starts = [rng.randrange(40) for _ in range(60)]
         live_ranges = {
-            Buffer(rng.randint(1, 999) * unit): (at, at + rng.randrange(9)) for at in starts
+            Buffer(rng.randint(1, 999) * unit): (start, start + rng.randrange(9))
+            for start in starts
         }
         uses = [[b for b, life in live_ranges.items() if time in life] for time in range(50)]
         offsets, size = arena.place(uses)

@@ -1,3 +1,5 @@
+"""The on-disk cache of object code, and its keys."""
+
 import os
 import subprocess
 import sys
@@ -73,13 +75,13 @@ def test_a_folder_that_cannot_be_made_is_no_error(folder):
     assert code_cache.read("a") is None
 
 
-def test_it_can_be_turned_off(folder, monkeypatch):
+def test_the_cache_can_be_turned_off(folder, monkeypatch):
     monkeypatch.setenv("MLRT_CODE_CACHE", "0")
     code_cache.write("a", b"one")
     assert not folder.exists()
 
 
-def test_it_stays_small(folder, monkeypatch):
+def test_the_cache_stays_small(folder, monkeypatch):
     monkeypatch.setattr(code_cache, "MAX_FILES", 20)
     for number in range(400):
         code_cache.write(str(number), b"code")

@@ -17,7 +17,7 @@ X = floats(6, 8)
 
 @pytest.fixture(params=Allocation)
 def failure(request, threads):
-    """Runs the plan that `build(emitter, *views)` emits, and gives its failure."""
+    """Runs the plan that `build(emitter, *views)` emits, and returns its failure."""
 
     def run(build, *operands, threads=threads):
         emitter = CpuEmitter()

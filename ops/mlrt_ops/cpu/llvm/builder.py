@@ -221,7 +221,9 @@ class FunctionBuilder:
     def reduce_lanes(self, vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
         """Reduces a vector to a scalar by combining its halves, in the same order on every CPU."""
         while (half := vector.type.count // 2) > 0:
-            vector = combine(*(self.shuffle(vector, range(at, at + half)) for at in (0, half)))
+            vector = combine(
+                *(self.shuffle(vector, range(start, start + half)) for start in (0, half))
+            )
         return self.ir.extract_element(vector, I32(0))
 
     def mask_below(self, count: Int, lanes: int) -> Value:

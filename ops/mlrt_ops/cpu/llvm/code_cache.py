@@ -19,7 +19,7 @@ _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
 def _path(key: str) -> Path | None:
-    """None if the cache is off, or if its folder would depend on the working directory."""
+    """The file for `key`, or None if the cache is off or its folder is a relative path."""
     folder = cache_dir.folder() / "code"
     if os.environ.get("MLRT_CODE_CACHE") == "0" or not folder.is_absolute():
         return None
@@ -49,6 +49,7 @@ def read(key: str) -> bytes | None:
 
 
 def write(key: str, code: bytes) -> None:
+    """Stores the object code for `key`, if the cache is on and can be written."""
     if (path := _path(key)) is None:
         return
     partial = path.with_suffix(f".{os.urandom(6).hex()}.partial")
@@ -65,6 +66,7 @@ def write(key: str, code: bytes) -> None:
 
 
 def _trim(folder: Path) -> None:
+    """Removes the older half of the files, if there are more than `MAX_FILES`."""
     files = [path for path in folder.iterdir() if path.suffix in (".o", ".partial")]
     if len(files) > MAX_FILES:
         for path in sorted(files, key=lambda path: path.stat().st_mtime)[: len(files) // 2]:

@@ -32,6 +32,7 @@ def _transpose_registers(fn: FunctionBuilder, vectors: list[Value]) -> list[Valu
 
 
 def generate_transpose() -> ir.Module:
+    """The module of `TransposeKernel`, which transposes squares of `BLOCK` in registers."""
     module = MicrokernelModule(2)
     fn, (source, target), rows, columns = module.fn, module.arrays, module.rows, module.columns
 
@@ -55,6 +56,7 @@ def generate_transpose() -> ir.Module:
 
 
 def generate_gather(kernel: GatherKernel) -> ir.Module:
+    """The module of a `GatherKernel`. Its arrays are the table, the indices and the result."""
     module = MicrokernelModule(3)
     fn, params = module.fn, RecordPointer(GatherParams, module.params)
     table_rows, table_stride, row_bytes = params.table_rows, params.table_stride, params.row_bytes

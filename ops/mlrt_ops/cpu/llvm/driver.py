@@ -65,13 +65,14 @@ class _Timespec(NamedTuple):
 
 
 def generate() -> ir.Module:
+    """Returns the driver's LLVM module."""
     module = ir.Module()
-    run_command = FunctionBuilder(module, "run_command", 7)
-    run_task = FunctionBuilder(module, "run_task", 4)
+    run_command = FunctionBuilder(module, "run_command", parameters=7)
+    run_task = FunctionBuilder(module, "run_task", parameters=4)
     _emit_run_command(run_command)
     _emit_run_task(run_task, run_command)
-    _emit_run(FunctionBuilder(module, "run", 7, I64), run_task)
-    _emit_serve(FunctionBuilder(module, "serve", 3), run_task)
+    _emit_run(FunctionBuilder(module, "run", parameters=7, result=I64), run_task)
+    _emit_serve(FunctionBuilder(module, "serve", parameters=3), run_task)
     return module
 
 
@@ -80,17 +81,18 @@ def _atomic_load(fn: FunctionBuilder, address: Int) -> Int:
 
 
 def _atomic_update(fn: FunctionBuilder, op: str, address: Int, operand: Index) -> Int:
-    """Returns the old value."""
+    """Atomically applies `op` to the word at `address`, and returns its old value."""
     return Int(fn, fn.ir.atomic_rmw(op, fn.pointer(address, I64), raw(operand), "seq_cst"))
 
 
 def _compare_and_swap(fn: FunctionBuilder, address: Int, old: Index, new: Index) -> Value:
-    """Returns whether it swapped."""
+    """Atomically replaces `old` by `new` at `address`, and returns whether it did."""
     result = fn.ir.cmpxchg(fn.pointer(address, I64), raw(old), raw(new), "seq_cst")
     return fn.ir.extract_value(result, 1)
 
 
 def _spin_once(fn: FunctionBuilder, spins: IntVariable) -> None:
+    """Emits one step of a busy wait, which yields the core every `_SPINS_PER_YIELD` steps."""
     if platform.machine().lower() in ("x86_64", "amd64"):
         fn.call("llvm.x86.sse2.pause", VOID)
     spins.assign(spins.current + 1)
@@ -100,7 +102,7 @@ def _spin_once(fn: FunctionBuilder, spins: IntVariable) -> None:
 
 
 def _add_clock(fn: FunctionBuilder, times: Int, counter: Int, sign: int) -> None:
-    """When profiling, adds `sign` times the clock to a counter: -1 before work, and 1 after."""
+    """Adds `sign` times the clock to a counter, if profiling: -1 before work, and 1 after."""
     if hasattr(time, "CLOCK_MONOTONIC"):
         with fn.ir.if_then(times > 0, likely=False):
             clock = RecordPointer(_Timespec, fn.stack_words(len(_Timespec._fields)))
@@ -216,7 +218,7 @@ def _emit_run_task(fn: FunctionBuilder, run_command: FunctionBuilder) -> None:
 def _new_run_state(fn: FunctionBuilder, arrays: Int, cancel_flag: Int, times: Int) -> RecordPointer:
     """Allocates the state, with the address of each array of the Python tuple `arrays`."""
     count = fn.load_word(arrays + object_layout.TUPLE_LENGTH)
-    # It is not on the stack, since nothing bounds the number of arrays.
+    # The state is not on the stack, since nothing bounds the number of arrays.
     size = (count + (ARENA - SCRATCH)) * WORD_BYTES + size_in_bytes(RunState)
     state = RecordPointer(RunState, Int(fn, fn.call("malloc", I64, size.value)))
     with fn.ir.if_then(state.address.equals(0), likely=False):

@@ -27,6 +27,7 @@ _RESULT = -1  # Arrays are keyed by their input node's operand position, and the
 
 
 def generate(kernel: ElementwiseKernel) -> ir.Module:
+    """Returns the LLVM module of an elementwise microkernel."""
     keys = [*(position for op, _, _, position in kernel.nodes if op == "input"), _RESULT]
     modes = dict(zip(keys, kernel.modes, strict=True))
     array_keys = [key for key in keys if modes[key] != "immediate"]
@@ -45,6 +46,7 @@ def generate(kernel: ElementwiseKernel) -> ir.Module:
 
 
 def _find_uniform_nodes(kernel: ElementwiseKernel) -> list[bool]:
+    """Whether each node is uniform, that is, has one value all along a row."""
     input_modes = iter(kernel.modes)
     is_uniform: list[bool] = []
     for op, args, _, _ in kernel.nodes:
@@ -112,7 +114,7 @@ class _RowGenerator:
     def __init__(
         self, module: MicrokernelModule, kernel: ElementwiseKernel, strides: dict[int, Int]
     ) -> None:
-        """`strides` has the column stride of each array whose mode is "strided"."""
+        """Starts a generator. `strides` has the column stride of each "strided" array."""
         self._module, self._fn, self._length = module, module.fn, module.columns
         self._nodes, self._lanes, self._strides = kernel.nodes, kernel.lanes, strides
         self._is_uniform = _find_uniform_nodes(kernel)
@@ -132,6 +134,7 @@ class _RowGenerator:
                 self._hoisted_splats[index] = self._fn.splat(self._scalars[index], self._lanes)
 
     def emit_row(self, starts: dict[int, Int]) -> None:
+        """Emits one row's uniform nodes and its last pass. `starts` has each array's address."""
         root, self._starts = len(self._nodes) - 1, starts
         for index in range(root + 1):
             if self._is_uniform[index] and index not in self._scalars:
@@ -150,6 +153,7 @@ class _RowGenerator:
         return args
 
     def _emit_scalar(self, index: int) -> Value:
+        """Emits a uniform node as a scalar. A reduction takes a pass over the row."""
         op, args, dtype, position = node = self._nodes[index]
         if op == "input":
             return primitives.load(self._fn, self._starts[position], dtype, None)
@@ -173,6 +177,7 @@ class _RowGenerator:
         return primitives.emit(fn, node, values, self._dtype(args[0]) if args else dtype)
 
     def _emit_reduce(self, index: int) -> Value:
+        """Emits the pass over the row for a reduction node, and returns its scalar result."""
         op, (operand,), dtype, _ = self._nodes[index]
         spill = self._choose_spill(index)
         if op == "row_sum":
@@ -211,7 +216,7 @@ class _RowGenerator:
         consume: Callable[[Value, Value], None] | None = None,
         end_block: Callable[[], None] | None = None,
     ) -> None:
-        """One loop over the row, which computes node `target`.
+        """Emits one loop over the row, which computes node `target`.
 
         It writes node `stored` to the result's row, and calls `consume(vector, mask)` on `target`.
         With `end_block`, it calls that after each block of whole vectors.
@@ -221,7 +226,7 @@ class _RowGenerator:
         splats = self._splat_uniform_nodes({target, *(a for i in varying for a in self._args(i))})
 
         def emit_vector(column: Int, count: Int | None) -> None:
-            """`count` is the number of lanes that are in the row, if that is not all."""
+            """Emits one vector of the pass. `count` is the lanes in the row, or None for all."""
             values, mask = dict(splats), None if count is None else fn.mask_below(count, lanes)
             for index in varying:
                 op, args, dtype, position = node = self._nodes[index]
@@ -250,6 +255,7 @@ class _RowGenerator:
     def _emit_column_loop(
         self, emit_vector: Callable[[Int, Int | None], None], end_block: Callable[[], None] | None
     ) -> None:
+        """Emits the loop that covers a row with `emit_vector`, with a masked tail if needed."""
         fn, length, lanes = self._fn, self._length, self._lanes
         if not self._has_reductions:  # The last vector overlaps the one before, and needs no mask.
             with fn.range(0, length, lanes) as column:

@@ -60,6 +60,8 @@ def generate(kernel: GemmKernel) -> ir.Module:
 
 
 class _Generator:
+    """Emits the loops of one `GemmKernel`, as the module's docstring lays them out."""
+
     def __init__(self, kernel: GemmKernel) -> None:
         self._module = MicrokernelModule(3)
         self._fn, self._kernel = self._module.fn, kernel
@@ -149,7 +151,7 @@ class _Generator:
         return table
 
     def _emit_band(self, band_start: Int, band_end: Int, panel: _PanelBlock) -> None:
-        """The register tiles of a band. There are a few lower variants, for the last rows."""
+        """Emits the register tiles of a band, with a few lower variants for the last rows."""
         fn, full_height = self._fn, self._kernel.tile_rows
         lower_heights = (1, 2, 4) if self._kernel.is_outer_product else (1,)
         heights = [*(height for height in lower_heights if height < full_height), full_height]
@@ -162,6 +164,7 @@ class _Generator:
                     self._emit_register_tile(rows, panel)
 
     def _emit_register_tile(self, rows: Sequence[Int], panel: _PanelBlock) -> None:
+        """Emits one register tile: starts its accumulators, runs one block of k, and stores C."""
         fn, kernel = self._fn, self._kernel
         a_rows = [self._row_table.word(row) + panel.a_offset for row in rows]
         identity = fn.splat(self._scalar(_IDENTITIES.get(kernel.mode, 0.0)), kernel.lanes)
@@ -255,11 +258,14 @@ class _Generator:
         """What a row of A contributes to each vector of its register row, in one step of k."""
         fn = self._fn
         if not self._kernel.is_outer_product:
-            return [fn.load_indexed(row, offset, at, self._vector) for at in self._vector_offsets]
+            return [
+                fn.load_indexed(row, offset, start, self._vector) for start in self._vector_offsets
+            ]
         element = fn.load_indexed(row, offset, _STEP_BYTES * step, self._scalar)
         return [fn.splat(element, self._kernel.lanes)] * self._kernel.tile_vectors
 
     def _accumulate(self, x: Value, weights: Value, total: Value) -> Value:
+        """Returns `total` after one step of k, as the microkernel's mode defines it."""
         fn, mode = self._fn, self._kernel.mode
         if mode == "int16_gemm":
             return self._accumulate_int16(x, weights, total)

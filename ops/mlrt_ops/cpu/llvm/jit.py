@@ -106,7 +106,7 @@ _dropped: list[weakref.ref[Library]] = []  # Collected libraries whose engines a
 class Library:
     """Native functions, which stay loaded for as long as this object lives.
 
-    Each has an MCJIT engine of its own, since that is the unit that LLVM can free. llvmlite's
+    Each library has its own MCJIT engine, since that is the unit that LLVM can free. llvmlite's
     other engine, ORC, is experimental, and keeps part of every library for good.
     """
 

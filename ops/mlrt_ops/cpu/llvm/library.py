@@ -30,7 +30,7 @@ def _cache_key_prefix() -> str | None:
 
 
 def _source_digest(package: Path) -> str | None:
-    """Covers the whole package, so that no edit or move can leave stale code in use."""
+    """A hash of every source file of `package`, so that no edit leaves stale code in use."""
     sources = sorted(package.rglob("*.py"))
     return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest() if sources else None
 

@@ -28,6 +28,8 @@ def report_failure(fn: FunctionBuilder, status_address: Int, status: Status) -> 
 
 
 class ArrayArgument(NamedTuple):
+    """One array of a microkernel call: its first element's address, and its strides."""
+
     start: Int
     row_stride: Int
     column_stride: Int

@@ -54,13 +54,15 @@ def store(
 def _lane_addresses(address: Int, stride: Int, lanes: int, count: Int | None) -> list[Int]:
     """Each lane's address. Lanes from `count` on repeat the last valid one, so none faults."""
     return [
-        address + stride * (at if count is None else (count - 1).min(at)) for at in range(lanes)
+        address + stride * (lane if count is None else (count - 1).min(lane))
+        for lane in range(lanes)
     ]
 
 
 def load_strided(
     fn: FunctionBuilder, address: Int, stride: Int, dtype: DType, lanes: int, count: Int | None
 ) -> Value:
+    """Loads a vector element by element. `count` is the number of valid lanes, or None for all."""
     vector = _vector_type(element_type(dtype), lanes)(None)
     for lane, lane_address in enumerate(_lane_addresses(address, stride, lanes, count)):
         vector = fn.ir.insert_element(vector, load(fn, lane_address, dtype, None), I32(lane))
@@ -70,10 +72,10 @@ def load_strided(
 def store_strided(
     fn: FunctionBuilder, address: Int, stride: Int, dtype: DType, value: Value, count: Int | None
 ) -> None:
+    """Stores a vector element by element. `count` is the number of valid lanes, or None for all."""
     # Backwards, so that the last real lane overwrites those past it.
-    for lane, lane_address in [
-        *enumerate(_lane_addresses(address, stride, value.type.count, count))
-    ][::-1]:
+    addresses = _lane_addresses(address, stride, value.type.count, count)
+    for lane, lane_address in reversed(list(enumerate(addresses))):
         store(fn, lane_address, dtype, fn.ir.extract_element(value, I32(lane)))
 
 
