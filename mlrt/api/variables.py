@@ -229,7 +229,8 @@ class Variable(NDArrayOperatorsMixin):
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle the variable by value, so that a copy is independent of the original."""
         cell = self._cell
-        return _restored, (cell.name, getattr(cell.type, "shape", None), cell.value, cell.mutable)
+        shape = cell.type.shape if isinstance(cell.type, types.TensorType) else None
+        return _restored, (cell.name, shape, cell.value, cell.mutable)
 
     def __repr__(self) -> str:
         name = f" {self.name!r}" if self.name else ""

@@ -63,7 +63,7 @@ class Batcher:
         self.waits_outside = any(map(_waits_outside, ops))
         # Guards the queues and the counters. A collected frame re-enters it from a finalizer.
         self.lock = forks.new_lock()
-        self.queues: dict[Hashable, Any] = {}  # They belong to `request_queue`.
+        self.queues: dict[Hashable, Any] = {}  # The module `request_queue` manages these.
         self.padding_checker = padding.PaddingChecker()
         self.requests = self.batches = self.failed_batches = 0
         self.copies: Tally = {}  # The batchers of this op's copies in traced code.

@@ -72,14 +72,16 @@ class Layout:
             for size in types.shape_of(param.type)
             if isinstance(size, Sym)
         }
+        ranked = [type for type in (inferred, port.type) if isinstance(type, types.TensorType)]
         # If the rank is unknown, assume two unknown sizes: at least one is then not the batch axis.
-        shape = getattr(inferred, "shape", getattr(port.type, "shape", (UNKNOWN,) * 2))
+        shape = ranked[0].shape if ranked else (UNKNOWN, UNKNOWN)
+        declared_shape = port.type.shape if isinstance(port.type, types.TensorType) else shape
         unpadded: dict[int, Dim] = {}
         for axis, size in enumerate(shape):
             if axis == row_axis or isinstance(size, int):
                 continue
             if size is UNKNOWN or any(name.startswith("?") for name in size.names):
-                size = getattr(port.type, "shape", shape)[axis]
+                size = declared_shape[axis]
                 if isinstance(size, Sym) and (size is UNKNOWN or size.name not in input_dims):
                     raise location.error(
                         f"padding cannot be trimmed from result {port.name!r}, a {port.type}: "

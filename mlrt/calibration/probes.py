@@ -242,7 +242,7 @@ def _integer_matmul(kernel: Kernel, rows: int, depth: int, width: int, sketch: S
 
 
 def _fused_chain(
-    names: Sequence[str], rows: int, columns: int, broadcasts: bool, sketch: Sketch
+    names: Sequence[str], rows: int, columns: int, sketch: Sketch, *, broadcasts: bool
 ) -> Value:
     """Build a chain of the kernels `names`. With `broadcasts`, their second operand is a column."""
     x, other = (
@@ -318,9 +318,9 @@ def _matmul_sweep() -> Iterator[Probe]:
 def _fused_loop_sweep() -> Iterator[Probe]:
     sizes = ((24, 200), (100, 500), (1500, 24), (500, 700), (2000, 1100))
     for names, (rows, columns) in itertools.product(_CHAINS, sizes):
-        yield functools.partial(_fused_chain, names, rows, columns, False)
+        yield functools.partial(_fused_chain, names, rows, columns, broadcasts=False)
         if len(names) >= 3:
-            yield functools.partial(_fused_chain, names, rows, columns, True)
+            yield functools.partial(_fused_chain, names, rows, columns, broadcasts=True)
 
 
 def sweeps() -> dict[str, Sequence[Probe]]:

@@ -141,7 +141,7 @@ class Builder:
         if isinstance(definition, Control):
             all_attributes = attributes.with_defaults(op.attributes, definition.attributes)
             return definition.rule(op.operand_types, all_attributes, self._signatures)
-        if definition is CONST:  # Its attribute is an array, which cannot be a cache key.
+        if definition is CONST:  # A constant's array cannot be part of a cache key.
             return definition.infer(op.operand_types, op.attributes)
         key = (definition, *op.operand_types, *op.attributes.items())
         if key not in self._inference_cache:

@@ -17,7 +17,7 @@ class SourceFunction:
 
     name: str
     split: bool = False  # The compiler split it into streams.
-    # It was compiled for `runtime.start`, and so takes futures for inputs and promises for outputs.
+    # Compiled for `runtime.start`, and so with futures for inputs and promises for outputs.
     started: bool = False
 
     def is_compiler_op(self, op: Op) -> bool:

@@ -112,7 +112,7 @@ def assign_streams(
 
 def is_pinned(op: Op, effects: EffectAnalysis) -> bool:
     """Whether `op` has to stay in the root stream."""
-    if op.definition is control.CAST:  # It compares sizes with names that the root has bound.
+    if op.definition is control.CAST:  # A cast checks sizes against names that the root binds.
         return any(map(dims.public_name, types.shape_of(op.results[0].type)))
     return (
         effects.of(op).barrier

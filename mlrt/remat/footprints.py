@@ -55,7 +55,7 @@ def measure(module: Module, name: str, inputs: Sequence[AbstractValue]) -> Measu
     is used, so that a program compiles the same everywhere.
     """
     machine = Machine(_built_in_calibration())
-    simulation = Simulation(machine.overheads, 1, True)
+    simulation = Simulation(machine.overheads, workers=1, computes=True)
     model = PlanModel(plan_module(module, [name], NativeMode.ON, keep_ops=True), name)
     survey = _Survey(model, machine, Scenario(), simulation, 0)
     outputs: list[AbstractValue] = []

@@ -19,7 +19,7 @@ from mlrt_ops.core.types import OptionalType, RuleError
 
 JSON_LENGTH_HEADER = "inference-header-content-length"  # Binary data follows that many bytes.
 VERSION = "1"  # Each model has only this version.
-# These are refused, since ignoring one would give another answer than the client means.
+# Request parameters to refuse, since ignoring them would give answers that the client did not mean.
 _UNSUPPORTED_PARAMETERS = ("classification", "shared_memory_region", "sequence_id")
 _TYPE_NAMES = {
     str: "a string",
@@ -50,10 +50,12 @@ def model_metadata(name: str, program: Program) -> dict[str, Any]:
                     f"{name}: the protocol has no type for {port.name!r}, a {port.type}"
                 )
             )
+        # The protocol writes -1 for a variable size, and has no way to say "any rank".
+        shape = type.shape if isinstance(type, types.TensorType) else (-1,)
         return {
             "name": port.name,
             "datatype": "" if dtype is None else tensors.DATATYPES[dtype],
-            "shape": [n if isinstance(n, int) else -1 for n in getattr(type, "shape", [-1])],
+            "shape": [n if isinstance(n, int) else -1 for n in shape],
         }
 
     signature = first_entry(program).signature
@@ -111,7 +113,7 @@ def parse_request(
         raise InputError(f"the request is not valid JSON: {error}") from None
     where = "the request"
     parameters = _parameters(request, where)
-    binary = _field(parameters, "binary_data_output", bool, where, False)
+    binary = _field(parameters, "binary_data_output", bool, where, default=False)
     microseconds = _field(parameters, "timeout", int, where, 0)
     return InferenceRequest(
         _field(request, "id", str, where, None),

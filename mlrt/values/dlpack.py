@@ -136,7 +136,7 @@ def _import_tensor(tensor: Any) -> Array:
     except (BufferError, RuntimeError, TypeError):
         if not hasattr(tensor, "__array__"):
             raise
-        return np.asarray(tensor)  # It holds what DLPack cannot, such as strings or int4.
+        return np.asarray(tensor)  # For dtypes that DLPack lacks, such as strings or int4.
     return array.view(source.dtype or array.dtype)
 
 

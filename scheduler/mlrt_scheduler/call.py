@@ -214,7 +214,7 @@ class Call:
         # A job fills `_signal_waits` and `ready`, or stops the call, before it leaves `activity`.
         # So reading them in this order never mistakes a job that is just ending for a deadlock.
         if not (self.activity or self._signal_waits or self.ready or self.stopped):
-            self.stop(Deadlock(self.diagnose(self, True)))
+            self.stop(Deadlock(self.diagnose(self, True)))  # True: the deadlock is certain.
         if self.stopped:
             return self._wind_down()
         if not self.ready:

@@ -43,6 +43,6 @@ class DeadlockWatch:
         if any(isinstance(work, Job) for work in call.activity.copy()) or call.ready:
             return
         began = perf_counter()
-        if report := call.diagnose(call, False):
+        if report := call.diagnose(call, False):  # False: a deadlock is only suspected.
             call.stop(Deadlock(report))
         self._delay_s = max(_MIN_DELAY_S, (perf_counter() - began) / _MAX_TIME_SHARE)

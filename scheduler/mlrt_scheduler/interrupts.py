@@ -55,7 +55,7 @@ class _DeferringHandler:
     def __call__(self, number: int, frame: FrameType | None) -> None:
         section = _current_section
         try:
-            unprotected(self.handler, number, frame)  # It may call a program itself.
+            unprotected(self.handler, number, frame)  # The handler may call a program itself.
         except BaseException as error:
             if section is None:
                 raise
@@ -114,7 +114,7 @@ def protect(function: Callable[Parameters, Result]) -> Callable[Parameters, Resu
                 try:
                     raise section.error from None
                 finally:
-                    del section  # Its error's traceback holds this frame, which would be a cycle.
+                    del section  # The error's traceback holds this frame, making a cycle.
 
     return protected
 

@@ -25,14 +25,14 @@ MAX_EVENTS = 1_000_000  # Bounds the memory that the log of a long call takes.
 class Mark(enum.Enum):
     """The kind of a scheduler event: what has just happened to a stream."""
 
-    READY = enum.auto()  # It joined the ready queue.
-    RUNS = enum.auto()  # The logging thread resumed it.
+    READY = enum.auto()  # The stream joined the ready queue.
+    RUNS = enum.auto()  # The logging thread resumed the stream.
     PAUSED = enum.auto()  # The logging thread stopped running streams. There is no subject.
-    QUEUED = enum.auto()  # It became a job, and waits for a worker slot.
-    GOT_SLOT = enum.auto()  # Its job got a worker slot.
-    OUTSIDE = enum.auto()  # It waits for a signal, which the event's detail describes.
+    QUEUED = enum.auto()  # The stream became a job, and waits for a worker slot.
+    GOT_SLOT = enum.auto()  # The stream's job got a worker slot.
+    OUTSIDE = enum.auto()  # The stream waits for a signal, which the event's detail describes.
     WOKEN = enum.auto()  # That signal was set.
-    CUT = enum.auto()  # Its call has failed or timed out, so it starts nothing more.
+    CUT = enum.auto()  # The stream's call has failed or timed out, so it starts nothing more.
     FULL = enum.auto()  # The log is full, and nothing later is logged. There is no subject.
 
 

@@ -88,7 +88,7 @@ def as_gather_of_own_rows(kernel: Kernel, use: KernelUse, states: Sequence[State
         or not (isinstance(source, Batched) and source.outer == 1)
         or not dims.same(x.shape[source.axis], BATCH_SIZE * indices.stride)
         or not dims.is_nonnegative(indices.stride - indices.span)
-        or kernel.axis_map(use)[0][source.axis] is not None  # They index some other axis.
+        or kernel.axis_map(use)[0][source.axis] is not None  # The gather is on another axis.
     ):
         raise RowsMayMix(USES_ROW_INDEX)
     shape = list(x.shape)

@@ -56,7 +56,7 @@ def current() -> AsyncHost:
     return _trio_host() if in_task is not None and in_task() else _asyncio_host()
 
 
-# These are protected because Ctrl-C inside an import can leave Python's import lock held.
+# The two imports are protected, because Ctrl-C inside one can leave Python's import lock held.
 @functools.cache
 @interrupts.protect
 def _trio_host() -> AsyncHost:
