@@ -1,6 +1,7 @@
 """Writes a function's entry and exit, and its calls, branches, loops, casts and variable reads.
 
-These are the control ops that both forms of a function have. `scheduled_ops` adds the others.
+These control ops occur in both forms of a function, the generator and the inline form.
+`generator_control_writer` adds the ops that need the scheduler.
 The code uses the locals `t` for a callee's results, `c` for a loop's condition, and `sizes` for
 the named sizes that run-time type checks compare.
 """
@@ -15,7 +16,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from mlrt.bytecode.registers import Instruction
-from mlrt.codegen.module_globals import SymbolTable
+from mlrt.codegen.module_globals import ModuleGlobals
 from mlrt.codegen.python_source import Source
 from mlrt.execution.inline_form import NeedsScheduler
 from mlrt.ir import control
@@ -28,17 +29,17 @@ OpWriter: TypeAlias = Callable[[Any, Instruction, Attributes], None]
 _ARRAYS = (np.ndarray, np.generic)
 
 
-def _names_sizes(type: Type) -> bool:
-    return any(map(dims.public_name, getattr(type, "shape", ())))
+def _has_named_sizes(type: Type) -> bool:
+    return any(map(dims.public_name, types.shape_of(type)))
 
 
 class ControlWriter(abc.ABC):
-    """A subclass says how its form of a function calls another."""
+    """Writes the control ops of one function. A subclass says how its form makes a call."""
 
     _is_inline: bool
 
-    def __init__(self, source: Source, symbols: SymbolTable) -> None:
-        self._source, self._symbols = source, symbols
+    def __init__(self, source: Source, module_globals: ModuleGlobals) -> None:
+        self._source, self._globals = source, module_globals
         function = self._function = source.bytecode.function
         results = zip(function.returns, function.signature.results, strict=True)
         # The results that have to be checked, since inference has not proved their declared types.
@@ -57,6 +58,7 @@ class ControlWriter(abc.ABC):
         """Write one trip of a loop, which replaces the op's results and `c`."""
 
     def enter(self) -> None:
+        """Write the prologue, which reads the parameters' named sizes if a check needs them."""
         source, function = self._source, self._function
         checked_types = [type for _, type in self._unproved] + [
             result.type
@@ -65,17 +67,18 @@ class ControlWriter(abc.ABC):
             and (op.definition.checks_results or op.definition is control.BATCH)
             for result in op.results
         ]
-        if any(map(_names_sizes, checked_types)):
+        if any(map(_has_named_sizes, checked_types)):
             sizes = {
                 name: f"{source.name(value)}.shape[{axis}]"
                 for value in function.params
-                for axis, dim in enumerate(getattr(value.type, "shape", ()))
+                for axis, dim in enumerate(types.shape_of(value.type))
                 if (name := dims.public_name(dim))
             }
             entries = ", ".join(f"{source.refer(name)}: {size}" for name, size in sizes.items())
             source.line(f"sizes = {{{entries}}}")
 
     def leave(self) -> None:
+        """Write the epilogue, which checks the unproved results and returns."""
         source = self._source
         source.op = None
         for value, type in self._unproved:
@@ -89,28 +92,33 @@ class ControlWriter(abc.ABC):
         _WRITERS[op.definition](self, instruction, attributes)
 
     def _check_type(self, value: Value, type: Type) -> None:
+        """Write a run-time check that `value` has `type`."""
         source = self._source
         name, type = source.name(value), types.erase_internal_dims(type)
-        sizes = "sizes" if _names_sizes(type) else "{}"
+        sizes = "sizes" if _has_named_sizes(type) else "{}"
         check = f"{source.refer(types.check)}({name}, {source.refer(type)}, {sizes})"
         # The usual cases pass without a call.
-        suspect = "True"
+        needs_check = "True"
         if type == TENSOR:
-            suspect = f"not isinstance({name}, {source.refer(_ARRAYS)})"
+            needs_check = f"not isinstance({name}, {source.refer(_ARRAYS)})"
         elif isinstance(type, TensorType) and dims.static_size(type.shape) is not None:
-            suspect = (
+            needs_check = (
                 f"not isinstance({name}, {source.refer(_ARRAYS)}) or {name}.dtype is not "
                 f"{source.refer(type.dtype)} or {name}.shape != {type.shape}"
             )
-        source.line(f"if {suspect}: {check}")
+        source.line(f"if {needs_check}: {check}")
 
     def _callee(
         self, callee: FunctionRef, *argument_types: Sequence[Type], inline: bool = False
     ) -> str:
-        """The callee's global. It checks its arguments unless each list of types proves them."""
-        signature = self._symbols.signature(callee.name)
+        """Return the name of the global through which to call `callee`.
+
+        That global checks its arguments, unless each list in `argument_types` proves them valid.
+        """
+        signature = self._globals.signature(callee.name)
         proved = all(control.check_call(arguments, signature)[0] for arguments in argument_types)
-        return self._symbols.name(callee.name, inline or self._is_inline, checked=not proved)
+        name_of = self._globals.function_name if proved else self._globals.define_checked
+        return name_of(callee.name, inline or self._is_inline)
 
     def _release_operands(self, instruction: Instruction) -> None:
         op = instruction.op
@@ -137,11 +145,12 @@ class ControlWriter(abc.ABC):
         source, op = self._source, instruction.op
         condition, *initial = op.operands
         body = attributes["body"].name
-        _, returned = control.check_call(op.operand_types[1:], self._symbols.signature(body))
+        _, returned = control.check_call(op.operand_types[1:], self._globals.signature(body))
         later_types = list(map(types.erase_dim_names, returned[:-1]))
         source.line(f"{source.names(op.results)}c, = {source.names([*initial, condition])}")
         self._release_operands(instruction)
-        for position in self._symbols.plan.functions[body].owned_params:
+        # The body overwrites the parameters that it owns, so it gets copies of their first values.
+        for position in self._globals.plan.functions[body].owned_params:
             name = source.name(op.results[position])
             source.line(f"{name} = {source.refer(np.array)}({name})")
         self._before_loop()
@@ -173,11 +182,15 @@ _WRITERS: dict[object, OpWriter] = {
 
 
 class InlineControlWriter(ControlWriter):
-    """Calls are plain Python calls. The local `until` is when the budget runs out."""
+    """Writes the control ops of an inline form, whose calls are plain Python calls.
+
+    The local `until` is the time at which the budget runs out.
+    """
 
     _is_inline = True
 
     def remaining_budget(self) -> str:
+        """Return an expression for the nanoseconds that are left of the budget."""
         return f"(until - {self._source.refer(perf_counter_ns)}())"
 
     def _write_call(self, instruction: Instruction, callee: str, arguments: str) -> None:

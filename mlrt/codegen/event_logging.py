@@ -30,6 +30,7 @@ class LogWriter:
 
     @contextlib.contextmanager
     def around_kernel(self, group: FusionGroup) -> Iterator[None]:
+        """Time the lines that are written inside the `with`, and log the group's result."""
         source = self._source
         if self._op_ids is None:
             yield
@@ -42,6 +43,7 @@ class LogWriter:
 
     @contextlib.contextmanager
     def around_op(self, op: Op) -> Iterator[None]:
+        """Log a control op or user's kernel around the lines written inside the `with`."""
         source = self._source
         if self._op_ids is None:
             yield

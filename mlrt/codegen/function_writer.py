@@ -24,7 +24,7 @@ from typing import Any, ClassVar
 from mlrt.codegen.control_writer import ControlWriter, InlineControlWriter
 from mlrt.codegen.event_logging import LogWriter
 from mlrt.codegen.generator_control_writer import GeneratorControlWriter
-from mlrt.codegen.module_globals import SymbolTable
+from mlrt.codegen.module_globals import ModuleGlobals
 from mlrt.codegen.python_source import Source
 from mlrt.execution.inline_form import NeedsScheduler, run_serially
 from mlrt.execution.region_runner import RegionRunner
@@ -47,39 +47,46 @@ from mlrt_ops.core import dims
 from mlrt_ops.core.dims import Dim
 from mlrt_ops.core.work import DISPATCH_NS
 
-_MAKE_FUTURES = (control.ALLOCATE, control.ALLOCATE_CONTROL, control.MAP_FN, control.ASYNC_WHILE)
-_MAX_UNANNOUNCED_NS = 50_000  # Small kernels of fixed size are accounted for in lots of this much.
+_OPS_THAT_MAKE_FUTURES = (
+    control.ALLOCATE,
+    control.ALLOCATE_CONTROL,
+    control.MAP_FN,
+    control.ASYNC_WHILE,
+)
+_MAX_UNANNOUNCED_NS = 50_000  # Small kernels of fixed size are announced in batches this large.
 _FEW_ELEMENTS = 32  # However they broadcast, operands this small need no measuring.
 
 
 class _FunctionWriter(abc.ABC):
-    """What the two forms have in common."""
+    """The base class that writes a function's steps, for both forms."""
 
     _control_writer: ClassVar[type[ControlWriter]]
 
-    def __init__(self, plan: FunctionPlan, body: Body, symbols: SymbolTable) -> None:
-        self._plan, self._body, self._symbols = plan, body, symbols
+    def __init__(self, plan: FunctionPlan, body: Body, module_globals: ModuleGlobals) -> None:
+        self._plan, self._body, self._globals = plan, body, module_globals
         self._params = body.bytecode.function.params
-        self._source = Source(body.bytecode, plan.source, symbols.namespace)
-        self._control = self._control_writer(self._source, symbols)
-        self._log = LogWriter(self._source, symbols.op_ids)
+        self._source = Source(body.bytecode, plan.source, module_globals.namespace)
+        self._control = self._control_writer(self._source, module_globals)
+        self._log = LogWriter(self._source, module_globals.op_ids)
         self._size_locals: dict[str, str] = {}
         self._unannounced_ns = 0
 
     @abc.abstractmethod
     def _run_region(self, runner: RegionRunner, operands: str) -> str:
-        """An expression for a region's outputs, or for None if its fallback is to run."""
+        """Return an expression for a region's outputs, which is None if the region declines."""
 
     @abc.abstractmethod
-    def _account(self, nanoseconds: str, only_if: str = "") -> None:
-        """Write the line that comes before that much work."""
+    def _write_work_check(self, nanoseconds: str, only_if: str = "") -> None:
+        """Write the line that precedes that much work: a yield, or a check of the budget."""
 
     def _checkpoint(self) -> None:  # noqa: B027 - the inline form has none.
         """Write the check for cancellation that comes before each kernel."""
 
     def _try_whole_region(self) -> None:
         if (attempt := self._plan.whole) is not None:
-            self._source.line(f"if t := ({self._attempt(attempt, self._params)}): return t")
+            self._source.line(
+                f"if t := ({self._attempt_expression(attempt, self._params)}): return t"
+            )
 
     def _enter(self) -> None:
         self._log.function_entry()
@@ -102,13 +109,13 @@ class _FunctionWriter(abc.ABC):
             self._control.write(step.instruction)
         self._bind_sizes(step.sizes)
         self._source.release(step.instruction.released)
-        self._announce(0, 1)
+        self._announce(work_ps=0, kernel_count=1)
 
     def _region_step(self, step: RegionStep) -> None:
         source, region = self._source, step.attempt.region
         source.op = region.first_op
         self._checkpoint()
-        source.line(f"t = {self._attempt(step.attempt, region.inputs)}")
+        source.line(f"t = {self._attempt_expression(step.attempt, region.inputs)}")
         with source.block("if t is None"):
             self._steps(step.fallback)
         with source.block("else"):
@@ -116,10 +123,13 @@ class _FunctionWriter(abc.ABC):
             source.assign(region.outputs, "t; t = None")
         self._bind_sizes(step.sizes)
 
-    def _attempt(self, attempt: RegionAttempt, inputs: Sequence[Value]) -> str:
-        """`inputs` stand for the region's own, which may belong to the function's other form."""
+    def _attempt_expression(self, attempt: RegionAttempt, inputs: Sequence[Value]) -> str:
+        """Return an expression that runs the region on `inputs` if its guard holds, or is None.
+
+        `inputs` may differ from the region's own, which can belong to the function's other body.
+        """
         source, guard = self._source, attempt.guard
-        run = self._run_region(self._symbols.runner(attempt.region), source.names(inputs))
+        run = self._run_region(self._globals.runner(attempt.region), source.names(inputs))
         if guard is None:
             return run
         sizes = {
@@ -140,6 +150,7 @@ class _FunctionWriter(abc.ABC):
             self._kernel(step, None if isinstance(work_ps, int) else self._nanoseconds(work_ps))
 
     def _measured_kernel(self, step: KernelStep) -> None:
+        """Write a kernel whose work is computed at run time from its operands, into `w`."""
         source, group = self._source, step.group
         measure = self._measure(group, "call.unknown_work_ns")
         if group.members[0].kernel.scalar_expr is not None:
@@ -147,18 +158,23 @@ class _FunctionWriter(abc.ABC):
             measure = f"0 if {elements} < {_FEW_ELEMENTS} else {measure}"
         source.line(f"w = {measure}")
         if group.first_op.fixed_cost:
-            self._announce(group.announced_ps, 1)
+            self._announce(group.announced_ps, kernel_count=1)
         else:
-            self._account("w", only_if="w")
-            self._announce(0, len(group.members))
+            self._write_work_check("w", only_if="w")
+            self._announce(work_ps=0, kernel_count=len(group.members))
         self._kernel(step, "w")
 
     def _measure(self, group: FusionGroup, unknown_ns: str) -> str:
+        """Return an expression for the group's work, or for `unknown_ns` if data decides it."""
         meter = self._source.refer(WorkMeter(group).measure_ns)
         return f"{meter}({unknown_ns}, {self._source.names(group.inputs)})"
 
     def _kernel(self, step: KernelStep, work_ns: str | None) -> None:
-        """`work_ns` is an expression, or None if the planner has weighed the work already."""
+        """Write one fusion group.
+
+        `work_ns` is an expression for its work, to compare with `step.min_work_ns`. It is None if
+        the work is fixed, and the planner has made that comparison already.
+        """
         with self._log.around_kernel(step.group):
             if step.region is None and step.tuned is None:
                 self._numpy_kernels(step.group)
@@ -167,13 +183,14 @@ class _FunctionWriter(abc.ABC):
         self._bind_sizes(step.sizes)
 
     def _fast_kernel(self, step: KernelStep, work_ns: str | None) -> None:
+        """Write a group that tries its native region, then its tuned kernel, and then NumPy."""
         source, group = self._source, step.group
         tuned = (
             step.tuned and f"{source.refer(step.tuned)}(call.threads, {source.names(group.inputs)})"
         )
         attempt = tuned
         if step.region is not None:
-            runner = self._symbols.runner(step.region)
+            runner = self._globals.runner(step.region)
             native = self._run_region(runner, source.names(group.variable_inputs))
             attempt = f"(t[0] if (t := {native}) else {tuned})"
         if work_ns is not None:
@@ -208,38 +225,46 @@ class _FunctionWriter(abc.ABC):
             self._source.line(f"{local} = {self._source.name(size.value)}.shape[{size.axis}]")
 
     def _nanoseconds(self, work_ps: Dim) -> str:
+        """Return an expression for `work_ps` in nanoseconds, in terms of the sizes' locals."""
         if isinstance(work_ps, int):
             return str(work_ps // 1000)
         return f"({dims.format_dim(work_ps, self._size_locals)}) // 1000"
 
     def _announce(self, work_ps: Dim, kernel_count: int) -> None:
+        """Write the check for this work, unless it is small enough to join a later check."""
         if isinstance(work_ps, int):
             self._unannounced_ns += work_ps // 1000 + kernel_count * DISPATCH_NS
             if self._unannounced_ns < _MAX_UNANNOUNCED_NS:
                 return
         self._unannounced_ns = 0
-        self._account(self._nanoseconds(work_ps))
+        self._write_work_check(self._nanoseconds(work_ps))
 
 
 class GeneratorWriter(_FunctionWriter):
+    """Writes a function's generator, which runs under the scheduler."""
+
     _control_writer = GeneratorControlWriter
 
-    def __init__(self, plan: FunctionPlan, symbols: SymbolTable) -> None:
-        super().__init__(plan, plan.body, symbols)
+    def __init__(self, plan: FunctionPlan, module_globals: ModuleGlobals) -> None:
+        super().__init__(plan, plan.body, module_globals)
 
     def write(self) -> Callable[..., Any]:
         source, function = self._source, self._plan.function
-        name, params = self._symbols.name(function.name, inline=False), source.names(self._params)
+        name, params = (
+            self._globals.function_name(function.name, inline=False),
+            source.names(self._params),
+        )
         with source.block(f"def {name}(call, depth, {params})"):
             source.line("if False: yield")
             self._try_whole_region()
             if self._plan.serial_body is not None:
-                # While `attention` is set, as in `mlrt.testing`, the streams are what is wanted.
-                inline_form = self._symbols.name(function.name, inline=True)
+                # `mlrt.testing` sets `attention` to explore schedules, and so needs the streams.
+                inline_form = self._globals.function_name(function.name, inline=True)
                 serial = f"yield from {source.refer(run_serially)}({inline_form}, call, {params})"
                 source.line(f"if not call.attention and (t := ({serial})): return t")
-            makers = (op for op in function.ops if op.definition in _MAKE_FUTURES)
-            if not all(map(self._plan.source.is_compiler_op, makers)):  # Those make no cycle.
+            makers = (op for op in function.ops if op.definition in _OPS_THAT_MAKE_FUTURES)
+            # Only the user's own futures can deadlock, and never those that the compiler added.
+            if not all(map(self._plan.source.is_compiler_op, makers)):
                 source.line("call.may_cycle = True")
             self._enter()
             self._steps(self._body.steps)
@@ -250,7 +275,7 @@ class GeneratorWriter(_FunctionWriter):
     def _run_region(self, runner: RegionRunner, operands: str) -> str:
         return f"(yield from {self._source.refer(runner.run)}(call, {operands}))"
 
-    def _account(self, nanoseconds: str, only_if: str = "") -> None:
+    def _write_work_check(self, nanoseconds: str, only_if: str = "") -> None:
         self._source.line(
             f"if {only_if}: yield {nanoseconds}" if only_if else f"yield {nanoseconds}"
         )
@@ -260,19 +285,21 @@ class GeneratorWriter(_FunctionWriter):
 
 
 class InlineWriter(_FunctionWriter):
+    """Writes a function's inline form, which runs without the scheduler."""
+
     _control_writer = InlineControlWriter
     _control: InlineControlWriter
 
-    def __init__(self, plan: FunctionPlan, symbols: SymbolTable) -> None:
+    def __init__(self, plan: FunctionPlan, module_globals: ModuleGlobals) -> None:
         assert plan.inline is not None
         self._inline = plan.inline
-        super().__init__(plan, plan.inline.body or plan.body, symbols)
+        super().__init__(plan, plan.inline.body or plan.body, module_globals)
         self._region_budget = "budget"  # An expression for the time that a region may take.
         self._give_up = f"raise {self._source.refer(NeedsScheduler)}"
 
     def write(self) -> Callable[..., Any]:
         source = self._source
-        name = self._symbols.name(self._plan.function.name, inline=True)
+        name = self._globals.function_name(self._plan.function.name, inline=True)
         with source.block(f"def {name}(call, budget, {source.names(self._params)})"):
             self._try_whole_region()
             if self._inline.body is None:
@@ -309,7 +336,7 @@ class InlineWriter(_FunctionWriter):
 
     def _measured_kernel(self, step: KernelStep) -> None:
         if self._inline.total_work is not None and step.region is None and step.tuned is None:
-            self._kernel(step, None)  # Nothing depends on its own share of the work.
+            self._kernel(step, work_ns=None)  # The total is checked, and no choice needs its work.
         else:
             super()._measured_kernel(step)
 
@@ -318,7 +345,7 @@ class InlineWriter(_FunctionWriter):
             return f"{self._source.refer(runner.run_to_end)}(call, {operands})"
         return f"{self._source.refer(runner.run_inline)}(call, {self._region_budget}, {operands})"
 
-    def _account(self, nanoseconds: str, only_if: str = "") -> None:
+    def _write_work_check(self, nanoseconds: str, only_if: str = "") -> None:
         if self._inline.total_work is None:
             remaining = self._control.remaining_budget()
             self._source.line(f"if {nanoseconds} >= {remaining}: {self._give_up}(0)")

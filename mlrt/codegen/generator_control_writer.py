@@ -33,6 +33,8 @@ def _raise_too_deep() -> None:
 
 
 class GeneratorControlWriter(ControlWriter):
+    """Writes the control ops of a generator. The local `loops` lists its `async_while` loops."""
+
     _is_inline = False
 
     @property
@@ -67,7 +69,7 @@ class GeneratorControlWriter(ControlWriter):
         self._run_frame(instruction, f"{callee}(call, depth + 1, {arguments})")
 
     def _run_frame(self, instruction: Instruction, frame: str, keyword: str = "yield") -> None:
-        """Let go of the operands before the frame runs, so that it can free them."""
+        """Write a run of `frame`, releasing the operands first so that the frame can free them."""
         source, results = self._source, instruction.op.results
         source.line(f"t = {frame}")
         self._release_operands(instruction)
@@ -76,12 +78,14 @@ class GeneratorControlWriter(ControlWriter):
             source.assign(results, "t; t.clear()")  # The scheduler may still hold the list.
 
     def _before_loop(self) -> None:
-        self._source.line("n = 0")  # It counts trips, but is -1 once inline ones have wasted work.
+        # The local `n` counts trips. It is set to -1 to stop trying them inline.
+        self._source.line("n = 0")
 
     def _write_trip(self, op: Op, argument_types: Sequence[Sequence[Type]]) -> None:
+        """Write a trip that tries the body's inline form, and falls back on its generator."""
         source, body = self._source, op.attributes["body"]
         carried, back_edge = source.names(op.results), source.refer(BACK_EDGE)
-        body_plan = self._symbols.plan.functions[body.name]
+        body_plan = self._globals.plan.functions[body.name]
         if body_plan.inline is not None and body_plan.can_retry_inline:
             inline_form = self._callee(body, *argument_types, inline=True)
             budget_ns = body_plan.inline.light_budget_ns
@@ -118,9 +122,8 @@ class GeneratorControlWriter(ControlWriter):
 
     def _promise(self, instruction: Instruction, attributes: Attributes) -> None:
         operands = instruction.op.operands
-        self._source.line(
-            f"call.fulfil({self._source.names(operands)}{'None' * (len(operands) == 1)})"
-        )
+        no_value = "None" if len(operands) == 1 else ""  # A control promise carries no value.
+        self._source.line(f"call.fulfil({self._source.names(operands)}{no_value})")
 
     def _promise_future(self, instruction: Instruction, attributes: Attributes) -> None:
         source, operands = self._source, instruction.op.operands
@@ -136,14 +139,14 @@ class GeneratorControlWriter(ControlWriter):
             source.line(f"{source.name(result)} = {source.name(future)}.value")
             self._check_type(result, result.type)
 
-    def _library_call(
+    def _runtime_call(
         self,
         instruction: Instruction,
         implementation: Callable[..., Any],
         *callees: str,
         **settings: Any,
     ) -> str:
-        """An expression that calls an op's implementation in `mlrt.execution`."""
+        """Return an expression that calls an op's implementation in `mlrt.execution`."""
         source = self._source
         bound = source.refer(functools.partial(implementation, **settings))
         operands = source.names(instruction.op.operands)
@@ -156,7 +159,7 @@ class GeneratorControlWriter(ControlWriter):
         settings = {"carried": carried, "results": len(op.results), "limit": attributes["limit"]}
         self._run_frame(
             instruction,
-            self._library_call(instruction, parallel_loops.map_fn, body, **settings),
+            self._runtime_call(instruction, parallel_loops.map_fn, body, **settings),
             "yield from",
         )
         for result in op.results[:carried]:
@@ -167,7 +170,7 @@ class GeneratorControlWriter(ControlWriter):
         carried = len(op.results)
         arguments = [PROMISE, *[FUTURE, PROMISE] * carried, *op.operand_types[1 + carried :]]
         body = self._callee(attributes["body"], arguments)
-        start = self._library_call(
+        start = self._runtime_call(
             instruction,
             parallel_loops.async_while,
             body,
@@ -182,7 +185,7 @@ class GeneratorControlWriter(ControlWriter):
             self._callee(attributes[key], instruction.op.operand_types)
             for key in ("callee", "fallback")
         )
-        frame = self._library_call(
+        frame = self._runtime_call(
             instruction,
             async_ops.try_call,
             *callees,
@@ -192,10 +195,10 @@ class GeneratorControlWriter(ControlWriter):
         self._run_frame(instruction, frame, "yield from")
 
     def _batch(self, instruction: Instruction, attributes: Attributes) -> None:
-        op, batcher = instruction.op, batcher_of(self._symbols.plan.module, instruction.op)
+        op, batcher = instruction.op, batcher_of(self._globals.plan.module, instruction.op)
         count = len(batcher.layout.signature.params)
         callee = self._callee(attributes["callee"], op.operand_types[:count])
-        frame = self._library_call(
+        frame = self._runtime_call(
             instruction, request_queue.batch_function, callee, batcher=batcher
         )
         self._run_frame(instruction, frame, "yield from")
@@ -206,7 +209,7 @@ class GeneratorControlWriter(ControlWriter):
         op = instruction.op
         implementation = async_ops.QUEUE_OPS[op.definition]
         self._run_frame(
-            instruction, self._library_call(instruction, implementation, **attributes), "yield from"
+            instruction, self._runtime_call(instruction, implementation, **attributes), "yield from"
         )
         if op.results:
             self._check_type(op.results[0], op.results[0].type)
@@ -214,14 +217,14 @@ class GeneratorControlWriter(ControlWriter):
     def _assign(self, instruction: Instruction, attributes: Attributes) -> None:
         self._run_frame(
             instruction,
-            self._library_call(instruction, variable_ops.assign, **attributes),
+            self._runtime_call(instruction, variable_ops.assign, **attributes),
             "yield from",
         )
 
     def _update(self, instruction: Instruction, attributes: Attributes) -> None:
         cell = attributes["variable"]
         callee = self._callee(attributes["callee"], [cell.type, *instruction.op.operand_types])
-        frame = self._library_call(instruction, variable_ops.update, callee, variable=cell)
+        frame = self._runtime_call(instruction, variable_ops.update, callee, variable=cell)
         self._run_frame(instruction, frame, "yield from")
 
     def _user_kernel(self, op: Op, kernel: Kernel) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from mlrt.codegen.function_writer import GeneratorWriter, InlineWriter
-from mlrt.codegen.module_globals import SymbolTable
+from mlrt.codegen.module_globals import ModuleGlobals
 from mlrt.execution.inline_form import InlineForm
 from mlrt.execution.region_runner import RegionRunners
 from mlrt.plan.execution_plan import ModulePlan
@@ -18,7 +18,7 @@ class LinkedModule:
 
     Attributes:
         generators: By name, each function as a frame for the scheduler.
-        inline_forms: Those of the functions that can also run without the scheduler.
+        inline_forms: By name, the inline form of each function that can run without the scheduler.
     """
 
     def __init__(
@@ -27,22 +27,25 @@ class LinkedModule:
         roots: Sequence[str] | None = None,
         unlogged: LinkedModule | None = None,
     ) -> None:
+        """Generate the code. If `unlogged` is given, it logs its ops: see `with_logging`."""
         self.plan = plan
         strict = plan.mode is NativeMode.STRICT
         self._runners: RegionRunners = unlogged._runners if unlogged else RegionRunners(strict)
         self.generators: dict[str, Callable[..., Frame]] = {}
         self.inline_forms: dict[str, InlineForm] = {}
         roots = roots or plan.roots
-        symbols = SymbolTable(plan, self._runners, plan.op_ids(roots) if unlogged else None)
+        module_globals = ModuleGlobals(
+            plan, self._runners, plan.op_ids(roots) if unlogged else None
+        )
         for function in plan.module.bottom_up(list(roots)):
             name, function_plan = function.name, plan.functions[function.name]
             if function_plan.inline is not None:
-                self.inline_forms[name] = InlineWriter(function_plan, symbols).write()
-            self.generators[name] = GeneratorWriter(function_plan, symbols).write()
+                self.inline_forms[name] = InlineWriter(function_plan, module_globals).write()
+            self.generators[name] = GeneratorWriter(function_plan, module_globals).write()
 
     def with_logging(self, root: str) -> LinkedModule:
-        """The same plan, as code that logs each op to its call's `Recording`.
+        """Link the same plan again, as code that logs each op to its call's `Recording`.
 
-        It shares this module's native plans, so a profiled call does what any other would.
+        The result shares this module's native plans, so a profiled call does what any other would.
         """
         return LinkedModule(self.plan, [root], unlogged=self)

@@ -1,4 +1,7 @@
-"""The names by which the generated functions of one module refer to one another."""
+"""The namespace of globals that one module's generated Python functions share.
+
+Function number N has up to two *forms* there: its generator `fN`, and its inline form `inlineN`.
+"""
 
 from __future__ import annotations
 
@@ -14,8 +17,8 @@ from mlrt.plan.native_region import NativeRegion
 from mlrt_ops.core import types
 
 
-class SymbolTable:
-    """The globals of one module's generated code."""
+class ModuleGlobals:
+    """Holds the namespace of a module's generated code, and names the functions in it."""
 
     def __init__(
         self,
@@ -33,25 +36,34 @@ class SymbolTable:
         return self.plan.module.functions[function].signature
 
     def runner(self, region: NativeRegion) -> RegionRunner:
+        """Return the runner of `region`, and give it the op ids if the code is to log its ops."""
         runner = self._runners.get(region)
         if self.op_ids is not None:
             runner.op_ids = self.op_ids
         return runner
 
-    def name(self, function: str, inline: bool, checked: bool = False) -> str:
-        """The global that holds a form of `function`, behind a check of its arguments if asked."""
-        name = f"{'inline' if inline else 'f'}{self._numbers[function]}"
-        if not checked:
-            return name
+    def function_name(self, function: str, inline: bool) -> str:
+        """Return the name of the global for the inline form of `function`, or for its generator."""
+        return f"{'inline' if inline else 'f'}{self._numbers[function]}"
+
+    def define_checked(self, function: str, inline: bool) -> str:
+        """Define a global that checks its arguments and then calls `function`. Returns its name."""
+        name = self.function_name(function, inline)
         # A recursive function is not defined yet, so it is looked up at each call.
         lookup = functools.partial(self.namespace.__getitem__, name)
-        self.namespace[f"checked_{name}"] = _checking_arguments(self.signature(function), lookup)
+        self.namespace[f"checked_{name}"] = _with_argument_checks(self.signature(function), lookup)
         return f"checked_{name}"
 
 
-def _checking_arguments(
+def _with_argument_checks(
     signature: Signature, lookup: Callable[[], Callable[..., Any]]
 ) -> Callable[..., Any]:
+    """Wrap the function that `lookup` returns in a run-time check of its arguments' types.
+
+    The wrapper serves both forms, and passes on their second parameter untouched: a generator's
+    nesting depth, or an inline form's budget of nanoseconds.
+    """
+
     def check_and_call(call: Any, depth_or_budget: float, *arguments: Any) -> Any:
         sizes: dict[str, int] = {}
         for argument, port in zip(arguments, signature.params, strict=True):

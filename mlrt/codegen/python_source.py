@@ -36,31 +36,33 @@ class Source:
 
     @contextlib.contextmanager
     def block(self, opening: str) -> Iterator[None]:
+        """Write the header `opening`, and indent the lines that are written inside the `with`."""
         self.line(f"{opening}:")
         self._indent += " "
         yield
         self._indent = self._indent[:-1]
 
     def refer(self, thing: object) -> str:
-        """The name by which the source can use `thing`."""
+        """Put `thing` in the namespace, and return the name by which the source can use it."""
         name = f"g{id(thing):x}"
         self._namespace[name] = thing
         return name
 
     def name(self, value: Value) -> str:
-        """The local that holds `value`, or the global if it is a constant."""
+        """Return the name of the local that holds `value`, or of the global for a constant."""
         if value.constant is not None:
             return self.refer(value.constant)
         return f"{PROMISE_PREFIX if value.type is PROMISE else 'r'}{self.bytecode.register[value]}"
 
     def names(self, values: Sequence[Value]) -> str:
-        """A list with a trailing comma, so that it works as arguments, a tuple or a target."""
+        """Return the names with a trailing comma, to serve as arguments, a tuple or a target."""
         return "".join([f"{self.name(value)}, " for value in values])
 
     def assign(self, targets: Sequence[Value], expression: str) -> None:
         self.line(f"{self.names(targets)}= {expression}" if targets else expression)
 
     def release(self, values: Sequence[Value]) -> None:
+        """Write a line that clears the locals of `values`, so that their buffers are freed."""
         if names := [self.name(value) for value in values if value.constant is None]:
             self.line("; ".join([f"{name} = None" for name in names]))
 

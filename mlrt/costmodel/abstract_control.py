@@ -10,8 +10,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from mlrt.costmodel import abstract_loops
-from mlrt.costmodel.abstract_interpreter import AbstractInterpreter, Scope
+from mlrt.costmodel.abstract_interpreter import AbstractInterpreter
 from mlrt.costmodel.abstract_values import AbstractValue
+from mlrt.costmodel.scope import Scope
 from mlrt.costmodel.simulator import Attempt, Busy, Frame, Future
 from mlrt.execution.variable_ops import COPY_BYTES_PER_NS
 from mlrt.ir import control
@@ -80,7 +81,7 @@ def _choose_branch(
         times_assumed = interpreter.assumed_branches[branch.name]
         return (
             not _recurses(interpreter, branch, scope),
-            times_measured / (times_assumed + 0.5),
+            times_measured / (times_assumed + 0.5),  # Webster's method of apportionment.
             sum(op.cost for op in _ops_of(interpreter, branch.name)),
         )
 
@@ -214,7 +215,7 @@ def _queue(
         assert scope.placed is not None
         overhead_ns = interpreter.overheads.promise
         start = yield from interpreter.wait_outside(scope.placed, overhead_ns, scope.function)
-        interpreter.log(op, start, None)
+        interpreter.log(op, start, result=None)
     return [interpreter.guess(op, value.type, operands, scope) for value in op.results]
 
 

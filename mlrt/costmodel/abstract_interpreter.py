@@ -13,20 +13,21 @@ from collections.abc import Sequence
 from typing import Any
 
 import attrs
-import numpy as np
 
 from mlrt.costmodel import abstract_values
+from mlrt.costmodel.abstract_regions import run_native_region
 from mlrt.costmodel.abstract_values import AbstractValue, Buffer
 from mlrt.costmodel.accounting import Accounts
 from mlrt.costmodel.machine import Machine
-from mlrt.costmodel.placements import Backend, PlacedOp, Placement, Placements
+from mlrt.costmodel.placements import Backend, PlacedOp, Placement
 from mlrt.costmodel.scenario import Scenario
+from mlrt.costmodel.scope import Scope
 from mlrt.costmodel.simulator import Busy, Frame, Future, Simulation
-from mlrt.costmodel.step_features import KernelModel, PlanModel, RegionModel
+from mlrt.costmodel.step_features import KernelModel, PlanModel
 from mlrt.errors import InputError
 from mlrt.eventlog.recording import FunctionEntered
 from mlrt.ir import control
-from mlrt.ir.graph import Op, Value
+from mlrt.ir.graph import Op
 from mlrt.plan.boundaries import has_native_form
 from mlrt.plan.execution_plan import (
     Body,
@@ -38,51 +39,24 @@ from mlrt.plan.execution_plan import (
     RegionStep,
     Step,
 )
-from mlrt.plan.native_region import TOO_SMALL, Borrowed, NativeRegion
+from mlrt.plan.profitability import TOO_SMALL
 from mlrt_ops.core.attributes import FunctionRef
 from mlrt_ops.core.kernel import Kernel
 from mlrt_ops.core.types import RuleError, TensorType, Type
-from mlrt_ops.lowering.views import View
 
-SPARE_STEPS = 20_000  # Beyond one for each op. Then loops are sampled, and recursion ends.
-_BYTE = np.dtype(np.uint8)
+# The interpreter may take one step for each op, and this many more. Once they are spent, it
+# samples loops as coarsely as it can, and assumes that recursion ends.
+_EXTRA_STEPS = 20_000
+_MAX_OVERRUN = 10  # A recursion that overruns the budget of steps so many times is an error.
 _UNREPORTED_OPS = (control.CALL, control.CAST, control.READ_VARIABLE)  # They cost next to nothing.
 
 
-class Scope:
-    """One call of a function: its live values, and the sizes of its named dimensions."""
-
-    def __init__(self, plan: FunctionPlan, body: Body) -> None:
-        self.plan, self.body, self.function = plan, body, plan.function.name
-        self.values: dict[Value, Any] = {}
-        self.sizes: dict[str, int] = {}
-        self.loops: list[Future] = []  # Pipelined ones, which it joins before it returns.
-        self.declined: str | None = None  # The reason of the innermost region that declined.
-        self.placed: PlacedOp | None = None  # The record of the op that it is running.
-
-    def read(self, value: Value) -> Any:
-        if value.constant is None:
-            return self.values[value]
-        return AbstractValue(value.type, value.constant)
-
-    def write(self, targets: Sequence[Value], results: Sequence[Any]) -> None:
-        for value, result in zip(targets, results, strict=True):
-            self.values[value] = result
-            actual_shape = getattr(getattr(result, "type", None), "shape", ())
-            for dim, size in zip(getattr(value.type, "shape", ()), actual_shape, strict=False):
-                if not isinstance(dim, int) and dim.name is not None:
-                    self.sizes.setdefault(dim.name, size)
-
-    def release(self, released: Sequence[Value]) -> None:
-        for value in released:
-            self.values.pop(value, None)
-
-
 class AbstractInterpreter(Accounts, abc.ABC):
-    """One simulated call. Kernels and regions are here; `abstract_control` adds the other ops.
+    """Simulates one call. It runs kernels and regions, and `abstract_control` adds other ops.
 
     Attributes:
-        announced_ns: The work that the scheduler has been told of.
+        steps_left: What remains of the budget that bounds the time to predict. It can be negative.
+        announced_ns: The total work that steps have told the scheduler to expect.
         needs_scheduler: Whether the call has taken a step that no inline form has.
         assumed_branches: How often each branch was assumed to be taken.
     """
@@ -96,12 +70,13 @@ class AbstractInterpreter(Accounts, abc.ABC):
         previous_traffic: int,
     ) -> None:
         super().__init__(model.op_ids, machine, scenario, simulation, previous_traffic)
-        self.model, self.placements = model, Placements()
+        self.model = model
         self.announced_ns, self.needs_scheduler = 0.0, False
-        self.steps_left = SPARE_STEPS + len(model.op_ids)
+        self.steps_left = self._step_budget = _EXTRA_STEPS + len(model.op_ids)
         self.assumed_branches: Counter[str] = Counter()
-        self._resources: dict[str, Future] = {}  # For each, when its latest user will release it.
-        self._declined_whole: dict[str, str | None] = {}  # By function, for its streams to see.
+        self._resources: dict[str, Future] = {}  # By name: done when its latest user releases it.
+        # Why each function did not run as one region. Its streams' ops report that reason too.
+        self._function_decline_reasons: dict[str, str | None] = {}
 
     @abc.abstractmethod
     def control(self, op: Op, operands: list[Any], scope: Scope) -> Frame:
@@ -115,8 +90,8 @@ class AbstractInterpreter(Accounts, abc.ABC):
             if results := (yield from self.try_region(plan.whole, arguments, scope)):
                 arguments.clear()
                 return results
-            self._declined_whole[name] = scope.declined
-        scope.declined = self._declined_whole.get(plan.source.name)
+            self._function_decline_reasons[name] = scope.decline_reason
+        scope.decline_reason = self._function_decline_reasons.get(plan.source.name)
         self.needs_scheduler |= plan.inline is None or plan.inline.body is not scope.body
         bytecode = scope.body.bytecode
         self.simulation.log(FunctionEntered(name))
@@ -134,6 +109,7 @@ class AbstractInterpreter(Accounts, abc.ABC):
         return (yield self.function(callee.name, arguments))
 
     def wait(self, future: Future) -> Frame:
+        """Await `future` and return its value. The stream inherits the longer critical path."""
         if not future.done:
             yield future
         stream = self.simulation.stream
@@ -141,6 +117,7 @@ class AbstractInterpreter(Accounts, abc.ABC):
         return future.value
 
     def _choose_body(self, plan: FunctionPlan, arguments: Sequence[Any]) -> Body:
+        """Return the serial body if a real call would take it, and otherwise the usual one."""
         if plan.inline is None or (serial := plan.serial_body) is None:
             return plan.body
         scope = Scope(plan, serial)
@@ -157,7 +134,7 @@ class AbstractInterpreter(Accounts, abc.ABC):
             else:
                 yield from self._op_step(step, scope)
             self.steps_left -= len(step.kernels) if isinstance(step, KernelRun) else 1
-            if self.steps_left < -10 * (SPARE_STEPS + len(self.model.op_ids)):
+            if self.steps_left < -_MAX_OVERRUN * self._step_budget:
                 name = scope.function
                 raise InputError(f"@{name} recurses too long for its cost to be worked out")
 
@@ -168,98 +145,51 @@ class AbstractInterpreter(Accounts, abc.ABC):
         run = self.user_kernel if isinstance(op.definition, Kernel) else self.control
         if op.definition not in _UNREPORTED_OPS and not scope.plan.source.is_compiler_op(op):
             backend = Backend.USER if isinstance(op.definition, Kernel) else Backend.CONTROL
-            reason = step.reason or scope.declined or TOO_SMALL
+            reason = step.reason or scope.decline_reason or TOO_SMALL
             scope.placed = self._place(op, scope, backend, reason)
         scope.write(op.results, (yield from run(op, operands, scope)))
         operands.clear()
         scope.release(released)
 
     def _region_step(self, step: RegionStep, scope: Scope) -> Frame:
-        region, outer_reason = step.attempt.region, scope.declined
+        region, outer_reason = step.attempt.region, scope.decline_reason
         inputs = [scope.read(value) for value in region.inputs]
         results = yield from self.try_region(step.attempt, inputs, scope)
         inputs.clear()
         if results is None:
             yield from self._steps(step.fallback, scope)
         else:
-            small = self.model.small_results(step, scope.body, scope.values)
-            for at, value in enumerate(region.outputs):
-                if value in small:
-                    results[at] = attrs.evolve(small[value], memory=results[at].memory)
+            small_values = self.model.fold_small_values(step, scope.body, scope.values)
+            for position, value in enumerate(region.outputs):
+                if value in small_values:
+                    results[position] = attrs.evolve(
+                        small_values[value], memory=results[position].memory
+                    )
             scope.release(step.released)
             scope.write(region.outputs, results)
-        scope.declined = outer_reason
+        scope.decline_reason = outer_reason
 
     def try_region(
         self, attempt: RegionAttempt, inputs: Sequence[AbstractValue], scope: Scope
     ) -> Frame:
-        """The region's outputs; or None, with the reason in `scope.declined`."""
+        """Return the region's outputs; or None, with the reason in `scope.decline_reason`."""
         model = self.model.model_region(attempt, inputs, self.simulation.workers)
         if isinstance(model, str):
-            scope.declined = model
+            scope.decline_reason = model
             return None
-        region, stream = attempt.region, self.simulation.stream
-        self.placements.native_runs[region] += 1
-        for function, runs in model.lowered.function_runs.items():
-            self.simulation.log(FunctionEntered(function))
-            self.by_function[function]["runs"] += round(runs * stream.scale)
         self.announced_ns += model.features.ns
-        yield model.features.ns
-        yield Busy(self.overheads.direct_call)  # A native plan takes about as long to set up.
-        # These stay alive until this frame returns, and the outputs for longer.
-        temporaries = AbstractValue(TensorType(_BYTE, (model.temporary_bytes,)), memory=Buffer())
-        self.log(None, self.simulation.now, temporaries)
-        outputs = [self._region_output(output, inputs) for output in model.lowered.outputs]
-        yield from self._compute_region(region, model, scope)
+        outputs = yield from run_native_region(self, attempt.region, model, inputs, scope)
         self.steps_left -= len(model.lowered.origins)
         return outputs
 
-    def _region_output(
-        self, output: View | Borrowed, inputs: Sequence[AbstractValue]
-    ) -> AbstractValue:
-        if isinstance(output, View):
-            value = AbstractValue(TensorType(output.dtype, output.shape), memory=Buffer())
-            self.log(None, self.simulation.now, value)
-            return value
-        position, view, _ = output
-        if view is None:
-            assert position is not None
-            return inputs[position]
-        if position is None:
-            return AbstractValue.of(view.value)
-        memory = [inputs[position].memory] if position < len(inputs) else None
-        return AbstractValue(TensorType(view.dtype, view.shape), memory=memory)
-
-    def _compute_region(self, region: NativeRegion, model: RegionModel, scope: Scope) -> Frame:
-        stream, priced = self.simulation.stream, model.features
-        scale, function = stream.scale, scope.plan.source.name
-        callbacks = {each.origin: each.reason for each in model.lowered.commands.host_callbacks}
-        position = -1 if region.first_op is None else _position(region.first_op, scope)
-        for origin, (op, runs) in enumerate(model.lowered.origins):
-            if self.op_ids[op].kind != "computes":
-                continue
-            features = [priced.by_origin[origin]] if origin in priced.by_origin else []
-            busy = self.price(op, features)
-            if origin in priced.serial_origins:
-                busy = attrs.evolve(busy, serial=1)
-            if origin in callbacks:
-                placement = Placement(function, Backend.NUMPY, callbacks[origin])
-            else:
-                placement = Placement(function, Backend.NATIVE, None, region)
-            placed = self.placements.add(placement, op, self.op_ids[op], (position, origin))
-            stream.scale = scale * runs
-            start = yield from self.compute(placed, busy, scope.function, features)
-            stream.scale = scale
-            self.log(op, start, None)
-
     def _kernel_run(self, run: KernelRun, scope: Scope) -> Frame:
-        """The scheduler hears of a run's work first, so all its types are worked out first."""
-        if run.work_ps is None:  # Its work is looked up from its operands' shapes.
+        """Model all the run's kernels, announce their total work, and then spend their time."""
+        if run.work_ps is None:  # A real call asks a `WorkMeter`, which costs about two calls.
             yield Busy(self.overheads.function * 2)
         models = [self.model_kernel(step, scope) for step in run.kernels]
         ops = [step.group.first_op for step in run.kernels]
         announced_ns = sum(
-            op.cost if op.fixed_cost else model.announced_ns
+            op.cost if op.fixed_cost else model.work_ns
             for op, model in zip(ops, models, strict=True)
         )
         self.announced_ns += announced_ns
@@ -267,19 +197,21 @@ class AbstractInterpreter(Accounts, abc.ABC):
         for step, op, model in zip(run.kernels, ops, models, strict=True):
             placed, busy = self._place_kernel(step, model, scope), self.price(op, model.features)
             start = yield from self.compute(placed, busy, scope.function, model.features)
-            self._give_memory(step, model, scope)
+            self._assign_memory(step, model, scope)
             self.log(op, start, scope.values[step.group.result])
-            scope.release([v for each in step.group.instructions for v in each.released])
+            scope.release(
+                [v for instruction in step.group.instructions for v in instruction.released]
+            )
 
     def model_kernel(self, step: KernelStep, scope: Scope) -> KernelModel:
-        """Work out the step's result, and write it to `scope`."""
+        """Write the step's abstract result to `scope`, and return the step's model."""
         inputs = [scope.read(value) for value in step.group.inputs]
         guess = functools.partial(self.guess, scope=scope)
-        result, model = self.model.kernel(step, scope.body, inputs, guess)
+        result, model = self.model.model_kernel(step, scope.body, inputs, guess)
         scope.write([step.group.result], [result])
         return model
 
-    def _give_memory(self, step: KernelStep, model: KernelModel, scope: Scope) -> None:
+    def _assign_memory(self, step: KernelStep, model: KernelModel, scope: Scope) -> None:
         """Give the step's result a new buffer, or those that it shares with its inputs."""
         group = step.group
         shared = group.inputs if model.is_view else []
@@ -289,27 +221,31 @@ class AbstractInterpreter(Accounts, abc.ABC):
         scope.values[group.result] = attrs.evolve(scope.values[group.result], memory=memory)
 
     def _place_kernel(self, step: KernelStep, model: KernelModel, scope: Scope) -> PlacedOp:
+        """Record whether the kernel ran natively, and if not the most specific reason."""
         op = step.group.first_op
         if step.region is not None and model.is_native:
             self.placements.native_runs[step.region] += 1
-            return self._place(op, scope, Backend.NATIVE, None, native=step)
-        reason = step.reason or model.declined
+            return self._place(op, scope, Backend.NATIVE, reason=None, native=step)
+        reason = step.reason or model.decline_reason
         if reason is None and not has_native_form(step.group.members[0].kernel):
             reason = f"{op.name} has no native form"
-        return self._place(op, scope, Backend.NUMPY, reason or scope.declined or TOO_SMALL)
+        return self._place(op, scope, Backend.NUMPY, reason or scope.decline_reason or TOO_SMALL)
 
     def _place(
         self, op: Op, scope: Scope, backend: Backend, reason: str | None, native: object = None
     ) -> PlacedOp:
         placement = Placement(scope.plan.source.name, backend, reason, native)
-        return self.placements.add(placement, op, self.op_ids[op], (_position(op, scope),))
+        return self.placements.add(placement, op, self.op_ids[op], (scope.source_position(op),))
 
     def guess(
         self, op: Op, type: Type | RuleError, like: Sequence[Any], scope: Scope
     ) -> AbstractValue:
-        """A result of `type` for `op`, whose unknown sizes are taken from the values `like`."""
+        """Make up a result of `type` for `op`, taking its unknown sizes from the values `like`.
+
+        `type` is an error if the op's type rule rejected its operands.
+        """
         if isinstance(type, RuleError):
-            if not self.has_guessed:  # Otherwise the fault may be ours.
+            if not self.has_guessed:  # Otherwise an earlier guess may be at fault.
                 raise InputError(f"{op.location}: with these shapes, {op.name} fails: {type}")
             self.assume(op, f"would fail with the sizes assumed: {type}", "shape")
             type = op.results[0].type
@@ -320,6 +256,7 @@ class AbstractInterpreter(Accounts, abc.ABC):
         return AbstractValue(fixed)
 
     def user_kernel(self, op: Op, operands: list[Any], scope: Scope) -> Frame:
+        """Simulate a user's kernel from its stated cost and effects, and guess its results."""
         assert isinstance(op.definition, Kernel) and scope.placed is not None
         effects, placed, released = op.definition.effects, scope.placed, Future()
         if effects.resource is not None:
@@ -343,8 +280,3 @@ class AbstractInterpreter(Accounts, abc.ABC):
         for index, result in enumerate(results or [None]):
             self.log(None if index else op, start, result)
         return results
-
-
-def _position(op: Op, scope: Scope) -> int:
-    """The op's place in its function as it was written."""
-    return op.origin or scope.body.positions[op]

@@ -13,9 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from mlrt.costmodel.abstract_interpreter import AbstractInterpreter, Scope
+from mlrt.costmodel.abstract_interpreter import AbstractInterpreter
 from mlrt.costmodel.abstract_values import UNKNOWN, AbstractValue, Buffer, size_of
 from mlrt.costmodel.scenario import LOOPS
+from mlrt.costmodel.scope import Scope
 from mlrt.costmodel.simulator import Busy, Frame, Future, Stream
 from mlrt.ir import control
 from mlrt.ir.graph import Op
@@ -31,6 +32,7 @@ _UNSAMPLED_TRIPS = 12  # A `while` is simulated exactly for so many trips, befor
 _MIN_SAMPLES = 12  # Enough for a `while` whose trips all cost the same.
 _MAX_SAMPLES = 512  # For a `while` whose trips may differ in cost.
 _CONCURRENT_SAMPLES = 128  # For a concurrent loop, unless its limit calls for more.
+_SAMPLES_PER_STREAM = 4  # So that a concurrent loop's start and end do not dominate its samples.
 # Modulo 1, the multiples of this spread evenly and fall in step with no period.
 _GOLDEN_RATIO_FRACTION = (5**0.5 - 1) / 2
 # Bounds on the list that stands for the results of a sampled loop.
@@ -69,7 +71,7 @@ class _WhileSampler:
 
     Attributes:
         simulated: How many trips have been simulated.
-        covered: How many real trips those stand for.
+        covered: How many real trips the simulated ones represent.
         weight: The weight of the next trip. It is 1 until sampling starts, and then constant.
     """
 
@@ -124,7 +126,10 @@ class _WhileSampler:
         return results
 
     def _choose_weight(self, carried: Sequence[AbstractValue], remaining_trips: float) -> float:
-        """Return 1 to stay exact. Shapes that change are followed for as long as steps are left."""
+        """Return the weight for the remaining trips, or 1 to go on simulating each of them.
+
+        While the carried shapes change, the loop is followed exactly for as long as steps are left.
+        """
         steps_left = self._interpreter.steps_left
         if steps_left < 0:
             return remaining_trips
@@ -227,7 +232,11 @@ def async_while(
 
     def start_trips(condition: AbstractValue) -> Frame:
         running: deque[Stream] = deque()
-        trips = _decide_trips(interpreter, op, None) if _has_given_trips(interpreter, op) else None
+        trips = (
+            _decide_trips(interpreter, op, computed=None)
+            if _has_given_trips(interpreter, op)
+            else None
+        )
         covered, weight, is_sampling = 0.0, 1.0, False
         while True:
             if trips is None:
@@ -277,7 +286,7 @@ def _concurrent_samples(interpreter: AbstractInterpreter, trips: int, limit: int
     """Return how many trips to simulate, of a loop that runs up to `limit` at once."""
     if interpreter.steps_left <= 0:
         return min(trips, limit)
-    return min(trips, max(_CONCURRENT_SAMPLES, 4 * limit))
+    return min(trips, max(_CONCURRENT_SAMPLES, _SAMPLES_PER_STREAM * limit))
 
 
 def _has_given_trips(interpreter: AbstractInterpreter, op: Op) -> bool:
@@ -333,7 +342,7 @@ def _trips_from_condition(
     if goes_on == 0:
         return _decide_trips(interpreter, op, trips_so_far)
     if goes_on is None or interpreter.steps_left < 0:
-        return _decide_trips(interpreter, op, None, at_least=trips_so_far)
+        return _decide_trips(interpreter, op, computed=None, at_least=trips_so_far)
     return None
 
 
@@ -375,6 +384,6 @@ def _pad_list(interpreter: AbstractInterpreter, value: AbstractValue, length: in
     items, missing = value.data.items(), length - len(value.data)
     padding_bytes = min(missing * items[-1].nbytes, _MAX_PADDING_BYTES)
     padding = AbstractValue(types.TensorType(np.dtype("u1"), (padding_bytes,)), memory=Buffer())
-    interpreter.log(None, interpreter.simulation.now, padding)
+    interpreter.log_allocation(padding)
     padded = TensorList(items + items[-1:] * min(missing, _MAX_PADDING_ITEMS))
     return AbstractValue(value.type, padded, [value.memory, padding.memory])

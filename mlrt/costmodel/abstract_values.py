@@ -28,13 +28,15 @@ _MAX_FOLDED_SIZE_OPERAND = 4096
 
 
 class Buffer:
-    """Stands for one allocation. The simulation logs its release when Python frees this object."""
+    """A token for one allocation. The simulation logs a release when Python frees this object."""
 
     __slots__ = ("__weakref__",)
 
 
 @attrs.frozen(eq=False)
 class AbstractValue:
+    """A tensor, list or optional in a simulated call."""
+
     type: Type  # With every size fixed.
     data: Any = UNKNOWN  # The elements. For a list, a `TensorList` of placeholders.
     memory: object = None  # A `Buffer`, or nested lists of them, which this value keeps alive.
@@ -52,7 +54,7 @@ class AbstractValue:
 
     @property
     def nbytes(self) -> int:
-        """The size of a tensor. It is 0 for any other value."""
+        """The bytes of a tensor, and 0 for any other value."""
         type = self.type
         return size_of(type) * type.dtype.itemsize if isinstance(type, TensorType) else 0
 
@@ -74,7 +76,7 @@ class AbstractValue:
 
 def size_of(type: Type) -> int:
     """Return the number of elements: 0 if a size is unknown, and 1 for a type with no shape."""
-    return dims.static_size(getattr(type, "shape", ())) or 0
+    return dims.static_size(types.shape_of(type)) or 0
 
 
 def list_bytes(items: TensorList) -> int:
@@ -139,6 +141,7 @@ def evaluate(member: Member, operands: Sequence[AbstractValue], result_type: Typ
 
 
 def _is_worth_folding(kernel: Kernel, operands: Sequence[AbstractValue], result_type: Type) -> bool:
+    """Whether the kernel can be run on these operands in little time and memory."""
     if not (types.is_tensor(result_type) and all(types.is_tensor(x.type) for x in operands)):
         # Kernels on lists and optionals run on placeholders, which tracks lengths and shapes.
         lists = (x.data for x in operands if isinstance(x.data, TensorList))
@@ -167,14 +170,14 @@ def contiguous_run_of_view(op: Op, operand: AbstractValue, result: Type) -> int 
 
 
 def _run_after_transpose(source: TensorType, axes: Sequence[int]) -> int | None:
-    """Only the trailing axes that stay in place remain contiguous. Axes of size 1 do not count."""
+    """Return the size of the trailing axes that stay in place, ignoring axes of size 1."""
     order = [axis % source.rank for axis in axes if source.shape[axis] != 1]
     moved = [old for new, old in zip(order, sorted(order), strict=True) if new != old]
     return dims.static_size(source.shape[max(moved) + 1 :]) if moved else None
 
 
 def _run_after_slicing(source: TensorType, result: TensorType) -> int | None:
-    """Only the last sliced axis and those after it remain contiguous."""
+    """Return the size of the last sliced axis and those after it, which stay contiguous."""
     last_sliced = max(axis for axis, dim in enumerate(source.shape) if dim != result.shape[axis])
     run = dims.static_size(result.shape[last_sliced:])
     return None if run == size_of(result) else run

@@ -11,7 +11,7 @@ import attrs
 from mlrt.costmodel.abstract_values import AbstractValue, Buffer
 from mlrt.costmodel.features import CostFeatures
 from mlrt.costmodel.machine import Machine
-from mlrt.costmodel.placements import PlacedOp
+from mlrt.costmodel.placements import PlacedOp, Placements
 from mlrt.costmodel.scenario import Assumption, Scenario
 from mlrt.costmodel.simulator import Busy, Chain, Frame, Outside, Simulation
 from mlrt.formatting import duration
@@ -20,11 +20,13 @@ from mlrt.ir.op_ids import OpId
 
 _VARIES = " (the first time; later ones differ)"
 _PYTHON_BYTES_PER_NS = 20  # Python's own work fills the caches too.
+# The part of an async kernel's overhead that its stream spends. The rest passes on other threads.
+_STREAM_SHARE_OF_OVERHEAD = 1 / 4
 
 
 @attrs.define
 class OpTotals:
-    """All the runs of one op."""
+    """The sums over all the runs of one op."""
 
     count: float = 0
     work_ns: float = 0  # On one worker.
@@ -39,6 +41,7 @@ class Accounts:
 
     Attributes:
         by_function: For each function or stream, its "runs", "compute_ns" and "wait_ns".
+        placements: Where each op ran, and why.
         traffic: The bytes that kernels have moved so far, which decides how cold the caches are.
         has_guessed: Whether any assumption could be wrong about the program's shapes or branches.
     """
@@ -51,12 +54,13 @@ class Accounts:
         simulation: Simulation,
         previous_traffic: int,
     ) -> None:
-        """`previous_traffic` is the `traffic` of the call before this one."""
+        """Start the accounts. `previous_traffic` is the `traffic` of the call before this one."""
         self.op_ids, self.scenario, self.simulation = op_ids, scenario, simulation
         self.overheads, self.machine = machine.overheads, machine
         self.totals: defaultdict[OpId, OpTotals] = defaultdict(OpTotals)
         self.by_function: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self.assumptions: dict[tuple[Op, str], Assumption] = {}
+        self.placements = Placements()
         self.traffic, self.has_guessed = 0, False
         self._traffic_at_last_run: defaultdict[str, int] = defaultdict(lambda: -previous_traffic)
 
@@ -69,13 +73,14 @@ class Accounts:
             self.assumptions[op, option] = attrs.evolve(first, what=first.what + _VARIES)
 
     def assume_time(self, op: Op, verb: str, ns: float) -> None:
+        """Tell the user which time was used for an op that the model cannot price."""
         op_id = self.op_ids[op]
         source = "as given" if op_id in self.scenario.times else "its stated cost"
         time = duration(self.scenario.time(op_id, ns))
         self.assume(op, f"{verb} {time}, {source}", "time", guess=False)
 
     def price(self, op: Op, features: Sequence[CostFeatures]) -> Busy:
-        """How long `op` keeps a thread busy, given how long ago its kernels last ran."""
+        """Return how long `op` keeps a thread busy, given how long ago its kernels last ran."""
         fixed_ns = compute_ns = serial_ns = 0.0
         for kernel in features:
             price = self.machine.price(kernel)
@@ -114,14 +119,16 @@ class Accounts:
         op, simulation = placed.op, self.simulation
         self.assume_time(op, "waits", op.cost)
         ns, scale = self.scenario.time(placed.op_id, op.cost), simulation.stream.scale
-        yield Busy(overhead_ns / 4)  # The rest passes on other threads.
+        yield Busy(overhead_ns * _STREAM_SHARE_OF_OVERHEAD)
         start = simulation.now
-        yield Outside((ns + overhead_ns * 3 / 4) * scale, op.name, cancellable)
+        elsewhere_ns = overhead_ns * (1 - _STREAM_SHARE_OF_OVERHEAD)
+        yield Outside((ns + elsewhere_ns) * scale, op.name, cancellable)
         placed.wait_ns += ns * scale
         self._count(placed.op_id, ns, start, function, "wait_ns")
         return start
 
     def _count(self, op_id: OpId, ns: float, start: float, function: str, kind: str) -> OpTotals:
+        """Add a run of `ns` to the op's totals, its function's `kind` and the critical path."""
         stream, totals = self.simulation.stream, self.totals[op_id]
         totals.count += stream.scale
         totals.work_ns += ns * stream.scale
@@ -129,6 +136,10 @@ class Accounts:
         self.by_function[function][kind] += round(ns * stream.scale)
         stream.chain = Chain(stream.chain.ns + ns * stream.scale, op_id, stream.chain)
         return totals
+
+    def log_allocation(self, value: AbstractValue) -> None:
+        """Log a new buffer that is no op's result."""
+        self.log(None, self.simulation.now, value)
 
     def log(self, op: Op | None, start: float, result: AbstractValue | None) -> None:
         """Log the end of `op` and its new buffer, as `Recording.op_ended` does for a real call."""

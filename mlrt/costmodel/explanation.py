@@ -18,6 +18,7 @@ from mlrt_ops.cpu.availability import unavailable_reason
 
 _MAX_LISTED_REGIONS = 30
 _MAX_LISTED_REASONS = 10
+_MAX_REGIONS_PER_REASON = 3
 _MAX_LISTED_ASSUMPTIONS = 5
 
 
@@ -58,7 +59,7 @@ class Explanation:
         self.native_share, self.regions, self._summary = native_share, tuple(regions), summary
 
     def to_dict(self) -> dict[str, Any]:
-        """What `mlrt explain --json` prints."""
+        """Return the explanation as the JSON object that `mlrt explain --json` prints."""
         regions = [attrs.asdict(region) | {"ops": list(region.ops)} for region in self.regions]
         return copy.deepcopy(self._summary) | {
             "native_share": self.native_share,
@@ -150,7 +151,7 @@ def _region_table(regions: Sequence[Region]) -> list[str]:
 
 
 def _reasons(regions: Sequence[Region]) -> list[str]:
-    """Each reason once, the costliest first, with the numbers of its regions."""
+    """Return the section that lists each reason once, costliest first, with its regions."""
     numbers: defaultdict[str, list[int]] = defaultdict(list)
     costs_s: defaultdict[str, float] = defaultdict(float)
     for number, region in enumerate(regions, 1):
@@ -159,10 +160,9 @@ def _reasons(regions: Sequence[Region]) -> list[str]:
             costs_s[region.reason] += region.cost_s
     lines = []
     for reason in sorted(costs_s, key=lambda reason: -costs_s[reason])[:_MAX_LISTED_REASONS]:
-        first, more = numbers[reason][:3], len(numbers[reason]) - 3
-        which = ", ".join(f"#{number}" for number in first) + (
-            f" and {more} more" if more > 0 else ""
-        )
+        which = ", ".join(f"#{number}" for number in numbers[reason][:_MAX_REGIONS_PER_REASON])
+        if (more := len(numbers[reason]) - _MAX_REGIONS_PER_REASON) > 0:
+            which += f" and {more} more"
         cost = formatting.duration(costs_s[reason] * 1e9)
         lines += formatting.paragraph(f"{which} ({cost}): {reason}.", "  ")
     omitted = len(costs_s) - _MAX_LISTED_REASONS
@@ -170,10 +170,10 @@ def _reasons(regions: Sequence[Region]) -> list[str]:
 
 
 def _assumptions(assumptions: Sequence[dict[str, Any]]) -> list[str]:
-    """Those about shapes, branches and trips. A kernel's stated time changes no region."""
-    relevant = [each for each in assumptions if each["option"] != "time"]
+    """Return the section on assumed shapes, branches and trips. Times change no region."""
+    relevant = [assumption for assumption in assumptions if assumption["option"] != "time"]
     lines = []
-    for each in relevant[:_MAX_LISTED_ASSUMPTIONS]:
-        lines += formatting.paragraph("{name} at {location} {what}".format(**each), "  ")
+    for assumption in relevant[:_MAX_LISTED_ASSUMPTIONS]:
+        lines += formatting.paragraph("{name} at {location} {what}".format(**assumption), "  ")
     omitted = len(relevant) - _MAX_LISTED_ASSUMPTIONS
     return formatting.section("Assumed", lines, omitted) if lines else []

@@ -29,13 +29,13 @@ RELAYOUT = "relayout"  # Copying a strided view into contiguous memory.
 SINGLE_KERNEL = "lone"  # The kernel is a whole native plan, which is launched from Python.
 IN_LARGER_PLAN = "taped"  # The kernel is one of several in a native plan, and has no dispatch time.
 
-_IN_PLACE_BYTES_PER_FLOP = 16  # The most that an in-place update is taken to move.
+_IN_PLACE_BYTES_PER_FLOP = 16  # The most that an in-place update is assumed to move.
 _MAX_SMALL_CONSTANT = 64  # Elements. A larger constant matrix counts as weights.
 
 
 @attrs.frozen
 class CostFeatures:
-    """One call of one kernel, or of one fused loop."""
+    """The description of one call of a kernel or a fused loop, from which it is priced."""
 
     kernel: str  # The kernel's name, or `NATIVE` or `RELAYOUT`.
     dtype: str = ""  # The operands' dtype. For native code, the variant of the microkernel.
@@ -56,8 +56,8 @@ class CostFeatures:
 def form_of(kernel: Kernel, operands: Sequence[Type], attributes: Attributes) -> str:
     """Return the `CostFeatures.form` of a NumPy call whose operands have these declared types.
 
-    That is "general" if the kernel has a prepared form which these types do not allow, and
-    otherwise the number of operands.
+    That is "general" if the kernel has a fast path (`Kernel.prepare`) that these types rule out,
+    and otherwise the number of operands.
     """
     is_general = kernel.prepare is not None and kernel.specialize(operands, attributes) is None
     return "general" if is_general else str(len(operands))

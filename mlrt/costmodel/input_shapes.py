@@ -26,6 +26,8 @@ Shapes: TypeAlias = Mapping[str, Sequence[int] | int]
 
 
 class SignatureMatch(NamedTuple):
+    """The signature that the user's inputs and shapes fit, with a value for every input."""
+
     entry: Entry
     inputs: list[AbstractValue]  # One for each of the entry's inputs, in order.
     assumed: list[str]  # The names of the inputs for which some size was assumed to be 1.
@@ -80,7 +82,10 @@ def describe(type: Type) -> str:
 
 
 def _complete_inputs(entry: Entry, inputs: Mapping[str, Any], shapes: Shapes) -> SignatureMatch:
-    """Given values, and then given shapes, fix the named dimensions for the remaining inputs."""
+    """Return an abstract value for each input of `entry`.
+
+    The user's values, and then the user's shapes, fix the named dimensions of the other inputs.
+    """
     sizes, ports = _dimension_sizes(entry, inputs, shapes), entry.signature.params
     values = {
         port.name: AbstractValue.of(entry.convert(index, inputs[port.name], sizes))
@@ -97,12 +102,13 @@ def _complete_inputs(entry: Entry, inputs: Mapping[str, Any], shapes: Shapes) ->
         if isinstance(port.type, OptionalType):
             values[port.name] = AbstractValue.of(None)
             continue
-        declared = getattr(_innermost_type(port.type), "shape", [dims.UNKNOWN])
+        tensor = types.innermost_type(port.type)  # With no declared rank, it becomes a vector.
+        declared = tensor.shape if isinstance(tensor, TensorType) else (dims.UNKNOWN,)
         likely = tuple(dim_labels.likely_size(dim, sizes) for dim in declared)
         if dims.static_size(likely) is None:
             assumed.append(port.name)
         shape = tuple(dim if isinstance(dim, int) else 1 for dim in likely)
-        # With a copy of `sizes`, so that an assumed size does not pass for a given one.
+        # With a copy of `sizes`, so that an assumed size is not mistaken for the user's.
         values[port.name] = _with_shape(port, shape, dict(sizes))
     return SignatureMatch(entry, [values[port.name] for port in ports], assumed)
 
@@ -132,14 +138,9 @@ def _dimension_names(entry: Entry) -> list[str]:
     names = (
         dim_labels.label_of(dim)
         for port in entry.signature.params
-        for dim in getattr(_innermost_type(port.type), "shape", ())
+        for dim in types.shape_of(types.innermost_type(port.type))
     )
     return list(dict.fromkeys(filter(None, names)))
-
-
-def _innermost_type(type: Type) -> Type:
-    """Return `type` without any lists and optionals around it."""
-    return _innermost_type(type.element) if isinstance(type, ListType | OptionalType) else type
 
 
 def _as_shape(name: str, sizes: Any) -> tuple[int, ...]:
@@ -154,7 +155,7 @@ def _with_shape(port: Port, shape: tuple[int, ...], sizes: dict[str, int]) -> Ab
 
     The shape is checked against the port's type and `sizes`, and adds to `sizes`.
     """
-    declared = _innermost_type(port.type)
+    declared = types.innermost_type(port.type)
     try:
         tensor = AbstractValue(TensorType(types.dtype_of(declared) or dtypes.F32, shape))
         types.check(tensor.data_or_placeholder(), declared, sizes)

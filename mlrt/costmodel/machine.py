@@ -27,6 +27,9 @@ from mlrt_ops.core.work import DISPATCH_NS
 
 COLD_BYTES = 1 << 22  # After this much other memory traffic, a kernel's code has left the caches.
 _UNMEASURED_DISPATCH_NS = (DISPATCH_NS * 4, DISPATCH_NS * 8)  # With warm and with cold caches.
+_MIN_SQUARED_DISTANCE = 0.1  # Keeps the weight of a sample that matches exactly finite.
+_WEIGHT_EXPONENT = -2.5  # Of the squared distance. It is steep, so the nearest samples dominate.
+_MAX_TIME_PER_COMPUTE = 20  # A sample's time is taken as at most this many times its compute.
 
 
 @attrs.frozen
@@ -47,6 +50,7 @@ def _coordinates(features: CostFeatures) -> list[float]:
     """Return the call's position in the space where distances to samples are measured.
 
     The axes are scaled so that one unit along any of them changes a kernel's rate about as much.
+    Each is clamped to the range in which it affects the rate.
     """
     intensity = (features.flops + 1) / (features.bytes + 1) if features.flops else 1
     return [
@@ -57,7 +61,7 @@ def _coordinates(features: CostFeatures) -> list[float]:
         math.log2(max(features.growth, 1e-3)) * 0.4,
         math.log2(max(features.terms, 1)) * 0.7,
         math.log2(max(features.weights, 2**18)) * 0.6,
-        4 if features.weights else 0,
+        4 if features.weights else 0,  # Keeps calls with constant weights far from those without.
     ]
 
 
@@ -123,8 +127,7 @@ class Machine:
         if not samples:
             return 1, 1
         offsets = np.array([_coordinates(s.load) for s in samples]) - _coordinates(features)
-        # The constant keeps the weight of an exact match finite.
-        weights = (np.square(offsets).sum(axis=1) + 0.1) ** -2.5
+        weights = (np.square(offsets).sum(axis=1) + _MIN_SQUARED_DISTANCE) ** _WEIGHT_EXPONENT
         scales = [self._compute_ns(s) / s.load.reference_ns for s in samples]
         return (
             math.exp(np.average(np.log(scales), weights=weights)),
@@ -134,4 +137,4 @@ class Machine:
     def _compute_ns(self, sample: Sample) -> float:
         """Return the sample's time without dispatch. The floor keeps noise from making it zero."""
         warm_ns, _ = self._dispatch_ns(sample.load)
-        return max(sample.ns - warm_ns, sample.ns / 20, 1)
+        return max(sample.ns - warm_ns, sample.ns / _MAX_TIME_PER_COMPUTE, 1)

@@ -19,12 +19,16 @@ from mlrt_ops.cpu.tiling import LoopNest
 from mlrt_ops.lowering.fusion_groups import NumpyCost
 
 _LARGE_WEIGHT_BYTES = 1 << 14  # The time to read more depends on which cache holds the model.
+_WEIGHT_ITEMSIZE = 4  # Depth is estimated as if weights were float32.
+_FLOPS_PER_NS = 16  # A rough rate, to turn a command's estimated time into flops.
 # What saved calibrations call these modes of the GEMM microkernel. The others keep their names.
 _SAVED_MODE_NAMES = {"gemm": "matrix", "int16_gemm": "pairs", "gemv": "dots", "depthwise": "taps"}
 
 
 @attrs.frozen
 class PlanFeatures:
+    """The cost features of one native plan. An *origin* identifies a kernel of its region."""
+
     by_origin: dict[int, CostFeatures]  # For one run of each kernel that has any work to do.
     serial_origins: set[int]  # The kernels that no helper thread shares.
     arena_bytes: int
@@ -42,7 +46,7 @@ def plan_features(
     describe: Callable[[int], tuple[str, NumpyCost]],
     weights: int,
 ) -> PlanFeatures:
-    """Schedules `commands` for `workers`, and gives the features of each kernel in the plan.
+    """Schedule `commands` for `workers`, and return the features of each kernel in the plan.
 
     `describe(origin)` gives a kernel's name and its cost in NumPy. `weights` is the bytes of all
     the program's constants.
@@ -75,11 +79,11 @@ def _kernel_features(
     weights: int,
     is_single_kernel: bool,
 ) -> CostFeatures:
-    """The features of one kernel's commands. The slowest command stands for their shape."""
+    """Return the features of one kernel's commands, taking their shape from the slowest."""
     main = max((member.command for member in members), key=lambda command: command.ns)
     ns = sum(member.command.ns for member in members)
     traffic = sum(_bytes_touched(command, nest) for command, nest in members)
-    unfused_traffic = sum(_bytes_touched(command, None) for command, _ in members)
+    unfused_traffic = sum(_bytes_touched(command, nest=None) for command, _ in members)
     if isinstance(main.microkernel, GemmKernel):
         variant = _SAVED_MODE_NAMES.get(main.microkernel.mode, main.microkernel.mode)
     else:
@@ -88,7 +92,9 @@ def _kernel_features(
         main.reused_bytes > _LARGE_WEIGHT_BYTES and main.weights.buffer.constant is not None
     )
     # A contraction's depth is its reduction axis. For the rest, 2 marks work on whole rows.
-    depth = main.reused_bytes // (4 * main.columns) or (1 if main.splits_columns else 2)
+    depth = main.reused_bytes // (_WEIGHT_ITEMSIZE * main.columns) or (
+        1 if main.splits_columns else 2
+    )
     return CostFeatures(
         name if main.reused_bytes else NATIVE,
         variant,
@@ -98,14 +104,14 @@ def _kernel_features(
         row=main.columns,
         depth=depth,
         growth=traffic / unfused_traffic,
-        terms=ns * 16 / (main.row_count * main.columns),  # At about 16 flops a nanosecond.
+        terms=ns * _FLOPS_PER_NS / (main.row_count * main.columns),
         weights=weights if has_large_constant else 0,
         form=SINGLE_KERNEL if is_single_kernel else IN_LARGER_PLAN,
     )
 
 
 def _bytes_touched(command: Command, nest: LoopNest | None) -> int:
-    """The bytes that `command` reads and writes, but for the scratch tiles of `nest`."""
+    """Return the bytes that `command` reads and writes, without the scratch tiles of `nest`."""
     return sum(
         min(x.buffer.size, command.row_count * x.columns * x.itemsize + command.reused_bytes)
         for x in command.arrays

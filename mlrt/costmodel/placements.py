@@ -15,6 +15,8 @@ from mlrt.plan.native_region import NativeRegion
 
 
 class Backend(enum.StrEnum):
+    """What runs an op, in the words of `explain`."""
+
     NATIVE = "native"
     NUMPY = "numpy"
     USER = "user"  # A user's kernel.
@@ -27,12 +29,14 @@ class Placement:
 
     function: str  # As the user wrote it.
     backend: Backend
-    reason: str | None  # Why that is not native code.
-    native: object = None  # Tells one native region from the next.
+    reason: str | None  # Why the ops are not native, or None if they are.
+    native: object = None  # Identifies the native region, so that neighbours do not merge.
 
 
 @attrs.define
 class PlacedOp:
+    """One op in one placement, with the time that it spent there."""
+
     placement: Placement
     op: Op
     op_id: OpId
@@ -42,19 +46,21 @@ class PlacedOp:
 
 
 class Placements:
+    """The `PlacedOp` records of one simulated call."""
+
     def __init__(self) -> None:
         self.native_runs: Counter[NativeRegion] = Counter()  # How often each region was simulated.
         self._ops: dict[object, PlacedOp] = {}
 
     def add(self, placement: Placement, op: Op, op_id: OpId, order: tuple[int, ...]) -> PlacedOp:
-        """The record for `op`, to add its time to. An op that runs in two ways has two."""
+        """Return the record to add the time of `op` to. An op that runs in two ways has two."""
         key = (placement, op, order)
         if key not in self._ops:
             self._ops[key] = PlacedOp(placement, op, op_id, order)
         return self._ops[key]
 
     def regions(self) -> Iterator[list[PlacedOp]]:
-        """The ops in regions: function by function as they were entered, each in program order."""
+        """Yield the ops of each region: functions in order of entry, each in program order."""
         functions = dict.fromkeys(placed.placement.function for placed in self._ops.values())
         rank = {function: index for index, function in enumerate(functions)}
         ordered = sorted(self._ops.values(), key=lambda x: (rank[x.placement.function], x.order))

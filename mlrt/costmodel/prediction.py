@@ -22,6 +22,8 @@ from mlrt_scheduler.policy import owner_computes
 
 @attrs.frozen
 class Prediction:
+    """The outcome of one simulated call, which took `ns`."""
+
     interpreter: AbstractInterpreter
     history: History
     chain: Chain  # The critical path.
@@ -45,7 +47,7 @@ class Caller:
 
 @attrs.frozen
 class Predictor:
-    """Everything about a call but its inputs."""
+    """Simulates calls of one function, on one machine, for any inputs."""
 
     model: PlanModel
     machine: Machine
@@ -56,7 +58,7 @@ class Predictor:
     def predict(self, inputs: Sequence[AbstractValue]) -> Prediction:
         """Predict a call that follows others like it.
 
-        A first simulation finds how cold those leave the caches, and whether they run inline.
+        A first simulation finds how cold earlier calls leave the caches, and if they run inline.
         """
         first, caller = self.simulate(inputs).interpreter, self.caller
         inline = self.model.plan.functions[self.model.root].inline
@@ -70,6 +72,7 @@ class Predictor:
     def simulate(
         self, inputs: Sequence[AbstractValue], previous_traffic: int = 0, is_inline: bool = False
     ) -> Prediction:
+        """Simulate one call, after a call that moved `previous_traffic` bytes."""
         overheads, name = self.machine.overheads, self.model.root
         simulation = Simulation(overheads, self.workers, is_inline or self.caller.computes)
         interpreter = ControlInterpreter(
@@ -91,6 +94,7 @@ class Predictor:
         return Prediction(interpreter, history, stream.chain, simulation.now, is_inline)
 
     def _copy_ns(self, output: AbstractValue) -> float:
+        """Return the time to copy `output` for the caller, or 0 if it is returned as it is."""
         if not isinstance(output.type, TensorType) or not output.nbytes or not is_copied(output):
             return 0
         run = output.contiguous_run or output.nbytes // output.type.dtype.itemsize
@@ -98,11 +102,12 @@ class Predictor:
 
 
 def is_copied(output: AbstractValue) -> bool:
-    """The caller gets a copy of an output that is strided, or part of an input or constant."""
+    """Whether the caller gets a copy: the output is strided, or part of an input or constant."""
     return output.contiguous_run is not None or not owns_memory(output)
 
 
 def owns_memory(value: AbstractValue) -> bool:
+    """Whether `value` lies in a buffer that the call allocated."""
     return any(_buffers(value.memory))
 
 

@@ -40,7 +40,7 @@ class Assumption:
 
 
 class TimeOverride(NamedTuple):
-    """An op takes `factor` times its predicted time, plus `fixed_ns`."""
+    """A user's time for an op: `factor` times its predicted time, plus `fixed_ns`."""
 
     factor: float = 1
     fixed_ns: float = 0

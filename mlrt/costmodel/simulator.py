@@ -50,7 +50,7 @@ class Busy:
         return self.fixed_ns + self.compute_ns
 
     def lasting(self, ns: float, stated: bool) -> Busy:
-        """This work, resized to take `ns`. A `stated` time is not shortened by more workers."""
+        """Return this work resized to take `ns`. More workers do not shorten a `stated` time."""
         fixed_ns = self.fixed_ns * min(1, ns / self.ns) if self.ns else 0
         return Busy(fixed_ns, ns - fixed_ns, None if stated else self.serial)
 
@@ -75,6 +75,8 @@ class Chain:
 
 @attrs.define(eq=False)
 class Future:
+    """A simulated future, which also serves as its own promise."""
+
     done: bool = False
     value: Any = None
     waiters: list[Stream] = attrs.Factory(list)
@@ -102,7 +104,7 @@ class Attempt(Future):
 
 
 class Simulation:
-    """One call on `workers` worker slots. `computes` says whether its owner does heavy work."""
+    """Simulates one call on `workers` worker slots. With `computes`, its owner does heavy work."""
 
     def __init__(self, overheads: Overheads, workers: int, computes: bool) -> None:
         self.now = 0.0
@@ -189,14 +191,14 @@ class Simulation:
             self._sleeping_owner = None
 
     def _owner_thread(self, root: Stream) -> Thread:
-        """The counterpart of a host that loops over `Call.poll`."""
+        """Simulate the call's owner, which loops over `Call.poll` in a real call."""
         while not root.done or self._slots.holders:  # An abandoned kernel still has to end.
             while self._woken:
                 self._make_ready(self._woken.pop(0), _OWNER)
             if self._ready:
-                self._queue_jobs((yield from self._drain(_OWNER, None)), _OWNER)
+                self._queue_jobs((yield from self._drain(_OWNER, job=None)), _OWNER)
                 if self._owner_computes and (job := self._take_job(_OWNER)):
-                    yield from self._run_jobs(_OWNER, job, 0)
+                    yield from self._run_jobs(_OWNER, job, wake_ns=0)
                 self._dispatch(_OWNER)
             else:
                 yield None
@@ -242,11 +244,11 @@ class Simulation:
         """Run `job`, if any, and then ready streams for one slice. Returns those needing a slot."""
         heavy: list[Stream] = []
         if job is not None:
-            yield from self._advance(thread, job, heavy, self.now, True)
+            yield from self._advance(thread, job, heavy, self.now, holds_slot=True)
         slice_start = self.now
         while self._ready:
             stream = self._ready.popleft()
-            yield from self._advance(thread, stream, heavy, slice_start, False)
+            yield from self._advance(thread, stream, heavy, slice_start, holds_slot=False)
             if self._slice_has_ended(slice_start, stream):
                 break
         self._mark(Mark.PAUSED, thread)
@@ -292,10 +294,10 @@ class Simulation:
             self.fulfil(stream.resource_released, None)
 
     def _wake(self, stream: Stream) -> Thread:
-        """A thread that only ends the wait of `stream` for the outside."""
+        """Return a simulated thread that ends the `Outside` wait of `stream`, and takes no time."""
         self._mark(Mark.WOKEN, _TIMER, stream)
         self._woken.append(stream)
-        self._notify_owner(0)  # The cost of an async kernel includes this wakeup.
+        self._notify_owner(scale=0)  # The cost of an async kernel includes this wakeup.
         yield from ()
 
     def _spend(self, busy: Busy, scale: float, holds_slot: bool) -> Iterator[float]:
@@ -316,7 +318,7 @@ class Simulation:
             yield step * slowdown
 
     def _slowdown(self, busy: Busy, busy_threads: int) -> float:
-        """The kernel's time now, over its time alone on one worker, by Amdahl's law.
+        """Return the kernel's time now over its time alone on one worker, by Amdahl's law.
 
         Idle workers help with the running kernels, unless jobs are waiting for them.
         """

@@ -1,6 +1,7 @@
-"""What the steps of an execution plan do with abstract values, as features to be priced.
+"""Derives the abstract result and the cost features of each step of an execution plan.
 
-Every choice is the plan's own. This only asks its regions and reads its thresholds.
+Nothing is priced here: `machine` turns features into times. Nothing is chosen here either. To learn
+whether a step is native, this module lowers the plan's own regions, as a real call would.
 """
 
 from __future__ import annotations
@@ -26,7 +27,8 @@ from mlrt.plan.execution_plan import (
     leaf_steps,
 )
 from mlrt.plan.fusion_groups import FusionGroup
-from mlrt.plan.native_region import TOO_SMALL, Layout, LoweredRegion, NativeRegion
+from mlrt.plan.native_region import Layout, LoweredRegion, NativeRegion
+from mlrt.plan.profitability import TOO_SMALL
 from mlrt_ops.core import dtypes, types
 from mlrt_ops.core.fusion import Member
 from mlrt_ops.core.kernel import Kernel, KernelKind
@@ -44,25 +46,27 @@ Guess: TypeAlias = Callable[[Op, Type | RuleError, Sequence[AbstractValue]], Abs
 
 @attrs.frozen
 class KernelModel:
-    """What one fusion group does for operands of known types."""
+    """How one fusion group runs for operands of known types, and the features to price it by."""
 
     features: Sequence[CostFeatures]
-    announced_ns: float
+    work_ns: float  # The work rules' estimate, which the scheduler is told before the group runs.
     is_native: bool = False
-    declined: str | None = None  # Why its single-kernel region said no, if that was asked.
-    is_view: bool = False
-    overwrites: int | None = None  # The input whose memory the result takes.
+    decline_reason: str | None = None  # Set if its single-kernel region was tried, and declined.
+    is_view: bool = False  # Whether the result shares the memory of the inputs.
+    overwrites: int | None = None  # The position of the input whose buffer the result reuses.
 
 
 @attrs.frozen
 class RegionModel:
+    """A native region that accepts its operands: its commands, and their cost features."""
+
     lowered: LoweredRegion
     features: PlanFeatures
-    temporary_bytes: int  # The most that it holds besides its outputs.
+    temporary_bytes: int  # The region's peak memory, without its outputs.
 
 
 def dense_layout(type: Any) -> Layout:
-    """Abstract values have no strides, so C order is assumed."""
+    """Return a tensor type's layout in C order. Abstract values have no real strides."""
     return type.dtype, type.shape, dense_strides(type.shape, type.dtype.itemsize)
 
 
@@ -83,7 +87,8 @@ class PlanModel:
             if array is not None
         }
         self.constant_bytes = sum(sizes.values())
-        self._forms = functools.cache(features.forms_of)
+        # For each member of a group, which of its kernel's measured dispatch times applies.
+        self._dispatch_forms = functools.cache(features.forms_of)
         self._regions: dict[object, RegionModel | str] = {}
         self._kernels: dict[object, KernelModel] = {}
         self._inferred: dict[object, Type | RuleError] = {}
@@ -91,7 +96,7 @@ class PlanModel:
     def model_region(
         self, attempt: RegionAttempt, inputs: Sequence[AbstractValue], workers: int
     ) -> RegionModel | str:
-        """The region as it would run with these inputs, or the reason why it would not."""
+        """Return how the region would run with these inputs, or its reason for declining."""
         if not all(abstract_values.is_fixed(value.type) for value in inputs):
             return "the shapes of its operands are not known before it runs"
         region, placeholders = attempt.region, [value.data_or_placeholder() for value in inputs]
@@ -100,15 +105,16 @@ class PlanModel:
         operand_types = [value.type for value in inputs]
         operand_types += [types.type_of(cell.value) for cell in region.variables]
         elements = {
-            at: np.asarray(array)
-            for at, array in region.settled_elements(placeholders).items()
-            if inputs[at].data is not UNKNOWN
+            position: np.asarray(array)
+            for position, array in region.specialized_elements(placeholders).items()
+            if inputs[position].data is not UNKNOWN
         }
         return self._lower(region, list(map(dense_layout, operand_types)), elements, workers)
 
     def _lower(
         self, region: NativeRegion, layouts: list[Layout], elements: dict[int, Any], workers: int
     ) -> RegionModel | str:
+        """Lower `region` and derive its features, or return its reason for declining."""
         key = (region, workers, *layouts, *(array.tobytes() for array in elements.values()))
         if key in self._regions:
             return self._regions[key]
@@ -129,41 +135,44 @@ class PlanModel:
         model = self._native_unavailable or RegionModel(lowered, priced, temporary_bytes)
         return self._regions.setdefault(key, model)
 
-    def kernel(
+    def model_kernel(
         self, step: KernelStep, body: Body, inputs: list[AbstractValue], guess: Guess
     ) -> tuple[AbstractValue, KernelModel]:
-        """The abstract result of `step`, and what it takes to compute."""
+        """Return the abstract result of `step`, and the model of how it is computed."""
         group, values = step.group, list(inputs)
         for member, instruction in zip(group.members, group.instructions, strict=True):
             operands = [values[index] for index in member.operands]
             values.append(self._evaluate(member, instruction.op, operands, guess))
         contiguous_run = inputs[0].contiguous_run if inputs else None
         spare = next(iter(body.spare_operands.get(group.first_op, ())), None)
+        # The key has all that the model depends on, so that a network's equal layers share one.
         key = (
-            contiguous_run,
-            spare,
-            step.min_work_ns if step.region else None,
-            self._forms(group),
+            contiguous_run,  # Reshaping a strided view copies it.
+            spare,  # An update in place copies nothing.
+            step.min_work_ns if step.region else None,  # Whether native code is tried.
+            self._dispatch_forms(group),
             *((m.kernel, m.operands, *m.attributes.items()) for m in group.members),
             *(types.erase_dim_names(value.type) for value in values),
-            *(value.constant is None for value in group.inputs),
+            *(value.constant is None for value in group.inputs),  # Weights are priced differently.
         )
         if key not in self._kernels:
             value_types = [value.type for value in values]
-            self._kernels[key] = self._model_kernel(step, value_types, contiguous_run, spare)
+            self._kernels[key] = self._build_kernel_model(step, value_types, contiguous_run, spare)
         result, model = values[-1], self._kernels[key]
         if model.is_view and inputs:
             op = group.instructions[-1].op
-            run = abstract_values.contiguous_run_of_view(op, inputs[0], result.type)
-            result = attrs.evolve(result, contiguous_run=run)
+            contiguous_run = abstract_values.contiguous_run_of_view(op, inputs[0], result.type)
+            result = attrs.evolve(result, contiguous_run=contiguous_run)
         return result, model
 
-    def small_results(
+    def fold_small_values(
         self, step: RegionStep, body: Body, live: Mapping[Value, AbstractValue]
     ) -> dict[Value, AbstractValue]:
-        """The small values in a region whose elements follow from the values `live` before it.
+        """Constant-fold the small values inside a native region, from the `live` values.
 
-        Lowering takes those for data, but they may steer a later branch or loop.
+        A lowered region's outputs have unknown elements. The interpreter needs those of counters
+        and flags, which may decide a later branch or loop, so it gets them from the region's
+        fallback.
         """
         results: dict[Value, AbstractValue] = {}
 
@@ -177,7 +186,7 @@ class PlanModel:
                 continue
             inputs = list(filter(None, map(read, leaf.group.inputs)))
             if len(inputs) == len(leaf.group.inputs):
-                result, _ = self.kernel(leaf, body, inputs, _declared_result)
+                result, _ = self.model_kernel(leaf, body, inputs, _declared_result)
                 if result.data is not UNKNOWN:
                     results[leaf.group.result] = result
         return results
@@ -185,19 +194,21 @@ class PlanModel:
     def _evaluate(
         self, member: Member, op: Op, operands: Sequence[AbstractValue], guess: Guess
     ) -> AbstractValue:
+        """Return a kernel's abstract result, with its elements if they are cheap to compute."""
         inferred = self._infer(member, operands)
         if isinstance(inferred, RuleError):
             return guess(op, inferred, operands)
         elements = abstract_values.evaluate(member, operands, inferred)
         if elements is UNKNOWN:
             return guess(op, inferred, operands)
-        # An abstract list holds placeholders, so of what is read from one only its length is true.
+        # An abstract list holds placeholders, so its length is real but its elements are not.
         reads_list = not all(types.is_tensor(value.type) for value in operands)
         is_length = reads_list and not member.kernel.aliases and np.ndim(elements) == 0
         result = AbstractValue.of(elements)
         return result.without_elements() if reads_list and not is_length else result
 
     def _infer(self, member: Member, operands: Sequence[AbstractValue]) -> Type | RuleError:
+        """Return the kernel's result type, or the error that its type rule raised."""
         operand_types = [value.type for value in operands]
         key = (member.kernel, *member.attributes.items(), *operand_types)
         if key not in self._inferred:
@@ -207,28 +218,45 @@ class PlanModel:
                 self._inferred[key] = error
         return self._inferred[key]
 
-    def _model_kernel(
-        self, step: KernelStep, value_types: list[Type], run: int | None, spare: int | None
+    def _build_kernel_model(
+        self,
+        step: KernelStep,
+        value_types: list[Type],
+        contiguous_run: int | None,
+        spare: int | None,
     ) -> KernelModel:
-        """`value_types` has the types of the group's inputs, and then of its members' results."""
+        """Model a group as native if its region accepts, and otherwise as NumPy calls.
+
+        `value_types` lists the types of the group's inputs, and then of its members' results.
+        `contiguous_run` is that of the first input. `spare` is the position of an operand that the
+        first kernel may overwrite.
+        """
         group, kernel, result = step.group, step.group.members[-1].kernel, value_types[-1]
-        in_numpy = features.of_members(group, value_types, self._forms(group), self.constant_bytes)
-        announced_ns, declined = sum(member.reference_ns for member in in_numpy), None
-        if step.region is not None and announced_ns >= step.min_work_ns:
+        in_numpy = features.of_members(
+            group, value_types, self._dispatch_forms(group), self.constant_bytes
+        )
+        work_ns, declined = sum(member.reference_ns for member in in_numpy), None
+        if step.region is not None and work_ns >= step.min_work_ns:
             native = self._lower_kernel(step.region, group, value_types)
             if isinstance(native, RegionModel):
-                return KernelModel([native.features.by_origin[0]], announced_ns, is_native=True)
+                return KernelModel([native.features.by_origin[0]], work_ns, is_native=True)
             declined = native
-        model = KernelModel(in_numpy, announced_ns, declined=declined)
-        if run is not None and _copies_if_strided(kernel) and isinstance(result, TensorType):
-            return attrs.evolve(model, features=[*in_numpy, features.relayout(result, run)])
+        model = KernelModel(in_numpy, work_ns, decline_reason=declined)
+        if (
+            contiguous_run is not None
+            and _copies_if_strided(kernel)
+            and isinstance(result, TensorType)
+        ):
+            return attrs.evolve(
+                model, features=[*in_numpy, features.relayout(result, contiguous_run)]
+            )
         if spare is not None:
             if len(in_numpy) == 1 and not features.is_elementwise(kernel):
-                # It changes a part of that operand, and copies none.
+                # An update such as `x[i] = y` writes part of its operand, and copies none of it.
                 model = attrs.evolve(model, features=[features.without_copy(in_numpy[0])])
             return attrs.evolve(model, overwrites=group.members[0].operands[spare])
-        # Indexing with slices alone, for one, has no work to do.
-        is_view = _is_view(kernel, value_types) or (kernel.aliases and not announced_ns)
+        # An aliasing kernel with no work, such as indexing with slices alone, is a view too.
+        is_view = _returns_view(kernel, value_types) or (kernel.aliases and not work_ns)
         return attrs.evolve(model, is_view=is_view)
 
     def _lower_kernel(
@@ -248,16 +276,21 @@ def _is_small(type: Type) -> bool:
 
 
 def _declared_result(op: Op, inferred: object, operands: object) -> AbstractValue:
+    """The `Guess` that makes up a result from the op's declared type alone."""
     return AbstractValue(abstract_values.guess_type(op.results[0].type, (), {}))
 
 
 def _copies_if_strided(kernel: Kernel) -> bool:
-    """A reshape to a shape that it is given. Adding or dropping an axis of 1 never copies."""
+    """Whether the kernel is a general reshape. Adding or dropping an axis of 1 never copies."""
     return kernel.kind is KernelKind.VIEW and kernel.reshapes and kernel.size_attribute is not None
 
 
-def _is_view(kernel: Kernel, value_types: Sequence[Type]) -> bool:
-    """A cast to the same type is one, but not a matmul or a gather that happens to keep it."""
+def _returns_view(kernel: Kernel, value_types: Sequence[Type]) -> bool:
+    """Whether the kernel's result shares its first operand's memory.
+
+    That holds for an aliasing kernel that does no work, and for one that keeps the type, such as a
+    cast to the same dtype. A large second operand rules out a gather that keeps it by chance.
+    """
     others_are_small = all(
         abstract_values.size_of(type) <= types.MAX_KNOWN_VALUES for type in value_types[1:-1]
     )

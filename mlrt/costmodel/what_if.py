@@ -30,6 +30,8 @@ class Question:
 
 @attrs.frozen
 class Answer:
+    """A prediction, with the signature and the machine that it is for."""
+
     entry: Entry
     prediction: Prediction
     machine: Machine
@@ -61,7 +63,7 @@ def predict(
 
 
 def assumptions_of(prediction: Prediction) -> list[dict[str, Any]]:
-    """The prediction's assumptions, as they are in the commands' JSON."""
+    """Return the prediction's assumptions, as they appear in the commands' JSON."""
     return [
         {"name": a.name, "location": a.location, "what": a.what, "option": a.option or None}
         for a in prediction.interpreter.assumptions.values()

@@ -1,4 +1,4 @@
-"""Everything that one call's log says: its timeline, kernel times, hand-offs and memory."""
+"""Builds a call's timeline, kernel times, hand-offs and memory use from its event log."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from mlrt_scheduler.trace import Mark
 
 @attrs.frozen
 class Moment:
-    """An op of one stream, at a time."""
+    """The time at which one stream ran one op."""
 
     stream: int
     time: int
@@ -51,7 +51,7 @@ class History:
         buffer_bytes: dict[int, int] = {}  # By the id of each buffer's token.
         freed_bytes = 0  # A token has no time, so it counts with the next event.
         for event in events:
-            if type(event) is not tuple:
+            if type(event) is not tuple:  # A bare token: its buffer was freed.
                 freed_bytes += buffer_bytes.pop(id(event), 0)
                 continue
             what, time, thread, subject, detail = event
@@ -66,7 +66,7 @@ class History:
                 if what is Mark.CUT and (lane := timeline.lane(subject)):
                     self._cut_short(lane, time, thread)
                 continue
-            if type(detail) is tuple:
+            if type(detail) is tuple:  # A new buffer. `subject` is the start of the op.
                 buffer_bytes[id(detail[0])] = detail[1]
                 memory_changes.append((subject, detail[1]))
             if what is not None and (lane := timeline.running(thread)) is not None:
@@ -86,6 +86,7 @@ class History:
         time: int,
         detail: Any,
     ) -> None:
+        """Add one event that generated code logged, on the `lane` of its stream."""
         if isinstance(what, OpStarted):
             self._begun[lane.number] = what.op_id, time
         elif isinstance(what, NativePartEnded):
@@ -111,6 +112,7 @@ class History:
             self.times[what].append(self.timeline.claim(lane, what, start, time, computes))
 
     def _add_native_run(self, event: NativePartEnded, ns_by_origin: Counter[int]) -> None:
+        """Add the kernel times of one native run, sharing a loop's equally among its trips."""
         self.function_runs.update(event.origins.function_runs)
         for origin, op in enumerate(event.origins.ops):
             op_id, runs = event.op_ids[op], event.origins.loop_trips.get(origin, 1)
@@ -118,7 +120,7 @@ class History:
                 self.times[op_id] += [ns_by_origin[origin] // runs] * runs
 
     def _cut_short(self, lane: Lane, time: int, thread: int) -> None:
-        """An op that failed or was cancelled counts for as long as it lasted."""
+        """Count the time so far of an op that failed or was cancelled, and so logs no end."""
         if lane.number in self._begun:
             op_id, start = self._begun[lane.number]
             computes = op_id.kind == "computes"

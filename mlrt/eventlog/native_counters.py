@@ -19,9 +19,9 @@ from mlrt.ir.op_ids import OpId
 
 @attrs.frozen(eq=False)
 class RegionOrigins:
-    """What the counters of one native plan stand for. An *origin* is an index into `ops`."""
+    """Maps the counters of one native plan to ops. An *origin* is an index into `ops`."""
 
-    ops: Sequence[Op]  # Each op that was lowered. One that is unrolled or called twice recurs.
+    ops: Sequence[Op]  # Each op that was lowered, repeated if it was unrolled or called twice.
     loop_trips: Mapping[int, int]  # For the origins inside a native loop.
     function_runs: Mapping[str, int]  # How often each function is entered.
     counter_origins: Sequence[int]  # For each counter: the origin of a command, or -1 for a phase.
@@ -43,10 +43,10 @@ class NativePartEnded:
     origins: RegionOrigins
     op_ids: Mapping[Op, OpId]
     run: object  # The same for every part of one run.
-    counters: range  # Those that this part used.
+    counters: range  # The indices of the counters that this part used.
 
     def intervals(self, start: int, end: int, times: Any) -> Iterator[tuple[int, int, int]]:
-        """Each origin that had commands, with a start and an end."""
+        """Yield (origin, start, end) for each kernel that had commands in this part."""
         phases: list[tuple[int, defaultdict[int, int]]] = []
         for counter in self.counters:
             # Where there is no clock to read, all get the same share.

@@ -32,6 +32,8 @@ _MIN_TRACKED_BYTES = 1024  # Tracking a smaller buffer would take longer than al
 
 @attrs.frozen
 class FunctionEntered:
+    """The event for the start of a function or a stream."""
+
     function: str
 
 
@@ -43,9 +45,11 @@ class OpStarted:
 
 
 class Recording(Trace):
+    """The event log of one profiled call, which generated code adds to."""
+
     def __init__(self) -> None:
         super().__init__()
-        self.failed = True  # Until it has ended.
+        self.failed = True  # A call that never logs its end has failed.
         self._buffers: dict[int, weakref.ref[Any]] = {}  # By the id of the array that owns each.
 
     def begin(self, arguments: Sequence[Any]) -> None:
@@ -72,7 +76,7 @@ class Recording(Trace):
         op_ids: Mapping[Op, OpId],
         new_arrays: Sequence[Any],
     ) -> Callable[..., None]:
-        """A stand-in for `plan.advance` that logs, for the run that has allocated `new_arrays`."""
+        """Return a version of `plan.advance` that logs, for a run that allocated `new_arrays`."""
         run, counter_array = object(), ctypes.c_int64 * len(origins.counter_origins)
         for array in new_arrays:
             self._allocated(array, perf_counter_ns())
@@ -118,11 +122,12 @@ class Recording(Trace):
         self.note((op_id, end, get_ident(), start, detail))
 
     def setting_promise(self, op_id: OpId, promise: Future) -> None:
-        """Call this before the promise is set, since a waiter may run on another thread at once."""
+        """Log that `promise` is about to be set. Afterwards, a waiter may already be running."""
         now = perf_counter_ns()
         promise.setter = token = object()
         self.note((op_id, now, get_ident(), now, [token]))
 
     def awaited(self, op_id: OpId, *futures: Future) -> None:
+        """Log an await, with the tokens that link it to the ops that set its futures."""
         now = perf_counter_ns()
         self.note((op_id, now, get_ident(), now, [getattr(f, "setter", None) for f in futures]))

@@ -23,17 +23,17 @@ from mlrt_scheduler.pool import Pool
 MAX_DEPTH = 250_000  # Of nested calls and streams.
 FREE_THREADED = "free-threading" in sys.version
 
-# Kernels run in copies of this. Overflow gives infinity and 0/0 gives NaN, with no warning.
+# Kernels run in copies of this context, in which NumPy does not warn of overflow or of 0/0.
 QUIET = contextvars.Context()
 QUIET.run(np.seterr, all="ignore")
 
 
 class Context(Protocol):
-    """All that a function's inline form, or a native region, uses. A generator needs more."""
+    """The part of a call's context that inline forms and native regions use."""
 
     threads: IntraOpPool
     trace: Any  # The call's `Recording`, or None if it is not profiled.
-    unknown_work_ns: float  # What a kernel counts as if its work depends on the data.
+    unknown_work_ns: float  # The work to assume for a kernel whose work depends on the data.
 
 
 @attrs.define
@@ -46,14 +46,14 @@ class InlineContext:
 
 
 class Services(Protocol):
-    """What the calls of one runtime share."""
+    """The state that the calls of one runtime share. `Engine` implements it."""
 
     pool: Pool
     threads: IntraOpPool
     inline_context: InlineContext
     deadline_context: InlineContext  # For inline calls that have a timeout.
     fallbacks: Fallbacks
-    choose: Callable[[int], int] | None
+    choose: Callable[[int], int] | None  # Under `mlrt.testing`, picks the next ready stream.
 
     def find_queue(self, name: str, capacity: int | None) -> Queue: ...
 
@@ -77,7 +77,7 @@ class CallContext(Call):
         if FREE_THREADED:
             self._runners: list[None] = []  # An item for each thread that is running its frames.
             self._gate = threading.RLock()
-            self.diagnose = _diagnose_alone
+            self.diagnose = _diagnose_exclusively
         if services.choose is not None:
             self.explore(services.choose)
 
@@ -93,7 +93,7 @@ class CallContext(Call):
 
     @contextlib.contextmanager
     def lock_frames(self) -> Iterator[bool]:
-        """Yields whether the call's frames may be inspected until the block ends.
+        """Keep other threads out of the call's frames, and yield whether none is in them now.
 
         Without the GIL, looking at a frame that is being run can crash the interpreter.
         """
@@ -104,7 +104,7 @@ class CallContext(Call):
             yield not self._runners
 
     def _run_frames(self, method: Callable[..., Any], argument: Any) -> Any:
-        """Call `method`, keeping `lock_frames` from letting anyone look meanwhile."""
+        """Call `method`, and count this thread as being in the frames for `lock_frames`."""
         self._runners.append(None)
         try:
             with self._gate:  # Wait for a thread that is already looking.
@@ -122,6 +122,6 @@ class CallContext(Call):
             return self._run_frames(Call.run_job, job)
 
 
-def _diagnose_alone(call: Any, certain: bool) -> Any:
-    """Two threads must not even look at one frame together."""
+def _diagnose_exclusively(call: Any, certain: bool) -> Any:
+    """Run `diagnose` as if it ran frames: two threads must not inspect one frame at once."""
     return call._run_frames(diagnose, certain)

@@ -37,13 +37,15 @@ class Wait:
 
 @attrs.frozen
 class Blocked:
+    """What one stream is waiting for, for deadlock detection and for statistics."""
+
     wait: Wait | None  # None for a stream that runs no op of the program.
     provider: Stream | None  # The stream that must provide what it waits for.
-    at_compiler_op: bool  # It waits for another stream of its own function.
+    at_compiler_op: bool  # Whether it waits for another stream of its own function.
 
 
 def explain(error: BaseException) -> BaseException:
-    """The error that a call raises, for the exception that stopped it."""
+    """Return the error for a call to raise, given the exception that stopped it."""
     if isinstance(error, Deadlock):
         return DeadlockError(*error.args)
     if not isinstance(error, Exception):
@@ -69,7 +71,7 @@ def _forget_tensors(error: BaseException) -> None:
 
 
 def _failing_position(error: BaseException) -> FramePosition | None:
-    """The innermost op of this call in the traceback.
+    """Return the innermost op of this call in the traceback.
 
     Generated frames beyond a kernel belong to another call, which that kernel made.
     """
@@ -82,7 +84,7 @@ def _failing_position(error: BaseException) -> FramePosition | None:
 
 
 def _positions(stream: Stream) -> list[FramePosition]:
-    """Where the stream's generated frames stand, innermost first."""
+    """Return the op that each of the stream's generated frames is at, innermost first."""
     frames: list[Frame] = [stream.frame, *reversed(stream.callers)]
     live = (getattr(frame, "gi_frame", None) for frame in frames)
     running = stream.waiting is None
@@ -90,7 +92,7 @@ def _positions(stream: Stream) -> list[FramePosition]:
 
 
 def _describe_wait(stream: Stream, position: FramePosition, has_worker: bool | None) -> str:
-    """What `stream` waits for. `has_worker` is None if it has asked for none."""
+    """Say what `stream` waits for. `has_worker` is None if it has not asked for a worker."""
     awaited, op = stream.waiting, position.op
     if awaited is None:
         if getattr(stream.frame, "gi_running", False):
@@ -111,7 +113,7 @@ def _describe_wait(stream: Stream, position: FramePosition, has_worker: bool | N
 
 
 def _providers(positions: dict[Stream, list[FramePosition]]) -> dict[Any, Stream]:
-    """For each future or handle, the stream that has to fulfil it."""
+    """Map each future or handle to the stream that has to fulfil it."""
     providers: dict[Any, Stream] = {}
     for stream, stack in positions.items():
         providers[stream] = stream
@@ -127,7 +129,7 @@ def _providers(positions: dict[Stream, list[FramePosition]]) -> dict[Any, Stream
 
 
 def waits_of(call: Call) -> dict[Stream, Blocked]:
-    """What each stream of `call` is waiting for."""
+    """Return what each stream of `call` is waiting for."""
     positions = {stream: _positions(stream) for stream in call.streams.copy()}
     providers = _providers(positions)
     jobs = (job for job in call.activity.copy() if isinstance(job, Job))

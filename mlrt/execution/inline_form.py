@@ -15,14 +15,14 @@ from mlrt.execution.context import CallContext
 from mlrt.plan import thresholds
 
 InlineForm: TypeAlias = Callable[..., list[Any]]
-_SERIAL_REPORT_NS = 50_000  # Light, so that the scheduler only checks whether its slice is over.
+_SERIAL_REPORT_NS = 50_000  # Light work: the scheduler only checks whether the slice is over.
 
 
 class NeedsScheduler(Exception):
-    """An inline form gave up.
+    """Raised by an inline form that gives up, so that the function's generator runs instead.
 
     Attributes:
-        needed_ns: A larger budget is no use unless it is more than this.
+        needed_ns: Trying inline again is of no use unless the budget is larger than this.
         planning: If a region had no native plan yet, a frame that makes it.
         wasted: Whether some of the function's kernels may have run.
     """
@@ -36,7 +36,10 @@ class NeedsScheduler(Exception):
 def run_serially(
     inline_form: InlineForm, call: CallContext, *arguments: Any
 ) -> Generator[int, None, list[Any] | None]:
-    """Under the scheduler, run a function without its streams. None if it has too much work."""
+    """Run a serial inline form under the scheduler. Returns None if it has too much work.
+
+    If a region has no native plan yet, this makes the plan and starts the form again.
+    """
     while True:
         try:
             results = inline_form(call, thresholds.MAX_SERIAL_NS, *arguments)

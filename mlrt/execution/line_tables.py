@@ -34,12 +34,12 @@ class FramePosition:
     location: Location
     op: Op | None  # None at the function's return.
     operands: list[Any]
-    promises: list[Any]  # Those that the frame still has to set.
+    promises: list[Any]  # The promises that the frame still has to set.
     is_compiler_op: bool = False
 
 
 def position_of(frame: FrameType, line: int, running: bool = False) -> FramePosition | None:
-    """What `frame` was doing at `line`, or None if it is not generated code.
+    """Return the op that `frame` was running at `line`, or None if it is not generated code.
 
     The locals of a frame that is `running` are not read, since another thread may be changing them.
     """
@@ -49,7 +49,7 @@ def position_of(frame: FrameType, line: int, running: bool = False) -> FramePosi
     function, source, op = table.function, table.source, table.line_ops[max(line, 1) - 1]
     snapshot = {} if running else frame.f_locals
     local_values = dict(snapshot)
-    if isinstance(snapshot, dict):  # Before Python 3.13 the frame keeps it, and so the tensors.
+    if isinstance(snapshot, dict):  # Before Python 3.13, it would keep the tensors alive.
         snapshot.clear()
     operands = [
         local_values.get(table.local_name(value)) if value.constant is None else value.constant

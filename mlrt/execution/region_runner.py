@@ -21,7 +21,8 @@ from mlrt.execution.inline_form import NeedsScheduler
 from mlrt.ir.graph import Op
 from mlrt.ir.op_ids import OpId
 from mlrt.plan import thresholds
-from mlrt.plan.native_region import Borrowed, Extent, LoweredRegion, NativeRegion
+from mlrt.plan.borrowed_outputs import Borrowed
+from mlrt.plan.native_region import Extent, LoweredRegion, NativeRegion
 from mlrt_ops.core.bounded_cache import remember
 from mlrt_ops.core.threads import KernelCancelled
 from mlrt_ops.cpu.availability import unavailable_reason
@@ -33,19 +34,22 @@ from mlrt_scheduler.policy import HEAVY_NS
 
 Result = TypeVar("Result")
 
-_MAX_WARNINGS = 20  # Different ones, for one module.
+_MAX_WARNINGS = 20  # The most distinct warnings for one module.
 _log = logging.getLogger("mlrt")
-_UNPLANNED: Any = object()
+_UNPLANNED: Any = object()  # A miss in the cache of plans, where None means "declined".
 _warned_unavailable = False
 
 
 @attrs.frozen(eq=False)
 class _Compiled:
+    """A region's native plan for one layout of its operands."""
+
     plan: NativePlan
     borrowed: Sequence[tuple[int, Borrowed]]  # The outputs that `plan` does not give, by position.
     origins: RegionOrigins | None  # For profiles. A single kernel is timed by its caller.
 
     def outputs(self, results: list[Any], operands: Sequence[Any]) -> list[Any]:
+        """Insert the borrowed outputs among the plan's `results`, and return that list."""
         for position, (operand, view, needs_copy) in self.borrowed:
             if operand is None:
                 assert view is not None
@@ -71,16 +75,16 @@ class RegionRunners:
 
 
 class RegionRunner:
-    """The native plans of one region. Any number of threads may use it at once.
+    """Compiles, caches and runs the native plans of one region. It is thread-safe.
 
     `run` and `run_inline` return the region's outputs, or None if its fallback is to run.
     """
 
     def __init__(self, region: NativeRegion, strict: bool, warnings: set[str]) -> None:
         self.region, self._strict, self._warnings = region, strict, warnings
-        self._variables, self._settled = region.variables, region.settled
-        # A single kernel's work is announced with that of its neighbours.
-        self._announces = region.extent is not Extent.KERNEL
+        self._variables, self._shape_derived_inputs = region.variables, region.shape_derived_inputs
+        # If not, generated code announces the work to the scheduler, and logs it for profiles.
+        self._has_several_kernels = region.extent is not Extent.KERNEL
         self.op_ids: Mapping[Op, OpId] | None = None  # Set once a profile has linked its code.
         self._plans: dict[object, _Compiled | None] = {}
 
@@ -95,7 +99,7 @@ class RegionRunner:
         if compiled is None:
             return None
         plan = compiled.plan
-        if self._announces:
+        if self._has_several_kernels:
             yield plan.ns
         try:
             if len(plan.parts) == 1 and call.trace is None:
@@ -103,7 +107,7 @@ class RegionRunner:
             else:
                 results = yield from self._run_by_parts(call, compiled, operands)
         except NativeFailure as failure:
-            self._report(call, failure)
+            self._handle_failure(call, failure)
             return None
         return compiled.outputs(results, operands) if compiled.borrowed else results
 
@@ -111,8 +115,8 @@ class RegionRunner:
         """Run the cached plan on the calling thread.
 
         Raises:
-            NeedsScheduler: These operands have no plan yet, it takes `budget_ns` or longer, or it
-                failed.
+            NeedsScheduler: There is no plan for these operands yet, or the plan takes `budget_ns`
+                or longer, or it failed.
         """
         if self._variables:
             operands += tuple([cell.value for cell in self._variables])
@@ -131,11 +135,11 @@ class RegionRunner:
             else:
                 results = _exhaust(self._run_by_parts(call, compiled, operands))
         except NativeFailure:
-            raise NeedsScheduler from None  # `run` will fail likewise, and has a call to tell.
+            raise NeedsScheduler from None  # `run` will fail likewise, and report it.
         return compiled.outputs(results, operands) if compiled.borrowed else results
 
     def run_to_end(self, call: Context, *operands: Any) -> list[Any] | None:
-        """As `run_inline`, for a loop's body that may have overwritten its arguments already.
+        """Run inline with no budget, for a loop's body that may have overwritten its arguments.
 
         A scheduled call cannot repeat that trip. So if the shapes have changed since the loop's
         first trip, the region is planned here, without a worker slot.
@@ -164,9 +168,13 @@ class RegionRunner:
         return plan.collect_results(threads, arrays)
 
     def _key(self, threads: IntraOpPool, operands: Sequence[Any]) -> tuple[Any, ...]:
+        """Return all that a plan depends on: the thread count, layouts and built-in elements."""
         key = (threads.size, *[(x.dtype, x.shape, x.strides) for x in operands])
-        if self._settled:
-            return (*key, *[x.tobytes() for x in self.region.settled_elements(operands).values()])
+        if self._shape_derived_inputs:
+            return (
+                *key,
+                *[x.tobytes() for x in self.region.specialized_elements(operands).values()],
+            )
         return key
 
     def _compile(
@@ -178,7 +186,9 @@ class RegionRunner:
             yield HEAVY_NS
         layouts = [(x.dtype, x.shape, x.strides) for x in operands]
         try:
-            lowered = region.lower(layouts, region.settled_elements(operands), threads.cancel_flag)
+            lowered = region.lower(
+                layouts, region.specialized_elements(operands), threads.cancel_flag
+            )
             yield HEAVY_NS
             if self._is_available():
                 compiled = yield from self._assemble(lowered, threads)
@@ -187,7 +197,7 @@ class RegionRunner:
         except (KernelCancelled, KernelError):
             raise
         except Exception as error:
-            self._fail(f"failed to compile: {error!r}", error)
+            self._raise_or_warn(f"failed to compile: {error!r}", error)
         return remember(self._plans, key, compiled)
 
     def _assemble(
@@ -197,33 +207,37 @@ class RegionRunner:
 
         allocation = self.region.allocation
         plan = yield from assemble(lowered.commands, threads.size, allocation, threads.cancel_flag)
-        borrowed = [(at, x) for at, x in enumerate(lowered.outputs) if isinstance(x, Borrowed)]
+        borrowed = [
+            (position, x) for position, x in enumerate(lowered.outputs) if isinstance(x, Borrowed)
+        ]
         origins = None
-        if self._announces:
+        if self._has_several_kernels:
             origins = RegionOrigins.of(lowered.origins, lowered.function_runs, plan.counter_origins)
         return _Compiled(plan, borrowed, origins)
 
     def _is_available(self) -> bool:
+        """Whether native code can be loaded. If not, this warns once, or raises in strict mode."""
         global _warned_unavailable
         if (reason := unavailable_reason()) is None:
             return True
         if self._strict:
-            self._fail(f"cannot be loaded: {reason}")
+            self._raise_or_warn(f"cannot be loaded: {reason}")
         if not _warned_unavailable:
             _warned_unavailable = True
             _log.warning("native code is off, so kernels run in NumPy, more slowly: %s", reason)
         return False
 
-    def _report(self, call: CallContext, failure: NativeFailure) -> None:
+    def _handle_failure(self, call: CallContext, failure: NativeFailure) -> None:
+        """Raise if the plan was cancelled. Otherwise warn, now or once the call has succeeded."""
         reason = failure.reason  # Not the exception, whose traceback holds the run's buffers.
         if failure.kind is FailureKind.CANCELLED:
             raise KernelCancelled
         if failure.kind is FailureKind.HAND_BACK:
             self._warn(f"left its work to NumPy, which is slower: {reason}")
         else:
-            call.on_success = lambda: self._fail(f"failed where NumPy did not: {reason}")
+            call.on_success = lambda: self._raise_or_warn(f"failed where NumPy did not: {reason}")
 
-    def _fail(self, problem: str, cause: Exception | None = None) -> None:
+    def _raise_or_warn(self, problem: str, cause: Exception | None = None) -> None:
         if self._strict:
             place = self.region.location
             raise KernelError(f"{place}: native code {problem} (MLRT_NATIVE=strict)") from cause
@@ -236,7 +250,7 @@ class RegionRunner:
 
 
 def _exhaust(frame: Generator[int, None, Result]) -> Result:
-    """Run a frame to its end, ignoring what it announces."""
+    """Run a frame to its end, ignoring what it yields to the scheduler, and return its result."""
     try:
         while True:
             next(frame)

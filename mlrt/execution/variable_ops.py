@@ -11,7 +11,7 @@ from mlrt_scheduler.call import Call
 from mlrt_scheduler.futures import Frame
 from mlrt_scheduler.policy import BACK_EDGE
 
-COPY_BYTES_PER_NS = 16  # A rough rate, to tell the scheduler how long an assignment takes.
+COPY_BYTES_PER_NS = 16  # A rough rate, to tell the scheduler how long a copy takes.
 
 
 def assign(call: Call, depth: int, operands: list[Any], *, variable: Cell) -> Frame:

@@ -1,8 +1,8 @@
-"""Finds the ops that end a native region, and the reason for each.
+"""Finds the ops that end a native region (its *boundaries*), and the reason for each.
 
 Some ops can never be inside a region: they have effects, or they depend on the data in a way that a
-plan for fixed shapes cannot follow. For others only lowering can tell, since that depends on the
-shapes. A region that holds one of those has smaller regions, between them, to fall back on.
+plan for fixed shapes cannot follow. Whether other ops can be native depends on the shapes, so only
+lowering can tell. A region with such an op falls back on smaller regions on either side of it.
 """
 
 from __future__ import annotations
@@ -32,20 +32,22 @@ STRUCTURED_CONTROL = (control.CALL, control.COND, control.CASE, control.WHILE)
 
 
 class Strength(enum.IntEnum):
-    """Which regions an op ends."""
+    """How large a region a boundary rules out. Each strength ends more regions than the last."""
 
-    # Only those that are the fallback of a larger one. A loop is such an op, with its lists.
+    # Ends only the regions that a larger region falls back on. Loops and list ops are weak.
     WEAK = enum.auto()
-    # All but that of its whole function. A callee has a region of its own, which all its callers
-    # share, and a heavy kernel with no native form is better overlapped with other streams.
+    # Ends every region but a whole function's. Calls are medium, since all the callers then share
+    # the callee's region. So is a heavy kernel with no native form, which streams can overlap.
     MEDIUM = enum.auto()
-    HARD = enum.auto()  # Every region.
+    HARD = enum.auto()  # Ends every region.
 
 
 @attrs.frozen
 class Boundary:
+    """The record for an op that ends native regions."""
+
     strength: Strength
-    reason: str | None = None  # None where the op may yet run natively, or its callee may.
+    reason: str | None = None  # For `explain`. None if the op or its callee may still be native.
     is_slow: bool = False  # Whether other work could usefully overlap it.
 
 
@@ -54,9 +56,9 @@ class Boundaries:
     """The boundaries of one function as it was written, in whichever of its streams they lie.
 
     Attributes:
-        op_count: The function's ops, with those of its callees.
-        refusal: Why it gets no region of several kernels anywhere, if that is so.
-        obstacle: Why no caller can have it inside a region, whatever the arguments, if that is so.
+        op_count: The number of the function's ops, with those of its callees.
+        refusal: Why the function gets no region of several kernels, or None if it may.
+        obstacle: Why no caller's region can include the function, or None if one may.
     """
 
     by_op: Mapping[Op, Boundary]
@@ -71,7 +73,7 @@ class Boundaries:
 
 
 def has_native_form(kernel: Kernel) -> bool:
-    """Whether lowering can give the kernel commands, or settle it from shapes."""
+    """Whether lowering can turn the kernel into commands, or compute its result from shapes."""
     return kernel.scalar_expr is not None or kernel.lowering is not None or not kernel.reads_data
 
 
@@ -88,6 +90,7 @@ class BoundaryFinder:
         return boundaries
 
     def analyse(self, function: Function) -> Boundaries:
+        """Return the boundaries of `function`, without remembering them for its callers."""
         ops, source = self._code.program_order(function)
         ops = [op for op in ops if op.definition is not CONST]
         dependence = DataDependence(function, ops, source)
@@ -96,13 +99,15 @@ class BoundaryFinder:
         op_count = len(ops)
         for op in ops:
             if reason := self._obstacle(op):
-                by_op[op] = Boundary(Strength.HARD, reason, op.definition not in control.WRITES)
+                by_op[op] = Boundary(
+                    Strength.HARD, reason, is_slow=op.definition not in control.WRITES
+                )
                 obstacle = obstacle or f"has {op.name} at {op.location}"
             elif boundary := self._boundary(op, dependence):
                 by_op[op] = boundary
             op_count += sum(self._callees[n].op_count for n in op.callees() if n in self._callees)
         if obstacle is None and any(op.definition is control.READ_VARIABLE for op in ops):
-            obstacle = "reads a variable"  # A region takes only its own function's as operands.
+            obstacle = "reads a variable"  # A region's operands omit its callees' variables.
         returns = set(map(source, function.returns))
         refusal = _growing_input(function, ops, returns, source)
         if len(ops) > thresholds.MAX_REGION_OPS:
@@ -110,7 +115,7 @@ class BoundaryFinder:
         return Boundaries(by_op, dependence, op_count, refusal, obstacle)
 
     def _obstacle(self, op: Op) -> str | None:
-        """Why `op` can be in no region, whatever its operands are."""
+        """Return why `op` can be in no region, whatever its operands are; or None."""
         if isinstance(op.definition, Kernel):
             if not op.definition.builtin:
                 return f"{escape_controls(op.name)} is your own kernel, which runs in Python"
@@ -126,25 +131,28 @@ class BoundaryFinder:
         return None
 
     def _boundary(self, op: Op, dependence: DataDependence) -> Boundary | None:
+        """Return the boundary, if any, that an op with no `_obstacle` makes."""
         cause = dependence.varying_cause(op)
         if op.definition in STRUCTURED_CONTROL:
             reason = self._data_dependent_control(op, dependence)
             if cause is not None or reason is not None:
-                return Boundary(Strength.HARD, reason or _varying_reason(op, cause or op), True)
+                return Boundary(
+                    Strength.HARD, reason or _varying_reason(op, cause or op), is_slow=True
+                )
             is_loop = op.definition is control.WHILE
             return Boundary(Strength.WEAK if is_loop else Strength.MEDIUM, is_slow=True)
         if cause is not None:
             return Boundary(Strength.HARD, _varying_reason(op, cause), _may_be_heavy(op))
         if op.definition is control.CAST:
             # A cast compares named sizes with those of the whole function's parameters.
-            if any(map(dims.public_name, getattr(op.results[0].type, "shape", ()))):
+            if any(map(dims.public_name, types.shape_of(op.results[0].type))):
                 return Boundary(Strength.MEDIUM)
             return None if types.is_tensor(op.results[0].type) else Boundary(Strength.WEAK)
         kernel = builtin_kernel(op)
         return None if kernel is None else _kernel_boundary(op, kernel, dependence)
 
     def _data_dependent_control(self, op: Op, dependence: DataDependence) -> str | None:
-        """Why a plan for fixed shapes cannot settle this branch or loop, if it surely cannot."""
+        """Return a reason if the data surely decides this branch or trip count; otherwise None."""
         if op.definition is control.CALL:
             return None
         selector, *arguments = op.operands
@@ -152,13 +160,15 @@ class BoundaryFinder:
             on_data = dependence.of_value(selector) is Dependence.DATA
             return "the branch that it takes depends on the data" if on_data else None
         condition = self._code.loop_condition(op.attributes["body"].name)
-        deciding = [selector, *(arguments[at] for at in getattr(condition, "element_params", ()))]
+        positions = () if condition is None else condition.element_params
+        deciding = [selector, *(arguments[position] for position in positions)]
         if condition is None or Dependence.DATA in map(dependence.of_value, deciding):
             return "its number of trips depends on the data"
         return None
 
 
 def _varying_reason(op: Op, cause: Op) -> str:
+    """Word the reason for an op whose shapes vary from call to call because of `cause`."""
     if op is cause and op.definition is control.READ_VARIABLE:
         return "the function can change the shape of this variable at each call"
     if op is cause:
@@ -170,6 +180,7 @@ def _varying_reason(op: Op, cause: Op) -> str:
 
 
 def _kernel_boundary(op: Op, kernel: Kernel, dependence: DataDependence) -> Boundary | None:
+    """Return the boundary, if any, that a built-in kernel with stable shapes makes."""
     value_types = [value.type for value in (*op.operands, *op.results)]
     if not all(map(types.is_tensor, value_types)):
         return Boundary(Strength.WEAK, f"{op.name} works on a list or an optional value")
@@ -189,6 +200,7 @@ def _kernel_boundary(op: Op, kernel: Kernel, dependence: DataDependence) -> Boun
 
 
 def _may_be_heavy(op: Op) -> bool:
+    """Whether the kernel needs a worker slot, or its declared shapes do not tell."""
     work_ps = declared_work_ps(op)
     return not isinstance(work_ps, int) or work_ps // 1000 >= HEAVY_NS
 
@@ -196,9 +208,9 @@ def _may_be_heavy(op: Op) -> bool:
 def _growing_input(
     function: Function, ops: Sequence[Op], returns: set[Value], source: Callable[[Value], Value]
 ) -> str | None:
-    """A reason, if a result is an input made longer, like a decoder's cache.
+    """Return a reason if the function returns an input made longer, like a decoder's cache.
 
-    No shape would then come twice, and a native plan would take longer to make than it saves.
+    Every call would then have new shapes, and making its native plan would cost more than it saves.
     """
     params = set(function.params)
     for op in ops:

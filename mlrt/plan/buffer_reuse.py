@@ -28,7 +28,7 @@ from mlrt_ops.core.types import TensorType
 def spare_operands(function: Function, owned: Sequence[int]) -> dict[Op, list[int]]:
     """For each op that can work in place, return the positions of the operands it may overwrite.
 
-    `owned` has the positions of the parameters that `function` owns.
+    `owned` lists the positions of the parameters that `function` owns.
     """
     aliases = _AliasAnalysis(function, owned)
     return {
@@ -83,7 +83,7 @@ class _AliasAnalysis:
         self._times_returned = Counter(map(self._alias_set, function.returns))
 
     def is_private(self, value: Value, times_returned: int) -> bool:
-        """Whether `value` was allocated here, never escapes, and is returned just that often."""
+        """Whether `value` is a local buffer that never escapes, returned just so many times."""
         aliases = self._alias_set(value)
         return (
             value in self._allocated

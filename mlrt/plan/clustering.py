@@ -43,10 +43,10 @@ def form_blocks(
     boundaries: Mapping[Op, Boundary],
     weakest: Strength,
 ) -> list[Block]:
-    """The function's ops but for constants, in an order in which they can run.
+    """Return the function's ops, without constants, as blocks in a valid order of execution.
 
-    Clusters end at the boundaries of at least the strength `weakest`. No op moves past one of
-    those, so effects keep their order.
+    Clusters end at the boundaries of at least the strength `weakest`. No op moves past such a
+    boundary, so effects keep their order. `source` is from `ModuleCode.program_order`.
     """
     computed = (op for op in ops if op.definition is not CONST)
     groups = [tuple(group) for _, group in itertools.groupby(computed, lambda op: op.group or op)]
@@ -65,7 +65,7 @@ def form_blocks(
         clusters: defaultdict[tuple[int, int], list[Group]] = defaultdict(list)
         for group in run:
             clusters[waits_for[group], awaited_by[group]].append(group)
-        # Along every edge the first set can only grow, and the second only shrink.
+        # A topological order: along an edge, `waits_for` only grows and `awaited_by` only shrinks.
         for key in sorted(clusters, key=lambda key: (key[0].bit_count(), -key[1].bit_count())):
             blocks += _as_blocks(clusters[key])
     return blocks
@@ -74,7 +74,7 @@ def form_blocks(
 def _slow_dependencies(
     groups: Sequence[Group], source: Callable[[Value], Value], ends: Mapping[Group, Boundary]
 ) -> tuple[Mapping[Group, int], Mapping[Group, int]]:
-    """For each group, the slow boundaries that it depends on and that depend on it, as bit sets."""
+    """Return two bit sets per group: the slow boundaries it waits for, and those that await it."""
     slow = (group for group, boundary in ends.items() if boundary.is_slow)
     bits = {group: 1 << index for index, group in enumerate(slow)}
     waits_for, awaited_by = defaultdict(int, bits), defaultdict(int, bits)
@@ -94,7 +94,7 @@ def _slow_dependencies(
 
 
 def _as_blocks(groups: Sequence[Group]) -> Iterator[Block]:
-    """One cluster of all `groups`, unless it is plain that it would be no faster than they are."""
+    """Yield one cluster of all `groups`, or a block for each if a region clearly would not pay."""
     ops = [op for group in groups for op in group]
     has_loop = any(op.definition is control.WHILE for op in ops)
     if has_loop or (len(groups) > 1 and not _is_too_small(ops)):
@@ -104,6 +104,7 @@ def _as_blocks(groups: Sequence[Group]) -> Iterator[Block]:
 
 
 def _is_too_small(ops: Sequence[Op]) -> bool:
+    """Whether the ops' declared shapes show that they have too little work for a region."""
     min_work_ns = thresholds.min_region_work_ns(len(ops))
     if min_work_ns <= 0:
         return False
@@ -112,7 +113,7 @@ def _is_too_small(ops: Sequence[Op]) -> bool:
 
 
 def stream_names(module: Module, function: Function) -> list[str]:
-    """The functions that the compiler split from `function`."""
+    """Return the names of the streams that the compiler split from `function`, at any depth."""
     names: dict[str, None] = {}
     pending = [function]
     while pending:
@@ -138,7 +139,7 @@ def are_contiguous(blocks: Sequence[Block], functions: Sequence[Function]) -> bo
 
 
 def in_block_order(function: Function, blocks: Sequence[Block]) -> Function:
-    """`function`, which has no streams, with the ops of each block side by side."""
+    """Return a copy of `function`, which has no streams, with each block's ops side by side."""
     constants = [op for op in function.ops if op.definition is CONST]
     return attrs.evolve(function, ops=constants + [op for block in blocks for op in block.ops])
 

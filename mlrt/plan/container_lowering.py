@@ -1,6 +1,7 @@
 """Lowers the kernels on tensor lists and optionals, which exist only while a region is lowered.
 
-A list is held as the views that it is made of. An optional is its content, or None.
+A list is represented by views of its items, and an optional by its content or None. `RULES` maps
+each of these kernels to its lowering.
 """
 
 from __future__ import annotations
@@ -29,7 +30,7 @@ class ListValue:
 
 
 def concatenate(emitter: CpuEmitter, parts: Sequence[View]) -> View:
-    """The parts of a list, joined along their first axis."""
+    """Emit the concatenation of a list's parts along their first axis."""
     if len({(x.dtype, x.shape[1:]) for x in parts}) != 1 or not all(x.size for x in parts):
         raise NotNative("its list is empty, or has items of different shapes")
     shape = (sum(x.shape[0] for x in parts), *parts[0].shape[1:])
@@ -56,6 +57,7 @@ def _stack(emitter: CpuEmitter, items: Any, *if_empty: Any, axis: int = 0) -> Vi
 
 
 def _first_content(emitter: CpuEmitter, *choices: Any) -> Any:
+    """Return the content of the first optional that is not empty."""
     for choice in choices:
         if choice is not None:
             return choice

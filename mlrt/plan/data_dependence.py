@@ -1,8 +1,8 @@
 """Finds which values of a function follow from its inputs' shapes, and which from their data.
 
-This is a binding-time analysis. A native plan is made for known shapes, so it can settle whatever
-follows from them, such as the target of a reshape or the trips of a loop. What follows from the
-data ends a region.
+This is a binding-time analysis. A native plan is made for known shapes, so lowering can compute
+whatever follows from them, such as the target of a reshape or the trips of a loop. A shape, branch
+or trip count that follows from the data ends a region.
 """
 
 from __future__ import annotations
@@ -31,30 +31,31 @@ class Dependence(enum.IntEnum):
 
 def shape_needs_elements(op: Op) -> bool:
     """Whether the shapes of its operands may not be enough to infer that of `op`'s result."""
-    return bool(_deciding_operands(op)) and not _infers_static_shape(op, settled=())
+    return bool(_deciding_operands(op)) and not _infers_static_shape(op, known_positions=())
 
 
 def _deciding_operands(op: Op) -> Sequence[int]:
-    """The positions of the operands, but for constants, whose elements may decide a shape."""
+    """Return the positions of the non-constant operands whose elements may decide a shape."""
     kernel = builtin_kernel(op)
     positions = kernel.operands_that_decide_shape(len(op.operands), op.attributes) if kernel else ()
-    return [at for at in positions if op.operands[at].constant is None]
+    return [position for position in positions if op.operands[position].constant is None]
 
 
-def _infers_static_shape(op: Op, settled: Sequence[int]) -> bool | None:
-    """Whether fixed shapes, and the elements of the operands at `settled`, fix the result's shape.
+def _infers_static_shape(op: Op, known_positions: Sequence[int]) -> bool | None:
+    """Whether operand shapes, with the elements at `known_positions`, fix the result's shape.
 
-    It tries the type rule with 1 for each of those, and returns None if the rule refuses that.
-    So an integer index passes where a mask does not.
+    The test runs the kernel's type rule with 1 for every unknown size and for every known element.
+    So an integer index passes, and a boolean mask does not. Returns None if the rule rejects those
+    made-up operands.
     """
     operand_types: list[Type] = []
-    for at, value in enumerate(op.operands):
+    for position, value in enumerate(op.operands):
         type = value.type
         if not isinstance(type, TensorType):
             return None
         if value.constant is None:
             shape = tuple(dim if isinstance(dim, int) else 1 for dim in type.shape)
-            has_values = at in settled and math.prod(shape) <= types.MAX_KNOWN_VALUES
+            has_values = position in known_positions and math.prod(shape) <= types.MAX_KNOWN_VALUES
             type = TensorType(type.dtype, shape)
             if has_values:
                 type = types.constant_type(np.ones(shape, type.dtype))
@@ -75,7 +76,7 @@ def _is_static(type: Type) -> bool:
 class DataDependence:
     """The analysis of one function, given its ops in program order.
 
-    `source` maps an operand in one of the function's streams to the value that it stands for.
+    `source` maps an operand in one of the function's streams to the value in the unsplit function.
     """
 
     def __init__(
@@ -87,42 +88,47 @@ class DataDependence:
         # The values whose shapes depend on data, each with the op that first made them so.
         self._varying: dict[Value, Op] = {}
         # Only public names mean the same size in all of the function's streams.
-        param_dims = (dim for param in function.params for dim in getattr(param.type, "shape", ()))
+        param_dims = (dim for param in function.params for dim in types.shape_of(param.type))
         self._param_sizes = set(filter(None, map(dims.public_name, param_dims)))
-        # A variable of no fixed shape that the function writes is taken to grow at each call.
+        # A variable of no fixed shape that the function writes is assumed to grow at each call.
         cells = (op.attributes["variable"] for op in ops if op.definition in control.WRITES)
         self._resized = {cell for cell in cells if not _is_static(cell.type)}
         for op in ops:
-            self._dependence.update(dict.fromkeys(op.results, self._of_results(op)))
+            self._dependence.update(dict.fromkeys(op.results, self._result_dependence(op)))
             if cause := self.varying_cause(op):
                 varying = (value for value in op.results if not self._has_stable_shape(value))
                 self._varying.update(dict.fromkeys(varying, cause))
 
     def of_value(self, value: Value) -> Dependence:
+        """Return what decides the elements of `value`."""
         value = self._source(value)
         if value.constant is not None:
             return Dependence.SHAPES
         return self._dependence.get(value, Dependence.DATA)
 
     def of_result_shape(self, op: Op) -> Dependence:
-        """What decides the shape of a built-in kernel's result."""
+        """Return what decides the shape of a built-in kernel's result."""
         if op not in self._result_shapes:
             self._result_shapes[op] = self._find_result_shape(op)
         return self._result_shapes[op]
 
     def _find_result_shape(self, op: Op) -> Dependence:
-        deciding = {at: self.of_value(op.operands[at]) for at in _deciding_operands(op)}
+        deciding = {
+            position: self.of_value(op.operands[position]) for position in _deciding_operands(op)
+        }
         highest = max(deciding.values(), default=Dependence.SHAPES)
         if highest is Dependence.SHAPES or self._has_stable_shape(op.results[0]):
             return Dependence.SHAPES
-        settled = [at for at, dependence in deciding.items() if dependence is Dependence.SHAPES]
-        is_static = _infers_static_shape(op, settled)
+        known_positions = [
+            position for position, dependence in deciding.items() if dependence is Dependence.SHAPES
+        ]
+        is_static = _infers_static_shape(op, known_positions)
         if is_static is None:
             return Dependence.UNCERTAIN
         return Dependence.SHAPES if is_static else highest
 
     def varying_cause(self, op: Op) -> Op | None:
-        """The op through which data decides a shape that `op` takes or gives, if there is one."""
+        """Return the op through which data decides an operand or result shape of `op`, if any."""
         if op.definition is control.READ_VARIABLE:
             return op if op.attributes["variable"] in self._resized else None
         if self.of_result_shape(op) is Dependence.DATA:
@@ -132,15 +138,15 @@ class DataDependence:
     def _varying_source(self, value: Value) -> Op | None:
         return self._varying.get(self._source(value)) if self._varying else None
 
-    def _of_results(self, op: Op) -> Dependence:
+    def _result_dependence(self, op: Op) -> Dependence:
         if op.definition is control.CAST:
             return self.of_value(op.operands[0])
         if kernel := builtin_kernel(op):
-            return self._of_kernel(op, kernel)
+            return self._kernel_dependence(op, kernel)
         has_callee = op.definition in (control.CALL, control.COND, control.CASE, control.WHILE)
         return Dependence.UNCERTAIN if has_callee else Dependence.DATA
 
-    def _of_kernel(self, op: Op, kernel: Kernel) -> Dependence:
+    def _kernel_dependence(self, op: Op, kernel: Kernel) -> Dependence:
         if any(map(self._varying_source, op.operands)):
             return Dependence.DATA
         values = getattr(op.results[0].type, "values", None)

@@ -1,10 +1,10 @@
 """The execution plan: what the planner decided, as data for code generation and the cost model.
 
 A function's body is a list of steps. A step that tries native code always has another way to
-run, because the last word on a region is had at run time, from its operands' real shapes:
+run, because a region accepts or declines only at run time, from its operands' real shapes:
 
     RegionStep   a native region of several kernels; else the steps of its `fallback`
-    KernelRun    fusion groups whose work is announced to the scheduler together, each of them
+    KernelRun    fusion groups whose total work the scheduler is told in advance; each is a
       KernelStep   a single-kernel native region; else a tuned kernel; else plain NumPy
     OpStep       a control op or a user's kernel
 """
@@ -34,7 +34,7 @@ from mlrt_ops.core.types import Type
 
 @attrs.frozen
 class SizeBinding:
-    """From here on, the size named `symbol` is known: it is `value.shape[axis]`."""
+    """Tells generated code to read the size named `symbol` from `value.shape[axis]`."""
 
     symbol: str
     value: Value
@@ -43,52 +43,62 @@ class SizeBinding:
 
 @attrs.frozen(eq=False)
 class KernelStep:
-    """One fusion group. `region`, and then `tuned`, are tried from `min_work_ns` of work."""
+    """Runs one fusion group. With `min_work_ns` of work, it tries `region` and `tuned` first."""
 
     group: FusionGroup
-    region: NativeRegion | None  # Equal groups share one. It takes `group.variable_inputs`.
+    region: NativeRegion | None  # Shared by equal groups. Its inputs are `group.variable_inputs`.
     tuned: Tuned | None
     min_work_ns: int
-    reason: str | None  # Why it is in no larger region, if that is known before it runs.
+    reason: str | None  # Why the group is in no larger region, if the planner can tell.
     sizes: Sequence[SizeBinding]
 
 
 @attrs.frozen(eq=False)
 class KernelRun:
+    """Consecutive fusion groups, whose total work is announced to the scheduler before they run."""
+
     kernels: Sequence[KernelStep]
-    # In terms of sizes that are known at its start. None for one kernel that has to be measured.
+    # A polynomial in the sizes bound so far. None for a single group that needs a `WorkMeter`.
     work_ps: Dim | None
 
 
 @attrs.frozen(eq=False)
 class OpStep:
+    """Runs one control op or user's kernel."""
+
     instruction: Instruction
-    reason: str | None  # Why it is in no native region, if that is known before it runs.
+    reason: str | None  # Why the op is in no native region, if the planner can tell.
     sizes: Sequence[SizeBinding]
 
 
 @attrs.frozen(eq=False)
 class WorkGuard:
-    """Holds if `work_ps` comes to at least `min_work_ns`."""
+    """A run-time test that a region's work, `work_ps`, comes to at least `min_work_ns`."""
 
     sizes: Mapping[str, tuple[int, int]]  # For each symbol: the position of an input, and an axis.
     work_ps: Dim
     min_work_ns: int
 
     def holds(self, input_shapes: Sequence[Sequence[int]]) -> bool:
-        sizes = {name: input_shapes[at][axis] for name, (at, axis) in self.sizes.items()}
+        sizes = {
+            name: input_shapes[position][axis] for name, (position, axis) in self.sizes.items()
+        }
         work_ps = dims.substitute(self.work_ps, sizes)
         return isinstance(work_ps, int) and work_ps >= self.min_work_ns * 1000
 
 
 @attrs.frozen(eq=False)
 class RegionAttempt:
+    """A native region, with the test that its inputs must pass before it is tried."""
+
     region: NativeRegion
-    guard: WorkGuard | None  # It spares small inputs the cost of asking the region.
+    guard: WorkGuard | None  # Saves small inputs the cost of looking up a native plan.
 
 
 @attrs.frozen(eq=False)
 class RegionStep:
+    """Runs several ops as a native region, or as the steps of `fallback` if that declines."""
+
     attempt: RegionAttempt
     fallback: Sequence[Step]
     released: Sequence[Value]  # The region's inputs that nothing uses afterwards.
@@ -99,7 +109,7 @@ Step: TypeAlias = KernelRun | OpStep | RegionStep
 
 
 def leaf_steps(steps: Sequence[Step]) -> Iterator[KernelStep | OpStep]:
-    """Every kernel and op, in order, as if no region of several kernels were native."""
+    """Yield every kernel and op in order, replacing each `RegionStep` by its fallback."""
     for step in steps:
         if isinstance(step, RegionStep):
             yield from leaf_steps(step.fallback)
@@ -114,13 +124,13 @@ class Body:
     """The steps of one function of bytecode."""
 
     bytecode: Bytecode
-    sizes: Sequence[SizeBinding]  # Of its parameters.
+    sizes: Sequence[SizeBinding]  # The sizes to read from the parameters. Steps bind later ones.
     steps: Sequence[Step]
-    spare_operands: Mapping[Op, Sequence[int]]  # Those that an op may overwrite with its result.
+    spare_operands: Mapping[Op, Sequence[int]]  # The positions that each op may overwrite.
 
     @functools.cached_property
     def positions(self) -> dict[Op, int]:
-        """Each op's place in the function, from 1."""
+        """Each op's position in the function, counting from 1."""
         return {op: position for position, op in enumerate(self.bytecode.function.ops, 1)}
 
 
@@ -144,12 +154,12 @@ class InlinePlan:
     light_budget_ns: int
 
     def budget_ns(self, timeout_s: float | None, may_block: bool) -> float:
-        """The most work with which a call runs inline, on an idle runtime."""
+        """Return the most work that a call may have and still run inline, on an idle runtime."""
         budget_ns = thresholds.blocking_budget_ns(timeout_s)
         return budget_ns if may_block else min(budget_ns, self.light_budget_ns)
 
     def is_short(self, sizes: Mapping[str, int], type_of: Callable[[Value], Type]) -> bool:
-        """Whether a serial body is taken, given its parameters' named sizes and real types."""
+        """Whether a call has little enough work for the serial body, given its sizes and types."""
         total = self.total_work
         assert total is not None
         if isinstance(total, FusionGroup):
@@ -161,7 +171,10 @@ class InlinePlan:
 
 @attrs.frozen(eq=False)
 class FunctionPlan:
-    """A call tries `whole`, then a serial `inline` plan if there is one, and then runs `body`."""
+    """How one function runs.
+
+    A scheduled call tries `whole`, then `inline` if that is serial, and then runs `body`.
+    """
 
     source: SourceFunction
     whole: RegionAttempt | None  # The function, with its streams and callees, as one region.
@@ -175,11 +188,12 @@ class FunctionPlan:
 
     @property
     def serial_body(self) -> Body | None:
+        """The function's steps without its streams, if it is short enough to have them."""
         return self.inline.body if self.inline and self.inline.is_serial else None
 
     @property
     def can_retry_inline(self) -> bool:
-        """Whether its arguments are intact after its inline form has given up."""
+        """Whether the arguments are intact after the inline form gives up, to run it again."""
         return self.inline is not None and not (
             self.owned_params and self.inline.total_work is None
         )
@@ -187,6 +201,8 @@ class FunctionPlan:
 
 @attrs.frozen(eq=False)
 class ModulePlan:
+    """The plans of the functions `roots`, and of all that they call."""
+
     module: Module  # Its streams may differ from those of the module that was planned.
     roots: Sequence[str]
     functions: Mapping[str, FunctionPlan]  # Callees first.
@@ -194,7 +210,7 @@ class ModulePlan:
     code: ModuleCode
 
     def op_ids(self, roots: Sequence[str]) -> dict[Op, OpId]:
-        """An id for every op that the functions `roots` reach, in any of their bodies."""
+        """Return an id for every op that the functions `roots` reach, in any of their bodies."""
         op_ids = op_ids_of(self.module, list(roots))
         for function in self.module.bottom_up(list(roots)):
             if (serial := self.functions[function.name].serial_body) is not None:

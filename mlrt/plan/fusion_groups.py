@@ -23,11 +23,12 @@ from mlrt_ops.core.types import RuleError, TensorList, TensorType, Type
 from mlrt_ops.core.work import free
 from mlrt_ops.kernels.creation import CONST
 
-# A kernel on a tensor list is taken to copy each item, at this speed and fixed cost.
+# A kernel on a tensor list is assumed to copy each item, at this speed and fixed cost.
 _LIST_BYTES_PER_NS, _LIST_ITEM_NS = 16, 200
 
 
 def builtin_kernel(op: Op) -> Kernel | None:
+    """Return the op's kernel, or None if it is a control op or a user's kernel."""
     return op.definition if isinstance(op.definition, Kernel) and op.definition.builtin else None
 
 
@@ -60,7 +61,7 @@ class FusionGroup:
         return op.cost * 1000 if op.fixed_cost else self.work_ps
 
     def work_ps_for(self, input_types: Sequence[Type]) -> Dim:
-        """The work for inputs of these types, which may be more exact than the declared ones."""
+        """Return the work for these input types, which may be more exact than those declared."""
         value_types = list(input_types)
         total: Dim = 0
         try:
@@ -77,14 +78,14 @@ Item: TypeAlias = FusionGroup | Instruction  # An instruction is a control op or
 
 
 class WorkMeter:
-    """Measures at run time the work of a group for which the declared types do not give it."""
+    """Computes a group's work from its real inputs, where the declared types leave it unknown."""
 
     def __init__(self, group: FusionGroup) -> None:
         self._group = group
         self._by_shapes: dict[object, int] = {}
 
     def measure_ns(self, unknown_ns: float, *inputs: Any) -> float:
-        """The work on `inputs`, or `unknown_ns` if it depends on their elements."""
+        """Return the work on `inputs`, or `unknown_ns` if it depends on their elements."""
         if isinstance(inputs[0], TensorList):
             items = inputs[0].items()
             return sum(item.nbytes // _LIST_BYTES_PER_NS + _LIST_ITEM_NS for item in items)
@@ -94,6 +95,7 @@ class WorkMeter:
         return unknown_ns if work_ns < 0 else work_ns
 
     def _infer_ns(self, inputs: Sequence[Any]) -> int:
+        """Return the work for the shapes of `inputs`, or -1 if the shapes do not decide it."""
         input_types = [
             types.type_of(array) if value.constant is None else value.type
             for value, array in zip(self._group.inputs, inputs, strict=True)
@@ -103,7 +105,7 @@ class WorkMeter:
 
 
 def declared_work_ps(op: Op) -> Dim:
-    """The work of a built-in kernel for its declared types; 0 for any other op."""
+    """Return the work of a built-in kernel for its declared types, and 0 for any other op."""
     kernel = builtin_kernel(op)
     return _work_ps(kernel, op.operand_types, op.results[0].type, op.attributes) if kernel else 0
 
@@ -119,7 +121,7 @@ def _work_ps(kernel: Kernel, operands: Sequence[Type], result: Type, attributes:
 
 
 def as_members(ops: Sequence[Op]) -> tuple[list[Value], list[Member]]:
-    """The inputs of these built-in kernels, and the kernels as the members of one group."""
+    """Return the inputs of these built-in kernels, and the kernels as the members of one group."""
     results = [op.results[0] for op in ops]
     inputs = [value for op in ops for value in op.operands]
     if len(ops) > 1:
@@ -148,7 +150,7 @@ def _make_group(instructions: Sequence[Instruction], work_cache: dict[object, Di
 
 
 def combine(groups: Sequence[FusionGroup]) -> FusionGroup:
-    """One group of all their kernels, so that the total can be measured before any starts."""
+    """Merge `groups` into one, so that their total work can be computed before any starts."""
     return _make_group([instruction for group in groups for instruction in group.instructions], {})
 
 
@@ -157,7 +159,7 @@ def total_work_ps(items: Iterable[Item]) -> Dim:
 
 
 def items_of(bytecode: Bytecode) -> list[Item]:
-    """The function as fusion groups and other instructions. Constants are left out."""
+    """Return the function's fusion groups and other instructions, leaving out constants."""
     function = bytecode.function
     use_counts = Counter(value for op in function.ops for value in op.operands)
     use_counts.update(function.returns)
@@ -186,7 +188,10 @@ def instructions_of(items: Iterable[Item]) -> list[Instruction]:
 
 
 def can_fuse(ops: Sequence[Op], use_counts: Counter[Value]) -> bool:
-    """Whether ops that a file marks as fused really are a group. If not, they run one by one."""
+    """Whether ops that a file marks as fused form a valid group. If not, they run one by one.
+
+    Each needs a scalar expression, and only the last result may be used outside the group.
+    """
     inner_uses = Counter(value for op in ops for value in op.operands)
     return all((kernel := builtin_kernel(op)) and kernel.scalar_expr for op in ops) and all(
         0 < use_counts[op.results[0]] == inner_uses[op.results[0]] for op in ops[:-1]
@@ -194,7 +199,7 @@ def can_fuse(ops: Sequence[Op], use_counts: Counter[Value]) -> bool:
 
 
 def symbols_of(work: Dim) -> set[str] | None:
-    """The names of the sizes that `work` depends on, or None if it is UNKNOWN."""
+    """Return the names of the sizes that `work` depends on, or None if it is UNKNOWN."""
     if work is UNKNOWN:
         return None
     return work.names if isinstance(work, dims.Sym) else set()

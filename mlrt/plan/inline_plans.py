@@ -24,12 +24,14 @@ _INLINE_CONTROL = (*STRUCTURED_CONTROL, control.CAST, control.READ_VARIABLE)
 
 
 def serial_plan(body: Body) -> InlinePlan | None:
-    """The plan for a function without its streams, if its work can be known before it starts."""
+    """Return the inline plan for a body without streams, unless its work is unknown or large."""
     total_work = _total_work(body)
     is_long = isinstance(total_work, int) and total_work >= thresholds.MAX_SERIAL_NS * 1000
     if total_work is None or is_long:
         return None
-    return InlinePlan(body, True, total_work, thresholds.MAX_SERIAL_NS)
+    return InlinePlan(
+        body, is_serial=True, total_work=total_work, light_budget_ns=thresholds.MAX_SERIAL_NS
+    )
 
 
 def with_inline_plans(
@@ -37,7 +39,7 @@ def with_inline_plans(
 ) -> dict[str, FunctionPlan]:
     """Give inline plans to the roots, to loops' bodies, and to the callees that those need.
 
-    `functions` has callees first. Those that have a serial plan keep it.
+    `functions` lists callees first. A function that already has a serial plan keeps it.
     """
     possible: dict[str, InlinePlan] = {}
     depths: dict[str, int] = {}
@@ -46,11 +48,10 @@ def with_inline_plans(
         if function.inline is not None:
             possible[name], depths[name] = function.inline, 1
         elif depth is not None:
-            body = function.body
-            possible[name] = InlinePlan(body, False, _total_work(body), thresholds.LIGHT_BUDGET_NS)
+            possible[name] = _non_serial_plan(function.body)
             depths[name] = depth
         elif function.whole is not None:
-            possible[name] = InlinePlan(None, False, None, thresholds.LIGHT_BUDGET_NS)
+            possible[name] = _non_serial_plan(body=None)
             depths[name] = 1
     ops = (op for function in functions.values() for op in function.function.ops)
     wanted = {*roots, *_callees(op for op in ops if op.definition is control.WHILE)}
@@ -63,12 +64,20 @@ def with_inline_plans(
     }
 
 
+def _non_serial_plan(body: Body | None) -> InlinePlan:
+    """Return the inline plan that runs a function's usual `body`, or only its region if None."""
+    total_work = None if body is None else _total_work(body)
+    return InlinePlan(
+        body, is_serial=False, total_work=total_work, light_budget_ns=thresholds.LIGHT_BUDGET_NS
+    )
+
+
 def _callees(ops: Iterable[Op]) -> Iterator[str]:
     return (name for op in ops for name in op.callees())
 
 
 def _inline_depth(function: FunctionPlan, callee_depths: Mapping[str, int]) -> int | None:
-    """How deeply the body's inline calls would nest, or None if it cannot run inline."""
+    """Return how deeply the body's inline calls would nest, or None if it cannot run inline."""
     kernel_count, depth = 0, 1
     for step in leaf_steps(function.body.steps):
         if isinstance(step, KernelStep):
@@ -84,7 +93,7 @@ def _inline_depth(function: FunctionPlan, callee_depths: Mapping[str, int]) -> i
 
 
 def _total_work(body: Body) -> Dim | FusionGroup | None:
-    """See `InlinePlan.total_work`."""
+    """Return the `InlinePlan.total_work` of `body`: its work, if that is known in advance."""
     steps = list(leaf_steps(body.steps))
     groups = [step.group for step in steps if isinstance(step, KernelStep)]
     if len(groups) < len(steps):

@@ -27,11 +27,11 @@ class Choice(NamedTuple):
     min_work_ns: int
 
 
-_PLAIN = Choice(None, None, 0)
+_PLAIN_NUMPY = Choice(region=None, tuned=None, min_work_ns=0)
 
 
 class KernelChoices:
-    """The choices for one module. Equal groups, as in a model's layers, share theirs."""
+    """Makes the `Choice` for each fusion group of a module. Equal groups share one."""
 
     def __init__(self, code: ModuleCode, groups: Iterable[FusionGroup], native: bool) -> None:
         self._code, self._native = code, native
@@ -41,10 +41,14 @@ class KernelChoices:
         self._choices: dict[object, Choice] = {}
 
     def for_group(self, group: FusionGroup, as_in_cluster: bool = False) -> Choice:
-        """With `as_in_cluster`, the group computes just as it would inside a larger region."""
+        """Return what to try for `group` before plain NumPy.
+
+        With `as_in_cluster`, the group computes just as it would inside a larger region.
+        """
         static_ns = group.work_ps // 1000 if isinstance(group.work_ps, int) else None
         if static_ns is not None and static_ns < thresholds.MIN_TUNED_NS and not as_in_cluster:
-            return _PLAIN
+            return _PLAIN_NUMPY
+        # Groups can share a region if they have the same kernels, constants and operand types.
         key = (
             as_in_cluster,
             *((m.kernel, m.operands, *m.attributes.items()) for m in group.members),
@@ -54,7 +58,7 @@ class KernelChoices:
         if key not in self._choices:
             self._choices[key] = self._choose(group, as_in_cluster)
         choice = self._choices[key]
-        return _PLAIN if static_ns is not None and static_ns < choice.min_work_ns else choice
+        return _PLAIN_NUMPY if static_ns is not None and static_ns < choice.min_work_ns else choice
 
     def _choose(self, group: FusionGroup, as_in_cluster: bool) -> Choice:
         kernel, op, tuned = group.members[0].kernel, group.first_op, None
@@ -68,7 +72,7 @@ class KernelChoices:
         return Choice(region, tuned, 0 if as_in_cluster else min_work_ns)
 
     def _min_native_ns(self, group: FusionGroup) -> int | None:
-        """The work from which the group is a region of its own, or None if it never is."""
+        """Return the least work for which the group is a single-kernel region; None for never."""
         kernel = group.members[0].kernel
         if not all(types.is_tensor(value.type) for value in group.inputs):
             return None
@@ -81,7 +85,7 @@ class KernelChoices:
 
 
 def _code_key(group: FusionGroup) -> object:
-    """Equal for groups that would compile to the same microkernel."""
+    """Return a key that is equal for groups that would compile to the same microkernel."""
     constants = (value.constant for value in group.inputs)
     scalars = [array.tobytes() for array in constants if array is not None and not array.ndim]
     return (*((member.kernel, member.operands) for member in group.members), *scalars)

@@ -19,6 +19,8 @@ from mlrt_ops.lowering.views import View
 
 @attrs.frozen(eq=False)
 class Node:
+    """One fusion group or control op of a `LinearCode`."""
+
     op: Op  # For a fusion group, its first.
     operands: Sequence[Value]
     results: Sequence[Value]
@@ -27,6 +29,8 @@ class Node:
 
 @attrs.frozen(eq=False)
 class LinearCode:
+    """The ops of a region or a function, as one sequence of nodes."""
+
     inputs: Sequence[Value]
     constants: dict[Value, View]
     nodes: Sequence[Node]
@@ -39,7 +43,10 @@ def linearize(
     outputs: Sequence[Value],
     source: Callable[[Value], Value] = lambda value: value,
 ) -> LinearCode:
-    """`source` maps a value that came from another stream to the value that it stands for."""
+    """Return `ops` as linear code, with each valid fusion group as one node.
+
+    `source` maps a value that came from another stream to the value in the unsplit function.
+    """
     original_of = {
         attrs.evolve(op, operands=tuple(map(source, op.operands))): op
         for op in ops
@@ -77,10 +84,15 @@ class ModuleCode:
         self._conditions: dict[str, LoopCondition | None] = {}
 
     def program_order(self, function: Function) -> tuple[list[Op], Callable[[Value], Value]]:
-        """The ops of `function` and its streams, and a map from their operands to the sources."""
+        """Return the ops of `function` and its streams in their order before splitting.
+
+        The second result maps an operand that came through a stream's parameter or a future to the
+        value that was sent.
+        """
         return original_order(self.module, function)
 
     def linear(self, name: str) -> LinearCode:
+        """Return the function `name` and its streams as linear code."""
         if name not in self._linear:
             function = self.module.functions[name]
             ops, source = self.program_order(function)
@@ -88,6 +100,7 @@ class ModuleCode:
         return self._linear[name]
 
     def loop_condition(self, body: str) -> LoopCondition | None:
+        """Return the condition of the loop body `body`, or None if it cannot run by itself."""
         if body not in self._conditions:
             self._conditions[body] = LoopCondition.of(rejoin(self.module, body))
         return self._conditions[body]

@@ -9,6 +9,8 @@ from mlrt.errors import InputError
 
 
 class NativeMode(enum.Enum):
+    """Whether a program uses native code, and what happens when that fails."""
+
     OFF = "0"  # Every kernel runs in NumPy, and LLVM is never loaded.
     ON = "1"  # A native region that fails runs in NumPy, with a warning.
     STRICT = "strict"  # A native region that fails where NumPy does not is an error.

@@ -35,8 +35,6 @@ from mlrt.plan.step_cutter import Clusters, StepCutter, region_attempt
 from mlrt_ops.core import types
 from mlrt_ops.kernels.creation import CONST
 
-# A short function also has constants, and the ops that join its streams.
-_MAX_SERIAL_OPS = 8 * thresholds.MAX_SERIAL_KERNELS
 _NATIVE_OFF = "native code is turned off, by MLRT_NATIVE=0"
 
 
@@ -45,8 +43,8 @@ def plan_module(
 ) -> ModulePlan:
     """Plan the functions `roots` and all that they call.
 
-    `mode` defaults to `MLRT_NATIVE`. With `keep_ops`, the plan is of the module's very own ops and
-    streams, even where those cut a region into pieces.
+    `mode` defaults to `MLRT_NATIVE`. With `keep_ops`, no function is split into streams again, so
+    the plan refers to the `Op` objects of `module`, even where its streams cut a cluster in two.
     """
     mode = mode or NativeMode.from_environment()
     planner = _Planner(module, list(roots), mode)
@@ -56,6 +54,8 @@ def plan_module(
 
 
 class _Planner:
+    """Finds the clusters of a module's functions, and then plans each function."""
+
     def __init__(self, module: Module, roots: list[str], mode: NativeMode) -> None:
         self._module, self._roots, self._mode = module, roots, mode
         self.code = ModuleCode(module)
@@ -63,8 +63,8 @@ class _Planner:
         self._sources = source_functions(module, self._functions, roots)
         self._owned = owned_parameters(self._functions, roots)
         self._finder = BoundaryFinder(self.code)
-        self._streams: dict[str, list[str]] = {}  # Of each function as it was written.
-        self._clusters: dict[str, Clusters] = {}  # A stream has those of its function.
+        self._streams: dict[str, list[str]] = {}  # The streams split from each source function.
+        self._clusters: dict[str, Clusters] = {}  # A stream shares its source function's.
         for function in self._functions:
             if not function.signature.is_stream or function.name in roots:
                 self._analyse(function)
@@ -77,7 +77,7 @@ class _Planner:
         clusters = self._form_clusters(function, self._finder.add(function))
         self._clusters.update(dict.fromkeys((function.name, *streams), clusters))
 
-    def _can_be_whole(self, function: Function, boundaries: Boundaries) -> bool:
+    def _can_be_one_region(self, function: Function, boundaries: Boundaries) -> bool:
         """Whether the function may run as one region."""
         ports = (*function.params, *function.returns)
         return (
@@ -90,21 +90,24 @@ class _Planner:
         )
 
     def _form_clusters(self, function: Function, boundaries: Boundaries) -> Clusters:
+        """Return the function's clusters, or the reason why it gets none."""
         if self._mode is NativeMode.OFF:
             return Clusters(boundaries, reason=_NATIVE_OFF)
         if boundaries.refusal:
             return Clusters(boundaries, reason=boundaries.refusal)
-        can_be_whole = self._can_be_whole(function, boundaries)
-        # No cluster is to be the whole function again.
-        if can_be_whole and not boundaries.by_op:
+        can_be_one_region = self._can_be_one_region(function, boundaries)
+        # A cluster of every op would only repeat the whole function's region.
+        if can_be_one_region and not boundaries.by_op:
             return Clusters(boundaries)
-        only_weak = all(each.strength is Strength.WEAK for each in boundaries.by_op.values())
-        weakest = Strength.WEAK if can_be_whole and only_weak else Strength.MEDIUM
+        only_weak = all(
+            boundary.strength is Strength.WEAK for boundary in boundaries.by_op.values()
+        )
+        weakest = Strength.WEAK if can_be_one_region and only_weak else Strength.MEDIUM
         ops, source = self.code.program_order(function)
         return Clusters(boundaries, clustering.form_blocks(ops, source, boundaries.by_op, weakest))
 
     def with_contiguous_clusters(self) -> Module:
-        """The module, with each function whose streams cut a cluster split into streams again.
+        """Return the module, splitting again each function whose streams cut a cluster.
 
         The form that `runtime.start` runs keeps its streams, since they make each output come as
         early as it can. Its regions are then the pieces of its clusters.
@@ -141,24 +144,28 @@ class _Planner:
             owned = self._owned.get(name, ())
             cutter = StepCutter(self.code, self._choices, self._clusters[name])
             serial, serial_items = self._serial_plan(function)
-            # Its streams' work has no common names for sizes, but the serial form's has.
+            # Prefer the serial items: streams name their sizes apart, so their work has no sum.
             whole = self._whole_region(function, serial_items or body_items)
             body = cutter.cut(bytecode, body_items, owned)
             plans[name] = FunctionPlan(self._sources[name], whole, serial, body, owned)
         return inline_plans.with_inline_plans(plans, self._roots)
 
     def _whole_region(self, function: Function, items: Sequence[Item]) -> RegionAttempt | None:
+        """Return the attempt to run all of `function`, made of `items`, as one region; or None."""
         boundaries = self._clusters[function.name].boundaries
-        if not self._can_be_whole(function, boundaries):
+        if not self._can_be_one_region(function, boundaries):
             return None
         region = NativeRegion.of_function(self.code, function, boundaries.op_count)
         return region_attempt(region, fusion_groups.total_work_ps(items))
 
     def _serial_plan(self, function: Function) -> tuple[InlinePlan | None, Sequence[Item]]:
-        """For a short function of kernels alone: a plan without its streams, and its groups."""
+        """Plan a short function of built-in kernels without its streams.
+
+        Returns the inline plan, if there is one, and the fusion groups of the unsplit function.
+        """
         name, streams = function.name, self._streams.get(function.name, ())
         op_count = sum(len(self._module.functions[part].ops) for part in (name, *streams))
-        if not streams or not function.returns or op_count > _MAX_SERIAL_OPS:
+        if not streams or not function.returns or op_count > thresholds.MAX_SERIAL_OPS:
             return None, ()
         unsplit = rejoin(self._module, name)
         kernels = [op for op in unsplit.ops if op.definition is not CONST]

@@ -1,6 +1,6 @@
 """Lowers a region for operands of one layout, by partial evaluation.
 
-Whatever follows from shapes and constants is settled here: sizes, branches and trip counts. What
+Whatever follows from shapes and constants is computed here: sizes, branches and trip counts. What
 remains becomes commands. An op that depends on the data in any other way, or that would fail,
 raises `NotNative`.
 """
@@ -56,8 +56,8 @@ class Specializer:
         self.numpy_costs: dict[int, NumpyCost] = {}
         self.function_runs: Counter[str] = Counter()
         self.kernel_runs, self.numpy_ns = 0, 0.0
-        self._depth = 0
-        self._trips = 1  # Of the loop that is being lowered.
+        self._depth = 0  # How deeply the call that is being lowered is nested.
+        self._trips = 1  # The trip count of the native loop that is being lowered, if any.
 
     def lower_call(self, name: str, arguments: Sequence[Any]) -> list[Any]:
         """Lower a call of the function `name`, checking its signature as a real call would."""
@@ -108,6 +108,7 @@ class Specializer:
         return result
 
     def _lower_control(self, op: Op, operands: list[Any], sizes: dict[str, Any]) -> list[Any]:
+        """Lower a control op, by following the callee, branch or trips that it would take."""
         attributes = with_defaults(op.attributes, op.definition.attributes)
         if op.definition is control.CAST:
             _check_type(operands[0], op.results[0].type, sizes)
@@ -133,16 +134,19 @@ class Specializer:
         return arguments
 
     def _count_trips(self, body: str, initial: Sequence[Any]) -> int:
+        """Return the trip count of a loop that is entered with the carried values `initial`."""
         condition = self._code.loop_condition(body)
         if condition is None:
             raise NotNative(_DEPENDS_ON_DATA)
         arrays = {}
-        for at in (*condition.element_params, *condition.shape_params):
-            view = initial[at]
-            if type(view) is not View or not (view.is_constant or at in condition.shape_params):
+        for position in (*condition.element_params, *condition.shape_params):
+            view = initial[position]
+            if type(view) is not View or not (
+                view.is_constant or position in condition.shape_params
+            ):
                 raise NotNative(_DEPENDS_ON_DATA)
             blank = np.broadcast_to(np.zeros((), view.dtype), view.shape)
-            arrays[at] = view.value if view.is_constant else blank
+            arrays[position] = view.value if view.is_constant else blank
         trips = condition.count_trips(arrays, thresholds.MAX_NATIVE_TRIPS)
         if trips is None:
             raise NotNative(f"it makes over {thresholds.MAX_NATIVE_TRIPS:,} trips, or fails")
@@ -154,39 +158,46 @@ class Specializer:
         if self._trips > 1 or any(value is None for value in initial):
             raise NotNative("it is inside another loop, or carries an empty optional")
         carried = list(initial)
-        changing = [at for at, param in enumerate(code.inputs) if code.outputs[at] is not param]
-        tensors = [at for at in changing if not isinstance(initial[at], ListValue)]
-        with emitter.loop(trips, [initial[at] for at in tensors]) as loop:
+        changing = [
+            position
+            for position, param in enumerate(code.inputs)
+            if code.outputs[position] is not param
+        ]
+        tensors = [
+            position for position in changing if not isinstance(initial[position], ListValue)
+        ]
+        with emitter.loop(trips, [initial[position] for position in tensors]) as loop:
             variables = dict(zip(tensors, loop.variables, strict=True))
-            for at in changing:
-                carried[at] = variables.get(at) or ListValue((), at)
+            for position in changing:
+                carried[position] = variables.get(position) or ListValue((), position)
             self._trips = trips
             *returned, _ = self.lower_call(body, carried)
             self._trips, emitter.origin = 1, len(self.origins) - 1
-            for at in tensors:
-                if type(returned[at]) is not View:
+            for position in tensors:
+                if type(returned[position]) is not View:
                     raise NotNative("its loop replaces a tensor by a list or an optional")
-            for at in changing:
-                if at in variables:
-                    loop.update(variables[at], returned[at])
-                elif parts := _appended_parts(returned[at], at):
+            for position in changing:
+                if position in variables:
+                    loop.update(variables[position], returned[position])
+                elif parts := _appended_parts(returned[position], position):
                     appended = loop.concatenate_trips(
                         container_lowering.concatenate(emitter, parts)
                     )
-                    carried[at] = ListValue((*initial[at].parts, appended))
+                    carried[position] = ListValue((*initial[position].parts, appended))
                 else:
-                    carried[at] = initial[at]
+                    carried[position] = initial[position]
         return carried
 
 
 def _appended_parts(returned: Any, position: int) -> Sequence[View]:
-    """What one trip appends to the list that is carried at `position`."""
+    """Return what one trip appends to the list that is carried at `position`."""
     if not isinstance(returned, ListValue) or returned.carried_position != position:
         raise NotNative("its loop replaces a list")
     return returned.parts
 
 
 def _check_type(value: Any, declared: Type, sizes: dict[str, Any]) -> None:
+    """Raise NotNative unless `value` has the type `declared`. Adds named sizes to `sizes`."""
     if isinstance(declared, OptionalType):
         return None if value is None else _check_type(value, declared.element, {})
     if isinstance(value, ListValue) and isinstance(declared, ListType):
@@ -203,6 +214,7 @@ def _check_type(value: Any, declared: Type, sizes: dict[str, Any]) -> None:
 
 
 def _constant_scalar(value: Any, dtype_kinds: str) -> int:
+    """Return a constant selector's value. Raises NotNative if `value` is anything else."""
     is_scalar = type(value) is View and value.size == 1 and value.dtype.kind in dtype_kinds
     if not is_scalar or not value.is_constant:
         raise NotNative(_DEPENDS_ON_DATA)

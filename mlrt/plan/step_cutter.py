@@ -33,39 +33,35 @@ from mlrt.plan.linear_code import ModuleCode
 from mlrt.plan.native_region import NativeRegion
 from mlrt_ops.core import types
 from mlrt_ops.core.dims import UNKNOWN, Dim
-from mlrt_ops.core.types import TensorType
-
-_MAX_RUN_KERNELS = 32  # The scheduler can move a stream, or end its time slice, only between runs.
 
 
 def region_attempt(region: NativeRegion, work_ps: Dim) -> RegionAttempt | None:
-    """The region with its guard, or None if its declared shapes already make it too small."""
+    """Return the region with its guard, or None if its declared shapes make it too small."""
     min_work_ns = thresholds.min_region_work_ns(region.op_count)
     if isinstance(work_ps, int) and work_ps // 1000 < min_work_ns:
         return None
-    known_sizes = _KnownSizes([work_ps])
-    bindings = known_sizes.bind(region.inputs)
-    if min_work_ns <= 0 or isinstance(work_ps, int) or not known_sizes.covers(work_ps):
-        return RegionAttempt(region, None)
+    bound_sizes = _BoundSizes([work_ps])
+    bindings = bound_sizes.bind(region.inputs)
+    if min_work_ns <= 0 or isinstance(work_ps, int) or not bound_sizes.covers(work_ps):
+        return RegionAttempt(region, guard=None)
     sizes = {size.symbol: (region.inputs.index(size.value), size.axis) for size in bindings}
     return RegionAttempt(region, WorkGuard(sizes, work_ps, min_work_ns))
 
 
-class _KnownSizes:
-    """The named sizes that generated code has read so far, of those that `works` depend on."""
+class _BoundSizes:
+    """Tracks which named sizes generated code has read, of those that `works` depend on."""
 
     def __init__(self, works: Iterable[Dim]) -> None:
         self._wanted = {name for work in works for name in fusion_groups.symbols_of(work) or ()}
         self.bound: set[str] = set()
 
     def bind(self, values: Sequence[Value]) -> Sequence[SizeBinding]:
-        """Read the sizes that `values` are the first to have."""
+        """Return bindings for the needed sizes that first appear in the shapes of `values`."""
         if len(self.bound) == len(self._wanted):
             return ()
         bindings = []
         for value in values:
-            shape = value.type.shape if isinstance(value.type, TensorType) else ()
-            for axis, dim in enumerate(shape):
+            for axis, dim in enumerate(types.shape_of(value.type)):
                 name = None if isinstance(dim, int) else dim.name
                 if name in self._wanted and name not in self.bound:
                     self.bound.add(name)
@@ -73,6 +69,7 @@ class _KnownSizes:
         return bindings
 
     def covers(self, work: Dim) -> bool:
+        """Whether `work` can be computed from the sizes that are bound so far."""
         names = fusion_groups.symbols_of(work)
         return names is not None and names <= self.bound
 
@@ -82,8 +79,8 @@ class Clusters:
     """The clusters of one function as it was written.
 
     Attributes:
-        blocks: See `clustering.form_blocks`. It is empty if the function gets no clusters.
-        reason: Why it gets none, unless that is because it is tried as a whole.
+        blocks: The result of `clustering.form_blocks`; empty if the function gets no clusters.
+        reason: Why it gets no clusters. None if it has some, or is tried as one region instead.
     """
 
     boundaries: Boundaries
@@ -103,13 +100,16 @@ class StepCutter:
         self._clusters, self._boundaries = clusters, clusters.boundaries
 
     def cut(self, bytecode: Bytecode, items: Sequence[Item], owned: Sequence[int]) -> Body:
-        self._sizes = _KnownSizes(item.work_ps for item in items if isinstance(item, FusionGroup))
+        """Return the steps for `items`. `owned` lists the parameters that they may overwrite."""
+        self._sizes = _BoundSizes(item.work_ps for item in items if isinstance(item, FusionGroup))
         param_sizes = self._sizes.bind(bytecode.function.params)
         cluster_of = self._clusters.cluster_of
         if self._code.has_memory_budget:  # A region would hold its inputs past their last uses.
             steps = self._plain_steps(items)
         else:
-            steps = self._cut(items, lambda i: cluster_of.get(_first_op(i)), self._between_weak)
+            steps = self._cut(
+                items, lambda i: cluster_of.get(_first_op(i)), self._cut_at_weak_boundaries
+            )
         return Body(bytecode, param_sizes, steps, spare_operands(bytecode.function, owned))
 
     def _cut(
@@ -118,7 +118,7 @@ class StepCutter:
         region_key: Callable[[Item], object],
         cut_fallback: Callable[[Sequence[Item]], list[Step]],
     ) -> list[Step]:
-        """A region of each run of items with the same true key, and plain steps of the others."""
+        """Make a region of each run of items with one truthy key, and plain steps of the rest."""
         steps: list[Step] = []
         for key, run in itertools.groupby(items, region_key):
             span = list(run)
@@ -126,8 +126,8 @@ class StepCutter:
             steps += self._region(span, cut_fallback) if is_region else self._plain_steps(span)
         return steps
 
-    def _between_weak(self, items: Sequence[Item]) -> list[Step]:
-        """The fallback of a cluster: smaller regions between its weak boundaries, if it has any."""
+    def _cut_at_weak_boundaries(self, items: Sequence[Item]) -> list[Step]:
+        """Return a cluster's fallback: smaller regions between its weak boundaries, if any."""
         if not any(map(self._boundary, items)):
             return self._plain_steps(items)
         return self._cut(items, lambda item: self._boundary(item) is None, self._plain_steps)
@@ -139,7 +139,7 @@ class StepCutter:
     def _region(
         self, items: Sequence[Item], cut_fallback: Callable[[Sequence[Item]], list[Step]]
     ) -> list[Step]:
-        """One region of all `items` if they can be one, and otherwise just the fallback."""
+        """Return one `RegionStep` for all `items` if they qualify, and otherwise smaller steps."""
         instructions = fusion_groups.instructions_of(items)
         ops = [instruction.op for instruction in instructions]
         released = {value for instruction in instructions for value in instruction.released}
@@ -148,10 +148,18 @@ class StepCutter:
         if not outputs or not all(types.is_tensor(value.type) for value in (*inputs, *outputs)):
             return cut_fallback(items)
         dependence = self._boundaries.dependence
-        settled = [at for at, v in enumerate(inputs) if dependence.of_value(v) is Dependence.SHAPES]
-        # The caller holds the function's own parameters in any case.
-        held = [at for at, value in enumerate(inputs) if value in released and value.op is not None]
-        region = NativeRegion.of_ops(self._code, ops, inputs, outputs, settled, held)
+        shape_derived = [
+            position
+            for position, value in enumerate(inputs)
+            if dependence.of_value(value) is Dependence.SHAPES
+        ]
+        # Parameters are not freeable: the function's caller keeps them alive in any case.
+        freeable = [
+            position
+            for position, value in enumerate(inputs)
+            if value in released and value.op is not None
+        ]
+        region = NativeRegion.of_ops(self._code, ops, inputs, outputs, shape_derived, freeable)
         attempt = region_attempt(region, fusion_groups.total_work_ps(items))
         if attempt is None:
             return self._plain_steps(items)
@@ -162,12 +170,13 @@ class StepCutter:
         return [RegionStep(attempt, fallback, dead_inputs, self._sizes.bind(outputs))]
 
     def _plain_steps(self, items: Sequence[Item]) -> list[Step]:
+        """Return `items` as runs of kernels and single ops, with no region of several kernels."""
         steps: list[Step] = []
         start = 0
         while start < len(items):
             item = items[start]
             if isinstance(item, FusionGroup):
-                groups, work_ps = self._next_run(items[start : start + _MAX_RUN_KERNELS])
+                groups, work_ps = self._next_run(items[start : start + thresholds.MAX_RUN_KERNELS])
                 kernels = list(map(self._kernel_step, groups or [item]))
                 steps.append(KernelRun(kernels, work_ps if groups else None))
                 start += len(kernels)
@@ -177,14 +186,17 @@ class StepCutter:
         return steps
 
     def _next_run(self, items: Sequence[Item]) -> tuple[list[FusionGroup], Dim]:
-        """The first groups of `items`, as far as their work is known now, and its sum."""
+        """Return the leading groups whose work follows from the bound sizes, and their total."""
         groups: list[FusionGroup] = []
         work_ps: Dim = 0
         kernel_count = 0
         for item in items:
             if not isinstance(item, FusionGroup) or not self._sizes.covers(item.work_ps):
                 break
-            if kernel_count >= _MAX_RUN_KERNELS or (more := work_ps + item.announced_ps) is UNKNOWN:
+            if (
+                kernel_count >= thresholds.MAX_RUN_KERNELS
+                or (more := work_ps + item.announced_ps) is UNKNOWN
+            ):
                 break
             groups.append(item)
             work_ps, kernel_count = more, kernel_count + len(item.members)
@@ -195,15 +207,16 @@ class StepCutter:
         sizes = self._sizes.bind([group.result]) if is_used else ()
         # Under a memory budget, a cluster's kernels run natively one by one, whatever their size,
         # so that they round as they did in the program that was fitted.
-        stands_for_cluster = (
+        as_in_cluster = (
             self._code.has_memory_budget
             and group.first_op in self._clusters.cluster_of
             and self._boundaries.dependence.of_value(group.result) is not Dependence.SHAPES
         )
-        region, tuned, min_work_ns = self._choices.for_group(group, stands_for_cluster)
+        region, tuned, min_work_ns = self._choices.for_group(group, as_in_cluster)
         return KernelStep(group, region, tuned, min_work_ns, self._reason(group), sizes)
 
     def _reason(self, item: Item) -> str | None:
+        """Return why `item` is in no larger native region, if the planner can tell."""
         boundary = self._boundary(item)
         return (boundary and boundary.reason) or self._clusters.reason
 
@@ -213,6 +226,7 @@ def _first_op(item: Item) -> Op:
 
 
 def _inputs_of(ops: Sequence[Op]) -> list[Value]:
+    """Return the distinct non-constant values that `ops` use but do not define."""
     inside = set(ops)
     operands = dict.fromkeys(value for op in ops for value in op.operands)
     return [value for value in operands if value.op not in inside and value.constant is None]

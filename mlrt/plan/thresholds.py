@@ -12,7 +12,7 @@ from mlrt_scheduler.policy import HEAVY_NS
 # Single-kernel regions and tuned NumPy kernels.
 
 MIN_TUNED_NS = 5_000  # Less work than this is left to plain NumPy, and compiles nothing.
-MIN_MICROKERNEL_NS = 30_000  # The same for GEMM and stencils, which take longer to compile.
+MIN_MICROKERNEL_NS = 30_000  # The minimum for GEMM and stencils, which take longer to compile.
 MIN_UFUNC_NS = 200_000  # Native code beats one NumPy loop only by using more threads.
 # LLVM takes some 20 ms for each distinct fusion group. For each further set of this many in a
 # module, a group needs another MIN_TUNED_NS of work to be compiled.
@@ -22,29 +22,42 @@ CHEAP_FUSION_GROUPS = 16
 
 MIN_REGION_NS = 30_000  # A region that NumPy finishes sooner is left to it, and compiles nothing.
 DISPATCH_SAVING_NS = 1_000  # What a region saves on each of its kernels, by not calling Python.
-HOST_CALLBACK_NS = 8_000  # What it loses on each kernel that it has to hand back to NumPy.
-# Scalar expression nodes that any region may compile: some 2 s. Each µs of work earns one more.
-FREE_EXPRESSION_NODES = 3_000
-# A cluster keeps its inputs until it ends, for its fallback. Above this many bytes of them that
-# would otherwise be freed, its kernels run one by one: at that size, calls cost nothing.
-MAX_HELD_INPUT_BYTES = 32 << 20
-MAX_REGION_OPS = 20_000  # With its callees and unrolled trips. It bounds the time to plan.
+HOST_CALLBACK_NS = 8_000  # What a region loses on each kernel that it hands back to NumPy.
+# The share of a region's compute that may be in heavy host callbacks. It is small because a region
+# runs its callbacks in turn, where streams would overlap them.
+MAX_HEAVY_CALLBACK_SHARE = 1 / 8
+# The share that may be in any host callbacks, on top of the dispatch time that the region saves.
+MAX_CALLBACK_SHARE = 1 / 2
+# HOST_CALLBACK_NS for all the callbacks may add up to these shares of the saved dispatch time and
+# of the compute, together.
+CALLBACK_OVERHEAD_SHARE_OF_SAVING = 1 / 2
+CALLBACK_OVERHEAD_SHARE_OF_COMPUTE = 1 / 4
+FREE_EXPRESSION_NODES = 3_000  # Scalar expression nodes that any region may compile: some 2 s.
+WORK_NS_PER_EXPRESSION_NODE = 1_000  # Each further node has to be justified by this much work.
+# A cluster keeps its inputs alive until it ends, for its fallback. If over this many bytes of them
+# would otherwise be freed, its kernels run one by one: at that size, dispatch is negligible.
+MAX_RETAINED_INPUT_BYTES = 32 << 20
+MAX_REGION_OPS = 20_000  # Counting callees and unrolled trips. This bounds the time to plan.
 MAX_REGION_DEPTH = 32  # Of nested calls, which lowering follows on Python's stack.
 MAX_NATIVE_TRIPS = 8_192  # The trips of a native loop are counted by running its condition.
-MAX_UNROLLED_TRIPS = 2
+MAX_UNROLLED_TRIPS = 2  # A loop with more trips becomes a native loop.
 MAX_LIGHT_LOWERING_OPS = 64  # Lowering a larger region is heavy work, and takes a worker slot.
 
 
 def min_region_work_ns(op_count: int) -> int:
-    """The least compute for which a region of so many ops may pay."""
+    """Return the least compute for which a region of `op_count` ops may pay."""
     return MIN_REGION_NS - op_count * DISPATCH_SAVING_NS
 
 
-# The inline path.
+# Runs of kernels, whose work is announced to the scheduler together.
+MAX_RUN_KERNELS = 32  # The scheduler can move a stream, or end its time slice, only between runs.
 
+# The inline path. A *serial* body is a function's ops in one sequence, without its streams.
 # Streams cost some 75 µs to start and join, which less work than this cannot win back.
 MAX_SERIAL_NS = 300_000
-MAX_SERIAL_KERNELS = 64
+MAX_SERIAL_KERNELS = 64  # A serial body is a second copy of the function to plan and link.
+# A cheap first test, which also counts constants and the ops that join the function's streams.
+MAX_SERIAL_OPS = 8 * MAX_SERIAL_KERNELS
 MAX_INLINE_KERNELS = 256  # An inline form doubles a function's code, and so its time to load.
 MAX_INLINE_DEPTH = 32  # Inline forms call one another on Python's stack.
 LIGHT_BUDGET_NS = HEAVY_NS  # Any thread may run this much work, even an event loop's.

@@ -19,7 +19,7 @@ from mlrt_ops.core import dims, types
 from mlrt_ops.core.dtypes import Array
 
 State: TypeAlias = list[Any]  # The carried values that the condition depends on.
-Trip: TypeAlias = Callable[[State], tuple[State, bool]]  # To the next state, and "go on".
+Trip: TypeAlias = Callable[[State], tuple[State, bool]]  # Returns the next state and condition.
 _MAX_DOUBLINGS = 40  # Extrapolation looks no further than a trillion trips.
 
 
@@ -28,21 +28,25 @@ class LoopCondition:
 
     Attributes:
         element_params: Positions of the carried values whose elements the condition reads.
-        shape_params: Positions of those of which it reads only the shapes.
+        shape_params: Positions of the carried values whose shapes alone it reads.
     """
 
     def __init__(self, body: Function, needed: set[Value], shape_only: set[Value]) -> None:
         self._body = body
         self._ops = [op for op in body.ops if not needed.isdisjoint(op.results)]
-        self.element_params = [at for at, param in enumerate(body.params) if param in needed]
-        self.shape_params = [at for at, param in enumerate(body.params) if param in shape_only]
+        self.element_params = [
+            position for position, param in enumerate(body.params) if param in needed
+        ]
+        self.shape_params = [
+            position for position, param in enumerate(body.params) if param in shape_only
+        ]
 
     @staticmethod
     def of(body: Function) -> LoopCondition | None:
-        """The condition of `body`, which has no streams, or None if it cannot run by itself."""
+        """Slice the condition from `body`, which has no streams. None if it cannot run alone."""
         next_value = dict(zip(body.params, body.returns, strict=False))
         needed: set[Value] = set()
-        measured: set[Value] = set()
+        shapes_read: set[Value] = set()
         pending = [body.returns[-1]]
         while pending:
             if (value := pending.pop()) in needed:
@@ -53,10 +57,10 @@ class LoopCondition:
             elif not _is_cheap_and_pure(value.op):
                 return None
             elif (kernel := builtin_kernel(value.op)) and not kernel.reads_data:
-                measured.update(value.op.operands)
+                shapes_read.update(value.op.operands)
             else:
                 pending += value.op.operands
-        shape_only = measured - needed
+        shape_only = shapes_read - needed
         if not all(_keeps_its_shape(value, next_value.get(value)) for value in shape_only):
             return None
         return LoopCondition(body, needed, shape_only)
@@ -68,7 +72,7 @@ class LoopCondition:
     def count_trips(
         self, initial: Mapping[int, Array], max_trips: int, extrapolate: bool = False
     ) -> int | None:
-        """The trips of a loop whose first condition is true, or None if they cannot be counted.
+        """Return the trip count of a loop that is entered, or None if it cannot be counted.
 
         Args:
             initial: By position, the first value of each of `element_params`, and any array with
@@ -77,7 +81,7 @@ class LoopCondition:
             extrapolate: Whether to estimate the rest of a longer loop, as if each trip added the
                 same amount to every carried value.
         """
-        state = [initial[at] for at in self.element_params]
+        state = [initial[position] for position in self.element_params]
         if any(np.size(value) > types.MAX_KNOWN_VALUES for value in state):
             return None
         try:
@@ -93,11 +97,14 @@ class LoopCondition:
         return None if remaining is None else max_trips + remaining
 
     def _compile(self, initial: Mapping[int, Array]) -> Trip:
+        """Return a function that runs the condition's ops for one trip."""
         body = self._body
-        values: dict[Value, Any] = {body.params[at]: initial[at] for at in self.shape_params}
+        values: dict[Value, Any] = {
+            body.params[position]: initial[position] for position in self.shape_params
+        }
         steps = [(_implementation(op), op.operands, op.results[0]) for op in self._ops]
-        params = [body.params[at] for at in self.element_params]
-        returns = [body.returns[at] for at in self.element_params]
+        params = [body.params[position] for position in self.element_params]
+        returns = [body.returns[position] for position in self.element_params]
 
         def trip(state: State) -> tuple[State, bool]:
             values.update(zip(params, state, strict=True))
@@ -116,7 +123,7 @@ def _is_cheap_and_pure(op: Op) -> bool:
     if kernel is None or not kernel.effects.pure:
         return False
     result = op.results[0]
-    size = dims.static_size(getattr(result.type, "shape", ())) or 0
+    size = dims.static_size(types.shape_of(result.type)) or 0
     return result.constant is not None or size <= types.MAX_KNOWN_VALUES
 
 
@@ -124,8 +131,10 @@ def _keeps_its_shape(value: Value, next_value: Value | None) -> bool:
     """Whether `value` is a carried value that has the same shape in every trip."""
     if next_value is None or next_value is value:
         return next_value is value
-    shape = getattr(value.type, "shape", (dims.UNKNOWN,))
-    return dims.UNKNOWN not in shape and shape == getattr(next_value.type, "shape", None)
+    before, after = value.type, next_value.type
+    if not (isinstance(before, types.TensorType) and isinstance(after, types.TensorType)):
+        return False
+    return dims.UNKNOWN not in before.shape and before.shape == after.shape
 
 
 def _implementation(op: Op) -> Callable[..., Any]:
@@ -134,7 +143,10 @@ def _implementation(op: Op) -> Callable[..., Any]:
 
 
 def _extrapolate(trip: Trip, start: State) -> int | None:
-    """The trips that remain, found by bisection. Raises ValueError if the stride changes."""
+    """Return how many trips remain after `start`, by bisection, or None if there is no end.
+
+    Raises ValueError unless every trip that is tried adds the same stride to the state.
+    """
     stride = [after - before for before, after in zip(start, trip(start)[0], strict=True)]
 
     def has_stopped(trips: int) -> bool:

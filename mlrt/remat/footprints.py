@@ -10,12 +10,12 @@ import attrs
 
 from mlrt.costmodel import abstract_values
 from mlrt.costmodel.abstract_control import ControlInterpreter
-from mlrt.costmodel.abstract_interpreter import Scope
 from mlrt.costmodel.abstract_values import AbstractValue, list_bytes
 from mlrt.costmodel.calibration_file import BUILT_IN, Calibration
 from mlrt.costmodel.machine import Machine
 from mlrt.costmodel.prediction import is_copied, owns_memory
 from mlrt.costmodel.scenario import Assumption, Scenario
+from mlrt.costmodel.scope import Scope
 from mlrt.costmodel.simulator import Frame, Simulation
 from mlrt.costmodel.step_features import KernelModel, PlanModel, RegionModel
 from mlrt.errors import DeadlockError, escape_controls

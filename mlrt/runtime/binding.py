@@ -21,7 +21,7 @@ from mlrt_scheduler import forks
 
 
 def overloaded_name(name: str) -> str:
-    """The function that `name` is a signature of: "f#1" is a second signature of "f"."""
+    """Return the function that `name` is a signature of: "f#1" is a second signature of "f"."""
     return re.sub(r"#[0-9]+$", "", name)
 
 
@@ -37,7 +37,7 @@ class Checked(list[Any]):
 
 
 class InputBinder:
-    """The inputs of the exported function `name`."""
+    """Orders, checks and converts the arguments of the exported function `name`."""
 
     def __init__(self, module: Module, name: str) -> None:
         self.module, self.name = module, name
@@ -54,9 +54,9 @@ class InputBinder:
 
     @forks.cached_property
     def scalar_inputs(self) -> set[int]:
-        """The inputs that also take shape [1], as exporters' examples often give a scalar.
+        """The positions of the scalar inputs that also accept shape [1], as exporters often use.
 
-        Where another signature of the function has no scalar, that shape is left for it.
+        An input is left out if another signature has no scalar there, and so may match that shape.
         """
         stem = overloaded_name(self.name)
         signatures = [
@@ -71,7 +71,7 @@ class InputBinder:
         }
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Sequence[Any], bool]:
-        """The inputs in order, and whether any is a future, which is left as it is."""
+        """Return the converted inputs in order, and whether any is a future (left as it is)."""
         if type(args) is Checked:
             return args, False
         if not kwargs and self._last_passed == [
@@ -86,7 +86,7 @@ class InputBinder:
         return self._bind(flat, {})
 
     def flatten_nested(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any] | None:
-        """The inputs in order, if they are given nested: "x.ids" as `x={"ids": ...}`."""
+        """Return the inputs in order if they are nested, "x.ids" as `x={"ids": ...}`; or None."""
         roots = list(dict.fromkeys(name.partition(".")[0] for name in self.inputs))
         if len(roots) != len(args) + len(kwargs):
             return None
@@ -105,7 +105,7 @@ class InputBinder:
         return [by_name[name] for name in self.inputs] if nested else None
 
     def in_order(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Any]:
-        """The inputs in order, from arguments by position, by name or in one mapping."""
+        """Return the inputs in order, from arguments by position, by name or in one mapping."""
         if (
             len(args) == 1
             and not kwargs
@@ -135,7 +135,7 @@ class InputBinder:
         return bound, False
 
     def convert(self, index: int, argument: Any, sizes: dict[str, int]) -> Any:
-        """`argument` as a value of input `index`. Its named sizes must agree with `sizes`."""
+        """Convert `argument` for input `index`. Its named sizes must agree with `sizes`."""
         port = self.signature.params[index]
         try:
             return conversion.convert(argument, port.type, sizes)

@@ -19,7 +19,9 @@ class CallLog(Recording):
     def __init__(self, entry: Entry, workers: int, watchers: Sequence[Watcher]) -> None:
         super().__init__()
         self.entry, self.workers, self._watchers = entry, workers, watchers
-        self.inputs: list[Any] = []  # The type of each, or its value if that may steer a loop.
+        self.inputs: list[
+            Any
+        ] = []  # Each input's type, or its value if it may decide control flow.
         self.timeout: float | None = None
         self.blocks = False  # Whether the call was made by `run_sync`.
         self.has_future_inputs = False
@@ -43,14 +45,14 @@ class CallLog(Recording):
             watcher(self)
 
     def outputs_ready(self) -> None:
-        """Outputs may have been copied since the end, and the caller waited for that too."""
+        """Move the end time to now, to include the copying of the outputs for the caller."""
         self.ended = perf_counter_ns()
 
     def history(self) -> History:
         return History(self.events.copy(), self.began, self.ended)
 
 
-Watcher = Callable[[CallLog], object]  # It is called when the call has ended.
+Watcher = Callable[[CallLog], object]  # Receives the log when the call has ended.
 
-# Each says of a call that is about to start whether it wants its log, by giving a watcher.
+# The active profilers. Each is asked before every call, and returns a watcher to get its log.
 profilers: list[Callable[[], Watcher | None]] = []

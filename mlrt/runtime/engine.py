@@ -43,7 +43,7 @@ DEFAULT_CAPACITY = 16  # Of a queue.
 
 
 def worker_count(workers: int | None) -> int:
-    """The user's option `workers`, checked. None means `MLRT_WORKERS`, or else the usable CPUs."""
+    """Return the option `workers`, checked. None means `MLRT_WORKERS`, or the usable CPUs."""
     if workers is not None:
         return check_count("workers", workers, 1, MAX_WORKERS)
     text = os.environ.get("MLRT_WORKERS", "").strip()
@@ -111,7 +111,7 @@ class Engine:
         self.admission = None if limit is None else FifoSemaphore(ADMISSION, limit)
 
     def find_queue(self, name: str, capacity: int | None) -> Queue:
-        """The queue `name`, created if need be. Raises `InputError` if its capacity differs."""
+        """Return the queue `name`, creating it if new. Raises `InputError` on another capacity."""
         queue = self.queues.get(name)
         if queue is None:
             queue = self.queues.setdefault(name, Queue(name, capacity or DEFAULT_CAPACITY))
@@ -122,7 +122,7 @@ class Engine:
         return queue
 
     def observe(self, entry: Entry) -> tuple[Entry, CallLog | None]:
-        """The code that a new call should run, and its log if anything is watching."""
+        """Return the code that a new call should run, and its log if anything is watching."""
         watchers = [profiler() for profiler in profilers.copy()]
         if self.feedback:
             entry, learner = self.feedback.choose(entry)
@@ -182,10 +182,11 @@ class Engine:
         entry, log = self.observe(entry) if profilers or self.feedback else (entry, None)
         if log is not None:
             log.timeout = timeout
-        # Under `mlrt.testing`, the schedule is the thing to be explored.
+        # With `choose` set, `mlrt.testing` is exploring schedules, so the call needs the scheduler.
         if entry.inline_form and not (has_futures or self.closed or self.admission or self.choose):
             path, form = entry.inline_path, entry.inline_form
-            if (results := path.try_run(form, self, arguments, timeout, log, False)) is not None:
+            results = path.try_run(form, self, arguments, timeout, log, may_block=False)
+            if results is not None:
                 outputs = _inline_outputs(entry, results, arguments, log)
                 await host.checkpoint()
                 return outputs
@@ -222,7 +223,7 @@ class Engine:
             call.caller = contextvars.copy_context()
         if call.is_streaming:
             if needs_streaming_form(entry, arguments):
-                entry.link_streaming_form()  # Now, so that the caller gets any error from linking.
+                entry.link_streaming_form()  # Linked here, so that the caller gets any error.
             signals = [Signal(name) for name in entry.outputs] if outputs is None else outputs
             frame = StreamingCall(call, entry, signals).run(arguments)
         else:
@@ -257,7 +258,7 @@ class Engine:
             self.idle.set()
 
     def outputs(self, call: Request) -> dict[str, Any]:
-        """The outputs of a call that has ended. Raises its error if it failed."""
+        """Return the outputs of a call that has ended, or raise its error."""
         results, error = call.outcome()
         if error is None:
             if call.is_streaming:
@@ -299,7 +300,7 @@ substitute: contextvars.ContextVar[Engine | None] = contextvars.ContextVar("mlrt
 
 
 def default_engine() -> Engine:
-    """The engine of calls that name no runtime. The first such call creates it."""
+    """Return the engine for calls that name no runtime. The first such call creates it."""
     global _default
     if _default is None:
         with _default_lock:

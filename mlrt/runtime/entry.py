@@ -23,7 +23,7 @@ from mlrt_scheduler.futures import Frame
 
 
 class Entry(InputBinder):
-    """The function `name` of `module`. `linked` is the code that runs it.
+    """The exported function `name` of `module`, with the code `linked` that runs it.
 
     Attributes:
         plan: The execution plan of that code.
@@ -43,7 +43,8 @@ class Entry(InputBinder):
         self.inline_path = InlinePath(name, plan.inline.light_budget_ns if plan.inline else 0)
         # A function with one output and no effects has nothing left to do once it has that output.
         self.gives_outputs_at_once = plan.whole is not None and len(self.outputs) == 1
-        # The serial form is looked at if there is one, since an await hides a value's source.
+        # A fresh result is a new array, and needs no copy. The serial body shows that best, since
+        # an await hides where a value came from.
         function = (plan.serial_body or plan.body).bytecode.function
         self._results_are_fresh = ownership.has_fresh_results(function) and all(
             types.is_tensor(value.type) for value in function.returns
@@ -61,17 +62,19 @@ class Entry(InputBinder):
         self._is_logged = unlogged is not None
         self._logged: Entry | None = None
 
-    def relinked(self, module: Module) -> Entry:
-        """An entry for the same function in `module`, which is split into streams differently."""
+    def relink(self, module: Module) -> Entry:
+        """Return an entry for this function in `module`, which has different streams."""
         other = copy.copy(self)
         other.module = module
-        other._use_code(LinkedModule(plan_module(module, [self.name], self.plan.mode)), None)
+        other._use_code(
+            LinkedModule(plan_module(module, [self.name], self.plan.mode)), unlogged=None
+        )
         if self._streaming.is_linked:
             other.link_streaming_form()
         return other
 
     def with_logging(self) -> Entry:
-        """The entry that runs the same plan and logs its ops. It is linked on first use."""
+        """Return the entry that runs the same plan and logs its ops. It is linked on first use."""
         if self._logged is None:
             other = copy.copy(self)
             other._use_code(self._linked.with_logging(self.name), unlogged=self)
@@ -79,11 +82,11 @@ class Entry(InputBinder):
         return self._logged
 
     def link_streaming_form(self) -> Callable[..., Frame]:
-        """The form that takes futures, and fulfils a promise for each output."""
+        """Return the generator that takes futures, and fulfils a promise for each output."""
         return self._streaming.logged if self._is_logged else self._streaming.unlogged
 
     def named_outputs(self, results: Sequence[Any], arguments: Sequence[Any]) -> dict[str, Any]:
-        """The outputs by name: C-contiguous arrays that share no memory."""
+        """Return the outputs by name, as C-contiguous arrays that share no memory."""
         try:
             if not self._results_are_fresh:
                 return dict(zip(self.outputs, ownership.detach(results, arguments), strict=True))

@@ -22,12 +22,13 @@ from mlrt_scheduler.futures import Signal
 
 SAMPLES = 5  # Calls that are measured for one decision. Medians ignore a cold first one.
 PERIOD_S = 30.0  # Between one decision and the samples for the next.
+_WRONG_COST_RATIO = 2  # A cost is wrong if it is off by this factor, and by `_NOISE_NS` more.
 _NOISE_NS = 20_000  # A cost that is wrong by less than this changes no placement.
 _log = logging.getLogger("mlrt")
 
 
 def with_costs(module: Module, costs: Mapping[Key, int]) -> Module:
-    """`module`, split into streams again with these costs for its ops."""
+    """Return `module`, split into streams again with these costs for its ops."""
 
     def measure(whole: Module) -> dict[Op, int]:
         op_ids = op_ids_of(whole, whole.exports)
@@ -38,18 +39,18 @@ def with_costs(module: Module, costs: Mapping[Key, int]) -> Module:
 
 def _has_wrong_costs(module: Module, costs: Mapping[Key, int]) -> bool:
     """Whether some kernel's cost is so far from the truth that its placement may be wrong."""
-    believed: defaultdict[Key, int] = defaultdict(int)
+    assumed: defaultdict[Key, int] = defaultdict(int)
     for op, op_id in op_ids_of(module, module.exports).items():
-        believed[op_id.key] += op.cost
-    pairs = (sorted((cost, believed[key])) for key, cost in costs.items())
-    return any(high > 2 * low + _NOISE_NS for low, high in pairs)
+        assumed[op_id.key] += op.cost
+    pairs = (sorted((cost, assumed[key])) for key, cost in costs.items())
+    return any(high > _WRONG_COST_RATIO * low + _NOISE_NS for low, high in pairs)
 
 
 class _Tuning:
-    """What a runtime has learnt of one entry. It must not keep that entry alive."""
+    """The feedback state of one entry point. It must not keep that `Entry` alive."""
 
     def __init__(self) -> None:
-        self.code: Entry | None = None  # None while the entry's own is the best.
+        self.code: Entry | None = None  # The recompiled entry, if the original had wrong costs.
         self.due = 0.0  # When to sample next.
         self.samples_wanted = 0
         self.samples: list[Callable[[], History]] = []
@@ -72,7 +73,7 @@ class Feedback:
         self.compiling: set[Signal] = set()
 
     def choose(self, entry: Entry) -> tuple[Entry, Watcher | None]:
-        """The code that a call should run and, if it is to be measured, the watcher for its log."""
+        """Return the code that a call should run, and a watcher if it is to be measured."""
         tuning = self._tunings.get(entry) or self._tunings.setdefault(entry, _Tuning())
         if not tuning.samples_wanted and monotonic() < tuning.due:
             return tuning.code or entry, None
@@ -85,11 +86,13 @@ class Feedback:
             return tuning.code or entry, lambda call: self._collect(tuning, entry, call)
 
     def _prepare(self, tuning: _Tuning, entry: Entry) -> None:
+        """Link the logging code in advance, so that no call waits for it, and ask for samples."""
         (tuning.code or entry).with_logging()
         tuning.samples_wanted = SAMPLES
 
     @interrupts.protect
     def _collect(self, tuning: _Tuning, entry: Entry, call: CallLog) -> None:
+        """Keep the log of a measured call, and start `_learn` after the last one."""
         with self._lock:
             if tuning.samples_wanted:
                 tuning.samples.append(partial(History, call.events.copy(), call.began, call.ended))
@@ -98,6 +101,7 @@ class Feedback:
                     self._start(lambda: self._learn(tuning, entry))
 
     def _learn(self, tuning: _Tuning, entry: Entry) -> None:
+        """Recompile the entry if the samples' median kernel times are far from its costs."""
         samples, tuning.samples = tuning.samples, []
         times: defaultdict[Key, list[int]] = defaultdict(list)
         for history in samples:
@@ -108,12 +112,13 @@ class Feedback:
         }
         current = tuning.code or entry
         if _has_wrong_costs(current.module, costs):
-            tuning.code = current.relinked(with_costs(current.module, costs))
+            tuning.code = current.relink(with_costs(current.module, costs))
             _log.info("@%s is partitioned again, from measured costs", entry.name)
         tuning.due = monotonic() + PERIOD_S
 
     @interrupts.protect
     def _start(self, work: Callable[[], None]) -> None:
+        """Run `work` on a thread of its own, or at once if feedback is synchronous."""
         done = Signal("feedback's compiler")
 
         def run() -> None:

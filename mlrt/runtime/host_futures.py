@@ -8,6 +8,8 @@ from mlrt_scheduler.futures import Signal
 
 
 class HostFuture:
+    """The base class of `mlrt.Future`: a signal that code outside any call can wait for."""
+
     __slots__ = ("_signal", "_on_error_seen", "__weakref__")
 
     def __init__(
@@ -22,7 +24,7 @@ def signal_of(future: HostFuture) -> Signal:
 
 
 def take_error(future: HostFuture) -> BaseException | None:
-    """The error of a future that is done, which the caller is from now on responsible for."""
+    """Return a finished future's error, if any. The caller must then report that error."""
     error = future._signal.error
     if error is not None and future._on_error_seen is not None:
         future._on_error_seen(error)

@@ -21,6 +21,7 @@ from mlrt.execution.inline_form import InlineForm, NeedsScheduler
 from mlrt.plan import thresholds
 from mlrt_scheduler import interrupts
 
+# After each inline attempt that wastes work, about so many times more calls skip the attempt.
 _BACKOFF_FACTOR, _MAX_SKIPPED_CALLS = 8, 4096
 
 
@@ -35,8 +36,8 @@ class _Backoff:
     __slots__ = ("skips", "penalty")
 
     def __init__(self) -> None:
-        self.skips = 0
-        self.penalty = 0  # The skips after the next waste. Each success takes one off.
+        self.skips = 0  # How many of the next calls skip the attempt.
+        self.penalty = 0  # `skips` after the next wasted attempt. Each success takes one off.
 
     def note(self, gave_up: NeedsScheduler) -> None:
         if gave_up.wasted:
@@ -60,7 +61,7 @@ class InlinePath:
         log: Recording | None,
         may_block: bool = True,
     ) -> list[Any] | None:
-        """The results, or None if the call needs the scheduler. Raises the call's error.
+        """Return the results, or None if the call needs the scheduler. Raises the call's error.
 
         The light attempt is written out here, since a tiny call would notice one more frame.
         """
@@ -101,7 +102,7 @@ class InlinePath:
             raise explained from explained.__cause__
         return results
 
-    @interrupts.protect  # Light work holds nothing, and so is spared the cost of this.
+    @interrupts.protect  # The light attempt holds no slot, so it needs no such protection.
     def _try_blocking(
         self,
         form: InlineForm,
@@ -110,11 +111,12 @@ class InlinePath:
         light_context: InlineContext,
         budget_ns: float,
     ) -> list[Any] | None:
+        """Run `form` with the larger budget in a worker slot. Returns None if it cannot."""
         pool, backoff = services.pool, self._blocking
         if backoff.skips > 0:
             backoff.skips -= 1
             return None
-        had_slot = pool.holds_slot()  # As it has when a user's kernel makes the call.
+        had_slot = pool.holds_slot()  # True when a user's kernel makes the call.
         if not had_slot and not pool.try_acquire_slot():
             return None
         try:

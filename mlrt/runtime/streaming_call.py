@@ -9,6 +9,7 @@ import numpy as np
 
 from mlrt.errors import BrokenPromiseError, Error, escape_controls
 from mlrt.execution.context import CallContext
+from mlrt.execution.variable_ops import COPY_BYTES_PER_NS
 from mlrt.ir.kernel_errors import kernel_error
 from mlrt.passes.streaming_outputs import shared_sizes
 from mlrt.runtime.entry import Entry
@@ -17,11 +18,9 @@ from mlrt.values import ownership
 from mlrt_ops.core import types
 from mlrt_scheduler.futures import PENDING, Frame, Signal, new_future
 
-_COPIED_BYTES_PER_NS = 16
-
 
 def needs_streaming_form(entry: Entry, arguments: Sequence[Any]) -> bool:
-    """False if the ordinary code gives the outputs as soon as the streaming form would."""
+    """Whether an input is a future, or the streaming form could return some output sooner."""
     return any(isinstance(x, HostFuture) for x in arguments) or not entry.gives_outputs_at_once
 
 
@@ -37,6 +36,7 @@ class StreamingCall:
         self._shared_sizes = {name: new_future() for name in shared_sizes(entry.signature)}
 
     def run(self, arguments: Sequence[Any]) -> Frame:
+        """Run the call as its root frame, with a stream for each future input and each output."""
         call, entry, results = self._call, self._entry, self._results
         streams = []
         for index, argument in enumerate(arguments):
@@ -57,12 +57,14 @@ class StreamingCall:
         return [signal.value for signal in self._outputs]
 
     def _deliver(self, index: int, value: Any) -> None:
+        """Pass input `index` to the function, with any shared sizes that it makes known."""
         self._call.fulfil(self._inputs[index], value)
         for name, future in self._shared_sizes.items():
             if name in self._sizes and future.value is PENDING:
                 self._call.fulfil(future, np.broadcast_to(False, self._sizes[name]))
 
     def _receive(self, index: int, future: HostFuture) -> Frame:
+        """Wait for the caller's future for input `index`, and deliver its value or fail."""
         name, signal = self._entry.inputs[index], signal_of(future)
         if not signal.done:
             arrived = Signal(f"input {name!r}, from {signal.description}")
@@ -81,6 +83,7 @@ class StreamingCall:
             self._deliver(index, self._entry.convert(index, signal.value, self._sizes))
 
     def _publish(self, index: int) -> Frame:
+        """Wait for result `index`, check it, and give a copy to the caller's future."""
         result, signature = self._results[index], self._entry.signature
         if result.value is PENDING:
             yield result
@@ -89,6 +92,6 @@ class StreamingCall:
             types.check(value, signature.results[index].type, self._sizes)
         except types.RuleError as error:
             raise kernel_error("return", signature.location, [value], error) from error
-        yield getattr(value, "nbytes", 0) // _COPIED_BYTES_PER_NS
+        yield getattr(value, "nbytes", 0) // COPY_BYTES_PER_NS
         # Always a copy: other kernels may still be reading the value when the caller writes to it.
         self._outputs[index].set(ownership.copy_for_user(value))

@@ -23,7 +23,7 @@ W = floats(WIDTH, WIDTH, seed=1) / 6
 
 
 def random_function(seed):
-    """Its control flow and its shapes follow from its inputs' shapes, or from the input `flag`."""
+    """Return a function whose control flow follows from shapes or its input `flag`, and a spec."""
     spec = mlrt.TensorSpec(("rows", WIDTH), "float32")
     mine = mlrt.kernel("test.mine", results=[spec])(lambda x: -x)
     scale, total = mlrt.Variable(W), mlrt.Variable(np.float32(0))
@@ -71,7 +71,7 @@ def random_function(seed):
 
 
 def check(seed, region_runs):
-    """Returns the extents of the regions that ran."""
+    """Compare one program's priced regions with those that run, and return their extents."""
     function, spec = random_function(seed)
     rng, extents = random.Random(seed), []
     rows = rng.choice([2, 40, 300, 2000])

@@ -34,7 +34,7 @@ def variable_write():
     return lambda x: (last.assign(x), x)[1]
 
 
-# Each gives the step in the middle, its back end, and what the reason has to say.
+# For each case: the step in the middle, its back end, and a part of the expected reason.
 OBSTACLES = {
     "user kernel": (user_kernel, "user", "test.double is your own kernel"),
     "variable write": (variable_write, "control", "assign_variable has effects"),
@@ -122,7 +122,7 @@ def test_joining_along_a_fixed_axis_is_no_growing_cache():
 
 def test_a_region_does_not_hold_large_inputs_that_would_be_freed(monkeypatch, region_runs):
     double = user_kernel()
-    monkeypatch.setattr(thresholds, "MAX_HELD_INPUT_BYTES", X.nbytes - 1)
+    monkeypatch.setattr(thresholds, "MAX_RETAINED_INPUT_BYTES", X.nbytes - 1)
     program = mlrt.trace(lambda x: layers(double(layers(x))), X)
     program(X)
     assert [region.op_count >= 11 for region in region_runs].count(True) == 1

@@ -1,4 +1,4 @@
-"""Whole functions as native regions: what is settled, what is fused, and how they fail."""
+"""Whole functions as native regions: what is precomputed, what is fused, and how they fail."""
 
 import tracemalloc
 
@@ -19,8 +19,8 @@ from tests.ops.cpu.common import cancel_inside, lower_whole
 W = floats(24, 24, seed=1) / 5
 
 
-def agrees(function, *inputs, like=None):
-    """The traced function gives what it does on plain arrays."""
+def assert_matches_numpy(function, *inputs, like=None):
+    """Check that the traced function returns what it does on plain arrays."""
     got = list(mlrt.trace(function, *(like or inputs))(*inputs).values())
     want = function(*inputs)
     assert_same(got, [np.asarray(x) for x in (want if isinstance(want, tuple) else [want])], 1e-4)
@@ -54,7 +54,7 @@ def test_attention_never_stores_its_scores(heads_apart):
         return np.where(np.isnan(weights), 0, weights).reshape(6, 300, 300) @ v
 
     inputs = *(floats(2, 3, 300, 16, seed=n) for n in range(3)), floats(2, 1, 1, 300)
-    agrees(attend, *inputs)
+    assert_matches_numpy(attend, *inputs)
     assert plan_arena(scheduled(attend, *inputs))[1] < 6 * 300 * 300 * 4 / 4
 
 
@@ -106,13 +106,17 @@ def test_a_place_in_the_arena_is_used_again():
 def test_a_counted_loop_is_part_of_the_region(trips, native_plans, launches):
     def recur(xs, a, b):
         def trip(state):
-            at, a, b = state
-            return at + 1, b[::-1], np.tanh(a @ W + xs[at])  # Each is read after it is replaced.
+            index, a, b = state
+            return (
+                index + 1,
+                b[::-1],
+                np.tanh(a @ W + xs[index]),
+            )  # Each is read after it is replaced.
 
         _, a, b = mlrt.while_loop(lambda state: state[0] < trips, trip, (0, a, b))
         return np.sin(a) @ W, b
 
-    agrees(recur, floats(40, 5, 24), floats(5, 24, seed=2), floats(5, 24, seed=3))
+    assert_matches_numpy(recur, floats(40, 5, 24), floats(5, 24, seed=2), floats(5, 24, seed=3))
     assert len(native_plans) == 1 and len(launches) <= 3  # Before the loop, in it, and after it.
 
 
@@ -120,16 +124,16 @@ def test_a_loop_that_the_data_ends_is_left_to_ordinary_code(native_plans):
     def halve(x):
         return mlrt.while_loop(lambda x: x.max() > 1, lambda x: np.abs(x @ W) / 9, x)
 
-    agrees(halve, floats(5, 24) * 1000)
+    assert_matches_numpy(halve, floats(5, 24) * 1000)
     assert len(native_plans) > 1  # Its body has one.
 
 
 @pytest.mark.parametrize("rows", [3, 4])
-def test_branches_on_shapes_are_settled(rows, native_plans):
+def test_branches_on_shapes_are_decided_in_lowering(rows, native_plans):
     def choose(x):
         return mlrt.cond(x.shape[0] > 3, lambda: np.sin(x @ W), lambda: np.cos(x @ W)) @ W
 
-    agrees(choose, floats(rows, 24), like=[mlrt.TensorSpec(("rows", 24), "float32")])
+    assert_matches_numpy(choose, floats(rows, 24), like=[mlrt.TensorSpec(("rows", 24), "float32")])
     assert len(native_plans) == 1
 
 
@@ -149,11 +153,11 @@ def test_results_share_memory_with_nothing(native_plans):
         y = np.sin(x @ W)
         return y, y, y.T, y[1:], x, x[0], np.take(x, 1, 0), W
 
-    got = agrees(aliases, x := floats(5, 24))
+    got = assert_matches_numpy(aliases, x := floats(5, 24))
     assert native_plans
-    for at, one in enumerate(got):
+    for index, one in enumerate(got):
         assert one.flags.writeable and one.flags.c_contiguous
-        assert not any(np.shares_memory(one, other) for other in (x, W, *got[:at]))
+        assert not any(np.shares_memory(one, other) for other in (x, W, *got[:index]))
 
 
 def test_variables_are_read_at_each_call(native_plans):
@@ -181,7 +185,9 @@ def test_a_cache_that_grows_makes_no_plan_for_each_length(native_plans):
         cache = np.concatenate([cache, np.sin(x)])
         return cache, np.cos(cache)
 
-    agrees(decode, floats(3, 4), floats(1, 4), like=[mlrt.TensorSpec(("n", 4), "f4"), floats(1, 4)])
+    assert_matches_numpy(
+        decode, floats(3, 4), floats(1, 4), like=[mlrt.TensorSpec(("n", 4), "f4"), floats(1, 4)]
+    )
     assert not native_plans
 
 

@@ -1,0 +1,92 @@
+"""Simulates one run of a native region of several kernels: its time, memory and outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import attrs
+import numpy as np
+
+from mlrt.costmodel.abstract_values import AbstractValue, Buffer
+from mlrt.costmodel.accounting import Accounts
+from mlrt.costmodel.placements import Backend, Placement
+from mlrt.costmodel.scope import Scope
+from mlrt.costmodel.simulator import Busy, Frame
+from mlrt.costmodel.step_features import RegionModel
+from mlrt.eventlog.recording import FunctionEntered
+from mlrt.plan.borrowed_outputs import Borrowed
+from mlrt.plan.native_region import NativeRegion
+from mlrt_ops.core.types import TensorType
+from mlrt_ops.lowering.views import View
+
+_BYTE = np.dtype(np.uint8)
+
+
+def run_native_region(
+    accounts: Accounts,
+    region: NativeRegion,
+    model: RegionModel,
+    inputs: Sequence[AbstractValue],
+    scope: Scope,
+) -> Frame:
+    """Simulate a region that has accepted `inputs`, and return its outputs."""
+    simulation = accounts.simulation
+    accounts.placements.native_runs[region] += 1
+    for function, runs in model.lowered.function_runs.items():
+        simulation.log(FunctionEntered(function))
+        accounts.by_function[function]["runs"] += round(runs * simulation.stream.scale)
+    yield model.features.ns  # Announces the work to the scheduler.
+    yield Busy(accounts.overheads.direct_call)  # A native plan takes about as long to set up.
+    # The temporaries stay alive until this frame returns, and the outputs for longer.
+    temporaries = AbstractValue(TensorType(_BYTE, (model.temporary_bytes,)), memory=Buffer())
+    accounts.log_allocation(temporaries)
+    outputs = [_abstract_output(accounts, output, inputs) for output in model.lowered.outputs]
+    yield from _run_kernels(accounts, region, model, scope)
+    return outputs
+
+
+def _abstract_output(
+    accounts: Accounts, output: View | Borrowed, inputs: Sequence[AbstractValue]
+) -> AbstractValue:
+    """Return an output with a new buffer, or with the memory of the input that it borrows."""
+    if isinstance(output, View):
+        value = AbstractValue(TensorType(output.dtype, output.shape), memory=Buffer())
+        accounts.log_allocation(value)
+        return value
+    position, view, _ = output
+    if view is None:
+        assert position is not None
+        return inputs[position]
+    if position is None:
+        return AbstractValue.of(view.value)
+    is_variable = position >= len(inputs)
+    memory = None if is_variable else [inputs[position].memory]
+    return AbstractValue(TensorType(view.dtype, view.shape), memory=memory)
+
+
+def _run_kernels(
+    accounts: Accounts, region: NativeRegion, model: RegionModel, scope: Scope
+) -> Frame:
+    """Spend the time of each of the region's kernels, and record where it ran for `explain`."""
+    stream, plan_features = accounts.simulation.stream, model.features
+    scale, function = stream.scale, scope.plan.source.name
+    callbacks = model.lowered.commands.host_callbacks
+    callback_reasons = {callback.origin: callback.reason for callback in callbacks}
+    position = -1 if region.first_op is None else scope.source_position(region.first_op)
+    for origin, (op, runs) in enumerate(model.lowered.origins):
+        op_id = accounts.op_ids[op]
+        if op_id.kind != "computes":
+            continue
+        features = [plan_features.by_origin[origin]] if origin in plan_features.by_origin else []
+        busy = accounts.price(op, features)
+        if origin in plan_features.serial_origins:
+            busy = attrs.evolve(busy, serial=1)
+        if origin in callback_reasons:
+            placement = Placement(function, Backend.NUMPY, callback_reasons[origin])
+        else:
+            placement = Placement(function, Backend.NATIVE, reason=None, native=region)
+        placed = accounts.placements.add(placement, op, op_id, (position, origin))
+        stream.scale = scale * runs
+        start = yield from accounts.compute(placed, busy, scope.function, features)
+        stream.scale = scale
+        accounts.log(op, start, result=None)

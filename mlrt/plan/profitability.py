@@ -1,0 +1,56 @@
+"""Decides whether a lowered region of several kernels would be faster than those kernels in NumPy.
+
+The factors are in `thresholds`. Each reason for declining is shown to the user by `explain`.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from mlrt.plan import thresholds
+from mlrt_scheduler.policy import HEAVY_NS
+
+if TYPE_CHECKING:
+    from mlrt_ops.cpu.commands import CommandList
+
+TOO_SMALL = "it has too little work to gain from native code; larger inputs or batches would"
+
+
+def why_unprofitable(commands: CommandList, kernel_runs: int, compute_ns: float) -> str | None:
+    """Return the reason to leave a region to NumPy, or None if native code pays.
+
+    Args:
+        commands: The lowered region.
+        kernel_runs: How many kernels NumPy would call in its place.
+        compute_ns: How long those kernels would compute, without their dispatch.
+    """
+    saved_dispatch_ns = kernel_runs * thresholds.DISPATCH_SAVING_NS
+    if saved_dispatch_ns + compute_ns < thresholds.MIN_REGION_NS:
+        return TOO_SMALL
+    if _callbacks_outweigh_gain(commands, saved_dispatch_ns, compute_ns):
+        heaviest = max(commands.host_callbacks, key=lambda callback: callback.ns)
+        return f"too much of the work around it has no native form: {heaviest.reason}"
+    if commands.native_kernel_count <= 1 and saved_dispatch_ns < thresholds.MIN_REGION_NS:
+        return TOO_SMALL  # The one native kernel does better as a single-kernel region.
+    earned_nodes = compute_ns / thresholds.WORK_NS_PER_EXPRESSION_NODE
+    if commands.scalar_expr_nodes > thresholds.FREE_EXPRESSION_NODES + earned_nodes:
+        return "it has so many different expressions that compiling them would not pay"
+    return None
+
+
+def _callbacks_outweigh_gain(
+    commands: CommandList, saved_dispatch_ns: float, compute_ns: float
+) -> bool:
+    """Whether the kernels that the region hands back to NumPy cost it more than it gains."""
+    callback_ns = [callback.ns for callback in commands.host_callbacks]
+    heavy_ns = sum(ns for ns in callback_ns if ns > HEAVY_NS)
+    loses_overlap = heavy_ns > compute_ns * thresholds.MAX_HEAVY_CALLBACK_SHARE
+    is_mostly_numpy = (
+        sum(callback_ns) > compute_ns * thresholds.MAX_CALLBACK_SHARE + saved_dispatch_ns
+    )
+    overhead_ns = len(callback_ns) * thresholds.HOST_CALLBACK_NS
+    max_overhead_ns = (
+        saved_dispatch_ns * thresholds.CALLBACK_OVERHEAD_SHARE_OF_SAVING
+        + compute_ns * thresholds.CALLBACK_OVERHEAD_SHARE_OF_COMPUTE
+    )
+    return loses_overlap or is_mostly_numpy or overhead_ns > max_overhead_ns
