@@ -18,6 +18,7 @@ from mlrt.frontends.onnx.static_info import constant_value
 from mlrt.ir.effects import is_droppable
 from mlrt.ir.graph import Op, Value
 from mlrt_ops.core import dims
+from mlrt_ops.core.constant_folding import fold_kernel
 from mlrt_ops.core.dtypes import Array
 from mlrt_ops.core.kernel import Kernel
 from mlrt_ops.core.types import TensorType, Type
@@ -48,12 +49,16 @@ class WeightFolder:
         self._cache: dict[Value, Array | None] = {}
 
     def fold(self, x: Value, max_depth: int = _WEIGHT_MAX_DEPTH) -> Array | None:
-        """The elements of `x`, or None. No op may give more elements than its operands hold."""
+        """Return the elements of `x`, or None if they cannot be computed cheaply.
+
+        Folding stops at any op whose result has more elements than its operands together.
+        """
         if (array := constant_value(x)) is not None or x.op is None or not max_depth:
             return array
         if x not in self._cache:
             arrays = [self.fold(operand, max_depth - 1) for operand in x.op.operands]
-            size = sum({id(array): array.size for array in arrays if array is not None}.values())
+            distinct_sizes = {id(array): array.size for array in arrays if array is not None}
+            size = sum(distinct_sizes.values())
             self._cache[x] = _evaluate(x.op, arrays, size, size * _WEIGHT_PICOSECONDS_PER_ELEMENT)
         return self._cache[x]
 
@@ -66,7 +71,10 @@ def _has_at_most(type: Type, elements: int) -> bool:
 def _evaluate(
     op: Op, arrays: Sequence[Array | None], max_elements: int, max_picoseconds: int
 ) -> Array | None:
-    """Run a pure op on `arrays`. Gives None if an operand is missing or a limit is exceeded."""
+    """Fold a pure op on `arrays`. Returns None if one is missing, or if a limit is exceeded.
+
+    An op that fails also returns None. It stays in the program, and reports its error if it runs.
+    """
     kernel, result = op.definition, op.results[0].type
     if not (isinstance(kernel, Kernel) and is_droppable(op) and _has_at_most(result, max_elements)):
         return None
@@ -76,8 +84,5 @@ def _evaluate(
     work = kernel.work(data, result, attributes).picoseconds  # type: ignore[arg-type]
     if not isinstance(work, int) or work > max_picoseconds:
         return None
-    try:
-        with np.errstate(all="ignore"):
-            return np.asarray(kernel.bind(op.operand_types, op.attributes)(*arrays), order="C")
-    except Exception:
-        return None  # The op stays in the program, and reports the error if it ever runs.
+    folded = fold_kernel(kernel, op.attributes, op.operand_types, dict(enumerate(arrays)))
+    return None if folded is None else np.asarray(folded.value, order="C")

@@ -57,7 +57,7 @@ class BoundAttribute:
 
 @attrs.frozen
 class Environment:
-    """What the nodes of one graph or function body can refer to."""
+    """The values, attributes and opsets that the nodes of one graph or function can refer to."""
 
     importer: Importer
     opsets: Opsets
@@ -133,6 +133,7 @@ class Importer:
         return Location(self._file_name, node=decode_name(name))
 
     def read_initializers(self, graph: onnx.GraphProto) -> dict[str, Array]:
+        """Return the graph's dense and sparse initializers as arrays, by name."""
         protos: dict[str, Any] = {tensor.name: tensor for tensor in graph.initializer}
         protos |= {sparse.values.name: sparse for sparse in graph.sparse_initializer}
         return {name: self._read_array(proto, self.locate(name)) for name, proto in protos.items()}
@@ -321,7 +322,7 @@ class Importer:
         except RuleError:
             for x in inputs:  # The body may depend on a rank.
                 if x is not None and isinstance(x.type, UnrankedType):
-                    raise NeedsStaticShape(x, None) from None
+                    raise NeedsStaticShape(x, axis=None) from None
             raise
         defaults = {
             name: BoundAttribute(attribute.default_value, env)
@@ -355,7 +356,7 @@ class Importer:
         return [next(results) if name else None for name in output_names]
 
     def _attribute_value(self, attribute: BoundAttribute, location: Location) -> Any:
-        """An attribute as translators take it, with arrays, `Subgraph`s and `str`s for protos."""
+        """Convert an attribute for a translator: protos become arrays, `Subgraph`s and `str`s."""
 
         def convert(value: Any) -> Any:
             if isinstance(value, list):

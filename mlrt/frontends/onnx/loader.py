@@ -44,8 +44,9 @@ _MAGIC_NUMBERS = {
     b"<!DOCTYPE": "a web page",
     b"<html": "a web page",
 }
-# FlatBuffers files have theirs in bytes 4 to 8.
+# A FlatBuffers file has its magic number in bytes 4 to 8.
 _FLATBUFFER_IDENTIFIERS = {b"TFL3": "a TFLite model", b"ORTM": "in onnxruntime's own .ort format"}
+_HEAD_BYTES = 64  # Enough for a magic number, even after some white space.
 _LARGE_BYTES = 1 << 24  # A file of this size is worth a garbage collection.
 
 
@@ -65,7 +66,8 @@ def load(
 
 
 def _parse(file: BinaryIO, location: Location) -> onnx.ModelProto:
-    head = file.read(64)
+    """Parse an ONNX file. If it is in another known format, the error names that format."""
+    head = file.read(_HEAD_BYTES)
     formats = [kind for start, kind in _MAGIC_NUMBERS.items() if head.lstrip().startswith(start)]
     if kind := _FLATBUFFER_IDENTIFIERS.get(head[4:8], "".join(formats)):
         raise location.error(f"not an ONNX model: it is {kind}")
@@ -136,7 +138,7 @@ def _build_main(
         builders = [functools.partial(emit_graph, flag) for flag in (False, True)]
         results = emit_branches(node, any_override, builders)
     else:
-        results = emit_graph(False, node)
+        results = emit_graph(use_overrides=False, inner=node)
     # Declared output shapes are often stale, so the signature takes the inferred ones.
     outputs = dict(zip(map(decode_name, output_names), results, strict=True))
     node.scope.finish(ENTRY, {x.name: x for x in inputs.values()}, outputs, exported=True)

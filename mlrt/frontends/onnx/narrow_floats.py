@@ -110,7 +110,7 @@ def deferred_dtype(sources: Sequence[tuple[Node, Value]]) -> DType | None:
 def widen_deferred(
     node: Node, values: Sequence[Value], deferred: Sequence[DType | None]
 ) -> list[Value]:
-    """The values as they cross: captured by `node`, and widened if they have a deferred dtype."""
+    """Capture `values` in the scope of `node`, widening those that have a deferred dtype."""
     pairs = zip(values, deferred, strict=True)
     return [node.scope.capture(x if element is None else node.widen(x)) for x, element in pairs]
 

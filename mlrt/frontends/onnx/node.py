@@ -89,6 +89,7 @@ class Node:
         return self.constant("" if dtype == dtypes.STRING else 0, dtype)
 
     def cast(self, x: Value, dtype: DType) -> Value:
+        """Emit a cast of `x` to `dtype`, unless `x` has that dtype already."""
         current = types.dtype_of(x.type)
         if current is not None and current == dtype:
             return x
@@ -132,7 +133,7 @@ class Node:
         return self.scope.emit("mlrt.cast", [x], {}, self.location, [type])[0]
 
     def with_rank(self, x: Value, ndim: int) -> Value:
-        """`x` with its rank fixed at `ndim`, by a run-time check if the rank is unknown."""
+        """Return `x` with its rank fixed at `ndim`, by a run-time check if the rank is unknown."""
         return self.with_type(x, TensorType(dtype(x), (UNKNOWN,) * ndim))
 
     def require(self, condition: Value, message: str) -> None:
@@ -143,7 +144,7 @@ class Node:
             raise RuleError(message)
 
     def equal(self, a: Value, b: Value) -> Value:
-        """`a == b`. It is a constant if both hold symbolic sizes that provably agree or differ."""
+        """Emit `a == b`. The result is a constant if symbolic sizes prove every element."""
         result = self.emit("np.equal", a, b)
         left, right = symbolic_value(a), symbolic_value(b)
         if left is None or right is None or constant_value(result) is not None:
@@ -203,7 +204,7 @@ class Node:
     def index(self, x: Value, expression: str, *operands: Value, axis: int = 0) -> Value:
         """Index `x` with an expression in NumPy's syntax, starting at `axis`.
 
-        Each `?` stands for the next operand: `index(x, "?:?", a, b, axis=1)` is `x[:, a:b]`.
+        Each `?` is replaced by an operand: `index(x, "?:?", a, b, axis=1)` is `x[:, a:b]`.
         """
         if abs(axis) > types.MAX_RANK:
             raise RuleError(f"axis {axis} is out of range")
@@ -225,5 +226,5 @@ class Node:
 
 
 def as_sequence(results: Value | Sequence[Value]) -> Sequence[Value]:
-    """A translator's results. One with a single output may return that value alone."""
+    """Wrap a translator's result in a list, if the translator returned a single value."""
     return [results] if isinstance(results, Value) else results

@@ -110,6 +110,7 @@ class OperatorResolver:
     def resolve(
         self, node: onnx.NodeProto, opsets: Opsets
     ) -> onnx.FunctionProto | Translator | defs.OpSchema | None:
+        """Return the node's local function, translator or schema, or None if it is unsupported."""
         domain = _canonical_domain(node.domain)
         local_function = self._functions.get((domain, node.op_type, node.overload))
         return local_function or builtin_definition(

@@ -46,5 +46,6 @@ def operator(
 
 
 def translator_for(name: str, opset: int) -> Translator | None:
+    """Return the newest translator of an operator that is not newer than `opset`, or None."""
     versions = [since for since in _TRANSLATORS.get(name, ()) if since <= opset]
     return _TRANSLATORS[name][max(versions)] if versions else None

@@ -27,12 +27,12 @@ from mlrt_ops.kernels.creation import CONST
 
 
 class OperandMismatch(ProgramError):
-    """An operator does not accept its operands. Inside a branch, this is deferred to run time."""
+    """The error for operands that an operator rejects. In a branch, it is deferred to run time."""
 
 
 @attrs.frozen
 class ModuleState:
-    """What all the scopes of one model share."""
+    """The state that all the scopes of one model share."""
 
     functions: dict[str, Function] = attrs.Factory(dict)  # The finished ones.
     signatures: dict[str, Signature] = attrs.Factory(dict)
@@ -50,10 +50,10 @@ class Scope:
         location: Location,
         capture_type: Callable[[Type], Type] = types.erase_internal_dims,
     ) -> None:
-        """`capture_type` maps the type of an outer value to the type of its parameter here."""
+        """Start an empty function. `capture_type` maps an outer value's type to its parameter's."""
         self.module, self._location, self._capture_type = module, location, capture_type
         self._builder = Builder(Signature("", (), (), location), module.signatures)
-        # Maps an outer value to its stand-in here, and each value of this function to itself.
+        # Maps an outer value to its capture here, and each value of this function to itself.
         self._locals: dict[Value, Value] = {}
         self.captured: list[Value] = []  # The outer values that the caller must pass in.
         self.float32_casts: dict[Value, Value] = {}  # By narrow value, so each is cast only once.
@@ -72,7 +72,7 @@ class Scope:
         return self._mark_local(self._builder.emit(CONST, (), {"value": array}, location)[0])
 
     def capture(self, x: Value) -> Value:
-        """The value that stands for `x` in this function: `x` itself, unless it is an outer value.
+        """Return this function's value for `x`, which is `x` itself unless `x` is an outer value.
 
         An outer value becomes a constant if it can be folded, and otherwise a parameter. A rounded
         narrow float is captured in float32 and rounded again here, so both forms are available.

@@ -1,4 +1,4 @@
-"""What is known about an IR value at import time: its dtype, its shape and perhaps its elements."""
+"""Queries about an IR value at import time: its dtype, its shape and perhaps its elements."""
 
 from __future__ import annotations
 
@@ -38,6 +38,7 @@ class NeedsStaticShape(Exception):
 
 
 def dtype(x: Value) -> DType:
+    """Return the dtype of `x`. Raises `RuleError` unless `x` is a tensor with a known dtype."""
     element = types.dtype_of(x.type)
     if element is None:
         raise RuleError(f"needs a tensor of known element type, got {x.type}")
@@ -60,6 +61,7 @@ def check_same_dtype(*operands: Value) -> None:
 
 
 def rank(x: Value) -> int | None:
+    """Return the rank of `x`, or None if it is unknown or `x` is not a tensor."""
     return x.type.rank if isinstance(x.type, TensorType) else None
 
 
@@ -67,7 +69,7 @@ def require_shape(x: Value) -> Shape:
     """The shape of one of a node's inputs. Raises `NeedsStaticShape` if the rank is unknown."""
     if not isinstance(x.type, TensorType):
         dtype(x)  # Refuses a value that is not a tensor at all.
-        raise NeedsStaticShape(x, None)
+        raise NeedsStaticShape(x, axis=None)
     return x.type.shape
 
 
@@ -86,7 +88,7 @@ def require_last_dim(x: Value) -> int:
 
 def static_length(x: Value) -> int | None:
     """The length of `x`, if it is a vector of fixed length."""
-    shape = x.type.shape if isinstance(x.type, TensorType) else ()
+    shape = types.shape_of(x.type)
     return shape[0] if len(shape) == 1 and isinstance(shape[0], int) else None
 
 
@@ -95,7 +97,9 @@ def constant_value(x: Value) -> Array | None:
     if x.constant is not None:
         return x.constant
     type: Any = x.type
-    if getattr(type, "values", None) is None or dims.static_size(type.values) is None:
+    if not isinstance(x.type, TensorType) or type.values is None:
+        return None
+    if dims.static_size(type.values) is None:
         return None
     return np.array(type.values, type.dtype).reshape(type.shape)
 
@@ -103,5 +107,5 @@ def constant_value(x: Value) -> Array | None:
 def symbolic_value(x: Value) -> Any:
     """The elements of `x` as an object array of `Dim`, if type inference tracks them; or None."""
     type: Any = x.type
-    values = getattr(type, "values", None)
+    values = type.values if isinstance(x.type, TensorType) else None
     return None if values is None else np.array(values, object).reshape(type.shape)

@@ -74,6 +74,7 @@ def to_proto(type: Type | None) -> onnx.TypeProto:
         return helper.make_optional_type_proto(to_proto(type.element))
     if not isinstance(type, TensorType | UnrankedType):
         return onnx.TypeProto()
-    sizes = getattr(type, "shape", None)
-    sizes = None if sizes is None else [n if isinstance(n, int) else None for n in sizes]
+    sizes = None
+    if isinstance(type, TensorType):
+        sizes = [n if isinstance(n, int) else None for n in type.shape]
     return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(type.dtype), sizes)

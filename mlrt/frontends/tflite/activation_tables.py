@@ -66,13 +66,13 @@ def interpolated_table(
     )
     width = (end - start) / _SEGMENTS
     knots = start + np.arange(_SEGMENTS + 1, dtype=width.dtype) * width
-    at_knots, at_midpoints = (
+    knot_values, midpoint_values = (
         _evaluate_accurately(function, x) * (2**16 / (highest - lowest))
         for x in (knots, knots[:-1] + width / 2)
     )
     # A segment's error is largest at its midpoint, so its first knot is moved by half that error.
-    heights = round_away(at_knots)
-    midpoint_error = round_away((at_knots[1:] + heights[:-1]) / 2) - round_away(at_midpoints)
+    heights = round_away(knot_values)
+    midpoint_error = round_away((knot_values[1:] + heights[:-1]) / 2) - round_away(midpoint_values)
     heights[:-1] -= round_away(np.nan_to_num(midpoint_error) / 2)
     heights = _saturate(heights, I16)
     # Each segment covers 2**7 inputs.

@@ -19,7 +19,7 @@ from mlrt.ir.graph import Location, Value
 from mlrt_ops.core.dtypes import Array, DType
 from mlrt_ops.core.types import RuleError
 
-MAX_NESTING = 32
+MAX_NESTING = 32  # The importer recurses, and must stay within Python's recursion limit.
 # A subgraph is translated once for each use, and a loop's body a few times more, so nesting could
 # take exponential time. An import may translate each operator _REPETITIONS times on average, plus
 # _SPARE_OPERATORS.
@@ -40,10 +40,10 @@ ValueOrResource: TypeAlias = Value | Resource
 
 @attrs.frozen
 class Operand:
-    """An operator's input with its quantization, which is false for an unquantized input."""
+    """An operator's input, with the scales and zero points that its tensor declares."""
 
     value: Value
-    quantization: Quantization
+    quantization: Quantization  # Never None. Without scales it is falsy: `if x.quantization`.
 
     @property
     def dtype(self) -> DType:
@@ -77,7 +77,7 @@ class ImportContext:
 
 @attrs.define(eq=False)
 class Scope:
-    """One translation of a subgraph: the function it goes into, and its tensors' values so far."""
+    """One translation of a subgraph: the function it is emitted into, and its tensors' values."""
 
     context: ImportContext
     builder: Builder
@@ -112,7 +112,11 @@ class Scope:
         return attrs.evolve(self, path=(*self.path, index), values=values)
 
     def read(self, index: int, location: Location) -> ValueOrResource:
-        """The value of tensor `index`. A constant is emitted when it is first read."""
+        """Return the value of tensor `index`. A constant is emitted when it is first read.
+
+        The variable tensors of an entry point are in `values` from the start, so a missing one must
+        belong to a branch or a loop, which is an error.
+        """
         if index in self.values:
             return self.values[index]
         tensor = self.subgraph.tensors[index]
@@ -146,6 +150,7 @@ class Node(Emitter):
     scope: Scope
 
     def input_tensor(self, position: int) -> Tensor:
+        """Return the file's declaration of the operator's input at `position`."""
         return self.scope.subgraph.tensors[self.operator.inputs[position]]
 
     @property

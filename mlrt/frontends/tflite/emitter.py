@@ -10,7 +10,6 @@ int64 to int32 is therefore pending in the same way.
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -21,21 +20,28 @@ from mlrt.frontends.limits import check_tensor_size
 from mlrt.ir.builder import Builder
 from mlrt.ir.graph import Location, Value
 from mlrt_ops.core import dims, dtypes, index_expr, type_rules, types
+from mlrt_ops.core.constant_folding import fold_kernel
 from mlrt_ops.core.dims import Shape
 from mlrt_ops.core.dtypes import I64, Array, DType
+from mlrt_ops.core.kernel import Kernel
 from mlrt_ops.core.types import MAX_KNOWN_VALUES, RuleError, TensorType
 from mlrt_ops.kernels import KERNELS
 
 I32: DType = np.dtype(np.int32)
 # An operand. A Python number takes the dtype of the first non-boolean tensor operand.
 ValueLike: TypeAlias = Value | Array | np.generic | float
-Size: TypeAlias = (
-    Value | int
-)  # An int if it is known at import, else a scalar computed at run time.
+# A size: an int if it is known at import, else a scalar computed at run time.
+Size: TypeAlias = Value | int
+# The kernels that the emitter looks back through.
+_TRANSPOSE, _ASTYPE = KERNELS["np.transpose"], KERNELS["np.astype"]
+_JOINS = (KERNELS["np.stack"], KERNELS["np.concatenate"])
 
 
 class UnknownRank(RuleError):
-    """A translator needs the rank of an unranked tensor. It is then retried for each rank."""
+    """The error for a translator that needs the rank of an unranked tensor.
+
+    The importer catches it, and runs the translator again for each rank.
+    """
 
 
 def dtype(x: Value) -> DType:
@@ -55,13 +61,19 @@ def rank(x: Value) -> int:
     return len(shape(x))
 
 
+def _inferred_values(x: Value) -> Shape | None:
+    """The elements of `x`, which may be symbolic, if type inference tracks them. Else None."""
+    return x.type.values if isinstance(x.type, TensorType) else None
+
+
 def static_values(x: Value) -> list[int] | None:
     """The elements of a small integer tensor if all are known at import, else None."""
-    values: Any = getattr(x.type, "values", None)
+    values: Any = _inferred_values(x)
     return None if values is None or dims.static_size(values) is None else list(values)
 
 
 def require_static_values(x: Value, what: str) -> list[int]:
+    """Return `static_values(x)`, or raise an error that calls the operand `what`."""
     if (values := static_values(x)) is None:
         raise RuleError(f"its {what} must be constant integers")
     return values
@@ -74,20 +86,20 @@ def static_axis(axis: Value, tensor_rank: int) -> int:
     return type_rules.normalize_axis(axes[0], tensor_rank)
 
 
-def _source_of(x: Value, kernel: str) -> Value | None:
+def _source_of(x: Value, kernel: Kernel) -> Value | None:
     """The first operand of the op that produced `x`, if that op is a `kernel`."""
-    return x.op.operands[0] if x.op is not None and x.op.name == kernel else None
+    return x.op.operands[0] if x.op is not None and x.op.definition is kernel else None
 
 
 def pending_permutation(x: Value) -> tuple[int, ...] | None:
     """The axes of the transpose that produced `x`, or None if no transpose did."""
-    return x.op.attributes["axes"] if x.op is not None and x.op.name == "np.transpose" else None
+    return x.op.attributes["axes"] if x.op is not None and x.op.definition is _TRANSPOSE else None
 
 
 def _pending_int64(x: Value) -> Value | None:
     """If `x` is an int32 cast of int64 sizes that type inference tracks, those int64 sizes."""
-    source = _source_of(x, "np.astype")
-    if source is None or getattr(source.type, "values", None) is None:
+    source = _source_of(x, _ASTYPE)
+    if source is None or _inferred_values(source) is None:
         return None
     return source if (dtype(source), dtype(x)) == (I64, I32) else None
 
@@ -144,10 +156,10 @@ class Emitter:
         if (values := static_values(x)) is not None:
             return self.constant(np.array(values, dtype(x)).reshape(shape(x)))
         if is_small(x) and all(v.constant is not None and is_small(v) for v in op.operands):
-            run = op.definition.bind(op.operand_types, op.attributes)
             # An op that fails is left unfolded, and reports its error if it is ever run.
-            with contextlib.suppress(Exception), np.errstate(all="ignore"):
-                return self.constant(run(*(v.constant for v in op.operands)))
+            constants = dict(enumerate(v.constant for v in op.operands))
+            if folded := fold_kernel(op.definition, op.attributes, op.operand_types, constants):
+                return self.constant(folded.value)
         return x
 
     def elementwise(self, name: str, *operands: ValueLike, **attributes: Any) -> Value:
@@ -180,14 +192,16 @@ class Emitter:
         order = type_rules.normalize_axes(axes, rank(x)) or []
         if len(order) != rank(x):
             raise RuleError(f"cannot transpose {x.type} by {list(axes)}")
-        if (pending := pending_permutation(x)) and (source := _source_of(x, "np.transpose")):
+        if (pending := pending_permutation(x)) and (source := _source_of(x, _TRANSPOSE)):
             x, order = source, [pending[axis] for axis in order]
         return x if order == sorted(order) else self.emit("np.transpose", x, axes=order)
 
     def channels_first(self, x: Value) -> Value:
+        """Transpose from TFLite's NHWC to the kernels' NCHW, for any number of spatial axes."""
         return self.transpose(x, [0, -1, *range(1, rank(x) - 1)])
 
     def channels_last(self, x: Value) -> Value:
+        """Transpose from the kernels' NCHW to TFLite's NHWC, for any number of spatial axes."""
         return self.transpose(x, [0, *range(2, rank(x)), 1])
 
     def cast(self, x: Value, element_type: DType) -> Value:
@@ -202,6 +216,7 @@ class Emitter:
         return _pending_int64(x) or self.cast(x, I64)
 
     def size(self, x: Value, axis: int) -> Size:
+        """Return `x.shape[axis]`: an int if it is static, and otherwise a scalar value."""
         size = shape(x)[type_rules.normalize_axis(axis, rank(x))]
         return (
             size if isinstance(size, int) else self.emit("np.take", self.emit("np.shape", x), axis)
@@ -216,6 +231,7 @@ class Emitter:
         return values[0] if (values := static_values(result)) else result
 
     def replace_negative(self, size: Size, replacement: Size) -> Size:
+        """Return `replacement` if `size` is negative, and otherwise `size`."""
         if isinstance(size, int):
             return replacement if size < 0 else size
         return self.compute_size("np.where", self.emit("np.less", size, 0), replacement, size)
@@ -226,7 +242,7 @@ class Emitter:
         `count` gives the number of elements, for when the tensor's type does not.
         """
         op = vector.op
-        is_join = op is not None and op.name in ("np.stack", "np.concatenate")
+        is_join = op is not None and op.definition in _JOINS
         if op and is_join and is_small(vector) and rank(vector) == 1:
             return [item for part in op.operands for item in self.int_elements(part)]
         if count is not None and not is_small(vector):
@@ -235,7 +251,7 @@ class Emitter:
             raise RuleError(f"needs a short list of integers of fixed length, got {vector.type}")
         vector = self.to_int64(vector)
         count = dims.static_size(shape(vector)) or 0
-        values = getattr(vector.type, "values", None) or [None] * count
+        values: Sequence[Any] = _inferred_values(vector) or [None] * count
         return [
             value if isinstance(value, int) else self.emit("np.take", vector, index)
             for index, value in enumerate(values)

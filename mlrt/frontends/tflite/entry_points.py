@@ -69,6 +69,7 @@ def export_subgraph(
 
 
 def _named_ports(graph: Subgraph, indices: Sequence[int], default: str) -> list[tuple[str, int]]:
+    """Pair each tensor index with a unique name. An unnamed tensor is named from `default`."""
     names = _unique_names((graph.tensors[index].name for index in indices), default)
     return list(zip(names, indices, strict=True))
 
@@ -93,7 +94,10 @@ class _Exporter:
     def __init__(
         self, context: ImportContext, index: int, types: Mapping[int, Type], suffix: str
     ) -> None:
-        """`types` has the input types by tensor index. `suffix` is added to function names."""
+        """Prepare to export subgraph `index`, whose input `types` are by tensor index.
+
+        `suffix` is added to the functions' names.
+        """
         self._context, self._index, self._types, self._suffix = context, index, types, suffix
         self._subgraph = subgraph = context.model.subgraphs[index]
         # The indices of the variable tensors.
@@ -106,6 +110,7 @@ class _Exporter:
         self._implementations: dict[int, SignatureDef] = {}
 
     def export(self, entry: SignatureDef) -> None:
+        """Check an entry point, and export it, with its `_with_state` variant if it has states."""
         input_indices = sorted(index for _, index in entry.inputs)
         if input_indices != sorted(self._subgraph.inputs):
             raise RuleError(f"signature {entry.key!r} does not list its subgraph's inputs")
@@ -167,7 +172,8 @@ class _Exporter:
         """Give each state its starting value, and emit the subgraph's ops. Updates `values`."""
         declared = self._subgraph.tensors
         batch_may_differ = any(
-            getattr(type, "shape", None) != declared[i].shape for i, type in self._types.items()
+            not isinstance(type, TensorType) or type.shape != declared[index].shape
+            for index, type in self._types.items()
         )
         for index in self._states:
             initial = self._context.constants.get(declared[index])

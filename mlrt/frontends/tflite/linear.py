@@ -74,6 +74,7 @@ def accumulate(node: Node, op: LinearOp, x: Operand, w: Operand, bias: Operand |
 
 
 def _accumulator_dtype(node: Node, x: Operand, bias: Operand | None) -> DType:
+    """The dtype of an integer layer's sums: that of the bias, or else int32 or int64."""
     if bias:
         return bias.dtype
     if x.dtype.itemsize == 1 or node.operator.options.get("quantized_bias_type") == _INT32:
@@ -96,8 +97,10 @@ def _multiply_hybrid(node: Node, op: LinearOp, x: Operand, w: Operand) -> Value:
 def _accumulate_blockwise(
     node: Node, op: LinearOp, x: Operand, w: Operand, bias: Operand | None
 ) -> Value:
-    """For blockwise weights, the input is still rounded to int8, but the sums are in floats."""
-    x_int8, scales, zero_point = quantize_dynamic(node, x.value, op.shared_scale_axes, True)
+    """`accumulate` for blockwise weights: round the input to int8, but sum in floats."""
+    x_int8, scales, zero_point = quantize_dynamic(
+        node, x.value, op.shared_scale_axes, asymmetric=True
+    )
     rounded = Operand(node.emit("nn.dequantize", x_int8, scales, zero_point), x.quantization)
     return accumulate(node, op, rounded, Operand(dequantize(node, w), Quantization()), bias)
 

@@ -2,7 +2,7 @@
 
 LiteRT computes these functions in 16-bit fixed point throughout, so they are off by several steps,
 and the error accumulates in the cell state. The tables reproduce its arithmetic. Inputs have
-`fraction_bits` bits after the point, and results are in Q0.15, where 2**15 stands for 1.
+`fraction_bits` bits after the point, and results are in Q0.15, where 2**15 represents 1.
 """
 
 from __future__ import annotations
@@ -66,11 +66,13 @@ def _two_over_one_plus(x: Array) -> Any:
 
 @functools.cache
 def sigmoid(fraction_bits: int) -> Array:
+    """The Q0.15 table of the sigmoid, for inputs with `fraction_bits` bits after the point."""
     y = np.minimum(2 * _two_over_one_plus(_exp_of_negative_abs(fraction_bits)), _ONE)
     return np.asarray(np.select([_ALL_INT16 > 0, _ALL_INT16 < 0], [y, _ONE - y], 2**14), np.int16)
 
 
 @functools.cache
 def tanh(fraction_bits: int) -> Array:
+    """The Q0.15 table of tanh, for inputs with `fraction_bits` bits after the point."""
     y = np.minimum(4 * (_two_over_one_plus(_exp_of_negative_abs(fraction_bits - 1)) - 2**13), _ONE)
     return np.asarray(y * np.sign(_ALL_INT16), np.int16)

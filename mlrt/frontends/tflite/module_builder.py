@@ -65,6 +65,7 @@ class ModuleBuilder:
     def start(
         self, name: str, params: Sequence[Port], location: Location, exported: bool
     ) -> Builder:
+        """Return a builder for a new function, which `finish` adds to the module."""
         return Builder(Signature(name, tuple(params), (), location, exported), self._signatures)
 
     def finish(self, builder: Builder, results: Sequence[tuple[str, Value]]) -> FunctionRef:

@@ -30,7 +30,7 @@ _UNBOUNDED = (-math.inf, math.inf)
 
 
 def scalar_if_uniform(array: Array) -> Array:
-    """A scalar if all of the elements are equal, so that fused code needs no array."""
+    """Return one element if all are equal, so that fused code needs no array; else `array`."""
     return array.flat[0] if array.size and (array == array.flat[0]).all() else array
 
 
@@ -85,6 +85,7 @@ def round_to_int(node: Emitter, x: Value, element_type: DType, zero_point: int =
 
 
 def subtract_zero_point(node: Emitter, x: Operand, element_type: DType = I32) -> Value:
+    """Widen the stored integers of `x` to `element_type`, and subtract its zero point."""
     widened, zero_point = node.cast(x.value, element_type), x.quantization.zero_point
     return node.elementwise("np.subtract", widened, zero_point) if zero_point else widened
 
@@ -184,6 +185,7 @@ def quantize_dynamic(
 def _quantize_symmetric(
     node: Emitter, x: Value, low: Value, high: Value
 ) -> tuple[Value, Value, Value]:
+    """Quantize to -127..127 with a zero point of 0. Returns what `quantize_dynamic` does."""
     max_abs = node.emit("np.maximum", node.emit("np.negative", low), high)
     max_abs = node.emit("np.where", node.emit("np.equal", max_abs, 0), 127, max_abs)
     steps = node.emit("np.multiply", x, node.emit("np.divide", 127, max_abs))
@@ -193,6 +195,7 @@ def _quantize_symmetric(
 def _quantize_asymmetric(
     node: Emitter, x: Value, low: Value, high: Value
 ) -> tuple[Value, Value, Value]:
+    """Map `low` to -128 and `high` to 127. Returns what `quantize_dynamic` does."""
     scale = node.emit("np.divide", node.cast(node.emit("np.subtract", high, low), F64), 255)
     scale = node.emit("np.where", node.emit("np.equal", scale, 0), 1, scale)
     low_steps, high_steps = (

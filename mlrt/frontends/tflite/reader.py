@@ -52,7 +52,7 @@ _NEWER_FIELDS = {
 # Tables may share their parts, so a small file could describe an endless model. The reader charges
 # what it decodes against a budget that is proportional to the file's size.
 _BUDGET_PER_BYTE = 4
-_TABLE_COST = 32
+_TABLE_COST = 32  # The charge for decoding one table. An element of a vector costs 1.
 _NO_BYTES = np.empty(0, np.uint8)
 _UNQUANTIZED = Quantization()
 
@@ -113,12 +113,14 @@ def _union_table(kinds: dict[int, str], kind: int, raw: Any) -> Any:
 
 
 def _reject_newer_fields(table: Any, what: str) -> None:
+    """Raise if `table` sets a field in `_NEWER_FIELDS`. The error calls the table `what`."""
     slot, problem = _NEWER_FIELDS.get(type(table).__name__, (0, ""))
     if problem and _uint32_field(table, slot):
         raise RuleError(f"{what} is not supported: {problem}")
 
 
 def _check_indices(indices: Sequence[int], count: int, what: str, lowest: int = 0) -> Sequence[int]:
+    """Return `indices`, after checking that each is at least `lowest` and below `count`."""
     for index in indices:
         if not lowest <= index < count:
             raise RuleError(f"the file is damaged: it refers to {what} {index} of {count}")
@@ -126,6 +128,8 @@ def _check_indices(indices: Sequence[int], count: int, what: str, lowest: int = 
 
 
 class _Reader:
+    """Decodes one file's tables into records, within a budget proportional to its size."""
+
     def __init__(self, data: memoryview) -> None:
         self._data = data
         self._budget = _BUDGET_PER_BYTE * len(data)
@@ -233,6 +237,7 @@ class _Reader:
         )
 
     def _quantization(self, table: Any, what: str, dtype: Any, shape: list[int]) -> Quantization:
+        """Decode and check a tensor's scales and zero points. Errors call the tensor `what`."""
         scales, zero_points = self._vector(table, "Scale"), self._vector(table, "ZeroPoint")
         block_size = 0
         if table.DetailsType():
@@ -261,11 +266,8 @@ class _Reader:
         size.
         """
         details = table.Details()
-        if (
-            table.DetailsType() != _BLOCKWISE
-            or details is None
-            or details.Offset(_vtable_offset(3))
-        ):
+        is_blockwise = table.DetailsType() == _BLOCKWISE and details is not None
+        if not is_blockwise or details.Offset(_vtable_offset(3)):  # A fourth field is unknown.
             raise RuleError(f"{what} has a kind of quantization that is not supported")
         scales, zero_points, block_size = (
             details.GetSlot(_vtable_offset(slot), 0, Int32Flags) for slot in range(3)

@@ -134,10 +134,10 @@ class Lstm:
         aux_weights: Sequence[Operand | None] = (),
         norm_weights: Sequence[Operand | None] = (None,) * 4,
     ) -> None:
-        """`parameters` are the operator's 17 weights and biases, in TFLite's order.
+        """Split up `parameters`, the operator's 17 weights and biases in TFLite's order.
 
         `aux_weights`, for an auxiliary input, and `norm_weights`, for layer normalisation, have an
-        entry for each gate.
+        item for each gate.
         """
         self.node, self.norm_weights = node, norm_weights
         self.input_weights = [
@@ -221,7 +221,7 @@ class IntegerLstm:
     """
 
     def __init__(self, lstm: Lstm, output: Quantization, cell: Quantization) -> None:
-        """`lstm` provides the weights. `output` and `cell` are the two states' quantization."""
+        """Take the weights from `lstm`. `output` and `cell` are the two states' quantization."""
         self._lstm, self._node, self._output_quantization = lstm, lstm.node, output
         self.state_widths = lstm.state_widths
         tensors, intermediates = lstm.node.scope.subgraph.tensors, lstm.node.operator.intermediates

@@ -14,7 +14,10 @@ from mlrt_ops.core.types import RuleError
 
 @attrs.frozen(eq=False)
 class Quantization:
-    """A tensor's quantization: `real = scale * (integer - zero_point)`. False if it has none."""
+    """A tensor's scales and zero points: `real = scale * (integer - zero_point)`.
+
+    An unquantized tensor has an instance with no scales, which is falsy.
+    """
 
     scales: Array = attrs.Factory(lambda: np.empty(0, F32))
     zero_points: Array = attrs.Factory(lambda: np.empty(0, I64))
@@ -53,6 +56,8 @@ class SparseLevel:
 
 @attrs.frozen(eq=False)
 class Sparsity:
+    """The storage format of a sparse tensor: a level for each dimension, and for each block's."""
+
     # The dimension that each level stores. Dimension `rank + i` runs within block `i`.
     traversal_order: Sequence[int]
     block_map: Sequence[int]  # The dimensions that are cut into blocks.
@@ -61,6 +66,8 @@ class Sparsity:
 
 @attrs.frozen(eq=False)
 class Tensor:
+    """The declaration of a tensor, with its data if it is a constant."""
+
     name: str
     dtype: DType | None  # None for a resource or a variant.
     shape: tuple[int, ...]
@@ -74,6 +81,8 @@ class Tensor:
 
 @attrs.frozen(eq=False)
 class Operator:
+    """One operator of a subgraph. Its inputs, outputs and intermediates are tensor indices."""
+
     name: str
     inputs: Sequence[int]  # -1 for an omitted input.
     outputs: Sequence[int]

@@ -1,4 +1,4 @@
-"""What a TFLite tensor's declaration says, in mlrt's types."""
+"""Converts a TFLite tensor's declaration to mlrt's types."""
 
 from __future__ import annotations
 

@@ -200,7 +200,7 @@ def test_sequences_in_and_out():
         node("SequenceErase", "more", "y"),
         node("ConcatFromSequence", "more", "z", axis=0),
     ]
-    feeds = [{"items": [X, X[:1]], "x": -X, "at": at} for at in (0, -1, 2)]
+    feeds = [{"items": [X, X[:1]], "x": -X, "at": position} for position in (0, -1, 2)]
     assert_matches_onnxruntime(model_of(nodes, feeds[0], "y z"), *feeds)
 
 

@@ -237,8 +237,11 @@ def test_weights_are_read_once(tmp_path):
 def test_damage_around_large_tensors_raises_only_mlrt_errors(tmp_path):
     data, refused = model_with_large_tensors().SerializeToString(), 0
     starts = [data.index((LARGE + n).tobytes()) for n in range(3)]
-    for at in (at for start in starts for at in range(start - 24, start)):
-        for damaged in (data[:at], data[:at] + bytes([data[at] ^ 0x81]) + data[at + 1 :]):
+    for offset in (offset for start in starts for offset in range(start - 24, start)):
+        for damaged in (
+            data[:offset],
+            data[:offset] + bytes([data[offset] ^ 0x81]) + data[offset + 1 :],
+        ):
             (tmp_path / "m.onnx").write_bytes(damaged)
             try:
                 mlrt.load(tmp_path / "m.onnx")
@@ -256,9 +259,11 @@ def test_damaged_models_raise_only_mlrt_errors(tmp_path):
     ]
     initializers = {"w": floats(1, 4, 1, 1), "shape": [0, -1]}
     data, refused = model_of(nodes, {"x": X}, initializers=initializers).SerializeToString(), 0
-    for at in range(len(data)):
-        flipped = (data[:at] + bytes([data[at] ^ bit]) + data[at + 1 :] for bit in (1, 8, 128))
-        for damaged in (data[:at], *flipped):
+    for offset in range(len(data)):
+        flipped = (
+            data[:offset] + bytes([data[offset] ^ bit]) + data[offset + 1 :] for bit in (1, 8, 128)
+        )
+        for damaged in (data[:offset], *flipped):
             (tmp_path / "m.onnx").write_bytes(damaged)
             try:
                 mlrt.load(tmp_path / "m.onnx").run_sync(X)

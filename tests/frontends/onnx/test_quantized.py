@@ -132,7 +132,7 @@ def test_dynamic_lstm(per_channel, tmp_path):
 
 def check_contrib_operator(name, inputs, initializers, **attributes):
     """Compare a `com.microsoft` operator on an input and a list of constants with onnxruntime."""
-    names = [f"c{at}" if x is not None else "_" for at, x in enumerate(initializers)]
+    names = [f"c{index}" if x is not None else "_" for index, x in enumerate(initializers)]
     constants = {name: x for name, x in zip(names, initializers, strict=True) if x is not None}
     names.insert(int(name.startswith("Gather")), "x")
     operator = node(name, " ".join(names), domain="com.microsoft", **attributes)

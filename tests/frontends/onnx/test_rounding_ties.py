@@ -35,7 +35,7 @@ def nearest(coordinates, rounding):
 
 @pytest.mark.parametrize("scale", [Fraction(1, 5), Fraction(1, 3), Fraction(4, 5)], ids=str)
 def test_a_constant_scale_and_its_gradient_pick_the_pixels_that_were_meant(scale):
-    x, indices = ramp(60), [at // scale for at in range(int(60 * scale))]
+    x, indices = ramp(60), [position // scale for position in range(int(60 * scale))]
     nodes = [node("Resize", "x _ s", **nearest("asymmetric", "floor"))]
     program = load(model_of(nodes, {"x": x}, initializers={"s": F32([float(scale)])}))
     np.testing.assert_array_equal(program.run_sync(x)["y"], x[indices])
@@ -93,8 +93,9 @@ def test_resize_to_sizes_is_exact():
 @pytest.mark.parametrize("corners", [0, 1])
 @pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
 def test_grid_sample_between_pixels(padding, corners):
-    sizes, at = np.array([7, 10]), np.random.default_rng(0).integers(-40, 60, (1, 1, 500, 2)) / 2
-    grid = 2 * at / (sizes - 1) - 1 if corners else (2 * at + 1) / sizes - 1
+    sizes = np.array([7, 10])
+    position = np.random.default_rng(0).integers(-40, 60, (1, 1, 500, 2)) / 2
+    grid = 2 * position / (sizes - 1) - 1 if corners else (2 * position + 1) / sizes - 1
     feed = {"x": ramp(1, 1, 10, 7), "grid": F32(grid)}
     check("GridSample", [feed], mode="nearest", padding_mode=padding, align_corners=corners)
 

@@ -55,8 +55,8 @@ def test_silero_vad_over_a_stream(load_both):
     def listen(run, rate, step, batch):
         sound, state = voice(1.5 * batch, rate).reshape(batch, -1), np.zeros((2, batch, 128), "f4")
         probabilities, width = [], step + step // 8
-        for at in range(0, sound.shape[1] - width, step):
-            feed = {"input": sound[:, at : at + width], "state": state, "sr": np.array(rate)}
+        for start in range(0, sound.shape[1] - width, step):
+            feed = {"input": sound[:, start : start + width], "state": state, "sr": np.array(rate)}
             probability, state = run(feed)
             probabilities.append(probability)
         return np.array(probabilities), state

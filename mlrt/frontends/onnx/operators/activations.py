@@ -42,7 +42,7 @@ def leaky_relu(node: Node, x: Value, *, alpha: float = 0.01) -> Value:
 
 @operator("Elu", float32=True)
 def elu(node: Node, x: Value, *, alpha: float = 1.0) -> Value:
-    """Replaces the standard body, which overflows for large inputs and so spoils their gradient."""
+    """Translate Elu. The standard body overflows for large inputs, which spoils their gradient."""
     negative_part = node.multiply(node.emit("np.expm1", node.emit("np.minimum", x, 0)), alpha)
     return node.emit("np.where", node.emit("np.less", x, 0), negative_part, x)
 
@@ -56,7 +56,7 @@ def selu(
 
 @operator("Softplus", float32=True)
 def softplus(node: Node, x: Value) -> Value:
-    """`max(x, 0) + log1p(exp(-|x|))`, which cannot overflow.
+    """Translate Softplus as `max(x, 0) + log1p(exp(-|x|))`, which cannot overflow.
 
     At 0, `np.maximum` has a gradient of 0.5, which is the right one for softplus.
     """
@@ -66,7 +66,7 @@ def softplus(node: Node, x: Value) -> Value:
 
 @operator("Shrink", float32=True)
 def shrink(node: Node, x: Value, *, bias: float = 0.0, lambd: float = 0.5) -> Value:
-    """Replaces the standard body, which would round the attributes for an input of integers."""
+    """Translate Shrink. The standard body would round the attributes for an input of integers."""
     floats = x if dtypes.is_float(dtype(x)) else node.cast(x, dtypes.F64)
     y = node.emit(
         "np.where", node.emit("np.greater", floats, lambd), node.subtract(floats, bias), 0

@@ -35,14 +35,18 @@ def cast_like(
 
 
 def _convert(node: Node, x: Value, target: DType, saturate: int, round_mode: str) -> Value:
-    """Cast `x`. `saturate` applies only to 8-bit floats, and `round_mode` only to f8E8M0FNU.
+    """Emit a cast of `x` to `target`, for Cast and CastLike.
 
-    A cast to float32 or float64 reads a narrow float before its rounding.
+    `saturate` applies only to 8-bit floats, and `round_mode` only to f8E8M0FNU. A narrow float such
+    as float16 is usually computed in float32 and then rounded (see `narrow_floats`). A cast of one
+    to float32 or float64 reads the unrounded value, which is more exact.
     """
     if target in (F32, F64):
         return node.cast(node.skip_rounding(x), target)
-    if target == dtype(x) or not dtypes.NAMES[target].startswith("f8"):
+    is_8bit_float = dtypes.NAMES[target].startswith("f8")
+    if target == dtype(x) or not is_8bit_float:
         return node.cast(x, target)
+    # The target is an 8-bit float. Rounding and clipping are exact in float64.
     x = node.cast(x, F64)
     if target == _POWER_OF_TWO:
         x = _round_to_power_of_two(node, x, round_mode)
@@ -52,9 +56,12 @@ def _convert(node: Node, x: Value, target: DType, saturate: int, round_mode: str
 
 
 def _round_to_power_of_two(node: Node, x: Value, round_mode: str) -> Value:
+    """Round float64 values "up", "down" or to the "nearest" power of two."""
     if round_mode not in ("up", "down", "nearest"):
         raise RuleError(f"unknown round_mode {round_mode!r}")
-    if round_mode == "nearest":  # Halfway between two powers is 1.5 times the lower one.
+    if round_mode == "nearest":
+        # Halfway between two powers is 0.75 times the higher one. Dividing by 0.75 moves that
+        # point up to the higher power, so rounding down then gives the nearest.
         x = node.emit("np.divide", x, node.constant(0.75, F64))
     exponent = node.emit("np.ceil" if round_mode == "up" else "np.floor", node.emit("np.log2", x))
     return node.emit("np.power", node.constant(2, F64), exponent)

@@ -41,7 +41,11 @@ def constant_of_shape(node: Node, shape: Value, *, value: Array | None = None) -
 
 @operator("Range")
 def range_(node: Node, start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
-    """Element `i` of a range of floats is `start + i * delta`, computed in float64."""
+    """Translate Range. For floats, element `i` is `start + i * delta`.
+
+    `stash_type` is the dtype in which ONNX asks for float16 ranges to be computed. It is accepted
+    and ignored, because every range of floats is computed in float64.
+    """
     check_same_dtype(start, limit, delta)
     bounds = [node.widen(node.to_scalar(x)) for x in (start, limit, delta)]
     if dtypes.is_integer(dtype(start)):
@@ -55,7 +59,8 @@ def range_(node: Node, start: Value, limit: Value, delta: Value, *, stash_type: 
 
 @operator("EyeLike")
 def eye_like(node: Node, x: Value, *, k: int = 0, **attributes: int) -> Value:
-    """Ones on diagonal `k`, in the shape of `x`. `attributes` may hold `dtype`."""
+    """Translate EyeLike: ones on diagonal `k`, shaped like `x`. `attributes` may hold `dtype`."""
     target = dtype_attribute(dtype(x), **attributes)
     rows, columns = (node.arange(node.dim(node.with_rank(x, 2), axis)) for axis in (0, 1))
-    return node.cast(node.equal(node.add(node.index(rows, ":, None"), k), columns), target)
+    diagonal_columns = node.add(node.index(rows, ":, None"), k)  # `rows[:, None] + k`
+    return node.cast(node.equal(diagonal_columns, columns), target)

@@ -33,6 +33,7 @@ _BNB4_CODEBOOKS = {
 
 
 def contrib_operator(name: str) -> Callable[[TranslatorT], TranslatorT]:
+    """A decorator that registers the translator of an operator in the `com.microsoft` domain."""
     return registry.operator(f"com.microsoft.{name}")
 
 
@@ -54,7 +55,9 @@ def _compute_in_floats(
     Any zero point may be omitted.
     """
     padded: list[Any] = [*inputs, None]
-    if len(inputs) - 3 * count not in (1, 2) or None in (*inputs[:-2:3], *inputs[1:-2:3]):
+    result_parameter_count = len(inputs) - 3 * count
+    tensors_and_scales = (*inputs[:-2:3], *inputs[1:-2:3])
+    if result_parameter_count not in (1, 2) or None in tensors_and_scales:
         raise RuleError("needs a scale for each input, and then one for the result")
     floats = [dequantize(node, *padded[start : start + 3]) for start in range(0, 3 * count, 3)]
     scale, zero = padded[3 * count : 3 * count + 2]
@@ -109,7 +112,7 @@ def global_average_pool(
     *,
     channels_last: int = 0,
 ) -> Value:
-    """Sums in integers. The division by the number of elements is part of the requantization."""
+    """Average over the spatial axes: sum in integers, and divide as part of the requantization."""
     axes = node.index(node.arange(node.rank_of(x)), "1:-1" if channels_last else "2:")
     count = node.emit("np.prod", node.emit("np.take", node.shape_of(x), axes))
     centred = node.subtract(node.cast(x, I64), node.cast(node.to_scalar(x_zero), I64))
@@ -146,6 +149,7 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
+    """Translate QGemm. The result is quantized if there is a `y_scale`, and otherwise float32."""
     a, b = (
         node.emit("np.transpose", node.with_rank(x, 2)) if swap else node.with_rank(x, 2)
         for x, swap in ((a, transA), (b, transB))

@@ -12,7 +12,7 @@ from mlrt.frontends.onnx.node import Node
 from mlrt.frontends.onnx.registry import operator
 from mlrt.frontends.onnx.static_info import dtype
 from mlrt.ir.graph import Value
-from mlrt_ops.core import dtypes
+from mlrt_ops.core import dtypes, types
 from mlrt_ops.core.types import UnrankedType
 
 
@@ -32,13 +32,17 @@ def loop(
     *initial: Value,
     body: Subgraph,
 ) -> Sequence[Value]:
-    """The body's condition ends the loop even if the node has no condition, as in onnxruntime."""
+    """Translate Loop, and return the final carried values and the stacked scan outputs.
+
+    The body's condition ends the loop even if the node has no condition, as in onnxruntime.
+    """
 
     def build_body(inner: Node, index: Value, carried: Sequence[Value]) -> Iteration:
         # The body's first two inputs are scalars, but some exporters declare them as vectors.
         counters = [index, inner.constant(True, dtypes.BOOL)]
         for position, counter in enumerate(counters):
-            if getattr(body.declared_type("input", position), "shape", ()):
+            declared = body.declared_type("input", position)
+            if declared is not None and types.shape_of(declared):
                 counters[position] = inner.reshape(counter, 1)
         go_on, *results = body(inner, *counters, *carried)
         return Iteration(results[: len(initial)], results[len(initial) :], go_on)
@@ -65,7 +69,7 @@ def _split_scan_inputs(
 def _index_without_rounding(
     node: Node, x: Value, expression: str, *operands: Value, axis: int = 0
 ) -> Value:
-    """`node.index`, but a narrow float that was computed in float32 keeps that form."""
+    """Index `x` as `node.index` does, keeping the unrounded float32 value of a narrow float."""
     return node.narrow(
         node.index(node.skip_rounding(x), expression, *operands, axis=axis), dtype(x)
     )

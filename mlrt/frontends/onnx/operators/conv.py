@@ -11,7 +11,7 @@ from mlrt.frontends.onnx.operators.normalization import reshape_per_channel
 from mlrt.frontends.onnx.registry import operator
 from mlrt.frontends.onnx.static_info import dtype, rank, require_shape
 from mlrt.ir.graph import Value
-from mlrt_ops.core import dims
+from mlrt_ops.core import dims, types
 from mlrt_ops.core.types import RuleError
 
 
@@ -25,7 +25,7 @@ def padding_attributes(auto_pad: str, pads: Ints) -> dict[str, Any]:
 
 def check_kernel_shape(w: Value, kernel_shape: Ints) -> None:
     """Refuse a `kernel_shape` attribute that contradicts the shape of the weights."""
-    actual = getattr(w.type, "shape", ())[2:]
+    actual = types.shape_of(w.type)[2:]
     if not kernel_shape or not actual:
         return
     if len(actual) != len(kernel_shape) or any(map(dims.differ, actual, kernel_shape)):
@@ -33,7 +33,7 @@ def check_kernel_shape(w: Value, kernel_shape: Ints) -> None:
 
 
 def _match_ranks(node: Node, x: Value, w: Value, kernel_shape: Ints) -> list[Value]:
-    """Check `kernel_shape`, and return `x` and `w`. One of unknown rank gets the other's rank."""
+    """Check `kernel_shape`, and return `x` and `w`. An unranked one gets the other's rank."""
     check_kernel_shape(w, kernel_shape)
     ndim = rank(w) or rank(x)
     return [v if ndim is None or rank(v) is not None else node.with_rank(v, ndim) for v in (x, w)]
@@ -99,7 +99,7 @@ def causal_conv_with_state(
     activation: str = "none",
     dilation: int = 1,
 ) -> Sequence[Value]:
-    """A depthwise causal convolution over `past` and then `x`. Also gives the next `past`.
+    """Emit a depthwise causal convolution over `past` and then `x`, and the next `past`.
 
     Replaces the standard body, which needs a static number of channels.
     """

@@ -28,7 +28,7 @@ def _roi_align(
     sampling_ratio: int = 0,
     spatial_scale: float = 1.0,
 ) -> Value:
-    """RoiAlign. Opset 16 changed the default of `coordinate_transformation_mode`."""
+    """Translate RoiAlign. Opset 16 changed the default of `coordinate_transformation_mode`."""
     shifts = {"half_pixel": 0.5, "output_half_pixel": 0.0}
     shift = decode_enum(
         "coordinate_transformation_mode",
@@ -55,7 +55,7 @@ operator("RoiAlign", since=16, float32=True)(functools.partial(_roi_align, "half
 def max_roi_pool(
     node: Node, x: Value, rois: Value, *, pooled_shape: list[int], spatial_scale: float = 1.0
 ) -> Value:
-    """Each row of `rois` is a batch index and then a box."""
+    """Translate MaxRoiPool. Each row of `rois` is a batch index and then a box."""
     boxes = node.multiply(node.index(rois, ":, 1:"), spatial_scale)
     batch_indices = node.cast(node.index(rois, ":, 0"), I64)
     return node.emit("nn.roi_max_pool", x, boxes, batch_indices, size=pooled_shape)

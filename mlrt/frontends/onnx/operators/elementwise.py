@@ -22,6 +22,7 @@ from mlrt.frontends.onnx.static_info import (
 from mlrt.ir.graph import Value
 from mlrt_ops.core import dims, dtypes
 from mlrt_ops.core.dims import Dim
+from mlrt_ops.kernels import KERNELS
 
 _FLOAT32_MAX = dtypes.limits(dtypes.F32)[1]
 # The operators that are a single kernel each.
@@ -49,17 +50,19 @@ _BINARY = {
     "GreaterOrEqual": "np.greater_equal",
 }
 _VARIADIC = {"Max": "np.maximum", "Min": "np.minimum", "Sum": "np.add"}
-# The kernels that `_is_sum_of_powers` looks through.
-_SUM_KERNELS = {"np.sum", "np.mean", "nn.average_pool"}
+# The kernels that `_is_sum_of_powers` recognises: a power, then sums and scalings in any order.
+_MULTIPLY = KERNELS["np.multiply"]
+_POWER_KERNELS = {KERNELS["np.square"], KERNELS["np.power"]}
+_SUM_KERNELS = {KERNELS["np.sum"], KERNELS["np.mean"], KERNELS["nn.average_pool"]}
 _SCALING_KERNELS = {
-    "np.multiply",
-    "nn.divide",
-    "np.abs",
-    "np.reshape",
-    "np.squeeze",
-    "np.expand_dims",
+    _MULTIPLY,
+    KERNELS["nn.divide"],
+    KERNELS["np.abs"],
+    KERNELS["np.reshape"],
+    KERNELS["np.squeeze"],
+    KERNELS["np.expand_dims"],
 }
-# A rounding can change the results of these, so they see a narrow float after its rounding.
+# Operators whose result a rounding can change, so they see a narrow float after its rounding.
 _DISCONTINUOUS = {
     "Ceil",
     "Floor",
@@ -100,12 +103,12 @@ def _is_sum_of_powers(x: Value) -> bool:
     """
     is_summed = False
     while (op := x.op) is not None and op.operands:
-        is_square = op.name == "np.multiply" and op.operands[0] is op.operands[1]
-        if is_square or op.name in ("np.square", "np.power"):
+        is_square = op.definition is _MULTIPLY and op.operands[0] is op.operands[1]
+        if is_square or op.definition in _POWER_KERNELS:
             return is_summed
-        if op.name in _SUM_KERNELS:
+        if op.definition in _SUM_KERNELS:
             is_summed = True
-        elif op.name not in _SCALING_KERNELS:
+        elif op.definition not in _SCALING_KERNELS:
             break
         # Follow the operand that is not a constant factor.
         x = next((y for y in op.operands if y.constant is None), op.operands[0])
@@ -114,15 +117,15 @@ def _is_sum_of_powers(x: Value) -> bool:
 
 @operator("Sqrt", float32=True)
 def sqrt(node: Node, x: Value) -> Value:
+    """Translate Sqrt, as `nn.root` if it is the last step of a norm. See `_is_sum_of_powers`."""
     is_norm = dtypes.is_float(dtype(x)) and _is_sum_of_powers(x)
     return node.emit("nn.root" if is_norm else "np.sqrt", x)
 
 
 @operator("Erf", float32=True)
 def erf(node: Node, x: Value) -> Value:
-    floats = (
-        x if dtypes.is_float(dtype(x)) else node.cast(x, dtypes.F64)
-    )  # Opset 9 allows integers.
+    # Opset 9 allows integers.
+    floats = x if dtypes.is_float(dtype(x)) else node.cast(x, dtypes.F64)
     return node.cast(node.emit("nn.erf", floats), dtype(x))
 
 
@@ -213,7 +216,7 @@ def clip_11(node: Node, x: Value, low: Value | None = None, high: Value | None =
 
 @operator("Pow", float32=True)
 def power(node: Node, x: Value, y: Value) -> Value:
-    """The result has the base's dtype, whatever the exponent's is."""
+    """Translate Pow. The result has the base's dtype, whatever the exponent's is."""
     if y.constant is not None and y.constant.ndim == 0 and y.constant == 2:
         return node.cast(node.emit("np.square", x), dtype(x))
     if dtypes.is_float(dtype(x)):

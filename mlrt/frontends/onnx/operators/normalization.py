@@ -30,7 +30,11 @@ def layer_normalization(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> Sequence[Value]:
-    """The optional outputs are the mean and the inverse standard deviation, in `stash_type`."""
+    """Translate LayerNormalization.
+
+    The optional outputs are the mean and the inverse standard deviation, which are computed in the
+    dtype that `stash_type` names.
+    """
     operands = map(node.widen, (x, scale, b or node.zero(dtype(x))))
     y = node.emit("nn.layer_norm", *operands, axis=axis, epsilon=epsilon)
     results = [node.narrow(y, dtype(x))]
@@ -63,7 +67,10 @@ def batch_normalization(
     spatial: int = 1,
     training_mode: int = 0,
 ) -> Sequence[Value]:
-    """In training mode, uses the batch's statistics, and also gives the updated running ones."""
+    """Translate BatchNormalization.
+
+    In training mode it uses the batch's statistics, and also returns the updated running ones.
+    """
     wide, ndim, running_stats = node.widen(x), len(require_shape(x)), []
     input_stats = mean, variance
     scale, bias, mean, variance = (node.cast(v, dtype(wide)) for v in (scale, bias, *input_stats))
@@ -112,7 +119,7 @@ def instance_normalization(
 def group_normalization_18(
     node: Node, x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float = 1e-5
 ) -> Value:
-    """Before opset 21, the scale and the bias are per group, and not per channel."""
+    """Translate GroupNormalization before opset 21, whose scale and bias are per group."""
     return _normalize_groups(node, x, node.constant(num_groups), epsilon, scale, bias)
 
 
@@ -127,6 +134,7 @@ def group_normalization_21(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> Value:
+    """Translate GroupNormalization, whose scale and bias are per channel. Ignores `stash_type`."""
     y = _normalize_groups(node, x, node.constant(num_groups), epsilon)
     return node.add(
         node.multiply(y, reshape_per_channel(node, scale, x)), reshape_per_channel(node, bias, x)
@@ -137,7 +145,10 @@ def group_normalization_21(
 def mean_variance_normalization(
     node: Node, x: Value, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9
 ) -> Value:
-    """Replaces the standard body, whose gradient is NaN where a channel is constant."""
+    """Subtract the mean along `axes`, and divide by the standard deviation.
+
+    Replaces the standard body, whose gradient is NaN where a channel is constant.
+    """
     reduction = {"axis": list(axes) or None, "keepdims": True}
     centred = node.subtract(x, node.emit("np.mean", x, **reduction))
     variance = node.emit("np.mean", node.emit("np.square", centred), **reduction)
@@ -148,7 +159,7 @@ def mean_variance_normalization(
 def local_response_normalization(
     node: Node, x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Value:
-    """The mean square over neighbouring channels is an average pool, with channels as rows."""
+    """Translate LRN. The mean square of nearby channels is an average pool over the channels."""
     pixels = node.emit("np.prod", node.shape_of(x, start=2))
     squares = node.reshape(node.emit("np.square", x), node.dim(x, 0), 1, node.dim(x, 1), pixels)
     pads = [(size - 1) // 2, 0, size // 2, 0]

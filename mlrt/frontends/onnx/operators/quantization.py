@@ -1,7 +1,7 @@
 """Conversions to and from quantized types, and matmul and convolution of quantized tensors.
 
-A quantized element `q` stands for `scale * (q - zero_point)`. A scale or a zero point is called a
-*parameter* here. It applies to the whole tensor, or along an axis, or to blocks.
+A quantized element `q` represents `scale * (q - zero_point)`. A scale or a zero point is called a
+*parameter* here. A parameter applies to the whole tensor, or along an axis, or to blocks.
 """
 
 from __future__ import annotations
@@ -103,7 +103,7 @@ def dequantize(
 
 @operator("DynamicQuantizeLinear", since=11)
 def dynamic_quantize(node: Node, x: Value) -> Sequence[Value]:
-    """Quantize to uint8 over the range of `x` and 0. Also gives the scale and the zero point."""
+    """Quantize to uint8 over the range of `x` and 0. Also returns the scale and the zero point."""
     extent = node.emit("nn.extent", x)
     low, high = (node.emit("np.take", extent, node.constant(end)) for end in (0, 1))
     step = node.emit("np.divide", node.emit("np.subtract", high, low), node.constant(255, F32))
@@ -217,7 +217,9 @@ def conv_integer(
         x,
         w,
         node.emit("np.reshape", _zero_point_or_default(node, x_zero_point, dtype(x)), shape=[]),
-        _reshape_per_filter(node, _zero_point_or_default(node, w_zero_point, dtype(w)), w, 1),
+        _reshape_per_filter(
+            node, _zero_point_or_default(node, w_zero_point, dtype(w)), w, first_axis=1
+        ),
         strides=strides,
         dilations=dilations,
         groups=group,
@@ -242,6 +244,6 @@ def qlinear_conv(
 ) -> Value:
     sums = conv_integer(node, x, w, x_zero_point, w_zero_point, **window)
     if b is not None:
-        sums = node.emit("np.add", sums, _reshape_per_filter(node, b, w, 2))
-    scale = accumulator_scale(node, x_scale, _reshape_per_filter(node, w_scale, w, 2))
+        sums = node.emit("np.add", sums, _reshape_per_filter(node, b, w, first_axis=2))
+    scale = accumulator_scale(node, x_scale, _reshape_per_filter(node, w_scale, w, first_axis=2))
     return requantize(node, sums, scale, y_scale, y_zero_point)

@@ -57,7 +57,10 @@ for _name, _distribution in (("RandomUniform", _uniform), ("RandomNormal", _norm
 
 @operator("Bernoulli")
 def bernoulli(node: Node, x: Value, *, seed: float | None = None, **attributes: int) -> Value:
-    """`x` is the probability of a 1, as the standard's text says. Its body has the opposite."""
+    """Translate Bernoulli, where `x` is the probability of a 1.
+
+    That follows the standard's text. The standard's function body has the opposite.
+    """
     ones = node.emit("np.less", _draw(node, node.shape_of(x), seed), node.cast(x, F64))
     return node.cast(ones, dtype_attribute(dtype(x), **attributes))
 
@@ -106,6 +109,8 @@ def dropout_12(
     *,
     seed: int | None = None,
 ) -> Sequence[Value]:
+    """Translate Dropout, as a branch on its `training` input. Returns the result and the mask."""
+
     def drop(inner: Node) -> Sequence[Value]:
         drop_ratio = (
             inner.constant(0.5, F64) if ratio is None else inner.cast(inner.to_scalar(ratio), F64)

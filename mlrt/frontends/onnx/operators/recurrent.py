@@ -92,9 +92,9 @@ class _Direction:
         return node.index(x, "?:?", *edges, axis=-1)
 
 
-# Emits one time step. Takes that step's projected input and the states, and gives the new states.
+# Emits one time step. Takes that step's projected input and the states; returns the new states.
 Step: TypeAlias = Callable[[Node, Value, Sequence[Value]], Sequence[Value]]
-# Runs before the loop. Gives the bias to add to the projected input, and the step function.
+# Runs before the loop. Returns the bias to add to the projected input, and the step function.
 Cell: TypeAlias = Callable[[Node, _Direction], tuple[Value, Step]]
 
 
@@ -277,7 +277,7 @@ def gru(
     linear_before_reset: int = 0,
     **attributes: Any,
 ) -> Sequence[Value]:
-    """The gates are in the order update, reset, candidate."""
+    """Translate GRU. Its gates are in the order update, reset, candidate."""
 
     def cell(node: Node, direction: _Direction) -> tuple[Value, Step]:
         gates = direction.gates
@@ -330,7 +330,7 @@ def lstm(
     transform_state: Activation = lambda node, hidden: hidden,
     **attributes: Any,
 ) -> Sequence[Value]:
-    """The gates are in the order input, output, forget, candidate.
+    """Translate LSTM. Its gates are in the order input, output, forget, candidate.
 
     `transform_state` is not an ONNX attribute. The quantized LSTM uses it to round the hidden state
     before each step.

@@ -66,7 +66,10 @@ def _kernel_reducer(kernel: str, before: str = "", after: str = "") -> Reducer:
 
 
 def _log_sum_exp(node: Node, x: Value, axes: Value | None, keepdims: bool) -> Value:
-    """Shifts by the maximum, where that is finite, so that `exp` cannot overflow."""
+    """Emit `log(sum(exp(x)))`, shifted by the maximum so that `exp` cannot overflow.
+
+    A maximum that is not finite is not used as a shift.
+    """
     x = _as_float(node, x)
     shift = node.emit("nn.reduce_max", x, axes, keepdims=True)
     shift = node.emit("np.where", node.emit("np.isfinite", shift), shift, 0)

@@ -58,7 +58,7 @@ def resize_10(node: Node, x: Value, scales: Value, *, mode: str = "nearest") -> 
         "mode", mode, {"nearest": "nearest", "linear": "linear", "bilinear": "linear"}
     )
     attributes = {"mode": mode, "coordinates": "asymmetric", "rounding": "ceil_if_shrinking"}
-    return _resize_by_scales(node, x, scales, None, None, **attributes)
+    return _resize_by_scales(node, x, scales, region=None, axes=None, **attributes)
 
 
 @operator("Resize", since=11, moves_data=True)
@@ -87,7 +87,9 @@ def resize_11(
         attributes["cubic_coefficient"] = cubic_coeff_a if mode == "cubic" else None
     region = roi if coordinate_transformation_mode == "tf_crop_and_resize" else None
     attributes["fill"] = region and extrapolation_value
-    if sizes is None or static_length(sizes) == 0 or (scales is not None and static_length(scales)):
+    # Exporters pass an empty tensor for whichever of `scales` and `sizes` is unused.
+    has_scales = scales is not None and static_length(scales)
+    if sizes is None or static_length(sizes) == 0 or has_scales:
         if scales is None:
             raise RuleError("needs either scales or sizes")
         return _resize_by_scales(node, x, scales, region, axes, **attributes)

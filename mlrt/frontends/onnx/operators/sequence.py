@@ -69,7 +69,7 @@ def split_to_sequence(
 
 @operator("SequenceMap")
 def sequence_map(node: Node, items: Value, *others: Value, body: Subgraph) -> Sequence[Value]:
-    """Run `body` on each item. Other sequences are indexed alike, and tensors are passed whole."""
+    """Run `body` on each item. It also gets the other sequences' items, and any tensors as is."""
     count = sequence_length(node, items)
     for other in others:
         if isinstance(other.type, ListType):

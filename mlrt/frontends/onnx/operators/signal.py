@@ -20,6 +20,8 @@ from mlrt_ops.core import type_rules
 from mlrt_ops.core.dtypes import F64, I64
 from mlrt_ops.core.types import RuleError
 
+_MEL_BREAK_HERTZ = 700  # By definition, mels are proportional to log1p(hertz / 700).
+
 
 def _decode_signal(node: Node, x: Value) -> Value:
     """A signal as a tensor of real or complex numbers, without ONNX's last axis."""
@@ -67,7 +69,7 @@ def dft_20(
     inverse: int = 0,
     onesided: int = 0,
 ) -> Sequence[Value]:
-    """The axis is an input, but the kernels need a static one, so there is a branch per axis."""
+    """Translate DFT with its axis as an input: a branch per axis, as kernels need a static one."""
 
     def emit_for_axis(static_axis: int, inner: Node) -> Sequence[Value]:
         return [_fft(inner, signal, length, static_axis, inverse, onesided)]
@@ -94,9 +96,9 @@ def stft(
     *,
     onesided: int = 1,
 ) -> Value:
-    signal = (
-        x if len(require_shape(x)) == 2 else _decode_signal(node, x)
-    )  # PyTorch leaves out the last axis.
+    """Translate STFT: gather overlapping frames, apply the window, and transform each frame."""
+    # PyTorch leaves out the last axis.
+    signal = x if len(require_shape(x)) == 2 else _decode_signal(node, x)
     signal_length = node.dim(signal, 1)
     length = length or (signal_length if window is None else node.dim(window, 0))
     length, step = (node.cast(node.to_scalar(v), I64) for v in (length, step))
@@ -106,7 +108,7 @@ def stft(
     frames = node.emit("np.take", signal, indices, axis=1)
     if window is not None:
         frames = node.multiply(frames, node.reshape(window, length))
-    return _fft(node, frames, None, -1, 0, onesided)
+    return _fft(node, frames, length=None, axis=-1, inverse=0, onesided=onesided)
 
 
 @operator("MelWeightMatrix")
@@ -122,15 +124,15 @@ def mel_weight_matrix(
 ) -> Value:
     """Triangular filters, with corners evenly spaced in mels and rounded down to whole bins."""
     bands, length = (node.cast(node.to_scalar(v), I64) for v in (bands, length))
-    # Mels are proportional to log1p(hertz / 700). The constant factor cancels.
+    # The constant factor of the mel scale cancels, so it is left out.
     low, high = (
-        node.emit("np.log1p", node.divide(node.cast(node.to_scalar(hertz), F64), 700))
+        node.emit("np.log1p", node.divide(node.cast(node.to_scalar(hertz), F64), _MEL_BREAK_HERTZ))
         for hertz in (lowest, highest)
     )
     count = node.add(bands, 2)
     step = node.divide(node.subtract(high, low), node.cast(count, F64))
     mels = node.add(node.multiply(node.cast(node.arange(count), F64), step), low)
-    hertz = node.multiply(node.emit("np.expm1", mels), 700)
+    hertz = node.multiply(node.emit("np.expm1", mels), _MEL_BREAK_HERTZ)
     scaled = node.multiply(hertz, node.cast(node.add(length, 1), F64))
     corners = node.emit("np.floor_divide", scaled, node.cast(node.to_scalar(rate), F64))
     left, peak, right = (node.index(corners, key) for key in (":-2", "1:-1", "2:"))

@@ -94,7 +94,10 @@ def pad_11(
     *,
     mode: str = "constant",
 ) -> Value:
-    """`pads` holds the amount before each axis, and then after each. A negative amount crops."""
+    """Translate Pad. `pads` holds the amount before each axis, and then the amount after each.
+
+    A negative amount crops.
+    """
     decode_enum("mode", mode, dict.fromkeys(["constant", "reflect", "edge", "wrap"]))
     if axes is None and (count := static_length(pads)) is not None:
         x = node.with_rank(x, count // 2)

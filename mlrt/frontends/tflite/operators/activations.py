@@ -48,7 +48,7 @@ def prelu(node: Node, x: Value, alpha: Value) -> Value:
 def leaky_relu_quantized(
     node: Node, x: Operand, slopes: Operand | None = None, *, alpha: float = 0
 ) -> Value:
-    """The slope for negative inputs is the option `alpha`, or for PRELU the input `slopes`."""
+    """Translate a quantized leaky ReLU. Its slope is `alpha`, or for PRELU the input `slopes`."""
     steps = negative = subtract_zero_point(node, x)
     if slopes is not None:
         negative, alpha = (

@@ -19,7 +19,10 @@ _IMAGE_AXES = [1, 2, 3]  # A hybrid convolution quantizes each image with one sc
 def _convolve(
     node: Node, x: Operand, w: Operand, bias: Operand | None, order: Sequence[int], groups: int
 ) -> Value:
-    """`order` transposes the weights to (output channels, input channels, spatial axes...)."""
+    """Emit a convolution layer, with its bias and its fused activation.
+
+    `order` transposes the weights to (output channels, input channels, spatial axes...).
+    """
 
     def multiply(images: Value, filters: Value, *zero_points: Value, **attributes: Any) -> Value:
         result = node.emit(
@@ -49,7 +52,7 @@ def _input_channels(node: Node, x: Operand) -> int | None:
 
 @operator("CONV_2D", takes="operands")
 def conv_2d(node: Node, x: Operand, w: Operand, bias: Operand | None = None) -> Value:
-    """The convolution is grouped if the input has more channels than a filter does."""
+    """Translate CONV_2D, which is grouped if the input has more channels than a filter does."""
     channels, per_group = _input_channels(node, x), shape(w.value)[-1]
     groups = 1
     if isinstance(channels, int) and isinstance(per_group, int) and per_group:
@@ -69,7 +72,7 @@ def depthwise_conv_2d(
 
 @operator("CONV_3D", takes="operands")
 def conv_3d(node: Node, x: Operand, w: Operand, bias: Operand | None = None) -> Value:
-    return _convolve(node, x, w, bias, [4, 3, 0, 1, 2], 1)
+    return _convolve(node, x, w, bias, [4, 3, 0, 1, 2], groups=1)
 
 
 @operator("TRANSPOSE_CONV", "CONV_3D_TRANSPOSE", takes="operands")

@@ -23,7 +23,7 @@ def non_max_suppression(
     score_threshold: Value,
     sigma: Value | None = None,
 ) -> Sequence[Value]:
-    """Returns the selected indices, their scores (V5 only), and the number selected.
+    """Select boxes. Returns their indices, their scores (V5 only), and the number selected.
 
     The indices and the scores are padded with zeros to `max_count`.
     """

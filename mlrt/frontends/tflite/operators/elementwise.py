@@ -111,7 +111,7 @@ def cast(node: Node, x: Value) -> Value:
 
 @operator("BITCAST", takes="integers")
 def bitcast(node: Node, x: Value) -> Value:
-    """A cast to narrower elements adds a last axis, and a cast to wider ones removes it."""
+    """Reinterpret bits. Narrower elements add a last axis, and wider ones remove it."""
     old_size, new_size = dtype(x).itemsize, node.dtype.itemsize
     x = node.emit("np.expand_dims", x, axis=-1) if new_size < old_size else x
     x = node.emit("np.view", x, dtype=node.dtype)
@@ -171,10 +171,15 @@ def squared_difference_quantized(node: Node, a: Operand, b: Operand) -> Value:
 
 @quantized(*_COMPARISONS)
 def compare_quantized(node: Node, a: Operand, b: Operand) -> Value | None:
-    """LiteRT rounds both sides to multiples of 1/256, so nearby numbers count as equal."""
+    """Compare 8-bit tensors, or return None to have other operands compared as floats.
+
+    LiteRT rounds both sides to multiples of 1/256, so nearby numbers count as equal.
+    """
     if not all(x.quantization and x.dtype.itemsize == 1 for x in (a, b)):
         return None
-    return node.elementwise(_BINARY[node.name], *(_to_common_scale(node, x, 8, 1) for x in (a, b)))
+    return node.elementwise(
+        _BINARY[node.name], *(_to_common_scale(node, x, extra_bits=8, scale=1) for x in (a, b))
+    )
 
 
 @quantized("ABS")

@@ -19,11 +19,10 @@ _MAX_INDEX_DEPTH = 32  # No tensor has more dimensions.
 
 @operator("SLICE", takes="integers")
 def slice_(node: Node, x: Value, begin: Value, size: Value) -> Value:
-    """A length of -1 runs to the end of the axis. A slice that does not fit is an error."""
+    """Translate SLICE. A length of -1 runs to the end; a slice that does not fit is an error."""
     index = []
-    for axis, (start, length) in enumerate(
-        zip(node.int_elements(begin, rank(x)), node.int_elements(size, rank(x)), strict=True)
-    ):
+    starts, lengths = node.int_elements(begin, rank(x)), node.int_elements(size, rank(x))
+    for axis, (start, length) in enumerate(zip(starts, lengths, strict=True)):
         axis_size = node.size(x, axis)
         end = axis_size if length == -1 else node.compute_size("np.add", start, length)
         if isinstance(length, Value):
@@ -51,6 +50,7 @@ def strided_slice(
     shrink_axis_mask: int = 0,
     offset: bool = False,
 ) -> Value:
+    """Translate STRIDED_SLICE to an index expression. Bit `i` of each mask describes item `i`."""
     index: list[Any] = []
     for axis, (start, stop, step) in enumerate(
         zip(*map(node.int_elements, (begin, end, strides)), strict=True)
@@ -126,7 +126,8 @@ def embedding_lookup(node: Node, ids: Operand, table: Operand) -> Value:
         if not quantization.equals(node.quantization):
             raise RuleError("its table and its result are quantized differently")
         return node.cast(rows, node.dtype)
-    if quantization.scales.size <= 1 or (quantization.axis and not quantization.block_size):
+    scales_vary_along_other_axis = quantization.axis and not quantization.block_size
+    if quantization.scales.size <= 1 or scales_vary_along_other_axis:
         return node.cast(dequantize(node, Operand(rows, quantization)), node.dtype)
     # The scales vary by row, so they are gathered too.
     scales, zero_points = (
@@ -164,7 +165,7 @@ def sparse_to_dense(
 
 @operator("DYNAMIC_UPDATE_SLICE", takes="integers")
 def dynamic_update_slice(node: Node, x: Value, update: Value, starts: Value) -> Value:
-    """Each start index is clamped so that the update fits in `x`."""
+    """Overwrite a slice of `x`. Each start index is clamped so that the update fits."""
     index = []
     for start, axis_size, length in zip(
         node.int_elements(starts), *map(node.sizes, (x, update)), strict=True

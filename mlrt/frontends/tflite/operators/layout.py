@@ -38,7 +38,7 @@ def rank_of(node: Node, x: Value) -> Value:
 
 @operator("DENSIFY", takes="integers")
 def densify(node: Node, x: Value) -> Value:
-    """Sparse constants are already made dense when they are decoded."""
+    """Return `x` unchanged, since sparse constants are made dense when they are decoded."""
     return x
 
 
@@ -68,7 +68,7 @@ def arange(node: Node, start: Value, limit: Value, delta: Value) -> Value:
 def reshape(
     node: Node, x: Value, sizes: Value | None = None, *, new_shape: Sequence[int] = ()
 ) -> Value:
-    """The shape is the second input if that is a vector, and otherwise the option."""
+    """Reshape to the second input if that is a vector, and otherwise to `new_shape`."""
     if sizes is None or rank(sizes) != 1:
         # Old converters wrote [0] for a scalar.
         return node.reshape(x, [] if list(new_shape) == [0] else new_shape)
@@ -139,9 +139,8 @@ def concatenate_quantized(
             return x.value
         if x.dtype != U8:  # LiteRT requantizes only uint8.
             return quantize(node, dequantize(node, x), node.outputs[0])
-        ratio = x.quantization.scale * (
-            1 / node.quantization.scale
-        )  # In float32, in LiteRT's order.
+        # The ratio is computed in float32, in LiteRT's order.
+        ratio = x.quantization.scale * (1 / node.quantization.scale)
         steps = node.elementwise("np.multiply", node.cast(x.value, dtypes.F32), ratio)
         steps = node.elementwise("np.subtract", steps, x.quantization.zero_point * ratio)
         return round_to_int(node, steps, node.dtype, node.quantization.zero_point)
@@ -173,7 +172,7 @@ def split(node: Node, axis: Value, x: Value) -> Sequence[Value]:
 @operator("SPLIT_V", takes="integers")
 def split_v(node: Node, x: Value, lengths: Value, axis: Value) -> Sequence[Value]:
     split_axis, part_lengths = static_axis(axis, rank(x)), node.int_elements(lengths)
-    # A length of -1 stands for the remainder. Starting 1 lower cancels that -1 in the sum.
+    # A length of -1 means the remainder. Starting 1 lower cancels that -1 in the sum.
     remainder = node.compute_size("np.add", node.size(x, split_axis), -1)
     for length in part_lengths:
         remainder = node.compute_size("np.subtract", remainder, length)
@@ -181,6 +180,7 @@ def split_v(node: Node, x: Value, lengths: Value, axis: Value) -> Sequence[Value
 
 
 def _split(node: Node, x: Value, axis: int, lengths: Sequence[Size]) -> Sequence[Value]:
+    """Cut `x` along `axis` into consecutive parts, whose `lengths` must add up to its size."""
     bounds: list[Size] = [0]
     for length in lengths:
         bounds.append(node.compute_size("np.add", bounds[-1], length))

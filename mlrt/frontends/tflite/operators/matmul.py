@@ -58,4 +58,4 @@ def batch_matmul(
         shared_scale_axes=[-1],
         asymmetric=asymmetric_quantize_inputs,
     )
-    return emit_layer(node, op, x, w, None)
+    return emit_layer(node, op, x, w, bias=None)

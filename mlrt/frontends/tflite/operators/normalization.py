@@ -8,13 +8,15 @@ from mlrt.frontends.tflite.registry import operator
 from mlrt.ir.graph import Value
 from mlrt_ops.core.types import RuleError
 
+_MIN_NORM = 1e-6  # LiteRT's lower bound on the divisor, so that a row of zeros stays zeros.
+
 
 @operator("L2_NORMALIZATION")
 def l2_normalization(node: Node, x: Value, *, fused_activation_function: int = 0) -> Value:
     norm = node.emit(
         "nn.root", node.emit("np.sum", node.emit("np.square", x), axis=-1, keepdims=True)
     )
-    normalized = node.emit("np.divide", x, node.emit("np.maximum", norm, 1e-6))
+    normalized = node.emit("np.divide", x, node.emit("np.maximum", norm, _MIN_NORM))
     return apply_activation(node, normalized, fused_activation_function)
 
 

@@ -111,7 +111,10 @@ def softmax_quantized(node: Node, x: Operand, *, beta: float = 0) -> Value | Non
 
 
 def _int16_softmax(node: Node, below_max: Value, scale: float) -> Value:
-    """The sum is split as `2**n * (1 + fraction)`, and a table gives `1 / (1 + fraction)`."""
+    """Emit an int16 softmax, from each element's distance below its row's maximum.
+
+    The sum is split as `2**n * (1 + fraction)`, and a table gives `1 / (1 + fraction)`.
+    """
     exponentials = node.emit("np.take", activation_tables.int16_softmax_exp_table(scale), below_max)
     total = node.emit("np.sum", exponentials, **_LAST_AXIS)
     bits = bit_length(node, total)

@@ -36,6 +36,11 @@ from mlrt_ops.core.types import RuleError
 Inputs: TypeAlias = Sequence[Operand | None]
 
 
+def _pad_inputs(operands: Inputs, count: int) -> Inputs:
+    """Pad `operands` with None to `count` inputs, since a file may omit the trailing ones."""
+    return [*operands, *[None] * (count - len(operands))]
+
+
 def _required_input(inputs: Inputs, position: int) -> Operand:
     if position >= len(inputs) or (operand := inputs[position]) is None:
         raise RuleError(f"its input {position} is required")
@@ -139,7 +144,7 @@ def rnn(
 
 @operator("BIDIRECTIONAL_SEQUENCE_RNN", takes="operands")
 def bidirectional_rnn(node: Node, *operands: Operand | None) -> Sequence[Value]:
-    inputs = [*operands, *[None] * 12]
+    inputs = _pad_inputs(operands, 12)
     cells = []
     # Each direction has input weights, recurrent weights, a bias and a state, in that order.
     for first, aux_weights in ((1, inputs[10]), (5, inputs[11])):
@@ -150,10 +155,13 @@ def bidirectional_rnn(node: Node, *operands: Operand | None) -> Sequence[Value]:
 
 @operator("LSTM", "UNIDIRECTIONAL_SEQUENCE_LSTM", takes="operands")
 def lstm(node: Node, *operands: Operand | None, kernel_type: int = 0) -> Value:
-    """Inputs: `x`, 17 weights and biases, the output and cell states, and 4 layer-norm weights."""
+    """Translate a one-directional LSTM.
+
+    Its inputs are `x`, 17 weights and biases, the output and cell states, and 4 layer-norm weights.
+    """
     if kernel_type:
         raise RuleError("the basic kernel is not supported, only the full one")
-    inputs, x = [*operands, *[None] * 24], _required_input(operands, 0)
+    inputs, x = _pad_inputs(operands, 24), _required_input(operands, 0)
     cell = Lstm(node, inputs[1:18], norm_weights=inputs[20:24])
     if x.quantization:
         state_quantizations = (
@@ -166,8 +174,12 @@ def lstm(node: Node, *operands: Operand | None, kernel_type: int = 0) -> Value:
 
 @operator("BIDIRECTIONAL_SEQUENCE_LSTM", takes="operands")
 def bidirectional_lstm(node: Node, *operands: Operand | None) -> Sequence[Value]:
-    """Inputs: `x`, 17 parameters per direction, 4 states, the auxiliary input and its 8 weights."""
-    inputs = [*operands, *[None] * 48]
+    """Translate a bidirectional LSTM.
+
+    Its inputs are `x`, 17 parameters per direction, 4 states, the auxiliary input and its 8
+    weights.
+    """
+    inputs = _pad_inputs(operands, 48)
     cells = [Lstm(node, inputs[1:18], inputs[40:44]), Lstm(node, inputs[18:35], inputs[44:48])]
     return _run_bidirectional(
         node, inputs, cells, state_positions=[[35, 36], [37, 38]], aux_position=39
@@ -186,9 +198,9 @@ def svdf(
     rank: int,
     fused_activation_function: int = 0,
 ) -> Value:
-    """Each filter keeps its latest `memory` responses to the input, and weights them by age.
+    """Translate SVDF, a layer whose output units are each the sum of `rank` filters.
 
-    Each output unit is the sum of `rank` filters.
+    Each filter keeps its latest `memory` responses to the input, and weights them by age.
     """
     (filters, memory), batch = node.sizes(time_weights.value), node.size(x.value, 0)
     if not isinstance(filters, int) or not isinstance(memory, int) or rank < 1 or filters % rank:

@@ -90,6 +90,7 @@ def mean(node: Node, x: Value, axes: Value, *, keep_dims: bool = False) -> Value
 def mean_or_sum_quantized(
     node: Node, x: Operand, axes: Operand, *, keep_dims: bool = False
 ) -> Value:
+    """Sum in integers, and rescale to the output in fixed point, as LiteRT does."""
     total = _reduce(node, "np.sum", subtract_zero_point(node, x), axes.value, keep_dims)
     multiplier, shift = map(int, quantize_multiplier(x.scale / node.scale))
     count: Size = 1

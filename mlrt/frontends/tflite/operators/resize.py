@@ -37,7 +37,7 @@ def resize_nearest(
     align_corners: bool = False,
     half_pixel_centers: bool = False,
 ) -> Value:
-    """Positions are computed in float32, as in LiteRT, since its rounding decides the ties."""
+    """Resize by nearest neighbour. Positions are in float32, so that ties round as in LiteRT."""
 
     def to_float32(number: Size) -> Value:
         return node.cast(number, F32) if isinstance(number, Value) else node.constant(number, F32)
@@ -90,7 +90,7 @@ def resize_bilinear_quantized(
     align_corners: bool = False,
     half_pixel_centers: bool = False,
 ) -> Value:
-    """uint8 is resized in floats. Signed types use fixed-point positions, one axis at a time."""
+    """Resize uint8 in floats, and signed types with fixed-point positions, one axis at a time."""
     if x.dtype == U8:
         options = {"align_corners": align_corners, "half_pixel_centers": half_pixel_centers}
         resized = resize_bilinear(node, node.cast(x.value, F32), size.value, **options)

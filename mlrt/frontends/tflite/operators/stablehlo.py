@@ -141,7 +141,7 @@ def _element_indices(
     window_dims: Ints,
     result_rank: int,
 ) -> list[Value]:
-    """For each axis of the operand, its index at every element of the slices.
+    """Return, for each axis of the operand, its index at every element of the slices.
 
     The slices form a tensor of rank `result_rank`. The operand's axes that are not `collapsed` run
     along its `window_dims`, in order.
@@ -168,7 +168,7 @@ def gather(
     index_vector_dim: int,
     slice_sizes: Ints,
 ) -> Value:
-    """Each start index is clamped so that its slice fits in `x`."""
+    """Gather slices of `x`. Each start index is clamped so that its slice fits."""
     starts = _start_indices(node, indices, index_vector_dim, start_index_map, offset_dims)
     for axis, start in starts.items():
         max_start = node.compute_size("np.subtract", node.size(x, axis), slice_sizes[axis])
@@ -194,7 +194,7 @@ def scatter(
     index_vector_dim: int,
     update_computation_subgraph_index: int,
 ) -> Value:
-    """An update that falls outside `x` is dropped."""
+    """Scatter slices of `updates` into `x`. An update that falls outside `x` is dropped."""
     body = node.scope.callee(update_computation_subgraph_index)
     replaces = not body.operators and list(body.outputs) == list(body.inputs[1:])
     combine = (
