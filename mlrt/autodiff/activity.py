@@ -70,8 +70,8 @@ class ActivityAnalysis:
 
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
-        # For each function that outputs encoded floats, and each variable or queue that is given
-        # some: the op that encoded them.
+        # Maps each function that outputs encoded floats, and each variable or queue that stores
+        # some, to the op that encoded them.
         self.encoders: dict[str | WrittenState, Op] = {}
         self._functions: dict[str, Function] = {}
         self._summaries: dict[str, Summary | None] = {}  # None while it is being computed.
@@ -110,6 +110,7 @@ class ActivityAnalysis:
         return merged
 
     def _function_summary(self, name: str) -> Summary:
+        """Return, and cache, the inputs that each output of the named function depends on."""
         if name in self._summaries:
             cached = self._summaries[name]
             return self._recursive_summary(name) if cached is None else cached
@@ -169,7 +170,7 @@ def _can_encode_floats(value: Value) -> bool:
 
 
 def _encoding_reason(op: Op) -> str | None:
-    """Why the integers or text that a kernel makes from floats are encoded floats, or else None."""
+    """Return why a kernel's integer or text results are encoded floats, or None if not."""
     assert isinstance(op.definition, Kernel)
     if isinstance(rule := op.definition.gradient, NotDifferentiable):
         return rule.reason
@@ -180,7 +181,10 @@ def _encoding_reason(op: Op) -> str | None:
 
 
 class DependencyGraph:
-    """The dependencies of each op in a sequence. Building it unbatches their calls in place."""
+    """The dependencies of each op in a sequence.
+
+    Building the graph also turns the ops' batched calls into plain calls, in place.
+    """
 
     def __init__(self, analysis: ActivityAnalysis, ops: Sequence[Op]) -> None:
         self._analysis = analysis
@@ -198,7 +202,7 @@ class DependencyGraph:
         return list(nodes)
 
     def producers(self) -> dict[Node, Op]:
-        """For each output node, the last op that has it as an output."""
+        """Map each output node to the last op that has it as an output."""
         return {
             output: op
             for op, dependencies in self.dependencies.items()
@@ -276,6 +280,7 @@ class DependencyGraph:
         self.encoders.update((value, encoder) for value in values if _can_encode_floats(value))
 
     def _op_dependencies(self, op: Op) -> list[Dependency]:
+        """Return the tracked inputs of each of the op's outputs, and mark any encoded floats."""
         if isinstance(op.definition, Kernel):
             return self._kernel_dependencies(op, op.definition)
         inputs_by_output = dict(self._control_dependencies(op))
@@ -361,6 +366,7 @@ class DependencyGraph:
             encoder, extra_inputs = self.encoders[encoded_operands[0]], encoded_operands
         else:
             return
+        # Whether encoded floats may travel through a future or a promise among the outputs.
         may_send = callee_encoder is not None or not any(op.callees())
         for output in output_values(op.results, op.operands):
             if (may_send and output.type in (FUTURE, PROMISE)) or _can_encode_floats(output):

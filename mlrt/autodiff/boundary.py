@@ -20,7 +20,7 @@ from mlrt.ir import control
 from mlrt.ir.cells import Cell
 from mlrt.ir.graph import Op, Value
 from mlrt.tracing.errors import trace_error, user_location
-from mlrt.tracing.scope import Scope, call_with_observation, current
+from mlrt.tracing.scope import Scope, call_unobserved, current
 from mlrt.tracing.traced_list import make_tracer
 from mlrt.tracing.tracer import Tracer, WeakScalar, coerce, is_scalar
 from mlrt.tracing.user_functions import lift
@@ -31,7 +31,7 @@ from mlrt_ops.core.types import FUTURE, PROMISE, RuleError, is_inexact
 
 
 def check_source(leaf: Any, description: str) -> Tracer | Variable:
-    """Return `leaf` as a tracer or a variable. Raises if it cannot be differentiated by."""
+    """Return `leaf` as a tracer or a variable. Raises unless it holds floats that can vary."""
     source = leaf if isinstance(leaf, Variable) else lift(leaf)
     if isinstance(source, Variable) and not source.mutable:
         raise trace_error(f"{description} is a variable that is not mutable, which is a constant")
@@ -69,8 +69,8 @@ def prepare_sources(tree: Any, description: str) -> tuple[Any, list[Value | Cell
         else:
             value = fresh_value(source)
             nodes.append(value)
-            owner = "" if is_scalar(source) else "an argument"  # An owner forbids writes.
-            leaves[index] = make_tracer(value, owner, isinstance(source, WeakScalar))
+            owner = "" if is_scalar(source) else "an argument"  # A nonempty owner is read-only.
+            leaves[index] = make_tracer(value, owner, weak=isinstance(source, WeakScalar))
     return pytrees.build(structure, iter(leaves)), nodes
 
 
@@ -164,7 +164,7 @@ def emit_gradients(
             )
     nodes = list(filter(None, sources))
     check_no_path_through_outer_streams(cotangents.analysis, ops, nodes, targets)
-    call_with_observation(False, backpropagate, cotangents, ops, nodes)
+    call_unobserved(backpropagate, cotangents, ops, nodes)
     emitter.location = location
     return [
         emitter.value(cotangents.total(node))
@@ -196,6 +196,6 @@ def read_source(source: Value | Cell) -> Value:
 
 
 def copy_containers(tree: Any) -> Any:
-    """The same leaves in new containers, since a function may mutate the containers it is given."""
+    """Copy the containers of `tree` but not its leaves, since a function may mutate them."""
     leaves, structure = pytrees.flatten(tree)
     return pytrees.build(structure, iter(leaves))

@@ -1,4 +1,4 @@
-"""A uniform view of the control ops that call functions: their callees, inputs and outputs."""
+"""A uniform view of calls, branches and loops: their callees, inputs and outputs."""
 
 from __future__ import annotations
 
@@ -20,7 +20,10 @@ _HAS_SELECTOR = (control.COND, control.CASE, control.WHILE)
 
 
 def future_of(promise: Value) -> Value:
-    """The future that was allocated with `promise`. A parameter stands for its own future."""
+    """Return the future that was allocated with `promise`.
+
+    A promise that is a parameter has no future in its function, so it is returned itself.
+    """
     if promise.op is None:
         return promise
     allocated = promise.op.results  # All the promises, and then all the futures.
@@ -28,7 +31,10 @@ def future_of(promise: Value) -> Value:
 
 
 def call_arguments(op: Op) -> Sequence[Value]:
-    """The operands that match the callee's parameters. A map's count stands in for the index."""
+    """Return the operands that match the callee's parameters, by position.
+
+    A map's trip count is at the position of its body's index parameter.
+    """
     return op.operands[1:] if op.definition in _HAS_SELECTOR else op.operands[:]
 
 

@@ -63,6 +63,7 @@ def call_vjp(step: BackwardStep, backpropagate: Backpropagate) -> None:
 def _emit_backward_call(
     step: BackwardStep, callee: SplitCallee, seeds: Sequence[Term]
 ) -> list[Term | None]:
+    """Make a `call` or `async` save its residuals, and inline its callee's backward pass."""
     residuals = callee.residuals(callee.params)
     save = save_as_results if step.op.definition is control.CALL else save_through_promises
     saved = save(step.cotangents.primal_emitter, step.op, callee, residuals)
@@ -234,6 +235,7 @@ def _arguments_by_param(step: BackwardStep, callee: SplitCallee) -> dict[Value, 
 def _add_to_inputs(
     step: BackwardStep, inputs: Sequence[Endpoint], contributions: Sequence[Term | None]
 ) -> None:
+    """Add each contribution to the cotangent of the matching input of the step's op."""
     arguments = call_arguments(step.op)
     for endpoint, contribution in zip(inputs, contributions, strict=True):
         step.cotangents.add(node_at(endpoint, arguments), contribution)

@@ -34,7 +34,8 @@ class Cotangents:
         self.primal_emitter = ScopeEmitter(primal_scope, primal_scope.location)
         self.emitter = ScopeEmitter(backward_scope, primal_scope.location)
         self._totals: dict[Node, Term] = {}
-        # Added last, so that they update the dense total and need no array of zeros of their own.
+        # Sparse contributions are added last, so that they update the dense total and need no
+        # array of zeros of their own.
         self._sparse: dict[Node, list[tuple[SparseCotangent, Location]]] = {}
 
     def primal(self, value: Value) -> Term:

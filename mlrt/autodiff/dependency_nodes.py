@@ -15,7 +15,7 @@ from mlrt_ops.core.types import FUTURE, TENSOR, Type, is_inexact
 
 @attrs.frozen
 class WrittenState:
-    """Whatever has been stored in a variable or a queue.
+    """The node for the values that have been stored in a variable or a queue.
 
     Derivatives do not flow through state. This node is tracked only so that such a flow can be
     reported as an error.
@@ -24,7 +24,8 @@ class WrittenState:
     location: Cell | str  # The variable, or the name of the queue.
 
 
-# A variable's cell stands for all reads of the variable. A future also stands for its promise.
+# A node of the dependency graph. All reads of a variable share one node, its cell. A promise and
+# its future share one node, the future.
 Node: TypeAlias = Value | Cell | WrittenState
 # An input or output of a function, in terms that the caller and the callee share. An int is the
 # position of a parameter, or a position in `call_like_ops.output_values`.

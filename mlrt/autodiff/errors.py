@@ -15,6 +15,7 @@ NO_CUSTOM_RULE = "none is defined; give it one with @mlrt.kernel(..., gradient=.
 
 
 def no_gradient_error(op: Op, reason: str) -> TraceError:
+    """Return the error which says, at the op's location, why `op` has no gradient."""
     return TraceError(
         escape_controls(
             f"{op.location}: {op.name} has no gradient: {reason}\n"

@@ -39,7 +39,10 @@ from mlrt_ops.core.types import FUTURE, PROMISE, Type
 
 
 class ForwardSweep:
-    """Computes tangents in one scope. `tangents` starts with the sources', and gains the others."""
+    """Computes tangents in one scope.
+
+    `tangents` starts with those of the sources, and the sweep adds the rest to it.
+    """
 
     def __init__(
         self, analysis: ActivityAnalysis, emitter: ScopeEmitter, tangents: dict[Node, Term]
@@ -115,6 +118,7 @@ class ForwardSweep:
     def _allocate_tangent_futures(
         self, promises: Sequence[Value], needs_tangent: set[Node]
     ) -> None:
+        """Allocate a tangent promise and future for each promise whose future needs a tangent."""
         for promise in promises:
             if (future := future_of(promise)) in needs_tangent:
                 (tangent_promise,), (tangent_future,) = self._emitter.allocate_futures(1)
@@ -124,6 +128,7 @@ class ForwardSweep:
         self._tangents[value] = self._emitter.conform(tangent, value.type)
 
     def _kernel_jvp(self, op: Op, kernel: Kernel, wanted: set[Node]) -> None:
+        """Emit the tangents of a kernel's results, from those of its `wanted` operands."""
         positions = [
             index
             for index, value in enumerate(op.operands)
@@ -278,7 +283,7 @@ def _is_promise(node: Node) -> bool:
 
 
 def _tangent_type(node: Node) -> Type:
-    """The tangent of a promise is a promise, and the tangent of a future is a future."""
+    """Return the type of the node's tangent, which for a promise or a future is the same type."""
     if isinstance(node, Value) and not types.is_data(node.type):
         return node.type
     return cotangent_type(node)

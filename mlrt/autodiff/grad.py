@@ -124,7 +124,7 @@ def stop_gradient(x: Any, /) -> Any:
 
 
 def as_python_function(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap a `Program` to return its only output, or a tuple of them. Other callables pass."""
+    """Wrap a `Program` to return its only output, or a tuple. Other callables are unchanged."""
     if not callable(function):
         raise InputError(f"only a function has a derivative, not a {type(function).__name__}")
     if not isinstance(function, Program):
@@ -164,7 +164,9 @@ def _gradient_function(
         result = invoke(primal_function, *positional, **arguments)
         target = _scalar_target(result, has_aux)
         sources = [source for key in keys for source in sources_by_key[key]]
-        values = boundary.emit_gradients(span.scope, span.ops(), sources, [target], [None])
+        values = boundary.emit_gradients(
+            span.scope, span.ops(), sources, targets=[target], seeds=[None]
+        )
         gradients = boundary.tracers_like(values, primals)
         return make_result(result, gradients if is_tuple else gradients[0])
 
@@ -174,7 +176,7 @@ def _gradient_function(
         kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
         parameters = [inspect.Parameter(name, kind) for name in names]
         vars(differentiated)["__signature__"] = inspect.Signature(parameters)
-        # The first signature takes sizes with the same label to be equal, which spares the gradient
+        # The first signature assumes that sizes with one label are equal, which spares the gradient
         # its run-time checks for broadcasting. The second accepts whatever the program does.
         signatures = list(dict.fromkeys([_input_specs(function, dim_labels.label_of), specs]))
     return Function(differentiated, signatures, MAX_TRACES)

@@ -22,7 +22,7 @@ from mlrt.ir.graph import output_name
 from mlrt.tracing.errors import trace_error, user_location
 from mlrt.tracing.function import compiled_module
 from mlrt.tracing.function import function as compile_function
-from mlrt.tracing.scope import ACTIVE, call_with_observation, current
+from mlrt.tracing.scope import ACTIVE, call_unobserved, current
 from mlrt.tracing.traced_list import make_tracer
 from mlrt.tracing.user_functions import invoke
 from mlrt.values import pytrees
@@ -78,7 +78,7 @@ def jvp(
     analysis, ops, targets = ActivityAnalysis(scope.trace), span.ops(), list(filter(None, outputs))
     boundary.check_no_path_through_outer_streams(analysis, ops, seeds, targets)
     sweep = ForwardSweep(analysis, emitter, seeds)
-    call_with_observation(False, sweep.run, ops, targets)
+    call_unobserved(sweep.run, ops, targets)
     output_tangents = [
         None if output is None else emitter.value(sweep.tangent(output)) for output in outputs
     ]

@@ -28,6 +28,7 @@ class FunctionCopy(NamedTuple):
 
 
 def _is_pipelined(op: Op) -> bool:
+    """Whether `op` is a loop that passes state from trip to trip through futures."""
     if op.definition is control.MAP_FN:
         return bool(op.attributes.get("carried"))
     return op.definition is control.ASYNC_WHILE
@@ -132,7 +133,7 @@ def _lower_map(emitter: ScopeEmitter, op: Op, operands: Sequence[Term]) -> list[
     params = [body.parameter(types.erase_dim_names(term.type)) for term in initial]
     index, *state = params
     next_carried, rows = _call_pipelined_body(
-        body, op, [], state[:num_carried], [index, *invariants]
+        body, op, leading=[], state=state[:num_carried], trailing=[index, *invariants]
     )
     returns = [
         index + 1,

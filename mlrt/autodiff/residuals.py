@@ -90,6 +90,7 @@ class SplitCallee:
         return [value for value in self._captures if value not in excluded]
 
     def finish_primal(self, extra_params: Sequence[Value], returns: Sequence[Value]) -> FunctionRef:
+        """Add the primal copy to the trace, with these results and any extra parameters."""
         return self.primal_emitter.scope.finish(self._name, [*self.params, *extra_params], returns)
 
     def emit_backward(

@@ -22,7 +22,7 @@ from mlrt_ops.gradients.term_helpers import zeros_like
 
 
 def backpropagate(cotangents: Cotangents, ops: Sequence[Op], sources: Iterable[Node]) -> None:
-    """Propagate the seeds in `cotangents` back through `ops`, so that it has those of `sources`.
+    """Propagate the seeds in `cotangents` back through `ops`, to the cotangents of `sources`.
 
     One sweep is usually enough. But where streams wait for each other in turn, a future gets part
     of its cotangent after the sweep has passed the stream that sets it. VJPs are linear, so another
@@ -84,6 +84,7 @@ def _apply_vjp(
 
 
 def _kernel_vjp(step: BackwardStep) -> None:
+    """Add a kernel's contributions to the cotangents of its wanted operands."""
     op, cotangents = step.op, step.cotangents
     positions = [index for index, value in enumerate(op.operands) if value in step.wanted_inputs]
     contributions = operand_cotangents(

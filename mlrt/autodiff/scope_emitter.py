@@ -39,6 +39,7 @@ class ScopeEmitter:
         return ScopeEmitter(Scope(self.scope.trace, self.location, self.scope), self.location)
 
     def term(self, value: Value, owner: Scope | None = None) -> Term:
+        """Wrap a value of the scope `owner`, by default this one, as a term of this emitter."""
         return Term(self, (value, owner or self.scope), value.type, value.constant)
 
     def adopt(self, term: Term) -> Term:
@@ -72,6 +73,7 @@ class ScopeEmitter:
         return list(map(self.term, results))
 
     def emit(self, name: str, operands: Sequence[Term], attributes: Mapping[str, Any]) -> Term:
+        """Append the kernel `name`, and return its result. Attributes may be dynamic."""
         kernel, inputs, static_attributes = registry.lookup(name), list(operands), {}
         # Attributes computed at run time become trailing operands, in the kernel's order.
         for key in sorted(attributes, key=list(kernel.attributes).index):
@@ -100,6 +102,7 @@ class ScopeEmitter:
         return self.constant(np.array(number, dtypes.I64))
 
     def sizes(self, shape: Sequence[Dim], scalar: bool = False) -> Term:
+        """Emit `shape` as an int64 vector, or with `scalar` its only size as a scalar."""
         if dims.UNKNOWN in shape:
             raise types.RuleError("its gradient needs a size that is too involved to keep track of")
         if not any(isinstance(dim, Sym) for dim in shape):
@@ -111,6 +114,7 @@ class ScopeEmitter:
         return self.add(DIMS, map(self.term, operands), attributes)[0]
 
     def cast(self, term: Term, type: Type) -> Term:
+        """Return `term` with the given type, checked at run time unless inference proves it."""
         target = types.erase_dim_names(type)
         if types.implies(term.type, target):
             return term

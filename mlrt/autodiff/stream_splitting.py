@@ -85,12 +85,13 @@ def _split_points(function: Function) -> list[int]:
 
 
 def _segments(function: Function, split_points: Sequence[int]) -> list[_Segment]:
+    """Cut the function's ops at `split_points`, and find the values that cross each cut."""
     bounds = itertools.pairwise([0, *split_points, len(function.ops)])
-    op_runs = [function.ops[start:stop] for start, stop in bounds]
-    received_by_run = list(map(_values_from_earlier_ops, op_runs))
-    crossing = {value for received in received_by_run for value in received}
+    op_groups = [function.ops[start:stop] for start, stop in bounds]
+    received_by_group = list(map(_values_from_earlier_ops, op_groups))
+    crossing = {value for received in received_by_group for value in received}
     segments = []
-    for ops, received in zip(op_runs, received_by_run, strict=True):
+    for ops, received in zip(op_groups, received_by_group, strict=True):
         used = {value for op in ops for value in op.operands}
         params = [param for param in function.params if param in used or types.is_data(param.type)]
         sent = [value for op in ops for value in op.results if value in crossing]
@@ -126,7 +127,9 @@ def _split_stream(analysis: ActivityAnalysis, emitter: ScopeEmitter, op: Op) -> 
         futures = dict(zip(crossing, emitter.values(new_futures), strict=True))
         previous_handle: list[Value] = []  # Empty for the first segment.
         for segment in segments:
-            callee = _segment_function(analysis.trace, function, segment, bool(previous_handle))
+            callee = _segment_function(
+                analysis.trace, function, segment, joins_previous=bool(previous_handle)
+            )
             operands = [
                 *(arguments[value] for value in segment.params),
                 *(futures[value] for value in segment.received),

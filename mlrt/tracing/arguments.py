@@ -27,11 +27,11 @@ class Input:
     """A leaf of the arguments that becomes an input of the program."""
 
     type: Type
-    weak: bool = False  # It is a Python number.
-    mutable: bool = True  # It is an array, so `+=` would change the caller's object.
+    weak: bool = False  # Whether the leaf is a Python number.
+    mutable: bool = True  # Whether it is an array, so that `+=` would change the caller's object.
 
     def tracer_for(self, value: Value) -> Tracer:
-        """What the traced function receives for this input, whose value in the IR is `value`."""
+        """Return the tracer that the traced function receives for this input's IR `value`."""
         return make_tracer(value, ARGUMENT if self.mutable else "", self.weak)
 
 
@@ -59,7 +59,7 @@ def _untraceable_error(error: RuleError) -> InputError:
 
 
 def describe_leaf(leaf: Any) -> Any:
-    """The `Input` that an example or a spec stands for. Any other leaf is returned as it is."""
+    """Convert an example or a spec to an `Input`. Any other leaf is returned as it is."""
     try:
         if isinstance(leaf, TensorSpec):
             if leaf.dtype is None:
@@ -77,6 +77,7 @@ def describe_leaf(leaf: Any) -> Any:
 
 
 def _element_type(items: TensorList) -> Type:
+    """The type of a list's items: its declared `element`, or else the join of their types."""
     if items.element is not None:
         return type_of_spec(items.element)
     if not items:

@@ -142,13 +142,13 @@ def _operand_names(function: Callable[..., Any], count: int) -> list[str]:
 
 
 def _size_labels(ports: Sequence[Port], pad: Collection[str]) -> dict[Sym, str]:
-    """The name by which `pad` knows each size of the operands that has one.
+    """Map each named size of the operands to the name by which `pad` refers to it.
 
     A name comes from the traced function's signature, or from the kernel or program that produced
     the size (see `size_names`). A name in the signature hides the same name from those others.
     """
     inherited_names = current().trace.size_names
-    shapes = [getattr(port.type, "shape", ()) for port in ports]
+    shapes = [types.shape_of(port.type) for port in ports]
     sizes = [size for shape in shapes for size in shape if isinstance(size, Sym)]
     signature_names = {size: name for size in sizes if (name := dims.public_name(size))}
     labels = {}
@@ -167,7 +167,7 @@ def _symbols_to_pad(
 
     Two calls of one kernel give two sizes with the same label, so a number may be added to it.
     """
-    sizes = (size for value in params for size in getattr(value.type, "shape", ()))
+    sizes = (size for value in params for size in types.shape_of(value.type))
     used_names = set(map(dims.public_name, sizes))
     symbols: dict[Sym, Dim] = {}
     for size, label in labels.items():

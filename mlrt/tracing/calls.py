@@ -24,6 +24,7 @@ from mlrt.tracing.traced_list import make_tracer, new_list
 from mlrt.tracing.tracer import Tracer, coerce, emit
 from mlrt.tracing.user_functions import invoke_inner
 from mlrt.values import pytrees
+from mlrt_ops.core import types
 from mlrt_ops.core.kernel import Kernel
 from mlrt_ops.core.types import TENSOR, ListType, OptionalType, RuleError, Type
 
@@ -31,7 +32,7 @@ __all__ = ["new_list", "refuse"]  # The members of `Recorder` that are defined e
 
 
 def as_operand(argument: Any, declared: Type) -> Value:
-    """The value to pass for `argument` to a parameter of the `declared` type."""
+    """Convert `argument` to an IR value for a parameter of the `declared` type."""
     if isinstance(declared, OptionalType):
         if argument is None:
             return emit("mlrt.optional", element=declared.element).value
@@ -88,7 +89,7 @@ def _program_inputs(entry: Entry, args: Sequence[Any], kwargs: Mapping[str, Any]
     pairs = zip(arguments, entry.signature.params, strict=True)
     inputs = [as_operand(argument, port.type) for argument, port in pairs]
     for index in entry.scalar_inputs:  # These also take a vector of one element.
-        if getattr(inputs[index].type, "shape", None) == (1,):
+        if types.shape_of(inputs[index].type) == (1,):
             inputs[index] = make_tracer(inputs[index]).reshape(()).value
     return inputs
 
@@ -114,5 +115,5 @@ def update_variable(cell: Cell, change: Callable[[Any], Any]) -> Tracer:
 
 
 def _variable_tracer(value: Value) -> Tracer:
-    """A read-only tracer, as the array is that `Variable.read` returns."""
+    """Wrap a variable's value in a read-only tracer, as `Variable.read` is read-only too."""
     return make_tracer(value, "the value of a variable")

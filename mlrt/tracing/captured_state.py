@@ -40,7 +40,7 @@ _CONTAINERS = (list, dict, set, collections.deque, bytearray)
 _RANDOM_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 _BOUND_METHODS = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
 _DESCRIPTORS = (property, functools.cached_property, staticmethod, classmethod)
-# Each of these shows a dict, which is the only object that it refers to.
+# Views of a dict. The dict is the only object that such a view refers to.
 _DICT_VIEWS: tuple[type, ...] = (
     types.MappingProxyType,
     type({}.keys()),
@@ -62,7 +62,7 @@ class StateKey(NamedTuple):
 
 
 class Binding(NamedTuple):
-    """Anything that can be pointed at another object: a global, a cell, an attribute."""
+    """A name that can be pointed at another object: a global, a closure cell or an attribute."""
 
     read: Callable[[], Any]  # Returns the current value.
     value: Any  # The value at the time of the walk.
@@ -102,7 +102,7 @@ class CapturedState:
         self.thread_locals: list[threading.local] = []
         self._visited: dict[int, Any] = {}  # By id. The objects are kept so that their ids last.
         self._skipped_ids = skipped_ids
-        self._user_package = ""  # That of the first function. It is walked even if it is installed.
+        self._user_package = ""  # The first function's package, walked even if it is installed.
         self._codes: list[types.CodeType] = []  # Of the user's functions.
         self._mentioned_names: set[str] = set()  # In those codes.
         # The objects whose attributes are followed, each with the names that have been so far.
@@ -145,7 +145,7 @@ class CapturedState:
         return {key: pair for key, pair in pairs.items() if not all_same(*pair)}
 
     def is_read(self, name: str) -> bool:
-        """Whether the code does more with `name` than to count in it, or to append to it."""
+        """Whether the code reads `name`, other than to increment it or to append to it."""
         return not name.isidentifier() or any(_reads(code, name) for code in self._codes)
 
     def checksums(self) -> dict[StateKey, int]:
@@ -153,7 +153,7 @@ class CapturedState:
         return {key: _checksum(x) for key, x in self.arrays.items() if x.flags.writeable}
 
     def generator_states(self) -> dict[StateKey, Any]:
-        """For each generator, a value that changes when it is advanced."""
+        """Map each generator to a value that changes when the generator is advanced."""
         return {key: _generator_state(generator) for key, generator in self.generators.items()}
 
     def _is_library(self, definition: Any) -> bool:
@@ -295,12 +295,12 @@ def _as_array(obj: Any) -> Array | None:
 
 
 def _is_generator_class(cls: type) -> bool:
-    """Whether it is a random generator or an iterator. A file, as for a log, does not count."""
+    """Whether `cls` is a random generator or an iterator. A file, such as a log, is not counted."""
     return issubclass(cls, (*_RANDOM_GENERATORS, Iterator)) and not hasattr(cls, "write")
 
 
 def _wrapped_objects(obj: Any) -> Iterable[Any] | None:
-    """What a bound method, partial, dict view or descriptor wraps. None for any other object."""
+    """The objects that a bound method, partial, dict view or descriptor wraps, or else None."""
     cls = type(obj)
     if cls in _BOUND_METHODS:
         return getattr(obj, "__func__", None), obj.__self__

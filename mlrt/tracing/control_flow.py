@@ -208,7 +208,7 @@ def _lift_leaves(structure: pytrees.Structure, tree: Any, rule: str) -> list[Any
 
 
 def _snapshot(leaf: Any) -> Any:
-    """A tracer of the active scope for the contents of `leaf`, which later writes leave alone."""
+    """Return a tracer for the current contents of `leaf`, which later writes do not affect."""
     if not isinstance(leaf, Tracer):
         return leaf
     return make_tracer(leaf.value, weak=isinstance(leaf, WeakScalar))
@@ -410,7 +410,7 @@ class _WhileLoop:
 
 
 def _invoke_trip(function: Callable[..., Any], state: Any) -> Any:
-    """As `invoke_inner`, but `function` may change the containers of `state`, which are new."""
+    """Call a loop's body or condition, which may change only the new containers of `state`."""
     with forbid_side_effects(function):
         return invoke(function, state)
 
@@ -502,6 +502,7 @@ def _row_count(columns: list[Any]) -> Any:
 
 
 def _row(column: Tracer, index: Tracer) -> Tracer:
+    """Emit row `index` of an array, as a read-only tracer, or item `index` of a list."""
     if isinstance(column, TracedList):
         return column[index]
     row = emit("np.take", column, index, axis=0)
@@ -525,6 +526,7 @@ def _stack_rows(rows: TracedList, row_type: Type, count: Any) -> Tracer:
 def _map_eagerly(
     function: Callable[..., Any], columns: list[Any], structure: pytrees.Structure
 ) -> Any:
+    """Run `mlrt.map` outside a trace, as a Python loop."""
     if len({len(column) for column in columns}) > 1 or not len(columns[0]):
         raise InputError("outside a trace, mlrt.map needs as many rows in each array, and some")
     results = [function(pytrees.build(structure, iter(row))) for row in zip(*columns, strict=True)]

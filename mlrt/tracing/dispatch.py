@@ -65,6 +65,8 @@ def _register(table: dict[Any, Any], keys: Any, implementation: Implementation) 
 
 
 def _attach(names: Any, wrap: Callable[..., Any], implementation: Implementation) -> Implementation:
+    """Set `wrap(method)` on `Tracer` under each name, where the method runs `implementation`."""
+
     def make_method(name: str) -> Callable[..., Any]:
         label = "indexing" if name.endswith("item__") else f"`.{name}`"
         return lambda *args, **kwargs: call(label, implementation, args, kwargs)
@@ -80,7 +82,7 @@ def call(label: str, implementation: Callable[..., Any], args: Any, kwargs: dict
     The result is stored in `out=`, unless the implementation has that parameter itself.
     """
     items = (item for argument in (*args, *kwargs.values()) for item in _items(argument))
-    runs_user_code = any(map(callable, items))  # As np.piecewise does.
+    runs_user_code = any(map(callable, items))  # For example, np.piecewise takes functions.
     return call_with_observation(runs_user_code, _call, label, implementation, args, kwargs)
 
 
@@ -89,6 +91,7 @@ def _items(argument: Any) -> Sequence[Any]:
 
 
 def _call(label: str, implementation: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Do the work of `call`: check the arguments, run the implementation, and handle `out=`."""
     signature = _cached_signature(implementation)
     out = None if "out" in signature.parameters else kwargs.pop("out", None)
     args = current_values(args)
@@ -105,12 +108,8 @@ def _call(label: str, implementation: Callable[..., Any], args: Any, kwargs: dic
             return store(out, result, kwargs.get("casting", "same_kind"))
     except (TypeError, ValueError, IndexError, OverflowError) as error:
         raise trace_error(f"{label}: {error}") from error
-    if (
-        isinstance(result, Tracer)
-        and not isinstance(result, WeakScalar)
-        and kwargs.get("out") is None
-        and any(result is argument for argument in args)
-    ):
+    is_array = isinstance(result, Tracer) and not isinstance(result, WeakScalar)
+    if is_array and kwargs.get("out") is None and any(result is argument for argument in args):
         # The implementation returned its argument, where NumPy may have made a copy.
         return tracer.possible_view(result.value, result)
     return result
@@ -226,6 +225,7 @@ def _weak_operator(name: str, reflected: bool = False) -> Callable[..., Any]:
 
 
 def _install_operators() -> None:
+    """Attach NumPy's protocols and the operators to `Tracer` and `WeakScalar`."""
     binary = "add sub mul truediv floordiv mod pow lshift rshift and or xor".split()  # noqa: SIM905
     Tracer.__array_function__ = array_function  # type: ignore[attr-defined]
     Tracer.__array_ufunc__ = array_ufunc  # type: ignore[method-assign]

@@ -2,7 +2,7 @@
 
 `trace` and `export` compile a `Program` at once. `function` gives a `Function`, which traces when
 it is called, and caches a trace for each kind of arguments or each declared signature. Wherever a
-`Function` stands for a `Program`, `Function._resolve` chooses among those traces.
+`Function` is used as a `Program`, `Function._resolve` chooses among those traces.
 """
 
 from __future__ import annotations
@@ -129,7 +129,7 @@ class Function(Runnable, Generic[_Params, _Result]):
 
     Called from traced code, it becomes part of the caller's program.
 
-    It can be used wherever a `Program` can. It then stands for the first of these that applies:
+    It can be used wherever a `Program` can. The program is the first of these that applies:
 
     1. The trace for the call's arguments, as in `Runtime.start`.
     2. The traces for its `signatures`.
@@ -157,9 +157,8 @@ class Function(Runnable, Generic[_Params, _Result]):
         if not callable(function):
             raise InputError(f"mlrt.function takes a function, not a {type(function).__name__}")
         functools.update_wrapper(self, function, updated=())
-        self._traced: Callable[..., Any] = (
-            function  # The module `captured_state` reads this by name.
-        )
+        # The module `captured_state` reads this attribute by name.
+        self._traced: Callable[..., Any] = function
         self._signatures = signatures
         self._is_async = inspect.iscoroutinefunction(function)
         self._instance_id: int | None = None  # For a bound method. It is part of each cache key.
@@ -286,20 +285,27 @@ class Function(Runnable, Generic[_Params, _Result]):
             InputError: The examples do not fit the function's parameters, or cannot be traced.
             TraceError: The function does something that a program cannot.
         """
-        if examples or named or not (self._signatures or self._cache.latest(self._instance_id)):
+        knows_its_arguments = self._signatures or self._cache.latest(self._instance_id)
+        if examples or named or not knows_its_arguments:
             return with_options_of(trace(self._traced, *examples, **named), self)
         return with_options_of(export({ENTRY: self}), self)
 
     @settable_property
     def inputs(self) -> dict[str, TensorSpec]:
-        """As `Program.inputs`. Arguments that are constants are left out. Nothing is traced."""
+        """The spec of each input, by name, as for `Program.inputs`.
+
+        Arguments that are constants are left out. Nothing is traced.
+        """
         _, arguments = self._default_calls()[0]
         input_types = arguments.input_types(self._traced)
         return {name: spec_of_type(type) for name, type in input_types.items()}
 
     @settable_property
     def outputs(self) -> dict[str, TensorSpec]:
-        """As `Program.outputs`. Python values that are the same in every result are left out."""
+        """The spec of each output, by name, as for `Program.outputs`.
+
+        Python values that are the same in every result are left out.
+        """
         return self._trace_for(*self._default_calls()[0]).program.outputs
 
     @settable_property
@@ -414,7 +420,7 @@ class Function(Runnable, Generic[_Params, _Result]):
     def _resolve(
         self, shapes: Mapping[str, Sequence[int] | int] = {}, inputs: Mapping[str, Any] = {}
     ) -> Resolution:
-        """The cached traces that the function stands for, by rules 2 to 4 of its docstring."""
+        """Choose the traces to use as a `Program`, by rules 2 to 4 of the class's docstring."""
         if self._signatures or not (shapes or inputs):
             traces = [self._trace_for(key, arguments) for key, arguments in self._default_calls()]
         else:
@@ -449,6 +455,7 @@ class Function(Runnable, Generic[_Params, _Result]):
     def _trace_for_description(
         self, shapes: Mapping[str, Sequence[int] | int], inputs: Mapping[str, Any]
     ) -> CompiledTrace:
+        """Return the trace for the call that `shapes` and `inputs` describe."""
         latest = self._cache.latest(self._instance_id)
         args, kwargs = placeholder_arguments.make_arguments(
             self._traced, latest.arguments if latest else None, shapes, inputs
@@ -495,10 +502,10 @@ class Function(Runnable, Generic[_Params, _Result]):
                 if not any(type(leaf) in input_numbers for leaf in leaves):
                     raise
             _memoize(self._needs_float_values, key, True)
-        return self._find_trace(args, kwargs, ())
+        return self._find_trace(args, kwargs, input_numbers=())
 
     def _find_declared_trace(self, args: Any, kwargs: Any) -> tuple[CompiledTrace, Sequence[Any]]:
-        """As `_find_trace`, for a function that has signatures. Each has one trace."""
+        """Return the trace of the first signature that a call fits, and its program's inputs."""
         array_types = tuple([(x.dtype, x.shape) if type(x) is np.ndarray else None for x in args])
         if kwargs or (index := self._signature_indices.get(array_types)) is None:
             index, inputs = self._match_signature(args, kwargs, _convert_input)
@@ -574,7 +581,10 @@ resolve.register(Function, Function._resolve)
 
 
 class _NotTracedError(InputError, AttributeError):
-    """Also an `AttributeError`, so that `hasattr` and `inspect.getmembers` work on any function."""
+    """The error for asking about a `Function` whose arguments are not known yet.
+
+    It is an `AttributeError` too, so that `hasattr` and `inspect.getmembers` work on any function.
+    """
 
 
 def _combine_signatures(programs: Sequence[Program]) -> Program:
@@ -614,6 +624,7 @@ def _convert_traced_input(leaf: Any, expected: Input, sizes: dict[str, Dim]) -> 
 
 
 def _memoize(memo: dict[Key, Any], key: Key, value: Any) -> None:
+    """Store `value` in `memo`, which is first emptied if it is full."""
     if len(memo) >= _MAX_MEMO_SIZE:
         memo.clear()
     memo[key] = value

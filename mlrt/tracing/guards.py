@@ -1,8 +1,8 @@
 """Notices when a cached trace has gone stale, because its function's captured state has changed.
 
-Small arrays are compared at each call. That would cost too much for the rest, which are read-only
-for as long as a trace depends on them. A sample of those is compared too, since another view of
-the same memory, or another library, can still write.
+Small arrays are compared at each call. That would cost too much for large arrays, so a *hold* (see
+`read_only`) keeps each read-only for as long as a trace depends on it. A sample of its elements is
+compared too, since another view of the same memory, or another library, can still write.
 """
 
 from __future__ import annotations
@@ -23,12 +23,13 @@ from mlrt_ops.core.dtypes import Array
 
 # The most bytes of arrays that one guard compares whole. This takes a few microseconds a call.
 _COMPARED_BYTES = 1 << 16
-# The same, for arrays that could never be writable again, which it is worth more not to hold.
+# The same limit for arrays that could never be made writable again. It is higher, since making
+# one of those read-only is permanent.
 _COMPARED_UNRESTORABLE_BYTES = 1 << 20
 _SAMPLE_SIZE = 16  # Roughly how many elements of each larger array are compared.
 _LONG_CONTAINER = 256  # With more items than this, a container is compared by `==`, for speed.
 
-# The samples that guards have, by id. Each is a view, and so refers to a base.
+# The sampled views of all guards, by id. `_hidden_base_ids` counts their references to bases.
 _samples: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
 _shape_of = operator.attrgetter("shape")
 
@@ -90,7 +91,7 @@ class Guard:
             try:
                 if container != copy:  # Several times faster, and it too tries identity first.
                     return False
-            except (ValueError, RuntimeError):  # It got as far as comparing two arrays.
+            except (ValueError, RuntimeError):  # `!=` reached two distinct arrays.
                 return False
         if self._arrays and (
             [*map(np.ndarray.tobytes, self._arrays)] != self._bytes
@@ -133,7 +134,7 @@ def _hidden_base_ids(captured: Sequence[Array], constants: Sequence[Array]) -> s
     views = {id(x): x for x in (*captured, *constants, *_samples.values())}.values()
     # The references that are accounted for: from views to their bases, and from `constants`.
     references = collections.Counter([*(id(x.base) for x in views), *map(id, constants)])
-    references.update(id(x) for x in views)  # Those of `views` itself.
+    references.update(id(x) for x in views)  # The references from `views` itself.
     # `getrefcount` counts its own argument too.
     return {id(x.base) for x in views if sys.getrefcount(x.base) <= references[id(x.base)] + 1}
 

@@ -32,13 +32,14 @@ def emit_call(
     """
     scope, function = current(), rejoin(module, name)
     returns_and_ports = zip(function.returns, function.signature.results, strict=True)
-    if (
+    can_inline = (
         inputs_always_fit
         and function.signature.cost_threshold is None
         and all(isinstance(op.definition, Kernel) for op in function.ops)
         and all(types.implies(value.type, port.type) for value, port in returns_and_ports)
-    ):
-        return _copy_ops(function, scope.builder, inputs, {})
+    )
+    if can_inline:
+        return _copy_ops(function, scope.builder, inputs, new_names={})
     results = scope.emit(control.CALL, inputs, {"callee": link(scope.trace, module, name)})
     size_names.equate(results, [[port.type] for port in function.signature.results])
     return results
@@ -82,7 +83,7 @@ def _reachable_functions(module: Module, root: str) -> dict[str, Function]:
 def _copy_ops(
     function: Function, builder: Builder, inputs: Sequence[Value], new_names: Mapping[str, str]
 ) -> list[Value]:
-    """Add the ops of `function`, applied to `inputs`, to `builder`. Returns what it returns."""
+    """Add the ops of `function`, applied to `inputs`, to `builder`. Returns the copied results."""
     value_map = dict(zip(function.params, inputs, strict=True))
     for op in function.ops:
         # Fusion groups, streams and estimated costs are worked out again. Only a cost or a

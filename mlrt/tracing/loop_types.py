@@ -36,7 +36,7 @@ _PYTHON_DTYPES = tuple(map(np.dtype, (int, float, complex)))
 
 
 class LoopTypes:
-    """What is known about the types of one loop, from the rounds of the loops around it."""
+    """Finds the types of one loop's state, and remembers them across the outer loops' rounds."""
 
     def __init__(self, parent: LoopTypes | None) -> None:
         self._parent = parent
@@ -53,7 +53,7 @@ class LoopTypes:
         """The object for the loop that the traced code has reached in the scope `outer`."""
         parent = outer.loop_types
         if not isinstance(parent, LoopTypes):
-            return cls(None)
+            return cls(parent=None)
         sizeless = (leaf and LeafType(_without_sizes(leaf.type), leaf.weak) for leaf in initial)
         key = (user_location(), *sizeless)
         parent._visits[key] += 1
@@ -113,7 +113,10 @@ class LoopTypes:
 
 
 def _promotions_are_wide(initial: LeafTypes, state: LeafTypes) -> list[bool]:
-    """For each Python number in the initial state that became an array: is it as wide as before?"""
+    """Return a flag for each Python number in `initial` that became an array in `state`.
+
+    The flag says whether the array has the 64-bit dtype of a Python number.
+    """
     return [
         types.dtype_of(after.type) in _PYTHON_DTYPES
         for before, after in zip(initial, state, strict=True)

@@ -1,7 +1,7 @@
-"""Makes up the arguments of a call that a user describes by `shapes` and `inputs`.
+"""Builds placeholder arguments for a call that a user describes by `shapes` and `inputs`.
 
-`mlrt.cost` and its like take such a description. The made-up arguments have the cache key of the
-real call, so a `Function` finds or compiles the very trace that the call would run.
+Functions such as `mlrt.cost` take that description. The placeholders have the cache key of the real
+call, so a `Function` finds or compiles the same trace that the call would run.
 """
 
 from __future__ import annotations

@@ -32,6 +32,7 @@ class ReadOnlyHold:
         array.flags.writeable = False
 
     def is_intact(self) -> bool:
+        """Whether this hold still keeps the array read-only."""
         return not (self._is_replaced or self._array.flags.writeable)
 
     def __del__(self) -> None:

@@ -46,13 +46,13 @@ _log = logging.getLogger("mlrt")
 class Output:
     """A leaf of the result that the program computes."""
 
-    weak: bool = False  # It is a Python number.
-    is_list: bool = False  # It is a `TensorList`.
+    weak: bool = False  # Whether the leaf is a Python number.
+    is_list: bool = False  # Whether the leaf is a `TensorList`.
 
 
 @attrs.frozen
 class Recording:
-    """What one run of a Python function added to a trace, and the tree that it returned."""
+    """The functions that one run of a Python function added to a trace, and its result."""
 
     functions: list[Function]
     structure: pytrees.Structure
@@ -96,7 +96,7 @@ def add_function(
             defined_at(function),
         )
     trace.context_variables = checker.context_variables()
-    # What is only set up on first use will not change again, so the second run is the one to judge.
+    # The second run is the one that is judged, since lazy initialisation changes state only once.
     if checker.changed_state_names() or checker.may_vary:
         second_recording, checker = checked_run(Trace(), checker.suspect_functions())
         _check_runs_agree(recording, second_recording, function)
@@ -143,7 +143,7 @@ def _check_runs_agree(first: Recording, second: Recording, function: Callable[..
 
 
 def _fingerprint(op: Op | None) -> object:
-    """What must be equal in the corresponding ops of two runs."""
+    """Return the parts of `op` that must be equal in the corresponding ops of two runs."""
     if op is None:
         return None
     constant = op.results[0].constant if op.results else None
@@ -223,7 +223,7 @@ def _check_arguments_unchanged(
 
 
 def _lift_result(leaf: Any, output_literals: bool) -> Any:
-    """A tracer, if this leaf of the result is to be an output of the program."""
+    """Convert a leaf of the result to a tracer, if it is to be an output of the program."""
     if output_literals and isinstance(leaf, str):
         return asarray(lift(leaf))  # `lift` rejects a string that was formatted from a tracer.
     if not output_literals and type(leaf) in NUMBERS:

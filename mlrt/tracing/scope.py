@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import functools
 import itertools
 import re
 import threading
@@ -73,6 +74,11 @@ def call_with_observation(
     return scope.trace.hook.call_with_events(enabled, function, *args, **kwargs)
 
 
+# `call_with_observation` for the user's code, and for mlrt's own.
+call_observed = functools.partial(call_with_observation, True)
+call_unobserved = functools.partial(call_with_observation, False)
+
+
 def leaked_tracer_error() -> TraceError:
     return trace_error(
         "this traced value is used outside the function, branch or thread that made it",
@@ -94,7 +100,7 @@ class Trace:
     """The functions recorded so far for one program, and the state that its scopes share."""
 
     def __init__(self, reserved_names: Container[str] = ()) -> None:
-        """`reserved_names` are those of functions that will be exported later."""
+        """Start an empty trace. `reserved_names` are of functions that will be exported later."""
         self.thread = threading.get_ident()
         self.functions: dict[str, Function] = {}
         self.signatures: dict[str, Signature] = {}
@@ -172,7 +178,7 @@ class Scope:
         self.trace, self.parent = trace, parent
         self.is_open = False  # True within `recording`.
         self.location = location
-        self.handles: list[Value] = []  # Of the streams that it must join before it returns.
+        self.handles: list[Value] = []  # The streams to join before the function returns.
         self.builder = Builder(Signature("", (), ()), trace.signatures, trace.numbers)
         self.captures: dict[Value, Value] = {}  # From the parent's values to parameters.
         # What the module `loop_types` remembers about the innermost loop around this scope.

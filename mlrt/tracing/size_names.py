@@ -1,7 +1,7 @@
-"""Remembers what kernels and called programs name the sizes of their results.
+"""Remembers the names that kernels and called programs give to the sizes of their results.
 
-Such a name holds for one call only, so in the trace the size has a hidden symbol. The name is kept
-beside the symbol, where `batch_function(pad=...)` finds it.
+Such a name is valid for one call only, so in the trace the size has a hidden symbol. The name is
+kept beside the symbol, where `batch_function(pad=...)` finds it.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterator, Sequence
 
 from mlrt.ir.graph import Value
 from mlrt.tracing.scope import current
-from mlrt_ops.core import dims
+from mlrt_ops.core import dims, types
 from mlrt_ops.core.dims import UNKNOWN, Dim, Sym
 from mlrt_ops.core.types import TensorType, Type
 
@@ -46,6 +46,7 @@ def equate(results: Sequence[Value], origins: Sequence[Sequence[Type]]) -> None:
     for value, axis, sizes in _symbolic_axes(results, origins):
         assert isinstance(value.type, TensorType)
         shape = list(value.type.shape)
+        # A size is new if its symbol was created for this very axis of this result.
         is_new = sources.get(getattr(shape[axis], "name", None) or "") == (value, axis)
         if is_new and not any(size is UNKNOWN for size in sizes):
             shape[axis] = symbols.setdefault(sizes, shape[axis])
@@ -55,9 +56,9 @@ def equate(results: Sequence[Value], origins: Sequence[Sequence[Type]]) -> None:
 def _symbolic_axes(
     results: Sequence[Value], origins: Sequence[Sequence[Type]]
 ) -> Iterator[tuple[Value, int, tuple[Dim, ...]]]:
-    """For each axis of symbolic size: the result, the axis, and its size in each origin."""
-    for value, types in zip(results, origins, strict=True):
-        shapes = [getattr(type, "shape", ()) for type in types]
+    """Yield `(result, axis, the axis's size in each origin)` for each axis of symbolic size."""
+    for value, origin_types in zip(results, origins, strict=True):
+        shapes = [types.shape_of(type) for type in origin_types]
         if all(len(shape) == len(_shape(value)) for shape in shapes):
             for axis, size in enumerate(_shape(value)):
                 if isinstance(size, Sym):
@@ -65,4 +66,4 @@ def _symbolic_axes(
 
 
 def _shape(value: Value) -> tuple[Dim, ...]:
-    return getattr(value.type, "shape", ())
+    return types.shape_of(value.type)

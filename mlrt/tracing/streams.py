@@ -23,10 +23,10 @@ from mlrt_ops.core.types import Type
 
 
 class TracedFuture:
-    """Stands for a `Future`, whose value another stream of the program provides."""
+    """The `Future` of traced code, whose value another stream of the program provides."""
 
     def __init__(self, emit_wait: Callable[[], Any]) -> None:
-        """`emit_wait` adds the ops that wait for the value, and returns tracers for it."""
+        """Store `emit_wait`, which adds the ops that wait for the value and returns its tracers."""
         self._emit_wait = emit_wait
 
     def result(self) -> Any:
@@ -45,7 +45,7 @@ class TracedFuture:
 
 
 class TracedPromise:
-    """Stands for a `Promise`. Unless its type is `declared`, it takes that of the values set."""
+    """The `Promise` of traced code. Its type is `declared`, or else that of the values set."""
 
     def __init__(self, declared: Type | None) -> None:
         self._scope = current()
@@ -115,7 +115,7 @@ def promise(spec: TensorSpec | None = None) -> tuple[Promise, Future]:
     if spec is not None and not isinstance(spec, TensorSpec):
         raise trace_error(f"a promise takes an mlrt.TensorSpec, not {spec!r}")
     traced = TracedPromise(None if spec is None else type_of_spec(spec))
-    # Type checkers see what these stand for, as they see an array where there is a tracer.
+    # Type checkers see a `Promise` and a `Future`, as they see an array where there is a tracer.
     return cast(Promise, traced), cast(Future, TracedFuture(traced._emit_wait))
 
 
@@ -153,7 +153,7 @@ def spawn(function: Callable[..., Any], /, *operands: Any) -> Future:
         for index, leaf in enumerate(leaves):
             if isinstance(leaf, Tracer):
                 with outer.recording():
-                    promises[index] = TracedPromise(None)
+                    promises[index] = TracedPromise(declared=None)
                 promises[index].set(leaf)
         # Code that has the results must also see the stream's effects, so it waits for a signal
         # that the stream has ended. That costs overlap, so there is a signal only if it is needed.
@@ -169,7 +169,7 @@ def spawn(function: Callable[..., Any], /, *operands: Any) -> Future:
             current().emit(control.AWAIT_CONTROL, [current().resolve(end_future, outer)], {})
         results = list(leaves)
         for index, leaf_promise in promises.items():
-            results[index] = leaf_promise._emit_wait(isinstance(leaves[index], WeakScalar))
+            results[index] = leaf_promise._emit_wait(weak=isinstance(leaves[index], WeakScalar))
         received = [results[index].value for index in promises]
         size_names.equate(received, [[leaves[index].type] for index in promises])
         return pytrees.build(structure, iter(results))

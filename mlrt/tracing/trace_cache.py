@@ -119,7 +119,7 @@ class CompiledTrace:
         self.function, self.arguments = function, arguments
 
     def build_result(self, outputs: dict[str, Any]) -> Any:
-        """What the Python function would have returned, from the program's flat outputs."""
+        """Rebuild the Python function's result from the program's flat outputs."""
         leaves = iter(outputs.values())
         if not self._only_arrays:
             leaves = iter(
@@ -129,6 +129,7 @@ class CompiledTrace:
 
 
 def _to_python(value: Any, output: Output) -> Any:
+    """Convert an output to the Python number or `TensorList` that the function returned, if so."""
     if output.weak:
         return value.item()
     return TensorList(value) if output.is_list else value
@@ -193,7 +194,8 @@ class TraceCache:
             if compiled := self.find(key):  # Another thread got there first.
                 return compiled
             stale = self.traces.pop(key, None)
-            if stale and stale.guard.is_for_another_context():  # Its callers may well be back.
+            # A trace for another value of a context variable may be needed again.
+            if stale and stale.guard.is_for_another_context():
                 self.traces[key, id(stale)] = stale
             del stale  # Its guard may keep arrays read-only.
             compiled = self.traces[key] = CompiledTrace(key, function, arguments, self.batchers)

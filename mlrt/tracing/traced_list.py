@@ -16,7 +16,7 @@ from mlrt_ops.core.types import ListType
 
 
 class TracedList(Tracer):
-    """Stands for a `TensorList`. An item that is read or stored shares no memory with the list."""
+    """The tracer for a `TensorList`. An item that is read or stored shares no memory with it."""
 
     __slots__ = ()
 
@@ -63,7 +63,7 @@ def _list_index(index: Any) -> Tracer:
 
 
 def new_list(items: Sequence[Any], element: TensorSpec | None) -> TracedList:
-    """What `mlrt.TensorList(items, element)` gives in traced code."""
+    """Record `mlrt.TensorList(items, element)` in traced code, and return its tracer."""
     if not items and element is None:
         raise trace_error(
             "an empty TensorList needs the type of its items",
@@ -74,7 +74,7 @@ def new_list(items: Sequence[Any], element: TensorSpec | None) -> TracedList:
 
 
 def make_tracer(value: Value, owner: str = "", weak: bool = False) -> Tracer:
-    """A tracer of the class that suits `value`. `weak` says that it stands for a Python number.
+    """Return a tracer of the class that suits `value`. `weak` marks a Python number.
 
     With an `owner`, the tracer is read-only, and the error for a write describes it in those words.
     """

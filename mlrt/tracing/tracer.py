@@ -1,7 +1,7 @@
-"""Tracers, which stand for arrays and numbers while a function is traced, and ways to make them.
+"""Tracers, which replace arrays and numbers while a function is traced, and ways to make them.
 
-IR values are immutable, but NumPy code writes to arrays. So `Tracer.write` makes a tracer stand
-for a new value, and tracers that would share a buffer in NumPy share a `Memory`, which counts its
+IR values are immutable, but NumPy code writes to arrays. So `Tracer.write` points a tracer at
+a new value, and tracers that would share a buffer in NumPy share a `Memory`, which counts its
 writes. What a write means for the other tracers of that memory depends on how they were made:
 
     view(base, take, put)       follows writes in both directions
@@ -33,7 +33,7 @@ from mlrt_ops.core.dtypes import Array, DType
 from mlrt_ops.core.kernel import Kernel
 from mlrt_ops.core.types import RuleError, TensorType, Type, UnrankedType
 
-# Values of `Memory.owner`.
+# Values of `Memory.owner`, which say why a buffer is read-only.
 ARGUMENT = "an argument"
 _OUTSIDE_ARRAY = "an array from outside the trace"
 
@@ -66,7 +66,7 @@ class Memory:
 
 @attrs.define(eq=False)
 class _View:
-    """The arguments of `view`."""
+    """How a view is read from its base (`take`) and written back to it (`put`). See `view`."""
 
     base: Tracer
     take: Callable[[Tracer], Tracer]
@@ -74,7 +74,7 @@ class _View:
 
 
 class Tracer(NDArrayOperatorsMixin):
-    """Stands for an array while a function is traced.
+    """The object that replaces an array while a function is traced, and records its ops.
 
     The module `dispatch` attaches NumPy's protocols and `ndarray`'s methods to this class.
     """
@@ -128,7 +128,10 @@ class Tracer(NDArrayOperatorsMixin):
             self._view.base.write(self._view.put(self._view.base, new))
 
     def rebind(self, value: Value, scope: Scope) -> tuple[Value, Scope]:
-        """Stand for `value`, which has the same elements. Returns the previous value and scope."""
+        """Point this tracer at `value`, which has the same elements.
+
+        Returns the previous value and scope.
+        """
         previous = self._value, self._scope
         self._value, self._scope, self._write_count = value, scope, self._memory.write_count
         return previous
@@ -216,7 +219,7 @@ class Tracer(NDArrayOperatorsMixin):
         return self._untraced_class() if asked_by_user() else type(self)
 
     def _untraced_class(self) -> Any:
-        """The class of the object that this tracer stands for."""
+        """The class that this object would have if the function were not being traced."""
         return self.dtype.type if is_scalar(self) and self.dtype != dtypes.STRING else np.ndarray
 
     def __await__(self) -> Generator[Any, None, Tracer]:
@@ -248,7 +251,7 @@ class Tracer(NDArrayOperatorsMixin):
 
 
 class WeakScalar(Tracer):
-    """Stands for a Python number, which is weakly typed: it takes the other operand's dtype."""
+    """The tracer for a Python number, which is weakly typed: it takes the other operand's dtype."""
 
     __slots__ = ()
 
@@ -320,19 +323,20 @@ class IndexedItem(Tracer):
 
 
 def is_scalar(x: Tracer) -> bool:
-    """Whether `x` stands for an immutable scalar, as NumPy's results of no dimensions are."""
-    return getattr(x.type, "shape", None) == () and x._memory.owner != ARGUMENT
+    """Whether `x` would be an immutable scalar in NumPy, as results of no dimensions are."""
+    x_type = x.type
+    return isinstance(x_type, TensorType) and not x_type.shape and x._memory.owner != ARGUMENT
 
 
 def size_of(dim: Dim) -> int | Size:
-    """What the user's code sees for a dimension of the IR."""
+    """Convert a dimension of the IR to what the user's code sees: an int or a `Size`."""
     if dim is UNKNOWN:
         raise trace_error("this size is too involved to keep track of")
     return dim if isinstance(dim, int) else Size(dim)
 
 
 def dim_of(size: Any) -> Dim:
-    """The dimension that an integer stands for. It is UNKNOWN for a traced one of unknown value."""
+    """Convert an integer to a dimension of the IR. A traced one of unknown value is UNKNOWN."""
     if isinstance(size, Tracer):
         values = size.type.values if isinstance(size.type, TensorType) and not size.dims else None
         return values[0] if values else UNKNOWN
@@ -520,5 +524,5 @@ def _dynamic_attribute(setting: Sequence[Any] | Tracer | Sym) -> Value:
 
 
 def constant_of(x: Tracer) -> Array | None:
-    """The elements of `x`, if it stands for an array or a number from outside the trace."""
+    """The elements of `x`, if it is an array or a number from outside the trace. Else None."""
     return x.value.constant

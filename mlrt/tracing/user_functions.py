@@ -13,7 +13,7 @@ import numpy as np
 from mlrt.api.lists import TensorList
 from mlrt.api.variables import Variable
 from mlrt.tracing.errors import trace_error
-from mlrt.tracing.scope import call_with_observation
+from mlrt.tracing.scope import call_observed
 from mlrt.tracing.side_effects import forbid_side_effects
 from mlrt.tracing.traced_list import new_list
 from mlrt.tracing.tracer import Tracer, WeakScalar, asarray
@@ -35,11 +35,11 @@ def invoke(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """
     if not callable(function):
         raise trace_error(f"this needs a function, not a {type(function).__name__}")
-    result = call_with_observation(True, function, *args, **kwargs)
+    result = call_observed(function, *args, **kwargs)
     if not inspect.iscoroutine(result):
         return result
     try:
-        call_with_observation(True, result.send, None)
+        call_observed(result.send, None)
         # Thrown in, so that the traceback shows the line that waits.
         result.throw(trace_error(*_CANNOT_WAIT, result.cr_frame))
     except StopIteration as finished:
@@ -55,7 +55,7 @@ def invoke(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 
 def invoke_inner(body: Callable[..., Any], /, *operands: Any) -> Any:
-    """`invoke` for a branch or a body, which the program may run any number of times, or none.
+    """Call a branch or a body, which the program may run any number of times, or none.
 
     Such a function must not change the Python values of the code around it.
     """

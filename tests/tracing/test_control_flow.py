@@ -24,7 +24,7 @@ def wait():
 
 
 def everywhere(function, tmp_path):
-    """For fixed and for named sizes, and from both kinds of file."""
+    """Checks fixed and named sizes, and programs loaded from both kinds of file."""
     calls = [(X,), (-X,), (TALL,)]
     agree(function, *calls)
     program = agree(function, *calls, signatures=[(ROWS,)]).program()

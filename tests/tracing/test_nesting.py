@@ -76,7 +76,9 @@ def random_nest(rng, depth):
         def step(state):
             visible = [*values, *state]
             visible.append(inner(visible))
-            return [s + apply(visible[at]) for s, (apply, at) in zip(state, addends, strict=True)]
+            return [
+                s + apply(visible[index]) for s, (apply, index) in zip(state, addends, strict=True)
+            ]
 
         return once(step, starts)[result]
 

@@ -20,7 +20,7 @@ from mlrt.tracing.numpy.support.checks import check_order_and_device
 from mlrt.tracing.numpy.support.registration import implements
 from mlrt.tracing.numpy.support.sizes import as_integer
 
-# These return tracers even when no argument is traced.
+# Functions that return tracers even when no argument is traced.
 _CREATION_FUNCTIONS = (
     *(np.asarray, np.array, np.arange, np.empty, np.eye, np.full, np.identity, np.linspace),
     *(np.ones, np.tri, np.zeros),

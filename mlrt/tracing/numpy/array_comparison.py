@@ -25,7 +25,7 @@ def _tracer_or_python_number(x: Any) -> Any:
 def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Any:
     a, b = _tracer_or_python_number(a), _tracer_or_python_number(b)
     if not (isinstance(b, tracer.Tracer) and is_inexact(b)):
-        b = b * 1.0
+        b = b * 1.0  # As in NumPy, so that `abs(b)` cannot overflow for the lowest integer.
     close = (abs(a - b) <= atol + rtol * abs(b)) & np.isfinite(b) | (a == b)
     return close | (np.isnan(a) & np.isnan(b)) if equal_nan else close
 

@@ -98,6 +98,7 @@ def block(arrays: Any) -> Any:
 
 
 def _split(ary: Any, indices_or_sections: Any, axis: int, evenly: bool) -> list[Any]:
+    """Implement `np.split`, whose sections must be equal (`evenly`), or `np.array_split`."""
     ary = as_tracer(ary)
     axis = normalize_axis(axis, ary.ndim)
     size = ary.shape[axis]

@@ -17,9 +17,8 @@ from mlrt.tracing.numpy.support.registration import implements
 from mlrt.tracing.numpy.support.sizes import normalize_axes
 from mlrt.tracing.numpy.ufuncs import cast_for_loop
 
-_ASSUMED_SIZE = (
-    1000  # When `multi_dot` orders its matmuls, a size that varies counts as this large.
-)
+# When `multi_dot` orders its matmuls, a size that varies counts as this large.
+_ASSUMED_SIZE = 1000
 
 
 def _emit_matmul(a: Any, b: Any, dtype: Any) -> Any:

@@ -66,7 +66,7 @@ def full(
     return (
         broadcast(value, as_integers(shape))
         if value.ndim
-        else emit_full(as_integers(shape), value, None)
+        else emit_full(as_integers(shape), value, dtype=None)
     )
 
 
@@ -96,7 +96,7 @@ def _register_constant_fill(value: int, function: Any, like_function: Any) -> No
 
     @implements(function)
     def create(shape: Any, dtype: Any = None, order: Any = "C", *, device: Any = None) -> Any:
-        return full(shape, fill_value(np.dtype(dtype)), None, order, device=device)
+        return full(shape, fill_value(np.dtype(dtype)), order=order, device=device)
 
     @implements(like_function)
     def create_like(

@@ -28,7 +28,7 @@ def bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Any:
 
 @implements(np.histogram_bin_edges)
 def histogram_bin_edges(a: Any, bins: Any = 10, range: Any = None, weights: Any = None) -> Any:
-    """As in NumPy, weights do not move the edges."""
+    """Return the edges of the bins. As in NumPy, `weights` do not move them."""
     if isinstance(bins, str):
         raise ValueError(f"bins={bins!r} cannot be traced; give a number of bins, or their edges")
     if isinstance(bins, list | tuple) or np.ndim(bins):

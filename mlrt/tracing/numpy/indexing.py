@@ -14,7 +14,7 @@ from mlrt.tracing.numpy.support.arrays import emit, flatten
 from mlrt.tracing.numpy.support.casts import as_tracer, cast
 from mlrt.tracing.tracer import Tracer, WeakScalar
 from mlrt_ops.core import dims, dtypes, index_expr
-from mlrt_ops.kernels.indexing import COMBINERS
+from mlrt_ops.kernels.indexing import COMBINERS, GETITEM
 
 _MAX_INDEX = 2**63 - 1  # Larger Python integers are clamped, to fit the int64 of a kernel.
 
@@ -29,11 +29,12 @@ class ParsedIndex:
     parts: list[Any] = attrs.Factory(list)  # One for each item of the index tuple.
     operands: list[Any] = attrs.Factory(list)  # One for each hole in `parts`.
     is_advanced: bool = False  # Whether NumPy would certainly return a copy.
-    # A traced integer may stand for a NumPy scalar, which gives a view, or for a 0-d array, which
-    # gives a copy.
+    # Whether NumPy might return a copy. A traced integer may be a NumPy scalar, which gives a view,
+    # or a 0-d array, which gives a copy.
     may_copy: bool = False
 
     def append(self, part: Any) -> None:
+        """Add one item of an index tuple. Its arrays and traced integers become operands."""
         if part is None or part is ...:
             self.parts.append(part)
         elif isinstance(part, slice):
@@ -59,6 +60,7 @@ class ParsedIndex:
         return index_expr.HOLE
 
     def read(self, x: Tracer) -> Any:
+        """Emit `x[index]`."""
         return emit("np.getitem", x, *self.operands, key=index_expr.format_key(self.parts))
 
     def is_read_result(self, x: Tracer, values: Tracer) -> bool:
@@ -66,8 +68,8 @@ class ParsedIndex:
         op = values.value.op
         return (
             op is not None
-            and (op.name, op.attributes)
-            == ("np.getitem", {"key": index_expr.format_key(self.parts)})
+            and op.definition is GETITEM
+            and op.attributes == {"key": index_expr.format_key(self.parts)}
             and op.operands == tuple(operand.value for operand in (x, *self.operands))
         )
 
@@ -140,7 +142,7 @@ def setitem(x: Any, index: Any, values: Any) -> None:
 
 @dispatch.attribute("flat")
 def _flat(x: Any) -> Any:
-    """Stands in for NumPy's flat iterator, as a read-only view."""
+    """Return `x.flat`, as a read-only view in place of NumPy's flat iterator."""
     return tracer.view(x, flatten)
 
 

@@ -98,7 +98,7 @@ def _default_rtol(a: Any, s: Any) -> Any:
 def pinv(a: Any, rcond: Any = None, hermitian: bool = False, *, rtol: Any = MISSING) -> Any:
     if rcond is not None and rtol is not MISSING:
         raise ValueError("give either rcond or rtol")
-    u, s, vh = svd(a, False, hermitian=hermitian)
+    u, s, vh = svd(a, full_matrices=False, hermitian=hermitian)
     if rcond is None and rtol is MISSING:
         rcond = 1e-15  # NumPy's default.
     elif rcond is None:
@@ -189,7 +189,7 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> A
     elif axis is None and ord is None and not is_complex(x):
         result = norm_root(flatten(x) @ flatten(x))
     elif len(axes) == 1 or (axis is None and ord is None):
-        result = _vector_norm(flatten(x), ord, 0, False)
+        result = _vector_norm(flatten(x), ord, axis=0, keepdims=False)
     elif len(axes) == 2:
         result = _matrix_norm(np.moveaxis(x, axes, (-2, -1)), ord)
     else:
@@ -214,9 +214,8 @@ def matrix_norm(x: Any, /, *, keepdims: bool = False, ord: Any = "fro") -> Any:
 
 @implements(np.linalg.cond)
 def cond(x: Any, p: Any = None) -> Any:
-    check_option(
-        "p", p, None, 2, -2
-    )  # The others need an inverse that does not fail when there is none.
+    # The other norms need an inverse that does not fail for a singular matrix.
+    check_option("p", p, None, 2, -2)
     s = np.linalg.svdvals(x)
     ratio = s[..., -1] / s[..., 0] if p == -2 else s[..., 0] / s[..., -1]
     return np.where(np.isnan(ratio), math.inf, ratio)

@@ -40,7 +40,7 @@ def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: 
     return emit("np.clip", *(cast(x, dtype) for x in (a, low, high)))
 
 
-@implements(np.round, np.around, method="round __round__")
+@implements(np.round, np.around, method=("round", "__round__"))
 def round_(a: Any, decimals: int = 0) -> Any:
     a, decimals = as_tracer(a), operator.index(decimals)
     if is_complex(a):
@@ -55,7 +55,7 @@ def round_(a: Any, decimals: int = 0) -> Any:
 
 
 def _make_complex(real: Any, imaginary: Any) -> Any:
-    """The complex numbers with these parts. Arithmetic would turn infinities into NaN."""
+    """Build complex numbers from their parts by a view, as arithmetic turns infinity into NaN."""
     dtype = np.result_type(real.dtype, np.complex64)
     return emit("np.view", np.stack([real, imaginary], -1), dtype=dtype)[..., 0]
 
@@ -67,7 +67,9 @@ implements(np.iscomplex)(lambda x: np.imag(x) != 0)
 implements(np.isreal)(lambda x: np.imag(x) == 0)
 implements(np.iscomplexobj)(lambda x: is_complex(as_tracer(x)))
 implements(np.isrealobj)(lambda x: not is_complex(as_tracer(x)))
-implements(method="conj conjugate", may_alias=True)(lambda x: np.conj(x) if is_complex(x) else x)
+implements(method=("conj", "conjugate"), may_alias=True)(
+    lambda x: np.conj(x) if is_complex(x) else x
+)
 
 
 @dispatch.attribute("real")
@@ -101,9 +103,10 @@ def nan_to_num(
     result = as_tracer(x)
     if is_complex(result):
         result = _make_complex(
-            *(nan_to_num(part, True, nan, posinf, neginf) for part in (x.real, x.imag))
+            *(nan_to_num(part, nan=nan, posinf=posinf, neginf=neginf) for part in (x.real, x.imag))
         )
     elif result.dtype.kind == "f" and not dtypes.is_extension(result.dtype):
+        # NumPy leaves the floats of `ml_dtypes`, such as bfloat16, unchanged.
         low, high = dtypes.limits(result.dtype)
         for mask, value in (
             (np.isnan(x), nan),

@@ -61,16 +61,16 @@ class _SortedRows:
             self.count = np.sum(~np.isnan(self._rows[..., :size]), -1, keepdims=True)
             self._is_defined = self.count > 0
         elif is_inexact(a):
-            self._is_defined = self._is_defined & ~np.isnan(self.at(size - 1))
+            self._is_defined = self._is_defined & ~np.isnan(self.order_statistic(size - 1))
 
     def _clamp(self, ranks: Any) -> Any:
         return cast(np.maximum(np.minimum(ranks, self.count - 1), 0), dtypes.I64)
 
     def neighbours(self, ranks: Any) -> list[Any]:
         """The elements at `ranks`, and at the next higher ranks."""
-        return [self.at(ranks), self.at(ranks + 1)]
+        return [self.order_statistic(ranks), self.order_statistic(ranks + 1)]
 
-    def at(self, ranks: Any) -> Any:
+    def order_statistic(self, ranks: Any) -> Any:
         """The elements at these 0-based ranks, which are common to all rows or given for each."""
         ranks = self._clamp(ranks)
         if ranks.ndim < 2:
@@ -87,7 +87,10 @@ class _SortedRows:
 
 
 class _PartitionedRows(_SortedRows):
-    """Supports only `neighbours` of a single rank, for which a partition beats a sort."""
+    """Finds the two order statistics around a single rank by a partition, which beats a sort.
+
+    Of the lookups of `_SortedRows`, it supports only `neighbours`.
+    """
 
     def __init__(self, a: Any, axis: Any) -> None:
         self.axes = normalize_axes(axis, a.ndim)
@@ -114,7 +117,7 @@ def _median(
 ) -> Any:
     # `overwrite_input` is only a permission, and is ignored.
     rows = _SortedRows(a, axis, skips_nan)
-    low, high = (widen(to_inexact(rows.at((rows.count - i) // 2))) for i in (1, 0))
+    low, high = (widen(to_inexact(rows.order_statistic((rows.count - i) // 2))) for i in (1, 0))
     middle = rows.mask_undefined(np.where(rows.count % 2 == 1, low, (low + high) / 2))
     result = cast(middle[..., 0], probe_dtype(np.median, a))
     return np.expand_dims(result, rows.axes) if keepdims else result
@@ -175,7 +178,7 @@ def _register_quantile(function: Any, q_max: int, skips_nan: bool) -> None:
         )
         rows = _PartitionedRows(a, axis) if can_partition else _SortedRows(a, axis, skips_nan)
         if method in _DISCRETE_METHODS:
-            quantiles = rows.at(_DISCRETE_METHODS[method](rows.count, fractions))
+            quantiles = rows.order_statistic(_DISCRETE_METHODS[method](rows.count, fractions))
         else:
             quantiles = _interpolate(rows, fractions, method, dtype)
         result = np.moveaxis(cast(rows.mask_undefined(quantiles), dtype), -1, 0)

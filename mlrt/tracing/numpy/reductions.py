@@ -32,7 +32,7 @@ from mlrt.tracing.numpy.support.sizes import normalize_axes, normalize_axis, siz
 from mlrt_ops.core import dtypes
 from mlrt_ops.kernels.scans import UFUNCS
 
-# These ufuncs have kernels of their own. The others share `np.reduce` and `np.accumulate`.
+# The ufuncs that have kernels of their own. The others share `np.reduce` and `np.accumulate`.
 _REDUCTION_KERNELS: dict[np.ufunc, str] = {
     np.add: "np.sum",
     np.multiply: "np.prod",
@@ -269,7 +269,7 @@ def nanmean(
 def _register_variance(name: str, takes_root: bool, skips_nan: bool) -> None:
     """Implement `np.var`, `np.std`, or a NaN-skipping variant of one."""
 
-    @implements(getattr(np, name), method="" if skips_nan else name)
+    @implements(getattr(np, name), method=() if skips_nan else name)
     def variance(
         a: Any,
         axis: Any = None,

@@ -60,16 +60,16 @@ def unique(
     return tuple(parts[part] for part in wanted) if len(wanted) > 1 else parts["values"]
 
 
-def _register_standard_unique(function: Any, *return_flags: bool) -> None:
+def _register_standard_unique(function: Any, **return_flags: Any) -> None:
     """Implement one of the Array API's `unique_*` functions, in which NaNs are distinct."""
     result_type = type(function(np.zeros(1)))  # A named tuple that NumPy does not export.
-    implements(function)(lambda x: result_type(*unique(x, *return_flags, equal_nan=False)))
+    implements(function)(lambda x: result_type(*unique(x, equal_nan=False, **return_flags)))
 
 
 implements(np.unique_values)(lambda x: unique(x, equal_nan=False))
-_register_standard_unique(np.unique_all, True, True, True)
-_register_standard_unique(np.unique_inverse, False, True)
-_register_standard_unique(np.unique_counts, False, False, True)
+_register_standard_unique(np.unique_all, return_index=True, return_inverse=True, return_counts=True)
+_register_standard_unique(np.unique_inverse, return_inverse=True)
+_register_standard_unique(np.unique_counts, return_counts=True)
 
 
 @implements(np.isin)
@@ -95,7 +95,7 @@ def intersect1d(
     ar1: Any, ar2: Any, assume_unique: bool = False, return_indices: bool = False
 ) -> Any:
     sets = [
-        (flatten(x), iota(as_tracer(x).size)) if assume_unique else unique(x, True)
+        (flatten(x), iota(as_tracer(x).size)) if assume_unique else unique(x, return_index=True)
         for x in (ar1, ar2)
     ]
     combined, indices = (np.concatenate(pair) for pair in zip(*sets, strict=True))

@@ -28,7 +28,7 @@ _KERNEL_NAMES: dict[np.ufunc, str] = {
     np.radians: "np.deg2rad",
     np.degrees: "np.rad2deg",
 }
-# These use the kernels of other ufuncs, which may promote differently.
+# Ufuncs that use the kernels of other ufuncs, which may promote differently.
 _USES_OTHER_KERNEL = (np.radians, np.degrees, np.divmod)
 ELEMENTWISE = (*_KERNEL_NAMES, np.divmod)
 
@@ -83,6 +83,7 @@ def cast_for_loop(
 
 
 def _emit_ufunc(ufunc: np.ufunc, inputs: list[Any]) -> Any:
+    """Emit a ufunc's kernel on inputs that are already cast. Two results come as a tuple."""
     if ufunc is np.divmod:
         return emit("np.floor_divide", *inputs), emit("np.remainder", *inputs)
     if ufunc is np.add and inputs[0].dtype == dtypes.STRING:
@@ -104,6 +105,7 @@ def _call(
     order: Any = "K",
     subok: bool = True,  # A program has no subclasses to keep or drop.
 ) -> Any:
+    """Implement a call of an elementwise ufunc, with NumPy's keyword arguments."""
     check_order_and_device(order)
     result = _emit_ufunc(ufunc, cast_for_loop(ufunc, inputs, dtype, casting, signature))
     if where is not True:

@@ -23,7 +23,7 @@ _NO_OPS = ("NOP", "NOT_TAKEN", "EXTENDED_ARG")
 _LOCAL_EFFECTS = {"LOAD": 1, "STORE": -1, "DELETE": 0}  # On the stack's height.
 # The names of the functions that log.
 _LOGGERS = {"print", "pprint", "debug", "info", "warn", "warning", "error", "exception", "critical"}
-# These count as logging only if their result is discarded, which rules out `np.log`.
+# Functions that count as logging only if their result is discarded, which rules out `np.log`.
 _WRITERS = {"log", "write"}
 
 
@@ -41,6 +41,8 @@ class Jump(NamedTuple):
 
 @attrs.frozen
 class Instruction:
+    """One bytecode instruction, with the same name and argument in every version of Python."""
+
     name: str
     argument: Any
     effect: int  # On the stack's height, if it does not jump.
@@ -131,7 +133,7 @@ class Bytecode:
             yield bisect.bisect_left(self._offsets, jump.target_offset), jump.effect
 
     def taken_successors(self, index: int) -> list[tuple[int, int]]:
-        """As `successors`, but without a branch target that coverage shows was never taken."""
+        """Return the `successors`, without a branch target that coverage shows was never taken."""
         successors = list(self.successors(index))
         if not (self.instructions[index].is_branch and index in self._executed):
             return successors

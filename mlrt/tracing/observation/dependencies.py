@@ -32,7 +32,8 @@ def frozen_reads(observer: Observer) -> Iterator[FrozenRead]:
     for call, source in observer.nondeterministic_reads.items():
         if source is Source.ENTROPY and _is_overwritten(graph, call, observer.none_locals[call]):
             continue
-        analysis = TaintAnalysis(graph, durations).follow([call], source is Source.CLOCK)
+        is_timestamp = source is Source.CLOCK
+        analysis = TaintAnalysis(graph, durations).follow([call], is_timestamp)
         if analysis.sinks:
             sink = max(analysis.sinks, key=lambda sink: sink.is_certain)
             read_at, used_at = graph.location(graph.position(call)), graph.location(sink.position)
@@ -56,21 +57,21 @@ def _is_overwritten(graph: FlowGraph, entropy_call: CodeOffset, none_locals: set
 
     `none_locals` has the local variables that were None at the call.
     """
-    bytecode, at = graph.bytecode(entropy_call.code), graph.position(entropy_call).at
-    callee, call = bytecode.callee(at), bytecode.instructions[at]
+    bytecode, pc = graph.bytecode(entropy_call.code), graph.position(entropy_call).pc
+    callee, call = bytecode.callee(pc), bytecode.instructions[pc]
     if callee == "RandomState":  # It reads entropy even when it is given a seed.
-        seed = bytecode.instructions[at - 2 if bytecode.keywords(at) else at - 1]
+        seed = bytecode.instructions[pc - 2 if bytecode.keywords(pc) else pc - 1]
         seed_is_none = (seed.name, seed.argument) == ("LOAD_CONST", None) or (
             seed.name in ("LOAD_FAST", "LOAD_DEREF") and seed.argument in none_locals
         )
         return (call.name, call.argument) != ("CALL", 0) and not seed_is_none
-    return callee in ("jumped", None) or (callee == "Philox" and "key" in bytecode.keywords(at))
+    return callee in ("jumped", None) or (callee == "Philox" and "key" in bytecode.keywords(pc))
 
 
 def context_variables(observer: Observer) -> list[contextvars.ContextVar[Any]]:
     """The context variables that the program may depend on.
 
-    One that is only logged is left out, so that a new value of it causes no new trace.
+    A variable that is only logged is left out, so that a new value of it causes no new trace.
     """
     if not observer.context_reads:
         return []

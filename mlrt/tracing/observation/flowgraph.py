@@ -19,10 +19,10 @@ _RESEEDS = {
 
 
 class Position(NamedTuple):
-    """An instruction of the user's code, by its index in `Bytecode.instructions`."""
+    """An instruction of the user's code."""
 
     code: CodeType
-    at: int
+    pc: int  # The program counter: the index in `Bytecode.instructions`.
 
 
 class FlowGraph:
@@ -35,14 +35,14 @@ class FlowGraph:
         edges = observer.coverage.edges
         self.codes = observer.codes
         self.bytecode = functools.cache(lambda code: Bytecode(code, edges.get(code, ())))
-        self.op_positions = set(map(self.position, observer.op_offsets))  # These recorded ops.
+        self.op_positions = set(map(self.position, observer.op_offsets))  # Where ops were recorded.
         self.codes_with_ops = {position.code for position in self.op_positions}
         self.callees = {self.position(call): codes for call, codes in observer.callees.items()}
         self.callers = {self.position(exit): calls for exit, calls in observer.callers.items()}
         # The lines on which `seed` was given None, and so took its seed from the system.
         reads = map(self.position, observer.nondeterministic_reads)
         self._unseeded_lines = {
-            self._line(read) for read in reads if self.bytecode(read.code).callee(read.at) == "seed"
+            self._line(read) for read in reads if self.bytecode(read.code).callee(read.pc) == "seed"
         }
 
     def position(self, offset: CodeOffset) -> Position:
@@ -52,7 +52,7 @@ class FlowGraph:
         return Location(os.path.basename(position.code.co_filename), self._line(position)[1])
 
     def _line(self, position: Position) -> tuple[CodeType, int]:
-        return position.code, self.bytecode(position.code).instructions[position.at].start.line
+        return position.code, self.bytecode(position.code).instructions[position.pc].start.line
 
     def reseeds(self, code: CodeType, load: int) -> bool:
         """Whether instruction `load` fetches a random generator to seed it, as in `rng.seed(0)`."""

@@ -30,7 +30,7 @@ class CodeOffset(NamedTuple):
 
 
 class Source(enum.Enum):
-    """What a nondeterministic read reads. The values are the words that errors use."""
+    """The origin of a nondeterministic value. The members' values are the words that errors use."""
 
     CLOCK = "the time"
     ENTROPY = "a random number"
@@ -41,7 +41,7 @@ _USER, _MLRT, _LIBRARY = "user", "mlrt", "library"  # Whose code a frame runs.
 # The names of the C functions that matter.
 _TIMERS = ("time", "monotonic", "perf_counter", "process_time", "thread_time", "clock_gettime")
 _CLOCKS = {timer + unit for timer in _TIMERS for unit in ("", "_ns")}
-# These read the clock unless they get more arguments than this.
+# Functions that read the clock unless they get more than this many arguments.
 _TIME_CONVERTERS = {"localtime": 0, "gmtime": 0, "ctime": 0, "asctime": 0, "strftime": 1}
 _DATES = {"now", "utcnow", "today"}
 _ENTROPY = {"urandom", "getrandom"}
@@ -50,11 +50,11 @@ _TORCH_DRAWS = {"rand", "randn", "randint", "randperm", "normal", "bernoulli", "
 _CONTEXT_CALLS = {"get", "set", "copy_context"}
 _WATCHED = {*_CLOCKS, *_TIME_CONVERTERS, *_DATES, *_ENTROPY, *_TORCH_DRAWS, *_CONTEXT_CALLS, "seed"}
 
-# These packages return what they read. Another library may read the clock for its own ends.
+# Packages that return what they read. Another library may read the clock for its own ends.
 _FORWARDING_PACKAGES = {"random", "secrets", "uuid"}
 # Nothing that happens inside these packages reaches the program, or happens again.
 _IGNORED_PACKAGES = {"logging", "warnings", "loguru", "structlog", "importlib", "_frozen_importlib"}
-# Each op is recorded under one of these functions. They go by id, as code objects hash slowly.
+# The functions under which every op is recorded. The set has ids, as code objects hash slowly.
 _RECORDING_CODE_IDS = {id(Scope.emit.__code__), id(dispatch.call.__code__)}
 
 
@@ -77,7 +77,7 @@ class Observer:
         self.op_offsets: set[CodeOffset] = set()  # The instructions during which ops were recorded.
         # For each call, the user's functions that it ran.
         self.callees: dict[CodeOffset, set[CodeType]] = collections.defaultdict(set)
-        # For each return or yield, the calls that got its value. None stands for mlrt.
+        # For each return or yield, the calls that got its value. None means mlrt.
         self.callers: dict[CodeOffset, set[CodeOffset | None]] = collections.defaultdict(set)
         self.coverage = Coverage(covered)
         # The calls and returns that have been noted. The codes are kept so that their ids last.
@@ -90,6 +90,7 @@ class Observer:
         return self.coverage.run(lambda: self.hook.run(function))
 
     def _on_event(self, frame: FrameType, event: str, argument: Any) -> None:
+        """Handle a profile event: note a recorded op, a C call, a call or a return."""
         if event == "c_return":
             return
         owner = self._owners.get(frame.f_globals.get("__name__")) or self._owner(frame)
@@ -190,7 +191,7 @@ def _is_incidental(frame: FrameType) -> bool:
 
 
 def _is_cleanup(frame: FrameType) -> bool:
-    """Whether it is a finalizer or a callback of the garbage collector, which can run anywhere."""
+    """Whether `frame` runs a finalizer or a `gc` callback, which can run anywhere."""
     code = frame.f_code
     return (
         code.co_name == "__del__"
@@ -206,7 +207,7 @@ def _passes_result_on(library_frames: list[FrameType]) -> bool:
 
 
 def _source(frame: FrameType, name: str, receiver: Any) -> Source | None:
-    """What the C function `name` of `receiver` reads when `frame` calls it, if anything."""
+    """Return the clock or entropy source that a call of the C function `name` reads, or None."""
     if getattr(receiver, "__name__", None) == "time":
         argument_count = frame.f_code.co_code[frame.f_lasti + 1]  # The operand of the CALL.
         reads_clock = name in _CLOCKS or argument_count <= _TIME_CONVERTERS.get(name, -1)

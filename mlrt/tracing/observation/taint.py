@@ -5,8 +5,8 @@ attributes and containers, into calls of the user's functions, and out of them. 
 program* at a sink: where it is an operand of an instruction that recorded an op, decides a branch
 around ops, or is returned to mlrt. It is followed no further than a call that prints or logs.
 
-Some steps are guesses, such as taking two attributes of one name for the same. A sink that is found
-past a guess is marked as not certain.
+Some steps are guesses, such as assuming that two attributes with one name are the same. A sink
+that is found past a guess is marked as not certain.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from mlrt.tracing.observation.bytecode import Instruction
 from mlrt.tracing.observation.flowgraph import FlowGraph, Position
 from mlrt.tracing.observation.observer import CodeOffset
 
-# These add the top of the stack to a container. Their argument is the container's depth.
+# Instructions that add the top of the stack to a container, whose depth is their argument.
 _COLLECTS = (
     *("LIST_APPEND", "LIST_EXTEND", "SET_ADD", "SET_UPDATE"),
     *("MAP_ADD", "DICT_UPDATE", "DICT_MERGE"),
@@ -29,31 +29,31 @@ _CONSUMES = ("STORE_", "DELETE_", "POP_", "END_FOR", "RETURN_", "RAISE_", "RERAI
 # After one of these, the truth value on top of the stack still does not depend on the timestamp.
 _KEEPS_TRUTH = ("TO_BOOL", "UNARY_NOT", "NOP", "EXTENDED_ARG", "KW_NAMES", "JUMP_FORWARD")
 _NONLOCAL_STORES = ("STORE_ATTR", "STORE_SUBSCR", "STORE_GLOBAL", "STORE_DEREF")
-# These push one value and pop none, so each is a whole expression.
+# Instructions that push one value and pop none, so each is a whole expression.
 _SINGLE_LOADS = ("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL")
 
 # Values of `_Taint.item`.
 _WHOLE = object()  # The value itself is tainted.
-_SOME_ITEM = object()  # It is a container, and which of its items is tainted is not known.
+_SOME_ITEM = object()  # The value is a container, and which item is tainted is not known.
 
 
 class _Taint(NamedTuple):
     """A tainted value on the stack, just before an instruction runs."""
 
     code: CodeType
-    at: int  # The instruction's index.
+    pc: int  # The program counter: the instruction's index.
     depth: int = 0  # How many values lie above it.
-    is_timestamp: bool = False  # It is what a clock returned, so it is always truthy.
+    is_timestamp: bool = False  # The value is a clock's reading, so it is always truthy.
     is_certain: bool = True
     item: Any = _WHOLE  # `_WHOLE`, `_SOME_ITEM`, or the index or key of the tainted item.
 
     @property
     def position(self) -> Position:
-        return Position(self.code, self.at)
+        return Position(self.code, self.pc)
 
-    def on_top(self, code: CodeType, at: int) -> _Taint:
+    def on_top(self, code: CodeType, pc: int) -> _Taint:
         """The same value, on top of the stack before another instruction."""
-        return self._replace(code=code, at=at, depth=0)
+        return self._replace(code=code, pc=pc, depth=0)
 
 
 class Sink(NamedTuple):
@@ -93,28 +93,28 @@ class TaintAnalysis:
 
     def _as_call_result(self, call: CodeOffset, taint: _Taint) -> _Taint:
         """`taint`, moved to where `call` leaves its result."""
-        code, at = self._graph.position(call)
+        code, pc = self._graph.position(call)
         bytecode = self._graph.bytecode(code)
-        is_await = bytecode.instructions[at].name == "SEND"  # It jumps once it has the result.
-        successors = [index for index, _ in bytecode.successors(at)]
-        return taint.on_top(code, successors[-1] if is_await else at + 1)
+        is_await = bytecode.instructions[pc].name == "SEND"  # SEND jumps when it has the result.
+        successors = [index for index, _ in bytecode.successors(pc)]
+        return taint.on_top(code, successors[-1] if is_await else pc + 1)
 
     def _step(self, taint: _Taint) -> Iterator[_Taint]:
         """Run one instruction, which either uses the value or leaves it on the stack."""
         bytecode = self._graph.bytecode(taint.code)
-        instruction, depth = bytecode.instructions[taint.at], taint.depth
+        instruction, depth = bytecode.instructions[taint.pc], taint.depth
         name, argument = instruction.name, instruction.argument
         if name == "SWAP":
             swapped = {0: argument - 1, argument - 1: 0}.get(depth, depth)
-            yield taint._replace(at=taint.at + 1, depth=swapped)
+            yield taint._replace(pc=taint.pc + 1, depth=swapped)
         elif depth < _operand_count(instruction):
             yield from self._step_operand(taint, instruction)
         else:
-            for successor, effect in bytecode.taken_successors(taint.at):
+            for successor, effect in bytecode.taken_successors(taint.pc):
                 if depth + effect >= 0:
-                    yield taint._replace(at=successor, depth=depth + effect)
+                    yield taint._replace(pc=successor, depth=depth + effect)
             if name == "COPY" and depth == argument - 1:
-                yield taint._replace(at=taint.at + 1, depth=0)
+                yield taint._replace(pc=taint.pc + 1, depth=0)
 
     def _step_operand(self, taint: _Taint, instruction: Instruction) -> Iterator[_Taint]:
         """Run an instruction that has the value as an operand."""
@@ -134,7 +134,7 @@ class TaintAnalysis:
         elif name.startswith("STORE_"):
             yield from self._step_store(taint, instruction)
         elif name in _COLLECTS:
-            yield taint._replace(at=taint.at + 1, depth=instruction.argument - 1, item=_SOME_ITEM)
+            yield taint._replace(pc=taint.pc + 1, depth=instruction.argument - 1, item=_SOME_ITEM)
         elif not name.startswith(_CONSUMES):
             yield from self._step_computation(taint, instruction)
 
@@ -143,27 +143,27 @@ class TaintAnalysis:
 
         If the iterable is itself tainted, and not just one of its items, so is the trip count.
         """
-        successors = self._graph.bytecode(taint.code).successors(taint.at)
-        body = range(taint.at + 1, max(index for index, _ in successors))
-        has_ops = any(Position(taint.code, at) in self._graph.op_positions for at in body)
+        successors = self._graph.bytecode(taint.code).successors(taint.pc)
+        body = range(taint.pc + 1, max(index for index, _ in successors))
+        has_ops = any(Position(taint.code, pc) in self._graph.op_positions for pc in body)
         if has_ops and taint.item is _WHOLE:
             self.sinks.append(Sink(taint.position, taint.is_certain))
         self.has_escaped = True
-        return taint._replace(at=taint.at + 1)
+        return taint._replace(pc=taint.pc + 1)
 
     def _step_branch(self, taint: _Taint, instruction: Instruction) -> Iterator[_Taint]:
         """Run a conditional jump on the value."""
         bytecode = self._graph.bytecode(taint.code)
         if instruction.name.endswith("OR_POP"):  # `and` or `or`, whose result may be the value.
-            yield taint._replace(at=max(index for index, _ in bytecode.successors(taint.at)))
-        if bytecode.only_logs(taint.at):
+            yield taint._replace(pc=max(index for index, _ in bytecode.successors(taint.pc)))
+        if bytecode.only_logs(taint.pc):
             return
         self.has_escaped = True
         if taint.is_timestamp or instruction.name.endswith("NONE"):
             return  # The branch goes the same way whatever was read.
         # A check that raises, such as of a deadline, changes no result. But it is made only once.
-        is_certain = taint.is_certain and not bytecode.only_raises(taint.at)
-        is_certain &= taint.item is _WHOLE  # It may only test whether a container is empty.
+        is_certain = taint.is_certain and not bytecode.only_raises(taint.pc)
+        is_certain &= taint.item is _WHOLE  # A branch on a container may only test for emptiness.
         if taint.code in self._graph.codes_with_ops:
             self.sinks.append(Sink(taint.position, is_certain))
             return
@@ -185,39 +185,39 @@ class TaintAnalysis:
     def _step_computation(self, taint: _Taint, instruction: Instruction) -> Iterator[_Taint]:
         """Run an instruction that pushes results which it computes from the value."""
         position, bytecode = taint.position, self._graph.bytecode(taint.code)
-        if instruction.is_call and taint.at in bytecode.logging_indices:
-            if taint.at + 1 not in bytecode.logging_indices:
+        if instruction.is_call and taint.pc in bytecode.logging_indices:
+            if taint.pc + 1 not in bytecode.logging_indices:
                 return  # This is the logging call itself, not a call in one of its arguments.
         elif instruction.is_call:
             # A result is followed. But a call that is made for its effect may keep its argument.
-            self.has_escaped |= bytecode.is_discarded(taint.at) or position in self._graph.callees
+            self.has_escaped |= bytecode.is_discarded(taint.pc) or position in self._graph.callees
         if taint.is_timestamp and (instruction.name, instruction.argument) == ("BINARY_OP", "-"):
             self.subtraction_operands.add((position, taint.depth))
             if position in self._durations:
                 return
         if instruction.name == "UNPACK_SEQUENCE" and type(taint.item) is int:
-            yield taint._replace(at=taint.at + 1, depth=taint.item, item=_WHOLE)
+            yield taint._replace(pc=taint.pc + 1, depth=taint.item, item=_WHOLE)
         elif (result := self._result_taint(taint, instruction)) is not None:
-            for successor, effect in bytecode.successors(taint.at):
+            for successor, effect in bytecode.successors(taint.pc):
                 for depth in range(max(effect, 0) + 1):
-                    yield result._replace(at=successor, depth=depth)
+                    yield result._replace(pc=successor, depth=depth)
 
     def _result_taint(self, taint: _Taint, instruction: Instruction) -> _Taint | None:
-        """What is tainted in the instruction's result. None if it selects an untainted item."""
+        """Return the taint of the instruction's result, or None if it selects an untainted item."""
         bytecode, name = self._graph.bytecode(taint.code), instruction.name
         result = taint._replace(is_timestamp=taint.is_timestamp and name in _KEEPS_TRUTH)
         if name == "BUILD_TUPLE":
             return result._replace(item=instruction.argument - 1 - taint.depth)
         if name == "BUILD_CONST_KEY_MAP":  # The instruction before it loads the tuple of keys.
-            return result._replace(item=bytecode.instructions[taint.at - 1].argument[-taint.depth])
+            return result._replace(item=bytecode.instructions[taint.pc - 1].argument[-taint.depth])
         if name in ("BUILD_LIST", "BUILD_SET", "BUILD_MAP"):
             return result._replace(item=_SOME_ITEM)
         if taint.item is _WHOLE:
             # Text seldom gets back into arithmetic, and a keyword argument may be only a label.
             is_text = name.startswith("FORMAT_") or (
-                instruction.is_call and bytecode.callee(taint.at) == "str"
+                instruction.is_call and bytecode.callee(taint.pc) == "str"
             )
-            is_keyword = isinstance(bytecode.argument_at(taint.at, taint.depth), str)
+            is_keyword = isinstance(bytecode.argument_at(taint.pc, taint.depth), str)
             return result._replace(is_certain=taint.is_certain and not (is_text or is_keyword))
         # From here on, the operand is a container with a tainted item.
         if name == "COMPARE_OP":
@@ -231,7 +231,7 @@ class TaintAnalysis:
 
     def _constant_key(self, taint: _Taint) -> Any:
         """The `k` of a subscript `c[k]`: a constant string or index from 0, else `_SOME_ITEM`."""
-        load = self._graph.bytecode(taint.code).instructions[taint.at - 1]
+        load = self._graph.bytecode(taint.code).instructions[taint.pc - 1]
         key = load.argument if load.name in ("LOAD_CONST", "LOAD_SMALL_INT") else None
         return key if type(key) is str or (type(key) is int and key >= 0) else _SOME_ITEM
 
@@ -239,14 +239,14 @@ class TaintAnalysis:
         """Run a store, and go on at the loads that may read the value back."""
         name, code = instruction.name, taint.code
         if name in ("STORE_FAST", "STORE_DEREF"):
-            yield from self._variable_uses(taint, code, instruction.argument, taint.at + 1)
+            yield from self._variable_uses(taint, code, instruction.argument, taint.pc + 1)
             return
         self.has_escaped = True
         if name == "STORE_SUBSCR" and taint.depth == 2:  # `container[key] = value`
-            container, key = self._graph.bytecode(code).instructions[taint.at - 2 : taint.at]
+            container, key = self._graph.bytecode(code).instructions[taint.pc - 2 : taint.pc]
             if container.name in ("LOAD_FAST", "LOAD_DEREF") and key.name in _SINGLE_LOADS:
                 item_taint = taint._replace(is_timestamp=False, item=self._constant_key(taint))
-                yield from self._variable_uses(item_taint, code, container.argument, taint.at + 1)
+                yield from self._variable_uses(item_taint, code, container.argument, taint.pc + 1)
         elif name == "STORE_GLOBAL" or (name == "STORE_ATTR" and taint.depth == 1):
             yield from self._loads_by_name(taint, instruction)
 
@@ -259,8 +259,8 @@ class TaintAnalysis:
                 store.name == "STORE_GLOBAL" or _parent_name(reader) == _parent_name(taint.code)
             )
             loaded = taint._replace(is_certain=taint.is_certain and is_near)
-            for at in self._graph.bytecode(reader).loads(load_name, store.argument):
-                yield loaded.on_top(reader, at + 1)
+            for pc in self._graph.bytecode(reader).loads(load_name, store.argument):
+                yield loaded.on_top(reader, pc + 1)
 
     def _variable_uses(
         self, taint: _Taint, code: CodeType, name: str, start: int
@@ -270,13 +270,13 @@ class TaintAnalysis:
         if name in (*code.co_cellvars, *code.co_freevars):
             # The order in which closures run is not known, so any of their loads may see it.
             closures = [x for x in graph.codes if _outermost(x) == _outermost(code)]
-            uses = [(x, at) for x in closures for at in graph.bytecode(x).loads("LOAD_DEREF", name)]
+            uses = [(x, pc) for x in closures for pc in graph.bytecode(x).loads("LOAD_DEREF", name)]
             if any(graph.reseeds(*use) for use in uses):
                 uses = []
         else:
-            loads = graph.bytecode(code).uses(name, start, lambda at: graph.reseeds(code, at))
-            uses = [(code, at) for at in loads]
-        return (taint.on_top(reader, at + 1) for reader, at in uses)
+            loads = graph.bytecode(code).uses(name, start, lambda pc: graph.reseeds(code, pc))
+            uses = [(code, pc) for pc in loads]
+        return (taint.on_top(reader, pc + 1) for reader, pc in uses)
 
     def _receiving_parameters(self, taint: _Taint) -> list[tuple[CodeType, str]]:
         """The user's functions that a call passed the value to, each with its parameter's name.
@@ -284,9 +284,9 @@ class TaintAnalysis:
         The list is empty unless that is known for every function that the call ran.
         """
         bytecode = self._graph.bytecode(taint.code)
-        argument = bytecode.argument_at(taint.at, taint.depth)
+        argument = bytecode.argument_at(taint.pc, taint.depth)
         # A C function, such as `sorted`, may also have called some of the user's functions.
-        expected_names = (bytecode.callee(taint.at), "__init__", "__call__")
+        expected_names = (bytecode.callee(taint.pc), "__init__", "__call__")
         parameters = []
         for code in self._graph.callees.get(taint.position, ()):
             names = _parameter_names(code)

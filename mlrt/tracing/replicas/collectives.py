@@ -30,13 +30,13 @@ def _gathered_shape(x: Shape, axis: int, count: int, even: bool, **_: object) ->
 
 def _emit(kernel: Kernel, x: Term, **attributes: Any) -> Term:
     """Add a collective to the gradient's program."""
-    emitter: Any = x.emitter  # Its `emit` knows only the kernels that have public names.
+    emitter: Any = x.emitter  # `emit` finds only registered kernels, so this uses `add`.
     result: Term = emitter.add(kernel, [x], attributes)[0]
     return result
 
 
 def _sum_gradient(operand_index: int, cotangent: Term, y: Term, x: Term, tag: str) -> Term:
-    """Every replica uses the result, so a part's cotangent is the sum of all their cotangents."""
+    """Return the sum of all the replicas' cotangents, since every replica uses the result."""
     return _emit(SUM, cotangent, tag=f"{tag}'")
 
 

@@ -37,7 +37,7 @@ from mlrt.values.pytrees import NUMBERS
 from mlrt_ops.core import dtypes, types
 
 MAX_REPLICAS = 256  # Each replica is traced and compiled, so a program grows with their number.
-# These are an all-gather, and then a reduction in each replica.
+# Reductions that run as an all-gather, followed by this function in each replica.
 _GATHERED_REDUCTIONS: dict[str, Any] = {"max": np.max, "min": np.min, "prod": np.prod}
 
 
@@ -48,7 +48,8 @@ class _ReplicaContext:
     group: Replicas
     trace: Trace
     index: int
-    # Nothing that the replica has seen so far can make its shapes differ from the others'.
+    # Whether every replica must have traced the same shapes so far: all got arguments of the same
+    # types, and this one has not asked for its index. An all-gather then has a static size.
     has_uniform_shapes: bool
     collective_numbers: Iterator[int] = attrs.Factory(itertools.count)
 
@@ -128,7 +129,8 @@ class Replicas:
             raise usage_error(
                 f"pack takes a list of {self._count}, one for each replica, not {got}"
             )
-        return merge_replicas([map_leaves(_as_component, tree) for tree in components], "is given")
+        trees = [map_leaves(_as_component, tree) for tree in components]
+        return merge_replicas(trees, error_verb="is given")
 
     def unpack(self, parallel: Any, /) -> list[Any]:
         """Take a parallel tensor apart.
@@ -176,7 +178,7 @@ class Replicas:
                 return None
             split_axis = _normalize_axis(axis, np.ndim(array), "split")
             part_size = array.shape[split_axis] // self._count
-            remainder = array.shape[split_axis] % self._count  # So many parts are longer by one.
+            remainder = array.shape[split_axis] % self._count  # This many parts are one longer.
             minimum = min if isinstance(remainder, int) else np.minimum
             starts = [n * part_size + minimum(n, remainder) for n in range(1, self._count)]
             leading = (slice(None),) * split_axis
@@ -207,7 +209,7 @@ class Replicas:
             return _compiled_run(self, function, args, kwargs)
         outer = current()
         arguments = [select_replica((args, kwargs), i, self._count) for i in range(self._count)]
-        keys = [list(map(_trace_key, pytrees.flatten(tree)[0])) for tree in arguments]
+        keys = [list(map(_shape_key, pytrees.flatten(tree)[0])) for tree in arguments]
         is_uniform = all(key == keys[0] for key in keys)
         traced = [
             _trace_replica(_ReplicaContext(self, outer.trace, index, is_uniform), function, *tree)
@@ -215,7 +217,7 @@ class Replicas:
         ]
         results = lowering.launch(outer, [x.replica for x in traced])
         trees = [x.build_result(values) for x, values in zip(traced, results, strict=True)]
-        return merge_replicas(trees, "returns")
+        return merge_replicas(trees, error_verb="returns")
 
     def index(self) -> int:
         """Tell the function that `run` runs which replica it is in.
@@ -228,7 +230,7 @@ class Replicas:
         """
         if (replica := self._current_replica()) is None:
             raise usage_error("index belongs in the function that the same Replicas runs")
-        replica.has_uniform_shapes = False
+        replica.has_uniform_shapes = False  # Later shapes may depend on the index.
         return replica.index
 
     def all_reduce(self, x: Any, /, reduction: str = "sum") -> Any:
@@ -254,9 +256,9 @@ class Replicas:
         def reduce(part: Tracer) -> Any:
             tag = f"all_reduce {reduction} {next(replica.collective_numbers)}"
             if reduction in _GATHERED_REDUCTIONS:
-                stacked = _emit_gather(replica, part[None], tag, 0, even=True)
+                stacked = _emit_gather(replica, part[None], tag, axis=0, even=True)
                 return _GATHERED_REDUCTIONS[reduction](stacked, axis=0).astype(part.dtype)
-            if part.dtype.kind in "bO":
+            if part.dtype.kind in "bO":  # Booleans or strings.
                 raise usage_error(f"all_reduce adds numbers, not {part.type}")
             if reduction == "sum":
                 return emit(collectives.SUM, part, tag=tag)
@@ -336,8 +338,8 @@ def _trace_replica(
     return _TracedReplica(lowering.Replica(callee, list(scope.captures)), structure, leaves)
 
 
-def _trace_key(leaf: Any) -> object:
-    """A value that is equal for two arguments if they must give traces with the same shapes."""
+def _shape_key(leaf: Any) -> object:
+    """Return a key for an argument. Replicas whose arguments' keys agree trace the same shapes."""
     return leaf.type if isinstance(leaf, Tracer) else id(leaf)
 
 

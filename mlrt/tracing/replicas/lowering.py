@@ -111,12 +111,12 @@ def _check_collectives_match(collectives: Sequence[Sequence[Op]]) -> None:
 
 
 def _collective_key(op: Op | None) -> object:
-    """What must be equal in the collectives that are paired."""
+    """Return the parts of a collective that must be equal in every replica's matching one."""
     return op and (op.definition, op.attributes["tag"], op.attributes.get("axis"))
 
 
 def _describe(op: Op | None) -> str:
-    """Completes "replica 1 ...", for a collective or for the lack of one."""
+    """Describe a collective, or the lack of one, in words that follow "replica 1" in an error."""
     if op is None:
         return "has no more"
     tag = op.attributes["tag"]
@@ -133,6 +133,10 @@ def _part_type(op: Op) -> Type:
     return type
 
 
+def _has_static_shape(type: Type) -> bool:
+    return isinstance(type, TensorType) and dims.static_size(type.shape) is not None
+
+
 def _combine_parts(builder: Builder, ops: Sequence[Op], futures: Sequence[Value]) -> Value:
     """Await the parts of one collective, whose op in each replica is in `ops`, and combine them."""
 
@@ -145,7 +149,7 @@ def _combine_parts(builder: Builder, ops: Sequence[Op], futures: Sequence[Value]
         parts += builder.emit(control.AWAIT, [future], {}, op.location, [part_type])
     if ops[0].definition is GATHER:
         return emit("np.concatenate", *parts, axis=ops[0].attributes["axis"])
-    shapes_vary = any(dims.static_size(getattr(x.type, "shape", (UNKNOWN,))) is None for x in parts)
+    shapes_vary = not all(_has_static_shape(part.type) for part in parts)
     total, *rest = parts
     for index, part in enumerate(rest, 1):
         if shapes_vary:  # Without this check, a size of 1 would broadcast.
@@ -219,6 +223,7 @@ class _ReplicaStream:
             self._trace.add(builder.finish(returns, self._with_label(function.return_location)))
 
     def _add_stream_function(self, name: str) -> FunctionRef:
+        """Add the stream's function, which the class's docstring describes, under `name`."""
         traced, count = self.traced, len(self.collectives)
         channel_types = [FUTURE] * count + [PROMISE] * (count + len(traced.returns))
         ports = (Port(f"channel{index}", type) for index, type in enumerate(channel_types))

@@ -101,10 +101,10 @@ def select_replica(tree: Any, index: int, count: int) -> Any:
     return map_leaves(select, tree)
 
 
-def merge_replicas(trees: Sequence[Any], verb: str) -> Any:
+def merge_replicas(trees: Sequence[Any], error_verb: str) -> Any:
     """One tree of parallel tensors, from a tree for each replica.
 
-    `verb`, such as "returns", says in errors how a replica came to have its tree.
+    `error_verb`, such as "returns", says in errors how a replica came to have its tree.
     """
     structure, leaves_by_replica = pytrees.flatten(trees[0])[1], []
     for index, tree in enumerate(trees):
@@ -114,19 +114,19 @@ def merge_replicas(trees: Sequence[Any], verb: str) -> Any:
                 raise ValueError("expected one value, got several")
         except ValueError as error:
             raise usage_error(
-                f"replica {index} {verb} other nesting than replica 0: {error}"
+                f"replica {index} {error_verb} other nesting than replica 0: {error}"
             ) from None
         leaves_by_replica.append(leaves)
-    merged = (_merge_leaves(leaves, verb) for leaves in zip(*leaves_by_replica, strict=True))
+    merged = (_merge_leaves(leaves, error_verb) for leaves in zip(*leaves_by_replica, strict=True))
     return pytrees.build(structure, merged)
 
 
-def _merge_leaves(leaves: tuple[Any, ...], verb: str) -> Any:
+def _merge_leaves(leaves: tuple[Any, ...], error_verb: str) -> Any:
     """A parallel tensor of these. A leaf that is no tensor, such as None, must be equal in all."""
     is_tensor = [isinstance(x, Tracer) or is_array(x) or type(x) in NUMBERS for x in leaves]
     for index, leaf in enumerate(leaves):
         if is_tensor[index] != is_tensor[0] or not (is_tensor[0] or leaf == leaves[0]):
             raise usage_error(
-                f"replica 0 {verb} {leaves[0]!r} where replica {index} {verb} {leaf!r}"
+                f"replica 0 {error_verb} {leaves[0]!r} where replica {index} {error_verb} {leaf!r}"
             )
     return ParallelTensor(leaves) if is_tensor[0] else leaves[0]

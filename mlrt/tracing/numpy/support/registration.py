@@ -15,11 +15,11 @@ MISSING: Any = object()  # The default of a parameter for which None has a meani
 
 
 def implements(
-    *functions: Any, method: str = "", may_alias: bool = False
+    *functions: Any, method: str | tuple[str, ...] = (), may_alias: bool = False
 ) -> Callable[[Implementation], Implementation]:
     """A decorator that registers its function as the implementation of NumPy's `functions`.
 
-    `method` has the names of array methods to register too, separated by spaces. Unless
+    `method` is the name of an array method to register too, or a tuple of names. Unless
     `may_alias`, the user gets results that share memory with nothing, even if the implementation
     returns views.
     """
@@ -31,7 +31,8 @@ def implements(
 
         registered = implementation if may_alias else with_copied_results
         dispatch.function(*functions)(registered)
-        dispatch.method(*method.split())(registered)
+        method_names = (method,) if isinstance(method, str) else method
+        dispatch.method(*method_names)(registered)
         return implementation
 
     return register
