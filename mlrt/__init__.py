@@ -16,7 +16,6 @@ from mlrt.api.runtime import Runnable, Runtime, open_runtime
 from mlrt.api.specs import TensorSpec
 from mlrt.api.statistics import CallStatistics, RuntimeStatistics
 from mlrt.api.variables import Variable
-from mlrt.batching.batcher import BatchStatistics
 from mlrt.errors import (
     BrokenPromiseError,
     DeadlineError,
@@ -41,6 +40,7 @@ if typing.TYPE_CHECKING:
     from mlrt.autodiff.grad import grad, stop_gradient, value_and_grad
     from mlrt.autodiff.gradient_tape import GradientTape
     from mlrt.autodiff.jvp_vjp import jvp, vjp
+    from mlrt.batching.batcher import BatchStatistics
     from mlrt.costmodel.explanation import Explanation, Region
     from mlrt.profiler.cost_estimate import Estimate, cost
     from mlrt.profiler.profiles import Profile, profile
@@ -123,6 +123,7 @@ _LAZY = {
     "autodiff.grad": "grad stop_gradient value_and_grad",
     "autodiff.jvp_vjp": "jvp vjp",
     "autodiff.gradient_tape": "GradientTape",
+    "batching.batcher": "BatchStatistics",
     "costmodel.explanation": "Explanation Region",
     "profiler.cost_estimate": "Estimate cost",
     "profiler.profiles": "Profile profile",

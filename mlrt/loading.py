@@ -1,4 +1,7 @@
-"""Loads a file or text as a compiled module, whatever its format, and saves a module to a file."""
+"""Loads a file or text as a compiled module, whatever its format, and saves a module to a file.
+
+Each format's code is imported on first use, so that a process starts sooner.
+"""
 
 from __future__ import annotations
 
@@ -7,14 +10,13 @@ from pathlib import Path
 import attrs
 
 from mlrt import files, passes
-from mlrt.bytecode import layout, reader, writer
+from mlrt.bytecode import layout
 from mlrt.errors import ProgramError, escape_controls
 from mlrt.extras import needs_extra
 from mlrt.frontends.input_shapes import InputShapes
 from mlrt.frontends.trainable import TrainableWeights
 from mlrt.ir import registry
 from mlrt.ir.graph import Module
-from mlrt.text import parser, printer
 
 _SUFFIXES = (".mlrt", ".mlir", ".onnx", ".tflite")
 
@@ -36,6 +38,8 @@ def compile_text(text: str, file: str = "<text>", placeholders: bool = False) ->
         raise ProgramError(
             f"parse takes text, not {type(text).__name__}; for a file, use mlrt.load"
         )
+    from mlrt.text import parser
+
     module = parser.parse(text, file, placeholders)
     # The passes need each kernel's effects and cost, which a placeholder lacks.
     return module if placeholders and unregistered_kernels(module) else passes.optimize(module)
@@ -66,7 +70,7 @@ def _compile_by_format(path: Path, suffix: str, options: LoadOptions) -> Module:
     if header.startswith(layout.MAGIC) or suffix in (".mlrt", ".mlir"):
         _refuse_import_options(path, options)
     if header.startswith(layout.MAGIC):
-        return reader.read(path, options.mmap, options.placeholders)
+        return _read_bytecode(path, options)
     if suffix not in _SUFFIXES:
         raise _file_error(path, f"unknown kind of file; mlrt loads {', '.join(_SUFFIXES)}")
     if not header:
@@ -76,7 +80,7 @@ def _compile_by_format(path: Path, suffix: str, options: LoadOptions) -> Module:
             path, "this is a Git LFS pointer, not the file itself; run `git lfs pull`"
         )
     if suffix == ".mlrt":
-        return reader.read(path, options.mmap, options.placeholders)
+        return _read_bytecode(path, options)
     if suffix == ".onnx":
         from mlrt.frontends import onnx
 
@@ -90,6 +94,12 @@ def _compile_by_format(path: Path, suffix: str, options: LoadOptions) -> Module:
         raise _file_error(path, f"line {line} is not UTF-8 text") from None
     # Only the file's name: locations are saved with the program, and must not hold local paths.
     return compile_text(text, path.name, options.placeholders)
+
+
+def _read_bytecode(path: Path, options: LoadOptions) -> Module:
+    from mlrt.bytecode import reader
+
+    return reader.read(path, options.mmap, options.placeholders)
 
 
 def _refuse_import_options(path: Path, options: LoadOptions) -> None:
@@ -120,6 +130,9 @@ def _import_tflite(path: Path, options: LoadOptions) -> Module:
 
 def save_module(module: Module, path: Path) -> None:
     """Write a module atomically: as text if the suffix is .mlir, and otherwise as bytecode."""
+    from mlrt.bytecode import writer
+    from mlrt.text import printer
+
     suffix = path.suffix.lower()
     if suffix in (".onnx", ".tflite"):
         raise _file_error(path, "mlrt saves programs as .mlrt, or as .mlir text")

@@ -3,8 +3,9 @@ import pytest
 
 from mlrt.execution.region_runner import RegionRunner
 from mlrt.plan import thresholds
+from mlrt_ops.cpu.allocation import Allocation
 from mlrt_ops.cpu.arena import ArenaCache
-from mlrt_ops.cpu.native_plan import Allocation, NativePlan
+from mlrt_ops.cpu.native_plan import NativePlan
 from mlrt_ops.cpu.thread_pool import IntraOpPool
 from mlrt_scheduler.pool import Pool
 from tests.ops.cpu.common import fenced

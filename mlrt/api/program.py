@@ -28,9 +28,6 @@ from mlrt.api.runtime import (
 from mlrt.api.settable_property import settable_property
 from mlrt.api.specs import TensorSpec, parse_input_shapes, spec_of_type
 from mlrt.api.variables import Variable, variable_of
-from mlrt.batching import batched_program, statistics_totals
-from mlrt.batching.batcher import BatchStatistics
-from mlrt.batching.options import batch_attributes
 from mlrt.codegen.linker import LinkedModule
 from mlrt.errors import InputError, escape_controls
 from mlrt.frontends.trainable import TrainableWeights
@@ -43,10 +40,10 @@ from mlrt.plan.planner import plan_module
 from mlrt.runtime import engine
 from mlrt.runtime.binding import overloaded_name
 from mlrt.runtime.entry import Entry
-from mlrt.text.printer import print_module
 from mlrt.values.active_trace import RECORDER
 
-if TYPE_CHECKING:  # The cost model is imported on first use, so that `import mlrt` stays quick.
+if TYPE_CHECKING:  # These are imported on first use, so that `import mlrt` stays quick.
+    from mlrt.batching.batcher import BatchStatistics
     from mlrt.costmodel.explanation import Explanation
     from mlrt.costmodel.what_if import Question
 
@@ -213,6 +210,9 @@ class Program(Runnable):
             >>> batched.batch_statistics().requests
             1
         """
+        from mlrt.batching import batched_program
+        from mlrt.batching.options import batch_attributes
+
         attributes = batch_attributes(max_batch_size, max_delay, pad, assume_independent)
         module, names = self._module, []
         for entry in entries_of(self):
@@ -225,6 +225,8 @@ class Program(Runnable):
 
     def batch_statistics(self) -> BatchStatistics:
         """Return how many requests have been batched so far, and in how many batches."""
+        from mlrt.batching import statistics_totals
+
         return statistics_totals.module_statistics(
             self._module, [entry.name for entry in self._chosen]
         )
@@ -262,6 +264,8 @@ class Program(Runnable):
 
     def text(self) -> str:
         """Return the whole compiled program as text, which `mlrt.parse` reads."""
+        from mlrt.text.printer import print_module
+
         return print_module(self._module)
 
     def save(self, path: str | os.PathLike[str]) -> None:

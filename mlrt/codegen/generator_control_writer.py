@@ -10,8 +10,6 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from mlrt.batching import request_queue
-from mlrt.batching.batcher import batcher_of
 from mlrt.bytecode.registers import Instruction
 from mlrt.codegen.control_writer import ControlWriter, OpWriter
 from mlrt.execution import async_ops, parallel_loops, variable_ops
@@ -195,6 +193,10 @@ class GeneratorControlWriter(ControlWriter):
         self._run_frame(instruction, frame, "yield from")
 
     def _batch(self, instruction: Instruction, attributes: Attributes) -> None:
+        # Few programs batch, and the others start sooner without these.
+        from mlrt.batching import request_queue
+        from mlrt.batching.batcher import batcher_of
+
         op, batcher = instruction.op, batcher_of(self._globals.plan.module, instruction.op)
         count = len(batcher.layout.signature.params)
         callee = self._callee(attributes["callee"], op.operand_types[:count])

@@ -35,7 +35,7 @@ from mlrt_ops.core.kernel import Kernel, KernelKind
 from mlrt_ops.core.types import RuleError, TensorType, Type
 from mlrt_ops.core.work import free
 from mlrt_ops.cpu import assembler
-from mlrt_ops.cpu.native_plan import Allocation
+from mlrt_ops.cpu.allocation import Allocation
 from mlrt_ops.lowering.errors import NotNative
 from mlrt_ops.lowering.fusion_groups import NumpyCost
 from mlrt_ops.lowering.views import dense_strides

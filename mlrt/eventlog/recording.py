@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from threading import get_ident
 from time import perf_counter_ns
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
 import numpy as np
@@ -21,11 +21,12 @@ import numpy as np
 from mlrt.eventlog.native_counters import NativePartEnded, RegionOrigins
 from mlrt.ir.graph import Op
 from mlrt.ir.op_ids import OpId
-from mlrt_ops.cpu.native_plan import NativePlan, Part
 from mlrt_ops.cpu.thread_pool import IntraOpPool
 from mlrt_scheduler.futures import Future
 from mlrt_scheduler.trace import Mark, Trace
 
+if TYPE_CHECKING:
+    from mlrt_ops.cpu.native_plan import NativePlan, Part
 _ARRAY = np.ndarray
 _MIN_TRACKED_BYTES = 1024  # Tracking a smaller buffer would take longer than allocating it.
 

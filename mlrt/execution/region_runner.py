@@ -10,7 +10,7 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Generator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import attrs
 
@@ -27,11 +27,12 @@ from mlrt_ops.core.bounded_cache import remember
 from mlrt_ops.core.threads import KernelCancelled
 from mlrt_ops.cpu.availability import unavailable_reason
 from mlrt_ops.cpu.failure import FailureKind, NativeFailure
-from mlrt_ops.cpu.native_plan import NativePlan
 from mlrt_ops.cpu.thread_pool import IntraOpPool
 from mlrt_ops.lowering.errors import NotNative
 from mlrt_scheduler.policy import HEAVY_NS
 
+if TYPE_CHECKING:
+    from mlrt_ops.cpu.native_plan import NativePlan
 Result = TypeVar("Result")
 
 _MAX_WARNINGS = 20  # The most distinct warnings for one module.

@@ -26,7 +26,7 @@ from mlrt.plan.profitability import why_unprofitable
 from mlrt_ops.core.dtypes import Array, DType
 from mlrt_ops.core.scalar_expr import Unsupported
 from mlrt_ops.core.threads import NEVER_CANCELLED
-from mlrt_ops.cpu.native_plan import Allocation
+from mlrt_ops.cpu.allocation import Allocation
 from mlrt_ops.lowering.errors import NotNative
 from mlrt_ops.lowering.views import View
 

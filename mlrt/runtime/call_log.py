@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from time import perf_counter_ns
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from mlrt.eventlog.history import History
 from mlrt.eventlog.recording import Recording
 from mlrt.runtime.entry import Entry
 from mlrt.runtime.host_futures import HostFuture
 from mlrt_ops.core import types
+
+if TYPE_CHECKING:
+    from mlrt.eventlog.history import History
 
 
 class CallLog(Recording):
@@ -49,6 +51,8 @@ class CallLog(Recording):
         self.ended = perf_counter_ns()
 
     def history(self) -> History:
+        from mlrt.eventlog.history import History  # Only a profiled process needs it.
+
         return History(self.events.copy(), self.began, self.ended)
 
 

@@ -14,7 +14,7 @@ import os
 import weakref
 from collections.abc import Callable, Sequence
 from time import perf_counter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mlrt.errors import Error, InputError, OverloadedError, escape_controls
 from mlrt.execution import diagnostics
@@ -23,7 +23,6 @@ from mlrt.execution.try_call_fallbacks import Fallbacks
 from mlrt.option_checks import check_count
 from mlrt.runtime.call_log import CallLog, profilers
 from mlrt.runtime.entry import Entry
-from mlrt.runtime.feedback import Feedback
 from mlrt.runtime.inline_call import deadline_error
 from mlrt.runtime.streaming_call import StreamingCall, needs_streaming_form
 from mlrt_ops.cpu import llvm
@@ -38,6 +37,8 @@ from mlrt_scheduler.pool import Pool
 from mlrt_scheduler.runners import background
 from mlrt_scheduler.semaphores import ADMISSION, FifoSemaphore, Permit
 
+if TYPE_CHECKING:
+    from mlrt.runtime.feedback import Feedback
 MAX_WORKERS = 4096  # More is surely a mistake, and would exhaust the system's threads.
 DEFAULT_CAPACITY = 16  # Of a queue.
 
@@ -92,7 +93,11 @@ class Engine:
         )
         if max_queued and max_in_flight is None:
             raise InputError("max_queued needs max_in_flight: without it, no call is ever queued")
-        self.feedback = Feedback(lambda: self.choose is not None) if feedback else None
+        self.feedback: Feedback | None = None
+        if feedback:
+            from mlrt.runtime import feedback as feedback_module  # Slow to import, and seldom used.
+
+            self.feedback = feedback_module.Feedback(lambda: self.choose is not None)
         self._reset()
         _engines.add(self)
 

@@ -12,10 +12,11 @@ import numpy as np
 
 from mlrt_ops.core.dtypes import Array
 from mlrt_ops.core.threads import NEVER_CANCELLED, check_cancelled
+from mlrt_ops.cpu.allocation import Allocation
 from mlrt_ops.cpu.commands import CommandList
 from mlrt_ops.cpu.encoder import Encoder
 from mlrt_ops.cpu.memory_plan import plan_arena, plan_per_buffer
-from mlrt_ops.cpu.native_plan import Allocation, MemoryStep, NativePlan, ResultLayout
+from mlrt_ops.cpu.native_plan import MemoryStep, NativePlan, ResultLayout
 from mlrt_ops.cpu.scheduling import loop_nests, schedule, total_ns
 from mlrt_ops.cpu.tiling import LoopNest
 from mlrt_ops.host import mapped_pages

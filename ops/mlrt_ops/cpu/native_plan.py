@@ -8,7 +8,6 @@ in Python. All parts of a run share one sequence of arrays:
 
 from __future__ import annotations
 
-import enum
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -18,6 +17,7 @@ import numpy as np
 from mlrt_ops.core.dtypes import Array, DType
 from mlrt_ops.core.threads import KernelCancelled
 from mlrt_ops.cpu import arena
+from mlrt_ops.cpu.allocation import Allocation
 from mlrt_ops.cpu.commands import HostCallback
 from mlrt_ops.cpu.failure import FailureKind, NativeFailure, Status, failure_of
 from mlrt_ops.cpu.thread_pool import IntraOpPool, Segment
@@ -30,15 +30,6 @@ PHASE_ORIGIN = -1  # In `NativePlan.counter_origins`.
 def array_position(slot: int) -> int:
     """The position among a run's arrays of the buffer in `slot`. The arena is at 0."""
     return slot + 1
-
-
-class Allocation(enum.Enum):
-    """Where a plan keeps its temporary buffers."""
-
-    ARENA = enum.auto()  # In one block, allocated when the run starts. This is the fastest.
-    # Each is allocated before its first write and freed after its last use, and no more is live
-    # than if the kernels ran one by one. That is what a memory budget is planned for.
-    PER_BUFFER = enum.auto()
 
 
 class ResultLayout(NamedTuple):

@@ -16,8 +16,8 @@ from typing import Any, NamedTuple, TypeAlias
 import attrs
 
 from mlrt_ops.core.threads import NEVER_CANCELLED, check_cancelled
+from mlrt_ops.cpu.allocation import Allocation
 from mlrt_ops.cpu.commands import Access, Command, HostCallback, Loop, Step
-from mlrt_ops.cpu.native_plan import Allocation
 from mlrt_ops.cpu.tiling import L2_BYTES, MIN_TASK_NS, LoopNest
 from mlrt_ops.lowering.views import Buffer
 

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from mlrt_ops.core.threads import KernelCancelled
+from mlrt_ops.cpu.allocation import Allocation
 from mlrt_ops.cpu.assembler import assemble
 from mlrt_ops.cpu.emitter import CpuEmitter
 from mlrt_ops.cpu.failure import FailureKind, NativeFailure
-from mlrt_ops.cpu.native_plan import Allocation
 from mlrt_ops.lowering.views import View
 from tests.helpers import floats
 from tests.ops.cpu.common import lower_kernel, operand_views, run_frame
