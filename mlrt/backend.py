@@ -205,7 +205,9 @@ def _type_of(value: Any) -> Type:
     if isinstance(value, list) and value and isinstance(value[0], np.ndarray):
         return ListType(UnrankedType(value[0].dtype))
     array = np.asarray(value)
-    return TensorType(dtypes.STRING if array.dtype.kind in "UT" else array.dtype, array.shape)
+    return TensorType(
+        dtypes.STRING if array.dtype.kind in dtypes.NUMPY_TEXT_KINDS else array.dtype, array.shape
+    )
 
 
 is_compatible = Backend.is_compatible

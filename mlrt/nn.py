@@ -76,7 +76,7 @@ def _on_floats(function: _Function) -> _Function:
     @functools.wraps(function)
     def call(x: Any, *args: Any, **named: Any) -> Any:
         x = _as_array(x)
-        if x.dtype.kind in "cO":
+        if x.dtype.kind in dtypes.COMPLEX_OR_STRING_KINDS:
             raise TypeError(f"needs real numbers, got {x.dtype}")
         dtype = x.dtype if dtypes.is_float(x.dtype) else dtypes.F64
         wide = _cast(x, dtypes.F32 if dtype.itemsize < 4 else dtype)

@@ -44,8 +44,8 @@ from mlrt.values.active_trace import RECORDER
 
 if TYPE_CHECKING:  # These are imported on first use, so that `import mlrt` stays quick.
     from mlrt.batching.batcher import BatchStatistics
+    from mlrt.costmodel.cost_query import Question
     from mlrt.costmodel.explanation import Explanation
-    from mlrt.costmodel.what_if import Question
 
 
 class Program(Runnable):
@@ -225,9 +225,9 @@ class Program(Runnable):
 
     def batch_statistics(self) -> BatchStatistics:
         """Return how many requests have been batched so far, and in how many batches."""
-        from mlrt.batching import statistics_totals
+        from mlrt.batching import statistics_rollup
 
-        return statistics_totals.module_statistics(
+        return statistics_rollup.module_statistics(
             self._module, [entry.name for entry in self._chosen]
         )
 
@@ -425,7 +425,7 @@ def prepare_question(
     trips: Mapping[str, int],
 ) -> tuple[Sequence[Entry], Question]:
     """Convert the arguments of `cost` or `explain` to the cost model's entries and `Question`."""
-    from mlrt.costmodel.what_if import Question
+    from mlrt.costmodel.cost_query import Question
 
     resolution = resolve(runnable, shapes, inputs)
     if workers is None and (runner := chosen_engine(runnable)):

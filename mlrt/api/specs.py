@@ -40,7 +40,7 @@ def _as_dtype(dtype: Any) -> np.dtype[Any] | None:
         parsed: np.dtype[Any] = np.dtype(object if dtype == "string" else dtype)
     except TypeError:
         raise ProgramError(f"{dtype!r} is not a dtype") from None
-    parsed = dtypes.STRING if parsed.kind in "UT" else parsed
+    parsed = dtypes.STRING if parsed.kind in dtypes.NUMPY_TEXT_KINDS else parsed
     if parsed not in dtypes.NAMES:
         raise ProgramError(f"dtype {dtype!r} is not supported")
     return parsed

@@ -13,8 +13,12 @@ reads. A value is *active* if it depends on a *source*, which is an input to dif
 | `reverse_mode`, `cotangents` | VJP: the backward sweep, and the sums that it accumulates |
 | `kernel_vjp`, `control_flow_vjp`, `residuals` | the VJP of one op |
 | `loop_lowering`, `stream_splitting` | rewrite concurrent code into forms that the sweeps handle |
-| `scope_emitter`, `errors` | shared by all of these |
+| `scope_emitter`, `no_gradient` | shared by all of these |
 
 Invariant: no primal is computed twice, so effects happen once. A control op is instead given new
 callees, which also return tangents or residuals.
+
+A *sweep* is one pass over the recorded ops, forwards or backwards. A *segment* is a part of a
+stream that `stream_splitting` has cut. The glossary in docs/architecture.md defines the project's
+terms, such as *stream* and *cell*.
 """

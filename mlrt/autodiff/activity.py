@@ -31,8 +31,8 @@ from mlrt.autodiff.dependency_nodes import (
     may_hold_floats,
     node_at,
 )
-from mlrt.autodiff.errors import NO_CUSTOM_RULE, no_gradient_error
 from mlrt.autodiff.loop_lowering import lower_function, unbatch_calls
+from mlrt.autodiff.no_gradient import NO_CUSTOM_RULE, no_gradient_error
 from mlrt.ir import control
 from mlrt.ir.cells import Cell
 from mlrt.ir.graph import Function, Op, Value

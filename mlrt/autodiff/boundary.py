@@ -13,7 +13,7 @@ from mlrt.api.variables import Variable, cell_of, variable_of
 from mlrt.autodiff.activity import ActivityAnalysis, DependencyGraph
 from mlrt.autodiff.cotangents import Cotangents
 from mlrt.autodiff.dependency_nodes import Node
-from mlrt.autodiff.errors import no_gradient_error
+from mlrt.autodiff.no_gradient import no_gradient_error
 from mlrt.autodiff.reverse_mode import backpropagate
 from mlrt.autodiff.scope_emitter import ScopeEmitter
 from mlrt.ir import control

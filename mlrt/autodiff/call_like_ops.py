@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from mlrt.autodiff.dependency_nodes import Endpoint, Node, Summary, WrittenState
-from mlrt.autodiff.errors import no_gradient_error
+from mlrt.autodiff.no_gradient import no_gradient_error
 from mlrt.ir import control
 from mlrt.ir.cells import Cell
 from mlrt.ir.graph import Op, Value

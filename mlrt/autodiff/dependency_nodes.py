@@ -47,4 +47,4 @@ def may_hold_floats(value: Value) -> bool:
 def cotangent_type(node: Node) -> Type:
     """The type of a parameter that takes the node's cotangent. A future's cotangent is a tensor."""
     assert not isinstance(node, WrittenState)
-    return types.map_dims(node.type, lambda dim: dim) if types.is_data(node.type) else TENSOR
+    return types.forget_values(node.type) if types.is_data(node.type) else TENSOR

@@ -24,9 +24,9 @@ from mlrt.autodiff.call_like_ops import (
 )
 from mlrt.autodiff.cotangents import Cotangents
 from mlrt.autodiff.dependency_nodes import Endpoint, Node, WrittenState, cotangent_type, node_at
-from mlrt.autodiff.errors import check_no_flow_through_state
 from mlrt.autodiff.kernel_vjp import operand_cotangents
 from mlrt.autodiff.loop_lowering import copy_function
+from mlrt.autodiff.no_gradient import check_no_flow_through_state
 from mlrt.autodiff.reverse_mode import backpropagate, expand_composite
 from mlrt.autodiff.scope_emitter import ScopeEmitter
 from mlrt.ir import control

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from mlrt.autodiff.errors import NO_CUSTOM_RULE, no_gradient_error
+from mlrt.autodiff.no_gradient import NO_CUSTOM_RULE, no_gradient_error
 from mlrt.autodiff.scope_emitter import ScopeEmitter
 from mlrt.errors import TraceError, escape_controls
 from mlrt.ir.graph import Op

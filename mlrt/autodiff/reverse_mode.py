@@ -9,8 +9,8 @@ from mlrt.autodiff.call_like_ops import CALLS, LOOPS
 from mlrt.autodiff.control_flow_vjp import call_vjp, loop_vjp
 from mlrt.autodiff.cotangents import BackwardStep, Cotangents
 from mlrt.autodiff.dependency_nodes import Node
-from mlrt.autodiff.errors import check_no_flow_through_state, no_gradient_error
 from mlrt.autodiff.kernel_vjp import operand_cotangents
+from mlrt.autodiff.no_gradient import check_no_flow_through_state, no_gradient_error
 from mlrt.autodiff.scope_emitter import ScopeEmitter
 from mlrt.autodiff.stream_splitting import split_cyclic_streams
 from mlrt.ir import control

@@ -28,7 +28,8 @@ class ScopeEmitter:
     A term's handle is `(value, owner)`, where the owner is this scope or an enclosing one. A value
     of an enclosing scope is captured only when an op uses it.
 
-    New ops get `location`, which a sweep sets to that of the primal op being differentiated.
+    New ops get the source location `location`. As forward or reverse mode walks over the primal
+    ops, it sets `location` to that of the op being differentiated.
     """
 
     def __init__(self, scope: Scope, location: Location) -> None:

@@ -1,1 +1,4 @@
-"""`mlrt.batch_function`: concurrent calls of one function become one call on all their rows."""
+"""`mlrt.batch_function`: concurrent calls of one function become one call on all their rows.
+
+The glossary in docs/architecture.md defines the project's terms.
+"""

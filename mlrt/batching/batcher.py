@@ -44,7 +44,7 @@ class BatchStatistics:
     padding_differs: bool = False
 
 
-# Batchers whose statistics are added up (see `statistics_totals`). A batcher whose function has
+# Batchers whose statistics are added up (see `statistics_rollup`). A batcher whose function has
 # been freed is replaced with its final statistics.
 Tally: TypeAlias = "dict[object, Batcher | BatchStatistics]"
 

@@ -16,9 +16,9 @@ _OVERHEAD_ROWS = 2  # The fixed cost of a batch, counted as this many extra rows
 _MIN_CANDIDATES = 16  # Under a backlog, a batch is still chosen from this many requests.
 _INITIAL_CHECKS = 16  # The first so many padded requests also run unpadded, for comparison.
 _CHECK_INTERVAL = 256  # After those, one padded request in this many does.
-# Sums of different lengths round differently. These are the errors allowed for that: relative to
-# the element itself, and relative to the largest element.
-_RELATIVE_ERROR, _SCALE_ERROR = 1e-4, 1e-5
+# Sums of different lengths round differently, so these errors are allowed.
+_RELATIVE_ERROR = 1e-4  # Relative to the element itself.
+_SCALE_ERROR = 1e-5  # Relative to the largest element.
 _MIN_ERROR_ULPS = 4  # The least error that is allowed, in units of the dtype's epsilon.
 _MAX_SCALE_OVER_MEDIAN = 100  # An element counts as the largest only up to this many medians.
 

@@ -1,1 +1,4 @@
-"""Register bytecode and the `.mlrt` file. docs/format.md specifies both."""
+"""Register bytecode and the `.mlrt` file. docs/format.md specifies both.
+
+The glossary in docs/architecture.md defines the project's terms, such as *stream* and *cell*.
+"""

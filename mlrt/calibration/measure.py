@@ -40,7 +40,8 @@ from mlrt_scheduler import cpu_limits
 
 BUDGET_S = 20.0  # A slow machine makes fewer rounds, to finish in about this time.
 _MAX_OVERRUN = 1.25  # Past this share of the budget, the remaining kernels get no samples.
-_MIN_ROUNDS, _MAX_ROUNDS = 2, 7
+_MIN_ROUNDS = 2  # The kernels that are in no sweep are spread over this many rounds.
+_MAX_ROUNDS = 7
 _LONG_ENOUGH_NS = 600_000  # An example stops growing once it takes this long,
 _TOO_LONG_NS = 10_000_000  # and is not run if it is expected to take this long.
 _MIN_NATIVE_NS = 2_000  # In a native plan, a shorter time is mostly that of reading the clock.

@@ -1,4 +1,7 @@
-"""The `mlrt` command."""
+"""The `mlrt` command.
+
+The glossary in docs/architecture.md defines the project's terms, such as *stream* and *region*.
+"""
 
 from __future__ import annotations
 

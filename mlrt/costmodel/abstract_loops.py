@@ -36,7 +36,8 @@ _SAMPLES_PER_STREAM = 4  # So that a concurrent loop's start and end do not domi
 # Modulo 1, the multiples of this spread evenly and fall in step with no period.
 _GOLDEN_RATIO_FRACTION = (5**0.5 - 1) / 2
 # Bounds on the list that stands for the results of a sampled loop.
-_MAX_PADDING_ITEMS, _MAX_PADDING_BYTES = 1 << 20, 1 << 48
+_MAX_PADDING_ITEMS = 1 << 20
+_MAX_PADDING_BYTES = 1 << 48
 
 
 def while_loop(

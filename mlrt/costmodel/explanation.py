@@ -10,7 +10,7 @@ from typing import Any
 import attrs
 
 from mlrt import formatting
-from mlrt.costmodel import what_if
+from mlrt.costmodel import cost_query
 from mlrt.costmodel.placements import Backend, PlacedOp
 from mlrt.plan.native_mode import NativeMode
 from mlrt.runtime.entry import Entry
@@ -90,12 +90,12 @@ class Explanation:
         return lines
 
 
-def explain(entries: Sequence[Entry], question: what_if.Question) -> Explanation:
+def explain(entries: Sequence[Entry], question: cost_query.Question) -> Explanation:
     """Explain a call of the first of `entries` that the question's shapes fit."""
     unavailable = None
     if entries[0].plan.mode is not NativeMode.OFF and (reason := unavailable_reason()):
         unavailable = f"this process cannot load native code: {reason}"
-    answer = what_if.predict(entries, question, unavailable)
+    answer = cost_query.predict(entries, question, unavailable)
     prediction = answer.prediction
     regions = list(prediction.interpreter.placements.regions())
     ops = [op for region in regions for op in region]
@@ -104,7 +104,7 @@ def explain(entries: Sequence[Entry], question: what_if.Question) -> Explanation
     summary = answer.summary | {
         "predicted_s": prediction.ns / 1e9,
         "inline": prediction.is_inline,
-        "assumptions": what_if.assumptions_of(prediction),
+        "assumptions": cost_query.assumptions_of(prediction),
     }
     share = native_ns / compute_ns if compute_ns else 0.0
     return Explanation(share, list(map(_region, regions)), summary)

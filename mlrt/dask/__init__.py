@@ -1,4 +1,7 @@
-"""Runs programs on a Dask cluster. Placement, retries and recovery from lost workers are Dask's."""
+"""Runs programs on a Dask cluster. Placement, retries and recovery from lost workers are Dask's.
+
+The glossary in docs/architecture.md defines the project's terms.
+"""
 
 from mlrt.errors import Error
 from mlrt.extras import needs_extra

@@ -1,4 +1,8 @@
-"""The optimiser: simplification, fusion, cost estimation and splitting into streams."""
+"""The optimiser: simplification, fusion, cost estimation and splitting into streams.
+
+The glossary in docs/architecture.md defines the project's terms, such as *stream* and
+*fusion group*.
+"""
 
 from __future__ import annotations
 

@@ -24,7 +24,8 @@ from mlrt_ops.core.work import free
 from mlrt_ops.kernels.creation import CONST
 
 # A kernel on a tensor list is assumed to copy each item, at this speed and fixed cost.
-_LIST_BYTES_PER_NS, _LIST_ITEM_NS = 16, 200
+_LIST_BYTES_PER_NS = 16
+_LIST_ITEM_NS = 200
 
 
 def builtin_kernel(op: Op) -> Kernel | None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from mlrt.api.program import prepare_question
 from mlrt.api.runtime import Runnable
-from mlrt.costmodel import what_if
+from mlrt.costmodel import cost_query
 from mlrt.costmodel.prediction import Prediction
 from mlrt.costmodel.simulator import Chain
 from mlrt.ir.op_ids import OpId
@@ -71,7 +71,7 @@ def cost(
         >>> small.predicted_s < large.predicted_s
         True
     """
-    answer = what_if.predict(*prepare_question(program, shapes, inputs, workers, times, trips))
+    answer = cost_query.predict(*prepare_question(program, shapes, inputs, workers, times, trips))
     return Estimate(answer.summary | _summarize(answer.prediction))
 
 
@@ -124,5 +124,5 @@ def _summarize(prediction: Prediction) -> dict[str, Any]:
             }
             for name, totals in interpreter.by_function.items()
         ],
-        "assumptions": what_if.assumptions_of(prediction),
+        "assumptions": cost_query.assumptions_of(prediction),
     }

@@ -18,7 +18,8 @@ from mlrt.runtime.engine import Engine
 
 # Unless the number of runs is given, each series lasts this long, within these limits on its runs.
 _SERIES_S = 1.0
-_MIN_RUNS, _MAX_RUNS = 3, 200
+_MIN_RUNS = 3
+_MAX_RUNS = 200
 
 
 def _time_series(run: Callable[[], object], count: int | None) -> list[float]:

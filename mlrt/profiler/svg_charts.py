@@ -19,8 +19,10 @@ MAX_STREAMS = 60  # The most that are drawn. The Chrome trace has them all.
 _RESOLUTION = 4000  # Spans shorter than this fraction of a call are merged.
 _MAX_TICKS = 12  # On the time axis.
 # The geometry of the stream graph, in pixels.
-_BOX_WIDTH, _BOX_HEIGHT = 200, 38
-_ROW_PITCH, _COLUMN_PITCH = 50, 290
+_BOX_WIDTH = 200
+_BOX_HEIGHT = 38
+_ROW_PITCH = 50  # From the top of one box to the top of the next.
+_COLUMN_PITCH = 290  # From the left of one box to the left of the next.
 _MARGIN = 4
 _ARROW_BEND = 45  # How far an arrow's control points lie from its ends.
 _MAX_NAME_CHARS = 25  # The longest name that fits a stream's box.

@@ -8,4 +8,7 @@
 - `overlap` then finds the segments of that order that have room for concurrent streams.
 - `fitting` divides the budget among a function and its callees.
 - `rewriting` turns the plan into IR, marked as scheduled so that no later pass undoes it.
+
+A *segment* is a range of consecutive steps in an order. The glossary in docs/architecture.md
+defines the project's terms, such as *stream*.
 """

@@ -25,7 +25,8 @@ from mlrt.ir.union_find import UnionFindNode
 from mlrt.remat.steps import Buffer, Step
 
 # An order with more repeats than this is thrashing, and is abandoned.
-_MAX_REPEATS_PER_STEP, _EXTRA_REPEATS = 4, 2000
+_MAX_REPEATS_PER_STEP = 4
+_EXTRA_REPEATS = 2000  # Allowed on top of those, whatever the number of steps.
 _MAX_ANCESTORS = 256  # A buffer that would take more steps than this to recompute is not evicted.
 _SCORE_SLACK = 1.1  # A score may exceed its bound this much without being queued again.
 _CHECKPOINT_DEPTH = 3  # How many generations of descendants may extend a checkpoint's life.

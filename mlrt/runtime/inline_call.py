@@ -22,7 +22,8 @@ from mlrt.plan import thresholds
 from mlrt_scheduler import interrupts
 
 # After each inline attempt that wastes work, about so many times more calls skip the attempt.
-_BACKOFF_FACTOR, _MAX_SKIPPED_CALLS = 8, 4096
+_BACKOFF_FACTOR = 8
+_MAX_SKIPPED_CALLS = 4096  # The limit of that growth, so that the attempt is still retried.
 
 
 def deadline_error(function: str, timeout: float | None) -> DeadlineError:

@@ -33,4 +33,8 @@ the first trace, registers the implementations. It builds on three modules.
 `attribute("T", ...)`.
 
 `errors.trace_error(problem, instead)` makes an error that names the user's line and what to write.
+
+Here an *owner* is not a call's owner: it is the scope, object or code that something belongs to, or
+the reason why a buffer is read-only. The glossary in docs/architecture.md defines the project's
+terms, such as *stream* and *cell*.
 """

@@ -245,7 +245,7 @@ def _promoted_types(leaves: Sequence[Tracer]) -> list[Type]:
     return [
         TensorType(result_type(*leaves), ())
         if isinstance(leaf, WeakScalar)
-        else types.map_dims(leaf.type, lambda dim: dim)
+        else types.forget_values(leaf.type)
         for leaf in leaves
     ]
 

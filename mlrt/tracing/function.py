@@ -43,7 +43,7 @@ from mlrt.api.runtime import PreparedCall, Runnable, with_options_of
 from mlrt.api.settable_property import settable_property
 from mlrt.api.specs import TensorSpec, spec_of_type
 from mlrt.api.variables import Variable
-from mlrt.batching import statistics_totals
+from mlrt.batching import statistics_rollup
 from mlrt.batching.batcher import BatchStatistics
 from mlrt.errors import InputError, escape_controls
 from mlrt.ir.graph import ENTRY, Module
@@ -402,7 +402,7 @@ class Function(Runnable, Generic[_Params, _Result]):
         Returns:
             The totals over all its traces, including those that it has evicted.
         """
-        return statistics_totals.sum_statistics(self._cache.batchers.copy().values())
+        return statistics_rollup.sum_statistics(self._cache.batchers.copy().values())
 
     @property
     def cached_traces(self) -> int:

@@ -21,7 +21,7 @@ import attrs
 
 from mlrt import passes
 from mlrt.api.program import Program
-from mlrt.batching import statistics_totals
+from mlrt.batching import statistics_rollup
 from mlrt.batching.batcher import Tally
 from mlrt.errors import ProgramError, TraceError
 from mlrt.ir.graph import ENTRY, Function, Module, Op, Value, output_name
@@ -263,7 +263,7 @@ def module_of(trace: Trace) -> Module:
 def program_of(trace: Trace, *tallies: Tally) -> Program:
     """Compile the trace. The requests that the program batches also count in `tallies`."""
     program = Program(module := passes.optimize(module_of(trace)))
-    statistics_totals.share_statistics(module, trace.batchers, *tallies)
+    statistics_rollup.share_statistics(module, trace.batchers, *tallies)
     return program
 
 

@@ -1,1 +1,4 @@
-"""Values at the boundary with user code: conversion, nesting, sharing and ownership."""
+"""Values at the boundary with user code: conversion, nesting, sharing and ownership.
+
+The glossary in docs/architecture.md defines the project's terms, such as *cell*.
+"""

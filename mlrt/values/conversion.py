@@ -18,6 +18,9 @@ from mlrt_ops.core.dtypes import BOOL, STRING, Array, DType
 from mlrt_ops.core.types import ListType, OptionalType, RuleError, TensorList, Type
 from mlrt_ops.kernels import tensor_proto
 
+# Sets of NumPy's `dtype.kind` codes.
+_TEXT_OR_OBJECT_KINDS = dtypes.NUMPY_TEXT_KINDS + dtypes.STRING_KIND
+_NON_NUMERIC_KINDS = "OUSMm"  # Objects, text, bytes, datetimes and timedeltas.
 # What may be converted to the declared dtype. An array must already have that dtype.
 _LITERALS = (np.generic, list, tuple, range, int, float, complex, str)
 
@@ -84,11 +87,12 @@ def _to_array(argument: Any, dtype: DType | None) -> Array:
         raise _not_an_array(error, is_literal) from None
     if array.ndim > types.MAX_RANK:
         raise RuleError(f"it has {array.ndim} dimensions; the limit is {types.MAX_RANK}")
-    if is_literal and dtype is not None:  # Test with `is`: to NumPy, float64 equals None.
+    # NumPy reads None as its default dtype, so `dtype != None` would be false for float64.
+    if is_literal and dtype is not None:
         if dtype == STRING:
             return _to_strings(argument)
         return _cast_numbers(argument, array, dtype)
-    if array.dtype.kind in "UTO":
+    if array.dtype.kind in _TEXT_OR_OBJECT_KINDS:
         return _to_strings(argument if is_literal else array)
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))
@@ -118,7 +122,7 @@ def _cast_numbers(argument: Any, array: Array, dtype: DType) -> Array:
     if array.dtype == dtype:
         return array
     to_integers = dtype == BOOL or dtypes.is_integer(dtype)
-    if array.dtype.kind in "OUSMm" or (to_integers and array.dtype.kind not in "iub"):
+    if array.dtype.kind in _NON_NUMERIC_KINDS or (to_integers and array.dtype.kind not in "iub"):
         # NumPy may have rounded large integers to floats, so go back to the original elements.
         array = np.asarray(argument, object)
         for item in array.flat:

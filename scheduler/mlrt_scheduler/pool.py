@@ -5,7 +5,8 @@ own threads take slots to run queued jobs, or to help with one kernel. A thread 
 call may take a slot too. `policy.SlotTable` decides which job starts next; this module adds the
 threads and the lock.
 
-The main thread enters only from code that `interrupts` protects.
+A Ctrl-C inside a method of the pool could leave its lock or a slot held. So the main thread must
+call these methods only with Ctrl-C deferred, under `interrupts.protect`.
 """
 
 from __future__ import annotations
@@ -40,7 +41,11 @@ class JobSource(Protocol):
 
 
 class Job:
-    """A stream that is about to do heavy work. It stays in its call's `activity` until done."""
+    """A request to run one stream's heavy work on a thread that holds a worker slot.
+
+    From when it is queued until it finishes, a job is in its call's `activity`: the set of work
+    in progress that the call waits for before it ends.
+    """
 
     __slots__ = ("call", "stream")
 
@@ -159,8 +164,12 @@ class Pool:
     ) -> Job | None:
         """Queue `streams` of `call`, retire `finished`, and take the next job for this thread.
 
-        A `worker` takes any job, but a call's owner takes only a job of that `call`. Returns the
-        job, for which the thread then holds a slot, or else None, and the thread holds no slot.
+        One of the pool's threads passes itself as `worker`, and may take a job of any call. With
+        no `worker`, this thread is the owner of `call` (the thread that made the call), and takes
+        only that call's jobs.
+
+        Returns the next job, and the thread then holds a slot. If there is no job to take, returns
+        None, and the thread holds no slot.
         """
         accepts = None if worker else lambda job: job.call is call
         with self._lock:
@@ -193,7 +202,8 @@ class Pool:
         if len(self._slots.holders) < self.size:
             self._lend(helper, count)
 
-    @interrupts.protect  # The shortest calls run kernels with no protection of their own.
+    # Very short calls skip the scheduler, so their kernels get here without Ctrl-C deferred.
+    @interrupts.protect
     def _lend(self, helper: Callable[[], object], count: int) -> None:
         with self._lock:
             free = self.size - len(self._slots.holders)
@@ -262,7 +272,7 @@ class Pool:
         """Give a slot and `work` to an idle worker, or to a new one."""
         if not self._idle:
             self._idle.append(_Worker(self))
-            self._workers += self._idle
+            self._workers += self._idle  # `_idle` holds only the new worker.
         worker = self._idle.pop()
         assert worker.thread.ident is not None
         if isinstance(work, Job):
@@ -293,9 +303,10 @@ class Pool:
             self._dispatch()
 
     def _relieve_stall(self) -> None:
-        """If a stalled kernel holds every slot, start the oldest job that they may all wait for.
+        """Start one extra job if every slot is held by a user's kernel that has stalled.
 
-        That job gets an extra slot, beyond the pool's size.
+        Those kernels may be blocked on a queued job, which would never get a slot. Of the jobs
+        that all of them may be waiting for, the oldest starts, in a slot beyond the pool's size.
         """
         stalled = []
         for thread in self._slots.holders:

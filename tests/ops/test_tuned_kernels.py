@@ -50,7 +50,7 @@ def test_a_deep_matmul_is_summed_in_steps_that_can_be_cancelled(threads, dtype, 
 )
 @pytest.mark.parametrize("dtype", ["f2", "f8", "i4"])
 def test_einsum_in_tasks(threads, subscripts, left, right, dtype, monkeypatch):
-    monkeypatch.setattr(einsum, "_TASK_STEPS", 1)
+    monkeypatch.setattr(einsum, "_TASK_MULTIPLICATIONS", 1)
     monkeypatch.setattr(einsum, "_TASK_ROWS", 5)
     a, b = floats(*left, dtype=dtype), floats(*right, seed=1, dtype=dtype)
     tuned = KERNELS["np.einsum"].tune([None, None], subscripts=subscripts)
@@ -60,7 +60,7 @@ def test_einsum_in_tasks(threads, subscripts, left, right, dtype, monkeypatch):
 
 @pytest.mark.parametrize("subscripts", ["ij,kj->ik", "ji,jk->ki", "ij,jk->ik", "ij,kj->ij"])
 def test_einsum_of_a_matrix_with_itself(threads, subscripts, monkeypatch):
-    monkeypatch.setattr(einsum, "_TASK_STEPS", 1)
+    monkeypatch.setattr(einsum, "_TASK_MULTIPLICATIONS", 1)
     a = floats(400, 400)
     tuned = KERNELS["np.einsum"].tune([None, None], subscripts=subscripts)
     np.testing.assert_allclose(tuned(threads, a, a), np.einsum(subscripts, a, a), 1e-3, 1e-3)
@@ -76,7 +76,7 @@ def test_einsum_of_a_matrix_with_itself(threads, subscripts, monkeypatch):
     ],
 )
 def test_einsum_of_several_operands_in_tasks(threads, subscripts, shapes, monkeypatch):
-    monkeypatch.setattr(einsum, "_TASK_STEPS", 1)
+    monkeypatch.setattr(einsum, "_TASK_MULTIPLICATIONS", 1)
     monkeypatch.setattr(einsum, "_TASK_ROWS", 7)
     operands = [floats(*shape, seed=index, dtype="f8") for index, shape in enumerate(shapes)]
     tuned = KERNELS["np.einsum"].tune([None] * len(shapes), subscripts=subscripts)

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import mlrt
-from mlrt.costmodel import what_if
+from mlrt.costmodel import cost_query
 from mlrt.ir.interpreter import interpret
 from mlrt.plan.native_region import Extent
 from tests.helpers import assert_same, floats
@@ -77,8 +77,8 @@ def check(seed, region_runs):
     rows = rng.choice([2, 40, 300, 2000])
     x, flag = floats(rows, WIDTH, seed=seed), np.array(rng.choice([0, 3]))
     program = mlrt.trace(function, rng.choice([x, spec]), flag)
-    question = what_if.Question({}, {"x": x, "flag": flag}, 2, {}, {}, None)
-    priced = what_if.predict([program._entry], question).prediction.interpreter.placements
+    question = cost_query.Question({}, {"x": x, "flag": flag}, 2, {}, {}, None)
+    priced = cost_query.predict([program._entry], question).prediction.interpreter.placements
     results = []
     for _ in range(2):  # The first call plans under the scheduler; the second may run inline.
         region_runs.clear()

@@ -19,7 +19,7 @@ from mlrt_ops.core.kernel import Kernel
 from mlrt_ops.core.types import TensorType
 from mlrt_ops.kernels.casts import ASTYPE
 from mlrt_ops.kernels.elementwise import FLOOR_DIVIDE, TRUNCATING_DIVIDE
-from mlrt_ops.kernels.indexing import GETITEM
+from mlrt_ops.kernels.getitem_setitem import GETITEM
 from mlrt_ops.kernels.layout import RESHAPE
 from mlrt_ops.kernels.slicing import SLICE
 

@@ -34,7 +34,8 @@ from mlrt_ops.core.types import RuleError, Type, UnrankedType
 _signature_of = functools.cache(inspect.signature)
 # The budget of node visits, which bounds the time of an import. A node can cost many visits,
 # because standard bodies expand it, and because the bodies of nested loops are built repeatedly.
-_VISITS_PER_NODE, _SPARE_VISITS = 300, 20_000
+_VISITS_PER_NODE = 300
+_SPARE_VISITS = 20_000  # Added once, so that a small model has room too.
 _MAX_DEPTH = MAX_NESTING + 8  # Standard bodies add levels to the model's own nesting.
 _MAX_CALL_PATH = 200  # Characters of the path of function calls that a location keeps.
 # From this input on, an operator's floats are sizes, bounds or statistics, and not weights.

@@ -15,7 +15,9 @@ from typing import TypeVar
 from mlrt.frontends.onnx.narrow_floats import compute_in_float32, move_without_rounding
 from mlrt.frontends.onnx.node import Translator
 
-OLDEST_OPSET, NEWEST_OPSET = 7, 29
+# The range of ONNX's opsets that can be imported.
+OLDEST_OPSET = 7
+NEWEST_OPSET = 29
 
 TranslatorT = TypeVar("TranslatorT", bound=Translator)
 

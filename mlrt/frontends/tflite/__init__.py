@@ -3,6 +3,8 @@
 `reader` decodes the file into the records of `schema`. `loader` then exports a function for each
 entry point, `subgraph_translation` walks its operators, and the translators in `operators` emit
 mlrt kernels.
+
+The glossary in docs/architecture.md defines the project's terms.
 """
 
 from mlrt.frontends.tflite import operators

@@ -14,7 +14,10 @@ from mlrt_ops.core.types import RuleError, Type, UnrankedType
 def candidate_input_types(
     model: Model, entries: Sequence[SignatureDef], shapes: InputShapes
 ) -> list[Mapping[int, Type]]:
-    """The input types, by tensor index, of the subgraph that all of `entries` run.
+    """Return the possible input types, by tensor index, of the subgraph that `entries` all run.
+
+    The caller exports an overload for each candidate that imports without error. (It skips an
+    unranked candidate that `unranked_inputs_are_scalars` shows to be needless.)
 
     An empty shape means a scalar if `has_rank` is set, and otherwise any rank. But a file that
     never sets `has_rank` may predate that field, and then the shape could mean either. In that

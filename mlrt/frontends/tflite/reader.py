@@ -267,7 +267,9 @@ class _Reader:
         """
         details = table.Details()
         is_blockwise = table.DetailsType() == _BLOCKWISE and details is not None
-        if not is_blockwise or details.Offset(_vtable_offset(3)):  # A fourth field is unknown.
+        # `Offset` is nonzero if a field is present. A fourth field would come from a newer schema,
+        # and might change the meaning of the other three, so a table that has one is refused.
+        if not is_blockwise or details.Offset(_vtable_offset(3)):
             raise RuleError(f"{what} has a kind of quantization that is not supported")
         scales, zero_points, block_size = (
             details.GetSlot(_vtable_offset(slot), 0, Int32Flags) for slot in range(3)

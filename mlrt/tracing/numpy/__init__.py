@@ -3,6 +3,8 @@
 Most are themselves written in NumPy calls on tracers, so only a few emit a kernel directly. Their
 parameters have NumPy's names, and they have docstrings only where they add to NumPy's own. Where
 NumPy's result dtype follows no simple rule, `support.casts.probe_dtype` asks NumPy for it.
+
+The glossary in docs/architecture.md defines the project's terms, such as *tracer* and *hole*.
 """
 
 import importlib

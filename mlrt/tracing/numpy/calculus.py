@@ -16,7 +16,8 @@ from mlrt.tracing.numpy.support.registration import MISSING, implements
 from mlrt.tracing.numpy.support.sizes import normalize_axes, normalize_axis
 from mlrt_ops.core import dtypes
 
-_ALL_BUT_FIRST, _ALL_BUT_LAST = slice(1, None), slice(-1)
+_ALL_BUT_FIRST = slice(1, None)
+_ALL_BUT_LAST = slice(-1)
 
 
 @implements(np.diff, may_alias=True)

@@ -14,7 +14,7 @@ from mlrt.tracing.numpy.support.arrays import emit, flatten
 from mlrt.tracing.numpy.support.casts import as_tracer, cast
 from mlrt.tracing.tracer import Tracer, WeakScalar
 from mlrt_ops.core import dims, dtypes, index_expr
-from mlrt_ops.kernels.indexing import COMBINERS, GETITEM
+from mlrt_ops.kernels.getitem_setitem import COMBINERS, GETITEM
 
 _MAX_INDEX = 2**63 - 1  # Larger Python integers are clamped, to fit the int64 of a kernel.
 

@@ -50,7 +50,9 @@ def sort(
     descending: bool = False,
 ) -> Any:
     a, axis = flatten_if_no_axis(a, axis)
-    stable = _is_stable(kind, order, stable)  # Stability shows in the order of 0.0 and -0.0.
+    # Stability matters even without indices: 0.0 and -0.0 compare equal but can be told apart, and
+    # only a stable sort keeps them in their original order.
+    stable = _is_stable(kind, order, stable)
     result = emit("np.sort", np.flip(a, axis) if descending else a, axis=axis, stable=stable)
     return np.flip(result, axis) if descending else result
 

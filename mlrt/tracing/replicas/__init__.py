@@ -4,4 +4,6 @@ group               `mlrt.Replicas`, which traces the function once for each rep
 parallel_tensor     `mlrt.ParallelTensor`, which has a component for each replica
 collectives         the placeholder kernels for `all_reduce` and `all_gather`, and their gradients
 lowering            turns those traces into ordinary streams, promises and futures
+
+The glossary in docs/architecture.md defines the project's terms, such as *stream* and *promise*.
 """

@@ -64,7 +64,7 @@ def _gather_gradient(
 SUM = Kernel(
     name="mlrt.all_reduce",
     run=_refuse_to_run,
-    type_rule=lambda operands, _: (types.map_dims(operands[0], lambda dim: dim),),
+    type_rule=lambda operands, _: (types.forget_values(operands[0]),),
     attributes={"tag": STRING},
     effects=Effects(pure=False),
     gradient=LinearRule(_sum_gradient),

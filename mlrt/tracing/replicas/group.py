@@ -258,7 +258,7 @@ class Replicas:
             if reduction in _GATHERED_REDUCTIONS:
                 stacked = _emit_gather(replica, part[None], tag, axis=0, even=True)
                 return _GATHERED_REDUCTIONS[reduction](stacked, axis=0).astype(part.dtype)
-            if part.dtype.kind in "bO":  # Booleans or strings.
+            if part.dtype.kind in dtypes.BOOL_OR_STRING_KINDS:
                 raise usage_error(f"all_reduce adds numbers, not {part.type}")
             if reduction == "sum":
                 return emit(collectives.SUM, part, tag=tag)

@@ -35,8 +35,7 @@ class KernelUse:
     counting_indices: Mapping[int, int] = attrs.Factory(dict)
 
     @property
-    def rank(self) -> int:
-        """The rank of the first operand."""
+    def first_operand_rank(self) -> int:
         return self.operands[0].rank
 
     def axes(self, attribute: str = "axis") -> list[int]:
@@ -47,8 +46,8 @@ class KernelUse:
         axes = self.attributes[attribute]
         axes = (axes,) if isinstance(axes, int) else axes
         if not isinstance(axes, tuple) or not all(isinstance(axis, int) for axis in axes):
-            return list(range(self.rank))
-        return [axis % max(self.rank, 1) for axis in axes]
+            return list(range(self.first_operand_rank))
+        return [axis % max(self.first_operand_rank, 1) for axis in axes]
 
     def unmapped(self, start: int) -> list[AxisMap]:
         """Maps in which no axis reaches the result, for the operands from position `start` on."""
@@ -79,25 +78,33 @@ def elementwise(use: KernelUse) -> list[AxisMap]:
 def reduction(use: KernelUse) -> list[AxisMap]:
     """The rule of a kernel that reduces the axes in its `axis` attribute, and may drop them."""
     reduced = use.axes()
-    if use.result.rank == use.rank:
-        return [right_aligned(use.rank, use.rank, reduced)]
-    remaining = [axis for axis in range(use.rank) if axis not in reduced]
-    return [[None if axis in reduced else remaining.index(axis) for axis in range(use.rank)]]
+    if use.result.rank == use.first_operand_rank:
+        return [right_aligned(use.first_operand_rank, use.first_operand_rank, reduced)]
+    remaining = [axis for axis in range(use.first_operand_rank) if axis not in reduced]
+    return [
+        [
+            None if axis in reduced else remaining.index(axis)
+            for axis in range(use.first_operand_rank)
+        ]
+    ]
 
 
 def along_axis(use: KernelUse) -> list[AxisMap]:
     """The rule of a kernel that works along its first operand's `axis`, and keeps the others."""
-    return [right_aligned(use.rank, use.rank, use.axes()), *use.unmapped(1)]
+    return [
+        right_aligned(use.first_operand_rank, use.first_operand_rank, use.axes()),
+        *use.unmapped(1),
+    ]
 
 
 def along_last_axis(use: KernelUse) -> list[AxisMap]:
     """The rule of a kernel that works along the last axis of its only operand."""
-    return [leading(use.rank, use.rank - 1)]
+    return [leading(use.first_operand_rank, use.first_operand_rank - 1)]
 
 
 def over_matrices(use: KernelUse) -> list[AxisMap]:
     """The rule of a kernel that works on each matrix in the last two axes of its only operand."""
-    return [leading(use.rank, use.rank - 2)]
+    return [leading(use.first_operand_rank, use.first_operand_rank - 2)]
 
 
 def table_lookup(queries: int) -> AxisMapRule:

@@ -18,6 +18,12 @@ F32: DType = np.dtype(np.float32)
 F64: DType = np.dtype(np.float64)
 STRING: DType = np.dtype(object)
 
+# NumPy's `dtype.kind` codes, beyond the familiar "b", "i", "u", "f" and "c".
+STRING_KIND = "O"  # mlrt holds strings as Python objects.
+NUMPY_TEXT_KINDS = "UT"  # NumPy's own strings: fixed-width Unicode, and `StringDType`.
+COMPLEX_OR_STRING_KINDS = "c" + STRING_KIND
+BOOL_OR_STRING_KINDS = "b" + STRING_KIND
+
 _SMALL_FLOATS = (
     *("8E4M3FN", "8E4M3FNUZ", "8E5M2", "8E5M2FNUZ", "8E8M0FNU"),
     *("6E2M3FN", "6E3M2FN", "4E2M1FN"),

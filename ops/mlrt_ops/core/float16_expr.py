@@ -15,14 +15,18 @@ from mlrt_ops.core.scalar_expr import Expr
 
 _F16, _BF16 = dtypes.BY_NAME["f16"], dtypes.BY_NAME["bf16"]
 FLOAT16_DTYPES = frozenset([_F16, _BF16])
-STORAGE_DTYPE, _U32 = np.dtype(np.uint16), np.dtype(np.uint32)
+STORAGE_DTYPE = np.dtype(np.uint16)  # Holds the bits of a 16-bit float.
+_U32 = np.dtype(np.uint32)
 
 _EXPONENT = 0x7F800000  # The exponent bits of a float32.
 _REBIAS = (127 - 15) << 23  # From the exponent bias of a float16 to that of a float32.
 _EXTRA_BITS = 13  # A float32 has this many more mantissa bits than a float16.
 # Bit patterns of a float16, without the sign.
-_F16_INFINITY_BITS, _F16_MIN_NORMAL_BITS = 0x7C00, 0x400
-_F16_MIN_SUBNORMAL, _F16_MIN_NORMAL, _F16_MAX = 2.0**-24, 2.0**-14, 65504
+_F16_INFINITY_BITS = 0x7C00
+_F16_MIN_NORMAL_BITS = 0x400
+_F16_MIN_SUBNORMAL = 2.0**-24
+_F16_MIN_NORMAL = 2.0**-14
+_F16_MAX = 65504
 
 
 def load(storage: Expr, dtype: DType) -> Expr:

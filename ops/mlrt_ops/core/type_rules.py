@@ -107,7 +107,7 @@ def require_numeric(*operands: DType) -> tuple[DType, ...]:
 
 
 def require_real(x: DType, **attributes: Any) -> DType:
-    if x.kind in "cO":
+    if x.kind in dtypes.COMPLEX_OR_STRING_KINDS:
         raise RuleError(f"needs real numbers, got {format_dtypes([x])}")
     return x
 

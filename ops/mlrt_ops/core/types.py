@@ -232,6 +232,11 @@ def map_dims(type: Type, change: Callable[[Sym], Dim]) -> Type:
     return type
 
 
+def forget_values(type: Type) -> Type:
+    """`type` with the same dtype and dimensions, but without any known values of its elements."""
+    return map_dims(type, lambda dim: dim)
+
+
 def erase_internal_dims(type: Type) -> Type:
     """`type` with the compiler's own size names replaced by UNKNOWN, as in text and bytecode."""
     return map_dims(type, lambda dim: dim if dims.public_name(dim) else UNKNOWN)

@@ -11,4 +11,8 @@
 5. The driver in `llvm` interprets that encoding, with the help of the `thread_pool`.
 
 Only the last two steps need LLVM.
+
+A *segment* is the part of a native plan that one call of the driver runs, and its *owner* is the
+thread that makes that call. The glossary in docs/architecture.md defines the project's terms, such
+as *arena*, *loop nest* and *phase*.
 """

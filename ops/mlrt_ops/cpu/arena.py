@@ -17,8 +17,8 @@ from mlrt_ops.lowering.views import Buffer
 CACHE_LINE = 64
 OVERREAD_BYTES = 512  # A microkernel may read this far past the end of a temporary.
 
-# The quadratic placement is tried for an arena above this size, with at most so many buffers.
-_WORTH_COMPACTING_BYTES, _MAX_COMPACTED_BUFFERS = 1 << 22, 1000
+_WORTH_COMPACTING_BYTES = 1 << 22  # The quadratic placement is tried only above this arena size.
+_MAX_COMPACTED_BUFFERS = 1000  # With more buffers, that placement is too slow.
 # malloc is quick to give a smaller arena, and a larger one is too much to hold while idle.
 _CACHED_SIZES = range(1 << 17, 1 << 26)
 

@@ -20,8 +20,10 @@ _MIN_COLUMNS = 4  # Shorter rows would leave most SIMD lanes idle.
 _OP_WEIGHTS = {"literal": 0, "bits": 0, "div": 8, "sqrt": 10}
 _OP_WEIGHTS |= {"row_sum": 8, "row_max": 5, "row_min": 5}
 _REFERENCE_LANES = 8  # With fewer lanes, an op takes as long for fewer elements.
-_NS_PER_OP, _NS_PER_STRIDED_ELEMENT = 0.017, 0.4
-_NS_PER_ROW, _NS_PER_ROW_REDUCTION = 1.0, 10.0
+_NS_PER_OP = 0.017  # For one scalar op on one element.
+_NS_PER_STRIDED_ELEMENT = 0.4  # Extra, for each operand that is not contiguous.
+_NS_PER_ROW = 1.0  # The fixed cost of a row.
+_NS_PER_ROW_REDUCTION = 10.0  # Extra, for each reduction along the row.
 NS_PER_BYTE = 0.02
 
 

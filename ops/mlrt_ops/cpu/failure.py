@@ -30,13 +30,15 @@ class NativeFailure(Exception):
 
 
 class Status(enum.IntEnum):
-    """What the native driver returns for a segment: the first failure that any thread met."""
+    """What one call of the native driver returns: the first failure that any thread met."""
 
     OK = 0
     CANCELLED = 1
     OUT_OF_MEMORY = 2
     INDEX_OUT_OF_RANGE = 3
-    GUARD_FAILED = 4  # The condition of an `Expr.provided` was false. Only Winograd has one.
+    # A run-time check that `Expr.provided` put in a scalar expression was false. The only such
+    # check is that the outputs of a Winograd convolution are finite.
+    GUARD_FAILED = 4
 
 
 _FAILURES: dict[int, tuple[FailureKind, str]] = {

@@ -11,7 +11,9 @@ from mlrt_ops.cpu.encoding import GatherParams
 from mlrt_ops.cpu.microkernels import GatherKernel
 from mlrt_ops.lowering.views import Sizes, View
 
-_NS_PER_INDEX, _NS_PER_BYTE = 2.0, 0.06  # On the reference machine.
+# The cost model, for the reference machine.
+_NS_PER_INDEX = 2.0
+_NS_PER_BYTE = 0.06
 
 
 def gather(commands: CommandList, x: View, indices: View, axis: int, shape: Sizes) -> View:

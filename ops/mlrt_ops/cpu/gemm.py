@@ -22,7 +22,9 @@ from mlrt_ops.cpu.microkernels import ROW_LANES, GemmKernel, GemmMode, VectorUni
 from mlrt_ops.lowering.views import View, coalesce_axes
 
 MAX_GEMV_COLUMNS = 3  # With so few columns, it is faster to vectorise along k.
-_MAX_REGISTER_ROWS, _MAX_REGISTER_VECTORS = 8, 4
+# The largest register tile.
+_MAX_REGISTER_ROWS = 8
+_MAX_REGISTER_VECTORS = 4
 _FMA_CHAINS = 9  # Independent accumulators that it takes to hide the latency of an FMA.
 _PANEL_BLOCK_BYTES = 24 << 10  # This much of a panel of B stays in the L1 cache.
 _WALK_AXES = 3  # The axes of A's rows that `GemmParams` has room for.
@@ -30,13 +32,17 @@ _MAX_STREAMS = 16  # Distant rows of A that a pass reads side by side.
 _MAX_RUNNING_SUM = 8192  # Over a longer k, a single running sum would lose too many digits.
 
 # The cost model, for the reference machine.
-_NS_PER_FMA, _NS_PER_RUN, _NS_PER_WEIGHT_BYTE = 0.185, 0.4, 0.03
+_NS_PER_FMA = 0.185  # For one vector multiply-add.
+_NS_PER_RUN = 0.4  # For starting each run of the reduction axis.
+_NS_PER_WEIGHT_BYTE = 0.03
 _ONE_VECTOR_PENALTY = 1.3  # Such a tile uses each element of A only once.
 _COLUMNWISE_PENALTY = 1.6  # A mode that is no contraction loads a vector of A for every step.
 _MIN_REGISTER_ROWS = 3  # Lower register tiles are not considered for a contraction.
 # The small terms of `_tile_cost`, relative to one FMA.
 _LOAD_BOUND_MARGIN = 0.1  # A tile counts as bound by loads this much before it is.
-_TIE_PER_LOAD, _TIE_FEW_ROWS, _TIE_ODD_VECTORS = 1 / 8, 0.1, 0.02
+_TIE_PER_LOAD = 1 / 8  # Breaks ties in favour of fewer loads.
+_TIE_FEW_ROWS = 0.1  # Breaks ties in favour of more rows.
+_TIE_ODD_VECTORS = 0.02  # Breaks ties in favour of an even number of vectors.
 
 
 @attrs.frozen

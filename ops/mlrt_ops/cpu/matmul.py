@@ -19,7 +19,9 @@ from mlrt_ops.lowering.views import View
 I16 = np.dtype(np.int16)
 # BLAS packs block by block as it goes, where we pack a whole operand first. That pays only if the
 # copy stays in cache, or each of its elements is used many times, and never for a huge matmul.
-_MAX_CACHED_ELEMENTS, _MIN_USES, _MAX_MULTIPLIES = 1 << 16, 24, 1 << 30
+_MAX_CACHED_ELEMENTS = 1 << 16  # A packed copy up to this size stays in cache.
+_MIN_USES = 24  # Of each element, to repay a larger copy.
+_MAX_MULTIPLIES = 1 << 30  # A larger matmul is left to BLAS.
 _FEW_ROWS = 4  # For so few rows of A, packing a variable B takes longer than multiplying.
 _MIN_GEMV_DEPTH = 8  # A shorter reduction axis would not fill a SIMD vector.
 

@@ -26,7 +26,8 @@ _MAX_PHASE_NESTS = 64  # The driver searches a phase's loop nests to find each t
 _MAX_PACKING_NESTS = 3  # Packing at run time copies full panels, a partial one, and zeros.
 # A command may move above other nests if its output is at most this many times the bytes that
 # fusing frees, plus one scalar for each row.
-_MAX_HOISTED_GROWTH, _SCALAR_BYTES = 2, 8
+_MAX_HOISTED_GROWTH = 2
+_SCALAR_BYTES = 8  # The size of that scalar.
 
 
 @attrs.define(eq=False)

@@ -19,13 +19,16 @@ from mlrt_ops.cpu.encoding import SCRATCH_BYTES
 from mlrt_ops.cpu.microkernels import MAX_TILE_ROWS, ROW_LANES, GemmKernel
 from mlrt_ops.lowering.views import Buffer
 
-L1_BYTES, L2_BYTES = 24 << 10, 128 << 10  # What a tile may fill of each cache.
-# Large weights are read once for each tile. To repay that, a tile should have the first of these
-# numbers of rows, and at least the second.
-_TALL_ROWS, _MIN_TALL_ROWS = 96, 48
+# What a tile may fill of each cache.
+L1_BYTES = 24 << 10
+L2_BYTES = 128 << 10
+# Large weights are read once for each tile. To repay that, a tile needs many rows.
+_TALL_ROWS = 96  # The preferred number.
+_MIN_TALL_ROWS = 48  # The fewest.
 _MIN_ROWS = 6  # With small weights, one register tile is enough.
 # A task should be long enough to repay claiming it, and short enough to balance the threads.
-_TASK_NS, MIN_TASK_NS = 30_000, 2_500
+_TASK_NS = 30_000  # The preferred length.
+MIN_TASK_NS = 2_500  # The shortest.
 _TASKS_PER_WORKER = 4  # So that a slow worker delays the rest little.
 _MAX_COMMANDS = 64  # Bounds the time for a tile, between checks for cancellation.
 _CONFLICT_STRIDE = 1024  # Rows that are a multiple of this apart compete for the same cache sets.

@@ -28,7 +28,8 @@ from mlrt_ops.cpu.elementwise import compute
 from mlrt_ops.lowering.views import Sizes, View
 
 # With fewer channels or tiles, the transforms or the larger weights cost as much as is saved.
-_MIN_CHANNELS, _MIN_TILES = 48, 36
+_MIN_CHANNELS = 48
+_MIN_TILES = 36
 _MAX_RESULT_BYTES = 32 << 20  # The GEMMs' outputs take four times as much.
 # The transforms along one axis. An input is (first, second, sign): pixel first + sign * second.
 _INPUT_TRANSFORM = ((0, 2, -1), (1, 2, 1), (2, 1, -1), (1, 3, -1))

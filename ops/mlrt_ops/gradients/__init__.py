@@ -5,4 +5,6 @@ kernel's result, `g` is the cotangent of `y`, and `position` selects the operand
 wanted. A *partial* is the rule for one operand, which takes no `position`.
 
 `combinators` builds rules from partials, and `term_helpers` has the operations that rules share.
+
+The glossary in docs/architecture.md defines the project's terms, such as *hole*.
 """

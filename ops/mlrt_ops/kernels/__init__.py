@@ -1,4 +1,8 @@
-"""The built-in kernels, by family. Saved programs name them, so none may change its meaning."""
+"""The built-in kernels, by family. Saved programs name them, so none may change its meaning.
+
+The glossary in docs/architecture.md defines the project's terms, such as *axis map*, *hole* and
+*sweep*.
+"""
 
 import importlib
 import pkgutil

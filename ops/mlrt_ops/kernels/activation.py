@@ -23,7 +23,9 @@ from mlrt_ops.gradients import activation as gradients
 _NATIVE_CALL_FLOPS = 48_500  # As long as one call of native code takes.
 _ANY_MATRIX = example((2, 3))
 _TANH_SCALE = math.sqrt(2 / math.pi)
-_ERF_FLOPS, _ERF_FLOPS_BY_ITEMSIZE = 12, {1: 700, 8: 40}  # For each element.
+# The cost of erf for each element.
+_ERF_FLOPS = 12
+_ERF_FLOPS_BY_ITEMSIZE = {1: 700, 8: 40}  # For the dtype sizes that are slower.
 _GELU_CUBIC = 0.044715  # The coefficient of x**3 in the tanh approximation.
 
 

@@ -36,7 +36,11 @@ def _astype(x: Array, dtype: DType) -> Array:
 
 
 def _cast_expr(x: Expr, dtype: DType) -> Expr:
-    # From float64, going through float32 would round twice.
+    """The scalar expression of a cast. A cast to a 16-bit float gives float32.
+
+    The rounding to 16 bits happens when the result is stored, in `float16_expr.store`. A float64
+    is cast directly instead, because going through float32 would round twice.
+    """
     return x.cast(dtypes.F32 if dtype in FLOAT16_DTYPES and x.dtype != dtypes.F64 else dtype)
 
 

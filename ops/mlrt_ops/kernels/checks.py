@@ -46,6 +46,6 @@ ENSURE = define(
     work=lambda operands, *_: Work(operands[1].size),
     identity_operand=lambda x, condition: 0 if condition is not None and condition.all() else None,
     aliases=True,
-    gradient=lambda position, cotangent, *_, message: None if position else cotangent,
+    gradient=lambda position, cotangent, *_, message: None if position != 0 else cotangent,
     examples=[example((2, 3), np.True_, message="never shown")],
 )

@@ -45,13 +45,20 @@ def _stack_shape(*shapes: Shape, axis: int) -> Sequence[Dim]:
 
 
 def _concatenate_axis_map(use: KernelUse) -> list[AxisMap]:
+    """Every axis stays in place, except the one along which several operands are joined."""
     joined = use.axes() if len(use.operands) > 1 else []
-    return [axis_maps.right_aligned(use.rank, use.rank, joined) for _ in use.operands]
+    return [
+        axis_maps.right_aligned(use.first_operand_rank, use.first_operand_rank, joined)
+        for _ in use.operands
+    ]
 
 
 def _stack_axis_map(use: KernelUse) -> list[AxisMap]:
+    """Every axis is mapped. Those at or after the new axis move up by one."""
     new_axis = use.attributes["axis"] % use.result.rank
-    return [[axis + (axis >= new_axis) for axis in range(use.rank)] for _ in use.operands]
+    return [
+        [axis + (axis >= new_axis) for axis in range(use.first_operand_rank)] for _ in use.operands
+    ]
 
 
 CONCATENATE = define(

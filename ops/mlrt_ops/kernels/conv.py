@@ -35,7 +35,8 @@ from mlrt_ops.lowering import conv as lowering
 _PATCH_ELEMENTS = 1 << 22  # A convolution unfolds about this much of its input at a time.
 _SLAB_ELEMENTS = 1 << 18  # A transposed one computes this much at a time, or its input's size.
 # For the cost rules: the memory traffic of unfolded windows, as a multiple of their bytes.
-_IM2COL_TRAFFIC, _COL2IM_TRAFFIC = 8, 22
+_IM2COL_TRAFFIC = 8  # In a convolution.
+_COL2IM_TRAFFIC = 22  # In a transposed convolution.
 
 
 def _conv_shape(x: Shape, weights: Shape, groups: int, **window: Any) -> Shape:
@@ -110,7 +111,8 @@ def _conv_work(operands: Sequence[TensorType], result: TensorType, attributes: A
 
 
 def _batch_axis_map(use: KernelUse) -> list[AxisMap]:
-    return [axis_maps.leading(use.rank, 1), *use.unmapped(1)]
+    """Only the batch axis of the first operand maps to the result."""
+    return [axis_maps.leading(use.first_operand_rank, 1), *use.unmapped(1)]
 
 
 CONV = define(

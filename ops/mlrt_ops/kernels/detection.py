@@ -21,7 +21,9 @@ from mlrt_ops.gradients import pooling as gradients
 _BOXES = np.array([[0, 0, 3, 2], [1, 0.5, 2, 4]], np.float32)
 _MAX_SAMPLES = 1 << 16  # Along one side of a box, so that a huge box cannot exhaust memory.
 # For the cost rules, in flops. Each box or call also pays for a loop in Python.
-_POOLED_ELEMENT_FLOPS, _SCORE_FLOPS, _COORDINATE_FLOPS = 500, 500, 2500
+_POOLED_ELEMENT_FLOPS = 500
+_SCORE_FLOPS = 500
+_COORDINATE_FLOPS = 2500
 _PYTHON_LOOP_FLOPS = 1_000_000
 
 

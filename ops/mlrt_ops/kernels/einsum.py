@@ -26,11 +26,16 @@ from mlrt_ops.host import blas
 from mlrt_ops.kernels.matmul import shared_matmul
 
 _TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
-_PLANNED_STEPS = 1 << 16  # With fewer multiplications, a plain loop beats finding a path.
+_MIN_PATH_MULTIPLICATIONS = 1 << 16  # With fewer, a plain loop beats finding a path.
 _NOMINAL_SIZE = 64  # Assumed for a symbolic size when choosing a contraction order.
-_TASK_STEPS, _TASK_ROWS = 1 << 29, 256  # The fewest multiplications and rows in a task.
-Label = str | int  # A letter, or an axis of the `...`, counted from its end.
+_TASK_MULTIPLICATIONS = 1 << 29  # The fewest multiplications in a task.
+_TASK_ROWS = 256  # The fewest rows in a task.
 _MIN_USES = 8  # A plain loop also wins if it uses each element of the largest operand fewer times.
+# For the cost rule: the flops charged for each multiplication.
+_FLOAT_MULTIPLICATION_FLOPS = 4  # Real and complex floats can use BLAS.
+_INTEGER_MULTIPLICATION_FLOPS = 40  # Other dtypes always run NumPy's plain loop.
+
+Label = str | int  # A letter, or an axis of the `...`, counted from its end.
 
 
 def labels(subscripts: str, ranks: Sequence[int]) -> tuple[list[list[Label]], list[Label]]:
@@ -78,9 +83,9 @@ def _shape(*shapes: Shape, subscripts: str) -> Shape:
 def _contraction_path(subscripts: str, *shapes: Any) -> Any:
     """The order in which to contract pairs with BLAS, or False for one plain loop."""
     sizes: Any = _label_sizes(shapes, subscripts)[0].values()
-    steps: Any = dims.product(sizes)
+    multiplications: Any = dims.product(sizes)
     largest = max(dims.static_size(shape) or 0 for shape in shapes)
-    if len(shapes) == 1 or steps < max(_PLANNED_STEPS, _MIN_USES * largest):
+    if len(shapes) == 1 or multiplications < max(_MIN_PATH_MULTIPLICATIONS, _MIN_USES * largest):
         return False
     return np.einsum_path(subscripts, *(np.broadcast_to(0.0, s) for s in shapes))[0]
 
@@ -104,7 +109,7 @@ def _gram(
 ) -> Array | None:
     """Return `x` times its own transpose if that is what the terms compute, and else None.
 
-    `matmul` computes it in half the time of a general one.
+    That product is symmetric, so `matmul` takes half as long as for two different matrices.
     """
     summed = [
         axis for axis, (a, b) in enumerate(zip(*terms, strict=True)) if a == b and a not in output
@@ -122,12 +127,12 @@ def _parallel_contraction(threads: Threads, *operands: Array, subscripts: str) -
     Idle workers can take tasks, and a cancelled call stops between them. Returns None if the
     contraction is too small, or does not have two operands.
     """
-    if len(operands) != 2 or operands[0].size * operands[1].size < 2 * _TASK_STEPS:
+    if len(operands) != 2 or operands[0].size * operands[1].size < 2 * _TASK_MULTIPLICATIONS:
         return None
     sizes: Any
     sizes, output = _label_sizes([x.shape for x in operands], subscripts)
-    steps = math.prod(sizes.values())
-    if not output or steps < 2 * _TASK_STEPS:
+    multiplications = math.prod(sizes.values())
+    if not output or multiplications < 2 * _TASK_MULTIPLICATIONS:
         return None
     terms, _ = labels(subscripts, [x.ndim for x in operands])
     if (
@@ -136,7 +141,7 @@ def _parallel_contraction(threads: Threads, *operands: Array, subscripts: str) -
     ):
         return gram
     split_label = max(output, key=sizes.__getitem__)
-    length = max(_TASK_ROWS, sizes[split_label] * _TASK_STEPS // steps)
+    length = max(_TASK_ROWS, sizes[split_label] * _TASK_MULTIPLICATIONS // multiplications)
     result = np.empty([sizes[label] for label in output], _dtype(*[x.dtype for x in operands]))
 
     def task_slice(x: Array, term: Sequence[Label], index: int) -> Array:
@@ -178,10 +183,10 @@ def _parallel_einsum(threads: Threads, *operands: Array, subscripts: str) -> Arr
         step_labels = dict.fromkeys(itertools.chain(*step_terms))
         step_output = [label for label in step_labels if label in needed] if pending else output
         *inputs, result = ("".join(letters[x] for x in term) for term in (*step_terms, step_output))
-        step = f"{','.join(inputs)}->{result}"
-        product = _parallel_contraction(threads, *arrays, subscripts=step)
+        step_subscripts = f"{','.join(inputs)}->{result}"
+        product = _parallel_contraction(threads, *arrays, subscripts=step_subscripts)
         if product is None:
-            product = _einsum(*arrays, subscripts=step)
+            product = _einsum(*arrays, subscripts=step_subscripts)
         pending.append((step_output, product))
     return np.asarray(pending[0][1])
 
@@ -205,28 +210,33 @@ def _count_multiplications(shapes: Sequence[Shape], subscripts: str) -> Dim:
     sizes, output = _label_sizes(shapes, subscripts)
     terms = list(map(set, labels(subscripts, list(map(len, shapes)))[0]))
 
-    def nominal_steps(pair: tuple[int, int]) -> int:
+    def nominal_multiplications(pair: tuple[int, int]) -> int:
         joined = terms[pair[0]] | terms[pair[1]]
         return math.prod(dims.static_size((sizes[label],)) or _NOMINAL_SIZE for label in joined)
 
-    steps = []
+    contractions = []  # The labels that each pairwise contraction loops over.
     while len(terms) > 2:
-        first, second = min(itertools.combinations(range(len(terms)), 2), key=nominal_steps)
+        first, second = min(
+            itertools.combinations(range(len(terms)), 2), key=nominal_multiplications
+        )
         joined = terms.pop(second) | terms.pop(first)
-        steps.append(joined)
+        contractions.append(joined)
         terms.append(joined & set(output).union(*terms))
-    steps.append(set().union(*terms))
-    return dims.total(dims.product(sizes[x] for x in sizes if x in step) for step in steps)
-
-
-def _work(operands: Sequence[TensorType], result: TensorType, attributes: Attributes) -> Work:
-    steps = _count_multiplications([x.shape for x in operands], attributes["subscripts"])
-    return Work(
-        steps * (4 if result.dtype.kind in "fc" else 40), 2 * traffic(*operands, result), "matrix"
+    contractions.append(set().union(*terms))
+    return dims.total(
+        dims.product(sizes[x] for x in sizes if x in joined) for joined in contractions
     )
 
 
+def _work(operands: Sequence[TensorType], result: TensorType, attributes: Attributes) -> Work:
+    multiplications = _count_multiplications([x.shape for x in operands], attributes["subscripts"])
+    is_inexact = result.dtype.kind in "fc"
+    flops = _FLOAT_MULTIPLICATION_FLOPS if is_inexact else _INTEGER_MULTIPLICATION_FLOPS
+    return Work(multiplications * flops, 2 * traffic(*operands, result), "matrix")
+
+
 def _axis_map(use: KernelUse) -> list[AxisMap]:
+    """An axis maps to the result axis with the same label. A summed axis is unmapped."""
     terms, output = labels(use.attributes["subscripts"], [x.rank for x in use.operands])
     return [[output.index(label) if label in output else None for label in term] for term in terms]
 

@@ -30,8 +30,12 @@ _FLOAT_SHAPES = ((2, 3), (3,))
 _INTEGERS = (np.array([[7, -7, 0], [3, 1, -128]], np.int8), np.array([2, 3, 5], np.int32))
 # For `_work`: what other dtypes cost, in flops for each element.
 _STRING_FLOPS = 200
-_COMPLEX_SLOWDOWN, _MAX_COMPLEX_FLOPS, _COMPLEX_EXTRA_FLOPS = 10, 300, 10
-_WIDEN_FLOPS, _WIDEN_AND_NARROW_FLOPS = 15, 60  # Converting a narrow dtype, which has no loop.
+_COMPLEX_SLOWDOWN = 10  # A complex op costs this many times the real one.
+_MAX_COMPLEX_FLOPS = 300  # The limit of that product.
+_COMPLEX_EXTRA_FLOPS = 10  # Added for an op that takes more than one flop on reals.
+# Converting a narrow dtype, for which NumPy has no loop.
+_WIDEN_FLOPS = 15  # For an op with a boolean result.
+_WIDEN_AND_NARROW_FLOPS = 60  # For an op whose result is converted back.
 _SLOW_UFUNC_FLOPS = 50  # From this cost on, float64 is priced like float32.
 
 

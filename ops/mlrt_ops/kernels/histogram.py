@@ -69,7 +69,7 @@ def _bincount_shape(x: Shape, *weights: Shape) -> Shape:
 
 
 def _bincount_dtype(x: DType, *weights: DType) -> DType:
-    if any(w.kind in "cO" for w in weights):
+    if any(w.kind in dtypes.COMPLEX_OR_STRING_KINDS for w in weights):
         raise RuleError(f"weights must be real, got {type_rules.format_dtypes(weights)}")
     return type_rules.require_integer_indices(F64 if weights else I64, x)
 

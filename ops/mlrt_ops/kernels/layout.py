@@ -110,8 +110,13 @@ def _transpose_shape(x: Shape, axes: tuple[int, ...] | None) -> Shape:
 
 
 def _transpose_axis_map(use: KernelUse) -> list[AxisMap]:
-    order = list(range(use.rank))[::-1] if use.attributes["axes"] is None else use.axes("axes")
-    return [[order.index(axis) for axis in range(use.rank)]]
+    """Each axis maps to its position in the permutation."""
+    order = (
+        list(range(use.first_operand_rank))[::-1]
+        if use.attributes["axes"] is None
+        else use.axes("axes")
+    )
+    return [[order.index(axis) for axis in range(use.first_operand_rank)]]
 
 
 TRANSPOSE = define(

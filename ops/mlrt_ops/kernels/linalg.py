@@ -46,7 +46,8 @@ FACTORS: dict[str, Callable[..., Sequence[tuple[Any, ...]]]] = {
     ),
 }
 # Arithmetic on small matrices is slow, so the cost rules count each row as this much longer.
-_ROW_OVERHEAD, _LSTSQ_ROW_OVERHEAD = 300, 20
+_ROW_OVERHEAD = 300
+_LSTSQ_ROW_OVERHEAD = 20
 _LSTSQ_FLOPS = 25  # As the `flops` of `_define_lapack`.
 _LSTSQ_CALL_FLOPS = 3 * _CALL_FLOPS
 _LAPACK_DTYPE_CHARS = "fdFD"  # float32, float64, complex64 and complex128.

@@ -25,7 +25,8 @@ _SPLIT_ELEMENTS = 1 << 21  # Likewise for the elements of a matrix that multipli
 # The longest side of a tile. BLAS packs the operands of each tile anew, so tiles are large.
 _TILE = 512
 # The multiplications between checks for cancellation. Integers have no BLAS, and are far slower.
-_STEP_MULTIPLICATIONS, _STEP_INTEGER_MULTIPLICATIONS = 1 << 31, 1 << 26
+_STEP_MULTIPLICATIONS = 1 << 31
+_STEP_INTEGER_MULTIPLICATIONS = 1 << 26
 _INTEGER_SLOWDOWN = 40  # Relative to float32.
 
 

@@ -245,8 +245,10 @@ def _matmul_axis_map(use: KernelUse) -> list[AxisMap]:
 def _conv_axis_map(use: KernelUse) -> list[AxisMap]:
     """The axis maps, which keep only the batch axis of the input and of its zero point."""
     maps = use.unmapped(0)
-    maps[0] = axis_maps.leading(use.rank, 1)
-    maps[2] = axis_maps.right_aligned(use.operands[2].rank, use.rank, range(1, use.rank))
+    maps[0] = axis_maps.leading(use.first_operand_rank, 1)
+    maps[2] = axis_maps.right_aligned(
+        use.operands[2].rank, use.first_operand_rank, range(1, use.first_operand_rank)
+    )
     return maps
 
 

@@ -67,8 +67,11 @@ def _layer_norm_shape(x: Shape, scale: Shape, bias: Shape, axis: int, epsilon: f
 
 
 def _layer_norm_axis_map(use: KernelUse) -> list[AxisMap]:
-    normalized = range(use.axes()[0], use.rank)
-    return [axis_maps.right_aligned(x.rank, use.rank, normalized) for x in use.operands]
+    """The axes before `axis` stay in place. The normalised axes are unmapped."""
+    normalized = range(use.axes()[0], use.first_operand_rank)
+    return [
+        axis_maps.right_aligned(x.rank, use.first_operand_rank, normalized) for x in use.operands
+    ]
 
 
 define_float_kernel(

@@ -74,6 +74,7 @@ def _pad_dtype(x: DType, fill: DType, **attributes: Any) -> DType:
 
 
 def _pad_axis_map(use: KernelUse) -> list[AxisMap]:
+    """Axes without padding stay in place. The fill value is a scalar, so its map is empty."""
     widths = zip(use.attributes["before"], use.attributes["after"], strict=True)
     return [[axis if pair == (0, 0) else None for axis, pair in enumerate(widths)], []]
 

@@ -26,7 +26,7 @@ def _first_operand_type(operands: Sequence[Type], attributes: Attributes) -> tup
         if not types.is_data(operand):
             raise RuleError(f"needs a tensor, a list or an optional, got {operand}")
         types.join(operand, operands[0])
-    return (types.map_dims(operands[0], lambda dim: dim),)
+    return (types.forget_values(operands[0]),)
 
 
 STOP_GRADIENT = define(

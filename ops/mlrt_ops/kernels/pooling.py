@@ -24,8 +24,10 @@ from mlrt_ops.lowering import pooling as lowering
 
 _POOL = {"window": INTS, **WINDOW, "ceil_mode": BOOL(False)}
 _FEW_TAPS = 16  # Up to this, a pass for each tap beats NumPy's reduction of short rows.
-# For the cost rules, in flops: an element or a row of one pass, and a tap of `_max_pool_indices`.
-_ELEMENT_FLOPS, _ROW_FLOPS, _INDEX_TAP_FLOPS = 4, 100, 130
+# For the cost rules.
+_ELEMENT_FLOPS = 4  # For each element of one pass.
+_ROW_FLOPS = 100  # For each row of one pass.
+_INDEX_TAP_FLOPS = 130  # For each tap of `_max_pool_indices`.
 
 
 def _shape(
@@ -170,7 +172,8 @@ def _indices_work(
 
 
 def _axis_map(use: KernelUse) -> list[AxisMap]:
-    return [axis_maps.leading(use.rank, 2)]  # The batch and the channels.
+    """The batch and channel axes stay in place. The spatial axes are unmapped."""
+    return [axis_maps.leading(use.first_operand_rank, 2)]  # The batch and the channels.
 
 
 define(

@@ -170,13 +170,17 @@ def _conversion_work(
 
 
 def _conversion_axis_map(use: KernelUse) -> list[AxisMap]:
+    """Axes stay in place, and vector parameters map to `axis`. Blocks leave `axis` unmapped."""
     if use.attributes["axis"] is None:
         return axis_maps.elementwise(use)
     if use.attributes["block_size"] is not None:
-        return [axis_maps.right_aligned(x.rank, use.rank, use.axes()) for x in use.operands]
+        return [
+            axis_maps.right_aligned(x.rank, use.first_operand_rank, use.axes())
+            for x in use.operands
+        ]
     vector_map: AxisMap = [*use.axes()]
     parameter_maps = [vector_map if parameter.rank else [] for parameter in use.operands[1:]]
-    return [list(range(use.rank)), *parameter_maps]
+    return [list(range(use.first_operand_rank)), *parameter_maps]
 
 
 _NO_GRADIENT = NotDifferentiable("quantized numbers move in steps; differentiate the float model")

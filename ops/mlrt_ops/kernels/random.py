@@ -11,8 +11,8 @@ from mlrt_ops.core.attributes import INT, SIZES, one_of
 from mlrt_ops.core.kernel import Effects, KernelKind, define, example, tensor_rule
 from mlrt_ops.core.work import Work
 
-# The cost in flops of one number from each distribution, and of creating a generator.
-_NUMBER_FLOPS, _GENERATOR_FLOPS = {"uniform": 40, "normal": 120}, 200_000
+_NUMBER_FLOPS = {"uniform": 40, "normal": 120}  # The cost of one number, by distribution.
+_GENERATOR_FLOPS = 200_000  # The cost of creating a generator.
 
 
 def _random(shape: tuple[int, ...], distribution: str, seed: int | None) -> Any:

@@ -50,7 +50,8 @@ _ATTRIBUTES = {
     "exclude_outside": BOOL(False),
     "fill": FLOAT(0.0),
 }
-_TAP_FLOPS, _TAP_SETUP_FLOPS = 8, 100_000  # The cost of a tap for each element, and for each call.
+_TAP_FLOPS = 8  # The cost of a tap for each element.
+_TAP_SETUP_FLOPS = 100_000  # The cost of a tap for each call.
 
 
 def _resized_axes(rank: int, size: Shape, axes: Sequence[int] | None) -> list[int]:
@@ -290,7 +291,10 @@ def _axis_map(use: KernelUse) -> list[AxisMap]:
         if scales is not None and use.attributes["coordinates"] != "tf_crop_and_resize":
             scaled = zip(moved_axes, scales.flat, strict=False)
             moved_axes = [axis for axis, scale in scaled if scale != 1]
-    return [axis_maps.right_aligned(use.rank, use.rank, moved_axes), *use.unmapped(1)]
+    return [
+        axis_maps.right_aligned(use.first_operand_rank, use.first_operand_rank, moved_axes),
+        *use.unmapped(1),
+    ]
 
 
 define(

@@ -22,7 +22,9 @@ from mlrt_ops.kernels.resize import cubic_weight
 _TAPS = {"linear": 2, "nearest": 1, "cubic": 4}
 _FAR = 2.0**31  # Outside every image, yet small enough to convert to an index.
 _CUBIC_COEFFICIENT = -0.75  # As in ONNX's GridSample.
-_PIXEL_FLOPS, _COORDINATE_FLOPS = 25, 120  # The cost of each, for each neighbour of a point.
+# The costs for each neighbour of a sampled point.
+_PIXEL_FLOPS = 25  # For reading a pixel.
+_COORDINATE_FLOPS = 120  # For computing a coordinate.
 
 
 def _shape(x: Shape, points: Shape, **attributes: Any) -> Shape:

@@ -1,4 +1,4 @@
-"""ONNX's Slice, whose bounds may be operands. Python's slices are in `indexing`."""
+"""ONNX's Slice, whose bounds may be operands. Python's slices are in `getitem_setitem`."""
 
 from __future__ import annotations
 
@@ -46,17 +46,18 @@ def _slice_shape(x: Shape, starts: Shape, ends: Shape, axes: Any, steps: Any) ->
 
 
 def _slice_axis_map(use: KernelUse) -> list[AxisMap]:
+    """Axes that are certainly selected whole stay in place. The others are unmapped."""
     starts, ends, axes, steps = (use.attributes[key] for key in ("starts", "ends", "axes", "steps"))
     axes = range(len(starts)) if axes is None else axes
     if not all(isinstance(axis, int) for axis in axes):
         return use.unmapped(0)
     shape = use.operands[0].shape
     cut_axes = [
-        axis % use.rank
+        axis % use.first_operand_rank
         for axis, *bounds in zip(axes, starts, ends, steps or [1] * len(starts), strict=True)
         if not index_expr.is_whole_slice(shape[axis], *bounds)
     ]
-    return [axis_maps.right_aligned(use.rank, use.rank, cut_axes)]
+    return [axis_maps.right_aligned(use.first_operand_rank, use.first_operand_rank, cut_axes)]
 
 
 SLICE = define(

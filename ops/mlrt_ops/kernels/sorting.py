@@ -19,8 +19,11 @@ from mlrt_ops.gradients import indexing as gradients
 _MIN_PARTITION_LENGTH = 256  # From this length, finding the cut-off first beats sorting everything.
 _STABLE_FLOPS = 400  # No stable sort is vectorised.
 _REPEATS = np.array([[3, 1, 3], [0, 1, 1], [3, 1, 3]], np.int32)
-# The cost of `nn.top_k` in flops: for an element that is sorted, partitioned or picked, and a call.
-_SORTED_FLOPS, _PARTITIONED_FLOPS, _PICKED_FLOPS, _TOP_K_CALL_FLOPS = 250, 40, 400, 100_000
+# The cost of `nn.top_k`.
+_SORTED_FLOPS = 250  # For each element that is sorted.
+_PARTITIONED_FLOPS = 40  # For each element that is partitioned.
+_PICKED_FLOPS = 400  # For each element that is picked.
+_TOP_K_CALL_FLOPS = 100_000  # For each call.
 
 
 def _comparable(x: Array) -> Array:

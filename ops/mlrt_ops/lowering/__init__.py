@@ -7,4 +7,7 @@ They call an `emitter_protocol.Emitter`, which a back end such as `mlrt_ops.cpu`
 A rule is called as `rule(emitter, result_shape, *operands, **attributes)`, with all shapes static.
 It returns the result's view, or raises `Unsupported`. Only `data_movement.concatenate` is ever
 given an empty operand, and no rule is asked for an empty result.
+
+The glossary in docs/architecture.md defines the project's terms, such as *fusion group*,
+*scalar expression* and *hole*.
 """

@@ -44,7 +44,8 @@ Bounds: TypeAlias = tuple[int, int] | None
 # The static types of a group's operands, and then of each member's result.
 ValueTypes: TypeAlias = Sequence[Any]
 # Ranges of integer constants that `_integer_bounds` reports.
-_REQUANTIZE_SHIFTS, _NOT_NEGATIVE = (31, 62), (0, 2**63)
+_REQUANTIZE_SHIFTS = (31, 62)  # The shifts that requantization has a fast path for.
+_NOT_NEGATIVE = (0, 2**63)  # Any other constant with no negative element.
 
 
 class NumpyCost(NamedTuple):

@@ -2,6 +2,8 @@
 
 A host polls the call until it ends. It never returns sooner, even when cancelled, because running
 kernels hold the caller's inputs. The async hosts load on demand: trio and asyncio import slowly.
+
+The glossary in docs/architecture.md defines the project's terms, such as *owner*.
 """
 
 from __future__ import annotations

@@ -2,4 +2,6 @@
 
 `dispatch.start_task` picks the runner. The modules that import trio or asyncio load on demand,
 since both libraries import slowly.
+
+The glossary in docs/architecture.md defines the project's terms, such as *owner* and *activity*.
 """

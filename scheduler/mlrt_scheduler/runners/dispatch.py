@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from mlrt_scheduler.futures import Signal
 from mlrt_scheduler.runners import background
-from mlrt_scheduler.runners.thread_runner import ThreadRunner
+from mlrt_scheduler.runners.blocking_runner import BlockingRunner
 from mlrt_scheduler.tasks import RunnerKind, Task
 
 
@@ -14,7 +14,7 @@ def start_task(task: Task, kind: RunnerKind) -> Signal:
     A coroutine runs on the owner's event loop if that is of this `kind`, or else in the background.
     """
     if kind == "thread":
-        return task.start(ThreadRunner())
+        return task.start(BlockingRunner())
     runner = None
     if (loops := task.call.event_loops) is not None:
         runner = loops.trio if kind == "trio" else loops.asyncio

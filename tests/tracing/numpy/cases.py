@@ -3,7 +3,7 @@
 
 import numpy as np
 
-from mlrt_ops.kernels.indexing import COMBINERS
+from mlrt_ops.kernels.getitem_setitem import COMBINERS
 from mlrt_ops.kernels.scans import UFUNCS
 from tests.tracing.numpy.oracle import NUMBERS, cases
 

@@ -62,7 +62,9 @@ _SCALING_KERNELS = {
     KERNELS["np.squeeze"],
     KERNELS["np.expand_dims"],
 }
-# Operators whose result a rounding can change, so they see a narrow float after its rounding.
+# Most operators compute narrow floats, such as float16, in float32, and skip the rounding between
+# one operator and the next (see `narrow_floats`). These get their inputs rounded to the narrow
+# dtype, since a tiny difference in an input can change their result by a whole step.
 _DISCONTINUOUS = {
     "Ceil",
     "Floor",

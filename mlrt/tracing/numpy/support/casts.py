@@ -26,7 +26,7 @@ def as_array_or_tracer(x: Any) -> Any:
 def program_dtype(dtype_like: Any) -> DType:
     """The dtype that a program uses for a `dtype=` argument. Raises if programs have none."""
     dtype: DType = np.dtype(dtype_like)
-    if dtype.kind in "UT" and dtype in (np.dtype(str), np.dtypes.StringDType()):
+    if dtype.kind in dtypes.NUMPY_TEXT_KINDS and dtype in (np.dtype(str), np.dtypes.StringDType()):
         return dtypes.STRING
     if dtype not in dtypes.NAMES:
         raise TypeError(f"programs have no dtype {dtype}")

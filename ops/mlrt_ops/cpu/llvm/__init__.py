@@ -2,6 +2,9 @@
 
 Importing this package does not import llvmlite, but importing most of its modules does. So code
 outside it imports them only inside the functions that compile or load native code.
+
+The glossary in docs/architecture.md defines the project's terms, such as *microkernel*, *segment*,
+*phase* and *arena*.
 """
 
 from __future__ import annotations

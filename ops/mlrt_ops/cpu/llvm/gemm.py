@@ -40,7 +40,10 @@ from mlrt_ops.cpu.microkernels import MAX_TILE_ROWS, GemmKernel
 
 _STEP_BYTES = 4  # One step of k in a contraction: a float32, or a pair of int16.
 _IDENTITIES = {"max": -math.inf, "min": math.inf}
-_PREFETCH_READ, _PREFETCH_TO_L2, _PREFETCH_DATA = I32(0), I32(2), I32(1)
+# Arguments of LLVM's prefetch intrinsic.
+_PREFETCH_READ = I32(0)  # Not a write.
+_PREFETCH_TO_L2 = I32(2)  # The locality hint.
+_PREFETCH_DATA = I32(1)  # Not the instruction cache.
 
 
 class _PanelBlock(NamedTuple):

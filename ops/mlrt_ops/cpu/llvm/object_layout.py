@@ -10,7 +10,8 @@ import ctypes
 import numpy as np
 
 # Offsets in bytes.
-TUPLE_LENGTH, TUPLE_ITEMS = object.__basicsize__, tuple.__basicsize__
+TUPLE_LENGTH = object.__basicsize__
+TUPLE_ITEMS = tuple.__basicsize__
 ARRAY_DATA = object.__basicsize__
 
 

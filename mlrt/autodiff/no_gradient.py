@@ -25,16 +25,17 @@ def no_gradient_error(op: Op, reason: str) -> TraceError:
 
 
 def check_no_flow_through_state(op: Op, active_inputs: Iterable[Node]) -> None:
-    """Raise if the result of `op` depends on a source through a variable or a queue.
+    """Raise if `op`'s result depends on a differentiated input through a variable or a queue.
 
     `op` is a control op other than a call or a loop.
     """
-    locations = [node.location for node in active_inputs if isinstance(node, WrittenState)]
+    # The variables, and the names of the queues, that the dependency passes through.
+    containers = [node.location for node in active_inputs if isinstance(node, WrittenState)]
     if op.definition is control.UPDATE_VARIABLE:
-        locations.append(op.attributes["variable"])
-    if locations:
-        location = locations[0]
-        name = str(location) if isinstance(location, Cell) else f"queue {types.quote(location)}"
+        containers.append(op.attributes["variable"])
+    if containers:
+        container = containers[0]
+        name = str(container) if isinstance(container, Cell) else f"queue {types.quote(container)}"
         raise no_gradient_error(
             op, f"{name} has been written to, and gradients do not flow through state"
         )

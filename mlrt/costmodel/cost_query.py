@@ -23,8 +23,9 @@ class Question:
     shapes: input_shapes.Shapes
     inputs: Mapping[str, Any]
     workers: int
+    # Overrides of kernels' times, by kernel: seconds, a duration ("5ms") or a factor ("0.5x").
     times: Mapping[str, str | float]
-    trips: Mapping[str, int]
+    trips: Mapping[str, int]  # The trip counts to assume for loops, each named by its body.
     timeout: float | None
 
 
@@ -41,7 +42,11 @@ class Answer:
 def predict(
     entries: Sequence[Entry], question: Question, native_unavailable: str | None = None
 ) -> Answer:
-    """Predict a call of `run_sync` of the first of `entries` that the shapes fit."""
+    """Predict a call of `run_sync` of the first of `entries` that the shapes fit.
+
+    `native_unavailable` is the reason why native code cannot run, if there is one. Every native
+    region is then predicted to fall back to NumPy, for that reason.
+    """
     entry, inputs, assumed = input_shapes.match_signature(entries, question.inputs, question.shapes)
     model, machine = PlanModel(entry.plan, entry.name, native_unavailable), Machine.current()
     scenario = make_scenario(model.op_ids, question.times, question.trips)

@@ -16,7 +16,7 @@ from mlrt_ops.core.kernel import KernelKind, define, example, tensor_rule
 from mlrt_ops.core.types import RuleError, TensorType
 from mlrt_ops.core.work import Sweep, Work, traffic
 from mlrt_ops.gradients import indexing as gradients
-from mlrt_ops.kernels.indexing import (
+from mlrt_ops.kernels.getitem_setitem import (
     COMBINE,
     check_values_fit,
     copy_if_overlapping,
@@ -26,7 +26,10 @@ from mlrt_ops.kernels.indexing import (
 from mlrt_ops.lowering import data_movement as lowering
 
 _ROWS = np.array([[2, 0, -1], [0, 0, 1]])
-_TAKE_FLOPS, _TAKE_ALONG_FLOPS, _PUT_ALONG_FLOPS = 20, 40, 80  # The cost of each index.
+# The cost of each index.
+_TAKE_FLOPS = 20
+_TAKE_ALONG_FLOPS = 40
+_PUT_ALONG_FLOPS = 80
 
 
 def _take(x: Array, indices: Array, axis: int | None) -> Array:
@@ -61,9 +64,10 @@ def _take_work(operands: Sequence[TensorType], result: TensorType, attributes: A
 
 
 def _take_axis_map(use: KernelUse) -> list[AxisMap]:
+    """The axes of the indices replace `axis`, which is unmapped unless they count 0, 1, 2, ..."""
     index_rank = use.operands[1].rank
     if use.attributes["axis"] is None:
-        return [[None] * use.rank, list(range(index_rank))]
+        return [[None] * use.first_operand_rank, list(range(index_rank))]
     (axis,) = use.axes()
     target = axis + use.counting_indices[1] if 1 in use.counting_indices else None
     x_map = [*range(axis), target, *range(axis + index_rank, use.result.rank)]
@@ -100,6 +104,7 @@ def _key_along(x: Array, indices: Array, axis: int, broadcast: bool) -> tuple[Ar
     """The key that has `indices` for `axis`, and counts along every other axis."""
     rank = x.ndim
     if indices.ndim != rank or indices.dtype.kind == "b":
+        # The indices are invalid. These two rules are called only to raise the error that says why.
         type_rules.require_integer_indices(x.dtype, indices.dtype)
         _along_axis_shape(x.shape, indices.shape, axis, broadcast)
     key = [
@@ -111,7 +116,11 @@ def _key_along(x: Array, indices: Array, axis: int, broadcast: bool) -> tuple[Ar
 
 
 def _take_along_axis_map(use: KernelUse) -> list[AxisMap]:
-    return [axis_maps.right_aligned(use.rank, use.rank, use.axes()), list(range(use.rank))]
+    """Every axis of both operands stays in place, except that `axis` of `x` is unmapped."""
+    return [
+        axis_maps.right_aligned(use.first_operand_rank, use.first_operand_rank, use.axes()),
+        list(range(use.first_operand_rank)),
+    ]
 
 
 define(
@@ -141,7 +150,7 @@ def _put_along_in_place(position: int, *types: TensorType, combine: str, **attri
             combine,
         )
 
-    return None if position else run
+    return None if position != 0 else run
 
 
 def _put_shape(x: Shape, indices: Shape, values: Shape, combine: str, **attributes: Any) -> Shape:
@@ -154,14 +163,19 @@ def _put_dtype(x: DType, indices: DType, values: DType, combine: str, **attribut
 
 
 def _put_along_axis_map(use: KernelUse) -> list[AxisMap]:
+    """Axes stay in place, except `axis` and any that the indices do not cover in full."""
     x, indices, values = use.operands
-    mixed_axes = use.axes()
+    unmapped_axes = use.axes()
     if not use.attributes["broadcast"]:
         # Indices that are shorter than the tensor write only to its first slices.
         sizes = enumerate(zip(x.shape, indices.shape, strict=True))
-        mixed_axes += [axis for axis, (size, index_size) in sizes if size != index_size]
-    x_map = axis_maps.right_aligned(use.rank, use.rank, mixed_axes)
-    return [x_map, x_map, axis_maps.right_aligned(values.rank, use.rank, mixed_axes)]
+        unmapped_axes += [axis for axis, (size, index_size) in sizes if size != index_size]
+    x_map = axis_maps.right_aligned(use.first_operand_rank, use.first_operand_rank, unmapped_axes)
+    return [
+        x_map,
+        x_map,
+        axis_maps.right_aligned(values.rank, use.first_operand_rank, unmapped_axes),
+    ]
 
 
 define(

@@ -36,8 +36,11 @@ COMBINERS: dict[str, np.ufunc] = {
 }
 COMBINE = one_of("set", *COMBINERS)
 _may_overlap = np.may_share_memory
+# The key builder for a key of holes alone, which is just the tuple of the index operands.
+_INDICES_AS_KEY: Callable[..., Any] = tuple
 _ROWS = np.array([[2, 0, -1], [0, 0, 1]])
-_LOOKUP_FLOPS, _COMBINE_FLOPS = 20, 60  # The cost of following an index, and of `ufunc.at`.
+_LOOKUP_FLOPS = 20  # The cost of following an index.
+_COMBINE_FLOPS = 60  # The cost of `ufunc.at` for each element.
 
 
 def _check_count(key: str, indices: Sequence[Type]) -> None:
@@ -78,7 +81,8 @@ def _fast_key_builder(x: TensorType, key: str, indices: Sequence[TensorType]) ->
         return index_expr.key_builder(key)
     if not indices:
         return lambda indices: parts
-    return tuple if parts == (index_expr.HOLE,) * len(indices) else index_expr.key_builder(key)
+    has_only_holes = parts == (index_expr.HOLE,) * len(indices)
+    return _INDICES_AS_KEY if has_only_holes else index_expr.key_builder(key)
 
 
 def _prepare_getitem(x: TensorType, *indices: TensorType, key: str) -> Callable[..., Any] | None:
@@ -87,7 +91,7 @@ def _prepare_getitem(x: TensorType, *indices: TensorType, key: str) -> Callable[
     if not indices:
         return operator.itemgetter(index_expr.key_builder(key)(()))
     fill = _fast_key_builder(x, key, indices)
-    if fill is tuple and len(indices) == 1:
+    if fill is _INDICES_AS_KEY and len(indices) == 1:
         return operator.getitem
     return lambda x, *indices: x[fill(indices)]
 
@@ -108,15 +112,21 @@ def _index_axes_position(key: Sequence[Any]) -> int | None:
 
 
 def _keeps_whole_axis(part: slice) -> bool:
+    """Whether `part` selects all of an axis, in order, whatever the size of that axis."""
+    # The size 0 is a placeholder. `:0` would match it and count as whole, but selects nothing.
     return part.stop != 0 and index_expr.is_whole_slice(0, part.start, part.stop, part.step)
 
 
 def _selection_axis_maps(use: KernelUse, first_index: int) -> list[AxisMap]:
-    """The maps of `x` and then of each index into `x[key]`. The indices start at `first_index`."""
+    """Map the axes of `x`, and then those of each index operand, to the axes of `x[key]`.
+
+    Batching uses these maps to prove that the rows of a batch stay independent (see
+    `core.axis_maps`). The index operands start at position `first_index`.
+    """
     key, indices = index_expr.parse(use.attributes["key"]), use.operands[first_index:]
     index_maps = use.unmapped(first_index)
     if any(index.dtype == dtypes.BOOL for index in indices):
-        return [[None] * use.rank, *index_maps]
+        return [[None] * use.first_operand_rank, *index_maps]
     # From the position of an index array in the key to its position in `indices`.
     arrays = {
         key_position: index_expr.count_holes(key[:key_position])
@@ -125,7 +135,7 @@ def _selection_axis_maps(use: KernelUse, first_index: int) -> list[AxisMap]:
     }
     index_rank = max((indices[index].rank for index in arrays.values()), default=0)
     index_position = _index_axes_position(key)
-    ellipsis_rank = use.rank - (len(key) - key.count(None) - key.count(...))
+    ellipsis_rank = use.first_operand_rank - (len(key) - key.count(None) - key.count(...))
     x_map: AxisMap = []
     next_axis = index_end = index_rank if index_position is None else 0
     for position, part in enumerate(key if ... in key else (*key, ...)):
@@ -201,7 +211,7 @@ def copy_if_overlapping(x: Array, other: Array) -> Array:
 def _setitem(x: Array, values: Array, *indices: Array, key: str, combine: str) -> Array:
     filled = index_expr.key_builder(key)(indices)
     # NumPy's fast loops take no `...`, but without one an array of strings would be nested.
-    can_drop_ellipsis = filled[-1] is ... and x.dtype.kind != "O"
+    can_drop_ellipsis = filled[-1] is ... and x.dtype.kind != dtypes.STRING_KIND
     return write(np.array(x), filled[:-1] if can_drop_ellipsis else filled, values, combine)
 
 
@@ -209,7 +219,7 @@ def _setitem_in_place(
     position: int, x: TensorType, values: TensorType, *indices: TensorType, key: str, combine: str
 ) -> Callable[..., Any] | None:
     """A `run` of `np.setitem` that writes into `x`. None for any other operand `position`."""
-    if position:
+    if position != 0:
         return None
     fill = _fast_key_builder(x, key, indices)
     fixed = None if indices else fill(())
@@ -260,7 +270,7 @@ def _setitem_rule(operands: Sequence[Type], attributes: Attributes) -> tuple[Typ
 
     rule = tensor_rule(shape, lambda x, values, *_, key, combine: written_dtype(x, values, combine))
     (result,) = rule(operands, attributes)
-    return (result if isinstance(result, TensorType) else types.map_dims(operands[0], lambda d: d),)
+    return (result if isinstance(result, TensorType) else types.forget_values(operands[0]),)
 
 
 def _setitem_work(

@@ -7,12 +7,15 @@ from typing import Any
 from mlrt_scheduler.tasks import Task
 
 
-class ThreadRunner:
+class BlockingRunner:
+    """Runs each task's blocking function on a thread of its own."""
+
     def start(self, task: Task) -> None:
         import trio
 
         def work() -> Any:
-            # A thread cannot be cancelled, so the call abandons it and ends without it.
+            # A running thread cannot be stopped. So an interrupt only removes the task from the
+            # work that the call waits for: the call ends, and the function runs on by itself.
             task.interrupt = lambda: task.call.activity.discard(task)
             return None if task.call.stopped else task.context.run(task.function)
 
