@@ -107,11 +107,8 @@ def test_a_counted_loop_is_part_of_the_region(trips, native_plans, launches):
     def recur(xs, a, b):
         def trip(state):
             index, a, b = state
-            return (
-                index + 1,
-                b[::-1],
-                np.tanh(a @ W + xs[index]),
-            )  # Each is read after it is replaced.
+            # Each is read after it is replaced.
+            return index + 1, b[::-1], np.tanh(a @ W + xs[index])
 
         _, a, b = mlrt.while_loop(lambda state: state[0] < trips, trip, (0, a, b))
         return np.sin(a) @ W, b

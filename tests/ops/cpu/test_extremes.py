@@ -16,7 +16,7 @@ from mlrt_ops.cpu.scheduling import loop_nests, schedule
 from mlrt_ops.lowering import fusion_groups
 from tests.helpers import floats
 from tests.ops.cpu.common import cancel_inside, lower_whole, native
-from tests.plan.test_whole_functions import W, agrees, scheduled
+from tests.plan.test_whole_functions import W, assert_matches_numpy, scheduled
 
 
 def layer():
@@ -96,7 +96,7 @@ def test_a_broadcast_matrix_is_packed_once(native_plans):
         return np.sin(x @ np.broadcast_to(w, (200, 64, 50)))
 
     inputs = floats(200, 1, 64), floats(64, 50) / 8
-    agrees(product, *inputs)
+    assert_matches_numpy(product, *inputs)
     assert native_plans[0].arena_bytes < 4 * inputs[1].nbytes
 
 
