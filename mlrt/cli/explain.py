@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 
-from mlrt.cli import options, tensor_io
+from mlrt.cli import options
 from mlrt.cli.options import (
     File,
     Function,
@@ -32,11 +32,6 @@ def explain(
     as_json: Json = False,
 ) -> None:
     """Show which parts of a call run as native code, and why the others do not."""
-    sizes = options.parse_shapes(shapes)
-    new_times, trip_counts = options.parse_times(times), options.parse_trips(trips)
-    program = options.load_program(file, kernels, function)
-    values = tensor_io.read_inputs(inputs or [], program.input_names)
-    explanation = program.explain(
-        shapes=sizes, inputs=values, workers=workers, times=new_times, trips=trip_counts
-    )
+    program, query = options.load_cost_query(file, kernels, function, shapes, inputs, times, trips)
+    explanation = program.explain(workers=workers, **query)
     print(json.dumps(explanation.to_dict()) if as_json else explanation)

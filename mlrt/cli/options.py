@@ -8,11 +8,12 @@ import runpy
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import typer
 
 from mlrt.api.program import Program
+from mlrt.cli import tensor_io
 from mlrt.errors import Error, InputError, ProgramError
 from mlrt.ir.graph import Module
 from mlrt.loading import LoadOptions, compile_file
@@ -106,6 +107,27 @@ def parse_assignments(
         if not name:
             raise InputError(f"--{option} {argument[:80]}: expected something like {example}")
     return values
+
+
+def load_cost_query(
+    file: File,
+    kernels: Kernels,
+    function: Function,
+    shapes: Shapes,
+    inputs: Inputs,
+    times: Times,
+    trips: Trips,
+) -> tuple[Program, dict[str, Any]]:
+    """Return the program, and the keyword arguments that `mlrt.cost` and `explain` share."""
+    # Parse first, so that a bad option is reported before a slow load.
+    query: dict[str, Any] = {
+        "shapes": parse_shapes(shapes),
+        "times": parse_times(times),
+        "trips": parse_trips(trips),
+    }
+    program = load_program(file, kernels, function)
+    query["inputs"] = tensor_io.read_inputs(inputs or [], program.input_names)
+    return program, query
 
 
 def parse_times(arguments: list[str] | None) -> dict[str, str]:

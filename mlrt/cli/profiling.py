@@ -83,18 +83,8 @@ def cost(
     """Predict a call's latency and memory, without running it."""
     from mlrt.profiler import cost_estimate
 
-    sizes = options.parse_shapes(shapes)
-    time_changes, trip_counts = options.parse_times(times), options.parse_trips(trips)
-    program = options.load_program(file, kernels, function)
-    input_values = tensor_io.read_inputs(inputs or [], program.input_names)
-    result = cost_estimate.cost(
-        program,
-        shapes=sizes,
-        inputs=input_values,
-        workers=workers,
-        times=time_changes,
-        trips=trip_counts,
-    )
+    program, query = options.load_cost_query(file, kernels, function, shapes, inputs, times, trips)
+    result = cost_estimate.cost(program, workers=workers, **query)
     print(json.dumps(result.to_dict()) if as_json else result)
 
 
