@@ -104,9 +104,12 @@ class Guard:
 def _watch_arrays(
     captured: Sequence[Array], constants: Sequence[Array]
 ) -> tuple[list[Array], list[ReadOnlyHold]]:
-    """Returns the arrays and samples to compare at each call, and holds on the sampled arrays.
+    """Choose how to detect changes to the arrays that a traced function captured.
 
-    The smallest arrays are compared whole, for as long as the budget of bytes lasts.
+    The smallest arrays are compared whole at each call, up to a budget of bytes. The others are
+    made read-only, and only a sample of their elements is compared.
+
+    Returns the arrays and samples to compare, and the objects that keep arrays read-only.
     """
     compared, holds = [], []
     budgets = {True: _COMPARED_BYTES, False: _COMPARED_UNRESTORABLE_BYTES}  # By `is_restorable`.

@@ -73,7 +73,11 @@ class Queue:
     def _retry(
         self, attempt: Callable[[], Any], this_side: FifoSemaphore, other_side: FifoSemaphore
     ) -> Generator[Signal, None, Any]:
-        """Wait to be first on `this_side`, repeat `attempt` until it works, wake `other_side`."""
+        """Repeat a put or a get, `attempt`, until it no longer would block.
+
+        `this_side` orders the callers of the same operation, first come, first served. On success,
+        the blocked caller of the opposite operation, `other_side`, is woken.
+        """
         permit = this_side.request()
         try:
             if not permit.signal.done:

@@ -71,7 +71,10 @@ class _SortedRows:
         return [self.order_statistic(ranks), self.order_statistic(ranks + 1)]
 
     def order_statistic(self, ranks: Any) -> Any:
-        """The elements at these 0-based ranks, which are common to all rows or given for each."""
+        """Return the k-th smallest element of each row, for each 0-based k in `ranks`.
+
+        A scalar or 1-D `ranks` applies to all rows. Otherwise each row has its own.
+        """
         ranks = self._clamp(ranks)
         if ranks.ndim < 2:
             return np.take(self._rows, flatten(ranks), -1)

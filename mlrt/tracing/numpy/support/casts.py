@@ -34,7 +34,10 @@ def program_dtype(dtype_like: Any) -> DType:
 
 
 def cast(x: Any, dtype: Any) -> Any:
-    """`x` as a traced array of `dtype`, or of its own for None. A Python integer must fit."""
+    """Convert `x` to a traced array of `dtype`. With None, `x` keeps its dtype.
+
+    A Python integer that is out of range for `dtype` is an error, as in NumPy.
+    """
     if dtype is None:
         return as_tracer(x)
     dtype = program_dtype(dtype)
