@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 
-from mlrt.execution.region_runner import RegionRunner
+from mlrt.execution.plan_cache import PlanCache
 from mlrt.plan import thresholds
+from mlrt_ops.core.bounded_cache import LruCache
 from mlrt_ops.cpu.allocation import Allocation
 from mlrt_ops.cpu.arena import ArenaCache
 from mlrt_ops.cpu.native_plan import NativePlan
@@ -49,20 +50,26 @@ def native_plans(monkeypatch):
 
 def spy_on_regions(monkeypatch):
     """Returns a list that gets a region each time that its native plan has run to its end."""
-    regions, assemble, collect = [], RegionRunner._assemble, NativePlan.collect_results
+    regions, store, collect = [], PlanCache.__init__, NativePlan.collect_results
     region_of = {}
 
-    def assembled(self, *arguments):
-        compiled = yield from assemble(self, *arguments)
-        region_of[compiled.plan] = self.region
-        return compiled
+    class Plans(LruCache):
+        def put(self, key, compiled):
+            if compiled is not None:
+                region_of[compiled.plan] = self.region
+            return super().put(key, compiled)
+
+    def created(self, region, problems):
+        store(self, region, problems)
+        self.plans = Plans()
+        self.plans.region = region
 
     def collected(self, *arguments):
         if self in region_of:
             regions.append(region_of[self])
         return collect(self, *arguments)
 
-    monkeypatch.setattr(RegionRunner, "_assemble", assembled)
+    monkeypatch.setattr(PlanCache, "__init__", created)
     monkeypatch.setattr(NativePlan, "collect_results", collected)
     return regions
 
@@ -70,3 +77,16 @@ def spy_on_regions(monkeypatch):
 @pytest.fixture
 def region_runs(monkeypatch):
     return spy_on_regions(monkeypatch)
+
+
+@pytest.fixture
+def templates(monkeypatch):
+    """A list that gets a region each time that it is planned for a new family of shapes."""
+    regions, plan = [], PlanCache._plan
+
+    def planned(self, *arguments):
+        regions.append(self._region)
+        return plan(self, *arguments)
+
+    monkeypatch.setattr(PlanCache, "_plan", planned)
+    return regions

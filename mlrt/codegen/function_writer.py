@@ -33,6 +33,7 @@ from mlrt.ir.graph import Value
 from mlrt.plan import thresholds
 from mlrt.plan.execution_plan import (
     Body,
+    CountGuard,
     FunctionPlan,
     KernelRun,
     KernelStep,
@@ -120,7 +121,9 @@ class _FunctionWriter(abc.ABC):
             self._steps(step.fallback)
         with source.block("else"):
             source.release(step.released)
-            source.assign(region.outputs, "t; t = None")
+            if region.outputs:
+                source.assign(region.outputs, "t")
+            source.line("t = None")
         self._bind_sizes(step.sizes)
 
     def _attempt_expression(self, attempt: RegionAttempt, inputs: Sequence[Value]) -> str:
@@ -132,6 +135,11 @@ class _FunctionWriter(abc.ABC):
         run = self._run_region(self._globals.runner(attempt.region), source.names(inputs))
         if guard is None:
             return run
+        if isinstance(guard, CountGuard):
+            counts = (
+                f"abs({source.name(inputs[position])}.item())" for position in guard.positions
+            )
+            return f"{run} if {' + '.join(counts)} >= {guard.min_trips} else None"
         sizes = {
             symbol: f"{source.name(inputs[position])}.shape[{axis}]"
             for symbol, (position, axis) in guard.sizes.items()

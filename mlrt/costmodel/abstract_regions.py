@@ -16,6 +16,7 @@ from mlrt.costmodel.step_features import RegionModel
 from mlrt.eventlog.recording import FunctionEntered
 from mlrt.plan.borrowed_outputs import Borrowed
 from mlrt.plan.native_region import NativeRegion
+from mlrt_ops.core.symbolic import actual
 from mlrt_ops.core.types import TensorType
 from mlrt_ops.lowering.views import View
 
@@ -34,7 +35,7 @@ def run_native_region(
     accounts.placements.native_runs[region] += 1
     for function, runs in model.lowered.function_runs.items():
         simulation.log(FunctionEntered(function))
-        accounts.by_function[function]["runs"] += round(runs * simulation.stream.scale)
+        accounts.by_function[function]["runs"] += round(actual(runs) * simulation.stream.scale)
     yield model.features.ns  # Announces the work to the scheduler.
     yield Busy(accounts.overheads.direct_call)  # A native plan takes about as long to set up.
     # The temporaries stay alive until this frame returns, and the outputs for longer.
@@ -50,7 +51,7 @@ def _abstract_output(
 ) -> AbstractValue:
     """Return an output with a new buffer, or with the memory of the input that it borrows."""
     if isinstance(output, View):
-        value = AbstractValue(TensorType(output.dtype, output.shape), memory=Buffer())
+        value = AbstractValue(_type_of(output), memory=Buffer())
         accounts.log_allocation(value)
         return value
     position, view, _ = output
@@ -58,10 +59,14 @@ def _abstract_output(
         assert position is not None
         return inputs[position]
     if position is None:
-        return AbstractValue.of(view.value)
+        return AbstractValue.of(actual(view.value))
     is_variable = position >= len(inputs)
     memory = None if is_variable else [inputs[position].memory]
-    return AbstractValue(TensorType(view.dtype, view.shape), memory=memory)
+    return AbstractValue(_type_of(view), memory=memory)
+
+
+def _type_of(view: View) -> TensorType:
+    return TensorType(view.dtype, tuple(map(actual, view.shape)))
 
 
 def _run_kernels(
@@ -86,7 +91,7 @@ def _run_kernels(
         else:
             placement = Placement(function, Backend.NATIVE, reason=None, native=region)
         placed = accounts.placements.add(placement, op, op_id, (position, origin))
-        stream.scale = scale * runs
+        stream.scale = scale * actual(runs)
         start = yield from accounts.compute(placed, busy, scope.function, features)
         stream.scale = scale
         accounts.log(op, start, result=None)

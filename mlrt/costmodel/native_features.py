@@ -10,12 +10,13 @@ import attrs
 
 from mlrt.costmodel.features import IN_LARGER_PLAN, NATIVE, SINGLE_KERNEL, CostFeatures
 from mlrt_ops.core import dtypes
+from mlrt_ops.core.symbolic import actual
 from mlrt_ops.cpu.commands import Command, CommandList
-from mlrt_ops.cpu.encoder import HELPER_WAKEUP_NS
+from mlrt_ops.cpu.loop_nest import LoopNest
 from mlrt_ops.cpu.memory_plan import plan_arena
 from mlrt_ops.cpu.microkernels import GemmKernel
 from mlrt_ops.cpu.scheduling import phases_of, schedule, total_ns
-from mlrt_ops.cpu.tiling import LoopNest
+from mlrt_ops.cpu.segments import HELPER_WAKEUP_NS
 from mlrt_ops.lowering.fusion_groups import NumpyCost
 
 _LARGE_WEIGHT_BYTES = 1 << 14  # The time to read more depends on which cache holds the model.
@@ -58,18 +59,20 @@ def plan_features(
         for nest in phase.nests:
             for command in nest.commands:
                 native[command.origin].append(_ScheduledCommand(command, nest))
-                if workers == 1 or phase.is_parallel:
+                if workers == 1 or actual(phase.parallel_tasks):
                     parallel.add(command.origin)
     features: dict[int, CostFeatures] = {}
     for callback in commands.host_callbacks:
         name, cost = describe(callback.origin)
         dtype = dtypes.NAMES[callback.result.dtype]
-        features[callback.origin] = CostFeatures(name, dtype, cost.flops, cost.bytes, callback.ns)
+        features[callback.origin] = CostFeatures(
+            name, dtype, cost.flops, cost.bytes, actual(callback.ns)
+        )
     for origin, members in native.items():
         features[origin] = _kernel_features(members, *describe(origin), weights, len(native) == 1)
-    ns = total_ns(scheduled)
+    ns = actual(total_ns(scheduled))
     serial = native.keys() - parallel if ns >= HELPER_WAKEUP_NS else set(native)
-    return PlanFeatures(features, serial, plan_arena(scheduled).size, ns)
+    return PlanFeatures(features, serial, actual(plan_arena(scheduled).size), ns)
 
 
 def _kernel_features(
@@ -80,8 +83,9 @@ def _kernel_features(
     is_single_kernel: bool,
 ) -> CostFeatures:
     """Return the features of one kernel's commands, taking their shape from the slowest."""
-    main = max((member.command for member in members), key=lambda command: command.ns)
-    ns = sum(member.command.ns for member in members)
+    main = max((member.command for member in members), key=lambda command: actual(command.ns))
+    ns = sum(actual(member.command.ns) for member in members)
+    rows, columns, reused_bytes = map(actual, (main.row_count, main.columns, main.reused_bytes))
     traffic = sum(_bytes_touched(command, nest) for command, nest in members)
     unfused_traffic = sum(_bytes_touched(command, nest=None) for command, _ in members)
     if isinstance(main.microkernel, GemmKernel):
@@ -89,22 +93,20 @@ def _kernel_features(
     else:
         variant = "" if is_single_kernel else "tiled"
     has_large_constant = (
-        main.reused_bytes > _LARGE_WEIGHT_BYTES and main.weights.buffer.constant is not None
+        reused_bytes > _LARGE_WEIGHT_BYTES and main.weights.buffer.constant is not None
     )
     # A contraction's depth is its reduction axis. For the rest, 2 marks work on whole rows.
-    depth = main.reused_bytes // (_WEIGHT_ITEMSIZE * main.columns) or (
-        1 if main.splits_columns else 2
-    )
+    depth = reused_bytes // (_WEIGHT_ITEMSIZE * columns or 1) or (1 if main.splits_columns else 2)
     return CostFeatures(
-        name if main.reused_bytes else NATIVE,
+        name if reused_bytes else NATIVE,
         variant,
         cost.flops,
         traffic,
         ns,
-        row=main.columns,
+        row=columns,
         depth=depth,
-        growth=traffic / unfused_traffic,
-        terms=ns * _FLOPS_PER_NS / (main.row_count * main.columns),
+        growth=traffic / (unfused_traffic or 1),
+        terms=ns * _FLOPS_PER_NS / max(1, rows * columns),
         weights=weights if has_large_constant else 0,
         form=SINGLE_KERNEL if is_single_kernel else IN_LARGER_PLAN,
     )
@@ -113,7 +115,10 @@ def _kernel_features(
 def _bytes_touched(command: Command, nest: LoopNest | None) -> int:
     """Return the bytes that `command` reads and writes, without the scratch tiles of `nest`."""
     return sum(
-        min(x.buffer.size, command.row_count * x.columns * x.itemsize + command.reused_bytes)
+        min(
+            actual(x.buffer.size),
+            actual(command.row_count * x.columns * x.itemsize + command.reused_bytes),
+        )
         for x in command.arrays
         if nest is None or x.buffer not in nest.scratch_tiles
     )

@@ -27,11 +27,13 @@ from mlrt.plan.execution_plan import (
     leaf_steps,
 )
 from mlrt.plan.fusion_groups import FusionGroup
-from mlrt.plan.native_region import Layout, LoweredRegion, NativeRegion
+from mlrt.plan.native_region import LoweredRegion, NativeRegion
 from mlrt.plan.profitability import TOO_SMALL
+from mlrt.plan.shape_families import Layout
 from mlrt_ops.core import dtypes, types
 from mlrt_ops.core.fusion import Member
 from mlrt_ops.core.kernel import Kernel, KernelKind
+from mlrt_ops.core.symbolic import actual
 from mlrt_ops.core.types import RuleError, TensorType, Type
 from mlrt_ops.core.work import free
 from mlrt_ops.cpu import assembler
@@ -100,7 +102,7 @@ class PlanModel:
         if not all(abstract_values.is_fixed(value.type) for value in inputs):
             return "the shapes of its operands are not known before it runs"
         region, placeholders = attempt.region, [value.data_or_placeholder() for value in inputs]
-        if attempt.guard is not None and not attempt.guard.holds([x.shape for x in placeholders]):
+        if attempt.guard is not None and not attempt.guard.holds(placeholders):
             return TOO_SMALL
         operand_types = [value.type for value in inputs]
         operand_types += [types.type_of(cell.value) for cell in region.variables]
@@ -119,12 +121,14 @@ class PlanModel:
         if key in self._regions:
             return self._regions[key]
         try:
-            lowered = region.lower(layouts, elements)
+            lowered = region.lower_for(layouts, elements)
         except NotNative as declined:
             return self._regions.setdefault(key, declined.reason)
 
         def describe(origin: int) -> tuple[str, NumpyCost]:
-            return lowered.origins[origin][0].name, lowered.numpy_costs.get(origin, NumpyCost())
+            inference = lowered.inferences.get(origin)
+            numbers: Any = map(actual, inference.numpy_cost if inference else ())
+            return lowered.origins[origin][0].name, NumpyCost(*numbers)
 
         priced = native_features.plan_features(
             lowered.commands, workers, describe, self.constant_bytes

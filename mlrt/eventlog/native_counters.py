@@ -15,6 +15,7 @@ import attrs
 
 from mlrt.ir.graph import Op
 from mlrt.ir.op_ids import OpId
+from mlrt_ops.core.symbolic import defer, same
 
 
 @attrs.frozen(eq=False)
@@ -24,16 +25,22 @@ class RegionOrigins:
     ops: Sequence[Op]  # Each op that was lowered, repeated if it was unrolled or called twice.
     loop_trips: Mapping[int, int]  # For the origins inside a native loop.
     function_runs: Mapping[str, int]  # How often each function is entered.
-    counter_origins: Sequence[int]  # For each counter: the origin of a command, or -1 for a phase.
 
     @staticmethod
-    def of(
-        origins: Sequence[tuple[Op, int]],
-        function_runs: Mapping[str, int],
-        counter_origins: Sequence[int],
-    ) -> RegionOrigins:
-        loop_trips = {origin: runs for origin, (_, runs) in enumerate(origins) if runs != 1}
-        return RegionOrigins([op for op, _ in origins], loop_trips, function_runs, counter_origins)
+    def of(origins: Sequence[tuple[Op, int]], function_runs: Mapping[str, int]) -> RegionOrigins:
+        """Return the origins of a lowered region. They are symbolic if any count of runs is."""
+        in_loops = {origin: runs for origin, (_, runs) in enumerate(origins) if not same(runs, 1)}
+        ops = [op for op, _ in origins]
+        return defer(RegionOrigins, ops, _as_dict(in_loops), _as_dict(function_runs))
+
+
+def _as_dict(counts: Mapping[Any, int]) -> Mapping[Any, int]:
+    """Return `counts` as one symbolic value, if any count is symbolic."""
+    return defer(_zip_to_dict, list(counts), *counts.values())
+
+
+def _zip_to_dict(keys: Sequence[Any], *values: int) -> dict[Any, int]:
+    return dict(zip(keys, values, strict=True))
 
 
 @attrs.frozen(eq=False)
@@ -43,6 +50,7 @@ class NativePartEnded:
     origins: RegionOrigins
     op_ids: Mapping[Op, OpId]
     run: object  # The same for every part of one run.
+    counter_origins: Sequence[int]  # For each counter: the origin of a command, or -1 for a phase.
     counters: range  # The indices of the counters that this part used.
 
     def intervals(self, start: int, end: int, times: Any) -> Iterator[tuple[int, int, int]]:
@@ -50,7 +58,7 @@ class NativePartEnded:
         phases: list[tuple[int, defaultdict[int, int]]] = []
         for counter in self.counters:
             # Where there is no clock to read, all get the same share.
-            origin, counted = self.origins.counter_origins[counter], max(1, times[counter])
+            origin, counted = self.counter_origins[counter], max(1, times[counter])
             if origin < 0:
                 phases.append((counted, defaultdict(int)))
             else:

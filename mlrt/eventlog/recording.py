@@ -78,7 +78,7 @@ class Recording(Trace):
         new_arrays: Sequence[Any],
     ) -> Callable[..., None]:
         """Return a version of `plan.advance` that logs, for a run that allocated `new_arrays`."""
-        run, counter_array = object(), ctypes.c_int64 * len(origins.counter_origins)
+        run, counter_array = object(), ctypes.c_int64 * len(plan.counter_origins)
         for array in new_arrays:
             self._allocated(array, perf_counter_ns())
 
@@ -88,7 +88,9 @@ class Recording(Trace):
                 plan.advance(threads, part, arrays, times)
             finally:
                 if part.counters:
-                    event = NativePartEnded(origins, op_ids, run, part.counters)
+                    event = NativePartEnded(
+                        origins, op_ids, run, plan.counter_origins, part.counters
+                    )
                     self.note((event, perf_counter_ns(), get_ident(), start, times))
             for position, *_ in getattr(part, "allocated", ()):
                 self._allocated(arrays[position], start)

@@ -34,6 +34,7 @@ class Context(Protocol):
     threads: IntraOpPool
     trace: Any  # The call's `Recording`, or None if it is not profiled.
     unknown_work_ns: float  # The work to assume for a kernel whose work depends on the data.
+    stopped: bool  # Once it is true, the call writes to no variable.
 
 
 @attrs.define
@@ -43,6 +44,7 @@ class InlineContext:
     threads: IntraOpPool
     trace: Any = None
     unknown_work_ns: float = HEAVY_NS
+    stopped: bool = False
 
 
 class Services(Protocol):

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import itertools
 import threading
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Protocol
 
 import attrs
 import numpy as np
@@ -21,6 +21,7 @@ from mlrt_ops.core.types import RuleError, TensorType, Type
 from mlrt_scheduler import forks, interrupts
 
 _serials = itertools.count()
+_VALUE = itertools.repeat("value")
 # One lock for all cells, so that a checkpoint or a fork sees them at one instant.
 _swap_lock = forks.wait_for(threading.RLock())
 
@@ -106,3 +107,32 @@ def swap_all(admitted: Mapping[Cell, Array]) -> None:
     with _swap_lock:
         for cell, new in admitted.items():
             cell.value = new
+
+
+class _Stoppable(Protocol):
+    @property
+    def stopped(self) -> bool: ...
+
+
+def commit(
+    cells: Sequence[Cell],
+    arrays: Sequence[Array],
+    expected: Iterable[tuple[Cell, Array]],
+    call: _Stoppable,
+) -> bool:
+    """Store new arrays of the cells' types, as one atomic step. Returns whether it did.
+
+    Nothing is stored if `call` has stopped, or if a cell no longer has its `expected` value.
+    """
+    for array in arrays:
+        array.setflags(write=False)
+    views = list(map(np.ndarray.view, arrays))
+    with _swap_lock:
+        for cell, old in expected:
+            if cell.value is not old:
+                return False
+        if call.stopped:
+            return False
+        # No bytecode runs between the stores, so Ctrl-C cannot separate them.
+        list(map(setattr, cells, _VALUE, views))
+    return True

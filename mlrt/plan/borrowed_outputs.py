@@ -16,6 +16,7 @@ from mlrt.ir.graph import Op, Value
 from mlrt.plan.fusion_groups import builtin_kernel
 from mlrt_ops.core import types
 from mlrt_ops.core.dtypes import Array
+from mlrt_ops.core.symbolic import is_symbolic
 from mlrt_ops.lowering.views import View
 
 _ANY_CONSTANT = object()  # In a set of alias sources: the value may be a view of a constant.
@@ -50,13 +51,13 @@ def alias_sources(
 
 def try_borrow(result: View, sources: set[object]) -> Borrowed | None:
     """Return how to borrow `result`, given its `alias_sources`, or None if it needs a buffer."""
-    if not result.is_constant:
+    if not result.is_known:
         return Borrowed(result.buffer.slot, result) if result.buffer.slot in sources else None
-    if _ANY_CONSTANT in sources:
+    if _ANY_CONSTANT in sources and not is_symbolic(result.buffer.constant):
         return Borrowed(None, result)
     return Borrowed(None, result, needs_copy=True) if is_small_array(result) else None
 
 
 def is_small_array(array: Array | View) -> bool:
     """Whether `array` has few enough elements, and no strings, to be built into a native plan."""
-    return bool(array.size <= types.MAX_KNOWN_VALUES and not array.dtype.hasobject)
+    return types.has_few_elements(array.size) and not array.dtype.hasobject

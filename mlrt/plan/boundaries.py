@@ -1,14 +1,14 @@
 """Finds the ops that end a native region (its *boundaries*), and the reason for each.
 
-Some ops can never be inside a region: they have effects, or they depend on the data in a way that a
-plan for fixed shapes cannot follow. Whether other ops can be native depends on the shapes, so only
+Some ops can never be inside a region: they wait or run Python, or the data decides their result's
+shape or what they do. Whether other ops can be native depends on the shapes, so only
 lowering can tell. A region with such an op falls back on smaller regions on either side of it.
 """
 
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 
 import attrs
 import numpy as np
@@ -20,10 +20,9 @@ from mlrt.plan import thresholds
 from mlrt.plan.data_dependence import DataDependence, Dependence
 from mlrt.plan.fusion_groups import builtin_kernel, declared_work_ps
 from mlrt.plan.linear_code import ModuleCode
+from mlrt.plan.profitability import LARGE_SCATTER, LONG_UPDATE
 from mlrt_ops.core import dims, dtypes, types
 from mlrt_ops.core.kernel import Kernel
-from mlrt_ops.core.types import TensorType, Type
-from mlrt_ops.kernels.concatenate import CONCATENATE
 from mlrt_ops.kernels.creation import CONST
 from mlrt_scheduler.policy import HEAVY_NS
 
@@ -34,7 +33,7 @@ STRUCTURED_CONTROL = (control.CALL, control.COND, control.CASE, control.WHILE)
 class Strength(enum.IntEnum):
     """How large a region a boundary rules out. Each strength ends more regions than the last."""
 
-    # Ends only the regions that a larger region falls back on. Loops and list ops are weak.
+    # Ends only the regions that a larger region falls back on: loops, list ops and updates.
     WEAK = enum.auto()
     # Ends every region but a whole function's. Calls are medium, since all the callers then share
     # the callee's region. So is a heavy kernel with no native form, which streams can overlap.
@@ -59,6 +58,7 @@ class Boundaries:
         op_count: The number of the function's ops, with those of its callees.
         refusal: Why the function gets no region of several kernels, or None if it may.
         obstacle: Why no caller's region can include the function, or None if one may.
+        writes: Whether the function, or one that it calls, writes to a variable.
     """
 
     by_op: Mapping[Op, Boundary]
@@ -66,6 +66,7 @@ class Boundaries:
     op_count: int
     refusal: str | None
     obstacle: str | None
+    writes: bool
 
     @property
     def any_hard(self) -> bool:
@@ -93,26 +94,37 @@ class BoundaryFinder:
         """Return the boundaries of `function`, without remembering them for its callers."""
         ops, source = self._code.program_order(function)
         ops = [op for op in ops if op.definition is not CONST]
-        dependence = DataDependence(function, ops, source)
+        bounds = [value for op in ops for value in self._loop_bounds(op)]
+        dependence = DataDependence(function, ops, source, bounds)
         by_op: dict[Op, Boundary] = {}
-        obstacle = None
-        op_count = len(ops)
+        obstacle = refusal = None
         for op in ops:
             if reason := self._obstacle(op):
-                by_op[op] = Boundary(
-                    Strength.HARD, reason, is_slow=op.definition not in control.WRITES
-                )
+                is_slow = op.definition not in control.WRITES
+                by_op[op] = Boundary(Strength.HARD, reason, is_slow)
                 obstacle = obstacle or f"has {op.name} at {op.location}"
             elif boundary := self._boundary(op, dependence):
                 by_op[op] = boundary
-            op_count += sum(self._callees[n].op_count for n in op.callees() if n in self._callees)
-        if obstacle is None and any(op.definition is control.READ_VARIABLE for op in ops):
-            obstacle = "reads a variable"  # A region's operands omit its callees' variables.
-        returns = set(map(source, function.returns))
-        refusal = _growing_input(function, ops, returns, source)
+        callees = [self._callees[n] for op in ops for n in op.callees() if n in self._callees]
+        op_count = len(ops) + sum(callee.op_count for callee in callees)
+        writes = any(op.definition in control.WRITES for op in ops) or any(
+            callee.writes for callee in callees
+        )
         if len(ops) > thresholds.MAX_REGION_OPS:
             refusal = f"its function has over {thresholds.MAX_REGION_OPS:,} ops, too many to plan"
-        return Boundaries(by_op, dependence, op_count, refusal, obstacle)
+        return Boundaries(by_op, dependence, op_count, refusal, obstacle, writes)
+
+    def _loop_bounds(self, op: Op) -> list[Value]:
+        """Return the operands that decide the trips of `op`, if it is a loop with a counter."""
+        if op.definition is not control.WHILE or self._obstacle(op):
+            return []
+        induction, (selector, *carried) = (
+            self._code.induction(op.attributes["body"].name),
+            op.operands,
+        )
+        if not induction.is_counted:
+            return []
+        return [selector, *(carried[position] for position in induction.deciding_params)]
 
     def _obstacle(self, op: Op) -> str | None:
         """Return why `op` can be in no region, whatever its operands are; or None."""
@@ -120,29 +132,33 @@ class BoundaryFinder:
             if not op.definition.builtin:
                 return f"{escape_controls(op.name)} is your own kernel, which runs in Python"
             return f"{op.name} has a stated cost, so it runs by itself" if op.fixed_cost else None
-        if op.definition in (control.CAST, control.READ_VARIABLE):
+        if op.definition in (control.CAST, control.READ_VARIABLE, control.ASSIGN_VARIABLE):
             return None
-        if op.definition not in STRUCTURED_CONTROL:
+        if op.definition not in (*STRUCTURED_CONTROL, control.UPDATE_VARIABLE):
             return f"{op.name} has effects or waits, so the scheduler runs it"
         for name in op.callees():
             callee = self._callees.get(name)
             if obstacle := "is recursive" if callee is None else callee.obstacle:
                 return f"it calls @{escape_controls(name)}, which {obstacle}"
+            if op.definition is control.WHILE and callee is not None and callee.writes:
+                return "it writes to a variable, which other calls should see after each trip"
         return None
 
     def _boundary(self, op: Op, dependence: DataDependence) -> Boundary | None:
         """Return the boundary, if any, that an op with no `_obstacle` makes."""
-        cause = dependence.varying_cause(op)
+        if not dependence.counts.isdisjoint(op.results):
+            reason = f"the result of {op.name} decides the trips of a loop"
+            return Boundary(Strength.HARD, reason, _may_be_heavy(op))
+        if op.definition is control.UPDATE_VARIABLE:
+            return Boundary(Strength.WEAK, LONG_UPDATE)
         if op.definition in STRUCTURED_CONTROL:
-            reason = self._data_dependent_control(op, dependence)
-            if cause is not None or reason is not None:
-                return Boundary(
-                    Strength.HARD, reason or _varying_reason(op, cause or op), is_slow=True
-                )
+            if cause := self._data_dependent_control(op, dependence):
+                return Boundary(Strength.HARD, cause, is_slow=True)
             is_loop = op.definition is control.WHILE
             return Boundary(Strength.WEAK if is_loop else Strength.MEDIUM, is_slow=True)
-        if cause is not None:
-            return Boundary(Strength.HARD, _varying_reason(op, cause), _may_be_heavy(op))
+        if dependence.of_result_shape(op) is Dependence.DATA:
+            reason = f"the shape of the result of {op.name} depends on the data"
+            return Boundary(Strength.HARD, reason, _may_be_heavy(op))
         if op.definition is control.CAST:
             # A cast compares named sizes with those of the whole function's parameters.
             if any(map(dims.public_name, types.shape_of(op.results[0].type))):
@@ -159,28 +175,16 @@ class BoundaryFinder:
         if op.definition is not control.WHILE:
             on_data = dependence.of_value(selector) is Dependence.DATA
             return "the branch that it takes depends on the data" if on_data else None
-        condition = self._code.loop_condition(op.attributes["body"].name)
-        positions = () if condition is None else condition.element_params
-        deciding = [selector, *(arguments[position] for position in positions)]
-        if condition is None or Dependence.DATA in map(dependence.of_value, deciding):
+        deciding = self._loop_bounds(op)
+        if not deciding and (condition := self._code.loop_condition(op.attributes["body"].name)):
+            deciding = [selector, *(arguments[position] for position in condition.element_params)]
+        if not deciding or Dependence.DATA in map(dependence.of_value, deciding):
             return "its number of trips depends on the data"
         return None
 
 
-def _varying_reason(op: Op, cause: Op) -> str:
-    """Word the reason for an op whose shapes vary from call to call because of `cause`."""
-    if op is cause and op.definition is control.READ_VARIABLE:
-        return "the function can change the shape of this variable at each call"
-    if op is cause:
-        return f"the shape of the result of {op.name} depends on the data"
-    return (
-        f"its shapes depend on the data, through {cause.name} at {cause.location}, so each call "
-        "would need a new native plan; a fixed size with a mask avoids that"
-    )
-
-
 def _kernel_boundary(op: Op, kernel: Kernel, dependence: DataDependence) -> Boundary | None:
-    """Return the boundary, if any, that a built-in kernel with stable shapes makes."""
+    """Return the boundary, if any, that a built-in kernel makes, if no data decides its shape."""
     value_types = [value.type for value in (*op.operands, *op.results)]
     if not all(map(types.is_tensor, value_types)):
         return Boundary(Strength.WEAK, f"{op.name} works on a list or an optional value")
@@ -189,12 +193,13 @@ def _kernel_boundary(op: Op, kernel: Kernel, dependence: DataDependence) -> Boun
         return Boundary(Strength.HARD, reason, _may_be_heavy(op))
     if dependence.of_result_shape(op) is Dependence.UNCERTAIN:
         return Boundary(Strength.WEAK)
+    updates_part = kernel.in_place is not None and not isinstance(kernel.run, np.ufunc)
     if has_native_form(kernel):
-        return None
+        return Boundary(Strength.WEAK, LARGE_SCATTER) if updates_part else None
     # A light kernel is a host callback inside its region, unless that would have to copy an
     # operand which NumPy can change in place.
     is_heavy = _may_be_heavy(op)
-    if is_heavy or (kernel.in_place is not None and not isinstance(kernel.run, np.ufunc)):
+    if is_heavy or updates_part:
         return Boundary(Strength.MEDIUM, f"{op.name} has no native form", is_heavy)
     return None
 
@@ -203,28 +208,3 @@ def _may_be_heavy(op: Op) -> bool:
     """Whether the kernel needs a worker slot, or its declared shapes do not tell."""
     work_ps = declared_work_ps(op)
     return not isinstance(work_ps, int) or work_ps // 1000 >= HEAVY_NS
-
-
-def _growing_input(
-    function: Function, ops: Sequence[Op], returns: set[Value], source: Callable[[Value], Value]
-) -> str | None:
-    """Return a reason if the function returns an input made longer, like a decoder's cache.
-
-    Every call would then have new shapes, and making its native plan would cost more than it saves.
-    """
-    params = set(function.params)
-    for op in ops:
-        if op.definition is CONCATENATE and op.results[0] in returns:
-            axis = CONCATENATE.resolve(op.operand_types, op.attributes)[1]["axis"]
-            operands = set(map(source, op.operands))
-            growing = {value for value in operands & params if _can_grow(value.type, axis)}
-            if growing and operands - growing:
-                return (
-                    f"the function returns an input made longer, at {op.location}, so each call "
-                    "would need a new native plan; a cache of fixed size avoids that"
-                )
-    return None
-
-
-def _can_grow(type: Type, axis: int) -> bool:
-    return isinstance(type, TensorType) and not isinstance(type.shape[axis], int)

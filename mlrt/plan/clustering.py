@@ -17,12 +17,14 @@ from typing import TypeAlias
 import attrs
 
 from mlrt.ir import control
+from mlrt.ir.cells import Cell
 from mlrt.ir.effects import EffectAnalysis
-from mlrt.ir.graph import Function, Module, Op, Signature, Value
+from mlrt.ir.graph import Control, Function, Module, Op, Signature, Value
 from mlrt.passes import streams
 from mlrt.passes.outline import outline
 from mlrt.plan import fusion_groups, thresholds
 from mlrt.plan.boundaries import Boundary, Strength
+from mlrt.plan.linear_code import ModuleCode
 from mlrt_ops.core import dims
 from mlrt_ops.kernels.creation import CONST
 
@@ -38,16 +40,17 @@ class Block:
 
 
 def form_blocks(
-    ops: Sequence[Op],
-    source: Callable[[Value], Value],
+    code: ModuleCode,
+    function: Function,
     boundaries: Mapping[Op, Boundary],
     weakest: Strength,
 ) -> list[Block]:
     """Return the function's ops, without constants, as blocks in a valid order of execution.
 
     Clusters end at the boundaries of at least the strength `weakest`. No op moves past such a
-    boundary, so effects keep their order. `source` is from `ModuleCode.program_order`.
+    boundary, so effects keep their order.
     """
+    ops, source = code.program_order(function)
     computed = (op for op in ops if op.definition is not CONST)
     groups = [tuple(group) for _, group in itertools.groupby(computed, lambda op: op.group or op)]
     ends: dict[Group, Boundary] = {
@@ -56,7 +59,7 @@ def form_blocks(
         for op in group
         if op in boundaries and boundaries[op].strength >= weakest
     }
-    waits_for, awaited_by = _slow_dependencies(groups, source, ends)
+    waits_for, awaited_by = _slow_dependencies(code, groups, source, ends)
     blocks: list[Block] = []
     for is_boundary, run in itertools.groupby(groups, ends.__contains__):
         if is_boundary:
@@ -72,7 +75,10 @@ def form_blocks(
 
 
 def _slow_dependencies(
-    groups: Sequence[Group], source: Callable[[Value], Value], ends: Mapping[Group, Boundary]
+    code: ModuleCode,
+    groups: Sequence[Group],
+    source: Callable[[Value], Value],
+    ends: Mapping[Group, Boundary],
 ) -> tuple[Mapping[Group, int], Mapping[Group, int]]:
     """Return two bit sets per group: the slow boundaries it waits for, and those that await it."""
     slow = (group for group, boundary in ends.items() if boundary.is_slow)
@@ -86,11 +92,26 @@ def _slow_dependencies(
         for producer in (source(value).op for value in op.operands)
         if producer in group_of
     ]
+    if bits:
+        order = {group: position for position, group in enumerate(groups)}
+        edges = sorted([*edges, *_variable_order(groups, code)], key=lambda edge: order[edge[1]])
     for producer, consumer in edges:
         waits_for[consumer] |= waits_for[producer]
     for producer, consumer in reversed(edges):
         awaited_by[producer] |= awaited_by[consumer]
     return waits_for, awaited_by
+
+
+def _variable_order(groups: Sequence[Group], code: ModuleCode) -> list[tuple[Group, Group]]:
+    """Return each pair of consecutive groups that use a variable which one of `groups` writes."""
+    users: defaultdict[Cell, dict[Group, None]] = defaultdict(dict)
+    written = set()
+    for group in groups:
+        for op in code.variable_ops(group) if isinstance(group[0].definition, Control) else ():
+            users[op.attributes["variable"]][group] = None
+            if op.definition in control.WRITES:
+                written.add(op.attributes["variable"])
+    return [pair for cell in users if cell in written for pair in itertools.pairwise(users[cell])]
 
 
 def _as_blocks(groups: Sequence[Group]) -> Iterator[Block]:

@@ -31,7 +31,8 @@ class ListValue:
 
 def concatenate(emitter: CpuEmitter, parts: Sequence[View]) -> View:
     """Emit the concatenation of a list's parts along their first axis."""
-    if len({(x.dtype, x.shape[1:]) for x in parts}) != 1 or not all(x.size for x in parts):
+    kinds = [[x.dtype, *x.shape[1:]] for x in parts]
+    if not parts or any(kind != kinds[0] for kind in kinds) or not all(x.size for x in parts):
         raise NotNative("its list is empty, or has items of different shapes")
     shape = (sum(x.shape[0] for x in parts), *parts[0].shape[1:])
     return data_movement.concatenate(emitter, shape, *parts, axis=0)

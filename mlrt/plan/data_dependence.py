@@ -2,7 +2,7 @@
 
 This is a binding-time analysis. A native plan is made for known shapes, so lowering can compute
 whatever follows from them, such as the target of a reshape or the trips of a loop. A shape, branch
-or trip count that follows from the data ends a region.
+or trip count that follows from the data ends a region, and is known to the regions after it.
 """
 
 from __future__ import annotations
@@ -73,36 +73,69 @@ def _is_static(type: Type) -> bool:
     return isinstance(type, TensorType) and dims.static_size(type.shape) is not None
 
 
+def _is_few_integers(value: Value) -> bool:
+    type = value.type
+    is_integer = isinstance(type, TensorType) and type.dtype.kind in "iub"
+    return is_integer and types.has_few_elements(dims.static_size(types.shape_of(type)))
+
+
+def _integer_roots(values: Sequence[Value], source: Callable[[Value], Value]) -> set[Value]:
+    """Follow `values` back through arithmetic on a few integers, and return where that starts."""
+    visited, roots, pending = set(), set(), list(values)
+    while pending:
+        value = source(pending.pop())
+        if value in visited or not _is_few_integers(value):
+            continue
+        visited.add(value)
+        op = value.op
+        is_pure = op is not None and (builtin_kernel(op) or op.definition is control.CAST)
+        if op is not None and is_pure and all(map(_is_few_integers, op.operands)):
+            pending += op.operands
+        else:
+            roots.add(value)
+    return roots
+
+
 class DataDependence:
     """The analysis of one function, given its ops in program order.
 
     `source` maps an operand in one of the function's streams to the value in the unsplit function.
+    `loop_bounds` are the values that decide the trips of counted loops.
+
+    Attributes:
+        counts: The few integers of data from which such bounds are computed. A region that has one
+            as an input is planned for its value as for a size, so they count as `SHAPES`.
     """
 
     def __init__(
-        self, function: Function, ops: Sequence[Op], source: Callable[[Value], Value]
+        self,
+        function: Function,
+        ops: Sequence[Op],
+        source: Callable[[Value], Value],
+        loop_bounds: Sequence[Value] = (),
     ) -> None:
         self._source = source
         self._dependence: dict[Value, Dependence] = {}
         self._result_shapes: dict[Op, Dependence] = {}
-        # The values whose shapes depend on data, each with the op that first made them so.
-        self._varying: dict[Value, Op] = {}
         # Only public names mean the same size in all of the function's streams.
         param_dims = (dim for param in function.params for dim in types.shape_of(param.type))
         self._param_sizes = set(filter(None, map(dims.public_name, param_dims)))
-        # A variable of no fixed shape that the function writes is assumed to grow at each call.
-        cells = (op.attributes["variable"] for op in ops if op.definition in control.WRITES)
-        self._resized = {cell for cell in cells if not _is_static(cell.type)}
+        roots = _integer_roots(loop_bounds, source)
+        self.counts = roots.intersection(function.params)
         for op in ops:
             self._dependence.update(dict.fromkeys(op.results, self._result_dependence(op)))
-            if cause := self.varying_cause(op):
-                varying = (value for value in op.results if not self._has_stable_shape(value))
-                self._varying.update(dict.fromkeys(varying, cause))
+            if roots:
+                self.counts.update(
+                    x for x in op.results if x in roots and self.of_value(x) is Dependence.DATA
+                )
+
+    def is_count(self, value: Value) -> bool:
+        return self._source(value) in self.counts
 
     def of_value(self, value: Value) -> Dependence:
         """Return what decides the elements of `value`."""
         value = self._source(value)
-        if value.constant is not None:
+        if value.constant is not None or value in self.counts:
             return Dependence.SHAPES
         return self._dependence.get(value, Dependence.DATA)
 
@@ -127,17 +160,6 @@ class DataDependence:
             return Dependence.UNCERTAIN
         return Dependence.SHAPES if is_static else highest
 
-    def varying_cause(self, op: Op) -> Op | None:
-        """Return the op through which data decides an operand or result shape of `op`, if any."""
-        if op.definition is control.READ_VARIABLE:
-            return op if op.attributes["variable"] in self._resized else None
-        if self.of_result_shape(op) is Dependence.DATA:
-            return op
-        return next(filter(None, map(self._varying_source, op.operands)), None)
-
-    def _varying_source(self, value: Value) -> Op | None:
-        return self._varying.get(self._source(value)) if self._varying else None
-
     def _result_dependence(self, op: Op) -> Dependence:
         if op.definition is control.CAST:
             return self.of_value(op.operands[0])
@@ -147,8 +169,6 @@ class DataDependence:
         return Dependence.UNCERTAIN if has_callee else Dependence.DATA
 
     def _kernel_dependence(self, op: Op, kernel: Kernel) -> Dependence:
-        if any(map(self._varying_source, op.operands)):
-            return Dependence.DATA
         values = getattr(op.results[0].type, "values", None)
         if not kernel.reads_data or (values is not None and dims.UNKNOWN not in values):
             return Dependence.SHAPES

@@ -28,6 +28,7 @@ from mlrt.plan.native_mode import NativeMode
 from mlrt.plan.native_region import NativeRegion
 from mlrt_ops.core import dims
 from mlrt_ops.core.dims import Dim
+from mlrt_ops.core.dtypes import Array
 from mlrt_ops.core.kernel import Tuned
 from mlrt_ops.core.types import Type
 
@@ -79,12 +80,23 @@ class WorkGuard:
     work_ps: Dim
     min_work_ns: int
 
-    def holds(self, input_shapes: Sequence[Sequence[int]]) -> bool:
+    def holds(self, inputs: Sequence[Array]) -> bool:
         sizes = {
-            name: input_shapes[position][axis] for name, (position, axis) in self.sizes.items()
+            name: inputs[position].shape[axis] for name, (position, axis) in self.sizes.items()
         }
         work_ps = dims.substitute(self.work_ps, sizes)
         return isinstance(work_ps, int) and work_ps >= self.min_work_ns * 1000
+
+
+@attrs.frozen(eq=False)
+class CountGuard:
+    """A run-time test that the integers which bound a region's loops allow `min_trips`."""
+
+    positions: Sequence[int]  # Among the inputs.
+    min_trips: int
+
+    def holds(self, inputs: Sequence[Array]) -> bool:
+        return sum(abs(inputs[position].item()) for position in self.positions) >= self.min_trips
 
 
 @attrs.frozen(eq=False)
@@ -92,7 +104,7 @@ class RegionAttempt:
     """A native region, with the test that its inputs must pass before it is tried."""
 
     region: NativeRegion
-    guard: WorkGuard | None  # Saves small inputs the cost of looking up a native plan.
+    guard: WorkGuard | CountGuard | None  # Saves small inputs the cost of getting a native plan.
 
 
 @attrs.frozen(eq=False)

@@ -15,7 +15,7 @@ from mlrt.bytecode.registers import Bytecode, Instruction
 from mlrt.ir.graph import Op, Value
 from mlrt_ops.core import dims, types
 from mlrt_ops.core.attributes import Attributes
-from mlrt_ops.core.bounded_cache import remember
+from mlrt_ops.core.bounded_cache import LruCache
 from mlrt_ops.core.dims import UNKNOWN, Dim
 from mlrt_ops.core.fusion import Member
 from mlrt_ops.core.kernel import Kernel
@@ -83,7 +83,7 @@ class WorkMeter:
 
     def __init__(self, group: FusionGroup) -> None:
         self._group = group
-        self._by_shapes: dict[object, int] = {}
+        self._by_shapes: LruCache[int] = LruCache()
 
     def measure_ns(self, unknown_ns: float, *inputs: Any) -> float:
         """Return the work on `inputs`, or `unknown_ns` if it depends on their elements."""
@@ -92,7 +92,7 @@ class WorkMeter:
             return sum(item.nbytes // _LIST_BYTES_PER_NS + _LIST_ITEM_NS for item in items)
         key = tuple([(x.dtype, x.shape) for x in inputs])
         if (work_ns := self._by_shapes.get(key)) is None:
-            work_ns = remember(self._by_shapes, key, self._infer_ns(inputs))
+            work_ns = self._by_shapes.put(key, self._infer_ns(inputs))
         return unknown_ns if work_ns < 0 else work_ns
 
     def _infer_ns(self, inputs: Sequence[Any]) -> int:

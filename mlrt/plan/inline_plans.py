@@ -1,12 +1,13 @@
 """Decides which functions can run inline: on the calling thread, without the scheduler.
 
-Such a function has no effects and never waits, so it can be abandoned halfway and started again
-under the scheduler if it proves too long.
+Such a function never waits, and has no effects until its very end, so it can be abandoned halfway
+and started again under the scheduler if it proves too long. So one that writes to variables runs
+inline only as a single native region, and no other inline form calls it.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 
 import attrs
 
@@ -35,11 +36,12 @@ def serial_plan(body: Body) -> InlinePlan | None:
 
 
 def with_inline_plans(
-    functions: Mapping[str, FunctionPlan], roots: Sequence[str]
+    functions: Mapping[str, FunctionPlan], roots: Sequence[str], writers: Container[str]
 ) -> dict[str, FunctionPlan]:
     """Give inline plans to the roots, to loops' bodies, and to the callees that those need.
 
     `functions` lists callees first. A function that already has a serial plan keeps it.
+    `writers` names those that write to variables.
     """
     possible: dict[str, InlinePlan] = {}
     depths: dict[str, int] = {}
@@ -52,7 +54,8 @@ def with_inline_plans(
             depths[name] = depth
         elif function.whole is not None:
             possible[name] = _non_serial_plan(body=None)
-            depths[name] = 1
+            if name not in writers:
+                depths[name] = 1
     ops = (op for function in functions.values() for op in function.function.ops)
     wanted = {*roots, *_callees(op for op in ops if op.definition is control.WHILE)}
     for name in reversed(possible):

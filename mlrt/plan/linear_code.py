@@ -8,9 +8,11 @@ from collections.abc import Callable, Sequence
 
 import attrs
 
+from mlrt.ir import control
 from mlrt.ir.graph import Function, Module, Op, Value
 from mlrt.passes.rejoin import original_order, rejoin
 from mlrt.plan import fusion_groups
+from mlrt.plan.induction import Induction
 from mlrt.plan.trip_counts import LoopCondition
 from mlrt_ops.kernels.creation import CONST
 from mlrt_ops.lowering.fusion_groups import Group, group_of
@@ -82,6 +84,7 @@ class ModuleCode:
         self.has_memory_budget = any(f.signature.scheduled for f in module.functions.values())
         self._linear: dict[str, LinearCode] = {}
         self._conditions: dict[str, LoopCondition | None] = {}
+        self._inductions: dict[str, Induction] = {}
 
     def program_order(self, function: Function) -> tuple[list[Op], Callable[[Value], Value]]:
         """Return the ops of `function` and its streams in their order before splitting.
@@ -104,3 +107,19 @@ class ModuleCode:
         if body not in self._conditions:
             self._conditions[body] = LoopCondition.of(rejoin(self.module, body))
         return self._conditions[body]
+
+    def induction(self, body: str) -> Induction:
+        """Return the counters of the loop body `body`."""
+        if body not in self._inductions:
+            self._inductions[body] = Induction.of(rejoin(self.module, body))
+        return self._inductions[body]
+
+    def callees_of(self, ops: Sequence[Op]) -> list[Function]:
+        """Return the functions that `ops` call, at any depth."""
+        names = [name for op in ops for name in op.callees()]
+        return self.module.bottom_up(names) if names else []
+
+    def variable_ops(self, ops: Sequence[Op]) -> list[Op]:
+        """Return the reads and writes of variables among `ops`, and in all that they call."""
+        reachable = itertools.chain(ops, *(function.ops for function in self.callees_of(ops)))
+        return [op for op in reachable if op.definition in (control.READ_VARIABLE, *control.WRITES)]

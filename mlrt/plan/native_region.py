@@ -1,31 +1,34 @@
 """A native region: ops that may run as one native plan, and their lowering to commands.
 
 One class serves a whole function, some of a function's ops, and a single kernel. A region accepts
-or declines each layout of its operands, by lowering itself and checking that the result pays
-(`profitability`). Lowering compiles nothing, so the cost model calls the same code as a real call
-does, and gets the same answer. `mlrt.execution.region_runner` compiles and runs the commands.
+or declines each family of shapes (`shape_families`), by lowering itself and checking that this
+pays (`profitability`). Lowering compiles nothing, so the cost model calls the same code as a real
+call does, and gets the same answer. `mlrt.execution` compiles and runs the commands.
 """
 
 from __future__ import annotations
 
 import enum
-import math
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+import functools
+from collections.abc import Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import attrs
 
 from mlrt.ir import control
 from mlrt.ir.cells import Cell
 from mlrt.ir.graph import Function, Location, Op, Value
-from mlrt.plan import thresholds
+from mlrt.plan import shape_families, thresholds
 from mlrt.plan.borrowed_outputs import Borrowed, alias_sources, is_small_array, try_borrow
 from mlrt.plan.fusion_groups import FusionGroup
 from mlrt.plan.linear_code import LinearCode, ModuleCode, linearize
-from mlrt.plan.profitability import why_unprofitable
-from mlrt_ops.core.dtypes import Array, DType
+from mlrt.plan.profitability import LONG_UPDATE, why_unprofitable
+from mlrt.plan.shape_families import Layout
+from mlrt_ops.core.dtypes import Array
 from mlrt_ops.core.scalar_expr import Unsupported
+from mlrt_ops.core.symbolic import ShapeEnv
 from mlrt_ops.core.threads import NEVER_CANCELLED
+from mlrt_ops.core.types import Type
 from mlrt_ops.cpu.allocation import Allocation
 from mlrt_ops.lowering.errors import NotNative
 from mlrt_ops.lowering.views import View
@@ -34,9 +37,7 @@ if TYPE_CHECKING:
     from mlrt.plan.specialization import Specializer
     from mlrt_ops.cpu.commands import CommandList
     from mlrt_ops.cpu.emitter import CpuEmitter
-    from mlrt_ops.lowering.fusion_groups import NumpyCost
-
-Layout: TypeAlias = tuple[DType, tuple[int, ...], tuple[int, ...]]  # A dtype, a shape and strides.
+    from mlrt_ops.lowering.fusion_groups import Inference
 
 
 class Extent(enum.Enum):
@@ -49,12 +50,17 @@ class Extent(enum.Enum):
 
 @attrs.frozen(eq=False)
 class LoweredRegion:
-    """A region's commands for one operand layout. `Specializer` describes the last three fields."""
+    """A region's commands for a family of shapes. `Specializer` describes the last five fields.
+
+    The results of `commands` are the views among `outputs`, and then the values of `written`.
+    """
 
     commands: CommandList
-    outputs: Sequence[View | Borrowed]  # The views are the results of `commands`, in order.
+    outputs: Sequence[View | Borrowed]
+    written: Sequence[Cell]
+    updated: Collection[Cell]
     origins: Sequence[tuple[Op, int]]
-    numpy_costs: Mapping[int, NumpyCost]
+    inferences: Mapping[int, Inference]
     function_runs: Mapping[str, int]
 
 
@@ -64,11 +70,12 @@ class NativeRegion:
 
     If the region declines, its *fallback* runs: the same ops, as smaller regions or in NumPy. The
     region's *operands* are the values of `inputs`, followed by the current values of `variables`.
+    Its writes to variables take effect together, when its plan has run.
 
     Attributes:
         shape_derived_inputs: The positions of the inputs whose elements follow from shapes and
             constants alone, such as the target of a reshape. Where those are small, their
-            elements are built into the native plan as constants.
+            elements are known to the native plan, like the operands' sizes.
         freeable_inputs: The positions of the inputs that the fallback would free after their last
             use. The region has to keep them alive until it ends.
     """
@@ -90,16 +97,18 @@ class NativeRegion:
     _is_single_kernel: bool = False
 
     @staticmethod
-    def of_function(code: ModuleCode, function: Function, op_count: int) -> NativeRegion:
+    def of_function(
+        code: ModuleCode, function: Function, op_count: int, shape_derived_inputs: Sequence[int]
+    ) -> NativeRegion:
         """Return the region of a whole function, which has `op_count` ops with its callees."""
-        variables = _variables_read(code.program_order(function)[0])
+        variables = _variables_read(code, function.ops)
         location = function.signature.location
         return NativeRegion(
             Extent.FUNCTION,
             function.params,
             function.returns,
             variables,
-            shape_derived_inputs=(),
+            shape_derived_inputs,
             op_count=op_count,
             location=location,
             code=code,
@@ -116,14 +125,14 @@ class NativeRegion:
         freeable_inputs: Sequence[int],
     ) -> NativeRegion:
         """Return the region of adjacent ops of one stream."""
-        variables, location = _variables_read(ops), ops[0].location
+        variables, location = _variables_read(code, ops), ops[0].location
         return NativeRegion(
             Extent.OPS,
             inputs,
             outputs,
             variables,
             shape_derived_inputs,
-            len(ops),
+            len(ops) + sum(len(function.ops) for function in code.callees_of(ops)),
             location,
             code,
             ops,
@@ -156,6 +165,10 @@ class NativeRegion:
     def first_op(self) -> Op | None:
         return self._ops[0] if self._ops else None
 
+    @functools.cached_property
+    def operand_types(self) -> list[Type]:
+        return [x.type for x in (*self.inputs, *self.variables)]  # type: ignore[attr-defined]
+
     @property
     def allocation(self) -> Allocation:
         """How the native plan allocates temporaries: in an arena, or one by one.
@@ -176,13 +189,15 @@ class NativeRegion:
 
     def lower(
         self,
-        layouts: Sequence[Layout],
-        elements: Mapping[int, Array] = {},
+        pattern: shape_families.Pattern,
+        sizes: Sequence[Any],
+        env: ShapeEnv,
         cancel_flag: Any = NEVER_CANCELLED,
     ) -> LoweredRegion:
-        """Lower the region to commands, for operands with these `layouts`.
+        """Lower the region to commands, for operands that `shape_families.describe` has described.
 
-        `elements` comes from `specialized_elements`. Lowering stops if `cancel_flag` is set.
+        The new `env` gets the guards under which the outcome holds for other `sizes`, even if that
+        is an exception. Lowering stops if `cancel_flag` is set.
 
         Raises:
             NotNative: The region cannot run natively with these operands, or would be no faster.
@@ -191,16 +206,12 @@ class NativeRegion:
         from mlrt.plan.specialization import Specializer
         from mlrt_ops.cpu.emitter import CpuEmitter
 
-        if any(dtype.hasobject for dtype, _, _ in layouts):
+        operands = shape_families.symbolic_operands(pattern, sizes, env)
+        if any(x.dtype.hasobject for x in operands):
             raise NotNative("it takes strings, which native code cannot hold")
-        retained = (layouts[position] for position in self.freeable_inputs)
-        retained_bytes = sum(dtype.itemsize * math.prod(shape) for dtype, shape, _ in retained)
+        retained_bytes = sum(operands[position].buffer.size for position in self.freeable_inputs)
         if retained_bytes > thresholds.MAX_RETAINED_INPUT_BYTES:
             raise NotNative("one region would keep its large inputs in memory for too long")
-        operands = [
-            View.of(elements[slot].copy()) if slot in elements else View.operand(slot, *layout)
-            for slot, layout in enumerate(layouts)
-        ]
         inputs, variable_values = operands[: len(self.inputs)], operands[len(self.inputs) :]
         emitter = CpuEmitter(single_kernel=self._is_single_kernel)
         variables = dict(zip(self.variables, variable_values, strict=True))
@@ -216,11 +227,31 @@ class NativeRegion:
             raise NotNative("it is only a view, which NumPy makes at no cost")
         emitter.origin = len(specializer.origins) - 1  # Copying outputs counts as the last op.
         outputs = self._emit_outputs(emitter, results, len(operands))
+        first_slot = len(operands) + sum(isinstance(output, View) for output in outputs)
+        for slot, value in enumerate(specializer.written.values(), first_slot):
+            emitter.output(value, slot)
         commands = emitter.finish()
         if reason := self._why_decline(commands, specializer):
             raise NotNative(reason)
-        origins, numpy_costs = specializer.origins, specializer.numpy_costs
-        return LoweredRegion(commands, outputs, origins, numpy_costs, specializer.function_runs)
+        if self.allocation is Allocation.PER_BUFFER:
+            env.pin_inputs()  # A budget is met by reusing buffers of exactly the same size.
+        return LoweredRegion(
+            commands,
+            outputs,
+            list(specializer.written),
+            specializer.updated,
+            specializer.origins,
+            specializer.inferences,
+            specializer.function_runs,
+        )
+
+    def lower_for(
+        self, layouts: Sequence[Layout], elements: Mapping[int, Array] = {}
+    ) -> LoweredRegion:
+        """`lower`, for a caller that wants just these operands. Read its sizes with `actual`."""
+        return self.lower(
+            *shape_families.describe(self.operand_types, layouts, elements), ShapeEnv()
+        )
 
     def _linear_code(self) -> LinearCode:
         if self.extent is Extent.FUNCTION:
@@ -264,11 +295,13 @@ class NativeRegion:
         callbacks = commands.host_callbacks
         if self.extent is Extent.KERNEL:
             return callbacks[0].reason if callbacks else None
-        if commands.has_loop and self.allocation is Allocation.PER_BUFFER:
+        if commands.loops and self.allocation is Allocation.PER_BUFFER:
             return "a native loop cannot free its buffers, as the memory budget requires"
+        if specializer.updated and specializer.numpy_ns() >= thresholds.MAX_REPEATED_NS:
+            return LONG_UPDATE
         return why_unprofitable(commands, specializer.kernel_runs, specializer.numpy_ns)
 
 
-def _variables_read(ops: Sequence[Op]) -> list[Cell]:
-    reads = (op for op in ops if op.definition is control.READ_VARIABLE)
+def _variables_read(code: ModuleCode, ops: Sequence[Op]) -> list[Cell]:
+    reads = (op for op in code.variable_ops(ops) if op.definition is not control.ASSIGN_VARIABLE)
     return list(dict.fromkeys(op.attributes["variable"] for op in reads))

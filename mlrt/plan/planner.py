@@ -103,8 +103,9 @@ class _Planner:
             boundary.strength is Strength.WEAK for boundary in boundaries.by_op.values()
         )
         weakest = Strength.WEAK if can_be_one_region and only_weak else Strength.MEDIUM
-        ops, source = self.code.program_order(function)
-        return Clusters(boundaries, clustering.form_blocks(ops, source, boundaries.by_op, weakest))
+        return Clusters(
+            boundaries, clustering.form_blocks(self.code, function, boundaries.by_op, weakest)
+        )
 
     def with_contiguous_clusters(self) -> Module:
         """Return the module, splitting again each function whose streams cut a cluster.
@@ -148,15 +149,18 @@ class _Planner:
             whole = self._whole_region(function, serial_items or body_items)
             body = cutter.cut(bytecode, body_items, owned)
             plans[name] = FunctionPlan(self._sources[name], whole, serial, body, owned)
-        return inline_plans.with_inline_plans(plans, self._roots)
+        writers = {name for name, clusters in self._clusters.items() if clusters.boundaries.writes}
+        return inline_plans.with_inline_plans(plans, self._roots, writers)
 
     def _whole_region(self, function: Function, items: Sequence[Item]) -> RegionAttempt | None:
         """Return the attempt to run all of `function`, made of `items`, as one region; or None."""
         boundaries = self._clusters[function.name].boundaries
         if not self._can_be_one_region(function, boundaries):
             return None
-        region = NativeRegion.of_function(self.code, function, boundaries.op_count)
-        return region_attempt(region, fusion_groups.total_work_ps(items))
+        counts = boundaries.dependence.counts
+        positions = [position for position, param in enumerate(function.params) if param in counts]
+        region = NativeRegion.of_function(self.code, function, boundaries.op_count, positions)
+        return region_attempt(region, fusion_groups.total_work_ps(items), boundaries.dependence)
 
     def _serial_plan(self, function: Function) -> tuple[InlinePlan | None, Sequence[Item]]:
         """Plan a short function of built-in kernels without its streams.

@@ -1,8 +1,8 @@
-"""Lowers a region for operands of one layout, by partial evaluation.
+"""Lowers a region for a family of shapes, by partial evaluation.
 
-Whatever follows from shapes and constants is computed here: sizes, branches and trip counts. What
-remains becomes commands. An op that depends on the data in any other way, or that would fail,
-raises `NotNative`.
+Whatever follows from shapes and constants is computed here, symbolically where it has to be: sizes,
+branches and trip counts. What remains becomes commands. An op that depends on the data in any other
+way, or that would fail, raises `NotNative`.
 """
 
 from __future__ import annotations
@@ -11,25 +11,22 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from mlrt.ir import control
 from mlrt.ir.cells import Cell
 from mlrt.ir.graph import Op, Value
-from mlrt.plan import container_lowering, thresholds
+from mlrt.plan import container_lowering, loop_lowering, thresholds
 from mlrt.plan.container_lowering import ListValue
 from mlrt.plan.linear_code import LinearCode, ModuleCode, Node
 from mlrt_ops.core import types
 from mlrt_ops.core.attributes import with_defaults
-from mlrt_ops.core.threads import check_cancelled
+from mlrt_ops.core.symbolic import is_symbolic
+from mlrt_ops.core.threads import planning_checkpoint
 from mlrt_ops.core.types import ListType, OptionalType, RuleError, TensorType, Type
 from mlrt_ops.cpu.emitter import CpuEmitter
 from mlrt_ops.lowering import fusion_groups
 from mlrt_ops.lowering.errors import NotNative
-from mlrt_ops.lowering.fusion_groups import NumpyCost
+from mlrt_ops.lowering.fusion_groups import Inference
 from mlrt_ops.lowering.views import View
-
-_DEPENDS_ON_DATA = "it depends on the data"
 
 
 class Specializer:
@@ -37,10 +34,11 @@ class Specializer:
 
     Attributes:
         origins: Each op that was lowered, with how often it runs. Commands refer to it by index.
-        numpy_costs: By origin, what one run of a kernel would cost in NumPy.
+        inferences: By origin, the types of each kernel.
         function_runs: How often each function is entered.
         kernel_runs: How many kernels NumPy would call in place of the region.
-        numpy_ns: How long those would compute.
+        written: The last value that each variable was given, which later reads see.
+        updated: The variables that have to be unchanged when the writes are made.
     """
 
     def __init__(
@@ -53,11 +51,19 @@ class Specializer:
         self._code, self._emitter = code, emitter
         self._variables, self._cancel_flag = variables, cancel_flag
         self.origins: list[tuple[Op, int]] = []
-        self.numpy_costs: dict[int, NumpyCost] = {}
+        self.inferences: dict[int, Inference] = {}
         self.function_runs: Counter[str] = Counter()
-        self.kernel_runs, self.numpy_ns = 0, 0.0
+        self.kernel_runs = 0
         self._depth = 0  # How deeply the call that is being lowered is nested.
+        self.written: dict[Cell, View] = {}
+        self.updated: set[Cell] = set()
+        self._is_in_loop = False
         self._trips = 1  # The trip count of the native loop that is being lowered, if any.
+
+    def numpy_ns(self) -> float:
+        """Return how long NumPy's kernels would compute in place of the region."""
+        runs = self.origins
+        return sum(x.numpy_cost.ns * runs[origin][1] for origin, x in self.inferences.items())
 
     def lower_call(self, name: str, arguments: Sequence[Any]) -> list[Any]:
         """Lower a call of the function `name`, checking its signature as a real call would."""
@@ -83,7 +89,7 @@ class Specializer:
             raise NotNative(f"it has over {thresholds.MAX_REGION_OPS:,} ops")
         values: dict[Value, Any] = {**code.constants, **dict(zip(code.inputs, inputs, strict=True))}
         for node in code.nodes:
-            check_cancelled(self._cancel_flag)
+            planning_checkpoint(self._cancel_flag)
             self._emitter.origin = len(self.origins)
             self.origins.append((node.op, self._trips))
             operands = [values[value] for value in node.operands]
@@ -102,9 +108,7 @@ class Specializer:
         if not all(type(x) is View for x in operands):
             raise NotNative("it takes a list or an optional")
         origin = self._emitter.origin
-        result, numpy_cost = fusion_groups.lower(self._emitter, node.group, operands)
-        self.numpy_ns += numpy_cost.ns * self._trips
-        self.numpy_costs[origin] = numpy_cost
+        result, self.inferences[origin] = fusion_groups.lower(self._emitter, node.group, operands)
         return result
 
     def _lower_control(self, op: Op, operands: list[Any], sizes: dict[str, Any]) -> list[Any]:
@@ -113,8 +117,8 @@ class Specializer:
         if op.definition is control.CAST:
             _check_type(operands[0], op.results[0].type, sizes)
             return operands
-        if op.definition is control.READ_VARIABLE:
-            return [self._variables[attributes["variable"]]]
+        if (cell := attributes.get("variable")) is not None:
+            return self._lower_variable_op(op, cell, operands)
         if op.definition is control.CALL:
             return self.lower_call(attributes["callee"].name, operands)
         selector, *arguments = operands
@@ -125,75 +129,40 @@ class Specializer:
             if not 0 <= (index := _constant_scalar(selector, "iu")) < len(attributes["branches"]):
                 raise NotNative("its branch index is out of range")
             return self.lower_call(attributes["branches"][index].name, arguments)
-        body = attributes["body"].name
-        trips = self._count_trips(body, arguments) if _constant_scalar(selector, "b") else 0
-        if trips > thresholds.MAX_UNROLLED_TRIPS:
-            return self._lower_loop(body, arguments, trips)
-        for _ in range(trips):
-            arguments = self.lower_call(body, arguments)[:-1]
-        return arguments
+        if not _constant_scalar(selector, "b"):
+            return arguments
+        return self._lower_while(attributes["body"].name, arguments)
 
-    def _count_trips(self, body: str, initial: Sequence[Any]) -> int:
-        """Return the trip count of a loop that is entered with the carried values `initial`."""
-        condition = self._code.loop_condition(body)
-        if condition is None:
-            raise NotNative(_DEPENDS_ON_DATA)
-        arrays = {}
-        for position in (*condition.element_params, *condition.shape_params):
-            view = initial[position]
-            if type(view) is not View or not (
-                view.is_constant or position in condition.shape_params
-            ):
-                raise NotNative(_DEPENDS_ON_DATA)
-            blank = np.broadcast_to(np.zeros((), view.dtype), view.shape)
-            arrays[position] = view.value if view.is_constant else blank
-        trips = condition.count_trips(arrays, thresholds.MAX_NATIVE_TRIPS)
-        if trips is None:
-            raise NotNative(f"it makes over {thresholds.MAX_NATIVE_TRIPS:,} trips, or fails")
-        return trips
+    def _lower_variable_op(self, op: Op, cell: Cell, operands: list[Any]) -> list[Any]:
+        """Lower a read or a write. Writes are only noted, to be made when the plan has run."""
+        if op.definition is not control.ASSIGN_VARIABLE:
+            current = self.written.get(cell) or self._variables[cell]
+            if op.definition is control.READ_VARIABLE:
+                return [current]
+            self.updated.add(cell)
+            operands = self.lower_call(op.attributes["callee"].name, [current, *operands])
+        _check_type(operands[0], cell.type, {})
+        self.written[cell] = operands[0]
+        return operands[: len(op.results)]
 
-    def _lower_loop(self, body: str, initial: list[Any], trips: int) -> list[Any]:
-        """Emit a native loop. Carried tensors get buffers of their own, and lists grow in place."""
-        emitter, code = self._emitter, self._code.linear(body)
-        if self._trips > 1 or any(value is None for value in initial):
-            raise NotNative("it is inside another loop, or carries an empty optional")
-        carried = list(initial)
-        changing = [
-            position
-            for position, param in enumerate(code.inputs)
-            if code.outputs[position] is not param
-        ]
-        tensors = [
-            position for position in changing if not isinstance(initial[position], ListValue)
-        ]
-        with emitter.loop(trips, [initial[position] for position in tensors]) as loop:
-            variables = dict(zip(tensors, loop.variables, strict=True))
-            for position in changing:
-                carried[position] = variables.get(position) or ListValue((), position)
-            self._trips = trips
-            *returned, _ = self.lower_call(body, carried)
-            self._trips, emitter.origin = 1, len(self.origins) - 1
-            for position in tensors:
-                if type(returned[position]) is not View:
-                    raise NotNative("its loop replaces a tensor by a list or an optional")
-            for position in changing:
-                if position in variables:
-                    loop.update(variables[position], returned[position])
-                elif parts := _appended_parts(returned[position], position):
-                    appended = loop.concatenate_trips(
-                        container_lowering.concatenate(emitter, parts)
-                    )
-                    carried[position] = ListValue((*initial[position].parts, appended))
-                else:
-                    carried[position] = initial[position]
-        return carried
+    def _lower_while(self, body: str, carried: list[Any]) -> list[Any]:
+        """Lower a loop that is entered: unrolled if it is short, and otherwise as a native loop."""
+        trips = loop_lowering.count_trips(self._code, body, carried)
+        if not is_symbolic(trips) and trips <= thresholds.MAX_UNROLLED_TRIPS:
+            for _ in range(trips):
+                carried = self.lower_call(body, carried)[:-1]
+            return carried
+        if self._is_in_loop:
+            raise NotNative("it is inside another loop")
 
+        def lower_trip(arguments: Sequence[Any]) -> Sequence[Any]:
+            self._is_in_loop, self._trips = True, trips
+            returned = self.lower_call(body, arguments)
+            self._is_in_loop, self._trips = False, 1
+            self._emitter.origin = len(self.origins) - 1
+            return returned
 
-def _appended_parts(returned: Any, position: int) -> Sequence[View]:
-    """Return what one trip appends to the list that is carried at `position`."""
-    if not isinstance(returned, ListValue) or returned.carried_position != position:
-        raise NotNative("its loop replaces a list")
-    return returned.parts
+        return loop_lowering.lower_loop(self._code, self._emitter, body, carried, trips, lower_trip)
 
 
 def _check_type(value: Any, declared: Type, sizes: dict[str, Any]) -> None:
@@ -216,6 +185,6 @@ def _check_type(value: Any, declared: Type, sizes: dict[str, Any]) -> None:
 def _constant_scalar(value: Any, dtype_kinds: str) -> int:
     """Return a constant selector's value. Raises NotNative if `value` is anything else."""
     is_scalar = type(value) is View and value.size == 1 and value.dtype.kind in dtype_kinds
-    if not is_scalar or not value.is_constant:
-        raise NotNative(_DEPENDS_ON_DATA)
-    return int(value.value.item())
+    if not is_scalar or not value.is_known:
+        raise NotNative(loop_lowering.DEPENDS_ON_DATA)
+    return int(value.simplified().integers[0])

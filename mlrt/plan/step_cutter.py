@@ -15,9 +15,10 @@ from mlrt.plan import fusion_groups, thresholds
 from mlrt.plan.boundaries import Boundaries, Boundary
 from mlrt.plan.buffer_reuse import spare_operands
 from mlrt.plan.clustering import Block
-from mlrt.plan.data_dependence import Dependence
+from mlrt.plan.data_dependence import DataDependence, Dependence
 from mlrt.plan.execution_plan import (
     Body,
+    CountGuard,
     KernelRun,
     KernelStep,
     OpStep,
@@ -31,15 +32,21 @@ from mlrt.plan.fusion_groups import FusionGroup, Item
 from mlrt.plan.kernel_choices import KernelChoices
 from mlrt.plan.linear_code import ModuleCode
 from mlrt.plan.native_region import NativeRegion
-from mlrt_ops.core import types
+from mlrt_ops.core import dims, types
 from mlrt_ops.core.dims import UNKNOWN, Dim
 
 
-def region_attempt(region: NativeRegion, work_ps: Dim) -> RegionAttempt | None:
+def region_attempt(
+    region: NativeRegion, work_ps: Dim, dependence: DataDependence
+) -> RegionAttempt | None:
     """Return the region with its guard, or None if its declared shapes make it too small."""
     min_work_ns = thresholds.min_region_work_ns(region.op_count)
     if isinstance(work_ps, int) and work_ps // 1000 < min_work_ns:
         return None
+    counts = [position for position, x in enumerate(region.inputs) if dependence.is_count(x)]
+    min_trips = thresholds.MIN_COUNTED_LOOP_OPS // region.op_count
+    if counts and min_trips and all(_is_single(region.inputs[position]) for position in counts):
+        return RegionAttempt(region, CountGuard(counts, min_trips))
     bound_sizes = _BoundSizes([work_ps])
     bindings = bound_sizes.bind(region.inputs)
     if min_work_ns <= 0 or isinstance(work_ps, int) or not bound_sizes.covers(work_ps):
@@ -145,13 +152,14 @@ class StepCutter:
         released = {value for instruction in instructions for value in instruction.released}
         inputs = _inputs_of(ops)
         outputs = [value for op in ops for value in op.results if value not in released]
-        if not outputs or not all(types.is_tensor(value.type) for value in (*inputs, *outputs)):
+        has_effect = outputs or any(op.definition in control.WRITES for op in ops)
+        if not has_effect or not all(types.is_tensor(value.type) for value in (*inputs, *outputs)):
             return cut_fallback(items)
         dependence = self._boundaries.dependence
         shape_derived = [
             position
             for position, value in enumerate(inputs)
-            if dependence.of_value(value) is Dependence.SHAPES
+            if dependence.of_value(value) is Dependence.SHAPES and _may_hold_sizes(value)
         ]
         # Parameters are not freeable: the function's caller keeps them alive in any case.
         freeable = [
@@ -160,7 +168,7 @@ class StepCutter:
             if value in released and value.op is not None
         ]
         region = NativeRegion.of_ops(self._code, ops, inputs, outputs, shape_derived, freeable)
-        attempt = region_attempt(region, fusion_groups.total_work_ps(items))
+        attempt = region_attempt(region, fusion_groups.total_work_ps(items), dependence)
         if attempt is None:
             return self._plain_steps(items)
         bound_before = set(self._sizes.bound)
@@ -219,6 +227,15 @@ class StepCutter:
         """Return why `item` is in no larger native region, if the planner can tell."""
         boundary = self._boundary(item)
         return (boundary and boundary.reason) or self._clusters.reason
+
+
+def _is_single(value: Value) -> bool:
+    return dims.static_size(types.shape_of(value.type)) == 1
+
+
+def _may_hold_sizes(value: Value) -> bool:
+    """Whether `value` is short whatever the shapes, unlike a range as long as some axis."""
+    return types.has_few_elements(dims.static_size(types.shape_of(value.type)))
 
 
 def _first_op(item: Item) -> Op:

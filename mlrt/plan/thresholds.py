@@ -39,9 +39,18 @@ WORK_NS_PER_EXPRESSION_NODE = 1_000  # Each further node has to be justified by 
 MAX_RETAINED_INPUT_BYTES = 32 << 20
 MAX_REGION_OPS = 20_000  # Counting callees and unrolled trips. This bounds the time to plan.
 MAX_REGION_DEPTH = 32  # Of nested calls, which lowering follows on Python's stack.
-MAX_NATIVE_TRIPS = 8_192  # The trips of a native loop are counted by running its condition.
-MAX_UNROLLED_TRIPS = 2  # A loop with more trips becomes a native loop.
-MAX_LIGHT_LOWERING_OPS = 64  # Lowering a larger region is heavy work, and takes a worker slot.
+MAX_COUNTED_TRIPS = (
+    8_192  # Unless a counter bounds a loop, its condition is run to count its trips.
+)
+MAX_LOOP_NS = 10**12  # A plan lists a segment for every 20 ms, so it cannot be endless.
+# A region that updates a variable runs again if another call writes first, so it has to be short.
+MAX_REPEATED_NS = HEAVY_NS
+# To change part of a tensor, a region copies it. NumPy may change it in place, which for a larger
+# tensor is worth ending the region.
+MAX_COPIED_FOR_UPDATE_BYTES = 1 << 18
+# Each new count of a loop costs a patch, about as long as NumPy takes for this many small ops.
+MIN_COUNTED_LOOP_OPS = 100
+MAX_UNROLLED_TRIPS = 2  # A loop with more trips, or a symbolic number, becomes a native loop.
 
 
 def min_region_work_ns(op_count: int) -> int:

@@ -29,15 +29,9 @@ def user_kernel(name="test.double", cost=1000):
     return mlrt.kernel(name, results=[ROWS], cost=cost)(lambda x: x * 2)
 
 
-def variable_write():
-    last = mlrt.Variable(X, shape=(None, 96))
-    return lambda x: (last.assign(x), x)[1]
-
-
 # For each case: the step in the middle, its back end, and a part of the expected reason.
 OBSTACLES = {
     "user kernel": (user_kernel, "user", "test.double is your own kernel"),
-    "variable write": (variable_write, "control", "assign_variable has effects"),
     "heavy kernel": (lambda: lambda x: np.sort(x, 0), "numpy", "np.sort has no native form"),
     "branch on data": (
         lambda: lambda x: mlrt.cond(x[0, 0] > 0, lambda: x, lambda: x[::-1]),
@@ -92,32 +86,15 @@ def test_an_integer_index_from_the_data_decides_no_shape():
     assert region.backend == "native"
 
 
-def test_sizes_from_the_data_plan_no_large_region_for_each_call(region_runs):
+def test_both_sides_of_a_size_from_the_data_are_regions(region_runs):
     def function(x):
         hidden = layers(x)
         return layers(hidden[hidden[:, 0] > 0])
 
     program = mlrt.trace(function, X)
     assert_same(list(program(X).values()), [function(X)], 1e-3)
-    assert [region.op_count >= 11 for region in region_runs].count(True) == 1
-    assert any("a fixed size with a mask" in (r.reason or "") for r in program.explain().regions)
-
-
-def test_a_variable_that_grows_plans_no_large_region_for_each_call(region_runs):
-    table = mlrt.Variable(X, shape=(None, 96))
-
-    def function(x):
-        table.assign(np.concatenate([table, x]))
-        return layers(table.read())
-
-    program = mlrt.trace(function, X[:1])
-    program(X[:1])
-    assert region_runs and all(region.op_count < 11 for region in region_runs)
-
-
-def test_joining_along_a_fixed_axis_is_no_growing_cache():
-    program = mlrt.trace(lambda x: np.concatenate([x, layers(x)], 1), ROWS)
-    assert [region.backend for region in program.explain(inputs={"x": X}).regions] == ["native"]
+    assert [region.op_count >= 11 for region in region_runs].count(True) == 2
+    assert [r.backend for r in program.explain().regions] == ["native", "numpy", "native"]
 
 
 def test_a_region_does_not_hold_large_inputs_that_would_be_freed(monkeypatch, region_runs):
@@ -241,11 +218,6 @@ def test_an_error_inside_a_region_names_its_op():
         (lambda x: np.tanh(x) + 1, [X[0]], "too little work"),
         (lambda x: x @ x.T, [X.astype("f8")], "float64"),
         (lambda s: np.strings.add(s, s), [np.array(["a"], object)], "strings"),
-        (
-            lambda cache, x: np.concatenate([cache, np.sin(x)]),
-            [ROWS, X[:1]],
-            "returns an input made longer",
-        ),
     ],
 )
 def test_each_reason_says_what_is_in_the_way(function, examples, reason):

@@ -64,8 +64,8 @@ def test_independent_towers_run_in_one_phase(native_plans):
         return a + b + c + d
 
     phases = scheduled(towers, floats(300, 24), workers=2)
-    assert [len(phase.nests) for phase in phases] == [4, 1] and phases[0].is_parallel
-    assert not scheduled(towers, floats(1, 24), workers=2)[0].is_parallel
+    assert [len(phase.nests) for phase in phases] == [4, 1] and phases[0].parallel_tasks
+    assert not scheduled(towers, floats(1, 24), workers=2)[0].parallel_tasks
 
 
 def test_calls_take_turns_at_one_arena(monkeypatch):
@@ -177,23 +177,19 @@ def test_a_gradient_needs_no_host_callback_to_undo_broadcasting(native_plans):
     assert "mlrt.sum_to" in program.text() and [len(plan.parts) for plan in native_plans] == [1]
 
 
-def test_a_cache_that_grows_makes_no_plan_for_each_length(native_plans):
-    def decode(cache, x):
-        cache = np.concatenate([cache, np.sin(x)])
-        return cache, np.cos(cache)
-
-    assert_matches_numpy(
-        decode, floats(3, 4), floats(1, 4), like=[mlrt.TensorSpec(("n", 4), "f4"), floats(1, 4)]
-    )
-    assert not native_plans
-
-
-def test_old_plans_are_forgotten(monkeypatch, native_plans):
+def test_the_least_recently_used_plans_are_forgotten(monkeypatch, native_plans):
     monkeypatch.setattr(bounded_cache, "MAX_ENTRIES", 8)
     program = mlrt.trace(lambda x: np.sin(x @ W), mlrt.TensorSpec(("rows", 24), "float32"))
-    for rows in (*range(1, 12), 11, 1):
+
+    def plan_for(rows):
         np.testing.assert_allclose(program(W[:rows])["output_0"], np.sin(W[:rows] @ W), atol=1e-5)
-    assert native_plans[-2] is native_plans[-3] and native_plans[-1] is not native_plans[0]
+        return native_plans[-1]
+
+    oldest, unused = plan_for(2), plan_for(3)
+    for rows in range(4, 20):
+        plan_for(rows)
+        assert plan_for(2) is oldest
+    assert plan_for(3) is not unused
 
 
 async def test_cancellation_stops_a_region_within_its_native_call(monkeypatch):

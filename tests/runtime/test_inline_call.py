@@ -31,7 +31,8 @@ def stopped_clock(monkeypatch):
 
 
 def counter():
-    return mlrt.trace(lambda n: mlrt.while_loop(lambda i: i < n, lambda i: i + 1, 0), COUNT)
+    """A loop to `n`, whose trips the planner cannot count."""
+    return mlrt.trace(lambda n: mlrt.while_loop(lambda i: i * i < n * n, lambda i: i + 1, 0), COUNT)
 
 
 def test_a_loop_that_proves_long_starts_again_under_the_scheduler(scheduled):

@@ -1,28 +1,48 @@
-"""Dictionaries used as caches of bounded size, which drop their oldest entries when full."""
+"""Caches of bounded size, which drop their least recently used entries when full."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Generic, TypeVar
+import itertools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Generic, TypeVar
 
 from mlrt_ops.core.dtypes import Array
 
 Value = TypeVar("Value")
 MAX_ENTRIES = 256  # In each cache, so that a stream of new shapes cannot exhaust memory.
-_EVICTION_DIVISOR = 8  # A full cache drops 1/8 of its entries, since each eviction copies it.
+_EVICTION_DIVISOR = 8  # A full cache drops 1/8 of its entries, since each eviction sorts it.
+_clock = itertools.count()
 
 
-def remember(cache: dict[object, Value], key: object, value: Value) -> Value:
-    """Store `value` under `key` and return it. A cache that overflows drops its oldest eighth.
+class LruCache(Generic[Value]):
+    """A dictionary of at most `MAX_ENTRIES` entries.
 
-    Threads may share `cache` without a lock: it is iterated only as a copy, and a key that another
-    thread has dropped is ignored.
+    A hit only stamps its entry, since moving it would hash the key again. Threads may share a cache
+    without a lock: it is iterated only as a copy, and a key that another has dropped is ignored.
     """
-    cache[key] = value
-    if len(cache) > MAX_ENTRIES:
-        for old_key in list(cache.copy())[: MAX_ENTRIES // _EVICTION_DIVISOR]:
-            cache.pop(old_key, None)
-    return value
+
+    __slots__ = ("_entries",)
+
+    def __init__(self) -> None:
+        self._entries: dict[Hashable, list[Any]] = {}  # Each is [value, time of last use].
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def get(self, key: Hashable, default: Any = None) -> Value | Any:
+        if (entry := self._entries.get(key)) is None:
+            return default
+        entry[1] = next(_clock)
+        return entry[0]
+
+    def put(self, key: Hashable, value: Value) -> Value:
+        """Stores `value` under `key`, and returns it."""
+        self._entries[key] = [value, next(_clock)]
+        if len(self._entries) > MAX_ENTRIES:
+            by_age = sorted(self._entries.copy().items(), key=lambda item: item[1][1])
+            for old_key, _ in by_age[: max(1, MAX_ENTRIES // _EVICTION_DIVISOR)]:
+                self._entries.pop(old_key, None)
+        return value
 
 
 class LayoutCache(Generic[Value]):
@@ -30,9 +50,9 @@ class LayoutCache(Generic[Value]):
 
     def __init__(self, compute: Callable[..., Value]) -> None:
         self._compute = compute
-        self._cache: dict[object, Value] = {}
+        self._cache: LruCache[Value] = LruCache()
 
     def get(self, operands: Sequence[Array]) -> Value:
         key = tuple([(x.dtype, x.shape, x.strides) for x in operands])
-        value = self._cache.get(key)
-        return remember(self._cache, key, self._compute(*operands)) if value is None else value
+        value: Value | None = self._cache.get(key)
+        return self._cache.put(key, self._compute(*operands)) if value is None else value

@@ -20,6 +20,7 @@ from mlrt_ops.core.attributes import Attributes
 from mlrt_ops.core.dtypes import Array
 from mlrt_ops.core.fusion import Member
 from mlrt_ops.core.kernel import Kernel
+from mlrt_ops.core.symbolic import all_same
 from mlrt_ops.core.types import RuleError, TensorType, Type
 
 
@@ -101,5 +102,5 @@ def identity_operand(
     position = kernel.identity_operand(*constants)
     if position is None or not isinstance(operand := operand_types[position], TensorType):
         return None
-    is_unchanged = (operand.dtype, operand.shape) == (result_type.dtype, result_type.shape)
+    is_unchanged = operand.dtype == result_type.dtype and all_same(operand.shape, result_type.shape)
     return position if is_unchanged else None

@@ -119,7 +119,8 @@ def public_name(dim: Dim) -> str | None:
 
 
 def ceil_div(dividend: int, divisor: int) -> int:
-    return -(-dividend // divisor)
+    """The quotient, rounded up. `divisor` is positive."""
+    return (dividend + (divisor - 1)) // divisor
 
 
 def product(dims: Iterable[Dim]) -> Dim:
@@ -148,11 +149,15 @@ def differ(a: Dim, b: Dim) -> bool:
 
 def is_nonnegative(dim: Dim) -> bool:
     """Whether `dim` is provably at least 0, given that named sizes are."""
+    if isinstance(dim, int):
+        return dim >= 0
     return dim is not UNKNOWN and all(factor >= 0 for _, factor in terms_of(dim))
 
 
 def exact_quotient(a: Dim, b: Dim) -> Dim:
     """`a / b` where `b` is one term that divides every term of `a`, else UNKNOWN."""
+    if isinstance(a, int) and isinstance(b, int):
+        return UNKNOWN if b == 0 or a % b else a // b
     if a is UNKNOWN or len(terms_of(b)) != 1 or b == 0:
         return UNKNOWN
     ((divisor, scale),) = terms_of(b)

@@ -17,6 +17,7 @@ import numpy as np
 from mlrt_ops.core import dims, dtypes, type_rules
 from mlrt_ops.core.dims import UNKNOWN, Dim, Shape, Sym
 from mlrt_ops.core.dtypes import Array
+from mlrt_ops.core.slice_bounds import positions_of
 from mlrt_ops.core.types import RuleError, TensorType
 
 HOLE = "?"
@@ -122,7 +123,7 @@ def slice_length(size: Dim, start: Dim | None, stop: Dim | None, step: Dim | Non
     if step == 0:
         raise RuleError("a step cannot be 0")
     if not any(isinstance(number, Sym) for number in (size, start, stop, step)):
-        return len(range(size)[start:stop:step])  # type: ignore[arg-type, index]
+        return positions_of(size, slice(start, stop, step)).length  # type: ignore[arg-type]
     if step == -1 and start in (None, -1) and stop is None:
         return size
     if step in (None, 1) and start in (None, 0):

@@ -245,7 +245,7 @@ class Kernel:
     ) -> TensorType:
         """`result` with its elements, if it is a small int64 tensor and the operands' are known."""
         size = dims.static_size(result.shape)
-        if result.dtype != dtypes.I64 or size is None or size > types.MAX_KNOWN_VALUES:
+        if result.dtype != dtypes.I64 or not types.has_few_elements(size):
             return result
         assert self.symbolic_operands is not None
         symbolic = range(len(operands))[self.symbolic_operands]

@@ -1,13 +1,44 @@
-"""Turns the bounds of ONNX's Slice into Python slices."""
+"""Resolves the bounds of slices: ONNX's into Python's, and Python's into positions."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from mlrt_ops.core import type_rules
-from mlrt_ops.core.dims import Shape
+from mlrt_ops.core.dims import Shape, ceil_div
+from mlrt_ops.core.symbolic import any_symbolic, pin
 from mlrt_ops.core.types import RuleError
+
+_MAX_SYMBOLIC_STEP = 2**20  # A longer step, times a stride, might not fit in 64 bits.
+
+
+class Positions(NamedTuple):
+    """The evenly spaced positions that a slice selects."""
+
+    start: int
+    step: int
+    length: int
+
+
+def positions_of(size: int, key: slice) -> Positions:
+    """What `key` selects from an axis of `size`. Unlike `range`, it keeps symbolic sizes so."""
+    if not any_symbolic((size, key.start, key.stop)):
+        selected = range(size)[key]
+        return Positions(selected.start, selected.step, len(selected))
+    step = 1 if key.step is None else pin(key.step)
+    lowest, highest = (0, size) if step > 0 else (-1, size - 1)
+
+    def clamp(bound: int | None, default: int) -> int:
+        if bound is None:
+            return default
+        return max(bound + size, lowest) if bound < 0 else min(bound, highest)
+
+    first, last = (lowest, highest) if step > 0 else (highest, lowest)
+    start, stop = clamp(key.start, first), clamp(key.stop, last)
+    distance = stop - start if step > 0 else start - stop
+    length = max(ceil_div(distance, abs(step)), 0)
+    return Positions(start, step, length if abs(step) <= _MAX_SYMBOLIC_STEP else pin(length))
 
 
 def sliced_axes(rank: int, starts: Shape, ends: Shape, axes: Any, steps: Any) -> list[Any] | None:

@@ -14,6 +14,7 @@ from mlrt_ops.core.attributes import INTS, one_of
 from mlrt_ops.core.bounded_cache import LayoutCache
 from mlrt_ops.core.dims import UNKNOWN, Dim, Shape
 from mlrt_ops.core.dtypes import Array
+from mlrt_ops.core.symbolic import is_symbolic, maximum
 from mlrt_ops.core.types import RuleError, Type
 
 WINDOW = {  # The attributes that every sliding-window kernel takes.
@@ -52,7 +53,7 @@ class Axis:
         if self.padding != "explicit":
             return slack // self.stride + 1
         count = (slack + (self.stride - 1) * self.ceil_mode) // self.stride + 1
-        if count < min(size, 1):
+        if count < min(1, size):
             raise RuleError(
                 f"a window of {self.span} does not fit a padded size of {slack + self.span}"
             )
@@ -63,11 +64,14 @@ class Axis:
         """The padding before and after an axis of `size` that keeps every window in bounds."""
         count = self.count(size)
         assert isinstance(count, int)
-        needed = max(0, (count - 1) * self.stride + self.span - size)
-        before = {"same_upper": needed // 2, "same_lower": needed - needed // 2}.get(
-            self.padding, self.before
-        )
-        return before, max(0, needed - before)
+        needed = (count - 1) * self.stride + self.span - size
+        if self.padding == "explicit":
+            if is_symbolic(needed) and not self.ceil_mode:
+                return self.before, self.after  # This may be more than enough, but never varies.
+            return self.before, maximum(0, needed - self.before)
+        needed = maximum(0, needed) if self.span > 1 else 0
+        before = needed // 2 if self.padding == "same_upper" else needed - needed // 2
+        return before, needed - before
 
 
 def axes_of(
@@ -121,7 +125,7 @@ def transposed_axes(
         if explicit or not isinstance(excess, int):
             before.append(axis.before)
         else:
-            before.append(max(0, (excess + (axis.padding == "same_lower")) // 2))
+            before.append(maximum(0, (excess + (axis.padding == "same_lower")) // 2))
     return axes, before, sizes
 
 

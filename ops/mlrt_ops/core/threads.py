@@ -6,12 +6,17 @@ The pool itself is `mlrt_ops.cpu.thread_pool.IntraOpPool`. Kernels depend only o
 from __future__ import annotations
 
 import ctypes
+import threading
+import time
 from collections.abc import Callable
 from typing import Any, Protocol
 
 # One int64 that native code can poll. Once it is nonzero, native code stops at its next tile.
 CancelFlag = ctypes.c_int64 * 1
 NEVER_CANCELLED = CancelFlag()
+
+_GIL_RELEASE_PERIOD_S = 0.001  # A release takes about a twentieth of this.
+_gil_released_at = 0.0
 
 
 class KernelCancelled(Exception):
@@ -22,6 +27,20 @@ def check_cancelled(cancel_flag: Any) -> None:
     """Raise `KernelCancelled` if `cancel_flag`, a `CancelFlag`, is set."""
     if cancel_flag[0]:
         raise KernelCancelled
+
+
+def planning_checkpoint(cancel_flag: Any = NEVER_CANCELLED) -> None:
+    """`check_cancelled` for long work in Python. It also lets other threads have the GIL.
+
+    Python takes the GIL from a thread only after another has waited 5 ms for it, and an event loop
+    has to take it several times to run one task.
+    """
+    global _gil_released_at
+    check_cancelled(cancel_flag)
+    if time.perf_counter() > _gil_released_at + _GIL_RELEASE_PERIOD_S:
+        if threading.active_count() > 1:
+            time.sleep(1e-6)
+        _gil_released_at = time.perf_counter()
 
 
 class Threads(Protocol):

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from mlrt_ops.core import dtypes
+from mlrt_ops.core import dtypes, symbolic
 from mlrt_ops.core.dims import UNKNOWN, Dim, Shape, Sym
 from mlrt_ops.core.dtypes import DType
 from mlrt_ops.core.types import RuleError
@@ -21,7 +21,7 @@ def broadcast(*shapes: Shape, **attributes: Any) -> Shape:
     """The shape that `shapes` broadcast to, as in NumPy."""
     result = shapes[0]
     for shape in shapes[1:]:
-        if shape == result or not shape:
+        if not shape or symbolic.all_same(shape, result):
             continue
         rank = max(len(result), len(shape))
         left, right = ((1,) * (rank - len(s)) + s for s in (result, shape))

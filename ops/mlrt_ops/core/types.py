@@ -215,6 +215,11 @@ def type_of(value: object) -> Type:
     return NamedType("no_tensor")
 
 
+def has_few_elements(size: Dim | None) -> bool:
+    """Whether a tensor of `size` elements can have `TensorType.values`: it is fixed and small."""
+    return type(size) is int and size <= MAX_KNOWN_VALUES
+
+
 def constant_type(array: Array) -> TensorType:
     """The type of `array`, with its elements if it is a small integer tensor."""
     small = array.dtype.kind in "iu" and array.size <= MAX_KNOWN_VALUES

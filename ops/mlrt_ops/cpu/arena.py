@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import bisect
 import contextlib
+import functools
 import tracemalloc
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from mlrt_ops.core.dims import ceil_div
 from mlrt_ops.core.dtypes import Array
+from mlrt_ops.core.symbolic import any_symbolic, maximum, nominal
 from mlrt_ops.lowering.views import Buffer
+
+LiveRanges: TypeAlias = dict[Buffer, tuple[int, int]]
 
 CACHE_LINE = 64
 OVERREAD_BYTES = 512  # A microkernel may read this far past the end of a temporary.
@@ -21,6 +25,7 @@ _WORTH_COMPACTING_BYTES = 1 << 22  # The quadratic placement is tried only above
 _MAX_COMPACTED_BUFFERS = 1000  # With more buffers, that placement is too slow.
 # malloc is quick to give a smaller arena, and a larger one is too much to hold while idle.
 _CACHED_SIZES = range(1 << 17, 1 << 26)
+_GROWTH_DIVISOR = 8  # An arena that is outgrown gets this much room, since it may grow again.
 
 
 def bytes_to_cache_line(memory: Array) -> int:
@@ -56,6 +61,7 @@ class ArenaCache:
             if len(cached := self._idle.pop()) >= size:
                 return cached[:size]
             del cached  # Free the small arena before allocating the larger one.
+            return np.empty(size + size // _GROWTH_DIVISOR, np.uint8)[:size]
         return np.empty(size, np.uint8)[:size]
 
     def give_back(self, arena: Array) -> None:
@@ -109,9 +115,9 @@ class Placement(NamedTuple):
     size: int
 
 
-def live_ranges(uses: Sequence[Iterable[Buffer]]) -> dict[Buffer, tuple[int, int]]:
+def live_ranges(uses: Sequence[Iterable[Buffer]]) -> LiveRanges:
     """The first and the last time that each buffer is used. `uses` has the buffers by time."""
-    ranges: dict[Buffer, tuple[int, int]] = {}
+    ranges: LiveRanges = {}
     for time, buffers in enumerate(uses):
         for buffer in buffers:
             ranges[buffer] = (ranges[buffer][0] if buffer in ranges else time), time
@@ -121,11 +127,22 @@ def live_ranges(uses: Sequence[Iterable[Buffer]]) -> dict[Buffer, tuple[int, int
 def place(uses: Sequence[Iterable[Buffer]]) -> Placement:
     """Offsets at which no two live buffers overlap. `uses` has the buffers used at each time."""
     ranges = live_ranges(uses)
+    placement = _place_nominal_sizes(uses, ranges)
+    if any_symbolic(buffer.size for buffer in ranges):
+        return _stack_in_order(placement.offsets, uses, ranges)
+    return placement
+
+
+def _nominal_bytes(buffer: Buffer) -> int:
+    return _round_to_cache_lines(max(1, nominal(buffer.size)))
+
+
+def _place_nominal_sizes(uses: Sequence[Iterable[Buffer]], ranges: LiveRanges) -> Placement:
     allocator, offsets = BestFitAllocator(), {}
     for time, buffers in enumerate(uses):
         for buffer in buffers:
             if buffer not in offsets:
-                offsets[buffer] = allocator.allocate(buffer, buffer.size)
+                offsets[buffer] = allocator.allocate(buffer, _nominal_bytes(buffer))
         for buffer in buffers:
             if ranges[buffer][1] == time:
                 allocator.free(buffer)
@@ -135,12 +152,12 @@ def place(uses: Sequence[Iterable[Buffer]]) -> Placement:
     return placement
 
 
-def _place_largest_first(ranges: dict[Buffer, tuple[int, int]]) -> Placement:
+def _place_largest_first(ranges: LiveRanges) -> Placement:
     """Places buffers greedily by size, which leaves fewer gaps but takes quadratic time."""
     offsets: dict[Buffer, int] = {}
     placed: list[tuple[int, int, int, int]] = []  # Sorted (start, end, first use, last use).
-    for buffer in sorted(ranges, key=lambda buffer: -buffer.size):
-        (first, last), size, start = ranges[buffer], _round_to_cache_lines(buffer.size), 0
+    for buffer in sorted(ranges, key=_nominal_bytes, reverse=True):
+        (first, last), size, start = ranges[buffer], _nominal_bytes(buffer), 0
         for other_start, other_end, other_first, other_last in placed:
             if other_first <= last and first <= other_last:
                 if start + size <= other_start:
@@ -149,3 +166,40 @@ def _place_largest_first(ranges: dict[Buffer, tuple[int, int]]) -> Placement:
         offsets[buffer] = start
         bisect.insort(placed, (start, start + size, first, last))
     return Placement(offsets, max(end for _, end, _, _ in placed))
+
+
+def _stack_in_order(
+    nominal_offsets: dict[Buffer, int], uses: Sequence[Iterable[Buffer]], ranges: LiveRanges
+) -> Placement:
+    """Places buffers of symbolic sizes, in the order that they have at `nominal_offsets`.
+
+    A buffer starts after the end of each one that was ever its live neighbour below. By
+    transitivity, no two live buffers then overlap, whatever their sizes.
+    """
+    below: dict[Buffer, list[Buffer]] = {}
+    live: list[Buffer] = []  # By nominal offset.
+    for time, buffers in enumerate(uses):
+        for buffer in buffers:
+            if buffer not in below:
+                index = bisect.bisect(
+                    live, nominal_offsets[buffer], key=nominal_offsets.__getitem__
+                )
+                below[buffer] = live[max(0, index - 1) : index]
+                if index < len(live):
+                    below[live[index]].append(buffer)
+                live.insert(index, buffer)
+        for buffer in buffers:
+            if ranges[buffer][1] == time:
+                live.remove(buffer)
+    offsets: dict[Buffer, int] = {}
+    ends: dict[Buffer, int] = {}
+
+    def highest_end(buffers: Iterable[Buffer]) -> int:
+        distinct = {id(ends[buffer]): ends[buffer] for buffer in buffers}
+        return functools.reduce(maximum, distinct.values()) if distinct else 0
+
+    for buffer in sorted(below, key=nominal_offsets.__getitem__):
+        offsets[buffer] = highest_end(below[buffer])
+        ends[buffer] = offsets[buffer] + _round_to_cache_lines(buffer.size)
+    covered = {buffer for neighbours in below.values() for buffer in neighbours}
+    return Placement(offsets, highest_end(buffer for buffer in below if buffer not in covered))

@@ -11,16 +11,18 @@ import attrs
 import numpy as np
 
 from mlrt_ops.core.dtypes import Array
-from mlrt_ops.core.threads import NEVER_CANCELLED, check_cancelled
+from mlrt_ops.core.symbolic import actual, collect, defer, is_symbolic, pack
+from mlrt_ops.core.threads import NEVER_CANCELLED, planning_checkpoint
 from mlrt_ops.cpu.allocation import Allocation
-from mlrt_ops.cpu.commands import CommandList
+from mlrt_ops.cpu.commands import CommandList, Result
 from mlrt_ops.cpu.encoder import Encoder
+from mlrt_ops.cpu.loop_nest import LoopNest
 from mlrt_ops.cpu.memory_plan import plan_arena, plan_per_buffer
-from mlrt_ops.cpu.native_plan import MemoryStep, NativePlan, ResultLayout
-from mlrt_ops.cpu.scheduling import loop_nests, schedule, total_ns
-from mlrt_ops.cpu.tiling import LoopNest
+from mlrt_ops.cpu.native_plan import MemoryStep, NativePlan, Part, ResultLayout
+from mlrt_ops.cpu.scheduling import loop_nests, schedule
+from mlrt_ops.cpu.thread_pool import Segment
 from mlrt_ops.host import mapped_pages
-from mlrt_ops.lowering.views import Buffer, View
+from mlrt_ops.lowering.views import Buffer
 
 # Before a plan with this much in packed weights and arena, the compiler's pages are released, so
 # that the two do not add up. The next compile then spends a few milliseconds on page faults.
@@ -36,48 +38,56 @@ def assemble(
     """A generator that returns the plan for `commands`, which cannot be used again afterwards.
 
     The generator yields 0 after each slow step (compiling or packing), so that a scheduler can stop
-    it. Raises `KernelCancelled` if `cancel_flag` is set. Check `availability` first.
+    it. Raises `KernelCancelled` if `cancel_flag` is set. Check `availability` first. The plan is
+    symbolic if any size is. `Allocation.PER_BUFFER` needs those to be pinned.
     """
     scheduled = schedule(commands.steps, workers, allocation, cancel_flag)
-    results = {x.buffer: _result_layout(x) for x in commands.results}
+    results = {result.view.buffer: _result_layout(result) for result in commands.results}
     memory_steps: list[MemoryStep] = []
     temporary_slots = 0
     # An empty result has no writer, and so no memory step would allocate it.
-    if allocation is Allocation.PER_BUFFER and results and all(x.size for x in commands.results):
-        first_slot = (commands.results[-1].buffer.slot or 0) + 1
-        memory_steps, temporary_slots = plan_per_buffer(scheduled, results, first_slot)
+    if allocation is Allocation.PER_BUFFER and results and all(x.size for x in results):
+        first_slot = (commands.results[-1].view.buffer.slot or 0) + 1
+        layouts = {buffer: actual(layout) for buffer, layout in results.items()}
+        memory_steps, temporary_slots = plan_per_buffer(scheduled, layouts, first_slot)
     arena_offsets, arena_bytes = plan_arena(scheduled)
     linker = _Linker()
     yield from linker.link(list(loop_nests(scheduled)), arena_bytes)
     encoder = Encoder(arena_offsets, linker.addresses, workers)
     for item, memory_step in itertools.zip_longest(scheduled, memory_steps):
-        check_cancelled(cancel_flag)
+        planning_checkpoint(cancel_flag)
         if memory_step is not None:
             encoder.add_memory_step(memory_step)
         encoder.add(item)
-    return NativePlan(
-        encoding=encoder.finish(),
-        parts=encoder.parts,
-        arena_bytes=arena_bytes,
-        results=list(results.values()),
-        ns=int(total_ns(scheduled)),
-        counter_origins=encoder.counter_origins,
-        keep_alive=tuple(linker.keep_alive.values()),
-        allocation=Allocation.PER_BUFFER if memory_steps else Allocation.ARENA,
-        temporary_slots=temporary_slots,
+    encoding, parts = encoder.finish()
+    return defer(
+        NativePlan,
+        encoding,
+        parts,
+        arena_bytes,
+        collect(results.values()),
+        defer(_total_ns, parts, sum(callback.ns for callback in commands.host_callbacks)),
+        encoder.counter_origins,
+        collect([tuple(linker.keep_alive.values()), *linker.derived_constants]),
+        Allocation.PER_BUFFER if memory_steps else Allocation.ARENA,
+        temporary_slots,
     )
+
+
+def _total_ns(parts: Sequence[Part], callbacks_ns: float) -> int:
+    return int(sum([part.ns for part in parts if isinstance(part, Segment)], callbacks_ns))
 
 
 def temporary_bytes(commands: CommandList) -> int:
     """The memory that the temporaries need when scheduled for `Allocation.PER_BUFFER`."""
-    return plan_arena(schedule(commands.steps, 1, Allocation.PER_BUFFER)).size
+    return actual(plan_arena(schedule(commands.steps, 1, Allocation.PER_BUFFER)).size)
 
 
-def _result_layout(x: View) -> ResultLayout:
-    """How to allocate a result so that its axes have the memory order of `x`."""
-    order = x.order
+def _result_layout(result: Result) -> ResultLayout:
+    """How to allocate a result so that its axes have their memory order."""
+    x, order = result
     permutation = None if order == sorted(order) else np.argsort(order).tolist()
-    return ResultLayout(x.transpose(order).shape, x.dtype, permutation)
+    return defer(ResultLayout, pack(x.transpose(order).shape), x.dtype, permutation)
 
 
 @attrs.frozen(eq=False)
@@ -99,6 +109,7 @@ class _Linker:
     def __init__(self) -> None:
         self.addresses: dict[object, int] = {}
         self.keep_alive: dict[int, object] = {}  # The owners of those addresses, by `id`.
+        self.derived_constants: list[Array] = []  # The symbolic ones, which each shape has anew.
 
     def link(self, nests: Sequence[LoopNest], arena_bytes: int) -> Iterator[int]:
         """Loads the microkernels and then packs the weights. Yields after each slow step."""
@@ -110,7 +121,7 @@ class _Linker:
             self.addresses[microkernel], self.keep_alive[id(code)] = code.entry, code
             yield 0
         packed = {x.buffer for command in commands for x in command.inputs if x.buffer.pack}
-        if arena_bytes + sum(buffer.size for buffer in packed) >= _RELEASE_COMPILER_BYTES:
+        if actual(arena_bytes + sum(buffer.size for buffer in packed)) >= _RELEASE_COMPILER_BYTES:
             jit.release_compiler()
         for nest in nests:
             for command in nest.commands:
@@ -121,6 +132,10 @@ class _Linker:
 
     def _link_constant(self, buffer: Buffer, constant: Array) -> None:
         """Records a constant's address. Packs it first, if needed and no other plan has."""
+        if is_symbolic(constant):
+            self.addresses[buffer] = defer(_address_of, constant, key=(_address_of, id(constant)))
+            self.derived_constants.append(constant)
+            return
         if buffer.pack is None:
             self.addresses[buffer], self.keep_alive[id(constant)] = _address_of(constant), constant
             return

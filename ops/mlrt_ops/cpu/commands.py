@@ -8,16 +8,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import attrs
 
-from mlrt_ops.cpu.microkernels import ElementwiseKernel, GatherKernel, Microkernel
+from mlrt_ops.core.symbolic import all_same, same
+from mlrt_ops.cpu.microkernels import ElementwiseKernel, GatherKernel, GemmKernel, Microkernel
 from mlrt_ops.lowering.views import Buffer, Sizes, View, coalesce_axes
 
 # What a command touches of an array to compute one element of its result: the same element, the
 # same row, or anything. It decides whether the command can be fused with the array's writer.
 Reach: TypeAlias = Literal["element", "row", "any"]
+
+DISPATCH_NS = 25  # For the driver to start a command. It counts in a loop of tiny ones.
 
 
 class Access:
@@ -43,18 +46,22 @@ class Access:
         self.offset, self.itemsize, self.reach = view.offset, view.dtype.itemsize, reach
         self.row_strides: Sizes = view.strides[:-1]
         self.column_stride = view.strides[-1]
-        self.columns = view.shape[-1] if self.column_stride else 1
+        self.columns = 1 if same(self.column_stride, 0) else view.shape[-1]
         self.follows_columns = True  # Whether a tile starts at its first column, or else at 0.
-        self.trip_stride = 0  # How far the array moves with each trip of a loop.
+        self.trip_stride = view.trip_stride  # How far the array moves with each trip of a loop.
 
     def has_same_rows(self, rows: Sizes, other: Access, other_rows: Sizes) -> bool:
         """Whether two accesses of a buffer cover the same elements in each row, one by one."""
-        if self.offset != other.offset or self.columns != other.columns:
+        mine = (self.offset, self.columns, self.trip_stride)
+        if not all_same(mine, (other.offset, other.columns, other.trip_stride)):
             return False
-        if self.columns > 1 and self.column_stride != other.column_stride:
+        if not (same(self.columns, 1) or same(self.column_stride, other.column_stride)):
             return False
-        mine, theirs = (rows, self.row_strides), (other_rows, other.row_strides)
-        return mine == theirs or coalesce_axes(*mine) == coalesce_axes(*theirs)
+        if all_same(rows, other_rows) and all_same(self.row_strides, other.row_strides):
+            return True
+        axes = coalesce_axes(rows, self.row_strides)
+        other_axes = coalesce_axes(other_rows, other.row_strides)
+        return len(axes) == len(other_axes) and all(map(all_same, axes, other_axes))
 
 
 @attrs.define(eq=False)
@@ -71,6 +78,7 @@ class Command:
     row_multiple: int = 1  # A tile is fastest with a multiple of this many rows,
     column_multiple: int = 16  # and must start at a multiple of this many columns.
     reused_bytes: int = 0  # What every block of rows reads again: a contraction's weights.
+    overwrites: bool = False  # Whether it writes over part of an earlier command's output.
     origin: int = 0  # The planner's number for the kernel that this command is part of.
     inputs: list[Access] = attrs.field(init=False)
     output: Access = attrs.field(init=False)
@@ -81,7 +89,7 @@ class Command:
         self.row_count = math.prod(self.rows)
         self._coalesce_rows()
         output = self.output
-        if self.row_count * output.columns * output.itemsize == output.buffer.size:
+        if same(self.row_count * output.columns * output.itemsize, output.buffer.size):
             output.buffer.row_length = output.columns
 
     def _coalesce_rows(self) -> None:
@@ -89,10 +97,10 @@ class Command:
         sizes: list[int] = []
         axes: list[int] = []  # The innermost original axis of each merged one.
         for axis, size in enumerate(self.rows):
-            if size == 1:
+            if same(size, 1):
                 continue
             if axes and all(
-                x.row_strides[axes[-1]] == x.row_strides[axis] * size for x in self.arrays
+                same(x.row_strides[axes[-1]], x.row_strides[axis] * size) for x in self.arrays
             ):
                 sizes[-1] *= size
                 axes[-1] = axis
@@ -102,6 +110,10 @@ class Command:
         self.rows = tuple(sizes) or (1,)
         for x in self.arrays:
             x.row_strides = tuple([x.row_strides[axis] for axis in axes]) or (0,)
+
+    @property
+    def is_contraction(self) -> bool:
+        return isinstance(self.microkernel, GemmKernel) and self.microkernel.is_contraction
 
     @property
     def weights(self) -> Access:
@@ -129,8 +141,20 @@ class Loop:
     updates: Sequence[Command]  # Copies of the next trip's values to the loop's variables.
     trips: int
 
+    @property
+    def ns(self) -> float:
+        commands = (*self.body, *self.updates)
+        return self.trips * sum((command.ns for command in commands), DISPATCH_NS * len(commands))
+
 
 Step: TypeAlias = Command | HostCallback | Loop
+
+
+class Result(NamedTuple):
+    """One result of a region, which fills its buffer."""
+
+    view: View
+    order: list[int]  # Its axes in memory order, outermost first.
 
 
 class CommandList:
@@ -140,7 +164,7 @@ class CommandList:
         # A region of one kernel has nothing to gain from fusion or from a layout's reuse.
         self.single_kernel = single_kernel
         self.steps: list[Step] = []
-        self.results: list[View] = []
+        self.results: list[Result] = []
         self.origin = 0  # The `Command.origin` that `add` gives to new commands.
 
     def add(self, command: Command) -> None:
@@ -174,8 +198,14 @@ class CommandList:
         return sum(len(m.nodes) for m in microkernels if isinstance(m, ElementwiseKernel))
 
     @property
-    def has_loop(self) -> bool:
-        return any(isinstance(step, Loop) for step in self.steps)
+    def copied_for_updates(self) -> list[Buffer]:
+        """The buffers that commands fill with a whole tensor, in order to change a part of it."""
+        outputs = dict.fromkeys(command.output.buffer for command in self._commands())
+        return [buffer for buffer in outputs if buffer.update is not None]
+
+    @property
+    def loops(self) -> list[Loop]:
+        return [step for step in self.steps if isinstance(step, Loop)]
 
 
 def _live_steps(steps: Sequence[Step], live: set[Buffer]) -> list[Any]:
@@ -186,15 +216,24 @@ def _live_steps(steps: Sequence[Step], live: set[Buffer]) -> list[Any]:
     needed: list[Step] = []
     for step in reversed(steps):
         if isinstance(step, Loop):
-            updates = _live_steps(step.updates, live)
-            step = Loop(_live_steps(step.body, live), updates, step.trips)
+            step = _live_loop(step, live)
         elif isinstance(step, HostCallback):
             live.update(x.buffer for x in step.operands)
         else:
             output = step.output.buffer
-            is_dead = output.is_temporary and not output.loop_carried and output not in live
+            is_dead = output.is_temporary and output not in live
             if is_dead and not isinstance(step.microkernel, GatherKernel):
                 continue
             live.update(x.buffer for x in step.inputs)
         needed.append(step)
     return needed[::-1]
+
+
+def _live_loop(loop: Loop, live: set[Buffer]) -> Loop:
+    """`_live_steps` for a loop, in which a trip may read what the one before it wrote."""
+    while True:
+        live_before = len(live)
+        updates = _live_steps(loop.updates, live)
+        body = _live_steps(loop.body, live)
+        if len(live) == live_before:
+            return Loop(body, updates, loop.trips)

@@ -6,6 +6,7 @@ taps. Each such residue is an ordinary convolution of stride 1, with those taps 
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -13,9 +14,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mlrt_ops.core.dims import ceil_div
 from mlrt_ops.core.dtypes import F32
 from mlrt_ops.core.scalar_expr import Unsupported
 from mlrt_ops.core.sliding_window import Axis
+from mlrt_ops.core.symbolic import maximum
 from mlrt_ops.cpu import nhwc
 from mlrt_ops.cpu.commands import CommandList
 from mlrt_ops.cpu.conv import implicit_gemm
@@ -75,7 +78,7 @@ def _find_residues(axis: Axis, input_size: int, crop: int, output_size: int) -> 
     for first_tap in range(min(tap_step, axis.taps)):
         taps = range(first_tap, axis.taps, tap_step)
         start = (first_tap * axis.dilation - crop) % axis.stride
-        if count := len(range(start, output_size, axis.stride)):
+        if (count := ceil_div(output_size - start, axis.stride)) > 0:
             before = (taps[-1] * axis.dilation - crop - start) // axis.stride
             after = count + (len(taps) - 1) * dilation - input_size - before
             residues.append(
@@ -98,7 +101,9 @@ def _find_residues(axis: Axis, input_size: int, crop: int, output_size: int) -> 
 
 def _widest_margins(residues: Sequence[_Residue]) -> tuple[int, int]:
     """The padding before and after one axis that is enough for all of its residues."""
-    return max(0, *(r.axis.before for r in residues)), max(0, *(r.axis.after for r in residues))
+    return max(0, *(r.axis.before for r in residues)), functools.reduce(
+        maximum, (r.axis.after for r in residues), 0
+    )
 
 
 def _convolve_residue(

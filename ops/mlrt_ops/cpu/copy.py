@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from mlrt_ops.core.scalar_expr import Expr, Unsupported
+from mlrt_ops.core.symbolic import is_symbolic, same
 from mlrt_ops.cpu.commands import Access, Command, CommandList
 from mlrt_ops.cpu.elementwise import NS_PER_BYTE, compute
 from mlrt_ops.cpu.microkernels import TRANSPOSE_BLOCK, TransposeKernel
@@ -22,7 +23,9 @@ def copy(commands: CommandList, source: View, target: View) -> View:
     bits = _UNSIGNED_BY_SIZE.get(target.dtype.itemsize)
     if bits is None or target.dtype.hasobject:
         raise Unsupported(f"native code does not copy {target.dtype}")
-    if target.size and not _try_transpose(commands, source.broadcast(target.shape), target):
+    if not same(target.size, 0) and not _try_transpose(
+        commands, source.broadcast(target.shape), target
+    ):
         compute(commands, _identity, target.reinterpret(bits), source.reinterpret(bits))
     return target
 
@@ -47,9 +50,9 @@ def _identity(x: Expr) -> Expr:
 
 
 def _contiguous_axis(x: View) -> int | None:
-    """The axis along which 4-byte elements are adjacent, if it is as long as a block."""
+    """The axis along which 4-byte elements are adjacent, if it may be as long as a block."""
     for axis, size in enumerate(x.shape):
-        if x.strides[axis] == 4 and size >= TRANSPOSE_BLOCK:
+        if same(x.strides[axis], 4) and (is_symbolic(size) or size >= TRANSPOSE_BLOCK):
             return axis
     return None
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 
 from mlrt_ops.core.dtypes import DType
 from mlrt_ops.core.scalar_expr import Expr, Unsupported
+from mlrt_ops.core.symbolic import is_symbolic, nominal, quotient, same
 from mlrt_ops.cpu.commands import Access, Command, CommandList, Reach
 from mlrt_ops.cpu.encoding import MAX_ARRAYS, WORD_BYTES
 from mlrt_ops.cpu.microkernels import ROW_LANES, AccessMode, ElementwiseKernel
@@ -15,6 +16,7 @@ from mlrt_ops.lowering.flat_expr import FlatExpr, trace_function
 from mlrt_ops.lowering.views import Sizes, View
 
 _MIN_COLUMNS = 4  # Shorter rows would leave most SIMD lanes idle.
+_SURELY_LONG = 8 * ROW_LANES  # A row of this nominal length fills a vector in all of its bucket.
 
 # The cost model, for the reference machine. An op's weight is relative to a float32 addition.
 _OP_WEIGHTS = {"literal": 0, "bits": 0, "div": 8, "sqrt": 10}
@@ -57,10 +59,10 @@ def evaluate_rows(
 
     `shape` is the result's, and ends in 1 if the result is itself a reduction.
     """
-    lengths = {shape[-1], *(x.shape[-1] for x in inputs if x.shape)} - {1}
-    if len(lengths) > 1:
+    lengths = [n for n in (shape[-1], *(x.shape[-1] for x in inputs if x.shape)) if n != 1]
+    if any(length != lengths[0] for length in lengths):
         raise Unsupported("it reduces rows of another length than those of its result")
-    space, last = (*shape[:-1], max(lengths, default=1)), len(shape) - 1
+    space, last = (*shape[:-1], lengths[0] if lengths else 1), len(shape) - 1
     inputs = [x.broadcast(space) for x in inputs]
     order = [*(axis for axis in _choose_order(inputs, space) if axis != last), last]
     result = View.new(dtype, shape, order)
@@ -77,7 +79,9 @@ def _choose_order(inputs: Sequence[View], space: Sizes) -> Sequence[int]:
     full = [
         x
         for x in inputs
-        if all(stride or size == 1 for size, stride in zip(space, x.strides, strict=True))
+        if not any(
+            same(step, 0) and not same(n, 1) for n, step in zip(space, x.strides, strict=True)
+        )
     ]
     for x in full:
         if x.buffer.is_temporary:
@@ -95,9 +99,11 @@ def _choose_loops(arrays: list[View]) -> list[View]:
     axes: list[list[int]] = []  # Each has a size, and then every array's stride.
     for axis in output.order:
         size, strides = output.shape[axis], [x.strides[axis] for x in arrays]
-        if size > 1 and axes and axes[-1][1:] == [stride * size for stride in strides]:
+        if same(size, 1):
+            continue
+        if axes and all(map(same, axes[-1][1:], [stride * size for stride in strides])):
             axes[-1] = [axes[-1][0] * size, *strides]
-        elif size > 1:
+        else:
             axes.append([size, *strides])
     axes = axes or [[1, *(x.dtype.itemsize for x in arrays)]]
     _choose_columns(axes, _producer_row_length(arrays))
@@ -109,19 +115,20 @@ def _producer_row_length(arrays: Sequence[View]) -> int:
     """The row length that the largest array was written with, or 0 if none had useful rows."""
     row_length = largest = 0
     for x in arrays:
-        if x.buffer.row_length >= _MIN_COLUMNS and x.buffer.size > largest:
-            row_length, largest = x.buffer.row_length, x.buffer.size
+        if nominal(x.buffer.row_length) >= _MIN_COLUMNS and nominal(x.buffer.size) > largest:
+            row_length, largest = x.buffer.row_length, nominal(x.buffer.size)
     return row_length
 
 
 def _choose_columns(axes: list[list[int]], producer_row_length: int) -> None:
     """Splits the innermost of `axes`, or swaps it with the next, if that makes better rows."""
     length, *strides = axes[-1]
-    if 0 < producer_row_length < length and not length % producer_row_length:
+    rows = None if same(producer_row_length, 0) else quotient(length, producer_row_length)
+    if rows is not None and not same(rows, 1):
         # With its producer's rows, the command can join that loop nest as an epilogue.
-        outer = [length // producer_row_length, *(s * producer_row_length for s in strides)]
+        outer = [rows, *(s * producer_row_length for s in strides)]
         axes[-1:] = outer, [producer_row_length, *strides]
-    elif length < _MIN_COLUMNS and len(axes) > 1 and axes[-2][0] >= ROW_LANES:
+    elif nominal(length) < _MIN_COLUMNS and len(axes) > 1 and nominal(axes[-2][0]) >= ROW_LANES:
         axes[-2], axes[-1] = axes[-1], axes[-2]
 
 
@@ -130,9 +137,26 @@ def _access_mode(x: View, lanes: int) -> AccessMode:
     stride = x.strides[-1]
     if lanes == 1:
         return "strided"  # One scalar microkernel then serves every layout.
-    if stride:
-        return "contiguous" if stride == x.dtype.itemsize else "strided"
-    return "per_row" if any(x.strides) else "invariant"
+    if not same(stride, 0):
+        return "contiguous" if same(stride, x.dtype.itemsize) else "strided"
+    return "invariant" if _is_one_element(x) else "per_row"
+
+
+def _is_one_element(x: View) -> bool:
+    return all(same(stride, 0) for stride in x.strides)
+
+
+def _choose_lanes(columns: int) -> tuple[int, bool]:
+    """The SIMD lanes for rows of `columns`, and whether a row may be shorter than a vector."""
+    if not is_symbolic(columns):
+        return min(ROW_LANES, 1 << (columns.bit_length() - 1)), False
+    return ROW_LANES, nominal(columns) < _SURELY_LONG or columns < ROW_LANES
+
+
+def _is_immediate(x: View) -> bool:
+    """Whether `x` repeats one constant, which the command can hold itself."""
+    is_scalar = x.is_known and _is_one_element(x) and x.as_strided((), ()).is_constant
+    return is_scalar and x.buffer.size <= WORD_BYTES
 
 
 def _encode_immediate(x: View) -> int:
@@ -143,21 +167,21 @@ def _encode_immediate(x: View) -> int:
 
 @functools.lru_cache(4096)
 def _microkernel(
-    expr: FlatExpr, modes: tuple[AccessMode, ...], lanes: int
+    expr: FlatExpr, modes: tuple[AccessMode, ...], lanes: int, short_rows: bool
 ) -> tuple[ElementwiseKernel, float]:
     """The microkernel, and the nanoseconds that its arithmetic takes for each element."""
     ops = sum(
         _OP_WEIGHTS.get(op, 1) * max(1, dtype.itemsize // 4) for op, _, dtype, _ in expr.nodes
     )
     ns = ops * _NS_PER_OP * max(1, _REFERENCE_LANES // lanes)
-    return ElementwiseKernel(expr.nodes, modes, lanes), ns
+    return ElementwiseKernel(expr.nodes, modes, lanes, short_rows), ns
 
 
 def _emit(commands: CommandList, expr: FlatExpr, inputs: Sequence[View], target: View) -> None:
     """Adds the command. There is an input for each input node, with the shape of `target`."""
     arrays, immediates = [], {}
     for position, x in enumerate(inputs):
-        if x.is_constant and x.buffer.size <= WORD_BYTES and not any(x.strides):
+        if _is_immediate(x):
             immediates[position] = _encode_immediate(x)
         else:
             arrays.append(x)
@@ -165,18 +189,18 @@ def _emit(commands: CommandList, expr: FlatExpr, inputs: Sequence[View], target:
     if len(arrays) > MAX_ARRAYS:
         raise Unsupported(f"a native loop reads at most {MAX_ARRAYS - 1} tensors")
     if expr.reductions:
-        lanes = ROW_LANES
+        lanes, short_rows = ROW_LANES, False  # A reduction always masks its tail.
     else:
         arrays = _choose_loops(arrays)
-        # The largest power of two that a row holds.
-        lanes = min(ROW_LANES, 1 << (arrays[-1].shape[-1].bit_length() - 1))
+        lanes, short_rows = _choose_lanes(arrays[-1].shape[-1])
     rows, columns = arrays[-1].shape[:-1], arrays[-1].shape[-1]
     modes = [_access_mode(x, lanes) for x in arrays]
     for position in immediates:
         modes.insert(position, "immediate")
-    microkernel, element_ns = _microkernel(expr, tuple(modes), lanes)
+    microkernel, element_ns = _microkernel(expr, tuple(modes), lanes, short_rows)
 
-    streamed_bytes = sum(x.dtype.itemsize for x in arrays if x.strides[-1] and x.size > columns)
+    streamed = [x for x in arrays if not same(x.strides[-1], 0)]
+    streamed_bytes = 0 if same(math.prod(rows), 1) else sum(x.dtype.itemsize for x in streamed)
     element_ns += streamed_bytes * NS_PER_BYTE
     element_ns += modes.count("strided") * _NS_PER_STRIDED_ELEMENT
     row_ns = columns * element_ns + (_NS_PER_ROW + _NS_PER_ROW_REDUCTION * expr.reductions)

@@ -1,38 +1,61 @@
-"""Writes a schedule in the format of `encoding`, and cuts it into the parts of a native plan."""
+"""Writes a schedule in the format of `encoding`, and lists the parts of its native plan.
+
+A symbolic word is left blank, and is patched in for each shape.
+"""
 
 from __future__ import annotations
 
 import array
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Mapping
+from typing import Any
 
+import numpy as np
+
+from mlrt_ops.core import symbolic
+from mlrt_ops.core.dtypes import Array
+from mlrt_ops.core.symbolic import Symbolic, defer, same
 from mlrt_ops.cpu.commands import Access, Command, HostCallback
 from mlrt_ops.cpu.encoding import (
     ABSOLUTE,
     ARENA,
     SCRATCH,
-    UNLIMITED,
     ArrayRecord,
     CommandRecord,
     LoopNestRecord,
     PhaseRecord,
-    SegmentRecord,
 )
-from mlrt_ops.cpu.memory_plan import temporaries_of
+from mlrt_ops.cpu.loop_nest import LoopNest
 from mlrt_ops.cpu.microkernels import GemmKernel
 from mlrt_ops.cpu.native_plan import PHASE_ORIGIN, HostStep, MemoryStep, Part, array_position
 from mlrt_ops.cpu.scheduling import Phase, Scheduled, ScheduledLoop
-from mlrt_ops.cpu.thread_pool import Segment
-from mlrt_ops.cpu.tiling import LoopNest
-from mlrt_ops.lowering.views import Buffer, dense_strides
-
-# A plan returns to Python this often, to see Ctrl-C and to ask again for idle workers. Any more
-# often, and it would wait for the GIL beside a busy thread. Cancellation does not wait for this.
-SEGMENT_NS = 20_000_000
-HELPER_WAKEUP_NS = 40_000  # A segment with less parallel work than this asks for no helpers.
+from mlrt_ops.cpu.segments import PhaseRun, cut_into_segments
+from mlrt_ops.lowering.views import Buffer, View, dense_strides
 
 
-def _to_bytes(words: Sequence[int]) -> bytes:
-    return array.array("q", words).tobytes()
+def _to_bytes(words: list[Any]) -> bytes:
+    """The words as bytes, which are symbolic if any word is."""
+    positions = [position for position, word in enumerate(words) if type(word) is Symbolic]
+    distinct = {id(words[position]): words[position] for position in positions}
+    number_of = {identity: number for number, identity in enumerate(distinct)}
+    sources = [number_of[id(words[position])] for position in positions]
+    for position in positions:
+        words[position] = 0
+    blank = array.array("q", words).tobytes()
+    if not positions:
+        return blank
+    return defer(_patch, blank, np.array(positions), np.array(sources), *distinct.values())
+
+
+def _patch(blank: bytes, positions: Array, sources: Array, *values: int) -> bytes:
+    """`blank`, with the word at each of `positions` set to the value that `sources` chooses."""
+    words = np.frombuffer(blank, np.int64).copy()
+    words[positions] = np.frombuffer(array.array("q", values), np.int64)[sources]
+    return words.tobytes()
+
+
+def _flatten(*groups: Part | list[Part]) -> list[Part]:
+    return list(itertools.chain(*(x if isinstance(x, list) else [x] for x in groups)))
 
 
 class Encoder:
@@ -43,69 +66,59 @@ class Encoder:
     ) -> None:
         """Starts an empty encoding. `addresses` locates every microkernel and constant buffer."""
         self._arena_offsets, self._addresses, self._workers = arena_offsets, addresses, workers
-        self.parts: list[Part] = []
+        self._parts: list[Any] = []  # Each is a part, or a list of segments.
         self.counter_origins = array.array("i")  # See `NativePlan`.
         self._words: list[int] = []
-        self._start_segment()
+        # The phases that are in no part yet, each with its first word and its first counter.
+        self._pending: list[tuple[Phase, int, int]] = []
 
     def add(self, item: Scheduled) -> None:
         if isinstance(item, Phase):
             self._add_phase(item)
-            if self._segment_ns >= SEGMENT_NS:
-                self._end_segment()
         elif isinstance(item, ScheduledLoop):
-            self._end_segment()
+            self._end_run()
             for phase in item.phases:
                 self._add_phase(phase)
-            self._end_segment(item.trips)
+            self._end_run(item.trips)
         else:
             self._add_callback(item)
 
     def add_memory_step(self, step: MemoryStep) -> None:
         if step.freed or step.allocated:
-            self._end_segment()
-            self.parts.append(step)
+            self._end_run()
+            self._parts.append(step)
 
-    def finish(self) -> bytes:
-        """Completes `parts`, and returns the encoding of all phases."""
-        self._end_segment()
-        return _to_bytes(self._words)
+    def finish(self) -> tuple[bytes, list[Part]]:
+        """Returns the encoding of all phases, and the parts. Either may be symbolic."""
+        self._end_run()
+        return _to_bytes(self._words), defer(_flatten, *self._parts)
 
     def _add_callback(self, callback: HostCallback) -> None:
-        self._end_segment()
-        offsets = {buffer: self._arena_offsets[buffer] for buffer in temporaries_of(callback)}
+        def located(x: View) -> View:
+            offset = self._arena_offsets[x.buffer] if x.buffer.is_temporary else 0
+            return x.as_strided(x.shape, x.strides, offset).concrete()
+
+        self._end_run()
         # A profile shows a callback as a phase with one command.
         counters = range(self._new_counter(PHASE_ORIGIN), self._new_counter(callback.origin) + 1)
-        self.parts.append(HostStep(callback, offsets, counters))
-        self._start_segment()
+        operands, result = symbolic.collect(map(located, callback.operands)), callback.result
+        may_adopt = not result.buffer.overread
+        self._parts.append(
+            defer(HostStep, callback.run, operands, located(result), may_adopt, counters)
+        )
 
-    def _start_segment(self) -> None:
-        self._segment_phases: list[Phase] = []
-        self._segment_ns = 0.0
-        self._first_word, self._first_counter = len(self._words), len(self.counter_origins)
-
-    def _end_segment(self, trips: int = 1) -> None:
-        """Makes a segment of the pending phases. A long loop's trips are split among several."""
-        if not self._segment_phases:
+    def _end_run(self, trips: int | None = None) -> None:
+        """Makes segments of the pending phases, which are a loop's if they have `trips`."""
+        if not self._pending:
             return
-        parallel = [phase for phase in self._segment_phases if phase.is_parallel]
-        parallel_ns = sum(phase.ns for phase in parallel)
-        threads = min(self._workers, max((phase.tasks for phase in parallel), default=1))
-        counters = range(self._first_counter, len(self.counter_origins))
-        trips_per_segment = max(1, int(SEGMENT_NS // max(1, self._segment_ns)))
-        for first_trip in range(0, trips, trips_per_segment):
-            count = min(trips_per_segment, trips - first_trip)
-            record = SegmentRecord(
-                first_phase=self._first_word,
-                end_phase=len(self._words),
-                first_trip=first_trip,
-                end_trip=first_trip + count,
-            )
-            helpers = threads - 1 if parallel_ns * count >= HELPER_WAKEUP_NS else 0
-            self.parts.append(
-                Segment(_to_bytes(record), helpers, self._segment_ns * count, counters)
-            )
-        self._start_segment()
+        phases, words, counters = zip(*self._pending, strict=True)
+        self._pending = []
+        words, counters = (*words, len(self._words)), (*counters, len(self.counter_origins))
+        run = PhaseRun(words, counters, self._workers, is_loop=trips is not None)
+        numbers = [phase.ns for phase in phases]
+        if self._workers > 1:
+            numbers += [phase.parallel_tasks for phase in phases]
+        self._parts.append(defer(cut_into_segments, run, 1 if trips is None else trips, *numbers))
 
     def _new_counter(self, origin: int) -> int:
         """Adds a profiling counter for the kernel numbered `origin`, and returns its index."""
@@ -113,35 +126,23 @@ class Encoder:
         return len(self.counter_origins) - 1
 
     def _add_phase(self, phase: Phase) -> None:
+        self._pending.append((phase, len(self._words), len(self.counter_origins)))
         counter, body = self._new_counter(PHASE_ORIGIN), []
         for nest in phase.nests:
             body += self._encode_loop_nest(nest)
         self._words += PhaseRecord(
             length=len(PhaseRecord._fields) + len(body),
             tasks=phase.tasks,
-            is_parallel=phase.is_parallel,
+            is_parallel=phase.parallel_tasks if self._workers > 1 else 0,
             counter=counter,
         )
         self._words += body
-        self._segment_phases.append(phase)
-        self._segment_ns += phase.ns
 
     def _encode_loop_nest(self, nest: LoopNest) -> list[int]:
-        body: list[int] = []
+        body = list(nest.tiles)
         for command in nest.commands:
             body += self._encode_command(command, nest)
-        record = LoopNestRecord(
-            length=len(LoopNestRecord._fields) + len(body),
-            tasks=nest.tasks,
-            tiles=nest.tiles,
-            tiles_per_task=nest.tiles_per_task,
-            period=nest.period,
-            tile_rows=nest.tile_rows,
-            row_tiles=nest.row_tiles,
-            tile_columns=nest.tile_columns if nest.splits_columns else UNLIMITED,
-            column_tiles=nest.column_tiles,
-        )
-        return [*record, *body]
+        return [*LoopNestRecord(length=len(LoopNestRecord._fields) + len(body)), *body]
 
     def _encode_command(self, command: Command, nest: LoopNest) -> list[int]:
         body, row_strides, column_strides = list(command.rows), [], []
@@ -153,7 +154,7 @@ class Encoder:
             else:
                 body += ArrayRecord(SCRATCH, tile.offset, column_stride=0, trip_stride=0)
                 row_strides.append(dense_strides(command.rows, tile.row_stride))
-                column_strides.append(x.itemsize if x.columns > 1 else 0)
+                column_strides.append(0 if same(x.columns, 1) else x.itemsize)
         for strides_of_axis in zip(*row_strides, strict=True):
             body += strides_of_axis
         body += column_strides

@@ -8,6 +8,7 @@ A plan's encoding is a flat sequence of phases. A `SegmentRecord` selects a rang
 
     PhaseRecord                 its loop nests are independent, and end before the next phase
     ├─ LoopNestRecord           each tile goes through all of its commands
+    │  ├─ Tiles
     │  ├─ CommandRecord
     │  │  ├─ row sizes          [rank], outermost axis first
     │  │  ├─ ArrayRecord        [arrays], the output last
@@ -16,6 +17,7 @@ A plan's encoding is a flat sequence of phases. A `SegmentRecord` selects a rang
     │  │  └─ parameters         by microkernel:
     │  │       elementwise        one word for each immediate
     │  │       transpose          none
+    │  │       pack               PackParams
     │  │       gather             GatherParams
     │  │       GEMM               GemmParams
     │  │                          ├─ GemmBlock
@@ -52,17 +54,22 @@ class PhaseRecord(NamedTuple):
 
     length: int  # Including its loop nests.
     tasks: int  # Of all its loop nests.
-    is_parallel: int  # Whether helper threads may take some of them.
+    is_parallel: int  # Positive if helper threads may take some of them.
     counter: int  # The index of its profiling counter.
 
 
 class LoopNestRecord(NamedTuple):
-    """The header of a loop nest, which says how it is cut into tiles and tasks.
+    """The header of a loop nest. Its `Tiles` follow, and then its commands."""
+
+    length: int  # Including those.
+
+
+class Tiles(NamedTuple):
+    """How a loop nest is cut into tiles and tasks.
 
     Tiles are numbered in C order over (period, row of tiles, column of tiles).
     """
 
-    length: int  # Including its commands.
     tasks: int
     tiles: int
     tiles_per_task: int
@@ -98,6 +105,13 @@ class ArrayRecord(NamedTuple):
     trip_stride: int  # Times the trip's number, likewise.
 
 
+class PackParams(NamedTuple):
+    """The parameters of the microkernel that packs panels: the matrices' reduction axis."""
+
+    depth: int
+    k_stride: int
+
+
 class GatherParams(NamedTuple):
     """The parameters of the gather microkernel."""
 
@@ -109,7 +123,7 @@ class GatherParams(NamedTuple):
 class GemmParams(NamedTuple):
     """The parameters of the GEMM microkernel. `blocks` records of `GemmBlock` follow them."""
 
-    # Unless `pixels` is 1, the rows of A are not evenly spaced. They are then numbered in C order
+    # Unless `pixels` is 0, the rows of A are not evenly spaced. They are then numbered in C order
     # over (images, lines, pixels), with these strides.
     pixels: int
     lines: int

@@ -7,6 +7,7 @@ microkernel's mode, and in where a row of A has its elements along the reduction
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -14,6 +15,7 @@ import attrs
 
 from mlrt_ops.core.dims import ceil_div
 from mlrt_ops.core.dtypes import F32, DType
+from mlrt_ops.core.symbolic import all_same, is_symbolic, minimum, nominal, same
 from mlrt_ops.cpu import microkernels
 from mlrt_ops.cpu.arena import CACHE_LINE
 from mlrt_ops.cpu.commands import Access, Command, CommandList
@@ -25,6 +27,7 @@ MAX_GEMV_COLUMNS = 3  # With so few columns, it is faster to vectorise along k.
 # The largest register tile.
 _MAX_REGISTER_ROWS = 8
 _MAX_REGISTER_VECTORS = 4
+_ANY_COLUMNS = 256  # The columns that a tile is chosen for if their number is symbolic.
 _FMA_CHAINS = 9  # Independent accumulators that it takes to hide the latency of an FMA.
 _PANEL_BLOCK_BYTES = 24 << 10  # This much of a panel of B stays in the L1 cache.
 _WALK_AXES = 3  # The axes of A's rows that `GemmParams` has room for.
@@ -67,6 +70,8 @@ class ReductionAxis:
 
 def choose_microkernel(mode: GemmMode, columns: int, dtype: DType = F32) -> GemmKernel:
     """The microkernel whose register tile suits a result of this many columns."""
+    if is_symbolic(columns):  # One tile then serves every bucket, and is compiled once.
+        columns = _ANY_COLUMNS
     return _choose_register_tile(microkernels.vector_unit(), mode, columns, dtype)
 
 
@@ -128,7 +133,7 @@ def emit(
         b_column_stride, b_k_stride = b.strides[-3] // b.shape[-1], b.strides[-2]
     a_row_strides, walk = _plan_row_walk(a, b_row_strides, result)
 
-    reads_own_row = is_contraction and not walk and list(k.run_offsets) == [0]
+    reads_own_row = is_contraction and not walk and all_same(k.run_offsets, [0])
     a_access = Access(a, "row" if reads_own_row else "any")
     a_access.row_strides, a_access.follows_columns = a_row_strides, not is_contraction
     b_access = Access(b.as_strided(result.shape, (*b_row_strides, b_column_stride)), "any")
@@ -138,7 +143,9 @@ def emit(
     blocks = _split_into_blocks(k, _block_size(microkernel, k))
     a_column_stride = 0 if is_contraction else a.dtype.itemsize
     reused_bytes = k.size * columns * 4 if is_contraction else 0
-    weight_sets = math.prod(n for n, stride in zip(rows, b_row_strides, strict=True) if stride)
+    weight_sets = math.prod(
+        n for n, stride in zip(rows, b_row_strides, strict=True) if not same(stride, 0)
+    )
     ns = math.prod(rows) * _row_ns(microkernel, k, columns)
     command = Command(
         microkernel,
@@ -151,7 +158,9 @@ def emit(
         column_multiple=math.lcm(microkernel.panel_width, ROW_LANES),
         reused_bytes=reused_bytes,
     )
-    if b_access.row_strides[-1]:  # The rows of one call of the microkernel must share their B.
+    if not same(
+        b_access.row_strides[-1], 0
+    ):  # The rows of one call of the microkernel must share their B.
         command.rows += (1,)
         for access in command.arrays:
             access.row_strides += (0,)
@@ -170,7 +179,7 @@ def _plan_row_walk(
     """
     rows, a_strides = result.shape[:-1], a.strides[:-1]
     first = len(rows)
-    while first and (rows[first - 1] == 1 or not b_row_strides[first - 1]):
+    while first and (same(rows[first - 1], 1) or same(b_row_strides[first - 1], 0)):
         axes = slice(first - 1, len(rows))
         is_even = len(coalesce_axes(rows[axes], result.strides[axes])) <= 1
         if not is_even or len(coalesce_axes(rows[axes], a_strides[axes])) > _WALK_AXES:
@@ -184,7 +193,7 @@ def _plan_row_walk(
 
 def _block_size(microkernel: GemmKernel, k: ReductionAxis) -> int:
     """The most steps of k to take before going on to other rows and columns."""
-    has_distant_steps = k.length > _MAX_STREAMS and abs(k.stride) > 2 * CACHE_LINE
+    has_distant_steps = nominal(k.length) > _MAX_STREAMS and abs(nominal(k.stride)) > 2 * CACHE_LINE
     if microkernel.is_outer_product:
         size = _PANEL_BLOCK_BYTES // (4 * microkernel.panel_width)
     elif has_distant_steps and not microkernel.is_contraction:
@@ -196,14 +205,17 @@ def _block_size(microkernel: GemmKernel, k: ReductionAxis) -> int:
 
 def _split_into_blocks(k: ReductionAxis, block_size: int) -> list[list[GemmRun]]:
     """Groups the runs into blocks of about `block_size` steps at most. Longer runs are cut."""
-    cuts = ceil_div(k.length, block_size)
+    # A symbolic length is cut into as many runs as its nominal value. Some may then be empty.
+    cuts = max(1, ceil_div(nominal(k.length), block_size))
     length = ceil_div(k.length, cuts * ROW_LANES) * ROW_LANES if cuts > 1 else k.length
+    ends = [0, *(minimum(length * cut, k.length) for cut in range(1, cuts)), k.length]
     runs = [
-        GemmRun(offset=offset + start * k.stride, length=min(length, k.length - start))
+        GemmRun(offset=offset + start * k.stride, length=end - start)
         for offset in k.run_offsets
-        for start in range(0, k.length, length)
+        for start, end in itertools.pairwise(ends)
+        if not same(start, end)
     ]
-    per_block = max(1, block_size // length)
+    per_block = max(1, block_size // max(1, nominal(length)))
     return [runs[start : start + per_block] for start in range(0, len(runs), per_block)]
 
 
@@ -219,7 +231,7 @@ def _encode_params(
     (images, image_stride), (lines, line_stride), (pixels, pixel_stride) = padded_walk
     params = list(
         GemmParams(
-            pixels=pixels,
+            pixels=pixels if walk else 0,
             lines=lines,
             images=images,
             pixel_stride=pixel_stride,

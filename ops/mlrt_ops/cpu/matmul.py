@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import math
+from typing import Any
+
 import attrs
 import numpy as np
 
 from mlrt_ops.core.dtypes import F32, I32
 from mlrt_ops.core.scalar_expr import Expr, Unsupported
+from mlrt_ops.core.symbolic import any_symbolic, decide, nominal, quotient, same
+from mlrt_ops.core.type_rules import broadcast
 from mlrt_ops.cpu import gemm, packing
 from mlrt_ops.cpu.commands import CommandList
 from mlrt_ops.cpu.copy import contiguous
@@ -33,7 +38,13 @@ def float_matmul(commands: CommandList, a: View, b: View) -> View:
         runner = "BLAS" if dtype.kind in "fc" else "NumPy"
         raise Unsupported(f"native matmul has no {dtype} microkernel, so {runner} runs it")
     are_matrices = len(a.shape) == len(b.shape) == 2
-    if are_matrices and not b.is_constant and (commands.single_kernel or _suits_blas(a, b)):
+    if (
+        are_matrices
+        and not b.is_constant
+        and (
+            commands.single_kernel or decide(_suits_blas, *a.shape, b.shape[1], a.has_strided_rows)
+        )
+    ):
         raise Unsupported("its right matrix is not a constant, and BLAS packs that faster")
     return _multiply(commands, a, b, None)
 
@@ -61,12 +72,11 @@ def widen_to_int16(commands: CommandList, x: View, zero_point: View, target: Vie
     return compute(commands, _subtract_as_int16, target, x, zero_point)
 
 
-def _suits_blas(a: View, b: View) -> bool:
+def _suits_blas(rows: int, depth: int, columns: int, copies_a: bool) -> bool:
     """Whether BLAS would multiply these matrices faster than packing them and running a GEMM."""
-    (rows, depth), columns = a.shape, b.shape[1]
-    copied = b.size if columns > MAX_GEMV_COLUMNS else 0
-    if a.has_strided_rows:
-        copied += a.size
+    copied = depth * columns if columns > MAX_GEMV_COLUMNS else 0
+    if copies_a:
+        copied += rows * depth
     multiplies = rows * depth * columns
     packing_is_slow = copied > _MAX_CACHED_ELEMENTS and multiplies < _MIN_USES * copied
     return multiplies > _MAX_MULTIPLIES or packing_is_slow
@@ -74,7 +84,7 @@ def _suits_blas(a: View, b: View) -> bool:
 
 def _multiply(commands: CommandList, a: View, b: View, b_zero: View | None) -> View:
     """Multiplies stacks of matrices. If `b` has a zero point, `a` is from `widen_to_int16`."""
-    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]) if b.shape[2:] else a.shape[:-2]
+    batch: Any = broadcast(a.shape[:-2], b.shape[:-2])
     (rows, depth), columns, rank = a.shape[-2:], b.shape[-1], len(batch) + 2
     missing = rank - len(b.shape)
     b = b.as_strided((1,) * missing + b.shape, (0,) * missing + b.strides)
@@ -84,7 +94,7 @@ def _multiply(commands: CommandList, a: View, b: View, b_zero: View | None) -> V
         a = contiguous(commands, _undo_broadcast(a, len(a.shape) - 1))
     a = a.broadcast((*batch, rows, depth))
     order = list(range(rank))
-    if b.size == depth * columns and not a.is_constant:
+    if all(same(size, 1) for size in b.shape[:-2]) and not a.is_known:
         # All rows share one B, so they can be taken in the order that they have in memory.
         order[:-1] = [axis for axis in a.order if axis != rank - 1]
     a = a.transpose(order)
@@ -109,18 +119,28 @@ def _choose_float_microkernel(a: View, b: View) -> GemmKernel:
     For a few rows of A, it prefers a microkernel that can read a variable B without packing.
     """
     depth, columns = b.shape[-2:]
-    avoid_packing = not b.is_constant and a.size * columns <= _FEW_ROWS * b.size
-    has_contiguous_columns = b.strides[-2] == F32.itemsize and depth >= _MIN_GEMV_DEPTH
+    avoid_packing = not b.is_constant and _has_few_rows(a, b)
+    has_contiguous_columns = same(b.strides[-2], F32.itemsize) and nominal(depth) >= _MIN_GEMV_DEPTH
     if columns <= MAX_GEMV_COLUMNS or (avoid_packing and has_contiguous_columns):
         return gemm.choose_microkernel("gemv", columns)
     microkernel = gemm.choose_microkernel("gemm", columns)
-    if avoid_packing and b.strides[-1] == F32.itemsize and not columns % microkernel.panel_width:
+    has_whole_panels = quotient(columns, microkernel.panel_width) is not None
+    if avoid_packing and same(b.strides[-1], F32.itemsize) and has_whole_panels:
         return attrs.evolve(microkernel, unpacked_b=True)
     return microkernel
+
+
+def _has_few_rows(a: View, b: View) -> bool:
+    """Whether each matrix of B meets so few rows of A that packing it would not pay."""
+    rows, matrices = math.prod(a.shape[:-1]), math.prod(b.shape[:-2])
+    rows_of_each = quotient(rows, matrices)
+    if any_symbolic([rows_of_each]) and nominal(b.size) <= _MAX_CACHED_ELEMENTS:
+        return False  # Packing so little costs less than another family of plans would.
+    return rows <= _FEW_ROWS * matrices
 
 
 def _undo_broadcast(x: View, axes: int) -> View:
     """Shrinks any broadcast axis among the first `axes` to 1, so that a matrix is copied once."""
     leading = zip(x.shape[:axes], x.strides, strict=False)
-    sizes = [size if stride else 1 for size, stride in leading]
+    sizes = [1 if same(stride, 0) else size for size, stride in leading]
     return x.as_strided((*sizes, *x.shape[axes:]), x.strides)

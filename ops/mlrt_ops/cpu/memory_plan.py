@@ -46,7 +46,7 @@ def plan_arena(scheduled: Sequence[Scheduled]) -> arena.Placement:
             uses.append(temporaries)
         defined.update(temporaries)
     offsets, size = arena.place(uses)
-    return arena.Placement(offsets, arena.with_slack(size) if size else 0)
+    return arena.Placement(offsets, arena.with_slack(size) if offsets else 0)
 
 
 def plan_per_buffer(
@@ -58,6 +58,8 @@ def plan_per_buffer(
     """
     uses = [[b for b in _buffers_of(item) if b.is_temporary or b in results] for item in scheduled]
     ranges = arena.live_ranges(uses)
+    for buffer in ranges:
+        buffer.size = int(buffer.size)  # Such a plan serves one shape.
     allocator = _SlotAllocator(results, first_slot, _peak_bytes(ranges, results, len(uses)))
     steps = []
     for time, (item, buffers) in enumerate(zip(scheduled, uses, strict=True)):

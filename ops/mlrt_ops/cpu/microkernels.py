@@ -58,7 +58,9 @@ class ElementwiseKernel:
 
     nodes: tuple[Node, ...]
     modes: tuple[AccessMode, ...]  # For each input node, and then for the result.
-    lanes: int  # Unless the expression has a reduction, rows must be at least this long.
+    lanes: int
+    # Whether rows may be shorter than `lanes`. With a reduction in the expression, they always may.
+    short_rows: bool = False
 
 
 # How C[i, j] accumulates over the reduction axis k.
@@ -111,6 +113,15 @@ class TransposeKernel:
 
 
 @attrs.frozen
+class PackKernel:
+    """Copies float32 matrices to the panels of a GEMM, and pads the last panel with zeros."""
+
+    panel_width: int
+    # The axis of a matrix along which its elements are adjacent, if either.
+    contiguous: Literal["columns", "k", "neither"]
+
+
+@attrs.frozen
 class GatherKernel:
     """Copies the row of a table that each index selects. An index out of range fails the run."""
 
@@ -118,4 +129,6 @@ class GatherKernel:
     itemsize: int | None  # Set if a row is a single element, which needs no call of memcpy.
 
 
-Microkernel: TypeAlias = ElementwiseKernel | GemmKernel | TransposeKernel | GatherKernel
+Microkernel: TypeAlias = (
+    ElementwiseKernel | GemmKernel | TransposeKernel | PackKernel | GatherKernel
+)

@@ -8,7 +8,7 @@ in Python. All parts of a run share one sequence of arrays:
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import attrs
@@ -18,10 +18,9 @@ from mlrt_ops.core.dtypes import Array, DType
 from mlrt_ops.core.threads import KernelCancelled
 from mlrt_ops.cpu import arena
 from mlrt_ops.cpu.allocation import Allocation
-from mlrt_ops.cpu.commands import HostCallback
 from mlrt_ops.cpu.failure import FailureKind, NativeFailure, Status, failure_of
 from mlrt_ops.cpu.thread_pool import IntraOpPool, Segment
-from mlrt_ops.lowering.views import Buffer, Sizes, View
+from mlrt_ops.lowering.views import Sizes, View
 
 BYTE = np.dtype(np.uint8)
 PHASE_ORIGIN = -1  # In `NativePlan.counter_origins`.
@@ -52,8 +51,10 @@ class NewArray(NamedTuple):
 class HostStep:
     """The part that runs a host callback."""
 
-    callback: HostCallback
-    arena_offsets: dict[Buffer, int]  # Of the temporaries that the callback reads or writes.
+    function: Callable[..., Any]  # See `commands.HostCallback`.
+    operands: Sequence[View]  # The offset of a temporary counts from the start of the arena.
+    result: View
+    may_adopt: bool  # Whether the result's buffer needs no slack.
     counters: range
 
     def run(self, threads: IntraOpPool, arrays: Sequence[Array]) -> None:
@@ -62,12 +63,12 @@ class HostStep:
                 return x.value
             if x.buffer.slot is not None:
                 return x.as_array(arrays[array_position(x.buffer.slot)])
-            return x.as_array(arrays[0], arena_start + self.arena_offsets[x.buffer])
+            return x.as_array(arrays[0], arena_start)
 
         arena_start = arena.bytes_to_cache_line(arrays[0])
-        operands, target = list(map(as_array, self.callback.operands)), self.callback.result
+        operands, target = list(map(as_array, self.operands)), self.result
         is_per_buffer = isinstance(arrays, list)
-        if not is_per_buffer or target.buffer.slot is None or target.buffer.overread:
+        if not is_per_buffer or target.buffer.slot is None or not self.may_adopt:
             as_array(target)[...] = self._compute(threads, operands)
         else:
             self._adopt_result(threads, operands, arrays, array_position(target.buffer.slot))
@@ -76,7 +77,7 @@ class HostStep:
         self, threads: IntraOpPool, operands: Sequence[Array], arrays: Any, position: int
     ) -> None:
         """Replaces an array by the kernel's own result: a budget has no room for both."""
-        target = self.callback.result
+        target = self.result
         is_plan_result = arrays[position].nbytes == target.buffer.size  # Temporaries have slack.
         shape = arrays[position].shape if is_plan_result else target.shape
         arrays[position] = arrays[0]
@@ -86,13 +87,13 @@ class HostStep:
     def _compute(self, threads: IntraOpPool, operands: Sequence[Array]) -> Any:
         """Calls the NumPy kernel and checks its result's type, or raises `NativeFailure`."""
         try:
-            result = self.callback.run(threads, *operands)
+            result = self.function(threads, *operands)
         except (KernelCancelled, MemoryError):
             raise
         except Exception as error:
             reason = f"a NumPy kernel raised {type(error).__name__}: {error}"
             raise NativeFailure(FailureKind.KERNEL_ERROR, reason) from error
-        target = self.callback.result
+        target = self.result
         if (result.dtype, result.shape) != (target.dtype, target.shape):
             # Storing it would cast or broadcast it silently.
             raise NativeFailure(

@@ -15,6 +15,7 @@ from typing import Any
 from mlrt_ops.core.dtypes import DType
 from mlrt_ops.core.scalar_expr import Unsupported
 from mlrt_ops.core.sliding_window import Axis
+from mlrt_ops.core.symbolic import same
 from mlrt_ops.cpu.commands import CommandList
 from mlrt_ops.cpu.copy import copy
 from mlrt_ops.cpu.gemm import ReductionAxis
@@ -74,7 +75,8 @@ def prepare_input(
     """
     margins = window_margins(image, window)
     lacks_slack = overread and not image.buffer.is_temporary
-    if image.has_strided_rows or any(map(any, margins)) or lacks_slack:
+    has_margins = not all(same(size, 0) for margin in margins for size in margin)
+    if image.has_strided_rows or has_margins or lacks_slack:
         image = pad(commands, image, margins, image.dtype.type(fill))
     image.buffer.overread |= overread
     return image
@@ -102,7 +104,7 @@ def window_reduction(image: View, window: Sequence[Axis], channels: int | None) 
     length, stride = channels or 1, image.dtype.itemsize
     if channels is None and tap_axes:
         length, stride = tap_axes.pop()
-    while tap_axes and tap_axes[-1][1] == length * stride:
+    while tap_axes and same(tap_axes[-1][1], length * stride):
         length *= tap_axes.pop()[0]
     if math.prod(taps for taps, _ in tap_axes) > _MAX_RUNS:
         raise Unsupported(f"its window has over {_MAX_RUNS} separate runs of memory")

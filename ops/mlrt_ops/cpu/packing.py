@@ -2,8 +2,8 @@
 
 A *panel* has all of the reduction axis k for as many columns as a register tile. So packing turns
 (batch axes..., k axes..., columns) into (batch axes..., panels, k, panel's columns), and pads the
-last panel with zeros. Constants are packed once, when a plan is assembled, and anything else by
-commands at each run.
+last panel with zeros. Constants are packed once, when a plan is assembled, and anything else by a
+command at each run.
 """
 
 from __future__ import annotations
@@ -18,11 +18,14 @@ import numpy as np
 from mlrt_ops.core.dims import ceil_div
 from mlrt_ops.core.dtypes import F32, Array, DType
 from mlrt_ops.core.scalar_expr import Unsupported
+from mlrt_ops.core.symbolic import same
 from mlrt_ops.cpu.arena import CACHE_LINE, bytes_to_cache_line
-from mlrt_ops.cpu.commands import CommandList
-from mlrt_ops.cpu.copy import contiguous, copy, reshape
+from mlrt_ops.cpu.commands import Access, Command, CommandList
+from mlrt_ops.cpu.copy import contiguous, reshape
+from mlrt_ops.cpu.elementwise import NS_PER_BYTE
+from mlrt_ops.cpu.encoding import PackParams
 from mlrt_ops.cpu.gemm import ReductionAxis
-from mlrt_ops.cpu.microkernels import GemmKernel
+from mlrt_ops.cpu.microkernels import ROW_LANES, GemmKernel, PackKernel
 from mlrt_ops.lowering.views import Buffer, Sizes, View, dense_strides
 
 # A constant this small may be folded anew for each plan, so it is compared by value.
@@ -125,18 +128,31 @@ def view_as_panels(b: View, width: int) -> View:
 
 
 def _pack_at_run_time(commands: CommandList, b: View, width: int) -> View:
-    """Emits the copies that pack float32 matrices (..., k, columns)."""
+    """Emits the command that packs float32 matrices (..., k, columns)."""
     if width == 1:  # A GEMV needs only that each column is contiguous.
         by_column = b.transpose([*range(len(b.shape) - 2), -1, -2])
-        if by_column.strides[-1] != F32.itemsize:
+        if not same(by_column.strides[-1], F32.itemsize):
             by_column = contiguous(commands, by_column)
         return by_column.as_strided((*by_column.shape, 1), (*by_column.strides, F32.itemsize))
-    source = view_as_panels(b, width)
-    panels, (full, remainder) = View.new(F32, source.shape), divmod(b.shape[-1], width)
-    copy(commands, source.index(-3, slice(full)), panels.index(-3, slice(full)))
-    if remainder:
-        last, used = panels.index(-3, full), slice(remainder)
-        copy(commands, source.index(-3, full).index(-1, used), last.index(-1, used))
-        # Left as it is, the padding might hold subnormals, which are slow to multiply.
-        copy(commands, View.zero(b.dtype), last.index(-1, slice(remainder, None)))
+    *batch, depth, columns = b.shape
+    *batch_strides, k_stride, column_stride = b.strides
+    panels = View.new(F32, view_as_panels(b, width).shape)
+    # The command's rows are whole matrices, and its columns are theirs.
+    source = b.as_strided((1, *batch, columns), (0, *batch_strides, column_stride))
+    target = panels.as_strided(source.shape, (0, *panels.strides[:-3], depth * F32.itemsize))
+    if same(column_stride, F32.itemsize):
+        microkernel = PackKernel(width, "columns")
+    else:
+        microkernel = PackKernel(width, "k" if same(k_stride, F32.itemsize) else "neither")
+    commands.add(
+        Command(
+            microkernel,
+            source.shape[:-1],
+            columns,
+            [Access(source, "any"), Access(target, "any")],
+            panels.buffer.size * 2 * NS_PER_BYTE,
+            PackParams(depth=depth, k_stride=k_stride),
+            column_multiple=math.lcm(width, ROW_LANES),
+        )
+    )
     return panels

@@ -10,6 +10,7 @@ import numpy as np
 from mlrt_ops.core.dtypes import F32, F64, I32, DType
 from mlrt_ops.core.scalar_expr import Expr, Unsupported
 from mlrt_ops.core.sliding_window import Axis, window_sizes
+from mlrt_ops.core.symbolic import decide, quotient, same
 from mlrt_ops.cpu import gemm, nhwc
 from mlrt_ops.cpu.commands import CommandList
 from mlrt_ops.cpu.elementwise import compute
@@ -37,7 +38,7 @@ def pool(
     """Emits sum or max pooling. The maximum of small integers is taken in float32."""
     if op != "max" or x.dtype not in _FROM_FLOAT32:
         return _pool_floats(commands, op, x, window, shape)
-    if not all(sizes.all() for sizes in window_sizes(x.shape, window, count_padding=False)):
+    if decide(_has_empty_window, tuple(window), *x.shape):
         # Such a window's maximum would be minus infinity, which no integer can hold.
         raise Unsupported("one of its windows lies wholly in the padding")
     floats = compute(commands, _to_float32, View.new(F32, x.shape, x.order), x)
@@ -45,16 +46,21 @@ def pool(
     return compute(commands, _FROM_FLOAT32[x.dtype], View.new(x.dtype, shape, pooled.order), pooled)
 
 
+def _has_empty_window(window: Sequence[Axis], *shape: int) -> bool:
+    return not all(sizes.all() for sizes in window_sizes(shape, window, count_padding=False))
+
+
 def _pool_floats(
     commands: CommandList, op: ReduceOp, x: View, window: Sequence[Axis], shape: Sizes
 ) -> View:
     if x.dtype not in (F32, F64):
         raise Unsupported(f"native {op} pooling has no {x.dtype} microkernel")
-    if commands.single_kernel and x.strides[1] != x.dtype.itemsize:
+    if commands.single_kernel and not same(x.strides[1], x.dtype.itemsize):
         raise Unsupported("NumPy pools it in less time than a conversion to NHWC takes")
     channels = shape[1]
     microkernel = gemm.choose_microkernel(op, channels, x.dtype)
-    identity, overread = -math.inf if op == "max" else 0, channels % microkernel.panel_width != 0
+    identity = -math.inf if op == "max" else 0
+    overread = quotient(channels, microkernel.panel_width) is None
     image = nhwc.prepare_input(commands, nhwc.channels_last(x), window, identity, overread)
     origins, result = nhwc.window_origins(image, window, shape), nhwc.new_image(x.dtype, shape)
     k = nhwc.window_reduction(image, window, None)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection, Sequence
 
 from mlrt_ops.core.dtypes import F32, F64, DType
 from mlrt_ops.core.scalar_expr import Expr, Unsupported
+from mlrt_ops.core.symbolic import is_symbolic, nominal, quotient, same
 from mlrt_ops.cpu import gemm
 from mlrt_ops.cpu.commands import CommandList
 from mlrt_ops.cpu.copy import contiguous, copy
@@ -20,6 +21,8 @@ from mlrt_ops.lowering.flat_expr import FlatExpr, trace_function
 from mlrt_ops.lowering.views import Sizes, View, coalesce_axes
 
 _MAX_UNROLLED = 4  # An axis this short is reduced by an elementwise function of its slices.
+# Unrolling a symbolic axis takes a family of plans for each length, which less would not repay.
+_MIN_ELEMENTS_TO_SPECIALIZE = 1 << 14
 _CHUNK = 256  # A long axis is summed in chunks, since one running sum would lose too many digits.
 # An expression with fewer nodes does too little to repay a copy of its strided rows.
 _MIN_NODES_TO_COPY = 12
@@ -71,9 +74,10 @@ def reduce(commands: CommandList, op: ReduceOp, x: View, axes: Collection[int]) 
     reduced = coalesce_axes(x.shape[split:], x.strides[split:])
     if not kept_axes and len(reduced) == 1:
         (size, stride), row_length = reduced[0], x.buffer.row_length
-        if _MAX_UNROLLED < row_length < size and not size % row_length:
+        rows = quotient(size, row_length) if nominal(row_length) > _MAX_UNROLLED else None
+        if rows is not None and not same(rows, 1):
             # Reducing each of the producer's rows first can be fused into its loop nest.
-            reduced = [(size // row_length, stride * row_length), (row_length, stride)]
+            reduced = [(rows, stride * row_length), (row_length, stride)]
     x = x.as_strided(
         (*x.shape[:split], *(size for size, _ in reduced)),
         (*x.strides[:split], *(stride for _, stride in reduced)),
@@ -86,16 +90,19 @@ def reduce(commands: CommandList, op: ReduceOp, x: View, axes: Collection[int]) 
 def _reduce_last_axis(commands: CommandList, op: ReduceOp, x: View) -> View:
     """Reduces and drops the last axis, by the method that suits its length and its stride."""
     length, itemsize = x.shape[-1], x.dtype.itemsize
-    if length <= _MAX_UNROLLED:
+    may_unroll = not is_symbolic(length) or nominal(x.size) >= _MIN_ELEMENTS_TO_SPECIALIZE
+    if may_unroll and length <= _MAX_UNROLLED:
         return _combine(commands, op, x, [x.index(-1, index) for index in range(length)])
     lane_axes = [
-        axis for axis, size in enumerate(x.shape[:-1]) if size > 1 and x.strides[axis] == itemsize
+        axis
+        for axis, size in enumerate(x.shape[:-1])
+        if same(x.strides[axis], itemsize) and not same(size, 1)
     ]
-    if x.strides[-1] == itemsize or not lane_axes:
+    if same(x.strides[-1], itemsize) or not lane_axes:
         expr, rows = trace_function(_REDUCE_ROW[op], x.dtype), _with_contiguous_rows(commands, x)
         return evaluate_rows(commands, expr, [rows], x.dtype, (*x.shape[:-1], 1)).index(-1, 0)
-    if length > 2 * _CHUNK:
-        return _reduce_in_chunks(commands, op, x)
+    if nominal(length) > 2 * _CHUNK and length > nominal(length) // _CHUNK:
+        return _reduce_in_chunks(commands, op, x, lane_axes[0])
     return _reduce_across_rows(commands, op, x, lane_axes[0])
 
 
@@ -106,26 +113,30 @@ def _combine(commands: CommandList, op: ReduceOp, x: View, partials: Sequence[Vi
     return compute(commands, _COMBINE_OPERANDS[op], result, *partials)
 
 
-def _reduce_in_chunks(commands: CommandList, op: ReduceOp, x: View) -> View:
-    """Reduces each `_CHUNK` elements of the last axis, and then those partial results."""
-    (count, remainder), stride = divmod(x.shape[-1], _CHUNK), x.strides[-1]
+def _reduce_in_chunks(commands: CommandList, op: ReduceOp, x: View, lane_axis: int) -> View:
+    """Reduces the last axis in chunks of about `_CHUNK`, and then those partial results."""
+    length, stride = x.shape[-1], x.strides[-1]
+    count = nominal(length) // _CHUNK  # The size varies and not the count, so the commands do not.
+    size = length // count
     chunks = x.as_strided(
-        (*x.shape[:-1], count, _CHUNK), (*x.strides[:-1], stride * _CHUNK, stride)
+        (*x.shape[:-1], count - 1, size), (*x.strides[:-1], stride * size, stride)
     )
-    partials = [_reduce_last_axis(commands, op, _reduce_last_axis(commands, op, chunks))]
-    if remainder:
-        partials.append(_reduce_last_axis(commands, op, x.index(-1, slice(count * _CHUNK, None))))
+    last_chunk = x.narrow(-1, (count - 1) * size, length - (count - 1) * size)
+    partials = [
+        _reduce_last_axis(commands, op, _reduce_across_rows(commands, op, chunks, lane_axis)),
+        _reduce_across_rows(commands, op, last_chunk, lane_axis),
+    ]
     return _combine(commands, op, x, partials)
 
 
 def _reduce_across_rows(commands: CommandList, op: ReduceOp, x: View, lane_axis: int) -> View:
     """Reduces the last axis, with SIMD lanes along the contiguous `lane_axis`."""
     microkernel = gemm.choose_microkernel(op, x.shape[lane_axis], x.dtype)
-    if x.shape[lane_axis] % microkernel.panel_width:
-        if not x.buffer.is_temporary:  # Only a temporary has slack after its end.
-            temporary = copy(commands, x, View.new(x.dtype, x.shape, x.order))
-            return _reduce_last_axis(commands, op, temporary)
-        x.buffer.overread = True
+    if x.buffer.is_temporary:  # Only a temporary has slack after its end.
+        x.buffer.overread |= quotient(x.shape[lane_axis], microkernel.panel_width) is None
+    elif x.shape[lane_axis] % microkernel.panel_width:
+        temporary = copy(commands, x, View.new(x.dtype, x.shape, x.order))
+        return _reduce_last_axis(commands, op, temporary)
     first = x.index(-1, 0)
     order = [*(axis for axis in first.order if axis != lane_axis), lane_axis]
     result = View.new(x.dtype, first.shape, order)

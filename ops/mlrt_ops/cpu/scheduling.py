@@ -3,11 +3,14 @@
 A command joins the loop nest that writes its input if, for each row, it reads just that row. Fusion
 goes by addresses and not by kernels. So a GEMM gets its bias and activation as an epilogue, and
 attention never stores its scores, however a model spells them.
+
+No choice here changes a bit of any result, so each goes by the nominal sizes.
 """
 
 from __future__ import annotations
 
 import bisect
+import functools
 import operator
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,15 +18,16 @@ from typing import Any, NamedTuple, TypeAlias
 
 import attrs
 
-from mlrt_ops.core.threads import NEVER_CANCELLED, check_cancelled
+from mlrt_ops.core.symbolic import defer, key_of, nominal, same
+from mlrt_ops.core.threads import NEVER_CANCELLED, planning_checkpoint
 from mlrt_ops.cpu.allocation import Allocation
-from mlrt_ops.cpu.commands import Access, Command, HostCallback, Loop, Step
-from mlrt_ops.cpu.tiling import L2_BYTES, MIN_TASK_NS, LoopNest
+from mlrt_ops.cpu.commands import DISPATCH_NS, Access, Command, HostCallback, Loop, Step
+from mlrt_ops.cpu.loop_nest import LoopNest
+from mlrt_ops.cpu.tiling import L2_BYTES, MIN_TASK_NS
 from mlrt_ops.lowering.views import Buffer
 
 _SHORT_NS = 300_000  # Adjacent loop nests this short share a phase, if they are independent.
 _MAX_PHASE_NESTS = 64  # The driver searches a phase's loop nests to find each task.
-_MAX_PACKING_NESTS = 3  # Packing at run time copies full panels, a partial one, and zeros.
 # A command may move above other nests if its output is at most this many times the bytes that
 # fusing frees, plus one scalar for each row.
 _MAX_HOISTED_GROWTH = 2
@@ -36,18 +40,29 @@ class Phase:
 
     nests: list[LoopNest]
 
-    @property
+    @functools.cached_property
     def ns(self) -> float:
-        return sum(nest.ns for nest in self.nests)
+        return sum(nest.ns + DISPATCH_NS * len(nest.commands) for nest in self.nests)
 
     @property
     def tasks(self) -> int:
-        return sum(nest.tasks for nest in self.nests)
+        return sum(nest.tiles.tasks for nest in self.nests)
 
-    @property
-    def is_parallel(self) -> bool:
-        """Whether a helper could save more than it takes to move rows between caches."""
-        return self.ns - max(nest.ns / nest.tasks for nest in self.nests) >= MIN_TASK_NS
+    @functools.cached_property
+    def parallel_tasks(self) -> int:
+        """The number of tasks that helpers may share, or 0 if helpers would not pay."""
+        numbers = [x for nest in self.nests for x in (nest.ns, nest.tiles.tasks)]
+        return defer(_parallel_tasks, *numbers, key=(_parallel_tasks, *key_of(numbers)))
+
+
+def _parallel_tasks(*numbers: Any) -> int:
+    """`Phase.parallel_tasks`, from the nanoseconds and the tasks of each loop nest in turn.
+
+    A helper has to save more than it takes to move rows between caches.
+    """
+    times, tasks = numbers[::2], numbers[1::2]
+    longest_task = max(ns / max(1, count) for ns, count in zip(times, tasks, strict=True))
+    return sum(tasks) if sum(times) - longest_task >= MIN_TASK_NS else 0
 
 
 @attrs.frozen(eq=False)
@@ -121,7 +136,7 @@ class _Scheduler:
     def schedule(self, steps: Sequence[Step]) -> list[Scheduled]:
         fuser = _Fuser(self.workers, self.saves_memory, self.users)
         for step in steps:
-            check_cancelled(self.cancel_flag)
+            planning_checkpoint(self.cancel_flag)
             if isinstance(step, Command):
                 fuser.add_command(step)
             elif isinstance(step, HostCallback):
@@ -139,7 +154,7 @@ class _Scheduler:
         scheduled: list[Scheduled] = []
         written: set[Buffer] = set()  # By the last phase.
         for item in items:
-            check_cancelled(self.cancel_flag)
+            planning_checkpoint(self.cancel_flag)
             if not isinstance(item, LoopNest):
                 scheduled.append(item)
                 continue
@@ -159,8 +174,9 @@ class _Scheduler:
             self.workers > 1
             and not self.saves_memory
             and len(phase.nests) < _MAX_PHASE_NESTS
-            and max(nest.ns, phase.nests[-1].ns) < _SHORT_NS
+            and max(nominal(nest.ns), nominal(phase.nests[-1].ns)) < _SHORT_NS
             and written.isdisjoint(x.buffer for command in nest.commands for x in command.inputs)
+            and not any(c.overwrites and c.output.buffer in written for c in nest.commands)
         )
 
     def _local_buffers(self, nest: LoopNest) -> list[Buffer]:
@@ -233,10 +249,10 @@ class _Fuser:
             (x, writes[x.buffer][-1].position) for x in command.inputs if x.buffer in writes
         ]
         position = max([last_write for _, last_write in produced], default=-1)
-        if position < self._fence:
+        if position < self._fence or command.overwrites:
             return None
         nest = self.items[position]
-        if not isinstance(nest, LoopNest) or nest.rows != command.row_count:
+        if not isinstance(nest, LoopNest) or not same(nest.rows, command.row_count):
             return None
         fused_inputs = [x for x, last_write in produced if last_write == position]
         can_fuse = (
@@ -252,7 +268,7 @@ class _Fuser:
         """Whether each row of `command` reads just what the same row of one writer wrote to `x`."""
         writes = self._writes[x.buffer]
         writer = writes[0].command
-        if len(writes) > 1 or writer is None or x.reach == "any":
+        if len(writes) > 1 or writer is None or "any" in (x.reach, writer.output.reach):
             return False
         return x.has_same_rows(command.rows, writer.output, writer.rows)
 
@@ -260,43 +276,43 @@ class _Fuser:
         self, command: Command, fused_inputs: Sequence[Access], position: int
     ) -> bool:
         """Whether fusing frees enough to make up for the output's being live earlier."""
-        added = command.output.buffer.size
+        added, rows = nominal(command.output.buffer.size), nominal(command.row_count)
         # With only a writer and this reader, a buffer shrinks to a scratch tile.
-        freed = sum(x.buffer.size for x in fused_inputs if self._users[x.buffer] == 2)
+        freed = sum(nominal(x.buffer.size) for x in fused_inputs if self._users[x.buffer] == 2)
         moves_up = position < len(self.items) - 1
         if self._saves_memory and (moves_up or added > freed):
             return False
-        if moves_up and added > _MAX_HOISTED_GROWTH * freed + _SCALAR_BYTES * command.row_count:
+        if moves_up and added > _MAX_HOISTED_GROWTH * freed + _SCALAR_BYTES * rows:
             return False
         # With large weights, the command's own work dwarfs reading its rows again.
-        return freed > 0 or command.reused_bytes <= L2_BYTES
+        return freed > 0 or nominal(command.reused_bytes) <= L2_BYTES
 
     def _loses_parallelism(self, command: Command, nest: LoopNest, position: int) -> bool:
         """Whether `nest` would then have to wait for a nest that it could have run alongside."""
-        if self._workers <= 1 or not 2 * MIN_TASK_NS < nest.ns < _SHORT_NS:
+        if self._workers <= 1 or not 2 * MIN_TASK_NS < nominal(nest.ns) < _SHORT_NS:
             return False
         producers = self._other_producers(command, position)
         return any(isinstance(item, LoopNest) and item.depth >= nest.depth for item in producers)
 
     def _sink_past_packing(self, command: Command) -> bool:
-        """Moves the nest that writes a GEMM's A to the end, past nests that only pack its B.
+        """Moves the nest that writes a GEMM's A to the end, past a nest that only packs its B.
 
         The GEMM can then join that nest. Returns whether anything moved.
         """
         items, a_writes = self.items, self._writes.get(command.arrays[0].buffer)
-        if self._saves_memory or not command.reused_bytes or not a_writes:
+        if self._saves_memory or not command.is_contraction or not a_writes:
             return False
         position, last = a_writes[-1].position, len(items) - 1
-        if not max(self._fence, last - _MAX_PACKING_NESTS) <= position < last:
+        if position < self._fence or position != last - 1:
             return False
         nest, panels = items[position], command.weights.buffer
         if not isinstance(nest, LoopNest):
             return False
         outputs = {member.output.buffer for member in nest.commands}
-        if not all(_only_packs(item, panels, outputs) for item in items[position + 1 :]):
+        if not _only_packs(items[last], panels, outputs):
             return False
         items.append(items.pop(position))
-        new_positions = {old: old - 1 for old in range(position + 1, last + 1)} | {position: last}
+        new_positions = {last: position, position: last}
         for buffer in (*outputs, panels):
             moved = [_Write(new_positions.get(old, old), c) for old, c in self._writes[buffer]]
             self._writes[buffer] = sorted(moved, key=_POSITION)

@@ -22,6 +22,7 @@ from mlrt_ops.core.dims import ceil_div
 from mlrt_ops.core.dtypes import F32, Array
 from mlrt_ops.core.scalar_expr import Expr
 from mlrt_ops.core.sliding_window import Axis
+from mlrt_ops.core.symbolic import decide
 from mlrt_ops.cpu import gemm, nhwc, packing
 from mlrt_ops.cpu.commands import CommandList
 from mlrt_ops.cpu.elementwise import compute
@@ -43,6 +44,10 @@ def is_profitable(weights: View, window: Sequence[Axis], shape: Sizes) -> bool:
     is_3x3 = [(axis.taps, axis.stride, axis.dilation) for axis in window] == [(3, 1, 1)] * 2
     if not (is_3x3 and weights.is_constant and min(weights.shape[:2]) >= _MIN_CHANNELS):
         return False
+    return decide(_has_enough_tiles, *shape)
+
+
+def _has_enough_tiles(*shape: int) -> bool:
     tiles = shape[0] * math.prod(ceil_div(size, 2) for size in shape[2:])
     pixels = shape[0] * math.prod(shape[2:])
     # At an odd size, the last tiles are partly wasted. On average 3 of 4 pixels must be real.
@@ -82,13 +87,12 @@ def convolve(
     """Convolves an NHWC image into a new one. `shape` is the result's, with channels first."""
     (batch, filters, height, width), channels = shape, image.shape[-1]
     (top, bottom), (left, right) = nhwc.window_margins(image, window)
-    whole_tile_margins = [(top, bottom + height % 2), (left, right + width % 2)]
-    image = nhwc.pad(commands, image, whole_tile_margins, F32.type(0))
     tile_rows, tile_columns = ceil_div(height, 2), ceil_div(width, 2)
+    bottom, right = bottom + 2 * tile_rows - height, right + 2 * tile_columns - width
+    image = nhwc.pad(commands, image, [(top, bottom), (left, right)], F32.type(0))
 
     def pixel_of_each_tile(x: View, row: int, column: int) -> View:
-        lines = x.index(1, slice(row, row + 2 * tile_rows, 2))
-        return lines.index(2, slice(column, column + 2 * tile_columns, 2))
+        return x.narrow(1, row, tile_rows, step=2).narrow(2, column, tile_columns, step=2)
 
     microkernel = gemm.choose_microkernel("gemm", filters)
     k, outputs = gemm.ReductionAxis([0], channels, F32.itemsize), {}
@@ -107,4 +111,4 @@ def convolve(
         signs = _SIGNS[-1 if row else 1], _SIGNS[-1 if column else 1]
         target = pixel_of_each_tile(result, row, column)
         compute(commands, _transform_output, target, *signs, *block)
-    return result.index(1, slice(height)).index(2, slice(width))
+    return result.narrow(1, 0, height).narrow(2, 0, width)

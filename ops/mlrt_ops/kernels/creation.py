@@ -12,7 +12,7 @@ import numpy as np
 
 from mlrt_ops.core import dims, dtypes, type_rules, types
 from mlrt_ops.core.attributes import BOOL, DENSE, SIZES, STRINGS, Attributes
-from mlrt_ops.core.dims import UNKNOWN, Dim, Shape, ceil_div
+from mlrt_ops.core.dims import UNKNOWN, Dim, Shape
 from mlrt_ops.core.dtypes import I64, Array
 from mlrt_ops.core.kernel import KernelKind, define, example, tensor_rule
 from mlrt_ops.core.types import RuleError, TensorType, Type
@@ -154,7 +154,7 @@ def _arange_rule(operands: Sequence[Type], attributes: Attributes) -> tuple[Type
             raise RuleError("start, stop and step must be scalars")
         match [x.values for x in operands if isinstance(x, TensorType)]:
             case [(int(start),), (int(stop),), (int(step),)] if step:
-                return (max(0, ceil_div(stop - start, step)),)
+                return (max(0, -((start - stop) // step)),)
             case [(0,), (stop,), (1,)] if dims.is_nonnegative(stop):
                 return (stop,)
         return (UNKNOWN,)

@@ -23,7 +23,7 @@ from mlrt_ops.kernels.getitem_setitem import (
     write,
     written_dtype,
 )
-from mlrt_ops.lowering import data_movement as lowering
+from mlrt_ops.lowering import indexing as lowering
 
 _ROWS = np.array([[2, 0, -1], [0, 0, 1]])
 # The cost of each index.

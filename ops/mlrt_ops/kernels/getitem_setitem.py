@@ -22,7 +22,7 @@ from mlrt_ops.core.kernel import KernelKind, define, example, tensor_rule
 from mlrt_ops.core.types import RuleError, TensorType, Type
 from mlrt_ops.core.work import Work, traffic
 from mlrt_ops.gradients import indexing as gradients
-from mlrt_ops.lowering import data_movement as lowering
+from mlrt_ops.lowering import indexing as lowering
 
 COMBINERS: dict[str, np.ufunc] = {
     "add": np.add,
@@ -308,6 +308,7 @@ define(
     attributes={"key": STRING, "combine": COMBINE},
     work=_setitem_work,
     axis_map=_setitem_axis_map,
+    lowering=lowering.setitem,
     gradient=gradients.setitem,
     examples=[
         example((4, 5), (5,), key="1:3"),

@@ -117,6 +117,7 @@ define(
     axis_map=axis_maps.elementwise,  # A repeated axis changes its size, which voids its map.
     replicates=True,
     size_attribute="reps",
+    lowering=lowering.tile,
     gradient=gradients.TILE,
     examples=[example((2, 3), reps=[2]), example((3,), np.array([2, 1])), example((0,), reps=[1])],
 )

@@ -14,10 +14,10 @@ from mlrt_ops.core.attributes import BOOL, Attributes, one_of
 from mlrt_ops.core.dims import Shape
 from mlrt_ops.core.dtypes import Array, DType
 from mlrt_ops.core.kernel import KernelKind, define, example, tensor_rule
+from mlrt_ops.core.resampling import cubic_weight
 from mlrt_ops.core.types import RuleError, TensorType
 from mlrt_ops.core.work import Work, per_result, traffic
 from mlrt_ops.gradients import sampling as gradients
-from mlrt_ops.kernels.resize import cubic_weight
 
 _TAPS = {"linear": 2, "nearest": 1, "cubic": 4}
 _FAR = 2.0**31  # Outside every image, yet small enough to convert to an index.

@@ -13,10 +13,10 @@ from mlrt_ops.core.axis_maps import AxisMap, KernelUse
 from mlrt_ops.core.dims import UNKNOWN, Dim, Shape
 from mlrt_ops.core.dtypes import Array
 from mlrt_ops.core.kernel import KernelKind, define, example, tensor_rule
-from mlrt_ops.core.slice_bounds import python_slice, sliced_axes, slices_from_bounds
+from mlrt_ops.core.slice_bounds import positions_of, python_slice, sliced_axes, slices_from_bounds
 from mlrt_ops.core.work import free
 from mlrt_ops.gradients import indexing as gradients
-from mlrt_ops.lowering import data_movement as lowering
+from mlrt_ops.lowering import indexing as lowering
 
 
 def _slice(x: Array, **bounds: Any) -> Any:
@@ -26,7 +26,7 @@ def _slice(x: Array, **bounds: Any) -> Any:
 
 def _slice_length(size: Dim, start: Dim, end: Dim, step: Dim) -> Dim:
     if all(isinstance(number, int) for number in (size, start, end, step)):
-        return len(range(size)[python_slice(size, start, end, step)])  # type: ignore[arg-type]
+        return positions_of(size, python_slice(size, start, end, step)).length  # type: ignore[arg-type]
     if (start, step) == (0, 1):
         if dims.same(end, size) or (isinstance(end, int) and end > index_expr.PAST_THE_END):
             return size

@@ -55,6 +55,9 @@ class Emitter(Protocol):
     def copy(self, source: View, target: View) -> View:
         """Broadcasts `source` to `target`, which has the same dtype, and returns `target`."""
 
+    def update(self, x: View, select: Callable[[View], View], values: View) -> View:
+        """Returns `x` with `values` broadcast to the part that `select` gives of such a tensor."""
+
     def gather(self, table: View, indices: View, axis: int, shape: Sizes) -> View:
         """Selects `indices` along `axis`, like `np.take`. An index out of range fails the run."""
 

@@ -1,8 +1,8 @@
-"""Lowers one kernel, or one fusion group, for operands of a fixed layout.
+"""Lowers one kernel, or one fusion group, for operands of a known layout.
 
 `lower` takes the first of these that applies:
 
-1. The result is a constant, or is one of the operands, so nothing is emitted.
+1. The result is known before the run (`folding`), or is one of the operands, so nothing is emitted.
 2. The members' scalar expressions are fused into one elementwise operation.
 3. A single kernel's `lowering` rule emits it.
 4. The members of a fusion group are lowered one by one.
@@ -12,22 +12,23 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+import attrs
 import numpy as np
 
-from mlrt_ops.core import constant_folding, dims, dtypes, float16_expr, types
+from mlrt_ops.core import constant_folding, dims, dtypes, float16_expr, symbolic, types
 from mlrt_ops.core.attributes import Attributes
-from mlrt_ops.core.bounded_cache import remember
+from mlrt_ops.core.bounded_cache import LruCache
 from mlrt_ops.core.dtypes import Array, DType
 from mlrt_ops.core.fusion import Member, kernel_expr, operand_expr
 from mlrt_ops.core.kernel import Kernel
 from mlrt_ops.core.scalar_expr import Expr, Unsupported
 from mlrt_ops.core.threads import Threads
 from mlrt_ops.core.types import RuleError, TensorType
-from mlrt_ops.core.work import free
-from mlrt_ops.lowering import data_movement
+from mlrt_ops.lowering import data_movement, folding
 from mlrt_ops.lowering.emitter_protocol import Emitter
 from mlrt_ops.lowering.errors import NotNative
 from mlrt_ops.lowering.flat_expr import FlatExpr
@@ -36,8 +37,6 @@ from mlrt_ops.lowering.views import View
 # A host callback copies its whole result. Above this size, that is much slower than the in-place
 # update that a scatter may get outside a native region.
 _MAX_SCATTER_BYTES = 1 << 16
-# Every plan keeps its own folded constants, so larger ones are computed at each run.
-_MAX_FOLDED_ELEMENTS = 256
 _MAX_BOUNDED_ELEMENTS = 1 << 16  # Finding a larger constant's range would slow lowering.
 
 Bounds: TypeAlias = tuple[int, int] | None
@@ -56,6 +55,26 @@ class NumpyCost(NamedTuple):
     bytes: int = 0
 
 
+@attrs.define(eq=False)
+class Inference:
+    """The types of a group's operands, and then of each member's result."""
+
+    members: Sequence[Member]
+    value_types: ValueTypes
+
+    @functools.cached_property
+    def numpy_cost(self) -> NumpyCost:
+        """It is worked out on demand, since a large region is native whatever NumPy would take."""
+        costs, results = [], self.value_types[-len(self.members) :]
+        for member, result in zip(self.members, results, strict=True):
+            inputs = [self.value_types[index] for index in member.operands]
+            data, attributes = member.kernel.resolve(inputs, member.attributes)
+            work = member.kernel.work(data, result, attributes)  # type: ignore[arg-type]
+            if isinstance(work.picoseconds, int):
+                costs.append((work.picoseconds / 1000, work.flops, work.bytes))
+        return NumpyCost(*map(sum, zip(*costs, strict=True)))
+
+
 class FusedExpr(NamedTuple):
     """The scalar expression of a whole group."""
 
@@ -71,14 +90,13 @@ class Group:
 
     def __init__(self, members: Sequence[Member]) -> None:
         self.members = members
-        self.is_pure = all(member.kernel.effects.pure for member in members)
-        self.infer = functools.lru_cache(64)(self._infer)
+        self.infer = functools.lru_cache(64)(self.infer_symbolic)  # For static types only.
         self.fuse = functools.lru_cache(64)(self._fuse)
         self.member_group = functools.cache(self._member_group)
 
-    def _infer(self, *operands: TensorType) -> tuple[ValueTypes, NumpyCost]:
-        """The types of the operands and of each member's result, and the cost in NumPy."""
-        value_types, costs = list(operands), []
+    def infer_symbolic(self, *operands: TensorType) -> Inference:
+        """`infer` without its cache, which must hold no symbolic size."""
+        value_types = list(operands)
         for member in self.members:
             inputs, kernel = [value_types[index] for index in member.operands], member.kernel
             try:
@@ -89,12 +107,10 @@ class Group:
                 raise NotNative("its result is not a tensor")
             if not isinstance(result, TensorType) or dims.static_size(result.shape) is None:
                 raise NotNative("its result's shape depends on the data")
+            if symbolic.any_symbolic(result.shape):
+                result = attrs.evolve(result, shape=tuple(map(symbolic.simplify, result.shape)))
             value_types.append(result)
-            data, attributes = kernel.resolve(inputs, member.attributes)
-            work = kernel.work(data, result, attributes)  # type: ignore[arg-type]
-            if isinstance(work.picoseconds, int):
-                costs.append((work.picoseconds / 1000, work.flops, work.bytes))
-        return value_types, NumpyCost(*map(sum, zip(*costs, strict=True)))
+        return Inference(self.members, value_types)
 
     def _fuse(
         self,
@@ -137,13 +153,13 @@ def _input_expr(position: int, type: TensorType, literal: bytes | None, bounds: 
     return expr
 
 
-_groups: dict[object, Group] = {}
+_groups: LruCache[Group] = LruCache()
 
 
 def group_of(members: Sequence[Member]) -> Group:
     """An interned `Group`, so that the repeated layers of a model share its caches."""
     key = tuple((m.kernel, m.operands, repr(m.attributes)) for m in members)
-    return _groups.get(key) or remember(_groups, key, Group(members))
+    return _groups.get(key) or _groups.put(key, Group(members))
 
 
 @functools.lru_cache(4096)
@@ -158,50 +174,58 @@ def _ranked_type(dtype: DType, rank: int) -> TensorType:
 
 def type_of(x: View) -> TensorType:
     """The type of `x`, with its values if they may be sizes."""
-    if x.is_constant and x.dtype.kind in "iu" and x.size <= types.MAX_KNOWN_VALUES:
-        return types.constant_type(x.value)
-    return _static_type(x.dtype, x.shape)
+    if x.dtype.kind in "iu" and folding.is_few_integers(x):
+        return TensorType(x.dtype, x.shape, tuple(map(symbolic.simplify, x.integers)))
+    if (env := symbolic.env_of(x.shape)) is None:
+        return _static_type(x.dtype, x.shape)
+    key = (TensorType, x.dtype, *symbolic.key_of(x.shape))
+    return env.memo.get(key) or env.memo.setdefault(key, TensorType(x.dtype, x.shape))  # type: ignore[no-any-return]
 
 
-def lower(emitter: Emitter, group: Group, operands: Sequence[View]) -> tuple[View, NumpyCost]:
-    """Emits the operations of `group`, and returns its result and what NumPy would spend on it.
+def lower(emitter: Emitter, group: Group, operands: Sequence[View]) -> tuple[View, Inference]:
+    """Emits the operations of `group`, and returns its result and its types.
 
     Raises `NotNative` if the group cannot be part of a native region.
     """
-    value_types, cost = group.infer(*map(type_of, operands))
+    operands, inference = _infer(group, operands)
+    value_types = inference.value_types
     if any(type.dtype == dtypes.STRING for type in value_types):
         raise NotNative("native code does not handle strings")
-    result = _fold(group, operands, value_types) or _find_identity(group, operands, value_types)
-    return result or _emit(emitter, group, operands, value_types, cost), cost
+    if len(group.members) > 1 and _is_size_arithmetic(operands, value_types):
+        return _lower_members(emitter, group, operands), inference
+    result = folding.fold(group.members, operands, value_types)
+    result = result or _find_identity(group, operands, value_types)
+    if result is None:
+        result = _emit(emitter, group, operands, inference)
+        if result.buffer.progression is None and group.members[0].kernel.scalar_expr is not None:
+            member_dtypes = [type.dtype for type in value_types[len(operands) :]]
+            result.buffer.progression = folding.progression_of(
+                group.members, operands, member_dtypes
+            )
+    return result, inference
 
 
-def _fold(group: Group, operands: Sequence[View], value_types: ValueTypes) -> View | None:
-    """The result as a constant, if it can be computed now."""
-    result = value_types[-1]
-    if (elements := constant_folding.inferred_elements(result)) is not None:
-        return View.of(elements)
-    if not _is_foldable(group, operands, result):
-        return None
-    # A variable operand gets here only if the kernel reads just its shape.
-    constants = {position: x.value for position, x in enumerate(operands) if x.is_constant}
-    folded = constant_folding.fold_group(group.members, value_types[: len(operands)], constants)
-    if folded is None:
-        raise NotNative("it fails on its constant operands")
-    return View.of(folded.value)
+def _infer(group: Group, operands: Sequence[View]) -> tuple[Sequence[View], Inference]:
+    """Infers the group's types. Returns the operands too, simplified by what that has shown."""
+    operand_types = list(map(type_of, operands))
+    sizes = [size for type in operand_types for size in (*type.shape, *(type.values or ()), None)]
+    if (env := symbolic.env_of(sizes)) is None:
+        return operands, group.infer(*operand_types)
+    key = (group, *((type.dtype, type.rank) for type in operand_types), *symbolic.key_of(sizes))
+    if key not in env.memo:
+        env.memo[key] = group.infer_symbolic(*operand_types)
+    if env.replacements and not all(map(operator.is_, sizes, map(symbolic.simplify, sizes))):
+        return _infer(group, [x.simplified() for x in operands])
+    return operands, env.memo[key]
 
 
-def _is_foldable(group: Group, operands: Sequence[View], result: TensorType) -> bool:
-    """Whether the group's result is the same in every run, and worth storing as a constant."""
-    kernel = group.members[0].kernel
-    if not kernel.reads_data:
-        return True
-    if not all(x.is_constant for x in operands):
-        return False
-    if kernel.work is free and kernel.lowering is not None:
-        return False  # The rule returns a view of the constant, so plans share its packed copy.
-    # An impure kernel that gives one bool is a check. If it passes now, it always will.
-    is_repeatable = group.is_pure or (result.dtype == dtypes.BOOL and not result.rank)
-    return is_repeatable and (dims.static_size(result.shape) or 0) <= _MAX_FOLDED_ELEMENTS
+def _is_size_arithmetic(operands: Sequence[View], value_types: ValueTypes) -> bool:
+    """Whether a group computes a few numbers from symbolic sizes."""
+    return (
+        all(x.is_known for x in operands)
+        and not all(x.is_constant for x in operands)
+        and all(types.has_few_elements(dims.static_size(type.shape)) for type in value_types)
+    )
 
 
 def _find_identity(group: Group, operands: Sequence[View], value_types: ValueTypes) -> View | None:
@@ -226,10 +250,10 @@ def _emit(
     emitter: Emitter,
     group: Group,
     operands: Sequence[View],
-    value_types: ValueTypes,
-    cost: NumpyCost,
+    inference: Inference,
 ) -> View:
     """Emits the group natively if it can, else member by member, or as a host callback."""
+    value_types = inference.value_types
     kernel, is_single = group.members[0].kernel, len(group.members) == 1
     strategies = [] if kernel.scalar_expr is None else [_emit_fused]
     if is_single and kernel.lowering is not None:
@@ -244,7 +268,13 @@ def _emit(
             emitter.rollback(checkpoint)
     if is_single:
         reason = reason or f"{kernel.name} has no native form"
-        return _emit_callback(emitter, group.members[0], operands, value_types[-1], cost, reason)
+        return _emit_callback(
+            emitter, group.members[0], operands, value_types[-1], inference.numpy_cost, reason
+        )
+    return _lower_members(emitter, group, operands)
+
+
+def _lower_members(emitter: Emitter, group: Group, operands: Sequence[View]) -> View:
     values = list(operands)
     for index, member in enumerate(group.members):
         inputs = [values[position] for position in member.operands]
@@ -304,7 +334,7 @@ def _emit_by_rule(
     kernel, inputs = member.kernel, [operands[index] for index in member.operands]
     input_types = [value_types[index] for index in member.operands]
     data, attributes = kernel.resolve(input_types, member.attributes)
-    if not all(x.is_constant for x in inputs[len(data) :]):
+    if not all(x.is_known for x in inputs[len(data) :]):
         raise Unsupported("its sizes or bounds depend on the data")
     assert kernel.lowering is not None
     result: View = kernel.lowering(
@@ -332,11 +362,18 @@ def _emit_callback(
     return result
 
 
+def _type_for_any_shape(x: View) -> TensorType:
+    """The type of `x`, with what is symbolic in it left unknown."""
+    type = type_of(x)
+    shape = tuple(dims.UNKNOWN if symbolic.is_symbolic(size) else size for size in type.shape)
+    return TensorType(x.dtype, shape, type.values if x.is_constant else None)
+
+
 def _link_callback(
     kernel: Kernel, operands: Sequence[View], attributes: Attributes
 ) -> Callable[..., Any]:
     """The kernel's NumPy implementation as `run(threads, *arrays)`, tuned if it can be."""
-    operand_types = list(map(type_of, operands))
+    operand_types = list(map(_type_for_any_shape, operands))
     plain = kernel.link(operand_types, attributes)
     if kernel.tune is None:
         return lambda threads, *arrays: plain(*arrays)

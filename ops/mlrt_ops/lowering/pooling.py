@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import functools
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from mlrt_ops.core.dtypes import Array, DType
 from mlrt_ops.core.scalar_expr import Expr
-from mlrt_ops.core.sliding_window import axes_of, window_sizes
+from mlrt_ops.core.sliding_window import Axis, axes_of, window_sizes
+from mlrt_ops.core.symbolic import derive
 from mlrt_ops.lowering.emitter_protocol import Emitter
 from mlrt_ops.lowering.views import Sizes, View
 
@@ -23,12 +28,25 @@ def sum_pool(emitter: Emitter, shape: Sizes, x: View, **attributes: Any) -> View
 def average_pool(
     emitter: Emitter, shape: Sizes, x: View, count_padding: bool, **attributes: Any
 ) -> View:
-    """Divides each window's sum by the number of its taps that count, which is a constant."""
+    """Divides each window's sum by the number of its taps that count, which is known."""
     window = axes_of(x.shape, **attributes)
-    total, counts = emitter.pool("sum", x, window, shape), np.ones((), x.dtype)
-    for sizes in window_sizes(x.shape, window, count_padding):
-        if (sizes == sizes[0]).all():
-            sizes = sizes[:1]  # Broadcasting keeps the constant small.
-        counts = np.multiply.outer(counts, sizes.astype(x.dtype))
+    total = emitter.pool("sum", x, window, shape)
+    if any(_may_lose_taps(axis, count_padding) for axis in window):
+        counts = derive(_window_counts, x.dtype, tuple(window), count_padding, *x.shape[2:])
+        divisor = View.of_derived(counts, x.dtype, shape[2:])
+    else:
+        divisor = View.of(x.dtype.type(math.prod(axis.taps for axis in window)))
     result = View.new(x.dtype, shape, total.order)
-    return emitter.elementwise_into(Expr.__truediv__, result, total, View.of(counts))
+    return emitter.elementwise_into(Expr.__truediv__, result, total, divisor)
+
+
+def _may_lose_taps(axis: Axis, count_padding: bool) -> bool:
+    """Whether some window along `axis` may have taps that do not count."""
+    is_padded = axis.padding != "explicit" or axis.before > 0 or axis.after > 0
+    return axis.ceil_mode or (is_padded and not count_padding)
+
+
+def _window_counts(dtype: DType, window: Sequence[Axis], count_padding: bool, *sizes: int) -> Array:
+    """The number of taps that count in each window, for an image of these spatial `sizes`."""
+    counts = window_sizes((1, 1, *sizes), window, count_padding)
+    return functools.reduce(np.multiply.outer, counts).astype(dtype)

@@ -9,7 +9,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from mlrt_ops.core.scalar_expr import Expr
+from mlrt_ops.core.symbolic import derive
 from mlrt_ops.lowering.data_movement import reshape
 from mlrt_ops.lowering.emitter_protocol import Emitter, ReduceOp
 from mlrt_ops.lowering.views import Sizes, View
@@ -35,7 +38,7 @@ def rule_for(op: ReduceOp) -> Callable[..., View]:
 
 def mean(emitter: Emitter, shape: Sizes, x: View, axis: Sizes | None, **_: Any) -> View:
     total = _reduce(emitter, "sum", shape, x, axis)
-    count = View.of(x.dtype.type(x.size // math.prod(shape)))
+    count = View.of_derived(derive(np.array, x.size // math.prod(shape), x.dtype), x.dtype, ())
     result = View.new(x.dtype, shape, total.order)
     return emitter.elementwise_into(Expr.__truediv__, result, total, count)
 

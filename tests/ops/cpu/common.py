@@ -69,7 +69,7 @@ def run_frame(frame):
 
 def lower_whole(module, *layouts):
     """The commands for the function `main` as one region."""
-    return plan_module(module, ["main"]).functions["main"].whole.region.lower(layouts).commands
+    return plan_module(module, ["main"]).functions["main"].whole.region.lower_for(layouts).commands
 
 
 def layouts(x):

@@ -58,7 +58,7 @@ def test_the_summary_counts_live_kernels_and_distinct_expressions():
     commands = emitter.finish()
     assert (commands.native_kernel_count, commands.scalar_expr_nodes) == (2, 2)
     assert [callback.origin for callback in commands.host_callbacks] == [3]
-    assert not commands.has_loop
+    assert not commands.loops
 
 
 def test_a_loop_updates_its_variables_together_and_stacks_its_trips(threads):
@@ -71,7 +71,7 @@ def test_a_loop_updates_its_variables_together_and_stacks_its_trips(threads):
     emitter.output(fibonacci, 2)
     emitter.output(b, 3)
     commands = emitter.finish()
-    assert commands.has_loop
+    assert commands.loops
     stacked, last = run_frame(assemble(commands, threads.size)).run(threads, operands)
     assert stacked.T.tolist() == [[0, 1, 1, 2, 3, 5, 8]] * 4 and last.tolist() == [[21] * 4]
 

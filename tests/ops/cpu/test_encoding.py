@@ -26,7 +26,8 @@ def test_a_gemm_with_an_epilogue():
 
     phase, nest = read(encoding.PhaseRecord), read(encoding.LoopNestRecord)
     assert (phase.length, phase.tasks, nest.length) == (total, 1, total - len(phase))
-    assert (nest.tiles, nest.tile_rows, nest.tile_columns) == (1, 5, 40)
+    tiles = read(encoding.Tiles)
+    assert (tiles.tiles, tiles.tile_rows, tiles.tile_columns) == (1, 5, 40)
 
     gemm = read(encoding.CommandRecord)
     assert (gemm.arrays, gemm.columns, take(gemm.rank)) == (3, 40, [5])
@@ -35,12 +36,12 @@ def test_a_gemm_with_an_epilogue():
     (a_row_stride, b_row_stride, _), (a_column_stride, _, c_column_stride) = take(3), take(3)
     assert (a_row_stride, b_row_stride, a_column_stride, c_column_stride) == (24 * 4, 0, 4, 4)
     params = read(encoding.GemmParams)
-    assert (params.pixels, params.a_k_stride, params.blocks) == (1, 4, 1)
+    assert (params.pixels, params.a_k_stride, params.blocks) == (0, 4, 1)
     assert read(encoding.GemmBlock) == encoding.GemmBlock(runs=1, steps=24)
     assert read(encoding.GemmRun) == encoding.GemmRun(offset=0, length=24)
 
     add = read(encoding.CommandRecord)
-    assert (add.length, take(add.rank)) == (nest.length - len(nest) - gemm.length, [5])
+    assert (add.length, take(add.rank)) == (nest.length - len(nest) - len(tiles) - gemm.length, [5])
     bases = [read(encoding.ArrayRecord).base for _ in range(add.arrays)]
     assert bases == [encoding.SCRATCH, encoding.ARENA + 2]
     take(2 * add.arrays)  # The strides.

@@ -83,7 +83,10 @@ def test_a_wide_row_with_many_live_values_fits_scratch_memory():
     layout = W.dtype, (1, 24), W.strides
     commands = lower_whole(sketch.module(total), layout)
     (nest,) = loop_nests(schedule(commands.steps, 1))
-    assert nest.scratch_bytes <= SCRATCH_BYTES
+    ends = [
+        offset + stride * nest.tiles.tile_rows for offset, stride in nest.scratch_tiles.values()
+    ]
+    assert len(ends) > 1 and max(ends) <= SCRATCH_BYTES
 
 
 def test_a_phase_has_few_loop_nests():

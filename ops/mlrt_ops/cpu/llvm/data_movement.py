@@ -1,17 +1,19 @@
-"""Generates the microkernels that only move elements: transpose and gather."""
+"""Generates the microkernels that only move elements: transpose, pack and gather."""
 
 from __future__ import annotations
+
+from typing import NamedTuple
 
 from llvmlite import ir
 
 from mlrt_ops.core import dtypes
-from mlrt_ops.cpu.encoding import GatherParams
+from mlrt_ops.cpu.encoding import GatherParams, PackParams
 from mlrt_ops.cpu.failure import Status
 from mlrt_ops.cpu.llvm import primitives
 from mlrt_ops.cpu.llvm.builder import I32, I64, FunctionBuilder, Int, RecordPointer, Value
 from mlrt_ops.cpu.llvm.microkernel_abi import MicrokernelModule
 from mlrt_ops.cpu.microkernels import TRANSPOSE_BLOCK as BLOCK
-from mlrt_ops.cpu.microkernels import GatherKernel
+from mlrt_ops.cpu.microkernels import GatherKernel, PackKernel
 
 
 def _transpose_registers(fn: FunctionBuilder, vectors: list[Value]) -> list[Value]:
@@ -53,6 +55,78 @@ def generate_transpose() -> ir.Module:
                 for i, line in enumerate(_transpose_registers(fn, square)):
                     fn.store(target.row(row + i) + column * 4, line)
     return module.finish()
+
+
+def generate_pack(kernel: PackKernel) -> ir.Module:
+    """The module of a `PackKernel`. Each row is a matrix, and its columns start at a panel."""
+    module = MicrokernelModule(2)
+    fn, (source, target), width = module.fn, module.arrays, kernel.panel_width
+    params = RecordPointer(PackParams, module.params)
+    depth, k_stride = params.depth, params.k_stride
+    with fn.range(0, module.rows) as row, fn.range(0, module.columns, width) as column:
+        panel = _Panel(
+            source=source.row(row) + column * source.column_stride,
+            target=target.row(row) + column * target.column_stride,
+            columns=(module.columns - column).min(width),
+            column_stride=source.column_stride,
+        )
+        if kernel.contiguous == "columns":
+            _pack_rows(fn, panel, width, depth, k_stride)
+        elif kernel.contiguous == "k" and width % BLOCK == 0:
+            with fn.ir.if_else(depth < BLOCK) as (shallow, deep):
+                with shallow:
+                    _pack_elements(fn, panel, width, depth, k_stride)
+                with deep:
+                    _pack_transposed(fn, panel, width, depth)
+        else:
+            _pack_elements(fn, panel, width, depth, k_stride)
+    return module.finish()
+
+
+class _Panel(NamedTuple):
+    """Where the columns of one panel come from, and where they go."""
+
+    source: Int
+    target: Int
+    columns: Int  # Those that exist. The rest are padding.
+    column_stride: Int  # Of the source.
+
+
+def _pack_rows(fn: FunctionBuilder, panel: _Panel, width: int, depth: Int, k_stride: Int) -> None:
+    vector = ir.VectorType(ir.FloatType(), width)
+    with fn.ir.if_else(panel.columns.equals(width)) as (full, partial):
+        for branch in (full, partial):
+            with branch:
+                mask = fn.mask_below(panel.columns, width) if branch is partial else None
+                with fn.range(0, depth) as k:
+                    line = fn.load(panel.source + k * k_stride, vector, mask)
+                    fn.store(panel.target + k * (4 * width), line)
+
+
+def _pack_transposed(fn: FunctionBuilder, panel: _Panel, width: int, depth: Int) -> None:
+    vector = ir.VectorType(ir.FloatType(), BLOCK)
+    with fn.range(0, width, BLOCK) as left:
+        # Columns past the last repeat it, so that no load faults, and are then cleared.
+        columns = [(left + i).min(panel.columns - 1) for i in range(BLOCK)]
+        starts = [panel.source + column * panel.column_stride for column in columns]
+        exists = fn.mask_below(panel.columns - left, BLOCK)
+        with fn.range(0, depth, BLOCK) as top:
+            k = top.min(depth - BLOCK)  # The last square overlaps the one before.
+            square = [fn.load(start + k * 4, vector) for start in starts]
+            for i, line in enumerate(_transpose_registers(fn, square)):
+                address = panel.target + ((k + i) * width + left) * 4
+                fn.store(address, fn.ir.select(exists, line, vector(None)))
+
+
+def _pack_elements(
+    fn: FunctionBuilder, panel: _Panel, width: int, depth: Int, k_stride: Int
+) -> None:
+    with fn.range(0, depth) as k:
+        line = panel.target + k * (4 * width)
+        fn.store(line, ir.VectorType(ir.FloatType(), width)(None))
+        with fn.range(0, panel.columns) as column:
+            element = fn.load(panel.source + k * k_stride + column * panel.column_stride, I32)
+            fn.store(line + column * 4, element)
 
 
 def generate_gather(kernel: GatherKernel) -> ir.Module:

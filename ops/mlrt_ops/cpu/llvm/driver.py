@@ -37,6 +37,7 @@ from mlrt_ops.cpu.encoding import (
     QueueSlot,
     RunState,
     SegmentRecord,
+    Tiles,
     size_in_bytes,
 )
 from mlrt_ops.cpu.failure import Status
@@ -182,8 +183,11 @@ def _find_loop_nest(fn: FunctionBuilder, phase: Int, task: Int) -> tuple[RecordP
     def nest() -> RecordPointer:
         return RecordPointer(LoopNestRecord, cursor.current)
 
-    with fn.while_loop(lambda: index.current > nest().tasks - 1):
-        index.assign(index.current - nest().tasks)
+    def tasks() -> Int:
+        return RecordPointer(Tiles, nest().end).tasks
+
+    with fn.while_loop(lambda: index.current > tasks() - 1):
+        index.assign(index.current - tasks())
         cursor.assign(_next_sibling(nest()))
     return nest(), index.current
 
@@ -193,7 +197,8 @@ def _emit_run_task(fn: FunctionBuilder, run_command: FunctionBuilder) -> None:
     phase, state_address, task, scratch = fn.parameters
     state = RecordPointer(RunState, state_address)
     nest_record, task_in_nest = _find_loop_nest(fn, phase, task)
-    times, nest = state.times, nest_record.load_all()
+    tiles = RecordPointer(Tiles, nest_record.end)
+    times, nest = state.times, tiles.load_all()
     first_tile = task_in_nest * nest.tiles_per_task
     with fn.range(first_tile, (first_tile + nest.tiles_per_task).min(nest.tiles)) as tile:
         with fn.ir.if_then(_atomic_load(fn, state.cancel_flag) > 0, likely=False):
@@ -204,7 +209,7 @@ def _emit_run_task(fn: FunctionBuilder, run_command: FunctionBuilder) -> None:
         period_start = row_tile // nest.row_tiles * nest.period
         first_row = period_start + row_tile % nest.row_tiles * nest.tile_rows
         end_row = (first_row + nest.tile_rows).min(period_start + nest.period)
-        cursor, end = IntVariable(fn, nest_record.end), _next_sibling(nest_record)
+        cursor, end = IntVariable(fn, tiles.end), _next_sibling(nest_record)
         with fn.while_loop(lambda: cursor.current < end):
             command = RecordPointer(CommandRecord, cursor.current)
             bounds = first_row, end_row, column, nest.tile_columns

@@ -117,6 +117,7 @@ class _RowGenerator:
         """Starts a generator. `strides` has the column stride of each "strided" array."""
         self._module, self._fn, self._length = module, module.fn, module.columns
         self._nodes, self._lanes, self._strides = kernel.nodes, kernel.lanes, strides
+        self._short_rows = kernel.short_rows
         self._is_uniform = _find_uniform_nodes(kernel)
         self._has_reductions = any(op in REDUCTIONS for op, _, _, _ in kernel.nodes)
         self._result_has_row = kernel.modes[-1] in ("contiguous", "strided")
@@ -258,7 +259,10 @@ class _RowGenerator:
         """Emits the loop that covers a row with `emit_vector`, with a masked tail if needed."""
         fn, length, lanes = self._fn, self._length, self._lanes
         if not self._has_reductions:  # The last vector overlaps the one before, and needs no mask.
-            with fn.range(0, length, lanes) as column:
+            if self._short_rows:
+                with fn.ir.if_then(length < lanes):
+                    emit_vector(length * 0, length)
+            with fn.range(0, fn.select(length < lanes, 0, length), lanes) as column:
                 emit_vector(column.min(length - lanes), None)
             return
         tail_start = length - length % lanes

@@ -135,7 +135,7 @@ class _Generator:
         pixels, lines, images = params.pixels, params.lines, params.images
         pixel_stride, line_stride = params.pixel_stride, params.line_stride
         image_stride = params.image_stride
-        with fn.ir.if_else(pixels.equals(1)) as (evenly_spaced, walked):
+        with fn.ir.if_else(pixels.equals(0)) as (evenly_spaced, walked):
             with evenly_spaced, fn.range(0, rows) as row:
                 table.set_word(row, self._a.row(row))
             with walked:

@@ -18,6 +18,7 @@ from mlrt_ops.cpu.microkernels import (
     GatherKernel,
     GemmKernel,
     Microkernel,
+    PackKernel,
 )
 
 
@@ -56,6 +57,8 @@ def generate_microkernel(kernel: Microkernel) -> Any:
         return elementwise.generate(kernel)
     if isinstance(kernel, GemmKernel):
         return gemm.generate(kernel)
+    if isinstance(kernel, PackKernel):
+        return data_movement.generate_pack(kernel)
     if isinstance(kernel, GatherKernel):
         return data_movement.generate_gather(kernel)
     return data_movement.generate_transpose()

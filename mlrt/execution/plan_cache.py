@@ -1,0 +1,146 @@
+"""Makes the native plans of one region, and keeps those that were used most recently.
+
+There are two levels. A *template* is the plan for a family of shapes (`plan.shape_families`), as a
+program that checks the family's guards and patches in the sizes. Making one takes milliseconds.
+Running it gives the plan for one layout of the operands, in microseconds.
+"""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Generator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from mlrt.errors import KernelError
+from mlrt.execution.compiled_region import CompiledRegion
+from mlrt.execution.native_problems import NativeProblems
+from mlrt.plan import shape_families
+from mlrt.plan.native_region import NativeRegion
+from mlrt_ops.core.bounded_cache import LruCache
+from mlrt_ops.core.size_program import MISS, SizeProgram
+from mlrt_ops.core.symbolic import ShapeEnv, actual
+from mlrt_ops.core.threads import KernelCancelled
+from mlrt_ops.host import garbage
+from mlrt_ops.lowering.errors import NotNative
+from mlrt_scheduler.futures import Signal
+from mlrt_scheduler.policy import HEAVY_NS
+
+if TYPE_CHECKING:
+    from mlrt_ops.cpu.thread_pool import IntraOpPool
+
+_MAX_FAMILIES = 32  # Of one pattern. Their guards are tried in turn.
+_log = logging.getLogger("mlrt")
+
+
+class Request:
+    """The operands that a plan is wanted for, described as `shape_families` does."""
+
+    __slots__ = ("pattern", "sizes", "family_key")
+
+    def __init__(self, region: NativeRegion, workers: int, operands: Sequence[Any]) -> None:
+        layouts = [(x.dtype, x.shape, x.strides) for x in operands]
+        elements = region.specialized_elements(operands)
+        self.pattern, self.sizes = shape_families.describe(region.operand_types, layouts, elements)
+        self.family_key = workers, self.pattern
+
+
+class PlanCache:
+    """The native plans of one region. It is thread-safe. A plan of None means "declined".
+
+    Attributes:
+        plans: By a key that the caller makes from the operands' layouts.
+    """
+
+    def __init__(self, region: NativeRegion, problems: NativeProblems) -> None:
+        self._region, self._problems = region, problems
+        self.plans: LruCache[CompiledRegion | None] = LruCache()
+        self._templates: LruCache[list[SizeProgram]] = LruCache()  # The last one used is first.
+        self._in_progress: dict[object, Signal] = {}
+
+    def patch_ns(self, request: Request) -> int | None:
+        """Return about how long `patch` would take, or None if it has no template to try."""
+        templates = self._templates.get(request.family_key)
+        return templates[0].ns if templates else None
+
+    def patch(self, key: object, request: Request) -> CompiledRegion | None:
+        """Make the plan from a template, and store it as `key`. Returns MISS if none fits."""
+        templates = self._templates.get(request.family_key, ())
+        for template in templates:
+            try:
+                compiled = template.run(request.sizes)
+            except (OverflowError, MemoryError):  # Planning afresh says what is too large.
+                break
+            if compiled is not MISS:
+                if template is not templates[0]:
+                    self._remember(request, template)
+                return self.plans.put(key, compiled)
+        return MISS  # type: ignore[no-any-return]
+
+    def obtain(
+        self, threads: IntraOpPool, key: object, request: Request, may_wait: bool = True
+    ) -> Generator[Any, None, CompiledRegion | None]:
+        """A frame that returns the plan. It patches a template, or makes one in a worker slot.
+
+        With `may_wait`, it waits for any other call that is making a template for the same pattern.
+        """
+        claim = (
+            os.getpid(),
+            request.family_key,
+        )  # The child of a fork waits for no parent's thread.
+        while True:
+            if (patch_ns := self.patch_ns(request)) is not None:
+                yield patch_ns
+                if (compiled := self.patch(key, request)) is not MISS:
+                    return compiled
+            yield HEAVY_NS
+            # From here to the end this frame keeps its slot, so nobody waits for a queued job.
+            done = Signal("another call to make the same native plan")
+            other = self._in_progress.setdefault(claim, done)
+            if other is done or not may_wait:
+                break
+            yield other
+        try:
+            if (compiled := self.patch(key, request)) is MISS:
+                with garbage.collector_paused:
+                    compiled = self.plans.put(key, (yield from self._plan(threads, request)))
+            return compiled
+        finally:
+            if other is done:
+                del self._in_progress[claim]
+                done.set()
+
+    def _plan(
+        self, threads: IntraOpPool, request: Request
+    ) -> Generator[int, None, CompiledRegion | None]:
+        """Make and store the template for the family of `request`, and return its plan."""
+        env = ShapeEnv()
+        try:
+            compiled = yield from self._compile(threads, request, env)
+            self._remember(request, SizeProgram(env, compiled))
+            return actual(compiled)
+        finally:
+            env.close()
+
+    def _compile(
+        self, threads: IntraOpPool, request: Request, env: ShapeEnv
+    ) -> Generator[int, None, CompiledRegion | None]:
+        region = self._region
+        try:
+            lowered = region.lower(request.pattern, request.sizes, env, threads.cancel_flag)
+            yield 0
+            if self._problems.is_available(region.location):
+                return (yield from CompiledRegion.assemble(region, lowered, threads))
+        except NotNative as declined:
+            _log.debug("%s: no native plan for these shapes: %s", region.location, declined.reason)
+        except (KernelCancelled, KernelError):
+            raise
+        except Exception as error:
+            self._problems.report(region.location, f"failed to compile: {error!r}", error)
+            env.pin_inputs()  # No guard says which other shapes would fail too.
+        return None
+
+    def _remember(self, request: Request, template: SizeProgram) -> None:
+        """Put `template` first among those of its pattern. A list is never changed once shared."""
+        others = [x for x in self._templates.get(request.family_key, ()) if x is not template]
+        self._templates.put(request.family_key, [template, *others[: _MAX_FAMILIES - 1]])

@@ -1,0 +1,45 @@
+"""Pauses Python's cycle collector while a native plan is made.
+
+Planning makes some hundred thousand objects that live for milliseconds. They would set off a full
+collection, which holds the GIL for as long as the whole heap takes, and so stalls any event loop.
+They form no cycles, so they are freed without the collector.
+"""
+
+from __future__ import annotations
+
+import gc
+import os
+import threading
+
+
+class _CollectorPause:
+    """A context that threads may share. The collector resumes when the last one leaves."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()  # A collection may close a frame that is inside.
+        self._depth = 0
+        self._was_enabled = False
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._depth:
+                self._was_enabled = gc.isenabled()
+                gc.disable()
+            self._depth += 1
+
+    def __exit__(self, *exception: object) -> None:
+        with self._lock:
+            if self._depth == 1 and self._was_enabled:
+                gc.enable()
+            self._depth = max(0, self._depth - 1)
+
+    def after_fork(self) -> None:
+        """Resumes the collector in the child, which lacks the threads that would have."""
+        if self._depth and self._was_enabled:
+            gc.enable()
+        self._lock, self._depth = threading.RLock(), 0
+
+
+collector_paused = _CollectorPause()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=collector_paused.after_fork)
