@@ -9,11 +9,13 @@ from __future__ import annotations
 
 import copy
 import functools
+import itertools
 import operator
 import os
+import reprlib
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import attrs
 
@@ -46,6 +48,8 @@ if TYPE_CHECKING:  # These are imported on first use, so that `import mlrt` stay
     from mlrt.batching.batcher import BatchStatistics
     from mlrt.costmodel.cost_query import Question
     from mlrt.costmodel.explanation import Explanation
+
+Shapes: TypeAlias = Mapping[str, Sequence[int] | int]  # By the name of an input or a dimension.
 
 
 class Program(Runnable):
@@ -262,6 +266,36 @@ class Program(Runnable):
 
         return explain(*prepare_question(self, shapes, inputs, workers, times, trips))
 
+    def warm_up(
+        self,
+        shapes: Shapes | Sequence[Shapes] = (),
+        *,
+        inputs: Mapping[str, Any] | Sequence[Mapping[str, Any]] = (),
+        workers: int | None = None,
+    ) -> None:
+        """Plan, compile and pack now, so that later calls of about these shapes do not have to.
+
+        No kernel runs and no variable changes. One plan serves sizes from 2 to 16, the next up to
+        128, the next up to 1,024, and so on, so a shape from each range that you expect is enough.
+
+        Args:
+            shapes: A mapping for each call to prepare for, as `explain` takes: from the name of an
+                input to its shape, or from that of a dimension to its size. With neither `shapes`
+                nor `inputs`, sizes that are not declared are taken to be 1.
+            inputs: The inputs of more such calls, by name, where their values decide what runs.
+            workers: The size of the runtime that will make the calls. The default is that of this
+                program's runtime, or else those of the default one and of any that are open.
+
+        Raises:
+            InputError: A name is unknown, or the program would fail with these shapes.
+
+        Example:
+            >>> spec = mlrt.TensorSpec(("n", 256), "float32")
+            >>> program = mlrt.trace(lambda x: np.tanh(x @ x.T), spec)
+            >>> program.warm_up(shapes=[{"n": 100}, {"x": (500, 256)}])
+        """
+        warm_up(self, shapes, inputs, workers)
+
     def text(self) -> str:
         """Return the whole compiled program as text, which `mlrt.parse` reads."""
         from mlrt.text.printer import print_module
@@ -439,6 +473,32 @@ def prepare_question(
         timeout_of(runnable),
     )
     return [entry for program in resolution.programs for entry in entries_of(program)], question
+
+
+def warm_up(runnable: Runnable, shapes: Any, inputs: Any, workers: int | None) -> None:
+    """Implement `Program.warm_up` and `Function.warm_up`."""
+    from mlrt.costmodel import warm_up as implementation
+
+    calls: list[tuple[Any, Any]] = [(x, {}) for x in _as_mappings("shapes", shapes)]
+    calls += [({}, x) for x in _as_mappings("inputs", inputs)]
+    counts = {workers}
+    if workers is None and not chosen_engine(runnable):
+        counts = {engine.worker_count(None), *engine.open_worker_counts()}
+    for (call_shapes, call_inputs), count in itertools.product(calls or [({}, {})], counts):
+        implementation.warm_up(*prepare_question(runnable, call_shapes, call_inputs, count, {}, {}))
+
+
+def _as_mappings(option: str, value: Any) -> list[Mapping[str, Any]]:
+    items = (
+        list(value) if isinstance(value, Iterable) and not isinstance(value, Mapping) else [value]
+    )
+    for item in items:
+        if not isinstance(item, Mapping):
+            raise InputError(
+                f"{option} must be a list with a dict for each call, keyed by name, but it has "
+                f"{escape_controls(reprlib.repr(item))}"
+            )
+    return items
 
 
 def module_of(program: Program) -> Module:

@@ -19,6 +19,7 @@ class LinkedModule:
     Attributes:
         generators: By name, each function as a frame for the scheduler.
         inline_forms: By name, the inline form of each function that can run without the scheduler.
+        runners: The runner of each native region, which holds its plans.
     """
 
     def __init__(
@@ -30,13 +31,11 @@ class LinkedModule:
         """Generate the code. If `unlogged` is given, it logs its ops: see `with_logging`."""
         self.plan = plan
         strict = plan.mode is NativeMode.STRICT
-        self._runners: RegionRunners = unlogged._runners if unlogged else RegionRunners(strict)
+        self.runners: RegionRunners = unlogged.runners if unlogged else RegionRunners(strict)
         self.generators: dict[str, Callable[..., Frame]] = {}
         self.inline_forms: dict[str, InlineForm] = {}
         roots = roots or plan.roots
-        module_globals = ModuleGlobals(
-            plan, self._runners, plan.op_ids(roots) if unlogged else None
-        )
+        module_globals = ModuleGlobals(plan, self.runners, plan.op_ids(roots) if unlogged else None)
         for function in plan.module.bottom_up(list(roots)):
             name, function_plan = function.name, plan.functions[function.name]
             if function_plan.inline is not None:

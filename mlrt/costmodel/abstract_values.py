@@ -42,6 +42,7 @@ class AbstractValue:
     memory: object = None  # A `Buffer`, or nested lists of them, which this value keeps alive.
     # For a strided view, how many consecutive elements are adjacent in memory. None if all are.
     contiguous_run: int | None = None
+    strides: tuple[int, ...] | None = None  # In bytes. Only `warm_up` follows them.
 
     @staticmethod
     def of(value: Any, memory: object = None) -> AbstractValue:

@@ -14,7 +14,6 @@ from mlrt.ir.cells import Cell
 from mlrt.plan.borrowed_outputs import Borrowed
 from mlrt.plan.native_region import Extent, LoweredRegion, NativeRegion
 from mlrt_ops.core.symbolic import collect, defer
-from mlrt_ops.cpu.thread_pool import IntraOpPool
 
 if TYPE_CHECKING:
     from mlrt_ops.cpu.native_plan import NativePlan
@@ -33,14 +32,12 @@ class CompiledRegion:
 
     @staticmethod
     def assemble(
-        region: NativeRegion, lowered: LoweredRegion, threads: IntraOpPool
+        region: NativeRegion, lowered: LoweredRegion, workers: int, cancel_flag: Any
     ) -> Generator[int, None, CompiledRegion]:
         """A frame that compiles `lowered`. Its result is symbolic if any size is."""
         from mlrt_ops.cpu.assembler import assemble
 
-        plan = yield from assemble(
-            lowered.commands, threads.size, region.allocation, threads.cancel_flag
-        )
+        plan = yield from assemble(lowered.commands, workers, region.allocation, cancel_flag)
         borrowed = [
             defer(_borrowed_at, position, x.operand, x.view and x.view.concrete(), x.needs_copy)
             for position, x in enumerate(lowered.outputs)

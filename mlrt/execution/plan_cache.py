@@ -10,7 +10,7 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Generator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mlrt.errors import KernelError
 from mlrt.execution.compiled_region import CompiledRegion
@@ -26,9 +26,6 @@ from mlrt_ops.lowering.errors import NotNative
 from mlrt_scheduler.futures import Signal
 from mlrt_scheduler.policy import HEAVY_NS
 
-if TYPE_CHECKING:
-    from mlrt_ops.cpu.thread_pool import IntraOpPool
-
 _MAX_FAMILIES = 32  # Of one pattern. Their guards are tried in turn.
 _log = logging.getLogger("mlrt")
 
@@ -36,13 +33,13 @@ _log = logging.getLogger("mlrt")
 class Request:
     """The operands that a plan is wanted for, described as `shape_families` does."""
 
-    __slots__ = ("pattern", "sizes", "family_key")
+    __slots__ = ("workers", "pattern", "sizes", "family_key")
 
     def __init__(self, region: NativeRegion, workers: int, operands: Sequence[Any]) -> None:
         layouts = [(x.dtype, x.shape, x.strides) for x in operands]
         elements = region.specialized_elements(operands)
         self.pattern, self.sizes = shape_families.describe(region.operand_types, layouts, elements)
-        self.family_key = workers, self.pattern
+        self.workers, self.family_key = workers, (workers, self.pattern)
 
 
 class PlanCache:
@@ -78,7 +75,7 @@ class PlanCache:
         return MISS  # type: ignore[no-any-return]
 
     def obtain(
-        self, threads: IntraOpPool, key: object, request: Request, may_wait: bool = True
+        self, key: object, request: Request, cancel_flag: Any, may_wait: bool = True
     ) -> Generator[Any, None, CompiledRegion | None]:
         """A frame that returns the plan. It patches a template, or makes one in a worker slot.
 
@@ -103,7 +100,7 @@ class PlanCache:
         try:
             if (compiled := self.patch(key, request)) is MISS:
                 with garbage.collector_paused:
-                    compiled = self.plans.put(key, (yield from self._plan(threads, request)))
+                    compiled = self.plans.put(key, (yield from self._plan(request, cancel_flag)))
             return compiled
         finally:
             if other is done:
@@ -111,26 +108,30 @@ class PlanCache:
                 done.set()
 
     def _plan(
-        self, threads: IntraOpPool, request: Request
+        self, request: Request, cancel_flag: Any
     ) -> Generator[int, None, CompiledRegion | None]:
         """Make and store the template for the family of `request`, and return its plan."""
         env = ShapeEnv()
         try:
-            compiled = yield from self._compile(threads, request, env)
+            compiled = yield from self._compile(request, env, cancel_flag)
             self._remember(request, SizeProgram(env, compiled))
             return actual(compiled)
         finally:
             env.close()
 
     def _compile(
-        self, threads: IntraOpPool, request: Request, env: ShapeEnv
+        self, request: Request, env: ShapeEnv, cancel_flag: Any
     ) -> Generator[int, None, CompiledRegion | None]:
         region = self._region
         try:
-            lowered = region.lower(request.pattern, request.sizes, env, threads.cancel_flag)
+            lowered = region.lower(request.pattern, request.sizes, env, cancel_flag)
             yield 0
             if self._problems.is_available(region.location):
-                return (yield from CompiledRegion.assemble(region, lowered, threads))
+                return (
+                    yield from CompiledRegion.assemble(
+                        region, lowered, request.workers, cancel_flag
+                    )
+                )
         except NotNative as declined:
             _log.debug("%s: no native plan for these shapes: %s", region.location, declined.reason)
         except (KernelCancelled, KernelError):

@@ -21,7 +21,7 @@ from mlrt.ir.graph import Op
 from mlrt.ir.op_ids import OpId
 from mlrt.plan.native_region import Extent, NativeRegion
 from mlrt_ops.core.size_program import MISS
-from mlrt_ops.core.threads import KernelCancelled
+from mlrt_ops.core.threads import NEVER_CANCELLED, KernelCancelled
 from mlrt_ops.cpu.failure import FailureKind, NativeFailure
 from mlrt_ops.cpu.thread_pool import IntraOpPool
 from mlrt_scheduler.policy import BACK_EDGE
@@ -63,9 +63,9 @@ class RegionRunner:
             operands = inputs
             if self._variables:
                 operands += tuple([cell.value for cell in self._variables])
-            compiled = self._find_plan(self._key(call.threads, operands), MISS)
+            compiled = self._find_plan(self._key(call.threads.size, operands), MISS)
             if compiled is MISS:
-                compiled = yield from self.prepare(call.threads, operands)
+                compiled = yield from self._obtain(call.threads, operands)
             if compiled is None:
                 return None
             plan = compiled.plan
@@ -94,7 +94,7 @@ class RegionRunner:
         """
         if self._variables:
             operands += tuple([cell.value for cell in self._variables])
-        key = self._key(call.threads, operands)
+        key = self._key(call.threads.size, operands)
         compiled = self._find_plan(key, MISS)
         if compiled is MISS:
             compiled = self._patch_inline(call.threads, budget_ns, key, operands)
@@ -125,16 +125,25 @@ class RegionRunner:
         except NeedsScheduler:
             if not isinstance(call, CallContext):
                 raise
-        operands = (*inputs, *[cell.value for cell in self._variables])
-        _exhaust(self.prepare(call.threads, operands, may_wait=False))
+        self.plan_now(call.threads.size, inputs, call.threads.cancel_flag)
         return _exhaust(self.run(call, *inputs))
 
-    def prepare(
-        self, threads: IntraOpPool, operands: Sequence[Any], may_wait: bool = True
+    def plan_now(
+        self, workers: int, inputs: Sequence[Any], cancel_flag: Any = NEVER_CANCELLED
+    ) -> CompiledRegion | None:
+        """Return the plan for `inputs`, making it on this thread if need be. Nothing is run."""
+        operands = (*inputs, *[cell.value for cell in self._variables])
+        key, request = self._key(workers, operands), Request(self.region, workers, operands)
+        return _exhaust(self._cache.obtain(key, request, cancel_flag, may_wait=False))
+
+    def _obtain(
+        self, threads: IntraOpPool, operands: Sequence[Any]
     ) -> Generator[Any, None, CompiledRegion | None]:
-        """Return a frame that gets the plan for `operands`, and runs nothing."""
-        request = Request(self.region, threads.size, operands)
-        return self._cache.obtain(threads, self._key(threads, operands), request, may_wait)
+        key, request = (
+            self._key(threads.size, operands),
+            Request(self.region, threads.size, operands),
+        )
+        return self._cache.obtain(key, request, threads.cancel_flag)
 
     def _patch_inline(
         self, threads: IntraOpPool, budget_ns: float, key: object, operands: Sequence[Any]
@@ -146,7 +155,7 @@ class RegionRunner:
             if (compiled := self._cache.patch(key, request)) is not MISS:
                 return compiled
             patch_ns = None
-        planning = self._cache.obtain(threads, key, request)
+        planning = self._cache.obtain(key, request, threads.cancel_flag)
         raise NeedsScheduler(math.inf if patch_ns is None else patch_ns, planning)
 
     def _run_by_parts(
@@ -165,9 +174,9 @@ class RegionRunner:
                 yield 0
         return plan.collect_results(threads, arrays)
 
-    def _key(self, threads: IntraOpPool, operands: Sequence[Any]) -> tuple[Any, ...]:
+    def _key(self, workers: int, operands: Sequence[Any]) -> tuple[Any, ...]:
         """Return all that a plan depends on: the thread count, layouts and built-in elements."""
-        key = (threads.size, *[(x.dtype, x.shape, x.strides) for x in operands])
+        key = (workers, *[(x.dtype, x.shape, x.strides) for x in operands])
         if self._shape_derived_inputs:
             return (
                 *key,

@@ -37,9 +37,7 @@ def with_streaming_outputs(module: Module, name: str) -> tuple[Module, str]:
     if function.signature.scheduled:  # More streams would hold more memory than was planned.
         return Module(module.functions | {function.name: function}), function.name
     effects = EffectAnalysis(module)
-    assignment = _split_by_dependencies(
-        function, streams.assign_streams(function, effects), effects
-    )
+    assignment = split_by_dependencies(function, streams.assign_streams(function, effects), effects)
     parts = {part.name: part for part in outline(function, assignment, signatures)}
     return Module(module.functions | parts), function.name
 
@@ -128,12 +126,12 @@ def _read_dims_from_sources(builder: Builder) -> tuple[Value, ...]:
     return builder.emit(DIMS, operands, {**op.attributes, "sizes": sizes}, op.location, like=op)
 
 
-def _split_by_dependencies(
+def split_by_dependencies(
     function: Function, assignment: StreamAssignment, effects: EffectAnalysis
 ) -> StreamAssignment:
     """Split the assigned streams further, by the inputs that ops need and the outputs they feed.
 
-    The root starts all the new streams at once.
+    The assignment's blocks stay whole. The root starts all the new streams at once.
     """
     predecessors: defaultdict[Op, list[Op]] = defaultdict(list)
     for first, second in assignment.ordering:
@@ -159,9 +157,10 @@ def _split_by_dependencies(
         lambda: ChildStream(parent=None, after=None)
     )
     stream_of: dict[Op, ChildStream] = {}
-    for group in function.fusion_groups():
-        last = group[-1]
-        if last.definition is not CONST and not streams.is_pinned(last, effects):
+    for block in assignment.blocks or function.fusion_groups():
+        last = block[-1]
+        if last.definition is not CONST and not any(streams.is_pinned(op, effects) for op in block):
             key = (assignment.stream_of.get(last), inputs_needed[last], outputs_fed[last])
-            stream_of.update(dict.fromkeys(group, stream_by_key[key]))
-    return StreamAssignment(list(stream_by_key.values()), stream_of, assignment.ordering)
+            stream_of.update(dict.fromkeys(block, stream_by_key[key]))
+    children = list(stream_by_key.values())
+    return StreamAssignment(children, stream_of, assignment.ordering, assignment.blocks)

@@ -22,6 +22,7 @@ from mlrt.ir.effects import EffectAnalysis
 from mlrt.ir.graph import Control, Function, Module, Op, Signature, Value
 from mlrt.passes import streams
 from mlrt.passes.outline import outline
+from mlrt.passes.streaming_outputs import split_by_dependencies
 from mlrt.plan import fusion_groups, thresholds
 from mlrt.plan.boundaries import Boundary, Strength
 from mlrt.plan.linear_code import ModuleCode
@@ -170,14 +171,18 @@ def split_by_blocks(
     blocks: Sequence[Block],
     effects: EffectAnalysis,
     signatures: dict[str, Signature],
+    streams_outputs: bool,
 ) -> list[Function]:
     """Split `function`, which has no streams, into streams that each hold whole blocks.
 
     The compiler gives every costly branch a stream, which suits NumPy kernels. A native region
-    shares its branches among the workers by itself, and is faster in one piece.
+    shares its branches among the workers by itself, and is faster in one piece. `streams_outputs`
+    is for the form that `runtime.start` runs, which gives each output as early as it can.
     """
     reordered = in_block_order(function, blocks)
     assignment = streams.assign_streams(reordered, effects, [block.ops for block in blocks])
+    if streams_outputs:
+        assignment = split_by_dependencies(reordered, assignment, effects)
     parts = outline(reordered, assignment, signatures)
     # Op ids and clusters go by each op's position in the function as it was written.
     written_position = {op: position for position, op in enumerate(function.ops, 1)}

@@ -108,16 +108,12 @@ class _Planner:
         )
 
     def with_contiguous_clusters(self) -> Module:
-        """Return the module, splitting again each function whose streams cut a cluster.
-
-        The form that `runtime.start` runs keeps its streams, since they make each output come as
-        early as it can. Its regions are then the pieces of its clusters.
-        """
+        """Return the module, splitting again each function whose streams cut a cluster."""
         functions = self._module.functions
         scattered = [
             name
             for name, streams in self._streams.items()
-            if not self._sources[name].started and not functions[name].signature.is_stream
+            if not functions[name].signature.is_stream
             if not clustering.are_contiguous(
                 self._clusters[name].blocks, [functions[part] for part in (name, *streams)]
             )
@@ -130,7 +126,8 @@ class _Planner:
         for name in scattered:
             function = rejoin(self._module, name)
             blocks = self._form_clusters(function, self._finder.analyse(function)).blocks
-            parts = clustering.split_by_blocks(function, blocks, effects, signatures)
+            started = self._sources[name].started
+            parts = clustering.split_by_blocks(function, blocks, effects, signatures, started)
             module.functions.update((part.name, part) for part in parts)
         return module
 

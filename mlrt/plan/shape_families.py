@@ -91,6 +91,15 @@ def _bucket(size: int, sizes: list[Any]) -> _Bucket:
     return _Bucket(end * 3 // _BUCKET_GROWTH)  # About its geometric middle.
 
 
+def one_size_of_each_bucket(largest: int) -> list[int]:
+    """Return a size from each bucket that has symbolic sizes of at most `largest`."""
+    sizes, end = [], _FIRST_BUCKET_END
+    while end < largest:
+        sizes.append(end)
+        end *= _BUCKET_GROWTH
+    return [*sizes, largest] if largest >= _MIN_SYMBOLIC_SIZE else []
+
+
 def _describe_tensor(
     declared: Type, dtype: DType, shape: Sizes, strides: Sizes, sizes: list[Any]
 ) -> _Tensor:

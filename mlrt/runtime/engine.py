@@ -24,7 +24,7 @@ from mlrt.option_checks import check_count
 from mlrt.runtime.call_log import CallLog, profilers
 from mlrt.runtime.entry import Entry
 from mlrt.runtime.inline_call import deadline_error
-from mlrt.runtime.streaming_call import StreamingCall, needs_streaming_form
+from mlrt.runtime.streaming_call import StreamingCall
 from mlrt_ops.cpu import llvm
 from mlrt_ops.cpu.thread_pool import IntraOpPool
 from mlrt_ops.host import blas
@@ -227,8 +227,6 @@ class Engine:
         if entry.effects.user_code or entry.effects.waits:
             call.caller = contextvars.copy_context()
         if call.is_streaming:
-            if needs_streaming_form(entry, arguments):
-                entry.link_streaming_form()  # Linked here, so that the caller gets any error.
             signals = [Signal(name) for name in entry.outputs] if outputs is None else outputs
             frame = StreamingCall(call, entry, signals).run(arguments)
         else:
@@ -302,6 +300,11 @@ _default: Engine | None = None
 _default_lock = forks.new_lock()
 # Stands in for the default runtime inside `mlrt.testing`.
 substitute: contextvars.ContextVar[Engine | None] = contextvars.ContextVar("mlrt", default=None)
+
+
+def open_worker_counts() -> set[int]:
+    """Return the numbers of workers of the runtimes that exist and are not closed."""
+    return {engine.pool.size for engine in list(_engines) if not engine.closed}
 
 
 def default_engine() -> Engine:

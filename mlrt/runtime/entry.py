@@ -9,15 +9,18 @@ from typing import Any
 import numpy as np
 
 from mlrt.codegen.linker import LinkedModule
+from mlrt.execution.region_runner import RegionRunner
 from mlrt.ir.effects import EffectSummary
 from mlrt.ir.graph import Module
 from mlrt.passes.streaming_outputs import with_streaming_outputs
 from mlrt.plan.native_mode import NativeMode
+from mlrt.plan.native_region import NativeRegion
 from mlrt.plan.planner import plan_module
 from mlrt.runtime.binding import InputBinder
 from mlrt.runtime.inline_call import InlinePath
 from mlrt.values import ownership
 from mlrt_ops.core import types
+from mlrt_ops.host import garbage
 from mlrt_scheduler import forks
 from mlrt_scheduler.futures import Frame
 
@@ -73,6 +76,9 @@ class Entry(InputBinder):
             other.link_streaming_form()
         return other
 
+    def runner_of(self, region: NativeRegion) -> RegionRunner:
+        return self._linked.runners.get(region)
+
     def with_logging(self) -> Entry:
         """Return the entry that runs the same plan and logs its ops. It is linked on first use."""
         if self._logged is None:
@@ -80,6 +86,11 @@ class Entry(InputBinder):
             other._use_code(self._linked.with_logging(self.name), unlogged=self)
             self._logged = other
         return self._logged
+
+    @property
+    def has_streaming_form(self) -> bool:
+        """Whether the streaming form is linked already."""
+        return self._streaming.is_linked
 
     def link_streaming_form(self) -> Callable[..., Frame]:
         """Return the generator that takes futures, and fulfils a promise for each output."""
@@ -109,9 +120,11 @@ class _StreamingCode:
 
     @forks.cached_property
     def _linked(self) -> tuple[LinkedModule, str]:
-        module, name = with_streaming_outputs(self._module, self._name)
+        with garbage.collector_paused:
+            module, name = with_streaming_outputs(self._module, self._name)
+            linked = LinkedModule(plan_module(module, [name], self._mode))
         self.is_linked = True
-        return LinkedModule(plan_module(module, [name], self._mode)), name
+        return linked, name
 
     @property
     def unlogged(self) -> Callable[..., Frame]:

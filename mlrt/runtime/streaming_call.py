@@ -17,6 +17,7 @@ from mlrt.runtime.host_futures import HostFuture, signal_of, take_error
 from mlrt.values import ownership
 from mlrt_ops.core import types
 from mlrt_scheduler.futures import PENDING, Frame, Signal, new_future
+from mlrt_scheduler.policy import HEAVY_NS
 
 
 def needs_streaming_form(entry: Entry, arguments: Sequence[Any]) -> bool:
@@ -47,6 +48,8 @@ class StreamingCall:
                 self._deliver(index, argument)
         streams += [call.spawn(self._publish(index)) for index in range(len(results))]
         if needs_streaming_form(entry, arguments):
+            if not entry.has_streaming_form:
+                yield HEAVY_NS  # Linking takes as long as loading did, so a worker does it.
             futures = (*self._inputs, *self._shared_sizes.values())
             yield entry.link_streaming_form()(call, 0, *futures, *results)
         else:

@@ -33,11 +33,13 @@ from mlrt.api.futures import Future
 from mlrt.api.program import (
     Program,
     Resolution,
+    Shapes,
     as_program,
     entries_of,
     module_of,
     prepare_question,
     resolve,
+    warm_up,
 )
 from mlrt.api.runtime import PreparedCall, Runnable, with_options_of
 from mlrt.api.settable_property import settable_property
@@ -379,6 +381,27 @@ class Function(Runnable, Generic[_Params, _Result]):
         from mlrt.costmodel.explanation import explain
 
         return explain(*prepare_question(self, shapes, inputs, workers, times, trips))
+
+    def warm_up(
+        self,
+        shapes: Shapes | Sequence[Shapes] = (),
+        *,
+        inputs: Mapping[str, Any] | Sequence[Mapping[str, Any]] = (),
+        workers: int | None = None,
+    ) -> None:
+        """Trace, plan and compile for calls of these shapes, without making them.
+
+        The arguments are those of `Program.warm_up`.
+
+        Raises:
+            InputError: The arguments do not describe a call of the function.
+            TraceError: The function cannot be traced for such a call.
+
+        Example:
+            >>> gram = mlrt.function(lambda x: np.tanh(x @ x.T))
+            >>> gram.warm_up(shapes=[{"x": (100, 256)}])
+        """
+        warm_up(self, shapes, inputs, workers)
 
     def text(self) -> str:
         """Return the compiled function as text, which `mlrt.parse` reads."""

@@ -1,0 +1,207 @@
+"""Implements `warm_up`: makes the native plans that a call would need, without making the call.
+
+The abstract interpreter walks the execution plan, so no kernel runs, nothing waits and no variable
+changes. Each native region that it meets is compiled for the layouts that it would really get.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import attrs
+import numpy as np
+
+from mlrt.costmodel import abstract_values, input_shapes
+from mlrt.costmodel.abstract_control import ControlInterpreter
+from mlrt.costmodel.abstract_values import UNKNOWN, AbstractValue, Buffer
+from mlrt.costmodel.cost_query import Question
+from mlrt.costmodel.machine import Machine
+from mlrt.costmodel.scenario import Scenario
+from mlrt.costmodel.scope import Scope
+from mlrt.costmodel.simulator import Busy, Frame, Simulation
+from mlrt.costmodel.step_features import KernelModel, PlanModel
+from mlrt.errors import InputError
+from mlrt.execution.compiled_region import CompiledRegion
+from mlrt.ir import control
+from mlrt.ir.graph import Op
+from mlrt.plan import shape_families
+from mlrt.plan.execution_plan import KernelStep, RegionAttempt
+from mlrt.plan.native_region import NativeRegion
+from mlrt.runtime.entry import Entry
+from mlrt_ops.core import dims
+from mlrt_ops.core.attributes import with_defaults
+from mlrt_ops.core.dtypes import DType
+from mlrt_ops.core.types import RuleError, TensorType, Type
+from mlrt_ops.cpu.emitter import CpuEmitter
+from mlrt_ops.lowering import fusion_groups
+from mlrt_ops.lowering.errors import NotNative
+from mlrt_ops.lowering.views import Sizes, View, dense_strides
+
+# A size or a trip count that only the data can tell is planned for, in each bucket up to this.
+_MAX_ASSUMED_LENGTH = 1024
+
+
+def warm_up(entries: Sequence[Entry], question: Question) -> None:
+    """Make the plans for a call of the first of `entries` that the question's shapes fit."""
+    entry, inputs, assumed = input_shapes.match_signature(entries, question.inputs, question.shapes)
+    machine, model = Machine.current(), PlanModel(entry.plan, entry.name)
+    for length in shape_families.one_size_of_each_bucket(_MAX_ASSUMED_LENGTH):
+        simulation = Simulation(machine.overheads, question.workers, True)
+        interpreter = _Compiler(model, machine, Scenario(), simulation, 0)
+        interpreter.entry, interpreter.assumed_length = entry, length
+        try:
+            simulation.run(_as_stream(interpreter.function(entry.name, list(inputs))))
+        except InputError as error:
+            raise input_shapes.with_hint(error, assumed) from None
+        if not interpreter.has_assumed_length:
+            return
+
+
+def _as_stream(frame: Frame) -> Frame:
+    yield frame
+
+
+class _Layout(NamedTuple):
+    """Stands for an array of which a native plan needs no elements."""
+
+    dtype: DType
+    shape: Sizes
+    strides: Sizes
+
+    @staticmethod
+    def of(value: AbstractValue) -> _Layout:
+        type: Any = value.type
+        strides = value.strides or dense_strides(type.shape, type.dtype.itemsize)
+        return _Layout(type.dtype, type.shape, strides)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+class _Compiler(ControlInterpreter):
+    """An abstract interpreter that compiles regions in place of pricing them."""
+
+    entry: Entry
+    assumed_length: int
+    has_assumed_length = False
+
+    def guess(
+        self, op: Op, type: Type | RuleError, like: Sequence[Any], scope: Scope
+    ) -> AbstractValue:
+        """Make up a result whose last unknown size, such as a length, is `assumed_length`."""
+        if isinstance(type, TensorType):
+            shape = [dims.substitute(dim, scope.sizes) for dim in type.shape]
+            if unknown := [axis for axis, dim in enumerate(shape) if not isinstance(dim, int)]:
+                self.has_assumed_length = self.has_guessed = True
+                axis = unknown[-1]
+                assumed = (*type.shape[:axis], self.assumed_length, *type.shape[axis + 1 :])
+                type = TensorType(type.dtype, assumed)
+        return super().guess(op, type, like, scope)
+
+    def try_region(
+        self, attempt: RegionAttempt, inputs: Sequence[AbstractValue], scope: Scope
+    ) -> Frame:
+        yield Busy(0)
+        operands = self._operands(attempt.region, inputs)
+        if operands is None or not (attempt.guard is None or attempt.guard.holds(operands)):
+            return None
+        compiled = self._compile(attempt.region, operands)
+        return compiled and _outputs(compiled, inputs)
+
+    def model_kernel(self, step: KernelStep, scope: Scope) -> KernelModel:
+        inputs = [scope.read(value) for value in step.group.inputs]
+        model, strides = super().model_kernel(step, scope), None
+        if step.region is not None and (model.is_native or model.decline_reason):
+            variables = [scope.read(value) for value in step.group.variable_inputs]
+            operands = self._operands(step.region, variables)
+            if operands is not None and (compiled := self._compile(step.region, operands)):
+                strides = _outputs(compiled, variables)[0].strides
+        elif model.is_view:
+            strides = _strides_of_view(step, inputs)
+        result = step.group.result
+        scope.values[result] = attrs.evolve(scope.values[result], strides=strides)
+        return model
+
+    def control(self, op: Op, operands: list[Any], scope: Scope) -> Frame:
+        """Also visit the functions that a real call may enter, but a prediction would not."""
+        attributes = with_defaults(op.attributes, op.definition.attributes)
+        calls: list[tuple[str, Sequence[Any]]] = []
+        if op.definition in (control.COND, control.CASE) and operands[0].as_integer() is None:
+            calls = [(name, operands[1:]) for name in op.callees()]
+        elif op.definition is control.TRY:
+            calls = [(attributes["fallback"].name, operands)]
+        elif op.definition is control.BATCH:
+            callee = self.model.plan.module.functions[attributes["callee"].name].signature
+            axes = control.batch_axes(callee, attributes)
+            for rows in shape_families.one_size_of_each_bucket(attributes["max_batch_size"]):
+                batch = [_with_rows(*pair, rows) for pair in zip(operands, axes, strict=False)]
+                calls.append((callee.name, batch))
+        for name, arguments in calls:
+            is_recursive = any(f.name == scope.function for f in self.model.reachable(name))
+            if not is_recursive and all(isinstance(x, AbstractValue) for x in arguments):
+                with contextlib.suppress(InputError):  # A branch may be only for other shapes.
+                    yield from self.function(name, list(arguments))
+        return (yield from super().control(op, operands, scope))
+
+    def _operands(self, region: NativeRegion, inputs: Sequence[AbstractValue]) -> list[Any] | None:
+        """Return what the region's runner needs of its inputs, or None if a shape is not known."""
+        if not all(abstract_values.is_fixed(value.type) for value in inputs):
+            return None
+        operands: list[Any] = list(map(_Layout.of, inputs))
+        for position in region.shape_derived_inputs:
+            (dtype, shape, _), elements = operands[position], inputs[position].data
+            if elements is UNKNOWN:
+                self.has_assumed_length = True
+                elements = np.full(shape, self.assumed_length).astype(dtype)
+            operands[position] = elements
+        return operands
+
+    def _compile(self, region: NativeRegion, operands: Sequence[Any]) -> CompiledRegion | None:
+        return self.entry.runner_of(region).plan_now(self.simulation.workers, operands)
+
+
+def _outputs(compiled: CompiledRegion, inputs: Sequence[AbstractValue]) -> list[AbstractValue]:
+    """Return the outputs that `compiled` would give, with their strides."""
+    results, views = compiled.plan.results, []
+    for shape, dtype, permutation in results[: len(results) - len(compiled.written)]:
+        views.append(View.new(dtype, shape).transpose(permutation or range(len(shape))))
+    outputs = list(map(_value_of, views))
+    for position, (operand, view, _) in compiled.borrowed:
+        if view is None:
+            outputs.insert(position, inputs[operand or 0])
+        else:
+            outputs.insert(
+                position, AbstractValue.of(view.value) if view.is_known else _value_of(view)
+            )
+    return outputs
+
+
+def _value_of(view: View) -> AbstractValue:
+    return AbstractValue(TensorType(view.dtype, view.shape), memory=Buffer(), strides=view.strides)
+
+
+def _strides_of_view(step: KernelStep, inputs: Sequence[AbstractValue]) -> Sizes | None:
+    """Return the strides of the view that a kernel gives, or None if it has to copy."""
+    if not all(abstract_values.is_fixed(value.type) for value in inputs):
+        return None
+    views = [
+        View.operand(slot, *_Layout.of(value)) if value.data is UNKNOWN else View.of(value.data)
+        for slot, value in enumerate(inputs)
+    ]
+    emitter = CpuEmitter()
+    with contextlib.suppress(NotNative):
+        view, _ = fusion_groups.lower(emitter, fusion_groups.group_of(step.group.members), views)
+        return view.strides if emitter.is_empty else None
+    return None
+
+
+def _with_rows(value: AbstractValue, axis: int, rows: int) -> AbstractValue:
+    """Return an operand of a batch of `rows`. A negative `axis` is for one that is shared."""
+    if axis < 0 or not isinstance(value.type, TensorType):
+        return value
+    shape = value.type.shape
+    return AbstractValue(TensorType(value.type.dtype, (*shape[:axis], rows, *shape[axis + 1 :])))
