@@ -53,18 +53,21 @@ class CompiledRegion:
             origins = RegionOrigins.of(lowered.origins, lowered.function_runs)
         return defer(CompiledRegion, plan, collect(borrowed), lowered.written, updated, origins)
 
-    def finish(self, call: Context, results: list[Any], operands: Sequence[Any]) -> bool:
-        """Turn the plan's `results` into the region's outputs, in place, and make its writes.
+    def finish(
+        self, call: Context, results: list[Any], operands: Sequence[Any]
+    ) -> list[Any] | None:
+        """Make the region's writes, and return its outputs, given the plan's `results`.
 
-        The writes are made all at once. There are none, and this returns False, if the call has
+        The writes are made all at once. There are none, and this returns None, if the call has
         stopped or another has changed a variable that the region updates.
         """
-        if self.written:
-            values = results[-len(self.written) :]
-            del results[-len(self.written) :]
-            expected = [(cell, operands[position]) for cell, position in self.updated]
-            if not cells.commit(self.written, values, expected, call):
-                return False
+        if count := len(self.written):
+            expected = [(cell, operands[at]) for cell, at in self.updated] if self.updated else ()
+            if not cells.commit(self.written, results[-count:], expected, call):
+                return None
+            del results[-count:]
+        if self.borrowed:
+            results = list(results)  # They are no longer all fresh.
         for position, (operand, view, needs_copy) in self.borrowed:
             if operand is None:
                 assert view is not None
@@ -72,7 +75,7 @@ class CompiledRegion:
             else:
                 array = operands[operand]
                 results.insert(position, array if view is None else view.as_array(array))
-        return True
+        return results
 
 
 def _borrowed_at(position: int, *fields: Any) -> tuple[int, Borrowed]:

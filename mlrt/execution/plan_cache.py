@@ -47,18 +47,15 @@ class PlanCache:
 
     Attributes:
         plans: By a key that the caller makes from the operands' layouts.
+        patch_ns: About how long `patch` takes, or 0 before there is any template.
     """
 
     def __init__(self, region: NativeRegion, problems: NativeProblems) -> None:
         self._region, self._problems = region, problems
         self.plans: LruCache[CompiledRegion | None] = LruCache()
         self._templates: LruCache[list[SizeProgram]] = LruCache()  # The last one used is first.
+        self.patch_ns = 0
         self._in_progress: dict[object, Signal] = {}
-
-    def patch_ns(self, request: Request) -> int | None:
-        """Return about how long `patch` would take, or None if it has no template to try."""
-        templates = self._templates.get(request.family_key)
-        return templates[0].ns if templates else None
 
     def patch(self, key: object, request: Request) -> CompiledRegion | None:
         """Make the plan from a template, and store it as `key`. Returns MISS if none fits."""
@@ -86,8 +83,8 @@ class PlanCache:
             request.family_key,
         )  # The child of a fork waits for no parent's thread.
         while True:
-            if (patch_ns := self.patch_ns(request)) is not None:
-                yield patch_ns
+            if self.patch_ns:
+                yield self.patch_ns
                 if (compiled := self.patch(key, request)) is not MISS:
                     return compiled
             yield HEAVY_NS
@@ -114,7 +111,8 @@ class PlanCache:
         env = ShapeEnv()
         try:
             compiled = yield from self._compile(request, env, cancel_flag)
-            self._remember(request, SizeProgram(env, compiled))
+            self._remember(request, template := SizeProgram(env, compiled))
+            self.patch_ns = max(self.patch_ns, template.ns, 1)
             return actual(compiled)
         finally:
             env.close()

@@ -9,6 +9,7 @@ and the user is told.
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Generator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -27,6 +28,8 @@ from mlrt_ops.cpu.thread_pool import IntraOpPool
 from mlrt_scheduler.policy import BACK_EDGE
 
 Result = TypeVar("Result")
+
+_VALUE = operator.attrgetter("value")
 
 
 class RegionRunners:
@@ -53,6 +56,10 @@ class RegionRunner:
         self._variables, self._shape_derived_inputs = region.variables, region.shape_derived_inputs
         # If not, generated code announces the work to the scheduler, and logs it for profiles.
         self._has_several_kernels = region.extent is not Extent.KERNEL
+        # The variables of a fixed shape come last, and always have the same layout.
+        self._keyed_count = len(region.inputs) + sum(
+            not x.has_fixed_shape for x in region.variables
+        )
         self.op_ids: Mapping[Op, OpId] | None = None  # Set once a profile has linked its code.
         self._cache = PlanCache(region, problems)
         self._find_plan = self._cache.plans.get
@@ -62,7 +69,7 @@ class RegionRunner:
         while True:
             operands = inputs
             if self._variables:
-                operands += tuple([cell.value for cell in self._variables])
+                operands += tuple(map(_VALUE, self._variables))
             compiled = self._find_plan(self._key(call.threads.size, operands), MISS)
             if compiled is MISS:
                 compiled = yield from self._obtain(call.threads, operands)
@@ -81,8 +88,8 @@ class RegionRunner:
                 return None
             if not (compiled.borrowed or compiled.written):
                 return results
-            if compiled.finish(call, results, operands):
-                return results
+            if (outputs := compiled.finish(call, results, operands)) is not None:
+                return outputs
             yield BACK_EDGE  # The scheduler ends a call that has stopped. Any other tries again.
 
     def run_inline(self, call: Context, budget_ns: float, *operands: Any) -> list[Any] | None:
@@ -93,7 +100,7 @@ class RegionRunner:
                 No variable has then been written.
         """
         if self._variables:
-            operands += tuple([cell.value for cell in self._variables])
+            operands += tuple(map(_VALUE, self._variables))
         key = self._key(call.threads.size, operands)
         compiled = self._find_plan(key, MISS)
         if compiled is MISS:
@@ -110,9 +117,11 @@ class RegionRunner:
                 results = _exhaust(self._run_by_parts(call, compiled, operands))
         except NativeFailure:
             raise NeedsScheduler from None  # `run` will fail likewise, and report it.
-        if (compiled.borrowed or compiled.written) and not compiled.finish(call, results, operands):
+        if not (compiled.borrowed or compiled.written):
+            return results
+        if (outputs := compiled.finish(call, results, operands)) is None:
             raise NeedsScheduler
-        return results
+        return outputs
 
     def run_to_end(self, call: Context, *inputs: Any) -> list[Any] | None:
         """Run inline with no budget, for a loop's body that may have overwritten its arguments.
@@ -139,24 +148,20 @@ class RegionRunner:
     def _obtain(
         self, threads: IntraOpPool, operands: Sequence[Any]
     ) -> Generator[Any, None, CompiledRegion | None]:
-        key, request = (
-            self._key(threads.size, operands),
-            Request(self.region, threads.size, operands),
-        )
-        return self._cache.obtain(key, request, threads.cancel_flag)
+        """A frame that makes the plan for `operands`, which have none."""
+        key = self._key(threads.size, operands)
+        request = Request(self.region, threads.size, operands)
+        return (yield from self._cache.obtain(key, request, threads.cancel_flag))
 
     def _patch_inline(
         self, threads: IntraOpPool, budget_ns: float, key: object, operands: Sequence[Any]
     ) -> CompiledRegion | None:
         """Return the plan for a new member of a planned family, or raise `NeedsScheduler`."""
-        request = Request(self.region, threads.size, operands)
-        patch_ns = self._cache.patch_ns(request)
-        if patch_ns is not None and patch_ns < budget_ns:
+        if self._cache.patch_ns < budget_ns:
+            request = Request(self.region, threads.size, operands)
             if (compiled := self._cache.patch(key, request)) is not MISS:
                 return compiled
-            patch_ns = None
-        planning = self._cache.obtain(key, request, threads.cancel_flag)
-        raise NeedsScheduler(math.inf if patch_ns is None else patch_ns, planning)
+        raise NeedsScheduler(planning=self._obtain(threads, operands))
 
     def _run_by_parts(
         self, call: Context, compiled: CompiledRegion, operands: Sequence[Any]
@@ -176,7 +181,7 @@ class RegionRunner:
 
     def _key(self, workers: int, operands: Sequence[Any]) -> tuple[Any, ...]:
         """Return all that a plan depends on: the thread count, layouts and built-in elements."""
-        key = (workers, *[(x.dtype, x.shape, x.strides) for x in operands])
+        key = (workers, *[(x.dtype, x.shape, x.strides) for x in operands[: self._keyed_count]])
         if self._shape_derived_inputs:
             return (
                 *key,

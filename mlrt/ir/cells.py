@@ -1,7 +1,8 @@
 """The storage of variables. An op refers to a variable by holding its `Cell` as an attribute.
 
-A cell's array is read-only and never changes: a write swaps in another array. So a read needs no
-lock and no copy, and an atomic update is a compare-and-swap that holds no lock while it computes.
+A cell's array is C-contiguous and read-only, and never changes: a write swaps in another array. So
+a read needs no lock and no copy, and an atomic update is a compare-and-swap that holds no lock
+while it computes.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from typing import Any, Protocol
 import attrs
 import numpy as np
 
-from mlrt_ops.core import types
+from mlrt_ops.core import dims, types
 from mlrt_ops.core.attributes import Kind
 from mlrt_ops.core.dtypes import Array
 from mlrt_ops.core.types import RuleError, TensorType, Type
@@ -50,16 +51,20 @@ class Cell:
         """Return a variable whose dtype and shape are fixed to those of `value`."""
         return cls(name, TensorType(value.dtype, value.shape), value, mutable)
 
+    @property
+    def has_fixed_shape(self) -> bool:
+        return isinstance(self.type, TensorType) and dims.static_size(self.type.shape) is not None
+
     def admit(self, value: Any) -> Array:
         """Check `value` against the cell's type, and return it read-only, ready for `swap`.
 
-        No copy is made, so the caller must hold the only writable reference.
+        A C-contiguous array is not copied, so the caller must hold the only writable reference.
         """
         try:
             types.check(value, self.type, {})
         except RuleError as error:
             raise RuleError(f"{self}: {error}") from None
-        array = np.asarray(value)
+        array = np.asarray(value, order="C")
         array.flags.writeable = False
         return array.view()  # A view of a read-only array cannot be made writable.
 
@@ -124,9 +129,10 @@ def commit(
 
     Nothing is stored if `call` has stopped, or if a cell no longer has its `expected` value.
     """
+    views = []
     for array in arrays:
-        array.setflags(write=False)
-    views = list(map(np.ndarray.view, arrays))
+        array.setflags(False)  # type: ignore[call-arg]  # A keyword would take twice as long.
+        views.append(array.view())
     with _swap_lock:
         for cell, old in expected:
             if cell.value is not old:

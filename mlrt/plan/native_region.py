@@ -303,5 +303,7 @@ class NativeRegion:
 
 
 def _variables_read(code: ModuleCode, ops: Sequence[Op]) -> list[Cell]:
+    """Return the variables whose values `ops` may need, with those of a fixed shape last."""
     reads = (op for op in code.variable_ops(ops) if op.definition is not control.ASSIGN_VARIABLE)
-    return list(dict.fromkeys(op.attributes["variable"] for op in reads))
+    cells = dict.fromkeys(op.attributes["variable"] for op in reads)
+    return sorted(cells, key=lambda cell: cell.has_fixed_shape)

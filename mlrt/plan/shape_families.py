@@ -19,7 +19,7 @@ import numpy as np
 
 from mlrt_ops.core.dtypes import Array, DType
 from mlrt_ops.core.symbolic import ShapeEnv, nominal
-from mlrt_ops.core.types import TensorType, Type
+from mlrt_ops.core.types import MAX_ELEMENTS, TensorType, Type
 from mlrt_ops.lowering.views import Sizes, View, dense_strides
 
 Layout: TypeAlias = tuple[DType, Sizes, Sizes]  # A dtype, a shape and strides.
@@ -86,9 +86,10 @@ def describe(
 def _bucket(size: int, sizes: list[Any]) -> _Bucket:
     sizes.append(size)
     end = _FIRST_BUCKET_END
-    while size > end:
+    while abs(size) > end:
         end *= _BUCKET_GROWTH
-    return _Bucket(end * 3 // _BUCKET_GROWTH)  # About its geometric middle.
+    middle = end * 3 // _BUCKET_GROWTH  # Roughly the geometric one.
+    return _Bucket(middle if size > 0 else -middle)
 
 
 def one_size_of_each_bucket(largest: int) -> list[int]:
@@ -138,10 +139,15 @@ def _describe_known(declared: Type, array: Array, sizes: list[Any]) -> _Known:
         return _Known(array.dtype, array.shape, None)
     fixed = getattr(declared, "values", None) or (None,) * array.size
     elements = [
-        value if value < _MIN_SYMBOLIC_SIZE or isinstance(known, int) else _bucket(value, sizes)
+        _bucket(value, sizes) if _may_vary(value) and not isinstance(known, int) else value
         for value, known in zip(array.ravel().tolist(), fixed, strict=True)
     ]
     return _Known(array.dtype, array.shape, tuple(elements))
+
+
+def _may_vary(element: int) -> bool:
+    """Whether an integer may be a size or an offset, and not a flag, -1 or "to the end"."""
+    return _MIN_SYMBOLIC_SIZE <= abs(element) <= MAX_ELEMENTS
 
 
 def symbolic_operands(pattern: Pattern, sizes: Sequence[Any], env: ShapeEnv) -> list[View]:

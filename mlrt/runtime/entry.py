@@ -20,6 +20,7 @@ from mlrt.runtime.binding import InputBinder
 from mlrt.runtime.inline_call import InlinePath
 from mlrt.values import ownership
 from mlrt_ops.core import types
+from mlrt_ops.core.types import FreshResults
 from mlrt_ops.host import garbage
 from mlrt_scheduler import forks
 from mlrt_scheduler.futures import Frame
@@ -98,6 +99,8 @@ class Entry(InputBinder):
 
     def named_outputs(self, results: Sequence[Any], arguments: Sequence[Any]) -> dict[str, Any]:
         """Return the outputs by name, as C-contiguous arrays that share no memory."""
+        if type(results) is FreshResults:
+            return dict(zip(self.outputs, results))  # noqa: B905 - strict is slow.
         try:
             if not self._results_are_fresh:
                 return dict(zip(self.outputs, ownership.detach(results, arguments), strict=True))

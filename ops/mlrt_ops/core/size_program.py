@@ -5,14 +5,16 @@ from __future__ import annotations
 import array
 import operator
 from collections.abc import Callable, Sequence
+from types import BuiltinFunctionType
 from typing import Any
 
 from mlrt_ops.core.symbolic import ShapeEnv, Symbolic
 
 MISS: Any = object()  # What a program returns for inputs that fail a guard.
 # Rough times, for telling the scheduler how long a replay takes.
-_BINARY_NS = 100
-_CALL_NS = 3_000
+_BUILTIN_NS = 100
+_CALL_NS = 5_000
+_UNARY, _VARIADIC, _EXTEND = -1, -2, -3  # The codes of instructions that are not binary.
 
 
 class SizeProgram:
@@ -30,21 +32,37 @@ class SizeProgram:
         operands = [root, *(x for node in steps for x in node.operands)]
         constants = {id(x): x for x in operands if type(x) is not Symbolic}
         self._constants = list(constants.values())
-        table = [*self._constants, *env.inputs, *steps]
-        position = {id(x): index for index, x in enumerate(table)}
-        self._root = position[id(root)]
+        position = {id(x): index for index, x in enumerate([*self._constants, *env.inputs])}
         self._functions: list[Callable[..., Any]] = []
-        # The positions of a binary function's operands. Any other function is given the table.
+        # The positions of a binary function's operands, or else a code and a position.
         self._lefts, self._rights = array.array("i"), array.array("i")
-        self.ns = 0
+        self._selectors: list[Callable[[list[Any]], Any]] = []  # Each gets a function's arguments.
+        self.ns, end = 0, len(position)
+        starts: dict[int, int] = {}  # Where the items of each unpacked sequence begin.
         for node in steps:
             function, positions = node.function, [position[id(x)] for x in node.operands]
-            if len(positions) != 2:
-                function, positions = _on_table(function, positions), [-1, -1]
-            self._functions.append(function)
-            self._lefts.append(positions[0])
-            self._rights.append(positions[1])
-            self.ns += _CALL_NS if hasattr(function, "__code__") else _BINARY_NS
+            if function is operator.getitem:  # All the items are added at once.
+                sequence, index = node.operands
+                if id(sequence) not in starts:
+                    self._add(function, _EXTEND, positions[0])
+                    starts[id(sequence)], end = end, end + len(sequence.value)
+                position[id(node)] = starts[id(sequence)] + index
+                continue
+            if len(positions) == 2:
+                self._add(function, *positions)
+            elif len(positions) == 1:
+                self._add(function, _UNARY, *positions)
+            else:
+                self._selectors.append(operator.itemgetter(*positions))
+                self._add(function, _VARIADIC, len(self._selectors) - 1)
+            position[id(node)], end = end, end + 1
+        self._root = position[id(root)]
+
+    def _add(self, function: Callable[..., Any], left: int, right: int) -> None:
+        self._functions.append(function)
+        self._lefts.append(left)
+        self._rights.append(right)
+        self.ns += _BUILTIN_NS if isinstance(function, BuiltinFunctionType) else _CALL_NS
 
     def run(self, inputs: Sequence[Any]) -> Any:
         """Returns the value of the root, or MISS.
@@ -53,12 +71,17 @@ class SizeProgram:
         arguments that the planner could have given it.
         """
         table = [*self._constants, *inputs]
-        append = table.append
         for function, left, right in zip(self._functions, self._lefts, self._rights, strict=True):
-            value = function(table) if left < 0 else function(table[left], table[right])
-            if value is False:  # Only a guard gives a bool.
-                return MISS
-            append(value)
+            if left >= 0:
+                if (value := function(table[left], table[right])) is False:  # It is a guard.
+                    return MISS
+                table.append(value)
+            elif left == _VARIADIC:
+                table.append(function(*self._selectors[right](table)))
+            elif left == _UNARY:
+                table.append(function(table[right]))
+            else:
+                table += table[right]
         return table[self._root]
 
 
@@ -71,10 +94,3 @@ def _live_steps(env: ShapeEnv, root: Any) -> list[Symbolic]:
             live.update(map(id, node.operands))
             steps.append(node)
     return steps[::-1]
-
-
-def _on_table(function: Callable[..., Any], positions: Sequence[int]) -> Callable[..., Any]:
-    select = operator.itemgetter(*positions)
-    if len(positions) == 1:
-        return lambda table: function(select(table))
-    return lambda table: function(*select(table))

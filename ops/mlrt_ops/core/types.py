@@ -117,6 +117,12 @@ HANDLE = NamedType("async_handle")
 NAMED_TYPES = {kind.name: kind for kind in (TENSOR, PROMISE, FUTURE, HANDLE)}
 
 
+class FreshResults(list[Array]):
+    """A list of new C-contiguous arrays, which share no memory, so a caller can keep them."""
+
+    __slots__ = ()
+
+
 class TensorList:
     """An immutable list whose `append` takes constant time, so that loops stay linear.
 

@@ -6,7 +6,6 @@ A symbolic word is left blank, and is patched in for each shape.
 from __future__ import annotations
 
 import array
-import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -33,29 +32,32 @@ from mlrt_ops.cpu.segments import PhaseRun, cut_into_segments
 from mlrt_ops.lowering.views import Buffer, View, dense_strides
 
 
-def _to_bytes(words: list[Any]) -> bytes:
-    """The words as bytes, which are symbolic if any word is."""
+def _to_array(words: list[Any]) -> Array:
+    """The words as an array, which is symbolic if any word is."""
     positions = [position for position, word in enumerate(words) if type(word) is Symbolic]
     distinct = {id(words[position]): words[position] for position in positions}
     number_of = {identity: number for number, identity in enumerate(distinct)}
     sources = [number_of[id(words[position])] for position in positions]
     for position in positions:
         words[position] = 0
-    blank = array.array("q", words).tobytes()
+    blank = np.array(words, np.int64)
     if not positions:
         return blank
     return defer(_patch, blank, np.array(positions), np.array(sources), *distinct.values())
 
 
-def _patch(blank: bytes, positions: Array, sources: Array, *values: int) -> bytes:
+def _patch(blank: Array, positions: Array, sources: Array, *values: int) -> Array:
     """`blank`, with the word at each of `positions` set to the value that `sources` chooses."""
-    words = np.frombuffer(blank, np.int64).copy()
-    words[positions] = np.frombuffer(array.array("q", values), np.int64)[sources]
-    return words.tobytes()
+    words = blank.copy()
+    words[positions] = np.fromiter(values, np.int64, len(values))[sources]
+    return words
 
 
 def _flatten(*groups: Part | list[Part]) -> list[Part]:
-    return list(itertools.chain(*(x if isinstance(x, list) else [x] for x in groups)))
+    parts: list[Part] = []
+    for group in groups:
+        parts += group if isinstance(group, list) else [group]
+    return parts
 
 
 class Encoder:
@@ -88,10 +90,10 @@ class Encoder:
             self._end_run()
             self._parts.append(step)
 
-    def finish(self) -> tuple[bytes, list[Part]]:
+    def finish(self) -> tuple[Array, list[Part]]:
         """Returns the encoding of all phases, and the parts. Either may be symbolic."""
         self._end_run()
-        return _to_bytes(self._words), defer(_flatten, *self._parts)
+        return _to_array(self._words), defer(_flatten, *self._parts)
 
     def _add_callback(self, callback: HostCallback) -> None:
         def located(x: View) -> View:

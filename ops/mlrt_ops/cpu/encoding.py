@@ -47,6 +47,7 @@ class SegmentRecord(NamedTuple):
     end_phase: int
     first_trip: int
     end_trip: int
+    releases_gil: int
 
 
 class PhaseRecord(NamedTuple):

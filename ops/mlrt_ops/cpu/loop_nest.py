@@ -106,7 +106,8 @@ class LoopNest:
             column_multiple=math.lcm(*(command.column_multiple for command in commands)),
             is_single_command=len(commands) == 1,
             has_gemm=any(isinstance(command.microkernel, GemmKernel) for command in commands),
-            element_bytes=max(map(_bytes_per_element, commands)),
+            element_bytes=max(tiling.FLOAT_BYTES, *map(_bytes_per_element, commands)),
+            local_bytes=sum(writer.output.itemsize for writer in writers),
             local_buffers=self._describe_locals(writers),
         )
         matrix_rows = [
@@ -114,7 +115,8 @@ class LoopNest:
             for command in commands
             if command.is_contraction and _varies_by_row(command.weights)
         ]
-        sizes = (self.rows, self.columns, self.ns, self.reused_bytes)
+        ns = self.ns if workers > 1 else 0  # It only sizes tasks. Without it, more nests are alike.
+        sizes = (self.rows, self.columns, ns, self.reused_bytes)
         arguments = (traits, *sizes, *(writer.output.columns for writer in writers), *matrix_rows)
         key = (tiling.choose_tiles, *symbolic.key_of(arguments))
         numbers = symbolic.unpack(symbolic.defer(tiling.choose_tiles, *arguments, key=key))

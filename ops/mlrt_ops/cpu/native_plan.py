@@ -16,6 +16,7 @@ import numpy as np
 
 from mlrt_ops.core.dtypes import Array, DType
 from mlrt_ops.core.threads import KernelCancelled
+from mlrt_ops.core.types import FreshResults
 from mlrt_ops.cpu import arena
 from mlrt_ops.cpu.allocation import Allocation
 from mlrt_ops.cpu.failure import FailureKind, NativeFailure, Status, failure_of
@@ -129,7 +130,7 @@ class MemoryStep:
 Part: TypeAlias = Segment | HostStep | MemoryStep
 
 
-@attrs.frozen(eq=False)
+@attrs.define(eq=False)  # It is never changed, but a frozen class is slow to make.
 class NativePlan:
     """A native region, compiled for one layout of its operands.
 
@@ -138,7 +139,7 @@ class NativePlan:
     can share it.
     """
 
-    encoding: bytes  # The phases of all segments. See `encoding`.
+    encoding: Array  # The phases of all segments. See `encoding`.
     parts: Sequence[Part]
     arena_bytes: int
     results: Sequence[ResultLayout]
@@ -149,6 +150,16 @@ class NativePlan:
     keep_alive: Sequence[object]  # The code and constants whose addresses are in `encoding`.
     allocation: Allocation = Allocation.ARENA
     temporary_slots: int = 0  # With PER_BUFFER: the most temporaries that exist at once.
+    # `results` by field, since a tiny call would notice a loop in Python.
+    _shapes: Sequence[Sizes] = attrs.field(init=False)
+    _dtypes: Sequence[DType] = attrs.field(init=False)
+    _are_in_c_order: bool = attrs.field(init=False)
+
+    def __attrs_post_init__(self) -> None:
+        self._shapes, self._dtypes, permutations = (
+            zip(*self.results, strict=True) if self.results else ((), (), ())
+        )
+        self._are_in_c_order = not any(permutations)
 
     def allocate(self, threads: IntraOpPool, operands: Sequence[Any]) -> Sequence[Array]:
         """Returns the arrays of a new run, in the order that the module's docstring gives."""
@@ -156,7 +167,7 @@ class NativePlan:
             if self.allocation is _PER_BUFFER:
                 empty, later = np.empty(0, BYTE), len(self.results) + self.temporary_slots
                 return [empty, *map(np.asarray, operands), *[empty] * later]
-            results = [np.empty(shape, dtype) for shape, dtype, _ in self.results]
+            results = map(np.empty, self._shapes, self._dtypes)
             return (threads.arenas.take(self.arena_bytes), *map(np.asarray, operands), *results)
         except (MemoryError, ValueError):  # NumPy raises ValueError for a size that overflows.
             raise failure_of(Status.OUT_OF_MEMORY) from None
@@ -184,6 +195,8 @@ class NativePlan:
         """Returns a finished run's results, and gives its arena back for reuse."""
         threads.arenas.give_back(arrays[0])
         results = arrays[len(arrays) - len(self.results) - self.temporary_slots :]
+        if self._are_in_c_order and not self.temporary_slots:
+            return FreshResults(results)
         return [
             x if permutation is None else x.transpose(permutation)
             for x, (_, _, permutation) in zip(results, self.results)  # noqa: B905 - strict is slow.
@@ -192,7 +205,10 @@ class NativePlan:
     def run(self, threads: IntraOpPool, operands: Sequence[Any]) -> list[Array]:
         arrays = self.allocate(threads, operands)
         for part in self.parts:
-            self.advance(threads, part, arrays, None)
+            if type(part) is not Segment or type(arrays) is not tuple:
+                self.advance(threads, part, arrays, None)
+            elif status := threads.launch(self.encoding, arrays, part, None):
+                raise failure_of(status)
         return self.collect_results(threads, arrays)
 
 

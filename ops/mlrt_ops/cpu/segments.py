@@ -13,6 +13,8 @@ from mlrt_ops.cpu.thread_pool import Segment
 # often, and it would wait for the GIL beside a busy thread. Cancellation does not wait for this.
 SEGMENT_NS = 20_000_000
 HELPER_WAKEUP_NS = 40_000  # A segment with less parallel work than this asks for no helpers.
+# A shorter segment keeps the GIL. Beside a busy thread, it would wait 5 ms to get that back.
+_GIL_RELEASE_NS = 20_000
 
 
 class PhaseRun(NamedTuple):
@@ -43,7 +45,11 @@ def cut_into_segments(run: PhaseRun, trips: int, *numbers: Any) -> list[Segment]
         for first_trip in range(0, trips, trips_per_segment):
             repeats = min(trips_per_segment, trips - first_trip)
             record = SegmentRecord(
-                run.words[first], run.words[end], first_trip, first_trip + repeats
+                first_phase=run.words[first],
+                end_phase=run.words[end],
+                first_trip=first_trip,
+                end_trip=first_trip + repeats,
+                releases_gil=ns * repeats >= _GIL_RELEASE_NS,
             )
             helpers = threads - 1 if parallel_ns * repeats >= HELPER_WAKEUP_NS else 0
             words = array.array("q", record).tobytes()

@@ -108,23 +108,15 @@ class IntraOpPool:
         return threads
 
     def launch(
-        self, encoding: bytes, arrays: tuple[Array, ...], segment: Segment, times: Any
+        self, encoding: Array, arrays: tuple[Array, ...], segment: Segment, times: Any
     ) -> int:
-        """Runs a segment with the GIL released, and returns a `failure.Status`."""
-        run = _entry_points()[0]
+        """Runs a segment, without the GIL unless it is short. Returns a `failure.Status`."""
+        run, record = _entry_points()[0], segment.record
         queue = self._queue.request_helpers(segment.helpers) if segment.helpers else None
-        arguments = (
-            encoding,
-            id(arrays),
-            segment.record,
-            queue,
-            self.cancel_flag,
-            times,
-            _scratch.memory,
-        )
         if segment.ns > LONG_SEGMENT_NS and threading.current_thread() is threading.main_thread():
+            arguments = (encoding, arrays, record, queue, self.cancel_flag, times, _scratch.memory)
             return self.workers.run_protected(_run_on_another_thread, run, arguments)
-        return run(*arguments)
+        return run(encoding, arrays, record, queue, self.cancel_flag, times, _scratch.memory)
 
     def parallel_for(self, task: Callable[[int], None], count: int) -> None:
         """Calls `task(0)` to `task(count - 1)`, which should release the GIL, and waits for them.

@@ -29,7 +29,7 @@ _TASKS_PER_WORKER = 4  # So that a slow worker delays the rest little.
 _CONFLICT_STRIDE = 1024  # Rows that are a multiple of this apart compete for the same cache sets.
 _MIN_ROW_MULTIPLES = 4  # With fewer register tiles than this, a matrix has too few rows to split.
 _STREAMING_TILE_BYTES = 8 * L1_BYTES  # For a tile that need not stay in cache.
-_FLOAT_BYTES = 4
+FLOAT_BYTES = 4
 _NO_TILES = Tiles(0, 0, 1, 1, 1, 1, 1, 1)
 
 
@@ -52,7 +52,13 @@ class NestTraits(NamedTuple):
     is_single_command: bool
     has_gemm: bool
     element_bytes: int  # The most that one command streams for each element of a tile.
+    local_bytes: int  # Of one element of all the local buffers.
     local_buffers: tuple[LocalBuffer, ...]
+
+
+class _Block(NamedTuple):
+    rows: int
+    columns: int
 
 
 def choose_tiles(
@@ -61,6 +67,7 @@ def choose_tiles(
     """Returns the fields of `Tiles`, and then an offset and a row stride for each local buffer.
 
     `sizes` has the columns of each local buffer, and then one matrix's rows for each batched GEMM.
+    `ns` is 0 if there is only one worker.
     """
     local_count, multiple = len(nest.local_buffers), nest.row_multiple
     if not rows or not columns:
@@ -72,31 +79,40 @@ def choose_tiles(
             period = matrix_rows
     periods = rows // period
     height, width = _fit_caches(nest, period, columns, reused_bytes)
-    tasks = wanted_tasks(ns, MIN_TASK_NS, nest.workers)
-    if tasks > 1 and periods * ceil_div(period, height) * ceil_div(columns, width) < tasks:
-        # Make more tiles: by columns if weights are large or rows are few, then by rows.
-        prefers_columns = reused_bytes > L1_BYTES or period < _MIN_ROW_MULTIPLES * multiple
-        if nest.splits_columns and prefers_columns:
-            parts = _round_up(ceil_div(tasks, periods * ceil_div(period, height)), nest.workers)
-            width = _balanced_size(columns, ceil_div(columns, parts), nest.column_multiple)
-        parts = ceil_div(tasks, periods * ceil_div(columns, width))
-        if ceil_div(period, height) < parts:
-            height = _balanced_size(period, ceil_div(period, parts), multiple)
+    if (tasks := wanted_tasks(ns, MIN_TASK_NS, nest.workers) if ns else 1) > 1:
+        by_columns = reused_bytes > L1_BYTES or period < _MIN_ROW_MULTIPLES * multiple
+        tile = _Block(height, width)
+        height, width = _split(
+            nest, _Block(period, columns), tile, ceil_div(tasks, periods), by_columns
+        )
     # An elementwise row's last vector overlaps the one before, so no tile may be narrower.
     while width < columns and 0 < columns % width < ROW_LANES:
-        width += nest.column_multiple
-    width = min(width, columns)
+        width = min(columns, width + nest.column_multiple)
     placements: list[int] = []
     if local_count:
         height, placements = _fit_scratch(nest, height, width, sizes)
     row_tiles, column_tiles = ceil_div(period, height), ceil_div(columns, width)
-    tiles = periods * row_tiles * column_tiles
-    tiles_per_task = max(1, min(int(TASK_NS * tiles // max(1, ns)), tiles // max(1, tasks)))
-    return (
-        *(ceil_div(tiles, tiles_per_task), tiles, tiles_per_task, period, height, row_tiles),
-        *(width if nest.splits_columns else UNLIMITED, column_tiles),
-        *placements,
-    )
+    tiles = tiles_per_task = periods * row_tiles * column_tiles
+    if ns:
+        tiles_per_task = max(1, min(int(TASK_NS * tiles // ns), tiles // max(1, tasks)))
+    width = width if nest.splits_columns else UNLIMITED
+    tasks = ceil_div(tiles, tiles_per_task)
+    return tasks, tiles, tiles_per_task, period, height, row_tiles, width, column_tiles, *placements
+
+
+def _split(
+    nest: NestTraits, matrix: _Block, tile: _Block, count: int, by_columns: bool
+) -> tuple[int, int]:
+    """Shrinks `tile` until `matrix` has `count` of them: first `by_columns`, and then by rows."""
+    (height, width), row_tiles = tile, ceil_div(matrix.rows, tile.rows)
+    if by_columns and nest.splits_columns and row_tiles * ceil_div(matrix.columns, width) < count:
+        parts = _round_up(ceil_div(count, row_tiles), nest.workers)
+        width = _balanced_size(
+            matrix.columns, ceil_div(matrix.columns, parts), nest.column_multiple
+        )
+    if row_tiles < (parts := ceil_div(count, ceil_div(matrix.columns, width))):
+        height = _balanced_size(matrix.rows, ceil_div(matrix.rows, parts), nest.row_multiple)
+    return height, width
 
 
 def wanted_tasks(ns: float, task_ns: int, workers: int) -> int:
@@ -118,30 +134,23 @@ def _balanced_size(extent: int, target: int, multiple: int) -> int:
 
 def _fit_caches(nest: NestTraits, period: int, columns: int, reused_bytes: int) -> tuple[int, int]:
     """A tile's rows and columns: for the L2 cache if the weights overflow L1, and else for L1."""
-    multiple = nest.row_multiple
-    if reused_bytes > L1_BYTES:
+    multiple, has_large_weights = nest.row_multiple, reused_bytes > L1_BYTES
+    if has_large_weights:
         rows = period if period <= TALL_ROWS + MIN_TALL_ROWS else TALL_ROWS
-        width = _narrow(nest, columns, L2_BYTES // (_FLOAT_BYTES * rows))
+        width = L2_BYTES // (FLOAT_BYTES * rows)
     else:
         # A single elementwise command reads nothing twice, so it need not stay in cache.
         is_streaming = nest.is_single_command and multiple == 1
-        budget = _STREAMING_TILE_BYTES if is_streaming else L1_BYTES
-        elements = budget // max(_FLOAT_BYTES, nest.element_bytes)
-        width = _narrow(nest, columns, elements // min(multiple, period))
-        rows = max(multiple, elements // width)
-    if nest.has_gemm:
-        rows = min(rows, MAX_TILE_ROWS - multiple)
+        elements = (_STREAMING_TILE_BYTES if is_streaming else L1_BYTES) // nest.element_bytes
+        width = elements // min(multiple, period)
+    if nest.local_bytes:  # At least one row of a tile has to fit scratch memory.
+        width = min(width, SCRATCH_BYTES // (2 * nest.local_bytes))
+    width = _balanced_size(columns, width, nest.column_multiple) if nest.splits_columns else columns
+    if not has_large_weights:
+        rows = elements // width
+    if nest.has_gemm and rows > MAX_TILE_ROWS - multiple:
+        rows = MAX_TILE_ROWS - multiple
     return _balanced_size(period, rows, multiple), width
-
-
-def _narrow(nest: NestTraits, columns: int, target: int) -> int:
-    """A tile's columns: about `target`, and so few that one row fits scratch memory."""
-    if not nest.splits_columns:
-        return columns
-    if nest.local_buffers:
-        local_bytes = sum([buffer.itemsize for buffer in nest.local_buffers])
-        target = min(target, SCRATCH_BYTES // (2 * local_bytes))
-    return _balanced_size(columns, target, nest.column_multiple)
 
 
 def _fit_scratch(
@@ -160,7 +169,7 @@ def _fit_scratch(
         placements, size = _place(nest.local_buffers, strides, height)
         if size <= SCRATCH_BYTES:
             return height, placements
-        assert height > 1, "`try_fuse` and `_narrow` leave room for one row"
+        assert height > 1, "`try_fuse` and `_fit_caches` leave room for one row"
         rows, multiple = min(height - 1, height * SCRATCH_BYTES // size), nest.row_multiple
         height = rows - rows % multiple if rows >= multiple else max(1, rows)
 

@@ -5,6 +5,8 @@ It has two entry points, which both call `run_task`, which calls `run_command`:
     run(encoding, arrays, segment, queue, cancel_flag, times, scratch) -> Status    for the owner
     serve(queue, demand, scratch)                                                   for a helper
 
+Python calls `run` through the wrapper that `builtin` describes.
+
 The work queue is an array of `QueueSlot`. An owner takes a free slot for its segment, and offers
 each parallel phase in it. The owner and the helpers claim tasks by counting `unclaimed` down. The
 owner goes on only when all tasks are done, so a helper that has claimed one can trust the slot's
@@ -41,7 +43,7 @@ from mlrt_ops.cpu.encoding import (
     size_in_bytes,
 )
 from mlrt_ops.cpu.failure import Status
-from mlrt_ops.cpu.llvm import microkernel_abi, object_layout
+from mlrt_ops.cpu.llvm import builtin, microkernel_abi, object_layout
 from mlrt_ops.cpu.llvm.builder import (
     I32,
     I64,
@@ -72,7 +74,9 @@ def generate() -> ir.Module:
     run_task = FunctionBuilder(module, "run_task", parameters=4)
     _emit_run_command(run_command)
     _emit_run_task(run_task, run_command)
-    _emit_run(FunctionBuilder(module, "run", parameters=7, result=I64), run_task)
+    run = FunctionBuilder(module, "run", parameters=7, result=I64)
+    _emit_run(run, run_task)
+    _emit_launch(FunctionBuilder(module, builtin.SYMBOL, parameters=3, result=I64), run)
     _emit_serve(FunctionBuilder(module, "serve", parameters=3), run_task)
     return module
 
@@ -301,6 +305,37 @@ def _emit_run(fn: FunctionBuilder, run_task: FunctionBuilder) -> None:
     status = state.status
     fn.call("free", VOID, state.address.value)
     fn.ir.ret(status.value)
+
+
+def _emit_launch(fn: FunctionBuilder, run: FunctionBuilder) -> None:
+    """Unwraps the Python arguments of `run`, and calls it without the GIL unless it is short."""
+    table_object, objects, _ = fn.parameters
+    table = table_object + object_layout.BYTES_DATA
+    none = table.word(len(builtin.HELPERS))
+
+    def call_python(name: str, argument: Int) -> Int:
+        function = fn.pointer(table.word(builtin.HELPERS.index(name)), ir.FunctionType(I64, [I64]))
+        return Int(fn, fn.ir.call(function, [argument.value]))
+
+    def memory_of(array: Int) -> Int:
+        address = IntVariable(fn, 0)
+        with fn.ir.if_then(fn.ir.not_(array.equals(none))):
+            address.assign(fn.load_word(array + object_layout.ARRAY_DATA))
+        return address.current
+
+    encoding, arrays, segment, *others = (objects.word(index) for index in range(7))
+    encoding, segment = memory_of(encoding), segment + object_layout.BYTES_DATA
+    arguments = [encoding, arrays, segment, *map(memory_of, others)]
+    releases, thread_state = (
+        RecordPointer(SegmentRecord, segment).releases_gil > 0,
+        IntVariable(fn, 0),
+    )
+    with fn.ir.if_then(releases):
+        thread_state.assign(call_python("PyEval_SaveThread", none))  # It ignores the argument.
+    status = Int(fn, fn.ir.call(run.function, [argument.value for argument in arguments]))
+    with fn.ir.if_then(releases):
+        call_python("PyEval_RestoreThread", thread_state.current)
+    fn.ir.ret(call_python("PyLong_FromLongLong", status).value)
 
 
 def _emit_serve(fn: FunctionBuilder, run_task: FunctionBuilder) -> None:

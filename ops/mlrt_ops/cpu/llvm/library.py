@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import mlrt_ops
-from mlrt_ops.cpu.llvm import code_cache, jit, object_layout
+from mlrt_ops.cpu.llvm import builtin, code_cache, jit, object_layout
 from mlrt_ops.cpu.microkernels import (
     MICROKERNEL_SYMBOL,
     ElementwiseKernel,
@@ -26,7 +26,7 @@ from mlrt_ops.cpu.microkernels import (
 def _cache_key_prefix() -> str | None:
     """The part of the cache key that all code shares. None if there are no sources to hash."""
     digest = _source_digest(Path(mlrt_ops.__file__).parent)
-    layout = f"{object_layout.TUPLE_LENGTH} {object_layout.TUPLE_ITEMS}"
+    layout = f"{object_layout.TUPLE_LENGTH} {object_layout.TUPLE_ITEMS} {object_layout.BYTES_DATA}"
     return digest and f"{digest} {sys.platform} {layout} {jit.target()}"
 
 
@@ -78,13 +78,11 @@ def _generate_driver() -> Any:
 @jit.memoize
 def entry_points() -> tuple[Callable[..., int], Callable[..., None]]:
     """The driver's `run` and `serve`, as functions that release the GIL. See `driver`."""
-    library = _load("driver", _generate_driver, "run", "serve")
+    library = _load("driver", _generate_driver, builtin.SYMBOL, "serve")
+    launch, definition = builtin.make(library.addresses[builtin.SYMBOL])
     # A helper may still be in this code while the interpreter exits, so it is never unloaded.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object((library, library.engine)))
-    address, data = ctypes.c_void_p, ctypes.c_char_p
-    run = ctypes.CFUNCTYPE(ctypes.c_int64, data, address, data, *[address] * 4)
-    serve = ctypes.CFUNCTYPE(None, *[address] * 3)
-    return run(library.addresses["run"]), serve(library.addresses["serve"])
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object((library, library.engine, definition)))
+    return launch, ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3)(library.addresses["serve"])
 
 
 def check_support() -> None:

@@ -12,7 +12,8 @@ import numpy as np
 # Offsets in bytes.
 TUPLE_LENGTH = object.__basicsize__
 TUPLE_ITEMS = tuple.__basicsize__
-ARRAY_DATA = object.__basicsize__
+ARRAY_DATA = object.__basicsize__  # In an array of NumPy's, and in one of ctypes.
+BYTES_DATA = bytes.__basicsize__ - 1  # The basic size counts the final zero.
 
 
 def is_as_expected() -> bool:
@@ -24,4 +25,8 @@ def is_as_expected() -> bool:
 
     if (read(id(probe) + TUPLE_LENGTH), read(id(probe) + TUPLE_ITEMS)) != (1, id(probe[0])):
         return False
-    return bool(read(id(probe[0]) + ARRAY_DATA) == probe[0].ctypes.data)
+    words, text = (ctypes.c_uint64 * 1)(), bytes(range(8))
+    addresses = [read(id(array) + ARRAY_DATA) for array in (probe[0], words)]
+    if addresses != [probe[0].ctypes.data, ctypes.addressof(words)]:
+        return False
+    return ctypes.string_at(id(text) + BYTES_DATA, len(text)) == text
