@@ -5,6 +5,7 @@ import sys
 
 ALL = [
     "models",
+    "new_shapes",
     "processes",
     "batching",
     "scaling",
