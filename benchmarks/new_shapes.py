@@ -134,10 +134,10 @@ async def lateness() -> None:
         for shape in shapes:
             await runtime.run(program, harness.minilm_inputs(*shape))
         nursery.cancel_scope.cancel()
+    p99, worst = map(harness.seconds, np.percentile(late, [99, 100]))
     print(
-        f"Over {len(shapes)} new shapes from cold, a timer is {harness.seconds(np.percentile(late, 99))} "
-        f"late at p99 and {harness.seconds(max(late))} at worst. {timeouts} lookups of 15 ms ran "
-        "out of their 50 ms."
+        f"Over {len(shapes)} new shapes from cold, a timer is {p99} late at p99 and {worst} at "
+        f"worst. {timeouts} lookups of 15 ms ran out of their 50 ms."
     )
 
 

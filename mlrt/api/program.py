@@ -15,7 +15,7 @@ import os
 import reprlib
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import attrs
 
@@ -48,8 +48,6 @@ if TYPE_CHECKING:  # These are imported on first use, so that `import mlrt` stay
     from mlrt.batching.batcher import BatchStatistics
     from mlrt.costmodel.cost_query import Question
     from mlrt.costmodel.explanation import Explanation
-
-Shapes: TypeAlias = Mapping[str, Sequence[int] | int]  # By the name of an input or a dimension.
 
 
 class Program(Runnable):
@@ -268,7 +266,7 @@ class Program(Runnable):
 
     def warm_up(
         self,
-        shapes: Shapes | Sequence[Shapes] = (),
+        shapes: Mapping[str, Any] | Sequence[Mapping[str, Any]] = (),
         *,
         inputs: Mapping[str, Any] | Sequence[Mapping[str, Any]] = (),
         workers: int | None = None,

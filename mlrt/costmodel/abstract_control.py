@@ -27,6 +27,9 @@ class ControlInterpreter(AbstractInterpreter):
         attributes = with_defaults(op.attributes, op.definition.attributes)
         return (yield from RULES[op.definition](self, op, attributes, operands, scope)) or []
 
+    def expected_trips(self, loop: Op, scope: Scope) -> int:
+        return abstract_loops.expected_trips(self, loop, list(map(scope.read, loop.operands)))
+
 
 def _call(
     interpreter: AbstractInterpreter,

@@ -82,6 +82,10 @@ class AbstractInterpreter(Accounts, abc.ABC):
     def control(self, op: Op, operands: list[Any], scope: Scope) -> Frame:
         """Run a control op, and return its results."""
 
+    @abc.abstractmethod
+    def expected_trips(self, loop: Op, scope: Scope) -> int:
+        """Return the trips of a `while` that is not followed trip by trip."""
+
     def function(self, name: str, arguments: list[Any]) -> Frame:
         """Run the function `name`. It empties `arguments`, so that they can be freed."""
         plan = self.model.plan.functions[name]
@@ -177,8 +181,11 @@ class AbstractInterpreter(Accounts, abc.ABC):
         if isinstance(model, str):
             scope.decline_reason = model
             return None
-        self.announced_ns += model.features.ns
-        outputs = yield from run_native_region(self, attempt.region, model, inputs, scope)
+        region, repeats = attempt.region, 1
+        if region.lone_loop and model.lowered.commands.has_conditional_loop:
+            repeats = self.expected_trips(region.lone_loop, scope)
+        self.announced_ns += model.features.ns * repeats
+        outputs = yield from run_native_region(self, region, model, inputs, scope, repeats)
         self.steps_left -= len(model.lowered.origins)
         return outputs
 

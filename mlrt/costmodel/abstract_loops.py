@@ -67,6 +67,15 @@ def while_loop(
         sampler.after_trip(carried)
 
 
+def expected_trips(interpreter: AbstractInterpreter, op: Op, operands: Sequence[Any]) -> int:
+    """Return the trips of a `while`, without simulating any."""
+    condition, *carried = operands
+    counted = condition.as_integer()
+    if counted:
+        counted = _count_trips(interpreter, op.attributes["body"].name, carried)
+    return _decide_trips(interpreter, op, counted)
+
+
 class _WhileSampler:
     """Chooses which trips of one `while` to simulate, and extrapolates its carried values.
 

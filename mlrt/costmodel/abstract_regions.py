@@ -29,20 +29,26 @@ def run_native_region(
     model: RegionModel,
     inputs: Sequence[AbstractValue],
     scope: Scope,
+    repeats: int,
 ) -> Frame:
-    """Simulate a region that has accepted `inputs`, and return its outputs."""
+    """Simulate a region that has accepted `inputs`, and return its outputs.
+
+    The model of a conditional loop describes one trip, and `repeats` is then their number.
+    """
     simulation = accounts.simulation
+    scale = simulation.stream.scale * repeats
     accounts.placements.native_runs[region] += 1
     for function, runs in model.lowered.function_runs.items():
         simulation.log(FunctionEntered(function))
-        accounts.by_function[function]["runs"] += round(actual(runs) * simulation.stream.scale)
-    yield model.features.ns  # Announces the work to the scheduler.
+        accounts.by_function[function]["runs"] += round(actual(runs) * scale)
+    yield model.features.ns * repeats  # Announces the work to the scheduler.
     yield Busy(accounts.overheads.direct_call)  # A native plan takes about as long to set up.
     # The temporaries stay alive until this frame returns, and the outputs for longer.
     temporaries = AbstractValue(TensorType(_BYTE, (model.temporary_bytes,)), memory=Buffer())
     accounts.log_allocation(temporaries)
     outputs = [_abstract_output(accounts, output, inputs) for output in model.lowered.outputs]
-    yield from _run_kernels(accounts, region, model, scope)
+    if repeats:
+        yield from _run_kernels(accounts, region, model, scope, scale)
     return outputs
 
 
@@ -70,11 +76,11 @@ def _type_of(view: View) -> TensorType:
 
 
 def _run_kernels(
-    accounts: Accounts, region: NativeRegion, model: RegionModel, scope: Scope
+    accounts: Accounts, region: NativeRegion, model: RegionModel, scope: Scope, scale: float
 ) -> Frame:
     """Spend the time of each of the region's kernels, and record where it ran for `explain`."""
     stream, plan_features = accounts.simulation.stream, model.features
-    scale, function = stream.scale, scope.plan.source.name
+    outer_scale, function = stream.scale, scope.plan.source.name
     callbacks = model.lowered.commands.host_callbacks
     callback_reasons = {callback.origin: callback.reason for callback in callbacks}
     position = -1 if region.first_op is None else scope.source_position(region.first_op)
@@ -93,5 +99,5 @@ def _run_kernels(
         placed = accounts.placements.add(placement, op, op_id, (position, origin))
         stream.scale = scale * actual(runs)
         start = yield from accounts.compute(placed, busy, scope.function, features)
-        stream.scale = scale
+        stream.scale = outer_scale
         accounts.log(op, start, result=None)

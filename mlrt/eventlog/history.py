@@ -25,11 +25,15 @@ class Moment:
     op_id: OpId
 
 
+_MAX_LISTED_TRIPS = 1000
+
+
 class History:
     """Replays the events of a real or simulated call. Times are in nanoseconds.
 
     Attributes:
-        times: How long each run of each op took.
+        times: How long each run of each op took. Of a long native loop, it has only some trips.
+        runs, total_ns: How often each op ran, and for how long in all.
         function_runs: How often each function was entered.
         handoffs: Each promise that was set, with each await that read it.
         memory: The bytes that were live after each change, with its time.
@@ -39,6 +43,8 @@ class History:
     def __init__(self, events: Iterable[Any], began: int, ended: int) -> None:
         self.timeline = timeline = Timeline(began)
         self.times: defaultdict[OpId, list[int]] = defaultdict(list)
+        self.runs: Counter[OpId] = Counter()
+        self.total_ns: Counter[OpId] = Counter()
         self.function_runs: Counter[str] = Counter()
         self.stream_names: dict[int, str] = {}
         self.handoffs: list[tuple[Moment, Moment]] = []
@@ -90,7 +96,9 @@ class History:
         if isinstance(what, OpStarted):
             self._begun[lane.number] = what.op_id, time
         elif isinstance(what, NativePartEnded):
-            _, by_origin = self._native_runs.setdefault(what.run, (what, Counter()))
+            first_part, by_origin = self._native_runs.setdefault(what.run, (what, Counter()))
+            if what.trips is not None:
+                self._native_runs[what.run] = attrs.evolve(first_part, trips=what.trips), by_origin
             for function in itertools.islice(what.origins.function_runs, 1):
                 self.stream_names.setdefault(lane.number, function)
             for origin, began, ended in what.intervals(start, time, detail):
@@ -105,19 +113,26 @@ class History:
             sources = (self._promises[token] for token in detail if token in self._promises)
             self.handoffs += [(source, Moment(lane.number, time, what)) for source in sources]
         elif what.kind == "calls":
-            self.times[what].append(time - start)
+            self._count(what, time - start)
         else:
             self._begun.pop(lane.number, None)
             computes = what.kind == "computes"
-            self.times[what].append(self.timeline.claim(lane, what, start, time, computes))
+            self._count(what, self.timeline.claim(lane, what, start, time, computes))
 
     def _add_native_run(self, event: NativePartEnded, ns_by_origin: Counter[int]) -> None:
         """Add the kernel times of one native run, sharing a loop's equally among its trips."""
-        self.function_runs.update(event.origins.function_runs)
-        for origin, op in enumerate(event.origins.ops):
-            op_id, runs = event.op_ids[op], event.origins.loop_trips.get(origin, 1)
-            if op_id.kind != "other":
-                self.times[op_id] += [ns_by_origin[origin] // runs] * runs
+        origins, trips = event.origins, 1 if event.trips is None else event.trips
+        self.function_runs += {name: runs * trips for name, runs in origins.function_runs.items()}
+        for origin, op in enumerate(origins.ops):
+            op_id = event.op_ids[op]
+            runs = origins.loop_trips.get(origin, 1) * (trips if origin else 1)
+            if op_id.kind != "other" and runs:
+                self._count(op_id, ns_by_origin[origin], runs)
+
+    def _count(self, op_id: OpId, total_ns: int, runs: int = 1) -> None:
+        self.runs[op_id] += runs
+        self.total_ns[op_id] += total_ns
+        self.times[op_id] += [total_ns // runs] * min(runs, _MAX_LISTED_TRIPS)
 
     def _cut_short(self, lane: Lane, time: int, thread: int) -> None:
         """Count the time so far of an op that failed or was cancelled, and so logs no end."""
@@ -128,7 +143,7 @@ class History:
             if not computes or lane is self.timeline.running(thread):
                 del self._begun[lane.number]
                 if duration := self.timeline.claim(lane, op_id, start, time, computes):
-                    self.times[op_id].append(duration)
+                    self._count(op_id, duration)
 
     @property
     def peak_bytes(self) -> int:

@@ -52,6 +52,8 @@ class NativePartEnded:
     run: object  # The same for every part of one run.
     counter_origins: Sequence[int]  # For each counter: the origin of a command, or -1 for a phase.
     counters: range  # The indices of the counters that this part used.
+    # The trips of a conditional loop that ended in this part. Every origin but 0 is inside it.
+    trips: int | None
 
     def intervals(self, start: int, end: int, times: Any) -> Iterator[tuple[int, int, int]]:
         """Yield (origin, start, end) for each kernel that had commands in this part."""

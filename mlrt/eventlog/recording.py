@@ -26,7 +26,7 @@ from mlrt_scheduler.futures import Future
 from mlrt_scheduler.trace import Mark, Trace
 
 if TYPE_CHECKING:
-    from mlrt_ops.cpu.native_plan import NativePlan, Part
+    from mlrt_ops.cpu.native_plan import Launchable, NativePlan
 _ARRAY = np.ndarray
 _MIN_TRACKED_BYTES = 1024  # Tracking a smaller buffer would take longer than allocating it.
 
@@ -76,24 +76,25 @@ class Recording(Trace):
         origins: RegionOrigins,
         op_ids: Mapping[Op, OpId],
         new_arrays: Sequence[Any],
-    ) -> Callable[..., None]:
+    ) -> Callable[..., int | None]:
         """Return a version of `plan.advance` that logs, for a run that allocated `new_arrays`."""
         run, counter_array = object(), ctypes.c_int64 * len(plan.counter_origins)
         for array in new_arrays:
             self._allocated(array, perf_counter_ns())
 
-        def advance(threads: IntraOpPool, part: Part, arrays: Any, no_times: None) -> None:
-            times, start = counter_array(), perf_counter_ns()
+        def advance(threads: IntraOpPool, part: Launchable, arrays: Any, _: None) -> int | None:
+            times, start, trips = counter_array(), perf_counter_ns(), None
             try:
-                plan.advance(threads, part, arrays, times)
+                trips = plan.advance(threads, part, arrays, times)
             finally:
                 if part.counters:
                     event = NativePartEnded(
-                        origins, op_ids, run, plan.counter_origins, part.counters
+                        origins, op_ids, run, plan.counter_origins, part.counters, trips
                     )
                     self.note((event, perf_counter_ns(), get_ident(), start, times))
             for position, *_ in getattr(part, "allocated", ()):
                 self._allocated(arrays[position], start)
+            return trips
 
         return advance
 

@@ -24,7 +24,8 @@ from mlrt.plan.native_region import Extent, NativeRegion
 from mlrt_ops.core.size_program import MISS
 from mlrt_ops.core.threads import NEVER_CANCELLED, KernelCancelled
 from mlrt_ops.cpu.failure import FailureKind, NativeFailure
-from mlrt_ops.cpu.thread_pool import IntraOpPool
+from mlrt_ops.cpu.segments import ConditionalLoop
+from mlrt_ops.cpu.thread_pool import IntraOpPool, Segment
 from mlrt_scheduler.policy import BACK_EDGE
 
 Result = TypeVar("Result")
@@ -111,10 +112,10 @@ class RegionRunner:
         if plan.ns >= budget_ns:
             raise NeedsScheduler(plan.ns)
         try:
-            if call.trace is None:
+            if call.trace is None and not plan.has_conditional_loop:
                 results = plan.run(call.threads, operands)
             else:
-                results = _exhaust(self._run_by_parts(call, compiled, operands))
+                results = _exhaust(self._run_by_parts(call, compiled, operands), budget_ns)
         except NativeFailure:
             raise NeedsScheduler from None  # `run` will fail likewise, and report it.
         if not (compiled.borrowed or compiled.written):
@@ -166,7 +167,10 @@ class RegionRunner:
     def _run_by_parts(
         self, call: Context, compiled: CompiledRegion, operands: Sequence[Any]
     ) -> Generator[int, None, list[Any]]:
-        """Run a plan, yielding between its parts, and logging them if the call is profiled."""
+        """Run a plan, yielding between its parts, and logging them if the call is profiled.
+
+        It announces the work of a conditional loop as it goes, since `plan.ns` has none of that.
+        """
         plan, threads = compiled.plan, call.threads
         arrays = plan.allocate(threads, operands)
         advance = plan.advance
@@ -174,9 +178,17 @@ class RegionRunner:
             new_arrays = [arrays[0], *arrays[1 + len(operands) :]]
             advance = call.trace.logging_advance(plan, compiled.origins, self.op_ids, new_arrays)
         for part in plan.parts:
+            if isinstance(part, ConditionalLoop):
+                for segment in part.segments():
+                    yield int(segment.ns)
+                    if advance(threads, segment, arrays, None) is not None:
+                        break
+                    yield BACK_EDGE
+                continue
             advance(threads, part, arrays, None)
             if len(plan.parts) > 1:
-                yield 0
+                # Only at a back edge does a long loop give way to later calls.
+                yield BACK_EDGE if isinstance(part, Segment) and part.end_trip > 1 else 0
         return plan.collect_results(threads, arrays)
 
     def _key(self, workers: int, operands: Sequence[Any]) -> tuple[Any, ...]:
@@ -202,11 +214,16 @@ class RegionRunner:
             call.on_success = lambda: problems.report(location, problem)
 
 
-def _exhaust(frame: Generator[Any, None, Result]) -> Result:
-    """Run a frame to its end, ignoring what it yields to the scheduler, and return its result."""
+def _exhaust(frame: Generator[Any, None, Result], budget_ns: float = math.inf) -> Result:
+    """Run a frame without the scheduler, and return its result.
+
+    Raises:
+        NeedsScheduler: The work that it announces reaches the budget.
+    """
     try:
-        while True:
-            next(frame)
+        while (budget_ns := budget_ns - next(frame)) > 0:
+            pass
+        raise NeedsScheduler(0)
     except StopIteration as returned:
         result: Result = returned.value
         return result

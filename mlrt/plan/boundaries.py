@@ -8,7 +8,7 @@ lowering can tell. A region with such an op falls back on smaller regions on eit
 from __future__ import annotations
 
 import enum
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 import attrs
 import numpy as np
@@ -59,6 +59,7 @@ class Boundaries:
         refusal: Why the function gets no region of several kernels, or None if it may.
         obstacle: Why no caller's region can include the function, or None if one may.
         writes: Whether the function, or one that it calls, writes to a variable.
+        loops: The loops that may each be a region, if they are in no larger one.
     """
 
     by_op: Mapping[Op, Boundary]
@@ -67,6 +68,7 @@ class Boundaries:
     refusal: str | None
     obstacle: str | None
     writes: bool
+    loops: Container[Op]
 
     @property
     def any_hard(self) -> bool:
@@ -97,7 +99,7 @@ class BoundaryFinder:
         bounds = [value for op in ops for value in self._loop_bounds(op)]
         dependence = DataDependence(function, ops, source, bounds)
         by_op: dict[Op, Boundary] = {}
-        obstacle = refusal = None
+        loops, obstacle, refusal = set(), None, None
         for op in ops:
             if reason := self._obstacle(op):
                 is_slow = op.definition not in control.WRITES
@@ -105,6 +107,8 @@ class BoundaryFinder:
                 obstacle = obstacle or f"has {op.name} at {op.location}"
             elif boundary := self._boundary(op, dependence):
                 by_op[op] = boundary
+                if op.definition is control.WHILE:
+                    loops.add(op)
         callees = [self._callees[n] for op in ops for n in op.callees() if n in self._callees]
         op_count = len(ops) + sum(callee.op_count for callee in callees)
         writes = any(op.definition in control.WRITES for op in ops) or any(
@@ -112,7 +116,7 @@ class BoundaryFinder:
         )
         if len(ops) > thresholds.MAX_REGION_OPS:
             refusal = f"its function has over {thresholds.MAX_REGION_OPS:,} ops, too many to plan"
-        return Boundaries(by_op, dependence, op_count, refusal, obstacle, writes)
+        return Boundaries(by_op, dependence, op_count, refusal, obstacle, writes, loops)
 
     def _loop_bounds(self, op: Op) -> list[Value]:
         """Return the operands that decide the trips of `op`, if it is a loop with a counter."""
@@ -152,8 +156,8 @@ class BoundaryFinder:
         if op.definition is control.UPDATE_VARIABLE:
             return Boundary(Strength.WEAK, LONG_UPDATE)
         if op.definition in STRUCTURED_CONTROL:
-            if cause := self._data_dependent_control(op, dependence):
-                return Boundary(Strength.HARD, cause, is_slow=True)
+            if self._data_decides(op, dependence):
+                return Boundary(Strength.HARD, _why_driven_from_python(op), is_slow=True)
             is_loop = op.definition is control.WHILE
             return Boundary(Strength.WEAK if is_loop else Strength.MEDIUM, is_slow=True)
         if dependence.of_result_shape(op) is Dependence.DATA:
@@ -167,20 +171,26 @@ class BoundaryFinder:
         kernel = builtin_kernel(op)
         return None if kernel is None else _kernel_boundary(op, kernel, dependence)
 
-    def _data_dependent_control(self, op: Op, dependence: DataDependence) -> str | None:
-        """Return a reason if the data surely decides this branch or trip count; otherwise None."""
+    def _data_decides(self, op: Op, dependence: DataDependence) -> bool:
+        """Whether the data surely decides the branch or the trip count of a control op."""
         if op.definition is control.CALL:
-            return None
+            return False
         selector, *arguments = op.operands
         if op.definition is not control.WHILE:
-            on_data = dependence.of_value(selector) is Dependence.DATA
-            return "the branch that it takes depends on the data" if on_data else None
+            return dependence.of_value(selector) is Dependence.DATA
         deciding = self._loop_bounds(op)
         if not deciding and (condition := self._code.loop_condition(op.attributes["body"].name)):
             deciding = [selector, *(arguments[position] for position in condition.element_params)]
-        if not deciding or Dependence.DATA in map(dependence.of_value, deciding):
-            return "its number of trips depends on the data"
+        return not deciding or Dependence.DATA in map(dependence.of_value, deciding)
+
+
+def _why_driven_from_python(op: Op) -> str | None:
+    """Return why a control op that the data decides cannot be a region by itself, or None."""
+    if op.definition is not control.WHILE:
+        return "the branch that it takes depends on the data"
+    if all(map(types.is_tensor, op.operand_types)):
         return None
+    return "it builds a list, and its number of trips depends on the data"
 
 
 def _kernel_boundary(op: Op, kernel: Kernel, dependence: DataDependence) -> Boundary | None:

@@ -82,13 +82,17 @@ class Induction:
         return Induction(steps, None not in bounds, list(filter(None, bounds)), axes)
 
     @property
+    def has_bounds(self) -> bool:
+        return bool(self._bounds)
+
+    @property
     def deciding_params(self) -> list[int]:
         """The positions of the carried integers that the bounds read."""
         names = {name for bound in self._bounds for name in getattr(bound.deficit, "names", ())}
         return [position for position in self.steps if _name_of(position) in names]
 
     def trip_count(self, integers: Mapping[int, int], shapes: Mapping[int, Sequence[int]]) -> int:
-        """Return the trips of a counted loop that is entered. Any number may be symbolic.
+        """Return the trips that the bounds allow a loop that is entered. Any may be symbolic.
 
         By position, `integers` has the first values of `deciding_params`, and `shapes` has
         those of the carried tensors.

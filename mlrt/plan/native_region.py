@@ -165,6 +165,12 @@ class NativeRegion:
     def first_op(self) -> Op | None:
         return self._ops[0] if self._ops else None
 
+    @property
+    def lone_loop(self) -> Op | None:
+        """The region's only op, if that is a `while`."""
+        is_one_loop = len(self._ops) == 1 and self._ops[0].definition is control.WHILE
+        return self._ops[0] if is_one_loop else None
+
     @functools.cached_property
     def operand_types(self) -> list[Type]:
         return [x.type for x in (*self.inputs, *self.variables)]  # type: ignore[attr-defined]
@@ -215,7 +221,7 @@ class NativeRegion:
         inputs, variable_values = operands[: len(self.inputs)], operands[len(self.inputs) :]
         emitter = CpuEmitter(single_kernel=self._is_single_kernel)
         variables = dict(zip(self.variables, variable_values, strict=True))
-        specializer = Specializer(self._code, emitter, variables, cancel_flag)
+        specializer = Specializer(self._code, emitter, variables, cancel_flag, self.lone_loop)
         try:
             if self.extent is Extent.FUNCTION:
                 results = specializer.lower_call(self._function_name, inputs)
@@ -299,7 +305,10 @@ class NativeRegion:
             return "a native loop cannot free its buffers, as the memory budget requires"
         if specializer.updated and specializer.numpy_ns() >= thresholds.MAX_REPEATED_NS:
             return LONG_UPDATE
-        return why_unprofitable(commands, specializer.kernel_runs, specializer.numpy_ns)
+        trips = thresholds.ASSUMED_TRIPS if commands.has_conditional_loop else 1
+        return why_unprofitable(
+            commands, specializer.kernel_runs * trips, lambda: specializer.numpy_ns() * trips
+        )
 
 
 def _variables_read(code: ModuleCode, ops: Sequence[Op]) -> list[Cell]:

@@ -7,6 +7,7 @@ way, or that would fail, raises `NotNative`.
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -47,7 +48,10 @@ class Specializer:
         emitter: CpuEmitter,
         variables: Mapping[Cell, View],
         cancel_flag: Any,
+        lone_loop: Op | None,
     ) -> None:
+        """`lone_loop` is the region's only op, if that is a loop. No other may be conditional."""
+        self._lone_loop = lone_loop
         self._code, self._emitter = code, emitter
         self._variables, self._cancel_flag = variables, cancel_flag
         self.origins: list[tuple[Op, int]] = []
@@ -129,9 +133,7 @@ class Specializer:
             if not 0 <= (index := _constant_scalar(selector, "iu")) < len(attributes["branches"]):
                 raise NotNative("its branch index is out of range")
             return self.lower_call(attributes["branches"][index].name, arguments)
-        if not _constant_scalar(selector, "b"):
-            return arguments
-        return self._lower_while(attributes["body"].name, arguments)
+        return self._lower_while(op, selector, arguments)
 
     def _lower_variable_op(self, op: Op, cell: Cell, operands: list[Any]) -> list[Any]:
         """Lower a read or a write. Writes are only noted, to be made when the plan has run."""
@@ -145,24 +147,37 @@ class Specializer:
         self.written[cell] = operands[0]
         return operands[: len(op.results)]
 
-    def _lower_while(self, body: str, carried: list[Any]) -> list[Any]:
-        """Lower a loop that is entered: unrolled if it is short, and otherwise as a native loop."""
-        trips = loop_lowering.count_trips(self._code, body, carried)
+    def _lower_while(self, op: Op, condition: Any, carried: list[Any]) -> list[Any]:
+        """Lower a loop: unrolled if it is short, and otherwise as a native loop."""
+        code, emitter, body = self._code, self._emitter, op.attributes["body"].name
+        try:
+            is_entered = _constant_scalar(condition, "b")
+            trips = loop_lowering.count_trips(code, body, carried) if is_entered else 0
+        except NotNative:
+            if op is not self._lone_loop:
+                raise
+            # The loop may be waiting for another call to write the variable.
+            if any(cell.mutable for cell in self._variables):
+                raise NotNative("each of its trips has to read a variable afresh") from None
+            lower_trip = functools.partial(self._lower_trip, body, 1)
+            return loop_lowering.lower_conditional_loop(
+                code, emitter, body, condition, carried, lower_trip
+            )
         if not is_symbolic(trips) and trips <= thresholds.MAX_UNROLLED_TRIPS:
             for _ in range(trips):
                 carried = self.lower_call(body, carried)[:-1]
             return carried
         if self._is_in_loop:
             raise NotNative("it is inside another loop")
+        lower_trip = functools.partial(self._lower_trip, body, trips)
+        return loop_lowering.lower_counted_loop(code, emitter, body, carried, trips, lower_trip)
 
-        def lower_trip(arguments: Sequence[Any]) -> Sequence[Any]:
-            self._is_in_loop, self._trips = True, trips
-            returned = self.lower_call(body, arguments)
-            self._is_in_loop, self._trips = False, 1
-            self._emitter.origin = len(self.origins) - 1
-            return returned
-
-        return loop_lowering.lower_loop(self._code, self._emitter, body, carried, trips, lower_trip)
+    def _lower_trip(self, body: str, trips: int, arguments: Sequence[Any]) -> Sequence[Any]:
+        self._is_in_loop, self._trips = True, trips
+        returned = self.lower_call(body, arguments)
+        self._is_in_loop, self._trips = False, 1
+        self._emitter.origin = len(self.origins) - 1
+        return returned
 
 
 def _check_type(value: Any, declared: Type, sizes: dict[str, Any]) -> None:

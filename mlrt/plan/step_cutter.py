@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import attrs
 
@@ -129,7 +130,7 @@ class StepCutter:
         steps: list[Step] = []
         for key, run in itertools.groupby(items, region_key):
             span = list(run)
-            is_region = key and (len(span) > 1 or _first_op(span[0]).definition is control.WHILE)
+            is_region = key and len(span) > 1
             steps += self._region(span, cut_fallback) if is_region else self._plain_steps(span)
         return steps
 
@@ -170,7 +171,7 @@ class StepCutter:
         region = NativeRegion.of_ops(self._code, ops, inputs, outputs, shape_derived, freeable)
         attempt = region_attempt(region, fusion_groups.total_work_ps(items), dependence)
         if attempt is None:
-            return self._plain_steps(items)
+            return self._plain_steps(items) if len(items) > 1 else cut_fallback(items)
         bound_before = set(self._sizes.bound)
         fallback = cut_fallback(items)
         self._sizes.bound = bound_before  # Native code binds none of the sizes inside.
@@ -178,7 +179,7 @@ class StepCutter:
         return [RegionStep(attempt, fallback, dead_inputs, self._sizes.bind(outputs))]
 
     def _plain_steps(self, items: Sequence[Item]) -> list[Step]:
-        """Return `items` as runs of kernels and single ops, with no region of several kernels."""
+        """Return `items` as runs of kernels and single ops, of which only loops are regions."""
         steps: list[Step] = []
         start = 0
         while start < len(items):
@@ -189,9 +190,20 @@ class StepCutter:
                 steps.append(KernelRun(kernels, work_ps if groups else None))
                 start += len(kernels)
             else:
-                steps.append(OpStep(item, self._reason(item), self._sizes.bind(item.op.results)))
+                steps += (
+                    self._region([item], self._op_steps)
+                    if self._may_be_region(item.op)
+                    else self._op_steps([item])
+                )
                 start += 1
         return steps
+
+    def _may_be_region(self, op: Op) -> bool:
+        has_regions = self._clusters.reason is None and not self._code.has_memory_budget
+        return has_regions and op in self._boundaries.loops
+
+    def _op_steps(self, items: Sequence[Any]) -> list[Step]:
+        return [OpStep(x, self._reason(x), self._sizes.bind(x.op.results)) for x in items]
 
     def _next_run(self, items: Sequence[Item]) -> tuple[list[FusionGroup], Dim]:
         """Return the leading groups whose work follows from the bound sizes, and their total."""

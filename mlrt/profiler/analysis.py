@@ -53,10 +53,8 @@ def _input_types(call: CallLog) -> list[tuple[str, str]]:
 
 def _predict_call(call: CallLog, history: History, machine: Machine) -> Prediction:
     """Predict a call with these shapes, whose loops and branches go as they really did."""
-    run_counts: dict[OpId | str, int] = {
-        op_id: len(times) for op_id, times in history.times.items()
-    }
-    scenario = Scenario(measured_counts=run_counts | dict(history.function_runs))
+    counts: dict[OpId | str, int] = dict((*history.runs.items(), *history.function_runs.items()))
+    scenario = Scenario(measured_counts=counts)
     entry = call.entry
     caller = Caller(call.blocks, call.timeout, entry.effects.waits)
     predictor = Predictor(
@@ -133,17 +131,21 @@ def _kernel_records(
     `histories` has the histories that are already built. The others are not kept, to save memory.
     """
     run_times: defaultdict[OpId, list[int]] = defaultdict(list)
+    runs: Counter[OpId] = Counter()
+    totals: Counter[OpId] = Counter()
     # The mean time of a run, in each call that has the same shapes as the typical call.
     comparable_means: defaultdict[OpId, list[float]] = defaultdict(list)
     typical_inputs = _input_types(typical)
     for call in calls:
         is_comparable = _input_types(call) == typical_inputs
-        for op_id, times in (histories.get(call) or call.history()).times.items():
+        history = histories.get(call) or call.history()
+        for op_id, times in history.times.items():
             if op_id.kind != "calls":
                 run_times[op_id] += times
+                runs[op_id] += history.runs[op_id]
+                totals[op_id] += history.total_ns[op_id]
                 if is_comparable:
-                    comparable_means[op_id].append(statistics.fmean(times))
-    totals = Counter({op_id: sum(times) for op_id, times in run_times.items()})
+                    comparable_means[op_id].append(history.total_ns[op_id] / history.runs[op_id])
     kernels = {}
     for op_id, total in totals.most_common():
         means = comparable_means[op_id]
@@ -153,7 +155,7 @@ def _kernel_records(
             name=op_id.name,
             location=op_id.location,
             waits=op_id.kind == "waits",
-            runs=len(run_times[op_id]) / len(calls),
+            runs=runs[op_id] / len(calls),
             total=total / len(calls),
             each=_percentiles(run_times[op_id]),
             measured=statistics.median(means) if means else None,

@@ -25,6 +25,8 @@ from mlrt_ops.host import garbage
 from mlrt_scheduler import forks
 from mlrt_scheduler.futures import Frame
 
+_MAX_QUICK_LINK_OPS = 32  # Linking takes about 0.25 ms for each.
+
 
 class Entry(InputBinder):
     """The exported function `name` of `module`, with the code `linked` that runs it.
@@ -89,9 +91,9 @@ class Entry(InputBinder):
         return self._logged
 
     @property
-    def has_streaming_form(self) -> bool:
-        """Whether the streaming form is linked already."""
-        return self._streaming.is_linked
+    def streaming_form_is_slow_to_link(self) -> bool:
+        """Whether `link_streaming_form` would take too long for an event loop's thread."""
+        return not self._streaming.is_linked and self._streaming.op_count > _MAX_QUICK_LINK_OPS
 
     def link_streaming_form(self) -> Callable[..., Frame]:
         """Return the generator that takes futures, and fulfils a promise for each output."""
@@ -120,6 +122,10 @@ class _StreamingCode:
     def __init__(self, module: Module, name: str, mode: NativeMode) -> None:
         self._module, self._name, self._mode = module, name, mode
         self.is_linked = False
+
+    @property
+    def op_count(self) -> int:
+        return sum(len(function.ops) for function in self._module.bottom_up([self._name]))
 
     @forks.cached_property
     def _linked(self) -> tuple[LinkedModule, str]:

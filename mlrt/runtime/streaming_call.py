@@ -48,7 +48,7 @@ class StreamingCall:
                 self._deliver(index, argument)
         streams += [call.spawn(self._publish(index)) for index in range(len(results))]
         if needs_streaming_form(entry, arguments):
-            if not entry.has_streaming_form:
+            if entry.streaming_form_is_slow_to_link:
                 yield HEAVY_NS  # Linking takes as long as loading did, so a worker does it.
             futures = (*self._inputs, *self._shared_sizes.values())
             yield entry.link_streaming_form()(call, 0, *futures, *results)

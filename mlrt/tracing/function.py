@@ -33,7 +33,6 @@ from mlrt.api.futures import Future
 from mlrt.api.program import (
     Program,
     Resolution,
-    Shapes,
     as_program,
     entries_of,
     module_of,
@@ -384,7 +383,7 @@ class Function(Runnable, Generic[_Params, _Result]):
 
     def warm_up(
         self,
-        shapes: Shapes | Sequence[Shapes] = (),
+        shapes: Mapping[str, Any] | Sequence[Mapping[str, Any]] = (),
         *,
         inputs: Mapping[str, Any] | Sequence[Mapping[str, Any]] = (),
         workers: int | None = None,

@@ -6,8 +6,8 @@ import pytest
 import mlrt
 from mlrt.ir.interpreter import interpret
 from mlrt_ops.cpu import assembler
-from mlrt_ops.cpu.failure import FailureKind, NativeFailure
-from mlrt_ops.cpu.native_plan import NativePlan
+from mlrt_ops.cpu.failure import Status
+from mlrt_ops.cpu.thread_pool import IntraOpPool
 from tests.faults import run_script
 from tests.helpers import floats
 
@@ -28,10 +28,7 @@ def break_compiling(monkeypatch):
 
 
 def break_running(monkeypatch):
-    def broken(*arguments):
-        raise NativeFailure(FailureKind.KERNEL_ERROR, "an index is out of range")
-
-    monkeypatch.setattr(NativePlan, "advance", broken)
+    monkeypatch.setattr(IntraOpPool, "launch", lambda *arguments: Status.INDEX_OUT_OF_RANGE)
     return "failed where NumPy did not: an index is out of range"
 
 

@@ -71,6 +71,7 @@ def assemble(
         collect([tuple(linker.keep_alive.values()), *linker.derived_constants]),
         Allocation.PER_BUFFER if memory_steps else Allocation.ARENA,
         temporary_slots,
+        commands.has_conditional_loop,
     )
 
 

@@ -135,11 +135,16 @@ class HostCallback:
 
 @attrs.frozen(eq=False)
 class Loop:
-    """A counted loop. In each trip, the body ends before the updates begin."""
+    """A native loop. In each trip, the body ends before the updates begin.
+
+    A *counted* loop makes `trips` trips. A *conditional* one goes on while the boolean in
+    `condition` is true, and has 1 for `trips`, so that its estimates are those of one trip.
+    """
 
     body: Sequence[Command]
     updates: Sequence[Command]  # Copies of the next trip's values to the loop's variables.
     trips: int
+    condition: Buffer | None
 
     @property
     def ns(self) -> float:
@@ -207,6 +212,10 @@ class CommandList:
     def loops(self) -> list[Loop]:
         return [step for step in self.steps if isinstance(step, Loop)]
 
+    @property
+    def has_conditional_loop(self) -> bool:
+        return any(loop.condition is not None for loop in self.loops)
+
 
 def _live_steps(steps: Sequence[Step], live: set[Buffer]) -> list[Any]:
     """Returns `steps` without the dead commands, by a backward liveness pass.
@@ -231,9 +240,11 @@ def _live_steps(steps: Sequence[Step], live: set[Buffer]) -> list[Any]:
 
 def _live_loop(loop: Loop, live: set[Buffer]) -> Loop:
     """`_live_steps` for a loop, in which a trip may read what the one before it wrote."""
+    if loop.condition is not None:
+        live.add(loop.condition)
     while True:
         live_before = len(live)
         updates = _live_steps(loop.updates, live)
         body = _live_steps(loop.body, live)
         if len(live) == live_before:
-            return Loop(body, updates, loop.trips)
+            return Loop(body, updates, loop.trips, loop.condition)

@@ -11,6 +11,7 @@ from mlrt_ops.core.symbolic import is_symbolic, same
 from mlrt_ops.cpu.commands import Access, Command, CommandList
 from mlrt_ops.cpu.elementwise import NS_PER_BYTE, compute
 from mlrt_ops.cpu.microkernels import TRANSPOSE_BLOCK, TransposeKernel
+from mlrt_ops.lowering.errors import NotNative
 from mlrt_ops.lowering.views import View
 
 # Copies move unsigned integers, so that all dtypes of one size share their microkernels.
@@ -79,3 +80,11 @@ def _try_transpose(commands: CommandList, source: View, target: View) -> bool:
         )
     )
     return True
+
+
+def copy_or_decline(commands: CommandList, source: View, target: View) -> View:
+    """Emits a copy, or raises `NotNative`: it is no kernel's, so no host callback can do it."""
+    try:
+        return copy(commands, source, target)
+    except Unsupported as error:
+        raise NotNative(error.reason) from None

@@ -4,28 +4,19 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from mlrt_ops.core.dtypes import DType
-from mlrt_ops.core.scalar_expr import Expr, Unsupported
+from mlrt_ops.core.scalar_expr import Expr
 from mlrt_ops.core.sliding_window import Axis
-from mlrt_ops.core.symbolic import all_same, same
+from mlrt_ops.core.symbolic import same
 from mlrt_ops.cpu import conv, conv_transpose, elementwise, gather, matmul, pooling, reduction
-from mlrt_ops.cpu.commands import Command, CommandList, HostCallback, Loop, Result, Step
-from mlrt_ops.cpu.copy import copy, copy_to_new
+from mlrt_ops.cpu.commands import Command, CommandList, HostCallback, Loop, Result
+from mlrt_ops.cpu.copy import copy, copy_or_decline
+from mlrt_ops.cpu.loop_builder import LoopBuilder, PartialUpdate
 from mlrt_ops.lowering.emitter_protocol import ReduceOp, ZeroPoints
-from mlrt_ops.lowering.errors import NotNative
 from mlrt_ops.lowering.flat_expr import FlatExpr
 from mlrt_ops.lowering.views import Sizes, View
-
-
-class _Update(NamedTuple):
-    """The arguments of `CpuEmitter.update`, and the strides of its result."""
-
-    x: View
-    select: Callable[[View], View]
-    values: View
-    strides: Sizes
 
 
 class CpuEmitter:
@@ -78,7 +69,7 @@ class CpuEmitter:
             commands.origin = commands.steps[-1].origin
         order = list(range(len(x.shape))) if c_order else x.order
         if not (_fills_buffer(x.transpose(order)) and buffer.is_temporary) or buffer.overread:
-            x, order = _copy_or_decline(commands, x, View.new(x.dtype, x.shape)), sorted(order)
+            x, order = copy_or_decline(commands, x, View.new(x.dtype, x.shape)), sorted(order)
         x.buffer.slot = slot
         commands.results.append(Result(x, order))
         return x
@@ -112,7 +103,7 @@ class CpuEmitter:
         for command in self._commands.steps[start:]:
             assert isinstance(command, Command)
             command.overwrites = True
-        result.buffer.update = _Update(x, select, values, result.strides)
+        result.buffer.update = PartialUpdate(x, select, values, result.strides)
         result.buffer.row_length = 0
         return result
 
@@ -177,84 +168,3 @@ def _fills_buffer(x: View) -> bool:
     """Whether `x` is all of its buffer, in C order."""
     is_whole = same(x.size * x.dtype.itemsize, x.buffer.size) and same(x.offset, 0)
     return is_whole and x.is_contiguous
-
-
-def _copy_or_decline(commands: CommandList, source: View, target: View) -> View:
-    """Emits a copy, or raises `NotNative`: it is no kernel's, so no host callback can do it."""
-    try:
-        return copy(commands, source, target)
-    except Unsupported as error:
-        raise NotNative(error.reason) from None
-
-
-class LoopBuilder:
-    """A counted loop whose body is being emitted. After it, `variables` hold the final values."""
-
-    def __init__(self, commands: CommandList, trips: int, initial: Sequence[View]) -> None:
-        self._commands, self._trips = commands, trips
-        self.variables = [
-            _copy_or_decline(commands, x, View.new(x.dtype, x.shape)) for x in initial
-        ]
-        for variable in self.variables:
-            variable.buffer.loop_carried = True
-        self._updates: list[tuple[View, View]] = []
-
-    def update(self, variable: View, value: View) -> None:
-        """Gives `variable` this value in the next trip."""
-        if value.dtype != variable.dtype or list(value.shape) != list(variable.shape):
-            raise NotNative("its loop changes a tensor's shape or dtype")
-        target, update = variable, value.buffer.update
-        if update is not None and _is_update_of(variable, value, update):
-            # Writing just the part leaves the copy of the whole dead, unless the body reads it.
-            value, target = update.values, update.select(variable)
-        if any(value.buffer is other.buffer for other in self.variables):
-            value = copy_to_new(self._commands, value)  # Another update may overwrite it first.
-        self._updates.append((value, target))
-
-    def concatenate_trips(self, value: View) -> View:
-        """Every trip's `value`, joined along the first axis, for use after the loop."""
-        length = value.shape[0]
-        joined = View.new(value.dtype, (self._trips * length, *value.shape[1:]))
-        joined.buffer.loop_carried = True
-        part = joined.narrow(0, 0, length)
-        part.trip_stride = length * joined.strides[0]
-        _copy_or_decline(self._commands, value, part)
-        joined.buffer.row_length = 0
-        return joined
-
-    def finish(self) -> list[Step]:
-        """Returns the commands that need to run only once, and then the loop."""
-        body = self._take_commands()
-        for value, variable in self._updates:
-            copy(self._commands, value, variable)
-        varying = {variable.buffer for variable in self.variables}
-        count = -1
-        while count != len(varying):  # A later writer can make a buffer vary.
-            count = len(varying)
-            for command in body:
-                if any(x.buffer in varying or not same(x.trip_stride, 0) for x in command.arrays):
-                    varying.add(command.output.buffer)
-        invariant = [command for command in body if command.output.buffer not in varying]
-        repeated = [command for command in body if command.output.buffer in varying]
-        return [*invariant, Loop(repeated, self._take_commands(), self._trips)]
-
-    def _take_commands(self) -> list[Command]:
-        steps, self._commands.steps = self._commands.steps, []
-        commands = []
-        for step in steps:
-            if isinstance(step, HostCallback):
-                raise NotNative(f"its loop has a kernel that runs in NumPy: {step.reason}")
-            if isinstance(step, Loop):
-                raise NotNative("its loop contains another loop")
-            commands.append(step)
-        return commands
-
-
-def _is_update_of(variable: View, value: View, update: _Update) -> bool:
-    """Whether `value` is all of the result of `update`, which changes all of `variable`."""
-    x = update.x
-    return (
-        x.buffer is variable.buffer
-        and all_same((x.offset, *x.shape, *x.strides), (0, *variable.shape, *variable.strides))
-        and all_same((value.offset, *value.shape, *value.strides), (0, *x.shape, *update.strides))
-    )

@@ -28,7 +28,7 @@ from mlrt_ops.cpu.loop_nest import LoopNest
 from mlrt_ops.cpu.microkernels import GemmKernel
 from mlrt_ops.cpu.native_plan import PHASE_ORIGIN, HostStep, MemoryStep, Part, array_position
 from mlrt_ops.cpu.scheduling import Phase, Scheduled, ScheduledLoop
-from mlrt_ops.cpu.segments import PhaseRun, cut_into_segments
+from mlrt_ops.cpu.segments import ConditionalLoop, PhaseRun, cut_into_segments
 from mlrt_ops.lowering.views import Buffer, View, dense_strides
 
 
@@ -81,7 +81,7 @@ class Encoder:
             self._end_run()
             for phase in item.phases:
                 self._add_phase(phase)
-            self._end_run(item.trips)
+            self._end_run(item)
         else:
             self._add_callback(item)
 
@@ -109,18 +109,22 @@ class Encoder:
             defer(HostStep, callback.run, operands, located(result), may_adopt, counters)
         )
 
-    def _end_run(self, trips: int | None = None) -> None:
-        """Makes segments of the pending phases, which are a loop's if they have `trips`."""
+    def _end_run(self, loop: ScheduledLoop | None = None) -> None:
+        """Makes parts of the pending phases, which may be those of a `loop`."""
         if not self._pending:
             return
         phases, words, counters = zip(*self._pending, strict=True)
         self._pending = []
         words, counters = (*words, len(self._words)), (*counters, len(self.counter_origins))
-        run = PhaseRun(words, counters, self._workers, is_loop=trips is not None)
+        run = PhaseRun(words, counters, self._workers, is_loop=loop is not None)
         numbers = [phase.ns for phase in phases]
         if self._workers > 1:
             numbers += [phase.parallel_tasks for phase in phases]
-        self._parts.append(defer(cut_into_segments, run, 1 if trips is None else trips, *numbers))
+        if loop is None or loop.condition is None:
+            self._parts.append(defer(cut_into_segments, run, loop.trips if loop else 1, *numbers))
+        else:
+            condition = self._arena_offsets[loop.condition]
+            self._parts.append(defer(ConditionalLoop, run, condition, *numbers))
 
     def _new_counter(self, origin: int) -> int:
         """Adds a profiling counter for the kernel numbered `origin`, and returns its index."""

@@ -47,7 +47,12 @@ class SegmentRecord(NamedTuple):
     end_phase: int
     first_trip: int
     end_trip: int
+    # The offset in the arena of a boolean that has to be true for a trip to start, or NO_CONDITION.
+    condition: int
     releases_gil: int
+
+
+NO_CONDITION = -1
 
 
 class PhaseRecord(NamedTuple):

@@ -20,6 +20,7 @@ from mlrt_ops.core.types import FreshResults
 from mlrt_ops.cpu import arena
 from mlrt_ops.cpu.allocation import Allocation
 from mlrt_ops.cpu.failure import FailureKind, NativeFailure, Status, failure_of
+from mlrt_ops.cpu.segments import ConditionalLoop
 from mlrt_ops.cpu.thread_pool import IntraOpPool, Segment
 from mlrt_ops.lowering.views import Sizes, View
 
@@ -127,7 +128,8 @@ class MemoryStep:
             )
 
 
-Part: TypeAlias = Segment | HostStep | MemoryStep
+Launchable: TypeAlias = Segment | HostStep | MemoryStep
+Part: TypeAlias = Launchable | ConditionalLoop
 
 
 @attrs.define(eq=False)  # It is never changed, but a frozen class is slow to make.
@@ -135,21 +137,23 @@ class NativePlan:
     """A native region, compiled for one layout of its operands.
 
     Call `run`. To do something between parts, call `allocate`, then `advance` for each part, and
-    then `collect_results`. All but the last raise `NativeFailure`. A plan has no state, so threads
-    can share it.
+    then `collect_results`. All but the last raise `NativeFailure`. Only the second way can run a
+    conditional loop, whose segments are given to `advance` in its place. A plan has no state, so
+    threads can share it.
     """
 
     encoding: Array  # The phases of all segments. See `encoding`.
     parts: Sequence[Part]
     arena_bytes: int
     results: Sequence[ResultLayout]
-    ns: int  # Estimated, for one core of the reference machine.
+    ns: int  # Estimated, for one core of the reference machine, without any conditional loop.
     # For each profiling counter: the origin of the command that it times, or PHASE_ORIGIN if it
     # times the phase of the commands that follow.
     counter_origins: Sequence[int]
     keep_alive: Sequence[object]  # The code and constants whose addresses are in `encoding`.
     allocation: Allocation = Allocation.ARENA
     temporary_slots: int = 0  # With PER_BUFFER: the most temporaries that exist at once.
+    has_conditional_loop: bool = False
     # `results` by field, since a tiny call would notice a loop in Python.
     _shapes: Sequence[Sizes] = attrs.field(init=False)
     _dtypes: Sequence[DType] = attrs.field(init=False)
@@ -173,13 +177,16 @@ class NativePlan:
             raise failure_of(Status.OUT_OF_MEMORY) from None
 
     def advance(
-        self, threads: IntraOpPool, part: Part, arrays: Sequence[Array], times: Any
-    ) -> None:
-        """Runs one part. `times` is None, or an int64 for each counter to add nanoseconds to."""
+        self, threads: IntraOpPool, part: Launchable, arrays: Sequence[Array], times: Any
+    ) -> int | None:
+        """Runs one part. If that ends a conditional loop, returns the number of its trips.
+
+        `times` is None, or an int64 for each counter to add nanoseconds to.
+        """
         if isinstance(part, Segment):
-            if status := threads.launch(self.encoding, tuple(arrays), part, times):
+            if (status := threads.launch(self.encoding, tuple(arrays), part, times)) > 0:
                 raise failure_of(status)
-            return
+            return ~status if status else None
         try:
             part.run(threads, arrays)
         except NativeFailure:
@@ -190,6 +197,7 @@ class NativePlan:
             raise failure_of(Status.OUT_OF_MEMORY) from None
         except Exception as error:
             raise NativeFailure(FailureKind.INTERNAL, f"a host step raised {error!r}") from error
+        return None
 
     def collect_results(self, threads: IntraOpPool, arrays: Sequence[Array]) -> list[Array]:
         """Returns a finished run's results, and gives its arena back for reuse."""
@@ -204,6 +212,7 @@ class NativePlan:
 
     def run(self, threads: IntraOpPool, operands: Sequence[Any]) -> list[Array]:
         arrays = self.allocate(threads, operands)
+        part: Any
         for part in self.parts:
             if type(part) is not Segment or type(arrays) is not tuple:
                 self.advance(threads, part, arrays, None)

@@ -67,10 +67,11 @@ def _parallel_tasks(*numbers: Any) -> int:
 
 @attrs.frozen(eq=False)
 class ScheduledLoop:
-    """A counted loop whose body and updates have been scheduled into phases."""
+    """A `Loop` whose body and updates have been scheduled into phases."""
 
     phases: list[Phase]
     trips: int
+    condition: Buffer | None
 
     @property
     def ns(self) -> float:
@@ -147,7 +148,7 @@ class _Scheduler:
 
     def _schedule_loop(self, loop: Loop) -> ScheduledLoop:
         scheduled = [*self.schedule(loop.body), *self.schedule(loop.updates)]
-        return ScheduledLoop(list(phases_of(scheduled)), loop.trips)
+        return ScheduledLoop(list(phases_of(scheduled)), loop.trips, loop.condition)
 
     def _form_phases(self, items: Sequence[_Item]) -> list[Scheduled]:
         """Tiles each loop nest, and adds it to the phase before it if it can run alongside."""

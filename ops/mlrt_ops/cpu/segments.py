@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import array
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from mlrt_ops.cpu.encoding import SegmentRecord
+from mlrt_ops.cpu.encoding import NO_CONDITION, SegmentRecord
 from mlrt_ops.cpu.thread_pool import Segment
 
 # A plan returns to Python this often, to see Ctrl-C and to ask again for idle workers. Any more
@@ -15,6 +16,7 @@ SEGMENT_NS = 20_000_000
 HELPER_WAKEUP_NS = 40_000  # A segment with less parallel work than this asks for no helpers.
 # A shorter segment keeps the GIL. Beside a busy thread, it would wait 5 ms to get that back.
 _GIL_RELEASE_NS = 20_000
+_GROWTH = 3  # From each segment of a conditional loop to the next.
 
 
 class PhaseRun(NamedTuple):
@@ -26,35 +28,80 @@ class PhaseRun(NamedTuple):
     is_loop: bool
 
 
+class _Trip(NamedTuple):
+    """One pass through some of a run's phases, from which segments of many passes are made."""
+
+    first_phase: int
+    end_phase: int
+    counters: range
+    ns: float
+    parallel_ns: float
+    threads: int
+
+    def segment(self, first_trip: int, trips: int, condition: int = NO_CONDITION) -> Segment:
+        ns, end_trip = self.ns * trips, first_trip + trips
+        record = SegmentRecord(
+            first_phase=self.first_phase,
+            end_phase=self.end_phase,
+            first_trip=first_trip,
+            end_trip=end_trip,
+            condition=condition,
+            releases_gil=ns >= _GIL_RELEASE_NS,
+        )
+        helpers = self.threads - 1 if self.parallel_ns * trips >= HELPER_WAKEUP_NS else 0
+        return Segment(array.array("q", record).tobytes(), helpers, ns, self.counters, end_trip)
+
+    def count_within(self, ns: float) -> int:
+        return max(1, int(ns // max(1, self.ns)))
+
+
+def _trip(run: PhaseRun, first: int, end: int, numbers: Sequence[Any]) -> _Trip:
+    """The pass through phases `first` to `end`. `cut_into_segments` describes `numbers`."""
+    count = len(run.words) - 1
+    times, tasks = numbers[first:end], numbers[count + first : count + end]
+    parallel_ns, threads = 0, 1
+    if tasks:
+        parallel_ns = sum(itertools.compress(times, tasks))
+        threads = min(run.workers, max(1, *tasks))
+    counters = range(run.counters[first], run.counters[end])
+    return _Trip(run.words[first], run.words[end], counters, sum(times), parallel_ns, threads)
+
+
 def cut_into_segments(run: PhaseRun, trips: int, *numbers: Any) -> list[Segment]:
     """The segments that run the phases `trips` times. A long loop's trips are split among several.
 
     `numbers` has each phase's nanoseconds and then, with several workers, its parallel tasks.
     """
-    count = len(run.words) - 1
-    times, tasks = numbers[:count], numbers[count:]
-    ends = [count] if run.is_loop or sum(times) < SEGMENT_NS else _segment_ends(times)
+    times = numbers[: len(run.words) - 1]
+    ends = [len(times)] if run.is_loop or sum(times) < SEGMENT_NS else _segment_ends(times)
     segments = []
     for first, end in zip([0, *ends], ends, strict=False):
-        ns, parallel_ns, threads = sum(times[first:end]), 0, 1
-        if tasks:
-            parallel_ns = sum([times[phase] for phase in range(first, end) if tasks[phase]])
-            threads = min(run.workers, max(1, *tasks[first:end]))
-        counters = range(run.counters[first], run.counters[end])
-        trips_per_segment = max(1, int(SEGMENT_NS // max(1, ns)))
-        for first_trip in range(0, trips, trips_per_segment):
-            repeats = min(trips_per_segment, trips - first_trip)
-            record = SegmentRecord(
-                first_phase=run.words[first],
-                end_phase=run.words[end],
-                first_trip=first_trip,
-                end_trip=first_trip + repeats,
-                releases_gil=ns * repeats >= _GIL_RELEASE_NS,
-            )
-            helpers = threads - 1 if parallel_ns * repeats >= HELPER_WAKEUP_NS else 0
-            words = array.array("q", record).tobytes()
-            segments.append(Segment(words, helpers, ns * repeats, counters))
+        trip = _trip(run, first, end, numbers)
+        step = trip.count_within(SEGMENT_NS)
+        segments += [
+            trip.segment(start, min(step, trips - start)) for start in range(0, trips, step)
+        ]
     return segments
+
+
+class ConditionalLoop:
+    """The part of a plan that is a conditional loop: segments to launch until one says it ended.
+
+    Its length is unknown, so the segments start short enough for any thread, and then grow.
+    """
+
+    def __init__(self, run: PhaseRun, condition: int, *numbers: Any) -> None:
+        self._trip, self._condition = _trip(run, 0, len(run.words) - 1, numbers), condition
+        self._first = self._segment(0, _GIL_RELEASE_NS - 1)
+
+    def _segment(self, first_trip: int, ns: float) -> Segment:
+        return self._trip.segment(first_trip, self._trip.count_within(ns), self._condition)
+
+    def segments(self) -> Iterator[Segment]:
+        segment = self._first
+        while True:
+            yield segment
+            segment = self._segment(segment.end_trip, min(SEGMENT_NS, segment.ns * _GROWTH))
 
 
 def _segment_ends(times: Sequence[float]) -> list[int]:

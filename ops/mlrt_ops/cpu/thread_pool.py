@@ -36,6 +36,7 @@ class Segment:
     helpers: int  # How many to ask for.
     ns: float
     counters: range  # The profiling counters that it adds to.
+    end_trip: int  # As in the record.
 
 
 class Workers(Protocol):
@@ -110,7 +111,11 @@ class IntraOpPool:
     def launch(
         self, encoding: Array, arrays: tuple[Array, ...], segment: Segment, times: Any
     ) -> int:
-        """Runs a segment, without the GIL unless it is short. Returns a `failure.Status`."""
+        """Runs a segment, without the GIL unless it is short.
+
+        Returns a `failure.Status`; or `~trips`, which is negative, if its loop's condition turned
+        false after that many trips of the whole loop.
+        """
         run, record = _entry_points()[0], segment.record
         queue = self._queue.request_helpers(segment.helpers) if segment.helpers else None
         if segment.ns > LONG_SEGMENT_NS and threading.current_thread() is threading.main_thread():

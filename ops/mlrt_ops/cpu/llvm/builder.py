@@ -17,7 +17,7 @@ from mlrt_ops.cpu.encoding import WORD_BYTES, size_in_bytes
 Value: TypeAlias = Any  # llvmlite has no type annotations.
 Index: TypeAlias = "Int | int"
 
-BIT, I32, I64 = ir.IntType(1), ir.IntType(32), ir.IntType(64)
+BIT, I8, I32, I64 = ir.IntType(1), ir.IntType(8), ir.IntType(32), ir.IntType(64)
 VOID = ir.VoidType()
 
 

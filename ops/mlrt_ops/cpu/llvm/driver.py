@@ -28,6 +28,7 @@ from mlrt_ops.cpu.encoding import (
     ABSOLUTE,
     ARENA,
     MAX_ARRAYS,
+    NO_CONDITION,
     QUEUE_SLOT_BYTES,
     QUEUE_SLOTS,
     SCRATCH,
@@ -45,6 +46,7 @@ from mlrt_ops.cpu.encoding import (
 from mlrt_ops.cpu.failure import Status
 from mlrt_ops.cpu.llvm import builtin, microkernel_abi, object_layout
 from mlrt_ops.cpu.llvm.builder import (
+    I8,
     I32,
     I64,
     VOID,
@@ -281,12 +283,19 @@ def _run_with_helpers(
 
 
 def _emit_run(fn: FunctionBuilder, run_task: FunctionBuilder) -> None:
-    """Runs a segment's phases for each of its trips, and returns the run's status."""
+    """Runs a segment's phases for each of its trips. `IntraOpPool.launch` describes the result."""
     encoding, arrays, segment_address, queue, cancel_flag, times, scratch = fn.parameters
     state, slot = _new_run_state(fn, arrays, cancel_flag, times), _acquire_slot(fn, queue)
     segment = RecordPointer(SegmentRecord, segment_address).load_all()
-    with fn.range(segment.first_trip, segment.end_trip) as trip:
-        state.store(trip=trip)
+    trip, arena = IntVariable(fn, segment.first_trip), fn.load_word(_base_entry(state, ARENA))
+    with fn.endless_loop() as after_loop:
+        fn.break_if(trip.current.equals(segment.end_trip), after_loop)
+        fn.break_if(state.status > Status.OK, after_loop)
+        with fn.ir.if_then(segment.condition > NO_CONDITION):
+            goes_on = fn.load(arena + segment.condition, I8)
+            fn.break_if(fn.ir.icmp_unsigned("==", goes_on, I8(0)), after_loop)
+        state.store(trip=trip.current)
+        trip.assign(trip.current + 1)
         cursor = IntVariable(fn, encoding + segment.first_phase * WORD_BYTES)
         with fn.while_loop(lambda: cursor.current < encoding + segment.end_phase * WORD_BYTES):
             phase = RecordPointer(PhaseRecord, cursor.current)
@@ -302,7 +311,8 @@ def _emit_run(fn: FunctionBuilder, run_task: FunctionBuilder) -> None:
             cursor.assign(_next_sibling(phase))
     with fn.ir.if_then(slot.address > 0):
         _atomic_update(fn, "xchg", slot.address_of("is_owned"), 0)
-    status = state.status
+    has_ended = fn.ir.and_(state.status.equals(Status.OK), trip.current < segment.end_trip)
+    status = fn.select(has_ended, trip.current * -1 - 1, state.status)
     fn.call("free", VOID, state.address.value)
     fn.ir.ret(status.value)
 
