@@ -120,6 +120,9 @@ class _FunctionWriter(abc.ABC):
         with source.block("if t is None"):
             self._steps(step.fallback)
         with source.block("else"):
+            for position, value in enumerate(region.outputs):
+                if (first := region.extended_lists.get(value)) is not None:
+                    source.line(f"t[{position}] = {source.name(first)}.extend(t[{position}])")
             source.release(step.released)
             if region.outputs:
                 source.assign(region.outputs, "t")

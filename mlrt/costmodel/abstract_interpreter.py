@@ -165,7 +165,11 @@ class AbstractInterpreter(Accounts, abc.ABC):
         else:
             small_values = self.model.fold_small_values(step, scope.body, scope.values)
             for position, value in enumerate(region.outputs):
-                if value in small_values:
+                if (first := region.extended_lists.get(value)) is not None:
+                    results[position] = abstract_values.extended(
+                        scope.read(first), results[position]
+                    )
+                elif value in small_values:
                     results[position] = attrs.evolve(
                         small_values[value], memory=results[position].memory
                     )

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from mlrt.costmodel.abstract_interpreter import AbstractInterpreter
-from mlrt.costmodel.abstract_values import UNKNOWN, AbstractValue, Buffer, size_of
+from mlrt.costmodel.abstract_values import MAX_LIST_ITEMS, UNKNOWN, AbstractValue, Buffer, size_of
 from mlrt.costmodel.scenario import LOOPS
 from mlrt.costmodel.scope import Scope
 from mlrt.costmodel.simulator import Busy, Frame, Future, Stream
@@ -35,9 +35,7 @@ _CONCURRENT_SAMPLES = 128  # For a concurrent loop, unless its limit calls for m
 _SAMPLES_PER_STREAM = 4  # So that a concurrent loop's start and end do not dominate its samples.
 # Modulo 1, the multiples of this spread evenly and fall in step with no period.
 _GOLDEN_RATIO_FRACTION = (5**0.5 - 1) / 2
-# Bounds on the list that stands for the results of a sampled loop.
-_MAX_PADDING_ITEMS = 1 << 20
-_MAX_PADDING_BYTES = 1 << 48
+_MAX_PADDING_BYTES = 1 << 48  # Of the list that stands for the results of a sampled loop.
 
 
 def while_loop(
@@ -395,5 +393,5 @@ def _pad_list(interpreter: AbstractInterpreter, value: AbstractValue, length: in
     padding_bytes = min(missing * items[-1].nbytes, _MAX_PADDING_BYTES)
     padding = AbstractValue(types.TensorType(np.dtype("u1"), (padding_bytes,)), memory=Buffer())
     interpreter.log_allocation(padding)
-    padded = TensorList(items + items[-1:] * min(missing, _MAX_PADDING_ITEMS))
+    padded = TensorList(items + items[-1:] * min(missing, MAX_LIST_ITEMS))
     return AbstractValue(value.type, padded, [value.memory, padding.memory])

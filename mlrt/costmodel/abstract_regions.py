@@ -46,17 +46,22 @@ def run_native_region(
     # The temporaries stay alive until this frame returns, and the outputs for longer.
     temporaries = AbstractValue(TensorType(_BYTE, (model.temporary_bytes,)), memory=Buffer())
     accounts.log_allocation(temporaries)
-    outputs = [_abstract_output(accounts, output, inputs) for output in model.lowered.outputs]
+    outputs = [
+        _abstract_output(accounts, output, inputs, repeats if value in region.extended_lists else 1)
+        for value, output in zip(region.outputs, model.lowered.outputs, strict=True)
+    ]
     if repeats:
         yield from _run_kernels(accounts, region, model, scope, scale)
     return outputs
 
 
 def _abstract_output(
-    accounts: Accounts, output: View | Borrowed, inputs: Sequence[AbstractValue]
+    accounts: Accounts, output: View | Borrowed, inputs: Sequence[AbstractValue], repeats: int
 ) -> AbstractValue:
     """Return an output with a new buffer, or with the memory of the input that it borrows."""
     if isinstance(output, View):
+        if repeats != 1:
+            output = View.new(output.dtype, (output.shape[0] * repeats, *output.shape[1:]))
         value = AbstractValue(_type_of(output), memory=Buffer())
         accounts.log_allocation(value)
         return value

@@ -23,6 +23,7 @@ from mlrt_ops.kernels.layout import TRANSPOSE
 UNKNOWN: Any = object()  # The `data` of a value whose elements are not known.
 # Limits on constant folding, which keep a prediction from allocating much memory.
 _MAX_FOLDED_ELEMENTS = types.MAX_KNOWN_VALUES
+MAX_LIST_ITEMS = 1 << 20  # That a loop which is not followed trip by trip adds to a list.
 _MAX_FOLDED_LIST_BYTES = 1 << 26
 _MAX_FOLDED_SIZE_OPERAND = 4096
 
@@ -73,6 +74,14 @@ class AbstractValue:
         if not isinstance(self.type, TensorType):
             return self
         return attrs.evolve(self, type=attrs.evolve(self.type, values=None), data=UNKNOWN)
+
+
+def extended(items: AbstractValue, stacked: AbstractValue) -> AbstractValue:
+    """Return the list `items`, with each row of `stacked` appended."""
+    rows = stacked.without_elements().data_or_placeholder()
+    added = [rows[0, ...]] * min(len(rows), MAX_LIST_ITEMS) if len(rows) else []
+    earlier = items.data.items() if isinstance(items.data, TensorList) else []
+    return AbstractValue.of(TensorList(earlier + added), [items.memory, stacked.memory])
 
 
 def size_of(type: Type) -> int:

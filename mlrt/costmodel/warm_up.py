@@ -110,7 +110,14 @@ class _Compiler(ControlInterpreter):
         if operands is None or not (attempt.guard is None or attempt.guard.holds(operands)):
             return None
         compiled = self._compile(attempt.region, operands)
-        return compiled and _outputs(compiled, inputs)
+        if compiled is None:
+            return None
+        outputs = _outputs(compiled, inputs)
+        for position, value in enumerate(attempt.region.outputs):
+            if compiled.plan.has_conditional_loop and value in attempt.region.extended_lists:
+                self.has_assumed_length = True
+                outputs[position] = _with_rows(outputs[position], 0, self.assumed_length)
+        return outputs
 
     def model_kernel(self, step: KernelStep, scope: Scope) -> KernelModel:
         inputs = [scope.read(value) for value in step.group.inputs]

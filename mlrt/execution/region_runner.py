@@ -23,8 +23,8 @@ from mlrt.ir.op_ids import OpId
 from mlrt.plan.native_region import Extent, NativeRegion
 from mlrt_ops.core.size_program import MISS
 from mlrt_ops.core.threads import NEVER_CANCELLED, KernelCancelled
+from mlrt_ops.cpu.conditional_loop import ConditionalLoop
 from mlrt_ops.cpu.failure import FailureKind, NativeFailure
-from mlrt_ops.cpu.segments import ConditionalLoop
 from mlrt_ops.cpu.thread_pool import IntraOpPool, Segment
 from mlrt_scheduler.policy import BACK_EDGE
 
@@ -179,11 +179,11 @@ class RegionRunner:
             advance = call.trace.logging_advance(plan, compiled.origins, self.op_ids, new_arrays)
         for part in plan.parts:
             if isinstance(part, ConditionalLoop):
-                for segment in part.segments():
-                    yield int(segment.ns)
-                    if advance(threads, segment, arrays, None) is not None:
-                        break
-                    yield BACK_EDGE
+                arrays = yield from part.run(
+                    lambda segment, arrays: advance(threads, segment, arrays, None),
+                    arrays,
+                    BACK_EDGE,
+                )
                 continue
             advance(threads, part, arrays, None)
             if len(plan.parts) > 1:

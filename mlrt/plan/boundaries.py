@@ -28,6 +28,7 @@ from mlrt_scheduler.policy import HEAVY_NS
 
 # The control ops that lowering can follow into their callees.
 STRUCTURED_CONTROL = (control.CALL, control.COND, control.CASE, control.WHILE)
+_DATA_BRANCH = "the branch that it takes depends on the data"
 
 
 class Strength(enum.IntEnum):
@@ -156,9 +157,9 @@ class BoundaryFinder:
         if op.definition is control.UPDATE_VARIABLE:
             return Boundary(Strength.WEAK, LONG_UPDATE)
         if op.definition in STRUCTURED_CONTROL:
-            if self._data_decides(op, dependence):
-                return Boundary(Strength.HARD, _why_driven_from_python(op), is_slow=True)
             is_loop = op.definition is control.WHILE
+            if self._data_decides(op, dependence):  # Such a loop may still be a region by itself.
+                return Boundary(Strength.HARD, None if is_loop else _DATA_BRANCH, is_slow=True)
             return Boundary(Strength.WEAK if is_loop else Strength.MEDIUM, is_slow=True)
         if dependence.of_result_shape(op) is Dependence.DATA:
             reason = f"the shape of the result of {op.name} depends on the data"
@@ -182,15 +183,6 @@ class BoundaryFinder:
         if not deciding and (condition := self._code.loop_condition(op.attributes["body"].name)):
             deciding = [selector, *(arguments[position] for position in condition.element_params)]
         return not deciding or Dependence.DATA in map(dependence.of_value, deciding)
-
-
-def _why_driven_from_python(op: Op) -> str | None:
-    """Return why a control op that the data decides cannot be a region by itself, or None."""
-    if op.definition is not control.WHILE:
-        return "the branch that it takes depends on the data"
-    if all(map(types.is_tensor, op.operand_types)):
-        return None
-    return "it builds a list, and its number of trips depends on the data"
 
 
 def _kernel_boundary(op: Op, kernel: Kernel, dependence: DataDependence) -> Boundary | None:

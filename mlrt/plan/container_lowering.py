@@ -25,8 +25,9 @@ class ListValue:
     """A tensor list. Each part holds some of the items, stacked along its first axis."""
 
     parts: tuple[View, ...]
-    # Inside a loop: the position of the carried list, to which `parts` are being appended.
-    carried_position: int | None = None
+    # Stands for the earlier items, where those are not known: inside a loop that appends to the
+    # list, or if the list was made outside the region.
+    prefix: object = None
 
 
 def concatenate(emitter: CpuEmitter, parts: Sequence[View]) -> View:
@@ -38,16 +39,23 @@ def concatenate(emitter: CpuEmitter, parts: Sequence[View]) -> View:
     return data_movement.concatenate(emitter, shape, *parts, axis=0)
 
 
+def appended_parts(items: Any, prefix: object) -> Sequence[View]:
+    """Return what has been appended to the list that `prefix` stands for, to give `items`."""
+    if not isinstance(items, ListValue) or items.prefix != prefix:
+        raise NotNative("its loop replaces a list")
+    return items.parts
+
+
 def _append(emitter: CpuEmitter, items: Any, *added: Any, **_: Any) -> ListValue:
     if not isinstance(items, ListValue) or not all(type(x) is View for x in added):
         raise NotNative("its list holds more than tensors")
     parts = (x.as_strided((1, *x.shape), (0, *x.strides)) for x in added)
-    return ListValue((*items.parts, *parts), items.carried_position)
+    return ListValue((*items.parts, *parts), items.prefix)
 
 
 def _stack(emitter: CpuEmitter, items: Any, *if_empty: Any, axis: int = 0) -> View:
-    if not isinstance(items, ListValue) or items.carried_position is not None:
-        raise NotNative("it stacks a list inside the loop that builds it")
+    if not isinstance(items, ListValue) or items.prefix is not None:
+        raise NotNative("it stacks a list whose earlier items are not known")
     stacked = concatenate(emitter, items.parts)
     rank = len(stacked.shape)
     if not -rank <= axis < rank:

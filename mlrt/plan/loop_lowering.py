@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from mlrt.plan import container_lowering, thresholds
-from mlrt.plan.container_lowering import ListValue
+from mlrt.plan.container_lowering import ListValue, appended_parts
 from mlrt.plan.induction import Induction
 from mlrt.plan.linear_code import ModuleCode
 from mlrt.plan.trip_counts import LoopCondition
@@ -96,13 +96,8 @@ def lower_counted_loop(
     """Emit a counted loop, and return its results. Lists grow in place."""
     carried = _Carried(code, body, initial)
     with emitter.loop(trips, carried.tensors) as loop:
-        returned = carried.emit_trip(loop, trips, lower_trip)
-        results = list(carried.values)
-        for position in carried.lists:
-            results[position] = initial[position]
-            if parts := _appended_parts(returned[position], position):
-                appended = loop.concatenate_trips(container_lowering.concatenate(emitter, parts))
-                results[position] = ListValue((*initial[position].parts, appended))
+        carried.emit_trip(emitter, loop, trips, lower_trip)
+    results = carried.values
     for position, x in carried.variables.items():
         if (values := x.buffer.progression) is not None:
             results[position] = View.of_integers([values.last + values.step], x.dtype, x.shape)
@@ -117,10 +112,13 @@ def lower_conditional_loop(
     initial: Sequence[Any],
     lower_trip: LowerTrip,
 ) -> list[Any]:
-    """Emit a loop of tensors that starts if `condition` holds, and return its results."""
+    """Emit a loop that starts if `condition` holds, and return its results.
+
+    What it appends to a list has the shape of one trip's, and can only be a result of the region.
+    """
     carried = _Carried(code, body, initial)
     with emitter.loop(1, [*carried.tensors, _as_condition(condition)]) as loop:
-        returned = carried.emit_trip(loop, _max_trips(code, body, initial), lower_trip)
+        returned = carried.emit_trip(emitter, loop, _max_trips(code, body, initial), lower_trip)
         loop.update(loop.variables[-1], _as_condition(returned[-1]))
         loop.repeat_while(loop.variables[-1])
     for x in carried.variables.values():
@@ -146,8 +144,7 @@ class _Carried:
 
     Attributes:
         tensors: The first values of those variables.
-        lists: The positions of the lists that change.
-        values: All the carried values, as the body sees them.
+        values: All the carried values: the first, and after `emit_trip` the last.
     """
 
     def __init__(self, code: ModuleCode, body: str, initial: Sequence[Any]) -> None:
@@ -159,14 +156,14 @@ class _Carried:
             for position, param in enumerate(linear.inputs)
             if linear.outputs[position] is not param and self._steps.get(position) != 0
         ]
-        self.lists = [position for position in changing if type(initial[position]) is ListValue]
-        self._positions = [position for position in changing if position not in self.lists]
+        self._lists = [position for position in changing if type(initial[position]) is ListValue]
+        self._positions = [position for position in changing if position not in self._lists]
         self.tensors = [initial[position] for position in self._positions]
         self.values = list(initial)
         self.variables: dict[int, View] = {}
 
     def emit_trip(
-        self, loop: LoopBuilder, max_trips: int | None, lower_trip: LowerTrip
+        self, emitter: CpuEmitter, loop: LoopBuilder, max_trips: int | None, lower_trip: LowerTrip
     ) -> Sequence[Any]:
         """Emit the body and the updates of the variables, and return what the body returns."""
         self.variables = dict(zip(self._positions, loop.variables, strict=False))
@@ -175,18 +172,17 @@ class _Carried:
                 first, step = self.values[position], self._steps[position]
                 x.buffer.progression = _progression(first, step, max_trips)
             self.values[position] = x
-        for position in self.lists:
-            self.values[position] = ListValue((), position)
-        returned = lower_trip(list(self.values))
+        arguments = list(self.values)
+        for position in self._lists:
+            arguments[position] = ListValue((), prefix=position)
+        returned = lower_trip(arguments)
+        for position in self._lists:
+            if parts := appended_parts(returned[position], position):
+                appended = loop.concatenate_trips(container_lowering.concatenate(emitter, parts))
+                before = self.values[position]
+                self.values[position] = ListValue((*before.parts, appended), before.prefix)
         for position, x in self.variables.items():
             if type(returned[position]) is not View:
                 raise NotNative("its loop replaces a tensor by a list or an optional")
             loop.update(x, returned[position])
         return returned
-
-
-def _appended_parts(returned: Any, position: int) -> Sequence[View]:
-    """Return what one trip appends to the list that is carried at `position`."""
-    if not isinstance(returned, ListValue) or returned.carried_position != position:
-        raise NotNative("its loop replaces a list")
-    return returned.parts

@@ -28,7 +28,7 @@ from mlrt_ops.core.dtypes import Array
 from mlrt_ops.core.scalar_expr import Unsupported
 from mlrt_ops.core.symbolic import ShapeEnv
 from mlrt_ops.core.threads import NEVER_CANCELLED
-from mlrt_ops.core.types import Type
+from mlrt_ops.core.types import ListType, Type
 from mlrt_ops.cpu.allocation import Allocation
 from mlrt_ops.lowering.errors import NotNative
 from mlrt_ops.lowering.views import View
@@ -172,6 +172,17 @@ class NativeRegion:
         return self._ops[0] if is_one_loop else None
 
     @functools.cached_property
+    def extended_lists(self) -> dict[Value, Value]:
+        """For each list that a lone loop gives, the list that it takes in that place.
+
+        Neither is an operand of the plan. Its output is the items to append, stacked.
+        """
+        if (loop := self.lone_loop) is None:
+            return {}
+        pairs = zip(loop.results, loop.operands[1:], strict=True)
+        return {result: first for result, first in pairs if isinstance(first.type, ListType)}
+
+    @functools.cached_property
     def operand_types(self) -> list[Type]:
         return [x.type for x in (*self.inputs, *self.variables)]  # type: ignore[attr-defined]
 
@@ -209,6 +220,7 @@ class NativeRegion:
             NotNative: The region cannot run natively with these operands, or would be no faster.
         """
         # These load most of the back end, which a process with only tiny programs never needs.
+        from mlrt.plan.container_lowering import ListValue
         from mlrt.plan.specialization import Specializer
         from mlrt_ops.cpu.emitter import CpuEmitter
 
@@ -226,7 +238,8 @@ class NativeRegion:
             if self.extent is Extent.FUNCTION:
                 results = specializer.lower_call(self._function_name, inputs)
             else:
-                results = specializer.lower_code(self._linear_code(), inputs, sizes={})
+                lists = [ListValue((), prefix=x) for x in self.extended_lists.values()]
+                results = specializer.lower_code(self._linear_code(), [*inputs, *lists], sizes={})
         except (NotNative, Unsupported) as error:
             raise NotNative(self._add_location(error.reason, specializer)) from None
         if self.extent is Extent.KERNEL and emitter.is_empty:
@@ -263,7 +276,8 @@ class NativeRegion:
         if self.extent is Extent.FUNCTION:
             return self._code.linear(self._function_name)
         if self._linear is None:
-            self._linear = linearize(self._ops, self.inputs, self.outputs)
+            inputs = [*self.inputs, *self.extended_lists.values()]
+            self._linear = linearize(self._ops, inputs, self.outputs)
         return self._linear
 
     def _add_location(self, reason: str, specializer: Specializer) -> str:
@@ -277,12 +291,17 @@ class NativeRegion:
         self, emitter: CpuEmitter, results: Sequence[Any], first_slot: int
     ) -> list[View | Borrowed]:
         """Borrow each result if possible, and otherwise give it a buffer, from `first_slot` on."""
+        from mlrt.plan.container_lowering import appended_parts, concatenate
+
         code, slot = self._linear_code(), first_slot
         sources = {}
         if self.extent is Extent.OPS:
             sources = alias_sources(self._ops, self.inputs, self.variables)
         outputs: list[View | Borrowed] = []
         for value, result in zip(code.outputs, results, strict=True):
+            if value in self.extended_lists:
+                parts = appended_parts(result, self.extended_lists[value])
+                result = parts[0] if len(parts) == 1 else concatenate(emitter, parts)
             if type(result) is not View:
                 raise NotNative("it returns a list or an optional")
             if value in code.inputs:

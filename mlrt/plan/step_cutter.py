@@ -154,7 +154,10 @@ class StepCutter:
         inputs = _inputs_of(ops)
         outputs = [value for op in ops for value in op.results if value not in released]
         has_effect = outputs or any(op.definition in control.WRITES for op in ops)
-        if not has_effect or not all(types.is_tensor(value.type) for value in (*inputs, *outputs)):
+        dead_inputs, ports = [value for value in inputs if value in released], [*inputs, *outputs]
+        if len(ops) == 1:  # A lone loop may extend lists: see `NativeRegion.extended_lists`.
+            inputs, ports = _without_lists(inputs), _without_lists(ports)
+        if not has_effect or not all(types.is_tensor(value.type) for value in ports):
             return cut_fallback(items)
         dependence = self._boundaries.dependence
         shape_derived = [
@@ -175,7 +178,6 @@ class StepCutter:
         bound_before = set(self._sizes.bound)
         fallback = cut_fallback(items)
         self._sizes.bound = bound_before  # Native code binds none of the sizes inside.
-        dead_inputs = [value for value in inputs if value in released]
         return [RegionStep(attempt, fallback, dead_inputs, self._sizes.bind(outputs))]
 
     def _plain_steps(self, items: Sequence[Item]) -> list[Step]:
@@ -239,6 +241,10 @@ class StepCutter:
         """Return why `item` is in no larger native region, if the planner can tell."""
         boundary = self._boundary(item)
         return (boundary and boundary.reason) or self._clusters.reason
+
+
+def _without_lists(values: Sequence[Value]) -> list[Value]:
+    return [value for value in values if not isinstance(value.type, types.ListType)]
 
 
 def _is_single(value: Value) -> bool:

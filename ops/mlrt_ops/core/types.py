@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TypeAlias
 
 import attrs
@@ -139,11 +139,14 @@ class TensorList:
         self.checked: tuple[Type | None, int] = (None, 0)
 
     def append(self, item: Array) -> TensorList:
+        return self.extend((item,))
+
+    def extend(self, items: Iterable[Array]) -> TensorList:
         try:
             self._append_token.pop()
         except IndexError:
-            return TensorList([*self.items(), item])
-        self._items.append(item)
+            return TensorList([*self.items(), *items])
+        self._items.extend(items)
         longer = TensorList(self._items)
         longer.checked = self.checked
         return longer

@@ -145,6 +145,7 @@ class Loop:
     updates: Sequence[Command]  # Copies of the next trip's values to the loop's variables.
     trips: int
     condition: Buffer | None
+    collected: Sequence[Buffer]  # Each trip fills the next part of these.
 
     @property
     def ns(self) -> float:
@@ -247,4 +248,4 @@ def _live_loop(loop: Loop, live: set[Buffer]) -> Loop:
         updates = _live_steps(loop.updates, live)
         body = _live_steps(loop.body, live)
         if len(live) == live_before:
-            return Loop(body, updates, loop.trips, loop.condition)
+            return attrs.evolve(loop, body=body, updates=updates)

@@ -15,6 +15,7 @@ from mlrt_ops.core import symbolic
 from mlrt_ops.core.dtypes import Array
 from mlrt_ops.core.symbolic import Symbolic, defer, same
 from mlrt_ops.cpu.commands import Access, Command, HostCallback
+from mlrt_ops.cpu.conditional_loop import ConditionalLoop
 from mlrt_ops.cpu.encoding import (
     ABSOLUTE,
     ARENA,
@@ -28,7 +29,7 @@ from mlrt_ops.cpu.loop_nest import LoopNest
 from mlrt_ops.cpu.microkernels import GemmKernel
 from mlrt_ops.cpu.native_plan import PHASE_ORIGIN, HostStep, MemoryStep, Part, array_position
 from mlrt_ops.cpu.scheduling import Phase, Scheduled, ScheduledLoop
-from mlrt_ops.cpu.segments import ConditionalLoop, PhaseRun, cut_into_segments
+from mlrt_ops.cpu.segments import PhaseRun, cut_into_segments
 from mlrt_ops.lowering.views import Buffer, View, dense_strides
 
 
@@ -124,7 +125,9 @@ class Encoder:
             self._parts.append(defer(cut_into_segments, run, loop.trips if loop else 1, *numbers))
         else:
             condition = self._arena_offsets[loop.condition]
-            self._parts.append(defer(ConditionalLoop, run, condition, *numbers))
+            assert self._arena_offsets.keys().isdisjoint(loop.collected)  # Only results can grow.
+            growing = [array_position(x.slot) for x in loop.collected if x.slot is not None]
+            self._parts.append(defer(ConditionalLoop, run, condition, growing, *numbers))
 
     def _new_counter(self, origin: int) -> int:
         """Adds a profiling counter for the kernel numbered `origin`, and returns its index."""

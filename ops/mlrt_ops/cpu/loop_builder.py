@@ -32,6 +32,7 @@ class LoopBuilder:
             variable.buffer.loop_carried = True
         self._updates: list[tuple[View, View]] = []
         self._condition: Buffer | None = None
+        self._collected: list[Buffer] = []
 
     def repeat_while(self, variable: View) -> None:
         """Makes the loop conditional: a trip starts only if this boolean variable is true."""
@@ -58,6 +59,7 @@ class LoopBuilder:
         part.trip_stride = length * joined.strides[0]
         copy_or_decline(self._commands, value, part)
         joined.buffer.row_length = 0
+        self._collected.append(joined.buffer)
         return joined
 
     def finish(self) -> list[Step]:
@@ -76,7 +78,8 @@ class LoopBuilder:
                     varying.add(command.output.buffer)
         invariant = [command for command in body if command.output.buffer not in varying]
         repeated = [command for command in body if command.output.buffer in varying]
-        return [*invariant, Loop(repeated, self._take_commands(), self._trips, self._condition)]
+        updates = self._take_commands()
+        return [*invariant, Loop(repeated, updates, self._trips, self._condition, self._collected)]
 
     def _take_commands(self) -> list[Command]:
         steps, self._commands.steps = self._commands.steps, []

@@ -19,8 +19,8 @@ from mlrt_ops.core.threads import KernelCancelled
 from mlrt_ops.core.types import FreshResults
 from mlrt_ops.cpu import arena
 from mlrt_ops.cpu.allocation import Allocation
+from mlrt_ops.cpu.conditional_loop import ConditionalLoop
 from mlrt_ops.cpu.failure import FailureKind, NativeFailure, Status, failure_of
-from mlrt_ops.cpu.segments import ConditionalLoop
 from mlrt_ops.cpu.thread_pool import IntraOpPool, Segment
 from mlrt_ops.lowering.views import Sizes, View
 
@@ -138,7 +138,7 @@ class NativePlan:
 
     Call `run`. To do something between parts, call `allocate`, then `advance` for each part, and
     then `collect_results`. All but the last raise `NativeFailure`. Only the second way can run a
-    conditional loop, whose segments are given to `advance` in its place. A plan has no state, so
+    `ConditionalLoop`, which calls `advance` for itself. A plan has no state, so
     threads can share it.
     """
 

@@ -72,6 +72,7 @@ class ScheduledLoop:
     phases: list[Phase]
     trips: int
     condition: Buffer | None
+    collected: Sequence[Buffer]
 
     @property
     def ns(self) -> float:
@@ -148,7 +149,7 @@ class _Scheduler:
 
     def _schedule_loop(self, loop: Loop) -> ScheduledLoop:
         scheduled = [*self.schedule(loop.body), *self.schedule(loop.updates)]
-        return ScheduledLoop(list(phases_of(scheduled)), loop.trips, loop.condition)
+        return ScheduledLoop(list(phases_of(scheduled)), loop.trips, loop.condition, loop.collected)
 
     def _form_phases(self, items: Sequence[_Item]) -> list[Scheduled]:
         """Tiles each loop nest, and adds it to the phase before it if it can run alongside."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import array
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from mlrt_ops.cpu.encoding import NO_CONDITION, SegmentRecord
@@ -15,8 +15,7 @@ from mlrt_ops.cpu.thread_pool import Segment
 SEGMENT_NS = 20_000_000
 HELPER_WAKEUP_NS = 40_000  # A segment with less parallel work than this asks for no helpers.
 # A shorter segment keeps the GIL. Beside a busy thread, it would wait 5 ms to get that back.
-_GIL_RELEASE_NS = 20_000
-_GROWTH = 3  # From each segment of a conditional loop to the next.
+GIL_RELEASE_NS = 20_000
 
 
 class PhaseRun(NamedTuple):
@@ -28,7 +27,7 @@ class PhaseRun(NamedTuple):
     is_loop: bool
 
 
-class _Trip(NamedTuple):
+class Trip(NamedTuple):
     """One pass through some of a run's phases, from which segments of many passes are made."""
 
     first_phase: int
@@ -46,7 +45,7 @@ class _Trip(NamedTuple):
             first_trip=first_trip,
             end_trip=end_trip,
             condition=condition,
-            releases_gil=ns >= _GIL_RELEASE_NS,
+            releases_gil=ns >= GIL_RELEASE_NS,
         )
         helpers = self.threads - 1 if self.parallel_ns * trips >= HELPER_WAKEUP_NS else 0
         return Segment(array.array("q", record).tobytes(), helpers, ns, self.counters, end_trip)
@@ -55,7 +54,7 @@ class _Trip(NamedTuple):
         return max(1, int(ns // max(1, self.ns)))
 
 
-def _trip(run: PhaseRun, first: int, end: int, numbers: Sequence[Any]) -> _Trip:
+def trip_through(run: PhaseRun, first: int, end: int, numbers: Sequence[Any]) -> Trip:
     """The pass through phases `first` to `end`. `cut_into_segments` describes `numbers`."""
     count = len(run.words) - 1
     times, tasks = numbers[first:end], numbers[count + first : count + end]
@@ -64,7 +63,7 @@ def _trip(run: PhaseRun, first: int, end: int, numbers: Sequence[Any]) -> _Trip:
         parallel_ns = sum(itertools.compress(times, tasks))
         threads = min(run.workers, max(1, *tasks))
     counters = range(run.counters[first], run.counters[end])
-    return _Trip(run.words[first], run.words[end], counters, sum(times), parallel_ns, threads)
+    return Trip(run.words[first], run.words[end], counters, sum(times), parallel_ns, threads)
 
 
 def cut_into_segments(run: PhaseRun, trips: int, *numbers: Any) -> list[Segment]:
@@ -76,32 +75,12 @@ def cut_into_segments(run: PhaseRun, trips: int, *numbers: Any) -> list[Segment]
     ends = [len(times)] if run.is_loop or sum(times) < SEGMENT_NS else _segment_ends(times)
     segments = []
     for first, end in zip([0, *ends], ends, strict=False):
-        trip = _trip(run, first, end, numbers)
+        trip = trip_through(run, first, end, numbers)
         step = trip.count_within(SEGMENT_NS)
         segments += [
             trip.segment(start, min(step, trips - start)) for start in range(0, trips, step)
         ]
     return segments
-
-
-class ConditionalLoop:
-    """The part of a plan that is a conditional loop: segments to launch until one says it ended.
-
-    Its length is unknown, so the segments start short enough for any thread, and then grow.
-    """
-
-    def __init__(self, run: PhaseRun, condition: int, *numbers: Any) -> None:
-        self._trip, self._condition = _trip(run, 0, len(run.words) - 1, numbers), condition
-        self._first = self._segment(0, _GIL_RELEASE_NS - 1)
-
-    def _segment(self, first_trip: int, ns: float) -> Segment:
-        return self._trip.segment(first_trip, self._trip.count_within(ns), self._condition)
-
-    def segments(self) -> Iterator[Segment]:
-        segment = self._first
-        while True:
-            yield segment
-            segment = self._segment(segment.end_trip, min(SEGMENT_NS, segment.ns * _GROWTH))
 
 
 def _segment_ends(times: Sequence[float]) -> list[int]:

@@ -177,14 +177,15 @@ _define_extreme("min", np.minimum)
 _define_reduction(
     "prod", np.multiply.reduce, symbolic_operands=slice(None), gradient=gradients.PROD
 )
-_define_reduction("any", _method("any"))
-ALL = _define_reduction("all", _method("all"))
+_define_reduction("any", _method("any"), lowering=lowering.truth_rule_for("max"))
+ALL = _define_reduction("all", _method("all"), lowering=lowering.truth_rule_for("min"))
 for _name in ("argmax", "argmin"):
     _define_reduction(
         _name,
         _method(_name),
         attributes={"axis": INT(None), "keepdims": BOOL(False)},
         work=_arg_extreme_work,
+        lowering=lowering.arg_rule_for("max" if _name == "argmax" else "min"),
     )
 
 

@@ -5,17 +5,24 @@ A reduction over just the last axis usually goes through its kernel's `scalar_ex
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from mlrt_ops.core.scalar_expr import Expr
+from mlrt_ops.core.dtypes import BOOL, F32, F64, I64, Array
+from mlrt_ops.core.scalar_expr import Expr, Unsupported
 from mlrt_ops.core.symbolic import derive
 from mlrt_ops.lowering.data_movement import reshape
 from mlrt_ops.lowering.emitter_protocol import Emitter, ReduceOp
+from mlrt_ops.lowering.flat_expr import trace_function
 from mlrt_ops.lowering.views import Sizes, View
+
+_MAX_FLOAT32_INTEGER = 1 << 24
+# These are made once, because expressions are cached by their functions' identity.
+_CASTS = {dtype: functools.partial(Expr.cast, dtype=dtype) for dtype in (BOOL, F32, F64, I64)}
 
 
 def _reduce(
@@ -41,6 +48,65 @@ def mean(emitter: Emitter, shape: Sizes, x: View, axis: Sizes | None, **_: Any) 
     count = View.of_derived(derive(np.array, x.size // math.prod(shape), x.dtype), x.dtype, ())
     result = View.new(x.dtype, shape, total.order)
     return emitter.elementwise_into(Expr.__truediv__, result, total, count)
+
+
+def arg_rule_for(op: ReduceOp) -> Callable[..., View]:
+    """The rule for argmax or argmin: the least of the positions at which the extreme is found."""
+
+    def rule(emitter: Emitter, shape: Sizes, x: View, axis: int | None, **_: Any) -> View:
+        if axis is None:
+            x, axis = reshape(emitter, (x.size,), x), 0
+        axis %= len(x.shape)
+        if x.dtype not in (F32, F64):
+            if x.dtype.kind not in "biu" or x.dtype.itemsize > 4:
+                raise Unsupported(f"native code does not search {x.dtype}")
+            exact = F32 if x.dtype.itemsize < 4 else F64
+            x = emitter.elementwise_into(_CASTS[exact], View.new(exact, x.shape, x.order), x)
+        if (length := x.shape[axis]) > _MAX_FLOAT32_INTEGER:
+            raise Unsupported("its axis is too long for native code to search")
+        kept = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
+        extreme = _reduce(emitter, op, kept, x, [axis])
+        positions = View.of_derived(derive(_positions, length), F32, (length,))
+        positions = reshape(emitter, (length, *[1] * (len(x.shape) - axis - 1)), positions)
+        found = View.new(F32, x.shape, x.order)
+        emitter.elementwise_into(_position_if_extreme, found, x, extreme, positions)
+        first = _reduce(emitter, "min", shape, found, [axis])
+        return emitter.elementwise_into(_CASTS[I64], View.new(I64, shape, first.order), first)
+
+    return rule
+
+
+def _positions(length: int) -> Array:
+    return np.arange(length, dtype=F32)
+
+
+def _position_if_extreme(x: Expr, extreme: Expr, position: Expr) -> Expr:
+    """A NaN counts as the extreme, as it does in NumPy."""
+    return (x.apply("==", extreme) | x.apply("!=", x)).where(position, _MAX_FLOAT32_INTEGER)
+
+
+def truth_rule_for(op: ReduceOp) -> Callable[..., View]:
+    """The rule for any or all, as the maximum or minimum of zeros and ones."""
+
+    def reduce_row(x: Expr) -> Expr:
+        return x.cast(BOOL).cast(F32).apply(f"row_{op}") > 0
+
+    def rule(emitter: Emitter, shape: Sizes, x: View, axis: Sizes | None, **_: Any) -> View:
+        axes = range(len(x.shape))
+        kept = [] if axis is None else [i for i in axes if not {i, i - len(axes)} & set(axis)]
+        rows = [x.shape[i] for i in kept]
+        length = math.prod(x.shape[i] for i in axes if i not in kept)
+        x = x.transpose([*kept, *(i for i in axes if i not in kept)])
+        x = reshape(emitter, (*rows, length), x)
+        if length == 1:
+            x = emitter.elementwise_into(_CASTS[BOOL], View.new(BOOL, x.shape), x)
+        else:
+            if x.has_strided_rows:
+                x = emitter.copy(x, View.new(x.dtype, x.shape))
+            x = emitter.elementwise(trace_function(reduce_row, x.dtype), [x], BOOL, (*rows, 1))
+        return reshape(emitter, shape, x)
+
+    return rule
 
 
 def sum_to(emitter: Emitter, shape: Sizes, x: View, /, **_: Any) -> View:
