@@ -184,7 +184,7 @@ def rows() -> Iterator[tuple[str, Callable[[str], object]]]:
     """Yield each row's label, and a function that takes it and prints the row."""
     queries = [harness.minilm_inputs(1, n) for n in RNG.permutation(np.arange(4, 68))]
     minilm = partial(new_shapes, first=harness.minilm_inputs(1, 70), feeds=queries)
-    lengths = [{"batch_size": 1, "sequence_length": n} for n in (2, 100)]
+    lengths = [{"batch_size": 1, "sequence_length": 100}]
     path, quantized = harness.minilm_path(), harness.minilm_path("model_quantized")
     yield "MiniLM, 64 lengths from 4 to 67", partial(minilm, path=path)
     yield "MiniLM, after `warm_up`", partial(minilm, path=path, warm_up=lengths)

@@ -271,16 +271,17 @@ class Program(Runnable):
         inputs: Mapping[str, Any] | Sequence[Mapping[str, Any]] = (),
         workers: int | None = None,
     ) -> None:
-        """Plan, compile and pack now, so that later calls of about these shapes do not have to.
+        """Plan, compile and pack now, so that later calls of up to these shapes do not have to.
 
-        No kernel runs and no variable changes. One plan serves sizes from 2 to 16, the next up to
-        128, the next up to 1,024, and so on, so a shape from each range that you expect is enough.
+        No kernel runs and no variable changes. One plan serves sizes up to 16, the next up to 128,
+        the next up to 1,024, and so on. The plans for all smaller sizes are made too.
 
         Args:
             shapes: A mapping for each call to prepare for, as `explain` takes: from the name of an
-                input to its shape, or from that of a dimension to its size. With neither `shapes`
-                nor `inputs`, sizes that are not declared are taken to be 1.
-            inputs: The inputs of more such calls, by name, where their values decide what runs.
+                input to its shape, or from that of a dimension to its size. A size that is neither
+                declared nor given is taken to be 1 on a first axis, and otherwise up to 128.
+            inputs: The inputs of more calls, by name, where their values decide what runs. Only
+                the plans of those very calls are made.
             workers: The size of the runtime that will make the calls. The default is that of this
                 program's runtime, or else those of the default one and of any that are open.
 
@@ -290,7 +291,7 @@ class Program(Runnable):
         Example:
             >>> spec = mlrt.TensorSpec(("n", 256), "float32")
             >>> program = mlrt.trace(lambda x: np.tanh(x @ x.T), spec)
-            >>> program.warm_up(shapes=[{"n": 100}, {"x": (500, 256)}])
+            >>> program.warm_up(shapes=[{"n": 500}])
         """
         warm_up(self, shapes, inputs, workers)
 

@@ -7,8 +7,9 @@ changes. Each native region that it meets is compiled for the layouts that it wo
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import attrs
@@ -25,13 +26,13 @@ from mlrt.costmodel.simulator import Busy, Frame, Simulation
 from mlrt.costmodel.step_features import KernelModel, PlanModel
 from mlrt.errors import InputError
 from mlrt.execution.compiled_region import CompiledRegion
-from mlrt.ir import control
+from mlrt.ir import control, dim_labels
 from mlrt.ir.graph import Op
 from mlrt.plan import shape_families
 from mlrt.plan.execution_plan import KernelStep, RegionAttempt
 from mlrt.plan.native_region import NativeRegion
 from mlrt.runtime.entry import Entry
-from mlrt_ops.core import dims
+from mlrt_ops.core import dims, types
 from mlrt_ops.core.attributes import with_defaults
 from mlrt_ops.core.dtypes import DType
 from mlrt_ops.core.types import RuleError, TensorType, Type
@@ -42,20 +43,64 @@ from mlrt_ops.lowering.views import Sizes, View, dense_strides
 
 # A size or a trip count that only the data can tell is planned for, in each bucket up to this.
 _MAX_ASSUMED_LENGTH = 1024
+_UNGIVEN_SIZE = 128  # The bound on a size that the user does not give, unless it is a batch's.
+_MAX_CALLS = 32  # For one shape that the user gives.
 
 
 def warm_up(entries: Sequence[Entry], question: Question) -> None:
-    """Make the plans for a call of the first of `entries` that the question's shapes fit."""
+    """Make the plans for calls of the first of `entries` that fits, up to the question's shapes."""
     entry, inputs, assumed = input_shapes.match_signature(entries, question.inputs, question.shapes)
-    machine, model = Machine.current(), PlanModel(entry.plan, entry.name)
+    model, errors = PlanModel(entry.plan, entry.name), []
+    calls = [inputs] if question.inputs else list(_calls_up_to(entry, inputs, assumed))
+    for call in calls:
+        try:
+            _plan_call(entry, model, call, question.workers)
+        except InputError as error:  # A program need not accept sizes that the user did not give.
+            errors.append(error)
+            if not assumed and call is calls[0]:
+                raise
+    if len(errors) == len(calls):
+        raise input_shapes.with_hint(errors[-1], assumed) from None
+
+
+def _calls_up_to(
+    entry: Entry, inputs: Sequence[AbstractValue], assumed: Sequence[str]
+) -> Iterator[list[AbstractValue]]:
+    """Yield inputs for each combination of buckets up to the sizes of `inputs`, largest first.
+
+    Sizes vary together if they are equal, and have the same label or else the same axis.
+    """
+    choices: dict[object, list[int]] = {}
+    keys: dict[tuple[int, int], object] = {}  # By the position of an input, and an axis.
+    for position, (port, value) in enumerate(zip(entry.signature.params, inputs, strict=True)):
+        shape: Any = types.shape_of(value.type)
+        declared = port.type.shape if isinstance(port.type, TensorType) else ()
+        for axis, (dim, size) in enumerate(zip(declared, shape, strict=False)):
+            if not isinstance(dim, int):
+                key: object = (dim_labels.label_of(dim) or axis, size)
+                keys[position, axis] = key
+                is_unknown = port.name in assumed and size == 1 and axis > 0
+                sizes = shape_families.one_size_of_each_bucket(
+                    _UNGIVEN_SIZE if is_unknown else size
+                )
+                has_one = axis == 0 and size > 1  # A batch often has one row.
+                choices.setdefault(key, [*reversed(sizes), *[1] * has_one] or [size])
+    for chosen in itertools.islice(itertools.product(*choices.values()), _MAX_CALLS):
+        size_of, call = dict(zip(choices, chosen, strict=True)), list(inputs)
+        for (position, axis), key in keys.items():
+            call[position] = _with_size(call[position], axis, size_of[key])
+        yield call
+
+
+def _plan_call(
+    entry: Entry, model: PlanModel, inputs: Sequence[AbstractValue], workers: int
+) -> None:
+    machine = Machine.current()
     for length in shape_families.one_size_of_each_bucket(_MAX_ASSUMED_LENGTH):
-        simulation = Simulation(machine.overheads, question.workers, True)
+        simulation = Simulation(machine.overheads, workers, True)
         interpreter = _Compiler(model, machine, Scenario(), simulation, 0)
         interpreter.entry, interpreter.assumed_length = entry, length
-        try:
-            simulation.run(_as_stream(interpreter.function(entry.name, list(inputs))))
-        except InputError as error:
-            raise input_shapes.with_hint(error, assumed) from None
+        simulation.run(_as_stream(interpreter.function(entry.name, list(inputs))))
         if not interpreter.has_assumed_length:
             return
 
@@ -116,7 +161,7 @@ class _Compiler(ControlInterpreter):
         for position, value in enumerate(attempt.region.outputs):
             if compiled.plan.has_conditional_loop and value in attempt.region.extended_lists:
                 self.has_assumed_length = True
-                outputs[position] = _with_rows(outputs[position], 0, self.assumed_length)
+                outputs[position] = _with_size(outputs[position], 0, self.assumed_length)
         return outputs
 
     def model_kernel(self, step: KernelStep, scope: Scope) -> KernelModel:
@@ -145,7 +190,7 @@ class _Compiler(ControlInterpreter):
             callee = self.model.plan.module.functions[attributes["callee"].name].signature
             axes = control.batch_axes(callee, attributes)
             for rows in shape_families.one_size_of_each_bucket(attributes["max_batch_size"]):
-                batch = [_with_rows(*pair, rows) for pair in zip(operands, axes, strict=False)]
+                batch = [_with_size(*pair, rows) for pair in zip(operands, axes, strict=False)]
                 calls.append((callee.name, batch))
         for name, arguments in calls:
             is_recursive = any(f.name == scope.function for f in self.model.reachable(name))
@@ -206,9 +251,9 @@ def _strides_of_view(step: KernelStep, inputs: Sequence[AbstractValue]) -> Sizes
     return None
 
 
-def _with_rows(value: AbstractValue, axis: int, rows: int) -> AbstractValue:
-    """Return an operand of a batch of `rows`. A negative `axis` is for one that is shared."""
+def _with_size(value: AbstractValue, axis: int, size: int) -> AbstractValue:
+    """Return a tensor with this `size` along `axis`; or `value` itself if `axis` is negative."""
     if axis < 0 or not isinstance(value.type, TensorType):
         return value
     shape = value.type.shape
-    return AbstractValue(TensorType(value.type.dtype, (*shape[:axis], rows, *shape[axis + 1 :])))
+    return AbstractValue(TensorType(value.type.dtype, (*shape[:axis], size, *shape[axis + 1 :])))

@@ -82,7 +82,7 @@ class Recording(Trace):
         for array in new_arrays:
             self._allocated(array, perf_counter_ns())
 
-        def advance(threads: IntraOpPool, part: Launchable, arrays: Any, _: None) -> int | None:
+        def advance(threads: IntraOpPool, part: Launchable, arrays: Any) -> int | None:
             times, start, trips = counter_array(), perf_counter_ns(), None
             try:
                 trips = plan.advance(threads, part, arrays, times)

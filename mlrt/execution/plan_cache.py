@@ -54,7 +54,7 @@ class PlanCache:
         self._region, self._problems = region, problems
         self.plans: LruCache[CompiledRegion | None] = LruCache()
         self._templates: LruCache[list[SizeProgram]] = LruCache()  # The last one used is first.
-        self.patch_ns = 0
+        self.patch_ns: float = 0
         self._in_progress: dict[object, Signal] = {}
 
     def patch(self, key: object, request: Request) -> CompiledRegion | None:

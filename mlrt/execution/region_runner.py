@@ -8,9 +8,10 @@ and the user is told.
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from mlrt.execution.compiled_region import CompiledRegion
@@ -158,11 +159,11 @@ class RegionRunner:
         self, threads: IntraOpPool, budget_ns: float, key: object, operands: Sequence[Any]
     ) -> CompiledRegion | None:
         """Return the plan for a new member of a planned family, or raise `NeedsScheduler`."""
-        if self._cache.patch_ns < budget_ns:
-            request = Request(self.region, threads.size, operands)
+        if (needed_ns := self._cache.patch_ns) < budget_ns:
+            request, needed_ns = Request(self.region, threads.size, operands), math.inf
             if (compiled := self._cache.patch(key, request)) is not MISS:
                 return compiled
-        raise NeedsScheduler(planning=self._obtain(threads, operands))
+        raise NeedsScheduler(needed_ns, planning=self._obtain(threads, operands))
 
     def _run_by_parts(
         self, call: Context, compiled: CompiledRegion, operands: Sequence[Any]
@@ -173,19 +174,15 @@ class RegionRunner:
         """
         plan, threads = compiled.plan, call.threads
         arrays = plan.allocate(threads, operands)
-        advance = plan.advance
+        advance: Callable[..., int | None] = plan.advance
         if call.trace is not None and compiled.origins and self.op_ids:
             new_arrays = [arrays[0], *arrays[1 + len(operands) :]]
             advance = call.trace.logging_advance(plan, compiled.origins, self.op_ids, new_arrays)
         for part in plan.parts:
             if isinstance(part, ConditionalLoop):
-                arrays = yield from part.run(
-                    lambda segment, arrays: advance(threads, segment, arrays, None),
-                    arrays,
-                    BACK_EDGE,
-                )
+                arrays = yield from part.run(functools.partial(advance, threads), arrays, BACK_EDGE)
                 continue
-            advance(threads, part, arrays, None)
+            advance(threads, part, arrays)
             if len(plan.parts) > 1:
                 # Only at a back edge does a long loop give way to later calls.
                 yield BACK_EDGE if isinstance(part, Segment) and part.end_trip > 1 else 0

@@ -78,7 +78,10 @@ class KernelChoices:
             return None
         if kernel.scalar_expr is None:
             computes = has_native_form(kernel) and kernel.kind in _COMPUTE_KINDS
-            return thresholds.MIN_MICROKERNEL_NS if computes else None
+            # NumPy finds a position or a truth value in one pass, and native code takes several.
+            dtype = types.dtype_of(group.result.type)
+            searches = kernel.kind is KernelKind.REDUCTION and (dtype is None or dtype.kind != "f")
+            return thresholds.MIN_MICROKERNEL_NS if computes and not searches else None
         if len(group.members) == 1 and isinstance(kernel.run, np.ufunc):
             return max(self._min_elementwise_ns, thresholds.MIN_UFUNC_NS)
         return self._min_elementwise_ns

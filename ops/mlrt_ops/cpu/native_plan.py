@@ -177,7 +177,7 @@ class NativePlan:
             raise failure_of(Status.OUT_OF_MEMORY) from None
 
     def advance(
-        self, threads: IntraOpPool, part: Launchable, arrays: Sequence[Array], times: Any
+        self, threads: IntraOpPool, part: Launchable, arrays: Sequence[Array], times: Any = None
     ) -> int | None:
         """Runs one part. If that ends a conditional loop, returns the number of its trips.
 
@@ -215,7 +215,7 @@ class NativePlan:
         part: Any
         for part in self.parts:
             if type(part) is not Segment or type(arrays) is not tuple:
-                self.advance(threads, part, arrays, None)
+                self.advance(threads, part, arrays)
             elif status := threads.launch(self.encoding, arrays, part, None):
                 raise failure_of(status)
         return self.collect_results(threads, arrays)

@@ -17,7 +17,6 @@ from mlrt_ops.core.scalar_expr import Expr, Unsupported
 from mlrt_ops.core.symbolic import derive
 from mlrt_ops.lowering.data_movement import reshape
 from mlrt_ops.lowering.emitter_protocol import Emitter, ReduceOp
-from mlrt_ops.lowering.flat_expr import trace_function
 from mlrt_ops.lowering.views import Sizes, View
 
 _MAX_FLOAT32_INTEGER = 1 << 24
@@ -88,25 +87,16 @@ def _position_if_extreme(x: Expr, extreme: Expr, position: Expr) -> Expr:
 def truth_rule_for(op: ReduceOp) -> Callable[..., View]:
     """The rule for any or all, as the maximum or minimum of zeros and ones."""
 
-    def reduce_row(x: Expr) -> Expr:
-        return x.cast(BOOL).cast(F32).apply(f"row_{op}") > 0
-
     def rule(emitter: Emitter, shape: Sizes, x: View, axis: Sizes | None, **_: Any) -> View:
-        axes = range(len(x.shape))
-        kept = [] if axis is None else [i for i in axes if not {i, i - len(axes)} & set(axis)]
-        rows = [x.shape[i] for i in kept]
-        length = math.prod(x.shape[i] for i in axes if i not in kept)
-        x = x.transpose([*kept, *(i for i in axes if i not in kept)])
-        x = reshape(emitter, (*rows, length), x)
-        if length == 1:
-            x = emitter.elementwise_into(_CASTS[BOOL], View.new(BOOL, x.shape), x)
-        else:
-            if x.has_strided_rows:
-                x = emitter.copy(x, View.new(x.dtype, x.shape))
-            x = emitter.elementwise(trace_function(reduce_row, x.dtype), [x], BOOL, (*rows, 1))
-        return reshape(emitter, shape, x)
+        flags = emitter.elementwise_into(_zero_or_one, View.new(F32, x.shape, x.order), x)
+        reduced = _reduce(emitter, op, shape, flags, axis)
+        return emitter.elementwise_into(_CASTS[BOOL], View.new(BOOL, shape, reduced.order), reduced)
 
     return rule
+
+
+def _zero_or_one(x: Expr) -> Expr:
+    return x.cast(BOOL).cast(F32)
 
 
 def sum_to(emitter: Emitter, shape: Sizes, x: View, /, **_: Any) -> View:
