@@ -29,19 +29,23 @@ def user_kernel(name="test.double", cost=1000):
     return mlrt.kernel(name, results=[ROWS], cost=cost)(lambda x: x * 2)
 
 
+def flip_if_negative(x):
+    return mlrt.cond(x[0, 0] > 0, lambda: x, lambda: x[::-1])
+
+
 # For each case: the step in the middle, its back end, and a part of the expected reason.
 OBSTACLES = {
     "user kernel": (user_kernel, "user", "test.double is your own kernel"),
     "heavy kernel": (lambda: lambda x: np.sort(x, 0), "numpy", "np.sort has no native form"),
     "branch on data": (
-        lambda: lambda x: mlrt.cond(x[0, 0] > 0, lambda: x, lambda: x[::-1]),
+        lambda: flip_if_negative,
         "control",
         "branch that it takes depends on the data",
     ),
-    "loop on data": (
-        lambda: lambda x: mlrt.while_loop(lambda x: x[0, 0] > 9, lambda x: x[::-1], x),
+    "loop with a branch": (
+        lambda: lambda x: mlrt.while_loop(lambda x: x[0, 0] > 9, flip_if_negative, x),
         "control",
-        "trips depends on the data",
+        "stops at mlrt.cond",
     ),
     "size from data": (
         lambda: lambda x: x + np.unique(x[0] > 0).size,

@@ -37,8 +37,9 @@ def counter():
 
 def test_a_loop_that_proves_long_starts_again_under_the_scheduler(scheduled):
     count = counter()
+    count.warm_up()  # Planning is always scheduled.
     assert count(0)["output_0"] == 0 and not scheduled
-    assert count(50_000)["output_0"] == 50_000 and len(scheduled) == 1
+    assert count(500_000)["output_0"] == 500_000 and len(scheduled) == 1
 
 
 def test_attempts_that_waste_work_become_rare(monkeypatch):

@@ -27,9 +27,9 @@ def test_a_helper_that_is_leaving_comes_back_for_the_next_plan(monkeypatch):
         asked.wait()
 
     monkeypatch.setattr("mlrt_ops.cpu.thread_pool._entry_points", lambda: (lambda *_: 0, serve))
-    threads.launch(b"", (), Segment(b"", 1, 0, range(0)), None)
+    threads.launch(b"", (), Segment(b"", 1, 0, range(0), 1), None)
     leaving.wait()
-    threads.launch(b"", (), Segment(b"", 1, 0, range(0)), None)
+    threads.launch(b"", (), Segment(b"", 1, 0, range(0), 1), None)
     asked.set()
     assert back.wait(60)
     pool.close()
