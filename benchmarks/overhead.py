@@ -1,8 +1,10 @@
-"""What the runtime itself costs: a hand-off between streams, a small kernel, a call."""
+"""What the runtime itself costs: a hand-off between streams, a small kernel, a call, an item."""
 
 from __future__ import annotations
 
 import asyncio
+import queue
+import threading
 from collections.abc import Awaitable, Callable
 from functools import partial
 
@@ -13,9 +15,11 @@ import trio
 import mlrt
 from benchmarks import harness
 from mlrt import passes
+from mlrt.execution.item_buffer import CAPACITY
 from mlrt.text import parser
 
 HANDOFFS, REPEATS = 1000, 10
+ITEMS = 5000
 
 
 def handoffs() -> None:
@@ -82,6 +86,61 @@ def handoffs() -> None:
         harness.report("hand-off: start, promise, await, join", ours, name, theirs)
 
 
+def items() -> None:
+    """A loop hands each count to a reader. Each peer is a Python producer with a bounded queue."""
+
+    def trip(i: np.ndarray) -> np.ndarray:
+        mlrt.emit(i)
+        return i + 1
+
+    program = mlrt.trace(lambda n: mlrt.while_loop(lambda i: i < n, trip, np.int64(0)), ITEMS)
+    counts = np.arange(ITEMS)
+
+    async def stream() -> None:
+        async with program.stream(ITEMS) as items:
+            assert [item async for item in items][-1] == ITEMS - 1
+
+    def stream_sync() -> None:
+        with program.stream_sync(ITEMS) as items:
+            assert list(items)[-1] == ITEMS - 1
+
+    async def produce(put: Callable[[np.ndarray], Awaitable[None]]) -> None:
+        for count in counts:
+            await put(np.array(count))
+
+    async def with_trio() -> None:
+        sender, receiver = trio.open_memory_channel[np.ndarray](CAPACITY)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(produce, sender.send)
+            assert [await receiver.receive() for _ in counts][-1] == ITEMS - 1
+
+    async def with_asyncio() -> None:
+        channel: asyncio.Queue[np.ndarray] = asyncio.Queue(CAPACITY)
+        async with asyncio.TaskGroup() as group:
+            group.create_task(produce(channel.put))
+            assert [await channel.get() for _ in counts][-1] == ITEMS - 1
+
+    def with_thread() -> None:
+        channel: queue.Queue[np.ndarray] = queue.Queue(CAPACITY)
+        thread = threading.Thread(target=lambda: [channel.put(np.array(x)) for x in counts])
+        thread.start()
+        assert [channel.get() for _ in counts][-1] == ITEMS - 1
+        thread.join()
+
+    for what, ours, peer, theirs in [
+        ("stream, trio", partial(trio.run, stream), "a channel", partial(trio.run, with_trio)),
+        (
+            "stream, asyncio",
+            lambda: asyncio.run(stream()),
+            "a queue",
+            lambda: asyncio.run(with_asyncio()),
+        ),
+        ("stream_sync", stream_sync, "a thread and a queue", with_thread),
+    ]:
+        times = harness.compare(ours, theirs)
+        harness.report(f"an item and its trip: {what}", times[0] / ITEMS, peer, times[1] / ITEMS)
+
+
 def small_kernels(length: int, repeat: int) -> None:
     text, names = harness.chain(length, 4)
     program = mlrt.Program(passes.optimize(parser.parse(text), fusion=False))
@@ -109,5 +168,6 @@ def small_kernels(length: int, repeat: int) -> None:
 
 if __name__ == "__main__":
     handoffs()
+    items()
     small_kernels(1000, repeat=50)
     small_kernels(1, repeat=5000)

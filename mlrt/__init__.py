@@ -8,6 +8,7 @@ import importlib
 import typing
 
 from mlrt.api.futures import Future, Promise
+from mlrt.api.items import AsyncItems, Items
 from mlrt.api.kernels import kernel
 from mlrt.api.lists import TensorList
 from mlrt.api.program import Program, load, parse
@@ -47,12 +48,14 @@ if typing.TYPE_CHECKING:
     from mlrt.remat.fit_memory import MemoryReport, fit_memory
     from mlrt.tracing.batching import batch_function
     from mlrt.tracing.control_flow import case, cond, map, try_call, while_loop
+    from mlrt.tracing.emitting import emit
     from mlrt.tracing.function import Function, export, function, trace
     from mlrt.tracing.replicas.group import Replicas
     from mlrt.tracing.replicas.parallel_tensor import ParallelTensor
     from mlrt.tracing.streams import promise, spawn
 
 __all__ = [
+    "AsyncItems",
     "BatchStatistics",
     "BrokenPromiseError",
     "CallStatistics",
@@ -66,6 +69,7 @@ __all__ = [
     "Future",
     "GradientTape",
     "InputError",
+    "Items",
     "KernelError",
     "MemoryBudgetError",
     "MemoryReport",
@@ -91,6 +95,7 @@ __all__ = [
     "case",
     "cond",
     "cost",
+    "emit",
     "export",
     "fit_memory",
     "from_tensor_proto",
@@ -130,6 +135,7 @@ _LAZY = {
     "remat.fit_memory": "MemoryReport fit_memory",
     "tracing.batching": "batch_function",
     "tracing.control_flow": "case cond map try_call while_loop",
+    "tracing.emitting": "emit",
     "tracing.function": "Function export function trace",
     "tracing.replicas.group": "Replicas",
     "tracing.replicas.parallel_tensor": "ParallelTensor",

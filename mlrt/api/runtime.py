@@ -15,11 +15,13 @@ from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from typing import Any, Self, TypeAlias, TypeVar
 
 from mlrt.api.futures import Future
+from mlrt.api.items import AsyncItems, Items, open_items, open_items_sync
 from mlrt.api.queues import Queue
 from mlrt.api.statistics import RuntimeStatistics, statistics_of
 from mlrt.errors import Error, InputError
 from mlrt.option_checks import check_count
-from mlrt.runtime.engine import Engine
+from mlrt.runtime.emitting_call import EmittingCall
+from mlrt.runtime.engine import Engine, default_engine, substitute
 from mlrt.runtime.entry import Entry
 from mlrt.values.active_trace import RECORDER, refuse_in_trace
 from mlrt_scheduler import hosts, interrupts
@@ -91,6 +93,68 @@ class Runnable:  # Not an `abc.ABC`, which would slow down the `isinstance` of e
     @abc.abstractmethod
     async def run(self, /, *inputs: Any, **named: Any) -> Any:
         """Make a call under trio or asyncio. See `Program.run` and `Function.run`."""
+
+    def stream(
+        self, /, *inputs: Any, **named: Any
+    ) -> contextlib.AbstractAsyncContextManager[AsyncItems]:
+        """Run a call for an `async with` block, which reads the items that `mlrt.emit` hands it.
+
+        It works under trio and asyncio. The call runs ahead of its reader by a few items, and then
+        waits. A timeout covers the whole stream. Leaving the block cancels the call, and waits for
+        its running kernels. docs/streaming.md has the rules.
+
+        Args:
+            *inputs: As for `run`. They are borrowed, so leave them alone until the block ends.
+            **named: The inputs by name.
+
+        Returns:
+            An async context manager that starts the call, and gives its `AsyncItems`.
+
+        Raises:
+            InputError: The inputs do not fit.
+            OverloadedError: On entering the block, the runtime has all the calls that it allows.
+
+        Example:
+            >>> import trio
+            >>> rows = mlrt.trace(lambda x: mlrt.map(mlrt.emit, x), np.zeros((2, 2), int))
+            >>> async def main():
+            ...     async with rows.stream([[1, 2], [3, 4]]) as items:
+            ...         async for row in items:
+            ...             print(row)
+            >>> trio.run(main)
+            [1 2]
+            [3 4]
+        """
+        engine = self._engine or substitute.get() or default_engine()
+        return open_items(*self._prepare_stream(engine, inputs, named))
+
+    def stream_sync(
+        self, /, *inputs: Any, **named: Any
+    ) -> contextlib.AbstractContextManager[Items]:
+        """Run a call for a `with` block, which reads its items and blocks this thread for each.
+
+        The arguments, the errors and the rules are those of `stream`. The call runs on other
+        threads, so it goes on while the block works on an item.
+
+        Returns:
+            A context manager that starts the call, and gives its `Items`.
+
+        Example:
+            >>> rows = mlrt.trace(lambda x: mlrt.map(mlrt.emit, x), np.zeros((2, 2), int))
+            >>> with rows.stream_sync([[1, 2], [3, 4]]) as items:
+            ...     next(items)
+            array([1, 2])
+        """
+        return open_items_sync(
+            *self._prepare_stream(self._engine or default_engine(), inputs, named)
+        )
+
+    def _prepare_stream(
+        self, engine: Engine, inputs: Sequence[Any], named: Mapping[str, Any]
+    ) -> tuple[EmittingCall, Callable[[dict[str, Any]], Any] | None]:
+        refuse_in_trace("reading a call's items", "Call it: its items become the caller's own.")
+        entry, args, kwargs, build_result = self._prepare_call(inputs, named)
+        return EmittingCall(engine, entry, args, kwargs, self._timeout), build_result
 
     @abc.abstractmethod
     def _prepare_call(self, inputs: Sequence[Any], named: Mapping[str, Any]) -> PreparedCall:

@@ -51,6 +51,7 @@ _MOVES_NO_DATA = (
     control.AWAIT_HANDLE,
     control.AWAIT_ALL_HANDLE,
     control.CLOSE_QUEUE,
+    control.EMIT,  # Its item leaves the program, and nothing reads it back.
     control.ALLOCATE_CONTROL,
     control.PROMISE_CONTROL,
     control.AWAIT_CONTROL,

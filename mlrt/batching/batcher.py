@@ -15,6 +15,7 @@ from mlrt.batching.join_split import Layout, Request
 from mlrt.errors import escape_controls
 from mlrt.execution.context import CallContext
 from mlrt.ir import control
+from mlrt.ir.effects import find_emit
 from mlrt.ir.graph import Function, Location, Module, Op
 from mlrt_ops.core import attributes
 from mlrt_ops.core.attributes import Attributes
@@ -57,6 +58,10 @@ class Batcher:
         ops = [op for function in module.bottom_up([name]) for op in function.ops]
         if any(op.definition is control.BATCH and name in op.callees() for op in ops):
             raise location.error(f"@{name} cannot be batched from inside itself")
+        if emit := find_emit(module, name):
+            raise emit.location.error(
+                "mlrt.emit cannot be batched, since one call's items would reach another"
+            )
         self.layout, self.location = Layout(module, op_attributes, location), location
         self.max_rows: int = op_attributes["max_batch_size"]
         self.max_delay: float = op_attributes["max_delay"]

@@ -14,6 +14,7 @@ from mlrt.errors import escape_controls
 from mlrt.ir.graph import Module, Port
 from mlrt.loading import unregistered_kernels
 from mlrt.passes.tie_dims import labelled_signature
+from mlrt.values import pytrees
 from mlrt_ops.core import dims, dtypes, types
 from mlrt_ops.core.dtypes import Array
 from mlrt_ops.core.types import TensorType
@@ -30,6 +31,19 @@ def format_outputs(outputs: Mapping[str, Array | list[Array]]) -> str:
         type = _format_type(_describe_port(Port(name, types.type_of(array))))
         blocks.append(f"{name}: {type}\n{textwrap.indent(values, '  ')}\n")
     return escape_controls("".join(blocks))
+
+
+def format_item(name: str, item: Any) -> str:
+    """Format an emitted item as outputs are, with each leaf under its path."""
+    leaves, structure = pytrees.flatten(item)
+    blocks = []
+    for path, leaf in zip(pytrees.paths(structure), leaves, strict=True):
+        label = pytrees.format_path((name, *path))
+        if isinstance(leaf, str):
+            blocks.append(escape_controls(f"{label}: {leaf!r}\n"))
+        else:
+            blocks.append(format_outputs({label: leaf}))
+    return "".join(blocks) or f"{name}: empty\n"
 
 
 def constant_bytes(module: Module) -> int:

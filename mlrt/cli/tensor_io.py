@@ -105,11 +105,15 @@ def _to_portable_dtype(array: Array) -> Array:
     return array.astype(np.float32 if dtypes.is_float(array.dtype) else np.int8)
 
 
-def to_json_value(value: Array | list[Array] | None) -> Any:
-    """Return an output as nested lists. A complex number becomes its two parts."""
-    if value is None:
-        return None
-    if isinstance(value, list):
+def to_json_value(value: Any) -> Any:
+    """Return an output or an item as JSON data. A complex number becomes its two parts."""
+    if value is None or isinstance(value, str):
+        return value
+    if hasattr(value, "_asdict"):
+        value = value._asdict()
+    if isinstance(value, dict):
+        return {str(key): to_json_value(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
         return [to_json_value(item) for item in value]
     if value.dtype.kind == "c":
         return np.stack([value.real, value.imag], -1).tolist()

@@ -1,7 +1,7 @@
 """Writes the control ops of a function's generator, and its calls of users' kernels.
 
-These are the ops that need the scheduler: streams, promises, parallel loops, queues, writes to
-variables and `try_call`. A call yields its callee's frame, so Python's stack stays shallow.
+These are the ops that need the scheduler: streams, promises, parallel loops, queues, emits, writes
+to variables and `try_call`. A call yields its callee's frame, so Python's stack stays shallow.
 """
 
 from __future__ import annotations
@@ -16,7 +16,9 @@ from mlrt.execution import async_ops, parallel_loops, variable_ops
 from mlrt.execution.context import MAX_DEPTH
 from mlrt.execution.inline_form import NeedsScheduler
 from mlrt.ir import control
+from mlrt.ir.effects import iterations_in_flight
 from mlrt.ir.graph import Op
+from mlrt.ir.item_structure import item_builder
 from mlrt_ops.core.attributes import Attributes, with_defaults
 from mlrt_ops.core.kernel import Kernel
 from mlrt_ops.core.types import FUTURE, PROMISE, Type
@@ -154,7 +156,8 @@ class GeneratorControlWriter(ControlWriter):
         op, carried = instruction.op, attributes["carried"]
         arguments = [*[FUTURE, PROMISE] * carried, control.INDEX, *op.operand_types[1 + carried :]]
         body = self._callee(attributes["body"], arguments)
-        settings = {"carried": carried, "results": len(op.results), "limit": attributes["limit"]}
+        limit = iterations_in_flight(self._globals.plan.module, attributes)
+        settings = {"carried": carried, "results": len(op.results), "limit": limit}
         self._run_frame(
             instruction,
             self._runtime_call(instruction, parallel_loops.map_fn, body, **settings),
@@ -173,7 +176,7 @@ class GeneratorControlWriter(ControlWriter):
             parallel_loops.async_while,
             body,
             carried=carried,
-            limit=attributes["limit"],
+            limit=iterations_in_flight(self._globals.plan.module, attributes),
             op=op,
         )
         self._source.line(f"{self._source.names(op.results)}t, = {start}; loops.append(t)")
@@ -215,6 +218,12 @@ class GeneratorControlWriter(ControlWriter):
         )
         if op.results:
             self._check_type(op.results[0], op.results[0].type)
+
+    def _emit(self, instruction: Instruction, attributes: Attributes) -> None:
+        source, operands = self._source, instruction.op.operands
+        build = source.refer(item_builder(attributes["structure"], len(operands)))
+        frame = f"{source.refer(async_ops.emit)}(call, {build}, {source.names(operands)})"
+        source.line(f"if call.items is not None: yield from {frame}")
 
     def _assign(self, instruction: Instruction, attributes: Attributes) -> None:
         self._run_frame(
@@ -261,6 +270,7 @@ _WRITERS: dict[object, OpWriter] = {
     control.BATCH: GeneratorControlWriter._batch,
     control.ASSIGN_VARIABLE: GeneratorControlWriter._assign,
     control.UPDATE_VARIABLE: GeneratorControlWriter._update,
+    control.EMIT: GeneratorControlWriter._emit,
     control.ENQUEUE: GeneratorControlWriter._queue,
     control.DEQUEUE: GeneratorControlWriter._queue,
     control.DEQUEUE_OR: GeneratorControlWriter._queue,

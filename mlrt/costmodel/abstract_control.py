@@ -222,6 +222,24 @@ def _queue(
     return [interpreter.guess(op, value.type, operands, scope) for value in op.results]
 
 
+def _emit(
+    interpreter: AbstractInterpreter,
+    op: Op,
+    attributes: Attributes,
+    operands: list[Any],
+    scope: Scope,
+) -> Frame:
+    """Simulate `emit` for a reader that keeps up, unless the scenario says how long it waits."""
+    assert scope.placed is not None
+    overhead_ns = interpreter.overheads.plain_kernel
+    if scope.placed.op_id in interpreter.scenario.times:
+        start = yield from interpreter.wait_outside(scope.placed, overhead_ns, scope.function)
+    else:
+        busy = Busy(overhead_ns, sum(x.nbytes for x in operands) / COPY_BYTES_PER_NS)
+        start = yield from interpreter.compute(scope.placed, busy, scope.function)
+    interpreter.log(op, start, result=None)
+
+
 def _read_variable(
     interpreter: AbstractInterpreter, op: Op, attributes: Attributes, *_: object
 ) -> Frame:
@@ -276,6 +294,7 @@ RULES: dict[object, Callable[[AbstractInterpreter, Op, Attributes, list[Any], Sc
     control.READ_VARIABLE: _read_variable,
     control.ASSIGN_VARIABLE: _assign_variable,
     control.UPDATE_VARIABLE: _update_variable,
+    control.EMIT: _emit,
     control.ENQUEUE: _queue,
     control.DEQUEUE: _queue,
     control.DEQUEUE_OR: _queue,

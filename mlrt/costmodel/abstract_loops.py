@@ -19,6 +19,7 @@ from mlrt.costmodel.scenario import LOOPS
 from mlrt.costmodel.scope import Scope
 from mlrt.costmodel.simulator import Busy, Frame, Future, Stream
 from mlrt.ir import control
+from mlrt.ir.effects import iterations_in_flight
 from mlrt.ir.graph import Op
 from mlrt_ops.core import types
 from mlrt_ops.core.attributes import Attributes
@@ -196,7 +197,8 @@ def map_fn(
     scope: Scope,
 ) -> Frame:
     """Simulate `mlrt.map_fn`, whose trips are shared among up to `limit` streams."""
-    body, carried_count, limit = attributes["body"].name, attributes["carried"], attributes["limit"]
+    body, carried_count = attributes["body"].name, attributes["carried"]
+    limit = iterations_in_flight(interpreter.model.plan.module, attributes)
     trips = _decide_trips(interpreter, op, operands[0].as_integer())
     carried = _CarriedFutures(operands[1 : 1 + carried_count])
     invariants = operands[1 + carried_count :]
@@ -233,7 +235,8 @@ def async_while(
 ) -> Frame:
     """Simulate `mlrt.async_while`, which returns futures at once and runs each trip as a stream."""
     simulation, overheads = interpreter.simulation, interpreter.overheads
-    body, carried_count, limit = attributes["body"].name, len(op.results), attributes["limit"]
+    body, carried_count = attributes["body"].name, len(op.results)
+    limit = iterations_in_flight(interpreter.model.plan.module, attributes)
     carried = _CarriedFutures(operands[1 : 1 + carried_count])
     invariants = operands[1 + carried_count :]
     promises = [Future() for _ in range(carried_count)]

@@ -1,4 +1,4 @@
-"""The ops that wait for something outside their stream: users' kernels, `try_call` and queues.
+"""The ops that wait outside their stream: users' kernels, `try_call`, queues and `emit`.
 
 Each is a frame: a generator that yields requests to the scheduler (see `mlrt_scheduler.call`).
 Generated code passes the control ops its call, its nesting depth and a list of the operands.
@@ -15,13 +15,16 @@ import numpy as np
 from mlrt.errors import QueueClosedError
 from mlrt.execution import diagnostics
 from mlrt.execution.context import CallContext
+from mlrt.execution.variable_ops import COPY_BYTES_PER_NS
 from mlrt.ir import control
 from mlrt.ir.graph import Location
-from mlrt.values.ownership import copy_value
+from mlrt.ir.item_structure import ItemBuilder
+from mlrt.values.ownership import copy_for_user, copy_value, size_in_bytes
 from mlrt_ops.core.kernel import Kernel
 from mlrt_scheduler import data_queue, semaphores
 from mlrt_scheduler.call import Call, Expired
 from mlrt_scheduler.futures import PENDING, Frame, Future, Signal
+from mlrt_scheduler.policy import HEAVY_NS
 from mlrt_scheduler.runners.dispatch import start_task
 from mlrt_scheduler.tasks import Task
 
@@ -124,11 +127,21 @@ def try_call(
 def _child_call(parent: CallContext) -> CallContext:
     """Return a new call with the settings of `parent`, which logs to the same profile."""
     child = CallContext(parent.services)
-    child.caller, child.event_loops = parent.caller, parent.event_loops
+    child.caller, child.event_loops, child.items = parent.caller, parent.event_loops, parent.items
     child.program, child.priority, child.heavy_ns = parent.program, parent.priority, parent.heavy_ns
     if parent.trace:
         child.log_to(parent.trace)
     return child
+
+
+def emit(call: CallContext, build: ItemBuilder, *operands: Any) -> Frame:
+    """Hand a copy of the operands to the reader of `call.items`, waiting while it is behind."""
+    assert call.items is not None
+    if (copy_ns := sum(map(size_in_bytes, operands)) // COPY_BYTES_PER_NS) >= HEAVY_NS:
+        yield copy_ns
+    item = build(map(copy_for_user, operands))
+    while (room := call.items.put(item, call)) is not None:
+        yield room
 
 
 def _enqueue(

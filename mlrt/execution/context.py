@@ -13,6 +13,7 @@ import attrs
 import numpy as np
 
 from mlrt.execution.deadlock import diagnose
+from mlrt.execution.item_buffer import ItemBuffer
 from mlrt.execution.try_call_fallbacks import Fallbacks
 from mlrt_ops.cpu.thread_pool import IntraOpPool
 from mlrt_scheduler.call import Call
@@ -63,7 +64,16 @@ class Services(Protocol):
 class CallContext(Call):
     """The context of a scheduled call."""
 
-    __slots__ = ("services", "threads", "caller", "children", "on_success", "_runners", "_gate")
+    __slots__ = (
+        "services",
+        "threads",
+        "caller",
+        "items",
+        "children",
+        "on_success",
+        "_runners",
+        "_gate",
+    )
 
     trace: Any
     unknown_work_ns: float = HEAVY_NS
@@ -73,6 +83,7 @@ class CallContext(Call):
         self.services = services
         self.threads = services.threads.for_one_call()
         self.caller = QUIET  # The context that users' kernels see.
+        self.items: ItemBuffer | None = None  # Where `mlrt.emit` puts them, if anyone reads them.
         self.children: set[CallContext] = set()  # The attempts of its `try_call`s.
         # Runs if the call is about to succeed, and may raise to fail it instead.
         self.on_success: Callable[[], None] | None = None

@@ -1,4 +1,4 @@
-"""Defines the `mlrt.*` ops: control flow, streams and futures, batching, queues and variables.
+"""Defines the `mlrt.*` ops: control flow, streams, futures, batching, queues, items and variables.
 
 These are the *control ops*, which the runtime executes itself, as opposed to kernels. Each has a
 type rule, attributes and effects (see `graph.Control`).
@@ -16,6 +16,7 @@ from typing import TypeAlias
 
 from mlrt.ir.cells import VARIABLE
 from mlrt.ir.graph import Control, Signature
+from mlrt.ir.item_structure import item_builder
 from mlrt_ops.core import dims, dtypes, types
 from mlrt_ops.core.attributes import (
     FLOAT,
@@ -47,6 +48,7 @@ INDEX = TensorType(dtypes.I64, ())
 FLAG = TensorType(dtypes.BOOL, ())
 _MAX_FUTURES = 1_000_000  # In one op, so that a short file cannot exhaust memory.
 MAX_DELAY_S = 86_400  # The longest that a request may wait for a batch to fill: a day.
+EMIT_ORDER = "items"  # The ordering key of `mlrt.emit`.
 
 
 CONTROLS: dict[str, Control] = {}
@@ -330,6 +332,12 @@ def _dequeue_or_rule(operands: Types, *_: object) -> Types:
     return [types.erase_dim_names(operands[0]), FLAG]
 
 
+def _emit_rule(operands: Types, attributes: Attributes, signatures: Signatures) -> Types:
+    _check_operands(operands, [None] * len(operands))
+    item_builder(attributes["structure"], len(operands))
+    return []
+
+
 def _read_variable_rule(operands: Types, attributes: Attributes, signatures: Signatures) -> Types:
     _check_operands(operands, [])
     return [attributes["variable"].type]
@@ -421,6 +429,9 @@ DEQUEUE = _define(
 )
 DEQUEUE_OR = _define("dequeue_or", _dequeue_or_rule, waits=True, **_QUEUE_FIELDS)
 CLOSE_QUEUE = _define("close_queue", _fixed_types_rule([]), **_QUEUE_FIELDS)
+# An emit waits only for a caller who is behind, so it is not one that `waits`. That would give it
+# a stream of its own, in which an error of a later op could overtake its item.
+EMIT = _define("emit", _emit_rule, attributes={"structure": STRING(default=None)}, order=EMIT_ORDER)
 READ_VARIABLE = _define("read_variable", _read_variable_rule, attributes={"variable": VARIABLE})
 ASSIGN_VARIABLE = _define(
     "assign_variable", _assign_variable_rule, attributes={"variable": VARIABLE}

@@ -9,6 +9,7 @@ import attrs
 from mlrt.ir import control
 from mlrt.ir.cells import Cell
 from mlrt.ir.graph import Module, Op
+from mlrt_ops.core.attributes import Attributes
 from mlrt_ops.core.kernel import Kernel
 
 
@@ -21,6 +22,11 @@ class EffectSummary:
     waits: bool = False  # Can wait for something outside the call.
     user_code: bool = False  # Runs a user's kernel.
     ordering_keys: frozenset[str] = frozenset()  # Ops that share a key keep their program order.
+
+    @property
+    def emits(self) -> bool:
+        """Whether it may hand an item to the caller."""
+        return control.EMIT_ORDER in self.ordering_keys
 
     def __or__(self, other: EffectSummary) -> EffectSummary:
         return EffectSummary(
@@ -41,6 +47,20 @@ def is_droppable(op: Op) -> bool:
     That is never true of control ops, since they check types, wait or loop.
     """
     return isinstance(op.definition, Kernel) and op.definition.effects.pure
+
+
+def find_emit(module: Module, name: str) -> Op | None:
+    """Return an `mlrt.emit` of the function `name` or of one that it calls, if there is any."""
+    ops = (op for function in module.bottom_up([name]) for op in function.ops)
+    return next((op for op in ops if op.definition is control.EMIT), None)
+
+
+def iterations_in_flight(module: Module, attributes: Attributes) -> int:
+    """Return how many iterations of a concurrent loop may overlap, given the op's attributes.
+
+    Those of a body that emits run one at a time, so that its items keep their order.
+    """
+    return 1 if find_emit(module, attributes["body"].name) else int(attributes["limit"])
 
 
 def _direct_effects(op: Op, written: set[Cell]) -> EffectSummary:
@@ -104,4 +124,11 @@ class EffectAnalysis:
         summary = _direct_effects(op, self._written)
         for callee in op.callees():
             summary |= self.functions[callee]
+        if op.definition in (control.AWAIT, control.AWAIT_ALL):
+            # An `async_while` goes on emitting until its results arrive, so later items wait too.
+            loops = (value.op for value in op.operands if value.op is not None)
+            if any(
+                loop.definition is control.ASYNC_WHILE and self.of(loop).emits for loop in loops
+            ):
+                summary |= EffectSummary(ordering_keys=frozenset([control.EMIT_ORDER]))
         return summary

@@ -17,6 +17,7 @@ import numpy as np
 from mlrt.errors import DeadlockError, Error, QueueClosedError
 from mlrt.ir import control
 from mlrt.ir.graph import Control, Module, Op, Value
+from mlrt.ir.item_structure import item_builder
 from mlrt.ir.kernel_errors import kernel_error
 from mlrt_ops.core import types
 from mlrt_ops.core.attributes import Attributes, with_defaults
@@ -39,10 +40,15 @@ class _Stream:
     is_ready: Condition
 
 
-def interpret(module: Module, name: str, arguments: Sequence[Any]) -> Sequence[Any]:
-    """Run function `name` of `module` to its end, and return its results."""
+def interpret(
+    module: Module, name: str, arguments: Sequence[Any], items: list[Any] | None = None
+) -> Sequence[Any]:
+    """Run function `name` of `module` to its end, and return its results.
+
+    What the function emits is appended to `items`.
+    """
     with np.errstate(all="ignore"):
-        return _Interpreter(module).run(name, arguments)
+        return _Interpreter(module, [] if items is None else items).run(name, arguments)
 
 
 def _wait(future: Slot) -> Generator[Condition, None, Any]:
@@ -59,11 +65,17 @@ def _run_kernel(kernel: Kernel, op: Op, args: list[Any]) -> list[Any]:
     return [result] if kernel.builtin else list(result)
 
 
+def _as_item(value: Any) -> Any:
+    if isinstance(value, TensorList):
+        return list(map(_as_item, value.items()))
+    return None if value is None else np.array(value)
+
+
 class _Interpreter:
     """Runs one call: its streams in turn, and the queues that they share."""
 
-    def __init__(self, module: Module) -> None:
-        self._module = module
+    def __init__(self, module: Module, items: list[Any]) -> None:
+        self._module, self._items = module, items
         self._streams: list[_Stream] = []
         self._queues: defaultdict[str, deque[Any]] = defaultdict(deque)
         self._closed: set[str] = set()
@@ -126,6 +138,10 @@ class _Interpreter:
         attributes = with_defaults(op.attributes, definition.attributes)
         if definition is control.CAST:  # `_call` checks the result's type.
             return args
+        if definition is control.EMIT:
+            build = item_builder(attributes["structure"], len(args))
+            self._items.append(build(map(_as_item, args)))
+            return []
         if definition in _CALLS:
             return (yield from self._execute_call(op, attributes, args))
         if definition in _QUEUE_OPS:
@@ -153,7 +169,7 @@ class _Interpreter:
                 return carried
             case control.TRY:
                 # A separate interpreter, so that a failure also abandons the attempt's streams.
-                attempt = _Interpreter(self._module)
+                attempt = _Interpreter(self._module, self._items)
                 attempt._queues, attempt._closed = self._queues, self._closed
                 try:
                     return attempt.run(attributes["callee"].name, args)

@@ -17,7 +17,7 @@ from mlrt.ir.source_functions import source_functions
 from mlrt_ops.core.kernel import Kernel
 from mlrt_ops.kernels.creation import CONST
 
-# Async kernels, blocking kernels and queue ops are "waits". Other kernels are "computes".
+# Async kernels, blocking kernels, queue ops and emits are "waits". Other kernels are "computes".
 Kind: TypeAlias = Literal["computes", "waits", "calls", "promises", "awaits", "other"]
 Key: TypeAlias = tuple[str, int]  # A source function's name, and `OpId.index`.
 
@@ -52,7 +52,7 @@ def _kind(op: Op) -> Kind:
         return "promises"
     if definition in _AWAITS:
         return "awaits"
-    return "waits" if definition.waits else "other"
+    return "waits" if definition.waits or definition is control.EMIT else "other"
 
 
 def _indexed_groups(module: Module, roots: list[str]) -> dict[str, list[list[Op]]]:

@@ -37,8 +37,8 @@ def _verify_updates(module: Module) -> None:
     for op in updates:
         if summaries[op.attributes["callee"].name].impure:
             raise op.location.error(
-                "the function of an atomic update may run more than once, so it cannot use "
-                "variables, queues or kernels that are not pure: pass it their results"
+                "the function of an atomic update may run more than once, so it cannot emit, or "
+                "use variables, queues or kernels that are not pure: pass it their results"
             )
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 
 import attrs
 
@@ -133,8 +134,9 @@ def split_by_dependencies(
 
     The assignment's blocks stay whole. The root starts all the new streams at once.
     """
+    ordering = [*assignment.ordering, *_after_emits(function, assignment, effects)]
     predecessors: defaultdict[Op, list[Op]] = defaultdict(list)
-    for first, second in assignment.ordering:
+    for first, second in ordering:
         predecessors[second].append(first)
     bit = {value: 1 << index for index, value in enumerate(function.params)}
     # Bit sets of parameters: the futures that an op depends on, and the promises that it feeds.
@@ -163,4 +165,21 @@ def split_by_dependencies(
             key = (assignment.stream_of.get(last), inputs_needed[last], outputs_fed[last])
             stream_of.update(dict.fromkeys(block, stream_by_key[key]))
     children = list(stream_by_key.values())
-    return StreamAssignment(children, stream_of, assignment.ordering, assignment.blocks)
+    return StreamAssignment(children, stream_of, ordering, assignment.blocks)
+
+
+def _after_emits(
+    function: Function, assignment: StreamAssignment, effects: EffectAnalysis
+) -> Iterator[tuple[Op, Op]]:
+    """Yield (emit, later op) for the ops that follow an emit in its stream.
+
+    They still follow it after a further split, so that their errors cannot overtake its item.
+    """
+    last_emit: dict[ChildStream | None, Op] = {}
+    for op in function.ops:
+        if op.definition is not CONST:
+            stream = assignment.stream_of.get(op)
+            if stream in last_emit:
+                yield last_emit[stream], op
+            if effects.of(op).emits:
+                last_emit[stream] = op

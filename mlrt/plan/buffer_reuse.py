@@ -3,7 +3,7 @@
 An operand is *spare* at an op if all of these hold:
 - A kernel of the same function allocated its buffer.
 - No later op uses it, or any value that may alias it, and none of those is returned.
-- Its buffer has not *escaped*: it was only ever passed to pure built-in kernels.
+- Its buffer has not *escaped*: it was only ever passed to pure built-in kernels, or emitted.
 So inputs, constants, results, and whatever another stream or a user's kernel saw are never spare.
 
 A `while` body also *owns* a carried parameter if each trip hands the next a buffer that nothing
@@ -112,7 +112,7 @@ class _AliasAnalysis:
             operand_set = self._alias_set(operand)
             operand_set.last_use = op
             if kernel is None:
-                operand_set.escaped = True
+                operand_set.escaped |= op.definition is not control.EMIT  # That takes a copy.
             elif kernel.aliases:
                 result_set = self._alias_sets.setdefault(op.results[0], operand_set).root()
                 if result_set is not operand_set:

@@ -435,7 +435,7 @@ def map(function: Callable[..., Any], items: Any, /, *, limit: int = 32) -> Any:
     """Apply a function to each row of `items`, and stack the results.
 
     In a program the function is traced once, and rows run concurrently. They run one at a time, in
-    order, if the function writes to a variable or uses a resource.
+    order, if the function emits, writes to a variable or uses a resource.
 
     Args:
         function: A function of one row. Its result may nest.

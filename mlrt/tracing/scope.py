@@ -371,7 +371,7 @@ class Scope:
 
 
 def _is_ordered(op: Op) -> bool:
-    """Whether `op` writes to a variable, or uses a queue or another resource."""
+    """Whether `op` writes to a variable, emits, or uses a queue or another resource."""
     if isinstance(op.definition, Kernel):
         return op.definition.effects.resource is not None
     return op.definition.order is not None or op.definition in control.WRITES

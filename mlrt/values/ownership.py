@@ -33,6 +33,13 @@ def copy_for_user(value: Any) -> Any:
     )
 
 
+def size_in_bytes(value: Any) -> int:
+    """Return how much a copy of a tensor, a list or an optional has to move."""
+    if isinstance(value, TensorList):
+        return sum(map(size_in_bytes, value.items()))
+    return getattr(value, "nbytes", 0)
+
+
 def has_fresh_results(function: Function) -> bool:
     """Whether each result is certainly a new buffer that no other shares."""
     return len(set(function.returns)) == len(function.returns) and all(

@@ -14,7 +14,9 @@ from tests.public_api import MODULES, is_ours, public_definitions
 
 # Users get these objects from other functions, and never call the constructors.
 INTERNAL_CONSTRUCTORS = {
+    "AsyncItems.__init__",
     "Future.__init__",
+    "Items.__init__",
     "Program.__init__",
     "Promise.__init__",
     "Queue.__init__",

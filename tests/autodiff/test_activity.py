@@ -60,6 +60,7 @@ def test_every_control_op_is_differentiated_or_refused():
     differentiable = [
         lambda x: SIGNALS(x)["output_0"],
         lambda x: mlrt.batch_function(np.sin, x),
+        lambda x: mlrt.emit(x) or np.sin(x),
         lambda x: mlrt.cond(x[0] > 0, np.sin, np.cos, x) * STATE,
     ]
     refused = [

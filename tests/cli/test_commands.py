@@ -1,4 +1,6 @@
 import json
+import sys
+import threading
 from importlib import metadata
 
 import numpy as np
@@ -22,6 +24,36 @@ def test_compile_then_run_dis_and_info(mlrt):
     assert '"mlrt.await"(%f) : (!mlrt.future)' in mlrt("dis square.mlrt --generic")
     assert "input   x  float32[?]" in mlrt("info square.mlrt")
     assert json.loads(mlrt("info square.mlrt --json"))["kernels"]["mlrt.async"] == 1
+
+
+EMITS = """
+%b = np.square(%a)
+mlrt.emit(%a)
+mlrt.emit(%a, %b) {structure = "{'pair': Pair(x=_, y=_), 'stage': 'late', 'none': None}"}
+%c = test.step(%b)
+return %c"""
+
+
+def test_run_prints_items_as_they_come_and_then_the_outputs(mlrt, tmp_path, monkeypatch):
+    flushes = threading.Semaphore(0)
+
+    @kernel("test.step", results=[TensorSpec((), "int64")])
+    def after_two_flushes(x):
+        assert flushes.acquire(timeout=60) and flushes.acquire(timeout=60)
+        return x
+
+    monkeypatch.setattr(sys.stdout, "flush", flushes.release)
+    (tmp_path / "emits.mlir").write_text(function_of(EMITS, np.int64(0)))
+    assert mlrt("run emits.mlir -i a=3") == (
+        "item 0: int64[]\n  3\nitem 1.pair.x: int64[]\n  3\nitem 1.pair.y: int64[]\n  9\n"
+        "item 1.stage: 'late'\nitem 1.none: None\noutput_0: int64[]\n  9\n"
+    )
+    mlrt("compile emits.mlir -o emits.mlrt")
+    assert list(map(json.loads, mlrt("run emits.mlrt -i a=3 --json").splitlines())) == [
+        {"item": 3},
+        {"item": {"pair": {"x": 3, "y": 9}, "stage": "late", "none": None}},
+        {"output_0": 9},
+    ]
 
 
 @pytest.mark.parametrize("given", ["x=X.NPY", "x=x.json", "all.npz", "all.json", "all.safetensors"])

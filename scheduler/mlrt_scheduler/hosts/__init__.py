@@ -46,6 +46,12 @@ class AsyncHost(Protocol):
     async def despite_cancellation(self, function: Callable[[], Awaitable[None]]) -> None:
         """Await `function()` to its end, even if the task is cancelled."""
 
+    def start_detached(self, function: Callable[[], Awaitable[None]]) -> None:
+        """Start `function()` as a task that no nursery or cancel scope holds. It must not raise.
+
+        Unlike a nursery, this is safe in an async generator that yields while the task runs.
+        """
+
     def open_nursery(self) -> AbstractAsyncContextManager[Nursery]:
         """Open a nursery that only waits for its tasks. The block's exception is not wrapped."""
 

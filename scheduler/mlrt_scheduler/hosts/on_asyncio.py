@@ -139,6 +139,13 @@ class _Nursery:
             await asyncio.wait(self._tasks)
 
 
+def start_detached(function: Callable[[], Awaitable[None]]) -> None:
+    _detached.start_soon(function)
+
+
+_detached = _Nursery()  # Never joined: it only keeps its tasks alive.
+
+
 @contextlib.asynccontextmanager
 async def open_nursery() -> AsyncIterator[_Nursery]:
     nursery = _Nursery()

@@ -116,6 +116,10 @@ async def despite_cancellation(function: Callable[[], Awaitable[None]]) -> None:
         await function()
 
 
+def start_detached(function: Callable[[], Awaitable[None]]) -> None:
+    trio.lowlevel.spawn_system_task(function)
+
+
 @contextlib.asynccontextmanager
 async def open_nursery() -> AsyncIterator[trio.Nursery]:
     raised = None
