@@ -9,7 +9,7 @@
 | smol_f16.onnx | the same in float16, with float32 inputs and outputs |
 | smol_int8.onnx | the same with int8 weights, and activations that are quantized at each call |
 | smol_q4.onnx | the same with 4-bit weights in blocks of 32 (MatMulNBits) |
-| whisper_decoder.onnx | whisper-tiny's decoder, for one token, given the encoder's keys and values |
+| whisper_decoder.onnx | whisper-tiny's decoder, for one token, with cross-attention from a cache |
 
 Inputs and outputs are named as in the ONNX models on the Hugging Face hub. This script does not
 import mlrt, so it can run in an environment of its own.

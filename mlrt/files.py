@@ -13,6 +13,8 @@ from typing import BinaryIO, TypeAlias
 
 import numpy as np
 
+from mlrt_ops.host import spill
+
 LFS_POINTER = b"version https://git-lfs"  # The start of a file that Git LFS has not fetched.
 _ALIGNMENT = 64  # A cache line, which is enough for any element type.
 _CHANGED = "it changed while it was being read"
@@ -58,7 +60,9 @@ def read_aligned(path: Path, mmap: bool = False) -> memoryview:
 
 
 def read_range(file: BinaryIO, offset: int, length: int) -> memoryview:
-    """Copy part of a file into an aligned, read-only buffer."""
+    """Copy part of a file into an aligned, read-only buffer. A large one is in a spill file."""
+    if (spilled := spill.file_range(file, offset, length)) is not None:
+        return spilled
     memory = aligned_memory(length)
     file.seek(offset)
     if file.readinto(memory) != length:  # type: ignore[attr-defined]

@@ -5,6 +5,7 @@ Each format's code is imported on first use, so that a process starts sooner.
 
 from __future__ import annotations
 
+import gc
 from pathlib import Path
 
 import attrs
@@ -17,6 +18,9 @@ from mlrt.frontends.input_shapes import InputShapes
 from mlrt.frontends.trainable import TrainableWeights
 from mlrt.ir import registry
 from mlrt.ir.graph import Module
+from mlrt_ops.host import spill
+from mlrt_ops.host.garbage import collector_paused
+from mlrt_ops.kernels.creation import CONST
 
 _SUFFIXES = (".mlrt", ".mlir", ".onnx", ".tflite")
 
@@ -54,13 +58,26 @@ def unregistered_kernels(module: Module) -> list[str]:
 def compile_file(path: Path, options: LoadOptions) -> Module:
     """Read, and if necessary compile, a .mlrt, .mlir, .onnx or .tflite file."""
     try:
-        module = _compile_by_format(path, path.suffix.lower(), options)
+        with collector_paused:
+            module = _compile_by_format(path, path.suffix.lower(), options)
+            settle_constants(module)
     except OSError as error:
         raise _file_error(path, f"cannot read it: {error.strerror or error}") from error
     except MemoryError as error:
         raise _file_error(path, "it does not fit in memory") from error
+    gc.collect(0)  # Frees the unoptimised module, and the weights that folding has replaced.
     options.weights.check_patterns_matched()
     return module
+
+
+def settle_constants(module: Module) -> None:
+    """Move the large constants to spill files, and release the pages that loading has read."""
+    ops = [op for f in module.functions.values() for op in f.ops if op.definition is CONST]
+    # Functions may share a constant, which is then saved and packed only once.
+    arrays = {id(op.attributes["value"]): op.attributes["value"] for op in ops}
+    settled = {key: spill.settle(array) for key, array in arrays.items()}
+    for op in ops:
+        op.attributes = {**op.attributes, "value": settled[id(op.attributes["value"])]}
 
 
 def _compile_by_format(path: Path, suffix: str, options: LoadOptions) -> Module:

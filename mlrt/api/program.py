@@ -43,6 +43,7 @@ from mlrt.runtime import engine
 from mlrt.runtime.binding import overloaded_name
 from mlrt.runtime.entry import Entry
 from mlrt.values.active_trace import RECORDER
+from mlrt_ops.host.garbage import collector_paused
 
 if TYPE_CHECKING:  # These are imported on first use, so that `import mlrt` stays quick.
     from mlrt.batching.batcher import BatchStatistics
@@ -362,7 +363,7 @@ def load(
         trainable: Makes a model's weights its `variables`: all, or those whose names match.
         shapes: Replaces the shapes that a model declares for these inputs. Each is written as
             for `TensorSpec`: `{"image": (1, None, None, 3)}`.
-        mmap: Maps the weights from their files instead of reading them, which saves memory.
+        mmap: Maps the weights from their files instead of copying them, so processes share them.
             Nothing may then write to those files while the program lives.
 
     Returns:
@@ -380,7 +381,9 @@ def load(
     options = LoadOptions(
         TrainableWeights(trainable), parse_input_shapes({} if shapes is None else shapes), mmap
     )
-    return Program(compile_file(Path(path), options))
+    module = compile_file(Path(path), options)
+    with collector_paused:
+        return Program(module)
 
 
 def parse(text: str) -> Program:

@@ -12,6 +12,8 @@ import zlib
 from collections.abc import Iterable
 from typing import Any
 
+from mlrt_ops.host import mapped_pages
+
 MAGIC = b"\x89MLRT\r\n\x1a"  # Like PNG's, it is visibly corrupted by a text-mode transfer.
 VERSION = 1
 ALIGNMENT = 64  # Of the data section and of each constant: a cache line, and enough for SIMD.
@@ -57,6 +59,6 @@ def align_up(offset: int) -> int:
 def checksum(parts: Iterable[Any]) -> int:
     """Return the CRC-32 of the concatenated buffers."""
     crc = 0
-    for part in parts:
+    for part in mapped_pages.stream(parts):
         crc = zlib.crc32(part, crc)
     return crc

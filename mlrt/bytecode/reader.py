@@ -29,7 +29,6 @@ from mlrt_ops.core.dims import UNKNOWN, Dim
 from mlrt_ops.core.dtypes import Array, DType
 from mlrt_ops.core.kernel import Kernel
 from mlrt_ops.core.types import ListType, OptionalType, TensorType, Type, UnrankedType
-from mlrt_ops.host import mapped_pages
 from mlrt_ops.kernels.creation import CONST
 
 Item = TypeVar("Item")
@@ -58,13 +57,9 @@ def read(path: Path, mmap: bool = False, placeholders: bool = False) -> Module:
     """Load the file at `path`. With `mmap`, constants are views of the mapped file."""
     contents = files.read_aligned(path, mmap)
     try:
-        module = decode(contents, {}, placeholders)
+        return decode(contents, {}, placeholders)
     except ProgramError as error:
         raise ProgramError(f"{escape_controls(str(path))}: {error}") from None
-    if mmap:
-        # The checksum touched every page, including those that no call will need.
-        mapped_pages.release(np.frombuffer(contents, np.uint8))
-    return module
 
 
 def decode(

@@ -18,6 +18,7 @@ from mlrt_ops.core import dims, dtypes, types
 from mlrt_ops.core.attributes import FunctionRef
 from mlrt_ops.core.dtypes import Array
 from mlrt_ops.core.types import ListType, OptionalType, TensorType, Type, UnrankedType
+from mlrt_ops.host import mapped_pages
 
 
 def write(module: Module, file: BinaryIO) -> None:
@@ -33,7 +34,7 @@ def write(module: Module, file: BinaryIO) -> None:
         return layout.HEADER.pack(layout.MAGIC, layout.VERSION, checksum, *sizes)
 
     file.write(header(layout.checksum([header(0)[layout.CHECKED_FROM :], *body])))
-    file.writelines(body)
+    file.writelines(mapped_pages.stream(body))
 
 
 def _with_count(rows: Sequence[Iterable[int]]) -> list[int]:

@@ -11,8 +11,9 @@ from typing import Any
 
 import attrs
 import cloudpickle
+import numpy as np
 
-from mlrt import files
+from mlrt import files, loading
 from mlrt.api.program import Program, entries_of, module_of, program_entered_at
 from mlrt.api.runtime import timeout_of
 from mlrt.api.variables import Variable, cell_of
@@ -21,6 +22,7 @@ from mlrt.errors import ProgramError, escape_controls
 from mlrt.ir.graph import Module, Op
 from mlrt_ops.core.dims import UNKNOWN
 from mlrt_ops.core.kernel import Kernel
+from mlrt_ops.host import spill
 
 MAX_BYTES = 2**32 - 2**20  # Dask sends a plugin as one msgpack field, whose size has 32 bits.
 _WHY_NO_STATE = "each worker would have a copy of its own"
@@ -71,6 +73,7 @@ def deserialise(serialised: SerialisedProgram) -> Program:
                 )
             ) from error
     module = reader.decode(_aligned_copy(serialised.bytecode), kernels)
+    loading.settle_constants(module)
     program = program_entered_at(module, serialised.functions)
     return program.with_options(timeout=serialised.timeout)
 
@@ -90,6 +93,9 @@ def _refuse_mutable_state(op: Op) -> None:
 
 def _aligned_copy(data: bytes) -> memoryview:
     """Return a read-only copy, aligned so that the constants in it can be used in place."""
+    source = np.frombuffer(data, np.uint8)
+    if (spilled := spill.array(source)) is not source:
+        return spilled.data
     copy = files.aligned_memory(len(data))
     copy[:] = data
     return copy.toreadonly()

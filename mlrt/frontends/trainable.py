@@ -9,6 +9,7 @@ from mlrt.errors import InputError, escape_controls
 from mlrt.ir.cells import Cell
 from mlrt_ops.core import dtypes
 from mlrt_ops.core.dtypes import Array
+from mlrt_ops.host import mapped_pages
 
 _NAMES_IN_MESSAGE = 12  # Enough to show how a model names its weights.
 
@@ -54,6 +55,7 @@ class TrainableWeights:
             return None
         if key not in self._cells:
             self._cells[key] = Cell.of(name, array.copy())
+            mapped_pages.release(array)
         return self._cells[key]
 
     def check_patterns_matched(self) -> None:

@@ -20,6 +20,7 @@ from mlrt_ops.core.dims import UNKNOWN
 from mlrt_ops.core.dtypes import Array
 from mlrt_ops.core.kernel import Kernel
 from mlrt_ops.core.types import TensorType
+from mlrt_ops.host import spill
 from mlrt_ops.kernels.creation import CONST, DIMS
 
 # Folding must not turn a small file into a large one, or a load into a long computation.
@@ -155,7 +156,8 @@ class _Simplifier:
         if folded is None:
             return None
         self.budget_bytes -= result_bytes
-        return [self._emit_constant(_read_only_view(np.asarray(folded.value, order="C")), op)]
+        result = spill.derived(np.asarray(folded.value, order="C"), constants.values())
+        return [self._emit_constant(_read_only_view(result), op)]
 
 
 def _fold_identity(op: Op) -> Sequence[Value] | None:

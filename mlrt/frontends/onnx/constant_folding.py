@@ -22,6 +22,7 @@ from mlrt_ops.core.constant_folding import fold_kernel
 from mlrt_ops.core.dtypes import Array
 from mlrt_ops.core.kernel import Kernel
 from mlrt_ops.core.types import TensorType, Type
+from mlrt_ops.host import spill
 
 _SMALL_ELEMENTS = 256  # Enough for shapes, pads and scales.
 _SMALL_PICOSECONDS = 10**8  # 0.1 ms of estimated work, which keeps the import fast.
@@ -85,4 +86,4 @@ def _evaluate(
     if not isinstance(work, int) or work > max_picoseconds:
         return None
     folded = fold_kernel(kernel, op.attributes, op.operand_types, dict(enumerate(arrays)))
-    return None if folded is None else np.asarray(folded.value, order="C")
+    return None if folded is None else spill.derived(np.asarray(folded.value, order="C"), arrays)

@@ -29,8 +29,8 @@ class ExternalData:
         self._versions: dict[Path, files.Version] = {}
         self._mapped: dict[str, memoryview] = {}
 
-    def read(self, location: str, offset: int, length: int) -> memoryview:
-        """Read-only bytes from the file at `location`. A copy is aligned; a mapping may not be."""
+    def read(self, location: str, offset: int, length: int, alignment: int) -> memoryview:
+        """Read-only bytes from the file at `location`, at a multiple of `alignment`."""
         try:
             with self._open(location) as file:
                 size = os.fstat(file.fileno()).st_size
@@ -41,7 +41,7 @@ class ExternalData:
                         else f"truncated: it has only {size} bytes"
                     )
                     raise RuleError(f"{_describe(location)} is {problem}")
-                if not self._mmap:
+                if not self._mmap or offset % alignment:
                     return files.read_range(file, offset, length)
                 if location not in self._mapped:
                     self._mapped[location] = files.map_file(file)

@@ -30,6 +30,7 @@ from mlrt.frontends.trainable import TrainableWeights
 from mlrt.ir.graph import Location, Value
 from mlrt_ops.core.dtypes import Array
 from mlrt_ops.core.types import RuleError, Type, UnrankedType
+from mlrt_ops.host import spill
 
 _signature_of = functools.cache(inspect.signature)
 # The budget of node visits, which bounds the time of an import. A node can cost many visits,
@@ -214,7 +215,7 @@ class Importer:
             is_sparse = isinstance(proto, onnx.SparseTensorProto)
             read = tensor_protos.read_sparse if is_sparse else tensor_protos.read_dense
             try:
-                array = read(proto, self._external)
+                array = spill.array(read(proto, self._external))
             except RuleError as error:
                 raise location.error(str(error)) from None
             self._arrays[id(proto)] = proto, array

@@ -2,8 +2,8 @@
 
 Protobuf copies what it parses, and copies it again when a field is read. So parsing a whole file
 would hold the weights twice and move them three times. This module walks the wire format of the
-large messages, and replaces each large `raw_data` with an external-data reference into the model's
-own file. Protobuf then parses what is left.
+large messages, and replaces each large `raw_data`, `float_data` or `double_data` with an
+external-data reference into the model's own file. Protobuf then parses what is left.
 """
 
 from __future__ import annotations
@@ -22,6 +22,11 @@ _VARINT, _LENGTH_DELIMITED = 0, 2  # Wire types.
 _FIXED_BYTES = {1: 8, 5: 4}  # By wire type.
 _FIELD_NUMBER_MASK = 0x1FFFFFFF  # A tag is a 29-bit field number above a 3-bit wire type.
 _RAW_DATA = "onnx.TensorProto.raw_data"
+# Packed fields that hold the same bytes as `raw_data` would, for these element types.
+_FLOAT_FIELDS = {
+    "onnx.TensorProto.float_data": (onnx.TensorProto.FLOAT, onnx.TensorProto.COMPLEX64),
+    "onnx.TensorProto.double_data": (onnx.TensorProto.DOUBLE, onnx.TensorProto.COMPLEX128),
+}
 
 
 def parse(file: BinaryIO) -> onnx.ModelProto:
@@ -41,7 +46,8 @@ def _strip_message(file: BinaryIO, length: int, descriptor: Any, depth: int) -> 
     """
     if length < _LARGE_BYTES or descriptor is None or depth > _MAX_DEPTH:
         return file.read(length)
-    end, parts, reference = file.tell() + length, [], b""
+    start, parts, reference = file.tell(), [], b""
+    end, float_runs = start + length, []
     while file.tell() < end:
         tag = _read_varint(file)
         field = descriptor.fields_by_number.get(tag >> 3 & _FIELD_NUMBER_MASK)
@@ -55,13 +61,32 @@ def _strip_message(file: BinaryIO, length: int, descriptor: Any, depth: int) -> 
         elif field is not None and field.full_name == _RAW_DATA:
             reference = _encode_reference(file.tell(), size)
             file.seek(size, os.SEEK_CUR)
+        elif field is not None and field.full_name in _FLOAT_FIELDS:
+            float_runs.append((field, file.tell(), size))
+            file.seek(size, os.SEEK_CUR)
         else:
             content = _strip_message(file, size, field and field.message_type, depth + 1)
             parts += [_encode_varint(tag), _encode_varint(len(content)), content]
     if file.tell() != end:
         raise DecodeError
+    if float_runs and not reference:
+        field, offset, size = float_runs[0]
+        rest = onnx.TensorProto.FromString(b"".join(parts))
+        if len(float_runs) > 1 or not _is_whole_value(field, rest):
+            file.seek(start)
+            return file.read(length)
+        reference = _encode_reference(offset, size)
     # The reference comes last, to override the tensor's own `data_location`.
     return b"".join([*parts, reference])
+
+
+def _is_whole_value(field: Any, rest: onnx.TensorProto) -> bool:
+    """Whether a packed run of `field` is all of a tensor's data, given its other fields."""
+    return (
+        rest.data_type in _FLOAT_FIELDS[field.full_name]
+        and not getattr(rest, field.name)
+        and rest.data_location != onnx.TensorProto.EXTERNAL
+    )
 
 
 def _encode_reference(offset: int, length: int) -> bytes:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import gc
 from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import BinaryIO
@@ -47,7 +46,6 @@ _MAGIC_NUMBERS = {
 # A FlatBuffers file has its magic number in bytes 4 to 8.
 _FLATBUFFER_IDENTIFIERS = {b"TFL3": "a TFLite model", b"ORTM": "in onnxruntime's own .ort format"}
 _HEAD_BYTES = 64  # Enough for a magic number, even after some white space.
-_LARGE_BYTES = 1 << 24  # A file of this size is worth a garbage collection.
 
 
 def load(
@@ -59,10 +57,7 @@ def load(
     """Import an .onnx file as a verified, unoptimised module."""
     with files.open_unchanging(path) as file:
         model = _parse(file, Location(path.name))
-        module = convert(model, path.name, ExternalData(path, file, mmap), weights, shapes)
-    if path.stat().st_size > _LARGE_BYTES:
-        gc.collect()  # The importer's reference cycles hold weights that folding will replace.
-    return module
+        return convert(model, path.name, ExternalData(path, file, mmap), weights, shapes)
 
 
 def _parse(file: BinaryIO, location: Location) -> onnx.ModelProto:

@@ -14,6 +14,7 @@ from mlrt.frontends.onnx.type_protos import decode_name, dtype_of, element_bits
 from mlrt_ops.core import dims, dtypes
 from mlrt_ops.core.dtypes import Array
 from mlrt_ops.core.types import RuleError, TensorType
+from mlrt_ops.host import mapped_pages
 
 _MAX_SPARSE_BYTES = 1 << 31  # A sparse tensor is made dense, however small its file is.
 
@@ -29,7 +30,11 @@ def read_dense(tensor: onnx.TensorProto, external: ExternalData | None) -> Array
     byte_count = dims.ceil_div(count * element_bits(type.dtype), 8)
     is_external = tensor.data_location == onnx.TensorProto.EXTERNAL
     if is_external or tensor.HasField("raw_data"):
-        data = _external_bytes(tensor, external, byte_count) if is_external else tensor.raw_data
+        data = (
+            _external_bytes(tensor, external, byte_count, type.dtype.alignment)
+            if is_external
+            else tensor.raw_data
+        )
         if len(data) < byte_count:
             raise RuleError(f"a tensor is declared as {type}, but holds too little data")
         can_view = element_bits(type.dtype) >= 8 and type.dtype not in (dtypes.STRING, dtypes.BOOL)
@@ -40,6 +45,7 @@ def read_dense(tensor: onnx.TensorProto, external: ExternalData | None) -> Array
         tensor = onnx.TensorProto(
             dims=tensor.dims, data_type=tensor.data_type, raw_data=bytes(data)
         )
+        mapped_pages.release(memoryview(data))
     elif count > 8 * tensor.ByteSize():  # No encoding takes less than a bit per element.
         raise RuleError(f"a tensor is declared as {type}, but holds too little data")
     try:
@@ -70,7 +76,7 @@ def read_sparse(sparse: onnx.SparseTensorProto, external: ExternalData | None) -
 
 
 def _external_bytes(
-    tensor: onnx.TensorProto, external: ExternalData | None, default_length: int
+    tensor: onnx.TensorProto, external: ExternalData | None, default_length: int, alignment: int
 ) -> memoryview:
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location = decode_name(entries.get("location", ""))
@@ -81,4 +87,4 @@ def _external_bytes(
         length = int(entries.get("length", default_length))
     except ValueError:
         raise RuleError(f"external data {location!r} has a bad offset or length") from None
-    return external.read(location, offset, length)
+    return external.read(location, offset, length, alignment)

@@ -6,6 +6,7 @@ anonymous. They mean something inside one function only, and are never printed o
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Mapping
 from typing import TypeAlias
@@ -13,6 +14,7 @@ from typing import TypeAlias
 import attrs
 
 Monomial: TypeAlias = tuple[str, ...]  # A product of named sizes, sorted.
+Terms: TypeAlias = tuple[tuple[Monomial, int], ...]
 Dim: TypeAlias = "int | Sym"
 Shape: TypeAlias = "tuple[Dim, ...]"
 
@@ -20,6 +22,7 @@ Shape: TypeAlias = "tuple[Dim, ...]"
 _MAX_TERMS = 16
 _MAX_DEGREE = 12
 _MAX_COEFFICIENT = 2**63 - 1
+_CACHED_RESULTS = 1024
 
 
 @attrs.frozen(cache_hash=True, repr=False)
@@ -29,7 +32,7 @@ class Sym:
     UNKNOWN is the `Sym` with no terms. Arithmetic on it is UNKNOWN, except that times 0 is 0.
     """
 
-    terms: tuple[tuple[Monomial, int], ...]
+    terms: Terms
     clamps: Sym | None = attrs.field(default=None, eq=False)  # The `dim` of `at_most(dim, limit)`.
 
     @property
@@ -47,14 +50,12 @@ class Sym:
     def __add__(self, other: Dim) -> Dim:
         if not self.terms or other is UNKNOWN:
             return UNKNOWN
-        return _collect([*self.terms, *terms_of(other)])
+        return _sum(self.terms, terms_of(other))
 
     def __mul__(self, other: Dim) -> Dim:
         if not self.terms or other is UNKNOWN:
             return 0 if other == 0 else UNKNOWN
-        return _collect(
-            (tuple(sorted(m + n)), a * b) for m, a in self.terms for n, b in terms_of(other)
-        )
+        return _product(self.terms, terms_of(other))
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -80,9 +81,20 @@ def symbol(name: str) -> Sym:
     return Sym((((name,), 1),))
 
 
-def terms_of(dim: Dim) -> tuple[tuple[Monomial, int], ...]:
+def terms_of(dim: Dim) -> Terms:
     """The (monomial, coefficient) terms of `dim`. An int is one term with an empty monomial."""
     return dim.terms if isinstance(dim, Sym) else (((), int(dim)),)
+
+
+# A model's layers repeat the same few sizes, so most of these results have been computed before.
+@functools.lru_cache(_CACHED_RESULTS)
+def _sum(left: Terms, right: Terms) -> Dim:
+    return _collect([*left, *right])
+
+
+@functools.lru_cache(_CACHED_RESULTS)
+def _product(left: Terms, right: Terms) -> Dim:
+    return _collect((tuple(sorted(m + n)), a * b) for m, a in left for n, b in right)
 
 
 def _collect(terms: Iterable[tuple[Monomial, int]]) -> Dim:

@@ -121,15 +121,16 @@ class _Linker:
             code = library.load_microkernel(microkernel)
             self.addresses[microkernel], self.keep_alive[id(code)] = code.entry, code
             yield 0
-        packed = {x.buffer for command in commands for x in command.inputs if x.buffer.pack}
+        buffers = (x.buffer for command in commands for x in command.inputs)
+        constants = {buffer: buffer.constant for buffer in buffers if buffer.constant is not None}
+        packed = [buffer for buffer in constants if buffer.pack]
         if actual(arena_bytes + sum(buffer.size for buffer in packed)) >= _RELEASE_COMPILER_BYTES:
             jit.release_compiler()
-        for nest in nests:
-            for command in nest.commands:
-                for x in command.inputs:
-                    if x.buffer.constant is not None and x.buffer not in self.addresses:
-                        self._link_constant(x.buffer, x.buffer.constant)
-            yield 0
+        # A weight is resident twice while it is packed, so the largest go while there is most room.
+        for buffer in sorted(constants, key=lambda x: -actual(x.size) if x.pack else 0):
+            self._link_constant(buffer, constants[buffer])
+            if buffer.pack:
+                yield 0
 
     def _link_constant(self, buffer: Buffer, constant: Array) -> None:
         """Records a constant's address. Packs it first, if needed and no other plan has."""

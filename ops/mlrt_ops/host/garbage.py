@@ -1,8 +1,9 @@
-"""Pauses Python's cycle collector while a native plan is made.
+"""Pauses Python's cycle collector while a model is loaded, or a native plan is made.
 
-Planning makes some hundred thousand objects that live for milliseconds. They would set off a full
-collection, which holds the GIL for as long as the whole heap takes, and so stalls any event loop.
-They form no cycles, so they are freed without the collector.
+Either makes some hundred thousand objects. They would set off a full collection, which holds the
+GIL for as long as the whole heap takes, and so stalls any event loop. A plan's objects form no
+cycles, so they are freed without the collector. After a load, one collection of the youngest
+generation finds all its garbage.
 """
 
 from __future__ import annotations

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import mmap
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,20 +16,47 @@ import numpy as np
 
 from mlrt_ops.core.dtypes import Array
 
+# A page fault maps neighbouring pages too, but none that another page table covers.
+_PAGE_TABLE_BYTES = 1 << 21
+_STREAM_BYTES = 1 << 22
 
-def release(array: Array) -> None:
-    """Releases the pages of `array`, if it lies in a file that is mapped read-only."""
-    owner: Any = array
+
+def mapping_of(data: Array | memoryview) -> mmap.mmap | None:
+    """The read-only mapping that `data` lies in, if any.
+
+    A writable one does not count, since its pages might hold changes that are nowhere else.
+    """
+    owner: Any = data
     while isinstance(owner, np.ndarray | memoryview):
         owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
-    if not isinstance(owner, mmap.mmap) or not hasattr(mmap, "MADV_DONTNEED"):
+    if not isinstance(owner, mmap.mmap):
+        return None
+    with memoryview(owner) as whole:
+        return owner if whole.readonly else None
+
+
+def release(data: Array | memoryview) -> None:
+    """Releases the pages that reading `data` brings in, if it lies in a read-only mapping."""
+    mapping = mapping_of(data)
+    if mapping is None or not data.nbytes or not hasattr(mmap, "MADV_DONTNEED"):
         return
-    with memoryview(owner) as mapping, contextlib.suppress(OSError, ValueError):
-        if mapping.readonly:  # Else the pages might hold changes that are nowhere else.
-            origin = np.frombuffer(owner, np.uint8).ctypes.data
-            low, high = (bound - origin for bound in np.lib.array_utils.byte_bounds(array))
-            start = low - low % mmap.PAGESIZE
-            owner.madvise(mmap.MADV_DONTNEED, start, high - start)
+    origin = np.frombuffer(mapping, np.uint8).ctypes.data
+    low, high = np.lib.array_utils.byte_bounds(np.asarray(data))
+    start = max(0, low - low % _PAGE_TABLE_BYTES - origin)
+    end = min(len(mapping), high + -high % _PAGE_TABLE_BYTES - origin)
+    with contextlib.suppress(OSError):  # Locked pages cannot be released.
+        mapping.madvise(mmap.MADV_DONTNEED, start, end - start)
+
+
+def stream(buffers: Iterable[bytes | memoryview]) -> Iterator[bytes | memoryview]:
+    """Yields the bytes of `buffers` in pieces, and releases each piece once it is consumed."""
+    for buffer in buffers:
+        if isinstance(buffer, bytes) or mapping_of(buffer) is None:
+            yield buffer
+            continue
+        for start in range(0, len(buffer), _STREAM_BYTES):
+            yield (piece := buffer[start : start + _STREAM_BYTES])
+            release(piece)
 
 
 def code_ranges(library: str) -> list[range]:
