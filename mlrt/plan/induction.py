@@ -17,8 +17,9 @@ import attrs
 from mlrt.ir import control
 from mlrt.ir.graph import Function, Op, Value
 from mlrt.plan.fusion_groups import builtin_kernel
-from mlrt_ops.core import dims, types
+from mlrt_ops.core import dims, dtypes, types
 from mlrt_ops.core.dims import UNKNOWN, Dim, Sym
+from mlrt_ops.core.dtypes import DType
 from mlrt_ops.core.symbolic import minimum
 
 _ARITHMETIC: dict[str, Callable[..., Dim]] = {
@@ -36,11 +37,19 @@ _DEFICITS: dict[str, Callable[[Dim, Dim], Dim]] = {
 }
 
 
-class _Bound(NamedTuple):
-    """A test that lets the loop go on while `deficit + slope * trip` is negative."""
+class _Linear(NamedTuple):
+    """An integer that is `first + slope * trip`."""
 
-    deficit: Dim  # In terms of the first trip's parameters and their sizes.
-    slope: int  # Positive.
+    first: Dim  # In terms of the first trip's parameters and their sizes.
+    slope: int
+
+
+class _Bound(NamedTuple):
+    """A test that lets the loop go on while `deficit`, which grows, is negative."""
+
+    deficit: _Linear
+    # The arithmetic that leads to the test. The bound holds only if none of it wraps around.
+    intermediates: Sequence[tuple[_Linear, DType]]
 
 
 def _name_of(position: int) -> str:
@@ -88,22 +97,31 @@ class Induction:
     @property
     def deciding_params(self) -> list[int]:
         """The positions of the carried integers that the bounds read."""
-        names = {name for bound in self._bounds for name in getattr(bound.deficit, "names", ())}
+        integers = [bound.deficit for bound in self._bounds]
+        integers += [x for bound in self._bounds for x, _ in bound.intermediates]
+        names = {name for x in integers for name in getattr(x.first, "names", ())}
         return [position for position in self.steps if _name_of(position) in names]
 
-    def trip_count(self, integers: Mapping[int, int], shapes: Mapping[int, Sequence[int]]) -> int:
-        """Return the trips that the bounds allow a loop that is entered. Any may be symbolic.
+    def trip_count(
+        self, integers: Mapping[int, int], shapes: Mapping[int, Sequence[int]]
+    ) -> int | None:
+        """Return the trips that the bounds allow a loop that is entered, or None if a test wraps.
 
         By position, `integers` has the first values of `deciding_params`, and `shapes` has
-        those of the carried tensors.
+        those of the carried tensors. Any may be symbolic.
         """
         sizes = {_name_of(position): value for position, value in integers.items()}
         sizes |= {name: shapes[position][axis] for name, (position, axis) in self._axes.items()}
         counts = []
-        for deficit, slope in self._bounds:
+        for (deficit, slope), _ in self._bounds:
             first: Any = dims.substitute(deficit, sizes)
             counts.append(1 if first > 0 else 1 + dims.ceil_div(-first, slope))
-        return functools.reduce(minimum, counts)
+        trips: int = functools.reduce(minimum, counts)
+        for (start, slope), dtype in (x for bound in self._bounds for x in bound.intermediates):
+            first, (lowest, highest) = dims.substitute(start, sizes), dtypes.limits(dtype)
+            if not all(lowest <= x <= highest for x in (first, first + slope * (trips - 1))):
+                return None
+        return trips
 
 
 def _is_one_integer(value: Value) -> bool:
@@ -125,6 +143,12 @@ def _passes_through(op: Op) -> bool:
     return kernel is not None and kernel.reshapes
 
 
+def _inferred(integer: Value) -> Dim:
+    """Return the element of a single integer, as far as its type tells."""
+    elements: Sequence[Dim] = getattr(integer.type, "values", None) or [UNKNOWN]
+    return elements[0]
+
+
 def _integer_values(body: Function) -> dict[Value, Dim]:
     """Express the body's single integers as polynomials in its parameters and their sizes."""
     values: dict[Value, Dim] = {
@@ -136,8 +160,8 @@ def _integer_values(body: Function) -> dict[Value, Dim]:
         if len(op.results) != 1 or not _is_one_integer(result := op.results[0]):
             continue
         operands = [values.get(value, UNKNOWN) for value in op.operands]
-        if (inferred := getattr(result.type, "values", None)) and inferred[0] is not UNKNOWN:
-            values[result] = inferred[0]
+        if (inferred := _inferred(result)) is not UNKNOWN:
+            values[result] = inferred
         elif _passes_through(op):
             values[result] = operands[0]
         elif builtin_kernel(op) and op.name in _ARITHMETIC:
@@ -164,8 +188,37 @@ def _bound(test: Value, values: Mapping[Value, Dim], slopes: Mapping[str, int]) 
     if test.op is None or test.op.name not in _DEFICITS:
         return None
     deficit = _DEFICITS[test.op.name](*(values.get(x, UNKNOWN) for x in test.op.operands))
-    if not isinstance(deficit, Sym) or deficit is UNKNOWN or not deficit.names <= slopes.keys():
+    if (linear := _as_linear(deficit, slopes)) is None or linear.slope <= 0:
         return None
-    next_trip = {name: dims.symbol(name) + slopes[name] for name in deficit.names}
-    slope = dims.substitute(deficit, next_trip) - deficit
-    return _Bound(deficit, slope) if isinstance(slope, int) and slope > 0 else None
+    intermediates = []
+    for value in _arithmetic_behind(test.op.operands):
+        if (intermediate := _as_linear(values[value], slopes)) is None:
+            return None
+        intermediates.append((intermediate, value.type.dtype))  # type: ignore[union-attr]
+    return _Bound(linear, intermediates)
+
+
+def _as_linear(value: Dim, slopes: Mapping[str, int]) -> _Linear | None:
+    """Return `value` with what each trip adds to it, or None unless that is a constant."""
+    if isinstance(value, int):
+        return _Linear(value, 0)
+    if value is UNKNOWN or not value.names <= slopes.keys():
+        return None
+    next_trip = {name: dims.symbol(name) + slopes[name] for name in value.names}
+    slope = dims.substitute(value, next_trip) - value
+    return _Linear(value, slope) if isinstance(slope, int) else None
+
+
+def _arithmetic_behind(integers: Sequence[Value]) -> list[Value]:
+    """Return the results of the arithmetic through which `_integer_values` followed `integers`."""
+    pending, results = list(integers), {}
+    while pending:
+        op = (value := pending.pop()).op
+        if op is None or value in results or _inferred(value) is not UNKNOWN:
+            continue
+        if _passes_through(op):
+            pending.append(op.operands[0])
+        else:
+            results[value] = None
+            pending += op.operands
+    return list(results)

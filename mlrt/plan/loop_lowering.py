@@ -54,7 +54,8 @@ def _trips_within_bounds(induction: Induction, initial: Sequence[Any]) -> int | 
         position: _known(initial[position]).integers[0] for position in induction.deciding_params
     }
     shapes = {position: x.shape for position, x in enumerate(initial) if type(x) is View}
-    trips = induction.trip_count(integers, shapes)
+    if (trips := induction.trip_count(integers, shapes)) is None:
+        return None
     fit = all(_progression(initial[p], induction.steps[p], trips) for p in integers)
     return trips if fit else None
 

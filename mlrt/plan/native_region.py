@@ -300,7 +300,8 @@ class NativeRegion:
         outputs: list[View | Borrowed] = []
         for value, result in zip(code.outputs, results, strict=True):
             if value in self.extended_lists:
-                parts = appended_parts(result, self.extended_lists[value])
+                if not (parts := appended_parts(result, self.extended_lists[value])):
+                    raise NotNative("its loop carries a list to which it appends nothing")
                 result = parts[0] if len(parts) == 1 else concatenate(emitter, parts)
             if type(result) is not View:
                 raise NotNative("it returns a list or an optional")

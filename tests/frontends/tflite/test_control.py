@@ -59,6 +59,16 @@ def test_a_loop_with_weights(trips, tmp_path):
     compare(model, tmp_path, np.array(trips, I32), random_floats(2, 3))
 
 
+def test_a_loop_runs_natively_for_any_count(tmp_path, native_plans):
+    weights, x = np.roll(np.eye(3, dtype=F32), 1, 0), random_floats(2, 3)
+    model = counting_loop(lambda g, x: g.op("FULLY_CONNECTED", x, g.constant(weights), -1))
+    program = load(model, tmp_path)
+    for trips in (100, 32, 1000, 128):
+        native_plans.clear()
+        assert_close(program.run_sync(I32(trips), x), [np.array(0, I32), np.roll(x, trips, 1)])
+        assert 1 <= len(native_plans) <= 2
+
+
 def test_a_loop_that_never_ends_meets_its_deadline(tmp_path):
     model = counting_loop(lambda body, x: x)
     model.table.subgraphs[2].outputs = model.table.subgraphs[2].inputs
