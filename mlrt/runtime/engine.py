@@ -184,16 +184,21 @@ class Engine:
         host = hosts.current()
         deadline = None if timeout is None else host.now() + timeout
         arguments, has_futures = entry.bind(args, kwargs)
+        # An inline call has one checkpoint. One that writes has it first, and not once it is done.
+        if writes := entry.effects.ordering_keys and entry.inline_form:
+            await host.checkpoint()
         entry, log = self.observe(entry) if profilers or self.feedback else (entry, None)
         if log is not None:
             log.timeout = timeout
         # With `choose` set, `mlrt.testing` is exploring schedules, so the call needs the scheduler.
         if entry.inline_form and not (has_futures or self.closed or self.admission or self.choose):
             path, form = entry.inline_path, entry.inline_form
-            results = path.try_run(form, self, arguments, timeout, log, may_block=False)
+            time_left = max(0, deadline - host.now()) if writes and deadline else timeout
+            results = path.try_run(form, self, arguments, time_left, log, may_block=False)
             if results is not None:
                 outputs = _inline_outputs(entry, results, arguments, log)
-                await host.checkpoint()
+                if not writes:
+                    await host.checkpoint()
                 return outputs
 
         async def admit_and_run() -> Request:
