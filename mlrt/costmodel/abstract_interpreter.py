@@ -28,6 +28,7 @@ from mlrt.errors import InputError
 from mlrt.eventlog.recording import FunctionEntered
 from mlrt.ir import control
 from mlrt.ir.graph import Op
+from mlrt.plan import thresholds
 from mlrt.plan.boundaries import has_native_form
 from mlrt.plan.execution_plan import (
     Body,
@@ -39,7 +40,7 @@ from mlrt.plan.execution_plan import (
     RegionStep,
     Step,
 )
-from mlrt.plan.profitability import TOO_SMALL
+from mlrt.plan.profitability import LARGE_SCATTER, LONG_UPDATE, TOO_SMALL
 from mlrt_ops.core.attributes import FunctionRef
 from mlrt_ops.core.kernel import Kernel
 from mlrt_ops.core.types import RuleError, TensorType, Type
@@ -149,7 +150,7 @@ class AbstractInterpreter(Accounts, abc.ABC):
         run = self.user_kernel if isinstance(op.definition, Kernel) else self.control
         if op.definition not in _UNREPORTED_OPS and not scope.plan.source.is_compiler_op(op):
             backend = Backend.USER if isinstance(op.definition, Kernel) else Backend.CONTROL
-            reason = step.reason or scope.decline_reason or TOO_SMALL
+            reason = step.reason or scope.decline_reason or _why_alone(op, scope)
             scope.placed = self._place(op, scope, backend, reason)
         scope.write(op.results, (yield from run(op, operands, scope)))
         operands.clear()
@@ -240,7 +241,8 @@ class AbstractInterpreter(Accounts, abc.ABC):
         reason = step.reason or model.decline_reason
         if reason is None and not has_native_form(step.group.members[0].kernel):
             reason = f"{op.name} has no native form"
-        return self._place(op, scope, Backend.NUMPY, reason or scope.decline_reason or TOO_SMALL)
+        reason = reason or scope.decline_reason or _why_alone(op, scope)
+        return self._place(op, scope, Backend.NUMPY, reason)
 
     def _place(
         self, op: Op, scope: Scope, backend: Backend, reason: str | None, native: object = None
@@ -291,3 +293,13 @@ class AbstractInterpreter(Accounts, abc.ABC):
         for index, result in enumerate(results or [None]):
             self.log(None if index else op, start, result)
         return results
+
+
+def _why_alone(op: Op, scope: Scope) -> str:
+    """Return why `op` is not native, given that no region around it was tried."""
+    size, reason = 0, TOO_SMALL
+    if op.definition is control.UPDATE_VARIABLE:
+        size, reason = op.attributes["variable"].value.nbytes, LONG_UPDATE
+    elif isinstance(op.definition, Kernel) and op.definition.updates_part:
+        size, reason = scope.read(op.results[0]).nbytes, LARGE_SCATTER
+    return reason if size > thresholds.MAX_COPIED_FOR_UPDATE_BYTES else TOO_SMALL

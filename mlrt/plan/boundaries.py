@@ -11,7 +11,6 @@ import enum
 from collections.abc import Container, Mapping
 
 import attrs
-import numpy as np
 
 from mlrt.errors import escape_controls
 from mlrt.ir import control
@@ -20,7 +19,6 @@ from mlrt.plan import thresholds
 from mlrt.plan.data_dependence import DataDependence, Dependence
 from mlrt.plan.fusion_groups import builtin_kernel, declared_work_ps
 from mlrt.plan.linear_code import ModuleCode
-from mlrt.plan.profitability import LARGE_SCATTER, LONG_UPDATE
 from mlrt_ops.core import dims, dtypes, types
 from mlrt_ops.core.kernel import Kernel
 from mlrt_ops.kernels.creation import CONST
@@ -155,7 +153,7 @@ class BoundaryFinder:
             reason = f"the result of {op.name} decides the trips of a loop"
             return Boundary(Strength.HARD, reason, _may_be_heavy(op))
         if op.definition is control.UPDATE_VARIABLE:
-            return Boundary(Strength.WEAK, LONG_UPDATE)
+            return Boundary(Strength.WEAK)
         if op.definition in STRUCTURED_CONTROL:
             is_loop = op.definition is control.WHILE
             if self._data_decides(op, dependence):  # Such a loop may still be a region by itself.
@@ -195,13 +193,12 @@ def _kernel_boundary(op: Op, kernel: Kernel, dependence: DataDependence) -> Boun
         return Boundary(Strength.HARD, reason, _may_be_heavy(op))
     if dependence.of_result_shape(op) is Dependence.UNCERTAIN:
         return Boundary(Strength.WEAK)
-    updates_part = kernel.in_place is not None and not isinstance(kernel.run, np.ufunc)
     if has_native_form(kernel):
-        return Boundary(Strength.WEAK, LARGE_SCATTER) if updates_part else None
+        return Boundary(Strength.WEAK) if kernel.updates_part else None
     # A light kernel is a host callback inside its region, unless that would have to copy an
     # operand which NumPy can change in place.
     is_heavy = _may_be_heavy(op)
-    if is_heavy or updates_part:
+    if is_heavy or kernel.updates_part:
         return Boundary(Strength.MEDIUM, f"{op.name} has no native form", is_heavy)
     return None
 

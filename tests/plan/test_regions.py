@@ -230,6 +230,29 @@ def test_each_reason_says_what_is_in_the_way(function, examples, reason):
     assert reason in " ".join(str(plan).split())
 
 
+def set_first(x):
+    x = x.copy()
+    x[0] = 1
+    return x
+
+
+@pytest.mark.parametrize("spec", [None, mlrt.TensorSpec((None, 96), "float32")])
+@pytest.mark.parametrize("after", [lambda x: x, np.unique, np.tanh])
+@pytest.mark.parametrize(("rows", "reason"), [(2, "too little work"), (9000, "a large tensor")])
+def test_only_a_large_update_is_said_to_be_large(rows, reason, after, spec):
+    x = floats(rows, 96)
+    plan = mlrt.trace(lambda x: after(set_first(x)), spec or x).explain(inputs={"x": x})
+    assert [reason in r.reason for r in plan.regions if "np.setitem" in r.ops] == [True], plan
+
+
+@pytest.mark.parametrize(("rows", "reason"), [(2, "too little work"), (9000, "no long region")])
+def test_only_a_long_update_of_a_variable_is_said_to_be_long(rows, reason):
+    total, double = mlrt.Variable(x := floats(rows, 96)), user_kernel()
+    for function in (total.assign_add, lambda x: total.assign_add(double(x))):
+        regions = mlrt.trace(lambda x, function=function: function(x), x).explain().regions
+        assert [reason in r.reason for r in regions if "mlrt.update_variable" in r.ops] == [True]
+
+
 def test_native_share_is_of_the_compute_and_leaves_out_waiting():
     async def slow(x):
         return x

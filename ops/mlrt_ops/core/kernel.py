@@ -181,6 +181,11 @@ class Kernel:
         sizes = {name: _sizes_from_type(name, type) for name, type in attribute_operands}
         return operands[:data_count], with_defaults({**attributes, **sizes}, self.attributes)
 
+    @property
+    def updates_part(self) -> bool:
+        """Whether the result is the first operand with some elements changed, as by a scatter."""
+        return self.in_place is not None and not isinstance(self.run, np.ufunc)
+
     def infer(self, operands: Sequence[Type], attributes: Attributes) -> tuple[Type, ...]:
         """The types of the results. Raises `RuleError` if the call is invalid."""
         data, resolved = self.resolve(operands, attributes)

@@ -354,8 +354,7 @@ def _emit_callback(
     """Emits a single kernel as a host callback. `reason` says why it is not native."""
     kernel, inputs = member.kernel, [operands[index] for index in member.operands]
     result = View.new(result_type.dtype, result_type.shape)
-    updates_part = kernel.in_place is not None and not isinstance(kernel.run, np.ufunc)
-    if updates_part and result.buffer.size > _MAX_SCATTER_BYTES:
+    if kernel.updates_part and result.buffer.size > _MAX_SCATTER_BYTES:
         raise NotNative("it updates part of a large tensor, which NumPy can do in place")
     run = _link_callback(kernel, inputs, member.attributes)
     emitter.host_callback(run, inputs, result, cost.ns, reason)
