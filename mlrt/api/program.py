@@ -483,7 +483,7 @@ def warm_up(runnable: Runnable, shapes: Any, inputs: Any, workers: int | None) -
 
     calls: list[tuple[Any, Any]] = [(x, {}) for x in _as_mappings("shapes", shapes)]
     calls += [({}, x) for x in _as_mappings("inputs", inputs)]
-    counts = {workers}
+    counts: Collection[int | None] = [workers]
     if workers is None and not chosen_engine(runnable):
         counts = {engine.worker_count(None), *engine.open_worker_counts()}
     for (call_shapes, call_inputs), count in itertools.product(calls or [({}, {})], counts):

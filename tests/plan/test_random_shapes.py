@@ -138,6 +138,30 @@ class Steps:
         initial = (0, np.tanh(x.sum(0)), x)
         return mlrt.while_loop(lambda state: state[0] < length, trip, initial)[2]
 
+    def add_conditional_loop(self, x):
+        collects, length = self.rng.random() < 0.5, x.shape[0]
+
+        def trip(state):
+            at, left, total, rows = state
+            total = np.tanh(total * 0.5 + x[at])
+            if collects:
+                rows.append(total)
+            return at + 1, left - 1, total, rows
+
+        # Rounding cannot change `left`, and so the trips.
+        left = (self.values[0] > 0.5).sum()
+        initial = (0, left, np.tanh(x.sum(0)), mlrt.TensorList([x.sum(0)]))
+        test = lambda state: (state[0] < length) & (state[1] > 0)  # noqa: E731
+        if collects:
+            return mlrt.while_loop(test, trip, initial)[3].stack()
+        return mlrt.while_loop(test, lambda s: trip((*s, None))[:3], initial[:3])[2] + x
+
+    def add_search(self, x):
+        exact = self.rng.choice(self.values[:2])  # Rounding could move another's extreme.
+        search = self.rng.choice([np.argmax, np.argmin, np.any, np.all])
+        exact = exact if search in (np.argmax, np.argmin) else exact > self.rng.choice([-2, 2])
+        return search(exact, self.axis(exact), keepdims=True).astype(np.float32) / 99 + x
+
     def outputs(self):
         ways = [name for name in vars(Steps) if name.startswith("add_")]
         for name in self.rng.choices([*ways, "add_matmul", "add_window", "add_window"], k=9):
