@@ -211,7 +211,8 @@ def _as_linear(value: Dim, slopes: Mapping[str, int]) -> _Linear | None:
 
 def _arithmetic_behind(integers: Sequence[Value]) -> list[Value]:
     """Return the results of the arithmetic through which `_integer_values` followed `integers`."""
-    pending, results = list(integers), {}
+    pending = list(integers)
+    results: dict[Value, None] = {}
     while pending:
         op = (value := pending.pop()).op
         if op is None or value in results or _inferred(value) is not UNKNOWN:

@@ -282,9 +282,8 @@ class NativeRegion:
 
     def _add_location(self, reason: str, specializer: Specializer) -> str:
         """Prefix `reason` with the op at which lowering stopped, if the region has several."""
-        if self.extent is Extent.KERNEL or not specializer.origins:
+        if self.extent is Extent.KERNEL or (op := specializer.current_op) is None:
             return reason
-        op, _ = specializer.origins[-1]
         return f"native code stops at {op.name}, {op.location}: {reason}"
 
     def _emit_outputs(

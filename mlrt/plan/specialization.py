@@ -35,6 +35,7 @@ class Specializer:
 
     Attributes:
         origins: Each op that was lowered, with how often it runs. Commands refer to it by index.
+        current_op: The op that is being lowered, to blame if that fails.
         inferences: By origin, the types of each kernel.
         function_runs: How often each function is entered.
         kernel_runs: How many kernels NumPy would call in place of the region.
@@ -55,6 +56,7 @@ class Specializer:
         self._code, self._emitter = code, emitter
         self._variables, self._cancel_flag = variables, cancel_flag
         self.origins: list[tuple[Op, int]] = []
+        self.current_op: Op | None = None
         self.inferences: dict[int, Inference] = {}
         self.function_runs: Counter[str] = Counter()
         self.kernel_runs = 0
@@ -94,7 +96,7 @@ class Specializer:
         values: dict[Value, Any] = {**code.constants, **dict(zip(code.inputs, inputs, strict=True))}
         for node in code.nodes:
             planning_checkpoint(self._cancel_flag)
-            self._emitter.origin = len(self.origins)
+            self._emitter.origin, self.current_op = len(self.origins), node.op
             self.origins.append((node.op, self._trips))
             operands = [values[value] for value in node.operands]
             if node.group is None:
@@ -159,7 +161,7 @@ class Specializer:
             # The loop may be waiting for another call to write the variable.
             if any(cell.mutable for cell in self._variables):
                 raise NotNative("each of its trips has to read a variable afresh") from None
-            lower_trip = functools.partial(self._lower_trip, body, 1)
+            lower_trip = functools.partial(self._lower_trip, op, 1)
             return loop_lowering.lower_conditional_loop(
                 code, emitter, body, condition, carried, lower_trip
             )
@@ -169,13 +171,13 @@ class Specializer:
             return carried
         if self._is_in_loop:
             raise NotNative("it is inside another loop")
-        lower_trip = functools.partial(self._lower_trip, body, trips)
+        lower_trip = functools.partial(self._lower_trip, op, trips)
         return loop_lowering.lower_counted_loop(code, emitter, body, carried, trips, lower_trip)
 
-    def _lower_trip(self, body: str, trips: int, arguments: Sequence[Any]) -> Sequence[Any]:
+    def _lower_trip(self, loop: Op, trips: int, arguments: Sequence[Any]) -> Sequence[Any]:
         self._is_in_loop, self._trips = True, trips
-        returned = self.lower_call(body, arguments)
-        self._is_in_loop, self._trips = False, 1
+        returned = self.lower_call(loop.attributes["body"].name, arguments)
+        self._is_in_loop, self._trips, self.current_op = False, 1, loop
         self._emitter.origin = len(self.origins) - 1
         return returned
 

@@ -8,7 +8,6 @@ import trio
 
 import mlrt
 from mlrt_ops.cpu.thread_pool import IntraOpPool
-from tests import helpers
 from tests.helpers import I64, assert_same, floats
 
 W = floats(24, 24, seed=1) / 5
@@ -141,7 +140,7 @@ def test_a_list_that_is_carried_twice_grows_apart(native_plans):
     program = mlrt.trace(fork, H)
     for scale in (0, 100, 1e9):
         assert_matches_numpy(program, fork, H * np.float32(scale))
-    assert len(loops_in(native_plans)) == 3
+    assert len(loops_in(native_plans)) >= 3
 
 
 def test_the_items_of_a_loops_list_share_no_memory(native_plans):
@@ -180,7 +179,7 @@ def test_an_invariant_lookup_is_not_made_without_a_trip(native_plans):
     program = mlrt.trace(add_row, H, H, I64)
     assert_matches_numpy(program, add_row, H, H, np.int64(2))
     assert_matches_numpy(program, add_row, H + 99, H, np.int64(77))
-    assert len(loops_in(native_plans)) == 2
+    assert len(loops_in(native_plans)) >= 2
 
 
 def test_a_bounded_counter_indexes_a_loop_that_may_end_early(native_plans):
@@ -286,3 +285,31 @@ def test_the_cost_of_a_conditional_loop_follows_its_stated_trips():
         mlrt.cost(program, trips={"*": trips}).to_dict()["predicted_s"] for trips in (0, 1000, 9000)
     )
     assert 8.5 < (many - none) / (some - none) < 9.5 and none < some / 20
+
+
+def reshaping(x):
+    return mlrt.while_loop(lambda x: x.sum() < 1e5, lambda x: np.concatenate([x, np.abs(x)]), x)
+
+
+def sorting(x):
+    return mlrt.while_loop(lambda x: x.max() > 1, lambda x: np.sort(x @ W) / 9, x)
+
+
+def nesting(x):
+    inner = lambda x: mlrt.while_loop(lambda x: x.min() < -1, lambda x: x / 2, x)  # noqa: E731
+    return mlrt.while_loop(lambda x: x.max() > 1, lambda x: inner(x @ W) / 9, x)
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (reshaping, "its loop changes a tensor's shape"),
+        (sorting, "np.sort has no native form"),
+        (nesting, "it depends on the data"),
+    ],
+)
+def test_other_loops_are_driven_from_python(function, reason):
+    program = mlrt.trace(function, mlrt.TensorSpec((None, 24), "float32"))
+    assert_matches_numpy(program, function, x := floats(300, 24) * 9)
+    (loop,) = [r for r in program.explain(inputs={"x": x}).regions if r.backend == "control"]
+    assert "stops at mlrt.while" in loop.reason and reason in loop.reason

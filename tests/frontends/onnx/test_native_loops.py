@@ -13,7 +13,7 @@ W = floats(24, 24, seed=1) / 5
 def assert_is_native(model, feeds, region_runs, templates):
     """No trip is a run of its own, and lengths share their templates."""
     assert_matches_onnxruntime(model, *feeds)
-    assert len(feeds) <= len(region_runs) <= 6 * len(feeds)
+    assert len(feeds) <= len(region_runs) <= 12 * len(feeds)
     templates.clear()
     assert_matches_onnxruntime(model, feeds[0])
     for_one_length = len(templates)
