@@ -160,11 +160,7 @@ class StepCutter:
         if not has_effect or not all(types.is_tensor(value.type) for value in ports):
             return cut_fallback(items)
         dependence = self._boundaries.dependence
-        shape_derived = [
-            position
-            for position, value in enumerate(inputs)
-            if dependence.of_value(value) is Dependence.SHAPES and _may_hold_sizes(value)
-        ]
+        shape_derived = _shape_derived_positions(inputs, dependence)
         # Parameters are not freeable: the function's caller keeps them alive in any case.
         freeable = [
             position
@@ -249,6 +245,14 @@ def _without_lists(values: Sequence[Value]) -> list[Value]:
 
 def _is_single(value: Value) -> bool:
     return dims.static_size(types.shape_of(value.type)) == 1
+
+
+def _shape_derived_positions(inputs: Sequence[Value], dependence: DataDependence) -> list[int]:
+    return [
+        position
+        for position, value in enumerate(inputs)
+        if dependence.of_value(value) is Dependence.SHAPES and _may_hold_sizes(value)
+    ]
 
 
 def _may_hold_sizes(value: Value) -> bool:
