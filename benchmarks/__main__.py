@@ -7,6 +7,7 @@ ALL = [
     "models",
     "new_shapes",
     "processes",
+    "peak_memory",
     "batching",
     "scaling",
     "overhead",

@@ -1,4 +1,4 @@
-"""MiniLM in a new process, beside onnxruntime: the time to its first result, and peak memory."""
+"""MiniLM in a new process, beside onnxruntime: the time to its first result."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ import mlrt
 from benchmarks import harness
 
 OURS = """import mlrt
-call = mlrt.load(sys.argv[1], mmap={}).run_sync; run = lambda x: [*call(x).values()]
+call = mlrt.load(sys.argv[1]).run_sync; run = lambda x: [*call(x).values()]
 """
 THEIRS = """import onnxruntime
 options = onnxruntime.SessionOptions(); options.intra_op_num_threads = 2
@@ -27,18 +27,9 @@ SCRIPT = """import sys, numpy as np
 def embed(*shape):
     ids = np.arange(np.prod(shape)).reshape(shape) + 1000
     return run(dict(input_ids=ids, attention_mask=ids // ids, token_type_ids=0 * ids))[0]
-def megabytes(what):
-    return int(next(x for x in open("/proc/self/status") if what in x).split()[1]) / 1000
 {}
 """
 FIRST = "print(*embed(1, 128)[0, -1, :8])"
-PEAK = "embed(16, 128); embed(16, 128); print(megabytes('VmHWM'))"
-MANY = """embed(16, 128)
-shapes = np.random.default_rng(0).permutation([(b, n) for b in range(1, 11) for n in range(1, 101)])
-for shape in shapes[:300]:
-    embed(*shape)
-print(megabytes('VmHWM'))
-"""
 
 
 def run_child(side: str, model: object, work: str, cache: Path, cold: bool = False) -> list[float]:
@@ -55,25 +46,13 @@ def run_child(side: str, model: object, work: str, cache: Path, cold: bool = Fal
 
 def main(folder: Path) -> None:
     mlrt.load(harness.minilm_path()).save(saved := folder / "minilm.mlrt")
-    ours = partial(run_child, OURS.format(False), saved, cache=folder / "warm")
+    ours = partial(run_child, OURS, saved, cache=folder / "warm")
     theirs = partial(run_child, THEIRS, harness.minilm_path(), cache=folder / "warm")
     np.testing.assert_allclose(ours(FIRST), theirs(FIRST), atol=1e-4)
     sides = ours, partial(ours, cache=folder / "cold", cold=True), theirs
     *times, peer = harness.compare(*(partial(side, FIRST) for side in sides), rounds=5, settle_s=0)
     for state, taken in zip(("warm", "cold"), times, strict=True):
         harness.report(f"to the first result, code cache {state}", taken, "onnxruntime", peer)
-    if sys.platform == "linux":
-        peak_memory(saved, folder / "cold")
-
-
-def peak_memory(saved: Path, cache: Path) -> None:
-    exported = harness.minilm_path()
-    ways = (".mlrt", saved, False), (".onnx", exported, False), (".mlrt, mapped", saved, True)
-    for what, work in (("at 16x128", PEAK), ("over 300 shapes", MANY)):
-        print(f"peak MB {what}: onnxruntime {run_child(THEIRS, exported, work, cache)[0]:.0f}")
-        for name, model, mmap in ways:
-            run = partial(run_child, OURS.format(mmap), model, work, cache)
-            print(f"  {name}: code cache cold {run(cold=True)[0]:.0f}, warm {run()[0]:.0f}")
 
 
 if __name__ == "__main__":
