@@ -26,7 +26,7 @@ from mlrt_ops.lowering.views import Buffer
 
 # Before a plan with this much in packed weights and arena, the compiler's pages are released, so
 # that the two do not add up. The next compile then spends a few milliseconds on page faults.
-_RELEASE_COMPILER_BYTES = 1 << 24
+_RELEASE_COMPILER_BYTES = 1 << 23
 
 
 def assemble(

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import mmap
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,13 @@ from mlrt_ops.core.dtypes import Array
 # A page fault maps neighbouring pages too, but none that another page table covers.
 _PAGE_TABLE_BYTES = 1 << 21
 _STREAM_BYTES = 1 << 22
+# An entry of /proc/self/smaps. A page that has been written to is anonymous, or else in swap.
+_READ_ONLY_SEGMENT = re.compile(
+    rb"^(?P<start>\w+)-(?P<end>\w+) r-.p (?P<path>.*)\n"
+    rb"(?:[A-Z].*\n)*?Anonymous: +(?P<anonymous>\d+) kB\n"
+    rb"(?:[A-Z].*\n)*?Swap: +(?P<swap>\d+) kB",
+    re.MULTILINE,
+)
 
 
 def mapping_of(data: Array | memoryview) -> mmap.mmap | None:
@@ -60,16 +68,23 @@ def stream(buffers: Iterable[bytes | memoryview]) -> Iterator[bytes | memoryview
 
 
 def code_ranges(library: str) -> list[range]:
-    """The address ranges of a loaded library's executable segments. Empty without /proc."""
+    """The address ranges of a loaded library's code and constants. Empty without /proc.
+
+    These are its read-only segments, apart from any in which the loader has relocated something.
+    """
     try:
-        lines = Path("/proc/self/maps").read_bytes().splitlines()
+        segments = _READ_ONLY_SEGMENT.finditer(Path("/proc/self/smaps").read_bytes())
     except OSError:
         return []
-    rows = [line.split() for line in lines if line.endswith(f"/{library}".encode())]
-    return [range(*(int(x, 16) for x in row[0].split(b"-"))) for row in rows if row[1] == b"r-xp"]
+    return [
+        range(int(segment["start"], 16), int(segment["end"], 16))
+        for segment in segments
+        if segment["path"].endswith(f"/{library}".encode())
+        and segment["anonymous"] == segment["swap"] == b"0"
+    ]
 
 
 def release_code(addresses: range) -> None:
-    """Releases a range from `code_ranges`. The loader never writes to code, so none is lost."""
+    """Releases a range from `code_ranges`. Its pages are as in the file, so nothing is lost."""
     start, length = ctypes.c_void_p(addresses.start), ctypes.c_size_t(len(addresses))
     ctypes.CDLL(None).madvise(start, length, mmap.MADV_DONTNEED)

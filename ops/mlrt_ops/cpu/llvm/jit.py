@@ -94,7 +94,7 @@ def _compiler_code() -> list[range]:
 
 
 def release_compiler() -> None:
-    """Gives back the pages of LLVM's own code, of which compiling brings in about 50 MB."""
+    """Gives back the pages of LLVM's code and tables, of which compiling brings in about 65 MB."""
     for addresses in _compiler_code():
         mapped_pages.release_code(addresses)
 
