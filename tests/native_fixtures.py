@@ -8,6 +8,7 @@ from mlrt_ops.cpu.allocation import Allocation
 from mlrt_ops.cpu.arena import ArenaCache
 from mlrt_ops.cpu.native_plan import NativePlan
 from mlrt_ops.cpu.thread_pool import IntraOpPool
+from mlrt_ops.host import growth
 from mlrt_scheduler.pool import Pool
 from tests.ops.cpu.common import fenced
 
@@ -30,6 +31,8 @@ def fence_native_plans(monkeypatch):
         plans_run.append(self)
         arrays = list(allocate(self, threads, operands))
         for position, x in enumerate(arrays):
+            if growth.is_grown(x):  # It has to stay in its store.
+                continue
             if not 1 <= position <= len(operands):
                 x.reshape(-1).view(np.uint8).fill(255)
             if x.flags.c_contiguous and x.size:
@@ -54,13 +57,13 @@ def spy_on_regions(monkeypatch):
     region_of = {}
 
     class Plans(LruCache):
-        def put(self, key, compiled):
+        def put(self, key, compiled, capacity):
             if compiled is not None:
                 region_of[compiled.plan] = self.region
-            return super().put(key, compiled)
+            return super().put(key, compiled, capacity)
 
-    def created(self, region, problems):
-        store(self, region, problems)
+    def created(self, region, problems, shares):
+        store(self, region, problems, shares)
         self.plans = Plans()
         self.plans.region = region
 

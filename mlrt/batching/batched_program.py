@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import attrs
 
-from mlrt.batching import batch_axis
+from mlrt.batching import batch_axis, weights
 from mlrt.batching.batch_axis import EVERYTHING, SHARED
 from mlrt.batching.options import Pad, fill_constants
 from mlrt.errors import ProgramError
@@ -17,6 +17,7 @@ from mlrt.ir.graph import Module, Signature
 from mlrt_ops.core import types
 from mlrt_ops.core.attributes import Attributes, FunctionRef
 from mlrt_ops.core.dims import UNKNOWN, Shape, Sym
+from mlrt_ops.core.types import RuleError
 
 _MAX_COST_NS = 2**62  # A cost must fit in 64 bits.
 
@@ -29,7 +30,13 @@ def wrap(module: Module, name: str, attributes: Attributes, pad: Pad) -> Module:
     function = module.functions[name]
     signature, location = function.signature, function.signature.location
     fills = fill_constants(signature.params, pad)
-    axes = _infer_batch_axes(module, signature, attributes)
+    try:
+        axes = _infer_batch_axes(module, signature, attributes)
+        control.check_batch_axes(signature, axes)
+    except (ProgramError, RuleError) as error:
+        if not weights.survey(module, name).total:
+            raise location.error(str(error)) if isinstance(error, RuleError) else error from None
+        axes = (SHARED,) * len(signature.params)  # Its calls can still share their passes.
     candidates = (f"{name}_batch{number or ''}" for number in itertools.count())
     body_name = next(candidate for candidate in candidates if candidate not in module.functions)
     body = attrs.evolve(function, signature=attrs.evolve(signature, name=body_name, exported=False))

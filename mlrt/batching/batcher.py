@@ -10,14 +10,15 @@ from typing import Any, TypeAlias
 
 import attrs
 
-from mlrt.batching import padding
+from mlrt.batching import padding, weights
+from mlrt.batching.batch_axis import SHARED
 from mlrt.batching.join_split import Layout, Request
-from mlrt.errors import escape_controls
+from mlrt.errors import ProgramError, escape_controls
 from mlrt.execution.context import CallContext
 from mlrt.ir import control
 from mlrt.ir.effects import find_emit
 from mlrt.ir.graph import Function, Location, Module, Op
-from mlrt_ops.core import attributes
+from mlrt_ops.core import attributes, types
 from mlrt_ops.core.attributes import Attributes
 from mlrt_ops.core.kernel import Kernel
 from mlrt_scheduler import forks
@@ -26,6 +27,8 @@ from mlrt_scheduler.futures import Frame
 _log = logging.getLogger("mlrt")
 # A rough rate at which joining and splitting copy memory, to tell the scheduler their cost.
 _COPIED_BYTES_PER_NS = 16
+# With less, a request may be too small to run natively, so joining rows is tried first.
+_LARGE_WEIGHT_BYTES = 256 << 10
 
 
 @attrs.frozen
@@ -45,30 +48,44 @@ class BatchStatistics:
     padding_differs: bool = False
 
 
+@attrs.define
+class Rhythm:
+    """What `pass_queue` remembers of the last batch over some weights. Times are in seconds."""
+
+    began: float = 0
+    ended: float = 0
+    duration_s: float = 0
+    last_event: float = 0  # Its end, or the latest arrival since.
+    expected: int = 0  # The members that the next batch waits for.
+
+
 # Batchers whose statistics are added up (see `statistics_rollup`). A batcher whose function has
 # been freed is replaced with its final statistics.
 Tally: TypeAlias = "dict[object, Batcher | BatchStatistics]"
 
 
 class Batcher:
-    """The options, statistics and request queues of one op. Get it from `batcher_of`."""
+    """The options, statistics and queues of one op. Get it from `batcher_of`.
+
+    Attributes:
+        layout: How the rows of requests are joined into one call, or None if they never are.
+        shares_passes: Whether requests that are not joined share their passes over the weights.
+    """
 
     def __init__(self, module: Module, op_attributes: Attributes, location: Location) -> None:
         name = op_attributes["callee"].name
         ops = [op for function in module.bottom_up([name]) for op in function.ops]
         if any(op.definition is control.BATCH and name in op.callees() for op in ops):
             raise location.error(f"@{name} cannot be batched from inside itself")
-        if emit := find_emit(module, name):
-            raise emit.location.error(
-                "mlrt.emit cannot be batched, since one call's items would reach another"
-            )
-        self.layout, self.location = Layout(module, op_attributes, location), location
+        self.waits_outside = any(map(_waits_outside, ops))
+        self.layout, self.shares_passes = _choose_methods(module, op_attributes, location, ops)
+        self.location, self.parameter_count = location, len(module.functions[name].params)
         self.max_rows: int = op_attributes["max_batch_size"]
         self.max_delay: float = op_attributes["max_delay"]
-        self.waits_outside = any(map(_waits_outside, ops))
         # Guards the queues and the counters. A collected frame re-enters it from a finalizer.
         self.lock = forks.new_lock()
-        self.queues: dict[Hashable, Any] = {}  # The module `request_queue` manages these.
+        self.queues: dict[Hashable, Any] = {}  # The module `batch_queue` manages these.
+        self.rhythms: weakref.WeakKeyDictionary[Any, Rhythm] = weakref.WeakKeyDictionary()
         self.padding_checker = padding.PaddingChecker()
         self.requests = self.batches = self.failed_batches = 0
         self.copies: Tally = {}  # The batchers of this op's copies in traced code.
@@ -88,6 +105,7 @@ class Batcher:
         `callee` gets is the depth of nested calls.
         """
         layout, checker = self.layout, self.padding_checker
+        assert layout is not None
         request_bytes = sum(getattr(operand, "nbytes", 0) for operand in requests[0].operands)
         yield request_bytes * len(requests) // _COPIED_BYTES_PER_NS
         results = (yield callee(call, 0, *layout.join(requests))) or ()
@@ -99,20 +117,20 @@ class Batcher:
             unpadded = (yield callee(call, 0, *layout.unbatched_operands(request))) or ()
             for actual, expected, port in zip(answers[index], unpadded, ports, strict=True):
                 if problem := padding.describe_difference(actual, expected):
-                    self._give_up_padding(f"{port.name!r} {problem}", request)
+                    self._give_up_padding(f"{port.name!r} {problem}", request, layout)
                     return None
             checker.record_pass(request, requests)
         # Another batch may have failed its check meanwhile.
         was_padded = any(request.lengths != requests[0].lengths for request in requests)
         return None if was_padded and checker.failed else answers
 
-    def _give_up_padding(self, problem: str, request: Request) -> None:
+    def _give_up_padding(self, problem: str, request: Request, layout: Layout) -> None:
         """Merge only equal lengths from here on, and warn of that once."""
         with self.lock:
             already_failed, self.padding_checker.failed = self.padding_checker.failed, True
         if already_failed:
             return
-        sizes = ", ".join(f"{name} = {request.sizes[name]}" for name in self.layout.pad)
+        sizes = ", ".join(f"{name} = {request.sizes[name]}" for name in layout.pad)
         message = escape_controls(
             f"{self.location}: padding changes the answer: for {sizes}, result {problem}. "
             "Check each input's fill, and that the program masks padding out. Answers stay "
@@ -122,6 +140,42 @@ class Batcher:
             warnings.warn(message, RuntimeWarning, stacklevel=1)
         except RuntimeWarning:  # Warnings are errors here, and a batch has no caller to tell.
             _log.warning("%s", message)
+
+
+def _choose_methods(
+    module: Module, op_attributes: Attributes, location: Location, ops: Sequence[Op]
+) -> tuple[Layout | None, bool]:
+    """Return the `layout` and `shares_passes` of a batcher whose callee has `ops`, at any depth."""
+    callee = module.functions[op_attributes["callee"].name].signature
+    total, shareable = weights.survey(module, callee.name)
+    axes = control.batch_axes(callee, op_attributes)
+    if all(axis == SHARED for axis in axes):
+        if not total:
+            raise location.error(f"@{callee.name} has no batch axis, and no weights to share")
+        return None, True
+    try:
+        if emit := find_emit(module, callee.name):
+            raise emit.location.error(
+                "mlrt.emit cannot be batched, since one call's items would reach another"
+            )
+        layout = Layout(module, op_attributes, location)
+    except ProgramError as refusal:
+        if not total:
+            raise
+        _log.info("calls share only their passes over weights, since %s", refusal)
+        return None, True
+    sizes_vary = any(
+        not isinstance(size, int) and axis != batch_axis
+        for port, batch_axis in zip(callee.params, axes, strict=True)
+        for axis, size in enumerate(types.shape_of(port.type))
+    )
+    # A user's kernel gains only from being called once for all the rows.
+    has_user_kernel = any(
+        isinstance(op.definition, Kernel) and not op.definition.builtin for op in ops
+    )
+    if not sizes_vary or has_user_kernel or 2 * shareable <= total:
+        return layout, False
+    return (None, True) if shareable >= _LARGE_WEIGHT_BYTES else (layout, not layout.pad)
 
 
 def _waits_outside(op: Op) -> bool:

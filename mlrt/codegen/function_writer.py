@@ -16,6 +16,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from time import perf_counter_ns
@@ -47,6 +48,7 @@ from mlrt.plan.fusion_groups import FusionGroup, WorkMeter
 from mlrt_ops.core import dims
 from mlrt_ops.core.dims import Dim
 from mlrt_ops.core.work import DISPATCH_NS
+from mlrt_ops.host import growth
 
 _OPS_THAT_MAKE_FUTURES = (
     control.ALLOCATE,
@@ -225,7 +227,10 @@ class _FunctionWriter(abc.ABC):
         for instruction, member in zip(group.instructions, group.members, strict=True):
             op = source.op = instruction.op
             spare = self._body.spare_operands.get(op, ())
-            run = source.refer(member.kernel.link(op.operand_types, op.attributes, spare))
+            if op in self._globals.plan.code.appends.ops:
+                run = source.refer(functools.partial(growth.append, **member.attributes))
+            else:
+                run = source.refer(member.kernel.link(op.operand_types, op.attributes, spare))
             self._checkpoint()
             source.line(f"{source.name(op.results[0])} = {run}({source.names(op.operands)})")
             source.release(instruction.released)

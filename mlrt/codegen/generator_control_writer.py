@@ -200,9 +200,8 @@ class GeneratorControlWriter(ControlWriter):
         from mlrt.batching import request_queue
         from mlrt.batching.batcher import batcher_of
 
-        op, batcher = instruction.op, batcher_of(self._globals.plan.module, instruction.op)
-        count = len(batcher.layout.signature.params)
-        callee = self._callee(attributes["callee"], op.operand_types[:count])
+        op, batcher = instruction.op, batcher_of(self._globals.plan.original, instruction.op)
+        callee = self._callee(attributes["callee"], op.operand_types[: batcher.parameter_count])
         frame = self._runtime_call(
             instruction, request_queue.batch_function, callee, batcher=batcher
         )

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import attrs
 import numpy as np
 
+from mlrt.batching.batcher import Batcher, batcher_of
 from mlrt.costmodel import abstract_values, input_shapes
 from mlrt.costmodel.abstract_control import ControlInterpreter
 from mlrt.costmodel.abstract_values import UNKNOWN, AbstractValue, Buffer
@@ -133,6 +134,7 @@ class _Compiler(ControlInterpreter):
     entry: Entry
     assumed_length: int
     has_assumed_length = False
+    _shares = False  # Whether it is in a batched function whose calls share their passes.
 
     def guess(
         self, op: Op, type: Type | RuleError, like: Sequence[Any], scope: Scope
@@ -186,7 +188,7 @@ class _Compiler(ControlInterpreter):
             calls = [(name, operands[1:]) for name in op.callees()]
         elif op.definition is control.TRY:
             calls = [(attributes["fallback"].name, operands)]
-        elif op.definition is control.BATCH:
+        elif op.definition is control.BATCH and self._batcher(op).layout:
             callee = self.model.plan.module.functions[attributes["callee"].name].signature
             axes = control.batch_axes(callee, attributes)
             for rows in shape_families.one_size_of_each_bucket(attributes["max_batch_size"]):
@@ -197,7 +199,15 @@ class _Compiler(ControlInterpreter):
             if not is_recursive and all(isinstance(x, AbstractValue) for x in arguments):
                 with contextlib.suppress(InputError):  # A branch may be only for other shapes.
                     yield from self.function(name, list(arguments))
-        return (yield from super().control(op, operands, scope))
+        shared = self._shares
+        self._shares |= op.definition is control.BATCH and self._batcher(op).shares_passes
+        try:
+            return (yield from super().control(op, operands, scope))
+        finally:
+            self._shares = shared
+
+    def _batcher(self, op: Op) -> Batcher:
+        return batcher_of(self.model.plan.original, op)
 
     def _operands(self, region: NativeRegion, inputs: Sequence[AbstractValue]) -> list[Any] | None:
         """Return what the region's runner needs of its inputs, or None if a shape is not known."""
@@ -213,7 +223,9 @@ class _Compiler(ControlInterpreter):
         return operands
 
     def _compile(self, region: NativeRegion, operands: Sequence[Any]) -> CompiledRegion | None:
-        return self.entry.runner_of(region).plan_now(self.simulation.workers, operands)
+        return self.entry.runner_of(region).plan_now(
+            self.simulation.workers, operands, shares=self._shares
+        )
 
 
 def _outputs(compiled: CompiledRegion, inputs: Sequence[AbstractValue]) -> list[AbstractValue]:

@@ -18,8 +18,12 @@ from mlrt.execution.try_call_fallbacks import Fallbacks
 from mlrt_ops.cpu.thread_pool import IntraOpPool
 from mlrt_scheduler.call import Call
 from mlrt_scheduler.data_queue import Queue
+from mlrt_scheduler.futures import Frame
 from mlrt_scheduler.policy import HEAVY_NS
 from mlrt_scheduler.pool import Pool
+
+if TYPE_CHECKING:
+    from mlrt_ops.cpu.shared_passes import Participant
 
 MAX_DEPTH = 250_000  # Of nested calls and streams.
 FREE_THREADED = "free-threading" in sys.version
@@ -61,6 +65,17 @@ class Services(Protocol):
     def find_queue(self, name: str, capacity: int | None) -> Queue: ...
 
 
+class Sharer(Protocol):
+    """A request of a batched function, which shares passes over weights with other requests."""
+
+    def share(self, participant: Participant, run_alone: Callable[[], Frame]) -> Frame:
+        """A frame that runs a part of a plan in lockstep with other calls', or by `run_alone`.
+
+        Raises:
+            NativeFailure: The part failed.
+        """
+
+
 class CallContext(Call):
     """The context of a scheduled call."""
 
@@ -71,6 +86,7 @@ class CallContext(Call):
         "items",
         "children",
         "on_success",
+        "sharers",
         "_runners",
         "_gate",
     )
@@ -87,6 +103,7 @@ class CallContext(Call):
         self.children: set[CallContext] = set()  # The attempts of its `try_call`s.
         # Runs if the call is about to succeed, and may raise to fail it instead.
         self.on_success: Callable[[], None] | None = None
+        self.sharers: list[Sharer] = []  # One for each batched function that it is running itself.
         if FREE_THREADED:
             self._runners: list[None] = []  # An item for each thread that is running its frames.
             self._gate = threading.RLock()

@@ -10,23 +10,28 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Generator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mlrt.errors import KernelError
 from mlrt.execution.compiled_region import CompiledRegion
 from mlrt.execution.native_problems import NativeProblems
-from mlrt.plan import shape_families
+from mlrt.plan import shape_families, thresholds
 from mlrt.plan.native_region import NativeRegion
 from mlrt_ops.core.bounded_cache import LruCache
 from mlrt_ops.core.size_program import MISS, SizeProgram
 from mlrt_ops.core.symbolic import ShapeEnv, actual
 from mlrt_ops.core.threads import KernelCancelled
+from mlrt_ops.cpu.allocation import Allocation
 from mlrt_ops.host import garbage
 from mlrt_ops.lowering.errors import NotNative
 from mlrt_scheduler.futures import Signal
 from mlrt_scheduler.policy import HEAVY_NS
 
+if TYPE_CHECKING:
+    from mlrt_ops.cpu.commands import CommandList
+
 _MAX_FAMILIES = 32  # Of one pattern. Their guards are tried in turn.
+_MAX_PLAN_BYTES, _MIN_PLANS = 12 << 20, 16
 _log = logging.getLogger("mlrt")
 
 
@@ -50,8 +55,9 @@ class PlanCache:
         patch_ns: About how long `patch` takes, or 0 before there is any template.
     """
 
-    def __init__(self, region: NativeRegion, problems: NativeProblems) -> None:
-        self._region, self._problems = region, problems
+    def __init__(self, region: NativeRegion, problems: NativeProblems, shares: bool) -> None:
+        """With `shares`, the plans let concurrent calls share their passes over weights."""
+        self._region, self._problems, self._shares = region, problems, shares
         self.plans: LruCache[CompiledRegion | None] = LruCache()
         self._templates: LruCache[list[SizeProgram]] = LruCache()  # The last one used is first.
         self.patch_ns: float = 0
@@ -68,7 +74,7 @@ class PlanCache:
             if compiled is not MISS:
                 if template is not templates[0]:
                     self._remember(request, template)
-                return self.plans.put(key, compiled)
+                return self._store(key, compiled)
         return MISS  # type: ignore[no-any-return]
 
     def obtain(
@@ -97,7 +103,7 @@ class PlanCache:
         try:
             if (compiled := self.patch(key, request)) is MISS:
                 with garbage.collector_paused:
-                    compiled = self.plans.put(key, (yield from self._plan(request, cancel_flag)))
+                    compiled = self._store(key, (yield from self._plan(request, cancel_flag)))
             return compiled
         finally:
             if other is done:
@@ -123,6 +129,8 @@ class PlanCache:
         region = self._region
         try:
             lowered = region.lower(request.pattern, request.sizes, env, cancel_flag)
+            if self._shares:
+                _prepare_for_sharing(region, lowered.commands)
             yield 0
             if self._problems.is_available(region.location):
                 return (
@@ -139,7 +147,21 @@ class PlanCache:
             env.pin_inputs()  # No guard says which other shapes would fail too.
         return None
 
+    def _store(self, key: object, compiled: CompiledRegion | None) -> CompiledRegion | None:
+        """Keep a plan. Each step of a decoder has a new and large one, so few of those are kept."""
+        size = compiled.plan.encoding.nbytes if compiled else 0
+        return self.plans.put(key, compiled, max(_MIN_PLANS, _MAX_PLAN_BYTES // (size or 1)))
+
     def _remember(self, request: Request, template: SizeProgram) -> None:
         """Put `template` first among those of its pattern. A list is never changed once shared."""
         others = [x for x in self._templates.get(request.family_key, ()) if x is not template]
         self._templates.put(request.family_key, [template, *others[: _MAX_FAMILIES - 1]])
+
+
+def _prepare_for_sharing(region: NativeRegion, commands: CommandList) -> None:
+    from mlrt_ops.cpu import shared_passes
+
+    if shared_passes.heaviest_trip_bytes(commands) >= thresholds.MIN_SHARED_TRIP_BYTES:
+        raise NotNative("calls can share the trips of its loop only if Python drives it")
+    if region.allocation is Allocation.ARENA:
+        shared_passes.mark_shared_products(commands)

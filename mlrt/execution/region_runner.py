@@ -8,14 +8,13 @@ and the user is told.
 
 from __future__ import annotations
 
-import functools
 import math
 import operator
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from mlrt.execution.compiled_region import CompiledRegion
-from mlrt.execution.context import CallContext, Context
+from mlrt.execution.context import CallContext, Context, Sharer
 from mlrt.execution.inline_form import NeedsScheduler
 from mlrt.execution.native_problems import NativeProblems
 from mlrt.execution.plan_cache import PlanCache, Request
@@ -24,9 +23,8 @@ from mlrt.ir.op_ids import OpId
 from mlrt.plan.native_region import Extent, NativeRegion
 from mlrt_ops.core.size_program import MISS
 from mlrt_ops.core.threads import NEVER_CANCELLED, KernelCancelled
-from mlrt_ops.cpu.conditional_loop import ConditionalLoop
 from mlrt_ops.cpu.failure import FailureKind, NativeFailure
-from mlrt_ops.cpu.thread_pool import IntraOpPool, Segment
+from mlrt_ops.cpu.thread_pool import IntraOpPool
 from mlrt_scheduler.policy import BACK_EDGE
 
 Result = TypeVar("Result")
@@ -63,28 +61,36 @@ class RegionRunner:
             not x.has_fixed_shape for x in region.variables
         )
         self.op_ids: Mapping[Op, OpId] | None = None  # Set once a profile has linked its code.
-        self._cache = PlanCache(region, problems)
+        self._cache = PlanCache(region, problems, shares=False)
+        self._sharing_cache = PlanCache(region, problems, shares=True)  # For batched functions.
         self._find_plan = self._cache.plans.get
 
     def run(self, call: CallContext, *inputs: Any) -> Generator[Any, None, list[Any] | None]:
         """Run under the scheduler, making a plan first if these operands have none."""
+        return self._run(call, inputs, call.sharers[-1] if call.sharers else None)
+
+    def _run(
+        self, call: CallContext, inputs: tuple[Any, ...], sharer: Sharer | None
+    ) -> Generator[Any, None, list[Any] | None]:
+        cache = self._cache if sharer is None else self._sharing_cache
         while True:
             operands = inputs
             if self._variables:
                 operands += tuple(map(_VALUE, self._variables))
-            compiled = self._find_plan(self._key(call.threads.size, operands), MISS)
+            compiled = cache.plans.get(self._key(call.threads.size, operands), MISS)
             if compiled is MISS:
-                compiled = yield from self._obtain(call.threads, operands)
+                compiled = yield from self._obtain(cache, call.threads, operands)
             if compiled is None:
                 return None
             plan = compiled.plan
-            if self._has_several_kernels:
+            # A part that may be shared announces itself, once it is to run alone.
+            if self._has_several_kernels and not (sharer and plan.starts_with_shared_run):
                 yield plan.ns
             try:
-                if len(plan.parts) == 1 and call.trace is None:
+                if len(plan.parts) == 1 and call.trace is None and sharer is None:
                     results = plan.run(call.threads, operands)
                 else:
-                    results = yield from self._run_by_parts(call, compiled, operands)
+                    results = yield from self._run_by_parts(call, compiled, operands, sharer)
             except NativeFailure as failure:
                 self._handle_failure(call, failure)
                 return None
@@ -137,23 +143,28 @@ class RegionRunner:
             if not isinstance(call, CallContext):
                 raise
         self.plan_now(call.threads.size, inputs, call.threads.cancel_flag)
-        return _exhaust(self.run(call, *inputs))
+        return _exhaust(self._run(call, inputs, sharer=None))
 
     def plan_now(
-        self, workers: int, inputs: Sequence[Any], cancel_flag: Any = NEVER_CANCELLED
+        self,
+        workers: int,
+        inputs: Sequence[Any],
+        cancel_flag: Any = NEVER_CANCELLED,
+        shares: bool = False,
     ) -> CompiledRegion | None:
         """Return the plan for `inputs`, making it on this thread if need be. Nothing is run."""
         operands = (*inputs, *[cell.value for cell in self._variables])
         key, request = self._key(workers, operands), Request(self.region, workers, operands)
-        return _exhaust(self._cache.obtain(key, request, cancel_flag, may_wait=False))
+        cache = self._sharing_cache if shares else self._cache
+        return _exhaust(cache.obtain(key, request, cancel_flag, may_wait=False))
 
     def _obtain(
-        self, threads: IntraOpPool, operands: Sequence[Any]
+        self, cache: PlanCache, threads: IntraOpPool, operands: Sequence[Any]
     ) -> Generator[Any, None, CompiledRegion | None]:
         """A frame that makes the plan for `operands`, which have none."""
         key = self._key(threads.size, operands)
         request = Request(self.region, threads.size, operands)
-        return (yield from self._cache.obtain(key, request, threads.cancel_flag))
+        return (yield from cache.obtain(key, request, threads.cancel_flag))
 
     def _patch_inline(
         self, threads: IntraOpPool, budget_ns: float, key: object, operands: Sequence[Any]
@@ -163,29 +174,23 @@ class RegionRunner:
             request, needed_ns = Request(self.region, threads.size, operands), math.inf
             if (compiled := self._cache.patch(key, request)) is not MISS:
                 return compiled
-        raise NeedsScheduler(needed_ns, planning=self._obtain(threads, operands))
+        raise NeedsScheduler(needed_ns, planning=self._obtain(self._cache, threads, operands))
 
     def _run_by_parts(
-        self, call: Context, compiled: CompiledRegion, operands: Sequence[Any]
-    ) -> Generator[int, None, list[Any]]:
-        """Run a plan, yielding between its parts, and logging them if the call is profiled.
-
-        It announces the work of a conditional loop as it goes, since `plan.ns` has none of that.
-        """
-        plan, threads = compiled.plan, call.threads
+        self,
+        call: Context,
+        compiled: CompiledRegion,
+        operands: Sequence[Any],
+        sharer: Sharer | None = None,
+    ) -> Generator[Any, None, list[Any]]:
+        """Run a plan, yielding between its parts, and logging them if the call is profiled."""
+        plan, threads, advance = compiled.plan, call.threads, None
         arrays = plan.allocate(threads, operands)
-        advance: Callable[..., int | None] = plan.advance
         if call.trace is not None and compiled.origins and self.op_ids:
             new_arrays = [arrays[0], *arrays[1 + len(operands) :]]
             advance = call.trace.logging_advance(plan, compiled.origins, self.op_ids, new_arrays)
-        for part in plan.parts:
-            if isinstance(part, ConditionalLoop):
-                arrays = yield from part.run(functools.partial(advance, threads), arrays, BACK_EDGE)
-                continue
-            advance(threads, part, arrays)
-            if len(plan.parts) > 1:
-                # Only at a back edge does a long loop give way to later calls.
-                yield BACK_EDGE if isinstance(part, Segment) and part.end_trip > 1 else 0
+        share = sharer.share if sharer else None
+        arrays = yield from plan.run_parts(threads, arrays, BACK_EDGE, advance, share)
         return plan.collect_results(threads, arrays)
 
     def _key(self, workers: int, operands: Sequence[Any]) -> tuple[Any, ...]:

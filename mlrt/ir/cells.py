@@ -1,8 +1,8 @@
 """The storage of variables. An op refers to a variable by holding its `Cell` as an attribute.
 
-A cell's array is C-contiguous and read-only, and never changes: a write swaps in another array. So
-a read needs no lock and no copy, and an atomic update is a compare-and-swap that holds no lock
-while it computes.
+A cell's array is read-only, and never changes: a write swaps in another array. So a read needs no
+lock and no copy, and an atomic update is a compare-and-swap that holds no lock while it computes.
+The array is C-contiguous, unless it is one that programs append to in place.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from mlrt_ops.core import dims, types
 from mlrt_ops.core.attributes import Kind
 from mlrt_ops.core.dtypes import Array
 from mlrt_ops.core.types import RuleError, TensorType, Type
+from mlrt_ops.host import growth
 from mlrt_scheduler import forks, interrupts
 
 _serials = itertools.count()
@@ -64,7 +65,7 @@ class Cell:
             types.check(value, self.type, {})
         except RuleError as error:
             raise RuleError(f"{self}: {error}") from None
-        array = np.asarray(value, order="C")
+        array = np.asarray(value, order=None if growth.is_grown(value) else "C")
         array.flags.writeable = False
         return array.view()  # A view of a read-only array cannot be made writable.
 
@@ -101,9 +102,10 @@ def by_unique_name(cells: Iterable[Cell]) -> dict[str, Cell]:
 
 
 def read_all(cells: Mapping[str, Cell]) -> dict[str, Array]:
-    """Return the values that the cells have at one instant."""
+    """Return the values that the cells have at one instant, in C order."""
     with _swap_lock:
-        return {name: cell.value for name, cell in cells.items()}
+        values = {name: cell.value for name, cell in cells.items()}
+    return {name: np.asarray(value, order="C") for name, value in values.items()}
 
 
 @interrupts.protect

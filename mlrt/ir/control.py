@@ -281,10 +281,10 @@ def padded_axes(body: Signature, attributes: Attributes) -> dict[int, dict[int, 
     return by_parameter
 
 
-def _check_batch_axes(body: Signature, axes: Sequence[int]) -> None:
+def check_batch_axes(body: Signature, axes: Sequence[int]) -> None:
     """Check that each batch axis has a variable size, which no other kind of axis shares."""
-    if len(axes) != len(body.params) or max(axes, default=-1) < 0:
-        raise RuleError(f"needs an axis for each parameter of @{body.name}, and not -1 for all")
+    if len(axes) != len(body.params):
+        raise RuleError(f"needs an axis for each parameter of @{body.name}")
     batch_names: list[str | None] = []
     other_names: list[str | None] = []
     for port, batch_axis in zip(body.params, axes, strict=True):
@@ -308,7 +308,7 @@ def _batch_rule(operands: Types, attributes: Attributes, signatures: Signatures)
     """
     body = _signature(attributes["callee"], signatures)
     axes = batch_axes(body, attributes)
-    _check_batch_axes(body, axes)
+    check_batch_axes(body, axes)
     if not 0 <= attributes["max_delay"] <= MAX_DELAY_S:
         raise RuleError(f"max_delay must be from 0 to {MAX_DELAY_S} seconds")
     padded = padded_axes(body, attributes)

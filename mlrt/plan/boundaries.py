@@ -145,6 +145,8 @@ class BoundaryFinder:
                 return f"it calls @{escape_controls(name)}, which {obstacle}"
             if op.definition is control.WHILE and callee is not None and callee.writes:
                 return "it writes to a variable, which other calls should see after each trip"
+            if op.definition is control.WHILE and name in self._code.appends.bodies:
+                return "it lengthens what it carries, so its body is planned for each trip's shapes"
         return None
 
     def _boundary(self, op: Op, dependence: DataDependence) -> Boundary | None:

@@ -5,6 +5,7 @@ An operand is *spare* at an op if all of these hold:
 - No later op uses it, or any value that may alias it, and none of those is returned.
 - Its buffer has not *escaped*: it was only ever passed to pure built-in kernels, or emitted.
 So inputs, constants, results, and whatever another stream or a user's kernel saw are never spare.
+Nor are the operands and the result of an append in place (`growth`), which share memory.
 
 A `while` body also *owns* a carried parameter if each trip hands the next a buffer that nothing
 else can see. The initial value is then copied once, and the parameter counts as allocated there.
@@ -13,7 +14,7 @@ else can see. The initial value is then copied once, and the parameter counts as
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import attrs
 
@@ -25,12 +26,14 @@ from mlrt_ops.core.kernel import Kernel
 from mlrt_ops.core.types import TensorType
 
 
-def spare_operands(function: Function, owned: Sequence[int]) -> dict[Op, list[int]]:
+def spare_operands(
+    function: Function, owned: Sequence[int], appends: Container[Op]
+) -> dict[Op, list[int]]:
     """For each op that can work in place, return the positions of the operands it may overwrite.
 
     `owned` lists the positions of the parameters that `function` owns.
     """
-    aliases = _AliasAnalysis(function, owned)
+    aliases = _AliasAnalysis(function, owned, appends)
     return {
         op: [position for position, value in enumerate(op.operands) if aliases.is_spare(value, op)]
         for op in function.ops
@@ -38,17 +41,19 @@ def spare_operands(function: Function, owned: Sequence[int]) -> dict[Op, list[in
     }
 
 
-def owned_parameters(functions: Sequence[Function], roots: Sequence[str]) -> dict[str, list[int]]:
+def owned_parameters(
+    functions: Sequence[Function], roots: Sequence[str], appends: Container[Op] = ()
+) -> dict[str, list[int]]:
     """Return the positions of the owned parameters of each function that is only a `while` body."""
     calls = [(name, op) for f in functions for op in f.ops for name in op.callees()]
     called_otherwise = {name for name, op in calls if op.definition is not control.WHILE}
     bodies = {name for name, _ in calls} - called_otherwise - set(roots)
-    return {f.name: _parameters_worth_owning(f) for f in functions if f.name in bodies}
+    return {f.name: _parameters_worth_owning(f, appends) for f in functions if f.name in bodies}
 
 
-def _parameters_worth_owning(body: Function) -> list[int]:
+def _parameters_worth_owning(body: Function, appends: Container[Op]) -> list[int]:
     """Return the parameters that `body` could own, and would then overwrite."""
-    aliases = _AliasAnalysis(body, owned=())
+    aliases = _AliasAnalysis(body, (), appends)
     candidates = [
         position
         for position in range(len(body.params))
@@ -57,7 +62,7 @@ def _parameters_worth_owning(body: Function) -> list[int]:
     # A kernel with a scalar expression may run as native code, which makes a new buffer anyway.
     overwritten = {
         op.operands[position]
-        for op, positions in spare_operands(body, candidates).items()
+        for op, positions in spare_operands(body, candidates, appends).items()
         for position in positions
         if not getattr(op.definition, "scalar_expr", None)
     }
@@ -75,11 +80,11 @@ class _AliasSet(UnionFindNode):
 class _AliasAnalysis:
     """Follows the buffers that one function allocates or owns: aliases, last uses and escapes."""
 
-    def __init__(self, function: Function, owned: Sequence[int]) -> None:
+    def __init__(self, function: Function, owned: Sequence[int], appends: Container[Op]) -> None:
         self._alias_sets: dict[Value, _AliasSet] = {}
         self._allocated = {function.params[position] for position in owned}
         for op in function.ops:
-            self._visit(op)
+            self._visit(op, None if op in appends else _non_escaping_kernel(op))
         self._times_returned = Counter(map(self._alias_set, function.returns))
 
     def is_private(self, value: Value, times_returned: int) -> bool:
@@ -102,8 +107,7 @@ class _AliasAnalysis:
     def _alias_set(self, value: Value) -> _AliasSet:
         return self._alias_sets.setdefault(value, _AliasSet()).root()
 
-    def _visit(self, op: Op) -> None:
-        kernel = _non_escaping_kernel(op)
+    def _visit(self, op: Op, kernel: Kernel | None) -> None:
         if kernel is not None and not kernel.aliases:
             self._allocated.update(op.results)
         for operand in op.operands:

@@ -216,6 +216,7 @@ class ModulePlan:
     """The plans of the functions `roots`, and of all that they call."""
 
     module: Module  # Its streams may differ from those of the module that was planned.
+    original: Module  # That module.
     roots: Sequence[str]
     functions: Mapping[str, FunctionPlan]  # Callees first.
     mode: NativeMode

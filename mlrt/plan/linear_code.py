@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -12,6 +13,7 @@ from mlrt.ir import control
 from mlrt.ir.graph import Function, Module, Op, Value
 from mlrt.passes.rejoin import original_order, rejoin
 from mlrt.plan import fusion_groups
+from mlrt.plan.growth import Appends, find_appends
 from mlrt.plan.induction import Induction
 from mlrt.plan.trip_counts import LoopCondition
 from mlrt_ops.kernels.creation import CONST
@@ -85,6 +87,11 @@ class ModuleCode:
         self._linear: dict[str, LinearCode] = {}
         self._conditions: dict[str, LoopCondition | None] = {}
         self._inductions: dict[str, Induction] = {}
+
+    @functools.cached_property
+    def appends(self) -> Appends:
+        """The concatenations that run in place. Spare capacity would break a memory budget."""
+        return Appends(set(), set()) if self.has_memory_budget else find_appends(self.module)
 
     def program_order(self, function: Function) -> tuple[list[Op], Callable[[Value], Value]]:
         """Return the ops of `function` and its streams in their order before splitting.

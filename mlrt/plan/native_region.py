@@ -245,10 +245,11 @@ class NativeRegion:
         if self.extent is Extent.KERNEL and emitter.is_empty:
             raise NotNative("it is only a view, which NumPy makes at no cost")
         emitter.origin = len(specializer.origins) - 1  # Copying outputs counts as the last op.
-        outputs = self._emit_outputs(emitter, results, len(operands))
+        outputs = self._emit_outputs(emitter, results, operands)
         first_slot = len(operands) + sum(isinstance(output, View) for output in outputs)
         for slot, value in enumerate(specializer.written.values(), first_slot):
-            emitter.output(value, slot)
+            if not emitter.output_in_place(value, slot, operands):
+                emitter.output(value, slot)
         commands = emitter.finish()
         if reason := self._why_decline(commands, specializer):
             raise NotNative(reason)
@@ -287,12 +288,12 @@ class NativeRegion:
         return f"native code stops at {op.name}, {op.location}: {reason}"
 
     def _emit_outputs(
-        self, emitter: CpuEmitter, results: Sequence[Any], first_slot: int
+        self, emitter: CpuEmitter, results: Sequence[Any], operands: Sequence[View]
     ) -> list[View | Borrowed]:
-        """Borrow each result if possible, and otherwise give it a buffer, from `first_slot` on."""
+        """Borrow each result if possible, and otherwise give it the next slot after `operands`."""
         from mlrt.plan.container_lowering import appended_parts, concatenate
 
-        code, slot = self._linear_code(), first_slot
+        code, slot = self._linear_code(), len(operands)
         sources = {}
         if self.extent is Extent.OPS:
             sources = alias_sources(self._ops, self.inputs, self.variables)
@@ -311,7 +312,9 @@ class NativeRegion:
             else:
                 # A function's results go to its caller in C order. Others keep their layout, such
                 # as NHWC, for the next region.
-                outputs.append(emitter.output(result, slot, c_order=self.extent is Extent.FUNCTION))
+                c_order = self.extent is Extent.FUNCTION
+                in_place = emitter.output_in_place(result, slot, operands)
+                outputs.append(in_place or emitter.output(result, slot, c_order))
                 slot += 1
         return outputs
 

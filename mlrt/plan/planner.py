@@ -50,7 +50,9 @@ def plan_module(
     planner = _Planner(module, list(roots), mode)
     if not keep_ops and (clustered := planner.with_contiguous_clusters()) is not module:
         planner = _Planner(clustered, list(roots), mode)
-    return ModulePlan(planner.code.module, roots, planner.plan_functions(), mode, planner.code)
+    return ModulePlan(
+        planner.code.module, module, roots, planner.plan_functions(), mode, planner.code
+    )
 
 
 class _Planner:
@@ -61,7 +63,7 @@ class _Planner:
         self.code = ModuleCode(module)
         self._functions = module.bottom_up(roots)
         self._sources = source_functions(module, self._functions, roots)
-        self._owned = owned_parameters(self._functions, roots)
+        self._owned = owned_parameters(self._functions, roots, self.code.appends.ops)
         self._finder = BoundaryFinder(self.code)
         self._streams: dict[str, list[str]] = {}  # The streams split from each source function.
         self._clusters: dict[str, Clusters] = {}  # A stream shares its source function's.

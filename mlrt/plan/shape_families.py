@@ -63,7 +63,9 @@ class _Known(NamedTuple):
     elements: tuple[int | _Bucket, ...] | None  # None if the whole array is one of the sizes.
 
 
-Pattern: TypeAlias = tuple[_Tensor | _Known, ...]
+# An integer is the position of an earlier operand with the very same layout, and so the same sizes.
+# The many caches of a decoder then cost no more to check than one.
+Pattern: TypeAlias = tuple[_Tensor | _Known | int, ...]
 
 
 def describe(
@@ -74,12 +76,15 @@ def describe(
     `elements` has, by position, the operands whose elements are built into the plan.
     """
     sizes: list[Any] = []
-    pattern = [
-        _describe_known(type, elements[position], sizes)
-        if position in elements
-        else _describe_tensor(type, *layout, sizes)
-        for position, (type, layout) in enumerate(zip(declared, layouts, strict=True))
-    ]
+    pattern: list[_Tensor | _Known | int] = []
+    first_with: dict[Layout, int] = {}
+    for position, (type, layout) in enumerate(zip(declared, layouts, strict=True)):
+        if position in elements:
+            pattern.append(_describe_known(type, elements[position], sizes))
+        elif (earlier := first_with.setdefault(layout, position)) < position:
+            pattern.append(earlier)
+        else:
+            pattern.append(_describe_tensor(type, *layout, sizes))
     return tuple(pattern), sizes
 
 
@@ -159,9 +164,12 @@ def symbolic_operands(pattern: Pattern, sizes: Sequence[Any], env: ShapeEnv) -> 
             [env.input(next(remaining), x.nominal) if isinstance(x, _Bucket) else x for x in items]
         )
 
-    views = []
+    views: list[View] = []
     for slot, operand in enumerate(pattern):
-        if isinstance(operand, _Tensor):
+        if isinstance(operand, int):
+            like = views[operand]
+            views.append(View.operand(slot, like.dtype, like.shape, like.strides))
+        elif isinstance(operand, _Tensor):
             shape = resolve(operand.shape)
             strides = _symbolic_strides(operand, shape, remaining, env)
             views.append(View.operand(slot, operand.dtype, shape, strides))

@@ -113,8 +113,16 @@ class Specializer:
             return rule(self._emitter, *operands, **node.op.attributes)
         if not all(type(x) is View for x in operands):
             raise NotNative("it takes a list or an optional")
-        origin = self._emitter.origin
-        result, self.inferences[origin] = fusion_groups.lower(self._emitter, node.group, operands)
+        origin, emitter = self._emitter.origin, self._emitter
+        checkpoint = emitter.checkpoint()
+        result, self.inferences[origin] = fusion_groups.lower(emitter, node.group, operands)
+        # Lowering it as a concatenation has checked the operands, and shown which sizes are equal.
+        if node.op in self._code.appends.ops and not result.is_known and result.size:
+            first, *others = (x.simplified() for x in operands)
+            if all(x.dtype == first.dtype for x in others):
+                emitter.rollback(checkpoint)
+                axis = node.op.attributes.get("axis", 0) % len(first.shape)
+                return emitter.append(first, others, axis)
         return result
 
     def _lower_control(self, op: Op, operands: list[Any], sizes: dict[str, Any]) -> list[Any]:

@@ -118,7 +118,12 @@ class StepCutter:
             steps = self._cut(
                 items, lambda i: cluster_of.get(_first_op(i)), self._cut_at_weak_boundaries
             )
-        return Body(bytecode, param_sizes, steps, spare_operands(bytecode.function, owned))
+        return Body(
+            bytecode,
+            param_sizes,
+            steps,
+            spare_operands(bytecode.function, owned, self._code.appends.ops),
+        )
 
     def _cut(
         self,

@@ -50,6 +50,9 @@ MAX_REPEATED_NS = HEAVY_NS
 MAX_COPIED_FOR_UPDATE_BYTES = 1 << 18
 # Each new count of a loop costs a patch, about as long as NumPy takes for this many small ops.
 MIN_COUNTED_LOOP_OPS = 100
+# A loop that reads this much of weights in each trip gains more from sharing its trips with other
+# calls of a batched function than from being native.
+MIN_SHARED_TRIP_BYTES = 4 << 20
 ASSUMED_TRIPS = 16  # Of a loop that the data ends, to judge whether native code pays.
 MAX_UNROLLED_TRIPS = 2  # A loop with more trips, or a symbolic number, becomes a native loop.
 

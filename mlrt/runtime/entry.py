@@ -52,8 +52,10 @@ class Entry(InputBinder):
         # A fresh result is a new array, and needs no copy. The serial body shows that best, since
         # an await hides where a value came from.
         function = (plan.serial_body or plan.body).bytecode.function
-        self._results_are_fresh = ownership.has_fresh_results(function) and all(
-            types.is_tensor(value.type) for value in function.returns
+        self._results_are_fresh = (
+            ownership.has_fresh_results(function)
+            and all(types.is_tensor(value.type) for value in function.returns)
+            and not linked.plan.code.appends.ops
         )
 
     def _use_code(self, linked: LinkedModule, unlogged: Entry | None) -> None:

@@ -222,11 +222,14 @@ def test_a_kernel_with_no_axis_map_is_refused():
 def test_sample_models(models):
     for file in ("cifar_resnet_int8.tflite", "basic_pitch.onnx"):
         assert "mlrt.batch_function" in helpers.op_names(mlrt.load(models / file).batched())
+
+
+def test_a_program_with_no_batch_axis_and_no_weights_is_refused():
     with pytest.raises(mlrt.ProgramError, match="no input whose first size is free"):
-        mlrt.load(models / "mnist.onnx").batched()
+        mlrt.trace(np.tanh, floats(1, 4)).batched()
 
 
-def test_dynamic_quantization_is_refused(tmp_path):
+def test_rows_are_not_joined_under_dynamic_quantization(tmp_path):
     import onnx
 
     text = """<ir_version: 9, opset_import: ["": 17]>

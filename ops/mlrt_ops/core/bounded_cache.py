@@ -35,12 +35,13 @@ class LruCache(Generic[Value]):
         entry[1] = next(_clock)
         return entry[0]
 
-    def put(self, key: Hashable, value: Value) -> Value:
-        """Stores `value` under `key`, and returns it."""
+    def put(self, key: Hashable, value: Value, capacity: int | None = None) -> Value:
+        """Stores `value` under `key`, and returns it. `capacity` can lower the limit."""
         self._entries[key] = [value, next(_clock)]
-        if len(self._entries) > MAX_ENTRIES:
+        capacity = min(capacity or MAX_ENTRIES, MAX_ENTRIES)
+        if (excess := len(self._entries) - capacity) > 0:
             by_age = sorted(self._entries.copy().items(), key=lambda item: item[1][1])
-            for old_key, _ in by_age[: max(1, MAX_ENTRIES // _EVICTION_DIVISOR)]:
+            for old_key, _ in by_age[: max(excess, capacity // _EVICTION_DIVISOR)]:
                 self._entries.pop(old_key, None)
         return value
 

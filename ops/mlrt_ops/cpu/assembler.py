@@ -11,15 +11,16 @@ import attrs
 import numpy as np
 
 from mlrt_ops.core.dtypes import Array
-from mlrt_ops.core.symbolic import actual, collect, defer, is_symbolic, pack
+from mlrt_ops.core.symbolic import actual, collect, defer, is_symbolic, key_of, pack
 from mlrt_ops.core.threads import NEVER_CANCELLED, planning_checkpoint
 from mlrt_ops.cpu.allocation import Allocation
 from mlrt_ops.cpu.commands import CommandList, Result
 from mlrt_ops.cpu.encoder import Encoder
 from mlrt_ops.cpu.loop_nest import LoopNest
 from mlrt_ops.cpu.memory_plan import plan_arena, plan_per_buffer
-from mlrt_ops.cpu.native_plan import MemoryStep, NativePlan, Part, ResultLayout
+from mlrt_ops.cpu.native_plan import Lengthened, MemoryStep, NativePlan, Part, ResultLayout
 from mlrt_ops.cpu.scheduling import loop_nests, schedule
+from mlrt_ops.cpu.shared_passes import SharedRun
 from mlrt_ops.cpu.thread_pool import Segment
 from mlrt_ops.host import mapped_pages
 from mlrt_ops.lowering.views import Buffer
@@ -72,11 +73,16 @@ def assemble(
         Allocation.PER_BUFFER if memory_steps else Allocation.ARENA,
         temporary_slots,
         commands.has_conditional_loop,
+        [
+            Lengthened(position, result.lengthens, result.order)
+            for position, result in enumerate(commands.results)
+            if result.lengthens is not None
+        ],
     )
 
 
 def _total_ns(parts: Sequence[Part], callbacks_ns: float) -> int:
-    return int(sum([part.ns for part in parts if isinstance(part, Segment)], callbacks_ns))
+    return int(sum([x.ns for x in parts if isinstance(x, Segment | SharedRun)], callbacks_ns))
 
 
 def temporary_bytes(commands: CommandList) -> int:
@@ -86,9 +92,11 @@ def temporary_bytes(commands: CommandList) -> int:
 
 def _result_layout(result: Result) -> ResultLayout:
     """How to allocate a result so that its axes have their memory order."""
-    x, order = result
-    permutation = None if order == sorted(order) else np.argsort(order).tolist()
-    return defer(ResultLayout, pack(x.transpose(order).shape), x.dtype, permutation)
+    x, order, _ = result
+    permutation = None if order == sorted(order) else tuple(np.argsort(order).tolist())
+    shape = x.transpose(order).shape
+    key = (ResultLayout, x.dtype, permutation, *key_of(shape))
+    return defer(ResultLayout, pack(shape), x.dtype, permutation, key=key)
 
 
 @attrs.frozen(eq=False)

@@ -6,6 +6,7 @@ several axes, and are numbered in C order. The columns are the innermost axis.
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -13,6 +14,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import attrs
 
 from mlrt_ops.core.symbolic import all_same, same
+from mlrt_ops.cpu.arena import CACHE_LINE
 from mlrt_ops.cpu.microkernels import ElementwiseKernel, GatherKernel, GemmKernel, Microkernel
 from mlrt_ops.lowering.views import Buffer, Sizes, View, coalesce_axes
 
@@ -50,6 +52,17 @@ class Access:
         self.follows_columns = True  # Whether a tile starts at its first column, or else at 0.
         self.trip_stride = view.trip_stride  # How far the array moves with each trip of a loop.
 
+    def copy(self) -> Access:
+        return copy.copy(self)
+
+    def with_dense_rows(self, rows: int) -> Access:
+        """The same access to one axis of rows in a new temporary, each on a cache line."""
+        other, lines = self.copy(), -(-self.columns * self.itemsize // CACHE_LINE)
+        pitch = (lines | 1) * CACHE_LINE  # With an odd number, rows compete for no cache set.
+        other.buffer, other.offset, other.row_strides = Buffer(rows * pitch), 0, (pitch,)
+        other.column_stride = self.itemsize if self.columns > 1 else 0
+        return other
+
     def has_same_rows(self, rows: Sizes, other: Access, other_rows: Sizes) -> bool:
         """Whether two accesses of a buffer cover the same elements in each row, one by one."""
         mine = (self.offset, self.columns, self.trip_stride)
@@ -79,6 +92,8 @@ class Command:
     column_multiple: int = 16  # and must start at a multiple of this many columns.
     reused_bytes: int = 0  # What every block of rows reads again: a contraction's weights.
     overwrites: bool = False  # Whether it writes over part of an earlier command's output.
+    runs_alone: bool = False  # Whether it has a phase to itself, past which no command moves.
+    is_shared: bool = False  # Whether other calls may add their rows to it: see `shared_passes`.
     origin: int = 0  # The planner's number for the kernel that this command is part of.
     inputs: list[Access] = attrs.field(init=False)
     output: Access = attrs.field(init=False)
@@ -161,6 +176,7 @@ class Result(NamedTuple):
 
     view: View
     order: list[int]  # Its axes in memory order, outermost first.
+    lengthens: int | None = None  # The position of an operand that it starts with, in place.
 
 
 class CommandList:

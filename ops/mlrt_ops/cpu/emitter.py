@@ -4,19 +4,29 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from mlrt_ops.core.dtypes import DType
 from mlrt_ops.core.scalar_expr import Expr
 from mlrt_ops.core.sliding_window import Axis
 from mlrt_ops.core.symbolic import same
 from mlrt_ops.cpu import conv, conv_transpose, elementwise, gather, matmul, pooling, reduction
-from mlrt_ops.cpu.commands import Command, CommandList, HostCallback, Loop, Result
+from mlrt_ops.cpu.commands import Command, CommandList, HostCallback, Loop, Result, Step
 from mlrt_ops.cpu.copy import copy, copy_or_decline
 from mlrt_ops.cpu.loop_builder import LoopBuilder, PartialUpdate
+from mlrt_ops.host import growth
 from mlrt_ops.lowering.emitter_protocol import ReduceOp, ZeroPoints
 from mlrt_ops.lowering.flat_expr import FlatExpr
 from mlrt_ops.lowering.views import Sizes, View
+
+
+class _Prefix(NamedTuple):
+    """The first part of what `CpuEmitter.append` made, and the commands that copy it."""
+
+    view: View
+    copies: Sequence[Step]
+    whole: View
+    order: list[int]
 
 
 class CpuEmitter:
@@ -27,6 +37,7 @@ class CpuEmitter:
 
     def __init__(self, single_kernel: bool = False) -> None:
         self._commands = CommandList(single_kernel)
+        self._needless: set[Step] = set()
 
     # For the planner.
 
@@ -58,6 +69,36 @@ class CpuEmitter:
         outer_steps += loop.finish()
         commands.steps, commands.origin = outer_steps, origin
 
+    def append(self, first: View, others: Sequence[View], axis: int) -> View:
+        """Concatenates views of one dtype, with `axis` outermost. See `output_in_place`."""
+        shape, start = list(first.shape), first.shape[axis]
+        shape[axis] += sum(x.shape[axis] for x in others)
+        order = growth.outermost_first(axis, len(shape))
+        result, before = View.new(first.dtype, tuple(shape), order), self.checkpoint()
+        copy_or_decline(self._commands, first, result.narrow(axis, 0, start))
+        result.buffer.prefix = _Prefix(first, self._commands.steps[before:], result, order)
+        for x in others:
+            copy_or_decline(self._commands, x, result.narrow(axis, start, x.shape[axis]))
+            start += x.shape[axis]
+        return result
+
+    def output_in_place(self, x: View, slot: int, operands: Sequence[View]) -> View | None:
+        """Like `output`, if `x` is from `append` and starts with one of the region's operands.
+
+        A run then lengthens that operand in place, and no command copies it.
+        """
+        if x.buffer.prefix is None or not x.buffer.is_temporary or x.buffer.overread:
+            return None
+        first, copies, whole, order = x.buffer.prefix
+        position, commands = first.buffer.slot, self._commands
+        is_operand = position is not None and position < len(operands)
+        if not (is_operand and first.is_same_as(operands[position]) and x.is_same_as(whole)):
+            return None
+        self._needless.update(copies)
+        x.buffer.slot = slot
+        commands.results.append(Result(x, order, lengthens=position))
+        return x
+
     def output(self, x: View, slot: int, c_order: bool = True) -> View:
         """Makes `x` the region's next result. Slots count the operands, and then the results.
 
@@ -76,6 +117,7 @@ class CpuEmitter:
 
     def finish(self) -> CommandList:
         """The command list, without dead commands."""
+        self._commands.steps = [x for x in self._commands.steps if x not in self._needless]
         self._commands.remove_dead_commands()
         return self._commands
 

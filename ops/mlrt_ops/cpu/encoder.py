@@ -6,7 +6,8 @@ A symbolic word is left blank, and is patched in for each shape.
 from __future__ import annotations
 
 import array
-from collections.abc import Mapping
+import itertools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,17 +20,22 @@ from mlrt_ops.cpu.conditional_loop import ConditionalLoop
 from mlrt_ops.cpu.encoding import (
     ABSOLUTE,
     ARENA,
+    NO_CONDITION,
     SCRATCH,
     ArrayRecord,
     CommandRecord,
     LoopNestRecord,
     PhaseRecord,
+    SegmentRecord,
+    StageRecord,
+    Tiles,
 )
 from mlrt_ops.cpu.loop_nest import LoopNest
 from mlrt_ops.cpu.microkernels import GemmKernel
 from mlrt_ops.cpu.native_plan import PHASE_ORIGIN, HostStep, MemoryStep, Part, array_position
 from mlrt_ops.cpu.scheduling import Phase, Scheduled, ScheduledLoop
 from mlrt_ops.cpu.segments import PhaseRun, cut_into_segments
+from mlrt_ops.cpu.shared_passes import SharedRun, SharedWeights, Stages
 from mlrt_ops.lowering.views import Buffer, View, dense_strides
 
 
@@ -59,6 +65,20 @@ def _flatten(*groups: Part | list[Part]) -> list[Part]:
     for group in groups:
         parts += group if isinstance(group, list) else [group]
     return parts
+
+
+def _find_stages(phases: Sequence[Phase], starts: Sequence[int]) -> Stages:
+    """Divides phases at their shared products. `starts` has each one's position, and their end."""
+    headers = sum(len(record._fields) for record in (PhaseRecord, LoopNestRecord, Tiles))
+    products = [i for i, phase in enumerate(phases) if phase.nests[0].commands[0].is_shared]
+    records, stage_ns = [], []
+    for before, after in itertools.pairwise([-1, *products, len(phases)]):
+        segment = SegmentRecord(starts[before + 1], starts[after], 0, 1, NO_CONDITION, False)
+        records.append([*StageRecord(product=starts[after] + headers), *segment])
+        stage_ns.append(sum(symbolic.nominal(phase.ns) for phase in phases[before + 1 : after]))
+    weights = SharedWeights.of([phases[i].nests[0].commands[0] for i in products], stage_ns)
+    row_positions = [starts[i] + headers + len(CommandRecord._fields) for i in products]
+    return Stages(weights, np.array(records, np.int64), np.array(row_positions))
 
 
 class Encoder:
@@ -121,7 +141,10 @@ class Encoder:
         numbers = [phase.ns for phase in phases]
         if self._workers > 1:
             numbers += [phase.parallel_tasks for phase in phases]
-        if loop is None or loop.condition is None:
+        if any(phase.nests[0].commands[0].is_shared for phase in phases):
+            segments = defer(cut_into_segments, run, 1, *numbers)
+            self._parts.append(defer(SharedRun, _find_stages(phases, words), segments))
+        elif loop is None or loop.condition is None:
             self._parts.append(defer(cut_into_segments, run, loop.trips if loop else 1, *numbers))
         else:
             condition = self._arena_offsets[loop.condition]

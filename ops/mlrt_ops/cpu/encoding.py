@@ -19,6 +19,7 @@ A plan's encoding is a flat sequence of phases. A `SegmentRecord` selects a rang
     │  │       transpose          none
     │  │       pack               PackParams
     │  │       gather             GatherParams
+    │  │       stage              StageParams, and a StagedArray for each array but the last
     │  │       GEMM               GemmParams
     │  │                          ├─ GemmBlock
     │  │                          │  └─ GemmRun [runs]
@@ -155,6 +156,36 @@ class GemmRun(NamedTuple):
 
     offset: int  # From the row's address.
     length: int
+
+
+class StageParams(NamedTuple):
+    """The parameters of the microkernel that runs a stage of several calls: see `shared_passes`."""
+
+    stage: int  # Its number, which is also that of the product after it.
+
+
+class StagedArray(NamedTuple):
+    """How the rows of one array of a shared product are copied to or from the common buffer."""
+
+    position: int  # Among the product's arrays.
+    row_bytes: int
+    pitch: int  # From row to row of the common buffer.
+
+
+class CallRecord(NamedTuple):
+    """One call of a lockstep run. Its first row in each shared product follows."""
+
+    encoding: int  # Addresses, as `run` takes them.
+    arrays: int
+    stages: int  # The address of its first `StageRecord`.
+    cancel_flag: int
+    status: int
+
+
+class StageRecord(NamedTuple):
+    """One stage of a call's plan. The `SegmentRecord` of its phases follows."""
+
+    product: int  # The position of the `CommandRecord` of the product after it, in words.
 
 
 class RunState(NamedTuple):

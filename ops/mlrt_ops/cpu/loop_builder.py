@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from mlrt_ops.core.symbolic import all_same, same
+from mlrt_ops.core.symbolic import same
 from mlrt_ops.cpu.commands import Command, CommandList, HostCallback, Loop, Step
 from mlrt_ops.cpu.copy import copy, copy_or_decline, copy_to_new
 from mlrt_ops.cpu.microkernels import GatherKernel
@@ -95,9 +95,5 @@ class LoopBuilder:
 
 def _is_update_of(variable: View, value: View, update: PartialUpdate) -> bool:
     """Whether `value` is all of the result of `update`, which changes all of `variable`."""
-    x = update.x
-    return (
-        x.buffer is variable.buffer
-        and all_same((x.offset, *x.shape, *x.strides), (0, *variable.shape, *variable.strides))
-        and all_same((value.offset, *value.shape, *value.strides), (0, *x.shape, *update.strides))
-    )
+    whole = View(value.buffer, 0, value.dtype, variable.shape, update.strides)
+    return update.x.is_same_as(variable) and value.is_same_as(whole)

@@ -129,6 +129,14 @@ class GatherKernel:
     itemsize: int | None  # Set if a row is a single element, which needs no call of memcpy.
 
 
+@attrs.frozen
+class StageKernel:
+    """Runs a stage of each of several calls, and copies the rows of shared products."""
+
+    results: int  # The arrays to copy from the product before the stage,
+    operands: int  # and to the one after it.
+
+
 Microkernel: TypeAlias = (
-    ElementwiseKernel | GemmKernel | TransposeKernel | PackKernel | GatherKernel
+    ElementwiseKernel | GemmKernel | TransposeKernel | PackKernel | GatherKernel | StageKernel
 )

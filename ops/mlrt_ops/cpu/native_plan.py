@@ -8,7 +8,8 @@ in Python. All parts of a run share one sequence of arrays:
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import attrs
@@ -21,7 +22,9 @@ from mlrt_ops.cpu import arena
 from mlrt_ops.cpu.allocation import Allocation
 from mlrt_ops.cpu.conditional_loop import ConditionalLoop
 from mlrt_ops.cpu.failure import FailureKind, NativeFailure, Status, failure_of
+from mlrt_ops.cpu.shared_passes import Participant, SharedRun
 from mlrt_ops.cpu.thread_pool import IntraOpPool, Segment
+from mlrt_ops.host import growth
 from mlrt_ops.lowering.views import Sizes, View
 
 BYTE = np.dtype(np.uint8)
@@ -39,6 +42,14 @@ class ResultLayout(NamedTuple):
     shape: Sizes  # With the axes in memory order.
     dtype: DType
     permutation: Sequence[int] | None  # Restores the axes, unless they are in order already.
+
+
+class Lengthened(NamedTuple):
+    """A result that is an operand with more appended in place. See `host.growth`."""
+
+    result: int
+    operand: int
+    order: Sequence[int]  # Its axes in memory order.
 
 
 class NewArray(NamedTuple):
@@ -129,17 +140,16 @@ class MemoryStep:
 
 
 Launchable: TypeAlias = Segment | HostStep | MemoryStep
-Part: TypeAlias = Launchable | ConditionalLoop
+Part: TypeAlias = Launchable | ConditionalLoop | SharedRun
 
 
 @attrs.define(eq=False)  # It is never changed, but a frozen class is slow to make.
 class NativePlan:
     """A native region, compiled for one layout of its operands.
 
-    Call `run`. To do something between parts, call `allocate`, then `advance` for each part, and
-    then `collect_results`. All but the last raise `NativeFailure`. Only the second way can run a
-    `ConditionalLoop`, which calls `advance` for itself. A plan has no state, so
-    threads can share it.
+    Call `run`, unless the plan has a `ConditionalLoop` or a `SharedRun`. For those, or to do
+    something between parts, call `allocate`, `run_parts` and `collect_results`. All but the last
+    raise `NativeFailure`. A plan has no state, so threads can share it.
     """
 
     encoding: Array  # The phases of all segments. See `encoding`.
@@ -154,16 +164,21 @@ class NativePlan:
     allocation: Allocation = Allocation.ARENA
     temporary_slots: int = 0  # With PER_BUFFER: the most temporaries that exist at once.
     has_conditional_loop: bool = False
+    lengthened: Sequence[Lengthened] = ()
     # `results` by field, since a tiny call would notice a loop in Python.
     _shapes: Sequence[Sizes] = attrs.field(init=False)
     _dtypes: Sequence[DType] = attrs.field(init=False)
-    _are_in_c_order: bool = attrs.field(init=False)
+    _are_fresh: bool = attrs.field(init=False)
 
     def __attrs_post_init__(self) -> None:
         self._shapes, self._dtypes, permutations = (
             zip(*self.results, strict=True) if self.results else ((), (), ())
         )
-        self._are_in_c_order = not any(permutations)
+        self._are_fresh = not any(permutations) and not self.lengthened
+
+    @property
+    def starts_with_shared_run(self) -> bool:
+        return bool(self.parts) and isinstance(self.parts[0], SharedRun)
 
     def allocate(self, threads: IntraOpPool, operands: Sequence[Any]) -> Sequence[Array]:
         """Returns the arrays of a new run, in the order that the module's docstring gives."""
@@ -171,10 +186,23 @@ class NativePlan:
             if self.allocation is _PER_BUFFER:
                 empty, later = np.empty(0, BYTE), len(self.results) + self.temporary_slots
                 return [empty, *map(np.asarray, operands), *[empty] * later]
-            results = map(np.empty, self._shapes, self._dtypes)
+            results: Iterable[Array] = map(np.empty, self._shapes, self._dtypes)
+            if self.lengthened:
+                results = self._lengthen_or_allocate(operands)
             return (threads.arenas.take(self.arena_bytes), *map(np.asarray, operands), *results)
         except (MemoryError, ValueError):  # NumPy raises ValueError for a size that overflows.
             raise failure_of(Status.OUT_OF_MEMORY) from None
+
+    def _lengthen_or_allocate(self, operands: Sequence[Any]) -> list[Array]:
+        grown: dict[int, Array] = {}
+        for result, operand, order in self.lengthened:
+            array = growth.lengthen(operands[operand].transpose(order), self._shapes[result])
+            array.setflags(False)  # type: ignore[call-arg]  # Native code does not look.
+            grown[result] = array
+        return [
+            grown[position] if position in grown else np.empty(shape, dtype)
+            for position, (shape, dtype, _) in enumerate(self.results)
+        ]
 
     def advance(
         self, threads: IntraOpPool, part: Launchable, arrays: Sequence[Array], times: Any = None
@@ -199,11 +227,41 @@ class NativePlan:
             raise NativeFailure(FailureKind.INTERNAL, f"a host step raised {error!r}") from error
         return None
 
+    def run_parts(
+        self,
+        threads: IntraOpPool,
+        arrays: Sequence[Array],
+        back_edge: int,
+        advance: Callable[..., int | None] | None = None,
+        share: Callable[..., Generator[Any, None, None]] | None = None,
+    ) -> Generator[Any, None, Sequence[Array]]:
+        """Runs the parts, and returns the arrays, of which a loop may have replaced some.
+
+        It yields the work that `ns` does not announce, 0 between parts, and `back_edge` within a
+        loop. `advance` replaces the method. `share` takes a `Participant` in a `SharedRun`, and a
+        generator function that runs it alone.
+        """
+        launch = functools.partial(advance or self.advance, threads)
+        for part in self.parts:
+            if isinstance(part, ConditionalLoop):
+                arrays = yield from part.run(launch, arrays, back_edge)
+            elif isinstance(part, SharedRun):
+                assert share is not None
+                participant = Participant(part, self.encoding, tuple(arrays), threads.cancel_flag)
+                yield from share(participant, functools.partial(part.run_alone, launch, arrays))
+                if part is not self.parts[-1]:
+                    yield self.ns  # It gave up its worker while it waited.
+            else:
+                launch(part, arrays)
+                if len(self.parts) > 1:
+                    yield back_edge if isinstance(part, Segment) and part.end_trip > 1 else 0
+        return arrays
+
     def collect_results(self, threads: IntraOpPool, arrays: Sequence[Array]) -> list[Array]:
         """Returns a finished run's results, and gives its arena back for reuse."""
         threads.arenas.give_back(arrays[0])
         results = arrays[len(arrays) - len(self.results) - self.temporary_slots :]
-        if self._are_in_c_order and not self.temporary_slots:
+        if self._are_fresh and not self.temporary_slots:
             return FreshResults(results)
         return [
             x if permutation is None else x.transpose(permutation)

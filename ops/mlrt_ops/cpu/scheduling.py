@@ -139,12 +139,14 @@ class _Scheduler:
         fuser = _Fuser(self.workers, self.saves_memory, self.users)
         for step in steps:
             planning_checkpoint(self.cancel_flag)
-            if isinstance(step, Command):
+            if isinstance(step, Command) and step.runs_alone:
+                fuser.add_fence(LoopNest(step))
+            elif isinstance(step, Command):
                 fuser.add_command(step)
             elif isinstance(step, HostCallback):
                 fuser.add_callback(step)
             else:
-                fuser.add_loop(self._schedule_loop(step))
+                fuser.add_fence(self._schedule_loop(step))
         return self._form_phases(fuser.items)
 
     def _schedule_loop(self, loop: Loop) -> ScheduledLoop:
@@ -175,6 +177,7 @@ class _Scheduler:
         return (
             self.workers > 1
             and not self.saves_memory
+            and not (nest.commands[0].runs_alone or phase.nests[0].commands[0].runs_alone)
             and len(phase.nests) < _MAX_PHASE_NESTS
             and max(nominal(nest.ns), nominal(phase.nests[-1].ns)) < _SHORT_NS
             and written.isdisjoint(x.buffer for command in nest.commands for x in command.inputs)
@@ -210,14 +213,15 @@ class _Fuser:
         self._workers, self._saves_memory, self._users = workers, saves_memory, users
         self.items: list[_Item] = []
         self._writes: dict[Buffer, list[_Write]] = {}  # Each list is sorted by position.
-        self._fence = 0  # No command moves above this position: a loop rewrites its buffers.
+        self._fence = 0  # No command moves above this position.
 
     def add_callback(self, callback: HostCallback) -> None:
         self._writes[callback.result.buffer] = [_Write(len(self.items), None)]
         self.items.append(callback)
 
-    def add_loop(self, loop: ScheduledLoop) -> None:
-        self.items.append(loop)
+    def add_fence(self, item: _Item) -> None:
+        """Adds an item that nothing fuses with or moves above: a loop rewrites its buffers."""
+        self.items.append(item)
         self._fence = len(self.items)
 
     def add_command(self, command: Command) -> None:

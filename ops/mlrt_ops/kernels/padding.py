@@ -157,6 +157,7 @@ define(
     work=_repeat_work,
     shape_operands=slice(1, 2),
     axis_map=axis_maps.along_axis,
+    lowering=lowering.repeat,
     gradient=gradients.REPEAT,
     examples=[example((2, 3), np.int64(2), axis=-1), example((2, 3), np.array([0, 3]))],
 )

@@ -6,15 +6,25 @@ from typing import Any
 
 from mlrt_ops.core.scalar_expr import Unsupported
 from mlrt_ops.core.symbolic import nominal, same
+from mlrt_ops.lowering import repeats
 from mlrt_ops.lowering.emitter_protocol import Emitter
 from mlrt_ops.lowering.views import Sizes, View
 
 
 def reshape(emitter: Emitter, shape: Sizes, x: View, /, **_: Any) -> View:
     """A view of `x` if its strides allow, and otherwise of a contiguous copy."""
-    result = x.try_reshape(shape) or emitter.copy(x, View.new(x.dtype, x.shape)).try_reshape(shape)
-    assert result is not None
+    if (result := x.try_reshape(shape)) is None:
+        result = emitter.copy(x, View.new(x.dtype, x.shape)).try_reshape(shape)
+        assert result is not None
+        repeats.note_if_repeat(x, result)
     return result
+
+
+def repeat(emitter: Emitter, shape: Sizes, x: View, counts: View, axis: int) -> View:
+    if not counts.is_constant or counts.size != 1:
+        raise Unsupported("native code repeats each element the same, constant number of times")
+    axis %= len(shape)
+    return reshape(emitter, shape, repeats.with_new_axis(x, axis + 1, counts.integers[0], 0))
 
 
 def broadcast(emitter: Emitter, shape: Sizes, x: View, /, **_: Any) -> View:

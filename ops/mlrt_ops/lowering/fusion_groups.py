@@ -24,11 +24,11 @@ from mlrt_ops.core.attributes import Attributes
 from mlrt_ops.core.bounded_cache import LruCache
 from mlrt_ops.core.dtypes import Array, DType
 from mlrt_ops.core.fusion import Member, kernel_expr, operand_expr
-from mlrt_ops.core.kernel import Kernel
+from mlrt_ops.core.kernel import Kernel, KernelKind
 from mlrt_ops.core.scalar_expr import Expr, Unsupported
 from mlrt_ops.core.threads import Threads
 from mlrt_ops.core.types import RuleError, TensorType
-from mlrt_ops.lowering import data_movement, folding
+from mlrt_ops.lowering import data_movement, folding, repeats
 from mlrt_ops.lowering.emitter_protocol import Emitter
 from mlrt_ops.lowering.errors import NotNative
 from mlrt_ops.lowering.flat_expr import FlatExpr
@@ -195,6 +195,7 @@ def lower(emitter: Emitter, group: Group, operands: Sequence[View]) -> tuple[Vie
         return _lower_members(emitter, group, operands), inference
     result = folding.fold(group.members, operands, value_types)
     result = result or _find_identity(group, operands, value_types)
+    result = result or _lower_before_repeat(emitter, group, operands)
     if result is None:
         result = _emit(emitter, group, operands, inference)
         if result.buffer.progression is None and group.members[0].kernel.scalar_expr is not None:
@@ -272,6 +273,23 @@ def _emit(
             emitter, group.members[0], operands, value_types[-1], inference.numpy_cost, reason
         )
     return _lower_members(emitter, group, operands)
+
+
+def _lower_before_repeat(emitter: Emitter, group: Group, operands: Sequence[View]) -> View | None:
+    """Emits an elementwise group of one repeated tensor and scalars, and then the repeat."""
+    if not any(x.buffer.repeat for x in operands):
+        return None
+    tensor, *others = sorted(operands, key=lambda x: symbolic.same(x.size, 1))
+    repeat = repeats.as_repeat(tensor)
+    if (
+        repeat is None
+        or any(not symbolic.same(x.size, 1) or len(x.shape) > len(tensor.shape) for x in others)
+        or any(member.kernel.kind is not KernelKind.ELEMENTWISE for member in group.members)
+    ):
+        return None
+    once, _ = lower(emitter, group, [repeat.original if x is tensor else x for x in operands])
+    repeated = repeats.with_new_axis(once, repeat.axis + 1, repeat.times, 0)
+    return data_movement.reshape(emitter, tensor.shape, repeated)
 
 
 def _lower_members(emitter: Emitter, group: Group, operands: Sequence[View]) -> View:

@@ -6,6 +6,7 @@ from typing import Any
 
 from mlrt_ops.core.dtypes import I32, DType
 from mlrt_ops.core.scalar_expr import Unsupported
+from mlrt_ops.lowering import repeats
 from mlrt_ops.lowering.data_movement import reshape
 from mlrt_ops.lowering.emitter_protocol import Emitter, ZeroPoints
 from mlrt_ops.lowering.views import Sizes, View
@@ -18,6 +19,11 @@ def matmul(
         a = reshape(emitter, (1, a.size), a)
     if len(b.shape) == 1:
         b = reshape(emitter, (b.size, 1), b)
+    repeat = None if zero_points else repeats.as_repeat(b)
+    if repeat and repeat.axis < len(b.shape) - 2 and len(a.shape) == len(b.shape):
+        original, axis, count = repeat
+        a = repeats.split_axis(a, axis, original.shape[axis], count)
+        b = repeats.with_new_axis(original, axis + 1, 1, 0)
     return reshape(emitter, shape, emitter.matmul(a, b, zero_points))
 
 

@@ -41,6 +41,7 @@ class Buffer:
         "constant",
         "elements",
         "progression",
+        "repeat",
         "slot",
         "loop_carried",
         "pack",
@@ -48,6 +49,7 @@ class Buffer:
         "row_length",
         "overread",
         "update",
+        "prefix",
     )
 
     def __init__(self, size: int) -> None:
@@ -56,6 +58,7 @@ class Buffer:
         self.constant: Array | None = None
         self.elements: Sizes | None = None  # Those of a small, symbolic constant of integers.
         self.progression: Progression | None = None  # Set for a loop's counter, and the like.
+        self.repeat: Any = None  # See `repeats`.
         self.slot: int | None = None  # The position among the region's operands, then results.
 
         # The rest are the back end's notes, which lowering rules never read.
@@ -67,6 +70,7 @@ class Buffer:
         self.row_length = 0  # In elements, if a single command writes the whole buffer.
         self.overread = False  # A microkernel reads a little past the end, so pad the buffer.
         self.update: Any = None  # Set if the contents are another tensor with a part replaced.
+        self.prefix: Any = None  # Set if the contents are another tensor with more appended.
 
     @property
     def is_temporary(self) -> bool:
@@ -221,6 +225,12 @@ class View:
             return tuple(symbolic.unpack(symbolic.derive(_listed, self.value)))
         positions = self.as_array(np.arange(len(elements)).astype(self.dtype))
         return tuple(elements[position] for position in positions.ravel().tolist())
+
+    def is_same_as(self, other: View) -> bool:
+        """Whether the two are the same elements of one buffer, whatever the sizes."""
+        mine, theirs = ((x.offset, x.trip_stride, *x.shape, *x.strides) for x in (self, other))
+        is_alike = self.buffer is other.buffer and self.dtype == other.dtype
+        return is_alike and len(mine) == len(theirs) and symbolic.all_same(mine, theirs)
 
     def simplified(self) -> View:
         """The same view, whose symbolic sizes take in what the guards so far have shown."""

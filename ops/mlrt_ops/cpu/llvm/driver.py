@@ -72,15 +72,28 @@ class _Timespec(NamedTuple):
 def generate() -> ir.Module:
     """Returns the driver's LLVM module."""
     module = ir.Module()
+    run, run_task = emit_run(module)
+    _emit_launch(FunctionBuilder(module, builtin.SYMBOL, parameters=3, result=I64), run)
+    _emit_serve(FunctionBuilder(module, "serve", parameters=3), run_task)
+    return module
+
+
+def emit_run(module: ir.Module) -> tuple[FunctionBuilder, FunctionBuilder]:
+    """Adds `run` and the functions that it calls to `module`. Returns `run` and `run_task`."""
     run_command = FunctionBuilder(module, "run_command", parameters=7)
     run_task = FunctionBuilder(module, "run_task", parameters=4)
     _emit_run_command(run_command)
     _emit_run_task(run_task, run_command)
     run = FunctionBuilder(module, "run", parameters=7, result=I64)
     _emit_run(run, run_task)
-    _emit_launch(FunctionBuilder(module, builtin.SYMBOL, parameters=3, result=I64), run)
-    _emit_serve(FunctionBuilder(module, "serve", parameters=3), run_task)
-    return module
+    return run, run_task
+
+
+def array_address(fn: FunctionBuilder, arrays: Int, position: Int) -> Int:
+    """The address from which offsets count, for an array of the Python tuple `arrays`."""
+    array = (arrays + object_layout.TUPLE_ITEMS).word(position)
+    address = fn.load_word(array + object_layout.ARRAY_DATA)
+    return fn.select(position.equals(ARENA), (address + (CACHE_LINE - 1)) & -CACHE_LINE, address)
 
 
 def _atomic_load(fn: FunctionBuilder, address: Int) -> Int:
@@ -149,8 +162,9 @@ def _emit_run_command(fn: FunctionBuilder) -> None:
         return row_strides + axis * array_count * WORD_BYTES
 
     inner_strides, inner_size = strides_of_axis(rank - 1), row_sizes.word(rank - 1)
-    addresses = fn.stack_words(MAX_ARRAYS + 1)
+    addresses = fn.stack_words(MAX_ARRAYS + 2)
     addresses.set_word(array_count, state.address_of("status"))
+    addresses.set_word(array_count + 1, scratch)
     microkernel = fn.pointer(command.microkernel, microkernel_abi.FUNCTION_TYPE)
     row = IntVariable(fn, first_row)
     with fn.while_loop(lambda: row.current < end_row):
@@ -238,10 +252,7 @@ def _new_run_state(fn: FunctionBuilder, arrays: Int, cancel_flag: Int, times: In
     for base in (SCRATCH, ABSOLUTE):
         fn.store(_base_entry(state, base), raw(0))
     with fn.range(0, count) as position:
-        array = (arrays + object_layout.TUPLE_ITEMS).word(position)
-        fn.store(_base_entry(state, position), fn.load_word(array + object_layout.ARRAY_DATA).value)
-    arena = _base_entry(state, ARENA)
-    fn.store(arena, ((fn.load_word(arena) + (CACHE_LINE - 1)) & -CACHE_LINE).value)
+        fn.store(_base_entry(state, position), array_address(fn, arrays, position).value)
     return state
 
 

@@ -19,6 +19,7 @@ from mlrt_ops.cpu.microkernels import (
     GemmKernel,
     Microkernel,
     PackKernel,
+    StageKernel,
 )
 
 
@@ -51,7 +52,7 @@ def _load(description: str, generate: Callable[[], Any], *symbols: str) -> jit.L
 def generate_microkernel(kernel: Microkernel) -> Any:
     """The microkernel's LLVM module."""
     # The generators are imported late, because a process with a warm cache never needs them.
-    from mlrt_ops.cpu.llvm import data_movement, elementwise, gemm
+    from mlrt_ops.cpu.llvm import data_movement, elementwise, gemm, lockstep
 
     if isinstance(kernel, ElementwiseKernel):
         return elementwise.generate(kernel)
@@ -61,6 +62,8 @@ def generate_microkernel(kernel: Microkernel) -> Any:
         return data_movement.generate_pack(kernel)
     if isinstance(kernel, GatherKernel):
         return data_movement.generate_gather(kernel)
+    if isinstance(kernel, StageKernel):
+        return lockstep.generate(kernel)
     return data_movement.generate_transpose()
 
 

@@ -1,9 +1,9 @@
 """The calling convention of microkernels: `void f(addresses, strides, first_row, rows, columns)`.
 
-`addresses` has the address of each array's first element for these rows and columns, and then that
-of the run's status. `strides` points into the command (see `encoding`): at each array's row stride,
-followed by each array's column stride, and then the microkernel's parameters. `first_row` is the
-number of the first row within the whole command.
+`addresses` has the address of each array's first element for these rows and columns, and then those
+of the run's status and the thread's scratch memory. `strides` points into the command (see
+`encoding`): at each array's row stride, followed by each array's column stride, and then the
+microkernel's parameters. `first_row` is the number of the first row within the whole command.
 """
 
 from __future__ import annotations
@@ -51,6 +51,7 @@ class MicrokernelModule:
         column_strides = [strides.word(array_count + index) for index in range(array_count)]
         self.arrays = list(map(ArrayArgument, starts, row_strides, column_strides))
         self._status_address = addresses.word(array_count)
+        self.scratch = addresses.word(array_count + 1)
         self.params = strides + 2 * array_count * WORD_BYTES
 
     def fail(self, status: Status) -> None:

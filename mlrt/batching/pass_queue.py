@@ -1,0 +1,142 @@
+"""Merges requests of any sizes, by letting their native plans share each pass over the weights.
+
+Each request runs the batched function itself, in its own call. Where its plan comes to a run of
+products with constant weights (`mlrt_ops.cpu.shared_passes`), it queues for a batch of plans that
+are at the same place. So requests join and leave between the steps of a loop.
+
+One batch at a time reads the weights, with all the workers, unless a second is full. After a batch,
+the next waits briefly for as many members again. Otherwise the first to come back would go alone,
+and the calls would fall into two groups that never meet.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from time import perf_counter
+from typing import TYPE_CHECKING
+
+from mlrt.batching.batch_queue import BatchQueue, Member, take_turn
+from mlrt.batching.batcher import Batcher, Rhythm
+from mlrt.execution.context import CallContext
+from mlrt_ops.cpu.failure import FailureKind, NativeFailure, failure_of
+from mlrt_scheduler.futures import Frame
+from mlrt_scheduler.policy import BACK_EDGE, HEAVY_NS
+
+if TYPE_CHECKING:
+    from mlrt_ops.cpu.shared_passes import Participant
+
+_FULL_ROWS = 192  # By then, reading the weights is a small part of a product's time.
+# The wait for members to come back ends after this share of a batch's time with no arrival,
+_PATIENCE = 1 / 8
+_MAX_WAIT = 1 / 2  # and after this share in any case. Either is at least `max_delay`.
+
+
+def run_sharing(call: CallContext, batcher: Batcher, frame: Callable[[], Frame]) -> Frame:
+    """A frame that runs a request's `frame`, whose native plans then share their passes."""
+    request = _SharingRequest(call, batcher)
+    call.sharers.append(request)
+    try:
+        return (yield frame())
+    finally:
+        call.sharers.remove(request)
+        with batcher.lock:
+            batcher.batches += not request.is_counted
+
+
+class _SharingRequest:
+    """Implements `context.Sharer`."""
+
+    def __init__(self, call: CallContext, batcher: Batcher) -> None:
+        self._call, self._batcher = call, batcher
+        self.is_counted = False  # Whether it is in a batch of `BatchStatistics`.
+
+    def share(self, participant: Participant, run_alone: Callable[[], Frame]) -> Frame:
+        work = _Pass(self, participant)
+
+        def run_unless_begun() -> Frame:
+            if work.has_begun:  # Its buffers are no longer as they were.
+                raise NativeFailure(FailureKind.HAND_BACK, "its batch failed halfway")
+            return run_alone()
+
+        member, weights = Member(self._call, work), participant.run.weights
+        if status := (
+            yield from take_turn(_PassQueue, self._batcher, weights, member, run_unless_begun)
+        ):
+            raise failure_of(status)
+
+
+class _Pass:
+    """One request's part in one pass over the weights."""
+
+    __slots__ = ("request", "participant", "rows", "has_begun")
+
+    def __init__(self, request: _SharingRequest, participant: Participant) -> None:
+        self.request, self.participant, self.has_begun = request, participant, False
+        self.rows = int(participant.rows.max())
+
+
+class _PassQueue(BatchQueue[_Pass]):
+    """A queue whose subject is a `SharedWeights`."""
+
+    @property
+    def _rhythm(self) -> Rhythm:
+        return self._batcher.rhythms.setdefault(self._subject, Rhythm())
+
+    def enter(self, member: Member[_Pass]) -> bool:
+        rhythm = self._rhythm
+        if self._wait_left_s() <= 0:
+            rhythm.expected = 0
+        rhythm.last_event = perf_counter()
+        return super().enter(member)
+
+    def _wait_left_s(self) -> float:
+        """Return how much longer to wait for the members of the last batch to come back."""
+        rhythm, max_delay = self._rhythm, self._batcher.max_delay
+        if not max_delay:
+            return 0
+        quiet_until = rhythm.last_event + max(max_delay, rhythm.duration_s * _PATIENCE)
+        limit = rhythm.ended + max(max_delay, rhythm.duration_s * _MAX_WAIT)
+        return min(quiet_until, limit) - perf_counter()
+
+    def _is_idle(self) -> bool:
+        return super()._is_idle() and self._rhythm.expected <= 1
+
+    def _next_batch(self, now: float) -> Sequence[Member[_Pass]] | float:
+        members, rows = [], 0
+        for member in self._waiting:
+            members.append(member)
+            rows += member.work.rows
+            if len(members) >= self._batcher.max_rows or rows >= _FULL_ROWS:
+                return members if len(self._running) < self._workers else math.inf
+        if self._running:
+            return math.inf
+        if len(members) < self._rhythm.expected and (wait_s := self._wait_left_s()) > 0:
+            return now + wait_s
+        return members
+
+    def _begin(self, members: Sequence[Member[_Pass]]) -> bool:
+        self._rhythm.began = perf_counter()
+        self._batcher.batches += not all(member.work.request.is_counted for member in members)
+        for member in members:
+            member.work.request.is_counted = True
+        return True
+
+    def _end(self, size: int) -> None:
+        rhythm = self._rhythm
+        rhythm.ended = rhythm.last_event = perf_counter()
+        rhythm.duration_s, rhythm.expected = rhythm.ended - rhythm.began, size + len(self._waiting)
+
+    def _run(self, call: CallContext, works: Sequence[_Pass]) -> Frame:
+        from mlrt_ops.cpu import assembler, shared_passes
+
+        yield HEAVY_NS
+        participants, threads = [work.participant for work in works], call.threads
+        plan, table = yield from self._subject.prepare(
+            participants, threads.size, assembler.assemble
+        )
+        arrays = plan.allocate(threads, [table])
+        for work in works:
+            work.has_begun = True
+        plan.collect_results(threads, (yield from plan.run_parts(threads, arrays, BACK_EDGE)))
+        return shared_passes.statuses(table)
