@@ -68,15 +68,19 @@ def _follow(
             if operands[0] and operands[0].start is op.attributes["variable"]:
                 appends.ops.update(operands[0].ops)
         elif op.definition in (control.WHILE, control.UPDATE_VARIABLE) and returned:
-            for position, result in enumerate(returned[0]):
-                if result and result.start == position and result.ops:
-                    appends.ops.update(result.ops)
-                    appends.bodies.update(op.callees())
+            if carried := _carried_appends(returned[0]):
+                appends.ops.update(carried)
+                appends.bodies.update(op.callees())
         elif op.definition in _CALLS:
             has_selector = op.definition in (control.COND, control.CASE)
             for value, *choices in zip(op.results, *returned, strict=False):
                 known[value] = _through_call(choices, operands[has_selector:])
     return [known.get(source(value)) for value in function.returns]
+
+
+def _carried_appends(results: Sequence[_Extension | None]) -> list[Op]:
+    """Return the ops by which a function's results extend its parameters in the same places."""
+    return [op for at, x in enumerate(results) if x and x.start == at for op in x.ops]
 
 
 def _through_call(

@@ -100,6 +100,9 @@ NOT_INDEPENDENT = {
     "a kernel in NumPy": lambda ids: three_layers(np.cumsum(encode(ids), 0)),
     "a user's kernel": lambda ids: three_layers(reverse(encode(ids))),
     "a native loop": lambda ids: with_a_loop(ids).sum(0),
+    "a convolution": lambda ids: mlrt.nn.conv(
+        np.swapaxes(encode(ids[:1]), 1, 2), floats(32, WIDTH, 3)
+    ),
     "only the last row": lambda ids: three_layers(encode(ids)[-1, -1]),
 }
 
