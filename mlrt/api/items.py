@@ -141,9 +141,12 @@ async def open_items(call: EmittingCall, build_result: _BuildResult) -> AsyncIte
 def open_items_sync(call: EmittingCall, build_result: _BuildResult) -> Iterator[Items]:
     """Run `call` for the length of a `with` block."""
     try:
-        call.start_as_thread()
-        yield Items(call, build_result)
+        try:
+            call.start_as_thread()
+            yield Items(call, build_result)
+        finally:
+            call.leave()
     finally:
-        call.leave()
+        call.leave()  # Again, since Ctrl-C may have come just before the first was protected.
         on_thread.wait(call.ended, None)  # Ctrl-C here gives up on the kernels that still run.
         call.raise_unseen_exit()

@@ -229,14 +229,13 @@ def _emit(
     operands: list[Any],
     scope: Scope,
 ) -> Frame:
-    """Simulate `emit` for a reader that keeps up, unless the scenario says how long it waits."""
+    """Simulate `emit`, which drops its item unless the scenario says how long a reader takes."""
     assert scope.placed is not None
-    overhead_ns = interpreter.overheads.plain_kernel
     if scope.placed.op_id in interpreter.scenario.times:
+        overhead_ns = interpreter.overheads.plain_kernel
         start = yield from interpreter.wait_outside(scope.placed, overhead_ns, scope.function)
     else:
-        busy = Busy(overhead_ns, sum(x.nbytes for x in operands) / COPY_BYTES_PER_NS)
-        start = yield from interpreter.compute(scope.placed, busy, scope.function)
+        start = yield from interpreter.compute(scope.placed, Busy(0), scope.function)
     interpreter.log(op, start, result=None)
 
 

@@ -54,7 +54,7 @@ class EmittingCall:
         self._call: Request | None = None
         self._now: Callable[[], float] = time.monotonic
         self._deadline = math.inf
-        self._has_expired = self._is_read = self._is_left = False
+        self._was_admitted = self._has_expired = self._is_read = self._is_left = False
 
     @interrupts.protect
     def start_as_task(self, host: hosts.AsyncHost) -> None:
@@ -116,9 +116,9 @@ class EmittingCall:
     def leave(self) -> None:
         """Cancel the call if it still runs. The caller must then wait for `ended`."""
         self._is_left = True
-        if (call := self._call) is None:  # It has ended, or was never admitted.
+        if not self._was_admitted:
             self.ended.set()
-        else:
+        elif (call := self._call) is not None:
             call.abandon()
             if self._claim():  # Nothing has run, so one poll ends it.
                 call.poll()
@@ -140,7 +140,7 @@ class EmittingCall:
         call.items, self._arguments = self._buffer, ()
         if entry.effects.user_code:
             call.caller.run(IN_KERNEL.set, True)
-        self._call = call
+        self._call, self._was_admitted = call, True
         self._unclaimed.append(call)
         return call
 
@@ -153,14 +153,17 @@ class EmittingCall:
     @interrupts.protect
     def _finish(self, call: Request) -> None:
         """Take the outcome of the call, which has ended, and hand it to the reader."""
-        outputs = error = None
         try:
-            outputs = self._engine.outputs(call)
-        except BaseException as raised:
-            error = raised
+            self._end(call, self._engine.outputs(call), None)
+        except BaseException as error:
+            # The traceback makes a cycle through this object, so keep only what may be raised.
+            is_moot = self._is_left and isinstance(error, Exception)
+            self._end(call, None, None if is_moot else error)
+
+    def _end(self, call: Request, outputs: object, error: BaseException | None) -> None:
         self._engine.dismiss(call)
+        self._call, call.arguments = None, ()
         self.ended.set(outputs, error)
-        self._call = None
         self._buffer.end()
 
     def _expire(self) -> None:

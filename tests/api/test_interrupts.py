@@ -303,3 +303,24 @@ def test_ctrl_c_never_leaves_a_promise_or_a_queue_half_changed(action):
         queue.put_sync(3, timeout=5)
         assert queue.get_sync(timeout=5) == 3
     assert moment > 5
+
+
+def test_ctrl_c_at_each_moment_of_a_stream_is_raised_and_ends_its_call():
+    compiled = mlrt.trace(lambda x: mlrt.map(mlrt.emit, x), ROWS)
+    compiled._engine = Engine(1, max_in_flight=1, max_queued=1)
+
+    def stream(strike):
+        with strike, compiled.stream_sync(X[:30]) as items:
+            next(items)
+
+    with handling(signal.SIGINT, signal.default_int_handler):
+        for moment in itertools.count():
+            try:
+                stream(strike := Strike(moment))
+            except KeyboardInterrupt:
+                pass
+            else:
+                assert strike.struck_at is None, "it was swallowed"
+                break
+            compiled.with_options(timeout=10).run_sync(X[:1])  # Needs the stream's place.
+    assert moment > 50

@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import gc
 import os
 import signal
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -107,6 +109,18 @@ def test_leaving_early_ends_the_call(read):
     assert len(trips) <= 3 + CAPACITY + 1
     assert not engine.calls
     assert not engine.pool.busy
+
+
+def test_a_stream_that_was_left_frees_its_inputs_without_the_collector(read):
+    rows, x = mlrt.trace(lambda x: mlrt.map(mlrt.emit, x), np.arange(99)), np.arange(99)
+    reference = weakref.ref(x)
+    gc.disable()
+    try:
+        read(rows, x, seen=[], count=1)
+        del x
+        assert reference() is None
+    finally:
+        gc.enable()
 
 
 def test_an_error_that_the_reader_never_reached_is_dropped(read):
