@@ -6,6 +6,7 @@ import sys
 ALL = [
     "models",
     "new_shapes",
+    "decoders",
     "processes",
     "peak_memory",
     "batching",

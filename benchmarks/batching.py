@@ -56,7 +56,7 @@ def warm_medians(rounds: list[Round]) -> tuple[float, float]:
 
 async def compare() -> None:
     plain = mlrt.load(harness.minilm_path())
-    batched = plain.batched(pad={"sequence_length": 0})
+    batched = plain.batched()
     session = harness.session(harness.minilm_path(), 1)
     loop = asyncio.get_running_loop()
     async with mlrt.open_runtime(workers=2) as runtime:

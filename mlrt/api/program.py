@@ -186,15 +186,16 @@ class Program(Runnable):
         *,
         assume_independent: bool | Collection[str] = False,
     ) -> Program:
-        """Return the same program, whose concurrent calls merge into batches of rows.
+        """Return the same program, whose concurrent calls merge, whatever their sizes.
 
-        docs/batching.md has the rules.
+        They share each pass over the weights, or have their rows joined. docs/batching.md has the
+        rules.
 
         Args:
-            max_batch_size: The most rows to merge into one batch.
+            max_batch_size: The most calls in a shared pass, or rows in a joined batch.
             max_delay: The most seconds that a call waits for others, while a batch is running.
             pad: Maps the name of a dimension to its fill, or to a fill for each input, so that
-                calls of different lengths can merge.
+                calls of different lengths can be joined where they cannot share passes.
             assume_independent: True, or the names of your kernels, to vouch for rows that mlrt
                 cannot prove independent.
 
@@ -203,7 +204,7 @@ class Program(Runnable):
 
         Raises:
             InputError: An option is not valid.
-            ProgramError: The program has no batch axis, or its rows may affect one another.
+            ProgramError: The program has no weights to share, and its rows cannot be joined.
 
         Example:
             >>> row_sums = mlrt.trace(lambda x: x.sum(1), mlrt.TensorSpec(("n", 3), "float64"))

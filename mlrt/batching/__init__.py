@@ -1,4 +1,4 @@
-"""`mlrt.batch_function`: concurrent calls of one function become one call on all their rows.
+"""`mlrt.batch_function`: concurrent calls share their passes over weights, or join their rows.
 
 The glossary in docs/architecture.md defines the project's terms.
 """

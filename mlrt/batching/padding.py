@@ -48,10 +48,6 @@ def choose_batch(waiting: Sequence[Request], max_rows: int) -> list[Request]:
         if added and _efficiency(new_useful, new_rows, new_lengths) >= before:
             batch += added
             rows, useful, lengths = new_rows, new_useful, new_lengths
-    if has_backlog and len(batch) < len(waiting):
-        # Each new shape costs a native plan, so use few sizes. The youngest go in a later batch.
-        older = set(sorted(batch, key=waiting.index)[: _round_batch_size(len(batch))])
-        return [request for request in batch if request in older]
     return batch
 
 
@@ -68,12 +64,6 @@ def _requests_that_fit(requests: Sequence[Request], max_rows: int) -> tuple[list
 def _efficiency(useful_elements: int, rows: int, lengths: Sequence[int]) -> float:
     """Return the fraction of a padded batch's cost that is neither padding nor overhead."""
     return useful_elements / ((rows + _OVERHEAD_ROWS) * math.prod(lengths))
-
-
-def _round_batch_size(count: int) -> int:
-    """Round down to one of 1, 2, 3, 4, 6, 8, 12, 16, 24 and so on: keep the top two bits."""
-    low_bits = max(0, count.bit_length() - 2)
-    return count >> low_bits << low_bits
 
 
 def _distance(a: Request, b: Request) -> float:

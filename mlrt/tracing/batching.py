@@ -45,12 +45,12 @@ def batch_function(
     docs/batching.md has the rules.
 
     Args:
-        function: The step to batch. It must compute each row independently of the others.
+        function: The step to batch. It has constant weights, or computes each row by itself.
         *operands: Its arguments, which may nest. The first axis of each array is the batch axis.
-        max_batch_size: The most rows to merge into one batch.
+        max_batch_size: The most calls in a shared pass, or rows in a joined batch.
         max_delay: The most seconds that a call waits for others, while a batch is running.
         pad: Maps the name of a dimension to its fill, or to a fill for each operand, so that calls
-            of different lengths can merge.
+            of different lengths can be joined where they cannot share passes.
         assume_independent: True, or the names of your kernels, to vouch for rows that mlrt cannot
             prove independent.
 

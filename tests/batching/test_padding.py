@@ -84,9 +84,9 @@ def test_far_lengths_are_not_padded_to_one_another():
     assert [request.area for request in padding.choose_batch(waiting[1:], 32)] == [200, 190]
 
 
-def test_under_a_backlog_the_older_half_goes_first_in_batches_of_few_sizes():
+def test_under_a_backlog_the_older_half_goes_first():
     waiting = [Request([], 1, (10 if index % 2 else 100,), {}, None) for index in range(1, 45)]
-    assert padding.choose_batch(waiting, 32) == waiting[:16:2]  # Of eleven in that half.
+    assert padding.choose_batch(waiting, 32) == waiting[:22:2]
     assert padding.choose_batch(waiting[::2], 32) == waiting[::2]
 
 
