@@ -27,9 +27,9 @@ from tests.frontends.onnx import large_models
 # A child runs SCRIPT with a runtime and a workload, and imports nothing that they do not need.
 SCRIPT = """import json, sys, time, numpy as np
 {imports}
-start = time.perf_counter()
+start = time.process_time()
 {load}
-load_s = time.perf_counter() - start
+load_s = time.process_time() - start
 rng = np.random.default_rng(0)
 {work}
 peak = next(int(line.split()[1]) for line in open("/proc/self/status") if "VmHWM" in line)
@@ -87,7 +87,7 @@ def print_row(name: str, model: Path, work: str, scratch: Path) -> None:
     for ours in (cold, warm, compiled):
         assert np.corrcoef(ours["result"], peer["result"])[0, 1] > _MIN_CORRELATION, name
     cells = [f"{run['peak_mb']:.0f}" for run in runs]
-    cells.append(f"{max(cold['peak_mb'], warm['peak_mb']) / peer['peak_mb']:.2f}")
+    cells.append(", ".join(f"{run['peak_mb'] / peer['peak_mb']:.2f}" for run in (cold, warm)))
     cells.append(", ".join(f"{run['load_s']:.2f}" for run in (warm, compiled, peer)))
     print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
@@ -130,8 +130,8 @@ def rows() -> Iterator[tuple[str, Callable[[Path], Path], str]]:
 
 
 def main(scratch: Path) -> None:
-    print("Peaks are in MB. Load times are in seconds: .onnx, .mlrt and onnxruntime.")
-    print("| work | `.onnx`, cold | `.onnx` | `.mlrt` | onnxruntime | ratio | load times |")
+    print("Peaks are in MB. Load times are seconds of CPU: .onnx, .mlrt and onnxruntime.")
+    print("| work | `.onnx`, cold | `.onnx` | `.mlrt` | onnxruntime | ratio, cold and warm | load times |")
     print("|---" * 7 + "|")
     for name, model, work in rows():
         if not sys.argv[1:] or any(word in name for word in sys.argv[1:]):

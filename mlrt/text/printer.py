@@ -17,6 +17,7 @@ from mlrt_ops.core import dtypes, types
 from mlrt_ops.core.attributes import FunctionRef
 from mlrt_ops.core.dtypes import Array
 from mlrt_ops.core.types import TENSOR, TensorType, quote
+from mlrt_ops.host import mapped_pages
 
 _PLAIN_NAME = re.compile(r"[A-Za-z_][\w$.]*", re.ASCII)
 _MAX_LISTED_ELEMENTS = 64  # Larger constants are printed as raw bytes.
@@ -172,7 +173,9 @@ class _Printer:
             return "dense_resource<__elided__>"
         is_numeric = array.dtype not in (dtypes.BOOL, dtypes.STRING)
         if is_numeric and (array.size > _MAX_LISTED_ELEMENTS or not np.isfinite(array).all()):
-            return f'dense<"0x{array.tobytes().hex().upper()}">'
+            data = array.tobytes()
+            mapped_pages.release(array)
+            return f'dense<"0x{data.hex().upper()}">'
         return f"dense<{_format_elements(array)}>"
 
 

@@ -137,10 +137,11 @@ def released(request, spill_folder, tmp_path):
     return program
 
 
-def test_released_weights_serve_numpy_and_text(released, monkeypatch):
+def test_released_weights_serve_numpy_and_text(released, spill_folder, monkeypatch):
+    check(mlrt.parse(released.text()))
+    assert resident_bytes(spill_folder) == 0
     monkeypatch.setenv("MLRT_NATIVE", "0")
     check(mlrt.trace(lambda x: released(x), X))
-    check(mlrt.parse(released.text()))
 
 
 def test_released_weights_serve_gradients(released):
