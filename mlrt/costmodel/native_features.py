@@ -24,6 +24,9 @@ _WEIGHT_ITEMSIZE = 4  # Depth is estimated as if weights were float32.
 _FLOPS_PER_NS = 16  # A rough rate, to turn a command's estimated time into flops.
 # What saved calibrations call these modes of the GEMM microkernel. The others keep their names.
 _SAVED_MODE_NAMES = {"gemm": "matrix", "int16_gemm": "pairs", "gemv": "dots", "depthwise": "taps"}
+# Calibration does not time narrow weights, so those modes are priced as their nearest relatives.
+_SAVED_MODE_NAMES |= {"widening_gemm": "matrix", "block_gemm": "matrix", "int8_gemm": "pairs"}
+_PRICED_AS = {"nn.matmul_quantized": "np.matmul"}
 
 
 @attrs.frozen
@@ -98,7 +101,7 @@ def _kernel_features(
     # A contraction's depth is its reduction axis. For the rest, 2 marks work on whole rows.
     depth = reused_bytes // (_WEIGHT_ITEMSIZE * columns or 1) or (1 if main.splits_columns else 2)
     return CostFeatures(
-        name if reused_bytes else NATIVE,
+        _PRICED_AS.get(name, name) if reused_bytes else NATIVE,
         variant,
         cost.flops,
         traffic,

@@ -15,12 +15,15 @@ from mlrt.ir import control
 from mlrt.ir.builder import Builder, dims_operands
 from mlrt.ir.effects import is_droppable
 from mlrt.ir.graph import Function, Module, Op, Signature, Value
+from mlrt.passes import narrow_weights
+from mlrt.passes.narrow_weights import NarrowWeights, WeightFinder
 from mlrt_ops.core import constant_folding, dims, dtypes, types
 from mlrt_ops.core.dims import UNKNOWN
 from mlrt_ops.core.dtypes import Array
 from mlrt_ops.core.kernel import Kernel
 from mlrt_ops.core.types import TensorType
 from mlrt_ops.host import spill
+from mlrt_ops.kernels import KERNELS
 from mlrt_ops.kernels.creation import CONST, DIMS
 
 # Folding must not turn a small file into a large one, or a load into a long computation.
@@ -35,8 +38,9 @@ def simplify(module: Module) -> Module:
     """Return a simplified copy of `module`, without the functions that no export reaches."""
     signatures = module.signatures
     functions, allowance = {}, _MODULE_ALLOWANCE_BYTES  # All the functions share it.
+    finder = WeightFinder()
     for name, function in module.functions.items():
-        simplifier = _Simplifier(function, signatures, allowance)
+        simplifier = _Simplifier(function, signatures, allowance, finder)
         functions[name] = simplifier.run()
         allowance = min(allowance, simplifier.budget_bytes)
     live = {function.name for function in Module(functions).bottom_up(module.exports)}
@@ -52,10 +56,17 @@ class _Simplifier:
     """Rebuilds one function in a single forward pass, simplifying each op as it is copied."""
 
     def __init__(
-        self, function: Function, signatures: Mapping[str, Signature], allowance: int
+        self,
+        function: Function,
+        signatures: Mapping[str, Signature],
+        allowance: int,
+        finder: WeightFinder,
     ) -> None:
-        self._function = function
+        self._function, self._finder = function, finder
         self._builder = Builder(function.signature, signatures)
+        self._values = dict(zip(function.params, self._builder.params, strict=True))  # Old to new.
+        # Widened weights, by their old values. Their ops wait until something needs them wide.
+        self._weights: dict[Value, NarrowWeights] = {}
         # The results of each distinct constant and pure op so far, for merging duplicates.
         self._emitted: dict[object, Sequence[Value]] = {}
         results = (result for op in function.ops for result in op.results)
@@ -64,15 +75,47 @@ class _Simplifier:
 
     def run(self) -> Function:
         original = self._function
-        value_map = dict(zip(original.params, self._builder.params, strict=True))
         for op in original.ops:
-            results = self._rewrite(op, [value_map[value] for value in op.operands])
-            value_map.update(zip(op.results, results, strict=True))
-        function = self._builder.finish(
-            [value_map[value] for value in original.returns], original.return_location
-        )
+            if not self._keep_weights_narrow(op):
+                self._copy(op)
+        returns = list(map(self._new_value, original.returns))
+        function = self._builder.finish(returns, original.return_location)
         function.ops = _hoist_shape_reads(live_ops(function.ops, function.returns))
         return function
+
+    def _copy(self, op: Op) -> None:
+        results = self._rewrite(op, list(map(self._new_value, op.operands)))
+        self._values.update(zip(op.results, results, strict=True))
+
+    def _new_value(self, old: Value) -> Value:
+        if old not in self._values:
+            assert old.op is not None
+            self._copy(old.op)
+        return self._values[old]
+
+    def _keep_weights_narrow(self, op: Op) -> bool:
+        """Put off an op that widens weights, or rewrite one that can take them narrow, if it is."""
+        if op.fixed_cost or not op.operands:
+            return False
+        if op.definition in narrow_weights.CONVERSIONS:
+            first, *parameters = op.operands
+            source = self._weights.get(first) or self._new_value(first).constant
+            constants = [self._new_value(value).constant for value in parameters]
+            if (weights := self._finder.convert(op, source, constants)) is not None:
+                self._weights[op.results[0]] = weights
+            return weights is not None
+        if self._weights.keys().isdisjoint(op.operands):
+            return False
+
+        def emit(name: str, *operands: Value | Array, **attributes: Any) -> Value:
+            values = [x if isinstance(x, Value) else self._emit_constant(x, op) for x in operands]
+            step = Op(KERNELS[name], (), attributes, op.location, op.results)
+            return self._emit_pure(step, values)[0]
+
+        operands = [self._weights.get(value) or self._new_value(value) for value in op.operands]
+        if (result := narrow_weights.rewrite(op, operands, emit)) is not None:
+            self._values[op.results[0]] = result
+        return result is not None
 
     def _rewrite(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         """Return the values that replace the results of `op`, given its new operands."""

@@ -223,6 +223,18 @@ def dequantize(x, scale, zero_point, **layout):
     return for_each_index(element, x, scale, zero_point, dtype=scale.dtype, **layout)
 
 
+def matmul_quantized(x, codes, scale, zero, indices=None, *, depth, bits, block_size, round_input):
+    assert not round_input
+    weights = np.empty((len(codes), depth))
+    for row, k in np.ndindex(weights.shape):
+        code = int(codes[row, k * bits // 8])
+        code = code if bits == 8 else (code >> k * bits % 8) % 2**bits
+        block = k // (block_size or depth) if indices is None else indices[k]
+        s, z = (float(p[row % len(p), block % p.shape[1]] if p.ndim else p) for p in (scale, zero))
+        weights[row, k] = s * (code - z)
+    return (x @ weights.T).astype(x.dtype)
+
+
 def dequantize_range(x, low, high, mode, narrow_range, axis):
     """The formulas in the documentation of TensorFlow's Dequantize, for signed integers."""
     limits = np.iinfo(x.dtype)
@@ -503,6 +515,7 @@ REFERENCES = {
         "LayerNormalization", *operands, **attributes
     ),
     "nn.matmul_integer": on_integers(np.matmul),
+    "nn.matmul_quantized": matmul_quantized,
     "nn.max_pool": lambda x, **window: pool("MaxPool", x, **window),
     "nn.max_pool_indices": max_pool_indices,
     "nn.multiply_fixed": multiply_fixed,

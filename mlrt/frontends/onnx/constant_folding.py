@@ -14,13 +14,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mlrt.frontends.onnx.static_info import constant_value
+from mlrt.frontends.onnx.static_info import constant_value, dtype
 from mlrt.ir.effects import is_droppable
 from mlrt.ir.graph import Op, Value
 from mlrt_ops.core import dims
 from mlrt_ops.core.constant_folding import fold_kernel
-from mlrt_ops.core.dtypes import Array
+from mlrt_ops.core.dtypes import F32, Array
 from mlrt_ops.core.kernel import Kernel
+from mlrt_ops.core.quantized_weights import MIN_NARROW_ELEMENTS
 from mlrt_ops.core.types import TensorType, Type
 from mlrt_ops.host import spill
 
@@ -62,6 +63,21 @@ class WeightFolder:
             size = sum(distinct_sizes.values())
             self._cache[x] = _evaluate(x.op, arrays, size, size * _WEIGHT_PICOSECONDS_PER_ELEMENT)
         return self._cache[x]
+
+    def is_widened(self, x: Value) -> bool:
+        """Whether `x` is a large constant made wider, and perhaps then transposed.
+
+        That is left to the passes, which keep weights narrow wherever they can.
+        """
+        while x.op is not None and x.op.name == "np.transpose":
+            x = x.op.operands[0]
+        if x.op is None or x.op.name not in ("np.astype", "nn.dequantize"):
+            return False
+        stored, *parameters = map(self.fold, x.op.operands)
+        if stored is None or any(parameter is None for parameter in parameters):
+            return False
+        is_wider = dtype(x) == F32 and stored.itemsize < F32.itemsize
+        return is_wider and stored.size >= MIN_NARROW_ELEMENTS
 
 
 def _has_at_most(type: Type, elements: int) -> bool:

@@ -76,12 +76,16 @@ class Scope:
 
         An outer value becomes a constant if it can be folded, and otherwise a parameter. A rounded
         narrow float is captured in float32 and rounded again here, so both forms are available.
+        Weights are likewise captured narrow, and widened here.
         """
         if x not in self._locals:
             if (source := self.module.unrounded.get(x)) is not None:
                 attributes = {"dtype": types.dtype_of(x.type)}
                 (self._locals[x],) = self.emit("np.astype", [source], attributes, self._location)
                 self.module.unrounded[self._locals[x]] = self.capture(source)
+            elif x.op is not None and self.module.weight_folder.is_widened(x):
+                op = x.op
+                (self._locals[x],) = self.emit(op.name, op.operands, op.attributes, op.location)
             elif (array := self.module.weight_folder.fold(x)) is not None:
                 self._locals[x] = self.constant(array, x.op.location if x.op else self._location)
             else:

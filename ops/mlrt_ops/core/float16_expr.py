@@ -5,6 +5,7 @@ The conversions use integer arithmetic, since not every CPU has instructions for
 
 from __future__ import annotations
 
+import functools
 import math
 
 import numpy as np
@@ -68,3 +69,12 @@ def store(x: Expr, dtype: DType) -> Expr:
     normal = (magnitude < math.inf).where(bits - _REBIAS, bits).apply("shr", _EXTRA_BITS)
     chosen = (magnitude < _F16_MIN_NORMAL).where((magnitude + 0.5).reinterpret(_U32), normal)
     return (chosen.apply("and", 0x7FFF) | high_bits.apply("and", 0x8000)).cast(STORAGE_DTYPE)
+
+
+def _round_and_store(x: Expr, dtype: DType) -> Expr:
+    return store(round_to(x, dtype), dtype)
+
+
+# By dtype. These are made once, because expressions are cached by their functions' identity.
+LOADS = {dtype: functools.partial(load, dtype=dtype) for dtype in FLOAT16_DTYPES}
+ROUNDING_STORES = {d: functools.partial(_round_and_store, dtype=d) for d in FLOAT16_DTYPES}

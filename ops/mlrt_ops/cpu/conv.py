@@ -15,8 +15,9 @@ from mlrt_ops.core.sliding_window import Axis
 from mlrt_ops.cpu import gemm, nhwc, packing, winograd
 from mlrt_ops.cpu.commands import CommandList
 from mlrt_ops.cpu.elementwise import compute
-from mlrt_ops.cpu.matmul import I16, require_bytes, widen_to_int16
+from mlrt_ops.cpu.matmul import require_bytes
 from mlrt_ops.cpu.microkernels import GemmMode
+from mlrt_ops.cpu.narrow_matmul import I16, widen_to_int16
 from mlrt_ops.lowering.emitter_protocol import ZeroPoints
 from mlrt_ops.lowering.views import Sizes, View
 

@@ -7,10 +7,20 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from mlrt_ops.core.dtypes import DType
+from mlrt_ops.core.quantized_weights import QuantizedWeights
 from mlrt_ops.core.scalar_expr import Expr
 from mlrt_ops.core.sliding_window import Axis
 from mlrt_ops.core.symbolic import same
-from mlrt_ops.cpu import conv, conv_transpose, elementwise, gather, matmul, pooling, reduction
+from mlrt_ops.cpu import (
+    conv,
+    conv_transpose,
+    elementwise,
+    gather,
+    matmul,
+    narrow_matmul,
+    pooling,
+    reduction,
+)
 from mlrt_ops.cpu.commands import Command, CommandList, HostCallback, Loop, Result, Step
 from mlrt_ops.cpu.copy import copy, copy_or_decline
 from mlrt_ops.cpu.loop_builder import LoopBuilder, PartialUpdate
@@ -159,6 +169,10 @@ class CpuEmitter:
         if zero_points is None:
             return matmul.float_matmul(self._commands, a, b)
         return matmul.integer_matmul(self._commands, a, b, zero_points)
+
+    def quantized_matmul(self, a: View, weights: QuantizedWeights[View], round_input: bool) -> View:
+        a = matmul.widen(self._commands, a)
+        return narrow_matmul.quantized_matmul(self._commands, a, weights, round_input)
 
     def conv(
         self,

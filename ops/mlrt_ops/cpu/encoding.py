@@ -20,6 +20,8 @@ A plan's encoding is a flat sequence of phases. A `SegmentRecord` selects a rang
     │  │       pack               PackParams
     │  │       gather             GatherParams
     │  │       stage              StageParams, and a StagedArray for each array but the last
+    │  │       round blocks       RoundBlocksParams
+    │  │       narrow GEMM        NarrowGemmParams
     │  │       GEMM               GemmParams
     │  │                          ├─ GemmBlock
     │  │                          │  └─ GemmRun [runs]
@@ -125,6 +127,21 @@ class GatherParams(NamedTuple):
     table_rows: int
     table_stride: int
     row_bytes: int
+
+
+class RoundBlocksParams(NamedTuple):
+    """The parameters of the microkernel that rounds rows to int8."""
+
+    depth: int
+    sum_factor: int
+
+
+class NarrowGemmParams(NamedTuple):
+    """The parameters of a GEMM with narrow weights."""
+
+    steps: int  # Along all of k.
+    block_steps: int
+    zero_point: int  # That of all the weights, unless each block has its own.
 
 
 class GemmParams(NamedTuple):

@@ -35,9 +35,9 @@ _MAX_STREAMS = 16  # Distant rows of A that a pass reads side by side.
 _MAX_RUNNING_SUM = 8192  # Over a longer k, a single running sum would lose too many digits.
 
 # The cost model, for the reference machine.
-_NS_PER_FMA = 0.185  # For one vector multiply-add.
+NS_PER_FMA = 0.185  # For one vector multiply-add.
 _NS_PER_RUN = 0.4  # For starting each run of the reduction axis.
-_NS_PER_WEIGHT_BYTE = 0.03
+NS_PER_WEIGHT_BYTE = 0.03
 _ONE_VECTOR_PENALTY = 1.3  # Such a tile uses each element of A only once.
 _COLUMNWISE_PENALTY = 1.6  # A mode that is no contraction loads a vector of A for every step.
 _MIN_REGISTER_ROWS = 3  # Lower register tiles are not considered for a contraction.
@@ -154,7 +154,7 @@ def emit(
         rows,
         columns,
         [a_access, b_access, Access(result, "element")],
-        ns + reused_bytes * weight_sets * _NS_PER_WEIGHT_BYTE,
+        ns + reused_bytes * weight_sets * NS_PER_WEIGHT_BYTE,
         _encode_params(walk, a_column_stride, k.stride, b_k_stride, blocks),
         row_multiple=microkernel.tile_rows,
         column_multiple=math.lcm(microkernel.panel_width, ROW_LANES),
@@ -258,5 +258,5 @@ def _row_ns(microkernel: GemmKernel, k: ReductionAxis, columns: int) -> float:
     vectors = ceil_div(columns, width) * width / microkernel.lanes
     tile_penalty = 1 if microkernel.tile_vectors > 1 else _ONE_VECTOR_PENALTY
     mode_penalty = 1 if microkernel.is_contraction else _COLUMNWISE_PENALTY
-    ns = vectors * (k.size * _NS_PER_FMA * tile_penalty + 1)
+    ns = vectors * (k.size * NS_PER_FMA * tile_penalty + 1)
     return ns * mode_penalty + len(k.run_offsets) * _NS_PER_RUN

@@ -6,22 +6,22 @@ import math
 from typing import Any
 
 import attrs
-import numpy as np
 
 from mlrt_ops.core.dtypes import F32, I32
-from mlrt_ops.core.scalar_expr import Expr, Unsupported
+from mlrt_ops.core.float16_expr import FLOAT16_DTYPES, LOADS, STORAGE_DTYPE
+from mlrt_ops.core.scalar_expr import Unsupported
 from mlrt_ops.core.symbolic import any_symbolic, decide, nominal, quotient, same
 from mlrt_ops.core.type_rules import broadcast
-from mlrt_ops.cpu import gemm, packing
+from mlrt_ops.cpu import gemm, narrow_matmul, packing
 from mlrt_ops.cpu.commands import CommandList
 from mlrt_ops.cpu.copy import contiguous
 from mlrt_ops.cpu.elementwise import compute
 from mlrt_ops.cpu.gemm import MAX_GEMV_COLUMNS, ReductionAxis
 from mlrt_ops.cpu.microkernels import GemmKernel
+from mlrt_ops.cpu.narrow_matmul import I16, widen_to_int16
 from mlrt_ops.lowering.emitter_protocol import ZeroPoints
 from mlrt_ops.lowering.views import View
 
-I16 = np.dtype(np.int16)
 # BLAS packs block by block as it goes, where we pack a whole operand first. That pays only if the
 # copy stays in cache, or each of its elements is used many times, and never for a huge matmul.
 _MAX_CACHED_ELEMENTS = 1 << 16  # A packed copy up to this size stays in cache.
@@ -32,11 +32,20 @@ _MIN_GEMV_DEPTH = 8  # A shorter reduction axis would not fill a SIMD vector.
 
 
 def float_matmul(commands: CommandList, a: View, b: View) -> View:
-    """Emits a float32 matmul. Raises `Unsupported` for other dtypes, or where BLAS is faster."""
-    if not a.dtype == b.dtype == F32:
-        dtype = b.dtype if a.dtype == F32 else a.dtype
-        runner = "BLAS" if dtype.kind in "fc" else "NumPy"
-        raise Unsupported(f"native matmul has no {dtype} microkernel, so {runner} runs it")
+    """Emits a matmul of float32 or 16-bit floats, into float32.
+
+    Raises `Unsupported` for other dtypes, or where BLAS is faster.
+    """
+    for dtype in (a.dtype, b.dtype):
+        if dtype != F32 and dtype not in FLOAT16_DTYPES:
+            runner = "BLAS" if dtype.kind in "fc" else "NumPy"
+            raise Unsupported(f"native matmul has no {dtype} microkernel, so {runner} runs it")
+    if b.dtype != F32 and (weights := _as_weights(a, b)) is not None:
+        return narrow_matmul.float16_matmul(commands, widen(commands, a), weights)
+    if a.dtype != F32 and (weights := _as_weights(_swapped(b), _swapped(a))) is not None:
+        return _swapped(
+            narrow_matmul.float16_matmul(commands, widen(commands, _swapped(b)), weights)
+        )
     are_matrices = len(a.shape) == len(b.shape) == 2
     if (
         are_matrices
@@ -46,30 +55,50 @@ def float_matmul(commands: CommandList, a: View, b: View) -> View:
         )
     ):
         raise Unsupported("its right matrix is not a constant, and BLAS packs that faster")
-    return _multiply(commands, a, b, None)
+    # A constant B is widened as it is packed.
+    return _multiply(commands, widen(commands, a), b if b.is_constant else widen(commands, b), None)
+
+
+def widen(commands: CommandList, x: View) -> View:
+    """Floats as float32."""
+    if x.dtype == F32:
+        return x
+    wide = View.new(F32, x.shape, x.order)
+    return compute(commands, LOADS[x.dtype], wide, x.reinterpret(STORAGE_DTYPE))
+
+
+def _swapped(x: View) -> View:
+    return x.transpose([*range(len(x.shape) - 2), -1, -2])
+
+
+def _as_weights(a: View, b: View) -> View | None:
+    """`b` as (columns, k), if it is one constant matrix that has enough columns to stay narrow."""
+    if not b.is_constant or len(b.shape) > len(a.shape) or math.prod(b.shape[:-2]) > 1:
+        return None
+    weights = b.as_strided(b.shape[:-3:-1], b.strides[:-3:-1])
+    return weights if weights.shape[0] > MAX_GEMV_COLUMNS else None
 
 
 def integer_matmul(commands: CommandList, x: View, weights: View, zero_points: ZeroPoints) -> View:
     """Emits a matmul of bytes into int32, after subtracting the zero points."""
     require_bytes(x, weights)
+    x_zero, zero = zero_points
+    is_same_along_k = all(map(_is_one, (*x_zero.shape[-1:], *zero.shape[:-1])))
+    if is_same_along_k and zero.is_constant and (matrix := _as_weights(x, weights)) is not None:
+        zero = zero.as_strided(zero.shape[-1:], zero.strides[-1:])
+        return narrow_matmul.byte_matmul(commands, x, x_zero, matrix, zero)
     centred = widen_to_int16(commands, x, zero_points.x, View.new(I16, x.shape))
     return _multiply(commands, centred, weights, zero_points.weights)
+
+
+def _is_one(size: int) -> bool:
+    return same(size, 1)
 
 
 def require_bytes(*operands: View) -> None:
     for x in operands:
         if x.dtype.kind not in "iu" or x.dtype.itemsize > 1:
             raise Unsupported(f"native integer kernels take int8 or uint8, not {x.dtype}")
-
-
-def _subtract_as_int16(x: Expr, zero_point: Expr) -> Expr:
-    return x.cast(I16) - zero_point.cast(I16)
-
-
-def widen_to_int16(commands: CommandList, x: View, zero_point: View, target: View) -> View:
-    """Writes `x - zero_point` to `target`, as the A operand of an int16 GEMM."""
-    target.buffer.overread = True  # By half a pair, whose weight is zero.
-    return compute(commands, _subtract_as_int16, target, x, zero_point)
 
 
 def _suits_blas(rows: int, depth: int, columns: int, copies_a: bool) -> bool:

@@ -21,12 +21,25 @@ MICROKERNEL_SYMBOL = "microkernel"  # The function's name in its object code.
 TRANSPOSE_BLOCK = 8  # The side of the squares that are transposed in registers.
 
 
+# How lanes of small integers are multiplied and summed.
+IntegerDot: TypeAlias = Literal[
+    "vnni",  # AVX-512's `vpdpbusd`.
+    "pmadd",  # `pmaddwd` and `pmaddubsw`, of AVX2 or AVX-512.
+    "portable",  # Plain LLVM IR.
+]
+
+
 @attrs.frozen
 class VectorUnit:
-    """The CPU's SIMD registers. Only speed depends on them: LLVM legalises any vector width."""
+    """The CPU's SIMD registers and optional instructions.
+
+    Only speed depends on the registers: LLVM legalises any vector width.
+    """
 
     lanes: int  # Of 32 bits.
     registers: int
+    integer_dot: IntegerDot = "portable"
+    converts_float16: bool = False
 
 
 @functools.cache
@@ -37,9 +50,11 @@ def vector_unit() -> VectorUnit:
     """
     features = getattr(np._core._multiarray_umath, "__cpu_features__", {})  # type: ignore[attr-defined]
     if features.get("AVX512_SKX"):
-        return VectorUnit(16, 32)
+        return VectorUnit(16, 32, "vnni" if features.get("AVX512VNNI") else "pmadd", True)
     if features.get("ASIMD"):
-        return VectorUnit(4, 32)
+        return VectorUnit(4, 32, "portable", True)
+    if features.get("AVX2"):
+        return VectorUnit(8, 16, "pmadd", bool(features.get("F16C")))
     return VectorUnit(8 if features.get("AVX", not features) else 4, 16)
 
 
@@ -68,6 +83,10 @@ GemmMode: TypeAlias = Literal[
     "gemm",  # The sum of A[i, k] * B[k, j], with SIMD lanes along j.
     "int16_gemm",  # The same into int32, as dot products of int16 pairs. A pair is one step of k.
     "gemv",  # As "gemm", but with SIMD lanes along k, for a B of very few columns.
+    # The modes of `NarrowGemmKernel`.
+    "widening_gemm",  # As "gemm", with each weight converted to float32 first.
+    "int8_gemm",  # Bytes into int32. A is uint8 with VNNI, and else int16.
+    "block_gemm",  # A and B are integers with a scale for each block of k, and C is float32.
     # In the rest, each column of C reads its own column of A.
     "depthwise",  # The sum of A[i, k, j] * B[k, j].
     "sum",  # The sum, maximum or minimum of A[i, k, j]. B is unused.
@@ -99,12 +118,72 @@ class GemmKernel:
     @property
     def is_contraction(self) -> bool:
         """Whether all columns of C read the same elements of A."""
-        return self.mode in ("gemm", "int16_gemm", "gemv")
+        return self.mode not in ("depthwise", "sum", "max", "min")
 
     @property
     def is_outer_product(self) -> bool:
         """Whether each step of k broadcasts elements of A against a row of B's panel."""
-        return self.mode in ("gemm", "int16_gemm")
+        return self.is_contraction and self.mode != "gemv"
+
+
+@attrs.frozen
+class WeightFormat:
+    """How narrow weights are held in their panels."""
+
+    bits: int
+    float_dtype: DType | None = None  # None for integers, which are unsigned if they have scales.
+    scale_dtype: DType | None = None
+    zero_dtype: DType | None = None  # None unless each block has its own zero point.
+
+
+@attrs.frozen(kw_only=True)
+class NarrowGemmKernel(GemmKernel):
+    """A GEMM whose B is a constant matrix of under 32 bits an element.
+
+    A panel of B is a sequence of blocks along k. A block has each column's scale and zero point,
+    if the format has those, and then its steps. A step has `step_depth` adjacent elements of each
+    column in turn. With 4 bits, two SIMD vectors share their bytes: the first has the low halves.
+    """
+
+    weights: WeightFormat
+    unit: VectorUnit
+    panel_vectors: int  # A multiple of `tile_vectors`.
+    block_size: int = 0  # For "block_gemm". The other modes read it at run time.
+
+    @property
+    def panel_width(self) -> int:
+        return self.panel_vectors * self.lanes
+
+    @property
+    def step_depth(self) -> int:
+        """The elements along k that one step takes."""
+        if self.mode == "widening_gemm":
+            return 1
+        return 2 if self.mode == "int8_gemm" and self.unit.integer_dot != "vnni" else 4
+
+    @property
+    def step_bytes(self) -> int:
+        return self.panel_width * self.step_depth * self.weights.bits // 8
+
+    @property
+    def header_bytes(self) -> int:
+        """The size of a block's scales and zero points."""
+        parameters = (self.weights.scale_dtype, self.weights.zero_dtype)
+        return self.panel_width * sum(dtype.itemsize for dtype in parameters if dtype is not None)
+
+
+@attrs.frozen
+class RoundBlocksKernel:
+    """Rounds each block of a float32 row to int8, as the A operand of a "block_gemm".
+
+    Each block is followed by its scale, a float32, and by an int32: its sum times a parameter.
+    """
+
+    block_size: int
+
+    @property
+    def record_bytes(self) -> int:
+        return self.block_size + 8
 
 
 @attrs.frozen
@@ -138,5 +217,11 @@ class StageKernel:
 
 
 Microkernel: TypeAlias = (
-    ElementwiseKernel | GemmKernel | TransposeKernel | PackKernel | GatherKernel | StageKernel
+    ElementwiseKernel
+    | GemmKernel
+    | TransposeKernel
+    | PackKernel
+    | GatherKernel
+    | RoundBlocksKernel
+    | StageKernel
 )

@@ -65,11 +65,11 @@ def pack_constant(
     buffer = Buffer(math.prod(shape) * F32.itemsize)
     buffer.constant = b.buffer.constant
     buffer.pack = lambda: _pack_array(transform(b.value), len(batch), runs, microkernel)
-    buffer.pack_key = _constant_key(b), transform, len(batch), runs, microkernel
+    buffer.pack_key = constant_key(b), transform, len(batch), runs, microkernel
     return View(buffer, 0, F32, shape, dense_strides(shape, F32.itemsize))
 
 
-def _constant_key(x: View) -> object:
+def constant_key(x: View) -> object:
     """A key that is equal for views of the same constant elements."""
     base: Any = x.buffer.constant
     is_small = base.nbytes <= _SMALL_CONSTANT_BYTES
@@ -81,13 +81,13 @@ def _constant_key(x: View) -> object:
 class _SubtractZeroPoint:
     """A transform for `pack_constant`, which is equal to another for an equal zero point."""
 
-    zero_point: View = attrs.field(eq=_constant_key)
+    zero_point: View = attrs.field(eq=constant_key)
 
     def __call__(self, weights: Array) -> Any:
         return np.subtract(weights, self.zero_point.value, dtype=np.int16)
 
 
-def _aligned_zeros(shape: Sizes, dtype: DType) -> Array:
+def aligned_zeros(shape: Sizes, dtype: DType) -> Array:
     size = math.prod(shape) * dtype.itemsize
     memory = np.zeros(size + CACHE_LINE, np.uint8)
     start = bytes_to_cache_line(memory)
@@ -107,7 +107,7 @@ def _pack_array(b: Array, batch_rank: int, runs: int, microkernel: GemmKernel) -
     b = b.reshape(*batch, -1, columns)
     width = microkernel.panel_width
     full, remainder = divmod(columns, width)
-    panels = _aligned_zeros((*batch, ceil_div(columns, width), b.shape[-2], width), F32)
+    panels = aligned_zeros((*batch, ceil_div(columns, width), b.shape[-2], width), F32)
     by_panel = b[..., : full * width].reshape(*b.shape[:-1], full, width)
     panels[..., :full, :, :] = by_panel.swapaxes(-2, -3)
     panels[..., full:, :, :remainder] = b[..., None, :, full * width :]

@@ -1,9 +1,13 @@
-"""The VJP rule of `np.matmul`."""
+"""The VJP rules of `np.matmul` and `nn.matmul_quantized`."""
 
 from __future__ import annotations
 
-from mlrt_ops.core import dims
-from mlrt_ops.core.gradient_rule import Term, xp
+from typing import Any
+
+import numpy as np
+
+from mlrt_ops.core import dims, dtypes
+from mlrt_ops.core.gradient_rule import CompositeVJP, Term, xp
 from mlrt_ops.gradients.combinators import holomorphic
 from mlrt_ops.gradients.term_helpers import sum_to
 
@@ -41,3 +45,44 @@ def _matmul(position: int, g: Term, y: Term, a: Term, b: Term) -> Term:
 
 
 MATMUL = holomorphic(_matmul)
+
+
+def _dequantized_matmul(
+    x: Term,
+    codes: Term,
+    scale: Term,
+    zero: Term,
+    block_indices: Any = None,
+    *,
+    depth: int,
+    bits: int,
+    block_size: int | None,
+    round_input: bool,
+) -> Term:
+    """`nn.matmul_quantized` in simpler kernels. A gradient passes straight through any rounding."""
+    dtype = x.dtype if x.dtype.itemsize > 4 else dtypes.F32
+    if block_indices is None:
+        block_indices = np.arange(depth) // (block_size or depth)
+
+    def for_each_code(parameter: Term) -> Term:
+        parameter = parameter.astype(dtype)
+        if parameter.shape[-1:] in ((), (1,)):
+            return parameter
+        return xp.take(parameter, block_indices, axis=1)
+
+    if bits < 8:
+        fields = xp.right_shift(codes[..., None], np.arange(0, 8, bits, dtype=np.uint8))
+        fields = xp.bitwise_and(fields, (1 << bits) - 1)
+        codes = fields.reshape([codes.shape[0], codes.shape[1] * (8 // bits)])
+    weights = (codes[:, :depth].astype(dtype) - for_each_code(zero)) * for_each_code(scale)
+    return (x.astype(dtype) @ weights.T).astype(x.dtype)
+
+
+def matmul_quantized(
+    position: int, g: Term, y: Term, /, *operands: Term, **attributes: Any
+) -> CompositeVJP:
+    def of_one_operand(operand: Term) -> Term:
+        terms = [*operands[:position], operand, *operands[position + 1 :]]
+        return _dequantized_matmul(*terms, **attributes)
+
+    return CompositeVJP(of_one_operand, operands[position], g)

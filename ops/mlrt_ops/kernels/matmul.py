@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,8 @@ from mlrt_ops.core.attributes import Attributes
 from mlrt_ops.core.axis_maps import AxisMap, KernelUse
 from mlrt_ops.core.dims import Shape, ceil_div
 from mlrt_ops.core.dtypes import F32, Array
-from mlrt_ops.core.kernel import KernelKind, define, example, tensor_rule
+from mlrt_ops.core.float16_expr import FLOAT16_DTYPES
+from mlrt_ops.core.kernel import KernelKind, Tuned, define, example, tensor_rule
 from mlrt_ops.core.threads import Threads, check_cancelled
 from mlrt_ops.core.types import RuleError, TensorType
 from mlrt_ops.core.work import Sweep, Work, traffic
@@ -27,19 +29,27 @@ _TILE = 512
 # The multiplications between checks for cancellation. Integers have no BLAS, and are far slower.
 _STEP_MULTIPLICATIONS = 1 << 31
 _STEP_INTEGER_MULTIPLICATIONS = 1 << 26
+_WIDENING_PASSES = 3  # Widening 16-bit floats takes at least as long as this many passes.
 _INTEGER_SLOWDOWN = 40  # Relative to float32.
 
 
 def matmul(a: Array, b: Array) -> Any:
     """`np.matmul` on one BLAS thread, keeping the operands' dtype even if that is narrow."""
     if a.dtype.itemsize < 4 and dtypes.is_float(a.dtype) and a.dtype == b.dtype:
-        return matmul(a.astype(F32), b.astype(F32)).astype(a.dtype)  # NumPy has no fast loop.
+        return matmul(_widen(a), _widen(b)).astype(a.dtype)  # NumPy has no fast loop.
+    if a.dtype != b.dtype and {a.dtype, b.dtype} - FLOAT16_DTYPES == {F32}:
+        return matmul(_widen(a), _widen(b))
     if a.itemsize == 1 and a.dtype == b.dtype and dtypes.is_extension(a.dtype):
         return np.matmul(a, b).astype(a.dtype)  # NumPy widens integers of under a byte.
     if a.size + b.size < blas.THREADLESS_ELEMENTS:
         return np.matmul(a, b)
     with blas.one_thread:
         return np.matmul(a, b)
+
+
+def _widen(x: Array) -> Array:
+    """Floats as float32. A copy is in C order, so that its source's layout changes no bit."""
+    return x if x.dtype == F32 else x.astype(F32, order="C")
 
 
 def _shape(a: Shape, b: Shape) -> Shape:
@@ -63,7 +73,8 @@ def _work(operands: Sequence[TensorType], result: TensorType, attributes: Attrib
     # Only float32 runs at the full rate, and NumPy's integer matmul is a plain loop.
     slowdown = 1 if result.dtype == F32 else _INTEGER_SLOWDOWN if result.dtype.kind in "iub" else 2
     flops = result.size * operands[0].shape[-1] * 2 * slowdown
-    return Work(flops, traffic(*operands, result), "matrix")
+    widened = [TensorType(F32, x.shape) for x in operands if x.dtype in FLOAT16_DTYPES]
+    return Work(flops, traffic(*operands, result, *widened * _WIDENING_PASSES), "matrix")
 
 
 def shared_matmul(threads: Threads, a: Array, b: Array) -> Any:
@@ -75,6 +86,24 @@ def shared_matmul(threads: Threads, a: Array, b: Array) -> Any:
         return _tiled_matmul(threads, a, b[:, None]).reshape(-1) if large else None
     multiplications = max(a.size * b.shape[-1], b.size * a.shape[-2])
     return _tiled_matmul(threads, a, b) if multiplications >= _SPLIT_MULTIPLICATIONS else None
+
+
+def _tune(constants: Sequence[Array | None]) -> Tuned:
+    """`shared_matmul`. Constant 16-bit floats are widened for BLAS once, if it is ever called."""
+    if not any(x is not None and x.dtype in FLOAT16_DTYPES for x in constants):
+        return shared_matmul
+    widened = functools.cache(lambda: [x if x is None else _widen(x) for x in constants])
+
+    def run(threads: Threads, *operands: Array) -> Any:
+        if not {x.dtype for x in operands} <= {F32, *FLOAT16_DTYPES}:
+            return shared_matmul(threads, *operands)
+        dtype = operands[0].dtype if operands[0].dtype == operands[1].dtype else F32
+        pairs = zip(operands, widened(), strict=True)
+        a, b = (_widen(x) if constant is None else constant for x, constant in pairs)
+        result = shared_matmul(threads, a, b)
+        return (matmul(a, b) if result is None else result).astype(dtype, copy=False)
+
+    return run
 
 
 def _split_range(size: int, parts: int) -> list[slice]:
@@ -135,7 +164,7 @@ def _prepare(a: TensorType, b: TensorType) -> Any:
     """NumPy's plain `matmul`, if the operands are too small for threads and need no widening."""
     size = a.size + b.size
     small = isinstance(size, int) and size < blas.THREADLESS_ELEMENTS
-    return np.matmul if small and a.dtype.itemsize >= 4 else None
+    return np.matmul if small and min(a.dtype.itemsize, b.dtype.itemsize) >= 4 else None
 
 
 def matmul_axis_map(use: KernelUse) -> list[AxisMap]:
@@ -157,7 +186,7 @@ MATMUL = define(
     type_rule=tensor_rule(_shape, _dtype),
     arity=(2, 2),
     work=_work,
-    tune=lambda constants: shared_matmul,
+    tune=_tune,
     axis_map=matmul_axis_map,
     sweep=Sweep.MATMUL,
     lowering=lowering.matmul,

@@ -24,6 +24,7 @@ from mlrt_ops.core.scalar_expr import Expr, Unsupported
 from mlrt_ops.core.types import RuleError, TensorType
 from mlrt_ops.core.work import Work, per_operand, per_result
 from mlrt_ops.lowering import reduction as lowering
+from mlrt_ops.lowering.quantization import dequantize as dequantize_rule
 
 _I32: DType = np.dtype(np.int32)
 _LAYOUT = {"axis": INT(None), "block_size": at_least(1, default=None)}
@@ -237,6 +238,8 @@ define(
     attributes=_LAYOUT,
     work=_conversion_work,
     scalar_expr=_dequantize_expr,
+    lowering=dequantize_rule,
+    widens_float16=True,
     axis_map=_conversion_axis_map,
     gradient=_NO_GRADIENT,
     examples=[

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from mlrt_ops.core.dtypes import DType
+from mlrt_ops.core.quantized_weights import QuantizedWeights
 from mlrt_ops.core.scalar_expr import Expr
 from mlrt_ops.core.sliding_window import Axis
 from mlrt_ops.lowering.flat_expr import FlatExpr
@@ -67,7 +68,16 @@ class Emitter(Protocol):
         """Reduces and drops `axes`, which are not negative."""
 
     def matmul(self, a: View, b: View, zero_points: ZeroPoints | None = None) -> View:
-        """Multiplies matrices, or broadcast stacks of them. Zero points make the result int32."""
+        """Multiplies matrices, or broadcast stacks of them.
+
+        The result is float32 even for 16-bit floats. Zero points make it int32.
+        """
+
+    def quantized_matmul(self, a: View, weights: QuantizedWeights[View], round_input: bool) -> View:
+        """Multiplies rows of float32 or 16-bit floats by the transposed weights, into float32.
+
+        With `round_input`, the rows first go through `quantized_weights.round_blocks`.
+        """
 
     # Sliding windows. `window` has the size, stride, dilation and padding along each spatial axis.
     # *Taps* are the elements of one window, and `shape` is the result's.

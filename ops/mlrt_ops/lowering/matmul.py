@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from mlrt_ops.core.dtypes import I32, DType
+from mlrt_ops.core.dtypes import F32, I32, DType
+from mlrt_ops.core.float16_expr import FLOAT16_DTYPES, ROUNDING_STORES, STORAGE_DTYPE
+from mlrt_ops.core.quantized_weights import QuantizedWeights
 from mlrt_ops.core.scalar_expr import Unsupported
 from mlrt_ops.lowering import repeats
 from mlrt_ops.lowering.data_movement import reshape
@@ -24,7 +26,42 @@ def matmul(
         original, axis, count = repeat
         a = repeats.split_axis(a, axis, original.shape[axis], count)
         b = repeats.with_new_axis(original, axis + 1, 1, 0)
-    return reshape(emitter, shape, emitter.matmul(a, b, zero_points))
+    result = emitter.matmul(a, b, zero_points)
+    if a.dtype == b.dtype:
+        result = _round_to(emitter, result, a.dtype)
+    return reshape(emitter, shape, result)
+
+
+def _round_to(emitter: Emitter, sums: View, dtype: DType) -> View:
+    """Rounds float32 sums to `dtype`, if that is a 16-bit float."""
+    if dtype not in FLOAT16_DTYPES:
+        return sums
+    bits = View.new(STORAGE_DTYPE, sums.shape, sums.order)
+    return emitter.elementwise_into(ROUNDING_STORES[dtype], bits, sums).reinterpret(dtype)
+
+
+def matmul_quantized(
+    emitter: Emitter,
+    shape: Sizes,
+    x: View,
+    codes: View,
+    scale: View,
+    zero: View,
+    *block_indices: View,
+    depth: int,
+    bits: int,
+    block_size: int | None,
+    round_input: bool,
+) -> View:
+    if block_indices:
+        raise Unsupported("its weights are not stored block by block, so NumPy dequantizes them")
+    if x.dtype != F32 and x.dtype not in FLOAT16_DTYPES:
+        raise Unsupported(f"native code does not multiply {x.dtype} by quantized weights")
+    if len(x.shape) == 1:
+        x = reshape(emitter, (1, x.size), x)
+    weights = QuantizedWeights(codes, scale, zero, bits, block_size or depth)
+    result = emitter.quantized_matmul(x, weights, round_input)
+    return reshape(emitter, shape, _round_to(emitter, result, x.dtype))
 
 
 def matmul_integer(

@@ -20,6 +20,10 @@ from mlrt_ops.core import dtypes, type_rules
 from mlrt_ops.core.dtypes import F32, I64
 from mlrt_ops.core.types import RuleError
 
+_PACKED_WIDTHS = (2, 4, 8)
+# The `accuracy_level` that lets the input be rounded to int8. The others allow float32 or 16-bit
+# floats, and all get float32.
+_INT8_ACCURACY = 4
 _FP4_MAGNITUDES = (0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4)
 # The value of each 4-bit code of bitsandbytes, by `quant_type`. Type 0 is FP4, a 4-bit float.
 # Type 1 is NF4, the quantiles of a normal distribution.
@@ -226,17 +230,19 @@ def dynamic_lstm(
 
 def _unpack_bits(node: Node, packed: Value, bits: int, high_first: bool = False) -> Value:
     """Cut each byte along the last axis into fields of `bits` bits, by default low bits first."""
-    shifts = decode_enum("bits", bits, {width: list(range(0, 8, width)) for width in (2, 4, 8)})
-    shift_vector = node.constant(shifts[::-1] if high_first else shifts, dtype(packed))
-    fields = node.emit("np.right_shift", node.emit("np.expand_dims", packed, axis=-1), shift_vector)
+    shifts = decode_enum(
+        "bits", bits, {width: list(range(0, 8, width)) for width in _PACKED_WIDTHS}
+    )
+    if bits == 8:
+        return packed
+    column = node.emit("np.expand_dims", packed, axis=-1)
+    fields = [
+        node.emit("np.bitwise_and", node.emit("np.right_shift", column, shift), (1 << bits) - 1)
+        for shift in (shifts[::-1] if high_first else shifts)
+    ]
     length = node.multiply(node.dim(packed, -1), len(shifts))
-    fields = node.emit("np.bitwise_and", fields, (1 << bits) - 1)
-    return node.reshape(fields, node.shape_of(packed, end=-1), length)
-
-
-def _matmul_by_weights(node: Node, a: Value, weights: Value, transpose: bool) -> Value:
-    weights = node.emit("np.transpose", weights) if transpose else weights
-    return node.emit("np.matmul", node.widen(a), weights)
+    joined = node.emit("np.concatenate", *fields, axis=-1)
+    return node.reshape(joined, node.shape_of(packed, end=-1), length)
 
 
 @contrib_operator("MatMulNBits")
@@ -253,22 +259,32 @@ def matmul_n_bits(
     N: int,
     block_size: int,
     bits: int = 4,
-    accuracy_level: int = 0,  # Allows the input to be rounded, which mlrt never does.
+    accuracy_level: int = 0,
 ) -> Value:
     """`a @ W.T`, where W is (N, K), packed in `bits` bits, and quantized in blocks."""
-
-    def expand_blocks(blocks: Value) -> Value:
-        """Expand a parameter from one element per block to one per weight."""
-        block_indices = groups or node.divide(node.arange(K), block_size)
-        return node.emit("np.take", node.reshape(blocks, N, -1), block_indices, axis=1)
-
-    quantized = node.index(_unpack_bits(node, node.reshape(b, N, -1), bits), f":, :{K}")
-    if zeros is not None and dtypes.is_integer(dtype(zeros)):
+    if min(K, N, block_size) < 1:
+        raise RuleError(f"K, N and block_size must be positive, got {K}, {N} and {block_size}")
+    decode_enum("bits", bits, dict.fromkeys(_PACKED_WIDTHS, True))
+    scales = node.reshape(scales, N, -1)
+    if zeros is None:
+        zeros = node.constant(1 << (bits - 1), dtype(b))
+    elif dtypes.is_integer(dtype(zeros)):
         zeros = _unpack_bits(node, node.reshape(zeros, N, -1), bits)
-    zero_points = node.cast(expand_blocks(zeros), F32) if zeros else 1 << (bits - 1)
-    centred = node.subtract(node.cast(quantized, F32), zero_points)
-    weights = node.multiply(centred, expand_blocks(node.cast(scales, F32)))
-    y = _matmul_by_weights(node, a, weights, transpose=True)
+        zeros = node.index(zeros, ":, :?", node.dim(scales, 1))
+    else:
+        zeros = node.reshape(zeros, N, -1)
+    y = node.emit(
+        "nn.matmul_quantized",
+        node.widen(a),
+        node.reshape(b, N, -1),
+        scales,
+        zeros,
+        groups and node.index(groups, f":{K}"),
+        depth=K,
+        bits=bits,
+        block_size=block_size,
+        round_input=(accuracy_level == _INT8_ACCURACY and groups is None) or None,
+    )
     return node.narrow(node.add(y, node.widen(bias)) if bias else y, dtype(a))
 
 
@@ -292,9 +308,9 @@ def matmul_bnb4(
         "np.take", node.constant(decode_enum("quant_type", quant_type, _BNB4_CODEBOOKS), F32), codes
     )
     weights = dequantize(node, unscaled, node.cast(scales, F32), axis=0, block_size=block_size)
-    return node.narrow(
-        _matmul_by_weights(node, a, node.reshape(weights, N, K), bool(transB)), dtype(a)
-    )
+    weights = node.reshape(weights, N, K)
+    weights = node.emit("np.transpose", weights) if transB else weights
+    return node.narrow(node.emit("np.matmul", node.widen(a), weights), dtype(a))
 
 
 @contrib_operator("GatherBlockQuantized")

@@ -95,10 +95,10 @@ def dequantize(
     output_dtype: int = 0,
 ) -> Value:
     float_dtype = type_protos.dtype_of(output_dtype) if output_dtype else dtype(x_scale)
-    scale = x_scale if dtype(x_scale) == float_dtype else node.cast(x_scale, F32)
+    scale = x_scale if dtype(x_scale) == float_dtype == F64 else node.cast(x_scale, F32)
     zero = _zero_point_or_default(node, x_zero_point, dtype(x))
     granularity = _granularity(axis, block_size, scale, zero)
-    return node.cast(node.emit("nn.dequantize", x, scale, zero, **granularity), float_dtype)
+    return node.narrow(node.emit("nn.dequantize", x, scale, zero, **granularity), float_dtype)
 
 
 @operator("DynamicQuantizeLinear", since=11)

@@ -248,6 +248,11 @@ class FunctionBuilder:
         pointer = self.ir.bitcast(self.ir.gep(pointer, [I64(offset)]), type.as_pointer())
         return self.ir.load(pointer, align=1)
 
+    def prefetch(self, address: Int) -> None:
+        """Starts to load a cache line into L2. Any address will do."""
+        for_reading, to_l2, as_data = I32(0), I32(2), I32(1)
+        self.call("llvm.prefetch.p0", VOID, self.pointer(address, I8), for_reading, to_l2, as_data)
+
     def store(self, address: Int, value: Value, mask: Value = None) -> None:
         pointer = self.pointer(address, value.type)
         if mask is None:

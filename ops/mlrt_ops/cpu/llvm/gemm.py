@@ -23,11 +23,10 @@ from llvmlite import ir
 
 from mlrt_ops.cpu.arena import CACHE_LINE
 from mlrt_ops.cpu.encoding import GemmBlock, GemmParams, GemmRun, size_in_bytes
-from mlrt_ops.cpu.llvm import primitives
+from mlrt_ops.cpu.llvm import narrow_math, primitives
 from mlrt_ops.cpu.llvm.builder import (
     I32,
     I64,
-    VOID,
     Index,
     Int,
     IntVariable,
@@ -40,10 +39,6 @@ from mlrt_ops.cpu.microkernels import MAX_TILE_ROWS, GemmKernel
 
 _STEP_BYTES = 4  # One step of k in a contraction: a float32, or a pair of int16.
 _IDENTITIES = {"max": -math.inf, "min": math.inf}
-# Arguments of LLVM's prefetch intrinsic.
-_PREFETCH_READ = I32(0)  # Not a write.
-_PREFETCH_TO_L2 = I32(2)  # The locality hint.
-_PREFETCH_DATA = I32(1)  # Not the instruction cache.
 
 
 class _PanelBlock(NamedTuple):
@@ -251,10 +246,7 @@ class _Generator:
     def _emit_prefetches(self) -> None:
         fn, address = self._fn, self._prefetch_address
         for _ in range(self._prefetches):
-            pointer = fn.pointer(address.current, self._scalar)
-            fn.call(
-                "llvm.prefetch.p0", VOID, pointer, _PREFETCH_READ, _PREFETCH_TO_L2, _PREFETCH_DATA
-            )
+            fn.prefetch(address.current)
             address.assign(address.current + self._prefetch_stride)
 
     def _load_a(self, row: Int, offset: Int, step: int) -> list[Value]:
@@ -283,11 +275,9 @@ class _Generator:
 
         All three are typed as float32 vectors, so that the rest of the microkernel is shared.
         """
-        fn, count = self._fn, 2 * self._kernel.lanes
-        narrow, wide = (ir.VectorType(ir.IntType(bits), count) for bits in (16, 32))
-        products = fn.ir.mul(*(fn.ir.sext(fn.ir.bitcast(v, narrow), wide) for v in (x, weights)))
-        sums = fn.ir.add(*(fn.shuffle(products, range(first, count, 2)) for first in (0, 1)))
-        sums = fn.ir.add(fn.ir.bitcast(total, sums.type), sums)
+        fn, words = self._fn, ir.VectorType(I32, self._kernel.lanes)
+        sums = narrow_math.dot_int16_pairs(fn, x, weights, "portable")
+        sums = fn.ir.add(fn.ir.bitcast(total, words), sums)
         # Without the fence, LLVM reassociates the additions and runs out of registers.
         return fn.intrinsic("arithmetic.fence", fn.ir.bitcast(sums, total.type))
 

@@ -18,7 +18,9 @@ from mlrt_ops.cpu.microkernels import (
     GatherKernel,
     GemmKernel,
     Microkernel,
+    NarrowGemmKernel,
     PackKernel,
+    RoundBlocksKernel,
     StageKernel,
 )
 
@@ -52,10 +54,21 @@ def _load(description: str, generate: Callable[[], Any], *symbols: str) -> jit.L
 def generate_microkernel(kernel: Microkernel) -> Any:
     """The microkernel's LLVM module."""
     # The generators are imported late, because a process with a warm cache never needs them.
-    from mlrt_ops.cpu.llvm import data_movement, elementwise, gemm, lockstep
+    from mlrt_ops.cpu.llvm import (
+        data_movement,
+        elementwise,
+        gemm,
+        lockstep,
+        narrow_gemm,
+        round_blocks,
+    )
 
     if isinstance(kernel, ElementwiseKernel):
         return elementwise.generate(kernel)
+    if isinstance(kernel, RoundBlocksKernel):
+        return round_blocks.generate(kernel)
+    if isinstance(kernel, NarrowGemmKernel):
+        return narrow_gemm.generate(kernel)
     if isinstance(kernel, GemmKernel):
         return gemm.generate(kernel)
     if isinstance(kernel, PackKernel):

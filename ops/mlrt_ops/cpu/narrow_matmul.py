@@ -1,0 +1,273 @@
+"""Emits products with a constant matrix that stays narrow: 16-bit floats, bytes or 4-bit codes.
+
+Each is one command with one packed copy of its weights, whatever the number of rows. Weights come
+as (columns of the product, k).
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+
+import numpy as np
+
+from mlrt_ops.core.dims import ceil_div
+from mlrt_ops.core.dtypes import F32, F64, I32, DType
+from mlrt_ops.core.float16_expr import FLOAT16_DTYPES
+from mlrt_ops.core.quantized_weights import QuantizedWeights
+from mlrt_ops.core.scalar_expr import Expr, Unsupported
+from mlrt_ops.core.symbolic import pin
+from mlrt_ops.cpu import gemm, microkernels, narrow_packing
+from mlrt_ops.cpu.commands import Access, Command, CommandList
+from mlrt_ops.cpu.copy import contiguous, copy_to_new
+from mlrt_ops.cpu.elementwise import compute, evaluate_rows
+from mlrt_ops.cpu.encoding import NarrowGemmParams, RoundBlocksParams
+from mlrt_ops.cpu.microkernels import (
+    ROW_LANES,
+    GemmMode,
+    NarrowGemmKernel,
+    RoundBlocksKernel,
+    VectorUnit,
+    WeightFormat,
+)
+from mlrt_ops.cpu.narrow_packing import I8, SIGN_BIT, U8, Panels
+from mlrt_ops.lowering.flat_expr import trace_function
+from mlrt_ops.lowering.views import View
+
+I16 = np.dtype(np.int16)
+_MAX_TILE_ROWS = 8
+_MAX_PANEL_WIDTH = 64
+_CHAINS = 8  # A single row hides the latency of an FMA with a panel of this many vectors.
+_MAX_ROUNDED_BLOCK = 1 << 15  # The sums of a longer block could overflow an int32.
+
+# The cost model, for the reference machine. Work is counted in vector multiply-adds.
+_WIDENING_WORK = {16: 1, 8: 3, 4: 3}  # To convert one vector of weights, by their bits.
+_INTEGER_STEP_WORK = {"vnni": 1, "pmadd": 1.2, "portable": 3}
+_SCALING_WORK = 3  # For the integer sums of one block.
+_NS_PER_ROUNDED_ELEMENT = 0.25
+
+
+def float16_matmul(commands: CommandList, a: View, weights: View) -> View:
+    """Multiplies float32 rows by float16 or bfloat16 weights."""
+    kernel = _choose_microkernel("widening_gemm", WeightFormat(16, weights.dtype), weights.shape[0])
+    panels = narrow_packing.pack_floats(weights, kernel)
+    return _emit(commands, kernel, _with_dense_rows(commands, a), panels, weights.shape[0])
+
+
+def quantized_matmul(
+    commands: CommandList, a: View, weights: QuantizedWeights[View], round_input: bool
+) -> View:
+    """Multiplies float32 rows by quantized weights: in integers if the rows may be rounded."""
+    if not all(x.is_constant for x in (weights.codes, weights.scale, weights.zero)):
+        raise Unsupported("native code needs quantized weights to be constants")
+    if weights.scale.dtype not in (F32, *FLOAT16_DTYPES):
+        raise Unsupported(f"native code takes no scales of {weights.scale.dtype}")
+    columns, depth, size = weights.codes.shape[0], pin(a.shape[-1]), weights.block_size
+    bits, a = max(4, weights.bits), _with_dense_rows(commands, a)
+    zero_dtype, zero_point = _describe_zero_points(weights)
+    format = WeightFormat(bits, None, weights.scale.dtype, zero_dtype)
+    if not round_input:
+        kernel = _choose_microkernel("widening_gemm", format, columns)
+    elif size & (size - 1) or not ROW_LANES <= size <= _MAX_ROUNDED_BLOCK:
+        raise Unsupported(f"native code does not round its input in blocks of {size}")
+    else:
+        kernel = _choose_microkernel("block_gemm", format, columns, size)
+        a = _round_blocks(commands, a, depth, size, -zero_point if zero_dtype is None else -1)
+    panels = narrow_packing.pack_quantized(weights, depth, kernel)
+    return _emit(commands, kernel, a, panels, columns, zero_point)
+
+
+def _describe_zero_points(weights: QuantizedWeights[View]) -> tuple[DType | None, int]:
+    """The dtype in which blocks hold their zero points, or else None and the one that all have."""
+    zero, codes = weights.zero, weights.codes
+    if zero.dtype != codes.dtype:
+        return F32, 0
+    if zero.size > 1:
+        return U8, 0
+    return None, int(zero.value.item()) + (SIGN_BIT if codes.dtype == I8 else 0)
+
+
+def _round_blocks(
+    commands: CommandList, a: View, depth: int, block_size: int, sum_factor: int
+) -> View:
+    kernel = RoundBlocksKernel(block_size)
+    rows, row_bytes = a.shape[:-1], ceil_div(depth, block_size) * kernel.record_bytes
+    order = _row_order(a)
+    rounded = View.new(U8, (*rows, row_bytes), order)
+    source, target = a.transpose(order), rounded.transpose(order)
+    commands.add(
+        Command(
+            kernel,
+            target.shape[:-1],
+            row_bytes,
+            [Access(source, "row"), Access(target, "row")],
+            math.prod(rows) * (depth * _NS_PER_ROUNDED_ELEMENT),
+            RoundBlocksParams(depth=depth, sum_factor=sum_factor),
+            splits_columns=False,
+        )
+    )
+    return rounded
+
+
+def byte_matmul(commands: CommandList, x: View, x_zero: View, weights: View, zero: View) -> View:
+    """The exact int32 product of `x - x_zero` and `weights - zero`.
+
+    `x_zero` is the same along k, and `zero` is a constant with one element or one for each column.
+    The microkernel multiplies the weights as they are, so their zero points are taken out after it,
+    by the sums of the rows. With VNNI so is `x_zero`, by the sums of the columns.
+    """
+    columns, depth = weights.shape
+    kernel = _choose_microkernel("int8_gemm", WeightFormat(8), columns)
+    if kernel.unit.integer_dot == "vnni":
+        a = _as_unsigned_quads(commands, x, depth)
+    else:
+        a = widen_to_int16(commands, x, x_zero, View.new(I16, x.shape, _row_order(x)))
+    sums = _emit(commands, kernel, a, narrow_packing.pack_bytes(weights, kernel), columns)
+    corrections: list[View] = []
+    if a.dtype == U8 and not _packs_to_zero(x_zero, U8):
+        corrections += x_zero, narrow_packing.column_sums(weights, zero)
+    if not _packs_to_zero(zero, I8):
+        expr = trace_function(_row_sum, a.dtype)
+        corrections += evaluate_rows(commands, expr, [a], I32, (*a.shape[:-1], 1)), zero
+    if not corrections:
+        return sums
+    corrected = View.new(I32, sums.shape, _row_order(sums))
+    return compute(commands, _subtract_products, corrected, sums, *corrections)
+
+
+def widen_to_int16(commands: CommandList, x: View, zero_point: View, target: View) -> View:
+    """Writes `x - zero_point` to `target`, as the A operand of a GEMM of int16 pairs."""
+    target.buffer.overread = True  # By half a pair, whose weight is zero.
+    return compute(commands, _subtract_as_int16, target, x, zero_point)
+
+
+def _subtract_as_int16(x: Expr, zero_point: Expr) -> Expr:
+    return x.cast(I16) - zero_point.cast(I16)
+
+
+def _as_unsigned_quads(commands: CommandList, x: View, depth: int) -> View:
+    """`x` as uint8, in rows that can be read four bytes at a time."""
+    if x.dtype == I8:
+        x = compute(commands, _to_unsigned, View.new(U8, x.shape, _row_order(x)), x)
+    elif x.has_strided_rows or (depth % 4 and not x.buffer.is_temporary):
+        x = copy_to_new(commands, x)
+    x.buffer.overread |= depth % 4 != 0  # The weights there are zero.
+    return x
+
+
+def _packs_to_zero(zero_point: View, packed_dtype: DType) -> bool:
+    """Whether a zero point is always 0, once its tensor has been shifted to `packed_dtype`."""
+    if not zero_point.is_constant:
+        return False
+    shift = {U8: SIGN_BIT, I8: -SIGN_BIT}[zero_point.dtype] * (zero_point.dtype != packed_dtype)
+    return bool((zero_point.value == shift).all())
+
+
+def _to_unsigned(x: Expr) -> Expr:
+    return x if x.dtype != I8 else x.cast(U8).apply("xor", SIGN_BIT)
+
+
+def _to_signed(x: Expr) -> Expr:
+    return x if x.dtype != U8 else x.apply("xor", SIGN_BIT).cast(I8)
+
+
+def _row_sum(x: Expr) -> Expr:
+    return x.cast(F64).apply("row_sum").cast(np.dtype(np.int64)).cast(I32)
+
+
+def _subtract_products(sums: Expr, *factors: Expr) -> Expr:
+    """Subtracts products of a factor for each row and one for each column, as they are packed."""
+    for of_row, of_column in zip(factors[::2], factors[1::2], strict=True):
+        sums = sums - _to_unsigned(of_row).cast(I32) * _to_signed(of_column).cast(I32)
+    return sums
+
+
+def _with_dense_rows(commands: CommandList, a: View) -> View:
+    return contiguous(commands, a) if a.has_strided_rows else a
+
+
+def _row_order(a: View) -> list[int]:
+    """The axes with the rows in their memory order, and then the last axis."""
+    last = len(a.shape) - 1
+    return [*(axis for axis in a.order if axis != last), last]
+
+
+def _choose_microkernel(
+    mode: GemmMode, weights: WeightFormat, columns: int, block_size: int = 0
+) -> NarrowGemmKernel:
+    return _microkernel_for(microkernels.vector_unit(), mode, weights, columns, block_size)
+
+
+@functools.lru_cache(1024)
+def _microkernel_for(
+    unit: VectorUnit, mode: GemmMode, weights: WeightFormat, columns: int, block_size: int
+) -> NarrowGemmKernel:
+    """The microkernel with the widest panel that adds little padding, and the tallest tile."""
+
+    def fit(most: int) -> int:
+        """The most vectors, down to 2, that would leave under an eighth of the panels empty."""
+        while most > 2 and -columns % (most * unit.lanes) > max(columns // 8, unit.lanes):
+            most //= 2
+        return most
+
+    panel_vectors = tile_vectors = fit(unit.registers // 8)
+    if mode == "widening_gemm":
+        panel_vectors = max(tile_vectors, fit(min(_CHAINS, _MAX_PANEL_WIDTH // unit.lanes)))
+    # Registers hold the tile, a step of B, an element of A, and what the arithmetic needs besides.
+    spare = 1 + (mode == "block_gemm") + (mode != "widening_gemm" and unit.integer_dot != "vnni")
+    rows = min(_MAX_TILE_ROWS, (unit.registers - spare - tile_vectors) // tile_vectors)
+    return NarrowGemmKernel(
+        mode,
+        I32 if mode == "int8_gemm" else F32,
+        rows,
+        tile_vectors,
+        unit.lanes,
+        weights=weights,
+        unit=unit,
+        panel_vectors=panel_vectors,
+        block_size=block_size,
+    )
+
+
+def _emit(
+    commands: CommandList,
+    kernel: NarrowGemmKernel,
+    a: View,
+    panels: Panels,
+    columns: int,
+    zero_point: int = 0,
+) -> View:
+    """Adds the product's command, and returns its result. `a` is what the microkernel reads."""
+    order, b = _row_order(a), panels.view
+    result = View.new(kernel.dtype, (*a.shape[:-1], columns), order)
+    c = result.transpose(order)
+    rows = c.shape[:-1]
+    a_access = Access(a.transpose(order), "row")
+    a_access.follows_columns = False
+    b_strides = (*[0] * len(rows), b.strides[0] // kernel.panel_width)
+    row_work, weight_work = _work_per_vector(kernel, panels)
+    vector_ns = b.shape[0] * kernel.panel_vectors * gemm.NS_PER_FMA
+    weights_ns = weight_work * vector_ns + b.buffer.size * gemm.NS_PER_WEIGHT_BYTE
+    commands.add(
+        Command(
+            kernel,
+            rows,
+            columns,
+            [a_access, Access(b.as_strided(c.shape, b_strides), "any"), Access(c, "element")],
+            math.prod(rows) * (row_work * vector_ns) + weights_ns,
+            NarrowGemmParams(panels.steps, panels.block_steps, zero_point),
+            row_multiple=kernel.tile_rows,
+            column_multiple=math.lcm(kernel.panel_width, ROW_LANES),
+            reused_bytes=b.buffer.size,
+        )
+    )
+    return result
+
+
+def _work_per_vector(kernel: NarrowGemmKernel, panels: Panels) -> tuple[float, float]:
+    """The work for one vector of columns: for each row, and once for all rows."""
+    steps = panels.steps
+    if kernel.mode == "widening_gemm":
+        return steps, steps * _WIDENING_WORK[kernel.weights.bits]
+    scaling = steps // panels.block_steps * _SCALING_WORK
+    return steps * _INTEGER_STEP_WORK[kernel.unit.integer_dot] + scaling, 0

@@ -1,0 +1,208 @@
+"""Native products with narrow constant weights, against float64 and int64 arithmetic."""
+
+import tracemalloc
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from mlrt_ops.cpu import microkernels
+from mlrt_ops.cpu.emitter import CpuEmitter
+from mlrt_ops.cpu.microkernels import VectorUnit
+from mlrt_ops.lowering.views import View
+from tests.helpers import floats
+from tests.ops.cpu.common import fenced, layouts, lower_kernel, native, operand_views
+
+HOST = microkernels.vector_unit()
+AVX2 = VectorUnit(8, 16, "pmadd", True)
+UNITS = {"host": HOST, "avx2": AVX2, "portable": VectorUnit(4, 32)}
+ROWS = (1, 2, 3, 5, 8, 23)
+
+
+@pytest.fixture(params=UNITS)
+def unit(request, monkeypatch):
+    chosen = UNITS[request.param]
+    if chosen is AVX2 and (HOST.integer_dot == "portable" or HOST == AVX2):
+        pytest.skip("this CPU lacks AVX2, or has nothing wider")
+    monkeypatch.setattr(microkernels, "vector_unit", lambda: chosen)
+
+
+def integers(dtype, *shape, seed=0):
+    info = np.iinfo(dtype)
+    return np.random.default_rng(seed).integers(info.min, info.max + 1, shape).astype(dtype)
+
+
+def check_rows(threads, name, x, *weights, want, **attributes):
+    """Each number of rows is close to `want`, and gives a row the same bits."""
+    constant = range(1, len(weights) + 1)
+    whole = native(threads, name, fenced(x), *weights, constant=constant, **attributes)
+    np.testing.assert_allclose(whole, want, 0, 2e-6 * np.abs(want).max())
+    for rows in ROWS:
+        got = native(threads, name, fenced(x[-rows:]), *weights, constant=constant, **attributes)
+        np.testing.assert_array_equal(got, whole[-rows:], strict=True)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_16_bit_floats(threads, unit, dtype):
+    for depth, columns in [(1, 64), (203, 125), (400, 192)]:
+        x, w = floats(37, depth), floats(depth, columns, seed=1).astype(dtype)
+        want = x.astype("f8") @ w.astype("f8")
+        check_rows(threads, "np.matmul", x, fenced(w), want=want)
+        check_rows(threads, "np.matmul", x, np.asfortranarray(w), want=want)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_every_16_bit_float_is_widened_exactly(threads, unit, dtype):
+    w = np.arange(1 << 16, dtype=np.uint16).view(dtype)[None]
+    got = native(threads, "np.matmul", np.ones((1, 1), "f4"), w, constant=[1])
+    np.testing.assert_array_equal(got, w.astype("f4"))
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+@pytest.mark.parametrize(
+    ("left", "right", "constant"),
+    [
+        ((2, 7, 50), (50, 64), [1]),
+        ((50,), (1, 50, 64), [1]),
+        ((64, 50), (50,), [0]),
+        ((64, 50), (3, 50, 7), [0]),
+        ((7, 50), (50, 2), [1]),
+        ((3, 7, 50), (3, 50, 16), [1]),
+        ((3, 7, 50), (3, 50, 16), []),
+    ],
+)
+def test_a_product_of_16_bit_floats_is_rounded_once(threads, dtype, left, right, constant):
+    # Small integers, so that the sums are exact in float32 and only their rounding is tested.
+    a, b = ((floats(*shape, seed=len(shape)) * 20).round().astype(dtype) for shape in (left, right))
+    got = native(threads, "np.matmul", a, b, constant=constant)
+    np.testing.assert_array_equal(got, (a.astype("f4") @ b.astype("f4")).astype(dtype), strict=True)
+
+
+@pytest.mark.parametrize(("left", "right"), [("u1", "i1"), ("i1", "u1"), ("i1", "i1")])
+def test_bytes_are_exact(threads, unit, left, right):
+    for depth, columns in [(1, 64), (803, 125), (128, 192)]:
+        x, w = integers(left, 37, depth), integers(right, depth, columns, seed=1)
+        x[0], w[:, 0], w[:, 1] = np.iinfo(left).max, np.iinfo(right).max, np.iinfo(right).min
+        zero_points = [
+            (np.zeros((), left), np.zeros((), right)),
+            (np.array(-128).astype(left), np.array(-128).astype(right)),
+            (integers(left, 1), integers(right, columns, seed=2)),
+            (integers(left, 37, 1), integers(right, 1, 1, seed=3)),
+        ]
+        for x_zero, w_zero in zero_points:
+            want = (x.astype("i8") - x_zero) @ (w.astype("i8") - w_zero)
+            for rows in (*ROWS, 37):
+                zero = x_zero[:rows] if x_zero.ndim == 2 else x_zero
+                operands = fenced(x[:rows]), w, zero, w_zero
+                got = native(threads, "nn.matmul_integer", *operands, constant=[1, 3])
+                np.testing.assert_array_equal(got, want[:rows].astype("i4"), strict=True)
+
+
+def test_byte_sums_wrap_as_int32_does(threads, unit):
+    x, w = np.full((2, 70_001), 255, "u1"), np.full((70_001, 64), 255, "u1")
+    zero = np.zeros((), "u1")
+    got = native(threads, "nn.matmul_integer", x, w, zero, zero, constant=[1])
+    assert (got == np.array(255 * 255 * 70_001).astype("i4")).all()
+
+
+def test_any_layout_of_the_operands(threads):
+    x, w, zero = integers("u1", 2, 5, 33), integers("i1", 33, 64, seed=1), np.array(3, "u1")
+    real, scale = floats(2, 5, 33), np.array(0.5, "f4")
+    for a, b, c in zip(layouts(x), layouts(w), layouts(real), strict=True):
+        got = native(threads, "nn.matmul_integer", a, b, zero, zero.view("i1"), constant=[1])
+        np.testing.assert_array_equal(got, (x.astype("i4") - 3) @ (w.astype("i4") - 3))
+        operands = c, b.T, scale, zero.view("i1")
+        got = native(threads, "nn.matmul_quantized", *operands, constant=[1], depth=33)
+        np.testing.assert_allclose(got, real @ ((w - 3.0) / 2), 0, 1e-3)
+
+
+def quantized(columns, depth, bits, block_size, scale_dtype, zero):
+    """The operands of `nn.matmul_quantized`, and the float64 weights that they stand for."""
+    rng, blocks = np.random.default_rng(depth), -(-depth // block_size)
+    codes = rng.integers(0, 1 << bits, (columns, blocks * block_size))
+    codes[0] = (1 << bits) - 1
+    packed = (codes.reshape(columns, -1, 8 // bits) << np.arange(0, 8, bits)).sum(-1).astype("u1")
+    scale = rng.uniform(-1, 1, (columns, blocks)).astype(scale_dtype)
+    zeros = {
+        "one": np.array(1 << bits - 1, "u1"),
+        "integers": rng.integers(0, 1 << bits, scale.shape).astype("u1"),
+        "floats": rng.uniform(0, 1 << bits, scale.shape).astype(scale_dtype),
+    }[zero]
+    centred = codes.reshape(columns, blocks, -1) - zeros.astype("f8")[..., None]
+    real = (centred * scale.astype("f8")[..., None]).reshape(columns, -1)[:, :depth]
+    return (packed, scale, zeros), real
+
+
+def rounded(x, block_size):
+    result = x.astype("f8")
+    for start in range(0, x.shape[-1], block_size):
+        block = x[:, start : start + block_size]
+        limit = np.abs(block).max(-1, keepdims=True)
+        result[:, start : start + block_size] = np.rint(block * (127 / limit)) * (limit / 127)
+    return result
+
+
+@pytest.mark.parametrize("round_input", [False, True])
+@pytest.mark.parametrize(
+    ("bits", "block_size", "scale_dtype", "zero"),
+    [
+        (4, 32, "f4", "one"),
+        (4, 16, "f2", "floats"),
+        (4, 256, "f4", "integers"),
+        (8, 64, ml_dtypes.bfloat16, "integers"),
+        (2, 32, "f4", "one"),
+    ],
+)
+def test_quantized_blocks(threads, unit, bits, block_size, scale_dtype, zero, round_input):
+    attributes = {"bits": bits, "block_size": block_size, "round_input": round_input}
+    for depth, columns in [(5, 64), (1387, 125), (256, 192)]:
+        operands, real = quantized(columns, depth, bits, block_size, scale_dtype, zero)
+        x = floats(37, depth)
+        x[-1], x[-2] = 1, -1  # With the largest codes, these give the largest integer sums.
+        want = (rounded(x, block_size) if round_input else x) @ real.T
+        name = "nn.matmul_quantized"
+        check_rows(threads, name, x, *operands, want=want, depth=depth, **attributes)
+
+
+def test_rounding_keeps_zeros_and_spreads_what_is_not_finite(threads):
+    operands, _ = quantized(64, 64, 4, 32, "f4", "one")
+    x = np.zeros((4, 64), "f4")
+    x[1, 3], x[2, 40], x[3] = np.nan, np.inf, 1e-42
+    attributes = {"depth": 64, "bits": 4, "block_size": 32, "round_input": True}
+    got = native(threads, "nn.matmul_quantized", x, *operands, constant=[1, 2], **attributes)
+    assert not got[0].any()
+    assert not np.isfinite(got[1:3]).any()
+    assert np.abs(got[3]).max() < 1e-30
+
+
+def product_of(name, x, *constants, **attributes):
+    emitter = CpuEmitter()
+    views = *operand_views([x]), *map(View.of, constants)
+    emitter.output(lower_kernel(emitter, name, *views, **attributes), 1)
+    (command,) = [step for step in emitter.finish().steps if step.is_contraction]
+    return command
+
+
+@pytest.mark.parametrize("bits", [4, 8, 16])
+def test_all_row_counts_share_one_copy_that_is_packed_in_slabs(bits):
+    depth, columns, attributes, dtype = 1024, 16384, {}, "f4"
+    if bits == 16:
+        name, constants = "np.matmul", [np.ones((depth, columns), "f2")]
+    elif bits == 8:
+        name, dtype = "nn.matmul_integer", "u1"
+        constants = [np.ones((depth, columns), "u1"), np.uint8(1), np.uint8(2)]
+    else:
+        name, attributes = "nn.matmul_quantized", {"depth": depth, "bits": 4, "block_size": 128}
+        constants = [np.ones((columns, 512), "u1"), np.ones((columns, 8), "f2"), np.uint8(8)]
+    few, many = (
+        product_of(name, np.ones((rows, depth), dtype), *constants, **attributes)
+        for rows in (1, 300)
+    )
+    assert few.weights.buffer.pack_key == many.weights.buffer.pack_key
+    assert 1 <= few.reused_bytes / (depth * columns * bits / 8) < 1.05
+    tracemalloc.start()
+    try:
+        assert few.weights.buffer.pack().nbytes == few.reused_bytes
+        assert tracemalloc.get_traced_memory()[1] < few.reused_bytes + (3 << 20)
+    finally:
+        tracemalloc.stop()
