@@ -96,9 +96,7 @@ def tokens(folder: Path, precisions: list[str]) -> None:
         for _ in range(steps):
             exact[context].step()
     del reference
-    print(
-        "| weights | threads | context | mlrt | peer | ratio | of bandwidth | error ratio |"
-    )
+    print("| weights | threads | context | mlrt | peer | ratio | of bandwidth | error ratio |")
     for precision in precisions:
         file, weight_bytes = PRECISIONS[precision]
         loaded = mlrt.load(folder / file)

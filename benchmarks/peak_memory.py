@@ -131,7 +131,9 @@ def rows() -> Iterator[tuple[str, Callable[[Path], Path], str]]:
 
 def main(scratch: Path) -> None:
     print("Peaks are in MB. Load times are seconds of CPU: .onnx, .mlrt and onnxruntime.")
-    print("| work | `.onnx`, cold | `.onnx` | `.mlrt` | onnxruntime | ratio, cold and warm | load times |")
+    print(
+        "| work | `.onnx`, cold | `.onnx` | `.mlrt` | onnxruntime | ratio, cold and warm | load times |"
+    )
     print("|---" * 7 + "|")
     for name, model, work in rows():
         if not sys.argv[1:] or any(word in name for word in sys.argv[1:]):

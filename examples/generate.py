@@ -1,6 +1,7 @@
 """Several clients stream text from a language model at once, and one of them leaves early.
 
 The whole greedy loop is one program: it carries the key/value cache, and emits each token.
+It is batched, so the clients' steps share each pass over the weights, whatever their lengths.
 
 Usage: python examples/generate.py MODEL [QUESTION ...]
 
@@ -132,7 +133,7 @@ def main() -> None:
     stop_token, *others = tokenizer.encode(END_OF_TURN, add_special_tokens=False).ids
     if others:
         sys.exit(f"the tokenizer has no {END_OF_TURN}: change CHAT and END_OF_TURN for this model")
-    generate = greedy_loop(decoder, stop_token)
+    generate = greedy_loop(decoder, stop_token).batched()
     trio.run(serve, generate, tokenizer, options.questions, options.limit)
 
 

@@ -29,12 +29,14 @@ def model(tmp_path_factory):
     return path
 
 
-def test_concurrent_generations_give_onnxruntimes_tokens(example, model):
+@pytest.mark.parametrize("batched", [False, True])
+def test_concurrent_generations_give_onnxruntimes_tokens(example, model, batched):
     expected = [decoders.greedy_tokens(model, prompt, LIMIT) for prompt in PROMPTS]
     stop_token = expected[1][6]
     expected = [tokens[: [*tokens, stop_token].index(stop_token)] for tokens in expected]
     assert len(set(map(len, expected))) > 1
     generate = example["greedy_loop"](mlrt.load(model), stop_token)
+    generate = generate.batched() if batched else generate
 
     async def client(prompt, tokens):
         async with generate.stream([prompt], LIMIT) as items:
