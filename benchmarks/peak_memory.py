@@ -132,7 +132,8 @@ def rows() -> Iterator[tuple[str, Callable[[Path], Path], str]]:
 def main(scratch: Path) -> None:
     print("Peaks are in MB. Load times are seconds of CPU: .onnx, .mlrt and onnxruntime.")
     print(
-        "| work | `.onnx`, cold | `.onnx` | `.mlrt` | onnxruntime | ratio, cold and warm | load times |"
+        "| work | `.onnx`, cold | `.onnx` | `.mlrt` | onnxruntime | ratio, cold and warm "
+        "| load times |"
     )
     print("|---" * 7 + "|")
     for name, model, work in rows():
