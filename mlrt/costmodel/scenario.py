@@ -65,6 +65,11 @@ def make_scenario(
     op_ids: Mapping[Op, OpId], times: Mapping[str, str | float], trips: Mapping[str, int]
 ) -> Scenario:
     """Resolve the user's what-ifs. Raises InputError for a bad value, or a key with no match."""
+    for option, value in (("times", times), ("trips", trips)):
+        if not isinstance(value, Mapping):
+            raise InputError(
+                f'{option} must be a dict, whose key may be "*", not {type(value).__name__}'
+            )
     kernels = {op: op_id for op, op_id in op_ids.items() if op_id.kind in ("computes", "waits")}
     loops = {op: op_id for op, op_id in op_ids.items() if op.definition in LOOPS}
     time_overrides = {

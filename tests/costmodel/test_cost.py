@@ -106,6 +106,7 @@ def test_costs_and_memory_follow_symbolic_shapes():
         ({"times": {"np.tahn": "2x"}}, "did you mean 'np.tanh'"),
         ({"times": {"np.tanh": "fast"}}, "a duration such as 5ms"),
         ({"trips": {"*": 3}}, "there is no loop"),
+        ({"trips": 3}, "trips must be a dict"),
         ({"workers": 0}, "workers must be"),
     ],
 )

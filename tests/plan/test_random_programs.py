@@ -149,7 +149,7 @@ def check(seed, engines):
         assert [x.tobytes() for x in results] == [x.tobytes() for x in first], f"seed {seed}"
 
 
-def check_many(seeds):
+def check_many(seeds, check=check):
     engines = [Engine(1), Engine(3)]
     try:
         for seed in seeds:

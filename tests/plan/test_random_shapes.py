@@ -15,10 +15,10 @@ import pytest
 import mlrt
 from mlrt.ir.interpreter import interpret
 from mlrt.passes.rejoin import unsplit
-from mlrt.runtime.engine import Engine
 from tests.helpers import floats
 from tests.native_fixtures import fence_native_plans
 from tests.ops.cpu.common import fenced, layouts
+from tests.plan.test_random_programs import check_many
 
 # Around 0 and 1, the widths of vectors and panels, and the ends of buckets.
 SMALL = [0, 1, 2, 3, 4, 5, 7, 8, 9, 12, 15, 16, 17, 24, 31, 33]
@@ -148,8 +148,8 @@ class Steps:
                 rows.append(total)
             return at + 1, left - 1, total, rows
 
-        # Rounding cannot change `left`, and so the trips.
-        left = (self.values[0] > 0.5).sum()
+        # Rounding cannot change `left`, and so the trips. As an integer, it is a counter.
+        left = (self.values[0] > 0.5).sum().astype(self.rng.choice(["f4", "f4", "f4", "i8"]))
         initial = (0, left, np.tanh(x.sum(0)), mlrt.TensorList([x.sum(0)]))
         test = lambda state: (state[0] < length) & (state[1] > 0)  # noqa: E731
         if collects:
@@ -242,25 +242,15 @@ def program_is_large(program, inputs):
     return False
 
 
-def check_many(seeds):
-    engines = [Engine(1), Engine(3)]
-    try:
-        for seed in seeds:
-            check(seed, engines)
-    finally:
-        for engine in engines:
-            engine.pool.close()
-
-
-@pytest.mark.parametrize("first_seed", range(0, 40, 10))
 @pytest.mark.filterwarnings("ignore:Mean of empty slice")
-def test_results_do_not_depend_on_earlier_shapes(first_seed, native_plans, region_runs, templates):
-    check_many(range(first_seed, first_seed + 10))
+def test_results_do_not_depend_on_earlier_shapes(native_plans, region_runs, templates):
+    check_many(range(30), check)
     # Every fresh program plans. Of the others' runs, a good part only patch.
-    assert len(region_runs) > 60 and sum(region.op_count > 4 for region in templates) > 30
+    assert len(region_runs) > 180 and sum(region.op_count > 4 for region in templates) > 90
+    assert any(plan.has_conditional_loop for plan in native_plans)
 
 
 if __name__ == "__main__":
     os.environ["MLRT_NATIVE"] = "strict"
     fence_native_plans(pytest.MonkeyPatch())
-    check_many(range(int(sys.argv[1]), int(sys.argv[2])))
+    check_many(range(int(sys.argv[1]), int(sys.argv[2])), check)
