@@ -1,5 +1,6 @@
 """Loops inside native regions: counted ones, and conditional ones that the data ends."""
 
+import re
 import threading
 
 import numpy as np
@@ -303,13 +304,13 @@ def nesting(x):
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
-        (reshaping, "its loop changes a tensor's shape"),
-        (sorting, "np.sort has no native form"),
-        (nesting, "it depends on the data"),
+        (reshaping, "it lengthens what it carries"),
+        (sorting, r"stops at mlrt.while.*np.sort has no native form"),
+        (nesting, r"stops at mlrt.while.*it depends on the data"),
     ],
 )
 def test_other_loops_are_driven_from_python(function, reason):
     program = mlrt.trace(function, mlrt.TensorSpec((None, 24), "float32"))
     assert_matches_numpy(program, function, x := floats(300, 24) * 9)
     (loop,) = [r for r in program.explain(inputs={"x": x}).regions if r.backend == "control"]
-    assert "stops at mlrt.while" in loop.reason and reason in loop.reason
+    assert re.search(reason, loop.reason)
