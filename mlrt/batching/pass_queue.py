@@ -117,7 +117,7 @@ class _PassQueue(BatchQueue[_Pass]):
 
     def _begin(self, members: Sequence[Member[_Pass]]) -> bool:
         self._rhythm.began = perf_counter()
-        self._batcher.batches += not all(member.work.request.is_counted for member in members)
+        self._batcher.batches += not any(member.work.request.is_counted for member in members)
         for member in members:
             member.work.request.is_counted = True
         return True

@@ -118,16 +118,19 @@ class BoundaryFinder:
         return Boundaries(by_op, dependence, op_count, refusal, obstacle, writes, loops)
 
     def _loop_bounds(self, op: Op) -> list[Value]:
-        """Return the operands that decide the trips of `op`, if it is a loop with a counter."""
+        """Return the operands whose values a native plan needs, to bound the counters of a loop.
+
+        A loop that the data may end early needs them only to write at its counter.
+        """
         if op.definition is not control.WHILE or self._obstacle(op):
             return []
-        induction, (selector, *carried) = (
-            self._code.induction(op.attributes["body"].name),
-            op.operands,
-        )
-        if not induction.is_counted:
-            return []
-        return [selector, *(carried[position] for position in induction.deciding_params)]
+        body, (selector, *carried) = op.attributes["body"].name, op.operands
+        induction = self._code.induction(body)
+        bounds = [carried[position] for position in induction.deciding_params]
+        if induction.is_counted:
+            return [selector, *bounds]
+        kernels = (builtin_kernel(node.op) for node in self._code.linear(body).nodes)
+        return bounds if any(kernel and kernel.updates_part for kernel in kernels) else []
 
     def _obstacle(self, op: Op) -> str | None:
         """Return why `op` can be in no region, whatever its operands are; or None."""
@@ -179,8 +182,9 @@ class BoundaryFinder:
         selector, *arguments = op.operands
         if op.definition is not control.WHILE:
             return dependence.of_value(selector) is Dependence.DATA
-        deciding = self._loop_bounds(op)
-        if not deciding and (condition := self._code.loop_condition(op.attributes["body"].name)):
+        body = op.attributes["body"].name
+        deciding = self._loop_bounds(op) if self._code.induction(body).is_counted else []
+        if not deciding and (condition := self._code.loop_condition(body)):
             deciding = [selector, *(arguments[position] for position in condition.element_params)]
         return not deciding or Dependence.DATA in map(dependence.of_value, deciding)
 

@@ -200,6 +200,23 @@ def test_a_bounded_counter_indexes_a_loop_that_may_end_early(native_plans):
     assert len(loops_in(native_plans)) >= 6
 
 
+def test_the_bound_of_a_loop_that_may_end_early_can_be_an_input(native_plans):
+    def greedy(h, limit):
+        def trip(state):
+            at, h, tokens = state
+            tokens = tokens.copy()
+            tokens[at] = np.argmax(h := np.tanh(h @ W))
+            return at + 1, h, tokens
+
+        goes_on = lambda state: (state[0] < limit) & (np.abs(state[1]).max() > 0.3)  # noqa: E731
+        return mlrt.while_loop(goes_on, trip, (0, h, np.zeros(60, np.int64)))
+
+    program = mlrt.trace(greedy, ROW, np.int64(0))
+    for limit in (30, 60, 45):
+        assert_matches_numpy(program, greedy, H[0], np.int64(limit))
+    assert len(loops_in(native_plans)) == 3
+
+
 def spin(h):
     return mlrt.while_loop(lambda h: h.max() < 9, lambda h: np.tanh(h @ W), h)
 
