@@ -47,7 +47,7 @@ def take_turn(
             yield member.task.signal
             if member.task.signal.value is not None:  # None is from `Member.run_alone`.
                 return member.task.signal.value
-        return (yield run_alone())
+        return (yield from run_alone())  # An error then reaches the frame that takes the turn.
     finally:
         queue.release(member)
 

@@ -49,7 +49,11 @@ def batch_function(
         with batcher.lock:
             batcher.batches += 1
         return (yield frame())
-    return (yield from take_turn(_RequestQueue, batcher, callee, Member(call, request), frame))
+
+    def run_alone() -> Frame:
+        return (yield frame())
+
+    return (yield from take_turn(_RequestQueue, batcher, callee, Member(call, request), run_alone))
 
 
 class _RequestQueue(BatchQueue[Request]):

@@ -133,6 +133,8 @@ async def test_a_step_of_a_pipeline_merges(passes):
 async def test_a_bad_call_harms_no_other(passes):
     program = mlrt.trace(encode, IDS)
     batched, requests = program.batched(max_delay=0.05), [ids(5), ids(6) + 50, ids(7)]
+    with pytest.raises(mlrt.KernelError, match="out of"):
+        await batched.run(requests[1])
     for _ in range(3):
         first, bad, last = await gather(batched, requests)
         assert isinstance(bad, mlrt.KernelError) and "out of" in str(bad)
@@ -258,6 +260,30 @@ async def test_a_dynamically_quantized_model_merges(tmp_path, passes):
     model.graph.initializer.append(onnx.numpy_helper.from_array(weights, "weights"))
     onnx.save(model, tmp_path / "model.onnx")
     requests = [(floats(rows, 512) * rows,) for rows in (4, 5, 9)]
+    await assert_same_as_alone(mlrt.load(tmp_path / "model.onnx"), requests)
+    assert max(passes) > 1
+
+
+@pytest.mark.parametrize("level", [0, 4])
+async def test_narrow_weights_merge(level, tmp_path, passes):
+    import onnx
+
+    text = f"""<ir_version: 9, opset_import: ["": 17, "com.microsoft": 1]>
+    g (float[batch, length, 500] x) => (float[batch, length, 70] y) {{
+        h = com.microsoft.MatMulNBits <K = 500, N = 512, bits = 4, block_size = 32,
+            accuracy_level = {level}> (x, codes, scales)
+        wide = Cast <to = 1> (halves)
+        y = MatMul(h, wide)
+    }}"""
+    model = onnx.parser.parse_model(text)
+    weights = {
+        "codes": np.random.default_rng(0).integers(0, 256, (512, 16, 16), np.uint8),
+        "scales": floats(512 * 16),
+        "halves": floats(512, 70, dtype=np.float16),
+    }
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(x, k) for k, x in weights.items())
+    onnx.save(model, tmp_path / "model.onnx")
+    requests = [(floats(1, length, 500),) for length in (4, 5, 9)]
     await assert_same_as_alone(mlrt.load(tmp_path / "model.onnx"), requests)
     assert max(passes) > 1
 
