@@ -45,7 +45,9 @@ def text(length: int) -> np.ndarray:
 
     path = hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json")
     manual = (Path(__file__).parents[1] / "docs" / "architecture.md").read_text("utf-8")
-    return np.array([Tokenizer.from_file(path).encode(manual).ids[:length]])
+    tokenizer = Tokenizer.from_file(path)
+    tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # From 1.0 on.
+    return np.array([list(tokenizer.encode(manual).ids)[:length]])
 
 
 def feed_of(ids: Any, cache: list[Any]) -> Feed:
