@@ -15,17 +15,18 @@ from typing import Any
 import attrs
 import numpy as np
 
+from mlrt_ops.core import subnormals
 from mlrt_ops.core.dims import ceil_div
 from mlrt_ops.core.dtypes import F32, Array, DType
 from mlrt_ops.core.scalar_expr import Unsupported
 from mlrt_ops.core.symbolic import same
-from mlrt_ops.cpu.arena import CACHE_LINE, bytes_to_cache_line
 from mlrt_ops.cpu.commands import Access, Command, CommandList
 from mlrt_ops.cpu.copy import contiguous, reshape
 from mlrt_ops.cpu.elementwise import NS_PER_BYTE
 from mlrt_ops.cpu.encoding import PackParams
 from mlrt_ops.cpu.gemm import ReductionAxis
 from mlrt_ops.cpu.microkernels import ROW_LANES, GemmKernel, PackKernel
+from mlrt_ops.host import huge_pages
 from mlrt_ops.lowering.views import Buffer, Sizes, View, dense_strides
 
 # A constant this small may be folded anew for each plan, so it is compared by value.
@@ -88,10 +89,7 @@ class _SubtractZeroPoint:
 
 
 def aligned_zeros(shape: Sizes, dtype: DType) -> Array:
-    size = math.prod(shape) * dtype.itemsize
-    memory = np.zeros(size + CACHE_LINE, np.uint8)
-    start = bytes_to_cache_line(memory)
-    return memory[start : start + size].view(dtype).reshape(shape)
+    return huge_pages.zeros(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
 
 
 def _pack_array(b: Array, batch_rank: int, runs: int, microkernel: GemmKernel) -> Array:
@@ -111,6 +109,8 @@ def _pack_array(b: Array, batch_rank: int, runs: int, microkernel: GemmKernel) -
     by_panel = b[..., : full * width].reshape(*b.shape[:-1], full, width)
     panels[..., :full, :, :] = by_panel.swapaxes(-2, -3)
     panels[..., full:, :, :remainder] = b[..., None, :, full * width :]
+    if microkernel.mode != "int16_gemm" and subnormals.has_dead_weights(panels):
+        subnormals.flush(panels)
     return panels
 
 

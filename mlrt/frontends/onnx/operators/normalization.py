@@ -10,7 +10,7 @@ from mlrt.frontends.onnx.node import Node
 from mlrt.frontends.onnx.registry import operator
 from mlrt.frontends.onnx.static_info import dtype, require_shape
 from mlrt.ir.graph import Value
-from mlrt_ops.core import dtypes
+from mlrt_ops.core import dtypes, subnormals
 
 
 def reshape_per_channel(node: Node, parameter: Value, x: Value) -> Value:
@@ -73,6 +73,7 @@ def batch_normalization(
     """
     wide, ndim, running_stats = node.widen(x), len(require_shape(x)), []
     input_stats = mean, variance
+    scale, bias = _without_subnormals(node, scale), _without_subnormals(node, bias)
     scale, bias, mean, variance = (node.cast(v, dtype(wide)) for v in (scale, bias, *input_stats))
 
     def broadcast(parameter: Value) -> Value:
@@ -91,6 +92,13 @@ def batch_normalization(
         node.multiply(node.subtract(wide, broadcast(mean)), broadcast(factor)), broadcast(bias)
     )
     return [node.narrow(y, dtype(x)), *running_stats]
+
+
+def _without_subnormals(node: Node, parameter: Value) -> Value:
+    """Make dead channels give zeros, which the next layer multiplies at full speed."""
+    if parameter.constant is None or not subnormals.has_dead_weights(parameter.constant):
+        return parameter
+    return node.constant(subnormals.flush(parameter.constant.copy()), dtypes.F32)
 
 
 def _normalize_groups(node: Node, x: Value, groups: Value, epsilon: float, *affine: Value) -> Value:
