@@ -30,6 +30,7 @@ Tile: TypeAlias = Sequence[Sequence[Variable]]  # By row, and then by vector.
 
 _CHUNK_BYTES = 24 << 10
 _PREFETCH_BYTES = 4 << 10  # How far ahead of its reader B is fetched.
+_SHARE_BYTES = 16  # A register tile's share of the prefetching is counted in parts of this.
 _LOWER_HEIGHTS = (1, 2, 4)  # Register tiles for the last rows.
 _MAX_INT16_STEPS = 8  # 16 products of a 4-bit weight and an int8 always fit an int16.
 
@@ -61,7 +62,7 @@ class _Generator(abc.ABC):
         self._ahead = IntVariable(self._fn, 0)  # The next address of B to prefetch.
         # The register tiles of a chunk share the work of prefetching.
         self._tiles = (self._module.rows + (kernel.tile_rows - 1)) // kernel.tile_rows
-        self._prefetch_stride = (self._tiles + (CACHE_LINE - 1)) // self._tiles
+        self._share = (self._tiles + (_SHARE_BYTES - 1)) // self._tiles
 
     @abc.abstractmethod
     def _chunk_steps(self) -> int: ...
@@ -107,11 +108,9 @@ class _Generator(abc.ABC):
     def _prefetch(self, bytes_read: int) -> None:
         """Prefetches one register tile's share, for so many bytes of B that it has read."""
         address = self._ahead.current
-        for _ in range(ceil_div(bytes_read, CACHE_LINE)):
-            self._fn.prefetch(address)
-            address = address + self._prefetch_stride
-        stride = (self._tiles + (bytes_read - 1)) // self._tiles
-        self._ahead.assign(self._ahead.current + stride)
+        for line in range(0, bytes_read, CACHE_LINE):
+            self._fn.prefetch(address + self._share * (line // _SHARE_BYTES))
+        self._ahead.assign(address + self._share * ceil_div(bytes_read, _SHARE_BYTES))
 
     def _add_to_c(self, chunk: _Chunk, rows: Sequence[Int], tile: Tile) -> None:
         """Adds a register tile to C, or stores it if the chunk is the panel's first."""
