@@ -1,11 +1,19 @@
-"""How closely quantized MiniLM's results follow onnxruntime's."""
+"""MiniLM with 8-bit and 4-bit weights, beside onnxruntime: speed and accuracy."""
 
 from __future__ import annotations
 
+import tempfile
+from functools import partial
+from pathlib import Path
+
 import numpy as np
+import onnx
+from onnx import helper, numpy_helper
 
 import mlrt
 from benchmarks import harness
+
+BLOCK = 32  # The 4-bit weights that share a scale.
 
 
 def agreement(path: str) -> None:
@@ -32,5 +40,57 @@ def agreement(path: str) -> None:
         print(f"{worst:.3f} on average for the worst input")
 
 
+def with_4_bit_weights(folder: str, accuracy_level: int) -> str:
+    """Save MiniLM with MatMulNBits for its products with weights, and return the file's path.
+
+    As with onnxruntime's symmetric quantizer, a block's largest weight becomes -8 steps.
+    """
+    model = onnx.load(harness.minilm_path())
+    initializers = {x.name: x for x in model.graph.initializer}
+    for node in model.graph.node:
+        if node.op_type != "MatMul" or (name := node.input[1]) not in initializers:
+            continue
+        depth, columns = initializers[name].dims
+        blocks = numpy_helper.to_array(initializers[name]).T.reshape(columns, -1, BLOCK)
+        scales = np.take_along_axis(blocks, np.abs(blocks).argmax(-1, keepdims=True), -1) / -8
+        codes = np.clip(np.rint(blocks / scales) + 8, 0, 15).astype(np.uint8)
+        packed = codes[..., ::2] | codes[..., 1::2] << 4
+        initializers[name].CopyFrom(numpy_helper.from_array(packed, name))
+        model.graph.initializer.append(numpy_helper.from_array(scales[..., 0], f"{name}_scales"))
+        node.op_type, node.domain = "MatMulNBits", "com.microsoft"
+        node.input.append(f"{name}_scales")
+        sizes = {"K": depth, "N": columns, "block_size": BLOCK, "accuracy_level": accuracy_level}
+        node.attribute.extend(helper.make_attribute(*item) for item in sizes.items())
+    model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
+    path = str(Path(folder) / f"minilm_4_bits_level_{accuracy_level}.onnx")
+    onnx.save(model, path)
+    return path
+
+
+def speed(name: str, path: str, lengths: list[int]) -> None:
+    """Time one input of each length, and compare each side's distance from the float32 model."""
+    loaded, exact = mlrt.load(path), harness.session(harness.minilm_path(), 1)
+    for threads in (1, 2):
+        peer = harness.session(path, threads)
+        with harness.on_workers(loaded, threads) as program:
+            for length in lengths:
+                inputs = harness.minilm_inputs(1, length)
+                runs = partial(program.run_sync, inputs), partial(peer.run, None, inputs)
+                ours, theirs = harness.compare(*runs, repeat=5)
+                what = f"{name}, 1x{length}, {threads} thread{'s' * (threads > 1)}"
+                harness.report(what, ours, "onnxruntime", theirs)
+    errors = np.zeros(2)
+    for length in range(8, 129, 8):
+        inputs = harness.minilm_inputs(1, length)
+        (want,) = exact.run(None, inputs)
+        outputs = *loaded.run_sync(inputs).values(), *peer.run(None, inputs)
+        errors += [np.square(y - want).sum() for y in outputs]
+    print(f"{name}: {np.sqrt(errors[0] / errors[1]):.2f} times onnxruntime's error")
+
+
 if __name__ == "__main__":
+    speed("int8", harness.minilm_path("model_quantized"), [4, 16, 67, 128])
+    with tempfile.TemporaryDirectory() as temporary:
+        for level in (0, 4):
+            speed(f"4-bit, accuracy level {level}", with_4_bit_weights(temporary, level), [16, 128])
     agreement(harness.minilm_path("model_quantized"))

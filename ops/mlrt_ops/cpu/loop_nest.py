@@ -16,7 +16,7 @@ from mlrt_ops.cpu.arena import CACHE_LINE
 from mlrt_ops.cpu.commands import Access, Command
 from mlrt_ops.cpu.encoding import SCRATCH_BYTES, Tiles
 from mlrt_ops.cpu.microkernels import GemmKernel
-from mlrt_ops.cpu.tiling import L2_BYTES, MIN_TALL_ROWS, TALL_ROWS, TASK_NS
+from mlrt_ops.cpu.tiling import L1_BYTES, L2_BYTES, MIN_TALL_ROWS, MIN_TASK_NS, TALL_ROWS, TASK_NS
 from mlrt_ops.lowering.views import Buffer
 
 _MIN_ROWS = 6  # With small weights, one register tile is enough.
@@ -92,6 +92,8 @@ class LoopNest:
         row_bytes = sum(nominal(x.columns) * x.itemsize for x in (*fused_inputs, command.output))
         if min(wanted_rows, rows) * row_bytes > SCRATCH_BYTES:
             return False
+        if rows < MIN_TALL_ROWS and any(_shares_columns(x, workers) for x in (self, command)):
+            return False
         tasks = tiling.wanted_tasks(nominal(self.ns) + nominal(command.ns), TASK_NS, workers)
         return not self.splits_columns or rows // min_rows >= tasks
 
@@ -142,6 +144,12 @@ class LoopNest:
             )
             for writer in writers
         )
+
+
+def _shares_columns(work: LoopNest | Command, workers: int) -> bool:
+    """Whether workers would gain by each reading the weights of some columns, for a few rows."""
+    has_large_weights = work.splits_columns and nominal(work.reused_bytes) > L1_BYTES
+    return has_large_weights and tiling.wanted_tasks(nominal(work.ns), MIN_TASK_NS, workers) > 1
 
 
 def _has_constant_weights(command: Command) -> bool:

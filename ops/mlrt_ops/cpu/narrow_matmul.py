@@ -38,6 +38,7 @@ I16 = np.dtype(np.int16)
 _MAX_TILE_ROWS = 8
 _MAX_PANEL_WIDTH = 64
 _CHAINS = 8  # A single row hides the latency of an FMA with a panel of this many vectors.
+_RECENT_STEPS = 32  # How far back to look for rows that have been rounded already.
 _MAX_ROUNDED_BLOCK = 1 << 15  # The sums of a longer block could overflow an int32.
 
 # The cost model, for the reference machine. Work is counted in vector multiply-adds.
@@ -49,7 +50,7 @@ _NS_PER_ROUNDED_ELEMENT = 0.25
 
 def float16_matmul(commands: CommandList, a: View, weights: View) -> View:
     """Multiplies float32 rows by float16 or bfloat16 weights."""
-    kernel = _choose_microkernel("widening_gemm", WeightFormat(16, weights.dtype), weights.shape[0])
+    kernel = choose_microkernel("widening_gemm", WeightFormat(16, weights.dtype), weights.shape[0])
     panels = narrow_packing.pack_floats(weights, kernel)
     return _emit(commands, kernel, _with_dense_rows(commands, a), panels, weights.shape[0])
 
@@ -67,11 +68,11 @@ def quantized_matmul(
     zero_dtype, zero_point = _describe_zero_points(weights)
     format = WeightFormat(bits, None, weights.scale.dtype, zero_dtype)
     if not round_input:
-        kernel = _choose_microkernel("widening_gemm", format, columns)
+        kernel = choose_microkernel("widening_gemm", format, columns)
     elif size & (size - 1) or not ROW_LANES <= size <= _MAX_ROUNDED_BLOCK:
         raise Unsupported(f"native code does not round its input in blocks of {size}")
     else:
-        kernel = _choose_microkernel("block_gemm", format, columns, size)
+        kernel = choose_microkernel("block_gemm", format, columns, size)
         a = _round_blocks(commands, a, depth, size, -zero_point if zero_dtype is None else -1)
     panels = narrow_packing.pack_quantized(weights, depth, kernel)
     return _emit(commands, kernel, a, panels, columns, zero_point)
@@ -95,18 +96,33 @@ def _round_blocks(
     order = _row_order(a)
     rounded = View.new(U8, (*rows, row_bytes), order)
     source, target = a.transpose(order), rounded.transpose(order)
-    commands.add(
-        Command(
-            kernel,
-            target.shape[:-1],
-            row_bytes,
-            [Access(source, "row"), Access(target, "row")],
-            math.prod(rows) * (depth * _NS_PER_ROUNDED_ELEMENT),
-            RoundBlocksParams(depth=depth, sum_factor=sum_factor),
-            splits_columns=False,
-        )
+    command = Command(
+        kernel,
+        target.shape[:-1],
+        row_bytes,
+        [Access(source, "row"), Access(target, "row")],
+        math.prod(rows) * (depth * _NS_PER_ROUNDED_ELEMENT),
+        RoundBlocksParams(depth=depth, sum_factor=sum_factor),
+        splits_columns=False,
     )
+    if (earlier := _find_equal(commands, command)) is not None:
+        return View(earlier.output.buffer, 0, U8, rounded.shape, rounded.strides)
+    commands.add(command)
     return rounded
+
+
+def _find_equal(commands: CommandList, command: Command) -> Command | None:
+    """A recent command that does the same to the same input, as for queries, keys and values."""
+    (source,) = command.inputs
+    for step in reversed(commands.steps[-_RECENT_STEPS:]):
+        if not isinstance(step, Command) or step.output.buffer is source.buffer:
+            break
+        is_alike = step.microkernel == command.microkernel and step.params == command.params
+        if not is_alike or (x := step.inputs[0]).buffer is not source.buffer:
+            continue
+        if source.has_same_rows(command.rows, x, step.rows):
+            return step
+    return None
 
 
 def byte_matmul(commands: CommandList, x: View, x_zero: View, weights: View, zero: View) -> View:
@@ -117,7 +133,7 @@ def byte_matmul(commands: CommandList, x: View, x_zero: View, weights: View, zer
     by the sums of the rows. With VNNI so is `x_zero`, by the sums of the columns.
     """
     columns, depth = weights.shape
-    kernel = _choose_microkernel("int8_gemm", WeightFormat(8), columns)
+    kernel = choose_microkernel("int8_gemm", WeightFormat(8), columns)
     if kernel.unit.integer_dot == "vnni":
         a = _as_unsigned_quads(commands, x, depth)
     else:
@@ -192,7 +208,7 @@ def _row_order(a: View) -> list[int]:
     return [*(axis for axis in a.order if axis != last), last]
 
 
-def _choose_microkernel(
+def choose_microkernel(
     mode: GemmMode, weights: WeightFormat, columns: int, block_size: int = 0
 ) -> NarrowGemmKernel:
     return _microkernel_for(microkernels.vector_unit(), mode, weights, columns, block_size)

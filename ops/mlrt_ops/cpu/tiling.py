@@ -107,9 +107,9 @@ def _split(
     (height, width), row_tiles = tile, ceil_div(matrix.rows, tile.rows)
     if by_columns and nest.splits_columns and row_tiles * ceil_div(matrix.columns, width) < count:
         parts = _round_up(ceil_div(count, row_tiles), nest.workers)
-        width = _balanced_size(
-            matrix.columns, ceil_div(matrix.columns, parts), nest.column_multiple
-        )
+        # Rounded up to whole panels, the tiles could be too few to share evenly.
+        width = ceil_div(matrix.columns, parts) // nest.column_multiple * nest.column_multiple
+        width = _balanced_size(matrix.columns, width, nest.column_multiple)
     if row_tiles < (parts := ceil_div(count, ceil_div(matrix.columns, width))):
         height = _balanced_size(matrix.rows, ceil_div(matrix.rows, parts), nest.row_multiple)
     return height, width

@@ -8,8 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import llvmlite.binding as llvm
 import pytest
 
-from mlrt_ops.cpu import gemm, microkernels
+from mlrt_ops.cpu import gemm, microkernels, narrow_matmul
 from mlrt_ops.cpu.llvm import code_cache, driver, jit, library
+from mlrt_ops.cpu.microkernels import WeightFormat
 
 SCRIPT = """
 import sys
@@ -107,8 +108,11 @@ def test_the_key_names_the_cpu():
 @pytest.mark.parametrize(
     ("triple", "cpu", "unit"),
     [
-        ("x86_64-linux-gnu", "icelake-server", (16, 32)),
-        ("aarch64-linux-gnu", "neoverse-n1", (4, 32)),
+        ("x86_64-linux-gnu", "icelake-server", (16, 32, "vnni", True)),
+        ("x86_64-linux-gnu", "skylake-avx512", (16, 32, "pmadd", True)),
+        ("x86_64-linux-gnu", "znver2", (8, 16, "pmadd", True)),
+        ("x86_64-linux-gnu", "x86-64", (4, 16)),
+        ("aarch64-linux-gnu", "neoverse-n1", (4, 32, "portable", True)),
     ],
 )
 def test_microkernels_compile_for_other_processors(triple, cpu, unit, monkeypatch):
@@ -121,5 +125,15 @@ def test_microkernels_compile_for_other_processors(triple, cpu, unit, monkeypatc
     monkeypatch.setattr(microkernels, "vector_unit", lambda: microkernels.VectorUnit(*unit))
     monkeypatch.setattr(driver.platform, "machine", lambda: triple.partition("-")[0])
     kernels = [gemm.choose_microkernel(mode, 64) for mode in ("gemm", "int16_gemm")]
+    kernels += [
+        narrow_matmul.choose_microkernel("widening_gemm", WeightFormat(16, np.dtype("f2")), 64),
+        narrow_matmul.choose_microkernel("int8_gemm", WeightFormat(8), 64),
+        narrow_matmul.choose_microkernel(
+            "block_gemm", WeightFormat(4, None, np.dtype("f2")), 64, 32
+        ),
+        microkernels.RoundBlocksKernel(32),
+    ]
     for module in (driver.generate(), *map(library.generate_microkernel, kernels)):
-        assert jit.compile(module, machine).startswith(b"\x7fELF")
+        code = jit.compile(module, machine)
+        assert code.startswith(b"\x7fELF")
+        assert b"__extendhfsf2" not in code  # A library call, which the process might not have.

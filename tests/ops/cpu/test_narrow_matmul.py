@@ -8,7 +8,8 @@ import pytest
 
 from mlrt_ops.cpu import microkernels
 from mlrt_ops.cpu.emitter import CpuEmitter
-from mlrt_ops.cpu.microkernels import VectorUnit
+from mlrt_ops.cpu.microkernels import RoundBlocksKernel, VectorUnit
+from mlrt_ops.cpu.scheduling import loop_nests, schedule
 from mlrt_ops.lowering.views import View
 from tests.helpers import floats
 from tests.ops.cpu.common import fenced, layouts, lower_kernel, native, operand_views
@@ -206,3 +207,29 @@ def test_all_row_counts_share_one_copy_that_is_packed_in_slabs(bits):
         assert tracemalloc.get_traced_memory()[1] < few.reused_bytes + (3 << 20)
     finally:
         tracemalloc.stop()
+
+
+def decoder_step():
+    """The commands for one row through two 4-bit products of one input, and then a third."""
+    emitter, (x,) = CpuEmitter(), operand_views([floats(1, 576)])
+
+    def product(x):
+        weights = map(View.of, quantized(576, 576, 4, 32, "f4", "one")[0])
+        attributes = {"depth": 576, "bits": 4, "block_size": 32, "round_input": True}
+        return lower_kernel(emitter, "nn.matmul_quantized", x, *weights, **attributes)
+
+    gated = lower_kernel(emitter, "np.multiply", product(x), product(x))
+    emitter.output(product(gated), 1)
+    return emitter.finish().steps
+
+
+def test_products_of_one_input_round_it_once():
+    rounding = [x for x in decoder_step() if isinstance(x.microkernel, RoundBlocksKernel)]
+    assert len(rounding) == 2
+
+
+def test_workers_share_the_weights_for_one_row():
+    nests = loop_nests(schedule(decoder_step(), workers=2))
+    tasks = [nest.tiles.tasks for nest in nests for x in nest.commands if x.is_contraction]
+    assert len(tasks) == 3
+    assert min(tasks) > 1
