@@ -14,7 +14,7 @@ from mlrt_ops.core.symbolic import actual
 from mlrt_ops.cpu.commands import Command, CommandList
 from mlrt_ops.cpu.loop_nest import LoopNest
 from mlrt_ops.cpu.memory_plan import plan_arena
-from mlrt_ops.cpu.microkernels import GemmKernel
+from mlrt_ops.cpu.microkernels import GemmKernel, NarrowGemmKernel
 from mlrt_ops.cpu.scheduling import phases_of, schedule, total_ns
 from mlrt_ops.cpu.segments import HELPER_WAKEUP_NS
 from mlrt_ops.lowering.fusion_groups import NumpyCost
@@ -26,7 +26,7 @@ _FLOPS_PER_NS = 16  # A rough rate, to turn a command's estimated time into flop
 _SAVED_MODE_NAMES = {"gemm": "matrix", "int16_gemm": "pairs", "gemv": "dots", "depthwise": "taps"}
 # Calibration does not time narrow weights, so those modes are priced as their nearest relatives.
 _SAVED_MODE_NAMES |= {"widening_gemm": "matrix", "block_gemm": "matrix", "int8_gemm": "pairs"}
-_PRICED_AS = {"nn.matmul_quantized": "np.matmul"}
+_UNCACHED_BYTES = 1 << 25  # Only float products are timed with so many weights, read from memory.
 
 
 @attrs.frozen
@@ -95,13 +95,17 @@ def _kernel_features(
         variant = _SAVED_MODE_NAMES.get(main.microkernel.mode, main.microkernel.mode)
     else:
         variant = "" if is_single_kernel else "tiled"
+    if isinstance(main.microkernel, NarrowGemmKernel) and (
+        variant == "matrix" or weights > _UNCACHED_BYTES
+    ):
+        name, variant = "np.matmul", "matrix"
     has_large_constant = (
         reused_bytes > _LARGE_WEIGHT_BYTES and main.weights.buffer.constant is not None
     )
     # A contraction's depth is its reduction axis. For the rest, 2 marks work on whole rows.
     depth = reused_bytes // (_WEIGHT_ITEMSIZE * columns or 1) or (1 if main.splits_columns else 2)
     return CostFeatures(
-        _PRICED_AS.get(name, name) if reused_bytes else NATIVE,
+        name if reused_bytes else NATIVE,
         variant,
         cost.flops,
         traffic,

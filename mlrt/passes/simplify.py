@@ -88,9 +88,14 @@ class _Simplifier:
         self._values.update(zip(op.results, results, strict=True))
 
     def _new_value(self, old: Value) -> Value:
-        if old not in self._values:
-            assert old.op is not None
-            self._copy(old.op)
+        """The value that replaces `old`. Conversions that were put off are made now."""
+        postponed, source = [], old
+        while source not in self._values:
+            assert source.op is not None
+            postponed.append(source.op)
+            source = source.op.operands[0]
+        for op in reversed(postponed):
+            self._copy(op)
         return self._values[old]
 
     def _keep_weights_narrow(self, op: Op) -> bool:
@@ -104,7 +109,7 @@ class _Simplifier:
             if (weights := self._finder.convert(op, source, constants)) is not None:
                 self._weights[op.results[0]] = weights
             return weights is not None
-        if self._weights.keys().isdisjoint(op.operands):
+        if self._weights.keys().isdisjoint(op.operands) or not is_droppable(op):
             return False
 
         def emit(name: str, *operands: Value | Array, **attributes: Any) -> Value:

@@ -69,7 +69,7 @@ class WeightFolder:
 
         That is left to the passes, which keep weights narrow wherever they can.
         """
-        while x.op is not None and x.op.name == "np.transpose":
+        if x.op is not None and x.op.name == "np.transpose":
             x = x.op.operands[0]
         if x.op is None or x.op.name not in ("np.astype", "nn.dequantize"):
             return False

@@ -1,5 +1,7 @@
 """Large weights stay at their stored width, from the ONNX file to native code and saved files."""
 
+import itertools
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -8,7 +10,7 @@ from onnx import TensorProto, helper
 import mlrt
 from mlrt_ops.core.dims import ceil_div
 from tests.frontends.onnx.builders import graph_of, load, model_of, node, onnxruntime_session
-from tests.helpers import floats
+from tests.helpers import floats, gather
 
 K, N = 203, 130
 X = floats(6, 11, K)
@@ -258,6 +260,29 @@ def test_gradients_and_batching_pass_through_quantized_weights():
     got = mlrt.grad(lambda x: program(x)["y"].sum())(X)
     assert_close(got, np.broadcast_to((y[:K, 0] - y[K, 0]).sum(1), X.shape))
     assert_close(*program.batched().run_sync(X).values(), *program.run_sync(X).values())
+
+
+@pytest.mark.parametrize("kind", ["float16", "bytes", "blocks"])
+async def test_merged_calls_get_the_bits_that_they_get_alone(kind):
+    size, nodes, tensors = 1024, [], {"s": floats(1024, 32) / 99, "one": np.float32(1 / 999)}
+    sizes = {"K": size, "N": size, "block_size": 32, "accuracy_level": 4}
+    for i, (x, y) in enumerate(itertools.pairwise(["x", "h1", "h2", "y"])):
+        if kind == "float16":
+            tensors[f"w{i}"] = (floats(size, size, seed=i) / 32).astype("f2")
+            nodes += node("Cast", f"w{i}", f"c{i}", to=1), node("MatMul", f"{x} c{i}", y)
+        elif kind == "bytes":
+            tensors[f"w{i}"] = codes("u1", size, size)
+            nodes += [node("DynamicQuantizeMatMul", f"{x} w{i} one", y, domain="com.microsoft")]
+        else:
+            tensors[f"w{i}"] = codes("u1", size, 32, 16)
+            nodes += [node("MatMulNBits", f"{x} w{i} s", y, domain="com.microsoft", **sizes)]
+    program = load(model_with(nodes, floats(1, size), **tensors))
+    batched, requests = program.batched(max_delay=0.05), [floats(n, size) for n in (1, 1, 2, 3, 9)]
+    for _ in range(3):
+        for got, x in zip(await gather(batched, requests), requests, strict=True):
+            np.testing.assert_array_equal(got["y"], (await program.run(x))["y"])
+    counts = batched.batch_statistics()
+    assert counts.batches < counts.requests
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

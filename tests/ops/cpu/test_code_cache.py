@@ -6,6 +6,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import llvmlite.binding as llvm
+import numpy as np
 import pytest
 
 from mlrt_ops.cpu import gemm, microkernels, narrow_matmul
