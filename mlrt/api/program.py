@@ -43,12 +43,15 @@ from mlrt.runtime import engine
 from mlrt.runtime.binding import overloaded_name
 from mlrt.runtime.entry import Entry
 from mlrt.values.active_trace import RECORDER
-from mlrt_ops.host.garbage import collector_paused
+from mlrt_ops.host.garbage import collector_paused, trim_heap
 
 if TYPE_CHECKING:  # These are imported on first use, so that `import mlrt` stays quick.
     from mlrt.batching.batcher import BatchStatistics
     from mlrt.costmodel.cost_query import Question
     from mlrt.costmodel.explanation import Explanation
+
+# Loading a program of fewer ops frees too little memory to be worth a walk of the heap.
+_TRIM_OPS = 200
 
 
 class Program(Runnable):
@@ -384,7 +387,10 @@ def load(
     )
     module = compile_file(Path(path), options)
     with collector_paused:
-        return Program(module)
+        program = Program(module)
+    if sum(len(function.ops) for function in module.functions.values()) >= _TRIM_OPS:
+        trim_heap()
+    return program
 
 
 def parse(text: str) -> Program:

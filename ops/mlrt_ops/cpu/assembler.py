@@ -125,14 +125,17 @@ class _Linker:
         from mlrt_ops.cpu.llvm import jit, library
 
         commands = [command for nest in nests for command in nest.commands]
+        buffers = (x.buffer for command in commands for x in command.inputs)
+        constants = {buffer: buffer.constant for buffer in buffers if buffer.constant is not None}
+        packed = [buffer for buffer in constants if buffer.pack]
+        is_large = actual(arena_bytes + sum(x.size for x in packed)) >= _RELEASE_COMPILER_BYTES
+        if is_large:
+            jit.release_compiler()  # Much of what starting LLVM has read is not needed again.
         for microkernel in dict.fromkeys(command.microkernel for command in commands):
             code = library.load_microkernel(microkernel)
             self.addresses[microkernel], self.keep_alive[id(code)] = code.entry, code
             yield 0
-        buffers = (x.buffer for command in commands for x in command.inputs)
-        constants = {buffer: buffer.constant for buffer in buffers if buffer.constant is not None}
-        packed = [buffer for buffer in constants if buffer.pack]
-        if actual(arena_bytes + sum(buffer.size for buffer in packed)) >= _RELEASE_COMPILER_BYTES:
+        if is_large:
             jit.release_compiler()
         # A weight is resident twice while it is packed, so the largest go while there is most room.
         for buffer in sorted(constants, key=lambda x: -actual(x.size) if x.pack else 0):

@@ -1,16 +1,24 @@
-"""Pauses Python's cycle collector while a model is loaded, or a native plan is made.
+"""Controls when garbage is collected, and when its memory goes back to the system.
 
-Either makes some hundred thousand objects. They would set off a full collection, which holds the
-GIL for as long as the whole heap takes, and so stalls any event loop. A plan's objects form no
-cycles, so they are freed without the collector. After a load, one collection of the youngest
-generation finds all its garbage.
+Loading a model or making a native plan creates some hundred thousand objects. They would set off a
+full collection, which holds the GIL for as long as the whole heap takes, and so stalls any event
+loop. So both pause the collector. A plan's objects form no cycles, and are freed without it. After
+a load, one collection of the youngest generation finds all the garbage.
 """
 
 from __future__ import annotations
 
+import ctypes
 import gc
 import os
+import sys
 import threading
+
+
+def trim_heap() -> None:
+    """Gives back the free pages in the middle of the C heap, which glibc would otherwise keep."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(ctypes.c_size_t(0))
 
 
 class _CollectorPause:

@@ -10,11 +10,12 @@ from typing import Any, TypeVar
 import llvmlite.binding as llvm
 
 from mlrt_ops.cpu.llvm import COMPILING
-from mlrt_ops.host import mapped_pages
+from mlrt_ops.host import garbage, mapped_pages
 
 Result = TypeVar("Result")
 
 _MAX_LOADED = 1024  # At some 75 KB each. A plan also keeps alive the code that it uses.
+_has_compiled = False  # Since `release_compiler`, which then has heap to give back too.
 
 
 def memoize(compile: Callable[..., Result]) -> Callable[..., Result]:
@@ -73,7 +74,9 @@ def _passes() -> Any:
 
 def compile(module: Any, machine: Any = None) -> bytes:
     """The module's object code, for the host unless another target machine is given."""
+    global _has_compiled
     with COMPILING:
+        _has_compiled = True
         machine = machine or _host_machine()
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         # A context keeps every constant and type that it has seen, so each module gets its own.
@@ -95,8 +98,12 @@ def _compiler_code() -> list[range]:
 
 def release_compiler() -> None:
     """Gives back the pages of LLVM's code and tables, of which compiling brings in about 65 MB."""
+    global _has_compiled
     for addresses in _compiler_code():
         mapped_pages.release_code(addresses)
+    if _has_compiled:
+        _has_compiled = False
+        garbage.trim_heap()
 
 
 _engines: dict[weakref.ref[Library], Any] = {}
