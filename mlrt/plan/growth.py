@@ -68,9 +68,7 @@ def _follow(
             if operands[0] and operands[0].start is op.attributes["variable"]:
                 appends.ops.update(operands[0].ops)
         elif op.definition in (control.WHILE, control.UPDATE_VARIABLE) and returned:
-            if carried := _carried_appends(returned[0]):
-                appends.ops.update(carried)
-                appends.bodies.update(op.callees())
+            known |= _follow_carried(op, returned[0], operands, appends)
         elif op.definition in _CALLS:
             has_selector = op.definition in (control.COND, control.CASE)
             for value, *choices in zip(op.results, *returned, strict=False):
@@ -78,9 +76,24 @@ def _follow(
     return [known.get(source(value)) for value in function.returns]
 
 
-def _carried_appends(results: Sequence[_Extension | None]) -> list[Op]:
-    """Return the ops by which a function's results extend its parameters in the same places."""
-    return [op for at, x in enumerate(results) if x and x.start == at for op in x.ops]
+def _follow_carried(
+    op: Op,
+    returned: Sequence[_Extension | None],
+    operands: Sequence[_Extension | None],
+    appends: Appends,
+) -> dict[Value, _Extension | None]:
+    """Add the appends by which the callee of a loop or an update lengthens what it is given.
+
+    Returns what the results of a loop extend, so that an outer loop can go on with them.
+    """
+    carried = {at: x for at, x in enumerate(returned) if x and x.start == at}
+    if ops := [append for x in carried.values() for append in x.ops]:
+        appends.ops.update(ops)
+        appends.bodies.update(op.callees())
+    if op.definition is not control.WHILE:
+        return {}
+    # A loop's first operand is its first condition.
+    return {op.results[at]: _through_call([x], operands[1:]) for at, x in carried.items()}
 
 
 def _through_call(

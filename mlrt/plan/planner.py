@@ -175,6 +175,9 @@ class _Planner:
         is_short = len(kernels) <= thresholds.MAX_SERIAL_KERNELS
         if not is_short or not all(map(fusion_groups.builtin_kernel, kernels)):
             return None, ()
+        appends = self.code.appends.ops  # The ops of `unsplit` are copies, which it lacks.
+        origins = {op.origin for op in self.code.program_order(function)[0] if op in appends}
+        appends.update(op for op in kernels if op.origin in origins)
         clusters = self._form_clusters(unsplit, self._finder.analyse(unsplit))
         if clusters.blocks and not self.code.has_memory_budget:
             unsplit = clustering.in_block_order(unsplit, clusters.blocks)

@@ -91,6 +91,44 @@ def test_a_loop_copies_its_cache_only_when_the_store_is_full(stores, past, calls
     assert 1 <= len(stores) <= 20  # The call may start inline, and again under the scheduler.
 
 
+def lengthen(x):
+    return np.concatenate([x, np.tanh(x[-1:]) + 1])
+
+
+def repeat_body(body, state, trips):
+    step = lambda state: (state[0] + 1, body(state[1]))  # noqa: E731
+    return mlrt.while_loop(lambda state: state[0] < trips, step, (0, state))[1]
+
+
+# A loop's body, and the rank of what it carries.
+BODIES = {
+    "vstack": (lambda x: np.vstack([x, np.tanh(x[-1]) + 1]), 2),
+    "hstack": (lambda x: np.hstack([x, np.tanh(x[-1]) + 1]), 1),
+    "append": (lambda x: np.append(x, np.tanh(x[-1]) + 1), 1),
+    "cond": (lambda x: mlrt.cond(x[-1, 0] > 0, lengthen, lambda x: x, x), 2),
+    "after an inner loop": (lambda x: lengthen(repeat_body(lengthen, x, 3)), 2),
+}
+
+
+@pytest.mark.parametrize(("body", "rank"), BODIES.values(), ids=BODIES)
+def test_other_ways_to_append_are_in_place(stores, body, rank):
+    x, loop = np.ones((2,) * rank, np.float32), lambda x, trips: repeat_body(body, x, trips)
+    program = mlrt.trace(loop, mlrt.TensorSpec(("n", 2)[:rank], "float32"), np.int64(0))
+    np.testing.assert_allclose(program(x, 60)["output_0"], loop(x, 60), rtol=1e-5)
+    assert 1 <= len(stores) <= 20
+
+
+def test_a_short_body_with_independent_caches_appends_in_place(stores):
+    def loop(x, trips):
+        return repeat_body(lambda pair: (lengthen(pair[0]), lengthen(pair[1])), (x, x * 2), trips)
+
+    x = floats(2, 64)
+    program = mlrt.trace(loop, mlrt.TensorSpec(("n", 64), "float32"), np.int64(0))
+    for got, want in zip(program(x, 60).values(), loop(x, 60), strict=True):
+        np.testing.assert_allclose(got, want, atol=1e-5)
+    assert 2 <= len(stores) <= 30
+
+
 def test_values_from_earlier_trips_are_kept(stores):
     def prefixes(x):
         def body(state):

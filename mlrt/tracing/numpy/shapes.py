@@ -148,7 +148,7 @@ def _register_atleast(function: Any, *new_axes: tuple[int, ...]) -> None:
     @implements_view(function)
     def at_least(*arys: Any) -> Any:
         results = [
-            expand_dims(a, new_axes[a.ndim] if a.ndim < len(new_axes) else ())
+            expand_dims(a, new_axes[a.ndim]) if a.ndim < len(new_axes) else a
             for a in map(as_tracer, arys)
         ]
         return results[0] if len(results) == 1 else tuple(results)
