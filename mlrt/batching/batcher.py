@@ -18,6 +18,7 @@ from mlrt.execution.context import CallContext
 from mlrt.ir import control
 from mlrt.ir.effects import find_emit
 from mlrt.ir.graph import Function, Location, Module, Op
+from mlrt.plan.native_mode import NativeMode
 from mlrt_ops.core import attributes, types
 from mlrt_ops.core.attributes import Attributes
 from mlrt_ops.core.kernel import Kernel
@@ -48,17 +49,6 @@ class BatchStatistics:
     padding_differs: bool = False
 
 
-@attrs.define
-class Rhythm:
-    """What `pass_queue` remembers of the last batch over some weights. Times are in seconds."""
-
-    began: float = 0
-    ended: float = 0
-    duration_s: float = 0
-    last_event: float = 0  # Its end, or the latest arrival since.
-    expected: int = 0  # The members that the next batch waits for.
-
-
 # Batchers whose statistics are added up (see `statistics_rollup`). A batcher whose function has
 # been freed is replaced with its final statistics.
 Tally: TypeAlias = "dict[object, Batcher | BatchStatistics]"
@@ -85,7 +75,8 @@ class Batcher:
         # Guards the queues and the counters. A collected frame re-enters it from a finalizer.
         self.lock = forks.new_lock()
         self.queues: dict[Hashable, Any] = {}  # The module `batch_queue` manages these.
-        self.rhythms: weakref.WeakKeyDictionary[Any, Rhythm] = weakref.WeakKeyDictionary()
+        # By `SharedWeights`. They outlive the queues, and the module `pass_queue` manages them.
+        self.last_passes: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self.padding_checker = padding.PaddingChecker()
         self.requests = self.batches = self.failed_batches = 0
         self.copies: Tally = {}  # The batchers of this op's copies in traced code.
@@ -164,6 +155,8 @@ def _choose_methods(
             raise
         _log.info("calls share only their passes over weights, since %s", refusal)
         return None, True
+    if NativeMode.from_environment() is NativeMode.OFF:  # Only native plans share their passes.
+        return layout, False
     sizes_vary = any(
         not isinstance(size, int) and axis != batch_axis
         for port, batch_axis in zip(callee.params, axes, strict=True)

@@ -12,16 +12,20 @@ and the calls would fall into two groups that never meet.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from time import perf_counter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+import attrs
 
 from mlrt.batching.batch_queue import BatchQueue, Member, take_turn
-from mlrt.batching.batcher import Batcher, Rhythm
+from mlrt.batching.batcher import Batcher
 from mlrt.execution.context import CallContext
 from mlrt_ops.cpu.failure import FailureKind, NativeFailure, failure_of
+from mlrt_scheduler import hosts
 from mlrt_scheduler.futures import Frame
 from mlrt_scheduler.policy import BACK_EDGE, HEAVY_NS
+from mlrt_scheduler.tasks import EventLoops
 
 if TYPE_CHECKING:
     from mlrt_ops.cpu.shared_passes import Participant
@@ -76,33 +80,51 @@ class _Pass:
         self.rows = int(participant.rows.max())
 
 
+@attrs.define
+class _LastPass:
+    """The last batch over some weights, on one event loop. Times are in seconds, on `clock`."""
+
+    event_loops: EventLoops | None
+    clock: Callable[[], float] = perf_counter  # The event loop's, once a dispatcher has run on it.
+    began: float = 0
+    ended: float = 0
+    duration_s: float = 0
+    last_event: float = 0  # Its end, or the latest arrival since.
+    expected: int = 0  # The members that the next batch waits for.
+
+
 class _PassQueue(BatchQueue[_Pass]):
     """A queue whose subject is a `SharedWeights`."""
 
-    @property
-    def _rhythm(self) -> Rhythm:
-        return self._batcher.rhythms.setdefault(self._subject, Rhythm())
+    def __init__(self, batcher: Batcher, key: Hashable, call: CallContext, subject: Any) -> None:
+        super().__init__(batcher, key, call, subject)
+        last = batcher.last_passes.get(subject)
+        if last is None or last.event_loops != call.event_loops:
+            last = batcher.last_passes[subject] = _LastPass(call.event_loops)
+        self._last: _LastPass = last
 
     def enter(self, member: Member[_Pass]) -> bool:
-        rhythm = self._rhythm
+        last = self._last
         if self._wait_left_s() <= 0:
-            rhythm.expected = 0
-        rhythm.last_event = perf_counter()
+            last.expected = 0
+        last.last_event = last.clock()
         return super().enter(member)
 
     def _wait_left_s(self) -> float:
         """Return how much longer to wait for the members of the last batch to come back."""
-        rhythm, max_delay = self._rhythm, self._batcher.max_delay
+        last, max_delay = self._last, self._batcher.max_delay
         if not max_delay:
             return 0
-        quiet_until = rhythm.last_event + max(max_delay, rhythm.duration_s * _PATIENCE)
-        limit = rhythm.ended + max(max_delay, rhythm.duration_s * _MAX_WAIT)
-        return min(quiet_until, limit) - perf_counter()
+        quiet_until = last.last_event + max(max_delay, last.duration_s * _PATIENCE)
+        limit = last.ended + max(max_delay, last.duration_s * _MAX_WAIT)
+        return min(quiet_until, limit) - last.clock()
 
     def _is_idle(self) -> bool:
-        return super()._is_idle() and self._rhythm.expected <= 1
+        return super()._is_idle() and self._last.expected <= 1
 
     def _next_batch(self, now: float) -> Sequence[Member[_Pass]] | float:
+        if self._last.event_loops is not None:  # Its clock may be a mock one.
+            self._last.clock = hosts.current().clock()
         members, rows = [], 0
         for member in self._waiting:
             members.append(member)
@@ -111,21 +133,21 @@ class _PassQueue(BatchQueue[_Pass]):
                 return members if len(self._running) < self._workers else math.inf
         if self._running:
             return math.inf
-        if len(members) < self._rhythm.expected and (wait_s := self._wait_left_s()) > 0:
+        if len(members) < self._last.expected and (wait_s := self._wait_left_s()) > 0:
             return now + wait_s
         return members
 
     def _begin(self, members: Sequence[Member[_Pass]]) -> bool:
-        self._rhythm.began = perf_counter()
+        self._last.began = self._last.clock()
         self._batcher.batches += not any(member.work.request.is_counted for member in members)
         for member in members:
             member.work.request.is_counted = True
         return True
 
     def _end(self, size: int) -> None:
-        rhythm = self._rhythm
-        rhythm.ended = rhythm.last_event = perf_counter()
-        rhythm.duration_s, rhythm.expected = rhythm.ended - rhythm.began, size + len(self._waiting)
+        last = self._last
+        last.ended = last.last_event = last.clock()
+        last.duration_s, last.expected = last.ended - last.began, size + len(self._waiting)
 
     def _run(self, call: CallContext, works: Sequence[_Pass]) -> Frame:
         from mlrt_ops.cpu import assembler, shared_passes

@@ -5,18 +5,19 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from mlrt.ir import control
-from mlrt.ir.graph import Function, Module, Value
+from mlrt.ir.graph import Function, Module, Op, Value
 from mlrt.plan.fusion_groups import builtin_kernel
 from mlrt.plan.growth import find_appends
 from mlrt.plan.thresholds import MIN_SHARED_TRIP_BYTES
 from mlrt_ops.core.kernel import KernelKind
+from mlrt_ops.core.types import TensorType
 
 
 class Weights(NamedTuple):
     """Bytes of the constants that a function's kernels multiply with."""
 
     total: int
-    shareable: int  # Not those of convolutions, nor of the loops that will be native.
+    shareable: int  # Those of native matrix products, outside the loops that will be native.
 
 
 def survey(module: Module, name: str) -> Weights:
@@ -52,5 +53,17 @@ def _own_weights(function: Function) -> Weights:
             stored.update(dict.fromkeys(op.results, known_bytes))
         elif kernel.kind in (KernelKind.CONTRACTION, KernelKind.WINDOW):
             total += known_bytes
-            shareable += known_bytes if kernel.kind is KernelKind.CONTRACTION else 0
+            is_matmul = kernel.kind is KernelKind.CONTRACTION and kernel.lowering is not None
+            # The rows that calls share are those of the left operand.
+            if is_matmul and sizes[0] is None and _has_native_dtype(op):
+                shareable += known_bytes
     return Weights(total, shareable)
+
+
+def _has_native_dtype(product: Op) -> bool:
+    """Whether native code has such a product: one of bytes, or of floats of up to 32 bits."""
+    left, result = product.operands[0].type, product.results[0].type
+    assert isinstance(left, TensorType) and isinstance(result, TensorType)
+    if result.dtype.kind in "iu":
+        return left.dtype.itemsize == 1
+    return result.dtype.itemsize <= 4

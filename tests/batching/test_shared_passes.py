@@ -119,6 +119,45 @@ async def test_a_program_with_no_batch_axis_merges(passes):
     await assert_merges_exactly(encode, spec, [ids(n) for n in range(5, 9)], passes)
 
 
+NOT_SHAREABLE = {
+    "einsum": lambda x: np.einsum("bnd,de->bne", x, LAYERS[0]),
+    "float64": lambda x: x.astype(np.float64) @ LAYERS[0].astype(np.float64),
+    "weights on the left": lambda x: LAYERS[0] @ np.swapaxes(x, 1, 2),
+    "MLRT_NATIVE=0": three_layers,
+}
+
+
+@pytest.mark.parametrize("name", NOT_SHAREABLE)
+async def test_rows_are_joined_where_no_pass_could_be_shared(name, monkeypatch):
+    if name == "MLRT_NATIVE=0":
+        monkeypatch.setenv("MLRT_NATIVE", "0")
+    function, spec = NOT_SHAREABLE[name], mlrt.TensorSpec(("batch", "length", WIDTH), "float32")
+    batched = mlrt.trace(function, spec).batched()
+    requests = [floats(1, 5, WIDTH, seed=seed) for seed in range(4)]
+    for got, x in zip(await gather(batched, requests), requests, strict=True):
+        np.testing.assert_allclose(got["output_0"], function(x), atol=1e-4)
+    assert batched.batch_statistics().batches == 1
+
+
+def test_the_wait_for_company_is_on_the_clock_of_the_event_loop():
+    batched = mlrt.trace(encode, IDS).batched(max_delay=5)
+
+    async def time_a_lone_call(runtime):
+        await gather(batched, [ids(5), ids(6), ids(7)])
+        began = trio.current_time()
+        await batched.run(ids(5))
+        waited = trio.current_time() - began
+        await gather(batched, [ids(5), ids(6), ids(7)])
+        await trio.sleep(6)
+        began = trio.current_time()
+        await batched.run(ids(5))
+        return waited, trio.current_time() - began
+
+    mlrt.testing.replay(time_a_lone_call, seed=0)  # This makes the plans.
+    first, second = mlrt.testing.explore(time_a_lone_call, [1, 1])
+    assert first == second == pytest.approx((5, 0), abs=0.01)
+
+
 async def test_a_step_of_a_pipeline_merges(passes):
     def pipeline(ids):
         return mlrt.batch_function(encode, ids % 7, max_delay=0.05).sum(0)

@@ -31,6 +31,9 @@ class AsyncHost(Protocol):
     def now(self) -> float:
         """Return the time on the event loop's clock, which all deadlines here use."""
 
+    def clock(self) -> Callable[[], float]:
+        """Return a function like `now` for the running event loop, which any thread may call."""
+
     async def run(self, call: Call, deadline: float | None) -> None:
         """Poll `call` until it has ended. The deadline, or a cancellation, stops the call."""
 

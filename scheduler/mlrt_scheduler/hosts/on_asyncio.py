@@ -23,6 +23,10 @@ def now() -> float:
     return asyncio.get_running_loop().time()
 
 
+def clock() -> Callable[[], float]:
+    return asyncio.get_running_loop().time
+
+
 class _Wakeup:
     """Wakes one task from any thread. A notification that comes before the wait is not lost."""
 

@@ -21,6 +21,10 @@ now = trio.current_time
 checkpoint = trio.lowlevel.checkpoint
 
 
+def clock() -> Callable[[], float]:
+    return trio.lowlevel.current_clock().current_time
+
+
 class _Wakeup:
     """Wakes one task from any thread. A notification that comes before the wait is not lost."""
 
