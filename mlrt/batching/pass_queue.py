@@ -38,7 +38,7 @@ _MAX_WAIT = 1 / 2  # and after this share in any case. Either is at least `max_d
 
 def run_sharing(call: CallContext, batcher: Batcher, frame: Callable[[], Frame]) -> Frame:
     """A frame that runs a request's `frame`, whose native plans then share their passes."""
-    request = _SharingRequest(call, batcher)
+    request = _SharingRequest(batcher)
     call.sharers.append(request)
     try:
         return (yield frame())
@@ -51,11 +51,13 @@ def run_sharing(call: CallContext, batcher: Batcher, frame: Callable[[], Frame])
 class _SharingRequest:
     """Implements `context.Sharer`."""
 
-    def __init__(self, call: CallContext, batcher: Batcher) -> None:
-        self._call, self._batcher = call, batcher
+    def __init__(self, batcher: Batcher) -> None:
+        self._batcher = batcher
         self.is_counted = False  # Whether it is in a batch of `BatchStatistics`.
 
-    def share(self, participant: Participant, run_alone: Callable[[], Frame]) -> Frame:
+    def share(
+        self, call: CallContext, participant: Participant, run_alone: Callable[[], Frame]
+    ) -> Frame:
         work = _Pass(self, participant)
 
         def run_unless_begun() -> Frame:
@@ -63,7 +65,7 @@ class _SharingRequest:
                 raise NativeFailure(FailureKind.HAND_BACK, "its batch failed halfway")
             return run_alone()
 
-        member, weights = Member(self._call, work), participant.run.weights
+        member, weights = Member(call, work), participant.run.weights
         if status := (
             yield from take_turn(_PassQueue, self._batcher, weights, member, run_unless_begun)
         ):

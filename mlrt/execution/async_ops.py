@@ -129,6 +129,7 @@ def _child_call(parent: CallContext) -> CallContext:
     child = CallContext(parent.services)
     child.caller, child.event_loops, child.items = parent.caller, parent.event_loops, parent.items
     child.program, child.priority, child.heavy_ns = parent.program, parent.priority, parent.heavy_ns
+    child.sharers = parent.sharers.copy()
     if parent.trace:
         child.log_to(parent.trace)
     return child

@@ -68,8 +68,12 @@ class Services(Protocol):
 class Sharer(Protocol):
     """A request of a batched function, which shares passes over weights with other requests."""
 
-    def share(self, participant: Participant, run_alone: Callable[[], Frame]) -> Frame:
+    def share(
+        self, call: CallContext, participant: Participant, run_alone: Callable[[], Frame]
+    ) -> Frame:
         """A frame that runs a part of a plan in lockstep with other calls', or by `run_alone`.
+
+        `call` is the request's own, or an attempt of one of its `try_call`s.
 
         Raises:
             NativeFailure: The part failed.

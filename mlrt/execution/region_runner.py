@@ -8,9 +8,10 @@ and the user is told.
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from mlrt.execution.compiled_region import CompiledRegion
@@ -90,7 +91,8 @@ class RegionRunner:
                 if len(plan.parts) == 1 and call.trace is None and sharer is None:
                     results = plan.run(call.threads, operands)
                 else:
-                    results = yield from self._run_by_parts(call, compiled, operands, sharer)
+                    share = functools.partial(sharer.share, call) if sharer else None
+                    results = yield from self._run_by_parts(call, compiled, operands, share)
             except NativeFailure as failure:
                 self._handle_failure(call, failure)
                 return None
@@ -181,7 +183,7 @@ class RegionRunner:
         call: Context,
         compiled: CompiledRegion,
         operands: Sequence[Any],
-        sharer: Sharer | None = None,
+        share: Callable[..., Generator[Any, None, None]] | None = None,
     ) -> Generator[Any, None, list[Any]]:
         """Run a plan, yielding between its parts, and logging them if the call is profiled."""
         plan, threads, advance = compiled.plan, call.threads, None
@@ -189,7 +191,6 @@ class RegionRunner:
         if call.trace is not None and compiled.origins and self.op_ids:
             new_arrays = [arrays[0], *arrays[1 + len(operands) :]]
             advance = call.trace.logging_advance(plan, compiled.origins, self.op_ids, new_arrays)
-        share = sharer.share if sharer else None
         arrays = yield from plan.run_parts(threads, arrays, BACK_EDGE, advance, share)
         return plan.collect_results(threads, arrays)
 

@@ -99,6 +99,7 @@ NOT_INDEPENDENT = {
     "a scale from all the rows": lambda ids: three_layers((x := encode(ids)) / np.abs(x).max()),
     "a kernel in NumPy": lambda ids: three_layers(np.cumsum(encode(ids), 0)),
     "a user's kernel": lambda ids: three_layers(reverse(encode(ids))),
+    "try_call": lambda ids: mlrt.try_call(encode, lambda ids: mlrt.nn.embedding(ids, TABLE), ids),
     "a native loop": lambda ids: with_a_loop(ids).sum(0),
     "a convolution": lambda ids: mlrt.nn.conv(
         np.swapaxes(encode(ids[:1]), 1, 2), floats(32, WIDTH, 3)
