@@ -7,8 +7,10 @@ Running it gives the plan for one layout of the operands, in microseconds.
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
+import threading
 from collections.abc import Generator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -20,7 +22,7 @@ from mlrt.plan.native_region import NativeRegion
 from mlrt_ops.core.bounded_cache import LruCache
 from mlrt_ops.core.size_program import MISS, SizeProgram
 from mlrt_ops.core.symbolic import ShapeEnv, actual
-from mlrt_ops.core.threads import KernelCancelled
+from mlrt_ops.core.threads import NEVER_CANCELLED, KernelCancelled
 from mlrt_ops.cpu.allocation import Allocation
 from mlrt_ops.host import garbage
 from mlrt_ops.lowering.errors import NotNative
@@ -32,6 +34,7 @@ if TYPE_CHECKING:
 
 _MAX_FAMILIES = 32  # Of one pattern. Their guards are tried in turn.
 _MAX_PLAN_BYTES, _MIN_PLANS = 12 << 20, 16
+_CANCELLATIONS_BEFORE_DETACHING = 2
 _log = logging.getLogger("mlrt")
 
 
@@ -62,6 +65,7 @@ class PlanCache:
         self._templates: LruCache[list[SizeProgram]] = LruCache()  # The last one used is first.
         self.patch_ns: float = 0
         self._in_progress: dict[object, Signal] = {}
+        self._cancellations: LruCache[int] = LruCache()  # Of attempts to plan, by the same keys.
 
     def patch(self, key: object, request: Request) -> CompiledRegion | None:
         """Make the plan from a template, and store it as `key`. Returns MISS if none fits."""
@@ -84,10 +88,8 @@ class PlanCache:
 
         With `may_wait`, it waits for any other call that is making a template for the same pattern.
         """
-        claim = (
-            os.getpid(),
-            request.family_key,
-        )  # The child of a fork waits for no parent's thread.
+        # With the process's id, so that the child of a fork waits for no thread of its parent.
+        claim = (os.getpid(), request.family_key)
         while True:
             if self.patch_ns:
                 yield self.patch_ns
@@ -100,15 +102,33 @@ class PlanCache:
             if other is done or not may_wait:
                 break
             yield other
+        count = 0
         try:
             if (compiled := self.patch(key, request)) is MISS:
                 with garbage.collector_paused:
                     compiled = self._store(key, (yield from self._plan(request, cancel_flag)))
             return compiled
+        except (KernelCancelled, GeneratorExit):
+            self._cancellations.put(claim, count := self._cancellations.get(claim, 0) + 1)
+            raise
         finally:
             if other is done:
                 del self._in_progress[claim]
                 done.set()
+            if count == _CANCELLATIONS_BEFORE_DETACHING:
+                self._plan_on_a_thread(key, request)
+
+    def _plan_on_a_thread(self, key: object, request: Request) -> None:
+        """Make a plan for no call. If every deadline is shorter than that takes, none could."""
+
+        def plan() -> None:
+            with contextlib.suppress(KernelError):  # The next call meets the error too.
+                for _ in self.obtain(key, request, NEVER_CANCELLED, may_wait=False):
+                    pass
+            self._cancellations.put((os.getpid(), request.family_key), 0)
+
+        with contextlib.suppress(RuntimeError):  # The interpreter is exiting.
+            threading.Thread(target=plan, name="mlrt-planner").start()
 
     def _plan(
         self, request: Request, cancel_flag: Any

@@ -2,6 +2,7 @@
 
 import gc
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import trio
 import mlrt
 from mlrt.execution.plan_cache import PlanCache
 from mlrt.plan.native_region import NativeRegion
+from mlrt_ops.core.threads import NEVER_CANCELLED
 from mlrt_ops.host import garbage
 from tests.faults import succeeds_in_child
 from tests.helpers import assert_same, floats, gather
@@ -152,6 +154,26 @@ def test_the_collector_resumes_after_the_last_of_several_pauses_and_in_a_child()
             assert succeeds_in_child(lambda: np.testing.assert_(gc.isenabled()))
         assert not gc.isenabled()
     assert gc.isenabled()
+
+
+def test_calls_whose_timeouts_are_shorter_than_planning_succeed_in_the_end(monkeypatch, templates):
+    program, lower = mlrt.trace(layers, ROWS), NativeRegion.lower
+
+    def lower_slowly(self, pattern, sizes, env, cancel_flag):
+        while cancel_flag is not NEVER_CANCELLED and not cancel_flag[0]:
+            time.sleep(0.001)
+        return lower(self, pattern, sizes, env, cancel_flag)
+
+    monkeypatch.setattr(NativeRegion, "lower", lower_slowly)
+    x = floats(200, W.shape[0])
+    while len(templates) < 2:
+        with pytest.raises(mlrt.DeadlineError):
+            program.with_options(timeout=0.02)(x)
+    for thread in threading.enumerate():
+        if thread.name == "mlrt-planner":
+            thread.join()
+    assert_matches_numpy(program.with_options(timeout=20), layers, x)
+    assert len(templates) == 3
 
 
 async def test_regions_stay_whole_when_a_call_is_started_with_futures(region_runs, templates):
