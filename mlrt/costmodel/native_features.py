@@ -26,6 +26,7 @@ _FLOPS_PER_NS = 16  # A rough rate, to turn a command's estimated time into flop
 _SAVED_MODE_NAMES = {"gemm": "matrix", "int16_gemm": "pairs", "gemv": "dots", "depthwise": "taps"}
 # Calibration does not time narrow weights, so those modes are priced as their nearest relatives.
 _SAVED_MODE_NAMES |= {"widening_gemm": "matrix", "block_gemm": "matrix", "int8_gemm": "pairs"}
+_SAVED_MODE_NAMES["split_int8_gemm"] = "pairs"
 _UNCACHED_BYTES = 1 << 25  # Only float products are timed with so many weights, read from memory.
 
 

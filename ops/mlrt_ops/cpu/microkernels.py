@@ -86,6 +86,7 @@ GemmMode: TypeAlias = Literal[
     # The modes of `NarrowGemmKernel`.
     "widening_gemm",  # As "gemm", with each weight converted to float32 first.
     "int8_gemm",  # Bytes into int32. A is uint8 with VNNI, and else int16.
+    "split_int8_gemm",  # Bytes into int32, by way of int16. A is uint8. See `int16_sums`.
     "block_gemm",  # A and B are integers with a scale for each block of k, and C is float32.
     # In the rest, each column of C reads its own column of A.
     "depthwise",  # The sum of A[i, k, j] * B[k, j].
@@ -167,7 +168,9 @@ class NarrowGemmKernel(GemmKernel):
 
     @property
     def header_bytes(self) -> int:
-        """The size of a block's scales and zero points."""
+        """The size of a block's scales and zero points, or of an `int16_sums.ExtraSteps`."""
+        if self.mode == "split_int8_gemm":
+            return 4 * self.lanes  # It is padded to a vector, so that the steps are aligned.
         parameters = (self.weights.scale_dtype, self.weights.zero_dtype)
         return self.panel_width * sum(dtype.itemsize for dtype in parameters if dtype is not None)
 

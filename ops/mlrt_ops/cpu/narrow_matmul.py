@@ -17,7 +17,7 @@ from mlrt_ops.core.float16_expr import FLOAT16_DTYPES
 from mlrt_ops.core.quantized_weights import QuantizedWeights
 from mlrt_ops.core.scalar_expr import Expr, Unsupported
 from mlrt_ops.core.symbolic import pin
-from mlrt_ops.cpu import gemm, microkernels, narrow_packing
+from mlrt_ops.cpu import gemm, int16_sums, microkernels, narrow_packing
 from mlrt_ops.cpu.commands import Access, Command, CommandList
 from mlrt_ops.cpu.copy import contiguous, copy_to_new
 from mlrt_ops.cpu.elementwise import compute, evaluate_rows
@@ -31,6 +31,7 @@ from mlrt_ops.cpu.microkernels import (
     WeightFormat,
 )
 from mlrt_ops.cpu.narrow_packing import I8, SIGN_BIT, U8, Panels
+from mlrt_ops.host import mapped_pages
 from mlrt_ops.lowering.flat_expr import trace_function
 from mlrt_ops.lowering.views import View
 
@@ -38,12 +39,13 @@ I16 = np.dtype(np.int16)
 _MAX_TILE_ROWS = 8
 _MAX_PANEL_WIDTH = 64
 _CHAINS = 8  # A single row hides the latency of an FMA with a panel of this many vectors.
+_MAX_EXTRA_STEPS = 0.3  # With a larger share of them, sums in int16 would not pay.
 _RECENT_STEPS = 32  # How far back to look for rows that have been rounded already.
 _MAX_ROUNDED_BLOCK = 1 << 15  # The sums of a longer block could overflow an int32.
 
 # The cost model, for the reference machine. Work is counted in vector multiply-adds.
 _WIDENING_WORK = {16: 1, 8: 3, 4: 3}  # To convert one vector of weights, by their bits.
-_INTEGER_STEP_WORK = {"vnni": 1, "pmadd": 1.2, "portable": 3}
+_INTEGER_STEP_WORK = {"vnni": 1, "pmadd": 1.3, "portable": 3}
 _SCALING_WORK = 3  # For the integer sums of one block.
 _NS_PER_ROUNDED_ELEMENT = 0.25
 
@@ -130,14 +132,14 @@ def byte_matmul(commands: CommandList, x: View, x_zero: View, weights: View, zer
 
     `x_zero` is the same along k, and `zero` is a constant with one element or one for each column.
     The microkernel multiplies the weights as they are, so their zero points are taken out after it,
-    by the sums of the rows. With VNNI so is `x_zero`, by the sums of the columns.
+    by the sums of the rows. So is `x_zero`, by the sums of the columns, unless `x` is widened.
     """
     columns, depth = weights.shape
-    kernel = choose_microkernel("int8_gemm", WeightFormat(8), columns)
-    if kernel.unit.integer_dot == "vnni":
-        a = _as_unsigned_quads(commands, x, depth)
-    else:
+    kernel = _choose_byte_microkernel(weights)
+    if kernel.step_depth == 2:
         a = widen_to_int16(commands, x, x_zero, View.new(I16, x.shape, _row_order(x)))
+    else:
+        a = _as_unsigned(commands, x, overread=depth % int16_sums.DEPTH != 0)
     sums = _emit(commands, kernel, a, narrow_packing.pack_bytes(weights, kernel), columns)
     corrections: list[View] = []
     if a.dtype == U8 and not _packs_to_zero(x_zero, U8):
@@ -151,6 +153,18 @@ def byte_matmul(commands: CommandList, x: View, x_zero: View, weights: View, zer
     return compute(commands, _subtract_products, corrected, sums, *corrections)
 
 
+def _choose_byte_microkernel(weights: View) -> NarrowGemmKernel:
+    """Without VNNI, it sums in int16 if few of the weights are too large for that."""
+    columns = weights.shape[0]
+    if microkernels.vector_unit().integer_dot == "pmadd":
+        kernel = choose_microkernel("split_int8_gemm", WeightFormat(8), columns)
+        share = int16_sums.overflowing_share(weights.value, kernel.panel_width)
+        mapped_pages.release(weights.value)
+        if share <= _MAX_EXTRA_STEPS:
+            return kernel
+    return choose_microkernel("int8_gemm", WeightFormat(8), columns)
+
+
 def widen_to_int16(commands: CommandList, x: View, zero_point: View, target: View) -> View:
     """Writes `x - zero_point` to `target`, as the A operand of a GEMM of int16 pairs."""
     target.buffer.overread = True  # By half a pair, whose weight is zero.
@@ -161,13 +175,13 @@ def _subtract_as_int16(x: Expr, zero_point: Expr) -> Expr:
     return x.cast(I16) - zero_point.cast(I16)
 
 
-def _as_unsigned_quads(commands: CommandList, x: View, depth: int) -> View:
-    """`x` as uint8, in rows that can be read four bytes at a time."""
+def _as_unsigned(commands: CommandList, x: View, overread: bool) -> View:
+    """`x` as dense rows of uint8. With `overread`, a few bytes past them can be read."""
     if x.dtype == I8:
         x = compute(commands, _to_unsigned, View.new(U8, x.shape, _row_order(x)), x)
-    elif x.has_strided_rows or (depth % 4 and not x.buffer.is_temporary):
+    elif x.has_strided_rows or (overread and not x.buffer.is_temporary):
         x = copy_to_new(commands, x)
-    x.buffer.overread |= depth % 4 != 0  # The weights there are zero.
+    x.buffer.overread |= overread  # The weights there are zero.
     return x
 
 
@@ -231,10 +245,12 @@ def _microkernel_for(
         panel_vectors = max(tile_vectors, fit(min(_CHAINS, _MAX_PANEL_WIDTH // unit.lanes)))
     # Registers hold the tile, a step of B, an element of A, and what the arithmetic needs besides.
     spare = 1 + (mode == "block_gemm") + (mode != "widening_gemm" and unit.integer_dot != "vnni")
+    if mode == "split_int8_gemm":
+        spare = tile_vectors + 4  # It holds two steps at once.
     rows = min(_MAX_TILE_ROWS, (unit.registers - spare - tile_vectors) // tile_vectors)
     return NarrowGemmKernel(
         mode,
-        I32 if mode == "int8_gemm" else F32,
+        I32 if mode in ("int8_gemm", "split_int8_gemm") else F32,
         rows,
         tile_vectors,
         unit.lanes,

@@ -15,6 +15,7 @@ import numpy as np
 from mlrt_ops.core.dims import ceil_div
 from mlrt_ops.core.dtypes import I32, Array, DType
 from mlrt_ops.core.quantized_weights import QuantizedWeights, unpack_codes
+from mlrt_ops.cpu import int16_sums
 from mlrt_ops.cpu.arena import CACHE_LINE
 from mlrt_ops.cpu.microkernels import NarrowGemmKernel
 from mlrt_ops.cpu.packing import aligned_zeros, constant_key
@@ -63,7 +64,9 @@ def pack_bytes(weights: View, kernel: NarrowGemmKernel) -> Panels:
     def read(columns: slice) -> _Slab:
         return _Slab(_as_bytes(weights.value[columns], I8))
 
-    return _pack([weights], read, kernel, weights.shape[1], weights.shape[1], 8)
+    depth = weights.shape[1]
+    multiple = int16_sums.DEPTH if kernel.mode == "split_int8_gemm" else 1
+    return _pack([weights], read, kernel, depth, depth + -depth % multiple, 8)
 
 
 def pack_quantized(weights: QuantizedWeights[View], depth: int, kernel: NarrowGemmKernel) -> Panels:
@@ -139,19 +142,22 @@ def _pack(
         panels = aligned_zeros(shape, U8)
         by_block = panels[:, : blocks * block_bytes].reshape(-1, blocks, block_bytes)
         count = max(1, _SLAB_ELEMENTS // (width * depth))
+        excess: list[int16_sums.Excess] = []
         for first in range(0, len(panels), count):
             slab = read(slice(first * width, (first + count) * width))
-            _fill(by_block[first : first + count], slab, kernel, block_steps)
-        return panels
+            steps = _fill(by_block[first : first + count], slab, kernel, block_steps)
+            if kernel.mode == "split_int8_gemm":
+                excess += int16_sums.split(steps.reshape(len(steps), -1, 2, 4 * width), first)
+        return int16_sums.with_extra_steps(panels, excess)
 
     key = (kernel, depth, block_size, source_bits)
     buffer = _packed_buffer(sources, shape[0] * shape[1], pack, key)
-    steps = blocks * block_steps if kernel.block_size else ceil_div(depth, kernel.step_depth)
+    steps = depth if kernel.mode == "widening_gemm" else blocks * block_steps
     return Panels(View(buffer, 0, U8, shape, (shape[1], 1)), steps, block_steps)
 
 
-def _fill(target: Array, slab: _Slab, kernel: NarrowGemmKernel, block_steps: int) -> None:
-    """Writes a slab to `target`, which is bytes as (panels, blocks, a block's size)."""
+def _fill(target: Array, slab: _Slab, kernel: NarrowGemmKernel, block_steps: int) -> Array:
+    """Writes a slab to `target`, bytes as (panels, blocks, a block's size). Returns its steps."""
     (panels, blocks, _), width, start = target.shape, kernel.panel_width, 0
     for parameter in slab.parameters:
         by_panel = _padded(parameter, panels * width, blocks).reshape(panels, width, blocks)
@@ -164,9 +170,10 @@ def _fill(target: Array, slab: _Slab, kernel: NarrowGemmKernel, block_steps: int
         pairs = elements.reshape(-1, 2, kernel.lanes, elements.shape[1])
         elements = pairs[:, 0] | pairs[:, 1] * np.uint8(16)
     source = elements.reshape(panels, -1, blocks, block_steps, depth).transpose(0, 2, 3, 1, 4)
-    steps = target[..., start:].view(source.dtype).reshape(source.shape)
+    steps = target[..., kernel.header_bytes :].view(source.dtype).reshape(source.shape)
     for to, part in _copies(steps, source):
         to[...] = part
+    return steps
 
 
 def _copies(target: Array, source: Array) -> Iterator[tuple[Array, Array]]:

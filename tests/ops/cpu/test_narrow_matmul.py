@@ -2,11 +2,12 @@
 
 import tracemalloc
 
+import attrs
 import ml_dtypes
 import numpy as np
 import pytest
 
-from mlrt_ops.cpu import microkernels
+from mlrt_ops.cpu import microkernels, narrow_matmul, narrow_packing
 from mlrt_ops.cpu.emitter import CpuEmitter
 from mlrt_ops.cpu.microkernels import RoundBlocksKernel, VectorUnit
 from mlrt_ops.cpu.scheduling import loop_nests, schedule
@@ -97,6 +98,34 @@ def test_bytes_are_exact(threads, unit, left, right):
                 operands = fenced(x[:rows]), w, zero, w_zero
                 got = native(threads, "nn.matmul_integer", *operands, constant=[1, 3])
                 np.testing.assert_array_equal(got, want[:rows].astype("i4"), strict=True)
+
+
+@pytest.mark.parametrize("spread", [5, 24, 1000])
+@pytest.mark.parametrize("dtype", ["i1", "u1"])
+def test_sums_in_int16_never_saturate(threads, monkeypatch, spread, dtype):
+    if HOST.integer_dot == "portable":
+        pytest.skip("this CPU lacks AVX2")
+    monkeypatch.setattr(narrow_matmul, "_MAX_EXTRA_STEPS", 1)
+    monkeypatch.setattr(narrow_packing, "_SLAB_ELEMENTS", 1 << 15)
+    for unit in {AVX2, attrs.evolve(HOST, integer_dot="pmadd")}:
+        monkeypatch.setattr(microkernels, "vector_unit", lambda unit=unit: unit)
+        w = (floats(803, 125) * spread).clip(-128, 127).astype("i1")
+        w[:, 3], w[:, -1], w[:, 40], w[:, 41] = 127, -128, 32, -32
+        w_zero = np.array(0 if dtype == "i1" else 128, dtype)
+        stored, x = (w + w_zero.astype("i4")).astype(dtype), integers("u1", 23, 803)
+        x[0], x[1], x[2] = 255, 255 * (w[:, 7] > 0), 255 * (w[:, 7] < 0)
+        operands = stored, np.array(9, "u1"), w_zero
+        assert product_of("nn.matmul_integer", x, *operands).microkernel.mode == "split_int8_gemm"
+        for rows in ROWS:
+            got = native(threads, "nn.matmul_integer", fenced(x[:rows]), *operands, constant=[1])
+            np.testing.assert_array_equal(got, (x[:rows].astype("i4") - 9) @ w, strict=True)
+
+
+@pytest.mark.parametrize(("spread", "mode"), [(15, "split_int8_gemm"), (60, "int8_gemm")])
+def test_sums_are_in_int16_only_if_few_weights_are_too_large(monkeypatch, spread, mode):
+    monkeypatch.setattr(microkernels, "vector_unit", lambda: AVX2)
+    w, x = (floats(300, 200) * spread).clip(-128, 127).astype("i1"), integers("u1", 2, 300)
+    assert product_of("nn.matmul_integer", x, w, np.uint8(0), np.int8(0)).microkernel.mode == mode
 
 
 def test_byte_sums_wrap_as_int32_does(threads, unit):
@@ -191,7 +220,7 @@ def test_all_row_counts_share_one_copy_that_is_packed_in_slabs(bits):
         name, constants = "np.matmul", [np.ones((depth, columns), "f2")]
     elif bits == 8:
         name, dtype = "nn.matmul_integer", "u1"
-        constants = [np.ones((depth, columns), "u1"), np.uint8(1), np.uint8(2)]
+        constants = [np.full((depth, columns), 130, "u1"), np.uint8(1), np.uint8(2)]
     else:
         name, attributes = "nn.matmul_quantized", {"depth": depth, "bits": 4, "block_size": 128}
         constants = [np.ones((columns, 512), "u1"), np.ones((columns, 8), "f2"), np.uint8(8)]

@@ -18,6 +18,7 @@ import numpy as np
 from llvmlite import ir
 
 from mlrt_ops.core.dims import ceil_div
+from mlrt_ops.cpu import int16_sums
 from mlrt_ops.cpu.arena import CACHE_LINE
 from mlrt_ops.cpu.encoding import WORD_BYTES, NarrowGemmParams
 from mlrt_ops.cpu.llvm import narrow_math
@@ -46,7 +47,12 @@ class _Chunk(NamedTuple):
 
 
 def generate(kernel: NarrowGemmKernel) -> ir.Module:
-    generators = {"widening_gemm": _Widening, "int8_gemm": _Bytes, "block_gemm": _Blocks}
+    generators = {
+        "widening_gemm": _Widening,
+        "int8_gemm": _Bytes,
+        "split_int8_gemm": _SplitBytes,
+        "block_gemm": _Blocks,
+    }
     return generators[kernel.mode](kernel).generate()  # type: ignore[abstract]
 
 
@@ -282,7 +288,7 @@ class _Bytes(_Generator):
         return _CHUNK_BYTES // self._kernel.step_bytes
 
     def _emit_chunk(self, chunk: _Chunk) -> None:
-        start = chunk.panel + chunk.first * self._kernel.step_bytes
+        start = chunk.panel + chunk.first * self._kernel.step_bytes + self._kernel.header_bytes
         self._start_prefetching(start)
         self._for_register_tiles(
             self._kernel.tile_rows, lambda rows: self._emit_tile(chunk, rows, start)
@@ -311,6 +317,46 @@ class _Bytes(_Generator):
         if how == "vnni":
             return narrow_math.add_byte_quads(fn, total, x, weights, how)
         return fn.ir.add(total, narrow_math.dot_int16_pairs(fn, x, weights, how))
+
+
+class _SplitBytes(_Bytes):
+    """Sums two steps in int16 before it widens them, as `int16_sums` has made safe."""
+
+    def _emit_tile(self, chunk: _Chunk, rows: Sequence[Int], start: Int) -> None:
+        fn, kernel, size = self._fn, self._kernel, 2 * self._kernel.step_bytes
+        tile = self._new_tile(len(rows), kernel.tile_vectors, self._words)
+        a_rows, b = [self._a.row(row) for row in rows], IntVariable(fn, start)
+        with fn.range(chunk.first * 4, chunk.end * 4, int16_sums.DEPTH) as index:
+            self._prefetch(size)
+            self._emit_two_steps(tile, a_rows, index, b.current)
+            b.assign(b.current + size)
+        extra, skip = (
+            RecordPointer(int16_sums.ExtraSteps, chunk.panel),
+            int16_sums.EXTRA_HEADER_BYTES,
+        )
+        with (
+            fn.ir.if_then(chunk.first.equals(0)),
+            fn.range(extra.first, extra.stop, skip + size) as at,
+        ):
+            self._emit_two_steps(tile, a_rows, fn.load_word(at), at + skip)
+        self._add_to_c(chunk, rows, tile)
+
+    def _emit_two_steps(self, tile: Tile, a_rows: Sequence[Int], index: Int, b: Int) -> None:
+        fn, kernel, how = self._fn, self._kernel, self._kernel.unit.integer_dot
+        starts = range(0, kernel.step_bytes, self._vector_bytes)
+        weights = [
+            [fn.load(b + (step * kernel.step_bytes + start), self._words) for start in starts]
+            for step in (0, 1)
+        ]
+        ones = filled(ir.VectorType(I16, 2 * kernel.lanes), 1)
+        for a_row, totals in zip(a_rows, tile, strict=True):
+            products = []
+            for step, vectors in enumerate(weights):
+                x = self._broadcast(a_row, index, 4 * step, I32)
+                products.append([narrow_math.dot_byte_pairs(fn, x, w, how) for w in vectors])
+            for total, first, second in zip(totals, *products, strict=True):
+                sums = narrow_math.dot_int16_pairs(fn, fn.ir.add(first, second), ones, how)
+                total.set(fn.ir.add(total.get(), sums))
 
 
 class _Blocks(_Generator):
