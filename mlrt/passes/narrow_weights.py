@@ -182,8 +182,9 @@ def _matmul(emit: Emit, a: Value | NarrowWeights, b: Value | NarrowWeights) -> V
         return None
     assert isinstance(weights, NarrowWeights)
     if not weights.parameters:
-        pair = (x, weights.stored) if x is a else (weights.stored, x)
-        return emit("np.matmul", *pair) if weights.stored.ndim == 2 else None
+        if x is a:
+            return emit("np.matmul", x, weights.stored)
+        return emit("np.matmul", weights.stored, x) if weights.stored.ndim == 2 else None
     if x is b or not weights.suits_matmul:
         return None
     attributes = {"depth": weights.stored.shape[0]}

@@ -29,7 +29,8 @@ _TILE = 512
 # The multiplications between checks for cancellation. Integers have no BLAS, and are far slower.
 _STEP_MULTIPLICATIONS = 1 << 31
 _STEP_INTEGER_MULTIPLICATIONS = 1 << 26
-_WIDENING_PASSES = 3  # Widening 16-bit floats takes at least as long as this many passes.
+# NumPy takes about 2 ns to make a narrow number a float32: as long as so many passes over those.
+WIDENING_PASSES = 16
 _INTEGER_SLOWDOWN = 40  # Relative to float32.
 
 
@@ -74,7 +75,7 @@ def _work(operands: Sequence[TensorType], result: TensorType, attributes: Attrib
     slowdown = 1 if result.dtype == F32 else _INTEGER_SLOWDOWN if result.dtype.kind in "iub" else 2
     flops = result.size * operands[0].shape[-1] * 2 * slowdown
     widened = [TensorType(F32, x.shape) for x in operands if x.dtype in FLOAT16_DTYPES]
-    return Work(flops, traffic(*operands, result, *widened * _WIDENING_PASSES), "matrix")
+    return Work(flops, traffic(*operands, result, *widened * WIDENING_PASSES), "matrix")
 
 
 def shared_matmul(threads: Threads, a: Array, b: Array) -> Any:

@@ -23,10 +23,8 @@ from mlrt_ops.core.threads import Threads
 from mlrt_ops.core.types import RuleError, TensorType
 from mlrt_ops.core.work import Work, traffic
 from mlrt_ops.gradients import matmul as gradients
-from mlrt_ops.kernels.matmul import matmul, shared_matmul
+from mlrt_ops.kernels.matmul import WIDENING_PASSES, matmul, shared_matmul
 from mlrt_ops.lowering import matmul as lowering
-
-_PASSES_OVER_WEIGHTS = 6  # The reads and writes that NumPy takes to dequantize and use them.
 
 
 def _dtype(
@@ -113,7 +111,7 @@ def _tune(constants: Sequence[Array | None], **attributes: Any) -> Tuned:
 def _work(operands: Sequence[TensorType], result: TensorType, attributes: Attributes) -> Work:
     flops = result.size * attributes["depth"] * (4 if result.dtype.itemsize > F32.itemsize else 2)
     weights = TensorType(F32, (result.shape[-1], attributes["depth"]))
-    return Work(flops, traffic(*operands, result, *[weights] * _PASSES_OVER_WEIGHTS), "matrix")
+    return Work(flops, traffic(*operands, result, *[weights] * WIDENING_PASSES), "matrix")
 
 
 def _axis_map(use: KernelUse) -> list[AxisMap]:
