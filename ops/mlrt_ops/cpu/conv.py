@@ -12,12 +12,11 @@ from collections.abc import Sequence
 from mlrt_ops.core.dtypes import F32, I32
 from mlrt_ops.core.scalar_expr import Expr, Unsupported
 from mlrt_ops.core.sliding_window import Axis
-from mlrt_ops.cpu import gemm, nhwc, packing, winograd
+from mlrt_ops.cpu import byte_conv, gemm, nhwc, packing, winograd
 from mlrt_ops.cpu.commands import CommandList
 from mlrt_ops.cpu.elementwise import compute
 from mlrt_ops.cpu.matmul import require_bytes
 from mlrt_ops.cpu.microkernels import GemmMode
-from mlrt_ops.cpu.narrow_matmul import I16, widen_to_int16
 from mlrt_ops.lowering.emitter_protocol import ZeroPoints
 from mlrt_ops.lowering.views import Sizes, View
 
@@ -61,16 +60,12 @@ def integer_conv(
     def write_floats(target: View) -> None:
         compute(commands, _subtract_as_float, target, image, zero)
 
-    def write_int16(target: View) -> None:
-        widen_to_int16(commands, image, zero, target)
-
     if _is_depthwise(x, groups, shape) and math.prod(weights.shape[2:]) <= _MAX_EXACT_TAPS:
         padded = nhwc.pad(commands, image, margins, F32.type(0), write_floats)
         padded.buffer.overread = True
         sums = _depthwise(commands, padded, weights, zero_points.weights, window, shape)
         return compute(commands, _to_int32, View.new(I32, shape, sums.order), sums)
-    padded = nhwc.pad(commands, image, margins, I16.type(0), write_int16)
-    return _grouped(commands, padded, weights, zero_points.weights, window, groups, shape)
+    return byte_conv.convolve(commands, x, weights, window, groups, shape, zero_points)
 
 
 def _subtract_as_float(x: Expr, zero_point: Expr) -> Expr:
