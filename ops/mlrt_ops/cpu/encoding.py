@@ -144,6 +144,20 @@ class NarrowGemmParams(NamedTuple):
     zero_point: int  # That of all the weights, unless each block has its own.
 
 
+class RowWalk(NamedTuple):
+    """Where the rows of A are, as in `GemmParams`, if a GEMM with narrow weights reads windows.
+
+    It follows `NarrowGemmParams`. After it comes the offset in a row of each run of `block_steps`.
+    """
+
+    pixels: int
+    lines: int
+    images: int
+    pixel_stride: int
+    line_stride: int
+    image_stride: int
+
+
 class GemmParams(NamedTuple):
     """The parameters of the GEMM microkernel. `blocks` records of `GemmBlock` follow them."""
 

@@ -19,7 +19,7 @@ from mlrt_ops.core.symbolic import all_same, is_symbolic, minimum, nominal, same
 from mlrt_ops.cpu import microkernels
 from mlrt_ops.cpu.arena import CACHE_LINE
 from mlrt_ops.cpu.commands import Access, Command, CommandList
-from mlrt_ops.cpu.encoding import UNLIMITED, GemmBlock, GemmParams, GemmRun
+from mlrt_ops.cpu.encoding import UNLIMITED, GemmBlock, GemmParams, GemmRun, RowWalk
 from mlrt_ops.cpu.microkernels import ROW_LANES, GemmKernel, GemmMode, VectorUnit
 from mlrt_ops.lowering.views import View, coalesce_axes
 
@@ -131,7 +131,7 @@ def emit(
         leading_strides = b.broadcast(b.shape).strides[:-3]
         b_row_strides = leading_strides + (0,) * (len(rows) - len(leading_strides))
         b_column_stride, b_k_stride = b.strides[-3] // b.shape[-1], b.strides[-2]
-    a_row_strides, walk = _plan_row_walk(a, b_row_strides, result)
+    a_row_strides, walk = plan_row_walk(a, b_row_strides, result)
 
     reads_own_row = is_contraction and not walk and all_same(k.run_offsets, [0])
     a_access = Access(a, "row" if reads_own_row else "any")
@@ -170,7 +170,7 @@ def emit(
     return result
 
 
-def _plan_row_walk(
+def plan_row_walk(
     a: View, b_row_strides: Sequence[int], result: View
 ) -> tuple[tuple[int, ...], list[tuple[int, int]]]:
     """Finds the inner row axes that are evenly spaced in B and the result, but not in A.
@@ -221,6 +221,12 @@ def _split_into_blocks(k: ReductionAxis, block_size: int) -> list[list[GemmRun]]
     return [runs[start : start + per_block] for start in range(0, len(runs), per_block)]
 
 
+def encode_walk(walk: Sequence[tuple[int, int]]) -> RowWalk:
+    padded_walk = [*[(1, 0)] * (_WALK_AXES - len(walk)), *walk]
+    (images, image_stride), (lines, line_stride), (pixels, pixel_stride) = padded_walk
+    return RowWalk(pixels if walk else 0, lines, images, pixel_stride, line_stride, image_stride)
+
+
 def _encode_params(
     walk: Sequence[tuple[int, int]],
     a_column_stride: int,
@@ -229,16 +235,9 @@ def _encode_params(
     blocks: Sequence[Sequence[GemmRun]],
 ) -> list[int]:
     """The words of `GemmParams`, followed by those of each block and its runs."""
-    padded_walk = [*[(1, 0)] * (_WALK_AXES - len(walk)), *walk]
-    (images, image_stride), (lines, line_stride), (pixels, pixel_stride) = padded_walk
     params = list(
         GemmParams(
-            pixels=pixels if walk else 0,
-            lines=lines,
-            images=images,
-            pixel_stride=pixel_stride,
-            line_stride=line_stride,
-            image_stride=image_stride,
+            **encode_walk(walk)._asdict(),
             a_column_stride=a_column_stride,
             a_k_stride=a_k_stride,
             b_k_stride=b_k_stride,

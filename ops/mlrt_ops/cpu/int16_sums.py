@@ -5,8 +5,8 @@ Without VNNI, x86's fastest way to multiply bytes is `pmaddubsw`, whose int16 su
 share each int16. That is exact if the positive ones add up to at most 128, and so do the negative
 ones. Nearly all real weights do. The rest move to *extra steps*, which repeat a position along k.
 
-A panel starts with an `ExtraSteps`. Each of those is a word with its offset in a row of A, padding
-up to `EXTRA_HEADER_BYTES`, and the weights of two steps.
+A panel starts with an `ExtraSteps`. Each of those has an `ExtraStep`, padding up to
+`EXTRA_HEADER_BYTES`, and the weights of two steps.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mlrt_ops.core.dtypes import Array
-from mlrt_ops.cpu.encoding import WORD_BYTES, size_in_bytes
+from mlrt_ops.cpu.encoding import size_in_bytes
 from mlrt_ops.cpu.packing import aligned_zeros
 
 DEPTH = 8  # The elements along k that two steps take.
@@ -30,6 +30,13 @@ class ExtraSteps(NamedTuple):
 
     first: int
     stop: int
+
+
+class ExtraStep(NamedTuple):
+    """Where an extra step's elements are in a row of A."""
+
+    run: int  # Always 0, unless the row is a window.
+    offset: int  # In the run.
 
 
 class Excess(NamedTuple):
@@ -86,7 +93,7 @@ def split(steps: Array, first_panel: int) -> list[Excess]:
     return parts
 
 
-def with_extra_steps(panels: Array, parts: list[Excess]) -> Array:
+def with_extra_steps(panels: Array, parts: list[Excess], run_length: int) -> Array:
     """Lays out the extra steps, and points the headers of `panels`, rows of bytes, to them."""
     if not parts:
         return panels
@@ -99,7 +106,8 @@ def with_extra_steps(panels: Array, parts: list[Excess]) -> Array:
     headers[...] = extra.ctypes.data + np.stack([free, ends], 1) * step_bytes
     for panel, position, weights in parts:  # Each is sorted by panel.
         entries = free[panel] + np.arange(len(panel)) - np.searchsorted(panel, panel)
-        extra[:, :WORD_BYTES].view(np.int64)[entries, 0] = position * DEPTH
+        places = np.stack(np.divmod(position * DEPTH, run_length), 1)
+        extra[:, : size_in_bytes(ExtraStep)].view(np.int64)[entries] = places
         extra[entries, EXTRA_HEADER_BYTES:] = weights.reshape(len(weights), -1)
         free += np.bincount(panel, minlength=len(panels))
     result = _PanelsWithExtraSteps(panels.shape, panels.dtype, panels.data)
@@ -108,14 +116,15 @@ def with_extra_steps(panels: Array, parts: list[Excess]) -> Array:
 
 
 def overflowing_share(weights: Array, panel_width: int) -> float:
-    """Estimates the share of steps that need extra ones, for bytes that are (columns, k)."""
+    """Estimates the share of steps that need extra ones, for bytes that are (columns, k...)."""
 
     def sample(size: int, length: int, count: int) -> Array:
         starts: Array = np.arange(count) * max(1, size // length) // count * length
         return (starts[:, None] + np.arange(length)).clip(max=size - 1).ravel()
 
     columns = sample(weights.shape[0], panel_width, _SAMPLED_PANELS)
-    chosen = weights[np.ix_(columns, sample(weights.shape[1], DEPTH, _SAMPLED_STEPS))]
+    positions = np.unravel_index(sample(weights[0].size, DEPTH, _SAMPLED_STEPS), weights.shape[1:])
+    chosen = weights[columns[:, None], *positions]
     if chosen.dtype == np.uint8:
         chosen = (chosen ^ 0x80).view(np.int8)
     steps = chosen.reshape(_SAMPLED_PANELS, panel_width, -1, 2, 4).transpose(0, 2, 3, 1, 4)

@@ -25,6 +25,7 @@ TRANSPOSE_BLOCK = 8  # The side of the squares that are transposed in registers.
 IntegerDot: TypeAlias = Literal[
     "vnni",  # AVX-512's `vpdpbusd`.
     "pmadd",  # `pmaddwd` and `pmaddubsw`, of AVX2 or AVX-512.
+    "sdot",  # ARM's dot product of signed bytes.
     "portable",  # Plain LLVM IR.
 ]
 
@@ -52,7 +53,7 @@ def vector_unit() -> VectorUnit:
     if features.get("AVX512_SKX"):
         return VectorUnit(16, 32, "vnni" if features.get("AVX512VNNI") else "pmadd", True)
     if features.get("ASIMD"):
-        return VectorUnit(4, 32, "portable", True)
+        return VectorUnit(4, 32, "sdot" if features.get("ASIMDDP") else "portable", True)
     if features.get("AVX2"):
         return VectorUnit(8, 16, "pmadd", bool(features.get("F16C")))
     return VectorUnit(8 if features.get("AVX", not features) else 4, 16)
@@ -85,7 +86,7 @@ GemmMode: TypeAlias = Literal[
     "gemv",  # As "gemm", but with SIMD lanes along k, for a B of very few columns.
     # The modes of `NarrowGemmKernel`.
     "widening_gemm",  # As "gemm", with each weight converted to float32 first.
-    "int8_gemm",  # Bytes into int32. A is uint8 with VNNI, and else int16.
+    "int8_gemm",  # Bytes into int32. See `NarrowGemmKernel.input_dtype` for A.
     "split_int8_gemm",  # Bytes into int32, by way of int16. A is uint8. See `int16_sums`.
     "block_gemm",  # A and B are integers with a scale for each block of k, and C is float32.
     # In the rest, each column of C reads its own column of A.
@@ -150,6 +151,9 @@ class NarrowGemmKernel(GemmKernel):
     unit: VectorUnit
     panel_vectors: int  # A multiple of `tile_vectors`.
     block_size: int = 0  # For "block_gemm". The other modes read it at run time.
+    # These two are for the modes that sum in int32.
+    windowed: bool = False  # The rows of A are a convolution's windows. See `encoding.RowWalk`.
+    has_offsets: bool = False  # An array between B and C has an int32 to add to each column.
 
     @property
     def panel_width(self) -> int:
@@ -160,7 +164,14 @@ class NarrowGemmKernel(GemmKernel):
         """The elements along k that one step takes."""
         if self.mode == "widening_gemm":
             return 1
-        return 2 if self.mode == "int8_gemm" and self.unit.integer_dot != "vnni" else 4
+        return 4 // self.input_dtype.itemsize
+
+    @property
+    def input_dtype(self) -> DType:
+        """The elements of A, in a mode that multiplies integers."""
+        if self.mode != "int8_gemm":
+            return np.dtype(np.int8 if self.mode == "block_gemm" else np.uint8)
+        return np.dtype({"vnni": np.uint8, "sdot": np.int8}.get(self.unit.integer_dot, np.int16))
 
     @property
     def step_bytes(self) -> int:

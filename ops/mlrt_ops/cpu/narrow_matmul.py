@@ -8,19 +8,21 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable, Sequence
 
+import attrs
 import numpy as np
 
 from mlrt_ops.core.dims import ceil_div
-from mlrt_ops.core.dtypes import F32, F64, I32, DType
+from mlrt_ops.core.dtypes import F32, I32, DType
 from mlrt_ops.core.float16_expr import FLOAT16_DTYPES
 from mlrt_ops.core.quantized_weights import QuantizedWeights
 from mlrt_ops.core.scalar_expr import Expr, Unsupported
-from mlrt_ops.core.symbolic import pin
+from mlrt_ops.core.symbolic import pin, same
 from mlrt_ops.cpu import gemm, int16_sums, microkernels, narrow_packing
 from mlrt_ops.cpu.commands import Access, Command, CommandList
 from mlrt_ops.cpu.copy import contiguous, copy_to_new
-from mlrt_ops.cpu.elementwise import compute, evaluate_rows
+from mlrt_ops.cpu.elementwise import compute
 from mlrt_ops.cpu.encoding import NarrowGemmParams, RoundBlocksParams
 from mlrt_ops.cpu.microkernels import (
     ROW_LANES,
@@ -32,7 +34,6 @@ from mlrt_ops.cpu.microkernels import (
 )
 from mlrt_ops.cpu.narrow_packing import I8, SIGN_BIT, U8, Panels
 from mlrt_ops.host import mapped_pages
-from mlrt_ops.lowering.flat_expr import trace_function
 from mlrt_ops.lowering.views import View
 
 I16 = np.dtype(np.int16)
@@ -45,7 +46,7 @@ _MAX_ROUNDED_BLOCK = 1 << 15  # The sums of a longer block could overflow an int
 
 # The cost model, for the reference machine. Work is counted in vector multiply-adds.
 _WIDENING_WORK = {16: 1, 8: 3, 4: 3}  # To convert one vector of weights, by their bits.
-_INTEGER_STEP_WORK = {"vnni": 1, "pmadd": 1.3, "portable": 3}
+_INTEGER_STEP_WORK = {"vnni": 1, "sdot": 1, "pmadd": 1.3, "portable": 3}
 _SCALING_WORK = 3  # For the integer sums of one block.
 _NS_PER_ROUNDED_ELEMENT = 0.25
 
@@ -131,29 +132,65 @@ def byte_matmul(commands: CommandList, x: View, x_zero: View, weights: View, zer
     """The exact int32 product of `x - x_zero` and `weights - zero`.
 
     `x_zero` is the same along k, and `zero` is a constant with one element or one for each column.
-    The microkernel multiplies the weights as they are, so their zero points are taken out after it,
-    by the sums of the rows. So is `x_zero`, by the sums of the columns, unless `x` is widened.
     """
-    columns, depth = weights.shape
-    kernel = _choose_byte_microkernel(weights)
-    if kernel.step_depth == 2:
-        a = widen_to_int16(commands, x, x_zero, View.new(I16, x.shape, _row_order(x)))
-    else:
-        a = _as_unsigned(commands, x, overread=depth % int16_sums.DEPTH != 0)
-    sums = _emit(commands, kernel, a, narrow_packing.pack_bytes(weights, kernel), columns)
+    kernel = choose_byte_microkernel(weights)
+    overread = weights.shape[1] % int16_sums.DEPTH != 0
+    if x.dtype != kernel.input_dtype:
+        x = convert_input(commands, x, x_zero, View.new(kernel.input_dtype, x.shape, _row_order(x)))
+    elif x.has_strided_rows or (overread and not x.buffer.is_temporary):
+        x = copy_to_new(commands, x)
+    x.buffer.overread |= overread  # The weights there are zero.
+    return byte_product(commands, kernel, x, x_zero, weights, zero)
+
+
+def convert_input(commands: CommandList, x: View, zero_point: View, target: View) -> View:
+    """Writes the bytes `x` to `target`, which has a microkernel's `input_dtype`.
+
+    As int16 they lose their zero point. As bytes of the other signedness, it moves with them.
+    """
+    if target.dtype == I16:
+        return widen_to_int16(commands, x, zero_point, target)
+    return compute(commands, _to_unsigned if target.dtype == U8 else _to_signed, target, x)
+
+
+def byte_product(
+    commands: CommandList,
+    kernel: NarrowGemmKernel,
+    a: View,
+    x_zero: View,
+    weights: View,
+    zero: View,
+    run_offsets: Sequence[int] = (),
+) -> View:
+    """`byte_matmul` of rows that are as from `convert_input`. With `run_offsets`, they are windows.
+
+    The microkernel multiplies the bytes as they are. The weights' zero points are taken out by the
+    sums of the rows, and `x_zero` by those of the columns: from the start, if it is a constant.
+    """
+
+    def multiply(kernel: NarrowGemmKernel, b: View, offsets: View | None = None) -> View:
+        panels = narrow_packing.pack_bytes(b, kernel, len(run_offsets) or 1)
+        return _emit(commands, kernel, a, panels, b.shape[0], 0, offsets, run_offsets)
+
     corrections: list[View] = []
-    if a.dtype == U8 and not _packs_to_zero(x_zero, U8):
+    offsets = None
+    if (zero.value.astype(I32) + _shift(zero.dtype, I8)).any():
+        ones = View.of(np.int8(1)).broadcast((1, *weights.shape[1:]))
+        corrections += multiply(choose_microkernel(kernel.mode, kernel.weights, 1), ones), zero
+    if a.dtype != I16 and x_zero.is_constant and same(x_zero.size, 1):
+        if factor := -(x_zero.value.item() + _shift(x_zero.dtype, a.dtype)):
+            offsets = narrow_packing.column_sums(weights, zero, factor, kernel.panel_width)
+    elif a.dtype != I16:
         corrections += x_zero, narrow_packing.column_sums(weights, zero)
-    if not _packs_to_zero(zero, I8):
-        expr = trace_function(_row_sum, a.dtype)
-        corrections += evaluate_rows(commands, expr, [a], I32, (*a.shape[:-1], 1)), zero
+    sums = multiply(kernel, weights, offsets)
     if not corrections:
         return sums
+    subtract = _subtract_signed_products if a.dtype == I8 else _subtract_products
     corrected = View.new(I32, sums.shape, _row_order(sums))
-    return compute(commands, _subtract_products, corrected, sums, *corrections)
+    return compute(commands, subtract, corrected, sums, *corrections)
 
 
-def _choose_byte_microkernel(weights: View) -> NarrowGemmKernel:
+def choose_byte_microkernel(weights: View) -> NarrowGemmKernel:
     """Without VNNI, it sums in int16 if few of the weights are too large for that."""
     columns = weights.shape[0]
     if microkernels.vector_unit().integer_dot == "pmadd":
@@ -175,22 +212,9 @@ def _subtract_as_int16(x: Expr, zero_point: Expr) -> Expr:
     return x.cast(I16) - zero_point.cast(I16)
 
 
-def _as_unsigned(commands: CommandList, x: View, overread: bool) -> View:
-    """`x` as dense rows of uint8. With `overread`, a few bytes past them can be read."""
-    if x.dtype == I8:
-        x = compute(commands, _to_unsigned, View.new(U8, x.shape, _row_order(x)), x)
-    elif x.has_strided_rows or (overread and not x.buffer.is_temporary):
-        x = copy_to_new(commands, x)
-    x.buffer.overread |= overread  # The weights there are zero.
-    return x
-
-
-def _packs_to_zero(zero_point: View, packed_dtype: DType) -> bool:
-    """Whether a zero point is always 0, once its tensor has been shifted to `packed_dtype`."""
-    if not zero_point.is_constant:
-        return False
-    shift = {U8: SIGN_BIT, I8: -SIGN_BIT}[zero_point.dtype] * (zero_point.dtype != packed_dtype)
-    return bool((zero_point.value == shift).all())
+def _shift(source: DType, target: DType) -> int:
+    """What is added to a byte and to its zero point, to change their signedness."""
+    return 0 if source == target else SIGN_BIT if target == U8 else -SIGN_BIT
 
 
 def _to_unsigned(x: Expr) -> Expr:
@@ -201,15 +225,16 @@ def _to_signed(x: Expr) -> Expr:
     return x if x.dtype != U8 else x.apply("xor", SIGN_BIT).cast(I8)
 
 
-def _row_sum(x: Expr) -> Expr:
-    return x.cast(F64).apply("row_sum").cast(np.dtype(np.int64)).cast(I32)
-
-
-def _subtract_products(sums: Expr, *factors: Expr) -> Expr:
+def _subtract_products(
+    sums: Expr, *factors: Expr, as_input: Callable[[Expr], Expr] = _to_unsigned
+) -> Expr:
     """Subtracts products of a factor for each row and one for each column, as they are packed."""
     for of_row, of_column in zip(factors[::2], factors[1::2], strict=True):
-        sums = sums - _to_unsigned(of_row).cast(I32) * _to_signed(of_column).cast(I32)
+        sums = sums - as_input(of_row).cast(I32) * _to_signed(of_column).cast(I32)
     return sums
+
+
+_subtract_signed_products = functools.partial(_subtract_products, as_input=_to_signed)
 
 
 def _with_dense_rows(commands: CommandList, a: View) -> View:
@@ -241,16 +266,20 @@ def _microkernel_for(
         return most
 
     panel_vectors = tile_vectors = fit(unit.registers // 8)
+    sums_in_int32 = mode in ("int8_gemm", "split_int8_gemm")
+    if sums_in_int32 and columns <= unit.lanes:
+        panel_vectors = tile_vectors = 1
     if mode == "widening_gemm":
         panel_vectors = max(tile_vectors, fit(min(_CHAINS, _MAX_PANEL_WIDTH // unit.lanes)))
     # Registers hold the tile, a step of B, an element of A, and what the arithmetic needs besides.
-    spare = 1 + (mode == "block_gemm") + (mode != "widening_gemm" and unit.integer_dot != "vnni")
+    accumulates = mode == "widening_gemm" or unit.integer_dot in ("vnni", "sdot")
+    spare = 1 + (mode == "block_gemm") + (not accumulates)
     if mode == "split_int8_gemm":
         spare = tile_vectors + 4  # It holds two steps at once.
     rows = min(_MAX_TILE_ROWS, (unit.registers - spare - tile_vectors) // tile_vectors)
     return NarrowGemmKernel(
         mode,
-        I32 if mode in ("int8_gemm", "split_int8_gemm") else F32,
+        I32 if sums_in_int32 else F32,
         rows,
         tile_vectors,
         unit.lanes,
@@ -268,15 +297,25 @@ def _emit(
     panels: Panels,
     columns: int,
     zero_point: int = 0,
+    offsets: View | None = None,
+    run_offsets: Sequence[int] = (),
 ) -> View:
     """Adds the product's command, and returns its result. `a` is what the microkernel reads."""
-    order, b = _row_order(a), panels.view
+    kernel = attrs.evolve(kernel, windowed=bool(run_offsets), has_offsets=offsets is not None)
+    order, b = list(range(len(a.shape))) if kernel.windowed else _row_order(a), panels.view
     result = View.new(kernel.dtype, (*a.shape[:-1], columns), order)
     c = result.transpose(order)
     rows = c.shape[:-1]
-    a_access = Access(a.transpose(order), "row")
+    a_access = Access(a.transpose(order), "any" if kernel.windowed else "row")
     a_access.follows_columns = False
+    params = list(NarrowGemmParams(panels.steps, panels.block_steps, zero_point))
+    if kernel.windowed:
+        a_access.row_strides, walk = gemm.plan_row_walk(a, [0] * len(rows), c)
+        params += *gemm.encode_walk(walk), *run_offsets
     b_strides = (*[0] * len(rows), b.strides[0] // kernel.panel_width)
+    constants = [b.as_strided(c.shape, b_strides)]
+    if offsets is not None:
+        constants.append(offsets.broadcast(c.shape))
     row_work, weight_work = _work_per_vector(kernel, panels)
     vector_ns = b.shape[0] * kernel.panel_vectors * gemm.NS_PER_FMA
     weights_ns = weight_work * vector_ns + b.buffer.size * gemm.NS_PER_WEIGHT_BYTE
@@ -285,9 +324,9 @@ def _emit(
             kernel,
             rows,
             columns,
-            [a_access, Access(b.as_strided(c.shape, b_strides), "any"), Access(c, "element")],
+            [a_access, *(Access(x, "any") for x in constants), Access(c, "element")],
             math.prod(rows) * (row_work * vector_ns) + weights_ns,
-            NarrowGemmParams(panels.steps, panels.block_steps, zero_point),
+            params,
             row_multiple=kernel.tile_rows,
             column_multiple=math.lcm(kernel.panel_width, ROW_LANES),
             reused_bytes=b.buffer.size,
@@ -301,5 +340,5 @@ def _work_per_vector(kernel: NarrowGemmKernel, panels: Panels) -> tuple[float, f
     steps = panels.steps
     if kernel.mode == "widening_gemm":
         return steps, steps * _WIDENING_WORK[kernel.weights.bits]
-    scaling = steps // panels.block_steps * _SCALING_WORK
+    scaling = (steps // panels.block_steps if kernel.dtype == F32 else 1) * _SCALING_WORK
     return steps * _INTEGER_STEP_WORK[kernel.unit.integer_dot] + scaling, 0

@@ -6,6 +6,7 @@ packing takes little memory besides its result.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -58,15 +59,22 @@ def pack_floats(weights: View, kernel: NarrowGemmKernel) -> Panels:
     return _pack([weights], read, kernel, weights.shape[1], weights.shape[1], 16)
 
 
-def pack_bytes(weights: View, kernel: NarrowGemmKernel) -> Panels:
-    """Packs int8, or uint8 less `SIGN_BIT`."""
+def pack_bytes(weights: View, kernel: NarrowGemmKernel, runs: int = 1) -> Panels:
+    """Packs int8, or uint8 less `SIGN_BIT`. k may have several axes, and is in `runs` equal runs.
+
+    Each run is padded to whole steps, of which it has `block_steps`.
+    """
+    length = math.prod(weights.shape[1:]) // runs
+    multiple = int16_sums.DEPTH if kernel.mode == "split_int8_gemm" else kernel.step_depth
+    padded = length + -length % multiple
 
     def read(columns: slice) -> _Slab:
-        return _Slab(_as_bytes(weights.value[columns], I8))
+        elements = _as_bytes(weights.value[columns], I8)
+        by_run = elements.reshape(-1, length)
+        return _Slab(_padded(by_run, len(by_run), padded).reshape(len(elements), -1))
 
-    depth = weights.shape[1]
-    multiple = int16_sums.DEPTH if kernel.mode == "split_int8_gemm" else 1
-    return _pack([weights], read, kernel, depth, depth + -depth % multiple, 8)
+    panels = _pack([weights], read, kernel, runs * padded, runs * padded, 8, runs)
+    return panels._replace(block_steps=padded // kernel.step_depth)
 
 
 def pack_quantized(weights: QuantizedWeights[View], depth: int, kernel: NarrowGemmKernel) -> Panels:
@@ -89,17 +97,23 @@ def pack_quantized(weights: QuantizedWeights[View], depth: int, kernel: NarrowGe
     return _pack(sources, read, kernel, depth, weights.block_size, weights.bits)
 
 
-def column_sums(weights: View, zero_point: View) -> View:
-    """The int32 sum over k of `weights - zero_point`, computed once like the panels."""
-    columns, depth = weights.shape
+def column_sums(weights: View, zero_point: View, factor: int = 1, multiple: int = 1) -> View:
+    """`factor` times the int32 sum over k of `weights - zero_point`, computed once like the panels.
+
+    Its buffer is padded to a `multiple` of columns.
+    """
+    columns, *k_shape = weights.shape
+    padded = columns + -columns % multiple
 
     def compute() -> Array:
-        sums = aligned_zeros((columns,), I32)
-        np.sum(weights.value, axis=1, dtype=I32, out=sums)
-        sums -= zero_point.value.astype(I32) * np.int32(depth)
+        sums = aligned_zeros((padded,), I32)
+        np.sum(weights.value, tuple(range(1, len(weights.shape))), I32, sums[:columns])
+        sums[:columns] -= zero_point.value.astype(I32) * np.int32(math.prod(k_shape))
+        sums *= factor
         return sums
 
-    buffer = _packed_buffer([weights, zero_point], columns * I32.itemsize, compute, "column sums")
+    key = "column sums", factor, padded
+    buffer = _packed_buffer([weights, zero_point], padded * I32.itemsize, compute, key)
     return View(buffer, 0, I32, (columns,), (I32.itemsize,))
 
 
@@ -131,6 +145,7 @@ def _pack(
     depth: int,
     block_size: int,
     source_bits: int,
+    runs: int = 1,
 ) -> Panels:
     """The panels of what `read` takes from `sources`, of which the first has the elements."""
     columns, width = sources[0].shape[0], kernel.panel_width
@@ -148,9 +163,10 @@ def _pack(
             steps = _fill(by_block[first : first + count], slab, kernel, block_steps)
             if kernel.mode == "split_int8_gemm":
                 excess += int16_sums.split(steps.reshape(len(steps), -1, 2, 4 * width), first)
-        return int16_sums.with_extra_steps(panels, excess)
+        return int16_sums.with_extra_steps(panels, excess, depth // runs)
 
-    key = (kernel, depth, block_size, source_bits)
+    layout = attrs.evolve(kernel, windowed=False, has_offsets=False)
+    key = (layout, depth, block_size, source_bits, runs)
     buffer = _packed_buffer(sources, shape[0] * shape[1], pack, key)
     steps = depth if kernel.mode == "widening_gemm" else blocks * block_steps
     return Panels(View(buffer, 0, U8, shape, (shape[1], 1)), steps, block_steps)

@@ -57,6 +57,32 @@ def generate(kernel: GemmKernel) -> ir.Module:
     return _Generator(kernel).generate()
 
 
+def emit_row_table(module: MicrokernelModule, params: RecordPointer) -> Int:
+    """Fills a table on the stack with the address of each row of A, and returns its address."""
+    fn, rows, a = module.fn, module.rows, module.arrays[0]
+    table = fn.stack_words(MAX_TILE_ROWS)
+    pixels, lines, images = params.pixels, params.lines, params.images
+    pixel_stride, line_stride = params.pixel_stride, params.line_stride
+    image_stride = params.image_stride
+    with fn.ir.if_else(pixels.equals(0)) as (evenly_spaced, walked):
+        with evenly_spaced, fn.range(0, rows) as row:
+            table.set_word(row, a.row(row))
+        with walked:
+            filled = IntVariable(fn, 0)
+            with fn.endless_loop() as after_loop:  # Each trip fills in one line of an image.
+                row = module.first_row + filled.current
+                line = row // pixels
+                pixel = row - line * pixels
+                address = a.start + line % lines * line_stride
+                address = address + line // lines % images * image_stride + pixel * pixel_stride
+                first, count = filled.current, (pixels - pixel).min(rows - filled.current)
+                with fn.range(0, count) as index:
+                    table.set_word(first + index, address + index * pixel_stride)
+                filled.assign(first + count)
+                fn.break_if(filled.current.equals(rows), after_loop)
+    return table
+
+
 class _Generator:
     """Emits the loops of one `GemmKernel`, as the module's docstring lays them out."""
 
@@ -80,7 +106,7 @@ class _Generator:
     def generate(self) -> ir.Module:
         fn, kernel, b = self._fn, self._kernel, self._b
         rows, columns, width = self._module.rows, self._module.columns, kernel.panel_width
-        self._row_table = self._emit_row_table()
+        self._row_table = emit_row_table(self._module, self._params)
         cursor, steps_done = IntVariable(fn, self._params.end), IntVariable(fn, 0)
         self._prefetch_stride = self._choose_prefetch_stride()
         # Without a contraction there is little to read twice, so A is read in memory order.
@@ -122,31 +148,6 @@ class _Generator:
         register_tiles = (self._module.rows + (tile_rows - 1)) // tile_rows
         bytes_per_prefetch = self._panel_row_bytes * self._unroll // self._prefetches
         return (Int(self._fn, I64(bytes_per_prefetch)) // register_tiles).min(CACHE_LINE) + 1
-
-    def _emit_row_table(self) -> Int:
-        """Fills a table on the stack with the address of each row of A, and returns its address."""
-        fn, rows, params = self._fn, self._module.rows, self._params
-        table = fn.stack_words(MAX_TILE_ROWS)
-        pixels, lines, images = params.pixels, params.lines, params.images
-        pixel_stride, line_stride = params.pixel_stride, params.line_stride
-        image_stride = params.image_stride
-        with fn.ir.if_else(pixels.equals(0)) as (evenly_spaced, walked):
-            with evenly_spaced, fn.range(0, rows) as row:
-                table.set_word(row, self._a.row(row))
-            with walked:
-                filled = IntVariable(fn, 0)
-                with fn.endless_loop() as after_loop:  # Each trip fills in one line of an image.
-                    row = self._module.first_row + filled.current
-                    line = row // pixels
-                    pixel = row - line * pixels
-                    address = self._a.start + line % lines * line_stride
-                    address = address + line // lines % images * image_stride + pixel * pixel_stride
-                    first, count = filled.current, (pixels - pixel).min(rows - filled.current)
-                    with fn.range(0, count) as index:
-                        table.set_word(first + index, address + index * pixel_stride)
-                    filled.assign(first + count)
-                    fn.break_if(filled.current.equals(rows), after_loop)
-        return table
 
     def _emit_band(self, band_start: Int, band_end: Int, panel: _PanelBlock) -> None:
         """Emits the register tiles of a band, with a few lower variants for the last rows."""

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import llvmlite.binding as llvm
 
 from mlrt_ops.cpu.llvm import COMPILING
+from mlrt_ops.cpu.microkernels import vector_unit
 from mlrt_ops.host import garbage, mapped_pages
 
 Result = TypeVar("Result")
@@ -35,9 +36,13 @@ def host_features() -> str:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     try:
-        return str(llvm.get_host_cpu_features().flatten())
+        features = str(llvm.get_host_cpu_features().flatten())
     except RuntimeError:  # LLVM cannot tell on some systems; the baseline is always right.
-        return ""
+        features = ""
+    # LLVM infers ARM's dot products from the CPU's name, so it misses them in an unknown CPU.
+    if vector_unit().integer_dot == "sdot":
+        features = f"{features},+dotprod".lstrip(",")
+    return features
 
 
 def _new_machine() -> Any:

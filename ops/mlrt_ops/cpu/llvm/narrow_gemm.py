@@ -11,6 +11,7 @@ the microkernel, and so a row's result does not depend on the other rows.
 from __future__ import annotations
 
 import abc
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -20,9 +21,10 @@ from llvmlite import ir
 from mlrt_ops.core.dims import ceil_div
 from mlrt_ops.cpu import int16_sums
 from mlrt_ops.cpu.arena import CACHE_LINE
-from mlrt_ops.cpu.encoding import WORD_BYTES, NarrowGemmParams
+from mlrt_ops.cpu.encoding import WORD_BYTES, NarrowGemmParams, RowWalk
 from mlrt_ops.cpu.llvm import narrow_math
 from mlrt_ops.cpu.llvm.builder import I8, I32, I64, Int, IntVariable, RecordPointer, Value, Variable
+from mlrt_ops.cpu.llvm.gemm import emit_row_table
 from mlrt_ops.cpu.llvm.microkernel_abi import MicrokernelModule
 from mlrt_ops.cpu.llvm.narrow_math import FLOAT, I16, filled
 from mlrt_ops.cpu.microkernels import NarrowGemmKernel, RoundBlocksKernel
@@ -42,7 +44,8 @@ class _Chunk(NamedTuple):
     panel: Int  # Its address.
     first: Int
     end: Int
-    c: Int  # The address of the panel's first column, in row 0.
+    column: Int  # The panel's first.
+    c: Int  # The address of that column, in row 0.
     columns: Int  # Those from the panel's first to the last of C.
 
 
@@ -60,8 +63,8 @@ class _Generator(abc.ABC):
     """The loops that all modes share."""
 
     def __init__(self, kernel: NarrowGemmKernel) -> None:
-        self._module, self._kernel = MicrokernelModule(3), kernel
-        self._fn, (self._a, self._b, self._c) = self._module.fn, self._module.arrays
+        self._module, self._kernel = MicrokernelModule(3 + kernel.has_offsets), kernel
+        self._fn, (self._a, self._b, *_, self._c) = self._module.fn, self._module.arrays
         self._params = RecordPointer(NarrowGemmParams, self._module.params).load_all()
         self._floats, self._words = (ir.VectorType(type, kernel.lanes) for type in (FLOAT, I32))
         self._vector_bytes = 4 * kernel.lanes
@@ -86,6 +89,7 @@ class _Generator(abc.ABC):
                 panel=self._b.start + column * self._b.column_stride,
                 first=first,
                 end=(first + self._chunk_steps()).min(steps),
+                column=column,
                 c=self._c.start + column * 4,
                 columns=columns - column,
             )
@@ -284,64 +288,106 @@ class _Widening(_Generator):
 class _Bytes(_Generator):
     """Sums products of integers in int32. A step takes four bytes of each row of A."""
 
+    _TRIP_STEPS = 1
+
+    def __init__(self, kernel: NarrowGemmKernel) -> None:
+        super().__init__(kernel)
+        if kernel.windowed:
+            walk = RecordPointer(RowWalk, RecordPointer(NarrowGemmParams, self._module.params).end)
+            self._row_table, self._run_offsets = emit_row_table(self._module, walk), walk.end
+
     def _chunk_steps(self) -> int:
         return _CHUNK_BYTES // self._kernel.step_bytes
 
     def _emit_chunk(self, chunk: _Chunk) -> None:
-        start = chunk.panel + chunk.first * self._kernel.step_bytes + self._kernel.header_bytes
+        kernel = self._kernel
+        start = chunk.panel + chunk.first * kernel.step_bytes + kernel.header_bytes
+        first_run = chunk.first // self._params.block_steps
         self._start_prefetching(start)
-        self._for_register_tiles(
-            self._kernel.tile_rows, lambda rows: self._emit_tile(chunk, rows, start)
-        )
 
-    def _emit_tile(self, chunk: _Chunk, rows: Sequence[Int], start: Int) -> None:
+        def emit_tile(rows: Sequence[Int]) -> None:
+            tile, b = self._start_tile(chunk, len(rows)), IntVariable(self._fn, start)
+            a_rows = list(map(self._row_table.word if kernel.windowed else self._a.row, rows))
+            with (
+                self._runs(chunk, first_run) as (first, end),
+                self._fn.range(first, end, 4 * self._TRIP_STEPS) as index,
+            ):
+                self._prefetch(self._TRIP_STEPS * kernel.step_bytes)
+                self._emit_trip(tile, a_rows, index, b.current)
+                b.assign(b.current + self._TRIP_STEPS * kernel.step_bytes)
+            self._emit_extra_steps(chunk, tile, a_rows)
+            self._add_to_c(chunk, rows, tile)
+
+        self._for_register_tiles(kernel.tile_rows, emit_tile)
+
+    def _start_tile(self, chunk: _Chunk, rows: int) -> Tile:
+        """A register tile of zeros, or in a panel's first chunk of the columns' offsets."""
+        fn, kernel, zeros = self._fn, self._kernel, self._words(None)
+        if not kernel.has_offsets:
+            return self._new_tile(rows, kernel.tile_vectors, self._words)
+        address = self._module.arrays[2].start + chunk.column * 4
+        offsets = [
+            fn.ir.select(chunk.first > 0, zeros, fn.load(address + start, self._words))
+            for start in range(0, 4 * kernel.panel_width, self._vector_bytes)
+        ]
+        return [[Variable(fn, vector) for vector in offsets] for _ in range(rows)]
+
+    @contextlib.contextmanager
+    def _runs(self, chunk: _Chunk, first_run: Int) -> Iterator[tuple[Int, Int]]:
+        """Repeats the body for each run of a chunk, with its start and end in a row of A."""
+        if not self._kernel.windowed:
+            yield chunk.first * 4, chunk.end * 4
+            return
+        fn, run_steps = self._fn, self._params.block_steps
+        step, run = IntVariable(fn, chunk.first), IntVariable(fn, first_run)
+        with fn.while_loop(lambda: step.current < chunk.end):
+            run_start = run.current * run_steps
+            origin = self._run_offsets.word(run.current) - run_start * 4
+            end = (run_start + run_steps).min(chunk.end)
+            yield origin + step.current * 4, origin + end * 4
+            step.assign(end)
+            run.assign(run.current + 1)
+
+    def _emit_trip(self, tile: Tile, a_rows: Sequence[Int], index: Int, b: Int) -> None:
         fn, kernel = self._fn, self._kernel
-        tile = self._new_tile(len(rows), kernel.tile_vectors, self._words)
-        a_rows, b = [self._a.row(row) for row in rows], IntVariable(fn, start)
         stored = ir.VectorType(I8, kernel.lanes * kernel.step_depth)
-        with fn.range(chunk.first * 4, chunk.end * 4, 4) as index:
-            self._prefetch(kernel.step_bytes)
-            starts = range(0, kernel.step_bytes, stored.count)
-            weights = [fn.load(b.current + start, stored) for start in starts]
-            if kernel.step_depth == 2:
-                weights = [fn.ir.sext(w, ir.VectorType(I16, stored.count)) for w in weights]
-            for a_row, totals in zip(a_rows, tile, strict=True):
-                x = self._broadcast(a_row, index, 0, I32)
-                for total, vector in zip(totals, weights, strict=True):
-                    total.set(self._add_products(total.get(), x, vector))
-            b.assign(b.current + kernel.step_bytes)
-        self._add_to_c(chunk, rows, tile)
+        weights = [fn.load(b + at, stored) for at in range(0, kernel.step_bytes, stored.count)]
+        if kernel.step_depth == 2:
+            weights = [fn.ir.sext(w, ir.VectorType(I16, stored.count)) for w in weights]
+        for a_row, totals in zip(a_rows, tile, strict=True):
+            x = self._broadcast(a_row, index, 0, I32)
+            for total, vector in zip(totals, weights, strict=True):
+                total.set(self._add_products(total.get(), x, vector))
+
+    def _emit_extra_steps(self, chunk: _Chunk, tile: Tile, a_rows: Sequence[Int]) -> None:
+        """Only `_SplitBytes` has any."""
 
     def _add_products(self, total: Value, x: Value, weights: Value) -> Value:
         fn, how = self._fn, self._kernel.unit.integer_dot
         if how == "vnni":
             return narrow_math.add_byte_quads(fn, total, x, weights, how)
+        if how == "sdot":
+            return narrow_math.add_signed_quads(fn, total, weights, x)
         return fn.ir.add(total, narrow_math.dot_int16_pairs(fn, x, weights, how))
 
 
 class _SplitBytes(_Bytes):
     """Sums two steps in int16 before it widens them, as `int16_sums` has made safe."""
 
-    def _emit_tile(self, chunk: _Chunk, rows: Sequence[Int], start: Int) -> None:
-        fn, kernel, size = self._fn, self._kernel, 2 * self._kernel.step_bytes
-        tile = self._new_tile(len(rows), kernel.tile_vectors, self._words)
-        a_rows, b = [self._a.row(row) for row in rows], IntVariable(fn, start)
-        with fn.range(chunk.first * 4, chunk.end * 4, int16_sums.DEPTH) as index:
-            self._prefetch(size)
-            self._emit_two_steps(tile, a_rows, index, b.current)
-            b.assign(b.current + size)
-        extra, skip = (
-            RecordPointer(int16_sums.ExtraSteps, chunk.panel),
-            int16_sums.EXTRA_HEADER_BYTES,
-        )
+    _TRIP_STEPS = 2
+
+    def _emit_extra_steps(self, chunk: _Chunk, tile: Tile, a_rows: Sequence[Int]) -> None:
+        fn, kernel, skip = self._fn, self._kernel, int16_sums.EXTRA_HEADER_BYTES
+        extra = RecordPointer(int16_sums.ExtraSteps, chunk.panel)
         with (
             fn.ir.if_then(chunk.first.equals(0)),
-            fn.range(extra.first, extra.stop, skip + size) as at,
+            fn.range(extra.first, extra.stop, skip + 2 * kernel.step_bytes) as at,
         ):
-            self._emit_two_steps(tile, a_rows, fn.load_word(at), at + skip)
-        self._add_to_c(chunk, rows, tile)
+            step = RecordPointer(int16_sums.ExtraStep, at)
+            run_offset = self._run_offsets.word(step.run) if kernel.windowed else 0
+            self._emit_trip(tile, a_rows, step.offset + run_offset, at + skip)
 
-    def _emit_two_steps(self, tile: Tile, a_rows: Sequence[Int], index: Int, b: Int) -> None:
+    def _emit_trip(self, tile: Tile, a_rows: Sequence[Int], index: Int, b: Int) -> None:
         fn, kernel, how = self._fn, self._kernel, self._kernel.unit.integer_dot
         starts = range(0, kernel.step_bytes, self._vector_bytes)
         weights = [
@@ -417,7 +463,7 @@ class _Blocks(_Generator):
                 offset = self._broadcast(a_row, record, kernel.block_size + 4, I32)
                 for vector, total in enumerate(totals):
                     total.set(fn.ir.shl(offset, filled(self._words, self._shift_of(vector))))
-        if kernel.weights.bits == 8 or self._how == "vnni":
+        if kernel.weights.bits == 8 or self._how in ("vnni", "sdot"):
             self._emit_steps(sums, a_rows, record, b, self._block_steps)
             return sums
         steps, pairs = (
@@ -472,6 +518,8 @@ class _Blocks(_Generator):
 
     def _add_products(self, total: Value, weights: Value, x: Value) -> Value:
         fn = self._fn
+        if self._how == "sdot" and self._kernel.weights.bits == 4:  # Such codes are int8 too.
+            return narrow_math.add_signed_quads(fn, total, weights, x)
         if total.type == self._words:
             return narrow_math.add_byte_quads(fn, total, weights, x, self._how)
         return fn.ir.add(total, narrow_math.dot_byte_pairs(fn, weights, x, self._how))

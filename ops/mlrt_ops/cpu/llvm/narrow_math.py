@@ -13,6 +13,7 @@ I16, FLOAT = ir.IntType(16), ir.FloatType()
 _PMADDWD = {8: "llvm.x86.avx2.pmadd.wd", 16: "llvm.x86.avx512.pmaddw.d.512"}
 _PMADDUBSW = {8: "llvm.x86.avx2.pmadd.ub.sw", 16: "llvm.x86.avx512.pmaddubs.w.512"}
 _VPDPBUSD = "llvm.x86.avx512.vpdpbusd.512"
+_X86 = ("vnni", "pmadd")
 
 
 def filled(type: Value, value: float) -> Value:
@@ -64,7 +65,7 @@ def dot_int16_pairs(fn: FunctionBuilder, a: Value, b: Value, how: IntegerDot) ->
     """The int32 dot product of the two int16 in each 32-bit lane."""
     a, b = as_lanes(fn, a, I16), as_lanes(fn, b, I16)
     lanes = a.type.count // 2
-    if how != "portable":
+    if how in _X86:
         return fn.call(_PMADDWD[lanes], ir.VectorType(I32, lanes), a, b)
     wide = ir.VectorType(I32, 2 * lanes)
     return _add_neighbours(fn, fn.ir.mul(fn.ir.sext(a, wide), fn.ir.sext(b, wide)))
@@ -72,7 +73,7 @@ def dot_int16_pairs(fn: FunctionBuilder, a: Value, b: Value, how: IntegerDot) ->
 
 def dot_byte_pairs(fn: FunctionBuilder, unsigned: Value, signed: Value, how: IntegerDot) -> Value:
     """The int16 dot product of the two bytes in each 16-bit lane. It must fit an int16."""
-    if how == "portable":
+    if how not in _X86:
         (a, b), (c, d) = _split_bytes(fn, unsigned, False), _split_bytes(fn, signed, True)
         return fn.ir.add(fn.ir.mul(a, c), fn.ir.mul(b, d))
     unsigned, signed = as_lanes(fn, unsigned, I8), as_lanes(fn, signed, I8)
@@ -90,6 +91,12 @@ def add_byte_quads(
     for a, b in zip(_split_bytes(fn, unsigned, False), _split_bytes(fn, signed, True), strict=True):
         total = fn.ir.add(total, dot_int16_pairs(fn, a, b, how))
     return total
+
+
+def add_signed_quads(fn: FunctionBuilder, total: Value, a: Value, b: Value) -> Value:
+    """As `add_byte_quads`, for bytes that are all signed. It needs ARM's `sdot`."""
+    operands = (as_lanes(fn, x, I8) for x in (a, b))
+    return fn.call("llvm.aarch64.neon.sdot.v4i32.v16i8", total.type, total, *operands)
 
 
 def _split_bytes(fn: FunctionBuilder, vector: Value, is_signed: bool) -> tuple[Value, Value]:
