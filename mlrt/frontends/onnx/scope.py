@@ -38,6 +38,10 @@ class ModuleState:
     signatures: dict[str, Signature] = attrs.Factory(dict)
     # Maps a narrow float value that is the rounding of a float32 result to that result.
     unrounded: dict[Value, Value] = attrs.Factory(dict)
+    # For `qdq`: the operands and the axis of each `nn.dequantize`, even of one that has folded,
+    dequantized: dict[Value, tuple[Value, Value, Value, int | None]] = attrs.Factory(dict)
+    unsigned: dict[Value, Value] = attrs.Factory(dict)  # the uint8 form of an int8,
+    scaled_sums: set[Value] = attrs.Factory(set)  # and the float results of integer kernels.
     weight_folder: WeightFolder = attrs.Factory(WeightFolder)
 
 

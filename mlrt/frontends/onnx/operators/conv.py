@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from mlrt.frontends.onnx import qdq
 from mlrt.frontends.onnx.attributes import Ints, decode_enum
 from mlrt.frontends.onnx.node import Node
 from mlrt.frontends.onnx.operators.normalization import reshape_per_channel
@@ -58,8 +59,10 @@ def conv(
     strides: Ints = None,
 ) -> Value:
     window = {"strides": strides, "dilations": dilations, **padding_attributes(auto_pad, pads)}
-    y = node.emit("nn.conv", *_match_ranks(node, x, w, kernel_shape), groups=group, **window)
-    return _add_bias(node, y, b)
+    x, w = _match_ranks(node, x, w, kernel_shape)
+    if (y := qdq.conv(node, x, w, b, groups=group, **window)) is not None:
+        return y
+    return _add_bias(node, node.emit("nn.conv", x, w, groups=group, **window), b)
 
 
 @operator("ConvTranspose", float32=True)

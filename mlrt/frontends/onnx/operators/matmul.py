@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from mlrt.frontends.onnx import qdq
 from mlrt.frontends.onnx.node import Node
 from mlrt.frontends.onnx.registry import operator
 from mlrt.frontends.onnx.static_info import check_same_dtype, dtype, require_shape
@@ -12,7 +13,7 @@ from mlrt_ops.core import dtypes
 @operator("MatMul", float32=True)
 def matmul(node: Node, a: Value, b: Value, /) -> Value:
     check_same_dtype(a, b)
-    return node.emit("np.matmul", a, b)
+    return qdq.matmul(node, a, b) or node.emit("np.matmul", a, b)
 
 
 @operator("Gemm", float32=True)
@@ -40,7 +41,9 @@ def gemm(
     if transA and (ndim := len(require_shape(a))) > 1:
         left = node.emit("np.transpose", a, axes=[*range(ndim - 2), -1, -2])
     right = node.emit("np.transpose", b, axes=[1, 0]) if transB else b
-    result = scale(node.emit("np.matmul", left, right), alpha)
+    if alpha == beta == 1 and (result := qdq.matmul(node, left, right, c)) is not None:
+        return result
+    result = scale(matmul(node, left, right), alpha)
     if c is not None and beta != 0:
         result = node.emit("np.add", result, scale(c, beta))
     return node.cast(result, dtype(a))

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from mlrt.frontends.onnx import type_protos
+from mlrt.frontends.onnx import qdq, type_protos
 from mlrt.frontends.onnx.attributes import Ints, decode_enum
 from mlrt.frontends.onnx.node import Node
 from mlrt.frontends.onnx.operators.conv import check_kernel_shape
@@ -73,10 +73,13 @@ def quantize(
         float_dtype = F64
     elif float_dtype.itemsize < min_itemsize:
         float_dtype = F32
+    x, y_scale = node.cast(x, float_dtype), node.cast(y_scale, float_dtype)
+    if (activation := qdq.quantize(node, x, y_scale, zero)) is not None:
+        return activation
     return node.emit(
         "nn.quantize",
-        node.cast(x, float_dtype),
-        node.cast(y_scale, float_dtype),
+        x,
+        y_scale,
         zero,
         saturate=None if saturate else False,
         **_granularity(axis, block_size, y_scale, zero),
@@ -98,7 +101,7 @@ def dequantize(
     scale = x_scale if dtype(x_scale) == float_dtype == F64 else node.cast(x_scale, F32)
     zero = _zero_point_or_default(node, x_zero_point, dtype(x))
     granularity = _granularity(axis, block_size, scale, zero)
-    return node.narrow(node.emit("nn.dequantize", x, scale, zero, **granularity), float_dtype)
+    return node.narrow(qdq.dequantize(node, x, scale, zero, **granularity), float_dtype)
 
 
 @operator("DynamicQuantizeLinear", since=11)
@@ -141,7 +144,8 @@ def matmul_integer(
     a_zero_point: Value | None = None,
     b_zero_point: Value | None = None,
 ) -> Value:
-    a_zero = _reshape_per_row(node, _zero_point_or_default(node, a_zero_point, dtype(a)))
+    a, a_zero = qdq.as_unsigned(node, a, _zero_point_or_default(node, a_zero_point, dtype(a)))
+    a_zero = _reshape_per_row(node, a_zero)
     return node.emit(
         "nn.matmul_integer", a, b, a_zero, _zero_point_or_default(node, b_zero_point, dtype(b))
     )
@@ -211,12 +215,13 @@ def conv_integer(
     strides: Ints = None,
 ) -> Value:
     check_kernel_shape(w, kernel_shape)
+    x, x_zero = qdq.as_unsigned(node, x, _zero_point_or_default(node, x_zero_point, dtype(x)))
     has_explicit_pads = auto_pad in ("NOTSET", "")
     return node.emit(
         "nn.conv_integer",
         x,
         w,
-        node.emit("np.reshape", _zero_point_or_default(node, x_zero_point, dtype(x)), shape=[]),
+        node.emit("np.reshape", x_zero, shape=[]),
         _reshape_per_filter(
             node, _zero_point_or_default(node, w_zero_point, dtype(w)), w, first_axis=1
         ),
