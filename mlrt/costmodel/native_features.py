@@ -14,7 +14,7 @@ from mlrt_ops.core.symbolic import actual
 from mlrt_ops.cpu.commands import Command, CommandList
 from mlrt_ops.cpu.loop_nest import LoopNest
 from mlrt_ops.cpu.memory_plan import plan_arena
-from mlrt_ops.cpu.microkernels import GemmKernel, NarrowGemmKernel
+from mlrt_ops.cpu.microkernels import GemmKernel, NarrowGemmKernel, StencilKernel
 from mlrt_ops.cpu.scheduling import phases_of, schedule, total_ns
 from mlrt_ops.cpu.segments import HELPER_WAKEUP_NS
 from mlrt_ops.lowering.fusion_groups import NumpyCost
@@ -22,7 +22,7 @@ from mlrt_ops.lowering.fusion_groups import NumpyCost
 _LARGE_WEIGHT_BYTES = 1 << 14  # The time to read more depends on which cache holds the model.
 _WEIGHT_ITEMSIZE = 4  # Depth is estimated as if weights were float32.
 _FLOPS_PER_NS = 16  # A rough rate, to turn a command's estimated time into flops.
-# What saved calibrations call these modes of the GEMM microkernel. The others keep their names.
+# What saved calibrations call these modes of the microkernels. The others keep their names.
 _SAVED_MODE_NAMES = {"gemm": "matrix", "int16_gemm": "pairs", "gemv": "dots", "depthwise": "taps"}
 # Calibration does not time narrow weights, so those modes are priced as their nearest relatives.
 _SAVED_MODE_NAMES |= {"widening_gemm": "matrix", "block_gemm": "matrix", "int8_gemm": "pairs"}
@@ -92,7 +92,7 @@ def _kernel_features(
     rows, columns, reused_bytes = map(actual, (main.row_count, main.columns, main.reused_bytes))
     traffic = sum(_bytes_touched(command, nest) for command, nest in members)
     unfused_traffic = sum(_bytes_touched(command, nest=None) for command, _ in members)
-    if isinstance(main.microkernel, GemmKernel):
+    if isinstance(main.microkernel, GemmKernel | StencilKernel):
         variant = _SAVED_MODE_NAMES.get(main.microkernel.mode, main.microkernel.mode)
     else:
         variant = "" if is_single_kernel else "tiled"

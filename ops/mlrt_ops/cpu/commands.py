@@ -94,6 +94,7 @@ class Command:
     overwrites: bool = False  # Whether it writes over part of an earlier command's output.
     runs_alone: bool = False  # Whether it has a phase to itself, past which no command moves.
     is_shared: bool = False  # Whether other calls may add their rows to it: see `shared_passes`.
+    takes_epilogue: bool = False  # Whether elementwise steps may be merged into it: see `epilogue`.
     origin: int = 0  # The planner's number for the kernel that this command is part of.
     inputs: list[Access] = attrs.field(init=False)
     output: Access = attrs.field(init=False)

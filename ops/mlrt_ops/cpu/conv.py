@@ -10,17 +10,14 @@ import math
 from collections.abc import Sequence
 
 from mlrt_ops.core.dtypes import F32, I32
-from mlrt_ops.core.scalar_expr import Expr, Unsupported
+from mlrt_ops.core.scalar_expr import Unsupported
 from mlrt_ops.core.sliding_window import Axis
-from mlrt_ops.cpu import byte_conv, gemm, nhwc, packing, winograd
+from mlrt_ops.cpu import byte_conv, depthwise, gemm, nhwc, packing, winograd
 from mlrt_ops.cpu.commands import CommandList
-from mlrt_ops.cpu.elementwise import compute
 from mlrt_ops.cpu.matmul import require_bytes
 from mlrt_ops.cpu.microkernels import GemmMode
 from mlrt_ops.lowering.emitter_protocol import ZeroPoints
 from mlrt_ops.lowering.views import Sizes, View
-
-_MAX_EXACT_TAPS = 2**24 // 255**2  # This many products of bytes add up exactly in float32.
 
 
 def float_conv(
@@ -29,14 +26,12 @@ def float_conv(
     """Emits a float32 convolution, by whichever method suits its groups and its window."""
     if x.dtype != F32:
         raise Unsupported(f"native convolution has no {x.dtype} microkernel")
-    image = nhwc.channels_last(x)
     if _is_depthwise(x, groups, shape):
-        overread = groups % gemm.choose_microkernel("depthwise", groups).panel_width != 0
-        image = nhwc.prepare_input(commands, image, window, 0, overread)
-        return _depthwise(commands, image, weights, None, window, shape)
+        return depthwise.convolve(commands, x, weights, window, shape)
+    image = nhwc.channels_last(x)
     if groups == 1 and winograd.is_profitable(weights, window, shape):
         return nhwc.channels_first(winograd.convolve(commands, image, weights, window, shape))
-    image = nhwc.prepare_input(commands, image, window, 0, overread=False)
+    image = nhwc.prepare_input(commands, image, window)
     return _grouped(commands, image, weights, None, window, groups, shape)
 
 
@@ -49,55 +44,15 @@ def integer_conv(
     shape: Sizes,
     zero_points: ZeroPoints,
 ) -> View:
-    """Emits a convolution of bytes into int32.
-
-    The copy that pads the image also subtracts its zero point, so the padding is 0.
-    """
+    """Emits a convolution of bytes into int32."""
     require_bytes(x, weights)
-    image, zero = nhwc.channels_last(x), nhwc.channels_last(zero_points.x.broadcast(x.shape))
-    margins = nhwc.window_margins(image, window)
-
-    def write_floats(target: View) -> None:
-        compute(commands, _subtract_as_float, target, image, zero)
-
-    if _is_depthwise(x, groups, shape) and math.prod(weights.shape[2:]) <= _MAX_EXACT_TAPS:
-        padded = nhwc.pad(commands, image, margins, F32.type(0), write_floats)
-        padded.buffer.overread = True
-        sums = _depthwise(commands, padded, weights, zero_points.weights, window, shape)
-        return compute(commands, _to_int32, View.new(I32, shape, sums.order), sums)
+    if _is_depthwise(x, groups, shape) and math.prod(weights.shape[2:]) <= depthwise.MAX_EXACT_TAPS:
+        return depthwise.convolve_bytes(commands, x, weights, window, shape, zero_points)
     return byte_conv.convolve(commands, x, weights, window, groups, shape, zero_points)
-
-
-def _subtract_as_float(x: Expr, zero_point: Expr) -> Expr:
-    return (x.cast(I32) - zero_point.cast(I32)).cast(F32)
-
-
-def _to_int32(x: Expr) -> Expr:
-    return x.cast(I32)
 
 
 def _is_depthwise(x: View, groups: int, shape: Sizes) -> bool:
     return groups == shape[1] == x.shape[1] > 1
-
-
-def _depthwise(
-    commands: CommandList,
-    image: View,
-    weights: View,
-    weights_zero: View | None,
-    window: Sequence[Axis],
-    shape: Sizes,
-) -> View:
-    """Convolves each channel of a padded float32 NHWC image with its own filter."""
-    microkernel = gemm.choose_microkernel("depthwise", shape[1])
-    k, filters_last = nhwc.window_reduction(image, window, None), [*range(1, len(shape)), 0]
-    if weights_zero is not None:
-        weights_zero = weights_zero.broadcast(weights.shape).transpose(filters_last)
-    panels = packing.pack(
-        commands, weights.transpose(filters_last), weights_zero, 0, k, microkernel
-    )
-    origins, result = nhwc.window_origins(image, window, shape), nhwc.new_image(F32, shape)
-    return nhwc.channels_first(gemm.emit(commands, microkernel, origins, k, panels, result))
 
 
 def _grouped(
@@ -144,7 +99,7 @@ def implicit_gemm(
     a = _split_groups(nhwc.window_origins(image, window, target.shape), groups)
     c = _split_groups(nhwc.channels_last(target), groups)
     panels = packing.pack(commands, weights, weights_zero, 1, k, microkernel)
-    gemm.emit(commands, microkernel, a, k, panels, c)
+    gemm.emit(commands, microkernel, a, k, panels, c, takes_epilogue=True)
 
 
 def _split_groups(image: View, groups: int) -> View:

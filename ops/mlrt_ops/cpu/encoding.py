@@ -22,6 +22,7 @@ A plan's encoding is a flat sequence of phases. A `SegmentRecord` selects a rang
     │  │       stage              StageParams, and a StagedArray for each array but the last
     │  │       round blocks       RoundBlocksParams
     │  │       narrow GEMM        NarrowGemmParams
+    │  │       stencil            StencilParams, StencilAxis [3], StencilRun [runs]
     │  │       GEMM               GemmParams
     │  │                          ├─ GemmBlock
     │  │                          │  └─ GemmRun [runs]
@@ -30,11 +31,14 @@ A plan's encoding is a flat sequence of phases. A `SegmentRecord` selects a rang
     └─ LoopNestRecord ...
     PhaseRecord ...
 
+A microkernel with an epilogue has `EpilogueParams` before its own.
+
 The last records here are not part of a plan. They are the driver's state while it runs one.
 """
 
 from __future__ import annotations
 
+import enum
 from typing import NamedTuple
 
 WORD_BYTES = 8
@@ -187,6 +191,55 @@ class GemmRun(NamedTuple):
 
     offset: int  # From the row's address.
     length: int
+
+
+class StencilParams(NamedTuple):
+    """The parameters of the stencil microkernel."""
+
+    image_stride: int
+    tap_stride: int  # Of the weights.
+    zero_point: int  # Of an image of integers.
+    runs: int
+    span: int  # Of the whole window along a line, in pixels.
+
+
+class StencilAxis(NamedTuple):
+    """One spatial axis of a stencil: depth, height or width."""
+
+    size: int  # Of the image.
+    byte_stride: int
+    windows: int
+    stride: int  # From window to window, in pixels.
+    before: int  # The padding.
+
+
+class StencilRun(NamedTuple):
+    """Where some adjacent taps of one line start, from the window's corner."""
+
+    z: int
+    y: int
+    x: int
+    offset: int
+
+
+class EpilogueStep(enum.IntEnum):
+    """What an epilogue does to a result. All but the residual take a constant for each column."""
+
+    ADD = 1
+    MAXIMUM = 2
+    MINIMUM = 3
+    MULTIPLY = 4
+    ADD_RESIDUAL = 5
+
+
+EPILOGUE_RADIX = 8
+
+
+class EpilogueParams(NamedTuple):
+    """The parameters of an epilogue."""
+
+    steps: int  # Each digit in `EPILOGUE_RADIX` is an `EpilogueStep`. The lowest is the first.
+    table_stride: int  # From one step's constants to the next's.
 
 
 class StageParams(NamedTuple):

@@ -1,6 +1,6 @@
 """Chooses a GEMM microkernel's register tile, and emits its command.
 
-Matmul, convolution, pooling and reductions across rows all come here. They differ in the
+Matmul, convolution and reductions across rows all come here. They differ in the
 microkernel's mode, and in where a row of A has its elements along the reduction axis, k.
 """
 
@@ -117,6 +117,7 @@ def emit(
     k: ReductionAxis,
     b: View | None,
     result: View,
+    takes_epilogue: bool = False,
 ) -> View:
     """Adds one command that writes `result`, and returns `result`.
 
@@ -159,6 +160,7 @@ def emit(
         row_multiple=microkernel.tile_rows,
         column_multiple=math.lcm(microkernel.panel_width, ROW_LANES),
         reused_bytes=reused_bytes,
+        takes_epilogue=takes_epilogue and microkernel.mode == "gemm",
     )
     if not same(
         b_access.row_strides[-1], 0

@@ -18,6 +18,7 @@ from mlrt_ops.core.scalar_expr import Node
 ROW_LANES = 16  # The same on every CPU, so that a row's sum is taken in the same order.
 MAX_TILE_ROWS = 1024  # The GEMM microkernel has a table of row addresses on its stack.
 MICROKERNEL_SYMBOL = "microkernel"  # The function's name in its object code.
+STENCIL_PIXELS = 8  # The adjacent pixels of a stencil's result that are held in registers.
 TRANSPOSE_BLOCK = 8  # The side of the squares that are transposed in registers.
 
 
@@ -90,7 +91,6 @@ GemmMode: TypeAlias = Literal[
     "split_int8_gemm",  # Bytes into int32, by way of int16. A is uint8. See `int16_sums`.
     "block_gemm",  # A and B are integers with a scale for each block of k, and C is float32.
     # In the rest, each column of C reads its own column of A.
-    "depthwise",  # The sum of A[i, k, j] * B[k, j].
     "sum",  # The sum, maximum or minimum of A[i, k, j]. B is unused.
     "max",
     "min",
@@ -101,7 +101,7 @@ GemmMode: TypeAlias = Literal[
 class GemmKernel:
     """Accumulates a register tile of C over a reduction axis. Its arrays are A, B and C.
 
-    Besides matmul it serves convolution, pooling, and reductions across rows.
+    Besides matmul it serves convolution, and reductions across rows.
     """
 
     mode: GemmMode
@@ -111,6 +111,7 @@ class GemmKernel:
     lanes: int
     unpacked_b: bool = False  # B has its original layout, and is not packed into panels.
     blockwise: bool = False  # Each block of k is summed apart, and then added to C, for accuracy.
+    has_epilogue: bool = False  # See `epilogue`. It adds two arrays before C.
 
     @property
     def panel_width(self) -> int:
@@ -120,12 +121,33 @@ class GemmKernel:
     @property
     def is_contraction(self) -> bool:
         """Whether all columns of C read the same elements of A."""
-        return self.mode not in ("depthwise", "sum", "max", "min")
+        return self.mode not in ("sum", "max", "min")
 
     @property
     def is_outer_product(self) -> bool:
         """Whether each step of k broadcasts elements of A against a row of B's panel."""
         return self.is_contraction and self.mode != "gemv"
+
+
+StencilMode: TypeAlias = Literal["depthwise", "sum", "max"]
+
+
+@attrs.frozen
+class StencilKernel:
+    """Slides a window over each channel of an image. Its arrays are that, any weights, the result.
+
+    Integers are accumulated in float32, so the caller must know that this is exact.
+    """
+
+    mode: StencilMode
+    source: DType
+    result: DType
+    lanes: int
+    # Along a line of the image:
+    taps: int  # Those of one run.
+    stride: int
+    dilation: int
+    has_epilogue: bool = False  # As for `GemmKernel`.
 
 
 @attrs.frozen
@@ -233,6 +255,7 @@ class StageKernel:
 Microkernel: TypeAlias = (
     ElementwiseKernel
     | GemmKernel
+    | StencilKernel
     | TransposeKernel
     | PackKernel
     | GatherKernel

@@ -66,19 +66,11 @@ def pad(
     return padded
 
 
-def prepare_input(
-    commands: CommandList, image: View, window: Sequence[Axis], fill: float, overread: bool
-) -> View:
-    """`image` with contiguous channels, padded for `window`. It is copied only if need be.
-
-    `overread` says that the microkernel loads whole vectors past the last channel.
-    """
+def prepare_input(commands: CommandList, image: View, window: Sequence[Axis]) -> View:
+    """`image` with contiguous channels, and zeros for the padding. It is copied only if need be."""
     margins = window_margins(image, window)
-    lacks_slack = overread and not image.buffer.is_temporary
-    has_margins = not all(same(size, 0) for margin in margins for size in margin)
-    if image.has_strided_rows or has_margins or lacks_slack:
-        image = pad(commands, image, margins, image.dtype.type(fill))
-    image.buffer.overread |= overread
+    if image.has_strided_rows or not all(same(size, 0) for margin in margins for size in margin):
+        return pad(commands, image, margins, image.dtype.type(0))
     return image
 
 
@@ -91,19 +83,17 @@ def window_origins(image: View, window: Sequence[Axis], shape: Sizes) -> View:
     )
 
 
-def window_reduction(image: View, window: Sequence[Axis], channels: int | None) -> ReductionAxis:
+def window_reduction(image: View, window: Sequence[Axis], channels: int) -> ReductionAxis:
     """The reduction axis that covers one window, in runs that are as long as possible.
 
-    Each tap adds `channels` elements. With None, channels are independent and a tap adds one.
+    Each tap adds `channels` elements.
     """
     tap_axes = [  # As (size, stride).
         (axis.taps, axis.dilation * stride)
         for axis, stride in zip(window, image.strides[1:], strict=False)
         if axis.taps > 1
     ]
-    length, stride = channels or 1, image.dtype.itemsize
-    if channels is None and tap_axes:
-        length, stride = tap_axes.pop()
+    length, stride = channels, image.dtype.itemsize
     while tap_axes and same(tap_axes[-1][1], length * stride):
         length *= tap_axes.pop()[0]
     if math.prod(taps for taps, _ in tap_axes) > _MAX_RUNS:

@@ -20,6 +20,7 @@ import attrs
 
 from mlrt_ops.core.symbolic import defer, key_of, nominal, same
 from mlrt_ops.core.threads import NEVER_CANCELLED, planning_checkpoint
+from mlrt_ops.cpu import epilogue
 from mlrt_ops.cpu.allocation import Allocation
 from mlrt_ops.cpu.commands import DISPATCH_NS, Access, Command, HostCallback, Loop, Step
 from mlrt_ops.cpu.loop_nest import LoopNest
@@ -95,7 +96,9 @@ def schedule(
     """
     saves_memory = allocation is Allocation.PER_BUFFER
     users = Counter(_buffers_by_step(steps))
-    return _Scheduler(workers, saves_memory, cancel_flag, users).schedule(steps)
+    if len(merged := epilogue.merge(steps, users, saves_memory)) < len(steps):
+        users = Counter(_buffers_by_step(merged))
+    return _Scheduler(workers, saves_memory, cancel_flag, users).schedule(merged)
 
 
 def phases_of(scheduled: Iterable[Scheduled]) -> Iterator[Phase]:

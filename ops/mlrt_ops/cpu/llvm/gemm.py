@@ -1,4 +1,4 @@
-"""Generates the GEMM microkernel, for matmul, convolution, pooling and reductions across rows.
+"""Generates the GEMM microkernel, for matmul, convolution and reductions across rows.
 
 A *register tile* of C, a few rows of one panel's width, stays in SIMD registers while the reduction
 axis k goes by in index order. The loops, from the outside in:
@@ -34,6 +34,7 @@ from mlrt_ops.cpu.llvm.builder import (
     Value,
     Variable,
 )
+from mlrt_ops.cpu.llvm.epilogue import Epilogue
 from mlrt_ops.cpu.llvm.microkernel_abi import MicrokernelModule
 from mlrt_ops.cpu.microkernels import MAX_TILE_ROWS, GemmKernel
 
@@ -51,6 +52,8 @@ class _PanelBlock(NamedTuple):
     c: Int  # The address of the panel's first column, in row 0.
     columns: Int  # Fewer than the panel's width in the last panel.
     resumes: Value  # Whether C holds the partial results of earlier blocks.
+    completes: Value  # Whether this is the last block.
+    column: Int  # The panel's first.
 
 
 def generate(kernel: GemmKernel) -> ir.Module:
@@ -87,10 +90,11 @@ class _Generator:
     """Emits the loops of one `GemmKernel`, as the module's docstring lays them out."""
 
     def __init__(self, kernel: GemmKernel) -> None:
-        self._module = MicrokernelModule(3)
+        self._module = MicrokernelModule(3 + Epilogue.ARRAYS * kernel.has_epilogue)
         self._fn, self._kernel = self._module.fn, kernel
-        self._a, self._b, self._c = self._module.arrays
-        self._params = params = RecordPointer(GemmParams, self._module.params)
+        self._a, self._b, *_, self._c = self._module.arrays
+        self._epilogue = Epilogue(self._module) if kernel.has_epilogue else None
+        self._params = params = RecordPointer(GemmParams, (self._epilogue or self._module).params)
         self._scalar = primitives.element_type(kernel.dtype)
         self._vector = ir.VectorType(self._scalar, kernel.lanes)
         vector_bytes = kernel.lanes * kernel.dtype.itemsize
@@ -111,7 +115,7 @@ class _Generator:
         self._prefetch_stride = self._choose_prefetch_stride()
         # Without a contraction there is little to read twice, so A is read in memory order.
         band_rows = rows if kernel.is_contraction else kernel.tile_rows
-        with fn.range(0, self._params.blocks):
+        with fn.range(0, self._params.blocks) as block_index:
             block = RecordPointer(GemmBlock, cursor.current)
             first_run, steps = block.end, block.steps
             block_b = b.start + steps_done.current * self._b_k_stride
@@ -133,6 +137,8 @@ class _Generator:
                     columns=(columns - column).min(width),
                     c=self._c.start + column * kernel.dtype.itemsize,
                     resumes=steps_done.current > 0,
+                    completes=self._params.blocks.equals(block_index + 1),
+                    column=column,
                 )
                 self._emit_band(band_start, band_end, panel)
             cursor.assign(end_run)
@@ -199,6 +205,9 @@ class _Generator:
             for total, address, _ in outputs(masked=False):
                 fn.store(address, fn.reduce_lanes(total.get(), fn.ir.fadd))
             return
+        if self._epilogue is not None:
+            with fn.ir.if_then(panel.completes):
+                self._epilogue.emit(accumulators, rows, panel.column)
         with fn.ir.if_else(panel.columns.equals(kernel.panel_width)) as (full, partial):
             for branch in (full, partial):  # Masked stores are slow, so a full panel has none.
                 with branch:

@@ -22,6 +22,7 @@ from mlrt_ops.cpu.microkernels import (
     PackKernel,
     RoundBlocksKernel,
     StageKernel,
+    StencilKernel,
 )
 
 
@@ -61,6 +62,7 @@ def generate_microkernel(kernel: Microkernel) -> Any:
         lockstep,
         narrow_gemm,
         round_blocks,
+        stencil,
     )
 
     if isinstance(kernel, ElementwiseKernel):
@@ -71,6 +73,8 @@ def generate_microkernel(kernel: Microkernel) -> Any:
         return narrow_gemm.generate(kernel)
     if isinstance(kernel, GemmKernel):
         return gemm.generate(kernel)
+    if isinstance(kernel, StencilKernel):
+        return stencil.generate(kernel)
     if isinstance(kernel, PackKernel):
         return data_movement.generate_pack(kernel)
     if isinstance(kernel, GatherKernel):

@@ -1,0 +1,256 @@
+"""Merges an elementwise command into the command that writes its input, where that saves a pass.
+
+- A convolution takes a chain of simple steps as its *epilogue*, which it applies in registers: a
+  bias, a batch norm, a residual, and the bounds of a ReLU or a clip. The steps round as they would
+  have apart.
+- A copy, as for padding or concatenation, is elided: the writer stores to the copy's target.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import attrs
+import numpy as np
+
+from mlrt_ops.core.dtypes import F32, Array
+from mlrt_ops.core.scalar_expr import Node
+from mlrt_ops.core.symbolic import all_same, is_symbolic, nominal, same
+from mlrt_ops.cpu.commands import Access, Command, Step
+from mlrt_ops.cpu.encoding import EPILOGUE_RADIX, EpilogueParams, EpilogueStep
+from mlrt_ops.cpu.microkernels import ElementwiseKernel, GemmKernel, StencilKernel
+from mlrt_ops.lowering.views import Buffer, Sizes, View, dense_strides
+
+_MAX_STEPS = 12
+_TABLE_PADDING = 64  # A GEMM reads whole panels, of up to this many columns.
+_MIN_LINE_ROWS = 48  # A register tile cannot span lines, so shorter ones would waste too much.
+_EPILOGUE_SHARE = 0.3  # Of the time that its steps would take as a command.
+
+_Operand = Array | Access  # Constants for the columns, or else an array that a run reads.
+
+
+class _Step(NamedTuple):
+    op: EpilogueStep
+    operand: _Operand
+
+
+@attrs.define
+class _Merged:
+    """A command, with what has been merged into it so far."""
+
+    command: Command
+    position: int
+    output: Access
+    rows: Sizes
+    ns: float
+    steps: list[_Step] = attrs.Factory(list)
+
+    def build(self) -> Command:
+        command = self.command
+        inputs = [_with_rows(x, command.rows, self.rows) for x in command.inputs]
+        microkernel, params = command.microkernel, command.params
+        if self.steps:
+            assert isinstance(microkernel, GemmKernel | StencilKernel)
+            table = _constant_table(self.steps, command.columns)
+            residuals = [x for _, x in self.steps if isinstance(x, Access)]
+            constants = Access(table.index(0, 0).broadcast((*self.rows, table.shape[1])), "any")
+            inputs += constants, residuals[0].copy() if residuals else constants.copy()
+            inputs[-1].buffer.overread |= bool(residuals)
+            code = sum(op * EPILOGUE_RADIX**index for index, (op, _) in enumerate(self.steps))
+            microkernel = attrs.evolve(microkernel, has_epilogue=True)
+            params = [*EpilogueParams(steps=code, table_stride=table.strides[0]), *params]
+        arrays = [*inputs, self.output.copy()]
+        return attrs.evolve(
+            command,
+            microkernel=microkernel,
+            rows=self.rows,
+            arrays=arrays,
+            ns=self.ns,
+            params=params,
+            takes_epilogue=False,
+        )
+
+
+def merge(steps: Sequence[Step], users: Mapping[Buffer, int], saves_memory: bool) -> list[Step]:
+    """Returns `steps` with epilogues merged and copies elided. No command is changed in place.
+
+    `users` counts the steps that touch each buffer. With `saves_memory`, no output is written
+    before any other step that preceded its command.
+    """
+    result: list[Step] = []
+    writers: dict[Buffer, _Merged] = {}  # Of the buffers that have just one reader.
+    last_writes: dict[Buffer, int] = {}
+    changed: dict[int, _Merged] = {}
+    for step in steps:
+        if not isinstance(step, Command):
+            writers.clear()
+            result.append(step)
+            continue
+        merged = _try_merge(step, writers, last_writes)
+        if merged is None:
+            merged = _Merged(step, len(result), step.output, step.rows, step.ns)
+            result.append(step)
+            if saves_memory:
+                writers.clear()
+        else:
+            changed[merged.position] = merged
+        buffer = step.output.buffer
+        last_writes[buffer] = max(merged.position, last_writes.get(buffer, 0))
+        is_private = users[buffer] == 2 and buffer.is_temporary and not buffer.loop_carried
+        if is_private and not (step.runs_alone or step.overwrites):
+            writers[buffer] = merged
+    for position, merged in changed.items():
+        result[position] = merged.build()
+    return result
+
+
+def _try_merge(
+    command: Command, writers: Mapping[Buffer, _Merged], last_writes: Mapping[Buffer, int]
+) -> _Merged | None:
+    """Merges `command` into the last writer of its inputs, and returns that, if it can."""
+    kernel = command.microkernel
+    if not isinstance(kernel, ElementwiseKernel) or not command.inputs or command.overwrites:
+        return None
+    source = max(command.inputs, key=lambda x: last_writes.get(x.buffer, -1))
+    writer = writers.get(source.buffer)
+    if writer is None or not _can_retarget(writer, command, source):
+        return None
+    if len(kernel.nodes) > 1:
+        if not writer.command.takes_epilogue:
+            return None
+        steps = _Matcher(kernel, command, source).match()
+        if steps is None or not _is_valid([*writer.steps, *steps]):
+            return None
+    else:
+        steps = []
+    writer.steps = [
+        _Step(op, _with_rows(x, writer.rows, command.rows) if isinstance(x, Access) else x)
+        for op, x in writer.steps
+    ] + steps
+    writer.output, writer.rows = command.output, command.rows
+    writer.ns += command.ns * _EPILOGUE_SHARE
+    return writer
+
+
+def _can_retarget(writer: _Merged, command: Command, source: Access) -> bool:
+    """Whether `writer` could store each of its rows where `command` stores that row."""
+    kernel, output, written = writer.command.microkernel, command.output, writer.output
+    is_elementwise = isinstance(kernel, ElementwiseKernel) and written.reach == "element"
+    if not (is_elementwise or writer.command.takes_epilogue or isinstance(kernel, StencilKernel)):
+        return False
+    if not (_has_plain_rows(written) and _has_plain_rows(output) and source.reach == "element"):
+        return False
+    if not same(command.columns, writer.command.columns) or source.itemsize != written.itemsize:
+        return False
+    if not source.has_same_rows(command.rows, written, writer.rows):
+        return False
+    if all_same(command.rows, writer.rows):
+        return True
+    return len(writer.rows) == 1 and (is_elementwise or nominal(command.rows[-1]) >= _MIN_LINE_ROWS)
+
+
+def _has_plain_rows(x: Access) -> bool:
+    return same(x.column_stride, x.itemsize) and same(x.trip_stride, 0)
+
+
+def _with_rows(x: Access, rows: Sizes, new_rows: Sizes) -> Access:
+    """A copy of `x` for `new_rows`, which are `rows` or else a division of their one axis."""
+    x = x.copy()
+    if len(rows) != len(new_rows):
+        x.row_strides = dense_strides(new_rows, x.row_strides[0])
+    return x
+
+
+def _is_valid(steps: Sequence[_Step]) -> bool:
+    return len(steps) <= _MAX_STEPS and sum(isinstance(x, Access) for _, x in steps) <= 1
+
+
+def _constant_table(steps: Sequence[_Step], columns: int) -> View:
+    """A row of constants for each step. Equal tables share one copy, as packed weights do."""
+    table = np.zeros((len(steps), columns + -columns % _TABLE_PADDING), F32)
+    for row, (_, operand) in zip(table, steps, strict=True):
+        if not isinstance(operand, Access):
+            row[:columns] = operand
+    view = View.of(table)
+    view.buffer.pack, view.buffer.pack_key = lambda: table, (table.shape, table.tobytes())
+    return view
+
+
+class _Matcher:
+    """Reads an elementwise command as a chain of epilogue steps that starts from `source`."""
+
+    def __init__(self, kernel: ElementwiseKernel, command: Command, source: Access) -> None:
+        self._nodes, self._source = kernel.nodes, source
+        self._is_static = not is_symbolic(command.columns)
+        self._operands: dict[int, _Operand] = {}  # By node.
+        arrays, immediates, modes = iter(command.inputs), iter(command.params), iter(kernel.modes)
+        for index, (op, _, _, detail) in enumerate(kernel.nodes):
+            if op == "literal":
+                self._operands[index] = np.frombuffer(detail, np.uint8)
+            elif op == "input" and next(modes) == "immediate":
+                self._operands[index] = np.array([next(immediates)], "<i8").view(np.uint8)
+            elif op == "input":
+                self._operands[index] = next(arrays)
+
+    def match(self) -> list[_Step] | None:
+        """The steps in order, or None if the expression is no such chain."""
+        steps: list[_Step] = []
+        node = len(self._nodes) - 1
+        while self._is_static and self._operands.get(node) is not self._source:
+            if (found := self._last_step(node)) is None:
+                return None
+            node, step = found
+            steps.insert(0, step)
+        return steps or None
+
+    def _last_step(self, node: int) -> tuple[int, _Step] | None:
+        """The step that computes `node`, and the node that it is applied to."""
+        op, args, dtype, _ = self._nodes[node]
+        if op == "select":
+            op, args = _as_bound(self._nodes, *args), args[1:]
+        if dtype != F32 or op not in _STEPS:
+            return None
+        for inner, other in (args,) if op == "sub" else (args, args[::-1]):
+            operand = self._operands.get(other)
+            if operand is None or operand is self._source:
+                continue
+            constants = _constants_of(operand)
+            if constants is not None and not np.isnan(constants).any():
+                return inner, _Step(_STEPS[op], -constants if op == "sub" else constants)
+            if op == "add" and isinstance(operand, Access) and self._is_residual(operand):
+                return inner, _Step(EpilogueStep.ADD_RESIDUAL, operand)
+        return None
+
+    def _is_residual(self, x: Access) -> bool:
+        # A GEMM reads whole panels, and only a temporary has slack after its end.
+        return x.buffer.is_temporary and x.buffer is not self._source.buffer and _has_plain_rows(x)
+
+
+_STEPS = {
+    "add": EpilogueStep.ADD,
+    "sub": EpilogueStep.ADD,
+    "mul": EpilogueStep.MULTIPLY,
+    ">": EpilogueStep.MAXIMUM,
+    "<": EpilogueStep.MINIMUM,
+}
+
+
+def _as_bound(nodes: Sequence[Node], condition: int, a: int, b: int) -> str:
+    """The comparison of a selection that `Expr.maximum` or `Expr.minimum` made, or else ""."""
+    op, args, _, _ = nodes[condition]
+    if op != "or":
+        return ""
+    (comparison, compared), is_nan = (nodes[arg][:2] for arg in args)
+    is_bound = comparison in ("<", ">") and compared == (a, b) and is_nan == ("!=", (a, a))
+    return comparison if is_bound else ""
+
+
+def _constants_of(x: _Operand) -> Array | None:
+    """The float32 values of an operand that is constant, and the same for every row."""
+    if not isinstance(x, Access):
+        return x[: F32.itemsize].view(F32)
+    if x.buffer.pack or not all(same(stride, 0) for stride in x.row_strides):
+        return None
+    view = View(x.buffer, x.offset, F32, (x.columns,), (x.column_stride,), x.trip_stride)
+    return view.value if view.is_constant else None
