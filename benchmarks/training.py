@@ -1,6 +1,7 @@
-"""A training step of a multi-layer perceptron, beside eager PyTorch with as many threads.
+"""A training step of small dense and convolutional networks, beside eager PyTorch.
 
-A step is the cross-entropy loss, its gradient, and plain gradient descent on every parameter.
+Both have as many threads. A step is the cross-entropy loss, its gradient, and plain gradient
+descent on every parameter.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 
 import mlrt
-from benchmarks import harness
+from benchmarks import convnets, harness
 
 RATE = 0.01
 # The batch, the widths of the layers, and how many steps make a turn.
@@ -23,11 +24,14 @@ NETWORKS = [
 ]
 
 
+def cross_entropy(logits: Any, labels: Any) -> Any:
+    return -np.mean(np.take_along_axis(mlrt.nn.log_softmax(logits), labels[:, None], 1))
+
+
 def loss(layers: Any, x: Any, labels: Any) -> Any:
     for weights, bias in layers[:-1]:
         x = mlrt.nn.relu(x @ weights + bias)
-    logits = x @ layers[-1][0] + layers[-1][1]
-    return -np.mean(np.take_along_axis(mlrt.nn.log_softmax(logits), labels[:, None], 1))
+    return cross_entropy(x @ layers[-1][0] + layers[-1][1], labels)
 
 
 @mlrt.function
@@ -72,6 +76,49 @@ def measure(torch: Any, function: Any, batch: int, widths: Any, repeat: int) -> 
     return harness.compare(ours, theirs, repeat=repeat)
 
 
+def convnet_step(network: convnets.Network) -> Any:
+    def convnet_loss(parameters: Any, x: Any, labels: Any) -> Any:
+        remaining = iter(parameters)
+        return cross_entropy(network(convnets.Layers(lambda shape: next(remaining)), x), labels)
+
+    @mlrt.function
+    def step(parameters: Any, x: Any, labels: Any) -> Any:
+        value, gradients = mlrt.value_and_grad(convnet_loss)(parameters, x, labels)
+        return value, [p - RATE * g for p, g in zip(parameters, gradients, strict=True)]
+
+    return step
+
+
+def measure_convnet(
+    torch: Any, function: Any, network: convnets.Network, shape: tuple[int, ...]
+) -> list[float]:
+    rng = np.random.default_rng(0)
+    x, labels = rng.standard_normal(shape, np.float32), rng.integers(0, convnets.CLASSES, shape[0])
+    parameters = convnets.initial_parameters(network, x)
+    initial = list(parameters)
+    tensors = [torch.tensor(p, requires_grad=True) for p in parameters]
+    descent = torch.optim.SGD(tensors, RATE)
+    inputs, targets = torch.from_numpy(x), torch.from_numpy(labels)
+
+    def ours() -> Any:
+        value, parameters[:] = function(parameters, x, labels)
+        return value
+
+    def theirs() -> Any:
+        descent.zero_grad()
+        logits = network(convnets.TorchLayers(torch, iter(tensors)), inputs)
+        value = torch.nn.functional.cross_entropy(logits, targets)
+        value.backward()
+        descent.step()
+        return value.item()
+
+    np.testing.assert_allclose(ours(), theirs(), 1e-4)
+    for before, after, tensor in zip(initial, parameters, tensors, strict=True):
+        want = tensor.grad.numpy()
+        np.testing.assert_allclose((before - after) / RATE, want, atol=5e-3 * np.abs(want).max())
+    return harness.compare(ours, theirs, repeat=3)
+
+
 def main() -> None:
     try:
         import torch
@@ -85,6 +132,11 @@ def main() -> None:
                 times = measure(torch, function, batch, widths, repeat)
                 what = f"{batch} x {'-'.join(map(str, widths))}, {threads} thread(s)"
                 harness.report(what, times[0], "PyTorch", times[1])
+        for network, shape in convnets.NETWORKS:
+            with harness.on_workers(convnet_step(network), threads) as function:
+                times = measure_convnet(torch, function, network, shape)
+            what = f"{network.__name__} on {'x'.join(map(str, shape))}, {threads} thread(s)"
+            harness.report(what, times[0], "PyTorch", times[1])
 
 
 if __name__ == "__main__":

@@ -95,6 +95,13 @@ def conv(x, weights, groups, **window):
     return np.concatenate(outputs, 1)
 
 
+def conv_weights_gradient(g, x, block, groups, **window):
+    inputs = np.split(patches(x, block, **window), groups, 1)
+    summed = [0, *range(2 - g.ndim, 0)]
+    pairs = zip(np.split(g, groups, 1), inputs, strict=True)
+    return np.concatenate([np.tensordot(rows, part, (summed, summed)) for rows, part in pairs])
+
+
 def conv_transpose(x, weights, groups, size, **window):
     window = onnx_window(**window)
     return onnx_op("ConvTranspose", x, weights, group=groups, output_shape=size, **window)
@@ -107,6 +114,11 @@ def pool(op_type, x, window, ceil_mode, outputs=1, **others):
 
 def max_pool_indices(x, column_major, **window):
     return pool("MaxPool", x, outputs=2, storage_order=int(column_major), **window)
+
+
+def max_pool_gradient(g, x, **window):
+    indices = max_pool_indices(x, False, **window)
+    return np.bincount(indices.ravel(), g.ravel(), x.size).reshape(x.shape).astype(x.dtype)
 
 
 def sum_pool(x, window, ceil_mode, **others):
@@ -498,6 +510,7 @@ REFERENCES = {
     "nn.conv": conv,
     "nn.conv_integer": on_integers(conv),
     "nn.conv_transpose": conv_transpose,
+    "nn.conv_weights_gradient": conv_weights_gradient,
     "nn.count_ngrams": count_ngrams,
     "nn.decode_gguf": decode_gguf,
     "nn.decode_image": decode_image,
@@ -517,6 +530,7 @@ REFERENCES = {
     "nn.matmul_integer": on_integers(np.matmul),
     "nn.matmul_quantized": matmul_quantized,
     "nn.max_pool": lambda x, **window: pool("MaxPool", x, **window),
+    "nn.max_pool_gradient": max_pool_gradient,
     "nn.max_pool_indices": max_pool_indices,
     "nn.multiply_fixed": multiply_fixed,
     "nn.non_max_suppression": lambda *operands: onnx_op("NonMaxSuppression", *operands),

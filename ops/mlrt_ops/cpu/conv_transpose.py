@@ -53,9 +53,9 @@ def conv_transpose(
     residues = list(map(_find_residues, window, x.shape[2:], crops, shape[2:]))
     if not all(residues):
         raise Unsupported("none of its taps reaches its result")
-    if not (weights.is_constant and np.isfinite(weights.value).all()):
+    if weights.is_constant and not np.isfinite(weights.value).all():
         # A zero of the padding would turn an infinite weight into NaN.
-        raise Unsupported("native transposed convolution needs constant, finite weights")
+        raise Unsupported("native transposed convolution needs finite weights")
     margins = list(map(_widest_margins, residues))
     image = nhwc.pad(commands, nhwc.channels_last(x), margins, F32.type(0))
     result = nhwc.channels_first(nhwc.new_image(F32, shape))

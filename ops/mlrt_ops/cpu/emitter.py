@@ -14,6 +14,7 @@ from mlrt_ops.core.symbolic import same
 from mlrt_ops.cpu import (
     conv,
     conv_transpose,
+    conv_weights_gradient,
     elementwise,
     gather,
     matmul,
@@ -199,6 +200,9 @@ class CpuEmitter:
         return conv_transpose.conv_transpose(
             self._commands, x, weights, window, crops, groups, shape
         )
+
+    def conv_weights_gradient(self, g: View, x: View, window: Sequence[Axis], groups: int) -> View:
+        return conv_weights_gradient.weights_gradient(self._commands, g, x, window, groups)
 
     def pool(self, op: ReduceOp, x: View, window: Sequence[Axis], shape: Sizes) -> View:
         return pooling.pool(self._commands, op, x, window, shape)

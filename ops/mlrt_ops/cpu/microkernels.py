@@ -110,6 +110,7 @@ class GemmKernel:
     tile_vectors: int  # SIMD vectors in each row of the register tile.
     lanes: int
     unpacked_b: bool = False  # B has its original layout, and is not packed into panels.
+    strided_a: bool = False  # In a "gemm", the elements of a row of A are not adjacent.
     blockwise: bool = False  # Each block of k is summed apart, and then added to C, for accuracy.
     has_epilogue: bool = False  # See `epilogue`. It adds two arrays before C.
 

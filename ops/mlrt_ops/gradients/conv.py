@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
-from mlrt_ops.core import dims
 from mlrt_ops.core.gradient_rule import Term, VJPRule, nn, xp
 from mlrt_ops.core.sliding_window import axes_of
 from mlrt_ops.gradients.combinators import from_partials
@@ -14,20 +12,19 @@ from mlrt_ops.gradients.term_helpers import max_size, min_size, pad_or_crop, sta
 
 
 def _weights_cotangent(g: Term, x: Term, weights: Term, groups: int, **window: Any) -> Term:
-    """The cotangent of the weights of `conv(x, weights)`: `g` times the im2col patches of `x`."""
-    shape = static_shape("the shape of the weights", weights.shape)
-    batch, patch_size, pixels = x.shape[0], math.prod(shape[1:]), dims.product(g.shape[2:])
-    patches = nn.unfold(x, block=shape[2:], **window).reshape([batch, groups, patch_size, pixels])
-    rows = g.reshape([batch, groups, shape[0] // groups, pixels])
-    if isinstance(pixels, int) and pixels < patch_size:
-        # A matmul for each image would give more data than it reads, so the batch joins the
-        # reduction axis instead.
-        rows, patches = (
-            xp.transpose(term, axes=[1, 2, 0, 3]).reshape([*term.shape[1:3], batch * pixels])
-            for term in (rows, patches)
-        )
-        return (rows @ patches.T).reshape(shape)
-    return xp.sum(rows @ patches.T, axis=[0]).reshape(shape)
+    """The cotangent of the weights of `conv(x, weights)`."""
+    block = static_shape("the shape of the weights", weights.shape[2:])
+    cotangent = nn.conv_weights_gradient(g, x, block=block, groups=groups, **window)
+    return cotangent.reshape(weights.shape)
+
+
+def conv_weights_gradient(
+    position: int, g: Term, y: Term, cotangent: Term, x: Term, block: Any, **attributes: Any
+) -> Term:
+    """The rule of `nn.conv_weights_gradient`, whose result and so `g` are shaped like weights."""
+    if position == 0:
+        return nn.conv(x, g, **attributes)
+    return nn.conv_transpose(cotangent, g, size=x.shape[2:], **attributes)
 
 
 def conv(position: int, g: Term, y: Term, x: Term, weights: Term, **attributes: Any) -> Term:

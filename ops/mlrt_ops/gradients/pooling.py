@@ -11,19 +11,27 @@ from mlrt_ops.core import dims, dtypes
 from mlrt_ops.core.gradient_rule import SparseCotangent, Term, nn, xp
 from mlrt_ops.core.types import RuleError
 from mlrt_ops.gradients.combinators import from_partials
-from mlrt_ops.gradients.term_helpers import arange, scatter_add_flat, zeros_like
+from mlrt_ops.gradients.term_helpers import arange, zeros_like
 
 
 def _max_pool(g: Term, y: Term, x: Term, **window: Any) -> Term:
     """The partial of max pooling. The first of several equal maxima gets the whole cotangent."""
-    argmax = nn.max_pool_indices(x, **window)  # Negative for a window that is all padding.
-    return scatter_add_flat(xp.where(argmax >= 0, g, 0), argmax, x)
+    return nn.max_pool_gradient(g, x, **window)
+
+
+def _max_pool_gradient(g: Term, y: Term, cotangent: Term, x: Term, **window: Any) -> Term:
+    """The partial of `nn.max_pool_gradient` by its cotangent: `g` at each window's maximum."""
+    argmax = nn.max_pool_indices(x, **window)  # It is -1 for a window that is all padding.
+    return xp.getitem(g.ravel().pad_axis(0, 0, 1), argmax, key="?")
 
 
 def _sum_pool(
     g: Term, y: Term, x: Term, window: Sequence[int], ceil_mode: bool, **attributes: Any
 ) -> Term:
     """The partial of sum pooling: a transposed convolution of each plane with ones."""
+    if isinstance(channels := x.shape[1], int) and channels:
+        ones = g.coerce(np.ones((channels, 1, *window)))
+        return nn.conv_transpose(g, ones, size=x.shape[2:], groups=channels, **attributes)
     planes = g.reshape([x.shape[0] * x.shape[1], 1, *y.shape[2:]])
     ones = g.coerce(np.ones((1, 1, *window)))
     return nn.conv_transpose(planes, ones, size=x.shape[2:], **attributes).reshape(x.shape)
@@ -92,6 +100,7 @@ def _roi_max_pool(g: Term, y: Term, x: Term, boxes: Term, images: Term, size: An
 
 
 MAX_POOL = from_partials(_max_pool)
+MAX_POOL_GRADIENT = from_partials(_max_pool_gradient)
 SUM_POOL = from_partials(_sum_pool)
 AVERAGE_POOL = from_partials(_average_pool)
 ROI_MAX_POOL = from_partials(_roi_max_pool)

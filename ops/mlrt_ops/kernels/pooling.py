@@ -27,7 +27,7 @@ _FEW_TAPS = 16  # Up to this, a pass for each tap beats NumPy's reduction of sho
 # For the cost rules.
 _ELEMENT_FLOPS = 4  # For each element of one pass.
 _ROW_FLOPS = 100  # For each row of one pass.
-_INDEX_TAP_FLOPS = 130  # For each tap of `_max_pool_indices`.
+_INDEX_TAP_FLOPS = 130  # For each tap of `max_pool_indices`.
 
 
 def _shape(
@@ -129,7 +129,7 @@ def _tap_views(x: Array, fill: Any, **window: Any) -> Iterator[Array]:
     return (patches[:, :, *tap] for tap in np.ndindex(window["window"]))
 
 
-def _max_pool_indices(x: Array, column_major: bool, **window: Any) -> Array:
+def max_pool_indices(x: Array, column_major: bool, **window: Any) -> Array:
     """The flat index into `x` of each window's first maximum, or -1 if it holds only padding.
 
     Each tap marks the windows whose maximum it reads. Earlier taps have higher marks, and the
@@ -193,7 +193,7 @@ define(
 define(
     "nn.max_pool_indices",
     kind=KernelKind.WINDOW,
-    run=_max_pool_indices,
+    run=max_pool_indices,
     type_rule=tensor_rule(_shape, lambda x, **_: dtypes.I64),
     attributes={**_POOL, "column_major": BOOL(False)},
     work=_indices_work,

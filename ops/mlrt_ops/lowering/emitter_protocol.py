@@ -112,6 +112,9 @@ class Emitter(Protocol):
         uncropped result, and `shape` says where each axis ends.
         """
 
+    def conv_weights_gradient(self, g: View, x: View, window: Sequence[Axis], groups: int) -> View:
+        """Computes the cotangent of the weights of `conv`, from the cotangent `g` of its result."""
+
     def pool(self, op: ReduceOp, x: View, window: Sequence[Axis], shape: Sizes) -> View:
         """Reduces each window with "sum" or "max". Padding counts as the op's identity."""
 

@@ -26,7 +26,7 @@ IMAGE = floats(1, 2, 6, 6)
         ("np.concatenate", [X, X.astype("f8")], {"axis": 0}, "of one dtype"),
         ("np.getitem", [X, np.arange(2), np.arange(2)], {"key": "?, ?"}, "at most one array"),
         ("nn.conv", [IMAGE.astype("f8")] * 2, {}, "no float64 microkernel"),
-        ("nn.conv_transpose", [IMAGE, floats(2, 1, 2, 2)], {}, "constant, finite weights"),
+        ("nn.conv_transpose", [IMAGE, floats(2, 1, 2, 2)], {"strides": [9, 9]}, "over 64"),
     ],
 )
 def test_a_host_callback_says_why_it_is_not_native(name, operands, attributes, reason):

@@ -101,7 +101,8 @@ class _Generator:
         self._vector_offsets = [index * vector_bytes for index in range(kernel.tile_vectors)]
         self._reads_b = kernel.mode not in ("sum", "max", "min")
         self._panel_row_bytes = kernel.panel_width * _STEP_BYTES
-        self._a_k_stride: Index = _STEP_BYTES if kernel.is_contraction else params.a_k_stride
+        has_dense_a = kernel.is_contraction and not kernel.strided_a
+        self._a_k_stride: Index = _STEP_BYTES if has_dense_a else params.a_k_stride
         self._b_k_stride: Index = params.b_k_stride if kernel.unpacked_b else self._panel_row_bytes
         # Unrolled, the int16 mode would need more registers than there are.
         self._unroll, self._prefetches = (1, 1) if kernel.mode == "int16_gemm" else (4, 2)
@@ -240,7 +241,7 @@ class _Generator:
             a_offset.assign(offset + self._a_k_stride * count)
             b.assign(b_row)
 
-        if not self._kernel.is_outer_product:
+        if not self._kernel.is_outer_product or self._kernel.strided_a:
             with fn.range(0, length):
                 emit_steps(1)
             return
