@@ -130,6 +130,7 @@ def _zero_unreached(
     commands: CommandList, result: View, axis: int, stride: int, residues: Sequence[_Residue]
 ) -> None:
     """Writes zeros to the positions along `axis` that none of `residues` covers."""
-    reached = {residue.outputs.start for residue in residues}
-    for start in set(range(min(stride, result.shape[axis]))) - reached:
-        copy(commands, View.zero(F32), result.index(axis, slice(start, None, stride)))
+    reached = [residue.outputs.start for residue in residues]  # They may be symbolic.
+    for start in range(min(stride, result.shape[axis])):
+        if start not in reached:
+            copy(commands, View.zero(F32), result.index(axis, slice(start, None, stride)))

@@ -91,6 +91,7 @@ GemmMode: TypeAlias = Literal[
     "split_int8_gemm",  # Bytes into int32, by way of int16. A is uint8. See `int16_sums`.
     "block_gemm",  # A and B are integers with a scale for each block of k, and C is float32.
     # In the rest, each column of C reads its own column of A.
+    "depthwise",  # The sum of A[i, k, j] * B[k, j].
     "sum",  # The sum, maximum or minimum of A[i, k, j]. B is unused.
     "max",
     "min",
@@ -122,7 +123,7 @@ class GemmKernel:
     @property
     def is_contraction(self) -> bool:
         """Whether all columns of C read the same elements of A."""
-        return self.mode not in ("sum", "max", "min")
+        return self.mode not in ("depthwise", "sum", "max", "min")
 
     @property
     def is_outer_product(self) -> bool:
