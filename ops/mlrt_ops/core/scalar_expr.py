@@ -24,6 +24,7 @@ _KINDS = {
     **dict.fromkeys(["<", "<=", ">", ">=", "==", "!="], "fiub"),
     **dict.fromkeys(["and", "or", "xor"], "iub"),
     **dict.fromkeys(["shl", "shr", "quotient"], "iu"),
+    "mul_q31": "i",  # (a * b + 2**30) >> 31, of int32 and with a 64-bit product.
     **dict.fromkeys([*REDUCTIONS, "row_length"], "f"),
 }
 
@@ -55,7 +56,7 @@ class Expr:
             raise Unsupported(f"native code does not compute in {dtype}")
         self.op, self.args, self.dtype, self.detail = op, args, dtype, detail
         self.rank: int = max((arg.rank for arg in args), default=rank)
-        self.bounds: tuple[int, int] | None = None  # The range of an integer input, if it is known.
+        self.bounds: tuple[int, int] | None = None  # The range of a whole-number input, if known.
 
     @staticmethod
     def input(position: int, dtype: DType, rank: int) -> Expr:

@@ -19,7 +19,7 @@ _MIN_COLUMNS = 4  # Shorter rows would leave most SIMD lanes idle.
 _SURELY_LONG = 8 * ROW_LANES  # A row of this nominal length fills a vector in all of its bucket.
 
 # The cost model, for the reference machine. An op's weight is relative to a float32 addition.
-_OP_WEIGHTS = {"literal": 0, "bits": 0, "div": 8, "sqrt": 10}
+_OP_WEIGHTS = {"literal": 0, "bits": 0, "div": 8, "sqrt": 10, "mul_q31": 8}
 _OP_WEIGHTS |= {"row_sum": 8, "row_max": 5, "row_min": 5}
 _REFERENCE_LANES = 8  # With fewer lanes, an op takes as long for fewer elements.
 _NS_PER_OP = 0.017  # For one scalar op on one element.

@@ -43,6 +43,11 @@ class VectorUnit:
     integer_dot: IntegerDot = "portable"
     converts_float16: bool = False
 
+    @property
+    def is_x86(self) -> bool:
+        """Whether it has the integer instructions of AVX2, or more."""
+        return self.integer_dot in ("vnni", "pmadd")
+
 
 @functools.cache
 def vector_unit() -> VectorUnit:

@@ -145,21 +145,18 @@ def _quantize_expr(
     dtype = zero_point.dtype
     if dtype.kind not in "iu" or dtype.itemsize > 2:
         raise Unsupported(f"native code does not quantize to {dtype}")
-    steps: Expr = x / scale
-    if rounding == "even":
-        steps = steps.apply("rint")
-    else:
+    steps: Expr = x if scale.bounds == (1, 1) else x / scale
+    if rounding == "away":
         steps = (steps + steps.like(_just_under_half(x.dtype)).apply("copysign", steps)).apply(
             "trunc"
         )
-    steps = steps + zero_point.cast(x.dtype)
-    low, high = dtypes.limits(dtype)
+    low, high = (steps.like(limit) - zero_point.cast(x.dtype) for limit in dtypes.limits(dtype))
     steps = (steps > low).where(steps, low)
     steps = (steps < high).where(steps, high)
-    # Adding this bias leaves the integer in the low bits, which avoids a cast from float.
+    # Adding this bias rounds to even, and leaves the integer in the low bits.
     bias, bits = (3 * 2.0**22, _I32) if x.dtype == F32 else (3 * 2.0**51, I64)
     biased: Expr = steps + bias
-    return biased.reinterpret(bits).cast(dtype)
+    return (biased.reinterpret(bits) + zero_point.cast(bits)).cast(dtype)
 
 
 def _conversion_work(
@@ -354,9 +351,17 @@ def _fixed_expr(x: Expr, multiplier: Expr, shift: Expr, rounding: str) -> Expr:
         return bits.like(1).apply("shl", bits).apply("shr", 1)
 
     narrow = max(x.dtype.itemsize, multiplier.dtype.itemsize) <= 4
-    if rounding == "twice" and narrow and multiplier.bounds and shift.bounds == (31, 62):
+    if (
+        rounding == "twice"
+        and narrow
+        and multiplier.bounds
+        and shift.bounds in ((31, 62), (32, 62))
+    ):
         # The usual case. After the first rounding it fits in 32 bits, which are far quicker.
-        high = (x.cast(I64) * multiplier.cast(I64) + 2**30).apply("shr", 31).cast(_I32)
+        high = x.cast(_I32).apply("mul_q31", multiplier.cast(_I32))
+        if shift.bounds == (32, 62):
+            halves = (high + high.apply("shr", 31)).apply("shr", shift.cast(_I32) - 32)
+            return (halves + 1).apply("shr", 1)
         bits = shift.cast(_I32) - 31
         mask = bits.like(1).apply("shl", bits) - 1
         threshold = mask.apply("shr", 1) - high.apply("shr", 31)

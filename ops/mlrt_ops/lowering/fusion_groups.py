@@ -43,7 +43,7 @@ Bounds: TypeAlias = tuple[int, int] | None
 # The static types of a group's operands, and then of each member's result.
 ValueTypes: TypeAlias = Sequence[Any]
 # Ranges of integer constants that `_integer_bounds` reports.
-_REQUANTIZE_SHIFTS = (31, 62)  # The shifts that requantization has a fast path for.
+_REQUANTIZE_SHIFTS = ((32, 62), (31, 62))  # The shifts that requantization has fast paths for.
 _NOT_NEGATIVE = (0, 2**63)  # Any other constant with no negative element.
 
 
@@ -313,15 +313,18 @@ def _integer_bounds(x: View) -> Bounds:
 
     The ranges are coarse, so that few expressions differ by them. They tell apart what fixed-point
     requantization can exploit: that a multiplier is not negative, and that a shift is 31 to 62.
+    A float scalar that is 1 has a range too, so that quantization need not divide by it.
     """
+    if x.dtype.kind == "f" and not x.shape and x.is_constant and x.value == 1:
+        return 1, 1
     if not (x.is_constant and x.dtype.kind == "i" and x.size <= _MAX_BOUNDED_ELEMENTS):
         return None
     value = x.value
     low, high = (value.item(),) * 2 if value.size == 1 else (int(value.min()), int(value.max()))
     if low < 0:
         return None
-    min_shift, max_shift = _REQUANTIZE_SHIFTS
-    return _REQUANTIZE_SHIFTS if low >= min_shift and high <= max_shift else _NOT_NEGATIVE
+    shifts = (bounds for bounds in _REQUANTIZE_SHIFTS if bounds[0] <= low and high <= bounds[1])
+    return next(shifts, _NOT_NEGATIVE)
 
 
 def _emit_fused(

@@ -132,8 +132,10 @@ def bucketize(node: Node, x: Value, *, boundaries: list[float]) -> Value:
 
 def _to_common_scale(node: Node, x: Operand, extra_bits: int, scale: float) -> Value:
     """Convert `x` to int32 steps of `scale / 2**extra_bits`, to combine it with another operand."""
-    steps = node.elementwise("np.multiply", subtract_zero_point(node, x), 1 << extra_bits)
-    return rescale(node, steps, x.scale / scale)
+    centred, ratio = subtract_zero_point(node, x), x.scale / scale
+    if ratio == 0.5 and extra_bits:  # As for the coarser operand of a sum. Nothing is rounded.
+        return node.elementwise("np.multiply", centred, 1 << (extra_bits - 1))
+    return rescale(node, node.elementwise("np.multiply", centred, 1 << extra_bits), ratio)
 
 
 @quantized("ADD", "SUB")

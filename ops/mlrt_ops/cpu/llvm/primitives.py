@@ -12,7 +12,8 @@ from llvmlite import ir
 
 from mlrt_ops.core.dtypes import BOOL, F64, DType
 from mlrt_ops.core.scalar_expr import Node
-from mlrt_ops.cpu.llvm.builder import BIT, I32, FunctionBuilder, Int, Value, Variable
+from mlrt_ops.cpu.llvm.builder import BIT, I32, I64, FunctionBuilder, Int, Value, Variable
+from mlrt_ops.cpu.microkernels import vector_unit
 
 _BYTE = ir.IntType(8)
 _INTRINSICS = {"fma": "fmuladd", "abs": "fabs"}
@@ -139,9 +140,31 @@ def emit(fn: FunctionBuilder, node: Node, args: Sequence[Value], operand_dtype: 
         return convert(fn, args[0], operand_dtype, dtype)
     if op == "bits":
         return builder.bitcast(args[0], _vector_type(element_type(dtype), _lanes_of(args[0])))
+    if op == "mul_q31":
+        return _multiply_q31(fn, *args)
     if op[0] in "<>=!":
         return _compare(fn, op, args, operand_dtype)
     return _arithmetic(fn, op, args, dtype)
+
+
+def _multiply_q31(fn: FunctionBuilder, a: Value, b: Value) -> Value:
+    builder, lanes = fn.ir, _lanes_of(a)
+    # x86 multiplies the even lanes in place, where widening them all would take many shuffles.
+    in_place = lanes is not None and lanes % 2 == 0 and vector_unit().is_x86
+    wide = _vector_type(I64, lanes // 2 if lanes and in_place else lanes)
+
+    def rounded_product(x: Value, y: Value) -> Value:
+        return builder.add(builder.mul(x, y), wide(1 << 30))
+
+    if not (lanes and in_place):
+        product = rounded_product(builder.sext(a, wide), builder.sext(b, wide))
+        return builder.trunc(builder.lshr(product, wide(31)), a.type)
+    pairs = [builder.bitcast(x, wide) for x in (a, b)]
+    even = rounded_product(*(builder.ashr(builder.shl(x, wide(32)), wide(32)) for x in pairs))
+    odd = rounded_product(*(builder.ashr(x, wide(32)) for x in pairs))
+    halves = builder.lshr(even, wide(31)), builder.shl(odd, wide(1))
+    blend = ir.VectorType(I32, lanes)([lane + lane % 2 * lanes for lane in range(lanes)])
+    return builder.shuffle_vector(*(builder.bitcast(x, a.type) for x in halves), blend)
 
 
 def _compare(fn: FunctionBuilder, op: str, args: Sequence[Value], dtype: DType) -> Value:
