@@ -9,7 +9,9 @@ import pytest
 
 import mlrt
 from mlrt_ops.core.types import type_of
+from mlrt_ops.kernels.quantization import multiply_fixed
 from tests.helpers import check, floats, function_of
+from tests.ops.cpu.common import native
 
 F32, I8, U8 = np.float32, np.int8, np.uint8
 
@@ -104,6 +106,21 @@ def test_fixed_point_products(rounding, shift):
             run("nn.multiply_fixed", *operands, attributes=f'rounding = "{rounding}"')[-1].tolist()
             == want
         )
+
+
+@pytest.mark.parametrize("lowest_shift", [31, 32])
+@pytest.mark.parametrize("columns", [1, 3, 40])
+def test_native_requantization_of_any_int32(threads, lowest_shift, columns):
+    rng = np.random.default_rng(columns)
+    x = rng.integers(-(2**31), 2**31, (600, columns), np.int32) >> rng.integers(
+        0, 32, (600, 1), "i4"
+    )
+    x[0], x[1] = -(2**31), 2**31 - 1
+    multiplier, shift = rng.integers(0, 2**31, columns, "i4"), rng.integers(32, 63, columns, "i4")
+    multiplier[0], shift[0], multiplier[1::2], shift[2::3] = 2**31 - 1, lowest_shift, 2**30, 33
+    operands = x, multiplier, shift
+    got = native(threads, "nn.multiply_fixed", *operands, constant=[1, 2], rounding="twice")
+    np.testing.assert_array_equal(got, multiply_fixed(*operands, "twice"), strict=True)
 
 
 @pytest.mark.parametrize("fixed", [(), (1, 3)])

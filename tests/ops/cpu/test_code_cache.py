@@ -113,7 +113,8 @@ def test_the_key_names_the_cpu():
         ("x86_64-linux-gnu", "skylake-avx512", (16, 32, "pmadd", True)),
         ("x86_64-linux-gnu", "znver2", (8, 16, "pmadd", True)),
         ("x86_64-linux-gnu", "x86-64", (4, 16)),
-        ("aarch64-linux-gnu", "neoverse-n1", (4, 32, "portable", True)),
+        ("aarch64-linux-gnu", "cortex-a72", (4, 32, "portable", True)),
+        ("aarch64-linux-gnu", "neoverse-n1", (4, 32, "sdot", True)),
     ],
 )
 def test_microkernels_compile_for_other_processors(triple, cpu, unit, monkeypatch):

@@ -24,7 +24,7 @@ ROWS = (1, 2, 3, 5, 8, 23)
 @pytest.fixture(params=UNITS)
 def unit(request, monkeypatch):
     chosen = UNITS[request.param]
-    if chosen is AVX2 and (HOST.integer_dot == "portable" or HOST == AVX2):
+    if chosen is AVX2 and (not HOST.is_x86 or HOST == AVX2):
         pytest.skip("this CPU lacks AVX2, or has nothing wider")
     monkeypatch.setattr(microkernels, "vector_unit", lambda: chosen)
 
@@ -103,7 +103,7 @@ def test_bytes_are_exact(threads, unit, left, right):
 @pytest.mark.parametrize("spread", [5, 24, 1000])
 @pytest.mark.parametrize("dtype", ["i1", "u1"])
 def test_sums_in_int16_never_saturate(threads, monkeypatch, spread, dtype):
-    if HOST.integer_dot == "portable":
+    if not HOST.is_x86:
         pytest.skip("this CPU lacks AVX2")
     monkeypatch.setattr(narrow_matmul, "_MAX_EXTRA_STEPS", 1)
     monkeypatch.setattr(narrow_packing, "_SLAB_ELEMENTS", 1 << 15)

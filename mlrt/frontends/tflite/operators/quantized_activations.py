@@ -95,8 +95,9 @@ def softmax_quantized(node: Node, x: Operand, *, beta: float = 0) -> Value | Non
     """Look up the exponential of each element's distance below its row's maximum, and normalise."""
     if beta <= 0 or not node.quantization:
         return None
-    steps = node.cast(x.value, I32)
-    below_max = node.emit("np.subtract", node.emit("nn.reduce_max", steps, **_LAST_AXIS), steps)
+    steps = node.cast(x.value, F32)  # It is exact, and native code reduces only floats.
+    largest = node.emit("nn.reduce_max", steps, **_LAST_AXIS)
+    below_max = node.cast(node.emit("np.subtract", largest, steps), I32)
     if x.dtype.itemsize > 1:
         if node.dtype != I16 or not _has_q15_output(node):
             return None
