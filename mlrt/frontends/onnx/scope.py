@@ -95,6 +95,8 @@ class Scope:
             else:
                 self._locals[x] = self.parameter(self._capture_type(x.type))
                 self.captured.append(x)
+            if x in self.module.dequantized:
+                self.module.dequantized[self._locals[x]] = self.module.dequantized[x]
         return self._locals[x]
 
     def emit(
