@@ -65,6 +65,22 @@ class Builder:
         for value, port in zip(self.params, signature.params, strict=True):
             value.name = port.name
 
+    @classmethod
+    def resume(cls, function: Function, count: int, signatures: Mapping[str, Signature]) -> Builder:
+        """Return a builder that has the parameters of `function` and its first `count` ops.
+
+        They are shared, not copied, so the new function must replace the old one.
+        """
+        builder = cls(function.signature, signatures)
+        builder.params, builder.ops, builder.sources = function.params, function.ops[:count], {}
+        for value in (*builder.params, *(value for op in builder.ops for value in op.results)):
+            for axis, dim in enumerate(types.shape_of(value.type)):
+                if isinstance(dim, Sym) and (name := dim.name) is not None:
+                    builder.sources.setdefault(name, (value, axis))
+        taken = frozenset(builder.sources)
+        builder._numbers = (number for number in itertools.count() if f"?{number}" not in taken)
+        return builder
+
     def emit(
         self,
         definition: Kernel | Control | str,

@@ -1,4 +1,4 @@
-"""The optimiser: simplification, fusion, cost estimation and splitting into streams.
+"""The optimiser: simplification, needed rows, fusion, cost estimation and splitting into streams.
 
 The glossary in docs/architecture.md defines the project's terms, such as *stream* and
 *fusion group*.
@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from mlrt.ir.graph import Module
 from mlrt.passes.fuse import fuse
+from mlrt.passes.needed_rows import keep_needed_rows
 from mlrt.passes.nominal_costs import estimate_costs
 from mlrt.passes.rejoin import copy_without_origins
 from mlrt.passes.simplify import simplify
@@ -23,6 +24,7 @@ def optimize(module: Module, fusion: bool = True) -> Module:
         if function.signature.scheduled
     }
     module = simplify(module)
+    keep_needed_rows(module)
     if fusion:
         fuse(module)
     # Restore the functions that were planned for a memory budget: merging their recomputed ops,

@@ -80,7 +80,7 @@ class _Simplifier:
                 self._copy(op)
         returns = list(map(self._new_value, original.returns))
         function = self._builder.finish(returns, original.return_location)
-        function.ops = _hoist_shape_reads(live_ops(function.ops, function.returns))
+        function.ops = hoist_shape_reads(live_ops(function.ops, function.returns))
         return function
 
     def _copy(self, op: Op) -> None:
@@ -259,7 +259,7 @@ def live_ops(ops: Sequence[Op], returns: Iterable[Value]) -> list[Op]:
     return live[::-1]
 
 
-def _hoist_shape_reads(ops: list[Op]) -> list[Op]:
+def hoist_shape_reads(ops: list[Op]) -> list[Op]:
     """Move ops that only read shapes up to their operands, so that they keep no tensor alive."""
     # A hoisted op sorts right after the op that defines the last of its operands.
     sort_key: dict[Op | None, tuple[int, int]] = {None: (-1, 0)}

@@ -5,7 +5,8 @@ only slice `i` of the operand along `a`, and in the same way for every `i`. Any 
 None. For example, a matrix product has the maps `[0, None]` and `[None, 1]`.
 
 A map holds only where both axes have the same size, or the operand's has size 1 and broadcasts.
-The caller checks that. Batching uses the maps to prove that the rows of a batch stay independent.
+The caller checks that. Batching uses the maps to prove that the rows of a batch stay independent,
+and the optimiser to compute only the rows that a result needs.
 """
 
 from __future__ import annotations
@@ -55,6 +56,9 @@ class KernelUse:
 
 
 AxisMapRule: TypeAlias = Callable[[KernelUse], list[AxisMap]]  # One map for each data operand.
+# A NumPy key with an int or a slice of ints for each axis, and None for each new axis. The rule
+# returns None if this use of the kernel is no such selection.
+BasicIndexRule: TypeAlias = Callable[[KernelUse], tuple[int | slice | None, ...] | None]
 
 
 def right_aligned(rank: int, end: int, excluding: Container[int] = ()) -> AxisMap:

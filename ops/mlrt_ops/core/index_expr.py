@@ -157,6 +157,13 @@ def is_whole_slice(size: Dim, start: Any, stop: Any, step: Any) -> bool:
     return start in (0, None) and step in (1, None) and to_end
 
 
+def constant_index(index: Dim, size: Dim) -> int | None:
+    """`index` into an axis of `size` as a number, which is -1 for `size - 1`, or else None."""
+    if isinstance(index, int):
+        return index if abs(index) < PAST_THE_END else None
+    return -1 if dims.same(index, size - 1) else None
+
+
 def _offset(size: Dim, bound: Dim | None, default: Dim) -> Dim:
     """A slice's bound counted from the start of the axis, before clamping."""
     if bound is None:

@@ -114,6 +114,7 @@ def _define_ufunc(
         prepare=prepare_for_scalars,
         symbolic_operands=symbolic_operands,
         axis_map=axis_maps.elementwise,
+        rejects_some_integers=function is np.power,  # A negative exponent.
         gradient=gradients.UFUNCS.get(name),
         examples=examples,
     )
@@ -370,6 +371,7 @@ TRUNCATING_DIVIDE = define(
     scalar_expr=operator.truediv,
     widens_float16=True,
     axis_map=axis_maps.elementwise,
+    rejects_some_integers=True,
     gradient=gradients.DIVIDE,
     examples=[example(_INTEGERS[0], np.int8(-2)), example((2, 3), (3,))],
 )

@@ -74,6 +74,18 @@ def _take_axis_map(use: KernelUse) -> list[AxisMap]:
     return [x_map, list(range(axis, axis + index_rank))]
 
 
+def _take_basic_index(use: KernelUse) -> tuple[int | slice | None, ...] | None:
+    """One known index is an integer, and its own axes are new ones."""
+    x, indices = use.operands
+    if use.attributes["axis"] is None or indices.values is None or len(indices.values) != 1:
+        return None
+    (axis,) = use.axes()
+    if (index := index_expr.constant_index(indices.values[0], x.shape[axis])) is None:
+        return None
+    whole = (slice(None),)
+    return (*whole * axis, index, *(None,) * indices.rank, *whole * (x.rank - axis - 1))
+
+
 define(
     "np.take",
     kind=KernelKind.GATHER,
@@ -86,6 +98,7 @@ define(
     symbolic_operands=slice(1),
     sweep=Sweep.GATHER,
     axis_map=_take_axis_map,
+    basic_index=_take_basic_index,
     lowering=lowering.take,
     gradient=gradients.TAKE,
     examples=[example((4, 3), np.array([[0, -1]]), axis=0), example((4, 3), np.int32(7))],

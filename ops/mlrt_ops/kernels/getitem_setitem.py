@@ -159,6 +159,25 @@ def _selection_axis_maps(use: KernelUse, first_index: int) -> list[AxisMap]:
     return [x_map, *index_maps]
 
 
+def _getitem_basic_index(use: KernelUse) -> tuple[int | slice | None, ...] | None:
+    """The key without `...`, if its only holes are scalar indices whose values are known."""
+    x, *indices = use.operands
+    key = index_expr.parse(use.attributes["key"])
+    if key.count(index_expr.HOLE) != len(indices) or any(i.rank or not i.values for i in indices):
+        return None
+    position = key.index(...) if ... in key else len(key)
+    whole = [slice(None)] * (x.rank - (len(key) - key.count(None) - key.count(...)))
+    parts = [*key[:position], *whole, *key[position + 1 :]]
+    values = (value for index in indices for value in index.values or ())
+    positions = (position for position, part in enumerate(parts) if part is not None)
+    for position, size in zip(positions, x.shape, strict=True):
+        if parts[position] == index_expr.HOLE:
+            parts[position] = index_expr.constant_index(next(values), size)
+            if parts[position] is None:
+                return None
+    return tuple(parts)
+
+
 GETITEM = define(
     "np.getitem",
     kind=KernelKind.GATHER,
@@ -172,6 +191,7 @@ GETITEM = define(
     symbolic_operands=slice(1),
     shape_operands=slice(1, None),
     axis_map=lambda use: _selection_axis_maps(use, 1),
+    basic_index=_getitem_basic_index,
     copies_elements=True,
     lowering=lowering.getitem,
     gradient=gradients.GETITEM,

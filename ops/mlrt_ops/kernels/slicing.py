@@ -60,6 +60,22 @@ def _slice_axis_map(use: KernelUse) -> list[AxisMap]:
     return [axis_maps.right_aligned(use.first_operand_rank, use.first_operand_rank, cut_axes)]
 
 
+def _slice_basic_index(use: KernelUse) -> tuple[int | slice | None, ...] | None:
+    """The slices, if each takes a whole axis or goes forwards between constant bounds."""
+    shape = use.operands[0].shape
+    if (sliced := sliced_axes(len(shape), **use.attributes)) is None:
+        return None
+    key = [slice(None)] * len(shape)
+    for axis, start, end, step in sliced:
+        if index_expr.is_whole_slice(shape[axis], start, end, step):
+            continue
+        end = index_expr.PAST_THE_END if dims.same(end, shape[axis]) else end
+        if not all(isinstance(bound, int) for bound in (start, end, step)) or step < 0:
+            return None
+        key[axis] = slice(start, None if end >= index_expr.PAST_THE_END else end, step)
+    return tuple(key)
+
+
 SLICE = define(
     "nn.slice",
     kind=KernelKind.VIEW,
@@ -70,6 +86,7 @@ SLICE = define(
     aliases=True,
     symbolic_operands=slice(1),
     axis_map=_slice_axis_map,
+    basic_index=_slice_basic_index,
     size_attribute="ends",
     lowering=lowering.strided_slice,
     gradient=gradients.SLICE,
