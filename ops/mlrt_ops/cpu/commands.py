@@ -95,6 +95,8 @@ class Command:
     runs_alone: bool = False  # Whether it has a phase to itself, past which no command moves.
     is_shared: bool = False  # Whether other calls may add their rows to it: see `shared_passes`.
     takes_epilogue: bool = False  # Whether elementwise steps may be merged into it: see `epilogue`.
+    stored_rows: int | None = None  # Its output's rows, if a row of the command stores several.
+    joins_producer: bool = False  # Whether it is known to gain from fusion, even on whole rows.
     origin: int = 0  # The planner's number for the kernel that this command is part of.
     inputs: list[Access] = attrs.field(init=False)
     output: Access = attrs.field(init=False)
@@ -103,7 +105,8 @@ class Command:
     def __attrs_post_init__(self) -> None:
         self.inputs, self.output = self.arrays[:-1], self.arrays[-1]
         self.row_count = math.prod(self.rows)
-        self._coalesce_rows()
+        if self.stored_rows is None:
+            self._coalesce_rows()
         output = self.output
         if same(self.row_count * output.columns * output.itemsize, output.buffer.size):
             output.buffer.row_length = output.columns

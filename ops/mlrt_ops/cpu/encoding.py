@@ -23,6 +23,7 @@ A plan's encoding is a flat sequence of phases. A `SegmentRecord` selects a rang
     │  │       round blocks       RoundBlocksParams
     │  │       narrow GEMM        NarrowGemmParams
     │  │       stencil            StencilParams, StencilAxis [3], StencilRun [runs]
+    │  │       Winograd           WinogradParams
     │  │       GEMM               GemmParams
     │  │                          ├─ GemmBlock
     │  │                          │  └─ GemmRun [runs]
@@ -173,7 +174,9 @@ class GemmParams(NamedTuple):
     pixel_stride: int
     line_stride: int
     image_stride: int
-    a_column_stride: int  # 0 for a contraction.
+    # Each group of this many columns reads its own part of a row of A, this much further on.
+    group_columns: int
+    a_group_stride: int
     a_k_stride: int
     b_k_stride: int  # Read only if B is not packed.
     blocks: int
@@ -220,6 +223,22 @@ class StencilRun(NamedTuple):
     y: int
     x: int
     offset: int
+
+
+class WinogradParams(NamedTuple):
+    """The parameters of either of Winograd's transforms."""
+
+    tile_rows: int  # Of one image.
+    tile_columns: int
+    position_stride: int  # Between the 16 positions of a transformed tile.
+    height: int  # Of the image that is read, or of the one that is written.
+    width: int
+    # The rest are for the image that is read.
+    top: int = 0  # The padding.
+    left: int = 0
+    image_stride: int = 0
+    line_stride: int = 0
+    pixel_stride: int = 0
 
 
 class EpilogueStep(enum.IntEnum):

@@ -19,7 +19,7 @@ from mlrt_ops.core.scalar_expr import Node
 from mlrt_ops.core.symbolic import all_same, is_symbolic, nominal, same
 from mlrt_ops.cpu.commands import Access, Command, Step
 from mlrt_ops.cpu.encoding import EPILOGUE_RADIX, EpilogueParams, EpilogueStep
-from mlrt_ops.cpu.microkernels import ElementwiseKernel, GemmKernel, StencilKernel
+from mlrt_ops.cpu.microkernels import ElementwiseKernel, GemmKernel, StencilKernel, WinogradKernel
 from mlrt_ops.lowering.views import Buffer, Sizes, View, dense_strides
 
 _MAX_STEPS = 12
@@ -51,7 +51,7 @@ class _Merged:
         inputs = [_with_rows(x, command.rows, self.rows) for x in command.inputs]
         microkernel, params = command.microkernel, command.params
         if self.steps:
-            assert isinstance(microkernel, GemmKernel | StencilKernel)
+            assert isinstance(microkernel, GemmKernel | StencilKernel | WinogradKernel)
             table = _constant_table(self.steps, command.columns)
             residuals = [x for _, x in self.steps if isinstance(x, Access)]
             constants = Access(table.index(0, 0).broadcast((*self.rows, table.shape[1])), "any")
@@ -60,11 +60,15 @@ class _Merged:
             code = sum(op * EPILOGUE_RADIX**index for index, (op, _) in enumerate(self.steps))
             microkernel = attrs.evolve(microkernel, has_epilogue=True)
             params = [*EpilogueParams(steps=code, table_stride=table.strides[0]), *params]
-        arrays = [*inputs, self.output.copy()]
+        arrays, rows = [*inputs, self.output.copy()], self.rows
+        if command.stored_rows is not None:
+            rows = command.rows
+            for x in arrays[len(command.inputs) :]:
+                x.reach = "any"
         return attrs.evolve(
             command,
             microkernel=microkernel,
-            rows=self.rows,
+            rows=rows,
             arrays=arrays,
             ns=self.ns,
             params=params,
@@ -89,7 +93,8 @@ def merge(steps: Sequence[Step], users: Mapping[Buffer, int], saves_memory: bool
             continue
         merged = _try_merge(step, writers, last_writes)
         if merged is None:
-            merged = _Merged(step, len(result), step.output, step.rows, step.ns)
+            rows = step.rows if step.stored_rows is None else (step.stored_rows,)
+            merged = _Merged(step, len(result), step.output, rows, step.ns)
             result.append(step)
             if saves_memory:
                 writers.clear()
@@ -147,7 +152,9 @@ def _can_retarget(writer: _Merged, command: Command, source: Access) -> bool:
         return False
     if all_same(command.rows, writer.rows):
         return True
-    return len(writer.rows) == 1 and (is_elementwise or nominal(command.rows[-1]) >= _MIN_LINE_ROWS)
+    if len(writer.rows) > 1 or writer.command.stored_rows is not None:
+        return False
+    return is_elementwise or nominal(command.rows[-1]) >= _MIN_LINE_ROWS
 
 
 def _has_plain_rows(x: Access) -> bool:

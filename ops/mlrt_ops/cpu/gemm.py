@@ -16,7 +16,7 @@ import attrs
 from mlrt_ops.core.dims import ceil_div
 from mlrt_ops.core.dtypes import F32, DType
 from mlrt_ops.core.symbolic import all_same, is_symbolic, minimum, nominal, same
-from mlrt_ops.cpu import microkernels
+from mlrt_ops.cpu import caches, microkernels
 from mlrt_ops.cpu.arena import CACHE_LINE
 from mlrt_ops.cpu.commands import Access, Command, CommandList
 from mlrt_ops.cpu.encoding import UNLIMITED, GemmBlock, GemmParams, GemmRun, RowWalk
@@ -29,7 +29,6 @@ _MAX_REGISTER_ROWS = 8
 _MAX_REGISTER_VECTORS = 4
 _ANY_COLUMNS = 256  # The columns that a tile is chosen for if their number is symbolic.
 _FMA_CHAINS = 9  # Independent accumulators that it takes to hide the latency of an FMA.
-_PANEL_BLOCK_BYTES = 24 << 10  # This much of a panel of B stays in the L1 cache.
 _WALK_AXES = 3  # The axes of A's rows that `GemmParams` has room for.
 _MAX_STREAMS = 16  # Distant rows of A that a pass reads side by side.
 _MAX_RUNNING_SUM = 8192  # Over a longer k, a single running sum would lose too many digits.
@@ -118,11 +117,13 @@ def emit(
     b: View | None,
     result: View,
     takes_epilogue: bool = False,
+    groups: int = 1,
 ) -> View:
     """Adds one command that writes `result`, and returns `result`.
 
     `a` has the rows of `result`. Its last axis is along k for a contraction, and otherwise along
     the columns. `b` is (some leading row axes..., panels, k, panel's columns), or None if unused.
+    With `groups`, the columns of `a` and `result` are those of as many products, side by side.
     """
     rows, columns = result.shape[:-1], result.shape[-1]
     is_contraction = microkernel.is_contraction
@@ -137,14 +138,16 @@ def emit(
     reads_own_row = is_contraction and not walk and all_same(k.run_offsets, [0])
     a_access = Access(a, "row" if reads_own_row else "any")
     a_access.row_strides, a_access.follows_columns = a_row_strides, not is_contraction
-    if reads_own_row and not same(ceil_div(a.shape[-1] * a.dtype.itemsize, 4), k.length):
+    if reads_own_row and groups == 1 and not same(ceil_div(a.shape[-1] * a.dtype.itemsize, 4), k.length):
         a_access.columns = k.length * 4 // a.dtype.itemsize  # A window spans several pixels.
     b_access = Access(b.as_strided(result.shape, (*b_row_strides, b_column_stride)), "any")
 
     if k.size > _MAX_RUNNING_SUM and microkernel.mode not in ("int16_gemm", "max", "min"):
         microkernel = attrs.evolve(microkernel, blockwise=True)
     blocks = _split_into_blocks(k, _block_size(microkernel, k))
-    a_column_stride = 0 if is_contraction else a.dtype.itemsize
+    group = (1, 0 if is_contraction else a.dtype.itemsize)
+    if groups > 1:
+        group = (columns // groups, k.length * k.stride)
     reused_bytes = k.size * columns * 4 if is_contraction else 0
     weight_sets = math.prod(
         n for n, stride in zip(rows, b_row_strides, strict=True) if not same(stride, 0)
@@ -156,7 +159,9 @@ def emit(
         columns,
         [a_access, b_access, Access(result, "element")],
         ns + reused_bytes * weight_sets * NS_PER_WEIGHT_BYTE,
-        _encode_params(walk, a_column_stride, k.stride, b_k_stride, blocks),
+        _encode_params(walk, group, k.stride, b_k_stride, blocks),
+        splits_columns=groups == 1,
+        joins_producer=groups > 1,
         row_multiple=microkernel.tile_rows,
         column_multiple=math.lcm(microkernel.panel_width, ROW_LANES),
         reused_bytes=reused_bytes,
@@ -199,7 +204,9 @@ def _block_size(microkernel: GemmKernel, k: ReductionAxis) -> int:
     """The most steps of k to take before going on to other rows and columns."""
     has_distant_steps = nominal(k.length) > _MAX_STREAMS and abs(nominal(k.stride)) > 2 * CACHE_LINE
     if microkernel.is_outer_product:
-        size = _PANEL_BLOCK_BYTES // (4 * microkernel.panel_width)
+        # A blockwise sum rounds at the end of each block, so its blocks are the same everywhere.
+        sizes = caches.REFERENCE if microkernel.blockwise else caches.host()
+        size = sizes.l1_budget // (4 * microkernel.panel_width)
     elif has_distant_steps and not microkernel.is_contraction:
         size = _MAX_STREAMS  # Going down a whole column would use one line of each page.
     else:
@@ -231,7 +238,7 @@ def encode_walk(walk: Sequence[tuple[int, int]]) -> RowWalk:
 
 def _encode_params(
     walk: Sequence[tuple[int, int]],
-    a_column_stride: int,
+    group: tuple[int, int],
     a_k_stride: int,
     b_k_stride: int,
     blocks: Sequence[Sequence[GemmRun]],
@@ -240,7 +247,8 @@ def _encode_params(
     params = list(
         GemmParams(
             **encode_walk(walk)._asdict(),
-            a_column_stride=a_column_stride,
+            group_columns=group[0],
+            a_group_stride=group[1],
             a_k_stride=a_k_stride,
             b_k_stride=b_k_stride,
             blocks=len(blocks),

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from mlrt_ops.core import symbolic
 from mlrt_ops.core.symbolic import nominal, same
-from mlrt_ops.cpu import tiling
+from mlrt_ops.cpu import caches, tiling
 from mlrt_ops.cpu.arena import CACHE_LINE
 from mlrt_ops.cpu.commands import Access, Command
 from mlrt_ops.cpu.encoding import SCRATCH_BYTES, Tiles
@@ -80,6 +80,8 @@ class LoopNest:
         self, command: Command, fused_inputs: Sequence[Access], workers: int
     ) -> bool:
         """Whether tiles of whole rows could be tall enough, and many enough, with `command`."""
+        if command.joins_producer:
+            return True
         rows = max(1, nominal(self.rows))
         has_large_weights = nominal(self.reused_bytes) + nominal(command.reused_bytes) > L2_BYTES
         min_rows = min(rows, MIN_TALL_ROWS if has_large_weights else _MIN_ROWS)
@@ -103,6 +105,7 @@ class LoopNest:
         writers = [command for command in commands if command.output.buffer in local_buffers]
         traits = tiling.NestTraits(
             workers=workers,
+            caches=caches.host(),
             splits_columns=self.splits_columns,
             row_multiple=max(command.row_multiple for command in commands),
             column_multiple=math.lcm(*(command.column_multiple for command in commands)),

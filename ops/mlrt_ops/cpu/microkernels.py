@@ -157,6 +157,18 @@ class StencilKernel:
     has_epilogue: bool = False  # As for `GemmKernel`.
 
 
+WinogradTransform: TypeAlias = Literal["input", "output"]
+
+
+@attrs.frozen
+class WinogradKernel:
+    """Transforms an image's patches for Winograd's method, or their products into its result."""
+
+    transform: WinogradTransform
+    lanes: int
+    has_epilogue: bool = False  # As for `GemmKernel`.
+
+
 @attrs.frozen
 class WeightFormat:
     """How narrow weights are held in their panels."""
@@ -263,6 +275,7 @@ Microkernel: TypeAlias = (
     ElementwiseKernel
     | GemmKernel
     | StencilKernel
+    | WinogradKernel
     | TransposeKernel
     | PackKernel
     | GatherKernel

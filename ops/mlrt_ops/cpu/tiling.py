@@ -13,12 +13,13 @@ from typing import NamedTuple
 
 from mlrt_ops.core.dims import ceil_div
 from mlrt_ops.cpu.arena import CACHE_LINE
+from mlrt_ops.cpu.caches import REFERENCE, CacheSizes
 from mlrt_ops.cpu.encoding import SCRATCH_BYTES, UNLIMITED, Tiles
 from mlrt_ops.cpu.microkernels import MAX_TILE_ROWS, ROW_LANES
 
-# What a tile may fill of each cache.
-L1_BYTES = 24 << 10
-L2_BYTES = 128 << 10
+# What counts as large when commands are fused, which is the same on every machine.
+L1_BYTES = REFERENCE.l1_budget
+L2_BYTES = REFERENCE.l2_budget
 # Large weights are read once for each tile. To repay that, a tile needs many rows.
 TALL_ROWS = 96  # The preferred number.
 MIN_TALL_ROWS = 48  # The fewest.
@@ -46,6 +47,7 @@ class NestTraits(NamedTuple):
     """What tiling needs to know of a loop nest, besides its sizes."""
 
     workers: int
+    caches: CacheSizes
     splits_columns: bool
     row_multiple: int
     column_multiple: int
@@ -134,14 +136,15 @@ def _balanced_size(extent: int, target: int, multiple: int) -> int:
 
 def _fit_caches(nest: NestTraits, period: int, columns: int, reused_bytes: int) -> tuple[int, int]:
     """A tile's rows and columns: for the L2 cache if the weights overflow L1, and else for L1."""
-    multiple, has_large_weights = nest.row_multiple, reused_bytes > L1_BYTES
+    multiple, l1_bytes = nest.row_multiple, nest.caches.l1_budget
+    has_large_weights = reused_bytes > l1_bytes
     if has_large_weights:
         rows = period if period <= TALL_ROWS + MIN_TALL_ROWS else TALL_ROWS
-        width = L2_BYTES // (FLOAT_BYTES * rows)
+        width = nest.caches.l2_budget // (FLOAT_BYTES * rows)
     else:
         # A single elementwise command reads nothing twice, so it need not stay in cache.
         is_streaming = nest.is_single_command and multiple == 1
-        elements = (_STREAMING_TILE_BYTES if is_streaming else L1_BYTES) // nest.element_bytes
+        elements = (_STREAMING_TILE_BYTES if is_streaming else l1_bytes) // nest.element_bytes
         width = elements // min(multiple, period)
     if nest.local_bytes:  # At least one row of a tile has to fit scratch memory.
         width = min(width, SCRATCH_BYTES // (2 * nest.local_bytes))

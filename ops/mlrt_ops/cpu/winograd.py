@@ -10,40 +10,46 @@ therefore fails the run with `FailureKind.HAND_BACK`, and NumPy computes the rig
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
 
-import attrs
 import numpy as np
 
 from mlrt_ops.core.dims import ceil_div
 from mlrt_ops.core.dtypes import F32, Array
-from mlrt_ops.core.scalar_expr import Expr
 from mlrt_ops.core.sliding_window import Axis
 from mlrt_ops.core.symbolic import decide
-from mlrt_ops.cpu import gemm, nhwc, packing
-from mlrt_ops.cpu.commands import CommandList
-from mlrt_ops.cpu.elementwise import compute
-from mlrt_ops.lowering.views import Sizes, View
+from mlrt_ops.cpu import gemm, microkernels, nhwc, packing
+from mlrt_ops.cpu.arena import CACHE_LINE
+from mlrt_ops.cpu.commands import Access, Command, CommandList, Reach
+from mlrt_ops.cpu.copy import contiguous
+from mlrt_ops.cpu.encoding import WinogradParams
+from mlrt_ops.cpu.microkernels import ROW_LANES, WinogradKernel, WinogradTransform
+from mlrt_ops.lowering.views import Buffer, Sizes, View
 
-# With fewer channels or tiles, the transforms or the larger weights cost as much as is saved.
-_MIN_CHANNELS = 48
+_POSITIONS = 16
+# The transforms take time for channels + filters, and the GEMMs save it for channels * filters.
+_MIN_PRODUCT_PER_SUM = 10
+# With up to this many channels + filters, enough tiles fit scratch memory to fuse the three steps.
+_MAX_FUSED_CHANNELS = 160
+# Beyond that, the larger weights need enough tiles to repay them, and the steps need memory.
 _MIN_TILES = 36
 _MAX_RESULT_BYTES = 32 << 20  # The GEMMs' outputs take four times as much.
-# The transforms along one axis. An input is (first, second, sign): pixel first + sign * second.
-_INPUT_TRANSFORM = ((0, 2, -1), (1, 2, 1), (2, 1, -1), (1, 3, -1))
+_NS_PER_CHANNEL = 1.5  # For either transform of one tile, on the reference machine.
 _FILTER_TRANSFORM = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]], F32)
-# Signs are operands, so that all positions share one microkernel.
-_SIGNS = {sign: View.of(F32.type(sign)) for sign in (1, -1)}
 
 
 def is_profitable(weights: View, window: Sequence[Axis], shape: Sizes) -> bool:
     """Whether to use Winograd's method for an ungrouped convolution with a result of `shape`."""
     is_3x3 = [(axis.taps, axis.stride, axis.dilation) for axis in window] == [(3, 1, 1)] * 2
-    if not (is_3x3 and weights.is_constant and min(weights.shape[:2]) >= _MIN_CHANNELS):
+    if not (is_3x3 and weights.is_constant):
         return False
+    sizes = weights.shape[:2]
+    if min(sizes) < ROW_LANES or math.prod(sizes) < _MIN_PRODUCT_PER_SUM * sum(sizes):
+        return False
+    if sum(sizes) <= _MAX_FUSED_CHANNELS:
+        return shape[2] > 1 and shape[3] > 1
     return decide(_has_enough_tiles, *shape)
 
 
@@ -54,31 +60,15 @@ def _has_enough_tiles(*shape: int) -> bool:
     return _MIN_TILES <= tiles <= pixels / 3 and math.prod(shape) * 4 <= _MAX_RESULT_BYTES
 
 
-@attrs.frozen
-class _FilterTransform:
-    """Computes one of the 16 positions of the transformed filters."""
-
-    row: int
-    column: int
-
-    def __call__(self, weights: Array) -> Any:
-        """From (filters, channels, 3, 3) to (channels, filters)."""
-        factors = np.outer(_FILTER_TRANSFORM[self.row], _FILTER_TRANSFORM[self.column])
-        taps = zip(*factors.nonzero(), strict=True)
-        return np.transpose(sum(weights[..., i, j] * factors[i, j] for i, j in taps))
-
-
-def _transform_input(a: Expr, b: Expr, c: Expr, d: Expr, row_sign: Expr, column_sign: Expr) -> Expr:
-    """(a ± b) ± (c ± d), for pixels a and b of one line, and c and d of another."""
-    second_line = d.apply("fma", column_sign, c)
-    return second_line.apply("fma", row_sign, b.apply("fma", column_sign, a))
-
-
-def _transform_output(row_sign: Expr, column_sign: Expr, *block: Expr) -> Expr:
-    """m0 ± (m1 + m2) along both axes of a 3x3 block of GEMM outputs."""
-    rows = [(block[i + 1] + block[i + 2]).apply("fma", column_sign, block[i]) for i in (0, 3, 6)]
-    total = (rows[1] + rows[2]).apply("fma", row_sign, rows[0])
-    return total.provided(abs(total) < math.inf)
+def _transform_filters(weights: Array) -> Any:
+    """From (filters, channels, 3, 3) to (positions, channels, filters)."""
+    taps = weights.transpose(2, 3, 1, 0)
+    result = np.zeros((4, 4, *taps.shape[2:]), F32)
+    for position in np.ndindex(4, 4):
+        factors = np.outer(*_FILTER_TRANSFORM[list(position)])
+        for tap in zip(*factors.nonzero(), strict=True):
+            result[position] += taps[tap] * factors[tap]
+    return result.reshape(_POSITIONS, *taps.shape[2:])
 
 
 def convolve(
@@ -86,29 +76,63 @@ def convolve(
 ) -> View:
     """Convolves an NHWC image into a new one. `shape` is the result's, with channels first."""
     (batch, filters, height, width), channels = shape, image.shape[-1]
-    (top, bottom), (left, right) = nhwc.window_margins(image, window)
-    tile_rows, tile_columns = ceil_div(height, 2), ceil_div(width, 2)
-    bottom, right = bottom + 2 * tile_rows - height, right + 2 * tile_columns - width
-    image = nhwc.pad(commands, image, [(top, bottom), (left, right)], F32.type(0))
-
-    def pixel_of_each_tile(x: View, row: int, column: int) -> View:
-        return x.narrow(1, row, tile_rows, step=2).narrow(2, column, tile_columns, step=2)
-
+    if image.has_strided_rows:
+        image = contiguous(commands, image)
+    (top, _), (left, _) = nhwc.window_margins(image, window)
+    grid = ceil_div(height, 2), ceil_div(width, 2)
+    tiles, is_fused = batch * grid[0] * grid[1], channels + filters <= _MAX_FUSED_CHANNELS
     microkernel = gemm.choose_microkernel("gemm", filters)
-    k, outputs = gemm.ReductionAxis([0], channels, F32.itemsize), {}
-    for row, column in itertools.product(range(4), repeat=2):
-        (*ys, row_sign), (*xs, column_sign) = _INPUT_TRANSFORM[row], _INPUT_TRANSFORM[column]
-        pixels = [pixel_of_each_tile(image, y, x) for y in ys for x in xs]
-        a = View.new(F32, (batch, tile_rows, tile_columns, channels))
-        compute(commands, _transform_input, a, *pixels, _SIGNS[row_sign], _SIGNS[column_sign])
-        transform = _FilterTransform(row, column)
-        panels = packing.pack_constant(weights, transform, (), k, filters, microkernel)
-        c = View.new(F32, (batch, tile_rows, tile_columns, filters))
-        outputs[row, column] = gemm.emit(commands, microkernel, a, k, panels, c)
-    result = View.new(F32, (batch, 2 * tile_rows, 2 * tile_columns, filters))
-    for row, column in itertools.product(range(2), repeat=2):
-        block = [outputs[row + i, column + j] for i in range(3) for j in range(3)]
-        signs = _SIGNS[-1 if row else 1], _SIGNS[-1 if column else 1]
-        target = pixel_of_each_tile(result, row, column)
-        compute(commands, _transform_output, target, *signs, *block)
-    return result.narrow(1, 0, height).narrow(2, 0, width)
+    k = gemm.ReductionAxis([0], channels, F32.itemsize)
+    panels = packing.pack_constant(
+        weights, _transform_filters, (_POSITIONS,), k, filters, microkernel
+    )
+    a = _new_positions(tiles, channels, is_fused)
+    c = _new_positions(tiles, filters + -filters % microkernel.panel_width, is_fused)
+    reach: Reach = "row" if is_fused else "any"
+
+    def transform(
+        name: WinogradTransform, columns: int, arrays: list[Access], params: Sizes, **traits: Any
+    ) -> None:
+        kernel = WinogradKernel(name, microkernels.vector_unit().lanes)
+        ns = tiles * (columns * _NS_PER_CHANNEL)
+        commands.add(
+            Command(kernel, (tiles,), columns, arrays, ns, params, splits_columns=False, **traits)
+        )
+
+    source = Access(image.as_strided((tiles, channels), (0, F32.itemsize)), "any")
+    params = WinogradParams(*grid, a.strides[0], *image.shape[1:3], top, left, *image.strides[:3])
+    transform("input", channels, [source, Access(_by_tile(a), reach)], params)
+    if is_fused:
+        side_by_side = (_POSITIONS * panels.shape[1], *panels.shape[2:])
+        panels = panels.as_strided(side_by_side, panels.strides[1:])
+        gemm.emit(commands, microkernel, _by_tile(a), k, panels, _by_tile(c), groups=_POSITIONS)
+    else:
+        gemm.emit(commands, microkernel, a, k, panels, c)
+    result = nhwc.new_image(F32, shape)
+    target = Access(result.as_strided((tiles, filters), result.strides[2:]), "any")
+    transform(
+        "output",
+        filters,
+        [Access(_by_tile(c), reach), target],
+        WinogradParams(*grid, c.strides[0], height, width),
+        takes_epilogue=True,
+        joins_producer=is_fused,
+        stored_rows=batch * height * width,
+    )
+    result.buffer.row_length = filters
+    return result
+
+
+def _new_positions(tiles: int, columns: int, is_fused: bool) -> View:
+    """A new (positions, tiles, columns). To be fused, each tile's positions are one row."""
+    if is_fused:
+        return View.new(F32, (_POSITIONS, tiles, columns), [1, 0, 2])
+    row_bytes = columns * F32.itemsize
+    stride = tiles * row_bytes + CACHE_LINE  # The positions then compete for no cache set.
+    shape, strides = (_POSITIONS, tiles, columns), (stride, row_bytes, F32.itemsize)
+    return View(Buffer(_POSITIONS * stride), 0, F32, shape, strides)
+
+
+def _by_tile(x: View) -> View:
+    """The result of `_new_positions`, with a row for each tile."""
+    return x.as_strided((x.shape[1], x.strides[1] // F32.itemsize), x.strides[1:])

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import mlrt
-from mlrt_ops.cpu import microkernels
+from mlrt_ops.cpu import microkernels, winograd
 from mlrt_ops.kernels import KERNELS
 from tests.helpers import floats
-from tests.ops.cpu.common import native
+from tests.ops.cpu.common import fenced, native
 
 pytestmark = pytest.mark.usefixtures("native_plans")
 
@@ -116,16 +116,43 @@ def test_pooling_bytes(check):
     check("nn.max_pool", x, window=[3, 2], pads=[1, 1, 1, 0])
 
 
+@pytest.fixture
+def transforms(monkeypatch):
+    """Records each of Winograd's transforms that is emitted."""
+    emitted = []
+
+    def record(transform, lanes):
+        emitted.append(transform)
+        return microkernels.WinogradKernel(transform, lanes)
+
+    monkeypatch.setattr(winograd, "WinogradKernel", record)
+    return emitted
+
+
+@pytest.mark.parametrize(("channels", "filters"), [(21, 24), (40, 17), (100, 70)])
+@pytest.mark.parametrize("pads", [[1, 1, 1, 1], [0, 3, 1, 0], [0, 0, 0, 0]])
+def test_winograds_method_stays_inside_the_image(check, transforms, channels, filters, pads):
+    x, w = floats(2, 11, 16, channels), floats(filters, channels, 3, 3) / 20
+    for at_start in (False, True):
+        check("nn.conv", np.moveaxis(fenced(x, at_start), -1, 1), w, constant=[1], pads=pads)
+    assert len(transforms) == 4
+
+
+def test_winograds_method_on_a_single_tile(check, transforms):
+    check("nn.conv", floats(1, 32, 4, 4), floats(32, 32, 3, 3), constant=[1])
+    assert transforms
+
+
 @pytest.mark.parametrize("size", [(12, 12), (13, 17), (7, 40)])
 @pytest.mark.parametrize("unusual", [0.0, np.nan, np.inf, 3e38])
-def test_winograds_method_keeps_what_is_not_finite(size, unusual, native_plans):
+def test_winograds_method_keeps_what_is_not_finite(size, unusual, transforms):
     x, w = floats(1, 50, *size), floats(49, 50, 3, 3) / 20
     x[0, 3, 4:6, 4:6] = unusual
     program = mlrt.trace(lambda x: mlrt.nn.conv(x, w, padding=1), x)
     with np.errstate(all="ignore"):
         want = KERNELS["nn.conv"].bind([x, w], {"pads": (1, 1, 1, 1)})(x, w)
     np.testing.assert_allclose(program(x)["output_0"], want, 1e-4, 1e-4)
-    assert len(native_plans[0].counter_origins) > 36  # The commands of its transforms and GEMMs.
+    assert transforms == ["input", "output"]
 
 
 def test_many_blocks_of_filters_channels_and_windows(check, launches):

@@ -134,7 +134,7 @@ class _Generator:
                     first_run=first_run,
                     end_run=end_run,
                     b=panel_b,
-                    a_offset=column * self._params.a_column_stride,
+                    a_offset=self._group_of(column) * self._params.a_group_stride,
                     columns=(columns - column).min(width),
                     c=self._c.start + column * kernel.dtype.itemsize,
                     resumes=steps_done.current > 0,
@@ -145,6 +145,9 @@ class _Generator:
             cursor.assign(end_run)
             steps_done.assign(steps_done.current + steps)
         return self._module.finish()
+
+    def _group_of(self, column: Int) -> Int:
+        return column // self._params.group_columns if self._kernel.is_contraction else column
 
     def _choose_prefetch_stride(self) -> Int:
         """Spreads the prefetching of the next panel over all the register tiles of this one.

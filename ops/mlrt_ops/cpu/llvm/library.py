@@ -23,6 +23,7 @@ from mlrt_ops.cpu.microkernels import (
     RoundBlocksKernel,
     StageKernel,
     StencilKernel,
+    WinogradKernel,
 )
 
 
@@ -63,6 +64,7 @@ def generate_microkernel(kernel: Microkernel) -> Any:
         narrow_gemm,
         round_blocks,
         stencil,
+        winograd,
     )
 
     if isinstance(kernel, ElementwiseKernel):
@@ -75,6 +77,8 @@ def generate_microkernel(kernel: Microkernel) -> Any:
         return gemm.generate(kernel)
     if isinstance(kernel, StencilKernel):
         return stencil.generate(kernel)
+    if isinstance(kernel, WinogradKernel):
+        return winograd.generate(kernel)
     if isinstance(kernel, PackKernel):
         return data_movement.generate_pack(kernel)
     if isinstance(kernel, GatherKernel):
