@@ -90,6 +90,14 @@ def expm1(x: Expr) -> Expr:
     return (abs(x) < 2.0 ** -(mantissa + 2)).where(x, p.apply("fma", half, half - 0.5) * 2)
 
 
+def sigmoid(x: Expr) -> Expr:
+    """`1 / (1 + exp(-x))`. The sum hides a tiny exponential, which spares most of `exp`'s care."""
+    _, _, bias = _float_format(x)
+    n, p = _split_exp(_clamp(-x, -40, (bias + 1.2) * math.log(2)))
+    half = _power_of_two(n - 1, x)  # 2**n might overflow where the exponential does not.
+    return x.like(1) / p.apply("fma", half, half).apply("fma", 2, 1)
+
+
 def tanh(x: Expr) -> Expr:
     magnitude = abs(x)
     n, p = _split_exp((magnitude > 20).where(x.like(20), magnitude) * 2)

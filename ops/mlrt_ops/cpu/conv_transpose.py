@@ -57,7 +57,7 @@ def conv_transpose(
         # A zero of the padding would turn an infinite weight into NaN.
         raise Unsupported("native transposed convolution needs finite weights")
     margins = list(map(_widest_margins, residues))
-    image = nhwc.pad(commands, nhwc.channels_last(x), margins, F32.type(0))
+    image = nhwc.with_margins(commands, nhwc.channels_last(x), margins)
     result = nhwc.channels_first(nhwc.new_image(F32, shape))
     channels = weights.shape[0] // groups
     by_group = weights.as_strided(

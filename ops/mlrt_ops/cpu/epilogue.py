@@ -142,7 +142,8 @@ def _can_retarget(writer: _Merged, command: Command, source: Access) -> bool:
     """Whether `writer` could store each of its rows where `command` stores that row."""
     kernel, output, written = writer.command.microkernel, command.output, writer.output
     is_elementwise = isinstance(kernel, ElementwiseKernel) and written.reach == "element"
-    if not (is_elementwise or writer.command.takes_epilogue or isinstance(kernel, StencilKernel)):
+    is_stencil = isinstance(kernel, StencilKernel) and not kernel.is_planar
+    if not (is_elementwise or is_stencil or writer.command.takes_epilogue):
         return False
     if not (_has_plain_rows(written) and _has_plain_rows(output) and source.reach == "element"):
         return False

@@ -138,7 +138,11 @@ def emit(
     reads_own_row = is_contraction and not walk and all_same(k.run_offsets, [0])
     a_access = Access(a, "row" if reads_own_row else "any")
     a_access.row_strides, a_access.follows_columns = a_row_strides, not is_contraction
-    if reads_own_row and groups == 1 and not same(ceil_div(a.shape[-1] * a.dtype.itemsize, 4), k.length):
+    if (
+        reads_own_row
+        and groups == 1
+        and not same(ceil_div(a.shape[-1] * a.dtype.itemsize, 4), k.length)
+    ):
         a_access.columns = k.length * 4 // a.dtype.itemsize  # A window spans several pixels.
     b_access = Access(b.as_strided(result.shape, (*b_row_strides, b_column_stride)), "any")
 

@@ -18,7 +18,6 @@ from mlrt_ops.core.scalar_expr import Node
 ROW_LANES = 16  # The same on every CPU, so that a row's sum is taken in the same order.
 MAX_TILE_ROWS = 1024  # The GEMM microkernel has a table of row addresses on its stack.
 MICROKERNEL_SYMBOL = "microkernel"  # The function's name in its object code.
-STENCIL_PIXELS = 8  # The adjacent pixels of a stencil's result that are held in registers.
 TRANSPOSE_BLOCK = 8  # The side of the squares that are transposed in registers.
 
 
@@ -151,9 +150,11 @@ class StencilKernel:
     result: DType
     lanes: int
     # Along a line of the image:
+    pixels: int  # Those of the result that are held in registers.
     taps: int  # Those of one run.
     stride: int
     dilation: int
+    is_planar: bool = False  # Whether SIMD lanes run along a line, and not along the channels.
     has_epilogue: bool = False  # As for `GemmKernel`.
 
 

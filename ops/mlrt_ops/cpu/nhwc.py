@@ -68,7 +68,11 @@ def pad(
 
 def prepare_input(commands: CommandList, image: View, window: Sequence[Axis]) -> View:
     """`image` with contiguous channels, and zeros for the padding. It is copied only if need be."""
-    margins = window_margins(image, window)
+    return with_margins(commands, image, window_margins(image, window))
+
+
+def with_margins(commands: CommandList, image: View, margins: Margins) -> View:
+    """`prepare_input` for given margins."""
     if image.has_strided_rows or not all(same(size, 0) for margin in margins for size in margin):
         return pad(commands, image, margins, image.dtype.type(0))
     return image

@@ -100,7 +100,8 @@ def convolve(
         )
 
     source = Access(image.as_strided((tiles, channels), (0, F32.itemsize)), "any")
-    params = WinogradParams(*grid, a.strides[0], *image.shape[1:3], top, left, *image.strides[:3])
+    layout = *image.shape[1:3], top, left, *image.strides[:3]
+    params = WinogradParams._make((*grid, a.strides[0], *layout))
     transform("input", channels, [source, Access(_by_tile(a), reach)], params)
     if is_fused:
         side_by_side = (_POSITIONS * panels.shape[1], *panels.shape[2:])

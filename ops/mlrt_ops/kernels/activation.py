@@ -128,7 +128,7 @@ define_float_kernel(
     "nn.sigmoid",
     lambda x: 1 / (np.exp(-x) + 1),
     work=per_result(12),
-    scalar_expr=lambda x: x.like(1) / (transcendental.exp(-x) + 1),
+    scalar_expr=transcendental.sigmoid,
     gradient=gradients.SIGMOID,
 )
 define_float_kernel(

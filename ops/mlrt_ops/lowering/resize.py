@@ -16,6 +16,7 @@ from mlrt_ops.lowering.emitter_protocol import Emitter
 from mlrt_ops.lowering.views import Sizes, View
 
 _TAPS = {"nearest": 1, "linear": 2, "cubic": 4}
+_WIDE_PIXEL = 16  # In elements.
 _WHOLE_AXIS = np.array([0.0, 1.0])
 
 
@@ -38,7 +39,11 @@ def resize(emitter: Emitter, shape: Sizes, x: View, *scaling: View, **attributes
     settings, scale_of = tuple(attributes.items()), dict(zip(axes, scales, strict=True))
     # Inner axes are the slow ones to gather along, so they go while the tensor is small.
     grows = nominal(View.new(x.dtype, shape).size) > nominal(x.size)
-    for axis in reversed(x.order) if grows else x.order:
+    # But a consumer can be fused with a last gather of whole pixels, if they are wide enough.
+    innermost = x.order[-1]
+    pixel = x.shape[innermost] if same(x.shape[innermost], shape[innermost]) else 0
+    by_pixel = mode == "nearest" and nominal(pixel) >= _WIDE_PIXEL
+    for axis in reversed(x.order) if grows and not by_pixel else x.order:
         scale, old_size, new_size = scale_of.get(axis), x.shape[axis], shape[axis]
         if scale not in (None, 1) or not (same(old_size, new_size) or old_size == new_size):
             taps = derive(_taps, old_size, new_size, scale, precision, settings)

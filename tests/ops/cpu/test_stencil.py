@@ -42,6 +42,8 @@ def check_fenced(threads, name, x, *constants, **attributes):
 WINDOWS = [
     ([37], [5], {"pads": [7, 1], "dilations": [2]}),
     ([41], [22], {"pads": [0, 3], "strides": [2]}),
+    ([21, 1], [3, 1], {"pads": [2, 0, 0, 0]}),
+    ([5, 4], [5, 3], {}),
     ([7, 7], [3, 3], {"pads": [1, 1, 1, 1]}),
     ([1, 35], [5, 3], {"pads": [2, 0, 2, 1]}),
     ([9, 51], [3, 3], {"padding": "same_upper", "strides": [2, 2], "dilations": [2, 1]}),
@@ -112,7 +114,8 @@ def not_chains(x):
 
 @pytest.mark.usefixtures("unit")
 @pytest.mark.parametrize(
-    ("function", "epilogues"), [(inverted_residual, 4), (joined_and_padded, 4), (winograd_residual, 3), (not_chains, 0)]
+    ("function", "epilogues"),
+    [(inverted_residual, 4), (joined_and_padded, 4), (winograd_residual, 3), (not_chains, 0)],
 )
 def test_merging_commands_changes_no_value(monkeypatch, function, epilogues):
     x, merge, merged = floats(2, 9, 11, 53), epilogue.merge, []

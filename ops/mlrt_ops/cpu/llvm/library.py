@@ -62,6 +62,7 @@ def generate_microkernel(kernel: Microkernel) -> Any:
         gemm,
         lockstep,
         narrow_gemm,
+        planar_stencil,
         round_blocks,
         stencil,
         winograd,
@@ -76,7 +77,7 @@ def generate_microkernel(kernel: Microkernel) -> Any:
     if isinstance(kernel, GemmKernel):
         return gemm.generate(kernel)
     if isinstance(kernel, StencilKernel):
-        return stencil.generate(kernel)
+        return (planar_stencil if kernel.is_planar else stencil).generate(kernel)
     if isinstance(kernel, WinogradKernel):
         return winograd.generate(kernel)
     if isinstance(kernel, PackKernel):

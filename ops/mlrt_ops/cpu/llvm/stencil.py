@@ -23,10 +23,21 @@ from llvmlite import ir
 from mlrt_ops.core.dtypes import F32, F64, I32
 from mlrt_ops.cpu.encoding import StencilAxis, StencilParams, StencilRun, size_in_bytes
 from mlrt_ops.cpu.llvm import primitives
-from mlrt_ops.cpu.llvm.builder import Int, IntVariable, RecordPointer, Value, Variable, raw
+from mlrt_ops.cpu.llvm.builder import (
+    FunctionBuilder,
+    Int,
+    IntVariable,
+    RecordPointer,
+    Value,
+    Variable,
+    raw,
+)
 from mlrt_ops.cpu.llvm.epilogue import Epilogue
 from mlrt_ops.cpu.llvm.microkernel_abi import MicrokernelModule
-from mlrt_ops.cpu.microkernels import STENCIL_PIXELS, StencilKernel
+from mlrt_ops.cpu.microkernels import StencilKernel, StencilMode
+
+_PREFETCH_BLOCKS = 3  # How far ahead along a line the image is prefetched.
+_MAX_PREFETCH_STRIDE = 2
 
 
 class _Corner(NamedTuple):
@@ -36,6 +47,19 @@ class _Corner(NamedTuple):
     z: Int
     y: Int
     x: Int
+
+
+class Window:
+    """A stencil's parameters, loaded from `address`."""
+
+    def __init__(self, address: Int) -> None:
+        record = RecordPointer(StencilParams, address)
+        self.params, self.axes = record.load_all(), []
+        for _ in "zyx":
+            record = RecordPointer(StencilAxis, record.end)
+            self.axes.append(record.load_all())
+        self.first_run = record.end
+        self.end_run = record.end + self.params.runs * size_in_bytes(StencilRun)
 
 
 def generate(kernel: StencilKernel) -> ir.Module:
@@ -51,13 +75,8 @@ class _Generator:
         self._module = module = MicrokernelModule(arrays)
         self._fn, self._kernel = module.fn, kernel
         self._epilogue = Epilogue(module) if kernel.has_epilogue else None
-        record = RecordPointer(StencilParams, (self._epilogue or module).params)
-        self._params, self._axes = record.load_all(), []
-        for _ in "zyx":
-            record = RecordPointer(StencilAxis, record.end)
-            self._axes.append(record.load_all())
-        self._first_run = record.end
-        self._end_run = record.end + self._params.runs * size_in_bytes(StencilRun)
+        self._window = Window((self._epilogue or module).params)
+        self._params, self._axes = self._window.params, self._window.axes
         self._dtype = F64 if kernel.source == F64 else F32  # Of the accumulators.
         identity = primitives.element_type(self._dtype)(-math.inf if kernel.mode == "max" else 0.0)
         self._identity = self._fn.splat(identity, kernel.lanes)
@@ -89,7 +108,7 @@ class _Generator:
             first = done.current
             end = first + (width - (module.first_row + first) % width).min(module.rows - first)
             corner = self._locate(module.first_row + first)
-            with fn.range(first, end, STENCIL_PIXELS) as row:
+            with fn.range(first, end, self._kernel.pixels) as row:
                 advance = (row - first) * self._kernel.stride
                 address = corner.address + advance * self._axes[-1].byte_stride
                 self._emit_block(corner._replace(address=address, x=corner.x + advance), row, end)
@@ -107,12 +126,14 @@ class _Generator:
     def _emit_block(self, corner: _Corner, first_row: Int, end_row: Int) -> None:
         """Emits all the channels of one block."""
         fn, kernel, columns = self._fn, self._kernel, self._module.columns
-        rows = [(first_row + pixel).min(end_row - 1) for pixel in range(STENCIL_PIXELS)]
+        rows = [(first_row + pixel).min(end_row - 1) for pixel in range(kernel.pixels)]
         targets = [self._module.arrays[-1].row(row) for row in rows]
-        end_x = corner.x + self._params.span + (STENCIL_PIXELS - 1) * kernel.stride
+        end_x = corner.x + self._params.span + (kernel.pixels - 1) * kernel.stride
         crosses_border = fn.ir.or_(corner.x < 0, end_x > self._axes[-1].size)
         with fn.range(0, columns, kernel.lanes) as start:
             column = start.min(columns - kernel.lanes)  # The last vector overlaps the one before.
+            if kernel.stride <= _MAX_PREFETCH_STRIDE:
+                self._emit_prefetches(corner, column)
             totals = [Variable(fn, self._identity) for _ in rows]
             with fn.ir.if_else(crosses_border) as (border, interior):
                 for branch in (border, interior):
@@ -127,6 +148,19 @@ class _Generator:
                     value = primitives.convert(fn, value, self._dtype, kernel.result)
                 fn.store(target + column * kernel.result.itemsize, value)
 
+    def _emit_prefetches(self, corner: _Corner, column: Int) -> None:
+        """Prefetches, for a later block, the lines that no earlier line of the result has read."""
+        fn, kernel, (_, height, width) = self._fn, self._kernel, self._axes
+        pixels = kernel.pixels * kernel.stride
+        last_run = RecordPointer(StencilRun, self._window.end_run - size_in_bytes(StencilRun))
+        start = corner.address + last_run.offset + column * kernel.source.itemsize
+        start = start + width.byte_stride * (_PREFETCH_BLOCKS * pixels)
+        with fn.range(0, height.stride.min(_MAX_PREFETCH_STRIDE)) as line:
+            address = start - line * height.byte_stride
+            for _ in range(pixels):
+                fn.prefetch(address)
+                address = address + width.byte_stride
+
     def _emit_window(
         self, corner: _Corner, column: Int, totals: Sequence[Variable], checks_x: bool
     ) -> None:
@@ -134,9 +168,10 @@ class _Generator:
         fn, kernel, (depth, height, _) = self._fn, self._kernel, self._axes
         origin = corner.address + column * kernel.source.itemsize
         weights = IntVariable(fn, self._module.arrays[1].start + column * F32.itemsize)
-        with fn.range(self._first_run, self._end_run, size_in_bytes(StencilRun)) as address:
+        first_run, end_run = self._window.first_run, self._window.end_run
+        with fn.range(first_run, end_run, size_in_bytes(StencilRun)) as address:
             run = RecordPointer(StencilRun, address)
-            inside = _is_within(corner.z + run.z, depth), _is_within(corner.y + run.y, height)
+            inside = is_within(corner.z + run.z, depth), is_within(corner.y + run.y, height)
             with fn.ir.if_then(fn.ir.and_(*inside), likely=True):
                 x = corner.x + run.x if checks_x else None
                 self._emit_run(origin + run.offset, x, weights.current, totals)
@@ -160,10 +195,11 @@ class _Generator:
         for distance in sorted(uses):
             address = cursor = cursor + width.byte_stride * (distance - previous)
             if x is not None:
-                address = fn.select(_is_within(x + distance, width), address, self._padding)
+                address = fn.select(is_within(x + distance, width), address, self._padding)
             value, previous = self._load(address), distance
             for total, tap in uses[distance]:
-                total.set(self._accumulate(total.get(), value, factors[tap] if factors else None))
+                factor = factors[tap] if factors else None
+                total.set(accumulate(fn, kernel.mode, total.get(), value, factor))
 
     def _load(self, address: Int) -> Value:
         fn, source = self._fn, self._kernel.source
@@ -175,17 +211,20 @@ class _Generator:
             value = fn.ir.sub(value, self._zero_point)
         return primitives.convert(fn, value, I32, F32)
 
-    def _accumulate(self, total: Value, x: Value, factor: Value) -> Value:
-        builder = self._fn.ir
-        if self._has_weights:
-            return self._fn.intrinsic("fmuladd", x, factor, total)
-        if self._kernel.mode == "sum":
-            return builder.fadd(total, x)
-        # The inner choice is one instruction, and keeps a total that is NaN.
-        larger = builder.select(builder.fcmp_ordered(">", x, total), x, total)
-        return builder.select(builder.fcmp_unordered("!=", x, x), x, larger)
+
+def accumulate(
+    fn: FunctionBuilder, mode: StencilMode, total: Value, x: Value, factor: Value
+) -> Value:
+    """Returns `total` after one more tap."""
+    if mode == "depthwise":
+        return fn.intrinsic("fmuladd", x, factor, total)
+    if mode == "sum":
+        return fn.ir.fadd(total, x)
+    # The first choice is one instruction, and keeps a total that is NaN.
+    larger = fn.ir.select(fn.ir.fcmp_ordered(">", x, total), x, total)
+    return fn.ir.select(fn.ir.fcmp_unordered("!=", x, x), x, larger)
 
 
-def _is_within(position: Int, axis: StencilAxis) -> Value:
+def is_within(position: Int, axis: StencilAxis) -> Value:
     """Whether the image has this position. As unsigned, a negative one is too large."""
     return position.fn.ir.icmp_unsigned("<", position.value, raw(axis.size))

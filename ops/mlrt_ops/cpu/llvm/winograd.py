@@ -65,7 +65,10 @@ def _along_both_axes(transform: Callable[..., list[Value]], square: Sequence[Val
 
 def _positions(start: Int, params: WinogradParams) -> list[Int]:
     """The addresses of a transformed tile's 16 positions."""
-    return list(itertools.accumulate([params.position_stride] * 15, initial=start))  # type: ignore[arg-type]
+    addresses = [start]
+    for _ in range(15):
+        addresses.append(addresses[-1] + params.position_stride)
+    return addresses
 
 
 def _is_below(fn: FunctionBuilder, position: Int, size: Int) -> Value:
