@@ -111,6 +111,12 @@ def test_a_long_depthwise_window(check):
     check("nn.conv", floats(2, 70, 90), floats(70, 1, 37), constant=[1], groups=70, pads=[3, 9])
 
 
+@pytest.mark.parametrize("name", ["nn.max_pool", "nn.sum_pool"])
+def test_pooling_with_large_windows(check, name):
+    check(name, floats(2, 5, 70, 41), window=[33, 35], pads=[2, 0, 1, 3], dilations=[2, 1])
+    check(name, floats(2, 1, 3000), window=[1100], strides=[700])
+
+
 def test_pooling_bytes(check):
     x = np.random.default_rng(0).integers(-128, 128, (2, 5, 9, 8)).astype("i1")
     check("nn.max_pool", x, window=[3, 2], pads=[1, 1, 1, 0])
