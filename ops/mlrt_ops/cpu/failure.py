@@ -36,8 +36,8 @@ class Status(enum.IntEnum):
     CANCELLED = 1
     OUT_OF_MEMORY = 2
     INDEX_OUT_OF_RANGE = 3
-    # A run-time check that `Expr.provided` put in a scalar expression was false. The only such
-    # check is that the outputs of a Winograd convolution are finite.
+    # A run-time check that `Expr.provided` put in a scalar expression was false. Such checks
+    # are that a Winograd convolution's outputs, and a transposed one's weights, are finite.
     GUARD_FAILED = 4
 
 
@@ -47,7 +47,7 @@ _FAILURES: dict[int, tuple[FailureKind, str]] = {
     Status.INDEX_OUT_OF_RANGE: (FailureKind.KERNEL_ERROR, "an index is out of range"),
     Status.GUARD_FAILED: (
         FailureKind.HAND_BACK,
-        "a Winograd convolution met values that are not finite, which it leaves to NumPy",
+        "a convolution met values that are not finite, which it leaves to NumPy",
     ),
 }
 

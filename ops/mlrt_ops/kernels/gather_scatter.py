@@ -23,6 +23,7 @@ from mlrt_ops.kernels.getitem_setitem import (
     write,
     written_dtype,
 )
+from mlrt_ops.lowering import along_axis
 from mlrt_ops.lowering import indexing as lowering
 
 _ROWS = np.array([[2, 0, -1], [0, 0, 1]])
@@ -145,6 +146,7 @@ define(
     attributes={"axis": INT(-1), "broadcast": BOOL(True)},
     work=lambda operands, result, _: Work(result.size * _TAKE_ALONG_FLOPS, traffic(result, result)),
     axis_map=_take_along_axis_map,
+    lowering=along_axis.take_along_axis,
     gradient=gradients.TAKE_ALONG,
     examples=[example((2, 3), _ROWS[:1]), example((4, 5), _ROWS, axis=0, broadcast=False)],
 )
@@ -203,6 +205,7 @@ define(
         operands[1].size * _PUT_ALONG_FLOPS, traffic(result, result)
     ),
     axis_map=_put_along_axis_map,
+    lowering=along_axis.put_along_axis,
     gradient=gradients.put_along,
     examples=[
         example((2, 3), _ROWS, ()),
