@@ -64,9 +64,21 @@ def weights_gradient(
         _multiply(
             commands, microkernel, a, _along_pixels(pixels), b, partials.narrow(0, first, chunks)
         )
-    total = reduction.reduce(commands, "sum", partials, [0])
-    by_filter = total.transpose([0, -1, -2, *range(1, 1 + len(taps))])
-    return reshape(commands, by_filter, (filters, channels // groups, *taps))
+    total = (
+        reduction.reduce(commands, "sum", partials, [0]) if batch > size else partials.index(0, 0)
+    )
+    return reshape(commands, _filters_first(commands, total), (filters, channels // groups, *taps))
+
+
+def _filters_first(commands: CommandList, x: View) -> View:
+    """From (matrices, taps..., channels, filters) to (matrices, filters, the rest) in C order.
+
+    The weights are usually in that order. Whole rows move first, and then blocks are transposed.
+    """
+    matrices, *taps, channels, filters = x.shape
+    by_channel = x.transpose([0, -2, *range(1, 1 + len(taps)), -1])
+    rows = reshape(commands, by_channel, (matrices, channels * math.prod(taps), filters))
+    return contiguous(commands, rows.transpose([0, 2, 1]))
 
 
 def _choose_microkernel(is_depthwise: bool, columns: int) -> GemmKernel:

@@ -13,6 +13,7 @@ from mlrt_ops.core.dtypes import F32, F64, Array, DType
 from mlrt_ops.core.scalar_expr import Expr, Unsupported
 from mlrt_ops.core.sliding_window import Axis, axes_of, window_viewer
 from mlrt_ops.core.symbolic import derive, same
+from mlrt_ops.lowering.conv import has_depth_multiplier, repeat_channels
 from mlrt_ops.lowering.emitter_protocol import Emitter
 from mlrt_ops.lowering.overlap_add import channels_last_order, overlap_add, pad_images
 from mlrt_ops.lowering.views import Sizes, View
@@ -25,6 +26,8 @@ _MAX_UNROLLED_OPERANDS = 18  # A window with more is searched by reductions.
 def conv_weights_gradient(
     emitter: Emitter, shape: Sizes, g: View, x: View, block: Sizes, groups: int, **attributes: Any
 ) -> View:
+    if x.dtype == F32 and has_depth_multiplier(x.shape[1], shape[0], groups):
+        x, groups = repeat_channels(emitter, x, shape[0]), shape[0]
     return emitter.conv_weights_gradient(g, x, axes_of(x.shape, block, **attributes), groups)
 
 
