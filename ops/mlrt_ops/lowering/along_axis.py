@@ -70,7 +70,7 @@ def _multiples(count: int, step: int, trailing_axes: int) -> View:
 
 
 def _arange(count: int, step: int) -> Array:
-    return np.arange(count, dtype=I64) * step
+    return np.arange(0, count * step, step, dtype=I64)
 
 
 def _look_up(emitter: Emitter, table: View, indices: View) -> View:

@@ -58,6 +58,18 @@ def test_transposed_convolutions_with_variable_weights(check):
         check("nn.conv_transpose", *operands, groups=groups, **attributes)
 
 
+@pytest.mark.parametrize(
+    ("shape", "groups"), [((40, 25, 3, 3), 1), ((60, 40, 2, 2), 2), ((18, 1, 3, 3), 6)]
+)
+def test_large_variable_weights_and_depth_multipliers(check, shape, groups):
+    x, weights = floats(2, shape[1] * groups, 9, 8), floats(*shape)
+    attributes = {"groups": groups, "strides": [2, 1], "pads": [1, 0, 1, 1]}
+    g = floats(*in_numpy("nn.conv", x, weights, **attributes).shape)
+    check("nn.conv", x, weights, **attributes)
+    check("nn.conv_transpose", g, weights, size=[9, 8], **attributes)
+    check("nn.conv_weights_gradient", g, x, block=shape[2:], **attributes)
+
+
 @pytest.mark.parametrize("groups", [1, 8])
 def test_infinite_variable_weights_do_not_meet_the_padding(groups):
     def transposed(x, weights):
