@@ -4,6 +4,7 @@
   bias, a batch norm, a residual, and the bounds of a ReLU or a clip. The steps round as they would
   have apart.
 - A copy, as for padding or concatenation, is elided: the writer stores to the copy's target.
+- A conversion of bytes, as for an integer GEMM, is appended to the expression that computes them.
 """
 
 from __future__ import annotations
@@ -23,6 +24,7 @@ from mlrt_ops.cpu.microkernels import ElementwiseKernel, GemmKernel, StencilKern
 from mlrt_ops.lowering.views import Buffer, Sizes, View, dense_strides
 
 _MAX_STEPS = 12
+_MAX_CONVERSION_NODES = 6
 _TABLE_PADDING = 64  # A GEMM reads whole panels, of up to this many columns.
 _MIN_LINE_ROWS = 48  # A register tile cannot span lines, so shorter ones would waste too much.
 _EPILOGUE_SHARE = 0.3  # Of the time that its steps would take as a command.
@@ -121,11 +123,13 @@ def _try_merge(
     writer = writers.get(source.buffer)
     if writer is None or not _can_retarget(writer, command, source):
         return None
-    if len(kernel.nodes) > 1:
+    if (converting := _with_conversion(writer.command, command)) is not None:
+        writer.command, steps = converting, []
+    elif len(kernel.nodes) > 1:
         if not writer.command.takes_epilogue:
             return None
-        steps = _Matcher(kernel, command, source).match()
-        if steps is None or not _is_valid([*writer.steps, *steps]):
+        steps = _Matcher(kernel, command, source).match() or []
+        if not steps or not _is_valid([*writer.steps, *steps]):
             return None
     else:
         steps = []
@@ -136,6 +140,34 @@ def _try_merge(
     writer.output, writer.rows = command.output, command.rows
     writer.ns += command.ns * _EPILOGUE_SHARE
     return writer
+
+
+def _with_conversion(writer: Command, reader: Command) -> Command | None:
+    """`writer` with the expression of `reader` appended, if that only converts its bytes."""
+    first, second = writer.microkernel, reader.microkernel
+    if not (isinstance(first, ElementwiseKernel) and isinstance(second, ElementwiseKernel)):
+        return None
+    if len(reader.inputs) > 1 or not 1 < len(second.nodes) <= _MAX_CONVERSION_NODES:
+        return None
+    nodes, modes, written = list(first.nodes), list(first.modes[:-1]), first.nodes[-1][2]
+    root, reader_modes, renumbered = len(nodes) - 1, iter(second.modes), list[int]()
+    for op, args, dtype, detail in second.nodes:
+        if op == "input" and next(reader_modes) != "immediate":
+            if dtype.itemsize > 1 or {dtype.kind, written.kind} - {"i", "u"}:
+                return None
+            nodes.append(("bits", (root,), dtype, None))
+        elif op == "input":
+            positions = (position for op, _, _, position in nodes if op == "input")
+            nodes.append((op, (), dtype, 1 + max(positions, default=0)))
+            modes.append("immediate")
+        else:
+            nodes.append((op, tuple(renumbered[arg] for arg in args), dtype, detail))
+        renumbered.append(len(nodes) - 1)
+    kernel = attrs.evolve(first, nodes=tuple(nodes), modes=(*modes, first.modes[-1]))
+    arrays = [x.copy() for x in writer.arrays]
+    return attrs.evolve(
+        writer, microkernel=kernel, arrays=arrays, params=[*writer.params, *reader.params]
+    )
 
 
 def _can_retarget(writer: _Merged, command: Command, source: Access) -> bool:

@@ -4,11 +4,13 @@ import numpy as np
 import pytest
 
 from mlrt_ops.cpu import microkernels, narrow_matmul
+from mlrt_ops.cpu.assembler import assemble
 from mlrt_ops.cpu.emitter import CpuEmitter
 from mlrt_ops.cpu.microkernels import NarrowGemmKernel, VectorUnit
+from mlrt_ops.cpu.scheduling import loop_nests, schedule
 from mlrt_ops.kernels import KERNELS
 from mlrt_ops.lowering.views import View
-from tests.ops.cpu.common import fenced, lower_kernel, native, operand_views
+from tests.ops.cpu.common import fenced, lower_kernel, native, operand_views, run_frame
 
 HOST = microkernels.vector_unit()
 AVX2 = VectorUnit(8, 16, "pmadd", True)
@@ -73,3 +75,19 @@ def test_weights_stay_bytes():
     assert isinstance(product.microkernel, NarrowGemmKernel)
     assert product.microkernel.unit == HOST
     assert product.weights.buffer.size <= 1.01 * w.size
+
+
+def test_the_layer_before_writes_the_padded_input(threads, method):
+    x, w = random_bytes("i1", 2, 32, 7, 6), random_bytes("i1", 61, 32, 3, 3)
+    x, zeros, emitter = channels_last(x), (np.array(-5, "i1"), np.array(0, "i1")), CpuEmitter()
+    bias = random_bytes("i1", 32, 1, 1)
+    layer = lower_kernel(emitter, "np.add", *operand_views([x]), View.of(bias))
+    operands = layer, *map(View.of, (w, *zeros))
+    emitter.output(lower_kernel(emitter, "nn.conv_integer", *operands, pads=[1] * 4), 1)
+    commands = emitter.finish()
+    scheduled = [step for nest in loop_nests(schedule(commands.steps, 1)) for step in nest.commands]
+    assert not any(step.output.buffer is layer.buffer for step in scheduled)
+    operands = x + bias, w, *zeros
+    want = KERNELS["nn.conv_integer"].bind(operands, {"pads": (1, 1, 1, 1)})(*operands)
+    (got,) = run_frame(assemble(commands, threads.size)).run(threads, [x])
+    np.testing.assert_array_equal(got, want, strict=True)
