@@ -2,9 +2,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 LOWEST := .venv/lowest
+ARM := .venv/arm
 SOURCES := mlrt ops scheduler
 
-.PHONY: demo test test-lowest lint benchmarks
+.PHONY: demo test test-lowest test-arm lint benchmarks
 
 demo: .venv/has-mlrt
 	$(BIN)/python examples/promises.py
@@ -20,6 +21,15 @@ test-lowest: $(LOWEST)/installed
 		tests/frontends/onnx/test_conformance.py tests/frontends/tflite/test_recurrent.py \
 		tests/serving/test_command.py tests/ops/cpu/test_code_cache.py \
 		tests/tracing/test_checkpoints.py tests/tracing/test_types.py
+
+# Native tests on two emulated ARM CPUs, of which only the first has dot products. Emulation is
+# some 20 times slower, so by default they are a selection. This is not a part of CI.
+ARM_CPUS ?= neoverse-n1 cortex-a72
+ARM_TESTS ?= @tests/arm_selection.txt
+test-arm: $(ARM)/installed
+	for cpu in $(ARM_CPUS); do \
+		QEMU_CPU=$$cpu $(ARM)/python -m pytest -o faulthandler_timeout=0 $(ARM_TESTS) || exit; \
+	done
 
 # radon only lists the functions of complexity over 20 (rank D and up), so grep fails for them.
 lint: .venv/has-lint
@@ -48,4 +58,9 @@ $(LOWEST)/installed: pyproject.toml
 	$(PYTHON) -m venv --clear $(LOWEST)
 	$(PYTHON) .ci/lowest_versions.py > $(LOWEST)/constraints.txt
 	$(LOWEST)/bin/pip install --quiet --constraint $(LOWEST)/constraints.txt --editable '.[test]'
+	touch $@
+
+$(ARM)/installed: pyproject.toml .ci/arm_python
+	rm -rf $(ARM)
+	PYTHON=$(PYTHON) .ci/arm_python $(ARM)
 	touch $@
