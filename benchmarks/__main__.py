@@ -6,6 +6,7 @@ import sys
 ALL = [
     "models",
     "new_shapes",
+    "masks",
     "decoders",
     "processes",
     "peak_memory",

@@ -38,6 +38,7 @@ def run_native_region(
     simulation = accounts.simulation
     scale = simulation.stream.scale * repeats
     accounts.placements.native_runs[region] += 1
+    accounts.placements.input_types[region] = [value.type for value in inputs]
     for function, runs in model.lowered.function_runs.items():
         simulation.log(FunctionEntered(function))
         accounts.by_function[function]["runs"] += round(actual(runs) * scale)

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import copy
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import attrs
 
 from mlrt import formatting
 from mlrt.costmodel import cost_query
-from mlrt.costmodel.placements import Backend, PlacedOp
+from mlrt.costmodel.placements import Backend, PlacedOp, Placements
 from mlrt.plan.native_mode import NativeMode
 from mlrt.runtime.entry import Entry
 from mlrt_ops.cpu.availability import unavailable_reason
@@ -68,6 +68,7 @@ class Explanation:
 
     def __str__(self) -> str:
         sections = _region_table(self.regions) + _reasons(self.regions)
+        sections += _masks_section(self._summary["masks"])
         return "\n".join(self._headline() + sections + _assumptions(self._summary["assumptions"]))
 
     __repr__ = __str__
@@ -105,9 +106,37 @@ def explain(entries: Sequence[Entry], question: cost_query.Question) -> Explanat
         "predicted_s": prediction.ns / 1e9,
         "inline": prediction.is_inline,
         "assumptions": cost_query.assumptions_of(prediction),
+        "masks": list(_masks(answer.entry, prediction.interpreter.placements)),
     }
     share = native_ns / compute_ns if compute_ns else 0.0
     return Explanation(share, list(map(_region, regions)), summary)
+
+
+def _masks(entry: Entry, placements: Placements) -> Iterator[dict[str, Any]]:
+    """Yield, for each function that applies a mask, whether it skips the masked positions."""
+    for region, input_types in placements.input_types.items():
+        if region.may_have_mask and (found := entry.runner_of(region).masks.describe(input_types)):
+            params = region.code.module.functions[region.function_name].signature.params
+            skips = isinstance(found, list)
+            yield {
+                "function": region.function_name,
+                "skips": skips,
+                "inputs": [params[at].name for at in found] if isinstance(found, list) else [],
+                "reason": None if skips else found,
+            }
+
+
+def _masks_section(masks: Sequence[dict[str, Any]]) -> list[str]:
+    lines = []
+    for mask in masks:
+        outcome = f"computes every position: {mask['reason']}."
+        if mask["skips"]:
+            outcome = (
+                f"skips the positions that are masked by {' and '.join(mask['inputs'])}. The times "
+                "above are for a call with none."
+            )
+        lines += formatting.paragraph(f"@{mask['function']} {outcome}", "  ")
+    return formatting.section("Masks", lines, 0) if lines else []
 
 
 def _region(ops: Sequence[PlacedOp]) -> Region:

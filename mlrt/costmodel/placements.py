@@ -5,13 +5,14 @@ from __future__ import annotations
 import enum
 import itertools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import attrs
 
 from mlrt.ir.graph import Op
 from mlrt.ir.op_ids import OpId
 from mlrt.plan.native_region import NativeRegion
+from mlrt_ops.core.types import Type
 
 
 class Backend(enum.StrEnum):
@@ -50,6 +51,7 @@ class Placements:
 
     def __init__(self) -> None:
         self.native_runs: Counter[NativeRegion] = Counter()  # How often each region was simulated.
+        self.input_types: dict[NativeRegion, Sequence[Type]] = {}  # In each one's last run.
         self._ops: dict[object, PlacedOp] = {}
 
     def add(self, placement: Placement, op: Op, op_id: OpId, order: tuple[int, ...]) -> PlacedOp:

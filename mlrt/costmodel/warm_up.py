@@ -29,7 +29,7 @@ from mlrt.errors import InputError
 from mlrt.execution.compiled_region import CompiledRegion
 from mlrt.ir import control, dim_labels
 from mlrt.ir.graph import Op
-from mlrt.plan import shape_families
+from mlrt.plan import shape_families, thresholds
 from mlrt.plan.execution_plan import KernelStep, RegionAttempt
 from mlrt.plan.native_region import NativeRegion
 from mlrt.runtime.entry import Entry
@@ -159,6 +159,9 @@ class _Compiler(ControlInterpreter):
         compiled = self._compile(attempt.region, operands)
         if compiled is None:
             return None
+        if compiled.plan.ns >= thresholds.BLOCKING_BUDGET_NS and attempt.region.may_have_mask:
+            masks = self.entry.runner_of(attempt.region).masks
+            masks.warm_up(self.simulation.workers, operands, self._shares)
         outputs = _outputs(compiled, inputs)
         for position, value in enumerate(attempt.region.outputs):
             if compiled.plan.has_conditional_loop and value in attempt.region.extended_lists:

@@ -12,7 +12,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Generator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from mlrt.execution.compiled_region import CompiledRegion
 from mlrt.execution.context import CallContext, Context, Sharer
@@ -21,12 +21,17 @@ from mlrt.execution.native_problems import NativeProblems
 from mlrt.execution.plan_cache import PlanCache, Request
 from mlrt.ir.graph import Op
 from mlrt.ir.op_ids import OpId
+from mlrt.plan import thresholds
 from mlrt.plan.native_region import Extent, NativeRegion
 from mlrt_ops.core.size_program import MISS
 from mlrt_ops.core.threads import NEVER_CANCELLED, KernelCancelled
 from mlrt_ops.cpu.failure import FailureKind, NativeFailure
 from mlrt_ops.cpu.thread_pool import IntraOpPool
+from mlrt_scheduler import forks
 from mlrt_scheduler.policy import BACK_EDGE
+
+if TYPE_CHECKING:
+    from mlrt.execution.mask_runner import MaskRunner
 
 Result = TypeVar("Result")
 
@@ -66,6 +71,12 @@ class RegionRunner:
         self._sharing_cache = PlanCache(region, problems, shares=True)  # For batched functions.
         self._find_plan = self._cache.plans.get
 
+    @forks.cached_property
+    def masks(self) -> MaskRunner:
+        from mlrt.execution.mask_runner import MaskRunner  # Only long calls need it.
+
+        return MaskRunner(self.region, self._problems, RegionRunner)
+
     def run(self, call: CallContext, *inputs: Any) -> Generator[Any, None, list[Any] | None]:
         """Run under the scheduler, making a plan first if these operands have none."""
         return self._run(call, inputs, call.sharers[-1] if call.sharers else None)
@@ -84,6 +95,9 @@ class RegionRunner:
             if compiled is None:
                 return None
             plan = compiled.plan
+            may_skip = plan.ns >= thresholds.BLOCKING_BUDGET_NS and self.region.may_have_mask
+            if may_skip and (outputs := (yield from self.masks.run(call, inputs, self.op_ids))):
+                return outputs
             # A part that may be shared announces itself, once it is to run alone.
             if self._has_several_kernels and not (sharer and plan.starts_with_shared_run):
                 yield plan.ns

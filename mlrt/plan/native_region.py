@@ -24,6 +24,7 @@ from mlrt.plan.fusion_groups import FusionGroup
 from mlrt.plan.linear_code import LinearCode, ModuleCode, linearize
 from mlrt.plan.profitability import LONG_UPDATE, why_unprofitable
 from mlrt.plan.shape_families import Layout
+from mlrt_ops.core import types
 from mlrt_ops.core.dtypes import Array
 from mlrt_ops.core.scalar_expr import Unsupported
 from mlrt_ops.core.symbolic import ShapeEnv
@@ -160,6 +161,22 @@ class NativeRegion:
             ops=ops,
             is_single_kernel=not as_in_cluster,
         )
+
+    @property
+    def code(self) -> ModuleCode:
+        return self._code
+
+    @property
+    def function_name(self) -> str:
+        return self._function_name
+
+    @functools.cached_property
+    def may_have_mask(self) -> bool:
+        """Whether `mlrt.plan.masks` should analyse it. A lone float input masks nothing."""
+        dtypes = [types.dtype_of(value.type) for value in self.inputs]
+        is_lone_float = len(dtypes) == 1 and dtypes[0] is not None and dtypes[0].kind == "f"
+        is_whole = self.extent is Extent.FUNCTION and self.allocation is Allocation.ARENA
+        return is_whole and not is_lone_float
 
     @property
     def first_op(self) -> Op | None:

@@ -62,6 +62,18 @@ def min_region_work_ns(op_count: int) -> int:
     return MIN_REGION_NS - op_count * DISPATCH_SAVING_NS
 
 
+# Skipping masked positions, which `mlrt.plan.masks` describes.
+
+# The products of a call that skips take at least this long. It is well over BLOCKING_BUDGET_NS, so
+# such a call never runs inline, where it would not skip and could round differently.
+MIN_MASKED_WORK_NS = 5_000_000
+MAX_KEPT_SHARE = 0.95  # Of the work, counting what the groups add.
+GROUP_NS = 300_000  # To gather a group's inputs, and to patch its plan.
+GROUP_NS_PER_WEIGHT_BYTE = 0.03  # Each group reads the weights again.
+PRELUDE_ELEMENT_NS = 1
+MAX_PRELUDE_SHARE = 1 / 8  # Of the work. It is wasted if the masks turn out to exclude nothing.
+
+
 # Runs of kernels, whose work is announced to the scheduler together.
 MAX_RUN_KERNELS = 32  # The scheduler can move a stream, or end its time slice, only between runs.
 
