@@ -150,7 +150,8 @@ def _floor_divide_expr(x: Expr, divisor: Expr) -> Expr:
 
 def _shift(op: str) -> ExprBuilder:
     def shift_expr(x: Expr, count: Expr) -> Expr:
-        if count.constant not in range(8 * x.dtype.itemsize):
+        largest = count.bounds[1] if count.bounds and count.constant is None else count.constant
+        if largest not in range(8 * x.dtype.itemsize):
             raise Unsupported("a native shift needs a constant count below the dtype's width")
         return x.apply(op, count)
 

@@ -43,7 +43,7 @@ Bounds: TypeAlias = tuple[int, int] | None
 # The static types of a group's operands, and then of each member's result.
 ValueTypes: TypeAlias = Sequence[Any]
 # Ranges of integer constants that `_integer_bounds` reports.
-_REQUANTIZE_SHIFTS = ((32, 62), (31, 62))  # The shifts that requantization has fast paths for.
+_REQUANTIZE_SHIFTS = ((32, 62), (31, 62), (0, 31))  # The shifts that have fast paths.
 _NOT_NEGATIVE = (0, 2**63)  # Any other constant with no negative element.
 
 
@@ -312,7 +312,7 @@ def _integer_bounds(x: View) -> Bounds:
     """A range that holds a constant's integers, if none is negative.
 
     The ranges are coarse, so that few expressions differ by them. They tell apart what fixed-point
-    requantization can exploit: that a multiplier is not negative, and that a shift is 31 to 62.
+    requantization can exploit: that a multiplier is not negative, and that a shift is in range.
     A float scalar that is 1 has a range too, so that quantization need not divide by it.
     """
     if x.dtype.kind == "f" and not x.shape and x.is_constant and x.value == 1:

@@ -6,6 +6,7 @@ Round scales put many results on a rounding tie, where those bits decide. Random
 import numpy as np
 import pytest
 
+from mlrt.frontends.tflite import affine_sum
 from tests.frontends.tflite.cases import quantize_weights
 from tests.frontends.tflite.model_builder import Model, compare
 
@@ -61,6 +62,22 @@ def test_rescaling(name, dtype, options, tmp_path):
         x_tensor = graph.input(dtype, x.shape, source)
         results.append(graph.op(name, x_tensor, dtype=dtype, scheme=target, **options))
     compare(graph.returns(*results), tmp_path, *[x] * len(scales))
+
+
+@pytest.mark.parametrize(("name", "dtype", "activation"), [("ADD", I8, 1), ("SUB", U8, 0)])
+def test_sums_of_every_pair_of_bytes(name, dtype, activation, tmp_path, monkeypatch):
+    found, find = [], affine_sum.find
+    monkeypatch.setattr(affine_sum, "find", lambda *args: found.append(find(*args)) or found[-1])
+    x, graph, results, rng = all_integers(dtype), Model().graph(), [], np.random.default_rng(0)
+    pair = [np.ascontiguousarray(side) for side in np.meshgrid(x, x)]
+    scales = [*round_scales(8, 3), *rng.uniform(0.01, 0.3, (8, 3)), (0.3, 1e-5, 0.002)]
+    for triple in scales:
+        *sources, target = zip(triple, rng.choice(x, 3).tolist(), strict=True)
+        operands = [graph.input(dtype, (256, 256), source) for source in sources]
+        options = {"dtype": dtype, "scheme": target, "fused_activation_function": activation}
+        results.append(graph.op(name, *operands, **options))
+    compare(graph.returns(*results), tmp_path, *pair * len(scales))
+    assert any(found) and not all(found)  # Both formulas were used.
 
 
 def test_prelu(tmp_path):

@@ -57,7 +57,8 @@ def test_16_bit_floats(threads, unit, dtype):
 def test_every_16_bit_float_is_widened_exactly(threads, unit, dtype):
     w = np.arange(1 << 16, dtype=np.uint16).view(dtype)[None]
     got = native(threads, "np.matmul", np.ones((1, 1), "f4"), w, constant=[1])
-    np.testing.assert_array_equal(got, w.astype("f4"))
+    with np.errstate(invalid="ignore"):  # ARM's conversion flags a signalling NaN.
+        np.testing.assert_array_equal(got, w.astype("f4"))
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])

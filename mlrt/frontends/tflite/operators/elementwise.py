@@ -6,15 +6,22 @@ import functools
 
 import numpy as np
 
+from mlrt.frontends.tflite import affine_sum
 from mlrt.frontends.tflite.context import Node, Operand
 from mlrt.frontends.tflite.emitter import I32, dtype, rank
 from mlrt.frontends.tflite.fused_activation import activation_range, apply_activation
-from mlrt.frontends.tflite.quantized_math import rescale, saturate_to_output, subtract_zero_point
+from mlrt.frontends.tflite.quantized_math import (
+    quantized_range,
+    rescale,
+    saturate_to_output,
+    subtract_zero_point,
+)
 from mlrt.frontends.tflite.registry import operator, quantized
 from mlrt.ir.graph import Value
-from mlrt_ops.core import dtypes
+from mlrt_ops.core import dims, dtypes, types
 from mlrt_ops.core.dtypes import F32
 
+_MIN_AFFINE_ELEMENTS = 2048  # A smaller sum takes under 2 µs as it is.
 # The name of the NumPy function for each unary operator.
 _UNARY = {
     **{name.upper(): name for name in ("abs", "ceil", "cos", "exp", "floor", "imag", "log")},
@@ -142,13 +149,34 @@ def _to_common_scale(node: Node, x: Operand, extra_bits: int, scale: float) -> V
 def add_quantized(
     node: Node, a: Operand, b: Operand, *, fused_activation_function: int = 0
 ) -> Value:
-    bits = 20 if a.dtype.itemsize == 1 else 15  # LiteRT's left shift before rescaling.
+    limits = activation_range(fused_activation_function)
+    if (result := _add_as_affine(node, a, b, quantized_range(node, *limits))) is not None:
+        return result
+    bits = affine_sum.LEFT_SHIFT if a.dtype.itemsize == 1 else 15  # LiteRT's, before rescaling.
     scale = 2 * max(a.scale, b.scale)
     total = node.elementwise(
         _BINARY[node.name], *(_to_common_scale(node, x, bits, scale) for x in (a, b))
     )
     steps = rescale(node, total, scale / (2**bits * node.scale))
-    return saturate_to_output(node, steps, activation_range(fused_activation_function))
+    return saturate_to_output(node, steps, limits)
+
+
+def _add_as_affine(node: Node, a: Operand, b: Operand, limits: tuple[int, int]) -> Value | None:
+    """The same results in a third of the instructions, if the tensors repay the search for them."""
+    sizes = [dims.static_size(types.shape_of(x.value.type)) for x in (a, b)]
+    is_small = all(size is not None and size < _MIN_AFFINE_ELEMENTS for size in sizes)
+    if is_small or any(x.dtype.itemsize > 1 for x in (a, b, node)):
+        return None
+    sign, zero_point = 1 if node.name == "ADD" else -1, node.quantization.zero_point
+    if (found := affine_sum.find(a, b, sign, node.scale, zero_point, limits)) is None:
+        return None
+    terms = (
+        node.elementwise("np.multiply", node.cast(x.value, I32), factor)
+        for x, factor in ((a, found.a_factor), (b, found.b_factor))
+    )
+    total = node.elementwise("np.add", node.elementwise("np.add", *terms), found.offset)
+    steps = node.elementwise("np.right_shift", total, found.shift)
+    return node.cast(node.elementwise("np.clip", steps, *limits), node.dtype)
 
 
 @quantized("MUL")
