@@ -31,7 +31,8 @@ class AffineSum(NamedTuple):
 
 
 def _rescale(x: Array, ratio: float) -> Array:
-    rescaled: Array = multiply_fixed(x, *map(np.asarray, quantize_multiplier(ratio)), "twice")
+    multiplier, shift = quantize_multiplier(ratio)
+    rescaled: Array = multiply_fixed(x, multiplier, shift, "twice")
     return rescaled
 
 

@@ -77,6 +77,22 @@ def test_a_network_stays_in_integers(activations, weights):
     assert text.count("nn.dequantize(") == 3  # For the sum, for one part of Concat, and at the end.
 
 
+def test_one_plan_serves_many_image_sizes(templates, native_plans):
+    g = Graph()
+    a = g.rounded(g.op("Conv", g.rounded("x"), g.weights(16, 6, 3, 3), g.bias(16), pads=[1] * 4))
+    b = g.rounded(g.op("Conv", a, g.weights(16, 16, 1, 1)))
+    y = g.op("Conv", g.rounded(g.op("Add", a, b)), g.weights(8, 16, 3, 3), strides=[2, 2])
+    model = model_of(g.nodes, IMAGES, g.rounded(y), g.constants, opset=21, shape_info="dynamic")
+    model.graph.input[0].type.tensor_type.shape.dim[1].dim_value = 6
+    program, session = load(model), onnxruntime_session(model)
+    for size in range(41, 49):
+        x = floats(2, 6, size, 90 - size)
+        (got,), (want,) = program.run_sync(x).values(), session.run(None, {"x": x})
+        np.testing.assert_array_equal(got, want, strict=True)
+    assert len(native_plans) == 8
+    assert len(templates) <= 2
+
+
 @pytest.mark.parametrize("axis", [None, 1, -1])
 def test_matmul(axis):
     g = Graph()
