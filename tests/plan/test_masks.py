@@ -111,6 +111,14 @@ def last(x, mask):
     return x[:, -1]
 
 
+def last_open(x, mask):
+    rows, length = mask.shape
+    at = np.argmax((mask != 0) * np.arange(length, like=mask), 1)
+    by_row = x[np.arange(rows, like=mask), at]
+    by_offset = np.take(x.reshape(-1, WIDTH), np.arange(rows, like=mask) * length + at, 0)
+    return by_row, by_offset, np.take_along_axis(x, at[:, None, None] - length, 1)
+
+
 def mean(x, mask):
     weights = mask[..., None].astype(np.float32)
     return (x * weights).sum(1) / np.maximum(weights.sum(1), 1e-9)
@@ -165,6 +173,7 @@ SKIPPING = {
     "fixed shapes": {"examples": (IDS, RIGHT), "head": mean},
     "masked output": {"head": lambda x, mask: np.where(mask[..., None] != 0, x, 0)},
     "maximum": {"head": lambda x, mask: np.where(mask[..., None] != 0, x, -np.inf).max(1)},
+    "position from the data": {"head": last_open},
     "uses the length": {
         "head": lambda x, mask: (x[:, :2] / x.shape[1], mask.sum(1), x[:, 0] - x[:, 0].mean(0)),
         "masking": filled(LOWEST),
@@ -196,6 +205,7 @@ def test_full_masks_and_small_calls_run_whole(classifier, computed):
     assert "too little work" in verdict(classifier, IDS[:2, :16], RIGHT[:2, :16])["reason"]
 
 
+SCALE = mlrt.Variable(np.float32(2))
 REFUSED = {
     "a value for every position": {"head": lambda x, mask: x},
     "counts every position": {"head": lambda x, mask: x.mean(1)},
@@ -204,6 +214,7 @@ REFUSED = {
     "reads across positions": {"head": lambda x, mask: np.cumsum(x, 1)[:, -1]},
     "lowers scores by 10000": {"masking": additive(-1e4), "sharpness": 1e3},
     "lowers scores by 5,": {"masking": additive(-5)},
+    "values that may change": {"embedding": lambda ids, mask: embed(ids, mask) * SCALE},
     "np.log at .* has no bound": {"head": lambda x, mask: mean(np.log(x + 4), mask)},
 }
 
@@ -238,6 +249,12 @@ def test_weights_that_are_guarded_against_nan_let_left_padding_be_skipped(comput
 
     check(model(on_both_axes(-np.inf), last, normalize=guarded), IDS, MASKS["left"])
     assert computed
+
+
+def test_positions_of_other_rows_are_read_from_the_whole_batch(computed):
+    program = model(head=lambda x, mask: x[mask.sum(1) % ROWS, mask.sum(1) - 1])
+    check(program, IDS, RIGHT)
+    assert not computed
 
 
 def test_an_id_out_of_range_at_a_masked_position_is_an_error(classifier):

@@ -9,7 +9,6 @@ from typing import Any
 import attrs
 import numpy as np
 
-from mlrt.errors import ProgramError
 from mlrt.ir.graph import Value
 from mlrt.plan import thresholds
 from mlrt.plan.linear_code import ModuleCode
@@ -55,10 +54,7 @@ def analyse(
     """Return how `function` skips positions, or why it cannot, or None if it has no mask."""
     if any(0 in x.shape for x in input_types):
         return None
-    try:
-        flat = flatten(code, function, input_types)
-    except ProgramError:  # It takes only some sizes, which its own plan has checked.
-        return None
+    flat = flatten(code, function, input_types)
     axes, reason = Axes(flat), None
     for positions in masked_factors(flat, axes)[:_MAX_FACTORS]:
         if flat.refusal:

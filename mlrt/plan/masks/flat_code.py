@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
 
+from mlrt.errors import ProgramError
 from mlrt.ir import control, dim_labels
 from mlrt.ir.builder import Builder
 from mlrt.ir.graph import Op, Signature, Value
 from mlrt.plan.linear_code import ModuleCode
+from mlrt.plan.masks import one_hot
 from mlrt_ops.core import dims, dtypes, types
+from mlrt_ops.core.attributes import with_defaults
 from mlrt_ops.core.dims import UNKNOWN, Dim, Shape, Sym
 from mlrt_ops.core.dtypes import DType
 from mlrt_ops.core.kernel import Kernel, KernelKind
@@ -110,7 +114,7 @@ class FlatCode:
     parts: Mapping[Value, Part]
     originals: Mapping[Op, Op]  # The module's op that each one is a copy of.
     guessed: Sequence[Op]  # Those whose results' sizes are guesses.
-    # The first op that could not be followed. `ops` then holds those before it, and no `outputs`.
+    # The first op that could not be followed. `ops` may then end before it, with no `outputs`.
     refusal: CannotSkip | None
 
     @property
@@ -138,11 +142,11 @@ class FlatCode:
 def flatten(code: ModuleCode, function: str, input_types: Sequence[TensorType]) -> FlatCode:
     """Return the flat code of `function`, for inputs of these types."""
     flattener = _Flattener(code, input_types)
-    outputs, refusal = [], None
+    outputs = []
     try:
         outputs = flattener.inline(function, flattener.inputs)
     except CannotSkip as error:
-        refusal = error.with_traceback(None)
+        flattener.refusal = flattener.refusal or CannotSkip(error.reason)
     return FlatCode(
         flattener.inputs,
         flattener.ops,
@@ -150,7 +154,7 @@ def flatten(code: ModuleCode, function: str, input_types: Sequence[TensorType]) 
         flattener.parts,
         flattener.originals,
         flattener.guessed,
-        refusal,
+        flattener.refusal,
     )
 
 
@@ -162,6 +166,7 @@ class _Flattener:
         pairs = zip(self.inputs, input_types, strict=True)
         self._vectors = {value for value, x in pairs if holds_vectors(x.dtype, x.shape)}
         self.guessed: list[Op] = []
+        self.refusal: CannotSkip | None = None
         self.ops: list[Op] = []
         self.parts = dict.fromkeys(self.inputs, Part.INPUTS)
         self.originals: dict[Op, Op] = {}
@@ -176,6 +181,10 @@ class _Flattener:
                 results = self.inline(op.attributes["callee"].name, operands)
             elif op.definition is control.CAST:  # The region's own plan has checked the type.
                 results = operands
+            elif op.definition is control.READ_VARIABLE:  # Go on, to see if there is a mask at all.
+                self.refusal = self.refusal or CannotSkip("gives values that may change", op)
+                results = [self._builder.parameter(types.erase_dim_names(op.results[0].type))]
+                self.parts[results[0]] = Part.CONSTANT
             else:
                 results = [self._copy(op, operands)]
             copies.update(zip(op.results, results, strict=True))
@@ -189,19 +198,39 @@ class _Flattener:
         if kernel is RESHAPE and attributes.get("copy_zeros"):  # No open size is 0 here.
             target = kernel.resolve([x.type for x in operands], attributes)[1]["shape"]
             attributes["copy_zeros"] = not isinstance(target, tuple) or 0 in target
-        (result,) = self._builder.emit(kernel, operands, attributes, op.location)
+        if (result := self._restate(op, operands)) is not None:
+            return result
+        return self._emit(op, kernel, *operands, **attributes)
+
+    def _restate(self, op: Op, operands: Sequence[Value]) -> Value | None:
+        """Emit `op` in a form that leaves its use of the prelude's values to the prelude."""
+        if len(operands) < 2 or not self._is_body(operands[0]):
+            return None
+        x, *others = operands
+        part = max(self.parts[value] for value in others)
+        emit = functools.partial(self._emit, op)
+        if op.definition is ENSURE and part is not Part.BODY:
+            emit("mlrt.assert", others[0])
+            return x
+        if part is Part.INPUTS and dtypes.is_float(type_of(x).dtype):
+            attributes = with_defaults(op.attributes, op.definition.attributes)
+            return one_hot.as_masked_sum(emit, op.name, attributes, x, others)
+        return None
+
+    def _emit(self, op: Op, name: Kernel | str, /, *operands: Value, **attributes: Any) -> Value:
+        """Append an op that stands for the module's `op`."""
+        try:
+            (result,) = self._builder.emit(name, operands, attributes, op.location)
+        except ProgramError:
+            raise CannotSkip("cannot be followed", op) from None
         if not isinstance(result.type, TensorType):
             raise CannotSkip("gives no tensor of a known rank", op)
         assert result.op is not None
-        part = self.parts[result] = self._part(result.op)
+        _fold_quotient(result.op)
+        self.parts[result] = self._part(result.op)
         self._guess_sizes(result.op)
         self.ops.append(result.op)
         self.originals[result.op] = op
-        if kernel is ENSURE and not any(map(self._is_body, operands[1:])) and part is Part.BODY:
-            # Only the condition matters to the check, so the prelude can make it.
-            self.ops.pop()
-            self._copy(op, [operands[1], operands[1]])
-            return operands[0]
         return result
 
     def _is_body(self, value: Value) -> bool:
@@ -257,6 +286,15 @@ def holds_vectors(dtype: DType, shape: Sequence[Dim]) -> bool:
         return False
     *_, positions, width = shape
     return isinstance(width, int) and width > 1 and positions not in (1, width)
+
+
+def _fold_quotient(op: Op) -> None:
+    """Note the result of an exact division of sizes, as of `size // rows`, in its type."""
+    if op.name in ("nn.divide", "np.floor_divide"):
+        a, b = map(known_elements, op.operands)
+        if a and b and len(a) == len(b) == 1 and known_elements(op.results[0]) is None:
+            quotient = dims.exact_quotient(a[0], b[0])
+            op.results[0].type = attrs.evolve(type_of(op.results[0]), values=(quotient,))
 
 
 def _example_shape(op: Op, sizes: Mapping[str, int]) -> Shape:

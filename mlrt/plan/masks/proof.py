@@ -66,10 +66,10 @@ def masked_factors(code: FlatCode, axes: Axes) -> list[Factor]:
     """Return the factors that the body reduces over, and along which it applies some mask."""
     masked = _factors_of_masks(code, axes)
     kinds = (KernelKind.NORMALIZATION, KernelKind.REDUCTION, KernelKind.CONTRACTION)
-    for x in axes.crossings:  # What meets weights is a feature, even if it is sparse.
-        is_product = kernel_of(x.op).kind is KernelKind.CONTRACTION
-        if is_product and any(code.parts[value] is Part.CONSTANT for value in x.op.operands):
-            masked.difference_update(x.factor.leaves())
+    for op in code.body:  # An axis of a weight matrix holds features, even if they are sparse.
+        if kernel_of(op).kind is KernelKind.CONTRACTION:
+            weights = [i for i, x in enumerate(op.operands) if code.parts[x] is Part.CONSTANT]
+            masked.difference_update(*(axis for i in weights for axis in axes.of(Use(op, i))))
     reduced = (x.factor for x in axes.crossings if kernel_of(x.op).kind in kinds)
     leaves = (leaf for factor in reduced for leaf in factor.leaves())
     return list(dict.fromkeys(leaf for leaf in leaves if leaf in masked))
