@@ -15,7 +15,7 @@ from mlrt_ops.cpu.commands import Command, CommandList
 from mlrt_ops.cpu.loop_nest import LoopNest
 from mlrt_ops.cpu.memory_plan import plan_arena
 from mlrt_ops.cpu.microkernels import GemmKernel, NarrowGemmKernel, StencilKernel
-from mlrt_ops.cpu.scheduling import phases_of, schedule, total_ns
+from mlrt_ops.cpu.scheduling import loop_nests, phases_of, schedule, total_ns
 from mlrt_ops.cpu.segments import HELPER_WAKEUP_NS
 from mlrt_ops.lowering.fusion_groups import NumpyCost
 
@@ -60,7 +60,7 @@ def plan_features(
     native: defaultdict[int, list[_ScheduledCommand]] = defaultdict(list)
     parallel: set[int] = set()
     for phase in phases_of(scheduled):
-        for nest in phase.nests:
+        for nest in loop_nests([phase]):
             for command in nest.commands:
                 native[command.origin].append(_ScheduledCommand(command, nest))
                 if workers == 1 or actual(phase.parallel_tasks):
@@ -128,5 +128,5 @@ def _bytes_touched(command: Command, nest: LoopNest | None) -> int:
             actual(command.row_count * x.columns * x.itemsize + command.reused_bytes),
         )
         for x in command.arrays
-        if nest is None or x.buffer not in nest.scratch_tiles
+        if nest is None or not nest.keeps_in_scratch(x.buffer)
     )

@@ -77,6 +77,20 @@ class Access:
         return len(axes) == len(other_axes) and all(map(all_same, axes, other_axes))
 
 
+class StencilLines(NamedTuple):
+    """Which lines of its NHWC images a stencil reads for each line of its result."""
+
+    images: int
+    height: int
+    width: int
+    pixel_bytes: int
+    result_height: int
+    result_width: int
+    stride: int
+    before: int
+    span: int
+
+
 @attrs.define(eq=False)
 class Command:
     """One application of a microkernel to all the rows and columns of some arrays."""
@@ -95,7 +109,9 @@ class Command:
     runs_alone: bool = False  # Whether it has a phase to itself, past which no command moves.
     is_shared: bool = False  # Whether other calls may add their rows to it: see `shared_passes`.
     takes_epilogue: bool = False  # Whether elementwise steps may be merged into it: see `epilogue`.
-    stored_rows: int | None = None  # Its output's rows, if a row of the command stores several.
+    # (images, height, width), if its rows are tiles of 2x2 pixels, but its output's are pixels.
+    stored_image: Sizes | None = None
+    stencil_lines: StencilLines | None = None  # Set if its first input is a whole, dense image.
     joins_producer: bool = False  # Whether it is known to gain from fusion, even on whole rows.
     origin: int = 0  # The planner's number for the kernel that this command is part of.
     inputs: list[Access] = attrs.field(init=False)
@@ -105,7 +121,7 @@ class Command:
     def __attrs_post_init__(self) -> None:
         self.inputs, self.output = self.arrays[:-1], self.arrays[-1]
         self.row_count = math.prod(self.rows)
-        if self.stored_rows is None:
+        if self.stored_image is None:
             self._coalesce_rows()
         output = self.output
         if same(self.row_count * output.columns * output.itemsize, output.buffer.size):

@@ -20,6 +20,7 @@ from mlrt_ops.cpu.conditional_loop import ConditionalLoop
 from mlrt_ops.cpu.encoding import (
     ABSOLUTE,
     ARENA,
+    BAND,
     NO_CONDITION,
     SCRATCH,
     ArrayRecord,
@@ -171,16 +172,21 @@ class Encoder:
         self._words += body
 
     def _encode_loop_nest(self, nest: LoopNest) -> list[int]:
+        # The producer is encoded first, since a profile lists counters in the order that they run.
+        producer = [] if nest.producer is None else self._encode_loop_nest(nest.producer)
         body = list(nest.tiles)
         for command in nest.commands:
             body += self._encode_command(command, nest)
-        return [*LoopNestRecord(length=len(LoopNestRecord._fields) + len(body)), *body]
+        header = len(LoopNestRecord._fields)
+        commands_end = header + len(body)
+        body += *(nest.bands or ()), *producer
+        return [*LoopNestRecord(length=header + len(body), commands_end=commands_end), *body]
 
     def _encode_command(self, command: Command, nest: LoopNest) -> list[int]:
         body, row_strides, column_strides = list(command.rows), [], []
         for x in command.arrays:
             if (tile := nest.scratch_tiles.get(x.buffer)) is None:
-                body += self._locate(x)
+                body += self._locate(x, nest)
                 row_strides.append(x.row_strides)
                 column_strides.append(x.column_stride)
             else:
@@ -205,10 +211,12 @@ class Encoder:
         )
         return [*record, *body]
 
-    def _locate(self, x: Access) -> ArrayRecord:
-        """The record of an array that is not in scratch memory."""
+    def _locate(self, x: Access, nest: LoopNest) -> ArrayRecord:
+        """The record of an array that is not a tile in scratch memory."""
         buffer = x.buffer
-        if buffer.constant is not None:
+        if buffer is nest.banded_image:
+            base, offset = BAND, x.offset
+        elif buffer.constant is not None:
             base, offset = ABSOLUTE, self._addresses[buffer] + x.offset
         elif buffer.slot is None:
             base, offset = ARENA, self._arena_offsets[buffer] + x.offset

@@ -28,7 +28,8 @@ A plan's encoding is a flat sequence of phases. A `SegmentRecord` selects a rang
     │  │                          ├─ GemmBlock
     │  │                          │  └─ GemmRun [runs]
     │  │                          └─ GemmBlock ...
-    │  └─ CommandRecord ...
+    │  ├─ CommandRecord ...
+    │  └─ Bands, LoopNestRecord only if its tasks run its producer too
     └─ LoopNestRecord ...
     PhaseRecord ...
 
@@ -46,6 +47,7 @@ WORD_BYTES = 8
 UNLIMITED = 1 << 62  # Larger than any size, but safe to add a size to.
 MAX_ARRAYS = 255  # Of one command. The driver has their addresses on its stack.
 SCRATCH_BYTES = 320 << 10  # Each thread's memory for tiles that never leave their loop nest.
+BAND_BYTES = 320 << 10  # What follows it, for a band of an image. See `bands`.
 
 
 class SegmentRecord(NamedTuple):
@@ -75,7 +77,27 @@ class PhaseRecord(NamedTuple):
 class LoopNestRecord(NamedTuple):
     """The header of a loop nest. Its `Tiles` follow, and then its commands."""
 
-    length: int  # Including those.
+    length: int  # Including those, and any `Bands` and producer after them.
+    commands_end: int  # From the record's start.
+
+
+class Bands(NamedTuple):
+    """How a stencil's loop nest is cut into tasks, each of which first runs the nest that follows.
+
+    That nest is the producer of the stencil's image.
+    """
+
+    lines: int  # Of the result, in one band.
+    per_image: int
+    result_height: int
+    result_width: int
+    stride: int  # Of the window, in lines.
+    before: int
+    span: int
+    height: int  # Of the image.
+    line_bytes: int
+    group_lines: int  # The producer writes each group of so many lines
+    group_rows: int  # with so many of its rows.
 
 
 class Tiles(NamedTuple):
@@ -107,7 +129,7 @@ class CommandRecord(NamedTuple):
 
 
 # Values of `ArrayRecord.base`. Those from ARENA up are positions among a run's arrays.
-SCRATCH, ABSOLUTE, ARENA = -2, -1, 0
+BAND, SCRATCH, ABSOLUTE, ARENA = -3, -2, -1, 0
 
 
 class ArrayRecord(NamedTuple):
@@ -292,7 +314,7 @@ class StageRecord(NamedTuple):
 
 
 class RunState(NamedTuple):
-    """What all threads of one segment share. An address for each `base` follows, SCRATCH first."""
+    """What all threads of one segment share. An address for each `base` follows, BAND first."""
 
     cancel_flag: int  # The flag's address.
     status: int  # A `failure.Status`.

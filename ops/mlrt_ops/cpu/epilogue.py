@@ -9,6 +9,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -63,7 +64,7 @@ class _Merged:
             microkernel = attrs.evolve(microkernel, has_epilogue=True)
             params = [*EpilogueParams(steps=code, table_stride=table.strides[0]), *params]
         arrays, rows = [*inputs, self.output.copy()], self.rows
-        if command.stored_rows is not None:
+        if command.stored_image is not None:
             rows = command.rows
             for x in arrays[len(command.inputs) :]:
                 x.reach = "any"
@@ -95,7 +96,7 @@ def merge(steps: Sequence[Step], users: Mapping[Buffer, int], saves_memory: bool
             continue
         merged = _try_merge(step, writers, last_writes)
         if merged is None:
-            rows = step.rows if step.stored_rows is None else (step.stored_rows,)
+            rows = step.rows if step.stored_image is None else (math.prod(step.stored_image),)
             merged = _Merged(step, len(result), step.output, rows, step.ns)
             result.append(step)
             if saves_memory:
@@ -185,7 +186,7 @@ def _can_retarget(writer: _Merged, command: Command, source: Access) -> bool:
         return False
     if all_same(command.rows, writer.rows):
         return True
-    if len(writer.rows) > 1 or writer.command.stored_rows is not None:
+    if len(writer.rows) > 1 or writer.command.stored_image is not None:
         return False
     return is_elementwise or nominal(command.rows[-1]) >= _MIN_LINE_ROWS
 

@@ -14,7 +14,7 @@ from mlrt_ops.core.symbolic import nominal, same
 from mlrt_ops.cpu import caches, tiling
 from mlrt_ops.cpu.arena import CACHE_LINE
 from mlrt_ops.cpu.commands import Access, Command
-from mlrt_ops.cpu.encoding import SCRATCH_BYTES, Tiles
+from mlrt_ops.cpu.encoding import SCRATCH_BYTES, Bands, Tiles
 from mlrt_ops.cpu.microkernels import GemmKernel
 from mlrt_ops.cpu.tiling import L1_BYTES, L2_BYTES, MIN_TALL_ROWS, MIN_TASK_NS, TALL_ROWS, TASK_NS
 from mlrt_ops.lowering.views import Buffer
@@ -50,6 +50,18 @@ class LoopNest:
         self.depth = 0  # The length of the longest chain of loop nests that this one depends on.
         self._row_bytes = _scratch_row_bytes(command)
         self.scratch_tiles: dict[Buffer, ScratchTile] = {}
+        self.producer: LoopNest | None = None  # A nest that runs inside this one: see `bands`.
+        self.bands: Bands | None = None
+        self.banded_image: Buffer | None = None  # What the two pass on. It is set in both.
+
+    def keeps_in_scratch(self, buffer: Buffer) -> bool:
+        return buffer in self.scratch_tiles or buffer is self.banded_image
+
+    def take_producer(self, producer: LoopNest, bands: Bands, tasks: int) -> None:
+        """Makes each task a band, which runs its part of `producer` first. Both are tiled."""
+        self.producer, self.bands, self.tiles = producer, bands, self.tiles._replace(tasks=tasks)
+        self.banded_image = producer.banded_image = producer.commands[-1].output.buffer
+        self.ns += producer.ns
 
     def try_fuse(self, command: Command, fused_inputs: Sequence[Access], workers: int) -> bool:
         """Adds `command`, which reads `fused_inputs` row by row from this nest, if that pays."""

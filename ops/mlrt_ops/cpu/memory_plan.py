@@ -22,7 +22,7 @@ def _buffers_of(item: Scheduled) -> list[Buffer]:
             for nest in loop_nests([item])
             for command in nest.commands
             for x in command.arrays
-            if x.buffer not in nest.scratch_tiles
+            if not nest.keeps_in_scratch(x.buffer)
         ]
     return list(dict.fromkeys(buffers))
 

@@ -20,7 +20,7 @@ import attrs
 
 from mlrt_ops.core.symbolic import defer, key_of, nominal, same
 from mlrt_ops.core.threads import NEVER_CANCELLED, planning_checkpoint
-from mlrt_ops.cpu import epilogue
+from mlrt_ops.cpu import bands, epilogue
 from mlrt_ops.cpu.allocation import Allocation
 from mlrt_ops.cpu.commands import DISPATCH_NS, Access, Command, HostCallback, Loop, Step
 from mlrt_ops.cpu.loop_nest import LoopNest
@@ -111,7 +111,8 @@ def phases_of(scheduled: Iterable[Scheduled]) -> Iterator[Phase]:
 
 def loop_nests(scheduled: Iterable[Scheduled]) -> Iterator[LoopNest]:
     for phase in phases_of(scheduled):
-        yield from phase.nests
+        for nest in phase.nests:
+            yield from (nest,) if nest.producer is None else (nest.producer, nest)
 
 
 def total_ns(scheduled: Sequence[Scheduled]) -> float:
@@ -167,13 +168,22 @@ class _Scheduler:
                 continue
             item.tile(self._local_buffers(item), self.workers)
             last = scheduled[-1] if scheduled else None
-            if isinstance(last, Phase) and self._can_share_phase(item, last, written):
+            if isinstance(last, Phase) and self._try_bands(last, item):
+                scheduled[-1] = Phase([item])
+                written.clear()
+            elif isinstance(last, Phase) and self._can_share_phase(item, last, written):
                 last.nests.append(item)
             else:
                 scheduled.append(Phase([item]))
                 written.clear()
             written.update(command.output.buffer for command in item.commands)
         return scheduled
+
+    def _try_bands(self, phase: Phase, nest: LoopNest) -> bool:
+        """Moves the one loop nest of `phase` inside `nest`, if it writes its stencil's image."""
+        if self.saves_memory or len(phase.nests) > 1:
+            return False
+        return bands.try_fuse(phase.nests[0], nest, self.users, self.workers)
 
     def _can_share_phase(self, nest: LoopNest, phase: Phase, written: set[Buffer]) -> bool:
         """Whether `nest` is short, and reads none of the buffers `written` by `phase`."""

@@ -15,7 +15,7 @@ from mlrt_ops.core.scalar_expr import Unsupported
 from mlrt_ops.core.sliding_window import Axis
 from mlrt_ops.core.symbolic import is_symbolic, same
 from mlrt_ops.cpu import microkernels, nhwc
-from mlrt_ops.cpu.commands import Access, Command, CommandList
+from mlrt_ops.cpu.commands import Access, Command, CommandList, StencilLines
 from mlrt_ops.cpu.copy import contiguous
 from mlrt_ops.cpu.elementwise import NS_PER_BYTE
 from mlrt_ops.cpu.encoding import StencilAxis, StencilParams, StencilRun
@@ -78,10 +78,23 @@ def emit(
             _estimate_ns(image, result, window, lanes),
             _encode_params(image, window, shape, taps, weights, zero_point),
             row_multiple=_PIXELS,
+            stencil_lines=_describe_lines(image, window, shape),
             takes_epilogue=mode == "depthwise" and dtype == F32,
         )
     )
     return nhwc.channels_first(result)
+
+
+def _describe_lines(image: View, window: Sequence[Axis], shape: Sizes) -> StencilLines | None:
+    """The stencil's geometry, if `image` has two spatial axes and is all of its buffer."""
+    is_whole = same(image.offset, 0) and same(image.size * image.dtype.itemsize, image.buffer.size)
+    if len(window) != 2 or not (is_whole and image.is_contiguous):
+        return None
+    (images, height, width, channels), axis = image.shape, window[0]
+    source = images, height, width, channels * image.dtype.itemsize
+    return StencilLines(
+        *source, shape[2], shape[3], axis.stride, axis.margins(height)[0], axis.span
+    )
 
 
 def _suits_planes(image: View, window: Sequence[Axis], shape: Sizes) -> bool:

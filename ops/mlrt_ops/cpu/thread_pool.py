@@ -20,7 +20,13 @@ import attrs
 from mlrt_ops.core.dtypes import Array
 from mlrt_ops.core.threads import NEVER_CANCELLED, CancelFlag, check_cancelled
 from mlrt_ops.cpu.arena import OVERREAD_BYTES, ArenaCache
-from mlrt_ops.cpu.encoding import QUEUE_SLOT_BYTES, QUEUE_SLOTS, SCRATCH_BYTES, WORD_BYTES
+from mlrt_ops.cpu.encoding import (
+    BAND_BYTES,
+    QUEUE_SLOT_BYTES,
+    QUEUE_SLOTS,
+    SCRATCH_BYTES,
+    WORD_BYTES,
+)
 
 Result = TypeVar("Result")
 
@@ -61,7 +67,8 @@ class _Scratch(threading.local):
 
     def __init__(self) -> None:
         # A private mapping, so that only the pages in use are resident, and a fork copies them.
-        mapping = mmap.mmap(-1, SCRATCH_BYTES + OVERREAD_BYTES, access=mmap.ACCESS_COPY)
+        size = SCRATCH_BYTES + BAND_BYTES + OVERREAD_BYTES
+        mapping = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
         self.memory = (ctypes.c_char * len(mapping)).from_buffer(mapping)
 
 

@@ -118,7 +118,7 @@ def convolve(
         WinogradParams(*grid, c.strides[0], height, width),
         takes_epilogue=True,
         joins_producer=is_fused,
-        stored_rows=batch * height * width,
+        stored_image=(batch, height, width),
     )
     result.buffer.row_length = filters
     return result

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import mlrt
-from mlrt_ops.cpu import epilogue, microkernels
+from mlrt_ops.cpu import bands, epilogue, microkernels
 from mlrt_ops.cpu.commands import Command
 from mlrt_ops.kernels import KERNELS
 from tests.helpers import floats
@@ -134,3 +134,42 @@ def test_merging_commands_changes_no_value(monkeypatch, function, epilogues):
     np.testing.assert_allclose(got, function(x), 1e-4, 1e-4)
     kernels = [step.microkernel for step in merged if isinstance(step, Command)]
     assert sum(getattr(kernel, "has_epilogue", False) for kernel in kernels) == epilogues
+
+
+def pooled(x):
+    return mlrt.nn.max_pool(np.maximum(convolve(x, 40), 0), 2)
+
+
+def pooled_winograd(x):
+    y = convolve(np.tanh(convolve(x, 24)), 24, 3) + channel(24, 0)
+    return mlrt.nn.max_pool(y, 3, stride=2, padding=1)
+
+
+def expanded(x):
+    weights = channel(70 * 15, 0).reshape(70, 1, 5, 3)
+    y = mlrt.nn.conv(np.tanh(convolve(x, 70)), weights, stride=(3, 1), padding=(7, 1), groups=70)
+    return convolve(y, 8)
+
+
+@pytest.mark.parametrize("function", [pooled, pooled_winograd, expanded])
+def test_bands_change_no_bit(monkeypatch, function):
+    spec, try_fuse, fused = (
+        mlrt.TensorSpec((2, 5, "height", "width"), "float32"),
+        bands.try_fuse,
+        [],
+    )
+    images = [floats(2, 5, *size) for size in [(131, 140), (150, 133), (129, 301)]]
+
+    def run(replacement):
+        monkeypatch.setattr(bands, "try_fuse", replacement)
+        program = mlrt.trace(function, spec)
+        return [program(x)["output_0"] for x in images]
+
+    def recording(*arguments):
+        fused.append(try_fuse(*arguments))
+        return fused[-1]
+
+    monkeypatch.setattr(bands, "_pays", lambda *_: True)
+    for got, want in zip(run(recording), run(lambda *_: False), strict=True):
+        np.testing.assert_array_equal(got, want)
+    assert any(fused)

@@ -1,6 +1,6 @@
 """Generates the driver, which interprets a plan's encoding and shares its tasks, without the GIL.
 
-It has two entry points, which both call `run_task`, which calls `run_command`:
+It has two entry points, which both call `run_task`, which calls `run_tile` and so `run_command`:
 
     run(encoding, arrays, segment, queue, cancel_flag, times, scratch) -> Status    for the owner
     serve(queue, demand, scratch)                                                   for a helper
@@ -27,13 +27,16 @@ from mlrt_ops.cpu.arena import CACHE_LINE
 from mlrt_ops.cpu.encoding import (
     ABSOLUTE,
     ARENA,
+    BAND,
     MAX_ARRAYS,
     NO_CONDITION,
     QUEUE_SLOT_BYTES,
     QUEUE_SLOTS,
     SCRATCH,
+    SCRATCH_BYTES,
     WORD_BYTES,
     ArrayRecord,
+    Bands,
     CommandRecord,
     LoopNestRecord,
     PhaseRecord,
@@ -80,10 +83,12 @@ def generate() -> ir.Module:
 
 def emit_run(module: ir.Module) -> tuple[FunctionBuilder, FunctionBuilder]:
     """Adds `run` and the functions that it calls to `module`. Returns `run` and `run_task`."""
-    run_command = FunctionBuilder(module, "run_command", parameters=7)
+    run_command = FunctionBuilder(module, "run_command", parameters=8)
+    run_tile = FunctionBuilder(module, "run_tile", parameters=7)
     run_task = FunctionBuilder(module, "run_task", parameters=4)
     _emit_run_command(run_command)
-    _emit_run_task(run_task, run_command)
+    _emit_run_tile(run_tile, run_command)
+    _emit_run_task(run_task, run_tile)
     run = FunctionBuilder(module, "run", parameters=7, result=I64)
     _emit_run(run, run_task)
     return run, run_task
@@ -133,7 +138,7 @@ def _add_clock(fn: FunctionBuilder, times: Int, counter: Int, sign: int) -> None
 
 def _base_entry(state: RecordPointer, base: Index) -> Int:
     """The address at which a run's state keeps the address for an `ArrayRecord.base`."""
-    return state.end + (base - SCRATCH) * WORD_BYTES
+    return state.end + (base - BAND) * WORD_BYTES
 
 
 def _next_sibling(record: RecordPointer) -> Int:
@@ -147,7 +152,8 @@ def _emit_run_command(fn: FunctionBuilder) -> None:
     A microkernel takes evenly spaced rows, so it is called once for each part of the tile that
     lies within one line of the innermost row axis.
     """
-    command_address, state_address, scratch, first_row, end_row, column, max_columns = fn.parameters
+    command_address, state_address, scratch, image, *bounds = fn.parameters
+    first_row, end_row, column, max_columns = bounds
     command = RecordPointer(CommandRecord, command_address)
     state = RecordPointer(RunState, state_address)
     array_count, rank, multiple = command.arrays, command.rank, command.column_multiple
@@ -179,7 +185,7 @@ def _emit_run_command(fn: FunctionBuilder) -> None:
             address = fn.select(
                 base.equals(SCRATCH),
                 scratch - first_row * stride,
-                fn.load_word(_base_entry(state, base)),
+                fn.select(base.equals(BAND), image, fn.load_word(_base_entry(state, base))),
             )
             address = address + array.offset + column * array.column_stride
             address = address + state.trip * array.trip_stride + inner_index.current * stride
@@ -212,44 +218,98 @@ def _find_loop_nest(fn: FunctionBuilder, phase: Int, task: Int) -> tuple[RecordP
     return nest(), index.current
 
 
-def _emit_run_task(fn: FunctionBuilder, run_command: FunctionBuilder) -> None:
-    """Takes each tile of one task through its loop nest. It stops if the run has failed."""
+def _emit_run_tile(fn: FunctionBuilder, run_command: FunctionBuilder) -> None:
+    """Takes one tile through the commands of its loop nest, unless the run has failed."""
+    nest_address, state_address, scratch, image, *bounds = fn.parameters
+    nest, state = (
+        RecordPointer(LoopNestRecord, nest_address),
+        RecordPointer(RunState, state_address),
+    )
+    with fn.ir.if_then(_atomic_load(fn, state.cancel_flag) > 0, likely=False):
+        microkernel_abi.report_failure(fn, state.address_of("status"), Status.CANCELLED)
+    with fn.ir.if_then(state.status > Status.OK, likely=False):
+        fn.ir.ret_void()
+    tiles, times = RecordPointer(Tiles, nest.end), state.times
+    cursor, end = IntVariable(fn, tiles.end), nest_address + nest.commands_end * WORD_BYTES
+    arguments = state_address, scratch, image, *bounds, tiles.tile_columns
+    with fn.while_loop(lambda: cursor.current < end):
+        command = RecordPointer(CommandRecord, cursor.current)
+        _add_clock(fn, times, command.counter, -1)
+        fn.invoke(run_command.function, command.address, *arguments)
+        _add_clock(fn, times, command.counter, 1)
+        cursor.assign(_next_sibling(command))
+    fn.ir.ret_void()
+
+
+def _emit_run_task(fn: FunctionBuilder, run_tile: FunctionBuilder) -> None:
+    """Runs each tile of one task. It stops if the run has failed."""
     phase, state_address, task, scratch = fn.parameters
-    state = RecordPointer(RunState, state_address)
-    nest_record, task_in_nest = _find_loop_nest(fn, phase, task)
-    tiles = RecordPointer(Tiles, nest_record.end)
-    times, nest = state.times, tiles.load_all()
+    record, task_in_nest = _find_loop_nest(fn, phase, task)
+    with fn.ir.if_then(record.commands_end < record.length):
+        _emit_band(fn, run_tile, record, task_in_nest)
+        fn.ir.ret_void()
+    nest, state = (
+        RecordPointer(Tiles, record.end).load_all(),
+        RecordPointer(RunState, state_address),
+    )
     first_tile = task_in_nest * nest.tiles_per_task
     with fn.range(first_tile, (first_tile + nest.tiles_per_task).min(nest.tiles)) as tile:
-        with fn.ir.if_then(_atomic_load(fn, state.cancel_flag) > 0, likely=False):
-            microkernel_abi.report_failure(fn, state.address_of("status"), Status.CANCELLED)
         with fn.ir.if_then(state.status > Status.OK, likely=False):
             fn.ir.ret_void()
         row_tile, column = tile // nest.column_tiles, tile % nest.column_tiles * nest.tile_columns
         period_start = row_tile // nest.row_tiles * nest.period
         first_row = period_start + row_tile % nest.row_tiles * nest.tile_rows
         end_row = (first_row + nest.tile_rows).min(period_start + nest.period)
-        cursor, end = IntVariable(fn, tiles.end), _next_sibling(nest_record)
-        with fn.while_loop(lambda: cursor.current < end):
-            command = RecordPointer(CommandRecord, cursor.current)
-            bounds = first_row, end_row, column, nest.tile_columns
-            _add_clock(fn, times, command.counter, -1)
-            fn.invoke(run_command.function, command.address, state_address, scratch, *bounds)
-            _add_clock(fn, times, command.counter, 1)
-            cursor.assign(_next_sibling(command))
+        no_image, bounds = scratch, (first_row, end_row, column)
+        fn.invoke(run_tile.function, record.address, state_address, scratch, no_image, *bounds)
     fn.ir.ret_void()
+
+
+def _emit_band(
+    fn: FunctionBuilder, run_tile: FunctionBuilder, nest: RecordPointer, task: Int
+) -> None:
+    """Runs a nest's producer on the lines that one band reads, and then the nest on the band."""
+    _, state_address, _, scratch = fn.parameters
+    record = RecordPointer(Bands, nest.address + nest.commands_end * WORD_BYTES)
+    bands, producer = record.load_all(), RecordPointer(LoopNestRecord, record.end)
+    image, top = task // bands.per_image, task % bands.per_image * bands.lines
+    bottom = (top + bands.lines).min(bands.result_height)
+
+    def groups_to(line: Int, rounding: Index) -> Int:
+        inside = fn.select(line < 0, 0, line.min(bands.height))
+        return (inside + rounding) // record.group_lines
+
+    first = groups_to(top * bands.stride - bands.before, 0)
+    end = groups_to((bottom - 1) * bands.stride - bands.before + bands.span, bands.group_lines - 1)
+    earlier_groups = image * groups_to(bands.height, bands.group_lines - 1)
+    # Where the whole batch of images would start, for the band's first line to be in its place.
+    first_line = image * bands.height + first * bands.group_lines
+    origin = scratch + SCRATCH_BYTES - first_line * bands.line_bytes
+
+    def run_rows(member: RecordPointer, first_row: Int, end_row: Int) -> None:
+        tiles = RecordPointer(Tiles, member.end).load_all()
+        with (
+            fn.range(first_row, end_row, tiles.tile_rows) as row,
+            fn.range(0, tiles.column_tiles) as i,
+        ):
+            bounds = row, (row + tiles.tile_rows).min(end_row), i * tiles.tile_columns
+            fn.invoke(run_tile.function, member.address, state_address, scratch, origin, *bounds)
+
+    run_rows(producer, *((earlier_groups + group) * bands.group_rows for group in (first, end)))
+    earlier_lines = image * bands.result_height
+    run_rows(nest, *((earlier_lines + line) * bands.result_width for line in (top, bottom)))
 
 
 def _new_run_state(fn: FunctionBuilder, arrays: Int, cancel_flag: Int, times: Int) -> RecordPointer:
     """Allocates the state, with the address of each array of the Python tuple `arrays`."""
     count = fn.load_word(arrays + object_layout.TUPLE_LENGTH)
     # The state is not on the stack, since nothing bounds the number of arrays.
-    size = (count + (ARENA - SCRATCH)) * WORD_BYTES + size_in_bytes(RunState)
+    size = (count + (ARENA - BAND)) * WORD_BYTES + size_in_bytes(RunState)
     state = RecordPointer(RunState, Int(fn, fn.call("malloc", I64, size.value)))
     with fn.ir.if_then(state.address.equals(0), likely=False):
         fn.ir.ret(raw(Status.OUT_OF_MEMORY))
     state.store(cancel_flag=cancel_flag, times=times, status=Status.OK)
-    for base in (SCRATCH, ABSOLUTE):
+    for base in (BAND, SCRATCH, ABSOLUTE):
         fn.store(_base_entry(state, base), raw(0))
     with fn.range(0, count) as position:
         fn.store(_base_entry(state, position), array_address(fn, arrays, position).value)
