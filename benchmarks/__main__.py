@@ -5,6 +5,7 @@ import sys
 
 ALL = [
     "models",
+    "real_models",
     "new_shapes",
     "masks",
     "decoders",

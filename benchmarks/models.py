@@ -1,6 +1,6 @@
-"""Whole models, each from saved bytecode, beside onnxruntime or LiteRT with as many threads.
+"""Large models and made-up ones, each from saved bytecode, beside the fastest peer.
 
-The samples come from the folder that MLRT_TEST_MODELS names. ResNet-50 and ViT are exported from
+`real_models` has the smaller real ones. ResNet-50 and ViT are exported from
 PyTorch (`pip install torch transformers onnxscript`), and kept in MLRT_EXPORTS if that is set.
 Arguments choose the rows whose names contain them.
 """
@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import ctypes
 import os
-import statistics
 import sys
 import tempfile
 import time
@@ -22,17 +21,15 @@ from typing import Any
 import numpy as np
 import onnx
 import onnxruntime
-from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from llvmlite import ir
 
 import mlrt
-from benchmarks import harness
+from benchmarks import harness, peers
 from mlrt_ops.cpu.llvm import jit
 from mlrt_ops.cpu.llvm.builder import FunctionBuilder, Variable
 from mlrt_ops.cpu.microkernels import vector_unit
 from tests.frontends.onnx import large_models
 
-TOYS = ("hello_world", "multi_signature", "while_loop")
 _TURN_S = 0.05
 Feed = dict[str, np.ndarray]
 
@@ -67,15 +64,15 @@ def save_and_reload(path: Path) -> mlrt.Program:
 
 
 def compare_with_peers(
-    name: str, program: mlrt.Program, feed: Feed, threads: int, *peers: Any
+    name: str, program: mlrt.Program, feed: Feed, threads: int, *others: Any
 ) -> float:
-    """Print a row that compares `program` with the quickest of `peers`, and return the ratio."""
+    """Print a row that compares `program` with the quickest of `others`, and return the ratio."""
     start = time.perf_counter()
-    peers[0]()
+    others[0]()
     once = time.perf_counter() - start
     ours, *theirs = harness.compare(
         partial(program.run_sync, feed),
-        *peers,
+        *others,
         repeat=max(1, round(_TURN_S / once)),
         rounds=15 if once > 0.2 else 21,
         settle_s=harness.SETTLE_S * (threads > 1),
@@ -105,48 +102,19 @@ def onnx_model(
     thread_counts: tuple[int, ...] = (1, 2),
     agrees: Callable[..., bool] = _is_close,
 ) -> float:
-    """Compare with onnxruntime at each number of threads, and return the last ratio."""
+    """Compare with the peers at each number of threads, and return the last ratio."""
     loaded, ratio = save_and_reload(path), 0.0
     for threads in thread_counts:
-        sessions = [harness.session(str(path), threads)]
+        others = list(peers.all_for(path, feed, threads).values())
         if "towers" in name:
-            sessions.append(harness.session(str(path), threads, parallel=True))
-        peers = [partial(session.run, None, feed) for session in sessions]
+            others.append(
+                partial(harness.session(str(path), threads, parallel=True).run, None, feed)
+            )
         with harness.on_workers(loaded, threads) as program:
-            for got, want in zip(program.run_sync(feed).values(), peers[0](), strict=True):
+            for got, want in zip(program.run_sync(feed).values(), others[0](), strict=True):
                 assert got.shape == want.shape and agrees(got, want), name
-            ratio = compare_with_peers(name, program, feed, threads, *peers)
+            ratio = compare_with_peers(name, program, feed, threads, *others)
     return ratio
-
-
-def tflite_model(path: Path) -> float:
-    """Compare with LiteRT on one thread, and return the ratio."""
-
-    def invoke(peer: Any) -> list[np.ndarray]:
-        if "lstm" in path.stem:
-            peer.reset_all_variables()
-        for index, x in zip(input_indices, inputs, strict=True):
-            peer.set_tensor(index, x)
-        peer.invoke()
-        return [peer.get_tensor(index) for index in output_indices]
-
-    reference, default = peers = [
-        Interpreter(str(path), num_threads=1, experimental_op_resolver_type=kernels)
-        for kernels in (OpResolverType.BUILTIN_REF, OpResolverType.AUTO)
-    ]
-    for peer in peers:
-        peer.allocate_tensors()
-    ports, uniform = default.get_input_details(), np.random.default_rng(0).uniform
-    input_indices = [port["index"] for port in ports]
-    output_indices = [port["index"] for port in default.get_output_details()]
-    inputs = [np.asarray(uniform(0, 9, port["shape"]), port["dtype"]) for port in ports]
-    inputs = [x & False if x.dtype == bool else x for x in inputs]  # A mask that hides nothing.
-    with harness.on_workers(save_and_reload(path), 1) as program:
-        feed = dict(zip(program.input_names, inputs, strict=True))
-        # LiteRT's default kernels round integers in their own way.
-        for got, want in zip(program.run_sync(feed).values(), invoke(reference), strict=True):
-            np.testing.assert_allclose(got, want, 0, 1e-3 * np.abs(want).max())
-        return compare_with_peers(path.name, program, feed, 1, partial(invoke, default))
 
 
 def _save_onnx(folder: Path, nodes: list[Any], feed: Feed, weights: Feed) -> Path:
@@ -192,28 +160,6 @@ def _exported_model(name: str, folder: Path) -> None:
     onnx_model(name, path, {"pixel_values": noise(1, 3, 224, 224)})
 
 
-def _sample_models(folder: Path, suffix: str) -> None:
-    feeds = {
-        "mnist": {"Input3": noise(1, 1, 28, 28)},
-        "basic_pitch": {"serving_default_input_2:0": noise(1, 43844, 1) / 10},
-        "silero_vad": {
-            "input": noise(1, 576) / 10,
-            "state": noise(2, 1, 128) / 10,
-            "sr": np.array(16000),
-        },
-    }
-    ratios = [
-        onnx_model(path.name, path, feeds[path.stem], (1,))
-        if suffix == "onnx"
-        else tflite_model(path)
-        for path in sorted(folder.glob(f"*.{suffix}"))
-        if (path.stem in feeds if suffix == "onnx" else not path.stem.startswith(TOYS))
-    ]
-    if ratios:
-        mean = statistics.geometric_mean(ratios)
-        print(f"| .{suffix} samples, geometric mean | 1 | | | {mean:.2f} | |")
-
-
 def rows(folder: Path) -> Iterator[tuple[str, Callable[[], object]]]:
     """Yield each label that an argument may select, with the function that prints its rows."""
     for shape in ((1, 16), (1, 128), (16, 128)):
@@ -224,9 +170,6 @@ def rows(folder: Path) -> Iterator[tuple[str, Callable[[], object]]]:
     yield name, partial(onnx_model, name, quantized, feed, agrees=_is_correlated)
     for name in ("resnet", "vit"):
         yield name, partial(_exported_model, name, folder)
-    if samples := os.environ.get("MLRT_TEST_MODELS"):
-        for suffix in ("onnx", "tflite"):
-            yield suffix, partial(_sample_models, Path(samples), suffix)
     yield "chain", partial(chain, folder)
     for shape in ((1, 256), (16, 128), (64, 256)):
         yield "towers", partial(towers, folder, *shape)

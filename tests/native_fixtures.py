@@ -4,6 +4,7 @@ import pytest
 from mlrt.execution.plan_cache import PlanCache
 from mlrt.plan import thresholds
 from mlrt_ops.core.bounded_cache import LruCache
+from mlrt_ops.cpu import native_plan
 from mlrt_ops.cpu.allocation import Allocation
 from mlrt_ops.cpu.arena import ArenaCache
 from mlrt_ops.cpu.native_plan import NativePlan
@@ -40,6 +41,7 @@ def fence_native_plans(monkeypatch):
         return tuple(arrays) if self.allocation is Allocation.ARENA else arrays
 
     monkeypatch.setattr(NativePlan, "allocate", guarded)
+    monkeypatch.setattr(native_plan, "TINY_NS", 0)
     monkeypatch.setattr(ArenaCache, "give_back", lambda self, arena: None)
     monkeypatch.setattr(thresholds, "MIN_REGION_NS", 0)
     monkeypatch.setattr(thresholds, "HOST_CALLBACK_NS", 0)
@@ -74,6 +76,7 @@ def spy_on_regions(monkeypatch):
 
     monkeypatch.setattr(PlanCache, "__init__", created)
     monkeypatch.setattr(NativePlan, "collect_results", collected)
+    monkeypatch.setattr(native_plan, "TINY_NS", 0)
     return regions
 
 

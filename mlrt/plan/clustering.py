@@ -127,7 +127,7 @@ def _as_blocks(groups: Sequence[Group]) -> Iterator[Block]:
 
 def _is_too_small(ops: Sequence[Op]) -> bool:
     """Whether the ops' declared shapes show that they have too little work for a region."""
-    min_work_ns = thresholds.min_region_work_ns(len(ops))
+    min_work_ns = thresholds.min_region_work_ns(len(ops), fusion_groups.count_layers(ops))
     if min_work_ns <= 0:
         return False
     work_ps = dims.total(map(fusion_groups.declared_work_ps, ops))

@@ -13,12 +13,12 @@ import attrs
 
 from mlrt.bytecode.registers import Bytecode, Instruction
 from mlrt.ir.graph import Op, Value
-from mlrt_ops.core import dims, types
+from mlrt_ops.core import dims, dtypes, types
 from mlrt_ops.core.attributes import Attributes
 from mlrt_ops.core.bounded_cache import LruCache
 from mlrt_ops.core.dims import UNKNOWN, Dim
 from mlrt_ops.core.fusion import Member
-from mlrt_ops.core.kernel import Kernel
+from mlrt_ops.core.kernel import Kernel, KernelKind
 from mlrt_ops.core.types import RuleError, TensorList, TensorType, Type
 from mlrt_ops.core.work import free
 from mlrt_ops.kernels.creation import CONST
@@ -103,6 +103,17 @@ class WorkMeter:
         ]
         work_ps = self._group.work_ps_for(input_types)
         return work_ps // 1000 if isinstance(work_ps, int) else -1
+
+
+def count_layers(ops: Iterable[Op]) -> int:
+    """Return how many of `ops` may be native products or convolutions with constant weights."""
+    return sum(
+        kernel.kind in (KernelKind.CONTRACTION, KernelKind.WINDOW)
+        and any(value.constant is not None for value in op.operands[1:2])
+        and types.dtype_of(op.results[0].type) not in (dtypes.F64, dtypes.I64)
+        for op in ops
+        if (kernel := builtin_kernel(op))
+    )
 
 
 def declared_work_ps(op: Op) -> Dim:

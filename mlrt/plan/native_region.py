@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import itertools
 from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -20,7 +21,7 @@ from mlrt.ir.cells import Cell
 from mlrt.ir.graph import Function, Location, Op, Value
 from mlrt.plan import shape_families, thresholds
 from mlrt.plan.borrowed_outputs import Borrowed, alias_sources, is_small_array, try_borrow
-from mlrt.plan.fusion_groups import FusionGroup
+from mlrt.plan.fusion_groups import FusionGroup, count_layers
 from mlrt.plan.linear_code import LinearCode, ModuleCode, linearize
 from mlrt.plan.profitability import LONG_UPDATE, why_unprofitable
 from mlrt.plan.shape_families import Layout
@@ -181,6 +182,12 @@ class NativeRegion:
     @property
     def first_op(self) -> Op | None:
         return self._ops[0] if self._ops else None
+
+    def count_layers(self) -> int:
+        """Return how many of its ops, and of its callees', multiply with constant weights."""
+        ops = self._ops or self._code.module.functions[self._function_name].ops
+        callee_ops = (op for function in self._code.callees_of(ops) for op in function.ops)
+        return count_layers(itertools.chain(ops, callee_ops))
 
     @property
     def lone_loop(self) -> Op | None:
@@ -346,7 +353,10 @@ class NativeRegion:
             return LONG_UPDATE
         trips = thresholds.ASSUMED_TRIPS if commands.has_conditional_loop else 1
         return why_unprofitable(
-            commands, specializer.kernel_runs * trips, lambda: specializer.numpy_ns() * trips
+            commands,
+            specializer.kernel_runs * trips,
+            self.count_layers(),
+            lambda: specializer.numpy_ns() * trips,
         )
 
 

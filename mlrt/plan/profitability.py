@@ -21,18 +21,20 @@ LARGE_SCATTER = "it updates part of a large tensor, which NumPy can do in place"
 
 
 def why_unprofitable(
-    commands: CommandList, kernel_runs: int, compute_ns: Callable[[], float]
+    commands: CommandList, kernel_runs: int, layers: int, compute_ns: Callable[[], float]
 ) -> str | None:
     """Return the reason to leave a region to NumPy, or None if native code pays.
 
     Args:
         commands: The lowered region.
         kernel_runs: How many kernels NumPy would call in its place.
+        layers: How many of its ops multiply with constant weights.
         compute_ns: Gives how long those kernels would compute, without their dispatch.
     """
     # A symbolic time is worked out again for every new shape, so it is asked for only if need be.
     saved_dispatch_ns = kernel_runs * thresholds.DISPATCH_SAVING_NS
-    saves_little = saved_dispatch_ns < thresholds.MIN_REGION_NS
+    is_model = layers >= thresholds.MIN_MODEL_LAYERS
+    saves_little = not is_model and saved_dispatch_ns < thresholds.MIN_REGION_NS
     if saves_little and saved_dispatch_ns + compute_ns() < thresholds.MIN_REGION_NS:
         return TOO_SMALL
     callback_ns = [callback.ns for callback in commands.host_callbacks]

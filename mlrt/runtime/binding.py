@@ -74,6 +74,10 @@ class InputBinder:
         """Return the converted inputs in order, and whether any is a future (left as it is)."""
         if type(args) is Checked:
             return args, False
+        if kwargs or (len(args) == 1 and type(args[0]) is dict):
+            named = kwargs or args[0]
+            if tuple(named) == self.inputs and not (kwargs and args):
+                args, kwargs = list(named.values()), {}
         if not kwargs and self._last_passed == [
             (x.dtype, x.shape) if type(x) is np.ndarray else None for x in args
         ]:

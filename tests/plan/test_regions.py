@@ -277,3 +277,11 @@ def test_the_command_prints_what_the_method_gives(tmp_path):
     assert [region["backend"] for region in printed["regions"]] == ["native", "numpy"]
     assert run_script(script, *arguments).stdout == f"{plan}\n"
     assert max(map(len, str(plan).splitlines())) <= 80
+
+
+def test_a_tiny_model_is_native_and_a_tiny_formula_is_not():
+    first, second, x = floats(4, 8), floats(8, 2), floats(1, 4)
+    model = mlrt.trace(lambda x: np.tanh(x @ first) @ second, x)
+    assert model.explain().native_share == 1
+    np.testing.assert_allclose(model(x)["output_0"], np.tanh(x @ first) @ second, rtol=1e-5)
+    assert mlrt.trace(lambda x: np.tanh(x @ first) + 1, x).explain().native_share == 0

@@ -27,6 +27,7 @@ from mlrt_ops.lowering.views import View
 _MAX_CACHED_ELEMENTS = 1 << 16  # A packed copy up to this size stays in cache.
 _MIN_USES = 24  # Of each element, to repay a larger copy.
 _MAX_MULTIPLIES = 1 << 30  # A larger matmul is left to BLAS.
+_MAX_TINY_WEIGHTS = 1 << 14  # No more are worth packing once for one row, and again for several.
 _FEW_ROWS = 4  # For so few rows of A, packing a variable B takes longer than multiplying.
 _MIN_GEMV_DEPTH = 8  # A shorter reduction axis would not fill a SIMD vector.
 
@@ -131,6 +132,8 @@ def _multiply(commands: CommandList, a: View, b: View, b_zero: View | None) -> V
     k = ReductionAxis([0], depth, a.dtype.itemsize)
     if b_zero is None:
         microkernel = _choose_float_microkernel(a, b)
+        if b.is_constant and b.size <= _MAX_TINY_WEIGHTS and same(math.prod(a.shape[:-1]), 1):
+            microkernel = attrs.evolve(microkernel, tile_rows=1)  # It compiles four times faster.
     else:
         microkernel, k = gemm.choose_microkernel("int16_gemm", columns), k.in_int16_pairs()
     if microkernel.unpacked_b:

@@ -28,6 +28,7 @@ from mlrt_ops.host import growth
 from mlrt_ops.lowering.views import Sizes, View
 
 BYTE = np.dtype(np.uint8)
+TINY_NS = 10_000  # A shorter plan has only small arrays.
 PHASE_ORIGIN = -1  # In `NativePlan.counter_origins`.
 
 
@@ -169,12 +170,15 @@ class NativePlan:
     _shapes: Sequence[Sizes] = attrs.field(init=False)
     _dtypes: Sequence[DType] = attrs.field(init=False)
     _are_fresh: bool = attrs.field(init=False)
+    _is_tiny: bool = attrs.field(init=False)
 
     def __attrs_post_init__(self) -> None:
         self._shapes, self._dtypes, permutations = (
             zip(*self.results, strict=True) if self.results else ((), (), ())
         )
         self._are_fresh = not any(permutations) and not self.lengthened
+        is_one_segment = len(self.parts) == 1 and type(self.parts[0]) is Segment
+        self._is_tiny = is_one_segment and self._are_fresh and self.ns < TINY_NS
 
     @property
     def starts_with_shared_run(self) -> bool:
@@ -269,6 +273,12 @@ class NativePlan:
         ]
 
     def run(self, threads: IntraOpPool, operands: Sequence[Any]) -> list[Array]:
+        if self._is_tiny:  # The calls that this saves would be a fifth of its time.
+            results = FreshResults(map(np.empty, self._shapes, self._dtypes))
+            arrays: Any = (np.empty(self.arena_bytes, BYTE), *map(np.asarray, operands), *results)
+            if status := threads.launch(self.encoding, arrays, self.parts[0], None):  # type: ignore[arg-type]
+                raise failure_of(status)
+            return results
         arrays = self.allocate(threads, operands)
         part: Any
         for part in self.parts:
