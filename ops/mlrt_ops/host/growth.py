@@ -65,7 +65,7 @@ def lengthen(prefix: Array, shape: Sequence[int]) -> Array:
     return longer
 
 
-def append(first: Array, *others: Array, axis: int) -> Array:
+def append(first: Array, *others: Array, axis: int = 0) -> Array:
     """`np.concatenate`, with a result that is grown unless its dtypes or shapes forbid that."""
     rank = first.ndim
     if not -rank <= axis < rank or first.dtype.hasobject or any(x.ndim != rank for x in others):
