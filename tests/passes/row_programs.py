@@ -40,21 +40,40 @@ class RandomProgram:
         self._pool = ["%x", "%x", "%y"]
         steps = [self._unary, self._binary, self._binary, self._dense, self._norm, self._attention]
         steps += [self._flattened, self._rotated, self._transposed]
+        self._callee = ""
         for _ in range(self._random.randint(2, 7)):
+            if self._lines and not self._callee and self._random.random() < 0.15:
+                self._move_into_callee()
             step = self._random.choice(steps)
             self._pool.append(step(self._pick()))
+        if not self._callee and self._random.random() < 0.2:
+            self._move_into_callee()
         last = self._pool[-1]
         results = [self._selection(last)]
         while self._random.random() < 0.35:
             results.append(self._selection(self._random.choice([last, self._pick()])))
         if self._random.random() < 0.2:
             results.append(self._emit(f"np.shape({self._pick()})"))
+        if self._callee and self._random.random() < 0.3:
+            results.append(self._selection("%p"))
         if self._random.random() < 0.1:
             results.append(self._pick())
+        self.text = self._callee + self._function("main", results, "!mlrt.tensor")
+
+    def _function(self, name, results, result_type):
         params = ", ".join(f"%{name}: {self._type(shape)}" for name, shape in _INPUTS.items())
-        outputs = ", ".join(["!mlrt.tensor"] * len(results))
+        outputs = ", ".join([result_type] * len(results))
         body = "\n".join([*self._lines, f"return {', '.join(results)}"])
-        self.text = f"func.func @main({params}) -> ({outputs}) {{\n{body}\n}}"
+        return f"func.func @{name}({params}) -> ({outputs}) {{\n{body}\n}}\n"
+
+    def _move_into_callee(self):
+        """Make the ops so far a function of two results, and start again with a call of it."""
+        type = self._type(_INPUTS["x"]) if self._static else "tensor<?x?x?xf64>"
+        # An unused result goes, and its errors with it, so only the one that is used can fail.
+        results = [self._random.choice([self._dense("%x"), self._pool[-1]]), self._pool[-1]]
+        self._callee = self._function("inner", results, type)
+        self._lines = ["%p, %q = mlrt.call(%x, %y, %m) {callee = @inner}"]
+        self._pool = ["%q"]
 
     def inputs(self):
         """Arrays for one call. Their sizes mostly agree."""

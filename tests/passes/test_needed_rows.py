@@ -11,7 +11,7 @@ from mlrt.passes.needed_rows import keep_needed_rows
 from mlrt.passes.rejoin import unsplit
 from mlrt.passes.simplify import simplify
 from tests.frontends.onnx.builders import load, model_of, node, onnxruntime_session
-from tests.helpers import assert_same, floats, function_of, program
+from tests.helpers import assert_same, check, floats, function_of, program
 from tests.passes.row_programs import RandomProgram
 
 WIDTH = 32
@@ -173,6 +173,55 @@ def test_a_function_takes_one_row_of_a_saved_program(tmp_path):
     mlrt.trace(lambda x: {"all": layer(x), "other": layer(x).sum()}, ROWS).save(tmp_path / "m.mlrt")
     model = mlrt.load(tmp_path / "m.mlrt")
     assert product_rows(checked(lambda x: model(x)["all"][:, -1])) == ONE_ROW_OF_LAYER
+
+
+def branching_model():
+    """A program that is called, not inlined, and whose second result needs all rows."""
+
+    def model(x):
+        y = mlrt.cond(x.sum() > 0, layer, lambda x: np.tanh(x @ W), x)
+        return {"all": y @ Q, "mean": y.mean(1)}
+
+    return mlrt.trace(model, ROWS)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_rows_pass_into_calls_and_branches(sign):
+    model, x = branching_model(), floats(2, 9, WIDTH) + sign
+    compiled = checked(lambda x: model(x)["all"][:, -1], x)
+    assert sorted(product_rows(compiled), key=str) == [1] * 6 + [None] * 2
+    with pytest.raises(mlrt.KernelError, match=r"rows\.py.*index -1 is out of bounds"):
+        compiled.run_sync(x[:, :0])
+    assert product_rows(model).count(None) == 8
+
+
+def test_other_calls_of_a_function_keep_all_rows():
+    model = branching_model()
+    compiled = checked(lambda x: (model(x)["all"][:, 0], model(x + 1)["mean"], model(-x)["all"]))
+    assert product_rows(compiled).count(1) == 6
+
+
+def test_a_recursive_function_is_narrowed_once():
+    text = """
+    func.func @stop(%x: T, %n: I) -> T {
+      return %x
+    }
+    func.func @again(%x: T, %n: I) -> T {
+      %one = np.const() {value = dense<1> : I}
+      %fewer = np.subtract(%n, %one)
+      %more = np.greater(%n, %one)
+      %y = mlrt.cond(%more, %x, %fewer) {then = @again, else = @stop}
+      %z = np.tanh(%y)
+      return %z
+    }
+    func.func @main(%x: T, %n: I) -> tensor<4xf32> {
+      %y = mlrt.call(%x, %n) {callee = @again}
+      %r = np.getitem(%y) {key = "-1"}
+      return %r
+    }""".replace(" T", " tensor<?x4xf32>")
+    check(text, floats(5, 4), np.int64(3), tolerance=1e-6)
+    shapes = [op.results[0].type.shape for op in ops_named(program(text), "np.tanh")]
+    assert shapes.count((1, 4)) == 1
 
 
 def test_a_loop_body_computes_one_row():

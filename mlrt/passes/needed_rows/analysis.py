@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
 import attrs
 
 from mlrt.ir.graph import Function, Op, Value
@@ -15,6 +18,7 @@ from mlrt.passes.needed_rows.sizes import (
 )
 from mlrt.passes.needed_rows.windows import Window, Windows, kernel_use, selection_of, union
 from mlrt_ops.core import dims, dtypes, types
+from mlrt_ops.core.attributes import Attributes
 from mlrt_ops.core.axis_maps import AxisMap, KernelUse
 from mlrt_ops.core.dims import UNKNOWN, Dim, Shape
 from mlrt_ops.core.kernel import Kernel, KernelKind
@@ -53,30 +57,82 @@ class Narrowing:
     checks: list[SizeCheck] = attrs.Factory(list)
     shape: Shape = ()  # For a reshape: the sizes to ask for, where there is no window.
 
+    def add_check(self, check: SizeCheck, sizes: Sizes) -> None:
+        self.checks.append(check)
+        sizes.pin(*(atom for size in check.sizes for atom in sizes.atoms(size)))
 
-def find_narrowed_ops(function: Function, sizes: Sizes) -> dict[Op, Narrowing]:
-    """Return the ops to narrow. Every user of one needs no more than it computes."""
-    demands: dict[Value, Windows] = {value: {} for value in function.returns}
-    candidates: dict[Op, Narrowing] = {}
+
+# The windows that are needed of each result of a function or a call, or None for an unused one.
+Demand: TypeAlias = Sequence[Windows | None]
+
+
+@attrs.frozen
+class NarrowedCall:
+    """A call or a branch, with other callees that return only what is needed."""
+
+    results: Demand
+    attributes: Attributes
+
+
+Narrowed: TypeAlias = dict[Op, Narrowing | NarrowedCall]
+CallRule: TypeAlias = Callable[[Op, Demand], NarrowedCall | None]
+
+
+def find_narrowed_ops(
+    function: Function, sizes: Sizes, narrow_call: CallRule, returned: Sequence[Windows] = ()
+) -> Narrowed:
+    """Return the ops to narrow, if the `returned` windows of the results are needed, or else all.
+
+    Every user of such an op needs no more than it computes.
+    """
+    demands = _Demands()
+    demands.add(function.returns, returned or [{}] * len(function.returns))
+    candidates: Narrowed = {}
     for op in reversed(function.ops):
         if sizes_read(op) is not None:
+            demands.measured.update(op.operands)
             continue
-        wanted = demands.get(op.results[0]) if op.results else None
-        narrowing = _narrow(op, wanted, sizes) if wanted else None
-        if narrowing is not None:
-            candidates[op] = narrowing
-        reads = list(narrowing.operands) if narrowing else [{}] * len(op.operands)
+        wanted = [demands.of(value, sizes) for value in op.results]
+        reads: list[Windows] = [{}] * len(op.operands)
+        if not isinstance(op.definition, Kernel):
+            if (call := narrow_call(op, wanted)) is not None:
+                candidates[op] = call
+        elif wanted and wanted[0] and (narrowing := _narrow(op, wanted[0], sizes)):
+            candidates[op], reads = narrowing, list(narrowing.operands)
         if (selection := selection_of(op)) is not None:
             reads[0] = reads[0] | selection.windows
-        for value, windows in zip(op.operands, reads, strict=True):
-            if (earlier := demands.setdefault(value, windows)) and earlier is not windows:
-                demands[value] = union(earlier, windows, types.shape_of(value.type))
+        demands.add(op.operands, reads)
     # Views and light ops are narrowed only on the way to an op that has work to save.
-    narrowed: dict[Op, Narrowing] = {}
-    for op, narrowing in reversed(candidates.items()):
-        if any(value.op in narrowed for value in op.operands) or _is_heavy(op):
-            narrowed[op] = narrowing
+    narrowed: Narrowed = {}
+    for op, candidate in reversed(candidates.items()):
+        is_on_the_way = any(value.op in narrowed for value in op.operands)
+        if is_on_the_way or isinstance(candidate, NarrowedCall) or _is_heavy(op):
+            narrowed[op] = candidate
     return narrowed
+
+
+class _Demands:
+    """What the users that have been visited so far need of each value."""
+
+    def __init__(self) -> None:
+        self._windows: dict[Value, Windows] = {}
+        self.measured: set[Value] = set()  # The values whose shapes are read.
+
+    def add(self, values: Sequence[Value], reads: Sequence[Windows]) -> None:
+        for value, windows in zip(values, reads, strict=True):
+            if (earlier := self._windows.setdefault(value, windows)) and earlier is not windows:
+                self._windows[value] = union(earlier, windows, types.shape_of(value.type))
+
+    def of(self, value: Value, sizes: Sizes) -> Windows | None:
+        """The windows of `value` that are needed, or None if nothing uses it."""
+        if not (windows := self._windows.get(value)):
+            return {} if value in self.measured else windows
+        shape = types.shape_of(value.type)
+        return {
+            axis: window
+            for axis, window in windows.items()
+            if not sizes.is_only_source(value.op, shape[axis])
+        }
 
 
 def _is_heavy(op: Op) -> bool:
@@ -91,11 +147,6 @@ def _narrow(op: Op, wanted: Windows, sizes: Sizes) -> Narrowing | None:
     kernel, use = op.definition, kernel_use(op)
     if use is None or op.fixed_cost or not isinstance(kernel, Kernel) or use.result.values:
         return None
-    wanted = {
-        axis: window
-        for axis, window in wanted.items()
-        if not sizes.is_only_source(op, use.result.shape[axis])
-    }
     narrowing = Narrowing({}, [{} for _ in op.operands])
     if kernel.reshapes:
         if (reshape := sizes.reshape(op)) is not None:
@@ -150,7 +201,7 @@ def _narrow_axis(
         atoms = [sizes.atoms(size) for size in distinct]
         # If one size has all the atoms, then the ops that made it have compared them.
         if frozenset[Dim]().union(*atoms) not in atoms:
-            narrowing.checks.append(SizeCheck(distinct, may_broadcast=True))
+            narrowing.add_check(SizeCheck(distinct, may_broadcast=True), sizes)
     narrowing.result[target] = window
     for position, axis in sources:
         narrowing.operands[position][axis] = window
@@ -165,16 +216,20 @@ def _narrow_reshape(
         if (found := _window_before_reshape(reshape, target, window)) is None:
             continue
         axis, source = found
-        involves_merge = bool(window.merged or source.merged)
-        if involves_merge:
-            # The sizes around a merged axis are taken to be whole, so it is the only window.
-            own = (source.merged or window.merged or (1, 1, 1))[1]
-            if narrowing.result or reshape.assumes_equal or window.count(own) is None:
+        actual, assumed = sizes.canonical(use.operands[0].shape[axis]), reshape.operand[axis]
+        if source.merged:
+            assumed = source.merged[1]
+            outer, own, inner = (reshape.broadcasts.get(size, size) for size in source.merged)
+            if outer * own * inner != actual:
                 continue
-            sizes.pin(*source.merged or (), *window.merged or ())
-        actual = use.operands[0].shape[axis]
-        if sizes.canonical(actual) != reshape.operand[axis]:
-            narrowing.checks.append(SizeCheck((actual, reshape.operand[axis]), may_broadcast=False))
+            actual, source = own, attrs.evolve(source, merged=(outer, own, inner))
+        involves_merge = bool(window.merged or source.merged)
+        # The sizes around a merged axis are taken to be whole, so it is the only window.
+        if involves_merge and (narrowing.result or window.count(actual) is None):
+            continue
+        sizes.pin(*source.merged or (), *window.merged or ())
+        if actual != assumed:
+            narrowing.add_check(SizeCheck((actual, assumed), may_broadcast=False), sizes)
         narrowing.result[target], narrowing.operands[0][axis] = window, source
         if involves_merge:
             break

@@ -10,7 +10,7 @@ import numpy as np
 
 from mlrt.ir.builder import Builder, dims_operands
 from mlrt.ir.graph import Function, Location, Op, Signature, Value
-from mlrt.passes.needed_rows.analysis import Narrowing, SizeCheck
+from mlrt.passes.needed_rows.analysis import Narrowed, NarrowedCall, Narrowing, SizeCheck
 from mlrt.passes.needed_rows.sizes import Sizes, names_in, sizes_read
 from mlrt.passes.needed_rows.windows import Selection, Window, Windows, selection_of
 from mlrt.passes.simplify import hoist_shape_reads, live_ops
@@ -27,53 +27,74 @@ _WHOLE = slice(None)
 
 
 def narrow_function(
-    function: Function,
-    narrowed: Mapping[Op, Narrowing],
-    sizes: Sizes,
-    signatures: Mapping[str, Signature],
+    function: Function, narrowed: Narrowed, sizes: Sizes, signatures: Mapping[str, Signature]
 ) -> Function:
     """Return `function` with these ops narrowed. The two share the ops before the first of them."""
     start = next(index for index, op in enumerate(function.ops) if op in narrowed)
-    builder = Builder.resume(function, start, signatures)
-    rewriter = _Rewriter(builder, narrowed, sizes)
-    for op in function.ops[start:]:
-        rewriter.rewrite(op)
-    returns = list(map(rewriter.new_value, function.returns))
-    result = builder.finish(returns, function.return_location)
-    result.ops = hoist_shape_reads(live_ops(result.ops, returns))
-    return result
+    rewriter = _Rewriter(Builder.resume(function, start, signatures), narrowed, sizes)
+    return rewriter.run(function, start, [{}] * len(function.returns))
+
+
+def narrowed_copy(
+    function: Function,
+    returned: Sequence[Windows],
+    narrowed: Narrowed,
+    sizes: Sizes,
+    signatures: Mapping[str, Signature],
+) -> Function:
+    """Return a copy of `function` with these ops narrowed, which returns only these windows."""
+    rewriter = _Rewriter(Builder(function.signature, signatures), narrowed, sizes)
+    return rewriter.run(function, 0, returned)
 
 
 class _Rewriter:
-    def __init__(self, builder: Builder, narrowed: Mapping[Op, Narrowing], sizes: Sizes) -> None:
+    def __init__(self, builder: Builder, narrowed: Narrowed, sizes: Sizes) -> None:
         self._builder, self._narrowed, self._sizes = builder, narrowed, sizes
         self._values: dict[Value, Value] = {}  # Old to new.
+        self._windows: dict[Value, Windows] = {}  # What the new form of an old value holds.
         # The new size for each old symbol that a tensor still has in full.
         self._full_sizes: dict[str, Dim] = {name: dims.symbol(name) for name in builder.sources}
         self._emitted: dict[object, Value] = {}  # For merging equal views and size arithmetic.
         self._location = Location()
 
-    def new_value(self, old: Value) -> Value:
+    def run(self, function: Function, start: int, returned: Sequence[Windows]) -> Function:
+        """Rewrite the ops from position `start` on. The builder has those before it."""
+        self._values.update(zip(function.params, self._builder.params, strict=True))
+        for op in function.ops[start:]:
+            self._location, narrowing = op.location, self._narrowed.get(op)
+            if isinstance(narrowing, NarrowedCall):
+                self._rewrite_call(op, narrowing)
+                continue
+            for old, new in zip(op.results, self._new_results(op, narrowing), strict=True):
+                self._record(old, new, narrowing.result if narrowing else {})
+        self._location = function.return_location
+        returns = list(map(self._rows, function.returns, returned))
+        result = self._builder.finish(returns, function.return_location)
+        result.ops = hoist_shape_reads(live_ops(result.ops, returns))
+        return result
+
+    def _new_value(self, old: Value) -> Value:
         return self._values.get(old, old)
 
-    def rewrite(self, op: Op) -> None:
-        self._location = op.location
-        results = self._new_results(op)
-        for old, new in zip(op.results, results, strict=True):
-            self._values[old], cut = new, self._computed(old)
-            shapes = types.shape_of(old.type), types.shape_of(new.type)
-            for axis, (size, new_size) in enumerate(zip(*shapes, strict=False)):
-                if isinstance(size, Sym) and size.name and axis not in cut:
-                    self._full_sizes.setdefault(size.name, new_size)
+    def _record(self, old: Value, new: Value, windows: Windows) -> None:
+        self._values[old], self._windows[old] = new, windows
+        shapes = types.shape_of(old.type), types.shape_of(new.type)
+        for axis, (size, new_size) in enumerate(zip(*shapes, strict=False)):
+            if isinstance(size, Sym) and size.name and axis not in windows:
+                self._full_sizes.setdefault(size.name, new_size)
 
-    def _computed(self, old: Value) -> Windows:
-        """The windows that the new form of `old` holds."""
-        return self._narrowed[old.op].result if old.op and old.op in self._narrowed else {}
+    def _rewrite_call(self, op: Op, call: NarrowedCall) -> None:
+        operands = list(map(self._new_value, op.operands))
+        results = iter(
+            self._builder.emit(op.definition, operands, call.attributes, op.location, like=op)
+        )
+        for old, windows in zip(op.results, call.results, strict=True):
+            if windows is not None:
+                self._record(old, next(results), windows)
 
-    def _new_results(self, op: Op) -> Sequence[Value]:
-        narrowing = self._narrowed.get(op)
-        if narrowing is None and not any(map(self._computed, op.operands)):
-            return self._builder.copy(op, list(map(self.new_value, op.operands)))
+    def _new_results(self, op: Op, narrowing: Narrowing | None) -> Sequence[Value]:
+        if narrowing is None and not any(map(self._windows.get, op.operands)):
+            return self._builder.copy(op, list(map(self._new_value, op.operands)))
         if (values := sizes_read(op)) is not None:
             is_scalar = not types.shape_of(op.results[0].type)
             return [self._size_tensor(list(map(self._full_size, values)), is_scalar)]
@@ -91,15 +112,11 @@ class _Rewriter:
 
     def _select(self, op: Op, selection: Selection, passed_on: Windows) -> Value:
         rows = self._rows(op.operands[0], passed_on | selection.windows)
-        # The op selected all of an axis whose window it passes on, if only by its old size.
-        parts, axes = [], iter(range(types.MAX_RANK))
-        for part in selection.key_within_windows():
-            parts.append(_WHOLE if part is not None and next(axes) in passed_on else part)
-        return self._index(rows, parts, op.location)
+        return self._index(rows, selection.key_within(passed_on), op.location)
 
     def _rows(self, old: Value, wanted: Windows) -> Value:
         """The `wanted` windows of `old`, which are within those that are computed."""
-        value, computed = self.new_value(old), self._computed(old)
+        value, computed = self._new_value(old), self._windows.get(old, {})
         for axis, window in wanted.items():
             if axis not in computed:
                 value = self._cut(value, axis, window)

@@ -12,6 +12,7 @@ only for a tensor with no elements.
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping
 
 import attrs
 
@@ -32,9 +33,9 @@ class Reshape:
 
     operand: Shape
     result: Shape
-    # Whether `operand` has a size in place of a broadcast of that size with others. The two are
-    # equal in any call that succeeds.
-    assumes_equal: bool = False
+    # The sizes that `operand` has in place of a broadcast of them with others, and that broadcast.
+    # The two are equal in any call that succeeds.
+    broadcasts: Mapping[Dim, Dim] = attrs.Factory(dict)
 
 
 def names_in(*sizes: Dim) -> set[str]:
@@ -82,7 +83,7 @@ class Sizes:
         if names := names_in(*sizes):
             self._tables.pinned |= names
 
-    def is_only_source(self, op: Op, size: Dim) -> bool:
+    def is_only_source(self, op: Op | None, size: Dim) -> bool:
         """Whether `size` is read at run time, and can be read only from the result of `op`."""
         name = size.name if isinstance(size, Sym) else None
         return (
@@ -158,16 +159,18 @@ class _Tables:
             return Reshape(operand, result)
         # A broadcast is at least as large as a broadcast of some of its atoms. So if the number of
         # elements is the same with the smaller sizes, then they are equal.
-        smaller = tuple(self._part_of_broadcast(size, wanted) for size in operand)
+        names = sorted(names_in(*operand))
+        parts = {name: self._part_of(dims.symbol(name), wanted) for name in names}
+        smaller = tuple(dims.substitute(size, parts) for size in operand)
         if (result := _complete(smaller, wanted)) is None:
             return None
         if -1 in wanted:  # It would absorb any difference.
             axis = wanted.index(-1)
             if not self._is_required(use.result.shape[axis], result[axis]):
                 return None
-        return Reshape(smaller, result, assumes_equal=True)
+        return Reshape(smaller, result, {part: dims.symbol(name) for name, part in parts.items()})
 
-    def _part_of_broadcast(self, size: Dim, candidates: Shape) -> Dim:
+    def _part_of(self, size: Dim, candidates: Shape) -> Dim:
         """`size`, or if it is a broadcast and no candidate, the first that has only its atoms."""
         if size not in self._atoms or size in candidates:
             return size

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from typing import Any, TypeAlias
 
 import attrs
@@ -135,16 +136,19 @@ class Selection:
     key: tuple[Any, ...]  # One part for each axis of `x`, and None for each new axis.
     windows: Windows  # What it reads of `x`.
 
-    def key_within_windows(self) -> tuple[Any, ...]:
-        """The key that selects the same from `x` once that is cut to the windows."""
-        parts, axis = [], 0
-        for part in self.key:
-            if part is not None:
-                if axis in self.windows:
-                    part = 0 if isinstance(part, int) else slice(None, None, part.step)
-                axis += 1
-            parts.append(part)
-        return tuple(parts)
+    def key_within(self, passed_on: Container[int]) -> list[Any]:
+        """The key that selects the same from `x` once that is cut to the windows.
+
+        The op selects all of each axis in `passed_on`, though perhaps by the size that it had.
+        """
+        key, axes = list(self.key), (at for at, part in enumerate(self.key) if part is not None)
+        for axis, position in enumerate(axes):
+            part = key[position]
+            if axis in self.windows and isinstance(part, int):
+                key[position] = 0
+            elif axis in self.windows or axis in passed_on:
+                key[position] = slice(None, None, None if part.step == 1 else part.step)
+        return key
 
 
 def selection_of(op: Op) -> Selection | None:
