@@ -34,21 +34,21 @@ def test_mapped_axes_keep_slices_apart(case):
     ("name", "indices", "attributes", "key"),
     [
         ("np.take", [np.array([[-1]])], {"axis": -2}, np.s_[:, -1, None, None, :]),
-        ("np.take", [np.array([0, 1])], {"axis": 1}, None),
+        ("np.take", [np.array([0, 1])], {"axis": 1}, np.s_[:, (0, 1), :]),
         ("np.take", [np.array(0)], {}, None),
         ("np.getitem", [np.array(2)], {"key": "None, ..., ?, 1:"}, np.s_[None, :, 2, 1:]),
         ("np.getitem", [np.array(2)], {"key": "?:"}, None),
-        ("np.getitem", [np.array([2])], {"key": "?"}, None),
+        ("np.getitem", [np.array([2])], {"key": "?"}, np.s_[(2,), :, :]),
         ("nn.slice", [], {"starts": (-2,), "ends": (2**63 - 1,), "axes": (1,)}, np.s_[:, -2::1, :]),
         ("nn.slice", [], {"starts": (2,), "ends": (0,), "steps": (-1,)}, None),
     ],
 )
-def test_a_basic_index_selects_what_its_kernel_does(name, indices, attributes, key):
+def test_a_constant_key_selects_what_its_kernel_does(name, indices, attributes, key):
     kernel, operands = KERNELS[name], [floats(3, 4, 5), *indices]
     operand_types = list(map(types.constant_type, operands))
     result = kernel.bind(operand_types, attributes)(*operands)
     use = KernelUse(*kernel.resolve(operand_types, attributes), types.type_of(result), operands)
-    assert kernel.basic_index(use) == key
+    assert kernel.constant_key(use) == key
     if key is not None:
         assert_same([operands[0][key]], [result])
 

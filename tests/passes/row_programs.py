@@ -175,10 +175,14 @@ class RandomProgram:
 
     def _selection(self, x):
         choose, axis = self._random.choice, self._random.choice([1, 1, 1, 1, 0, 2])
-        form = choose(["getitem", "getitem", "take", "slice"])
+        form = choose(["getitem", "getitem", "take", "slice", "array"])
         if form == "take":
-            index = self._constant(choose([0, -1, 2, [0], [[-1]]]))
+            index = self._constant(choose([0, -1, 2, [0], [[-1]], [2, 0], [[-1, -3]], [0, -1]]))
             return self._emit(f"np.take({x}, {index}) {{axis = {axis}}}")
+        if form == "array":
+            key = ", ".join("?" if a == axis else choose([":", ":", "0", "-2:"]) for a in range(3))
+            index = self._constant(choose([[1, 0], [-1], 1, [-2, -1]]))
+            return self._emit(f'np.getitem({x}, {index}) {{key = "{key}"}}')
         if form == "slice":
             start, end = choose([(0, 1), (-1, 2**63 - 1), (-2, 2**31 - 1), (1, 3), (0, -1)])
             bounds = f"starts = [{start}], ends = [{end}], axes = [{axis}]"

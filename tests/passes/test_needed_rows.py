@@ -11,6 +11,7 @@ from mlrt.passes.needed_rows import keep_needed_rows
 from mlrt.passes.rejoin import unsplit
 from mlrt.passes.simplify import simplify
 from tests.frontends.onnx.builders import load, model_of, node, onnxruntime_session
+from tests.frontends.tflite import model_builder as tflite
 from tests.helpers import assert_same, check, floats, function_of, program
 from tests.passes.row_programs import RandomProgram
 
@@ -71,6 +72,7 @@ def test_the_last_layer_runs_on_one_row(select):
     [
         (lambda y: y[:, -3:], 3),
         (lambda y: y[:, 4:12:2], 8),
+        (lambda y: y[:, [3, 0]], 4),
         (lambda y: (y[:, 2], y[:, 5:7]), 5),
         (lambda y: (y[:, -1], y[:, 38]), 2),
         (lambda y: (y[:, 0], y[:, -1]), 40),
@@ -167,6 +169,26 @@ def test_dynamic_quantization_takes_its_range_from_all_rows():
     assert_same([compiled.run_sync(x)["y"]], onnxruntime_session(model).run(None, {"x": x}))
     assert product_rows(compiled) == [None]
     assert ops_named(compiled, "nn.matmul_integer")[0].results[0].type.shape[1] == 1
+
+
+@pytest.mark.parametrize("form", ["float", "int8", "hybrid"])
+def test_a_tflite_classifier_computes_one_row(form, tmp_path):
+    graph, x = tflite.Model().graph(), floats(2, 64, WIDTH)
+    fields, weights = {}, [W]
+    if form != "float":
+        weights = [(W * 100).astype(np.int8), (0.01, 0)]
+    if form == "int8":
+        fields, x = {"dtype": np.int8, "scheme": (0.05, 0)}, (x * 20).astype(np.int8)
+    flat = graph.input(shape=x.shape, **fields)
+    for _ in range(2):
+        flat = graph.op("FULLY_CONNECTED", flat, graph.constant(*weights), -1, **fields)
+    rows = graph.op("RESHAPE", flat, graph.constant(np.int32(x.shape)), **fields)
+    bounds = [graph.constant(np.int32(bound)) for bound in ([0, 0, 0], [0, 1, 0], [1, 1, 1])]
+    masks = {"begin_mask": 5, "end_mask": 5, "shrink_axis_mask": 2}
+    model = graph.returns(graph.op("STRIDED_SLICE", rows, *bounds, **masks, **fields))
+    tflite.compare(model, tmp_path, x, tolerance=1e-4)
+    ops = unsplit(tflite.load(model, tmp_path)._module).functions["main"].ops
+    assert [op.results[0].type.size for op in ops if "matmul" in op.name] == [2 * WIDTH] * 2
 
 
 def test_a_function_takes_one_row_of_a_saved_program(tmp_path):

@@ -112,6 +112,8 @@ class _Rewriter:
 
     def _select(self, op: Op, selection: Selection, passed_on: Windows) -> Value:
         rows = self._rows(op.operands[0], passed_on | selection.windows)
+        if selection.has_arrays:
+            return self._builder.copy(op, [rows, *map(self._new_value, op.operands[1:])])[0]
         return self._index(rows, selection.key_within(passed_on), op.location)
 
     def _rows(self, old: Value, wanted: Windows) -> Value:

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import attrs
 
 from mlrt.ir.graph import Location, Op
-from mlrt_ops.core.axis_maps import KernelUse
+from mlrt_ops.core.axis_maps import ConstantKey, KernelUse
 from mlrt_ops.core.dims import Dim
 from mlrt_ops.core.kernel import Kernel
 from mlrt_ops.core.types import TensorType
@@ -98,11 +98,20 @@ def _if_small(window: Window, size: Dim) -> Window | None:
     return None if is_large or window.length <= 0 else window
 
 
-def _window_of(part: int | slice, size: Dim, location: Location) -> Window | None:
-    """The window that an index or a slice reads from an axis of `size`, if it is worth having."""
+def _window_of(part: int | slice | tuple[int, ...], size: Dim, location: Location) -> Window | None:
+    """The window that a part of a key reads from an axis of `size`, if it is worth having."""
+    if isinstance(part, slice):
+        return _slice_window(part, size)
     if isinstance(part, int):
         window = Window(part, part + 1, location)
-        return _if_small(window, size) if window.fits(size) else None
+    elif min(part) < 0 <= max(part):
+        return None
+    else:  # An anchored window, so that the indices stay as they are.
+        window = Window(min(part), 0) if min(part) < 0 else Window(0, max(part) + 1)
+    return _if_small(window, size) if window.fits(size) else None
+
+
+def _slice_window(part: slice, size: Dim) -> Window | None:
     if part.step is not None and part.step < 0:
         return None
     start, stop = part.start or 0, part.stop
@@ -133,8 +142,13 @@ def kernel_use(op: Op) -> KernelUse | None:
 class Selection:
     """An op that is `x[key]`, for a key of constant indices, slices and new axes."""
 
-    key: tuple[Any, ...]  # One part for each axis of `x`, and None for each new axis.
+    key: ConstantKey
     windows: Windows  # What it reads of `x`.
+
+    @property
+    def has_arrays(self) -> bool:
+        """Whether the key has index arrays. The op then selects from its windows as it is."""
+        return any(isinstance(part, tuple) for part in self.key)
 
     def key_within(self, passed_on: Container[int]) -> list[Any]:
         """The key that selects the same from `x` once that is cut to the windows.
@@ -146,18 +160,23 @@ class Selection:
             part = key[position]
             if axis in self.windows and isinstance(part, int):
                 key[position] = 0
-            elif axis in self.windows or axis in passed_on:
+            elif isinstance(part, slice) and (axis in self.windows or axis in passed_on):
                 key[position] = slice(None, None, None if part.step == 1 else part.step)
         return key
 
 
 def selection_of(op: Op) -> Selection | None:
     """`op` as a selection from its first operand, if it is one."""
-    rule = op.definition.basic_index if isinstance(op.definition, Kernel) else None
+    rule = op.definition.constant_key if isinstance(op.definition, Kernel) else None
     if rule is None or op.fixed_cost or (use := kernel_use(op)) is None:
         return None
     if (key := rule(use)) is None:
         return None
-    parts = zip((part for part in key if part is not None), use.operands[0].shape, strict=True)
-    windows = (_window_of(part, size, op.location) for part, size in parts)
-    return Selection(key, {axis: window for axis, window in enumerate(windows) if window})
+    parts = [part for part in key if part is not None]
+    has_arrays = any(isinstance(part, tuple) for part in parts)
+    windows = {
+        axis: _window_of(part, use.operands[0].shape[axis], op.location)
+        for axis, part in enumerate(parts)
+        if isinstance(part, tuple) or not has_arrays
+    }
+    return Selection(key, {axis: window for axis, window in windows.items() if window})

@@ -56,9 +56,10 @@ class KernelUse:
 
 
 AxisMapRule: TypeAlias = Callable[[KernelUse], list[AxisMap]]  # One map for each data operand.
-# A NumPy key with an int or a slice of ints for each axis, and None for each new axis. The rule
-# returns None if this use of the kernel is no such selection.
-BasicIndexRule: TypeAlias = Callable[[KernelUse], tuple[int | slice | None, ...] | None]
+# A NumPy key with a part for each axis, and None for each new axis. A tuple lists the elements of
+# an index array, whatever its shape.
+ConstantKey: TypeAlias = tuple[int | slice | tuple[int, ...] | None, ...]
+ConstantKeyRule: TypeAlias = Callable[[KernelUse], ConstantKey | None]
 
 
 def right_aligned(rank: int, end: int, excluding: Container[int] = ()) -> AxisMap:

@@ -157,11 +157,18 @@ def is_whole_slice(size: Dim, start: Any, stop: Any, step: Any) -> bool:
     return start in (0, None) and step in (1, None) and to_end
 
 
-def constant_index(index: Dim, size: Dim) -> int | None:
-    """`index` into an axis of `size` as a number, which is -1 for `size - 1`, or else None."""
-    if isinstance(index, int):
-        return index if abs(index) < PAST_THE_END else None
-    return -1 if dims.same(index, size - 1) else None
+def constant_index(index: TensorType, size: Dim) -> int | tuple[int, ...] | None:
+    """The known value of a scalar index into an axis of `size`, or the elements of an array.
+
+    `size - 1` counts as -1. Returns None if an element is known only at run time.
+    """
+    values = [
+        -1 if isinstance(x, Sym) and dims.same(x, size - 1) else x for x in index.values or ()
+    ]
+    known = tuple(value for value in values if isinstance(value, int) and abs(value) < PAST_THE_END)
+    if not known or len(known) < len(values):
+        return None
+    return known if index.rank else known[0]
 
 
 def _offset(size: Dim, bound: Dim | None, default: Dim) -> Dim:

@@ -16,7 +16,7 @@ import numpy as np
 
 from mlrt_ops.core import dims, dtypes, types
 from mlrt_ops.core.attributes import Attributes, Kind, with_defaults
-from mlrt_ops.core.axis_maps import AxisMapRule, BasicIndexRule
+from mlrt_ops.core.axis_maps import AxisMapRule, ConstantKeyRule
 from mlrt_ops.core.dims import UNKNOWN, Dim, Shape
 from mlrt_ops.core.dtypes import Array, DType
 from mlrt_ops.core.gradient_rule import CustomVJP, NotDifferentiable, VJPRule, ZeroGradient
@@ -119,8 +119,8 @@ class Kernel:
     # The attribute that lists a size, a bound or a repeat count for axes of the result. It refers
     # to those in `axes` if the kernel declares that attribute, and otherwise to the last ones.
     size_attribute: str | None = None
-    # The constant key for which the kernel is `x[key]`, where `x` is its first operand.
-    basic_index: BasicIndexRule | None = None
+    # Gives the key for which a use of the kernel is `x[key]` on its first operand, or None.
+    constant_key: ConstantKeyRule | None = None
     # `run` fails for some integer elements, such as a divisor of 0, so no row may be skipped.
     rejects_some_integers: bool = False
 

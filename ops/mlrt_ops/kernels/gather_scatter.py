@@ -9,7 +9,7 @@ import numpy as np
 
 from mlrt_ops.core import axis_maps, dims, index_expr, type_rules
 from mlrt_ops.core.attributes import BOOL, INT, Attributes
-from mlrt_ops.core.axis_maps import AxisMap, KernelUse
+from mlrt_ops.core.axis_maps import AxisMap, ConstantKey, KernelUse
 from mlrt_ops.core.dims import Shape
 from mlrt_ops.core.dtypes import Array, DType
 from mlrt_ops.core.kernel import KernelKind, define, example, tensor_rule
@@ -75,16 +75,18 @@ def _take_axis_map(use: KernelUse) -> list[AxisMap]:
     return [x_map, list(range(axis, axis + index_rank))]
 
 
-def _take_basic_index(use: KernelUse) -> tuple[int | slice | None, ...] | None:
-    """One known index is an integer, and its own axes are new ones."""
+def _take_constant_key(use: KernelUse) -> ConstantKey | None:
+    """A single index is an integer, and its own axes are new ones."""
     x, indices = use.operands
-    if use.attributes["axis"] is None or indices.values is None or len(indices.values) != 1:
+    if use.attributes["axis"] is None:
         return None
     (axis,) = use.axes()
-    if (index := index_expr.constant_index(indices.values[0], x.shape[axis])) is None:
+    if (index := index_expr.constant_index(indices, x.shape[axis])) is None:
         return None
-    whole = (slice(None),)
-    return (*whole * axis, index, *(None,) * indices.rank, *whole * (x.rank - axis - 1))
+    parts: ConstantKey = (index,)
+    if isinstance(index, tuple) and len(index) == 1:
+        parts = (*index, *[None] * indices.rank)
+    return (*[slice(None)] * axis, *parts, *[slice(None)] * (x.rank - axis - 1))
 
 
 define(
@@ -99,7 +101,7 @@ define(
     symbolic_operands=slice(1),
     sweep=Sweep.GATHER,
     axis_map=_take_axis_map,
-    basic_index=_take_basic_index,
+    constant_key=_take_constant_key,
     lowering=lowering.take,
     gradient=gradients.TAKE,
     examples=[example((4, 3), np.array([[0, -1]]), axis=0), example((4, 3), np.int32(7))],

@@ -15,7 +15,7 @@ import numpy as np
 
 from mlrt_ops.core import axis_maps, dims, dtypes, index_expr, type_rules, types
 from mlrt_ops.core.attributes import STRING, Attributes, one_of
-from mlrt_ops.core.axis_maps import AxisMap, KernelUse
+from mlrt_ops.core.axis_maps import AxisMap, ConstantKey, KernelUse
 from mlrt_ops.core.dims import Dim, Shape
 from mlrt_ops.core.dtypes import Array, DType
 from mlrt_ops.core.kernel import KernelKind, define, example, tensor_rule
@@ -159,20 +159,20 @@ def _selection_axis_maps(use: KernelUse, first_index: int) -> list[AxisMap]:
     return [x_map, *index_maps]
 
 
-def _getitem_basic_index(use: KernelUse) -> tuple[int | slice | None, ...] | None:
-    """The key without `...`, if its only holes are scalar indices whose values are known."""
+def _getitem_constant_key(use: KernelUse) -> ConstantKey | None:
+    """The key without `...`, if its only holes are indices whose elements are known."""
     x, *indices = use.operands
     key = index_expr.parse(use.attributes["key"])
-    if key.count(index_expr.HOLE) != len(indices) or any(i.rank or not i.values for i in indices):
+    if key.count(index_expr.HOLE) != len(indices) or not all(index.values for index in indices):
         return None
     position = key.index(...) if ... in key else len(key)
     whole = [slice(None)] * (x.rank - (len(key) - key.count(None) - key.count(...)))
     parts = [*key[:position], *whole, *key[position + 1 :]]
-    values = (value for index in indices for value in index.values or ())
+    remaining = iter(indices)
     positions = (position for position, part in enumerate(parts) if part is not None)
     for position, size in zip(positions, x.shape, strict=True):
         if parts[position] == index_expr.HOLE:
-            parts[position] = index_expr.constant_index(next(values), size)
+            parts[position] = index_expr.constant_index(next(remaining), size)
             if parts[position] is None:
                 return None
     return tuple(parts)
@@ -191,7 +191,7 @@ GETITEM = define(
     symbolic_operands=slice(1),
     shape_operands=slice(1, None),
     axis_map=lambda use: _selection_axis_maps(use, 1),
-    basic_index=_getitem_basic_index,
+    constant_key=_getitem_constant_key,
     copies_elements=True,
     lowering=lowering.getitem,
     gradient=gradients.GETITEM,

@@ -9,7 +9,7 @@ import numpy as np
 
 from mlrt_ops.core import axis_maps, dims, index_expr
 from mlrt_ops.core.attributes import SIZES
-from mlrt_ops.core.axis_maps import AxisMap, KernelUse
+from mlrt_ops.core.axis_maps import AxisMap, ConstantKey, KernelUse
 from mlrt_ops.core.dims import UNKNOWN, Dim, Shape
 from mlrt_ops.core.dtypes import Array
 from mlrt_ops.core.kernel import KernelKind, define, example, tensor_rule
@@ -60,7 +60,7 @@ def _slice_axis_map(use: KernelUse) -> list[AxisMap]:
     return [axis_maps.right_aligned(use.first_operand_rank, use.first_operand_rank, cut_axes)]
 
 
-def _slice_basic_index(use: KernelUse) -> tuple[int | slice | None, ...] | None:
+def _slice_constant_key(use: KernelUse) -> ConstantKey | None:
     """The slices, if each takes a whole axis or goes forwards between constant bounds."""
     shape = use.operands[0].shape
     if (sliced := sliced_axes(len(shape), **use.attributes)) is None:
@@ -86,7 +86,7 @@ SLICE = define(
     aliases=True,
     symbolic_operands=slice(1),
     axis_map=_slice_axis_map,
-    basic_index=_slice_basic_index,
+    constant_key=_slice_constant_key,
     size_attribute="ends",
     lowering=lowering.strided_slice,
     gradient=gradients.SLICE,
