@@ -9,6 +9,7 @@ ALL = [
     "new_shapes",
     "masks",
     "decoders",
+    "needed_rows",
     "processes",
     "peak_memory",
     "batching",

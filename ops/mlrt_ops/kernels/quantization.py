@@ -306,6 +306,12 @@ def _extent(x: Array, axis: tuple[int, ...] | None) -> Array:
     return np.array(ends, type_rules.require_one_float(x.dtype))
 
 
+def _extent_axis_map(use: KernelUse) -> list[AxisMap]:
+    """The axes that are not reduced follow the one that holds the two ends."""
+    reduced = use.axes()
+    return [[None if axis in reduced else axis + 1 for axis in range(use.first_operand_rank)]]
+
+
 EXTENT = define(
     "nn.extent",
     kind=KernelKind.REDUCTION,
@@ -313,6 +319,7 @@ EXTENT = define(
     type_rule=tensor_rule(_extent_shape, type_rules.require_one_float),
     attributes={"axis": INTS(None)},
     work=per_operand(2),
+    axis_map=_extent_axis_map,
     lowering=lowering.extent,
     gradient=_NO_GRADIENT,
     examples=[example((2, 0)), example((2, 3, 4), axis=[1, -1])],
