@@ -10,7 +10,7 @@ from mlrt_ops.core.scalar_expr import Expr, Unsupported
 from mlrt_ops.core.symbolic import is_symbolic, same
 from mlrt_ops.cpu.commands import Access, Command, CommandList
 from mlrt_ops.cpu.elementwise import NS_PER_BYTE, compute
-from mlrt_ops.cpu.microkernels import TRANSPOSE_BLOCK, TransposeKernel
+from mlrt_ops.cpu.microkernels import TRANSPOSE_BLOCK, InterleaveKernel, TransposeKernel
 from mlrt_ops.lowering.errors import NotNative
 from mlrt_ops.lowering.views import View
 
@@ -58,22 +58,37 @@ def _contiguous_axis(x: View) -> int | None:
     return None
 
 
+def _interleaved_axis(x: View, row_axis: int) -> int | None:
+    """The short axis of 4-byte elements that exactly fills each step of `row_axis`, if any."""
+    for axis, size in enumerate(x.shape):
+        is_short = not is_symbolic(size) and 1 < size < TRANSPOSE_BLOCK
+        if is_short and same(x.strides[axis], 4) and same(x.strides[row_axis], 4 * size):
+            return axis
+    return None
+
+
 def _try_transpose(commands: CommandList, source: View, target: View) -> bool:
     """Emits a blocked transpose, if the two views are contiguous along different axes."""
     if source.dtype.itemsize != 4:
         return False
     row_axis, column_axis = _contiguous_axis(source), _contiguous_axis(target)
+    microkernel: TransposeKernel | InterleaveKernel = TransposeKernel()
+    if row_axis is not None and column_axis is None:
+        column_axis = _interleaved_axis(target, row_axis)
+        if column_axis is not None:
+            microkernel = InterleaveKernel(target.shape[column_axis])
     if row_axis is None or column_axis is None or row_axis == column_axis:
         return False
+    is_interleaved = isinstance(microkernel, InterleaveKernel)  # Its rows cannot be in scratch.
     inner = [row_axis, column_axis]
     order = [*(axis for axis in target.order if axis not in inner), *inner]
     source, target = source.transpose(order), target.transpose(order)
     commands.add(
         Command(
-            TransposeKernel(),
+            microkernel,
             target.shape[:-1],
             target.shape[-1],
-            [Access(source, "any"), Access(target, "element")],
+            [Access(source, "any"), Access(target, "any" if is_interleaved else "element")],
             target.size * 8 * NS_PER_BYTE,  # Four bytes are read, and four written.
             row_multiple=_LINE_ELEMENTS,
             column_multiple=_LINE_ELEMENTS,

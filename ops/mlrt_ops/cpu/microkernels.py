@@ -248,6 +248,13 @@ class TransposeKernel:
 
 
 @attrs.frozen
+class InterleaveKernel:
+    """A `TransposeKernel` for a few columns, such as an image's colours, into a dense target."""
+
+    columns: int
+
+
+@attrs.frozen
 class PackKernel:
     """Copies float32 matrices to the panels of a GEMM, and pads the last panel with zeros."""
 
@@ -278,6 +285,7 @@ Microkernel: TypeAlias = (
     | StencilKernel
     | WinogradKernel
     | TransposeKernel
+    | InterleaveKernel
     | PackKernel
     | GatherKernel
     | RoundBlocksKernel

@@ -75,6 +75,14 @@ def test_an_infinite_weight_meets_the_zeros_of_the_padding(threads):
     check_fenced(threads, "nn.conv", floats(1, 4, 5, 6), weights, groups=4, pads=[1, 1, 1, 1])
 
 
+@pytest.mark.parametrize("channels", [2, 3, 7])
+def test_a_few_planes_are_interleaved(threads, channels):
+    for pads in ([0, 0, 0, 0], [1, 2, 0, 1]):
+        check_fenced(
+            threads, "nn.conv", floats(2, channels, 5, 21), floats(9, channels, 3, 3), pads=pads
+        )
+
+
 def convolve(x, filters, taps=1, groups=1):
     shape = (filters, x.shape[1] // groups, taps, taps)
     weights = np.random.default_rng(0).standard_normal(shape, np.float32) / 8

@@ -1,4 +1,4 @@
-"""Generates the microkernels that only move elements: transpose, pack and gather."""
+"""Generates the microkernels that only move elements: transpose, interleave, pack and gather."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from mlrt_ops.cpu.llvm import primitives
 from mlrt_ops.cpu.llvm.builder import I32, I64, FunctionBuilder, Int, RecordPointer, Value
 from mlrt_ops.cpu.llvm.microkernel_abi import MicrokernelModule
 from mlrt_ops.cpu.microkernels import TRANSPOSE_BLOCK as BLOCK
-from mlrt_ops.cpu.microkernels import GatherKernel, PackKernel
+from mlrt_ops.cpu.microkernels import GatherKernel, InterleaveKernel, PackKernel
 
 
 def _transpose_registers(fn: FunctionBuilder, vectors: list[Value]) -> list[Value]:
@@ -54,6 +54,30 @@ def generate_transpose() -> ir.Module:
                 square = [fn.load(corner + source.column_stride * i, vector) for i in range(BLOCK)]
                 for i, line in enumerate(_transpose_registers(fn, square)):
                     fn.store(target.row(row + i) + column * 4, line)
+    return module.finish()
+
+
+def generate_interleave(kernel: InterleaveKernel) -> ir.Module:
+    """The module of an `InterleaveKernel`, which shuffles `BLOCK` rows at a time."""
+    module = MicrokernelModule(2)
+    fn, (source, target), rows, count = module.fn, module.arrays, module.rows, kernel.columns
+
+    def move(row: Int, height: int) -> None:
+        """Loads each column's part of `height` rows, and stores those rows."""
+        size, vector = height * count, ir.VectorType(ir.FloatType(), height)
+        result = ir.VectorType(ir.FloatType(), size)(None)
+        for column in range(count):
+            part = fn.load(source.start + row * 4 + source.column_stride * column, vector)
+            spread = fn.shuffle(part, [i // count for i in range(size)])
+            lanes = [i + size * (i % count == column) for i in range(size)]
+            result = fn.ir.shuffle_vector(result, spread, ir.VectorType(I32, size)(lanes))
+        fn.store(target.start + row * (4 * count), result)
+
+    whole = rows - rows % BLOCK
+    with fn.range(0, whole, BLOCK) as row:
+        move(row, BLOCK)
+    with fn.range(whole, rows) as row:
+        move(row, 1)
     return module.finish()
 
 

@@ -17,6 +17,7 @@ from mlrt_ops.cpu.microkernels import (
     ElementwiseKernel,
     GatherKernel,
     GemmKernel,
+    InterleaveKernel,
     Microkernel,
     NarrowGemmKernel,
     PackKernel,
@@ -80,6 +81,8 @@ def generate_microkernel(kernel: Microkernel) -> Any:
         return (planar_stencil if kernel.is_planar else stencil).generate(kernel)
     if isinstance(kernel, WinogradKernel):
         return winograd.generate(kernel)
+    if isinstance(kernel, InterleaveKernel):
+        return data_movement.generate_interleave(kernel)
     if isinstance(kernel, PackKernel):
         return data_movement.generate_pack(kernel)
     if isinstance(kernel, GatherKernel):
