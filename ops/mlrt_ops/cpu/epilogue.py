@@ -49,13 +49,13 @@ class _Merged:
     ns: float
     steps: list[_Step] = attrs.Factory(list)
 
-    def build(self) -> Command:
+    def build(self, has_epilogue: bool) -> Command:
         command = self.command
         inputs = [_with_rows(x, command.rows, self.rows) for x in command.inputs]
         microkernel, params = command.microkernel, command.params
-        if self.steps:
+        if has_epilogue:
             assert isinstance(microkernel, GemmKernel | StencilKernel | WinogradKernel)
-            table = _constant_table(self.steps, command.columns)
+            table = _constant_table(self.steps, command.columns if self.steps else 1)
             residuals = [x for _, x in self.steps if isinstance(x, Access)]
             constants = Access(table.index(0, 0).broadcast((*self.rows, table.shape[1])), "any")
             inputs += constants, residuals[0].copy() if residuals else constants.copy()
@@ -88,7 +88,7 @@ def merge(steps: Sequence[Step], users: Mapping[Buffer, int], saves_memory: bool
     result: list[Step] = []
     writers: dict[Buffer, _Merged] = {}  # Of the buffers that have just one reader.
     last_writes: dict[Buffer, int] = {}
-    changed: dict[int, _Merged] = {}
+    commands: list[_Merged] = []
     for step in steps:
         if not isinstance(step, Command):
             writers.clear()
@@ -99,18 +99,31 @@ def merge(steps: Sequence[Step], users: Mapping[Buffer, int], saves_memory: bool
             rows = step.rows if step.stored_image is None else (math.prod(step.stored_image),)
             merged = _Merged(step, len(result), step.output, rows, step.ns)
             result.append(step)
+            commands.append(merged)
             if saves_memory:
                 writers.clear()
-        else:
-            changed[merged.position] = merged
         buffer = step.output.buffer
         last_writes[buffer] = max(merged.position, last_writes.get(buffer, 0))
         is_private = users[buffer] == 2 and buffer.is_temporary and not buffer.loop_carried
         if is_private and not (step.runs_alone or step.overwrites):
             writers[buffer] = merged
-    for position, merged in changed.items():
-        result[position] = merged.build()
+    _rebuild(commands, result)
     return result
+
+
+def _rebuild(commands: Sequence[_Merged], result: list[Step]) -> None:
+    """Replaces each command in `result` that has changed.
+
+    A command gets an empty epilogue if it can then share another's microkernel.
+    """
+    with_epilogue = {merged.command.microkernel for merged in commands if merged.steps}
+    for merged in commands:
+        command = merged.command
+        # A last axis of 1 keeps apart rows with different weights, and a new command would lose it.
+        is_free = not (command.runs_alone or (len(command.rows) > 1 and same(command.rows[-1], 1)))
+        has_epilogue = is_free and command.microkernel in with_epilogue
+        if has_epilogue or merged.output is not command.output:
+            result[merged.position] = merged.build(has_epilogue or bool(merged.steps))
 
 
 def _try_merge(
@@ -209,8 +222,8 @@ def _is_valid(steps: Sequence[_Step]) -> bool:
 
 def _constant_table(steps: Sequence[_Step], columns: int) -> View:
     """A row of constants for each step. Equal tables share one copy, as packed weights do."""
-    table = np.zeros((len(steps), columns + -columns % _TABLE_PADDING), F32)
-    for row, (_, operand) in zip(table, steps, strict=True):
+    table = np.zeros((max(1, len(steps)), columns + -columns % _TABLE_PADDING), F32)
+    for row, (_, operand) in zip(table, steps, strict=False):
         if not isinstance(operand, Access):
             row[:columns] = operand
     view = View.of(table)

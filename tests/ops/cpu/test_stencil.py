@@ -7,7 +7,7 @@ import pytest
 
 import mlrt
 from mlrt_ops.cpu import bands, epilogue, microkernels
-from mlrt_ops.cpu.commands import Command
+from mlrt_ops.cpu.encoding import EpilogueParams
 from mlrt_ops.kernels import KERNELS
 from tests.helpers import floats
 from tests.ops.cpu.common import fenced, native
@@ -113,6 +113,11 @@ def winograd_residual(x):
     return np.concatenate([convolve(y, 24, 3) + x, y], 1)
 
 
+def groups_of_one_pixel(x):
+    y = np.maximum(convolve(x, 48), 0).max((0, 2, 3), keepdims=True)
+    return convolve(y, 96, groups=2)  # It could share the first one's microkernel.
+
+
 def not_chains(x):
     y = convolve(x, 21)
     y = convolve(y * y, 21)
@@ -123,11 +128,17 @@ def not_chains(x):
 @pytest.mark.usefixtures("unit")
 @pytest.mark.parametrize(
     ("function", "epilogues"),
-    [(inverted_residual, 4), (joined_and_padded, 4), (winograd_residual, 3), (not_chains, 0)],
+    [
+        (inverted_residual, 4),
+        (joined_and_padded, 4),
+        (winograd_residual, 3),
+        (groups_of_one_pixel, 1),
+        (not_chains, 0),
+    ],
 )
 def test_merging_commands_changes_no_value(monkeypatch, function, epilogues):
     x, merge, merged = floats(2, 9, 11, 53), epilogue.merge, []
-    x[1, 2, 3, 4] = 0 if function is winograd_residual else np.nan
+    x[1, 2, 3, 4] = 0 if function in (winograd_residual, groups_of_one_pixel) else np.nan
 
     def run(replacement):
         monkeypatch.setattr(epilogue, "merge", replacement)
@@ -140,8 +151,8 @@ def test_merging_commands_changes_no_value(monkeypatch, function, epilogues):
     got = run(recording)
     np.testing.assert_array_equal(got, run(lambda steps, *_: steps))
     np.testing.assert_allclose(got, function(x), 1e-4, 1e-4)
-    kernels = [step.microkernel for step in merged if isinstance(step, Command)]
-    assert sum(getattr(kernel, "has_epilogue", False) for kernel in kernels) == epilogues
+    commands = [step for step in merged if getattr(step.microkernel, "has_epilogue", False)]
+    assert sum(EpilogueParams(*command.params[:2]).steps > 0 for command in commands) == epilogues
 
 
 def pooled(x):
