@@ -9,6 +9,7 @@ import llvmlite.binding as llvm
 import numpy as np
 import pytest
 
+from mlrt_ops.core.dtypes import F32
 from mlrt_ops.cpu import gemm, microkernels, narrow_matmul
 from mlrt_ops.cpu.llvm import code_cache, driver, jit, library
 from mlrt_ops.cpu.microkernels import WeightFormat
@@ -134,6 +135,9 @@ def test_microkernels_compile_for_other_processors(triple, cpu, unit, monkeypatc
             "block_gemm", WeightFormat(4, None, np.dtype("f2")), 64, 32
         ),
         microkernels.RoundBlocksKernel(32),
+        microkernels.StencilKernel("depthwise", F32, F32, unit[0], 8, 3, 1, 1, has_epilogue=True),
+        microkernels.StencilKernel("max", F32, F32, unit[0], 1, 3, 2, 1, is_planar=True),
+        microkernels.WinogradKernel("output", unit[0]),
     ]
     for module in (driver.generate(), *map(library.generate_microkernel, kernels)):
         code = jit.compile(module, machine)
