@@ -1,19 +1,27 @@
-"""MiniLM with 8-bit and 4-bit weights, beside onnxruntime: speed and accuracy."""
+"""MiniLM with 8-bit and 4-bit weights, and models in QDQ form: speed and accuracy.
+
+ResNet-50 is exported from PyTorch, and kept in MLRT_EXPORTS if that is set.
+"""
 
 from __future__ import annotations
 
 import tempfile
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
+from onnxruntime import quantization
 
 import mlrt
-from benchmarks import harness
+from benchmarks import harness, peak_memory, peers
+from tests.frontends.onnx import large_models
 
 BLOCK = 32  # The 4-bit weights that share a scale.
+# A peer may round differently or saturate, so this shows only that both sides ran the same model.
+_MIN_CORRELATION = 0.8
 
 
 def agreement(path: str) -> None:
@@ -88,9 +96,60 @@ def speed(name: str, path: str, lengths: list[int]) -> None:
     print(f"{name}: {np.sqrt(errors[0] / errors[1]):.2f} times onnxruntime's error")
 
 
+def in_qdq_form(source: Path, feed: dict[str, np.ndarray], folder: str, **options: Any) -> Path:
+    """Quantize a model statically. Calibrating on noise spoils its accuracy, but not its speed."""
+
+    class Reader(quantization.CalibrationDataReader):
+        feeds = iter([feed])
+
+        def get_next(self) -> dict[str, np.ndarray] | None:
+            return next(self.feeds, None)
+
+    quantization.quantize_static(source, path := Path(folder) / "qdq.onnx", Reader(), **options)
+    return path
+
+
+def qdq_speed(name: str, path: Path, feed: dict[str, np.ndarray]) -> None:
+    loaded = mlrt.load(path)
+    for threads in (1, 2):
+        others = peers.all_for(path, feed, threads)
+        with harness.on_workers(loaded, threads) as program:
+            (got,), (want,) = program.run_sync(feed).values(), others["onnxruntime"]()
+            assert np.corrcoef(got.ravel(), want.ravel())[0, 1] > _MIN_CORRELATION, name
+            ours, *theirs = harness.compare(
+                partial(program.run_sync, feed),
+                *others.values(),
+                repeat=3,
+                settle_s=harness.SETTLE_S * (threads > 1),
+            )
+        best, peer = min(zip(theirs, others, strict=True))
+        harness.report(f"{name}, {threads} thread{'s' * (threads > 1)}", ours, peer, best)
+
+
+def qdq_models(folder: str) -> None:
+    """Time MiniLM, and ResNet-50 with two of the settings of onnxruntime's quantizer."""
+    unsigned = {"activation_type": quantization.QuantType.QUInt8}
+    feed = harness.minilm_inputs(1, 128)
+    products = {"op_types_to_quantize": ["MatMul"], **unsigned}
+    path = in_qdq_form(Path(harness.minilm_path()), feed, folder, **products)
+    qdq_speed("MiniLM QDQ, 1x128", path, feed)
+    try:
+        resnet = peak_memory.resnet(Path(folder))
+    except ImportError as error:
+        print(f"ResNet-50 is left out: {error}")
+        return
+    feed = {"pixel_values": large_models.noise(1, 3, 224, 224)}
+    for name, options in {
+        "int8": {},
+        "uint8 per channel": {"per_channel": True, **unsigned},
+    }.items():
+        qdq_speed(f"ResNet-50 QDQ, {name}", in_qdq_form(resnet, feed, folder, **options), feed)
+
+
 if __name__ == "__main__":
     speed("int8", harness.minilm_path("model_quantized"), [4, 16, 67, 128])
     with tempfile.TemporaryDirectory() as temporary:
         for level in (0, 4):
             speed(f"4-bit, accuracy level {level}", with_4_bit_weights(temporary, level), [16, 128])
+        qdq_models(temporary)
     agreement(harness.minilm_path("model_quantized"))
