@@ -121,7 +121,7 @@ def test_cheap_values_are_evicted_before_expensive_ones():
 
 def test_a_small_view_holds_all_that_it_is_a_view_of():
     def f(x):
-        columns = [np.cumsum(x + n, 0)[:, n] for n in range(4)]
+        columns = [np.cumsum(x + n, 1)[:, n] for n in range(4)]  # Each needs a whole scan.
         return np.stack(columns)
 
     assert lowest_peak(mlrt.trace(f, X)) > 4 * ACTIVATION
