@@ -210,8 +210,7 @@ def product_of(name, x, *constants, **attributes):
     emitter = CpuEmitter()
     views = *operand_views([x]), *map(View.of, constants)
     emitter.output(lower_kernel(emitter, name, *views, **attributes), 1)
-    (command,) = [step for step in emitter.finish().steps if step.is_contraction]
-    return command
+    return max(emitter.finish().steps, key=lambda step: step.reused_bytes)
 
 
 @pytest.mark.parametrize("bits", [4, 8, 16])
