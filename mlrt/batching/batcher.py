@@ -77,6 +77,8 @@ class Batcher:
         self.queues: dict[Hashable, Any] = {}  # The module `batch_queue` manages these.
         # By `SharedWeights`. They outlive the queues, and the module `pass_queue` manages them.
         self.last_passes: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        self.sharing = 0  # The requests that are running with shared passes.
+        self.largest_pass = 0  # In bytes of weights, so far.
         self.padding_checker = padding.PaddingChecker()
         self.requests = self.batches = self.failed_batches = 0
         self.copies: Tally = {}  # The batchers of this op's copies in traced code.

@@ -31,20 +31,26 @@ if TYPE_CHECKING:
     from mlrt_ops.cpu.shared_passes import Participant
 
 _FULL_ROWS = 192  # By then, reading the weights is a small part of a product's time.
-# The wait for members to come back ends after this share of a batch's time with no arrival,
+# The wait for members to come back ends after this share of a batch's time with no request in sight,
 _PATIENCE = 1 / 8
 _MAX_WAIT = 1 / 2  # and after this share in any case. Either is at least `max_delay`.
+# Reading fewer bytes of weights takes less time than meeting the other calls does. It is done only
+# if they are a good part of the function's largest pass.
+_MIN_BYTES, _GOOD_PART = 4 << 20, 1 / 16
 
 
 def run_sharing(call: CallContext, batcher: Batcher, frame: Callable[[], Frame]) -> Frame:
     """A frame that runs a request's `frame`, whose native plans then share their passes."""
     request = _SharingRequest(batcher)
     call.sharers.append(request)
+    with batcher.lock:
+        batcher.sharing += 1
     try:
         return (yield frame())
     finally:
         call.sharers.remove(request)
         with batcher.lock:
+            batcher.sharing -= 1
             batcher.batches += not request.is_counted
 
 
@@ -58,6 +64,10 @@ class _SharingRequest:
     def share(
         self, call: CallContext, participant: Participant, run_alone: Callable[[], Frame]
     ) -> Frame:
+        weights = participant.run.weights
+        if weights.size < min(_MIN_BYTES, self._batcher.largest_pass * _GOOD_PART):
+            return (yield from run_alone())
+        self._batcher.largest_pass = max(self._batcher.largest_pass, weights.size)
         work = _Pass(self, participant)
 
         def run_unless_begun() -> Frame:
@@ -65,7 +75,7 @@ class _SharingRequest:
                 raise NativeFailure(FailureKind.HAND_BACK, "its batch failed halfway")
             return run_alone()
 
-        member, weights = Member(call, work), participant.run.weights
+        member = Member(call, work)
         if status := (
             yield from take_turn(_PassQueue, self._batcher, weights, member, run_unless_begun)
         ):
@@ -107,19 +117,20 @@ class _PassQueue(BatchQueue[_Pass]):
 
     def enter(self, member: Member[_Pass]) -> bool:
         last = self._last
-        if self._wait_left_s() <= 0:
+        if self._wait_left_s(entering=True) <= 0:
             last.expected = 0
         last.last_event = last.clock()
         return super().enter(member)
 
-    def _wait_left_s(self) -> float:
+    def _wait_left_s(self, entering: bool = False) -> float:
         """Return how much longer to wait for the members of the last batch to come back."""
         last, max_delay = self._last, self._batcher.max_delay
         if not max_delay:
             return 0
         quiet_until = last.last_event + max(max_delay, last.duration_s * _PATIENCE)
         limit = last.ended + max(max_delay, last.duration_s * _MAX_WAIT)
-        return min(quiet_until, limit) - last.clock()
+        is_one_coming = self._batcher.sharing > len(self._waiting) + entering
+        return (limit if is_one_coming else min(quiet_until, limit)) - last.clock()
 
     def _is_idle(self) -> bool:
         return super()._is_idle() and self._last.expected <= 1

@@ -116,6 +116,7 @@ class SharedWeights:
 
     def __init__(self, commands: Sequence[Command], stage_ns: Sequence[float]) -> None:
         self._products = list(map(_Product, commands, stage_ns))
+        self.size = sum(command.reused_bytes for command in commands)  # In bytes.
         self._last_stage_ns = stage_ns[-1]
         self._templates: LruCache[SizeProgram] = LruCache()
 
