@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from mlrt_ops.cpu.shared_passes import Participant
 
 _FULL_ROWS = 192  # By then, reading the weights is a small part of a product's time.
-# The wait for members to come back ends after this share of a batch's time with no request in sight,
+# The wait for members to come back ends after this share of a batch's time with none in sight,
 _PATIENCE = 1 / 8
 _MAX_WAIT = 1 / 2  # and after this share in any case. Either is at least `max_delay`.
 # Reading fewer bytes of weights takes less time than meeting the other calls does. It is done only
