@@ -18,6 +18,7 @@ import mlrt.testing
 from mlrt.api.runtime import with_engine
 from mlrt.execution.item_buffer import CAPACITY
 from mlrt.runtime.engine import Engine
+from tests.faults import handling
 
 INT = mlrt.TensorSpec((), "int64")
 ENDLESS = 2**62
@@ -439,7 +440,11 @@ def test_ctrl_c_while_waiting_for_an_item_ends_the_call():
         await trio.sleep_forever()
 
     program = with_engine(counter(kernel(interrupt)), engine)
-    with pytest.raises(KeyboardInterrupt), program.stream_sync(1) as items:
+    with (
+        handling(signal.SIGINT, signal.default_int_handler),  # A background job ignores it.
+        pytest.raises(KeyboardInterrupt),
+        program.stream_sync(1) as items,
+    ):
         next(items)
     assert not engine.calls
 
