@@ -96,7 +96,10 @@ class GeneratorControlWriter(ControlWriter):
                 with source.block("try"):
                     source.line(f"{carried}c, = {inline_form}(call, {budget_ns}, {carried})")
                 with source.block(f"except {source.refer(NeedsScheduler)} as gave_up"):
-                    source.line("if gave_up.wasted and not gave_up.planning: n = -1")
+                    # A trip that appends in place and then starts again has to copy its cache.
+                    grows = body.name in self._globals.plan.code.appends.bodies
+                    unless_planning = "" if grows else " and not gave_up.planning"
+                    source.line(f"if gave_up.wasted{unless_planning}: n = -1")
                 with source.block("else"):
                     source.line("n += 1")
                     source.line(f"if not n % {_INLINE_TRIPS_PER_YIELD}: yield {back_edge}")

@@ -115,7 +115,7 @@ def test_other_ways_to_append_are_in_place(stores, body, rank):
     x, loop = np.ones((2,) * rank, np.float32), lambda x, trips: repeat_body(body, x, trips)
     program = mlrt.trace(loop, mlrt.TensorSpec(("n", 2)[:rank], "float32"), np.int64(0))
     np.testing.assert_allclose(program(x, 60)["output_0"], loop(x, 60), rtol=1e-5)
-    assert 1 <= len(stores) <= 20
+    assert 1 <= len(stores) <= 30  # Copying at every trip would make 60 or more.
 
 
 def test_a_short_body_with_independent_caches_appends_in_place(stores):
