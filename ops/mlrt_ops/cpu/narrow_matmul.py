@@ -278,11 +278,11 @@ def _microkernel_for(
         spare = tile_vectors + 4  # It holds two steps at once.
     rows = min(_MAX_TILE_ROWS, (unit.registers - spare - tile_vectors) // tile_vectors)
     return NarrowGemmKernel(
-        mode,
-        I32 if sums_in_int32 else F32,
-        rows,
-        tile_vectors,
-        unit.lanes,
+        mode=mode,
+        dtype=I32 if sums_in_int32 else F32,
+        tile_rows=rows,
+        tile_vectors=tile_vectors,
+        lanes=unit.lanes,
         weights=weights,
         unit=unit,
         panel_vectors=panel_vectors,
