@@ -183,8 +183,9 @@ class NativeRegion:
     def first_op(self) -> Op | None:
         return self._ops[0] if self._ops else None
 
-    def count_layers(self) -> int:
-        """Return how many of its ops, and of its callees', multiply with constant weights."""
+    @functools.cached_property
+    def layer_count(self) -> int:
+        """How many of its ops, and of its callees', multiply with constant weights."""
         ops = self._ops or self._code.module.functions[self._function_name].ops
         callee_ops = (op for function in self._code.callees_of(ops) for op in function.ops)
         return count_layers(itertools.chain(ops, callee_ops))
@@ -355,7 +356,7 @@ class NativeRegion:
         return why_unprofitable(
             commands,
             specializer.kernel_runs * trips,
-            self.count_layers(),
+            self.layer_count,
             lambda: specializer.numpy_ns() * trips,
         )
 

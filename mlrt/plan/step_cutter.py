@@ -41,7 +41,7 @@ def region_attempt(
     region: NativeRegion, work_ps: Dim, dependence: DataDependence
 ) -> RegionAttempt | None:
     """Return the region with its guard, or None if its declared shapes make it too small."""
-    min_work_ns = thresholds.min_region_work_ns(region.op_count, region.count_layers())
+    min_work_ns = thresholds.min_region_work_ns(region.op_count, region.layer_count)
     if isinstance(work_ps, int) and work_ps // 1000 < min_work_ns:
         return None
     counts = [position for position, x in enumerate(region.inputs) if dependence.is_count(x)]

@@ -80,7 +80,10 @@ def _convolve_int16(
     shape: Sizes,
     zero_points: ZeroPoints,
 ) -> View:
-    """The copy that pads the image also subtracts its zero point, so the padding is 0."""
+    """Convolves with operands widened to int16, for the cases that byte kernels do not cover.
+
+    The copy that pads the image also subtracts its zero point, so the padding is 0.
+    """
     image, zero = nhwc.channels_last(x), nhwc.channels_last(zero_points.x.broadcast(x.shape))
     filters = shape[1] // groups
 

@@ -13,6 +13,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import attrs
 
+from mlrt_ops.core.dims import ceil_div
 from mlrt_ops.core.symbolic import all_same, same
 from mlrt_ops.cpu.arena import CACHE_LINE
 from mlrt_ops.cpu.microkernels import ElementwiseKernel, GatherKernel, GemmKernel, Microkernel
@@ -57,7 +58,7 @@ class Access:
 
     def with_dense_rows(self, rows: int) -> Access:
         """The same access to one axis of rows in a new temporary, each on a cache line."""
-        other, lines = self.copy(), -(-self.columns * self.itemsize // CACHE_LINE)
+        other, lines = self.copy(), ceil_div(self.columns * self.itemsize, CACHE_LINE)
         pitch = (lines | 1) * CACHE_LINE  # With an odd number, rows compete for no cache set.
         other.buffer, other.offset, other.row_strides = Buffer(rows * pitch), 0, (pitch,)
         other.column_stride = self.itemsize if self.columns > 1 else 0

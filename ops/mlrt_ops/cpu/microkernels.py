@@ -273,7 +273,10 @@ class GatherKernel:
 
 @attrs.frozen
 class StageKernel:
-    """Runs a stage of each of several calls, and copies the rows of shared products."""
+    """Runs each merged call's own work between two shared matmuls. See `shared_passes`.
+
+    It also copies each call's rows out of the earlier matmul's result, and into the next's input.
+    """
 
     results: int  # The arrays to copy from the product before the stage,
     operands: int  # and to the one after it.

@@ -229,7 +229,7 @@ class SharedRun:
     def run_alone(
         self, launch: Callable[..., object], arrays: Sequence[Array]
     ) -> Generator[int, None, None]:
-        """Launches each segment, after yielding its time."""
+        """Runs this part without other calls, yielding each segment's cost to the scheduler."""
         for segment in self.segments:
             yield int(segment.ns)
             launch(segment, arrays)

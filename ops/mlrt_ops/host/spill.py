@@ -117,7 +117,7 @@ def _folders() -> list[str]:
 
 
 def _check_room(folder: str, length: int) -> None:
-    """Raises `OSError` unless a spill file of `length` bytes belongs in `folder`."""
+    """Raises `OSError` unless `folder` is on a local disk with room for `length` more bytes."""
     if (kind := _file_system(os.stat(folder).st_dev)) in _UNSUITABLE_FILE_SYSTEMS:
         raise OSError(f"it is on {kind}, not on a local disk")
     disk = os.statvfs(folder)

@@ -49,7 +49,7 @@ def matmul(a: Array, b: Array) -> Any:
 
 
 def _widen(x: Array) -> Array:
-    """Floats as float32. A copy is in C order, so that its source's layout changes no bit."""
+    """Converts to float32. The copy is in C order, so its layout never affects rounding."""
     return x if x.dtype == F32 else x.astype(F32, order="C")
 
 

@@ -21,7 +21,10 @@ def _real(x: Expr, scale: Expr, zero_point: Expr) -> Expr:
 
 
 def _real_of_fields(x: Expr, scale: Expr, zero_point: Expr, mask: int, sign: int) -> Expr:
-    """For integers in the low bits of bytes. Flipping both signs leaves their difference."""
+    """Dequantizes integers that are stored in the low bits of bytes, such as int4.
+
+    Flipping the sign bit of both operands makes them unsigned, and keeps their difference.
+    """
     x, zero_point = (field.apply("and", mask).apply("xor", sign) for field in (x, zero_point))
     return _real(x, scale, zero_point)
 

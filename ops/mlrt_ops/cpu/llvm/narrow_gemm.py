@@ -60,7 +60,7 @@ def generate(kernel: NarrowGemmKernel) -> ir.Module:
 
 
 class _Generator(abc.ABC):
-    """The loops that all modes share."""
+    """Base class that emits the loop nest of a narrow GEMM. Subclasses emit its arithmetic."""
 
     def __init__(self, kernel: NarrowGemmKernel) -> None:
         self._module, self._kernel = MicrokernelModule(3 + kernel.has_offsets), kernel
