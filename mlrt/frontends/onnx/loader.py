@@ -14,7 +14,7 @@ from mlrt import files
 from mlrt.errors import ProgramError
 from mlrt.frontends.input_shapes import InputShapes
 from mlrt.frontends.limits import check_tensor_size
-from mlrt.frontends.onnx import lazy_parser, type_protos
+from mlrt.frontends.onnx import lazy_parser, pruning, type_protos
 from mlrt.frontends.onnx.branch_builder import emit_branches
 from mlrt.frontends.onnx.external_data import ExternalData
 from mlrt.frontends.onnx.importer import Importer
@@ -23,6 +23,7 @@ from mlrt.frontends.onnx.operator_resolution import opsets_of
 from mlrt.frontends.onnx.registry import NEWEST_OPSET, OLDEST_OPSET
 from mlrt.frontends.onnx.scope import ModuleState, OperandMismatch, Scope
 from mlrt.frontends.onnx.type_protos import decode_name
+from mlrt.frontends.output_selection import OutputSelection
 from mlrt.frontends.trainable import TrainableWeights
 from mlrt.ir.dim_labels import Labeller
 from mlrt.ir.graph import ENTRY, Location, Module, Value
@@ -53,10 +54,13 @@ def load(
     weights: TrainableWeights | None = None,
     shapes: InputShapes | None = None,
     mmap: bool = False,
+    outputs: OutputSelection | None = None,
 ) -> Module:
-    """Import an .onnx file as a verified, unoptimised module."""
+    """Import an .onnx file as a verified, unoptimised module. `outputs` replaces its own."""
     with files.open_unchanging(path) as file:
         model = _parse(file, Location(path.name))
+        if outputs and model.graph.output:
+            pruning.select_outputs(model.graph, outputs)
         return convert(model, path.name, ExternalData(path, file, mmap), weights, shapes)
 
 

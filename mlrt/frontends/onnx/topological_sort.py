@@ -35,7 +35,7 @@ def sort_nodes(
     consumers: defaultdict[str, list[int]] = defaultdict(list)
     pending_inputs = [0] * len(nodes)
     for index, node in enumerate(nodes):
-        for name in _dependencies(node):
+        for name in dependencies(node):
             if name in node_outputs:
                 consumers[name].append(index)
                 pending_inputs[index] += 1
@@ -70,13 +70,13 @@ def _collect_outputs(
     return outputs
 
 
-def _dependencies(node: onnx.NodeProto) -> Iterator[str]:
+def dependencies(node: onnx.NodeProto) -> Iterator[str]:
     """The names of a node's inputs, and of the outer values that its subgraphs use."""
     yield from filter(None, node.input)
     for graph in subgraphs(node):
         local_names = {item.name for item in (*graph.input, *graph.initializer)}
         local_names.update(sparse.values.name for sparse in graph.sparse_initializer)
         local_names.update(name for inner in graph.node for name in inner.output)
-        uses = [name for inner in graph.node for name in _dependencies(inner)]
+        uses = [name for inner in graph.node for name in dependencies(inner)]
         uses += [info.name for info in graph.output]
         yield from (name for name in dict.fromkeys(uses) if name not in local_names)

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from mlrt import files
 from mlrt.frontends.input_shapes import InputShapes
-from mlrt.frontends.tflite import reader, registry
+from mlrt.frontends.output_selection import OutputSelection
+from mlrt.frontends.tflite import pruning, reader, registry
 from mlrt.frontends.tflite.context import ImportContext
 from mlrt.frontends.tflite.entry_points import export_subgraph, list_entry_points
 from mlrt.frontends.tflite.input_types import candidate_input_types
@@ -29,18 +30,21 @@ def load(
     weights: TrainableWeights | None = None,
     shapes: InputShapes | None = None,
     mmap: bool = False,
+    outputs: OutputSelection | None = None,
 ) -> Module:
     """Import and verify a model. Raises ProgramError if it is damaged or unsupported.
 
     `weights` selects the constants that become variables, and `shapes` overrides input shapes. With
-    `mmap`, constants are views of the mapped file.
+    `mmap`, constants are views of the mapped file. `outputs` replaces the model's own.
     """
     location, data = Location(path.name), files.read_aligned(path, mmap)
     try:
         model = reader.read(data)
+        entries, shapes = list_entry_points(model), shapes or InputShapes()
+        if outputs:
+            model, entries = pruning.select_outputs(model, entries, outputs)
         _check_operators_supported(model)
         context = ImportContext(model, path.name, len(data), weights or TrainableWeights())
-        entries, shapes = list_entry_points(model), shapes or InputShapes()
         shapes.check_names(dict.fromkeys(name for entry in entries for name, _ in entry.inputs))
         for subgraph in dict.fromkeys(entry.subgraph for entry in entries):
             subgraph_entries = [entry for entry in entries if entry.subgraph == subgraph]
