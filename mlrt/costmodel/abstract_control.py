@@ -219,7 +219,7 @@ def _queue(
         overhead_ns = interpreter.overheads.promise
         start = yield from interpreter.wait_outside(scope.placed, overhead_ns, scope.function)
         interpreter.log(op, start, result=None)
-    return [interpreter.guess(op, value.type, operands, scope) for value in op.results]
+    return [interpreter.guess(op, x.type, operands, scope, i) for i, x in enumerate(op.results)]
 
 
 def _emit(

@@ -13,14 +13,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import attrs
+import numpy as np
 
 from mlrt.costmodel import abstract_values
 from mlrt.costmodel.abstract_regions import run_native_region
 from mlrt.costmodel.abstract_values import AbstractValue, Buffer
 from mlrt.costmodel.accounting import Accounts
 from mlrt.costmodel.machine import Machine
+from mlrt.costmodel.open_results import dimension_names, is_open
 from mlrt.costmodel.placements import Backend, PlacedOp, Placement
-from mlrt.costmodel.scenario import Scenario
+from mlrt.costmodel.scenario import ResultHint, Scenario
 from mlrt.costmodel.scope import Scope
 from mlrt.costmodel.simulator import Busy, Frame, Future, Simulation
 from mlrt.costmodel.step_features import KernelModel, PlanModel
@@ -28,6 +30,7 @@ from mlrt.errors import InputError
 from mlrt.eventlog.recording import FunctionEntered
 from mlrt.ir import control
 from mlrt.ir.graph import Op
+from mlrt.ir.op_ids import OpId
 from mlrt.plan import thresholds
 from mlrt.plan.boundaries import has_native_form
 from mlrt.plan.execution_plan import (
@@ -41,6 +44,7 @@ from mlrt.plan.execution_plan import (
     Step,
 )
 from mlrt.plan.profitability import LARGE_SCATTER, LONG_UPDATE, TOO_SMALL
+from mlrt_ops.core import types
 from mlrt_ops.core.attributes import FunctionRef
 from mlrt_ops.core.kernel import Kernel
 from mlrt_ops.core.types import RuleError, TensorType, Type
@@ -60,6 +64,7 @@ class AbstractInterpreter(Accounts, abc.ABC):
         announced_ns: The total work that steps have told the scheduler to expect.
         needs_scheduler: Whether the call has taken a step that no inline form has.
         assumed_branches: How often each branch was assumed to be taken.
+        assumed_shapes: The open sizes that were guessed, by the keys with which to give them.
     """
 
     def __init__(
@@ -75,6 +80,8 @@ class AbstractInterpreter(Accounts, abc.ABC):
         self.announced_ns, self.needs_scheduler = 0.0, False
         self.steps_left = self._step_budget = _EXTRA_STEPS + len(model.op_ids)
         self.assumed_branches: Counter[str] = Counter()
+        self.assumed_shapes: dict[str, int | list[int]] = {}
+        self._hints_taken: Counter[tuple[OpId, int]] = Counter()
         self._resources: dict[str, Future] = {}  # By name: done when its latest user releases it.
         # Why each function did not run as one region. Its streams' ops report that reason too.
         self._function_decline_reasons: dict[str, str | None] = {}
@@ -251,10 +258,11 @@ class AbstractInterpreter(Accounts, abc.ABC):
         return self.placements.add(placement, op, self.op_ids[op], (scope.source_position(op),))
 
     def guess(
-        self, op: Op, type: Type | RuleError, like: Sequence[Any], scope: Scope
+        self, op: Op, type: Type | RuleError, like: Sequence[Any], scope: Scope, index: int = 0
     ) -> AbstractValue:
-        """Make up a result of `type` for `op`, taking its unknown sizes from the values `like`.
+        """Return the result `index` of `op`, of which only the `type` can be worked out.
 
+        Its unknown sizes come from the scenario, or else are guessed from the values `like`.
         `type` is an error if the op's type rule rejected its operands.
         """
         if isinstance(type, RuleError):
@@ -262,11 +270,41 @@ class AbstractInterpreter(Accounts, abc.ABC):
                 raise InputError(f"{op.location}: with these shapes, {op.name} fails: {type}")
             self.assume(op, f"would fail with the sizes assumed: {type}", "shape")
             type = op.results[0].type
+        elif isinstance(hint := self._hint(op, index), np.ndarray | np.generic):
+            return AbstractValue.of(hint)
+        elif hint is not None:
+            type = abstract_values.with_known_sizes(type, hint)
+        type = self.open_type(type, scope)
         examples = [value for value in like if isinstance(value, AbstractValue)]
         fixed = abstract_values.guess_type(type, examples, scope.sizes)
         if isinstance(fixed, TensorType) and not abstract_values.is_fixed_by(type, scope.sizes):
-            self.assume(op, f"gives shape {list(fixed.shape)}")
+            self.assume(op, f"gives shape {list(fixed.shape)}", "shape" if is_open(op) else "")
+            if is_open(op):
+                self._name_guessed_sizes(op, index, type, fixed)
         return AbstractValue(fixed)
+
+    def open_type(self, type: Type, scope: Scope) -> Type:
+        """A subclass's chance to fill in the sizes that would otherwise be guessed."""
+        return type
+
+    def _hint(self, op: Op, index: int) -> ResultHint:
+        """Return what the scenario knows of the result `index` of the next run of `op`."""
+        if not (runs := self.scenario.results.get(op_id := self.op_ids[op])):
+            return None
+        run = runs[self._hints_taken[op_id, index] % len(runs)]
+        self._hints_taken[op_id, index] += 1
+        return run[index] if index < len(run) else None
+
+    def _name_guessed_sizes(self, op: Op, index: int, type: Type, fixed: TensorType) -> None:
+        """Add the sizes in `fixed` that `type` lacks to `assumed_shapes`, under the user's keys."""
+        shape: list[Any] = list(fixed.shape)
+        known, names = types.shape_of(type), dimension_names(op, index)
+        axes = [axis for axis, dim in enumerate(known) if not isinstance(dim, int)]
+        if axes and len(names) == len(known) and all(names[axis] for axis in axes):
+            for axis in axes:
+                self.assumed_shapes.setdefault(names[axis] or "", shape[axis])
+        else:
+            self.assumed_shapes.setdefault(self.model.open_results.key_of(op, index), shape)
 
     def user_kernel(self, op: Op, operands: list[Any], scope: Scope) -> Frame:
         """Simulate a user's kernel from its stated cost and effects, and guess its results."""
@@ -287,8 +325,8 @@ class AbstractInterpreter(Accounts, abc.ABC):
             start = yield from self.wait_outside(placed, overhead_ns, scope.function, cancellable)
         self.simulation.fulfil(released, None)
         results = [
-            attrs.evolve(self.guess(op, value.type, operands, scope), memory=Buffer())
-            for value in op.results
+            attrs.evolve(self.guess(op, value.type, operands, scope, index), memory=Buffer())
+            for index, value in enumerate(op.results)
         ]
         for index, result in enumerate(results or [None]):
             self.log(None if index else op, start, result)

@@ -104,6 +104,23 @@ def is_fixed_by(type: Type, sizes: dict[str, int]) -> bool:
     return is_fixed(types.map_dims(type, lambda dim: dims.substitute(dim, sizes)))
 
 
+def with_known_sizes(type: Type, known: Type) -> Type:
+    """Return `type` with the sizes that `known` has, if that is a tensor type which fits it."""
+    if isinstance(type, OptionalType | ListType):
+        return attrs.evolve(
+            type, element=with_known_sizes(type.element, types.innermost_type(known))
+        )
+    if not (isinstance(known, TensorType) and types.is_tensor(type)) or is_fixed(type):
+        return type
+    if not isinstance(type, TensorType):
+        return TensorType(types.dtype_of(type) or known.dtype, known.shape)
+    if type.rank != known.rank:
+        return type
+    pairs = zip(type.shape, known.shape, strict=True)
+    shape = (b if isinstance(b, int) and not isinstance(a, int) else a for a, b in pairs)
+    return TensorType(type.dtype, tuple(shape))
+
+
 def guess_type(type: Type, operands: Sequence[AbstractValue], sizes: dict[str, int]) -> Type:
     """Fix the sizes of an op's result `type`, from `sizes` or else from its largest operand.
 

@@ -88,6 +88,8 @@ class Explanation:
             lines += formatting.paragraph(
                 f"Sizes of 1 were assumed for {names}: give their shapes."
             )
+        if note := cost_query.assumed_shapes_note(summary["assumed_shapes"]):
+            lines += formatting.paragraph(note)
         return lines
 
 

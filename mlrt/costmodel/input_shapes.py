@@ -94,7 +94,7 @@ def _complete_inputs(entry: Entry, inputs: Mapping[str, Any], shapes: Shapes) ->
     }
     for port in ports:
         if port.name in shapes:
-            values[port.name] = _with_shape(port, _as_shape(port.name, shapes[port.name]), sizes)
+            values[port.name] = _with_shape(port, as_shape(port.name, shapes[port.name]), sizes)
     assumed = []
     for port in ports:
         if port.name in values:
@@ -115,7 +115,7 @@ def _complete_inputs(entry: Entry, inputs: Mapping[str, Any], shapes: Shapes) ->
 
 def _dimension_sizes(entry: Entry, inputs: Mapping[str, Any], shapes: Shapes) -> dict[str, int]:
     """Check the keys of `inputs` and `shapes`, and return the sizes given for named dimensions."""
-    dimensions = _dimension_names(entry)
+    dimensions = dimension_names(entry)
     sizes = {}
     for name in (*inputs, *shapes):
         if name in inputs and name in shapes:
@@ -123,17 +123,24 @@ def _dimension_sizes(entry: Entry, inputs: Mapping[str, Any], shapes: Shapes) ->
         if name in entry.inputs:
             continue
         if name not in dimensions or name in inputs:
-            expected = f"@{entry.name} takes {', '.join(map(repr, entry.inputs)) or 'no inputs'}"
-            if dimensions:
-                expected += f", with dimensions {', '.join(map(repr, dimensions))}"
-            raise InputError(escape_controls(f"unknown input {name!r}: {expected}"))
-        if len(shape := _as_shape(name, shapes[name])) != 1:
+            raise unknown_input(entry, name)
+        if len(shape := as_shape(name, shapes[name])) != 1:
             raise InputError(f"{name!r} is a dimension, so it takes one size")
         sizes[name] = shape[0]
     return sizes
 
 
-def _dimension_names(entry: Entry) -> list[str]:
+def unknown_input(entry: Entry, name: str, others: Sequence[str] = ()) -> InputError:
+    """Return the error for a key that names nothing. `others` are the keys of open results."""
+    expected = f"@{entry.name} takes {', '.join(map(repr, entry.inputs)) or 'no inputs'}"
+    if dimensions := dimension_names(entry):
+        expected += f", with dimensions {', '.join(map(repr, dimensions))}"
+    if others:
+        expected += f"; its kernels decide the sizes of {', '.join(map(repr, others))}"
+    return InputError(escape_controls(f"unknown input {name!r}: {expected}"))
+
+
+def dimension_names(entry: Entry) -> list[str]:
     """Return the names of the inputs' dimensions, each once, in order of appearance."""
     names = (
         dim_labels.label_of(dim)
@@ -143,7 +150,8 @@ def _dimension_names(entry: Entry) -> list[str]:
     return list(dict.fromkeys(filter(None, names)))
 
 
-def _as_shape(name: str, sizes: Any) -> tuple[int, ...]:
+def as_shape(name: str, sizes: Any) -> tuple[int, ...]:
+    """Return the user's shape or size for `name` as a tuple, or raise InputError."""
     shape = tuple(sizes) if isinstance(sizes, tuple | list) else (sizes,)
     if not all(isinstance(size, numbers.Integral) and int(size) >= 0 for size in shape):
         raise InputError(f"the shape for {name!r} must be whole sizes, not {sizes!r}")

@@ -11,8 +11,8 @@ import fnmatch
 import numbers
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
 import attrs
 
@@ -20,6 +20,11 @@ from mlrt.errors import InputError, escape_controls
 from mlrt.ir import control
 from mlrt.ir.graph import Op
 from mlrt.ir.op_ids import OpId
+from mlrt_ops.core.dtypes import Array
+from mlrt_ops.core.types import Type
+
+# What is known of one result: its value, or its type with some or all sizes, or nothing.
+ResultHint: TypeAlias = Array | Type | None
 
 LOOPS = (control.WHILE, control.MAP_FN, control.ASYNC_WHILE)
 _MAX_TRIPS = 10**12
@@ -54,6 +59,9 @@ class Scenario:
     trips: Mapping[OpId, int] = attrs.Factory(dict)
     # How often a real call ran each op, and how often it entered each function, by name.
     measured_counts: Mapping[OpId | str, int] = attrs.Factory(dict)
+    # For an op with open results (see `open_results`): each result of each of its runs. If the op
+    # is simulated more often than that, the runs are used again.
+    results: Mapping[OpId, Sequence[Sequence[ResultHint]]] = attrs.Factory(dict)
 
     def time(self, op_id: OpId, ns: float) -> float:
         """Return the time in this scenario of an op that is predicted to take `ns`."""
@@ -75,12 +83,12 @@ def make_scenario(
     time_overrides = {
         op_id: _parse_time(pattern, time)
         for pattern, time in times.items()
-        for op_id in _matching_ops(pattern, kernels, "kernel")
+        for op_id in _require_ops(pattern, kernels, "kernel")
     }
     trip_counts = {
         op_id: _check_trips(pattern, count)
         for pattern, count in trips.items()
-        for op_id in _matching_ops(pattern, loops, "loop")
+        for op_id in _require_ops(pattern, loops, "loop")
     }
     return Scenario(time_overrides, trip_counts)
 
@@ -116,19 +124,26 @@ def _names_of(op: Op) -> Iterator[str]:
         yield from (callee, f"@{callee}")
 
 
-def _matching_ops(pattern: str, candidates: Mapping[Op, OpId], noun: str) -> set[OpId]:
-    """Return the ops that have the name `pattern`, or else a name that it matches as a glob.
-
-    Raises InputError if there are none. Its message calls a candidate a `noun`.
-    """
+def _by_name(candidates: Mapping[Op, OpId]) -> dict[str, set[OpId]]:
     by_name: defaultdict[str, set[OpId]] = defaultdict(set)
     for op, op_id in candidates.items():
         for name in filter(None, (op_id.name, *_names_of(op))):
             by_name[name].add(op_id)
+    return by_name
+
+
+def matching_ops(pattern: str, candidates: Mapping[Op, OpId]) -> set[OpId]:
+    """Return the ops that have the name `pattern`, or else a name that it matches as a glob."""
+    by_name = _by_name(candidates)
     names = [pattern] if pattern in by_name else fnmatch.filter(by_name, str(pattern))
-    if not names:
-        similar = difflib.get_close_matches(str(pattern), by_name, 1)
-        hint = f" (did you mean {similar[0]!r}?)" if similar else ""
-        problem = f"no {noun} is named {pattern!r}{hint}" if candidates else f"there is no {noun}"
-        raise InputError(escape_controls(f"in this program {problem}"))
     return {op_id for name in names for op_id in by_name[name]}
+
+
+def _require_ops(pattern: str, candidates: Mapping[Op, OpId], noun: str) -> set[OpId]:
+    """Return `matching_ops`, or if there are none raise an InputError that calls each a `noun`."""
+    if op_ids := matching_ops(pattern, candidates):
+        return op_ids
+    similar = difflib.get_close_matches(str(pattern), _by_name(candidates), 1)
+    hint = f" (did you mean {similar[0]!r}?)" if similar else ""
+    problem = f"no {noun} is named {pattern!r}{hint}" if candidates else f"there is no {noun}"
+    raise InputError(escape_controls(f"in this program {problem}"))

@@ -17,6 +17,7 @@ from mlrt.costmodel import abstract_values, features, native_features
 from mlrt.costmodel.abstract_values import UNKNOWN, AbstractValue
 from mlrt.costmodel.features import CostFeatures
 from mlrt.costmodel.native_features import PlanFeatures
+from mlrt.costmodel.open_results import OpenResults
 from mlrt.ir.graph import Op, Value
 from mlrt.plan.execution_plan import (
     Body,
@@ -82,6 +83,7 @@ class PlanModel:
         self.plan, self.root, self._native_unavailable = plan, root, native_unavailable
         self.reachable = functools.cache(lambda name: plan.module.bottom_up([name]))
         self.op_ids = plan.op_ids([root])
+        self.open_results = OpenResults(self.op_ids)
         arrays = (v.constant for f in self.reachable(root) for op in f.ops for v in op.results)
         sizes = {
             id(array): dtypes.collapse_broadcast(array).nbytes

@@ -19,9 +19,9 @@ from mlrt.batching.batcher import Batcher, batcher_of
 from mlrt.costmodel import abstract_values, input_shapes
 from mlrt.costmodel.abstract_control import ControlInterpreter
 from mlrt.costmodel.abstract_values import UNKNOWN, AbstractValue, Buffer
-from mlrt.costmodel.cost_query import Question
+from mlrt.costmodel.cost_query import Question, subject_of
 from mlrt.costmodel.machine import Machine
-from mlrt.costmodel.scenario import Scenario
+from mlrt.costmodel.scenario import ResultHint, Scenario
 from mlrt.costmodel.scope import Scope
 from mlrt.costmodel.simulator import Busy, Frame, Simulation
 from mlrt.costmodel.step_features import KernelModel, PlanModel
@@ -36,7 +36,7 @@ from mlrt.runtime.entry import Entry
 from mlrt_ops.core import dims, types
 from mlrt_ops.core.attributes import with_defaults
 from mlrt_ops.core.dtypes import DType
-from mlrt_ops.core.types import RuleError, TensorType, Type
+from mlrt_ops.core.types import TensorType, Type
 from mlrt_ops.cpu.emitter import CpuEmitter
 from mlrt_ops.lowering import fusion_groups
 from mlrt_ops.lowering.errors import NotNative
@@ -50,12 +50,16 @@ _MAX_CALLS = 32  # For one shape that the user gives.
 
 def warm_up(entries: Sequence[Entry], question: Question) -> None:
     """Make the plans for calls of the first of `entries` that fits, up to the question's shapes."""
-    entry, inputs, assumed = input_shapes.match_signature(entries, question.inputs, question.shapes)
-    model, errors = PlanModel(entry.plan, entry.name), []
-    calls = [inputs] if question.inputs else list(_calls_up_to(entry, inputs, assumed))
+    entry, model, inputs, assumed, scenario = subject_of(entries, question)
+    calls, errors = [(inputs, scenario)], []
+    if not question.inputs:
+        combinations = itertools.product(
+            _calls_up_to(entry, inputs, assumed), _results_up_to(scenario)
+        )
+        calls = list(itertools.islice(combinations, _MAX_CALLS))
     for call in calls:
         try:
-            _plan_call(entry, model, call, question.workers)
+            _plan_call(entry, model, *call, question.workers)
         except InputError as error:  # A program need not accept sizes that the user did not give.
             errors.append(error)
             if not assumed and call is calls[0]:
@@ -93,13 +97,48 @@ def _calls_up_to(
         yield call
 
 
+def _results_up_to(scenario: Scenario) -> Iterator[Scenario]:
+    """Yield a scenario for each combination of buckets up to the open sizes that the user gave.
+
+    Sizes vary together if they are equal, and are all or none of a first axis.
+    """
+    hints = (hint for (run,) in scenario.results.values() for hint in run)
+    given = dict.fromkeys(
+        (axis == 0, size)
+        for hint in hints
+        if isinstance(hint, TensorType)
+        for axis, size in enumerate(hint.shape)
+        if isinstance(size, int)
+    )
+    choices = [
+        [*reversed(shape_families.one_size_of_each_bucket(size)), *[1] * (is_first and size > 1)]
+        or [size]
+        for is_first, size in given
+    ]
+
+    def resized(hint: ResultHint, size_of: dict[Any, int]) -> ResultHint:
+        if not isinstance(hint, TensorType):
+            return hint
+        shape = (size_of.get((axis == 0, size), size) for axis, size in enumerate(hint.shape))
+        return TensorType(hint.dtype, tuple(shape))
+
+    for chosen in itertools.islice(itertools.product(*choices), _MAX_CALLS):
+        size_of = dict(zip(given, chosen, strict=True))
+        results = scenario.results.items()
+        yield Scenario(results={op: [[resized(x, size_of) for x in run]] for op, (run,) in results})
+
+
 def _plan_call(
-    entry: Entry, model: PlanModel, inputs: Sequence[AbstractValue], workers: int
+    entry: Entry,
+    model: PlanModel,
+    inputs: Sequence[AbstractValue],
+    scenario: Scenario,
+    workers: int,
 ) -> None:
     machine = Machine.current()
     for length in shape_families.one_size_of_each_bucket(_MAX_ASSUMED_LENGTH):
         simulation = Simulation(machine.overheads, workers, True)
-        interpreter = _Compiler(model, machine, Scenario(), simulation, 0)
+        interpreter = _Compiler(model, machine, scenario, simulation, 0)
         interpreter.entry, interpreter.assumed_length = entry, length
         simulation.run(_as_stream(interpreter.function(entry.name, list(inputs))))
         if not interpreter.has_assumed_length:
@@ -136,18 +175,16 @@ class _Compiler(ControlInterpreter):
     has_assumed_length = False
     _shares = False  # Whether it is in a batched function whose calls share their passes.
 
-    def guess(
-        self, op: Op, type: Type | RuleError, like: Sequence[Any], scope: Scope
-    ) -> AbstractValue:
-        """Make up a result whose last unknown size, such as a length, is `assumed_length`."""
+    def open_type(self, type: Type, scope: Scope) -> Type:
+        """Take the last unknown size, such as a length, to be `assumed_length`."""
         if isinstance(type, TensorType):
             shape = [dims.substitute(dim, scope.sizes) for dim in type.shape]
             if unknown := [axis for axis, dim in enumerate(shape) if not isinstance(dim, int)]:
                 self.has_assumed_length = self.has_guessed = True
                 axis = unknown[-1]
                 assumed = (*type.shape[:axis], self.assumed_length, *type.shape[axis + 1 :])
-                type = TensorType(type.dtype, assumed)
-        return super().guess(op, type, like, scope)
+                return TensorType(type.dtype, assumed)
+        return type
 
     def try_region(
         self, attempt: RegionAttempt, inputs: Sequence[AbstractValue], scope: Scope

@@ -51,8 +51,11 @@ def cost(
 
     Args:
         program: A program, or a decorated function. `Function` says which of its traces is used.
-        shapes: By name, the shapes of inputs or the sizes of named dimensions.
-        inputs: By name, the values of inputs. They matter where they steer loops and branches.
+        shapes: By name, the shapes of inputs or the sizes of named dimensions. Sizes that only a
+            run can tell go here too: under the dimension's name in a kernel's `results`, or as
+            the shape of a result, under the op's name ("np.nonzero", "app.search[1]").
+        inputs: By name, the values of inputs, or of a kernel's results. They matter where they
+            steer loops and branches, or mask positions.
         workers: The runtime's workers. The default is that of the program's runtime.
         times: What if these kernels took another time: a number of seconds, a duration ("5ms")
             or a factor ("0.5x").

@@ -105,6 +105,8 @@ class Kernel:
 
     # Shapes.
     reads_data: bool = True  # False if only the operands' shapes matter.
+    # For a user's kernel: its results' types, with the names that it gives to their sizes.
+    declared_results: Sequence[Type] = ()
     # The data operands whose elements, and not only their shapes, may decide the result's shape.
     shape_operands: slice | None = None
     # The operands that `run` also takes as object arrays of dimensions, to fold shape arithmetic.
