@@ -15,6 +15,7 @@ from mlrt.bytecode import layout
 from mlrt.errors import ProgramError, escape_controls
 from mlrt.extras import needs_extra
 from mlrt.frontends.input_shapes import InputShapes
+from mlrt.frontends.output_selection import OutputSelection
 from mlrt.frontends.trainable import TrainableWeights
 from mlrt.ir import registry
 from mlrt.ir.graph import Module
@@ -34,6 +35,7 @@ class LoadOptions:
     mmap: bool = False  # Map weights from the file instead of copying them.
     # Accept unregistered kernels as placeholders, for a module that is only to be inspected.
     placeholders: bool = False
+    outputs: OutputSelection = attrs.Factory(OutputSelection)
 
 
 def compile_text(text: str, file: str = "<text>", placeholders: bool = False) -> Module:
@@ -101,7 +103,9 @@ def _compile_by_format(path: Path, suffix: str, options: LoadOptions) -> Module:
     if suffix == ".onnx":
         from mlrt.frontends import onnx
 
-        return passes.optimize(onnx.load(path, options.weights, options.shapes, options.mmap))
+        return passes.optimize(
+            onnx.load(path, options.weights, options.shapes, options.mmap, options.outputs)
+        )
     if suffix == ".tflite":
         return passes.optimize(_import_tflite(path, options))
     try:
@@ -127,6 +131,12 @@ def _refuse_import_options(path: Path, options: LoadOptions) -> None:
             "its code may rely on the shapes that it declares, so they cannot be replaced; "
             "load the .onnx or .tflite file with `shapes`, and save that",
         )
+    if options.outputs:
+        raise _file_error(
+            path,
+            "a compiled program does not keep the names of its intermediate tensors; "
+            "load the original model with `outputs`, and save that",
+        )
     if options.weights:
         raise _file_error(
             path,
@@ -142,7 +152,7 @@ def _import_tflite(path: Path, options: LoadOptions) -> Module:
         if (error.name or "").partition(".")[0] not in ("tflite", "flatbuffers"):
             raise
         raise _file_error(path, f"reading TFLite {needs_extra('tflite')}") from None
-    return tflite.load(path, options.weights, options.shapes, options.mmap)
+    return tflite.load(path, options.weights, options.shapes, options.mmap, options.outputs)
 
 
 def save_module(module: Module, path: Path) -> None:

@@ -32,6 +32,7 @@ from mlrt.api.specs import TensorSpec, parse_input_shapes, spec_of_type
 from mlrt.api.variables import Variable, variable_of
 from mlrt.codegen.linker import LinkedModule
 from mlrt.errors import InputError, escape_controls
+from mlrt.frontends.output_selection import OutputSelection
 from mlrt.frontends.trainable import TrainableWeights
 from mlrt.ir import dim_labels
 from mlrt.ir.effects import EffectAnalysis
@@ -358,6 +359,7 @@ def load(
     *,
     trainable: bool | str | Iterable[str] = False,
     shapes: Mapping[str, Sequence[int | str | None] | None] | None = None,
+    outputs: str | Iterable[str] | None = None,
     mmap: bool = False,
 ) -> Program:
     """Load a `.mlrt`, `.mlir`, `.onnx` or `.tflite` file.
@@ -367,6 +369,8 @@ def load(
         trainable: Makes a model's weights its `variables`: all, or those whose names match.
         shapes: Replaces the shapes that a model declares for these inputs. Each is written as
             for `TensorSpec`: `{"image": (1, None, None, 3)}`.
+        outputs: Replaces a model's outputs with these of its tensors, by name. What they do not
+            need is left out, so it need not be supported. The inputs stay as they are.
         mmap: Maps the weights from their files instead of copying them, so processes share them.
             Nothing may then write to those files while the program lives.
 
@@ -383,7 +387,10 @@ def load(
         {'y': array(-2)}
     """
     options = LoadOptions(
-        TrainableWeights(trainable), parse_input_shapes({} if shapes is None else shapes), mmap
+        TrainableWeights(trainable),
+        parse_input_shapes({} if shapes is None else shapes),
+        mmap,
+        outputs=OutputSelection.parse(outputs),
     )
     module = compile_file(Path(path), options)
     with collector_paused:
