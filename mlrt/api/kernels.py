@@ -130,6 +130,7 @@ def kernel(
             cost=DEFAULT_COST_NS if cost is None else int(cost),
             effects=Effects(pure, resource, runs_on),
             builtin=False,
+            declared_results=tuple(declared),
             gradient=None if gradient is None else CustomVJP(gradient),
         )
         return cast(_Decorated, _KernelFunction(function, definition, declared))

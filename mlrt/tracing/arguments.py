@@ -135,6 +135,19 @@ def positional_names(function: Callable[..., Any], count: int) -> list[str]:
     return [*names, *(f"{variadic}_{index}" for index in range(count))][:count]
 
 
+def is_argument_name(function: Callable[..., Any], name: object) -> bool:
+    """Whether `name` may be that of a parameter, or the path of a leaf of one ("batch.ids")."""
+    if (signature := _signature(function)) is None:
+        return True
+    root = str(name).partition(".")[0]
+    return any(
+        root == p.name
+        or (p.kind is p.VAR_POSITIONAL and root.startswith(f"{p.name}_"))
+        or (p.kind is p.VAR_KEYWORD and root == name)
+        for p in signature.parameters.values()
+    )
+
+
 def needs_no_arguments(function: Callable[..., Any]) -> bool:
     """Whether the function's signature is known, and has a default for every parameter."""
     signature = _signature(function)

@@ -57,6 +57,7 @@ from mlrt.tracing.arguments import (
     Input,
     bind_arguments,
     describe_leaf,
+    is_argument_name,
     is_array,
     needs_no_arguments,
 )
@@ -443,14 +444,23 @@ class Function(Runnable, Generic[_Params, _Result]):
         self, shapes: Mapping[str, Sequence[int] | int] = {}, inputs: Mapping[str, Any] = {}
     ) -> Resolution:
         """Choose the traces to use as a `Program`, by rules 2 to 4 of the class's docstring."""
-        if self._signatures or not (shapes or inputs):
+        # Keys that name no parameter may be about the results of kernels, as the cost model checks.
+        described = [
+            {name: x for name, x in given.items() if is_argument_name(self._traced, name)}
+            for given in (shapes, inputs)
+        ]
+        if self._signatures or not any(described):
             traces = [self._trace_for(key, arguments) for key, arguments in self._default_calls()]
         else:
-            traces = [self._trace_for_description(shapes, inputs)]
+            traces = [self._trace_for_description(*described)]
         input_names = {name for compiled in traces for name in compiled.entry.inputs}
         inputs = placeholder_arguments.flatten_inputs(inputs, input_names)
         if not self._signatures:  # The other arguments have become constants of the trace.
-            inputs = {name: value for name, value in inputs.items() if name in input_names}
+            inputs = {
+                name: value
+                for name, value in inputs.items()
+                if name in input_names or name not in described[1]
+            }
         programs = [with_options_of(compiled.program, self) for compiled in traces]
         return Resolution(programs, shapes, inputs, _combine_signatures)
 

@@ -127,7 +127,7 @@ def test_a_function_that_needs_no_arguments_needs_no_description():
     [
         ({}, "has not been traced.*`signatures`.*`shapes` or `inputs`"),
         ({"shapes": {"x": (2,)}}, "missing a required argument: 'y'; give each parameter"),
-        ({"shapes": {"x": 2, "y": 2, "z": 2}}, "unexpected keyword argument 'z'"),
+        ({"shapes": {"x": 2, "y": 2, "z": 2}}, "unknown input 'z': @main takes 'x', 'y'"),
         ({"shapes": {"x": (2.5,), "y": 2}}, "must be whole sizes"),
         ({"shapes": {"x": (2**40, 2**40), "y": 2}}, "no tensor can have shape"),
         ({"shapes": {"x": 2}, "inputs": {"x": X}}, "both a value and a shape"),
