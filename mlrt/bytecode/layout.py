@@ -50,6 +50,7 @@ class AttributeTag(enum.IntEnum):
 class FunctionFlag(enum.IntFlag):
     EXPORTED = 1
     STREAM = 2
+    KEYS = 4  # The ports are followed by the keys of each: a flag and, if it is set, a list.
 
 
 def align_up(offset: int) -> int:

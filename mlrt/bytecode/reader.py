@@ -21,7 +21,7 @@ from mlrt.errors import ProgramError, abridge, escape_controls
 from mlrt.ir import registry
 from mlrt.ir.builder import Builder
 from mlrt.ir.cells import Cell
-from mlrt.ir.graph import Function, Location, Module, Op, Port, Signature, Value
+from mlrt.ir.graph import KEYS, Function, Location, Module, Op, Port, Signature, Value
 from mlrt.ir.verify import verify
 from mlrt_ops.core import dims, dtypes, types
 from mlrt_ops.core.attributes import FunctionRef
@@ -285,11 +285,23 @@ class _Decoder:
     def _ports(self) -> tuple[Port, ...]:
         return tuple(self._list(lambda: Port(self._string(), self._type())))
 
+    def _with_keys(self, port: Port) -> Port:
+        if not self._flag():
+            return port
+        if (keys := KEYS.convert(self._attribute())) is None:
+            raise self._malformed(f"a port's keys must be {KEYS.description}")
+        try:
+            return Port(port.name, port.type, keys)
+        except types.RuleError as error:
+            raise self._malformed(str(error)) from None
+
     def _function(self) -> _DecodedFunction:
-        name, flags, threshold = self._string(), self._word("flags", 0, 4), self._word()
+        name, flags, threshold = self._string(), self._word("flags", 0, 8), self._word()
         location, register_count = self._location(), self._word()
         params, results = self._ports(), self._ports()
-        exported, is_stream = (bool(flags & flag) for flag in FunctionFlag)
+        exported, is_stream, has_keys = (bool(flags & flag) for flag in FunctionFlag)
+        if has_keys:
+            params, results = (tuple(map(self._with_keys, ports)) for ports in (params, results))
         signature = Signature(
             name, params, results, location, exported, threshold or None, is_stream
         )

@@ -83,9 +83,14 @@ class _Encoder:
             flags |= FunctionFlag.EXPORTED
         if signature.is_stream:
             flags |= FunctionFlag.STREAM
+        ports = (*signature.params, *signature.results)
+        if any(port.keys is not None for port in ports):
+            flags |= FunctionFlag.KEYS
         words = [self._string(signature.name), flags, signature.cost_threshold or 0]
         words += [*self._location(signature.location), bytecode.count]
         words += [*self._ports(signature.params), *self._ports(signature.results)]
+        for port in ports if flags & FunctionFlag.KEYS else ():
+            words += [0] if port.keys is None else [1, *self._attribute(port.keys)]
         words.append(len(bytecode.instructions))
         for instruction in bytecode.instructions:
             words += self._instruction(instruction, register)

@@ -7,20 +7,27 @@ branch or a loop, names the functions that it calls in its attributes.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TypeAlias
 
 import attrs
 
 from mlrt.errors import ProgramError, abridge, escape_controls
 from mlrt.ir import cells
-from mlrt_ops.core.attributes import Attributes, FunctionRef, Kind
+from mlrt_ops.core.attributes import INTS, STRINGS, Attributes, FunctionRef, Kind
 from mlrt_ops.core.dtypes import Array
 from mlrt_ops.core.kernel import Kernel
-from mlrt_ops.core.types import Type, quote
+from mlrt_ops.core.types import RuleError, TensorType, Type, quote
 from mlrt_ops.kernels.creation import CONST
 
 ENTRY = "main"  # The name of the default entry point.
 # A `Signature.cost_threshold` that no op reaches. It marks a function that no pass may change.
 SCHEDULED = 2**62
+
+Keys: TypeAlias = tuple[int, ...] | tuple[str, ...]
+KEYS = Kind(
+    "a list of integers, or a list of strings",
+    lambda keys: INTS.convert(keys) or STRINGS.convert(keys),
+)
 
 
 @attrs.frozen
@@ -108,10 +115,25 @@ class Op:
 
 @attrs.frozen
 class Port:
-    """The name and type of a function's parameter or result."""
+    """The name and type of a function's parameter or result.
+
+    With `keys`, the value is a matrix, which callers see as a list of dicts: one for each row, with
+    these keys for its columns. An input whose `keys` are empty takes dicts with any integer keys,
+    and has their values in the order of those keys. See `mlrt.values.maps`.
+    """
 
     name: str
     type: Type
+    keys: Keys | None = attrs.field(default=None)
+
+    @keys.validator
+    def _check_keys(self, _: object, keys: Keys | None) -> None:
+        if keys is None:
+            return
+        if not isinstance(self.type, TensorType) or self.type.rank != 2:
+            raise RuleError(f"only a matrix can have keys, not a {self.type}")
+        if keys and self.type.shape[1] != len(keys):
+            raise RuleError(f"{len(keys)} keys cannot name the columns of a {self.type}")
 
 
 @attrs.frozen

@@ -12,7 +12,7 @@ import attrs
 from mlrt import passes
 from mlrt.ir import dim_labels
 from mlrt.ir.builder import Builder
-from mlrt.ir.graph import Control, Function, Module, Port, Signature
+from mlrt.ir.graph import Control, Function, Module, Signature
 from mlrt.passes.rejoin import rejoin, unsplit
 from mlrt_ops.core import types
 
@@ -35,7 +35,7 @@ def tied_function(module: Module, name: str) -> Function:
         value_map.update(zip(op.results, results, strict=True))
     returns = [value_map[value] for value in function.returns]
     result_ports = tuple(
-        Port(port.name, types.erase_internal_dims(value.type))
+        attrs.evolve(port, type=types.erase_internal_dims(value.type))
         if types.implies(value.type, port.type)
         else port
         for port, value in zip(builder.signature.results, returns, strict=True)

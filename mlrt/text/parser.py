@@ -6,6 +6,7 @@ every function, and the second resolves names and builds the ops.
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -18,6 +19,7 @@ from mlrt.ir.builder import Builder
 from mlrt.ir.cells import Cell
 from mlrt.ir.graph import (
     ENTRY,
+    KEYS,
     SCHEDULED,
     Function,
     Location,
@@ -44,6 +46,7 @@ _LINE_AND_COLUMN = re.compile(r":([0-9]{1,9}):([0-9]{1,9})")
 _SPARE_VALUES = 50_000
 _ALLOCATE_OPS = (control.ALLOCATE.name, control.ALLOCATE_CONTROL.name)
 _RETURN_OPS = ("return", "func.return")
+_PORT_ATTRIBUTES = {"mlrt.name": STRING, "mlrt.keys": KEYS}
 _FUNCTION_ATTRIBUTES = {
     "exported": BOOL,
     "mlrt.cost_threshold": at_least(1),
@@ -166,11 +169,8 @@ class _Parser:
         """Parse what follows `->`: one type, or a list of types with optional names."""
         if not self._scanner.peek("("):
             return (Port(output_name(0), self._parse_type()),)
-        results = self._scanner.bracketed_list("(", self._parse_named_type, ")")
-        return tuple(
-            Port(output_name(index) if name is None else name, type)
-            for index, (name, type) in enumerate(results)
-        )
+        names = map(output_name, itertools.count())
+        return tuple(self._scanner.bracketed_list("(", lambda: self._parse_port(next(names)), ")"))
 
     def _parse_type(self) -> Type:
         return parse_type(self._scanner)
@@ -183,18 +183,20 @@ class _Parser:
         except RuleError as error:
             raise self._scanner.error(str(error), start) from None
 
-    def _parse_named_type(self) -> tuple[str | None, Type]:
-        """Parse a type and its optional `{mlrt.name = ...}`. Returns the name, or None, first."""
-        type = self._parse_type()
-        options = self._parse_attributes({"mlrt.name": STRING}) if self._scanner.peek("{") else {}
-        return options.get("mlrt.name"), type
+    def _parse_port(self, default_name: str) -> Port:
+        """Parse a type and its optional `{mlrt.name = ..., mlrt.keys = [...]}`."""
+        start, type = self._scanner.position, self._parse_type()
+        options = self._parse_attributes(_PORT_ATTRIBUTES) if self._scanner.peek("{") else {}
+        try:
+            return Port(options.get("mlrt.name", default_name), type, options.get("mlrt.keys"))
+        except RuleError as error:
+            raise self._scanner.error(str(error), start) from None
 
     def _parse_parameter(self) -> tuple[re.Match[str], Port]:
         """Parse `%x: type`, and return the value's token and its port."""
         token = self._parse_use()
         self._scanner.expect(":")
-        name, type = self._parse_named_type()
-        return token, Port(token[1] if name is None else name, type)
+        return token, self._parse_port(token[1])
 
     def _parse_use(self) -> re.Match[str]:
         return self._scanner.require(_VALUE_USE, "a value, such as %x")

@@ -12,7 +12,7 @@ import numpy as np
 
 from mlrt.ir import cells
 from mlrt.ir.cells import Cell
-from mlrt.ir.graph import ENTRY, Control, Function, Location, Module, Op, Value, output_name
+from mlrt.ir.graph import ENTRY, Control, Function, Location, Module, Op, Port, Value, output_name
 from mlrt_ops.core import dtypes, types
 from mlrt_ops.core.attributes import FunctionRef
 from mlrt_ops.core.dtypes import Array
@@ -97,19 +97,21 @@ class _Printer:
     def _header(self, function: Function) -> str:
         signature = function.signature
 
-        def format_port(type: types.Type, name: str, default: str) -> str:
-            needs_name = signature.exported and name != default
-            return f"{type} {{mlrt.name = {quote(name)}}}" if needs_name else str(type)
+        def format_port(port: Port, default_name: str) -> str:
+            options: dict[str, Any] = {}
+            if signature.exported and port.name != default_name:
+                options["mlrt.name"] = port.name
+            if port.keys is not None:
+                options["mlrt.keys"] = port.keys
+            return f"{port.type} {self._dictionary(options)}" if options else str(port.type)
 
         params = []
         for value, port in zip(function.params, signature.params, strict=True):
             name = self._define(value, port.name)
-            params.append(f"{name}: {format_port(port.type, port.name, name[1:])}")
+            params.append(f"{name}: {format_port(port, name[1:])}")
         text = f"func.func {_format_symbol(signature.name)}({', '.join(params)})"
         if signature.results:
-            results = (
-                format_port(r.type, r.name, output_name(i)) for i, r in enumerate(signature.results)
-            )
+            results = (format_port(r, output_name(i)) for i, r in enumerate(signature.results))
             text += f" -> ({', '.join(results)})"
         flags = ["exported"] if signature.exported and signature.name != ENTRY else []
         if signature.scheduled:
