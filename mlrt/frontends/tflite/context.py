@@ -7,9 +7,9 @@ from typing import TypeAlias
 
 import attrs
 
+from mlrt.frontends.emitter import Emitter, dtype
+from mlrt.frontends.module_builder import ModuleBuilder
 from mlrt.frontends.tflite.constant_decoder import ConstantDecoder
-from mlrt.frontends.tflite.emitter import Emitter, dtype
-from mlrt.frontends.tflite.module_builder import ModuleBuilder
 from mlrt.frontends.tflite.schema import Model, Operator, Quantization, Subgraph, Tensor
 from mlrt.frontends.tflite.tensor_types import declared_dtype, is_constant
 from mlrt.frontends.trainable import TrainableWeights

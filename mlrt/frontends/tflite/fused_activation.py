@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from mlrt.frontends.tflite.emitter import Emitter
+from mlrt.frontends.emitter import Emitter
 from mlrt.ir.graph import Value
 from mlrt_ops.core.types import RuleError
 

@@ -11,8 +11,8 @@ from typing import Any, TypeAlias
 
 import attrs
 
+from mlrt.frontends.emitter import I32, dtype, rank
 from mlrt.frontends.tflite.context import Node, Operand
-from mlrt.frontends.tflite.emitter import I32, dtype, rank
 from mlrt.frontends.tflite.fused_activation import activation_range, apply_activation
 from mlrt.frontends.tflite.quantized_math import (
     as_signed_weights,

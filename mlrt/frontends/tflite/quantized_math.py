@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from mlrt.frontends.emitter import I32, Emitter, dtype, pending_permutation, rank
 from mlrt.frontends.tflite.context import Node, Operand
-from mlrt.frontends.tflite.emitter import I32, Emitter, dtype, pending_permutation, rank
 from mlrt.frontends.tflite.schema import Quantization, Tensor
 from mlrt.frontends.tflite.tensor_types import declared_dtype
 from mlrt.ir.graph import Value

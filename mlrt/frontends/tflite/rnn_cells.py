@@ -10,9 +10,9 @@ from typing import Protocol
 import attrs
 import numpy as np
 
+from mlrt.frontends.emitter import I32, rank, shape
 from mlrt.frontends.tflite import lstm_tables
 from mlrt.frontends.tflite.context import Node, Operand
-from mlrt.frontends.tflite.emitter import I32, rank, shape
 from mlrt.frontends.tflite.fused_activation import apply_activation
 from mlrt.frontends.tflite.linear import accumulate, dense_op
 from mlrt.frontends.tflite.quantized_math import (

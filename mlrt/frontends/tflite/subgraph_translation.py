@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mlrt.errors import ProgramError
+from mlrt.frontends.emitter import UnknownRank, dtype
 from mlrt.frontends.tflite import registry
 from mlrt.frontends.tflite.context import Node, Operand, Resource, Scope, ValueOrResource
-from mlrt.frontends.tflite.emitter import UnknownRank, dtype
 from mlrt.frontends.tflite.quantized_math import dequantize, quantize
 from mlrt.frontends.tflite.registry import Translator
 from mlrt.frontends.tflite.schema import Tensor

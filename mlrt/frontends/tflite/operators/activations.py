@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from mlrt.frontends.lowerings import activations
 from mlrt.frontends.tflite.context import Node, Operand
 from mlrt.frontends.tflite.fused_activation import clip_to_range
 from mlrt.frontends.tflite.quantized_math import rescale, saturate_to_output, subtract_zero_point
@@ -16,7 +17,10 @@ _RELU_RANGES = {
     "RELU_N1_TO_1": (-1, 1),
     "RELU_0_TO_1": (0, 1),
 }
-_LAST_AXIS = {"axis": -1, "keepdims": True}
+
+operator("LEAKY_RELU")(activations.leaky_relu)
+operator("ELU")(activations.elu)
+operator("LOG_SOFTMAX")(activations.log_softmax)
 
 
 @operator(*_RELU_RANGES)
@@ -28,13 +32,6 @@ def relu(node: Node, x: Value) -> Value:
 def relu_quantized(node: Node, x: Operand) -> Value:
     steps = rescale(node, subtract_zero_point(node, x), x.scale / node.scale)
     return saturate_to_output(node, steps, _RELU_RANGES[node.name])
-
-
-@operator("LEAKY_RELU")
-def leaky_relu(node: Node, x: Value, *, alpha: float = 0) -> Value:
-    return node.elementwise(
-        "np.where", node.elementwise("np.less", x, 0), node.elementwise("np.multiply", x, alpha), x
-    )
 
 
 @operator("PRELU")
@@ -63,13 +60,6 @@ def leaky_relu_quantized(
     )
 
 
-@operator("ELU")
-def elu(node: Node, x: Value) -> Value:
-    # The minimum keeps the unused branch from overflowing, which would spoil the gradient.
-    negative = node.elementwise("np.expm1", node.elementwise("np.minimum", x, 0))
-    return node.elementwise("np.where", node.elementwise("np.less", x, 0), negative, x)
-
-
 @operator("LOGISTIC")
 def logistic(node: Node, x: Value) -> Value:
     return node.elementwise("nn.sigmoid", x)
@@ -94,10 +84,3 @@ def hard_swish(node: Node, x: Value) -> Value:
 @operator("SOFTMAX")
 def softmax(node: Node, x: Value, *, beta: float = 0) -> Value:
     return node.emit("nn.softmax", x if beta == 1 else node.emit("np.multiply", x, beta))
-
-
-@operator("LOG_SOFTMAX")
-def log_softmax(node: Node, x: Value) -> Value:
-    x = node.emit("np.subtract", x, node.emit("np.max", x, **_LAST_AXIS))
-    total = node.emit("np.sum", node.emit("np.exp", x), **_LAST_AXIS)
-    return node.emit("np.subtract", x, node.emit("np.log", total))

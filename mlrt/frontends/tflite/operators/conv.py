@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from mlrt.frontends.emitter import shape
 from mlrt.frontends.tflite.context import Node, Operand
-from mlrt.frontends.tflite.emitter import shape
 from mlrt.frontends.tflite.linear import LinearOp, emit_layer
 from mlrt.frontends.tflite.registry import operator
 from mlrt.frontends.tflite.window_options import window_attributes

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from mlrt.frontends.emitter import I32
 from mlrt.frontends.tflite.context import Node
-from mlrt.frontends.tflite.emitter import I32
 from mlrt.frontends.tflite.registry import operator
 from mlrt.ir.graph import Value
 from mlrt_ops.core.dtypes import F32, I64

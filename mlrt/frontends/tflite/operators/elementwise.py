@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import functools
-
-import numpy as np
-
+from mlrt.frontends.emitter import I32
+from mlrt.frontends.lowerings import elementwise
 from mlrt.frontends.tflite import affine_sum
 from mlrt.frontends.tflite.context import Node, Operand
-from mlrt.frontends.tflite.emitter import I32, dtype, rank
 from mlrt.frontends.tflite.fused_activation import activation_range, apply_activation
 from mlrt.frontends.tflite.quantized_math import (
     quantized_range,
@@ -18,8 +15,7 @@ from mlrt.frontends.tflite.quantized_math import (
 )
 from mlrt.frontends.tflite.registry import operator, quantized
 from mlrt.ir.graph import Value
-from mlrt_ops.core import dims, dtypes, types
-from mlrt_ops.core.dtypes import F32
+from mlrt_ops.core import dims, types
 
 _MIN_AFFINE_ELEMENTS = 2048  # A smaller sum takes under 2 µs as it is.
 # The name of the NumPy function for each unary operator.
@@ -47,6 +43,14 @@ _BINARY = {
     "STABLEHLO_SHIFT_LEFT": "np.left_shift",
 }
 
+operator("RSQRT")(elementwise.rsqrt)
+operator("SQUARED_DIFFERENCE")(elementwise.squared_difference)
+operator("ADD_N")(elementwise.add_n)
+operator("RIGHT_SHIFT")(elementwise.right_shift)
+operator("SELECT", takes="integers")(elementwise.select_rows)
+operator("SELECT_V2", takes="integers")(elementwise.select)
+operator("BUCKETIZE")(elementwise.bucketize)
+
 
 @operator(*_UNARY)
 def unary(node: Node, x: Value) -> Value:
@@ -70,71 +74,19 @@ def minimum(node: Node, a: Value, b: Value) -> Value:
     return node.elementwise("np.minimum", a, b)
 
 
-@operator("RSQRT")
-def rsqrt(node: Node, x: Value) -> Value:
-    return node.elementwise("np.reciprocal", node.elementwise("np.sqrt", x))
-
-
-@operator("SQUARED_DIFFERENCE")
-def squared_difference(node: Node, a: Value, b: Value) -> Value:
-    return node.elementwise("np.square", node.elementwise("np.subtract", a, b))
-
-
-@operator("ADD_N")
-def add_n(node: Node, first: Value, *others: Value) -> Value:
-    return functools.reduce(functools.partial(node.elementwise, "np.add"), others, first)
-
-
 @operator("FLOOR_DIV", "FLOOR_MOD")
 def floor_division(node: Node, a: Value, b: Value) -> Value:
-    wants_quotient = node.name == "FLOOR_DIV"
-    if not dtypes.is_integer(dtype(a)) or (b.constant is not None and b.constant.all()):
-        return node.elementwise("np.floor_divide" if wants_quotient else "np.remainder", a, b)
-    # NumPy gives 0 for an integer divisor of 0, which must be an error. So the result is built from
-    # `nn.divide`, which fails on 0 but rounds towards zero.
-    truncated = node.elementwise("nn.divide", a, b)
-    was_rounded_up = node.elementwise(
-        "np.not_equal", node.elementwise("np.fmod", a, b), node.elementwise("np.remainder", a, b)
-    )
-    quotient = node.elementwise("np.subtract", truncated, node.cast(was_rounded_up, dtype(a)))
-    return (
-        quotient
-        if wants_quotient
-        else node.elementwise("np.subtract", a, node.elementwise("np.multiply", quotient, b))
-    )
+    return elementwise.floor_division(node, a, b, wants_quotient=node.name == "FLOOR_DIV")
 
 
-@operator("RIGHT_SHIFT")
-def right_shift(node: Node, x: Value, bits: Value) -> Value:
-    return node.elementwise(
-        "np.right_shift", x, node.elementwise("np.clip", bits, 0, dtype(x).itemsize * 8 - 1)
-    )
+@operator("BITCAST", takes="integers")
+def bitcast(node: Node, x: Value) -> Value:
+    return elementwise.bitcast(node, x, type=node.dtype)
 
 
 @operator("CAST", takes="integers")
 def cast(node: Node, x: Value) -> Value:
     return node.cast(x, node.dtype)
-
-
-@operator("BITCAST", takes="integers")
-def bitcast(node: Node, x: Value) -> Value:
-    """Reinterpret bits. Narrower elements add a last axis, and wider ones remove it."""
-    old_size, new_size = dtype(x).itemsize, node.dtype.itemsize
-    x = node.emit("np.expand_dims", x, axis=-1) if new_size < old_size else x
-    x = node.emit("np.view", x, dtype=node.dtype)
-    return node.emit("np.squeeze", x, axis=-1) if new_size > old_size else x
-
-
-@operator("SELECT", "SELECT_V2", takes="integers")
-def select(node: Node, condition: Value, if_true: Value, if_false: Value) -> Value:
-    if node.name == "SELECT" and rank(condition) == 1 < rank(if_true):  # Whole rows are chosen.
-        condition = node.reshape(condition, [-1, *[1] * (rank(if_true) - 1)])
-    return node.elementwise("np.where", condition, if_true, if_false)
-
-
-@operator("BUCKETIZE")
-def bucketize(node: Node, x: Value, *, boundaries: list[float]) -> Value:
-    return node.cast(node.emit("np.searchsorted", np.array(boundaries, F32), x, side="right"), I32)
 
 
 def _to_common_scale(node: Node, x: Operand, extra_bits: int, scale: float) -> Value:
@@ -195,7 +147,9 @@ def multiply_quantized(
 def squared_difference_quantized(node: Node, a: Operand, b: Operand) -> Value:
     bits = 7 if a.dtype.itemsize == 1 else 0  # LiteRT's left shift before rescaling.
     scale = 2 * max(a.scale, b.scale)
-    square = squared_difference(node, *(_to_common_scale(node, x, bits, scale) for x in (a, b)))
+    square = elementwise.squared_difference(
+        node, *(_to_common_scale(node, x, bits, scale) for x in (a, b))
+    )
     return saturate_to_output(node, rescale(node, square, scale**2 / (4**bits * node.scale)))
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import attrs
 
+from mlrt.frontends.emitter import rank, shape
 from mlrt.frontends.tflite.context import Node, Operand
-from mlrt.frontends.tflite.emitter import rank, shape
 from mlrt.frontends.tflite.linear import LinearOp, dense_op, emit_layer, emit_matmul
 from mlrt.frontends.tflite.registry import operator
 from mlrt.ir.graph import Value

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
+from mlrt.frontends.emitter import I32
 from mlrt.frontends.tflite.context import Node, Operand
-from mlrt.frontends.tflite.emitter import I32
 from mlrt.frontends.tflite.quantized_math import (
     dequantize,
     quantize,

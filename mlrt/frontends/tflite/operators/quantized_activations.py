@@ -7,9 +7,9 @@ import math
 
 import numpy as np
 
+from mlrt.frontends.emitter import I32
 from mlrt.frontends.tflite import activation_tables
 from mlrt.frontends.tflite.context import Node, Operand
-from mlrt.frontends.tflite.emitter import I32
 from mlrt.frontends.tflite.quantized_math import I16, bit_length, round_to_int, table_lookup
 from mlrt.frontends.tflite.registry import quantized
 from mlrt.ir.graph import Value

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import attrs
 
+from mlrt.frontends.emitter import Size, dtype, rank
+from mlrt.frontends.lowerings.pad import pad_axes
 from mlrt.frontends.tflite.context import Node
-from mlrt.frontends.tflite.emitter import Size, dtype, rank
-from mlrt.frontends.tflite.operators.pad import pad_axes
 from mlrt.frontends.tflite.registry import operator
 from mlrt.ir.graph import Value
 from mlrt_ops.core.types import RuleError
