@@ -14,7 +14,7 @@ import numpy as np
 from mlrt.errors import InputError, escape_controls
 from mlrt.ir.graph import Module
 from mlrt.runtime.host_futures import HostFuture
-from mlrt.values import conversion, pytrees
+from mlrt.values import conversion, maps, pytrees
 from mlrt_ops.core import dtypes, types
 from mlrt_ops.core.types import OptionalType, RuleError, TensorType, Type
 from mlrt_scheduler import forks
@@ -115,6 +115,7 @@ class InputBinder:
             and not kwargs
             and type(args[0]) is not np.ndarray
             and isinstance(args[0], Mapping)
+            and not maps.is_only_input(args[0], self.signature.params)
         ):
             args, kwargs = [], args[0]
         if kwargs or len(args) != len(self.inputs):
@@ -142,6 +143,8 @@ class InputBinder:
         """Convert `argument` for input `index`. Its named sizes must agree with `sizes`."""
         port = self.signature.params[index]
         try:
+            if port.keys is not None and maps.holds_dicts(argument):
+                argument = maps.to_matrix(argument, port)
             return conversion.convert(argument, port.type, sizes)
         except RuleError as error:
             if index in self.scalar_inputs:

@@ -18,7 +18,7 @@ from mlrt.plan.native_region import NativeRegion
 from mlrt.plan.planner import plan_module
 from mlrt.runtime.binding import InputBinder
 from mlrt.runtime.inline_call import InlinePath
-from mlrt.values import ownership
+from mlrt.values import maps, ownership
 from mlrt_ops.core import types
 from mlrt_ops.core.types import FreshResults
 from mlrt_ops.host import garbage
@@ -44,6 +44,7 @@ class Entry(InputBinder):
         super().__init__(module, name)
         self.effects = effects
         self.outputs = tuple(port.name for port in self.signature.results)
+        self._keyed_outputs = [port for port in self.signature.results if port.keys is not None]
         self._use_code(linked, unlogged=None)
         plan = linked.plan.functions[name]
         self.inline_path = InlinePath(name, plan.inline.light_budget_ns if plan.inline else 0)
@@ -102,9 +103,17 @@ class Entry(InputBinder):
         return self._streaming.logged if self._is_logged else self._streaming.unlogged
 
     def named_outputs(self, results: Sequence[Any], arguments: Sequence[Any]) -> dict[str, Any]:
-        """Return the outputs by name, as C-contiguous arrays that share no memory."""
+        """Return the outputs by name, in the form that users get."""
         if type(results) is FreshResults:
-            return dict(zip(self.outputs, results))  # noqa: B905 - strict is slow.
+            outputs = dict(zip(self.outputs, results))  # noqa: B905 - strict is slow.
+        else:
+            outputs = self._detached_outputs(results, arguments)
+        for port in self._keyed_outputs:
+            outputs[port.name] = maps.to_dicts(outputs[port.name], port)
+        return outputs
+
+    def _detached_outputs(self, results: Sequence[Any], arguments: Sequence[Any]) -> dict[str, Any]:
+        """Return the outputs by name, as C-contiguous arrays that share no memory."""
         try:
             if not self._results_are_fresh:
                 return dict(zip(self.outputs, ownership.detach(results, arguments), strict=True))

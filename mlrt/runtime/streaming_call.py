@@ -14,7 +14,7 @@ from mlrt.ir.kernel_errors import kernel_error
 from mlrt.passes.streaming_outputs import shared_sizes
 from mlrt.runtime.entry import Entry
 from mlrt.runtime.host_futures import HostFuture, signal_of, take_error
-from mlrt.values import ownership
+from mlrt.values import maps, ownership
 from mlrt_ops.core import types
 from mlrt_scheduler.futures import PENDING, Frame, Signal, new_future
 from mlrt_scheduler.policy import HEAVY_NS
@@ -97,4 +97,6 @@ class StreamingCall:
             raise kernel_error("return", signature.location, [value], error) from error
         yield getattr(value, "nbytes", 0) // COPY_BYTES_PER_NS
         # Always a copy: other kernels may still be reading the value when the caller writes to it.
-        self._outputs[index].set(ownership.copy_for_user(value))
+        port = signature.results[index]
+        copy = ownership.copy_for_user(value) if port.keys is None else maps.to_dicts(value, port)
+        self._outputs[index].set(copy)
