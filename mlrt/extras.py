@@ -8,7 +8,15 @@ import shlex
 # because "mlrt" on PyPI is not this project.
 REQUIREMENTS = {
     "dask": ["cloudpickle>=3", "dask[array]>=2025.5", "distributed>=2025.5"],
-    "serve": ["hypercorn>=0.18,<0.19", "prometheus_client>=0.20", "starlette>=0.47"],
+    "serve": [
+        "grpcio>=1.81.1",
+        "httptools>=0.6.4",
+        "msgspec>=0.19",
+        "prometheus_client>=0.20",
+        "starlette>=0.47",
+        "tritonclient[grpc]>=2.73",
+        "uvicorn>=0.30",
+    ],
     "tflite": ["tflite>=2.18"],
 }
 
