@@ -16,6 +16,7 @@ ALL = [
     "scaling",
     "overhead",
     "concurrency",
+    "urgency",
     "tracing",
     "numpy_functions",
     "onnx_layers",

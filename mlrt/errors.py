@@ -84,7 +84,7 @@ class DeadlineError(Error, TimeoutError):
 
 
 class OverloadedError(Error):
-    """A runtime refused a call, because it has as many in flight and queued as it allows."""
+    """A runtime refused a call, because it is full, or because the call would miss its deadline."""
 
 
 class QueueClosedError(Error):

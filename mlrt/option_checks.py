@@ -15,3 +15,10 @@ def check_count(name: str, value: Any, low: int, high: int = _NO_LIMIT) -> int:
         span = f"from {low} to {high}" if high < _NO_LIMIT else f"of at least {low}"
         raise InputError(f"{name} must be an integer {span}, not {value!r}")
     return int(value)
+
+
+def check_flag(name: str, value: Any) -> bool:
+    """Return the option `name` as a bool. Raises `InputError` unless it is True or False."""
+    if value not in (True, False):
+        raise InputError(f"{name} must be True or False, not {value!r}")
+    return bool(value)

@@ -162,7 +162,7 @@ class Program(Runnable):
             return recorder.call_program(self, inputs, named)
         runner = self._engine or engine.default_engine()
         entry = self._chosen[0] if len(self._chosen) == 1 else self._entry_for(inputs, named)
-        return runner.run_sync(entry, inputs, named, self._timeout)
+        return runner.run_sync(entry, inputs, named, self._timeout, self._priority)
 
     __call__ = run_sync
 
@@ -180,7 +180,8 @@ class Program(Runnable):
         if recorder := RECORDER.get():
             return recorder.call_program(self, inputs, named)
         runner = self._engine or engine.substitute.get() or engine.default_engine()
-        return await runner.run(self._entry_for(inputs, named), inputs, named, self._timeout)
+        entry = self._entry_for(inputs, named)
+        return await runner.run(entry, inputs, named, self._timeout, self._priority)
 
     def batched(
         self,

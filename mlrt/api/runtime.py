@@ -35,6 +35,7 @@ PreparedCall: TypeAlias = tuple[
 _Runnable = TypeVar("_Runnable", bound="Runnable")
 
 _UNCHANGED: Any = object()
+_MAX_PRIORITY = 2**61
 _MAX_UNSEEN_ERRORS = 1000  # Bounds the memory of a long-lived runtime whose futures are dropped.
 
 
@@ -49,24 +50,33 @@ class Runnable:  # Not an `abc.ABC`, which would slow down the `isinstance` of e
     """
 
     _timeout: float | None = None
+    _priority = 0
     _engine: Engine | None = None
 
     def with_options(
-        self, *, timeout: float | None = _UNCHANGED, runtime: Runtime | None = _UNCHANGED
+        self,
+        *,
+        timeout: float | None = _UNCHANGED,
+        runtime: Runtime | None = _UNCHANGED,
+        priority: int | None = _UNCHANGED,
     ) -> Self:
         """Return a copy whose calls have other options. It shares the code and the variables.
 
         An option that is left out stays as it was, and None removes it.
 
         Args:
-            timeout: The seconds after which a call raises `DeadlineError`.
+            timeout: The seconds after which a call raises `DeadlineError`. Among calls of one
+                priority, the earliest deadline gets a worker first.
             runtime: The runtime on which calls run, instead of the default one.
+            priority: Calls of a higher priority get workers first, and running work gives way to
+                them. The default is 0, and it may be negative.
 
         Returns:
             The copy.
 
         Raises:
-            InputError: `timeout` is not a number of zero or more, or `runtime` is not a `Runtime`.
+            InputError: `timeout` is not a number of zero or more, `runtime` is not a `Runtime`, or
+                `priority` is not an integer.
 
         Example:
             >>> negate = mlrt.function(np.negative).with_options(timeout=60)
@@ -84,6 +94,10 @@ class Runnable:  # Not an `abc.ABC`, which would slow down the `isinstance` of e
                 raise InputError(
                     f"runtime must come from `async with mlrt.open_runtime()`, not {runtime!r}"
                 )
+        if priority is not _UNCHANGED:
+            other._priority = check_count(
+                "priority", 0 if priority is None else priority, -_MAX_PRIORITY, _MAX_PRIORITY
+            )
         return other
 
     @abc.abstractmethod
@@ -112,7 +126,7 @@ class Runnable:  # Not an `abc.ABC`, which would slow down the `isinstance` of e
 
         Raises:
             InputError: The inputs do not fit.
-            OverloadedError: On entering the block, the runtime has all the calls that it allows.
+            OverloadedError: On entering the block, the runtime is full or sheds the call.
 
         Example:
             >>> import trio
@@ -154,7 +168,9 @@ class Runnable:  # Not an `abc.ABC`, which would slow down the `isinstance` of e
     ) -> tuple[EmittingCall, Callable[[dict[str, Any]], Any] | None]:
         refuse_in_trace("reading a call's items", "Call it: its items become the caller's own.")
         entry, args, kwargs, build_result = self._prepare_call(inputs, named)
-        return EmittingCall(engine, entry, args, kwargs, self._timeout), build_result
+        return EmittingCall(
+            engine, entry, args, kwargs, self._timeout, self._priority
+        ), build_result
 
     @abc.abstractmethod
     def _prepare_call(self, inputs: Sequence[Any], named: Mapping[str, Any]) -> PreparedCall:
@@ -189,7 +205,7 @@ class Runtime:
         """Call a program or a decorated function on this runtime, and wait for the result.
 
         Args:
-            program: What to run. Its timeout applies.
+            program: What to run. Its timeout and priority apply.
             *inputs: Its inputs by position.
             **named: Its inputs by name.
 
@@ -197,7 +213,7 @@ class Runtime:
             What `program.run` returns.
 
         Raises:
-            OverloadedError: The runtime has all the calls that it allows.
+            OverloadedError: The runtime is full, or sheds the call.
             Error: The runtime is closed, or the call fails as it would in `program.run`.
         """
         if not isinstance(program, Runnable):
@@ -205,7 +221,7 @@ class Runtime:
         if RECORDER.get():  # The tracer explains why a runtime cannot apply there.
             return await program.with_options(runtime=self).run(*inputs, **named)
         entry, args, kwargs, build_result = program._prepare_call(inputs, named)
-        outputs = await self._engine.run(entry, args, kwargs, program._timeout)
+        outputs = await self._engine.run(entry, args, kwargs, program._timeout, program._priority)
         return outputs if build_result is None else build_result(outputs)
 
     def start(self, program: Runnable, /, *inputs: Any, **named: Any) -> dict[str, Future]:
@@ -223,7 +239,7 @@ class Runtime:
 
         Raises:
             InputError: The inputs do not fit.
-            OverloadedError: The runtime has all the calls that it allows.
+            OverloadedError: The runtime is full, or sheds the call.
             Error: The runtime is closed, or another thread opened it.
 
         Example:
@@ -248,11 +264,16 @@ class Runtime:
             raise not_runnable_error(program)
         # This may trace the user's code, which Ctrl-C must be able to interrupt.
         entry, args, kwargs, _ = program._prepare_call(inputs, named)
-        return self._start_call(entry, args, kwargs, program._timeout)
+        return self._start_call(entry, args, kwargs, program._timeout, program._priority)
 
     @interrupts.protect
     def _start_call(
-        self, entry: Entry, args: Sequence[Any], kwargs: Mapping[str, Any], timeout: float | None
+        self,
+        entry: Entry,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        timeout: float | None,
+        priority: int,
     ) -> dict[str, Future]:
         """Admit a call, and start the task that owns it. Returns the futures of its outputs."""
         engine = self._engine
@@ -260,7 +281,7 @@ class Runtime:
         signals = [Signal(f"output {name!r} of a call of @{entry.name}") for name in entry.outputs]
         arguments = entry.bind(args, kwargs)[0]
         observed_entry, log = engine.observe(entry)
-        call = engine.admit(observed_entry, arguments, timeout, True, log, signals)
+        call = engine.admit(observed_entry, arguments, timeout, priority, True, log, signals)
 
         def fail_outputs(error: BaseException) -> None:
             if len(self._unseen) < _MAX_UNSEEN_ERRORS:
@@ -337,6 +358,7 @@ def open_runtime(
     max_in_flight: int | None = None,
     max_queued: int = 0,
     feedback: bool = False,
+    shed: bool = False,
 ) -> contextlib.AbstractAsyncContextManager[Runtime]:
     """Open a runtime for an `async with` block, under trio or asyncio.
 
@@ -350,6 +372,8 @@ def open_runtime(
         max_queued: How many more calls may wait their turn. Any other raises `OverloadedError`.
         feedback: Whether to measure a few calls of each program now and then, and to partition the
             program again if its kernels' costs are wrong.
+        shed: Whether a call raises `OverloadedError` at once if it cannot meet its timeout, going
+            by its predicted cost and the work ahead of it.
 
     Returns:
         An async context manager that gives the `Runtime`.
@@ -365,7 +389,7 @@ def open_runtime(
         >>> asyncio.run(main())
         2
     """
-    return open_runtime_on(Engine(workers, max_in_flight, max_queued, feedback))
+    return open_runtime_on(Engine(workers, max_in_flight, max_queued, feedback, shed))
 
 
 @contextlib.asynccontextmanager
@@ -406,6 +430,12 @@ def timeout_of(runnable: Runnable) -> float | None:
     return runnable._timeout
 
 
+def portable_options(runnable: Runnable) -> dict[str, Any]:
+    """Return the arguments of `with_options` that are set, and that hold in another process."""
+    options = {"timeout": runnable._timeout, "priority": runnable._priority or None}
+    return {name: value for name, value in options.items() if value is not None}
+
+
 def with_engine(runnable: _Runnable, engine: Engine) -> _Runnable:
     """Return a copy of `runnable` whose calls run on `engine`, which needs no `Runtime`."""
     other = copy.copy(runnable)
@@ -416,5 +446,9 @@ def with_engine(runnable: _Runnable, engine: Engine) -> _Runnable:
 def with_options_of(runnable: _Runnable, source: Runnable) -> _Runnable:
     """Return a copy of `runnable` that has all the options of `source`."""
     other = copy.copy(runnable)
-    other._timeout, other._engine = source._timeout, source._engine
+    other._timeout, other._priority, other._engine = (
+        source._timeout,
+        source._priority,
+        source._engine,
+    )
     return other

@@ -24,12 +24,14 @@ class CallStatistics:
         age_s: The seconds since the call was made.
         queued: Whether it still waits for a place among the calls in flight.
         waits: What each of its streams waits for, leaving out waits that the compiler added.
+        priority: Its priority, from `with_options`.
     """
 
     function: str
     age_s: float
     queued: bool
     waits: tuple[Wait, ...]
+    priority: int = 0
 
 
 @attrs.frozen
@@ -43,6 +45,9 @@ class RuntimeStatistics:
         calls_queued: How many calls wait for a place among those.
         calls: All those calls, the oldest first.
         fallbacks: How often each `mlrt.try_call` has fallen back, since the runtime was opened.
+        shed: How many calls it has refused since then, because they would have been late.
+        queue_time_s: How long the calls that have ended waited in all: for a place in flight, for
+            a batch to start, and for workers. Streams that wait at the same time each count.
 
     Example:
         >>> import trio
@@ -59,11 +64,14 @@ class RuntimeStatistics:
     calls_queued: int
     calls: tuple[CallStatistics, ...]
     fallbacks: tuple[FallbackStatistics, ...]
+    shed: int = 0
+    queue_time_s: float = 0.0
 
     def __str__(self) -> str:
         lines = [
             f"{self.busy_workers} of {self.workers} workers busy, "
             f"{self.calls_in_flight} calls in flight, {self.calls_queued} queued"
+            + (f", {self.shed} shed" if self.shed else "")
         ]
         for call in self.calls:
             lines.append(escape_controls(f"call of @{call.function}, {call.age_s:.3f} s old"))
@@ -78,7 +86,10 @@ def statistics_of(engine: Engine) -> RuntimeStatistics:
     calls = tuple(map(_call_statistics, engine.calls.copy()))
     queued = sum(call.queued for call in calls)
     pool, fallbacks = engine.pool, engine.fallbacks.statistics()
-    return RuntimeStatistics(pool.size, pool.busy, len(calls) - queued, queued, calls, fallbacks)
+    shed = engine.shedder.count if engine.shedder else 0
+    return RuntimeStatistics(
+        pool.size, pool.busy, len(calls) - queued, queued, calls, fallbacks, shed, engine.queued_s
+    )
 
 
 def _call_statistics(call: Request) -> CallStatistics:
@@ -102,4 +113,5 @@ def _call_statistics(call: Request) -> CallStatistics:
             yield from waits(child)
 
     queued = call.permit is not None and not call.permit.signal.done
-    return CallStatistics(name, perf_counter() - call.began, queued, tuple(waits(call)))
+    age_s = perf_counter() - call.began
+    return CallStatistics(name, age_s, queued, tuple(waits(call)), -call.urgency.rank)

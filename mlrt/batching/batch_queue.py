@@ -1,8 +1,11 @@
 """Gathers the work of concurrent calls into batches, and keeps each call safe from the others.
 
-A queue is specific to a runtime and an event loop; all plain threads count as one loop. A batch is
-a separate call, driven by a task on that loop, so it outlives any member that is cancelled. One
-that merges with no other, or whose batch failed, does its work in its own call instead.
+A queue is specific to a runtime, a priority and an event loop; all plain threads count as one loop.
+A batch is a separate call, driven by a task on that loop, so it outlives any member that is
+cancelled. One that merges with no other, or whose batch failed, does its work in its own call.
+
+Priorities never share a batch, so bulk work cannot lengthen an urgent call's. Within a queue the
+earliest deadlines go first, and a batch is as urgent as its most urgent member.
 """
 
 from __future__ import annotations
@@ -10,7 +13,8 @@ from __future__ import annotations
 import abc
 import functools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
+from time import perf_counter
 from typing import Any, Generic, TypeVar
 
 from mlrt.batching.batcher import Batcher
@@ -20,8 +24,12 @@ from mlrt_scheduler import hosts
 from mlrt_scheduler.futures import Frame, Signal
 from mlrt_scheduler.runners.dispatch import start_task
 from mlrt_scheduler.tasks import RunnerKind, Task
+from mlrt_scheduler.urgency import FAIR_SHARE
 
 Work = TypeVar("Work")
+
+_MAX_DELAY_SHARE = 1 / 4  # Of the time that a member has left, to spend on waiting for company.
+_BATCHES_PER_FAIR_TURN = round(1 / FAIR_SHARE)  # One in so many takes the oldest members.
 
 
 def take_turn(
@@ -37,7 +45,7 @@ def take_turn(
     """
     call = member.call
     # The intra-op pool identifies the runtime, and is replaced in the child of a fork.
-    key = (call.services.threads, call.event_loops, subject)
+    key = (call.services.threads, call.event_loops, call.urgency.rank, subject)
     with batcher.lock:
         if (queue := batcher.queues.get(key)) is None:
             queue = batcher.queues[key] = kind(batcher, key, call, subject)
@@ -52,6 +60,11 @@ def take_turn(
         queue.release(member)
 
 
+class _MemberTask(Task):
+    __slots__ = ()
+    needs_worker = True
+
+
 class Member(Generic[Work]):
     """A call's `work`, in a queue or in a batch.
 
@@ -59,13 +72,19 @@ class Member(Generic[Work]):
     may read its operands, tells the queue when that call stops, and delivers the answer.
     """
 
-    __slots__ = ("call", "work", "task", "due", "batch")
+    __slots__ = ("call", "work", "task", "entered", "due", "batch")
 
     def __init__(self, call: CallContext, work: Work) -> None:
         self.call, self.work = call, work
-        self.task = Task(call, function=_do_nothing, context=QUIET, description="its batch")
+        self.task = _MemberTask(call, function=_do_nothing, context=QUIET, description="its batch")
+        self.entered = perf_counter()
         self.due = math.inf  # When `max_delay` is over. The dispatcher sets it, on its own clock.
         self.batch: Batch | None = None
+
+    @property
+    def time_left_s(self) -> float:
+        """The time until the call's deadline, which may be infinite."""
+        return self.call.urgency.deadline - perf_counter()
 
     def deliver(self, results: object) -> None:
         """Resume the call with its share of the batch's results."""
@@ -114,10 +133,17 @@ class BatchQueue(abc.ABC, Generic[Work]):
         self._waiting: dict[Member[Work], None] = {}  # An ordered set.
         self._running: set[Batch | Member[Work]] = set()  # A member here is running alone.
         self._changed: Signal | None = None  # Wakes the dispatcher. None while there is none.
+        self._has_deadlines = False  # Whether any member has had one.
+        self._launches = 0
 
     @abc.abstractmethod
-    def _next_batch(self, now: float) -> Sequence[Member[Work]] | float:
-        """Return waiting members to start together, or else when to ask again."""
+    def _next_batch(
+        self, now: float, waiting: Collection[Member[Work]], running: int
+    ) -> Sequence[Member[Work]] | float:
+        """Return members to start together, or else when to ask again.
+
+        `waiting` is in the order of service, and `running` batches will not give way to its first.
+        """
 
     @abc.abstractmethod
     def _begin(self, members: Sequence[Member[Work]]) -> bool:
@@ -147,6 +173,7 @@ class BatchQueue(abc.ABC, Generic[Work]):
         call.activity.add(member.task)
         member.task.interrupt = functools.partial(self._leave, member)
         self._waiting[member] = None
+        self._has_deadlines |= call.urgency.deadline != math.inf
         if self._changed is None:
             self._changed = Signal("requests")
             finished = Signal("the dispatcher")
@@ -228,17 +255,44 @@ class BatchQueue(abc.ABC, Generic[Work]):
         for member in reversed(self._waiting):
             if member.due != math.inf:
                 break
-            member.due = now + self._batcher.max_delay
+            member.due = now + min(self._batcher.max_delay, self._patience_s(member))
         while self._waiting:
-            if isinstance(members := self._next_batch(now), float | int):
+            if isinstance(members := self._next_batch(now, *self._in_order()), float | int):
                 return members
+            if self._has_deadlines:
+                members = self._within_deadline(members)
             for member in members:
                 del self._waiting[member]
+                member.call.charge(0, perf_counter() - member.entered)
             self._launch(members)
         return math.inf
 
+    def _patience_s(self, member: Member[Work]) -> float:
+        """Return how long the member's deadline lets it wait for company."""
+        own_s = self._batcher.member_times.get(self._subject, 0)
+        return max(0, member.time_left_s - own_s) * _MAX_DELAY_SHARE
+
+    def _in_order(self) -> tuple[Collection[Member[Work]], int]:
+        """Return the last two arguments of `_next_batch`."""
+        if not self._has_deadlines or (self._launches + 1) % _BATCHES_PER_FAIR_TURN == 0:
+            return self._waiting, len(self._running)
+        waiting = sorted(self._waiting, key=lambda member: member.call.urgency)
+        return waiting, sum(x.call.urgency <= waiting[0].call.urgency for x in self._running)
+
+    def _within_deadline(self, members: Sequence[Member[Work]]) -> Sequence[Member[Work]]:
+        """Leave out members that would make a batch late, if they have time for a later one.
+
+        Under overload none has, and batches stay large.
+        """
+        member_s = self._batcher.member_times.get(self._subject, 0) / self._workers
+        batch_s, left_s = member_s * len(members), min(member.time_left_s for member in members)
+        if not member_s < left_s < 2 * batch_s:  # The estimate is rough, hence the factor.
+            return members
+        return [member for member in members if member.time_left_s < left_s + 2 * batch_s]
+
     def _launch(self, members: Sequence[Member[Work]]) -> None:
         """Start a batch of `members`. A single member is told to run alone instead."""
+        self._launches += 1
         gathers_others = self._begin(members)
         if len(members) == 1:
             if gathers_others:
@@ -246,7 +300,10 @@ class BatchQueue(abc.ABC, Generic[Work]):
             members[0].run_alone()
             return
         call = CallContext(self._task_holder.services)
-        call.event_loops, call.priority = self._task_holder.event_loops, members[0].call.priority
+        call.event_loops = self._task_holder.event_loops
+        call.works_for = [member.call for member in members]
+        call.urgency = min(member.call.urgency for member in members)
+        call.seniority = min(member.call.seniority for member in members)
         call.program = members[0].call.program
         if self._traced:
             call.log_to(Recording())  # A profile shows the wait for a batch, not its kernels.
@@ -267,7 +324,10 @@ class BatchQueue(abc.ABC, Generic[Work]):
             remaining, batch.members = batch.members, set()
             if answers is None and not all(member.call.stopped for member in remaining):
                 self._batcher.failed_batches += 1
+            if answers is not None:
+                self._batcher.member_times[self._subject] = batch.call.service_s / len(members)
             self.release(batch, len(remaining))
+        batch.call.works_for = ()
         for index, member in enumerate(members):
             member.batch = None
             if member not in remaining:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import warnings
 import weakref
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias
 
@@ -77,7 +78,10 @@ class Batcher:
         self.queues: dict[Hashable, Any] = {}  # The module `batch_queue` manages these.
         # By `SharedWeights`. They outlive the queues, and the module `pass_queue` manages them.
         self.last_passes: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
-        self.sharing = 0  # The requests that are running with shared passes.
+        # By a queue's subject: the worker time that its last batch took for each member.
+        self.member_times: weakref.WeakKeyDictionary[Any, float] = weakref.WeakKeyDictionary()
+        # The requests that are running with shared passes, by `Urgency.rank`.
+        self.sharing: Counter[int] = Counter()
         self.largest_pass = 0  # In bytes of weights, so far.
         self.padding_checker = padding.PaddingChecker()
         self.requests = self.batches = self.failed_batches = 0

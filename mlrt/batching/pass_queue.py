@@ -12,7 +12,8 @@ and the calls would fall into two groups that never meet.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Sequence
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +22,7 @@ import attrs
 from mlrt.batching.batch_queue import BatchQueue, Member, take_turn
 from mlrt.batching.batcher import Batcher
 from mlrt.execution.context import CallContext
+from mlrt_ops.core.bounded_cache import LruCache
 from mlrt_ops.cpu.failure import FailureKind, NativeFailure, failure_of
 from mlrt_scheduler import hosts
 from mlrt_scheduler.futures import Frame
@@ -44,13 +46,13 @@ def run_sharing(call: CallContext, batcher: Batcher, frame: Callable[[], Frame])
     request = _SharingRequest(batcher)
     call.sharers.append(request)
     with batcher.lock:
-        batcher.sharing += 1
+        batcher.sharing[call.urgency.rank] += 1
     try:
         return (yield frame())
     finally:
         call.sharers.remove(request)
         with batcher.lock:
-            batcher.sharing -= 1
+            batcher.sharing -= Counter([call.urgency.rank])
             batcher.batches += not request.is_counted
 
 
@@ -94,7 +96,7 @@ class _Pass:
 
 @attrs.define
 class _LastPass:
-    """The last batch over some weights, on one event loop. Times are in seconds, on `clock`."""
+    """The last batch of one queue, which may be gone. Times are in seconds, on `clock`."""
 
     event_loops: EventLoops | None
     clock: Callable[[], float] = perf_counter  # The event loop's, once a dispatcher has run on it.
@@ -110,9 +112,11 @@ class _PassQueue(BatchQueue[_Pass]):
 
     def __init__(self, batcher: Batcher, key: Hashable, call: CallContext, subject: Any) -> None:
         super().__init__(batcher, key, call, subject)
-        last = batcher.last_passes.get(subject)
+        self._rank = call.urgency.rank
+        by_rank = batcher.last_passes.setdefault(subject, LruCache())
+        last = by_rank.get(self._rank)
         if last is None or last.event_loops != call.event_loops:
-            last = batcher.last_passes[subject] = _LastPass(call.event_loops)
+            last = by_rank.put(self._rank, _LastPass(call.event_loops))
         self._last: _LastPass = last
 
     def enter(self, member: Member[_Pass]) -> bool:
@@ -129,25 +133,29 @@ class _PassQueue(BatchQueue[_Pass]):
             return 0
         quiet_until = last.last_event + max(max_delay, last.duration_s * _PATIENCE)
         limit = last.ended + max(max_delay, last.duration_s * _MAX_WAIT)
-        is_one_coming = self._batcher.sharing > len(self._waiting) + entering
+        is_one_coming = self._batcher.sharing[self._rank] > len(self._waiting) + entering
         return (limit if is_one_coming else min(quiet_until, limit)) - last.clock()
 
     def _is_idle(self) -> bool:
         return super()._is_idle() and self._last.expected <= 1
 
-    def _next_batch(self, now: float) -> Sequence[Member[_Pass]] | float:
+    def _next_batch(
+        self, now: float, waiting: Collection[Member[_Pass]], running: int
+    ) -> Sequence[Member[_Pass]] | float:
         if self._last.event_loops is not None:  # Its clock may be a mock one.
             self._last.clock = hosts.current().clock()
         members, rows = [], 0
-        for member in self._waiting:
+        for member in waiting:
             members.append(member)
             rows += member.work.rows
             if len(members) >= self._batcher.max_rows or rows >= _FULL_ROWS:
-                return members if len(self._running) < self._workers else math.inf
-        if self._running:
+                return members if running < self._workers else math.inf
+        if running:
             return math.inf
         if len(members) < self._last.expected and (wait_s := self._wait_left_s()) > 0:
-            return now + wait_s
+            waited_s = perf_counter() - members[0].entered
+            if (wait_s := min(wait_s, self._patience_s(members[0]) - waited_s)) > 0:
+                return now + wait_s
         return members
 
     def _begin(self, members: Sequence[Member[_Pass]]) -> bool:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
 from mlrt.batching import padding
@@ -59,20 +59,22 @@ def batch_function(
 class _RequestQueue(BatchQueue[Request]):
     """A queue whose subject is the linked callee."""
 
-    def _next_batch(self, now: float) -> Sequence[Member[Request]] | float:
-        """Choose a full batch or, if it is overdue, the oldest request's batch."""
-        batcher, due = self._batcher, next(iter(self._waiting)).due
+    def _next_batch(
+        self, now: float, waiting: Collection[Member[Request]], running: int
+    ) -> Sequence[Member[Request]] | float:
+        """Choose a full batch or, if a request is overdue, the first request's batch."""
+        batcher, due = self._batcher, min(next(iter(x)).due for x in (waiting, self._waiting))
         # A batch that waits for I/O leaves its worker free, so such batches need no limit.
-        if len(self._running) >= self._workers and not batcher.waits_outside:
+        if running >= self._workers and not batcher.waits_outside:
             return math.inf
         equal_lengths_only = batcher.padding_checker.failed
         mergeable: dict[Hashable, dict[Request, Member[Request]]] = {}
-        for member in itertools.islice(self._waiting, _LOOKAHEAD * batcher.max_rows):
+        for member in itertools.islice(waiting, _LOOKAHEAD * batcher.max_rows):
             key = member.work.merge_key, member.work.lengths if equal_lengths_only else None
             mergeable.setdefault(key, {})[member.work] = member
         for members in mergeable.values():
             is_full = sum(request.rows for request in members) >= batcher.max_rows
-            if is_full or due <= now or not self._running:
+            if is_full or due <= now or not running:
                 return [members[x] for x in padding.choose_batch(list(members), batcher.max_rows)]
         return due
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from mlrt import files, loading
 from mlrt.api.program import Program, entries_of, module_of, program_entered_at
-from mlrt.api.runtime import timeout_of
+from mlrt.api.runtime import portable_options
 from mlrt.api.variables import Variable, cell_of
 from mlrt.bytecode import reader, writer
 from mlrt.errors import ProgramError, escape_controls
@@ -38,7 +38,7 @@ class SerialisedProgram:
     bytecode: bytes
     kernels: dict[str, bytes]  # Pickles, by the kernels' names.
     functions: tuple[str, ...]  # The entry function: one name for each of its signatures.
-    timeout: float | None
+    options: dict[str, Any]  # For `with_options`.
 
 
 def serialise(program: Program) -> SerialisedProgram:
@@ -58,7 +58,7 @@ def serialise(program: Program) -> SerialisedProgram:
     pickled = {name: _pickle_kernel(op) for name, op in kernels.items()}
     if (size := file.tell() + sum(map(len, pickled.values()))) > MAX_BYTES:
         raise ProgramError(f"the program takes {size:,} bytes, and Dask can ship {MAX_BYTES:,}")
-    return SerialisedProgram(file.getvalue(), pickled, tuple(names), timeout_of(program))
+    return SerialisedProgram(file.getvalue(), pickled, tuple(names), portable_options(program))
 
 
 def deserialise(serialised: SerialisedProgram) -> Program:
@@ -75,7 +75,7 @@ def deserialise(serialised: SerialisedProgram) -> Program:
     module = reader.decode(_aligned_copy(serialised.bytecode), kernels)
     loading.settle_constants(module)
     program = program_entered_at(module, serialised.functions)
-    return program.with_options(timeout=serialised.timeout)
+    return program.with_options(**serialised.options)
 
 
 def _refuse_mutable_state(op: Op) -> None:

@@ -52,7 +52,7 @@ def user_kernel(
         operands = tuple(map(copy_value, operands))  # The thread may outlive the borrowed inputs.
     try:
         for limit in limits:
-            permits.append(limit.request())
+            permits.append(limit.request(call.urgency))
             if not permits[-1].signal.done:
                 yield permits[-1].signal
         yield 0 if waits_on else cost
@@ -128,7 +128,8 @@ def _child_call(parent: CallContext) -> CallContext:
     """Return a new call with the settings of `parent`, which logs to the same profile."""
     child = CallContext(parent.services)
     child.caller, child.event_loops, child.items = parent.caller, parent.event_loops, parent.items
-    child.program, child.priority, child.heavy_ns = parent.program, parent.priority, parent.heavy_ns
+    child.program, child.heavy_ns = parent.program, parent.heavy_ns
+    child.urgency, child.seniority, child.works_for = parent.urgency, parent.seniority, [parent]
     child.sharers = parent.sharers.copy()
     if parent.trace:
         child.log_to(parent.trace)

@@ -15,11 +15,12 @@ import numpy as np
 from mlrt.execution.deadlock import diagnose
 from mlrt.execution.item_buffer import ItemBuffer
 from mlrt.execution.try_call_fallbacks import Fallbacks
+from mlrt_ops.core.threads import CANCELLED, GIVE_WAY
 from mlrt_ops.cpu.thread_pool import IntraOpPool
 from mlrt_scheduler.call import Call
 from mlrt_scheduler.data_queue import Queue
 from mlrt_scheduler.futures import Frame
-from mlrt_scheduler.policy import HEAVY_NS
+from mlrt_scheduler.policy import HEAVY_NS, GiveWay
 from mlrt_scheduler.pool import Pool
 
 if TYPE_CHECKING:
@@ -119,7 +120,11 @@ class CallContext(Call):
         if error is None and self.on_success is not None:
             self.on_success()
         super().stop(error, result)
-        self.threads.cancel_flag[0] = 1
+        self.threads.cancel_flag[CANCELLED] = 1
+
+    def ask_to_give_way(self, request: GiveWay) -> None:
+        super().ask_to_give_way(request)
+        self.threads.cancel_flag[GIVE_WAY] = request
 
     def run_kernel(self, name: str, run: Callable[..., Any], *operands: Any) -> Any:
         """Run a user's plain kernel, in its caller's context."""

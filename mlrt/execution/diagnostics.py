@@ -95,7 +95,7 @@ def _describe_wait(stream: Stream, position: FramePosition, has_worker: bool | N
     """Say what `stream` waits for. `has_worker` is None if it has not asked for a worker."""
     awaited, op = stream.waiting, position.op
     if awaited is None:
-        if getattr(stream.frame, "gi_running", False):
+        if getattr(stream.frame, "gi_running", False) and has_worker is not False:
             return f"{position.name} to finish"
         return "a worker" if has_worker is False else "its turn"
     if isinstance(awaited, Signal):

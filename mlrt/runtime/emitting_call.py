@@ -43,8 +43,9 @@ class EmittingCall:
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
         timeout: float | None,
+        priority: int,
     ) -> None:
-        self._engine, self._entry, self._timeout = engine, entry, timeout
+        self._engine, self._entry, self._timeout, self._priority = engine, entry, timeout, priority
         self._arguments, self._has_futures = entry.bind(args, kwargs)
         self._buffer = ItemBuffer()
         self.ended = Signal(f"a call of @{entry.name}")
@@ -136,7 +137,9 @@ class EmittingCall:
         entry, log = self._engine.observe(self._entry)
         if log is not None:
             log.timeout = self._timeout
-        call = self._engine.admit(entry, self._arguments, self._timeout, self._has_futures, log)
+        call = self._engine.admit(
+            entry, self._arguments, self._timeout, self._priority, self._has_futures, log
+        )
         call.items, self._arguments = self._buffer, ()
         if entry.effects.user_code:
             call.caller.run(IN_KERNEL.set, True)

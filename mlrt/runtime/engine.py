@@ -20,7 +20,7 @@ from mlrt.errors import Error, InputError, OverloadedError, escape_controls
 from mlrt.execution import diagnostics
 from mlrt.execution.context import CallContext, InlineContext
 from mlrt.execution.try_call_fallbacks import Fallbacks
-from mlrt.option_checks import check_count
+from mlrt.option_checks import check_count, check_flag
 from mlrt.runtime.call_log import CallLog, profilers
 from mlrt.runtime.entry import Entry
 from mlrt.runtime.inline_call import deadline_error
@@ -31,14 +31,16 @@ from mlrt_ops.host import blas
 from mlrt_scheduler import cpu_limits, forks, hosts, interrupts
 from mlrt_scheduler.call import Abandoned, Expired
 from mlrt_scheduler.data_queue import Queue
-from mlrt_scheduler.futures import Frame, Signal
+from mlrt_scheduler.futures import Frame, Signal, Stream
 from mlrt_scheduler.hosts import on_thread
-from mlrt_scheduler.pool import Pool
+from mlrt_scheduler.pool import Job, Pool
 from mlrt_scheduler.runners import background
-from mlrt_scheduler.semaphores import ADMISSION, FifoSemaphore, Permit
+from mlrt_scheduler.semaphores import ADMISSION, Permit, Semaphore
+from mlrt_scheduler.urgency import Urgency
 
 if TYPE_CHECKING:
     from mlrt.runtime.feedback import Feedback
+    from mlrt.runtime.shedding import Shedder, Ticket
 MAX_WORKERS = 4096  # More is surely a mistake, and would exhaust the system's threads.
 DEFAULT_CAPACITY = 16  # Of a queue.
 
@@ -56,7 +58,7 @@ def worker_count(workers: int | None) -> int:
 class Request(CallContext):
     """A call that a user made, and that runs under the scheduler."""
 
-    __slots__ = ("entry", "arguments", "timeout", "permit", "began", "is_streaming")
+    __slots__ = ("entry", "arguments", "timeout", "permit", "began", "is_streaming", "ticket")
 
     entry: Entry
     arguments: Sequence[Any]
@@ -64,6 +66,12 @@ class Request(CallContext):
     permit: Permit | None  # Its place among the calls in flight, if the engine limits those.
     began: float  # By `perf_counter`.
     is_streaming: bool  # Its outputs go to futures, one by one.
+    ticket: Ticket | None  # Its place in the backlog, if the engine sheds load.
+
+    def run_job(self, job: Job) -> list[Stream]:
+        if self.ticket is not None and not self.service_s and (error := self.ticket.check_start()):
+            self.stop(error)
+        return super().run_job(job)
 
 
 class Engine:
@@ -74,6 +82,9 @@ class Engine:
         threads: The intra-op pool, through which one kernel uses several workers.
         calls: The live calls, in order of arrival. The values are unused.
         admission: Limits the calls in flight. None if there is no limit.
+        shedder: Refuses calls that would be late. None if the engine sheds no load.
+        queued_s: The sum of `queued_s` over the calls that have ended.
+        on_call_end: If set, it is given each scheduled call as it ends, on its owner's thread.
     """
 
     def __init__(
@@ -82,11 +93,14 @@ class Engine:
         max_in_flight: int | None = None,
         max_queued: int = 0,
         feedback: bool = False,
+        shed: bool = False,
     ) -> None:
         self.pool = Pool(worker_count(workers))
         self.choose: Callable[[int], int] | None = None
         self.queues: dict[str, Queue] = {}
         self.closed = False
+        self.on_call_end: Callable[[Request], None] | None = None
+        self._sheds = check_flag("shed", shed)
         self._max_queued = check_count("max_queued", max_queued, 0)
         self._max_in_flight = (
             None if max_in_flight is None else check_count("max_in_flight", max_in_flight, 1)
@@ -113,7 +127,13 @@ class Engine:
         self.calls: dict[Request, None] = {}
         self.idle: Signal | None = None  # Set when the last call ends.
         limit = self._max_in_flight
-        self.admission = None if limit is None else FifoSemaphore(ADMISSION, limit)
+        self.admission = None if limit is None else Semaphore(ADMISSION, limit)
+        self.queued_s = 0.0
+        self.shedder: Shedder | None = None
+        if self._sheds:
+            from mlrt.runtime import shedding  # Other runtimes start sooner without it.
+
+            self.shedder = shedding.Shedder(self.pool)
 
     def find_queue(self, name: str, capacity: int | None) -> Queue:
         """Return the queue `name`, creating it if new. Raises `InputError` on another capacity."""
@@ -137,7 +157,7 @@ class Engine:
         return entry.with_logging(), CallLog(entry, self.pool.size, list(filter(None, watchers)))
 
     def run_sync(
-        self, entry: Entry, args: Any, kwargs: Any, timeout: float | None
+        self, entry: Entry, args: Any, kwargs: Any, timeout: float | None, priority: int = 0
     ) -> dict[str, Any]:
         """Make a call, and block this thread until it ends."""
         arguments, has_futures = entry.bind(args, kwargs)
@@ -157,7 +177,7 @@ class Engine:
             raise Error(
                 "run_sync would block the loop that this call needs: use `await program.run(...)`"
             )
-        return self._block_on(entry, arguments, timeout, has_futures, log, waits)
+        return self._block_on(entry, arguments, timeout, priority, has_futures, log, waits)
 
     @interrupts.protect
     def _block_on(
@@ -165,12 +185,13 @@ class Engine:
         entry: Entry,
         arguments: Sequence[Any],
         timeout: float | None,
+        priority: int,
         has_futures: bool,
         log: CallLog | None,
         waits: bool,
     ) -> dict[str, Any]:
         """Run a call under the scheduler, with this thread as its owner."""
-        call = self.admit(entry, arguments, timeout, has_futures, log)
+        call = self.admit(entry, arguments, timeout, priority, has_futures, log)
         try:
             on_thread.run(call, timeout, waits)
         finally:
@@ -178,7 +199,7 @@ class Engine:
         return self.outputs(call)
 
     async def run(
-        self, entry: Entry, args: Any, kwargs: Any, timeout: float | None
+        self, entry: Entry, args: Any, kwargs: Any, timeout: float | None, priority: int = 0
     ) -> dict[str, Any]:
         """Make a call from a trio or asyncio task."""
         host = hosts.current()
@@ -202,7 +223,7 @@ class Engine:
                 return outputs
 
         async def admit_and_run() -> Request:
-            call = self.admit(entry, arguments, timeout, has_futures, log)
+            call = self.admit(entry, arguments, timeout, priority, has_futures, log)
             try:
                 await host.run(call, deadline)
             finally:
@@ -216,6 +237,7 @@ class Engine:
         entry: Entry,
         arguments: Sequence[Any],
         timeout: float | None,
+        priority: int,
         has_futures: bool,
         log: CallLog | None,
         outputs: Sequence[Signal] | None = None,
@@ -223,12 +245,14 @@ class Engine:
         """Register a new call, which its owner must then run and `dismiss`.
 
         `outputs`, if given, are the signals that receive the outputs as each is computed. Raises
-        `OverloadedError` if the engine is full, and `Error` if it is closed.
+        `OverloadedError` if the engine is full or sheds the call, and `Error` if it is closed.
         """
         call = Request(self)
         call.entry, call.arguments, call.timeout, call.permit = entry, arguments, timeout, None
-        call.program = entry.signature
+        call.program, call.ticket = entry.signature, None
         call.began, call.is_streaming = perf_counter(), has_futures or outputs is not None
+        if priority or timeout is not None:
+            call.urgency = Urgency(-priority, math.inf if timeout is None else call.began + timeout)
         if entry.effects.user_code or entry.effects.waits:
             call.caller = contextvars.copy_context()
         if call.is_streaming:
@@ -236,15 +260,19 @@ class Engine:
             frame = StreamingCall(call, entry, signals).run(arguments)
         else:
             frame = entry.generator(call, 0, *arguments)
+        # A kernel's call runs in the kernel's slot, and its work is part of the kernel's.
+        if self.shedder is not None and not self.pool.holds_slot():
+            call.ticket = self.shedder.admit(call, entry, arguments, timeout)
         if self.admission is not None:
-            call.permit = self.admission.try_request(self._max_queued)
+            call.permit = self.admission.try_request(self._max_queued, call.urgency)
             if call.permit is None:
+                self.dismiss(call)
                 raise OverloadedError(
                     f"the runtime is full, with {self.admission.serving} calls in flight "
                     f"and {self.admission.waiting} queued"
                 )
             if not call.permit.signal.done:
-                frame = _run_after(call.permit.signal, frame)
+                frame = _run_after(call, call.permit.signal, frame)
         if log is not None:
             log.begin(arguments)
             call.log_to(log)
@@ -259,9 +287,16 @@ class Engine:
         """Forget a call that has ended, and give its place to the next."""
         if call.permit is not None:
             call.permit.release()
+        if (ticket := call.ticket) is not None:
+            call.ticket = None  # The ticket refers to the call.
+            ticket.retire()
         if isinstance(call.trace, CallLog):
             call.trace.end(failed=not call.succeeded)
-        self.calls.pop(call, None)
+        if call in self.calls:
+            del self.calls[call]
+            self.queued_s += call.queued_s
+            if self.on_call_end is not None:
+                self.on_call_end(call)
         if self.idle is not None and not self.calls:
             self.idle.set()
 
@@ -292,8 +327,11 @@ def _inline_outputs(
     return outputs
 
 
-def _run_after(signal: Signal, frame: Frame) -> Frame:
-    yield signal
+def _run_after(call: Request, admitted: Signal, frame: Frame) -> Frame:
+    try:
+        yield admitted
+    finally:
+        call.charge(0, perf_counter() - call.began)
     return (yield frame)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from mlrt.api.lists import TensorList
 from mlrt.api.program import Program, entries_of, module_of
-from mlrt.api.runtime import Runnable, chosen_engine, timeout_of
+from mlrt.api.runtime import Runnable, chosen_engine, portable_options
 from mlrt.errors import InputError
 from mlrt.ir import control
 from mlrt.ir.cells import Cell
@@ -56,8 +56,8 @@ def call_kernel(kernel: Kernel, args: Sequence[Any], declared: Sequence[Type]) -
 
 
 def check_no_options(callee: Runnable) -> None:
-    """Raise if a program or a function that traced code calls has a timeout or a runtime."""
-    if timeout_of(callee) is not None or chosen_engine(callee) is not None:
+    """Raise if a program or a function that traced code calls has options of its own."""
+    if portable_options(callee) or chosen_engine(callee) is not None:
         raise refuse(
             "this becomes part of the traced program, so its own options would not apply",
             "Put the options on the outer function; for a timeout on one step, use mlrt.try_call.",

@@ -40,7 +40,7 @@ from mlrt.api.program import (
     resolve,
     warm_up,
 )
-from mlrt.api.runtime import PreparedCall, Runnable, with_options_of
+from mlrt.api.runtime import PreparedCall, Runnable, portable_options, with_options_of
 from mlrt.api.settable_property import settable_property
 from mlrt.api.specs import TensorSpec, spec_of_type
 from mlrt.api.variables import Variable
@@ -198,14 +198,15 @@ class Function(Runnable, Generic[_Params, _Result]):
 
     def __reduce__(self) -> Any:
         """Pickle by name if possible, as for any function, and without traces or a runtime."""
+        options = portable_options(self)
         if isinstance(self._traced, MethodType) and self._instance_id is not None:
-            return _with_timeout, (getattr, (self._traced.__self__, self.__name__), self._timeout)
+            return _with_options, (getattr, (self._traced.__self__, self.__name__), options)
         name = f"{self.__module__}:{name_of(self._traced)}"
         with contextlib.suppress(ValueError, AttributeError, ImportError):
             if getattr(pkgutil.resolve_name(name), "_cache", None) is self._cache:
-                return _with_timeout, (pkgutil.resolve_name, (name,), self._timeout)
+                return _with_options, (pkgutil.resolve_name, (name,), options)
         arguments = (self._traced, self._signatures, self._cache.limit)
-        return _with_timeout, (Function, arguments, self._timeout)
+        return _with_options, (Function, arguments, options)
 
     def __call__(self, /, *args: _Params.args, **kwargs: _Params.kwargs) -> _Result:
         """Call `run` if the Python function is an `async def`, and `run_sync` otherwise."""
@@ -244,7 +245,8 @@ class Function(Runnable, Generic[_Params, _Result]):
             return self._inline(args, kwargs)
         compiled, inputs = self._find_trace(args, kwargs)
         runner = self._engine or engine.default_engine()
-        return compiled.build_result(runner.run_sync(compiled.entry, inputs, {}, self._timeout))
+        outputs = runner.run_sync(compiled.entry, inputs, {}, self._timeout, self._priority)
+        return compiled.build_result(outputs)
 
     @overload
     async def run(
@@ -270,10 +272,11 @@ class Function(Runnable, Generic[_Params, _Result]):
             return self._inline(args, kwargs)
         compiled, inputs = self._find_trace(args, kwargs)
         runner = self._engine or engine.substitute.get() or engine.default_engine()
-        return compiled.build_result(await runner.run(compiled.entry, inputs, {}, self._timeout))
+        outputs = await runner.run(compiled.entry, inputs, {}, self._timeout, self._priority)
+        return compiled.build_result(outputs)
 
     def program(self, /, *examples: Any, **named: Any) -> Program:
-        """Compile the function into a `Program`, which has the same timeout and runtime.
+        """Compile the function into a `Program`, which has the same options.
 
         Args:
             *examples: As for `mlrt.trace`. Without any, the program is for the `signatures`, or
@@ -662,9 +665,11 @@ def _memoize(memo: dict[Key, Any], key: Key, value: Any) -> None:
     memo[key] = value
 
 
-def _with_timeout(make: Callable[..., Any], arguments: Sequence[Any], timeout: float | None) -> Any:
+def _with_options(
+    make: Callable[..., Any], arguments: Sequence[Any], options: dict[str, Any]
+) -> Any:
     """Unpickles a `Function`."""
-    return make(*arguments).with_options(timeout=timeout)
+    return make(*arguments).with_options(**options)
 
 
 @overload

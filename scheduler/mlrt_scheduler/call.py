@@ -25,7 +25,7 @@ import enum
 import functools
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from time import perf_counter, sleep
 from types import GeneratorType
 from typing import Any
@@ -35,6 +35,7 @@ from mlrt_scheduler.futures import PENDING, Frame, Future, Signal, Stream
 from mlrt_scheduler.pool import Job, Pool
 from mlrt_scheduler.tasks import EventLoops, Task
 from mlrt_scheduler.trace import LoggedQueue, Mark, Trace
+from mlrt_scheduler.urgency import ROUTINE
 
 _END: Any = object()  # Replaces the request once a stream's outermost frame has returned.
 _FUTURE_TYPES = frozenset({Future, Stream})
@@ -84,7 +85,12 @@ class Call:
         "diagnose",
         "may_cycle",
         "needs_cycle_check",
-        "priority",
+        "urgency",
+        "seniority",
+        "gives_way",
+        "service_s",
+        "queued_s",
+        "works_for",
         "heavy_ns",
         "notify",
         "on_stop",
@@ -113,7 +119,12 @@ class Call:
         # A frame sets `may_cycle` before it makes futures that could form a cycle of waits.
         # From then on, running any stream sets `needs_cycle_check`, for `deadlock_watch`.
         self.may_cycle = self.needs_cycle_check = False
-        self.priority = self._gil_released_at = perf_counter()  # The earliest call's jobs go first.
+        self.urgency = ROUTINE
+        self.seniority = self._gil_released_at = perf_counter()  # The oldest call has the least.
+        self.gives_way = False  # Whether its next heavy run has to queue again, even in a slot.
+        # The worker time that its finished jobs have used, and how long its jobs have been queued.
+        self.service_s = self.queued_s = 0.0
+        self.works_for: Sequence[Call] = ()  # The calls whose work it does, which are charged too.
         self.heavy_ns: float = policy.HEAVY_NS  # Infinite if no run may leave the owner's thread.
         self.notify: Callable[[], object] = _do_nothing  # Wakes the owner, from any thread.
         self.on_stop: Callable[[], object] = _do_nothing
@@ -187,6 +198,10 @@ class Call:
             if self.trace and error is not None:
                 for stream in self.streams.copy():
                     self.trace.mark(Mark.CUT, stream)
+            if error is not None:
+                for job in self.activity.copy():
+                    if isinstance(job, Job):
+                        job.wake()
             self.on_stop()
             self.notify()
 
@@ -230,6 +245,23 @@ class Call:
         """Run `job` on a thread that holds a slot. Returns the streams that need a slot next."""
         heavy: list[Stream] = self.context.copy().run(self._drain, job.stream)
         return heavy
+
+    def ask_to_give_way(self, request: policy.GiveWay) -> None:
+        """Tell the call's running jobs whether a more urgent one needs a slot."""
+        self.gives_way = bool(request)
+
+    def payers(self, share: float = 1) -> Iterator[tuple[Call, float]]:
+        """Yield this call and each that it works for, with its share of this one's worker time."""
+        yield self, share
+        for call in self.works_for:
+            yield from call.payers(share / len(self.works_for))
+
+    def charge(self, service_s: float, queued_s: float) -> None:
+        """Add to the times of this call, and of those that it works for."""
+        self.service_s += service_s
+        self.queued_s += queued_s
+        for call in self.works_for:
+            call.charge(service_s / len(self.works_for), queued_s)
 
     def job_finished(self) -> None:
         """Wake the owner, if the job that a worker has just finished left it something to do."""
@@ -325,13 +357,13 @@ class Call:
                         callers.append(frame)
                         frame = stream.frame = request
                     elif request >= heavy_ns and policy.needs_slot(
-                        request, heavy_ns, holds_slot, bool(self.ready)
+                        request, heavy_ns, holds_slot, bool(self.ready) or self.gives_way
                     ):
                         heavy.append(stream)
                         break
                     if kind in unpreemptible or (now := perf_counter()) < slice_end:
                         continue
-                    self.priority = policy.priority_after_slice(self.priority, request, now)
+                    self.seniority = policy.seniority_after_slice(self.seniority, request, now)
                     self.ready.append(stream)
                 break
             if perf_counter() > slice_end:

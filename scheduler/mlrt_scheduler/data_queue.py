@@ -16,7 +16,7 @@ from collections.abc import Callable, Generator
 from typing import Any
 
 from mlrt_scheduler.futures import Signal
-from mlrt_scheduler.semaphores import FifoSemaphore
+from mlrt_scheduler.semaphores import Semaphore
 
 CLOSED: Any = object()
 _WOULD_BLOCK: Any = object()
@@ -34,10 +34,10 @@ class Queue:
     def reset(self) -> None:
         """Forget every waiter, as the child of a fork must. The items stay."""
         self._lock = threading.Lock()
-        self._putters = FifoSemaphore(f"room in queue {self.name!r}")
-        self._getters = FifoSemaphore(f"an item from queue {self.name!r}")
+        self._putters = Semaphore(f"room in queue {self.name!r}")
+        self._getters = Semaphore(f"an item from queue {self.name!r}")
         # For the putters and for the getters: the signal that the first of them is blocked on.
-        self._blocked: dict[FifoSemaphore, Signal] = {}
+        self._blocked: dict[Semaphore, Signal] = {}
 
     def put(self, item: Any) -> Generator[Signal, None, bool]:
         """Return a frame that appends `item`. It returns False if the queue is closed."""
@@ -71,7 +71,7 @@ class Queue:
             signal.set()
 
     def _retry(
-        self, attempt: Callable[[], Any], this_side: FifoSemaphore, other_side: FifoSemaphore
+        self, attempt: Callable[[], Any], this_side: Semaphore, other_side: Semaphore
     ) -> Generator[Signal, None, Any]:
         """Repeat a put or a get, `attempt`, until it no longer would block.
 

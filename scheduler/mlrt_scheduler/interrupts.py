@@ -34,6 +34,10 @@ _SIGNALS = [
     number for name in _SIGNAL_NAMES.split() if (number := getattr(_signal, f"SIG{name}", None))
 ]
 
+# The longest sleep. If another thread receives an OS signal, Python handles it only when the
+# main thread wakes.
+MAX_SLEEP_S = 0.2
+
 if sys.platform != "win32":
     _libc = ctypes.PyDLL(None)  # Unlike CDLL, it keeps the GIL.
     _Action = ctypes.c_int64 * 32  # Room for any system's `struct sigaction`.

@@ -8,19 +8,23 @@ real threads, and `mlrt.costmodel.simulator` applies them in virtual time.
   gains nothing. A thread runs light work for one *slice*, and then requeues the stream.
 - A *heavy* run needs one of the pool's *worker slots*. A thread drains the ready queue before it
   starts a heavy run, so other streams are never stuck behind that run.
-- A stream that waits for a slot is a *job*. Jobs start oldest call first, so that a burst of
-  calls finishes one by one and does not hold every call's intermediates at once.
+- A stream that waits for a slot is a *job*. Jobs start in the order that `urgency` defines. Among
+  equals that is oldest call first, so that a burst of calls finishes one by one and does not hold
+  every call's intermediates at once.
+- A running job *gives way* when a more urgent one is waiting: it rejoins the queue, and later goes
+  on from where it was.
 - The thread or task that made a call is its *owner*. An owner that has nothing else to watch
   takes a slot itself, which saves two hand-offs between threads.
 """
 
 from __future__ import annotations
 
-import heapq
-import itertools
+import enum
 from collections.abc import Callable
 from types import GeneratorType
 from typing import Any, Generic, TypeVar
+
+from mlrt_scheduler.urgency import ROUTINE, Urgency, UrgencyQueue
 
 JobT = TypeVar("JobT")
 
@@ -37,6 +41,15 @@ BACK_EDGE: Any = _BackEdge()  # A frame yields this when a loop is about to repe
 
 _COSTS_AND_CALLS = frozenset({int, float, GeneratorType})
 _NO_REQUESTS: frozenset[type] = frozenset()
+
+
+class GiveWay(enum.IntEnum):
+    """What the pool asks of a running job. Native code polls the value, and stops if positive."""
+
+    NO = 0
+    NOW = 1
+    # The job is having a fair turn. No timer ends that, so the job asks again between kernels.
+    SOON = -1
 
 
 def needs_slot(cost_ns: float, heavy_ns: float, holds_slot: bool, others_ready: bool) -> bool:
@@ -57,13 +70,13 @@ def unpreemptible_requests(holds_slot: bool) -> frozenset[type]:
     return _COSTS_AND_CALLS if holds_slot else _NO_REQUESTS
 
 
-def priority_after_slice(priority: float, request: object, now_s: float) -> float:
-    """Return a call's priority once a stream has been preempted at `request`.
+def seniority_after_slice(seniority: float, request: object, now_s: float) -> float:
+    """Return a call's seniority once a stream has been preempted at `request`.
 
-    A priority is a time, at first the call's start, and the earliest wins. A loop moves the time
+    Seniority is a time, at first the call's start, and the earliest wins. A loop moves the time
     forward, so that a long-running call cannot starve the calls that came after it.
     """
-    return max(priority, now_s - SENIORITY_S) if request is BACK_EDGE else priority
+    return max(seniority, now_s - SENIORITY_S) if request is BACK_EDGE else seniority
 
 
 def owner_computes(has_timeout: bool, waits_outside: bool) -> bool:
@@ -84,31 +97,28 @@ class SlotTable(Generic[JobT]):
     def __init__(self, size: int) -> None:
         self.size = size
         self.holders: set[int] = set()  # Thread ids.
-        # The heap holds each job in a one-item list. The list is emptied when the job leaves the
-        # queue, so that the stale heap entry keeps no tensor alive.
-        self.queued: dict[JobT, list[JobT]] = {}
-        self._heap: list[tuple[float, int, list[JobT]]] = []
-        self._arrivals = itertools.count()
+        self._queue: UrgencyQueue[JobT] = UrgencyQueue()
+        self.queued = self._queue.items
+        self.remove = self._queue.remove
+        self.advance = self._queue.advance  # Needed only if urgencies differ.
 
-    def push(self, job: JobT, priority: float) -> None:
-        """Queue `job`. The lowest `priority` starts first, and ties go in order of arrival."""
-        self.queued[job] = entry = [job]
-        heapq.heappush(self._heap, (priority, next(self._arrivals), entry))
-
-    def remove(self, job: JobT) -> None:
-        self.queued.pop(job).clear()
+    def push(self, job: JobT, seniority: float, urgency: Urgency = ROUTINE) -> None:
+        self._queue.push(job, seniority, urgency)
 
     def next_job(self) -> JobT | None:
         """Return the job that should start now: the first in the queue, if a slot is free."""
-        heap = self._heap
-        while heap and not heap[0][2]:
-            heapq.heappop(heap)
-        return heap[0][2][0] if heap and len(self.holders) < self.size else None
+        return self._queue.first() if self.queued and len(self.holders) < self.size else None
 
     def start(self, job: JobT, thread: int) -> None:
         """Take `job` off the queue, and give `thread` a slot to run it in."""
         self.holders.add(thread)
-        self.queued.pop(job).clear()
+        self._queue.take(job)
+
+    def should_give_way(self, urgency: Urgency) -> GiveWay:
+        """Whether a running job of this urgency should hand its slot to one that is queued."""
+        if not self.queued or self._queue.top_urgency >= urgency:
+            return GiveWay.NO
+        return GiveWay.SOON if self._queue.is_fair_turn else GiveWay.NOW
 
     def exchange(self, thread: int, accepts: Callable[[JobT], bool] | None = None) -> JobT | None:
         """Free `thread`'s slot, if it has one, and start the next job on that same thread.

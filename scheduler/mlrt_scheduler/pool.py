@@ -5,37 +5,53 @@ own threads take slots to run queued jobs, or to help with one kernel. A thread 
 call may take a slot too. `policy.SlotTable` decides which job starts next; this module adds the
 threads and the lock.
 
+A job gives way to a more urgent one in either of two ways. Between kernels, its stream just becomes
+a new job. Inside a kernel, it is *suspended*: its thread hands over the slot and sleeps, with all
+its state, until the job is first in the queue again.
+
 A Ctrl-C inside a method of the pool could leave its lock or a slot held. So the main thread must
 call these methods only with Ctrl-C deferred, under `interrupts.protect`.
 """
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import ctypes
+import queue
 import threading
 from collections.abc import Callable, Sequence
+from time import perf_counter
 from typing import Any, Protocol, TypeVar
 
 from mlrt_scheduler import interrupts
 from mlrt_scheduler.futures import Stream
-from mlrt_scheduler.policy import SlotTable
+from mlrt_scheduler.policy import GiveWay, SlotTable
 from mlrt_scheduler.stalls import KernelRun, Monitor
 from mlrt_scheduler.trace import Mark, Trace
+from mlrt_scheduler.urgency import Urgency
 
 Result = TypeVar("Result")
+
+# Each suspended job keeps a thread and its buffers. At this limit, kernels run to their end.
+MAX_SUSPENDED_PER_SLOT = 16
 
 
 class JobSource(Protocol):
     """The part of a `Call` that the pool uses. `Call` documents these members."""
 
     program: object
-    priority: float
+    urgency: Urgency
+    seniority: float
     stopped: bool
     trace: Trace | None
     activity: set[Any]
 
     def run_job(self, job: Job) -> list[Stream]: ...
+
+    def ask_to_give_way(self, request: GiveWay) -> None: ...
+
+    def charge(self, service_s: float, queued_s: float) -> None: ...
 
     def job_finished(self) -> None: ...
 
@@ -47,11 +63,20 @@ class Job:
     in progress that the call waits for before it ends.
     """
 
-    __slots__ = ("call", "stream")
+    __slots__ = ("call", "stream", "queued_at", "started_at", "wakeups")
+    needs_worker = True  # Unlike most tasks.
 
     def __init__(self, call: JobSource, stream: Stream) -> None:
         self.call = call
         self.stream = stream
+        self.queued_at = 0.0  # By `perf_counter`.
+        self.started_at = 0.0  # By the pool's service clock.
+        self.wakeups: queue.SimpleQueue[None] | None = None  # Only while it is suspended.
+
+    def wake(self) -> None:
+        """Wake the job's thread, if it is suspended. A signal handler may call this."""
+        if (wakeups := self.wakeups) is not None:
+            wakeups.put(None)
 
 
 def start_detached(thread: threading.Thread) -> None:
@@ -113,6 +138,12 @@ class Pool:
         """Forget every thread and job, as the child of a fork must."""
         self._lock = threading.RLock()  # Re-entrant only because a finalizer may run under it.
         self._slots: SlotTable[Job] = SlotTable(self.size)
+        self._running: dict[int, Job] = {}  # By thread. The other holders of slots have no job.
+        self._suspended: dict[Job, int] = {}  # Each with its thread. They are queued too.
+        self._asked: dict[JobSource, GiveWay] = {}  # The calls that are to give way.
+        # The service clock gives each running job an equal share of all the slots that are held, so
+        # it charges a job for its helpers too.
+        self._now = self._service_clock = 0.0
         self._idle: list[_Worker] = []
         self._workers: list[_Worker] = []
         self._kernels: dict[int, KernelRun] = {}  # Users' kernels that are running, by thread.
@@ -136,6 +167,15 @@ class Pool:
     def has_started(self, job: Job) -> bool:
         return job not in self._slots.queued
 
+    def running_jobs(self) -> list[tuple[JobSource, float, bool]]:
+        """Return each running job's call, its worker time, and if it is in a user's kernel."""
+        with self._lock:
+            self._tick()
+            return [
+                (job.call, self._service_clock - job.started_at, thread in self._kernels)
+                for thread, job in self._running.items()
+            ]
+
     def try_acquire_slot(self) -> bool:
         """Give the current thread a slot, if one is free. `release_slot` gives it back."""
         with self._lock:
@@ -146,12 +186,14 @@ class Pool:
 
     def release_slot(self) -> None:
         with self._lock:
+            self._tick()
             self._slots.holders.discard(threading.get_ident())
             self._dispatch()
 
     def submit(self, call: JobSource, streams: Sequence[Stream]) -> None:
         """Queue a job for each of `streams`, for the pool's own threads to run."""
         with self._lock:
+            self._tick()
             self._push(call, streams)
             self._dispatch()
 
@@ -171,15 +213,20 @@ class Pool:
         Returns the next job, and the thread then holds a slot. If there is no job to take, returns
         None, and the thread holds no slot.
         """
-        accepts = None if worker else lambda job: job.call is call
+        thread = threading.get_ident()
+
+        def accepts(job: Job) -> bool:
+            return job not in self._suspended and (worker is not None or job.call is call)
+
         with self._lock:
+            self._tick()
             if call is not None:
                 self._push(call, streams)
                 if finished is not None:
+                    self._note_stop(thread)
                     call.activity.discard(finished)
-            job = self._slots.exchange(threading.get_ident(), accepts)
-            if job is not None and job.call.trace:
-                job.call.trace.mark(Mark.GOT_SLOT, job.stream)
+            if (job := self._slots.exchange(thread, accepts)) is not None:
+                self._note_start(job, thread)
             if worker is not None:
                 if job is None and not self._closed:
                     self._idle.append(worker)
@@ -188,12 +235,46 @@ class Pool:
             self._dispatch()
             return job
 
+    def give_way(self) -> None:
+        """Suspend the current thread's job for as long as a more urgent one needs its slot.
+
+        If the job's call stops meanwhile, this returns without a slot, for the kernel to unwind.
+        """
+        if (job := self._running.get(threading.get_ident())) is not None:
+            self._suspend(job)
+
+    def _suspend(self, job: Job) -> None:
+        thread, call = threading.get_ident(), job.call
+        with self._lock:
+            self._tick()
+            if self._request_for(call) is not GiveWay.NOW or thread in self._kernels:
+                self._dispatch()
+                return
+            wakeups = job.wakeups = queue.SimpleQueue()
+            self._note_stop(thread)
+            self._slots.holders.discard(thread)
+            self._suspended[job] = thread
+            self._enqueue(job)
+            self._dispatch()
+        while job in self._suspended and not call.stopped:
+            with contextlib.suppress(queue.Empty):
+                wakeups.get(timeout=interrupts.MAX_SLEEP_S)
+        with self._lock:
+            job.wakeups = None
+            if self._suspended.pop(job, None) is not None:
+                self._tick()
+                self._drop(job)
+                self._dispatch()
+        if call.trace:
+            call.trace.mark(Mark.RUNS, job.stream)
+
     def withdraw(self, call: JobSource) -> None:
         """Drop the jobs of a stopped call that have not started. Only its owner may do this."""
         with self._lock:
+            self._tick()
             for job in call.activity.copy():
-                if job in self._slots.queued:
-                    self._slots.remove(job)
+                if job in self._slots.queued and job not in self._suspended:
+                    self._drop(job)
                     call.activity.discard(job)
             self._dispatch()
 
@@ -206,6 +287,7 @@ class Pool:
     @interrupts.protect
     def _lend(self, helper: Callable[[], object], count: int) -> None:
         with self._lock:
+            self._tick()
             free = self.size - len(self._slots.holders)
             if not self.holds_slot():  # The caller is doing light work, but it uses a core too.
                 free -= 1
@@ -248,25 +330,81 @@ class Pool:
 
     # The methods below need the lock to be held, except `_sample_kernels`, which takes it.
 
+    def _tick(self) -> None:
+        """Bring the clocks up to date, before the queue or the slots change."""
+        now = perf_counter()
+        if self._running:
+            slots_per_job = len(self._slots.holders) / len(self._running)
+            self._service_clock += (now - self._now) * slots_per_job
+        self._now = now
+        self._slots.advance(now)
+
     def _push(self, call: JobSource, streams: Sequence[Stream]) -> None:
         if call.stopped:
             return
         for stream in streams:
             job = Job(call, stream)
             call.activity.add(job)
-            if call.trace:
-                call.trace.mark(Mark.QUEUED, stream)
-            self._slots.push(job, call.priority)
+            self._enqueue(job)
+
+    def _enqueue(self, job: Job) -> None:
+        call, job.queued_at = job.call, self._now
+        if call.trace:
+            call.trace.mark(Mark.QUEUED, job.stream)
+        self._slots.push(job, call.seniority, call.urgency)
+
+    def _drop(self, job: Job) -> None:
+        """Take the job of a stopped call off the queue."""
+        self._slots.remove(job)
+        job.call.charge(0, self._now - job.queued_at)
+
+    def _note_start(self, job: Job, thread: int) -> None:
+        """Record that `thread` has been given a slot for `job`."""
+        self._running[thread], job.started_at = job, self._service_clock
+        job.call.charge(0, self._now - job.queued_at)
+        if job.call.trace:
+            job.call.trace.mark(Mark.GOT_SLOT, job.stream)
+
+    def _note_stop(self, thread: int) -> None:
+        """Charge the job of `thread` to its call. There is none if it stopped while suspended."""
+        if (job := self._running.pop(thread, None)) is not None:
+            job.call.charge(self._service_clock - job.started_at, 0)
 
     def _dispatch(self) -> None:
         """Start queued jobs on workers, for as long as slots are free."""
         slots = self._slots
         while (job := slots.next_job()) is not None:
-            self._start_on_worker(job)
+            self._start(job)
         if slots.queued and self._kernels:
             self._wake_monitor()
             self._relieve_stall()
+        if slots.queued or self._asked:
+            self._ask_to_give_way()
         self.demand.value = len(slots.queued) + self._closed
+
+    def _request_for(self, call: JobSource) -> GiveWay:
+        request = self._slots.should_give_way(call.urgency)
+        if request and len(self._suspended) >= MAX_SUSPENDED_PER_SLOT * self.size:
+            return GiveWay.SOON
+        return request
+
+    def _ask_to_give_way(self) -> None:
+        """Ask every call that a queued job outranks, since any one of them may be slow to stop."""
+        calls = [job.call for job in self._running.values()]
+        asked = {call: request for call in calls if (request := self._request_for(call))}
+        if asked != self._asked:
+            for call in self._asked.keys() | asked.keys():
+                call.ask_to_give_way(asked.get(call, GiveWay.NO))
+            self._asked = asked
+
+    def _start(self, job: Job) -> None:
+        """Give `job` a slot: on its own thread if it is suspended, and otherwise on a worker."""
+        if (thread := self._suspended.pop(job, None)) is None:
+            self._start_on_worker(job)
+        else:
+            self._slots.start(job, thread)
+            self._note_start(job, thread)
+            job.wake()
 
     def _start_on_worker(self, work: Job | Callable[[], object]) -> None:
         """Give a slot and `work` to an idle worker, or to a new one."""
@@ -276,9 +414,8 @@ class Pool:
         worker = self._idle.pop()
         assert worker.thread.ident is not None
         if isinstance(work, Job):
-            if work.call.trace:
-                work.call.trace.mark(Mark.GOT_SLOT, work.stream)
             self._slots.start(work, worker.thread.ident)
+            self._note_start(work, worker.thread.ident)
         else:
             self._slots.holders.add(worker.thread.ident)
         worker.assign(work)
@@ -296,6 +433,7 @@ class Pool:
         """Check each user's kernel that holds a slot for a stall. The monitor calls this."""
         with self._lock:
             assert self._monitor is not None
+            self._tick()
             self._monitor.is_awake = bool(self._slots.queued)
             for thread, kernel in self._kernels.copy().items():
                 if thread in self._slots.holders:
@@ -316,9 +454,10 @@ class Pool:
         candidates = [
             job
             for job in self._slots.queued
-            if all(kernel.may_wait_for(job.call) for kernel in stalled)
+            # A suspended job may be making a plan that a kernel's own call needs.
+            if job in self._suspended or all(kernel.may_wait_for(job.call) for kernel in stalled)
         ]
         if candidates:
             assert self._monitor is not None
             self._monitor.report(stalled[0].name)
-            self._start_on_worker(min(candidates, key=lambda job: job.call.priority))
+            self._start(min(candidates, key=lambda job: job.call.seniority))

@@ -1,4 +1,4 @@
-"""First-come, first-served semaphores, for use from any thread, stream or task.
+"""Semaphores that serve the most urgent request first, for use from any thread, stream or task.
 
 Nothing here blocks. A request returns a `Permit`, whose signal is set once it has been granted.
 """
@@ -6,10 +6,11 @@ Nothing here blocks. A request returns a `Permit`, whose signal is set once it h
 from __future__ import annotations
 
 import threading
-from collections import OrderedDict
+from time import perf_counter
 
 from mlrt_scheduler import forks
 from mlrt_scheduler.futures import Signal
+from mlrt_scheduler.urgency import ROUTINE, Urgency, UrgencyQueue
 
 MAX_BLOCKING_THREADS = 1024  # Bounds a burst of blocking kernels, which take a thread each.
 ADMISSION = "a place among the calls in flight"  # Describes the wait for `max_in_flight`.
@@ -20,7 +21,7 @@ class Permit:
 
     __slots__ = ("signal", "_semaphore")
 
-    def __init__(self, semaphore: FifoSemaphore) -> None:
+    def __init__(self, semaphore: Semaphore) -> None:
         self.signal = Signal(semaphore.description)
         self._semaphore = semaphore
 
@@ -29,8 +30,8 @@ class Permit:
         self._semaphore.release(self)
 
 
-class FifoSemaphore:
-    """Grants at most `capacity` permits at a time, in the order of the requests.
+class Semaphore:
+    """Grants at most `capacity` permits at a time. Equally urgent requests go in their order.
 
     `description` completes "waiting for ..." in reports.
     """
@@ -38,7 +39,7 @@ class FifoSemaphore:
     def __init__(self, description: str, capacity: int = 1) -> None:
         self.description, self.capacity = description, capacity
         self._granted: set[Permit] = set()
-        self._waiting: OrderedDict[Permit, None] = OrderedDict()
+        self._waiting: UrgencyQueue[Permit] = UrgencyQueue()
         self._lock = threading.RLock()  # A collected frame releases its permit from a finalizer.
 
     @property
@@ -48,53 +49,54 @@ class FifoSemaphore:
 
     @property
     def waiting(self) -> int:
-        return len(self._waiting)
+        return len(self._waiting.items)
 
-    def request(self) -> Permit:
-        permit = self.try_request(None)
+    def request(self, urgency: Urgency = ROUTINE) -> Permit:
+        permit = self.try_request(None, urgency)
         assert permit is not None
         return permit
 
-    def try_request(self, max_waiting: int | None) -> Permit | None:
+    def try_request(self, max_waiting: int | None, urgency: Urgency = ROUTINE) -> Permit | None:
         """Request a permit, or return None if `max_waiting` other requests already wait."""
         permit = Permit(self)
         with self._lock:
             if len(self._granted) < self.capacity:
                 self._granted.add(permit)
                 permit.signal.set()
-            elif max_waiting is None or len(self._waiting) < max_waiting:
-                self._waiting[permit] = None
+            elif max_waiting is None or self.waiting < max_waiting:
+                self._waiting.advance(now := perf_counter())
+                self._waiting.push(permit, now, urgency)
             else:
                 return None
         return permit
 
     def release(self, permit: Permit) -> None:
-        """Forget `permit`, and grant the oldest waiting request if that makes room."""
+        """Forget `permit`, and grant the first waiting request if that makes room."""
         with self._lock:
-            self._waiting.pop(permit, None)
+            self._waiting.advance(perf_counter())
+            if permit in self._waiting.items:
+                self._waiting.remove(permit)
             self._granted.discard(permit)
-            if not self._waiting or len(self._granted) >= self.capacity:
+            if not self.waiting or len(self._granted) >= self.capacity:
                 return
-            successor, _ = self._waiting.popitem(last=False)
+            self._waiting.take(successor := self._waiting.first())
             self._granted.add(successor)
         successor.signal.set()
 
 
 # By the name of a resource. The key None is for the threads of blocking kernels.
-_semaphores: dict[str | None, FifoSemaphore] = {}
+_semaphores: dict[str | None, Semaphore] = {}
 
 
-def resource(name: str) -> FifoSemaphore:
+def resource(name: str) -> Semaphore:
     """Return the mutex of a kernel's `resource=`. It is process-wide, like what it guards."""
-    return _semaphores.get(name) or _semaphores.setdefault(
-        name, FifoSemaphore(f"resource {name!r}")
-    )
+    return _semaphores.get(name) or _semaphores.setdefault(name, Semaphore(f"resource {name!r}"))
 
 
-def blocking_threads() -> FifoSemaphore:
+def blocking_threads() -> Semaphore:
     """Return the process-wide limit on blocking kernels that run at once."""
     return _semaphores.get(None) or _semaphores.setdefault(
-        None, FifoSemaphore("a thread for a blocking kernel", MAX_BLOCKING_THREADS)
+        None, Semaphore("a thread for a blocking kernel", MAX_BLOCKING_THREADS)
     )
 
 

@@ -35,6 +35,7 @@ class Task:
     """
 
     __slots__ = ("call", "function", "context", "signal", "on_exit", "interrupt", "is_awaited")
+    needs_worker = False  # Whether it stands for work that workers will do.
 
     def __init__(
         self,

@@ -140,7 +140,7 @@ def test_the_scheduler_and_the_simulator_make_the_same_decisions(both_logs, comp
 COUNTDOWN = itertools.count(0, -1)
 
 
-def push_in_front(slots, job, priority, push=SlotTable.push):
+def push_in_front(slots, job, *order, push=SlotTable.push):
     push(slots, job, next(COUNTDOWN))
 
 
@@ -175,7 +175,7 @@ def test_a_change_to_the_policy_reaches_both(both_logs, monkeypatch, name):
     assert list(real) == list(simulated) != before
 
 
-def test_jobs_start_by_priority_and_then_by_arrival_while_a_slot_is_free():
+def test_jobs_start_by_seniority_and_then_by_arrival_while_a_slot_is_free():
     slots = SlotTable(2)
     for job, priority in [("young", 2), ("old", 1), ("withdrawn", 0), ("old, later", 1)]:
         slots.push(job, priority)
@@ -185,7 +185,7 @@ def test_jobs_start_by_priority_and_then_by_arrival_while_a_slot_is_free():
     assert (slots.holders, slots.next_job()) == ({2}, "young")
 
 
-def test_only_a_loop_lowers_the_priority_of_an_old_call():
-    assert policy.priority_after_slice(1.0, BACK_EDGE, 5.0) == 5.0 - policy.SENIORITY_S
-    assert policy.priority_after_slice(5.0, BACK_EDGE, 5.0) == 5.0
-    assert policy.priority_after_slice(1.0, 0, 5.0) == 1.0
+def test_only_a_loop_lowers_the_seniority_of_an_old_call():
+    assert policy.seniority_after_slice(1.0, BACK_EDGE, 5.0) == 5.0 - policy.SENIORITY_S
+    assert policy.seniority_after_slice(5.0, BACK_EDGE, 5.0) == 5.0
+    assert policy.seniority_after_slice(1.0, 0, 5.0) == 1.0

@@ -11,8 +11,20 @@ import time
 from collections.abc import Callable
 from typing import Any, Protocol
 
-# One int64 that native code can poll. Once it is nonzero, native code stops at its next tile.
-CancelFlag = ctypes.c_int64 * 1
+CANCELLED, GIVE_WAY = 0, 1  # The words of a `CancelFlag`.
+
+
+class CancelFlag(ctypes.c_int64 * 2):  # type: ignore[misc]
+    """The two words by which a call stops its kernels, and which native code can poll.
+
+    Once `CANCELLED` is nonzero, native code stops at its next tile. While `GIVE_WAY` is nonzero, a
+    kernel should call `give_way` when it conveniently can. While it is positive, a more urgent call
+    is waiting for the worker, and native code stops after its current task to do so.
+    """
+
+    give_way: Callable[[], None]  # Blocks while the worker is lent to that call.
+
+
 NEVER_CANCELLED = CancelFlag()
 
 _GIL_RELEASE_PERIOD_S = 0.001  # A release takes about a twentieth of this.
@@ -24,8 +36,10 @@ class KernelCancelled(Exception):
 
 
 def check_cancelled(cancel_flag: Any) -> None:
-    """Raise `KernelCancelled` if `cancel_flag`, a `CancelFlag`, is set."""
-    if cancel_flag[0]:
+    """Raise `KernelCancelled` if `cancel_flag`, a `CancelFlag`, is set. It may first give way."""
+    if cancel_flag[GIVE_WAY]:
+        cancel_flag.give_way()
+    if cancel_flag[CANCELLED]:
         raise KernelCancelled
 
 

@@ -60,6 +60,11 @@ class SegmentRecord(NamedTuple):
     # The offset in the arena of a boolean that has to be true for a trip to start, or NO_CONDITION.
     condition: int
     releases_gil: int
+    # Only the rest of a segment that gave way has these. Its first trip goes on at this phase, of
+    # which tasks `first_task` to `end_task` are left. `first_task` is then positive.
+    resumed_phase: int = 0
+    first_task: int = 0
+    end_task: int = 0
 
 
 NO_CONDITION = -1

@@ -41,6 +41,9 @@ class Status(enum.IntEnum):
     GUARD_FAILED = 4
 
 
+GAVE_WAY = 1 << 32  # Returned in place of a `Status` by a run that has stopped for another call.
+
+
 _FAILURES: dict[int, tuple[FailureKind, str]] = {
     Status.CANCELLED: (FailureKind.CANCELLED, "the call was cancelled"),
     Status.OUT_OF_MEMORY: (FailureKind.OUT_OF_MEMORY, "there is not enough memory"),

@@ -18,7 +18,7 @@ from typing import Any, Protocol, TypeVar
 import attrs
 
 from mlrt_ops.core.dtypes import Array
-from mlrt_ops.core.threads import NEVER_CANCELLED, CancelFlag, check_cancelled
+from mlrt_ops.core.threads import GIVE_WAY, NEVER_CANCELLED, CancelFlag, check_cancelled
 from mlrt_ops.cpu.arena import OVERREAD_BYTES, ArenaCache
 from mlrt_ops.cpu.encoding import (
     BAND_BYTES,
@@ -53,6 +53,9 @@ class Workers(Protocol):
 
     def lend(self, job: Callable[[], object], count: int) -> None:
         """Start `job` on at most `count` idle workers, and don't wait for it."""
+
+    def give_way(self) -> None:
+        """Lend this thread's worker to any more urgent call, and wait to get it back."""
 
     def run_protected(self, function: Callable[..., Result], *args: Any) -> Result:
         """Call `function` on this thread, deferring Ctrl-C until it returns."""
@@ -113,22 +116,30 @@ class IntraOpPool:
         threads = object.__new__(IntraOpPool)
         threads.workers, threads.size, threads.cancel_flag = self.workers, self.size, CancelFlag()
         threads.arenas, threads._queue = self.arenas, self._queue
+        threads.cancel_flag.give_way = self.workers.give_way
         return threads
 
     def launch(
         self, encoding: Array, arrays: tuple[Array, ...], segment: Segment, times: Any
     ) -> int:
-        """Runs a segment, without the GIL unless it is short.
+        """Runs a segment, without the GIL unless it is short. It gives way if its call is asked to.
 
         Returns a `failure.Status`; or `~trips`, which is negative, if its loop's condition turned
         false after that many trips of the whole loop.
         """
-        run, record = _entry_points()[0], segment.record
-        queue = self._queue.request_helpers(segment.helpers) if segment.helpers else None
-        if segment.ns > LONG_SEGMENT_NS and threading.current_thread() is threading.main_thread():
-            arguments = (encoding, arrays, record, queue, self.cancel_flag, times, _scratch.memory)
-            return self.workers.run_protected(_run_on_another_thread, run, arguments)
-        return run(encoding, arrays, record, queue, self.cancel_flag, times, _scratch.memory)
+        run, flag = _entry_points()[0], self.cancel_flag
+        is_long = segment.ns > LONG_SEGMENT_NS
+        outcome: int | bytes = segment.record
+        while isinstance(outcome, bytes):  # What is left of the segment.
+            if flag[GIVE_WAY]:
+                self.workers.give_way()
+            queue = self._queue.request_helpers(segment.helpers) if segment.helpers else None
+            if is_long and threading.current_thread() is threading.main_thread():
+                arguments = (encoding, arrays, outcome, queue, flag, times, _scratch.memory)
+                outcome = self.workers.run_protected(_run_on_another_thread, run, arguments)
+            else:
+                outcome = run(encoding, arrays, outcome, queue, flag, times, _scratch.memory)
+        return outcome
 
     def parallel_for(self, task: Callable[[int], None], count: int) -> None:
         """Calls `task(0)` to `task(count - 1)`, which should release the GIL, and waits for them.
@@ -173,9 +184,9 @@ class IntraOpPool:
             raise errors.pop()  # If the list kept the error, its traceback would make a cycle.
 
 
-def _run_on_another_thread(run: Callable[..., int], arguments: tuple[Any, ...]) -> int:
+def _run_on_another_thread(run: Callable[..., Result], arguments: tuple[Any, ...]) -> Result:
     """Keeps the main thread in Python, the only place where signal handlers can run."""
-    status: list[int] = []
+    status: list[Result] = []
     thread = threading.Thread(target=lambda: status.append(run(*arguments)), name="mlrt-native")
     try:
         thread.start()
@@ -187,7 +198,7 @@ def _run_on_another_thread(run: Callable[..., int], arguments: tuple[Any, ...]) 
 
 
 @functools.cache
-def _entry_points() -> tuple[Callable[..., int], Callable[..., None]]:
+def _entry_points() -> tuple[Callable[..., int | bytes], Callable[..., None]]:
     """The driver's `run` and `serve`. Loading them imports llvmlite, so it waits for first use."""
     from mlrt_ops.cpu.llvm import library
 

@@ -94,7 +94,7 @@ def choose_tiles(
     if local_count:
         height, placements = _fit_scratch(nest, height, width, sizes)
     row_tiles, column_tiles = ceil_div(period, height), ceil_div(columns, width)
-    tiles = tiles_per_task = periods * row_tiles * column_tiles
+    tiles, tiles_per_task = periods * row_tiles * column_tiles, 1  # A plan gives way between tasks.
     if ns:
         tiles_per_task = max(1, min(int(TASK_NS * tiles // ns), tiles // max(1, tasks)))
     width = width if nest.splits_columns else UNLIMITED

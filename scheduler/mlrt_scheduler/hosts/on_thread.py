@@ -12,10 +12,7 @@ from mlrt_scheduler import interrupts, policy
 from mlrt_scheduler.call import Call, Expired, State
 from mlrt_scheduler.deadlock_watch import DeadlockWatch
 from mlrt_scheduler.futures import Signal
-
-# The longest sleep. If another thread receives an OS signal, Python handles it only when the
-# main thread wakes.
-_MAX_SLEEP_S = 0.2
+from mlrt_scheduler.interrupts import MAX_SLEEP_S
 
 
 def run(call: Call, timeout: float | None, waits: bool) -> None:
@@ -41,7 +38,7 @@ def run(call: Call, timeout: float | None, waits: bool) -> None:
         if state is State.WAITING:
             sleep_s = min(deadline, watch.check(now := monotonic())) - now
             try:
-                interrupts.unprotected(wakeups.get, True, max(0.0, min(_MAX_SLEEP_S, sleep_s)))
+                interrupts.unprotected(wakeups.get, True, max(0.0, min(MAX_SLEEP_S, sleep_s)))
             except queue.Empty:
                 pass
             except BaseException as error:
@@ -68,6 +65,6 @@ def wait(signal: Signal, timeout: float | None) -> None:
             if (remaining_s := deadline - monotonic()) <= 0:
                 break
             with contextlib.suppress(queue.Empty):
-                interrupts.unprotected(wakeups.get, True, min(_MAX_SLEEP_S, remaining_s))
+                interrupts.unprotected(wakeups.get, True, min(MAX_SLEEP_S, remaining_s))
     finally:
         signal.unsubscribe(notify)

@@ -1,9 +1,10 @@
 """Wraps the driver's `run` as a built-in function, which is far quicker to call than ctypes.
 
-    launch(encoding, arrays, segment, queue, cancel_flag, times, scratch) -> Status
+    launch(encoding, arrays, segment, queue, cancel_flag, times, scratch) -> Status | bytes
 
-`segment` is bytes, and `arrays` is a tuple. The rest are arrays, of NumPy or ctypes, or None.
-Nothing is checked, so only `thread_pool` may call it.
+If the run gives way, the result is the rest of its segment. `segment` is bytes, and `arrays` is a
+tuple. The others are arrays, of NumPy or ctypes, or None. Nothing is checked, so only `thread_pool`
+may call it.
 """
 
 from __future__ import annotations
@@ -16,7 +17,12 @@ SYMBOL = "launch"
 _METH_FASTCALL = 0x80
 # The functions of CPython that the wrapper calls, and then None. Their addresses are its `self`,
 # since those would not hold for code from the cache.
-HELPERS = ("PyEval_SaveThread", "PyEval_RestoreThread", "PyLong_FromLongLong")
+HELPERS = (
+    "PyEval_SaveThread",
+    "PyEval_RestoreThread",
+    "PyLong_FromLongLong",
+    "PyBytes_FromStringAndSize",
+)
 
 
 class _MethodDef(ctypes.Structure):
@@ -30,7 +36,7 @@ class _MethodDef(ctypes.Structure):
     )
 
 
-def make(address: int) -> tuple[Callable[..., int], Any]:
+def make(address: int) -> tuple[Callable[..., Any], Any]:
     """Returns the function whose code is at `address`, and an object that has to outlive it."""
     api = ctypes.pythonapi
     addresses = [ctypes.cast(getattr(api, name), ctypes.c_void_p).value for name in HELPERS]

@@ -2,8 +2,8 @@
 
 It has two entry points, which both call `run_task`, which calls `run_tile` and so `run_command`:
 
-    run(encoding, arrays, segment, queue, cancel_flag, times, scratch) -> Status    for the owner
-    serve(queue, demand, scratch)                                                   for a helper
+    run(encoding, arrays, segment, queue, cancel_flag, times, scratch, rest)    for the owner
+    serve(queue, demand, scratch)                                               for a helper
 
 Python calls `run` through the wrapper that `builtin` describes.
 
@@ -12,6 +12,10 @@ each parallel phase in it. The owner and the helpers claim tasks by counting `un
 owner goes on only when all tasks are done, so a helper that has claimed one can trust the slot's
 other fields, and the arrays are alive. The owner takes tasks from the front and helpers from the
 back, so that from phase to phase each thread tends to meet rows that are in its own cache.
+
+After each of its tasks, the owner checks whether it is to give way. If so, it withdraws the
+unclaimed tasks and waits for the helpers. All state is then in the arrays, so the run can go on
+later from the `SegmentRecord` that it writes to `rest`. If `rest` is 0, it never gives way.
 """
 
 from __future__ import annotations
@@ -19,10 +23,12 @@ from __future__ import annotations
 import platform
 import sys
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 from llvmlite import ir
 
+from mlrt_ops.core.threads import GIVE_WAY
 from mlrt_ops.cpu.arena import CACHE_LINE
 from mlrt_ops.cpu.encoding import (
     ABSOLUTE,
@@ -46,7 +52,7 @@ from mlrt_ops.cpu.encoding import (
     Tiles,
     size_in_bytes,
 )
-from mlrt_ops.cpu.failure import Status
+from mlrt_ops.cpu.failure import GAVE_WAY, Status
 from mlrt_ops.cpu.llvm import builtin, microkernel_abi, object_layout
 from mlrt_ops.cpu.llvm.builder import (
     I8,
@@ -89,7 +95,7 @@ def emit_run(module: ir.Module) -> tuple[FunctionBuilder, FunctionBuilder]:
     _emit_run_command(run_command)
     _emit_run_tile(run_tile, run_command)
     _emit_run_task(run_task, run_tile)
-    run = FunctionBuilder(module, "run", parameters=7, result=I64)
+    run = FunctionBuilder(module, "run", parameters=8, result=I64)
     _emit_run(run, run_task)
     return run, run_task
 
@@ -329,63 +335,104 @@ def _acquire_slot(fn: FunctionBuilder, queue: Int) -> RecordPointer:
     return RecordPointer(QueueSlot, acquired.current)
 
 
+class _TaskRange(NamedTuple):
+    """The tasks of the current phase that are left."""
+
+    first: IntVariable
+    end: IntVariable
+
+
 def _run_with_helpers(
     fn: FunctionBuilder,
-    run_task: FunctionBuilder,
     slot: RecordPointer,
-    phase: RecordPointer,
+    phase: Int,
     state: Int,
-    scratch: Int,
+    left: _TaskRange,
+    run_first: Callable[[], Value],
 ) -> None:
-    """The owner's side of a parallel phase: offers it, works on it, and waits for the helpers."""
-    tasks, done, spins = phase.tasks, IntVariable(fn, 0), IntVariable(fn, 0)
-    slot.store(phase=phase.address, state=state, helpers_done=0, helpers_next=tasks)
+    """The owner's side of a parallel phase: offers it, works on it, and waits for the helpers.
+
+    `run_first` emits a run of the first task that is left, and returns whether to give way.
+    """
+    end, withdrawn, spins = left.end.current, IntVariable(fn, 0), IntVariable(fn, 0)
+    slot.store(phase=phase, state=state, helpers_done=0, helpers_next=end)
     unclaimed = slot.address_of("unclaimed")
-    _atomic_update(fn, "xchg", unclaimed, tasks)  # This publishes the other fields.
+    _atomic_update(fn, "xchg", unclaimed, end - left.first.current)  # It publishes the others.
     with fn.endless_loop() as after_loop:
         remaining = _atomic_load(fn, unclaimed)
         fn.break_if(remaining < 1, after_loop)
-        with fn.ir.if_then(_compare_and_swap(fn, unclaimed, remaining, remaining - 1)):
-            fn.invoke(run_task.function, phase.address, state, done.current, scratch)
-            done.assign(done.current + 1)
+        with (
+            fn.ir.if_then(_compare_and_swap(fn, unclaimed, remaining, remaining - 1)),
+            fn.ir.if_then(run_first(), likely=False),
+        ):
+            withdrawn.assign(_atomic_update(fn, "xchg", unclaimed, 0))
+    left.end.assign(left.first.current + withdrawn.current)
     helpers_done = slot.address_of("helpers_done")
-    with fn.while_loop(lambda: _atomic_load(fn, helpers_done) + done.current < tasks):
+    with fn.while_loop(lambda: _atomic_load(fn, helpers_done) < end - left.end.current):
         _spin_once(fn, spins)
 
 
 def _emit_run(fn: FunctionBuilder, run_task: FunctionBuilder) -> None:
-    """Runs a segment's phases for each of its trips. `IntraOpPool.launch` describes the result."""
-    encoding, arrays, segment_address, queue, cancel_flag, times, scratch = fn.parameters
+    """Runs a segment's phases for each of its trips.
+
+    The result is `GAVE_WAY`, or else what `IntraOpPool.launch` describes.
+    """
+    encoding, arrays, segment_address, queue, cancel_flag, times, scratch, rest = fn.parameters
     state, slot = _new_run_state(fn, arrays, cancel_flag, times), _acquire_slot(fn, queue)
     segment = RecordPointer(SegmentRecord, segment_address).load_all()
     trip, arena = IntVariable(fn, segment.first_trip), fn.load_word(_base_entry(state, ARENA))
-    with fn.endless_loop() as after_loop:
-        fn.break_if(trip.current.equals(segment.end_trip), after_loop)
-        fn.break_if(state.status > Status.OK, after_loop)
-        with fn.ir.if_then(segment.condition > NO_CONDITION):
-            goes_on = fn.load(arena + segment.condition, I8)
-            fn.break_if(fn.ir.icmp_unsigned("==", goes_on, I8(0)), after_loop)
+    left = _TaskRange(IntVariable(fn, segment.first_task), IntVariable(fn, segment.end_task))
+    position, gives_way = IntVariable(fn, segment.resumed_phase), IntVariable(fn, 0)
+
+    def run_first() -> Value:
+        phase = encoding + position.current * WORD_BYTES
+        fn.invoke(run_task.function, phase, state.address, left.first.current, scratch)
+        left.first.assign(left.first.current + 1)
+        request = _atomic_load(fn, cancel_flag + GIVE_WAY * WORD_BYTES)
+        gives_way.assign(fn.select(rest > 0, request, 0))
+        return gives_way.current > 0
+
+    with fn.endless_loop() as after_trips:
+        fn.break_if(trip.current.equals(segment.end_trip), after_trips)
+        fn.break_if(state.status > Status.OK, after_trips)
+        with fn.ir.if_then(left.first.current.equals(0)):  # Otherwise this trip has begun already.
+            position.assign(segment.first_phase)
+            with fn.ir.if_then(segment.condition > NO_CONDITION):
+                goes_on = fn.load(arena + segment.condition, I8)
+                fn.break_if(fn.ir.icmp_unsigned("==", goes_on, I8(0)), after_trips)
         state.store(trip=trip.current)
-        trip.assign(trip.current + 1)
-        cursor = IntVariable(fn, encoding + segment.first_phase * WORD_BYTES)
-        with fn.while_loop(lambda: cursor.current < encoding + segment.end_phase * WORD_BYTES):
-            phase = RecordPointer(PhaseRecord, cursor.current)
-            tasks, counter = phase.tasks, phase.counter
-            _add_clock(fn, times, counter, -1)
+        with fn.while_loop(lambda: position.current < segment.end_phase):
+            phase = RecordPointer(PhaseRecord, encoding + position.current * WORD_BYTES)
+            left.end.assign(fn.select(left.first.current > 0, left.end.current, phase.tasks))
+            _add_clock(fn, times, phase.counter, -1)
             has_helpers = fn.ir.and_(slot.address > 0, phase.is_parallel > 0)
             with fn.ir.if_else(has_helpers) as (parallel, serial):
                 with parallel:
-                    _run_with_helpers(fn, run_task, slot, phase, state.address, scratch)
-                with serial, fn.range(0, tasks) as task:
-                    fn.invoke(run_task.function, phase.address, state.address, task, scratch)
-            _add_clock(fn, times, counter, 1)
-            cursor.assign(_next_sibling(phase))
+                    _run_with_helpers(fn, slot, phase.address, state.address, left, run_first)
+                with serial, fn.endless_loop() as after_tasks:
+                    fn.break_if(left.first.current.equals(left.end.current), after_tasks)
+                    fn.break_if(run_first(), after_tasks)
+            _add_clock(fn, times, phase.counter, 1)
+            fn.break_if(gives_way.current > 0, after_trips)
+            position.assign(position.current + phase.length)
+            left.first.assign(0)
+        trip.assign(trip.current + 1)
     with fn.ir.if_then(slot.address > 0):
         _atomic_update(fn, "xchg", slot.address_of("is_owned"), 0)
-    has_ended = fn.ir.and_(state.status.equals(Status.OK), trip.current < segment.end_trip)
-    status = fn.select(has_ended, trip.current * -1 - 1, state.status)
+    status = state.status
     fn.call("free", VOID, state.address.value)
-    fn.ir.ret(status.value)
+    with fn.ir.if_then(status > Status.OK):
+        fn.ir.ret(status.value)
+    with fn.ir.if_then(gives_way.current > 0):
+        remainder = segment._replace(
+            first_trip=trip.current,
+            resumed_phase=position.current,
+            first_task=left.first.current,
+            end_task=left.end.current,
+        )
+        RecordPointer(SegmentRecord, rest).store(**remainder._asdict())
+        fn.ir.ret(raw(GAVE_WAY))
+    fn.ir.ret(fn.select(trip.current < segment.end_trip, trip.current * -1 - 1, Status.OK).value)
 
 
 def _emit_launch(fn: FunctionBuilder, run: FunctionBuilder) -> None:
@@ -394,9 +441,10 @@ def _emit_launch(fn: FunctionBuilder, run: FunctionBuilder) -> None:
     table = table_object + object_layout.BYTES_DATA
     none = table.word(len(builtin.HELPERS))
 
-    def call_python(name: str, argument: Int) -> Int:
-        function = fn.pointer(table.word(builtin.HELPERS.index(name)), ir.FunctionType(I64, [I64]))
-        return Int(fn, fn.ir.call(function, [argument.value]))
+    def call_python(name: str, *arguments: Index) -> Int:
+        signature = ir.FunctionType(I64, [I64] * len(arguments))
+        function = fn.pointer(table.word(builtin.HELPERS.index(name)), signature)
+        return Int(fn, fn.ir.call(function, list(map(raw, arguments))))
 
     def memory_of(array: Int) -> Int:
         address = IntVariable(fn, 0)
@@ -406,7 +454,8 @@ def _emit_launch(fn: FunctionBuilder, run: FunctionBuilder) -> None:
 
     encoding, arrays, segment, *others = (objects.word(index) for index in range(7))
     encoding, segment = memory_of(encoding), segment + object_layout.BYTES_DATA
-    arguments = [encoding, arrays, segment, *map(memory_of, others)]
+    rest = fn.stack_words(len(SegmentRecord._fields))
+    arguments = [encoding, arrays, segment, *map(memory_of, others), rest]
     releases, thread_state = (
         RecordPointer(SegmentRecord, segment).releases_gil > 0,
         IntVariable(fn, 0),
@@ -416,6 +465,9 @@ def _emit_launch(fn: FunctionBuilder, run: FunctionBuilder) -> None:
     status = Int(fn, fn.ir.call(run.function, [argument.value for argument in arguments]))
     with fn.ir.if_then(releases):
         call_python("PyEval_RestoreThread", thread_state.current)
+    with fn.ir.if_then(status.equals(GAVE_WAY), likely=False):
+        record = call_python("PyBytes_FromStringAndSize", rest, size_in_bytes(SegmentRecord))
+        fn.ir.ret(record.value)
     fn.ir.ret(call_python("PyLong_FromLongLong", status).value)
 
 

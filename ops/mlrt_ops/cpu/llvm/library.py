@@ -104,7 +104,7 @@ def _generate_driver() -> Any:
 
 
 @jit.memoize
-def entry_points() -> tuple[Callable[..., int], Callable[..., None]]:
+def entry_points() -> tuple[Callable[..., int | bytes], Callable[..., None]]:
     """The driver's `run` and `serve`, as functions that release the GIL. See `driver`."""
     library = _load("driver", _generate_driver, builtin.SYMBOL, "serve")
     launch, definition = builtin.make(library.addresses[builtin.SYMBOL])

@@ -1,0 +1,192 @@
+"""Refuses the calls that cannot meet their deadlines (`open_runtime(shed=True)`).
+
+A call's predicted latency is its wait behind the calls that are at least as urgent, plus its own
+work. That is multiplied by a *margin*, which grows when admitted calls are late and shrinks when
+they are not. Under overload the queue stays at the limit that this allows, so with no margin half
+of the calls would just miss, and waste their work.
+"""
+
+from __future__ import annotations
+
+import bisect
+import heapq
+import itertools
+import threading
+import weakref
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from time import perf_counter
+from typing import Any
+
+import attrs
+
+from mlrt import formatting
+from mlrt.errors import OverloadedError, escape_controls
+from mlrt.execution.context import CallContext
+from mlrt.runtime.entry import Entry
+from mlrt.runtime.service_times import ServiceTime, ServiceTimes
+from mlrt_scheduler.call import Call
+from mlrt_scheduler.pool import Pool
+
+_MIN_MARGIN, _MAX_MARGIN = 1.05, 2.0
+# These steps settle where about one admitted call in twenty is late.
+_MARGIN_STEP_UP, _MARGIN_STEP_DOWN = 0.04, 0.002
+# A queued call is dropped if it has less time left than this share of its predicted work.
+_HOPELESS_SHARE = 0.8
+_MAX_SCANNED = 256  # Of the calls ahead. Any more are taken to be like the last of these.
+
+
+@attrs.define(eq=False)
+class Ticket:
+    """A call that was admitted, and has not ended."""
+
+    shedder: Shedder
+    call: CallContext
+    function: _Function
+    service: ServiceTime
+    timeout: float | None
+    order: tuple[Any, ...]  # Its key in the order of service.
+    is_borderline: bool = False  # Whether a larger margin could have shed it.
+
+    def check_start(self) -> OverloadedError | None:
+        return self.shedder.check_start(self)
+
+    def retire(self) -> None:
+        self.shedder.retire(self)
+
+
+class _Function:
+    """What has been learnt about the calls of one exported function."""
+
+    def __init__(self, entry: Entry) -> None:
+        self.name, self.times, self.margin = entry.name, ServiceTimes(entry), _MIN_MARGIN
+        # An `OverloadedError` means that the call has done nothing, so that it can be made again.
+        self.may_drop_late = not (entry.effects.impure or entry.effects.ordering_keys)
+
+
+class Shedder:
+    """The live calls of one runtime, in the order in which they will be served.
+
+    Attributes:
+        count: How many calls have been shed.
+    """
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self._lock = threading.RLock()  # Re-entrant only because a finalizer may run under it.
+        self._tickets: list[Ticket] = []
+        # By the module's function, which an entry shares with its profiled form.
+        self._functions: weakref.WeakKeyDictionary[object, _Function] = weakref.WeakKeyDictionary()
+        self.count = 0
+
+    def admit(
+        self, call: CallContext, entry: Entry, arguments: Sequence[Any], timeout: float | None
+    ) -> Ticket:
+        """Return the ticket of a new call, to `retire` at its end. Raises `OverloadedError`."""
+        key = entry.module.functions[entry.name]
+        function = self._functions.get(key) or self._functions.setdefault(key, _Function(entry))
+        running = self._pool.running_jobs() if timeout is not None else ()
+        with self._lock:
+            order = (call.urgency, call.seniority, id(call))
+            ticket = Ticket(self, call, function, function.times.predict(arguments), timeout, order)
+            position = bisect.bisect(self._tickets, ticket.order, key=_order)
+            if timeout is not None and (running or any(map(_needs_workers, self._calls()))):
+                self._check(ticket, timeout, *self._forecast(ticket, position, running))
+            self._tickets.insert(position, ticket)
+        return ticket
+
+    def check_start(self, ticket: Ticket) -> OverloadedError | None:
+        """Return an error if a call that has only now got a worker is too late to use it.
+
+        That happens when more urgent calls came after it. It may try, if no other call waits.
+        """
+        if not (self._pool.queued and ticket.function.may_drop_late and ticket.timeout):
+            return None
+        now, own_s = perf_counter(), ticket.service.seconds / self._pool.size
+        left_s = ticket.call.urgency.deadline - now
+        if left_s >= own_s * _HOPELESS_SHARE or ticket.service.is_stale(now):
+            return None
+        with self._lock:
+            return self._refusal(ticket, ticket.timeout, ticket.timeout - left_s, own_s)
+
+    def retire(self, ticket: Ticket) -> None:
+        """Forget a call that has ended, and learn from it."""
+        call, function, now = ticket.call, ticket.function, perf_counter()
+        with self._lock:
+            del self._tickets[bisect.bisect_left(self._tickets, ticket.order, key=_order)]
+            # A call that was cut short shows only that it needs at least what it had.
+            if call.succeeded or call.service_s > ticket.service.seconds:
+                ticket.service.record(call.service_s, now)
+            if ticket.is_borderline and now > call.urgency.deadline:
+                function.margin = min(_MAX_MARGIN, function.margin + _MARGIN_STEP_UP)
+            elif call.succeeded:
+                function.margin = max(_MIN_MARGIN, function.margin - _MARGIN_STEP_DOWN)
+
+    def _calls(self) -> Iterator[CallContext]:
+        return (ticket.call for ticket in self._tickets)
+
+    def _forecast(
+        self, ticket: Ticket, position: int, running: Sequence[tuple[Any, float, bool]]
+    ) -> tuple[float, float]:
+        """Return how long a new call would wait for a worker, and how long it would then take."""
+        workers = self._pool.size
+        in_progress: defaultdict[Call, float] = defaultdict(float)
+        for call, service_s, _ in running:
+            for payer, share in call.payers():
+                in_progress[payer] += service_s * share
+        ahead = [
+            max(0.0, other.service.seconds - other.call.service_s - in_progress.get(other.call, 0))
+            for other in self._tickets[: min(position, _MAX_SCANNED)]
+            # One with no deadline may wait for the outside for ever.
+            if other.timeout is not None or _needs_workers(other.call)
+        ]
+        if blocking := {call: s for call, s, in_user_kernel in running if in_user_kernel}:
+            ahead[:0] = self._blocking_times(position, blocking)
+        if len(ahead) < workers:
+            return 0, ticket.service.seconds / (workers - len(ahead))
+        free_at = sorted(ahead[:workers])  # When each worker is next free, as a heap.
+        for work_s in ahead[workers:]:
+            heapq.heapreplace(free_at, free_at[0] + work_s)
+        unscanned_s = max(0, position - _MAX_SCANNED) * ahead[-1]
+        return free_at[0] + unscanned_s / workers, ticket.service.seconds
+
+    def _blocking_times(self, position: int, blocking: dict[Call, float]) -> Iterator[float]:
+        """Yield how long less urgent calls will keep their workers, being in users' kernels."""
+        for other in itertools.islice(self._tickets, position, position + _MAX_SCANNED):
+            if other.call in blocking:
+                kernel_s = other.function.times.longest_user_kernel_s(other.service)
+                yield max(0.0, kernel_s - blocking[other.call])
+
+    def _check(self, ticket: Ticket, timeout: float, wait_s: float, own_s: float) -> None:
+        """Raise `OverloadedError` unless the call should be given a try."""
+        margin = ticket.function.margin
+        if (wait_s + own_s) * margin <= timeout:
+            ticket.is_borderline = (wait_s + own_s) * _MAX_MARGIN > timeout
+        elif wait_s * margin < timeout < own_s * margin and ticket.service.is_stale(perf_counter()):
+            # Its own prediction sheds it whatever the queue, so nothing else would correct that.
+            ticket.service.retest(perf_counter())
+        else:
+            raise self._refusal(ticket, timeout, wait_s * margin, own_s * margin)
+
+    def _refusal(
+        self, ticket: Ticket, timeout: float, wait_s: float, own_s: float
+    ) -> OverloadedError:
+        self.count += 1
+        own, wait, limit = (formatting.duration(s * 1e9) for s in (own_s, wait_s, timeout))
+        return OverloadedError(
+            f"@{escape_controls(ticket.function.name)} cannot meet its timeout of {limit}: "
+            f"its predicted cost is {own}, and the work ahead of it takes {wait}"
+        )
+
+
+def _order(ticket: Ticket) -> Any:
+    return ticket.order
+
+
+def _needs_workers(call: CallContext) -> bool:
+    """Whether `call` is computing or waiting to, as opposed to waiting for the outside."""
+    return not call.stopped and (
+        bool(call.ready)
+        or any(work.needs_worker for work in call.activity.copy())
+        or any(map(_needs_workers, call.children.copy()))
+    )
