@@ -309,6 +309,7 @@ class CallRecord(NamedTuple):
     arrays: int
     stages: int  # The address of its first `StageRecord`.
     cancel_flag: int
+    times: int
     status: int
 
 

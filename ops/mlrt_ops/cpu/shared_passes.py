@@ -25,7 +25,7 @@ from mlrt_ops.core.dtypes import I64, Array
 from mlrt_ops.core.size_program import MISS, SizeProgram
 from mlrt_ops.core.symbolic import ShapeEnv, actual, any_symbolic, is_symbolic, nominal, same
 from mlrt_ops.cpu.commands import Access, Command, CommandList
-from mlrt_ops.cpu.encoding import WORD_BYTES, CallRecord, StagedArray, StageParams
+from mlrt_ops.cpu.encoding import WORD_BYTES, CallRecord, CommandRecord, StagedArray, StageParams
 from mlrt_ops.cpu.microkernels import StageKernel
 from mlrt_ops.cpu.thread_pool import Segment
 from mlrt_ops.lowering.views import View
@@ -104,11 +104,18 @@ class Participant(NamedTuple):
     encoding: Array
     arrays: tuple[Array, ...]
     cancel_flag: Any
+    times: Any = None  # If it is profiled, the counters that its own stages add to.
 
     @property
     def rows(self) -> Array:
         """Its rows in each product."""
         return self.encoding[self.run.row_positions]
+
+    @property
+    def product_counters(self) -> list[int]:
+        """The index of each product's profiling counter."""
+        offset = CommandRecord._fields.index("counter") - len(CommandRecord._fields)
+        return self.encoding[self.run.row_positions + offset].tolist()  # type: ignore[no-any-return]
 
 
 class SharedWeights:
@@ -160,7 +167,9 @@ class SharedWeights:
         for index, product in enumerate(self._products):
             command = product.for_rows(rows[index])
             commands.add(_stage_command(table, index, earlier, command, product.stage_ns))
+            commands.origin += 1  # A profile knows each step by its position.
             commands.add(earlier := command)
+            commands.origin += 1
         commands.add(_stage_command(table, len(rows), earlier, None, self._last_stage_ns))
         return commands
 
@@ -174,6 +183,7 @@ def _call_record(participant: Participant) -> CallRecord:
         arrays=id(participant.arrays),
         stages=participant.run.stages_address,
         cancel_flag=ctypes.addressof(participant.cancel_flag),
+        times=0 if participant.times is None else ctypes.addressof(participant.times),
         status=0,
     )
 

@@ -10,9 +10,12 @@ from __future__ import annotations
 import contextvars
 import ctypes
 import functools
+import math
 import mmap
+import operator
 import threading
 from collections.abc import Callable
+from time import perf_counter_ns
 from typing import Any, Protocol, TypeVar
 
 import attrs
@@ -84,6 +87,8 @@ class _WorkQueue:
     def __init__(self, workers: Workers) -> None:
         self._workers = workers
         self._last_request = object()  # A new token for each request.
+        # For profiles: by native thread id, when each helper last left. Infinite while it serves.
+        self.helpers: dict[int, float] = {}
         self._slots = (ctypes.c_int64 * (QUEUE_SLOTS * QUEUE_SLOT_BYTES // WORD_BYTES))()
 
     def request_helpers(self, count: int) -> Any:
@@ -97,15 +102,20 @@ class _WorkQueue:
         # A helper that is leaving still holds its worker slot, so `lend` cannot start it again. It
         # must notice a new request itself.
         (_, serve), demand, served_request = _entry_points(), self._workers.demand, None
+        thread = threading.get_native_id()
         while served_request is not self._last_request and not demand.value:
-            served_request = self._last_request
+            served_request, self.helpers[thread] = self._last_request, math.inf
             serve(self._slots, ctypes.byref(demand), _scratch.memory)
+            self.helpers[thread] = perf_counter_ns()
 
 
 class IntraOpPool:
     """Implements `core.threads.Threads`, and also runs the segments of native plans."""
 
-    __slots__ = ("workers", "size", "arenas", "cancel_flag", "_queue")
+    __slots__ = ("workers", "size", "arenas", "cancel_flag", "_queue", "watch_stand_in")
+
+    # Only a profiled call sets this. It calls `run` on a thread that stands in for the main one.
+    watch_stand_in: Callable[..., Any]
 
     def __init__(self, workers: Workers) -> None:
         self.workers, self.size, self.cancel_flag = workers, workers.size, NEVER_CANCELLED
@@ -136,10 +146,15 @@ class IntraOpPool:
             queue = self._queue.request_helpers(segment.helpers) if segment.helpers else None
             if is_long and threading.current_thread() is threading.main_thread():
                 arguments = (encoding, arrays, outcome, queue, flag, times, _scratch.memory)
-                outcome = self.workers.run_protected(_run_on_another_thread, run, arguments)
+                watched = functools.partial(getattr(self, "watch_stand_in", operator.call), run)
+                outcome = self.workers.run_protected(_run_on_another_thread, watched, arguments)
             else:
                 outcome = run(encoding, arrays, outcome, queue, flag, times, _scratch.memory)
         return outcome
+
+    def helpers_since(self, time_ns: int) -> list[int]:
+        """The native ids of the threads that have helped with native plans since that time."""
+        return [thread for thread, left in self._queue.helpers.copy().items() if left >= time_ns]
 
     def parallel_for(self, task: Callable[[int], None], count: int) -> None:
         """Calls `task(0)` to `task(count - 1)`, which should release the GIL, and waits for them.

@@ -47,9 +47,9 @@ def generate(kernel: StageKernel) -> ir.Module:
             for index in range(kernel.results):
                 copy(index, params.stage - 1, is_result=True)
             segment = RecordPointer(StageRecord, call.stages + params.stage * stage_bytes).end
-            no_queue = no_times = no_rest = 0
+            no_queue = no_rest = 0
             arguments: list[Index] = [call.encoding, call.arrays, segment, no_queue]
-            arguments += call.cancel_flag, no_times, module.scratch, no_rest
+            arguments += call.cancel_flag, call.times, module.scratch, no_rest
             status = fn.ir.call(run.function, list(map(raw, arguments)))
             call.store(status=Int(fn, status))
             for index in range(kernel.results, count):
