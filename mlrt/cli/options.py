@@ -155,9 +155,14 @@ def load_module(file: Path, kernels: list[str] | None, placeholders: bool = Fals
 
     With `placeholders`, kernels that are still not registered get placeholders that cannot run.
     """
-    for name in kernels or ():
-        _import_kernels(name)
+    import_kernels(kernels)
     return compile_file(file, LoadOptions(placeholders=placeholders))
+
+
+def import_kernels(modules: list[str] | None) -> None:
+    """Import the `--kernels` modules."""
+    for name in modules or ():
+        _import_kernels(name)
 
 
 def _import_kernels(name: str) -> None:
