@@ -8,7 +8,12 @@ from hypothesis import settings
 from mlrt.ir import registry
 from mlrt_ops.cpu.thread_pool import IntraOpPool
 
-pytest_plugins = ["tests.calibration_fixtures", "tests.native_fixtures", "tests.spill_fixtures"]
+pytest_plugins = [
+    "tests.calibration_fixtures",
+    "tests.native_fixtures",
+    "tests.spill_fixtures",
+    "tests.urgency_fixtures",
+]
 
 os.environ["MLRT_WORKERS"] = "2"
 os.environ["MLRT_NATIVE"] = "strict"  # So that NumPy cannot hide a broken native plan.

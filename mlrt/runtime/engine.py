@@ -133,7 +133,7 @@ class Engine:
         if self._sheds:
             from mlrt.runtime import shedding  # Other runtimes start sooner without it.
 
-            self.shedder = shedding.Shedder(self.pool)
+            self.shedder = shedding.Shedder(self.pool, self.admission)
 
     def find_queue(self, name: str, capacity: int | None) -> Queue:
         """Return the queue `name`, creating it if new. Raises `InputError` on another capacity."""

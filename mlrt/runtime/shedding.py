@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import bisect
 import heapq
-import itertools
 import threading
 import weakref
 from collections import defaultdict
@@ -27,6 +26,7 @@ from mlrt.runtime.entry import Entry
 from mlrt.runtime.service_times import ServiceTime, ServiceTimes
 from mlrt_scheduler.call import Call
 from mlrt_scheduler.pool import Pool
+from mlrt_scheduler.semaphores import ADMISSION, Semaphore
 
 _MIN_MARGIN, _MAX_MARGIN = 1.05, 2.0
 # These steps settle where about one admitted call in twenty is late.
@@ -71,8 +71,8 @@ class Shedder:
         count: How many calls have been shed.
     """
 
-    def __init__(self, pool: Pool) -> None:
-        self._pool = pool
+    def __init__(self, pool: Pool, admission: Semaphore | None) -> None:
+        self._pool, self._admission = pool, admission
         self._lock = threading.RLock()  # Re-entrant only because a finalizer may run under it.
         self._tickets: list[Ticket] = []
         # By the module's function, which an entry shares with its profiled form.
@@ -134,28 +134,36 @@ class Shedder:
         for call, service_s, _ in running:
             for payer, share in call.payers():
                 in_progress[payer] += service_s * share
+
+        def work_left_s(other: Ticket) -> float:
+            done_s = other.call.service_s + in_progress.get(other.call, 0)
+            return max(0.0, other.service.seconds - done_s)
+
         ahead = [
-            max(0.0, other.service.seconds - other.call.service_s - in_progress.get(other.call, 0))
+            work_left_s(other)
             for other in self._tickets[: min(position, _MAX_SCANNED)]
             # One with no deadline may wait for the outside for ever.
             if other.timeout is not None or _needs_workers(other.call)
         ]
-        if blocking := {call: s for call, s, in_user_kernel in running if in_user_kernel}:
-            ahead[:0] = self._blocking_times(position, blocking)
+        # A less urgent call keeps its worker while in a user's kernel, and its place until it ends.
+        behind = self._tickets[position : position + _MAX_SCANNED]
+        in_kernel = {call: s for call, s, in_user_kernel in running if in_user_kernel}
+        ahead[:0] = [
+            max(0.0, x.function.times.longest_user_kernel_s(x.service) - in_kernel[x.call])
+            for x in behind
+            if x.call in in_kernel
+        ]
         if len(ahead) < workers:
-            return 0, ticket.service.seconds / (workers - len(ahead))
+            wait_s = 0.0
+            if self._admission is not None and self._admission.serving >= self._admission.capacity:
+                started = (x for x in self._tickets[:_MAX_SCANNED] if x.call in in_progress)
+                wait_s = min(map(work_left_s, started), default=0)
+            return wait_s, ticket.service.seconds / (workers - len(ahead))
         free_at = sorted(ahead[:workers])  # When each worker is next free, as a heap.
         for work_s in ahead[workers:]:
             heapq.heapreplace(free_at, free_at[0] + work_s)
         unscanned_s = max(0, position - _MAX_SCANNED) * ahead[-1]
         return free_at[0] + unscanned_s / workers, ticket.service.seconds
-
-    def _blocking_times(self, position: int, blocking: dict[Call, float]) -> Iterator[float]:
-        """Yield how long less urgent calls will keep their workers, being in users' kernels."""
-        for other in itertools.islice(self._tickets, position, position + _MAX_SCANNED):
-            if other.call in blocking:
-                kernel_s = other.function.times.longest_user_kernel_s(other.service)
-                yield max(0.0, kernel_s - blocking[other.call])
 
     def _check(self, ticket: Ticket, timeout: float, wait_s: float, own_s: float) -> None:
         """Raise `OverloadedError` unless the call should be given a try."""
@@ -189,4 +197,5 @@ def _needs_workers(call: CallContext) -> bool:
         bool(call.ready)
         or any(work.needs_worker for work in call.activity.copy())
         or any(map(_needs_workers, call.children.copy()))
+        or call.is_waiting_for(ADMISSION)
     )

@@ -147,6 +147,11 @@ class Call:
         # Only such a call, and one under `explore`, keeps even its heavy runs on its owner.
         return self.heavy_ns == math.inf and self.choose is None
 
+    def is_waiting_for(self, description: str) -> bool:
+        """Whether any stream waits for a signal with this description."""
+        signals = (stream.waiting for stream in self._signal_waits.copy())
+        return any(isinstance(x, Signal) and x.description == description for x in signals)
+
     def explore(self, choose: Callable[[int], int]) -> None:
         """Run all work on the owner, a kernel at a time, in the order that `choose` picks.
 
@@ -357,7 +362,7 @@ class Call:
                         callers.append(frame)
                         frame = stream.frame = request
                     elif request >= heavy_ns and policy.needs_slot(
-                        request, heavy_ns, holds_slot, bool(self.ready) or self.gives_way
+                        request, heavy_ns, holds_slot, self._others_go_first()
                     ):
                         heavy.append(stream)
                         break
@@ -368,6 +373,10 @@ class Call:
                 break
             if perf_counter() > slice_end:
                 return
+
+    def _others_go_first(self) -> bool:
+        """Whether ready streams, or a more urgent call, come before a heavy run."""
+        return bool(self.ready) or self.gives_way
 
     def _wait_for_signal(self, stream: Stream, signal: Signal) -> None:
         if self.trace:

@@ -1,0 +1,189 @@
+"""`open_runtime(shed=True)`. Costs are in minutes, so that no real delay changes an outcome."""
+
+import math
+
+import numpy as np
+import pytest
+import trio
+
+import mlrt
+from mlrt.runtime import service_times, shedding
+from mlrt.runtime.service_times import ServiceTimes
+from tests.helpers import I64, floats
+from tests.urgency_fixtures import Desk, until
+
+pytestmark = pytest.mark.usefixtures("no_fair_turns")
+MINUTE = 60
+
+
+async def test_a_call_that_would_be_late_is_refused_at_once_with_both_figures():
+    desk = Desk(MINUTE)
+    async with mlrt.open_runtime(1, shed=True) as runtime:
+        await desk.occupy(runtime, timeout=4 * MINUTE)
+        for number in (1, 2):
+            await desk.enqueue(runtime, number, timeout=4 * MINUTE)
+        with pytest.raises(mlrt.OverloadedError) as refusal:
+            runtime.start(desk.program.with_options(timeout=4 * MINUTE), 3)
+        assert refusal.match("timeout of 240 s: its predicted cost is 63.0 s, and the work ahead")
+        assert refusal.match("takes 18[0-9] s")
+        await desk.enqueue(runtime, 4, timeout=5 * MINUTE)
+        await desk.enqueue(runtime, 5)  # With no deadline, it is never late.
+        assert runtime.statistics().shed == 1 and "1 shed" in str(runtime.statistics())
+        desk.open.set()
+    assert desk.log == [0, 1, 2, 4, 5]
+
+
+async def test_a_burst_counts_before_any_of_it_has_started():
+    desk = Desk(MINUTE)
+    program = desk.program.with_options(timeout=2.5 * MINUTE)
+    async with mlrt.open_runtime(2, shed=True) as runtime:
+        for number in range(1, 5):
+            runtime.start(program, number)
+        with pytest.raises(mlrt.OverloadedError):
+            runtime.start(program, 5)
+
+
+async def test_an_idle_runtime_sheds_nothing_even_if_calls_wait_for_the_outside():
+    desk, (promise, future) = Desk(60 * MINUTE), mlrt.promise()
+    async with mlrt.open_runtime(1, shed=True) as runtime:
+        runtime.start(desk.program.with_options(timeout=MINUTE / 2), future)
+        await trio.testing.wait_all_tasks_blocked()
+        await runtime.run(desk.program.with_options(timeout=MINUTE), 1)
+        promise.set(2)
+    assert desk.log == [1, 2]
+
+
+async def test_less_urgent_work_is_not_ahead_unless_it_cannot_give_way():
+    desk = Desk(MINUTE)
+    async with mlrt.open_runtime(1, shed=True) as runtime:
+        await desk.occupy(runtime)
+        for _ in range(5):
+            await desk.enqueue(runtime, 9)
+        with pytest.raises(mlrt.OverloadedError):
+            await desk.enqueue(runtime, 2, priority=1, timeout=1.5 * MINUTE)
+        await desk.enqueue(runtime, 1, priority=1, timeout=2.5 * MINUTE)
+        with pytest.raises(mlrt.OverloadedError):
+            await desk.enqueue(runtime, 3, priority=-1, timeout=7 * MINUTE)
+        desk.open.set()
+    assert desk.log == [0, 1, *[9] * 5]
+
+
+async def test_a_shed_call_takes_no_place_and_a_refused_one_leaves_no_work():
+    desk = Desk(MINUTE)
+    async with mlrt.open_runtime(1, shed=True, max_in_flight=1, max_queued=1) as runtime:
+        await desk.occupy(runtime, priority=1)
+        await desk.enqueue(runtime, 1, priority=1)
+        with pytest.raises(mlrt.OverloadedError, match="cannot meet"):
+            await desk.enqueue(runtime, 2, timeout=2.5 * MINUTE)
+        with pytest.raises(mlrt.OverloadedError, match="is full"):
+            await desk.enqueue(runtime, 3)
+        assert len(runtime._engine.shedder._tickets) == 2
+        desk.open.set()
+    assert desk.log == [0, 1] and not runtime._engine.shedder._tickets
+
+
+async def test_an_urgent_call_still_has_to_wait_for_a_place_in_flight():
+    desk, quick = Desk(name="app.busy"), Desk()
+    slow = Desk(MINUTE, name="app.slow")
+    chain = mlrt.trace(lambda x: slow.kernel(slow.kernel(desk.kernel(x) + 1)), I64)
+    async with mlrt.open_runtime(2, shed=True, max_in_flight=1, max_queued=9) as runtime:
+        runtime.start(chain, 0)
+        await until(lambda: desk.log)
+        with pytest.raises(mlrt.OverloadedError, match="ahead of it takes 12[0-9] s"):
+            await quick.enqueue(runtime, 1, priority=1, timeout=1.5 * MINUTE)
+        desk.open.set()
+
+
+async def test_one_measurement_corrects_a_cost_that_is_far_too_high():
+    desk = Desk(60 * MINUTE)
+    async with mlrt.open_runtime(1, shed=True) as runtime:
+        await runtime.run(desk.program, 1000)
+        for number in range(1001, 1006):
+            runtime.start(desk.program.with_options(timeout=MINUTE), number)
+    assert len(desk.log) == 6
+
+
+async def test_a_call_that_its_own_cost_sheds_gets_a_try_now_and_then():
+    busy, desk = Desk(name="app.busy"), Desk(60 * MINUTE)
+    program = desk.program.with_options(timeout=MINUTE)
+    async with mlrt.open_runtime(2, shed=True) as runtime:
+        await busy.occupy(runtime)
+        first = runtime.start(program, 1000)["output_0"]
+        with pytest.raises(mlrt.OverloadedError):
+            runtime.start(program, 1000)
+        await first
+        await until(lambda: runtime.statistics().calls_in_flight == 1)
+        await runtime.run(program, 1000)
+        busy.open.set()
+
+
+@pytest.mark.parametrize("pure", [True, False])
+async def test_a_queued_call_with_no_effects_is_dropped_once_it_is_hopeless(pure, monkeypatch):
+    desk = Desk(MINUTE, pure)
+    monkeypatch.setattr(service_times.ServiceTime, "record", lambda *_: None)
+    monkeypatch.setattr(service_times.ServiceTime, "is_stale", lambda *_: False)
+    async with mlrt.open_runtime(1, shed=True) as runtime:
+        await desk.occupy(runtime)
+        pushed_back = await desk.enqueue(runtime, 1, timeout=3 * MINUTE)
+        await desk.enqueue(runtime, 2)
+        clock = shedding.perf_counter
+        monkeypatch.setattr(shedding, "perf_counter", lambda: clock() + 2.5 * MINUTE)
+        desk.open.set()
+        if pure:
+            with pytest.raises(mlrt.OverloadedError, match="cannot meet"):
+                await pushed_back
+    assert desk.log == ([0, 2] if pure else [0, 1, 2])
+
+
+async def test_the_margin_grows_when_admitted_calls_are_late_and_then_shrinks(monkeypatch):
+    desk, clock = Desk(MINUTE), shedding.perf_counter
+    async with mlrt.open_runtime(1, shed=True) as runtime:
+        await desk.occupy(runtime)
+        late = await desk.enqueue(runtime, 1, timeout=2.5 * MINUTE)
+        (function,) = runtime._engine.shedder._functions.values()
+        before = function.margin
+        with monkeypatch.context() as patch:
+            patch.setattr(shedding, "perf_counter", lambda: clock() + 3 * MINUTE)
+            desk.open.set()
+            await late
+            await runtime._drain()
+        assert function.margin > before
+        for _ in range(30):
+            await runtime.run(desk.program, 1)
+        assert function.margin == before
+
+
+def test_shed_is_a_flag():
+    with pytest.raises(mlrt.InputError, match="shed must be True or False, not 'no'"):
+        mlrt.open_runtime(shed="no")
+
+
+def times_of(function, *specs):
+    return ServiceTimes(mlrt.trace(function, *specs)._entry)
+
+
+def test_the_first_prediction_follows_the_shapes():
+    times = times_of(lambda x: x @ x.T, mlrt.TensorSpec(("n", 512), "float32"))
+    small, large = (times.predict([floats(n, 512)]).seconds for n in (200, 2000))
+    assert large / small == pytest.approx(100, rel=0.1)
+
+
+def test_measurements_correct_each_size_and_one_slow_call_changes_nothing():
+    desk = Desk()
+    times = times_of(lambda x: desk.kernel(x.sum()), mlrt.TensorSpec(("n",), "int64"))
+    few, many = [np.zeros(3, int)], [np.zeros(3000, int)]
+    for arguments, samples in (few, [9, 0.01, 0.01]), (many, [1, 1, 50, 1]):
+        for seconds in samples:
+            times.predict(arguments).record(seconds, now=0)
+    assert [times.predict(x).seconds for x in (few, many)] == pytest.approx([0.01, 1])
+    assert not times.predict(many).is_stale(now=1) and times.predict(many).is_stale(now=30)
+    assert times.predict([np.zeros(50, int)]).is_stale(now=0)
+
+
+def test_a_count_of_trips_is_a_size():
+    loop = lambda n: mlrt.while_loop(lambda i: i < n, lambda i: i + 1, 0)  # noqa: E731
+    times = times_of(loop, I64)
+    for trips in (10, 1000) * 3:
+        times.predict([np.array(trips)]).record(trips / 1000, now=0)
+    assert math.isclose(times.predict([np.array(10)]).seconds, 0.01)
+    assert math.isclose(times.predict([np.array(1000)]).seconds, 1)
