@@ -11,6 +11,7 @@ and the calls would fall into two groups that never meet.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Sequence
@@ -175,9 +176,8 @@ class _PassQueue(BatchQueue[_Pass]):
 
         yield HEAVY_NS
         participants, threads = [work.participant for work in works], call.threads
-        plan, table = yield from self._subject.prepare(
-            participants, threads.size, assembler.assemble
-        )
+        assemble = functools.partial(assembler.assemble, cancel_flag=threads.cancel_flag)
+        plan, table = yield from self._subject.prepare(participants, threads.size, assemble)
         arrays = plan.allocate(threads, [table])
         for work in works:
             work.has_begun = True

@@ -55,12 +55,12 @@ def _estimate_function(function: Function, function_costs: Mapping[str, int]) ->
         elif kernel.cost is not None:
             op.cost = kernel.cost
         else:
-            work_ps = work_ps_of(op, kernel, operands, nominal_types[op.results[0]])
-            op.cost = min(_MAX_NS, DISPATCH_NS + evaluate(work_ps, sizes) // 1000)
+            work_ps = _work_ps(op, kernel, operands, nominal_types[op.results[0]])
+            op.cost = min(_MAX_NS, DISPATCH_NS + _nominal_size(work_ps, sizes) // 1000)
 
 
-def work_ps_of(op: Op, kernel: Kernel, operands: list[TensorType], result: TensorType) -> dims.Dim:
-    """Return the picoseconds that the kernel's work rule predicts for these types."""
+def _work_ps(op: Op, kernel: Kernel, operands: list[TensorType], result: TensorType) -> dims.Dim:
+    """Return the picoseconds that the kernel's work rule predicts for these nominal types."""
     data_count = len(operands) - len(kernel.dynamic_names(len(operands), op.attributes))
     _, attributes = kernel.resolve(op.operand_types, op.attributes)
     try:
@@ -96,18 +96,18 @@ def _nominal_type(type: types.Type, sizes: dict[str, int], elements: int) -> Ten
             if dim.clamps is None:
                 unsized.append(dim.name)
             else:  # The symbol is min(dim.clamps, a limit), so take its upper bound.
-                sizes[dim.name] = evaluate(dim.clamps, sizes)
-    sized_elements = dims.static_size(tuple(evaluate(dim, sizes) for dim in type.shape)) or 1
+                sizes[dim.name] = _nominal_size(dim.clamps, sizes)
+    sized_elements = dims.static_size(tuple(_nominal_size(dim, sizes) for dim in type.shape)) or 1
     for name in unsized:
         sizes[name] = max(1, round((elements / sized_elements) ** (1 / len(unsized))))
     shape, elements_left = [], types.MAX_ELEMENTS
     for dim in type.shape:
-        shape.append(min(elements_left, evaluate(dim, sizes)))
+        shape.append(min(elements_left, _nominal_size(dim, sizes)))
         elements_left //= shape[-1] or 1
     return TensorType(type.dtype, tuple(shape))
 
 
-def evaluate(dim: dims.Dim, sizes: Mapping[str, int]) -> int:
+def _nominal_size(dim: dims.Dim, sizes: Mapping[str, int]) -> int:
     """Evaluate `dim` with `sizes`, taking any other symbol to be 1."""
     size = dims.substitute(dim, sizes, default=1)
     return max(0, size) if isinstance(size, int) else 1

@@ -10,23 +10,29 @@ but one that is wrongly shed does not.
 
 from __future__ import annotations
 
+import contextlib
 import math
 import statistics
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from mlrt.ir import control
-from mlrt.ir.graph import Op
-from mlrt.passes.nominal_costs import evaluate, work_ps_of
+from mlrt.errors import ProgramError
+from mlrt.ir import control, dim_labels
+from mlrt.ir.graph import Function, Module, Op
+from mlrt.passes.tie_dims import tied_function
+from mlrt.plan.fusion_groups import declared_work_ps
 from mlrt.runtime.entry import Entry
 from mlrt_ops.core import dims
 from mlrt_ops.core.bounded_cache import LruCache
-from mlrt_ops.core.dims import Dim
+from mlrt_ops.core.dims import Monomial
 from mlrt_ops.core.kernel import Kernel
 from mlrt_ops.core.types import TensorType
+
+# Each monomial's coefficient. A `Dim` cannot have so many terms.
+_Polynomial: TypeAlias = Counter[Monomial]
 
 _SAMPLES = 7  # A median of these ignores a call that had to compile, or met a busy host.
 _CLASSES_PER_OCTAVE = 4  # Inputs in one class differ in size by under a fifth.
@@ -99,7 +105,10 @@ class ServiceTimes:
             for name, (position, axis) in self._size_sources.items()
             if isinstance(arguments[position], np.ndarray)  # It may be a future.
         }
-        work_ps = evaluate(self._work_ps, sizes)
+        work_ps = sum(
+            factor * math.prod(sizes.get(name, 1) for name in monomial)
+            for monomial, factor in self._work_ps.items()
+        )
         key = tuple(map(_size_class, arguments))
         correction = self._corrections.get(key) or self._corrections.put(
             key, _Correction(self.last_factor)
@@ -121,42 +130,32 @@ def _size_class(argument: Any) -> int:
     return round(math.log2(1 + size) * _CLASSES_PER_OCTAVE)
 
 
-def _work_of(entry: Entry) -> tuple[Dim, int]:
+def _work_of(entry: Entry) -> tuple[_Polynomial, int]:
     """Return the picoseconds of a call, and of its longest user's kernel that needs a worker.
 
     A loop counts as one trip, and a branch as its cheapest arm.
     """
-    totals: dict[str, Dim] = {}
+    totals: dict[str, _Polynomial] = {}
     longest = 0
     for function in entry.module.bottom_up([entry.name]):
-        total: Dim = 0
-        for op in function.ops:
+        total: _Polynomial = Counter()
+        for op in _ops_with_tied_sizes(entry.module, function):
             if not isinstance(kernel := op.definition, Kernel):
-                total += _callee_ps(op, totals)
-            elif kernel.effects.waits_on is not None:
-                continue
-            elif op.fixed_cost or kernel.cost is not None:
-                total += op.cost * 1000
+                choose = min if kernel in (control.COND, control.CASE) else max
+                works = [totals.get(name, Counter()) for name in op.callees()]
+                total.update(choose(works or [Counter()], key=lambda work: work.total()))
+            elif not op.fixed_cost and kernel.cost is None:
+                total.update(dict(dims.terms_of(declared_work_ps(op))))
+            elif kernel.effects.waits_on is None:
+                total[()] += op.cost * 1000
                 longest = longest if kernel.builtin else max(longest, op.cost * 1000)
-            else:
-                total += _kernel_ps(op, kernel)
         totals[function.name] = total
     return totals[entry.name], longest
 
 
-def _callee_ps(op: Op, totals: dict[str, Dim]) -> Dim:
-    """Return the work of a control op: that of its cheapest arm, or else of its largest callee."""
-    choose = min if op.definition in (control.COND, control.CASE) else max
-    works = [totals.get(name, 0) for name in op.callees()]
-    return choose(works or [0], key=lambda work: evaluate(work, {}))
-
-
-def _kernel_ps(op: Op, kernel: Kernel) -> Dim:
-    """Return what the kernel's work rule gives, with 1 for each size that has no name."""
-    known = [
-        TensorType(x.dtype, tuple(1 if dim is dims.UNKNOWN else dim for dim in x.shape))
-        for x in (*op.operand_types, op.results[0].type)
-        if isinstance(x, TensorType)
-    ]
-    work = work_ps_of(op, kernel, known[:-1], known[-1]) if len(known) > len(op.operands) else 0
-    return 0 if work is dims.UNKNOWN else work
+def _ops_with_tied_sizes(module: Module, function: Function) -> Sequence[Op]:
+    """Assume that sizes with one label are equal. Otherwise few sizes follow from the inputs'."""
+    if dim_labels.has_repeats(function.signature):
+        with contextlib.suppress(ProgramError):  # They cannot be, and the guess stays low.
+            return tied_function(module, function.name).ops
+    return function.ops

@@ -168,6 +168,12 @@ def test_the_first_prediction_follows_the_shapes():
     assert large / small == pytest.approx(100, rel=0.1)
 
 
+def test_an_imported_model_is_predicted_with_its_labels_tied(minilm):
+    times = ServiceTimes(mlrt.load(minilm)._entry)
+    flops = 2 * 128 * 6 * 12 * 384**2  # Of its products with weights, for 128 tokens.
+    assert 10e9 < flops / times.predict([np.ones((1, 128), int)] * 3).seconds < 100e9
+
+
 def test_measurements_correct_each_size_and_one_slow_call_changes_nothing():
     desk = Desk()
     times = times_of(lambda x: desk.kernel(x.sum()), mlrt.TensorSpec(("n",), "int64"))
