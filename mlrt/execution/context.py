@@ -124,7 +124,8 @@ class CallContext(Call):
 
     def ask_to_give_way(self, request: GiveWay) -> None:
         super().ask_to_give_way(request)
-        self.threads.cancel_flag[GIVE_WAY] = request
+        flag = self.threads.cancel_flag
+        flag.give_way, flag[GIVE_WAY] = self.pool.give_way, request
 
     def run_kernel(self, name: str, run: Callable[..., Any], *operands: Any) -> Any:
         """Run a user's plain kernel, in its caller's context."""

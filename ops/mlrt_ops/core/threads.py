@@ -22,7 +22,7 @@ class CancelFlag(ctypes.c_int64 * 2):  # type: ignore[misc]
     is waiting for the worker, and native code stops after its current task to do so.
     """
 
-    give_way: Callable[[], None]  # Blocks while the worker is lent to that call.
+    give_way: Callable[[], None]  # Blocks while that call has the worker. Set with `GIVE_WAY`.
 
 
 NEVER_CANCELLED = CancelFlag()

@@ -57,9 +57,6 @@ class Workers(Protocol):
     def lend(self, job: Callable[[], object], count: int) -> None:
         """Start `job` on at most `count` idle workers, and don't wait for it."""
 
-    def give_way(self) -> None:
-        """Lend this thread's worker to any more urgent call, and wait to get it back."""
-
     def run_protected(self, function: Callable[..., Result], *args: Any) -> Result:
         """Call `function` on this thread, deferring Ctrl-C until it returns."""
 
@@ -126,7 +123,6 @@ class IntraOpPool:
         threads = object.__new__(IntraOpPool)
         threads.workers, threads.size, threads.cancel_flag = self.workers, self.size, CancelFlag()
         threads.arenas, threads._queue = self.arenas, self._queue
-        threads.cancel_flag.give_way = self.workers.give_way
         return threads
 
     def launch(
@@ -142,7 +138,7 @@ class IntraOpPool:
         outcome: int | bytes = segment.record
         while isinstance(outcome, bytes):  # What is left of the segment.
             if flag[GIVE_WAY]:
-                self.workers.give_way()
+                flag.give_way()
             queue = self._queue.request_helpers(segment.helpers) if segment.helpers else None
             if is_long and threading.current_thread() is threading.main_thread():
                 arguments = (encoding, arrays, outcome, queue, flag, times, _scratch.memory)
