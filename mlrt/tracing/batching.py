@@ -19,12 +19,14 @@ from mlrt.batching.options import Pad, batch_attributes, fill_constants
 from mlrt.errors import InputError
 from mlrt.ir import control
 from mlrt.ir.graph import Port, Value
+from mlrt.tracing import untraced
 from mlrt.tracing.errors import trace_error
 from mlrt.tracing.scope import ACTIVE, Scope, current
 from mlrt.tracing.traced_list import make_tracer
 from mlrt.tracing.tracer import Tracer
 from mlrt.tracing.user_functions import invoke_inner, lift
 from mlrt.values import pytrees
+from mlrt.values.call_sites import use_of_result
 from mlrt_ops.core import dims, types
 from mlrt_ops.core.dims import Dim, Sym
 from mlrt_ops.core.types import TensorType, Type
@@ -68,7 +70,7 @@ def batch_function(
     """
     attributes = batch_attributes(max_batch_size, max_delay, pad, assume_independent)
     if ACTIVE.get() is None:
-        return function(*operands)
+        return untraced.run(use_of_result(), untraced.call, function, operands)
     outer = current()
     scope = outer.inner()
     arguments, inputs = _batched_arguments(scope, function, operands)

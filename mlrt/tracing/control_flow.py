@@ -1,26 +1,27 @@
 """`mlrt.cond`, `case`, `try_call`, `while_loop` and `map`: control flow on traced values.
 
 Each traces the user's functions in inner scopes, and emits one control op that calls them. Outside
-a trace, all but `try_call` are plain Python. Results and loop states are trees (see `pytrees`).
+a trace, they are plain Python (see `untraced`). Results and loop states are trees (see `pytrees`).
 Their traced leaves pass through the op; any other leaf, such as None, must be equal on each path.
 """
 
 from __future__ import annotations
 
 import builtins
+import numbers
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from mlrt.api.lists import TensorList
+from mlrt.api.untraced_kernels import value_of
 from mlrt.api.variables import Variable
 from mlrt.errors import InputError
 from mlrt.ir import control
 from mlrt.ir.graph import Value
-from mlrt.tracing import size_names
-from mlrt.tracing.errors import trace_error
+from mlrt.tracing import size_names, untraced
+from mlrt.tracing.errors import trace_error, user_location
 from mlrt.tracing.loop_types import LeafType, LeafTypes, LoopTypes
 from mlrt.tracing.scope import ACTIVE, Scope, current
 from mlrt.tracing.side_effects import forbid_side_effects
@@ -36,6 +37,7 @@ from mlrt.tracing.tracer import (
 )
 from mlrt.tracing.user_functions import invoke, invoke_inner, lift
 from mlrt.values import pytrees
+from mlrt.values.call_sites import use_of_result
 from mlrt_ops.core import dims, dtypes, types
 from mlrt_ops.core.types import RuleError, TensorType, Type
 
@@ -70,7 +72,7 @@ def cond(
         [-1, 3]
     """
     if not _is_traced(condition):
-        return _call_directly(then if condition else otherwise, operands)
+        return _call_directly(then if value_of(condition) else otherwise, operands, use_of_result())
     flag = asarray(condition, dtypes.BOOL).value
     branches = _Branches([then, otherwise], operands)
     attributes = {"then": branches.callees[0], "else": branches.callees[1]}
@@ -101,7 +103,7 @@ def case(index: Any, branches: Sequence[Callable[..., Any]], /, *operands: Any) 
     if not _is_traced(index):
         if not 0 <= operator.index(index) < len(branches):
             raise InputError(f"index {index} is out of range for {len(branches)} branches")
-        return _call_directly(branches[index], operands)
+        return _call_directly(branches[index], operands, use_of_result())
     selector = asarray(index).value
     traced = _Branches(branches, operands)
     attributes = {"branches": traced.callees}
@@ -111,9 +113,10 @@ def case(index: Any, branches: Sequence[Callable[..., Any]], /, *operands: Any) 
 def try_call(
     function: Callable[..., Any], fallback: Any, /, *operands: Any, timeout: float | None = None
 ) -> Any:
-    """In traced code, call a function, and fall back if it fails or takes too long at run time.
+    """Call a function, and fall back if it fails or takes too long at run time.
 
     The function is then cancelled. The writes to variables that it has already made remain.
+    Outside a trace, only its waits for kernels and programs can be cancelled.
 
     Args:
         function: The function to try.
@@ -125,7 +128,7 @@ def try_call(
         `function(*operands)`, or else the fallback's result.
 
     Raises:
-        InputError: It is called outside traced code.
+        InputError: Outside a trace, the timeout is not a number of zero or more.
         TraceError: The timeout is traced, or the two results differ in nesting, dtype or rank.
 
     Example:
@@ -133,12 +136,15 @@ def try_call(
         >>> int(get(np.array([10, 20]), np.array(5)))
         -1
     """
+    functions = [function, fallback if callable(fallback) else lambda *_: fallback]
     if ACTIVE.get() is None:
-        raise InputError("mlrt.try_call belongs in traced code: decorate with @mlrt.function")
+        if timeout is not None and not (isinstance(timeout, numbers.Real) and timeout >= 0):
+            raise InputError(f"timeout must be zero or more seconds, not {timeout!r}")
+        arguments = functions, operands, timeout, str(user_location())
+        return untraced.run(use_of_result(), untraced.try_call, *arguments)
     if isinstance(timeout, Tracer | Variable):
         raise trace_error("a timeout must be a Python number that is known while tracing")
-    fallback_function = fallback if callable(fallback) else lambda *_: fallback
-    branches = _Branches([function, fallback_function], operands)
+    branches = _Branches(functions, operands)
     attributes: dict[str, Any] = {"callee": branches.callees[0], "fallback": branches.callees[1]}
     if timeout is not None:
         attributes["timeout"] = float(timeout)
@@ -149,9 +155,11 @@ def _is_traced(x: Any) -> bool:
     return isinstance(x, Tracer) or (isinstance(x, Variable) and ACTIVE.get() is not None)
 
 
-def _call_directly(function: Callable[..., Any], operands: Sequence[Any]) -> Any:
+def _call_directly(function: Callable[..., Any], operands: Sequence[Any], use: str) -> Any:
     """Call a branch that Python has chosen. In a trace, its ops go to the active scope."""
-    return function(*operands) if ACTIVE.get() is None else invoke(function, *operands)
+    if ACTIVE.get() is None:
+        return untraced.run(use, untraced.call, function, operands)
+    return invoke(function, *operands)
 
 
 class _Branches:
@@ -313,12 +321,7 @@ def while_loop(condition: Callable[..., Any], body: Callable[..., Any], state: A
     """
     if ACTIVE.get() is not None:
         return _WhileLoop(condition, body, state).emit()
-    # The loop gets containers of its own, as it does in a program.
-    leaves, structure = pytrees.flatten(state)
-    state = pytrees.build(structure, (x.copy() if type(x) is TensorList else x for x in leaves))
-    while condition(state):
-        state = body(state)
-    return state
+    return untraced.run(use_of_result(), untraced.while_loop, condition, body, state)
 
 
 class _WhileLoop:
@@ -459,7 +462,7 @@ def map(function: Callable[..., Any], items: Any, /, *, limit: int = 32) -> Any:
     if not columns:
         raise InputError("mlrt.map needs an array or a TensorList to go over")
     if ACTIVE.get() is None:
-        return _map_eagerly(function, columns, structure)
+        return untraced.run(use_of_result(), untraced.map_rows, function, columns, structure)
     outer = current()
     columns = [lift(column) for column in columns]
     count = _row_count(columns)
@@ -521,16 +524,3 @@ def _stack_rows(rows: TracedList, row_type: Type, count: Any) -> Tracer:
     empty = np.empty(0, row_type.dtype)
     result = cond(count > 0, rows.stack, lambda: emit("np.reshape", empty, shape=shape))
     return emit("np.reshape", result, shape=shape)
-
-
-def _map_eagerly(
-    function: Callable[..., Any], columns: list[Any], structure: pytrees.Structure
-) -> Any:
-    """Run `mlrt.map` outside a trace, as a Python loop."""
-    if len({len(column) for column in columns}) > 1 or not len(columns[0]):
-        raise InputError("outside a trace, mlrt.map needs as many rows in each array, and some")
-    results = [function(pytrees.build(structure, iter(row))) for row in zip(*columns, strict=True)]
-    result_structure = pytrees.flatten(results[0])[1]
-    by_leaf = zip(*(pytrees.leaves_like(result_structure, x) for x in results), strict=True)
-    stacked = (None if rows[0] is None else np.stack(rows) for rows in by_leaf)
-    return pytrees.build(result_structure, stacked)

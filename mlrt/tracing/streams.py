@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Generator
 from typing import Any, NoReturn, cast
 
-from mlrt.api import futures
 from mlrt.api.futures import Future, Promise
 from mlrt.api.specs import TensorSpec, type_of_spec
 from mlrt.errors import InputError
 from mlrt.ir import control
 from mlrt.ir.graph import Value
-from mlrt.tracing import size_names
+from mlrt.tracing import size_names, untraced_streams
 from mlrt.tracing.errors import trace_error
 from mlrt.tracing.scope import ACTIVE, current
 from mlrt.tracing.traced_list import make_tracer
@@ -92,15 +91,15 @@ def promise(spec: TensorSpec | None = None) -> tuple[Promise, Future]:
     future has no `done()` and no timeout.
 
     Args:
-        spec: The type of the value. It is for traced code only, which needs it if the future is
-            awaited earlier in the code than the promise is set.
+        spec: The type of the value. Traced code needs it if the future is awaited earlier in the
+            code than the promise is set.
 
     Returns:
         The promise and its future.
 
     Raises:
-        InputError: A spec is given outside traced code.
-        TraceError: `spec` is not a `TensorSpec`.
+        InputError: Outside traced code, `spec` is not a `TensorSpec`.
+        TraceError: In traced code, the same.
 
     Example:
         >>> promise, future = mlrt.promise()
@@ -108,21 +107,22 @@ def promise(spec: TensorSpec | None = None) -> tuple[Promise, Future]:
         >>> future.result()
         42
     """
-    if ACTIVE.get() is None:
-        if spec is not None:
-            raise InputError("a promise takes a spec only in traced code")
-        return futures.promise()
     if spec is not None and not isinstance(spec, TensorSpec):
-        raise trace_error(f"a promise takes an mlrt.TensorSpec, not {spec!r}")
-    traced = TracedPromise(None if spec is None else type_of_spec(spec))
+        problem = f"a promise takes an mlrt.TensorSpec, not {spec!r}"
+        raise InputError(problem) if ACTIVE.get() is None else trace_error(problem)
+    declared = None if spec is None else type_of_spec(spec)
+    if ACTIVE.get() is None:
+        return untraced_streams.promise(declared)
+    traced = TracedPromise(declared)
     # Type checkers see a `Promise` and a `Future`, as they see an array where there is a tracer.
     return cast(Promise, traced), cast(Future, TracedFuture(traced._emit_wait))
 
 
 def spawn(function: Callable[..., Any], /, *operands: Any) -> Future:
-    """In traced code, start a function as a stream that runs concurrently with its caller.
+    """Start a function as a stream that runs concurrently with its caller.
 
-    The stream ends before the function, branch or loop body that started it does.
+    The stream ends before the function, branch or loop body that started it does. Outside a trace,
+    the function runs at once; or on a thread of its own, while some promise is unset.
 
     Args:
         function: The function to run. Its result may nest.
@@ -132,7 +132,7 @@ def spawn(function: Callable[..., Any], /, *operands: Any) -> Future:
         A future of `function(*operands)`. Await it, or call its `result()`.
 
     Raises:
-        InputError: It is called outside traced code.
+        Exception: Outside a trace, what the function raises.
 
     Example:
         >>> @mlrt.function
@@ -143,7 +143,7 @@ def spawn(function: Callable[..., Any], /, *operands: Any) -> Future:
         6
     """
     if ACTIVE.get() is None:
-        raise InputError("mlrt.spawn belongs in traced code: decorate with @mlrt.function")
+        return untraced_streams.spawn(function, operands)
     outer = current()
     scope = outer.inner()
     with scope.recording():

@@ -1,0 +1,158 @@
+"""The control-flow helpers as plain Python, for a function whose decorator has been removed.
+
+The user's functions run on the calling thread and in order, so that a debugger can step into them.
+As in traced code, they may be `async def`, and a helper may be awaited or not. So each helper is
+a coroutine that gets a `Caller`, and `run` either hands it to the `await` or runs it to its end.
+"""
+
+from __future__ import annotations
+
+import bdb
+import contextvars
+import inspect
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from mlrt.api.lists import TensorList
+from mlrt.api.untraced_kernels import KernelCoroutine, running_library, value_of
+from mlrt.errors import DeadlineError, InputError
+from mlrt.runtime import engine, untraced_deadline
+from mlrt.values import call_sites, pytrees
+
+Caller: TypeAlias = Callable[..., Awaitable[Any]]  # Calls a user's function on some operands.
+Helper: TypeAlias = Callable[..., Coroutine[Any, Any, Any]]  # Takes a `Caller` first.
+
+
+def run(use: str, helper: Helper, *arguments: Any) -> Any:
+    """Run `helper`, or return its coroutine if `use`, from `call_sites`, says it is awaited."""
+    if use == call_sites.AWAITED:
+        return helper(_call_awaiting, *arguments)
+    try:
+        helper(_call_blocking, *arguments).send(None)
+    except StopIteration as finished:
+        return finished.value
+    raise AssertionError("`_call_blocking` never suspends")
+
+
+async def _call_blocking(function: Callable[..., Any], *operands: Any) -> Any:
+    result = function(*operands)
+    if inspect.iscoroutine(result) and type(result) is not KernelCoroutine:
+        result = _run_on_new_loop(result)
+    return _with_kernel_values(result)
+
+
+async def _call_awaiting(function: Callable[..., Any], *operands: Any) -> Any:
+    result = function(*operands)
+    while inspect.iscoroutine(result):
+        is_kernel = isinstance(result, KernelCoroutine)
+        result = await _in_time(result.run_on_its_loop() if is_kernel else result)
+    return _with_kernel_values(result)
+
+
+def _with_kernel_values(tree: Any) -> Any:
+    """Run the async kernels whose coroutines are in `tree`, and put their results in its place."""
+    leaves, structure = pytrees.flatten(tree)
+    if KernelCoroutine not in map(type, leaves):
+        return tree
+    return pytrees.build(structure, iter([value_of(leaf) for leaf in leaves]))
+
+
+def _run_on_new_loop(coroutine: Coroutine[Any, Any, Any]) -> Any:
+    """Run a coroutine under trio. If this thread has a loop, use another thread, and its kind."""
+    import asyncio
+
+    import trio
+
+    if (library := running_library()) is None:
+        return trio.run(_in_time, coroutine)
+    with ThreadPoolExecutor(1, "mlrt-untraced") as thread:
+        context = contextvars.copy_context()
+        if library == "trio":
+            return thread.submit(context.run, trio.run, _in_time, coroutine).result()
+        return thread.submit(context.run, asyncio.run, _in_time(coroutine)).result()
+
+
+async def _in_time(coroutine: Coroutine[Any, Any, Any]) -> Any:
+    """Await `coroutine`. Cancel it and raise `DeadlineError` if a `try_call`'s timeout runs out."""
+    import asyncio
+
+    import trio
+
+    if (seconds := untraced_deadline.time_left()) is None:
+        return await coroutine
+    if running_library() == "trio":
+        with trio.move_on_after(seconds):
+            return await coroutine
+    else:
+        try:
+            async with asyncio.timeout(seconds) as scope:
+                return await coroutine
+        except TimeoutError:
+            if not scope.expired():
+                raise
+    raise _TimedOut("a function did not finish within mlrt.try_call's timeout")
+
+
+class _TimedOut(DeadlineError):
+    """A timeout that ran out by an event loop's clock, which may not be the real one."""
+
+
+async def call(caller: Caller, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
+    return await caller(function, *operands)
+
+
+async def try_call(
+    caller: Caller,
+    functions: Sequence[Callable[..., Any]],
+    operands: Sequence[Any],
+    timeout: float | None,
+    location: str,
+) -> Any:
+    """Call the first of `functions`, or else the second. A fallback is logged as in a program."""
+    (function, fallback), failure = functions, None
+    with untraced_deadline.within(timeout) as deadline:
+        try:
+            result = await caller(function, *operands)
+        except bdb.BdbQuit:  # The user is leaving the debugger.
+            raise
+        except Exception as error:
+            failure = error
+        is_late = deadline.time_left() == 0
+    if not is_late and failure is None:
+        return result
+    fallbacks = (engine.substitute.get() or engine.default_engine()).fallbacks
+    if failure is None or is_late or isinstance(failure, _TimedOut):
+        fallbacks.timed_out(location, timeout)
+    else:
+        fallbacks.failed(location, failure)
+    return await caller(fallback, *operands)
+
+
+async def while_loop(
+    caller: Caller, condition: Callable[..., Any], body: Callable[..., Any], state: Any
+) -> Any:
+    # The loop gets containers of its own, as it does in a program.
+    leaves, structure = pytrees.flatten(state)
+    copies = (x.copy() if type(x) is TensorList else value_of(x) for x in leaves)
+    state = pytrees.build(structure, copies)
+    while await caller(condition, state):
+        if untraced_deadline.time_left() == 0:
+            raise DeadlineError("a loop did not finish within mlrt.try_call's timeout")
+        state = await caller(body, state)
+    return state
+
+
+async def map_rows(
+    caller: Caller, function: Callable[..., Any], columns: list[Any], structure: pytrees.Structure
+) -> Any:
+    if len({len(column) for column in columns}) > 1 or not len(columns[0]):
+        raise InputError("outside a trace, mlrt.map needs as many rows in each array, and some")
+    rows = (pytrees.build(structure, iter(row)) for row in zip(*columns, strict=True))
+    results = [await caller(function, row) for row in rows]
+    result_structure = pytrees.flatten(results[0])[1]
+    by_leaf = zip(*(pytrees.leaves_like(result_structure, x) for x in results), strict=True)
+    stacked = (None if leaves[0] is None else np.stack(leaves) for leaves in by_leaf)
+    return pytrees.build(result_structure, stacked)
