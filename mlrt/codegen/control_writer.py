@@ -17,6 +17,7 @@ import numpy as np
 
 from mlrt.bytecode.registers import Instruction
 from mlrt.codegen.module_globals import ModuleGlobals
+from mlrt.codegen.numerics_checks import CheckWriter
 from mlrt.codegen.python_source import Source
 from mlrt.execution.inline_form import NeedsScheduler
 from mlrt.ir import control
@@ -40,6 +41,7 @@ class ControlWriter(abc.ABC):
 
     def __init__(self, source: Source, module_globals: ModuleGlobals) -> None:
         self._source, self._globals = source, module_globals
+        self._checks = CheckWriter(source, module_globals.checks_numerics)
         function = self._function = source.bytecode.function
         results = zip(function.returns, function.signature.results, strict=True)
         # The results that have to be checked, since inference has not proved their declared types.

@@ -26,6 +26,7 @@ from mlrt.codegen.control_writer import ControlWriter, InlineControlWriter
 from mlrt.codegen.event_logging import LogWriter
 from mlrt.codegen.generator_control_writer import GeneratorControlWriter
 from mlrt.codegen.module_globals import ModuleGlobals
+from mlrt.codegen.numerics_checks import CheckWriter
 from mlrt.codegen.python_source import Source
 from mlrt.execution.inline_form import NeedsScheduler, run_serially
 from mlrt.execution.region_runner import RegionRunner
@@ -71,6 +72,7 @@ class _FunctionWriter(abc.ABC):
         self._source = Source(body.bytecode, plan.source, module_globals.namespace)
         self._control = self._control_writer(self._source, module_globals)
         self._log = LogWriter(self._source, module_globals.op_ids)
+        self._checks = CheckWriter(self._source, module_globals.checks_numerics)
         self._size_locals: dict[str, str] = {}
         self._unannounced_ns = 0
 
@@ -86,7 +88,7 @@ class _FunctionWriter(abc.ABC):
         """Write the check for cancellation that comes before each kernel."""
 
     def _try_whole_region(self) -> None:
-        if (attempt := self._plan.whole) is not None:
+        if (attempt := self._plan.whole) is not None and not self._checks.is_on:
             self._source.line(
                 f"if t := ({self._attempt_expression(attempt, self._params)}): return t"
             )
@@ -101,6 +103,9 @@ class _FunctionWriter(abc.ABC):
         for step in steps:
             if isinstance(step, KernelRun):
                 self._kernel_run(step)
+            elif isinstance(step, RegionStep) and self._checks.is_on:
+                self._steps(step.fallback)
+                self._bind_sizes(step.sizes)
             elif isinstance(step, RegionStep):
                 self._region_step(step)
             else:
@@ -188,8 +193,9 @@ class _FunctionWriter(abc.ABC):
         `work_ns` is an expression for its work, to compare with `step.min_work_ns`. It is None if
         the work is fixed, and the planner has made that comparison already.
         """
+        hides_results = self._checks.is_on and len(step.group.members) > 1
         with self._log.around_kernel(step.group):
-            if step.region is None and step.tuned is None:
+            if hides_results or (step.region is None and step.tuned is None):
                 self._numpy_kernels(step.group)
             else:
                 self._fast_kernel(step, work_ns)
@@ -214,6 +220,7 @@ class _FunctionWriter(abc.ABC):
         with source.block("if t is None"):
             self._numpy_kernels(group)
         with source.block("else"):
+            self._checks.check(group.first_op, "[t]")
             released = [
                 value for instruction in group.instructions for value in instruction.released
             ]
@@ -226,13 +233,18 @@ class _FunctionWriter(abc.ABC):
         source = self._source
         for instruction, member in zip(group.instructions, group.members, strict=True):
             op = source.op = instruction.op
-            spare = self._body.spare_operands.get(op, ())
+            is_checked = self._checks.applies_to(op)  # Then its operands must survive it.
+            spare = () if is_checked else self._body.spare_operands.get(op, ())
             if op in self._globals.plan.code.appends.ops:
                 run = source.refer(functools.partial(growth.append, **member.attributes))
             else:
                 run = source.refer(member.kernel.link(op.operand_types, op.attributes, spare))
             self._checkpoint()
-            source.line(f"{source.name(op.results[0])} = {run}({source.names(op.operands)})")
+            result = f"{run}({source.names(op.operands)})"
+            if is_checked:
+                self._checks.assign(op, f"[{result}]")
+            else:
+                source.line(f"{source.name(op.results[0])} = {result}")
             source.release(instruction.released)
 
     def _bind_sizes(self, bindings: Sequence[SizeBinding]) -> None:

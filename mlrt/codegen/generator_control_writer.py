@@ -225,7 +225,9 @@ class GeneratorControlWriter(ControlWriter):
         source, operands = self._source, instruction.op.operands
         build = source.refer(item_builder(attributes["structure"], len(operands)))
         frame = f"{source.refer(async_ops.emit)}(call, {build}, {source.names(operands)})"
-        source.line(f"if call.items is not None: yield from {frame}")
+        with source.block("if call.items is not None"):
+            self._checks.check_item(instruction.op)
+            source.line(f"yield from {frame}")
 
     def _assign(self, instruction: Instruction, attributes: Attributes) -> None:
         self._run_frame(
@@ -247,10 +249,10 @@ class GeneratorControlWriter(ControlWriter):
         if kernel.effects.waits_on is None and kernel.effects.resource is None:
             source.line(f"yield {op.cost}")
             name, function = source.refer(kernel.name), source.refer(run)
-            source.assign(op.results, f"call.run_kernel({name}, {function}, {operands})")
+            self._checks.assign(op, f"call.run_kernel({name}, {function}, {operands})")
         else:
             frame = source.refer(functools.partial(async_ops.user_kernel, kernel, run, op.cost))
-            source.assign(op.results, f"yield from {frame}(call, {operands})")
+            self._checks.assign(op, f"yield from {frame}(call, {operands})")
 
 
 _WRITERS: dict[object, OpWriter] = {

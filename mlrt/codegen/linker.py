@@ -20,6 +20,7 @@ class LinkedModule:
         generators: By name, each function as a frame for the scheduler.
         inline_forms: By name, the inline form of each function that can run without the scheduler.
         runners: The runner of each native region, which holds its plans.
+        checks_numerics: Whether the code checks each kernel's results for NaNs and infinities.
     """
 
     def __init__(
@@ -27,15 +28,17 @@ class LinkedModule:
         plan: ModulePlan,
         roots: Sequence[str] | None = None,
         unlogged: LinkedModule | None = None,
+        checks_numerics: bool = False,
     ) -> None:
         """Generate the code. If `unlogged` is given, it logs its ops: see `with_logging`."""
-        self.plan = plan
+        self.plan, self.checks_numerics = plan, checks_numerics
         strict = plan.mode is NativeMode.STRICT
         self.runners: RegionRunners = unlogged.runners if unlogged else RegionRunners(strict)
         self.generators: dict[str, Callable[..., Frame]] = {}
         self.inline_forms: dict[str, InlineForm] = {}
         roots = roots or plan.roots
-        module_globals = ModuleGlobals(plan, self.runners, plan.op_ids(roots) if unlogged else None)
+        op_ids = plan.op_ids(roots) if unlogged else None
+        module_globals = ModuleGlobals(plan, self.runners, op_ids, checks_numerics)
         for function in plan.module.bottom_up(list(roots)):
             name, function_plan = function.name, plan.functions[function.name]
             if function_plan.inline is not None:
@@ -47,4 +50,4 @@ class LinkedModule:
 
         The result shares this module's native plans, so a profiled call does what any other would.
         """
-        return LinkedModule(self.plan, [root], unlogged=self)
+        return LinkedModule(self.plan, [root], self, self.checks_numerics)

@@ -25,8 +25,9 @@ class ModuleGlobals:
         plan: ModulePlan,
         runners: RegionRunners,
         op_ids: Mapping[Op, OpId] | None,
+        checks_numerics: bool,
     ) -> None:
-        self.plan = plan
+        self.plan, self.checks_numerics = plan, checks_numerics
         self.op_ids = op_ids  # None unless the code is to log its ops.
         self.namespace: dict[str, Any] = {}
         self._runners = runners

@@ -93,7 +93,8 @@ def angle(z: Any, deg: bool = False) -> Any:
 @implements(np.sinc)
 def sinc(x: Any) -> Any:
     y = math.pi * as_tracer(x)
-    return cast(np.where(y == 0, 1, np.sin(y) / y), probe_dtype(np.sinc, as_tracer(x)))
+    divisor = np.where(y == 0, 1, y)  # So that `check_numerics` finds no 0 / 0.
+    return cast(np.where(y == 0, 1, np.sin(y) / divisor), probe_dtype(np.sinc, as_tracer(x)))
 
 
 @implements(np.nan_to_num, may_alias=True)
