@@ -13,11 +13,13 @@ from typing import Any, Literal, TypeVar, cast
 import numpy as np
 
 from mlrt.api.specs import TensorSpec, type_of_spec
+from mlrt.api.untraced_kernels import call_untraced, value_of
 from mlrt.errors import ProgramError
 from mlrt.ir import registry
 from mlrt.ir.kernel_errors import KernelRaised
 from mlrt.values import conversion, ownership
 from mlrt.values.active_trace import RECORDER
+from mlrt.values.call_sites import use_of_result
 from mlrt_ops.core import types
 from mlrt_ops.core.attributes import Attributes
 from mlrt_ops.core.gradient_rule import CustomVJP
@@ -152,7 +154,9 @@ class _KernelFunction:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         recorder = RECORDER.get()
         if recorder is None:
-            return self.__wrapped__(*args, **kwargs)
+            invoke = functools.partial(self.__wrapped__, *map(value_of, args), **kwargs)
+            check = functools.partial(_check_results, self._declared)
+            return call_untraced(self._definition, invoke, check, use_of_result())
         if kwargs:
             try:
                 bound = inspect.signature(self.__wrapped__).bind(*args, **kwargs)
@@ -204,6 +208,28 @@ def _read_only_view(value: Any) -> Any:
     return view
 
 
+def _check_results(declared: Sequence[Type], returned: Any) -> tuple[Any, ...]:
+    """Return copies of what a kernel's function returned, as the `declared` types."""
+    if inspect.iscoroutine(returned):
+        returned.close()
+        raise RuleError("it returned a coroutine: declare it with `async def`, or await that")
+    items = [returned] if len(declared) == 1 else returned
+    if items is None:
+        items = []
+    if not isinstance(items, tuple | list) or len(items) != len(declared):
+        count = len(items) if isinstance(items, tuple | list) else 1
+        raise RuleError(f"it declares {len(declared)} results, but returned {count}")
+    sizes: dict[str, int] = {}
+    results = []
+    for index, (item, type) in enumerate(zip(items, declared, strict=True)):
+        try:
+            # A copy, because the kernel may keep its buffer and write to it again.
+            results.append(ownership.copy_value(conversion.convert(item, type, sizes)))
+        except RuleError as error:
+            raise RuleError(f"result {index}: {error}") from None
+    return tuple(results)
+
+
 def _make_run(
     function: Callable[..., Any], declared: Sequence[Type], loop: str | None
 ) -> Callable[..., Any]:
@@ -212,39 +238,19 @@ def _make_run(
     `loop` is the async library of an `async def`, and None for a plain function.
     """
 
-    def check_results(returned: Any) -> tuple[Any, ...]:
-        if inspect.iscoroutine(returned):
-            returned.close()
-            raise RuleError("it returned a coroutine: declare it with `async def`, or await that")
-        items = [returned] if len(declared) == 1 else returned
-        if items is None:
-            items = []
-        if not isinstance(items, tuple | list) or len(items) != len(declared):
-            count = len(items) if isinstance(items, tuple | list) else 1
-            raise RuleError(f"it declares {len(declared)} results, but returned {count}")
-        sizes: dict[str, int] = {}
-        results = []
-        for index, (item, type) in enumerate(zip(items, declared, strict=True)):
-            try:
-                # A copy, because the kernel may keep its buffer and write to it again.
-                results.append(ownership.copy_value(conversion.convert(item, type, sizes)))
-            except RuleError as error:
-                raise RuleError(f"result {index}: {error}") from None
-        return tuple(results)
-
     def run(*operands: Any) -> tuple[Any, ...]:
         try:
             returned = function(*map(_read_only_view, operands))
         except Exception as error:
             raise KernelRaised from error
-        return check_results(returned)
+        return _check_results(declared, returned)
 
     async def run_async(*operands: Any) -> tuple[Any, ...]:
         try:
             returned = await function(*map(_read_only_view, operands))
         except Exception as error:
             raise KernelRaised(_wrong_loop_hint(error, loop)) from error
-        return check_results(returned)
+        return _check_results(declared, returned)
 
     return run if loop is None else run_async
 

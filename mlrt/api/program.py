@@ -162,6 +162,8 @@ class Program(Runnable):
             return recorder.call_program(self, inputs, named)
         runner = self._engine or engine.default_engine()
         entry = self._chosen[0] if len(self._chosen) == 1 else self._entry_for(inputs, named)
+        if self._check_numerics:
+            entry = entry.with_checks()
         return runner.run_sync(entry, inputs, named, self._timeout, self._priority)
 
     __call__ = run_sync
@@ -181,6 +183,8 @@ class Program(Runnable):
             return recorder.call_program(self, inputs, named)
         runner = self._engine or engine.substitute.get() or engine.default_engine()
         entry = self._entry_for(inputs, named)
+        if self._check_numerics:
+            entry = entry.with_checks()
         return await runner.run(entry, inputs, named, self._timeout, self._priority)
 
     def batched(
@@ -341,7 +345,8 @@ class Program(Runnable):
         raise InputError(f"the inputs fit none of the signatures:{''.join(problems)}")
 
     def _prepare_call(self, inputs: Sequence[Any], named: Mapping[str, Any]) -> PreparedCall:
-        return self._entry_for(inputs, named), inputs, named, None
+        entry = self._entry_for(inputs, named)
+        return entry.with_checks() if self._check_numerics else entry, inputs, named, None
 
     def _list_exports(self) -> str:
         return escape_controls(f"the program exports {', '.join(map(repr, self._entries))}")

@@ -19,7 +19,7 @@ from mlrt.api.items import AsyncItems, Items, open_items, open_items_sync
 from mlrt.api.queues import Queue
 from mlrt.api.statistics import RuntimeStatistics, statistics_of
 from mlrt.errors import Error, InputError
-from mlrt.option_checks import check_count
+from mlrt.option_checks import check_count, check_flag
 from mlrt.runtime.emitting_call import EmittingCall
 from mlrt.runtime.engine import Engine, default_engine, substitute
 from mlrt.runtime.entry import Entry
@@ -51,6 +51,7 @@ class Runnable:  # Not an `abc.ABC`, which would slow down the `isinstance` of e
 
     _timeout: float | None = None
     _priority = 0
+    _check_numerics = False
     _engine: Engine | None = None
 
     def with_options(
@@ -59,6 +60,7 @@ class Runnable:  # Not an `abc.ABC`, which would slow down the `isinstance` of e
         timeout: float | None = _UNCHANGED,
         runtime: Runtime | None = _UNCHANGED,
         priority: int | None = _UNCHANGED,
+        check_numerics: bool | None = _UNCHANGED,
     ) -> Self:
         """Return a copy whose calls have other options. It shares the code and the variables.
 
@@ -70,13 +72,15 @@ class Runnable:  # Not an `abc.ABC`, which would slow down the `isinstance` of e
             runtime: The runtime on which calls run, instead of the default one.
             priority: Calls of a higher priority get workers first, and running work gives way to
                 them. The default is 0, and it may be negative.
+            check_numerics: Whether the first NaN or infinity is a `KernelError`, which names the op
+                that gave it. Such calls are slower. docs/debugging.md has the rules.
 
         Returns:
             The copy.
 
         Raises:
-            InputError: `timeout` is not a number of zero or more, `runtime` is not a `Runtime`, or
-                `priority` is not an integer.
+            InputError: `timeout` is not a number of zero or more, `runtime` is not a `Runtime`,
+                `priority` is not an integer, or `check_numerics` is not a bool.
 
         Example:
             >>> negate = mlrt.function(np.negative).with_options(timeout=60)
@@ -98,6 +102,9 @@ class Runnable:  # Not an `abc.ABC`, which would slow down the `isinstance` of e
             other._priority = check_count(
                 "priority", 0 if priority is None else priority, -_MAX_PRIORITY, _MAX_PRIORITY
             )
+        if check_numerics is not _UNCHANGED:
+            is_given = check_numerics is not None
+            other._check_numerics = is_given and check_flag("check_numerics", check_numerics)
         return other
 
     @abc.abstractmethod
@@ -432,7 +439,11 @@ def timeout_of(runnable: Runnable) -> float | None:
 
 def portable_options(runnable: Runnable) -> dict[str, Any]:
     """Return the arguments of `with_options` that are set, and that hold in another process."""
-    options = {"timeout": runnable._timeout, "priority": runnable._priority or None}
+    options = {
+        "timeout": runnable._timeout,
+        "priority": runnable._priority or None,
+        "check_numerics": runnable._check_numerics or None,
+    }
     return {name: value for name, value in options.items() if value is not None}
 
 
@@ -446,9 +457,6 @@ def with_engine(runnable: _Runnable, engine: Engine) -> _Runnable:
 def with_options_of(runnable: _Runnable, source: Runnable) -> _Runnable:
     """Return a copy of `runnable` that has all the options of `source`."""
     other = copy.copy(runnable)
-    other._timeout, other._priority, other._engine = (
-        source._timeout,
-        source._priority,
-        source._engine,
-    )
+    other._timeout, other._priority = source._timeout, source._priority
+    other._engine, other._check_numerics = source._engine, source._check_numerics
     return other

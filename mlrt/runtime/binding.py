@@ -175,7 +175,8 @@ class InputBinder:
         for name in kwargs:
             if name in self.inputs[:count]:
                 return f"input {name!r} is given both by position and by name"
-            if name in ("timeout", "runtime", "priority") and name not in self.inputs:
+            is_option = name in ("timeout", "runtime", "priority", "check_numerics")
+            if is_option and name not in self.inputs:
                 return f"unknown input {name!r}: for the option, use with_options({name}=...)"
             if name not in self.inputs:
                 close = difflib.get_close_matches(str(name), self.inputs, 1)

@@ -21,6 +21,7 @@ from mlrt.execution import diagnostics
 from mlrt.execution.context import CallContext, InlineContext
 from mlrt.execution.try_call_fallbacks import Fallbacks
 from mlrt.option_checks import check_count, check_flag
+from mlrt.runtime import untraced_deadline
 from mlrt.runtime.call_log import CallLog, profilers
 from mlrt.runtime.entry import Entry
 from mlrt.runtime.inline_call import deadline_error
@@ -191,6 +192,7 @@ class Engine:
         waits: bool,
     ) -> dict[str, Any]:
         """Run a call under the scheduler, with this thread as its owner."""
+        timeout = untraced_deadline.time_left(timeout)
         call = self.admit(entry, arguments, timeout, priority, has_futures, log)
         try:
             on_thread.run(call, timeout, waits)

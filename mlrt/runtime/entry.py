@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from mlrt.codegen.linker import LinkedModule
+from mlrt.execution import numerics
 from mlrt.execution.region_runner import RegionRunner
 from mlrt.ir.effects import EffectSummary
-from mlrt.ir.graph import Module
+from mlrt.ir.graph import Module, Signature
 from mlrt.passes.streaming_outputs import with_streaming_outputs
 from mlrt.plan.native_mode import NativeMode
 from mlrt.plan.native_region import NativeRegion
@@ -34,6 +36,7 @@ class Entry(InputBinder):
     Attributes:
         plan: The execution plan of that code.
         inline_form: None if every call needs the scheduler.
+        checks_numerics: Whether a NaN or an infinity fails the call. See `with_checks`.
     """
 
     _streaming: _StreamingCode
@@ -63,21 +66,25 @@ class Entry(InputBinder):
         self._linked, self.plan = linked, linked.plan
         self.generator = linked.generators[self.name]
         self.inline_form = linked.inline_forms.get(self.name)
+        self.checks_numerics = linked.checks_numerics
+        if self.checks_numerics:
+            self.generator = functools.partial(_check_outputs, self.generator, self.signature)
+            self.inline_form = None
         self._streaming = (
-            _StreamingCode(self.module, self.name, linked.plan.mode)
+            _StreamingCode(self.module, self.name, linked.plan.mode, self.checks_numerics)
             if unlogged is None
             else unlogged._streaming
         )
         self._is_logged = unlogged is not None
         self._logged: Entry | None = None
+        self._checked: Entry | None = None
 
     def relink(self, module: Module) -> Entry:
         """Return an entry for this function in `module`, which has different streams."""
         other = copy.copy(self)
         other.module = module
-        other._use_code(
-            LinkedModule(plan_module(module, [self.name], self.plan.mode)), unlogged=None
-        )
+        plan = plan_module(module, [self.name], self.plan.mode)
+        other._use_code(LinkedModule(plan, checks_numerics=self.checks_numerics), unlogged=None)
         if self._streaming.is_linked:
             other.link_streaming_form()
         return other
@@ -92,6 +99,16 @@ class Entry(InputBinder):
             other._use_code(self._linked.with_logging(self.name), unlogged=self)
             self._logged = other
         return self._logged
+
+    def with_checks(self) -> Entry:
+        """Return the entry that checks for NaNs and infinities. It is linked on first use."""
+        if self._checked is None:
+            other = copy.copy(self)
+            with garbage.collector_paused:
+                linked = LinkedModule(self.plan, [self.name], checks_numerics=True)
+            other._use_code(linked, unlogged=None)
+            self._checked = other
+        return self._checked
 
     @property
     def streaming_form_is_slow_to_link(self) -> bool:
@@ -127,11 +144,19 @@ class Entry(InputBinder):
             ) from None
 
 
+def _check_outputs(generator: Callable[..., Frame], signature: Signature, *arguments: Any) -> Frame:
+    results = yield generator(*arguments)
+    for position, value in enumerate(results or ()):
+        numerics.check_output(signature, position, value)
+    return results
+
+
 class _StreamingCode:
     """A function's streaming form, linked when a call first needs it."""
 
-    def __init__(self, module: Module, name: str, mode: NativeMode) -> None:
+    def __init__(self, module: Module, name: str, mode: NativeMode, checks_numerics: bool) -> None:
         self._module, self._name, self._mode = module, name, mode
+        self._checks_numerics = checks_numerics
         self.is_linked = False
 
     @property
@@ -142,7 +167,8 @@ class _StreamingCode:
     def _linked(self) -> tuple[LinkedModule, str]:
         with garbage.collector_paused:
             module, name = with_streaming_outputs(self._module, self._name)
-            linked = LinkedModule(plan_module(module, [name], self._mode))
+            plan = plan_module(module, [name], self._mode)
+            linked = LinkedModule(plan, checks_numerics=self._checks_numerics)
         self.is_linked = True
         return linked, name
 

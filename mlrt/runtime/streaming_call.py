@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from mlrt.errors import BrokenPromiseError, Error, escape_controls
+from mlrt.execution import numerics
 from mlrt.execution.context import CallContext
 from mlrt.execution.variable_ops import COPY_BYTES_PER_NS
 from mlrt.ir.kernel_errors import kernel_error
@@ -95,6 +96,8 @@ class StreamingCall:
             types.check(value, signature.results[index].type, self._sizes)
         except types.RuleError as error:
             raise kernel_error("return", signature.location, [value], error) from error
+        if self._entry.checks_numerics:
+            numerics.check_output(signature, index, value)
         yield getattr(value, "nbytes", 0) // COPY_BYTES_PER_NS
         # Always a copy: other kernels may still be reading the value when the caller writes to it.
         port = signature.results[index]

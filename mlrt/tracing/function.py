@@ -245,7 +245,8 @@ class Function(Runnable, Generic[_Params, _Result]):
             return self._inline(args, kwargs)
         compiled, inputs = self._find_trace(args, kwargs)
         runner = self._engine or engine.default_engine()
-        outputs = runner.run_sync(compiled.entry, inputs, {}, self._timeout, self._priority)
+        entry = compiled.entry.with_checks() if self._check_numerics else compiled.entry
+        outputs = runner.run_sync(entry, inputs, {}, self._timeout, self._priority)
         return compiled.build_result(outputs)
 
     @overload
@@ -272,7 +273,8 @@ class Function(Runnable, Generic[_Params, _Result]):
             return self._inline(args, kwargs)
         compiled, inputs = self._find_trace(args, kwargs)
         runner = self._engine or engine.substitute.get() or engine.default_engine()
-        outputs = await runner.run(compiled.entry, inputs, {}, self._timeout, self._priority)
+        entry = compiled.entry.with_checks() if self._check_numerics else compiled.entry
+        outputs = await runner.run(entry, inputs, {}, self._timeout, self._priority)
         return compiled.build_result(outputs)
 
     def program(self, /, *examples: Any, **named: Any) -> Program:
@@ -441,7 +443,8 @@ class Function(Runnable, Generic[_Params, _Result]):
 
     def _prepare_call(self, inputs: Sequence[Any], named: Mapping[str, Any]) -> PreparedCall:
         compiled, program_inputs = self._find_trace(inputs, named)
-        return compiled.entry, program_inputs, {}, compiled.build_result
+        entry = compiled.entry.with_checks() if self._check_numerics else compiled.entry
+        return entry, program_inputs, {}, compiled.build_result
 
     def _resolve(
         self, shapes: Mapping[str, Sequence[int] | int] = {}, inputs: Mapping[str, Any] = {}
