@@ -112,6 +112,18 @@ def pool(op_type, x, window, ceil_mode, outputs=1, **others):
     return onnx_op(op_type, x, outputs=outputs, **attributes)
 
 
+def select_boxes(boxes, scores, count, per_class, max_overlap, min_score):
+    """onnxruntime's suppression of each class, merged by score."""
+    limits = np.int64(per_class), np.float32(max_overlap), np.float32(min_score)
+    by_class = scores.astype(np.float32).transpose(0, 2, 1)
+    selected = onnx_op("NonMaxSuppression", boxes.astype(np.float32), by_class, *limits).tolist()
+    result = np.full((len(boxes), count), -1)
+    for image, row in enumerate(result):
+        ranked = sorted((-by_class[i, c, box], c, box) for i, c, box in selected if i == image)
+        row[: len(ranked)] = [box * scores.shape[2] + c for _, c, box in ranked[:count]]
+    return result
+
+
 def max_pool_indices(x, column_major, **window):
     return pool("MaxPool", x, outputs=2, storage_order=int(column_major), **window)
 
@@ -542,6 +554,7 @@ REFERENCES = {
     "nn.rescale": resize,
     "nn.rescale_transpose": rescale_transpose,
     "nn.resize": resize,
+    "nn.select_boxes": select_boxes,
     "nn.roi_align": roi_align,
     "nn.roi_max_pool": roi_max_pool,
     "nn.root": lambda x, degree: np.exp(np.log(x) / degree),
