@@ -55,8 +55,17 @@ def encode(kind: str, version: int, record: Any, findings: Mapping[str, Any] = {
     return json.dumps(header | content, separators=(",", ":"))
 
 
-def read(path: Path, kind: str, version: int, cls: type[Record]) -> Record:
-    """Read a file that `encode` wrote into a `cls`. Raises InputError if it is not valid."""
+def read(
+    path: Path,
+    kind: str,
+    version: int,
+    cls: type[Record],
+    migrations: Mapping[int, Callable[[Any], Any]] = {},
+) -> Record:
+    """Read a file that `encode` wrote into a `cls`. Raises InputError if it is not valid.
+
+    `migrations` has, for each older version, a function from its record's JSON to the next one's.
+    """
     try:
         content = json.loads(files.decode_text(path.read_bytes()))
     except OSError as error:
@@ -73,9 +82,13 @@ def read(path: Path, kind: str, version: int, cls: type[Record]) -> Record:
             path, f"its format version is {file_version}, newer than this mlrt's {version}"
         )
     try:
-        if file_version != version or content.pop("checksum", None) != _checksum(content):
+        is_known = type(file_version) in (int, float) and file_version in (version, *migrations)
+        if not is_known or content.pop("checksum", None) != _checksum(content):
             raise ValueError("its checksum does not match")
-        record: Record = _converter(typing.cast(Any, cls))(content.get("record"))
+        fields = content.get("record")
+        for older in range(int(file_version), version):
+            fields = migrations[older](fields)
+        record: Record = _converter(typing.cast(Any, cls))(fields)
     except (ValueError, RecursionError) as error:
         raise file_error(path, f"the {kind} is damaged: {error}") from None
     return record

@@ -11,9 +11,11 @@ from collections.abc import Iterator, Mapping
 from time import perf_counter_ns
 
 from mlrt.codegen.python_source import Source
+from mlrt.eventlog.events import ResultsSeen
 from mlrt.eventlog.recording import FunctionEntered, OpStarted
 from mlrt.ir.graph import Op
 from mlrt.ir.op_ids import OpId
+from mlrt.plan.data_dependence import shape_needs_elements
 from mlrt.plan.fusion_groups import FusionGroup
 
 
@@ -40,6 +42,8 @@ class LogWriter:
         is_used = group.result not in group.instructions[-1].released
         result = source.name(group.result) if is_used else None
         source.line(f"ended({source.refer(self._op_ids[group.first_op])}, start, {result})")
+        if is_used and shape_needs_elements(op := group.instructions[-1].op):
+            self._log_results(op)
 
     @contextlib.contextmanager
     def around_op(self, op: Op) -> Iterator[None]:
@@ -64,3 +68,11 @@ class LogWriter:
             source.line(f"ended({op_id}, start, {source.names(op.results[:1])})")
             for result in op.results[1:]:
                 source.line(f"ended(None, start, {source.name(result)})")
+            if op.results:
+                self._log_results(op)
+
+    def _log_results(self, op: Op) -> None:
+        """Log results whose sizes or elements a prediction could not know."""
+        assert self._op_ids is not None
+        event = self._source.refer(ResultsSeen(self._op_ids[op]))
+        self._source.line(f"log.saw_results({event}, {self._source.names(op.results)})")

@@ -6,13 +6,16 @@ from the start, and raises any error in its proper place.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
+import math
 from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
+from mlrt.eventlog.events import MaskApplied
 from mlrt.execution.context import CallContext
 from mlrt.execution.native_problems import NativeProblems
 from mlrt.ir.graph import Op
@@ -115,14 +118,22 @@ class MaskRunner:
         pattern, sizes = self._tie(inputs)
         if (found := self._analyses.get(pattern)) is None or found[1] is not None:
             yield HEAVY_NS
-        plan, runner = self._analysis(pattern)
+        log = call.trace
+        with log.planning() if log is not None and found is None else contextlib.nullcontext():
+            plan, runner = self._analysis(pattern)
         if not isinstance(plan, MaskPlan):
             return None
-        if op_ids is not None and call.trace is not None:
+        if op_ids is not None and log is not None:
             runner.op_ids = {op: op_ids[x] for op, x in plan.body.originals.items()}
         try:
-            run_body = functools.partial(runner.run, call)
-            return (yield from _run_groups(plan, plan.select(inputs, sizes), sizes, run_body))
+            selection, run_body = plan.select(inputs, sizes), functools.partial(runner.run, call)
+            outputs = yield from _run_groups(plan, selection, sizes, run_body)
+            if log is not None:
+                computed = sum(
+                    len(rows) * positions.shape[1] for rows, positions in selection.groups
+                )
+                log.log(MaskApplied(computed, math.prod(plan.extent(sizes))))
+            return outputs
         except CannotSkip as error:
             _log.debug("%s: no position is skipped: %s", self._region.location, error.reason)
             return None

@@ -15,6 +15,8 @@ from collections.abc import Generator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from mlrt.errors import KernelError
+from mlrt.eventlog.events import PATCHING
+from mlrt.eventlog.recording import Recording
 from mlrt.execution.compiled_region import CompiledRegion
 from mlrt.execution.native_problems import NativeProblems
 from mlrt.plan import shape_families, thresholds
@@ -28,6 +30,7 @@ from mlrt_ops.host import garbage
 from mlrt_ops.lowering.errors import NotNative
 from mlrt_scheduler.futures import Signal
 from mlrt_scheduler.policy import HEAVY_NS
+from mlrt_scheduler.trace import SAME_PLAN
 
 if TYPE_CHECKING:
     from mlrt_ops.cpu.commands import CommandList
@@ -41,9 +44,16 @@ _log = logging.getLogger("mlrt")
 class Request:
     """The operands that a plan is wanted for, described as `shape_families` does."""
 
-    __slots__ = ("workers", "pattern", "sizes", "family_key")
+    __slots__ = ("workers", "pattern", "sizes", "family_key", "log")
 
-    def __init__(self, region: NativeRegion, workers: int, operands: Sequence[Any]) -> None:
+    def __init__(
+        self,
+        region: NativeRegion,
+        workers: int,
+        operands: Sequence[Any],
+        log: Recording | None = None,
+    ) -> None:
+        self.log = log  # That of the call which wants the plan, if it is profiled.
         layouts = [(x.dtype, x.shape, x.strides) for x in operands]
         elements = region.specialized_elements(operands)
         self.pattern, self.sizes = shape_families.describe(region.operand_types, layouts, elements)
@@ -56,6 +66,7 @@ class PlanCache:
     Attributes:
         plans: By a key that the caller makes from the operands' layouts.
         patch_ns: About how long `patch` takes, or 0 before there is any template.
+        failures: By the same keys, why there is no plan where there should have been one.
     """
 
     def __init__(self, region: NativeRegion, problems: NativeProblems, shares: bool) -> None:
@@ -64,11 +75,18 @@ class PlanCache:
         self.plans: LruCache[CompiledRegion | None] = LruCache()
         self._templates: LruCache[list[SizeProgram]] = LruCache()  # The last one used is first.
         self.patch_ns: float = 0
+        self.failures: LruCache[str] = LruCache()
         self._in_progress: dict[object, Signal] = {}
         self._cancellations: LruCache[int] = LruCache()  # Of attempts to plan, by the same keys.
 
     def patch(self, key: object, request: Request) -> CompiledRegion | None:
         """Make the plan from a template, and store it as `key`. Returns MISS if none fits."""
+        if request.log is None:
+            return self._patch(key, request)
+        with request.log.planning(PATCHING):
+            return self._patch(key, request)
+
+    def _patch(self, key: object, request: Request) -> CompiledRegion | None:
         templates = self._templates.get(request.family_key, ())
         for template in templates:
             try:
@@ -97,16 +115,16 @@ class PlanCache:
                     return compiled
             yield HEAVY_NS
             # From here to the end this frame keeps its slot, so nobody waits for a queued job.
-            done = Signal("another call to make the same native plan")
+            done = Signal(SAME_PLAN)
             other = self._in_progress.setdefault(claim, done)
             if other is done or not may_wait:
                 break
             yield other
-        count = 0
+        count, log = 0, request.log
         try:
             if (compiled := self.patch(key, request)) is MISS:
-                with garbage.collector_paused:
-                    compiled = self._store(key, (yield from self._plan(request, cancel_flag)))
+                planning = self._plan(key, request, cancel_flag)
+                compiled = yield from (log.planning_frame(planning) if log else planning)
             return compiled
         except (KernelCancelled, GeneratorExit):
             self._cancellations.put(claim, count := self._cancellations.get(claim, 0) + 1)
@@ -121,6 +139,8 @@ class PlanCache:
     def _plan_on_a_thread(self, key: object, request: Request) -> None:
         """Make a plan for no call. If every deadline is shorter than that takes, none could."""
 
+        request.log = None
+
         def plan() -> None:
             with contextlib.suppress(KernelError):  # The next call meets the error too.
                 for _ in self.obtain(key, request, NEVER_CANCELLED, may_wait=False):
@@ -131,12 +151,18 @@ class PlanCache:
             threading.Thread(target=plan, name="mlrt-planner").start()
 
     def _plan(
-        self, request: Request, cancel_flag: Any
+        self, key: object, request: Request, cancel_flag: Any
     ) -> Generator[int, None, CompiledRegion | None]:
-        """Make and store the template for the family of `request`, and return its plan."""
+        """Make the template for the family of `request`, and its plan. Store both."""
+        with garbage.collector_paused:
+            return self._store(key, (yield from self._make_template(key, request, cancel_flag)))
+
+    def _make_template(
+        self, key: object, request: Request, cancel_flag: Any
+    ) -> Generator[int, None, CompiledRegion | None]:
         env = ShapeEnv()
         try:
-            compiled = yield from self._compile(request, env, cancel_flag)
+            compiled = yield from self._compile(key, request, env, cancel_flag)
             self._remember(request, template := SizeProgram(env, compiled))
             self.patch_ns = max(self.patch_ns, template.ns, 1)
             return actual(compiled)
@@ -144,7 +170,7 @@ class PlanCache:
             env.close()
 
     def _compile(
-        self, request: Request, env: ShapeEnv, cancel_flag: Any
+        self, key: object, request: Request, env: ShapeEnv, cancel_flag: Any
     ) -> Generator[int, None, CompiledRegion | None]:
         region = self._region
         try:
@@ -163,7 +189,10 @@ class PlanCache:
         except (KernelCancelled, KernelError):
             raise
         except Exception as error:
-            self._problems.report(region.location, f"failed to compile: {error!r}", error)
+            self._problems.report(
+                region.location, problem := f"failed to compile: {error!r}", error
+            )
+            self.failures.put(key, problem)
             env.pin_inputs()  # No guard says which other shapes would fail too.
         return None
 

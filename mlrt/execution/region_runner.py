@@ -11,9 +11,13 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
+from time import perf_counter_ns
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from mlrt.eventlog.events import FellBack
+from mlrt.eventlog.native_counters import NativeRun
+from mlrt.eventlog.recording import Recording
 from mlrt.execution.compiled_region import CompiledRegion
 from mlrt.execution.context import CallContext, Context, Sharer
 from mlrt.execution.inline_form import NeedsScheduler
@@ -26,7 +30,6 @@ from mlrt.plan.native_region import Extent, NativeRegion
 from mlrt_ops.core.size_program import MISS
 from mlrt_ops.core.threads import NEVER_CANCELLED, KernelCancelled
 from mlrt_ops.cpu.failure import FailureKind, NativeFailure
-from mlrt_ops.cpu.thread_pool import IntraOpPool
 from mlrt_scheduler import forks
 from mlrt_scheduler.policy import BACK_EDGE
 
@@ -91,8 +94,9 @@ class RegionRunner:
                 operands += tuple(map(_VALUE, self._variables))
             compiled = cache.plans.get(self._key(call.threads.size, operands), MISS)
             if compiled is MISS:
-                compiled = yield from self._obtain(cache, call.threads, operands)
+                compiled = yield from self._obtain(cache, call, operands)
             if compiled is None:
+                self._log_failure_to_compile(call, cache, operands)
                 return None
             plan = compiled.plan
             may_skip = plan.ns >= thresholds.BLOCKING_BUDGET_NS and self.region.may_have_mask
@@ -101,14 +105,14 @@ class RegionRunner:
             # A part that may be shared announces itself, once it is to run alone.
             if self._has_several_kernels and not (sharer and plan.starts_with_shared_run):
                 yield plan.ns
+            start = call.trace and perf_counter_ns()
             try:
                 if len(plan.parts) == 1 and call.trace is None and sharer is None:
                     results = plan.run(call.threads, operands)
                 else:
-                    share = functools.partial(sharer.share, call) if sharer else None
-                    results = yield from self._run_by_parts(call, compiled, operands, share)
+                    results = yield from self._run_by_parts(call, compiled, operands, sharer)
             except NativeFailure as failure:
-                self._handle_failure(call, failure)
+                self._handle_failure(call, failure, start)
                 return None
             if not (compiled.borrowed or compiled.written):
                 return results
@@ -128,8 +132,10 @@ class RegionRunner:
         key = self._key(call.threads.size, operands)
         compiled = self._find_plan(key, MISS)
         if compiled is MISS:
-            compiled = self._patch_inline(call.threads, budget_ns, key, operands)
+            compiled = self._patch_inline(call, budget_ns, key, operands)
         if compiled is None:
+            if call.trace is not None:
+                self._log_failure_to_compile(call, self._cache, operands)
             return None
         plan = compiled.plan
         if plan.ns >= budget_ns:
@@ -158,7 +164,7 @@ class RegionRunner:
         except NeedsScheduler:
             if not isinstance(call, CallContext):
                 raise
-        self.plan_now(call.threads.size, inputs, call.threads.cancel_flag)
+        self.plan_now(call.threads.size, inputs, call.threads.cancel_flag, log=call.trace)
         return _exhaust(self._run(call, inputs, sharer=None))
 
     def plan_now(
@@ -167,44 +173,50 @@ class RegionRunner:
         inputs: Sequence[Any],
         cancel_flag: Any = NEVER_CANCELLED,
         shares: bool = False,
+        log: Recording | None = None,
     ) -> CompiledRegion | None:
         """Return the plan for `inputs`, making it on this thread if need be. Nothing is run."""
         operands = (*inputs, *[cell.value for cell in self._variables])
-        key, request = self._key(workers, operands), Request(self.region, workers, operands)
+        key, request = self._key(workers, operands), Request(self.region, workers, operands, log)
         cache = self._sharing_cache if shares else self._cache
         return _exhaust(cache.obtain(key, request, cancel_flag, may_wait=False))
 
     def _obtain(
-        self, cache: PlanCache, threads: IntraOpPool, operands: Sequence[Any]
+        self, cache: PlanCache, call: Context, operands: Sequence[Any]
     ) -> Generator[Any, None, CompiledRegion | None]:
         """A frame that makes the plan for `operands`, which have none."""
-        key = self._key(threads.size, operands)
-        request = Request(self.region, threads.size, operands)
+        key = self._key((threads := call.threads).size, operands)
+        request = Request(self.region, threads.size, operands, call.trace)
         return (yield from cache.obtain(key, request, threads.cancel_flag))
 
     def _patch_inline(
-        self, threads: IntraOpPool, budget_ns: float, key: object, operands: Sequence[Any]
+        self, call: Context, budget_ns: float, key: object, operands: Sequence[Any]
     ) -> CompiledRegion | None:
         """Return the plan for a new member of a planned family, or raise `NeedsScheduler`."""
         if (needed_ns := self._cache.patch_ns) < budget_ns:
-            request, needed_ns = Request(self.region, threads.size, operands), math.inf
+            request = Request(self.region, call.threads.size, operands, call.trace)
+            needed_ns = math.inf
             if (compiled := self._cache.patch(key, request)) is not MISS:
                 return compiled
-        raise NeedsScheduler(needed_ns, planning=self._obtain(self._cache, threads, operands))
+        raise NeedsScheduler(needed_ns, planning=self._obtain(self._cache, call, operands))
 
     def _run_by_parts(
         self,
         call: Context,
         compiled: CompiledRegion,
         operands: Sequence[Any],
-        share: Callable[..., Generator[Any, None, None]] | None = None,
+        sharer: Sharer | None = None,
     ) -> Generator[Any, None, list[Any]]:
         """Run a plan, yielding between its parts, and logging them if the call is profiled."""
         plan, threads, advance = compiled.plan, call.threads, None
+        share: Any = sharer and functools.partial(sharer.share, call)
         arrays = plan.allocate(threads, operands)
-        if call.trace is not None and compiled.origins and self.op_ids:
-            new_arrays = [arrays[0], *arrays[1 + len(operands) :]]
-            advance = call.trace.logging_advance(plan, compiled.origins, self.op_ids, new_arrays)
+        if (log := call.trace) is not None and not compiled.origins:
+            advance = log.logging_advance(plan, run=None)
+        elif log is not None and self.op_ids:
+            run = NativeRun(plan.counter_origins, compiled.origins, self.op_ids, self.region)
+            advance = log.logging_advance(plan, run, [arrays[0], *arrays[1 + len(operands) :]])
+            share = share and log.logging_share(run, share)
         arrays = yield from plan.run_parts(threads, arrays, BACK_EDGE, advance, share)
         return plan.collect_results(threads, arrays)
 
@@ -218,12 +230,20 @@ class RegionRunner:
             )
         return key
 
-    def _handle_failure(self, call: CallContext, failure: NativeFailure) -> None:
+    def _log_failure_to_compile(
+        self, call: Context, cache: PlanCache, operands: Sequence[Any]
+    ) -> None:
+        if call.trace and (problem := cache.failures.get(self._key(call.threads.size, operands))):
+            call.trace.log(FellBack("native", str(self.region.location), f"it {problem}"))
+
+    def _handle_failure(self, call: CallContext, failure: NativeFailure, start: int | None) -> None:
         """Raise if the plan was cancelled. Otherwise warn, now or once the call has succeeded."""
         # The reason is kept, and not the exception, whose traceback holds the run's buffers.
         reason, location, problems = failure.reason, self.region.location, self._problems
         if failure.kind is FailureKind.CANCELLED:
             raise KernelCancelled
+        if call.trace is not None:
+            call.trace.log(FellBack("native", str(location), reason), start)
         if failure.kind is FailureKind.HAND_BACK:
             problems.warn(location, f"left its work to NumPy, which is slower: {reason}")
         else:

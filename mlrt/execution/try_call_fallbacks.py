@@ -45,17 +45,18 @@ class Fallbacks:
         self._counters: dict[tuple[str, str], _Counter] = {}
         self._lock = threading.Lock()
 
-    def timed_out(self, location: str, timeout: float | None) -> None:
-        self._record(location, TIMEOUT, f"no result in {timeout} s")
+    def timed_out(self, location: str, timeout: float | None) -> str:
+        """Count an attempt that took too long, and return its cause."""
+        return self._record(location, TIMEOUT, f"no result in {timeout} s")
 
-    def failed(self, location: str, error: BaseException) -> None:
-        """Count a failed attempt. A `KernelError` counts as the exception behind it."""
+    def failed(self, location: str, error: BaseException) -> str:
+        """Count a failed attempt, and return its cause. For a `KernelError` that is its own."""
         cause = (error.__cause__ if isinstance(error, KernelError) else None) or error
         reason = str(error)
         if cause is not error and (frames := list(traceback.walk_tb(cause.__traceback__))):
             frame, line = frames[-1]
             reason += f" (raised at {frame.f_code.co_filename}:{line})"
-        self._record(location, type(cause).__name__, reason)
+        return self._record(location, type(cause).__name__, reason)
 
     def statistics(self) -> tuple[FallbackStatistics, ...]:
         counters = self._counters.copy()
@@ -64,7 +65,7 @@ class Fallbacks:
             for (location, cause), counter in counters.items()
         )
 
-    def _record(self, location: str, cause: str, reason: str) -> None:
+    def _record(self, location: str, cause: str, reason: str) -> str:
         now = monotonic()
         with self._lock:
             counter = self._counters.setdefault((location, cause), _Counter())
@@ -78,3 +79,4 @@ class Fallbacks:
             escape_controls(reason).replace("\n", "\\n"),
             f" ({count} times so far)" if count > 1 else "",
         )
+        return cause

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 
+import attrs
 import numpy as np
 
 from mlrt.costmodel import input_shapes
@@ -16,12 +16,26 @@ from mlrt.costmodel.prediction import Caller, Prediction, Predictor
 from mlrt.costmodel.scenario import Scenario
 from mlrt.costmodel.step_features import PlanModel
 from mlrt.errors import Error
-from mlrt.eventlog.history import History
+from mlrt.eventlog import host_monitor
+from mlrt.eventlog.history import History, Replayer
 from mlrt.ir.op_ids import OpId, fingerprint
-from mlrt.profiler import downsampling, records
+from mlrt.profiler import downsampling, records, shape_spread
+from mlrt.profiler.totals import TotalsBuilder
 from mlrt.runtime.call_log import CallLog
+from mlrt.runtime.entry import Entry
+from mlrt_ops.core.kernel import Kernel
 from mlrt_ops.core.types import ListType, OptionalType, TensorType
 from mlrt_scheduler import timeline
+
+
+@attrs.frozen
+class _Predicted:
+    """What the cost model says of one call. Times are in nanoseconds."""
+
+    ns: float | None = None  # Including the cost of logging.
+    by_op: Mapping[OpId, float] = attrs.Factory(dict)  # Of one run.
+    reasons: Mapping[OpId, str] = attrs.Factory(dict)  # Why ops are not native.
+    notes: Sequence[str] = ()
 
 
 def analyse_calls(calls: Sequence[CallLog]) -> list[records.Subject]:
@@ -29,9 +43,11 @@ def analyse_calls(calls: Sequence[CallLog]) -> list[records.Subject]:
     groups: defaultdict[object, list[CallLog]] = defaultdict(list)
     for call in calls:
         groups[call.entry, call.workers].append(call)
-    machine = Machine.current()
+    machine, replayer, overlapping = Machine.current(), Replayer(), set(_overlapping(calls))
     ordered = sorted(groups.values(), key=lambda group: -sum(call.wall_ns for call in group))
-    return [_subject(group, machine) for group in ordered]
+    return [
+        _subject(group, machine, replayer, not overlapping.isdisjoint(group)) for group in ordered
+    ]
 
 
 def _percentiles(times: Sequence[int]) -> records.Percentiles:
@@ -54,7 +70,7 @@ def _input_types(call: CallLog) -> list[tuple[str, str]]:
 def _predict_call(call: CallLog, history: History, machine: Machine) -> Prediction:
     """Predict a call with these shapes, whose loops and branches go as they really did."""
     counts: dict[OpId | str, int] = dict((*history.runs.items(), *history.function_runs.items()))
-    scenario = Scenario(measured_counts=counts)
+    scenario = Scenario(measured_counts=counts, results=dict(history.results))
     entry = call.entry
     caller = Caller(call.blocks, call.timeout, entry.effects.waits)
     predictor = Predictor(
@@ -63,26 +79,39 @@ def _predict_call(call: CallLog, history: History, machine: Machine) -> Predicti
     return predictor.predict([_abstract_value(argument) for argument in call.inputs])
 
 
-def _any_overlap(calls: Sequence[CallLog]) -> bool:
-    by_start = sorted(calls, key=lambda call: call.began)
-    return any(after.began < before.ended for before, after in itertools.pairwise(by_start))
+def _overlapping(calls: Sequence[CallLog]) -> Iterator[CallLog]:
+    """Yield each call that ran at the same time as another, some more than once."""
+    last = None  # Of those that have begun, the one that ends last.
+    for call in sorted(calls, key=lambda call: call.began):
+        if last is not None and call.began < last.ended:
+            yield from (last, call)
+        if last is None or call.ended > last.ended:
+            last = call
 
 
-def _subject(calls: list[CallLog], machine: Machine) -> records.Subject:
+def _subject(
+    calls: list[CallLog], machine: Machine, replayer: Replayer, overlapped: bool
+) -> records.Subject:
     """Return the record of the calls of one function on one number of workers."""
     # A call that failed has skipped work, so it can be the typical one only if all failed.
     finished = sorted([call for call in calls if not call.failed] or calls, key=_wall_time)
     typical, slowest = finished[(len(finished) - 1) // 2], max(calls, key=_wall_time)
-    histories = {call: call.history() for call in {typical, slowest}}
-    notes = [machine.note]
-    if _any_overlap(calls):
-        notes.append("Calls overlapped, and the prediction is for one that has the runtime alone.")
+    histories = {call: replayer.history(call) for call in {typical, slowest}}
     try:
-        predicted_ns, predicted_by_op = _predicted_times(typical, histories[typical], machine)
+        predicted = _predict(typical, histories[typical], machine)
     except Exception as error:  # The measurements are worth having, even if the cost model fails.
-        predicted_ns, predicted_by_op = None, {}
-        notes.append(f"There is no prediction: {error}.")
-    kernels = _kernel_records(calls, typical, histories, predicted_by_op)
+        predicted = _Predicted(notes=[f"There is no prediction: {error}."])
+    notes = [machine.note, *predicted.notes]
+    if overlapped:
+        notes.append("Calls overlapped, and the prediction is for one that has the runtime alone.")
+    if not host_monitor.measures_threads():
+        notes.append("This system does not tell time off the CPU, so kernels' times include it.")
+    times, totals = _KernelTimes(_workload(typical, histories[typical])), TotalsBuilder()
+    for call in calls:  # The other histories are not kept, to save memory.
+        history = histories.get(call) or replayer.history(call)
+        times.add(history, workload := _workload(call, history))
+        totals.add(history, workload[0], call.wall_ns)
+    kernels = times.finish(len(calls), predicted.by_op)
     indices = {op_id: index for index, op_id in enumerate(kernels)}
     timelines = {call: _call_record(call, history, indices) for call, history in histories.items()}
     entry = typical.entry
@@ -95,12 +124,13 @@ def _subject(calls: list[CallLog], machine: Machine) -> records.Subject:
         calls=len(calls),
         failed=sum(call.failed for call in calls),
         wall=_percentiles([call.wall_ns for call in finished]),
-        predicted=predicted_ns,
+        predicted=predicted.ns,
         calibrated=machine.calibrated,
         notes=notes,
         kernels=list(kernels.values()),
         typical=timelines[typical],
         slowest=None if slowest is typical else timelines[slowest],
+        totals=totals.finish(list(kernels), _backends(entry), predicted.reasons, overlapped),
     )
 
 
@@ -108,60 +138,83 @@ def _wall_time(call: CallLog) -> int:
     return call.wall_ns
 
 
-def _predicted_times(
-    call: CallLog, history: History, machine: Machine
-) -> tuple[float, dict[OpId, float]]:
-    """Return the predicted nanoseconds of the call, with its logging, and of one run of each op."""
+def _workload(call: CallLog, history: History) -> tuple[shape_spread.CallShapes, Hashable]:
+    """Return a call's shapes, and what else decides how much work its kernels have."""
+    batch_sizes = tuple(wait.size for wait in history.batches if wait.size > 1)
+    return shape_spread.shapes_of(call, history), (batch_sizes, tuple(history.masks))
+
+
+def _backends(entry: Entry) -> dict[OpId, records.Backend]:
+    """Return what runs each op that is not a built-in kernel."""
+    return {
+        op_id: "user" if isinstance(op.definition, Kernel) else "control"
+        for op, op_id in entry.plan.op_ids([entry.name]).items()
+        if not (isinstance(op.definition, Kernel) and op.definition.builtin)
+    }
+
+
+def _predict(call: CallLog, history: History, machine: Machine) -> _Predicted:
     if call.has_future_inputs:
         raise Error("its inputs were futures")
     prediction = _predict_call(call, history, machine)
-    totals = prediction.interpreter.totals
-    by_op = {op_id: op.taken_ns / op.count for op_id, op in totals.items()}
-    return prediction.ns + machine.overheads.logging * len(call.events), by_op
+    interpreter = prediction.interpreter
+    by_op = {op_id: op.taken_ns / op.count for op_id, op in interpreter.totals.items()}
+    notes = []
+    if any(wait.size > 1 for wait in history.batches):
+        by_op = {}
+        notes.append("The median call ran in a batch, so its kernels have no prediction.")
+    if interpreter.assumed_shapes:
+        notes.append(f"The prediction guessed the size of {', '.join(interpreter.assumed_shapes)}.")
+    reasons = {
+        op.op_id: op.placement.reason
+        for region in interpreter.placements.regions()
+        for op in region
+        if op.placement.reason
+    }
+    logging_ns = machine.overheads.logging * len(call.events)
+    return _Predicted(prediction.ns + logging_ns, by_op, reasons, notes)
 
 
-def _kernel_records(
-    calls: Sequence[CallLog],
-    typical: CallLog,
-    histories: Mapping[CallLog, History],
-    predicted_by_op: Mapping[OpId, float],
-) -> dict[OpId, records.Kernel]:
-    """Return the record of each op that ran, the most time-consuming first.
+class _KernelTimes:
+    """Collects the times of each op that ran, from one call after another."""
 
-    `histories` has the histories that are already built. The others are not kept, to save memory.
-    """
-    run_times: defaultdict[OpId, list[int]] = defaultdict(list)
-    runs: Counter[OpId] = Counter()
-    totals: Counter[OpId] = Counter()
-    # The mean time of a run, in each call that has the same shapes as the typical call.
-    comparable_means: defaultdict[OpId, list[float]] = defaultdict(list)
-    typical_inputs = _input_types(typical)
-    for call in calls:
-        is_comparable = _input_types(call) == typical_inputs
-        history = histories.get(call) or call.history()
+    def __init__(self, typical_workload: object) -> None:
+        self._typical_workload = typical_workload
+        self._run_times: defaultdict[OpId, list[int]] = defaultdict(list)
+        self._runs: Counter[OpId] = Counter()
+        self._totals: Counter[OpId] = Counter()
+        # The mean time of a run, in each call that has the same workload as the typical call.
+        self._comparable_means: defaultdict[OpId, list[float]] = defaultdict(list)
+
+    def add(self, history: History, workload: object) -> None:
+        is_comparable = workload == self._typical_workload
         for op_id, times in history.times.items():
             if op_id.kind != "calls":
-                run_times[op_id] += times
-                runs[op_id] += history.runs[op_id]
-                totals[op_id] += history.total_ns[op_id]
+                runs, total = history.runs[op_id], history.total_ns[op_id]
+                self._run_times[op_id] += times
+                self._runs[op_id] += runs
+                self._totals[op_id] += total
                 if is_comparable:
-                    comparable_means[op_id].append(history.total_ns[op_id] / history.runs[op_id])
-    kernels = {}
-    for op_id, total in totals.most_common():
-        means = comparable_means[op_id]
-        kernels[op_id] = records.Kernel(
-            function=op_id.function,
-            index=op_id.index,
-            name=op_id.name,
-            location=op_id.location,
-            waits=op_id.kind == "waits",
-            runs=runs[op_id] / len(calls),
-            total=total / len(calls),
-            each=_percentiles(run_times[op_id]),
-            measured=statistics.median(means) if means else None,
-            predicted=predicted_by_op.get(op_id),
-        )
-    return kernels
+                    self._comparable_means[op_id].append(total / runs)
+
+    def finish(self, calls: int, predicted: Mapping[OpId, float]) -> dict[OpId, records.Kernel]:
+        """Return the record of each op, the most time-consuming first."""
+        kernels = {}
+        for op_id, total in self._totals.most_common():
+            means = self._comparable_means[op_id]
+            kernels[op_id] = records.Kernel(
+                function=op_id.function,
+                index=op_id.index,
+                name=op_id.name,
+                location=op_id.location,
+                waits=op_id.kind == "waits",
+                runs=self._runs[op_id] / calls,
+                total=total / calls,
+                each=_percentiles(self._run_times[op_id]),
+                measured=statistics.median(means) if means else None,
+                predicted=predicted.get(op_id),
+            )
+        return kernels
 
 
 def _call_record(call: CallLog, history: History, kernel_indices: dict[OpId, int]) -> records.Call:
@@ -178,7 +231,7 @@ def _call_record(call: CallLog, history: History, kernel_indices: dict[OpId, int
                 relative(span.start),
                 relative(span.end),
                 kernel_indices.get(span.op_id),
-                span.waiting_for,
+                span.what,
             )
             for span in downsampling.merge_spans(spans, call.wall_ns)
         ]

@@ -27,12 +27,12 @@ def merge_spans(spans: Sequence[Span], wall: int) -> Sequence[Span]:
             runs.append((span.start, Counter()))
         previous_end, previous_bucket = span.end, bucket
         _, totals = runs[-1]
-        totals[span.stream, span.state, span.op_id, span.waiting_for] += span.end - span.start
+        totals[span.stream, span.state, span.op_id, span.what] += span.end - span.start
     merged = []
     for start, totals in runs:
-        for (stream, state, op_id, waiting_for), length in totals.items():
+        for (stream, state, op_id, what), length in totals.items():
             end = start + length
-            merged.append(Span(stream, state, start, end, op_id=op_id, waiting_for=waiting_for))
+            merged.append(Span(stream, state, start, end, op_id=op_id, what=what))
             start = end
     return merged
 

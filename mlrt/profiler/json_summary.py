@@ -8,7 +8,19 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any
 
-from mlrt.profiler.records import Call, Kernel, Percentiles, Record, Subject, time_breakdown
+from mlrt.profiler.findings import findings_of
+from mlrt.profiler.kernel_groups import group_kernels
+from mlrt.profiler.records import (
+    Call,
+    Kernel,
+    Percentiles,
+    Record,
+    Region,
+    Subject,
+    Totals,
+    time_breakdown,
+    totals_of,
+)
 
 # A kernel is mispredicted if it is off by this factor, and by this share of the call's wall time.
 _MISPREDICTION_FACTOR = 1.25
@@ -24,18 +36,26 @@ def _summarise_percentiles(times: Percentiles) -> dict[str, float]:
     return {name: ns / 1e9 for name, ns in by_key.items()}
 
 
-def call_breakdown(call: Call) -> dict[str, float]:
+def call_breakdown(subject: Subject, call: Call) -> dict[str, float]:
     """Return the seconds in each part of the critical path. They add up to the wall time."""
     unrecorded = {"unrecorded_s": call.unrecorded / 1e9} if call.unrecorded else {}
-    return time_breakdown(call.path) | unrecorded
+    return time_breakdown(call.path, subject.parts) | unrecorded
 
 
-def _summarise_call(call: Call) -> dict[str, Any]:
+def mean_breakdown(subject: Subject, totals: Totals) -> dict[str, float]:
+    """Return the same for the average call."""
+    parts = {part: times.total for part, times in totals.parts.items()}
+    if unrecorded := totals.wall - sum(parts.values()):
+        parts["unrecorded"] = unrecorded
+    return {f"{part}_s": ns / max(1, subject.calls) / 1e9 for part, ns in parts.items()}
+
+
+def _summarise_call(subject: Subject, call: Call) -> dict[str, Any]:
     peak = max((live_bytes for _, live_bytes in call.memory), default=0)
     return {
         "wall_s": call.wall / 1e9,
         "inputs": dict(call.inputs),
-        "split": call_breakdown(call),
+        "split": call_breakdown(subject, call),
         "streams": len(call.streams),
         "peak_bytes": peak,
     }
@@ -64,8 +84,60 @@ def _misprediction_ns(kernel: Kernel, wall: int) -> float:
     return error if is_significant else 0
 
 
+def summarise_findings(subject: Subject) -> list[dict[str, Any]]:
+    wall = max(1, totals_of(subject).wall)
+    return [
+        {"kind": x.kind, "share": x.ns / wall, "text": x.text, "advice": x.advice}
+        for x in findings_of(subject)
+    ]
+
+
+def _summarise_region(subject: Subject, region: Region) -> dict[str, Any]:
+    kernels, calls = [subject.kernels[index] for index in region.kernels], max(1, subject.calls)
+    return {
+        "backend": region.backend,
+        "reason": region.reason,
+        "function": kernels[0].function,
+        "location": kernels[0].location,
+        "ops": [kernel.name for kernel in kernels],
+        "total_s": region.total / calls / 1e9,
+        "critical_s": region.critical / calls / 1e9,
+    }
+
+
+def summarise_totals(subject: Subject, totals: Totals) -> dict[str, Any]:
+    """Return what is known of all the calls together. Times are those of an average call."""
+    shapes, calls = totals.shapes, max(1, subject.calls)
+    names = [name for name, _ in shapes.tensors]
+    return {
+        "mean_s": totals.wall / calls / 1e9,
+        "mean_split": mean_breakdown(subject, totals),
+        "regions": [_summarise_region(subject, region) for region in totals.regions],
+        "fallbacks": [
+            {"kind": x.kind, "location": x.location, "cause": x.cause, "count": x.count}
+            | {"critical_s": x.critical / calls / 1e9}
+            for x in totals.fallbacks
+        ],
+        "shapes": {
+            "distinct": shapes.distinct,
+            "ranges": dict(shapes.tensors),
+            "groups": [
+                {"ranges": dict(zip(names, x.types, strict=False)), "calls": x.calls}
+                | {"p50_s": x.wall / 1e9}
+                for x in shapes.groups
+            ],
+        },
+        "mean_batch_size": totals.batch_members / totals.batch_turns
+        if totals.batch_turns
+        else None,
+        "masked_share": 1 - totals.computed_positions / totals.positions
+        if totals.positions
+        else None,
+    }
+
+
 def summarise_subject(subject: Subject) -> dict[str, Any]:
-    """Return one function's latency, critical path, kernels and mispredictions."""
+    """Return one function's findings, latency, critical path, regions and kernels."""
     critical_ns: Counter[int | None] = Counter()
     for span in subject.typical.path:
         critical_ns[span.kernel] += span.end - span.start
@@ -76,6 +148,7 @@ def summarise_subject(subject: Subject) -> dict[str, Any]:
     errors = [_misprediction_ns(kernel, subject.typical.wall) for kernel in subject.kernels]
     worst_first = sorted(range(len(errors)), key=errors.__getitem__, reverse=True)
     return {
+        "findings": summarise_findings(subject),
         "file": subject.file,
         "function": subject.function,
         "workers": subject.workers,
@@ -85,10 +158,15 @@ def summarise_subject(subject: Subject) -> dict[str, Any]:
         "predicted_s": _seconds(subject.predicted),
         "unprofiled_s": _seconds(subject.unprofiled),
         **_summarise_percentiles(subject.wall),
-        **_summarise_call(subject.typical),
-        "slowest": subject.slowest and _summarise_call(subject.slowest),
+        **_summarise_call(subject, subject.typical),
+        "slowest": subject.slowest and _summarise_call(subject, subject.slowest),
         "calibrated": subject.calibrated,
         "notes": list(subject.notes),
+        **(summarise_totals(subject, subject.totals) if subject.totals else {}),
+        "layers": [
+            {"name": x.name, "kernels": len(x.kernels), "total_s": x.total / 1e9}
+            for x in group_kernels(subject.kernels)
+        ],
         "kernels": kernels,
         "mispredictions": [kernels[index] for index in worst_first if errors[index]],
     }
@@ -116,6 +194,7 @@ def summarise_comparison(before: Subject, after: Subject, by_name: bool) -> dict
             row[side] += run_ns * kernel.runs / 1e9
     summaries = [summarise_subject(subject) for subject in (before, after)]
     for summary in summaries:
-        del summary["kernels"], summary["mispredictions"]
+        del summary["kernels"], summary["mispredictions"], summary["layers"]
+        summary.pop("regions", None)
     changes = sorted(rows.values(), key=lambda row: -abs(row["after_s"] - row["before_s"]))
     return {"before": summaries[0], "after": summaries[1], "kernels": changes}

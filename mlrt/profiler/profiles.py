@@ -63,7 +63,7 @@ class Profile:
         """
         loaded = Profile()
         loaded._cached_record = json_files.read(
-            Path(path), "profile", records.VERSION, records.Record
+            Path(path), "profile", records.VERSION, records.Record, records.MIGRATIONS
         )
         loaded._source = str(path)
         return loaded
@@ -93,7 +93,7 @@ class Profile:
         json_files.write_text(Path(path), chrome_trace.render(self._record))
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
-        """Write a self-contained page with the timeline, memory use and graph of streams.
+        """Write a self-contained page with the findings, the timeline, memory use and the kernels.
 
         Args:
             path: The HTML file to create or replace.
@@ -117,7 +117,7 @@ class Profile:
         return None if predicted is None else predicted / 1e9
 
     def to_dict(self) -> dict[str, Any]:
-        """Return the findings as JSON-compatible data, as `mlrt profile --json` prints them."""
+        """Return the report as JSON-compatible data, as `mlrt profile --json` prints it."""
         return json_summary.summarise_record(self._record)
 
     def compare(self, later: Profile, *, by_name: bool = False) -> str:
@@ -187,7 +187,7 @@ class Profile:
 
     def _add_call(self, call: CallLog) -> None:
         if self._is_recording:
-            self._event_count += len(call.events)
+            self._event_count += call.size
             self._calls.append(call)
 
     def _subjects_with(self, program_fingerprint: str, hint: str) -> list[records.Subject]:
@@ -219,11 +219,10 @@ def profile() -> Iterator[Profile]:
     """
     result = Profile()
     result._is_recording = True
-    call_log.profilers.append(watch := result._watch)
     try:
-        yield result
+        with call_log.profiling(result._watch):
+            yield result
     finally:
-        call_log.profilers.remove(watch)
         result._is_recording = False
 
 

@@ -5,23 +5,33 @@ Times are in nanoseconds. Points in time count from the start of their call.
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable
-from typing import Protocol
+from typing import Any, Literal, Protocol, TypeAlias
 
 import attrs
 
+from mlrt.eventlog.events import FallbackKind
 from mlrt_scheduler.timeline import State
 
-VERSION = 1
+VERSION = 2
 # The parts that a call's critical path is divided into, with their labels.
 PARTS = {
     "compute": "compute",
+    "batch_compute": "its batch's kernels",
     "io": "waiting for I/O",
     "worker": "waiting for a worker",
+    "batch_wait": "waiting for a batch",
+    "planning": "planning and compiling",
+    "gc": "garbage collection",
+    "off_cpu": "kept off the CPU",
     "scheduling": "scheduling",
 }
+# Those that a prediction has, and a profile of version 1.
+BASIC_PARTS = ("compute", "io", "worker", "scheduling")
 # The states that a stream's timeline can show.
 STATES = PARTS | {"ready": "ready to run", "blocked": "awaiting another stream"}
+Backend: TypeAlias = Literal["native", "numpy", "user", "control"]  # As in `explain`.
 
 
 @attrs.frozen
@@ -104,6 +114,84 @@ class Call:
 
 
 @attrs.frozen
+class Part:
+    """One of `PARTS`, over all calls."""
+
+    total: int
+    calls: int  # In how many it was noticeable.
+
+
+@attrs.frozen
+class Region:
+    """Kernels that really ran in the same way: as one native plan, or next to one another."""
+
+    backend: Backend
+    reason: str | None  # Why they are not native, if that is known.
+    kernels: list[int]  # Indices into `Subject.kernels`, in program order.
+    total: int
+    critical: int  # The part of `total` that was on critical paths.
+
+
+@attrs.frozen
+class Fallback:
+    """The fallbacks that were taken at one place, for one cause."""
+
+    kind: FallbackKind
+    location: str
+    cause: str
+    count: int
+    critical: int  # The time that critical paths spent in what was then given up.
+
+
+@attrs.frozen
+class ShapeGroup:
+    """Calls of about the same size."""
+
+    types: list[str]  # The range of each of `ShapeSpread.tensors`.
+    calls: int
+    wall: int  # The median.
+
+
+@attrs.frozen
+class ShapeSpread:
+    """How shapes vary between calls: those of inputs, and those that kernels choose."""
+
+    distinct: int
+    tensors: list[tuple[str, str]]  # The name of each that varies, and its range.
+    groups: list[ShapeGroup]  # The smallest first. There are none if nothing varies.
+
+
+@attrs.frozen
+class Totals:
+    """Sums over all calls of a `Subject`. Times are on critical paths, except `Region.total`."""
+
+    wall: int
+    parts: dict[str, Part]
+    patching: int = 0  # The planning that only fitted a template to new sizes.
+    awaiting_gil: int = 0  # The scheduling in which the thread slept.
+    waits: dict[str, int] = attrs.Factory(dict)  # For I/O outside kernels, by what was awaited.
+    critical: list[int] = attrs.Factory(list)  # For each of `Subject.kernels`.
+    asleep: list[int] = attrs.Factory(list)  # The part of `critical` in which the thread slept.
+    regions: list[Region] = attrs.Factory(list)  # The most time-consuming first.
+    fallbacks: list[Fallback] = attrs.Factory(list)
+    shapes: ShapeSpread = ShapeSpread(1, [], [])
+    batch_turns: int = 0  # How often a call queued for a batch.
+    batch_members: int = 0  # The sizes of those batches, added up. A call that ran alone adds 1.
+    positions: int = 0  # Of the regions that skipped masked positions.
+    computed_positions: int = 0
+    overlapped: bool = False  # Whether some calls, of any function, ran at the same time as these.
+
+    def check(self, kernel_count: int) -> None:
+        indices = [index for region in self.regions for index in region.kernels]
+        if {len(self.critical), len(self.asleep)} != {kernel_count} or any(
+            index >= kernel_count for index in indices
+        ):
+            raise ValueError("its totals name a kernel that it does not have")
+        if self.parts.keys() != PARTS.keys() or not all(x.kernels for x in self.regions):
+            raise ValueError("its totals are incomplete")
+
+
+@attrs.frozen
 class Subject:
     """The profile of one function: all its calls on one number of workers."""
 
@@ -121,11 +209,19 @@ class Subject:
     typical: Call  # The median call.
     slowest: Call | None  # None if that is the typical one.
     unprofiled: float | None = None  # The median wall time of further calls without profiling.
+    totals: Totals | None = None  # None if the profile was recorded in version 1.
 
     def __attrs_post_init__(self) -> None:
         spans = [span for call in self.timelines.values() for span in (*call.spans, *call.path)]
         if any(span.kernel is not None and span.kernel >= len(self.kernels) for span in spans):
             raise ValueError("a call names a kernel that it does not have")
+        if self.totals is not None:
+            self.totals.check(len(self.kernels))
+
+    @property
+    def parts(self) -> Iterable[str]:
+        """The parts of a critical path that were measured."""
+        return BASIC_PARTS if self.totals is None else PARTS
 
     @property
     def timelines(self) -> dict[str, Call]:
@@ -150,6 +246,35 @@ class Record:
     skipped: int  # How many calls began after the profile was full.
 
 
+def _from_version_1(record: Any) -> Any:
+    """Version 2 added `Subject.totals`, and more states of spans. Damage is left to the reader."""
+    subjects = record.get("subjects") if isinstance(record, dict) else None
+    for subject in subjects if isinstance(subjects, list) else ():
+        if isinstance(subject, dict):
+            subject["totals"] = None
+    return record
+
+
+MIGRATIONS = {1: _from_version_1}
+
+
+def totals_of(subject: Subject) -> Totals:
+    """Return the subject's totals. For version 1, they are those of its median call alone."""
+    if subject.totals is not None:
+        return subject.totals
+    parts: Counter[str] = Counter()
+    critical: Counter[int | None] = Counter()
+    for span in subject.typical.path:
+        parts[part_of(span.state)] += span.end - span.start
+        critical[span.kernel] += span.end - span.start
+    return Totals(
+        subject.typical.wall,
+        {part: Part(parts[part], 1) for part in BASIC_PARTS},
+        critical=[critical[index] for index in range(len(subject.kernels))],
+        asleep=[0] * len(subject.kernels),
+    )
+
+
 class _Timed(Protocol):
     """A `Span` of this module, or of the scheduler's timeline."""
 
@@ -161,9 +286,13 @@ class _Timed(Protocol):
     def end(self) -> int: ...
 
 
-def time_breakdown(path: Iterable[_Timed]) -> dict[str, float]:
-    """Return the seconds that a critical path spends in each of `PARTS`, keyed as in JSON."""
-    parts = dict.fromkeys(PARTS, 0)
+def part_of(state: str) -> str:
+    return state if state in PARTS else "scheduling"
+
+
+def time_breakdown(path: Iterable[_Timed], parts: Iterable[str] = BASIC_PARTS) -> dict[str, float]:
+    """Return the seconds that a path spends in `parts` and in any others, keyed as in JSON."""
+    times = Counter(dict.fromkeys(parts, 0))
     for span in path:
-        parts[span.state if span.state in PARTS else "scheduling"] += span.end - span.start
-    return {f"{part}_s": ns / 1e9 for part, ns in parts.items()}
+        times[part_of(span.state)] += span.end - span.start
+    return {f"{part}_s": ns / 1e9 for part, ns in times.items()}

@@ -13,6 +13,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import attrs
 
 from mlrt.formatting import duration, one_line, size
+from mlrt.profiler.kernel_groups import Group
 from mlrt.profiler.records import STATES, Call, Span, Subject
 
 MAX_STREAMS = 60  # The most that are drawn. The Chrome trace has them all.
@@ -26,7 +27,8 @@ _COLUMN_PITCH = 290  # From the left of one box to the left of the next.
 _MARGIN = 4
 _ARROW_BEND = 45  # How far an arrow's control points lie from its ends.
 _MAX_NAME_CHARS = 25  # The longest name that fits a stream's box.
-_PEAK_HEIGHT = 96  # Of the memory chart's 100 units, so that the peak stays below the top edge.
+_MAX_MEMORY_TICKS = 4
+_MIN_KERNELS_FOR_LAYERS = 20  # With fewer, a timeline's bars are wide enough for their own names.
 
 
 class Markup(str):
@@ -85,14 +87,36 @@ def _row(label: str, *content: str | Iterable[str], kind: str = "") -> Markup:
     return element("div", name, element("div", *content, class_="track"), class_=f"row {kind}")
 
 
-def timeline(subject: Subject, call: Call) -> Markup:
+def _round_step(extent: int, max_ticks: int) -> int:
+    """Return the smallest round number that divides `extent` into at most `max_ticks` steps."""
+    round_steps = (digit * 10**power for power in itertools.count() for digit in (1, 2, 5))
+    return next(step for step in round_steps if step * max_ticks >= extent)
+
+
+def _position(start: int, end: int, wall: int) -> str:
+    return f"left:{_percent(start, wall)};width:{_percent(end - start, wall)}"
+
+
+def _layer_bars(call: Call, groups: Sequence[Group], wall: int) -> Iterator[Markup]:
+    """Yield a bar for each stretch of the critical path whose kernels come from one place."""
+    names = {index: group.name for group in groups for index in group.kernels}
+    spans = (span for span in _merge_short_spans(call.path, wall) if span.kernel is not None)
+    for name, members in itertools.groupby(spans, lambda span: names[span.kernel or 0]):
+        first, *rest = members
+        start, end = first.start, (rest[-1] if rest else first).end
+        title, style = f"{name}: {duration(end - start)}", _position(start, end, wall)
+        short_name = element("i", name.rpartition("/")[2])
+        yield element("div", short_name, class_="bar layer", style=style, title=title)
+
+
+def timeline(subject: Subject, call: Call, groups: Sequence[Group]) -> Markup:
     """Return the critical path, the streams and the memory use, on one time axis."""
     wall = max(1, call.wall)
 
     def bar(span: Span) -> Markup:
         label, length = subject.label(span), span.end - span.start
         where = "" if span.kernel is None else f" at {subject.kernels[span.kernel].location}"
-        style = f"left:{_percent(span.start, wall)};width:{_percent(length, wall)}"
+        style = _position(span.start, span.end, wall)
         title = f"{label}{where}: {duration(length)}"
         text = element("i", label) if span.state != "scheduling" else ""
         return element("div", text, class_=f"bar {span.state}", style=style, title=title)
@@ -100,27 +124,41 @@ def timeline(subject: Subject, call: Call) -> Markup:
     lanes: defaultdict[int, list[Span]] = defaultdict(list)
     for span in call.spans:
         lanes[span.stream].append(span)
-    round_steps = (digit * 10**power for power in itertools.count() for digit in (1, 2, 5))
-    step = next(step for step in round_steps if step * _MAX_TICKS >= wall)
+    step = _round_step(wall, _MAX_TICKS)
     ticks = (
         element("span", duration(time), style=f"left:{_percent(time, wall)}")
         for time in range(0, wall - step // 2, step)
     )
     rows = [_row("", ticks, kind="axis")]
+    if len(subject.kernels) >= _MIN_KERNELS_FOR_LAYERS and len(groups) > 1:
+        rows.append(_row("layer or line", _layer_bars(call, groups, wall)))
     rows.append(_row("critical path", map(bar, _merge_short_spans(call.path, wall)), kind="path"))
-    for number in _streams_to_draw(call):
+    for number in _streams_to_draw(call) if len(call.streams) > 1 else ():
         label = f"{number} @{call.streams[number].function}"
         rows.append(_row(label, map(bar, _merge_short_spans(lanes[number], wall))))
-    peak = max((live_bytes for _, live_bytes in call.memory), default=0)
-    rows.append(_row(f"memory, to {size(peak)}", _memory_chart(call, wall, peak), kind="memory"))
+    rows.append(_memory_row(call, wall))
     return element("div", element("div", rows, class_="rows"), class_="timeline")
 
 
-def _memory_chart(call: Call, wall: int, peak: int) -> Markup:
+def _memory_row(call: Call, wall: int) -> Markup:
+    """Return the chart of live bytes, with a scale beside it and a line at each of its ticks."""
+    if not (peak := max((live_bytes for _, live_bytes in call.memory), default=0)):
+        return _row("memory", element("span", "no new tensor of 1 kB or more", class_="quiet"))
+    step = _round_step(peak, _MAX_MEMORY_TICKS)
+    ticks = range(0, peak + step, step)
+    places = {tick: f"bottom:{_percent(tick, ticks[-1])}" for tick in ticks}
+    scale = (element("span", size(tick), class_="tick", style=at) for tick, at in places.items())
+    label = element("div", "memory", element("small", f"peak {size(peak)}"), scale, class_="label")
+    lines = (element("span", class_="gridline", style=at) for at in places.values())
+    track = element("div", lines, _memory_chart(call, wall, ticks[-1]), class_="track")
+    return element("div", label, track, class_="row memory")
+
+
+def _memory_chart(call: Call, wall: int, top: int) -> Markup:
     """Return a step chart of live bytes. Each pixel column shows its peak and its last level."""
     points, height = ["0,100"], 100.0
     for x, group in itertools.groupby(call.memory, lambda change: change[0] * _RESOLUTION // wall):
-        heights = [100 - _PEAK_HEIGHT * live_bytes / max(1, peak) for _, live_bytes in group]
+        heights = [100 - 100 * live_bytes / top for _, live_bytes in group]
         points += [f"{x},{y:.1f}" for y in (height, min(heights), heights[-1])]
         height = heights[-1]
     outline = " ".join([*points, f"{_RESOLUTION},{height:.1f} {_RESOLUTION},100"])
@@ -134,8 +172,10 @@ def _memory_chart(call: Call, wall: int, peak: int) -> Markup:
     )
 
 
-def legend() -> Markup:
-    keys = (element("span", element("b", class_=state), label) for state, label in STATES.items())
+def legend(call: Call) -> Markup:
+    """Return the colours of the states that the call's streams were in."""
+    seen = {span.state for span in (*call.spans, *call.path)}
+    keys = (element("span", element("b", class_=x), STATES[x]) for x in STATES if x in seen)
     return element("p", keys, class_="legend")
 
 
@@ -191,7 +231,7 @@ def _edge_classes(call: Call) -> dict[tuple[int, int], str]:
 
 def _stream_boxes(call: Call, positions: dict[int, tuple[int, int]]) -> Iterator[Markup]:
     critical = _time_by_stream(call.path)
-    compute = _time_by_stream(span for span in call.spans if span.state == "compute")
+    compute = _time_by_stream(span for span in call.spans if span.state.endswith("compute"))
     io = _time_by_stream(span for span in call.spans if span.state == "io")
     for number, (x, y) in positions.items():
         name = f"{number} @{call.streams[number].function}"

@@ -11,7 +11,8 @@ from typing import Any, TypeAlias
 
 from mlrt import formatting
 from mlrt.formatting import amount, paragraph, plural, section, share, short_location, size, table
-from mlrt.profiler.records import PARTS
+from mlrt.profiler import detail_tables
+from mlrt.profiler.records import BASIC_PARTS, PARTS
 
 Summary: TypeAlias = Mapping[str, Any]  # A JSON object. Its times are in seconds.
 # The most rows in a table, and in a minor one, so that a report fits on about one screen.
@@ -58,7 +59,11 @@ def _totals_by_name(kernels: Sequence[Summary], *columns: str) -> list[tuple[str
 
 def _breakdown_section(title: str, breakdowns: Mapping[str, Summary]) -> list[str]:
     """Tabulate critical paths side by side. `breakdowns` has each by the heading of its column."""
-    parts = [part for part in _PART_LABELS if any(part in times for times in breakdowns.values())]
+    parts = [
+        part
+        for part in _PART_LABELS
+        if part.removesuffix("_s") in BASIC_PARTS or any(x.get(part) for x in breakdowns.values())
+    ]
     header, footer = [""], ["wall time"]
     rows = {part: [_PART_LABELS[part]] for part in parts}
     for heading, times in breakdowns.items():
@@ -187,14 +192,48 @@ def _heading(summary: Summary) -> str:
 
 def _subject(summary: Summary) -> list[str]:
     """Return the report of one function's calls."""
-    lines = paragraph(_heading(summary)) + _inputs(summary["inputs"])
+    lines = paragraph(_heading(summary)) + _findings(summary) + [""] + _inputs(summary["inputs"])
     lines += [line for note in summary["notes"] for line in paragraph(note)] + [""]
     lines += _latency_table(summary)
     breakdowns = {"median": summary["split"]}
     if summary["slowest"]:
         breakdowns["slowest"] = summary["slowest"]["split"]
+        if "mean_split" in summary:
+            breakdowns["mean"] = summary["mean_split"]
     lines += _breakdown_section("Critical path", breakdowns)
+    for detail in detail_tables.tables_of(summary, _MAX_MINOR_ROWS):
+        rows = table(detail.header, detail.rows, detail.align)
+        lines += section(detail.title, rows, detail.omitted)
+        lines += [line for note in detail.notes for line in paragraph(note, "  ")]
+    lines += _layer_section(summary["layers"])
     return lines + _per_call_section(summary) + _per_run_sections(summary)
+
+
+def _findings(summary: Summary) -> list[str]:
+    lines = []
+    for finding in summary["findings"]:
+        text = paragraph(f"{' ' * 4}{finding['text']}", " " * 4)  # It hangs by eight columns.
+        lines += [f"  {finding['share']:4.0%}{text[0][6:]}", *text[1:]]
+        lines += paragraph(f"{' ' * 4}Try: {finding['advice']}", " " * 4)
+    return section("Findings, by their share of the latency", lines) if lines else []
+
+
+def _layer_section(layers: Sequence[Summary]) -> list[str]:
+    """Tabulate the layers or source lines, if they say more than the kernels do."""
+    if len(layers) < 2 or all(layer["kernels"] == 1 for layer in layers):
+        return []
+    total_s = sum(layer["total_s"] for layer in layers)
+    rows = [
+        (
+            layer["name"],
+            amount(layer["kernels"]),
+            _time(layer["total_s"]),
+            share(layer["total_s"], total_s),
+        )
+        for layer in layers[:_MAX_MINOR_ROWS]
+    ]
+    lines = table(("where", "kernels", "time", "share"), rows, "prrr")
+    return section("By layer or line, for an average call", lines, len(layers) - _MAX_MINOR_ROWS)
 
 
 def _latency_table(summary: Summary) -> list[str]:

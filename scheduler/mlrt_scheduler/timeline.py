@@ -4,18 +4,26 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from operator import attrgetter
 from typing import Any, Literal, TypeAlias
 
 import attrs
 
 from mlrt_scheduler.semaphores import ADMISSION
-from mlrt_scheduler.trace import Mark
+from mlrt_scheduler.trace import BATCH, SAME_PLAN, Mark
 
 # "io" is a wait for the outside, and "worker" for a worker slot or for admission. "blocked" is a
 # wait for another stream, and "ready" for a thread: neither of those two is on a critical path.
-State: TypeAlias = Literal["compute", "io", "worker", "scheduling", "ready", "blocked"]
+# Those after them come from events that the scheduler knows nothing of.
+State: TypeAlias = Literal[
+    "compute", "io", "worker", "scheduling", "ready", "blocked",
+    "planning", "batch_wait", "batch_compute", "gc", "off_cpu",
+]  # fmt: skip
 _RUNNING = "running"  # Becomes "compute" where an op claims the time, and "scheduling" elsewhere.
+_BUSY = ("compute", "planning")
+_END = attrgetter("end")
+_STATE_BY_SIGNAL = {ADMISSION: "worker", BATCH: "batch_wait", SAME_PLAN: "planning"}
 
 
 @attrs.define
@@ -26,13 +34,16 @@ class Span:
     state: Any
     start: int
     end: int
-    thread: int | None = None
+    thread: int | None = None  # The one that was running it.
     op_id: Any = None
-    waiting_for: str = ""  # The description of the signal, in a wait for the outside.
+    what: str = ""  # In a wait for the outside, the description of the signal.
     cause: int | None = None  # The stream that ended this wait.
+    next_thread: int | None = None  # The thread, not busy with other streams, that ended this wait.
+    asleep: int = 0  # For how much of it `thread` slept.
+    is_final: bool = False  # It comes from another timeline, whose losses have been deducted.
 
 
-@attrs.define
+@attrs.define(eq=False)
 class Lane:
     """The timeline of a stream: spans that follow one another with no gap."""
 
@@ -44,13 +55,20 @@ class Lane:
 class Timeline:
     """The timeline of a call, with a `Lane` for each stream.
 
-    To build one, pass it the scheduler's events with `add` and the ops with `claim`, in the order
-    of the log, and then `close` it.
+    To build one, pass it the scheduler's events with `add`, and the ops with `claim` or
+    `claim_wait`, in the order of the log. Then `close` it.
+
+    Attributes:
+        tail: The time after the last lane has ended, in which the call's owner takes the results.
     """
 
-    def __init__(self, began: int) -> None:
+    def __init__(self, began: int, owner: int | None = None) -> None:
         self.began = self.ended = began
         self.lanes: list[Lane] = []
+        self.tail: list[Span] = []
+        self._owner = owner
+        # The owner may plan before the first stream exists, and that stream then takes this lane.
+        self._first_lane = Lane(0, None, [Span(0, _RUNNING, began, began, owner)])
         self._lanes_by_stream: dict[object, Lane] = {}
         self._running_by_thread: dict[int, Lane] = {}
         self._cut_streams: set[int] = set()
@@ -59,7 +77,7 @@ class Timeline:
 
     def running(self, thread: int) -> Lane | None:
         """Return the lane of the stream that `thread` is running, as of the last event."""
-        return self._running_by_thread.get(thread)
+        return self._running_by_thread.get(thread) if self.lanes else self._first_lane
 
     def lane(self, stream: object) -> Lane | None:
         return self._lanes_by_stream.get(stream)
@@ -78,18 +96,24 @@ class Timeline:
         lane = self._lanes_by_stream.get(stream) or self._new_lane(stream, running, time)
         if mark is Mark.RUNS:
             self._running_by_thread[thread] = lane
+            if running in (None, lane):
+                for wait in itertools.takewhile(_awaits_thread, reversed(lane.spans)):
+                    wait.next_thread = thread
             _begin_span(lane, _RUNNING, time).thread = thread
         elif mark is Mark.CUT:
             self._cut(lane, time, thread, just_cut)
         elif lane.number not in self._cut_streams:
             # A call that times out wakes its caller, which was really waiting for the cut lane.
             waker = running or (just_cut if mark is Mark.WOKEN else None)
+            if mark is Mark.QUEUED and lane.spans[-1].state == "blocked":
+                lane.spans[-1].next_thread = thread  # Since it paused, that was queueing it.
             _begin_wait(lane, mark, time, detail, waker)
 
     def _new_lane(self, stream: object, parent: Lane | None, time: int) -> Lane:
-        number, start = len(self.lanes), time if self.lanes else self.began
-        first_span = Span(number, "scheduling", start, start)
-        lane = Lane(number, None if parent is None else parent.number, [first_span])
+        lane = self._first_lane
+        if number := len(self.lanes):
+            first_span = Span(number, "scheduling", time, time)
+            lane = Lane(number, None if parent is None else parent.number, [first_span])
         self.lanes.append(lane)
         self._lanes_by_stream[stream] = lane
         return lane
@@ -103,30 +127,52 @@ class Timeline:
         if state not in ("blocked", _RUNNING):  # A running kernel goes on to its end.
             _begin_span(lane, "blocked", time)
 
-    def claim(self, lane: Lane, op_id: Any, start: int, end: int, computes: bool) -> int:
-        """Attribute time on `lane` to an op that has just ended.
+    def running_ns(self, lane: Lane, start: int, end: int) -> int:
+        """Return how much of an interval that has just ended `claim` can give to ops."""
+        spans = lane.spans[_index_at(lane, start) :]
+        return sum(
+            max(0, (end if span is spans[-1] else span.end) - max(start, span.start))
+            for span in spans
+            if span.state == _RUNNING
+        )
 
-        Returns how long the op computed or, without `computes`, how long its last wait took.
+    def claim(
+        self, lane: Lane, start: int, end: int, ops: Sequence[tuple[Any, int]]
+    ) -> list[list[Span]]:
+        """Give ops, one after another, the time that a stream ran in an interval that has ended.
+
+        `ops` has each one's id and nanoseconds. Returns the spans of each. An op has several if it
+        gave up its worker in mid-run, and none if there is no time left for it.
         """
-        spans = lane.spans
-        if computes:
-            # Any time before the stream was last resumed was a wait for a thread.
-            running = spans[-1]
-            if running.state != _RUNNING:
-                return 0
-            _begin_span(lane, "compute", start).op_id = op_id
-            _begin_span(lane, _RUNNING, end)
-            spans[-2].thread = spans[-1].thread = running.thread
-            return spans[-2].end - spans[-2].start
-        first = len(spans) - 1
-        while first and spans[first].start > start:
-            first -= 1
+        first = _index_at(lane, start)
+        old, last = lane.spans[first:], lane.spans[-1]
+        del lane.spans[first:]
+        claimed: list[list[Span]] = [[] for _ in ops]
+        index, left = 0, ops[0][1] if ops else 0
+        for span in old:
+            now, stop = max(start, span.start), end if span is last else span.end
+            while span.state == _RUNNING and now < stop and index < len(ops):
+                if now > span.start:
+                    lane.spans.append(Span(lane.number, _RUNNING, span.start, now, span.thread))
+                until = min(stop, now + left)
+                piece = Span(lane.number, "compute", now, until, span.thread, ops[index][0])
+                lane.spans.append(piece)
+                claimed[index].append(piece)
+                left -= until - now
+                now = span.start = until
+                if not left and (index := index + 1) < len(ops):
+                    left = ops[index][1]
+            lane.spans.append(span)
+        return claimed
+
+    def claim_wait(self, lane: Lane, op_id: Any, start: int) -> list[Span]:
+        """Give an op that has just ended its last wait for the outside, and return that, if any."""
         # The op's earlier waits were for a resource or a thread, and keep those descriptions.
-        wait = next((span for span in reversed(spans[first:]) if span.waiting_for), None)
-        if wait is None:
-            return 0
-        wait.op_id = op_id
-        return wait.end - wait.start
+        for span in reversed(lane.spans[_index_at(lane, start) :]):
+            if span.what:
+                span.op_id = op_id
+                return [span]
+        return []
 
     def close(self, ended: int) -> None:
         """End every lane at the time `ended`, and drop empty spans."""
@@ -138,11 +184,15 @@ class Timeline:
             lane.spans = [span for span in lane.spans if span.end > span.start]
             for span in lane.spans:
                 span.state = "scheduling" if span.state == _RUNNING else span.state
+        last = max((lane.spans[-1] for lane in self.lanes if lane.spans), key=_END, default=None)
+        stream, start = (last.stream, last.end) if last else (0, self.began)
+        if start < ended:
+            self.tail = [Span(stream, "scheduling", start, ended, next_thread=self._owner)]
 
     def critical_path(self) -> list[Span]:
         """Return consecutive spans that cover the call, each of which the next had to wait for."""
         spans = (span for lane in self.lanes for span in lane.spans)
-        compute_edges = _union_edges([span for span in spans if span.state == "compute"])
+        compute_edges = _union_edges([span for span in spans if span.state in _BUSY])
         path: list[Span] = []
         for span in reversed(list(self._walk_back())):
             if span.state in ("ready", "blocked"):
@@ -160,7 +210,8 @@ class Timeline:
         starts = [[span.start for span in lane.spans] for lane in self.lanes]
         nonempty = (lane for lane in self.lanes if lane.spans)
         lane = max(nonempty, key=lambda lane: lane.spans[-1].end, default=None)
-        now = self.ended
+        yield from reversed(self.tail)
+        now = self.tail[0].start if self.tail else self.ended
         followed = set()  # Two waits that end at the same moment may name each other as the cause.
         while now > self.began:
             if lane is None:
@@ -174,9 +225,22 @@ class Timeline:
                 followed.add((lane.number, now))
                 lane = self.lanes[span.cause]
                 continue
-            span = attrs.evolve(span, start=max(span.start, self.began), end=now)
+            if span.start < self.began or span.end != now:
+                span = attrs.evolve(span, start=max(span.start, self.began), end=now)
             yield span
             now = span.start
+
+
+def _index_at(lane: Lane, time: int) -> int:
+    """Return the index of the span that a recent `time` is in."""
+    index = len(lane.spans) - 1
+    while index and lane.spans[index].start > time:
+        index -= 1
+    return index
+
+
+def _awaits_thread(span: Span) -> bool:
+    return span.state in ("ready", "scheduling")
 
 
 def _begin_span(lane: Lane, state: str, time: int) -> Span:
@@ -191,7 +255,7 @@ def _begin_wait(lane: Lane, mark: Mark, time: int, detail: Any, waker: Lane | No
     """Apply an event after which the stream waits: for the outside, a slot or a thread."""
     last = lane.spans[-1]
     if mark is Mark.OUTSIDE:
-        _begin_span(lane, "worker" if detail == ADMISSION else "io", time).waiting_for = detail
+        _begin_span(lane, _STATE_BY_SIGNAL.get(detail, "io"), time).what = detail
     elif mark in (Mark.QUEUED, Mark.GOT_SLOT):
         if last.state == "blocked":  # The stream stopped only because it needed a slot.
             last.state = "ready"

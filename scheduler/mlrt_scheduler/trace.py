@@ -20,6 +20,9 @@ from typing import Any
 from mlrt_scheduler.futures import Stream
 
 MAX_EVENTS = 1_000_000  # Bounds the memory that the log of a long call takes.
+# The descriptions of two signals whose waits are not I/O.
+BATCH = "its batch"
+SAME_PLAN = "another call to make the same native plan"
 
 
 class Mark(enum.Enum):

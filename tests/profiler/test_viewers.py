@@ -58,7 +58,7 @@ def test_the_page_stands_alone_and_names_stay_text(browser, tmp_path):
     assert [address.path for address in asked] == ["/page.html"]
     assert page.title().startswith("Profile of")
     assert page.locator("img, script").count() == 0
-    assert MARKUP in page.locator("table").inner_text()
+    assert MARKUP in page.locator("table.kernels").inner_text()
     assert page.locator(".label").filter(has_text=MARKUP).first.is_visible()
 
     call = profile._record.subjects[0].typical

@@ -1,0 +1,160 @@
+"""Adds up the histories of all the calls of a function: critical paths, regions and fallbacks."""
+
+from __future__ import annotations
+
+import bisect
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+
+from mlrt.eventlog.events import PATCHING, FellBack
+from mlrt.eventlog.history import ALONE, Fallback, History, Placement
+from mlrt.ir.op_ids import OpId
+from mlrt.profiler import records, shape_spread
+from mlrt.profiler.shape_spread import CallShapes
+from mlrt_scheduler.timeline import Lane, Span
+
+_NOTICEABLE_SHARE = 0.02  # A call counts as having a part if that takes this much of its time.
+
+
+class TotalsBuilder:
+    """Takes calls one at a time, so that their histories need not all be in memory."""
+
+    def __init__(self) -> None:
+        self._shapes: list[tuple[CallShapes, int]] = []
+        self._parts: Counter[str] = Counter()
+        self._calls_with: Counter[str] = Counter()
+        self._critical: Counter[OpId] = Counter()
+        self._asleep: Counter[OpId | None] = Counter()
+        self._waits: Counter[str] = Counter()
+        self._placements: Counter[Placement] = Counter()
+        self._fallbacks: defaultdict[FellBack, list[int]] = defaultdict(list)
+        self._batch_sizes: list[int] = []
+        self._patching = self._computed_positions = self._positions = 0
+
+    def add(self, history: History, shapes: CallShapes, wall: int) -> None:
+        path = history.timeline.critical_path()
+        parts: Counter[str] = Counter()
+        for span in path:
+            parts[records.part_of(span.state)] += (ns := span.end - span.start)
+            self._asleep[span.op_id] += span.asleep if span.state != "planning" else 0
+            if span.op_id is not None:
+                self._critical[span.op_id] += ns
+            elif span.state == "io":
+                self._waits[span.what] += ns
+            elif span.what == PATCHING.what:
+                self._patching += ns
+        self._shapes.append((shapes, wall))
+        self._parts += parts
+        self._calls_with.update(x for x, ns in parts.items() if ns >= wall * _NOTICEABLE_SHARE)
+        self._placements.update(history.placements)
+        for fallback, ns in _times_on_path(history, path):
+            self._fallbacks[fallback.event].append(ns)
+        self._batch_sizes += [wait.size for wait in history.batches]
+        self._computed_positions += sum(mask.computed for mask in history.masks)
+        self._positions += sum(mask.total for mask in history.masks)
+
+    def finish(
+        self,
+        kernels: Sequence[OpId],
+        backends: Mapping[OpId, records.Backend],
+        reasons: Mapping[OpId, str],
+        overlapped: bool,
+    ) -> records.Totals:
+        """Return the record.
+
+        Args:
+            kernels: The ops of `Subject.kernels`.
+            backends: What runs each of them, unless native code does.
+            reasons: Why some are not native.
+        """
+        fallbacks = [
+            records.Fallback(event.kind, event.location, event.cause, len(times), sum(times))
+            for event, times in self._fallbacks.items()
+        ]
+        regions = self._regions(kernels, backends, reasons)
+        return records.Totals(
+            wall=sum(wall for _, wall in self._shapes),
+            parts={x: records.Part(self._parts[x], self._calls_with[x]) for x in records.PARTS},
+            patching=self._patching,
+            awaiting_gil=self._asleep[None],
+            waits=dict(self._waits.most_common()),
+            critical=[self._critical[op_id] for op_id in kernels],
+            asleep=[self._asleep[op_id] for op_id in kernels],
+            regions=sorted(regions, key=lambda region: -region.total),
+            fallbacks=sorted(fallbacks, key=lambda fallback: (-fallback.critical, -fallback.count)),
+            shapes=shape_spread.spread(self._shapes),
+            batch_turns=len(self._batch_sizes),
+            batch_members=sum(self._batch_sizes),
+            positions=self._positions,
+            computed_positions=self._computed_positions,
+            overlapped=overlapped,
+        )
+
+    def _regions(
+        self,
+        kernels: Sequence[OpId],
+        backends: Mapping[OpId, records.Backend],
+        reasons: Mapping[OpId, str],
+    ) -> Iterator[records.Region]:
+        """Yield each native region, and each stretch of other kernels that ran in the same way."""
+        indices = {op_id: index for index, op_id in enumerate(kernels)}
+        placed = sorted((x for x in self._placements if x[0] in indices), key=lambda x: x[0].key)
+        op_totals: Counter[OpId] = Counter()
+        for op_id, region in placed:
+            op_totals[op_id] += self._placements[op_id, region]
+
+        def way_of(placement: Placement) -> tuple[records.Backend, str | None]:
+            op_id, region = placement
+            if region is None:
+                return backends.get(op_id, "numpy"), reasons.get(op_id)
+            return "native", None
+
+        for members in _adjacent(placed, way_of):
+            times = [(op_id, self._placements[op_id, region]) for op_id, region in members]
+            backend, reason = way_of(members[0])
+            yield records.Region(
+                backend,
+                reason,
+                kernels=[indices[op_id] for op_id, _ in members],
+                total=sum(ns for _, ns in times),
+                # A kernel that ran in two ways has its time on the path divided in proportion.
+                critical=sum(self._critical[x] * ns // (op_totals[x] or 1) for x, ns in times),
+            )
+
+
+def _adjacent(
+    placed: Sequence[Placement], way_of: Callable[[Placement], object]
+) -> Collection[list[Placement]]:
+    """Group placements, which are in program order, by native region or else by adjacency."""
+    groups: defaultdict[object, list[Placement]] = defaultdict(list)
+    stretch, previous = 0, -1
+    for placement in placed:
+        op_id, region = placement
+        if region is None or region is ALONE:
+            stretch += op_id.index > previous + 1
+            previous, region = op_id.index, (op_id.function, stretch, way_of(placement))
+        groups[region].append(placement)
+    return groups.values()
+
+
+def _times_on_path(history: History, path: Sequence[Span]) -> Iterator[tuple[Fallback, int]]:
+    """Yield each fallback, with the time that the critical path spent in what was given up."""
+    ends = [span.end for span in path] if history.fallbacks else []
+    lanes = history.timeline.lanes
+    for fallback in history.fallbacks:
+        first = bisect.bisect_right(ends, fallback.start)
+        spans = path[first : bisect.bisect_left(ends, fallback.end) + 1]
+        yield (
+            fallback,
+            sum(
+                max(0, min(span.end, fallback.end) - max(span.start, fallback.start))
+                for span in spans
+                if _descends(lanes, span.stream, fallback.stream)
+            ),
+        )
+
+
+def _descends(lanes: Sequence[Lane], stream: int | None, ancestor: int) -> bool:
+    while stream is not None and stream > ancestor:  # Parents come before their children.
+        stream = lanes[stream].parent
+    return stream == ancestor
