@@ -18,12 +18,13 @@ from time import perf_counter
 from typing import Any, Generic, TypeVar
 
 from mlrt.batching.batcher import Batcher
-from mlrt.eventlog.recording import Recording
+from mlrt.eventlog.recording import log_batch
 from mlrt.execution.context import QUIET, CallContext
 from mlrt_scheduler import hosts
 from mlrt_scheduler.futures import Frame, Signal
 from mlrt_scheduler.runners.dispatch import start_task
 from mlrt_scheduler.tasks import RunnerKind, Task
+from mlrt_scheduler.trace import BATCH
 from mlrt_scheduler.urgency import FAIR_SHARE
 
 Work = TypeVar("Work")
@@ -44,6 +45,7 @@ def take_turn(
     It uses the batcher's queue of this `kind` for `subject`, which is what the batches run.
     """
     call = member.call
+    member.logged_wait = call.trace and call.trace.queue_for_batch(batcher.location)
     # The intra-op pool identifies the runtime, and is replaced in the child of a fork.
     key = (call.services.threads, call.event_loops, call.urgency.rank, subject)
     with batcher.lock:
@@ -72,14 +74,15 @@ class Member(Generic[Work]):
     may read its operands, tells the queue when that call stops, and delivers the answer.
     """
 
-    __slots__ = ("call", "work", "task", "entered", "due", "batch")
+    __slots__ = ("call", "work", "task", "entered", "due", "batch", "logged_wait")
 
     def __init__(self, call: CallContext, work: Work) -> None:
         self.call, self.work = call, work
-        self.task = _MemberTask(call, function=_do_nothing, context=QUIET, description="its batch")
+        self.task = _MemberTask(call, function=_do_nothing, context=QUIET, description=BATCH)
         self.entered = perf_counter()
         self.due = math.inf  # When `max_delay` is over. The dispatcher sets it, on its own clock.
         self.batch: Batch | None = None
+        self.logged_wait: Any = None  # If its call is profiled.
 
     @property
     def time_left_s(self) -> float:
@@ -128,7 +131,6 @@ class BatchQueue(abc.ABC, Generic[Work]):
         self._runner_kind: RunnerKind = (
             "asyncio" if call.event_loops and call.event_loops.asyncio else "trio"
         )
-        self._traced = call.trace is not None
         self._workers = call.pool.size
         self._waiting: dict[Member[Work], None] = {}  # An ordered set.
         self._running: set[Batch | Member[Work]] = set()  # A member here is running alone.
@@ -305,8 +307,8 @@ class BatchQueue(abc.ABC, Generic[Work]):
         call.urgency = min(member.call.urgency for member in members)
         call.seniority = min(member.call.seniority for member in members)
         call.program = members[0].call.program
-        if self._traced:
-            call.log_to(Recording())  # A profile shows the wait for a batch, not its kernels.
+        if any(waits := [member.logged_wait for member in members]):
+            call.log_to(log_batch(waits, (member.call.trace for member in members)))
         call.begin(self._run(call, [member.work for member in members]))
         batch = Batch(call, members)
         for member in members:
@@ -320,6 +322,8 @@ class BatchQueue(abc.ABC, Generic[Work]):
     def _on_batch_exit(self, batch: Batch, members: Sequence[Member[Work]]) -> None:
         """Give each remaining member its results or, if the batch failed, tell it to run alone."""
         answers = batch.call.outcome()[0] if batch.call.stopped else None
+        if batch.call.trace:
+            batch.call.trace.end(failed=answers is None)
         with self._batcher.lock:
             remaining, batch.members = batch.members, set()
             if answers is None and not all(member.call.stopped for member in remaining):

@@ -22,6 +22,7 @@ import attrs
 
 from mlrt.batching.batch_queue import BatchQueue, Member, take_turn
 from mlrt.batching.batcher import Batcher
+from mlrt.eventlog.native_counters import NativeRun
 from mlrt.execution.context import CallContext
 from mlrt_ops.core.bounded_cache import LruCache
 from mlrt_ops.cpu.failure import FailureKind, NativeFailure, failure_of
@@ -177,9 +178,12 @@ class _PassQueue(BatchQueue[_Pass]):
         yield HEAVY_NS
         participants, threads = [work.participant for work in works], call.threads
         assemble = functools.partial(assembler.assemble, cancel_flag=threads.cancel_flag)
-        plan, table = yield from self._subject.prepare(participants, threads.size, assemble)
+        preparing = self._subject.prepare(participants, threads.size, assemble)
+        plan, table = yield from (call.trace.planning_frame(preparing) if call.trace else preparing)
+        advance = call.trace and call.trace.logging_advance(plan, NativeRun(plan.counter_origins))
         arrays = plan.allocate(threads, [table])
         for work in works:
             work.has_begun = True
-        plan.collect_results(threads, (yield from plan.run_parts(threads, arrays, BACK_EDGE)))
+        arrays = yield from plan.run_parts(threads, arrays, BACK_EDGE, advance)
+        plan.collect_results(threads, arrays)
         return shared_passes.statuses(table)

@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from time import perf_counter_ns
 from typing import Any
 
 import numpy as np
 
 from mlrt.errors import QueueClosedError
+from mlrt.eventlog.events import FellBack
 from mlrt.execution import diagnostics
 from mlrt.execution.context import CallContext
 from mlrt.execution.variable_ops import COPY_BYTES_PER_NS
@@ -96,7 +98,7 @@ def try_call(
     """
     from mlrt_scheduler.hosts import on_trio  # Importing trio is slow, and few programs need it.
 
-    attempt = _child_call(call)
+    attempt, start = _child_call(call), call.trace and perf_counter_ns()
     attempt.begin(callee(attempt, depth, *operands))
     # The fallback starts as soon as the attempt stops, while its running kernels wind down.
     stopped = Signal("the function that try_call tries")
@@ -116,10 +118,13 @@ def try_call(
         return results
     if not isinstance(error, Exception):
         raise error
+    fallbacks, cause = call.services.fallbacks, None
     if isinstance(error, Expired):
-        call.services.fallbacks.timed_out(str(location), timeout)
+        cause = fallbacks.timed_out(str(location), timeout)
     elif not call.stopped:  # Otherwise the attempt was only cancelled with its caller.
-        call.services.fallbacks.failed(str(location), diagnostics.explain(error))
+        cause = fallbacks.failed(str(location), diagnostics.explain(error))
+    if cause and call.trace:
+        call.trace.log(FellBack("try_call", str(location), cause), start)
     del error  # This frame would keep it, and its traceback, alive during the fallback.
     return (yield fallback(call, depth, *operands))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -49,10 +50,12 @@ class StreamingCall:
                 self._deliver(index, argument)
         streams += [call.spawn(self._publish(index)) for index in range(len(results))]
         if needs_streaming_form(entry, arguments):
-            if entry.streaming_form_is_slow_to_link:
+            if is_slow := entry.streaming_form_is_slow_to_link:
                 yield HEAVY_NS  # Linking takes as long as loading did, so a worker does it.
             futures = (*self._inputs, *self._shared_sizes.values())
-            yield entry.link_streaming_form()(call, 0, *futures, *results)
+            with call.trace.planning() if is_slow and call.trace else contextlib.nullcontext():
+                generator = entry.link_streaming_form()
+            yield generator(call, 0, *futures, *results)
         else:
             call.fulfil(results[0], (yield entry.generator(call, 0, *arguments)).pop())
         for stream in streams:
