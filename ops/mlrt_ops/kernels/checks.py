@@ -10,6 +10,7 @@ from mlrt_ops.core.dtypes import Array
 from mlrt_ops.core.kernel import Effects, KernelKind, define, example, tensor_rule
 from mlrt_ops.core.types import RuleError
 from mlrt_ops.core.work import Work, per_operand
+from mlrt_ops.lowering import checks as lowering
 
 
 def _assert(condition: Array, message: str) -> np.bool_:
@@ -46,6 +47,10 @@ ENSURE = define(
     work=lambda operands, *_: Work(operands[1].size),
     identity_operand=lambda x, condition: 0 if condition is not None and condition.all() else None,
     aliases=True,
+    lowering=lowering.ensure,
     gradient=lambda position, cotangent, *_, message: None if position != 0 else cotangent,
-    examples=[example((2, 3), np.True_, message="never shown")],
+    examples=[
+        example((2, 3), np.True_, message="never shown"),
+        example((3,), np.ones(3, bool), message="never shown"),
+    ],
 )

@@ -8,6 +8,7 @@ still known to be the same size.
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -62,7 +63,7 @@ def fold(
     if result.values is not None and dims.static_size(result.values) is not None:
         return _of_integers(result.values, result)
     if not _is_foldable(members, operands, result):
-        return None
+        return _fold_empty(members[0], result)
     operand_types = value_types[: len(operands)]
     # A variable operand gets here only if the kernel reads just its shape.
     known = {position: x for position, x in enumerate(operands) if x.is_known}
@@ -83,6 +84,15 @@ def fold(
         return View.of(array)
     view = View.of_derived(array, result.dtype, result.shape)  # type: ignore[arg-type]
     return _pin_flags(view) if _is_flags(result) else view
+
+
+def _fold_empty(member: Member, result: TensorType) -> View | None:
+    """The result of a copy or a view, if it has no elements. Other kernels may still fail."""
+    shape: Any = result.shape
+    is_empty = any(symbolic.same(size, 0) for size in shape)
+    if is_empty and member.kernel.kind in (KernelKind.COPY, KernelKind.VIEW):
+        return View.zero(result.dtype).broadcast(shape)
+    return None
 
 
 def _argument_key(argument: Any) -> object:
@@ -136,6 +146,12 @@ def _pin_flags(view: View) -> View:
 def _of_integers(elements: Sequence[Any], type: TensorType) -> View:
     shape: Any = type.shape
     return View.of_integers(list(map(symbolic.simplify, elements)), type.dtype, shape)
+
+
+def counting(shape: Sizes) -> View:
+    """A known view of 0, 1, 2, ... in int64, laid out in `shape`."""
+    array = symbolic.derive(np.arange, 0, math.prod(shape), 1, dtypes.I64)
+    return View.of_derived(array, dtypes.I64, shape)
 
 
 def is_few_integers(x: View) -> bool:

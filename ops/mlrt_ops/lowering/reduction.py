@@ -14,12 +14,14 @@ import numpy as np
 
 from mlrt_ops.core.dtypes import BOOL, F32, F64, I64, Array
 from mlrt_ops.core.scalar_expr import Expr, Unsupported
-from mlrt_ops.core.symbolic import derive
+from mlrt_ops.core.symbolic import derive, nominal
 from mlrt_ops.lowering.data_movement import reshape
 from mlrt_ops.lowering.emitter_protocol import Emitter, ReduceOp
 from mlrt_ops.lowering.views import Sizes, View
 
 _MAX_FLOAT32_INTEGER = 1 << 24
+_MAX_SUMMED_INTEGERS = 1 << 14  # For more, NumPy's single pass repays a host callback.
+_MAX_EXACT_TERMS = 1 << 21  # So many 32-bit numbers fit the 53 bits of a float64.
 # These are made once, because expressions are cached by their functions' identity.
 _CASTS = {dtype: functools.partial(Expr.cast, dtype=dtype) for dtype in (BOOL, F32, F64, I64)}
 
@@ -37,9 +39,34 @@ def rule_for(op: ReduceOp) -> Callable[..., View]:
     """The rule for a sum, maximum or minimum."""
 
     def rule(emitter: Emitter, shape: Sizes, x: View, axis: Sizes | None, **_: Any) -> View:
+        if op == "sum" and x.dtype.kind in "bi" and nominal(x.size) <= _MAX_SUMMED_INTEGERS:
+            return _sum_integers(emitter, shape, x, axis)
         return _reduce(emitter, op, shape, x, axis)
 
     return rule
+
+
+def _sum_integers(emitter: Emitter, shape: Sizes, x: View, axes: Sequence[int] | None) -> View:
+    """Sums into int64, as for a mask's lengths. Each half of the bits sums exactly in float64."""
+    if x.size > _MAX_EXACT_TERMS:
+        raise Unsupported("it sums too many integers for native code")
+    sums = []
+    for half in (_high_half, _low_half):
+        halves = emitter.elementwise_into(half, View.new(F64, x.shape, x.order), x)
+        sums.append(_reduce(emitter, "sum", shape, halves, axes))
+    return emitter.elementwise_into(_join_halves, View.new(I64, shape, sums[0].order), *sums)
+
+
+def _high_half(x: Expr) -> Expr:
+    return x.cast(I64).apply("shr", 32).cast(F64)
+
+
+def _low_half(x: Expr) -> Expr:
+    return x.cast(I64).apply("and", 0xFFFFFFFF).cast(F64)
+
+
+def _join_halves(high: Expr, low: Expr) -> Expr:
+    return high.cast(I64).apply("shl", 32) + low.cast(I64)
 
 
 def mean(emitter: Emitter, shape: Sizes, x: View, axis: Sizes | None, **_: Any) -> View:

@@ -21,7 +21,7 @@ IMAGE = floats(1, 2, 6, 6)
         ("np.matmul", [X.T.astype("f8"), X.astype("f8")], {}, "no float64 microkernel, so BLAS"),
         ("np.power", [X, X], {}, "needs a constant exponent"),
         ("np.add", [X.astype("c8")] * 2, {}, "does not compute in complex64"),
-        ("np.sum", [X.astype("i4")], {"axis": [0]}, "no int32 microkernel"),
+        ("np.max", [X.astype("i4")], {"axis": [0]}, "no int32 microkernel"),
         ("np.exp", [X[:0]], {}, "empty operand"),
         ("np.concatenate", [X, X.astype("f8")], {"axis": 0}, "of one dtype"),
         ("np.getitem", [X, np.arange(2), np.arange(2)], {"key": "?, ?"}, "at most one array"),
