@@ -363,6 +363,15 @@ def pad(x, fill, before, after, mode):
     return np.pad(x, np.transpose([before, after]), mode, **options)
 
 
+def splice(x, rows, starts):
+    result = np.zeros_like(x)
+    for entry, position in np.ndindex(len(x), x.shape[-2]):
+        if (row := position - starts[entry]) < rows.shape[-2]:
+            source = x[entry, ..., position, :] if row < 0 else rows[entry, ..., row, :]
+            result[entry, ..., position, :] = source
+    return result
+
+
 def unique(x, part, axis, equal_nan):
     parts = np.unique(x, True, True, True, axis, equal_nan=equal_nan)
     result = parts[["values", "index", "inverse", "counts"].index(part)]
@@ -541,6 +550,7 @@ REFERENCES = {
     ),
     "nn.matmul_integer": on_integers(np.matmul),
     "nn.matmul_quantized": matmul_quantized,
+    "nn.splice": splice,
     "nn.max_pool": lambda x, **window: pool("MaxPool", x, **window),
     "nn.max_pool_gradient": max_pool_gradient,
     "nn.max_pool_indices": max_pool_indices,
