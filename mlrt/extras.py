@@ -8,6 +8,14 @@ import shlex
 # because "mlrt" on PyPI is not this project.
 REQUIREMENTS = {
     "dask": ["cloudpickle>=3", "dask[array]>=2025.5", "distributed>=2025.5"],
+    "saved-model": [
+        "cityhash>=0.4.7",
+        "cramjam>=2.9",
+        "google-crc32c>=1.6",
+        "google-re2>=1.1",
+        "siphash24>=1.6",
+        "tensorboard>=2.18",
+    ],
     "serve": [
         "grpcio>=1.81.1",
         "httptools>=0.6.4",

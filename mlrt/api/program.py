@@ -31,7 +31,7 @@ from mlrt.api.settable_property import settable_property
 from mlrt.api.specs import TensorSpec, parse_input_shapes, spec_of_type
 from mlrt.api.variables import Variable, variable_of
 from mlrt.codegen.linker import LinkedModule
-from mlrt.errors import InputError, escape_controls
+from mlrt.errors import InputError, ProgramError, escape_controls
 from mlrt.frontends.output_selection import OutputSelection
 from mlrt.frontends.trainable import TrainableWeights
 from mlrt.ir import dim_labels
@@ -81,7 +81,8 @@ class Program(Runnable):
         self._overloads: dict[str, list[Entry]] = {}
         for name, entry in self._entries.items():
             self._overloads.setdefault(overloaded_name(name), []).append(entry)
-        default = next(iter(self._overloads)) if len(self._overloads) == 1 else ENTRY
+        is_only_one = len(self._overloads) == 1 and ENTRY not in module.omitted
+        default = next(iter(self._overloads)) if is_only_one else ENTRY
         self._chosen = self._overloads.get(default, [])  # Empty until `program[name]` chooses.
 
     @settable_property
@@ -127,8 +128,10 @@ class Program(Runnable):
 
         Raises:
             InputError: The program exports no function of that name.
+            ProgramError: The model has such a function, but it could not be imported.
         """
         if function not in self._entries:
+            self._refuse_omitted(function)
             raise InputError(f"there is no exported function {function!r}: {self._list_exports()}")
         other = copy.copy(self)
         other._chosen = self._overloads.get(function) or [self._entries[function]]
@@ -327,6 +330,7 @@ class Program(Runnable):
     def _entry(self) -> Entry:
         """The entry of the chosen function's first signature."""
         if not self._chosen:
+            self._refuse_omitted(ENTRY)
             raise InputError(f"there is no @{ENTRY}, so choose a function: {self._list_exports()}")
         return self._chosen[0]
 
@@ -348,6 +352,11 @@ class Program(Runnable):
         entry = self._entry_for(inputs, named)
         return entry.with_checks() if self._check_numerics else entry, inputs, named, None
 
+    def _refuse_omitted(self, function: str) -> None:
+        if (reason := self._module.omitted.get(function)) is not None:
+            message = f"{function!r} could not be imported: {reason}; {self._list_exports()}"
+            raise ProgramError(escape_controls(message))
+
     def _list_exports(self) -> str:
         return escape_controls(f"the program exports {', '.join(map(repr, self._entries))}")
 
@@ -368,10 +377,10 @@ def load(
     outputs: str | Iterable[str] | None = None,
     mmap: bool = False,
 ) -> Program:
-    """Load a `.mlrt`, `.mlir`, `.onnx` or `.tflite` file.
+    """Load a `.mlrt`, `.mlir`, `.onnx` or `.tflite` file, or a TensorFlow SavedModel.
 
     Args:
-        path: The file. Once loaded, the program does not depend on it.
+        path: The file, or a SavedModel's folder. Once loaded, the program does not depend on it.
         trainable: Makes a model's weights its `variables`: all, or those whose names match.
         shapes: Replaces the shapes that a model declares for these inputs. Each is written as
             for `TensorSpec`: `{"image": (1, None, None, 3)}`.

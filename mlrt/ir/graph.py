@@ -187,6 +187,8 @@ class Module:
     """A whole program: functions by name. The exported ones are its entry points."""
 
     functions: dict[str, Function]
+    # For each function of a model that could not be imported, the reason. This is not saved.
+    omitted: Mapping[str, str] = attrs.Factory(dict)
 
     @property
     def signatures(self) -> dict[str, Signature]:
