@@ -7,7 +7,7 @@ import mlrt
 from tests.helpers import floats
 
 WEIGHTS = floats(256, 256)
-X = floats(64, 256)
+X = floats(512, 256)
 
 
 def reasons(program, *arguments):
@@ -45,8 +45,8 @@ def test_an_elementwise_check_is_native_and_keeps_its_message(caplog):
 
 def test_an_empty_view_or_copy_needs_no_host_callback():
     def join(x, cache):
-        return np.concatenate([np.tile(cache.T, (1, 2)), (x @ WEIGHTS)[:4]], 1)
+        return np.concatenate([np.tile(cache.T, (1, 2)), x @ WEIGHTS], 1)
 
-    program = mlrt.trace(join, X, empty := floats(0, 4))
+    program = mlrt.trace(join, X, empty := floats(0, len(X)))
     assert reasons(program, X, empty) == [None]
     np.testing.assert_allclose(*program.run_sync(X, empty).values(), join(X, empty), atol=1e-4)
