@@ -17,6 +17,8 @@ import onnx
 import onnxruntime
 from PIL import Image
 
+from tests.ops.random_forests import tree_ensemble
+
 
 def onnx_op(op_type, *inputs, outputs=1, **attributes):
     """The last of the first `outputs` results of one operator. None leaves an argument out."""
@@ -35,7 +37,11 @@ def onnx_op(op_type, *inputs, outputs=1, **attributes):
         ],
         [onnx.ValueInfoProto(name=name) for name in results],
     )
-    opsets = [onnx.helper.make_opsetid("", 21)]
+    opsets = [
+        onnx.helper.make_opsetid("", 21),
+        onnx.helper.make_opsetid("com.microsoft", 1),
+        onnx.helper.make_opsetid("ai.onnx.ml", 3),
+    ]
     model = onnx.helper.make_model(graph, opset_imports=opsets, ir_version=10)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
@@ -430,6 +436,41 @@ def string_split(x, delimiter, most, part):
     return np.array(columns, object).T.reshape(*x.shape, -1)
 
 
+def tokenize(x, pattern, separators, shortest, marks, padding):
+    options = {"tokenexp": pattern} if pattern else {"separators": separators}
+    options |= {"mincharnum": shortest, "mark": int(marks), "pad_value": padding}
+    return onnx_op("Tokenizer", x, domain="com.microsoft", **options)
+
+
+def string_index(x, keys):
+    def last_position(text):
+        return max((i for i, key in enumerate(keys) if key == text), default=len(keys))
+
+    return for_each_element(last_position, x, dtype=np.int64)
+
+
+def couple_pairs(x, classes):
+    """By an SVM whose margin for pair i is feature i, so that Platt's scaling gives back `x`."""
+    pairs = list(itertools.combinations(range(classes), 2))
+    coefficients = np.zeros((classes - 1, classes, len(pairs)))
+    for index, (first, second) in enumerate(pairs):
+        coefficients[second - 1, first, index] = 1
+    return onnx_op(
+        "SVMClassifier",
+        np.log(x / (1 - x)),
+        outputs=2,
+        domain="ai.onnx.ml",
+        classlabels_ints=range(classes),
+        vectors_per_class=[len(pairs)] * classes,
+        support_vectors=np.tile(np.eye(len(pairs)), (classes, 1)).ravel(),
+        coefficients=coefficients.ravel(),
+        kernel_params=[0.0] * 3,
+        rho=[0.0] * len(pairs),
+        prob_a=[-1.0] * len(pairs),
+        prob_b=[0.0] * len(pairs),
+    )
+
+
 def count_ngrams(x, grams, skip):
     def count(row, gram):
         candidates = itertools.product(range(len(row)), range(1, skip + 2))
@@ -533,6 +574,7 @@ REFERENCES = {
     "nn.conv_transpose": conv_transpose,
     "nn.conv_weights_gradient": conv_weights_gradient,
     "nn.count_ngrams": count_ngrams,
+    "nn.couple_pairs": couple_pairs,
     "nn.decode_gguf": decode_gguf,
     "nn.decode_image": decode_image,
     "nn.dequantize": dequantize,
@@ -555,6 +597,7 @@ REFERENCES = {
     "nn.max_pool_gradient": max_pool_gradient,
     "nn.max_pool_indices": max_pool_indices,
     "nn.multiply_fixed": multiply_fixed,
+    "nn.murmur_hash": lambda x, seed: onnx_op("MurmurHash3", x, seed=seed, domain="com.microsoft"),
     "nn.non_max_suppression": lambda *operands: onnx_op("NonMaxSuppression", *operands),
     "nn.quantize": quantize,
     "nn.random": random,
@@ -574,9 +617,12 @@ REFERENCES = {
     "nn.softmax": lambda x, axis: onnx_op("Softmax", x, axis=axis),
     "nn.string_case": lambda x, case: getattr(np.char, case)(x.astype(str)).astype(object),
     "nn.string_concat": concatenate_strings,
+    "nn.string_index": string_index,
     "nn.string_match": lambda x, pattern: onnx_op("RegexFullMatch", x, pattern=pattern),
     "nn.string_split": string_split,
     "nn.sum_pool": sum_pool,
+    "nn.tokenize": tokenize,
+    "nn.tree_ensemble": tree_ensemble,
     "nn.top_k": lambda x, k, axis, largest: onnx_op(
         "TopK", x, k, outputs=2, axis=axis, largest=int(largest)
     ),

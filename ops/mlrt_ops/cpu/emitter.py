@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from mlrt_ops.core.dtypes import DType
+from mlrt_ops.core.forests import Combine, Forest
 from mlrt_ops.core.quantized_weights import QuantizedWeights
 from mlrt_ops.core.scalar_expr import Expr
 from mlrt_ops.core.sliding_window import Axis
@@ -21,6 +22,7 @@ from mlrt_ops.cpu import (
     narrow_matmul,
     pooling,
     reduction,
+    trees,
 )
 from mlrt_ops.cpu.commands import Command, CommandList, HostCallback, Loop, Result, Step
 from mlrt_ops.cpu.copy import copy, copy_or_decline
@@ -206,6 +208,9 @@ class CpuEmitter:
 
     def pool(self, op: ReduceOp, x: View, window: Sequence[Axis], shape: Sizes) -> View:
         return pooling.pool(self._commands, op, x, window, shape)
+
+    def tree_ensemble(self, x: View, forest: Forest[View], combine: Combine, shape: Sizes) -> View:
+        return trees.tree_ensemble(self._commands, x, forest, combine, shape)
 
     def host_callback(
         self,

@@ -19,6 +19,7 @@ A plan's encoding is a flat sequence of phases. A `SegmentRecord` selects a rang
     │  │       transpose          none
     │  │       pack               PackParams
     │  │       gather             GatherParams
+    │  │       trees              TreeParams
     │  │       stage              StageParams, and a StagedArray for each array but the last
     │  │       round blocks       RoundBlocksParams
     │  │       narrow GEMM        NarrowGemmParams
@@ -41,7 +42,9 @@ The last records here are not part of a plan. They are the driver's state while 
 from __future__ import annotations
 
 import enum
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
+
+Field = TypeVar("Field")
 
 WORD_BYTES = 8
 UNLIMITED = 1 << 62  # Larger than any size, but safe to add a size to.
@@ -159,6 +162,37 @@ class GatherParams(NamedTuple):
     table_rows: int
     table_stride: int
     row_bytes: int
+
+
+class TreeParams(NamedTuple):
+    """The parameters of the microkernel of tree ensembles."""
+
+    trees: int
+
+
+class TreeRoot(NamedTuple, Generic[Field]):
+    """One tree of a packed forest, whose words are as wide as its floats: see `trees`."""
+
+    cursor: Field
+    steps: Field
+
+
+class TreeNode(NamedTuple, Generic[Field]):
+    """A split or a leaf of a packed forest."""
+
+    threshold: Field
+    feature: Field
+    next: Field  # The cursor of its first child.
+    # A split's is a sign bit, to flip the feature's. A leaf's is its weight, or where they start.
+    payload: Field
+
+
+class TreeEntry(NamedTuple, Generic[Field]):
+    """One weight of a sparse leaf of a packed forest."""
+
+    weight: Field
+    target: Field
+    is_last: Field
 
 
 class RoundBlocksParams(NamedTuple):

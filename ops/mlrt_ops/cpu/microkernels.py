@@ -13,12 +13,15 @@ import attrs
 import numpy as np
 
 from mlrt_ops.core.dtypes import DType
+from mlrt_ops.core.forests import Combine
 from mlrt_ops.core.scalar_expr import Node
 
 ROW_LANES = 16  # The same on every CPU, so that a row's sum is taken in the same order.
 MAX_TILE_ROWS = 1024  # The GEMM microkernel has a table of row addresses on its stack.
 MICROKERNEL_SYMBOL = "microkernel"  # The function's name in its object code.
 TRANSPOSE_BLOCK = 8  # The side of the squares that are transposed in registers.
+TREE_PATHS = 8  # Paths through trees that are followed at once. Each takes one integer register.
+TREE_VALUE_LANES = 8  # The weights of a dense leaf that are added at once.
 
 
 # How lanes of small integers are multiplied and summed.
@@ -271,6 +274,30 @@ class GatherKernel:
     itemsize: int | None  # Set if a row is a single element, which needs no call of memcpy.
 
 
+# How a packed forest holds the weights of a leaf.
+LeafFormat: TypeAlias = Literal[
+    "scalar",  # There is one target, whose weight is in the leaf's node.
+    "dense",  # A weight for every target.
+    "sparse",  # One or more of `encoding.TreeEntry`.
+]
+
+
+@attrs.frozen
+class TreeKernel:
+    """Scores rows with an ensemble of trees. Its arrays are those, the forest and the scores."""
+
+    dtype: DType
+    trees: int  # Those that it follows together: a divisor of `TREE_PATHS`.
+    leaves: LeafFormat
+    combine: Combine
+    flips_signs: bool  # Whether any split tests the negation of its feature.
+
+    @property
+    def rows(self) -> int:
+        """The rows that it takes through those trees together."""
+        return TREE_PATHS // self.trees
+
+
 @attrs.frozen
 class StageKernel:
     """Runs each merged call's own work between two shared matmuls. See `shared_passes`.
@@ -291,6 +318,7 @@ Microkernel: TypeAlias = (
     | InterleaveKernel
     | PackKernel
     | GatherKernel
+    | TreeKernel
     | RoundBlocksKernel
     | StageKernel
 )

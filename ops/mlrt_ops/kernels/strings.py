@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import re
-from collections import Counter
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -15,14 +15,14 @@ from mlrt_ops.core import axis_maps, dtypes, type_rules
 from mlrt_ops.core.attributes import INT, STRING, at_least, one_of
 from mlrt_ops.core.dims import UNKNOWN, Shape
 from mlrt_ops.core.dtypes import Array, DType
-from mlrt_ops.core.kernel import KernelKind, define, example, tensor_rule
+from mlrt_ops.core.kernel import KernelKind, Tuned, define, example, tensor_rule
 from mlrt_ops.core.types import RuleError
-from mlrt_ops.core.work import per_operand, per_result
+from mlrt_ops.core.work import Work, per_operand, per_result, traffic
 
 _WORDS = np.array([["a b", "Cd"], ["", "e  f g"]], object)
 
 
-def _string_dtype_rule(result: DType) -> Callable[..., DType]:
+def string_dtype_rule(result: DType) -> Callable[..., DType]:
     """The dtype rule of a kernel from strings to `result`."""
 
     def dtype(*operands: DType, **attributes: Any) -> DType:
@@ -41,7 +41,7 @@ define(
     "nn.string_concat",
     kind=KernelKind.ELEMENTWISE,
     run=lambda a, b: np.asarray(np.add(a, b), object),
-    type_rule=tensor_rule(type_rules.broadcast, _string_dtype_rule(dtypes.STRING)),
+    type_rule=tensor_rule(type_rules.broadcast, string_dtype_rule(dtypes.STRING)),
     arity=(2, 2),
     work=per_result(400),
     axis_map=axis_maps.elementwise,
@@ -51,7 +51,7 @@ define(
     "nn.string_case",
     kind=KernelKind.ELEMENTWISE,
     run=lambda x, case: _map_strings(getattr(str, case), x, dtypes.STRING),
-    type_rule=tensor_rule(type_rules.same_shape, _string_dtype_rule(dtypes.STRING)),
+    type_rule=tensor_rule(type_rules.same_shape, string_dtype_rule(dtypes.STRING)),
     attributes={"case": one_of("lower", "upper")},
     work=per_result(700),
     axis_map=axis_maps.elementwise,
@@ -60,7 +60,7 @@ define(
 
 
 @functools.lru_cache(maxsize=256)
-def _compile(pattern: str) -> re.Pattern[str]:
+def compile_pattern(pattern: str) -> re.Pattern[str]:
     """Compile `pattern`. Classes such as `\\w` match only ASCII, as in RE2."""
     if re.search(r"\[:\^?[a-z]+:\]", pattern):  # Python would read these as plain characters.
         raise RuleError("named classes such as [:alpha:] are not supported")
@@ -71,14 +71,14 @@ def _compile(pattern: str) -> re.Pattern[str]:
 
 
 def _match_dtype(x: DType, pattern: str) -> DType:
-    _compile(pattern)
-    return _string_dtype_rule(dtypes.BOOL)(x)
+    compile_pattern(pattern)
+    return string_dtype_rule(dtypes.BOOL)(x)
 
 
 define(
     "nn.string_match",  # Whether the whole string matches.
     kind=KernelKind.ELEMENTWISE,
-    run=lambda x, pattern: _map_strings(_compile(pattern).fullmatch, x, dtypes.BOOL),
+    run=lambda x, pattern: _map_strings(compile_pattern(pattern).fullmatch, x, dtypes.BOOL),
     type_rule=tensor_rule(type_rules.same_shape, _match_dtype),
     attributes={"pattern": STRING},
     work=per_result(3000),
@@ -104,7 +104,7 @@ define(
     run=_split,
     type_rule=tensor_rule(
         lambda x, part, **_: x if part == "counts" else (*x, UNKNOWN),
-        lambda x, part, **_: _string_dtype_rule(dtypes.I64 if part == "counts" else x)(x),
+        lambda x, part, **_: string_dtype_rule(dtypes.I64 if part == "counts" else x)(x),
     ),
     attributes={"delimiter": STRING(""), "most": INT(-1), "part": one_of("pieces", "counts")},
     work=per_operand(16000),
@@ -119,20 +119,33 @@ def _ngram_counts_shape(x: Shape, grams: Shape, skip: int) -> Shape:
     return (*x[:-1], grams[0])
 
 
-def _count_ngrams(x: Array, grams: Array, skip: int) -> Array:
-    shape: Any = _ngram_counts_shape(x.shape, grams.shape, skip)
-    size = grams.shape[1]
-    columns: dict[tuple[Any, ...], list[int]] = {}
+_GramColumns: TypeAlias = dict[tuple[Any, ...], list[int]]
+
+
+def _columns_by_gram(grams: Array) -> _GramColumns:
+    columns: _GramColumns = {}
     for index, gram in enumerate(grams.tolist()):
         columns.setdefault(tuple(gram), []).append(index)
+    return columns
+
+
+def _count_ngrams(x: Array, grams: Array, skip: int, columns: _GramColumns | None = None) -> Array:
+    shape: Any = _ngram_counts_shape(x.shape, grams.shape, skip)
+    size, find = grams.shape[1], (columns or _columns_by_gram(grams)).get
     counts = np.zeros((math.prod(shape[:-1]), len(grams)), dtypes.I64)
     for target, row in zip(counts, x.reshape(len(counts), x.shape[-1]).tolist(), strict=True):
-        occurrences: Counter[tuple[Any, ...]] = Counter()
         for step in range(1, min(skip, len(row)) + 2 if size > 1 else 2):
-            occurrences.update(zip(*(row[token * step :] for token in range(size)), strict=False))
-        for gram in occurrences.keys() & columns.keys():
-            target[columns[gram]] = occurrences[gram]
+            found = map(find, zip(*(row[token * step :] for token in range(size)), strict=False))
+            np.add.at(target, list(itertools.chain.from_iterable(filter(None, found))), 1)
     return counts.reshape(shape)
+
+
+def _tune_ngrams(constants: Sequence[Array | None], skip: int) -> Tuned:
+    """A form that indexes a constant vocabulary only once."""
+    index = functools.cache(
+        lambda: None if constants[1] is None else _columns_by_gram(constants[1])
+    )
+    return lambda threads, x, grams: _count_ngrams(x, grams, skip, index())
 
 
 define(
@@ -141,9 +154,10 @@ define(
     "nn.count_ngrams",
     kind=KernelKind.REDUCTION,
     run=_count_ngrams,
+    tune=_tune_ngrams,
     type_rule=tensor_rule(_ngram_counts_shape, lambda *both, skip: dtypes.I64),
     arity=(2, 2),
     attributes={"skip": at_least(0, default=0)},
-    work=per_operand(4000),
+    work=lambda operands, result, _: Work(50_000 + operands[0].size * 2000, traffic(result)),
     examples=[example(np.array([[1, 2, 1, 2]]), np.array([[1, 2], [1, 1]]), skip=1)],
 )

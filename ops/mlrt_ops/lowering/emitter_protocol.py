@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from mlrt_ops.core.dtypes import DType
+from mlrt_ops.core.forests import Combine, Forest
 from mlrt_ops.core.quantized_weights import QuantizedWeights
 from mlrt_ops.core.scalar_expr import Expr
 from mlrt_ops.core.sliding_window import Axis
@@ -117,6 +118,14 @@ class Emitter(Protocol):
 
     def pool(self, op: ReduceOp, x: View, window: Sequence[Axis], shape: Sizes) -> View:
         """Reduces each window with "sum" or "max". Padding counts as the op's identity."""
+
+    # Decision trees.
+
+    def tree_ensemble(self, x: View, forest: Forest[View], combine: Combine, shape: Sizes) -> View:
+        """Combines, for each row of `x` and each target, the weights of the leaves that it reaches.
+
+        The forest may come from any file, so the back end has to check its indices.
+        """
 
     # The fallback.
 

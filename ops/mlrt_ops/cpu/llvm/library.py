@@ -24,6 +24,7 @@ from mlrt_ops.cpu.microkernels import (
     RoundBlocksKernel,
     StageKernel,
     StencilKernel,
+    TreeKernel,
     WinogradKernel,
 )
 
@@ -66,6 +67,7 @@ def generate_microkernel(kernel: Microkernel) -> Any:
         planar_stencil,
         round_blocks,
         stencil,
+        trees,
         winograd,
     )
 
@@ -87,6 +89,8 @@ def generate_microkernel(kernel: Microkernel) -> Any:
         return data_movement.generate_pack(kernel)
     if isinstance(kernel, GatherKernel):
         return data_movement.generate_gather(kernel)
+    if isinstance(kernel, TreeKernel):
+        return trees.generate(kernel)
     if isinstance(kernel, StageKernel):
         return lockstep.generate(kernel)
     return data_movement.generate_transpose()
