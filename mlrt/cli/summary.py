@@ -14,10 +14,13 @@ from mlrt.errors import escape_controls
 from mlrt.ir.graph import Module, Port
 from mlrt.loading import unregistered_kernels
 from mlrt.passes.tie_dims import labelled_signature
-from mlrt.values import pytrees
+from mlrt.values import maps, pytrees
 from mlrt_ops.core import dims, dtypes, types
 from mlrt_ops.core.dtypes import Array
 from mlrt_ops.core.types import TensorType
+
+_EDGE_DICTS = 5  # Of a longer list, so many are printed from each end.
+_LISTED_KEYS = 8
 
 
 def format_outputs(outputs: Mapping[str, Array | list[Array]]) -> str:
@@ -27,10 +30,28 @@ def format_outputs(outputs: Mapping[str, Array | list[Array]]) -> str:
         if value is None or (isinstance(value, list) and not value)
     ]
     for name, array in tensor_io.flatten_outputs(outputs):
+        if maps.holds_dicts(dicts := outputs.get(name)):
+            blocks.append(_format_dicts(name, dicts))
+            continue
         values = np.array2string(array, max_line_width=78, threshold=200, separator=", ")
         type = _format_type(_describe_port(Port(name, types.type_of(array))))
         blocks.append(f"{name}: {type}\n{textwrap.indent(values, '  ')}\n")
     return escape_controls("".join(blocks))
+
+
+def _format_dicts(name: str, dicts: Any) -> str:
+    """Format an output that is a list of dicts, with one on each line. A long list is abridged."""
+
+    def format_dict(row: Mapping[Any, Any]) -> str:
+        values = (f"{value:.8g}" if isinstance(value, float) else value for value in row.values())
+        return f"  {{{', '.join(map('{!r}: {}'.format, row, values))}}}\n"
+
+    if len(dicts) > 2 * _EDGE_DICTS:
+        first, last = dicts[:_EDGE_DICTS], dicts[-_EDGE_DICTS:]
+        lines = [*map(format_dict, first), "  ...\n", *map(format_dict, last)]
+    else:
+        lines = list(map(format_dict, dicts))
+    return f"{name}: a list of dicts, of length {len(dicts)}\n{''.join(lines)}"
 
 
 def format_item(name: str, item: Any) -> str:
@@ -85,22 +106,26 @@ def _describe_port(port: Port) -> dict[str, Any]:
     """Return the name, type, dtype and shape of `port`, as JSON data.
 
     An unknown dtype or rank is None. A size is a number, a name, or None if it has neither.
+    Only a port that takes or gives dicts has `keys`.
     """
     dtype_name = shape = None
     if (dtype := types.dtype_of(port.type)) is not None:
         dtype_name = "string" if dtype == dtypes.STRING else dtype.name
     if isinstance(port.type, TensorType):
         shape = [dim if isinstance(dim, int) else dims.public_name(dim) for dim in port.type.shape]
-    return {"name": port.name, "type": str(port.type), "dtype": dtype_name, "shape": shape}
+    described = {"name": port.name, "type": str(port.type), "dtype": dtype_name, "shape": shape}
+    return described if port.keys is None else {**described, "keys": list(port.keys)}
 
 
 def _format_type(port: Mapping[str, Any]) -> str:
     """Format the type of a described port, as in `float32[batch, 128]`."""
     if port["shape"] is None:
         return str(port["type"])
-    return (
-        f"{port['dtype']}[{', '.join('?' if dim is None else str(dim) for dim in port['shape'])}]"
-    )
+    sizes = ", ".join("?" if dim is None else str(dim) for dim in port["shape"])
+    if (keys := port.get("keys")) is None:
+        return f"{port['dtype']}[{sizes}]"
+    listed = [*map(repr, keys[:_LISTED_KEYS]), *["..."] * (len(keys) > _LISTED_KEYS)]
+    return f"{port['dtype']}[{sizes}] as dicts, with keys {', '.join(listed) or 'of any integers'}"
 
 
 def _align_columns(rows: Sequence[Sequence[str]]) -> list[str]:

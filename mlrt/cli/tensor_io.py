@@ -13,6 +13,7 @@ import numpy as np
 from mlrt import files
 from mlrt.api.checkpoints import read_safetensors
 from mlrt.errors import InputError
+from mlrt.values import maps
 from mlrt_ops.core import dtypes
 from mlrt_ops.core.dtypes import Array
 
@@ -107,7 +108,7 @@ def _to_portable_dtype(array: Array) -> Array:
 
 def to_json_value(value: Any) -> Any:
     """Return an output or an item as JSON data. A complex number becomes its two parts."""
-    if value is None or isinstance(value, str):
+    if value is None or isinstance(value, str | int | float):
         return value
     if hasattr(value, "_asdict"):
         value = value._asdict()
@@ -121,14 +122,26 @@ def to_json_value(value: Any) -> Any:
 
 
 def flatten_outputs(outputs: Mapping[str, Array | list[Array]]) -> list[tuple[str, Array]]:
-    """Return a name for each tensor, with `name[i]` for a list's. Empty optionals are left out."""
+    """Return a name for each tensor, with `name[i]` for a list's. Empty optionals are left out.
+
+    A list of dicts becomes one table, with a named field for each key.
+    """
     result: list[tuple[str, Array]] = []
     for name, value in outputs.items():
-        if isinstance(value, list):
+        if maps.holds_dicts(value):
+            result.append((name, _as_table(value)))
+        elif isinstance(value, list):
             result += [(f"{name}[{index}]", item) for index, item in enumerate(value)]
         elif value is not None:
             result.append((name, value))
     return result
+
+
+def _as_table(dicts: Any) -> Array:
+    from numpy.lib import recfunctions  # It imports `numpy.ma`, which is slow.
+
+    matrix = np.array([list(row.values()) for row in dicts])
+    return recfunctions.unstructured_to_structured(matrix, names=list(map(str, dicts[0])))
 
 
 def write_outputs(outputs: Mapping[str, Array | list[Array]], path: Path) -> None:

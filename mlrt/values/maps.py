@@ -38,8 +38,7 @@ def is_only_input(argument: Mapping[Any, Any], params: Sequence[Port]) -> bool:
     """Whether a call's one argument is a map input itself, and not the inputs by name."""
     if len(params) != 1 or params[0].keys is None:
         return False
-    value = argument.get(params[0].name)
-    return value is None or np.isscalar(value)
+    return argument.keys() != {params[0].name} and all(map(np.isscalar, argument.values()))
 
 
 def to_matrix(argument: Any, port: Port) -> Array:

@@ -13,6 +13,7 @@ from collections.abc import Container, Hashable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import attrs
+import numpy as np
 import onnx
 from onnx import defs
 
@@ -20,6 +21,7 @@ from mlrt.frontends.limits import check_tensor_size
 from mlrt.frontends.onnx import operator_resolution, tensor_protos, type_protos
 from mlrt.frontends.onnx.branch_builder import emit_branches
 from mlrt.frontends.onnx.external_data import ExternalData
+from mlrt.frontends.onnx.map_ports import ML_DOMAIN, find_maps
 from mlrt.frontends.onnx.node import Node, Translator, as_sequence
 from mlrt.frontends.onnx.operator_resolution import MAX_NESTING, OperatorResolver, Opsets
 from mlrt.frontends.onnx.scope import OperandMismatch, Scope
@@ -28,7 +30,7 @@ from mlrt.frontends.onnx.topological_sort import sort_nodes
 from mlrt.frontends.onnx.type_protos import decode_name
 from mlrt.frontends.trainable import TrainableWeights
 from mlrt.ir.graph import Location, Value
-from mlrt_ops.core.dtypes import Array
+from mlrt_ops.core.dtypes import F32, I64, STRING, Array
 from mlrt_ops.core.types import RuleError, Type, UnrankedType
 from mlrt_ops.host import spill
 
@@ -127,12 +129,19 @@ class Importer:
         self.root_env = Environment(self, operator_resolution.opsets_of(model.opset_import))
         node_count = self._resolver.check_and_count(model.graph, self.root_env.opsets)
         self._visits_left = node_count * _VISITS_PER_NODE + _SPARE_VISITS
+        self.maps = find_maps(model)
         self._depth = 0
         # By the proto's id. Each entry holds its proto, so that the id is not reused.
         self._arrays: dict[int, tuple[object, Array]] = {}
 
     def locate(self, name: str) -> Location:
         return Location(self._file_name, node=decode_name(name))
+
+    def input_type(self, info: onnx.ValueInfoProto) -> Type:
+        """The type of one of the model's inputs. That of a map is a matrix."""
+        return self.maps.input_types.get(decode_name(info.name)) or type_protos.from_proto(
+            info.type
+        )
 
     def read_initializers(self, graph: onnx.GraphProto) -> dict[str, Array]:
         """Return the graph's dense and sparse initializers as arrays, by name."""
@@ -294,7 +303,7 @@ class Importer:
         if isinstance(definition, defs.OpSchema):
             return self._inline_standard_body(node, env, proto, definition, inputs, attributes)
         keywords = {
-            name: self._attribute_value(attribute, node.location)
+            name: self._attribute_value(attribute, node.location, proto.domain == ML_DOMAIN)
             for name, attribute in attributes.items()
         }
         return _call_translator(node, definition, list(inputs), keywords)
@@ -357,8 +366,15 @@ class Importer:
         results = iter(self.emit_nodes(node, env, body.node, list(filter(None, output_names))))
         return [next(results) if name else None for name in output_names]
 
-    def _attribute_value(self, attribute: BoundAttribute, location: Location) -> Any:
-        """Convert an attribute for a translator: protos become arrays, `Subgraph`s and `str`s."""
+    def _attribute_value(
+        self, attribute: BoundAttribute, location: Location, lists_as_arrays: bool
+    ) -> Any:
+        """Convert an attribute for a translator: protos become arrays, `Subgraph`s and `str`s.
+
+        `lists_as_arrays` is for the operators whose lists hold a whole model's weights.
+        """
+        if lists_as_arrays and (array := _list_as_array(attribute.proto)) is not None:
+            return array
 
         def convert(value: Any) -> Any:
             if isinstance(value, list):
@@ -370,6 +386,18 @@ class Importer:
             return value.decode() if isinstance(value, bytes) else value
 
         return convert(onnx.helper.get_attribute_value(attribute.proto))
+
+
+def _list_as_array(proto: onnx.AttributeProto) -> Array | None:
+    """The value of an attribute that lists numbers or strings. None for any other attribute."""
+    match proto.type:
+        case proto.INTS:
+            return np.array(proto.ints, I64)
+        case proto.FLOATS:
+            return np.array(proto.floats, F32)
+        case proto.STRINGS:
+            return np.fromiter(map(bytes.decode, proto.strings[:]), STRING, len(proto.strings))
+    return None
 
 
 def _hyperparameter_names(nodes: Iterable[onnx.NodeProto]) -> set[str]:

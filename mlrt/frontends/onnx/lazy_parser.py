@@ -27,6 +27,11 @@ _FLOAT_FIELDS = {
     "onnx.TensorProto.float_data": (onnx.TensorProto.FLOAT, onnx.TensorProto.COMPLEX64),
     "onnx.TensorProto.double_data": (onnx.TensorProto.DOUBLE, onnx.TensorProto.COMPLEX128),
 }
+# A message with one of these holds no tensor's bytes, and may have millions of items to walk.
+_LONG_LISTS = {
+    *(f"onnx.AttributeProto.{name}" for name in ("floats", "ints", "strings")),
+    "onnx.TensorProto.string_data",
+}
 
 
 def parse(file: BinaryIO) -> onnx.ModelProto:
@@ -52,16 +57,20 @@ def _strip_message(file: BinaryIO, length: int, descriptor: Any, depth: int) -> 
         tag = _read_varint(file)
         field = descriptor.fields_by_number.get(tag >> 3 & _FIELD_NUMBER_MASK)
         wire_type = tag & 7
+        name = getattr(field, "full_name", None)
+        if name in _LONG_LISTS:
+            file.seek(start)
+            return file.read(length)
         if wire_type == _VARINT:
             parts += [_encode_varint(tag), _encode_varint(_read_varint(file))]
         elif wire_type in _FIXED_BYTES:
             parts += [_encode_varint(tag), file.read(_FIXED_BYTES[wire_type])]
         elif wire_type != _LENGTH_DELIMITED or (size := _read_varint(file)) > end - file.tell():
             raise DecodeError
-        elif field is not None and field.full_name == _RAW_DATA:
+        elif name == _RAW_DATA:
             reference = _encode_reference(file.tell(), size)
             file.seek(size, os.SEEK_CUR)
-        elif field is not None and field.full_name in _FLOAT_FIELDS:
+        elif name in _FLOAT_FIELDS:
             float_runs.append((field, file.tell(), size))
             file.seek(size, os.SEEK_CUR)
         else:

@@ -16,8 +16,9 @@ import numpy as np
 
 from mlrt.errors import ProgramError
 from mlrt.frontends.onnx.constant_folding import WeightFolder, fold_small
+from mlrt.frontends.onnx.map_ports import MapPorts
 from mlrt.ir.builder import Builder
-from mlrt.ir.graph import Function, Location, Port, Signature, Value, output_name
+from mlrt.ir.graph import Function, Keys, Location, Port, Signature, Value, output_name
 from mlrt_ops.core import dims, types
 from mlrt_ops.core.attributes import Attributes, FunctionRef
 from mlrt_ops.core.dims import UNKNOWN, Dim, Sym
@@ -43,6 +44,7 @@ class ModuleState:
     unsigned: dict[Value, Value] = attrs.Factory(dict)  # the uint8 form of an int8,
     scaled_sums: set[Value] = attrs.Factory(set)  # and the float results of integer kernels.
     weight_folder: WeightFolder = attrs.Factory(WeightFolder)
+    maps: MapPorts = attrs.Factory(MapPorts)
 
 
 class Scope:
@@ -149,8 +151,9 @@ class Scope:
     ) -> None:
         """Give the function its signature, and add it to the module."""
         builder = self._builder
+        keys = self.module.maps.keys if exported else {}
         builder.signature = Signature(
-            name, _ports(inputs), _ports(outputs), self._location, exported
+            name, _ports(inputs, keys), _ports(outputs, keys), self._location, exported
         )
         builder.params = list(inputs.values())
         self.module.functions[name] = builder.finish(list(outputs.values()), self._location)
@@ -161,7 +164,8 @@ class Scope:
         return x
 
 
-def _ports(values: dict[str, Value]) -> tuple[Port, ...]:
+def _ports(values: dict[str, Value], keys: dict[str, Keys]) -> tuple[Port, ...]:
     return tuple(
-        Port(name, types.erase_internal_dims(value.type)) for name, value in values.items()
+        Port(name, types.erase_internal_dims(value.type), keys.get(name))
+        for name, value in values.items()
     )

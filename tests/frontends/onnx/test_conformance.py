@@ -16,7 +16,7 @@ from mlrt.frontends.onnx.registry import NEWEST_OPSET
 from tests.frontends.onnx.builders import model_of, node
 
 # The domains that mlrt does not support.
-REFUSED = {"ai.onnx.ml", "ai.onnx.preview.training"}
+REFUSED = {"ai.onnx.preview.training"}
 # Patterns for the cases where mlrt gives another result on purpose, with the reasons.
 DIFFERENT = {
     "bernoulli": "its expected output comes from one random generator",
