@@ -21,6 +21,7 @@ ALL = [
     "numpy_functions",
     "onnx_layers",
     "quantized",
+    "trees",
     "rematerialisation",
     "training",
     "prediction",

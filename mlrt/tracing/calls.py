@@ -7,7 +7,7 @@ Those classes cannot import the tracer. While a function is traced they reach th
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from mlrt.api.lists import TensorList
 from mlrt.api.program import Program, entries_of, module_of
@@ -23,7 +23,7 @@ from mlrt.tracing.scope import uncatchable_error as refuse
 from mlrt.tracing.traced_list import make_tracer, new_list
 from mlrt.tracing.tracer import Tracer, coerce, emit
 from mlrt.tracing.user_functions import invoke_inner
-from mlrt.values import pytrees
+from mlrt.values import maps, pytrees
 from mlrt_ops.core import types
 from mlrt_ops.core.kernel import Kernel
 from mlrt_ops.core.types import TENSOR, ListType, OptionalType, RuleError, Type
@@ -79,14 +79,39 @@ def call_program(
             continue
         results = linking.emit_call(module_of(program), entry.name, inputs, always_fit)
         size_names.declare(results, [port.type for port in entry.signature.results])
-        return dict(zip(entry.outputs, map(make_tracer, results), strict=True))
+        return {
+            port.name: make_tracer(value) if port.keys is None else _UntracedDicts(port.name)
+            for port, value in zip(entry.signature.results, results, strict=True)
+        }
     raise refuse("; ".join(problems))
+
+
+class _UntracedDicts:
+    """Stands for an output that is a list of dicts. Traced code can use only the other outputs.
+
+    The matrix behind it would not do: a row's key would silently be read as a column's number.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise refuse(
+            f"output {self._name!r} is a list of dicts, which traced code cannot hold",
+            "For the scores as a matrix, give mlrt.load the input of the model's ZipMap in "
+            "outputs=[...], or export the model with zipmap=False.",
+        )
+
+    __getitem__ = __iter__ = __len__ = __array__ = __dlpack__ = __dlpack_device__ = _refuse
 
 
 def _program_inputs(entry: Entry, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Value]:
     """A value for each parameter of `entry`, from arguments in any form that a call takes."""
     arguments = entry.flatten_nested(args, kwargs) or entry.in_order(args, kwargs)
-    pairs = zip(arguments, entry.signature.params, strict=True)
+    pairs = list(zip(arguments, entry.signature.params, strict=True))
+    for argument, port in pairs:
+        if port.keys is not None and maps.holds_dicts(argument):
+            raise RuleError(f"in traced code, {port.name!r} takes a {port.type}, and not dicts")
     inputs = [as_operand(argument, port.type) for argument, port in pairs]
     for index in entry.scalar_inputs:  # These also take a vector of one element.
         if types.shape_of(inputs[index].type) == (1,):

@@ -14,7 +14,7 @@ from mlrt import files
 from mlrt.errors import ProgramError
 from mlrt.frontends.input_shapes import InputShapes
 from mlrt.frontends.limits import check_tensor_size
-from mlrt.frontends.onnx import lazy_parser, pruning, type_protos
+from mlrt.frontends.onnx import lazy_parser, pruning
 from mlrt.frontends.onnx.branch_builder import emit_branches
 from mlrt.frontends.onnx.external_data import ExternalData
 from mlrt.frontends.onnx.importer import Importer
@@ -94,9 +94,9 @@ def convert(
         raise location.error("the model names no opset; it may be truncated")
     if (opset := opsets_of(model.opset_import).get("", 0)) > NEWEST_OPSET:
         raise location.error(f"its opset is {opset}; mlrt reads {OLDEST_OPSET} to {NEWEST_OPSET}")
-    state = ModuleState()
     try:
         importer = Importer(model, file_name, external, weights or TrainableWeights())
+        state = ModuleState(maps=importer.maps)
         root = Node(Scope(state, location), location, ())
         _build_main(root, importer, model, shapes or InputShapes())
     except RuleError as error:
@@ -159,7 +159,7 @@ def _declare_inputs(
         try:
             if info.name in inputs:
                 raise RuleError("it is an input twice")
-            type = type_protos.from_proto(info.type)
+            type = importer.input_type(info)
             if name in shapes.by_name:
                 type = shapes.input_type(name, type)
             else:
