@@ -16,7 +16,7 @@ import numpy as np
 
 from mlrt.calibration import probes
 from mlrt.costmodel import features
-from mlrt.costmodel.machine import COLD_BYTES
+from mlrt.costmodel.python_counts import COLD_BYTES
 from mlrt_ops.core import attributes, types
 from mlrt_ops.core.kernel import Kernel
 from mlrt_ops.kernels import KERNELS

@@ -1,7 +1,8 @@
 """Measures this machine, and returns its `Calibration`.
 
 A *probe* is a small program around one kernel. It runs as any program does, and the profiler's
-event log times it. Each time becomes a sample, together with the kernel's cost features.
+event log times it. Each time becomes a sample, together with the kernel's cost features. A probe
+that runs as a native plan is timed by `native_times` instead, and gives no samples but rates.
 """
 
 from __future__ import annotations
@@ -9,23 +10,26 @@ from __future__ import annotations
 import contextlib
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from time import monotonic
 from typing import Any
 
 import attrs
+import numpy as np
 
 from mlrt import passes
-from mlrt.api.program import Program
-from mlrt.calibration import probes
+from mlrt.api.program import Program, first_entry
+from mlrt.calibration import native_probes, native_times, probes
 from mlrt.calibration.dispatch_times import DispatchTimer
+from mlrt.calibration.native_times import PlanTimer
 from mlrt.calibration.probes import Probe, Sketch
 from mlrt.calibration.scheduler_overheads import SchedulerTimer
 from mlrt.costmodel.abstract_values import AbstractValue
 from mlrt.costmodel.calibration_file import Calibration, Overheads, Sample, cpu_name
-from mlrt.costmodel.features import IN_LARGER_PLAN, CostFeatures
+from mlrt.costmodel.features import CostFeatures
 from mlrt.costmodel.machine import Machine
 from mlrt.costmodel.prediction import Predictor
+from mlrt.costmodel.python_counts import COLD_BYTES
 from mlrt.costmodel.scenario import Scenario
 from mlrt.costmodel.step_features import PlanModel
 from mlrt.errors import Error
@@ -44,7 +48,6 @@ _MIN_ROUNDS = 2  # The kernels that are in no sweep are spread over this many ro
 _MAX_ROUNDS = 7
 _LONG_ENOUGH_NS = 600_000  # An example stops growing once it takes this long,
 _TOO_LONG_NS = 10_000_000  # and is not run if it is expected to take this long.
-_MIN_NATIVE_NS = 2_000  # In a native plan, a shorter time is mostly that of reading the clock.
 # What a probe raises when growing an example has made it invalid.
 _INVALID_PROBE = (Error, ValueError, LookupError, AttributeError, ArithmeticError)
 # Only for finding a probe's cost features, which depend on no calibration.
@@ -54,27 +57,29 @@ Progress = Callable[[str, float], object]  # Takes what is being measured, and t
 _MAX_SERIAL_FRACTION = 1.5  # Bounds the effect of a noisy time on two workers.
 
 
+def _compile(probe: Probe) -> tuple[Program, Sequence[Any]]:
+    sketch = Sketch()
+    return Program(passes.optimize(sketch.module(probe(sketch)))), sketch.inputs
+
+
 class _ProbeTimer:
     """Compiles one probe, and collects the times of its kernels on one and on two workers."""
 
     def __init__(self, probe: Probe) -> None:
-        sketch = Sketch()
-        module = passes.optimize(sketch.module(probe(sketch)))
-        self._entry, self._inputs = Program(module)._entry, sketch.inputs
+        program, self._inputs = _compile(probe)
+        self._entry = first_entry(program)
         model = PlanModel(self._entry.plan, self._entry.name)
         inputs = [AbstractValue(types.type_of(x)) for x in self._inputs]
         totals = Predictor(model, _BLANK_MACHINE, Scenario(), 1).simulate(inputs).interpreter.totals
         features_by_op = {
-            op_id: [x for x in op.features if x.reference_ns] for op_id, op in totals.items()
+            op_id: [x for x in op.features if not isinstance(x, CostFeatures) or x.reference_ns]
+            for op_id, op in totals.items()
         }
         # Leave out a fusion group that runs kernel by kernel: its time is not that of any one.
         self.features: dict[OpId, CostFeatures] = {
             op_id: candidates[0]
             for op_id, candidates in features_by_op.items()
-            if len(candidates) == 1
-            and (
-                candidates[0].form != IN_LARGER_PLAN or candidates[0].reference_ns > _MIN_NATIVE_NS
-            )
+            if len(candidates) == 1 and isinstance(candidates[0], CostFeatures)
         }
         # Nanoseconds, by cost features and number of workers.
         self.times: defaultdict[tuple[CostFeatures, int], list[float]] = defaultdict(list)
@@ -132,7 +137,8 @@ def _sample_kernel(kernel: Kernel, engines: list[Engine]) -> Iterator[Sample]:
 def _two_matmuls(sketch: Sketch) -> Any:
     """Build a probe with two independent matmuls, which run at the same time on two workers."""
     matmuls = [
-        sketch.op("np.matmul", sketch.noise(400, 400), sketch.noise(400, 400)) for _ in range(2)
+        sketch.op("np.matmul", *(sketch.noise(300, 300, dtype=np.float64) for _ in range(2)))
+        for _ in range(2)
     ]
     return sketch.op("np.concatenate", *matmuls)
 
@@ -142,6 +148,40 @@ def _crowding(pair: _ProbeTimer) -> float:
     features = max(pair.features.values(), key=lambda features: features.flops)
     one_worker, two_workers = pair.times[features, 1], pair.times[features, 2]
     return max(1, statistics.median(two_workers or one_worker) / statistics.median(one_worker))
+
+
+class _NativeSweeps:
+    """The timers of all the native probes. Where native code is off, they give samples instead."""
+
+    def __init__(self, engines: list[Engine], progress: Callable[[str], object]) -> None:
+        self._engines, self._progress = engines, progress
+        self.in_numpy: list[tuple[str, _ProbeTimer]] = []
+        self._warm: list[tuple[str, PlanTimer]] = []
+        for name, sweep in native_probes.sweeps().items():
+            for probe in sweep:
+                progress(name)
+                if (timer := PlanTimer(*_compile(probe), engines)).is_native:
+                    self._warm.append((name, timer))
+                else:
+                    self.in_numpy.append((name, _ProbeTimer(probe)))
+        traced = (PlanTimer(*case, engines) for case in native_probes.traced())
+        self._warm += [("calls", timer) for timer in traced if timer.is_native]
+        cold = (PlanTimer(*_compile(probe), engines) for probe in native_probes.memory_probes())
+        self._cold = [timer for timer in cold if timer.is_native]
+        self._ballast = np.ones(max(native_times.BALLAST_BYTES) // 8 * bool(self._cold), np.int64)
+
+    def measure(self) -> None:
+        for name, timer in self._warm:
+            self._progress(name)
+            timer.measure()
+        if self._cold:
+            self._progress("memory")
+            native_times.measure_memory(self._cold, self._engines, self._ballast)
+            for size in (COLD_BYTES // 4, COLD_BYTES):
+                self._warm[0][1].measure_cold_call(self._engines[0], self._ballast[: size // 8])
+
+    def rates(self) -> dict[str, float]:
+        return native_times.fit_rates([*(timer for _, timer in self._warm), *self._cold])
 
 
 def measure(progress: Progress, budget_s: float = BUDGET_S) -> Calibration:
@@ -158,6 +198,8 @@ def measure(progress: Progress, budget_s: float = BUDGET_S) -> Calibration:
         sweeps = [
             (name, _ProbeTimer(probe)) for name, sweep in probes.sweeps().items() for probe in sweep
         ]
+        native = _NativeSweeps(engines, lambda name: progress(name, share_spent()))
+        sweeps += native.in_numpy
         pair = _ProbeTimer(_two_matmuls)
         unsampled = [kernel for kernel in KERNELS.values() if kernel.work is not free][::-1]
         samples: list[Sample] = []
@@ -173,6 +215,7 @@ def measure(progress: Progress, budget_s: float = BUDGET_S) -> Calibration:
                 progress(name, share_spent())
                 for engine in engines:
                     timer.measure(engine, runs=1 if round_number else 2)
+            native.measure()
             round_share = share_spent() - round_start
             for _ in range(len(unsampled) // max(1, _MIN_ROUNDS - round_number)):
                 kernel = unsampled.pop()
@@ -187,5 +230,9 @@ def measure(progress: Progress, budget_s: float = BUDGET_S) -> Calibration:
         probes.forget_noise()
     samples += [sample for _, timer in sweeps for sample in timer.samples()]
     return Calibration(
-        cpu_name(), scheduler.overheads(_crowding(pair)), dispatch.results(), samples
+        cpu_name(),
+        scheduler.overheads(_crowding(pair)),
+        dispatch.results(),
+        samples,
+        native.rates(),
     )

@@ -1,7 +1,8 @@
 """The small programs that calibration times: each kernel's examples scaled up, and shape sweeps.
 
 No probe is taken from a real model. A *sweep* is a grid over the sizes that change a kernel's rate.
-A kernel joins a sweep through the `sweep` field of its definition.
+A kernel joins a sweep through the `sweep` field of its definition. These probes are for kernels
+that run in NumPy, and `native_probes` has those for native code.
 """
 
 from __future__ import annotations
@@ -27,8 +28,6 @@ from mlrt_ops.kernels import KERNELS
 _LOCATION = Location("calibration")
 _LADDER_SIZES = (1 << 12, 1 << 16, 1 << 19)  # Elements of the first operand, on each rung.
 _NOISE_ELEMENTS = 1 << 23  # The size of the largest operand.
-_MOST_LAYERS = 8  # More would only make a probe slower to compile.
-_F32_BYTES = 4
 
 
 @functools.cache
@@ -54,6 +53,7 @@ class Sketch:
     def __init__(self) -> None:
         self._builder = Builder(Signature(ENTRY, (), (), _LOCATION, exported=True), {})
         self.inputs: list[Array] = []
+        self._other_results: list[Value] = []
 
     def input(self, array: Array) -> Value:
         """Add a parameter to the function, to be called with `array`."""
@@ -71,7 +71,12 @@ class Sketch:
     def op(self, name: str, *operands: Value, **attributes: Any) -> Value:
         return self._builder.emit(name, operands, attributes, _LOCATION)[0]
 
-    def module(self, *results: Value) -> Module:
+    def also_return(self, values: Sequence[Value]) -> None:
+        self._other_results += values
+
+    def module(self, result: Value) -> Module:
+        results = (result, *self._other_results)
+
         def ports(values: Sequence[Value], prefix: str) -> tuple[Port, ...]:
             return tuple(
                 Port(f"{prefix}{i}", types.erase_internal_dims(v.type))
@@ -151,22 +156,8 @@ def scaled_examples(kernel: Kernel) -> Iterator[list[list[Probe]]]:
             ]
 
 
-def _kernels_in(sweep: Sweep) -> list[Kernel]:
+def kernels_in(sweep: Sweep) -> list[Kernel]:
     return [kernel for kernel in KERNELS.values() if kernel.sweep is sweep]
-
-
-def _dense_layers(
-    kernel: Kernel, rows: int, depth: int, width: int, weight_bytes: int, sketch: Sketch
-) -> Value:
-    """Build dense layers with about `weight_bytes` of weights, for realistic cache misses."""
-    x = sketch.noise(rows, depth)
-    for layer in range(min(_MOST_LAYERS, max(1, weight_bytes // (2 * _F32_BYTES * depth * width)))):
-        for shape in ((depth, width), (width, depth)):
-            matrix = noise(*shape, skip=layer * 2 * depth * width + (shape[0] != depth) * 64)
-            x = sketch.op(kernel.name, x, sketch.constant(matrix * np.float32(2 / shape[0])))
-            x = sketch.op("np.add", x, sketch.constant(noise(shape[1])))
-            x = sketch.op("nn.gelu" if shape[0] == depth else "nn.softmax", x)
-    return x
 
 
 def _batched_matmul(
@@ -174,84 +165,6 @@ def _batched_matmul(
 ) -> Value:
     a, b = (sketch.noise(batch, *shape, dtype=dtype) for shape in ((rows, depth), (depth, width)))
     return sketch.op(kernel.name, a, b)
-
-
-def _conv_layer(
-    kernel: Kernel,
-    channels: tuple[int, int],
-    size: Sequence[int],
-    window: tuple[int, int],
-    groups: int,
-    sketch: Sketch,
-) -> Value:
-    """Build a convolution with the ops that follow it in a model, which share its loop nest.
-
-    `channels` is (input, output), and `window` is (taps, stride) along every axis.
-    """
-    (in_channels, out_channels), (taps, stride), rank = channels, window, len(size)
-    is_integer = kernel.sweep is Sweep.INTEGER_CONV
-    dtype = np.int8 if is_integer else F32
-    x = sketch.noise(1, in_channels, *size, dtype=dtype)
-    filters = noise(out_channels, in_channels // groups, *[taps] * rank, dtype=dtype)
-    zero_points = [np.int8(3), np.int8(0)] if is_integer else []
-    constants = map(sketch.constant, [filters, *zero_points])
-    geometry = {"pads": [taps // 2] * 2 * rank, "strides": [stride] * rank}
-    y = sketch.op(kernel.name, x, *constants, groups=groups, **geometry)
-    bias = sketch.constant(noise(out_channels, *[1] * rank, dtype=np.int32 if is_integer else F32))
-    y = sketch.op("nn.relu", sketch.op("np.add", y, bias))
-    if is_integer:
-        scale = map(sketch.constant, (np.int32(3 << 29), np.int32(40)))
-        y = sketch.op("nn.multiply_fixed", y, *scale, rounding="twice")
-        return sketch.op("np.astype", y, dtype=np.dtype(np.int8))
-    pool = "nn.max_pool" if taps > 1 else "nn.average_pool"
-    return sketch.op(pool, y, window=[2] * rank, strides=[2] * rank, padding="same_upper")
-
-
-# (input channels, output channels, side)
-_IMAGES = (
-    *((2, 10, 24), (4, 20, 80), (12, 12, 12), (24, 24, 44), (96, 96, 6), (80, 80, 24)),
-    *((280, 280, 10), (10, 10, 150), (20, 2, 100)),
-)
-# (input channels, output channels, length, taps, stride)
-_SIGNALS = (
-    *((1, 1, 9000, 100, 2), (1, 40, 9000, 200, 50), (1, 200, 500, 200, 100)),
-    *((100, 100, 6, 3, 1), (100, 100, 300, 5, 1), (20, 20, 5000, 7, 1)),
-)
-
-
-def _conv_sweep() -> Iterator[Probe]:
-    for kernel in (*_kernels_in(Sweep.CONV), *_kernels_in(Sweep.INTEGER_CONV)):
-        for inputs, outputs, side in _IMAGES:
-            conv = functools.partial(_conv_layer, kernel, (inputs, outputs), (side, side))
-            yield from (functools.partial(conv, window, 1) for window in ((1, 1), (3, 1)))
-            if inputs == outputs:  # Depthwise.
-                yield from (functools.partial(conv, (3, stride), inputs) for stride in (1, 2))
-            if inputs * outputs < 200:  # Wide windows are quick enough only with few channels.
-                yield from (functools.partial(conv, window, 1) for window in ((5, 2), (7, 1)))
-    for kernel in _kernels_in(Sweep.CONV):
-        for inputs, outputs, length, taps, stride in _SIGNALS:
-            yield functools.partial(
-                _conv_layer, kernel, (inputs, outputs), (length,), (taps, stride), 1
-            )
-
-
-def _integer_matmul(kernel: Kernel, rows: int, depth: int, width: int, sketch: Sketch) -> Value:
-    x, weights = sketch.noise(rows, depth, dtype="u1"), noise(depth, width, dtype="i1")
-    constants = map(sketch.constant, (weights, np.uint8(3), np.int8(0)))
-    return sketch.op(kernel.name, x, *constants)
-
-
-def _fused_chain(
-    names: Sequence[str], rows: int, columns: int, sketch: Sketch, *, broadcasts: bool
-) -> Value:
-    """Build a chain of the kernels `names`. With `broadcasts`, their second operand is a column."""
-    x, other = (
-        sketch.noise(rows, columns),
-        sketch.noise(*((rows, 1) if broadcasts else (rows, columns))),
-    )
-    for name in names:
-        x = sketch.op(name, x, *[other] * (KERNELS[name].arity[0] - 1))
-    return x
 
 
 def _outer_sum(side: int, sketch: Sketch) -> Value:
@@ -282,45 +195,20 @@ def _pool(kernel: Kernel, channels: int, side: int, sketch: Sketch) -> Value:
     )
 
 
-_CHAINS = (
-    ("np.add",),
-    ("np.tanh",),
-    ("nn.relu",),
-    ("np.multiply", "np.add", "np.maximum"),
-    ("np.multiply", "np.add", "np.subtract") * 4,
-    ("np.add", "nn.gelu"),
-    ("np.multiply", "np.tanh", "np.add", "nn.sigmoid"),
-    ("np.add", "nn.softmax"),
-)
-
-
 def _grid(build: Callable[..., Value], *arguments: Iterable[Any]) -> list[Probe]:
     """Return a probe for each combination of `build`'s arguments."""
     return [functools.partial(build, *values) for values in itertools.product(*arguments)]
 
 
 def _matmul_sweep() -> Iterator[Probe]:
-    few_bytes, many_bytes = 1 << 19, 24 << 20  # Weights that fit in a cache, and ones that do not.
-    layer_sizes = ((20, 28), (48, 96), (192, 320), (512, 1024))
     # (batch, rows, depth, width)
     shapes = [(1, n, n, n) for n in (24, 96, 200, 400)]
     shapes += [(10, 20, 40, 20), (10, 100, 40, 100), (10, 100, 100, 40), (1, 1, 600, 600)]
     shapes += [(3, 700, 12, 700), (3, 700, 700, 12), (200, 6, 6, 6), (1, 3000, 20, 20)]
-    for kernel in _kernels_in(Sweep.MATMUL):
-        for rows, (depth, width) in itertools.product((1, 4, 12, 36, 108, 324), layer_sizes):
-            yield functools.partial(_dense_layers, kernel, rows, depth, width, few_bytes)
-            if depth == 512 and rows < 200:
-                yield functools.partial(_dense_layers, kernel, rows, depth, width, many_bytes)
+    shapes += [(1, 1, 48, 96), (1, 4, 20, 28), (1, 12, 48, 96), (1, 4, 192, 320)]
+    for kernel in kernels_in(Sweep.MATMUL):
         for shape, dtype in itertools.product(shapes, (F32, np.float64)):
             yield functools.partial(_batched_matmul, kernel, *shape, dtype)
-
-
-def _fused_loop_sweep() -> Iterator[Probe]:
-    sizes = ((24, 200), (100, 500), (1500, 24), (500, 700), (2000, 1100))
-    for names, (rows, columns) in itertools.product(_CHAINS, sizes):
-        yield functools.partial(_fused_chain, names, rows, columns, broadcasts=False)
-        if len(names) >= 3:
-            yield functools.partial(_fused_chain, names, rows, columns, broadcasts=True)
 
 
 def sweeps() -> dict[str, Sequence[Probe]]:
@@ -332,14 +220,9 @@ def sweeps() -> dict[str, Sequence[Probe]]:
     return {
         "memory": [functools.partial(_outer_sum, 2900)],
         "matrix products": list(_matmul_sweep()),
-        "integer products": _grid(
-            _integer_matmul, _kernels_in(Sweep.INTEGER_MATMUL), (1, 10, 100), (320,), (640,)
-        ),
-        "convolutions": list(_conv_sweep()),
-        "fused loops": list(_fused_loop_sweep()),
-        "copies": [*relayouts, *_grid(_gather, _kernels_in(Sweep.GATHER), (20, 900), (16, 500))],
+        "copies": [*relayouts, *_grid(_gather, kernels_in(Sweep.GATHER), (20, 900), (16, 500))],
         "reductions": [
-            *_grid(_reduce, _kernels_in(Sweep.REDUCTION), (30, 900), (12, 300), (0, 1)),
-            *_grid(_pool, _kernels_in(Sweep.POOL), (12,), (16, 90)),
+            *_grid(_reduce, kernels_in(Sweep.REDUCTION), (30, 900), (12, 300), (0, 1)),
+            *_grid(_pool, kernels_in(Sweep.POOL), (12,), (16, 90)),
         ],
     }

@@ -20,12 +20,13 @@ from mlrt.costmodel.abstract_regions import run_native_region
 from mlrt.costmodel.abstract_values import AbstractValue, Buffer
 from mlrt.costmodel.accounting import Accounts
 from mlrt.costmodel.machine import Machine
+from mlrt.costmodel.masked_regions import UnknownMasks, find_skipping
 from mlrt.costmodel.open_results import dimension_names, is_open
 from mlrt.costmodel.placements import Backend, PlacedOp, Placement
-from mlrt.costmodel.scenario import ResultHint, Scenario
+from mlrt.costmodel.scenario import Assumption, ResultHint, Scenario
 from mlrt.costmodel.scope import Scope
 from mlrt.costmodel.simulator import Busy, Frame, Future, Simulation
-from mlrt.costmodel.step_features import KernelModel, PlanModel
+from mlrt.costmodel.step_features import KernelModel, PlanModel, RegionModel
 from mlrt.errors import InputError
 from mlrt.eventlog.recording import FunctionEntered
 from mlrt.ir import control
@@ -43,6 +44,7 @@ from mlrt.plan.execution_plan import (
     RegionStep,
     Step,
 )
+from mlrt.plan.native_region import NativeRegion
 from mlrt.plan.profitability import LARGE_SCATTER, LONG_UPDATE, TOO_SMALL
 from mlrt_ops.core import types
 from mlrt_ops.core.attributes import FunctionRef
@@ -197,9 +199,24 @@ class AbstractInterpreter(Accounts, abc.ABC):
         if region.lone_loop and model.lowered.commands.has_conditional_loop:
             repeats = self.expected_trips(region.lone_loop, scope)
         self.announced_ns += model.features.ns * repeats
-        outputs = yield from run_native_region(self, region, model, inputs, scope, repeats)
+        skipping = find_skipping(self.model, region, model, inputs)
+        if isinstance(skipping, UnknownMasks):
+            self._assume_nothing_masked(region, model, skipping)
+            skipping = None
+        outputs = yield from run_native_region(
+            self, region, model, inputs, scope, repeats, skipping
+        )
         self.steps_left -= len(model.lowered.origins)
         return outputs
+
+    def _assume_nothing_masked(
+        self, region: NativeRegion, model: RegionModel, masks: UnknownMasks
+    ) -> None:
+        signature = self.model.plan.module.functions[region.function_name].signature
+        names = " and ".join(signature.params[position].name for position in masks.positions)
+        what = f"computes every position, but would skip those that {names} masks"
+        assumption = Assumption(str(region.location), f"@{signature.name}", what, "input")
+        self.assumptions[model.lowered.origins[0][0], "mask"] = assumption
 
     def _kernel_run(self, run: KernelRun, scope: Scope) -> Frame:
         """Model all the run's kernels, announce their total work, and then spend their time."""
@@ -214,7 +231,7 @@ class AbstractInterpreter(Accounts, abc.ABC):
         self.announced_ns += announced_ns
         yield announced_ns
         for step, op, model in zip(run.kernels, ops, models, strict=True):
-            placed, busy = self._place_kernel(step, model, scope), self.price(op, model.features)
+            placed, busy = self._place_kernel(step, model, scope), self._price_kernel(step, model)
             start = yield from self.compute(placed, busy, scope.function, model.features)
             self._assign_memory(step, model, scope)
             self.log(op, start, scope.values[step.group.result])
@@ -222,11 +239,21 @@ class AbstractInterpreter(Accounts, abc.ABC):
                 [v for instruction in step.group.instructions for v in instruction.released]
             )
 
+    def _price_kernel(self, step: KernelStep, model: KernelModel) -> Busy:
+        op = step.group.first_op
+        if step.region is None or model.native is None:
+            return self.price(op, model.features)
+        launching, outside = self.launch(op, step.region, model.native)
+        busy = self.price(op, model.features, outside)
+        return busy if op.fixed_cost else attrs.evolve(busy, fixed_ns=launching.ns)
+
     def model_kernel(self, step: KernelStep, scope: Scope) -> KernelModel:
         """Write the step's abstract result to `scope`, and return the step's model."""
         inputs = [scope.read(value) for value in step.group.inputs]
         guess = functools.partial(self.guess, scope=scope)
-        result, model = self.model.model_kernel(step, scope.body, inputs, guess)
+        result, model = self.model.model_kernel(
+            step, scope.body, inputs, guess, self.simulation.workers
+        )
         scope.write([step.group.result], [result])
         return model
 

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-import attrs
 import numpy as np
 
 from mlrt.costmodel.abstract_values import AbstractValue, Buffer
 from mlrt.costmodel.accounting import Accounts
+from mlrt.costmodel.features import CostFeatures
+from mlrt.costmodel.masked_regions import Skipping
 from mlrt.costmodel.placements import Backend, Placement
 from mlrt.costmodel.scope import Scope
 from mlrt.costmodel.simulator import Busy, Frame
-from mlrt.costmodel.step_features import RegionModel
+from mlrt.costmodel.step_features import Features, RegionModel, type_of_view
 from mlrt.eventlog.recording import FunctionEntered
+from mlrt.ir.graph import Op
 from mlrt.plan.borrowed_outputs import Borrowed
 from mlrt.plan.native_region import NativeRegion
 from mlrt_ops.core.symbolic import actual
 from mlrt_ops.core.types import TensorType
+from mlrt_ops.kernels.elementwise import ADD
 from mlrt_ops.lowering.views import View
 
 _BYTE = np.dtype(np.uint8)
@@ -30,6 +33,7 @@ def run_native_region(
     inputs: Sequence[AbstractValue],
     scope: Scope,
     repeats: int,
+    skipping: Skipping | None = None,
 ) -> Frame:
     """Simulate a region that has accepted `inputs`, and return its outputs.
 
@@ -43,16 +47,24 @@ def run_native_region(
         simulation.log(FunctionEntered(function))
         accounts.by_function[function]["runs"] += round(actual(runs) * scale)
     yield model.features.ns * repeats  # Announces the work to the scheduler.
-    yield Busy(accounts.overheads.direct_call)  # A native plan takes about as long to set up.
+    plans = skipping.groups if skipping else [model]
     # The temporaries stay alive until this frame returns, and the outputs for longer.
-    temporaries = AbstractValue(TensorType(_BYTE, (model.temporary_bytes,)), memory=Buffer())
+    temporary_bytes = max(plan.temporary_bytes for plan in plans)
+    temporaries = AbstractValue(TensorType(_BYTE, (temporary_bytes,)), memory=Buffer())
     accounts.log_allocation(temporaries)
     outputs = [
         _abstract_output(accounts, output, inputs, repeats if value in region.extended_lists else 1)
         for value, output in zip(region.outputs, model.lowered.outputs, strict=True)
     ]
-    if repeats:
-        yield from _run_kernels(accounts, region, model, scope, scale)
+    if skipping:
+        price = accounts.machine.price(CostFeatures(ADD.name))
+        yield Busy(skipping.numpy_calls * (price.warm_ns + price.cold_ns) / 2)
+    for plan in plans:
+        launching, outside = accounts.launch(region, skipping.body if skipping else region, plan)
+        yield launching
+        if repeats:
+            originals = skipping.originals if skipping else {}
+            yield from _run_kernels(accounts, region, plan, scope, scale, outside, originals)
     return outputs
 
 
@@ -63,7 +75,7 @@ def _abstract_output(
     if isinstance(output, View):
         if repeats != 1:
             output = View.new(output.dtype, (output.shape[0] * repeats, *output.shape[1:]))
-        value = AbstractValue(_type_of(output), memory=Buffer())
+        value = AbstractValue(type_of_view(output), memory=Buffer())
         accounts.log_allocation(value)
         return value
     position, view, _ = output
@@ -74,30 +86,32 @@ def _abstract_output(
         return AbstractValue.of(actual(view.value))
     is_variable = position >= len(inputs)
     memory = None if is_variable else [inputs[position].memory]
-    return AbstractValue(_type_of(view), memory=memory)
-
-
-def _type_of(view: View) -> TensorType:
-    return TensorType(view.dtype, tuple(map(actual, view.shape)))
+    return AbstractValue(type_of_view(view), memory=memory)
 
 
 def _run_kernels(
-    accounts: Accounts, region: NativeRegion, model: RegionModel, scope: Scope, scale: float
+    accounts: Accounts,
+    region: NativeRegion,
+    model: RegionModel,
+    scope: Scope,
+    scale: float,
+    outside: int,
+    originals: Mapping[Op, Op],
 ) -> Frame:
     """Spend the time of each of the region's kernels, and record where it ran for `explain`."""
-    stream, plan_features = accounts.simulation.stream, model.features
+    stream = accounts.simulation.stream
     outer_scale, function = stream.scale, scope.plan.source.name
     callbacks = model.lowered.commands.host_callbacks
     callback_reasons = {callback.origin: callback.reason for callback in callbacks}
     position = -1 if region.first_op is None else scope.source_position(region.first_op)
-    for origin, (op, runs) in enumerate(model.lowered.origins):
-        op_id = accounts.op_ids[op]
-        if op_id.kind != "computes":
+    for origin, (lowered_op, runs) in enumerate(model.lowered.origins):
+        op = originals.get(lowered_op, lowered_op)
+        if (op_id := accounts.op_ids.get(op)) is None or op_id.kind != "computes":
             continue
-        features = [plan_features.by_origin[origin]] if origin in plan_features.by_origin else []
-        busy = accounts.price(op, features)
-        if origin in plan_features.serial_origins:
-            busy = attrs.evolve(busy, serial=1)
+        features: list[Features] = list(model.callbacks.get(origin, ()))
+        if origin in model.kernels:
+            features.append(model.kernels[origin])
+        busy = accounts.price(op, features, outside)
         if origin in callback_reasons:
             placement = Placement(function, Backend.NUMPY, callback_reasons[origin])
         else:

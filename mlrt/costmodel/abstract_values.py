@@ -1,7 +1,8 @@
 """Abstract values: what the cost model knows of a value in a call that it only simulates.
 
 An abstract value has a type with fixed sizes. Its elements are known only where they are cheap to
-compute and may decide control flow, as shapes, counters and flags do.
+compute and may decide control flow, as shapes, counters and flags do, or the positions that are
+skipped, as ids and masks do.
 """
 
 from __future__ import annotations
@@ -16,16 +17,18 @@ import numpy as np
 from mlrt.ir.graph import Op
 from mlrt_ops.core import constant_folding, dims, dtypes, types
 from mlrt_ops.core.fusion import Member
-from mlrt_ops.core.kernel import Kernel
+from mlrt_ops.core.kernel import Kernel, KernelKind
 from mlrt_ops.core.types import ListType, OptionalType, TensorList, TensorType, Type
 from mlrt_ops.kernels.layout import TRANSPOSE
 
 UNKNOWN: Any = object()  # The `data` of a value whose elements are not known.
 # Limits on constant folding, which keep a prediction from allocating much memory.
 _MAX_FOLDED_ELEMENTS = types.MAX_KNOWN_VALUES
+MAX_MASK_ELEMENTS = 1 << 16
 MAX_LIST_ITEMS = 1 << 20  # That a loop which is not followed trip by trip adds to a list.
 _MAX_FOLDED_LIST_BYTES = 1 << 26
 _MAX_FOLDED_SIZE_OPERAND = 4096
+_LIGHT_KINDS = (KernelKind.ELEMENTWISE, KernelKind.VIEW, KernelKind.COPY, KernelKind.CREATION)
 
 
 class Buffer:
@@ -167,12 +170,23 @@ def evaluate(member: Member, operands: Sequence[AbstractValue], result_type: Typ
     return UNKNOWN if folded is None else folded.value
 
 
+def may_be_mask(value: AbstractValue) -> bool:
+    """Whether `value` is known, and is ids or flags from which a mask could be computed."""
+    data = value.data
+    return (
+        isinstance(data, np.ndarray) and data.dtype.kind in "biu" and data.size <= MAX_MASK_ELEMENTS
+    )
+
+
 def _is_worth_folding(kernel: Kernel, operands: Sequence[AbstractValue], result_type: Type) -> bool:
     """Whether the kernel can be run on these operands in little time and memory."""
     if not (types.is_tensor(result_type) and all(types.is_tensor(x.type) for x in operands)):
         # Kernels on lists and optionals run on placeholders, which tracks lengths and shapes.
         lists = (x.data for x in operands if isinstance(x.data, TensorList))
         return kernel.aliases or sum(map(list_bytes, lists)) < _MAX_FOLDED_LIST_BYTES
+    is_light = kernel.kind in _LIGHT_KINDS and is_fixed(result_type)
+    if is_light and size_of(result_type) <= MAX_MASK_ELEMENTS and all(map(may_be_mask, operands)):
+        return True
     if any(x.data is UNKNOWN or x.data.size > _MAX_FOLDED_ELEMENTS for x in operands):
         return False
     if is_fixed(result_type):

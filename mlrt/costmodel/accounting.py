@@ -8,15 +8,18 @@ from collections.abc import Mapping, Sequence
 
 import attrs
 
+from mlrt.costmodel import python_counts
 from mlrt.costmodel.abstract_values import AbstractValue, Buffer
 from mlrt.costmodel.features import CostFeatures
 from mlrt.costmodel.machine import Machine
 from mlrt.costmodel.placements import PlacedOp, Placements
 from mlrt.costmodel.scenario import Assumption, Scenario
 from mlrt.costmodel.simulator import Busy, Chain, Frame, Outside, Simulation
+from mlrt.costmodel.step_features import Features, RegionModel
 from mlrt.formatting import duration
 from mlrt.ir.graph import Op
 from mlrt.ir.op_ids import OpId
+from mlrt.plan.native_region import NativeRegion
 
 _VARIES = " (the first time; later ones differ)"
 _PYTHON_BYTES_PER_NS = 20  # Python's own work fills the caches too.
@@ -33,7 +36,7 @@ class OpTotals:
     taken_ns: float = 0  # In this simulation.
     flops: float = 0
     bytes: float = 0
-    features: Sequence[CostFeatures] = ()  # Of its last run.
+    features: Sequence[Features] = ()  # Of its last run.
 
 
 class Accounts:
@@ -62,7 +65,7 @@ class Accounts:
         self.assumptions: dict[tuple[Op, str], Assumption] = {}
         self.placements = Placements()
         self.traffic, self.has_guessed = 0, False
-        self._traffic_at_last_run: defaultdict[str, int] = defaultdict(lambda: -previous_traffic)
+        self._traffic_at_last_run: defaultdict[object, int] = defaultdict(lambda: -previous_traffic)
 
     def assume(self, op: Op, what: str, option: str = "", guess: bool = True) -> None:
         """Tell the user that `op` was assumed to do `what`, which `option` overrides."""
@@ -79,14 +82,35 @@ class Accounts:
         time = duration(self.scenario.time(op_id, ns))
         self.assume(op, f"{verb} {time}, {source}", "time", guess=False)
 
-    def price(self, op: Op, features: Sequence[CostFeatures]) -> Busy:
-        """Return how long `op` keeps a thread busy, given how long ago its kernels last ran."""
+    def traffic_since(self, key: object) -> int:
+        """Return the bytes that have been touched since `key` last ran."""
+        return self.traffic - self._traffic_at_last_run[key]
+
+    def launch(self, key: object, region: NativeRegion, model: RegionModel) -> tuple[Busy, int]:
+        """Return the Python time of running a native plan, and the bytes touched since it last ran.
+
+        `key` is the same for the runs that read the same constants.
+        """
+        plan, rates, outside = model.features, self.machine.rates, self.traffic_since(key)
+        cold = python_counts.coldness(self.traffic_since(NativeRegion) + plan.footprint)
+        counts = python_counts.of_region(region, model, cold)
+        counts["parallel.wake"] = plan.wakes_helpers
+        self.traffic += plan.footprint
+        self._traffic_at_last_run[key] = self._traffic_at_last_run[NativeRegion] = self.traffic
+        return Busy(rates.total(counts)), outside
+
+    def price(self, op: Op, features: Sequence[Features], outside: int = 0) -> Busy:
+        """Return how long `op` keeps a thread busy, given how long ago its kernels last ran.
+
+        `outside` is from `launch`, for a kernel in a native plan.
+        """
         fixed_ns = compute_ns = serial_ns = 0.0
         for kernel in features:
-            price = self.machine.price(kernel)
-            fixed_ns += price.fixed_ns(self.traffic - self._traffic_at_last_run[kernel.kernel])
-            self.traffic += kernel.bytes + round(price.warm_ns * _PYTHON_BYTES_PER_NS)
-            self._traffic_at_last_run[kernel.kernel] = self.traffic
+            price = self.machine.price(kernel, outside)
+            if isinstance(kernel, CostFeatures):
+                fixed_ns += price.fixed_ns(self.traffic_since(kernel.kernel))
+                self.traffic += kernel.bytes + round(price.warm_ns * _PYTHON_BYTES_PER_NS)
+                self._traffic_at_last_run[kernel.kernel] = self.traffic
             compute_ns += price.compute_ns
             serial_ns += price.compute_ns * price.serial
         busy = Busy(fixed_ns, compute_ns, serial_ns / compute_ns if compute_ns else 1)
@@ -96,7 +120,7 @@ class Accounts:
         return busy.lasting(op.cost, stated=True)
 
     def compute(
-        self, placed: PlacedOp, busy: Busy, function: str, features: Sequence[CostFeatures] = ()
+        self, placed: PlacedOp, busy: Busy, function: str, features: Sequence[Features] = ()
     ) -> Frame:
         """Keep the thread busy with one op, and return when that began."""
         op_id, simulation = placed.op_id, self.simulation

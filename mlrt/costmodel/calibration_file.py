@@ -1,11 +1,12 @@
 """The saved form of a calibration: what `mlrt calibrate` measured, and where the file is kept.
 
 The field names of these classes, and of `CostFeatures`, are the keys of that JSON file. Renaming
-one makes every saved calibration unreadable.
+one makes every saved calibration unreadable. Version 1 had no `rates`, and samples of native code.
 """
 
 from __future__ import annotations
 
+import contextlib
 import platform
 import tempfile
 from pathlib import Path
@@ -14,16 +15,19 @@ from typing import Any
 import attrs
 
 from mlrt import json_files
-from mlrt.costmodel.features import NATIVE, CostFeatures
+from mlrt.costmodel.features import CostFeatures
+from mlrt.costmodel.native_rates import DISTANCE_BITS, NativeRates
+from mlrt.errors import InputError
 from mlrt_ops.core.kernel import Kernel
+from mlrt_ops.cpu.microkernels import vector_unit
 from mlrt_ops.host import cache_dir
 from mlrt_ops.kernels.conv import CONV
 from mlrt_ops.kernels.elementwise import ADD
 from mlrt_ops.kernels.matmul import MATMUL
 
-VERSION = 1
+VERSION = 2
 BUILT_IN = Path(__file__).with_name("reference.json")  # For machines that are not calibrated.
-_FLOAT32_VARIANTS = ("f32", "matrix")  # `CostFeatures.dtype` in NumPy, and in the native GEMM.
+_FLOAT32_VARIANTS = ("f32", "matrix")  # `CostFeatures.dtype` in NumPy, and natively in version 1.
 
 
 @attrs.frozen
@@ -61,13 +65,19 @@ class Calibration:
     # Each kernel's nanoseconds on tiny operands, with warm caches and with cold ones. A key is a
     # kernel's name, alone or followed by a space and a `CostFeatures.form`.
     dispatch: dict[str, tuple[float, float]]
-    samples: list[Sample]
+    samples: list[Sample]  # Of kernels that run in NumPy.
+    # The nanoseconds for each event in and around native code: see `native_rates`.
+    rates: dict[str, float] = attrs.Factory(dict)
 
     def save(self, path: Path) -> None:
         json_files.write_text(path, json_files.encode("calibration", VERSION, self) + "\n")
 
     @staticmethod
     def load(path: Path) -> Calibration:
+        """Read a file of any version. Raises InputError if it is not valid."""
+        with contextlib.suppress(InputError):
+            old = json_files.read(path, "calibration", 1, _CalibrationVersion1)
+            return Calibration(old.cpu, old.overheads, old.dispatch, old.samples)
         return json_files.read(path, "calibration", VERSION, Calibration)
 
     def summary(self) -> dict[str, Any]:
@@ -85,24 +95,35 @@ class Calibration:
             "samples": len(self.samples),
             "times_s": {name: ns / 1e9 for name, ns in times_ns.items()},
             "bytes_per_s": self._memory_bandwidth(),
-            "flops_per_s": {kernel.name: self._peak_flops(kernel) for kernel in (MATMUL, CONV)},
+            "flops_per_s": {kernel.name: self.peak_flops(kernel) for kernel in (MATMUL, CONV)},
         }
 
     def _memory_bandwidth(self) -> float:
-        """Return the bytes a second of the largest native loops, which overflow the caches."""
-        loops = [sample for sample in self.samples if sample.load.kernel == NATIVE]
-        most_bytes = max((sample.load.bytes for sample in loops), default=0)
-        largest = (sample for sample in loops if sample.load.bytes == most_bytes)
-        return max((most_bytes / sample.ns * 1e9 for sample in largest), default=0)
+        """Return the bytes a second at which one core reads weights that are in no cache."""
+        if self.rates:
+            rates = NativeRates(self.rates)
+            return 1e9 / (rates[f"read.{DISTANCE_BITS[-1]}"] * rates["gemm.transfers"])
+        largest = max(self.samples, key=lambda sample: sample.load.bytes, default=None)
+        return largest.load.bytes / largest.ns * 1e9 if largest else 0
 
-    def _peak_flops(self, kernel: Kernel) -> float:
-        """Return the most float32 flops a second that any sample of `kernel` reached."""
+    def peak_flops(self, kernel: Kernel) -> float:
+        """Return the float32 flops a second that `kernel` reaches on one core, at best."""
+        if self.rates:  # One microkernel serves both kinds of product.
+            return 2e9 * vector_unit().lanes / NativeRates(self.rates)["gemm.multiply_add"]
         rates = (
             sample.load.flops / sample.ns * 1e9
             for sample in self.samples
             if sample.load.kernel == kernel.name and sample.load.dtype in _FLOAT32_VARIANTS
         )
         return max(rates, default=0)
+
+
+@attrs.frozen
+class _CalibrationVersion1:
+    cpu: str
+    overheads: Overheads
+    dispatch: dict[str, tuple[float, float]]
+    samples: list[Sample]
 
 
 def cpu_name() -> str:

@@ -134,8 +134,8 @@ def _masks_section(masks: Sequence[dict[str, Any]]) -> list[str]:
         outcome = f"computes every position: {mask['reason']}."
         if mask["skips"]:
             outcome = (
-                f"skips the positions that are masked by {' and '.join(mask['inputs'])}. The times "
-                "above are for a call with none."
+                f"skips the positions that are masked by {' and '.join(mask['inputs'])}. Unless "
+                "their values were given, the times above are for a call with none."
             )
         lines += formatting.paragraph(f"@{mask['function']} {outcome}", "  ")
     return formatting.section("Masks", lines, 0) if lines else []

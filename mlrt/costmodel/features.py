@@ -21,13 +21,8 @@ from mlrt_ops.core.types import TensorType, Type
 from mlrt_ops.core.work import Work, free, traffic
 
 # What a calibration times as if it were a kernel.
-NATIVE = "native"  # Any native microkernel but a GEMM, whichever kernels it computes.
 BROADCAST = "broadcast"  # NumPy's extra dispatch time for operands of different shapes.
 RELAYOUT = "relayout"  # Copying a strided view into contiguous memory.
-
-# The values of `CostFeatures.form` for native code.
-SINGLE_KERNEL = "lone"  # The kernel is a whole native plan, which is launched from Python.
-IN_LARGER_PLAN = "taped"  # The kernel is one of several in a native plan, and has no dispatch time.
 
 _IN_PLACE_BYTES_PER_FLOP = 16  # The most that an in-place update is assumed to move.
 _MAX_SMALL_CONSTANT = 64  # Elements. A larger constant matrix counts as weights.
@@ -35,10 +30,10 @@ _MAX_SMALL_CONSTANT = 64  # Elements. A larger constant matrix counts as weights
 
 @attrs.frozen
 class CostFeatures:
-    """The description of one call of a kernel or a fused loop, from which it is priced."""
+    """The description of one call of a kernel in NumPy, from which it is priced."""
 
-    kernel: str  # The kernel's name, or `NATIVE` or `RELAYOUT`.
-    dtype: str = ""  # The operands' dtype. For native code, the variant of the microkernel.
+    kernel: str  # The kernel's name, or `RELAYOUT`.
+    dtype: str = ""  # The operands' dtype.
     flops: int = 0
     bytes: int = 0  # Read and written.
     reference_ns: float = 0  # The time that the kernel's own work rule estimates.
@@ -93,6 +88,22 @@ def relayout(view: TensorType, contiguous_run: int) -> CostFeatures:
     """Return the features of copying a view whose elements are adjacent in runs of that length."""
     features = _from_work(RELAYOUT, Work(0, traffic(view, view)), [view], view)
     return attrs.evolve(features, row=contiguous_run, depth=contiguous_run)
+
+
+def of_callback(
+    name: str, work: Work, operands: Sequence[TensorType], result: TensorType, ns: float
+) -> list[CostFeatures]:
+    """Return the features of a kernel that a native plan calls back, and of storing its result."""
+    run = dims.static_size(result.shape) or 1
+    call = attrs.evolve(_from_work(name, work, operands, result), reference_ns=ns)
+    return [call, relayout(result, run)]
+
+
+def appended(features: CostFeatures, share: float) -> CostFeatures:
+    """Return the features of a concatenation in place, which writes only `share` of its result."""
+    return attrs.evolve(
+        features, bytes=round(features.bytes * share), reference_ns=features.reference_ns * share
+    )
 
 
 def without_copy(features: CostFeatures) -> CostFeatures:

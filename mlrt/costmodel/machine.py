@@ -1,8 +1,9 @@
 """Predicts how long a kernel call takes on a machine, from that machine's calibration.
 
-A call takes a fixed dispatch time, plus a compute time. The compute time is the estimate of the
-kernel's work rule, scaled by how far off that rule was for the most similar measured samples. So
-the model does not need to know which implementation a kernel chooses.
+Native code is priced by `native_rates`. In NumPy, a call takes a fixed dispatch time, plus a
+compute time. The compute time is the estimate of the kernel's work rule, scaled by how far off that
+rule was for the most similar measured samples. So the model does not need to know which
+implementation a kernel chooses.
 """
 
 from __future__ import annotations
@@ -21,14 +22,18 @@ from mlrt.costmodel.calibration_file import (
     calibration_path,
     cpu_name,
 )
-from mlrt.costmodel.features import BROADCAST, IN_LARGER_PLAN, CostFeatures
+from mlrt.costmodel.features import BROADCAST, CostFeatures
+from mlrt.costmodel.native_features import NativeFeatures
+from mlrt.costmodel.native_rates import NativeRates, scaled
+from mlrt.costmodel.python_counts import coldness
 from mlrt.errors import InputError
 from mlrt_ops.core.work import DISPATCH_NS
+from mlrt_ops.kernels.matmul import MATMUL
 
-COLD_BYTES = 1 << 22  # After this much other memory traffic, a kernel's code has left the caches.
 _UNMEASURED_DISPATCH_NS = (DISPATCH_NS * 4, DISPATCH_NS * 8)  # With warm and with cold caches.
 _MIN_SQUARED_DISTANCE = 0.1  # Keeps the weight of a sample that matches exactly finite.
 _WEIGHT_EXPONENT = -2.5  # Of the squared distance. It is steep, so the nearest samples dominate.
+_NATIVE_FORMS = ("lone", "taped")  # Of the samples of native code, in a calibration of version 1.
 _MAX_TIME_PER_COMPUTE = 20  # A sample's time is taken as at most this many times its compute.
 
 
@@ -43,7 +48,7 @@ class Price:
 
     def fixed_ns(self, traffic: float) -> float:
         """Return the dispatch time, if `traffic` bytes have moved since this kernel last ran."""
-        return self.warm_ns + (self.cold_ns - self.warm_ns) * min(1, traffic / COLD_BYTES)
+        return self.warm_ns + (self.cold_ns - self.warm_ns) * coldness(traffic)
 
 
 def _coordinates(features: CostFeatures) -> list[float]:
@@ -70,17 +75,19 @@ class Machine:
 
     Attributes:
         overheads: The runtime's own costs.
+        rates: The costs of native code, and of the Python around it.
         calibrated: False if the built-in calibration stands in for this machine's own.
         note: A sentence for the user, which says which calibration is in use.
     """
 
     def __init__(self, calibration: Calibration, calibrated: bool = True, note: str = "") -> None:
         self.overheads, self.calibrated, self.note = calibration.overheads, calibrated, note
-        self._dispatch = calibration.dispatch
+        self._dispatch, self.rates = calibration.dispatch, NativeRates(calibration.rates)
         self._samples: defaultdict[str, list[Sample]] = defaultdict(list)
         for sample in calibration.samples:
-            self._samples[sample.load.kernel].append(sample)
-        self._prices: dict[CostFeatures, Price] = {}
+            if sample.load.form not in _NATIVE_FORMS:
+                self._samples[sample.load.kernel].append(sample)
+        self._prices: dict[object, Price] = {}
 
     @staticmethod
     def current() -> Machine:
@@ -90,14 +97,34 @@ class Machine:
             if os.path.exists(path):
                 calibration = Calibration.load(path)
                 if calibration.cpu == cpu_name():
-                    return Machine(calibration, note="Costs are calibrated for this machine.")
+                    return Machine._of_this_cpu(calibration)
                 reason = f"the calibration is of another CPU ({calibration.cpu})"
         except InputError as error:
             reason = str(error)
         note = f"Costs are built-in ones: {reason}. Run `mlrt calibrate`."
         return Machine(Calibration.load(BUILT_IN), calibrated=False, note=note)
 
-    def price(self, features: CostFeatures) -> Price:
+    @staticmethod
+    def _of_this_cpu(calibration: Calibration) -> Machine:
+        """Use `calibration`. If it timed kernels but has no rates, scale the built-in ones."""
+        note = "Costs are calibrated for this machine."
+        if not calibration.rates and (flops := calibration.peak_flops(MATMUL)):
+            built_in = Calibration.load(BUILT_IN)
+            scale = built_in.peak_flops(MATMUL) / flops
+            calibration = attrs.evolve(calibration, rates=scaled(built_in.rates, scale))
+            note = (
+                "Costs are calibrated for this machine, but by an older mlrt or without native "
+                "code, so those of native code are estimates. Run `mlrt calibrate`."
+            )
+        return Machine(calibration, note=note)
+
+    def price(self, features: CostFeatures | NativeFeatures, outside: float = 0) -> Price:
+        """Price one call. `outside` is the other bytes touched since its native plan last ran."""
+        if isinstance(features, NativeFeatures):
+            key = features, outside
+            if key not in self._prices:
+                self._prices[key] = self._price_native(features, features.footprint + outside)
+            return self._prices[key]
         if features not in self._prices:
             warm_ns, cold_ns = self._dispatch_ns(features)
             scale, serial = self._interpolate(features) if features.reference_ns else (0, 1)
@@ -105,10 +132,19 @@ class Machine:
             self._prices[features] = Price(warm_ns, max(warm_ns, cold_ns), compute_ns, serial)
         return self._prices[features]
 
+    def _price_native(self, features: NativeFeatures, footprint: float) -> Price:
+        rates, alone_ns, helped_ns = self.rates, 0.0, 0.0
+        for command in features.commands:
+            alone = rates.alone(command, footprint)
+            alone_ns += alone.ns
+            helped_ns += rates.with_helpers(command, alone)
+        # The fraction for which Amdahl's law gives the time on all of the plan's workers.
+        part = 1 / features.workers
+        serial = (helped_ns / alone_ns - part) / (1 - part) if alone_ns and part < 1 else 1
+        return Price(0, 0, alone_ns, max(0, serial))
+
     def _dispatch_ns(self, features: CostFeatures) -> tuple[float, float]:
         """Return the call's time in Python, with warm caches and with cold ones."""
-        if features.form == IN_LARGER_PLAN:
-            return 0, 0
         any_form = self._dispatch.get(features.kernel, _UNMEASURED_DISPATCH_NS)
         warm_ns, cold_ns = self._dispatch.get(f"{features.kernel} {features.form}", any_form)
         if not features.broadcasts:

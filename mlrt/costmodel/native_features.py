@@ -1,132 +1,232 @@
-"""Describes a native plan's commands as cost features, for a calibration. Nothing is compiled."""
+"""Describes a native plan for pricing: what its commands execute, and where their data is.
+
+The plan is scheduled as a real call's is, but nothing is compiled. Which cache an array comes from
+follows from its *reuse distance*: the bytes that have been touched since it last was.
+"""
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple
 
 import attrs
 
-from mlrt.costmodel.features import IN_LARGER_PLAN, NATIVE, SINGLE_KERNEL, CostFeatures
-from mlrt_ops.core import dtypes
+from mlrt.costmodel import command_counts
+from mlrt.costmodel.command_counts import Counts
+from mlrt_ops.core.dims import ceil_div
 from mlrt_ops.core.symbolic import actual
-from mlrt_ops.cpu.commands import Command, CommandList
+from mlrt_ops.cpu.arena import CACHE_LINE
+from mlrt_ops.cpu.commands import Access, Command, CommandList
+from mlrt_ops.cpu.encoding import Bands, Tiles
 from mlrt_ops.cpu.loop_nest import LoopNest
 from mlrt_ops.cpu.memory_plan import plan_arena
-from mlrt_ops.cpu.microkernels import GemmKernel, NarrowGemmKernel, StencilKernel
-from mlrt_ops.cpu.scheduling import loop_nests, phases_of, schedule, total_ns
+from mlrt_ops.cpu.microkernels import ElementwiseKernel, TransposeKernel
+from mlrt_ops.cpu.scheduling import Phase, ScheduledLoop, loop_nests, phases_of, schedule, total_ns
 from mlrt_ops.cpu.segments import HELPER_WAKEUP_NS
-from mlrt_ops.lowering.fusion_groups import NumpyCost
+from mlrt_ops.lowering.views import Buffer
 
-_LARGE_WEIGHT_BYTES = 1 << 14  # The time to read more depends on which cache holds the model.
-_WEIGHT_ITEMSIZE = 4  # Depth is estimated as if weights were float32.
-_FLOPS_PER_NS = 16  # A rough rate, to turn a command's estimated time into flops.
-# What saved calibrations call these modes of the microkernels. The others keep their names.
-_SAVED_MODE_NAMES = {"gemm": "matrix", "int16_gemm": "pairs", "gemv": "dots", "depthwise": "taps"}
-# Calibration does not time narrow weights, so those modes are priced as their nearest relatives.
-_SAVED_MODE_NAMES |= {"widening_gemm": "matrix", "block_gemm": "matrix", "int8_gemm": "pairs"}
-_SAVED_MODE_NAMES["split_int8_gemm"] = "pairs"
-_UNCACHED_BYTES = 1 << 25  # Only float products are timed with so many weights, read from memory.
+_MAX_STREAMS = 32  # That a hardware prefetcher follows at once.
+_MAPPED_BYTES = 32 << 20  # The C library gets a larger result as new pages, each time.
+
+
+class Transfer(NamedTuple):
+    """The bytes of one array that a command moves between the core and the caches."""
+
+    bytes: int
+    distance: float | None  # None if they were last touched in the plan's previous run.
+    kind: Literal["read", "write", "strided"]  # No prefetcher follows a strided one.
+
+
+@attrs.frozen(eq=False)
+class CommandFeatures:
+    """One run of a native command."""
+
+    origin: int
+    counts: Counts
+    transfers: Sequence[Transfer]
+    estimate_ns: float  # The back end's own, which needs no calibration.
+    share: float  # The part of its work that falls to the busiest thread.
+    barriers: float  # Its part of the wait for the helpers at the end of its phase.
+
+
+@attrs.frozen(eq=False)
+class NativeFeatures:
+    """One run of a kernel in a native plan. Like `CostFeatures`, it can be priced."""
+
+    commands: Sequence[CommandFeatures]
+    flops: int
+    bytes: int  # Read and written, without what stays in scratch memory.
+    workers: int
+    footprint: int  # The distinct bytes that its plan touches.
 
 
 @attrs.frozen
 class PlanFeatures:
-    """The cost features of one native plan. An *origin* identifies a kernel of its region."""
+    """The features of one native plan. An *origin* identifies a kernel of its region."""
 
-    by_origin: dict[int, CostFeatures]  # For one run of each kernel that has any work to do.
-    serial_origins: set[int]  # The kernels that no helper thread shares.
+    phases: Sequence[Sequence[CommandFeatures]]  # In the order of the plan's profiling counters.
+    workers: int
+    footprint: int
     arena_bytes: int
     ns: float  # The plan's own estimate, which the scheduler is told.
+    wakes_helpers: bool
+
+    def by_origin(self, flops: dict[int, int]) -> dict[int, NativeFeatures]:
+        """Return the features of each kernel that has commands, given its flops."""
+        commands: defaultdict[int, list[CommandFeatures]] = defaultdict(list)
+        for phase in self.phases:
+            for command in phase:
+                commands[command.origin].append(command)
+        return {
+            origin: NativeFeatures(
+                members,
+                flops.get(origin, 0),
+                sum(x.bytes for command in members for x in command.transfers),
+                self.workers,
+                self.footprint,
+            )
+            for origin, members in commands.items()
+        }
 
 
-class _ScheduledCommand(NamedTuple):
-    command: Command
-    nest: LoopNest
-
-
-def plan_features(
-    commands: CommandList,
-    workers: int,
-    describe: Callable[[int], tuple[str, NumpyCost]],
-    weights: int,
-) -> PlanFeatures:
-    """Schedule `commands` for `workers`, and return the features of each kernel in the plan.
-
-    `describe(origin)` gives a kernel's name and its cost in NumPy. `weights` is the bytes of all
-    the program's constants.
-    """
+def plan_features(commands: CommandList, workers: int) -> PlanFeatures:
+    """Schedule `commands` for `workers`, and describe each of them."""
     scheduled = schedule(commands.steps, workers)
-    native: defaultdict[int, list[_ScheduledCommand]] = defaultdict(list)
-    parallel: set[int] = set()
-    for phase in phases_of(scheduled):
-        for nest in loop_nests([phase]):
-            for command in nest.commands:
-                native[command.origin].append(_ScheduledCommand(command, nest))
-                if workers == 1 or actual(phase.parallel_tasks):
-                    parallel.add(command.origin)
-    features: dict[int, CostFeatures] = {}
-    for callback in commands.host_callbacks:
-        name, cost = describe(callback.origin)
-        dtype = dtypes.NAMES[callback.result.dtype]
-        features[callback.origin] = CostFeatures(
-            name, dtype, cost.flops, cost.bytes, actual(callback.ns)
-        )
-    for origin, members in native.items():
-        features[origin] = _kernel_features(members, *describe(origin), weights, len(native) == 1)
-    ns = actual(total_ns(scheduled))
-    serial = native.keys() - parallel if ns >= HELPER_WAKEUP_NS else set(native)
-    return PlanFeatures(features, serial, actual(plan_arena(scheduled).size), ns)
+    arena_bytes, ns = actual(plan_arena(scheduled).size), actual(total_ns(scheduled))
+    trips = {
+        phase: actual(item.trips) if item.condition is None else math.inf
+        for item in scheduled
+        if isinstance(item, ScheduledLoop)
+        for phase in item.phases
+    }
+    parallel = [x for x in phases_of(scheduled) if workers > 1 and actual(x.parallel_tasks)]
+    wakes_helpers = sum(actual(x.ns) * trips.get(x, 1) for x in parallel) >= HELPER_WAKEUP_NS
+    helped = set(parallel if wakes_helpers else ())
+    memory, phases = _Memory(arena_bytes), []
+    for item in scheduled:
+        if isinstance(item, ScheduledLoop):
+            for nest in loop_nests([item]):  # All trips but the first find their data in cache.
+                memory.touch(nest, _counts(nest))
+        for phase in phases_of([item]):
+            phases.append(list(_describe_phase(phase, memory, workers if phase in helped else 1)))
+    return PlanFeatures(phases, workers, memory.footprint, arena_bytes, ns, wakes_helpers)
 
 
-def _kernel_features(
-    members: Sequence[_ScheduledCommand],
-    name: str,
-    cost: NumpyCost,
-    weights: int,
-    is_single_kernel: bool,
-) -> CostFeatures:
-    """Return the features of one kernel's commands, taking their shape from the slowest."""
-    main = max((member.command for member in members), key=lambda command: actual(command.ns))
-    ns = sum(actual(member.command.ns) for member in members)
-    rows, columns, reused_bytes = map(actual, (main.row_count, main.columns, main.reused_bytes))
-    traffic = sum(_bytes_touched(command, nest) for command, nest in members)
-    unfused_traffic = sum(_bytes_touched(command, nest=None) for command, _ in members)
-    if isinstance(main.microkernel, GemmKernel | StencilKernel):
-        variant = _SAVED_MODE_NAMES.get(main.microkernel.mode, main.microkernel.mode)
-    else:
-        variant = "" if is_single_kernel else "tiled"
-    if isinstance(main.microkernel, NarrowGemmKernel) and (
-        variant == "matrix" or weights > _UNCACHED_BYTES
+def _counts(nest: LoopNest) -> list[Counts]:
+    tiles = Tiles(*map(actual, nest.tiles))
+    return [
+        command_counts.count(command, tiles, command.output.buffer in nest.scratch_tiles)
+        for command in nest.commands
+    ]
+
+
+def _describe_phase(phase: Phase, memory: _Memory, workers: int) -> Iterator[CommandFeatures]:
+    tasks, phase_ns = max(1, actual(phase.tasks)), max(1, actual(phase.ns))
+    longest_task_ns = max(actual(x.ns) / max(1, actual(x.tiles.tasks)) for x in phase.nests)
+    share = max(ceil_div(tasks, workers) / tasks, min(1, longest_task_ns / phase_ns))
+    for outer in phase.nests:
+        for nest in filter(None, (outer.producer, outer)):
+            counts = _counts(nest)
+            repeats = 1 if nest is outer or outer.bands is None else _overlap(outer.bands)
+            transfers = memory.touch(nest, counts)
+            for command, (family, events, depth), moved in zip(
+                nest.commands, counts, transfers, strict=True
+            ):
+                ns, output = actual(command.ns), command.output.buffer
+                events = {event: number * repeats for event, number in events.items()}
+                if output.slot is not None and actual(output.size) >= _MAPPED_BYTES:
+                    events["memory.new_page"] = sum(x.bytes for x in moved if x.kind != "read")
+                barriers = ns / phase_ns if workers > 1 else 0
+                counted = Counts(family, events, depth)
+                yield CommandFeatures(command.origin, counted, moved, ns, share, barriers)
+
+
+def _overlap(symbolic: Bands) -> float:
+    """Return how many times over a producer computes its image, since its bands overlap."""
+    bands = Bands(*map(actual, symbolic))
+    again = (bands.per_image - 1) * max(0, bands.span - bands.stride + bands.group_lines - 1)
+    return 1 + again / max(1, bands.height)
+
+
+class _Memory:
+    """Follows the loop nests of a plan in order, to find each array's reuse distance."""
+
+    def __init__(self, arena_bytes: int) -> None:
+        self._arena_bytes = arena_bytes
+        # The bytes that the nests so far have touched: of temporaries, and of all else.
+        self._clock, self._last_nest_bytes = (0.0, 0.0), 0.0
+        self._last_touch: dict[object, tuple[float, float]] = {}
+        self._outside_arena: dict[object, int] = {}
+
+    @property
+    def footprint(self) -> int:
+        return self._arena_bytes + sum(self._outside_arena.values())
+
+    def touch(self, nest: LoopNest, counts: Sequence[Counts]) -> list[list[Transfer]]:
+        """Return the transfers of each command of `nest`, and advance past it."""
+        sizes: dict[Buffer, int] = {}
+        firsts: list[list[tuple[Access, int]]] = []
+        for command, (_, _, depth) in zip(nest.commands, counts, strict=True):
+            firsts.append([])
+            for x in command.arrays:  # Within a nest, a later command finds the tile in cache.
+                if not nest.keeps_in_scratch(x.buffer) and x.buffer not in sizes:
+                    sizes[x.buffer] = _bytes_touched(command, x, depth)
+                    firsts[-1].append((x, sizes[x.buffer]))
+        total = sum(sizes.values())
+        temporary = sum(size for buffer, size in sizes.items() if buffer.is_temporary)
+        middle = (self._clock[0] + temporary / 2, self._clock[1] + (total - temporary) / 2)
+        transfers = [
+            [
+                Transfer(size, self._distance(x.buffer, middle, total), _kind(command, x))
+                for x, size in accesses
+            ]
+            for command, accesses in zip(nest.commands, firsts, strict=True)
+        ]
+        for buffer, size in sizes.items():
+            self._last_touch[key := _identity(buffer)] = middle
+            if not buffer.is_temporary:
+                self._outside_arena[key] = max(size, self._outside_arena.get(key, 0))
+        self._clock = (self._clock[0] + temporary, self._clock[1] + total - temporary)
+        self._last_nest_bytes = total
+        return transfers
+
+    def _distance(self, buffer: Buffer, now: tuple[float, float], nest_bytes: int) -> float | None:
+        if (then := self._last_touch.get(_identity(buffer))) is not None:
+            return min(now[0] - then[0], self._arena_bytes) + now[1] - then[1]
+        # A new temporary takes the place of one that was in use not long ago.
+        return nest_bytes + self._last_nest_bytes / 2 if buffer.is_temporary else None
+
+
+def _kind(command: Command, x: Access) -> Literal["read", "write", "strided"]:
+    is_walked = isinstance(command.microkernel, ElementwiseKernel | TransposeKernel)
+    if (
+        is_walked
+        and abs(actual(x.column_stride)) > 2 * CACHE_LINE
+        and actual(x.columns) > _MAX_STREAMS
     ):
-        name, variant = "np.matmul", "matrix"
-    has_large_constant = (
-        reused_bytes > _LARGE_WEIGHT_BYTES and main.weights.buffer.constant is not None
-    )
-    # A contraction's depth is its reduction axis. For the rest, 2 marks work on whole rows.
-    depth = reused_bytes // (_WEIGHT_ITEMSIZE * columns or 1) or (1 if main.splits_columns else 2)
-    return CostFeatures(
-        name if reused_bytes else NATIVE,
-        variant,
-        cost.flops,
-        traffic,
-        ns,
-        row=columns,
-        depth=depth,
-        growth=traffic / (unfused_traffic or 1),
-        terms=ns * _FLOPS_PER_NS / max(1, rows * columns),
-        weights=weights if has_large_constant else 0,
-        form=SINGLE_KERNEL if is_single_kernel else IN_LARGER_PLAN,
-    )
+        return "strided"
+    return "write" if x is command.output else "read"
 
 
-def _bytes_touched(command: Command, nest: LoopNest | None) -> int:
-    """Return the bytes that `command` reads and writes, without the scratch tiles of `nest`."""
-    return sum(
-        min(
-            actual(x.buffer.size),
-            actual(command.row_count * x.columns * x.itemsize + command.reused_bytes),
-        )
-        for x in command.arrays
-        if nest is None or not nest.keeps_in_scratch(x.buffer)
+def _identity(buffer: Buffer) -> object:
+    """Return a key that is the same for all uses of one constant, as in an unrolled loop."""
+    if buffer.constant is None:
+        return buffer
+    return buffer.pack_key if buffer.pack else id(buffer.constant)
+
+
+def _bytes_touched(command: Command, x: Access, depth: int) -> int:
+    """Return the distinct bytes of `x` that `command` reads or writes."""
+    distinct_rows = math.prod(
+        actual(size)
+        for size, step in zip(command.rows, x.row_strides, strict=False)
+        if actual(step)
     )
+    size = distinct_rows * actual(x.columns) * x.itemsize
+    if command.is_contraction and x is command.weights:
+        size = distinct_rows * actual(command.reused_bytes)
+    elif x.reach == "any":
+        size = max(size, actual(command.row_count) * depth)
+    return int(min(size, actual(x.buffer.size)))

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import attrs
 
-from mlrt.costmodel import features
+from mlrt.costmodel import features, python_counts
 from mlrt.costmodel.abstract_control import ControlInterpreter
 from mlrt.costmodel.abstract_interpreter import AbstractInterpreter
 from mlrt.costmodel.abstract_values import AbstractValue, Buffer
@@ -16,6 +16,7 @@ from mlrt.costmodel.simulator import Busy, Chain, Frame, Simulation
 from mlrt.costmodel.step_features import PlanModel
 from mlrt.errors import DeadlockError, escape_controls
 from mlrt.eventlog.history import History
+from mlrt.plan import thresholds
 from mlrt_ops.core.types import TensorType
 from mlrt_scheduler.policy import owner_computes
 
@@ -67,10 +68,15 @@ class Predictor:
             and not first.needs_scheduler
             and first.announced_ns < inline.budget_ns(caller.timeout, caller.blocks)
         )
-        return self.simulate(inputs, first.traffic, is_inline)
+        takes_slot = is_inline and first.announced_ns >= thresholds.LIGHT_BUDGET_NS
+        return self.simulate(inputs, first.traffic, is_inline, takes_slot)
 
     def simulate(
-        self, inputs: Sequence[AbstractValue], previous_traffic: int = 0, is_inline: bool = False
+        self,
+        inputs: Sequence[AbstractValue],
+        previous_traffic: int = 0,
+        is_inline: bool = False,
+        takes_slot: bool = False,
     ) -> Prediction:
         """Simulate one call, after a call that moved `previous_traffic` bytes."""
         overheads, name = self.machine.overheads, self.model.root
@@ -79,11 +85,16 @@ class Predictor:
             self.model, self.machine, self.scenario, simulation, previous_traffic
         )
         outputs: list[AbstractValue] = []  # They outlive the call.
+        ports = len(inputs), len(self.model.plan.functions[name].function.returns)
+        counts = python_counts.of_call(*ports, python_counts.coldness(previous_traffic), takes_slot)
 
         def root() -> Frame:
             yield Busy(overheads.direct_call if is_inline else overheads.call)
+            yield Busy(self.machine.rates.total(counts))
             outputs.extend((yield interpreter.function(name, list(inputs))))
-            yield Busy(0, sum(map(self._copy_ns, outputs)))
+            copies = [ns for ns in map(self._copy_ns, outputs) if ns]
+            copy_counts = python_counts.of_copies(sum(ports), len(copies))
+            yield Busy(self.machine.rates.total(copy_counts), sum(copies))
 
         stream = simulation.run(root())
         if not stream.done:

@@ -16,7 +16,7 @@ import numpy as np
 from mlrt.costmodel import abstract_values, features, native_features
 from mlrt.costmodel.abstract_values import UNKNOWN, AbstractValue
 from mlrt.costmodel.features import CostFeatures
-from mlrt.costmodel.native_features import PlanFeatures
+from mlrt.costmodel.native_features import NativeFeatures, PlanFeatures
 from mlrt.costmodel.open_results import OpenResults
 from mlrt.ir.graph import Op, Value
 from mlrt.plan.execution_plan import (
@@ -36,13 +36,13 @@ from mlrt_ops.core.fusion import Member
 from mlrt_ops.core.kernel import Kernel, KernelKind
 from mlrt_ops.core.symbolic import actual
 from mlrt_ops.core.types import RuleError, TensorType, Type
-from mlrt_ops.core.work import free
+from mlrt_ops.core.work import Work, free
 from mlrt_ops.cpu import assembler
 from mlrt_ops.cpu.allocation import Allocation
 from mlrt_ops.lowering.errors import NotNative
-from mlrt_ops.lowering.fusion_groups import NumpyCost
-from mlrt_ops.lowering.views import dense_strides
+from mlrt_ops.lowering.views import View, dense_strides
 
+Features: TypeAlias = CostFeatures | NativeFeatures
 # Makes up an op's result, given its inferred type or the error from its type rule.
 Guess: TypeAlias = Callable[[Op, Type | RuleError, Sequence[AbstractValue]], AbstractValue]
 
@@ -51,12 +51,16 @@ Guess: TypeAlias = Callable[[Op, Type | RuleError, Sequence[AbstractValue]], Abs
 class KernelModel:
     """How one fusion group runs for operands of known types, and the features to price it by."""
 
-    features: Sequence[CostFeatures]
+    features: Sequence[Features]
     work_ns: float  # The work rules' estimate, which the scheduler is told before the group runs.
-    is_native: bool = False
+    native: RegionModel | None = None  # Set if its single-kernel region accepts.
     decline_reason: str | None = None  # Set if its single-kernel region was tried, and declined.
     is_view: bool = False  # Whether the result shares the memory of the inputs.
     overwrites: int | None = None  # The position of the input whose buffer the result reuses.
+
+    @property
+    def is_native(self) -> bool:
+        return self.native is not None
 
 
 @attrs.frozen
@@ -66,6 +70,12 @@ class RegionModel:
     lowered: LoweredRegion
     features: PlanFeatures
     temporary_bytes: int  # The region's peak memory, without its outputs.
+    kernels: Mapping[int, NativeFeatures]  # By origin, for one run of each that has commands.
+    callbacks: Mapping[int, Sequence[CostFeatures]]  # Likewise, for those that run in NumPy.
+
+    def runs_of(self, origin: int) -> int:
+        """Return how often a kernel runs in one run of the plan, or one trip of a lone loop."""
+        return actual(self.lowered.origins[origin][1])
 
 
 def dense_layout(type: Any) -> Layout:
@@ -93,6 +103,7 @@ class PlanModel:
         self.constant_bytes = sum(sizes.values())
         # For each member of a group, which of its kernel's measured dispatch times applies.
         self._dispatch_forms = functools.cache(features.forms_of)
+        self.mask_analyses: dict[object, Any] = {}  # The cache of `masked_regions`.
         self._regions: dict[object, RegionModel | str] = {}
         self._kernels: dict[object, KernelModel] = {}
         self._inferred: dict[object, Type | RuleError] = {}
@@ -113,9 +124,9 @@ class PlanModel:
             for position, array in region.specialized_elements(placeholders).items()
             if inputs[position].data is not UNKNOWN
         }
-        return self._lower(region, list(map(dense_layout, operand_types)), elements, workers)
+        return self.lower(region, list(map(dense_layout, operand_types)), elements, workers)
 
-    def _lower(
+    def lower(
         self, region: NativeRegion, layouts: list[Layout], elements: dict[int, Any], workers: int
     ) -> RegionModel | str:
         """Lower `region` and derive its features, or return its reason for declining."""
@@ -126,23 +137,11 @@ class PlanModel:
             lowered = region.lower_for(layouts, elements)
         except NotNative as declined:
             return self._regions.setdefault(key, declined.reason)
-
-        def describe(origin: int) -> tuple[str, NumpyCost]:
-            inference = lowered.inferences.get(origin)
-            numbers: Any = map(actual, inference.numpy_cost if inference else ())
-            return lowered.origins[origin][0].name, NumpyCost(*numbers)
-
-        priced = native_features.plan_features(
-            lowered.commands, workers, describe, self.constant_bytes
-        )
-        temporary_bytes = priced.arena_bytes
-        if region.allocation is Allocation.PER_BUFFER:
-            temporary_bytes = assembler.temporary_bytes(lowered.commands)
-        model = self._native_unavailable or RegionModel(lowered, priced, temporary_bytes)
+        model = self._native_unavailable or _model_lowered(region, lowered, workers)
         return self._regions.setdefault(key, model)
 
     def model_kernel(
-        self, step: KernelStep, body: Body, inputs: list[AbstractValue], guess: Guess
+        self, step: KernelStep, body: Body, inputs: list[AbstractValue], guess: Guess, workers: int
     ) -> tuple[AbstractValue, KernelModel]:
         """Return the abstract result of `step`, and the model of how it is computed."""
         group, values = step.group, list(inputs)
@@ -155,6 +154,8 @@ class PlanModel:
         key = (
             contiguous_run,  # Reshaping a strided view copies it.
             spare,  # An update in place copies nothing.
+            group.first_op in self.plan.code.appends.ops,
+            workers,
             step.min_work_ns if step.region else None,  # Whether native code is tried.
             self._dispatch_forms(group),
             *((m.kernel, m.operands, *m.attributes.items()) for m in group.members),
@@ -163,7 +164,9 @@ class PlanModel:
         )
         if key not in self._kernels:
             value_types = [value.type for value in values]
-            self._kernels[key] = self._build_kernel_model(step, value_types, contiguous_run, spare)
+            self._kernels[key] = self._build_kernel_model(
+                step, value_types, contiguous_run, spare, workers
+            )
         result, model = values[-1], self._kernels[key]
         if model.is_view and inputs:
             op = group.instructions[-1].op
@@ -176,8 +179,8 @@ class PlanModel:
     ) -> dict[Value, AbstractValue]:
         """Constant-fold the small values inside a native region, from the `live` values.
 
-        A lowered region's outputs have unknown elements. The interpreter needs those of counters
-        and flags, which may decide a later branch or loop, so it gets them from the region's
+        A lowered region's outputs have unknown elements. The interpreter needs those of counters,
+        flags and masks, which may decide what runs later, so it gets them from the region's
         fallback.
         """
         results: dict[Value, AbstractValue] = {}
@@ -188,11 +191,14 @@ class PlanModel:
             return results.get(value) or live.get(value)
 
         for leaf in leaf_steps(step.fallback):
-            if not isinstance(leaf, KernelStep) or not _is_small(leaf.group.result.type):
+            if not isinstance(leaf, KernelStep):
                 continue
             inputs = list(filter(None, map(read, leaf.group.inputs)))
-            if len(inputs) == len(leaf.group.inputs):
-                result, _ = self.model_kernel(leaf, body, inputs, _declared_result)
+            may_fold = _is_small(leaf.group.result.type) or all(
+                map(abstract_values.may_be_mask, inputs)
+            )
+            if may_fold and len(inputs) == len(leaf.group.inputs):
+                result, _ = self.model_kernel(leaf, body, inputs, _declared_result, workers=1)
                 if result.data is not UNKNOWN:
                     results[leaf.group.result] = result
         return results
@@ -230,6 +236,7 @@ class PlanModel:
         value_types: list[Type],
         contiguous_run: int | None,
         spare: int | None,
+        workers: int,
     ) -> KernelModel:
         """Model a group as native if its region accepts, and otherwise as NumPy calls.
 
@@ -243,10 +250,13 @@ class PlanModel:
         )
         work_ns, declined = sum(member.reference_ns for member in in_numpy), None
         if step.region is not None and work_ns >= step.min_work_ns:
-            native = self._lower_kernel(step.region, group, value_types)
+            native = self._lower_kernel(step.region, group, value_types, workers)
             if isinstance(native, RegionModel):
-                return KernelModel([native.features.by_origin[0]], work_ns, is_native=True)
+                return KernelModel(list(native.kernels.values()), work_ns, native)
             declined = native
+        if group.first_op in self.plan.code.appends.ops:
+            kept = abstract_values.size_of(value_types[0]) / (abstract_values.size_of(result) or 1)
+            in_numpy = [features.appended(in_numpy[0], 1 - kept)]
         model = KernelModel(in_numpy, work_ns, decline_reason=declined)
         if (
             contiguous_run is not None
@@ -266,13 +276,40 @@ class PlanModel:
         return attrs.evolve(model, is_view=is_view)
 
     def _lower_kernel(
-        self, region: NativeRegion, group: FusionGroup, value_types: Sequence[Type]
+        self, region: NativeRegion, group: FusionGroup, value_types: Sequence[Type], workers: int
     ) -> RegionModel | str:
         type_of = dict(zip(group.inputs, value_types, strict=False))
         operand_types = [type_of[value] for value in group.variable_inputs]
         if not all(map(abstract_values.is_fixed, operand_types)):
             return "the shapes of its operands are not known before it runs"
-        return self._lower(region, list(map(dense_layout, operand_types)), {}, workers=1)
+        return self.lower(region, list(map(dense_layout, operand_types)), {}, workers)
+
+
+def type_of_view(view: View) -> TensorType:
+    return TensorType(view.dtype, tuple(map(actual, view.shape)))
+
+
+def _model_lowered(region: NativeRegion, lowered: LoweredRegion, workers: int) -> RegionModel:
+    plan = native_features.plan_features(lowered.commands, workers)
+    work = {
+        origin: Work(actual(inference.numpy_cost.flops), actual(inference.numpy_cost.bytes))
+        for origin, inference in lowered.inferences.items()
+    }
+    callbacks = {
+        callback.origin: features.of_callback(
+            lowered.origins[callback.origin][0].name,
+            work.get(callback.origin, Work(0, 0)),
+            list(map(type_of_view, callback.operands)),
+            type_of_view(callback.result),
+            actual(callback.ns),
+        )
+        for callback in lowered.commands.host_callbacks
+    }
+    temporary_bytes = plan.arena_bytes
+    if region.allocation is Allocation.PER_BUFFER:
+        temporary_bytes = assembler.temporary_bytes(lowered.commands)
+    flops: Any = {origin: amounts.flops for origin, amounts in work.items()}
+    return RegionModel(lowered, plan, temporary_bytes, plan.by_origin(flops), callbacks)
 
 
 def _is_small(type: Type) -> bool:
