@@ -6,6 +6,7 @@ kernels, batching and pricing need no type for maps, and dicts exist only where 
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import operator
 from collections.abc import Mapping, Sequence
@@ -21,11 +22,19 @@ from mlrt_ops.core import dtypes, types
 from mlrt_ops.core.dtypes import Array
 from mlrt_ops.core.types import RuleError, UnrankedType
 
+_MIN_ROWS_BY_COLUMN, _MAX_KEYS_BY_COLUMN = 12, 16  # Where filling dicts by column is faster.
+
 
 def to_dicts(matrix: Array, port: Port) -> list[dict[Any, Any]]:
     """Return a dict for each row of an output. Empty `keys` number the columns."""
     keys = port.keys or range(matrix.shape[1])
-    return list(map(dict, map(zip, repeat(keys), matrix.tolist())))
+    if len(matrix) < _MIN_ROWS_BY_COLUMN or len(keys) > _MAX_KEYS_BY_COLUMN:
+        return list(map(dict, map(zip, repeat(keys), matrix.tolist())))
+    # Making a list and a `zip` for each row would take longer than setting a few items.
+    dicts = list(map(dict.copy, repeat(dict.fromkeys(keys), len(matrix))))
+    for key, column in zip(keys, matrix.T.tolist(), strict=True):
+        collections.deque(map(operator.setitem, dicts, repeat(key), column), maxlen=0)
+    return dicts
 
 
 def holds_dicts(argument: Any) -> bool:

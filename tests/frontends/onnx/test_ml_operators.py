@@ -16,6 +16,8 @@ WORDS = np.array([["b", "é"], ["", "zz"]], object)
 TEXTS = np.array(["The cat, the hat.", "", "a déjà\nvu  x"], object)
 MICROSOFT = {"domain": "com.microsoft"}
 TOKENS = {**MICROSOFT, "mark": 0, "mincharnum": 1, "pad_value": "#"}
+NGRAMS = {"mode": "TF", "min_gram_length": 1, "max_gram_length": 2, "max_skip_count": 0}
+NGRAMS |= {"pool_int64s": [3, 40, 3, 1], "ngram_counts": [0, 2]}
 
 
 def numbers(count, seed=1):
@@ -62,6 +64,14 @@ def case(name, x, version=3, **attributes):
             default_tensor=tensor([7], "f8"),
         ),
         case("OneHotEncoder", WORDS, cats_strings=["é", "b", "c"]),
+        case(
+            "LabelEncoder",
+            IDS * 10**6,
+            keys_int64s=range(0, 10**7, 10**6),
+            values_floats=numbers(10),
+        ),
+        case("OneHotEncoder", WORDS, cats_strings=["é", *map(str, range(70)), "b"]),
+        case("OneHotEncoder", IDS, cats_int64s=[7, 3, 1, -1, 40], zeros=0),
         case("OneHotEncoder", IDS, cats_int64s=[7, 3]),
         case("OneHotEncoder", X * 4, cats_int64s=range(5, -6, -1)),
         case("FeatureVectorizer", IDS, inputdimensions=[2]),
@@ -101,6 +111,10 @@ def case(name, x, version=3, **attributes):
         case("Tokenizer", TEXTS[:, None], **TOKENS | {"mark": 1}, tokenexp="."),
         case("Tokenizer", TEXTS, **TOKENS | {"mincharnum": 2}, separators=["( )", "[.,]"]),
         case("Tokenizer", TEXTS[1:2], **TOKENS, separators=[" "]),
+        *(
+            case("TfIdfVectorizer", IDS, domain="", ngram_indexes=columns, **NGRAMS)
+            for columns in ([4, 0, 2], [1, 0, 1])
+        ),
         case("MurmurHash3", TEXTS, **MICROSOFT, seed=3),
         case("MurmurHash3", IDS.astype("i4"), **MICROSOFT, positive=0),
     ],

@@ -18,6 +18,8 @@ from mlrt_ops.core.dtypes import F32, I32, I64, STRING, Array
 from mlrt_ops.core.types import RuleError, TensorType
 
 _MAX_COMPARED_KEYS = 8  # So few numbers are looked up by comparisons, which fuse into native code.
+_MAX_DIRECT_KEY = 1 << 14  # Smaller integers index a table, which is native too. A search is not.
+_MAX_ONE_HOT_TABLE = 64  # For so few categories, one kernel takes rows of an identity matrix.
 
 
 @operator("ai.onnx.ml.ArrayFeatureExtractor")
@@ -125,11 +127,26 @@ def _look_up(node: Node, x: Value, keys: Array, values: Array, default: Any) -> 
         x = node.cast(x, np.result_type(dtype(x), keys.dtype))
         keys, lasts = np.unique(keys[::-1].astype(dtype(x)), return_index=True)
         values = values[::-1][lasts]
+        if len(keys) > _MAX_COMPARED_KEYS and _are_small_integers(keys):
+            return _look_up_directly(node, x, keys, values, default)
         positions = _find_numbers(node, x, keys)
     table = np.append(values, np.array(default, values.dtype))
     if table.dtype == I64 and np.array_equal(table, np.arange(len(table))):
         return positions
     return node.emit("np.take", node.constant(table, table.dtype), positions, axis=0)
+
+
+def _are_small_integers(keys: Array) -> bool:
+    return keys.dtype.kind == "i" and max(-int(keys[0]), int(keys[-1])) < _MAX_DIRECT_KEY
+
+
+def _look_up_directly(node: Node, x: Value, keys: Array, values: Array, default: Any) -> Value:
+    """Index a table of every integer that the ascending `keys` span, with `default` at each end."""
+    below, above = int(keys[0]) - 1, int(keys[-1]) + 1
+    table = np.full(above - below + 1, default, values.dtype)
+    table[keys.astype(I64) - below] = values
+    x = node.emit("np.minimum", node.emit("np.maximum", node.cast(x, I64), below), above)
+    return node.emit("np.take", node.constant(table, table.dtype), node.subtract(x, below), axis=0)
 
 
 def _find_numbers(node: Node, x: Value, keys: Array) -> Value:
@@ -223,11 +240,19 @@ def one_hot_encoder(
     categories = one_given(cats_int64s=cats_int64s, cats_strings=cats_strings)
     count = len(categories)
     x = x if dtype(x) == STRING else node.cast(x, I64)
+    if zeros and dtype(x) == categories.dtype == I64 and len(set(categories.tolist())) == count:
+        return _one_hot(node, x, categories)
     positions = _look_up(node, x, categories, np.arange(count), count)
     if not zeros:
         node.require(node.emit("np.less", positions, count), "a value is not among the categories")
-    column = node.index(node.cast(positions, I32), "..., None")
-    return node.cast(node.emit("np.equal", column, node.constant(np.arange(count), I32)), F32)
+    if count > _MAX_ONE_HOT_TABLE:
+        return _one_hot(node, positions, np.arange(count))
+    return node.emit("np.take", node.constant(np.eye(count + 1, count), F32), positions, axis=0)
+
+
+def _one_hot(node: Node, x: Value, categories: Array) -> Value:
+    matches = node.emit("np.equal", node.index(x, "..., None"), node.constant(categories))
+    return node.cast(matches, F32)
 
 
 # Maps are matrices inside a program: see `map_ports`.
