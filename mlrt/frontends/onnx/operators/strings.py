@@ -88,7 +88,8 @@ def tf_idf_vectorizer(
         raise ValueError(f"its pool does not hold the kind of token that {x.type} does")
     pool = np.array(pool_strings, STRING) if pool_strings else np.array(pool_int64s, I64)
     rows = node.shape_of(x, end=-1)
-    result = node.emit("np.full", node.zero(F32), node.int_vector(rows, max(ngram_indexes) + 1))
+    parts = [node.emit("np.full", node.zero(F32), node.int_vector(rows, 1))]
+    counted: list[int] = []
     first = 0
     for gram_length, (start, end) in enumerate(itertools.pairwise([*ngram_counts, len(pool)]), 1):
         grams = pool[start:end].reshape(-1, gram_length)
@@ -96,10 +97,24 @@ def tf_idf_vectorizer(
         first += len(grams)
         if min_gram_length <= gram_length <= max_gram_length and len(grams):
             patterns = node.constant(grams, grams.dtype)
-            counts = node.cast(node.emit("nn.count_ngrams", x, patterns, skip=max_skip_count), F32)
-            result = node.emit("np.setitem", result, counts, columns, key="..., ?", combine="add")
+            counts = node.emit("nn.count_ngrams", x, patterns, skip=max_skip_count)
+            parts.append(node.cast(counts, F32))
+            counted += columns
+    result = _sum_into_columns(node, parts, counted, max(ngram_indexes) + 1)
     if decode_enum("mode", mode, {"TF": False, "IDF": True, "TFIDF": False}):
         result = node.emit("np.minimum", result, 1)
     return (
         node.multiply(result, node.constant(weights, F32)) if weights and mode != "TF" else result
     )
+
+
+def _sum_into_columns(node: Node, parts: list[Value], columns: list[int], width: int) -> Value:
+    """Join a column of zeros and some counts, and move each count to its one of `columns`."""
+    counts = node.emit("np.concatenate", *parts, axis=-1)
+    if len(set(columns)) == len(columns):  # As is usual. A gather is much faster than a scatter.
+        sources = np.zeros(width, I64)
+        sources[columns] = np.arange(1, len(columns) + 1)
+        return node.emit("np.take", counts, node.constant(sources), axis=-1)
+    shape = node.int_vector(node.shape_of(counts, end=-1), width)
+    zeros = node.emit("np.full", node.zero(F32), shape)
+    return node.emit("np.setitem", zeros, counts, [0, *columns], key="..., ?", combine="add")
