@@ -13,11 +13,14 @@ import struct
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import attrs
 import numpy as np
 import tflite
+from flatbuffers import flexbuffers
 from flatbuffers.number_types import Int32Flags, Uint32Flags
 
 from mlrt.frontends.tflite.schema import (
+    DETECTION_POSTPROCESS,
     Model,
     Operator,
     Quantization,
@@ -53,6 +56,7 @@ _NEWER_FIELDS = {
 # what it decodes against a budget that is proportional to the file's size.
 _BUDGET_PER_BYTE = 4
 _TABLE_COST = 32  # The charge for decoding one table. An element of a vector costs 1.
+_MAX_CUSTOM_OPTIONS = 4096  # In bytes. Real ones take about 300.
 _NO_BYTES = np.empty(0, np.uint8)
 _UNQUANTIZED = Quantization()
 
@@ -76,7 +80,7 @@ def read(data: memoryview) -> Model:
         return _Reader(data).model()
     except RuleError:
         raise
-    except (struct.error, ValueError, TypeError, IndexError, OverflowError, AssertionError):
+    except (struct.error, ValueError, TypeError, LookupError, OverflowError, AssertionError):
         raise RuleError(
             "the file is truncated or damaged: it refers to data beyond its end"
         ) from None
@@ -125,6 +129,15 @@ def _check_indices(indices: Sequence[int], count: int, what: str, lowest: int = 
         if not lowest <= index < count:
             raise RuleError(f"the file is damaged: it refers to {what} {index} of {count}")
     return indices
+
+
+def _custom_options(data: Array) -> dict[str, Any]:
+    """The numbers in a custom operator's options, which are a FlexBuffers map."""
+    if not 0 < data.size <= _MAX_CUSTOM_OPTIONS:
+        raise RuleError(f"a custom operator has {data.size} bytes of options")
+    table = flexbuffers.GetRoot(data.tobytes()).AsMap
+    pairs = ((table.Keys[i].AsKey, table.Values[i]) for i in range(min(len(table), data.size)))
+    return {key: item.Value for key, item in pairs if item.IsNumeric or item.IsBool}
 
 
 class _Reader:
@@ -190,6 +203,10 @@ class _Reader:
             for field in ("Inputs", "Outputs")
         )
         operators = [self._operator(op, len(tensors)) for op in self._tables(graph, "Operators")]
+        for op in operators:
+            if op.name == DETECTION_POSTPROCESS:  # It gives floats, whatever a converter declared.
+                for i in op.outputs:
+                    tensors[i] = attrs.evolve(tensors[i], dtype=F32, quantization=_UNQUANTIZED)
         return Subgraph(self._text(graph.Name()), tensors, inputs, outputs, operators)
 
     def _operator(self, op: Any, tensor_count: int) -> Operator:
@@ -197,12 +214,16 @@ class _Reader:
         table = _union_table(
             _OPTIONS, op.BuiltinOptionsType(), op.BuiltinOptions()
         ) or _union_table(_OPTIONS_2, op.BuiltinOptions2Type(), op.BuiltinOptions2())
+        name = self._operator_names[code]
+        options = {} if table is None else self._options(table, name)
         return Operator(
-            self._operator_names[code],
+            name,
             _check_indices(self._list(op, "Inputs"), tensor_count, "tensor", lowest=-1),
             _check_indices(self._list(op, "Outputs"), tensor_count, "tensor"),
             _check_indices(self._list(op, "Intermediates"), tensor_count, "tensor"),
-            {} if table is None else self._options(table, self._operator_names[code]),
+            _custom_options(self._vector(op, "CustomOptions"))
+            if name == DETECTION_POSTPROCESS
+            else options,
         )
 
     def _options(self, table: Any, operator: str) -> dict[str, Any]:

@@ -11,6 +11,8 @@ import numpy as np
 from mlrt_ops.core.dtypes import F32, I64, Array, DType
 from mlrt_ops.core.types import RuleError
 
+DETECTION_POSTPROCESS = "custom TFLite_Detection_PostProcess"  # The only custom operator supported.
+
 
 @attrs.frozen(eq=False)
 class Quantization:

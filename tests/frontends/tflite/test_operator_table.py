@@ -33,6 +33,7 @@ FAMILIES = {
     "control_flow": "Control flow",
     "resources": "Variables and hash tables",
     "detection": "Detection",
+    "detection_postprocess": "Custom",
     "random": "Random",
     "stablehlo": "From StableHLO",
 }
@@ -45,13 +46,14 @@ def comma_separated(names):
 def operators_section():
     rows = {title: [] for title in FAMILIES.values()}
     for name, (translator, _) in registry.OPERATORS.items():
-        rows[FAMILIES[translator.__module__.rpartition(".")[2]]].append(name)
+        rows[FAMILIES[translator.__module__.rpartition(".")[2]]].append(
+            name.removeprefix("custom ")
+        )
     builtins = set(reader.BUILTIN_OPERATORS.values()) - NOT_OPERATORS
     rows["Not supported"] = builtins - registry.OPERATORS.keys()
     lines = [f"| {title} | {comma_separated(names)} |" for title, names in rows.items()]
-    count = (
-        f"mlrt imports {len(registry.OPERATORS)} of the schema's {len(builtins)} builtin operators."
-    )
+    supported = builtins & registry.OPERATORS.keys()
+    count = f"mlrt imports {len(supported)} of the schema's {len(builtins)} builtin operators."
     return "\n".join([HEADING, count, "", "| family | operators |", "|---|---|", *lines, ""])
 
 
@@ -71,8 +73,8 @@ def test_every_operator_has_a_test():
     test_sources = "".join(
         path.read_text("utf-8") for path in Path(__file__).parent.glob("test_*.py")
     )
-    tested = {case.name for case in CASES} | set(re.findall(r'"([A-Z_0-9]+)"', test_sources))
-    assert registry.OPERATORS.keys() <= tested
+    tested = {case.name for case in CASES} | set(re.findall(r'"(\w+)"', test_sources))
+    assert {name.removeprefix("custom ") for name in registry.OPERATORS} <= tested
 
 
 if __name__ == "__main__":
