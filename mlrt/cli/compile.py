@@ -10,7 +10,7 @@ import typer
 
 from mlrt.api.program import Program
 from mlrt.cli import options, tensor_io
-from mlrt.cli.options import File, Function, Inputs, Json, Kernels, Shapes, app
+from mlrt.cli.options import File, Function, Inputs, Json, Kernels, Shapes, Tensors, app
 from mlrt.errors import InputError
 from mlrt.loading import save_module
 
@@ -35,6 +35,7 @@ def compile_(
     shapes: Shapes = None,
     inputs: Inputs = None,
     function: Function = None,
+    tensors: Tensors = None,
     kernels: Kernels = None,
     as_json: Json = False,
 ) -> None:
@@ -44,7 +45,8 @@ def compile_(
         raise InputError(f"{output}: this would overwrite the source")
     if memory_budget is None and (shapes or inputs or function or as_json):
         raise InputError("--shape, --input, --function and --json go with --memory-budget")
-    sizes, module = options.parse_shapes(shapes), options.load_module(file, kernels)
+    sizes = options.parse_shapes(shapes)
+    module = options.load_module(file, kernels, tensors=tensors)
     if profile is not None:
         from mlrt.profiler.profiles import Profile, repartition_module
 

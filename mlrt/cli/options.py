@@ -15,6 +15,7 @@ import typer
 from mlrt.api.program import Program
 from mlrt.cli import tensor_io
 from mlrt.errors import Error, InputError, ProgramError
+from mlrt.frontends.output_selection import OutputSelection
 from mlrt.ir.graph import Module
 from mlrt.loading import LoadOptions, compile_file
 
@@ -68,6 +69,12 @@ Inputs = Annotated[
     ),
 ]
 Function = Annotated[str | None, typer.Option(help="The exported function to enter.")]
+Tensors = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--tensor", metavar="NAME", help="Give this tensor of a model, in place of its outputs."
+    ),
+]
 Workers = Annotated[int | None, typer.Option(min=1, help="The compute budget.")]
 Timeout = Annotated[float | None, typer.Option(min=0, help="Seconds until a call fails.")]
 Times = Annotated[
@@ -150,13 +157,16 @@ def parse_shapes(arguments: list[str] | None) -> dict[str, tuple[int, ...]]:
     return parse_assignments("shape", arguments, parse, "input_ids=1x128")
 
 
-def load_module(file: Path, kernels: list[str] | None, placeholders: bool = False) -> Module:
+def load_module(
+    file: Path, kernels: list[str] | None, placeholders: bool = False, tensors: Tensors = None
+) -> Module:
     """Import the `--kernels` modules, then load and compile `file`.
 
     With `placeholders`, kernels that are still not registered get placeholders that cannot run.
     """
     import_kernels(kernels)
-    return compile_file(file, LoadOptions(placeholders=placeholders))
+    outputs = OutputSelection.parse(tensors or None)
+    return compile_file(file, LoadOptions(placeholders=placeholders, outputs=outputs))
 
 
 def import_kernels(modules: list[str] | None) -> None:
@@ -180,7 +190,9 @@ def _import_kernels(name: str) -> None:
         raise ProgramError(f"--kernels {name}: {type(error).__name__}: {error}") from error
 
 
-def load_program(file: Path, kernels: list[str] | None, function: str | None) -> Program:
+def load_program(
+    file: Path, kernels: list[str] | None, function: str | None, tensors: Tensors = None
+) -> Program:
     """Load `file` as a program that enters at `function`, or else at its default entry point."""
-    program = Program(load_module(file, kernels))
+    program = Program(load_module(file, kernels, tensors=tensors))
     return program if function is None else program[function]

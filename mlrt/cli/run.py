@@ -11,7 +11,7 @@ import typer
 from mlrt.api.program import entries_of
 from mlrt.api.runtime import with_engine
 from mlrt.cli import options, summary, tensor_io
-from mlrt.cli.options import File, Function, Inputs, Json, Kernels, Timeout, Workers, app
+from mlrt.cli.options import File, Function, Inputs, Json, Kernels, Tensors, Timeout, Workers, app
 from mlrt.errors import InputError
 from mlrt.runtime.engine import Engine
 
@@ -24,6 +24,10 @@ def run(
         Path | None, typer.Option("--output", "-o", metavar="OUT.npz", help="Save the outputs.")
     ] = None,
     function: Function = None,
+    tensors: Tensors = None,
+    check_numerics: Annotated[
+        bool, typer.Option("--check-numerics", help="Fail at the first NaN or infinity.")
+    ] = False,
     workers: Workers = None,
     timeout: Timeout = None,
     kernels: Kernels = None,
@@ -32,7 +36,8 @@ def run(
     """Run a program once. What it emits is printed as it comes, before the outputs."""
     if output is not None and output.suffix.lower() != ".npz":
         raise InputError(f"{output}: outputs are saved as .npz; for JSON, use --json")
-    program = options.load_program(file, kernels, function).with_options(timeout=timeout)
+    program = options.load_program(file, kernels, function, tensors)
+    program = program.with_options(timeout=timeout, check_numerics=check_numerics)
     input_values = tensor_io.read_inputs(inputs or [], program.input_names)
     program = with_engine(program, Engine(workers))
     if any(entry.effects.emits for entry in entries_of(program)):
