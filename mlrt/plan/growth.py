@@ -14,6 +14,7 @@ from mlrt.ir.cells import Cell
 from mlrt.ir.graph import Function, Module, Op, Value
 from mlrt.passes.rejoin import original_order
 from mlrt_ops.kernels.concatenate import CONCATENATE
+from mlrt_ops.kernels.splice import SPLICE
 
 _CALLS = (control.CALL, control.BATCH, control.COND, control.CASE)
 
@@ -60,7 +61,7 @@ def _follow(
         returned = [callees[name] for name in op.callees() if name in callees]
         if op.definition is CONCATENATE and (first := operands[0]) and len(operands) > 1:
             known[op.results[0]] = _Extension(first.start, first.ops | {op})
-        elif op.definition is control.CAST:
+        elif op.definition in (control.CAST, SPLICE):  # A splice past the end changes nothing.
             known[op.results[0]] = operands[0]
         elif op.definition is control.READ_VARIABLE:
             known[op.results[0]] = _Extension(op.attributes["variable"])

@@ -17,6 +17,13 @@ def decode_enum(name: str, value: Any, meanings: dict[Any, Any]) -> Any:
     return meanings[value]
 
 
+def refuse_options(**options: object) -> None:
+    """Refuse the first of these attributes or inputs that a node sets, since none is supported."""
+    for name, value in options.items():
+        if value:
+            raise ValueError(f"{name} is not supported")
+
+
 def dtype_attribute(default: DType, *, dtype: int | None = None) -> DType:
     """The dtype that a node's optional `dtype` attribute names, or else `default`."""
     return default if dtype is None else type_protos.dtype_of(dtype)

@@ -143,6 +143,18 @@ class Node:
         elif not array.all():
             raise RuleError(message)
 
+    def ensure(self, x: Value, condition: Value, message: str) -> Value:
+        """Return `x`, checked when it is used. Unlike those of `require`, equal checks are merged.
+
+        The check is native if `condition` has the shape of `x`.
+        """
+        return self.emit("mlrt.ensure", x, condition, message=message)
+
+    def is_proved_equal(self, a: Value, b: Value) -> bool:
+        """Whether `a == b` everywhere, whatever the inputs are."""
+        outcome = constant_value(self.equal(a, b))
+        return outcome is not None and bool(outcome.all())
+
     def equal(self, a: Value, b: Value) -> Value:
         """Emit `a == b`. The result is a constant if symbolic sizes prove every element."""
         result = self.emit("np.equal", a, b)

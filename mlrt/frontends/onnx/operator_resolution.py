@@ -7,6 +7,7 @@ operator's function body in the ONNX standard (its *standard body*).
 from __future__ import annotations
 
 import functools
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -16,7 +17,7 @@ from onnx import defs
 
 from mlrt.frontends.onnx import registry, type_protos
 from mlrt.frontends.onnx.node import Translator
-from mlrt.frontends.onnx.registry import NEWEST_OPSET, OLDEST_OPSET
+from mlrt.frontends.onnx.registry import CONTRIB_DOMAIN, NEWEST_OPSET, OLDEST_OPSET
 from mlrt.frontends.onnx.topological_sort import subgraphs
 from mlrt.frontends.onnx.type_protos import decode_name
 from mlrt_ops.core.types import RuleError, Type
@@ -26,6 +27,24 @@ Opsets: TypeAlias = Mapping[str, int]  # The version of each domain. The standar
 # Functions that call functions can multiply a tiny file into any number of nodes.
 MAX_NODES = 1_000_000
 MAX_NESTING = 40  # The importer recurses, and must stay within Python's recursion limit.
+
+# What to load instead of a model that has certain operators, by a pattern for their full names.
+_ADVICE = {
+    r"com\.microsoft\.(nchwc\.|Nhwc|QLinearConv$)|com\.ms\.internal\.": (
+        "onnxruntime saved this model in a layout for one machine: load the original .onnx file, "
+        "or one saved at the level ORT_ENABLE_EXTENDED"
+    ),
+    r"com\.microsoft\.(EPContext|Snpe)$": (
+        "this model was compiled for one accelerator: load the .onnx file that it was made from"
+    ),
+    r"com\.microsoft\.(\w*BeamSearch|GreedySearch|Sampling)$": (
+        "this model holds onnxruntime's generation loop: load the decoder that it was made from"
+    ),
+    r"com\.microsoft\.(QOrdered|Packed|Paged|Bias|(Skip)?GroupNorm|\w*Padding$|GemmFastGelu"
+    r"|\w*RelativePositionBias)": (
+        "this model was optimised for a GPU: load the original .onnx file, or its export for a CPU"
+    ),
+}
 
 
 def _canonical_domain(name: str) -> str:
@@ -113,9 +132,9 @@ class OperatorResolver:
         """Return the node's local function, translator or schema, or None if it is unsupported."""
         domain = _canonical_domain(node.domain)
         local_function = self._functions.get((domain, node.op_type, node.overload))
-        return local_function or builtin_definition(
-            decode_name(node.op_type), domain, opsets.get(domain, 0)
-        )
+        # onnxruntime needs no import of its own domain, so its tools do not always write one.
+        opset = opsets.get(domain, int(domain == CONTRIB_DOMAIN))
+        return local_function or builtin_definition(decode_name(node.op_type), domain, opset)
 
     def check_and_count(self, graph: onnx.GraphProto, opsets: Opsets) -> int:
         """Check that a graph can be imported, and count its nodes with local functions inlined.
@@ -138,6 +157,9 @@ class OperatorResolver:
         message = f"unsupported operators at opset {opset}: {', '.join(entries)}"
         if opset < OLDEST_OPSET:
             message += f"; mlrt reads opsets {OLDEST_OPSET} to {NEWEST_OPSET}"
+        for pattern, advice in _ADVICE.items():
+            if any(re.match(pattern, name) for name in self._unsupported):
+                return f"{message}; {advice}"
         return message
 
     def _count_nodes(self, nodes: Sequence[onnx.NodeProto], opsets: Opsets, depth: int) -> int:

@@ -18,6 +18,7 @@ from mlrt.frontends.onnx.node import Translator
 # The range of ONNX's opsets that can be imported.
 OLDEST_OPSET = 7
 NEWEST_OPSET = 29
+CONTRIB_DOMAIN = "com.microsoft"  # onnxruntime's own operators.
 
 TranslatorT = TypeVar("TranslatorT", bound=Translator)
 
@@ -45,6 +46,16 @@ def operator(
         return translator
 
     return register
+
+
+def contrib_operator(name: str, float32: bool = False) -> Callable[[TranslatorT], TranslatorT]:
+    """`operator`, for the `com.microsoft` domain."""
+    return operator(f"{CONTRIB_DOMAIN}.{name}", float32=float32)
+
+
+def operator_names() -> list[str]:
+    """The operators that have a translator. Outside the standard domain, that is `domain.name`."""
+    return sorted(_TRANSLATORS)
 
 
 def translator_for(name: str, opset: int) -> Translator | None:

@@ -7,11 +7,12 @@ from pathlib import Path
 
 from onnx import defs
 
+from mlrt.frontends.onnx import registry
 from mlrt.frontends.onnx.operator_resolution import builtin_definition
 from mlrt.frontends.onnx.registry import NEWEST_OPSET, OLDEST_OPSET
 
 PAGE = Path(__file__).parents[3] / "docs/onnx.md"
-TABLE = re.compile(r"^\| family \| operators \|\n(\|.*\n)*", re.MULTILINE)
+TABLE = re.compile(r"^\| domain \| family \| operators \|\n(\|.*\n)*", re.MULTILINE)
 OPSETS = range(OLDEST_OPSET, NEWEST_OPSET + 1)
 
 
@@ -36,10 +37,15 @@ def table():
     rows = defaultdict(list)
     for name, definitions in operators():
         since = f" ({min(definitions)})" if min(definitions) > OLDEST_OPSET else ""
-        rows[family(definitions[NEWEST_OPSET])].append(name + since)
-    ordered = sorted(rows, key=lambda name: (" " in name, name))
-    lines = [f"| {name} | {', '.join(rows[name])} |\n" for name in ordered]
-    return "".join(["| family | operators |\n|---|---|\n", *lines])
+        rows["ai.onnx", family(definitions[NEWEST_OPSET])].append(name + since)
+    for full_name in registry.operator_names():
+        domain, _, name = full_name.rpartition(".")
+        if domain or not defs.has(name):
+            translator = registry.translator_for(full_name, NEWEST_OPSET)
+            rows[domain or "ai.onnx, in onnxruntime", family(translator)].append(name)
+    ordered = sorted(rows, key=lambda row: (" " in row[0], row[0], " " in row[1], row[1]))
+    lines = [f"| {' | '.join(row)} | {', '.join(rows[row])} |\n" for row in ordered]
+    return "".join(["| domain | family | operators |\n|---|---|---|\n", *lines])
 
 
 def test_every_operator_is_supported_at_every_opset():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -12,6 +13,8 @@ from mlrt.frontends.onnx.registry import operator
 from mlrt.frontends.onnx.static_info import check_same_dtype, dtype, rank
 from mlrt.ir.graph import Value
 from mlrt_ops.core import dtypes, type_rules
+
+_SELU_ALPHA, _SELU_GAMMA = 1.6732632423543772, 1.0507009873554805
 
 
 @operator("Relu", float32=True)
@@ -48,9 +51,7 @@ def elu(node: Node, x: Value, *, alpha: float = 1.0) -> Value:
 
 
 @operator("Selu", float32=True)
-def selu(
-    node: Node, x: Value, *, alpha: float = 1.6732632423543772, gamma: float = 1.0507009873554805
-) -> Value:
+def selu(node: Node, x: Value, *, alpha: float = _SELU_ALPHA, gamma: float = _SELU_GAMMA) -> Value:
     return node.multiply(elu(node, x, alpha=alpha), gamma)
 
 
@@ -73,6 +74,53 @@ def shrink(node: Node, x: Value, *, bias: float = 0.0, lambd: float = 0.5) -> Va
     )
     y = node.emit("np.where", node.emit("np.less", floats, -lambd), node.add(floats, bias), y)
     return node.cast(y, dtype(x))
+
+
+def _affine(node: Node, x: Value, alpha: float, beta: float) -> Value:
+    return node.add(node.multiply(x, alpha), beta)
+
+
+def _keep_above(node: Node, x: Value, limit: float, otherwise: Value | float) -> Value:
+    return node.emit("np.where", node.emit("np.greater", x, limit), x, otherwise)
+
+
+# The activations that an attribute of a recurrent or a fused operator can name, in lowercase. Each
+# is a function of (node, x, *parameters), with the defaults of its parameters.
+BY_NAME: dict[str, tuple[Callable[..., Value], tuple[float, ...]]] = {
+    "relu": (lambda node, x: node.emit("nn.relu", x), ()),
+    "tanh": (lambda node, x: node.emit("np.tanh", x), ()),
+    "sigmoid": (lambda node, x: node.emit("nn.sigmoid", x), ()),
+    "softplus": (softplus, ()),
+    "softsign": (lambda node, x: node.divide(x, node.add(node.emit("np.abs", x), 1)), ()),
+    "affine": (_affine, (1.0, 0.0)),
+    "leakyrelu": (lambda node, x, a: leaky_relu(node, x, alpha=a), (0.01,)),
+    "thresholdedrelu": (lambda node, x, a: _keep_above(node, x, a, 0), (1.0,)),
+    "elu": (
+        lambda node, x, a: _keep_above(node, x, 0, node.multiply(node.emit("np.expm1", x), a)),
+        (1.0,),
+    ),
+    "hardsigmoid": (
+        lambda node, x, a, b: node.emit("np.clip", _affine(node, x, a, b), 0, 1),
+        (0.2, 0.5),
+    ),
+    "scaledtanh": (
+        lambda node, x, a, b: node.multiply(node.emit("np.tanh", node.multiply(x, b)), a),
+        (1.0, 1.0),
+    ),
+    "parametricsoftplus": (
+        lambda node, x, a, b: node.multiply(softplus(node, node.multiply(x, b)), a),
+        (1.0, 1.0),
+    ),
+    "selu": (
+        lambda node, x, a, b: selu(node, x, alpha=a, gamma=b),
+        (_SELU_ALPHA, _SELU_GAMMA),
+    ),
+    "hardswish": (
+        lambda node, x: node.multiply(x, node.emit("np.clip", _affine(node, x, 1 / 6, 0.5), 0, 1)),
+        (),
+    ),
+    "clip": (lambda node, x, a, b: node.emit("np.clip", x, a, b), (-math.inf, math.inf)),
+}
 
 
 def _softmax(node: Node, x: Value, axis: int) -> Value:

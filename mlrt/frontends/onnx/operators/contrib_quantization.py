@@ -13,7 +13,7 @@ from mlrt.frontends.onnx.attributes import decode_enum
 from mlrt.frontends.onnx.node import Node, as_sequence
 from mlrt.frontends.onnx.operators import quantization, recurrent
 from mlrt.frontends.onnx.operators.quantization import accumulator_scale, dequantize, quantize
-from mlrt.frontends.onnx.registry import NEWEST_OPSET, TranslatorT
+from mlrt.frontends.onnx.registry import NEWEST_OPSET, contrib_operator
 from mlrt.frontends.onnx.static_info import dtype, require_shape
 from mlrt.ir.graph import Value
 from mlrt_ops.core import dtypes, type_rules
@@ -34,11 +34,6 @@ _BNB4_CODEBOOKS = {
         *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1),
     ],
 }
-
-
-def contrib_operator(name: str) -> Callable[[TranslatorT], TranslatorT]:
-    """A decorator that registers the translator of an operator in the `com.microsoft` domain."""
-    return registry.operator(f"com.microsoft.{name}")
 
 
 def _call_standard(
@@ -260,8 +255,14 @@ def matmul_n_bits(
     block_size: int,
     bits: int = 4,
     accuracy_level: int = 0,
+    weight_prepacked: int = 0,
 ) -> Value:
     """`a @ W.T`, where W is (N, K), packed in `bits` bits, and quantized in blocks."""
+    if weight_prepacked:
+        raise ValueError(
+            "its weights are in the layout of one kind of GPU (weight_prepacked); "
+            "use the model's export for a CPU"
+        )
     if min(K, N, block_size) < 1:
         raise RuleError(f"K, N and block_size must be positive, got {K}, {N} and {block_size}")
     decode_enum("bits", bits, dict.fromkeys(_PACKED_WIDTHS, True))

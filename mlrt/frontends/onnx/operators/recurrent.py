@@ -33,40 +33,6 @@ Activation: TypeAlias = Callable[[Node, Value], Value]
 _IS_REVERSED = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 
 
-def _affine(node: Node, x: Value, alpha: float, beta: float) -> Value:
-    return node.add(node.multiply(x, alpha), beta)
-
-
-def _keep_above(node: Node, x: Value, limit: float, otherwise: Value | float) -> Value:
-    return node.emit("np.where", node.emit("np.greater", x, limit), x, otherwise)
-
-
-# By lowercase name: a function of (node, x, alpha, beta), and the defaults of the parameters that
-# it takes. A function may take no parameters, or only alpha.
-_ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[float, ...]]] = {
-    "relu": (lambda node, x: node.emit("nn.relu", x), ()),
-    "tanh": (lambda node, x: node.emit("np.tanh", x), ()),
-    "sigmoid": (lambda node, x: node.emit("nn.sigmoid", x), ()),
-    "softplus": (activations.softplus, ()),
-    "softsign": (lambda node, x: node.divide(x, node.add(node.emit("np.abs", x), 1)), ()),
-    "affine": (_affine, (1.0, 0.0)),
-    "leakyrelu": (lambda node, x, a: activations.leaky_relu(node, x, alpha=a), (0.01,)),
-    "thresholdedrelu": (lambda node, x, a: _keep_above(node, x, a, 0), (1.0,)),
-    "elu": (
-        lambda node, x, a: _keep_above(node, x, 0, node.multiply(node.emit("np.expm1", x), a)),
-        (1.0,),
-    ),
-    "hardsigmoid": (
-        lambda node, x, a, b: node.emit("np.clip", _affine(node, x, a, b), 0, 1),
-        (0.2, 0.5),
-    ),
-    "scaledtanh": (
-        lambda node, x, a, b: node.multiply(node.emit("np.tanh", node.multiply(x, b)), a),
-        (1.0, 1.0),
-    ),
-}
-
-
 @attrs.frozen
 class _Direction:
     """The weights and activations for one direction of a recurrent operator."""
@@ -105,7 +71,7 @@ def _bind_activations(
     iterators = iter(alphas), iter(betas)
 
     def bind(name: str) -> Activation:
-        function, defaults = decode_enum("an activation", name.lower(), _ACTIVATIONS)
+        function, defaults = decode_enum("an activation", name.lower(), activations.BY_NAME)
         parameters = [
             next(values, default) for values, default in zip(iterators, defaults, strict=False)
         ]
