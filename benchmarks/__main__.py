@@ -9,6 +9,7 @@ ALL = [
     "new_shapes",
     "masks",
     "decoders",
+    "fused_operators",
     "needed_rows",
     "processes",
     "peak_memory",
