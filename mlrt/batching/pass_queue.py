@@ -12,6 +12,7 @@ and the calls would fall into two groups that never meet.
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Sequence
@@ -20,6 +21,7 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
+from mlrt.batching import policy
 from mlrt.batching.batch_queue import BatchQueue, Member, take_turn
 from mlrt.batching.batcher import Batcher
 from mlrt.eventlog.native_counters import NativeRun
@@ -33,14 +35,6 @@ from mlrt_scheduler.tasks import EventLoops
 
 if TYPE_CHECKING:
     from mlrt_ops.cpu.shared_passes import Participant
-
-_FULL_ROWS = 192  # By then, reading the weights is a small part of a product's time.
-# The wait for members to come back ends after this share of a batch's time with none in sight,
-_PATIENCE = 1 / 8
-_MAX_WAIT = 1 / 2  # and after this share in any case. Either is at least `max_delay`.
-# Reading fewer bytes of weights takes less time than meeting the other calls does. It is done only
-# if they are a good part of the function's largest pass.
-_MIN_BYTES, _GOOD_PART = 4 << 20, 1 / 16
 
 
 def run_sharing(call: CallContext, batcher: Batcher, frame: Callable[[], Frame]) -> Frame:
@@ -69,7 +63,7 @@ class _SharingRequest:
         self, call: CallContext, participant: Participant, run_alone: Callable[[], Frame]
     ) -> Frame:
         weights = participant.run.weights
-        if weights.size < min(_MIN_BYTES, self._batcher.largest_pass * _GOOD_PART):
+        if not policy.is_worth_sharing(weights.size, self._batcher.largest_pass):
             return (yield from run_alone())
         self._batcher.largest_pass = max(self._batcher.largest_pass, weights.size)
         work = _Pass(self, participant)
@@ -97,16 +91,11 @@ class _Pass:
 
 
 @attrs.define
-class _LastPass:
-    """The last batch of one queue, which may be gone. Times are in seconds, on `clock`."""
+class _LastPass(policy.LastPass):
+    """The last batch of one queue, which may be gone. Its times are on `clock`."""
 
-    event_loops: EventLoops | None
+    event_loops: EventLoops | None = None
     clock: Callable[[], float] = perf_counter  # The event loop's, once a dispatcher has run on it.
-    began: float = 0
-    ended: float = 0
-    duration_s: float = 0
-    last_event: float = 0  # Its end, or the latest arrival since.
-    expected: int = 0  # The members that the next batch waits for.
 
 
 class _PassQueue(BatchQueue[_Pass]):
@@ -118,25 +107,17 @@ class _PassQueue(BatchQueue[_Pass]):
         by_rank = batcher.last_passes.setdefault(subject, LruCache())
         last = by_rank.get(self._rank)
         if last is None or last.event_loops != call.event_loops:
-            last = by_rank.put(self._rank, _LastPass(call.event_loops))
+            last = by_rank.put(
+                self._rank, _LastPass(batcher.max_delay, event_loops=call.event_loops)
+            )
         self._last: _LastPass = last
 
     def enter(self, member: Member[_Pass]) -> bool:
-        last = self._last
-        if self._wait_left_s(entering=True) <= 0:
-            last.expected = 0
-        last.last_event = last.clock()
+        self._last.note_arrival(self._last.clock(), self._is_one_coming(entering=True))
         return super().enter(member)
 
-    def _wait_left_s(self, entering: bool = False) -> float:
-        """Return how much longer to wait for the members of the last batch to come back."""
-        last, max_delay = self._last, self._batcher.max_delay
-        if not max_delay:
-            return 0
-        quiet_until = last.last_event + max(max_delay, last.duration_s * _PATIENCE)
-        limit = last.ended + max(max_delay, last.duration_s * _MAX_WAIT)
-        is_one_coming = self._batcher.sharing[self._rank] > len(self._waiting) + entering
-        return (limit if is_one_coming else min(quiet_until, limit)) - last.clock()
+    def _is_one_coming(self, entering: bool = False) -> bool:
+        return self._batcher.sharing[self._rank] > len(self._waiting) + entering
 
     def _is_idle(self) -> bool:
         return super()._is_idle() and self._last.expected <= 1
@@ -146,15 +127,13 @@ class _PassQueue(BatchQueue[_Pass]):
     ) -> Sequence[Member[_Pass]] | float:
         if self._last.event_loops is not None:  # Its clock may be a mock one.
             self._last.clock = hosts.current().clock()
-        members, rows = [], 0
-        for member in waiting:
-            members.append(member)
-            rows += member.work.rows
-            if len(members) >= self._batcher.max_rows or rows >= _FULL_ROWS:
-                return members if running < self._workers else math.inf
-        if running:
+        rows = (member.work.rows for member in waiting)
+        count, is_full = policy.next_pass(rows, self._batcher.max_rows, running, self._workers)
+        if not count:
             return math.inf
-        if len(members) < self._last.expected and (wait_s := self._wait_left_s()) > 0:
+        members = list(itertools.islice(waiting, count))
+        if not is_full and count < self._last.expected:
+            wait_s = self._last.wait_left_s(self._last.clock(), self._is_one_coming())
             waited_s = perf_counter() - members[0].entered
             if (wait_s := min(wait_s, self._patience_s(members[0]) - waited_s)) > 0:
                 return now + wait_s
@@ -168,9 +147,7 @@ class _PassQueue(BatchQueue[_Pass]):
         return True
 
     def _end(self, size: int) -> None:
-        last = self._last
-        last.ended = last.last_event = last.clock()
-        last.duration_s, last.expected = last.ended - last.began, size + len(self._waiting)
+        self._last.note_end(self._last.clock(), size, len(self._waiting))
 
     def _run(self, call: CallContext, works: Sequence[_Pass]) -> Frame:
         from mlrt_ops.cpu import assembler, shared_passes

@@ -13,7 +13,7 @@ import math
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
-from mlrt.batching import padding
+from mlrt.batching import padding, policy
 from mlrt.batching.batch_queue import BatchQueue, Member, take_turn
 from mlrt.batching.batcher import Batcher
 from mlrt.batching.join_split import Request
@@ -64,8 +64,7 @@ class _RequestQueue(BatchQueue[Request]):
     ) -> Sequence[Member[Request]] | float:
         """Choose a full batch or, if a request is overdue, the first request's batch."""
         batcher, due = self._batcher, min(next(iter(x)).due for x in (waiting, self._waiting))
-        # A batch that waits for I/O leaves its worker free, so such batches need no limit.
-        if running >= self._workers and not batcher.waits_outside:
+        if not policy.has_room_to_join(running, self._workers, batcher.waits_outside):
             return math.inf
         equal_lengths_only = batcher.padding_checker.failed
         mergeable: dict[Hashable, dict[Request, Member[Request]]] = {}
@@ -74,7 +73,7 @@ class _RequestQueue(BatchQueue[Request]):
             mergeable.setdefault(key, {})[member.work] = member
         for members in mergeable.values():
             is_full = sum(request.rows for request in members) >= batcher.max_rows
-            if is_full or due <= now or not running:
+            if policy.joins_now(is_full, due <= now, running):
                 return [members[x] for x in padding.choose_batch(list(members), batcher.max_rows)]
         return due
 

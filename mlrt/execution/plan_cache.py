@@ -12,28 +12,24 @@ import logging
 import os
 import threading
 from collections.abc import Generator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mlrt.errors import KernelError
 from mlrt.eventlog.events import PATCHING
 from mlrt.eventlog.recording import Recording
 from mlrt.execution.compiled_region import CompiledRegion
 from mlrt.execution.native_problems import NativeProblems
-from mlrt.plan import shape_families, thresholds
+from mlrt.plan import shape_families, sharing
 from mlrt.plan.native_region import NativeRegion
 from mlrt_ops.core.bounded_cache import LruCache
 from mlrt_ops.core.size_program import MISS, SizeProgram
 from mlrt_ops.core.symbolic import ShapeEnv, actual
 from mlrt_ops.core.threads import NEVER_CANCELLED, KernelCancelled
-from mlrt_ops.cpu.allocation import Allocation
 from mlrt_ops.host import garbage
 from mlrt_ops.lowering.errors import NotNative
 from mlrt_scheduler.futures import Signal
 from mlrt_scheduler.policy import HEAVY_NS
 from mlrt_scheduler.trace import SAME_PLAN
-
-if TYPE_CHECKING:
-    from mlrt_ops.cpu.commands import CommandList
 
 _MAX_FAMILIES = 32  # Of one pattern. Their guards are tried in turn.
 _MAX_PLAN_BYTES, _MIN_PLANS = 12 << 20, 16
@@ -176,7 +172,7 @@ class PlanCache:
         try:
             lowered = region.lower(request.pattern, request.sizes, env, cancel_flag)
             if self._shares:
-                _prepare_for_sharing(region, lowered.commands)
+                sharing.prepare_for_sharing(region, lowered.commands)
             yield 0
             if self._problems.is_available(region.location):
                 return (
@@ -205,12 +201,3 @@ class PlanCache:
         """Put `template` first among those of its pattern. A list is never changed once shared."""
         others = [x for x in self._templates.get(request.family_key, ()) if x is not template]
         self._templates.put(request.family_key, [template, *others[: _MAX_FAMILIES - 1]])
-
-
-def _prepare_for_sharing(region: NativeRegion, commands: CommandList) -> None:
-    from mlrt_ops.cpu import shared_passes
-
-    if shared_passes.heaviest_trip_bytes(commands) >= thresholds.MIN_SHARED_TRIP_BYTES:
-        raise NotNative("calls can share the trips of its loop only if Python drives it")
-    if region.allocation is Allocation.ARENA:
-        shared_passes.mark_shared_products(commands)
