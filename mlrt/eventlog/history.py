@@ -145,7 +145,8 @@ class History:
         self._begun: dict[int, tuple[OpId, int]] = {}
         self._ran_natively: set[int] = set()
         self._offers: dict[int, tuple[PassOffered, Any]] = {}
-        self.memory = self._replay(events, ended)
+        self._memory_changes: list[tuple[int, int]] = []  # Times and bytes.
+        self._replay(events, ended)
         native = self._native_span_ids() if host else ()
         if self._queued:
             self._add_batches(replayer or Replayer())
@@ -155,15 +156,17 @@ class History:
             self._count(op_id, region, _duration(spans))
         for run, seen in self._native_runs.items():
             self._count_native_run(run, seen)
+        changes = sorted(self._memory_changes)
+        levels = itertools.accumulate(change for _, change in changes)
+        self.memory = [(time, level) for (time, _), level in zip(changes, levels, strict=True)]
 
     @property
     def peak_bytes(self) -> int:
         return max((level for _, level in self.memory), default=0)
 
-    def _replay(self, events: Iterable[Any], ended: int) -> list[tuple[int, int]]:
-        """Build and close the timeline, and return the levels of memory."""
-        timeline = self.timeline
-        memory_changes: list[tuple[int, int]] = []
+    def _replay(self, events: Iterable[Any], ended: int) -> None:
+        """Build and close the timeline."""
+        timeline, memory_changes = self.timeline, self._memory_changes
         buffer_bytes: dict[int, int] = {}  # By the id of each buffer's token.
         freed_bytes = 0  # A token has no time, so it counts with the next event.
         for event in events:
@@ -189,9 +192,6 @@ class History:
                 add = self._add_op if type(what) is OpId else self._add_other
                 add(lane, what, subject, time, detail)
         timeline.close(ended)
-        memory_changes.sort()
-        levels = itertools.accumulate(change for _, change in memory_changes)
-        return [(time, level) for (time, _), level in zip(memory_changes, levels, strict=True)]
 
     def _add_op(self, lane: Lane, op_id: OpId, start: int, time: int, detail: Any) -> None:
         """Add the end of an op, on the `lane` of its stream."""
@@ -304,13 +304,17 @@ class History:
             lane.spans = list(_splice(lane.spans, paths))
 
     def _merge(self, batch: History, lane: Lane) -> None:
-        """Count the kernels of a batch of joined rows as this call's."""
+        """Count the kernels and the memory of a batch of joined rows as this call's."""
         self.runs += batch.runs
         self.total_ns.update(batch.total_ns)
         self.placements.update(batch.placements)
         self.function_runs += batch.function_runs
         self.fallbacks += [attrs.evolve(x, stream=lane.number) for x in batch.fallbacks]
         self.masks += batch.masks
+        levels = [(0, 0), *batch.memory, (batch.timeline.ended, 0)]
+        self._memory_changes += [
+            (time, level - before) for (_, before), (time, level) in itertools.pairwise(levels)
+        ]
         for op_id, times in batch.times.items():
             self.times[op_id] += times
 

@@ -50,17 +50,15 @@ def deduct(timeline: Timeline, host: HostHistory, native: Collection[int]) -> No
     """
     losses = _Losses(host, native)
     lanes = [lane.spans for lane in timeline.lanes] + [timeline.tail]
-    collections = _overlapping(host.collections, timeline.began, timeline.ended)
-    for spans in lanes if collections else ():
-        for collection in collections:
+    for spans in filter(None, lanes):
+        for collection in _overlapping(host.collections, spans[0].start, spans[-1].end):
             for span in _spans_during(spans, collection.start, collection.end):
                 losses.add_collection(span, collection)
     by_thread: defaultdict[int | None, list[Span]] = defaultdict(list)
     for spans in lanes:
         for span in spans:
             by_thread[span.thread or span.next_thread].append(span)
-    for thread in by_thread.keys() & host.lost.keys():
-        assert thread is not None
+    for thread in host.lost.keys() & by_thread.keys():
         if lost_times := _overlapping(host.lost[thread], timeline.began, timeline.ended):
             spans = sorted(by_thread[thread], key=_END)
             for lost in lost_times:

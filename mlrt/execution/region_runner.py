@@ -100,7 +100,7 @@ class RegionRunner:
                 return None
             plan = compiled.plan
             may_skip = plan.ns >= thresholds.BLOCKING_BUDGET_NS and self.region.may_have_mask
-            if may_skip and (outputs := (yield from self.masks.run(call, inputs, self.op_ids))):
+            if may_skip and (outputs := (yield from self._skip_masked(call, inputs))):
                 return outputs
             # A part that may be shared announces itself, once it is to run alone.
             if self._has_several_kernels and not (sharer and plan.starts_with_shared_run):
@@ -119,6 +119,14 @@ class RegionRunner:
             if (outputs := compiled.finish(call, results, operands)) is not None:
                 return outputs
             yield BACK_EDGE  # The scheduler ends a call that has stopped. Any other tries again.
+
+    def _skip_masked(
+        self, call: CallContext, inputs: Sequence[Any]
+    ) -> Generator[Any, None, list[Any] | None]:
+        if call.trace is not None and "masks" not in vars(self):
+            with call.trace.planning():  # It imports the analysis.
+                return self.masks.run(call, inputs, self.op_ids)
+        return self.masks.run(call, inputs, self.op_ids)
 
     def run_inline(self, call: Context, budget_ns: float, *operands: Any) -> list[Any] | None:
         """Run on the calling thread, with a plan that is cached or quick to patch.

@@ -56,7 +56,7 @@ def _describe_ops(names: Sequence[str]) -> str:
     if len(names) <= 2:
         return ", ".join(names)
     commonest = ", ".join(name for name, _ in Counter(names).most_common(2))
-    return f"{len(names):,}: {commonest}, ..."
+    return f"{len(names):,} ops: {commonest}, ..."
 
 
 def _regions(summary: Mapping[str, Any], max_rows: int) -> Table:

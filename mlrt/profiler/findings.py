@@ -7,18 +7,20 @@ first call or a rare pause shows, although the median call has neither.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 import attrs
 
 from mlrt.formatting import duration, plural, share, short_location
-from mlrt.profiler.records import Fallback, Subject, Totals, part_of, totals_of
+from mlrt.profiler.records import Call, Fallback, Subject, Totals, totals_of
 
 _MAX_FINDINGS = 5
+_MAX_CANDIDATES = 20
 _MIN_SHARE = 0.05
-_MIN_SCHEDULING_SHARE = 0.15  # Some of it is unavoidable, and some is the profiler's own.
+_MIN_OVERHEAD_SHARE = 0.12  # Some of it is unavoidable, and some is the profiler's own.
 _MIN_FALLBACK_SHARE = 0.01
 _TAIL_FACTOR = 2  # A slowest call that took this many times the median needs an explanation.
+_MIN_TAIL_NS = 1_000_000  # Cold caches explain less than this.
 _WEIGHTED_KERNELS = ("matmul", "conv", "einsum", "dot")
 
 
@@ -31,10 +33,18 @@ class Finding:
     text: str
     advice: str
     min_share: float = _MIN_SHARE
+    kernels: Container[int | None] = ()  # Those that it is about. If none, its kind may be a part.
+
+    def ns_in(self, call: Call) -> int:
+        """Return its time on the critical path of one call, or 0 if spans cannot tell."""
+        if self.kernels:
+            return sum(x.end - x.start for x in call.path if x.kernel in self.kernels)
+        is_part = self.kind not in ("io", "scheduling")  # Several findings share each of those.
+        return sum(x.end - x.start for x in call.path if x.state == self.kind and is_part)
 
 
 def findings_of(subject: Subject) -> list[Finding]:
-    """Return the findings, the largest first."""
+    """Return the findings, the largest first. One that explains the slowest call is always kept."""
     totals = totals_of(subject)
     candidates = [
         *_runtime_findings(subject, totals),
@@ -42,43 +52,37 @@ def findings_of(subject: Subject) -> list[Finding]:
         *_kernel_findings(subject, totals),
         *(_fallback_finding(x, subject) for x in totals.fallbacks),
     ]
-    tail_part, tail_text = _tail(subject)
     kept = []
-    for finding in sorted(candidates, key=lambda finding: -finding.ns):
-        if finding.kind == tail_part:
-            kept.append(attrs.evolve(finding, text=f"{finding.text} {tail_text}"))
-            tail_part = ""
+    for finding in sorted(candidates, key=lambda finding: -finding.ns)[:_MAX_CANDIDATES]:
+        if tail := _about_slowest_call(finding, subject):
+            kept.append(attrs.evolve(finding, text=f"{finding.text} {tail}"))
         elif finding.ns >= max(1, finding.min_share * totals.wall) and len(kept) < _MAX_FINDINGS:
             kept.append(finding)
     return kept
 
 
-def _tail(subject: Subject) -> tuple[str, str]:
-    """Return the part that made the slowest call far slower than the median, and a sentence."""
+def _about_slowest_call(finding: Finding, subject: Subject) -> str:
+    """Return a sentence if `finding` is why the slowest call took far longer than the median."""
     slowest, typical = subject.slowest, subject.typical
-    if slowest is None or slowest.wall < _TAIL_FACTOR * typical.wall or subject.totals is None:
-        return "", ""
-    parts: Counter[str] = Counter()
-    for span in slowest.path:
-        parts[part_of(span.state)] += span.end - span.start
-    excess = parts.copy()
-    for span in typical.path:
-        excess[part_of(span.state)] -= span.end - span.start
-    part = max(excess, key=excess.__getitem__, default="")
-    if part in ("io", "scheduling") or 2 * excess[part] < slowest.wall - typical.wall:
-        return "", ""  # Those two parts have several causes, each with a finding of its own.
-    portion = share(parts[part], slowest.wall)
-    return part, f"That was {portion} of the slowest call, which took {duration(slowest.wall)}."
+    if slowest is None or subject.totals is None:
+        return ""
+    excess = slowest.wall - typical.wall
+    if slowest.wall < _TAIL_FACTOR * typical.wall or excess < _MIN_TAIL_NS:
+        return ""
+    if 2 * ((ns := finding.ns_in(slowest)) - finding.ns_in(typical)) <= excess:
+        return ""
+    portion = share(ns, slowest.wall)
+    return f"That was {portion} of the slowest call, which took {duration(slowest.wall)}."
 
 
 def _in_calls(subject: Subject, totals: Totals, part: str) -> str:
-    """Say how many calls had `part`, and for how long."""
-    time, calls = totals.parts[part].total, max(1, totals.parts[part].calls)
-    if subject.calls == 1:
+    """Say how long `part` took, and whether all calls had it or a few."""
+    time, calls = totals.parts[part].total, totals.parts[part].calls
+    if subject.calls == 1 or subject.totals is None:
         return f"for {duration(time)}"
-    if calls == subject.calls or subject.totals is None:
-        return f"for {duration(time / calls)} a call"
-    return f"for {duration(time)} in all, mostly in {calls:,} of {subject.calls:,} calls"
+    if 2 * calls > subject.calls:
+        return f"for {duration(time / max(1, subject.calls))} in an average call"
+    return f"for {duration(time)} in all, mostly in {calls:,} of the {subject.calls:,} calls"
 
 
 def _runtime_findings(subject: Subject, totals: Totals) -> Iterator[Finding]:
@@ -116,16 +120,20 @@ def _runtime_findings(subject: Subject, totals: Totals) -> Iterator[Finding]:
     yield Finding(
         "gil",
         totals.awaiting_gil + asleep,
-        "Threads slept between or inside built-in kernels, which is how waiting for the GIL shows.",
+        "Threads slept between or inside built-in kernels. They waited for the GIL or, less often, "
+        "for memory to be paged in.",
         "Move other Python work that keeps a thread busy to another process.",
+        _MIN_OVERHEAD_SHARE,
     )
+    causes = "starting calls, passing work between threads"
+    if totals.overlapped:
+        causes += ", waiting for a thread that ran other calls' Python code"
     yield Finding(
         "scheduling",
         parts["scheduling"] - totals.awaiting_gil,
-        "Time went between kernels: to starting calls, passing work between threads, and the "
-        "profiler's own logging.",
+        f"Time passed between kernels: {causes}, and the profiler's own logging.",
         "Give each call, and each trip of a loop, more work. Compare with an unprofiled run.",
-        _MIN_SCHEDULING_SHARE,
+        _MIN_OVERHEAD_SHARE,
     )
 
 
@@ -153,9 +161,10 @@ def _waiting_findings(subject: Subject, totals: Totals) -> Iterator[Finding]:
                 "io",
                 totals.critical[index],
                 f"Calls waited for {_named(subject, index)}, typically for {typical}.",
-                "Make it faster, cache it, or bound it with `mlrt.try_call` and a timeout."
+                "Make it faster or cache it. The timeout of an `mlrt.try_call` bounds the wait."
                 if is_own
                 else "Speed up the other end: the queue's producer or consumer, or the reader.",
+                kernels={index},
             )
     for what, ns in totals.waits.items():
         yield Finding("io", ns, f"Calls waited for {what}.", "Make that available sooner.")
@@ -180,16 +189,15 @@ def _kernels_of(totals: Totals, *backends: str) -> set[int]:
 def _kernel_findings(subject: Subject, totals: Totals) -> Iterator[Finding]:
     """Yield the time in kernels: each user's kernel, NumPy's, and the rest by name."""
     users, in_numpy = _kernels_of(totals, "user"), _kernels_of(totals, "numpy")
-    by_name: Counter[str] = Counter()
-    for index, kernel in enumerate(subject.kernels):
-        if index in users and not kernel.waits:
-            yield _user_kernel_finding(subject, totals, index)
-        elif not kernel.waits and index not in in_numpy:
-            by_name[kernel.name] += totals.critical[index]
+    computing = {index for index, kernel in enumerate(subject.kernels) if not kernel.waits}
+    for index in sorted(computing & users):
+        yield _user_kernel_finding(subject, totals, index)
     if in_numpy:
         yield _numpy_finding(subject, totals)
-    if by_name:
-        yield _compute_finding(totals, by_name)
+    # A kernel may have run natively at some shapes, and in NumPy at others.
+    others = computing - users - (in_numpy - _kernels_of(totals, "native"))
+    if others:
+        yield _compute_finding(subject, totals, others)
 
 
 def _user_kernel_finding(subject: Subject, totals: Totals, index: int) -> Finding:
@@ -202,10 +210,12 @@ def _user_kernel_finding(subject: Subject, totals: Totals, index: int) -> Findin
             "time: it waited for I/O, a lock, the GIL or threads of its own.",
             "If it waits for I/O, declare it with `blocking=True` or make it async, so that other "
             "work can go on meanwhile.",
+            kernels={index},
         )
     typical = duration(subject.kernels[index].each.p50)
     text = f"Your kernel {name} typically took {typical}."
-    return Finding("user_kernel", ns, text, "Profile its Python code, or cache its results.")
+    advice = "Profile its Python code, or cache its results."
+    return Finding("user_kernel", ns, text, advice, kernels={index})
 
 
 def _numpy_finding(subject: Subject, totals: Totals) -> Finding:
@@ -220,27 +230,37 @@ def _numpy_finding(subject: Subject, totals: Totals) -> Finding:
         sum(region.critical for region in regions),
         f"{text}: {largest.reason}." if largest.reason else f"{text}.",
         "`explain` gives the reason for each region, and shows whether a change makes it native.",
+        kernels=_kernels_of(totals, "numpy"),
     )
 
 
-def _compute_finding(totals: Totals, by_name: Counter[str]) -> Finding:
-    ((name, ns),) = by_name.most_common(1)
-    text = "Native kernels computed" if totals.regions else "Kernels computed"
-    if "batch_compute" in totals.parts and totals.parts["batch_compute"].total:
+def _compute_finding(subject: Subject, totals: Totals, kernels: set[int]) -> Finding:
+    by_name: Counter[str] = Counter()
+    for index in sorted(kernels):
+        by_name[subject.kernels[index].name] += totals.critical[index]
+    ((name, name_ns),) = by_name.most_common(1)
+    ns, text = by_name.total(), "Kernels were computing"
+    portion = share(name_ns, ns)
+    if totals.regions:
+        ns = sum(region.critical for region in totals.regions if region.backend == "native")
+        text = "Native code was computing"
+    if totals.batch_members > totals.batch_turns:
         text += f", for batches of {_mean_batch(totals)} calls on average"
-    text += f". Of their time, {share(ns, by_name.total())} went to {name}."
-    advice = "Give them smaller inputs, or more workers if there are idle cores."
+    advice = "Give it smaller inputs"
     if any(part in name for part in _WEIGHTED_KERNELS):
-        advice = "Do less arithmetic, with smaller inputs or a smaller or quantized model; or add "
-        advice += "workers if there are idle cores."
-    return Finding("compute", by_name.total(), text, advice)
+        advice = "Use smaller inputs, or a smaller or quantized model"
+    text += f". {portion} of that time went to {name}."
+    return Finding(
+        "compute", ns, text, f"{advice}. Add workers if there are idle cores.", kernels=kernels
+    )
 
 
 def _fallback_finding(fallback: Fallback, subject: Subject) -> Finding:
-    times = f"{plural(fallback.count, 'time')} in {plural(subject.calls, 'call')}"
+    times = "once" if fallback.count == 1 else f"{fallback.count:,} times"
+    times += f" in {plural(subject.calls, 'call')}"
     location, cause = short_location(fallback.location), fallback.cause
     if fallback.kind == "try_call":
-        text = f"The `try_call` at {location} fell back {times} ({cause}), after spending this."
+        text = f"Attempts of the `try_call` at {location} were given up ({cause}), {times}."
         advice = "Repair what it tries, or give it a shorter timeout."
     elif fallback.kind == "batch":
         text = f"A batch at {location} failed, and its calls ran again alone, {times}."

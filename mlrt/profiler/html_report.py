@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from mlrt.profiler.svg_charts import Markup, element
 _CONTENT_SECURITY_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _MAX_DETAIL_ROWS = 200
 _MAX_INPUTS = 8
+_MIN_PART_SHARE = 0.005  # A smaller part of a critical path would read as 0%.
 _ZOOMS = (1, 4, 16, 64)  # page.css has a rule for each.
 
 
@@ -38,7 +40,7 @@ def _time(ns: float | None) -> str:
 
 
 def _subject_section(subject: Subject, number: int) -> Iterator[Markup]:
-    summary, groups = json_summary.summarise_subject(subject), group_kernels(subject.kernels)
+    summary, groups = json_summary.summarise_subject(subject), group_kernels(subject)
     calls = plural(subject.calls, "call")
     if subject.failed:
         calls += f" ({subject.failed} failed)"
@@ -51,7 +53,7 @@ def _subject_section(subject: Subject, number: int) -> Iterator[Markup]:
         figures["unprofiled"] = subject.unprofiled
     tiles = (element("div", element("b", _time(ns)), name) for name, ns in figures.items())
     yield element("div", tiles, class_="figures")
-    yield element("p", " ".join(subject.notes), class_="quiet")
+    yield element("p", _with_code(" ".join(subject.notes)), class_="quiet")
     if subject.slowest is not None and "mean_split" in summary:
         yield element("h2", "Critical path of all calls, on average")
         yield from _critical_path_bar(summary["mean_split"])
@@ -66,13 +68,19 @@ def _subject_section(subject: Subject, number: int) -> Iterator[Markup]:
     yield from html_tables.kernel_sections(subject, groups)
 
 
+def _with_code(text: str) -> list[str]:
+    """Return the pieces of `text`, with those between backticks marked as code."""
+    pieces = re.split(r"`([^`]+)`", text)
+    return [element("code", x) if index % 2 else x for index, x in enumerate(pieces)]
+
+
 def _findings(findings: Sequence[Mapping[str, Any]]) -> Iterator[Markup]:
     items = [
         element(
             "li",
             element("b", f"{finding['share']:.0%}"),
-            element("p", finding["text"]),
-            element("p", f"Try: {finding['advice']}", class_="quiet"),
+            element("p", _with_code(finding["text"])),
+            element("p", _with_code(f"Try: {finding['advice']}"), class_="quiet"),
         )
         for finding in findings
     ]
@@ -109,7 +117,7 @@ def _critical_path_bar(breakdown: Mapping[str, float]) -> Iterator[Markup]:
     bars, legend, wall_s = [], [], sum(breakdown.values())
     for key, seconds in sorted(breakdown.items(), key=lambda item: -item[1]):
         part, ns = key.removesuffix("_s"), seconds * 1e9
-        if ns:
+        if ns and seconds >= wall_s * _MIN_PART_SHARE:
             label = f"{PARTS.get(part, 'not recorded')} {duration(ns)} ({share(seconds, wall_s)})"
             bars.append(element("div", class_=part, style=f"flex:{ns:.0f}", title=label))
             legend.append(element("span", element("b", class_=part), label))

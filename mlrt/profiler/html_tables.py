@@ -75,10 +75,10 @@ def kernel_sections(subject: Subject, groups: Sequence[Group]) -> Iterator[Marku
         return
     yield element("h2", "Kernels by layer or source line, for an average call")
     head, tail = _head_and_tail(groups, [group.total for group in groups])
-    yield from (_group(subject, group, whole) for group in head)
+    yield from (_group(subject, group, head[0].total, whole) for group in head)
     if tail:
         label = _tail_label(len(tail), sum(group.total for group in tail), whole)
-        yield _folded(label, (_group(subject, x, whole) for x in tail[:_MAX_GROUPS]))
+        yield _folded(label, (_group(subject, x, head[0].total, whole) for x in tail[:_MAX_GROUPS]))
     yield element("h2", "Kernels by name")
     yield from _name_tables(kernels, whole)
 
@@ -87,37 +87,38 @@ def _tail_label(count: int, total: float, whole: float) -> str:
     return f"{count:,} more, which take {duration(total)} together ({share(total, whole)})"
 
 
-def _group(subject: Subject, group: Group, whole: float) -> Markup:
-    cells = (plural(len(group.kernels), "kernel"), duration(group.total), share(group.total, whole))
-    name = element("span", group.name)
-    summary = element(
-        "summary", name, _meter(group.total, whole), (element("span", x) for x in cells)
-    )
+def _group(subject: Subject, group: Group, largest: float, whole: float) -> Markup:
+    """Return a row that opens to show the group's kernels."""
     listed = [subject.kernels[index] for index in group.kernels if index < _MAX_KERNELS]
-    return element("details", summary, _kernel_tables(listed, whole), class_="group")
+    count = plural(len(group.kernels), "kernel")
+    name = element("span", group.name, element("i", listed[0].name) if len(listed) == 1 else "")
+    cells = (element("span", x) for x in (count, duration(group.total), share(group.total, whole)))
+    summary = element("summary", name, _meter(group.total, largest), cells)
+    return element("details", summary, _kernel_tables(listed, whole, group.scope), class_="group")
 
 
-def _kernel_tables(kernels: Sequence[Kernel], whole: float) -> Iterator[Markup]:
-    header = ("kernel", "where", "runs", "in all", "share", "predicted run", "measured run", "p99")
+def _kernel_tables(kernels: Sequence[Kernel], whole: float, scope: str = "") -> Iterator[Markup]:
+    """Yield a table of the main kernels, and one of the rest. Nodes' names omit `scope`."""
+    header = ("kernel", "where", "runs", "in all", "share", "one run", "predicted", "p99")
 
-    def table(members: Sequence[Kernel]) -> Markup:
-        rows = (
-            (
-                x.name,
-                short_location(x.location),
-                f"{round(x.runs, 1):,g}",
-                duration(x.total),
-                share(x.total, whole),
-                *map(_time, (x.predicted, x.measured, x.each.p99)),
-            )
-            for x in members
+    def row(kernel: Kernel) -> tuple[str, ...]:
+        where = short_location(kernel.location)
+        if scope and where != kernel.location:
+            where = where.lstrip("/").removeprefix(f"{scope}/")
+        totals = f"{round(kernel.runs, 1):,g}", duration(kernel.total), share(kernel.total, whole)
+        one_run = kernel.each.p50 if kernel.measured is None else kernel.measured
+        return (
+            kernel.name,
+            where,
+            *totals,
+            *map(_time, (one_run, kernel.predicted, kernel.each.p99)),
         )
-        return _table(header, rows, "lprrrrrr", "kernels")
 
     head, tail = _head_and_tail(kernels, [kernel.total for kernel in kernels])
-    yield table(head)
+    yield _table(header, map(row, head), "lprrrrrr", "kernels")
     if tail:
-        yield _folded(_tail_label(len(tail), sum(x.total for x in tail), whole), table(tail))
+        label = _tail_label(len(tail), sum(kernel.total for kernel in tail), whole)
+        yield _folded(label, _table(header, map(row, tail), "lprrrrrr", "kernels"))
 
 
 def _name_tables(kernels: Sequence[Kernel], whole: float) -> Iterator[Markup]:

@@ -165,7 +165,7 @@ def summarise_subject(subject: Subject) -> dict[str, Any]:
         **(summarise_totals(subject, subject.totals) if subject.totals else {}),
         "layers": [
             {"name": x.name, "kernels": len(x.kernels), "total_s": x.total / 1e9}
-            for x in group_kernels(subject.kernels)
+            for x in group_kernels(subject)
         ],
         "kernels": kernels,
         "mispredictions": [kernels[index] for index in worst_first if errors[index]],

@@ -118,7 +118,7 @@ class Part:
     """One of `PARTS`, over all calls."""
 
     total: int
-    calls: int  # In how many it was noticeable.
+    calls: int  # The fewest that have three quarters of it between them.
 
 
 @attrs.frozen

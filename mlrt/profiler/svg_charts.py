@@ -99,13 +99,13 @@ def _position(start: int, end: int, wall: int) -> str:
 
 def _layer_bars(call: Call, groups: Sequence[Group], wall: int) -> Iterator[Markup]:
     """Yield a bar for each stretch of the critical path whose kernels come from one place."""
-    names = {index: group.name for group in groups for index in group.kernels}
+    group_of = {index: group for group in groups for index in group.kernels}
     spans = (span for span in _merge_short_spans(call.path, wall) if span.kernel is not None)
-    for name, members in itertools.groupby(spans, lambda span: names[span.kernel or 0]):
+    for group, members in itertools.groupby(spans, lambda span: group_of[span.kernel or 0]):
         first, *rest = members
         start, end = first.start, (rest[-1] if rest else first).end
-        title, style = f"{name}: {duration(end - start)}", _position(start, end, wall)
-        short_name = element("i", name.rpartition("/")[2])
+        title, style = f"{group.name}: {duration(end - start)}", _position(start, end, wall)
+        short_name = element("i", group.scope.rpartition("/")[2])
         yield element("div", short_name, class_="bar layer", style=style, title=title)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
@@ -13,7 +14,7 @@ from mlrt.profiler import records, shape_spread
 from mlrt.profiler.shape_spread import CallShapes
 from mlrt_scheduler.timeline import Lane, Span
 
-_NOTICEABLE_SHARE = 0.02  # A call counts as having a part if that takes this much of its time.
+_MOST = 0.75  # See `records.Part.calls`.
 
 
 class TotalsBuilder:
@@ -21,8 +22,7 @@ class TotalsBuilder:
 
     def __init__(self) -> None:
         self._shapes: list[tuple[CallShapes, int]] = []
-        self._parts: Counter[str] = Counter()
-        self._calls_with: Counter[str] = Counter()
+        self._parts: defaultdict[str, list[int]] = defaultdict(list)  # A time for each call.
         self._critical: Counter[OpId] = Counter()
         self._asleep: Counter[OpId | None] = Counter()
         self._waits: Counter[str] = Counter()
@@ -44,8 +44,8 @@ class TotalsBuilder:
             elif span.what == PATCHING.what:
                 self._patching += ns
         self._shapes.append((shapes, wall))
-        self._parts += parts
-        self._calls_with.update(x for x, ns in parts.items() if ns >= wall * _NOTICEABLE_SHARE)
+        for part, ns in parts.items():
+            self._parts[part].append(ns)
         self._placements.update(history.placements)
         for fallback, ns in _times_on_path(history, path):
             self._fallbacks[fallback.event].append(ns)
@@ -74,7 +74,7 @@ class TotalsBuilder:
         regions = self._regions(kernels, backends, reasons)
         return records.Totals(
             wall=sum(wall for _, wall in self._shapes),
-            parts={x: records.Part(self._parts[x], self._calls_with[x]) for x in records.PARTS},
+            parts={x: _part(self._parts[x]) for x in records.PARTS},
             patching=self._patching,
             awaiting_gil=self._asleep[None],
             waits=dict(self._waits.most_common()),
@@ -120,6 +120,11 @@ class TotalsBuilder:
                 # A kernel that ran in two ways has its time on the path divided in proportion.
                 critical=sum(self._critical[x] * ns // (op_totals[x] or 1) for x, ns in times),
             )
+
+
+def _part(times: Sequence[int]) -> records.Part:
+    sums = list(itertools.accumulate(sorted(times, reverse=True), initial=0))
+    return records.Part(sums[-1], bisect.bisect_left(sums, _MOST * sums[-1]))
 
 
 def _adjacent(
