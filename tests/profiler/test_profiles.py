@@ -15,7 +15,9 @@ from mlrt_scheduler import trace
 from tests.helpers import SQUARE, floats, forever, program
 from tests.profiler.programs import FORK, PROMISES, profile_of, register
 
-GOLDEN = Path(__file__).with_name("golden_profile_v1.json")
+GOLDEN = {
+    version: Path(__file__).with_name(f"golden_profile_v{version}.json") for version in (1, 2)
+}
 
 
 def test_the_critical_path_covers_the_wall_time():
@@ -147,12 +149,20 @@ def test_a_saved_profile_loads_whole_however_an_editor_rewrote_it(tmp_path, enco
     assert mlrt.Profile.load(path)._record == profile._record
 
 
-def test_version_1_still_loads(tmp_path):
-    loaded = mlrt.Profile.load(GOLDEN)
-    saved = json.loads(GOLDEN.read_text())
-    assert loaded.to_dict().items() >= {k: saved[k] for k in loaded.to_dict() if k in saved}.items()
+@pytest.mark.parametrize("version", range(1, records.VERSION + 1))
+def test_every_version_still_loads_whole(tmp_path, version):
+    loaded, saved = mlrt.Profile.load(GOLDEN[version]), json.loads(GOLDEN[version].read_text())
+    assert saved["version"] == version
+    # The wording of findings is no part of the format.
+    kept = saved.keys() - {"format", "version", "checksum", "record", "findings"}
+    assert loaded.to_dict().items() >= {key: saved[key] for key in kept}.items()
     assert (loaded.measured_s, loaded.predicted_s) == (saved["measured_s"], saved["predicted_s"])
-    register()
+    assert "app.remote" in loaded.to_dict()["findings"][0]["text"] and "Findings" in str(loaded)
+    loaded.save(tmp_path / "again.json")
+    assert mlrt.Profile.load(tmp_path / "again.json").to_dict() == loaded.to_dict()
+    loaded.save_html(tmp_path / "page.html")
+    loaded.save_trace(tmp_path / "trace.json")
+    assert "app.remote" in loaded.compare(profile_of(PROMISES))
     assert loaded.repartition(program(PROMISES)).run_sync(1)["output_0"] == 3
 
 
@@ -168,6 +178,7 @@ def forge(change):
     return damage
 
 
+@pytest.mark.parametrize("version", GOLDEN)
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
@@ -176,17 +187,33 @@ def forge(change):
         (lambda text: "[" * 100_000, "not JSON"),
         (lambda text: '{"traceEvents": []}', "not a profile that mlrt saved"),
         (lambda text: text.replace('"calls":3', '"calls":4'), "checksum does not match"),
-        (lambda text: text.replace('"version":1', f'"version":{records.VERSION + 1}'), "newer"),
+        (lambda text: text.replace('"version":', '"version":1'), "newer"),
         (forge(lambda subject: subject.update(calls=-1)), "expected int, got -1"),
         (forge(lambda subject: subject.pop("kernels")), "expected Subject"),
         (forge(lambda subject: subject["kernels"].clear()), "a kernel that it does not have"),
         (forge(lambda subject: subject["typical"]["streams"].pop()), "a stream that it does not"),
     ],
 )
-def test_a_damaged_profile_is_refused(tmp_path, damage, message):
+def test_a_damaged_profile_is_refused(tmp_path, damage, message, version):
     path = tmp_path / "p.json"
-    path.write_text(damage(GOLDEN.read_text()))
+    path.write_text(damage(GOLDEN[version].read_text()))
     with pytest.raises(mlrt.InputError, match=rf"p\.json: .*{message}"):
+        mlrt.Profile.load(path)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda totals: totals["critical"].pop(),
+        lambda totals: totals["regions"][0]["kernels"].append(99),
+        lambda totals: totals["regions"][0]["kernels"].clear(),
+        lambda totals: totals["parts"].pop("gc"),
+    ],
+)
+def test_damaged_totals_are_refused(tmp_path, change):
+    path = tmp_path / "p.json"
+    path.write_text(forge(lambda subject: change(subject["totals"]))(GOLDEN[2].read_text()))
+    with pytest.raises(mlrt.InputError, match="damaged: its totals"):
         mlrt.Profile.load(path)
 
 

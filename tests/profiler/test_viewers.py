@@ -5,8 +5,10 @@ import shutil
 from pathlib import Path
 from urllib.parse import urlparse
 
+import numpy as np
 import pytest
 
+import mlrt
 from tests.profiler.programs import PROMISES, profile_of
 
 MARKUP = "</title><img src=x onerror='document.title=1'><script>document.title=2</script>&amp;"
@@ -73,7 +75,33 @@ def test_the_page_stands_alone_and_names_stay_text(browser, tmp_path):
     graph = page.locator(".graph").first
     assert graph.locator(".node").count() == 3
     assert graph.locator(".edge.critical").count() >= 2
-    assert page.locator(".memory polygon").first.count() == 1
+    assert page.locator("h2").first.inner_text().startswith("Findings")
+
+
+def test_kernels_are_grouped_the_tail_is_folded_and_memory_has_a_scale(browser, tmp_path):
+    def step(number):
+        node = f"/block.{number}/Sort"
+        return f'%x{number + 1} = np.sort(%x{number}) loc("{node}"("model.onnx"))'
+
+    type, x = "tensor<500x100xf32>", np.ones((500, 100), np.float32)
+    steps = map(step, range(30))
+    program = mlrt.parse(
+        "\n".join([f"func.func @main(%x0: {type}) -> {type} {{", *steps, "return %x30 }"])
+    )
+    with mlrt.profile() as profile:
+        program.run_sync(x)
+    profile.save_html(tmp_path / "page.html")
+    page, _ = visit(browser, tmp_path, "page.html")
+    groups = page.locator(".group")
+    assert groups.count() == 30 and 1 <= page.locator(".group:visible").count() <= 12
+    assert not groups.first.locator("table").is_visible()
+    groups.first.locator("summary").click()
+    assert "np." in groups.first.locator("table").inner_text()
+
+    ticks = page.locator(".memory .tick")
+    assert ticks.all_inner_texts() == ["0 B", "100 kB", "200 kB", "300 kB", "400 kB"]
+    top, chart = ticks.last.bounding_box(), page.locator(".memory polygon").bounding_box()
+    assert top["y"] + top["height"] / 2 == pytest.approx(chart["y"], abs=2)  # The peak is 400 kB.
 
 
 def test_perfetto_reads_the_trace_with_an_arrow_to_each_await(browser, tmp_path):
