@@ -1,11 +1,19 @@
-"""What profiling costs, what feedback recovers, and how good the automatic partition is."""
+"""What profiling costs, whether it blames the right thing, and what feedback recovers.
+
+Also how good the automatic partition is. Give the names of sections to run only those.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import gc
 import itertools
+import os
 import statistics
+import subprocess
+import sys
 import time
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -33,6 +41,59 @@ def overhead() -> None:
         np.testing.assert_equal(results[True], results[False])
         on, off = (statistics.median(times[side][2:]) for side in (True, False))
         harness.report(f"MiniLM {batch}x{length} profiled, {workers} worker(s)", on, "not", off)
+
+
+@contextlib.contextmanager
+def busy_processes(count: int) -> Iterator[None]:
+    command = [sys.executable, "-S", "-c", "while True: pass"]
+    processes = [subprocess.Popen(command) for _ in range(count)]
+    try:
+        time.sleep(0.1)
+        yield
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
+
+
+def mean_split(run: Callable[[], object], calls: int = 1) -> tuple[dict[str, float], float]:
+    """Return the mean seconds of each part of the critical path, and of a call by our own clock."""
+    with mlrt.profile() as profile:
+        start = time.perf_counter()
+        for _ in range(calls):
+            run()
+        wall_s = (time.perf_counter() - start) / calls
+    return profile.to_dict()["mean_split"], wall_s
+
+
+def attribution() -> None:
+    """Slow MiniLM down in known ways, and compare what its profile says with the truth."""
+    loaded, inputs = mlrt.load(harness.minilm_path()), harness.minilm_inputs(2, 128)
+    with mlrt.profile():  # Links the logging code, and plans nothing that the calls below need.
+        loaded.run_sync(harness.minilm_inputs(1, 1))
+    for workers in (1, 2):
+        with harness.on_workers(loaded, workers) as program:
+            run = partial(program.run_sync, inputs)
+            (cold, cold_s), (idle, idle_s) = mean_split(run), mean_split(run, 10)
+            name = f"{workers} worker(s)"
+            explained_s = cold["planning_s"] + cold["gc_s"]
+            harness.report(f"first planning and gc, {name}", explained_s, "delay", cold_s - idle_s)
+            for per_core in (1, 3):
+                with busy_processes(per_core * (os.cpu_count() or 1)):
+                    busy, busy_s = mean_split(run, 10)
+                what = f"compute on a host {busy_s / idle_s:.1f}x slower, {name}"
+                harness.report(what, busy["compute_s"], "idle", idle["compute_s"])
+    heap, pauses = [[number] for number in range(1_000_000)], []
+
+    @mlrt.kernel("bench.collects", results=[mlrt.TensorSpec((), "int64")])
+    def collects(x: Any) -> Any:
+        start = time.perf_counter()
+        gc.collect()
+        pauses.append(time.perf_counter() - start)
+        return x
+
+    split, _ = mean_split(partial(mlrt.trace(collects, np.int64(0)).run_sync, len(heap)), 3)
+    harness.report("garbage collection", split["gc_s"], "timed", statistics.mean(pauses))
 
 
 def program_with_costs(heavy_ns: float, light_ns: float, x: np.ndarray) -> mlrt.Program:
@@ -105,6 +166,6 @@ def partition() -> None:
 
 
 if __name__ == "__main__":
-    overhead()
-    feedback()
-    partition()
+    sections = {x.__name__: x for x in (overhead, attribution, feedback, partition)}
+    for name in sys.argv[1:] or sections:
+        sections[name]()

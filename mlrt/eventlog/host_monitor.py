@@ -26,8 +26,9 @@ if sys.platform == "linux":
 
 Result = TypeVar("Result")
 
-SAMPLE_PERIOD_NS = 200_000  # A sample takes about 2 µs, and a thread takes one at most this often.
+SAMPLE_PERIOD_NS = 200_000  # A thread takes a sample at most this often.
 _MIN_LOST_NS = 20_000  # Less than this is an interrupt, or the skew between two clocks.
+_MIN_LOST_SHARE = 0.01
 _MAX_RECORDS = 1_000_000  # Of each kind. The oldest are dropped.
 
 
@@ -83,20 +84,37 @@ def measures_threads() -> bool:
         return False
 
 
-class _Reading(NamedTuple):
-    """The clocks and counters of one thread, at one time."""
+class _Counters(NamedTuple):
+    """What the OS has counted for one thread."""
 
-    time: int
-    cpu: int
-    waited: int
-    turns: int
+    waited: int  # For a CPU.
+    turns: int  # On a CPU.
     sleeps: int
 
 
 class _ThreadState(threading.local):
-    native_id = 0  # It differs in the child of a fork.
-    statistics: _SchedulerStatistics
-    last: _Reading | None = None
+    """One thread's last readings."""
+
+    time = cpu = 0
+    ignored = 0  # The time that it has lost since `_counters` were read, in samples that are over.
+    _native_id = 0  # It differs in the child of a fork.
+    _statistics: _SchedulerStatistics
+    _counters: _Counters | None = None
+
+    def read_counters(self) -> _Counters | None:
+        """Return how the counters have grown in this sample, or None if that is not known."""
+        if self._native_id != (native_id := threading.get_native_id()):
+            try:
+                self._statistics = _SchedulerStatistics(native_id)
+            except OSError:  # The process is out of file descriptors. The call must not fail.
+                return None
+            self._native_id, self._counters = native_id, None
+        last, ignored, self.ignored = self._counters, self.ignored, 0
+        now = self._counters = _Counters(*self._statistics.read(), _count_sleeps())
+        if last is None:
+            return None
+        waited = max(0, now.waited - last.waited - ignored)
+        return _Counters(waited, now.turns - last.turns, now.sleeps - last.sleeps)
 
 
 class HostMonitor:
@@ -132,22 +150,18 @@ class HostMonitor:
             helpers: For each thread that has helped it meanwhile, how long that waited for a CPU.
             thread: The thread that this one stands in for, if any.
         """
-        state = self._state
-        last, now = state.last, perf_counter_ns()
-        if (last and now - last.time < SAMPLE_PERIOD_NS) or not self.measures_threads:
+        state, now = self._state, perf_counter_ns()
+        if (wall := now - state.time) < SAMPLE_PERIOD_NS or not self.measures_threads:
             return
-        if state.native_id != (native_id := threading.get_native_id()):
-            try:
-                state.statistics = _SchedulerStatistics(native_id)
-            except OSError:  # The process is out of file descriptors. The call must not fail.
-                return
-            state.native_id, last, now = native_id, None, perf_counter_ns()
-        cpu, sleeps = thread_time_ns(), _count_sleeps()
-        state.last = reading = _Reading(now, cpu, *state.statistics.read(), sleeps)
-        if last is not None:
-            lost = _lost_between(last, reading, helpers)
-            if lost.off_cpu + lost.asleep + lost.by_helpers >= _MIN_LOST_NS:
-                self.lost[thread or threading.get_ident()].append(lost)
+        start, cpu = state.time, thread_time_ns()
+        state.time, state.cpu, idle = now, cpu, max(0, wall - (cpu - state.cpu))
+        # The counters take ten times as long to read as the clocks, so they are left alone while
+        # there is next to nothing to explain.
+        if max(idle, *helpers, 0) < max(_MIN_LOST_NS, wall * _MIN_LOST_SHARE):
+            state.ignored += idle
+        elif (change := state.read_counters()) is not None:
+            lost = _lost_time(start, now, idle, change, helpers)
+            self.lost[thread or threading.get_ident()].append(lost)
 
     def watch(
         self,
@@ -187,17 +201,19 @@ def _count_sleeps() -> int:
     return 0
 
 
-def _lost_between(first: _Reading, last: _Reading, helpers: Sequence[int]) -> LostTime:
-    wall = last.time - first.time
-    idle = max(0, wall - (last.cpu - first.cpu))
+def _lost_time(
+    start: int, end: int, idle: int, change: _Counters, helpers: Sequence[int]
+) -> LostTime:
+    """Explain why a thread did not run for `idle` of an interval."""
+    wall = end - start
     # If it never slept, the CPU's clock also shows what a hypervisor took, which `waited` omits.
-    off_cpu = idle if last.sleeps == first.sleeps else min(idle, last.waited - first.waited)
-    asleep, preemptions = idle - off_cpu, last.turns - first.turns - (last.sleeps - first.sleeps)
+    off_cpu = min(idle, change.waited) if change.sleeps else idle
+    asleep, preemptions = idle - off_cpu, change.turns - change.sleeps
     # Threads share a plan's work, so it loses at least their mean wait. It also loses all of its
     # owner's, since no other thread can start the next phase.
     mean = (off_cpu + sum([min(wall, waited) for waited in helpers])) // (1 + len(helpers))
     by_helpers = max(0, min(wall - asleep, mean) - off_cpu)
-    return LostTime(first.time, last.time, off_cpu, asleep, max(1, preemptions), by_helpers)
+    return LostTime(start, end, off_cpu, asleep, max(1, preemptions), by_helpers)
 
 
 def _stamping_callback(stamps: deque[Any]) -> Callable[[str, Any], object]:

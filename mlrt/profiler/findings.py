@@ -250,6 +250,8 @@ def _compute_finding(subject: Subject, totals: Totals, kernels: set[int]) -> Fin
     if any(part in name for part in _WEIGHTED_KERNELS):
         advice = "Use smaller inputs, or a smaller or quantized model"
     text += f". {portion} of that time went to {name}."
+    if subject.totals is None:
+        text += " This older profile counts any time off the CPU as theirs."
     return Finding(
         "compute", ns, text, f"{advice}. Add workers if there are idle cores.", kernels=kernels
     )

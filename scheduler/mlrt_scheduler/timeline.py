@@ -21,7 +21,7 @@ State: TypeAlias = Literal[
     "planning", "batch_wait", "batch_compute", "gc", "off_cpu",
 ]  # fmt: skip
 _RUNNING = "running"  # Becomes "compute" where an op claims the time, and "scheduling" elsewhere.
-_BUSY = ("compute", "planning")
+_WAITS = ("ready", "blocked")
 _END = attrgetter("end")
 _STATE_BY_SIGNAL = {ADMISSION: "worker", BATCH: "batch_wait", SAME_PLAN: "planning"}
 
@@ -191,15 +191,16 @@ class Timeline:
 
     def critical_path(self) -> list[Span]:
         """Return consecutive spans that cover the call, each of which the next had to wait for."""
-        spans = (span for lane in self.lanes for span in lane.spans)
-        compute_edges = _union_edges([span for span in spans if span.state in _BUSY])
-        path: list[Span] = []
-        for span in reversed(list(self._walk_back())):
-            if span.state in ("ready", "blocked"):
-                path += _split_wait(span, compute_edges)
-            else:
-                path.append(span)
-        return path
+        path = list(self._walk_back())[::-1]
+        # A stream that is ready waits for whatever the call's other streams are doing.
+        for states, part in ((("compute", "planning"), "worker"), (("off_cpu",), "off_cpu")):
+            if any(span.state in _WAITS for span in path):
+                spans = [x for lane in self.lanes for x in lane.spans if x.state in states]
+                edges = _union_edges(spans)
+                path = [piece for span in path for piece in _split_wait(span, edges, part)]
+        return [
+            Span(x.stream, "scheduling", x.start, x.end) if x.state in _WAITS else x for x in path
+        ]
 
     def _walk_back(self) -> Iterator[Span]:
         """Yield the spans of the critical path, last span first.
@@ -277,10 +278,12 @@ def _union_edges(spans: list[Span]) -> list[int]:
     return edges
 
 
-def _split_wait(span: Span, compute_edges: list[int]) -> Iterator[Span]:
-    """Split a wait into "worker" while any stream of the call computes, and else "scheduling"."""
-    low = bisect.bisect_right(compute_edges, span.start)
-    high = bisect.bisect_left(compute_edges, span.end)
-    intervals = itertools.pairwise([span.start, *compute_edges[low:high], span.end])
+def _split_wait(span: Span, edges: list[int], part: str) -> Iterator[Span]:
+    """If `span` waits for a thread or a stream, give `part` to its time between pairs of edges."""
+    if span.state not in _WAITS:
+        yield span
+        return
+    low, high = bisect.bisect_right(edges, span.start), bisect.bisect_left(edges, span.end)
+    intervals = itertools.pairwise([span.start, *edges[low:high], span.end])
     for edges_passed, (start, end) in enumerate(intervals, low):
-        yield Span(span.stream, "worker" if edges_passed % 2 else "scheduling", start, end)
+        yield Span(span.stream, part if edges_passed % 2 else span.state, start, end)

@@ -87,6 +87,15 @@ def test_threads_that_are_slow_to_wake_were_off_the_cpu():
     assert replay(events, 9, **woke)[0] == {"compute": 2, "off_cpu": 6, "scheduling": 1}
 
 
+def test_a_stream_behind_another_that_is_off_the_cpu_waits_for_the_same_reason():
+    other = [
+        (kind, time * MS, OWNER, "other", None) for kind, time in ((Mark.READY, 0), (Mark.RUNS, 9))
+    ]
+    events = [RUNS, other[0], ended(A, 0, 9), other[1], ended(B, 9, 10)]
+    parts, _ = replay(events, 10, owner=[lost(0, 9, off_cpu=7)])
+    assert parts == {"worker": 2, "off_cpu": 7, "compute": 1}
+
+
 def test_time_that_a_thread_may_have_lost_in_another_call_is_not_this_ones():
     assert replay([RUNS, ended(A, 0, 2)], 2, owner=[lost(-10, 2, off_cpu=8)])[0] == {"compute": 2}
 
@@ -163,8 +172,6 @@ def test_a_member_has_the_path_of_its_batch_for_as_long_as_it_waits(last_events,
         (60, 0, [10], (60, 0, 0)),
     ],
 )
-def test_lost_time_follows_from_two_readings(waited, sleeps, helpers, expected):
-    first = host_monitor._Reading(0, 0, 0, 0, 0)
-    last = host_monitor._Reading(time=100, cpu=40, waited=waited, turns=3, sleeps=sleeps)
-    time = host_monitor._lost_between(first, last, helpers)
+def test_lost_time_follows_from_the_counters(waited, sleeps, helpers, expected):
+    time = host_monitor._lost_time(0, 100, 60, host_monitor._Counters(waited, 3, sleeps), helpers)
     assert (time.off_cpu, time.asleep, time.by_helpers) == expected
