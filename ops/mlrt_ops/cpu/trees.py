@@ -38,11 +38,12 @@ _MAX_WORDS = 1 << 31  # A cursor has 32 bits.
 _MAX_DENSE_WASTE = 4
 
 # The cost model, for the reference machine.
-_NS_PER_STEP = 1.1
-_NS_PER_LEAF = 1.0
+_NS_PER_STEP = 0.95
+_LONGEST_PATH_FACTOR = 1.8  # Paths that are followed together all wait for the longest.
+_NS_PER_LEAF = 0.5
 _NS_PER_VALUE = 0.6  # An entry of a sparse leaf, or a vector of a dense one.
-_CACHED_BYTES = 1 << 20  # A step in a larger forest waits for memory some of the time.
-_UNCACHED_SLOWDOWN = 1.6
+_CACHED_BYTES = 1 << 22  # A step in a larger forest waits for memory some of the time.
+_UNCACHED_SLOWDOWN = 3
 
 
 @attrs.frozen(eq=False)
@@ -122,8 +123,7 @@ def _lay_out(arrays: Sequence[Array], targets: int, combine: Combine) -> _Layout
     first_value = first_split + len(forest.splits) * _RECORD_WORDS
     if (size := first_value + value_words) > _MAX_WORDS:
         raise RuleError("its trees are too large for native code")
-    # The paths of a group all wait for the longest.
-    steps = min(1.3 * expected[forest.roots].sum(), group * group_steps.sum())
+    steps = min(_LONGEST_PATH_FACTOR * expected[forest.roots].sum(), group * group_steps.sum())
     is_cached = size * forest.weights.itemsize <= _CACHED_BYTES
     ns = steps * _NS_PER_STEP * (1 if is_cached else _UNCACHED_SLOWDOWN)
     ns += trees * (_NS_PER_LEAF + values_per_leaf * _NS_PER_VALUE)
@@ -250,4 +250,4 @@ def _pack_leaves(forest: Forest[Array], layout: _Layout, targets: int, words: Ar
         values[field : (len(owners) + 1) * width : width] = column
     counts = np.bincount(owners, minlength=leaves + 1)
     firsts = np.where(counts, np.cumsum(counts) - counts, len(owners))
-    return (layout.first_value + firsts * width).astype(words.dtype)
+    return np.asarray(layout.first_value + firsts * width, words.dtype)

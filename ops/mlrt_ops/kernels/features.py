@@ -141,7 +141,7 @@ define(
     attributes={"seed": at_least(0, default=0)},
     work=per_result(3000),
     axis_map=axis_maps.elementwise,
-    examples=[example(_WORDS, seed=7), example(np.int32([3, -4]))],
+    examples=[example(_WORDS, seed=7), example(np.array([3, -4], np.int32))],
 )
 
 # LIBSVM's limits. It stops well short of convergence, so its very steps decide the result.
@@ -201,5 +201,5 @@ define(
     work=lambda operands, result, _: Work(600_000 + operands[0].size * 1000),
     axis_map=axis_maps.along_last_axis,
     gradient=NotDifferentiable("it is an iteration that stops early"),
-    examples=[example(np.float32([[0.9, 0.6, 0.2], [0.5, 0.01, 0.3]]), classes=3)],
+    examples=[example(np.array([[0.9, 0.6, 0.2], [0.5, 0.01, 0.3]], np.float32), classes=3)],
 )

@@ -130,10 +130,10 @@ def _lower(
 _EXAMPLE = Forest(
     roots=np.array([0, 2, 4], INDEX),
     splits=np.array([[0, 1, 3, 0], [2, 4, 5, 1], [1, 5, 6, 0]], INDEX),
-    thresholds=np.float32([0.5, -0.25, 0]),
+    thresholds=np.array([0.5, -0.25, 0], np.float32),
     leaf_starts=np.array([0, 1, 3, 4, 4], INDEX),
     targets=np.array([0, 0, 1, 1], INDEX),
-    weights=np.float32([1, -2, 0.5, 3]),
+    weights=np.array([1, -2, 0.5, 3], np.float32),
 )
 
 define(

@@ -1,10 +1,14 @@
 """The operators of `ai.onnx.ml` other than trees and maps, against onnxruntime."""
 
+import inspect
+from pathlib import Path
+
 import numpy as np
 import pytest
-from onnx import numpy_helper
+from onnx import defs, numpy_helper
 
 import mlrt
+from mlrt.frontends.onnx.operator_resolution import builtin_definition
 from tests.frontends.onnx.builders import load
 from tests.frontends.onnx.ml_builders import TRANSFORMS, check_with_onnxruntime, ml_model, ml_node
 from tests.helpers import floats
@@ -210,3 +214,13 @@ def test_an_unknown_category_fails_the_call_unless_zeros_are_allowed():
 def test_bad_attributes_are_refused_at_load(name, attributes, message):
     with pytest.raises(mlrt.ProgramError, match=f"{name}: .*{message}"):
         load(ml_model(ml_node(name, **attributes), {"x": X}, shape_info="static"))
+
+
+def test_every_operator_and_attribute_of_every_version_is_taken_and_listed():
+    page = (Path(__file__).parents[3] / "docs/onnx-ml.md").read_text("utf-8")
+    schemas = [x for x in defs.get_all_schemas_with_history() if x.domain == "ai.onnx.ml"]
+    assert len(schemas) > 20
+    for schema in schemas:
+        translator = builtin_definition(schema.name, schema.domain, schema.since_version)
+        inspect.signature(translator).bind(None, *schema.inputs, **schema.attributes)
+        assert schema.name in page

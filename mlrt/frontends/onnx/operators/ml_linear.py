@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
 
-from mlrt.frontends.limits import check_tensor_size
 from mlrt.frontends.onnx.attributes import decode_enum
 from mlrt.frontends.onnx.ml_scores import (
     EMPTY,
@@ -24,7 +24,6 @@ from mlrt.frontends.onnx.registry import operator
 from mlrt.frontends.onnx.static_info import check_same_dtype, dtype
 from mlrt.ir.graph import Value
 from mlrt_ops.core.dtypes import F32, F64, Array
-from mlrt_ops.core.types import TensorType
 
 # An RBF kernel finds distances by a matrix product, whose terms cancel. Beyond this size of its
 # exponent's terms, float32 would lose more than 1e-5 of the result.
@@ -87,6 +86,7 @@ def cdist(node: Node, a: Value, b: Value, *, metric: str = "sqeuclidean") -> Val
     return node.emit("np.sqrt", squares) if takes_root else squares
 
 
+@np.errstate(invalid="ignore")
 def _rbf(node: Node, x: Value, vectors: Array, gamma: float) -> Value:
     centre = vectors.mean(0, F64).astype(F32)
     centred = vectors.astype(F64) - centre
@@ -131,10 +131,7 @@ def svm_regressor(
         vectors = as_matrix("support_vectors", support_vectors, n_supports)
         features = _kernel_values(node, features, vectors, kernel_type, kernel_params)
     score = affine(node, features, as_matrix("coefficients", coefficients, 1), rho[:1])
-    if one_class:
-        signs = (node.constant(sign, F32) for sign in (1, -1))
-        return node.emit("np.where", node.emit("np.greater", score, 0), *signs)
-    return score
+    return _signs(node, score) if one_class else score
 
 
 @operator("ai.onnx.ml.SVMClassifier")
@@ -167,9 +164,9 @@ def svm_classifier(
     if len(vectors_per_class) != classes or (vectors_per_class < 0).any() or len(rho) != pair_count:
         raise ValueError(f"{classes} classes need as many vectors_per_class, and {pair_count} rho")
     vectors = as_matrix("support_vectors", support_vectors, sum(vectors_per_class.tolist()))
-    weights = _pair_weights(as_matrix("coefficients", coefficients, classes - 1), vectors_per_class)
+    weights = as_matrix("coefficients", coefficients, classes - 1)
     kernels = _kernel_values(node, rows, vectors, kernel_type, kernel_params)
-    margins = affine(node, kernels, weights, rho)
+    margins = node.add(_margins(node, kernels, weights, vectors_per_class), node.constant(rho, F32))
     label = best_label(node, labels, _votes(node, margins, classes))
     if len(prob_a) or len(prob_b):
         scores = _probabilities(node, margins, prob_a, prob_b, classes)
@@ -179,26 +176,40 @@ def svm_classifier(
     return label, transform_scores(node, margins, post_transform)
 
 
-def _pair_weights(coefficients: Array, vectors_per_class: Array) -> Array:
-    """Each pair's weight for every support vector, which is 0 for those of other classes.
+def _margins(node: Node, kernels: Value, coefficients: Array, counts: Array) -> Value:
+    """For each pair of classes, the weighted sum of the kernel's values for both classes' vectors.
 
-    A vector has a row of `coefficients` for each class but its own.
+    A support vector has a row of `coefficients` for each class but its own.
     """
-    first, second = np.triu_indices(len(vectors_per_class), 1)
-    owners = np.repeat(np.arange(len(vectors_per_class)), vectors_per_class)
-    if coefficients.shape[1] != len(owners):
-        raise ValueError(f"its coefficients do not fit {len(owners)} support vectors")
-    check_tensor_size(TensorType(F32, (len(first), len(owners))))
-    of_second = np.where(owners == second[:, None], coefficients[first], 0)
-    return np.where(owners == first[:, None], coefficients[second - 1], of_second)
+    rivals, ends = len(coefficients), np.cumsum(counts).tolist()
+    if coefficients.shape[1] != ends[-1]:
+        raise ValueError(f"its coefficients do not fit {ends[-1]} support vectors")
+    if rivals == 1:
+        return affine(node, kernels, coefficients)
+    by_class = [
+        affine(node, node.index(kernels, f":, {start}:{end}"), coefficients[:, start:end])
+        for start, end in itertools.pairwise([0, *ends])
+    ]
+    sums = node.emit("np.concatenate", *by_class, axis=1)
+    first, second = np.triu_indices(len(counts), 1)
+    halves = (first * rivals + second - 1, second * rivals + first)
+    return node.add(*(node.emit("np.take", sums, node.constant(half), axis=1) for half in halves))
 
 
 def _votes(node: Node, margins: Value, classes: int) -> Value:
-    """The number of pairs that each class wins. A positive margin is for the first of a pair."""
+    """Each class's wins less its losses. A positive margin is a win for the first of its pair."""
     first, second = np.triu_indices(classes, 1)
-    each = np.arange(classes)[:, None]
-    wins = node.cast(node.emit("np.greater", margins, 0), F32)
-    return affine(node, wins, (each == first).astype(F32) - (each == second), each[:, 0])
+    pairs = np.zeros((classes, classes), np.int64)
+    pairs[first, second] = pairs[second, first] = np.arange(len(first))
+    sides = np.sign(np.arange(classes) - np.arange(classes)[:, None])
+    results = node.emit("np.take", _signs(node, margins), node.constant(pairs), axis=1)
+    return node.emit("np.sum", node.multiply(results, node.constant(sides, F32)), axis=[2])
+
+
+def _signs(node: Node, x: Value) -> Value:
+    """1 where `x` is positive, and elsewhere -1."""
+    signs = (node.constant(sign, F32) for sign in (1, -1))
+    return node.emit("np.where", node.emit("np.greater", x, 0), *signs)
 
 
 def _probabilities(
