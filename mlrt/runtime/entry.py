@@ -121,6 +121,7 @@ class Entry(InputBinder):
 
     def named_outputs(self, results: Sequence[Any], arguments: Sequence[Any]) -> dict[str, Any]:
         """Return the outputs by name, in the form that users get."""
+        outputs: dict[str, Any]
         if type(results) is FreshResults:
             outputs = dict(zip(self.outputs, results))  # noqa: B905 - strict is slow.
         else:
