@@ -13,16 +13,16 @@ from numpy.typing import NDArray
 
 from mlrt.errors import InputError
 from mlrt.values import dlpack
-from mlrt_ops.core import dtypes, types
+from mlrt_ops.core import byte_strings, dtypes, types
 from mlrt_ops.core.dtypes import BOOL, STRING, Array, DType
 from mlrt_ops.core.types import ListType, OptionalType, RuleError, TensorList, Type
 from mlrt_ops.kernels import tensor_proto
 
 # Sets of NumPy's `dtype.kind` codes.
-_TEXT_OR_OBJECT_KINDS = dtypes.NUMPY_TEXT_KINDS + dtypes.STRING_KIND
+_TEXT_OR_OBJECT_KINDS = dtypes.NUMPY_TEXT_KINDS + dtypes.STRING_KIND + "S"
 _NON_NUMERIC_KINDS = "OUSMm"  # Objects, text, bytes, datetimes and timedeltas.
 # What may be converted to the declared dtype. An array must already have that dtype.
-_LITERALS = (np.generic, list, tuple, range, int, float, complex, str)
+_LITERALS = (np.generic, list, tuple, range, int, float, complex, str, bytes)
 
 
 def convert(argument: Any, declared: Type, sizes: dict[str, int]) -> Any:
@@ -109,12 +109,16 @@ def _not_an_array(error: Exception, is_literal: bool) -> RuleError:
 def _to_strings(argument: Any) -> Array:
     # Convert to objects, because NumPy would otherwise turn the number in ["a", 1] into text.
     array = np.asarray(argument, object)
-    for item in array.flat:
-        if not isinstance(item, str):
+    items = array.ravel().tolist()
+    if all(isinstance(item, str) for item in items):
+        return array
+    for item in items:
+        if not isinstance(item, str | bytes):
             raise RuleError(
                 f"expected only numbers or only strings, but it holds {_describe(item)}"
             )
-    return array
+    texts = [byte_strings.from_bytes(x) if isinstance(x, bytes) else x for x in items]
+    return np.array(texts, object).reshape(array.shape)
 
 
 def _cast_numbers(argument: Any, array: Array, dtype: DType) -> Array:

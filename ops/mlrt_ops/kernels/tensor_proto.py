@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from mlrt_ops.core import dtypes, types
+from mlrt_ops.core import byte_strings, dtypes, types
 from mlrt_ops.core.attributes import Kind
 from mlrt_ops.core.dtypes import BOOL, STRING, Array, DType
 from mlrt_ops.core.kernel import KernelKind, define, example
+from mlrt_ops.core.proto_schema import Field, message_classes
 from mlrt_ops.core.types import RuleError, TensorType
 from mlrt_ops.core.work import free
 
@@ -67,10 +68,7 @@ _DTYPES = {
 @functools.cache
 def _message_class() -> Any:
     """The message's schema, built here so that TensorFlow need not be installed."""
-    from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
-
-    file = descriptor_pb2.FileDescriptorProto(name="tensor.proto", syntax="proto3")
-    schema: dict[str, list[tuple[str, int, str, bool]]] = {
+    schema: dict[str, list[Field]] = {
         "Dim": [("size", 1, "INT64", False)],
         "Shape": [("dim", 2, "Dim", True), ("unknown_rank", 3, "BOOL", False)],
         "Tensor": [
@@ -79,19 +77,19 @@ def _message_class() -> Any:
             *[(f"values{number}", number, kind, True) for number, (kind, _) in _FIELDS.items()],
         ],
     }
-    for message, fields in schema.items():
-        descriptor = file.message_type.add(name=message)
-        for name, number, kind, repeated in fields:
-            type_field = {"type_name": kind} if kind in schema else {"type": f"TYPE_{kind}"}
-            label = "LABEL_REPEATED" if repeated else "LABEL_OPTIONAL"
-            descriptor.field.add(name=name, number=number, label=label, **type_field)
-    pool = descriptor_pool.DescriptorPool()
-    pool.Add(file)
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Tensor"))
+    return message_classes("tensor", schema)["Tensor"]
 
 
-def decode(data: bytes) -> Array:
-    """The tensor in a serialized TensorProto, read-only. Raises `RuleError` if it is invalid."""
+def dtype_from_number(number: int) -> DType | None:
+    """The dtype for a value of TensorFlow's `DataType`, or None if mlrt has no such dtype."""
+    return dtypes.BY_NAME[_DTYPES[number][0]] if number in _DTYPES else None
+
+
+def decode(data: bytes, binary: bool = False) -> Array:
+    """The tensor in a serialized TensorProto, read-only. Raises `RuleError` if it is invalid.
+
+    Strings must be UTF-8, unless `binary` is set.
+    """
     from google.protobuf.message import DecodeError
 
     try:
@@ -107,6 +105,9 @@ def decode(data: bytes) -> Array:
             array = _from_bytes(content, dtype, math.prod(shape)).reshape(shape)
         else:
             array = _fill_shape(_from_values(getattr(proto, f"values{field}"), field, dtype), shape)
+        if dtype == STRING and not binary:
+            for text in dtypes.collapse_broadcast(array).flat:
+                text.encode()  # Raises for a byte that was not UTF-8.
     except (DecodeError, ValueError, OverflowError) as error:
         raise RuleError(f"not a valid TensorProto: {error}") from None
     array.flags.writeable = False
@@ -140,7 +141,7 @@ def _split_strings(content: bytes, count: int) -> list[bytes]:
 def _from_values(values: Any, field: int, dtype: DType) -> Array:
     """The elements in `values`, which is the message's field number `field`."""
     if dtype == STRING:
-        return np.array([text.decode() for text in values], object)
+        return np.array([byte_strings.from_bytes(text) for text in values], object)
     if field == _FLOAT8:
         return np.frombuffer(values, dtype)
     flat = np.array(list(values), _FIELDS[field][1])
