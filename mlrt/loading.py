@@ -24,6 +24,23 @@ from mlrt_ops.host.garbage import collector_paused
 from mlrt_ops.kernels.creation import CONST
 
 _SUFFIXES = (".mlrt", ".mlir", ".onnx", ".tflite")
+_SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
+_SAVED_MODEL_PACKAGES = ("cramjam", "google_crc32c", "tensorboard")  # Every import needs these.
+_ORT_IDENTIFIER = b"ORTM"  # A flatbuffer has its identifier after its first four bytes.
+_ORT_ADVICE = "this is onnxruntime's own .ort format; load the .onnx file that it was made from"
+_KERAS_ADVICE = "export a Keras model with `model.export(folder)`, and load that folder"
+_TORCH_ADVICE = "pass a PyTorch module to `mlrt.from_torch`, or load its ONNX export"
+# What to do instead, for the formats that people bring most often.
+_ADVICE = {
+    ".h5": _KERAS_ADVICE,
+    ".hdf5": _KERAS_ADVICE,
+    ".keras": _KERAS_ADVICE,
+    ".pb": "a SavedModel's graph is named saved_model.pb; "
+    "a frozen graph has no signature, so save it with `tf.compat.v1.saved_model.simple_save`",
+    ".pt": _TORCH_ADVICE,
+    ".pt2": _TORCH_ADVICE,
+    ".pth": _TORCH_ADVICE,
+}
 
 
 @attrs.frozen
@@ -58,7 +75,7 @@ def unregistered_kernels(module: Module) -> list[str]:
 
 
 def compile_file(path: Path, options: LoadOptions) -> Module:
-    """Read, and if necessary compile, a .mlrt, .mlir, .onnx or .tflite file."""
+    """Read, and if necessary compile, a file of any format, or a SavedModel's folder."""
     try:
         with collector_paused:
             module = _compile_by_format(path, path.suffix.lower(), options)
@@ -84,20 +101,17 @@ def settle_constants(module: Module) -> None:
 
 def _compile_by_format(path: Path, suffix: str, options: LoadOptions) -> Module:
     """Choose the reader: bytecode is recognised by its magic number, the rest by their suffix."""
+    if path.is_dir():
+        return _import_saved_model(_find_saved_model(path), options)
+    if path.name.lower() in _SAVED_MODEL_FILES:
+        return _import_saved_model(path, options)
     with path.open("rb") as file:
         header = file.read(len(files.LFS_POINTER))
     if header.startswith(layout.MAGIC) or suffix in (".mlrt", ".mlir"):
         _refuse_import_options(path, options)
     if header.startswith(layout.MAGIC):
         return _read_bytecode(path, options)
-    if suffix not in _SUFFIXES:
-        raise _file_error(path, f"unknown kind of file; mlrt loads {', '.join(_SUFFIXES)}")
-    if not header:
-        raise _file_error(path, "the file is empty")
-    if header == files.LFS_POINTER:
-        raise _file_error(
-            path, "this is a Git LFS pointer, not the file itself; run `git lfs pull`"
-        )
+    _refuse_other_files(path, suffix, header)
     if suffix == ".mlrt":
         return _read_bytecode(path, options)
     if suffix == ".onnx":
@@ -117,6 +131,53 @@ def _compile_by_format(path: Path, suffix: str, options: LoadOptions) -> Module:
     return compile_text(text, path.name, options.placeholders)
 
 
+def _refuse_other_files(path: Path, suffix: str, header: bytes) -> None:
+    """Raise if the file's suffix or its first bytes show that it is no model that mlrt can read."""
+    if suffix == ".ort" or header[4:8] == _ORT_IDENTIFIER:
+        raise _file_error(path, _ORT_ADVICE)
+    if suffix not in _SUFFIXES:
+        formats = f"unknown kind of file; mlrt loads {', '.join(_SUFFIXES)} and SavedModels"
+        raise _file_error(path, f"{formats}; {_ADVICE[suffix]}" if suffix in _ADVICE else formats)
+    if not header:
+        raise _file_error(path, "the file is empty")
+    if header == files.LFS_POINTER:
+        raise _file_error(
+            path, "this is a Git LFS pointer, not the file itself; run `git lfs pull`"
+        )
+
+
+def _find_saved_model(folder: Path) -> Path:
+    """The graph file of the SavedModel in `folder`, or else in its highest numbered subfolder."""
+    entries = sorted(folder.iterdir())
+    versions = [x for x in entries if x.name.isascii() and x.name.isdigit() and x.is_dir()]
+    newest = max(versions, key=lambda version: int(version.name), default=None)
+    for candidates in (entries, sorted(newest.iterdir()) if newest else []):
+        if graphs := [x for x in candidates if x.name.lower() in _SAVED_MODEL_FILES]:
+            return graphs[0]
+    if newest:  # An older version would silently be another model.
+        raise _file_error(newest, "this is the newest version, but it has no saved_model.pb")
+    problem = "this folder holds no model: it has no saved_model.pb, and no numbered versions"
+    others = (
+        x for x in entries if x.suffix.lower() in _SUFFIXES or (x / "saved_model.pb").exists()
+    )
+    if other := next(others, None):
+        raise _file_error(folder, f"{problem}; did you mean {other}?")
+    raise _file_error(folder, problem)
+
+
+def _import_saved_model(graph_file: Path, options: LoadOptions) -> Module:
+    try:
+        from mlrt.frontends import saved_model
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] not in _SAVED_MODEL_PACKAGES:
+            raise
+        raise _file_error(graph_file, f"reading it {needs_extra('saved-model')}") from None
+    module = saved_model.load(
+        graph_file, options.weights, options.shapes, options.mmap, options.outputs
+    )
+    return attrs.evolve(passes.optimize(module), omitted=module.omitted)
+
+
 def _read_bytecode(path: Path, options: LoadOptions) -> Module:
     from mlrt.bytecode import reader
 
@@ -129,7 +190,7 @@ def _refuse_import_options(path: Path, options: LoadOptions) -> None:
         raise _file_error(
             path,
             "its code may rely on the shapes that it declares, so they cannot be replaced; "
-            "load the .onnx or .tflite file with `shapes`, and save that",
+            "load the original model with `shapes`, and save that",
         )
     if options.outputs:
         raise _file_error(
@@ -141,7 +202,7 @@ def _refuse_import_options(path: Path, options: LoadOptions) -> None:
         raise _file_error(
             path,
             "compiling has folded its weights, so they cannot become variables; "
-            "load the .onnx or .tflite file with `trainable`, and save that",
+            "load the original model with `trainable`, and save that",
         )
 
 

@@ -35,6 +35,7 @@ Size: TypeAlias = Value | int
 # The kernels that the emitter looks back through.
 _TRANSPOSE, _ASTYPE = KERNELS["np.transpose"], KERNELS["np.astype"]
 _JOINS = (KERNELS["np.stack"], KERNELS["np.concatenate"])
+_SMALL_SEARCHES = (KERNELS["np.nonzero"], KERNELS["np.unique"])
 
 
 class UnknownRank(RuleError):
@@ -120,6 +121,10 @@ class Emitter:
     def constant(self, value: Any, element_type: DType | None = None) -> Value:
         return self.builder.constant(np.asarray(value, element_type), self.location)
 
+    def zero(self, element_type: DType) -> Value:
+        """A scalar 0, or for strings the empty one."""
+        return self.constant("" if element_type == dtypes.STRING else 0, element_type)
+
     def _as_values(self, operands: Sequence[ValueLike]) -> list[Value]:
         """Turn the operands that are numbers or arrays into constants."""
         operand_dtypes = (types.dtype_of(x.type) for x in operands if isinstance(x, Value))
@@ -155,7 +160,11 @@ class Emitter:
         op: Any = x.op
         if (values := static_values(x)) is not None:
             return self.constant(np.array(values, dtype(x)).reshape(shape(x)))
-        if is_small(x) and all(v.constant is not None and is_small(v) for v in op.operands):
+        # A search of small operands has a small result too, though inference cannot tell its size.
+        is_search = op.definition in _SMALL_SEARCHES
+        if (is_search or is_small(x)) and all(
+            v.constant is not None and is_small(v) for v in op.operands
+        ):
             # An op that fails is left unfolded, and reports its error if it is ever run.
             constants = dict(enumerate(v.constant for v in op.operands))
             if folded := fold_kernel(op.definition, op.attributes, op.operand_types, constants):

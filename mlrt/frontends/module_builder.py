@@ -16,6 +16,7 @@ from mlrt.errors import ProgramError
 from mlrt.frontends.emitter import Emitter, dtype
 from mlrt.ir import control
 from mlrt.ir.builder import Builder
+from mlrt.ir.cells import Cell
 from mlrt.ir.effects import is_droppable
 from mlrt.ir.graph import Function, Location, Op, Port, Signature, Value, output_name
 from mlrt_ops.core import dims, types
@@ -25,7 +26,7 @@ from mlrt_ops.core.types import RuleError, TensorType, Type
 
 # Takes the carried values. Returns their next values, followed by the next condition.
 LoopBody = Callable[[Sequence[Value]], Sequence[Value]]
-_MAX_RANK = 6  # As many dimensions as most of LiteRT's kernels take.
+_MAX_RANK = 6  # As many dimensions as most of TensorFlow's kernels take.
 _CONSTANT_DEPTH = 6  # Enough for weights that are dequantized, joined and transposed.
 _CONSTANT_FAN_IN = 4  # Enough to join the weights of an LSTM's gates.
 
@@ -90,6 +91,31 @@ class ModuleBuilder:
             control.COND, [condition, *captured], attributes, emitter.location
         )
 
+    def emit_case(
+        self, emitter: Emitter, index: Value, branches: Sequence[Callable[[], Sequence[Value]]]
+    ) -> Sequence[Value]:
+        """Emit an `mlrt.case`, which runs the body that callback number `index` emits."""
+        regions = [self._record(emitter, [], lambda _, run=run: run()) for run in branches]  # type: ignore[misc]
+        return self._emit_regions_as_case(emitter, index, regions, "case")
+
+    def _emit_regions_as_case(
+        self, emitter: Emitter, index: Value, regions: Sequence[_Region], role: str
+    ) -> Sequence[Value]:
+        captured = list(dict.fromkeys(value for region in regions for value in region.captured()))
+        attributes = {"branches": [self._outline(emitter, role, x, captured) for x in regions]}
+        return emitter.builder.emit(control.CASE, [index, *captured], attributes, emitter.location)
+
+    def emit_update(self, emitter: Emitter, cell: Cell, update: Callable[[Value], Value]) -> Value:
+        """Atomically replace a variable's value by `update` of it, and return the new value."""
+        region = self._record(emitter, [cell.type], lambda old: [update(*old)])
+        captured = region.captured()
+        callee = self._outline(emitter, "update", region, captured)
+        attributes = {"variable": cell, "callee": callee}
+        (new,) = emitter.builder.emit(
+            control.UPDATE_VARIABLE, captured, attributes, emitter.location
+        )
+        return new
+
     def emit_for_each_rank(
         self, emitter: Emitter, x: Value, body: Callable[[Value], Sequence[Value]]
     ) -> Sequence[Value]:
@@ -114,10 +140,7 @@ class ModuleBuilder:
         actual_rank = emitter.size(emitter.emit("np.shape", x), 0)
         is_exceeded = emitter.emit("np.less", emitter.constant([*regions][:-1], I64), actual_rank)
         index = emitter.emit("np.sum", emitter.cast(is_exceeded, I64))
-        captured = list(dict.fromkeys(v for region in regions.values() for v in region.captured()))
-        branches = [self._outline(emitter, "rank", region, captured) for region in regions.values()]
-        attributes = {"branches": branches}
-        return emitter.builder.emit(control.CASE, [index, *captured], attributes, emitter.location)
+        return self._emit_regions_as_case(emitter, index, list(regions.values()), "rank")
 
     def emit_while(
         self, emitter: Emitter, condition: Value, carried: Sequence[Value], body: LoopBody
@@ -186,7 +209,7 @@ class ModuleBuilder:
 def _widen(carried: Type, returned: Value) -> Type:
     """A type that covers both a carried value's type and what the loop body returns for it."""
     if not types.is_tensor(carried):
-        return carried
+        return types.erase_dim_names(types.join(carried, returned.type))
     if types.dtype_of(carried) != types.dtype_of(returned.type):
         raise RuleError(f"a loop turns a {carried} into a {returned.type}")
     return types.erase_dim_names(types.join_tensors(carried, returned.type))

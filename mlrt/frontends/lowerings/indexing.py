@@ -22,7 +22,7 @@ _MAX_INDEX_DEPTH = 32  # No tensor has more dimensions.
 
 
 def slice_(node: Emitter, x: Value, begin: Value, size: Value) -> Value:
-    """Translate SLICE. A length of -1 runs to the end; a slice that does not fit is an error."""
+    """Slice `x`. A length of -1 runs to the end; a slice that does not fit is an error."""
     index = []
     starts, lengths = node.int_elements(begin, rank(x)), node.int_elements(size, rank(x))
     for axis, (start, length) in enumerate(zip(starts, lengths, strict=True)):
@@ -52,11 +52,20 @@ def strided_slice(
     shrink_axis_mask: int = 0,
     offset: bool = False,
 ) -> Value:
-    """Translate STRIDED_SLICE to an index expression. Bit `i` of each mask describes item `i`."""
+    masks = begin_mask, end_mask, ellipsis_mask, new_axis_mask, shrink_axis_mask
+    return node.getitem(x, strided_index(node, x, (begin, end, strides), masks, offset))
+
+
+def strided_index(
+    node: Emitter, x: Value, bounds: Sequence[Value], masks: Sequence[int], offset: bool = False
+) -> list[Any]:
+    """The index expression of a strided slice, whose `bounds` are its begins, ends and strides.
+
+    Bit `i` of each mask describes item `i`.
+    """
+    begin_mask, end_mask, ellipsis_mask, new_axis_mask, shrink_axis_mask = masks
     index: list[Any] = []
-    for axis, (start, stop, step) in enumerate(
-        zip(*map(node.int_elements, (begin, end, strides)), strict=True)
-    ):
+    for axis, (start, stop, step) in enumerate(zip(*map(node.int_elements, bounds), strict=True)):
         bit = 1 << axis
         if bit & (ellipsis_mask | new_axis_mask):
             index.append(... if bit & ellipsis_mask else None)
@@ -70,7 +79,19 @@ def strided_slice(
             index.append(
                 slice(None if bit & begin_mask else start, None if bit & end_mask else stop, step)
             )
-    return node.getitem(x, index)
+    return index
+
+
+def clamped_index(node: Emitter, x: Value, starts: Value, lengths: Sequence[Size]) -> list[slice]:
+    """The index of a block of `x`. Each start is clamped so that the block fits."""
+    index = []
+    for start, axis_size, length in zip(
+        node.int_elements(starts), node.sizes(x), lengths, strict=True
+    ):
+        max_start = node.compute_size("np.subtract", axis_size, length)
+        start = 0 if max_start == 0 else node.compute_size("np.clip", start, 0, max_start)
+        index.append(slice(start, node.compute_size("np.add", start, length)))
+    return index
 
 
 def check_non_negative(node: Emitter, indices: Value) -> Value:

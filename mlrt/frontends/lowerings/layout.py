@@ -20,6 +20,7 @@ from mlrt.frontends.emitter import (
 )
 from mlrt.ir.graph import Value
 from mlrt_ops.core import dtypes, type_rules
+from mlrt_ops.core.dtypes import I64
 
 
 def rank_of(node: Emitter, x: Value) -> Value:
@@ -41,7 +42,8 @@ def arange(node: Emitter, start: Value, limit: Value, delta: Value) -> Value:
         return node.cast(node.emit("np.arange", *bounds), dtype(start))
     # The length is computed in the element type: in float64, 0.3 / 0.1 may come to more than 3.
     length = node.emit("np.divide", node.emit("np.subtract", limit, start), delta)
-    indices = node.emit("np.arange", 0, node.emit("np.ceil", length), 1)
+    count = node.cast(node.emit("np.ceil", length), I64)
+    indices = node.cast(node.emit("np.arange", 0, count, 1), dtype(start))
     return node.emit("np.add", node.emit("np.multiply", indices, delta), start)
 
 

@@ -57,13 +57,22 @@ def mean(node: Emitter, x: Value, axes: Value, *, keep_dims: bool = False) -> Va
 def cumsum(
     node: Emitter, x: Value, axis: Value, *, exclusive: bool = False, reverse: bool = False
 ) -> Value:
+    return scan(node, "np.cumsum", x, axis, exclusive, reverse)
+
+
+def scan(
+    node: Emitter, kernel: str, x: Value, axis: Value, exclusive: bool, reverse: bool
+) -> Value:
+    """The running totals that `kernel` gives, which is "np.cumsum" or "np.cumprod"."""
     sum_axis, direction = static_axis(axis, rank(x)), slice(None, None, -1 if reverse else 1)
     x = node.index_axis(x, sum_axis, direction)
     if exclusive:  # Shift the input by one element.
         before = [int(dim == sum_axis) for dim in range(rank(x))]
-        padded = node.emit("np.pad", x, 0, before=before, after=[0] * rank(x))
+        padded = node.emit(
+            "np.pad", x, int(kernel == "np.cumprod"), before=before, after=[0] * rank(x)
+        )
         x = node.index_axis(padded, sum_axis, slice(-1))
-    sums = node.cast(node.emit("np.cumsum", x, axis=sum_axis), dtype(x))
+    sums = node.cast(node.emit(kernel, x, axis=sum_axis), dtype(x))
     return node.index_axis(sums, sum_axis, direction)
 
 
