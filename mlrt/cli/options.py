@@ -51,7 +51,8 @@ def _global_options(
 
 
 File = Annotated[
-    Path, typer.Argument(metavar="FILE", help="A .mlrt, .mlir, .onnx or .tflite file.")
+    Path,
+    typer.Argument(metavar="FILE", help="A .mlrt, .mlir, .onnx or .tflite file, or a SavedModel."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Kernels = Annotated[

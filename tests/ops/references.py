@@ -17,6 +17,7 @@ import onnx
 import onnxruntime
 from PIL import Image
 
+from tests.ops.byte_string_references import BYTE_STRING_REFERENCES
 from tests.ops.random_forests import tree_ensemble
 
 
@@ -513,6 +514,7 @@ _SAME_SIGNATURE_IN_LINALG = "cholesky det eigvalsh inv solve svdvals"
 _TENSOR_PROTOS = {"0x08031204120208033A020102": np.int32([1, 2, 2])}
 
 REFERENCES = {
+    **BYTE_STRING_REFERENCES,
     **{f"np.{name}": getattr(np, name) for name in _SAME_SIGNATURE.split()},
     **{f"np.linalg.{name}": getattr(np.linalg, name) for name in _SAME_SIGNATURE_IN_LINALG.split()},
     **{

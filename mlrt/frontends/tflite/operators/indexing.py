@@ -59,15 +59,7 @@ def embedding_lookup(node: Node, ids: Operand, table: Operand) -> Value:
 
 @operator("DYNAMIC_UPDATE_SLICE", takes="integers")
 def dynamic_update_slice(node: Node, x: Value, update: Value, starts: Value) -> Value:
-    """Overwrite a slice of `x`. Each start index is clamped so that the update fits."""
-    index = []
-    for start, axis_size, length in zip(
-        node.int_elements(starts), *map(node.sizes, (x, update)), strict=True
-    ):
-        max_start = node.compute_size("np.subtract", axis_size, length)
-        start = 0 if max_start == 0 else node.compute_size("np.clip", start, 0, max_start)
-        index.append(slice(start, node.compute_size("np.add", start, length)))
-    return node.setitem(x, index, update)
+    return node.setitem(x, indexing.clamped_index(node, x, starts, node.sizes(update)), update)
 
 
 @operator("TOPK_V2", takes="integers")

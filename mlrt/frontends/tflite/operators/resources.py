@@ -1,6 +1,6 @@
 """Resource variables, hash tables, and CALL_ONCE, which initialises them.
 
-A resource variable becomes an mlrt variable. A hash table becomes sorted constant arrays.
+A resource variable becomes an mlrt variable. A hash table becomes constants.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from mlrt.frontends.lowerings import tables
 from mlrt.frontends.tflite.context import Node, Resource, ValueOrResource
 from mlrt.frontends.tflite.registry import operator
 from mlrt.frontends.tflite.schema import Tensor
@@ -145,15 +146,4 @@ def hashtable_size(node: Node, table: Resource) -> Value:
 
 @operator("HASHTABLE_FIND", takes="resources")
 def hashtable_find(node: Node, table: Resource, queries: Value, default: Value) -> Value:
-    """Look up each query by binary search, with `default` for a missing key."""
-    keys, values = map(node.constant, _sorted_entries(node, table))
-    default = node.reshape(default, [])
-    if not (count := node.size(keys, 0)):
-        return node.emit("np.full", default, node.emit("np.shape", queries))
-    indices = node.emit(
-        "np.minimum",
-        node.emit("np.searchsorted", keys, queries),
-        node.compute_size("np.subtract", count, 1),
-    )
-    is_present = node.emit("np.equal", node.emit("np.take", keys, indices), queries)
-    return node.emit("np.where", is_present, node.emit("np.take", values, indices), default)
+    return tables.find(node, *_sorted_entries(node, table), queries, node.reshape(default, []))
