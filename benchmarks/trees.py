@@ -126,7 +126,7 @@ def measure(name: str, path: Path, data: dict[str, Any]) -> None:
 def main() -> None:
     warnings.simplefilter("ignore")
     onnxruntime.set_default_logger_severity(3)  # It would log LightGBM's wrong shape at each call.
-    titles = (f"{count:,} rows, {threads} threads" for count, threads in CELLS)
+    titles = (f"rows: {count:,}, threads: {threads}" for count, threads in CELLS)
     print(f"| model | load | {' | '.join(titles)} |")
     with tempfile.TemporaryDirectory() as folder:
         for index, (name, model, data) in enumerate(models()):
