@@ -192,7 +192,8 @@ class Backend(base.Backend):
             [_value_info(name, value) for name, value in inputs.items()],
             [onnx.ValueInfoProto(name=name) for name in node.output if name],
         )
-        opsets = {node.domain: 1, "": kwargs.get("opset_version", NEWEST_OPSET)}
+        opsets = {node.domain: 1, "ai.onnx.ml": onnx.defs.onnx_ml_opset_version()}
+        opsets |= {"": kwargs.get("opset_version", NEWEST_OPSET)}
         imports = [helper.make_opsetid(*pair) for pair in opsets.items()]
         return cls.run_model(helper.make_model(graph, opset_imports=imports), inputs, device)
 
