@@ -42,9 +42,9 @@ from mlrt_ops.core.work import free
 from mlrt_ops.kernels import KERNELS
 from mlrt_scheduler import cpu_limits
 
-BUDGET_S = 20.0  # A slow machine makes fewer rounds, to finish in about this time.
-_MAX_OVERRUN = 1.25  # Past this share of the budget, the remaining kernels get no samples.
-_MIN_ROUNDS = 2  # The kernels that are in no sweep are spread over this many rounds.
+BUDGET_S = 22.0  # A slow machine makes fewer rounds, to finish in about this time.
+_MAX_OVERRUN = 1.6  # Past this share of the budget, the remaining kernels get no samples.
+_MIN_ROUNDS = 5  # The kernels that are in no sweep are spread over this many rounds.
 _MAX_ROUNDS = 7
 _LONG_ENOUGH_NS = 600_000  # An example stops growing once it takes this long,
 _TOO_LONG_NS = 10_000_000  # and is not run if it is expected to take this long.
@@ -134,22 +134,6 @@ def _sample_kernel(kernel: Kernel, engines: list[Engine]) -> Iterator[Sample]:
         yield from _sample_growing_sizes(sizes, engines if is_parallel else engines[:1])
 
 
-def _two_matmuls(sketch: Sketch) -> Any:
-    """Build a probe with two independent matmuls, which run at the same time on two workers."""
-    matmuls = [
-        sketch.op("np.matmul", *(sketch.noise(300, 300, dtype=np.float64) for _ in range(2)))
-        for _ in range(2)
-    ]
-    return sketch.op("np.concatenate", *matmuls)
-
-
-def _crowding(pair: _ProbeTimer) -> float:
-    """Return how many times longer a matmul takes while a second worker runs another."""
-    features = max(pair.features.values(), key=lambda features: features.flops)
-    one_worker, two_workers = pair.times[features, 1], pair.times[features, 2]
-    return max(1, statistics.median(two_workers or one_worker) / statistics.median(one_worker))
-
-
 class _NativeSweeps:
     """The timers of all the native probes. Where native code is off, they give samples instead."""
 
@@ -200,7 +184,6 @@ def measure(progress: Progress, budget_s: float = BUDGET_S) -> Calibration:
         ]
         native = _NativeSweeps(engines, lambda name: progress(name, share_spent()))
         sweeps += native.in_numpy
-        pair = _ProbeTimer(_two_matmuls)
         unsampled = [kernel for kernel in KERNELS.values() if kernel.work is not free][::-1]
         samples: list[Sample] = []
         # Every sweep is timed once in each round, so that a noisy second spoils none of them. The
@@ -211,7 +194,7 @@ def measure(progress: Progress, budget_s: float = BUDGET_S) -> Calibration:
             dispatch.measure()
             progress("hand-offs", share_spent())
             scheduler.measure()
-            for name, timer in [("hand-offs", pair), *sweeps]:
+            for name, timer in sweeps:
                 progress(name, share_spent())
                 for engine in engines:
                     timer.measure(engine, runs=1 if round_number else 2)
@@ -222,17 +205,14 @@ def measure(progress: Progress, budget_s: float = BUDGET_S) -> Calibration:
                 progress("other kernels", share_spent())
                 if share_spent() < _MAX_OVERRUN:
                     samples += _sample_kernel(kernel, engines)
-            if not unsampled and share_spent() + round_share > 1:
+            if share_spent() + round_share > (_MAX_OVERRUN if unsampled else 1):
                 break
     finally:
         for engine in engines:
             engine.pool.close()
         probes.forget_noise()
     samples += [sample for _, timer in sweeps for sample in timer.samples()]
-    return Calibration(
-        cpu_name(),
-        scheduler.overheads(_crowding(pair)),
-        dispatch.results(),
-        samples,
-        native.rates(),
-    )
+    rates = native.rates()
+    overheads = scheduler.overheads(crowding=max(1, rates.get("parallel.compute", 1)))
+    rates |= scheduler.event_loop_rates()
+    return Calibration(cpu_name(), overheads, dispatch.results(), samples, rates)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import statistics
+from collections import defaultdict
 from collections.abc import Callable
 from time import perf_counter_ns
 from typing import Any
@@ -50,6 +51,7 @@ _LOOP = (
 )
 _TIMED_CALLS = 30  # Of each program in each round.
 _TIMED_ASYNC_CALLS = 3  # Fewer, since the program of async kernels is far slower.
+_IDLE_S = 0.002  # Long enough for a core to go to sleep.
 _EVENTS_PER_TRIP = 3  # The events that a profiled trip of `_LOOP` is taken to log.
 
 
@@ -111,7 +113,11 @@ class SchedulerTimer:
             )
             for name, program in programs.items()
         }
-        self._times: dict[str, list[float]] = {name: [] for name in (*self._runs, "logged")}
+        self._awaits = {
+            name: functools.partial(engine.run, first_entry(programs[name]), (x,), {}, None)
+            for name in ("inline", "on the caller")
+        }
+        self._times: defaultdict[str, list[float]] = defaultdict(list)
 
     def measure(self) -> None:
         """Time every program once more, and the loop again under the profiler."""
@@ -120,6 +126,31 @@ class SchedulerTimer:
             self._times[name].append(_median_ns(run, count))
         with profile():
             self._times["logged"].append(_median_ns(self._runs["loop"], _TIMED_CALLS))
+        trio.run(self._measure_awaits)
+
+    async def _measure_awaits(self) -> None:
+        """Time calls from an event loop: light and heavy ones, from a busy loop and an idle one."""
+        for name, call in self._awaits.items():
+            start = perf_counter_ns()
+            async with trio.open_nursery() as nursery:
+                for _ in range(_TIMED_CALLS):
+                    nursery.start_soon(call)
+            self._times[f"{name}, in a burst"].append((perf_counter_ns() - start) / _TIMED_CALLS)
+            for _ in range(_TIMED_ASYNC_CALLS * 2):
+                await trio.sleep(_IDLE_S)
+                start = perf_counter_ns()
+                await call()
+                self._times[f"{name}, after a pause"].append(perf_counter_ns() - start)
+
+    def event_loop_rates(self) -> dict[str, float]:
+        """Return what a call from a task of its own adds to `direct_call`, and to `call`."""
+        ns = {name: statistics.median(times) for name, times in self._times.items()}
+        rates = {}
+        for path, name in (("inline", "inline"), ("scheduled", "on the caller")):
+            busy_ns = ns[f"{name}, in a burst"]
+            rates[f"loop.{path}"] = max(0, busy_ns - ns[name])
+            rates[f"loop.{path}_from_idle"] = max(0, ns[f"{name}, after a pause"] - busy_ns)
+        return rates
 
     def overheads(self, crowding: float) -> Overheads:
         """Return the overheads so far. `crowding` is measured elsewhere, and is passed through."""

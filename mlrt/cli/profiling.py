@@ -76,6 +76,20 @@ def cost(
     workers: Workers = None,
     times: Times = None,
     trips: Trips = None,
+    rate: Annotated[
+        float | None,
+        typer.Option(
+            metavar="REQUESTS_PER_SECOND",
+            help="Also simulate this load, and say how many cores it needs.",
+        ),
+    ] = None,
+    max_batch_size: Annotated[
+        int | None, typer.Option(min=1, help="For --rate: the most in a batch. Default: 32.")
+    ] = None,
+    max_delay: Annotated[
+        float | None,
+        typer.Option(min=0, help="For --rate: seconds to wait for a batch. Default: 0.002."),
+    ] = None,
     function: Function = None,
     kernels: Kernels = None,
     as_json: Json = False,
@@ -83,8 +97,13 @@ def cost(
     """Predict a call's latency and memory, without running it."""
     from mlrt.profiler import cost_estimate
 
+    given = {"max_batch_size": max_batch_size, "max_delay": max_delay}
+    batching = {name: value for name, value in given.items() if value is not None}
+    if batching and rate is None:
+        raise InputError("--max-batch-size and --max-delay need --rate")
     program, query = options.load_cost_query(file, kernels, function, shapes, inputs, times, trips)
-    result = cost_estimate.cost(program, workers=workers, **query)
+    arguments = query["shapes"], query["inputs"], workers, query["times"], query["trips"]
+    result = cost_estimate.estimate(program, batching, rate, *arguments)
     print(json.dumps(result.to_dict()) if as_json else result)
 
 

@@ -9,10 +9,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from mlrt.batching.batcher import batcher_of
 from mlrt.costmodel import abstract_loops
 from mlrt.costmodel.abstract_interpreter import AbstractInterpreter
 from mlrt.costmodel.abstract_values import AbstractValue
 from mlrt.costmodel.scope import Scope
+from mlrt.costmodel.scripts import BeginJoin, End
 from mlrt.costmodel.simulator import Attempt, Busy, Frame, Future
 from mlrt.execution.variable_ops import COPY_BYTES_PER_NS
 from mlrt.ir import control
@@ -203,7 +205,19 @@ def _batch(
     yield Busy(interpreter.overheads.plain_kernel)
     callee = interpreter.model.plan.module.functions[attributes["callee"].name]
     del operands[len(callee.params) :]
-    return (yield from interpreter.call(attributes["callee"], operands))
+    batcher = batcher_of(interpreter.model.plan.original, op)
+    sharers = [batcher] if batcher.shares_passes and interpreter.scenario.batches else []
+    if is_joined := batcher.layout is not None and interpreter.scenario.batches:
+        axes = control.batch_axes(callee.signature, attributes)
+        operand_types = [AbstractValue(x.type, x.data) for x in operands]  # They hold no memory.
+        interpreter.simulation.note(BeginJoin(batcher, callee.name, operand_types, axes))
+    interpreter.sharers += sharers
+    results = yield from interpreter.call(attributes["callee"], operands)
+    for sharer in sharers:
+        interpreter.sharers.remove(sharer)
+    if is_joined:
+        interpreter.simulation.note(End())
+    return results
 
 
 def _queue(

@@ -25,6 +25,7 @@ from mlrt.costmodel.open_results import dimension_names, is_open
 from mlrt.costmodel.placements import Backend, PlacedOp, Placement
 from mlrt.costmodel.scenario import Assumption, ResultHint, Scenario
 from mlrt.costmodel.scope import Scope
+from mlrt.costmodel.scripts import Acquire, Await, Release
 from mlrt.costmodel.simulator import Busy, Frame, Future, Simulation
 from mlrt.costmodel.step_features import KernelModel, PlanModel, RegionModel
 from mlrt.errors import InputError
@@ -124,6 +125,7 @@ class AbstractInterpreter(Accounts, abc.ABC):
 
     def wait(self, future: Future) -> Frame:
         """Await `future` and return its value. The stream inherits the longer critical path."""
+        self.simulation.note(Await(future))
         if not future.done:
             yield future
         stream = self.simulation.stream
@@ -191,7 +193,8 @@ class AbstractInterpreter(Accounts, abc.ABC):
         self, attempt: RegionAttempt, inputs: Sequence[AbstractValue], scope: Scope
     ) -> Frame:
         """Return the region's outputs; or None, with the reason in `scope.decline_reason`."""
-        model = self.model.model_region(attempt, inputs, self.simulation.workers)
+        workers, shares = self.simulation.workers, bool(self.sharers)
+        model = self.model.model_region(attempt, inputs, workers, shares)
         if isinstance(model, str):
             scope.decline_reason = model
             return None
@@ -199,7 +202,7 @@ class AbstractInterpreter(Accounts, abc.ABC):
         if region.lone_loop and model.lowered.commands.has_conditional_loop:
             repeats = self.expected_trips(region.lone_loop, scope)
         self.announced_ns += model.features.ns * repeats
-        skipping = find_skipping(self.model, region, model, inputs)
+        skipping = find_skipping(self.model, region, model, inputs, shares)
         if isinstance(skipping, UnknownMasks):
             self._assume_nothing_masked(region, model, skipping)
             skipping = None
@@ -342,6 +345,7 @@ class AbstractInterpreter(Accounts, abc.ABC):
             self._resources[effects.resource] = self.simulation.stream.resource_released = released
             if previous_user is not None:
                 yield from self.wait(previous_user)
+            self.simulation.note(Acquire(effects.resource))
         if effects.waits_on is None:
             self.assume_time(op, "computes for", op.cost)
             yield op.cost
@@ -350,7 +354,9 @@ class AbstractInterpreter(Accounts, abc.ABC):
         else:
             overhead_ns, cancellable = self.overheads.async_kernel, effects.waits_on != "thread"
             start = yield from self.wait_outside(placed, overhead_ns, scope.function, cancellable)
-        self.simulation.fulfil(released, None)
+        if effects.resource is not None:
+            self.simulation.note(Release(effects.resource))
+            self.simulation.fulfil(released, None)
         results = [
             attrs.evolve(self.guess(op, value.type, operands, scope, index), memory=Buffer())
             for index, value in enumerate(op.results)

@@ -12,6 +12,7 @@ from mlrt.costmodel.features import CostFeatures
 from mlrt.costmodel.masked_regions import Skipping
 from mlrt.costmodel.placements import Backend, Placement
 from mlrt.costmodel.scope import Scope
+from mlrt.costmodel.scripts import BeginPass, End
 from mlrt.costmodel.simulator import Busy, Frame
 from mlrt.costmodel.step_features import Features, RegionModel, type_of_view
 from mlrt.eventlog.recording import FunctionEntered
@@ -62,9 +63,13 @@ def run_native_region(
     for plan in plans:
         launching, outside = accounts.launch(region, skipping.body if skipping else region, plan)
         yield launching
+        if accounts.sharers:
+            simulation.note(BeginPass(accounts.sharers[-1], plan, outside))
         if repeats:
             originals = skipping.originals if skipping else {}
             yield from _run_kernels(accounts, region, plan, scope, scale, outside, originals)
+        if accounts.sharers:
+            simulation.note(End())
     return outputs
 
 

@@ -87,6 +87,14 @@ def extended(items: AbstractValue, stacked: AbstractValue) -> AbstractValue:
     return AbstractValue.of(TensorList(earlier + added), [items.memory, stacked.memory])
 
 
+def with_size(value: AbstractValue, axis: int, size: int) -> AbstractValue:
+    """Return a tensor with this `size` along `axis`; or `value` itself if `axis` is negative."""
+    if axis < 0 or not isinstance(value.type, TensorType):
+        return value
+    shape = value.type.shape
+    return AbstractValue(TensorType(value.type.dtype, (*shape[:axis], size, *shape[axis + 1 :])))
+
+
 def size_of(type: Type) -> int:
     """Return the number of elements: 0 if a size is unknown, and 1 for a type with no shape."""
     return dims.static_size(types.shape_of(type)) or 0

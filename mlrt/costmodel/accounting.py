@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 
 import attrs
 
+from mlrt.batching.batcher import Batcher
 from mlrt.costmodel import python_counts
 from mlrt.costmodel.abstract_values import AbstractValue, Buffer
 from mlrt.costmodel.features import CostFeatures
@@ -45,6 +46,7 @@ class Accounts:
     Attributes:
         by_function: For each function or stream, its "runs", "compute_ns" and "wait_ns".
         placements: Where each op ran, and why.
+        sharers: The batched functions that the call is in, and whose calls share their passes.
         traffic: The bytes that kernels have moved so far, which decides how cold the caches are.
         has_guessed: Whether any assumption could be wrong about the program's shapes or branches.
     """
@@ -64,6 +66,7 @@ class Accounts:
         self.by_function: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self.assumptions: dict[tuple[Op, str], Assumption] = {}
         self.placements = Placements()
+        self.sharers: list[Batcher] = []
         self.traffic, self.has_guessed = 0, False
         self._traffic_at_last_run: defaultdict[object, int] = defaultdict(lambda: -previous_traffic)
 

@@ -69,6 +69,10 @@ class Calibration:
     # The nanoseconds for each event in and around native code: see `native_rates`.
     rates: dict[str, float] = attrs.Factory(dict)
 
+    @property
+    def has_native_rates(self) -> bool:
+        return "gemm.multiply_add" in self.rates
+
     def save(self, path: Path) -> None:
         json_files.write_text(path, json_files.encode("calibration", VERSION, self) + "\n")
 
@@ -100,7 +104,7 @@ class Calibration:
 
     def _memory_bandwidth(self) -> float:
         """Return the bytes a second at which one core reads weights that are in no cache."""
-        if self.rates:
+        if self.has_native_rates:
             rates = NativeRates(self.rates)
             return 1e9 / (rates[f"read.{DISTANCE_BITS[-1]}"] * rates["gemm.transfers"])
         largest = max(self.samples, key=lambda sample: sample.load.bytes, default=None)
@@ -108,7 +112,7 @@ class Calibration:
 
     def peak_flops(self, kernel: Kernel) -> float:
         """Return the float32 flops a second that `kernel` reaches on one core, at best."""
-        if self.rates:  # One microkernel serves both kinds of product.
+        if self.has_native_rates:  # One microkernel serves both kinds of product.
             return 2e9 * vector_unit().lanes / NativeRates(self.rates)["gemm.multiply_add"]
         rates = (
             sample.load.flops / sample.ns * 1e9

@@ -34,9 +34,9 @@ class Question:
 
 @attrs.frozen
 class Answer:
-    """A prediction, with the signature and the machine that it is for."""
+    """A prediction, with the call and the machine that it is for."""
 
-    entry: Entry
+    subject: Subject
     prediction: Prediction
     machine: Machine
     summary: dict[str, Any]  # What was predicted, as the first keys of the commands' JSON.
@@ -111,7 +111,7 @@ def predict(
         "calibrated": machine.calibrated,
         "note": " ".join(filter(None, [machine.note, assumed_shapes_note(assumed_shapes)])),
     }
-    return Answer(entry, prediction, machine, summary)
+    return Answer(subject, prediction, machine, summary)
 
 
 def assumed_shapes_note(shapes: Mapping[str, int | list[int]]) -> str:

@@ -108,7 +108,7 @@ def explain(entries: Sequence[Entry], question: cost_query.Question) -> Explanat
         "predicted_s": prediction.ns / 1e9,
         "inline": prediction.is_inline,
         "assumptions": cost_query.assumptions_of(prediction),
-        "masks": list(_masks(answer.entry, prediction.interpreter.placements)),
+        "masks": list(_masks(answer.subject.entry, prediction.interpreter.placements)),
     }
     share = native_ns / compute_ns if compute_ns else 0.0
     return Explanation(share, list(map(_region, regions)), summary)

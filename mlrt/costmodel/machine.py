@@ -108,10 +108,12 @@ class Machine:
     def _of_this_cpu(calibration: Calibration) -> Machine:
         """Use `calibration`. If it timed kernels but has no rates, scale the built-in ones."""
         note = "Costs are calibrated for this machine."
-        if not calibration.rates and (flops := calibration.peak_flops(MATMUL)):
+        if not calibration.has_native_rates and (flops := calibration.peak_flops(MATMUL)):
             built_in = Calibration.load(BUILT_IN)
             scale = built_in.peak_flops(MATMUL) / flops
-            calibration = attrs.evolve(calibration, rates=scaled(built_in.rates, scale))
+            calibration = attrs.evolve(
+                calibration, rates=scaled(built_in.rates, scale) | calibration.rates
+            )
             note = (
                 "Costs are calibrated for this machine, but by an older mlrt or without native "
                 "code, so those of native code are estimates. Run `mlrt calibrate`."

@@ -39,7 +39,11 @@ class UnknownMasks:
 
 
 def find_skipping(
-    model: PlanModel, region: NativeRegion, whole: RegionModel, inputs: Sequence[AbstractValue]
+    model: PlanModel,
+    region: NativeRegion,
+    whole: RegionModel,
+    inputs: Sequence[AbstractValue],
+    shares: bool,
 ) -> Skipping | UnknownMasks | None:
     """Return how `region` skips positions of `inputs`, or None if it runs as `whole`."""
     is_long = whole.features.ns >= thresholds.BLOCKING_BUDGET_NS
@@ -55,13 +59,18 @@ def find_skipping(
         if unknown := [at for at in plan.mask_inputs if inputs[at].data is UNKNOWN]:
             plan.check_ordinary_call(sizes)
             return UnknownMasks(unknown)
-        return _run_groups(model, plan, arrays, sizes, whole.features.workers)
+        return _run_groups(model, plan, arrays, sizes, whole.features.workers, shares)
     except CannotSkip:
         return None
 
 
 def _run_groups(
-    model: PlanModel, plan: MaskPlan, arrays: Sequence[Any], sizes: Mapping[str, int], workers: int
+    model: PlanModel,
+    plan: MaskPlan,
+    arrays: Sequence[Any],
+    sizes: Mapping[str, int],
+    workers: int,
+    shares: bool,
 ) -> Skipping | None:
     body, groups = plan.body, []
     for rows, positions in plan.select(arrays, sizes).groups:
@@ -70,7 +79,7 @@ def _run_groups(
             dense_layout(TensorType(x.dtype, tuple(concrete(x.group_shape, group))))
             for _, x in body.inputs
         ]
-        if isinstance(lowered := model.lower(body.region, layouts, {}, workers), str):
+        if isinstance(lowered := model.lower(body.region, layouts, {}, workers, shares), str):
             return None
         groups.append(lowered)
     prelude_calls = sum(

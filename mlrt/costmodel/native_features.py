@@ -49,6 +49,7 @@ class CommandFeatures:
     estimate_ns: float  # The back end's own, which needs no calibration.
     share: float  # The part of its work that falls to the busiest thread.
     barriers: float  # Its part of the wait for the helpers at the end of its phase.
+    is_shared: bool  # Whether other calls may add their rows to it.
 
 
 @attrs.frozen(eq=False)
@@ -62,7 +63,7 @@ class NativeFeatures:
     footprint: int  # The distinct bytes that its plan touches.
 
 
-@attrs.frozen
+@attrs.frozen(eq=False)
 class PlanFeatures:
     """The features of one native plan. An *origin* identifies a kernel of its region."""
 
@@ -140,7 +141,9 @@ def _describe_phase(phase: Phase, memory: _Memory, workers: int) -> Iterator[Com
                     events["memory.new_page"] = sum(x.bytes for x in moved if x.kind != "read")
                 barriers = ns / phase_ns if workers > 1 else 0
                 counted = Counts(family, events, depth)
-                yield CommandFeatures(command.origin, counted, moved, ns, share, barriers)
+                yield CommandFeatures(
+                    command.origin, counted, moved, ns, share, barriers, command.is_shared
+                )
 
 
 def _overlap(symbolic: Bands) -> float:

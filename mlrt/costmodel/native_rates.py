@@ -74,6 +74,10 @@ _USUAL_RATES = {
     "python.variable": 300,
     "python.callback": 8000,
     "python.cold_region": 10000,
+    "loop.inline": 30000,
+    "loop.inline_from_idle": 20000,
+    "loop.scheduled": 100000,
+    "loop.scheduled_from_idle": 100000,
     "calibration.clock": 30,
     "calibration.call": 2000,
 }

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import attrs
 
@@ -10,6 +10,7 @@ from mlrt.costmodel import features, python_counts
 from mlrt.costmodel.abstract_control import ControlInterpreter
 from mlrt.costmodel.abstract_interpreter import AbstractInterpreter
 from mlrt.costmodel.abstract_values import AbstractValue, Buffer
+from mlrt.costmodel.calibration_file import Overheads
 from mlrt.costmodel.machine import Machine
 from mlrt.costmodel.scenario import Scenario
 from mlrt.costmodel.simulator import Busy, Chain, Frame, Simulation
@@ -55,6 +56,7 @@ class Predictor:
     scenario: Scenario
     workers: int
     caller: Caller = Caller()
+    new_simulation: Callable[[Overheads, int, bool], Simulation] = Simulation
 
     def predict(self, inputs: Sequence[AbstractValue]) -> Prediction:
         """Predict a call that follows others like it.
@@ -80,7 +82,7 @@ class Predictor:
     ) -> Prediction:
         """Simulate one call, after a call that moved `previous_traffic` bytes."""
         overheads, name = self.machine.overheads, self.model.root
-        simulation = Simulation(overheads, self.workers, is_inline or self.caller.computes)
+        simulation = self.new_simulation(overheads, self.workers, is_inline or self.caller.computes)
         interpreter = ControlInterpreter(
             self.model, self.machine, self.scenario, simulation, previous_traffic
         )

@@ -62,6 +62,7 @@ class Scenario:
     # For an op with open results (see `open_results`): each result of each of its runs. If the op
     # is simulated more often than that, the runs are used again.
     results: Mapping[OpId, Sequence[Sequence[ResultHint]]] = attrs.Factory(dict)
+    batches: bool = True  # If not, each batched function runs as a plain one.
 
     def time(self, op_id: OpId, ns: float) -> float:
         """Return the time in this scenario of an op that is predicted to take `ns`."""

@@ -1,4 +1,4 @@
-"""A discrete-event simulation of the scheduler, which runs one call in virtual time.
+"""A discrete-event simulation of the scheduler, which runs calls in virtual time.
 
 Every scheduling decision comes from `mlrt_scheduler.policy`, as it does for a real call. This
 module adds what threads and the clock provide there: how long work takes, contention for the GIL
@@ -14,9 +14,8 @@ from __future__ import annotations
 
 import heapq
 import itertools
-import math
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from types import GeneratorType
 from typing import Any, TypeAlias
 
@@ -28,11 +27,10 @@ from mlrt_scheduler import policy
 from mlrt_scheduler.trace import Mark
 
 Frame: TypeAlias = Generator[Any, Any, Any]
-# A simulated thread yields how long it is busy. The owner yields None to sleep until notified.
-Thread: TypeAlias = Iterator[float | None]
+# A simulated thread yields how long it is busy, or a `_Kernel`, whose time depends on the others.
+# The owner yields None to sleep until notified.
+Thread: TypeAlias = Iterator[Any]
 _OWNER, _TIMER = 0, -1  # Thread ids in the log. Workers count up from 1.
-_MAX_STEPS = 16  # A kernel's speed is revised at most this often, which bounds the events.
-_PRIORITY = 0  # There is only one call, so its jobs start in order of arrival.
 
 
 @attrs.frozen
@@ -87,6 +85,7 @@ class Future:
 class Stream(Future):
     """A stack of frames. As a future, it is done when the stack empties."""
 
+    call: Call = attrs.field(factory=lambda: Call(0), repr=False)
     frames: list[Frame] = attrs.Factory(list)
     scale: float = 1  # How many real trips of its loops each simulated one stands for.
     thread: int = _OWNER  # The thread that ran it last.
@@ -103,47 +102,130 @@ class Attempt(Future):
     streams: list[Stream] = attrs.Factory(list)
 
 
+@attrs.define(eq=False)
+class Call:
+    """The scheduler's state for one simulated call."""
+
+    seniority: float  # As in `policy`, in seconds.
+    on_end: Callable[[], object] = lambda: None
+    ending: Busy = Busy(0)  # What its owner does between its last stream and `on_end`.
+    root: Future = attrs.Factory(Future)
+    ready: deque[Stream] = attrs.Factory(deque)
+    woken: list[Stream] = attrs.Factory(list)
+    jobs: int = 0  # Queued or running.
+    is_due: bool = False  # Whether its owner is about to poll it.
+    has_ended: bool = False
+
+
+@attrs.define(eq=False)
+class _Kernel:
+    """Work in progress without the GIL, which slows down as other threads become busy."""
+
+    remaining_ns: float  # As timed on one worker, at the time `since`.
+    serial: float
+    holds_slot: bool
+    threads: float  # Its own and its helpers. A helper that has left does not come back.
+    since: float = 0
+    slowdown: float = 1
+
+
 class Simulation:
-    """Simulates one call on `workers` worker slots. With `computes`, its owner does heavy work."""
+    """Simulates calls on `workers` worker slots. They have one owner, like an event loop's calls.
+
+    With `computes`, which suits a single call, the owner does heavy work too.
+
+    Attributes:
+        events: The log, in the format of `mlrt_scheduler.trace`.
+        stream: The stream whose frame is running.
+        worker_ns: The time so far that the pool's threads have spent on work.
+        owner_ns: The same for the owner.
+        python_ns: The time so far that any thread has held the GIL.
+    """
 
     def __init__(self, overheads: Overheads, workers: int, computes: bool) -> None:
-        self.now = 0.0
-        self.events: list[Any] = []  # In the format of `mlrt_scheduler.trace`.
-        self.stream = Stream()  # The stream whose frame is running.
-        self.workers = workers
-        self._overheads, self._owner_computes = overheads, computes
-        self._agenda: list[tuple[float, int, Thread]] = []  # A heap of when each thread resumes.
+        self.now = self.worker_ns = self.owner_ns = self.python_ns = 0.0
+        self.events: Any = []
+        self.stream = Stream()
+        self.workers, self.overheads, self._owner_computes = workers, overheads, computes
+        self._agenda: list[list[Any]] = []  # A heap of [when, tie breaker, the thread to resume].
         self._tie_breakers = itertools.count()
-        self._ready: deque[Stream] = deque()
-        self._woken: list[Stream] = []
+        self._due_calls: deque[Call] = deque()
         self._slots: policy.SlotTable[Stream] = policy.SlotTable(workers)
         self._idle_workers: list[int] = []
         self._new_workers = itertools.count(_OWNER + 1)
         self._sleeping_owner: Thread | None = None
+        self._kernels: dict[Thread, tuple[_Kernel, list[Any]]] = {}  # With their agenda entries.
+        self._pool_state = (0, False)  # The slots that are held, and whether any job waits.
         self._gil_free_at = 0.0
-        self._ended = False
+        self._is_stopped = False
+        self._schedule(0, self._owner_thread())
 
     def run(self, frame: Frame) -> Stream:
-        """Simulate a call of `frame`. Returns the root stream, which a deadlock leaves undone."""
-        root = self.spawn(frame)
-        self._schedule(0, self._owner_thread(root))
-        while self._agenda and not self._ended:
-            self.now, _, thread = heapq.heappop(self._agenda)
-            for delay in thread:  # It keeps running until another thread is due.
-                if delay is None:
+        """Simulate one call of `frame`. Returns the root stream, which a deadlock leaves undone."""
+        root = self.start_call(frame, self.stop)
+        self.run_until_stopped()
+        return root
+
+    def start_call(
+        self, frame: Frame, on_end: Callable[[], object], ending: Busy | None = None
+    ) -> Stream:
+        """Start a call of `frame`, and return its root stream. See `Call` for the arguments."""
+        call = Call(self.now / 1e9, on_end, ending or Busy(0))
+        call.root = root = Stream(call=call, frames=[frame])
+        self._make_ready(root, _OWNER)
+        self._notify_owner(call, scale=0)
+        return root
+
+    def stop(self) -> None:
+        self._is_stopped = True
+
+    def run_until_stopped(self) -> None:
+        """Advance time until `stop` is called, or until nothing is left to happen."""
+        agenda, kernels = self._agenda, self._kernels
+        while agenda and not self._is_stopped:
+            when, _, thread = heapq.heappop(agenda)
+            if thread is None:  # Its kernel has been given another time to end.
+                continue
+            self.now = when
+            kernels.pop(thread, None)
+            for request in thread:  # It keeps running until another thread is due.
+                if kernels:
+                    self._revise_kernels()
+                if request is None:
                     self._sleeping_owner = thread
                     break
-                if self._agenda and self._agenda[0][0] <= self.now + delay:
-                    self._schedule(delay, thread)
+                is_kernel = type(request) is _Kernel
+                delay = self._time_left(request) if is_kernel else request
+                if agenda and agenda[0][0] <= self.now + delay:
+                    entry = self._schedule(delay, thread)
+                    if is_kernel:
+                        kernels[thread] = request, entry
                     break
                 self.now += delay
-        return root
+
+    def after(self, ns: float, action: Callable[[], object]) -> None:
+        """Call `action` in `ns`, on no simulated thread."""
+
+        def timer() -> Thread:
+            action()
+            yield from ()
+
+        self._schedule(ns, timer())
+
+    def note(self, event: object) -> None:
+        """Receive something that the running stream does and that takes no time. See `scripts`."""
 
     def spawn(self, frame: Frame, attempt: Attempt | None = None) -> Stream:
         """Start a child of the running stream, as part of `attempt` or else of the parent's."""
         parent = self.stream
         attempt = attempt or parent.attempt
-        stream = Stream(chain=parent.chain, frames=[frame], scale=parent.scale, attempt=attempt)
+        stream = Stream(
+            chain=parent.chain,
+            call=parent.call,
+            frames=[frame],
+            scale=parent.scale,
+            attempt=attempt,
+        )
         if attempt is not None:
             attempt.streams.append(stream)
         self._make_ready(stream, parent.thread)
@@ -153,21 +235,29 @@ class Simulation:
         """Fulfil `attempt` with None after `ns`, unless it is done by then."""
         chain = self.stream.chain
 
-        def timer() -> Thread:
+        def time_out() -> None:
             if not attempt.done:
                 attempt.done, attempt.chain = True, attrs.evolve(chain, ns=chain.ns + ns)
                 for stream in attempt.streams:
                     self._mark(Mark.CUT, _TIMER, stream)
                 cancelled = [s for s in attempt.streams if s.outside and s.outside.cancellable]
                 for stream in attempt.waiters + cancelled:
-                    yield from self._wake(stream)
+                    self._wake(stream)
 
-        self._schedule(ns, timer())
+        self.after(ns, time_out)
 
     def fulfil(self, future: Future, value: Any) -> None:
+        """Set a future whose waiters are in the call of the running stream."""
         future.done, future.value, future.chain = True, value, self.stream.chain
         for waiter in future.waiters:
             self._make_ready(waiter, self.stream.thread)
+        future.waiters.clear()
+
+    def signal(self, future: Future, value: Any = None) -> None:
+        """Set a future from outside the calls that wait for it."""
+        future.done, future.value = True, value
+        for waiter in future.waiters:
+            self._wake(waiter)
         future.waiters.clear()
 
     def log(self, kind: object, subject: object = None, detail: object = None) -> None:
@@ -177,37 +267,53 @@ class Simulation:
     def _mark(self, mark: Mark, thread: int, stream: object = None, detail: object = None) -> None:
         self.events.append((mark, round(self.now), thread, stream, detail))
 
-    def _schedule(self, delay: float, thread: Thread) -> None:
-        heapq.heappush(self._agenda, (self.now + delay, next(self._tie_breakers), thread))
+    def _schedule(self, delay: float, thread: Thread) -> list[Any]:
+        heapq.heappush(self._agenda, entry := [self.now + delay, next(self._tie_breakers), thread])
+        return entry
 
     def _make_ready(self, stream: Stream, thread: int) -> None:
         self._mark(Mark.READY, thread, stream)
-        self._ready.append(stream)
+        stream.call.ready.append(stream)
 
-    def _notify_owner(self, scale: float) -> None:
-        """Wake the owner if it sleeps, which takes `scale` times the delay of one wakeup."""
+    def _notify_owner(self, call: Call, scale: float) -> None:
+        """Have the owner poll `call`. If it sleeps, that takes `scale` times one wakeup."""
+        if not call.is_due:
+            call.is_due = True
+            self._due_calls.append(call)
         if self._sleeping_owner is not None:
-            self._schedule(self._overheads.wake * scale, self._sleeping_owner)
+            self._schedule(self.overheads.wake * scale, self._sleeping_owner)
             self._sleeping_owner = None
 
-    def _owner_thread(self, root: Stream) -> Thread:
-        """Simulate the call's owner, which loops over `Call.poll` in a real call."""
-        while not root.done or self._slots.holders:  # An abandoned kernel still has to end.
-            while self._woken:
-                self._make_ready(self._woken.pop(0), _OWNER)
-            if self._ready:
-                self._queue_jobs((yield from self._drain(_OWNER, job=None)), _OWNER)
+    def _owner_thread(self) -> Thread:
+        """Simulate the owner, which takes turns at each real call's `Call.poll`."""
+        while True:
+            if not self._due_calls:
+                yield None
+                continue
+            call = self._due_calls.popleft()
+            call.is_due = False
+            while call.woken:
+                self._make_ready(call.woken.pop(0), _OWNER)
+            if call.ready and not call.has_ended:
+                self._queue_jobs((yield from self._drain(_OWNER, call, job=None)), _OWNER)
                 if self._owner_computes and (job := self._take_job(_OWNER)):
                     yield from self._run_jobs(_OWNER, job, wake_ns=0)
                 self._dispatch(_OWNER)
-            else:
-                yield None
-        self._ended = True
+            if call.has_ended:
+                continue
+            if call.root.done and not call.jobs:  # An abandoned kernel has to end first.
+                call.has_ended = True
+                if call.ending.ns:
+                    yield from self._spend(call.ending, 1, _OWNER, holds_slot=False)
+                call.on_end()
+            elif call.ready:
+                self._notify_owner(call, scale=0)
 
     def _queue_jobs(self, streams: list[Stream], thread: int) -> None:
         for stream in streams:
             self._mark(Mark.QUEUED, thread, stream)
-            self._slots.push(stream, _PRIORITY)
+            stream.call.jobs += 1
+            self._slots.push(stream, stream.call.seniority)
 
     def _take_job(self, thread: int) -> Stream | None:
         """Keep or take a slot for the next job on `thread`, or else give its slot up."""
@@ -221,33 +327,34 @@ class Simulation:
             worker = self._idle_workers.pop() if self._idle_workers else next(self._new_workers)
             self._mark(Mark.GOT_SLOT, thread, job)
             self._slots.start(job, worker)
-            self._schedule(0, self._run_jobs(worker, job, self._overheads.wake * job.scale))
+            self._schedule(0, self._run_jobs(worker, job, self.overheads.wake * job.scale))
 
-    def _run_jobs(self, thread: int, job: Stream, wake_ns: float) -> Thread:
-        """Run `job` on a thread that holds a slot, and then more jobs until none is left."""
+    def _run_jobs(self, thread: int, first: Stream, wake_ns: float) -> Thread:
+        """Run a job on a thread that holds a slot, and then more jobs until none is left."""
+        job: Stream | None = first
         yield wake_ns
-        while True:
+        while job is not None:
+            call = job.call
             self._dispatch(thread)
-            self._queue_jobs((yield from self._drain(thread, job)), thread)
-            yield self._overheads.stream * 2 * job.scale  # Trading jobs, under the pool's lock.
-            if self._ready:
-                self._notify_owner(job.scale)
-            if (next_job := self._take_job(thread)) is None:
-                break
-            job = next_job
+            self._queue_jobs((yield from self._drain(thread, call, job)), thread)
+            yield self.overheads.stream * 2 * job.scale  # Trading jobs, under the pool's lock.
+            call.jobs -= 1
+            if call.ready or not call.jobs:
+                self._notify_owner(call, job.scale)
+            job = self._take_job(thread)
         if thread != _OWNER:
             self._idle_workers.append(thread)
-            if not self._slots.holders:
-                self._notify_owner(job.scale)
 
-    def _drain(self, thread: int, job: Stream | None) -> Generator[float, None, list[Stream]]:
+    def _drain(
+        self, thread: int, call: Call, job: Stream | None
+    ) -> Generator[Any, None, list[Stream]]:
         """Run `job`, if any, and then ready streams for one slice. Returns those needing a slot."""
         heavy: list[Stream] = []
         if job is not None:
             yield from self._advance(thread, job, heavy, self.now, holds_slot=True)
         slice_start = self.now
-        while self._ready:
-            stream = self._ready.popleft()
+        while call.ready:
+            stream = call.ready.popleft()
             yield from self._advance(thread, stream, heavy, slice_start, holds_slot=False)
             if self._slice_has_ended(slice_start, stream):
                 break
@@ -257,17 +364,21 @@ class Simulation:
     def _slice_has_ended(self, slice_start: float, stream: Stream) -> bool:
         return self.now > slice_start + policy.SLICE_S * 1e9 * stream.scale
 
+    def _resume(self, stream: Stream, sent: Any) -> Any:
+        """Return the next request of the stream's innermost frame, or raise StopIteration."""
+        self.stream = stream
+        return stream.frames[-1].send(sent)
+
     def _advance(
         self, thread: int, stream: Stream, heavy: list[Stream], slice_start: float, holds_slot: bool
-    ) -> Iterator[float]:
+    ) -> Thread:
         """Run `stream` until it ends, waits, is preempted, or joins `heavy` to get a slot."""
         self._mark(Mark.RUNS, thread, stream)
-        stream.thread, stream.outside, sent = thread, None, None
+        stream.thread, stream.outside, sent, call = thread, None, None, stream.call
         unpreemptible = policy.unpreemptible_requests(holds_slot)
         while stream.attempt is None or not stream.attempt.done:
-            self.stream = stream
             try:
-                request, sent = stream.frames[-1].send(sent), None
+                request, sent = self._resume(stream, sent), None
             except StopIteration as returned:
                 stream.frames.pop()
                 sent = returned.value
@@ -275,55 +386,67 @@ class Simulation:
                     continue
                 return self.fulfil(stream, None)
             if isinstance(request, Busy):
-                yield from self._spend(request, stream.scale, holds_slot)
+                yield from self._spend(request, stream.scale, thread, holds_slot)
                 continue
             if isinstance(request, Future):
                 return request.waiters.append(stream)
             if isinstance(request, Outside):
                 self._mark(Mark.OUTSIDE, thread, stream, request.description)
                 stream.outside = request
-                return self._schedule(request.ns, self._wake(stream))
+                return self.after(request.ns, lambda: self._wake(stream))
             if isinstance(request, GeneratorType):
                 stream.frames.append(request)
-            elif policy.needs_slot(request, policy.HEAVY_NS, holds_slot, bool(self._ready)):
+            elif policy.needs_slot(request, policy.HEAVY_NS, holds_slot, bool(call.ready)):
                 return heavy.append(stream)
             if type(request) not in unpreemptible and self._slice_has_ended(slice_start, stream):
+                now_s = self.now / 1e9
+                call.seniority = policy.seniority_after_slice(call.seniority, request, now_s)
                 return self._make_ready(stream, thread)
         if stream.resource_released is not None:  # Its attempt has timed out.
             self.stream = stream
             self.fulfil(stream.resource_released, None)
 
-    def _wake(self, stream: Stream) -> Thread:
-        """Return a simulated thread that ends the `Outside` wait of `stream`, and takes no time."""
+    def _wake(self, stream: Stream) -> None:
+        """End the stream's wait for something outside its call."""
         self._mark(Mark.WOKEN, _TIMER, stream)
-        self._woken.append(stream)
-        self._notify_owner(scale=0)  # The cost of an async kernel includes this wakeup.
-        yield from ()
+        stream.call.woken.append(stream)
+        self._notify_owner(stream.call, scale=0)  # The cost of an async kernel includes this.
 
-    def _spend(self, busy: Busy, scale: float, holds_slot: bool) -> Iterator[float]:
+    def _spend(self, busy: Busy, scale: float, thread: int, holds_slot: bool) -> Thread:
         """Spend the time of `busy`, `scale` times over: first with the GIL, and then without."""
-        if scale == 1:  # Work that stands for many trips would hold the GIL for far too long.
-            while self._gil_free_at > self.now:
-                yield self._gil_free_at - self.now + self._overheads.wake
-            self._gil_free_at = self.now + busy.fixed_ns
-        yield busy.fixed_ns * scale
-        remaining = total = busy.compute_ns * scale
-        while remaining > 0:  # In steps, since its speed changes as other workers come and go.
-            slowdown = self._slowdown(busy, len(self._slots.holders) + (not holds_slot))
-            step = remaining
-            if self.workers > 1:
-                to_next_event = self._agenda[0][0] - self.now + 1 if self._agenda else math.inf
-                step = min(remaining, max(to_next_event / slowdown, total / _MAX_STEPS))
-            remaining -= step
-            yield step * slowdown
+        fixed_ns, compute_ns, wait_ns = busy.fixed_ns * scale, busy.compute_ns * scale, 0.0
+        if scale == 1 and fixed_ns:  # Work that stands for many trips would hold the GIL too long.
+            start = max(self.now, self._gil_free_at)
+            wait_ns = start - self.now + self.overheads.wake if start > self.now else 0
+            self._gil_free_at = start + fixed_ns
+        self.python_ns += fixed_ns
+        if thread == _OWNER:
+            self.owner_ns += fixed_ns + compute_ns
+        else:
+            self.worker_ns += fixed_ns + compute_ns
+        if busy.serial is None or self.workers == 1 or not compute_ns:
+            yield wait_ns + fixed_ns + compute_ns
+        else:
+            yield wait_ns + fixed_ns
+            yield _Kernel(compute_ns, busy.serial, holds_slot, self.workers, since=self.now)
 
-    def _slowdown(self, busy: Busy, busy_threads: int) -> float:
-        """Return the kernel's time now over its time alone on one worker, by Amdahl's law.
+    def _time_left(self, kernel: _Kernel) -> float:
+        """Set the kernel's speed by Amdahl's law, and return how long it then has to go.
 
         Idle workers help with the running kernels, unless jobs are waiting for them.
         """
-        if busy.serial is None:
-            return 1
-        workers = 1 if self._slots.queued else max(1, self.workers / busy_threads)
-        crowding = self._overheads.crowding if busy_threads > 1 else 1
-        return crowding * (busy.serial + (1 - busy.serial) / workers)
+        self._pool_state = held, is_contended = len(self._slots.holders), bool(self._slots.queued)
+        busy_threads = held + (not kernel.holds_slot)
+        kernel.remaining_ns -= (self.now - kernel.since) / kernel.slowdown
+        kernel.threads = min(kernel.threads, 1 if is_contended else self.workers / busy_threads)
+        crowding = self.overheads.crowding if busy_threads > 1 else 1
+        parallel = (1 - kernel.serial) / max(1, kernel.threads)
+        kernel.since, kernel.slowdown = self.now, crowding * (kernel.serial + parallel)
+        return max(0, kernel.remaining_ns) * kernel.slowdown
+
+    def _revise_kernels(self) -> None:
+        """Move the ends of the running kernels, if the pool has become more or less busy."""
+        if self._pool_state != (len(self._slots.holders), bool(self._slots.queued)):
+            for thread, (kernel, entry) in self._kernels.items():
+                entry[2] = None
+                self._kernels[thread] = kernel, self._schedule(self._time_left(kernel), thread)

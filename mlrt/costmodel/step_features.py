@@ -19,6 +19,7 @@ from mlrt.costmodel.features import CostFeatures
 from mlrt.costmodel.native_features import NativeFeatures, PlanFeatures
 from mlrt.costmodel.open_results import OpenResults
 from mlrt.ir.graph import Op, Value
+from mlrt.plan import sharing
 from mlrt.plan.execution_plan import (
     Body,
     KernelStep,
@@ -109,9 +110,16 @@ class PlanModel:
         self._inferred: dict[object, Type | RuleError] = {}
 
     def model_region(
-        self, attempt: RegionAttempt, inputs: Sequence[AbstractValue], workers: int
+        self,
+        attempt: RegionAttempt,
+        inputs: Sequence[AbstractValue],
+        workers: int,
+        shares: bool = False,
     ) -> RegionModel | str:
-        """Return how the region would run with these inputs, or its reason for declining."""
+        """Return how the region would run with these inputs, or its reason for declining.
+
+        `shares` is for a region in a batched function whose calls share their passes.
+        """
         if not all(abstract_values.is_fixed(value.type) for value in inputs):
             return "the shapes of its operands are not known before it runs"
         region, placeholders = attempt.region, [value.data_or_placeholder() for value in inputs]
@@ -124,17 +132,24 @@ class PlanModel:
             for position, array in region.specialized_elements(placeholders).items()
             if inputs[position].data is not UNKNOWN
         }
-        return self.lower(region, list(map(dense_layout, operand_types)), elements, workers)
+        return self.lower(region, list(map(dense_layout, operand_types)), elements, workers, shares)
 
     def lower(
-        self, region: NativeRegion, layouts: list[Layout], elements: dict[int, Any], workers: int
+        self,
+        region: NativeRegion,
+        layouts: list[Layout],
+        elements: dict[int, Any],
+        workers: int,
+        shares: bool = False,
     ) -> RegionModel | str:
         """Lower `region` and derive its features, or return its reason for declining."""
-        key = (region, workers, *layouts, *(array.tobytes() for array in elements.values()))
+        key = (region, workers, shares, *layouts, *(array.tobytes() for array in elements.values()))
         if key in self._regions:
             return self._regions[key]
         try:
             lowered = region.lower_for(layouts, elements)
+            if shares:
+                sharing.prepare_for_sharing(region, lowered.commands)
         except NotNative as declined:
             return self._regions.setdefault(key, declined.reason)
         model = self._native_unavailable or _model_lowered(region, lowered, workers)

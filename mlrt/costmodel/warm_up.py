@@ -18,7 +18,7 @@ import numpy as np
 from mlrt.batching.batcher import Batcher, batcher_of
 from mlrt.costmodel import abstract_values, input_shapes
 from mlrt.costmodel.abstract_control import ControlInterpreter
-from mlrt.costmodel.abstract_values import UNKNOWN, AbstractValue, Buffer
+from mlrt.costmodel.abstract_values import UNKNOWN, AbstractValue, Buffer, with_size
 from mlrt.costmodel.cost_query import Question, subject_of
 from mlrt.costmodel.machine import Machine
 from mlrt.costmodel.scenario import ResultHint, Scenario
@@ -93,7 +93,7 @@ def _calls_up_to(
     for chosen in itertools.islice(itertools.product(*choices.values()), _MAX_CALLS):
         size_of, call = dict(zip(choices, chosen, strict=True)), list(inputs)
         for (position, axis), key in keys.items():
-            call[position] = _with_size(call[position], axis, size_of[key])
+            call[position] = with_size(call[position], axis, size_of[key])
         yield call
 
 
@@ -173,7 +173,6 @@ class _Compiler(ControlInterpreter):
     entry: Entry
     assumed_length: int
     has_assumed_length = False
-    _shares = False  # Whether it is in a batched function whose calls share their passes.
 
     def open_type(self, type: Type, scope: Scope) -> Type:
         """Take the last unknown size, such as a length, to be `assumed_length`."""
@@ -198,12 +197,12 @@ class _Compiler(ControlInterpreter):
             return None
         if compiled.plan.ns >= thresholds.BLOCKING_BUDGET_NS and attempt.region.may_have_mask:
             masks = self.entry.runner_of(attempt.region).masks
-            masks.warm_up(self.simulation.workers, operands, self._shares)
+            masks.warm_up(self.simulation.workers, operands, bool(self.sharers))
         outputs = _outputs(compiled, inputs)
         for position, value in enumerate(attempt.region.outputs):
             if compiled.plan.has_conditional_loop and value in attempt.region.extended_lists:
                 self.has_assumed_length = True
-                outputs[position] = _with_size(outputs[position], 0, self.assumed_length)
+                outputs[position] = with_size(outputs[position], 0, self.assumed_length)
         return outputs
 
     def model_kernel(self, step: KernelStep, scope: Scope) -> KernelModel:
@@ -232,19 +231,14 @@ class _Compiler(ControlInterpreter):
             callee = self.model.plan.module.functions[attributes["callee"].name].signature
             axes = control.batch_axes(callee, attributes)
             for rows in shape_families.one_size_of_each_bucket(attributes["max_batch_size"]):
-                batch = [_with_size(*pair, rows) for pair in zip(operands, axes, strict=False)]
+                batch = [with_size(*pair, rows) for pair in zip(operands, axes, strict=False)]
                 calls.append((callee.name, batch))
         for name, arguments in calls:
             is_recursive = any(f.name == scope.function for f in self.model.reachable(name))
             if not is_recursive and all(isinstance(x, AbstractValue) for x in arguments):
                 with contextlib.suppress(InputError):  # A branch may be only for other shapes.
                     yield from self.function(name, list(arguments))
-        shared = self._shares
-        self._shares |= op.definition is control.BATCH and self._batcher(op).shares_passes
-        try:
-            return (yield from super().control(op, operands, scope))
-        finally:
-            self._shares = shared
+        return (yield from super().control(op, operands, scope))
 
     def _batcher(self, op: Op) -> Batcher:
         return batcher_of(self.model.plan.original, op)
@@ -264,7 +258,7 @@ class _Compiler(ControlInterpreter):
 
     def _compile(self, region: NativeRegion, operands: Sequence[Any]) -> CompiledRegion | None:
         return self.entry.runner_of(region).plan_now(
-            self.simulation.workers, operands, shares=self._shares
+            self.simulation.workers, operands, shares=bool(self.sharers)
         )
 
 
@@ -301,11 +295,3 @@ def _strides_of_view(step: KernelStep, inputs: Sequence[AbstractValue]) -> Sizes
         view, _ = fusion_groups.lower(emitter, fusion_groups.group_of(step.group.members), views)
         return view.strides if emitter.is_empty else None
     return None
-
-
-def _with_size(value: AbstractValue, axis: int, size: int) -> AbstractValue:
-    """Return a tensor with this `size` along `axis`; or `value` itself if `axis` is negative."""
-    if axis < 0 or not isinstance(value.type, TensorType):
-        return value
-    shape = value.type.shape
-    return AbstractValue(TensorType(value.type.dtype, (*shape[:axis], size, *shape[axis + 1 :])))

@@ -7,14 +7,16 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from mlrt.api.program import prepare_question
+from mlrt.api.program import entries_of, prepare_question, resolve
 from mlrt.api.runtime import Runnable
 from mlrt.costmodel import cost_query
 from mlrt.costmodel.prediction import Prediction
 from mlrt.costmodel.simulator import Chain
+from mlrt.errors import InputError
 from mlrt.ir.op_ids import OpId
-from mlrt.profiler import text_reports
+from mlrt.profiler import load_report, text_reports
 from mlrt.profiler.records import time_breakdown
+from mlrt.runtime.entry import Entry
 
 
 class Estimate:
@@ -28,12 +30,41 @@ class Estimate:
         """The call's latency, in seconds."""
         return float(self._summary["predicted_s"])
 
+    @property
+    def utilisation(self) -> float | None:
+        """How busy the `rate` keeps the workers, or whatever else limits it. Over 1 is too much.
+
+        This and the properties below are None for a prediction without a `rate`.
+        """
+        return self._summary.get("utilisation")
+
+    @property
+    def p50_s(self) -> float | None:
+        """The median latency at the `rate`, in seconds. None if that cannot be sustained."""
+        return self._summary.get("p50_s")
+
+    @property
+    def p95_s(self) -> float | None:
+        """The 95th percentile of the latency at the `rate`. None if that cannot be sustained."""
+        return self._summary.get("p95_s")
+
+    @property
+    def max_rate(self) -> float | None:
+        """The most requests a second that the workers can sustain."""
+        return self._summary.get("max_rate")
+
+    @property
+    def workers_needed(self) -> int | None:
+        """The fewest workers for which the `rate` is under 75% of `max_rate`; None if none is."""
+        return self._summary.get("workers_needed")
+
     def to_dict(self) -> dict[str, Any]:
         """Return the prediction as JSON-compatible data, as `mlrt cost --json` prints it."""
         return copy.deepcopy(self._summary)
 
     def __str__(self) -> str:
-        return text_reports.format_estimate(self._summary)
+        under_load = load_report.format_load(self._summary) if "rate" in self._summary else []
+        return "\n".join([text_reports.format_estimate(self._summary), *under_load])
 
     __repr__ = __str__
 
@@ -46,8 +77,9 @@ def cost(
     workers: int | None = None,
     times: Mapping[str, str | float] = {},
     trips: Mapping[str, int] = {},
+    rate: float | None = None,
 ) -> Estimate:
-    """Predict one call of `run_sync`, on an otherwise idle runtime. Nothing is run.
+    """Predict one call of `run_sync`, on an idle runtime, and with `rate` many. Nothing is run.
 
     Args:
         program: A program, or a decorated function. `Function` says which of its traces is used.
@@ -60,12 +92,16 @@ def cost(
         times: What if these kernels took another time: a number of seconds, a duration ("5ms")
             or a factor ("0.5x").
         trips: The trips of loops, each named by its body.
+        rate: Also simulate so many requests a second, which arrive at random on one event loop.
+            The estimate's properties are for the program as it is, and its report compares that
+            with and without batching.
 
     Returns:
         The predicted latency and memory, with each kernel's part in them.
 
     Raises:
-        InputError: A name is unknown, or the program would fail with these shapes.
+        InputError: A name is unknown, `rate` is not valid, or the program would fail with these
+            shapes.
         DeadlockError: The program would deadlock.
 
     Example:
@@ -73,9 +109,35 @@ def cost(
         >>> small, large = (mlrt.cost(program, shapes={"n": n}) for n in (64, 1024))
         >>> small.predicted_s < large.predicted_s
         True
+        >>> overloaded = mlrt.cost(program, shapes={"n": 1024}, workers=1, rate=1000)
+        >>> overloaded.max_rate < 1000 and overloaded.p50_s is None
+        True
     """
-    answer = cost_query.predict(*prepare_question(program, shapes, inputs, workers, times, trips))
-    return Estimate(answer.summary | _summarize(answer.prediction))
+    return estimate(program, {}, rate, shapes, inputs, workers, times, trips)
+
+
+def estimate(
+    program: Runnable, batching: Mapping[str, Any], rate: float | None, *arguments: Any
+) -> Estimate:
+    """Implement `cost`, whose other `arguments` are in order.
+
+    `batching` has the options of `Program.batched` with which an unbatched program is compared.
+    """
+    rate = None if rate is None else load_report.check_rate(rate)
+    entries, question = prepare_question(program, *arguments)
+    answer = cost_query.predict(entries, question)
+    summary = answer.summary | _summarize(answer.prediction)
+
+    def batched_entries() -> list[Entry]:
+        programs = resolve(program, *arguments[:2]).programs
+        return [entry for each in programs for entry in entries_of(each.batched(**batching))]
+
+    if batching and load_report.has_batching(answer.subject):
+        raise InputError("the program batches by itself, with the options that it was saved with")
+    if rate is not None:
+        subject, machine = answer.subject, answer.machine
+        summary |= load_report.summarize(subject, machine, question, rate, batched_entries)
+    return Estimate(summary)
 
 
 def _critical_path_ns(chain: Chain) -> Counter[OpId]:

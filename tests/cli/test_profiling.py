@@ -19,6 +19,15 @@ def test_cost_takes_shapes_and_what_ifs(mlrt):
     assert "Unknown sizes of x are 1 (--shape)" in printed
 
 
+def test_cost_simulates_a_rate(mlrt):
+    options = "square.mlir --shape x=10 --time np.add=10ms --workers 2"
+    summary = json.loads(mlrt(f"cost {options} --rate 1e4 --max-batch-size 4 --json"))
+    assert (summary["rate"], summary["sustainable"], summary["p50_s"]) == (1e4, False, None)
+    assert summary["batched"]["max_rate"] == pytest.approx(4 * summary["max_rate"], rel=0.1)
+    assert "rate must be" in mlrt(f"cost {options} --rate 0", 1)
+    assert "need --rate" in mlrt(f"cost {options} --max-delay 0", 1)
+
+
 def test_calibrate_stores_what_cost_then_uses(mlrt, monkeypatch, tmp_path):
     monkeypatch.setenv("MLRT_CACHE_DIR", str(tmp_path / "new" / "cache"))
     monkeypatch.setattr(measure, "measure", lambda progress: ideal_machine())

@@ -1,0 +1,179 @@
+"""Predicts a program's latency under load, the most that it can serve, and the workers it needs.
+
+Requests arrive at random (a Poisson process, with a fixed seed), and are all alike. The highest
+sustainable rate is the throughput of a closed loop with enough clients to fill every batch.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import attrs
+import numpy as np
+
+from mlrt.costmodel import scripts
+from mlrt.costmodel.batch_costs import BatchCosts
+from mlrt.costmodel.cost_query import Subject
+from mlrt.costmodel.machine import Machine
+from mlrt.costmodel.prediction import Caller, Predictor
+from mlrt.costmodel.replay import Replay, Workload
+from mlrt.costmodel.scripts import Batchable, Recorder
+from mlrt.costmodel.simulator import Busy, Outside
+
+COMFORTABLE_LOAD = 0.75  # Of the highest rate. Beyond this, latency climbs steeply.
+MAX_WORKERS = 256  # That are considered. One process is of little use with more.
+_STEP_BUDGET = 150_000  # For one run with random arrivals, which bounds its time.
+_STEPS_PER_CALL, _STEPS_PER_TURN = 6, 8  # What a call and a turn in a batch add to a script's own.
+_MIN_CALLS, _MAX_CALLS = 200, 20_000
+_MAX_CLIENTS = 4096
+_WARM_UP_SHARE = 0.05  # Of the calls, which find the queues emptier than usual.
+_MIN_GAIN = 1.05  # More workers that give less than this are no use.
+
+
+class Capacity(NamedTuple):
+    """The highest sustainable rate, in requests a second, and what limits it."""
+
+    rate: float
+    bottleneck: str
+
+
+def record(subject: Subject, machine: Machine, workers: int, timeout: float | None) -> Workload:
+    """Simulate one `await program.run` on an idle runtime, and return it for replaying."""
+    caller = Caller(blocks=False, timeout=timeout, function_waits=subject.entry.effects.waits)
+    predictor = Predictor(subject.model, machine, subject.scenario, workers, caller, Recorder)
+    prediction = predictor.predict(subject.inputs)
+    recorder = prediction.interpreter.simulation
+    assert isinstance(recorder, Recorder)
+    return Workload(recorder.script, prediction.is_inline, machine, BatchCosts(predictor))
+
+
+def _steps_per_call(workload: Workload) -> float:
+    steps = scripts.walk(workload.script)
+    turns = sum(repeats for step, repeats in steps if isinstance(step, Batchable))
+    return _STEPS_PER_CALL + len(steps) + turns * _STEPS_PER_TURN
+
+
+def _utilisations(replay: Replay) -> dict[str, float]:
+    """Return the share of the time so far that each thing which calls compete for has been busy."""
+    simulation = replay.simulation
+    busy_ns = {
+        "workers": simulation.worker_ns / simulation.workers,
+        "event loop": simulation.owner_ns,
+        "GIL": simulation.python_ns,
+        **{f"resource {name!r}": ns for name, ns in replay.resource_ns.items()},
+    }
+    return {name: ns / (simulation.now or 1) for name, ns in busy_ns.items()}
+
+
+def capacity(workload: Workload, workers: int) -> Capacity:
+    """Return the throughput of clients that each make one call after another."""
+    steps = scripts.walk(workload.script)
+    work_ns, waiting_ns = (
+        sum(step.ns * repeats for step, repeats in steps if type(step) is kind)
+        for kind in (Busy, Outside)
+    )
+    batch = max((x.batcher.max_rows for x, _ in steps if isinstance(x, Batchable)), default=1)
+    waiting_clients = waiting_ns / max(1, work_ns) * workers * min(batch, 4)
+    clients = min(_MAX_CLIENTS, math.ceil(2 * (workers * batch + waiting_clients)) + 8)
+    replay, latencies = Replay(workload, workers), []
+    calls = 3 * clients
+
+    def on_end(ns: float) -> None:
+        latencies.append(ns)
+        if len(latencies) + clients <= calls:
+            replay.call(on_end)
+
+    for _ in range(clients):
+        replay.call(on_end)
+    replay.simulation.run_until_stopped()
+    # By Little's law, from the second round: the first started together, and the last thins out.
+    latency_ns = float(np.mean(latencies[clients : 2 * clients]))
+    utilisations = _utilisations(replay)
+    bottleneck = max(utilisations, key=utilisations.__getitem__)
+    # Calls that take turns finish in bunches, so one round may look better than is possible.
+    bound = calls * 1e9 / max(1, replay.simulation.now * utilisations[bottleneck])
+    return Capacity(min(bound, clients * 1e9 / max(1, latency_ns)), bottleneck)
+
+
+def latencies(workload: Workload, workers: int, rate: float) -> dict[str, Any]:
+    """Return the percentiles and the utilisation when requests arrive at a sustainable `rate`."""
+    calls = int(np.clip(_STEP_BUDGET / _steps_per_call(workload), _MIN_CALLS, _MAX_CALLS))
+    # Evenly spaced quantiles in a random order, so that the gaps add up to just this rate.
+    quantiles = (np.random.default_rng(0).permutation(calls) + 0.5) / calls
+    gaps_ns = iter((-np.log1p(-quantiles) * 1e9 / rate).tolist())
+    replay, times_ns = Replay(workload, workers), []
+
+    def arrive() -> None:
+        replay.call(times_ns.append)
+        if (gap_ns := next(gaps_ns, None)) is not None:
+            replay.simulation.after(gap_ns, arrive)
+
+    arrive()
+    replay.simulation.run_until_stopped()
+    percentiles = np.percentile(times_ns[int(calls * _WARM_UP_SHARE) :], [50, 95, 99]) / 1e9
+    sizes = [size for queue in replay.queues.values() for size in queue.sizes]
+    return {
+        **dict(zip(("p50_s", "p95_s", "p99_s"), percentiles.tolist(), strict=True)),
+        "utilisation": min(1, max(_utilisations(replay).values())),
+        "mean_batch": float(np.mean(sizes)) if sizes else None,
+    }
+
+
+def workers_needed(capacity_of: Callable[[int], Capacity], start: int, rate: float) -> int | None:
+    """Return the fewest workers that can sustain `rate`, or None if no number can."""
+    fails, succeeds, workers = 0, None, min(start, MAX_WORKERS)
+    while succeeds is None or succeeds > fails + 1:
+        highest = capacity_of(workers).rate
+        if highest >= rate:
+            succeeds = workers
+        elif succeeds is None and (
+            workers == MAX_WORKERS
+            or (fails and highest < capacity_of(fails).rate * _MIN_GAIN and workers >= 2 * fails)
+        ):
+            return None
+        else:
+            fails = workers
+        guess = math.ceil(workers * rate / highest)
+        workers = max(fails + 1, min(guess, 4 * workers, succeeds - 1 if succeeds else MAX_WORKERS))
+    return succeeds
+
+
+def predict(
+    subject: Subject, machine: Machine, workers: int, timeout: float | None, rate: float
+) -> dict[str, Any]:
+    """Return the outcome of `rate` requests a second, as in the JSON of `mlrt cost --rate`."""
+
+    @functools.cache
+    def workload_for(has_helpers: bool) -> Workload:
+        # A plan for two workers says how well each kernel scales, and so serves for any number.
+        return record(subject, machine, max(2, workers) if has_helpers else 1, timeout)
+
+    @functools.cache
+    def capacity_of(count: int) -> Capacity:
+        return capacity(workload_for(count > 1), count)
+
+    def outcome(count: int) -> dict[str, Any]:
+        highest, bottleneck = capacity_of(count)
+        found: dict[str, Any] = {"utilisation": rate / highest}
+        found |= dict.fromkeys(("p50_s", "p95_s", "p99_s", "mean_batch"))
+        if rate < highest:
+            found |= latencies(workload_for(count > 1), count, rate)
+        return {
+            "workers": count,
+            "sustainable": rate < highest,
+            "max_rate": highest,
+            "bottleneck": bottleneck,
+            **found,
+        }
+
+    needed = workers_needed(capacity_of, workers, rate / COMFORTABLE_LOAD)
+    given = outcome(workers)
+    with_needed = needed and (given if needed == workers else outcome(needed))
+    return given | {"workers_needed": needed, "with_workers_needed": with_needed}
+
+
+def without_batches(subject: Subject) -> Subject:
+    return subject._replace(scenario=attrs.evolve(subject.scenario, batches=False))

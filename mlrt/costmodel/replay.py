@@ -1,0 +1,177 @@
+"""Replays one call's script for many concurrent calls, which `await program.run` on one loop."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Hashable
+
+import attrs
+
+from mlrt.batching import policy
+from mlrt.batching.batcher import Batcher
+from mlrt.costmodel import scripts
+from mlrt.costmodel.batch_costs import BatchCosts
+from mlrt.costmodel.machine import Machine
+from mlrt.costmodel.scripts import (
+    Acquire,
+    Await,
+    Batchable,
+    BeginJoin,
+    BeginPass,
+    Fulfil,
+    Release,
+    Script,
+    Spawn,
+)
+from mlrt.costmodel.simulated_batches import JoinQueue, PassQueue, Queue
+from mlrt.costmodel.simulator import Busy, Frame, Future, Simulation, Stream
+
+_MAX_REPEATS = 256  # Of one batchable step. The rest of a longer loop is replayed as running alone.
+
+
+@attrs.frozen
+class Workload:
+    """A recorded call, with what it takes to price its batches."""
+
+    script: Script
+    is_inline: bool
+    machine: Machine
+    batch_costs: BatchCosts
+
+
+@attrs.define(eq=False)
+class _CallState:
+    """What the streams of one replayed call share."""
+
+    factor: float = 1  # On all the work of its script.
+    futures: defaultdict[Future, Future] = attrs.Factory(lambda: defaultdict(Future))
+    passes_left: int = 0
+    is_sharing: bool = False
+    trips_owed: float = 0  # The fraction that rounding each step's `repeats` has left over.
+
+
+class Replay:
+    """A simulated runtime with `workers` workers, on which `call` makes the workload's calls."""
+
+    def __init__(self, workload: Workload, workers: int) -> None:
+        self._workload, self._costs, rates = workload, workload.batch_costs, workload.machine.rates
+        self.simulation = Simulation(workload.machine.overheads, workers, computes=False)
+        self.simulation.events = deque(maxlen=0)
+        self.queues: dict[Hashable, Queue] = {}
+        self.resource_ns: Counter[str] = Counter()  # How long each has been held.
+        self.in_flight = self._calls_sharing = 0
+        self._resources: dict[str, deque[Future]] = {}  # Those that are held, with their waiters.
+        path = "inline" if workload.is_inline else "scheduled"
+        # The event loop's work for a call is about as much before the call as after.
+        self._half = Busy(rates[f"loop.{path}"] / 2)
+        self._batch_half = Busy((rates["loop.scheduled"] + workload.machine.overheads.call) / 2)
+        self._from_idle_ns = rates[f"loop.{path}_from_idle"]
+        passes = [x for x, _ in scripts.walk(workload.script) if isinstance(x, BeginPass)]
+        self._largest_pass: defaultdict[Batcher, int] = defaultdict(int)
+        for step in passes:
+            size = self._costs.subject(step).weight_bytes
+            self._largest_pass[step.batcher] = max(size, self._largest_pass[step.batcher])
+        self._passes = len(passes)
+
+    def call(self, on_end: Callable[[float], object]) -> None:
+        """Start a call now. At its end, `on_end` gets its latency."""
+        simulation, state = self.simulation, _CallState(passes_left=self._passes)
+        # Threads that have slept are slow to start. That delays this call, and hardly any other.
+        began = simulation.now - (0 if self.in_flight else self._from_idle_ns)
+        self.in_flight += 1
+
+        def ended() -> None:
+            self.in_flight -= 1
+            self._calls_sharing -= state.is_sharing
+            on_end(simulation.now - began)
+
+        if self._workload.is_inline:  # No other task runs until it has ended.
+            ns = sum(step.ns for step in self._workload.script if isinstance(step, Busy))
+            script = [self._half, Busy(ns)]
+        else:
+            script = [self._half, *self._workload.script]
+        simulation.start_call(self._play(script, state), ended, self._half)
+
+    def _play(self, script: Script, state: _CallState, done: Future | None = None) -> Frame:
+        simulation, factor = self.simulation, state.factor
+        for step in script:
+            kind = type(step)
+            if kind is Busy and factor != 1:
+                yield Busy(step.fixed_ns * factor, step.compute_ns * factor, step.serial)
+            elif kind is Await:
+                if not (future := state.futures[step.future]).done:
+                    yield future
+            elif kind is Fulfil:
+                simulation.fulfil(state.futures[step.future], None)
+            elif kind is Spawn:
+                simulation.spawn(self._play(step.script, state, state.futures[step.done]))
+            elif kind is Acquire:
+                yield from self._acquire(step.resource)
+            elif kind is Release:
+                self._release(step.resource)
+            elif kind is BeginJoin or kind is BeginPass:
+                yield from self._batchable(step, state)
+            else:
+                yield step
+        if done is not None:
+            simulation.fulfil(done, None)
+
+    def _acquire(self, resource: str) -> Frame:
+        if resource in self._resources:
+            self._resources[resource].append(turn := Future())
+            yield turn
+        else:
+            self._resources[resource] = deque()
+            self.resource_ns[resource] -= round(self.simulation.now)
+
+    def _release(self, resource: str) -> None:
+        if waiters := self._resources[resource]:
+            self.simulation.signal(waiters.popleft())
+        else:
+            del self._resources[resource]
+            self.resource_ns[resource] += round(self.simulation.now)
+
+    def _batchable(self, step: Batchable, state: _CallState) -> Frame:
+        subject = self._costs.subject(step)
+        if is_pass := isinstance(step, BeginPass):
+            largest = self._largest_pass[step.batcher]
+            merges = subject.rows and policy.is_worth_sharing(subject.weight_bytes, largest)
+            self._calls_sharing += not state.is_sharing
+            state.is_sharing = True
+        else:
+            merges = 0 < subject.rows < step.batcher.max_rows
+        repeats = step.repeats
+        if merges:
+            state.trips_owed += repeats
+            turns = min(_MAX_REPEATS, round(state.trips_owed))
+            state.trips_owed -= turns
+            queue = self.queues.get(subject.key) or self._new_queue(step, subject.key)
+            for _ in range(turns):
+                yield from queue.take_turn(
+                    step, subject, lambda: self._play(step.alone, self._inner(state, 1))
+                )
+            repeats = max(0, state.trips_owed) if turns == _MAX_REPEATS else 0
+            state.trips_owed -= repeats
+        if repeats:
+            yield from self._play(step.alone, self._inner(state, repeats))
+        if is_pass:
+            state.passes_left -= 1
+            if state.passes_left <= 0 and state.is_sharing:
+                state.is_sharing, self._calls_sharing = False, self._calls_sharing - 1
+
+    def _inner(self, state: _CallState, repeats: float) -> _CallState:
+        """Return the state for a batchable step's own script, whose futures are its own."""
+        return _CallState(state.factor * repeats, passes_left=0)
+
+    def _new_queue(self, step: Batchable, key: Hashable) -> Queue:
+        arguments = self.simulation, step, self._start_batch
+        if isinstance(step, BeginPass):
+            self.queues[key] = PassQueue(*arguments, lambda: self._calls_sharing)
+        else:
+            self.queues[key] = JoinQueue(*arguments)
+        return self.queues[key]
+
+    def _start_batch(self, step: Batchable, calls: int, on_end: Callable[[], None]) -> Stream:
+        script, factor = self._costs.script(step, calls, self.simulation.workers)
+        frame = self._play([self._batch_half, *script], _CallState(factor))
+        return self.simulation.start_call(frame, on_end, self._batch_half)

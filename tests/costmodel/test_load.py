@@ -1,0 +1,191 @@
+"""`mlrt.cost(rate=...)`, mostly on an ideal machine, where queueing theory gives the answers."""
+
+import json
+import math
+
+import numpy as np
+import pytest
+from pytest import approx
+
+import mlrt
+from mlrt import TensorSpec
+from mlrt.batching import policy
+from mlrt.costmodel import load
+from tests.helpers import floats
+from tests.helpers import program as parse
+from tests.profiler.programs import FORK, MS, register
+
+ROWS = TensorSpec(("rows", 4), "float32")
+ONE_ROW = {"shapes": {"rows": 1}}
+
+
+@pytest.fixture(autouse=True)
+def short_runs(monkeypatch):
+    monkeypatch.setattr(load, "_STEP_BUDGET", 6_000)
+
+
+def slow(ms=10, name="app.slow", **options):
+    return mlrt.kernel(name, results=[ROWS], cost=ms * MS, **options)(lambda x: x)
+
+
+def remote(ms):
+    async def fetch(x):
+        return x
+
+    return mlrt.kernel("app.fetch", results=[ROWS], cost=ms * MS)(fetch)
+
+
+def under_load(function, rate, workers=1, **options):
+    program = (
+        function if isinstance(function, mlrt.Program) else mlrt.trace(lambda x: function(x), ROWS)
+    )
+    return mlrt.cost(program, rate=rate, workers=workers, **ONE_ROW | options)
+
+
+def md1_quantile(load, share):
+    """A quantile of the latency of the M/D/1 queue, in service times, by Erlang's formula."""
+
+    def waits_at_most(t):
+        terms = (
+            (load * (k - t)) ** k / math.factorial(k) * math.exp(load * (t - k))
+            for k in range(int(t) + 1)
+        )
+        return (1 - load) * sum(terms)
+
+    return 1 + next(t for t in np.arange(0, 20, 0.01) if waits_at_most(t) >= share)
+
+
+@pytest.mark.parametrize("share", [0.4, 0.75])
+def test_one_worker_is_the_md1_queue(ideal, monkeypatch, share):
+    monkeypatch.setattr(load, "_STEP_BUDGET", 150_000)
+    estimate = under_load(slow(), rate=share * 100)
+    assert (estimate.max_rate, estimate.utilisation) == approx((100, share), rel=0.01)
+    assert estimate.p50_s == approx(0.01 * md1_quantile(share, 0.5), rel=0.05)
+    assert estimate.p95_s == approx(0.01 * md1_quantile(share, 0.95), rel=0.08)
+
+
+def test_the_same_question_gets_the_same_answer(ideal):
+    assert under_load(slow(), 70).to_dict() == under_load(slow(), 70).to_dict()
+    assert mlrt.cost(mlrt.trace(lambda x: -x, ROWS)).p50_s is None
+
+
+@pytest.mark.parametrize(("rate", "needed"), [(10, 1), (74, 1), (76, 2), (500, 7), (3100, 42)])
+def test_it_finds_the_fewest_workers_that_stay_under_three_quarters_load(ideal, rate, needed):
+    estimate = under_load(slow(), rate, workers=2)
+    assert (estimate.max_rate, estimate.workers_needed) == (approx(200), needed)
+    assert 0.01 <= estimate.to_dict()["with_workers_needed"]["p95_s"] < 0.08
+
+
+def test_a_rate_that_cannot_be_sustained_is_said_plainly(ideal):
+    estimate = under_load(slow(), 150)
+    assert (estimate.p50_s, estimate.p95_s, estimate.utilisation) == (None, None, approx(1.5))
+    text = " ".join(str(estimate).split())
+    assert "this rate cannot be sustained" in text and "It needs 2 cores" in text
+    assert "It cannot be batched" in text and "app.slow" in estimate.to_dict()["batching_note"]
+    assert max(map(len, str(estimate).splitlines())) <= 80
+    json.dumps(estimate.to_dict(), allow_nan=False)
+
+
+def test_no_number_of_workers_helps_a_resource(ideal):
+    estimate = under_load(slow(resource="db"), 150, workers=4)
+    summary = estimate.to_dict()
+    assert (estimate.max_rate, summary["bottleneck"]) == (approx(100), "resource 'db'")
+    assert estimate.workers_needed is None and "No number of workers" in " ".join(
+        str(estimate).split()
+    )
+
+
+def test_waiting_takes_no_worker(ideal):
+    compute, fetch = slow(1), remote(200)
+    estimate = under_load(lambda x: compute(fetch(x)), 100)
+    assert (estimate.max_rate, estimate.p50_s) == approx((1000, 0.201), rel=0.01)
+
+
+def test_streams_overlap_while_workers_are_free(ideal):
+    register()
+    idle, busy = (mlrt.cost(parse(FORK), workers=2, rate=rate) for rate in (0.1, 45))
+    assert (idle.p50_s, idle.max_rate) == approx((0.030, 50), rel=0.02)
+    assert busy.p50_s > 0.045
+
+
+def test_an_attempt_that_times_out_does_so_under_load_too(ideal):
+    fetch, fallback = remote(500), slow(1)
+    estimate = under_load(lambda x: mlrt.try_call(fetch, fallback, x, timeout=0.05), 10)
+    assert estimate.p50_s == approx(0.051, rel=0.01)
+
+
+def test_a_sampled_loop_counts_all_its_trips(ideal):
+    step = slow(1)
+    loop = lambda x: mlrt.while_loop(lambda s: s[0] < 500, lambda s: (s[0] + 1, step(s[1])), (0, x))  # noqa: E731
+    assert under_load(loop, 0.1, workers=2).max_rate == approx(4, rel=0.03)
+
+
+def joined(**options):
+    compute = slow()
+    return mlrt.trace(lambda x: compute(x), ROWS).batched(assume_independent=True, **options)
+
+
+def test_joined_rows_share_a_kernels_time(ideal):
+    summary = under_load(joined(max_batch_size=8), 400).to_dict()
+    assert summary["batched"]["max_rate"] == summary["max_rate"] == approx(800, rel=0.01)
+    assert (
+        summary["unbatched"]["max_rate"] == approx(100) and not summary["unbatched"]["sustainable"]
+    )
+    # A batch starts as the one before ends, with what has arrived in those 10 ms.
+    assert (summary["mean_batch"], summary["p50_s"]) == approx((4, 0.015), rel=0.1)
+    assert under_load(joined(max_batch_size=8), 10, shapes={"rows": 4}).max_rate == approx(
+        200, rel=0.01
+    )
+
+
+def test_a_second_batch_waits_for_its_delay(ideal):
+    eager, patient = (under_load(joined(max_delay=delay), 200, workers=4) for delay in (0, 0.008))
+    assert patient.to_dict()["mean_batch"] > 1.5 * eager.to_dict()["mean_batch"]
+    assert patient.p50_s > eager.p50_s + 0.002
+
+
+@pytest.fixture(scope="module")
+def encoder():
+    weights = [floats(1024, 1024, seed=seed) / 32 for seed in range(4)]
+
+    def encode(x):
+        for matrix in weights:
+            x = np.tanh(x @ matrix)
+        return x
+
+    return mlrt.trace(encode, TensorSpec(("rows", "length", 1024), "float32"))
+
+
+def test_shared_passes_read_the_weights_once(cache, encoder, monkeypatch):
+    shapes = {"rows": 1, "length": 2}
+    summary = under_load(encoder, 100, shapes=shapes).to_dict()
+    assert summary["batched"]["max_rate"] > 2 * summary["unbatched"]["max_rate"]
+    assert summary["max_rate"] == summary["unbatched"]["max_rate"]
+    assert (
+        under_load(encoder.batched(), 100, shapes=shapes).max_rate == summary["batched"]["max_rate"]
+    )
+    monkeypatch.setattr(policy, "_FULL_ROWS", 2)  # The simulation follows the real queues' policy.
+    assert under_load(encoder.batched(), 100, shapes=shapes).max_rate <= summary["max_rate"]
+
+
+def test_idle_workers_help_a_call(cache, encoder):
+    one, two = (
+        under_load(encoder, 1, workers, shapes={"rows": 1, "length": 200}) for workers in (1, 2)
+    )
+    assert one.p50_s == approx(one.predicted_s, rel=0.05)
+    assert two.p50_s == approx(two.predicted_s, rel=0.05) and two.p50_s < 0.7 * one.p50_s
+
+
+def test_inline_calls_are_limited_by_the_event_loop(cache):
+    estimates = [under_load(lambda x: -x, 1e6, workers) for workers in (1, 8)]
+    assert estimates[0].max_rate == approx(estimates[1].max_rate)
+    assert (estimates[0].to_dict()["bottleneck"], estimates[0].workers_needed) == (
+        "event loop",
+        None,
+    )
+
+
+@pytest.mark.parametrize("rate", [0, -1, math.nan, math.inf, "fast", True])
+def test_a_bad_rate_is_refused(rate):
+    with pytest.raises(mlrt.InputError, match="rate must be"):
+        under_load(lambda x: -x, rate)

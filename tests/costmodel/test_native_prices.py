@@ -1,0 +1,107 @@
+"""What the price of native code follows: masks, appends, the weights' width and their cache."""
+
+import numpy as np
+import pytest
+from pytest import approx
+
+import mlrt
+from mlrt import TensorSpec
+from tests.helpers import floats
+
+pytestmark = pytest.mark.usefixtures("cache")
+IDS = TensorSpec(("rows", "length"), "int64")
+LENGTHS = np.array([64, 8, 12, 20, 9, 30, 16, 5])
+MASK = (np.arange(64) < LENGTHS[:, None]).astype(np.int64)
+
+
+def work(program, **options):
+    return mlrt.cost(program, workers=1, **options).to_dict()
+
+
+def product_flops(summary):
+    return sum(kernel["flops"] for kernel in summary["kernels"] if kernel["name"] == "np.matmul")
+
+
+@pytest.fixture(scope="module")
+def pooled():
+    table, weights = floats(50, 512), [floats(512, 512, seed=n) / 23 for n in range(3)]
+
+    def embed(ids, mask):
+        x = mlrt.nn.embedding(ids, table)
+        for matrix in weights:
+            x = np.tanh(x @ matrix)
+        return (x * mask[:, :, None].astype(np.float32)).sum(1)
+
+    return mlrt.trace(embed, IDS, IDS)
+
+
+def test_the_positions_that_are_priced_are_those_that_run(pooled, monkeypatch):
+    from mlrt.plan.masks.body import Slicing
+
+    groups, scatter = [], Slicing.scatter
+    monkeypatch.setattr(Slicing, "scatter", lambda *a: (groups.append(a[4].size), scatter(*a)))
+    pooled(MASK * 7, MASK)
+    padded = work(pooled, shapes={"ids": MASK.shape}, inputs={"mask": MASK})
+    full = work(pooled, inputs={"ids": MASK, "mask": np.ones_like(MASK)})
+    assert 0 < sum(groups) < MASK.size / 2
+    assert product_flops(padded) / product_flops(full) == approx(sum(groups) / MASK.size)
+    assert padded["predicted_s"] < 0.7 * full["predicted_s"]
+    assert padded["assumptions"] == full["assumptions"] == []
+
+
+def test_an_unknown_mask_is_reported(pooled):
+    (assumption,) = work(pooled, shapes={"rows": 8, "length": 64})["assumptions"]
+    assert "would skip those that mask masks" in assumption["what"]
+
+
+def test_a_mask_is_followed_from_a_kernels_result(pooled):
+    tokenize = mlrt.kernel("app.tokenize", results=[IDS])(lambda text: MASK * 7)
+    batched = pooled.batched(max_batch_size=4)  # It stays a function, and only those skip.
+
+    def pipeline(text):
+        ids = tokenize(text)
+        return batched(ids, (ids > 0).astype(np.int64))
+
+    found = work(mlrt.trace(pipeline, ""), inputs={"app.tokenize": MASK * 7})
+    assert product_flops(found) == product_flops(work(pooled, inputs={"ids": MASK, "mask": MASK}))
+
+
+def test_an_append_in_place_costs_only_what_it_adds():
+    def grow(cache, row):
+        def step(state):
+            return state[0] + 1, np.concatenate([state[1], row])
+
+        return mlrt.while_loop(lambda state: state[0] < 10, step, (0, cache))[1].sum()
+
+    program = mlrt.trace(grow, TensorSpec(("n", 256), "float32"), floats(1, 256))
+    kernels = work(program, shapes={"n": 10_000})["kernels"]
+    assert 0 < sum(k["bytes"] for k in kernels if k["name"] == "np.concatenate") < 100_000
+
+
+def one_row_through(layers, dtype=np.float32):
+    weights = [np.broadcast_to(np.ones((), dtype), (1024, 1024)).copy() for _ in range(layers)]
+
+    def step(x):
+        for matrix in weights:
+            x = np.tanh(x @ np.asarray(matrix, like=x).astype(np.float32))
+        return x
+
+    return work(mlrt.trace(step, floats(1, 1024)))["work_s"] / layers
+
+
+def test_a_step_is_bound_by_the_bytes_of_its_weights():
+    assert one_row_through(16, np.float16) / one_row_through(8) == approx(0.5, abs=0.15)
+
+
+def test_weights_that_stay_in_cache_are_cheaper():
+    small = [floats(256, 256, seed=seed) for seed in range(64)]
+
+    def chain(weights):
+        def step(x):
+            for matrix in weights:
+                x = np.tanh(x @ matrix)
+            return x
+
+        return work(mlrt.trace(step, floats(1, 256)))["work_s"]
+
+    assert chain(small[:1] * 64) < 0.6 * chain(small)
