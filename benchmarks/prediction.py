@@ -31,6 +31,7 @@ from benchmarks import decoders, harness, masks, real_models
 RANDOM = np.random.default_rng(0)
 ROUNDS = 4  # Before the calibration, and again after it.
 TURN_S = 0.01
+SHAPES = {"dnsmos_p808": (1, 900, 120), "sklearn_tree": (500, 20)}  # Of the first input.
 
 
 @attrs.frozen
@@ -156,19 +157,26 @@ def decoder_cases() -> Iterator[Case]:
         yield Case(f"decoder step, {precision}", program, decoders.feed_of(np.array([[7]]), cache))
 
 
-def file_cases(is_chosen: Callable[[str], bool]) -> Iterator[Case]:
+def model_paths() -> Iterator[Path]:
     for variable in ("MLRT_TEST_MODELS", "MLRT_TEST_ZOO", "MLRT_TEST_NETWORKS"):
-        for path in (
-            sorted(Path(os.environ[variable]).glob("*.*")) if variable in os.environ else ()
-        ):
-            is_model = path.suffix in (".onnx", ".tflite")
-            if is_model and is_chosen(path.stem) and not path.stem.startswith(real_models.TOYS):
-                try:
-                    program = mlrt.load(path)
-                except mlrt.ProgramError as error:
-                    print(f"{path.name} is left out: {error}", file=sys.stderr)
-                else:
-                    yield Case(path.stem, program, real_models.feed_for(path, program))
+        if folder := os.environ.get(variable):
+            yield from sorted(x for x in Path(folder).iterdir() if x.suffix in (".onnx", ".tflite"))
+            yield from sorted(x.parent for x in Path(folder).glob("*/*/saved_model.pb"))
+
+
+def file_cases(is_chosen: Callable[[str], bool]) -> Iterator[Case]:
+    for path in model_paths():
+        if is_chosen(path.stem) and not path.stem.startswith(real_models.TOYS):
+            try:
+                program = mlrt.load(path)
+                inputs = real_models.feed_for(path, program)
+                if path.stem in SHAPES:
+                    inputs[program.input_names[0]] = floats(*SHAPES[path.stem])
+                program.run_sync(inputs)
+            except mlrt.Error as error:
+                print(f"{path.name} is left out: {error}", file=sys.stderr)
+            else:
+                yield Case(path.stem, program, inputs)
 
 
 def chosen_cases(words: list[str]) -> list[Case]:

@@ -60,7 +60,8 @@ def fit(timings: Sequence[Timing]) -> dict[str, float]:
         np.array([columns[f"{x.counts.family}.{name}"] for _, x, _, _ in runs], int)
         for name in ("transfers", "overlap")
     )
-    events, transfers, others = map(columns.matrix, (event_counts, byte_counts, other_counts))
+    events, transfers = columns.matrix(event_counts), columns.matrix(byte_counts)
+    others = columns.matrix(other_counts)
     owners, each = np.array([run[0] for run in runs], int), np.arange(len(runs))
     repeats, known = np.array([run[2] for run in runs]), [timing.known_ns for timing in timings]
 

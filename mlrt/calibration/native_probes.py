@@ -22,6 +22,7 @@ from mlrt.tracing.control_flow import while_loop
 from mlrt.tracing.function import trace
 from mlrt_ops.core import types
 from mlrt_ops.core.dtypes import F32, I32
+from mlrt_ops.core.forests import INDEX, Forest
 from mlrt_ops.core.work import Sweep
 
 _I8, _U8 = np.dtype(np.int8), np.dtype(np.uint8)
@@ -232,6 +233,29 @@ def _passes(rng: random.Random, sketch: Sketch) -> Value:
     return results[0]
 
 
+def _forest(rng: random.Random, sketch: Sketch) -> Value:
+    """Build complete trees with random splits. Each tree's nodes are numbered level by level."""
+    trees, depth, targets = _size(rng, 4, 200), rng.randint(3, 8), rng.choice([1, 1, 4])
+    leaves, features = 1 << depth, 24
+    splits, tree = leaves - 1, np.arange(trees)[:, None]
+    nodes = np.arange(1, 2 * leaves - 1)  # All but the root, in the order of their parents.
+    children = np.where(nodes < splits, tree * splits, (trees - 1) * splits + tree * leaves) + nodes
+    chosen = np.random.default_rng(0).integers(features, size=(trees * splits, 1))
+    entries = trees * leaves * targets
+    forest = Forest(
+        roots=(tree[:, 0] * splits).astype(INDEX),
+        splits=np.hstack([chosen, children.reshape(-1, 2), 0 * chosen]).astype(INDEX),
+        thresholds=noise(trees * splits),
+        leaf_starts=np.arange(0, entries + 1, targets, INDEX),
+        targets=np.arange(entries, dtype=INDEX) % targets,
+        weights=noise(entries),
+    )
+    x = sketch.noise(_size(rng, 1, 200_000 / (trees * depth)), features)
+    sketch.also_return([_tiny_layers(1, 1, 0, sketch)])
+    options = {"targets": targets, "steps": trees * depth}
+    return sketch.op("nn.tree_ensemble", x, *map(sketch.constant, forest), **options)
+
+
 def _tiny_layers(inputs: int, outputs: int, callbacks: int, sketch: Sketch) -> Value:
     """Build a model that has next to no work, to time the Python around its plan."""
     x = sketch.noise(2, 16)
@@ -314,6 +338,7 @@ def sweeps() -> dict[str, Sequence[Probe]]:
             *_seeded("planes", 5, _planar_stencil),
         ],
         "integer convolutions": _seeded("bytes", 14, _image_layers, _I8, 2),
+        "trees": _seeded("forest", 8, _forest),
         "loops and copies": _seeded("passes", 24, _passes),
     }
 

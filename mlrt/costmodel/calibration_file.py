@@ -6,7 +6,6 @@ one makes every saved calibration unreadable. Version 1 had no `rates`, and samp
 
 from __future__ import annotations
 
-import contextlib
 import platform
 import tempfile
 from pathlib import Path
@@ -17,7 +16,6 @@ import attrs
 from mlrt import json_files
 from mlrt.costmodel.features import CostFeatures
 from mlrt.costmodel.native_rates import DISTANCE_BITS, NativeRates
-from mlrt.errors import InputError
 from mlrt_ops.core.kernel import Kernel
 from mlrt_ops.cpu.microkernels import vector_unit
 from mlrt_ops.host import cache_dir
@@ -79,10 +77,8 @@ class Calibration:
     @staticmethod
     def load(path: Path) -> Calibration:
         """Read a file of any version. Raises InputError if it is not valid."""
-        with contextlib.suppress(InputError):
-            old = json_files.read(path, "calibration", 1, _CalibrationVersion1)
-            return Calibration(old.cpu, old.overheads, old.dispatch, old.samples)
-        return json_files.read(path, "calibration", VERSION, Calibration)
+        migrations = {1: _from_version_1}
+        return json_files.read(path, "calibration", VERSION, Calibration, migrations)
 
     def summary(self) -> dict[str, Any]:
         """Return the main figures, which `mlrt calibrate` prints."""
@@ -122,12 +118,8 @@ class Calibration:
         return max(rates, default=0)
 
 
-@attrs.frozen
-class _CalibrationVersion1:
-    cpu: str
-    overheads: Overheads
-    dispatch: dict[str, tuple[float, float]]
-    samples: list[Sample]
+def _from_version_1(record: Any) -> Any:
+    return record | {"rates": {}} if isinstance(record, dict) else record
 
 
 def cpu_name() -> str:

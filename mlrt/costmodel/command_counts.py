@@ -49,6 +49,7 @@ from mlrt_ops.cpu.microkernels import (
 _LOWER_HEIGHTS = (1, 2, 4)  # The register tiles that a GEMM has for its last rows.
 _FMA_CHAINS = 8  # A register tile with fewer accumulators waits for each multiply-add.
 _FEW_WIDENED_ROWS = 4  # So many take narrow weights straight from registers.
+_BYTES_PER_NS = 16  # The most that a microkernel with no rule is taken to read of its constants.
 _FREE_OPS = ("input", "literal", "bits", "row_length")
 _OP_EVENTS = {"div": "division", "sqrt": "division", "mul_q31": "fixed_point", "cast": "cast"}
 _OP_EVENTS |= dict.fromkeys(REDUCTIONS, "reduced")
@@ -110,7 +111,8 @@ def count(command: Command, tiles: Tiles, in_scratch: bool) -> Counts:
 @functools.singledispatch
 def _count(kernel: object, shape: _Shape) -> Counts:
     """Count a microkernel that has no rule here by the back end's own estimate of its time."""
-    return Counts(type(kernel).__name__, {"estimate": shape.estimate_ns}, shape.reused_bytes)
+    depth = min(shape.reused_bytes, round(shape.estimate_ns / max(1, shape.rows) * _BYTES_PER_NS))
+    return Counts(type(kernel).__name__, {"estimate": shape.estimate_ns}, depth)
 
 
 def _register_tiles(shape: _Shape, full: int, lower: Sequence[int]) -> Counter[int]:
@@ -203,15 +205,15 @@ def _stencil(kernel: StencilKernel, shape: _Shape) -> Counts:
     depth = params.runs * kernel.taps * shape.columns * kernel.source.itemsize
     is_max = kernel.mode == "max"
     if kernel.is_planar:
-        taps = shape.rows * params.runs * kernel.taps
-        events = {
+        taps: float = shape.rows * params.runs * kernel.taps
+        by_line = {
             "multiply_add": taps * vectors * (1 + is_max),
             "shuffle": taps * vectors * (kernel.stride - 1),
             "border": taps * min(vectors, 2),
             "run": shape.rows * vectors * params.runs,
             "row": shape.rows,
         }
-        return Counts("planar_stencil", dict(events), depth)
+        return Counts("planar_stencil", dict(by_line), depth)
     lines = shape.rows / max(1, line.windows)
     per_line = ceil_div(line.windows, kernel.pixels)
     blocks = lines * per_line * vectors

@@ -104,7 +104,7 @@ def latencies(workload: Workload, workers: int, rate: float) -> dict[str, Any]:
     # Evenly spaced quantiles in a random order, so that the gaps add up to just this rate.
     quantiles = (np.random.default_rng(0).permutation(calls) + 0.5) / calls
     gaps_ns = iter((-np.log1p(-quantiles) * 1e9 / rate).tolist())
-    replay, times_ns = Replay(workload, workers), []
+    replay, times_ns = Replay(workload, workers), list[float]()
 
     def arrive() -> None:
         replay.call(times_ns.append)

@@ -184,7 +184,8 @@ class Recorder(Simulation):
 
     def expire(self, attempt: Attempt, ns: float) -> None:
         super().expire(attempt, ns)
-        self._timeouts.append((attempt, timer := [], ns))
+        timer: Script = []
+        self._timeouts.append((attempt, timer, ns))
         self.note(Spawn(timer, Future()))
 
     def fulfil(self, future: Future, value: Any) -> None:

@@ -99,7 +99,9 @@ class Queue(abc.ABC):
         self._timer = timer = object()
         if time != math.inf:
             delay_ns = (time - self._now) * 1e9 + 1
-            self._simulation.after(delay_ns, lambda: self._timer is timer and self._notify())
+            self._simulation.after(
+                delay_ns, lambda: self._notify() if self._timer is timer else None
+            )
 
     def _launch(self, members: list[_Member]) -> None:
         if gathers_others := self._begin(len(members)):

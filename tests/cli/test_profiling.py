@@ -20,7 +20,7 @@ def test_cost_takes_shapes_and_what_ifs(mlrt):
 
 
 def test_cost_simulates_a_rate(mlrt):
-    options = "square.mlir --shape x=10 --time np.add=10ms --workers 2"
+    options = "square.mlir --shape x=1 --time np.add=10ms --workers 2"
     summary = json.loads(mlrt(f"cost {options} --rate 1e4 --max-batch-size 4 --json"))
     assert (summary["rate"], summary["sustainable"], summary["p50_s"]) == (1e4, False, None)
     assert summary["batched"]["max_rate"] == pytest.approx(4 * summary["max_rate"], rel=0.1)
