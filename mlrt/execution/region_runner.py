@@ -187,7 +187,10 @@ class RegionRunner:
         operands = (*inputs, *[cell.value for cell in self._variables])
         key, request = self._key(workers, operands), Request(self.region, workers, operands, log)
         cache = self._sharing_cache if shares else self._cache
-        return _exhaust(cache.obtain(key, request, cancel_flag, may_wait=False))
+        compiled = _exhaust(cache.obtain(key, request, cancel_flag, may_wait=False))
+        if shares and compiled is not None:
+            _plan_lockstep(compiled, workers)
+        return compiled
 
     def _obtain(
         self, cache: PlanCache, call: Context, operands: Sequence[Any]
@@ -257,6 +260,16 @@ class RegionRunner:
         else:
             problem = f"failed where NumPy did not: {reason}"
             call.on_success = lambda: problems.report(location, problem)
+
+
+def _plan_lockstep(compiled: CompiledRegion, workers: int) -> None:
+    """Make the plans by which two calls of `compiled` would share their passes."""
+    from mlrt_ops.cpu import assembler, shared_passes
+
+    for part in compiled.plan.parts:
+        if isinstance(part, shared_passes.SharedRun):
+            rows = 2 * compiled.plan.encoding[part.row_positions]
+            _exhaust(part.weights.plan(2, rows, workers, assembler.assemble))
 
 
 def _exhaust(frame: Generator[Any, None, Result], budget_ns: float = math.inf) -> Result:

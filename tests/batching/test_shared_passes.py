@@ -268,14 +268,17 @@ def test_threads_and_asyncio_tasks_merge(passes):
             assert max(passes) > 1
 
 
-async def test_a_saved_program_merges_and_warm_up_makes_its_plans(tmp_path, templates, passes):
+async def test_a_saved_program_merges_and_warm_up_makes_its_plans(
+    tmp_path, templates, passes, monkeypatch
+):
     mlrt.trace(encode, IDS).batched(max_delay=0.05).save(tmp_path / "encode.mlrt")
     batched = mlrt.load(tmp_path / "encode.mlrt")
     batched.warm_up([{"batch": 1, "length": 16}])
     templates.clear()
+    monkeypatch.delattr(SharedWeights, "_lockstep_commands")  # The lockstep plan is made too.
     for _ in range(2):
         await gather(batched, [ids(n) for n in range(8, 13)])
-    assert not templates and max(passes) > 1
+    assert not templates and max(passes) > 1 and not batched.batch_statistics().failed_batches
 
 
 async def assert_same_as_alone(program, requests):

@@ -143,12 +143,18 @@ class SharedWeights:
         rows = np.array([participant.rows for participant in participants])
         ends = rows.cumsum(0)
         table = np.concatenate([list(map(_call_record, participants)), ends - rows], axis=1)
+        return (yield from self.plan(len(participants), ends[-1], workers, assemble)), table
+
+    def plan(
+        self, call_count: int, rows: Array, workers: int, assemble: Callable[..., Any]
+    ) -> Generator[int, None, Any]:
+        """Returns the lockstep plan for calls that together have these `rows` in each product."""
         # Most products have the same rows, and then share the work of patching.
-        totals, kinds = np.unique(ends[-1], return_inverse=True)
-        key, sizes = (workers, kinds.tobytes()), [len(participants), *totals.tolist()]
+        totals, kinds = np.unique(rows, return_inverse=True)
+        key, sizes = (workers, kinds.tobytes()), [call_count, *totals.tolist()]
         template = self._templates.get(key)
         if template is not None and (plan := template.run(sizes)) is not MISS:
-            return plan, table
+            return plan
         env = ShapeEnv()
         try:
             calls = env.input(sizes[0], _NOMINAL_CALLS)
@@ -156,7 +162,7 @@ class SharedWeights:
             commands = self._lockstep_commands(calls, [symbols[kind] for kind in kinds])
             plan = yield from assemble(commands, workers)
             self._templates.put(key, SizeProgram(env, plan))
-            return actual(plan), table
+            return actual(plan)
         finally:
             env.close()
 
