@@ -110,7 +110,7 @@ def _to_strings(argument: Any) -> Array:
     # Convert to objects, because NumPy would otherwise turn the number in ["a", 1] into text.
     array = np.asarray(argument, object)
     items = array.ravel().tolist()
-    if all(isinstance(item, str) for item in items):
+    if all(issubclass(kind, str) for kind in set(map(type, items))):  # No Python for each item.
         return array
     for item in items:
         if not isinstance(item, str | bytes):
