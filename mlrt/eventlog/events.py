@@ -19,14 +19,16 @@ class ResultsSeen:
 
 
 @attrs.frozen
-class Planned:
-    """The end of a stretch of planning or compiling."""
+class Worked:
+    """The end of a stretch of the runtime's own work, which is no kernel's."""
 
+    state: Literal["planning", "compute"]
     what: str
 
 
-PLANNING = Planned("planning and compiling")
-PATCHING = Planned("fitting a plan to a new shape")
+PLANNING = Worked("planning", "planning and compiling")
+PATCHING = Worked("planning", "fitting a plan to a new shape")
+MASKING = Worked("compute", "picking the positions that masks leave open")
 
 
 @attrs.frozen

@@ -14,9 +14,9 @@ from mlrt.eventlog.events import (
     BatchWait,
     FellBack,
     MaskApplied,
-    Planned,
     RanNatively,
     ResultsSeen,
+    Worked,
 )
 from mlrt.eventlog.host_monitor import HostMonitor
 from mlrt.eventlog.interference import HostHistory
@@ -227,9 +227,9 @@ class History:
                 self._add_native_part(lane, event, start, time, detail)
             case RanNatively():
                 self._ran_natively.add(lane.number)
-            case Planned():
+            case Worked():
                 for span in self.timeline.claim(lane, start, time, [(None, time - start)])[0]:
-                    span.state, span.what = "planning", event.what
+                    span.state, span.what = event.state, event.what
             case ResultsSeen():
                 self.results[event.op_id].append(detail)
             case FellBack():

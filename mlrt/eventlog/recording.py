@@ -22,7 +22,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import attrs
 import numpy as np
 
-from mlrt.eventlog.events import PLANNING, BatchWait, Planned, RanNatively, ResultsSeen
+from mlrt.eventlog.events import PLANNING, BatchWait, RanNatively, ResultsSeen, Worked
 from mlrt.eventlog.host_monitor import SAMPLE_PERIOD_NS, HostMonitor
 from mlrt.eventlog.native_counters import NativePartEnded, NativeRun, PassOffered
 from mlrt.ir.op_ids import OpId
@@ -111,7 +111,7 @@ class Recording(Trace):
         """
         if self.has_begun:
             events = (event for event in self.events if type(event) is tuple)
-            self.events[:] = [event for event in events if type(event[0]) is Planned]
+            self.events[:] = [event for event in events if type(event[0]) is Worked]
             self._runs_seen.clear()
             return
         for array in arguments:  # Views of the inputs do not count as new memory.
@@ -147,8 +147,8 @@ class Recording(Trace):
         self.note((event, now := perf_counter_ns(), get_ident(), start or now, detail))
 
     @contextlib.contextmanager
-    def planning(self, event: Planned = PLANNING) -> Iterator[None]:
-        """Log the `with` block as planning. It must not yield to the scheduler."""
+    def planning(self, event: Worked = PLANNING) -> Iterator[None]:
+        """Log the `with` block as planning, or as `event`. It must not yield to the scheduler."""
         start = perf_counter_ns()
         try:
             yield
@@ -156,14 +156,12 @@ class Recording(Trace):
             self.log(event, start)
             self.sample()
 
-    def planning_frame(
-        self, frame: Generator[Any, None, Result], event: Planned = PLANNING
-    ) -> Generator[Any, None, Result]:
+    def planning_frame(self, frame: Generator[Any, None, Result]) -> Generator[Any, None, Result]:
         """Run `frame`, and log as planning the time that it runs, but not its waits."""
         with contextlib.closing(frame):
             while True:
                 try:
-                    with self.planning(event):
+                    with self.planning():
                         request = next(frame)
                 except StopIteration as returned:
                     result: Result = returned.value
@@ -208,6 +206,10 @@ class Recording(Trace):
         """Run one part of `plan`, and sample the threads that work on it."""
         if (host := self.host) is None:
             return plan.advance(threads, part, arrays, times)
+        is_short = type(part) is Segment and part.ns < SAMPLE_PERIOD_NS and not part.helpers
+        if is_short and perf_counter_ns() < self._sample_due:
+            return plan.advance(threads, part, arrays, times)
+        self._sample_due = perf_counter_ns() + SAMPLE_PERIOD_NS
         if type(part) is not Segment:
             return host.watch(None, None, plan.advance, threads, part, arrays, times)
         helpers = threads.helpers_since if part.helpers else None

@@ -15,7 +15,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from mlrt.eventlog.events import MaskApplied
+from mlrt.eventlog.events import MASKING, PLANNING, MaskApplied, Worked
+from mlrt.eventlog.recording import Recording
 from mlrt.execution.context import CallContext
 from mlrt.execution.native_problems import NativeProblems
 from mlrt.ir.graph import Op
@@ -33,6 +34,7 @@ from mlrt_scheduler.policy import BACK_EDGE, HEAVY_NS
 
 _KEPT_PATTERNS = 8
 _MAX_GLANCED_ELEMENTS = 1 << 15  # That any thread may read, even an event loop's.
+_UNLOGGED = contextlib.nullcontext()
 _log = logging.getLogger("mlrt")
 
 
@@ -118,25 +120,30 @@ class MaskRunner:
         pattern, sizes = self._tie(inputs)
         if (found := self._analyses.get(pattern)) is None or found[1] is not None:
             yield HEAVY_NS
-        log = call.trace
-        with log.planning() if log is not None and found is None else contextlib.nullcontext():
+        # The first selection also completes the analysis.
+        log, work = call.trace, PLANNING if found is None else MASKING
+        with _logged(log, work):
             plan, runner = self._analysis(pattern)
         if not isinstance(plan, MaskPlan):
             return None
-        if op_ids is not None and log is not None:
-            runner.op_ids = {op: op_ids[x] for op, x in plan.body.originals.items()}
         try:
-            selection, run_body = plan.select(inputs, sizes), functools.partial(runner.run, call)
-            outputs = yield from _run_groups(plan, selection, sizes, run_body)
+            with _logged(log, work):
+                selection = plan.select(inputs, sizes)
+            if op_ids is not None and log is not None:
+                runner.op_ids = {op: op_ids[x] for op, x in plan.body.originals.items()}
+            run_body = functools.partial(runner.run, call)
+            outputs = yield from _run_groups(plan, selection, sizes, run_body, log)
             if log is not None:
-                computed = sum(
-                    len(rows) * positions.shape[1] for rows, positions in selection.groups
-                )
+                computed = sum(len(rows) * at.shape[1] for rows, at in selection.groups)
                 log.log(MaskApplied(computed, math.prod(plan.extent(sizes))))
             return outputs
         except CannotSkip as error:
             _log.debug("%s: no position is skipped: %s", self._region.location, error.reason)
             return None
+
+
+def _logged(log: Recording | None, work: Worked) -> contextlib.AbstractContextManager[None]:
+    return _UNLOGGED if log is None else log.planning(work)
 
 
 def _may_hold_mask(inputs: Sequence[Any]) -> bool:
@@ -150,16 +157,19 @@ def _run_groups(
     selection: Selection,
     sizes: Mapping[str, int],
     run_body: Callable[..., Generator[Any, None, list[Any] | None]],
+    log: Recording | None,
 ) -> Generator[Any, None, list[Any]]:
     body, values = plan.body, selection.values
     for value, slicing in body.outputs:
         values[value] = np.zeros(concrete(slicing.whole_shape, sizes), slicing.dtype)
     for rows, positions in selection.groups:
         group = {**sizes, ROWS: len(rows), POSITIONS: positions.shape[1]}
-        operands = [x.gather(values[value], rows, positions, group) for value, x in body.inputs]
+        with _logged(log, MASKING):
+            operands = [x.gather(values[value], rows, positions, group) for value, x in body.inputs]
         if (results := (yield from run_body(*operands))) is None:
             raise CannotSkip("a group of its rows did not run natively")
-        for (value, slicing), result in zip(body.outputs, results, strict=True):
-            slicing.scatter(values[value], result, rows, positions, group)
+        with _logged(log, MASKING):
+            for (value, slicing), result in zip(body.outputs, results, strict=True):
+                slicing.scatter(values[value], result, rows, positions, group)
         yield BACK_EDGE
     return [values[x] if plan.code.is_body(x) else values[x].copy() for x in plan.code.outputs]

@@ -27,6 +27,8 @@ from mlrt_ops.core.kernel import Kernel
 from mlrt_ops.core.types import ListType, OptionalType, TensorType
 from mlrt_scheduler import timeline
 
+_EVENTS_THAT_CAUSE_COLLECTIONS = 20_000  # With fewer, a full collection is seldom due to them.
+
 
 @attrs.frozen
 class _Predicted:
@@ -106,6 +108,8 @@ def _subject(
         notes.append("Calls overlapped, and the prediction is for one that has the runtime alone.")
     if not host_monitor.measures_threads():
         notes.append("This system does not tell time off the CPU, so kernels' times include it.")
+    if (events := sum(len(call.events) for call in calls)) > _EVENTS_THAT_CAUSE_COLLECTIONS:
+        notes.append(f"The profile's own {events:,} events may have set off garbage collections.")
     times, totals = _KernelTimes(_workload(typical, histories[typical])), TotalsBuilder()
     for call in calls:  # The other histories are not kept, to save memory.
         history = histories.get(call) or replayer.history(call)

@@ -12,6 +12,7 @@ from collections.abc import Container, Iterator
 import attrs
 
 from mlrt.formatting import duration, plural, share, short_location
+from mlrt.profiler.kernel_groups import is_product
 from mlrt.profiler.records import Call, Fallback, Subject, Totals, totals_of
 
 _MAX_FINDINGS = 5
@@ -20,8 +21,8 @@ _MIN_SHARE = 0.05
 _MIN_OVERHEAD_SHARE = 0.12  # Some of it is unavoidable, and some is the profiler's own.
 _MIN_FALLBACK_SHARE = 0.01
 _TAIL_FACTOR = 2  # A slowest call that took this many times the median needs an explanation.
+_MIN_PAUSE_NS = 1_000_000  # Shorter collections are of young objects, often the profile's own.
 _MIN_TAIL_NS = 1_000_000  # Cold caches explain less than this.
-_WEIGHTED_KERNELS = ("matmul", "conv", "einsum", "dot")
 
 
 @attrs.frozen
@@ -108,7 +109,7 @@ def _runtime_findings(subject: Subject, totals: Totals) -> Iterator[Finding]:
             "Look for other busy processes or threads, a container's CPU quota, or more workers "
             "than free cores.",
         )
-    if ns := parts.get("gc", 0):
+    if (ns := parts.get("gc", 0)) and ns >= _MIN_PAUSE_NS * totals.parts["gc"].calls:
         yield Finding(
             "gc",
             ns,
@@ -128,11 +129,15 @@ def _runtime_findings(subject: Subject, totals: Totals) -> Iterator[Finding]:
     causes = "starting calls, passing work between threads"
     if totals.overlapped:
         causes += ", waiting for a thread that ran other calls' Python code"
+    text = f"Time passed between kernels: {causes}, and the profiler's own logging."
+    if subject.unprofiled and subject.unprofiled < subject.typical.wall:
+        with_profile, without = duration(subject.typical.wall), duration(subject.unprofiled)
+        text += f" Without a profile, a call took {without} and not {with_profile}."
     yield Finding(
         "scheduling",
         parts["scheduling"] - totals.awaiting_gil,
-        f"Time passed between kernels: {causes}, and the profiler's own logging.",
-        "Give each call, and each trip of a loop, more work. Compare with an unprofiled run.",
+        text,
+        "Give each call, and each trip of a loop, more work.",
         _MIN_OVERHEAD_SHARE,
     )
 
@@ -247,9 +252,10 @@ def _compute_finding(subject: Subject, totals: Totals, kernels: set[int]) -> Fin
     if totals.batch_members > totals.batch_turns:
         text += f", for batches of {_mean_batch(totals)} calls on average"
     advice = "Give it smaller inputs"
-    if any(part in name for part in _WEIGHTED_KERNELS):
-        advice = "Use smaller inputs, or a smaller or quantized model"
-    text += f". {portion} of that time went to {name}."
+    if 2 * name_ns > by_name.total() and is_product(name):
+        is_quantized = name.endswith(("_integer", "_quantized"))
+        advice = f"Use smaller inputs, or a smaller{'' if is_quantized else ' or quantized'} model"
+    text += f". The largest part of that, {portion}, was {name}."
     if subject.totals is None:
         text += " This older profile counts any time off the CPU as theirs."
     return Finding(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
@@ -60,6 +61,12 @@ def _head_and_tail(
     return items[:count], items[count:]
 
 
+def _breakable(name: str) -> Markup:
+    """Let a long name wrap between its parts."""
+    parts = re.split(r"(?<=[+/])", name)
+    return element("span", (x for part in parts for x in (part, Markup("<wbr>"))))
+
+
 def _meter(part: float, whole: float) -> Markup:
     width = f"width:{100 * part / whole if whole else 0:.1f}%"
     return element("span", element("span", style=width), class_="meter")
@@ -107,12 +114,8 @@ def _kernel_tables(kernels: Sequence[Kernel], whole: float, scope: str = "") -> 
             where = where.lstrip("/").removeprefix(f"{scope}/")
         totals = f"{round(kernel.runs, 1):,g}", duration(kernel.total), share(kernel.total, whole)
         one_run = kernel.each.p50 if kernel.measured is None else kernel.measured
-        return (
-            kernel.name,
-            where,
-            *totals,
-            *map(_time, (one_run, kernel.predicted, kernel.each.p99)),
-        )
+        times = map(_time, (one_run, kernel.predicted, kernel.each.p99))
+        return _breakable(kernel.name), _breakable(where), *totals, *times
 
     head, tail = _head_and_tail(kernels, [kernel.total for kernel in kernels])
     yield _table(header, map(row, head), "lprrrrrr", "kernels")

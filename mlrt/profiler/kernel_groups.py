@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 
 import attrs
 
 from mlrt.profiler.records import Kernel, Subject, totals_of
 
 _NODE = re.compile(r'(.*?), node "(.*)"', re.DOTALL)
+_PRODUCT = re.compile(r"\.(?:\w*matmul|conv(?!ert)|einsum|dot)")
 _LINE = re.compile(r"(.*?:\d+)(?::\d+)?", re.DOTALL)
-# A numbered scope, as exporters name repeated blocks: "layer.3", "layer1.0", "block_12_expand".
-_NUMBERED = re.compile(r"(.*?[A-Za-z][._/]?\d+(?:[./]\d+)*)(?:[._/]|$)", re.DOTALL)
+_NUMBERED = re.compile(r"(?:.*[._])?\d+")  # A repeated block's scope, such as "layer.3".
+_MAX_DEPTH = 16  # Of the scopes that are told apart.
+_MAX_LAYER_SHARE = 1 / 3  # A scope with more of a model's kernels is divided, unless numbered.
 
 
 @attrs.frozen(eq=False)
@@ -26,33 +28,51 @@ class Group:
     total: float  # In an average call.
 
 
-def _origin(kernel: Kernel) -> tuple[str, str]:
-    """Return the model's file and the layer; or no file, and the source line."""
-    if match := _NODE.fullmatch(kernel.location):
-        # LiteRT's converter joins the names of the nodes that it fused.
-        scope = match[2].partition(";")[0].rpartition("/")[0].strip("/")
-        if not scope:  # Names such as "Conv_12" say nothing of layers.
-            return match[1], f"all {kernel.name}"
-        return match[1], _layer(scope)
-    return "", (match[1] if (match := _LINE.fullmatch(kernel.location)) else kernel.location)
+def is_product(name: str) -> bool:
+    """Whether the kernel of this name is a matrix product or a convolution."""
+    return _PRODUCT.search(name) is not None
 
 
-def _layer(scope: str) -> str:
-    """Cut a path of scopes after the first numbered one. The first may name the model."""
-    root, separator, rest = scope.partition("/")
-    is_block = re.search(r"\.\d+$", root)
-    match = None if is_block else _NUMBERED.match(rest)
-    if match:
-        return f"{root}{separator}{match[1]}"
-    return root if is_block else "/".join(scope.split("/")[:2])
+def _origins(kernels: Sequence[Kernel]) -> Iterator[tuple[int, tuple[str, str]]]:
+    """Yield each kernel's index, with its model's file and its layer; or no file, and its line."""
+    leaders: dict[tuple[str, str], str] = {}  # By file and function.
+    scopes: defaultdict[str, dict[int, tuple[str, ...]]] = defaultdict(dict)  # By file and index.
+    for index in sorted(range(len(kernels)), key=lambda index: kernels[index].index):
+        kernel = kernels[index]
+        if not (match := _NODE.fullmatch(kernel.location)):
+            line = _LINE.fullmatch(kernel.location)
+            yield index, ("", line[1] if line else kernel.location)
+            continue
+        # A TFLite node is "OPERATOR -> result", and a result has the names of all that it fused.
+        file, node = match[1], match[2].rpartition(" -> ")[2].partition(";")[0]
+        if scope := node.rpartition("/")[0].strip("/"):
+            scopes[file][index] = tuple(scope.split("/", _MAX_DEPTH))
+        else:  # Names such as "Conv_12" have no scopes, so each product starts a layer.
+            if is_product(kernel.name) or (file, kernel.function) not in leaders:
+                leaders[file, kernel.function] = node
+            yield index, (file, leaders[file, kernel.function])
+    for file, paths in scopes.items():
+        yield from ((index, (file, layer)) for index, layer in _layers(paths))
+
+
+def _layers(paths: Mapping[int, tuple[str, ...]]) -> Iterator[tuple[int, str]]:
+    """Cut each kernel's path of scopes at the first that is numbered, or that is small enough."""
+    sizes = Counter(path[:end] for path in paths.values() for end in range(1, len(path) + 1))
+    for index, path in paths.items():
+        ends = (
+            end
+            for end, scope in enumerate(path, 1)
+            if _NUMBERED.fullmatch(scope) or sizes[path[:end]] <= _MAX_LAYER_SHARE * len(paths)
+        )
+        yield index, "/".join(path[: next(ends, None)])
 
 
 def group_kernels(subject: Subject) -> list[Group]:
     """Return the groups, the most time-consuming first."""
     kernels = subject.kernels
     members: defaultdict[tuple[str, str], list[int]] = defaultdict(list)
-    for index, kernel in enumerate(kernels):
-        members[_origin(kernel)].append(index)
+    for index, origin in sorted(_origins(kernels)):
+        members[origin].append(index)
     has_several_models = len({file for file, _ in members} - {""}) > 1
     regions = list(enumerate(totals_of(subject).regions, 1))
     region_of = {index: number for number, x in reversed(regions) for index in x.kernels}

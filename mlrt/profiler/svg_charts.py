@@ -127,7 +127,7 @@ def timeline(subject: Subject, call: Call, groups: Sequence[Group]) -> Markup:
     step = _round_step(wall, _MAX_TICKS)
     ticks = (
         element("span", duration(time), style=f"left:{_percent(time, wall)}")
-        for time in range(0, wall - step // 2, step)
+        for time in range(0, wall - wall // _MAX_TICKS, step)
     )
     rows = [_row("", ticks, kind="axis")]
     if len(subject.kernels) >= _MIN_KERNELS_FOR_LAYERS and len(groups) > 1:

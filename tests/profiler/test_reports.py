@@ -136,21 +136,42 @@ def test_the_advice_on_planning_depends_on_its_kind():
 
 
 @pytest.mark.parametrize(
-    ("location", "group"),
+    ("locations", "groups"),
     [
-        ("src/app.py:12:8", "src/app.py:12"),
-        ('m.onnx, node "/encoder/layer.10/attention/self/query/MatMul"', "encoder/layer.10"),
-        ('m.onnx, node "/model/layers.3/mlp/up_proj/MatMul"', "model/layers.3"),
-        ('m.onnx, node "/layer1/layer1.0/conv2/Conv"', "layer1/layer1.0"),
-        ('m.onnx, node "/h.2/attn/c_attn/Gemm"', "h.2"),
-        ('m.onnx, node "/embeddings/LayerNorm/Add_1"', "embeddings/LayerNorm"),
-        ('m.onnx, node "MatMul_12"', "all np.matmul"),
-        ('m.tflite, node "net/block_4_expand/Conv2D;net/block_5/Relu"', "net/block_4"),
+        ("src/app.py:12:8 src/app.py:12:20 src/app.py:13", "src/app.py:12 src/app.py:13"),
+        (
+            "/embed/norm/Add /encoder/layer.9/attention/query/MatMul /encoder/layer.9/out/Add",
+            "embed encoder/layer.9",
+        ),
+        ("/h.2/attn/Gemm /h.2/mlp/Gemm /model/layers/3/mlp/Gemm", "h.2 model"),
+        (
+            "V1/V1/stem/Relu;V1/x/Add V1/V1/pointwise/bn/Add V1/Logits/Squeeze",
+            "V1/V1/stem V1/V1/pointwise V1/Logits",
+        ),
     ],
 )
-def test_kernels_are_grouped_by_layer_or_line(location, group):
-    (found,) = group_kernels(subject(call(compute=1), kernels=[kernel(location=location)]))
-    assert found.name == group
+def test_kernels_are_grouped_by_layer_or_line(locations, groups):
+    kernels = [
+        kernel(location=x if ".py" in x else f'model, node "CONV_2D -> {x}"')
+        for x in locations.split()
+    ]
+    found = group_kernels(subject(call(compute=1), kernels=kernels))
+    assert {group.name for group in found} == set(groups.split())
+
+
+def test_where_nodes_have_no_scopes_each_product_starts_a_layer():
+    nodes = {
+        "Sub_0": "np.subtract",
+        "Conv_1": "nn.conv",
+        "Relu_2": "nn.relu",
+        "Gemm_3": "np.matmul",
+    }
+    kernels = [
+        attrs.evolve(kernel(name, f'm.onnx, node "{node}"', total=index), index=index)
+        for index, (node, name) in enumerate(nodes.items())
+    ]
+    groups = group_kernels(subject(call(compute=1), kernels=kernels[::-1]))
+    assert {x.name: x.kernels for x in groups} == {"Gemm_3": [0], "Conv_1": [1, 2], "Sub_0": [3]}
 
 
 def test_two_models_with_the_same_names_have_groups_of_their_own():
