@@ -13,7 +13,7 @@ import math
 import operator
 from collections.abc import Generator, Mapping, Sequence
 from time import perf_counter_ns
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from mlrt.eventlog.events import FellBack
 from mlrt.eventlog.native_counters import NativeRun
@@ -220,7 +220,7 @@ class RegionRunner:
     ) -> Generator[Any, None, list[Any]]:
         """Run a plan, yielding between its parts, and logging them if the call is profiled."""
         plan, threads, advance = compiled.plan, call.threads, None
-        share: Any = sharer and functools.partial(sharer.share, call)
+        share: Any = sharer and functools.partial(sharer.share, cast(CallContext, call))
         arrays = plan.allocate(threads, operands)
         if (log := call.trace) is not None and not compiled.origins:
             advance = log.logging_advance(plan, run=None)

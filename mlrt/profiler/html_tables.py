@@ -127,7 +127,7 @@ def _kernel_tables(kernels: Sequence[Kernel], whole: float, scope: str = "") -> 
 def _name_tables(kernels: Sequence[Kernel], whole: float) -> Iterator[Markup]:
     totals: Counter[str] = Counter()
     for kernel in kernels:
-        totals.update({kernel.name: kernel.total})  # type: ignore[dict-item]
+        totals.update({kernel.name: kernel.total})
     counts = Counter(kernel.name for kernel in kernels)
 
     def table(members: Sequence[tuple[str, int]]) -> Markup:

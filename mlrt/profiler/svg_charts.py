@@ -89,7 +89,9 @@ def _row(label: str, *content: str | Iterable[str], kind: str = "") -> Markup:
 
 def _round_step(extent: int, max_ticks: int) -> int:
     """Return the smallest round number that divides `extent` into at most `max_ticks` steps."""
-    round_steps = (digit * 10**power for power in itertools.count() for digit in (1, 2, 5))
+    round_steps: Iterator[int] = (
+        digit * 10**power for power in itertools.count() for digit in (1, 2, 5)
+    )
     return next(step for step in round_steps if step * max_ticks >= extent)
 
 

@@ -329,6 +329,7 @@ def test_the_bits_do_not_depend_on_the_workers_or_on_a_profile(classifier, compu
     with mlrt.profile() as profile:
         assert_same(trio.run(run, 2), alone)
     assert "matmul" in str(profile)
+    assert 0 < profile.to_dict()["masked_share"] <= 1 - RIGHT.mean()
     assert len(computed) > 2
     assert len(set(computed)) == 1
 

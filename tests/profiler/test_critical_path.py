@@ -15,6 +15,7 @@ from pytest import approx
 import mlrt
 from mlrt.eventlog import host_monitor
 from mlrt.eventlog.host_monitor import HostMonitor
+from mlrt_ops.core.threads import GIVE_WAY
 from mlrt_ops.cpu import assembler
 from mlrt_ops.cpu.failure import FailureKind, NativeFailure
 from mlrt_ops.cpu.native_plan import NativePlan
@@ -142,34 +143,30 @@ async def test_a_batch_that_fails_is_a_fallback():
     assert [(x["kind"], x["count"]) for x in checked(profile)["fallbacks"]] == [("batch", 2)]
 
 
-async def test_a_plan_that_gives_way_waits_for_a_worker():
-    released = threading.Event()
-    urgent = calling(lambda x: released.wait() and x, cost=10**6).with_options(priority=1)
-    bulk = mlrt.trace(lambda x: layers(x, [floats(256, 256) / 16] * 40), ROWS)
-    x = floats(2000, 256)
+async def test_a_plan_that_gives_way_waits_for_a_worker(monkeypatch):
+    urgent = calling(lambda x: time.sleep(0.05) or x, cost=10**6).with_options(priority=1)
+    bulk, x = mlrt.trace(layers, ROWS), floats(2000, 256)
+    in_plan, real_advance = threading.Event(), NativePlan.advance
+
+    def advance_once_asked_to_give_way(plan, threads, *arguments):
+        if not in_plan.is_set():
+            in_plan.set()
+            while not threads.cancel_flag[GIVE_WAY]:
+                time.sleep(0.001)
+        return real_advance(plan, threads, *arguments)
+
     async with mlrt.open_runtime(workers=1) as runtime:
         await runtime.run(bulk, x)
-        pool = runtime._engine.pool
+        monkeypatch.setattr(NativePlan, "advance", advance_once_asked_to_give_way)
         with mlrt.profile() as profile:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(runtime.run, bulk, x)
-                while not pool.busy:
-                    await trio.sleep(0.001)
-                await trio.sleep(0.005)
-                nursery.start_soon(runtime.run, urgent, 1)
-                while not pool._kernels:
-                    await trio.sleep(0.001)
-                was_suspended = bool(pool._suspended)
-                await trio.sleep(0.05)
-                released.set()
-    if not was_suspended:
-        pytest.skip("the bulk call was not inside its plan when the urgent one came")
+                await trio.to_thread.run_sync(in_plan.wait)
+                await runtime.run(urgent, 1)
     subject = next(x for x in profile._record.subjects if len(x.kernels) > 1)
-    states = [(x.state, x.end - x.start) for x in subject.typical.path]
-    wait = max(range(len(states)), key=lambda i: states[i][1] * (states[i][0] == "worker"))
-    assert states[wait][1] >= 50_000_000
-    assert "compute" in dict(states[:wait]) and "compute" in dict(states[wait:])
-    assert sum(x.total for x in subject.kernels) <= subject.typical.wall - states[wait][1]
+    waited = subject.totals.parts["worker"].total
+    assert waited >= 50_000_000
+    assert 0 < sum(kernel.total for kernel in subject.kernels) <= subject.typical.wall - waited
 
 
 def test_a_collection_is_not_the_time_of_the_kernel_that_it_interrupts():
